@@ -1,0 +1,318 @@
+//! Conditions, in two styles.
+//!
+//! - [`Editor::standard`] follows the Kubernetes API conventions: false conditions are stored, and
+//!   `lastTransitionTime` moves only with the status.
+//! - [`Editor::sparse`] stores true conditions only, and moves the time with the reason and the
+//!   message too.
+//!
+//! ```
+//! use drover_core::conditions::{self, Editor, Readiness};
+//!
+//! let mut stored = Vec::new();
+//! let now = jiff::Timestamp::now();
+//! Editor::standard(&mut stored, Some(1), now).readiness(&Readiness::working("Starting", "0 of 2 ready"));
+//! assert!(conditions::is_true(&stored, conditions::RECONCILING));
+//! assert!(!conditions::is_true(&stored, conditions::READY));
+//! ```
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as metav1, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::text::shorten;
+
+/// The object is as its spec asks.
+pub const READY: &str = "Ready";
+/// The controller is working or retrying.
+pub const RECONCILING: &str = "Reconciling";
+/// Nothing will improve until a person acts.
+pub const STALLED: &str = "Stalled";
+
+/// Messages quote pods and the API server, so their length is not ours to trust.
+const MESSAGE_LIMIT: usize = 1024;
+
+/// Whether a condition holds.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub enum Truth {
+    /// It holds.
+    True,
+    /// It does not hold.
+    False,
+    /// Nobody can tell. Any other stored value reads as this.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// One aspect of an object's state.
+// Unlike `metav1::Condition`, no field is required: many APIs predate that type.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    /// The aspect, in CamelCase.
+    #[serde(rename = "type", default, skip_serializing_if = "String::is_empty")]
+    pub type_: String,
+    /// True, False or Unknown.
+    #[serde(default)]
+    #[schemars(with = "String", skip_serializing_if = "always")]
+    pub status: Truth,
+    /// The cause, in CamelCase, for programs.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    /// The cause, for people.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// When the condition last changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_transition_time: Option<Time>,
+    /// The generation of the spec that the condition speaks of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+}
+
+/// Keeps serde's fallback for a missing status out of the schema, where it would be a default.
+fn always<T>(_: &T) -> bool {
+    true
+}
+
+impl Condition {
+    /// Whether the status is `True`.
+    pub fn is_true(&self) -> bool {
+        self.status == Truth::True
+    }
+}
+
+impl From<metav1::Condition> for Condition {
+    fn from(condition: metav1::Condition) -> Self {
+        Self {
+            type_: condition.type_,
+            status: match condition.status.as_str() {
+                "True" => Truth::True,
+                "False" => Truth::False,
+                _ => Truth::Unknown,
+            },
+            reason: condition.reason,
+            message: condition.message,
+            last_transition_time: Some(condition.last_transition_time),
+            observed_generation: condition.observed_generation,
+        }
+    }
+}
+
+impl From<Condition> for metav1::Condition {
+    fn from(condition: Condition) -> Self {
+        Self {
+            type_: condition.type_,
+            status: format!("{:?}", condition.status),
+            reason: condition.reason,
+            message: condition.message,
+            last_transition_time: condition.last_transition_time.unwrap_or(Time(Timestamp::UNIX_EPOCH)),
+            observed_generation: condition.observed_generation,
+        }
+    }
+}
+
+/// The condition of this type.
+pub fn find<'a>(conditions: &'a [Condition], type_: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == type_)
+}
+
+/// The condition of this type, if it is true.
+pub fn find_true<'a>(conditions: &'a [Condition], type_: &str) -> Option<&'a Condition> {
+    find(conditions, type_).filter(|condition| condition.is_true())
+}
+
+/// Whether the condition of this type is there and true.
+pub fn is_true(conditions: &[Condition], type_: &str) -> bool {
+    find_true(conditions, type_).is_some()
+}
+
+/// Whether two lists give the same verdicts on the same generation, whatever their wording.
+pub fn same_verdicts(left: &[Condition], right: &[Condition]) -> bool {
+    fn verdict(condition: &Condition) -> (&str, Truth, Option<i64>) {
+        (&condition.type_, condition.status, condition.observed_generation)
+    }
+    left.iter().map(verdict).eq(right.iter().map(verdict))
+}
+
+/// `now` as the API server stores it, in whole seconds, so that it equals its stored copy.
+pub fn stored_time(now: Timestamp) -> Time {
+    Time(Timestamp::from_second(now.as_second()).unwrap_or(now))
+}
+
+/// Why something is as it is.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub struct Cause {
+    /// In CamelCase, for programs.
+    pub reason: String,
+    /// For people.
+    pub message: String,
+}
+
+impl Cause {
+    /// A cause with this reason and message.
+    pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { reason: reason.into(), message: message.into() }
+    }
+}
+
+/// Where an object stands, as kstatus, Flux and `helm --wait` understand it.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Readiness {
+    /// It is as its spec asks.
+    Done(Cause),
+    /// It may yet get there.
+    Working(Cause),
+    /// It needs a person. Tools give up on this, so a fault that may pass is `Working`.
+    Stalled(Cause),
+}
+
+impl Readiness {
+    /// Shorthand for [`Readiness::Done`].
+    pub fn done(reason: &str, message: impl Into<String>) -> Self {
+        Self::Done(Cause::new(reason, message))
+    }
+
+    /// Shorthand for [`Readiness::Working`].
+    pub fn working(reason: &str, message: impl Into<String>) -> Self {
+        Self::Working(Cause::new(reason, message))
+    }
+
+    /// Why the object stands there.
+    pub fn cause(&self) -> &Cause {
+        let (Self::Done(cause) | Self::Working(cause) | Self::Stalled(cause)) = self;
+        cause
+    }
+}
+
+/// Edits a list of conditions. New ones go at the end, and the others keep their place.
+#[derive(Debug)]
+pub struct Editor<'a> {
+    conditions: &'a mut Vec<Condition>,
+    generation: Option<i64>,
+    now: Time,
+    sparse: bool,
+}
+
+impl<'a> Editor<'a> {
+    /// Edits in the style of the API conventions, on behalf of `generation`.
+    pub fn standard(conditions: &'a mut Vec<Condition>, generation: Option<i64>, now: Timestamp) -> Self {
+        Self { conditions, generation, now: stored_time(now), sparse: false }
+    }
+
+    /// Edits in the style that stores true conditions only.
+    pub fn sparse(conditions: &'a mut Vec<Condition>, generation: Option<i64>, now: Timestamp) -> Self {
+        Self { sparse: true, ..Self::standard(conditions, generation, now) }
+    }
+
+    /// Records whether a condition holds, and why.
+    pub fn set(&mut self, type_: &str, holds: bool, cause: &Cause) {
+        if self.sparse && !holds {
+            return self.remove(type_);
+        }
+        let mut new = Condition {
+            type_: type_.to_owned(),
+            status: if holds { Truth::True } else { Truth::False },
+            reason: cause.reason.clone(),
+            message: shorten(&cause.message, MESSAGE_LIMIT),
+            last_transition_time: Some(self.now.clone()),
+            observed_generation: self.generation,
+        };
+        let Some(old) = self.conditions.iter_mut().find(|old| old.type_ == type_) else {
+            return self.conditions.push(new);
+        };
+        let reworded = old.reason != new.reason || old.message != new.message;
+        let transitioned = old.status != new.status || (self.sparse && reworded);
+        if !transitioned && old.last_transition_time.is_some() {
+            new.last_transition_time = old.last_transition_time.take();
+        }
+        *old = new;
+    }
+
+    /// Sets a condition true while it has a cause, and removes it when it has none.
+    pub fn set_while(&mut self, type_: &str, cause: Option<&Cause>) {
+        match cause {
+            Some(cause) => self.set(type_, true, cause),
+            None => self.remove(type_),
+        }
+    }
+
+    /// Removes a condition.
+    pub fn remove(&mut self, type_: &str) {
+        self.conditions.retain(|condition| condition.type_ != type_);
+    }
+
+    /// Sets `Ready`, `Reconciling` and `Stalled` together.
+    pub fn readiness(&mut self, readiness: &Readiness) {
+        self.readiness_as(READY, readiness);
+    }
+
+    /// Like [`readiness`](Self::readiness), for an API whose `Ready` already means something else.
+    pub fn readiness_as(&mut self, ready_type: &str, readiness: &Readiness) {
+        let cause = readiness.cause();
+        self.set(ready_type, matches!(readiness, Readiness::Done(_)), cause);
+        self.set_while(RECONCILING, matches!(readiness, Readiness::Working(_)).then_some(cause));
+        self.set_while(STALLED, matches!(readiness, Readiness::Stalled(_)).then_some(cause));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::new(second, 500).unwrap()
+    }
+
+    fn changed_at(conditions: &[Condition]) -> i64 {
+        conditions[0].last_transition_time.as_ref().unwrap().0.as_second()
+    }
+
+    fn types(conditions: &[Condition]) -> Vec<(&str, bool)> {
+        conditions.iter().map(|condition| (condition.type_.as_str(), condition.is_true())).collect()
+    }
+
+    #[test]
+    fn a_standard_condition_moves_its_time_with_the_status_alone() {
+        let mut list = Vec::new();
+        Editor::standard(&mut list, Some(1), at(1)).set("A", false, &Cause::new("X", "x"));
+        Editor::standard(&mut list, Some(2), at(2)).set("A", false, &Cause::new("Y", "y"));
+        assert_eq!((changed_at(&list), &*list[0].reason, list[0].observed_generation), (1, "Y", Some(2)));
+        Editor::standard(&mut list, Some(2), at(3)).set("A", true, &Cause::new("Y", "y"));
+        assert_eq!(changed_at(&list), 3);
+    }
+
+    #[test]
+    fn a_sparse_condition_moves_its_time_with_its_wording_and_goes_when_false() {
+        let mut list = Vec::new();
+        Editor::sparse(&mut list, Some(1), at(1)).set("A", true, &Cause::new("X", "x"));
+        Editor::sparse(&mut list, Some(2), at(2)).set("A", true, &Cause::new("X", "x"));
+        assert_eq!(changed_at(&list), 1);
+        Editor::sparse(&mut list, Some(2), at(3)).set("A", true, &Cause::new("X", "y"));
+        assert_eq!(changed_at(&list), 3);
+        Editor::sparse(&mut list, Some(2), at(4)).set("A", false, &Cause::new("X", "y"));
+        assert_eq!(list, []);
+    }
+
+    #[test]
+    fn reconciling_and_stalled_exclude_each_other_and_go_when_done() {
+        let mut list = Vec::new();
+        Editor::standard(&mut list, None, at(1)).readiness(&Readiness::working("W", ""));
+        assert_eq!(types(&list), [(READY, false), (RECONCILING, true)]);
+        Editor::standard(&mut list, None, at(1)).readiness(&Readiness::Stalled(Cause::new("S", "")));
+        assert_eq!(types(&list), [(READY, false), (STALLED, true)]);
+        Editor::standard(&mut list, None, at(1)).readiness(&Readiness::done("D", ""));
+        assert_eq!(types(&list), [(READY, true)]);
+    }
+
+    #[test]
+    fn a_condition_equals_its_stored_copy_and_has_a_bounded_message() {
+        let mut list = Vec::new();
+        Editor::standard(&mut list, Some(1), at(1)).set("A", true, &Cause::new("X", "x".repeat(9999)));
+        let stored: Vec<Condition> = serde_json::from_value(serde_json::json!(list)).unwrap();
+        assert_eq!(stored, list);
+        assert_eq!(list[0].message.len(), MESSAGE_LIMIT);
+        assert_eq!(Condition::from(metav1::Condition::from(list[0].clone())), list[0]);
+    }
+}

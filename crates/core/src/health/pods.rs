@@ -1,0 +1,82 @@
+use super::{Code, Health};
+use crate::{
+    conditions,
+    job::JobView,
+    meta::MetaExt,
+    pod::{self, Phase, PodView, RestartPolicy},
+};
+
+/// Whether a pod is meant to end.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Lifetime {
+    /// It serves indefinitely if its restart policy is `Always`, or if it has the annotation
+    /// `argocd.argoproj.io/ignore-restart-policy: "true"`.
+    FromSpec,
+    /// It serves indefinitely, whatever its restart policy.
+    LongRunning,
+}
+
+/// The health of a pod. One that is meant to end is `Progressing` until it has, even while it
+/// fails to start: it could still run after a caller had given it up.
+pub fn of_pod(pod: &PodView, lifetime: Lifetime) -> Health {
+    if pod.is_terminating() {
+        return Health::being_deleted();
+    }
+    match pod.status.phase {
+        Phase::Succeeded => return Health::healthy(),
+        Phase::Failed => return Health::new(Code::Degraded, pod::why_failed(pod).message),
+        Phase::Unknown => {
+            return Health::quoting(Code::Unknown, &pod.status.message, "the pod's phase is unknown");
+        }
+        Phase::Pending | Phase::Running => {}
+    }
+    if let Some(failure) = pod::invalid_image(pod) {
+        return Health::new(Code::Degraded, failure.message);
+    }
+    let long_running = lifetime == Lifetime::LongRunning
+        || pod.spec.restart_policy == RestartPolicy::Always
+        || pod.annotation("argocd.argoproj.io/ignore-restart-policy") == Some("true");
+    if long_running && pod.is_serving() {
+        return Health::healthy();
+    }
+    match pod::failing_container(pod) {
+        Some(failure) if long_running => Health::new(Code::Degraded, failure.message),
+        Some(failure) => Health::progressing(failure.message),
+        None => Health::quoting(Code::Progressing, &pod.status.message, &awaited(pod, long_running)),
+    }
+}
+
+fn awaited(pod: &PodView, long_running: bool) -> String {
+    let conditions = &pod.status.conditions;
+    if let Some(unscheduled) = conditions::find(conditions, "PodScheduled") {
+        return format!("the pod has no node: {}: {}", unscheduled.reason, unscheduled.message);
+    }
+    let mut containers = pod.status.init_container_statuses.iter().chain(&pod.status.container_statuses);
+    if let Some((name, waiting)) = containers.find_map(|c| Some((&c.name, c.state.waiting.as_ref()?))) {
+        return format!("container {name:?} is waiting: {}", waiting.reason);
+    }
+    match (pod.status.phase, conditions::find(conditions, conditions::READY)) {
+        (Phase::Running, _) if !long_running => "the pod is running and has not finished".into(),
+        (Phase::Running, Some(ready)) if !ready.message.is_empty() => ready.message.clone(),
+        (Phase::Running, _) => "the pod is running but not ready".into(),
+        _ => "the pod has not started".into(),
+    }
+}
+
+/// The health of a Job. A settled outcome is reported at once, and outlasts the Job's deletion;
+/// [`JobView::is_finished`] tells whether its pods have stopped too.
+pub fn of_job(job: &JobView) -> Health {
+    if let Some(failure) = job.failure() {
+        return Health::quoting(Code::Degraded, &failure.message, "the Job has failed");
+    }
+    if let Some(success) = job.success() {
+        return Health::new(Code::Healthy, &success.message);
+    }
+    match job.holds("Suspended") {
+        _ if job.is_terminating() => Health::being_deleted(),
+        Some(held) if job.spec.suspend => {
+            Health::quoting(Code::Suspended, &held.message, "the Job is suspended")
+        }
+        _ => Health::progressing("the Job has not finished"),
+    }
+}

@@ -1,0 +1,127 @@
+use serde::Deserialize;
+
+use super::{Code, Health};
+use crate::conditions::{self, Condition};
+
+/// The fields that the four workload kinds have between them.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Workload {
+    metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+struct Metadata {
+    generation: Option<i64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    replicas: Option<i64>,
+    paused: bool,
+    update_strategy: UpdateStrategy,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct UpdateStrategy {
+    r#type: String,
+    rolling_update: Option<RollingUpdate>,
+}
+
+#[derive(Deserialize)]
+struct RollingUpdate {
+    partition: Option<i64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    observed_generation: i64,
+    conditions: Vec<Condition>,
+    replicas: i64,
+    ready_replicas: i64,
+    available_replicas: i64,
+    updated_replicas: i64,
+    current_revision: String,
+    update_revision: String,
+    desired_number_scheduled: i64,
+    updated_number_scheduled: i64,
+    number_available: i64,
+}
+
+impl Workload {
+    fn stale(&self) -> Option<Health> {
+        Health::if_stale(self.metadata.generation, self.status.observed_generation)
+    }
+
+    fn updates_on_delete(&self) -> bool {
+        self.spec.update_strategy.r#type == "OnDelete"
+    }
+}
+
+/// Progressing while fewer pods than `wanted` are in `state`.
+fn short(count: i64, wanted: Option<i64>, state: &str) -> Option<Health> {
+    let wanted = wanted.filter(|wanted| count < *wanted)?;
+    Some(Health::progressing(format!("{count} of {wanted} pods are {state}")))
+}
+
+pub(super) fn deployment(workload: Workload) -> Health {
+    let Workload { spec, status, .. } = &workload;
+    if spec.paused {
+        return Health::new(Code::Suspended, "the Deployment is paused");
+    }
+    let out_of_time = conditions::find(&status.conditions, "Progressing")
+        .filter(|progress| progress.reason == "ProgressDeadlineExceeded")
+        .map(|progress| {
+            Health::quoting(Code::Degraded, &progress.message, "the progress deadline has passed")
+        });
+    (workload.stale().or(out_of_time))
+        .or_else(|| short(status.updated_replicas, spec.replicas, "updated"))
+        .or_else(|| short(status.updated_replicas, Some(status.replicas), "updated"))
+        .or_else(|| short(status.available_replicas, Some(status.updated_replicas), "available"))
+        .unwrap_or_else(Health::healthy)
+}
+
+pub(super) fn stateful_set(workload: Workload) -> Health {
+    let Workload { spec, status, .. } = &workload;
+    if status.observed_generation == 0 {
+        return Health::progressing("the StatefulSet has not been observed yet");
+    }
+    let rollout = || match &spec.update_strategy.rolling_update {
+        _ if workload.updates_on_delete() => None,
+        Some(rolling) => {
+            let wanted = spec.replicas.zip(rolling.partition).map(|(all, held)| all.saturating_sub(held));
+            short(status.updated_replicas, wanted, "updated")
+        }
+        None => (status.update_revision != status.current_revision)
+            .then(|| Health::progressing(format!("updating to revision {}", status.update_revision))),
+    };
+    (workload.stale())
+        .or_else(|| short(status.ready_replicas, spec.replicas, "ready"))
+        .or_else(rollout)
+        .unwrap_or_else(Health::healthy)
+}
+
+pub(super) fn daemon_set(workload: Workload) -> Health {
+    let status = &workload.status;
+    let wanted = Some(status.desired_number_scheduled);
+    (workload.stale())
+        .or_else(|| {
+            short(status.updated_number_scheduled, wanted, "updated")
+                .filter(|_| !workload.updates_on_delete())
+        })
+        .or_else(|| short(status.number_available, wanted, "available"))
+        .unwrap_or_else(Health::healthy)
+}
+
+pub(super) fn replica_set(workload: Workload) -> Health {
+    let failure = conditions::find_true(&workload.status.conditions, "ReplicaFailure")
+        .map(|failure| Health::quoting(Code::Degraded, &failure.message, "a pod could not be created"));
+    (workload.stale().or(failure))
+        .or_else(|| short(workload.status.available_replicas, workload.spec.replicas, "available"))
+        .unwrap_or_else(Health::healthy)
+}

@@ -1,0 +1,77 @@
+//! A small view of a Job.
+
+use k8s_openapi::{
+    api::batch::v1::Job,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
+use kube::Resource;
+use serde::Deserialize;
+
+use crate::conditions::{self, Condition};
+
+/// What a controller reads of a Job, without its pod template. Deserializes from a Job's JSON.
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = Job)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct JobView {
+    /// The metadata, as [`crate::meta::slim`] reads it.
+    #[serde(deserialize_with = "crate::meta::slim")]
+    pub metadata: ObjectMeta,
+    /// Part of the spec.
+    pub spec: JobSpec,
+    /// Part of the status.
+    pub status: JobStatus,
+}
+
+/// The fields of a Job's spec that [`JobView`] keeps.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct JobSpec {
+    pub suspend: bool,
+    pub ttl_seconds_after_finished: Option<i32>,
+}
+
+/// The fields of a Job's status that [`JobView`] keeps.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct JobStatus {
+    pub conditions: Box<[Condition]>,
+    pub start_time: Option<Time>,
+    pub active: i32,
+    pub ready: i32,
+    pub failed: i32,
+}
+
+impl JobView {
+    /// The condition that says the Job has failed or will, once its pods have stopped.
+    pub fn failure(&self) -> Option<&Condition> {
+        self.holds("Failed").or_else(|| self.holds("FailureTarget"))
+    }
+
+    /// The condition that says the Job has succeeded or will, once its pods have stopped.
+    pub fn success(&self) -> Option<&Condition> {
+        self.holds("Complete").or_else(|| self.holds("SuccessCriteriaMet"))
+    }
+
+    /// Whether the Job has ended. Its outcome can be settled earlier, while pods still run.
+    pub fn is_finished(&self) -> bool {
+        self.holds("Complete").or_else(|| self.holds("Failed")).is_some()
+    }
+
+    pub(crate) fn holds(&self, type_: &str) -> Option<&Condition> {
+        conditions::find_true(&self.status.conditions, type_)
+    }
+}
+
+impl TryFrom<&Job> for JobView {
+    type Error = serde_json::Error;
+
+    fn try_from(job: &Job) -> Result<Self, Self::Error> {
+        serde_json::from_value(serde_json::to_value(job)?)
+    }
+}

@@ -1,0 +1,18 @@
+//! Status primitives for Kubernetes controllers.
+//!
+//! | Module | Answers |
+//! |---|---|
+//! | [`conditions`] | How is a condition set, so that `kubectl wait` and kstatus read it rightly? |
+//! | [`health`] | Is this object healthy, and if not, why? |
+//! | [`pod`] | Which pods have failed, and which should be deleted first? |
+//! | [`status`] | How is a status stored without losing it or another's? |
+//!
+//! Everything but [`status`] is pure: the time is an argument, and nothing does I/O.
+
+pub mod conditions;
+pub mod health;
+pub mod job;
+pub mod meta;
+pub mod pod;
+pub mod status;
+pub mod text;

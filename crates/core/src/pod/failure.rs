@@ -1,0 +1,243 @@
+use std::collections::HashMap;
+
+use super::{ContainerStatus, Phase, PodView, RestartPolicy, Terminated, Waiting};
+use crate::meta::MetaExt;
+
+const INVALID_IMAGE_NAME: &str = "InvalidImageName";
+
+/// Why a pod that should be serving is not.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The kubelet's reason, such as `ImagePullBackOff` or `OOMKilled`.
+    pub reason: String,
+    /// The cause in words. One about a container names it and gives its reason or exit code.
+    pub message: String,
+    /// Whether waiting cannot cure it.
+    pub permanent: bool,
+}
+
+impl Failure {
+    /// What is wrong with a pod that is meant to run until it is deleted, so that even a clean exit
+    /// is a failure. A pod that is being deleted has none: its containers are meant to die.
+    pub fn of(pod: &PodView) -> Option<Self> {
+        if pod.is_terminating() {
+            return None;
+        }
+        match pod.status.phase {
+            Phase::Failed => Some(why_failed(pod)),
+            Phase::Succeeded => Some(exited_for_good(pod).unwrap_or_else(|| Self {
+                reason: "Completed".into(),
+                message: "the pod has ended".into(),
+                permanent: true,
+            })),
+            _ => invalid_image(pod).or_else(|| exited_for_good(pod)).or_else(|| failing_container(pod)),
+        }
+    }
+
+    fn waiting(container: &ContainerStatus, waiting: &Waiting) -> Self {
+        let cause = format!("container {:?} is waiting: {}", container.name, waiting.reason);
+        Self {
+            reason: waiting.reason.clone(),
+            message: with_detail(cause, &waiting.message),
+            permanent: waiting.reason == INVALID_IMAGE_NAME,
+        }
+    }
+
+    fn exited(container: &ContainerStatus, exit: &Terminated, permanent: bool) -> Self {
+        let reason = if exit.reason.is_empty() { "Error" } else { &exit.reason };
+        let cause = format!("container {:?} exited with code {} ({reason})", container.name, exit.exit_code);
+        Self { reason: reason.to_owned(), message: with_detail(cause, &exit.message), permanent }
+    }
+}
+
+fn with_detail(cause: String, detail: &str) -> String {
+    match detail.trim() {
+        "" => cause,
+        detail => format!("{cause}: {detail}"),
+    }
+}
+
+fn is_error(waiting: &Waiting) -> bool {
+    let reason = &waiting.reason;
+    reason.starts_with("Err") || reason.ends_with("Error") || reason.ends_with("BackOff")
+}
+
+fn is_bad(exit: &Terminated) -> bool {
+    exit.exit_code != 0 || exit.reason == "OOMKilled"
+}
+
+fn all_containers(pod: &PodView) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.init_container_statuses.iter().chain(&pod.status.container_statuses)
+}
+
+pub(crate) fn invalid_image(pod: &PodView) -> Option<Failure> {
+    all_containers(pod).find_map(|container| {
+        let waiting = container.state.waiting.as_deref()?;
+        (waiting.reason == INVALID_IMAGE_NAME).then(|| Failure::waiting(container, waiting))
+    })
+}
+
+/// The first unready container that waits with an error, or whose latest exit was bad.
+pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
+    all_containers(pod).filter(|container| !container.ready).find_map(|container| {
+        if let Some(waiting) = container.state.waiting.as_deref().filter(|waiting| is_error(waiting)) {
+            return Some(Failure::waiting(container, waiting));
+        }
+        let exit = container.state.terminated.as_deref().or(container.last_state.terminated.as_deref())?;
+        is_bad(exit).then(|| Failure::exited(container, exit, false))
+    })
+}
+
+/// The first app container that has exited and will not be started again.
+fn exited_for_good(pod: &PodView) -> Option<Failure> {
+    pod.status.container_statuses.iter().find_map(|container| {
+        let exit = container.state.terminated.as_deref()?;
+        let spec = pod.spec.containers.iter().find(|spec| spec.name == container.name);
+        let restarts = match spec.and_then(|spec| spec.restart_policy).unwrap_or(pod.spec.restart_policy) {
+            RestartPolicy::Always => true,
+            RestartPolicy::OnFailure => is_bad(exit),
+            RestartPolicy::Never => false,
+        };
+        (pod.is_finished() || !restarts).then(|| Failure::exited(container, exit, true))
+    })
+}
+
+/// The cause of phase `Failed`. Sidecars come last, as they are killed when the pod ends.
+pub(crate) fn why_failed(pod: &PodView) -> Failure {
+    let is_sidecar = |status: &&ContainerStatus| {
+        let mut specs = pod.spec.init_containers.iter();
+        specs.any(|spec| spec.name == status.name && spec.restart_policy == Some(RestartPolicy::Always))
+    };
+    let init = || pod.status.init_container_statuses.iter();
+    let culprit = (init().filter(|status| !is_sidecar(status)))
+        .chain(&pod.status.container_statuses)
+        .chain(init().filter(is_sidecar))
+        .find_map(|container| {
+            let exit = container.state.terminated.as_deref().filter(|exit| is_bad(exit))?;
+            Some(Failure::exited(container, exit, true))
+        });
+    let mut failure = culprit.unwrap_or_else(|| Failure {
+        reason: "Failed".into(),
+        message: with_detail("the pod has failed".into(), &pod.status.reason),
+        permanent: true,
+    });
+    if !pod.status.reason.is_empty() {
+        failure.reason.clone_from(&pod.status.reason);
+    }
+    if !pod.status.message.is_empty() {
+        failure.message.clone_from(&pod.status.message);
+    }
+    failure
+}
+
+/// The failures of a group of pods, short enough for one condition.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FailureSummary<'a> {
+    /// How many pods were looked at.
+    pub observed: usize,
+    /// How many of them have a [`Failure`].
+    pub failed: usize,
+    /// The first pod with the commonest reason. Of reasons equally common, that which reached its
+    /// count first wins.
+    pub sample: &'a PodView,
+    /// The sample's failure.
+    pub primary: Failure,
+}
+
+impl<'a> FailureSummary<'a> {
+    /// Summarises `pods`, in their order; `None` if none has failed.
+    pub fn of(pods: impl IntoIterator<Item = &'a PodView>) -> Option<Self> {
+        let (mut observed, mut failed, mut highest) = (0, 0, 0);
+        let mut by_reason = HashMap::new();
+        let mut commonest = None;
+        for pod in pods {
+            observed += 1;
+            let Some(failure) = Failure::of(pod) else { continue };
+            failed += 1;
+            let reason = failure.reason.clone();
+            let (count, ..) = by_reason.entry(reason.clone()).or_insert((0, pod, failure));
+            *count += 1;
+            if *count > highest {
+                (highest, commonest) = (*count, Some(reason));
+            }
+        }
+        let (_, sample, primary) = by_reason.remove(&commonest?)?;
+        Some(Self { observed, failed, sample, primary })
+    }
+
+    /// The summary as one line. `occasion` is empty, or a phrase such as `during resume`.
+    pub fn message(&self, occasion: &str) -> String {
+        let Self { observed, failed, sample, primary } = self;
+        let count = format!("{failed}/{observed} observed pods failed {occasion}");
+        format!("{}; primary reason={}; sample pod={}", count.trim_end(), primary.reason, sample.name())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod(policy: &str, status: Value) -> PodView {
+        serde_json::from_value(json!({"spec": {"restartPolicy": policy}, "status": status})).unwrap()
+    }
+
+    fn waiting(name: &str, reason: &str) -> PodView {
+        let state = json!({"waiting": {"reason": reason}});
+        let mut pod = pod("Always", json!({"containerStatuses": [{"name": "c", "state": state}]}));
+        pod.metadata.name = Some(name.into());
+        pod
+    }
+
+    fn exit(code: i32, reason: &str) -> Value {
+        json!([{"name": "c", "state": {"terminated": {"exitCode": code, "reason": reason}}}])
+    }
+
+    #[test]
+    fn on_a_tie_the_reason_that_reached_the_count_first_is_primary() {
+        let pods = [
+            waiting("p0", "ErrImagePull"),
+            waiting("p1", "CrashLoopBackOff"),
+            waiting("p2", "CrashLoopBackOff"),
+            waiting("p3", "ErrImagePull"),
+            waiting("p4", "ContainerCreating"),
+        ];
+        let summary = FailureSummary::of(&pods).unwrap();
+        assert_eq!(
+            summary.message(""),
+            "4/5 observed pods failed; primary reason=CrashLoopBackOff; sample pod=p1"
+        );
+        assert!(summary.message("during resume").starts_with("4/5 observed pods failed during resume; "));
+        assert!(FailureSummary::of(&pods[4..]).is_none());
+    }
+
+    #[test]
+    fn a_failure_is_permanent_only_if_the_kubelet_will_not_retry() {
+        let cases = [
+            (waiting("p", "ImagePullBackOff"), "ImagePullBackOff", false),
+            (waiting("p", "InvalidImageName"), "InvalidImageName", true),
+            (pod("Always", json!({"initContainerStatuses": exit(1, "Error")})), "Error", false),
+            (pod("OnFailure", json!({"containerStatuses": exit(1, "Error")})), "Error", false),
+            (pod("Never", json!({"containerStatuses": exit(137, "OOMKilled")})), "OOMKilled", true),
+            (pod("OnFailure", json!({"containerStatuses": exit(0, "Completed")})), "Completed", true),
+            (pod("Never", json!({"phase": "Succeeded"})), "Completed", true),
+            (pod("Always", json!({"phase": "Failed", "reason": "Evicted"})), "Evicted", true),
+        ];
+        for (pod, reason, permanent) in cases {
+            let failure = Failure::of(&pod).unwrap();
+            assert_eq!((failure.reason.as_str(), failure.permanent), (reason, permanent));
+        }
+    }
+
+    #[test]
+    fn a_finished_init_container_or_a_pod_being_deleted_is_no_failure() {
+        assert_eq!(Failure::of(&pod("Never", json!({"initContainerStatuses": exit(0, "Completed")}))), None);
+        let mut killed = pod("Always", json!({"phase": "Failed", "containerStatuses": exit(137, "Error")}));
+        killed.metadata.deletion_timestamp =
+            Some(crate::conditions::stored_time(jiff::Timestamp::UNIX_EPOCH));
+        assert_eq!(Failure::of(&killed), None);
+    }
+}

@@ -1,0 +1,201 @@
+use k8s_openapi::{
+    api::core::v1::Pod,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
+use kube::Resource;
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
+
+use crate::{
+    conditions::{self, Condition},
+    meta::MetaExt,
+};
+
+/// What a controller reads of a pod, at a fraction of a [`Pod`]'s size. Deserializes from a pod's
+/// JSON, and converts from a `Pod` with `try_from`.
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = Pod)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PodView {
+    /// The metadata, as [`crate::meta::slim`] reads it.
+    #[serde(deserialize_with = "crate::meta::slim")]
+    pub metadata: ObjectMeta,
+    /// Part of the spec.
+    pub spec: PodSpec,
+    /// Part of the status.
+    pub status: PodStatus,
+}
+
+/// The fields of a pod's spec that [`PodView`] keeps.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct PodSpec {
+    pub node_name: String,
+    pub restart_policy: RestartPolicy,
+    pub containers: Box<[Container]>,
+    pub init_containers: Box<[Container]>,
+}
+
+/// The fields of a container that [`PodView`] keeps.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct Container {
+    pub name: String,
+    pub image: String,
+    pub restart_policy: Option<RestartPolicy>,
+}
+
+/// When the kubelet starts a container again.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
+pub enum RestartPolicy {
+    /// Not at all.
+    Never,
+    /// After a non-zero exit.
+    OnFailure,
+    /// After any exit. An unset or unrecognised policy reads as this.
+    #[default]
+    #[serde(other)]
+    Always,
+}
+
+/// A pod's phase.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
+#[expect(missing_docs, reason = "the phases are Kubernetes' own")]
+pub enum Phase {
+    /// Also a pod with no status yet.
+    #[default]
+    #[serde(alias = "")]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+/// The fields of a pod's status that [`PodView`] keeps.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct PodStatus {
+    pub phase: Phase,
+    pub reason: String,
+    pub message: String,
+    #[serde(rename = "podIP")]
+    pub pod_ip: String,
+    pub observed_generation: Option<i64>,
+    /// Without the milestones of an ordinary start, such as a true `PodScheduled`.
+    #[serde(deserialize_with = "telling_conditions")]
+    pub conditions: Box<[Condition]>,
+    pub container_statuses: Box<[ContainerStatus]>,
+    pub init_container_statuses: Box<[ContainerStatus]>,
+}
+
+fn telling_conditions<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[Condition]>, D::Error> {
+    const MILESTONES: [&str; 4] =
+        ["PodScheduled", "PodReadyToStartContainers", "Initialized", "ContainersReady"];
+    let mut conditions = Vec::<Condition>::deserialize(deserializer)?;
+    conditions.retain(|condition| !(condition.is_true() && MILESTONES.contains(&condition.type_.as_str())));
+    Ok(conditions.into())
+}
+
+/// The fields of a container's status that [`PodView`] keeps.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct ContainerStatus {
+    pub name: String,
+    pub ready: bool,
+    pub restart_count: i32,
+    #[serde(rename = "containerID")]
+    pub container_id: String,
+    #[serde(rename = "imageID")]
+    pub image_id: String,
+    pub state: ContainerState,
+    pub last_state: ContainerState,
+}
+
+/// What a container is doing. At most one of its parts is set.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ContainerState {
+    /// Why it has not started.
+    pub waiting: Option<Box<Waiting>>,
+    /// How it ended.
+    pub terminated: Option<Box<Terminated>>,
+    running: Option<IgnoredAny>,
+}
+
+impl ContainerState {
+    /// Whether the container runs.
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+}
+
+/// Why a container has not started.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct Waiting {
+    pub reason: String,
+    pub message: String,
+}
+
+/// How a container ended.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct Terminated {
+    pub exit_code: i32,
+    pub reason: String,
+    pub message: String,
+}
+
+impl PodView {
+    /// Whether the condition `Ready` is true.
+    pub fn is_ready(&self) -> bool {
+        conditions::is_true(&self.status.conditions, conditions::READY)
+    }
+
+    /// Whether the pod can be given work: running, ready and not being deleted.
+    pub fn is_serving(&self) -> bool {
+        self.status.phase == Phase::Running && self.is_ready() && !self.is_terminating()
+    }
+
+    /// Whether the pod has a node.
+    pub fn is_scheduled(&self) -> bool {
+        !self.spec.node_name.is_empty()
+    }
+
+    /// Whether the pod has ended for good, well or badly.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Since when the pod has been ready.
+    pub fn ready_since(&self) -> Option<&Time> {
+        conditions::find_true(&self.status.conditions, conditions::READY)?.last_transition_time.as_ref()
+    }
+
+    /// The status of the app container with this name.
+    pub fn container_status(&self, name: &str) -> Option<&ContainerStatus> {
+        self.status.container_statuses.iter().find(|status| status.name == name)
+    }
+}
+
+impl TryFrom<&Pod> for PodView {
+    type Error = serde_json::Error;
+
+    fn try_from(pod: &Pod) -> Result<Self, Self::Error> {
+        serde_json::from_value(serde_json::to_value(pod)?)
+    }
+}

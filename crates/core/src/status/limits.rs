@@ -1,0 +1,138 @@
+//! What the installed CRD will not hold. Learned from answers, because a controller that is
+//! confined to a namespace may not read CRDs.
+
+use std::collections::BTreeSet;
+
+use kube::core::Status;
+use serde_json::Value;
+
+#[derive(Debug, Default)]
+pub(super) struct SchemaLimits {
+    /// Paths such as `/conditions/observedGeneration`; a list adds no step.
+    pruned: BTreeSet<String>,
+    refused_conditions: BTreeSet<String>,
+}
+
+impl SchemaLimits {
+    /// Whether two statuses differ in anything that can be stored.
+    pub(super) fn differ(&self, mut old: Value, mut new: Value) -> bool {
+        for status in [&mut old, &mut new] {
+            self.drop_refused(status);
+            for path in &self.pruned {
+                remove(status, &path.split('/').skip(1).collect::<Vec<_>>());
+            }
+        }
+        old != new
+    }
+
+    pub(super) fn drop_refused(&self, status: &mut Value) {
+        let Some(fields) = status.as_object_mut().filter(|_| !self.refused_conditions.is_empty()) else {
+            return;
+        };
+        let Some(Value::Array(conditions)) = fields.get_mut("conditions") else { return };
+        conditions.retain(|condition| {
+            !condition["type"].as_str().is_some_and(|t| self.refused_conditions.contains(t))
+        });
+        if conditions.is_empty() {
+            fields.remove("conditions");
+        }
+    }
+
+    /// Pruned fields are still sent, so a reply also shows when the CRD has been upgraded.
+    pub(super) fn learn_from_reply(&mut self, sent: &Value, stored: &Value) {
+        let (mut kept, mut pruned) = (BTreeSet::new(), BTreeSet::new());
+        sort_paths(sent, stored, "", &mut kept, &mut pruned);
+        if !self.pruned.is_disjoint(&kept) {
+            *self = Self::default();
+        }
+        self.pruned.extend(pruned.difference(&kept).cloned());
+    }
+
+    /// Whether the refusal was over condition types, which will be left out from now on.
+    pub(super) fn learn_from_refusal(&mut self, sent: &Value, refusal: &Status) -> bool {
+        let causes = refusal.details.iter().flat_map(|details| &details.causes);
+        let refused: Vec<String> = causes
+            .filter(|cause| cause.reason == "FieldValueNotSupported")
+            .filter_map(|cause| {
+                let (_, position) = cause.field.strip_suffix("].type")?.split_once("conditions[")?;
+                Some(sent["conditions"][position.parse::<usize>().ok()?]["type"].as_str()?.to_owned())
+            })
+            .collect();
+        let learned = !refused.is_empty();
+        self.refused_conditions.extend(refused);
+        learned
+    }
+}
+
+fn sort_paths(
+    sent: &Value,
+    stored: &Value,
+    at: &str,
+    kept: &mut BTreeSet<String>,
+    pruned: &mut BTreeSet<String>,
+) {
+    match (sent, stored) {
+        (Value::Object(sent), Value::Object(stored)) => {
+            for (key, value) in sent {
+                let path = format!("{at}/{key}");
+                if let Some(stored) = stored.get(key) {
+                    sort_paths(value, stored, &path, kept, pruned);
+                    kept.insert(path);
+                } else if !value.is_null() {
+                    pruned.insert(path);
+                }
+            }
+        }
+        (Value::Array(sent), Value::Array(stored)) => {
+            sent.iter().zip(stored).for_each(|(sent, stored)| sort_paths(sent, stored, at, kept, pruned));
+        }
+        _ => {}
+    }
+}
+
+fn remove(value: &mut Value, path: &[&str]) {
+    match (value, path) {
+        (Value::Array(items), _) => items.iter_mut().for_each(|item| remove(item, path)),
+        (Value::Object(fields), [last]) => drop(fields.remove(*last)),
+        (Value::Object(fields), [first, rest @ ..]) => {
+            fields.get_mut(*first).into_iter().for_each(|v| remove(v, rest))
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pruned_field_is_no_change_until_the_crd_keeps_it() {
+        let sent = json!({"ready": 1, "extra": 2, "conditions": [{"type": "A", "observedGeneration": 1}]});
+        let stored = json!({"ready": 1, "conditions": [{"type": "A"}]});
+        let mut limits = SchemaLimits::default();
+        assert!(limits.differ(stored.clone(), sent.clone()));
+
+        limits.learn_from_reply(&sent, &stored);
+        assert!(!limits.differ(stored.clone(), sent.clone()));
+        assert!(limits.differ(json!({"ready": 0, "conditions": [{"type": "A"}]}), sent.clone()));
+
+        limits.learn_from_reply(&sent, &sent);
+        assert!(limits.differ(stored, sent));
+    }
+
+    #[test]
+    fn a_refused_condition_type_is_left_out() {
+        let refusal = |field: &str| -> Status {
+            let causes = json!([{"reason": "FieldValueNotSupported", "field": field, "message": ""}]);
+            serde_json::from_value(json!({"code": 422, "details": {"causes": causes}})).unwrap()
+        };
+        let mut status = json!({"conditions": [{"type": "Ready"}, {"type": "AllReady"}]});
+        let mut limits = SchemaLimits::default();
+        assert!(!limits.learn_from_refusal(&status, &refusal("status.phase")));
+        assert!(limits.learn_from_refusal(&status, &refusal("status.conditions[1].type")));
+        limits.drop_refused(&mut status);
+        assert_eq!(status, json!({"conditions": [{"type": "Ready"}]}));
+    }
+}

@@ -1,0 +1,169 @@
+//! Storing a status without losing it or another's.
+
+mod limits;
+
+use std::{borrow::Cow, fmt::Debug, time::Duration};
+
+use kube::{
+    Api, Resource,
+    api::{Patch, PatchParams},
+    core::object::HasStatus,
+};
+use limits::SchemaLimits;
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use crate::meta::MetaExt;
+
+/// As many as client-go makes; an object busier than that is better reconciled afresh.
+const ATTEMPTS: u32 = 5;
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Why a status was not stored.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The object has no `resourceVersion` to guard the write with.
+    #[error("the object was not read from the API server")]
+    NeverStored,
+    /// The status does not serialize to JSON.
+    #[error("cannot serialize the status")]
+    Serialize(#[from] serde_json::Error),
+    /// The object was deleted; another may have its name now.
+    #[error("the object no longer exists")]
+    Gone,
+    /// The fresh read after a conflict failed.
+    #[error("cannot read the object again")]
+    Read(#[source] kube::Error),
+    /// The write failed, or the last attempt met a conflict.
+    #[error("cannot write the status")]
+    Write(#[source] kube::Error),
+}
+
+/// The end of a successful [`StatusWriter::update`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Stored<'a, K: Clone> {
+    /// The newest version of the object that was seen.
+    pub object: Cow<'a, K>,
+    /// Whether a write was needed.
+    pub written: bool,
+}
+
+/// Writes the statuses of one kind.
+///
+/// It also learns from the API server's answers what the installed CRD will not hold, so that a
+/// controller can run on an older schema than its own: a pruned field never causes another write,
+/// and a condition type that the schema refuses is left out. So keep one writer for each kind.
+#[derive(Debug, Default)]
+pub struct StatusWriter {
+    limits: Mutex<SchemaLimits>,
+}
+
+impl StatusWriter {
+    /// Whether storing `new` over `old` would change anything.
+    pub fn would_change<S: Serialize>(&self, old: Option<&S>, new: &S) -> Result<bool, Error> {
+        Ok(self.limits.lock().differ(serde_json::to_value(old)?, serde_json::to_value(new)?))
+    }
+
+    /// Stores the status that `edit` gives for `object`, unless that changes nothing or is `None`.
+    ///
+    /// The write is guarded by the object's `resourceVersion`. After a conflict the object is read
+    /// from the API server and `edit` is asked again, so it must derive its answer from its
+    /// argument. A field that the new status leaves out is cleared.
+    ///
+    /// ```no_run
+    /// # use kube::{Api, CustomResource};
+    /// # #[derive(Clone, CustomResource, Debug, schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
+    /// # #[kube(group = "example.com", version = "v1", kind = "Counter", status = "Count", namespaced)]
+    /// # pub struct CounterSpec {}
+    /// # #[derive(Clone, Debug, Default, schemars::JsonSchema, serde::Deserialize, serde::Serialize)]
+    /// # pub struct Count { seen: i64 }
+    /// # async fn example(api: Api<Counter>, counter: Counter) -> Result<(), drover_core::status::Error> {
+    /// let writer = drover_core::status::StatusWriter::default();
+    /// let add_one = |counter: &Counter| Some(Count { seen: counter.status.as_ref().map_or(0, |s| s.seen) + 1 });
+    /// writer.update(&api, &counter, add_one).await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn update<'a, K>(
+        &self,
+        api: &Api<K>,
+        object: &'a K,
+        mut edit: impl FnMut(&K) -> Option<K::Status>,
+    ) -> Result<Stored<'a, K>, Error>
+    where
+        K: Resource + HasStatus<Status: Serialize> + Clone + Debug + DeserializeOwned,
+    {
+        let mut current = Cow::Borrowed(object);
+        let mut attempt = 1;
+        loop {
+            let Some(wanted) = edit(&current) else {
+                return Ok(Stored { object: current, written: false });
+            };
+            let old = serde_json::to_value(current.status())?;
+            let mut new = serde_json::to_value(wanted)?;
+            {
+                let limits = self.limits.lock();
+                if !limits.differ(old.clone(), new.clone()) {
+                    return Ok(Stored { object: current, written: false });
+                }
+                limits.drop_refused(&mut new);
+            }
+            let version = current.meta().resource_version.as_ref().ok_or(Error::NeverStored)?;
+            let patch = json!({"metadata": {"resourceVersion": version}, "status": replacing(&old, &new)});
+            let error =
+                match api.patch_status(object.name(), &PatchParams::default(), &Patch::Merge(patch)).await {
+                    Ok(stored) => {
+                        self.limits.lock().learn_from_reply(&new, &serde_json::to_value(stored.status())?);
+                        return Ok(Stored { object: Cow::Owned(stored), written: true });
+                    }
+                    Err(error) => error,
+                };
+            let kube::Error::Api(refusal) = &error else { return Err(Error::Write(error)) };
+            if refusal.is_conflict() && attempt < ATTEMPTS {
+                tokio::time::sleep(PAUSE * (attempt - 1)).await;
+                current = Cow::Owned(reread(api, object).await?);
+            } else if refusal.is_not_found() {
+                // The answer is the same for a kind that has no status subresource.
+                reread(api, object).await?;
+                return Err(Error::Write(error));
+            } else if attempt >= ATTEMPTS || !self.limits.lock().learn_from_refusal(&new, refusal) {
+                return Err(Error::Write(error));
+            }
+            attempt += 1;
+        }
+    }
+}
+
+async fn reread<K: Resource + Clone + Debug + DeserializeOwned>(
+    api: &Api<K>,
+    object: &K,
+) -> Result<K, Error> {
+    let fresh = api.get_opt(object.name()).await.map_err(Error::Read)?;
+    fresh.filter(|fresh| fresh.id() == object.id()).ok_or(Error::Gone)
+}
+
+/// A merge patch that turns `old` into `new`: all of `new`, and a null for what it lacks.
+fn replacing(old: &Value, new: &Value) -> Value {
+    let (Value::Object(old), Value::Object(new)) = (old, new) else { return new.clone() };
+    let cleared = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+    let set =
+        new.iter().map(|(key, value)| (key.clone(), replacing(old.get(key).unwrap_or(&Value::Null), value)));
+    cleared.chain(set).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_patch_clears_what_the_new_status_leaves_out_at_any_depth() {
+        let old = json!({"phase": "A", "conditions": [1], "nested": {"kept": 1, "gone": 2}});
+        let new = json!({"phase": "A", "nested": {"kept": 3}, "added": {"x": 1}});
+        assert_eq!(
+            replacing(&old, &new),
+            json!({"phase": "A", "conditions": null, "nested": {"kept": 3, "gone": null}, "added": {"x": 1}})
+        );
+    }
+}
