@@ -1,0 +1,149 @@
+//! Requests whose replies go into the cache.
+
+use std::{borrow::Cow, time::Duration};
+
+use drover_core::{
+    meta::MetaExt,
+    status::{self, StatusWriter},
+};
+use futures::{FutureExt, future::BoxFuture};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DeleteParams, GetParams, Patch, PatchParams, PostParams},
+    core::{Request, SelectorExt, object::HasStatus},
+};
+use serde::Serialize;
+
+use super::{Cache, Decoded, Key, View};
+use crate::{Write, error::status_code, plan::Method, process::client::in_time};
+
+/// Longer than an admission webhook may take, and short enough to free a worker from a dead link.
+const TIMEOUT: Duration = Duration::from_secs(35);
+
+/// A [`Cache`] of any kind.
+pub(crate) trait Writable: Send + Sync {
+    /// Sends `write` to the object at `key`.
+    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<()>>;
+
+    /// Reads the object at `key` from the API server.
+    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<()>>;
+}
+
+impl<V: View> Writable for Cache<V> {
+    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<()>> {
+        async move {
+            let request =
+                http_request(Self::collection(key), key, write).map_err(kube::Error::BuildRequest)?;
+            let _no_relist = self.0.relist.read().await;
+            let reply = in_time(TIMEOUT, self.0.client.request_text(request)).await?;
+            let reply = Decoded::<V>::from_json(&reply).map_err(kube::Error::SerdeError);
+            match write.method {
+                Method::DryRunCreate => {}
+                // The reply is the object if it lingers, and else the object or a mere `Status`.
+                Method::Delete => match reply {
+                    Ok(lingering) if lingering.is_terminating() => self.take_in(lingering),
+                    _ => {
+                        let uid = write.body["preconditions"]["uid"].as_str().unwrap_or_default();
+                        self.change(|store| store.replied_gone(key, uid));
+                    }
+                },
+                _ => self.take_in(reply?),
+            }
+            Ok(())
+        }
+        .boxed()
+    }
+
+    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<()>> {
+        async move {
+            let request = Self::collection(key).get(&key.name, &GetParams::default());
+            let _no_relist = self.0.relist.read().await;
+            let known = self.decoded(key);
+            let live = match in_time(
+                TIMEOUT,
+                self.0.client.request_text(request.map_err(kube::Error::BuildRequest)?),
+            )
+            .await
+            {
+                Ok(reply) => Some(Decoded::<V>::from_json(&reply).map_err(kube::Error::SerdeError)?),
+                Err(error) if status_code(&error) == Some(404) => None,
+                Err(error) => return Err(error),
+            };
+            if let Some(known) =
+                known.filter(|known| live.as_ref().is_none_or(|live| live.id() != known.id()))
+            {
+                self.change(|store| store.replied_gone(key, known.id()));
+            }
+            live.into_iter().for_each(|live| self.take_in(live));
+            Ok(())
+        }
+        .boxed()
+    }
+}
+
+impl<V: View> Cache<V> {
+    /// Stores `status`, which was derived from `object`. A newer spec does not stop it, since it
+    /// names the generation that it speaks of; a newer status does, and leads to another pass.
+    pub(crate) async fn store_status(
+        &self,
+        writer: &StatusWriter,
+        object: &V,
+        status: &V::Status,
+    ) -> Result<(), status::Error>
+    where
+        V: HasStatus<Status: Clone + PartialEq + Serialize>,
+    {
+        let key = Key::of(object);
+        let api = Api::<V>::namespaced(self.0.client.clone(), &key.namespace);
+        let _no_relist = self.0.relist.read().await;
+        let update =
+            writer.update(&api, object, |fresh| (fresh.status() == object.status()).then(|| status.clone()));
+        match in_time(TIMEOUT, update.map(Ok))
+            .await
+            .map_err(status::Error::Write)?
+            .map(|stored| stored.object)
+        {
+            Ok(Cow::Owned(stored)) => self.take_in(Decoded::new(stored)),
+            Ok(Cow::Borrowed(_)) => {}
+            Err(status::Error::Gone) => self.change(|store| store.replied_gone(&key, object.id())),
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn collection(key: &Key) -> Request {
+        Request::new(V::url_path(&(), Some(&key.namespace)))
+    }
+
+    fn take_in(&self, object: Decoded<V>) {
+        // The write that removes the last finalizer is answered with the object that it has deleted.
+        let finalized = object.is_terminating()
+            && object.finalizers().is_empty()
+            && object.meta().deletion_grace_period_seconds.unwrap_or(0) == 0;
+        // An object that the watch does not select would never be removed again.
+        if finalized || !self.0.watch.selector.matches(object.labels()) {
+            self.change(|store| store.replied_gone(&Key::of(&object), object.id()));
+        } else {
+            self.change(|store| store.replied(object));
+        }
+    }
+}
+
+fn http_request(
+    collection: Request,
+    key: &Key,
+    write: &Write,
+) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
+    let body = || write.body.to_string().into_bytes();
+    match write.method {
+        Method::Create => collection.create(&PostParams::default(), body()),
+        Method::DryRunCreate => collection.create(&PostParams { dry_run: true, field_manager: None }, body()),
+        Method::MergePatch => {
+            collection.patch(&key.name, &PatchParams::default(), &Patch::Merge(&write.body))
+        }
+        Method::StrategicPatch => {
+            collection.patch(&key.name, &PatchParams::default(), &Patch::Strategic(&write.body))
+        }
+        Method::Delete => Ok(collection.delete(&key.name, &DeleteParams::default())?.map(|_| body())),
+    }
+}

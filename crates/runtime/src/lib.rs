@@ -1,0 +1,28 @@
+//! The process, cache and reconcile loop that Drover's controllers share.
+//!
+//! ```text
+//! watch → indexed cache → observe → decide (pure) → act → write status once → events
+//! ```
+//!
+//! A controller registers its watches with a [`Manager`] and implements [`Controller`]. It does no
+//! I/O of its own: it returns a [`Plan`], and the runtime sends the writes, feeds their replies to
+//! the caches and asks again until nothing is left to do.
+
+mod backoff;
+mod cache;
+mod error;
+mod manager;
+pub mod names;
+mod plan;
+mod process;
+mod reconcile;
+pub mod schema;
+pub mod spec;
+pub mod template;
+
+pub use cache::{Cache, Index, Key, Undecodable, View, Watch};
+pub use error::Error;
+pub use manager::{Manager, Program};
+pub use plan::{Failure, Plan, Verb, Write};
+pub use process::{flags::Flags, main};
+pub use reconcile::{Controller, Queue};

@@ -1,0 +1,169 @@
+//! Puts the parts of a controller process together, and starts and stops them in order.
+
+use std::{any::TypeId, future::pending, pin::pin, sync::Arc};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, try_join_all},
+};
+use kube::Client;
+use tokio::{sync::oneshot, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use crate::{
+    Cache, Controller, Error, Flags, Queue, View, Watch,
+    process::{
+        admin::Admin,
+        client::{self, Fence},
+        leader::Elector,
+        metrics::Metrics,
+    },
+    reconcile::{Caches, Reconciler, events::Events},
+};
+
+/// What tells one controller binary from another.
+#[derive(Clone, Copy, Debug)]
+pub struct Program {
+    /// The binary's name, which the API server sees as its user agent and field manager.
+    pub name: &'static str,
+    /// The default name of its Lease.
+    pub lease: &'static str,
+    /// Where the repository keeps its CRDs, for the message that they are missing.
+    pub crds: &'static str,
+}
+
+/// The caches and controllers of one process.
+pub struct Manager {
+    program: Program,
+    flags: Flags,
+    client: Client,
+    metrics: Metrics,
+    elector: Option<Elector>,
+    caches: Caches,
+    events: Events,
+    work: Work,
+}
+
+/// What runs while this replica leads.
+struct Work {
+    watches: Vec<BoxFuture<'static, Error>>,
+    synced: Vec<oneshot::Receiver<()>>,
+    /// The reconcile loops and the sender of events, all of which end after `stop`.
+    loops: Vec<BoxFuture<'static, ()>>,
+    stop: CancellationToken,
+}
+
+impl Manager {
+    /// Connects to the cluster that `flags` name, and checks that it answers.
+    pub async fn connect(program: Program, flags: Flags) -> Result<Self, Error> {
+        flags.check()?;
+        let metrics = Metrics::new().map_err(|error| Error::Internal(error.to_string()))?;
+        let fence = Fence::default();
+        let client = client::connect(&program, &flags, &metrics, fence.clone()).await?;
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let elector =
+            flags.leader_elect.then(|| Elector::new(&client, &program, &flags, &host, fence, &metrics));
+        let (events, send_events) = Events::new(client.clone(), &host, metrics.pending_events.clone());
+        let work = Work {
+            watches: Vec::new(),
+            synced: Vec::new(),
+            loops: vec![send_events.boxed()],
+            stop: Default::default(),
+        };
+        Ok(Self { program, flags, client, metrics, elector, caches: Caches::default(), events, work })
+    }
+
+    /// Caches a kind. Call it once for each view that is read or written.
+    pub fn watch<V: View>(&mut self, watch: Watch) -> Cache<V> {
+        let cache = Cache::new(self.client.clone(), watch);
+        let (signal, synced) = oneshot::channel();
+        self.caches.write().insert(TypeId::of::<V>(), Arc::new(cache.clone()));
+        self.work
+            .watches
+            .push(cache.clone().run(self.flags.namespace.clone(), self.program.crds, signal).boxed());
+        self.work.synced.push(synced);
+        cache
+    }
+
+    /// Reconciles `objects` with `controller`.
+    pub fn control<C: Controller>(&mut self, objects: &Cache<C::Object>, controller: C) -> Queue<C::Object> {
+        let reconciler = Reconciler {
+            controller,
+            objects: objects.clone(),
+            caches: self.caches.clone(),
+            shard: self.flags.watch_label_selector.clone().unwrap_or_default(),
+            writer: Default::default(),
+            events: self.events.clone(),
+            metrics: self.metrics.controller(C::NAME),
+        };
+        let (queue, run) =
+            reconciler.into_loop(self.flags.max_concurrent_reconciles.get(), self.work.stop.clone());
+        self.work.loops.push(run.boxed());
+        queue
+    }
+
+    /// Runs until `shutdown` resolves, then lets running passes end and gives up the Lease.
+    ///
+    /// The watches start only once this replica leads, so that its first view of the cluster
+    /// includes every write of the leader before it.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let Self { program, flags, metrics, elector, events, work, .. } = self;
+        drop(events);
+        let mut shutdown = pin!(shutdown);
+        let admin = Admin::serve(&flags, metrics).await?;
+        let Some(mut elector) = elector else {
+            return work.run(&program, &flags, &admin, shutdown).await;
+        };
+
+        admin.set_ready();
+        tokio::select! {
+            acquired = elector.acquire() => acquired?,
+            () = &mut shutdown => return Ok(()),
+        }
+        let result = tokio::select! {
+            lost = elector.hold() => return Err(lost),
+            result = work.run(&program, &flags, &admin, shutdown) => result,
+        };
+        elector.release().await;
+        result
+    }
+}
+
+impl Work {
+    async fn run(
+        self,
+        program: &Program,
+        flags: &Flags,
+        admin: &Admin,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), Error> {
+        let mut watches = JoinSet::from_iter(self.watches);
+        let mut loops = JoinSet::new();
+        let reconcile = async {
+            // A watch that fails to sync says why in the other branch.
+            if try_join_all(self.synced).await.is_ok() {
+                loops.extend(self.loops);
+                admin.set_ready();
+                info!(program = program.name, version = env!("CARGO_PKG_VERSION"), "started");
+                let ended = loops.join_next().await;
+                return Error::Internal(format!("a reconcile loop has ended: {ended:?}"));
+            }
+            pending().await
+        };
+        tokio::select! {
+            Some(failed) = watches.join_next() => return Err(failed.unwrap_or_else(|panic| Error::Internal(panic.to_string()))),
+            error = reconcile => return Err(error),
+            () = shutdown => {}
+        }
+
+        info!("stopping");
+        self.stop.cancel();
+        let drained = async { while loops.join_next().await.is_some() {} };
+        if tokio::time::timeout(flags.graceful_shutdown_timeout, drained).await.is_err() {
+            warn!("passes were still running at the end of the grace period");
+        }
+        loops.shutdown().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! Names for the objects that a controller creates.
+
+use std::hash::Hasher;
+
+use fnv::FnvHasher;
+
+/// The longest label value, and so the longest name of an object that a label refers to.
+pub const LABEL_LIMIT: usize = 63;
+
+/// The length of a [`suffix`].
+pub const SUFFIX_LENGTH: usize = 5;
+
+/// A suffix like those of `generateName`, but the same for the same `parts`, so that a create that
+/// is sent twice makes one object.
+pub fn suffix<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+    let mut hasher = FnvHasher::default();
+    for part in parts {
+        hasher.write(part.as_bytes());
+        hasher.write(&[0]);
+    }
+    let base = ALPHABET.len() as u64;
+    std::iter::successors(Some(hasher.finish()), |rest| Some(rest / base))
+        .take(SUFFIX_LENGTH)
+        .map(|rest| char::from(ALPHABET[(rest % base) as usize]))
+        .collect()
+}
+
+/// `<prefix>-<suffix>`, with the prefix cut so that the whole fits [`LABEL_LIMIT`].
+pub fn join(prefix: &str, suffix: &str) -> String {
+    let room = LABEL_LIMIT.saturating_sub(suffix.len() + 1);
+    format!("{}-{suffix}", prefix[..prefix.floor_char_boundary(room)].trim_end_matches('.'))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn suffixes_repeat_for_the_same_parts_only() {
+        assert_eq!(suffix(["uid", "1"]), suffix(["uid", "1"]));
+        assert_ne!(suffix(["a", "bc"]), suffix(["ab", "c"]));
+        let distinct: HashSet<_> = (0..500).map(|i| suffix(["uid", &i.to_string()])).collect();
+        assert_eq!(distinct.len(), 500);
+    }
+
+    #[test]
+    fn a_long_prefix_is_cut_to_a_legal_name() {
+        assert_eq!(join(&"a".repeat(99), "bcdfg").len(), LABEL_LIMIT);
+        assert!(join(&format!("{}.b", "a".repeat(56)), "bcdfg").ends_with("a-bcdfg"));
+    }
+}

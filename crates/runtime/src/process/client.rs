@@ -1,0 +1,133 @@
+//! The connection to the API server.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use drover_core::text::error_chain;
+use futures::{FutureExt, future::BoxFuture};
+use http::{HeaderValue, Request, Response, header::USER_AGENT};
+use kube::{
+    Client, Config,
+    client::{Body, ClientBuilder},
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tower::{BoxError, Service};
+
+use super::metrics::Metrics;
+use crate::{Error, Flags, Program, error::status_code};
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The time after which no request may start, because another replica may lead by then. It is
+/// checked on each request, since a process that was frozen wakes all of its tasks at once.
+#[derive(Clone, Default)]
+pub(crate) struct Fence(Arc<Mutex<Option<Instant>>>);
+
+impl Fence {
+    pub(super) fn move_to(&self, deadline: Instant) {
+        *self.0.lock() = Some(deadline);
+    }
+
+    fn is_passed(&self) -> bool {
+        self.0.lock().is_some_and(|deadline| deadline <= Instant::now())
+    }
+}
+
+pub(crate) async fn connect(
+    program: &Program,
+    flags: &Flags,
+    metrics: &Metrics,
+    fence: Fence,
+) -> Result<Client, Error> {
+    let mut config = configuration(flags).await.map_err(|error| Error::NoCluster(error_chain(&*error)))?;
+    // kube would resend a write for minutes. A pass has to look again before it repeats one.
+    config.default_retry = false;
+    let agent = HeaderValue::try_from(format!("{}/{}", program.name, env!("CARGO_PKG_VERSION")));
+    config.headers.extend(agent.map(|agent| (USER_AGENT, agent)));
+    let url = config.cluster_url.to_string();
+    let host: Arc<str> = config.cluster_url.authority().map_or("", |authority| authority.as_str()).into();
+
+    let requests = metrics.requests.clone();
+    let observe = tower::layer::layer_fn(|inner| Observed {
+        inner,
+        fence: fence.clone(),
+        requests: requests.clone(),
+        host: host.clone(),
+    });
+    let builder = ClientBuilder::try_from(config).map_err(|error| Error::NoCluster(error_chain(&error)))?;
+    let client = builder.with_layer(&observe).build();
+
+    match in_time(GREETING_TIMEOUT, client.apiserver_version()).await {
+        Ok(_) => Ok(client),
+        Err(error) if matches!(status_code(&error), Some(401 | 403)) => {
+            Err(Error::refused(format!("log in to {url}"), error))
+        }
+        Err(error) => Err(Error::Unreachable { url, cause: error_chain(&error) }),
+    }
+}
+
+/// kube waits for ever by default.
+pub(crate) async fn in_time<T>(
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> kube::Result<T> {
+    let late = |_| kube::Error::Service(format!("no answer in {limit:?}").into());
+    tokio::time::timeout(limit, request).await.map_err(late)?
+}
+
+async fn configuration(flags: &Flags) -> Result<Config, BoxError> {
+    let options = KubeConfigOptions { context: flags.context.clone(), ..KubeConfigOptions::default() };
+    let named =
+        flags.context.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|path| !path.is_empty());
+    Ok(match &flags.kubeconfig {
+        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+        // A kubeconfig that was asked for and is broken must not fall back to another cluster.
+        None if !named && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => Config::incluster()?,
+        None => Config::from_kubeconfig(&options).await?,
+    })
+}
+
+/// Counts requests, and stops them at the fence.
+struct Observed<S> {
+    inner: S,
+    fence: Fence,
+    requests: prometheus::IntCounterVec,
+    host: Arc<str>,
+}
+
+impl<S, B> Service<Request<Body>> for Observed<S>
+where
+    S: Service<Request<Body>, Response = Response<B>, Error = BoxError, Future: Send + 'static>,
+    B: Send + 'static,
+{
+    type Response = Response<B>;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Response<B>, BoxError>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        let (fence, requests, host) = (self.fence.clone(), self.requests.clone(), self.host.clone());
+        let method = request.method().clone();
+        let response = self.inner.call(request);
+        async move {
+            // Nothing is sent until the inner future is polled.
+            if fence.is_passed() {
+                return Err("this replica no longer holds the Lease".into());
+            }
+            let response = response.await;
+            let code = response.as_ref().map(Response::status);
+            let code = code.as_ref().map_or("<error>", |code| code.as_str());
+            requests.with_label_values(&[code, method.as_str(), &host]).inc();
+            response
+        }
+        .boxed()
+    }
+}

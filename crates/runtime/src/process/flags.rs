@@ -1,0 +1,171 @@
+use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use clap::{ArgAction, Args, ValueEnum};
+use jiff::SignedDuration;
+use kube::core::Selector;
+use tracing::level_filters::LevelFilter;
+
+use super::selector;
+use crate::Error;
+
+/// The flags that every controller takes. Their names follow controller-runtime's.
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None)]
+pub struct Flags {
+    /// The kubeconfig file [default: KUBECONFIG, the pod's service account, or ~/.kube/config]
+    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    pub(crate) kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig context [default: the current one]
+    #[arg(long, value_name = "NAME", help_heading = "Cluster")]
+    pub(crate) context: Option<String>,
+
+    /// Watch this namespace only [default: all]
+    #[arg(long, value_name = "NAME", value_parser = namespace, help_heading = "Cluster")]
+    pub(crate) namespace: Option<String>,
+
+    /// Act only on objects whose labels match, such as 'shard=a' or 'tier in (x,y),!legacy'
+    #[arg(long, value_name = "SELECTOR", value_parser = selector::parse, help_heading = "Cluster")]
+    pub(crate) watch_label_selector: Option<Selector>,
+
+    /// How many objects of one kind to reconcile at once
+    #[arg(long, value_name = "N", default_value = "16", help_heading = "Cluster")]
+    pub(crate) max_concurrent_reconciles: NonZeroUsize,
+
+    /// Where to serve /metrics; 0 turns it off
+    #[arg(long, value_name = "[HOST]:PORT", default_value = ":8080", help_heading = "Process")]
+    pub(crate) metrics_bind_address: String,
+
+    /// Where to serve /healthz and /readyz; 0 turns them off
+    #[arg(long, value_name = "[HOST]:PORT", default_value = ":8081", help_heading = "Process")]
+    pub(crate) health_probe_bind_address: String,
+
+    /// error, warn, info, debug or trace; or a verbosity, where 0 is info
+    #[arg(long, visible_alias = "log-level", value_name = "LEVEL", default_value = "info", value_parser = level, help_heading = "Process")]
+    pub(crate) zap_log_level: LevelFilter,
+
+    /// The format of log lines
+    #[arg(
+        long,
+        visible_alias = "log-format",
+        value_name = "FORMAT",
+        default_value = "console",
+        help_heading = "Process"
+    )]
+    pub(crate) zap_encoder: Encoder,
+
+    /// How long running passes may take to end after SIGTERM
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration, help_heading = "Process")]
+    pub(crate) graceful_shutdown_timeout: Duration,
+
+    /// Act only while holding a Lease, so that several replicas can run
+    #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set, help_heading = "Leader election")]
+    pub(crate) leader_elect: bool,
+
+    /// The Lease's name [default: the controller's own, with a suffix for each label selector]
+    #[arg(long, value_name = "NAME", help_heading = "Leader election")]
+    pub(crate) leader_election_id: Option<String>,
+
+    /// The Lease's namespace [default: --namespace, or else that of the pod or the context]
+    #[arg(long, value_name = "NAME", value_parser = namespace, help_heading = "Leader election")]
+    pub(crate) leader_election_namespace: Option<String>,
+
+    /// How long a standby waits for a renewal before it takes over
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration, help_heading = "Leader election")]
+    pub(crate) leader_election_lease_duration: Duration,
+
+    /// How long a leader goes on without a renewal before it exits
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration, help_heading = "Leader election")]
+    pub(crate) leader_election_renew_deadline: Duration,
+
+    /// The time between renewals
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration, help_heading = "Leader election")]
+    pub(crate) leader_election_retry_period: Duration,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum Encoder {
+    #[value(alias = "text")]
+    Console,
+    Json,
+}
+
+impl Flags {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let rising = [
+            Duration::ZERO,
+            self.leader_election_retry_period,
+            self.leader_election_renew_deadline,
+            self.leader_election_lease_duration,
+        ];
+        if rising.is_sorted_by(|shorter, longer| shorter < longer) {
+            return Ok(());
+        }
+        let rule = "--leader-election-retry-period must be above 0 and below --leader-election-renew-deadline, \
+                    and that below --leader-election-lease-duration";
+        Err(Error::Flags(rule.into()))
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.parse::<SignedDuration>().ok().filter(|duration| duration.as_hours() < 24);
+    parsed
+        .and_then(|duration| duration.try_into().ok())
+        .ok_or("expected a duration under a day, such as 500ms, 15s or 1m30s")
+}
+
+fn level(text: &str) -> Result<LevelFilter, &'static str> {
+    const EXPECTED: &str = "expected error, warn, info, debug, trace or a number";
+    match (text, text.parse::<u8>()) {
+        (_, Ok(0)) => Ok(LevelFilter::INFO),
+        (_, Ok(_)) => Ok(LevelFilter::DEBUG),
+        ("panic", _) => Ok(LevelFilter::ERROR),
+        ("error" | "warn" | "info" | "debug" | "trace", _) => text.parse().map_err(|_| EXPECTED),
+        _ => Err(EXPECTED),
+    }
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let legal = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    if (1..=63).contains(&text.len()) && text.chars().all(legal) {
+        return Ok(text.to_owned());
+    }
+    Err("expected one namespace's name: up to 63 lower-case letters, digits and dashes")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Cli {
+        #[command(flatten)]
+        flags: Flags,
+    }
+
+    fn parse(args: &[&str]) -> Result<Flags, clap::Error> {
+        Cli::try_parse_from(["controller"].iter().chain(args)).map(|cli| cli.flags)
+    }
+
+    #[test]
+    fn flags_are_taken_as_go_programs_take_them() {
+        assert!(!parse(&[]).unwrap().leader_elect);
+        assert!(parse(&["--leader-elect"]).unwrap().leader_elect);
+        assert!(!parse(&["--leader-elect=false"]).unwrap().leader_elect);
+        let flags = parse(&["--zap-log-level=3", "--leader-election-lease-duration=1m30s"]).unwrap();
+        assert_eq!(flags.zap_log_level, LevelFilter::DEBUG);
+        assert_eq!(flags.leader_election_lease_duration, Duration::from_secs(90));
+    }
+
+    #[test]
+    fn values_that_cannot_work_are_refused() {
+        for bad in ["--namespace=a,b", "--graceful-shutdown-timeout=-1s", "--max-concurrent-reconciles=0"] {
+            assert!(parse(&[bad]).is_err(), "{bad}");
+        }
+        assert!(parse(&[]).unwrap().check().is_ok());
+        assert!(parse(&["--leader-election-renew-deadline=15s"]).unwrap().check().is_err());
+    }
+}

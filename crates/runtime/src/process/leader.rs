@@ -1,0 +1,256 @@
+//! Leader election on a Lease, compatible with client-go's.
+//!
+//! No clock is compared with another machine's: a standby times how long the Lease has gone
+//! unchanged, and a leader counts from when it sent its last successful renewal.
+
+use std::{pin::pin, time::Duration};
+
+use drover_core::text::error_chain;
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+};
+use kube::{
+    Api, Client,
+    api::PostParams,
+    runtime::watcher::{self, Event},
+};
+use prometheus::IntGauge;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tracing::{debug, info, warn};
+
+use super::{
+    client::{Fence, in_time},
+    metrics::Metrics,
+};
+use crate::{
+    Error, Flags, Program,
+    error::{from_watcher, status_code},
+    names,
+};
+
+pub(crate) struct Elector {
+    api: Api<Lease>,
+    name: String,
+    /// Namespace and name, for messages.
+    label: String,
+    identity: String,
+    lease_duration: Duration,
+    renew_deadline: Duration,
+    retry_period: Duration,
+    fence: Fence,
+    leading: IntGauge,
+    /// The latest version seen; empty while there is none.
+    lease: Lease,
+    /// When this replica must have stopped, unless it has renewed.
+    deadline: Instant,
+}
+
+impl Elector {
+    pub(crate) fn new(
+        client: &Client,
+        program: &Program,
+        flags: &Flags,
+        host: &str,
+        fence: Fence,
+        metrics: &Metrics,
+    ) -> Self {
+        let namespace = flags.leader_election_namespace.as_deref().or(flags.namespace.as_deref());
+        let namespace = namespace.unwrap_or(client.default_namespace());
+        let name =
+            flags.leader_election_id.clone().unwrap_or_else(|| default_name(program, flags, namespace));
+        Self {
+            api: Api::namespaced(client.clone(), namespace),
+            label: format!("{namespace}/{name}"),
+            identity: format!("{host}_{:016x}", fastrand::u64(..)),
+            lease_duration: flags.leader_election_lease_duration,
+            renew_deadline: flags.leader_election_renew_deadline,
+            retry_period: flags.leader_election_retry_period,
+            fence,
+            leading: metrics.leader.with_label_values(&[&name]),
+            lease: Lease::default(),
+            deadline: Instant::now(),
+            name,
+        }
+    }
+
+    /// Returns once this replica leads. It watches the Lease, so a release is followed at once.
+    pub(crate) async fn acquire(&mut self) -> Result<(), Error> {
+        let config = watcher::Config::default().fields(&format!("metadata.name={}", self.name));
+        let mut events = pin!(watcher::watcher(self.api.clone(), config));
+        let mut listed = Lease::default();
+        let mut free_at: Option<Instant> = None;
+        let mut failing = false;
+        loop {
+            let attempt_due = async {
+                sleep_until(free_at?).await;
+                Some(())
+            };
+            let error = tokio::select! {
+                biased;
+                Some(event) = events.next() => {
+                    let seen = match event.map_err(from_watcher) {
+                        Ok(Event::Init) => { listed = Lease::default(); continue }
+                        Ok(Event::InitApply(lease)) => { listed = lease; continue }
+                        Ok(Event::InitDone) => Ok(std::mem::take(&mut listed)),
+                        Ok(Event::Apply(lease)) => Ok(lease),
+                        Ok(Event::Delete(_)) => Ok(Lease::default()),
+                        Err(error) => Err(error),
+                    };
+                    match seen {
+                        Ok(lease) => {
+                            free_at = Some(self.observe(lease, free_at));
+                            failing = false;
+                            continue;
+                        }
+                        Err(error) => error,
+                    }
+                }
+                Some(()) = attempt_due => match self.claim().await {
+                    Ok(()) => break,
+                    Err(error) => error,
+                },
+            };
+            match status_code(&error) {
+                Some(401 | 403 | 422) => {
+                    return Err(Error::refused(format!("use the Lease {}", self.label), error));
+                }
+                Some(404) if self.lease.spec.is_none() => {
+                    return Err(Error::refused(format!("create the Lease {}", self.label), error));
+                }
+                // Another standby was faster, or the watch has to list again.
+                Some(409 | 410) => {}
+                _ if std::mem::replace(&mut failing, true) => {
+                    debug!(error = error_chain(&error), "cannot reach the Lease")
+                }
+                _ => {
+                    warn!(lease = self.label, error = error_chain(&error), "cannot reach the Lease; retrying")
+                }
+            }
+            sleep(self.retry_period).await;
+        }
+        self.leading.set(1);
+        info!(lease = self.label, identity = self.identity, "leading");
+        Ok(())
+    }
+
+    /// Takes note of a version of the Lease, and returns when it may be claimed.
+    fn observe(&mut self, lease: Lease, free_at: Option<Instant>) -> Instant {
+        let old = std::mem::replace(&mut self.lease, lease);
+        let deleted = self.lease.spec.is_none();
+        // The holder of a deleted Lease goes on until it notices, so its time still has to run out.
+        if let Some(free_at) = free_at.filter(|_| deleted || old.spec == self.lease.spec) {
+            return free_at;
+        }
+        let Some(other) = holder(&self.lease).filter(|holder| *holder != self.identity) else {
+            return Instant::now();
+        };
+        if holder(&old) != Some(other) {
+            info!(lease = self.label, leader = other, "standing by");
+        }
+        let seconds =
+            self.lease.spec.as_ref().and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
+        Instant::now() + seconds.map_or(self.lease_duration, Duration::from_secs)
+    }
+
+    /// Renews the Lease, and returns only when it is lost.
+    pub(crate) async fn hold(&mut self) -> Error {
+        let mut cause = "the process was held up".to_owned();
+        loop {
+            let deadline = self.deadline;
+            let renewal = async {
+                sleep(self.retry_period).await;
+                self.renew().await
+            };
+            match timeout_at(deadline, renewal).await {
+                Ok(Ok(true)) => continue,
+                Ok(Ok(false)) => cause = format!("it is held by {}", holder(&self.lease).unwrap_or("nobody")),
+                Ok(Err(error)) => {
+                    cause = error_chain(&error);
+                    warn!(lease = self.label, error = cause, "cannot renew the Lease; retrying");
+                    continue;
+                }
+                Err(_) => cause = format!("it was not renewed within {:?}: {cause}", self.renew_deadline),
+            }
+            self.fence.move_to(Instant::now());
+            self.leading.set(0);
+            return Error::LeadershipLost { lease: self.label.clone(), cause };
+        }
+    }
+
+    /// Lets a standby take over at once. If this fails, it takes over when the Lease expires.
+    pub(crate) async fn release(&mut self) {
+        let release = async {
+            // A renewal may have been cut short, so the version in hand may be out of date.
+            let mut lease = self.api.get(&self.name).await?;
+            if holder(&lease) == Some(&self.identity) {
+                lease.spec.get_or_insert_default().holder_identity = Some(String::new());
+                self.api.replace(&self.name, &PostParams::default(), &lease).await?;
+            }
+            kube::Result::Ok(())
+        };
+        if let Err(error) = in_time(self.retry_period, release).await {
+            warn!(lease = self.label, error = error_chain(&error), "cannot release the Lease");
+        }
+    }
+
+    /// Whether this replica still holds the Lease.
+    async fn renew(&mut self) -> kube::Result<bool> {
+        match self.claim().await {
+            // A renewal whose reply was lost leaves our copy behind, as does a rival.
+            Err(error) if matches!(status_code(&error), Some(404 | 409)) => {
+                self.lease = self.api.get_opt(&self.name).await?.unwrap_or_default();
+                if holder(&self.lease).is_some_and(|holder| holder != self.identity) {
+                    return Ok(false);
+                }
+                self.claim().await.map(|()| true)
+            }
+            renewed => renewed.map(|()| true),
+        }
+    }
+
+    /// Writes this replica in as the holder, if the Lease is still as last seen.
+    async fn claim(&mut self) -> kube::Result<()> {
+        let now = Some(MicroTime(Timestamp::now()));
+        let mut lease = self.lease.clone();
+        lease.metadata.name = Some(self.name.clone());
+        let spec = lease.spec.get_or_insert_with(LeaseSpec::default);
+        if spec.holder_identity.as_ref() != Some(&self.identity) {
+            spec.holder_identity = Some(self.identity.clone());
+            spec.acquire_time.clone_from(&now);
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+        }
+        spec.renew_time = now;
+        spec.lease_duration_seconds = Some(self.lease_duration.as_secs_f64().ceil() as i32);
+
+        let sent = Instant::now();
+        let write = async {
+            match lease.metadata.resource_version {
+                Some(_) => self.api.replace(&self.name, &PostParams::default(), &lease).await,
+                None => self.api.create(&PostParams::default(), &lease).await,
+            }
+        };
+        // Half the deadline, so that a request that hangs leaves time for another.
+        self.lease = in_time(self.renew_deadline / 2, write).await?;
+        self.deadline = sent + self.renew_deadline;
+        self.fence.move_to(self.deadline);
+        Ok(())
+    }
+}
+
+fn holder(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+}
+
+/// Replicas that act on different objects must not wait for each other.
+fn default_name(program: &Program, flags: &Flags, lease_namespace: &str) -> String {
+    let elsewhere =
+        flags.namespace.as_deref().filter(|watched| *watched != lease_namespace).unwrap_or_default();
+    let selector = flags.watch_label_selector.as_ref().map(ToString::to_string).unwrap_or_default();
+    if elsewhere.is_empty() && selector.is_empty() {
+        return program.lease.to_owned();
+    }
+    names::join(program.lease, &names::suffix([elsewhere, &selector]))
+}

@@ -1,0 +1,154 @@
+//! Sends the writes of one pass.
+
+use std::{any::TypeId, collections::HashMap, sync::Arc};
+
+use drover_core::{conditions::Cause, text::error_chain};
+use futures::future::join_all;
+use parking_lot::RwLock;
+use tracing::debug;
+
+use crate::{
+    Failure, Key, Write,
+    cache::Writable,
+    error::status_code,
+    plan::{Group, Target, WRITES_PER_PASS},
+};
+
+/// Enough for the longest chain of dependent steps, with conflicts on the way.
+const ROUNDS_PER_PASS: usize = 12;
+/// Where doubling stops. HTTP/1.1 needs a connection for each request in flight.
+const LARGEST_BATCH: usize = 16;
+
+/// The process's caches, by the type of their view.
+pub(crate) type Caches = Arc<RwLock<HashMap<TypeId, Arc<dyn Writable>>>>;
+
+pub(super) struct Actor<'a> {
+    caches: &'a Caches,
+    object: &'a Key,
+    doubts: &'a mut Vec<Target>,
+    /// The last write to each object, and the answer to give if it is planned again unchanged.
+    sent: HashMap<Target, (Write, String)>,
+    writes: usize,
+    rounds: usize,
+    failures: Vec<Failure>,
+}
+
+enum Reply {
+    Done,
+    /// The cache was behind, and has been brought up to date.
+    Stale(String),
+    Refused(Failure),
+    /// The write may have been applied.
+    Unknown(Failure),
+}
+
+impl<'a> Actor<'a> {
+    pub(super) fn new(caches: &'a Caches, object: &'a Key, doubts: &'a mut Vec<Target>) -> Self {
+        Self { caches, object, doubts, sent: HashMap::new(), writes: 0, rounds: 0, failures: Vec::new() }
+    }
+
+    pub(super) async fn resolve_doubts(&mut self) -> kube::Result<()> {
+        while let Some(target) = self.doubts.last() {
+            self.refresh(target).await?;
+            self.doubts.pop();
+        }
+        Ok(())
+    }
+
+    pub(super) fn must_stop(&self) -> bool {
+        !self.failures.is_empty() || self.writes >= WRITES_PER_PASS || self.rounds >= ROUNDS_PER_PASS
+    }
+
+    pub(super) fn into_failures(self) -> Vec<Failure> {
+        self.failures
+    }
+
+    /// Sends each group in batches that double in size, and returns the events of what succeeded.
+    pub(super) async fn act(&mut self, groups: Vec<Group>) -> Vec<Cause> {
+        self.rounds += 1;
+        let mut announcements = Vec::new();
+        for Group { mut writes, alike } in groups {
+            let mut size = 1;
+            while !writes.is_empty() {
+                let batch: Vec<_> = writes.drain(..size.min(writes.len())).collect();
+                let replies = join_all(batch.iter().map(|write| self.send(write))).await;
+                self.writes += batch.len();
+                for (write, reply) in batch.into_iter().zip(replies) {
+                    match reply {
+                        Reply::Done => {
+                            announcements.extend(write.announcement.clone());
+                            self.sent.insert(
+                                write.target.clone(),
+                                (write, "the write had no lasting effect".into()),
+                            );
+                        }
+                        Reply::Stale(answer) => drop(self.sent.insert(write.target.clone(), (write, answer))),
+                        Reply::Refused(failure) => {
+                            // One object's fault does not speak for the others.
+                            if alike && !self.sent.contains_key(&write.target) {
+                                writes.clear();
+                            }
+                            self.failures.push(failure);
+                        }
+                        Reply::Unknown(failure) => {
+                            self.doubts.push(write.target);
+                            self.failures.push(failure);
+                        }
+                    }
+                }
+                // The API server is in trouble, and what was decided may no longer hold.
+                if !self.doubts.is_empty() {
+                    return announcements;
+                }
+                size = (size * 2).min(LARGEST_BATCH);
+            }
+        }
+        announcements
+    }
+
+    async fn send(&self, write: &Write) -> Reply {
+        // The same write on a cache that has seen its outcome would have the same outcome, for ever.
+        if let Some((_, answer)) = self.sent.get(&write.target).filter(|(earlier, _)| earlier == write) {
+            return Reply::Refused(Failure::new(write, answer, false));
+        }
+        if let Some(trial) = &write.trial
+            && let Err(error) = self.request(trial).await
+        {
+            match status_code(&error) {
+                Some(400 | 422) => return Reply::Refused(Failure::new(trial, &error_chain(&error), true)),
+                // A quota or a taken name says nothing about validity.
+                Some(403 | 409) => {}
+                _ => return Reply::Unknown(Failure::new(trial, &error_chain(&error), false)),
+            }
+        }
+        let Err(error) = self.request(write).await else {
+            debug!(%write, "sent");
+            return Reply::Done;
+        };
+        let answer = error_chain(&error);
+        debug!(%write, answer, "failed");
+        match status_code(&error) {
+            Some(404 | 409) => match self.refresh(&write.target).await {
+                Ok(()) => Reply::Stale(answer),
+                Err(error) => Reply::Unknown(Failure::new(write, &error_chain(&error), false)),
+            },
+            Some(400 | 413 | 422) => Reply::Refused(Failure::new(write, &answer, true)),
+            Some(401 | 403 | 405) => Reply::Refused(Failure::new(write, &answer, false)),
+            _ => Reply::Unknown(Failure::new(write, &answer, false)),
+        }
+    }
+
+    async fn request(&self, write: &Write) -> kube::Result<()> {
+        self.cache(&write.target)?.send(&self.object.sibling(&write.target.name), write).await
+    }
+
+    async fn refresh(&self, target: &Target) -> kube::Result<()> {
+        self.cache(target)?.refresh(&self.object.sibling(&target.name)).await
+    }
+
+    fn cache(&self, target: &Target) -> kube::Result<Arc<dyn Writable>> {
+        let unwatched =
+            || kube::Error::Service(format!("the controller does not watch {}", target.kind).into());
+        self.caches.read().get(&target.view).cloned().ok_or_else(unwatched)
+    }
+}

@@ -1,0 +1,192 @@
+//! One pass over one object.
+
+use std::{sync::Arc, time::Duration};
+
+use drover_core::{
+    conditions::Cause,
+    meta::MetaExt,
+    status::{self, StatusWriter},
+    text::error_chain,
+};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::{
+    Resource, ResourceExt,
+    core::{Selector, SelectorExt, object::HasStatus},
+};
+use tokio::time::Instant;
+use tracing::{debug, warn};
+
+use super::{
+    Caches, Controller, Status,
+    act::Actor,
+    events::{Events, Severity},
+};
+use crate::{Cache, Key, cache::Decoded, plan::Target, process::metrics::ControllerMetrics};
+
+/// How long a change of status that is no milestone waits for others to share its write.
+const MERGE_WINDOW: Duration = Duration::from_millis(250);
+/// A farther deadline is approached in steps, which also bounds the effect of a changed clock.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+/// A controller, and what its passes need.
+pub(crate) struct Reconciler<C: Controller> {
+    pub(crate) controller: C,
+    pub(crate) objects: Cache<C::Object>,
+    pub(crate) caches: Caches,
+    /// The objects that this replica acts on.
+    pub(crate) shard: Selector,
+    pub(crate) writer: StatusWriter,
+    pub(crate) events: Events,
+    pub(crate) metrics: ControllerMetrics,
+}
+
+/// What one pass leaves for the next. Losing it, as in a restart, harms nothing.
+#[derive(Default)]
+pub(super) struct Memory {
+    uid: String,
+    /// Failed passes in a row.
+    pub(super) failures: u32,
+    /// Objects that a write may or may not have changed. They are read before anything is decided.
+    doubts: Vec<Target>,
+    /// Warnings that have been published and still hold.
+    warned: Vec<Cause>,
+    status_written: Option<Instant>,
+}
+
+pub(super) enum Outcome {
+    /// The object is gone, or is another shard's.
+    Gone,
+    /// Nothing is left to do before this deadline or a change.
+    Settled(Option<Instant>),
+    /// The pass has done its share, and there is more.
+    Unfinished,
+    /// To be retried, at the latest by this deadline.
+    Failed(Option<Instant>),
+}
+
+impl<C: Controller> Reconciler<C> {
+    pub(super) async fn pass(&self, key: &Key, memory: &mut Memory) -> Outcome {
+        let Some(first) = self.current(key) else { return Outcome::Gone };
+        if memory.uid != first.id() {
+            *memory = Memory { uid: first.id().to_owned(), ..Memory::default() };
+        }
+        let reference = first.object_ref(&());
+        let mut actor = Actor::new(&self.caches, key, &mut memory.doubts);
+        if let Err(error) = actor.resolve_doubts().await {
+            self.log_failure(memory, &error_chain(&error));
+            return Outcome::Failed(None);
+        }
+
+        let mut acted_on = None;
+        let (object, observed, plan, now) = loop {
+            let object =
+                match self.current(key).filter(|current| current.id() == first.id()).map(|current| current.0)
+                {
+                    Some(Ok(object)) => object,
+                    Some(Err(undecodable)) => {
+                        let message = format!(
+                            "the object cannot be read, and is left alone until this is corrected: {}",
+                            undecodable.fault
+                        );
+                        self.warn(&reference, memory, vec![Cause::new("InvalidObject", message)]);
+                        return Outcome::Settled(None);
+                    }
+                    None => return Outcome::Gone,
+                };
+            let now = Timestamp::now();
+            let observed = self.controller.observe(Arc::clone(&object));
+            let plan = C::decide(&observed, now);
+            if plan.groups.is_empty() || actor.must_stop() {
+                break (object, observed, plan, now);
+            }
+            acted_on = Some(object.meta().generation);
+            for announcement in actor.act(plan.groups).await {
+                self.events.publish(C::NAME, &reference, Severity::Normal, announcement);
+            }
+        };
+        let failures = actor.into_failures();
+
+        let mut deadline = plan.wake_at.map(|at| {
+            Instant::now()
+                + Duration::try_from(at.duration_since(Timestamp::now()))
+                    .unwrap_or_default()
+                    .min(LONGEST_SLEEP)
+        });
+        let mut failed = !failures.is_empty();
+        // A spec that arrived after the last round has not been acted on, and a pass for it is queued.
+        let overtaken = !plan.groups.is_empty() && acted_on != Some(object.meta().generation);
+        if !overtaken && let Some(status) = C::status(&observed, &failures, now) {
+            match self.store_status(&object, status, now, memory).await {
+                Ok(postponed) => deadline = deadline.into_iter().chain(postponed).min(),
+                Err(error) => {
+                    memory.doubts.push(Target::of::<C::Object>(object.name()));
+                    self.log_failure(memory, &error_chain(&error));
+                    failed = true;
+                }
+            }
+        }
+        let warnings = plan.warnings.into_iter().chain(failures.into_iter().map(|failure| failure.cause));
+        self.warn(&reference, memory, warnings.collect());
+
+        match (failed, plan.groups.is_empty()) {
+            (true, _) => Outcome::Failed(deadline),
+            (false, true) => Outcome::Settled(deadline),
+            (false, false) => Outcome::Unfinished,
+        }
+    }
+
+    pub(super) fn report_panic(&self, key: &Key, memory: &mut Memory, message: &str) {
+        if let Some(object) = self.current(key) {
+            let cause = Cause::new(
+                "ReconcilePanicked",
+                format!("the controller met a bug, and will retry: {message}"),
+            );
+            self.warn(&object.object_ref(&()), memory, vec![cause]);
+        }
+    }
+
+    fn current(&self, key: &Key) -> Option<Decoded<C::Object>> {
+        self.objects.decoded(key).filter(|object| self.shard.matches(object.labels()))
+    }
+
+    /// Returns when to try again, if the write was put off to be merged with later changes.
+    async fn store_status(
+        &self,
+        object: &C::Object,
+        mut status: Status<C>,
+        now: Timestamp,
+        memory: &mut Memory,
+    ) -> Result<Option<Instant>, status::Error> {
+        let stored = object.status();
+        if stored == Some(&status) || !self.writer.would_change(stored, &status)? {
+            return Ok(None);
+        }
+        let window_end =
+            memory.status_written.map(|written| written + MERGE_WINDOW).filter(|end| *end > Instant::now());
+        if window_end.is_some() && stored.is_some_and(|stored| !C::is_milestone(stored, &status)) {
+            return Ok(window_end);
+        }
+        C::stamp(&mut status, now);
+        self.objects.store_status(&self.writer, object, &status).await?;
+        memory.status_written = Some(Instant::now());
+        Ok(None)
+    }
+
+    fn warn(&self, object: &ObjectReference, memory: &mut Memory, warnings: Vec<Cause>) {
+        for cause in warnings.iter().filter(|cause| !memory.warned.contains(cause)) {
+            warn!(reason = cause.reason, detail = cause.message, "the object has a problem");
+            self.events.publish(C::NAME, object, Severity::Warning, cause.clone());
+        }
+        memory.warned = warnings;
+    }
+
+    /// Only the first failure of a run is worth a line: an outage fails every retry alike.
+    fn log_failure(&self, memory: &Memory, error: &str) {
+        if memory.failures == 0 {
+            warn!(error, "the pass failed; retrying");
+        } else {
+            debug!(error, "the pass failed again");
+        }
+    }
+}

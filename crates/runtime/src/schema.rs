@@ -1,0 +1,94 @@
+//! Building blocks for API types and their CRDs.
+
+use std::borrow::Cow;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSONSchemaProps, JSONSchemaPropsOrArray, JSONSchemaPropsOrBool,
+};
+use kube::CustomResourceExt;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+/// A JSON object that is stored and passed on whole, so that fields newer than our types survive.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(transparent)]
+pub struct RawObject(pub Map<String, Value>);
+
+impl JsonSchema for RawObject {
+    fn schema_name() -> Cow<'static, str> {
+        "RawObject".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+    }
+}
+
+/// For `#[schemars(schema_with)]` on a field that the API server stores unchecked, whatever its type.
+pub fn unchecked(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"x-kubernetes-preserve-unknown-fields": true})
+}
+
+/// For `#[schemars(transform)]` on a list of conditions, which then holds each type once.
+pub fn keyed_by_type(list: &mut Schema) {
+    list.insert("x-kubernetes-list-type".into(), json!("map"));
+    list.insert("x-kubernetes-list-map-keys".into(), json!(["type"]));
+    if let Some(Value::Object(item)) = list.get_mut("items") {
+        item.insert("required".into(), json!(["status", "type"]));
+    }
+}
+
+/// For `#[schemars(transform)]` on a number that must not be negative. Unlike `minimum`, a CEL rule
+/// explains itself, and like it, it leaves a value that is already stored alone.
+pub fn not_negative(number: &mut Schema) {
+    number.insert(
+        "x-kubernetes-validations".into(),
+        json!([{"rule": "self >= 0", "message": "must not be negative"}]),
+    );
+}
+
+/// For `#[serde(skip_serializing_if)]`: Go's `omitempty`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// The CRD of `K`, as controller-gen would write it: a null is dropped instead of stored, and
+/// descriptions are unwrapped for `kubectl explain`.
+pub fn crd<K: CustomResourceExt>() -> CustomResourceDefinition {
+    let mut crd = K::crd();
+    let names = &mut crd.spec.names;
+    names.categories.take_if(|categories| categories.is_empty());
+    names.short_names.take_if(|short_names| short_names.is_empty());
+    for version in &mut crd.spec.versions {
+        version.additional_printer_columns.take_if(|columns| columns.is_empty());
+        if let Some(root) = version.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut()) {
+            root.title = None;
+            tidy(root);
+        }
+    }
+    crd
+}
+
+/// Like [`crd`], for a kind whose objects may have no spec.
+pub fn crd_with_optional_spec<K: CustomResourceExt>() -> CustomResourceDefinition {
+    let mut crd = crd::<K>();
+    let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
+    schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()).for_each(|root| root.required = None);
+    crd
+}
+
+fn tidy(schema: &mut JSONSchemaProps) {
+    schema.nullable = None;
+    if let Some(text) = &mut schema.description {
+        *text =
+            text.split("\n\n").map(|paragraph| paragraph.replace('\n', " ")).collect::<Vec<_>>().join("\n\n");
+    }
+    schema.properties.iter_mut().flat_map(|properties| properties.values_mut()).for_each(tidy);
+    if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
+        tidy(item);
+    }
+    if let Some(JSONSchemaPropsOrBool::Schema(value)) = &mut schema.additional_properties {
+        tidy(value);
+    }
+}

@@ -1,0 +1,41 @@
+//! Telling users what is wrong with a spec.
+
+use drover_core::conditions::Cause;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::Selector;
+
+/// The reason given for a spec that contradicts itself or lacks something.
+pub const INVALID_SPEC: &str = "InvalidSpec";
+
+/// The reason given for a spec that asks for a part of its API that Drover does not implement.
+pub const NOT_SUPPORTED: &str = "NotSupported";
+
+/// The `fault` of `field`.
+pub fn invalid(field: &str, fault: &str) -> Cause {
+    Cause::new(INVALID_SPEC, format!("{field}: {fault}"))
+}
+
+/// Refuses the first of `fields` that is in use. Ignoring it would do other than the user asked.
+pub fn refuse_unsupported<'a>(fields: impl IntoIterator<Item = (&'a str, bool)>) -> Result<(), Cause> {
+    match fields.into_iter().find(|(_, used)| *used) {
+        Some((field, _)) => {
+            Err(Cause::new(NOT_SUPPORTED, format!("{field} is not supported by this version of Drover")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// The count at `field`, which must not be negative.
+pub fn count(field: &str, value: i32) -> Result<usize, Cause> {
+    value.try_into().map_err(|_| invalid(field, "must not be negative"))
+}
+
+/// The selector at `field`.
+pub fn selector(field: &str, selector: &LabelSelector) -> Result<Selector, Cause> {
+    selector.clone().try_into().map_err(|error| invalid(field, &format!("{error}")))
+}
+
+/// A number of objects, as a status holds it.
+pub fn tally(objects: impl IntoIterator) -> i32 {
+    objects.into_iter().count().try_into().unwrap_or(i32::MAX)
+}

@@ -1,0 +1,146 @@
+//! A user's pod template, carried as JSON so that fields newer than our types survive.
+
+use std::collections::BTreeMap;
+
+use drover_core::conditions::Cause;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+/// The reason given for a template that cannot work.
+pub const INVALID_TEMPLATE: &str = "InvalidTemplate";
+
+/// A JSON object.
+pub type Object = Map<String, Value>;
+
+/// A pod template whose outline has been checked. The rest is the API server's to judge.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodTemplate {
+    /// The pod's labels.
+    pub labels: BTreeMap<String, String>,
+    /// The pod's annotations.
+    pub annotations: BTreeMap<String, String>,
+    /// The pod's finalizers.
+    pub finalizers: Vec<String>,
+    /// `spec.containers`. A parsed template has at least one, and each has a name.
+    pub containers: Vec<Object>,
+    /// The rest of the spec.
+    pub spec: Object,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a pod template")]
+struct Outline {
+    metadata: Option<Metadata>,
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct Metadata {
+    labels: Option<BTreeMap<String, String>>,
+    annotations: Option<BTreeMap<String, String>>,
+    finalizers: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a pod spec")]
+struct Spec {
+    containers: Vec<Object>,
+    #[serde(flatten)]
+    rest: Object,
+}
+
+impl PodTemplate {
+    /// Reads the template at `spec.template` of some object. The error names the field at fault.
+    pub fn parse<'de>(template: impl serde::Deserializer<'de>) -> Result<Self, Cause> {
+        let invalid = |path: &str, fault: &str| {
+            Cause::new(
+                INVALID_TEMPLATE,
+                format!("{}: {fault}", format!("spec.template.{path}").trim_end_matches('.')),
+            )
+        };
+        let Outline { metadata, spec } = serde_path_to_error::deserialize(template)
+            .map_err(|error| invalid(&error.path().to_string(), &error.inner().to_string()))?;
+        if spec.containers.is_empty() {
+            return Err(invalid("spec.containers", "at least one container is required"));
+        }
+        if let Some(position) =
+            spec.containers.iter().position(|container| text(container, "name").is_empty())
+        {
+            return Err(invalid(&format!("spec.containers[{position}].name"), "a name is required"));
+        }
+        let metadata = metadata.unwrap_or_default();
+        Ok(Self {
+            labels: metadata.labels.unwrap_or_default(),
+            annotations: metadata.annotations.unwrap_or_default(),
+            finalizers: metadata.finalizers.unwrap_or_default(),
+            containers: spec.containers,
+            spec: spec.rest,
+        })
+    }
+
+    /// Adds labels, which win over the template's own.
+    #[must_use]
+    pub fn with_labels<'a>(mut self, labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        self.labels.extend(labels.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())));
+        self
+    }
+
+    /// The template's JSON, as a Job embeds it.
+    pub fn into_json(mut self) -> Value {
+        self.spec.insert("containers".into(), self.containers.into());
+        let metadata =
+            json!({"labels": self.labels, "annotations": self.annotations, "finalizers": self.finalizers});
+        Value::from_iter([("metadata", metadata), ("spec", self.spec.into())])
+    }
+
+    /// A pod made from the template, which `owner` controls.
+    pub fn into_pod(self, owner: &impl Resource<DynamicType = ()>) -> Value {
+        let mut pod = self.into_json();
+        pod["metadata"]["ownerReferences"] = json!([controlled_by(owner)]);
+        pod
+    }
+}
+
+/// The reference by which `owner` controls a child, and waits for it in a foreground deletion.
+pub fn controlled_by(owner: &impl Resource<DynamicType = ()>) -> OwnerReference {
+    OwnerReference { block_owner_deletion: Some(true), ..owner.controller_owner_ref(&()).unwrap_or_default() }
+}
+
+/// The string at `key`; empty if there is none.
+pub fn text<'a>(object: &'a Object, key: &str) -> &'a str {
+    object.get(key).and_then(Value::as_str).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_unknown_to_us_reach_the_pod() {
+        let spec = json!({"containers": [{"name": "c", "future": 1}], "alsoNew": {"x": [2]}});
+        let template =
+            PodTemplate::parse(json!({"metadata": {"labels": {"a": "1", "b": "1"}}, "spec": spec}));
+        let pod = template.unwrap().with_labels([("b", "2")]).into_json();
+        assert_eq!(pod["spec"], spec);
+        assert_eq!(pod["metadata"]["labels"], json!({"a": "1", "b": "2"}));
+    }
+
+    #[test]
+    fn a_fault_is_named_by_its_field() {
+        let cases = [
+            (json!("text"), "spec.template: invalid type: string \"text\", expected a pod template"),
+            (json!({}), "spec.template: missing field `spec`"),
+            (json!({"spec": {"containers": "c"}}), "spec.template.spec.containers: invalid type"),
+            (json!({"spec": {"containers": []}}), "spec.template.spec.containers: at least one"),
+            (json!({"spec": {"containers": [{"image": "a"}]}}), "spec.template.spec.containers[0].name"),
+            (json!({"metadata": {"labels": {"n": 1}}}), "spec.template.metadata.labels.n: invalid type"),
+        ];
+        for (template, start) in cases {
+            let message = PodTemplate::parse(&template).unwrap_err().message;
+            assert!(message.starts_with(start), "{message}");
+        }
+    }
+}
