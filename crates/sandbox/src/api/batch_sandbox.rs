@@ -1,0 +1,183 @@
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{is_default, keyed_by_type, unchecked};
+use k8s_openapi::{api::core::v1::EnvVar, apimachinery::pkg::apis::meta::v1::Time};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The pods that are wanted, and for how long.
+#[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[kube(
+    group = "sandbox.opensandbox.io",
+    version = "v1alpha1",
+    kind = "BatchSandbox",
+    plural = "batchsandboxes"
+)]
+#[kube(namespaced, shortname = "bsbx", status = "BatchSandboxStatus")]
+#[kube(doc = "A number of isolated pods, made from a template or taken from a pool.")]
+#[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"))]
+#[kube(printcolumn(name = "Total", type_ = "integer", json_path = ".status.replicas"))]
+#[kube(printcolumn(name = "Allocated", type_ = "integer", json_path = ".status.allocated"))]
+#[kube(printcolumn(name = "Ready", type_ = "integer", json_path = ".status.ready"))]
+#[kube(printcolumn(
+    name = "Task_Running",
+    type_ = "integer",
+    json_path = ".status.taskRunning",
+    priority = 1
+))]
+#[kube(printcolumn(
+    name = "Task_Succeed",
+    type_ = "integer",
+    json_path = ".status.taskSucceed",
+    priority = 1
+))]
+#[kube(printcolumn(name = "Task_Failed", type_ = "integer", json_path = ".status.taskFailed", priority = 1))]
+#[kube(printcolumn(
+    name = "Task_Unknown",
+    type_ = "integer",
+    json_path = ".status.taskUnknown",
+    priority = 1
+))]
+#[kube(printcolumn(name = "Expire", type_ = "string", json_path = ".spec.expireTime"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[serde(rename_all = "camelCase")]
+pub struct BatchSandboxSpec {
+    /// How many pods. Lowering it removes those with the highest indexes.
+    #[serde(default = "one")]
+    #[schemars(range(min = 0))]
+    pub replicas: i32,
+    /// The Pool to take pods from, or "*" for any that fits. If empty, they are made from the template.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pool_ref: String,
+    /// The pod template. An edit reaches only the pods that are made after it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "unchecked")]
+    pub template: Option<Value>,
+    /// A list of strategic merge patches: entry i is applied to the pod of index i.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "unchecked")]
+    pub shard_patches: Vec<Value>,
+    /// When the sandbox is deleted. It can be moved or removed until then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expire_time: Option<Time>,
+    /// The task to run in each pod: spec.process (command, args, env, workingDir) and spec.timeoutSeconds.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "unchecked")]
+    pub task_template: Option<TaskTemplate>,
+    /// A list of strategic merge patches: entry i is applied to the task of index i.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "unchecked")]
+    pub shard_task_patches: Vec<Value>,
+    /// "Release" gives a pod back when its task has ended. Any other value keeps it.
+    #[serde(default = "retain")]
+    pub task_resource_policy_when_completed: String,
+    /// True asks to save the pod's files and stop it; false asks to bring it back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause: Option<bool>,
+}
+
+fn one() -> i32 {
+    1
+}
+
+fn retain() -> String {
+    "Retain".into()
+}
+
+/// The task to run in each pod.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct TaskTemplate {
+    /// What to run.
+    pub spec: TaskSpec,
+}
+
+/// What a task runs, and for how long.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskSpec {
+    /// The process to start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<TaskProcess>,
+    /// How long it may run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<i64>,
+}
+
+/// A process in a sandbox's pod.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TaskProcess {
+    /// The program and its first arguments.
+    pub command: Vec<String>,
+    /// Further arguments.
+    #[serde(skip_serializing_if = "is_default")]
+    pub args: Vec<String>,
+    /// Additions to the environment.
+    #[serde(skip_serializing_if = "is_default")]
+    pub env: Vec<EnvVar>,
+    /// The directory to start in.
+    #[serde(skip_serializing_if = "is_default")]
+    pub working_dir: String,
+}
+
+/// What the controller last observed.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = Self::unobserved()))]
+pub struct BatchSandboxStatus {
+    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The generation up to which spec.pause has been answered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause_observed_generation: Option<i64>,
+    /// Pending, Succeed (running), Pausing, Paused, Resuming or Failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<SandboxPhase>,
+    /// The pods, finished and terminating ones included.
+    pub replicas: i32,
+    /// The pods that have a node or an IP.
+    pub allocated: i32,
+    /// The pods that are running and ready.
+    pub ready: i32,
+    /// The tasks that are running.
+    pub task_running: i32,
+    /// The tasks that ended with code 0.
+    pub task_succeed: i32,
+    /// The tasks that ended with another code.
+    pub task_failed: i32,
+    /// The tasks that have no pod yet.
+    pub task_pending: i32,
+    /// The tasks in any other state.
+    pub task_unknown: i32,
+    /// Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused,
+    /// PodFailed, PauseFailed, ResumeFailed, Reconciling and Stalled.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = keyed_by_type)]
+    pub conditions: Vec<Condition>,
+}
+
+impl BatchSandboxStatus {
+    fn unobserved() -> Self {
+        Self { observed_generation: Some(-1), ..Self::default() }
+    }
+}
+
+/// Where a sandbox is in its life.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum SandboxPhase {
+    /// No pod is ready yet.
+    Pending,
+    /// At least one pod is ready, and none has failed.
+    Succeed,
+    /// Its files are being saved.
+    Pausing,
+    /// Its files are saved, and it has no pod.
+    Paused,
+    /// Its pod is being made from the saved files.
+    Resuming,
+    /// A pod has failed, or none can be made.
+    Failed,
+}

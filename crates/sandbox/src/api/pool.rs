@@ -1,0 +1,108 @@
+use drover_runtime::schema::{is_default, unchecked};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The pods to keep warm.
+#[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[kube(
+    group = "sandbox.opensandbox.io",
+    version = "v1alpha1",
+    kind = "Pool",
+    namespaced,
+    status = "PoolStatus"
+)]
+#[kube(doc = "Warm pods that are handed to BatchSandboxes.")]
+#[kube(printcolumn(name = "Total", type_ = "integer", json_path = ".status.total"))]
+#[kube(printcolumn(name = "Allocated", type_ = "integer", json_path = ".status.allocated"))]
+#[kube(printcolumn(name = "Available", type_ = "integer", json_path = ".status.available"))]
+#[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updated"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[serde(rename_all = "camelCase")]
+pub struct PoolSpec {
+    /// The pod template. An edit replaces idle pods, and never those in use.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "unchecked")]
+    pub template: Option<Value>,
+    /// How many pods to keep.
+    pub capacity_spec: Capacity,
+    /// How fast to add pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scale_strategy: Option<Pace>,
+    /// How fast to replace idle pods after an edit of the template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update_strategy: Option<Pace>,
+    /// What happens to a pod that is given back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recycle_strategy: Option<RecycleStrategy>,
+}
+
+/// The bounds on a pool's size.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Capacity {
+    /// The fewest idle pods.
+    #[schemars(range(min = 0))]
+    pub buffer_min: i32,
+    /// The most idle pods.
+    #[schemars(range(min = 0))]
+    pub buffer_max: i32,
+    /// The fewest pods in all.
+    #[schemars(range(min = 0))]
+    pub pool_min: i32,
+    /// The most pods in all.
+    #[schemars(range(min = 0))]
+    pub pool_max: i32,
+}
+
+/// A limit on pods that are not ready.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pace {
+    /// The most pods that may be unready at once: a number or a percentage. 25% if unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_unavailable: Option<IntOrString>,
+}
+
+/// What happens to a pod that is given back.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct RecycleStrategy {
+    /// Delete replaces the pod, Restart restarts its containers, and Noop reuses it as it is.
+    #[serde(rename = "type", default)]
+    pub type_: Recycle,
+}
+
+/// A way to recycle a pod.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum Recycle {
+    /// Replace the pod.
+    #[default]
+    Delete,
+    /// Restart its containers; volumes keep their contents.
+    Restart,
+    /// Reuse it as it is.
+    Noop,
+}
+
+/// What the controller last observed.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = Self { observed_generation: Some(-1), ..Self::default() }))]
+pub struct PoolStatus {
+    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The hash of the present template.
+    pub revision: String,
+    /// The pods in all.
+    pub total: i32,
+    /// The pods that sandboxes hold.
+    pub allocated: i32,
+    /// The pods that are ready and free.
+    pub available: i32,
+    /// The pods of the present revision.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub updated: i32,
+}

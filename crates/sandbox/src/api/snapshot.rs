@@ -1,0 +1,71 @@
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{is_default, keyed_by_type};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The sandbox to save.
+#[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[kube(group = "sandbox.opensandbox.io", version = "v1alpha1", kind = "SandboxSnapshot")]
+#[kube(namespaced, shortname = "sbxsnap", status = "SandboxSnapshotStatus")]
+#[kube(doc = "The root filesystems of a sandbox's containers, saved as images.")]
+#[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+#[kube(printcolumn(name = "Sandbox", type_ = "string", json_path = ".spec.sandboxName"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[serde(rename_all = "camelCase")]
+pub struct SandboxSnapshotSpec {
+    /// The name of a BatchSandbox in the same namespace.
+    pub sandbox_name: String,
+}
+
+/// What the controller last observed.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = {"observedGeneration": -1}))]
+pub struct SandboxSnapshotStatus {
+    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Pending, Committing, Succeed or Failed. The last two are final.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<SnapshotPhase>,
+    /// The image of each container.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub containers: Vec<ContainerSnapshot>,
+    /// The pod that was saved.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source_pod_name: String,
+    /// The node of that pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source_node_name: String,
+    /// Only true conditions are listed: Ready or Failed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = keyed_by_type)]
+    pub conditions: Vec<Condition>,
+}
+
+/// How far a snapshot has come.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum SnapshotPhase {
+    /// Its pod has not been chosen.
+    Pending,
+    /// Its images are being made and pushed.
+    Committing,
+    /// Its images are in the registry.
+    Succeed,
+    /// It will not succeed.
+    Failed,
+}
+
+/// The saved files of one container.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ContainerSnapshot {
+    /// The container's name.
+    pub container_name: String,
+    /// The image that holds its files.
+    pub image_uri: String,
+    /// The digest of that image.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub image_digest: String,
+}

@@ -1,0 +1,220 @@
+use std::sync::Arc;
+
+use drover_core::{conditions, pod::PodView};
+use drover_runtime::{Failure, Plan};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::{
+    api::{BatchSandboxStatus, ENDPOINTS_ANNOTATION, INDEX_LABEL, NAME_LABEL, SandboxPhase::*},
+    decide,
+    observe::Observed,
+    status,
+};
+
+const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+
+fn sandbox(replicas: i32) -> Value {
+    json!({
+        "metadata": {"name": "s", "uid": "u", "generation": 3},
+        "spec": {"replicas": replicas, "template": {"spec": {"containers": [{"name": "c"}]}}},
+    })
+}
+
+fn stored(mut sandbox: Value, status: &BatchSandboxStatus) -> Value {
+    sandbox["status"] = json!(status);
+    sandbox
+}
+
+fn in_phase(phase: crate::api::SandboxPhase) -> Value {
+    stored(sandbox(1), &BatchSandboxStatus { phase: Some(phase), ..Default::default() })
+}
+
+fn pod(index: usize, status: Value) -> Value {
+    json!({"metadata": {"name": format!("s-{index}")}, "spec": {"nodeName": "n"}, "status": status})
+}
+
+fn ready(index: usize) -> Value {
+    let ready = json!([{"type": "Ready", "status": "True"}]);
+    pod(index, json!({"phase": "Running", "podIP": format!("ip{index}"), "conditions": ready}))
+}
+
+fn waiting(index: usize, list: &str, reason: &str) -> Value {
+    pod(index, json!({list: [{"name": "c", "state": {"waiting": {"reason": reason}}}]}))
+}
+
+fn terminating(mut object: Value) -> Value {
+    object["metadata"]["deletionTimestamp"] = json!("1970-01-01T00:00:00Z");
+    object
+}
+
+fn observe(sandbox: Value, pods: &[Value]) -> Observed {
+    let pods = pods.iter().map(|pod| Arc::new(serde_json::from_value::<PodView>(pod.clone()).unwrap()));
+    Observed::new(Arc::new(serde_json::from_value(sandbox).unwrap()), pods.collect())
+}
+
+fn plan(sandbox: Value, pods: &[Value]) -> Plan {
+    decide::plan(&observe(sandbox, pods), NOW)
+}
+
+fn writes(sandbox: Value, pods: &[Value]) -> Vec<String> {
+    plan(sandbox, pods).writes().map(ToString::to_string).collect()
+}
+
+fn status(sandbox: Value, pods: &[Value]) -> BatchSandboxStatus {
+    status::status(&observe(sandbox, pods), &[], NOW).unwrap()
+}
+
+fn types(status: &BatchSandboxStatus) -> Vec<&str> {
+    status.conditions.iter().map(|condition| &*condition.type_).collect()
+}
+
+fn message<'a>(status: &'a BatchSandboxStatus, type_: &str) -> &'a str {
+    &conditions::find(&status.conditions, type_).unwrap().message
+}
+
+#[test]
+fn gaps_are_filled_and_the_highest_indexes_go_first() {
+    let pods = [terminating(ready(0)), ready(2), ready(3), ready(10), terminating(ready(4))];
+    assert_eq!(
+        writes(sandbox(3), &pods),
+        ["update BatchSandbox s", "delete Pod s-10", "delete Pod s-3", "create Pod s-1"]
+    );
+}
+
+#[test]
+fn a_pod_has_the_labels_and_the_owner_whatever_the_template_says() {
+    let mut sandbox = sandbox(1);
+    sandbox["spec"]["template"]["metadata"] =
+        json!({"name": "x", "namespace": "y", "labels": {INDEX_LABEL: "9"}});
+    let metadata = plan(sandbox, &[]).writes().next().unwrap().body()["metadata"].clone();
+    assert_eq!((&metadata["name"], &metadata["namespace"]), (&json!("s-0"), &Value::Null));
+    assert_eq!(metadata["labels"], json!({NAME_LABEL: "s", INDEX_LABEL: "0"}));
+    assert_eq!(metadata["ownerReferences"][0]["uid"], "u");
+    assert_eq!(metadata["ownerReferences"][0]["blockOwnerDeletion"], true);
+}
+
+#[test]
+fn the_plan_for_a_huge_sandbox_is_bounded() {
+    assert!((1..1000).contains(&writes(sandbox(i32::MAX), &[]).len()));
+}
+
+#[test]
+fn nothing_is_created_once_deletion_is_due_or_while_paused() {
+    let expiring = |time: &str| {
+        let mut sandbox = sandbox(1);
+        sandbox["spec"]["expireTime"] = json!(time);
+        sandbox
+    };
+    assert_eq!(writes(expiring("1970-01-01T00:00:00Z"), &[]), ["delete BatchSandbox s"]);
+    let later = plan(expiring("1970-01-01T00:00:09.500000+00:00"), &[]);
+    assert_eq!(later.deadline(), Timestamp::from_millisecond(9500).ok());
+    assert!(writes(terminating(sandbox(1)), &[]).is_empty());
+    assert!(writes(in_phase(Paused), &[]).is_empty());
+}
+
+#[test]
+fn endpoints_follow_the_index_and_are_cleared_only_if_they_were_set() {
+    let annotation = |sandbox, pods| {
+        let plan = plan(sandbox, pods);
+        plan.writes()
+            .next()
+            .map(|write| write.body()["metadata"]["annotations"][ENDPOINTS_ANNOTATION].clone())
+    };
+    let pods = [ready(10), pod(0, json!({})), ready(2)];
+    assert_eq!(annotation(sandbox(11), &pods), Some(json!(r#"["","ip2","ip10"]"#)));
+    assert_eq!(annotation(sandbox(0), &[]), None);
+    let mut emptied = sandbox(0);
+    emptied["metadata"]["annotations"] = json!({ENDPOINTS_ANNOTATION: r#"["ip0"]"#});
+    assert_eq!(annotation(emptied, &[]), Some(json!("[]")));
+}
+
+#[test]
+fn one_ready_pod_makes_it_ready_and_all_make_it_done() {
+    assert_eq!(status::status(&observe(sandbox(2), &[]), &[], NOW), None);
+    let starting = status(sandbox(2), &[pod(0, json!({}))]);
+    assert_eq!((starting.phase, types(&starting)), (Some(Pending), vec!["Progressing", "Reconciling"]));
+    let half = status(stored(sandbox(2), &starting), &[ready(0), terminating(ready(1))]);
+    assert_eq!((half.phase, types(&half)), (Some(Succeed), vec!["Reconciling", "Ready"]));
+    assert_eq!((half.replicas, half.allocated, half.ready), (2, 2, 1));
+    let all = status(stored(sandbox(2), &half), &[ready(0), ready(1)]);
+    assert_eq!(types(&all), ["Ready", "AllReady"]);
+    assert_eq!((all.observed_generation, all.pause_observed_generation), (Some(3), Some(3)));
+}
+
+#[test]
+fn a_failure_is_recomputed_and_ends_when_the_pod_recovers() {
+    let failed = status(sandbox(2), &[ready(0), waiting(1, "containerStatuses", "ErrImagePull")]);
+    assert_eq!((failed.phase, types(&failed)), (Some(Failed), vec!["PodFailed", "Reconciling"]));
+    assert_eq!(
+        message(&failed, "PodFailed"),
+        "1/2 observed pods failed; primary reason=ErrImagePull; sample pod=s-1"
+    );
+    let still =
+        status(stored(sandbox(2), &failed), &[ready(0), waiting(1, "containerStatuses", "CrashLoopBackOff")]);
+    assert!(message(&still, "PodFailed").contains("CrashLoopBackOff"));
+    let recovered = status(stored(sandbox(2), &still), &[ready(0), ready(1)]);
+    assert_eq!((recovered.phase, types(&recovered)), (Some(Succeed), vec!["Ready", "AllReady"]));
+}
+
+#[test]
+fn init_containers_and_dead_pods_fail_it_by_name() {
+    let init = status(sandbox(1), &[waiting(0, "initContainerStatuses", "ImagePullBackOff")]);
+    assert!(message(&init, "PodFailed").ends_with("container \"c\" is waiting: ImagePullBackOff"));
+    let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 7, "reason": "Error"}}}]);
+    let dead = status(sandbox(1), &[pod(0, json!({"phase": "Failed", "containerStatuses": exit}))]);
+    assert_eq!((dead.phase, types(&dead)), (Some(Failed), vec!["PodFailed", "Stalled"]));
+    assert!(message(&dead, "PodFailed").ends_with("container \"c\" exited with code 7 (Error)"));
+}
+
+#[test]
+fn a_failed_resume_stays_failed_and_a_pause_keeps_its_phase() {
+    let failing = [waiting(0, "containerStatuses", "ErrImagePull")];
+    let failed = status(in_phase(Resuming), &failing);
+    assert!(message(&failed, "ResumeFailed").starts_with("1/1 observed pods failed during resume; "));
+    assert_eq!(failed.pause_observed_generation, None);
+    assert_eq!(status(stored(sandbox(1), &failed), &[ready(0)]).phase, Some(Failed));
+    assert_eq!(status(in_phase(Resuming), &[]).phase, Some(Resuming));
+    assert_eq!(status(in_phase(Resuming), &[ready(0)]).phase, Some(Succeed));
+    assert_eq!(status(in_phase(Pausing), &failing).phase, Some(Pausing));
+    assert_eq!(types(&status(in_phase(Paused), &failing)), ["Paused"]);
+}
+
+#[test]
+fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
+    let cases = [
+        ("template", Value::Null, "either template or poolRef"),
+        ("template", json!({"spec": {"containers": 1}}), "spec.template.spec.containers"),
+        ("poolRef", json!("pool"), "spec.poolRef"),
+        ("shardPatches", json!([{}]), "spec.shardPatches"),
+        ("taskTemplate", json!({}), "spec.taskTemplate"),
+    ];
+    for (field, value, named) in cases {
+        let mut sandbox = sandbox(1);
+        sandbox["spec"][field] = value;
+        assert!(writes(sandbox.clone(), &[]).is_empty());
+        assert!(message(&status(sandbox, &[]), "Stalled").contains(named));
+    }
+}
+
+#[test]
+fn a_pause_is_refused_until_it_is_withdrawn() {
+    let mut pausing = sandbox(1);
+    pausing["spec"]["pause"] = json!(true);
+    let refused = status(pausing, &[ready(0)]);
+    assert_eq!((refused.phase, types(&refused)[0]), (Some(Succeed), "PauseFailed"));
+    assert_eq!(types(&status(stored(sandbox(1), &refused), &[ready(0)])), ["Ready", "AllReady"]);
+}
+
+#[test]
+fn a_refused_create_shows_in_the_status() {
+    let observed = observe(sandbox(1), &[]);
+    let plan = decide::plan(&observed, NOW);
+    for (invalid, type_) in [(false, "Reconciling"), (true, "Stalled")] {
+        let failure = Failure::new(plan.writes().next().unwrap(), "no", invalid);
+        assert_eq!(
+            message(&status::status(&observed, &[failure], NOW).unwrap(), type_),
+            "cannot create Pod s-0: no"
+        );
+    }
+}
