@@ -1,0 +1,201 @@
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{is_default, keyed_by_type};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// What the controller last observed.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = {"observedGeneration": -1}))]
+pub struct RadixBatchStatus {
+    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// Where the batch as a whole stands.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub condition: BatchCondition,
+    /// Finished once all jobs are done, with either Complete or Failed; and Ready, Reconciling and
+    /// Stalled for deployment tools.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = keyed_by_type)]
+    pub conditions: Vec<Condition>,
+    /// How many jobs are in each phase.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counts: Option<JobCounts>,
+    /// One entry for each job, in the order of the spec.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub job_statuses: Vec<JobStatus>,
+    /// When the controller last changed this status.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reconciled: Option<Time>,
+    /// Succeeded, or Failed if the controller could not do all that the spec asks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reconcile_status: String,
+    /// Why reconcileStatus is Failed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: String,
+}
+
+/// Where a batch stands.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BatchCondition {
+    /// Waiting while every job is, Completed once every job is done whatever its outcome, else Active.
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub type_: Option<BatchPhase>,
+    /// Why no job can be started, if that is so.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// The same in words.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: String,
+    /// When the batch stopped waiting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub active_time: Option<Time>,
+    /// When it completed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
+}
+
+/// The phase of a batch.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum BatchPhase {
+    /// Every job is waiting.
+    Waiting,
+    /// Some job has left that phase, and some job is not done.
+    Active,
+    /// Every job is done, whatever its outcome.
+    Completed,
+}
+
+/// The number of jobs in each phase.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct JobCounts {
+    /// Jobs that have no pod yet.
+    pub waiting: i32,
+    /// Jobs whose pod is starting.
+    pub active: i32,
+    /// Jobs whose pod is running.
+    pub running: i32,
+    /// Jobs that have succeeded.
+    pub succeeded: i32,
+    /// Jobs that have failed.
+    pub failed: i32,
+    /// Jobs that were stopped.
+    pub stopped: i32,
+}
+
+/// The state of one job.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct JobStatus {
+    /// The job's name in the spec.
+    #[schemars(length(max = 63))]
+    pub name: String,
+    /// Waiting, Active, Running, Succeeded, Failed or Stopped. The last three are final.
+    pub phase: JobPhase,
+    /// Why it waits, or how it ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// The same in words.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: String,
+    /// When its Job was created.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub creation_time: Option<Time>,
+    /// When its Job started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// When it ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_time: Option<Time>,
+    /// How many of its pods have failed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failed: i32,
+    /// The value of restart that this run answers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restart: String,
+    /// Its attempts.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_statuses: Vec<PodStatus>,
+}
+
+/// The phase of a job.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum JobPhase {
+    /// It has no pod yet.
+    Waiting,
+    /// It has a pod.
+    Active,
+    /// Its pod is ready.
+    Running,
+    /// Its Job is complete.
+    Succeeded,
+    /// Its Job has failed, or can never be created.
+    Failed,
+    /// It was stopped before it ended.
+    Stopped,
+}
+
+impl JobPhase {
+    /// Whether the phase is final.
+    pub fn is_done(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Stopped)
+    }
+}
+
+/// One attempt of a job.
+#[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodStatus {
+    /// The pod's name.
+    #[schemars(length(max = 63))]
+    pub name: String,
+    /// Pending, Running, Succeeded, Failed or Stopped.
+    pub phase: PodPhase,
+    /// The position of this attempt, from 0.
+    pub pod_index: i32,
+    /// The container's exit code.
+    pub exit_code: i32,
+    /// How often the container was restarted.
+    pub restart_count: i32,
+    /// The container's image.
+    #[serde(default)]
+    #[schemars(skip_serializing_if = "is_default")]
+    pub image: String,
+    /// The ID of that image.
+    #[serde(rename = "imageID", default)]
+    #[schemars(skip_serializing_if = "is_default")]
+    pub image_id: String,
+    /// Why it waits, or how it ended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: String,
+    /// The same in words.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: String,
+    /// When the pod was created.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub creation_time: Option<Time>,
+    /// When the container started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// When it ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_time: Option<Time>,
+}
+
+/// The phase of an attempt.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
+pub enum PodPhase {
+    /// Its container has not started.
+    Pending,
+    /// Its container runs.
+    Running,
+    /// Its container exited with 0.
+    Succeeded,
+    /// It failed.
+    Failed,
+    /// Its job was stopped.
+    Stopped,
+}
