@@ -1,0 +1,230 @@
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{RawObject, is_default, not_negative, unchecked};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The pods that are wanted, and how to update them.
+#[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[kube(group = "apps.kusionstack.io", version = "v1alpha1", kind = "CollaSet")]
+#[kube(namespaced, shortname = "cls", status = "CollaSetStatus")]
+#[kube(doc = "A set of pods that are updated in place where they can be.")]
+#[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"))]
+#[kube(printcolumn(name = "Current", type_ = "integer", json_path = ".status.replicas"))]
+#[kube(printcolumn(name = "Available", type_ = "integer", json_path = ".status.availableReplicas"))]
+#[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updatedReplicas"))]
+#[kube(printcolumn(name = "Updated_Ready", type_ = "integer", json_path = ".status.updatedReadyReplicas"))]
+#[kube(printcolumn(
+    name = "Updated_Available",
+    type_ = "integer",
+    json_path = ".status.updatedAvailableReplicas"
+))]
+#[kube(printcolumn(name = "Current_Revision", type_ = "string", json_path = ".status.currentRevision"))]
+#[kube(printcolumn(name = "Updated_Revision", type_ = "string", json_path = ".status.updatedRevision"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[serde(rename_all = "camelCase")]
+pub struct CollaSetSpec {
+    /// How many pods. 0 if unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = not_negative)]
+    pub replicas: Option<i32>,
+    /// Selects the set's pods, and must match the template's labels. A pod that stops matching is let go.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<LabelSelector>,
+    /// The pod template. A change of images or metadata can go in place; any other needs new pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "unchecked")]
+    pub template: Option<Value>,
+    /// PersistentVolumeClaims to make for each pod, each mounted as the volume of its name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub volume_claim_templates: Vec<RawObject>,
+    /// True starts no scaling and no update. Updates under way go on to their end.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub paused: bool,
+    /// How many revisions to keep beside those in use. 20 if unset or 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub history_limit: i32,
+    /// How pods are named.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub naming_strategy: NamingStrategy,
+    /// Which pods are updated, and how.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub update_strategy: UpdateStrategy,
+    /// How pods are added and removed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scale_strategy: ScaleStrategy,
+}
+
+/// How pods are named.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NamingStrategy {
+    /// Random (the default), or PersistentSequence for the pod's instance id.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "String", extend("x-kubernetes-validations" = [{
+        "rule": "self in ['', 'Random', 'PersistentSequence']",
+        "message": "must be Random or PersistentSequence",
+    }]))]
+    pub pod_naming_suffix_policy: NamingPolicy,
+}
+
+/// What follows the set's name in a pod's.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub enum NamingPolicy {
+    /// Five characters.
+    #[default]
+    #[serde(alias = "")]
+    Random,
+    /// The instance id.
+    PersistentSequence,
+}
+
+/// Which pods are updated, and how.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UpdateStrategy {
+    /// InPlaceIfPossible (the default); InPlaceOnly, which never deletes a pod; Recreate; or Replace,
+    /// which starts the new pod before it deletes the old.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "String", extend("x-kubernetes-validations" = [{
+        "rule": "self in ['', 'InPlaceIfPossible', 'InPlaceOnly', 'Recreate', 'Replace']",
+        "message": "must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace",
+    }]))]
+    pub pod_upgrade_policy: UpgradePolicy,
+    /// How long a pod drains before it is updated.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = not_negative)]
+    pub operation_delay_seconds: i32,
+    /// Which pods are updated. All of them, at once, if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rolling_update: RollingUpdate,
+}
+
+/// How a pod gets to a new revision.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+pub enum UpgradePolicy {
+    /// In place, or else as `Recreate`.
+    #[default]
+    #[serde(alias = "")]
+    InPlaceIfPossible,
+    /// In place, or else not at all.
+    InPlaceOnly,
+    /// It is deleted, and another is made.
+    Recreate,
+    /// Another is made, and then it is deleted.
+    Replace,
+}
+
+/// Which pods are updated.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RollingUpdate {
+    /// Update all but a number of pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub by_partition: ByPartition,
+    /// Update the pods labelled collaset.kusionstack.io/update-included. Wins over byPartition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by_label: Option<ByLabel>,
+}
+
+/// Update all but a number of pods.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct ByPartition {
+    /// How many pods to leave on old revisions. Raising it rolls nothing back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = not_negative)]
+    pub partition: i32,
+}
+
+/// Update the pods that have a label.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct ByLabel {}
+
+/// How pods are added and removed.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ScaleStrategy {
+    /// The ResourceContext to take instance ids from, which sets can share. The set's name if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: String,
+    /// Pods to delete. With fewer replicas they go first; otherwise they are replaced.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_to_delete: Vec<String>,
+    /// Pods to let go of. They keep running.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_to_exclude: Vec<String>,
+    /// Ownerless pods to take in.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_to_include: Vec<String>,
+    /// How long a pod drains before it is scaled in.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = not_negative)]
+    pub operation_delay_seconds: i32,
+    /// Whether claims made from volumeClaimTemplates outlive their pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub persistent_volume_claim_retention_policy: ClaimRetention,
+}
+
+/// Whether claims outlive their pods.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimRetention {
+    /// Retain keeps them when the set is deleted. Delete if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub when_deleted: String,
+    /// Retain keeps them when the set is scaled in. Delete if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub when_scaled: String,
+}
+
+/// What the controller last observed. A count of 0 is left out.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = {"observedGeneration": -1}))]
+pub struct CollaSetStatus {
+    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The last revision that all pods were ready on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub current_revision: String,
+    /// The revision of the present template.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub updated_revision: String,
+    /// How often a revision's name was already taken. It goes into the next one's hash.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub collision_count: i32,
+    /// The pods that are neither finished nor being deleted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replicas: i32,
+    /// Those that have a node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scheduled_replicas: i32,
+    /// Those that are ready.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ready_replicas: i32,
+    /// Those that are ready and not being updated.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub available_replicas: i32,
+    /// Those that are being updated in place.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub operating_replicas: i32,
+    /// Those whose spec is that of the updated revision.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub updated_replicas: i32,
+    /// Those that run the updated revision and are ready.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub updated_ready_replicas: i32,
+    /// Those that run the updated revision and are available.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub updated_available_replicas: i32,
+    /// The pods that are being deleted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub terminating_replicas: i32,
+    /// Ready, Reconciling, Stalled and Paused say where the set stands. Scale and Update say only
+    /// whether the last attempt at each met an error.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
+}
