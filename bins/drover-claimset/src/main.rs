@@ -1,0 +1,22 @@
+//! Keeps the claims of CNClaimSets, and binds claims to warm pods.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use drover_claimset_controller::{Options, PROGRAM, register};
+use drover_runtime::Flags;
+
+/// Keeps the claims of CNClaimSets, and binds claims to warm pods.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+fn main() -> ExitCode {
+    let Cli { options, flags } = Cli::parse();
+    drover_runtime::main(PROGRAM, flags, |manager| register(manager, &options))
+}

@@ -1,0 +1,183 @@
+use std::collections::BTreeMap;
+
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{is_default, keyed_by_type};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The kind of pod that is wanted.
+#[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[kube(group = "core.matrixorigin.io", version = "v1alpha1", kind = "CNClaim")]
+#[kube(namespaced, status = "CNClaimStatus")]
+#[kube(doc = "An exclusive claim on one warm pod of a pool.")]
+#[kube(printcolumn(name = "Pod", type_ = "string", json_path = ".spec.podName"))]
+#[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[serde(rename_all = "camelCase")]
+pub struct CNClaimSpec {
+    /// Selects the idle pods that will do.
+    pub selector: LabelSelector,
+    /// The pool to take a pod from. Filled in on binding if empty.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pool_name: String,
+    /// The pod. Filled in on binding if empty.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_name: String,
+    /// The pod's node. Filled in on binding.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_name: String,
+    /// The pod that the claim is moving away from, to the one in podName.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source_pod: Option<SourcePod>,
+    /// Who the pod is for. A pod that last served the same owner is preferred.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner_name: Option<String>,
+    /// Labels that the pod has for as long as the claim holds it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub additional_pod_labels: BTreeMap<String, String>,
+    /// Labels for MatrixOne's routing. They are copied to status.store.labels.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cn_labels: Vec<StoreLabel>,
+}
+
+/// The pod that a claim is moving away from.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SourcePod {
+    /// Its name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pod_name: String,
+    /// Its node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_name: String,
+}
+
+/// A label with several values.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct StoreLabel {
+    /// Its key.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub key: String,
+    /// Its values.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub values: Vec<String>,
+}
+
+/// What the controller last observed.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("default" = {"observedGeneration": -1}))]
+pub struct CNClaimStatus {
+    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The phase and the pod.
+    #[serde(flatten)]
+    pub binding: Binding,
+    /// Ready while the claim holds a pod; otherwise Reconciling or Stalled, with the cause.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = keyed_by_type)]
+    pub conditions: Vec<Condition>,
+}
+
+/// The state of one claim.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Binding {
+    /// Pending, Bound, Outdated (bound to a pod that is to be replaced) or Lost, which is final.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub phase: Option<ClaimPhase>,
+    /// When the claim was first bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bound_time: Option<Time>,
+    /// The pod that it is bound to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub store: Store,
+    /// How far the move to another pod has come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub migrate: Option<Migration>,
+}
+
+/// The phase of a claim.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub enum ClaimPhase {
+    /// It holds a pod.
+    Bound,
+    /// It holds a pod that is to be replaced.
+    Outdated,
+    /// Its pod is gone or has ended.
+    Lost,
+    /// It holds no pod yet. An empty or unrecognised phase reads as this.
+    #[serde(other)]
+    Pending,
+}
+
+/// A bound pod. Only MatrixOne's own operator fills in the ID, the addresses and the work state.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Store {
+    /// The pod's name.
+    #[serde(rename = "string", default, skip_serializing_if = "is_default")]
+    pub pod_name: String,
+    /// When the claim was bound to this pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bound_time: Option<Time>,
+    /// The claim's cnLabels, in order of key.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: Vec<StoreLabel>,
+    /// The store's ID in the database.
+    #[serde(rename = "serviceID", default, skip_serializing_if = "is_default")]
+    pub service_id: String,
+    /// The address of its lock service.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lock_service_address: String,
+    /// The address of its pipeline service.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pipeline_service_address: String,
+    /// The address for SQL.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sql_address: String,
+    /// The address of its query service.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub query_address: String,
+    /// 1 for working, 2 for draining.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub work_state: i32,
+}
+
+/// How far the move to another pod has come.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Migration {
+    /// The work that is left on the old pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Workload,
+}
+
+/// The work on a pod.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
+pub struct Workload {
+    /// Open connections.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub connections: i64,
+    /// Running pipelines.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pipelines: i64,
+    /// Replicas of data.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replicas: i64,
+}
+
+impl CNClaim {
+    /// The stored phase; `Pending` if there is none.
+    pub fn phase(&self) -> ClaimPhase {
+        self.status.as_ref().and_then(|status| status.binding.phase).unwrap_or(ClaimPhase::Pending)
+    }
+
+    /// Whether the status says that the claim holds a pod.
+    pub fn is_ready(&self) -> bool {
+        matches!(self.phase(), ClaimPhase::Bound | ClaimPhase::Outdated)
+    }
+}

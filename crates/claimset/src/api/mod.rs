@@ -1,0 +1,37 @@
+//! CNClaim and CNClaimSet of `core.matrixorigin.io/v1alpha1`. Doc comments here are the CRDs'
+//! descriptions.
+
+mod claim;
+mod claim_set;
+
+pub use claim::*;
+pub use claim_set::*;
+use drover_runtime::schema::crd_with_optional_spec as crd;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+
+/// The labels and annotations on claims and on the pods of pools.
+pub mod keys {
+    /// On a claim: its id within its set.
+    pub const INSTANCE_ID: &str = "claim.matrixorigin.io/instance-id";
+    /// On a claim and its pod: the set's name.
+    pub const SET_NAME: &str = "matrixorigin.io/claimset";
+    /// On a pod and its claim: the pool's name.
+    pub const POOL_NAME: &str = "pool.matrixorigin.io/pool-name";
+    /// On a pod: `Idle`, `Bound` or `Draining`. A pod without it is never touched.
+    pub const PHASE: &str = "pool.matrixorigin.io/phase";
+    /// On a pod: its claim's name.
+    pub const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
+    /// On a pod: its claim's `ownerName`.
+    pub const OWNER: &str = "matrixorigin.io/owner";
+    /// On a pod: its previous claim's `ownerName`.
+    pub const LAST_OWNER: &str = "matrixorigin.io/last-owner";
+    /// On a pod, with any value: it is not bound any more, and its claim is to be replaced.
+    pub const OUTDATED: &str = "matrixorigin.io/outdated";
+    /// An annotation on a pod: when it was released.
+    pub const RECLAIMED_AT: &str = "matrixorigin.io/reclaimed-at";
+}
+
+/// The CRDs that the controllers serve.
+pub fn crds() -> Vec<CustomResourceDefinition> {
+    vec![crd::<CNClaim>(), crd::<CNClaimSet>()]
+}

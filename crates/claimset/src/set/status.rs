@@ -1,0 +1,65 @@
+//! What a set says of itself.
+
+use drover_core::{
+    conditions::{self, Editor, READY, Readiness},
+    meta::MetaExt,
+};
+use drover_runtime::{Failure, spec::tally};
+use jiff::Timestamp;
+
+use super::observe::{Goal, Observed};
+use crate::api::{Binding, CNClaimSetStatus, keys};
+
+/// The part of a 512 KiB status that the list of claims may take.
+const ROOM_FOR_CLAIMS: usize = 480 * 1024;
+
+pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimSetStatus> {
+    let set = &*observed.set;
+    if set.is_terminating() {
+        return None;
+    }
+    let readiness = match &observed.goal {
+        Err(cause) => Readiness::Stalled(cause.clone()),
+        Ok(goal) => Failure::readiness(failures).unwrap_or_else(|| readiness(observed, goal)),
+    };
+    let mut conditions = set.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
+    Editor::standard(&mut conditions, set.metadata.generation, now).readiness(&readiness);
+    Some(CNClaimSetStatus {
+        observed_generation: set.metadata.generation,
+        replicas: tally(&observed.owned),
+        ready_replicas: tally(0..observed.ready()),
+        claims: bindings(observed),
+        label_selector: format!("{}={},{}=Bound", keys::SET_NAME, set.name(), keys::PHASE),
+        pod_selector: String::new(),
+        conditions,
+    })
+}
+
+fn bindings(observed: &Observed) -> Vec<Binding> {
+    let all =
+        observed.owned.iter().map(|member| member.claim.status.as_ref().map(|status| status.binding.clone()));
+    let mut used = 0;
+    let fits = |binding: &Binding| {
+        used += serde_json::to_vec(binding).map_or(0, |json| json.len() + 1);
+        used <= ROOM_FOR_CLAIMS
+    };
+    all.map(Option::unwrap_or_default).take_while(fits).collect()
+}
+
+fn readiness(observed: &Observed, Goal { replicas, .. }: &Goal) -> Readiness {
+    let (ready, updated) = (observed.ready(), observed.updated());
+    let waiting = observed.owned.iter().filter(|member| !member.claim.is_ready()).find_map(|member| {
+        let why = conditions::find(&member.claim.status.as_ref()?.conditions, READY)?;
+        Some(format!("; claim {}: {}", member.claim.name(), why.message))
+    });
+    let waiting = waiting.unwrap_or_default();
+    if ready < *replicas {
+        Readiness::working("ClaimsPending", format!("{ready} of {replicas} claims are bound{waiting}"))
+    } else if updated < *replicas {
+        Readiness::working("RollingOut", format!("{updated} of {replicas} claims hold current pods{waiting}"))
+    } else if observed.owned.len() > *replicas {
+        Readiness::working("ScalingIn", "surplus claims are being deleted")
+    } else {
+        Readiness::done("ClaimsBound", format!("{ready} of {replicas} claims are bound"))
+    }
+}
