@@ -1,0 +1,101 @@
+//! A cluster from kind.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use crate::{
+    Provider, Result,
+    command::{command, last_lines, run},
+    state::{State, name_of},
+};
+
+/// Holds the program's path, so that a later run can delete the cluster of one that crashed.
+const RECORD: &str = "kind";
+const KUBECONFIG: &str = "kubeconfig";
+
+pub(crate) async fn detect(docker: &Path, kind: &Path) -> (Provider, &'static str) {
+    let answers = async |program, verb| {
+        matches!(
+            tokio::time::timeout(Duration::from_secs(15), run(command(program, [verb]))).await,
+            Ok(Ok(()))
+        )
+    };
+    if !answers(docker, "info").await {
+        (Provider::Local, "Docker does not answer")
+    } else if !answers(kind, "version").await {
+        (Provider::Local, "Docker answers, but kind is not installed")
+    } else {
+        (Provider::Kind, "Docker answers")
+    }
+}
+
+/// Returns the new cluster's kubeconfig.
+pub(crate) async fn create(state: &State, kind: &Path) -> Result<PathBuf> {
+    state.write(RECORD, kind.as_os_str().as_encoded_bytes())?;
+    let (name, kubeconfig) = (state.name(), state.path(KUBECONFIG));
+    eprintln!("Creating the kind cluster {name}");
+    run(state.mark(command(
+        kind,
+        ["create", "cluster", "--name", &name, "--kubeconfig", &kubeconfig, "--wait", "3m"],
+    )))
+    .await?;
+    Ok(kubeconfig.into())
+}
+
+/// Deletes the kind cluster that `directory` stands for, if there is one.
+pub(crate) fn delete(directory: &Path) -> io::Result<()> {
+    let Ok(kind) = fs::read_to_string(directory.join(RECORD)) else { return Ok(()) };
+    let mut delete = command(kind, ["delete", "cluster", "--name", &name_of(directory), "--kubeconfig"]);
+    match delete.arg(directory.join(KUBECONFIG)).output() {
+        Ok(output) if !output.status.success() => Err(io::Error::other(last_lines(&output.stderr))),
+        // A program that is not there has made no cluster.
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A stand-in for kind that records its arguments, and fails to create if asked to.
+    async fn stand_in(directory: &Path, create_status: u8) -> PathBuf {
+        let (source, program) = (directory.join("source"), directory.join("kind"));
+        let script = format!(
+            "#!/bin/sh\necho \"$@\" >>\"$0.calls\"\n[ $1 != create ] || {{ echo no room; exit {create_status}; }}\n"
+        );
+        fs::write(&source, script).unwrap();
+        // Copied by another process: a file that this one has had open for writing may be busy.
+        run(command("install", [&source, &program])).await.unwrap();
+        program
+    }
+
+    #[tokio::test]
+    async fn the_cluster_has_its_own_kubeconfig_and_is_deleted_even_if_creating_it_failed() {
+        for create_status in [0, 1] {
+            let scratch = tempfile::tempdir().unwrap();
+            let (kind, state) = (stand_in(scratch.path(), create_status).await, State::create().unwrap());
+            let identity = format!("cluster --name {} --kubeconfig {}", state.name(), state.path(KUBECONFIG));
+            match create(&state, &kind).await {
+                Ok(kubeconfig) => {
+                    assert_eq!((create_status, kubeconfig.parent()), (0, Some(state.directory())))
+                }
+                Err(error) => assert!(create_status == 1 && error.to_string().ends_with("no room")),
+            }
+            drop(state);
+            let calls = fs::read_to_string(kind.with_extension("calls")).unwrap();
+            assert_eq!(calls, format!("create {identity} --wait 3m\ndelete {identity}\n"));
+        }
+    }
+
+    #[tokio::test]
+    async fn kind_is_chosen_only_where_it_can_run() {
+        let [yes, no, absent] = ["true", "false", "/nonexistent"].map(Path::new);
+        assert_eq!(detect(yes, yes).await.0, Provider::Kind);
+        assert_eq!(detect(no, yes).await, (Provider::Local, "Docker does not answer"));
+        assert_eq!(detect(yes, absent).await, (Provider::Local, "Docker answers, but kind is not installed"));
+    }
+}

@@ -1,0 +1,182 @@
+//! etcd, the API server and the controller manager.
+
+use std::{
+    net::{Ipv4Addr, TcpListener},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU16, Ordering},
+    },
+};
+
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Api, Client};
+use rcgen::KeyPair;
+use serde_json::json;
+
+use super::{isolation::NODE_IP, processes::Processes};
+use crate::{Error, Result, images::sha256, state::State};
+
+pub(super) const SECURE_PORT: u16 = 6443;
+
+pub(super) struct Ports {
+    etcd: u16,
+    etcd_peer: u16,
+    /// Where the API server listens.
+    secure: u16,
+    /// Where it is reached from outside the cluster's network.
+    outer: u16,
+}
+
+impl Ports {
+    /// In a network of its own, a cluster has every port to itself.
+    pub(super) fn isolated(outer: u16) -> Self {
+        Self { etcd: 2379, etcd_peer: 2380, secure: SECURE_PORT, outer }
+    }
+
+    pub(super) fn free() -> Result<Self> {
+        let secure = free_port()?;
+        Ok(Self { etcd: free_port()?, etcd_peer: free_port()?, secure, outer: secure })
+    }
+}
+
+/// From below the kernel's ephemeral range, where no outgoing connection takes it before it is used.
+fn free_port() -> Result<u16> {
+    const COUNT: u16 = 10_000;
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(..).into());
+    (0..COUNT)
+        .map(|_| 20_000 + NEXT.fetch_add(1, Ordering::Relaxed) % COUNT)
+        .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        .ok_or_else(|| Error::Prerequisite("free a loopback port between 20000 and 29999".into()))
+}
+
+/// The paths of the files that others need.
+pub(super) struct Files {
+    pub(super) admin: String,
+    pub(super) controller: String,
+    /// The kubeconfig for use inside the cluster's network.
+    pub(super) components: String,
+    pub(super) audit_log: String,
+}
+
+impl Files {
+    pub(super) fn write(state: &State, ports: &Ports) -> Result<Self> {
+        let names = ["127.0.0.1", NODE_IP, "10.96.0.1", "kubernetes.default.svc"];
+        let serving = rcgen::generate_simple_self_signed(names.map(String::from))?;
+        let certificate = state.write("tls.crt", serving.cert.pem())?;
+        state.write("tls.key", serving.signing_key.serialize_pem())?;
+        let accounts = KeyPair::generate()?;
+        state.write("accounts.key", accounts.serialize_pem())?;
+        state.write("accounts.pub", accounts.public_key_pem())?;
+
+        // Derived from a private key, so as hard to guess.
+        let token = |user: &str| sha256(&[accounts.serialized_der(), user.as_bytes()].concat());
+        let users =
+            ["admin", "controller"].map(|user| format!("{},{user},{user},system:masters\n", token(user)));
+        state.write("tokens.csv", users.concat())?;
+        let policy = json!({
+            "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"],
+            "rules": [{"level": "Metadata", "users": ["controller"]}, {"level": "None"}],
+        });
+        state.write("audit.json", policy.to_string())?;
+
+        let kubeconfig = |file: &str, user: &str, port: u16| {
+            let cluster =
+                json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": certificate});
+            let config = json!({
+                "apiVersion": "v1", "kind": "Config", "current-context": "drover",
+                "clusters": [{"name": "drover", "cluster": cluster}],
+                "users": [{"name": user, "user": {"token": token(user)}}],
+                "contexts": [{"name": "drover", "context": {"cluster": "drover", "user": user}}],
+            });
+            state.write(file, config.to_string())
+        };
+        Ok(Self {
+            admin: kubeconfig("kubeconfig", "admin", ports.outer)?,
+            controller: kubeconfig("kubeconfig.controller", "controller", ports.outer)?,
+            components: kubeconfig("kubeconfig.components", "admin", ports.secure)?,
+            audit_log: state.path("audit.log"),
+        })
+    }
+}
+
+pub(super) async fn start(
+    processes: &mut Processes<'_>,
+    ports: &Ports,
+    files: &Files,
+    client: &Client,
+) -> Result<()> {
+    let state = processes.state;
+    let file = |flag: &str, file: &str| format!("--{flag}={}", state.path(file));
+    let etcd = format!("http://127.0.0.1:{}", ports.etcd);
+    processes.start(
+        "etcd",
+        &[
+            &file("data-dir", "etcd"),
+            "--logger=zap",
+            "--log-level=error",
+            &format!("--listen-client-urls={etcd}"),
+            &format!("--advertise-client-urls={etcd}"),
+            &format!("--listen-peer-urls=http://127.0.0.1:{}", ports.etcd_peer),
+        ],
+    )?;
+
+    let (advertised, real_node) = (format!("--advertise-address={NODE_IP}"), processes.is_isolated());
+    let address: &[&str] = match real_node {
+        true => &[&advertised],
+        false => {
+            &["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"]
+        }
+    };
+    processes.start(
+        "kube-apiserver",
+        &[
+            address,
+            &[
+                &format!("--etcd-servers={etcd}"),
+                &format!("--secure-port={}", ports.secure),
+                &file("tls-cert-file", "tls.crt"),
+                &file("tls-private-key-file", "tls.key"),
+                &file("token-auth-file", "tokens.csv"),
+                "--authorization-mode=RBAC",
+                "--allow-privileged",
+                "--service-account-issuer=https://kubernetes.default.svc",
+                &file("service-account-key-file", "accounts.pub"),
+                &file("service-account-signing-key-file", "accounts.key"),
+                "--service-cluster-ip-range=10.96.0.0/16",
+                "--kubelet-preferred-address-types=InternalIP",
+                &file("audit-policy-file", "audit.json"),
+                &format!("--audit-log-path={}", files.audit_log),
+            ],
+        ]
+        .concat(),
+    )?;
+    let is_ready =
+        || async { client.request_text(http::Request::get("/readyz").body(Vec::new()).ok()?).await.ok() };
+    processes.until("kube-apiserver", |_| is_ready().map(|answer| answer.is_some())).await?;
+
+    processes.start(
+        "kube-controller-manager",
+        &[
+            &format!("--kubeconfig={}", files.components),
+            "--leader-elect=false",
+            "--secure-port=0",
+            &file("service-account-private-key-file", "accounts.key"),
+            &file("root-ca-file", "tls.crt"),
+            &file("flex-volume-plugin-dir", "flex"),
+            "--kube-api-qps=500",
+            "--kube-api-burst=1000",
+            // A simulated node sends no heartbeats.
+            if real_node { "--controllers=*" } else { "--controllers=*,-nodelifecycle" },
+        ],
+    )?;
+    Ok(())
+}
+
+/// The API server refuses pods until the controller manager has made this account.
+pub(super) async fn await_default_account(processes: &mut Processes<'_>, client: &Client) -> Result<()> {
+    let accounts = Api::<ServiceAccount>::namespaced(client.clone(), "default");
+    processes
+        .until("kube-controller-manager", |_| accounts.get("default").map(|account| account.is_ok()))
+        .await
+}

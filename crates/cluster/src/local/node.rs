@@ -1,0 +1,122 @@
+//! A real node: registry, containerd, scheduler, kubelet and kube-proxy.
+
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, Client};
+use serde_json::json;
+
+use super::{
+    cgroup,
+    isolation::{BRIDGE, NODE_IP, POD_NETWORK},
+    processes::Processes,
+};
+use crate::{Result, error::Attempt, images};
+
+const NAME: &str = "drover";
+const REGISTRY: &str = "localhost:5000";
+/// In the cluster's own `/run`, so it is short enough for a socket and meets no other containerd's.
+const SOCKET: &str = "/run/containerd/containerd.sock";
+
+pub(super) async fn start(processes: &mut Processes<'_>, kubeconfig: &str, client: &Client) -> Result<()> {
+    start_runtime(processes).await?;
+    push_images(processes).await?;
+
+    let state = processes.state;
+    cgroup::create(&state.name()).attempt("create the cluster's cgroup")?;
+    let config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": format!("unix://{SOCKET}"),
+        "cgroupDriver": "cgroupfs", "cgroupRoot": format!("/{}", state.name()),
+        "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "failSwapOn": false, "resolvConf": "", "maxPods": 250, "registryPullQPS": 0, "oomScoreAdj": 0,
+        // The disk is the developer's, and its fullness no reason to evict.
+        "imageGCHighThresholdPercent": 100, "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
+    });
+    let kubeconfig = &format!("--kubeconfig={kubeconfig}");
+    let name = &format!("--hostname-override={NAME}");
+    processes.start("kube-scheduler", &[kubeconfig, "--leader-elect=false", "--secure-port=0"])?;
+    processes.start(
+        "kubelet",
+        &[
+            kubeconfig,
+            name,
+            &format!("--config={}", state.write("kubelet.json", config.to_string())?),
+            &format!("--node-ip={NODE_IP}"),
+            &format!("--volume-plugin-dir={}", state.path("flex")),
+        ],
+    )?;
+    // The zeros keep it from changing the machine's connection tracking.
+    processes.start(
+        "kube-proxy",
+        &[
+            kubeconfig,
+            name,
+            "--oom-score-adj=0",
+            "--conntrack-max-per-core=0",
+            "--conntrack-tcp-timeout-established=0",
+            "--conntrack-tcp-timeout-close-wait=0",
+        ],
+    )?;
+
+    // A new node is tainted until the controller manager has seen it ready.
+    let is_schedulable = |node: Node| node.spec.is_some_and(|spec| spec.taints.is_none());
+    let nodes = Api::<Node>::all(client.clone());
+    processes.until("kubelet", |_| nodes.get(NAME).map(|node| node.is_ok_and(is_schedulable))).await
+}
+
+async fn start_runtime(processes: &mut Processes<'_>) -> Result<()> {
+    let state = processes.state;
+    let registry = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": state.path("registry")}}, "http": {"addr": ":5000"}});
+    processes.start("docker-registry", &["serve", &state.write("registry.json", registry.to_string())?])?;
+
+    let ipam = json!({"type": "host-local", "subnet": POD_NETWORK, "routes": [{"dst": "0.0.0.0/0"}]});
+    let bridge = json!({"type": "bridge", "bridge": BRIDGE, "isGateway": true, "ipam": ipam});
+    state.write(
+        "cni/10-drover.conflist",
+        json!({"cniVersion": "1.0.0", "name": NAME, "plugins": [bridge]}).to_string(),
+    )?;
+    // A JSON string is a TOML string too.
+    let [root, opt, networks] = ["containerd", "opt", "cni"].map(|directory| json!(state.path(directory)));
+    let plugins = json!(processes.tools.get("host-local")?.with_file_name("").to_string_lossy());
+    let config = format!(
+        r#"version = 2
+root = {root}
+[plugins."io.containerd.internal.v1.opt"]
+path = {opt}
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{REGISTRY}/pause:1"
+# Without CAP_SYS_RESOURCE, runc cannot lower a container's OOM score.
+restrict_oom_score_adj = true
+disable_apparmor = true
+cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
+[plugins."io.containerd.grpc.v1.cri".registry.mirrors."*"]
+endpoint = ["http://{REGISTRY}"]
+"#
+    );
+    processes.start("containerd", &["--config", &state.write("containerd.toml", config)?])?;
+    processes.until_succeeds("containerd", "ctr", &["version"]).await?;
+    processes
+        .until_succeeds("docker-registry", "busybox", &["wget", "-qO-", "http://127.0.0.1:5000/v2/"])
+        .await
+}
+
+/// Through a containerd namespace that the kubelet does not see, so that it really pulls them.
+async fn push_images(processes: &mut Processes<'_>) -> Result<()> {
+    let busybox = processes.tools.get("busybox")?;
+    let public = |name: &str| format!("{REGISTRY}/library/{name}");
+    let stand_ins: [(_, &[&str]); 3] = [
+        (vec![format!("{REGISTRY}/pause:1")], &["sh", "-c", "trap exit TERM; sleep inf & wait"]),
+        (vec![public(images::OLD)], &["sh"]),
+        (vec![public(images::NEW), public(images::NEW_ALIAS)], &["sh"]),
+    ];
+    for (tags, command) in stand_ins {
+        let archive = images::archive(&busybox, &tags, &tags[0], command).attempt("build an image")?;
+        let file = processes.state.write("image.tar", archive)?;
+        processes.run("ctr", &["--namespace=build", "images", "import", "--no-unpack", &file]).await?;
+        for tag in &tags {
+            processes.run("ctr", &["--namespace=build", "images", "push", "--plain-http", tag]).await?;
+        }
+    }
+    Ok(())
+}

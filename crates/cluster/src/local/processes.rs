@@ -1,0 +1,102 @@
+//! Starts a local cluster's components, and notices when one dies while another is awaited.
+
+use std::{fs, process::Command, time::Duration};
+
+use futures::FutureExt;
+use tokio::{process::Child, time::Instant};
+
+use super::isolation::Isolation;
+use crate::{
+    Error, Result,
+    command::{last_lines, run},
+    state::State,
+    tools::Tools,
+};
+
+/// Generous, since several clusters may be starting on a small machine that is also compiling.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+pub(super) struct Processes<'a> {
+    pub(super) state: &'a State,
+    pub(super) tools: &'a Tools,
+    isolation: Option<Isolation>,
+    children: Vec<(&'static str, Child)>,
+}
+
+impl<'a> Processes<'a> {
+    pub(super) fn new(state: &'a State, tools: &'a Tools) -> Self {
+        Self { state, tools, isolation: None, children: Vec::new() }
+    }
+
+    /// Everything that is started from now on runs inside `isolation`.
+    pub(super) fn isolate(&mut self, isolation: Isolation) {
+        self.isolation = Some(isolation);
+    }
+
+    pub(super) fn is_isolated(&self) -> bool {
+        self.isolation.is_some()
+    }
+
+    pub(super) fn into_children(self) -> Vec<(&'static str, Child)> {
+        self.children
+    }
+
+    fn command(&self, program: &str, args: &[&str]) -> Result<Command> {
+        let program = self.tools.get(program)?;
+        let mut command = match &self.isolation {
+            Some(isolation) => isolation.enter(&program),
+            None => Command::new(program),
+        };
+        // The user's proxies, etcd settings and kubeconfig are not for this cluster.
+        command.args(args).env_clear().env("PATH", self.tools.path_variable());
+        Ok(command)
+    }
+
+    /// Returns the process's id.
+    pub(super) fn start(&mut self, program: &'static str, args: &[&str]) -> Result<u32> {
+        let child = self.state.spawn(self.command(program, args)?, self.log(program).as_ref())?;
+        let id = child.id().unwrap_or_default();
+        self.children.push((program, child));
+        Ok(id)
+    }
+
+    pub(super) fn run(&self, program: &str, args: &[&str]) -> impl Future<Output = Result<()>> + use<> {
+        let command = self.command(program, args).map(|command| self.state.mark(command));
+        async { run(command?).await }
+    }
+
+    /// Polls until `program` is ready: until then there is nothing to watch.
+    pub(super) async fn until<F: Future<Output = bool>>(
+        &mut self,
+        program: &str,
+        ready: impl Fn(&Self) -> F,
+    ) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        while !tokio::time::timeout(Duration::from_secs(10), ready(self)).await.unwrap_or(false) {
+            let dead =
+                self.children.iter_mut().find_map(|(name, child)| Some((*name, child.try_wait().ok()??)));
+            if let Some((name, status)) = dead {
+                return Err(self.failure(name, &format!("has ended ({status})")));
+            }
+            if Instant::now() > deadline {
+                return Err(self.failure(program, &format!("was not ready after {PATIENCE:?}")));
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(())
+    }
+
+    /// Waits until a command succeeds, which shows that `program` is ready.
+    pub(super) async fn until_succeeds(&mut self, program: &str, probe: &str, args: &[&str]) -> Result<()> {
+        self.until(program, |processes| processes.run(probe, args).map(|result| result.is_ok())).await
+    }
+
+    fn failure(&self, program: &str, how: &str) -> Error {
+        let output = last_lines(&fs::read(self.log(program)).unwrap_or_default());
+        Error::Process { what: format!("{program} {how}"), output }
+    }
+
+    fn log(&self, program: &str) -> String {
+        self.state.path(&format!("{program}.log"))
+    }
+}

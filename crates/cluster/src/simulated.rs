@@ -1,0 +1,193 @@
+//! A stand-in for the scheduler and the kubelet. It runs nothing, and only reports pod status.
+//!
+//! A container's fate is read off its words. One with no command, or with `sleep inf`, runs until its
+//! pod is deleted. Any other ends at once, with the number after its last `exit`, or else with 0.
+//! Every image can be pulled but those tagged `missing`.
+
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
+    runtime::{WatchStreamExt, watcher},
+};
+use serde_json::{Value, json};
+
+use crate::{Result, images};
+
+const NODE: &str = "simulated";
+
+/// Registers the node, and returns the task that serves it.
+pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
+    let node = json!({"apiVersion": "v1", "kind": "Node", "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+    let nodes = Api::<Node>::all(client.clone());
+    nodes.patch(NODE, &PatchParams::apply(NODE), &Patch::Apply(node)).await?;
+
+    let resource = ApiResource::erase::<Pod>(&());
+    let pods = watcher(Api::<DynamicObject>::all_with(client.clone(), &resource), watcher::Config::default());
+    Ok(pods.default_backoff().applied_objects().enumerate().for_each_concurrent(32, move |(serial, pod)| {
+        let (client, resource) = (client.clone(), resource.clone());
+        async move {
+            let Ok(pod) = pod else { return };
+            let api = Api::namespaced_with(client, &pod.namespace().unwrap_or_default(), &resource);
+            // A refusal means that the pod has changed, so its next version is on its way here.
+            while advance(&api, &pod, serial)
+                .await
+                .is_err_and(|error| !matches!(error, kube::Error::Api(status) if status.code < 429))
+            {
+                tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            }
+        }
+    }))
+}
+
+/// Takes a pod one step further. `serial` differs from call to call, and gives a new pod its IP.
+async fn advance(api: &Api<DynamicObject>, pod: &DynamicObject, serial: usize) -> kube::Result<()> {
+    let name = pod.name_any();
+    let (old, deleted) = (&pod.data["status"], pod.metadata.deletion_timestamp.is_some());
+    let finished = old["phase"] == "Succeeded" || old["phase"] == "Failed";
+    if pod.data["spec"]["nodeName"].is_null() {
+        let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name, "uid": pod.uid()}, "target": {"name": NODE}});
+        api.create_subresource::<_, Value>("binding", &name, &PostParams::default(), &binding).await?;
+    } else if !finished {
+        let status = status(pod, serial);
+        if status.as_object().into_iter().flatten().any(|(key, value)| old[key] != *value) {
+            let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "status": status});
+            api.patch_status(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        }
+    } else if deleted && pod.metadata.deletion_grace_period_seconds != Some(0) {
+        let preconditions = Preconditions { uid: pod.uid(), resource_version: None };
+        api.delete(&name, &DeleteParams::default().grace_period(0).preconditions(preconditions)).await?;
+    }
+    Ok(())
+}
+
+fn status(pod: &DynamicObject, serial: usize) -> Value {
+    let (spec, old) = (&pod.data["spec"], &pod.data["status"]);
+    let now = json!(Timestamp::now().strftime("%FT%TZ").to_string());
+    let kubelet = Kubelet { pod, now: &now };
+    let policy = spec["restartPolicy"].as_str().unwrap_or("Always");
+
+    let init = kubelet.containers(
+        "initContainers",
+        "initContainerStatuses",
+        if policy == "Never" { policy } else { "OnFailure" },
+        true,
+    );
+    let initialized =
+        init.iter().all(|status| status["ready"] == true || status["state"]["terminated"]["exitCode"] == 0);
+    let apps = kubelet.containers("containers", "containerStatuses", policy, initialized);
+    let failed =
+        |status: &Value| status["state"]["terminated"]["exitCode"].as_i64().is_some_and(|code| code != 0);
+    let ended = apps.iter().all(|status| status["state"]["terminated"].is_object());
+    let phase = if init.iter().any(failed) || (ended && apps.iter().any(failed)) {
+        "Failed"
+    } else if ended {
+        "Succeeded"
+    } else if pod.metadata.deletion_timestamp.is_some() {
+        "Failed"
+    } else if apps.iter().any(|status| status["containerID"].is_null()) {
+        "Pending"
+    } else {
+        "Running"
+    };
+
+    let mut conditions = list(&old["conditions"]).to_vec();
+    let is_open =
+        |gate: &Value| conditions.iter().any(|c| c["type"] == gate["conditionType"] && c["status"] == "True");
+    let ready = apps.iter().all(|status| status["ready"] == true)
+        && list(&spec["readinessGates"]).iter().all(is_open);
+    let ready = if ready { "True" } else { "False" };
+    if !conditions.iter().any(|condition| condition["type"] == "Ready" && condition["status"] == ready) {
+        conditions.retain(|condition| condition["type"] != "Ready");
+        conditions.push(json!({"type": "Ready", "status": ready, "lastTransitionTime": now}));
+    }
+    // On the loopback, so that a controller which calls a pod reaches nothing outside this machine.
+    let new_ip = json!(std::net::Ipv4Addr::from(0x7f40_0001 + (serial as u32 & 0x3f_ffff)).to_string());
+    json!({
+        "phase": phase,
+        "observedGeneration": pod.metadata.generation,
+        "podIP": or(&old["podIP"], &new_ip),
+        "startTime": or(&old["startTime"], &now),
+        "conditions": conditions,
+        "containerStatuses": apps,
+        "initContainerStatuses": (!init.is_empty()).then_some(init),
+    })
+}
+
+struct Kubelet<'a> {
+    pod: &'a DynamicObject,
+    now: &'a Value,
+}
+
+impl Kubelet<'_> {
+    fn containers(&self, specs: &str, statuses: &str, policy: &str, may_start: bool) -> Vec<Value> {
+        let statuses = list(&self.pod.data["status"][statuses]);
+        let status = |spec: &Value| {
+            let old = statuses.iter().find(|status| status["name"] == spec["name"]).unwrap_or(&Value::Null);
+            self.container(spec, old, spec["restartPolicy"].as_str().unwrap_or(policy), may_start)
+        };
+        list(&self.pod.data["spec"][specs]).iter().map(status).collect()
+    }
+
+    fn container(&self, spec: &Value, old: &Value, policy: &str, may_start: bool) -> Value {
+        let image = spec["image"].as_str().unwrap_or_default();
+        let stopping = self.pod.metadata.deletion_timestamp.is_some() && old["state"]["running"].is_object();
+        let unblocked = may_start && old["state"]["waiting"]["reason"] == "PodInitializing";
+        if old["image"] == image && !stopping && !unblocked {
+            return old.clone();
+        }
+        let ran = old["containerID"].is_string();
+        let mut status = json!({"name": spec["name"], "image": image, "imageID": "", "ready": false});
+        status["restartCount"] = json!(old["restartCount"].as_i64().unwrap_or(0));
+        let waiting = |reason: &str| json!({"waiting": {"reason": reason}});
+        if !may_start || image.ends_with(":missing") {
+            status["state"] = waiting(if may_start { "ImagePullBackOff" } else { "PodInitializing" });
+            if ran {
+                status["containerID"] = old["containerID"].clone();
+            }
+            return status;
+        }
+
+        let restarts = old["restartCount"].as_i64().unwrap_or(0) + i64::from(ran && !stopping);
+        let digest = images::sha256(if image == images::NEW_ALIAS { images::NEW } else { image }.as_bytes());
+        status["restartCount"] = json!(restarts);
+        status["imageID"] = json!(format!("sha256:{digest}"));
+        status["containerID"] = json!(format!(
+            "simulated://{}-{}-{restarts}",
+            self.pod.uid().unwrap_or_default(),
+            spec["name"].as_str().unwrap_or_default()
+        ));
+        let Some(code) = exit_code(spec).or(stopping.then_some(0)) else {
+            status["state"] = json!({"running": {"startedAt": self.now}});
+            status["ready"] = json!(true);
+            return status;
+        };
+        let reason = if code == 0 { "Completed" } else { "Error" };
+        status["state"] = json!({"terminated": {"exitCode": code, "reason": reason, "startedAt": self.now, "finishedAt": self.now}});
+        if !stopping && (policy == "Always" || (policy == "OnFailure" && code != 0)) {
+            status["lastState"] = std::mem::replace(&mut status["state"], waiting("CrashLoopBackOff"));
+        }
+        status
+    }
+}
+
+/// `None` for a container that runs until it is stopped.
+fn exit_code(container: &Value) -> Option<i32> {
+    let arguments =
+        list(&container["command"]).iter().chain(list(&container["args"])).filter_map(Value::as_str);
+    let words: Vec<_> = arguments.flat_map(|argument| argument.split([' ', ';', '\n'])).collect();
+    if words.is_empty() || words.windows(2).any(|pair| pair[0] == "sleep" && pair[1].starts_with("inf")) {
+        return None;
+    }
+    Some(words.windows(2).rfind(|pair| pair[0] == "exit").and_then(|pair| pair[1].parse().ok()).unwrap_or(0))
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn or<'a>(value: &'a Value, otherwise: &'a Value) -> &'a Value {
+    if value.is_null() { otherwise } else { value }
+}

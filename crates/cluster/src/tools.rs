@@ -1,0 +1,208 @@
+//! Finds the programs that a local cluster is made of, and installs those that are missing.
+
+use std::{
+    env,
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    Error, Result,
+    command::{command, run},
+    error::Attempt,
+    home,
+};
+
+const KUBERNETES_VERSION: &str = "1.34.3";
+const ETCD_VERSION: &str = "3.4.16";
+const CONTROL_PLANE: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl"];
+const NODE: [&str; 3] = ["kube-scheduler", "kubelet", "kube-proxy"];
+
+/// Programs and their Debian packages, which need the package manager for their libraries.
+const INSTALLED: [(&str, &str); 2] = [("ip", "iproute2"), ("iptables", "iptables")];
+/// These are only unpacked into our own directory. Installing them would start services, and
+/// replace the user's Docker runtime or boot-time busybox.
+const UNPACKED: [(&str, &str); 5] = [
+    ("containerd", "containerd"),
+    ("runc", "runc"),
+    ("docker-registry", "docker-registry"),
+    ("host-local", "containernetworking-plugins"),
+    ("busybox", "busybox-static"),
+];
+
+pub(crate) struct Tools {
+    root: PathBuf,
+    search_path: Vec<PathBuf>,
+}
+
+impl Tools {
+    /// Our own directories come first, then `PATH` and the usual places of the node's parts.
+    pub(crate) fn new() -> Result<Self> {
+        let system =
+            ["/usr/sbin", "/sbin", "/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin"].map(PathBuf::from);
+        let path = env::var_os("PATH").unwrap_or_default();
+        Ok(Self::within(home()?.join("tools"), env::split_paths(&path).chain(system)))
+    }
+
+    fn within(root: PathBuf, elsewhere: impl Iterator<Item = PathBuf>) -> Self {
+        let own =
+            ["usr/bin", "usr/sbin", "bin", "usr/lib/cni"].map(|directory| root.join("node").join(directory));
+        let search_path =
+            [Self::kubernetes_prefix(&root).join("bin")].into_iter().chain(own).chain(elsewhere).collect();
+        Self { root, search_path }
+    }
+
+    fn kubernetes_prefix(root: &Path) -> PathBuf {
+        root.join(format!("kubernetes-{KUBERNETES_VERSION}"))
+    }
+
+    pub(crate) fn find(&self, program: &str) -> Option<PathBuf> {
+        self.search_path.iter().map(|directory| directory.join(program)).find(|path| path.is_file())
+    }
+
+    pub(crate) fn get(&self, program: &str) -> Result<PathBuf> {
+        self.find(program).ok_or_else(|| Error::Prerequisite(format!("install {program} and put it on PATH")))
+    }
+
+    /// For the components, which start others by name.
+    pub(crate) fn path_variable(&self) -> std::ffi::OsString {
+        env::join_paths(&self.search_path).unwrap_or_default()
+    }
+
+    pub(crate) async fn install(&self, with_node: bool) -> Result<()> {
+        let lock = fs::create_dir_all(&self.root)
+            .and_then(|()| File::open(&self.root))
+            .attempt("create the directory for tools")?;
+        let locked = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await;
+        let _alone =
+            locked.unwrap_or_else(|error| Err(error.into())).attempt("lock the directory for tools")?;
+        self.install_kubernetes(with_node).await?;
+        if with_node { self.install_node_parts().await } else { Ok(()) }
+    }
+
+    async fn install_kubernetes(&self, with_node: bool) -> Result<()> {
+        let prefix = Self::kubernetes_prefix(&self.root);
+        // Stands while an installation is under way, so that one which was interrupted is redone.
+        let unfinished = self.root.join("unfinished");
+        let mut needed = CONTROL_PLANE.iter().chain(NODE.iter().filter(|_| with_node));
+        if !unfinished.exists() && needed.all(|program| self.find(program).is_some()) {
+            return Ok(());
+        }
+        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| self.find(program));
+        let conda = conda.ok_or_else(|| {
+            Error::Prerequisite(
+                "install micromamba (or conda) and put it on PATH: it is needed to fetch Kubernetes and etcd"
+                    .into(),
+            )
+        })?;
+        eprintln!(
+            "Installing Kubernetes {KUBERNETES_VERSION} and etcd {ETCD_VERSION} from conda-forge into {}",
+            prefix.display()
+        );
+        fs::write(&unfinished, "").attempt("begin the installation")?;
+        let _ = fs::remove_dir_all(&prefix);
+        let mut create =
+            command(conda, ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]);
+        create.arg("--prefix").arg(&prefix).arg(format!("etcd={ETCD_VERSION}"));
+        create
+            .args(["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}")));
+        run(create).await?;
+        fs::remove_file(&unfinished).attempt("end the installation")
+    }
+
+    async fn install_node_parts(&self) -> Result<()> {
+        let (to_install, to_unpack) = (self.missing(&INSTALLED).await, self.missing(&UNPACKED).await);
+        if to_install.is_empty() && to_unpack.is_empty() {
+            return Ok(());
+        }
+        let Some(apt) = self.find("apt-get") else {
+            let packages = [to_install, to_unpack].concat().join(", ");
+            return Err(Error::Prerequisite(format!(
+                "install this system's packages for {packages}, or pass --simulated"
+            )));
+        };
+        let apt = |args: &[&str]| {
+            let mut apt = command(&apt, args);
+            apt.env("DEBIAN_FRONTEND", "noninteractive");
+            apt
+        };
+        // One broken source fails the update and leaves the others usable; what is needed fails below.
+        let _ = run(apt(&["update"])).await;
+        if !to_install.is_empty() {
+            eprintln!("Installing {} with apt-get", to_install.join(", "));
+            run(apt(&[&["install", "--yes", "--no-install-recommends"], &*to_install].concat())).await?;
+        }
+        if to_unpack.is_empty() {
+            return Ok(());
+        }
+
+        let (node, staging) = (self.root.join("node"), self.root.join("staging"));
+        eprintln!("Unpacking the system's packages {} into {}", to_unpack.join(", "), node.display());
+        let _ = fs::remove_dir_all(&staging);
+        fs::create_dir(&staging).attempt("create a directory for packages")?;
+        let mut download = apt(&[&["download"], &*to_unpack].concat());
+        download.current_dir(&staging);
+        run(download).await?;
+        let packages: Vec<_> = fs::read_dir(&staging)
+            .attempt("list the packages")?
+            .flatten()
+            .map(|entry| entry.path())
+            .collect();
+        let files = staging.join("files");
+        for package in packages {
+            run(command("dpkg-deb", [Path::new("--extract"), &package, &files])).await?;
+        }
+        // As links, so that an interruption leaves no program half written.
+        run(command("cp", [Path::new("-alfT"), &files, &node])).await?;
+        fs::remove_dir_all(&staging).attempt("remove the packages")
+    }
+
+    async fn missing(&self, programs: &[(&str, &'static str)]) -> Vec<&'static str> {
+        let mut packages = Vec::new();
+        for &(program, package) in programs {
+            let usable = match self.find(program) {
+                // It goes into images that have no libraries, and ldd accepts only what needs some.
+                Some(path) if program == "busybox" => run(command("ldd", [path])).await.is_err(),
+                found => found.is_some(),
+            };
+            packages.extend((!usable).then_some(package));
+        }
+        packages
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn machine_with(programs: &[&str]) -> (tempfile::TempDir, Tools) {
+        let scratch = tempfile::tempdir().unwrap();
+        programs.iter().for_each(|program| fs::write(scratch.path().join(program), "").unwrap());
+        let tools = Tools::within(scratch.path().join("tools"), [scratch.path().to_owned()].into_iter());
+        (scratch, tools)
+    }
+
+    #[tokio::test]
+    async fn programs_that_are_there_are_used() {
+        let (scratch, tools) = machine_with(&CONTROL_PLANE);
+        tools.install(false).await.unwrap();
+        assert_eq!(tools.get("etcd").unwrap(), scratch.path().join("etcd"));
+    }
+
+    #[tokio::test]
+    async fn what_cannot_be_installed_is_named() {
+        let (_scratch, tools) = machine_with(&CONTROL_PLANE);
+        assert!(tools.install(true).await.unwrap_err().to_string().starts_with("install micromamba"));
+        let (_scratch, tools) = machine_with(
+            &[&CONTROL_PLANE[..], &NODE, &["ip", "containerd", "docker-registry", "host-local"]].concat(),
+        );
+        assert!(
+            tools
+                .install(true)
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("for iptables, runc, busybox-static,")
+        );
+    }
+}
