@@ -1,0 +1,90 @@
+//! The controllers' binaries, and building them.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::kinds::{self, Kind};
+
+/// One controller.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[expect(missing_docs, reason = "each is the controller that it names")]
+pub enum Binary {
+    Sandbox,
+    Batch,
+    CollaSet,
+    ClaimSet,
+}
+
+impl Binary {
+    /// All four.
+    pub const ALL: [Self; 4] = [Self::Sandbox, Self::Batch, Self::CollaSet, Self::ClaimSet];
+
+    /// The file's name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sandbox => "drover-sandbox",
+            Self::Batch => "drover-batch",
+            Self::CollaSet => "drover-collaset-updater",
+            Self::ClaimSet => "drover-claimset",
+        }
+    }
+
+    /// The name of its directory under `crds/`, and of its file under `examples/`.
+    pub fn topic(self) -> &'static str {
+        match self {
+            Self::Sandbox => "sandbox",
+            Self::Batch => "batch",
+            Self::CollaSet => "collaset",
+            Self::ClaimSet => "claimset",
+        }
+    }
+
+    /// The kind and name of the object in its example, and the condition that says it has settled.
+    pub fn example(self) -> (Kind, &'static str, &'static str) {
+        match self {
+            Self::Sandbox => (kinds::SANDBOX, "agents", "AllReady"),
+            Self::Batch => (kinds::BATCH, "squares", "Complete"),
+            Self::CollaSet => (kinds::COLLASET, "web", "Ready"),
+            Self::ClaimSet => (kinds::CLAIM_SET, "tenant", "Ready"),
+        }
+    }
+}
+
+/// cargo, in the repository's root.
+pub fn cargo(args: &[&str]) -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.args(args).current_dir(crate::root());
+    // Those that cargo gave to this process: build scripts watch them, and would run again.
+    for (name, _) in env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Brings the controllers up to date, and returns the directory that holds them.
+pub fn build(release: bool) -> Result<PathBuf> {
+    let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
+    if release {
+        build.arg("--release").args(Binary::ALL.map(|binary| format!("--package={}", binary.name())));
+    } else {
+        // The whole workspace has the features that xtask was built with, so nothing is built twice.
+        build.arg("--workspace").args(Binary::ALL.map(|binary| format!("--bin={}", binary.name())));
+    }
+    let output = build.stderr(std::process::Stdio::inherit()).output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "the controllers do not build");
+    let mut messages =
+        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>().flatten();
+    let directory =
+        messages.find_map(|message| Some(Path::new(message["executable"].as_str()?).parent()?.to_owned()));
+    directory.context("cargo named no executable")
+}

@@ -1,0 +1,136 @@
+//! One namespace of a cluster, and the controllers that serve it.
+
+use std::{
+    fs,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use anyhow::Result;
+use drover_cluster::Cluster;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
+use kube::{
+    Api,
+    api::{DeleteParams, LogParams, PostParams},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    Binary, Json, Objects, Process,
+    kinds::{CLAIM, CLAIM_SET, EVENT, Kind, SERVICE_ACCOUNT},
+    manifests,
+};
+
+/// Where one test, or the demo, does its work.
+#[derive(Clone)]
+pub struct Lab {
+    /// The cluster, which other labs may share.
+    pub cluster: Arc<Cluster>,
+    /// This lab's own namespace.
+    pub namespace: String,
+    /// The directory that holds the controllers' binaries.
+    pub binaries: PathBuf,
+}
+
+impl Lab {
+    /// A lab in a new namespace of `cluster`.
+    pub async fn create(cluster: Arc<Cluster>, binaries: PathBuf) -> Result<Self> {
+        let namespace = serde_json::from_value(json!({"metadata": {"generateName": "drover-test-"}}))?;
+        let namespace =
+            Api::<Namespace>::all(cluster.client()).create(&PostParams::default(), &namespace).await?;
+        let lab = Self { cluster, namespace: namespace.metadata.name.unwrap_or_default(), binaries };
+        lab.of(SERVICE_ACCOUNT).until("default", "exists", |_| true).await?;
+        Ok(lab)
+    }
+
+    /// Deletes the namespace. The controllers have stopped, so their finalizers are taken off.
+    pub async fn remove(&self) -> Result<()> {
+        for objects in [self.of(CLAIM_SET), self.of(CLAIM)] {
+            for object in objects.all().await.unwrap_or_default() {
+                // The garbage collector may have been faster.
+                let _ = objects.patch(object.name(), json!({"metadata": {"finalizers": null}})).await;
+            }
+        }
+        Api::<Namespace>::all(self.cluster.client())
+            .delete(&self.namespace, &DeleteParams::default())
+            .await?;
+        Ok(())
+    }
+
+    /// The objects of `kind` in the namespace.
+    pub fn of(&self, kind: Kind) -> Objects {
+        Objects::new(self.cluster.client(), &self.namespace, kind)
+    }
+
+    /// Applies `objects` in the namespace.
+    pub async fn apply(&self, objects: Vec<Value>) -> Result<()> {
+        for object in objects {
+            manifests::apply(&self.cluster.client(), &self.namespace, object).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts a controller for the namespace, and waits until it is ready.
+    pub async fn start(&self, binary: Binary) -> Result<Process> {
+        self.start_with(binary, &[]).await
+    }
+
+    /// Like [`start`](Self::start), with further flags.
+    pub async fn start_with(&self, binary: Binary, args: &[&str]) -> Result<Process> {
+        self.spawn(binary, &[&["--namespace", &self.namespace], args].concat())?.ready().await
+    }
+
+    /// Starts a controller with no flags but `args`, so for all namespaces unless they say otherwise.
+    pub fn spawn(&self, binary: Binary, args: &[&str]) -> Result<Process> {
+        static SERIAL: AtomicUsize = AtomicUsize::new(0);
+        let log =
+            format!("{}.{}.{}.log", self.namespace, binary.name(), SERIAL.fetch_add(1, Ordering::Relaxed));
+        Process::spawn(
+            &self.cluster,
+            &self.binaries.join(binary.name()),
+            args,
+            self.cluster.directory().join(log),
+        )
+    }
+
+    /// Waits for an event with `reason` on the object called `name`, and returns its message.
+    pub async fn until_event(&self, name: &str, reason: &str) -> Result<String> {
+        let concerns =
+            |event: &Value| event.text("/involvedObject/name") == name && event["reason"] == reason;
+        Ok(self
+            .of(EVENT)
+            .until_any(&format!("{reason} on {name}"), concerns)
+            .await?
+            .text("/message")
+            .to_owned())
+    }
+
+    /// Waits until the only container of a pod has printed a line, and returns that.
+    pub async fn first_line(&self, pod: &str) -> Result<String> {
+        let pods = Api::<Pod>::namespaced(self.cluster.client(), &self.namespace);
+        let read =
+            || async { Ok(pods.logs(pod, &LogParams::default()).await?.lines().next().map(str::to_owned)) };
+        crate::poll(&format!("output from {pod}"), read).await
+    }
+
+    /// The end of each controller's log, for the report of a failure.
+    pub fn controller_logs(&self) -> String {
+        let files = fs::read_dir(self.cluster.directory()).into_iter().flatten().flatten();
+        let tail = |file: fs::DirEntry| {
+            let log = fs::read_to_string(file.path()).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            format!(
+                "\n--- {}\n{}",
+                file.file_name().display(),
+                lines[lines.len().saturating_sub(25)..].join("\n")
+            )
+        };
+        files
+            .filter(|file| file.file_name().to_string_lossy().starts_with(&self.namespace))
+            .map(tail)
+            .collect()
+    }
+}

@@ -1,0 +1,44 @@
+//! Drives Drover's binaries through a cluster, for the tests and the demo.
+//!
+//! Objects are plain JSON here, so that a test checks the wire format and not our own types.
+
+pub mod audit;
+pub mod binaries;
+pub mod kinds;
+mod lab;
+pub mod manifests;
+mod objects;
+mod process;
+pub mod suite;
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Result, bail};
+pub use binaries::Binary;
+pub use lab::Lab;
+pub use objects::{History, Json, Objects};
+pub use process::Process;
+
+/// How long any wait may take. Only a failing test gets near it.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The repository's root.
+pub fn root() -> &'static Path {
+    let e2e = Path::new(env!("CARGO_MANIFEST_DIR"));
+    e2e.parent().unwrap_or(e2e)
+}
+
+/// Asks until there is an answer. For what cannot be watched, such as a log or a metric.
+pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(
+    awaited: &str,
+    mut ask: impl FnMut() -> F,
+) -> Result<T> {
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    while tokio::time::Instant::now() < deadline {
+        if let Some(answer) = ask().await? {
+            return Ok(answer);
+        }
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+    bail!("gave up waiting for {awaited}")
+}

@@ -1,0 +1,65 @@
+//! Reading YAML, and applying it.
+
+use std::{fs, path::Path, pin::pin};
+
+use anyhow::{Context, Result};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{
+    Api, Client,
+    api::{DynamicObject, GroupVersionKind, Patch, PatchParams, TypeMeta},
+    runtime::wait::{await_condition, conditions::is_crd_established},
+};
+use serde_json::Value;
+
+use crate::{Binary, Json, PATIENCE, root};
+
+const MANAGER: &str = "drover-e2e";
+
+/// The documents of a YAML file, or of all in a directory.
+pub fn read(path: &Path) -> Result<Vec<Value>> {
+    if !path.is_dir() {
+        let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        return serde_saphyr::from_multiple(&text)
+            .with_context(|| format!("cannot parse {}", path.display()));
+    }
+    let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    files.sort();
+    Ok(files.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The objects of a controller's example.
+pub fn example(binary: Binary) -> Result<Vec<Value>> {
+    read(&root().join(format!("examples/{}.yaml", binary.topic())))
+}
+
+/// Installs the CRDs under `path`, and waits until they are served. A field that another has set
+/// differently is a conflict, so CRDs that a user has installed are never overwritten.
+pub async fn install_crds(client: &Client, path: &Path) -> Result<()> {
+    let api = Api::<CustomResourceDefinition>::all(client.clone());
+    let crds = read(path)?;
+    for crd in &crds {
+        let applied = api.patch(crd.name(), &PatchParams::apply(MANAGER), &Patch::Apply(crd)).await;
+        applied.with_context(|| format!("cannot install the CRD {}", crd.name()))?;
+    }
+    for crd in &crds {
+        let established = pin!(await_condition(api.clone(), crd.name(), is_crd_established()));
+        tokio::time::timeout(PATIENCE, established)
+            .await
+            .with_context(|| format!("{} is not served", crd.name()))??;
+    }
+    Ok(())
+}
+
+/// Applies an object of any namespaced kind in `namespace`. An unknown field is an error.
+pub async fn apply(client: &Client, namespace: &str, mut object: Value) -> Result<Value> {
+    let kind = GroupVersionKind::try_from(serde_json::from_value::<TypeMeta>(object.clone())?)?;
+    // Discovery lags behind a new CRD.
+    let discover = || async { Ok(kube::discovery::pinned_kind(client, &kind).await.ok()) };
+    let (resource, _) = crate::poll(&format!("the API to list {}", kind.kind), discover).await?;
+    object["metadata"]["namespace"] = namespace.into();
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
+    let applied = api
+        .patch(object.name(), &PatchParams::apply(MANAGER).validation_strict(), &Patch::Apply(&object))
+        .await;
+    Ok(serde_json::to_value(applied?)?)
+}

@@ -1,0 +1,219 @@
+//! The objects of one kind in one namespace.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use futures::{StreamExt, stream::BoxStream};
+use kube::{
+    Api, Client,
+    api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams},
+    runtime::watcher::{self, Event},
+};
+use serde_json::{Value, json};
+
+use crate::{PATIENCE, kinds::Kind};
+
+/// Shorthands for reading an object. What is not there reads as null or empty.
+pub trait Json {
+    /// The value at a JSON pointer such as `/status/phase`.
+    fn at(&self, pointer: &str) -> &Value;
+
+    /// The string at a JSON pointer.
+    fn text(&self, pointer: &str) -> &str {
+        self.at(pointer).as_str().unwrap_or_default()
+    }
+
+    /// The list at a JSON pointer.
+    fn list(&self, pointer: &str) -> &[Value] {
+        self.at(pointer).as_array().map_or(&[], Vec::as_slice)
+    }
+
+    /// `metadata.name`.
+    fn name(&self) -> &str {
+        self.text("/metadata/name")
+    }
+
+    /// `metadata.uid`.
+    fn uid(&self) -> &str {
+        self.text("/metadata/uid")
+    }
+
+    /// The value of a label.
+    fn label(&self, key: &str) -> &str {
+        self.at("/metadata/labels")[key].as_str().unwrap_or_default()
+    }
+
+    /// The value of an annotation.
+    fn annotation(&self, key: &str) -> &str {
+        self.at("/metadata/annotations")[key].as_str().unwrap_or_default()
+    }
+
+    /// Whether deletion has been requested.
+    fn is_terminating(&self) -> bool {
+        !self.at("/metadata/deletionTimestamp").is_null()
+    }
+
+    /// The condition of this type.
+    fn condition(&self, type_: &str) -> &Value {
+        self.list("/status/conditions")
+            .iter()
+            .find(|condition| condition["type"] == type_)
+            .unwrap_or(&Value::Null)
+    }
+
+    /// Whether a condition is true of the present spec, as `kubectl wait` judges it.
+    fn is(&self, type_: &str) -> bool {
+        let observed = self.at("/status/observedGeneration");
+        self.condition(type_)["status"] == "True"
+            && (observed.is_null() || observed == self.at("/metadata/generation"))
+    }
+}
+
+impl Json for Value {
+    fn at(&self, pointer: &str) -> &Value {
+        self.pointer(pointer).unwrap_or(&Value::Null)
+    }
+}
+
+/// The objects of one kind in one namespace.
+#[derive(Clone)]
+pub struct Objects {
+    api: Api<DynamicObject>,
+    kind: Kind,
+}
+
+impl Objects {
+    /// Those of `kind` in `namespace`.
+    pub fn new(client: Client, namespace: &str, kind: Kind) -> Self {
+        Self { api: Api::namespaced_with(client, namespace, &kind.resource()), kind }
+    }
+
+    /// Creates `object` under `name`.
+    pub async fn create(&self, name: &str, mut object: Value) -> Result<Value> {
+        object["apiVersion"] = self.kind.api_version.into();
+        object["kind"] = self.kind.name.into();
+        object["metadata"]["name"] = name.into();
+        Ok(json!(self.api.create(&PostParams::default(), &serde_json::from_value(object)?).await?))
+    }
+
+    /// Reads an object.
+    pub async fn get(&self, name: &str) -> Result<Value> {
+        Ok(json!(self.api.get(name).await?))
+    }
+
+    /// Reads all objects, in order of name.
+    pub async fn all(&self) -> Result<Vec<Value>> {
+        Ok(self.api.list(&ListParams::default()).await?.items.iter().map(|object| json!(object)).collect())
+    }
+
+    /// Applies a merge patch.
+    pub async fn patch(&self, name: &str, patch: Value) -> Result<Value> {
+        Ok(json!(self.api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?))
+    }
+
+    /// Applies a merge patch to a subresource, such as `status` or `scale`.
+    pub async fn patch_subresource(&self, name: &str, subresource: &str, patch: Value) -> Result<Value> {
+        Ok(json!(
+            self.api
+                .patch_subresource(subresource, name, &PatchParams::default(), &Patch::Merge(patch))
+                .await?
+        ))
+    }
+
+    /// Deletes an object as kubectl does.
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        self.delete_with(name, &DeleteParams::background()).await
+    }
+
+    /// Deletes an object with these options.
+    pub async fn delete_with(&self, name: &str, options: &DeleteParams) -> Result<()> {
+        self.api.delete(name, options).await?;
+        Ok(())
+    }
+
+    /// Waits until the object called `name` passes `test`, and returns that version of it.
+    pub async fn until(&self, name: &str, awaited: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
+        let passes = |object: &Value| object.name() == name && test(object);
+        self.until_any(&format!("{name} {awaited}"), passes).await
+    }
+
+    /// Waits until a condition of the object called `name` is true of its present spec.
+    pub async fn until_is(&self, name: &str, condition: &str) -> Result<Value> {
+        self.until(name, &format!("is {condition}"), |object| object.is(condition)).await
+    }
+
+    /// Waits until some object passes `test`, and returns it.
+    pub async fn until_any(&self, awaited: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
+        let all = self.until_all(awaited, |all| all.iter().any(&test)).await?;
+        all.into_iter().find(test).context("the test is not repeatable")
+    }
+
+    /// Waits until there is no object called `name`.
+    pub async fn until_gone(&self, name: &str) -> Result<()> {
+        self.until_all(&format!("{name} is gone"), |all| all.iter().all(|object| object.name() != name))
+            .await
+            .map(drop)
+    }
+
+    /// Waits until the objects, in order of name, pass `test`, and returns them.
+    pub async fn until_all(&self, awaited: &str, test: impl Fn(&[Value]) -> bool) -> Result<Vec<Value>> {
+        let mut history = self.history().await?;
+        history.until(awaited, test).await?;
+        Ok(history.latest())
+    }
+
+    /// Starts to record every stored version from now on.
+    pub async fn history(&self) -> Result<History> {
+        let events = watcher::watcher(self.api.clone(), watcher::Config::default()).boxed();
+        let mut history = History { kind: self.kind, events, objects: BTreeMap::new(), states: Vec::new() };
+        history.until("listed", |_| true).await?;
+        Ok(history)
+    }
+}
+
+/// Each state that the objects of a kind have been in.
+pub struct History {
+    kind: Kind,
+    events: BoxStream<'static, watcher::Result<Event<DynamicObject>>>,
+    objects: BTreeMap<String, Value>,
+    states: Vec<Vec<Value>>,
+}
+
+impl History {
+    /// Reads on until the objects pass `test`, and returns all states up to that one.
+    pub async fn until(&mut self, awaited: &str, test: impl Fn(&[Value]) -> bool) -> Result<&[Vec<Value>]> {
+        let read = async {
+            while !self.states.last().is_some_and(|state| test(state)) {
+                self.advance().await;
+            }
+        };
+        if tokio::time::timeout(PATIENCE, read).await.is_err() {
+            let brief = |object: &Value| {
+                format!("\n  {}: {}", object.name(), object.get("status").unwrap_or(object.at("/message")))
+            };
+            let last: String = self.latest().iter().map(brief).collect();
+            return Err(anyhow!("gave up waiting for {}: {awaited}. They are:{last}", self.kind.plural));
+        }
+        Ok(&self.states)
+    }
+
+    /// The last state that was read.
+    pub fn latest(&self) -> Vec<Value> {
+        self.states.last().cloned().unwrap_or_default()
+    }
+
+    async fn advance(&mut self) {
+        let name = |object: &DynamicObject| object.metadata.name.clone().unwrap_or_default();
+        match self.events.next().await {
+            Some(Ok(Event::Init)) => return self.objects.clear(),
+            Some(Ok(Event::InitApply(object))) => {
+                return drop(self.objects.insert(name(&object), json!(object)));
+            }
+            Some(Ok(Event::InitDone)) => {}
+            Some(Ok(Event::Apply(object))) => drop(self.objects.insert(name(&object), json!(object))),
+            Some(Ok(Event::Delete(object))) => drop(self.objects.remove(&name(&object))),
+            Some(Err(_)) | None => return tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+        self.states.push(self.objects.values().cloned().collect());
+    }
+}

@@ -1,0 +1,134 @@
+//! A running controller binary.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, ExitStatus},
+};
+
+use anyhow::{Context, Result, bail};
+use drover_cluster::Cluster;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    process::Child,
+};
+
+use crate::{Json, PATIENCE, poll};
+
+const METRICS: &str = "--metrics-bind-address";
+const PROBES: &str = "--health-probe-bind-address";
+
+/// A controller, which is killed when this is dropped.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    /// Starts `program` against `cluster`, with its JSON log in `log`, and does not wait for it.
+    pub fn spawn(cluster: &Cluster, program: &Path, args: &[&str], log: PathBuf) -> Result<Self> {
+        let mut command = Command::new(program);
+        command.env("KUBECONFIG", cluster.controller_kubeconfig());
+        command.args([
+            METRICS,
+            "127.0.0.1:0",
+            PROBES,
+            "127.0.0.1:0",
+            "--zap-encoder=json",
+            "--zap-log-level=debug",
+        ]);
+        command.args(args);
+        Ok(Self { child: cluster.spawn(command, &log)?, log })
+    }
+
+    /// Waits until `/readyz` passes.
+    pub async fn ready(self) -> Result<Self> {
+        let is_ready = || async { Ok((self.probe("/readyz").await? == 200).then_some(())) };
+        poll("readiness", is_ready).await?;
+        Ok(self)
+    }
+
+    /// The log so far, an object for each line.
+    pub fn log(&self) -> Result<Vec<Value>> {
+        let text = fs::read_to_string(&self.log)?;
+        let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        whole_lines
+            .map(|line| serde_json::from_str(line).with_context(|| format!("not JSON: {line}")))
+            .collect()
+    }
+
+    /// Waits for a log line that passes `test`. A fatal error that does not pass it ends the wait.
+    pub async fn until_logged(&self, awaited: &str, test: impl Fn(&Value) -> bool + Sync) -> Result<Value> {
+        poll(awaited, || async {
+            let log = self.log()?;
+            match (log.iter().find(|line| test(line)), log.iter().find(|line| line["level"] == "ERROR")) {
+                (None, Some(error)) => bail!("the controller failed: {}", error.text("/message")),
+                (found, _) => Ok(found.cloned()),
+            }
+        })
+        .await
+    }
+
+    /// The HTTP status of a probe.
+    pub async fn probe(&self, path: &str) -> Result<u16> {
+        Ok(self.get(PROBES, path).await?.split(' ').nth(1).context("no status line")?.parse()?)
+    }
+
+    /// The sum of the series whose name and labels start with `prefix`.
+    pub async fn metric(&self, prefix: &str) -> Result<f64> {
+        sum(&self.get(METRICS, "/metrics").await?, prefix)
+    }
+
+    /// Waits until the controller has made at least `passes` passes, and has nothing left to do now.
+    pub async fn until_idle(&self, passes: f64) -> Result<()> {
+        let is_idle = || async {
+            let metrics = self.get(METRICS, "/metrics").await?;
+            let work = ["workqueue_depth", "controller_runtime_active_workers", "drover_pending_events"];
+            let busy: f64 = work.iter().map(|name| sum(&metrics, name)).sum::<Result<_>>()?;
+            Ok((busy == 0.0 && sum(&metrics, "controller_runtime_reconcile_total")? >= passes).then_some(()))
+        };
+        poll("the controller to be idle", is_idle).await
+    }
+
+    /// Sends a signal.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        let pid = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        Ok(kill_process(pid.context("the controller has ended")?, signal)?)
+    }
+
+    /// Waits for the process to end.
+    pub async fn exit(&mut self) -> Result<ExitStatus> {
+        Ok(tokio::time::timeout(PATIENCE, self.child.wait())
+            .await
+            .context("the controller did not exit")??)
+    }
+
+    /// Sends SIGTERM, and waits for the process to end.
+    pub async fn stop(&mut self) -> Result<ExitStatus> {
+        self.signal(Signal::TERM)?;
+        self.exit().await
+    }
+
+    async fn get(&self, flag: &str, path: &str) -> Result<String> {
+        let listening = self.until_logged("the controller to listen", |line| line["flag"] == flag).await?;
+        let mut connection = TcpStream::connect(listening.text("/address")).await.with_context(|| {
+            format!(
+                "the controller does not answer; its log ends: {}",
+                self.log().ok().and_then(|mut log| log.pop()).unwrap_or_default()
+            )
+        })?;
+        connection.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        let mut response = String::new();
+        connection.read_to_string(&mut response).await?;
+        Ok(response)
+    }
+}
+
+fn sum(metrics: &str, prefix: &str) -> Result<f64> {
+    let series = metrics.lines().filter(|line| line.starts_with(prefix));
+    let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+    values.reduce(|sum, value| sum + value).with_context(|| format!("there is no series {prefix}"))
+}

@@ -1,0 +1,33 @@
+# A pool of warm pods. Its selector includes the phase Idle, so the Deployment lets go of a pod that
+# is bound and makes another.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: warm
+spec:
+  replicas: 2
+  selector:
+    matchLabels: &idle
+      pool.matrixorigin.io/pool-name: warm
+      pool.matrixorigin.io/phase: Idle
+  template:
+    metadata:
+      labels: *idle
+    spec:
+      containers:
+        - name: worker
+          image: busybox:1.37
+          command: [sh, -c, "trap exit TERM; sleep inf & wait"]
+---
+# Two of those pods for one tenant. Label a bound pod matrixorigin.io/outdated=y to have it replaced.
+apiVersion: core.matrixorigin.io/v1alpha1
+kind: CNClaimSet
+metadata:
+  name: tenant
+spec:
+  replicas: 2
+  template:
+    spec:
+      selector:
+        matchLabels:
+          pool.matrixorigin.io/pool-name: warm

@@ -1,0 +1,87 @@
+//! Development tasks: `cargo xtask --help`.
+
+mod bench;
+mod crds;
+mod demo;
+mod kept;
+mod test;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use drover_cluster::Provider;
+
+/// Drover's development tasks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start a cluster and the four controllers, and show each doing its job
+    Demo {
+        /// Leave the cluster and the controllers running
+        #[arg(long)]
+        keep: bool,
+        #[command(flatten)]
+        local: Local,
+    },
+    /// Run every test: unit, property and cluster
+    Test {
+        #[command(flatten)]
+        local: Local,
+        /// For the test binaries, such as a part of a test's name
+        #[arg(trailing_var_arg = true)]
+        args: Vec<String>,
+    },
+    /// Run the portable cluster tests, on any kind of cluster
+    E2e(test::E2e),
+    /// Generate crds/ from the Rust types
+    Crds {
+        /// Only check that the files are current
+        #[arg(long)]
+        check: bool,
+    },
+    /// Start or stop a local cluster that outlives the command
+    #[command(subcommand)]
+    Cluster(ClusterTask),
+    /// Measure the idle memory of release builds
+    Bench,
+    /// Hold a cluster for `demo --keep` and `cluster up`
+    #[command(hide = true)]
+    Keeper(kept::Keeper),
+}
+
+#[derive(Subcommand)]
+enum ClusterTask {
+    /// Start a cluster with the CRDs and no controller
+    Up(Local),
+    /// Stop the kept cluster, and remove whatever a crash has left behind
+    Down,
+}
+
+#[derive(Args, Clone, Copy)]
+struct Local {
+    /// Simulate the local cluster's node, even where a real one is possible
+    #[arg(long)]
+    simulated: bool,
+}
+
+impl Local {
+    fn provider(self) -> Provider {
+        if self.simulated { Provider::Simulated } else { Provider::Local }
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let task = Task::parse();
+    drover_cluster::clean_up_on_signal()?;
+    match task {
+        Task::Demo { keep: false, local } => demo::run(local).await,
+        Task::Demo { keep: true, local } => kept::up(local, true).await,
+        Task::Test { local, args } => test::all(&local.provider(), &args),
+        Task::E2e(e2e) => e2e.run().await,
+        Task::Crds { check } => crds::run(check),
+        Task::Cluster(ClusterTask::Up(local)) => kept::up(local, false).await,
+        Task::Cluster(ClusterTask::Down) => kept::down().await,
+        Task::Bench => bench::run().await,
+        Task::Keeper(keeper) => keeper.run().await,
+    }
+}
