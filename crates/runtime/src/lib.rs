@@ -11,6 +11,7 @@
 mod backoff;
 mod cache;
 mod error;
+pub mod json;
 mod manager;
 pub mod names;
 mod plan;

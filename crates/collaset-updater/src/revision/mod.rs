@@ -4,6 +4,7 @@ mod meaning;
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::{
+    json::as_go_prints,
     names,
     template::{PodTemplate, controlled_by},
 };
@@ -121,10 +122,7 @@ fn data(mut template: PodTemplate) -> Value {
 
 /// 32-bit FNV-1 of the data as Go prints it, in Kubernetes' alphabet without vowels.
 fn hash(data: &Value, collision_count: i32) -> String {
-    let text = format!("{data}{collision_count}")
-        .replace('<', "\\u003c")
-        .replace('>', "\\u003e")
-        .replace('&', "\\u0026");
+    let text = format!("{}{collision_count}", as_go_prints(data));
     let hash =
         text.bytes().fold(0x811c_9dc5_u32, |hash, byte| hash.wrapping_mul(0x0100_0193) ^ u32::from(byte));
     hash.to_string().bytes().map(|digit| char::from(b"456789bcdf"[usize::from(digit - b'0')])).collect()

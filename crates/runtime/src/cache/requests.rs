@@ -15,7 +15,7 @@ use kube::{
 use serde::Serialize;
 
 use super::{Cache, Decoded, Key, View};
-use crate::{Write, error::status_code, plan::Method, process::client::in_time};
+use crate::{Write, error::status_code, json, plan::Method, process::client::in_time};
 
 /// Longer than an admission webhook may take, and short enough to free a worker from a dead link.
 const TIMEOUT: Duration = Duration::from_secs(35);
@@ -134,7 +134,7 @@ fn http_request(
     key: &Key,
     write: &Write,
 ) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
-    let body = || write.body.to_string().into_bytes();
+    let body = || json::as_go_prints(&write.body).into_bytes();
     match write.method {
         Method::Create => collection.create(&PostParams::default(), body()),
         Method::DryRunCreate => collection.create(&PostParams { dry_run: true, field_manager: None }, body()),
