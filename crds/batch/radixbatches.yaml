@@ -269,7 +269,9 @@ spec:
                     description: Why no job can be started, if that is so.
                     type: string
                   type:
-                    description: The phase of a batch.
+                    description: >-
+                      Waiting while every job is, Completed once every job is done whatever its
+                      outcome, else Active.
                     enum:
                     - Waiting
                     - Active

@@ -150,7 +150,7 @@ spec:
                 format: int64
                 type: integer
               phase:
-                description: Where a sandbox is in its life.
+                description: Pending, Succeed (running), Pausing, Paused, Resuming or Failed.
                 enum:
                 - Pending
                 - Succeed

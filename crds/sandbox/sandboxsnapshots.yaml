@@ -99,7 +99,7 @@ spec:
                 format: int64
                 type: integer
               phase:
-                description: How far a snapshot has come.
+                description: Pending, Committing, Succeed or Failed. The last two are final.
                 enum:
                 - Pending
                 - Committing

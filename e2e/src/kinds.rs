@@ -18,11 +18,12 @@ const fn kind(api_version: &'static str, name: &'static str, plural: &'static st
 pub const POD: Kind = kind("v1", "Pod", "pods");
 pub const EVENT: Kind = kind("v1", "Event", "events");
 pub const QUOTA: Kind = kind("v1", "ResourceQuota", "resourcequotas");
-pub const CONFIG_MAP: Kind = kind("v1", "ConfigMap", "configmaps");
 pub const SERVICE_ACCOUNT: Kind = kind("v1", "ServiceAccount", "serviceaccounts");
 pub const JOB: Kind = kind("batch/v1", "Job", "jobs");
 pub const REVISION: Kind = kind("apps/v1", "ControllerRevision", "controllerrevisions");
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
+pub const CRD: Kind =
+    kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 pub const SANDBOX: Kind = kind("sandbox.opensandbox.io/v1alpha1", "BatchSandbox", "batchsandboxes");
 pub const BATCH: Kind = kind("radix.equinor.com/v1", "RadixBatch", "radixbatches");
 pub const RADIX_DEPLOYMENT: Kind = kind("radix.equinor.com/v1", "RadixDeployment", "radixdeployments");
@@ -31,7 +32,7 @@ pub const CLAIM_SET: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaimSet", 
 pub const CLAIM: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaim", "cnclaims");
 
 impl Kind {
-    pub(crate) fn resource(self) -> ApiResource {
+    pub fn resource(self) -> ApiResource {
         let (group, version) = self.api_version.split_once('/').unwrap_or(("", self.api_version));
         ApiResource {
             group: group.into(),

@@ -19,7 +19,9 @@ const MANAGER: &str = "drover-e2e";
 pub fn read(path: &Path) -> Result<Vec<Value>> {
     if !path.is_dir() {
         let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        return serde_saphyr::from_multiple(&text)
+        // As in kubectl, the last of two equal keys wins.
+        let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+        return serde_saphyr::from_multiple_with_options(&text, options)
             .with_context(|| format!("cannot parse {}", path.display()));
     }
     let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;

@@ -77,9 +77,9 @@ impl Process {
         Ok(self.get(PROBES, path).await?.split(' ').nth(1).context("no status line")?.parse()?)
     }
 
-    /// The sum of the series whose name and labels start with `prefix`.
-    pub async fn metric(&self, prefix: &str) -> Result<f64> {
-        sum(&self.get(METRICS, "/metrics").await?, prefix)
+    /// The sum of the series whose name and labels contain `part`.
+    pub async fn metric(&self, part: &str) -> Result<f64> {
+        sum(&self.get(METRICS, "/metrics").await?, part)
     }
 
     /// Waits until the controller has made at least `passes` passes, and has nothing left to do now.
@@ -127,8 +127,8 @@ impl Process {
     }
 }
 
-fn sum(metrics: &str, prefix: &str) -> Result<f64> {
-    let series = metrics.lines().filter(|line| line.starts_with(prefix));
+fn sum(metrics: &str, part: &str) -> Result<f64> {
+    let series = metrics.lines().filter(|line| !line.starts_with('#') && line.contains(part));
     let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
-    values.reduce(|sum, value| sum + value).with_context(|| format!("there is no series {prefix}"))
+    values.reduce(|sum, value| sum + value).with_context(|| format!("there is no series {part}"))
 }

@@ -20,7 +20,7 @@ const NODE: &str = "simulated";
 
 /// Registers the node, and returns the task that serves it.
 pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
-    let node = json!({"apiVersion": "v1", "kind": "Node", "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     let nodes = Api::<Node>::all(client.clone());
     nodes.patch(NODE, &PatchParams::apply(NODE), &Patch::Apply(node)).await?;
 

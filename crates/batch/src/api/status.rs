@@ -41,7 +41,7 @@ pub struct RadixBatchStatus {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BatchCondition {
-    /// Waiting while every job is, Completed once every job is done whatever its outcome, else Active.
+    /// The phase.
     #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
     pub type_: Option<BatchPhase>,
     /// Why no job can be started, if that is so.
@@ -58,7 +58,7 @@ pub struct BatchCondition {
     pub completion_time: Option<Time>,
 }
 
-/// The phase of a batch.
+/// Waiting while every job is, Completed once every job is done whatever its outcome, else Active.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum BatchPhase {
     /// Every job is waiting.

@@ -133,7 +133,7 @@ pub struct BatchSandboxStatus {
     /// The generation up to which spec.pause has been answered.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_observed_generation: Option<i64>,
-    /// Pending, Succeed (running), Pausing, Paused, Resuming or Failed.
+    /// The phase.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<SandboxPhase>,
     /// The pods, finished and terminating ones included.
@@ -165,7 +165,7 @@ impl BatchSandboxStatus {
     }
 }
 
-/// Where a sandbox is in its life.
+/// Pending, Succeed (running), Pausing, Paused, Resuming or Failed.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SandboxPhase {
     /// No pod is ready yet.

@@ -26,7 +26,7 @@ pub struct SandboxSnapshotStatus {
     /// The generation of the spec that this status speaks of; -1 before the first pass.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Pending, Committing, Succeed or Failed. The last two are final.
+    /// The phase.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<SnapshotPhase>,
     /// The image of each container.
@@ -44,7 +44,7 @@ pub struct SandboxSnapshotStatus {
     pub conditions: Vec<Condition>,
 }
 
-/// How far a snapshot has come.
+/// Pending, Committing, Succeed or Failed. The last two are final.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SnapshotPhase {
     /// Its pod has not been chosen.

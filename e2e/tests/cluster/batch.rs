@@ -1,0 +1,167 @@
+use anyhow::Result;
+use drover_cluster::images;
+use drover_e2e::{Binary::Batch, Json, Lab, cases, kinds::*, manifests, root};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+
+cases! {
+    Namespace: [
+        runs_to_completed_and_a_bad_job_harms_only_itself,
+        stops_jobs_even_without_their_deployment,
+        a_finished_job_does_not_run_again,
+        restores_its_status_from_the_annotation,
+        needs_exactly_one_source_of_pods,
+    ],
+    Kubelet: [waits_for_its_deployment_and_gives_each_job_its_input],
+    OwnControlPlane: [starts_without_radix_and_notices_when_it_arrives],
+}
+
+const RESTORED: &str = "equinor.com/velero-restored-status";
+
+fn phases(batch: &Value) -> Vec<&str> {
+    batch.list("/status/jobStatuses").iter().map(|entry| entry.text("/phase")).collect()
+}
+
+fn referring(jobs: Value) -> Value {
+    spec(json!({"radixDeploymentJobRef": {"name": "d", "job": "compute"}, "jobs": jobs}))
+}
+
+fn deployment(script: &str) -> Value {
+    let mut component = container("compute", images::NEW, script);
+    component["runAsUser"] = json!(1000);
+    component["environmentVariables"] = json!({"GREETING": "hello"});
+    spec(json!({"appname": "app", "environment": "dev", "jobs": [component]}))
+}
+
+async fn until_invalid_reference(lab: &Lab) -> Result<Value> {
+    let reported = |batch: &Value| batch.text("/status/condition/reason") == "InvalidDeploymentReference";
+    lab.of(BATCH).until("b", "reports its reference", reported).await
+}
+
+async fn runs_to_completed_and_a_bad_job_harms_only_itself(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    let mut history = lab.of(BATCH).history().await?;
+    lab.of(BATCH)
+        .create("b", batch(json!([{"name": "Bad_Name"}, job("fails", "exit 3"), {"name": "good"}])))
+        .await?;
+    let states = history.until("Finished", |all| all.iter().any(|batch| batch.is("Finished"))).await?;
+
+    let done = states.iter().flatten().last().unwrap();
+    assert_eq!(phases(done), ["Failed", "Failed", "Succeeded"]);
+    assert_eq!(done.text("/status/condition/type"), "Completed");
+    assert!(done.is("Failed") && !done.is("Complete"));
+    assert!(done.text("/status/jobStatuses/0/message").contains("b-Bad_Name"), "{done}");
+    assert_eq!(done.text("/status/jobStatuses/1/reason"), "BackoffLimitExceeded");
+    let mut active_times: Vec<_> =
+        states.iter().flatten().map(|batch| batch.text("/status/condition/activeTime")).collect();
+    active_times.dedup();
+    assert_eq!(active_times.len(), 2, "it is unset, and then set for good: {active_times:?}");
+    Ok(())
+}
+
+async fn waits_for_its_deployment_and_gives_each_job_its_input(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    lab.of(BATCH)
+        .create("b", referring(json!([{"name": "one"}, {"name": "two", "variables": {"GREETING": "bye"}}])))
+        .await?;
+    let waiting = until_invalid_reference(&lab).await?;
+    assert_eq!(waiting.text("/status/condition/type"), "Waiting");
+    assert_eq!(waiting.text("/status/condition/message"), "radixdeployment 'd' not found");
+
+    lab.of(RADIX_DEPLOYMENT)
+        .create("d", deployment("echo $GREETING from $RADIX_JOB_NAME as $(id -u)"))
+        .await?;
+    let done = lab.of(BATCH).until_is("b", "Complete").await?;
+    assert_eq!(done.at("/status/condition/reason"), &Value::Null);
+    let pods = lab.of(POD).all().await?;
+    assert_eq!(lab.first_line(pods[0].name()).await?, "hello from b-one as 1000");
+    assert_eq!(lab.first_line(pods[1].name()).await?, "bye from b-two as 1000");
+    Ok(())
+}
+
+async fn stops_jobs_even_without_their_deployment(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    let batches = lab.of(BATCH);
+    let jobs = |x: bool, y: bool| json!([{"name": "x", "stop": x}, {"name": "y", "stop": y}, {"name": "never", "stop": true}]);
+    lab.of(RADIX_DEPLOYMENT).create("d", deployment(IDLE)).await?;
+    batches.create("b", referring(jobs(false, false))).await?;
+    batches.until("b", "runs", |batch| phases(batch) == ["Running", "Running", "Stopped"]).await?;
+    lab.of(RADIX_DEPLOYMENT).delete("d").await?;
+    assert_eq!(until_invalid_reference(&lab).await?.text("/status/condition/type"), "Active");
+
+    batches.patch("b", spec(json!({"jobs": jobs(true, false)}))).await?;
+    batches.until("b", "has stopped x", |batch| phases(batch) == ["Stopped", "Running", "Stopped"]).await?;
+    assert_eq!(names(&lab.of(JOB).all().await?), ["b-y"]);
+
+    batches.patch("b", spec(json!({"jobs": jobs(false, true)}))).await?;
+    let done = batches.until_is("b", "Finished").await?;
+    assert_eq!((phases(&done), done.at("/status/condition/reason")), (vec!["Stopped"; 3], &Value::Null));
+    assert!(
+        done.at("/status/jobStatuses/2/startTime").is_null()
+            && done.at("/status/jobStatuses/2/endTime").is_string()
+    );
+    lab.of(POD).until_all("none is left", <[Value]>::is_empty).await.map(drop)
+}
+
+async fn a_finished_job_does_not_run_again(lab: Lab) -> Result<()> {
+    let mut controller = lab.start(Batch).await?;
+    lab.of(BATCH).create("b", batch(json!([{"name": "short"}, job("long", IDLE)]))).await?;
+    lab.of(JOB)
+        .until("b-short", "may expire", |job| job.at("/spec/ttlSecondsAfterFinished") == 86400)
+        .await?;
+    let before = lab.of(BATCH).get("b").await?;
+    controller.stop().await?;
+    lab.of(JOB).delete("b-short").await?;
+
+    lab.start(Batch).await?.until_idle(1.0).await?;
+    assert_eq!(names(&lab.of(JOB).all().await?), ["b-long"]);
+    assert_eq!(lab.of(BATCH).get("b").await?.at("/status/jobStatuses/0"), before.at("/status/jobStatuses/0"));
+    Ok(())
+}
+
+async fn restores_its_status_from_the_annotation(lab: Lab) -> Result<()> {
+    let controller = lab.start(Batch).await?;
+    let mut restored = batch(json!([{"name": "done"}, {"name": "left"}]));
+    restored["metadata"] = json!({"annotations": {RESTORED: "{not json"}});
+    lab.of(BATCH).create("b", restored).await?;
+    assert!(lab.until_event("b", "InvalidRestoredStatus").await?.contains(RESTORED));
+    controller.until_idle(1.0).await?;
+    assert_eq!(lab.of(BATCH).get("b").await?["status"], json!({"observedGeneration": -1}));
+    assert_eq!(lab.of(JOB).all().await?.len(), 0);
+
+    let entry = json!({"name": "done", "phase": "Succeeded", "endTime": "2020-01-01T00:00:00Z"});
+    let status = json!({"condition": {"type": "Active", "activeTime": "2020-01-01T00:00:00Z"}, "jobStatuses": [entry]});
+    lab.of(BATCH).patch("b", json!({"metadata": {"annotations": {RESTORED: status.to_string()}}})).await?;
+    let done = lab.of(BATCH).until_is("b", "Complete").await?;
+    assert_eq!(
+        (done.at("/status/jobStatuses/0"), done.text("/status/condition/activeTime")),
+        (&entry, "2020-01-01T00:00:00Z")
+    );
+    assert_eq!(names(&lab.of(JOB).all().await?), ["b-left"]);
+    Ok(())
+}
+
+async fn needs_exactly_one_source_of_pods(lab: Lab) -> Result<()> {
+    let mut both = referring(json!([{"name": "x"}]));
+    both["spec"]["template"] = idle();
+    for bad in [both, spec(json!({"jobs": [{"name": "x"}]}))] {
+        let refusal = lab.of(BATCH).create("b", bad).await.unwrap_err();
+        assert!(
+            refusal.to_string().contains("exactly one of template and radixDeploymentJobRef"),
+            "{refusal}"
+        );
+    }
+    Ok(())
+}
+
+async fn starts_without_radix_and_notices_when_it_arrives(lab: Lab) -> Result<()> {
+    let client = lab.cluster.client();
+    manifests::install_crds(&client, &root().join("crds/batch")).await?;
+    let _controller = lab.start(Batch).await?;
+    lab.of(BATCH).create("b", referring(json!([{"name": "x"}]))).await?;
+    until_invalid_reference(&lab).await?;
+    manifests::install_crds(&client, &root().join("e2e/fixtures/radixdeployments.yaml")).await?;
+    lab.of(RADIX_DEPLOYMENT).create("d", deployment("exit 0")).await?;
+    lab.of(BATCH).until_is("b", "Complete").await.map(drop)
+}

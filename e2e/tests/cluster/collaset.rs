@@ -1,0 +1,194 @@
+use anyhow::Result;
+use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
+use drover_e2e::{Binary::CollaSet, Json, Lab, Process, cases, kinds::*};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+
+cases! {
+    Namespace: [
+        scales_both_ways,
+        an_image_change_restarts_only_its_container,
+        a_new_tag_of_the_same_digest_finishes,
+        a_metadata_change_leaves_what_others_wrote,
+        any_other_change_recreates,
+        a_bad_image_says_why_and_a_rollback_ends_clean,
+        an_invalid_template_costs_no_pod,
+        an_invalid_scalar_is_refused_at_once,
+    ],
+}
+
+const ID: &str = "collaset.kusionstack.io/instance-id";
+const LAST_STATUS: &str = "collaset.kusionstack.io/last-pod-status";
+
+fn on(image: &str) -> Value {
+    json!([container("c", image, IDLE)])
+}
+
+/// A running controller, and the pods of a ready set `s`.
+async fn settled(lab: &Lab, set: Value) -> Result<(Process, Vec<Value>)> {
+    let controller = lab.start(CollaSet).await?;
+    lab.of(COLLASET).create("s", set).await?;
+    lab.of(COLLASET).until_is("s", "Ready").await?;
+    Ok((controller, live_pods(lab).await?))
+}
+
+async fn live_pods(lab: &Lab) -> Result<Vec<Value>> {
+    let mut pods: Vec<_> = lab.of(POD).all().await?.into_iter().filter(|pod| !pod.is_terminating()).collect();
+    pods.sort_by_key(|pod| pod.label(ID).to_owned());
+    Ok(pods)
+}
+
+async fn set_containers(lab: &Lab, containers: Value) -> Result<Value> {
+    lab.of(COLLASET).patch("s", spec(json!({"template": {"spec": {"containers": containers}}}))).await
+}
+
+/// Waits for the rollout's end, checks that it is clean, and returns the pods.
+async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
+    let set = lab.of(COLLASET).until_is("s", "Ready").await?;
+    assert_eq!(set.at("/status/currentRevision"), set.at("/status/updatedRevision"));
+    assert_eq!(set.at("/status/updatedAvailableReplicas"), set.at("/spec/replicas"));
+    let pods = live_pods(lab).await?;
+    for pod in &pods {
+        assert_eq!(
+            (pod.label("controller-revision-hash"), pod.annotation(LAST_STATUS)),
+            (set.text("/status/updatedRevision"), "")
+        );
+    }
+    Ok(pods)
+}
+
+fn each<'a>(pods: &'a [Value], pointer: &str) -> Vec<&'a Value> {
+    pods.iter().map(|pod| pod.at(pointer)).collect()
+}
+
+fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
+    pod.list("/status/containerStatuses").iter().find(|status| status["name"] == container).unwrap()
+}
+
+async fn scales_both_ways(lab: Lab) -> Result<()> {
+    let (_controller, pods) = settled(&lab, collaset(3, on(NEW))).await?;
+    assert_eq!(pods.iter().map(|pod| pod.label(ID)).collect::<Vec<_>>(), ["0", "1", "2"]);
+    for replicas in [1, 2] {
+        lab.of(COLLASET).patch("s", spec(json!({"replicas": replicas}))).await?;
+        assert_eq!(rolled_out(&lab).await?.len(), replicas);
+    }
+    assert_eq!(lab.of(REVISION).all().await?.len(), 1);
+    Ok(())
+}
+
+async fn an_image_change_restarts_only_its_container(lab: Lab) -> Result<()> {
+    let containers = |image| json!([container("first", NEW, IDLE), container("second", image, IDLE)]);
+    let (_controller, before) = settled(&lab, collaset(2, containers(OLD))).await?;
+    let mut history = lab.of(POD).history().await?;
+    set_containers(&lab, containers(NEW)).await?;
+    let after = rolled_out(&lab).await?;
+
+    for pointer in ["/metadata/uid", "/status/podIP"] {
+        assert_eq!(each(&after, pointer), each(&before, pointer));
+    }
+    for (old, new) in before.iter().zip(&after) {
+        assert_eq!(["first", "second"].map(|name| &status_of(new, name)["restartCount"]), [0, 1]);
+        assert_ne!(status_of(new, "second")["imageID"], status_of(old, "second")["imageID"]);
+    }
+    let is_written =
+        |pod: &Value| pod.uid() == before[0].uid() && pod.text("/spec/containers/1/image") == NEW;
+    history.until("the write", |all| all.iter().any(is_written)).await?;
+    let written = history.latest().into_iter().find(is_written).unwrap();
+    assert_eq!(
+        serde_json::from_str::<Value>(written.annotation(LAST_STATUS))?["containerStates"],
+        json!({"first": {"latestImage": NEW}, "second": {"latestImage": NEW, "lastImageID": status_of(&before[0], "second")["imageID"]}})
+    );
+    Ok(())
+}
+
+async fn a_new_tag_of_the_same_digest_finishes(lab: Lab) -> Result<()> {
+    let (_controller, before) = settled(&lab, collaset(2, on(NEW))).await?;
+    set_containers(&lab, on(NEW_ALIAS)).await?;
+    let after = rolled_out(&lab).await?;
+    for pointer in ["/metadata/uid", "/status/containerStatuses/0/imageID"] {
+        assert_eq!(each(&after, pointer), each(&before, pointer));
+    }
+    assert_eq!(each(&after, "/status/containerStatuses/0/restartCount"), [1, 1]);
+    Ok(())
+}
+
+async fn a_metadata_change_leaves_what_others_wrote(lab: Lab) -> Result<()> {
+    let mut set = collaset(1, on(NEW));
+    let labels = json!({"app": "s", "changed": "1", "dropped": "1", "drifts": "1"});
+    set["spec"]["template"]["metadata"] = json!({"labels": labels, "finalizers": ["example.com/dropped"]});
+    let (_controller, before) = settled(&lab, set).await?;
+    let theirs = json!({"labels": {"drifts": "2", "theirs": "1"}, "finalizers": ["example.com/dropped", "example.com/theirs"]});
+    lab.of(POD).patch(before[0].name(), json!({"metadata": theirs})).await?;
+
+    let change = json!({"labels": {"changed": "2", "dropped": null}, "annotations": {"note": "new"}, "finalizers": null});
+    lab.of(COLLASET).patch("s", spec(json!({"template": {"metadata": change}}))).await?;
+    let pod = rolled_out(&lab).await?.remove(0);
+    lab.of(POD).patch(pod.name(), json!({"metadata": {"finalizers": null}})).await?;
+    assert_eq!(["changed", "dropped", "drifts", "theirs"].map(|key| pod.label(key)), ["2", "", "2", "1"]);
+    assert_eq!(
+        (pod.annotation("note"), pod.at("/metadata/finalizers")),
+        ("new", &json!(["example.com/theirs"]))
+    );
+    assert_eq!((pod.uid(), status_of(&pod, "c")), (before[0].uid(), status_of(&before[0], "c")));
+    Ok(())
+}
+
+async fn any_other_change_recreates(lab: Lab) -> Result<()> {
+    let (_controller, before) = settled(&lab, collaset(2, on(NEW))).await?;
+    let mut containers = on(NEW);
+    containers[0]["env"] = json!([{"name": "MODE", "value": "new"}]);
+    set_containers(&lab, containers).await?;
+    let after = rolled_out(&lab).await?;
+    for (old, new) in before.iter().zip(&after) {
+        assert_ne!(new.uid(), old.uid());
+        assert_eq!((new.label(ID), new.text("/spec/containers/0/env/0/value")), (old.label(ID), "new"));
+    }
+    Ok(())
+}
+
+async fn a_bad_image_says_why_and_a_rollback_ends_clean(lab: Lab) -> Result<()> {
+    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
+    set_containers(&lab, on(MISSING)).await?;
+    let names_the_pull = |set: &Value| set.condition("Reconciling").text("/reason").contains("ImagePull");
+    let stuck = lab.of(COLLASET).until("s", "names the pull", names_the_pull).await?;
+    assert!(stuck.condition("Reconciling").text("/message").contains(before[0].name()));
+    assert_eq!(
+        (stuck.at("/status/updatedReplicas"), stuck.at("/status/updatedReadyReplicas")),
+        (&json!(1), &Value::Null)
+    );
+
+    set_containers(&lab, on(NEW)).await?;
+    let after = rolled_out(&lab).await?;
+    assert_eq!(
+        (after[0].uid(), after[0].label("controller-revision-hash")),
+        (before[0].uid(), before[0].label("controller-revision-hash"))
+    );
+    assert_eq!(lab.of(REVISION).get(after[0].label("controller-revision-hash")).await?["revision"], 3);
+    Ok(())
+}
+
+async fn an_invalid_template_costs_no_pod(lab: Lab) -> Result<()> {
+    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
+    let mut containers = on(NEW);
+    containers[0]["volumeMounts"] = json!([{"name": "absent", "mountPath": "/data"}]);
+    set_containers(&lab, containers).await?;
+    let stalled = lab.of(COLLASET).until_is("s", "Stalled").await?;
+    assert!(stalled.condition("Stalled").text("/message").contains("volumeMounts[0].name"), "{stalled}");
+    assert_eq!(stalled.condition("Update")["reason"], "UpdateFailed");
+
+    set_containers(&lab, on(NEW)).await?;
+    assert_eq!(rolled_out(&lab).await?[0].uid(), before[0].uid());
+    assert_eq!(lab.of(REVISION).all().await?.len(), 1);
+    Ok(())
+}
+
+async fn an_invalid_scalar_is_refused_at_once(lab: Lab) -> Result<()> {
+    for (bad, said) in [
+        (json!({"replicas": -1}), "must not be negative"),
+        (json!({"updateStrategy": {"podUpgradePolicy": "Sometimes"}}), "must be InPlaceIfPossible"),
+    ] {
+        assert!(lab.of(COLLASET).create("s", spec(bad)).await.unwrap_err().to_string().contains(said));
+    }
+    Ok(())
+}

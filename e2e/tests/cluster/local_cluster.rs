@@ -1,0 +1,164 @@
+//! The test equipment itself.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use drover_cluster::{Cluster, Provider, images};
+use drover_e2e::{Json, Lab, Objects, cases, kinds::POD};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use crate::fixtures::*;
+
+cases! {
+    LocalKubelet: [
+        leaves_nothing_behind_on_ctrl_c,
+        is_removed_by_the_next_run_after_a_crash,
+        the_simulated_node_reports_what_a_real_one_does,
+    ],
+}
+
+const HOLD: &str = "DROVER_E2E_HOLD_A_CLUSTER";
+
+/// In a child of the tests below: runs a pod in a cluster, prints the cluster's directory and waits.
+pub fn hold_a_cluster_if_asked() -> Result<()> {
+    if env::var_os(HOLD).is_none() {
+        return Ok(());
+    }
+    tokio::runtime::Runtime::new()?.block_on(async {
+        drover_cluster::clean_up_on_signal()?;
+        let cluster = Cluster::start(&Provider::Local).await?;
+        let pods = Objects::new(cluster.client(), "default", POD);
+        pods.create("p", idle()).await?;
+        pods.until_is("p", "Ready").await?;
+        println!("{}", cluster.directory().display());
+        // Ends with its parent, which holds the other end.
+        tokio::task::spawn_blocking(|| std::io::stdin().read_line(&mut String::new())).await??;
+        anyhow::bail!("the test has ended")
+    })
+}
+
+/// Starts a cluster in another process and sends that `signal`. Returns the cluster's name.
+async fn interrupt_a_cluster(signal: Signal) -> Result<String> {
+    let mut holder = tokio::process::Command::new(env::current_exe()?);
+    let mut holder = holder.env(HOLD, "1").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let directory =
+        BufReader::new(holder.stdout.take().unwrap()).lines().next_line().await?.context("no cluster")?;
+    let name = Path::new(&directory).file_name().unwrap().to_string_lossy().into_owned();
+
+    let found = remains(&name)?;
+    assert!(found.iter().any(|path| path.ends_with("cgroup")), "the pod is a real container: {found:?}");
+
+    let _still_open = holder.stdin.take();
+    kill_process(Pid::from_raw(holder.id().unwrap().try_into()?).unwrap(), signal)?;
+    holder.wait().await?;
+    Ok(name)
+}
+
+fn processes() -> impl Iterator<Item = PathBuf> {
+    fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|path| path.join("cmdline").exists())
+}
+
+/// The processes, mounts, cgroups and files that bear the cluster's name. Its namespaces have no
+/// name, and last only as long as those processes and mounts.
+fn remains(name: &str) -> Result<Vec<PathBuf>> {
+    let mentions =
+        |file: &PathBuf| fs::read(file).is_ok_and(|text| String::from_utf8_lossy(&text).contains(name));
+    let alive = processes().filter(|process| fs::read_link(process.join("exe")).is_ok());
+    let of_processes = alive
+        .flat_map(|process| ["cmdline", "environ", "cgroup", "mountinfo"].map(|file| process.join(file)));
+    let hierarchies = fs::read_dir("/sys/fs/cgroup")?.flatten().map(|entry| entry.path());
+    let parents = hierarchies.chain(["/sys/fs/cgroup".into(), drover_cluster::home()?.join("clusters")]);
+    Ok(of_processes
+        .filter(mentions)
+        .chain(parents.map(|parent| parent.join(name)).filter(|path| path.exists()))
+        .collect())
+}
+
+async fn leaves_nothing_behind_on_ctrl_c(_: Lab) -> Result<()> {
+    assert_eq!(remains(&interrupt_a_cluster(Signal::INT).await?)?, Vec::<PathBuf>::new());
+    Ok(())
+}
+
+async fn is_removed_by_the_next_run_after_a_crash(_: Lab) -> Result<()> {
+    let name = interrupt_a_cluster(Signal::KILL).await?;
+    let _next = Cluster::start(&Provider::Simulated).await?;
+    assert_eq!(remains(&name)?, Vec::<PathBuf>::new());
+    Ok(())
+}
+
+async fn the_simulated_node_reports_what_a_real_one_does(real: Lab) -> Result<()> {
+    let simulated =
+        Lab::create(Arc::new(Cluster::start(&Provider::Simulated).await?), real.binaries.clone()).await?;
+    let (real, simulated) = tokio::try_join!(pod_stories(&real), pod_stories(&simulated))?;
+    assert_eq!(simulated, real);
+    Ok(())
+}
+
+/// What controllers read of some pods, each time that they have come to rest.
+async fn pod_stories(lab: &Lab) -> Result<Vec<Value>> {
+    let pods = lab.of(POD);
+    let never = |mut pod: Value| {
+        pod["spec"]["restartPolicy"] = json!("Never");
+        pod
+    };
+    let (mut bad_init, mut unpullable) = (never(idle()), idle());
+    bad_init["spec"]["initContainers"] = json!([container("setup", images::NEW, "exit 2")]);
+    unpullable["spec"]["containers"][0]["image"] = json!(images::MISSING);
+    let stories = [
+        ("serves", idle(), "/status/phase", "Running"),
+        ("succeeds", never(running("exit 0")), "/status/phase", "Succeeded"),
+        ("fails", never(running("exit 3")), "/status/phase", "Failed"),
+        ("bad-init", bad_init, "/status/phase", "Failed"),
+        ("unpullable", unpullable, "/status/containerStatuses/0/state/waiting/reason", "ImagePullBackOff"),
+    ];
+    for (name, pod, ..) in &stories {
+        pods.create(name, pod.clone()).await?;
+    }
+    let mut seen = Vec::new();
+    for (name, _, pointer, rest) in stories {
+        seen.push(reading(&pods.until(name, rest, |pod| pod.at(pointer) == rest).await?));
+    }
+
+    for (restarts, image) in [(1, images::NEW_ALIAS), (2, images::OLD)] {
+        let mut before = pods.get("serves").await?;
+        before["spec"]["containers"][0]["image"] = json!(image);
+        pods.patch("serves", spec(json!({"containers": before["spec"]["containers"]}))).await?;
+        let restarted =
+            |pod: &Value| pod.at("/status/containerStatuses/0/restartCount") == restarts && pod.is("Ready");
+        let after = pods.until("serves", "has restarted", restarted).await?;
+        let kept = [
+            "/status/podIP",
+            "/status/containerStatuses/0/imageID",
+            "/status/containerStatuses/0/containerID",
+        ];
+        seen.extend([reading(&after), json!(kept.map(|pointer| after.at(pointer) == before.at(pointer)))]);
+    }
+    pods.delete("serves").await?;
+    pods.until_gone("serves").await?;
+    Ok(seen)
+}
+
+fn reading(pod: &Value) -> Value {
+    let containers =
+        pod.list("/status/initContainerStatuses").iter().chain(pod.list("/status/containerStatuses"));
+    let fields = [
+        "/ready",
+        "/restartCount",
+        "/state/waiting/reason",
+        "/state/terminated/exitCode",
+        "/state/terminated/reason",
+    ];
+    let containers: Vec<_> = containers.map(|status| fields.map(|field| status.at(field))).collect();
+    json!([pod.name(), pod.at("/status/phase"), pod.condition("Ready")["status"], containers])
+}

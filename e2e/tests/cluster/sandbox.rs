@@ -1,0 +1,173 @@
+use anyhow::Result;
+use drover_cluster::images;
+use drover_e2e::{Binary::Sandbox, Json, Lab, cases, kinds::*};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use crate::fixtures::*;
+
+cases! {
+    Namespace: [
+        gets_its_pods_and_scales_both_ways,
+        remakes_a_deleted_pod,
+        expires_at_a_time_that_can_be_moved,
+        recovers_with_its_pod,
+        names_the_container_that_died,
+        reports_bad_objects_and_serves_their_neighbour,
+        reports_a_full_quota_and_goes_on_when_it_is_lifted,
+    ],
+}
+
+const ENDPOINTS: &str = "sandbox.opensandbox.io/endpoints";
+
+fn types(sandbox: &Value) -> Vec<&str> {
+    let mut types: Vec<_> = sandbox.list("/status/conditions").iter().map(|c| c.text("/type")).collect();
+    types.sort();
+    types
+}
+
+async fn gets_its_pods_and_scales_both_ways(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    let (sandboxes, pods) = (lab.of(SANDBOX), lab.of(POD));
+    let created = sandboxes.create("s", sandbox(2)).await?;
+    assert_eq!(created.at("/status/observedGeneration"), -1);
+
+    for replicas in [2, 3, 1, 0] {
+        sandboxes.patch("s", spec(json!({"replicas": replicas}))).await?;
+        let settled = sandboxes.until_is("s", "AllReady").await?;
+        let pods = pods.all().await?;
+        assert_eq!(names(&pods), ["s-0", "s-1", "s-2"][..replicas]);
+        let addresses: Value = pods.iter().map(|pod| pod.text("/status/podIP")).collect();
+        assert_eq!(settled.annotation(ENDPOINTS), addresses.to_string());
+        assert_eq!(["replicas", "allocated", "ready"].map(|count| &settled["status"][count]), [replicas; 3]);
+        if replicas > 0 {
+            assert_eq!(
+                (settled.text("/status/phase"), types(&settled)),
+                ("Succeed", vec!["AllReady", "Ready"])
+            );
+        }
+    }
+    Ok(())
+}
+
+async fn remakes_a_deleted_pod(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    lab.of(SANDBOX).until_is("s", "Ready").await?;
+    let old = lab.of(POD).get("s-0").await?;
+    let mut history = lab.of(SANDBOX).history().await?;
+    lab.of(POD).delete("s-0").await?;
+
+    let new = lab
+        .of(POD)
+        .until("s-0", "is new and ready", |pod| {
+            pod.uid() != old.uid() && pod.condition("Ready")["status"] == "True"
+        })
+        .await?;
+    let published = |all: &[Value]| {
+        all[0].is("Ready") && all[0].annotation(ENDPOINTS) == format!("[{}]", new.at("/status/podIP"))
+    };
+    let states = history.until("the new address", published).await?;
+    assert!(states.iter().all(|all| all[0].text("/status/phase") != "Failed"), "a deletion is no failure");
+    Ok(())
+}
+
+async fn expires_at_a_time_that_can_be_moved(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    let sandboxes = lab.of(SANDBOX);
+    let mut distant = sandbox(1);
+    distant["spec"]["expireTime"] = json!("2999-01-01T00:00:00.123456+00:00");
+    sandboxes.create("s", distant).await?;
+    sandboxes.until_is("s", "AllReady").await?;
+
+    let expiry = Timestamp::now() + SignedDuration::from_secs(2);
+    sandboxes.patch("s", spec(json!({"expireTime": expiry.to_string()}))).await?;
+    sandboxes.until_gone("s").await?;
+    assert!(Timestamp::now() >= expiry);
+    lab.of(POD).until_gone("s-0").await
+}
+
+async fn recovers_with_its_pod(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    let mut unpullable = sandbox(1);
+    unpullable["spec"]["template"]["spec"]["containers"][0]["image"] = json!(images::MISSING);
+    lab.of(SANDBOX).create("s", unpullable).await?;
+    let failed = lab.of(SANDBOX).until_is("s", "PodFailed").await?;
+    let reason = failed.condition("PodFailed").text("/reason");
+    assert_eq!(
+        failed.condition("PodFailed")["message"],
+        format!("1/1 observed pods failed; primary reason={reason}; sample pod=s-0")
+    );
+    assert_eq!((failed.text("/status/phase"), types(&failed)), ("Failed", vec!["PodFailed", "Reconciling"]));
+
+    let mut containers = lab.of(POD).get("s-0").await?["spec"]["containers"].take();
+    containers[0]["image"] = json!(images::NEW);
+    lab.of(POD).patch("s-0", spec(json!({"containers": containers}))).await?;
+    let recovered = lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    assert_eq!((recovered.text("/status/phase"), types(&recovered)), ("Succeed", vec!["AllReady", "Ready"]));
+    Ok(())
+}
+
+async fn names_the_container_that_died(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    let mut init_fails = idle();
+    init_fails["spec"]["initContainers"] = json!([container("setup", images::NEW, "exit 3")]);
+    for (name, mut template, blamed) in [
+        ("init", init_fails, "container \"setup\" exited with code 3"),
+        ("done", running("exit 0"), "container \"c\" exited with code 0"),
+    ] {
+        template["spec"]["restartPolicy"] = json!("Never");
+        lab.of(SANDBOX).create(name, spec(json!({"template": template}))).await?;
+        let dead = lab.of(SANDBOX).until_is(name, "Stalled").await?;
+        assert_eq!(dead.text("/status/phase"), "Failed");
+        assert!(dead.condition("PodFailed").text("/message").contains(blamed), "{dead}");
+    }
+    Ok(())
+}
+
+async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> {
+    let sandboxes = lab.of(SANDBOX);
+    // Before the controller starts, so that it is in the first list.
+    sandboxes.create("undecodable", spec(json!({"template": idle(), "shardPatches": "oops"}))).await?;
+    let _controller = lab.start(Sandbox).await?;
+    let mut refused = idle();
+    refused["spec"]["containers"][0]["ports"] = json!([{"containerPort": 70000}]);
+    let invalid = [
+        ("empty", json!({}), "either template or poolRef"),
+        ("mistyped", json!({"template": {"spec": {"containers": "c"}}}), "spec.template.spec.containers"),
+        (
+            "refused",
+            json!({"template": refused, "replicas": 50}),
+            "spec.containers[0].ports[0].containerPort",
+        ),
+    ];
+    for (name, bad, named) in invalid {
+        sandboxes.create(name, spec(bad)).await?;
+        let stalled = sandboxes.until_is(name, "Stalled").await?;
+        assert!(stalled.condition("Stalled").text("/message").contains(named), "{stalled}");
+    }
+    assert!(
+        lab.until_event("undecodable", "InvalidObject").await?.contains("spec.shardPatches: invalid type")
+    );
+    sandboxes.create("good", sandbox(1)).await?;
+    sandboxes.until_is("good", "AllReady").await?;
+    assert_eq!(names(&lab.of(POD).all().await?), ["good-0"]);
+
+    sandboxes.patch("undecodable", spec(json!({"shardPatches": null}))).await?;
+    sandboxes.until_is("undecodable", "AllReady").await.map(drop)
+}
+
+async fn reports_a_full_quota_and_goes_on_when_it_is_lifted(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    lab.of(QUOTA).create("q", spec(json!({"hard": {"pods": "1"}}))).await?;
+    lab.of(QUOTA).until("q", "is enforced", |quota| quota.at("/status/used/pods") == "0").await?;
+    lab.of(SANDBOX).create("s", sandbox(2)).await?;
+    let says_why = |sandbox: &Value| {
+        sandbox.is("Ready") && sandbox.condition("Reconciling").text("/message").contains("exceeded quota")
+    };
+    lab.of(SANDBOX).until("s", "names the quota", says_why).await?;
+    lab.until_event("s", "FailedCreate").await?;
+    // Nothing that the controller watches changes, so only its retry can notice.
+    lab.of(QUOTA).delete("q").await?;
+    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+}

@@ -1,0 +1,114 @@
+//! Compatibility with other projects' own files, which are not in this repository.
+//!
+//! These tests exist only if `DROVER_UPSTREAM` names a directory that holds `<topic>/crds` and
+//! `<topic>/samples` for each controller, and Argo's health manifests in `health`.
+
+use std::{env, fs, path::PathBuf};
+
+use anyhow::Result;
+use drover_core::health;
+use drover_e2e::{Binary, Json, Lab, cases, kinds::*, manifests, root, suite::Case};
+use kube::api::{Api, DynamicObject, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use crate::{examples::assert_passes_write_nothing, fixtures::*};
+
+cases! {
+    Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole],
+    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds],
+}
+
+const DIRECTORY: &str = "DROVER_UPSTREAM";
+
+pub fn cases_if_given() -> Vec<Case> {
+    if env::var_os(DIRECTORY).is_some() { cases() } else { Vec::new() }
+}
+
+fn upstream(path: &str) -> PathBuf {
+    root().join(env::var_os(DIRECTORY).unwrap()).join(path)
+}
+
+async fn every_health_manifest_gets_its_code(_: Lab) -> Result<()> {
+    let table = fs::read_to_string(upstream("health/expected.tsv"))?;
+    let rows: Vec<Vec<_>> = table.lines().skip(1).map(|row| row.split('\t').collect()).collect();
+    let manifests = fs::read_dir(upstream("health"))?
+        .flatten()
+        .filter(|file| file.path().extension().is_some_and(|e| e == "yaml"));
+    assert_eq!(rows.len(), manifests.count());
+    for row in rows {
+        let (file, expected) = (row[0], if row[2] == "-" { row[1] } else { row[2] });
+        let health = health::assess(&manifests::read(&upstream("health").join(file))?[0]).unwrap();
+        assert_eq!(json!(health.status), expected, "{file}: {health:?}");
+        assert!(expected == "Healthy" || !health.message.is_empty(), "{file}");
+    }
+    Ok(())
+}
+
+fn contains(whole: &Value, part: &Value) -> bool {
+    match part {
+        Value::Object(fields) => fields.iter().all(|(key, value)| contains(&whole[key], value)),
+        _ => whole == part,
+    }
+}
+
+async fn every_sample_is_stored_whole(lab: Lab) -> Result<()> {
+    let mut count = 0;
+    for binary in Binary::ALL {
+        for sample in manifests::read(&upstream(binary.topic()).join("samples"))? {
+            let stored = manifests::apply(&lab.cluster.client(), &lab.namespace, sample.clone()).await?;
+            assert!(contains(&stored["spec"], &sample["spec"]), "{stored}");
+            count += 1;
+        }
+    }
+    assert!(count >= Binary::ALL.len());
+    Ok(())
+}
+
+async fn the_samples_run_and_the_controllers_fall_quiet_on_stock_crds(lab: Lab) -> Result<()> {
+    let client = lab.cluster.client();
+    manifests::install_crds(&client, &upstream("batch/foreign")).await?;
+    let sample = |path: &str, name: &str| -> Result<Value> {
+        let mut sample = manifests::read(&upstream(path))?.remove(0);
+        sample["metadata"]["name"] = json!(name);
+        Ok(sample)
+    };
+    for binary in Binary::ALL {
+        manifests::install_crds(&client, &upstream(binary.topic()).join("crds")).await?;
+        let controller = lab.start(binary).await?;
+        let (kind, name, _) = binary.example();
+        let (objects, pointer, done) = match binary {
+            Binary::Sandbox => (manifests::example(binary)?, "/status/ready", json!(2)),
+            Binary::Batch => (
+                vec![
+                    sample("batch/samples/radixdeployment.yaml", "demo-v1")?,
+                    sample("batch/samples/radixbatch.yaml", name)?,
+                ],
+                "/status/condition/type",
+                json!("Completed"),
+            ),
+            Binary::CollaSet => {
+                (vec![sample("collaset/samples", name)?], "/status/updatedAvailableReplicas", json!(3))
+            }
+            Binary::ClaimSet => (manifests::example(binary)?, "/status/readyReplicas", json!(2)),
+        };
+        lab.apply(objects).await?;
+        lab.of(kind).until(name, "is done", |object| *object.at(pointer) == done).await?;
+        lab.of(JOB)
+            .until_all("all may expire", |all| {
+                all.iter().all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
+            })
+            .await?;
+        assert_passes_write_nothing(&lab, binary, &controller).await?;
+    }
+
+    // What upstream's CRD has stored, ours must still let its owner edit and delete.
+    let legacy = spec(json!({"replicas": -1, "updateStrategy": {"podUpgradePolicy": "Sometimes"}}));
+    lab.of(COLLASET).create("legacy", legacy).await?;
+    let ours = manifests::read(&root().join("crds/collaset/collasets.yaml"))?.remove(0);
+    let crds = Api::<DynamicObject>::all_with(client, &CRD.resource());
+    crds.patch(ours.name(), &PatchParams::apply("upgrade").force(), &Patch::Apply(&ours)).await?;
+    let is_defaulted = || async { Ok(lab.of(COLLASET).get("legacy").await?.get("status").map(drop)) };
+    drover_e2e::poll("our CRD to be served", is_defaulted).await?;
+    lab.of(COLLASET).patch("legacy", spec(json!({"historyLimit": 3}))).await?;
+    lab.of(COLLASET).delete("legacy").await
+}
