@@ -125,14 +125,20 @@ pub fn clean_up_on_signal() -> Result<()> {
 pub fn remove_abandoned() -> Result<usize> {
     let (clusters, _alone) = lock_clusters()?;
     let mut count = 0;
-    for directory in children(&clusters) {
+    for directory in children(&clusters).filter(|directory| is_ours(directory)) {
         if File::open(&directory).is_ok_and(|lock| lock.try_lock().is_ok()) && directory.exists() {
             eprintln!("Removing {}, which an earlier run left behind", directory.display());
-            remove(&directory).attempt(format!("remove {}", directory.display()))?;
+            remove_or_warn(&directory);
             count += 1;
         }
     }
     Ok(count)
+}
+
+/// `DROVER_HOME` may be a directory in which the user has a `clusters` of their own.
+fn is_ours(directory: &Path) -> bool {
+    let name = name_of(directory);
+    name.strip_prefix("drover-").is_some_and(|id| id.len() == 8 && id.chars().all(|c| c.is_ascii_hexdigit()))
 }
 
 /// Keeps another process from taking a directory for abandoned before its owner has locked it.
@@ -191,4 +197,17 @@ pub(crate) fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<
 
 pub(crate) fn name_of(directory: &Path) -> String {
     directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_directory_that_we_named_can_be_abandoned() {
+        assert!(is_ours(State::create().unwrap().directory()));
+        for theirs in ["production", "docker", "drover-staging1", "drover-"] {
+            assert!(!is_ours(&Path::new("clusters").join(theirs)));
+        }
+    }
 }
