@@ -222,7 +222,9 @@ spec:
                 format: int32
                 type: integer
               collisionCount:
-                description: How often a revision's name was already taken. It goes into the next one's hash.
+                description: >-
+                  How often the name of a new revision or pod was already taken. It goes into
+                  later names.
                 format: int32
                 type: integer
               conditions:

@@ -24,20 +24,17 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
     let abandoned = observed.abandoned_jobs().filter(|job| !job.is_terminating()).map(Write::delete);
     let endings = items.iter().filter_map(|item| stop(item, completed).or_else(|| expire(item)));
     let plan = Plan::default().write(endings.chain(abandoned));
-    let unstarted = || items.iter().filter(|item| item.needs_job());
-    match &observed.blueprint {
-        Ok(blueprint) => plan.write(
-            unstarted().filter(|item| blueprint.admit(item.spec).is_ok()).take(observed.free_slots()).map(
-                |item| {
-                    Write::create::<JobView>(
-                        &item.job_name,
-                        blueprint.job(&observed.batch, item.spec, &item.job_name),
-                    )
-                },
-            ),
-        ),
-        Err(cause) => plan.warn(unstarted().next().map(|_| cause.clone())),
-    }
+    let mut unstarted: Vec<_> = items.iter().filter(|item| item.needs_job()).collect();
+    let blueprint = match &observed.blueprint {
+        Ok(blueprint) => blueprint,
+        Err(cause) => return plan.warn(unstarted.first().map(|_| cause.clone())),
+    };
+    // A job that cannot start must not keep a slot from those behind it.
+    unstarted.sort_by_key(|item| item.was_refused());
+    unstarted.retain(|item| blueprint.admit(item.spec).is_ok());
+    plan.write(unstarted.into_iter().take(observed.free_slots()).map(|item| {
+        Write::create::<JobView>(&item.job_name, blueprint.job(&observed.batch, item.spec, &item.job_name))
+    }))
 }
 
 /// Stopping needs no blueprint, so it works after the deployment has gone.

@@ -18,7 +18,11 @@ use std::sync::Arc;
 
 use api::{RadixBatch, RadixBatchStatus};
 use deployment::RadixDeployment;
-use drover_core::{conditions::stored_time, job::JobView, meta::MetaExt};
+use drover_core::{
+    conditions::{same_verdicts, stored_time},
+    job::JobView,
+    meta::MetaExt,
+};
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, Program, Watch};
 use jiff::Timestamp;
 use observe::Observed;
@@ -65,7 +69,9 @@ impl Controller for Batches {
     }
 
     fn is_milestone(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool {
-        old.condition != new.condition || old.observed_generation != new.observed_generation
+        // Radix's own CRD prunes the conditions, so they would differ each time.
+        let new_verdict = !old.conditions.is_empty() && !same_verdicts(&old.conditions, &new.conditions);
+        new_verdict || old.condition != new.condition || old.observed_generation != new.observed_generation
     }
 
     fn stamp(status: &mut RadixBatchStatus, now: Timestamp) {

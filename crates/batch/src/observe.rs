@@ -16,6 +16,8 @@ use crate::{
     render::Blueprint,
 };
 
+pub(crate) const JOB_REFUSED: &str = "JobRefused";
+
 pub(crate) struct Observed {
     pub(crate) batch: Arc<RadixBatch>,
     /// The Jobs that the batch controls, by their own name.
@@ -92,6 +94,11 @@ impl Item<'_> {
 
     pub(crate) fn needs_job(&self) -> bool {
         self.job.is_none() && self.result().is_none() && !self.is_stop_requested()
+    }
+
+    /// Whether the API server would not have its Job the last time.
+    pub(crate) fn was_refused(&self) -> bool {
+        self.recorded.is_some_and(|entry| entry.reason == JOB_REFUSED)
     }
 
     pub(crate) fn is_restart_requested(&self) -> bool {

@@ -7,19 +7,19 @@ use drover_core::{
     text::shorten,
 };
 use drover_runtime::{
-    Failure, Verb,
+    Failure, Refusal, Verb,
     spec::{self, tally},
 };
 use jiff::Timestamp;
 
 use crate::{
     api::{BatchCondition, BatchPhase, JobCounts, JobPhase, JobStatus, RadixBatchStatus},
-    observe::{Item, Observed},
-    render::INVALID_REFERENCE,
+    observe::{Item, JOB_REFUSED, Observed},
+    render::{INVALID_REFERENCE, RESTART_LIMIT},
 };
 
 /// Keeps the status of 500 jobs under 512 KiB.
-const JOB_MESSAGE_LIMIT: usize = 512;
+const JOB_MESSAGE_LIMIT: usize = 400;
 
 pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<RadixBatchStatus> {
     // Any status would block a later restore from a corrected annotation.
@@ -85,7 +85,7 @@ fn entry(
         start_time: None,
         end_time: None,
         failed: 0,
-        restart: item.spec.restart.clone(),
+        restart: shorten(&item.spec.restart, RESTART_LIMIT),
         pod_statuses: Vec::new(),
     });
     if entry.phase.is_done() {
@@ -98,10 +98,17 @@ fn entry(
     } else if item.is_stop_requested() && item.job.is_none_or(MetaExt::is_terminating) {
         (entry.phase, entry.end_time) = (JobPhase::Stopped, Some(stored_time(now)));
     } else if let Some(failure) = failure {
-        if failure.invalid && failure.verb == Verb::Create {
-            (entry.phase, entry.end_time) = (JobPhase::Failed, Some(stored_time(now)));
+        let mut reported = failure.cause.clone();
+        match (failure.verb, failure.refusal) {
+            (Verb::Create, Refusal::Invalid) => {
+                (entry.phase, entry.end_time) = (JobPhase::Failed, Some(stored_time(now)))
+            }
+            (Verb::Create, Refusal::Forbidden | Refusal::NameTaken) => reported.reason = JOB_REFUSED.into(),
+            _ => {}
         }
-        cause = Some(failure.cause.clone());
+        cause = Some(reported);
+    } else if item.needs_job() && item.was_refused() && !full {
+        return entry;
     } else if item.needs_job() {
         let queued = || full.then(|| Cause::new("Queued", "waiting for a slot under spec.maxParallel"));
         cause = observed
@@ -167,7 +174,7 @@ fn obstacle(observed: &Observed, items: &[Item<'_>], failures: &[Failure]) -> Op
     let retried = || {
         failures
             .iter()
-            .find(|failure| !failure.invalid)
+            .find(|failure| failure.refusal != Refusal::Invalid)
             .map(|failure| Readiness::Working(failure.cause.clone()))
     };
     let blocked = || match observed.blueprint.as_ref().err()?.clone() {
@@ -175,5 +182,5 @@ fn obstacle(observed: &Observed, items: &[Item<'_>], failures: &[Failure]) -> Op
         cause if cause.reason == INVALID_REFERENCE => Some(Readiness::Working(cause)),
         cause => Some(Readiness::Stalled(cause)),
     };
-    items.iter().find_map(refusal).or_else(blocked).or_else(retried)
+    blocked().or_else(|| items.iter().find_map(refusal)).or_else(retried)
 }

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use drover_core::conditions;
-use drover_runtime::{Failure, Plan};
+use drover_runtime::{Failure, Plan, Refusal};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -265,11 +265,35 @@ fn jobs_beyond_max_parallel_are_queued_in_order() {
 #[test]
 fn a_refused_job_fails_only_if_it_can_never_work() {
     let world = World::inline(json!([{"name": "Bad_Name"}]));
-    for (invalid, phase) in [(true, JobPhase::Failed), (false, JobPhase::Waiting)] {
-        let failure = Failure::new(world.plan().writes().next().unwrap(), &"no".repeat(999), invalid);
+    for (refusal, phase) in [(Refusal::Invalid, JobPhase::Failed), (Refusal::Transient, JobPhase::Waiting)] {
+        let failure = Failure::new(world.plan().writes().next().unwrap(), &"no".repeat(999), refusal);
         let entry = world.status_after(&[failure]).unwrap().job_statuses.remove(0);
-        assert_eq!((entry.phase, &*entry.reason, entry.message.len()), (phase, "FailedCreate", 512));
+        assert_eq!((entry.phase, &*entry.reason, entry.message.len()), (phase, "FailedCreate", 400));
     }
+}
+
+#[test]
+fn refused_jobs_leave_their_slot_to_the_next() {
+    let mut world = World::inline(json!([{"name": "x"}, {"name": "y"}, {"name": "z"}]));
+    world.batch["spec"]["maxParallel"] = json!(1);
+    for refusal in [Refusal::NameTaken, Refusal::Forbidden] {
+        let failure = Failure::new(world.plan().writes().next().unwrap(), "no", refusal);
+        world.batch["status"] = json!(world.status_after(&[failure]));
+    }
+    assert_eq!(world.writes(), ["create Job b-z"]);
+}
+
+#[test]
+fn the_largest_status_is_under_512_kib() {
+    let names: Vec<_> = (0..500).map(|number| format!("{number:063}")).collect();
+    let mut world =
+        World::inline(names.iter().map(|name| json!({"name": name, "restart": "r".repeat(999)})).collect());
+    assert_eq!((world.writes(), &*world.status().condition.reason), (vec![], "LimitExceeded"));
+    let time = "2026-01-01T00:00:00Z";
+    let end = json!({"type": "Failed", "status": "True", "reason": "BackoffLimitExceeded", "message": "m".repeat(999), "lastTransitionTime": time});
+    let metadata = |name| json!({"name": format!("b-{name}"), "creationTimestamp": time});
+    world.jobs = names.iter().map(|name| json!({"metadata": metadata(name), "status": {"startTime": time, "failed": 9, "conditions": [end]}})).collect();
+    assert!((400 << 10..512 << 10).contains(&json!(world.status()).to_string().len()));
 }
 
 #[test]

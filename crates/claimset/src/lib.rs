@@ -17,6 +17,9 @@ use drover_runtime::{Manager, Program, Watch};
 pub const PROGRAM: Program =
     Program { name: "drover-claimset", lease: "drover-claimset", crds: "crds/claimset/" };
 
+/// A claim's labels are copied to its pod, its status and its set's status.
+const CLAIM_SIZE_LIMIT: usize = 64 * 1024;
+
 /// The flags of this controller alone.
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None)]

@@ -7,6 +7,7 @@ use drover_core::{
     pod::{self, Criterion, PodView},
 };
 use drover_runtime::{Plan, Write, names, template::PodTemplate};
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
@@ -20,8 +21,10 @@ use crate::{
 /// Which pod is scaled in, and which is updated, first.
 const ORDER: &[Criterion] = &[Criterion::NotReady, Criterion::RecentlyReady, Criterion::Newer];
 const DEFAULT_HISTORY_LIMIT: usize = 20;
+/// A pod that ends younger than this keeps its place until then, since its successor may end too.
+const SHORTEST_LIFE: SignedDuration = SignedDuration::from_secs(10);
 
-pub(crate) fn plan(observed: &Observed) -> Plan {
+pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     if observed.set.is_terminating() {
         return Plan::default();
     }
@@ -33,7 +36,7 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
     match &goal.revision {
         Updated::Missing(draft) => finish_updates().write([store_revision(observed, goal, draft)]),
         Updated::Stored(_) if observed.set.spec.paused => finish_updates(),
-        Updated::Stored(updated) => Rollout { observed, goal, updated }.plan(),
+        Updated::Stored(updated) => Rollout { observed, goal, updated }.plan(now),
     }
 }
 
@@ -61,6 +64,10 @@ fn pod_json(set: &CollaSet, template: &PodTemplate, revision: &str, id: usize) -
     pod
 }
 
+fn replaceable_at(member: &Member) -> Option<Timestamp> {
+    member.pod.metadata.creation_timestamp.as_ref()?.0.checked_add(SHORTEST_LIFE).ok()
+}
+
 fn instance_id(member: &Member) -> Option<usize> {
     member.pod.label(INSTANCE_ID_LABEL)?.parse().ok()
 }
@@ -73,7 +80,7 @@ struct Rollout<'a> {
 }
 
 impl Rollout<'_> {
-    fn plan(&self) -> Plan {
+    fn plan(&self, now: Timestamp) -> Plan {
         let (mut live, strays): (Vec<_>, Vec<_>) =
             self.observed.live().partition(|member| self.goal.selects(&member.pod));
         live.sort_by(|a, b| pod::compare(ORDER, &a.pod, &b.pod));
@@ -83,15 +90,22 @@ impl Rollout<'_> {
             .pods
             .iter()
             .filter(|member| member.pod.is_finished() && !member.pod.is_terminating());
+        let (too_young, replaceable): (Vec<_>, Vec<_>) =
+            finished.partition(|member| replaceable_at(member) > Some(now));
 
         // New pods are the cheapest way to reach the number that is to be updated.
         let updated = kept.iter().filter(|member| self.is_updated(member)).count();
         let to_update = self.goal.updated_replicas.saturating_sub(updated);
         let missing = self.goal.replicas - kept.len();
         Plan::default()
+            .wake_at(too_young.iter().filter_map(|member| replaceable_at(member)).min())
             .write(strays.iter().map(|member| self.release(&member.pod)))
-            .write(surplus.iter().copied().chain(finished).map(|member| Write::delete(&*member.pod)))
-            .write_alike(self.creations(kept, missing, to_update))
+            .write(surplus.iter().chain(&replaceable).map(|member| Write::delete(&*member.pod)))
+            .write_alike(self.creations(
+                &[kept, &too_young].concat(),
+                missing.saturating_sub(too_young.len()),
+                to_update,
+            ))
             .write(self.updates(kept, to_update.saturating_sub(missing)))
             .write(self.tend_history())
     }
@@ -107,7 +121,7 @@ impl Rollout<'_> {
     }
 
     /// `count` pods, the first `updated` of them on the updated revision and the rest on the current.
-    fn creations(&self, kept: &[&Member], count: usize, updated: usize) -> impl Iterator<Item = Write> {
+    fn creations(&self, staying: &[&Member], count: usize, updated: usize) -> impl Iterator<Item = Write> {
         let Self { observed, goal, .. } = *self;
         let newest = (self.updated.name(), &goal.template.written);
         let current = observed.revision(observed.current_revision_name());
@@ -115,7 +129,7 @@ impl Rollout<'_> {
             current.and_then(|revision| Some((revision.name(), &revision.template.as_ref()?.written)));
 
         // A pod that is on its way out hands its id to its successor.
-        let used: HashSet<_> = kept.iter().filter_map(|member| instance_id(member)).collect();
+        let used: HashSet<_> = staying.iter().filter_map(|member| instance_id(member)).collect();
         let leaving: BTreeSet<_> =
             observed.pods.iter().filter_map(instance_id).filter(|id| !used.contains(id)).collect();
         let ids = leaving
@@ -123,13 +137,18 @@ impl Rollout<'_> {
             .into_iter()
             .chain((0..).filter(move |id| !used.contains(id) && !leaving.contains(id)));
 
+        // It rises when a pod that is not ours, such as one that was let go, has a name that we chose.
+        let collisions = observed.set.status.as_ref().map_or(0, |status| status.collision_count);
         let mut taken: HashSet<_> =
             observed.pods.iter().filter(|_| count > 0).map(|m| m.pod.name().to_owned()).collect();
         ids.take(count).enumerate().filter_map(move |(position, id)| {
             let (revision, template) = current.filter(|_| position >= updated).unwrap_or(newest);
             let set = &*observed.set;
             let candidate = |attempt: u32| {
-                names::join(set.name(), &names::suffix([set.id(), revision, &format!("{id}/{attempt}")]))
+                names::join(
+                    set.name(),
+                    &names::suffix([set.id(), revision, &format!("{id}/{collisions}/{attempt}")]),
+                )
             };
             let name = (0..).map(candidate).find(|name| taken.insert(name.clone()))?;
             Some(Write::create::<PodView>(&name, pod_json(set, template, revision, id)))

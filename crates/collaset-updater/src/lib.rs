@@ -61,8 +61,8 @@ impl Controller for CollaSets {
         )
     }
 
-    fn decide(observed: &Observed, _now: Timestamp) -> Plan {
-        decide::plan(observed)
+    fn decide(observed: &Observed, now: Timestamp) -> Plan {
+        decide::plan(observed, now)
     }
 
     fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CollaSetStatus> {

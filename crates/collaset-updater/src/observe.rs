@@ -10,10 +10,14 @@ use kube::{
 };
 
 use crate::{
-    api::{CollaSet, CollaSetSpec, NamingPolicy, REVISION_LABEL, UpgradePolicy},
+    api::{
+        CONTROL_LABEL, CollaSet, CollaSetSpec, INSTANCE_ID_LABEL, NamingPolicy, REVISION_LABEL, UpgradePolicy,
+    },
     revision::{Draft, Revision, Template},
     updater::{InPlace, Progress},
 };
+
+const MAX_REPLICAS: usize = 20_000;
 
 pub(crate) struct Observed {
     pub(crate) set: Arc<CollaSet>,
@@ -119,9 +123,10 @@ fn goal(
     is_name_taken: impl Fn(&str) -> bool,
 ) -> Result<Goal, Cause> {
     refuse_unsupported(&set.spec)?;
-    let replicas = spec::count("spec.replicas", set.spec.replicas.unwrap_or(0))?;
+    let replicas = spec::count("spec.replicas", set.spec.replicas.unwrap_or(0), MAX_REPLICAS)?;
     let partition = set.spec.update_strategy.rolling_update.by_partition.partition;
-    let partition = spec::count("spec.updateStrategy.rollingUpdate.byPartition.partition", partition)?;
+    let partition =
+        spec::count("spec.updateStrategy.rollingUpdate.byPartition.partition", partition, usize::MAX)?;
     let template = Template::parse(
         set.spec.template.as_ref().ok_or_else(|| spec::invalid("spec.template", "is required"))?,
     )?;
@@ -129,7 +134,13 @@ fn goal(
     if selector.selects_all() {
         return Err(spec::invalid("spec.selector", "is required"));
     }
-    if !selector.matches(&template.written.labels) {
+    // With the labels that we add, too, or each new pod would be let go at once.
+    let as_created = template.written.clone().with_labels([
+        (CONTROL_LABEL, "true"),
+        (REVISION_LABEL, "-"),
+        (INSTANCE_ID_LABEL, "-"),
+    ]);
+    if !selector.matches(&template.written.labels) || !selector.matches(&as_created.labels) {
         return Err(spec::invalid("spec.selector", "does not match spec.template.metadata.labels"));
     }
 

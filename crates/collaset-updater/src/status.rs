@@ -8,7 +8,7 @@ use drover_core::{
     meta::MetaExt,
     pod::FailureSummary,
 };
-use drover_runtime::{Failure, Verb, spec::tally};
+use drover_runtime::{Failure, Refusal, Verb, spec::tally};
 use jiff::Timestamp;
 
 use crate::{
@@ -27,6 +27,10 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
     if let Ok(Goal { revision: Updated::Stored(updated), .. }) = &observed.goal {
         updated.name().clone_into(&mut status.updated_revision);
         status.collision_count = status.collision_count.max(updated.collision_count());
+    }
+
+    if failures.iter().any(|failure| failure.refusal == Refusal::NameTaken) {
+        status.collision_count = status.collision_count.saturating_add(1);
     }
 
     let count = |test: &dyn Fn(&Member) -> bool| tally(observed.live().filter(|member| test(member)));
@@ -101,9 +105,15 @@ fn readiness(observed: &Observed, goal: &Goal) -> Readiness {
         return blocked.unwrap_or_else(|| Readiness::working("Updating", progress));
     }
     if pods != goal.replicas {
+        let ended = FailureSummary::of(
+            observed.pods.iter().map(|member| &*member.pod).filter(|pod| pod.is_finished()),
+        );
+        let why = ended
+            .map(|ended| format!("; pod {}: {}", ended.sample.name(), ended.primary.message))
+            .unwrap_or_default();
         return Readiness::working(
             "Scaling",
-            format!("there are {pods} pods, and {} are wanted", goal.replicas),
+            format!("there are {pods} pods, and {} are wanted{why}", goal.replicas),
         );
     }
     let count = format!(

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use drover_core::conditions;
-use drover_runtime::{Verb, Write};
+use drover_runtime::{Failure, Refusal, Verb, Write};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -66,7 +66,7 @@ impl World {
     }
 
     fn writes(&self) -> Vec<Write> {
-        decide::plan(&self.observe()).writes().cloned().collect()
+        decide::plan(&self.observe(), Timestamp::UNIX_EPOCH).writes().cloned().collect()
     }
 
     /// The planned writes without their objects' names.
@@ -157,6 +157,29 @@ fn an_unready_pod_is_scaled_in_first_and_a_finished_one_is_replaced() {
 }
 
 #[test]
+fn a_pod_that_ends_young_is_reported_and_replaced_only_after_a_while() {
+    let mut world = World::settled(1);
+    world.pods[0]["metadata"]["creationTimestamp"] = json!("1970-01-01T00:00:00Z");
+    world.pods[0]["status"] = json!({"phase": "Failed", "message": "no room"});
+    assert_eq!(world.writes(), []);
+    assert!(
+        conditions::find(&world.status().conditions, "Reconciling").unwrap().message.ends_with("no room")
+    );
+    let later = decide::plan(&world.observe(), Timestamp::UNIX_EPOCH).deadline().unwrap();
+    assert_eq!(decide::plan(&world.observe(), later).writes().count(), 2);
+}
+
+#[test]
+fn a_name_that_a_stranger_holds_is_given_up() {
+    let mut world = World::settled(1);
+    world.pods.clear();
+    let first = world.writes().remove(0);
+    let taken = Failure::new(&first, "exists", Refusal::NameTaken);
+    world.set["status"] = json!(status::status(&world.observe(), &[taken], Timestamp::UNIX_EPOCH));
+    assert_ne!(world.writes()[0].to_string(), first.to_string());
+}
+
+#[test]
 fn a_pod_that_stops_matching_is_let_go_and_replaced() {
     let mut world = World::settled(1);
     world.pods[0]["metadata"]["labels"]["app"] = json!("debug");
@@ -216,6 +239,12 @@ fn a_spec_that_cannot_work_touches_no_pod_and_names_its_field() {
         ("selector", Value::Null, "spec.selector: is required"),
         ("selector.matchLabels.app", json!("other"), "spec.selector: does not match"),
         ("selector.matchExpressions", json!([{"key": "a", "operator": "Near"}]), "spec.selector: "),
+        (
+            "selector.matchExpressions",
+            json!([{"key": REVISION_LABEL, "operator": "DoesNotExist"}]),
+            "spec.selector: does not match",
+        ),
+        ("replicas", json!(20_001), "spec.replicas is 20001"),
         ("replicas", json!(-1), "spec.replicas: "),
         ("template.spec", json!([]), "spec.template.spec: "),
         ("volumeClaimTemplates", json!([{}]), "spec.volumeClaimTemplates is not supported"),

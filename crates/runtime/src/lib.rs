@@ -11,6 +11,7 @@
 mod backoff;
 mod cache;
 mod error;
+mod failure;
 pub mod json;
 mod manager;
 pub mod names;
@@ -23,7 +24,8 @@ pub mod template;
 
 pub use cache::{Cache, Index, Key, Undecodable, View, Watch};
 pub use error::Error;
+pub use failure::{Failure, Refusal};
 pub use manager::{Manager, Program};
-pub use plan::{Failure, Plan, Verb, Write};
+pub use plan::{Plan, Verb, Write};
 pub use process::{flags::Flags, main};
 pub use reconcile::{Controller, Queue};

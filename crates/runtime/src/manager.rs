@@ -116,11 +116,13 @@ impl Manager {
             return work.run(&program, &flags, &admin, shutdown).await;
         };
 
-        admin.set_ready();
+        // A standby is ready: if it were not, a rolling update could never replace the leader.
+        admin.set_ready(true);
         tokio::select! {
             acquired = elector.acquire() => acquired?,
             () = &mut shutdown => return Ok(()),
         }
+        admin.set_ready(false);
         let result = tokio::select! {
             lost = elector.hold() => return Err(lost),
             result = work.run(&program, &flags, &admin, shutdown) => result,
@@ -144,7 +146,7 @@ impl Work {
             // A watch that fails to sync says why in the other branch.
             if try_join_all(self.synced).await.is_ok() {
                 loops.extend(self.loops);
-                admin.set_ready();
+                admin.set_ready(true);
                 info!(program = program.name, version = env!("CARGO_PKG_VERSION"), "started");
                 let ended = loops.join_next().await;
                 return Error::Internal(format!("a reconcile loop has ended: {ended:?}"));

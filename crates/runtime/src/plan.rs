@@ -2,10 +2,7 @@
 
 use std::{any::TypeId, fmt};
 
-use drover_core::{
-    conditions::{Cause, Readiness},
-    meta::MetaExt,
-};
+use drover_core::{conditions::Cause, meta::MetaExt};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -189,7 +186,8 @@ impl Write {
         Self { announcement: Some(Cause::new(reason, message)), ..self }
     }
 
-    /// Withholds this write if the API server finds `object` invalid in a dry run of its creation.
+    /// Withholds this write if the API server refuses `object` in a dry run of its creation, for any
+    /// reason but a taken name or a full quota.
     pub fn if_valid<V: View>(self, name: &str, object: Value) -> Self {
         let trial = Self { method: Method::DryRunCreate, ..Self::create::<V>(name, object) };
         Self { trial: Some(Box::new(trial)), ..self }
@@ -214,35 +212,5 @@ impl Write {
 impl fmt::Display for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} {}", self.verb(), self.target.kind, self.target.name)
-    }
-}
-
-/// A write that did not succeed, for the status to report.
-#[derive(Clone, Debug, Eq, PartialEq)]
-#[non_exhaustive]
-pub struct Failure {
-    /// What was tried.
-    pub verb: Verb,
-    /// The name of the object that was written.
-    pub name: String,
-    /// `FailedCreate`, `FailedUpdate` or `FailedDelete`, and the API server's answer.
-    pub cause: Cause,
-    /// Whether the API server called the request invalid, so that repeating it cannot help.
-    pub invalid: bool,
-}
-
-impl Failure {
-    /// The failure of `write`, with the API server's `answer`.
-    pub fn new(write: &Write, answer: &str, invalid: bool) -> Self {
-        let cause = Cause::new(format!("Failed{:?}", write.verb()), format!("cannot {write}: {answer}"));
-        Self { verb: write.verb(), name: write.target.name.clone(), cause, invalid }
-    }
-
-    /// What `failures` mean for the object: stalled if one is invalid, else still working.
-    pub fn readiness(failures: &[Self]) -> Option<Readiness> {
-        match failures.iter().find(|failure| failure.invalid) {
-            Some(invalid) => Some(Readiness::Stalled(invalid.cause.clone())),
-            None => failures.first().map(|failure| Readiness::Working(failure.cause.clone())),
-        }
     }
 }

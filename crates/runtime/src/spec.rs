@@ -1,14 +1,20 @@
 //! Telling users what is wrong with a spec.
 
+use std::io;
+
 use drover_core::conditions::Cause;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::Selector;
+use serde::Serialize;
 
 /// The reason given for a spec that contradicts itself or lacks something.
 pub const INVALID_SPEC: &str = "InvalidSpec";
 
 /// The reason given for a spec that asks for a part of its API that Drover does not implement.
 pub const NOT_SUPPORTED: &str = "NotSupported";
+
+/// The reason given for a spec that asks for more than a controller will take on.
+pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
 
 /// The `fault` of `field`.
 pub fn invalid(field: &str, fault: &str) -> Cause {
@@ -25,9 +31,34 @@ pub fn refuse_unsupported<'a>(fields: impl IntoIterator<Item = (&'a str, bool)>)
     }
 }
 
-/// The count at `field`, which must not be negative.
-pub fn count(field: &str, value: i32) -> Result<usize, Cause> {
-    value.try_into().map_err(|_| invalid(field, "must not be negative"))
+/// The count at `field`, which must be from 0 to `limit`.
+pub fn count(field: &str, value: i32, limit: usize) -> Result<usize, Cause> {
+    within(field, value.try_into().map_err(|_| invalid(field, "must not be negative"))?, limit)
+}
+
+/// Refuses an `amount` above `limit`. `what` is a field, or a measure of one.
+pub fn within(what: &str, amount: usize, limit: usize) -> Result<usize, Cause> {
+    if amount > limit {
+        return Err(Cause::new(LIMIT_EXCEEDED, format!("{what} is {amount}, and the limit is {limit}")));
+    }
+    Ok(amount)
+}
+
+/// The length of `value` as JSON, in bytes.
+pub fn json_size(value: &impl Serialize) -> usize {
+    struct Counter(usize);
+    impl io::Write for Counter {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0 += bytes.len();
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let mut counter = Counter(0);
+    serde_json::to_writer(&mut counter, value).map_or(0, |()| counter.0)
 }
 
 /// The selector at `field`.

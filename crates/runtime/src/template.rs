@@ -8,8 +8,13 @@ use kube::Resource;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use crate::spec::{json_size, within};
+
 /// The reason given for a template that cannot work.
 pub const INVALID_TEMPLATE: &str = "InvalidTemplate";
+
+/// A plan holds a copy for each pod that it creates, so this bounds its memory.
+const SIZE_LIMIT: usize = 256 * 1024;
 
 /// A JSON object.
 pub type Object = Map<String, Value>;
@@ -72,13 +77,17 @@ impl PodTemplate {
             return Err(invalid(&format!("spec.containers[{position}].name"), "a name is required"));
         }
         let metadata = metadata.unwrap_or_default();
-        Ok(Self {
+        let template = Self {
             labels: metadata.labels.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
             finalizers: metadata.finalizers.unwrap_or_default(),
             containers: spec.containers,
             spec: spec.rest,
-        })
+        };
+        let Self { labels, annotations, finalizers, containers, spec } = &template;
+        let size = json_size(&(labels, annotations, finalizers, containers, spec));
+        within("the size of spec.template in bytes", size, SIZE_LIMIT)?;
+        Ok(template)
     }
 
     /// Adds labels, which win over the template's own.
@@ -136,6 +145,10 @@ mod tests {
             (json!({"spec": {"containers": "c"}}), "spec.template.spec.containers: invalid type"),
             (json!({"spec": {"containers": []}}), "spec.template.spec.containers: at least one"),
             (json!({"spec": {"containers": [{"image": "a"}]}}), "spec.template.spec.containers[0].name"),
+            (
+                json!({"spec": {"containers": [{"name": "c".repeat(SIZE_LIMIT)}]}}),
+                "the size of spec.template in bytes is",
+            ),
             (json!({"metadata": {"labels": {"n": 1}}}), "spec.template.metadata.labels.n: invalid type"),
         ];
         for (template, start) in cases {

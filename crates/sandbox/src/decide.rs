@@ -30,10 +30,9 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
 }
 
 fn endpoints(observed: &Observed) -> Option<Write> {
-    let sandbox = &*observed.sandbox;
-    let wanted = json!(observed.views().map(|pod| &pod.status.pod_ip).collect::<Vec<_>>()).to_string();
-    let stale = !observed.is_pooled() && sandbox.annotation(ENDPOINTS_ANNOTATION).unwrap_or("[]") != wanted;
-    stale.then(|| Write::patch(sandbox, json!({"metadata": {"annotations": {ENDPOINTS_ANNOTATION: wanted}}})))
+    let patch =
+        json!({"metadata": {"annotations": {ENDPOINTS_ANNOTATION: observed.unpublished_endpoints()?}}});
+    Some(Write::patch(&*observed.sandbox, patch))
 }
 
 fn surplus_pods(observed: &Observed) -> impl Iterator<Item = Write> {

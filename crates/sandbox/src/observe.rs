@@ -1,11 +1,15 @@
 //! A sandbox and its pods, read once for a decision.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
 use drover_runtime::{spec, template::PodTemplate};
+use serde_json::json;
 
-use crate::api::{BatchSandbox, BatchSandboxSpec, INDEX_LABEL, SandboxPhase};
+use crate::api::{BatchSandbox, BatchSandboxSpec, ENDPOINTS_ANNOTATION, INDEX_LABEL, SandboxPhase};
+
+/// The endpoints of this many fit the API server's 256 KiB for annotations, even as IPv6 addresses.
+const MAX_REPLICAS: usize = 5000;
 
 pub(crate) struct Observed {
     pub(crate) sandbox: Arc<BatchSandbox>,
@@ -41,6 +45,21 @@ impl Observed {
         !self.sandbox.spec.pool_ref.is_empty()
     }
 
+    /// The value that the endpoints annotation should have, if it has another.
+    pub(crate) fn unpublished_endpoints(&self) -> Option<String> {
+        let wanted = json!(self.views().map(|pod| &pod.status.pod_ip).collect::<Vec<_>>()).to_string();
+        (!self.is_pooled() && self.sandbox.annotation(ENDPOINTS_ANNOTATION).unwrap_or("[]") != wanted)
+            .then_some(wanted)
+    }
+
+    /// Whether a client that reads the annotation finds a pod that is ready.
+    pub(crate) fn is_reachable(&self) -> bool {
+        let published =
+            self.sandbox.annotation(ENDPOINTS_ANNOTATION).and_then(|json| serde_json::from_str(json).ok());
+        let published: HashSet<&str> = published.unwrap_or_default();
+        self.views().any(|pod| pod.is_serving() && published.contains(&*pod.status.pod_ip))
+    }
+
     pub(crate) fn views(&self) -> impl Iterator<Item = &PodView> {
         self.pods.iter().map(|member| &*member.pod)
     }
@@ -57,6 +76,7 @@ fn template(sandbox: &BatchSandboxSpec) -> Result<PodTemplate, Cause> {
         ("spec.shardPatches", !sandbox.shard_patches.is_empty()),
         ("spec.taskTemplate", sandbox.task_template.is_some()),
     ])?;
+    spec::count("spec.replicas", sandbox.replicas, MAX_REPLICAS)?;
     let template = sandbox.template.as_ref();
     PodTemplate::parse(
         template.ok_or_else(|| spec::invalid("spec", "either template or poolRef is required"))?,

@@ -51,7 +51,9 @@ pub(crate) fn status(
     status.allocated =
         tally(observed.views().filter(|pod| pod.is_scheduled() || !pod.status.pod_ip.is_empty()));
     status.ready = tally(observed.views().filter(|pod| pod.is_serving()));
-    if status.phase != Some(Phase::Resuming) {
+    let resuming = status.phase == Some(Phase::Paused) && sandbox.spec.pause == Some(false);
+    let refused_resume = spec::refuse_unsupported([("spec.pause", resuming)]).err();
+    if status.phase != Some(Phase::Resuming) && !resuming {
         status.pause_observed_generation = generation;
     }
 
@@ -61,7 +63,10 @@ pub(crate) fn status(
     let phase = match stored {
         Some(kept @ (Phase::Pausing | Phase::Paused)) => kept,
         _ if summary.is_some() || loss.is_some() => Phase::Failed,
-        _ if status.ready > 0 => Phase::Succeed,
+        // A client that sees this phase connects at once, so the address must be there first.
+        _ if status.ready > 0 && (stored == Some(Phase::Succeed) || observed.is_reachable()) => {
+            Phase::Succeed
+        }
         Some(Phase::Resuming) => Phase::Resuming,
         _ if status.replicas == 0 && matches!(obstacle, Some(Readiness::Stalled(_))) => Phase::Failed,
         _ => Phase::Pending,
@@ -84,7 +89,9 @@ pub(crate) fn status(
     set_phase_condition(&mut conditions, phase);
     match phase {
         Phase::Paused => {
-            [ALL_READY, RECONCILING, STALLED].into_iter().for_each(|type_| conditions.remove(type_))
+            conditions.remove(ALL_READY);
+            conditions.remove(RECONCILING);
+            conditions.set_while(STALLED, refused_resume.as_ref());
         }
         Phase::Pausing => {
             conditions.readiness_as(ALL_READY, &Readiness::working("PauseInProgress", "Pausing sandbox"))
@@ -149,6 +156,8 @@ fn pod_readiness(observed: &Observed, summary: Option<&FailureSummary<'_>>) -> R
         Readiness::working("PodsNotReady", count)
     } else if observed.pods.len() > wanted {
         Readiness::working("ScalingIn", "surplus pods are being deleted")
+    } else if observed.unpublished_endpoints().is_some() {
+        Readiness::working("PublishingEndpoints", count)
     } else {
         Readiness::done("AllPodsReady", count)
     }

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use drover_core::{conditions, pod::PodView};
-use drover_runtime::{Failure, Plan};
+use drover_runtime::{Failure, Plan, Refusal};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -61,7 +61,11 @@ fn writes(sandbox: Value, pods: &[Value]) -> Vec<String> {
     plan(sandbox, pods).writes().map(ToString::to_string).collect()
 }
 
-fn status(sandbox: Value, pods: &[Value]) -> BatchSandboxStatus {
+/// The status once the endpoints are written.
+fn status(mut sandbox: Value, pods: &[Value]) -> BatchSandboxStatus {
+    if let Some(endpoints) = observe(sandbox.clone(), pods).unpublished_endpoints() {
+        sandbox["metadata"]["annotations"] = json!({ENDPOINTS_ANNOTATION: endpoints});
+    }
     status::status(&observe(sandbox, pods), &[], NOW).unwrap()
 }
 
@@ -96,7 +100,7 @@ fn a_pod_has_the_labels_and_the_owner_whatever_the_template_says() {
 
 #[test]
 fn the_plan_for_a_huge_sandbox_is_bounded() {
-    assert!((1..1000).contains(&writes(sandbox(i32::MAX), &[]).len()));
+    assert!((1..1000).contains(&writes(sandbox(5000), &[]).len()));
 }
 
 #[test]
@@ -143,6 +147,12 @@ fn one_ready_pod_makes_it_ready_and_all_make_it_done() {
 }
 
 #[test]
+fn it_does_not_run_before_its_endpoint_is_published() {
+    let unpublished = status::status(&observe(sandbox(1), &[ready(0)]), &[], NOW).unwrap();
+    assert_eq!((unpublished.phase, types(&unpublished)), (Some(Pending), vec!["Progressing", "Reconciling"]));
+}
+
+#[test]
 fn a_failure_is_recomputed_and_ends_when_the_pod_recovers() {
     let failed = status(sandbox(2), &[ready(0), waiting(1, "containerStatuses", "ErrImagePull")]);
     assert_eq!((failed.phase, types(&failed)), (Some(Failed), vec!["PodFailed", "Reconciling"]));
@@ -185,6 +195,7 @@ fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
     let cases = [
         ("template", Value::Null, "either template or poolRef"),
         ("template", json!({"spec": {"containers": 1}}), "spec.template.spec.containers"),
+        ("replicas", json!(5001), "spec.replicas is 5001, and the limit is 5000"),
         ("poolRef", json!("pool"), "spec.poolRef"),
         ("shardPatches", json!([{}]), "spec.shardPatches"),
         ("taskTemplate", json!({}), "spec.taskTemplate"),
@@ -207,11 +218,19 @@ fn a_pause_is_refused_until_it_is_withdrawn() {
 }
 
 #[test]
+fn a_resume_is_refused_and_not_acknowledged() {
+    let mut resuming = in_phase(Paused);
+    resuming["spec"]["pause"] = json!(false);
+    let refused = status(resuming, &[]);
+    assert_eq!((types(&refused), refused.pause_observed_generation), (vec!["Paused", "Stalled"], None));
+}
+
+#[test]
 fn a_refused_create_shows_in_the_status() {
     let observed = observe(sandbox(1), &[]);
     let plan = decide::plan(&observed, NOW);
-    for (invalid, type_) in [(false, "Reconciling"), (true, "Stalled")] {
-        let failure = Failure::new(plan.writes().next().unwrap(), "no", invalid);
+    for (refusal, type_) in [(Refusal::Forbidden, "Reconciling"), (Refusal::Invalid, "Stalled")] {
+        let failure = Failure::new(plan.writes().next().unwrap(), "no", refusal);
         assert_eq!(
             message(&status::status(&observed, &[failure], NOW).unwrap(), type_),
             "cannot create Pod s-0: no"

@@ -19,6 +19,8 @@ use crate::{
 };
 
 pub(crate) const INVALID_REFERENCE: &str = "InvalidDeploymentReference";
+/// Each job's value is copied into the status.
+pub(crate) const RESTART_LIMIT: usize = 128;
 
 /// What the jobs of one batch share.
 #[derive(Clone, Debug, Default)]
@@ -47,6 +49,8 @@ impl Blueprint {
         batch: &RadixBatchSpec,
         deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
     ) -> Result<Self, Cause> {
+        let longest_restart = batch.jobs.iter().map(|job| job.restart.len()).max().unwrap_or(0);
+        spec::within("the length of a value of restart", longest_restart, RESTART_LIMIT)?;
         match (&batch.template, &batch.radix_deployment_job_ref) {
             (Some(template), None) => Self::from_template(PodTemplate::parse(&template.0)?),
             (None, Some(reference)) => {

@@ -20,10 +20,10 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         others.map(|pod| Write::patch(&**pod, pool_pod::releasing_patch(pod, claim, now))).collect::<Vec<_>>()
     };
     match &observed.standing {
-        Standing::Foreign => plan,
         _ if claim.is_terminating() && observed.held.is_empty() => {
             plan.write(Write::remove_finalizer(claim, FINALIZER))
         }
+        Standing::Foreign => plan,
         _ if claim.is_terminating() => plan.write(release_all_but("")),
         // Before any pod is taken, or a deletion could strand it.
         _ if !claim.holds_finalizer(FINALIZER) => plan.write(Write::add_finalizer(claim, FINALIZER)),

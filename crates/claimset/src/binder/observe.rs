@@ -12,7 +12,10 @@ use jiff::{SignedDuration, Timestamp};
 use kube::{ResourceExt, core::SelectorExt};
 
 use super::pool_pod;
-use crate::api::{CNClaim, ClaimPhase, keys};
+use crate::{
+    CLAIM_SIZE_LIMIT,
+    api::{CNClaim, ClaimPhase, keys},
+};
 
 /// How long a pod that a client has named may take to reach our cache.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
@@ -70,15 +73,11 @@ fn standing(
             said.map_or_else(|| pod_gone(claim), |said| Cause::new(&said.reason, &said.message)),
         ));
     }
-    spec::refuse_unsupported([("spec.sourcePod", claim.spec.source_pod.is_some())])?;
-    if claim.name().len() > LABEL_LIMIT {
-        return Err(spec::invalid(
-            "metadata.name",
-            &format!("must be at most {LABEL_LIMIT} characters, to fit a label"),
-        ));
-    }
-    if !claim.spec.pod_name.is_empty() {
-        return Ok(standing_with(claim, named));
+    match (!claim.spec.pod_name.is_empty()).then(|| standing_with(claim, named)) {
+        // Whatever is wrong with its spec, a claim must not go on counting as ready.
+        Some(lost @ Standing::Lost(_)) => return Ok(lost),
+        Some(standing) => return check(claim).map(|()| standing),
+        None => check(claim)?,
     }
     // A binding that was interrupted after its first write.
     if let Some(pod) = held.first() {
@@ -103,6 +102,12 @@ fn standing(
     ))
 }
 
+fn check(claim: &CNClaim) -> Result<(), Cause> {
+    spec::refuse_unsupported([("spec.sourcePod", claim.spec.source_pod.is_some())])?;
+    spec::within("the length of metadata.name", claim.name().len(), LABEL_LIMIT)?;
+    spec::within("the size of spec in bytes", spec::json_size(&claim.spec), CLAIM_SIZE_LIMIT).map(drop)
+}
+
 /// Where a claim stands with the pod that it names.
 fn standing_with(claim: &CNClaim, pod: Option<Arc<PodView>>) -> Standing {
     let name = &claim.spec.pod_name;
@@ -120,8 +125,8 @@ fn standing_with(claim: &CNClaim, pod: Option<Arc<PodView>>) -> Standing {
         lost("PodEnded", &format!("is in phase {:?}", pod.status.phase))
     } else if pool_pod::is_held_by(&pod, claim) {
         Standing::Holds(pod)
-    } else if had_it && pool_pod::is_idle(&pod) {
-        lost("PodGone", "was replaced or reset")
+    } else if had_it && !pool_pod::is_held(&pod) {
+        lost("PodGone", "was replaced, or relabelled as not bound")
     } else if pool_pod::is_bindable(&pod) {
         Standing::MayTake(pod)
     } else {

@@ -27,14 +27,14 @@ fn record(pod: &PodView) -> Option<Record> {
 
 /// Such a pod would look bound, yet never be put to work: that takes calls into the database.
 pub(super) fn is_matrixones(pod: &PodView) -> bool {
-    pod.label("matrixorigin.io/component") == Some("CNSet")
+    pod.label("matrixorigin.io/component") == Some("CNSet") && pod.annotation(RECORD_ANNOTATION).is_none()
 }
 
 pub(super) fn is_outdated(pod: &PodView) -> bool {
     pod.label(keys::OUTDATED).is_some()
 }
 
-pub(super) fn is_idle(pod: &PodView) -> bool {
+fn is_idle(pod: &PodView) -> bool {
     pod.label(keys::PHASE) == Some("Idle")
 }
 
@@ -42,8 +42,12 @@ pub(super) fn is_bindable(pod: &PodView) -> bool {
     is_idle(pod) && pod.is_serving() && !is_outdated(pod) && !is_matrixones(pod)
 }
 
+pub(super) fn is_held(pod: &PodView) -> bool {
+    pod.label(keys::PHASE) == Some("Bound") && pod.label(keys::CLAIMED_BY).is_some()
+}
+
 pub(super) fn is_held_by(pod: &PodView, claim: &CNClaim) -> bool {
-    pod.label(keys::PHASE) == Some("Bound")
+    is_held(pod)
         && pod.label(keys::CLAIMED_BY) == Some(claim.name())
         && record(pod).is_none_or(|record| record.claim_uid == claim.id())
 }

@@ -183,7 +183,7 @@ fn the_phase_follows_the_pod_and_lost_is_final() {
 
 #[test]
 fn a_vanished_or_replaced_pod_is_lost_at_once_and_one_never_seen_after_a_grace() {
-    for pods in [vec![], vec![pod("p", 0, json!({}))]] {
+    for pods in [vec![], vec![pod("p", 0, json!({}))], vec![pod("p", 0, json!({keys::PHASE: "Draining"}))]] {
         let mut world = World { pods, ..World::bound(json!({}), json!({})) };
         assert_eq!((world.pass(), world.phase()), (vec![], ClaimPhase::Lost));
     }
@@ -193,6 +193,23 @@ fn a_vanished_or_replaced_pod_is_lost_at_once_and_one_never_seen_after_a_grace()
     world.second = decide::plan(&world.observe(), Timestamp::UNIX_EPOCH).deadline().unwrap().as_second();
     world.pass();
     assert_eq!((world.second, world.phase()), (10, ClaimPhase::Lost));
+}
+
+#[test]
+fn a_claim_that_is_refused_still_notices_the_loss_of_its_pod() {
+    let mut world = World::bound(json!({}), json!({}));
+    world.claim["spec"]["sourcePod"] = json!({"podName": "other"});
+    assert_eq!((world.pass(), world.phase()), (vec![], ClaimPhase::Bound));
+    world.pods.clear();
+    assert_eq!((world.pass(), world.phase()), (vec![], ClaimPhase::Lost));
+}
+
+#[test]
+fn a_claim_that_only_names_a_pod_of_matrixone_can_be_deleted() {
+    let mut world = World::bound(json!({}), json!({}));
+    world.pods = vec![pod("p", 0, json!({"matrixorigin.io/component": "CNSet"}))];
+    world.claim["metadata"]["deletionTimestamp"] = json!("1970-01-01T00:00:00Z");
+    assert_eq!(world.pass(), ["a"]);
 }
 
 #[test]

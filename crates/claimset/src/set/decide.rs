@@ -49,8 +49,8 @@ fn deletions<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> impl Iterator<Ite
     claims.filter(|claim| !claim.is_terminating()).map(Write::delete)
 }
 
-/// The ids follow from the claims that exist, so a repeated pass picks the same ones, and a later
-/// one does not bring back the name of a claim that has just gone.
+/// The ids follow from the claims that exist, so a repeated pass picks the same ones, and a
+/// rollout does not bring back the name of a claim that it has just replaced.
 fn creations<'a>(observed: &'a Observed, goal: &'a Goal, count: usize) -> impl Iterator<Item = Write> + 'a {
     let set = &*observed.set;
     let state = names::suffix(observed.claims().map(MetaExt::id));

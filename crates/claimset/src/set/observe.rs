@@ -9,10 +9,14 @@ use drover_runtime::{
 };
 use kube::core::SelectorExt;
 
-use crate::api::{CNClaim, CNClaimSet, CNClaimSpec, ClaimPhase, keys};
+use crate::{
+    CLAIM_SIZE_LIMIT,
+    api::{CNClaim, CNClaimSet, CNClaimSpec, ClaimPhase, keys},
+};
 
 /// A claim's name goes into a label on its pod.
 const LONGEST_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
+const MAX_REPLICAS: usize = 10_000;
 
 pub(super) struct Observed {
     pub(super) set: Arc<CNClaimSet>,
@@ -70,6 +74,11 @@ fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
     if set.name().len() > LONGEST_NAME {
         return Err(spec::invalid("metadata.name", &format!("must be at most {LONGEST_NAME} characters")));
     }
+    spec::within(
+        "the size of spec.template in bytes",
+        spec::json_size(&set.spec.template),
+        CLAIM_SIZE_LIMIT,
+    )?;
     let mut claim =
         set.spec.template.spec.clone().ok_or_else(|| spec::invalid("spec.template.spec", "is required"))?;
     if !claim.pod_name.is_empty() || claim.source_pod.is_some() {
@@ -82,5 +91,5 @@ fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
         return Err(spec::invalid("spec.selector", "does not match spec.template.metadata.labels"));
     }
     claim.owner_name.get_or_insert_with(|| set.name().to_owned());
-    Ok(Goal { replicas: spec::count("spec.replicas", set.spec.replicas)?, claim })
+    Ok(Goal { replicas: spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?, claim })
 }

@@ -4,7 +4,10 @@ use drover_core::{
     conditions::{self, Editor, READY, Readiness},
     meta::MetaExt,
 };
-use drover_runtime::{Failure, spec::tally};
+use drover_runtime::{
+    Failure,
+    spec::{json_size, tally},
+};
 use jiff::Timestamp;
 
 use super::observe::{Goal, Observed};
@@ -40,7 +43,7 @@ fn bindings(observed: &Observed) -> Vec<Binding> {
         observed.owned.iter().map(|member| member.claim.status.as_ref().map(|status| status.binding.clone()));
     let mut used = 0;
     let fits = |binding: &Binding| {
-        used += serde_json::to_vec(binding).map_or(0, |json| json.len() + 1);
+        used += json_size(binding) + 1;
         used <= ROOM_FOR_CLAIMS
     };
     all.map(Option::unwrap_or_default).take_while(fits).collect()

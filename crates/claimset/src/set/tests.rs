@@ -110,6 +110,7 @@ fn a_spec_that_cannot_work_creates_nothing_and_names_its_field() {
         ("/spec/selector", json!({"matchLabels": {"no": "match"}}), "spec.selector"),
         ("/spec/template/spec", json!({"selector": {}, "podName": "p"}), "spec.template.spec: podName"),
         ("/spec/template/spec", Value::Null, "spec.template.spec: is required"),
+        ("/spec/replicas", json!(10_001), "spec.replicas is 10001"),
         ("/spec/replicas", json!(-1), "spec.replicas"),
         ("/metadata/name", json!("n".repeat(58)), "metadata.name"),
     ];

@@ -193,7 +193,7 @@ pub struct CollaSetStatus {
     /// The revision of the present template.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_revision: String,
-    /// How often a revision's name was already taken. It goes into the next one's hash.
+    /// How often the name of a new revision or pod was already taken. It goes into later names.
     #[serde(default, skip_serializing_if = "is_default")]
     pub collision_count: i32,
     /// The pods that are neither finished nor being deleted.

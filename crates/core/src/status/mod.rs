@@ -140,8 +140,18 @@ async fn reread<K: Resource + Clone + Debug + DeserializeOwned>(
     api: &Api<K>,
     object: &K,
 ) -> Result<K, Error> {
-    let fresh = api.get_opt(object.name()).await.map_err(Error::Read)?;
-    fresh.filter(|fresh| fresh.id() == object.id()).ok_or(Error::Gone)
+    match api.get(object.name()).await {
+        Ok(fresh) if fresh.id() == object.id() => Ok(fresh),
+        Err(error) if !is_object_missing(&error) => Err(Error::Read(error)),
+        _ => Err(Error::Gone),
+    }
+}
+
+/// Whether `error` says that the object does not exist. A 404 that names no object says only that
+/// its kind is not served just now, as by an API server that is starting.
+pub fn is_object_missing(error: &kube::Error) -> bool {
+    let kube::Error::Api(status) = error else { return false };
+    status.is_not_found() && status.details.as_ref().is_some_and(|details| !details.name.is_empty())
 }
 
 /// A merge patch that turns `old` into `new`: all of `new`, and a null for what it lacks.

@@ -1,10 +1,10 @@
 //! Requests whose replies go into the cache.
 
-use std::{borrow::Cow, time::Duration};
+use std::time::Duration;
 
 use drover_core::{
     meta::MetaExt,
-    status::{self, StatusWriter},
+    status::{self, StatusWriter, is_object_missing},
 };
 use futures::{FutureExt, future::BoxFuture};
 use kube::{
@@ -15,7 +15,7 @@ use kube::{
 use serde::Serialize;
 
 use super::{Cache, Decoded, Key, View};
-use crate::{Write, error::status_code, json, plan::Method, process::client::in_time};
+use crate::{Write, json, plan::Method, process::client::in_time};
 
 /// Longer than an admission webhook may take, and short enough to free a worker from a dead link.
 const TIMEOUT: Duration = Duration::from_secs(35);
@@ -66,7 +66,7 @@ impl<V: View> Writable for Cache<V> {
             .await
             {
                 Ok(reply) => Some(Decoded::<V>::from_json(&reply).map_err(kube::Error::SerdeError)?),
-                Err(error) if status_code(&error) == Some(404) => None,
+                Err(error) if is_object_missing(&error) => None,
                 Err(error) => return Err(error),
             };
             if let Some(known) =
@@ -84,31 +84,36 @@ impl<V: View> Writable for Cache<V> {
 impl<V: View> Cache<V> {
     /// Stores `status`, which was derived from `object`. A newer spec does not stop it, since it
     /// names the generation that it speaks of; a newer status does, and leads to another pass.
+    /// Returns the version that differs from `object` by this write alone, if there is one.
     pub(crate) async fn store_status(
         &self,
         writer: &StatusWriter,
         object: &V,
         status: &V::Status,
-    ) -> Result<(), status::Error>
+    ) -> Result<Option<String>, status::Error>
     where
         V: HasStatus<Status: Clone + PartialEq + Serialize>,
     {
         let key = Key::of(object);
         let api = Api::<V>::namespaced(self.0.client.clone(), &key.namespace);
         let _no_relist = self.0.relist.read().await;
-        let update =
-            writer.update(&api, object, |fresh| (fresh.status() == object.status()).then(|| status.clone()));
-        match in_time(TIMEOUT, update.map(Ok))
-            .await
-            .map_err(status::Error::Write)?
-            .map(|stored| stored.object)
-        {
-            Ok(Cow::Owned(stored)) => self.take_in(Decoded::new(stored)),
-            Ok(Cow::Borrowed(_)) => {}
-            Err(status::Error::Gone) => self.change(|store| store.replied_gone(&key, object.id())),
-            Err(error) => return Err(error),
+        let mut versions_seen = 0;
+        let update = writer.update(&api, object, |fresh| {
+            versions_seen += 1;
+            (fresh.status() == object.status()).then(|| status.clone())
+        });
+        match in_time(TIMEOUT, update.map(Ok)).await.map_err(status::Error::Write)? {
+            Ok(stored) => {
+                let version = stored.object.resource_version().filter(|_| versions_seen == 1);
+                self.take_in(Decoded::new(stored.object.into_owned()));
+                Ok(version)
+            }
+            Err(status::Error::Gone) => {
+                self.change(|store| store.replied_gone(&key, object.id()));
+                Ok(None)
+            }
+            Err(error) => Err(error),
         }
-        Ok(())
     }
 
     fn collection(key: &Key) -> Request {
@@ -120,12 +125,16 @@ impl<V: View> Cache<V> {
         let finalized = object.is_terminating()
             && object.finalizers().is_empty()
             && object.meta().deletion_grace_period_seconds.unwrap_or(0) == 0;
-        // An object that the watch does not select would never be removed again.
-        if finalized || !self.0.watch.selector.matches(object.labels()) {
-            self.change(|store| store.replied_gone(&Key::of(&object), object.id()));
-        } else {
-            self.change(|store| store.replied(object));
-        }
+        self.change(|store| {
+            if finalized {
+                store.replied_gone(&Key::of(&object), object.id())
+            } else if self.0.watch.selector.matches(object.labels()) {
+                store.replied(object)
+            } else {
+                // The watch would never report its deletion.
+                store.replied_outside(&object)
+            }
+        });
     }
 }
 

@@ -97,10 +97,16 @@ impl<V: View> Store<V> {
         (object.revision() > self.watched).then(|| self.put_if_newer(object))?
     }
 
-    /// A reply has shown that the object with this UID is gone, or outside the watch.
+    /// A reply has shown that the object with this UID is gone.
     pub(super) fn replied_gone(&mut self, key: &Key, uid: &str) -> Option<Change<V>> {
         let object = self.get(key).filter(|object| object.id() == uid)?.clone();
         self.set(key.clone(), Some(Entry { object, gone: true }))
+    }
+
+    /// A reply has shown a version that is outside the watch. A later one may be inside again.
+    pub(super) fn replied_outside(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
+        let key = Key::of(object);
+        (self.get(&key)?.revision() <= object.revision()).then(|| self.replied_gone(&key, object.id()))?
     }
 
     fn put_if_newer(&mut self, object: Decoded<V>) -> Option<Change<V>> {
@@ -185,6 +191,16 @@ mod tests {
         store.watch_applied(pod("p", "u", 5, ""));
         store.watch_deleted(&pod("p", "u", 6, ""));
         store.replied(pod("p", "u", 5, ""));
+        assert_eq!(seen(&store), None);
+    }
+
+    #[test]
+    fn a_late_reply_does_not_hide_an_object_that_is_back_in_the_watch() {
+        let mut store = by_node();
+        store.watch_applied(pod("p", "u", 11, ""));
+        store.replied_outside(&pod("p", "u", 10, ""));
+        assert_eq!(seen(&store), Some(11));
+        store.replied_outside(&pod("p", "u", 12, ""));
         assert_eq!(seen(&store), None);
     }
 

@@ -26,10 +26,12 @@ const RETRY_MISSING: Backoff = Backoff { first: Duration::from_secs(1), longest:
 const PAGE_TIMEOUT: Duration = Duration::from_secs(70);
 /// A watch that comes back with nothing to report is silent, so only time tells two outages apart.
 const OUTAGE_GAP: Duration = Duration::from_secs(90);
+/// A refusal this soon after the first list is the answer to the first watch.
+const FIRST_WATCH: Duration = Duration::from_secs(5);
 
 impl<V: View> Cache<V> {
-    /// Watches for ever, and signals `synced` after the first list. Returns only if that first list
-    /// shows that the controller is not set up to work.
+    /// Watches for ever, and signals `synced` after the first list. Returns only if its first
+    /// requests show that the controller is not set up to work.
     pub(crate) async fn run(
         self,
         namespace: Option<String>,
@@ -48,6 +50,7 @@ impl<V: View> Cache<V> {
         let (mut events, mut synced, mut outage) = (start(), Some(synced), Outage::default());
         // While a list is under way: the lock that holds back requests, and the objects so far.
         let mut listing = None;
+        let mut first_listed: Option<Instant> = None;
         loop {
             let next = match listing {
                 Some(_) => tokio::time::timeout(PAGE_TIMEOUT, events.next()).await.ok().flatten(),
@@ -68,13 +71,18 @@ impl<V: View> Cache<V> {
                     if let Some((_lock, objects)) = listing.take() {
                         self.change(|store| store.relisted(objects));
                     }
-                    synced.take().map(|synced| synced.send(()));
+                    if let Some(synced) = synced.take() {
+                        let _ = synced.send(());
+                        first_listed = Some(Instant::now());
+                    }
                 }
                 Some(Ok(Event::Apply(object))) => self.change(|store| store.watch_applied(object)),
                 Some(Ok(Event::Delete(object))) => self.change(|store| store.watch_deleted(&object)),
                 Some(Err(error)) => {
                     listing = None;
                     let error = from_watcher(error);
+                    let starting =
+                        synced.is_some() || first_listed.is_some_and(|at| at.elapsed() < FIRST_WATCH);
                     match status_code(&error) {
                         Some(404) if self.0.watch.optional => {
                             synced.take().map(|synced| synced.send(()));
@@ -82,7 +90,7 @@ impl<V: View> Cache<V> {
                         Some(404) if synced.is_some() => {
                             return Error::MissingCrd { name: resource, directory: crds };
                         }
-                        Some(401 | 403) if synced.is_some() => {
+                        Some(401 | 403) if starting => {
                             return Error::refused(format!("watch {resource}"), error);
                         }
                         _ => {}

@@ -41,8 +41,8 @@ impl Admin {
         Ok(admin)
     }
 
-    pub(crate) fn set_ready(&self) {
-        self.ready.store(true, Ordering::Relaxed);
+    pub(crate) fn set_ready(&self, ready: bool) {
+        self.ready.store(ready, Ordering::Relaxed);
     }
 
     async fn listen(&mut self, flag: &str, address: &str, routes: Router) -> Result<(), Error> {

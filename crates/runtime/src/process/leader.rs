@@ -110,6 +110,14 @@ impl Elector {
                 }
                 Some(()) = attempt_due => match self.claim().await {
                     Ok(()) => break,
+                    // Another was faster, and our watch may have died without a word.
+                    Err(error) if status_code(&error) == Some(409) => match in_time(self.renew_deadline, self.api.get_opt(&self.name)).await {
+                        Ok(lease) => {
+                            free_at = Some(self.observe(lease.unwrap_or_default(), free_at));
+                            error
+                        }
+                        Err(error) => error,
+                    },
                     Err(error) => error,
                 },
             };
@@ -120,7 +128,7 @@ impl Elector {
                 Some(404) if self.lease.spec.is_none() => {
                     return Err(Error::refused(format!("create the Lease {}", self.label), error));
                 }
-                // Another standby was faster, or the watch has to list again.
+                // Routine, so not worth a warning.
                 Some(409 | 410) => {}
                 _ if std::mem::replace(&mut failing, true) => {
                     debug!(error = error_chain(&error), "cannot reach the Lease")

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use tracing::debug;
 
 use crate::{
-    Failure, Key, Write,
+    Failure, Key, Refusal, Write,
     cache::Writable,
     error::status_code,
     plan::{Group, Target, WRITES_PER_PASS},
@@ -26,8 +26,8 @@ pub(super) struct Actor<'a> {
     caches: &'a Caches,
     object: &'a Key,
     doubts: &'a mut Vec<Target>,
-    /// The last write to each object, and the answer to give if it is planned again unchanged.
-    sent: HashMap<Target, (Write, String)>,
+    /// The last write to each object, and the failure to report if it is planned again unchanged.
+    sent: HashMap<Target, (Write, Failure)>,
     writes: usize,
     rounds: usize,
     failures: Vec<Failure>,
@@ -36,7 +36,7 @@ pub(super) struct Actor<'a> {
 enum Reply {
     Done,
     /// The cache was behind, and has been brought up to date.
-    Stale(String),
+    Stale(Failure),
     Refused(Failure),
     /// The write may have been applied.
     Unknown(Failure),
@@ -77,12 +77,13 @@ impl<'a> Actor<'a> {
                     match reply {
                         Reply::Done => {
                             announcements.extend(write.announcement.clone());
-                            self.sent.insert(
-                                write.target.clone(),
-                                (write, "the write had no lasting effect".into()),
-                            );
+                            let futile =
+                                Failure::new(&write, "the write had no lasting effect", Refusal::Transient);
+                            self.sent.insert(write.target.clone(), (write, futile));
                         }
-                        Reply::Stale(answer) => drop(self.sent.insert(write.target.clone(), (write, answer))),
+                        Reply::Stale(failure) => {
+                            drop(self.sent.insert(write.target.clone(), (write, failure)))
+                        }
                         Reply::Refused(failure) => {
                             // One object's fault does not speak for the others.
                             if alike && !self.sent.contains_key(&write.target) {
@@ -108,33 +109,33 @@ impl<'a> Actor<'a> {
 
     async fn send(&self, write: &Write) -> Reply {
         // The same write on a cache that has seen its outcome would have the same outcome, for ever.
-        if let Some((_, answer)) = self.sent.get(&write.target).filter(|(earlier, _)| earlier == write) {
-            return Reply::Refused(Failure::new(write, answer, false));
+        if let Some((_, failure)) = self.sent.get(&write.target).filter(|(earlier, _)| earlier == write) {
+            return Reply::Refused(failure.clone());
         }
         if let Some(trial) = &write.trial
             && let Err(error) = self.request(trial).await
         {
-            match status_code(&error) {
-                Some(400 | 422) => return Reply::Refused(Failure::new(trial, &error_chain(&error), true)),
-                // A quota or a taken name says nothing about validity.
-                Some(403 | 409) => {}
-                _ => return Reply::Unknown(Failure::new(trial, &error_chain(&error), false)),
+            let failure = failure(trial, &error);
+            match failure.refusal {
+                Refusal::NameTaken => {}
+                // The object's predecessors may be what fills the quota.
+                Refusal::Forbidden if failure.cause.message.contains("exceeded quota") => {}
+                _ => return Reply::Refused(failure),
             }
         }
         let Err(error) = self.request(write).await else {
             debug!(%write, "sent");
             return Reply::Done;
         };
-        let answer = error_chain(&error);
-        debug!(%write, answer, "failed");
-        match status_code(&error) {
-            Some(404 | 409) => match self.refresh(&write.target).await {
-                Ok(()) => Reply::Stale(answer),
-                Err(error) => Reply::Unknown(Failure::new(write, &error_chain(&error), false)),
+        let failed = failure(write, &error);
+        debug!(error = failed.cause.message, "not sent");
+        match (status_code(&error), failed.refusal) {
+            (Some(404 | 409), _) => match self.refresh(&write.target).await {
+                Ok(()) => Reply::Stale(failed),
+                Err(error) => Reply::Unknown(Failure::new(write, &error_chain(&error), Refusal::Transient)),
             },
-            Some(400 | 413 | 422) => Reply::Refused(Failure::new(write, &answer, true)),
-            Some(401 | 403 | 405) => Reply::Refused(Failure::new(write, &answer, false)),
-            _ => Reply::Unknown(Failure::new(write, &answer, false)),
+            (_, Refusal::Transient) => Reply::Unknown(failed),
+            _ => Reply::Refused(failed),
         }
     }
 
@@ -151,4 +152,16 @@ impl<'a> Actor<'a> {
             || kube::Error::Service(format!("the controller does not watch {}", target.kind).into());
         self.caches.read().get(&target.view).cloned().ok_or_else(unwatched)
     }
+}
+
+fn failure(write: &Write, error: &kube::Error) -> Failure {
+    let refusal = match error {
+        kube::Error::Api(status) if status.is_already_exists() => Refusal::NameTaken,
+        _ => match status_code(error) {
+            Some(400 | 413 | 422) => Refusal::Invalid,
+            Some(401 | 403 | 405) => Refusal::Forbidden,
+            _ => Refusal::Transient,
+        },
+    };
+    Failure::new(write, &error_chain(error), refusal)
 }

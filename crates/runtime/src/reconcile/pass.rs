@@ -47,6 +47,10 @@ pub(super) struct Memory {
     uid: String,
     /// Failed passes in a row.
     pub(super) failures: u32,
+    /// When the last of them is to be retried.
+    pub(super) retry_at: Option<Instant>,
+    /// The version of the object that our last status write made.
+    pub(super) own_version: Option<String>,
     /// Objects that a write may or may not have changed. They are read before anything is decided.
     doubts: Vec<Target>,
     /// Warnings that have been published and still hold.
@@ -117,7 +121,7 @@ impl<C: Controller> Reconciler<C> {
         // A spec that arrived after the last round has not been acted on, and a pass for it is queued.
         let overtaken = !plan.groups.is_empty() && acted_on != Some(object.meta().generation);
         if !overtaken && let Some(status) = C::status(&observed, &failures, now) {
-            match self.store_status(&object, status, now, memory).await {
+            match self.store_status(&object, status, failed, now, memory).await {
                 Ok(postponed) => deadline = deadline.into_iter().chain(postponed).min(),
                 Err(error) => {
                     memory.doubts.push(Target::of::<C::Object>(object.name()));
@@ -155,6 +159,7 @@ impl<C: Controller> Reconciler<C> {
         &self,
         object: &C::Object,
         mut status: Status<C>,
+        failed: bool,
         now: Timestamp,
         memory: &mut Memory,
     ) -> Result<Option<Instant>, status::Error> {
@@ -164,11 +169,11 @@ impl<C: Controller> Reconciler<C> {
         }
         let window_end =
             memory.status_written.map(|written| written + MERGE_WINDOW).filter(|end| *end > Instant::now());
-        if window_end.is_some() && stored.is_some_and(|stored| !C::is_milestone(stored, &status)) {
+        if window_end.is_some() && !failed && stored.is_some_and(|stored| !C::is_milestone(stored, &status)) {
             return Ok(window_end);
         }
         C::stamp(&mut status, now);
-        self.objects.store_status(&self.writer, object, &status).await?;
+        memory.own_version = self.objects.store_status(&self.writer, object, &status).await?;
         memory.status_written = Some(Instant::now());
         Ok(None)
     }

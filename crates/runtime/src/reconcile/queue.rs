@@ -10,12 +10,18 @@ use crate::{Cache, Index, Key, View, process::metrics::ControllerMetrics};
 
 pub(super) type Requests = mpsc::UnboundedReceiver<ScheduleRequest<Key>>;
 
+struct Due {
+    since: Instant,
+    /// Whether nothing has changed but the object itself.
+    by_itself: bool,
+}
+
 /// Says which changes wake the objects of kind `K`. A change of the object itself always does.
 #[derive(Clone)]
 pub struct Queue<K> {
     requests: mpsc::UnboundedSender<ScheduleRequest<Key>>,
-    /// The objects that are due, and since when. It keeps the channel to one request for each.
-    due: Arc<Mutex<HashMap<Key, Instant>>>,
+    /// The objects that are due. It keeps the channel to one request for each.
+    due: Arc<Mutex<HashMap<Key, Due>>>,
     metrics: ControllerMetrics,
     kind: PhantomData<K>,
 }
@@ -25,7 +31,7 @@ impl<K: View> Queue<K> {
         let (requests, receiver) = mpsc::unbounded();
         let queue = Self { requests, due: Arc::default(), metrics, kind: PhantomData };
         let waker = queue.clone();
-        objects.listen(move |object| waker.wake(Key::of(object)));
+        objects.listen(move |object| waker.enqueue(Key::of(object), true));
         (queue, receiver)
     }
 
@@ -63,14 +69,20 @@ impl<K: View> Queue<K> {
     }
 
     pub(super) fn wake(&self, key: Key) {
-        let now = Instant::now();
+        self.enqueue(key, false);
+    }
+
+    fn enqueue(&self, key: Key, by_itself: bool) {
+        let since = Instant::now();
         let mut due = self.due.lock();
-        if !due.contains_key(&key) {
-            due.insert(key.clone(), now);
-            self.metrics.depth.inc();
-            self.metrics.adds.inc();
-            self.wake_at(key, now);
+        if let Some(already) = due.get_mut(&key) {
+            already.by_itself &= by_itself;
+            return;
         }
+        due.insert(key.clone(), Due { since, by_itself });
+        self.metrics.depth.inc();
+        self.metrics.adds.inc();
+        self.wake_at(key, since);
     }
 
     pub(super) fn wake_at(&self, key: Key, run_at: Instant) {
@@ -79,10 +91,11 @@ impl<K: View> Queue<K> {
     }
 
     /// Call before a pass reads the cache: a change after this wakes the object again.
-    pub(super) fn starting(&self, key: &Key) {
-        if let Some(since) = self.due.lock().remove(key) {
-            self.metrics.depth.dec();
-            self.metrics.queue_duration.observe(since.elapsed().as_secs_f64());
-        }
+    /// Returns whether it was woken by its own change and no other.
+    pub(super) fn starting(&self, key: &Key) -> bool {
+        let Some(due) = self.due.lock().remove(key) else { return false };
+        self.metrics.depth.dec();
+        self.metrics.queue_duration.observe(due.since.elapsed().as_secs_f64());
+        due.by_itself
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt};
-use kube::runtime::scheduler;
+use kube::{ResourceExt, runtime::scheduler};
 use tokio::{task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, error_span};
@@ -61,7 +61,13 @@ impl<C: Controller> Reconciler<C> {
                     }
                     Some(key) = next => {
                         reconciler.metrics.active_workers.inc();
-                        queue.starting(&key);
+                        if queue.starting(&key)
+                            && let Some(retry) = memories.get(&key).and_then(|memory| reconciler.still_backing_off(&key, memory))
+                        {
+                            queue.wake_at(key, retry);
+                            reconciler.metrics.active_workers.dec();
+                            continue;
+                        }
                         running.insert(key.clone());
                         let memory = memories.remove(&key).unwrap_or_default();
                         let span = error_span!("reconcile", controller = C::NAME, object = %key);
@@ -85,6 +91,13 @@ impl<C: Controller> Reconciler<C> {
         (key, memory, outcome)
     }
 
+    /// When to retry, if the object's only news is our own report of its failure. That must not cut the
+    /// back-off short, or a failure that is worded differently each time would be retried without pause.
+    fn still_backing_off(&self, key: &Key, memory: &Memory) -> Option<Instant> {
+        let version = self.objects.get(key)?.resource_version();
+        memory.retry_at.filter(|_| version == memory.own_version)
+    }
+
     /// Schedules the next pass, and returns what is to be remembered for it.
     fn follow_up(
         &self,
@@ -94,6 +107,7 @@ impl<C: Controller> Reconciler<C> {
         outcome: Outcome,
     ) -> Option<Memory> {
         let failures = std::mem::take(&mut memory.failures);
+        memory.retry_at = None;
         match outcome {
             Outcome::Gone => return None,
             Outcome::Settled(None) => self.metrics.succeeded.inc(),
@@ -109,7 +123,9 @@ impl<C: Controller> Reconciler<C> {
                 self.metrics.count_failure();
                 memory.failures = failures.saturating_add(1);
                 let retry = Instant::now() + RETRY.delay(failures);
-                queue.wake_at(key.clone(), deadline.map_or(retry, |deadline| deadline.min(retry)));
+                let retry = deadline.map_or(retry, |deadline| deadline.min(retry));
+                memory.retry_at = Some(retry);
+                queue.wake_at(key.clone(), retry);
             }
         }
         Some(memory)

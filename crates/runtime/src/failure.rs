@@ -1,0 +1,49 @@
+//! Writes that did not succeed.
+
+use drover_core::conditions::{Cause, Readiness};
+
+use crate::{Verb, Write};
+
+/// What kind of answer a failed write got.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The request is wrong in itself, so repeating it cannot help.
+    Invalid,
+    /// A quota, a policy or a missing permission is in the way.
+    Forbidden,
+    /// An object that is not ours has the name.
+    NameTaken,
+    /// Nothing is known to be wrong with the request.
+    Transient,
+}
+
+/// A write that did not succeed, for the status to report.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// What was tried.
+    pub verb: Verb,
+    /// The name of the object that was written.
+    pub name: String,
+    /// `FailedCreate`, `FailedUpdate` or `FailedDelete`, and the API server's answer.
+    pub cause: Cause,
+    /// What kind of answer that was.
+    pub refusal: Refusal,
+}
+
+impl Failure {
+    /// The failure of `write`, with the API server's `answer`.
+    pub fn new(write: &Write, answer: &str, refusal: Refusal) -> Self {
+        let cause = Cause::new(format!("Failed{:?}", write.verb()), format!("cannot {write}: {answer}"));
+        Self { verb: write.verb(), name: write.target.name.clone(), cause, refusal }
+    }
+
+    /// What `failures` mean for the object: stalled if one is invalid, else still working.
+    pub fn readiness(failures: &[Self]) -> Option<Readiness> {
+        match failures.iter().find(|failure| failure.refusal == Refusal::Invalid) {
+            Some(invalid) => Some(Readiness::Stalled(invalid.cause.clone())),
+            None => failures.first().map(|failure| Readiness::Working(failure.cause.clone())),
+        }
+    }
+}
