@@ -1,4 +1,5 @@
 //! Manifests that several tests start from.
+#![expect(missing_docs, reason = "each is the manifest that it names")]
 
 use drover_cluster::images;
 use serde_json::{Value, json};
@@ -59,5 +60,5 @@ pub fn spec(spec: Value) -> Value {
 }
 
 pub fn names(objects: &[Value]) -> Vec<&str> {
-    objects.iter().map(drover_e2e::Json::name).collect()
+    objects.iter().map(crate::Json::name).collect()
 }

@@ -4,7 +4,7 @@
 use kube::api::ApiResource;
 
 /// A kind and where the API serves it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Kind {
     pub api_version: &'static str,
     pub name: &'static str,

@@ -4,6 +4,8 @@
 
 pub mod audit;
 pub mod binaries;
+pub mod faults;
+pub mod fixtures;
 pub mod kinds;
 mod lab;
 pub mod manifests;
@@ -17,7 +19,7 @@ use anyhow::{Result, bail};
 pub use binaries::Binary;
 pub use lab::Lab;
 pub use objects::{History, Json, Objects};
-pub use process::Process;
+pub use process::{Passes, Process};
 
 /// How long any wait may take. Only a failing test gets near it.
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -11,7 +11,7 @@ use kube::{
 };
 use serde_json::Value;
 
-use crate::{Binary, Json, PATIENCE, root};
+use crate::{Binary, Json, Objects, PATIENCE, kinds::RADIX_DEPLOYMENT, root};
 
 const MANAGER: &str = "drover-e2e";
 
@@ -48,6 +48,15 @@ pub async fn install_crds(client: &Client, path: &Path) -> Result<()> {
         tokio::time::timeout(PATIENCE, established)
             .await
             .with_context(|| format!("{} is not served", crd.name()))??;
+    }
+    Ok(())
+}
+
+/// Installs Drover's CRDs, and a stand-in for RadixDeployment unless the cluster has that kind.
+pub async fn install_all_crds(client: &Client) -> Result<()> {
+    install_crds(client, &root().join("crds")).await?;
+    if Objects::new(client.clone(), "default", RADIX_DEPLOYMENT).all().await.is_err() {
+        install_crds(client, &root().join("e2e/fixtures/radixdeployments.yaml")).await?;
     }
     Ok(())
 }

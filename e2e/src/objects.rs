@@ -71,7 +71,13 @@ pub trait Json {
 
 impl Json for Value {
     fn at(&self, pointer: &str) -> &Value {
-        self.pointer(pointer).unwrap_or(&Value::Null)
+        // `Value::pointer` allocates for each step, which a sweep's many checks feel.
+        pointer.split('/').skip(1).fold(self, |value, step| match value {
+            Value::Array(items) => {
+                step.parse().ok().and_then(|index: usize| items.get(index)).unwrap_or(&Value::Null)
+            }
+            _ => &value[step],
+        })
     }
 }
 
@@ -165,7 +171,13 @@ impl Objects {
     /// Starts to record every stored version from now on.
     pub async fn history(&self) -> Result<History> {
         let events = watcher::watcher(self.api.clone(), watcher::Config::default()).boxed();
-        let mut history = History { kind: self.kind, events, objects: BTreeMap::new(), states: Vec::new() };
+        let mut history = History {
+            kind: self.kind,
+            events,
+            listed: Vec::new(),
+            objects: BTreeMap::new(),
+            states: Vec::new(),
+        };
         history.until("listed", |_| true).await?;
         Ok(history)
     }
@@ -175,6 +187,8 @@ impl Objects {
 pub struct History {
     kind: Kind,
     events: BoxStream<'static, watcher::Result<Event<DynamicObject>>>,
+    /// The part of a list that has arrived.
+    listed: Vec<Value>,
     objects: BTreeMap<String, Value>,
     states: Vec<Vec<Value>>,
 }
@@ -203,17 +217,37 @@ impl History {
     }
 
     async fn advance(&mut self) {
-        let name = |object: &DynamicObject| object.metadata.name.clone().unwrap_or_default();
-        match self.events.next().await {
-            Some(Ok(Event::Init)) => return self.objects.clear(),
-            Some(Ok(Event::InitApply(object))) => {
-                return drop(self.objects.insert(name(&object), json!(object)));
-            }
-            Some(Ok(Event::InitDone)) => {}
-            Some(Ok(Event::Apply(object))) => drop(self.objects.insert(name(&object), json!(object))),
-            Some(Ok(Event::Delete(object))) => drop(self.objects.remove(&name(&object))),
-            Some(Err(_)) | None => return tokio::time::sleep(Duration::from_millis(100)).await,
-        }
+        self.next_changes().await;
         self.states.push(self.objects.values().cloned().collect());
+    }
+
+    /// Reads one event, or one list, and returns the objects that changed and whether each was removed.
+    pub(crate) async fn next_changes(&mut self) -> Vec<(Value, bool)> {
+        let changes = loop {
+            match self.events.next().await {
+                Some(Ok(Event::Init)) => self.listed.clear(),
+                Some(Ok(Event::InitApply(object))) => self.listed.push(json!(object)),
+                Some(Ok(Event::InitDone)) => {
+                    let listed = std::mem::take(&mut self.listed);
+                    let vanished =
+                        self.objects.values().filter(|old| listed.iter().all(|new| new.uid() != old.uid()));
+                    let changed = listed.iter().filter(|new| self.objects.get(new.name()) != Some(new));
+                    break vanished
+                        .map(|old| (old.clone(), true))
+                        .chain(changed.map(|new| (new.clone(), false)))
+                        .collect();
+                }
+                Some(Ok(Event::Apply(object))) => break vec![(json!(object), false)],
+                Some(Ok(Event::Delete(object))) => break vec![(json!(object), true)],
+                Some(Err(_)) | None => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        };
+        for (object, removed) in &changes {
+            match removed {
+                true => self.objects.remove(object.name()),
+                false => self.objects.insert(object.name().to_owned(), object.clone()),
+            };
+        }
+        changes
     }
 }

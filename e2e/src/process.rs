@@ -18,8 +18,18 @@ use tokio::{
 
 use crate::{Json, PATIENCE, poll};
 
+const PASSES: &str = "controller_runtime_reconcile_total";
 const METRICS: &str = "--metrics-bind-address";
 const PROBES: &str = "--health-probe-bind-address";
+
+/// Counts of passes.
+#[derive(Clone, Copy, Debug)]
+pub struct Passes {
+    /// All of them.
+    pub all: f64,
+    /// Those that asked for another: they failed, had more to do, or set a timer.
+    pub unsettled: f64,
+}
 
 /// A controller, which is killed when this is dropped.
 pub struct Process {
@@ -82,21 +92,36 @@ impl Process {
         sum(&self.get(METRICS, "/metrics").await?, part)
     }
 
+    /// How many passes the controller has made.
+    pub async fn passes(&self) -> Result<Passes> {
+        let metrics = self.get(METRICS, "/metrics").await?;
+        let all = sum(&metrics, PASSES)?;
+        Ok(Passes { all, unsettled: all - sum(&metrics, r#"result="success""#)? })
+    }
+
     /// Waits until the controller has made at least `passes` passes, and has nothing left to do now.
     pub async fn until_idle(&self, passes: f64) -> Result<()> {
         let is_idle = || async {
             let metrics = self.get(METRICS, "/metrics").await?;
             let work = ["workqueue_depth", "controller_runtime_active_workers", "drover_pending_events"];
             let busy: f64 = work.iter().map(|name| sum(&metrics, name)).sum::<Result<_>>()?;
-            Ok((busy == 0.0 && sum(&metrics, "controller_runtime_reconcile_total")? >= passes).then_some(()))
+            Ok((busy == 0.0 && sum(&metrics, PASSES)? >= passes).then_some(()))
         };
         poll("the controller to be idle", is_idle).await
     }
 
     /// Sends a signal.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        let pid = self.child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        Ok(kill_process(pid.context("the controller has ended")?, signal)?)
+        Ok(kill_process(self.pid().context("the controller has ended")?, signal)?)
+    }
+
+    pub(crate) fn pid(&self) -> Option<Pid> {
+        Pid::from_raw(self.child.id()?.try_into().ok()?)
+    }
+
+    /// Whether the process has ended.
+    pub fn has_exited(&mut self) -> Result<bool> {
+        Ok(self.child.try_wait()?.is_some())
     }
 
     /// Waits for the process to end.

@@ -11,7 +11,7 @@ use futures::{FutureExt, future::LocalBoxFuture};
 use libtest_mimic::{Arguments, Completion, Trial};
 use tokio::sync::OnceCell;
 
-use crate::{Lab, Objects, binaries, kinds::RADIX_DEPLOYMENT, manifests, root};
+use crate::{Lab, binaries, manifests};
 
 /// The variable that chooses the shared cluster: `local`, `simulated`, `kind` or `existing:FILE`.
 const PROVIDER: &str = "DROVER_E2E_PROVIDER";
@@ -143,15 +143,7 @@ impl Suite {
         let start = async {
             let cluster = Cluster::start(&self.provider).await?;
             eprintln!("The shared cluster is up, with {}", cluster.nodes());
-            manifests::install_crds(&cluster.client(), &root().join("crds")).await?;
-            // A cluster that has Radix has its own.
-            if Objects::new(cluster.client(), "default", RADIX_DEPLOYMENT).all().await.is_err() {
-                manifests::install_crds(
-                    &cluster.client(),
-                    &root().join("e2e/fixtures/radixdeployments.yaml"),
-                )
-                .await?;
-            }
+            manifests::install_all_crds(&cluster.client()).await?;
             anyhow::Ok(Arc::new(cluster))
         };
         let started = self

@@ -3,8 +3,11 @@
 mod bench;
 mod crds;
 mod demo;
+mod faults;
 mod kept;
 mod test;
+
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
@@ -32,6 +35,8 @@ enum Task {
     },
     /// Run the portable cluster tests, on any kind of cluster
     E2e(test::E2e),
+    /// Interrupt each controller at each of its writes, and count what goes wrong
+    Faults(faults::Faults),
     /// Generate crds/ from the Rust types
     Crds {
         /// Only check that the files are current
@@ -70,14 +75,20 @@ impl Local {
 }
 
 #[tokio::main]
-async fn main() -> Result<()> {
-    let task = Task::parse();
+async fn main() -> ExitCode {
+    let Err(error) = run(Task::parse()).await else { return ExitCode::SUCCESS };
+    eprintln!("Error: {error:#}");
+    ExitCode::FAILURE
+}
+
+async fn run(task: Task) -> Result<()> {
     drover_cluster::clean_up_on_signal()?;
     match task {
         Task::Demo { keep: false, local } => demo::run(local).await,
         Task::Demo { keep: true, local } => kept::up(local, true).await,
         Task::Test { local, args } => test::all(&local.provider(), &args),
         Task::E2e(e2e) => e2e.run().await,
+        Task::Faults(faults) => faults.run().await,
         Task::Crds { check } => crds::run(check),
         Task::Cluster(ClusterTask::Up(local)) => kept::up(local, false).await,
         Task::Cluster(ClusterTask::Down) => kept::down().await,

@@ -136,6 +136,12 @@ impl Cluster {
         self.state.directory()
     }
 
+    /// Kills the API server, awaits `meanwhile`, and starts the server again. Local only.
+    pub async fn without_api_server<T>(&self, meanwhile: impl Future<Output = T>) -> Result<T> {
+        let local = self.local.as_ref().ok_or_else(|| Error::Prerequisite("use a local cluster".into()))?;
+        local.without_api_server(&self.state, meanwhile).await
+    }
+
     /// Starts a process that ends with the cluster at the latest. Its output goes to `log`.
     pub fn spawn(&self, command: Command, log: &Path) -> Result<Child> {
         self.state.spawn(command, log)

@@ -1,9 +1,7 @@
 use anyhow::Result;
 use drover_cluster::images;
-use drover_e2e::{Binary::Batch, Json, Lab, cases, kinds::*, manifests, root};
+use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, root};
 use serde_json::{Value, json};
-
-use crate::fixtures::*;
 
 cases! {
     Namespace: [

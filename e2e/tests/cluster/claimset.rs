@@ -1,9 +1,7 @@
 use anyhow::Result;
-use drover_e2e::{Binary::ClaimSet, Json, Lab, Process, cases, kinds::*};
+use drover_e2e::{Binary::ClaimSet, Json, Lab, Process, cases, fixtures::*, kinds::*};
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
-
-use crate::fixtures::*;
 
 cases! {
     Namespace: [

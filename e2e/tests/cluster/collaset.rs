@@ -1,9 +1,7 @@
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
-use drover_e2e::{Binary::CollaSet, Json, Lab, Process, cases, kinds::*};
+use drover_e2e::{Binary::CollaSet, Json, Lab, Process, cases, fixtures::*, kinds::*};
 use serde_json::{Value, json};
-
-use crate::fixtures::*;
 
 cases! {
     Namespace: [
@@ -14,6 +12,7 @@ cases! {
         any_other_change_recreates,
         a_bad_image_says_why_and_a_rollback_ends_clean,
         an_invalid_template_costs_no_pod,
+        a_pod_that_was_let_go_does_not_block_its_name,
         an_invalid_scalar_is_refused_at_once,
     ],
 }
@@ -177,9 +176,28 @@ async fn an_invalid_template_costs_no_pod(lab: Lab) -> Result<()> {
     assert!(stalled.condition("Stalled").text("/message").contains("volumeMounts[0].name"), "{stalled}");
     assert_eq!(stalled.condition("Update")["reason"], "UpdateFailed");
 
-    set_containers(&lab, on(NEW)).await?;
+    // Admission refuses this one, and could stop doing so.
+    let account = |name: Value| {
+        spec(json!({"template": {"spec": {"serviceAccountName": name, "containers": on(NEW)}}}))
+    };
+    lab.of(COLLASET).patch("s", account(json!("typo"))).await?;
+    let names_the_account = |set: &Value| set.condition("Reconciling").text("/message").contains("typo");
+    lab.of(COLLASET).until("s", "names the account", names_the_account).await?;
+
+    lab.of(COLLASET).patch("s", account(Value::Null)).await?;
     assert_eq!(rolled_out(&lab).await?[0].uid(), before[0].uid());
     assert_eq!(lab.of(REVISION).all().await?.len(), 1);
+    Ok(())
+}
+
+async fn a_pod_that_was_let_go_does_not_block_its_name(lab: Lab) -> Result<()> {
+    let (_controller, _) = settled(&lab, collaset(1, on(NEW))).await?;
+    let is_member = |pod: &Value| pod.label("app") == "s";
+    for count in [2, 3] {
+        let member = lab.of(POD).until_any("is a member", is_member).await?;
+        lab.of(POD).patch(member.name(), json!({"metadata": {"labels": {"app": "debug"}}})).await?;
+        lab.of(POD).until_all("it is replaced", |all| all.len() == count).await?;
+    }
     Ok(())
 }
 

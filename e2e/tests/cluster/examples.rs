@@ -49,8 +49,6 @@ pub async fn assert_passes_write_nothing(
     binary: Binary,
     controller: &Process,
 ) -> Result<Vec<String>> {
-    const PASSES: &str = "controller_runtime_reconcile_total";
-    const SETTLED_PASSES: &str = "result=\"success\"";
     let (kind, name, _) = binary.example();
     controller.until_idle(1.0).await?;
     let settled = audit::writes(&lab.cluster, binary, &lab.namespace)?;
@@ -58,16 +56,18 @@ pub async fn assert_passes_write_nothing(
         settled.iter().any(|write| write.contains("/status")),
         "the audit log shows its work: {settled:?}"
     );
-    let unsettled_passes =
-        async || anyhow::Ok(controller.metric(PASSES).await? - controller.metric(SETTLED_PASSES).await?);
-    let unsettled = unsettled_passes().await?;
+    let unsettled = controller.passes().await?.unsettled;
     for _ in 0..3 {
-        let passes = controller.metric(PASSES).await?;
+        let passes = controller.passes().await?.all;
         let poke = json!({"metadata": {"annotations": {"poked": jiff::Timestamp::now().to_string()}}});
         lab.of(kind).patch(name, poke).await?;
         controller.until_idle(passes + 1.0).await?;
     }
     assert_eq!(audit::writes(&lab.cluster, binary, &lab.namespace)?, settled);
-    assert_eq!(unsettled_passes().await?, unsettled, "no pass has put off a write, or set itself a timer");
+    assert_eq!(
+        controller.passes().await?.unsettled,
+        unsettled,
+        "no pass has put off a write, or set itself a timer"
+    );
     Ok(settled)
 }

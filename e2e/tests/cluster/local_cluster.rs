@@ -9,12 +9,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use drover_cluster::{Cluster, Provider, images};
-use drover_e2e::{Json, Lab, Objects, cases, kinds::POD};
+use drover_e2e::{Json, Lab, Objects, cases, fixtures::*, kinds::POD};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
-
-use crate::fixtures::*;
 
 cases! {
     LocalKubelet: [

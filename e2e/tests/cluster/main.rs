@@ -5,7 +5,9 @@ mod batch;
 mod claimset;
 mod collaset;
 mod examples;
-mod fixtures;
+mod faults;
+mod leadership;
+mod limits;
 mod local_cluster;
 mod process;
 mod reconcile;
@@ -18,6 +20,7 @@ use std::process::ExitCode;
 fn main() -> anyhow::Result<ExitCode> {
     local_cluster::hold_a_cluster_if_asked()?;
     let modules = [
+        faults::cases(),
         local_cluster::cases(),
         sandbox::cases(),
         batch::cases(),
@@ -26,6 +29,8 @@ fn main() -> anyhow::Result<ExitCode> {
         status_writer::cases(),
         reconcile::cases(),
         process::cases(),
+        leadership::cases(),
+        limits::cases(),
         examples::cases(),
         upstream::cases_if_given(),
     ];

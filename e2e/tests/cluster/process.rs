@@ -3,10 +3,8 @@
 use std::{fs, net::TcpListener, path::Path};
 
 use anyhow::Result;
-use drover_e2e::{Binary, Json, Lab, PATIENCE, cases, kinds::*};
+use drover_e2e::{Binary, Lab, PATIENCE, cases, fixtures::*, kinds::*};
 use serde_json::json;
-
-use crate::fixtures::*;
 
 cases! {
     Namespace: [
@@ -14,7 +12,6 @@ cases! {
         says_in_one_line_that_its_port_is_taken,
         serves_probes_and_metrics_and_stops_cleanly,
         acts_only_on_its_namespace_and_its_labels,
-        hands_over_the_lease_when_it_is_stopped,
     ],
     OwnControlPlane: [says_in_one_line_that_its_crds_are_missing],
 }
@@ -128,24 +125,5 @@ async fn acts_only_on_its_namespace_and_its_labels(lab: Lab) -> Result<()> {
         .await?;
     lab.of(SANDBOX).until_is("b", "AllReady").await?;
     assert_eq!(lab.of(LEASE).all().await?.len(), 2);
-    Ok(())
-}
-
-async fn hands_over_the_lease_when_it_is_stopped(lab: Lab) -> Result<()> {
-    // Far longer than the test may take, so only a release can hand it over.
-    let args = ["--leader-elect", "--leader-election-lease-duration=1h"];
-    let mut leader = lab.start_with(Binary::Sandbox, &args).await?;
-    leader.until_logged("leadership", |line| line["message"] == "leading").await?;
-    let standby = lab.start_with(Binary::Sandbox, &args).await?;
-    standby.until_logged("standing by", |line| line["message"] == "standing by").await?;
-    assert_eq!(
-        [leader.metric("leader_election").await?, standby.metric("leader_election").await?],
-        [1.0, 0.0]
-    );
-
-    assert!(leader.stop().await?.success());
-    lab.of(SANDBOX).create("s", sandbox(0)).await?;
-    lab.of(SANDBOX).until_is("s", "AllReady").await?;
-    assert_eq!(lab.of(LEASE).get("2fa1c467.opensandbox.io").await?.at("/spec/leaseTransitions"), 1);
     Ok(())
 }

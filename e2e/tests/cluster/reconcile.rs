@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use clap::Parser;
 use drover_core::meta::MetaExt;
-use drover_e2e::{Json, Lab, cases, kinds::SANDBOX};
+use drover_e2e::{Json, Lab, cases, fixtures::sandbox, kinds::SANDBOX};
 use drover_runtime::{Controller, Failure, Flags, Manager, Plan, Watch, Write};
 use drover_sandbox_controller::{
     PROGRAM,
@@ -13,8 +13,6 @@ use drover_sandbox_controller::{
 };
 use jiff::Timestamp;
 use serde_json::json;
-
-use crate::fixtures::sandbox;
 
 cases! {
     Namespace: [a_panic_harms_only_its_object_and_only_until_it_is_cured, a_write_without_effect_does_not_spin],

@@ -1,10 +1,8 @@
 use anyhow::Result;
 use drover_cluster::images;
-use drover_e2e::{Binary::Sandbox, Json, Lab, cases, kinds::*};
+use drover_e2e::{Binary::Sandbox, Json, Lab, cases, fixtures::*, kinds::*};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-
-use crate::fixtures::*;
 
 cases! {
     Namespace: [

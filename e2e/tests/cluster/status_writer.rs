@@ -5,12 +5,10 @@ use drover_core::{
     conditions::{Cause, Editor},
     status::{Error, StatusWriter},
 };
-use drover_e2e::{Json, Lab, cases, kinds::SANDBOX};
+use drover_e2e::{Json, Lab, cases, fixtures::sandbox, kinds::SANDBOX};
 use drover_sandbox_controller::api::{BatchSandbox, BatchSandboxStatus, SandboxPhase};
 use kube::Api;
 use serde_json::json;
-
-use crate::fixtures::sandbox;
 
 cases! {
     Namespace: [

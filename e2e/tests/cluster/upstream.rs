@@ -7,11 +7,11 @@ use std::{env, fs, path::PathBuf};
 
 use anyhow::Result;
 use drover_core::health;
-use drover_e2e::{Binary, Json, Lab, cases, kinds::*, manifests, root, suite::Case};
+use drover_e2e::{Binary, Json, Lab, cases, fixtures::*, kinds::*, manifests, root, suite::Case};
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use crate::{examples::assert_passes_write_nothing, fixtures::*};
+use crate::examples::assert_passes_write_nothing;
 
 cases! {
     Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole],

@@ -17,6 +17,7 @@ use serde_json::json;
 use super::{isolation::NODE_IP, processes::Processes};
 use crate::{Error, Result, images::sha256, state::State};
 
+pub(super) const API_SERVER: &str = "kube-apiserver";
 pub(super) const SECURE_PORT: u16 = 6443;
 
 pub(super) struct Ports {
@@ -129,7 +130,7 @@ pub(super) async fn start(
         }
     };
     processes.start(
-        "kube-apiserver",
+        API_SERVER,
         &[
             address,
             &[
@@ -151,9 +152,7 @@ pub(super) async fn start(
         ]
         .concat(),
     )?;
-    let is_ready =
-        || async { client.request_text(http::Request::get("/readyz").body(Vec::new()).ok()?).await.ok() };
-    processes.until("kube-apiserver", |_| is_ready().map(|answer| answer.is_some())).await?;
+    await_api_server(processes, client).await?;
 
     processes.start(
         "kube-controller-manager",
@@ -171,6 +170,12 @@ pub(super) async fn start(
         ],
     )?;
     Ok(())
+}
+
+pub(super) async fn await_api_server(processes: &mut Processes<'_>, client: &Client) -> Result<()> {
+    let is_ready =
+        || async { client.request_text(http::Request::get("/readyz").body(Vec::new()).ok()?).await.ok() };
+    processes.until(API_SERVER, |_| is_ready().map(|answer| answer.is_some())).await
 }
 
 /// The API server refuses pods until the controller manager has made this account.

@@ -9,8 +9,8 @@ mod processes;
 use std::path::PathBuf;
 
 use isolation::{Forwarder, Isolation};
-use processes::Processes;
-use tokio::process::Child;
+use processes::{Component, Processes};
+use tokio::sync::Mutex;
 
 use crate::{Error, Nodes, Result, connect, state::State, tools::Tools};
 
@@ -21,7 +21,7 @@ pub(crate) struct Local {
     pub(crate) audit_log: PathBuf,
     pub(crate) kubectl: PathBuf,
     _forwarder: Option<Forwarder>,
-    _children: Vec<(&'static str, Child)>,
+    components: Mutex<Vec<Component>>,
 }
 
 impl Local {
@@ -63,7 +63,25 @@ impl Local {
             audit_log: files.audit_log.into(),
             kubectl: tools.get("kubectl")?,
             _forwarder: forwarder,
-            _children: processes.into_children(),
+            components: processes.into_children().into(),
         })
+    }
+
+    pub(crate) async fn without_api_server<T>(
+        &self,
+        state: &State,
+        meanwhile: impl Future<Output = T>,
+    ) -> Result<T> {
+        let mut components = self.components.lock().await;
+        let api_server =
+            components.iter_mut().find(|component| component.program == control_plane::API_SERVER);
+        let api_server =
+            api_server.ok_or_else(|| Error::Prerequisite("start the API server first".into()))?;
+        api_server.kill().await?;
+        let result = meanwhile.await;
+        api_server.start_again(state)?;
+        let (tools, client) = (Tools::new()?, connect(&self.kubeconfig).await?);
+        control_plane::await_api_server(&mut Processes::new(state, &tools), &client).await?;
+        Ok(result)
     }
 }

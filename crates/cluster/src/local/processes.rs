@@ -8,7 +8,8 @@ use tokio::{process::Child, time::Instant};
 use super::isolation::Isolation;
 use crate::{
     Error, Result,
-    command::{last_lines, run},
+    command::{command, last_lines, run},
+    error::Attempt,
     state::State,
     tools::Tools,
 };
@@ -20,7 +21,7 @@ pub(super) struct Processes<'a> {
     pub(super) state: &'a State,
     pub(super) tools: &'a Tools,
     isolation: Option<Isolation>,
-    children: Vec<(&'static str, Child)>,
+    children: Vec<Component>,
 }
 
 impl<'a> Processes<'a> {
@@ -37,7 +38,7 @@ impl<'a> Processes<'a> {
         self.isolation.is_some()
     }
 
-    pub(super) fn into_children(self) -> Vec<(&'static str, Child)> {
+    pub(super) fn into_children(self) -> Vec<Component> {
         self.children
     }
 
@@ -54,9 +55,9 @@ impl<'a> Processes<'a> {
 
     /// Returns the process's id.
     pub(super) fn start(&mut self, program: &'static str, args: &[&str]) -> Result<u32> {
-        let child = self.state.spawn(self.command(program, args)?, self.log(program).as_ref())?;
-        let id = child.id().unwrap_or_default();
-        self.children.push((program, child));
+        let component = Component::start(self.state, program, self.command(program, args)?)?;
+        let id = component.child.id().unwrap_or_default();
+        self.children.push(component);
         Ok(id)
     }
 
@@ -74,7 +75,7 @@ impl<'a> Processes<'a> {
         let deadline = Instant::now() + PATIENCE;
         while !tokio::time::timeout(Duration::from_secs(10), ready(self)).await.unwrap_or(false) {
             let dead =
-                self.children.iter_mut().find_map(|(name, child)| Some((*name, child.try_wait().ok()??)));
+                self.children.iter_mut().find_map(|part| Some((part.program, part.child.try_wait().ok()??)));
             if let Some((name, status)) = dead {
                 return Err(self.failure(name, &format!("has ended ({status})")));
             }
@@ -92,11 +93,39 @@ impl<'a> Processes<'a> {
     }
 
     fn failure(&self, program: &str, how: &str) -> Error {
-        let output = last_lines(&fs::read(self.log(program)).unwrap_or_default());
+        let output = last_lines(&fs::read(log(self.state, program)).unwrap_or_default());
         Error::Process { what: format!("{program} {how}"), output }
     }
+}
 
-    fn log(&self, program: &str) -> String {
-        self.state.path(&format!("{program}.log"))
+/// A running part of the cluster.
+pub(super) struct Component {
+    pub(super) program: &'static str,
+    command: Command,
+    child: Child,
+}
+
+impl Component {
+    fn start(state: &State, program: &'static str, command: Command) -> Result<Self> {
+        Ok(Self { child: Self::spawn(state, program, &command)?, program, command })
     }
+
+    pub(super) async fn kill(&mut self) -> Result<()> {
+        self.child.kill().await.attempt(format!("kill {}", self.program))
+    }
+
+    pub(super) fn start_again(&mut self, state: &State) -> Result<()> {
+        self.child = Self::spawn(state, self.program, &self.command)?;
+        Ok(())
+    }
+
+    fn spawn(state: &State, program: &str, original: &Command) -> Result<Child> {
+        let mut copy = command(original.get_program(), original.get_args());
+        copy.env_clear().envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        state.spawn(copy, log(state, program).as_ref())
+    }
+}
+
+fn log(state: &State, program: &str) -> String {
+    state.path(&format!("{program}.log"))
 }

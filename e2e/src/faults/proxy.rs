@@ -1,0 +1,351 @@
+//! Stands between a controller and the API server, records every request, and injects faults.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt, fs,
+    path::PathBuf,
+    sync::Arc,
+    time::Instant,
+};
+
+use anyhow::{Result, anyhow, bail};
+use futures::stream;
+use http::{Method, Response, header};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::body::{Bytes, Incoming};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+use tokio::{net::TcpListener, sync::watch, task::JoinSet};
+
+use crate::{Binary, Lab, Process};
+
+/// What happens to one write.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Fault {
+    /// The controller is killed, and the write is not applied.
+    KillBefore,
+    /// The write is applied, and the controller is killed before it hears of that.
+    KillAfter,
+    /// The write is applied, and the connection is closed without a reply.
+    LoseReply,
+    /// The write is not applied, and is answered with this HTTP status.
+    Answer(u16),
+    /// The write is answered with a time-out, and applied on [`Proxy::deliver_withheld`].
+    LandLate,
+    /// The write is never answered, and applied on [`Proxy::deliver_withheld`].
+    Hang,
+    /// From this write until [`Proxy::heal`], the events of this resource are held back.
+    HoldWatch(&'static str),
+    /// The same, but they are then lost, and the next watch is told to list again.
+    CutWatch(&'static str),
+    /// From this write until [`Proxy::heal`], every connection is closed.
+    Outage,
+    /// From this write until [`Proxy::heal`], requests get the bare 404 of a server that is starting.
+    Unrouted,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Answer(code) => write!(f, "Answer{code}"),
+            Self::HoldWatch(resource) => write!(f, "Hold-{resource}"),
+            Self::CutWatch(resource) => write!(f, "Cut-{resource}"),
+            plain => write!(f, "{plain:?}"),
+        }
+    }
+}
+
+/// One request of the controller.
+#[derive(Clone, Debug)]
+pub struct Request {
+    /// When it arrived.
+    pub at: Instant,
+    /// Its method.
+    pub method: Method,
+    /// Its path and query.
+    pub uri: String,
+    /// The fault that it met.
+    pub fault: Option<Fault>,
+    /// The API server's status, if it got that far.
+    pub code: Option<u16>,
+}
+
+impl Request {
+    /// The plural that it is about; empty for a path such as `/version`.
+    pub fn resource(&self) -> &str {
+        let path = self.uri.split('?').next().unwrap_or_default();
+        path.split_once("/namespaces/").and_then(|(_, rest)| rest.split('/').nth(1)).unwrap_or_default()
+    }
+
+    /// Whether it is a write of a pass. Events and the Lease are written beside the passes.
+    pub fn is_write(&self) -> bool {
+        self.method != Method::GET && !matches!(self.resource(), "events" | "leases")
+    }
+
+    /// Whether it opens a watch.
+    pub fn is_watch(&self) -> bool {
+        self.uri.contains("watch=true")
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = self.uri.split('?').next().unwrap_or_default();
+        let from_resource = path.split_once("/namespaces/").and_then(|(_, rest)| rest.split_once('/'));
+        let method = if self.is_watch() { "WATCH" } else { self.method.as_str() };
+        write!(f, "{method} {}", from_resource.map_or(path, |(_, rest)| rest))?;
+        self.code.iter().try_for_each(|code| write!(f, " {code}"))?;
+        self.fault.iter().try_for_each(|fault| write!(f, " <-- {fault}"))
+    }
+}
+
+/// The faults that last a while.
+#[derive(Default)]
+struct Link {
+    down: bool,
+    unrouted: bool,
+    /// For each resource whose events are held back, whether they will be lost.
+    held: BTreeMap<&'static str, bool>,
+    /// The resources whose next watch gets a 410.
+    expired: BTreeSet<&'static str>,
+}
+
+#[derive(Default)]
+struct Log {
+    requests: Vec<Request>,
+    writes: usize,
+    schedule: BTreeMap<usize, Fault>,
+    withheld: Vec<http::Request<Bytes>>,
+    controller: Option<Pid>,
+    killed: bool,
+}
+
+struct Shared {
+    server: Client,
+    log: Mutex<Log>,
+    link: watch::Sender<Link>,
+}
+
+type Body = UnsyncBoxBody<Bytes, kube::Error>;
+
+/// A proxy for one controller. It serves until it is dropped.
+pub struct Proxy {
+    shared: Arc<Shared>,
+    lab: Lab,
+    kubeconfig: PathBuf,
+    _server: JoinSet<()>,
+}
+
+impl Proxy {
+    /// Listens on a free loopback port.
+    pub async fn start(lab: &Lab) -> Result<Self> {
+        let kubeconfig = Kubeconfig::read_from(lab.cluster.controller_kubeconfig())?;
+        let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+        config.default_retry = false;
+        let shared =
+            Arc::new(Shared { server: config.try_into()?, log: Mutex::default(), link: Default::default() });
+
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let address = listener.local_addr()?;
+        let kubeconfig = lab.cluster.directory().join(format!("proxy-{}.json", address.port()));
+        let cluster = json!({"name": "proxy", "cluster": {"server": format!("http://{address}")}});
+        let context = json!({"name": "proxy", "context": {"cluster": "proxy"}});
+        fs::write(
+            &kubeconfig,
+            json!({"current-context": "proxy", "clusters": [cluster], "contexts": [context]}).to_string(),
+        )?;
+        Ok(Self {
+            _server: JoinSet::from_iter([shared.clone().serve(listener)]),
+            shared,
+            lab: lab.clone(),
+            kubeconfig,
+        })
+    }
+
+    /// Starts the controller behind the proxy, for the lab's namespace, and does not wait for it.
+    pub fn spawn(&self, binary: Binary, args: &[&str]) -> Result<Process> {
+        let mut log = self.shared.log.lock();
+        let ours = ["--kubeconfig", &*self.kubeconfig.to_string_lossy(), "--namespace", &self.lab.namespace]
+            .map(str::to_owned);
+        let process = self.lab.spawn(binary, &[&ours.each_ref().map(String::as_str), args].concat())?;
+        (log.controller, log.killed) = (process.pid(), false);
+        Ok(process)
+    }
+
+    /// Replaces the faults to come. Each meets the write of its number; the next write is number 0.
+    pub fn schedule(&self, faults: &[(usize, Fault)]) {
+        let mut log = self.shared.log.lock();
+        log.schedule = faults.iter().map(|(write, fault)| (log.writes + write, *fault)).collect();
+    }
+
+    /// Every request so far.
+    pub fn requests(&self) -> Vec<Request> {
+        self.shared.log.lock().requests.clone()
+    }
+
+    /// How many writes have arrived.
+    pub fn writes(&self) -> usize {
+        self.shared.log.lock().writes
+    }
+
+    /// Whether a fault has killed the controller that was spawned last.
+    pub fn has_killed(&self) -> bool {
+        self.shared.log.lock().killed
+    }
+
+    /// Closes every connection from now until [`heal`](Self::heal).
+    pub fn cut_off(&self) {
+        self.shared.link.send_modify(|link| link.down = true);
+    }
+
+    /// Whether a fault that lasts is in force.
+    pub fn is_impaired(&self) -> bool {
+        let link = self.shared.link.borrow();
+        link.down || link.unrouted || !link.held.is_empty()
+    }
+
+    /// Ends the faults that last.
+    pub fn heal(&self) {
+        self.shared.link.send_modify(|link| {
+            (link.down, link.unrouted) = (false, false);
+            link.expired.extend(
+                std::mem::take(&mut link.held)
+                    .into_iter()
+                    .filter(|(_, lost)| *lost)
+                    .map(|(resource, _)| resource),
+            );
+        });
+    }
+
+    /// Sends the writes that were kept back, and returns the API server's status for each.
+    pub async fn deliver_withheld(&self) -> Result<Vec<u16>> {
+        let withheld = std::mem::take(&mut self.shared.log.lock().withheld);
+        let mut codes = Vec::new();
+        for write in withheld {
+            codes.push(self.shared.server.send(write.map(Into::into)).await?.status().as_u16());
+        }
+        Ok(codes)
+    }
+}
+
+impl Shared {
+    async fn serve(self: Arc<Self>, listener: TcpListener) {
+        let mut connections = JoinSet::new();
+        while let Ok((socket, _)) = listener.accept().await {
+            let _ = socket.set_nodelay(true);
+            let shared = self.clone();
+            // An error closes the connection without a reply.
+            let service = hyper::service::service_fn(move |request| shared.clone().handle(request));
+            connections.spawn(
+                hyper::server::conn::http1::Builder::new()
+                    .serve_connection(hyper_util::rt::TokioIo::new(socket), service),
+            );
+            while connections.try_join_next().is_some() {}
+        }
+    }
+
+    async fn handle(self: Arc<Self>, request: http::Request<Incoming>) -> Result<Response<Body>> {
+        let (mut head, body) = request.into_parts();
+        head.headers.remove(header::HOST);
+        let request = http::Request::from_parts(head, body.collect().await?.to_bytes());
+        let (position, entry) = self.admit(&request);
+        match entry.fault {
+            _ if self.link.borrow().down => bail!("the link is down"),
+            _ if self.link.borrow().unrouted => return answer(404, status(404)),
+            Some(Fault::KillBefore) => return Err(self.kill()),
+            Some(Fault::Answer(code)) => return answer(code, status(code)),
+            Some(Fault::LandLate) => return answer(504, status(504)),
+            Some(Fault::Hang) => return std::future::pending().await,
+            _ => {}
+        }
+        if entry.is_watch() && self.link.send_if_modified(|link| link.expired.remove(entry.resource())) {
+            return answer(200, json!({"type": "ERROR", "object": status(410)}));
+        }
+
+        let response = self.server.send(request.map(Into::into)).await?;
+        self.log.lock().requests[position].code = Some(response.status().as_u16());
+        match entry.fault {
+            Some(Fault::KillAfter) => Err(self.kill()),
+            Some(Fault::LoseReply) => bail!("the reply is lost"),
+            _ if entry.is_watch() => {
+                Ok(response.map(|events| self.gate(entry.resource().to_owned(), events)))
+            }
+            _ => Ok(response.map(BodyExt::boxed_unsync)),
+        }
+    }
+
+    /// Records a request, and starts the fault that is due for it.
+    fn admit(&self, request: &http::Request<Bytes>) -> (usize, Request) {
+        let (method, uri) = (request.method().clone(), request.uri().to_string());
+        let mut entry = Request { at: Instant::now(), method, uri, fault: None, code: None };
+        let mut log = self.log.lock();
+        if entry.is_write() && !self.link.borrow().down {
+            let number = log.writes;
+            log.writes += 1;
+            entry.fault = log.schedule.remove(&number);
+        }
+        match entry.fault {
+            Some(Fault::LandLate | Fault::Hang) => log.withheld.push(request.clone()),
+            Some(Fault::HoldWatch(resource)) => {
+                self.link.send_modify(|link| _ = link.held.entry(resource).or_insert(false))
+            }
+            Some(Fault::CutWatch(resource)) => {
+                self.link.send_modify(|link| _ = link.held.insert(resource, true))
+            }
+            Some(Fault::Outage) => self.link.send_modify(|link| link.down = true),
+            Some(Fault::Unrouted) => self.link.send_modify(|link| link.unrouted = true),
+            _ => {}
+        }
+        log.requests.push(entry.clone());
+        (log.requests.len() - 1, entry)
+    }
+
+    fn kill(&self) -> anyhow::Error {
+        let mut log = self.log.lock();
+        if let Some(controller) = log.controller.take() {
+            log.killed = kill_process(controller, Signal::KILL).is_ok();
+        }
+        anyhow!("the controller is killed")
+    }
+
+    /// Passes on a watch's events while the link allows it.
+    fn gate(&self, resource: String, events: kube::client::Body) -> Body {
+        let frames = stream::unfold(
+            (events, self.link.subscribe(), resource),
+            async |(mut events, mut link, resource)| {
+                let is_cut = |link: &Link| link.down || link.expired.contains(&*resource);
+                let frame = tokio::select! {
+                    frame = events.frame() => frame?,
+                    _ = link.wait_for(is_cut) => return None,
+                };
+                let cut = is_cut(
+                    &*link.wait_for(|link| is_cut(link) || !link.held.contains_key(&*resource)).await.ok()?,
+                );
+                (!cut).then_some((frame, (events, link, resource)))
+            },
+        );
+        BodyExt::boxed_unsync(StreamBody::new(frames))
+    }
+}
+
+fn status(code: u16) -> serde_json::Value {
+    let reason = match code {
+        404 => "NotFound",
+        409 => "Conflict",
+        410 => "Expired",
+        429 => "TooManyRequests",
+        504 => "Timeout",
+        _ => "InternalError",
+    };
+    json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "reason": reason, "message": format!("injected {reason}")})
+}
+
+fn answer(code: u16, body: serde_json::Value) -> Result<Response<Body>> {
+    let body = Full::from(format!("{body}\n")).map_err(|never| match never {}).boxed_unsync();
+    Ok(Response::builder().status(code).header(header::CONTENT_TYPE, "application/json").body(body)?)
+}

@@ -1,0 +1,141 @@
+//! Records every stored version of a namespace's objects, straight from the API server.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::task::JoinSet;
+
+use crate::{Json, Lab, kinds::Kind, poll};
+
+/// The objects of a namespace at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct World(BTreeMap<(Kind, String), Arc<Value>>);
+
+impl World {
+    /// The objects of `kind`, in order of name.
+    pub fn all(&self, kind: Kind) -> Vec<&Value> {
+        self.0.iter().filter(|((of, _), _)| *of == kind).map(|(_, object)| &**object).collect()
+    }
+
+    /// Those of them that are not being deleted.
+    pub fn live(&self, kind: Kind) -> Vec<&Value> {
+        self.all(kind).into_iter().filter(|object| !object.is_terminating()).collect()
+    }
+
+    /// One object.
+    pub fn get(&self, kind: Kind, name: &str) -> Option<&Value> {
+        self.0.get(&(kind, name.to_owned())).map(|object| &**object)
+    }
+
+    /// Returns the version that `change` replaces.
+    pub(super) fn apply(&mut self, change: &Change) -> Option<Arc<Value>> {
+        let key = (change.kind, change.object.name().to_owned());
+        if change.removed { self.0.remove(&key) } else { self.0.insert(key, change.object.clone()) }
+    }
+}
+
+/// One stored version, or the removal of an object.
+#[derive(Clone)]
+pub(super) struct Change {
+    pub(super) kind: Kind,
+    pub(super) object: Arc<Value>,
+    pub(super) removed: bool,
+}
+
+pub(super) fn version(object: &Value) -> u64 {
+    object.text("/metadata/resourceVersion").parse().unwrap_or(0)
+}
+
+struct Tape {
+    world: World,
+    changes: Vec<Change>,
+    last_change: Instant,
+}
+
+/// Records until it is dropped.
+pub struct Recorder {
+    lab: Lab,
+    kinds: Vec<Kind>,
+    tape: Arc<Mutex<Tape>>,
+    _watches: JoinSet<()>,
+}
+
+impl Recorder {
+    /// Starts to record `kinds`, of which the lab must have no objects yet.
+    pub async fn start(lab: &Lab, kinds: Vec<Kind>) -> Result<Self> {
+        let tape = Arc::new(Mutex::new(Tape {
+            world: World::default(),
+            changes: Vec::new(),
+            last_change: Instant::now(),
+        }));
+        let mut watches = JoinSet::new();
+        for &kind in &kinds {
+            let (mut history, tape) = (lab.of(kind).history().await?, tape.clone());
+            watches.spawn(async move {
+                loop {
+                    for (object, removed) in history.next_changes().await {
+                        let change = Change { kind, object: Arc::new(object), removed };
+                        let mut tape = tape.lock();
+                        tape.world.apply(&change);
+                        tape.changes.push(change);
+                        tape.last_change = Instant::now();
+                    }
+                }
+            });
+        }
+        Ok(Self { lab: lab.clone(), kinds, tape, _watches: watches })
+    }
+
+    /// The latest state. One kind's may be a moment older than another's.
+    pub fn world(&self) -> World {
+        self.tape.lock().world.clone()
+    }
+
+    /// How many changes are on record.
+    pub(super) fn length(&self) -> usize {
+        self.tape.lock().changes.len()
+    }
+
+    /// For how long nothing has changed.
+    pub(super) fn stillness(&self) -> Duration {
+        self.tape.lock().last_change.elapsed()
+    }
+
+    /// Waits until a version of the object called `name` that passes `test` has been recorded.
+    pub(super) async fn until_seen(
+        &self,
+        kind: Kind,
+        name: &str,
+        test: impl Fn(&Change) -> bool + Sync,
+    ) -> Result<()> {
+        let is_it = |change: &Change| change.kind == kind && change.object.name() == name && test(change);
+        poll("an edit to be recorded", || async {
+            Ok(self.tape.lock().changes.iter().any(is_it).then_some(()))
+        })
+        .await
+    }
+
+    /// Everything up to now, in the order in which it was stored. One etcd numbers all kinds' versions.
+    pub(super) async fn changes(&self) -> Result<Vec<Change>> {
+        for &kind in &self.kinds {
+            let has_caught_up = || async {
+                let stored = self.lab.of(kind).all().await?;
+                Ok(stored
+                    .iter()
+                    .map(version)
+                    .eq(self.world().all(kind).into_iter().map(version))
+                    .then_some(()))
+            };
+            poll("the recording to catch up", has_caught_up).await?;
+        }
+        let mut changes = self.tape.lock().changes.clone();
+        changes.sort_by_key(|change| version(&change.object));
+        Ok(changes)
+    }
+}

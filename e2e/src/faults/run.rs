@@ -1,0 +1,234 @@
+//! One run of a scenario.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+
+use super::{
+    Edit, Fault, MAIN, Proxy, Recorder, Scenario, Step, Subject, World, invariant, recorder::version,
+};
+use crate::{Json, Lab, Process, poll};
+
+/// A run takes a few seconds, and a sweep may have many that fail.
+const PATIENCE: Duration = Duration::from_secs(45);
+
+/// A namespace in which steps are taken and recorded. The controller is the caller's to run.
+pub struct Stage {
+    subject: Subject,
+    lab: Lab,
+    recorder: Recorder,
+    harmed: HashSet<String>,
+}
+
+impl Stage {
+    /// Starts to record an empty lab.
+    pub async fn new(lab: &Lab, subject: &Subject) -> Result<Self> {
+        let recorder = Recorder::start(lab, [subject.watched, subject.recorded].concat()).await?;
+        Ok(Self { subject: subject.clone(), lab: lab.clone(), recorder, harmed: HashSet::new() })
+    }
+
+    /// Makes a step's writes, and waits until they are on record.
+    pub async fn take(&mut self, step: &Step) -> Result<()> {
+        let world = self.recorder.world();
+        for edit in (step.edits)(&world) {
+            let (kind, stored) = match edit {
+                Edit::Create(kind, name, object) => (kind, self.lab.of(kind).create(&name, object).await?),
+                Edit::Patch(kind, name, patch) => (kind, self.lab.of(kind).patch(&name, patch).await?),
+                Edit::PatchStatus(kind, name, status) => (
+                    kind,
+                    self.lab.of(kind).patch_subresource(&name, "status", json!({"status": status})).await?,
+                ),
+                Edit::Delete(kind, name) => {
+                    let uid = world
+                        .get(kind, &name)
+                        .with_context(|| format!("there is no {name} to delete"))?
+                        .uid();
+                    self.harmed.insert(uid.to_owned());
+                    self.lab.of(kind).delete(&name).await?;
+                    self.recorder
+                        .until_seen(kind, &name, |seen| {
+                            seen.object.uid() == uid && (seen.removed || seen.object.is_terminating())
+                        })
+                        .await?;
+                    continue;
+                }
+            };
+            self.recorder
+                .until_seen(kind, stored.name(), |seen| version(&seen.object) >= version(&stored))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the controller has done what the steps so far ask of it.
+    pub async fn until_settled(&self) -> Result<()> {
+        poll("the controller to settle", || async {
+            Ok((self.subject.is_settled)(&self.recorder.world()).then_some(()))
+        })
+        .await
+    }
+
+    /// Checks the invariants on every version that has been stored so far.
+    pub async fn check_invariants(&self) -> Result<()> {
+        invariant::check(&self.subject, &self.recorder.changes().await?, &self.harmed)
+    }
+}
+
+/// What a run that passed has shown.
+pub(super) struct Outcome {
+    /// What users could see at each point of rest.
+    pub(super) sights: Vec<Value>,
+    pub(super) writes: usize,
+}
+
+pub(super) struct Run<'a> {
+    scenario: &'a Scenario,
+    stage: Stage,
+    proxy: Proxy,
+    controller: Process,
+    sights: Vec<Value>,
+}
+
+impl<'a> Run<'a> {
+    /// Runs `scenario` in a new namespace beside `lab`, with `faults`. Each point of rest must look as
+    /// in `undisturbed`, if that is given. Also returns how many of the faults met their write.
+    pub(super) async fn play(
+        lab: &Lab,
+        subject: &Subject,
+        scenario: &'a Scenario,
+        faults: &[(usize, Fault)],
+        undisturbed: Option<&Outcome>,
+    ) -> (Result<Outcome>, usize) {
+        let mut run = match Self::prepare(lab, subject, scenario).await {
+            Ok(run) => run,
+            Err(error) => return (Err(error.context("the run could not be set up")), 0),
+        };
+        run.proxy.schedule(faults);
+        let ended = run.take_steps(undisturbed).await;
+        // A broken invariant comes first, as it is usually why a run went astray.
+        let verdict = run.stage.check_invariants().await.and(ended);
+        let requests = run.proxy.requests();
+        let story =
+            || requests.iter().take(150).map(|request| format!("\n      {request}")).collect::<String>();
+        let outcome = verdict.map(|()| Outcome { writes: run.proxy.writes(), sights: run.sights });
+        let injected = requests.iter().filter(|request| request.fault.is_some()).count();
+        (outcome.map_err(|error| anyhow!("{error:#}\n    Its requests:{}", story())), injected)
+    }
+
+    async fn prepare(lab: &Lab, subject: &Subject, scenario: &'a Scenario) -> Result<Self> {
+        let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
+        let (stage, proxy) = (Stage::new(&lab, subject).await?, Proxy::start(&lab).await?);
+        let controller = proxy.spawn(subject.binary, &[])?.ready().await?;
+        Ok(Self { scenario, stage, proxy, controller, sights: Vec::new() })
+    }
+
+    async fn take_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
+        let steps = &self.scenario.steps;
+        for (position, step) in steps.iter().enumerate() {
+            self.stage.take(step).await.with_context(|| format!("cannot {}", step.says))?;
+            let next = steps.get(position + 1);
+            if next.is_some_and(|next| next.hurried) {
+                self.proxy.deliver_withheld().await?;
+                continue;
+            }
+            let expected = undisturbed.map(|undisturbed| &undisturbed.sights[self.sights.len()]);
+            // The undisturbed run sets the standard, so it must be at rest whenever it is looked at.
+            let sight = self.rest(expected, next.is_none() || undisturbed.is_none()).await;
+            self.sights.push(sight.with_context(|| format!("after step {position} ({})", step.says))?);
+        }
+        Ok(())
+    }
+
+    async fn rest(&mut self, expected: Option<&Value>, wholly: bool) -> Result<Value> {
+        let mut sight = self.settle(expected).await?;
+        if wholly {
+            self.proxy.schedule(&[]);
+            self.proxy.heal();
+        }
+        if !self.proxy.deliver_withheld().await?.is_empty() || wholly {
+            self.stage.recorder.changes().await?;
+            sight = self.settle(expected).await?;
+        }
+        if wholly {
+            self.fall_quiet().await?;
+            self.stage.recorder.changes().await?;
+            sight = self.settle(expected).await?;
+        }
+        Ok(sight)
+    }
+
+    /// Plays the kubelet for the controller, which it restarts, and ends a lasting fault once nothing
+    /// more happens under it. Until then the fault goes on, also into the next step.
+    async fn settle(&mut self, expected: Option<&Value>) -> Result<Value> {
+        let subject = &self.stage.subject;
+        let (began, mut healthy_at) = (Instant::now(), Instant::now());
+        let mut judged = None;
+        loop {
+            if self.proxy.has_killed() {
+                self.controller.exit().await?;
+                self.controller = self.proxy.spawn(subject.binary, &[])?;
+            }
+            ensure!(!self.controller.has_exited()? || self.proxy.has_killed(), "the controller has exited");
+            let length = self.stage.recorder.length();
+            if judged.replace(length) != Some(length) {
+                let world = self.stage.recorder.world();
+                let sight = (subject.is_settled)(&world).then(|| self.sight(&world));
+                if let Some(sight) = sight.filter(|sight| expected.is_none_or(|expected| sight == expected)) {
+                    return Ok(sight);
+                }
+            }
+            if !self.proxy.is_impaired() {
+                healthy_at = Instant::now();
+            } else if healthy_at.elapsed().min(self.stage.recorder.stillness()) > subject.lull {
+                self.proxy.heal();
+            }
+            if began.elapsed() > PATIENCE {
+                let world = self.stage.recorder.world();
+                let how =
+                    if (subject.is_settled)(&world) { "it settled differently" } else { "it did not settle" };
+                bail!(
+                    "{how}\n    seen:     {}\n    expected: {}",
+                    self.sight(&world),
+                    expected.unwrap_or(&Value::Null)
+                );
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    fn sight(&self, world: &World) -> Value {
+        let subject = &self.stage.subject;
+        let hurried = self.scenario.steps.iter().any(|step| step.hurried);
+        json!([(subject.state)(world), (!hurried).then(|| (subject.traces)(world))])
+    }
+
+    /// Waits for a pass that, though provoked, writes nothing and asks for no other.
+    async fn fall_quiet(&mut self) -> Result<()> {
+        let kind = self.stage.subject.watched[0];
+        let began = Instant::now();
+        for poke in 0_u32.. {
+            self.controller.until_idle(0.0).await?;
+            let (writes, before) = (self.proxy.writes(), self.controller.passes().await?);
+            let exists = self.stage.recorder.world().get(kind, MAIN).is_some();
+            if exists {
+                let poke = format!("{}.{poke}", self.sights.len());
+                self.stage
+                    .lab
+                    .of(kind)
+                    .patch(MAIN, json!({"metadata": {"annotations": {"poked": poke}}}))
+                    .await?;
+            }
+            self.controller.until_idle(before.all + f64::from(exists)).await?;
+            if self.proxy.writes() == writes && self.controller.passes().await?.unsettled == before.unsettled
+            {
+                break;
+            }
+            ensure!(began.elapsed() < PATIENCE / 3, "the controller does not fall quiet");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+use std::time::Duration;
+
+use drover_cluster::images;
+use serde_json::{Value, json};
+
+use super::{end_pod, figures, is_observed, pick, verdicts};
+use crate::{
+    Binary, Json,
+    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, World},
+    fixtures::{self, IDLE},
+    kinds::{BATCH, JOB, POD, RADIX_DEPLOYMENT},
+};
+
+const JOB_LABEL: &str = "radix-batch-job-name";
+
+pub(super) const SUBJECT: Subject = Subject {
+    binary: Binary::Batch,
+    watched: &[BATCH, JOB, RADIX_DEPLOYMENT],
+    recorded: &[POD],
+    // The Job controller waits a second before it looks at a pod's change.
+    lull: Duration::from_millis(1400),
+    invariants: &[
+        Invariant {
+            name: "a finished job never runs again",
+            holds: |moment| {
+                let job = moment.created(JOB)?;
+                let recorded = moment
+                    .world
+                    .get(BATCH, MAIN)
+                    .is_some_and(|batch| is_final(entry(batch, job.label(JOB_LABEL))));
+                Some(
+                    !recorded
+                        && !moment
+                            .earlier(JOB)
+                            .any(|earlier| earlier.name() == job.name() && has_ended(earlier)),
+                )
+            },
+        },
+        Invariant {
+            name: "a final entry never changes",
+            holds: |moment| {
+                let (old, new) = moment.updated(BATCH)?;
+                Some(
+                    old.list("/status/jobStatuses")
+                        .iter()
+                        .filter(|old| is_final(old))
+                        .all(|old| entry(new, old.text("/name")) == old),
+                )
+            },
+        },
+        Invariant {
+            name: "a job is not Stopped while its Job exists",
+            holds: |moment| {
+                let (_, batch) = moment.updated(BATCH)?;
+                Some(
+                    moment
+                        .world
+                        .live(JOB)
+                        .iter()
+                        .all(|job| entry(batch, job.label(JOB_LABEL))["phase"] != "Stopped"),
+                )
+            },
+        },
+        Invariant {
+            name: "never more unfinished Jobs than maxParallel",
+            holds: |moment| {
+                moment.created(JOB)?;
+                let limit = moment.specs().filter_map(|spec| spec["maxParallel"].as_u64()).max()?;
+                Some(moment.world.all(JOB).into_iter().filter(|job| !has_ended(job)).count() as u64 <= limit)
+            },
+        },
+    ],
+    is_settled,
+    state,
+    traces: |_| Value::Null,
+    scenarios: || vec![run_and_stop(), restore_by_reference()],
+    random_step: |rng| match rng.u8(..5) {
+        0 | 1 => end_job(rng.usize(..9), if rng.bool() { "Succeeded" } else { "Failed" }),
+        2 => stop(rng.usize(..9)),
+        3 => expire_a_job(),
+        _ => edit_jobs("add a job", |_, jobs| jobs.push(json!({"name": format!("j{}", jobs.len())}))),
+    },
+};
+
+fn run_and_stop() -> Scenario {
+    let jobs = json!([{"name": "j0"}, {"name": "j1"}, {"name": "j2"}]);
+    let batch = fixtures::spec(json!({"template": fixtures::idle(), "maxParallel": 2, "jobs": jobs}));
+    let steps = vec![
+        Step::create(BATCH, batch),
+        end_job(0, "Succeeded"),
+        expire_a_job(),
+        stop(0),
+        end_job(0, "Failed"),
+    ];
+    Scenario { name: "batch/run".into(), steps }
+}
+
+fn restore_by_reference() -> Scenario {
+    let restored = json!({"jobStatuses": [{"name": "done", "phase": "Succeeded"}]});
+    let batch = json!({
+        "metadata": {"annotations": {"equinor.com/velero-restored-status": restored.to_string()}},
+        "spec": {"radixDeploymentJobRef": {"name": "d", "job": "c"}, "jobs": [{"name": "done"}, {"name": "left"}]},
+    });
+    let deployment =
+        fixtures::spec(json!({"appname": "app", "jobs": [fixtures::container("c", images::NEW, IDLE)]}));
+    let steps = vec![
+        Step::create(BATCH, batch),
+        Step::new("create its deployment", move |_| {
+            vec![Edit::Create(RADIX_DEPLOYMENT, "d".into(), deployment.clone())]
+        }),
+        Step::new("delete its deployment", |_| vec![Edit::Delete(RADIX_DEPLOYMENT, "d".into())]),
+        stop(0),
+    ];
+    Scenario { name: "batch/restore".into(), steps }
+}
+
+fn end_job(position: usize, phase: &'static str) -> Step {
+    Step::new(format!("end a job as {phase}"), move |world| {
+        let is_running = |pod: &&Value| {
+            world
+                .get(BATCH, MAIN)
+                .is_some_and(|batch| entry(batch, pod.label(JOB_LABEL))["phase"] == "Running")
+        };
+        let running = world.live(POD).into_iter().filter(is_running).collect();
+        pick(running, position).map(|pod| end_pod(pod, phase)).into_iter().collect()
+    })
+}
+
+fn expire_a_job() -> Step {
+    Step::new("expire a finished Job", |world| {
+        world
+            .all(JOB)
+            .into_iter()
+            .find(|job| has_ended(job))
+            .map(|job| Edit::Delete(JOB, job.name().into()))
+            .into_iter()
+            .collect()
+    })
+}
+
+fn stop(position: usize) -> Step {
+    edit_jobs("stop a job", move |batch, jobs| {
+        let stoppable =
+            jobs.iter_mut().filter(|job| job["stop"] != true && !is_final(entry(batch, job.text("/name"))));
+        pick(stoppable.collect(), position).into_iter().for_each(|job| job["stop"] = json!(true));
+    })
+}
+
+fn edit_jobs(says: &str, edit: impl Fn(&Value, &mut Vec<Value>) + Send + Sync + 'static) -> Step {
+    let edited = move |batch: &Value| {
+        let mut jobs = batch.list("/spec/jobs").to_vec();
+        edit(batch, &mut jobs);
+        Edit::spec(BATCH, json!({"jobs": jobs}))
+    };
+    Step::new(says, move |world| world.get(BATCH, MAIN).map(&edited).into_iter().collect()).of_spec_only()
+}
+
+fn entry<'a>(batch: &'a Value, job: &str) -> &'a Value {
+    batch.list("/status/jobStatuses").iter().find(|entry| entry["name"] == job).unwrap_or(&Value::Null)
+}
+
+fn is_final(entry: &Value) -> bool {
+    matches!(entry.text("/phase"), "Succeeded" | "Failed" | "Stopped")
+}
+
+fn has_ended(job: &Value) -> bool {
+    job.is("Complete") || job.is("Failed")
+}
+
+fn is_settled(world: &World) -> bool {
+    let Some(batch) = world.get(BATCH, MAIN) else { return false };
+    let unfinished = world.all(JOB).into_iter().filter(|job| !has_ended(job)).count();
+    let unresolved = batch.at("/spec/template").is_null() && world.all(RADIX_DEPLOYMENT).is_empty();
+    let has_settled = |spec: &Value| {
+        let name = spec.text("/name");
+        let job = world.get(JOB, &format!("{MAIN}-{name}"));
+        let pod = world.live(POD).into_iter().find(|pod| pod.label(JOB_LABEL) == name);
+        match entry(batch, name).text("/phase") {
+            "Stopped" => job.is_none(),
+            "Succeeded" | "Failed" => {
+                job.is_none_or(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
+            }
+            _ if spec["stop"] == true => false,
+            "Running" => pod.is_some_and(|pod| pod.is("Ready")),
+            "Waiting" => job.is_none() && (unresolved || batch.at("/spec/maxParallel") == unfinished),
+            _ => false,
+        }
+    };
+    is_observed(batch)
+        && batch.list("/spec/jobs").iter().all(has_settled)
+        && (batch.text("/status/condition/reason") == "InvalidDeploymentReference")
+            == (unresolved && !batch.is("Finished"))
+}
+
+fn state(world: &World) -> Value {
+    let batch = world.get(BATCH, MAIN).unwrap_or(&Value::Null);
+    let entries = batch.list("/status/jobStatuses").iter();
+    let entries: Value = entries
+        .map(|entry| json!([entry["name"], entry["phase"], entry["reason"], entry["failed"]]))
+        .collect();
+    let jobs: Vec<_> = world.all(JOB).into_iter().map(Json::name).collect();
+    json!([
+        batch.at("/status/condition/type"),
+        figures(batch, &["counts", "reconcileStatus"]),
+        verdicts(batch),
+        entries,
+        jobs
+    ])
+}

@@ -1,0 +1,70 @@
+//! Each controller's invariants and scenarios.
+
+mod batch;
+mod claimset;
+mod collaset;
+mod sandbox;
+
+use serde_json::{Value, json};
+
+use super::{Edit, Step, Subject, World};
+use crate::{Binary, Json, kinds::POD};
+
+/// The subject for a controller.
+pub fn of(binary: Binary) -> Subject {
+    match binary {
+        Binary::Sandbox => sandbox::SUBJECT,
+        Binary::Batch => batch::SUBJECT,
+        Binary::CollaSet => collaset::SUBJECT,
+        Binary::ClaimSet => claimset::SUBJECT,
+    }
+}
+
+/// What an object's conditions say, in an order that does not depend on their history.
+fn verdicts(object: &Value) -> Value {
+    let conditions = object.list("/status/conditions").iter();
+    conditions
+        .map(|condition| (condition.text("/type"), json!([condition["status"], condition["reason"]])))
+        .collect()
+}
+
+/// The values of `fields` in an object's status.
+fn figures(object: &Value, fields: &[&str]) -> Value {
+    fields.iter().map(|field| (*field, object["status"][field].clone())).collect()
+}
+
+fn is_observed(object: &Value) -> bool {
+    object.at("/status/observedGeneration") == object.at("/metadata/generation")
+}
+
+fn sorted(values: impl Iterator<Item = Value>) -> Value {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by_key(Value::to_string);
+    values.into()
+}
+
+/// The item at `position`, counted round the list.
+fn pick<T>(mut items: Vec<T>, position: usize) -> Option<T> {
+    Some(items.swap_remove(position.checked_rem(items.len())?))
+}
+
+/// Ends a pod, as its kubelet would report it.
+fn end_pod(pod: &Value, phase: &str) -> Edit {
+    Edit::PatchStatus(
+        POD,
+        pod.name().into(),
+        json!({"phase": phase, "conditions": [{"type": "Ready", "status": "False"}]}),
+    )
+}
+
+/// Deletes, or else fails, one of the pods that `among` lists.
+fn harm_pod(delete: bool, position: usize, among: fn(&World) -> Vec<&Value>) -> Step {
+    let harm =
+        move |pod: &Value| if delete { Edit::Delete(POD, pod.name().into()) } else { end_pod(pod, "Failed") };
+    let says = if delete { "delete a pod" } else { "fail a pod" };
+    Step::new(says, move |world| pick(among(world), position).map(harm).into_iter().collect())
+}
+
+fn all_pods(world: &World) -> Vec<&Value> {
+    world.live(POD)
+}

@@ -1,0 +1,134 @@
+//! Many runs: each fault at each write of a scenario, or random steps with random faults.
+
+use std::ops::{AddAssign, Range};
+
+use fastrand::Rng;
+use futures::{StreamExt, stream};
+
+use super::{Fault, Scenario, Subject, run::Run};
+use crate::Lab;
+
+/// The runs mostly wait, for the Job controller or for a fault to end.
+const RUNS_AT_ONCE: usize = 8;
+const RANDOM_STEPS: usize = 7;
+const RANDOM_FAULTS: usize = 5;
+
+/// What some runs have shown.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// The writes of the undisturbed runs.
+    pub writes: usize,
+    /// The runs with faults.
+    pub runs: usize,
+    /// The faults that met their write. A run can take fewer writes than the undisturbed one did.
+    pub injected: usize,
+    /// For each run that failed: how to repeat it, and what went wrong.
+    pub violations: Vec<String>,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.writes += other.writes;
+        self.runs += other.runs;
+        self.injected += other.injected;
+        self.violations.extend(other.violations);
+    }
+}
+
+impl Subject {
+    /// The faults that a sweep tries at each write.
+    pub fn faults(&self) -> Vec<Fault> {
+        use Fault::*;
+        let of_watches = self.watched.iter().flat_map(|kind| [HoldWatch(kind.plural), CutWatch(kind.plural)]);
+        let of_writes =
+            [KillBefore, KillAfter, LoseReply, Answer(409), Answer(429), Answer(500), LandLate, Outage];
+        of_writes.into_iter().chain(of_watches).collect()
+    }
+}
+
+/// Runs `scenario` undisturbed, and then once for each write and fault that `choose` leaves in the list.
+pub async fn sweep(
+    lab: &Lab,
+    subject: &Subject,
+    scenario: &Scenario,
+    choose: impl FnOnce(&mut Vec<(usize, Fault)>),
+) -> Tally {
+    let replay =
+        |(write, fault): (usize, Fault)| format!("--only {} --fault {fault} --write {write}", scenario.name);
+    compare(lab, subject, scenario, &format!("--only {}", scenario.name), |writes| {
+        let mut points = (0..writes)
+            .flat_map(|write| subject.faults().into_iter().map(move |fault| (write, fault)))
+            .collect();
+        choose(&mut points);
+        points.into_iter().map(|point| (replay(point), vec![point])).collect()
+    })
+    .await
+}
+
+/// For each seed, runs random steps undisturbed, and then with random faults.
+pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Tally {
+    let run = async |seed| {
+        let mut rng = Rng::with_seed(seed);
+        let scenario = random_scenario(subject, &mut rng);
+        let replay = format!("--only {} --seed {seed} --seeds 1", scenario.name);
+        let faults = subject.faults();
+        // As fractions of the number of writes, which can vary, so that the same seed draws the same.
+        let draws: Vec<_> =
+            (0..RANDOM_FAULTS).map(|_| (rng.usize(..100), faults[rng.usize(..faults.len())])).collect();
+        let schedule =
+            |writes: usize| draws.iter().map(|(percent, fault)| (writes * percent / 100, *fault)).collect();
+        compare(lab, subject, &scenario, &replay, |writes| vec![(replay.clone(), schedule(writes))]).await
+    };
+    sum(stream::iter(seeds).map(run).buffer_unordered(RUNS_AT_ONCE).collect().await)
+}
+
+fn random_scenario(subject: &Subject, rng: &mut Rng) -> Scenario {
+    let mut steps: Vec<_> =
+        (subject.scenarios)().into_iter().take(1).flat_map(|first| first.steps.into_iter().take(1)).collect();
+    for _ in 0..RANDOM_STEPS {
+        let mut step = (subject.random_step)(rng);
+        step.hurried = rng.bool() && step.spec_only && steps.last().is_some_and(|last| last.spec_only);
+        steps.push(step);
+    }
+    Scenario { name: format!("{}/random", subject.binary.topic()), steps }
+}
+
+/// The flags that repeat a run, and its faults.
+type Trial = (String, Vec<(usize, Fault)>);
+
+async fn compare(
+    lab: &Lab,
+    subject: &Subject,
+    scenario: &Scenario,
+    replay: &str,
+    trials: impl FnOnce(usize) -> Vec<Trial>,
+) -> Tally {
+    let violation =
+        |replay: &str, error: anyhow::Error| format!("cargo xtask faults {replay}\n    {error:#}");
+    let undisturbed = match Run::play(lab, subject, scenario, &[], None).await.0 {
+        Ok(outcome) => outcome,
+        Err(error) => {
+            return Tally {
+                violations: vec![violation(replay, error.context("with no fault"))],
+                ..Tally::default()
+            };
+        }
+    };
+    let run = async |(replay, faults): Trial| {
+        let (outcome, injected) = Run::play(lab, subject, scenario, &faults, Some(&undisturbed)).await;
+        Tally {
+            writes: 0,
+            runs: 1,
+            injected,
+            violations: outcome.err().map(|error| violation(&replay, error)).into_iter().collect(),
+        }
+    };
+    let runs = stream::iter(trials(undisturbed.writes)).map(run).buffer_unordered(RUNS_AT_ONCE);
+    Tally { writes: undisturbed.writes, ..sum(runs.collect().await) }
+}
+
+fn sum(tallies: Vec<Tally>) -> Tally {
+    let mut sum = Tally::default();
+    tallies.into_iter().for_each(|tally| sum += tally);
+    sum
+}

@@ -1,0 +1,213 @@
+//! A seeded sample of `cargo xtask faults`, and the faults that take too long to sweep.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use drover_e2e::{
+    Binary, Json, Lab, cases,
+    faults::{self, Fault, Invariant, MAIN, Proxy, Stage, Subject, subjects},
+    fixtures::*,
+    kinds::*,
+    manifests, poll,
+};
+use futures::future::try_join_all;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+
+cases! {
+    OwnControlPlane: [
+        a_minute_without_the_api_server_loses_nothing,
+        sandbox_passes_a_sample,
+        batch_passes_a_sample,
+        collaset_passes_a_sample,
+        claimset_passes_a_sample,
+        the_sweep_notices_a_brief_violation_and_a_different_end,
+    ],
+    Local: [
+        a_write_that_is_never_answered_is_given_up,
+        a_deletion_that_the_watch_missed_is_noticed_after_the_relist,
+        a_held_watch_hides_others_writes_but_not_our_own,
+        a_404_that_is_not_about_the_object_does_not_hide_it,
+        a_failure_in_new_words_each_time_still_backs_off,
+    ],
+}
+
+async fn sandbox_passes_a_sample(lab: Lab) -> Result<()> {
+    passes_a_sample(&lab, Binary::Sandbox).await
+}
+
+async fn batch_passes_a_sample(lab: Lab) -> Result<()> {
+    passes_a_sample(&lab, Binary::Batch).await
+}
+
+async fn collaset_passes_a_sample(lab: Lab) -> Result<()> {
+    passes_a_sample(&lab, Binary::CollaSet).await
+}
+
+async fn claimset_passes_a_sample(lab: Lab) -> Result<()> {
+    passes_a_sample(&lab, Binary::ClaimSet).await
+}
+
+/// Each fault once, in one of the scenarios at one of the writes, and two random runs.
+async fn passes_a_sample(lab: &Lab, binary: Binary) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let (subject, mut rng) = (subjects::of(binary), fastrand::Rng::with_seed(1));
+    let scenarios = (subject.scenarios)();
+    let mut tally = faults::random(lab, &subject, 0..2).await;
+    for (position, scenario) in scenarios.iter().enumerate() {
+        let sample = |points: &mut Vec<(usize, Fault)>| {
+            let writes = points.len() / subject.faults().len();
+            let faults = subject.faults().into_iter().skip(position).step_by(scenarios.len());
+            *points = faults.map(|fault| (writes * rng.usize(..100) / 100, fault)).collect();
+        };
+        tally += faults::sweep(lab, &subject, scenario, sample).await;
+    }
+    assert!(tally.violations.is_empty(), "{}", tally.violations.join("\n"));
+    assert!(tally.injected >= subject.faults().len(), "{tally:?}");
+    Ok(())
+}
+
+async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let sound = subjects::of(Binary::Sandbox);
+    let mut scenario = (sound.scenarios)().remove(0);
+    scenario.steps.truncate(1);
+    let fail_the_first_write = |points: &mut Vec<_>| *points = vec![(0, Fault::Answer(500))];
+
+    // True only from that failure to the retry, and so never of an undisturbed run or of the end.
+    let never_fails = &[Invariant {
+        name: "no create fails",
+        holds: |moment| Some(moment.updated(SANDBOX)?.1.condition("Reconciling")["reason"] != "FailedCreate"),
+    }];
+    let tally = faults::sweep(
+        &lab,
+        &Subject { invariants: never_fails, ..sound.clone() },
+        &scenario,
+        fail_the_first_write,
+    )
+    .await;
+    let report = "cargo xtask faults --only sandbox/life --fault Answer500 --write 0\n    \"no create fails\" is broken";
+    assert!(matches!(&tally.violations[..], [only] if only.starts_with(report)), "{tally:?}");
+
+    let by_uid = Subject { state: |world| json!(world.get(SANDBOX, MAIN).map(Json::uid)), ..sound };
+    let tally = faults::sweep(&lab, &by_uid, &scenario, fail_the_first_write).await;
+    assert!(matches!(&tally.violations[..], [only] if only.contains("it settled differently")), "{tally:?}");
+    Ok(())
+}
+
+async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let mut running = Vec::new();
+    for subject in Binary::ALL.map(subjects::of) {
+        let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
+        let (mut stage, controller) = (Stage::new(&lab, &subject).await?, lab.start(subject.binary).await?);
+        let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
+        stage.take(&steps.next().unwrap()).await?;
+        stage.until_settled().await?;
+        running.push((stage, controller, steps));
+    }
+    // Work that falls due in the outage.
+    let mut expiring = sandbox(0);
+    expiring["spec"]["expireTime"] = json!((Timestamp::now() + SignedDuration::from_secs(15)).to_string());
+    lab.of(SANDBOX).create("expiring", expiring).await?;
+    let expirer = lab.start(Binary::Sandbox).await?;
+
+    let controllers: Vec<_> = running.iter().map(|(_, controller, _)| controller).chain([&expirer]).collect();
+    let unanswered =
+        || try_join_all(controllers.iter().map(|controller| controller.metric(r#"code="<error>""#)));
+    let outage = async {
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        unanswered().await
+    };
+    for (controller, requests) in controllers.iter().zip(lab.cluster.without_api_server(outage).await??) {
+        let lines = controller.log()?.iter().filter(|line| line["level"] != "DEBUG").count();
+        assert!(requests < 90.0 && lines < 12, "{requests} requests and {lines} log lines");
+    }
+
+    lab.of(SANDBOX).until_gone("expiring").await?;
+    let go_on = running.iter_mut().map(|(stage, _, steps)| async move {
+        for step in steps {
+            stage.take(&step).await?;
+            stage.until_settled().await?;
+        }
+        stage.check_invariants().await
+    });
+    try_join_all(go_on).await.map(drop)
+}
+
+async fn a_write_that_is_never_answered_is_given_up(lab: Lab) -> Result<()> {
+    let proxy = Proxy::start(&lab).await?;
+    proxy.schedule(&[(0, Fault::Hang)]);
+    let _controller = proxy.spawn(Binary::Sandbox, &[])?;
+    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    assert!(lab.until_event("s", "FailedCreate").await?.contains("no answer"));
+    lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    assert_eq!(proxy.deliver_withheld().await?, [409]);
+    Ok(())
+}
+
+async fn a_deletion_that_the_watch_missed_is_noticed_after_the_relist(lab: Lab) -> Result<()> {
+    let proxy = Proxy::start(&lab).await?;
+    proxy.schedule(&[(0, Fault::CutWatch("pods"))]);
+    let _controller = proxy.spawn(Binary::Sandbox, &[])?;
+    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    lab.of(SANDBOX).until_is("s", "Progressing").await?;
+    lab.of(POD).delete("s-0").await?;
+    lab.of(POD).until_gone("s-0").await?;
+    proxy.heal();
+    lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    let lists = proxy.requests().into_iter().filter(|request| request.to_string().starts_with("GET pods "));
+    assert_eq!(lists.count(), 2);
+    Ok(())
+}
+
+async fn a_held_watch_hides_others_writes_but_not_our_own(lab: Lab) -> Result<()> {
+    let proxy = Proxy::start(&lab).await?;
+    proxy.schedule(&[(0, Fault::HoldWatch("pods"))]);
+    let controller = proxy.spawn(Binary::Sandbox, &[])?;
+    lab.of(SANDBOX).create("s", sandbox(2)).await?;
+    lab.of(POD)
+        .until_all("both are ready", |all| all.len() == 2 && all.iter().all(|pod| pod.is("Ready")))
+        .await?;
+    controller.until_idle(1.0).await?;
+    let blind = lab.of(SANDBOX).get("s").await?;
+    assert_eq!([blind.at("/status/replicas"), blind.at("/status/ready")], [2, 0]);
+    assert_eq!(
+        proxy.requests().iter().filter(|request| request.to_string().starts_with("POST pods")).count(),
+        2
+    );
+    proxy.heal();
+    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+}
+
+async fn a_404_that_is_not_about_the_object_does_not_hide_it(lab: Lab) -> Result<()> {
+    let proxy = Proxy::start(&lab).await?;
+    let _controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
+    proxy.schedule(&[(0, Fault::Unrouted)]);
+    lab.of(SANDBOX).create("s", sandbox(0)).await?;
+    let has_read_again = || async {
+        Ok(proxy.requests().iter().any(|r| r.to_string() == "GET batchsandboxes/s").then_some(()))
+    };
+    poll("the read that follows a 404", has_read_again).await?;
+    proxy.heal();
+    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+}
+
+async fn a_failure_in_new_words_each_time_still_backs_off(lab: Lab) -> Result<()> {
+    let proxy = Proxy::start(&lab).await?;
+    let controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
+    // Each pass makes a create and then a status write. Five creates fail, never twice alike.
+    proxy.schedule(
+        &[0, 2, 4, 6, 8].map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 429 }))),
+    );
+    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    lab.of(SANDBOX).until_is("s", "Progressing").await?;
+    poll("five failures", || async {
+        Ok((controller.metric("reconcile_errors_total").await? >= 5.0).then_some(()))
+    })
+    .await?;
+    let failed: Vec<_> = proxy.requests().into_iter().filter(|request| request.fault.is_some()).collect();
+    // The fourth delay is 400 ms, less a fifth at most. A slow machine can only lengthen it.
+    assert!(failed[4].at - failed[3].at >= Duration::from_millis(320));
+    Ok(())
+}

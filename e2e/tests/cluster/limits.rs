@@ -1,0 +1,57 @@
+//! An object that asks for too much is refused, and costs next to nothing.
+
+use anyhow::Result;
+use drover_cluster::images;
+use drover_e2e::{Binary, Json, Lab, audit, cases, fixtures::*, kinds::*};
+use serde_json::json;
+
+cases! {
+    Local: [the_largest_count_costs_neither_memory_nor_writes],
+    Namespace: [a_huge_template_and_too_many_jobs_are_refused],
+}
+
+async fn the_largest_count_costs_neither_memory_nor_writes(lab: Lab) -> Result<()> {
+    const RESIDENT: &str = "process_resident_memory_bytes";
+    let most = usize::try_from(i32::MAX)?;
+    for (binary, kind, object) in [
+        (Binary::Sandbox, SANDBOX, sandbox(most)),
+        (Binary::CollaSet, COLLASET, collaset(most, json!([container("c", images::NEW, IDLE)]))),
+        (Binary::ClaimSet, CLAIM_SET, claim_set(most)),
+    ] {
+        let controller = lab.start(binary).await?;
+        let before = controller.metric(RESIDENT).await?;
+        lab.of(kind).create("huge", object).await?;
+        let refused = lab.of(kind).until_is("huge", "Stalled").await?;
+        assert!(
+            refused
+                .condition("Stalled")
+                .text("/message")
+                .starts_with("spec.replicas is 2147483647, and the limit is ")
+        );
+        controller.until_idle(1.0).await?;
+
+        // The status, the event, and a claim set's finalizer.
+        let writes = audit::writes(&lab.cluster, binary, &lab.namespace)?;
+        assert!(writes.len() <= 3, "{writes:?}");
+        assert!(controller.metric(RESIDENT).await? < before + f64::from(16 << 20));
+    }
+    Ok(())
+}
+
+async fn a_huge_template_and_too_many_jobs_are_refused(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Binary::Batch).await?;
+    let jobs = |count| (0..count).map(|number| json!({"name": format!("j{number}")})).collect();
+    assert!(
+        lab.of(BATCH).create("many", batch(jobs(501))).await.unwrap_err().to_string().contains("at most 500")
+    );
+
+    let mut huge = batch(jobs(500));
+    huge["spec"]["template"]["metadata"] = json!({"annotations": {"padding": "x".repeat(300_000)}});
+    lab.of(BATCH).create("huge", huge).await?;
+    assert_eq!(
+        lab.of(BATCH).until_is("huge", "Stalled").await?.condition("Stalled")["reason"],
+        "LimitExceeded"
+    );
+    assert_eq!(lab.of(JOB).all().await?.len(), 0);
+    Ok(())
+}

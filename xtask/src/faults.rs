@@ -1,0 +1,94 @@
+//! Runs the fault sweep and the random runs, and prints what they show.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use drover_cluster::{Cluster, Provider};
+use drover_e2e::{
+    Binary, Lab, binaries,
+    faults::{self, Fault, Tally, subjects},
+    manifests,
+};
+
+#[derive(Args)]
+pub(crate) struct Faults {
+    /// Only the scenarios whose name contains this, such as batch or batch/random
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    only: String,
+    /// Only the faults whose name contains this, such as KillAfter or Hold
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    fault: String,
+    /// Only at this write, counted from 0
+    #[arg(long, value_name = "N")]
+    write: Option<usize>,
+    /// The first seed of the random runs
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u32,
+    /// How many random runs for each controller
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    seeds: u32,
+}
+
+impl Faults {
+    pub(crate) async fn run(self) -> Result<()> {
+        let binaries = binaries::build(false)?;
+        // A cluster for each row, since deleting a namespace for each run costs more than the run.
+        let new_lab = async || {
+            let cluster = Cluster::start(&Provider::Simulated).await?;
+            manifests::install_all_crds(&cluster.client()).await?;
+            anyhow::Ok(Lab {
+                cluster: Arc::new(cluster),
+                namespace: "default".into(),
+                binaries: binaries.clone(),
+            })
+        };
+        let is_chosen = |(write, fault): &(usize, Fault)| {
+            self.write.is_none_or(|only| only == *write) && fault.to_string().contains(&self.fault)
+        };
+
+        println!(
+            "{:<20} {:>7} {:>6} {:>16} {:>11}",
+            "Scenario", "Writes", "Runs", "Faults injected", "Violations"
+        );
+        let mut total = Tally::default();
+        let mut report = |name: &str, tally: Tally| {
+            print_row(name, &tally);
+            tally.violations.iter().take(3).for_each(|violation| eprintln!("  {violation}"));
+            total += tally;
+        };
+        for subject in Binary::ALL.map(subjects::of) {
+            for scenario in (subject.scenarios)().iter().filter(|scenario| scenario.name.contains(&self.only))
+            {
+                report(
+                    &scenario.name,
+                    faults::sweep(&new_lab().await?, &subject, scenario, |points| points.retain(is_chosen))
+                        .await,
+                );
+            }
+            let name = format!("{}/random", subject.binary.topic());
+            if name.contains(&self.only) && self.seeds > 0 && self.write.is_none() && self.fault.is_empty() {
+                let first = u64::from(self.seed);
+                report(
+                    &name,
+                    faults::random(&new_lab().await?, &subject, first..first + u64::from(self.seeds)).await,
+                );
+            }
+        }
+        print_row("Total", &total);
+        for violation in &total.violations {
+            println!("{}", violation.lines().take(2).map(str::trim).collect::<Vec<_>>().join("  # "));
+        }
+        ensure!(
+            total.violations.is_empty(),
+            "{} runs failed; each line above repeats one",
+            total.violations.len()
+        );
+        ensure!(total.runs > 0, "the flags match no run");
+        Ok(())
+    }
+}
+
+fn print_row(name: &str, Tally { writes, runs, injected, violations }: &Tally) {
+    println!("{name:<20} {writes:>7} {runs:>6} {injected:>16} {:>11}", violations.len());
+}
