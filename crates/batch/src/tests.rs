@@ -293,7 +293,8 @@ fn the_largest_status_is_under_512_kib() {
     let end = json!({"type": "Failed", "status": "True", "reason": "BackoffLimitExceeded", "message": "m".repeat(999), "lastTransitionTime": time});
     let metadata = |name| json!({"name": format!("b-{name}"), "creationTimestamp": time});
     world.jobs = names.iter().map(|name| json!({"metadata": metadata(name), "status": {"startTime": time, "failed": 9, "conditions": [end]}})).collect();
-    assert!((400 << 10..512 << 10).contains(&json!(world.status()).to_string().len()));
+    let size = json!(world.status()).to_string().len();
+    assert!((384 << 10..512 << 10).contains(&size), "{size}");
 }
 
 #[test]

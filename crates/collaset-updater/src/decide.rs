@@ -1,12 +1,12 @@
 //! The writes that a set needs.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use drover_core::{
     meta::MetaExt,
     pod::{self, Criterion, PodView},
 };
-use drover_runtime::{Plan, Write, names, template::PodTemplate};
+use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, template::PodTemplate};
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -121,38 +121,29 @@ impl Rollout<'_> {
     }
 
     /// `count` pods, the first `updated` of them on the updated revision and the rest on the current.
-    fn creations(&self, staying: &[&Member], count: usize, updated: usize) -> impl Iterator<Item = Write> {
+    fn creations(&self, staying: &[&Member], count: usize, updated: usize) -> Vec<Write> {
         let Self { observed, goal, .. } = *self;
+        let set = &*observed.set;
         let newest = (self.updated.name(), &goal.template.written);
         let current = observed.revision(observed.current_revision_name());
         let current =
             current.and_then(|revision| Some((revision.name(), &revision.template.as_ref()?.written)));
-
-        // A pod that is on its way out hands its id to its successor.
-        let used: HashSet<_> = staying.iter().filter_map(|member| instance_id(member)).collect();
-        let leaving: BTreeSet<_> =
-            observed.pods.iter().filter_map(instance_id).filter(|id| !used.contains(id)).collect();
-        let ids = leaving
-            .clone()
-            .into_iter()
-            .chain((0..).filter(move |id| !used.contains(id) && !leaving.contains(id)));
-
         // It rises when a pod that is not ours, such as one that was let go, has a name that we chose.
-        let collisions = observed.set.status.as_ref().map_or(0, |status| status.collision_count);
+        let collisions = set.status.as_ref().map_or(0, |status| status.collision_count);
+
+        let used: HashSet<_> = staying.iter().filter_map(|member| instance_id(member)).collect();
         let mut taken: HashSet<_> =
-            observed.pods.iter().filter(|_| count > 0).map(|m| m.pod.name().to_owned()).collect();
-        ids.take(count).enumerate().filter_map(move |(position, id)| {
+            observed.pods.iter().filter(|_| count > 0).map(|member| member.pod.name().to_owned()).collect();
+        let ids = (0..).filter(|id| !used.contains(id)).take(count.min(WRITES_PER_PASS));
+        let creations = ids.enumerate().map(|(position, id)| {
             let (revision, template) = current.filter(|_| position >= updated).unwrap_or(newest);
-            let set = &*observed.set;
-            let candidate = |attempt: u32| {
-                names::join(
-                    set.name(),
-                    &names::suffix([set.id(), revision, &format!("{id}/{collisions}/{attempt}")]),
-                )
-            };
-            let name = (0..).map(candidate).find(|name| taken.insert(name.clone()))?;
-            Some(Write::create::<PodView>(&name, pod_json(set, template, revision, id)))
-        })
+            let suffix = names::suffix([set.id(), names::salt(set), revision, &format!("{id}/{collisions}")]);
+            let name = names::join(set.name(), &suffix);
+            taken
+                .insert(name.clone())
+                .then(|| Write::create::<PodView>(&name, pod_json(set, template, revision, id)))
+        });
+        creations.collect::<Option<_>>().unwrap_or_else(|| vec![names::renew_salt(set)])
     }
 
     /// Starts up to `allowance` updates, and ends those that are over.

@@ -51,6 +51,14 @@ impl World {
         self
     }
 
+    /// Carries out a planned change of the salt.
+    fn salted(mut self) -> Self {
+        for write in self.writes().iter().filter(|write| write.to_string() == "update CollaSet s") {
+            self.set["metadata"]["annotations"] = write.body()["metadata"]["annotations"].clone();
+        }
+        self
+    }
+
     fn observe(&self) -> Observed {
         fn decode<T: serde::de::DeserializeOwned>(json: &Value) -> Arc<T> {
             Arc::new(serde_json::from_value(json.clone()).unwrap())
@@ -123,12 +131,14 @@ fn the_policy_and_the_change_decide_how_a_pod_is_updated() {
 }
 
 #[test]
-fn a_successor_has_its_predecessors_id_and_another_name() {
-    let mut world = World::settled(3).edit("replicas", json!(2)).terminate(2);
-    world.pods.remove(0);
-    let world = world.created();
-    assert_eq!(label(&world.pods[2], INSTANCE_ID_LABEL), "2");
-    assert_ne!(world.pods[2]["metadata"]["name"], world.pods[1]["metadata"]["name"]);
+fn a_successor_has_one_name_whether_or_not_its_predecessor_has_gone() {
+    let world = World::settled(2).terminate(1);
+    assert_eq!(world.actions(), ["update CollaSet"]);
+    let mut world = world.salted();
+    let successor = world.writes();
+    assert_eq!(label(successor[0].body(), INSTANCE_ID_LABEL), "1");
+    assert_ne!(successor[0].body()["metadata"]["name"], world.pods.remove(1)["metadata"]["name"]);
+    assert_eq!(world.writes(), successor);
 }
 
 #[test]
@@ -136,7 +146,7 @@ fn a_partition_holds_pods_back_also_when_they_are_lost() {
     let world = World::settled(3).edit("updateStrategy.rollingUpdate.byPartition.partition", json!(2));
     let world = world.container(json!({"name": "c", "image": "b"}));
     assert_eq!(world.actions(), ["update Pod"]);
-    let world = world.terminate(0).terminate(1).created();
+    let world = world.terminate(0).terminate(1).salted().created();
     let images: Vec<_> = world.pods[3..].iter().map(|pod| &pod["spec"]["containers"][0]["image"]).collect();
     assert_eq!(images, ["b", "a"]);
     assert_eq!(world.writes(), []);
@@ -153,7 +163,7 @@ fn an_unready_pod_is_scaled_in_first_and_a_finished_one_is_replaced() {
 
     let mut world = World::settled(1);
     world.pods[0]["status"]["phase"] = json!("Failed");
-    assert_eq!(world.actions(), ["delete Pod", "create Pod"]);
+    assert_eq!(world.salted().actions(), ["delete Pod", "create Pod"]);
 }
 
 #[test]
@@ -183,6 +193,7 @@ fn a_name_that_a_stranger_holds_is_given_up() {
 fn a_pod_that_stops_matching_is_let_go_and_replaced() {
     let mut world = World::settled(1);
     world.pods[0]["metadata"]["labels"]["app"] = json!("debug");
+    let world = world.salted();
     assert_eq!(world.actions(), ["update Pod", "create Pod"]);
     assert_eq!(world.writes()[0].body()["metadata"]["ownerReferences"], json!([]));
 }

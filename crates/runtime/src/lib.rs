@@ -26,6 +26,6 @@ pub use cache::{Cache, Index, Key, Undecodable, View, Watch};
 pub use error::Error;
 pub use failure::{Failure, Refusal};
 pub use manager::{Manager, Program};
-pub use plan::{Plan, Verb, Write};
+pub use plan::{Plan, Verb, WRITES_PER_PASS, Write};
 pub use process::{flags::Flags, main};
 pub use reconcile::{Controller, Queue};

@@ -2,7 +2,13 @@
 
 use std::hash::Hasher;
 
+use drover_core::meta::MetaExt;
 use fnv::FnvHasher;
+use serde_json::json;
+
+use crate::{View, Write};
+
+const SALT_ANNOTATION: &str = "drover.dev/name-salt";
 
 /// The longest label value, and so the longest name of an object that a label refers to.
 pub const LABEL_LIMIT: usize = 63;
@@ -24,6 +30,19 @@ pub fn suffix<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
         .take(SUFFIX_LENGTH)
         .map(|rest| char::from(ALPHABET[(rest % base) as usize]))
         .collect()
+}
+
+/// A part for the suffixes of `owner`'s children, which changes only by [`renew_salt`].
+pub fn salt(owner: &impl View) -> &str {
+    owner.annotation(SALT_ANNOTATION).unwrap_or_default()
+}
+
+/// Gives `owner`'s later children other names, for when a child that is leaving has one that is needed.
+///
+/// Merely passing over that name would not do. It is free again once the child has gone, so the retry of
+/// a create would choose differently, and a first attempt that lands late would make a second object.
+pub fn renew_salt(owner: &impl View) -> Write {
+    Write::patch(owner, json!({"metadata": {"annotations": {SALT_ANNOTATION: suffix([salt(owner)])}}}))
 }
 
 /// `<prefix>-<suffix>`, with the prefix cut so that the whole fits [`LABEL_LIMIT`].

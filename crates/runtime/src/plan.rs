@@ -11,7 +11,7 @@ use crate::View;
 
 /// The most writes that one call adds to a plan, and about the most that one pass sends, so that a
 /// large object cannot starve a small one. The next pass plans the rest.
-pub(crate) const WRITES_PER_PASS: usize = 128;
+pub const WRITES_PER_PASS: usize = 128;
 
 /// The writes that an object needs now.
 ///

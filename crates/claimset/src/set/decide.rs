@@ -3,7 +3,7 @@
 use std::{cmp::Ordering, collections::HashSet};
 
 use drover_core::{meta::MetaExt, pod};
-use drover_runtime::{Plan, Write, names, template::controlled_by};
+use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, template::controlled_by};
 use serde_json::json;
 
 use super::observe::{Goal, Member, Observed, claim_labels};
@@ -49,23 +49,26 @@ fn deletions<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> impl Iterator<Ite
     claims.filter(|claim| !claim.is_terminating()).map(Write::delete)
 }
 
-/// The ids follow from the claims that exist, so a repeated pass picks the same ones, and a
-/// rollout does not bring back the name of a claim that it has just replaced.
-fn creations<'a>(observed: &'a Observed, goal: &'a Goal, count: usize) -> impl Iterator<Item = Write> + 'a {
+/// The ids are the first free ones of a fixed sequence, so a retry picks the same ones.
+fn creations(observed: &Observed, goal: &Goal, count: usize) -> Vec<Write> {
     let set = &*observed.set;
-    let state = names::suffix(observed.claims().map(MetaExt::id));
-    let mut taken: HashSet<_> =
-        observed.claims().filter(|_| count > 0).map(|claim| claim.name().to_owned()).collect();
-    let ids = (0_u64..).map(move |attempt| names::suffix([set.id(), &state, &attempt.to_string()]));
+    let names_of = |members: &[Member]| -> HashSet<_> {
+        members.iter().filter(|_| count > 0).map(|member| member.claim.name().to_owned()).collect()
+    };
+    let (mut taken, leaving) = (names_of(&observed.owned), names_of(&observed.lost));
+    let ids = (0_u64..).map(|position| names::suffix([set.id(), names::salt(set), &position.to_string()]));
     let named = ids.map(|id| (format!("{}-{id}", set.name()), id));
-    named.filter(move |(name, _)| taken.insert(name.clone())).take(count).map(|(name, id)| {
+    let free = named.filter(|(name, _)| taken.insert(name.clone())).take(count.min(WRITES_PER_PASS));
+    let creations = free.map(|(name, id)| {
         let metadata = json!({
             "labels": claim_labels(set, &id),
             "annotations": set.spec.template.metadata.annotations,
             "ownerReferences": [controlled_by(set)],
         });
-        Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim}))
-    })
+        (!leaving.contains(&name))
+            .then(|| Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim})))
+    });
+    creations.collect::<Option<_>>().unwrap_or_else(|| vec![names::renew_salt(set)])
 }
 
 /// The lesser claim is deleted first.

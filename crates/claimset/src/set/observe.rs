@@ -71,9 +71,7 @@ pub(super) fn claim_labels(set: &CNClaimSet, id: &str) -> BTreeMap<String, Strin
 }
 
 fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
-    if set.name().len() > LONGEST_NAME {
-        return Err(spec::invalid("metadata.name", &format!("must be at most {LONGEST_NAME} characters")));
-    }
+    spec::within("the length of metadata.name", set.name().len(), LONGEST_NAME)?;
     spec::within(
         "the size of spec.template in bytes",
         spec::json_size(&set.spec.template),

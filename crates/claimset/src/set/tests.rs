@@ -86,7 +86,23 @@ fn a_new_claim_is_the_template_with_the_sets_name_and_a_predictable_id() {
         (&json!("s"), &json!("s"))
     );
     assert_eq!(writes(set(1), &[]), writes(set(1), &[]));
-    assert_ne!(writes(set(2), &["Bound"])[0].body()["metadata"]["name"], claim["metadata"]["name"]);
+}
+
+#[test]
+fn a_retry_picks_the_same_name_and_a_leaving_claims_name_renews_the_salt() {
+    let both = writes(set(2), &[]);
+    let beside_the_first = |phase| {
+        let mut observed = observe(set(2), &[phase]);
+        let first = observed.owned.iter_mut().chain(&mut observed.lost).next().unwrap();
+        Arc::make_mut(&mut first.claim).metadata.name =
+            both[0].body()["metadata"]["name"].as_str().map(Into::into);
+        decide::plan(&observed).writes().cloned().collect::<Vec<_>>()
+    };
+    assert_eq!(beside_the_first("Pending"), both[1..]);
+    assert_eq!(
+        beside_the_first("Deleting").iter().map(ToString::to_string).collect::<Vec<_>>(),
+        ["update CNClaimSet s"]
+    );
 }
 
 #[test]
@@ -112,7 +128,7 @@ fn a_spec_that_cannot_work_creates_nothing_and_names_its_field() {
         ("/spec/template/spec", Value::Null, "spec.template.spec: is required"),
         ("/spec/replicas", json!(10_001), "spec.replicas is 10001"),
         ("/spec/replicas", json!(-1), "spec.replicas"),
-        ("/metadata/name", json!("n".repeat(58)), "metadata.name"),
+        ("/metadata/name", json!("n".repeat(58)), "the length of metadata.name is 58"),
     ];
     for (pointer, value, start) in cases {
         let mut set = set(2);

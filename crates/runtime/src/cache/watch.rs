@@ -71,10 +71,8 @@ impl<V: View> Cache<V> {
                     if let Some((_lock, objects)) = listing.take() {
                         self.change(|store| store.relisted(objects));
                     }
-                    if let Some(synced) = synced.take() {
-                        let _ = synced.send(());
-                        first_listed = Some(Instant::now());
-                    }
+                    first_listed.get_or_insert_with(Instant::now);
+                    synced.take().map(|synced| synced.send(()));
                 }
                 Some(Ok(Event::Apply(object))) => self.change(|store| store.watch_applied(object)),
                 Some(Ok(Event::Delete(object))) => self.change(|store| store.watch_deleted(&object)),
@@ -95,7 +93,9 @@ impl<V: View> Cache<V> {
                         }
                         _ => {}
                     }
-                    outage.wait(&resource, &error).await;
+                    let awaited =
+                        self.0.watch.optional && first_listed.is_none() && status_code(&error) == Some(404);
+                    outage.wait(&resource, &error, awaited).await;
                     continue;
                 }
                 None => {
@@ -118,19 +118,20 @@ struct Outage {
 }
 
 impl Outage {
-    async fn wait(&mut self, resource: &str, error: &kube::Error) {
+    /// `awaited` is for an optional kind that has not been installed yet.
+    async fn wait(&mut self, resource: &str, error: &kube::Error, awaited: bool) {
         if self.latest.is_some_and(|latest| latest.elapsed() > OUTAGE_GAP) {
             *self = Self::default();
         }
         let (code, error) = (status_code(error), error_chain(error));
         // 410 is the API server's routine request for a new list.
         let report = !self.reported && code != Some(410);
-        match code {
-            _ if !report => debug!(resource, error, "the watch failed; retrying"),
-            Some(404) => info!(resource, "the kind is not installed; watching for it"),
-            _ => warn!(resource, error, "the watch failed; retrying"),
+        match (report, awaited) {
+            (false, _) => debug!(resource, error, "the watch failed; retrying"),
+            (true, true) => info!(resource, "the kind is not installed; watching for it"),
+            (true, false) => warn!(resource, error, "the watch failed; retrying"),
         }
-        let delay = if code == Some(404) { RETRY_MISSING } else { RETRY }.delay(self.failures);
+        let delay = if awaited { RETRY_MISSING } else { RETRY }.delay(self.failures);
         *self = Self {
             failures: self.failures + 1,
             reported: self.reported || report,

@@ -82,7 +82,7 @@ impl Elector {
         let mut events = pin!(watcher::watcher(self.api.clone(), config));
         let mut listed = Lease::default();
         let mut free_at: Option<Instant> = None;
-        let mut failing = false;
+        let (began, mut failing) = (Instant::now(), false);
         loop {
             let attempt_due = async {
                 sleep_until(free_at?).await;
@@ -122,10 +122,11 @@ impl Elector {
                 },
             };
             match status_code(&error) {
-                Some(401 | 403 | 422) => {
+                // Later on, that may be an API server that is starting.
+                Some(401 | 403 | 422) if began.elapsed() < self.renew_deadline => {
                     return Err(Error::refused(format!("use the Lease {}", self.label), error));
                 }
-                Some(404) if self.lease.spec.is_none() => {
+                Some(404) if self.lease.spec.is_none() && began.elapsed() < self.renew_deadline => {
                     return Err(Error::refused(format!("create the Lease {}", self.label), error));
                 }
                 // Routine, so not worth a warning.
