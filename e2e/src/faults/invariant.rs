@@ -24,7 +24,7 @@ const SHARED: &[Invariant] = &[
     Invariant {
         name: "observedGeneration never goes back",
         holds: |moment| {
-            let (old, new) = moment.updated(moment.main)?;
+            let (old, new) = moment.updated(moment.change.kind)?;
             Some(
                 old.at("/status/observedGeneration").as_i64()
                     <= new.at("/status/observedGeneration").as_i64(),

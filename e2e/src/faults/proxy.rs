@@ -123,6 +123,7 @@ struct Log {
     withheld: Vec<http::Request<Bytes>>,
     controller: Option<Pid>,
     killed: bool,
+    suspended: bool,
 }
 
 struct Shared {
@@ -181,6 +182,23 @@ impl Proxy {
     pub fn schedule(&self, faults: &[(usize, Fault)]) {
         let mut log = self.shared.log.lock();
         log.schedule = faults.iter().map(|(write, fault)| (log.writes + write, *fault)).collect();
+    }
+
+    /// While suspended, a write meets no fault.
+    pub(super) fn suspend(&self, suspended: bool) {
+        self.shared.log.lock().suspended = suspended;
+    }
+
+    /// Whether a watch that was cut has yet to get its 410, list again and start anew.
+    pub(super) fn awaits_relist(&self) -> bool {
+        let log = self.shared.log.lock();
+        let last_watches: BTreeMap<_, _> = log
+            .requests
+            .iter()
+            .filter(|request| request.is_watch())
+            .map(|watch| (watch.resource(), watch.code))
+            .collect();
+        !self.shared.link.borrow().expired.is_empty() || last_watches.values().any(Option::is_none)
     }
 
     /// Every request so far.
@@ -287,7 +305,7 @@ impl Shared {
         if entry.is_write() && !self.link.borrow().down {
             let number = log.writes;
             log.writes += 1;
-            entry.fault = log.schedule.remove(&number);
+            entry.fault = log.schedule.remove(&number).filter(|_| !log.suspended);
         }
         match entry.fault {
             Some(Fault::LandLate | Fault::Hang) => log.withheld.push(request.clone()),

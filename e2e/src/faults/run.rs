@@ -132,12 +132,12 @@ impl<'a> Run<'a> {
             self.stage.take(step).await.with_context(|| format!("cannot {}", step.says))?;
             let next = steps.get(position + 1);
             if next.is_some_and(|next| next.hurried) {
-                self.proxy.deliver_withheld().await?;
                 continue;
             }
             let expected = undisturbed.map(|undisturbed| &undisturbed.sights[self.sights.len()]);
             // The undisturbed run sets the standard, so it must be at rest whenever it is looked at.
-            let sight = self.rest(expected, next.is_none() || undisturbed.is_none()).await;
+            let sight =
+                self.rest(expected, next.is_none_or(|next| next.ends_main) || undisturbed.is_none()).await;
             self.sights.push(sight.with_context(|| format!("after step {position} ({})", step.says))?);
         }
         Ok(())
@@ -145,9 +145,14 @@ impl<'a> Run<'a> {
 
     async fn rest(&mut self, expected: Option<&Value>, wholly: bool) -> Result<Value> {
         let mut sight = self.settle(expected).await?;
+        // A fault now would be mistaken for restlessness.
+        self.proxy.suspend(wholly);
         if wholly {
-            self.proxy.schedule(&[]);
             self.proxy.heal();
+            poll("a relist after the cut", || async {
+                Ok((!self.proxy.awaits_relist() || self.proxy.has_killed()).then_some(()))
+            })
+            .await?;
         }
         if !self.proxy.deliver_withheld().await?.is_empty() || wholly {
             self.stage.recorder.changes().await?;
@@ -158,6 +163,7 @@ impl<'a> Run<'a> {
             self.stage.recorder.changes().await?;
             sight = self.settle(expected).await?;
         }
+        self.proxy.suspend(false);
         Ok(sight)
     }
 

@@ -53,6 +53,8 @@ pub struct Step {
     pub spec_only: bool,
     /// Whether it comes without waiting for the step before it.
     pub hurried: bool,
+    /// Whether it ends [`MAIN`], so that the controller has to be seen to fall quiet before it.
+    pub ends_main: bool,
     /// Its writes.
     pub edits: Edits,
 }
@@ -60,7 +62,7 @@ pub struct Step {
 impl Step {
     /// A step that looks at a settled cluster to choose its writes.
     pub fn new(says: impl Into<String>, edits: impl Fn(&World) -> Vec<Edit> + Send + Sync + 'static) -> Self {
-        Self { says: says.into(), spec_only: false, hurried: false, edits: Box::new(edits) }
+        Self { says: says.into(), spec_only: false, hurried: false, ends_main: false, edits: Box::new(edits) }
     }
 
     /// Creates [`MAIN`].
@@ -71,6 +73,11 @@ impl Step {
     /// Merges `spec` into that of [`MAIN`].
     pub fn patch(kind: Kind, spec: Value) -> Self {
         Self::new(format!("patch {spec}"), move |_| vec![Edit::spec(kind, spec.clone())]).of_spec_only()
+    }
+
+    /// Marks the step as the end of [`MAIN`].
+    pub fn ending_main(self) -> Self {
+        Self { ends_main: true, ..self }
     }
 
     /// Marks the step as one that can be hurried.

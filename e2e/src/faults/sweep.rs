@@ -71,7 +71,9 @@ pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Tally {
         let mut rng = Rng::with_seed(seed);
         let scenario = random_scenario(subject, &mut rng);
         let replay = format!("--only {} --seed {seed} --seeds 1", scenario.name);
-        let faults = subject.faults();
+        let mut faults = subject.faults();
+        // A create that lands after a later edit can be neither guarded against nor wanted.
+        faults.retain(|fault| *fault != Fault::LandLate || scenario.steps.iter().all(|step| !step.hurried));
         // As fractions of the number of writes, which can vary, so that the same seed draws the same.
         let draws: Vec<_> =
             (0..RANDOM_FAULTS).map(|_| (rng.usize(..100), faults[rng.usize(..faults.len())])).collect();

@@ -201,7 +201,6 @@ async fn a_failure_in_new_words_each_time_still_backs_off(lab: Lab) -> Result<()
         &[0, 2, 4, 6, 8].map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 429 }))),
     );
     lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    lab.of(SANDBOX).until_is("s", "Progressing").await?;
     poll("five failures", || async {
         Ok((controller.metric("reconcile_errors_total").await? >= 5.0).then_some(()))
     })

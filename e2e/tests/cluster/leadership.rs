@@ -89,7 +89,7 @@ async fn a_standby_takes_over_when_a_killed_leaders_lease_runs_out(lab: Lab) -> 
 }
 
 async fn a_leader_that_is_cut_off_exits_by_its_deadline(lab: Lab) -> Result<()> {
-    let (mut leader, standby) = pair(&lab, Binary::Sandbox, &[]).await?;
+    let (mut leader, _standby) = pair(&lab, Binary::Sandbox, &[]).await?;
     leader.proxy.cut_off();
     assert_eq!(leader.process.exit().await?.code(), Some(1));
     assert!(
@@ -103,12 +103,12 @@ async fn a_leader_that_is_cut_off_exits_by_its_deadline(lab: Lab) -> Result<()> 
     );
     assert_is_served(&lab).await?;
 
-    let takeover = standby
-        .proxy
-        .requests()
-        .into_iter()
-        .find(|request| request.method == "PUT" && request.code == Some(200));
-    assert!(leader.proxy.requests().last().unwrap().at < takeover.unwrap().at);
+    let requests = leader.proxy.requests();
+    let renewal = requests
+        .iter()
+        .rfind(|request| request.resource() == "leases" && request.method != "GET" && request.code.is_some());
+    // The allowance is for the way from the controller to the proxy.
+    assert!(requests.last().unwrap().at < renewal.unwrap().at + RENEW_DEADLINE + Duration::from_secs(1));
     Ok(())
 }
 

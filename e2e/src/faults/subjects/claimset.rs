@@ -52,7 +52,7 @@ pub(super) const SUBJECT: Subject = Subject {
             },
         },
         Invariant {
-            name: "never more than one claim beyond the replicas",
+            name: "no claim beyond the replicas, but one in a rollout",
             holds: |moment| {
                 moment.created(CLAIM)?;
                 let counted = moment
@@ -60,7 +60,8 @@ pub(super) const SUBJECT: Subject = Subject {
                     .live(CLAIM)
                     .into_iter()
                     .filter(|claim| claim.text("/status/phase") != "Lost");
-                Some(counted.count() <= moment.replicas().max()? + 1)
+                let surge = moment.earlier(CLAIM).any(|claim| claim.text("/status/phase") == "Outdated");
+                Some(counted.count() <= moment.replicas().max()? + usize::from(surge))
             },
         },
     ],
@@ -81,7 +82,7 @@ pub(super) const SUBJECT: Subject = Subject {
         let loss = vec![
             with_pods(2, Step::create(CLAIM_SET, fixtures::claim_set(1))),
             harm_pod(true, 0, bound_pods),
-            Step::new("delete it", |_| vec![Edit::Delete(CLAIM_SET, MAIN.into())]),
+            Step::new("delete it", |_| vec![Edit::Delete(CLAIM_SET, MAIN.into())]).ending_main(),
         ];
         vec![
             Scenario { name: "claimset/rollout".into(), steps: rollout },

@@ -70,8 +70,9 @@ pub(super) const SUBJECT: Subject = Subject {
         let steps = vec![
             Step::create(COLLASET, fixtures::collaset(2, json!([fixtures::container("c", NEW, IDLE)]))),
             set_container("image", NEW_ALIAS),
-            set_container("image", NEW),
             scale(1),
+            set_container("image", NEW),
+            harm_pod(true, 0, all_pods),
             set_label(1),
             set_container("workingDir", "/tmp"),
         ];

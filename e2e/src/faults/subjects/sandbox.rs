@@ -45,12 +45,13 @@ pub(super) const SUBJECT: Subject = Subject {
             harm_pod(true, 0, all_pods),
             harm_pod(false, 2, all_pods),
             scale(1),
-            Step::patch(SANDBOX, json!({"expireTime": "2000-01-01T00:00:00Z"})),
+            Step::patch(SANDBOX, json!({"expireTime": "2000-01-01T00:00:00Z"})).ending_main(),
         ];
         vec![Scenario { name: "sandbox/life".into(), steps }]
     },
     random_step: |rng| {
-        if rng.bool() { scale(rng.usize(..5)) } else { harm_pod(rng.bool(), rng.usize(..9), all_pods) }
+        // No pod fails: whether it outlives a hurried dip in the replicas would depend on timing.
+        if rng.bool() { scale(rng.usize(..5)) } else { harm_pod(true, rng.usize(..9), all_pods) }
     },
 };
 
