@@ -240,9 +240,15 @@ impl Proxy {
         });
     }
 
-    /// Sends the writes that were kept back, and returns the API server's status for each.
+    /// Sends the writes that were kept back, and returns the API server's status for each. An update or
+    /// a delete is sent again on each later call, since its precondition must make it safe at any time.
     pub async fn deliver_withheld(&self) -> Result<Vec<u16>> {
-        let withheld = std::mem::take(&mut self.shared.log.lock().withheld);
+        let withheld = {
+            let mut log = self.shared.log.lock();
+            let withheld = log.withheld.clone();
+            log.withheld.retain(|write| write.method() != Method::POST);
+            withheld
+        };
         let mut codes = Vec::new();
         for write in withheld {
             codes.push(self.shared.server.send(write.map(Into::into)).await?.status().as_u16());
