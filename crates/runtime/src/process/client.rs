@@ -131,3 +131,22 @@ where
         .boxed()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_that_was_queued_before_the_deadline_is_not_sent_after_it() {
+        let fence = Fence::default();
+        let inner = tower::service_fn(|_: Request<Body>| async { Ok::<_, BoxError>(Response::new(())) });
+        let requests = Metrics::new().unwrap().requests;
+        let mut client = Observed { inner, fence: fence.clone(), requests, host: "host".into() };
+
+        fence.move_to(Instant::now() + Duration::from_secs(3600));
+        assert!(client.call(Request::new(Body::empty())).await.is_ok());
+        let queued = client.call(Request::new(Body::empty()));
+        fence.move_to(Instant::now());
+        assert_eq!(queued.await.unwrap_err().to_string(), "this replica no longer holds the Lease");
+    }
+}
