@@ -18,14 +18,26 @@ pub const NEW_ALIAS: &str = "busybox:1.37.0";
 /// A name that no registry has.
 pub const MISSING: &str = "busybox:missing";
 
-/// A one-layer image as `docker save` writes it. `mark` makes its digest its own.
-pub(crate) fn archive(busybox: &Path, tags: &[String], mark: &str, command: &[&str]) -> io::Result<Vec<u8>> {
+/// Executable files for an image, by their path in it.
+pub type Files = Vec<(String, Vec<u8>)>;
+
+/// An image of busybox and `files`, in one layer, as `docker save` writes it. Its first tag makes its
+/// digest its own.
+pub(crate) fn archive(
+    busybox: &Path,
+    tags: &[String],
+    command: &[&str],
+    files: &Files,
+) -> io::Result<Vec<u8>> {
     let mut layer = Builder::new(Vec::new());
     for (directory, mode) in [("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)] {
         layer.append_data(&mut header(EntryType::Directory, mode, 0), directory, io::empty())?;
     }
     add_file(&mut layer, "bin/busybox", &std::fs::read(busybox)?)?;
-    add_file(&mut layer, "etc/version", mark.as_bytes())?;
+    add_file(&mut layer, "etc/version", tags.first().map_or(&[], String::as_bytes))?;
+    for (path, contents) in files {
+        add_file(&mut layer, path.trim_start_matches('/'), contents)?;
+    }
     let applets = std::process::Command::new(busybox).arg("--list").output()?.stdout;
     for applet in String::from_utf8_lossy(&applets).lines().filter(|applet| *applet != "busybox") {
         layer.append_link(&mut header(EntryType::Symlink, 0o777, 0), format!("bin/{applet}"), "busybox")?;

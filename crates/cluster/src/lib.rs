@@ -27,6 +27,9 @@ use state::State;
 pub use state::{clean_up_on_signal, home, remove_abandoned};
 use tokio::{process::Child, task::JoinSet};
 
+/// The address at which pods reach a local cluster's real node, whose registry is on port 5000.
+pub const NODE_IP: &str = local::NODE_IP;
+
 /// A result with this crate's error.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -138,8 +141,36 @@ impl Cluster {
 
     /// Kills the API server, awaits `meanwhile`, and starts the server again. Local only.
     pub async fn without_api_server<T>(&self, meanwhile: impl Future<Output = T>) -> Result<T> {
-        let local = self.local.as_ref().ok_or_else(|| Error::Prerequisite("use a local cluster".into()))?;
-        local.without_api_server(&self.state, meanwhile).await
+        self.local()?.without_api_server(&self.state, meanwhile).await
+    }
+
+    /// Runs `program` where it reaches pods, the registry and containerd, with the controllers'
+    /// `KUBECONFIG` for that place. Local only.
+    pub fn inside(&self, program: &Path) -> Result<Command> {
+        let local = self.local()?;
+        let mut command = local.enter(program);
+        command.env("KUBECONFIG", &local.inner_kubeconfig);
+        Ok(command)
+    }
+
+    /// One of the cluster's own programs, such as `ctr` or `docker-registry`, run [inside](Self::inside).
+    pub fn tool(&self, name: &str) -> Result<Command> {
+        self.local()?.tool(&self.state, name)
+    }
+
+    /// A port on this machine's loopback that leads to `port` on the loopback [inside](Self::inside),
+    /// until the second value is dropped.
+    pub fn forward(&self, port: u16) -> Result<(u16, impl Send + Sync + use<>)> {
+        self.local()?.forward(port)
+    }
+
+    /// Lets pods pull an image of busybox and `files` as `name`. Only for a local cluster's real node.
+    pub async fn push_image(&self, name: &str, files: &images::Files) -> Result<()> {
+        self.local()?.push_image(&self.state, name, files).await
+    }
+
+    fn local(&self) -> Result<&local::Local> {
+        self.local.as_ref().ok_or_else(|| Error::Prerequisite("use a local cluster".into()))
     }
 
     /// Starts a process that ends with the cluster at the latest. Its output goes to `log`.

@@ -57,6 +57,7 @@ pub(super) struct Files {
     pub(super) controller: String,
     /// The kubeconfig for use inside the cluster's network.
     pub(super) components: String,
+    pub(super) inner_controller: String,
     pub(super) audit_log: String,
 }
 
@@ -95,6 +96,7 @@ impl Files {
         Ok(Self {
             admin: kubeconfig("kubeconfig", "admin", ports.outer)?,
             controller: kubeconfig("kubeconfig.controller", "controller", ports.outer)?,
+            inner_controller: kubeconfig("kubeconfig.inner", "controller", ports.secure)?,
             components: kubeconfig("kubeconfig.components", "admin", ports.secure)?,
             audit_log: state.path("audit.log"),
         })

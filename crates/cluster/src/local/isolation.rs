@@ -22,7 +22,7 @@ use crate::{
     error::Attempt,
 };
 
-pub(super) const NODE_IP: &str = "10.88.0.1";
+pub(crate) const NODE_IP: &str = "10.88.0.1";
 pub(super) const POD_NETWORK: &str = "10.88.0.0/16";
 pub(super) const BRIDGE: &str = "cni0";
 
@@ -63,12 +63,13 @@ pub(super) async fn obstacle() -> Option<&'static str> {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Isolation {
     holder: u32,
 }
 
 /// A port on the machine's loopback that leads to one inside the cluster, until this is dropped.
-pub(super) struct Forwarder {
+pub(crate) struct Forwarder {
     pub(super) port: u16,
     _stop: oneshot::Sender<()>,
 }

@@ -6,13 +6,17 @@ mod isolation;
 mod node;
 mod processes;
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
+pub(crate) use isolation::NODE_IP;
 use isolation::{Forwarder, Isolation};
 use processes::{Component, Processes};
 use tokio::sync::Mutex;
 
-use crate::{Error, Nodes, Result, connect, state::State, tools::Tools};
+use crate::{Error, Nodes, Result, connect, images, state::State, tools::Tools};
 
 pub(crate) struct Local {
     pub(crate) nodes: Nodes,
@@ -20,6 +24,9 @@ pub(crate) struct Local {
     pub(crate) controller_kubeconfig: PathBuf,
     pub(crate) audit_log: PathBuf,
     pub(crate) kubectl: PathBuf,
+    /// The controllers' kubeconfig for the cluster's own network.
+    pub(crate) inner_kubeconfig: PathBuf,
+    isolation: Option<Isolation>,
     _forwarder: Option<Forwarder>,
     components: Mutex<Vec<Component>>,
 }
@@ -40,14 +47,14 @@ impl Local {
         tools.install(real).await?;
 
         let mut processes = Processes::new(state, &tools);
-        let (forwarder, ports) = if real {
+        let (isolation, forwarder, ports) = if real {
             let isolation = Isolation::create(&mut processes).await?;
             let forwarder = isolation.forward(control_plane::SECURE_PORT)?;
             processes.isolate(isolation);
             let ports = control_plane::Ports::isolated(forwarder.port);
-            (Some(forwarder), ports)
+            (Some(isolation), Some(forwarder), ports)
         } else {
-            (None, control_plane::Ports::free()?)
+            (None, None, control_plane::Ports::free()?)
         };
         let files = control_plane::Files::write(state, &ports)?;
         let client = connect(files.admin.as_ref()).await?;
@@ -62,9 +69,35 @@ impl Local {
             controller_kubeconfig: files.controller.into(),
             audit_log: files.audit_log.into(),
             kubectl: tools.get("kubectl")?,
+            inner_kubeconfig: files.inner_controller.into(),
+            isolation,
             _forwarder: forwarder,
             components: processes.into_children().into(),
         })
+    }
+
+    pub(crate) fn enter(&self, program: &Path) -> Command {
+        self.isolation.map_or_else(|| Command::new(program), |isolation| isolation.enter(program))
+    }
+
+    pub(crate) fn tool(&self, state: &State, name: &str) -> Result<Command> {
+        self.processes(state, &Tools::new()?).command(name, &[])
+    }
+
+    pub(crate) async fn push_image(&self, state: &State, name: &str, files: &images::Files) -> Result<()> {
+        node::push_image(&self.processes(state, &Tools::new()?), &[node::public(name)], &["sh"], files).await
+    }
+
+    /// A loopback port that leads to `port` inside, for as long as the guard lives.
+    pub(crate) fn forward(&self, port: u16) -> Result<(u16, Option<Forwarder>)> {
+        let forwarder = self.isolation.map(|isolation| isolation.forward(port)).transpose()?;
+        Ok((forwarder.as_ref().map_or(port, |forwarder| forwarder.port), forwarder))
+    }
+
+    fn processes<'a>(&self, state: &'a State, tools: &'a Tools) -> Processes<'a> {
+        let mut processes = Processes::new(state, tools);
+        self.isolation.into_iter().for_each(|isolation| processes.isolate(isolation));
+        processes
     }
 
     pub(crate) async fn without_api_server<T>(

@@ -19,7 +19,7 @@ const SOCKET: &str = "/run/containerd/containerd.sock";
 
 pub(super) async fn start(processes: &mut Processes<'_>, kubeconfig: &str, client: &Client) -> Result<()> {
     start_runtime(processes).await?;
-    push_images(processes).await?;
+    push_stand_ins(processes).await?;
 
     let state = processes.state;
     cgroup::create(&state.name()).attempt("create the cluster's cgroup")?;
@@ -102,21 +102,36 @@ endpoint = ["http://{REGISTRY}"]
 }
 
 /// Through a containerd namespace that the kubelet does not see, so that it really pulls them.
-async fn push_images(processes: &mut Processes<'_>) -> Result<()> {
-    let busybox = processes.tools.get("busybox")?;
-    let public = |name: &str| format!("{REGISTRY}/library/{name}");
+pub(super) async fn push_image(
+    processes: &Processes<'_>,
+    tags: &[String],
+    command: &[&str],
+    files: &images::Files,
+) -> Result<()> {
+    let archive =
+        images::archive(&processes.tools.get("busybox")?, tags, command, files).attempt("build an image")?;
+    let file =
+        processes.state.write(&format!("image-{}.tar", images::sha256(tags.concat().as_bytes())), archive)?;
+    processes.run("ctr", &["--namespace=build", "images", "import", "--no-unpack", &file]).await?;
+    for tag in tags {
+        processes.run("ctr", &["--namespace=build", "images", "push", "--plain-http", tag]).await?;
+    }
+    std::fs::remove_file(file).attempt("remove an image's archive")
+}
+
+/// Where the registry keeps what pods call `name`.
+pub(super) fn public(name: &str) -> String {
+    format!("{REGISTRY}/library/{name}")
+}
+
+async fn push_stand_ins(processes: &Processes<'_>) -> Result<()> {
     let stand_ins: [(_, &[&str]); 3] = [
         (vec![format!("{REGISTRY}/pause:1")], &["sh", "-c", "trap exit TERM; sleep inf & wait"]),
         (vec![public(images::OLD)], &["sh"]),
         (vec![public(images::NEW), public(images::NEW_ALIAS)], &["sh"]),
     ];
     for (tags, command) in stand_ins {
-        let archive = images::archive(&busybox, &tags, &tags[0], command).attempt("build an image")?;
-        let file = processes.state.write("image.tar", archive)?;
-        processes.run("ctr", &["--namespace=build", "images", "import", "--no-unpack", &file]).await?;
-        for tag in &tags {
-            processes.run("ctr", &["--namespace=build", "images", "push", "--plain-http", tag]).await?;
-        }
+        push_image(processes, &tags, command, &Vec::new()).await?;
     }
     Ok(())
 }

@@ -42,7 +42,7 @@ impl<'a> Processes<'a> {
         self.children
     }
 
-    fn command(&self, program: &str, args: &[&str]) -> Result<Command> {
+    pub(super) fn command(&self, program: &str, args: &[&str]) -> Result<Command> {
         let program = self.tools.get(program)?;
         let mut command = match &self.isolation {
             Some(isolation) => isolation.enter(&program),
