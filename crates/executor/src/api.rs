@@ -1,0 +1,122 @@
+//! The JSON of the executor's HTTP API, which is OpenSandbox's.
+
+use serde::{Deserialize, Serialize};
+
+/// The port on which a controller calls the executor of a pod.
+pub const PORT: u16 = 5758;
+
+/// A process to run, and what has come of it.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Task {
+    /// Tells it from the executor's other tasks.
+    pub name: String,
+    /// What to run. A task without one cannot start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Process>,
+    /// Set in replies only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process_status: Option<ProcessStatus>,
+}
+
+/// What a task runs.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Process {
+    /// The program and its first arguments.
+    #[serde(deserialize_with = "null_as_empty")]
+    pub command: Vec<String>,
+    /// Further arguments.
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<String>,
+    /// Additions to the environment.
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<Variable>,
+    /// The directory to start in.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub working_dir: String,
+    /// How long it may run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_seconds: Option<i64>,
+}
+
+/// Go prints an empty list as null.
+fn null_as_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+    Ok(Option::deserialize(list)?.unwrap_or_default())
+}
+
+/// An environment variable.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Variable {
+    /// Its name.
+    pub name: String,
+    /// Its value.
+    pub value: String,
+    /// Only a kubelet can resolve this, so a task that has it is refused.
+    #[serde(skip_serializing)]
+    pub value_from: Option<serde::de::IgnoredAny>,
+}
+
+/// The state of a task. One of its parts is set.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct ProcessStatus {
+    /// It has not started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<Waiting>,
+    /// It runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub running: Option<Running>,
+    /// It has ended, or could not start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub terminated: Option<Terminated>,
+}
+
+/// Why a task has not started.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Waiting {
+    /// For programs.
+    pub reason: String,
+    /// For people.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+/// A task that runs.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Running {
+    /// In RFC 3339, in whole seconds.
+    pub started_at: Option<String>,
+}
+
+/// How a task ended.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Terminated {
+    /// 0 for success.
+    pub exit_code: i32,
+    /// `Succeeded`, `Failed`, `TaskTimeout`, `ProcessCrashed` or [`START_ERROR`].
+    pub reason: String,
+    /// For people.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// In RFC 3339, in whole seconds.
+    pub started_at: Option<String>,
+    /// In RFC 3339, in whole seconds.
+    pub finished_at: Option<String>,
+}
+
+/// The reason of a task that could not start.
+pub const START_ERROR: &str = "StartError";
+
+/// The body of a reply with a status of 400 or more.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct ErrorReply {
+    /// The text of the HTTP status, such as `Not Found`.
+    pub code: String,
+    /// The cause.
+    pub message: String,
+}
