@@ -20,6 +20,7 @@ mod process;
 mod reconcile;
 pub mod schema;
 pub mod spec;
+pub mod strategic;
 pub mod template;
 
 pub use cache::{Cache, Index, Key, Undecodable, View, Watch};

@@ -13,6 +13,7 @@ mod process;
 mod reconcile;
 mod sandbox;
 mod status_writer;
+mod strategic;
 mod upstream;
 
 use std::process::ExitCode;
@@ -27,6 +28,7 @@ fn main() -> anyhow::Result<ExitCode> {
         collaset::cases(),
         claimset::cases(),
         status_writer::cases(),
+        strategic::cases(),
         reconcile::cases(),
         process::cases(),
         leadership::cases(),
