@@ -14,5 +14,6 @@ pub mod health;
 pub mod job;
 pub mod meta;
 pub mod pod;
+pub mod quantity;
 pub mod status;
 pub mod text;

@@ -28,6 +28,11 @@ pub trait MetaExt: Resource + Sized {
         self.annotations().get(key).map(String::as_str)
     }
 
+    /// The value of an annotation that holds JSON; `None` if it is missing or does not fit `T`.
+    fn json_annotation<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Option<T> {
+        serde_json::from_str(self.annotation(key)?).ok()
+    }
+
     /// Whether deletion has been requested.
     fn is_terminating(&self) -> bool {
         self.meta().deletion_timestamp.is_some()

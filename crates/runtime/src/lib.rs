@@ -22,11 +22,17 @@ pub mod schema;
 pub mod spec;
 pub mod strategic;
 pub mod template;
+mod write;
 
 pub use cache::{Cache, Index, Key, Undecodable, View, Watch};
 pub use error::Error;
 pub use failure::{Failure, Refusal};
 pub use manager::{Manager, Program};
-pub use plan::{Plan, Verb, WRITES_PER_PASS, Write};
-pub use process::{flags::Flags, main};
+pub use plan::{Plan, WRITES_PER_PASS};
+pub use process::{
+    client::Fence,
+    flags::{Flags, parse_duration, parse_namespace},
+    main,
+};
 pub use reconcile::{Controller, Queue};
+pub use write::{Verb, Write};

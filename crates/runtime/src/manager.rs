@@ -1,6 +1,6 @@
 //! Puts the parts of a controller process together, and starts and stops them in order.
 
-use std::{any::TypeId, future::pending, pin::pin, sync::Arc};
+use std::{any::TypeId, collections::HashMap, future::pending, num::NonZeroUsize, pin::pin, sync::Arc};
 
 use futures::{
     FutureExt,
@@ -38,6 +38,8 @@ pub struct Manager {
     program: Program,
     flags: Flags,
     client: Client,
+    fence: Fence,
+    workers: HashMap<String, NonZeroUsize>,
     metrics: Metrics,
     elector: Option<Elector>,
     caches: Caches,
@@ -62,8 +64,9 @@ impl Manager {
         let fence = Fence::default();
         let client = client::connect(&program, &flags, &metrics, fence.clone()).await?;
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let elector =
-            flags.leader_elect.then(|| Elector::new(&client, &program, &flags, &host, fence, &metrics));
+        let elector = flags
+            .leader_elect
+            .then(|| Elector::new(&client, &program, &flags, &host, fence.clone(), &metrics));
         let (events, send_events) = Events::new(client.clone(), &host, metrics.pending_events.clone());
         let work = Work {
             watches: Vec::new(),
@@ -71,7 +74,18 @@ impl Manager {
             loops: vec![send_events.boxed()],
             stop: Default::default(),
         };
-        Ok(Self { program, flags, client, metrics, elector, caches: Caches::default(), events, work })
+        Ok(Self {
+            program,
+            flags,
+            client,
+            fence,
+            workers: HashMap::new(),
+            metrics,
+            elector,
+            caches: Caches::default(),
+            events,
+            work,
+        })
     }
 
     /// Caches a kind. Call it once for each view that is read or written.
@@ -86,6 +100,26 @@ impl Manager {
         cache
     }
 
+    /// The process's client, for what is neither a watch nor a [`Write`](crate::Write).
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    /// What to ask before acting on anything but the API server. The client asks by itself.
+    pub fn fence(&self) -> Fence {
+        self.fence.clone()
+    }
+
+    /// Where to add metrics.
+    pub fn registry(&self) -> &prometheus::Registry {
+        &self.metrics.registry
+    }
+
+    /// Overrides `--max-concurrent-reconciles` for the controller called `name`, which is yet to be added.
+    pub fn set_workers(&mut self, name: &str, workers: NonZeroUsize) {
+        self.workers.insert(name.to_owned(), workers);
+    }
+
     /// Reconciles `objects` with `controller`.
     pub fn control<C: Controller>(&mut self, objects: &Cache<C::Object>, controller: C) -> Queue<C::Object> {
         let reconciler = Reconciler {
@@ -97,8 +131,8 @@ impl Manager {
             events: self.events.clone(),
             metrics: self.metrics.controller(C::NAME),
         };
-        let (queue, run) =
-            reconciler.into_loop(self.flags.max_concurrent_reconciles.get(), self.work.stop.clone());
+        let workers = self.workers.get(C::NAME).unwrap_or(&self.flags.max_concurrent_reconciles);
+        let (queue, run) = reconciler.into_loop(workers.get(), self.work.stop.clone());
         self.work.loops.push(run.boxed());
         queue
     }

@@ -3,7 +3,7 @@
 use std::io;
 
 use drover_core::conditions::Cause;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
 use kube::core::Selector;
 use serde::Serialize;
 
@@ -59,6 +59,36 @@ pub fn json_size(value: &impl Serialize) -> usize {
     }
     let mut counter = Counter(0);
     serde_json::to_writer(&mut counter, value).map_or(0, |()| counter.0)
+}
+
+/// A number of pods, or a percentage of them.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Share {
+    /// This many.
+    Number(usize),
+    /// This many in a hundred.
+    Percent(usize),
+}
+
+impl Share {
+    /// The share at `field`.
+    pub fn parse(field: &str, value: &IntOrString) -> Result<Self, Cause> {
+        let share = match value {
+            IntOrString::Int(number) => (*number).try_into().ok().map(Self::Number),
+            IntOrString::String(text) => {
+                text.strip_suffix('%').and_then(|percent| percent.parse().ok()).map(Self::Percent)
+            }
+        };
+        share.ok_or_else(|| invalid(field, "must be a number or a percentage such as 25%, and not negative"))
+    }
+
+    /// How many of `whole` that is, rounded up.
+    pub fn of(self, whole: usize) -> usize {
+        match self {
+            Self::Number(number) => number,
+            Self::Percent(percent) => whole.saturating_mul(percent).div_ceil(100),
+        }
+    }
 }
 
 /// The selector at `field`.

@@ -22,7 +22,7 @@ struct Record {
 }
 
 fn record(pod: &PodView) -> Option<Record> {
-    serde_json::from_str(pod.annotation(RECORD_ANNOTATION)?).ok()
+    pod.json_annotation(RECORD_ANNOTATION)
 }
 
 /// Such a pod would look bound, yet never be put to work: that takes calls into the database.

@@ -120,5 +120,5 @@ pub(crate) fn finishing_patch() -> Value {
 }
 
 fn read<'a, T: Deserialize<'a>>(pod: &'a PodView, annotation: &str) -> Option<T> {
-    serde_json::from_str(pod.annotation(annotation)?).ok()
+    pod.json_annotation(annotation)
 }

@@ -17,6 +17,8 @@ pub enum Criterion {
     Cheaper,
     /// It became ready more recently.
     RecentlyReady,
+    /// Its containers have been restarted more often.
+    MoreRestarts,
     /// It was created later.
     Newer,
 }
@@ -41,6 +43,7 @@ pub fn compare(criteria: &[Criterion], a: &PodView, b: &PodView) -> Ordering {
         Criterion::NotReady => a.is_ready().cmp(&b.is_ready()),
         Criterion::Cheaper => deletion_cost(a).cmp(&deletion_cost(b)),
         Criterion::RecentlyReady => b.ready_since().cmp(&a.ready_since()),
+        Criterion::MoreRestarts => b.restarts().cmp(&a.restarts()),
         Criterion::Newer => b.metadata.creation_timestamp.cmp(&a.metadata.creation_timestamp),
     };
     criteria.iter().map(by).find(|order| order.is_ne()).unwrap_or_else(|| a.name().cmp(b.name()))

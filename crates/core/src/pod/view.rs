@@ -158,6 +158,8 @@ pub struct Terminated {
     pub exit_code: i32,
     pub reason: String,
     pub message: String,
+    pub started_at: Option<Time>,
+    pub finished_at: Option<Time>,
 }
 
 impl PodView {
@@ -184,6 +186,11 @@ impl PodView {
     /// Since when the pod has been ready.
     pub fn ready_since(&self) -> Option<&Time> {
         conditions::find_true(&self.status.conditions, conditions::READY)?.last_transition_time.as_ref()
+    }
+
+    /// How often its app containers have been restarted, in all.
+    pub fn restarts(&self) -> i32 {
+        self.status.container_statuses.iter().map(|status| status.restart_count).fold(0, i32::saturating_add)
     }
 
     /// The status of the app container with this name.

@@ -155,7 +155,7 @@ pub fn is_object_missing(error: &kube::Error) -> bool {
 }
 
 /// A merge patch that turns `old` into `new`: all of `new`, and a null for what it lacks.
-fn replacing(old: &Value, new: &Value) -> Value {
+pub fn replacing(old: &Value, new: &Value) -> Value {
     let (Value::Object(old), Value::Object(new)) = (old, new) else { return new.clone() };
     let cleared = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
     let set =

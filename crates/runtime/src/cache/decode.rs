@@ -19,6 +19,13 @@ pub struct Undecodable {
     pub fault: String,
 }
 
+impl Undecodable {
+    /// Its UID.
+    pub fn uid(&self) -> &str {
+        self.metadata.uid.as_deref().unwrap_or_default()
+    }
+}
+
 /// Like kube's `DeserializeGuard`, but it names the field, and builds no tree of each object first.
 #[derive(Clone, Debug)]
 pub(crate) struct Decoded<V>(pub(crate) Result<Arc<V>, Arc<Undecodable>>);

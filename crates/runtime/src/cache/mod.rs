@@ -16,7 +16,7 @@ use kube::{
     core::{Expression, Selector},
 };
 use parking_lot::RwLock;
-pub(crate) use requests::Writable;
+pub(crate) use requests::{Live, Writable};
 use serde::de::DeserializeOwned;
 use store::{Change, Store};
 
@@ -51,7 +51,8 @@ pub struct Key {
 }
 
 impl Key {
-    pub(crate) fn new(namespace: &str, name: &str) -> Self {
+    /// The key of `name` in `namespace`.
+    pub fn new(namespace: &str, name: &str) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
     }
 
@@ -63,6 +64,16 @@ impl Key {
     /// The key of `name` in the namespace of `object`.
     pub fn beside(object: &impl Resource, name: &str) -> Self {
         Self::new(object.meta().namespace.as_deref().unwrap_or_default(), name)
+    }
+
+    /// The namespace.
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub(crate) fn sibling(&self, name: &str) -> Self {
@@ -82,6 +93,8 @@ impl fmt::Display for Key {
 pub struct Watch {
     selector: Selector,
     optional: bool,
+    namespace: Option<String>,
+    name: Option<String>,
 }
 
 impl Watch {
@@ -92,7 +105,17 @@ impl Watch {
 
     /// The objects that have this label.
     pub fn labelled(key: &str) -> Self {
-        Self { selector: Expression::Exists(key.to_owned()).into(), optional: false }
+        Self { selector: Expression::Exists(key.to_owned()).into(), ..Self::default() }
+    }
+
+    /// The object with this name. Such a cache is for reading only.
+    pub fn named(name: &'static str) -> Self {
+        Self { name: Some(name.to_owned()), ..Self::default() }
+    }
+
+    /// Looks in `namespace`, if one is given, instead of those that the process serves.
+    pub fn in_namespace(self, namespace: Option<&str>) -> Self {
+        Self { namespace: namespace.map(str::to_owned), ..self }
     }
 
     /// Takes a kind that is not installed as having no objects, until it arrives.
@@ -101,7 +124,7 @@ impl Watch {
     }
 }
 
-type Listener<V> = Box<dyn Fn(&Decoded<V>) + Send + Sync>;
+type Listener<V> = Box<dyn Fn(Option<&Decoded<V>>, Option<&Decoded<V>>) + Send + Sync>;
 
 /// The objects of one kind, never older than this process's own writes to them.
 #[derive(Clone)]
@@ -133,6 +156,11 @@ impl<V: View> Cache<V> {
         self.lookup(key)?.ok()
     }
 
+    /// The keys of the objects that pass `test`. It looks at every object, so it is for rare events.
+    pub fn scan(&self, test: impl Fn(&V) -> bool) -> Vec<Key> {
+        self.0.store.read().scan(test)
+    }
+
     /// Indexes the objects by the value that `indexer` finds in them. Call it before the manager runs.
     pub fn index(&self, indexer: impl Fn(&V) -> Option<&str> + Send + Sync + 'static) -> Index<V> {
         Index { cache: self.clone(), position: self.0.store.write().add_index(Box::new(indexer)) }
@@ -149,14 +177,22 @@ impl<V: View> Cache<V> {
 
     /// Calls `listener` with the old and the new version of whatever changes.
     pub(crate) fn listen(&self, listener: impl Fn(&Decoded<V>) + Send + Sync + 'static) {
+        self.listen_to_both(move |old, new| old.into_iter().chain(new).for_each(&listener));
+    }
+
+    /// The same, in one call.
+    pub(crate) fn listen_to_both(
+        &self,
+        listener: impl Fn(Option<&Decoded<V>>, Option<&Decoded<V>>) + Send + Sync + 'static,
+    ) {
         self.0.listeners.write().push(Box::new(listener));
     }
 
     fn change<C: IntoIterator<Item = Change<V>>>(&self, edit: impl FnOnce(&mut Store<V>) -> C) {
         let changes = edit(&mut self.0.store.write());
         let listeners = self.0.listeners.read();
-        for object in changes.into_iter().flat_map(|change| [change.old, change.new]).flatten() {
-            listeners.iter().for_each(|listener| listener(&object));
+        for Change { old, new } in changes {
+            listeners.iter().for_each(|listener| listener(old.as_ref(), new.as_ref()));
         }
     }
 }

@@ -15,18 +15,24 @@ use kube::{
 use serde::Serialize;
 
 use super::{Cache, Decoded, Key, View};
-use crate::{Write, json, plan::Method, process::client::in_time};
+use crate::{Write, json, process::client::in_time, write::Method};
 
 /// Longer than an admission webhook may take, and short enough to free a worker from a dead link.
 const TIMEOUT: Duration = Duration::from_secs(35);
+
+/// An object as the API server has it now.
+pub(crate) struct Live {
+    pub(crate) uid: String,
+    pub(crate) json: String,
+}
 
 /// A [`Cache`] of any kind.
 pub(crate) trait Writable: Send + Sync {
     /// Sends `write` to the object at `key`.
     fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<()>>;
 
-    /// Reads the object at `key` from the API server.
-    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<()>>;
+    /// Reads the object at `key` from the API server into the cache, and returns its UID and its JSON.
+    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<Live>>>;
 }
 
 impl<V: View> Writable for Cache<V> {
@@ -54,7 +60,7 @@ impl<V: View> Writable for Cache<V> {
         .boxed()
     }
 
-    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<()>> {
+    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<Live>>> {
         async move {
             let request = Self::collection(key).get(&key.name, &GetParams::default());
             let _no_relist = self.0.relist.read().await;
@@ -65,17 +71,20 @@ impl<V: View> Writable for Cache<V> {
             )
             .await
             {
-                Ok(reply) => Some(Decoded::<V>::from_json(&reply).map_err(kube::Error::SerdeError)?),
+                Ok(json) => Some((Decoded::<V>::from_json(&json).map_err(kube::Error::SerdeError)?, json)),
                 Err(error) if is_object_missing(&error) => None,
                 Err(error) => return Err(error),
             };
             if let Some(known) =
-                known.filter(|known| live.as_ref().is_none_or(|live| live.id() != known.id()))
+                known.filter(|known| live.as_ref().is_none_or(|(live, _)| live.id() != known.id()))
             {
                 self.change(|store| store.replied_gone(key, known.id()));
             }
-            live.into_iter().for_each(|live| self.take_in(live));
-            Ok(())
+            Ok(live.map(|(object, json)| {
+                let uid = object.id().to_owned();
+                self.take_in(object);
+                Live { uid, json }
+            }))
         }
         .boxed()
     }

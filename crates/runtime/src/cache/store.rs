@@ -60,6 +60,11 @@ impl<V: View> Store<V> {
         members.filter_map(|key| self.get(key)?.0.clone().ok()).collect()
     }
 
+    pub(super) fn scan(&self, test: impl Fn(&V) -> bool) -> Vec<Key> {
+        let passes = |key: &&Key| self.get(key).is_some_and(|object| object.0.as_deref().is_ok_and(&test));
+        self.entries.keys().filter(passes).cloned().collect()
+    }
+
     pub(super) fn watch_applied(&mut self, object: Decoded<V>) -> Option<Change<V>> {
         self.watched = self.watched.max(object.revision());
         self.put_if_newer(object)

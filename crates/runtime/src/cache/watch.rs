@@ -39,11 +39,12 @@ impl<V: View> Cache<V> {
         synced: oneshot::Sender<()>,
     ) -> Error {
         let client = self.0.client.clone();
-        let api: Api<Decoded<V>> = match &namespace {
+        let api: Api<Decoded<V>> = match self.0.watch.namespace.as_ref().or(namespace.as_ref()) {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
-        let config = watcher::Config::default().labels_from(&self.0.watch.selector);
+        let mut config = watcher::Config::default().labels_from(&self.0.watch.selector);
+        config.field_selector = self.0.watch.name.as_ref().map(|name| format!("metadata.name={name}"));
         let resource = format!("{}.{}", V::plural(&()), V::group(&())).trim_end_matches('.').to_owned();
         let start = || watcher::watcher(api.clone(), config.clone()).boxed();
 

@@ -26,14 +26,15 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// The time after which no request may start, because another replica may lead by then. It is
 /// checked on each request, since a process that was frozen wakes all of its tasks at once.
 #[derive(Clone, Default)]
-pub(crate) struct Fence(Arc<Mutex<Option<Instant>>>);
+pub struct Fence(Arc<Mutex<Option<Instant>>>);
 
 impl Fence {
     pub(super) fn move_to(&self, deadline: Instant) {
         *self.0.lock() = Some(deadline);
     }
 
-    fn is_passed(&self) -> bool {
+    /// Whether another replica may lead now.
+    pub fn is_passed(&self) -> bool {
         self.0.lock().is_some_and(|deadline| deadline <= Instant::now())
     }
 }

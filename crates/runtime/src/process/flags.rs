@@ -21,7 +21,7 @@ pub struct Flags {
     pub(crate) context: Option<String>,
 
     /// Watch this namespace only [default: all]
-    #[arg(long, value_name = "NAME", value_parser = namespace, help_heading = "Cluster")]
+    #[arg(long, value_name = "NAME", value_parser = parse_namespace, help_heading = "Cluster")]
     pub(crate) namespace: Option<String>,
 
     /// Act only on objects whose labels match, such as 'shard=a' or 'tier in (x,y),!legacy'
@@ -55,7 +55,7 @@ pub struct Flags {
     pub(crate) zap_encoder: Encoder,
 
     /// How long running passes may take to end after SIGTERM
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration, help_heading = "Process")]
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = parse_duration, help_heading = "Process")]
     pub(crate) graceful_shutdown_timeout: Duration,
 
     /// Act only while holding a Lease, so that several replicas can run
@@ -68,19 +68,19 @@ pub struct Flags {
     pub(crate) leader_election_id: Option<String>,
 
     /// The Lease's namespace [default: --namespace, or else that of the pod or the context]
-    #[arg(long, value_name = "NAME", value_parser = namespace, help_heading = "Leader election")]
+    #[arg(long, value_name = "NAME", value_parser = parse_namespace, help_heading = "Leader election")]
     pub(crate) leader_election_namespace: Option<String>,
 
     /// How long a standby waits for a renewal before it takes over
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration, help_heading = "Leader election")]
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration, help_heading = "Leader election")]
     pub(crate) leader_election_lease_duration: Duration,
 
     /// How long a leader goes on without a renewal before it exits
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration, help_heading = "Leader election")]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_duration, help_heading = "Leader election")]
     pub(crate) leader_election_renew_deadline: Duration,
 
     /// The time between renewals
-    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration, help_heading = "Leader election")]
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = parse_duration, help_heading = "Leader election")]
     pub(crate) leader_election_retry_period: Duration,
 }
 
@@ -108,7 +108,8 @@ impl Flags {
     }
 }
 
-fn duration(text: &str) -> Result<Duration, &'static str> {
+/// Reads a duration as Go writes it. For clap's `value_parser`.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = text.parse::<SignedDuration>().ok().filter(|duration| duration.as_hours() < 24);
     parsed
         .and_then(|duration| duration.try_into().ok())
@@ -126,7 +127,8 @@ fn level(text: &str) -> Result<LevelFilter, &'static str> {
     }
 }
 
-fn namespace(text: &str) -> Result<String, &'static str> {
+/// Checks the name of a namespace. For clap's `value_parser`.
+pub fn parse_namespace(text: &str) -> Result<String, &'static str> {
     let legal = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     if (1..=63).contains(&text.len()) && text.chars().all(legal) {
         return Ok(text.to_owned());

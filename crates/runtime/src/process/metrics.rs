@@ -8,7 +8,7 @@ use prometheus::{
 /// The metrics of one process.
 #[derive(Clone)]
 pub(crate) struct Metrics {
-    registry: Registry,
+    pub(crate) registry: Registry,
     pub(crate) requests: IntCounterVec,
     pub(crate) leader: IntGaugeVec,
     pub(crate) pending_events: IntGauge,

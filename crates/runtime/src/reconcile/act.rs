@@ -1,6 +1,6 @@
 //! Sends the writes of one pass.
 
-use std::{any::TypeId, collections::HashMap, sync::Arc};
+use std::{any::TypeId, borrow::Cow, collections::HashMap, sync::Arc};
 
 use drover_core::{conditions::Cause, text::error_chain};
 use futures::future::join_all;
@@ -9,9 +9,10 @@ use tracing::debug;
 
 use crate::{
     Failure, Key, Refusal, Write,
-    cache::Writable,
+    cache::{Live, Writable},
     error::status_code,
-    plan::{Group, Target, WRITES_PER_PASS},
+    plan::{Group, WRITES_PER_PASS},
+    write::{Guard, Target},
 };
 
 /// Enough for the longest chain of dependent steps, with conflicts on the way.
@@ -112,17 +113,10 @@ impl<'a> Actor<'a> {
         if let Some((_, failure)) = self.sent.get(&write.target).filter(|(earlier, _)| earlier == write) {
             return Reply::Refused(failure.clone());
         }
-        if let Some(trial) = &write.trial
-            && let Err(error) = self.request(trial).await
-        {
-            let failure = failure(trial, &error);
-            match failure.refusal {
-                Refusal::NameTaken => {}
-                // The object's predecessors may be what fills the quota.
-                Refusal::Forbidden if failure.cause.message.contains("exceeded quota") => {}
-                _ => return Reply::Refused(failure),
-            }
-        }
+        let write = &*match self.pass_guard(write).await {
+            Ok(write) => write,
+            Err(reply) => return reply,
+        };
         let Err(error) = self.request(write).await else {
             debug!(%write, "sent");
             return Reply::Done;
@@ -131,7 +125,7 @@ impl<'a> Actor<'a> {
         debug!(error = failed.cause.message, "not sent");
         match (status_code(&error), failed.refusal) {
             (Some(404 | 409), _) => match self.refresh(&write.target).await {
-                Ok(()) => Reply::Stale(failed),
+                Ok(_) => Reply::Stale(failed),
                 Err(error) => Reply::Unknown(Failure::new(write, &error_chain(&error), Refusal::Transient)),
             },
             (_, Refusal::Transient) => Reply::Unknown(failed),
@@ -139,12 +133,48 @@ impl<'a> Actor<'a> {
         }
     }
 
-    async fn request(&self, write: &Write) -> kube::Result<()> {
-        self.cache(&write.target)?.send(&self.object.sibling(&write.target.name), write).await
+    /// The write to send, or why none is.
+    async fn pass_guard<'w>(&self, write: &'w Write) -> Result<Cow<'w, Write>, Reply> {
+        let transient = |answer: &str| Failure::new(write, answer, Refusal::Transient);
+        let read = async |target: &Target, uid: &str| match self.refresh(target).await {
+            Ok(live) => Ok(live.filter(|live| live.uid == uid)),
+            Err(error) => Err(Reply::Refused(transient(&error_chain(&error)))),
+        };
+        match write.guard.as_deref() {
+            None => {}
+            Some(Guard::Trial(trial)) => {
+                if let Err(error) = self.request(trial).await {
+                    let failure = failure(trial, &error);
+                    match failure.refusal {
+                        Refusal::NameTaken => {}
+                        // The object's predecessors may be what fills the quota.
+                        Refusal::Forbidden if failure.cause.message.contains("exceeded quota") => {}
+                        _ => return Err(Reply::Refused(failure)),
+                    }
+                }
+            }
+            Some(Guard::Gone(target, uid)) => match read(target, uid).await? {
+                Some(_) => return Err(Reply::Stale(transient(&format!("{} still exists", target.name)))),
+                None => return Ok(Cow::Borrowed(write)),
+            },
+            Some(Guard::Source(target, uid, fill)) => {
+                let source = read(target, uid).await?.and_then(|live| serde_json::from_str(&live.json).ok());
+                let source =
+                    source.ok_or_else(|| Reply::Stale(transient(&format!("{} is gone", target.name))))?;
+                let mut filled = write.clone();
+                fill.0(&mut filled.body, source);
+                return Ok(Cow::Owned(filled));
+            }
+        }
+        Ok(Cow::Borrowed(write))
     }
 
-    async fn refresh(&self, target: &Target) -> kube::Result<()> {
-        self.cache(target)?.refresh(&self.object.sibling(&target.name)).await
+    async fn request(&self, write: &Write) -> kube::Result<()> {
+        self.cache(&write.target)?.send(&write.target.key(self.object), write).await
+    }
+
+    async fn refresh(&self, target: &Target) -> kube::Result<Option<Live>> {
+        self.cache(target)?.refresh(&target.key(self.object)).await
     }
 
     fn cache(&self, target: &Target) -> kube::Result<Arc<dyn Writable>> {

@@ -15,7 +15,7 @@ pub(crate) use pass::Reconciler;
 pub use queue::Queue;
 use serde::Serialize;
 
-use crate::{Failure, Plan, View};
+use crate::{Failure, Key, Plan, View};
 
 /// The status type of a controller's kind.
 pub(crate) type Status<C> = <<C as Controller>::Object as HasStatus>::Status;
@@ -40,6 +40,13 @@ pub trait Controller: Send + Sync + 'static {
 
     /// Gathers what concerns `object` from the caches.
     fn observe(&self, object: Arc<Self::Object>) -> Self::Observed;
+
+    /// Hands what is no write, such as a call into a pod or a metric, to whatever does it in the
+    /// background. It follows each observation, and must not block.
+    fn direct(&self, _observed: &Self::Observed) {}
+
+    /// Ends what [`direct`](Self::direct) began for an object that is gone, unreadable or another shard's.
+    fn forget(&self, _key: &Key) {}
 
     /// What to do next.
     fn decide(observed: &Self::Observed, now: Timestamp) -> Plan;

@@ -22,7 +22,7 @@ use super::{
     act::Actor,
     events::{Events, Severity},
 };
-use crate::{Cache, Key, cache::Decoded, plan::Target, process::metrics::ControllerMetrics};
+use crate::{Cache, Key, cache::Decoded, process::metrics::ControllerMetrics, write::Target};
 
 /// How long a change of status that is no milestone waits for others to share its write.
 const MERGE_WINDOW: Duration = Duration::from_millis(250);
@@ -94,12 +94,14 @@ impl<C: Controller> Reconciler<C> {
                             undecodable.fault
                         );
                         self.warn(&reference, memory, vec![Cause::new("InvalidObject", message)]);
+                        self.controller.forget(key);
                         return Outcome::Settled(None);
                     }
                     None => return Outcome::Gone,
                 };
             let now = Timestamp::now();
             let observed = self.controller.observe(Arc::clone(&object));
+            self.controller.direct(&observed);
             let plan = C::decide(&observed, now);
             if plan.groups.is_empty() || actor.must_stop() {
                 break (object, observed, plan, now);

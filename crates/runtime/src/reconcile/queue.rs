@@ -68,7 +68,22 @@ impl<K: View> Queue<K> {
         self
     }
 
-    pub(super) fn wake(&self, key: Key) {
+    /// Wakes the objects that `concerned` names, given the old and the new version of whatever changes.
+    pub fn wake_on_difference<V: View>(
+        &self,
+        cache: &Cache<V>,
+        concerned: impl Fn(Option<&Arc<V>>, Option<&Arc<V>>) -> Vec<Key> + Send + Sync + 'static,
+    ) -> &Self {
+        let queue = self.clone();
+        cache.listen_to_both(move |old, new| {
+            let [old, new] = [old, new].map(|version| version?.0.as_ref().ok());
+            concerned(old, new).into_iter().for_each(|key| queue.wake(key));
+        });
+        self
+    }
+
+    /// Wakes an object, for news from outside the API server.
+    pub fn wake(&self, key: Key) {
         self.enqueue(key, false);
     }
 

@@ -109,7 +109,10 @@ impl<C: Controller> Reconciler<C> {
         let failures = std::mem::take(&mut memory.failures);
         memory.retry_at = None;
         match outcome {
-            Outcome::Gone => return None,
+            Outcome::Gone => {
+                self.controller.forget(key);
+                return None;
+            }
             Outcome::Settled(None) => self.metrics.succeeded.inc(),
             Outcome::Settled(Some(deadline)) => {
                 self.metrics.requeued_after.inc();

@@ -1,0 +1,60 @@
+//! Resource quantities, which are equal by value and not by spelling.
+
+/// The amount that `text` stands for, in billionths, rounded up as Kubernetes does. `None` if it is no
+/// quantity, or is too large.
+///
+/// ```
+/// use drover_core::quantity::nanos;
+///
+/// assert_eq!(nanos("1500m"), nanos("1.5"));
+/// assert!(nanos("1Gi") > nanos("1G"));
+/// ```
+pub fn nanos(text: &str) -> Option<i128> {
+    let (sign, text) =
+        text.strip_prefix('-').map_or((1, text.strip_prefix('+').unwrap_or(text)), |rest| (-1, rest));
+    let (number, suffix) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let position =
+        |units: [&str; 6]| (1..).zip(units).find(|(_, unit)| *unit == suffix).map(|(power, _)| power);
+    let (binary, decimal): (i32, i32) = match suffix {
+        "" => (0, 0),
+        "n" => (0, -9),
+        "u" => (0, -6),
+        "m" => (0, -3),
+        _ if suffix.ends_with('i') => (10 * position(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"])?, 0),
+        _ if suffix.len() == 1 => (0, 3 * position(["k", "M", "G", "T", "P", "E"])?),
+        _ => (0, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()),
+    };
+    let (digits, exponent) =
+        (digits.checked_mul(1 << binary)?, 9 + decimal - i32::try_from(fraction.len()).ok()?);
+    let scale = 10_u128.checked_pow(exponent.unsigned_abs())?;
+    let amount = if exponent < 0 { digits.div_ceil(scale) } else { digits.checked_mul(scale)? };
+    Some(sign * i128::try_from(amount).ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::nanos;
+
+    #[test]
+    fn every_spelling_gives_its_amount() {
+        const ONE: i128 = 1_000_000_000;
+        let amounts = [
+            ("2", 2 * ONE),
+            (".5", ONE / 2),
+            ("-250m", -ONE / 4),
+            ("1.5Ki", 1536 * ONE),
+            ("1e3", 1000 * ONE),
+            ("1E", ONE.pow(3)),
+            ("0.1n", 1),
+        ];
+        for (text, amount) in amounts {
+            assert_eq!(nanos(text), Some(amount), "{text}");
+        }
+        for bad in ["", "Mi", "1.2.3", "1K", "1 ", "--1", "1e99", "1é"] {
+            assert_eq!(nanos(bad), None, "{bad}");
+        }
+    }
+}

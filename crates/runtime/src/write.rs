@@ -1,0 +1,200 @@
+//! A request that changes the cluster, as plain data.
+
+use std::{any::TypeId, fmt};
+
+use drover_core::{conditions::Cause, meta::MetaExt};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::{Key, View};
+
+/// What a [`Write`] does.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[expect(missing_docs, reason = "the verbs are the API's own")]
+pub enum Verb {
+    Create,
+    Update,
+    Delete,
+}
+
+impl fmt::Display for Verb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Create => "create",
+            Self::Update => "update",
+            Self::Delete => "delete",
+        })
+    }
+}
+
+/// An object of a watched kind.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(crate) struct Target {
+    pub(crate) view: TypeId,
+    pub(crate) kind: String,
+    pub(crate) name: String,
+    /// `None` for that of the object that is being reconciled.
+    namespace: Option<String>,
+}
+
+impl Target {
+    pub(crate) fn of<V: View>(name: &str) -> Self {
+        Self {
+            view: TypeId::of::<V>(),
+            kind: V::kind(&()).into_owned(),
+            name: name.to_owned(),
+            namespace: None,
+        }
+    }
+
+    pub(crate) fn key(&self, reconciled: &Key) -> Key {
+        self.namespace
+            .as_ref()
+            .map_or_else(|| reconciled.sibling(&self.name), |namespace| Key::new(namespace, &self.name))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Method {
+    Create,
+    DryRunCreate,
+    MergePatch,
+    StrategicPatch,
+    Delete,
+}
+
+/// What the API server is asked just before a write.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Guard {
+    /// Whether it would accept this.
+    Trial(Write),
+    /// Whether the object with this UID is gone.
+    Gone(Target, String),
+    /// For the object with this UID, whole.
+    Source(Target, String, Fill),
+}
+
+/// Completes a write's body from another object.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fill(pub(crate) fn(&mut Value, Value));
+
+/// Functions cannot be compared, and the rest of a write tells it from another.
+impl PartialEq for Fill {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+/// One request that changes the cluster, by default in the namespace of the object that is being reconciled.
+///
+/// Every write is safe to send twice or late: a create has a name, and an update or a delete applies
+/// only to the very version that was observed.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Write {
+    pub(crate) target: Target,
+    pub(crate) method: Method,
+    pub(crate) body: Value,
+    pub(crate) announcement: Option<Cause>,
+    pub(crate) guard: Option<Box<Guard>>,
+}
+
+impl Write {
+    fn new<V: View>(name: &str, method: Method, body: Value) -> Self {
+        Self { target: Target::of::<V>(name), method, body, announcement: None, guard: None }
+    }
+
+    /// Creates `object`, a JSON object, under `name` as the kind that `V` is a view of.
+    pub fn create<V: View>(name: &str, mut object: Value) -> Self {
+        object["apiVersion"] = V::api_version(&()).into();
+        object["kind"] = V::kind(&()).into();
+        object["metadata"]["name"] = name.into();
+        Self::new::<V>(name, Method::Create, object)
+    }
+
+    /// Applies `patch`, a JSON object, as a merge patch.
+    pub fn patch<V: View>(object: &V, mut patch: Value) -> Self {
+        patch["metadata"]["resourceVersion"] = json!(object.meta().resource_version);
+        Self::new::<V>(object.name(), Method::MergePatch, patch)
+    }
+
+    /// Applies `patch`, a JSON object, as a strategic merge patch. For built-in kinds only.
+    pub fn strategic_patch<V: View>(object: &V, patch: Value) -> Self {
+        Self { method: Method::StrategicPatch, ..Self::patch(object, patch) }
+    }
+
+    /// Deletes `object`, and its dependents in the background.
+    pub fn delete<V: View>(object: &V) -> Self {
+        let preconditions = json!({"uid": object.id(), "resourceVersion": object.meta().resource_version});
+        let options = json!({"preconditions": preconditions, "propagationPolicy": "Background"});
+        Self::new::<V>(object.name(), Method::Delete, options)
+    }
+
+    /// Adds a finalizer; `None` if it is there.
+    pub fn add_finalizer<V: View>(object: &V, finalizer: &str) -> Option<Self> {
+        let all: Vec<_> = object.finalizers().iter().map(String::as_str).chain([finalizer]).collect();
+        (!object.holds_finalizer(finalizer))
+            .then(|| Self::patch(object, json!({"metadata": {"finalizers": all}})))
+    }
+
+    /// Removes a finalizer; `None` if it is not there.
+    pub fn remove_finalizer<V: View>(object: &V, finalizer: &str) -> Option<Self> {
+        let rest: Vec<_> = object.finalizers().iter().filter(|held| *held != finalizer).collect();
+        object
+            .holds_finalizer(finalizer)
+            .then(|| Self::patch(object, json!({"metadata": {"finalizers": rest}})))
+    }
+
+    /// Publishes an event on the reconciled object once the write has succeeded.
+    pub fn announce(self, reason: &str, message: impl Into<String>) -> Self {
+        Self { announcement: Some(Cause::new(reason, message)), ..self }
+    }
+
+    /// Withholds this write if the API server refuses `object` in a dry run of its creation, for any
+    /// reason but a taken name or a full quota.
+    pub fn if_valid<V: View>(self, name: &str, object: Value) -> Self {
+        let trial = Self { method: Method::DryRunCreate, ..Self::create::<V>(name, object) };
+        Self { guard: Some(Box::new(Guard::Trial(trial))), ..self }
+    }
+
+    /// Withholds this write if the API server, unlike the cache, has the object with this name and UID.
+    pub fn if_gone<V: View>(self, name: &str, uid: &str) -> Self {
+        Self { guard: Some(Box::new(Guard::Gone(Target::of::<V>(name), uid.to_owned()))), ..self }
+    }
+
+    /// Has `fill` complete the body from the whole JSON of `source`, for what its view leaves out.
+    pub fn filled_from<V: View>(self, source: &V, fill: fn(&mut Value, Value)) -> Self {
+        let guard = Guard::Source(Target::of::<V>(source.name()), source.id().to_owned(), Fill(fill));
+        Self { guard: Some(Box::new(guard)), ..self }
+    }
+
+    /// Sends this write, and the dry run that it has been given, to `namespace`, if one is given.
+    pub fn in_namespace(mut self, namespace: Option<&str>) -> Self {
+        self.target.namespace = namespace.map(str::to_owned);
+        if let Some(Guard::Trial(trial)) = self.guard.as_deref_mut() {
+            trial.target.namespace.clone_from(&self.target.namespace);
+        }
+        self
+    }
+
+    /// What the write does.
+    pub fn verb(&self) -> Verb {
+        match self.method {
+            Method::Create | Method::DryRunCreate => Verb::Create,
+            Method::MergePatch | Method::StrategicPatch => Verb::Update,
+            Method::Delete => Verb::Delete,
+        }
+    }
+
+    /// The object, patch or delete options that it sends.
+    pub fn body(&self) -> &Value {
+        &self.body
+    }
+}
+
+/// Such as `create Pod web-0`.
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {}", self.verb(), self.target.kind, self.target.name)
+    }
+}
