@@ -1,0 +1,93 @@
+//! The command line, read as Go's `flag` package reads it.
+
+use std::{env, ffi::OsString, net::SocketAddr, path::PathBuf};
+
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
+
+use crate::listen;
+
+const SIDECAR_VARIABLE: &str = "ENABLE_SIDECAR_MODE";
+const IGNORED: &str = "Accepted for OpenSandbox's manifests, with no effect (logs go to standard error)";
+
+/// Runs a sandbox's task inside its pod, behind an HTTP API that has no authentication.
+#[derive(Debug, Parser)]
+#[command(name = "drover-task-executor", version, args_override_self = true)]
+#[command(after_help = "Flags take one dash or two, and win over the environment.")]
+pub struct Flags {
+    /// Where tasks' state and output are kept
+    #[arg(long, env = "DATA_DIR", value_name = "DIR", default_value = "/var/lib/sandbox/tasks")]
+    pub(crate) data_dir: PathBuf,
+
+    /// Where to serve the API; 0.0.0.0 or no IP means every address, IPv6 included
+    #[arg(long, env = "LISTEN_ADDR", value_name = "[IP]:PORT", default_value = "0.0.0.0:5758")]
+    #[arg(value_parser = listen::parse)]
+    pub(crate) listen_addr: SocketAddr,
+
+    /// Run tasks in the pod's main container, through nsenter
+    #[arg(long, env = SIDECAR_VARIABLE, value_name = "BOOL", default_value = "false", value_parser = boolean)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true", action = ArgAction::Set)]
+    pub(crate) enable_sidecar_mode: bool,
+
+    /// The value of SANDBOX_MAIN_CONTAINER in the main container's environment
+    #[arg(long, env = "MAIN_CONTAINER_NAME", value_name = "NAME", default_value = "main")]
+    pub(crate) main_container_name: String,
+
+    #[arg(long, value_name = "FILE", help_heading = IGNORED)]
+    cri_socket: Option<OsString>,
+    #[arg(long, value_name = "DIR", help_heading = IGNORED)]
+    log_dir: Option<OsString>,
+    #[arg(long, value_name = "MB", help_heading = IGNORED)]
+    log_max_size: Option<i64>,
+    #[arg(long, value_name = "N", help_heading = IGNORED)]
+    log_max_backups: Option<i64>,
+    #[arg(long, value_name = "DAYS", help_heading = IGNORED)]
+    log_max_age: Option<i64>,
+}
+
+impl Flags {
+    /// Reads this process's arguments and environment. It exits on a mistake, and after `--help`.
+    pub fn read() -> Self {
+        let command = Self::command().mut_args(without_idle_variable);
+        let args = with_two_dashes(&command, env::args_os());
+        Self::from_arg_matches(&command.get_matches_from(args)).unwrap_or_else(|error| error.exit())
+    }
+}
+
+/// As in OpenSandbox, an empty variable is unset, and only `true` turns sidecar mode on.
+fn without_idle_variable(flag: Arg) -> Arg {
+    let idle = flag.get_env().is_some_and(|name| {
+        env::var_os(name)
+            .is_some_and(|value| value.is_empty() || (name == SIDECAR_VARIABLE && value != "true"))
+    });
+    if idle { flag.env(None) } else { flag }
+}
+
+/// Rewrites `-flag value` as `--flag=value`, so that a value is never taken for a flag.
+fn with_two_dashes(command: &clap::Command, mut args: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut rewritten = Vec::from_iter(args.next());
+    while let Some(arg) = args.next() {
+        let bytes = arg.as_encoded_bytes();
+        let one_dash = matches!(bytes, [b'-', second, _, ..] if *second != b'-');
+        let mut flag = OsString::from(if one_dash { "-" } else { "" });
+        flag.push(arg);
+        let name = flag.to_str().and_then(|flag| flag.strip_prefix("--"));
+        let takes_value = name.is_some()
+            && command
+                .get_arguments()
+                .any(|known| known.get_long() == name && !known.is_require_equals_set());
+        if takes_value && let Some(value) = args.next() {
+            flag.push("=");
+            flag.push(value);
+        }
+        rewritten.push(flag);
+    }
+    rewritten
+}
+
+fn boolean(text: &str) -> Result<bool, &'static str> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
+        _ => Err("expected true or false"),
+    }
+}

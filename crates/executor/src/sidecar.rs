@@ -1,0 +1,103 @@
+//! Runs a task in the pod's main container. The wrapper stays outside, and runs nsenter.
+
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    fs, iter,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    api::Process,
+    error::StartError,
+    launch::{self, Environment, Launch},
+    procfs,
+    store::Directory,
+};
+
+const MAIN: &str = "SANDBOX_MAIN_CONTAINER";
+/// Tasks inherit [`MAIN`]. This marks them, even once they have left their group.
+const TASK: &str = "DROVER_TASK";
+
+/// Runs inside, with the working directory, the program and then the command as its arguments.
+/// It names each step that it has passed on descriptor 3, for [`failure`].
+const ENTER: &str = r#"echo entered >&3
+cd "$1" || exit 126
+echo directory >&3
+case $2 in
+*/*) [ -e "$2" ] || exit 127; [ -f "$2" ] && [ -x "$2" ] || exit 126 ;;
+*) command -v -- "$2" >/dev/null || exit 127 ;;
+esac
+echo program >&3
+shift 2
+exec "$@" 3>&-"#;
+
+/// A launch in the container called `container`. `groups` are those of the executor's tasks.
+pub(crate) fn launch(
+    name: &str,
+    process: &Process,
+    program: &str,
+    container: &str,
+    groups: &[i32],
+) -> Result<Launch, StartError> {
+    let nsenter = launch::find("nsenter", env::var_os("PATH").as_deref(), Path::new("."))?;
+    let (pid, env) = main_process(container, groups)
+        .ok_or_else(|| StartError::NoMainProcess(format!("{MAIN}={container}")))?;
+    // The main container's libraries are not for this container's sh and nsenter.
+    let (late, mut env): (Environment, Environment) =
+        env.into_iter().partition(|(name, _)| name.as_bytes().starts_with(b"LD_"));
+    let command = launch::command(process, &mut env, late, Path::new(&format!("/proc/{pid}/root")));
+    env.insert(TASK.into(), name.into());
+
+    let mut argv = vec![nsenter.into_os_string()];
+    // busybox's nsenter may have short options only.
+    let target = pid.to_string();
+    let options = ["-t", &target, "-m", "-u", "-i", "-n", "-p", "-r", "-w", "--"];
+    argv.extend(options.into_iter().chain(["/bin/sh", "-c", ENTER, "drover-task"]).map(OsString::from));
+    // After `./`, `cd` sees no option and does not search CDPATH.
+    argv.extend([Path::new(".").join(&process.working_dir).into(), program.into()]);
+    argv.extend(command);
+    Ok(Launch { argv, env, working_dir: PathBuf::from("."), redirections: r#"3>"$1/steps""# })
+}
+
+/// The code and the cause, if a task that ended with `code` never got as far as its program.
+pub(crate) fn failure(directory: &Directory, process: &Process, code: i32) -> Option<(i32, String)> {
+    let steps = fs::read_to_string(directory.path().join("steps")).ok()?;
+    let program = launch::words(process).next()?.clone();
+    let (code, cause) = match (steps.lines().last(), code) {
+        (None, 1..) => (126, "nsenter could not run /bin/sh (see stderr.log)".to_owned()),
+        (Some("entered"), 126) => (126, format!("cannot enter workingDir {:?}", process.working_dir)),
+        (Some("directory"), 126) => (126, StartError::NotExecutable(program).to_string()),
+        (Some("directory"), 127) => (127, StartError::NotFound(program).to_string()),
+        _ => return None,
+    };
+    Some((code, format!("in the main container: {cause}")))
+}
+
+/// The oldest marked process, which is the container's first if that has the mark.
+fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
+    // The executor, and any shell that started it, may carry the mark as well.
+    let executor = procfs::stat(rustix::process::getpid().as_raw_pid());
+    let lineage: Vec<_> =
+        iter::successors(executor, |child| procfs::stat(child.parent)).map(|process| process.pid).collect();
+    let mounts = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    procfs::processes()
+        .filter(|process| !lineage.contains(&process.pid) && !groups.contains(&process.group))
+        .filter_map(|process| Some((process, environment(process.pid)?)))
+        .filter(|(_, env)| env.get(OsStr::new(MAIN)).is_some_and(|value| value == container))
+        .filter(|(_, env)| !env.contains_key(OsStr::new(TASK)))
+        .min_by_key(|(process, _)| {
+            (mounts(&process.pid.to_string()) == mounts("self"), process.started, process.pid)
+        })
+        .map(|(process, env)| (process.pid, env))
+}
+
+fn environment(pid: i32) -> Option<Environment> {
+    let block = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let variables = block.split(|byte| *byte == 0).filter_map(|entry| {
+        let mut parts = entry.splitn(2, |byte| *byte == b'=').map(|part| OsStr::from_bytes(part).to_owned());
+        parts.next().zip(parts.next())
+    });
+    Some(variables.collect())
+}
