@@ -1,4 +1,4 @@
-//! The controllers' binaries, and building them.
+//! Drover's binaries, and building them.
 
 use std::{
     env,
@@ -9,6 +9,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::kinds::{self, Kind};
+
+/// The file name of the task executor, which is static and so runs in any image.
+pub const EXECUTOR: &str = "drover-task-executor";
 
 /// One controller.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -71,17 +74,18 @@ pub fn cargo(args: &[&str]) -> Command {
     cargo
 }
 
-/// Brings the controllers up to date, and returns the directory that holds them.
+/// Brings the controllers and the executor up to date, and returns the directory that holds them.
 pub fn build(release: bool) -> Result<PathBuf> {
     let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
+    let names = Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR]);
     if release {
-        build.arg("--release").args(Binary::ALL.map(|binary| format!("--package={}", binary.name())));
+        build.arg("--release").args(names.map(|name| format!("--package={name}")));
     } else {
         // The whole workspace has the features that xtask was built with, so nothing is built twice.
-        build.arg("--workspace").args(Binary::ALL.map(|binary| format!("--bin={}", binary.name())));
+        build.arg("--workspace").args(names.map(|name| format!("--bin={name}")));
     }
     let output = build.stderr(std::process::Stdio::inherit()).output().context("cannot run cargo")?;
-    ensure!(output.status.success(), "the controllers do not build");
+    ensure!(output.status.success(), "the binaries do not build");
     let mut messages =
         serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>().flatten();
     let directory =
