@@ -1,0 +1,246 @@
+//! A scratch directory, the executors that run in it, and their processes.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    path::PathBuf,
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const EXECUTOR: &str = env!("CARGO_BIN_EXE_drover-task-executor");
+pub const FLAGS: [&str; 2] = ["-listen-addr=127.0.0.1:0", "-data-dir=data"];
+/// Shell text that waits for [`Scratch::go`].
+pub const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
+
+/// Waits for less than the executor's grace, so that only SIGTERM can explain a process's end.
+#[track_caller]
+pub fn until<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    within(8, what, probe)
+}
+
+#[track_caller]
+pub fn within<T>(seconds: u64, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(seconds);
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Field `number` of `/proc/<pid>/stat`, as proc(5) counts them.
+pub fn stat(pid: i32, number: usize) -> Option<String> {
+    let line = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    Some(line.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.to_owned())
+}
+
+pub fn runs(pid: i32) -> bool {
+    stat(pid, 3).is_some_and(|state| state != "Z" && state != "X")
+}
+
+#[track_caller]
+pub fn until_ended(pid: i32) {
+    until("a process to end", || (!runs(pid)).then_some(()));
+}
+
+pub fn kill(pid: i32, signal: Signal) {
+    let _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
+}
+
+/// A task that runs shell text.
+pub fn shell(name: &str, script: &str) -> Value {
+    json!({"name": name, "process": {"command": ["sh", "-c", script]}})
+}
+
+/// Whether namespaces can be made here. It says so if not.
+pub fn can_unshare() -> bool {
+    let can = Command::new("unshare").args(["-muinpf", "true"]).status().is_ok_and(|status| status.success());
+    if !can {
+        assert!(std::env::var_os("CI").is_none(), "CI must be able to make namespaces");
+        eprintln!("skipped: making namespaces needs root");
+    }
+    can
+}
+
+/// The working directory of a test's processes, which end when it is dropped.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
+    }
+
+    pub fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.path(file)).unwrap_or_default()
+    }
+
+    pub fn go(&self) {
+        fs::write(self.path("go"), "").unwrap();
+    }
+
+    /// Waits for a task to write a pid into `file`.
+    #[track_caller]
+    pub fn pid(&self, file: &str) -> i32 {
+        until(file, || self.read(file).strip_suffix('\n')?.parse().ok())
+    }
+
+    /// All that descends from this command inherits the mark by which [`Self::processes`] finds it.
+    pub fn command(&self, program: &str, args: &[&str]) -> Command {
+        let mut command = Command::new(program);
+        command.args(args).current_dir(self.0.path()).stdin(Stdio::null());
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("SCRATCH", self.0.path());
+        command
+    }
+
+    pub fn processes(&self) -> Vec<i32> {
+        let mark = format!("SCRATCH={}", self.0.path().display());
+        let pids =
+            fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        pids.filter(|pid| {
+            let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+            environment.split(|byte| *byte == 0).any(|variable| variable == mark.as_bytes())
+        })
+        .collect()
+    }
+
+    pub fn start(&self) -> Executor {
+        self.start_with(&mut self.command(EXECUTOR, &FLAGS))
+    }
+
+    pub fn start_with(&self, command: &mut Command) -> Executor {
+        let mut child = command.stderr(File::create(self.path("log")).unwrap()).spawn().unwrap();
+        let address = until("the executor to listen", || {
+            assert_eq!(child.try_wait().unwrap(), None, "{}", self.read("log"));
+            self.read("log").split_once("address=")?.1.split_once('\n')?.0.parse().ok()
+        });
+        Executor { child, address }
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("{}", self.read("log"));
+        }
+        // Twice in a row, since a process shows no environment while it is in exec.
+        let mut clean = 0;
+        while clean < 2 {
+            let left = self.processes();
+            clean = if left.is_empty() { clean + 1 } else { 0 };
+            left.into_iter().for_each(|pid| kill(pid, Signal::KILL));
+        }
+    }
+}
+
+/// Dropping it is a SIGKILL.
+pub struct Executor {
+    child: Child,
+    pub address: SocketAddr,
+}
+
+impl Executor {
+    pub fn pid(&self) -> i32 {
+        self.child.id().try_into().unwrap()
+    }
+
+    #[track_caller]
+    pub fn exit(&mut self) -> ExitStatus {
+        until("the executor to exit", || self.child.try_wait().unwrap())
+    }
+
+    pub fn request(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        let mut stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+        let head = format!("{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close");
+        stream
+            .write_all(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
+            .unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).unwrap();
+        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+        assert!(body.is_empty() || head.contains("content-type: application/json"), "{reply}");
+        let body = if body.is_empty() { Value::Null } else { serde_json::from_str(body).unwrap() };
+        (head[9..12].parse().unwrap(), body)
+    }
+
+    pub fn get(&self, path: &str) -> (u16, Value) {
+        self.request("GET", path, "")
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> (u16, Value) {
+        self.request("POST", path, &body.to_string())
+    }
+
+    #[track_caller]
+    pub fn run(&self, task: &Value) {
+        let (status, reply) = self.post("/tasks", task);
+        assert_eq!(status, 201, "{reply}");
+    }
+
+    #[track_caller]
+    pub fn delete(&self, name: &str) {
+        assert_eq!(self.request("DELETE", &format!("/tasks/{name}"), ""), (204, Value::Null));
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        let (status, tasks) = self.get("/getTasks");
+        assert_eq!(status, 200);
+        tasks.as_array().unwrap().iter().map(|task| task["name"].as_str().unwrap().to_owned()).collect()
+    }
+
+    pub fn status(&self, name: &str) -> Value {
+        self.get(&format!("/tasks/{name}")).1["processStatus"].take()
+    }
+
+    /// Waits for the task's `terminated`.
+    #[track_caller]
+    pub fn ended(&self, name: &str) -> Value {
+        until("the task to end", || self.status(name).get("terminated").cloned())
+    }
+
+    #[track_caller]
+    pub fn assert_ends(&self, name: &str, code: i32, reason: &str) -> Value {
+        let ended = self.ended(name);
+        assert_eq!((&ended["exitCode"], &ended["reason"]), (&json!(code), &json!(reason)), "{ended}");
+        ended
+    }
+
+    #[track_caller]
+    pub fn until_empty(&self) {
+        until("the tasks to go", || self.names().is_empty().then_some(()));
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[track_caller]
+pub fn assert_error((status, body): (u16, Value), expected: u16, cause: &str) {
+    let code = match expected {
+        400 => "Bad Request",
+        404 => "Not Found",
+        405 => "Method Not Allowed",
+        413 => "Payload Too Large",
+        500 => "Internal Server Error",
+        _ => panic!("no route answers {expected}"),
+    };
+    assert_eq!((status, &body["code"]), (expected, &json!(code)), "{body}");
+    assert!(body["message"].as_str().unwrap().contains(cause), "{body} lacks {cause:?}");
+}

@@ -1,0 +1,11 @@
+//! Drives the real executor over loopback HTTP.
+
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a helper's failure is its test's")]
+
+mod api;
+mod flags;
+mod harness;
+mod process;
+mod restart;
+mod sidecar;
+mod stopping;

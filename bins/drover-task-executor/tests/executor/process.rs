@@ -1,0 +1,94 @@
+//! What a task's process is given, and the executor as a process.
+
+use std::{fs, net::TcpStream, os::unix::fs::symlink, thread, time::Duration};
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+fn text_stays_text() {
+    const TEXT: &str = "'\"; touch spliced; $(touch spliced) `touch spliced` $HOME * \\\n";
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    fs::create_dir(scratch.path(TEXT)).unwrap();
+    symlink("/bin/sh", scratch.path(TEXT).join("my $sh")).unwrap();
+    let script = r#"printf '%s|' "$0" "$1" "$VALUE" "$go" "${PWD##*/}" "$SCRATCH"; cat"#;
+    let env = json!([{"name": "VALUE", "value": TEXT}, {"name": "go", "value": "mine"}]);
+    let process =
+        json!({"command": ["./my $sh", "-c"], "args": [script, TEXT, ""], "env": env, "workingDir": TEXT});
+    executor.run(&json!({"name": TEXT, "process": process}));
+    let output = format!("data/{TEXT}/stdout.log");
+    until("the exit code", || (scratch.read(&format!("data/{TEXT}/exit")) == "0\n").then_some(()));
+    let root = scratch.path("x").parent().unwrap().display().to_string();
+    assert_eq!(scratch.read(&output), format!("{TEXT}||{TEXT}|mine|{TEXT}|{root}|"));
+    assert!(!scratch.path("spliced").exists() && !scratch.path(TEXT).join("spliced").exists());
+}
+
+#[test]
+fn variables_that_a_shell_would_drop_arrive() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    let env = ["log.level", "-dashed", "OPTIND", "IFS"].map(|name| json!({"name": name, "value": "a b"}));
+    let process = json!({"command": ["printenv", "--", "log.level", "-dashed", "OPTIND", "IFS"], "env": env});
+    executor.run(&json!({"name": "a", "process": process}));
+    executor.assert_ends("a", 0, "Succeeded");
+    assert_eq!(scratch.read("data/a/stdout.log"), "a b\n".repeat(4));
+}
+
+#[test]
+fn signals_and_lost_files_still_give_an_outcome() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    for (name, script, code, reason) in [
+        ("killed", "kill -KILL $$", 137, "Failed"),
+        ("signals-its-group", "trap '' TERM; kill 0; exit 4", 4, "Failed"),
+        ("kills-its-group", "kill -KILL 0", 137, "ProcessCrashed"),
+        ("loses-its-files", "rm -r data/loses-its-files", 0, "Succeeded"),
+    ] {
+        executor.run(&shell(name, script));
+        executor.assert_ends(name, code, reason);
+    }
+}
+
+#[test]
+fn an_end_is_noticed_unasked_and_then_it_sleeps() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    executor.run(&shell("a", &format!("sleep 600 & {AWAIT_GO}")));
+    scratch.go();
+    until("the outcome", || scratch.read("data/a/task.json").contains("Succeeded").then_some(()));
+    let activity = || {
+        let status = fs::read_to_string(format!("/proc/{}/status", executor.pid())).unwrap();
+        (status.split_once("voluntary_ctxt_switches").unwrap().1.to_owned(), stat(executor.pid(), 14))
+    };
+    until("a second without a wake-up", || {
+        let before = activity();
+        thread::sleep(Duration::from_secs(1));
+        (activity() == before).then_some(())
+    });
+}
+
+#[test]
+fn as_pid_1_it_reaps_orphans_and_obeys_signals() {
+    if !can_unshare() {
+        return;
+    }
+    let scratch = Scratch::new();
+    for signal in [Signal::TERM, Signal::INT] {
+        let mut executor =
+            scratch.start_with(scratch.command("unshare", &["-pf", "--mount-proc", EXECUTOR]).args(FLAGS));
+        // The second round is a restarted container, which must run the task again.
+        assert!(executor.names().is_empty());
+        let script = "sh -c 'sleep 600 & echo $! >orphan'; read pid <orphan; kill $pid; \
+                      while [ -e /proc/$pid ]; do sleep 0.02; done; echo reaped; sleep 600";
+        executor.run(&shell("a", script));
+        until("the orphan to be reaped", || (scratch.read("data/a/stdout.log") == "reaped\n").then_some(()));
+
+        let _idle_client = TcpStream::connect(executor.address).unwrap();
+        let parent = Some(executor.pid().to_string());
+        kill(scratch.processes().into_iter().find(|pid| stat(*pid, 4) == parent).unwrap(), signal);
+        assert!(executor.exit().success());
+    }
+}

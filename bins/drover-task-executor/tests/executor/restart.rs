@@ -1,0 +1,130 @@
+//! What the next executor makes of the last one's tasks.
+
+use std::{fs, os::unix::process::CommandExt};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::{Value, json};
+
+use crate::{harness::*, stopping::timed};
+
+fn edit_record(scratch: &Scratch, name: &str, edit: impl FnOnce(&mut Value)) {
+    let file = format!("data/{name}/task.json");
+    let mut record = serde_json::from_str(&scratch.read(&file)).unwrap();
+    edit(&mut record);
+    fs::write(scratch.path(&file), record.to_string()).unwrap();
+}
+
+fn wrapper(scratch: &Scratch, name: &str) -> i32 {
+    scratch.read(&format!("data/{name}/pid")).parse().unwrap()
+}
+
+#[test]
+fn a_running_task_is_taken_over() {
+    let scratch = Scratch::new();
+    let mut executor = scratch.start();
+    assert_eq!(executor.post("/setTasks", &json!([{"name": "unstarted"}])).0, 500);
+    executor.run(&shell("a", &format!("echo ran; sleep 600 & echo $! >child; {AWAIT_GO}; exit 3")));
+    let before = executor.get("/getTasks");
+    kill(executor.pid(), Signal::TERM);
+    assert!(executor.exit().success());
+
+    let executor = scratch.start();
+    assert_eq!(executor.get("/getTasks"), before);
+    scratch.go();
+    let ended = executor.assert_ends("a", 3, "Failed");
+    drop(executor);
+
+    let executor = scratch.start();
+    assert_eq!(executor.ended("a"), ended);
+    assert_eq!(scratch.read("data/a/stdout.log"), "ran\n");
+    assert!(runs(scratch.pid("child")));
+    executor.delete("a");
+    until_ended(scratch.pid("child"));
+}
+
+#[test]
+fn an_outcome_reached_with_no_executor_is_reported() {
+    let scratch = Scratch::new();
+    scratch.start().run(&shell("a", &format!("{AWAIT_GO}; exit 3")));
+    scratch.go();
+    until_ended(wrapper(&scratch, "a"));
+    scratch.start().assert_ends("a", 3, "Failed");
+}
+
+#[test]
+fn a_task_that_vanished_with_the_executor_is_forgotten() {
+    let scratch = Scratch::new();
+    scratch.start().run(&shell("a", "echo $$ >task; exec sleep 600"));
+    let (wrapper, task) = (wrapper(&scratch, "a"), scratch.pid("task"));
+    kill_process_group(Pid::from_raw(wrapper).unwrap(), Signal::KILL).unwrap();
+    [wrapper, task].into_iter().for_each(until_ended);
+    assert!(scratch.start().names().is_empty());
+    assert!(!scratch.path("data/a").exists());
+}
+
+#[test]
+fn a_time_out_counts_from_the_stored_start() {
+    let scratch = Scratch::new();
+    scratch.start().run(&timed(shell("a", "echo $$ >task; exec sleep 600"), 3600));
+    let task = scratch.pid("task");
+    edit_record(&scratch, "a", |record| {
+        let seconds = &mut record["started"]["secs_since_epoch"];
+        *seconds = json!(seconds.as_u64().unwrap() - 3599);
+    });
+    let executor = scratch.start();
+    until_ended(task);
+    executor.assert_ends("a", 137, "TaskTimeout");
+    drop(executor);
+    scratch.start().assert_ends("a", 137, "TaskTimeout");
+}
+
+#[test]
+fn a_corrupt_record_harms_only_its_task() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    for name in ["bad", "good"] {
+        executor.run(&shell(name, "exit 3"));
+        executor.ended(name);
+    }
+    drop(executor);
+    fs::write(scratch.path("data/bad/task.json"), "{\"proc").unwrap();
+    let executor = scratch.start();
+    assert_eq!(executor.names(), ["good"]);
+    executor.run(&shell("bad", AWAIT_GO));
+    assert!(executor.status("bad")["running"].is_object(), "the old exit code was taken for the new task's");
+}
+
+#[test]
+fn a_stranger_with_the_stored_pid_is_never_signalled() {
+    // The first case differs in nothing, which shows that the others would be signalled too.
+    for (differing, leaderless) in
+        [(None, false), (Some("leaderStarted"), false), (Some("pidSpace"), false), (Some("session"), true)]
+    {
+        let scratch = Scratch::new();
+        let script = format!("sleep 600 & echo $! >stranger; {AWAIT_GO}");
+        let mut leader = scratch.command("sh", &["-c", &script]).process_group(0).spawn().unwrap();
+        let (id, stranger) = (i32::try_from(leader.id()).unwrap(), scratch.pid("stranger"));
+        let started: u64 = stat(id, 22).unwrap().parse().unwrap();
+        if leaderless {
+            scratch.go();
+            leader.wait().unwrap();
+        }
+        scratch.start().run(&shell("a", "sleep 600"));
+        edit_record(&scratch, "a", |record| {
+            let group = &mut record["group"];
+            (group["id"], group["leaderStarted"]) = (json!(id), json!(started));
+            if let Some(field) = differing {
+                group[field] =
+                    group[field].as_u64().map_or(json!("another boot"), |number| json!(number + 1));
+            }
+        });
+
+        let executor = scratch.start();
+        let adopted = !executor.names().is_empty();
+        executor.delete("a");
+        executor.until_empty();
+        assert_eq!((adopted, runs(stranger)), (differing.is_none(), differing.is_some()), "{differing:?}");
+        let _ = leader.kill();
+        leader.wait().unwrap();
+    }
+}

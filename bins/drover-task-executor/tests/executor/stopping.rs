@@ -1,0 +1,87 @@
+//! Deletion and time-outs end a task's whole group, and nothing else does.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+pub fn timed(mut task: Value, seconds: i64) -> Value {
+    task["process"]["timeoutSeconds"] = json!(seconds);
+    task
+}
+
+#[test]
+fn deletion_sends_sigterm_to_the_whole_group() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    let script =
+        "sh -c 'echo $$ >child; kill -STOP $$' & trap 'echo bye >said; exit' TERM; echo $$ >task; wait";
+    executor.run(&shell("a", script));
+    let (task, child) = (scratch.pid("task"), scratch.pid("child"));
+    until("the child to stop", || (stat(child, 3)? == "T").then_some(()));
+    executor.delete("a");
+    executor.until_empty();
+    assert!(!runs(task) && !runs(child));
+    assert_eq!(scratch.read("said"), "bye\n");
+}
+
+#[test]
+fn background_children_outlive_a_task_until_it_is_deleted() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    executor.run(&timed(shell("a", "sh -c 'echo $$ >child; exec sleep 600' &"), 2));
+    executor.assert_ends("a", 0, "Succeeded");
+    let child = scratch.pid("child");
+    // Once this one has timed out, the first one's deadline has passed as well.
+    executor.run(&timed(shell("clock", "sleep 600"), 2));
+    executor.assert_ends("clock", 137, "TaskTimeout");
+    executor.assert_ends("a", 0, "Succeeded");
+    assert!(runs(child));
+
+    assert_eq!(executor.post("/setTasks", &json!([])).0, 200);
+    executor.until_empty();
+    assert!(!runs(child));
+}
+
+#[test]
+fn a_time_out_ends_the_group_unasked() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    let began = Instant::now();
+    executor.run(&timed(shell("a", "sleep 600 & echo $! >child; trap 'exit 0' TERM; wait"), 2));
+    until_ended(scratch.pid("child"));
+    assert!(began.elapsed() >= Duration::from_secs(2));
+    assert_eq!(executor.assert_ends("a", 137, "TaskTimeout")["message"], "timed out after 2 s");
+
+    for never in [0, -1, i64::MIN, i64::MAX, i64::MAX / 2] {
+        executor.run(&timed(shell(&never.to_string(), "sleep 0.1"), never));
+        executor.assert_ends(&never.to_string(), 0, "Succeeded");
+    }
+}
+
+#[test]
+fn what_ignores_sigterm_is_killed_after_the_grace_even_across_a_restart() {
+    let stubborn = |file| format!("sh -c 'trap \"\" TERM; echo $$ >{file}; exec sleep 600' &");
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    executor.run(&shell("finished", &stubborn("first")));
+    executor.assert_ends("finished", 0, "Succeeded");
+    executor.run(&shell("running", &(stubborn("second") + " wait")));
+    let deleted = [scratch.pid("first"), scratch.pid("second")];
+    let began = Instant::now();
+    assert_eq!(
+        executor.post("/setTasks", &json!([timed(shell("late", &(stubborn("third") + " wait")), 2)])).0,
+        200
+    );
+    let late = scratch.pid("third");
+    drop(executor);
+
+    let executor = scratch.start();
+    assert_eq!(executor.names(), ["late", "finished", "running"]);
+    within(20, "the deleted tasks to go", || (executor.names() == ["late"]).then_some(()));
+    assert!(began.elapsed() >= Duration::from_secs(10));
+    assert!(!deleted.into_iter().any(runs) && !scratch.path("data/running").exists());
+    executor.assert_ends("late", 137, "TaskTimeout");
+    assert!(!runs(late));
+}
