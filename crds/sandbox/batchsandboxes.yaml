@@ -109,7 +109,7 @@ spec:
                 format: int32
                 type: integer
               conditions:
-                description: "Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused, PodFailed, PauseFailed, ResumeFailed, Reconciling and Stalled."
+                description: "Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused, PodFailed, PodReplaced, TaskFailed, PoolAllocationPending, PauseFailed, ResumeFailed, Reconciling and Stalled."
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -167,12 +167,17 @@ spec:
                 description: The pods, finished and terminating ones included.
                 format: int32
                 type: integer
+              selector:
+                description: >-
+                  The label selector of the pods, for the scale subresource. A pooled sandbox has
+                  none.
+                type: string
               taskFailed:
-                description: The tasks that ended with another code.
+                description: The tasks that ended with another code, or could not start.
                 format: int32
                 type: integer
               taskPending:
-                description: The tasks that have no pod yet.
+                description: The tasks that have not started yet.
                 format: int32
                 type: integer
               taskRunning:
@@ -201,4 +206,8 @@ spec:
     served: true
     storage: true
     subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
       status: {}

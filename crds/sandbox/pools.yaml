@@ -24,6 +24,10 @@ spec:
     - jsonPath: .status.updated
       name: Updated
       type: integer
+    - jsonPath: .status.waiting
+      name: Waiting
+      priority: 1
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -115,6 +119,39 @@ spec:
                 description: The pods that are ready and free.
                 format: int32
                 type: integer
+              conditions:
+                description: Ready; and while they hold, Reconciling, Stalled and Exhausted.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the condition last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that the condition speaks of.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, in CamelCase, for programs.
+                      type: string
+                    status:
+                      description: True, False or Unknown.
+                      type: string
+                    type:
+                      description: The aspect, in CamelCase.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
               observedGeneration:
                 description: The generation of the spec that this status speaks of; -1 before the first pass.
                 format: int64
@@ -128,6 +165,10 @@ spec:
                 type: integer
               updated:
                 description: The pods of the present revision.
+                format: int32
+                type: integer
+              waiting:
+                description: The sandboxes that wait for pods.
                 format: int32
                 type: integer
             required:

@@ -9,18 +9,19 @@ use std::{
     },
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use drover_cluster::Cluster;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::{
     Api,
-    api::{DeleteParams, LogParams, PostParams},
+    api::{AttachParams, DeleteParams, LogParams, PostParams},
 };
 use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
 
 use crate::{
-    Binary, Json, Objects, Process,
-    kinds::{CLAIM, CLAIM_SET, EVENT, Kind, SERVICE_ACCOUNT},
+    Binary, Json, Objects, PATIENCE, Process,
+    kinds::{CLAIM, CLAIM_SET, EVENT, Kind, SANDBOX, SERVICE_ACCOUNT},
     manifests,
 };
 
@@ -48,7 +49,7 @@ impl Lab {
 
     /// Deletes the namespace. The controllers have stopped, so their finalizers are taken off.
     pub async fn remove(&self) -> Result<()> {
-        for objects in [self.of(CLAIM_SET), self.of(CLAIM)] {
+        for objects in [CLAIM_SET, CLAIM, SANDBOX].map(|kind| self.of(kind)) {
             for object in objects.all().await.unwrap_or_default() {
                 // The garbage collector may have been faster.
                 let _ = objects.patch(object.name(), json!({"metadata": {"finalizers": null}})).await;
@@ -85,15 +86,43 @@ impl Lab {
 
     /// Starts a controller with no flags but `args`, so for all namespaces unless they say otherwise.
     pub fn spawn(&self, binary: Binary, args: &[&str]) -> Result<Process> {
-        static SERIAL: AtomicUsize = AtomicUsize::new(0);
-        let log =
-            format!("{}.{}.{}.log", self.namespace, binary.name(), SERIAL.fetch_add(1, Ordering::Relaxed));
-        Process::spawn(
+        Process::spawn(&self.cluster, &self.binaries.join(binary.name()), args, self.new_log(binary.name()))
+    }
+
+    /// Like [`start_with`](Self::start_with), where it reaches the pods of a local cluster.
+    pub async fn start_inside(&self, binary: Binary, args: &[&str]) -> Result<Process> {
+        let args = [&["--namespace", &self.namespace], args].concat();
+        Process::spawn_inside(
             &self.cluster,
             &self.binaries.join(binary.name()),
-            args,
-            self.cluster.directory().join(log),
-        )
+            &args,
+            self.new_log(binary.name()),
+        )?
+        .ready()
+        .await
+    }
+
+    /// A new file for the output of `program`, whose end is shown if the test fails.
+    pub fn new_log(&self, program: &str) -> PathBuf {
+        static SERIAL: AtomicUsize = AtomicUsize::new(0);
+        self.cluster.directory().join(format!(
+            "{}.{program}.{}.log",
+            self.namespace,
+            SERIAL.fetch_add(1, Ordering::Relaxed)
+        ))
+    }
+
+    /// Runs a shell script in a container, and returns what it prints.
+    pub async fn exec(&self, pod: &str, container: &str, script: &str) -> Result<String> {
+        let pods = Api::<Pod>::namespaced(self.cluster.client(), &self.namespace);
+        let params = AttachParams::default().container(container).stderr(false);
+        let mut process = pods.exec(pod, ["sh", "-c", &format!("exec 2>&1; {script}")], &params).await?;
+        let mut output = String::new();
+        let mut stdout = process.stdout().context("no output stream")?;
+        tokio::time::timeout(PATIENCE, stdout.read_to_string(&mut output))
+            .await
+            .context("the script did not end")??;
+        Ok(output.trim_end().to_owned())
     }
 
     /// Waits for an event with `reason` on the object called `name`, and returns its message.

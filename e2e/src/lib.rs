@@ -6,11 +6,14 @@ pub mod audit;
 pub mod binaries;
 pub mod faults;
 pub mod fixtures;
+pub mod images;
 pub mod kinds;
 mod lab;
 pub mod manifests;
 mod objects;
+pub mod opensandbox;
 mod process;
+pub mod sandboxes;
 pub mod suite;
 
 use std::{path::Path, time::Duration};

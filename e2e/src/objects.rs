@@ -137,6 +137,12 @@ impl Objects {
         Ok(())
     }
 
+    /// Deletes an object whatever its finalizers. Its controller must not be running, or it puts them back.
+    pub async fn force_delete(&self, name: &str) -> Result<()> {
+        self.patch(name, json!({"metadata": {"finalizers": null}})).await?;
+        self.delete(name).await
+    }
+
     /// Waits until the object called `name` passes `test`, and returns that version of it.
     pub async fn until(&self, name: &str, awaited: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
         let passes = |object: &Value| object.name() == name && test(object);

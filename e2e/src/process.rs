@@ -2,8 +2,10 @@
 
 use std::{
     fs,
+    net::SocketAddr,
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail};
@@ -35,6 +37,8 @@ pub struct Passes {
 pub struct Process {
     child: Child,
     log: PathBuf,
+    /// The cluster in whose network it listens, if it does.
+    inside: Option<Arc<Cluster>>,
 }
 
 impl Process {
@@ -42,6 +46,15 @@ impl Process {
     pub fn spawn(cluster: &Cluster, program: &Path, args: &[&str], log: PathBuf) -> Result<Self> {
         let mut command = Command::new(program);
         command.env("KUBECONFIG", cluster.controller_kubeconfig());
+        Self::run(cluster, command, args, log)
+    }
+
+    /// The same, where it reaches the pods of a local cluster.
+    pub fn spawn_inside(cluster: &Arc<Cluster>, program: &Path, args: &[&str], log: PathBuf) -> Result<Self> {
+        Ok(Self { inside: Some(cluster.clone()), ..Self::run(cluster, cluster.inside(program)?, args, log)? })
+    }
+
+    fn run(cluster: &Cluster, mut command: Command, args: &[&str], log: PathBuf) -> Result<Self> {
         command.args([
             METRICS,
             "127.0.0.1:0",
@@ -51,7 +64,7 @@ impl Process {
             "--zap-log-level=debug",
         ]);
         command.args(args);
-        Ok(Self { child: cluster.spawn(command, &log)?, log })
+        Ok(Self { child: cluster.spawn(command, &log)?, log, inside: None })
     }
 
     /// Waits until `/readyz` passes.
@@ -139,7 +152,10 @@ impl Process {
 
     async fn get(&self, flag: &str, path: &str) -> Result<String> {
         let listening = self.until_logged("the controller to listen", |line| line["flag"] == flag).await?;
-        let mut connection = TcpStream::connect(listening.text("/address")).await.with_context(|| {
+        let mut address: SocketAddr = listening.text("/address").parse()?;
+        let forwarded = self.inside.as_ref().map(|cluster| cluster.forward(address.port())).transpose()?;
+        address.set_port(forwarded.as_ref().map_or(address.port(), |(port, _)| *port));
+        let mut connection = TcpStream::connect(address).await.with_context(|| {
             format!(
                 "the controller does not answer; its log ends: {}",
                 self.log().ok().and_then(|mut log| log.pop()).unwrap_or_default()

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use drover_cluster::{Cluster, Provider};
 use drover_e2e::{
-    Binary, Lab, binaries,
+    Lab, binaries,
     faults::{self, Fault, Tally, subjects},
     manifests,
 };
@@ -57,7 +57,7 @@ impl Faults {
             tally.violations.iter().take(3).for_each(|violation| eprintln!("  {violation}"));
             total += tally;
         };
-        for subject in Binary::ALL.map(subjects::of) {
+        for subject in subjects::ALL {
             for scenario in (subject.scenarios)().iter().filter(|scenario| scenario.name.contains(&self.only))
             {
                 report(
@@ -66,7 +66,7 @@ impl Faults {
                         .await,
                 );
             }
-            let name = format!("{}/random", subject.binary.topic());
+            let name = format!("{}/random", subject.name);
             if name.contains(&self.only) && self.seeds > 0 && self.write.is_none() && self.fault.is_empty() {
                 let first = u64::from(self.seed);
                 report(

@@ -1,19 +1,22 @@
-//! Runs the pods of BatchSandboxes.
+//! Runs BatchSandboxes and their Pools.
 
 use std::process::ExitCode;
 
 use clap::Parser;
 use drover_runtime::Flags;
-use drover_sandbox_controller::{PROGRAM, register};
+use drover_sandbox_controller::{Options, PROGRAM, register};
 
-/// Runs the pods of BatchSandboxes.
+/// Runs BatchSandboxes and their Pools.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    options: Options,
 }
 
 fn main() -> ExitCode {
-    drover_runtime::main(PROGRAM, Cli::parse().flags, register)
+    let Cli { flags, options } = Cli::parse();
+    drover_runtime::main(PROGRAM, flags, |manager| register(manager, &options))
 }

@@ -4,7 +4,9 @@
 //! pod is deleted. Any other ends at once, with the number after its last `exit`, or else with 0.
 //! Every image can be pulled but those tagged `missing`.
 
-use futures::StreamExt;
+use std::hash::{BuildHasher, RandomState};
+
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -26,7 +28,10 @@ pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
 
     let resource = ApiResource::erase::<Pod>(&());
     let pods = watcher(Api::<DynamicObject>::all_with(client.clone(), &resource), watcher::Config::default());
-    Ok(pods.default_backoff().applied_objects().enumerate().for_each_concurrent(32, move |(serial, pod)| {
+    // Tests listen on pods' addresses, so clusters that run at once must not count from the same one.
+    let first = RandomState::new().hash_one(NODE) as u32 as usize;
+    let numbered = stream::iter(first..).zip(pods.default_backoff().applied_objects());
+    Ok(numbered.for_each_concurrent(32, move |(serial, pod)| {
         let (client, resource) = (client.clone(), resource.clone());
         async move {
             let Ok(pod) = pod else { return };
@@ -104,7 +109,7 @@ fn status(pod: &DynamicObject, serial: usize) -> Value {
         conditions.push(json!({"type": "Ready", "status": ready, "lastTransitionTime": now}));
     }
     // On the loopback, so that a controller which calls a pod reaches nothing outside this machine.
-    let new_ip = json!(std::net::Ipv4Addr::from(0x7f40_0001 + (serial as u32 & 0x3f_ffff)).to_string());
+    let new_ip = json!(std::net::Ipv4Addr::from(0x7f40_0000 + (serial as u32 & 0x7f_ffff)).to_string());
     json!({
         "phase": phase,
         "observedGeneration": pod.metadata.generation,

@@ -1,58 +1,49 @@
-//! The controller for BatchSandbox: a number of isolated pods, made from a template, that expire.
+//! The controllers for BatchSandbox and Pool: isolated pods that expire, made from a template or taken
+//! from a warm pool, and the tasks that run in them.
 //!
 //! ```text
 //! BatchSandbox ──controls──▶ Pod <sandbox>-<index>
+//! BatchSandbox ───holds────▶ Pod <pool>-<suffix> ◀──controls── Pool
 //! ```
 
 pub mod api;
-mod decide;
-mod observe;
-mod status;
+mod grant;
+mod options;
+mod pool;
+mod sandbox;
 #[cfg(test)]
-mod tests;
+mod testing;
 
-use std::sync::Arc;
-
-use api::{BatchSandbox, BatchSandboxStatus};
-use drover_core::{conditions, meta::MetaExt, pod::PodView};
-use drover_runtime::{Controller, Failure, Index, Manager, Plan, Program, Watch};
-use jiff::Timestamp;
-use observe::Observed;
+use api::{BatchSandbox, Pool};
+use drover_runtime::{Cache, Index, Manager, Program, Watch};
+use grant::{Ledgers, PoolPod};
+pub use options::Options;
 
 /// The Lease is OpenSandbox's own, so that its controller and this one never act together.
 pub const PROGRAM: Program =
     Program { name: "drover-sandbox", lease: "2fa1c467.opensandbox.io", crds: "crds/sandbox/" };
 
-/// Adds the controller and its watches to `manager`.
-pub fn register(manager: &mut Manager) {
+/// Adds the controllers and their watches to `manager`.
+pub fn register(manager: &mut Manager, options: &Options) {
+    options.apply(manager);
     let sandboxes = manager.watch::<BatchSandbox>(Watch::all());
-    let pods = manager.watch::<PodView>(Watch::labelled(api::NAME_LABEL));
-    manager.control(&sandboxes, Sandboxes { pods: pods.index_by_controller() }).wake_controller_of(&pods);
+    let caches = Caches {
+        by_pool: sandboxes.index(|sandbox| Some(&*sandbox.spec.pool_ref).filter(|pool| !pool.is_empty())),
+        sandboxes,
+        pools: manager.watch(Watch::all().if_installed()),
+        pool_pods: manager.watch(Watch::labelled(api::POOL_LABEL)),
+        ledgers: Ledgers::default(),
+    };
+    sandbox::register(manager, &caches, options);
+    pool::register(manager, &caches);
 }
 
-struct Sandboxes {
-    pods: Index<PodView>,
-}
-
-impl Controller for Sandboxes {
-    type Object = BatchSandbox;
-    type Observed = Observed;
-    const NAME: &'static str = "batchsandbox";
-
-    fn observe(&self, sandbox: Arc<BatchSandbox>) -> Observed {
-        let pods = self.pods.get(&*sandbox, sandbox.id());
-        Observed::new(sandbox, pods)
-    }
-
-    fn decide(observed: &Observed, now: Timestamp) -> Plan {
-        decide::plan(observed, now)
-    }
-
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<BatchSandboxStatus> {
-        status::status(observed, failures, now)
-    }
-
-    fn is_milestone(old: &BatchSandboxStatus, new: &BatchSandboxStatus) -> bool {
-        old.phase != new.phase || !conditions::same_verdicts(&old.conditions, &new.conditions)
-    }
+/// What more than one of the controllers reads.
+#[derive(Clone)]
+struct Caches {
+    sandboxes: Cache<BatchSandbox>,
+    by_pool: Index<BatchSandbox>,
+    pools: Cache<Pool>,
+    pool_pods: Cache<PoolPod>,
+    ledgers: Ledgers,
 }

@@ -211,6 +211,11 @@ impl Proxy {
         self.shared.log.lock().writes
     }
 
+    /// Kills the controller, as a fault would.
+    pub(super) fn kill(&self) {
+        self.shared.kill();
+    }
+
     /// Whether a fault has killed the controller that was spawned last.
     pub fn has_killed(&self) -> bool {
         self.shared.log.lock().killed

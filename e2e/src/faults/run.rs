@@ -7,11 +7,13 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
+use tokio::task::JoinSet;
 
 use super::{
-    Edit, Fault, MAIN, Proxy, Recorder, Scenario, Step, Subject, World, invariant, recorder::version,
+    Edit, Fault, MAIN, Proxy, Recorder, Scenario, Step, Subject, World, containers, invariant,
+    recorder::version,
 };
-use crate::{Json, Lab, Process, poll};
+use crate::{Json, Lab, Process, kinds::POOL, poll};
 
 /// A run takes a few seconds, and a sweep may have many that fail.
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -22,13 +24,16 @@ pub struct Stage {
     lab: Lab,
     recorder: Recorder,
     harmed: HashSet<String>,
+    _containers: Option<JoinSet<()>>,
 }
 
 impl Stage {
     /// Starts to record an empty lab.
     pub async fn new(lab: &Lab, subject: &Subject) -> Result<Self> {
         let recorder = Recorder::start(lab, [subject.watched, subject.recorded].concat()).await?;
-        Ok(Self { subject: subject.clone(), lab: lab.clone(), recorder, harmed: HashSet::new() })
+        let _containers =
+            if subject.watched.contains(&POOL) { Some(containers::start(lab).await?) } else { None };
+        Ok(Self { subject: subject.clone(), lab: lab.clone(), recorder, harmed: HashSet::new(), _containers })
     }
 
     /// Makes a step's writes, and waits until they are on record.
@@ -129,6 +134,10 @@ impl<'a> Run<'a> {
     async fn take_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
         let steps = &self.scenario.steps;
         for (position, step) in steps.iter().enumerate() {
+            if step.unattended {
+                self.proxy.kill();
+                self.controller.exit().await?;
+            }
             self.stage.take(step).await.with_context(|| format!("cannot {}", step.says))?;
             let next = steps.get(position + 1);
             if next.is_some_and(|next| next.hurried) {

@@ -10,9 +10,11 @@ use crate::{Binary, kinds::Kind};
 /// The name of the object that a scenario is about.
 pub const MAIN: &str = "x";
 
-/// All that the harness knows of one controller.
+/// All that the harness knows of one controller, or of one part of its work.
 #[derive(Clone)]
 pub struct Subject {
+    /// The first part of its scenarios' names.
+    pub name: &'static str,
     /// The controller.
     pub binary: Binary,
     /// The kinds that it watches. The first is that of [`MAIN`].
@@ -55,6 +57,8 @@ pub struct Step {
     pub hurried: bool,
     /// Whether it ends [`MAIN`], so that the controller has to be seen to fall quiet before it.
     pub ends_main: bool,
+    /// Whether the controller is killed before it, and started again after it.
+    pub unattended: bool,
     /// Its writes.
     pub edits: Edits,
 }
@@ -62,7 +66,14 @@ pub struct Step {
 impl Step {
     /// A step that looks at a settled cluster to choose its writes.
     pub fn new(says: impl Into<String>, edits: impl Fn(&World) -> Vec<Edit> + Send + Sync + 'static) -> Self {
-        Self { says: says.into(), spec_only: false, hurried: false, ends_main: false, edits: Box::new(edits) }
+        Self {
+            says: says.into(),
+            spec_only: false,
+            hurried: false,
+            ends_main: false,
+            unattended: false,
+            edits: Box::new(edits),
+        }
     }
 
     /// Creates [`MAIN`].
@@ -78,6 +89,11 @@ impl Step {
     /// Marks the step as the end of [`MAIN`].
     pub fn ending_main(self) -> Self {
         Self { ends_main: true, ..self }
+    }
+
+    /// Marks the step as one that is taken while the controller is down.
+    pub fn unattended(self) -> Self {
+        Self { unattended: true, ..self }
     }
 
     /// Marks the step as one that can be hurried.

@@ -92,7 +92,7 @@ fn random_scenario(subject: &Subject, rng: &mut Rng) -> Scenario {
         step.hurried = rng.bool() && step.spec_only && steps.last().is_some_and(|last| last.spec_only);
         steps.push(step);
     }
-    Scenario { name: format!("{}/random", subject.binary.topic()), steps }
+    Scenario { name: format!("{}/random", subject.name), steps }
 }
 
 /// The flags that repeat a run, and its faults.

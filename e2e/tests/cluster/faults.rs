@@ -18,6 +18,7 @@ cases! {
     OwnControlPlane: [
         a_minute_without_the_api_server_loses_nothing,
         sandbox_passes_a_sample,
+        pools_pass_a_sample,
         batch_passes_a_sample,
         collaset_passes_a_sample,
         claimset_passes_a_sample,
@@ -33,25 +34,29 @@ cases! {
 }
 
 async fn sandbox_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, Binary::Sandbox).await
+    passes_a_sample(&lab, subjects::of(Binary::Sandbox)).await
+}
+
+async fn pools_pass_a_sample(lab: Lab) -> Result<()> {
+    passes_a_sample(&lab, subjects::POOLS).await
 }
 
 async fn batch_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, Binary::Batch).await
+    passes_a_sample(&lab, subjects::of(Binary::Batch)).await
 }
 
 async fn collaset_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, Binary::CollaSet).await
+    passes_a_sample(&lab, subjects::of(Binary::CollaSet)).await
 }
 
 async fn claimset_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, Binary::ClaimSet).await
+    passes_a_sample(&lab, subjects::of(Binary::ClaimSet)).await
 }
 
 /// Each fault once, in one of the scenarios at one of the writes, and two random runs.
-async fn passes_a_sample(lab: &Lab, binary: Binary) -> Result<()> {
+async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
-    let (subject, mut rng) = (subjects::of(binary), fastrand::Rng::with_seed(1));
+    let mut rng = fastrand::Rng::with_seed(1);
     let scenarios = (subject.scenarios)();
     let mut tally = faults::random(lab, &subject, 0..2).await;
     for (position, scenario) in scenarios.iter().enumerate() {

@@ -9,11 +9,16 @@ mod faults;
 mod leadership;
 mod limits;
 mod local_cluster;
+mod pool;
+mod pool_load;
+mod pool_trust;
 mod process;
 mod reconcile;
 mod sandbox;
+mod sandbox_server;
 mod status_writer;
 mod strategic;
+mod tasks;
 mod upstream;
 
 use std::process::ExitCode;
@@ -24,6 +29,11 @@ fn main() -> anyhow::Result<ExitCode> {
         faults::cases(),
         local_cluster::cases(),
         sandbox::cases(),
+        pool::cases(),
+        pool_trust::cases(),
+        pool_load::cases(),
+        tasks::cases(),
+        sandbox_server::cases(),
         batch::cases(),
         collaset::cases(),
         claimset::cases(),

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use drover_cluster::images;
-use drover_e2e::{Binary::Sandbox, Json, Lab, cases, fixtures::*, kinds::*};
+use drover_e2e::{Binary::Sandbox, Json, Lab, cases, fixtures::*, kinds::*, sandboxes::ENDPOINTS};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -13,10 +13,12 @@ cases! {
         names_the_container_that_died,
         reports_bad_objects_and_serves_their_neighbour,
         reports_a_full_quota_and_goes_on_when_it_is_lifted,
+        patches_each_shard_even_when_it_has_an_owner,
+        takes_over_the_name_of_a_deleted_one,
+        starts_with_the_flags_of_the_go_controller,
     ],
+    Kubelet: [reports_a_restart_that_wiped_a_container],
 }
-
-const ENDPOINTS: &str = "sandbox.opensandbox.io/endpoints";
 
 fn types(sandbox: &Value) -> Vec<&str> {
     let mut types: Vec<_> = sandbox.list("/status/conditions").iter().map(|c| c.text("/type")).collect();
@@ -126,11 +128,12 @@ async fn names_the_container_that_died(lab: Lab) -> Result<()> {
 async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> {
     let sandboxes = lab.of(SANDBOX);
     // Before the controller starts, so that it is in the first list.
-    sandboxes.create("undecodable", spec(json!({"template": idle(), "shardPatches": "oops"}))).await?;
+    sandboxes.create("undecodable", json!({})).await?;
     let _controller = lab.start(Sandbox).await?;
     let mut refused = idle();
     refused["spec"]["containers"][0]["ports"] = json!([{"containerPort": 70000}]);
     let invalid = [
+        ("shards", json!({"template": idle(), "shardPatches": "oops"}), "spec.shardPatches: must be a list"),
         ("empty", json!({}), "either template or poolRef"),
         ("mistyped", json!({"template": {"spec": {"containers": "c"}}}), "spec.template.spec.containers"),
         (
@@ -144,14 +147,12 @@ async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> 
         let stalled = sandboxes.until_is(name, "Stalled").await?;
         assert!(stalled.condition("Stalled").text("/message").contains(named), "{stalled}");
     }
-    assert!(
-        lab.until_event("undecodable", "InvalidObject").await?.contains("spec.shardPatches: invalid type")
-    );
+    assert!(lab.until_event("undecodable", "InvalidObject").await?.contains("missing field `spec`"));
     sandboxes.create("good", sandbox(1)).await?;
     sandboxes.until_is("good", "AllReady").await?;
     assert_eq!(names(&lab.of(POD).all().await?), ["good-0"]);
 
-    sandboxes.patch("undecodable", spec(json!({"shardPatches": null}))).await?;
+    sandboxes.patch("undecodable", sandbox(1)).await?;
     sandboxes.until_is("undecodable", "AllReady").await.map(drop)
 }
 
@@ -167,5 +168,111 @@ async fn reports_a_full_quota_and_goes_on_when_it_is_lifted(lab: Lab) -> Result<
     lab.until_event("s", "FailedCreate").await?;
     // Nothing that the controller watches changes, so only its retry can notice.
     lab.of(QUOTA).delete("q").await?;
+    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+}
+
+async fn patches_each_shard_even_when_it_has_an_owner(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    let owner = lab.of(CONFIG_MAP).create("owner", json!({})).await?;
+    let mut template = idle();
+    template["metadata"] = json!({"labels": {"kept": "1", "dropped": "1"}});
+    template["spec"]["containers"][0]["env"] =
+        json!([{"name": "A", "value": "a"}, {"name": "B", "value": "b"}]);
+    let patches = json!([
+        {"metadata": {"name": "other", "labels": {"dropped": null}}, "spec": {"containers": [{"name": "c", "env": [{"name": "B", "value": "0"}]}]}},
+        {"spec": {"containers": [{"image": "nameless"}]}},
+    ]);
+    let mut owned = spec(json!({"replicas": 3, "template": template, "shardPatches": patches}));
+    owned["metadata"]["ownerReferences"] = json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner.uid(), "controller": true}]);
+    lab.of(SANDBOX).create("s", owned).await?;
+
+    let two = lab.of(SANDBOX).until("s", "has its sound pods", |s| s.at("/status/ready") == 2).await?;
+    assert!(
+        two.condition("Stalled").text("/message").starts_with("spec.shardPatches[1]: spec.containers[0]"),
+        "{two}"
+    );
+    let pods = lab.of(POD).all().await?;
+    assert_eq!(names(&pods), ["s-0", "s-2"]);
+    let seen = |pod: &Value| {
+        json!([
+            pod.label("kept"),
+            pod.label("dropped"),
+            pod.at("/spec/containers/0/env/0/value"),
+            pod.at("/spec/containers/0/env/1/value")
+        ])
+    };
+    assert_eq!([seen(&pods[0]), seen(&pods[1])], [json!(["1", "", "a", "0"]), json!(["1", "1", "a", "b"])]);
+    Ok(())
+}
+
+async fn takes_over_the_name_of_a_deleted_one(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    lab.of(SANDBOX).until_is("s", "Ready").await?;
+    lab.of(SANDBOX).delete("s").await?;
+    let new = lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    assert_eq!(lab.of(POD).get("s-0").await?.text("/metadata/ownerReferences/0/uid"), new.uid());
+    Ok(())
+}
+
+async fn starts_with_the_flags_of_the_go_controller(lab: Lab) -> Result<()> {
+    let flags = [
+        "--concurrency=batchsandbox=3;pool=2",
+        "--kube-client-qps",
+        "50",
+        "--metrics-secure=false",
+        "--enable-file-log",
+        "--zap-time-encoding=iso8601",
+    ];
+    let controller = lab.start_with(Sandbox, &flags).await?;
+    for (kind, workers) in [("batchsandbox", 3.0), ("pool", 2.0)] {
+        assert_eq!(
+            controller.metric(&format!(r#"max_concurrent_reconciles{{controller="{kind}"}}"#)).await?,
+            workers
+        );
+    }
+    let warning = controller.until_logged("a warning", |line| line["level"] == "WARN").await?;
+    assert_eq!(warning["flags"], "enable-file-log kube-client-qps zap-time-encoding");
+    Ok(())
+}
+
+async fn reports_a_restart_that_wiped_a_container(lab: Lab) -> Result<()> {
+    let mut controller = lab.start(Sandbox).await?;
+    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    let ready: Timestamp = lab
+        .of(SANDBOX)
+        .until_is("s", "AllReady")
+        .await?
+        .condition("AllReady")
+        .text("/lastTransitionTime")
+        .parse()?;
+    // Stored times are whole seconds.
+    lab.exec(
+        "s-0",
+        "c",
+        &format!("until [ $(date +%s) -gt {} ]; do usleep 50000; done; kill 1", ready.as_second()),
+    )
+    .await?;
+    lab.of(POD)
+        .until("s-0", "runs again", |pod| {
+            pod.at("/status/containerStatuses/0/restartCount") == 1
+                && pod.condition("Ready")["status"] == "True"
+        })
+        .await?;
+    lab.of(SANDBOX).until_is("s", "Stalled").await?;
+
+    controller.stop().await?;
+    let _controller = lab.start(Sandbox).await?;
+    lab.of(SANDBOX).patch("s", spec(json!({"expireTime": "2999-01-01T00:00:00Z"}))).await?;
+    let wiped = lab
+        .of(SANDBOX)
+        .until("s", "has a ready pod", |s| s.is("Stalled") && s.at("/status/ready") == 1)
+        .await?;
+    assert_eq!(
+        (wiped.text("/status/phase"), wiped.condition("PodFailed").text("/reason")),
+        ("Failed", "ContainerRestarted")
+    );
+    lab.of(POD).delete("s-0").await?;
     lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }

@@ -1,6 +1,6 @@
 use drover_core::conditions::Condition;
 use drover_runtime::schema::{is_default, keyed_by_type, unchecked};
-use k8s_openapi::{api::core::v1::EnvVar, apimachinery::pkg::apis::meta::v1::Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,11 @@ use serde_json::Value;
     plural = "batchsandboxes"
 )]
 #[kube(namespaced, shortname = "bsbx", status = "BatchSandboxStatus")]
+#[kube(scale(
+    spec_replicas_path = ".spec.replicas",
+    status_replicas_path = ".status.replicas",
+    label_selector_path = ".status.selector"
+))]
 #[kube(doc = "A number of isolated pods, made from a template or taken from a pool.")]
 #[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"))]
 #[kube(printcolumn(name = "Total", type_ = "integer", json_path = ".status.replicas"))]
@@ -57,18 +62,18 @@ pub struct BatchSandboxSpec {
     /// A list of strategic merge patches: entry i is applied to the pod of index i.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub shard_patches: Vec<Value>,
+    pub shard_patches: Option<Value>,
     /// When the sandbox is deleted. It can be moved or removed until then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expire_time: Option<Time>,
     /// The task to run in each pod: spec.process (command, args, env, workingDir) and spec.timeoutSeconds.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub task_template: Option<TaskTemplate>,
+    pub task_template: Option<Value>,
     /// A list of strategic merge patches: entry i is applied to the task of index i.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub shard_task_patches: Vec<Value>,
+    pub shard_task_patches: Option<Value>,
     /// "Release" gives a pod back when its task has ended. Any other value keeps it.
     #[serde(default = "retain")]
     pub task_resource_policy_when_completed: String,
@@ -83,43 +88,6 @@ fn one() -> i32 {
 
 fn retain() -> String {
     "Retain".into()
-}
-
-/// The task to run in each pod.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default)]
-pub struct TaskTemplate {
-    /// What to run.
-    pub spec: TaskSpec,
-}
-
-/// What a task runs, and for how long.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct TaskSpec {
-    /// The process to start.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub process: Option<TaskProcess>,
-    /// How long it may run.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub timeout_seconds: Option<i64>,
-}
-
-/// A process in a sandbox's pod.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct TaskProcess {
-    /// The program and its first arguments.
-    pub command: Vec<String>,
-    /// Further arguments.
-    #[serde(skip_serializing_if = "is_default")]
-    pub args: Vec<String>,
-    /// Additions to the environment.
-    #[serde(skip_serializing_if = "is_default")]
-    pub env: Vec<EnvVar>,
-    /// The directory to start in.
-    #[serde(skip_serializing_if = "is_default")]
-    pub working_dir: String,
 }
 
 /// What the controller last observed.
@@ -142,18 +110,21 @@ pub struct BatchSandboxStatus {
     pub allocated: i32,
     /// The pods that are running and ready.
     pub ready: i32,
+    /// The label selector of the pods, for the scale subresource. A pooled sandbox has none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub selector: String,
     /// The tasks that are running.
     pub task_running: i32,
     /// The tasks that ended with code 0.
     pub task_succeed: i32,
-    /// The tasks that ended with another code.
+    /// The tasks that ended with another code, or could not start.
     pub task_failed: i32,
-    /// The tasks that have no pod yet.
+    /// The tasks that have not started yet.
     pub task_pending: i32,
     /// The tasks in any other state.
     pub task_unknown: i32,
     /// Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused,
-    /// PodFailed, PauseFailed, ResumeFailed, Reconciling and Stalled.
+    /// PodFailed, PodReplaced, TaskFailed, PoolAllocationPending, PauseFailed, ResumeFailed, Reconciling and Stalled.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -180,4 +151,28 @@ pub enum SandboxPhase {
     Resuming,
     /// A pod has failed, or none can be made.
     Failed,
+}
+
+impl BatchSandbox {
+    pub(crate) fn replicas(&self) -> usize {
+        self.spec.replicas.try_into().unwrap_or(0)
+    }
+
+    pub(crate) fn is_pooled(&self) -> bool {
+        !self.spec.pool_ref.is_empty()
+    }
+
+    pub(crate) fn stored_phase(&self) -> Option<SandboxPhase> {
+        self.status.as_ref()?.phase
+    }
+
+    /// Whether a pod that it lacks is to be made or granted.
+    pub(crate) fn wants_pods(&self) -> bool {
+        self.metadata.deletion_timestamp.is_none()
+            && !matches!(self.stored_phase(), Some(SandboxPhase::Pausing | SandboxPhase::Paused))
+    }
+
+    pub(crate) fn has_expired(&self, now: jiff::Timestamp) -> bool {
+        self.spec.expire_time.as_ref().is_some_and(|expiry| expiry.0 <= now)
+    }
 }

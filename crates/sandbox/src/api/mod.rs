@@ -16,6 +16,18 @@ pub const NAME_LABEL: &str = "batch-sandbox.sandbox.opensandbox.io/name";
 pub const INDEX_LABEL: &str = "batch-sandbox.sandbox.opensandbox.io/pod-index";
 /// The annotation that lists a sandbox's addresses: a JSON array with an IP or `""` for each pod.
 pub const ENDPOINTS_ANNOTATION: &str = "sandbox.opensandbox.io/endpoints";
+/// The label that gives a pool pod's pool.
+pub const POOL_LABEL: &str = "sandbox.opensandbox.io/pool-name";
+/// The label that gives the revision of the template that a pool pod was made from.
+pub const REVISION_LABEL: &str = "sandbox.opensandbox.io/pool-revision";
+/// The label by which a user has a pool pod deleted, as soon as no sandbox holds it.
+pub const EVICT_LABEL: &str = "pool.opensandbox.io/evict";
+/// The finalizer of a sandbox whose tasks may be running.
+pub const TASK_FINALIZER: &str = "batch-sandbox.sandbox.opensandbox.io/task-cleanup";
+/// The finalizer of a sandbox that may hold pool pods.
+pub const POOL_FINALIZER: &str = "pool.sandbox.opensandbox.io/pool-allocation";
+/// The `poolRef` that asks for any pool that fits.
+pub const ANY_POOL: &str = "*";
 
 /// The CRDs of this API group.
 pub fn crds() -> Vec<CustomResourceDefinition> {

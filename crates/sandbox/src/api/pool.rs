@@ -1,4 +1,5 @@
-use drover_runtime::schema::{is_default, unchecked};
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{is_default, keyed_by_type, unchecked};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -19,6 +20,7 @@ use serde_json::Value;
 #[kube(printcolumn(name = "Allocated", type_ = "integer", json_path = ".status.allocated"))]
 #[kube(printcolumn(name = "Available", type_ = "integer", json_path = ".status.available"))]
 #[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updated"))]
+#[kube(printcolumn(name = "Waiting", type_ = "integer", json_path = ".status.waiting", priority = 1))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
 pub struct PoolSpec {
@@ -105,4 +107,11 @@ pub struct PoolStatus {
     /// The pods of the present revision.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated: i32,
+    /// The sandboxes that wait for pods.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub waiting: i32,
+    /// Ready; and while they hold, Reconciling, Stalled and Exhausted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = keyed_by_type)]
+    pub conditions: Vec<Condition>,
 }

@@ -14,6 +14,7 @@ use crate::{
 const JOB_LABEL: &str = "radix-batch-job-name";
 
 pub(super) const SUBJECT: Subject = Subject {
+    name: "batch",
     binary: Binary::Batch,
     watched: &[BATCH, JOB, RADIX_DEPLOYMENT],
     recorded: &[POD],

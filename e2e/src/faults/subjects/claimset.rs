@@ -16,6 +16,7 @@ const OUTDATED: &str = "matrixorigin.io/outdated";
 const POD_NAME: &str = "/spec/podName";
 
 pub(super) const SUBJECT: Subject = Subject {
+    name: "claimset",
     binary: Binary::ClaimSet,
     watched: &[CLAIM_SET, CLAIM, POD],
     recorded: &[],

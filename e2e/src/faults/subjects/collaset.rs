@@ -16,6 +16,7 @@ const IMAGE: &str = "/spec/containers/0/image";
 const DIRECTORY: &str = "/spec/containers/0/workingDir";
 
 pub(super) const SUBJECT: Subject = Subject {
+    name: "collaset",
     binary: Binary::CollaSet,
     watched: &[COLLASET, POD, REVISION],
     recorded: &[],

@@ -3,6 +3,7 @@
 mod batch;
 mod claimset;
 mod collaset;
+mod pool;
 mod sandbox;
 
 use serde_json::{Value, json};
@@ -10,7 +11,13 @@ use serde_json::{Value, json};
 use super::{Edit, Step, Subject, World};
 use crate::{Binary, Json, kinds::POD};
 
-/// The subject for a controller.
+/// Every subject.
+pub const ALL: [Subject; 5] = [sandbox::SUBJECT, POOLS, batch::SUBJECT, collaset::SUBJECT, claimset::SUBJECT];
+
+/// Pools and tasks.
+pub const POOLS: Subject = pool::SUBJECT;
+
+/// The subject for a controller's main path.
 pub fn of(binary: Binary) -> Subject {
     match binary {
         Binary::Sandbox => sandbox::SUBJECT,

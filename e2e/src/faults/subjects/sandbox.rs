@@ -8,11 +8,11 @@ use crate::{
     faults::{Invariant, MAIN, Scenario, Step, Subject, World},
     fixtures,
     kinds::{POD, SANDBOX},
+    sandboxes::ENDPOINTS,
 };
 
-const ENDPOINTS: &str = "sandbox.opensandbox.io/endpoints";
-
 pub(super) const SUBJECT: Subject = Subject {
+    name: "sandbox",
     binary: Binary::Sandbox,
     watched: &[SANDBOX, POD],
     recorded: &[],
@@ -55,7 +55,7 @@ pub(super) const SUBJECT: Subject = Subject {
     },
 };
 
-fn scale(replicas: usize) -> Step {
+pub(super) fn scale(replicas: usize) -> Step {
     Step::patch(SANDBOX, json!({"replicas": replicas}))
 }
 

@@ -6,20 +6,26 @@ use drover_core::{
     pod::{self, FailureSummary},
 };
 use drover_runtime::{
-    Failure,
+    Failure, Refusal,
     spec::{self, NOT_SUPPORTED, tally},
 };
 use jiff::Timestamp;
 
-use crate::{
-    api::{BatchSandboxStatus, SandboxPhase as Phase},
+use super::{
     observe::Observed,
+    restarts,
+    tasks::{self, State},
+    waiting,
 };
+use crate::api::{BatchSandboxStatus, NAME_LABEL, SandboxPhase as Phase};
 
-const ALL_READY: &str = "AllReady";
+pub(super) const ALL_READY: &str = "AllReady";
 const PROGRESSING: &str = "Progressing";
 const PAUSED: &str = "Paused";
 const POD_FAILED: &str = "PodFailed";
+const POD_REPLACED: &str = "PodReplaced";
+const TASK_FAILED: &str = "TaskFailed";
+const POOL_ALLOCATION_PENDING: &str = "PoolAllocationPending";
 const PAUSE_FAILED: &str = "PauseFailed";
 const RESUME_FAILED: &str = "ResumeFailed";
 
@@ -27,7 +33,7 @@ const RESUME_FAILED: &str = "ResumeFailed";
 const FAMILIAR_REASONS: [&str; 4] =
     ["CrashLoopBackOff", "ImagePullBackOff", "ErrImagePull", "CreateContainerConfigError"];
 
-pub(crate) fn status(
+pub(super) fn status(
     observed: &Observed,
     failures: &[Failure],
     now: Timestamp,
@@ -35,18 +41,24 @@ pub(crate) fn status(
     let sandbox = &*observed.sandbox;
     let generation = sandbox.metadata.generation;
     let mut status = sandbox.status.clone().unwrap_or_default();
-    let obstacle =
-        observed.template.clone().err().map(Readiness::Stalled).or_else(|| Failure::readiness(failures));
-    let untouched = status.phase.is_none() && observed.pods.is_empty() && observed.replicas() > 0;
-    if sandbox.is_terminating() || (untouched && obstacle.is_none()) {
+    let fault = observed.fault.as_ref().or(observed.bad_shard.as_ref());
+    let obstacle = fault.cloned().map(Readiness::Stalled).or_else(|| Failure::readiness(failures));
+    let wait = waiting::cause(observed, now);
+    let untouched = status.phase.is_none() && observed.pods.is_empty() && observed.wanted() > 0;
+    // A new status would take away the time by which a restart that is not stored yet was found.
+    let would_forget = failures.iter().any(|failure| failure.refusal == Refusal::Transient)
+        && restarts::unrecorded(observed).next().is_some();
+    if sandbox.is_terminating()
+        || observed.is_undecided()
+        || would_forget
+        || (untouched && obstacle.is_none() && wait.is_none())
+    {
         return None;
     }
     status.observed_generation = generation;
-    if let Some(obstacle) = obstacle.as_ref().filter(|_| observed.is_pooled()) {
-        Editor::sparse(&mut status.conditions, generation, now).readiness_as(ALL_READY, obstacle);
-        return Some(status);
-    }
-
+    status.selector =
+        if sandbox.is_pooled() { String::new() } else { format!("{NAME_LABEL}={}", sandbox.name()) };
+    count_tasks(&mut status, &observed.tasks.states);
     status.replicas = tally(observed.views());
     status.allocated =
         tally(observed.views().filter(|pod| pod.is_scheduled() || !pod.status.pod_ip.is_empty()));
@@ -58,11 +70,13 @@ pub(crate) fn status(
     }
 
     let summary = FailureSummary::of(observed.views());
-    let loss = lost_state(&status);
+    let (loss, restart) = (lost_state(&status), restarts::first(observed));
+    let is_over = observed.wanted() == 0 && !observed.tasks.outcomes.is_empty();
     let stored = status.phase;
     let phase = match stored {
         Some(kept @ (Phase::Pausing | Phase::Paused)) => kept,
-        _ if summary.is_some() || loss.is_some() => Phase::Failed,
+        _ if summary.is_some() || loss.is_some() || restart.is_some() => Phase::Failed,
+        _ if is_over => Phase::Succeed,
         // A client that sees this phase connects at once, so the address must be there first.
         _ if status.ready > 0 && (stored == Some(Phase::Succeed) || observed.is_reachable()) => {
             Phase::Succeed
@@ -80,13 +94,39 @@ pub(crate) fn status(
         if let Some(summary) = summary.as_ref().filter(|_| stored == Some(Phase::Resuming)) {
             conditions.set(RESUME_FAILED, true, &failure_cause(summary, "during resume"));
         }
-        conditions.set_while(POD_FAILED, summary.as_ref().map(|summary| failure_cause(summary, "")).as_ref());
+        conditions.set_while(
+            POD_FAILED,
+            summary.as_ref().map(|summary| failure_cause(summary, "")).as_ref().or(restart.as_ref()),
+        );
         let refusal = spec::refuse_unsupported([("spec.pause", sandbox.spec.pause == Some(true))]).err();
         if refusal.is_some() || refused_pause {
             conditions.set_while(PAUSE_FAILED, refusal.as_ref());
         }
     }
-    set_phase_condition(&mut conditions, phase);
+    set_phase_condition(&mut conditions, Some(phase).filter(|_| !is_over));
+    conditions.set_while(
+        POOL_ALLOCATION_PENDING,
+        wait.as_ref().filter(|wait| wait.is_blocked).map(|wait| &wait.cause),
+    );
+    let task_failure = observed.tasks.first_failure().map(|first| {
+        Cause::new(
+            &first.reason,
+            format!(
+                "{} of {} tasks failed; {}",
+                status.task_failed,
+                observed.tasks.states.len(),
+                first.message
+            ),
+        )
+    });
+    conditions.set_while(TASK_FAILED, task_failure.as_ref());
+    let replaced = observed.notes.lost.as_ref().map(|loss| {
+        Cause::new(
+            "PodLost",
+            format!("pods lost with their files: {}; the last was {}", loss.count, loss.last),
+        )
+    });
+    conditions.set_while(POD_REPLACED, replaced.as_ref());
     match phase {
         Phase::Paused => {
             conditions.remove(ALL_READY);
@@ -97,14 +137,36 @@ pub(crate) fn status(
             conditions.readiness_as(ALL_READY, &Readiness::working("PauseInProgress", "Pausing sandbox"))
         }
         _ => {
-            let readiness = loss.map(Readiness::Stalled).or(obstacle);
+            let readiness = (loss.or(restart).map(Readiness::Stalled).or(obstacle))
+                .or_else(|| summary.as_ref().map(|summary| failure_readiness(observed, summary)))
+                .or(task_failure.map(Readiness::Stalled))
+                .or(wait.map(|wait| Readiness::Working(wait.cause)));
             conditions.readiness_as(
                 ALL_READY,
-                &readiness.unwrap_or_else(|| pod_readiness(observed, summary.as_ref())),
+                &readiness.unwrap_or_else(|| progress(observed, status.task_pending)),
             );
         }
     }
     Some(status)
+}
+
+/// An executor that has not been heard since this process started is taken to be as it was.
+fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
+    let count = |test: fn(&State) -> bool| tally(states.iter().filter(|state| test(state)));
+    let mut unheard = count(|state| *state == State::Unheard);
+    let mut with_unheard = |known: i32, stored: i32| {
+        let kept = stored.saturating_sub(known).clamp(0, unheard);
+        unheard -= kept;
+        known + kept
+    };
+    status.task_running = with_unheard(count(|state| *state == State::Running), status.task_running);
+    status.task_unknown = with_unheard(
+        count(|state| matches!(state, State::Unreachable(_) | State::Unknown)),
+        status.task_unknown,
+    );
+    status.task_pending = count(|state| matches!(state, State::Pending | State::Due(..))) + unheard;
+    status.task_succeed = count(|state| *state == State::Succeeded);
+    status.task_failed = count(|state| matches!(state, State::Failed(_)));
 }
 
 /// Why a failed sandbox stays failed whatever its pods do: they no longer hold the user's files.
@@ -124,8 +186,8 @@ fn failure_cause(summary: &FailureSummary<'_>, occasion: &str) -> Cause {
     Cause::new(&primary.reason, if familiar { line } else { format!("{line}; {}", primary.message) })
 }
 
-fn set_phase_condition(conditions: &mut Editor<'_>, phase: Phase) {
-    let (holding, reason, message) = match phase {
+fn set_phase_condition(conditions: &mut Editor<'_>, phase: Option<Phase>) {
+    let (holding, reason, message) = match phase.unwrap_or(Phase::Failed) {
         Phase::Pending => (PROGRESSING, "Creating", "Sandbox is being created"),
         Phase::Succeed => (READY, "PodsReady", "Sandbox is running"),
         Phase::Pausing => (PROGRESSING, "PauseInProgress", "Pausing sandbox"),
@@ -138,26 +200,38 @@ fn set_phase_condition(conditions: &mut Editor<'_>, phase: Phase) {
     }
 }
 
-fn pod_readiness(observed: &Observed, summary: Option<&FailureSummary<'_>>) -> Readiness {
+fn failure_readiness(observed: &Observed, summary: &FailureSummary<'_>) -> Readiness {
     let blame = |pod: &pod::PodView, failure: &pod::Failure| {
         Cause::new(&failure.reason, format!("pod {}: {}", pod.name(), failure.message))
     };
     let lost =
         |pod| pod::Failure::of(pod).filter(|failure| failure.permanent).map(|failure| blame(pod, &failure));
-    if let Some(summary) = summary {
-        let retrying = || Readiness::Working(blame(summary.sample, &summary.primary));
-        return observed.views().find_map(lost).map_or_else(retrying, Readiness::Stalled);
-    }
-    let wanted = observed.replicas();
-    let ready =
-        observed.pods.iter().filter(|member| member.index < wanted && member.pod.is_serving()).count();
+    let retrying = || Readiness::Working(blame(summary.sample, &summary.primary));
+    observed.views().find_map(lost).map_or_else(retrying, Readiness::Stalled)
+}
+
+fn progress(observed: &Observed, pending_tasks: i32) -> Readiness {
+    let wanted = observed.wanted();
+    let staying = observed.members().filter(|member| !tasks::is_leaving(observed, member));
+    let ready = staying.filter(|member| member.pod.is_serving()).count();
     let count = format!("{ready} of {wanted} pods are ready");
+    let unreachable = observed
+        .tasks
+        .states
+        .iter()
+        .find_map(|state| if let State::Unreachable(cause) = state { Some(cause) } else { None });
     if ready < wanted {
         Readiness::working("PodsNotReady", count)
     } else if observed.pods.len() > wanted {
-        Readiness::working("ScalingIn", "surplus pods are being deleted")
-    } else if observed.unpublished_endpoints().is_some() {
+        Readiness::working("ScalingIn", "pods that are no longer needed are being given up")
+    } else if observed.unpublished_endpoints.is_some() {
         Readiness::working("PublishingEndpoints", count)
+    } else if let Some(cause) = unreachable {
+        Readiness::Working(cause.clone())
+    } else if pending_tasks > 0 {
+        Readiness::working("TasksPending", format!("{pending_tasks} tasks have not started"))
+    } else if wanted == 0 && !observed.tasks.outcomes.is_empty() {
+        Readiness::done("TasksFinished", "every task has ended, and its pod was given up")
     } else {
         Readiness::done("AllPodsReady", count)
     }

@@ -1,18 +1,9 @@
-use std::sync::Arc;
+//! A sandbox that makes its pods.
 
-use drover_core::{conditions, pod::PodView};
 use drover_runtime::{Failure, Plan, Refusal};
-use jiff::Timestamp;
-use serde_json::{Value, json};
 
-use crate::{
-    api::{BatchSandboxStatus, ENDPOINTS_ANNOTATION, INDEX_LABEL, NAME_LABEL, SandboxPhase::*},
-    decide,
-    observe::Observed,
-    status,
-};
-
-const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+use super::*;
+use crate::api::{INDEX_LABEL, NAME_LABEL};
 
 fn sandbox(replicas: i32) -> Value {
     json!({
@@ -43,14 +34,8 @@ fn waiting(index: usize, list: &str, reason: &str) -> Value {
     pod(index, json!({list: [{"name": "c", "state": {"waiting": {"reason": reason}}}]}))
 }
 
-fn terminating(mut object: Value) -> Value {
-    object["metadata"]["deletionTimestamp"] = json!("1970-01-01T00:00:00Z");
-    object
-}
-
 fn observe(sandbox: Value, pods: &[Value]) -> Observed {
-    let pods = pods.iter().map(|pod| Arc::new(serde_json::from_value::<PodView>(pod.clone()).unwrap()));
-    Observed::new(Arc::new(serde_json::from_value(sandbox).unwrap()), pods.collect())
+    Scene { sandbox, own_pods: pods.to_vec(), ..Scene::default() }.observe()
 }
 
 fn plan(sandbox: Value, pods: &[Value]) -> Plan {
@@ -58,23 +43,15 @@ fn plan(sandbox: Value, pods: &[Value]) -> Plan {
 }
 
 fn writes(sandbox: Value, pods: &[Value]) -> Vec<String> {
-    plan(sandbox, pods).writes().map(ToString::to_string).collect()
+    described(&plan(sandbox, pods))
 }
 
 /// The status once the endpoints are written.
 fn status(mut sandbox: Value, pods: &[Value]) -> BatchSandboxStatus {
-    if let Some(endpoints) = observe(sandbox.clone(), pods).unpublished_endpoints() {
+    if let Some(endpoints) = observe(sandbox.clone(), pods).unpublished_endpoints {
         sandbox["metadata"]["annotations"] = json!({ENDPOINTS_ANNOTATION: endpoints});
     }
     status::status(&observe(sandbox, pods), &[], NOW).unwrap()
-}
-
-fn types(status: &BatchSandboxStatus) -> Vec<&str> {
-    status.conditions.iter().map(|condition| &*condition.type_).collect()
-}
-
-fn message<'a>(status: &'a BatchSandboxStatus, type_: &str) -> &'a str {
-    &conditions::find(&status.conditions, type_).unwrap().message
 }
 
 #[test]
@@ -111,8 +88,8 @@ fn nothing_is_created_once_deletion_is_due_or_while_paused() {
         sandbox
     };
     assert_eq!(writes(expiring("1970-01-01T00:00:00Z"), &[]), ["delete BatchSandbox s"]);
-    let later = plan(expiring("1970-01-01T00:00:09.500000+00:00"), &[]);
-    assert_eq!(later.deadline(), Timestamp::from_millisecond(9500).ok());
+    let later = plan(expiring("1970-01-01T01:00:00.500000+00:00"), &[]);
+    assert_eq!(later.deadline(), jiff::Timestamp::from_millisecond(3_600_500).ok());
     assert!(writes(terminating(sandbox(1)), &[]).is_empty());
     assert!(writes(in_phase(Paused), &[]).is_empty());
 }
@@ -196,9 +173,11 @@ fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
         ("template", Value::Null, "either template or poolRef"),
         ("template", json!({"spec": {"containers": 1}}), "spec.template.spec.containers"),
         ("replicas", json!(5001), "spec.replicas is 5001, and the limit is 5000"),
-        ("poolRef", json!("pool"), "spec.poolRef"),
-        ("shardPatches", json!([{}]), "spec.shardPatches"),
-        ("taskTemplate", json!({}), "spec.taskTemplate"),
+        (
+            "shardPatches",
+            json!([{"spec": {"containers": null}}]),
+            "spec.shardPatches[0]: with it, spec.template.spec",
+        ),
     ];
     for (field, value, named) in cases {
         let mut sandbox = sandbox(1);
@@ -235,5 +214,32 @@ fn a_refused_create_shows_in_the_status() {
             message(&status::status(&observed, &[failure], NOW).unwrap(), type_),
             "cannot create Pod s-0: no"
         );
+    }
+}
+
+#[test]
+fn a_restart_counts_only_if_the_run_that_ended_was_in_use() {
+    let at = |second: i64| (NOW + jiff::SignedDuration::from_secs(second)).to_string();
+    let restarted = |started, finished| {
+        let exit =
+            json!({"exitCode": 1, "reason": "Error", "startedAt": at(started), "finishedAt": at(finished)});
+        merged(
+            ready(0),
+            json!({"status": {"containerStatuses": [{"name": "c", "ready": true, "restartCount": 1, "lastState": {"terminated": exit}}]}}),
+        )
+    };
+    let all_ready = stored(sandbox(1), &status(sandbox(1), &[ready(0)]));
+    let one_ready = stored(sandbox(2), &status(sandbox(2), &[ready(1)]));
+    let cases = [
+        (&all_ready, -9, -1, false),
+        (&all_ready, 1, 2, true),
+        (&one_ready, 1, 2, false),
+        (&one_ready, -1, 2, true),
+        (&sandbox(1), -1, 2, false),
+    ];
+    for (sandbox, started, finished, is_lost) in cases {
+        let pods = [restarted(started, finished)];
+        assert_eq!(writes(sandbox.clone(), &pods).contains(&"update Pod s-0".into()), is_lost);
+        assert_eq!(status(sandbox.clone(), &pods).phase == Some(Failed), is_lost);
     }
 }

@@ -1,0 +1,102 @@
+//! What a pool's controller keeps on the pool. It is an annotation, which any Pool CRD stores.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, OnceLock, Weak},
+};
+
+use drover_core::meta::MetaExt;
+use drover_runtime::{Write, schema::is_default};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Holder, PoolPod};
+use crate::api::Pool;
+
+const ANNOTATION: &str = "drover.dev/ledger";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Entries {
+    /// A part of new pods' names. Each grant raises it, so no name that a sandbox has seen comes again.
+    pub(crate) epoch: u64,
+    /// The grants whose pods are not marked yet, by the UID of their holder.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) grants: BTreeMap<String, Grant>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) alias: Option<Alias>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Grant {
+    /// The holder's name.
+    pub(crate) name: String,
+    /// When, in seconds since 1970.
+    pub(crate) at: i64,
+    /// Each pod's restarts at that time.
+    pub(crate) pods: BTreeMap<String, i32>,
+}
+
+/// What OpenSandbox's controller, which hashes differently, called the template that we call `ours`.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Alias {
+    pub(crate) ours: String,
+    pub(crate) theirs: String,
+}
+
+impl Entries {
+    pub(crate) fn store(&self, pool: &Pool) -> Write {
+        Write::patch(pool, json!({"metadata": {"annotations": {ANNOTATION: json!(self).to_string()}}}))
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    pub(crate) entries: Entries,
+    holders: HashMap<String, Holder>,
+}
+
+impl Ledger {
+    /// One that cannot be read is empty. The sandboxes' own lists then speak for the unmarked pods.
+    pub(crate) fn of(pool: &Pool) -> Self {
+        let entries: Entries = pool.json_annotation(ANNOTATION).unwrap_or_default();
+        let holders = entries.grants.iter().flat_map(|(uid, grant)| {
+            let holder = |restarts| Holder { name: grant.name.clone(), uid: uid.clone(), restarts };
+            grant.pods.iter().map(move |(pod, restarts)| (pod.clone(), holder(*restarts)))
+        });
+        Self { holders: holders.collect(), entries }
+    }
+
+    pub(crate) fn holder_of<'a>(&'a self, pod: &'a PoolPod) -> Option<&'a Holder> {
+        pod.mark.as_ref().or_else(|| self.holders.get(pod.name()))
+    }
+
+    pub(crate) fn mentions(&self, pod: &PoolPod) -> bool {
+        self.holders.contains_key(pod.name())
+    }
+}
+
+/// Parses each version of a pool once. In a burst, a thousand sandboxes read a ledger of a thousand.
+#[derive(Clone, Default)]
+pub(crate) struct Ledgers(Arc<Mutex<Vec<Version>>>);
+
+type Version = (Weak<Pool>, Parsed);
+
+type Parsed = Arc<OnceLock<Arc<Ledger>>>;
+
+impl Ledgers {
+    pub(crate) fn of(&self, pool: &Arc<Pool>) -> Arc<Ledger> {
+        let parsed = {
+            let mut versions = self.0.lock();
+            match versions.iter().rfind(|(version, _)| version.as_ptr() == Arc::as_ptr(pool)) {
+                Some((_, parsed)) => parsed.clone(),
+                None => {
+                    versions.retain(|(version, _)| version.strong_count() > 0);
+                    versions.push_mut((Arc::downgrade(pool), Parsed::default())).1.clone()
+                }
+            }
+        };
+        parsed.get_or_init(|| Arc::new(Ledger::of(pool))).clone()
+    }
+}

@@ -1,0 +1,128 @@
+//! A pool's pod, and the marks on it.
+
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+
+use drover_core::{meta::MetaExt, pod::PodView};
+use drover_runtime::{Write, schema::is_default, template::PodTemplate};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
+use kube::Resource;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+const HOLDER: &str = "drover.dev/holder";
+/// The UID of the sandbox that held the pod last. That may still list it, and must not get it back so.
+const LAST_HOLDER: &str = "drover.dev/last-holder";
+pub(crate) const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
+
+/// The sandbox that has a pod. The default stands for a mark that cannot be read.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Holder {
+    pub(crate) name: String,
+    pub(crate) uid: String,
+    /// The pod's restarts at the grant, which cost this holder nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) restarts: i32,
+}
+
+/// The progress of restarting a pod that was given back.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct RestartRecord {
+    /// The holder's name.
+    pub(crate) id: String,
+    pub(crate) uid: String,
+    pub(crate) start_time: Time,
+    /// The ID that each container had.
+    pub(crate) containers: BTreeMap<String, String>,
+    pub(crate) last_retry_time: Time,
+    pub(crate) retry_count: u32,
+}
+
+/// A type of its own, so that these pods have a cache of their own.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "PodView")]
+pub(crate) struct PoolPod {
+    pub(crate) view: Arc<PodView>,
+    pub(crate) mark: Option<Holder>,
+}
+
+impl From<PodView> for PoolPod {
+    fn from(view: PodView) -> Self {
+        // The name goes into a URL.
+        let is_name = |name: &str| {
+            name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
+        };
+        let read = |_| {
+            view.json_annotation(HOLDER).filter(|holder: &Holder| is_name(&holder.name)).unwrap_or_default()
+        };
+        Self { mark: view.annotation(HOLDER).map(read), view: Arc::new(view) }
+    }
+}
+
+impl PoolPod {
+    /// Whether it can be of use to anyone.
+    pub(crate) fn is_alive(&self) -> bool {
+        !self.is_terminating() && !self.view.is_finished()
+    }
+
+    /// Whether a sandbox may have it just by listing it, if nobody else does. That is how the grants of
+    /// OpenSandbox's controller, which marks nothing, are taken over.
+    pub(crate) fn is_open_to(&self, sandbox_uid: &str) -> bool {
+        self.is_alive() && self.mark.is_none() && self.annotation(LAST_HOLDER) != Some(sandbox_uid)
+    }
+
+    /// The record of its restart after the holder with this UID.
+    pub(crate) fn restart_record(&self, holder_uid: &str) -> Option<RestartRecord> {
+        self.json_annotation(RESTART_RECORD).filter(|record: &RestartRecord| record.uid == holder_uid)
+    }
+
+    pub(crate) fn mark(&self, holder: &Holder) -> Write {
+        self.annotate(json!({HOLDER: json!(holder).to_string(), LAST_HOLDER: null}))
+    }
+
+    pub(crate) fn free(&self, holder: &Holder) -> Write {
+        self.annotate(json!({HOLDER: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null}))
+    }
+
+    pub(crate) fn annotate(&self, annotations: serde_json::Value) -> Write {
+        Write::patch(self, json!({"metadata": {"annotations": annotations}}))
+    }
+
+    /// A template that was copied from a pod in use must not make pods that are born held.
+    pub(crate) fn strip_marks(template: &mut PodTemplate) {
+        template.annotations.retain(|key, _| ![HOLDER, LAST_HOLDER, RESTART_RECORD].contains(&&**key));
+    }
+}
+
+impl Resource for PoolPod {
+    type DynamicType = ();
+    type Scope = NamespaceResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        PodView::kind(&())
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        PodView::group(&())
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        PodView::version(&())
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        PodView::plural(&())
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.view.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut Arc::make_mut(&mut self.view).metadata
+    }
+}

@@ -1,0 +1,242 @@
+//! The writes that a pool needs.
+
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    sync::Arc,
+};
+
+use drover_core::{
+    meta::MetaExt,
+    pod::{self, Criterion},
+};
+use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, spec::json_size};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+
+use super::{
+    observe::{Held, Observed, Recipe, Standing, is_available},
+    recycle,
+    size::Census,
+};
+use crate::{
+    api::{POOL_LABEL, REVISION_LABEL},
+    grant::{Entries, PoolPod},
+};
+
+/// How long the marks of a grant wait for its delivery, which they would slow down.
+const DELIVERY: SignedDuration = SignedDuration::from_secs(10);
+/// Half of what the API server allows for annotations. Further grants wait for marks to make room.
+const LEDGER_LIMIT: usize = 128 * 1024;
+/// How many pods in a row have ended before this one was made to replace them.
+const FAILURES_ANNOTATION: &str = "drover.dev/failed-predecessors";
+const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_mins(5);
+
+const LEAST_USEFUL: &[Criterion] = &[
+    Criterion::Unscheduled,
+    Criterion::NotRunning,
+    Criterion::NotReady,
+    Criterion::Cheaper,
+    Criterion::MoreRestarts,
+    Criterion::Newer,
+];
+
+pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
+    if observed.pool.is_terminating() {
+        return Plan::default();
+    }
+    let plan = Plan::default().warn(observed.recipe.as_ref().err().cloned());
+    // All else depends on who has which pod.
+    let entries = ledger(observed, now);
+    if entries != observed.ledger.entries {
+        return plan.write([entries.store(&observed.pool)]);
+    }
+
+    let delivery_end = |held: &Held| {
+        let grant = entries.grants.get(&held.holder.uid).filter(|_| held.standing == Standing::Granted)?;
+        Timestamp::from_second(grant.at).ok()?.checked_add(DELIVERY).ok().filter(|end| *end > now)
+    };
+    let in_delivery: Vec<_> = observed.held.iter().filter_map(delivery_end).collect();
+    let unmarked =
+        observed.held.iter().filter(|held| held.pod.mark.is_none() && delivery_end(held).is_none());
+    let marks =
+        unmarked.filter(|held| !recycle::is_doomed(observed, held)).map(|held| held.pod.mark(&held.holder));
+    let evictions = observed
+        .evicted
+        .iter()
+        .map(|pod| Write::delete(&**pod).announce("PodEvicted", format!("Evicted pod {}", pod.name())));
+
+    let plan = recycle::plan(plan, observed, now).write(evictions).wake_at(in_delivery.iter().copied().min());
+    let plan = match &observed.recipe {
+        Ok(recipe) => scale(plan, observed, recipe, in_delivery.len(), now),
+        Err(_) => plan,
+    };
+    plan.write(marks)
+}
+
+/// The ledger without what is settled, and with the grants that can be made now.
+fn ledger(observed: &Observed, now: Timestamp) -> Entries {
+    let mut entries = Entries { alias: observed.alias.clone(), ..observed.ledger.entries.clone() };
+    let unmarked: HashSet<_> =
+        observed.held.iter().filter(|held| held.pod.mark.is_none()).map(|held| held.pod.name()).collect();
+    entries.grants.retain(|_, grant| {
+        grant.pods.retain(|pod, _| unmarked.contains(&**pod));
+        !grant.pods.is_empty()
+    });
+    if observed.waiters.is_empty() {
+        return entries;
+    }
+
+    let mut free: VecDeque<_> = observed.available().collect();
+    free.make_contiguous().sort_by_key(|pod| (observed.is_outdated(pod), created(pod)));
+    let mut size = json_size(&entries);
+    for waiter in observed.waiters.iter().filter(|waiter| !waiter.sandbox.has_expired(now)) {
+        let (sandbox, lists) = (&*waiter.sandbox, &waiter.allocation);
+        // A pod that the sandbox still lists as given back would be recycled at once.
+        let is_new = |pod: &&Arc<PoolPod>| !lists.gives_back(pod.name());
+        for _ in 0..waiter.short {
+            let next = free.iter().position(is_new).filter(|_| size < LEDGER_LIMIT);
+            let Some(pod) = next.and_then(|position| free.remove(position)) else { break };
+            let grant = entries.grants.entry(sandbox.id().to_owned()).or_default();
+            size += pod.name().len() + 8 + if grant.pods.is_empty() { sandbox.name().len() + 80 } else { 0 };
+            (grant.name, grant.at) = (sandbox.name().to_owned(), now.as_second());
+            grant.pods.insert(pod.name().to_owned(), pod.view.restarts());
+            entries.epoch = observed.ledger.entries.epoch.wrapping_add(1);
+        }
+    }
+    entries
+}
+
+pub(super) fn census(observed: &Observed) -> Census {
+    // A pod that has ended holds its place until it is replaced, which is what backs off.
+    Census {
+        held: observed.held.len(),
+        idle: observed.idle.len() + observed.finished.len(),
+        unready: observed.idle.len() + observed.finished.len() - observed.available().count(),
+        leaving: observed.terminating.len() + observed.evicted.len(),
+        shortfall: observed.shortfall(),
+    }
+}
+
+fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, now: Timestamp) -> Plan {
+    let capacity = &observed.pool.spec.capacity_spec;
+    let mut census = census(observed);
+    let retiring = observed.terminating.iter().filter(|pod| pod.mark.is_none()).count();
+    let surplus = census.surplus(capacity);
+    if surplus > 0 {
+        let allowed = recipe.scale_pace.of(census.size()).max(1).saturating_sub(retiring);
+        let mut idle: Vec<_> = observed.idle.iter().chain(&observed.finished).collect();
+        idle.sort_by(|a, b| {
+            let worth = |pod| (is_available(pod), !observed.is_outdated(pod));
+            worth(a).cmp(&worth(b)).then_with(|| pod::compare(LEAST_USEFUL, &a.view, &b.view))
+        });
+        return plan.write(
+            idle.into_iter().take(surplus.min(allowed)).map(|pod| delete(pod, "the pool has too many")),
+        );
+    }
+
+    let target = census.target(capacity);
+    let (ended, waiting): (Vec<_>, Vec<_>) =
+        observed.finished.iter().partition(|pod| observed.is_outdated(pod) || replacement_time(pod) <= now);
+    let plan = plan.wake_at(waiting.into_iter().map(|pod| replacement_time(pod)).min());
+    let outdated = outdated(
+        observed,
+        recipe.update_pace.of(census.size()).max(1).saturating_sub(census.unready + retiring),
+    );
+    census.idle -= ended.len() + outdated.len();
+    census.unready -= ended.len() + outdated.iter().filter(|pod| !is_available(pod)).count();
+    census.leaving += outdated.len();
+    // A refill that only the grants in delivery call for can wait for them, too.
+    let is_urgent = in_delivery == 0
+        || census.shortfall > 0
+        || !(ended.is_empty() && outdated.is_empty())
+        || census.idle + in_delivery < capacity.buffer_min.try_into().unwrap_or(0);
+    let growth =
+        if is_urgent { census.growth(target, capacity, recipe.scale_pace).min(WRITES_PER_PASS) } else { 0 };
+    if growth == 0 && ended.is_empty() && outdated.is_empty() {
+        return plan;
+    }
+
+    let leaving =
+        observed.terminating.iter().chain(&observed.evicted).chain(ended.iter().chain(&outdated).copied());
+    let Some(names) = free_names(observed, leaving, growth.max(1)) else {
+        let entries = &observed.ledger.entries;
+        return plan.write([
+            Entries { epoch: entries.epoch.wrapping_add(1), ..entries.clone() }.store(&observed.pool)
+        ]);
+    };
+    let failures =
+        ended.iter().filter(|pod| !observed.is_outdated(pod)).map(|pod| failures(pod, now) + 1).max();
+    let pod = new_pod(observed, recipe, failures);
+    // A template that admission refuses must not cost the pool the pods that it has.
+    let replace = |old: &&Arc<PoolPod>| {
+        delete(old, "its template has changed").if_valid::<PoolPod>(&names[0], pod.clone())
+    };
+    let create = |name: &String| {
+        Write::create::<PoolPod>(name, pod.clone())
+            .announce("SuccessfulCreate", format!("Created pod {name}"))
+    };
+    plan.write(ended.iter().map(|pod| delete(pod, "it has ended")))
+        .write_alike(outdated.iter().map(replace))
+        .write_alike(names.iter().take(growth).map(create))
+}
+
+fn delete(pod: &PoolPod, why: &str) -> Write {
+    Write::delete(pod).announce("SuccessfulDelete", format!("Deleted pod {}: {why}", pod.name()))
+}
+
+/// The idle pods of other revisions to replace now: all that are not ready, and `budget` that are.
+fn outdated(observed: &Observed, budget: usize) -> Vec<&Arc<PoolPod>> {
+    let outdated = observed.idle.iter().filter(|pod| observed.is_outdated(pod));
+    let (mut ready, unready): (Vec<_>, Vec<_>) = outdated.partition(|pod| is_available(pod));
+    ready.sort_by(|a, b| pod::compare(LEAST_USEFUL, &a.view, &b.view));
+    unready.into_iter().chain(ready.into_iter().take(budget)).take(WRITES_PER_PASS).collect()
+}
+
+fn created(pod: &PoolPod) -> Timestamp {
+    pod.view.metadata.creation_timestamp.as_ref().map_or(Timestamp::UNIX_EPOCH, |time| time.0)
+}
+
+fn predecessors(pod: &PoolPod) -> u32 {
+    pod.json_annotation::<u32>(FAILURES_ANNOTATION).unwrap_or(0).min(16)
+}
+
+/// A pod that lasted ends the run of failures before it.
+fn failures(pod: &PoolPod, now: Timestamp) -> u32 {
+    if now.duration_since(created(pod)) > LONGEST_BACKOFF * 2 { 0 } else { predecessors(pod) }
+}
+
+fn replacement_time(ended: &PoolPod) -> Timestamp {
+    let delay = SignedDuration::from_secs(2 << predecessors(ended)).min(LONGEST_BACKOFF);
+    created(ended).checked_add(delay).unwrap_or(Timestamp::MAX)
+}
+
+/// The first `count` unused names of this epoch; `None` if a leaving pod has one before them. To pass
+/// over that would not do: it is soon free again, and the retry of a create would choose differently.
+fn free_names<'a>(
+    observed: &'a Observed,
+    leaving: impl Iterator<Item = &'a Arc<PoolPod>>,
+    count: usize,
+) -> Option<Vec<String>> {
+    let stays: HashMap<_, _> = observed
+        .present()
+        .map(|pod| (pod.name(), true))
+        .chain(leaving.map(|pod| (pod.name(), false)))
+        .collect();
+    let (pool, epoch) = (&*observed.pool, observed.ledger.entries.epoch.to_string());
+    let mut seen = HashSet::new();
+    (0_u64..)
+        .map(|serial| names::join(pool.name(), &names::suffix([pool.id(), &epoch, &serial.to_string()])))
+        .filter(|name| stays.get(&**name) != Some(&true) && seen.insert(name.clone()))
+        .take(count)
+        .map(|name| (!stays.contains_key(&*name)).then_some(name))
+        .collect()
+}
+
+fn new_pod(observed: &Observed, recipe: &Recipe, failures: Option<u32>) -> Value {
+    let mut template = recipe
+        .template
+        .clone()
+        .with_labels([(POOL_LABEL, observed.pool.name()), (REVISION_LABEL, &observed.revision)]);
+    template.annotations.extend(failures.map(|failures| (FAILURES_ANNOTATION.into(), failures.to_string())));
+    template.into_pod(&*observed.pool)
+}

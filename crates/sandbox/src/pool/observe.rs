@@ -1,0 +1,266 @@
+//! A pool, what each of its pods is to it, and who waits for one.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::{
+    spec::{self, Share},
+    template::PodTemplate,
+};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    api::{BatchSandbox, EVICT_LABEL, Pace, Pool, PoolSpec, REVISION_LABEL, SandboxPhase, TASK_FINALIZER},
+    grant::{Alias, Allocation, Holder, Ledger, MAX_POOLED, Notes, PoolPod},
+};
+
+pub(super) struct Surroundings<'a> {
+    pub(super) ledger: Arc<Ledger>,
+    pub(super) pods: Vec<Arc<PoolPod>>,
+    pub(super) sandboxes: Vec<Arc<BatchSandbox>>,
+    /// The UIDs of the pods in which a restart command may be running.
+    pub(super) restarting: HashSet<String>,
+    /// The version at which each sandbox, by UID, was first seen waiting.
+    pub(super) arrivals: HashMap<String, u64>,
+    /// The standing of a pod whose holder is not among `sandboxes`.
+    pub(super) judge_stranger: &'a dyn Fn(&Holder) -> Standing,
+}
+
+pub(super) struct Observed {
+    pub(super) pool: Arc<Pool>,
+    pub(super) ledger: Arc<Ledger>,
+    /// How to make pods, or why none can be made.
+    pub(super) recipe: Result<Recipe, Cause>,
+    pub(super) revision: String,
+    pub(super) alias: Option<Alias>,
+    pub(super) held: Vec<Held>,
+    /// Alive, wanted and nobody's; ready or not.
+    pub(super) idle: Vec<Arc<PoolPod>>,
+    /// Nobody's, and labelled for eviction.
+    pub(super) evicted: Vec<Arc<PoolPod>>,
+    /// Nobody's, and ended.
+    pub(super) finished: Vec<Arc<PoolPod>>,
+    pub(super) terminating: Vec<Arc<PoolPod>>,
+    /// Oldest first.
+    pub(super) waiters: Vec<Waiter>,
+    pub(super) restarting: HashSet<String>,
+}
+
+pub(super) struct Recipe {
+    pub(super) template: PodTemplate,
+    pub(super) scale_pace: Share,
+    pub(super) update_pace: Share,
+}
+
+pub(super) struct Held {
+    pub(super) pod: Arc<PoolPod>,
+    pub(super) holder: Holder,
+    pub(super) standing: Standing,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Standing {
+    /// Its holder does not show it to its user yet.
+    Granted,
+    InUse,
+    /// It was given back, but may still run a task or be among its holder's endpoints.
+    Stopping,
+    Returned,
+    /// Its holder is gone, so nobody can vouch for what runs in it.
+    Orphaned,
+    /// It has ended, or its holder has left the pool.
+    Spent,
+}
+
+pub(super) struct Waiter {
+    pub(super) sandbox: Arc<BatchSandbox>,
+    pub(super) allocation: Allocation,
+    pub(super) short: usize,
+}
+
+struct Tenant {
+    sandbox: Arc<BatchSandbox>,
+    allocation: Option<Allocation>,
+    notes: Notes,
+    indexes: HashMap<String, usize>,
+    pods_in_use: usize,
+}
+
+impl Observed {
+    pub(super) fn new(pool: Arc<Pool>, surroundings: Surroundings<'_>) -> Self {
+        let Surroundings { ledger, pods, mut sandboxes, restarting, arrivals, judge_stranger } = surroundings;
+        // Creation times are whole seconds, so within one the order of arrival decides.
+        sandboxes.sort_by_cached_key(|sandbox| {
+            let arrival = arrivals.get(sandbox.id()).copied().unwrap_or_else(|| version(sandbox));
+            (sandbox.metadata.creation_timestamp.clone(), arrival)
+        });
+        let mut tenants: Vec<_> = sandboxes.iter().cloned().map(Tenant::new).collect();
+        let by_uid: HashMap<_, _> = sandboxes.iter().map(|sandbox| sandbox.id()).zip(0..).collect();
+        let mut adopted = adoptions(&tenants, &pods, &ledger);
+
+        let recipe = recipe(&pool.spec);
+        let (revision, alias) = revision(&pool, recipe.is_ok(), ledger.entries.alias.as_ref());
+        let [mut idle, mut evicted, mut finished, mut terminating] = [const { Vec::new() }; 4];
+        let mut held = Vec::new();
+        for pod in pods {
+            match ledger.holder_of(&pod).cloned().or_else(|| adopted.remove(pod.name())) {
+                _ if pod.is_terminating() => terminating.push(pod),
+                Some(holder) => {
+                    let standing = match by_uid.get(&*holder.uid) {
+                        _ if pod.view.is_finished() => Standing::Spent,
+                        Some(&position) => Tenant::take(&mut tenants[position], &pod),
+                        None => judge_stranger(&holder),
+                    };
+                    held.push(Held { pod, holder, standing });
+                }
+                None if pod.label(EVICT_LABEL).is_some() => evicted.push(pod),
+                None if pod.view.is_finished() => finished.push(pod),
+                None => idle.push(pod),
+            }
+        }
+        let waiters = tenants.into_iter().filter_map(Tenant::into_waiter).collect();
+        Self {
+            pool,
+            ledger,
+            recipe,
+            revision,
+            alias,
+            held,
+            idle,
+            evicted,
+            finished,
+            terminating,
+            waiters,
+            restarting,
+        }
+    }
+
+    /// The pods that could be granted now.
+    pub(super) fn available(&self) -> impl Iterator<Item = &Arc<PoolPod>> {
+        self.idle.iter().filter(|pod| is_available(pod))
+    }
+
+    /// The pods that are not being deleted.
+    pub(super) fn present(&self) -> impl Iterator<Item = &Arc<PoolPod>> {
+        self.held.iter().map(|held| &held.pod).chain(&self.idle).chain(&self.evicted).chain(&self.finished)
+    }
+
+    pub(super) fn is_outdated(&self, pod: &PoolPod) -> bool {
+        pod.label(REVISION_LABEL) != Some(&self.revision)
+    }
+
+    pub(super) fn shortfall(&self) -> usize {
+        self.waiters.iter().map(|waiter| waiter.short).sum()
+    }
+}
+
+pub(super) fn is_available(pod: &PoolPod) -> bool {
+    pod.view.is_serving() && !pod.view.status.pod_ip.is_empty()
+}
+
+pub(super) fn version(sandbox: &BatchSandbox) -> u64 {
+    sandbox.metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
+}
+
+impl Tenant {
+    fn new(sandbox: Arc<BatchSandbox>) -> Self {
+        let (allocation, notes) = Allocation::of(&sandbox);
+        let indexes = allocation.iter().flat_map(|lists| lists.pods.iter().cloned().enumerate().rev());
+        let indexes = indexes.map(|(index, pod)| (pod, index)).collect();
+        Self { sandbox, indexes, allocation: allocation.ok(), notes, pods_in_use: 0 }
+    }
+
+    /// Counts `pod` as this tenant's, and says what it is to it.
+    fn take(&mut self, pod: &PoolPod) -> Standing {
+        let sandbox = &*self.sandbox;
+        let index = self.indexes.get(pod.name());
+        let given_back = self.allocation.as_ref().is_some_and(|lists| lists.gives_back(pod.name()));
+        if pod.restart_record(sandbox.id()).is_some() {
+            return Standing::Returned;
+        }
+        if given_back || sandbox.is_terminating() {
+            // A pod that is not listed has neither a task nor an endpoint.
+            let let_go = index.map_or(self.allocation.is_some(), |index| self.notes.stopped.contains(index))
+                || (sandbox.is_terminating() && !sandbox.holds_finalizer(TASK_FINALIZER));
+            return if let_go { Standing::Returned } else { Standing::Stopping };
+        }
+        self.pods_in_use += 1;
+        let shown = index.is_some() && !matches!(sandbox.stored_phase(), None | Some(SandboxPhase::Pending));
+        if shown || pod.mark.is_some() { Standing::InUse } else { Standing::Granted }
+    }
+
+    fn into_waiter(self) -> Option<Waiter> {
+        let Self { sandbox, allocation, pods_in_use, .. } = self;
+        let replicas =
+            usize::try_from(sandbox.spec.replicas).ok().filter(|replicas| *replicas <= MAX_POOLED)?;
+        let allocation = allocation?;
+        let short = allocation.wanted(replicas).saturating_sub(pods_in_use);
+        (short > 0 && sandbox.wants_pods()).then_some(Waiter { sandbox, allocation, short })
+    }
+}
+
+/// The holders of the pods that only a sandbox's own word gives to it. Of two, the older is believed.
+fn adoptions(tenants: &[Tenant], pods: &[Arc<PoolPod>], ledger: &Ledger) -> HashMap<String, Holder> {
+    let unheld: HashMap<_, _> =
+        pods.iter().filter(|pod| ledger.holder_of(pod).is_none()).map(|pod| (pod.name(), pod)).collect();
+    let mut adopted = HashMap::new();
+    for Tenant { sandbox, allocation, .. } in tenants {
+        let claimed: Vec<_> = match allocation {
+            Some(lists) => {
+                let listed = lists.pods.iter().filter(|pod| !lists.released.contains(*pod));
+                listed.filter_map(|pod| unheld.get(&**pod)).collect()
+            }
+            None => unheld.values().filter(|pod| Allocation::hints_at(sandbox, pod)).collect(),
+        };
+        for pod in claimed.into_iter().filter(|pod| pod.is_open_to(sandbox.id())) {
+            let holder = || Holder {
+                name: sandbox.name().into(),
+                uid: sandbox.id().into(),
+                restarts: pod.view.restarts(),
+            };
+            adopted.entry(pod.name().to_owned()).or_insert_with(holder);
+        }
+    }
+    adopted
+}
+
+fn recipe(pool: &PoolSpec) -> Result<Recipe, Cause> {
+    let pace = |field, pace: &Option<Pace>| match pace.as_ref().and_then(|pace| pace.max_unavailable.as_ref())
+    {
+        Some(value) => Share::parse(field, value),
+        None => Ok(Share::Percent(25)),
+    };
+    let mut template = PodTemplate::parse(
+        pool.template.as_ref().ok_or_else(|| spec::invalid("spec.template", "is required"))?,
+    )?;
+    PoolPod::strip_marks(&mut template);
+    // Each pod would be evicted at birth, for ever.
+    template.labels.remove(EVICT_LABEL);
+    Ok(Recipe {
+        template,
+        scale_pace: pace("spec.scaleStrategy.maxUnavailable", &pool.scale_strategy)?,
+        update_pace: pace("spec.updateStrategy.maxUnavailable", &pool.update_strategy)?,
+    })
+}
+
+/// The name of the present template, and the alias to keep. A name that another controller has given
+/// to this very spec stays, or a takeover would replace every idle pod.
+fn revision(pool: &Pool, is_valid: bool, alias: Option<&Alias>) -> (String, Option<Alias>) {
+    let stored = pool.status.as_ref().filter(|status| !status.revision.is_empty());
+    if !is_valid {
+        return (stored.map(|status| status.revision.clone()).unwrap_or_default(), alias.cloned());
+    }
+    let digest = Sha256::digest(pool.spec.template.as_ref().map(ToString::to_string).unwrap_or_default());
+    let ours: String = digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+    let current = stored.filter(|status| status.observed_generation == pool.metadata.generation);
+    let alias = match current {
+        Some(status) => {
+            (status.revision != ours).then(|| Alias { ours: ours.clone(), theirs: status.revision.clone() })
+        }
+        None => alias.filter(|alias| alias.ours == ours).cloned(),
+    };
+    (alias.as_ref().map_or(ours, |alias| alias.theirs.clone()), alias)
+}

@@ -1,0 +1,103 @@
+//! The pod and the task that a sandbox's spec gives to each index.
+
+use std::sync::Arc;
+
+use drover_core::conditions::Cause;
+use drover_executor::api::Process;
+use drover_runtime::{
+    spec,
+    strategic::{self, Schema},
+    template::PodTemplate,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::api::BatchSandboxSpec;
+
+const INVALID_TASK: &str = "InvalidTask";
+/// Less than an executor accepts in one request.
+const TASK_LIMIT: usize = 256 * 1024;
+
+fn patches<'a>(field: &str, patches: Option<&'a Value>) -> Result<&'a [Value], Cause> {
+    patches.map_or(Ok(&[]), |list| {
+        list.as_array().map(Vec::as_slice).ok_or_else(|| spec::invalid(field, "must be a list"))
+    })
+}
+
+/// `None` where the patch is missing or null.
+fn shard(patches: &[Value], index: usize) -> Option<&Value> {
+    patches.get(index).filter(|patch| !patch.is_null())
+}
+
+/// Whether pods can be made at all. A bad shard patch harms only its own pod.
+pub(crate) fn check(sandbox: &BatchSandboxSpec) -> Result<(), Cause> {
+    patches("spec.shardPatches", sandbox.shard_patches.as_ref())?;
+    PodTemplate::parse(template(sandbox)?).map(drop)
+}
+
+fn template(sandbox: &BatchSandboxSpec) -> Result<&Value, Cause> {
+    sandbox.template.as_ref().ok_or_else(|| spec::invalid("spec", "either template or poolRef is required"))
+}
+
+/// The template of the pod of `index`.
+pub(crate) fn pod(sandbox: &BatchSandboxSpec, index: usize) -> Result<PodTemplate, Cause> {
+    let Some(patch) = shard(patches("spec.shardPatches", sandbox.shard_patches.as_ref())?, index) else {
+        return PodTemplate::parse(template(sandbox)?);
+    };
+    let blame = |fault: &str| spec::invalid(&format!("spec.shardPatches[{index}]"), fault);
+    let patched = strategic::apply(template(sandbox)?, patch, Schema::POD)
+        .map_err(|error| blame(&error.to_string()))?;
+    PodTemplate::parse(patched).map_err(|cause| blame(&format!("with it, {}", cause.message)))
+}
+
+/// The process of each index, or why it has none.
+pub(super) struct Processes<'a> {
+    sandbox: &'a BatchSandboxSpec,
+    unpatched: Result<Arc<Process>, Cause>,
+}
+
+impl<'a> Processes<'a> {
+    pub(super) fn of(sandbox: &'a BatchSandboxSpec) -> Option<Self> {
+        Some(Self { sandbox, unpatched: process(sandbox.task_template.as_ref()?, "spec.taskTemplate") })
+    }
+
+    pub(super) fn get(&self, index: usize) -> Result<Arc<Process>, Cause> {
+        let list = patches("spec.shardTaskPatches", self.sandbox.shard_task_patches.as_ref())?;
+        let (Some(template), Some(patch)) = (&self.sandbox.task_template, shard(list, index)) else {
+            return self.unpatched.clone();
+        };
+        let source = format!("spec.taskTemplate with spec.shardTaskPatches[{index}]");
+        let patched = strategic::apply(template, patch, Schema::TASK);
+        process(&patched.map_err(|error| Cause::new(INVALID_TASK, format!("{source}: {error}")))?, &source)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "a task template")]
+struct TaskTemplate {
+    spec: TaskSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", expecting = "an object")]
+struct TaskSpec {
+    process: Process,
+    timeout_seconds: Option<i64>,
+}
+
+fn process(template: &Value, source: &str) -> Result<Arc<Process>, Cause> {
+    let invalid = |fault: String| Cause::new(INVALID_TASK, format!("{source}: {fault}"));
+    let TaskTemplate { spec: TaskSpec { process, timeout_seconds } } =
+        serde_path_to_error::deserialize(template).map_err(|error| invalid(error.to_string()))?;
+    if process.command.is_empty() && process.args.is_empty() {
+        return Err(invalid("spec.process.command is required".into()));
+    }
+    if let Some(variable) = process.env.iter().find(|variable| variable.value_from.is_some()) {
+        return Err(invalid(format!(
+            "the variable {} has valueFrom, which only a container's env may",
+            json!(variable.name)
+        )));
+    }
+    spec::within(&format!("the size of {source} in bytes"), spec::json_size(&process), TASK_LIMIT)?;
+    Ok(Arc::new(Process { timeout_seconds: timeout_seconds.or(process.timeout_seconds), ..process }))
+}

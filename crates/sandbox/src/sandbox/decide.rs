@@ -1,0 +1,80 @@
+//! The writes that a sandbox needs.
+
+use drover_core::{meta::MetaExt, pod::PodView};
+use drover_runtime::{Plan, Write};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::{
+    blueprint, metadata,
+    observe::{Member, Observed},
+    restarts,
+    tasks::{self, Stop},
+    waiting,
+};
+use crate::api::{INDEX_LABEL, NAME_LABEL};
+
+pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
+    let sandbox = &*observed.sandbox;
+    let mut plan = Plan::default();
+    if !sandbox.is_terminating() {
+        if sandbox.has_expired(now) {
+            return plan.write([Write::delete(sandbox)]);
+        }
+        if let Some(Ok(pool)) = &observed.assignment {
+            return plan.write([Write::patch(sandbox, json!({"spec": {"poolRef": pool}}))]);
+        }
+        plan = plan
+            .wake_at(sandbox.spec.expire_time.as_ref().map(|time| time.0))
+            .wake_at(waiting::becomes_real(observed, now))
+            .warn(
+                observed
+                    .fault
+                    .iter()
+                    .chain(&observed.bad_shard)
+                    .chain(observed.tasks.first_failure())
+                    .cloned(),
+            )
+            .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));
+    }
+    if observed.is_undecided() {
+        return plan;
+    }
+    let plan = plan
+        .write(restarts::unrecorded(observed))
+        .write(metadata::update(observed))
+        .write(observed.pods.iter().rev().filter_map(|member| deletion(observed, member)));
+    // The refusal of a patched pod does not speak for the others.
+    let create = |index| creation(observed, index);
+    plan.write(observed.patched_vacancies().filter_map(create))
+        .write_alike(observed.vacancies().skip(observed.patched_vacancies().count()).filter_map(create))
+}
+
+fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
+    if member.pod.is_terminating() || !tasks::is_leaving(observed, member) {
+        return None;
+    }
+    let (name, stop) = (member.pod.name(), tasks::stop(observed, member));
+    let has_pool = observed.holdings.as_ref().is_some_and(|holdings| holdings.pool.is_some());
+    let (write, why) = match (&member.grant, stop) {
+        (_, Stop::Awaited) => return None,
+        (Some((pod, _)), Stop::GivenUp) => (Write::delete(&**pod), ": its task could not be seen to stop"),
+        (Some((pod, _)), Stop::Confirmed) if !has_pool => {
+            (Write::delete(&**pod), ": it has no pool to go back to")
+        }
+        (None, _) if !observed.sandbox.is_terminating() => (Write::delete(&*member.pod), ""),
+        _ => return None,
+    };
+    Some(write.announce("SuccessfulDelete", format!("Deleted pod {name}{why}")))
+}
+
+fn creation(observed: &Observed, index: usize) -> Option<Write> {
+    let sandbox = &*observed.sandbox;
+    let name = format!("{}-{index}", sandbox.name());
+    let template = blueprint::pod(&sandbox.spec, index).ok()?;
+    let labelled = template.with_labels([(NAME_LABEL, sandbox.name()), (INDEX_LABEL, &index.to_string())]);
+    Some(
+        Write::create::<PodView>(&name, labelled.into_pod(sandbox))
+            .announce("SuccessfulCreate", format!("Created pod {name}")),
+    )
+}

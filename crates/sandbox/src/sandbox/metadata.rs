@@ -1,0 +1,127 @@
+//! The annotations and finalizers that a sandbox should have. They change in one write, so that none
+//! is ever ahead of another, and a delivery costs just that write and the status.
+
+use drover_core::meta::MetaExt;
+use drover_runtime::Write;
+use kube::ResourceExt;
+use serde_json::{Map, Value, json};
+
+use super::{
+    holdings::Holdings,
+    observe::Observed,
+    tasks::{self, Stop},
+};
+use crate::{
+    api::{ENDPOINTS_ANNOTATION, POOL_FINALIZER, TASK_FINALIZER},
+    grant::{Allocation, Loss, Notes},
+};
+
+pub(super) fn update(observed: &Observed) -> Option<Write> {
+    let sandbox = &*observed.sandbox;
+    let is_readable = observed.holdings.as_ref().is_none_or(|holdings| holdings.stored.is_ok());
+    let mut patch = Map::new();
+    if !sandbox.is_terminating() && is_readable {
+        let mut annotations = annotations(observed);
+        annotations.retain(|key, value| value.as_str() != sandbox.annotation(key));
+        patch.extend((!annotations.is_empty()).then(|| ("annotations".into(), annotations.into())));
+    }
+    let finalizers = finalizers(observed);
+    // Another's finalizer may keep it for long, and its pods may be another sandbox's by then.
+    if sandbox.is_terminating()
+        && sandbox.holds_finalizer(POOL_FINALIZER)
+        && !finalizers.iter().any(|held| held == POOL_FINALIZER)
+    {
+        let cleared =
+            Allocation::ANNOTATIONS.into_iter().chain([ENDPOINTS_ANNOTATION]).map(|key| (key, Value::Null));
+        patch.insert("annotations".into(), cleared.collect());
+    }
+    patch.extend((finalizers != sandbox.finalizers()).then(|| ("finalizers".into(), json!(finalizers))));
+
+    let write = (!patch.is_empty()).then(|| Write::patch(sandbox, json!({"metadata": patch})))?;
+    Some(match observed.holdings.as_ref().map(|holdings| &*holdings.lost) {
+        Some(lost @ [_, ..]) if !sandbox.is_terminating() => {
+            write.announce("PodLost", format!("Lost pod {}; the pool replaces it", lost.join(", ")))
+        }
+        _ => write,
+    })
+}
+
+fn annotations(observed: &Observed) -> Map<String, Value> {
+    let sandbox = &*observed.sandbox;
+    let mut notes = Notes {
+        uid: String::new(),
+        lost: observed.notes.lost.clone(),
+        stopped: Default::default(),
+        outcomes: observed.tasks.outcomes.clone(),
+    };
+    let mut annotations = Map::new();
+    let mut has_pool_pods = false;
+    if let Some(holdings) = &observed.holdings {
+        let lists = allocation(observed, holdings, &mut notes);
+        has_pool_pods = lists != Allocation::default();
+        annotations
+            .extend(lists.annotations(&sandbox.spec.pool_ref).map(|(key, value)| (key.into(), json!(value))));
+    }
+    let has_notes = has_pool_pods || notes != Notes::default();
+    let notes = has_notes.then(|| json!(Notes { uid: sandbox.id().into(), ..notes }).to_string());
+    annotations.insert(Notes::ANNOTATION.into(), json!(notes));
+    annotations.extend(
+        observed
+            .unpublished_endpoints
+            .as_ref()
+            .map(|endpoints| (ENDPOINTS_ANNOTATION.into(), json!(endpoints))),
+    );
+    annotations
+}
+
+/// The lists with the pods that are given back now, of which `notes` is told.
+fn allocation(observed: &Observed, holdings: &Holdings, notes: &mut Notes) -> Allocation {
+    let mut lists = holdings.current.clone();
+    if let Some(last) = holdings.lost.last() {
+        let before = notes.lost.as_ref().map_or(0, |loss| loss.count);
+        notes.lost = Some(Loss { count: before.saturating_add(holdings.lost.len()), last: last.clone() });
+    }
+    for member in observed.pods.iter().filter(|member| member.grant.is_some() && member.is_listed) {
+        let has_stopped = tasks::stop(observed, member) == Stop::Confirmed;
+        if member.index >= observed.sandbox.replicas() {
+            // Its index is free at once, for when the replicas are raised again.
+            if has_stopped {
+                lists.release.insert(std::mem::take(&mut lists.pods[member.index]));
+            }
+        } else if member.is_given_back {
+            notes.stopped.extend(has_stopped.then_some(member.index));
+        } else if notes.outcomes.get(&member.index).is_some_and(|outcome| outcome.is_final()) {
+            lists.release.insert(member.pod.name().to_owned());
+        }
+    }
+    while lists.pods.pop_if(|pod| pod.is_empty()).is_some() {}
+    lists
+}
+
+fn finalizers(observed: &Observed) -> Vec<String> {
+    let sandbox = &*observed.sandbox;
+    let holds_pool_pods = observed.pods.iter().any(|member| member.grant.is_some());
+    let (tasks, pool) = if sandbox.is_terminating() {
+        // The pods that it made itself end with it.
+        let may_run = |member| match tasks::stop(observed, member) {
+            Stop::GivenUp => member.grant.is_some(),
+            stop => stop == Stop::Awaited,
+        };
+        (observed.pods.iter().any(may_run), holds_pool_pods)
+    } else {
+        let has_tasks = sandbox.spec.task_template.is_some() && (holds_pool_pods || !sandbox.is_pooled());
+        (
+            has_tasks || sandbox.holds_finalizer(TASK_FINALIZER),
+            holds_pool_pods || (sandbox.is_pooled() && sandbox.holds_finalizer(POOL_FINALIZER)),
+        )
+    };
+    let mut finalizers = sandbox.finalizers().to_vec();
+    for (finalizer, is_needed) in [(TASK_FINALIZER, tasks), (POOL_FINALIZER, pool)] {
+        if !is_needed {
+            finalizers.retain(|held| held != finalizer);
+        } else if !sandbox.is_terminating() && !sandbox.holds_finalizer(finalizer) {
+            finalizers.push(finalizer.into());
+        }
+    }
+    finalizers
+}

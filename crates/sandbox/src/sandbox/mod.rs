@@ -1,0 +1,148 @@
+//! The controller for BatchSandbox.
+
+mod assign;
+mod blueprint;
+mod decide;
+mod executors;
+mod holdings;
+mod metadata;
+mod observe;
+mod restarts;
+mod status;
+mod tasks;
+#[cfg(test)]
+mod tests;
+mod waiting;
+
+use std::sync::Arc;
+
+use drover_core::{conditions, meta::MetaExt, pod::PodView};
+use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, Queue, Watch};
+use executors::Executors;
+use holdings::PoolSight;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ConfigMap;
+use observe::{Observed, Surroundings};
+use waiting::Supply;
+
+use crate::{
+    Caches, Options,
+    api::{ANY_POOL, BatchSandbox, BatchSandboxStatus, NAME_LABEL, Pool},
+    grant::PoolPod,
+};
+
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
+    let own_pods = manager.watch::<PodView>(Watch::labelled(NAME_LABEL));
+    let profiles = options.profiles_namespace.as_deref().map(|namespace| {
+        let cache = manager.watch(Watch::named(assign::CONFIG_MAP).in_namespace(Some(namespace)));
+        (cache, Key::new(namespace, assign::CONFIG_MAP))
+    });
+    let executors = Executors::new(manager.fence());
+    let sandboxes = Sandboxes {
+        caches: caches.clone(),
+        own_pods: own_pods.index_by_controller(),
+        marked_pods: caches.pool_pods.index(|pod| Some(&pod.mark.as_ref()?.uid)),
+        all_pools: caches.pools.index(|_| Some("")),
+        profiles: profiles.clone(),
+        executors: executors.clone(),
+    };
+    let queue = manager.control(&caches.sandboxes, sandboxes);
+    queue.wake_controller_of(&own_pods);
+    wake_on_pools(&queue, caches);
+    if let Some((profiles, _)) = profiles {
+        let sandboxes = caches.sandboxes.clone();
+        queue.wake_on(&profiles, move |_| sandboxes.scan(|sandbox| sandbox.spec.pool_ref == ANY_POOL));
+    }
+    executors.report_to(queue);
+}
+
+/// A pool has thousands of sandboxes, and each grant changes it, so only those that it concerns are woken.
+fn wake_on_pools(queue: &Queue<BatchSandbox>, caches: &Caches) {
+    let Caches { by_pool, ledgers, pools, .. } = caches.clone();
+    queue.wake_on_difference(&caches.pools, move |old, new| {
+        let Some(pool) = new.or(old) else { return Vec::new() };
+        let mut sandboxes = by_pool.get(&**pool, ANY_POOL);
+        let [before, after] = [old, new].map(|pool| Supply::of(pool.map(Arc::as_ref)));
+        if before != after {
+            let all = before == Supply::Missing || after == Supply::Missing;
+            sandboxes.extend(
+                by_pool
+                    .get(&**pool, pool.name())
+                    .into_iter()
+                    .filter(|sandbox| all || waiting::may_wait(sandbox)),
+            );
+        }
+        let [before, after] = [old, new].map(|pool| pool.map(|pool| ledgers.of(pool)).unwrap_or_default());
+        let granted =
+            after.entries.grants.iter().filter(|(uid, grant)| before.entries.grants.get(*uid) != Some(grant));
+        sandboxes
+            .iter()
+            .map(|sandbox| Key::of(&**sandbox))
+            .chain(granted.map(|(_, grant)| Key::beside(&**pool, &grant.name)))
+            .collect()
+    });
+    let ledgers = caches.ledgers.clone();
+    queue.wake_on(&caches.pool_pods, move |pod| {
+        let pool = pod.controller().and_then(|pool| pools.get(&Key::beside(pod, &pool.name)));
+        let ledger = pool.map(|pool| ledgers.of(&pool)).unwrap_or_default();
+        ledger.holder_of(pod).map(|holder| Key::beside(pod, &holder.name)).into_iter().collect()
+    });
+}
+
+struct Sandboxes {
+    caches: Caches,
+    own_pods: Index<PodView>,
+    marked_pods: Index<PoolPod>,
+    all_pools: Index<Pool>,
+    profiles: Option<(Cache<ConfigMap>, Key)>,
+    executors: Executors,
+}
+
+impl Controller for Sandboxes {
+    type Object = BatchSandbox;
+    type Observed = Observed;
+    const NAME: &'static str = "batchsandbox";
+
+    fn observe(&self, sandbox: Arc<BatchSandbox>) -> Observed {
+        let this = &*sandbox;
+        // Before the pods: a grant leaves the ledger only once its pod is marked.
+        let pool = self.caches.pools.get(&Key::beside(this, &this.spec.pool_ref));
+        let surroundings = Surroundings {
+            pool: PoolSight {
+                ledger: pool.as_ref().map(|pool| self.caches.ledgers.of(pool)).unwrap_or_default(),
+                pool,
+                marked: self.marked_pods.get(this, this.id()),
+                find_pod: &|name| self.caches.pool_pods.get(&Key::beside(this, name)),
+            },
+            own_pods: self.own_pods.get(this, this.id()),
+            candidates: if this.spec.pool_ref == ANY_POOL {
+                self.all_pools.get(this, "")
+            } else {
+                Vec::new()
+            },
+            profiles: self.profiles.as_ref().and_then(|(cache, key)| cache.get(key)),
+            reports: self.executors.reports(&Key::of(this)),
+        };
+        Observed::new(sandbox.clone(), surroundings)
+    }
+
+    fn direct(&self, observed: &Observed) {
+        self.executors.direct(Key::of(&*observed.sandbox), tasks::errands(observed));
+    }
+
+    fn forget(&self, key: &Key) {
+        self.executors.direct(key.clone(), Vec::new());
+    }
+
+    fn decide(observed: &Observed, now: Timestamp) -> Plan {
+        decide::plan(observed, now)
+    }
+
+    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<BatchSandboxStatus> {
+        status::status(observed, failures, now)
+    }
+
+    fn is_milestone(old: &BatchSandboxStatus, new: &BatchSandboxStatus) -> bool {
+        old.phase != new.phase || !conditions::same_verdicts(&old.conditions, &new.conditions)
+    }
+}

@@ -1,0 +1,258 @@
+//! Which task belongs in which pod, and what has come of each.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use drover_core::{conditions::Cause, meta::MetaExt, text::shorten};
+use drover_executor::api::{PORT, Process, Terminated};
+
+use super::{
+    blueprint::Processes,
+    executors::{Errand, Order, Report, Seen},
+    holdings::Holdings,
+    observe::{Member, Observed},
+};
+use crate::{
+    api::{BatchSandbox, TASK_FINALIZER},
+    grant::{MAX_POOLED, Notes, Outcome},
+};
+
+/// The failures beyond these keep only their exit code, for the sake of the annotation's size.
+const FAILURES_IN_WORDS: usize = 10;
+
+#[derive(Default)]
+pub(super) struct Tasks {
+    /// The stored outcomes that still hold, and those that were reported since.
+    pub(super) outcomes: BTreeMap<usize, Outcome>,
+    /// One for each index; none if the sandbox has no tasks.
+    pub(super) states: Vec<State>,
+    reports: HashMap<String, Report>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum State {
+    /// It has no pod, or is starting.
+    Pending,
+    /// Its pod is known to run nothing, and is to run the task of this index.
+    Due(usize, Arc<Process>),
+    /// This process has not heard from its executor yet.
+    Unheard,
+    Running,
+    Succeeded,
+    Failed(Cause),
+    /// Its executor does not answer, for this reason.
+    Unreachable(Cause),
+    /// Its pod was given back before it ended.
+    Unknown,
+}
+
+impl Tasks {
+    pub(super) fn new(
+        sandbox: &BatchSandbox,
+        notes: &Notes,
+        pods: &[Member],
+        holdings: Option<&Holdings>,
+        reports: HashMap<String, Report>,
+    ) -> Self {
+        let processes = Processes::of(&sandbox.spec);
+        if processes.is_none() && !sandbox.holds_finalizer(TASK_FINALIZER) {
+            return Self::default();
+        }
+        let count = sandbox.replicas().min(MAX_POOLED);
+        let living = pods.iter().filter(|member| member.index < count && !member.pod.is_terminating());
+        let pods: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
+        let is_given_back = |index: usize| {
+            holdings.is_some_and(|holdings| {
+                holdings.current.pods.get(index).is_some_and(|pod| holdings.current.gives_back(pod))
+            })
+        };
+        let report = |index| reports.get(pods.get(&index)?.pod.id());
+        let releases = sandbox.spec.task_resource_policy_when_completed == "Release";
+
+        let mut outcomes = BTreeMap::new();
+        let mut in_words = 0;
+        for index in 0..count {
+            let pod = pods.get(&index).map(|member| short_uid(member));
+            let holds =
+                |outcome: &&Outcome| outcome.is_final() || is_given_back(index) || pod == Some(&outcome.pod);
+            let reported = || match &report(index)?.seen {
+                Seen::Ended(task, end) => Some(outcome(pod?, Some(*task).filter(|task| *task != index), end)),
+                _ => None,
+            };
+            let Some(mut outcome) = notes.outcomes.get(&index).filter(holds).cloned().or_else(reported)
+            else {
+                continue;
+            };
+            if releases || is_given_back(index) {
+                outcome.pod.clear();
+            }
+            in_words += usize::from(outcome.code != 0);
+            if in_words > FAILURES_IN_WORDS {
+                (outcome.reason, outcome.message) = Default::default();
+            }
+            outcomes.insert(index, outcome);
+        }
+
+        // OpenSandbox's controller puts a task in any pod. The pod whose task is elsewhere takes that one's.
+        let task_at = |index: usize| match outcomes.get(&index) {
+            Some(outcome) => Some(outcome.task.unwrap_or(index)),
+            None => report(index)?.seen.task(),
+        };
+        let places: HashMap<_, _> = (0..count).filter_map(|index| Some((task_at(index)?, index))).collect();
+        let task_for = |index| {
+            std::iter::successors(Some(index), |task| places.get(task).copied())
+                .take(count + 1)
+                .last()
+                .unwrap_or(index)
+        };
+        let is_unasked = |(index, member): (&usize, &&Member)| {
+            address(member).is_some()
+                && !member.is_given_back
+                && !outcomes.contains_key(index)
+                && report(*index).is_none_or(|report| report.seen == Seen::Unasked)
+        };
+        let all_have_been_asked = !pods.iter().any(is_unasked);
+
+        let state = |index: usize| {
+            if let Some(outcome) = outcomes.get(&index) {
+                return if outcome.code == 0 {
+                    State::Succeeded
+                } else {
+                    State::Failed(failure(sandbox, index, outcome))
+                };
+            }
+            if is_given_back(index) {
+                return State::Unknown;
+            }
+            let member = pods.get(&index).filter(|member| address(member).is_some());
+            if let Some((member, trouble)) = member
+                .filter(|member| member.pod.is_serving())
+                .zip(report(index).and_then(|report| report.trouble.as_ref()))
+            {
+                let message =
+                    format!("the task executor of pod {} does not answer: {trouble}", member.pod.name());
+                return State::Unreachable(Cause::new("ExecutorUnreachable", message));
+            }
+            let seen = member.map(|_| report(index).map_or(&Seen::Unasked, |report| &report.seen));
+            let task = task_for(index);
+            match (
+                seen,
+                processes
+                    .as_ref()
+                    .filter(|_| seen.and_then(Seen::task).is_none())
+                    .map(|processes| processes.get(task)),
+            ) {
+                (Some(Seen::Running(_)), _) => State::Running,
+                (_, Some(Err(invalid))) => State::Failed(invalid),
+                (Some(Seen::Unasked | Seen::Silent), _) => State::Unheard,
+                (Some(Seen::Nothing), Some(Ok(process))) if all_have_been_asked => State::Due(task, process),
+                (Some(Seen::Nothing) | None, None) => State::Unknown,
+                _ => State::Pending,
+            }
+        };
+        Self { states: (0..count).map(state).collect(), outcomes, reports }
+    }
+
+    pub(super) fn first_failure(&self) -> Option<&Cause> {
+        self.states.iter().find_map(|state| if let State::Failed(cause) = state { Some(cause) } else { None })
+    }
+}
+
+fn short_uid(member: &Member) -> &str {
+    member.pod.id().get(..8).unwrap_or(member.pod.id())
+}
+
+fn outcome(pod: &str, task: Option<usize>, end: &Terminated) -> Outcome {
+    let mut outcome = Outcome { pod: pod.to_owned(), code: end.exit_code, task, ..Outcome::default() };
+    // The pod's user can make its executor say anything.
+    if end.exit_code != 0 {
+        outcome.reason = end.reason.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
+        outcome.message = shorten(&end.message.replace(char::is_control, " "), 300);
+    }
+    outcome
+}
+
+fn failure(sandbox: &BatchSandbox, index: usize, outcome: &Outcome) -> Cause {
+    let reason = if outcome.reason.is_empty() { "Failed" } else { &outcome.reason };
+    let message = format!(
+        "task {}-{} ended with code {} ({reason}): {}",
+        sandbox.name(),
+        outcome.task.unwrap_or(index),
+        outcome.code,
+        outcome.message
+    );
+    Cause::new(reason, message.trim_end_matches([':', ' ']))
+}
+
+fn address(member: &Member) -> Option<SocketAddr> {
+    let ip = member.pod.status.pod_ip.parse::<IpAddr>().ok()?;
+    // An ended pod's address may be another pod's by now.
+    (!member.pod.is_finished() && !member.pod.is_terminating()).then_some((ip, PORT).into())
+}
+
+/// Whether the sandbox is giving up this pod, by what is stored.
+pub(super) fn is_leaving(observed: &Observed, member: &Member) -> bool {
+    let is_done = || observed.notes.outcomes.get(&member.index).is_some_and(Outcome::is_final);
+    observed.sandbox.is_terminating()
+        || member.is_given_back
+        || member.index >= observed.sandbox.replicas()
+        || is_done()
+}
+
+/// How far the task of a leaving pod is from having stopped.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Stop {
+    Awaited,
+    Confirmed,
+    /// Its executor did not answer, or not in time. Only the pod's end can be trusted.
+    GivenUp,
+}
+
+pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
+    let report = observed.tasks.reports.get(member.pod.id());
+    let is_noted = member.is_given_back && observed.notes.stopped.contains(&member.index);
+    if !may_have_task(observed, member)
+        || is_noted
+        || report.is_some_and(|report| report.seen == Seen::Stopped)
+    {
+        Stop::Confirmed
+    } else if report.is_some_and(|report| report.has_given_up) {
+        Stop::GivenUp
+    } else {
+        Stop::Awaited
+    }
+}
+
+/// A task is started only after the finalizer and the pod's place are stored.
+fn may_have_task(observed: &Observed, member: &Member) -> bool {
+    let lists_are_unreadable = observed.holdings.as_ref().is_some_and(|holdings| holdings.stored.is_err());
+    observed.sandbox.holds_finalizer(TASK_FINALIZER)
+        && (member.is_listed || lists_are_unreadable)
+        && address(member).is_some()
+}
+
+/// What to ask of each executor. One whose task has a stored outcome is left in peace.
+pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
+    let errand = |member: &Member| {
+        let is_recorded = |outcome: &Outcome| observed.notes.outcomes.get(&member.index) == Some(outcome);
+        let order = if !member.is_listed && !observed.sandbox.is_terminating() {
+            Order::Look
+        } else if is_leaving(observed, member) {
+            (!(member.is_given_back && observed.notes.stopped.contains(&member.index)))
+                .then_some(Order::Stop)?
+        } else if observed.tasks.outcomes.get(&member.index).is_some_and(is_recorded) {
+            return None;
+        } else if let Some(State::Due(task, process)) =
+            observed.tasks.states.get(member.index).filter(|_| !observed.is_undecided())
+        {
+            Order::Run(*task, process.clone())
+        } else {
+            Order::Look
+        };
+        Some(Errand { pod: member.pod.id().to_owned(), address: address(member)?, order })
+    };
+    observed.pods.iter().filter(|member| may_have_task(observed, member)).filter_map(errand).collect()
+}

@@ -1,0 +1,144 @@
+use drover_executor::api::Terminated;
+
+use super::*;
+use crate::sandbox::{
+    executors::{Order, Seen},
+    tasks,
+};
+
+/// A sandbox whose pods `a`, `b` and so on have been delivered.
+fn scene(replicas: usize, policy: &str) -> Scene {
+    let task = json!({"spec": {"timeoutSeconds": 5, "process": {"command": ["run"], "env": [{"name": "A", "value": "a"}]}}});
+    let sandbox = merged(
+        pooled("s", replicas.try_into().unwrap()),
+        json!({"spec": {"taskTemplate": task, "taskResourcePolicyWhenCompleted": policy}}),
+    );
+    let mut scene = Scene::pooled(sandbox, &["a", "b", "c"].map(|pod| held_pod(pod, "s"))[..replicas]);
+    assert!(tasks::errands(&scene.observe()).is_empty(), "nothing starts before the finalizer is stored");
+    scene.pass();
+    scene
+}
+
+impl Scene {
+    fn hears(&mut self, pod: &str, seen: Seen) -> &mut Self {
+        self.reports.insert(format!("{pod}-uid"), Report { seen, ..Report::default() });
+        self
+    }
+
+    fn orders(&self) -> Vec<String> {
+        let describe = |order: Order| {
+            if let Order::Run(task, _) = order { format!("Run {task}") } else { format!("{order:?}") }
+        };
+        tasks::errands(&self.observe()).into_iter().map(|errand| describe(errand.order)).collect()
+    }
+
+    fn counts(&self) -> [i32; 5] {
+        let status = self.status();
+        [
+            status.task_running,
+            status.task_succeed,
+            status.task_failed,
+            status.task_pending,
+            status.task_unknown,
+        ]
+    }
+}
+
+fn ended(task: usize, exit_code: i32) -> Seen {
+    Seen::Ended(task, Terminated { exit_code, ..Terminated::default() })
+}
+
+#[test]
+fn a_shard_patch_is_applied_whole_and_harms_only_its_own_task() {
+    let mut scene = scene(3, "Retain");
+    scene.sandbox["spec"]["shardTaskPatches"] = json!([
+        {"spec": {"timeoutSeconds": 7, "process": {"env": [{"name": "A", "$patch": "delete"}]}}},
+        {"spec": {"process": null}},
+        {"spec": {"process": {"env": [{"name": "B", "valueFrom": {}}]}}},
+    ]);
+    scene.pool_pods[0]["status"]["podIP"] = json!("fd00::1");
+    ["a", "b", "c"].into_iter().for_each(|pod| _ = scene.hears(pod, Seen::Nothing));
+    scene.pass();
+    assert_eq!(
+        (scene.orders(), scene.counts()),
+        (["Run 0", "Look", "Look"].map(String::from).into(), [0, 0, 2, 1, 0])
+    );
+    let errand = tasks::errands(&scene.observe()).remove(0);
+    assert_eq!(errand.address.to_string(), "[fd00::1]:5758");
+    assert!(
+        matches!(errand.order, Order::Run(_, process) if json!(*process) == json!({"command": ["run"], "timeoutSeconds": 7}))
+    );
+    scene.sandbox["spec"]["shardTaskPatches"][1] = Value::Null;
+    scene.pass();
+    assert!(message(&scene.status(), "TaskFailed").contains(r#"the variable "B" has valueFrom"#));
+}
+
+#[test]
+fn tasks_that_another_controller_placed_differently_each_run_once() {
+    let mut scene = scene(3, "Retain");
+    scene.hears("a", Seen::Nothing).hears("b", Seen::Running(0));
+    assert_eq!(scene.orders(), ["Look"; 3]);
+    scene.hears("c", ended(1, 0)).pass();
+    scene.reports.remove("c-uid");
+    assert_eq!(scene.orders(), ["Run 2", "Look"]);
+}
+
+#[test]
+fn an_outcome_ends_the_polling_and_lasts_as_long_as_its_pod() {
+    let mut scene = scene(1, "Retain");
+    scene.hears("a", ended(0, 3)).pass();
+    scene.reports.clear();
+    scene.pass();
+    assert_eq!((scene.orders().len(), scene.counts()), (0, [0, 0, 1, 0, 0]));
+    assert_eq!(
+        message(&scene.status(), "Stalled"),
+        "1 of 1 tasks failed; task s-0 ended with code 3 (Failed)"
+    );
+    scene.pool_pods = vec![held_pod("b", "s")];
+    scene.hears("b", Seen::Nothing).pass();
+    assert_eq!((scene.orders(), scene.counts()), (vec!["Run 0".into()], [0, 0, 0, 1, 0]));
+}
+
+#[test]
+fn a_restarted_controller_keeps_the_counts_until_it_hears_otherwise() {
+    let mut scene = scene(2, "Retain");
+    scene.hears("a", Seen::Running(0)).hears("b", Seen::Running(1)).pass();
+    let running = scene.status();
+    scene.reports.clear();
+    scene.hears("a", Seen::Silent).pass();
+    assert_eq!((scene.status(), scene.counts()), (running, [2, 0, 0, 0, 0]));
+}
+
+#[test]
+fn a_pod_is_let_go_only_after_a_confirmed_stop_and_else_deleted() {
+    let mut scene = scene(2, "Release");
+    scene.hears("a", ended(0, 0)).hears("b", ended(1, 0)).pass();
+    assert_eq!(
+        (scene.lists(), scene.orders()),
+        (json!([["a", "b"], ["a", "b"], null]), vec!["Stop".to_owned(); 2])
+    );
+    assert_eq!(scene.annotation("drover.dev/state")["stopped"], Value::Null);
+
+    scene
+        .hears("a", Seen::Stopped)
+        .reports
+        .insert("b-uid".into(), Report { has_given_up: true, ..Report::default() });
+    assert_eq!(scene.pass(), ["delete Pod b"]);
+    assert_eq!(scene.annotation("drover.dev/state")["stopped"], json!([0]));
+    scene.pool_pods.clear();
+    scene.pass();
+    assert_eq!(
+        (scene.status().phase, types(&scene.status()), scene.counts()),
+        (Some(Succeed), vec!["AllReady"], [0, 2, 0, 0, 0])
+    );
+}
+
+#[test]
+fn a_surplus_pod_keeps_its_place_until_its_task_has_stopped() {
+    let mut scene = scene(2, "Retain");
+    scene.sandbox["spec"]["replicas"] = json!(1);
+    scene.pass();
+    assert_eq!((scene.lists(), &*scene.orders()[1]), (json!([["a", "b"], null, null]), "Stop"));
+    scene.hears("b", Seen::Stopped).pass();
+    assert_eq!((scene.lists(), scene.orders().len()), (json!([["a"], ["b"], null]), 1));
+}

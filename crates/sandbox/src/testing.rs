@@ -1,0 +1,91 @@
+//! Objects and shorthands for the tests that need no cluster.
+
+use std::sync::Arc;
+
+use drover_runtime::Plan;
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
+pub(crate) const STATUS: &str = "sandbox.opensandbox.io/alloc-status";
+pub(crate) const RELEASE: &str = "sandbox.opensandbox.io/alloc-release";
+pub(crate) const RELEASED: &str = "sandbox.opensandbox.io/alloc-released";
+
+pub(crate) fn decode<T: DeserializeOwned>(object: &Value) -> Arc<T> {
+    Arc::new(serde_json::from_value(object.clone()).unwrap())
+}
+
+pub(crate) fn decode_all<T: DeserializeOwned>(objects: &[Value]) -> Vec<Arc<T>> {
+    objects.iter().map(decode).collect()
+}
+
+/// `object` with `patch` merged into it.
+pub(crate) fn merged(mut object: Value, patch: Value) -> Value {
+    let Value::Object(fields) = patch else { return patch };
+    if !object.is_object() {
+        object = json!({});
+    }
+    for (key, value) in fields {
+        object[&key] = merged(object[&key].take(), value);
+    }
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    object
+}
+
+/// `object` with an annotation that holds `value` as JSON.
+pub(crate) fn annotated(object: Value, key: &str, value: Value) -> Value {
+    merged(object, json!({"metadata": {"annotations": {key: value.to_string()}}}))
+}
+
+pub(crate) fn listing(sandbox: Value, key: &str, pods: &[&str]) -> Value {
+    annotated(sandbox, key, json!({"pods": pods}))
+}
+
+pub(crate) fn terminating(object: Value) -> Value {
+    merged(object, json!({"metadata": {"deletionTimestamp": "1970-01-01T00:00:00Z"}}))
+}
+
+pub(crate) fn described(plan: &Plan) -> Vec<String> {
+    plan.writes().map(ToString::to_string).collect()
+}
+
+/// The pool `p`, with `[bufferMin, bufferMax, poolMin, poolMax]`, whose template has the revision `r`.
+pub(crate) fn pool([buffer_min, buffer_max, pool_min, pool_max]: [i32; 4]) -> Value {
+    json!({
+        "metadata": {"name": "p", "uid": "p-uid", "generation": 1},
+        "spec": {
+            "template": {"spec": {"containers": [{"name": "c"}]}},
+            "capacitySpec": {"bufferMin": buffer_min, "bufferMax": buffer_max, "poolMin": pool_min, "poolMax": pool_max},
+        },
+    })
+}
+
+/// A sandbox of the pool `p`. Its UID is its name with `-uid`.
+pub(crate) fn pooled(name: &str, replicas: i32) -> Value {
+    let metadata = json!({"name": name, "uid": format!("{name}-uid"), "generation": 1, "creationTimestamp": NOW.to_string()});
+    json!({"metadata": metadata, "spec": {"replicas": replicas, "poolRef": "p"}})
+}
+
+/// A ready pod of the pool `p`. The last letter of its name gives its address.
+pub(crate) fn pool_pod(name: &str) -> Value {
+    json!({
+        "metadata": {
+            "name": name,
+            "uid": format!("{name}-uid"),
+            "ownerReferences": [{"apiVersion": "v", "kind": "Pool", "name": "p", "uid": "p-uid", "controller": true}],
+        },
+        "spec": {"nodeName": "n", "containers": [{"name": "c"}]},
+        "status": {
+            "phase": "Running",
+            "podIP": format!("10.0.0.{}", name.bytes().last().unwrap()),
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "containerStatuses": [{"name": "c", "containerID": "1", "state": {"running": {}}}],
+        },
+    })
+}
+
+/// The same, marked as held by the sandbox that [`pooled`] calls `holder`.
+pub(crate) fn held_pod(name: &str, holder: &str) -> Value {
+    annotated(pool_pod(name), "drover.dev/holder", json!({"name": holder, "uid": format!("{holder}-uid")}))
+}

@@ -1,0 +1,57 @@
+//! What a simulated node lacks for pools and tasks: executors, and containers that restart when asked.
+
+use std::{collections::HashMap, fs, process::Command};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tokio::{process::Child, task::JoinSet};
+
+use crate::{Json, Lab, binaries, images, kinds::POD, sandboxes::RESTART_RECORD};
+
+/// Serves the lab's pods until it is dropped.
+pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
+    let (lab, mut pods) = (lab.clone(), lab.of(POD).history().await?);
+    let serve = async move {
+        let mut executors = HashMap::new();
+        loop {
+            for (pod, removed) in pods.next_changes().await {
+                let is_executor = pod.text("/spec/containers/0/image") == images::EXECUTOR;
+                if removed || pod.text("/status/phase") != "Running" {
+                    executors.remove(pod.uid());
+                } else if is_executor && !executors.contains_key(pod.uid()) {
+                    executors.insert(
+                        pod.uid().to_owned(),
+                        executor(&lab, &pod).inspect_err(|error| eprintln!("No executor: {error:#}")),
+                    );
+                }
+                // A refusal means that the pod has changed, so its next version is on its way here.
+                let _ = restart_if_asked(&lab, &pod).await;
+            }
+        }
+    };
+    Ok(JoinSet::from_iter([serve]))
+}
+
+/// The real executor, on the pod's loopback address. Its tasks start in a directory of the pod's own.
+fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
+    let directory = lab.cluster.directory().join("pods").join(pod.uid());
+    fs::create_dir_all(&directory)?;
+    let mut command = Command::new(lab.binaries.join(binaries::EXECUTOR));
+    command.current_dir(&directory).arg("--data-dir").arg(directory.join("tasks"));
+    command.arg(format!("--listen-addr={}:5758", pod.text("/status/podIP")));
+    Ok(lab.cluster.spawn(command, &directory.join("log"))?)
+}
+
+/// No command can be run there, so the record of an attempt stands for the attempt.
+async fn restart_if_asked(lab: &Lab, pod: &Value) -> Result<()> {
+    let record: Value = serde_json::from_str(pod.annotation(RESTART_RECORD))?;
+    let mut container = pod.at("/status/containerStatuses/0").clone();
+    if record["containers"][container.text("/name")] == container["containerID"] {
+        container["containerID"] = json!(format!("{}+", container.text("/containerID")));
+        container["restartCount"] = json!(container["restartCount"].as_i64().unwrap_or(0) + 1);
+        let metadata = json!({"resourceVersion": pod.at("/metadata/resourceVersion")});
+        let patch = json!({"metadata": metadata, "status": {"containerStatuses": [container]}});
+        lab.of(POD).patch_subresource(pod.name(), "status", patch).await?;
+    }
+    Ok(())
+}

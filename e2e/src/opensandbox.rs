@@ -1,0 +1,112 @@
+//! OpenSandbox's published Python server, unmodified, as a client of the sandbox controller.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Bytes;
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use serde_json::{Value, json};
+use tokio::{process::Child, sync::Mutex};
+
+use crate::{Lab, PATIENCE, images, poll, root};
+
+const API_KEY: &str = "for-this-test-only";
+
+/// It serves the lab's namespace until it is dropped.
+pub struct Server {
+    port: u16,
+    _process: Child,
+}
+
+impl Server {
+    /// Installs the server if need be, starts it on a loopback port, and waits until it answers.
+    pub async fn start(lab: &Lab) -> Result<Self> {
+        let program = install().await?;
+        images::push_executor(lab).await?;
+        let home = lab.cluster.directory().join(format!("server-{}", lab.namespace));
+        fs::create_dir_all(&home)?;
+        let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        // A JSON string is a TOML string too.
+        let [kubeconfig, store] = [lab.cluster.kubeconfig(), &home.join("store.db")].map(|path| json!(path));
+        let config = format!(
+            r#"
+            server = {{ host = "127.0.0.1", port = {port}, api_key = "{API_KEY}" }}
+            runtime = {{ type = "kubernetes", execd_image = "{agent}" }}
+            store = {{ type = "sqlite", path = {store} }}
+            kubernetes = {{ kubeconfig_path = {kubeconfig}, namespace = "{namespace}", workload_provider = "batchsandbox" }}
+            ingress = {{ mode = "direct" }}
+            "#,
+            agent = images::EXECUTOR,
+            namespace = lab.namespace,
+        );
+        fs::write(home.join("config.toml"), config)?;
+        let mut command = Command::new(program);
+        command.env_clear().env("HOME", &home).current_dir(&home).arg("--config=config.toml");
+        let server = Self { port, _process: lab.cluster.spawn(command, &lab.new_log("server"))? };
+        poll("the server to answer", || async { Ok(server.call("GET /health", Value::Null).await.ok()) })
+            .await?;
+        Ok(server)
+    }
+
+    /// Sends a request such as `GET /v1/pools`. A status of 400 or more is an error, which quotes the reply.
+    pub async fn call(&self, request: &str, body: Value) -> Result<Value> {
+        let (method, path) = request.split_once(' ').context("expected a method and a path")?;
+        let body = Full::new(if body.is_null() { Bytes::new() } else { body.to_string().into() });
+        let message =
+            http::Request::builder().method(method).uri(format!("http://127.0.0.1:{}{path}", self.port));
+        let message = message
+            .header("content-type", "application/json")
+            .header("OPEN-SANDBOX-API-KEY", API_KEY)
+            .body(body)?;
+        let reply = tokio::time::timeout(
+            PATIENCE,
+            Client::builder(TokioExecutor::new()).build_http().request(message),
+        )
+        .await??;
+        let (status, body) = (reply.status(), reply.into_body().collect().await?.to_bytes());
+        ensure!(status.as_u16() < 400, "{request}: {status}: {}", String::from_utf8_lossy(&body));
+        Ok(serde_json::from_slice(&body).unwrap_or_default())
+    }
+
+    /// Waits until the server shows a sandbox in `state`.
+    pub async fn until_state(&self, id: &str, state: &str) -> Result<Value> {
+        let request = format!("GET /v1/sandboxes/{id}");
+        let look = || async {
+            Ok(Some(self.call(&request, Value::Null).await?)
+                .filter(|sandbox| sandbox["status"]["state"] == state))
+        };
+        poll(&format!("the server to show {id} as {state}"), look).await
+    }
+}
+
+/// Into a virtual environment beside the cluster's tools. Returns the server's program.
+async fn install() -> Result<PathBuf> {
+    static ALONE: Mutex<()> = Mutex::const_new(());
+    let _alone = ALONE.lock().await;
+    let (wanted, environment) = (
+        root().join("e2e/fixtures/requirements.txt"),
+        drover_cluster::home()?.join("tools/opensandbox-server"),
+    );
+    let installed = environment.join("requirements.txt");
+    if fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
+        eprintln!("Installing opensandbox-server from PyPI into {}", environment.display());
+        let mut create = Command::new("python3");
+        create.args(["-m", "venv", "--clear"]).arg(&environment);
+        let mut fill = Command::new(environment.join("bin/pip"));
+        fill.args(["install", "--quiet", "--no-compile", "--requirement"]).arg(&wanted);
+        for command in [create, fill] {
+            let output = tokio::process::Command::from(command)
+                .output()
+                .await
+                .context("cannot run python3; install it and its venv module")?;
+            ensure!(
+                output.status.success(),
+                "cannot install the server: {}",
+                String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+            );
+        }
+        fs::copy(wanted, installed)?;
+    }
+    Ok(environment.join("bin/opensandbox-server"))
+}

@@ -1,0 +1,86 @@
+//! OpenSandbox's published server, on top of our controller.
+
+use anyhow::Result;
+use drover_cluster::images::NEW;
+use drover_e2e::{
+    Binary::Sandbox, Json, Lab, cases, fixtures::IDLE, kinds::*, opensandbox::Server, poll, sandboxes::*,
+};
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+cases! {
+    LocalKubelet: [manages_pools_and_sandboxes],
+}
+
+const NOTHING: Value = Value::Null;
+
+/// A request for a sandbox that writes its id into `/id`.
+pub fn request(pool: Option<&str>) -> Value {
+    let entrypoint = json!(["sh", "-c", format!("echo $OPENSANDBOX_ID >/id; {IDLE}")]);
+    match pool {
+        Some(pool) => json!({"entrypoint": entrypoint, "timeout": 600, "extensions": {"poolRef": pool}}),
+        None => {
+            json!({"entrypoint": entrypoint, "timeout": 600, "image": {"uri": NEW}, "resourceLimits": {"memory": "64Mi"}})
+        }
+    }
+}
+
+async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let mut template = executor();
+    let serve = "mkdir -p /opt/opensandbox; cp /bootstrap.sh /opt/opensandbox; exec /workspace/server -listen-addr=0.0.0.0:5758";
+    template["spec"]["containers"][0]["command"] = json!(["sh", "-c", serve]);
+    let capacity = |buffer| json!({"bufferMin": buffer, "bufferMax": buffer, "poolMin": 0, "poolMax": 3});
+    let until_pool = async |counts: [i32; 3]| {
+        let has_them =
+            |pool: &Value| ["total", "allocated", "available"].map(|count| &pool["status"][count]) == counts;
+        poll(&format!("{counts:?} pods"), || async {
+            Ok(Some(server.call("GET /v1/pools/warm", NOTHING).await?).filter(has_them))
+        })
+        .await
+    };
+    server
+        .call("POST /v1/pools", json!({"name": "warm", "template": template, "capacitySpec": capacity(1)}))
+        .await?;
+    assert_eq!(until_pool([1, 0, 1]).await?.text("/status/revision").len(), 16);
+
+    let mut ids = Vec::new();
+    for pool in [Some("warm"), None] {
+        let id = server.call("POST /v1/sandboxes", request(pool)).await?.text("/id").to_owned();
+        server.until_state(&id, "Running").await?;
+        let stored = lab.of(SANDBOX).until_is(&id, "AllReady").await?;
+        let (pod, container) = held(&stored).pop().map_or((format!("{id}-0"), "sandbox"), |pod| (pod, "c"));
+        assert_eq!(lab.exec(&pod, container, "until [ -s /id ]; do usleep 50000; done; cat /id").await?, id);
+        let endpoint = server.call(&format!("GET /v1/sandboxes/{id}/endpoints/8080"), NOTHING).await?;
+        assert_eq!(
+            endpoint["endpoint"],
+            format!("{}:8080", lab.of(POD).get(&pod).await?.text("/status/podIP"))
+        );
+        ids.push((id, pod));
+    }
+    let shown = server.call("GET /v1/sandboxes", NOTHING).await?;
+    let pools = ids.iter().map(|(id, _)| {
+        shown.list("/items").iter().find(|item| item["id"] == **id).unwrap().text("/allocation/poolRef")
+    });
+    assert_eq!(pools.collect::<Vec<_>>(), ["warm", ""], "{shown}");
+    server.call("PUT /v1/pools/warm", json!({"capacitySpec": capacity(2)})).await?;
+    until_pool([3, 1, 2]).await?;
+
+    for (id, pod) in &ids {
+        let later = Timestamp::from_second(Timestamp::now().as_second())? + SignedDuration::from_hours(1);
+        server
+            .call(
+                &format!("POST /v1/sandboxes/{id}/renew-expiration"),
+                json!({"expiresAt": later.to_string()}),
+            )
+            .await?;
+        let renewed = lab.of(SANDBOX).until_is(id, "AllReady").await?;
+        assert_eq!(renewed.text("/spec/expireTime").parse::<Timestamp>()?, later);
+        server.call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING).await?;
+        lab.of(SANDBOX).until_gone(id).await?;
+        lab.of(POD).until_gone(pod).await?;
+    }
+    assert_eq!(server.call("GET /v1/pools", NOTHING).await?.text("/items/0/name"), "warm");
+    server.call("DELETE /v1/pools/warm", NOTHING).await?;
+    lab.of(POD).until_all("all are gone", <[Value]>::is_empty).await.map(drop)
+}
