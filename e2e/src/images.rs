@@ -20,14 +20,19 @@ pub async fn push_executor(lab: &Lab) -> Result<()> {
             ("/bootstrap.sh".into(), b"#!/bin/sh\nexec \"$@\"\n".into()),
         ])
     };
-    push_once(lab, EXECUTOR, files).await
+    push_once(lab, EXECUTOR, &["/workspace/server"], files).await
 }
 
-async fn push_once(lab: &Lab, name: &'static str, files: impl FnOnce() -> Result<Files>) -> Result<()> {
+async fn push_once(
+    lab: &Lab,
+    name: &'static str,
+    command: &[&str],
+    files: impl FnOnce() -> Result<Files>,
+) -> Result<()> {
     static PUSHED: Mutex<BTreeSet<(PathBuf, &str)>> = Mutex::const_new(BTreeSet::new());
     let (mut pushed, image) = (PUSHED.lock().await, (lab.cluster.directory().to_owned(), name));
     if !pushed.contains(&image) {
-        lab.cluster.push_image(name, &files()?).await?;
+        lab.cluster.push_image(name, command, &files()?).await?;
         pushed.insert(image);
     }
     Ok(())

@@ -30,7 +30,7 @@ pub fn pooled(replicas: usize) -> Value {
 
 /// A template whose container `c` is the task executor.
 pub fn executor() -> Value {
-    let container = json!({"name": "c", "image": images::EXECUTOR, "command": ["/workspace/server"]});
+    let container = json!({"name": "c", "image": images::EXECUTOR});
     json!({"spec": {"terminationGracePeriodSeconds": 2, "containers": [container]}})
 }
 

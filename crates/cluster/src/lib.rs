@@ -164,9 +164,9 @@ impl Cluster {
         self.local()?.forward(port)
     }
 
-    /// Lets pods pull an image of busybox and `files` as `name`. Only for a local cluster's real node.
-    pub async fn push_image(&self, name: &str, files: &images::Files) -> Result<()> {
-        self.local()?.push_image(&self.state, name, files).await
+    /// Lets pods pull an image of busybox and `files`, which runs `command`, as `name`. Only for a local cluster's real node.
+    pub async fn push_image(&self, name: &str, command: &[&str], files: &images::Files) -> Result<()> {
+        self.local()?.push_image(&self.state, name, command, files).await
     }
 
     fn local(&self) -> Result<&local::Local> {

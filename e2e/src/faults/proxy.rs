@@ -87,6 +87,12 @@ impl Request {
         self.method != Method::GET && !matches!(self.resource(), "events" | "leases")
     }
 
+    /// What tells a watch from the controller's others, also of the same resource.
+    fn subject(&self) -> (String, String) {
+        let selector = self.uri.split(['?', '&']).find(|part| part.starts_with("labelSelector="));
+        (self.resource().to_owned(), selector.unwrap_or_default().to_owned())
+    }
+
     /// Whether it opens a watch.
     pub fn is_watch(&self) -> bool {
         self.uri.contains("watch=true")
@@ -111,8 +117,8 @@ struct Link {
     unrouted: bool,
     /// For each resource whose events are held back, whether they will be lost.
     held: BTreeMap<&'static str, bool>,
-    /// The resources whose next watch gets a 410.
-    expired: BTreeSet<&'static str>,
+    /// The subjects whose next watch gets a 410.
+    expired: BTreeSet<(String, String)>,
 }
 
 #[derive(Default)]
@@ -196,7 +202,7 @@ impl Proxy {
             .requests
             .iter()
             .filter(|request| request.is_watch())
-            .map(|watch| (watch.resource(), watch.code))
+            .map(|watch| (watch.subject(), watch.code))
             .collect();
         !self.shared.link.borrow().expired.is_empty() || last_watches.values().any(Option::is_none)
     }
@@ -234,14 +240,13 @@ impl Proxy {
 
     /// Ends the faults that last.
     pub fn heal(&self) {
+        let watches: Vec<_> =
+            self.requests().iter().filter(|request| request.is_watch()).map(Request::subject).collect();
         self.shared.link.send_modify(|link| {
             (link.down, link.unrouted) = (false, false);
-            link.expired.extend(
-                std::mem::take(&mut link.held)
-                    .into_iter()
-                    .filter(|(_, lost)| *lost)
-                    .map(|(resource, _)| resource),
-            );
+            let held = std::mem::take(&mut link.held);
+            link.expired
+                .extend(watches.into_iter().filter(|(resource, _)| held.get(&**resource) == Some(&true)));
         });
     }
 
@@ -292,7 +297,7 @@ impl Shared {
             Some(Fault::Hang) => return std::future::pending().await,
             _ => {}
         }
-        if entry.is_watch() && self.link.send_if_modified(|link| link.expired.remove(entry.resource())) {
+        if entry.is_watch() && self.link.send_if_modified(|link| link.expired.remove(&entry.subject())) {
             return answer(200, json!({"type": "ERROR", "object": status(410)}));
         }
 
@@ -301,9 +306,7 @@ impl Shared {
         match entry.fault {
             Some(Fault::KillAfter) => Err(self.kill()),
             Some(Fault::LoseReply) => bail!("the reply is lost"),
-            _ if entry.is_watch() => {
-                Ok(response.map(|events| self.gate(entry.resource().to_owned(), events)))
-            }
+            _ if entry.is_watch() => Ok(response.map(|events| self.gate(entry.subject(), events))),
             _ => Ok(response.map(BodyExt::boxed_unsync)),
         }
     }
@@ -343,19 +346,22 @@ impl Shared {
     }
 
     /// Passes on a watch's events while the link allows it.
-    fn gate(&self, resource: String, events: kube::client::Body) -> Body {
+    fn gate(&self, subject: (String, String), events: kube::client::Body) -> Body {
         let frames = stream::unfold(
-            (events, self.link.subscribe(), resource),
-            async |(mut events, mut link, resource)| {
-                let is_cut = |link: &Link| link.down || link.expired.contains(&*resource);
+            (events, self.link.subscribe(), subject),
+            async |(mut events, mut link, subject)| {
+                let is_cut = |link: &Link| link.down || link.expired.contains(&subject);
                 let frame = tokio::select! {
                     frame = events.frame() => frame?,
                     _ = link.wait_for(is_cut) => return None,
                 };
                 let cut = is_cut(
-                    &*link.wait_for(|link| is_cut(link) || !link.held.contains_key(&*resource)).await.ok()?,
+                    &*link
+                        .wait_for(|link| is_cut(link) || !link.held.contains_key(&*subject.0))
+                        .await
+                        .ok()?,
                 );
-                (!cut).then_some((frame, (events, link, resource)))
+                (!cut).then_some((frame, (events, link, subject)))
             },
         );
         BodyExt::boxed_unsync(StreamBody::new(frames))

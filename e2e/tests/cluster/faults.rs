@@ -161,7 +161,9 @@ async fn a_deletion_that_the_watch_missed_is_noticed_after_the_relist(lab: Lab) 
     lab.of(POD).until_gone("s-0").await?;
     proxy.heal();
     lab.of(SANDBOX).until_is("s", "AllReady").await?;
-    let lists = proxy.requests().into_iter().filter(|request| request.to_string().starts_with("GET pods "));
+    let lists = proxy.requests().into_iter().filter(|request| {
+        request.to_string().starts_with("GET pods ") && request.uri.contains("batch-sandbox")
+    });
     assert_eq!(lists.count(), 2);
     Ok(())
 }

@@ -84,8 +84,14 @@ impl Local {
         self.processes(state, &Tools::new()?).command(name, &[])
     }
 
-    pub(crate) async fn push_image(&self, state: &State, name: &str, files: &images::Files) -> Result<()> {
-        node::push_image(&self.processes(state, &Tools::new()?), &[node::public(name)], &["sh"], files).await
+    pub(crate) async fn push_image(
+        &self,
+        state: &State,
+        name: &str,
+        command: &[&str],
+        files: &images::Files,
+    ) -> Result<()> {
+        node::push_image(&self.processes(state, &Tools::new()?), &[node::public(name)], command, files).await
     }
 
     /// A loopback port that leads to `port` inside, for as long as the guard lives.

@@ -126,7 +126,8 @@ impl Outage {
         }
         let (code, error) = (status_code(error), error_chain(error));
         // 410 is the API server's routine request for a new list.
-        let report = !self.reported && code != Some(410);
+        // A missing kind is told at the second try, since the lack of another may end the process first.
+        let report = !self.reported && code != Some(410) && !(awaited && self.failures == 0);
         match (report, awaited) {
             (false, _) => debug!(resource, error, "the watch failed; retrying"),
             (true, true) => info!(resource, "the kind is not installed; watching for it"),
