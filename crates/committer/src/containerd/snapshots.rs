@@ -1,0 +1,121 @@
+//! Layers made of the difference between two snapshots.
+
+use std::time::Duration;
+
+use tonic::Status;
+
+use super::{Container, Containerd, Error, Method, unique_name, wire};
+use crate::image::{Descriptor, Layer, OCI_GZIP_LAYER};
+
+const STAT: Method = Method("/containerd.services.snapshots.v1.Snapshots/Stat", "find its filesystem");
+const MOUNTS: Method = Method("/containerd.services.snapshots.v1.Snapshots/Mounts", "find its filesystem");
+const VIEW: Method = Method("/containerd.services.snapshots.v1.Snapshots/View", "open its image's layers");
+const DIFF: Method = Method("/containerd.services.diff.v1.Diff/Diff", "make a layer of its files");
+
+/// A diff reports no progress, so it can only be given long enough for any size.
+const DIFF_PATIENCE: Duration = Duration::from_hours(1);
+
+/// A container's root filesystem, and the one that it started from.
+pub(crate) struct Filesystem {
+    /// The name of the image's snapshot, which is the chain id of its layers.
+    pub(crate) parent: String,
+    before: Vec<wire::Mount>,
+    now: Vec<wire::Mount>,
+}
+
+impl Containerd {
+    /// Its view of the parent keeps all of the image's snapshots, even if the pod goes.
+    pub(crate) async fn filesystem(&self, container: &Container) -> Result<Filesystem, Error> {
+        let parent = self.parent(container).await?;
+        let before = self.view(&container.snapshotter, &parent).await?;
+        let now: wire::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
+        Ok(Filesystem { parent, before, now: now.mounts.into_iter().map(read_only).collect() })
+    }
+
+    /// What the container has written, changed and deleted.
+    pub(crate) async fn changes(
+        &self,
+        container: &Container,
+        filesystem: &Filesystem,
+    ) -> Result<Layer, Error> {
+        let layer = self.diff(filesystem.before.clone(), filesystem.now.clone()).await?;
+        // If the container was removed meanwhile, the layer may lack files.
+        self.parent(container).await?;
+        Ok(layer)
+    }
+
+    /// A layer that turns one of an image's snapshots into another. An empty name is an empty one.
+    pub(crate) async fn layer_between(
+        &self,
+        snapshotter: &str,
+        from: &str,
+        to: &str,
+    ) -> Result<Layer, Error> {
+        self.diff(self.view(snapshotter, from).await?, self.view(snapshotter, to).await?).await
+    }
+
+    async fn parent(&self, container: &Container) -> Result<String, Error> {
+        let stat: wire::StatSnapshotResponse = self.call(STAT, snapshot_of(container)).await?;
+        Ok(stat.info.unwrap_or_default().parent)
+    }
+
+    async fn view(&self, snapshotter: &str, parent: &str) -> Result<Vec<wire::Mount>, Error> {
+        let request = wire::SnapshotRequest {
+            snapshotter: snapshotter.into(),
+            key: unique_name(),
+            parent: parent.into(),
+        };
+        Ok(self.call::<_, wire::MountsResponse>(VIEW, request).await?.mounts)
+    }
+
+    async fn diff(&self, left: Vec<wire::Mount>, right: Vec<wire::Mount>) -> Result<Layer, Error> {
+        let request = wire::DiffRequest { left, right, media_type: OCI_GZIP_LAYER.into() };
+        let response: wire::DiffResponse = self.call_within(DIFF_PATIENCE, DIFF, request).await?;
+        let wire::Descriptor { digest, size } = response.diff.unwrap_or_default();
+        let diff_id = self.labels(&digest).await?.unwrap_or_default().remove("containerd.io/uncompressed");
+        let diff_id = diff_id.ok_or_else(|| DIFF.error(&Status::internal("the layer has no diff id")))?;
+        let blob = Descriptor { media_type: OCI_GZIP_LAYER.into(), digest, size, annotations: None };
+        Ok(Layer { blob, diff_id })
+    }
+}
+
+fn snapshot_of(container: &Container) -> wire::SnapshotRequest {
+    wire::SnapshotRequest {
+        snapshotter: container.snapshotter.clone(),
+        key: container.snapshot_key.clone(),
+        parent: String::new(),
+    }
+}
+
+/// Makes an overlay's upper directory its top lower one. Older containerds mount what they are given,
+/// and a second writable mount clears the work directory that the running container's needs.
+fn read_only(mut mount: wire::Mount) -> wire::Mount {
+    let upper = mount.options.iter().find_map(|option| option.strip_prefix("upperdir=")).map(str::to_owned);
+    if let Some(upper) = upper.filter(|_| mount.kind == "overlay") {
+        let is_for_writing =
+            |option: &str| matches!(option.split('=').next(), Some("upperdir" | "workdir" | "volatile"));
+        mount.options.retain(|option| !is_for_writing(option));
+        for option in &mut mount.options {
+            if let Some(lower) = option.strip_prefix("lowerdir=") {
+                *option = format!("lowerdir={upper}:{lower}");
+            }
+        }
+    }
+    mount
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn never_mounts_an_overlay_for_writing() {
+        let options = ["index=off", "workdir=/w", "upperdir=/u", "lowerdir=/b:/a", "volatile"];
+        let mount = wire::Mount {
+            kind: "overlay".into(),
+            options: options.map(String::from).into(),
+            ..<_>::default()
+        };
+        assert_eq!(read_only(mount).options, ["index=off", "lowerdir=/u:/b:/a"]);
+    }
+}

@@ -1,0 +1,198 @@
+//! The fields that we use of containerd's messages, with the tags of its `api/**/*.proto`.
+//!
+//! containerd's own bindings need protoc to build. Its API keeps every tag from 1.0 on, and prost
+//! skips the fields that are left out here. Messages of one shape share a type.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use prost::Message;
+
+pub(super) type Labels = HashMap<String, String>;
+
+/// A request that only names a container, or a digest.
+#[derive(Clone, Message)]
+pub(super) struct Id {
+    #[prost(string, tag = "1")]
+    pub id: String,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct ListRequest {
+    #[prost(string, repeated, tag = "1")]
+    pub filters: Vec<String>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct ListContainersResponse {
+    #[prost(message, repeated, tag = "1")]
+    pub containers: Vec<Container>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Container {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(map = "string, string", tag = "2")]
+    pub labels: Labels,
+    #[prost(string, tag = "3")]
+    pub image: String,
+    #[prost(string, tag = "6")]
+    pub snapshotter: String,
+    #[prost(string, tag = "7")]
+    pub snapshot_key: String,
+    #[prost(map = "string, message", tag = "10")]
+    pub extensions: HashMap<String, Any>,
+}
+
+#[derive(Clone, Message, PartialEq)]
+pub(super) struct Any {
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct GetTaskResponse {
+    #[prost(message, optional, tag = "1")]
+    pub process: Option<Process>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Process {
+    #[prost(int32, tag = "4")]
+    pub status: i32,
+}
+
+pub(super) const RUNNING: i32 = 2;
+pub(super) const PAUSED: i32 = 4;
+pub(super) const PAUSING: i32 = 5;
+
+#[derive(Clone, Message)]
+pub(super) struct ListImagesResponse {
+    #[prost(message, repeated, tag = "1")]
+    pub images: Vec<Image>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Image {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, optional, tag = "3")]
+    pub target: Option<Descriptor>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Descriptor {
+    #[prost(string, tag = "2")]
+    pub digest: String,
+    /// An `int64`, which is the same on the wire unless it is negative.
+    #[prost(uint64, tag = "3")]
+    pub size: u64,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct ContentInfoResponse {
+    #[prost(message, optional, tag = "1")]
+    pub info: Option<ContentInfo>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct ContentInfo {
+    #[prost(map = "string, string", tag = "5")]
+    pub labels: Labels,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct ReadContentResponse {
+    #[prost(bytes = "bytes", tag = "2")]
+    pub data: Bytes,
+}
+
+/// For `Stat`, `Mounts` and `View`. Only the last has a parent.
+#[derive(Clone, Message)]
+pub(super) struct SnapshotRequest {
+    #[prost(string, tag = "1")]
+    pub snapshotter: String,
+    #[prost(string, tag = "2")]
+    pub key: String,
+    #[prost(string, tag = "3")]
+    pub parent: String,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct StatSnapshotResponse {
+    #[prost(message, optional, tag = "1")]
+    pub info: Option<SnapshotInfo>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct SnapshotInfo {
+    #[prost(string, tag = "2")]
+    pub parent: String,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct MountsResponse {
+    #[prost(message, repeated, tag = "1")]
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Mount {
+    #[prost(string, tag = "1")]
+    pub kind: String,
+    #[prost(string, tag = "2")]
+    pub source: String,
+    #[prost(string, tag = "3")]
+    pub target: String,
+    #[prost(string, repeated, tag = "4")]
+    pub options: Vec<String>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct DiffRequest {
+    #[prost(message, repeated, tag = "1")]
+    pub left: Vec<Mount>,
+    #[prost(message, repeated, tag = "2")]
+    pub right: Vec<Mount>,
+    #[prost(string, tag = "3")]
+    pub media_type: String,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct DiffResponse {
+    #[prost(message, optional, tag = "3")]
+    pub diff: Option<Descriptor>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct CreateLeaseRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(map = "string, string", tag = "3")]
+    pub labels: Labels,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct DeleteLeaseRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(bool, tag = "2")]
+    pub sync: bool,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct AddResourceRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(message, optional, tag = "2")]
+    pub resource: Option<Resource>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Resource {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, tag = "2")]
+    pub kind: String,
+}

@@ -1,0 +1,99 @@
+//! Why a job failed, in words for the owner of the sandbox.
+
+use std::fmt;
+
+use crate::{containerd, registry};
+
+/// Well within a termination message, and within the condition that will quote it.
+const LONGEST_LINE: usize = 1000;
+
+/// Why a job failed. It displays as one line that holds no secret.
+#[derive(Debug, thiserror::Error)]
+pub struct Error {
+    container: Option<String>,
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error("{0}")]
+    Usage(&'static str),
+    #[error(transparent)]
+    Credentials(#[from] registry::CredentialsError),
+    #[error("cannot push to {host}: {cause}")]
+    Registry { host: String, cause: registry::Error },
+    #[error(transparent)]
+    Containerd(#[from] containerd::Error),
+    #[error("it is not running in pod {0} on this node")]
+    NotRunning(String),
+    #[error("it runs in several pods called {0}; set SOURCE_POD_UID to choose one")]
+    Ambiguous(String),
+    #[error("the node no longer has the image {0} that its filesystem was made from")]
+    NoBase(String),
+    #[error("it is still frozen: {0}")]
+    StillFrozen(containerd::Error),
+    #[error("stopped by a signal")]
+    Stopped,
+    #[error("internal error: {0}")]
+    Panic(String),
+}
+
+impl Error {
+    /// Whether the job failed because it was told to stop.
+    pub fn is_stop(&self) -> bool {
+        matches!(self.cause, Cause::Stopped)
+    }
+}
+
+impl<C: Into<Cause>> From<C> for Error {
+    fn from(cause: C) -> Self {
+        Self { container: None, cause: cause.into() }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = match &self.container {
+            Some(name) => format!("container {name:?}: {}", self.cause),
+            None => self.cause.to_string(),
+        };
+        // Some of it is what containerd or the registry said.
+        let words = text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
+        let line = words.collect::<Vec<_>>().join(" ");
+        f.write_str(&line[..line.floor_char_boundary(LONGEST_LINE)])
+    }
+}
+
+/// Names the container that a failure concerns.
+pub(crate) trait Concerning<T> {
+    fn concerning(self, container: &str) -> Result<T, Error>;
+}
+
+impl<T, C: Into<Cause>> Concerning<T> for Result<T, C> {
+    fn concerning(self, container: &str) -> Result<T, Error> {
+        self.map_err(|cause| Error { container: Some(container.to_owned()), cause: cause.into() })
+    }
+}
+
+/// The innermost cause. The outer ones only name a library's layers, and URLs that may be signed.
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let text = root.to_string();
+    match text.split_once(" (os error") {
+        Some((plain, _)) => plain.to_lowercase(),
+        None => text,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn is_one_short_line_whatever_it_quotes() {
+        let cause = Cause::Panic(format!("a\r\n\tb\x1b{}", "é".repeat(4000)));
+        let line = Err::<(), _>(cause).concerning("egress").unwrap_err().to_string();
+        assert!(line.starts_with("container \"egress\": internal error: a b é"), "{line}");
+        assert!(line.len() <= LONGEST_LINE);
+    }
+}

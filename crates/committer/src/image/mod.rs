@@ -1,0 +1,42 @@
+//! The parts of an image.
+
+mod assemble;
+mod base;
+
+pub(crate) use assemble::Image;
+pub(crate) use base::Base;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+pub(crate) const OCI_GZIP_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
+
+/// It has no `urls`: a foreign layer is pushed like any other, so that the image is complete.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
+    #[serde(default)]
+    pub(crate) media_type: String,
+    pub(crate) digest: String,
+    pub(crate) size: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) annotations: Option<Value>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Layer {
+    pub(crate) blob: Descriptor,
+    /// The digest of its uncompressed archive.
+    pub(crate) diff_id: String,
+}
+
+/// The name of the snapshot that holds these layers, or an empty one for none.
+pub(crate) fn chain_id(layers: &[Layer]) -> String {
+    let ids = layers.iter().map(|layer| layer.diff_id.clone());
+    ids.reduce(|below, id| digest(format!("{below} {id}").as_bytes())).unwrap_or_default()
+}
+
+fn digest(bytes: &[u8]) -> String {
+    let hex: String = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("sha256:{hex}")
+}

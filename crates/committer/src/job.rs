@@ -1,0 +1,145 @@
+//! The arguments and the environment.
+
+use std::{fmt, path::PathBuf};
+
+use crate::{
+    Error,
+    error::{Cause, Concerning},
+    registry::{self, Reference},
+};
+
+/// The two forms of the command line.
+pub const USAGE: &str = "usage: image-committer <pod> <namespace> <container>:<image>... \
+    or image-committer unpause <pod> <namespace> <container>...";
+
+/// What to do, to which pod, and with which containerd and registry.
+#[derive(Debug)]
+pub struct Job {
+    pub(crate) pod: Pod,
+    pub(crate) action: Action,
+    pub(crate) socket: String,
+    pub(crate) containerd_namespace: String,
+    pub(crate) registry: registry::Settings,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pod {
+    pub(crate) name: String,
+    pub(crate) namespace: String,
+    pub(crate) uid: Option<String>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Commit(Vec<Target>),
+    Unpause(Vec<String>),
+}
+
+/// A container, and where its image goes.
+#[derive(Debug)]
+pub(crate) struct Target {
+    pub(crate) container: String,
+    /// As it was given.
+    pub(crate) image: String,
+    pub(crate) reference: Reference,
+}
+
+impl Job {
+    /// Reads the arguments after the program's name, and the variables that `variable` looks up.
+    pub fn parse(args: &[String], variable: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+        let (name, namespace, action) = match args {
+            // A pod may be called "unpause". Then the third argument is a container and its image.
+            [verb, name, namespace, containers @ ..] if verb == "unpause" && !namespace.contains(':') => {
+                (name, namespace, Action::Unpause(containers.to_vec()))
+            }
+            [name, namespace, targets @ ..] => {
+                let targets = targets.iter().map(|target| Target::parse(target));
+                (name, namespace, Action::Commit(targets.collect::<Result<_, _>>()?))
+            }
+            _ => return Err(Cause::Usage(USAGE).into()),
+        };
+        let is_complete = match &action {
+            Action::Commit(targets) => !targets.is_empty(),
+            Action::Unpause(names) => !names.is_empty() && !names.iter().any(|name| name.contains(':')),
+        };
+        if !is_complete {
+            return Err(Cause::Usage(USAGE).into());
+        }
+
+        let variable = |name| variable(name).filter(|value| !value.is_empty());
+        let or = |name, default: &str| variable(name).unwrap_or_else(|| default.to_owned());
+        Ok(Self {
+            pod: Pod { name: name.clone(), namespace: namespace.clone(), uid: variable("SOURCE_POD_UID") },
+            action,
+            socket: or("CONTAINERD_SOCKET", "/run/containerd/containerd.sock"),
+            containerd_namespace: or("CONTAINERD_NAMESPACE", "k8s.io"),
+            registry: registry::Settings {
+                directory: PathBuf::from(or("SNAPSHOT_REGISTRY_CONFIG_DIR", "/var/run/opensandbox/registry")),
+                insecure: or("SNAPSHOT_REGISTRY_INSECURE", "").eq_ignore_ascii_case("true"),
+                needs_credentials: or("SNAPSHOT_REGISTRY_AUTH", "") == "required",
+            },
+        })
+    }
+}
+
+impl Target {
+    fn parse(argument: &str) -> Result<Self, Error> {
+        let split = argument.split_once(':').filter(|(container, _)| !container.is_empty());
+        let (container, image) = split.ok_or(Cause::Usage(USAGE))?;
+        // The image is not quoted, since one mistake is to put a password into it.
+        let invalid = Cause::Usage("its image is not of the form host[:port]/repository[:tag]");
+        let reference = Reference::parse(image).ok_or(invalid).concerning(container)?;
+        Ok(Self { container: container.to_owned(), image: image.to_owned(), reference })
+    }
+}
+
+impl fmt::Display for Pod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)?;
+        self.uid.iter().try_for_each(|uid| write!(f, " with UID {uid}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str, variables: &[(&str, &str)]) -> Result<Job, Error> {
+        let args: Vec<_> = line.split_whitespace().map(String::from).collect();
+        Job::parse(&args, |name| variables.iter().find(|(key, _)| *key == name).map(|(_, v)| (*v).into()))
+    }
+
+    #[test]
+    fn tells_the_verb_from_a_pod_called_unpause() {
+        let job = parse("unpause ns a:r.example:5000/a:t b:r.example/b", &[]).unwrap();
+        let Action::Commit(targets) = &job.action else { panic!("{job:?}") };
+        assert_eq!(job.pod.to_string(), "ns/unpause");
+        assert_eq!((&*targets[0].container, &*targets[0].image), ("a", "r.example:5000/a:t"));
+
+        let job = parse("unpause unpause ns a", &[]).unwrap();
+        assert!(matches!(&job.action, Action::Unpause(names) if names == &["a"]));
+        assert_eq!(job.pod.to_string(), "ns/unpause");
+    }
+
+    #[test]
+    fn refuses_an_incomplete_line() {
+        for line in ["", "p", "p ns", "p ns a", "p ns :r.example/a", "unpause p ns", "unpause p ns a:b"] {
+            assert_eq!(parse(line, &[]).unwrap_err().to_string(), USAGE, "{line}");
+        }
+    }
+
+    #[test]
+    fn does_not_repeat_a_password_in_an_image() {
+        let said = parse("p ns a:me:hunter2@r.example/a", &[]).unwrap_err().to_string();
+        assert!(said.starts_with("container \"a\": its image") && !said.contains("hunter2"), "{said}");
+    }
+
+    #[test]
+    fn is_insecure_only_on_request() {
+        let insecure = |value| {
+            let job = parse("p ns a:localhost/a", &[("SNAPSHOT_REGISTRY_INSECURE", value)]);
+            job.unwrap().registry.insecure
+        };
+        assert_eq!(["", "false", "0", "true"].map(insecure), [false, false, false, true]);
+    }
+}

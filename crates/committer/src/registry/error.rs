@@ -1,0 +1,80 @@
+//! Why a request to a registry failed.
+
+use reqwest::{Response, StatusCode};
+use serde_json::Value;
+
+use crate::{error::root_cause, retry::Retry};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("{0}")]
+    Connection(String),
+    #[error("the registry does not speak TLS, and plain HTTP needs SNAPSHOT_REGISTRY_INSECURE=true")]
+    NotTls,
+    #[error("{0}")]
+    Certificate(String),
+    #[error("the registry does not answer")]
+    Silent,
+    #[error("the registry refused the credentials")]
+    Refused,
+    #[error("the registry wants credentials, and no push Secret has any for it")]
+    Anonymous,
+    #[error("the registry answered {0}{1}")]
+    Status(StatusCode, String),
+    #[error("the registry {0}")]
+    Protocol(&'static str),
+}
+
+impl Error {
+    pub(super) fn retry(&self) -> Retry {
+        match self {
+            Self::Connection(_) => Retry::Briefly,
+            Self::Status(status, _) if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => {
+                Retry::Briefly
+            }
+            Self::Silent => Retry::Once,
+            _ => Retry::Never,
+        }
+    }
+
+    /// Quotes only the registry's own kind of message, and not, say, a proxy's page.
+    pub(super) async fn of_answer(response: Response) -> Self {
+        let status = response.status();
+        let message = json(response).await.ok().and_then(|body| {
+            let first = &body["errors"][0];
+            Some(format!(": {}", first["message"].as_str().or(first["code"].as_str())?))
+        });
+        Self::Status(status, message.unwrap_or_default())
+    }
+}
+
+/// The body of an answer, or null if it is not JSON or is too long to be a token or an error.
+pub(super) async fn json(mut response: Response) -> Result<Value, Error> {
+    let mut body = Vec::new();
+    while let Some(piece) = response.chunk().await?.filter(|_| body.len() < 1 << 20) {
+        body.extend_from_slice(&piece);
+    }
+    Ok(serde_json::from_slice(&body).unwrap_or_default())
+}
+
+impl From<reqwest::Error> for Error {
+    fn from(error: reqwest::Error) -> Self {
+        match tls_error(&error) {
+            Some(rustls::Error::InvalidMessage(_)) if error.is_connect() => Self::NotTls,
+            Some(invalid @ rustls::Error::InvalidCertificate(_)) => Self::Certificate(invalid.to_string()),
+            _ if error.is_timeout() => Self::Silent,
+            _ if error.is_builder() || error.is_redirect() => {
+                Self::Protocol("leads to an address that is not HTTPS, or not usable")
+            }
+            _ => Self::Connection(root_cause(&error)),
+        }
+    }
+}
+
+fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a rustls::Error> {
+    // An I/O error's `source` skips the error that it wraps.
+    match error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
+        Some(wrapped) => tls_error(wrapped),
+        None => error.downcast_ref().or_else(|| tls_error(error.source()?)),
+    }
+}

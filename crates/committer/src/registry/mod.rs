@@ -1,0 +1,185 @@
+//! The push side of the OCI distribution API.
+//!
+//! The `oci-client` crate does not serve here: it panics where the system has no root certificates,
+//! cannot check a push beforehand, and cannot tell a long upload from a dead one.
+
+mod credentials;
+mod error;
+mod reference;
+mod session;
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+pub(crate) use credentials::{Access, CredentialsError, Settings};
+pub(crate) use error::Error;
+use futures::{StreamExt, stream::BoxStream};
+pub(crate) use reference::Reference;
+use reqwest::{
+    Body, Method, RequestBuilder, Response, StatusCode, Url,
+    header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION},
+};
+use session::{PATIENCE, Session};
+use tokio::{sync::watch, time::timeout};
+
+use crate::{error::Cause, retry::retry};
+
+/// A blob's bytes, from the first.
+pub(crate) type Contents = BoxStream<'static, Result<Bytes, Box<dyn std::error::Error + Send + Sync>>>;
+
+/// In bytes a second. A registry may hash or copy a blob after its last byte, before it answers.
+const SLOWEST_COMMIT: u64 = 5 << 20;
+/// Only so that a request has no timeout to speak of.
+const LONGEST_UPLOAD: Duration = Duration::from_hours(24);
+
+/// A repository that we may push to.
+pub(crate) struct Repository {
+    reference: Reference,
+    session: Session,
+}
+
+impl Repository {
+    /// Begins an upload and cancels it: nothing less shows that the credentials allow a push.
+    pub(crate) async fn open(reference: &Reference, access: &Access) -> Result<Self, Cause> {
+        let login = access.login(reference)?;
+        persist(reference, || async {
+            let session = Session::open(reference, access, login.as_deref()).await?;
+            let repository = Self { reference: reference.clone(), session };
+            let upload = repository.begin_upload().await?;
+            repository.cancel(&upload).await;
+            Ok(repository)
+        })
+        .await
+    }
+
+    pub(crate) fn host_name(&self) -> &str {
+        self.reference.host_name()
+    }
+
+    pub(crate) async fn has(&self, digest: &str) -> Result<bool, Cause> {
+        persist(&self.reference, || async {
+            let response = self.send(Method::HEAD, &self.url(&format!("blobs/{digest}")), |it| it).await?;
+            match response.status() {
+                // Some storage hides what is absent behind a 403.
+                StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => Ok(false),
+                _ => succeeded(response).await.map(|_| true),
+            }
+        })
+        .await
+    }
+
+    /// Tries to link a blob from another repository of the registry, which saves uploading the same
+    /// base for every sandbox.
+    pub(crate) async fn mount(&self, digest: &str, source: Option<&str>) -> bool {
+        let Some(source) = source.filter(|source| *source != self.reference.repository) else { return false };
+        let mut url = self.url("blobs/uploads/");
+        url.query_pairs_mut().append_pair("mount", digest).append_pair("from", source);
+        let scopes = [self.scope(), format!("repository:{source}:pull")];
+        let Ok(response) = self.session.send(Method::POST, &url, &scopes, empty).await else { return false };
+        // A registry that declines begins an upload instead.
+        if let (StatusCode::ACCEPTED, Ok(upload)) = (response.status(), location(&response)) {
+            self.cancel(&upload).await;
+        }
+        response.status() == StatusCode::CREATED
+    }
+
+    /// Streams a blob. `contents` is called for each attempt.
+    pub(crate) async fn upload(
+        &self,
+        digest: &str,
+        size: u64,
+        contents: impl Fn() -> Contents,
+    ) -> Result<(), Cause> {
+        persist(&self.reference, || async {
+            let mut url = self.begin_upload().await?;
+            url.query_pairs_mut().append_pair("digest", digest);
+            let (progress, sent) = watch::channel(0);
+            let progress = Arc::new(progress);
+            let with_body = |request: RequestBuilder| {
+                let (progress, mut total) = (progress.clone(), 0);
+                let pieces = contents().inspect(move |piece| {
+                    total += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+                    progress.send_replace(total);
+                });
+                let request = request.header(CONTENT_TYPE, "application/octet-stream").header(CONTENT_LENGTH, size);
+                request.timeout(LONGEST_UPLOAD).body(Body::wrap_stream(pieces))
+            };
+            tokio::select! {
+                result = async { succeeded(self.send(Method::PUT, &url, with_body).await?).await } => result.map(drop),
+                () = stalled(sent, size) => Err(Error::Silent),
+            }
+        })
+        .await
+    }
+
+    pub(crate) async fn put_manifest(&self, media_type: &str, manifest: &Bytes) -> Result<(), Cause> {
+        let url = self.url(&format!("manifests/{}", self.reference.tag));
+        let with_body =
+            |request: RequestBuilder| request.header(CONTENT_TYPE, media_type).body(manifest.clone());
+        let attempt = || async { succeeded(self.send(Method::PUT, &url, with_body).await?).await };
+        persist(&self.reference, attempt).await.map(drop)
+    }
+
+    async fn begin_upload(&self) -> Result<Url, Error> {
+        location(&succeeded(self.send(Method::POST, &self.url("blobs/uploads/"), empty).await?).await?)
+    }
+
+    /// A courtesy: not every registry allows it, and all drop abandoned uploads in time.
+    async fn cancel(&self, upload: &Url) {
+        let _ = self.send(Method::DELETE, upload, |request| request).await;
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        finish: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Error> {
+        self.session.send(method, url, &[self.scope()], finish).await
+    }
+
+    fn url(&self, path: &str) -> Url {
+        let mut url = self.session.root.clone();
+        url.set_path(&format!("/v2/{}/{path}", self.reference.repository));
+        url
+    }
+
+    fn scope(&self) -> String {
+        format!("repository:{}:pull,push", self.reference.repository)
+    }
+}
+
+async fn persist<T, F: Future<Output = Result<T, Error>>>(
+    reference: &Reference,
+    attempt: impl FnMut() -> F,
+) -> Result<T, Cause> {
+    retry(Error::retry, attempt)
+        .await
+        .map_err(|cause| Cause::Registry { host: reference.host.clone(), cause })
+}
+
+/// Completes when an upload of `size` bytes has stood still for too long.
+async fn stalled(mut sent: watch::Receiver<u64>, size: u64) {
+    loop {
+        let commit = if *sent.borrow_and_update() >= size { size / SLOWEST_COMMIT } else { 0 };
+        if !matches!(timeout(PATIENCE + Duration::from_secs(commit), sent.changed()).await, Ok(Ok(()))) {
+            return;
+        }
+    }
+}
+
+/// Some registries refuse a POST that does not state its length.
+fn empty(request: RequestBuilder) -> RequestBuilder {
+    request.header(CONTENT_LENGTH, 0)
+}
+
+async fn succeeded(response: Response) -> Result<Response, Error> {
+    if response.status().is_success() { Ok(response) } else { Err(Error::of_answer(response).await) }
+}
+
+fn location(response: &Response) -> Result<Url, Error> {
+    let header = response.headers().get(LOCATION).and_then(|header| header.to_str().ok());
+    header.and_then(|it| response.url().join(it).ok()).ok_or(Error::Protocol("named no place for an upload"))
+}

@@ -1,0 +1,141 @@
+//! A connection to a registry: TLS, and the answers to its Basic and Bearer challenges.
+
+use std::{net::IpAddr, time::Duration};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http_auth::ChallengeRef;
+use parking_lot::Mutex;
+use reqwest::{
+    Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url,
+    header::{AUTHORIZATION, WWW_AUTHENTICATE},
+};
+
+use super::{Access, Error, Reference, error::json};
+use crate::error::root_cause;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+/// For an answer, and for an upload to move on.
+pub(super) const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 30 });
+
+pub(super) struct Session {
+    client: Client,
+    /// Ends in `/v2/`.
+    pub(super) root: Url,
+    /// The header for Basic registries and for token services.
+    basic: Option<String>,
+    /// The header that answered the last challenge.
+    authorization: Mutex<Option<String>>,
+}
+
+impl Session {
+    pub(super) async fn open(
+        reference: &Reference,
+        access: &Access,
+        login: Option<&[u8]>,
+    ) -> Result<Self, Error> {
+        let client = client(reference, access)?;
+        let root = |scheme| {
+            Url::parse(&format!("{scheme}://{}/v2/", reference.address()))
+                .map_err(|_| Error::Protocol("has no usable address"))
+        };
+        let is_plain = access.insecure && client.get(root("https")?).timeout(PATIENCE).send().await.is_err();
+        Ok(Self {
+            client,
+            root: root(if is_plain { "http" } else { "https" })?,
+            basic: login.map(|login| format!("Basic {}", STANDARD.encode(login))),
+            authorization: Mutex::default(),
+        })
+    }
+
+    /// Sends a request, and once more if the registry challenges it, as it does when a token expires.
+    /// `finish` adds the body, and may replace the timeout.
+    pub(super) async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        scopes: &[String],
+        finish: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Error> {
+        // An upload may go to a storage service, which is not to see the credentials.
+        let is_registry = |url: &Url| url.origin() == self.root.origin();
+        let attempt = || {
+            let authorization = self.authorization.lock().clone().filter(|_| is_registry(url));
+            finish(self.request(method.clone(), url.clone(), authorization.as_deref())).send()
+        };
+        let is_challenge = |response: &Response| {
+            response.status() == StatusCode::UNAUTHORIZED && is_registry(response.url())
+        };
+        let response = attempt().await?;
+        if !is_challenge(&response) {
+            return Ok(response);
+        }
+        let authorization = self.answer(&response, scopes).await?;
+        *self.authorization.lock() = Some(authorization);
+        let response = attempt().await?;
+        if is_challenge(&response) { Err(self.refusal()) } else { Ok(response) }
+    }
+
+    fn request(&self, method: Method, url: Url, authorization: Option<&str>) -> RequestBuilder {
+        let request = self.client.request(method, url).timeout(PATIENCE);
+        authorization.into_iter().fold(request, |request, value| request.header(AUTHORIZATION, value))
+    }
+
+    async fn answer(&self, response: &Response, scopes: &[String]) -> Result<String, Error> {
+        let headers = response.headers().get_all(WWW_AUTHENTICATE).into_iter();
+        let mut challenges =
+            headers.filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok()).flatten();
+        match challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")) {
+            Some(challenge) => self.token(&challenge, scopes).await,
+            None => self.basic.clone().ok_or(Error::Anonymous),
+        }
+    }
+
+    async fn token(&self, challenge: &ChallengeRef<'_>, scopes: &[String]) -> Result<String, Error> {
+        let parameter = |name| {
+            let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
+            found.map(|(_, value)| value.to_unescaped())
+        };
+        let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
+        let mut url = realm.ok_or(Error::Protocol("names no token service"))?;
+        url.query_pairs_mut()
+            .extend_pairs(parameter("service").map(|service| ("service", service)))
+            .extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
+        let response = self.request(Method::GET, url, self.basic.as_deref()).send().await?;
+        match response.status() {
+            StatusCode::OK => {
+                let body = json(response).await?;
+                let token = ["token", "access_token"]
+                    .iter()
+                    .find_map(|key| body[key].as_str().filter(|t| !t.is_empty()));
+                Ok(format!("Bearer {}", token.ok_or(Error::Protocol("gave no token"))?))
+            }
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.refusal()),
+            status => Err(Error::Status(status, " to the request for a token".into())),
+        }
+    }
+
+    fn refusal(&self) -> Error {
+        if self.basic.is_some() { Error::Refused } else { Error::Anonymous }
+    }
+}
+
+fn client(reference: &Reference, access: &Access) -> Result<Client, Error> {
+    // It fails only if the process has chosen already.
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is what the controllers use")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    // Mozilla's roots are built in, since the program's image may have none.
+    let public =
+        webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().filter_map(|der| Certificate::from_der(der).ok());
+    let mut builder = Client::builder()
+        .user_agent(concat!("drover-image-committer/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_PATIENCE)
+        .tls_certs_merge(public.chain(access.authorities.iter().cloned()))
+        .tls_danger_accept_invalid_certs(access.insecure)
+        // This covers redirects, uploads and token services too.
+        .https_only(!access.insecure);
+    let host = reference.host_name();
+    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        builder = builder.no_proxy();
+    }
+    builder.build().map_err(|error| Error::Certificate(format!("unusable ca.crt: {}", root_cause(&error))))
+}

@@ -1,0 +1,79 @@
+//! What a commit tells the controller.
+
+use serde::Serialize;
+use serde_json::json;
+
+/// The kubelet cuts a longer termination message, and cut JSON says nothing.
+const LIMIT: usize = 4096;
+
+/// The images that were pushed.
+#[derive(Debug)]
+pub struct Report(pub(crate) Vec<Pushed>);
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Pushed {
+    pub(crate) name: String,
+    pub(crate) image: String,
+    /// The manifest's.
+    pub(crate) digest: String,
+}
+
+impl Report {
+    /// The JSON for the termination log. To fit, it empties the images, which the controller chose
+    /// and so knows, and then leaves out the last containers.
+    pub fn termination_message(&self) -> String {
+        let render = |containers: &[Pushed]| json!({"containers": containers, "pullable": true}).to_string();
+        let mut containers = self.0.clone();
+        if render(&containers).len() > LIMIT {
+            containers.iter_mut().for_each(|container| container.image.clear());
+        }
+        while render(&containers).len() > LIMIT {
+            containers.pop();
+        }
+        render(&containers)
+    }
+
+    /// The `SNAPSHOT_DIGEST` lines for standard output.
+    pub fn digest_lines(&self) -> String {
+        let each = self.0.iter().map(|Pushed { name, digest, .. }| {
+            format!("SNAPSHOT_DIGEST_{}={digest}\n", name.to_uppercase().replace('-', "_"))
+        });
+        each.chain(self.0.first().map(|first| format!("SNAPSHOT_DIGEST={}\n", first.digest))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn report(count: usize) -> Report {
+        let pushed = |index| Pushed {
+            name: format!("side-car{index}"),
+            image: "i".repeat(300),
+            digest: format!("sha256:{index:064}"),
+        };
+        Report((0..count).map(pushed).collect())
+    }
+
+    #[test]
+    fn gives_up_images_before_digests_to_fit() {
+        for (count, kept, image) in [(2, 2, 300), (20, 20, 0), (100, 35, 0)] {
+            let message = report(count).termination_message();
+            assert!(message.len() <= LIMIT);
+            let message: Value = serde_json::from_str(&message).unwrap();
+            let containers = message["containers"].as_array().unwrap();
+            assert_eq!((containers.len(), containers[0]["image"].as_str().unwrap().len()), (kept, image));
+        }
+    }
+
+    #[test]
+    fn prints_each_digest_and_the_first_again() {
+        let [a, b] = [0, 1].map(|index| format!("sha256:{index:064}"));
+        assert_eq!(
+            report(2).digest_lines(),
+            format!("SNAPSHOT_DIGEST_SIDE_CAR0={a}\nSNAPSHOT_DIGEST_SIDE_CAR1={b}\nSNAPSHOT_DIGEST={a}\n")
+        );
+    }
+}
