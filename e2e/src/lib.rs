@@ -13,6 +13,7 @@ pub mod manifests;
 mod objects;
 pub mod opensandbox;
 mod process;
+pub mod registry;
 pub mod sandboxes;
 pub mod suite;
 

@@ -1,0 +1,106 @@
+//! A second registry in a local cluster's network, which wants a password.
+//!
+//! It shares the storage of the cluster's own, which the node uses as a mirror of every host. So pods
+//! can pull what was pushed here, and need no password for it.
+
+use std::{
+    fs,
+    path::PathBuf,
+    sync::atomic::{AtomicU16, Ordering},
+};
+
+use anyhow::{Context, Result, ensure};
+use drover_cluster::NODE_IP;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::{Value, json};
+use tokio::process::Child;
+
+use crate::{Lab, poll};
+
+/// The password that [`Registry::pull_secret`] holds.
+pub const PASSWORD: &str = "open-sesame";
+const USER: &str = "drover";
+/// bcrypt of the password, at the lowest cost.
+const HASH: &str = "$2b$04$DroverTestRegistrySalePROCjWBKjIod0ivQI4hdLbJ6LNrWuvW";
+
+/// A registry that runs until it is stopped or dropped. It needs a real node.
+pub struct Registry {
+    lab: Lab,
+    port: u16,
+    process: Option<Child>,
+}
+
+impl Registry {
+    /// Starts one that speaks plain HTTP.
+    pub async fn start(lab: &Lab) -> Result<Self> {
+        Self::new(lab).configure(Value::Null).await
+    }
+
+    /// Starts one that speaks TLS. The second value is the certificate of its private CA, as PEM.
+    pub async fn start_with_tls(lab: &Lab) -> Result<(Self, String)> {
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(DnType::CommonName, "Drover's test CA");
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+        let key = KeyPair::generate()?;
+        let certificate = CertificateParams::new([NODE_IP.to_owned()])?.signed_by(&key, &authority)?;
+
+        let registry = Self::new(lab);
+        fs::write(registry.file("crt"), certificate.pem())?;
+        fs::write(registry.file("key"), key.serialize_pem())?;
+        let tls = json!({"certificate": registry.file("crt"), "key": registry.file("key")});
+        Ok((registry.configure(tls).await?, authority.pem()))
+    }
+
+    /// Its host and port, as pods reach it.
+    pub fn address(&self) -> String {
+        format!("{NODE_IP}:{}", self.port)
+    }
+
+    /// The `.dockerconfigjson` that it accepts.
+    pub fn pull_secret(&self) -> String {
+        json!({"auths": {self.address(): {"username": USER, "password": PASSWORD}}}).to_string()
+    }
+
+    /// Kills it, so that its port refuses connections.
+    pub async fn stop(&mut self) -> Result<()> {
+        Ok(self.process.take().context("the registry is not running")?.kill().await?)
+    }
+
+    /// Starts it at the same address, and waits until it listens.
+    pub async fn start_again(&mut self) -> Result<()> {
+        ensure!(self.process.is_none(), "the registry is running");
+        let log = self.file("log");
+        fs::write(&log, "")?;
+        let mut command = self.lab.cluster.tool("docker-registry")?;
+        command.arg("serve").arg(self.file("json"));
+        self.process = Some(self.lab.cluster.spawn(command, &log)?);
+        let listens = || async { Ok(fs::read_to_string(&log)?.contains("listening on").then_some(())) };
+        poll("the registry to listen", listens)
+            .await
+            .with_context(|| fs::read_to_string(&log).unwrap_or_default())
+    }
+
+    fn new(lab: &Lab) -> Self {
+        // The network is the cluster's alone, and nothing else in it uses these ports.
+        static PORT: AtomicU16 = AtomicU16::new(5001);
+        Self { lab: lab.clone(), port: PORT.fetch_add(1, Ordering::Relaxed), process: None }
+    }
+
+    async fn configure(mut self, tls: Value) -> Result<Self> {
+        fs::write(self.file("htpasswd"), format!("{USER}:{HASH}\n"))?;
+        let config = json!({
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": self.lab.cluster.directory().join("registry")}},
+            "auth": {"htpasswd": {"realm": "drover", "path": self.file("htpasswd")}},
+            "http": {"addr": format!(":{}", self.port), "tls": tls},
+        });
+        fs::write(self.file("json"), config.to_string())?;
+        self.start_again().await?;
+        Ok(self)
+    }
+
+    fn file(&self, extension: &str) -> PathBuf {
+        self.lab.cluster.directory().join(format!("registry-{}.{extension}", self.port))
+    }
+}
