@@ -12,6 +12,8 @@ use crate::kinds::{self, Kind};
 
 /// The file name of the task executor, which is static and so runs in any image.
 pub const EXECUTOR: &str = "drover-task-executor";
+/// The file name of the program that a snapshot's Job runs.
+pub const COMMITTER: &str = "drover-image-committer";
 
 /// One controller.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -74,10 +76,10 @@ pub fn cargo(args: &[&str]) -> Command {
     cargo
 }
 
-/// Brings the controllers and the executor up to date, and returns the directory that holds them.
+/// Brings the controllers and the in-pod programs up to date, and returns the directory that holds them.
 pub fn build(release: bool) -> Result<PathBuf> {
     let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
-    let names = Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR]);
+    let names = Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR, COMMITTER]);
     if release {
         build.arg("--release").args(names.map(|name| format!("--package={name}")));
     } else {

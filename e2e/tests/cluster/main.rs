@@ -4,6 +4,7 @@
 mod batch;
 mod claimset;
 mod collaset;
+mod committer;
 mod examples;
 mod faults;
 mod leadership;
@@ -28,6 +29,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let modules = [
         faults::cases(),
         local_cluster::cases(),
+        committer::cases(),
         sandbox::cases(),
         pool::cases(),
         pool_trust::cases(),
