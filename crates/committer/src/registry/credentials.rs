@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs, io,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -11,6 +11,7 @@ use reqwest::Certificate;
 use serde::Deserialize;
 
 use super::reference::{Reference, canonical_host};
+use crate::error::root_cause;
 
 #[derive(Debug)]
 pub(crate) struct Settings {
@@ -23,7 +24,7 @@ pub(crate) struct Settings {
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CredentialsError {
     #[error("the push Secret is missing or lacks the key .dockerconfigjson: {}: {}", .0.display(), .1)]
-    Missing(PathBuf, io::ErrorKind),
+    Missing(PathBuf, String),
     #[error("the push Secret's .dockerconfigjson is malformed at line {line}, column {column}")]
     Malformed { line: usize, column: usize },
     #[error("the push Secret's `auth` for {0} is not the base64 of user:password")]
@@ -61,10 +62,10 @@ impl Settings {
                 column: error.column(),
             })?,
             Err(error) if self.needs_credentials => {
-                return Err(CredentialsError::Missing(path, error.kind()));
+                return Err(CredentialsError::Missing(path, root_cause(&error)));
             }
             Err(error) => {
-                tracing::info!("Pushing without credentials: {}: {}", path.display(), error.kind());
+                tracing::info!("Pushing without credentials: {}: {}", path.display(), root_cause(&error));
                 File::default()
             }
         };
