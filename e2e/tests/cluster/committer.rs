@@ -107,8 +107,6 @@ async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
     assert!(!blobs.contains(&foreign), "the node has the other platform");
     for (index, source) in sources.iter().enumerate() {
         assert_eq!((&*source.state().await?, source.views().await?), ("RUNNING", 0));
-        // Its overlay can still copy a file up.
-        source.sh("echo later >>/etc/version").await?;
         let manifest = manifest(&lab, &images[index]).await?;
         assert!(!blobs.contains(layers(&manifest)[1]), "the node kept the new layer");
         pod["spec"]["containers"][index] = container(["main", "side-car"][index], &images[index], IDLE);

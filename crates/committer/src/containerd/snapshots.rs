@@ -87,7 +87,7 @@ fn snapshot_of(container: &Container) -> wire::SnapshotRequest {
     }
 }
 
-/// Makes an overlay's upper directory its top lower one. Older containerds mount what they are given,
+/// Makes an overlay's upper directory its top lower one. Early releases of 1.6 do not do this themselves,
 /// and a second writable mount clears the work directory that the running container's needs.
 fn read_only(mut mount: wire::Mount) -> wire::Mount {
     let upper = mount.options.iter().find_map(|option| option.strip_prefix("upperdir=")).map(str::to_owned);
