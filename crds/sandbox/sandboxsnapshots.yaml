@@ -43,7 +43,7 @@ spec:
             description: What the controller last observed.
             properties:
               conditions:
-                description: "Only true conditions are listed: Ready or Failed."
+                description: "Only true conditions are listed: Reconciling, Ready, or Failed with Stalled."
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -1,6 +1,6 @@
 //! Images of Drover's in-pod programs, for a local cluster's real node.
 
-use std::{collections::BTreeSet, fs, path::PathBuf};
+use std::{collections::BTreeSet, fs, path::PathBuf, process::Command};
 
 use anyhow::Result;
 use drover_cluster::images::Files;
@@ -21,6 +21,23 @@ pub async fn push_executor(lab: &Lab) -> Result<()> {
         ])
     };
     push_once(lab, EXECUTOR, &["/workspace/server"], files).await
+}
+
+/// The committer, under the name that the controller uses by default.
+pub const COMMITTER: &str = "image-committer:dev";
+
+/// Makes [`COMMITTER`] available to the lab's pods, with the libraries that it needs from this machine.
+pub async fn push_committer(lab: &Lab) -> Result<()> {
+    let files = || {
+        let program = lab.binaries.join(binaries::COMMITTER);
+        let needs = String::from_utf8(Command::new("ldd").arg(&program).output()?.stdout)?;
+        let libraries = needs
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+            .map(|path| Ok((path.into(), fs::read(path)?)));
+        libraries.chain([Ok(("/usr/local/bin/image-committer".into(), fs::read(&program)?))]).collect()
+    };
+    push_once(lab, COMMITTER, &["sh"], files).await
 }
 
 async fn push_once(

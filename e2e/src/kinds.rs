@@ -18,6 +18,7 @@ const fn kind(api_version: &'static str, name: &'static str, plural: &'static st
 pub const POD: Kind = kind("v1", "Pod", "pods");
 pub const EVENT: Kind = kind("v1", "Event", "events");
 pub const CONFIG_MAP: Kind = kind("v1", "ConfigMap", "configmaps");
+pub const SECRET: Kind = kind("v1", "Secret", "secrets");
 pub const QUOTA: Kind = kind("v1", "ResourceQuota", "resourcequotas");
 pub const SERVICE_ACCOUNT: Kind = kind("v1", "ServiceAccount", "serviceaccounts");
 pub const JOB: Kind = kind("batch/v1", "Job", "jobs");
@@ -27,6 +28,7 @@ pub const CRD: Kind =
     kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
 pub const SANDBOX: Kind = kind("sandbox.opensandbox.io/v1alpha1", "BatchSandbox", "batchsandboxes");
 pub const POOL: Kind = kind("sandbox.opensandbox.io/v1alpha1", "Pool", "pools");
+pub const SNAPSHOT: Kind = kind("sandbox.opensandbox.io/v1alpha1", "SandboxSnapshot", "sandboxsnapshots");
 pub const BATCH: Kind = kind("radix.equinor.com/v1", "RadixBatch", "radixbatches");
 pub const RADIX_DEPLOYMENT: Kind = kind("radix.equinor.com/v1", "RadixDeployment", "radixdeployments");
 pub const COLLASET: Kind = kind("apps.kusionstack.io/v1alpha1", "CollaSet", "collasets");

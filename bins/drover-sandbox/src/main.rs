@@ -1,4 +1,4 @@
-//! Runs BatchSandboxes and their Pools.
+//! Runs BatchSandboxes with their Pools and snapshots.
 
 use std::process::ExitCode;
 
@@ -6,7 +6,7 @@ use clap::Parser;
 use drover_runtime::Flags;
 use drover_sandbox_controller::{Options, PROGRAM, register};
 
-/// Runs BatchSandboxes and their Pools.
+/// Runs BatchSandboxes with their Pools and snapshots.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {

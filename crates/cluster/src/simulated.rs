@@ -2,7 +2,7 @@
 //!
 //! A container's fate is read off its words. One with no command, or with `sleep inf`, runs until its
 //! pod is deleted. Any other ends at once, with the number after its last `exit`, or else with 0.
-//! Every image can be pulled but those tagged `missing`.
+//! Every image can be pulled but those tagged `missing`, and one tagged `failing` exits with 1.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -180,6 +180,9 @@ impl Kubelet<'_> {
 
 /// `None` for a container that runs until it is stopped.
 fn exit_code(container: &Value) -> Option<i32> {
+    if container["image"].as_str().is_some_and(|image| image.ends_with(":failing")) {
+        return Some(1);
+    }
     let arguments =
         list(&container["command"]).iter().chain(list(&container["args"])).filter_map(Value::as_str);
     let words: Vec<_> = arguments.flat_map(|argument| argument.split([' ', ';', '\n'])).collect();

@@ -238,6 +238,11 @@ impl<'a> Editor<'a> {
         }
     }
 
+    /// Why a condition holds, if it does.
+    pub fn get(&self, type_: &str) -> Option<Cause> {
+        find_true(self.conditions, type_).map(|condition| Cause::new(&condition.reason, &condition.message))
+    }
+
     /// Removes a condition.
     pub fn remove(&mut self, type_: &str) {
         self.conditions.retain(|condition| condition.type_ != type_);

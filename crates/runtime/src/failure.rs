@@ -10,7 +10,7 @@ use crate::{Verb, Write};
 pub enum Refusal {
     /// The request is wrong in itself, so repeating it cannot help.
     Invalid,
-    /// A quota, a policy or a missing permission is in the way.
+    /// A quota, a policy, or a missing permission or namespace is in the way.
     Forbidden,
     /// An object that is not ours has the name.
     NameTaken,

@@ -1,9 +1,10 @@
-//! The controllers for BatchSandbox and Pool: isolated pods that expire, made from a template or taken
-//! from a warm pool, and the tasks that run in them.
+//! The controllers for BatchSandbox, Pool and SandboxSnapshot: isolated pods that expire, made from a
+//! template or taken from a warm pool; the tasks that run in them; and images of their files.
 //!
 //! ```text
 //! BatchSandbox ──controls──▶ Pod <sandbox>-<index>
 //! BatchSandbox ───holds────▶ Pod <pool>-<suffix> ◀──controls── Pool
+//! BatchSandbox ──controls──▶ SandboxSnapshot <sandbox>-pause ──▶ Job ──▶ an image for each container
 //! ```
 
 pub mod api;
@@ -11,10 +12,11 @@ mod grant;
 mod options;
 mod pool;
 mod sandbox;
+mod snapshot;
 #[cfg(test)]
 mod testing;
 
-use api::{BatchSandbox, Pool};
+use api::{BatchSandbox, Pool, SandboxSnapshot};
 use drover_runtime::{Cache, Index, Manager, Program, Watch};
 use grant::{Ledgers, PoolPod};
 pub use options::Options;
@@ -32,9 +34,15 @@ pub fn register(manager: &mut Manager, options: &Options) {
         sandboxes,
         pools: manager.watch(Watch::all().if_installed()),
         pool_pods: manager.watch(Watch::labelled(api::POOL_LABEL)),
+        snapshots: manager.watch(if options.snapshots.is_configured() {
+            Watch::all()
+        } else {
+            Watch::all().if_installed()
+        }),
         ledgers: Ledgers::default(),
     };
-    sandbox::register(manager, &caches, options);
+    let sandboxes = sandbox::register(manager, &caches, options);
+    snapshot::register(manager, &caches, sandboxes, &options.snapshots);
     pool::register(manager, &caches);
 }
 
@@ -45,5 +53,6 @@ struct Caches {
     by_pool: Index<BatchSandbox>,
     pools: Cache<Pool>,
     pool_pods: Cache<PoolPod>,
+    snapshots: Cache<SandboxSnapshot>,
     ledgers: Ledgers,
 }

@@ -1,9 +1,9 @@
 //! The flags that only this controller has. Their names are OpenSandbox's.
 
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, time::Duration};
 
-use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
-use drover_runtime::{Manager, parse_namespace};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use drover_runtime::{Manager, parse_duration, parse_namespace};
 use tracing::warn;
 
 /// The sandbox controller's own flags.
@@ -19,7 +19,70 @@ pub struct Options {
     pub(crate) profiles_namespace: Option<String>,
 
     #[command(flatten)]
+    pub(crate) snapshots: SnapshotOptions,
+
+    #[command(flatten)]
     ignored: Ignored,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None, next_help_heading = "Snapshots")]
+pub(crate) struct SnapshotOptions {
+    /// Where snapshots are pushed, such as registry.example.com/sandboxes [default: none, so none can be made]
+    #[arg(long = "snapshot-registry", value_name = "HOST/PATH", default_value = "", hide_default_value = true, value_parser = registry)]
+    pub(crate) registry: String,
+
+    /// Allow plain HTTP, and TLS that cannot be verified, for that registry
+    #[arg(
+        long = "snapshot-registry-insecure",
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    pub(crate) is_insecure: bool,
+
+    /// The Secret to push with, in the commit Job's namespace
+    #[arg(long = "snapshot-push-secret", value_name = "NAME", default_value = "", hide_default_value = true)]
+    pub(crate) push_secret: String,
+
+    /// The Secret that a resumed pod pulls with, in the sandbox's namespace
+    #[arg(long = "resume-pull-secret", value_name = "NAME", default_value = "", hide_default_value = true)]
+    pub(crate) pull_secret: String,
+
+    /// The namespace of the commit Jobs, which mount the node's containerd socket [default: the sandbox's]
+    #[arg(long = "commit-job-namespace", value_name = "NAME", value_parser = parse_namespace)]
+    pub(crate) job_namespace: Option<String>,
+
+    /// How long a commit Job may take
+    #[arg(long = "commit-job-timeout", value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
+    pub(crate) timeout: Duration,
+
+    /// The image of drover-image-committer
+    #[arg(long = "image-committer-image", value_name = "IMAGE", default_value = "image-committer:dev")]
+    pub(crate) committer_image: String,
+
+    /// containerd's socket on the nodes
+    #[arg(
+        long = "containerd-socket-path",
+        value_name = "PATH",
+        default_value = "/var/run/containerd/containerd.sock"
+    )]
+    pub(crate) socket: String,
+}
+
+impl SnapshotOptions {
+    pub(crate) fn is_configured(&self) -> bool {
+        !self.registry.is_empty()
+    }
+}
+
+fn registry(text: &str) -> Result<String, &'static str> {
+    let is_legal =
+        !text.contains("://") && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/[]".contains(c));
+    is_legal
+        .then(|| text.trim_end_matches('/').to_owned())
+        .ok_or("expected the start of an image's name, with no scheme or credentials")
 }
 
 impl Options {

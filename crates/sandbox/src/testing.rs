@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use clap::{Args, Command, FromArgMatches};
 use drover_runtime::Plan;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+use crate::options::SnapshotOptions;
 
 pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
 pub(crate) const STATUS: &str = "sandbox.opensandbox.io/alloc-status";
@@ -88,4 +91,11 @@ pub(crate) fn pool_pod(name: &str) -> Value {
 /// The same, marked as held by the sandbox that [`pooled`] calls `holder`.
 pub(crate) fn held_pod(name: &str, holder: &str) -> Value {
     annotated(pool_pod(name), "drover.dev/holder", json!({"name": holder, "uid": format!("{holder}-uid")}))
+}
+
+/// The snapshot flags, with a registry and `more`.
+pub(crate) fn options(more: &[&str]) -> SnapshotOptions {
+    let args = ["controller", "--snapshot-registry=r.example/s/"].iter().chain(more);
+    let command = SnapshotOptions::augment_args(Command::new("controller")).args_override_self(true);
+    SnapshotOptions::from_arg_matches(&command.get_matches_from(args)).unwrap()
 }

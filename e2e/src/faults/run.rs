@@ -127,7 +127,7 @@ impl<'a> Run<'a> {
     async fn prepare(lab: &Lab, subject: &Subject, scenario: &'a Scenario) -> Result<Self> {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
         let (stage, proxy) = (Stage::new(&lab, subject).await?, Proxy::start(&lab).await?);
-        let controller = proxy.spawn(subject.binary, &[])?.ready().await?;
+        let controller = proxy.spawn(subject.binary, subject.flags)?.ready().await?;
         Ok(Self { scenario, stage, proxy, controller, sights: Vec::new() })
     }
 
@@ -185,7 +185,7 @@ impl<'a> Run<'a> {
         loop {
             if self.proxy.has_killed() {
                 self.controller.exit().await?;
-                self.controller = self.proxy.spawn(subject.binary, &[])?;
+                self.controller = self.proxy.spawn(subject.binary, subject.flags)?;
             }
             ensure!(!self.controller.has_exited()? || self.proxy.has_killed(), "the controller has exited");
             let length = self.stage.recorder.length();

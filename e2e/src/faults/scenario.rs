@@ -17,6 +17,8 @@ pub struct Subject {
     pub name: &'static str,
     /// The controller.
     pub binary: Binary,
+    /// Its flags.
+    pub flags: &'static [&'static str],
     /// The kinds that it watches. The first is that of [`MAIN`].
     pub watched: &'static [Kind],
     /// Further kinds to record.

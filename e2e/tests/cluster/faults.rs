@@ -19,6 +19,7 @@ cases! {
         a_minute_without_the_api_server_loses_nothing,
         sandbox_passes_a_sample,
         pools_pass_a_sample,
+        pauses_pass_a_sample,
         batch_passes_a_sample,
         collaset_passes_a_sample,
         claimset_passes_a_sample,
@@ -39,6 +40,10 @@ async fn sandbox_passes_a_sample(lab: Lab) -> Result<()> {
 
 async fn pools_pass_a_sample(lab: Lab) -> Result<()> {
     passes_a_sample(&lab, subjects::POOLS).await
+}
+
+async fn pauses_pass_a_sample(lab: Lab) -> Result<()> {
+    passes_a_sample(&lab, subjects::PAUSES).await
 }
 
 async fn batch_passes_a_sample(lab: Lab) -> Result<()> {

@@ -10,6 +10,7 @@ mod faults;
 mod leadership;
 mod limits;
 mod local_cluster;
+mod pause;
 mod pool;
 mod pool_load;
 mod pool_trust;
@@ -35,6 +36,7 @@ fn main() -> anyhow::Result<ExitCode> {
         pool_trust::cases(),
         pool_load::cases(),
         tasks::cases(),
+        pause::cases(),
         sandbox_server::cases(),
         batch::cases(),
         collaset::cases(),

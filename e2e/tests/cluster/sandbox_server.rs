@@ -8,14 +8,16 @@ use drover_e2e::{
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use crate::pause::Rig;
+
 cases! {
-    LocalKubelet: [manages_pools_and_sandboxes],
+    LocalKubelet: [manages_pools_and_sandboxes, pauses_resumes_and_takes_a_snapshot],
 }
 
 const NOTHING: Value = Value::Null;
 
 /// A request for a sandbox that writes its id into `/id`.
-pub fn request(pool: Option<&str>) -> Value {
+fn request(pool: Option<&str>) -> Value {
     let entrypoint = json!(["sh", "-c", format!("echo $OPENSANDBOX_ID >/id; {IDLE}")]);
     match pool {
         Some(pool) => json!({"entrypoint": entrypoint, "timeout": 600, "extensions": {"poolRef": pool}}),
@@ -83,4 +85,33 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
     assert_eq!(server.call("GET /v1/pools", NOTHING).await?.text("/items/0/name"), "warm");
     server.call("DELETE /v1/pools/warm", NOTHING).await?;
     lab.of(POD).until_all("all are gone", <[Value]>::is_empty).await.map(drop)
+}
+
+async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
+    let (server, rig) = tokio::try_join!(Server::start(&lab), Rig::new(&lab))?;
+    let _controller = rig.controller(&lab, &[]).await?;
+    let id = server.call("POST /v1/sandboxes", request(None)).await?.text("/id").to_owned();
+    let (pod, post) = (format!("{id}-0"), |action: &str| format!("POST /v1/sandboxes/{id}/{action}"));
+    server.until_state(&id, "Running").await?;
+    lab.exec(&pod, "sandbox", "echo kept >/file").await?;
+
+    server.call(&post("pause"), NOTHING).await?;
+    server.until_state(&id, "Paused").await?;
+    lab.of(POD).until_gone(&pod).await?;
+    let later = Timestamp::now() + SignedDuration::from_hours(1);
+    server.call(&post("renew-expiration"), json!({"expiresAt": later.to_string()})).await?;
+    server.call(&post("resume"), NOTHING).await?;
+    server.until_state(&id, "Running").await?;
+    assert_eq!(lab.exec(&pod, "sandbox", "cat /file").await?, "kept");
+
+    let snapshot = server.call(&post("snapshots"), json!({})).await?;
+    let look = format!("GET /v1/snapshots/{}", snapshot.text("/id"));
+    let is_ready =
+        || async { Ok((server.call(&look, NOTHING).await?.text("/status/state") == "Ready").then_some(())) };
+    poll("the server to show the snapshot as ready", is_ready).await?;
+    let restore = json!({"snapshotId": snapshot["id"], "timeout": 600, "resourceLimits": {"memory": "64Mi"}});
+    let restored = server.call("POST /v1/sandboxes", restore).await?.text("/id").to_owned();
+    server.until_state(&restored, "Running").await?;
+    assert_eq!(lab.exec(&format!("{restored}-0"), "sandbox", "cat /file").await?, "kept");
+    Ok(())
 }

@@ -187,6 +187,12 @@ impl<'a> Actor<'a> {
 fn failure(write: &Write, error: &kube::Error) -> Failure {
     let refusal = match error {
         kube::Error::Api(status) if status.is_already_exists() => Refusal::NameTaken,
+        kube::Error::Api(status)
+            if status.is_not_found()
+                && status.details.as_ref().is_some_and(|details| details.kind == "namespaces") =>
+        {
+            Refusal::Forbidden
+        }
         _ => match status_code(error) {
             Some(400 | 413 | 422) => Refusal::Invalid,
             Some(401 | 403 | 405) => Refusal::Forbidden,

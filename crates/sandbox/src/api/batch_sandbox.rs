@@ -168,8 +168,11 @@ impl BatchSandbox {
 
     /// Whether a pod that it lacks is to be made or granted.
     pub(crate) fn wants_pods(&self) -> bool {
-        self.metadata.deletion_timestamp.is_none()
-            && !matches!(self.stored_phase(), Some(SandboxPhase::Pausing | SandboxPhase::Paused))
+        self.metadata.deletion_timestamp.is_none() && !self.is_suspended()
+    }
+
+    pub(crate) fn is_suspended(&self) -> bool {
+        matches!(self.stored_phase(), Some(SandboxPhase::Pausing | SandboxPhase::Paused))
     }
 
     pub(crate) fn has_expired(&self, now: jiff::Timestamp) -> bool {

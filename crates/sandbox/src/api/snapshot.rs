@@ -38,7 +38,7 @@ pub struct SandboxSnapshotStatus {
     /// The node of that pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_node_name: String,
-    /// Only true conditions are listed: Ready or Failed.
+    /// Only true conditions are listed: Reconciling, Ready, or Failed with Stalled.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -47,7 +47,7 @@ pub struct SandboxSnapshotStatus {
 /// Pending, Committing, Succeed or Failed. The last two are final.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SnapshotPhase {
-    /// Its pod has not been chosen.
+    /// Its Job has not been made.
     Pending,
     /// Its images are being made and pushed.
     Committing,
@@ -68,4 +68,14 @@ pub struct ContainerSnapshot {
     /// The digest of that image.
     #[serde(default, skip_serializing_if = "is_default")]
     pub image_digest: String,
+}
+
+impl SandboxSnapshot {
+    pub(crate) fn stored_phase(&self) -> Option<SnapshotPhase> {
+        self.status.as_ref()?.phase
+    }
+
+    pub(crate) fn containers(&self) -> &[ContainerSnapshot] {
+        self.status.as_ref().map_or(&[], |status| &status.containers)
+    }
 }

@@ -15,6 +15,8 @@ use serde_json::json;
 const HOLDER: &str = "drover.dev/holder";
 /// The UID of the sandbox that held the pod last. That may still list it, and must not get it back so.
 const LAST_HOLDER: &str = "drover.dev/last-holder";
+/// A commit Job may read the pod at any later time, so it must never be another tenant's.
+const SNAPSHOTTED: &str = "drover.dev/snapshotted";
 pub(crate) const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
 
 /// The sandbox that has a pod. The default stands for a mark that cannot be read.
@@ -88,13 +90,23 @@ impl PoolPod {
         self.annotate(json!({HOLDER: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null}))
     }
 
+    pub(crate) fn is_snapshotted(&self) -> bool {
+        self.annotation(SNAPSHOTTED).is_some()
+    }
+
+    pub(crate) fn mark_snapshotted(&self) -> Write {
+        self.annotate(json!({SNAPSHOTTED: "true"}))
+    }
+
     pub(crate) fn annotate(&self, annotations: serde_json::Value) -> Write {
         Write::patch(self, json!({"metadata": {"annotations": annotations}}))
     }
 
     /// A template that was copied from a pod in use must not make pods that are born held.
     pub(crate) fn strip_marks(template: &mut PodTemplate) {
-        template.annotations.retain(|key, _| ![HOLDER, LAST_HOLDER, RESTART_RECORD].contains(&&**key));
+        template
+            .annotations
+            .retain(|key, _| ![HOLDER, LAST_HOLDER, SNAPSHOTTED, RESTART_RECORD].contains(&&**key));
     }
 }
 

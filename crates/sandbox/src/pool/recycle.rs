@@ -49,7 +49,11 @@ fn strategy(observed: &Observed) -> Recycle {
 
 /// Whether the pod is to be deleted now.
 pub(super) fn is_doomed(observed: &Observed, held: &Held) -> bool {
-    let is_unfit = || held.pod.view.status.phase != Phase::Running || held.pod.label(EVICT_LABEL).is_some();
+    let is_unfit = || {
+        held.pod.view.status.phase != Phase::Running
+            || held.pod.label(EVICT_LABEL).is_some()
+            || held.pod.is_snapshotted()
+    };
     match held.standing {
         Standing::Orphaned | Standing::Spent => true,
         Standing::Returned => strategy(observed) == Recycle::Delete || is_unfit(),

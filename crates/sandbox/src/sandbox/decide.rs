@@ -1,14 +1,14 @@
 //! The writes that a sandbox needs.
 
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Plan, Write};
+use drover_runtime::{Plan, Verb, Write};
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::{
     blueprint, metadata,
     observe::{Member, Observed},
-    restarts,
+    pause, restarts,
     tasks::{self, Stop},
     waiting,
 };
@@ -40,7 +40,12 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     if observed.is_undecided() {
         return plan;
     }
+    let pausing = if sandbox.is_terminating() { Vec::new() } else { pause::writes(observed) };
+    if pausing.iter().any(|write| write.verb() == Verb::Update) {
+        return plan.write(pausing);
+    }
     let plan = plan
+        .write(pausing)
         .write(restarts::unrecorded(observed))
         .write(metadata::update(observed))
         .write(observed.pods.iter().rev().filter_map(|member| deletion(observed, member)));

@@ -7,7 +7,9 @@ mod executors;
 mod holdings;
 mod metadata;
 mod observe;
+mod pause;
 mod restarts;
+mod source;
 mod status;
 mod tasks;
 #[cfg(test)]
@@ -23,15 +25,17 @@ use holdings::PoolSight;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use observe::{Observed, Surroundings};
+pub(crate) use source::{Source, SourcePod};
 use waiting::Supply;
 
 use crate::{
     Caches, Options,
     api::{ANY_POOL, BatchSandbox, BatchSandboxStatus, NAME_LABEL, Pool},
     grant::PoolPod,
+    options::SnapshotOptions,
 };
 
-pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) -> Sandboxes {
     let own_pods = manager.watch::<PodView>(Watch::labelled(NAME_LABEL));
     let profiles = options.profiles_namespace.as_deref().map(|namespace| {
         let cache = manager.watch(Watch::named(assign::CONFIG_MAP).in_namespace(Some(namespace)));
@@ -45,15 +49,24 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         all_pools: caches.pools.index(|_| Some("")),
         profiles: profiles.clone(),
         executors: executors.clone(),
+        options: Arc::new(options.snapshots.clone()),
     };
-    let queue = manager.control(&caches.sandboxes, sandboxes);
-    queue.wake_controller_of(&own_pods);
+    let queue = manager.control(&caches.sandboxes, sandboxes.clone());
+    queue.wake_controller_of(&own_pods).wake_on(&caches.snapshots, |snapshot| {
+        snapshot
+            .name()
+            .strip_suffix("-pause")
+            .map(|sandbox| Key::beside(snapshot, sandbox))
+            .into_iter()
+            .collect()
+    });
     wake_on_pools(&queue, caches);
     if let Some((profiles, _)) = profiles {
         let sandboxes = caches.sandboxes.clone();
         queue.wake_on(&profiles, move |_| sandboxes.scan(|sandbox| sandbox.spec.pool_ref == ANY_POOL));
     }
     executors.report_to(queue);
+    sandboxes
 }
 
 /// A pool has thousands of sandboxes, and each grant changes it, so only those that it concerns are woken.
@@ -89,13 +102,22 @@ fn wake_on_pools(queue: &Queue<BatchSandbox>, caches: &Caches) {
     });
 }
 
-struct Sandboxes {
+#[derive(Clone)]
+pub(crate) struct Sandboxes {
     caches: Caches,
     own_pods: Index<PodView>,
     marked_pods: Index<PoolPod>,
     all_pools: Index<Pool>,
     profiles: Option<(Cache<ConfigMap>, Key)>,
     executors: Executors,
+    options: Arc<SnapshotOptions>,
+}
+
+impl Sandboxes {
+    /// What a snapshot of the sandbox at `key` may be made of.
+    pub(crate) fn source(&self, key: &Key) -> Option<Source> {
+        Some(Source::of(&self.observe(self.caches.sandboxes.get(key)?)))
+    }
 }
 
 impl Controller for Sandboxes {
@@ -121,6 +143,8 @@ impl Controller for Sandboxes {
                 Vec::new()
             },
             profiles: self.profiles.as_ref().and_then(|(cache, key)| cache.get(key)),
+            snapshot: self.caches.snapshots.get(&Key::beside(this, &pause::snapshot_name(this))),
+            options: &self.options,
             reports: self.executors.reports(&Key::of(this)),
         };
         Observed::new(sandbox.clone(), surroundings)

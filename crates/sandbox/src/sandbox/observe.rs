@@ -14,11 +14,13 @@ use super::{
     assign, blueprint,
     executors::Report,
     holdings::{Holdings, PoolSight},
+    pause::Step,
     tasks::Tasks,
 };
 use crate::{
-    api::{ANY_POOL, BatchSandbox, ENDPOINTS_ANNOTATION, INDEX_LABEL, Pool},
+    api::{ANY_POOL, BatchSandbox, ENDPOINTS_ANNOTATION, INDEX_LABEL, Pool, SandboxSnapshot},
     grant::{Allocation, MAX_POOLED, Notes, PoolPod},
+    options::SnapshotOptions,
 };
 
 /// The endpoints of this many fit the API server's 256 KiB for annotations, even as IPv6 addresses.
@@ -32,9 +34,12 @@ pub(super) struct Surroundings<'a> {
     pub(super) profiles: Option<Arc<ConfigMap>>,
     /// What each pod's executor has said, by the pod's UID.
     pub(super) reports: HashMap<String, Report>,
+    /// Whatever has the name of the snapshot for its pause.
+    pub(super) snapshot: Option<Arc<SandboxSnapshot>>,
+    pub(super) options: &'a SnapshotOptions,
 }
 
-pub(super) struct Observed {
+pub(crate) struct Observed {
     pub(super) sandbox: Arc<BatchSandbox>,
     /// As they are stored.
     pub(super) notes: Notes,
@@ -45,6 +50,7 @@ pub(super) struct Observed {
     /// For a sandbox that takes any pool: the best, or why none fits.
     pub(super) assignment: Option<Result<String, Cause>>,
     pub(super) tasks: Tasks,
+    pub(super) step: Step,
     /// Why it can get no pod.
     pub(super) fault: Option<Cause>,
     /// Why the first of the pods that it lacks and cannot have cannot be made.
@@ -66,7 +72,7 @@ pub(super) struct Member {
 
 impl Observed {
     pub(super) fn new(sandbox: Arc<BatchSandbox>, surroundings: Surroundings<'_>) -> Self {
-        let Surroundings { own_pods, pool, candidates, profiles, reports } = surroundings;
+        let Surroundings { own_pods, pool, candidates, profiles, reports, snapshot, options } = surroundings;
         let (allocation, notes) = Allocation::of(&sandbox);
         let (holdings, mut pods) = match sandbox.is_pooled() {
             true => {
@@ -89,6 +95,7 @@ impl Observed {
                 .then(|| assign::choose(&sandbox, &candidates, profiles.as_deref())),
             fault: check(&sandbox, holdings.as_ref()).err(),
             tasks: Tasks::new(&sandbox, &notes, &pods, holdings.as_ref(), reports),
+            step: Step::of(&sandbox, &pods, snapshot, options),
             bad_shard: None,
             unpublished_endpoints: None,
             sandbox,
@@ -100,7 +107,14 @@ impl Observed {
             .patched_vacancies()
             .find_map(|index| blueprint::pod(&observed.sandbox.spec, index).err());
         observed.bad_shard = bad_shard;
-        let endpoints = json!(observed.views().map(|pod| &pod.status.pod_ip).collect::<Vec<_>>()).to_string();
+        // At a resume, a pod that is being deleted is the one that was saved.
+        let is_offered = |pod: &&PodView| {
+            !(observed.step.withdraws_endpoints()
+                || (matches!(observed.step, Step::Resuming(_)) && pod.is_terminating()))
+        };
+        let endpoints =
+            json!(observed.views().filter(is_offered).map(|pod| &pod.status.pod_ip).collect::<Vec<_>>())
+                .to_string();
         observed.unpublished_endpoints = Some(endpoints)
             .filter(|wanted| observed.sandbox.annotation(ENDPOINTS_ANNOTATION).unwrap_or("[]") != wanted);
         observed
@@ -127,7 +141,10 @@ impl Observed {
 
     /// The indexes to make a pod for. A pod that is finished or being deleted still has its name.
     pub(super) fn vacancies(&self) -> impl Iterator<Item = usize> {
-        let may_create = self.fault.is_none() && !self.sandbox.is_pooled() && self.sandbox.wants_pods();
+        let may_create = self.fault.is_none()
+            && !self.sandbox.is_pooled()
+            && self.sandbox.wants_pods()
+            && self.step.allows_new_pods();
         let taken: HashSet<_> = self.pods.iter().map(|member| member.index).collect();
         let is_done =
             |index: &usize| self.tasks.outcomes.get(index).is_some_and(|outcome| outcome.is_final());

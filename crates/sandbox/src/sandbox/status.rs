@@ -5,14 +5,12 @@ use drover_core::{
     meta::MetaExt,
     pod::{self, FailureSummary},
 };
-use drover_runtime::{
-    Failure, Refusal,
-    spec::{self, NOT_SUPPORTED, tally},
-};
+use drover_runtime::{Failure, Refusal, Verb, spec::tally};
 use jiff::Timestamp;
 
 use super::{
     observe::Observed,
+    pause::{PAUSE_FAILED, POD_NOT_FOUND, RESUME_FAILED, SNAPSHOT_FAILED, Step},
     restarts,
     tasks::{self, State},
     waiting,
@@ -26,8 +24,6 @@ const POD_FAILED: &str = "PodFailed";
 const POD_REPLACED: &str = "PodReplaced";
 const TASK_FAILED: &str = "TaskFailed";
 const POOL_ALLOCATION_PENDING: &str = "PoolAllocationPending";
-const PAUSE_FAILED: &str = "PauseFailed";
-const RESUME_FAILED: &str = "ResumeFailed";
 
 /// The reasons whose summary OpenSandbox's clients know word for word. Any other gets its detail.
 const FAMILIAR_REASONS: [&str; 4] =
@@ -63,46 +59,61 @@ pub(super) fn status(
     status.allocated =
         tally(observed.views().filter(|pod| pod.is_scheduled() || !pod.status.pod_ip.is_empty()));
     status.ready = tally(observed.views().filter(|pod| pod.is_serving()));
-    let resuming = status.phase == Some(Phase::Paused) && sandbox.spec.pause == Some(false);
-    let refused_resume = spec::refuse_unsupported([("spec.pause", resuming)]).err();
-    if status.phase != Some(Phase::Resuming) && !resuming {
-        status.pause_observed_generation = generation;
-    }
 
-    let summary = FailureSummary::of(observed.views());
-    let (loss, restart) = (lost_state(&status), restarts::first(observed));
-    let is_over = observed.wanted() == 0 && !observed.tasks.outcomes.is_empty();
     let stored = status.phase;
-    let phase = match stored {
-        Some(kept @ (Phase::Pausing | Phase::Paused)) => kept,
+    let summary = FailureSummary::of(observed.views());
+    let refusal = pause_refusal(&observed.step, failures);
+    let (loss, restart) = (lost_state(&status, &observed.step), restarts::first(observed));
+    let is_over = observed.wanted() == 0 && !observed.tasks.outcomes.is_empty();
+    let phase = match &observed.step {
+        Step::Accepted | Step::Quiescing | Step::Saving if refusal.is_none() => Phase::Pausing,
+        Step::Saved => stored.unwrap_or(Phase::Pausing),
+        Step::Paused(_) => Phase::Paused,
+        Step::ResumeAccepted | Step::Resuming(Some(_)) => Phase::Resuming,
         _ if summary.is_some() || loss.is_some() || restart.is_some() => Phase::Failed,
         _ if is_over => Phase::Succeed,
         // A client that sees this phase connects at once, so the address must be there first.
         _ if status.ready > 0 && (stored == Some(Phase::Succeed) || observed.is_reachable()) => {
             Phase::Succeed
         }
-        Some(Phase::Resuming) => Phase::Resuming,
+        Step::Resuming(None) => Phase::Resuming,
         _ if status.replicas == 0 && matches!(obstacle, Some(Readiness::Stalled(_))) => Phase::Failed,
         _ => Phase::Pending,
     };
     status.phase = Some(phase);
-
-    let refused_pause =
-        conditions::find(&status.conditions, PAUSE_FAILED).is_some_and(|c| c.reason == NOT_SUPPORTED);
-    let mut conditions = Editor::sparse(&mut status.conditions, generation, now);
-    if !matches!(phase, Phase::Pausing | Phase::Paused) {
-        if let Some(summary) = summary.as_ref().filter(|_| stored == Some(Phase::Resuming)) {
-            conditions.set(RESUME_FAILED, true, &failure_cause(summary, "during resume"));
-        }
-        conditions.set_while(
-            POD_FAILED,
-            summary.as_ref().map(|summary| failure_cause(summary, "")).as_ref().or(restart.as_ref()),
-        );
-        let refusal = spec::refuse_unsupported([("spec.pause", sandbox.spec.pause == Some(true))]).err();
-        if refusal.is_some() || refused_pause {
-            conditions.set_while(PAUSE_FAILED, refusal.as_ref());
-        }
+    // A request that comes while another is under way stays open for after it.
+    let is_answered = match &observed.step {
+        Step::Running(_)
+        | Step::Refused(_)
+        | Step::Accepted
+        | Step::ResumeAccepted
+        | Step::Paused(Some(_)) => true,
+        Step::Asked(_) | Step::Quiescing | Step::Saving | Step::Saved => refusal.is_some(),
+        Step::Paused(None) => sandbox.spec.pause != Some(false),
+        Step::Resuming(_) => sandbox.spec.pause != Some(true),
+    };
+    if is_answered {
+        status.pause_observed_generation = generation;
     }
+
+    let mut conditions = Editor::sparse(&mut status.conditions, generation, now);
+    let summary = summary.filter(|_| phase == Phase::Failed);
+    match (&observed.step, refusal) {
+        (_, Some(cause)) => conditions.set(PAUSE_FAILED, true, &cause),
+        (Step::Accepted, _) => {
+            [PAUSE_FAILED, RESUME_FAILED].into_iter().for_each(|type_| conditions.remove(type_))
+        }
+        (Step::Paused(Some(cause)), _) => conditions.set(RESUME_FAILED, true, cause),
+        (Step::ResumeAccepted | Step::Resuming(_), _) => {
+            conditions.set_while(
+                RESUME_FAILED,
+                summary.as_ref().map(|summary| failure_cause(summary, "during resume")).as_ref(),
+            );
+        }
+        _ => {}
+    }
+    let pod_failure = summary.as_ref().map(|summary| failure_cause(summary, "")).or(restart.clone());
+    conditions.set_while(POD_FAILED, pod_failure.as_ref().filter(|_| phase == Phase::Failed));
     set_phase_condition(&mut conditions, Some(phase).filter(|_| !is_over));
     conditions.set_while(
         POOL_ALLOCATION_PENDING,
@@ -131,16 +142,28 @@ pub(super) fn status(
         Phase::Paused => {
             conditions.remove(ALL_READY);
             conditions.remove(RECONCILING);
-            conditions.set_while(STALLED, refused_resume.as_ref());
+            let refused = conditions.get(RESUME_FAILED).filter(|_| sandbox.spec.pause == Some(false));
+            conditions.set_while(STALLED, refused.as_ref());
         }
-        Phase::Pausing => {
-            conditions.readiness_as(ALL_READY, &Readiness::working("PauseInProgress", "Pausing sandbox"))
-        }
+        Phase::Pausing => conditions.readiness_as(
+            ALL_READY,
+            &obstacle.unwrap_or_else(|| Readiness::working("PauseInProgress", "Pausing sandbox")),
+        ),
         _ => {
             let readiness = (loss.or(restart).map(Readiness::Stalled).or(obstacle))
                 .or_else(|| summary.as_ref().map(|summary| failure_readiness(observed, summary)))
                 .or(task_failure.map(Readiness::Stalled))
-                .or(wait.map(|wait| Readiness::Working(wait.cause)));
+                .or(wait.map(|wait| Readiness::Working(wait.cause)))
+                .or_else(|| {
+                    conditions
+                        .get(PAUSE_FAILED)
+                        .filter(|_| is_answered && sandbox.spec.pause == Some(true))
+                        .map(Readiness::Stalled)
+                })
+                .or_else(|| {
+                    (!is_answered)
+                        .then(|| Readiness::working("PauseRequested", "the sandbox is about to be paused"))
+                });
             conditions.readiness_as(
                 ALL_READY,
                 &readiness.unwrap_or_else(|| progress(observed, status.task_pending)),
@@ -169,11 +192,26 @@ fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
     status.task_failed = count(|state| matches!(state, State::Failed(_)));
 }
 
-/// Why a failed sandbox stays failed whatever its pods do: they no longer hold the user's files.
-fn lost_state(stored: &BatchSandboxStatus) -> Option<Cause> {
-    let find = |type_| conditions::find_true(&stored.conditions, type_);
-    let loss = find(RESUME_FAILED).or(find(PAUSE_FAILED).filter(|failed| failed.reason == "PodNotFound"))?;
-    (stored.phase == Some(Phase::Failed)).then(|| Cause::new(&loss.reason, &loss.message))
+/// Why the pause that was asked for ends here.
+fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
+    let is_final = |failure: &&Failure| {
+        failure.verb == Verb::Create && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
+    };
+    match step {
+        Step::Refused(cause) => Some(cause.clone()),
+        Step::Quiescing => {
+            failures.iter().find(is_final).map(|failure| Cause::new(SNAPSHOT_FAILED, &failure.cause.message))
+        }
+        _ => None,
+    }
+}
+
+/// Why a sandbox stays failed whatever its pods do: they no longer hold the user's files.
+fn lost_state(stored: &BatchSandboxStatus, step: &Step) -> Option<Cause> {
+    let earlier = conditions::find_true(&stored.conditions, PAUSE_FAILED)
+        .map(|failed| Cause::new(&failed.reason, &failed.message));
+    let latest = if let Step::Refused(cause) = step { Some(cause.clone()) } else { earlier };
+    latest.filter(|cause| cause.reason == POD_NOT_FOUND)
 }
 
 fn failure_cause(summary: &FailureSummary<'_>, occasion: &str) -> Cause {

@@ -14,6 +14,7 @@ use super::{
     executors::{Errand, Order, Report, Seen},
     holdings::Holdings,
     observe::{Member, Observed},
+    pause::Step,
 };
 use crate::{
     api::{BatchSandbox, TASK_FINALIZER},
@@ -62,6 +63,14 @@ impl Tasks {
             return Self::default();
         }
         let count = sandbox.replicas().min(MAX_POOLED);
+        // A pause stops the task, and it runs anew afterwards, whether it had ended or not.
+        if sandbox.is_suspended() {
+            return Self {
+                outcomes: BTreeMap::new(),
+                states: (0..count).map(|_| State::Pending).collect(),
+                reports,
+            };
+        }
         let living = pods.iter().filter(|member| member.index < count && !member.pod.is_terminating());
         let pods: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
         let is_given_back = |index: usize| {
@@ -202,7 +211,7 @@ pub(super) fn is_leaving(observed: &Observed, member: &Member) -> bool {
         || is_done()
 }
 
-/// How far the task of a leaving pod is from having stopped.
+/// How far the task of a pod that is leaving, or about to be saved, is from having stopped.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Stop {
     Awaited,
@@ -243,6 +252,8 @@ pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
         } else if is_leaving(observed, member) {
             (!(member.is_given_back && observed.notes.stopped.contains(&member.index)))
                 .then_some(Order::Stop)?
+        } else if observed.sandbox.is_suspended() {
+            matches!(observed.step, Step::Quiescing).then_some(Order::Stop)?
         } else if observed.tasks.outcomes.get(&member.index).is_some_and(is_recorded) {
             return None;
         } else if let Some(State::Due(task, process)) =

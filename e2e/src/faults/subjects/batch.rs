@@ -16,6 +16,7 @@ const JOB_LABEL: &str = "radix-batch-job-name";
 pub(super) const SUBJECT: Subject = Subject {
     name: "batch",
     binary: Binary::Batch,
+    flags: &[],
     watched: &[BATCH, JOB, RADIX_DEPLOYMENT],
     recorded: &[POD],
     // The Job controller waits a second before it looks at a pod's change.

@@ -18,6 +18,7 @@ const POD_NAME: &str = "/spec/podName";
 pub(super) const SUBJECT: Subject = Subject {
     name: "claimset",
     binary: Binary::ClaimSet,
+    flags: &[],
     watched: &[CLAIM_SET, CLAIM, POD],
     recorded: &[],
     lull: Duration::from_millis(400),

@@ -18,6 +18,7 @@ const DIRECTORY: &str = "/spec/containers/0/workingDir";
 pub(super) const SUBJECT: Subject = Subject {
     name: "collaset",
     binary: Binary::CollaSet,
+    flags: &[],
     watched: &[COLLASET, POD, REVISION],
     recorded: &[],
     lull: Duration::from_millis(400),

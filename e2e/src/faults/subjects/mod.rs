@@ -3,6 +3,7 @@
 mod batch;
 mod claimset;
 mod collaset;
+mod pause;
 mod pool;
 mod sandbox;
 
@@ -12,10 +13,14 @@ use super::{Edit, Step, Subject, World};
 use crate::{Binary, Json, kinds::POD};
 
 /// Every subject.
-pub const ALL: [Subject; 5] = [sandbox::SUBJECT, POOLS, batch::SUBJECT, collaset::SUBJECT, claimset::SUBJECT];
+pub const ALL: [Subject; 7] =
+    [sandbox::SUBJECT, POOLS, PAUSES, pause::FAILING, batch::SUBJECT, collaset::SUBJECT, claimset::SUBJECT];
 
 /// Pools and tasks.
 pub const POOLS: Subject = pool::SUBJECT;
+
+/// Pause and resume.
+pub const PAUSES: Subject = pause::SUBJECT;
 
 /// The subject for a controller's main path.
 pub fn of(binary: Binary) -> Subject {

@@ -13,6 +13,7 @@ use crate::{
 pub(super) const SUBJECT: Subject = Subject {
     name: "pool",
     binary: Binary::Sandbox,
+    flags: &[],
     watched: &[SANDBOX, POOL, POD],
     recorded: &[],
     lull: Duration::from_millis(500),

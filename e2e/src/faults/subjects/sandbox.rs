@@ -14,6 +14,7 @@ use crate::{
 pub(super) const SUBJECT: Subject = Subject {
     name: "sandbox",
     binary: Binary::Sandbox,
+    flags: &[],
     watched: &[SANDBOX, POD],
     recorded: &[],
     lull: Duration::from_millis(400),

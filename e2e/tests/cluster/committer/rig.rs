@@ -153,7 +153,7 @@ pub async fn own_image(lab: &Lab, tag: &str) -> Result<String> {
     let name = format!("{}:{tag}", lab.namespace);
     let files =
         ["etc/changed", "etc/deleted", "opt/replaced/old"].map(|path| (path.into(), b"base\n".into()));
-    lab.cluster.push_image(&name, &files.into()).await?;
+    lab.cluster.push_image(&name, &["sh"], &files.into()).await?;
     Ok(name)
 }
 

@@ -1,4 +1,5 @@
 mod own_pods;
+mod pausing;
 mod pooled;
 mod with_tasks;
 
@@ -28,6 +29,8 @@ struct Scene {
     pool: Option<Value>,
     pool_pods: Vec<Value>,
     reports: HashMap<String, Report>,
+    snapshot: Option<Value>,
+    flags: Vec<&'static str>,
 }
 
 impl Scene {
@@ -55,6 +58,8 @@ impl Scene {
             candidates: Vec::new(),
             profiles: None,
             reports: self.reports.clone(),
+            snapshot: self.snapshot.as_ref().map(decode),
+            options: &options(&self.flags),
         };
         Observed::new(decode(&self.sandbox), surroundings)
     }
@@ -67,7 +72,7 @@ impl Scene {
             if let Some(own) =
                 plan.writes().find(|write| write.to_string().starts_with("update BatchSandbox"))
             {
-                self.sandbox = merged(self.sandbox.take(), own.body().clone());
+                self.edit(own.body().clone());
                 continue;
             }
             if let Some(status) = status::status(&observed, &[], NOW) {
@@ -76,6 +81,16 @@ impl Scene {
             return described(&plan);
         }
         panic!("it does not settle: {}", self.sandbox);
+    }
+
+    /// Applies a merge patch as the API server would.
+    fn edit(&mut self, patch: Value) -> &mut Self {
+        let before = self.sandbox.take();
+        self.sandbox = merged(before.clone(), patch);
+        let generation = before["metadata"]["generation"].as_i64().unwrap()
+            + i64::from(before["spec"] != self.sandbox["spec"]);
+        self.sandbox["metadata"]["generation"] = json!(generation);
+        self
     }
 
     fn annotation(&self, key: &str) -> Value {

@@ -5,7 +5,7 @@ use drover_runtime::{Failure, Plan, Refusal};
 use super::*;
 use crate::api::{INDEX_LABEL, NAME_LABEL};
 
-fn sandbox(replicas: i32) -> Value {
+pub(super) fn sandbox(replicas: i32) -> Value {
     json!({
         "metadata": {"name": "s", "uid": "u", "generation": 3},
         "spec": {"replicas": replicas, "template": {"spec": {"containers": [{"name": "c"}]}}},
@@ -25,12 +25,12 @@ fn pod(index: usize, status: Value) -> Value {
     json!({"metadata": {"name": format!("s-{index}")}, "spec": {"nodeName": "n"}, "status": status})
 }
 
-fn ready(index: usize) -> Value {
+pub(super) fn ready(index: usize) -> Value {
     let ready = json!([{"type": "Ready", "status": "True"}]);
     pod(index, json!({"phase": "Running", "podIP": format!("ip{index}"), "conditions": ready}))
 }
 
-fn waiting(index: usize, list: &str, reason: &str) -> Value {
+pub(super) fn waiting(index: usize, list: &str, reason: &str) -> Value {
     pod(index, json!({list: [{"name": "c", "state": {"waiting": {"reason": reason}}}]}))
 }
 
@@ -155,19 +155,6 @@ fn init_containers_and_dead_pods_fail_it_by_name() {
 }
 
 #[test]
-fn a_failed_resume_stays_failed_and_a_pause_keeps_its_phase() {
-    let failing = [waiting(0, "containerStatuses", "ErrImagePull")];
-    let failed = status(in_phase(Resuming), &failing);
-    assert!(message(&failed, "ResumeFailed").starts_with("1/1 observed pods failed during resume; "));
-    assert_eq!(failed.pause_observed_generation, None);
-    assert_eq!(status(stored(sandbox(1), &failed), &[ready(0)]).phase, Some(Failed));
-    assert_eq!(status(in_phase(Resuming), &[]).phase, Some(Resuming));
-    assert_eq!(status(in_phase(Resuming), &[ready(0)]).phase, Some(Succeed));
-    assert_eq!(status(in_phase(Pausing), &failing).phase, Some(Pausing));
-    assert_eq!(types(&status(in_phase(Paused), &failing)), ["Paused"]);
-}
-
-#[test]
 fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
     let cases = [
         ("template", Value::Null, "either template or poolRef"),
@@ -185,23 +172,6 @@ fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
         assert!(writes(sandbox.clone(), &[]).is_empty());
         assert!(message(&status(sandbox, &[]), "Stalled").contains(named));
     }
-}
-
-#[test]
-fn a_pause_is_refused_until_it_is_withdrawn() {
-    let mut pausing = sandbox(1);
-    pausing["spec"]["pause"] = json!(true);
-    let refused = status(pausing, &[ready(0)]);
-    assert_eq!((refused.phase, types(&refused)[0]), (Some(Succeed), "PauseFailed"));
-    assert_eq!(types(&status(stored(sandbox(1), &refused), &[ready(0)])), ["Ready", "AllReady"]);
-}
-
-#[test]
-fn a_resume_is_refused_and_not_acknowledged() {
-    let mut resuming = in_phase(Paused);
-    resuming["spec"]["pause"] = json!(false);
-    let refused = status(resuming, &[]);
-    assert_eq!((types(&refused), refused.pause_observed_generation), (vec!["Paused", "Stalled"], None));
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn scene(replicas: usize, policy: &str) -> Scene {
 }
 
 impl Scene {
-    fn hears(&mut self, pod: &str, seen: Seen) -> &mut Self {
+    pub(super) fn hears(&mut self, pod: &str, seen: Seen) -> &mut Self {
         self.reports.insert(format!("{pod}-uid"), Report { seen, ..Report::default() });
         self
     }

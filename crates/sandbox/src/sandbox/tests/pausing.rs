@@ -1,0 +1,249 @@
+use super::{
+    own_pods::{ready, sandbox, waiting},
+    *,
+};
+use crate::{
+    api::{POOL_FINALIZER, SandboxPhase},
+    sandbox::{
+        Source,
+        executors::{Order, Seen},
+        tasks,
+    },
+};
+
+const NO_WRITES: [&str; 0] = [];
+
+fn running() -> Scene {
+    let mut scene = Scene { sandbox: sandbox(1), own_pods: vec![ready(0)], ..Scene::default() };
+    scene.pass();
+    scene
+}
+
+fn paused() -> Scene {
+    let mut scene = running();
+    scene.asks(true).pass();
+    scene.has_snapshot("Succeed").own_pods.clear();
+    scene.pass();
+    assert_eq!(scene.phase(), Paused);
+    scene
+}
+
+impl Scene {
+    fn asks(&mut self, pause: bool) -> &mut Self {
+        self.edit(json!({"spec": {"pause": pause}}))
+    }
+
+    fn renews(&mut self) -> &mut Self {
+        let year = 3000 + self.sandbox["metadata"]["generation"].as_i64().unwrap();
+        self.edit(json!({"spec": {"expireTime": format!("{year}-01-01T00:00:00Z")}}))
+    }
+
+    fn has_snapshot(&mut self, phase: &str) -> &mut Self {
+        let owner = json!({"apiVersion": "v", "kind": "BatchSandbox", "name": "s", "uid": self.sandbox["metadata"]["uid"], "controller": true});
+        self.snapshot = Some(json!({
+            "metadata": {"name": "s-pause", "ownerReferences": [owner], "annotations": {"drover.dev/pullable-digests": "true"}},
+            "spec": {"sandboxName": "s"},
+            "status": {
+                "phase": phase,
+                "containers": [{"containerName": "c", "imageUri": "saved:1", "imageDigest": "sha256:d"}],
+                "conditions": [{"type": "Failed", "status": if phase == "Failed" { "True" } else { "False" }, "message": "no route"}],
+            },
+        }));
+        self
+    }
+
+    fn phase(&self) -> SandboxPhase {
+        self.status().phase.unwrap()
+    }
+
+    fn reason(&self, type_: &str) -> String {
+        conditions::find(&self.status().conditions, type_)
+            .map(|condition| condition.reason.clone())
+            .unwrap_or_default()
+    }
+}
+
+#[test]
+fn the_endpoint_goes_before_the_snapshot_and_the_pod_after_it() {
+    let mut scene = running();
+    assert_eq!((scene.asks(true).pass(), scene.phase()), (vec![], Pausing));
+    assert_eq!(described(&decide::plan(&scene.observe(), NOW)), ["update BatchSandbox s"]);
+    assert_eq!(
+        (scene.pass(), scene.annotation(ENDPOINTS_ANNOTATION)),
+        (vec!["create SandboxSnapshot s-pause".into()], json!([]))
+    );
+    assert_eq!(scene.has_snapshot("Committing").pass(), NO_WRITES);
+    assert_eq!(
+        (scene.has_snapshot("Succeed").pass(), scene.phase()),
+        (vec!["delete Pod s-0".into()], Pausing)
+    );
+    scene.own_pods = vec![terminating(ready(0))];
+    assert_eq!((scene.pass(), types(&scene.status())), (vec![], vec!["Paused"]));
+}
+
+#[test]
+fn no_edit_replays_a_request() {
+    let mut scene = paused();
+    assert_eq!((scene.renews().pass(), scene.pass(), scene.phase()), (vec![], vec![], Paused));
+    let mut scene = running();
+    assert_eq!((scene.asks(false).pass(), scene.renews().pass(), scene.phase()), (vec![], vec![], Succeed));
+}
+
+#[test]
+fn a_resume_pins_the_digest_before_the_pod_and_drops_the_snapshot_after_it() {
+    let mut scene = paused();
+    scene.flags = vec!["--resume-pull-secret=pull"];
+    scene.edit(
+        json!({"spec": {"shardPatches": [{"spec": {"containers": [{"name": "c", "image": "blank"}]}}]}}),
+    );
+    assert_eq!((scene.asks(false).pass(), scene.phase()), (vec![], Resuming));
+    assert_eq!(described(&decide::plan(&scene.observe(), NOW)), ["update BatchSandbox s"]);
+    scene.pass();
+    let plan = decide::plan(&scene.observe(), NOW);
+    let pod = &plan.writes().next().unwrap().body()["spec"];
+    assert_eq!(
+        *pod,
+        json!({"containers": [{"name": "c", "image": "saved:1@sha256:d"}], "imagePullSecrets": [{"name": "pull"}]})
+    );
+
+    scene.own_pods = vec![ready(0)];
+    assert_eq!((scene.pass(), scene.phase()), (vec![], Succeed));
+    assert_eq!((scene.pass(), scene.phase()), (vec!["delete SandboxSnapshot s-pause".into()], Succeed));
+}
+
+#[test]
+fn a_digest_that_is_not_known_to_be_a_manifests_is_not_pinned() {
+    let mut scene = paused();
+    scene.snapshot.as_mut().unwrap()["metadata"]["annotations"] = json!({});
+    scene.asks(false).pass();
+    scene.pass();
+    assert_eq!(scene.sandbox["spec"]["template"]["spec"]["containers"][0]["image"], "saved:1");
+}
+
+#[test]
+fn a_request_that_comes_during_another_follows_it() {
+    let mut scene = running();
+    scene.asks(true).pass();
+    scene.asks(false).has_snapshot("Succeed").own_pods.clear();
+    let mut phases = vec![];
+    for pause in [None, None, Some(true), None] {
+        pause.into_iter().for_each(|pause| scene.asks(pause).own_pods = vec![ready(0)]);
+        phases.push((scene.pass(), scene.phase()));
+    }
+    assert_eq!(
+        phases,
+        [
+            (vec![], Paused),
+            (vec![], Resuming),
+            (vec![], Succeed),
+            (vec!["delete SandboxSnapshot s-pause".into()], Succeed)
+        ]
+    );
+    scene.snapshot = None;
+    scene.pass();
+    assert_eq!(scene.phase(), Pausing);
+}
+
+#[test]
+fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
+    let task = json!({"spec": {"taskTemplate": {"spec": {"process": {"command": ["run"]}}}}});
+    let mut scene = Scene::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
+    scene.pass();
+    scene.asks(true).pass();
+    assert_eq!((scene.pass(), tasks::errands(&scene.observe()).remove(0).order), (vec![], Order::Stop));
+    assert_eq!(scene.hears("a", Seen::Stopped).pass(), ["create SandboxSnapshot s-pause"]);
+
+    assert_eq!(scene.has_snapshot("Failed").hears("a", Seen::Nothing).pass(), NO_WRITES);
+    assert_eq!((scene.phase(), message(&scene.status(), "PauseFailed")), (Succeed, "no route"));
+    assert_eq!(
+        (scene.lists(), scene.annotation(ENDPOINTS_ANNOTATION)),
+        (json!([["a"], null, null]), json!(["10.0.0.97"]))
+    );
+    assert!(matches!(tasks::errands(&scene.observe())[0].order, Order::Run(0, _)));
+    assert_eq!(
+        (scene.pass(), scene.renews().pass()),
+        (vec![], vec!["delete SandboxSnapshot s-pause".into()])
+    );
+}
+
+#[test]
+fn a_pause_that_cannot_work_is_refused_at_once() {
+    let mut scenes = [running(), running(), running()];
+    scenes[0].edit(json!({"spec": {"replicas": 2}}));
+    scenes[1].flags = vec!["--snapshot-registry="];
+    scenes[2].has_snapshot("Succeed").snapshot.as_mut().unwrap()["spec"]["sandboxName"] = json!("another");
+    for (mut scene, cause) in
+        scenes.into_iter().zip(["spec.replicas is 2", "--snapshot-registry", "is another's"])
+    {
+        assert!(scene.asks(true).pass().iter().all(|write| write.starts_with("create Pod")));
+        assert!(
+            scene.phase() == Succeed && message(&scene.status(), "PauseFailed").contains(cause),
+            "{}",
+            scene.sandbox
+        );
+    }
+}
+
+#[test]
+fn a_pod_that_is_lost_unsaved_fails_the_sandbox_for_good() {
+    let mut scene = running();
+    scene.asks(true).pass();
+    scene.has_snapshot("Committing").own_pods.clear();
+    assert_eq!(scene.pass(), NO_WRITES);
+    scene.has_snapshot("Failed").pass();
+    scene.own_pods = vec![ready(0)];
+    scene.pass();
+    assert_eq!((scene.phase(), &*scene.reason("PauseFailed")), (Failed, "PodNotFound"));
+}
+
+#[test]
+fn a_resume_that_would_start_blank_stays_paused() {
+    let mut scenes = [paused(), paused(), paused()];
+    scenes[0].snapshot = None;
+    scenes[1].has_snapshot("Committing");
+    scenes[2].edit(json!({"spec": {"template": {"spec": {"containers": [{"name": "renamed"}]}}}}));
+    for (mut scene, reason) in
+        scenes.into_iter().zip(["SnapshotNotFound", "SnapshotNotReady", "ContainerNotFound"])
+    {
+        assert_eq!([scene.asks(false).pass(), scene.pass(), scene.pass()].concat(), NO_WRITES);
+        assert_eq!(
+            (scene.phase(), &*scene.reason("ResumeFailed"), &*scene.reason("Stalled")),
+            (Paused, reason, reason)
+        );
+    }
+}
+
+#[test]
+fn a_failed_resume_keeps_its_snapshot_until_the_pod_starts_or_it_is_paused_again() {
+    let mut scene = paused();
+    scene.asks(false).pass();
+    scene.own_pods = vec![waiting(0, "containerStatuses", "ErrImagePull")];
+    assert_eq!((scene.pass(), scene.pass(), scene.phase()), (vec![], vec![], Failed));
+    assert!(message(&scene.status(), "ResumeFailed").starts_with("1/1 observed pods failed during resume; "));
+
+    let mut again = scene.clone();
+    assert_eq!([again.asks(true).pass(), again.pass()].concat(), ["delete Pod s-0"]);
+    scene.own_pods = vec![ready(0)];
+    scene.pass();
+    assert_eq!(types(&scene.status()), ["Ready", "AllReady"]);
+}
+
+#[test]
+fn a_pooled_pause_forgets_the_pod_so_that_no_later_snapshot_finds_it() {
+    let mut scene = Scene::pooled(pooled("s", 1), &[held_pod("a", "s")]);
+    scene.pass();
+    scene.asks(true).pass();
+    scene.has_snapshot("Succeed").pool_pods.clear();
+    scene.pass();
+    assert_eq!((scene.phase(), scene.lists()), (Paused, json!([null, null, null])));
+    assert_eq!(scene.sandbox["spec"]["template"]["spec"]["containers"], json!([{"name": "c"}]));
+    assert!(
+        !scene.sandbox.to_string().contains(POOL_FINALIZER) && scene.sandbox["spec"]["poolRef"].is_null()
+    );
+
+    // As OpenSandbox's controller leaves it, and as a copied manifest has it.
+    for sandbox in [sandbox(1), pooled("s", 1)] {
+        let scene = Scene::pooled(listing(sandbox, STATUS, &["a"]), &[held_pod("a", "other")]);
+        assert_eq!(Source::of(&scene.observe()).pods.unwrap().len(), 0);
+    }
+}

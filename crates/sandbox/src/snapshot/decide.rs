@@ -1,0 +1,80 @@
+//! The writes that a snapshot needs.
+
+use drover_core::{
+    conditions::{self, Cause},
+    job::JobView,
+    meta::MetaExt,
+};
+use drover_runtime::{Plan, Write};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{
+    FAILED, PULLABLE_ANNOTATION,
+    job::{self, Role},
+    observe::{Observed, SOURCE_ANNOTATION, Stage},
+    status::JOB_REFUSED,
+};
+use crate::api::SnapshotPhase;
+
+const FINALIZER: &str = "sandboxsnapshot.sandbox.opensandbox.io/cleanup";
+
+pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
+    let Observed { snapshot, options, surroundings } = observed;
+    let (plan, snapshot) = (Plan::default(), &**snapshot);
+    let delete = |job: &JobView| Write::delete(job).in_namespace(options.job_namespace.as_deref());
+    if snapshot.is_terminating() {
+        // The committer thaws the pod when it is told to stop.
+        let jobs: Vec<_> = surroundings
+            .commit
+            .iter()
+            .chain(&surroundings.unpause)
+            .filter(|job| !job.is_terminating())
+            .map(|job| delete(job))
+            .collect();
+        return if jobs.is_empty() {
+            plan.write(Write::remove_finalizer(snapshot, FINALIZER))
+        } else {
+            plan.write(jobs)
+        };
+    }
+    match observed.stage(now) {
+        Stage::Chosen(pod, _) if snapshot.annotation(SOURCE_ANNOTATION) != Some(pod.view.id()) => {
+            let others = snapshot.finalizers().iter().map(String::as_str).filter(|held| *held != FINALIZER);
+            let finalizers: Vec<_> = others.chain([FINALIZER]).collect();
+            plan.write([Write::patch(snapshot, json!({"metadata": {"annotations": {SOURCE_ANNOTATION: pod.view.id()}, "finalizers": finalizers}}))])
+        }
+        _ if !snapshot.holds_finalizer(FINALIZER) => plan.write(Write::add_finalizer(snapshot, FINALIZER)),
+        Stage::Due(pod) => plan.write([match pod.pool_pod.as_ref().filter(|pod| !pod.is_snapshotted()) {
+            Some(pod) => pod.mark_snapshotted(),
+            None => job::create(snapshot, Role::Commit, pod.view.id(), options),
+        }]),
+        Stage::Committing(deadline) => plan.wake_at(deadline),
+        Stage::Thawing(pod, _) if surroundings.unpause.is_none() => {
+            plan.write([job::create(snapshot, Role::Unpause, pod.view.id(), options)])
+        }
+        Stage::Succeeded(report)
+            if snapshot.annotation(PULLABLE_ANNOTATION) != Some(&report.pullable.to_string()) =>
+        {
+            let patch =
+                json!({"metadata": {"annotations": {PULLABLE_ANNOTATION: report.pullable.to_string()}}});
+            plan.write([Write::patch(snapshot, patch).announce("JobSucceeded", "The images are pushed")])
+        }
+        Stage::Over if snapshot.stored_phase() == Some(SnapshotPhase::Failed) => {
+            let failure =
+                snapshot.status.as_ref().and_then(|status| conditions::find_true(&status.conditions, FAILED));
+            let event = |reason: &str| match reason {
+                JOB_REFUSED => "FailedCreateJob".to_owned(),
+                "CommitJobFailed" => "JobFailed".to_owned(),
+                other => other.to_owned(),
+            };
+            // One that could not start must not freeze the pod later.
+            let given_up =
+                surroundings.commit.iter().filter(|job| !job.is_finished() && !job.is_terminating());
+            plan.write(given_up.map(|job| delete(job)))
+                .warn(failure.map(|failure| Cause::new(event(&failure.reason), &failure.message)))
+        }
+        _ => plan,
+    }
+}

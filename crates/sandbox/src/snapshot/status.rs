@@ -1,0 +1,93 @@
+//! What a snapshot says of itself.
+
+use drover_core::{
+    conditions::{Cause, Editor, Readiness},
+    meta::MetaExt,
+};
+use drover_runtime::{Failure, Refusal, Verb};
+use jiff::Timestamp;
+
+use super::{
+    FAILED, PULLABLE_ANNOTATION,
+    observe::{Observed, SOURCE_ANNOTATION, Stage},
+};
+use crate::api::{SandboxSnapshotStatus, SnapshotPhase as Phase};
+
+pub(super) const JOB_REFUSED: &str = "BuildCommitJobFailed";
+
+pub(super) fn status(
+    observed: &Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Option<SandboxSnapshotStatus> {
+    let snapshot = &*observed.snapshot;
+    if snapshot.is_terminating() {
+        return None;
+    }
+    let mut status = snapshot.status.clone().unwrap_or_default();
+    status.observed_generation = snapshot.metadata.generation;
+    let refusal = failures.iter().find(|failure| {
+        failure.verb == Verb::Create && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
+    });
+    let working = |reason, message: &str| {
+        Readiness::Working(
+            failures.first().map_or_else(|| Cause::new(reason, message), |failure| failure.cause.clone()),
+        )
+    };
+    let unstarted = status.phase.unwrap_or(Phase::Pending);
+    let (phase, readiness) = match (observed.stage(now), refusal) {
+        (Stage::Over, _) => return Some(status),
+        (Stage::Failed(cause), _) | (Stage::Thawing(_, cause), Some(_)) => {
+            (Phase::Failed, Readiness::Stalled(cause))
+        }
+        (Stage::Due(_), Some(refusal)) => {
+            let hint = if refusal.cause.message.contains("PodSecurity") {
+                "the commit Job needs a namespace that allows host paths (see --commit-job-namespace); "
+            } else {
+                ""
+            };
+            (
+                Phase::Failed,
+                Readiness::Stalled(Cause::new(JOB_REFUSED, format!("{hint}{}", refusal.cause.message))),
+            )
+        }
+        (Stage::Chosen(pod, containers), _)
+            if snapshot.annotation(SOURCE_ANNOTATION) == Some(pod.view.id()) =>
+        {
+            (status.source_pod_name, status.source_node_name) =
+                (pod.view.name().into(), pod.view.spec.node_name.clone());
+            status.containers = containers;
+            (Phase::Pending, working("Starting", "the commit Job is about to be made"))
+        }
+        (Stage::Chosen(..) | Stage::Due(_), _) => {
+            (unstarted, working("Starting", "the commit Job is about to be made"))
+        }
+        (Stage::Waiting, _) => (
+            unstarted,
+            working(
+                "WaitingForPod",
+                "the pod is busy with another snapshot, or not yet known to be the sandbox's",
+            ),
+        ),
+        (Stage::Thawing(..), _) => {
+            (Phase::Committing, working("Thawing", "the commit has failed, and the pod is being thawed"))
+        }
+        (Stage::Succeeded(report), _)
+            if snapshot.annotation(PULLABLE_ANNOTATION) == Some(&report.pullable.to_string()) =>
+        {
+            for container in &mut status.containers {
+                let pushed = report.containers.iter().find(|pushed| pushed.name == container.container_name);
+                container.image_digest = pushed.map(|pushed| pushed.digest.clone()).unwrap_or_default();
+            }
+            (Phase::Succeed, Readiness::done("SnapshotReady", "Snapshot is ready"))
+        }
+        (Stage::Committing(_) | Stage::Succeeded(_), _) => {
+            (Phase::Committing, working("Committing", "the images are being made and pushed"))
+        }
+    };
+    status.phase = Some(phase);
+    let mut conditions = Editor::sparse(&mut status.conditions, snapshot.metadata.generation, now);
+    conditions.set(FAILED, phase == Phase::Failed, readiness.cause());
+    conditions.readiness(&readiness);
+    Some(status)
+}

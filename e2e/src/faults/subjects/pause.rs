@@ -1,0 +1,158 @@
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{figures, is_observed, verdicts};
+use crate::{
+    Binary, Json,
+    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
+    fixtures,
+    kinds::{JOB, POD, POOL, SANDBOX, SNAPSHOT},
+    sandboxes::*,
+};
+
+const REGISTRY: &str = "--snapshot-registry=saved.test";
+
+/// On a simulated node a commit Job's pod exits with 0 at once, which stands for a push.
+pub(super) const SUBJECT: Subject = Subject {
+    name: "pause",
+    binary: Binary::Sandbox,
+    flags: &[REGISTRY],
+    watched: &[SANDBOX, SNAPSHOT, JOB, POD],
+    recorded: &[POOL],
+    // The Job controller batches its work for a second.
+    lull: Duration::from_millis(1500),
+    invariants: &[
+        Invariant {
+            name: "the pod or a pushed snapshot of it exists at every moment",
+            holds: |moment| {
+                let has_run =
+                    moment.earlier(SANDBOX).any(|sandbox| sandbox.text("/status/phase") == "Succeed");
+                has_run.then(|| has_its_files(moment))
+            },
+        },
+        Invariant {
+            name: "no pod is frozen while it is among the endpoints",
+            holds: |moment| {
+                moment.created(JOB).filter(|job| job.name().ends_with("-commit"))?;
+                Some(endpoints(moment.world.get(SANDBOX, MAIN)?).is_empty())
+            },
+        },
+        Invariant {
+            name: "a pod that follows a pause starts from its snapshot",
+            holds: |moment| {
+                let pod = moment.created(POD).filter(|pod| pod.name() == "x-0")?;
+                let paused = moment.earlier(SANDBOX).any(|sandbox| sandbox.text("/status/phase") == "Paused");
+                let saved = moment
+                    .earlier(SNAPSHOT)
+                    .filter(|snapshot| snapshot.text("/status/phase") == "Succeed")
+                    .last();
+                paused.then(|| {
+                    saved.is_some_and(|saved| {
+                        saved.at("/status/containers/0/imageUri") == pod.at("/spec/containers/0/image")
+                    })
+                })
+            },
+        },
+    ],
+    is_settled,
+    state: |world| {
+        let sandbox = world
+            .get(SANDBOX, MAIN)
+            .map(|sandbox| [figures(sandbox, &["phase", "replicas", "ready"]), verdicts(sandbox)]);
+        let snapshots: Value = world.all(SNAPSHOT).into_iter().map(verdicts).collect();
+        json!([sandbox, snapshots, own_pods(world).len()])
+    },
+    traces: |world| {
+        own_pods(world)
+            .iter()
+            .map(|pod| pod.text("/spec/containers/0/image").starts_with("saved.test/"))
+            .collect()
+    },
+    scenarios: || {
+        let from_a_pool = Step::new("create a pool and a sandbox", |_| {
+            vec![
+                Edit::Create(POOL, POOL_NAME.into(), pool(0, 1, "Noop")),
+                Edit::Create(SANDBOX, MAIN.into(), pooled(1)),
+            ]
+        });
+        let own = vec![Step::create(SANDBOX, fixtures::sandbox(1)), pause(true), edit_spec(), pause(false)];
+        vec![
+            Scenario { name: "pause/own".into(), steps: own },
+            Scenario { name: "pause/pooled".into(), steps: vec![from_a_pool, pause(true)] },
+        ]
+    },
+    random_step: |rng| if rng.u8(..4) == 0 { edit_spec() } else { pause(rng.bool()) },
+};
+
+/// Every commit Job fails.
+pub(super) const FAILING: Subject = Subject {
+    name: "failed-pause",
+    flags: &[REGISTRY, "--image-committer-image=committer:failing"],
+    scenarios: || {
+        vec![Scenario {
+            name: "failed-pause/own".into(),
+            steps: vec![Step::create(SANDBOX, fixtures::sandbox(1)), pause(true)],
+        }]
+    },
+    // Whether a hurried request is ever seen, and so fails, would depend on timing.
+    random_step: |rng| Step { spec_only: false, ..pause(rng.bool()) },
+    ..SUBJECT
+};
+
+fn pause(pause: bool) -> Step {
+    Step::patch(SANDBOX, json!({"pause": pause}))
+}
+
+/// An edit that raises the generation, as a renewal does, and sets no timer.
+fn edit_spec() -> Step {
+    let edit = |world: &World| {
+        let generation =
+            world.get(SANDBOX, MAIN).map(|sandbox| sandbox.at("/metadata/generation").to_string());
+        vec![Edit::spec(SANDBOX, json!({"taskResourcePolicyWhenCompleted": generation}))]
+    };
+    Step::new("edit the spec", edit).of_spec_only()
+}
+
+/// Not those of Jobs.
+fn own_pods(world: &World) -> Vec<&Value> {
+    world.all(POD).into_iter().filter(|pod| pod.text("/metadata/ownerReferences/0/kind") != "Job").collect()
+}
+
+/// Whether the pod that its user had last is there, or a snapshot of that very pod.
+fn has_its_files(moment: &Moment<'_>) -> bool {
+    let running = moment
+        .earlier(SANDBOX)
+        .filter(|sandbox| sandbox.text("/status/phase") == "Succeed")
+        .last()
+        .map(endpoints);
+    let is_in_use =
+        |pod: &&Value| running.iter().flatten().any(|address| address == pod.text("/status/podIP"));
+    let Some(used) = moment.earlier(POD).filter(is_in_use).last() else { return false };
+    let is_of_it = |snapshot: &Value| {
+        snapshot.is("Ready") && snapshot.annotation("drover.dev/source-pod-uid") == used.uid()
+    };
+    moment.world.live(POD).iter().any(|pod| pod.uid() == used.uid())
+        || moment.world.live(SNAPSHOT).into_iter().any(is_of_it)
+}
+
+fn is_settled(world: &World) -> bool {
+    let Some(sandbox) = world.get(SANDBOX, MAIN) else { return false };
+    let (pods, snapshots) = (own_pods(world), world.all(SNAPSHOT));
+    let addresses: Vec<_> = pods.iter().map(|pod| pod.text("/status/podIP")).collect();
+    let phases: Vec<_> = snapshots.iter().map(|snapshot| snapshot.text("/status/phase")).collect();
+    let runs = sandbox.is("Ready") && pods.len() == 1 && pods[0].is("Ready") && !pods[0].is_terminating();
+    let is_marked = |pod: &&Value| pod.name() == "x-0" || !pod.annotation(HOLDER).is_empty();
+    is_observed(sandbox)
+        && sandbox.at("/status/pauseObservedGeneration") == sandbox.at("/metadata/generation")
+        && *sandbox.at("/status/replicas") == pods.len()
+        && endpoints(sandbox) == addresses
+        && pods.iter().all(is_marked)
+        && world.all(JOB).iter().all(|job| !snapshots.is_empty() && (job.is("Complete") || job.is("Failed")))
+        && snapshots.iter().all(|snapshot| !snapshot.is_terminating())
+        && match (sandbox.is("PauseFailed"), sandbox.at("/spec/pause") == true) {
+            (true, _) => runs && phases == ["Failed"],
+            (false, true) => sandbox.is("Paused") && pods.is_empty() && phases == ["Succeed"],
+            (false, false) => runs && phases.is_empty(),
+        }
+}
