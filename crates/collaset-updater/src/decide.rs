@@ -139,9 +139,10 @@ impl Rollout<'_> {
             let (revision, template) = current.filter(|_| position >= updated).unwrap_or(newest);
             let suffix = names::suffix([set.id(), names::salt(set), revision, &format!("{id}/{collisions}")]);
             let name = names::join(set.name(), &suffix);
-            taken
-                .insert(name.clone())
-                .then(|| Write::create::<PodView>(&name, pod_json(set, template, revision, id)))
+            taken.insert(name.clone()).then(|| {
+                Write::create::<PodView>(&name, pod_json(set, template, revision, id))
+                    .if_name_taken(names::renew_salt(set))
+            })
         });
         creations.collect::<Option<_>>().unwrap_or_else(|| vec![names::renew_salt(set)])
     }

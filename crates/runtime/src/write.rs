@@ -97,11 +97,12 @@ pub struct Write {
     pub(crate) body: Value,
     pub(crate) announcement: Option<Cause>,
     pub(crate) guard: Option<Box<Guard>>,
+    pub(crate) renaming: Option<Box<Write>>,
 }
 
 impl Write {
     fn new<V: View>(name: &str, method: Method, body: Value) -> Self {
-        Self { target: Target::of::<V>(name), method, body, announcement: None, guard: None }
+        Self { target: Target::of::<V>(name), method, body, announcement: None, guard: None, renaming: None }
     }
 
     /// Creates `object`, a JSON object, under `name` as the kind that `V` is a view of.
@@ -155,6 +156,12 @@ impl Write {
     pub fn if_valid<V: View>(self, name: &str, object: Value) -> Self {
         let trial = Self { method: Method::DryRunCreate, ..Self::create::<V>(name, object) };
         Self { guard: Some(Box::new(Guard::Trial(trial))), ..self }
+    }
+
+    /// For a create whose name is ours to choose: if a stranger has that, `renaming` is sent, after which
+    /// the controller must choose another.
+    pub fn if_name_taken(self, renaming: Self) -> Self {
+        Self { renaming: Some(Box::new(renaming)), ..self }
     }
 
     /// Withholds this write if the API server, unlike the cache, has the object with this name and UID.

@@ -30,7 +30,7 @@ pub fn register(manager: &mut Manager, options: &Options) {
     options.apply(manager);
     let sandboxes = manager.watch::<BatchSandbox>(Watch::all());
     let caches = Caches {
-        by_pool: sandboxes.index(|sandbox| Some(&*sandbox.spec.pool_ref).filter(|pool| !pool.is_empty())),
+        by_pool: sandboxes.index(|sandbox| Some(sandbox.pool()).filter(|pool| !pool.is_empty())),
         sandboxes,
         pools: manager.watch(Watch::all().if_installed()),
         pool_pods: manager.watch(Watch::labelled(api::POOL_LABEL)),

@@ -1,6 +1,6 @@
 //! The image committer, against real pods, containerd and registries.
 
-mod rig;
+pub mod rig;
 
 use std::{
     fs,
@@ -51,7 +51,7 @@ fn layers(manifest: &Value) -> Vec<&str> {
 }
 
 /// An OCI index of two platforms. Returns its name, and the digest of the manifest that is not the node's.
-async fn multi_platform_image(lab: &Lab) -> Result<(String, String)> {
+pub async fn multi_platform_image(lab: &Lab) -> Result<(String, String)> {
     let path = |tag| format!("library/{}/manifests/{tag}", lab.namespace);
     let native = std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
     let mut entries = Vec::new();

@@ -8,6 +8,7 @@ use drover_e2e::{
     fixtures::*,
     images,
     kinds::*,
+    poll,
     registry::{PASSWORD, Registry},
     sandboxes::*,
 };
@@ -18,7 +19,13 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::pool::{take, until_counts};
+use crate::{
+    committer::{
+        multi_platform_image,
+        rig::{Container, ctr},
+    },
+    pool::{take, until_counts},
+};
 
 cases! {
     LocalKubelet: [
@@ -26,6 +33,7 @@ cases! {
         pool_pods_come_back_with_exactly_their_files,
         a_pause_that_fails_leaves_the_sandbox_running_and_can_be_retried,
         a_pause_that_times_out_thaws_the_pod,
+ a_sidecar_of_many_platforms_is_saved_or_named,
         tenants_at_baseline_pause_through_the_job_namespace,
         a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused,
     ],
@@ -219,11 +227,22 @@ async fn a_pause_that_fails_leaves_the_sandbox_running_and_can_be_retried(lab: L
 
 async fn a_pause_that_times_out_thaws_the_pod(lab: Lab) -> Result<()> {
     let rig = Rig::new(&lab).await?;
-    let mut controller = rig.controller(&lab, &["--commit-job-timeout=8s"]).await?;
+    let mut controller = rig.controller(&lab, &["--commit-job-timeout=12s"]).await?;
     let pod = start_busy(&lab).await?;
     // It takes no room, and minutes to compress.
     lab.exec("s-0", "c", "truncate -s 200G /hole").await?;
-    let late = fail_to_pause(&lab, &pod).await?;
+    // Its end gives it no time to thaw, so only the controller's second Job can.
+    let kill_the_committer = async {
+        let container = Container::of(&lab, &pod, 0);
+        poll("the freeze", || async { Ok((container.state().await? == "PAUSED").then_some(())) }).await?;
+        let runs =
+            |pod: &Value| pod.name().starts_with("s-pause-commit") && pod.text("/status/phase") == "Running";
+        let committer = lab.of(POD).until_any("the committer runs", runs).await?;
+        let id =
+            committer.text("/status/containerStatuses/0/containerID").trim_start_matches("containerd://");
+        ctr(&lab, &["tasks", "kill", "--signal=SIGKILL", id]).await
+    };
+    let (late, _) = tokio::try_join!(fail_to_pause(&lab, &pod), kill_the_committer)?;
     assert!(late.contains("--commit-job-timeout"), "{late}");
 
     lab.exec("s-0", "c", "rm /hole").await?;
@@ -305,4 +324,29 @@ async fn a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused(lab: Lab) -
         snapshots.delete(name).await?;
     }
     lab.of(JOB).until_all("they went with their snapshots", <[Value]>::is_empty).await.map(drop)
+}
+
+async fn a_sidecar_of_many_platforms_is_saved_or_named(lab: Lab) -> Result<()> {
+    let rig = Rig::new(&lab).await?;
+    let _controller = rig.controller(&lab, &[]).await?;
+    let mut template = executor();
+    template["spec"]["containers"].as_array_mut().unwrap().push(container(
+        "many",
+        &multi_platform_image(&lab).await?.0,
+        IDLE,
+    ));
+    take(&lab, "s", spec(json!({"template": template, "taskTemplate": task("sleep 999")}))).await?;
+    lab.exec("s-0", "many", "echo kept >/file").await?;
+
+    // A file where the registry would keep the sidecar's repository.
+    let repositories = lab.cluster.directory().join("registry/docker/registry/v2/repositories/saved");
+    std::fs::create_dir_all(&repositories)?;
+    std::fs::write(repositories.join("s-many"), "")?;
+    let cause = fail_to_pause(&lab, &lab.of(POD).get("s-0").await?).await?;
+    assert!(cause.starts_with(r#"container "many": "#), "{cause}");
+    std::fs::remove_file(repositories.join("s-many"))?;
+    pause(&lab, "s-0").await?;
+    resume(&lab).await?;
+    assert_eq!(lab.exec("s-0", "many", "cat /file").await?, "kept");
+    Ok(())
 }

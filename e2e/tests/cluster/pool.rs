@@ -13,6 +13,7 @@ cases! {
         says_why_a_sandbox_waits_and_serves_the_oldest_first,
         assigns_the_pool_that_fits_by_the_profile,
         updates_and_evicts_only_idle_pods,
+        goes_on_when_a_pod_is_taken_out_of_it,
         replaces_idle_pods_that_end_ever_more_slowly,
         a_sandbox_can_be_deleted_after_its_release_or_its_pool,
     ],
@@ -56,7 +57,12 @@ async fn grants_scales_and_replaces_what_is_given_back(lab: Lab) -> Result<()> {
     for (name, address) in first.iter().zip(endpoints(&sandbox)) {
         assert_eq!(pods.get(name).await?.text("/status/podIP"), address);
     }
-    assert_eq!(controller.metric(r#"state="allocated""#).await?, 2.0);
+    assert_eq!(
+        controller
+            .metric(&format!(r#"drover_pool_pods{{namespace="{}",pool="p",state="allocated""#, lab.namespace))
+            .await?,
+        2.0
+    );
     assert_eq!(controller.metric("drover_pool_time_to_grant_seconds_count").await?, 1.0);
 
     sandboxes.patch_subresource("s", "scale", spec(json!({"replicas": 1}))).await?;
@@ -291,4 +297,13 @@ async fn restarts_a_pod_for_each_tenant_or_deletes_it(lab: Lab) -> Result<()> {
     leave().await?;
     assert!(lab.until_event(POOL_NAME, "SuccessfulDelete").await?.ends_with("did not restart in 2 attempts"));
     lab.of(POD).until_gone(&pod).await
+}
+
+async fn goes_on_when_a_pod_is_taken_out_of_it(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    lab.of(POOL).create(POOL_NAME, pool(1, 1, "Delete")).await?;
+    until_counts(&lab, [1, 0, 1]).await?;
+    let taken = lab.of(POD).all().await?.remove(0);
+    lab.of(POD).patch(taken.name(), json!({"metadata": {"labels": null, "ownerReferences": null}})).await?;
+    lab.of(POD).until_any("another is made", |pod| pod.uid() != taken.uid()).await.map(drop)
 }

@@ -75,7 +75,7 @@ async fn takes_over_unmarked_grants_and_isolates_unreadable_ones(lab: Lab) -> Re
     let status =
         json!({"observedGeneration": 1, "revision": REVISION, "total": 4, "allocated": 3, "available": 1});
     lab.of(POOL).patch_subresource(POOL_NAME, "status", json!({"status": status})).await?;
-    for name in ["p-evict", "p-garbled", "p-idle", "p-returned"] {
+    for name in ["p-evict", "p-garbled", "p-idle", "p-left", "p-returned"] {
         let mut pod = idle();
         let owner = json!({"apiVersion": POOL.api_version, "kind": "Pool", "name": POOL_NAME, "uid": pool.uid(), "controller": true});
         let labels = json!({"sandbox.opensandbox.io/pool-name": POOL_NAME, "sandbox.opensandbox.io/pool-revision": REVISION});
@@ -96,12 +96,14 @@ async fn takes_over_unmarked_grants_and_isolates_unreadable_ones(lab: Lab) -> Re
         ),
         ("holder", json!({ALLOC_STATUS: list("p-evict"), ENDPOINTS: address})),
         ("garbled", json!({ALLOC_STATUS: r#"{"pods":["p-garbled""#})),
+        ("deleted", json!({ALLOC_STATUS: list("p-left")})),
         ("returning", json!({ALLOC_STATUS: list("p-returned"), ALLOC_RELEASE: list("p-returned")})),
     ] {
         let mut sandbox = pooled(1);
         sandbox["metadata"] = json!({"annotations": annotations, "finalizers": ["pool.sandbox.opensandbox.io/pool-allocation"]});
         sandboxes.create(name, sandbox).await?;
     }
+    sandboxes.delete("deleted").await?;
     let mut history = sandboxes.history().await?;
 
     let _controller = lab.start(Sandbox).await?;
@@ -118,6 +120,8 @@ async fn takes_over_unmarked_grants_and_isolates_unreadable_ones(lab: Lab) -> Re
         "InvalidAllocation"
     );
     pods.until_gone("p-returned").await?;
+    pods.until_gone("p-left").await?;
+    sandboxes.until_gone("deleted").await?;
 
     // An edit that leaves the template alone replaces no pod.
     lab.of(POOL).patch(POOL_NAME, spec(json!({"capacitySpec": {"poolMax": 3}}))).await?;

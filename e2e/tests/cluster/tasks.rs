@@ -88,7 +88,8 @@ async fn each_way_to_end_shows_in_status(lab: Lab) -> Result<()> {
 }
 
 async fn a_finished_task_frees_its_pod_and_is_remembered(lab: Lab) -> Result<()> {
-    let mut controller = start(&lab, 2, "Delete").await?;
+    // Its one pod comes back to it, and cannot serve the same sandbox again.
+    let mut controller = start(&lab, 1, "Noop").await?;
     let tasks = json!({"taskTemplate": task("true"), "shardTaskPatches": [null, task("exit 4")], "taskResourcePolicyWhenCompleted": "Release"});
     lab.of(SANDBOX).create("pooled", with(pooled(2), tasks.clone())).await?;
     lab.of(SANDBOX).create("own", with(spec(json!({"replicas": 2, "template": executor()})), tasks)).await?;

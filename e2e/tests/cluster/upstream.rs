@@ -7,7 +7,7 @@ use std::{env, fs, path::PathBuf};
 
 use anyhow::Result;
 use drover_core::health;
-use drover_e2e::{Binary, Json, Lab, cases, fixtures::*, kinds::*, manifests, root, suite::Case};
+use drover_e2e::{Binary, Json, Lab, cases, fixtures::*, kinds::*, manifests, root, sandboxes, suite::Case};
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ use crate::examples::assert_passes_write_nothing;
 
 cases! {
     Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole],
-    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds],
+    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds, pools_and_pauses_work_on_stock_crds],
 }
 
 const DIRECTORY: &str = "DROVER_UPSTREAM";
@@ -111,4 +111,22 @@ async fn the_samples_run_and_the_controllers_fall_quiet_on_stock_crds(lab: Lab) 
     drover_e2e::poll("our CRD to be served", is_defaulted).await?;
     lab.of(COLLASET).patch("legacy", spec(json!({"historyLimit": 3}))).await?;
     lab.of(COLLASET).delete("legacy").await
+}
+
+async fn pools_and_pauses_work_on_stock_crds(lab: Lab) -> Result<()> {
+    manifests::install_crds(&lab.cluster.client(), &upstream("sandbox/crds")).await?;
+    let controller = lab.start_with(Binary::Sandbox, &["--snapshot-registry=saved.test"]).await?;
+    let (_, name, _) = Binary::Sandbox.example();
+    lab.of(SANDBOX).create(name, sandboxes::pooled(1)).await?;
+    lab.of(SANDBOX).until_is(name, "Progressing").await?;
+    lab.of(POOL).create(sandboxes::POOL_NAME, sandboxes::pool(0, 1, "Delete")).await?;
+    for (pause, condition) in [(Value::Null, "Ready"), (json!(true), "Paused"), (json!(false), "Ready")] {
+        lab.of(SANDBOX).patch(name, spec(json!({"pause": pause}))).await?;
+        lab.of(SANDBOX).until_is(name, condition).await?;
+    }
+    lab.of(SNAPSHOT).until_all("it is used up", <[Value]>::is_empty).await?;
+    let pods = lab.of(POD).until_all("only its own is left", |all| all.len() == 1).await?;
+    assert!(pods[0].text("/spec/containers/0/image").starts_with("saved.test/"));
+    lab.of(POOL).until(sandboxes::POOL_NAME, "is empty", |pool| pool.at("/status/total") == 0).await?;
+    assert_passes_write_nothing(&lab, Binary::Sandbox, &controller).await.map(drop)
 }

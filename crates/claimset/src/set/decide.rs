@@ -65,8 +65,10 @@ fn creations(observed: &Observed, goal: &Goal, count: usize) -> Vec<Write> {
             "annotations": set.spec.template.metadata.annotations,
             "ownerReferences": [controlled_by(set)],
         });
-        (!leaving.contains(&name))
-            .then(|| Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim})))
+        (!leaving.contains(&name)).then(|| {
+            Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim}))
+                .if_name_taken(names::renew_salt(set))
+        })
     });
     creations.collect::<Option<_>>().unwrap_or_else(|| vec![names::renew_salt(set)])
 }

@@ -68,7 +68,8 @@ impl<'a> Actor<'a> {
     pub(super) async fn act(&mut self, groups: Vec<Group>) -> Vec<Cause> {
         self.rounds += 1;
         let mut announcements = Vec::new();
-        for Group { mut writes, alike } in groups {
+        let (mut groups, mut renaming) = (groups.into_iter(), None);
+        while let Some(Group { mut writes, alike }) = groups.next() {
             let mut size = 1;
             while !writes.is_empty() {
                 let batch: Vec<_> = writes.drain(..size.min(writes.len())).collect();
@@ -84,6 +85,11 @@ impl<'a> Actor<'a> {
                         }
                         Reply::Stale(failure) => {
                             drop(self.sent.insert(write.target.clone(), (write, failure)))
+                        }
+                        Reply::Refused(failure)
+                            if failure.refusal == Refusal::NameTaken && write.renaming.is_some() =>
+                        {
+                            renaming = write.renaming;
                         }
                         Reply::Refused(failure) => {
                             // One object's fault does not speak for the others.
@@ -101,6 +107,11 @@ impl<'a> Actor<'a> {
                 // The API server is in trouble, and what was decided may no longer hold.
                 if !self.doubts.is_empty() {
                     return announcements;
+                }
+                // The rest of the plan has names that no longer hold.
+                if let Some(renaming) = renaming.take() {
+                    groups = vec![Group { writes: vec![*renaming], alike: false }].into_iter();
+                    break;
                 }
                 size = (size * 2).min(LARGEST_BATCH);
             }

@@ -1,4 +1,4 @@
-use drover_core::conditions::Condition;
+use drover_core::{conditions::Condition, meta::MetaExt};
 use drover_runtime::schema::{is_default, keyed_by_type, unchecked};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
@@ -153,13 +153,22 @@ pub enum SandboxPhase {
     Failed,
 }
 
+/// Holds the sandbox's UID, so that it means nothing in a copy.
+pub(crate) const LEFT_POOL_ANNOTATION: &str = "drover.dev/left-pool";
+
 impl BatchSandbox {
     pub(crate) fn replicas(&self) -> usize {
         self.spec.replicas.try_into().unwrap_or(0)
     }
 
+    /// Its `poolRef`, unless a pause has given it a pod of its own. Applying its first manifest again
+    /// brings the field back, and must not cost it that pod.
+    pub(crate) fn pool(&self) -> &str {
+        if self.annotation(LEFT_POOL_ANNOTATION) == Some(self.id()) { "" } else { &self.spec.pool_ref }
+    }
+
     pub(crate) fn is_pooled(&self) -> bool {
-        !self.spec.pool_ref.is_empty()
+        !self.pool().is_empty()
     }
 
     pub(crate) fn stored_phase(&self) -> Option<SandboxPhase> {

@@ -134,6 +134,15 @@ fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, n
         );
     }
 
+    // A sandbox never gets back a pod that it lists as given back, so such a pod would only seem to be on its way.
+    let is_of_no_use =
+        |pod: &&Arc<PoolPod>| observed.waiters.iter().all(|waiter| waiter.allocation.gives_back(pod.name()));
+    let lacking = census.shortfall.saturating_sub(census.unready);
+    let of_no_use: Vec<_> = observed.available().filter(is_of_no_use).take(lacking).collect();
+    if !of_no_use.is_empty() {
+        return plan.write(of_no_use.into_iter().map(|pod| delete(pod, "all who wait have had it")));
+    }
+
     let target = census.target(capacity);
     let (ended, waiting): (Vec<_>, Vec<_>) =
         observed.finished.iter().partition(|pod| observed.is_outdated(pod) || replacement_time(pod) <= now);
@@ -158,12 +167,11 @@ fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, n
 
     let leaving =
         observed.terminating.iter().chain(&observed.evicted).chain(ended.iter().chain(&outdated).copied());
-    let Some(names) = free_names(observed, leaving, growth.max(1)) else {
-        let entries = &observed.ledger.entries;
-        return plan.write([
-            Entries { epoch: entries.epoch.wrapping_add(1), ..entries.clone() }.store(&observed.pool)
-        ]);
-    };
+    let entries = &observed.ledger.entries;
+    let renaming = Entries { epoch: entries.epoch.wrapping_add(1), ..entries.clone() }.store(&observed.pool);
+    let Some(names) = free_names(observed, leaving, growth.max(1)) else { return plan.write([renaming]) };
+    // It may be as large as the ledger, so only the first create carries it. Each is the first in its turn.
+    let mut renaming = Some(renaming);
     let failures =
         ended.iter().filter(|pod| !observed.is_outdated(pod)).map(|pod| failures(pod, now) + 1).max();
     let pod = new_pod(observed, recipe, failures);
@@ -172,8 +180,9 @@ fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, n
         delete(old, "its template has changed").if_valid::<PoolPod>(&names[0], pod.clone())
     };
     let create = |name: &String| {
-        Write::create::<PoolPod>(name, pod.clone())
-            .announce("SuccessfulCreate", format!("Created pod {name}"))
+        let create = Write::create::<PoolPod>(name, pod.clone())
+            .announce("SuccessfulCreate", format!("Created pod {name}"));
+        renaming.take().into_iter().fold(create, Write::if_name_taken)
     };
     plan.write(ended.iter().map(|pod| delete(pod, "it has ended")))
         .write_alike(outdated.iter().map(replace))

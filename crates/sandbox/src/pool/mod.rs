@@ -35,7 +35,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
     };
     let queue = manager.control(&caches.pools, pools);
     queue.wake_controller_of(&caches.pool_pods).wake_on(&caches.sandboxes, |sandbox| {
-        let pool = &sandbox.spec.pool_ref;
+        let pool = sandbox.pool();
         (!pool.is_empty()).then(|| Key::beside(sandbox, pool)).into_iter().collect()
     });
     restarter.report_to(queue);
@@ -58,7 +58,7 @@ impl Controller for Pools {
         let judge_stranger =
             |holder: &Holder| match self.caches.sandboxes.lookup(&Key::beside(&*pool, &holder.name)) {
                 Some(Err(unreadable)) if unreadable.uid() == holder.uid => Standing::InUse,
-                Some(Ok(sandbox)) if sandbox.id() == holder.uid && sandbox.spec.pool_ref == pool.name() => {
+                Some(Ok(sandbox)) if sandbox.id() == holder.uid && sandbox.pool() == pool.name() => {
                     Standing::InUse
                 }
                 Some(Ok(sandbox)) if sandbox.id() == holder.uid => Standing::Spent,

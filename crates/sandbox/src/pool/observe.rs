@@ -13,7 +13,10 @@ use drover_runtime::{
 use sha2::{Digest, Sha256};
 
 use crate::{
-    api::{BatchSandbox, EVICT_LABEL, Pace, Pool, PoolSpec, REVISION_LABEL, SandboxPhase, TASK_FINALIZER},
+    api::{
+        BatchSandbox, ENDPOINTS_ANNOTATION, EVICT_LABEL, Pace, Pool, PoolSpec, REVISION_LABEL, SandboxPhase,
+        TASK_FINALIZER,
+    },
     grant::{Alias, Allocation, Holder, Ledger, MAX_POOLED, Notes, PoolPod},
 };
 
@@ -181,10 +184,14 @@ impl Tenant {
         if pod.restart_record(sandbox.id()).is_some() {
             return Standing::Returned;
         }
-        if given_back || sandbox.is_terminating() {
+        if sandbox.is_terminating() {
+            let let_go = !sandbox.holds_finalizer(TASK_FINALIZER)
+                && sandbox.annotation(ENDPOINTS_ANNOTATION).is_none();
+            return if let_go { Standing::Returned } else { Standing::Stopping };
+        }
+        if given_back {
             // A pod that is not listed has neither a task nor an endpoint.
-            let let_go = index.map_or(self.allocation.is_some(), |index| self.notes.stopped.contains(index))
-                || (sandbox.is_terminating() && !sandbox.holds_finalizer(TASK_FINALIZER));
+            let let_go = index.is_none_or(|index| self.notes.stopped.contains(index));
             return if let_go { Standing::Returned } else { Standing::Stopping };
         }
         self.pods_in_use += 1;
@@ -202,12 +209,15 @@ impl Tenant {
     }
 }
 
-/// The holders of the pods that only a sandbox's own word gives to it. Of two, the older is believed.
+/// The holders of the pods that only a sandbox's own word gives to it. Of two, the older is
+/// believed, and a list before a hint.
 fn adoptions(tenants: &[Tenant], pods: &[Arc<PoolPod>], ledger: &Ledger) -> HashMap<String, Holder> {
     let unheld: HashMap<_, _> =
         pods.iter().filter(|pod| ledger.holder_of(pod).is_none()).map(|pod| (pod.name(), pod)).collect();
     let mut adopted = HashMap::new();
-    for Tenant { sandbox, allocation, .. } in tenants {
+    let (readable, garbled): (Vec<_>, Vec<_>) =
+        tenants.iter().partition(|tenant| tenant.allocation.is_some());
+    for Tenant { sandbox, allocation, .. } in readable.into_iter().chain(garbled) {
         let claimed: Vec<_> = match allocation {
             Some(lists) => {
                 let listed = lists.pods.iter().filter(|pod| !lists.released.contains(*pod));

@@ -131,6 +131,7 @@ fn of_two_that_list_an_unmarked_pod_the_older_has_it_unless_it_has_given_it_up()
     };
     assert_eq!(holder(pool_pod("a"), older.clone()), "older");
     assert_eq!(holder(pool_pod("a"), listing(older.clone(), RELEASED, &["a"])), "newer");
+    assert_eq!(holder(pool_pod("a"), annotated(older.clone(), RELEASE, json!("garbled"))), "newer");
     let recycled =
         merged(pool_pod("a"), json!({"metadata": {"annotations": {"drover.dev/last-holder": "older-uid"}}}));
     assert_eq!(holder(recycled, older), "newer");
@@ -151,7 +152,11 @@ fn a_pod_is_recycled_only_for_its_holder_and_once_that_has_let_go() {
         json!({"metadata": {"finalizers": [crate::api::TASK_FINALIZER]}}),
     );
     let pod = [held_pod("a", "s")];
-    for sandboxes in [&[giving_back("s")][..], &[with_tasks], &[pooled("s", 1), let_go("other")]] {
+    let published =
+        annotated(terminating(pooled("s", 1)), crate::api::ENDPOINTS_ANNOTATION, json!(["10.0.0.97"]));
+    for sandboxes in
+        [&[giving_back("s")][..], &[with_tasks], &[published], &[pooled("s", 1), let_go("other")]]
+    {
         assert_eq!(writes(&recycling("Delete"), &pod, sandboxes), [""; 0]);
     }
     assert_eq!(writes(&recycling("Delete"), &pod, &[let_go("s")]), ["delete Pod a"]);

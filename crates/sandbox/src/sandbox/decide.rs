@@ -2,7 +2,7 @@
 
 use drover_core::{meta::MetaExt, pod::PodView};
 use drover_runtime::{Plan, Verb, Write};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::{
@@ -35,10 +35,12 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                     .chain(observed.tasks.first_failure())
                     .cloned(),
             )
+            .warn(pause::restart(observed))
             .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));
     }
+    // Nothing links the sandbox to a pod that the pool deletes or gives to another, so no change wakes it.
     if observed.is_undecided() {
-        return plan;
+        return plan.wake_at(now.checked_add(SignedDuration::from_secs(1)).ok());
     }
     let pausing = if sandbox.is_terminating() { Vec::new() } else { pause::writes(observed) };
     if pausing.iter().any(|write| write.verb() == Verb::Update) {
@@ -60,7 +62,8 @@ fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
         return None;
     }
     let (name, stop) = (member.pod.name(), tasks::stop(observed, member));
-    let has_pool = observed.holdings.as_ref().is_some_and(|holdings| holdings.pool.is_some());
+    let pool = observed.holdings.as_ref().and_then(|holdings| holdings.pool.as_ref());
+    let has_pool = pool.zip(member.pod.controller()).is_some_and(|(pool, owner)| pool.id() == owner.uid);
     let (write, why) = match (&member.grant, stop) {
         (_, Stop::Awaited) => return None,
         (Some((pod, _)), Stop::GivenUp) => (Write::delete(&**pod), ": its task could not be seen to stop"),

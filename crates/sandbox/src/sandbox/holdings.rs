@@ -111,7 +111,7 @@ fn held_pods(
     let granted = grant.iter().flat_map(|grant| grant.pods.keys()).filter_map(|name| (sight.find_pod)(name));
     // Anyone can make a pod with a mark, but only a pool's controller one that a pool controls.
     let is_the_pools = |pod: &PoolPod| match pod.controller() {
-        Some(owner) => owner.kind == "Pool" && owner.name == sandbox.spec.pool_ref,
+        Some(owner) => owner.kind == "Pool" && owner.name == sandbox.pool(),
         None => lists.pods.iter().any(|listed| listed == pod.name()),
     };
     let entry = |pod: Arc<PoolPod>| {

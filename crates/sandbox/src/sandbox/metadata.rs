@@ -26,14 +26,15 @@ pub(super) fn update(observed: &Observed) -> Option<Write> {
         patch.extend((!annotations.is_empty()).then(|| ("annotations".into(), annotations.into())));
     }
     let finalizers = finalizers(observed);
-    // Another's finalizer may keep it for long, and its pods may be another sandbox's by then.
-    if sandbox.is_terminating()
-        && sandbox.holds_finalizer(POOL_FINALIZER)
-        && !finalizers.iter().any(|held| held == POOL_FINALIZER)
-    {
-        let cleared =
-            Allocation::ANNOTATIONS.into_iter().chain([ENDPOINTS_ANNOTATION]).map(|key| (key, Value::Null));
-        patch.insert("annotations".into(), cleared.collect());
+    // Its pods become another sandbox's one by one, while it is still there.
+    if sandbox.is_terminating() && sandbox.is_pooled() {
+        let has_none = !finalizers.iter().any(|held| held == POOL_FINALIZER);
+        let stale = Allocation::ANNOTATIONS.into_iter().filter(|_| has_none).chain([ENDPOINTS_ANNOTATION]);
+        let cleared: Map<_, _> = stale
+            .filter(|key| sandbox.annotation(key).is_some())
+            .map(|key| (key.into(), Value::Null))
+            .collect();
+        patch.extend((!cleared.is_empty()).then(|| ("annotations".into(), cleared.into())));
     }
     patch.extend((finalizers != sandbox.finalizers()).then(|| ("finalizers".into(), json!(finalizers))));
 
@@ -59,8 +60,7 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
     if let Some(holdings) = &observed.holdings {
         let lists = allocation(observed, holdings, &mut notes);
         has_pool_pods = lists != Allocation::default();
-        annotations
-            .extend(lists.annotations(&sandbox.spec.pool_ref).map(|(key, value)| (key.into(), json!(value))));
+        annotations.extend(lists.annotations(sandbox.pool()).map(|(key, value)| (key.into(), json!(value))));
     }
     let has_notes = has_pool_pods || notes != Notes::default();
     let notes = has_notes.then(|| json!(Notes { uid: sandbox.id().into(), ..notes }).to_string());

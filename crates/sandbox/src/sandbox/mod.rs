@@ -63,7 +63,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     wake_on_pools(&queue, caches);
     if let Some((profiles, _)) = profiles {
         let sandboxes = caches.sandboxes.clone();
-        queue.wake_on(&profiles, move |_| sandboxes.scan(|sandbox| sandbox.spec.pool_ref == ANY_POOL));
+        queue.wake_on(&profiles, move |_| sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL));
     }
     executors.report_to(queue);
     sandboxes
@@ -86,13 +86,10 @@ fn wake_on_pools(queue: &Queue<BatchSandbox>, caches: &Caches) {
             );
         }
         let [before, after] = [old, new].map(|pool| pool.map(|pool| ledgers.of(pool)).unwrap_or_default());
-        let granted =
-            after.entries.grants.iter().filter(|(uid, grant)| before.entries.grants.get(*uid) != Some(grant));
-        sandboxes
-            .iter()
-            .map(|sandbox| Key::of(&**sandbox))
-            .chain(granted.map(|(_, grant)| Key::beside(&**pool, &grant.name)))
-            .collect()
+        let (before, after) = (&before.entries.grants, &after.entries.grants);
+        let changed = after.iter().chain(before).filter(|(uid, _)| before.get(*uid) != after.get(*uid));
+        let holders = changed.map(|(_, grant)| Key::beside(&**pool, &grant.name));
+        sandboxes.iter().map(|sandbox| Key::of(&**sandbox)).chain(holders).collect()
     });
     let ledgers = caches.ledgers.clone();
     queue.wake_on(&caches.pool_pods, move |pod| {
@@ -128,7 +125,7 @@ impl Controller for Sandboxes {
     fn observe(&self, sandbox: Arc<BatchSandbox>) -> Observed {
         let this = &*sandbox;
         // Before the pods: a grant leaves the ledger only once its pod is marked.
-        let pool = self.caches.pools.get(&Key::beside(this, &this.spec.pool_ref));
+        let pool = self.caches.pools.get(&Key::beside(this, this.pool()));
         let surroundings = Surroundings {
             pool: PoolSight {
                 ledger: pool.as_ref().map(|pool| self.caches.ledgers.of(pool)).unwrap_or_default(),
@@ -137,11 +134,7 @@ impl Controller for Sandboxes {
                 find_pod: &|name| self.caches.pool_pods.get(&Key::beside(this, name)),
             },
             own_pods: self.own_pods.get(this, this.id()),
-            candidates: if this.spec.pool_ref == ANY_POOL {
-                self.all_pools.get(this, "")
-            } else {
-                Vec::new()
-            },
+            candidates: if this.pool() == ANY_POOL { self.all_pools.get(this, "") } else { Vec::new() },
             profiles: self.profiles.as_ref().and_then(|(cache, key)| cache.get(key)),
             snapshot: self.caches.snapshots.get(&Key::beside(this, &pause::snapshot_name(this))),
             options: &self.options,

@@ -91,7 +91,7 @@ impl Observed {
         pods.sort_by(|a, b| (a.index, a.pod.name()).cmp(&(b.index, b.pod.name())));
 
         let mut observed = Self {
-            assignment: (sandbox.spec.pool_ref == ANY_POOL)
+            assignment: (sandbox.pool() == ANY_POOL)
                 .then(|| assign::choose(&sandbox, &candidates, profiles.as_deref())),
             fault: check(&sandbox, holdings.as_ref()).err(),
             tasks: Tasks::new(&sandbox, &notes, &pods, holdings.as_ref(), reports),
@@ -107,14 +107,16 @@ impl Observed {
             .patched_vacancies()
             .find_map(|index| blueprint::pod(&observed.sandbox.spec, index).err());
         observed.bad_shard = bad_shard;
-        // At a resume, a pod that is being deleted is the one that was saved.
-        let is_offered = |pod: &&PodView| {
-            !(observed.step.withdraws_endpoints()
-                || (matches!(observed.step, Step::Resuming(_)) && pod.is_terminating()))
+        let is_offered = |member: &&Member| {
+            // The write that gives a surplus pod back must withdraw it, and at a resume a leaving pod is the saved one.
+            let is_surplus = member.grant.is_some() && member.index >= observed.sandbox.replicas();
+            let is_saved = matches!(observed.step, Step::Resuming(_)) && member.pod.is_terminating();
+            !(observed.step.withdraws_endpoints() || is_surplus || is_saved)
         };
-        let endpoints =
-            json!(observed.views().filter(is_offered).map(|pod| &pod.status.pod_ip).collect::<Vec<_>>())
-                .to_string();
+        let endpoints = json!(
+            observed.members().filter(is_offered).map(|member| &member.pod.status.pod_ip).collect::<Vec<_>>()
+        )
+        .to_string();
         observed.unpublished_endpoints = Some(endpoints)
             .filter(|wanted| observed.sandbox.annotation(ENDPOINTS_ANNOTATION).unwrap_or("[]") != wanted);
         observed

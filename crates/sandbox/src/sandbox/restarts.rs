@@ -10,12 +10,14 @@ use drover_core::{
     pod::{self, ContainerStatus, Terminated},
 };
 use drover_runtime::Write;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::json;
 
 use super::{
     observe::{Member, Observed},
-    status::ALL_READY,
+    status::{ALL_READY, PROGRESSING},
 };
+use crate::api::{BatchSandbox, SandboxPhase};
 
 pub(crate) const ANNOTATION: &str = "drover.dev/restarted";
 
@@ -23,10 +25,24 @@ fn last_exit(container: &ContainerStatus) -> Option<&Terminated> {
     container.state.terminated.as_deref().or(container.last_state.terminated.as_deref())
 }
 
+fn pausing_since(sandbox: &BatchSandbox) -> Option<&Time> {
+    let status = sandbox.status.as_ref().filter(|status| status.phase == Some(SandboxPhase::Pausing))?;
+    conditions::find_true(&status.conditions, PROGRESSING)?.last_transition_time.as_ref()
+}
+
+/// A container of `pod` that has ended since the sandbox's pause began.
+pub(super) fn while_pausing<'a>(sandbox: &BatchSandbox, pod: &'a pod::PodView) -> Option<&'a str> {
+    let since = pausing_since(sandbox).filter(|_| !pod.is_terminating())?;
+    let has_ended = |container: &&ContainerStatus| {
+        last_exit(container).is_some_and(|exit| exit.finished_at.as_ref() > Some(since))
+    };
+    pod.status.container_statuses.iter().find(has_ended).map(|container| &*container.name)
+}
+
 fn is_newly_wiped(observed: &Observed, member: &Member) -> bool {
     let stored = observed.sandbox.status.as_ref().map_or(&[][..], |status| &status.conditions);
     let since = |type_| conditions::find_true(stored, type_)?.last_transition_time.as_ref();
-    let (all_ready, one_ready) = (since(ALL_READY), since(READY));
+    let (all_ready, one_ready) = (since(ALL_READY).or(pausing_since(&observed.sandbox)), since(READY));
     // While only some pods are ready, a run that began later may have been a false start.
     let was_in_use = |exit: &Terminated| match (all_ready, one_ready) {
         (Some(since), _) => exit.finished_at.as_ref() > Some(since),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use drover_core::{
+    conditions::Cause,
     meta::MetaExt,
     pod::{Phase, PodView},
 };
@@ -25,7 +26,7 @@ pub(crate) struct SourcePod {
     pub(crate) view: Arc<PodView>,
     pub(crate) pool_pod: Option<Arc<PoolPod>>,
     /// Those to save. One that admission has added to the template's is added again at a resume.
-    pub(crate) containers: Vec<String>,
+    pub(crate) containers: Result<Vec<String>, Cause>,
 }
 
 impl Source {
@@ -35,32 +36,33 @@ impl Source {
                 && !member.pod.is_terminating()
                 && !tasks::is_leaving(observed, member)
         };
-        let pod = |member: &Member| {
-            let template = member
-                .grant
-                .is_none()
-                .then(|| blueprint::pod(&observed.sandbox.spec, member.index).ok())
-                .flatten();
-            let is_own = |name: &String| {
-                template
-                    .as_ref()
-                    .is_none_or(|template| template.containers.iter().any(|own| text(own, "name") == name))
-            };
-            SourcePod {
-                view: member.pod.clone(),
-                pool_pod: member.grant.as_ref().map(|(pod, _)| pod.clone()),
-                containers: member
-                    .pod
-                    .spec
-                    .containers
-                    .iter()
-                    .map(|container| container.name.clone())
-                    .filter(is_own)
-                    .collect(),
-            }
+        let pod = |member: &Member| SourcePod {
+            view: member.pod.clone(),
+            pool_pod: member.grant.as_ref().map(|(pod, _)| pod.clone()),
+            containers: containers(observed, member),
         };
         let pods =
             (!observed.is_undecided()).then(|| observed.pods.iter().filter(is_usable).map(pod).collect());
         Self { sandbox: observed.sandbox.clone(), pods }
+    }
+}
+
+fn containers(observed: &Observed, member: &Member) -> Result<Vec<String>, Cause> {
+    let running: Vec<_> = member.pod.spec.containers.iter().map(|container| container.name.clone()).collect();
+    let Some(Ok(template)) =
+        member.grant.is_none().then(|| blueprint::pod(&observed.sandbox.spec, member.index))
+    else {
+        return Ok(running);
+    };
+    let wanted: Vec<_> = template.containers.iter().map(|container| text(container, "name")).collect();
+    let (own, others): (Vec<_>, Vec<_>) = running.into_iter().partition(|name| wanted.contains(&&**name));
+    match others.first().filter(|_| own.len() < wanted.len()) {
+        Some(renamed) => Err(Cause::new(
+            "NoContainers",
+            format!(
+                "the template has changed its containers since, so the files of {renamed:?} would be lost"
+            ),
+        )),
+        None => Ok(own),
     }
 }

@@ -18,7 +18,7 @@ use super::{
 use crate::api::{BatchSandboxStatus, NAME_LABEL, SandboxPhase as Phase};
 
 pub(super) const ALL_READY: &str = "AllReady";
-const PROGRESSING: &str = "Progressing";
+pub(super) const PROGRESSING: &str = "Progressing";
 const PAUSED: &str = "Paused";
 const POD_FAILED: &str = "PodFailed";
 const POD_REPLACED: &str = "PodReplaced";
@@ -64,14 +64,14 @@ pub(super) fn status(
     let summary = FailureSummary::of(observed.views());
     let refusal = pause_refusal(&observed.step, failures);
     let (loss, restart) = (lost_state(&status, &observed.step), restarts::first(observed));
-    let is_over = observed.wanted() == 0 && !observed.tasks.outcomes.is_empty();
+    let is_over = observed.wanted() == 0 && sandbox.replicas() > 0;
     let phase = match &observed.step {
-        Step::Accepted | Step::Quiescing | Step::Saving if refusal.is_none() => Phase::Pausing,
+        Step::Accepted | Step::Quiescing | Step::Saving => Phase::Pausing,
         Step::Saved => stored.unwrap_or(Phase::Pausing),
         Step::Paused(_) => Phase::Paused,
         Step::ResumeAccepted | Step::Resuming(Some(_)) => Phase::Resuming,
         _ if summary.is_some() || loss.is_some() || restart.is_some() => Phase::Failed,
-        _ if is_over => Phase::Succeed,
+        _ if is_over && !observed.tasks.outcomes.is_empty() => Phase::Succeed,
         // A client that sees this phase connects at once, so the address must be there first.
         _ if status.ready > 0 && (stored == Some(Phase::Succeed) || observed.is_reachable()) => {
             Phase::Succeed
@@ -88,7 +88,7 @@ pub(super) fn status(
         | Step::Accepted
         | Step::ResumeAccepted
         | Step::Paused(Some(_)) => true,
-        Step::Asked(_) | Step::Quiescing | Step::Saving | Step::Saved => refusal.is_some(),
+        Step::Asked(_) | Step::Quiescing | Step::Saving | Step::Saved => false,
         Step::Paused(None) => sandbox.spec.pause != Some(false),
         Step::Resuming(_) => sandbox.spec.pause != Some(true),
     };
@@ -192,7 +192,7 @@ fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
     status.task_failed = count(|state| matches!(state, State::Failed(_)));
 }
 
-/// Why the pause that was asked for ends here.
+/// Why the pause that was asked for ends here. A refused snapshot is stored first, and ends it in the next pass.
 fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
     let is_final = |failure: &&Failure| {
         failure.verb == Verb::Create && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)

@@ -7,7 +7,7 @@ use std::{
 };
 
 use drover_core::{conditions::Cause, meta::MetaExt, text::shorten};
-use drover_executor::api::{PORT, Process, Terminated};
+use drover_executor::api::{PORT, Process, START_ERROR, Terminated};
 
 use super::{
     blueprint::Processes,
@@ -83,15 +83,32 @@ impl Tasks {
 
         let mut outcomes = BTreeMap::new();
         let mut in_words = 0;
+        let counted = sandbox
+            .status
+            .as_ref()
+            .map_or([0; 3], |status| [status.task_running, status.task_succeed, status.task_failed]);
+        let mut inherited = inherited(if notes.uid.is_empty() { counted } else { [0; 3] });
         for index in 0..count {
             let pod = pods.get(&index).map(|member| short_uid(member));
             let holds =
                 |outcome: &&Outcome| outcome.is_final() || is_given_back(index) || pod == Some(&outcome.pod);
             let reported = || match &report(index)?.seen {
                 Seen::Ended(task, end) => Some(outcome(pod?, Some(*task).filter(|task| *task != index), end)),
+                // Until the pod is ready, a sidecar's main container may just be late.
+                Seen::Refusing(task, message) if pods.get(&index)?.pod.is_serving() => {
+                    let end = Terminated {
+                        exit_code: 128,
+                        reason: START_ERROR.into(),
+                        message: message.clone(),
+                        ..Terminated::default()
+                    };
+                    Some(outcome(pod?, Some(*task).filter(|task| *task != index), &end))
+                }
                 _ => None,
             };
-            let Some(mut outcome) = notes.outcomes.get(&index).filter(holds).cloned().or_else(reported)
+            let stored = notes.outcomes.get(&index).filter(holds).cloned();
+            let Some(mut outcome) =
+                stored.or_else(reported).or_else(|| is_given_back(index).then(|| inherited.next())?)
             else {
                 continue;
             };
@@ -121,7 +138,11 @@ impl Tasks {
             address(member).is_some()
                 && !member.is_given_back
                 && !outcomes.contains_key(index)
-                && report(*index).is_none_or(|report| report.seen == Seen::Unasked)
+                && report(*index).is_none_or(|report| {
+                    // Where tasks have run, one missed answer must not pass for an empty pod.
+                    let may_answer = counted != [0; 3] && report.trouble.is_none() && member.pod.is_serving();
+                    report.seen == Seen::Unasked || (report.seen == Seen::Silent && may_answer)
+                })
         };
         let all_have_been_asked = !pods.iter().any(is_unasked);
 
@@ -157,7 +178,9 @@ impl Tasks {
                 (Some(Seen::Running(_)), _) => State::Running,
                 (_, Some(Err(invalid))) => State::Failed(invalid),
                 (Some(Seen::Unasked | Seen::Silent), _) => State::Unheard,
-                (Some(Seen::Nothing), Some(Ok(process))) if all_have_been_asked => State::Due(task, process),
+                (Some(Seen::Nothing | Seen::Refusing(..)), Some(Ok(process))) if all_have_been_asked => {
+                    State::Due(task, process)
+                }
                 (Some(Seen::Nothing) | None, None) => State::Unknown,
                 _ => State::Pending,
             }
@@ -168,6 +191,13 @@ impl Tasks {
     pub(super) fn first_failure(&self) -> Option<&Cause> {
         self.states.iter().find_map(|state| if let State::Failed(cause) = state { Some(cause) } else { None })
     }
+}
+
+/// OpenSandbox's controller stores only counts, so these stand for the tasks whose pods it has released.
+fn inherited([_, succeeded, failed]: [i32; 3]) -> impl Iterator<Item = Outcome> {
+    let failure =
+        Outcome { code: 1, message: "its true code and index were not stored".into(), ..Outcome::default() };
+    (0..succeeded).map(|_| Outcome::default()).chain((0..failed).map(move |_| failure.clone()))
 }
 
 fn short_uid(member: &Member) -> &str {
@@ -235,11 +265,12 @@ pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
     }
 }
 
-/// A task is started only after the finalizer and the pod's place are stored.
+/// A task is started only after the finalizer and the pod's place are stored. A place that a user has
+/// removed is stored again, unless the sandbox is being deleted.
 fn may_have_task(observed: &Observed, member: &Member) -> bool {
     let lists_are_unreadable = observed.holdings.as_ref().is_some_and(|holdings| holdings.stored.is_err());
     observed.sandbox.holds_finalizer(TASK_FINALIZER)
-        && (member.is_listed || lists_are_unreadable)
+        && (member.is_listed || lists_are_unreadable || observed.sandbox.is_terminating())
         && address(member).is_some()
 }
 
@@ -260,6 +291,8 @@ pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
             observed.tasks.states.get(member.index).filter(|_| !observed.is_undecided())
         {
             Order::Run(*task, process.clone())
+        } else if matches!(observed.tasks.states.get(member.index), Some(State::Failed(_) | State::Unknown)) {
+            Order::Rest
         } else {
             Order::Look
         };

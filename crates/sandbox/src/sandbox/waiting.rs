@@ -61,7 +61,7 @@ pub(super) fn cause(observed: &Observed, now: Timestamp) -> Option<Wait> {
         .holdings
         .as_ref()
         .filter(|_| shortfall(observed) > 0 && becomes_real(observed, now).is_none())?;
-    let (pool, lack) = (&observed.sandbox.spec.pool_ref, shortfall(observed));
+    let (pool, lack) = (observed.sandbox.pool(), shortfall(observed));
     let supply = Supply::of(holdings.pool.as_deref());
     let cause = match (&observed.assignment, supply) {
         (Some(Ok(_)), _) => return None,

@@ -13,7 +13,7 @@ use serde_json::json;
 use super::{
     FAILED, PULLABLE_ANNOTATION,
     job::{self, Role},
-    observe::{Observed, SOURCE_ANNOTATION, Stage},
+    observe::{END_PATIENCE, Observed, SOURCE_ANNOTATION, Stage, written_off},
     status::JOB_REFUSED,
 };
 use crate::api::SnapshotPhase;
@@ -22,10 +22,30 @@ const FINALIZER: &str = "sandboxsnapshot.sandbox.opensandbox.io/cleanup";
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let Observed { snapshot, options, surroundings } = observed;
-    let (plan, snapshot) = (Plan::default(), &**snapshot);
+    let failing = surroundings.commit.iter().chain(&surroundings.unpause).filter_map(|job| written_off(job));
+    let (plan, snapshot) = (Plan::default().wake_at(failing.filter(|time| *time > now).min()), &**snapshot);
     let delete = |job: &JobView| Write::delete(job).in_namespace(options.job_namespace.as_deref());
-    if snapshot.is_terminating() {
-        // The committer thaws the pod when it is told to stop.
+    if let Some(deleted) = &snapshot.metadata.deletion_timestamp {
+        // One that was killed could not thaw the pod. A namespace that is going refuses the Job, so the wait has an end.
+        let was_killed =
+            surroundings.commit.as_ref().is_some_and(|job| job.status.failed > 0 && job.success().is_none())
+                && snapshot.stored_phase() == Some(SnapshotPhase::Committing);
+        let end = deleted.0.checked_add(END_PATIENCE).ok().filter(|end| was_killed && *end > now);
+        if let (Some(_), Ok(Some((_, pod)))) = (end, observed.pod()) {
+            match &surroundings.unpause {
+                None => {
+                    return plan.wake_at(end).write([job::create(
+                        snapshot,
+                        Role::Unpause,
+                        pod.view.id(),
+                        options,
+                    )]);
+                }
+                Some(job) if !job.is_finished() => return plan.wake_at(end),
+                Some(_) => {}
+            }
+        }
+        // One that runs thaws the pod when it is told to stop.
         let jobs: Vec<_> = surroundings
             .commit
             .iter()

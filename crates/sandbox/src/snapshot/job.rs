@@ -18,6 +18,8 @@ const PRIVILEGE_LABEL: &str = "sandbox.opensandbox.io/privileged-node-access";
 pub(super) const POD_LABEL: &str = "drover.dev/image-committer";
 /// The snapshot's namespace and name.
 pub(super) const SNAPSHOT_ANNOTATION: &str = "drover.dev/snapshot";
+/// Admission may add others, whose ends say nothing.
+pub(super) const CONTAINER: &str = "commit";
 const SOCKET: &str = "/var/run/containerd/containerd.sock";
 const UNPAUSE_SECONDS: u64 = 60;
 
@@ -143,7 +145,7 @@ fn template(snapshot: &SandboxSnapshot, role: Role, pod_uid: &str, options: &Sna
             "enableServiceLinks": false,
             "volumes": volumes,
             "containers": [{
-                "name": "commit",
+                "name": CONTAINER,
                 "image": options.committer_image,
                 "imagePullPolicy": "IfNotPresent",
                 "command": ["/usr/local/bin/image-committer"],

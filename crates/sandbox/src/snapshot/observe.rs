@@ -20,6 +20,8 @@ use crate::{
 pub(super) const SOURCE_ANNOTATION: &str = "drover.dev/source-pod-uid";
 /// How long a Job may be without a pod in our cache, at its start or at its end.
 const POD_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
+/// Twice a pod's grace period.
+pub(super) const END_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
 const HOPELESS_WAITS: [&str; 5] = [
     "ImagePullBackOff",
     "InvalidImageName",
@@ -78,6 +80,31 @@ pub(super) struct Pushed {
     pub(super) digest: String,
 }
 
+/// When a Job that is failing is taken to have failed. On a node that does not answer, its pod never ends.
+pub(super) fn written_off(job: &JobView) -> Option<Timestamp> {
+    job.failure()
+        .filter(|_| !job.is_finished())?
+        .last_transition_time
+        .as_ref()?
+        .0
+        .checked_add(END_PATIENCE)
+        .ok()
+}
+
+pub(super) fn has_ended(job: &JobView, now: Timestamp) -> bool {
+    job.is_finished() || written_off(job).is_some_and(|time| time <= now)
+}
+
+pub(super) fn unthawed(cause: Cause) -> Cause {
+    Cause {
+        message: format!(
+            "{}; the Job that makes sure that the pod is thawed did not succeed either",
+            cause.message
+        ),
+        ..cause
+    }
+}
+
 impl Observed {
     pub(super) fn stage(&self, now: Timestamp) -> Stage<'_> {
         if matches!(self.snapshot.stored_phase(), Some(SnapshotPhase::Succeed | SnapshotPhase::Failed)) {
@@ -96,13 +123,10 @@ impl Observed {
                     image_uri: job::image(&self.snapshot, &source.sandbox, name, &self.options),
                     image_digest: String::new(),
                 };
-                match pod.containers.is_empty() {
-                    true => Stage::Failed(Cause::new(
-                        "NoContainers",
-                        format!("pod {} has no container of the template", pod.view.name()),
-                    )),
-                    false => Stage::Chosen(pod, pod.containers.iter().map(saved).collect()),
-                }
+                pod.containers.as_ref().map_or_else(
+                    |cause| Stage::Failed(cause.clone()),
+                    |names| Stage::Chosen(pod, names.iter().map(saved).collect()),
+                )
             }
             (_, Ok(Some(_)))
                 if self.surroundings.is_behind_another
@@ -115,7 +139,7 @@ impl Observed {
     }
 
     /// The pod to save, which is always one that the sandbox has now. `None` while that is not known.
-    fn pod(&self) -> Result<Option<(&Source, &SourcePod)>, Cause> {
+    pub(super) fn pod(&self) -> Result<Option<(&Source, &SourcePod)>, Cause> {
         let (snapshot, name) = (&*self.snapshot, &self.snapshot.spec.sandbox_name);
         let is_meant = |source: &&Source| {
             snapshot
@@ -149,13 +173,19 @@ impl Observed {
     }
 
     fn stage_of(&self, job: &JobView, now: Timestamp) -> Stage<'_> {
-        let containers = || self.surroundings.pods.iter().flat_map(|pod| &pod.status.container_statuses);
+        let containers = || {
+            self.surroundings
+                .pods
+                .iter()
+                .flat_map(|pod| &pod.status.container_statuses)
+                .filter(|container| container.name == job::CONTAINER)
+        };
         let exits = || containers().filter_map(|container| container.state.terminated.as_deref());
         let failed = |message: String| Cause::new("CommitJobFailed", message);
         if let Some(exit) = exits().find(|exit| exit.exit_code == 0) {
             return Stage::Succeeded(serde_json::from_str(&exit.message).unwrap_or_default());
         }
-        if let Some(failure) = job.failure().filter(|_| job.is_finished()) {
+        if let Some(failure) = job.failure().filter(|_| has_ended(job, now)) {
             let last_words =
                 exits().filter(|exit| !exit.message.trim().is_empty()).max_by_key(|exit| &exit.finished_at);
             let cause = failed(match (last_words, &*failure.reason) {
@@ -166,10 +196,12 @@ impl Observed {
                 (None, _) => failure.message.clone(),
             });
             return match self.pod() {
-                Ok(Some((_, pod)))
-                    if self.surroundings.unpause.as_ref().is_none_or(|job| !job.is_finished()) =>
-                {
-                    Stage::Thawing(pod, cause)
+                Ok(Some((_, pod))) => {
+                    match self.surroundings.unpause.as_ref().filter(|job| has_ended(job, now)) {
+                        None => Stage::Thawing(pod, cause),
+                        Some(unpause) if unpause.success().is_some() => Stage::Failed(cause),
+                        Some(_) => Stage::Failed(unthawed(cause)),
+                    }
                 }
                 _ => Stage::Failed(cause),
             };

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::{
     FAILED, PULLABLE_ANNOTATION,
-    observe::{Observed, SOURCE_ANNOTATION, Stage},
+    observe::{Observed, SOURCE_ANNOTATION, Stage, unthawed},
 };
 use crate::api::{SandboxSnapshotStatus, SnapshotPhase as Phase};
 
@@ -26,9 +26,12 @@ pub(super) fn status(
     }
     let mut status = snapshot.status.clone().unwrap_or_default();
     status.observed_generation = snapshot.metadata.generation;
-    let refusal = failures.iter().find(|failure| {
-        failure.verb == Verb::Create && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
-    });
+    // Without a Job, nothing else would end the wait.
+    let age = snapshot.metadata.creation_timestamp.as_ref().map(|created| now.duration_since(created.0));
+    let is_late = age.is_some_and(|age| age.unsigned_abs() > observed.options.timeout);
+    let is_final =
+        |failure: &&Failure| is_late || matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden);
+    let refusal = failures.iter().filter(|failure| failure.verb == Verb::Create).find(is_final);
     let working = |reason, message: &str| {
         Readiness::Working(
             failures.first().map_or_else(|| Cause::new(reason, message), |failure| failure.cause.clone()),
@@ -37,9 +40,8 @@ pub(super) fn status(
     let unstarted = status.phase.unwrap_or(Phase::Pending);
     let (phase, readiness) = match (observed.stage(now), refusal) {
         (Stage::Over, _) => return Some(status),
-        (Stage::Failed(cause), _) | (Stage::Thawing(_, cause), Some(_)) => {
-            (Phase::Failed, Readiness::Stalled(cause))
-        }
+        (Stage::Thawing(_, cause), Some(_)) => (Phase::Failed, Readiness::Stalled(unthawed(cause))),
+        (Stage::Failed(cause), _) => (Phase::Failed, Readiness::Stalled(cause)),
         (Stage::Due(_), Some(refusal)) => {
             let hint = if refusal.cause.message.contains("PodSecurity") {
                 "the commit Job needs a namespace that allows host paths (see --commit-job-namespace); "

@@ -32,7 +32,7 @@ fn chosen() -> Value {
 
 fn observe(snapshot: Value, pod: Value, flags: &[&str]) -> Observed {
     let pod: Arc<PoolPod> = decode(&pod);
-    let pod = SourcePod { view: pod.view.clone(), pool_pod: Some(pod), containers: vec!["c".into()] };
+    let pod = SourcePod { view: pod.view.clone(), pool_pod: Some(pod), containers: Ok(vec!["c".into()]) };
     let source = Some(Source { sandbox: decode(&pooled("s", 1)), pods: Some(vec![pod]) });
     Observed {
         snapshot: decode(&snapshot),
@@ -53,7 +53,7 @@ fn with_job(job_status: Value, state: Option<Value>) -> Observed {
     observed
         .surroundings
         .pods
-        .extend(state.map(|state| decode(&json!({"status": {"containerStatuses": [{"state": state}]}}))));
+        .extend(state.map(|state| decode(&json!({"status": {"containerStatuses": [{"name": "injected", "state": {"terminated": {"exitCode": 0}}}, {"name": "commit", "state": state}]}}))));
     observed
 }
 
@@ -166,4 +166,31 @@ fn a_job_that_cannot_start_does_not_wait_for_its_deadline() {
         failure(status::status(&due, &refused(Refusal::Forbidden), NOW)).starts_with("BuildCommitJobFailed")
     );
     assert_eq!(failure(status::status(&due, &refused(Refusal::Transient), NOW)), "");
+}
+
+#[test]
+fn no_wait_is_endless() {
+    let stuck = with_job(ended("FailureTarget", "DeadlineExceeded"), Some(json!({"running": {}})));
+    let later = decide::plan(&stuck, NOW).deadline().unwrap();
+    assert_eq!(described(&decide::plan(&stuck, later)), ["create Job n-unpause"]);
+
+    let due = observe(
+        merged(chosen(), json!({"metadata": {"creationTimestamp": NOW.to_string()}})),
+        flagged(),
+        &[],
+    );
+    let taken = [Failure::new(decide::plan(&due, NOW).writes().next().unwrap(), "taken", Refusal::NameTaken)];
+    assert_eq!(failure(status::status(&due, &taken, NOW)), "");
+    assert!(failure(status::status(&due, &taken, NOW + SignedDuration::from_mins(11))).ends_with("taken"));
+}
+
+#[test]
+fn a_deletion_waits_for_the_thaw_that_a_killed_committer_owes() {
+    let mut observed = with_job(json!({"failed": 1}), None);
+    let deleted =
+        json!({"metadata": {"deletionTimestamp": NOW.to_string()}, "status": {"phase": "Committing"}});
+    observed.snapshot = decode(&merged(chosen(), deleted));
+    let plan = decide::plan(&observed, NOW);
+    assert_eq!(described(&plan), ["create Job n-unpause"]);
+    assert_eq!(described(&decide::plan(&observed, plan.deadline().unwrap())), ["delete Job n-commit"]);
 }

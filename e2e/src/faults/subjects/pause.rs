@@ -70,16 +70,11 @@ pub(super) const SUBJECT: Subject = Subject {
             .collect()
     },
     scenarios: || {
-        let from_a_pool = Step::new("create a pool and a sandbox", |_| {
-            vec![
-                Edit::Create(POOL, POOL_NAME.into(), pool(0, 1, "Noop")),
-                Edit::Create(SANDBOX, MAIN.into(), pooled(1)),
-            ]
-        });
         let own = vec![Step::create(SANDBOX, fixtures::sandbox(1)), pause(true), edit_spec(), pause(false)];
+        let pooled = vec![from_a_pool(), pause(true), pause(false)];
         vec![
             Scenario { name: "pause/own".into(), steps: own },
-            Scenario { name: "pause/pooled".into(), steps: vec![from_a_pool, pause(true)] },
+            Scenario { name: "pause/pooled".into(), steps: pooled },
         ]
     },
     random_step: |rng| if rng.u8(..4) == 0 { edit_spec() } else { pause(rng.bool()) },
@@ -90,15 +85,21 @@ pub(super) const FAILING: Subject = Subject {
     name: "failed-pause",
     flags: &[REGISTRY, "--image-committer-image=committer:failing"],
     scenarios: || {
-        vec![Scenario {
-            name: "failed-pause/own".into(),
-            steps: vec![Step::create(SANDBOX, fixtures::sandbox(1)), pause(true)],
-        }]
+        vec![Scenario { name: "failed-pause/pooled".into(), steps: vec![from_a_pool(), pause(true)] }]
     },
     // Whether a hurried request is ever seen, and so fails, would depend on timing.
     random_step: |rng| Step { spec_only: false, ..pause(rng.bool()) },
     ..SUBJECT
 };
+
+fn from_a_pool() -> Step {
+    Step::new("create a pool and a sandbox", |_| {
+        vec![
+            Edit::Create(POOL, POOL_NAME.into(), pool(0, 1, "Noop")),
+            Edit::Create(SANDBOX, MAIN.into(), pooled(1)),
+        ]
+    })
+}
 
 fn pause(pause: bool) -> Step {
     Step::patch(SANDBOX, json!({"pause": pause}))
@@ -129,8 +130,16 @@ fn has_its_files(moment: &Moment<'_>) -> bool {
     let is_in_use =
         |pod: &&Value| running.iter().flatten().any(|address| address == pod.text("/status/podIP"));
     let Some(used) = moment.earlier(POD).filter(is_in_use).last() else { return false };
+    let is_pushed = |snapshot: &Value| {
+        let pushes = |pod: &&Value| {
+            pod.text("/spec/containers/0/args/2").ends_with(snapshot.text("/status/containers/0/imageUri"))
+        };
+        moment.earlier(POD).filter(pushes).any(|pod| pod.text("/status/phase") == "Succeeded")
+    };
     let is_of_it = |snapshot: &Value| {
-        snapshot.is("Ready") && snapshot.annotation("drover.dev/source-pod-uid") == used.uid()
+        snapshot.is("Ready")
+            && is_pushed(snapshot)
+            && snapshot.annotation("drover.dev/source-pod-uid") == used.uid()
     };
     moment.world.live(POD).iter().any(|pod| pod.uid() == used.uid())
         || moment.world.live(SNAPSHOT).into_iter().any(is_of_it)

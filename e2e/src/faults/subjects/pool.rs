@@ -21,12 +21,12 @@ pub(super) const SUBJECT: Subject = Subject {
         Invariant {
             name: "one holder per pod",
             holds: |moment| {
-                let mut seen = HashSet::new();
-                let shown = moment
-                    .world
+                let (mut seen, world) = (HashSet::new(), moment.world);
+                let shown = world
                     .live(SANDBOX)
                     .into_iter()
-                    .flat_map(|sandbox| [held(sandbox), endpoints(sandbox)].concat());
+                    .flat_map(held)
+                    .chain(world.all(SANDBOX).into_iter().flat_map(endpoints));
                 Some(shown.filter(|pod| !pod.is_empty()).all(|pod| seen.insert(pod)))
             },
         },
@@ -93,6 +93,7 @@ fn scenarios() -> Vec<Scenario> {
         Step::new("force its deletion and create another", edits).unattended()
     };
     let with_executors = |recycle| with(pool(1, 1, recycle), json!({"template": executor()}));
+    let capacity = |most: usize| json!({"capacitySpec": pool(0, most, "")["spec"]["capacitySpec"]});
     let running = with(pooled(1), json!({"taskTemplate": checked_task("x", "exec sleep 300")}));
     let releasing = |name| json!({"taskTemplate": checked_task(name, "exit 0"), "taskResourcePolicyWhenCompleted": "Release"});
     let own_pods = with(
@@ -111,7 +112,20 @@ fn scenarios() -> Vec<Scenario> {
         ),
         (
             "reuse",
-            vec![begin(with_executors("Noop"), running), next(with(pooled(1), releasing("y"))), delete()],
+            vec![
+                begin(with_executors("Noop"), running.clone()),
+                next(with(pooled(1), releasing("y"))),
+                delete(),
+            ],
+        ),
+        (
+            "vanish",
+            vec![
+                begin(with(with_executors("Noop"), capacity(2)), with(running, json!({"replicas": 2}))),
+                next(pooled(1)),
+                scale(1),
+                vanish(MAIN).ending_main(),
+            ],
         ),
         ("restart", vec![begin(pool(1, 1, "Restart"), pooled(1)), next(pooled(1)), delete(), vanish("y")]),
         ("own-tasks", vec![Step::create(SANDBOX, own_pods), delete()]),

@@ -23,6 +23,9 @@ const CALLS_AT_ONCE: usize = 256;
 pub(super) enum Error {
     /// The executor has the request, and says that it cannot do it.
     Refused(String),
+    /// No connection was made.
+    Unsent(String),
+    /// The executor may yet act on the request.
     Unanswered(String),
 }
 
@@ -52,15 +55,14 @@ impl Client {
     async fn call(&self, method: Method, url: String, body: Vec<u8>) -> Result<Vec<Task>, Error> {
         let _turn = self.calls.acquire().await.map_err(unanswered)?;
         if self.fence.is_passed() {
-            return Err(Error::Unanswered("this replica no longer holds the Lease".into()));
+            return Err(Error::Unsent("this replica no longer holds the Lease".into()));
         }
         let request = Request::builder().method(method).uri(url).header(CONTENT_TYPE, "application/json");
         let exchange = async {
-            let reply = self
-                .http
-                .request(request.body(body.into()).map_err(unanswered)?)
-                .await
-                .map_err(unanswered)?;
+            let reply = self.http.request(request.body(body.into()).map_err(unanswered)?).await;
+            let reply = reply.map_err(|error| {
+                if error.is_connect() { Error::Unsent(error_chain(&error)) } else { unanswered(error) }
+            })?;
             let status = reply.status();
             let body = Limited::new(reply.into_body(), REPLY_LIMIT).collect().await;
             Ok((status, body.map_err(|error| Error::Unanswered(error_chain(&*error)))?.to_bytes()))

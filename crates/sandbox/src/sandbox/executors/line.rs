@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use drover_core::text::shorten;
-use drover_executor::api::{START_ERROR, Task, Terminated};
+use drover_executor::api::{Process, Task};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet, time::Instant};
 
@@ -42,7 +42,14 @@ impl Line {
     ) -> Self {
         let shared =
             Arc::new(Shared { state: Mutex::new((order, Report::default())), ordered: Notify::new() });
-        let talk = Talk { client, address, prefix: format!("{sandbox}-"), shared: shared.clone() };
+        let talk = Talk {
+            client,
+            address,
+            prefix: format!("{sandbox}-"),
+            shared: shared.clone(),
+            refused_since: None,
+            start_in_doubt: false,
+        };
         Self { address, shared, _talk: JoinSet::from_iter([talk.run(wake)]) }
     }
 
@@ -61,7 +68,7 @@ impl Line {
                 }
             }
             // A look is due anyway.
-            if *order == Order::Stop || new != Order::Look {
+            if matches!(order, Order::Stop | Order::Rest) || new != Order::Look {
                 self.shared.ordered.notify_one();
             }
             *order = new;
@@ -77,10 +84,13 @@ struct Talk {
     /// Of the names of the sandbox's tasks.
     prefix: String,
     shared: Arc<Shared>,
+    refused_since: Option<Instant>,
+    /// A start got no answer, and its task has not been seen. It could still arrive after a stop.
+    start_in_doubt: bool,
 }
 
 impl Talk {
-    async fn run(self, wake: impl Fn()) {
+    async fn run(mut self, wake: impl Fn()) {
         let mut last_news = Instant::now();
         let (mut silent_since, mut stopping_since) = (None, None);
         loop {
@@ -96,8 +106,8 @@ impl Talk {
                 (silent_since, last_news) = (None, Instant::now());
             }
             stopping_since = (order == Order::Stop).then(|| stopping_since.unwrap_or_else(Instant::now));
-            let answer = match seen {
-                Seen::Stopped | Seen::Ended(..) => {
+            let answer = match (&order, &seen) {
+                (_, Seen::Stopped | Seen::Ended(..)) | (Order::Rest, Seen::Nothing) => {
                     self.shared.ordered.notified().await;
                     continue;
                 }
@@ -105,8 +115,8 @@ impl Talk {
             };
             silent_since = answer.is_err().then(|| silent_since.unwrap_or_else(Instant::now));
             let is_silent = silent_since.is_some_and(|since| since.elapsed() >= PATIENCE);
-            let is_overdue =
-                stopping_since.is_some_and(|since| is_silent || since.elapsed() >= STOP_PATIENCE);
+            let is_overdue = stopping_since
+                .is_some_and(|since| is_silent || self.start_in_doubt || since.elapsed() >= STOP_PATIENCE);
             if self.publish(answer, is_silent, is_overdue) {
                 last_news = Instant::now();
                 wake();
@@ -116,34 +126,40 @@ impl Talk {
         }
     }
 
-    async fn ask(&self, order: &Order, seen: &Seen) -> Result<Seen, String> {
-        let tasks = match (order, seen) {
+    async fn ask(&mut self, order: &Order, seen: &Seen) -> Result<Seen, String> {
+        let answer = match (order, seen) {
             (_, Seen::Stopping) => {
+                let is_trusted = !(self.start_in_doubt && *order == Order::Stop);
                 let left = self.client.set_tasks(self.address, &[]).await;
-                left.map(|left| if left.is_empty() { Seen::Stopped } else { Seen::Stopping })
+                left.map(|left| if left.is_empty() && is_trusted { Seen::Stopped } else { Seen::Stopping })
             }
-            (Order::Run(index, process), Seen::Nothing) => {
-                let task = Task {
-                    name: format!("{}{index}", self.prefix),
-                    process: Some((**process).clone()),
-                    process_status: None,
-                };
-                match self.client.set_tasks(self.address, &[task]).await {
-                    Err(Error::Refused(message)) => {
-                        let end = Terminated {
-                            exit_code: 128,
-                            reason: START_ERROR.into(),
-                            message,
-                            ..Terminated::default()
-                        };
-                        Ok(Seen::Ended(*index, end))
-                    }
-                    answer => answer.map(|tasks| self.read(tasks)),
-                }
+            (Order::Run(index, process), Seen::Nothing | Seen::Refusing(..)) => {
+                self.start(*index, process).await
             }
             _ => self.client.get_tasks(self.address).await.map(|tasks| self.read(tasks)),
         };
-        tasks.map_err(|(Error::Refused(cause) | Error::Unanswered(cause))| shorten(&cause, 300))
+        self.start_in_doubt &= !answer.as_ref().is_ok_and(|seen| seen.task().is_some());
+        answer.map_err(|(Error::Refused(cause) | Error::Unsent(cause) | Error::Unanswered(cause))| {
+            shorten(&cause, 300)
+        })
+    }
+
+    async fn start(&mut self, index: usize, process: &Process) -> Result<Seen, Error> {
+        let task = Task {
+            name: format!("{}{index}", self.prefix),
+            process: Some(process.clone()),
+            process_status: None,
+        };
+        let answer = self.client.set_tasks(self.address, &[task]).await;
+        self.start_in_doubt |= matches!(answer, Err(Error::Unanswered(_)));
+        let Err(Error::Refused(cause)) = answer else { return answer.map(|tasks| self.read(tasks)) };
+        // Our executor lists a task that can never start. OpenSandbox's does not tell that from a passing refusal.
+        let is_lasting = self.refused_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
+        let listed = self.client.get_tasks(self.address).await?;
+        Ok(match self.read(listed) {
+            Seen::Nothing if is_lasting => Seen::Refusing(index, cause),
+            seen => seen,
+        })
     }
 
     fn read(&self, tasks: Vec<Task>) -> Seen {
@@ -176,5 +192,47 @@ impl Talk {
         let trouble = answer.err().filter(|_| is_silent).map(|cause| report.trouble.clone().unwrap_or(cause));
         let new = Report { seen, trouble, has_given_up: is_overdue && *order == Order::Stop };
         std::mem::replace(report, new.clone()) != new
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+        sync::mpsc,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stop_is_not_trusted_after_a_start_that_got_no_answer() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (wake, mut woken) = mpsc::unbounded_channel();
+        let start = Order::Run(0, Arc::default());
+        let line = Line::open(
+            Client::new(Default::default()),
+            listener.local_addr().unwrap(),
+            "s",
+            start,
+            move || _ = wake.send(()),
+        );
+        let serve = async |is_answered: bool| {
+            let (mut connection, _) = listener.accept().await.unwrap();
+            assert!(connection.read(&mut [0; 4096]).await.unwrap() > 0);
+            if is_answered {
+                connection.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n[]").await.unwrap();
+            }
+            connection
+        };
+        let _look = serve(true).await;
+        let start = serve(false).await;
+        let line = line.with_order(Order::Stop);
+        drop(start);
+        let _stop = serve(true).await;
+        while !line.report().has_given_up {
+            woken.recv().await;
+            assert_ne!(line.report().seen, Seen::Stopped);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Talks to the task executors in the background, so that a pod that does not answer holds up no pass.
 //!
-//! A pass says what it wants of each pod and reads what was last heard. Each pod has one line, so a stop
-//! never overtakes a start, and only news wakes the sandbox.
+//! A pass says what it wants of each pod and reads what was last heard. Each pod has one line, so its
+//! calls go one at a time, and only news wakes the sandbox.
 
 mod client;
 mod line;
@@ -34,6 +34,8 @@ pub(super) enum Order {
     /// Start the sandbox's task of this index.
     Run(usize, Arc<Process>),
     Stop,
+    /// Nothing is to be started, and nothing is left to learn.
+    Rest,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,7 +43,7 @@ pub(super) struct Report {
     pub(super) seen: Seen,
     /// Why it has not answered for a while.
     pub(super) trouble: Option<String>,
-    /// Whether a stop has taken too long to wait for.
+    /// Whether a stop has taken too long to wait for, or could still be undone by a start.
     pub(super) has_given_up: bool,
 }
 
@@ -53,6 +55,8 @@ pub(super) enum Seen {
     /// It was asked, and has never answered.
     Silent,
     Nothing,
+    /// It has refused to start the task for a while, in these words, and lists nothing.
+    Refusing(usize, String),
     Starting(usize),
     Running(usize),
     Ended(usize, Terminated),

@@ -24,6 +24,7 @@ use serde_json::json;
 use super::{
     metadata,
     observe::{Member, Observed},
+    restarts,
     tasks::{self, Stop},
 };
 use crate::{
@@ -55,7 +56,7 @@ pub(super) enum Step {
     /// With why a resume that was asked for cannot start.
     Paused(Option<Cause>),
     ResumeAccepted,
-    /// With the patch that puts the saved images into the template, if that is yet to be made.
+    /// With what must come before its pod: the saved images put into the template, or a failed attempt deleted.
     Resuming(Option<Write>),
 }
 
@@ -74,6 +75,8 @@ impl Step {
         let stored = sandbox.status.as_ref();
         let is_new = stored.and_then(|status| status.pause_observed_generation) < sandbox.metadata.generation;
         let request = sandbox.spec.pause.filter(|_| is_new);
+        let pause_failure = stored.and_then(|status| conditions::find_true(&status.conditions, PAUSE_FAILED));
+        let pause_failure = pause_failure.map(|failed| Cause::new(&failed.reason, &failed.message));
         let resume_failed =
             stored.is_some_and(|status| conditions::is_true(&status.conditions, RESUME_FAILED));
         let living = || pods.iter().filter(|member| !member.is_given_back && !member.pod.is_terminating());
@@ -114,25 +117,46 @@ impl Step {
                 (None, Some(_)) => Self::Saving,
                 (None, None) if !has_pod => lost("there is no snapshot"),
                 (None, None) if found.is_some() => Self::Refused(name_taken()),
-                (None, None) => Self::Quiescing,
+                (None, None) => {
+                    let restarted = living().find_map(|member| restarts::while_pausing(sandbox, &member.pod));
+                    let blank = |container| {
+                        Cause::new(
+                            SNAPSHOT_FAILED,
+                            format!("container {container:?} has ended before it was saved"),
+                        )
+                    };
+                    pause_failure.or(restarted.map(blank)).map_or(Self::Quiescing, Self::Refused)
+                }
             },
             // Such a pod is blank: its creation was sent before the pause, and came late.
             Some(Phase::Paused) if saved.is_some() && has_pod && !sandbox.is_pooled() => Self::Saved,
             Some(Phase::Paused) if request != Some(false) => Self::Paused(None),
             Some(Phase::Paused) if saved.is_some() || has_pod => Self::ResumeAccepted,
             Some(Phase::Paused) => Self::Paused(Some(unusable())),
-            // Back to the same snapshot, from a pod that never came into use.
             Some(Phase::Failed)
                 if resume_failed
                     && request == Some(true)
                     && saved.is_some()
                     && !living().any(|member| member.pod.is_serving()) =>
             {
-                Self::Accepted
+                // It can go back to the same snapshot only from a pod in which nothing has run.
+                match living()
+                    .flat_map(|member| &member.pod.status.container_statuses)
+                    .all(|container| container.container_id.is_empty())
+                {
+                    true => Self::Accepted,
+                    false => Self::Refused(Cause::new(
+                        SNAPSHOT_FAILED,
+                        "the resumed pod has run in part; delete it to go back to the snapshot",
+                    )),
+                }
             }
             Some(phase) if phase == Phase::Resuming || (phase == Phase::Failed && resume_failed) => {
                 match saved.map(|snapshot| template::pin(sandbox, snapshot, options)) {
-                    Some(Ok(pin)) => Self::Resuming(pin),
+                    Some(Ok(pin)) => {
+                        let dead = living().find(|member| request == Some(false) && member.pod.is_finished());
+                        Self::Resuming(pin.or(dead.map(|member| Write::delete(&*member.pod))))
+                    }
                     Some(Err(cause)) if !has_pod => Self::Paused(Some(cause)),
                     None if !has_pod => Self::Paused(Some(unusable())),
                     _ => Self::Resuming(None),
@@ -140,6 +164,10 @@ impl Step {
             }
             phase if request != Some(true) => {
                 Self::Running(present.filter(|_| phase == Some(Phase::Succeed) && failure.is_none()).cloned())
+            }
+            // A blank pod must not pass for the lost one by being saved.
+            _ if let Some(loss) = pause_failure.filter(|failure| failure.reason == POD_NOT_FOUND) => {
+                Self::Refused(loss)
             }
             _ if sandbox.spec.replicas != 1 => Self::Refused(Cause::new(
                 "UnsupportedReplicas",
@@ -211,10 +239,22 @@ pub(super) fn writes(observed: &Observed) -> Vec<Write> {
     }
 }
 
+/// A warning of a restart that may have come before the freeze. The pause goes on, as it may have come after.
+pub(super) fn restart(observed: &Observed) -> Option<Cause> {
+    let container = observed.views().find_map(|pod| restarts::while_pausing(&observed.sandbox, pod))?;
+    let message = format!(
+        "container {container:?} has ended during the pause; if that was before the freeze, its files are lost"
+    );
+    matches!(observed.step, Step::Saving | Step::Saved).then(|| Cause::new("ContainerRestarted", message))
+}
+
 fn new_snapshot(sandbox: &BatchSandbox) -> Write {
-    // The labels put it in the sandbox's shard. OpenSandbox's server finds its own snapshots by its own.
+    // The labels put it in the sandbox's shard. OpenSandbox's server knows its own snapshots by these three.
     let mut labels = sandbox.labels().clone();
-    labels.retain(|key, _| !key.starts_with("opensandbox.io/"));
+    labels.retain(|key, _| {
+        !["snapshot-id", "snapshot-scope", "source-sandbox-id"]
+            .contains(&key.trim_start_matches("opensandbox.io/"))
+    });
     let metadata = json!({"labels": labels, "ownerReferences": [controlled_by(sandbox)]});
     Write::create::<SandboxSnapshot>(
         &snapshot_name(sandbox),

@@ -1,14 +1,14 @@
 //! The two edits that pausing and resuming make to a sandbox's spec.
 
-use drover_core::{conditions::Cause, status::replacing};
+use drover_core::{conditions::Cause, meta::MetaExt, status::replacing};
 use drover_runtime::{Write, template::PodTemplate};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::{
     api::{
-        BatchSandbox, EVICT_LABEL, INDEX_LABEL, NAME_LABEL, POOL_FINALIZER, POOL_LABEL, Pool, REVISION_LABEL,
-        SandboxSnapshot,
+        BatchSandbox, EVICT_LABEL, INDEX_LABEL, LEFT_POOL_ANNOTATION, NAME_LABEL, POOL_FINALIZER, POOL_LABEL,
+        Pool, REVISION_LABEL, SandboxSnapshot,
     },
     grant::{Allocation, PoolPod},
     options::SnapshotOptions,
@@ -19,7 +19,8 @@ use crate::{
 /// Makes a pooled sandbox one that has its own template, for good. Its pool then deletes the pod.
 pub(super) fn detach(sandbox: &BatchSandbox, pod: Option<&PoolPod>, pool: Option<&Pool>) -> Write {
     let finalizers: Vec<_> = sandbox.finalizers().iter().filter(|held| *held != POOL_FINALIZER).collect();
-    let annotations: Value = Allocation::ANNOTATIONS.into_iter().map(|key| (key, Value::Null)).collect();
+    let mut annotations: Value = Allocation::ANNOTATIONS.into_iter().map(|key| (key, Value::Null)).collect();
+    annotations[LEFT_POOL_ANNOTATION] = json!(sandbox.id());
     // The shard patches were without effect, and must stay so.
     let spec = json!({"poolRef": null, "shardPatches": null, "template": sandbox.spec.template});
     let mut patch = json!({"metadata": {"finalizers": finalizers, "annotations": annotations}, "spec": spec});
@@ -54,7 +55,9 @@ pub(super) fn pin(
     options: &SnapshotOptions,
 ) -> Result<Option<Write>, Cause> {
     let mut spec = sandbox.spec.clone();
-    spec.pool_ref.clear();
+    if sandbox.is_pooled() {
+        spec.pool_ref.clear();
+    }
     let first_shard = spec.shard_patches.as_mut().and_then(|patches| patches.get_mut(0));
     for template in spec.template.iter_mut().chain(first_shard) {
         let containers = template.pointer_mut("/spec/containers").and_then(Value::as_array_mut);
@@ -94,7 +97,6 @@ pub(super) fn pin(
         );
         return Err(Cause::new("ContainerNotFound", message));
     }
-    let patch =
-        || json!({"spec": {"poolRef": null, "template": spec.template, "shardPatches": spec.shard_patches}});
+    let patch = || json!({"spec": {"poolRef": Some(&spec.pool_ref).filter(|pool| !pool.is_empty()), "template": spec.template, "shardPatches": spec.shard_patches}});
     Ok((spec != sandbox.spec).then(|| Write::patch(sandbox, patch())))
 }

@@ -247,3 +247,77 @@ fn a_pooled_pause_forgets_the_pod_so_that_no_later_snapshot_finds_it() {
         assert_eq!(Source::of(&scene.observe()).pods.unwrap().len(), 0);
     }
 }
+
+#[test]
+fn a_loss_stays_when_the_pause_is_asked_again() {
+    let mut scene = running();
+    scene.asks(true).pass();
+    scene.own_pods.clear();
+    scene.pass();
+    scene.own_pods = vec![ready(0)];
+    scene.renews().pass();
+    assert_eq!((scene.phase(), &*scene.reason("PauseFailed")), (Failed, "PodNotFound"));
+}
+
+#[test]
+fn a_pool_that_comes_back_into_the_spec_does_not_take_the_restored_pod() {
+    let mut scene = Scene::pooled(pooled("s", 1), &[held_pod("a", "s")]);
+    scene.pass();
+    scene.asks(true).pass();
+    scene.has_snapshot("Succeed").pool_pods.clear();
+    scene.pass();
+    scene.asks(false).pass();
+    scene.own_pods = vec![ready(0)];
+    scene.pass();
+    scene.snapshot = None;
+    assert_eq!((scene.edit(json!({"spec": {"poolRef": "p"}})).pass(), scene.status().ready), (vec![], 1));
+}
+
+#[test]
+fn a_container_that_was_wiped_or_renamed_is_not_saved_as_if_it_were_whole() {
+    let mut scene = running();
+    scene.asks(true).pass();
+    let exit = json!({"exitCode": 137, "finishedAt": (NOW + jiff::SignedDuration::from_secs(1)).to_string()});
+    scene.own_pods[0]["status"]["containerStatuses"] =
+        json!([{"name": "c", "ready": true, "restartCount": 1, "lastState": {"terminated": exit}}]);
+    assert_eq!((scene.pass(), scene.phase()), (vec!["update Pod s-0".into()], Failed));
+    assert!(message(&scene.status(), "PauseFailed").contains("ended before it was saved"));
+
+    let mut scene = running();
+    let mut saved = |names: Value| {
+        scene.own_pods[0]["spec"]["containers"] = names;
+        Source::of(&scene.observe()).pods.unwrap().remove(0).containers.ok()
+    };
+    assert_eq!(
+        [saved(json!([{"name": "c"}, {"name": "injected"}])), saved(json!([{"name": "old"}]))],
+        [Some(vec!["c".into()]), None]
+    );
+}
+
+#[test]
+fn a_resumed_pod_that_has_run_is_deleted_only_to_retry_once_it_is_dead() {
+    let mut scene = paused();
+    scene.asks(false).pass();
+    scene.own_pods = vec![waiting(0, "containerStatuses", "CrashLoopBackOff")];
+    scene.own_pods[0]["status"]["containerStatuses"][0]["containerID"] = json!("1");
+    scene.pass();
+    assert_eq!(([scene.asks(true).pass(), scene.pass()].concat(), scene.phase()), (vec![], Failed));
+    scene.own_pods[0]["status"]["phase"] = json!("Failed");
+    assert_eq!((scene.pass(), scene.asks(false).pass()), (vec![], vec!["delete Pod s-0".into()]));
+}
+
+#[test]
+fn a_snapshot_that_is_refused_ends_the_pause_without_a_detour_through_pending() {
+    let mut scene = running();
+    scene.asks(true).pass();
+    scene.pass();
+    let observed = scene.observe();
+    let refused = drover_runtime::Failure::new(
+        decide::plan(&observed, NOW).writes().next().unwrap(),
+        "quota",
+        drover_runtime::Refusal::Forbidden,
+    );
+    scene.sandbox["status"] = json!(status::status(&observed, &[refused], NOW));
+    assert_eq!((scene.phase(), scene.pass(), scene.phase()), (Pausing, vec![], Succeed));
+    assert!(message(&scene.status(), "PauseFailed").ends_with("quota"));
+}

@@ -75,6 +75,7 @@ fn nothing_is_written_while_the_pool_has_yet_to_adopt_a_listed_pod() {
         let before = scene.sandbox.clone();
         scene.pass();
         assert_eq!(scene.sandbox, before);
+        assert!(decide::plan(&scene.observe(), NOW).deadline().is_some());
     }
 }
 
@@ -94,5 +95,27 @@ fn a_wait_is_told_only_once_it_is_real() {
     assert_eq!(
         wait(json!({"allocated": 9})),
         (Some("Progressing PoolAllocationPending Reconciling".into()), None)
+    );
+}
+
+#[test]
+fn the_write_that_gives_back_a_surplus_pod_withdraws_its_address() {
+    let mut scene = Scene::pooled(pooled("s", 2), &[held_pod("a", "s"), held_pod("b", "s")]);
+    scene.pass();
+    let plan = decide::plan(&scene.edit(json!({"spec": {"replicas": 1}})).observe(), NOW);
+    scene.edit(plan.writes().next().unwrap().body().clone());
+    assert_eq!(
+        (scene.lists(), scene.annotation(ENDPOINTS_ANNOTATION)),
+        (json!([["a"], ["b"], null]), json!(["10.0.0.97"]))
+    );
+}
+
+#[test]
+fn a_pod_that_its_pools_namesake_does_not_control_is_deleted_by_the_sandbox() {
+    let orphan = merged(held_pod("a", "s"), json!({"metadata": {"ownerReferences": null}}));
+    let sandbox = merged(pooled("s", 1), json!({"metadata": {"finalizers": [crate::api::POOL_FINALIZER]}}));
+    assert_eq!(
+        Scene::pooled(terminating(listing(sandbox, STATUS, &["a"])), &[orphan]).pass(),
+        ["delete Pod a"]
     );
 }

@@ -61,7 +61,7 @@ fn a_shard_patch_is_applied_whole_and_harms_only_its_own_task() {
     scene.pass();
     assert_eq!(
         (scene.orders(), scene.counts()),
-        (["Run 0", "Look", "Look"].map(String::from).into(), [0, 0, 2, 1, 0])
+        (["Run 0", "Rest", "Rest"].map(String::from).into(), [0, 0, 2, 1, 0])
     );
     let errand = tasks::errands(&scene.observe()).remove(0);
     assert_eq!(errand.address.to_string(), "[fd00::1]:5758");
@@ -141,4 +141,46 @@ fn a_surplus_pod_keeps_its_place_until_its_task_has_stopped() {
     assert_eq!((scene.lists(), &*scene.orders()[1]), (json!([["a", "b"], null, null]), "Stop"));
     scene.hears("b", Seen::Stopped).pass();
     assert_eq!((scene.lists(), scene.orders().len()), (json!([["a"], ["b"], null]), 1));
+}
+
+#[test]
+fn one_missed_answer_at_a_takeover_starts_nothing() {
+    let mut scene = scene(2, "Retain");
+    scene.sandbox["status"]["taskRunning"] = json!(1);
+    assert_eq!(scene.hears("a", Seen::Nothing).hears("b", Seen::Silent).orders(), ["Look"; 2]);
+}
+
+#[test]
+fn the_counts_of_tasks_that_another_controller_has_released_are_kept() {
+    let mut scene = scene(2, "Release");
+    let released = [RELEASE, RELEASED]
+        .into_iter()
+        .fold(scene.sandbox.take(), |sandbox, list| listing(sandbox, list, &["a", "b"]));
+    scene.sandbox = merged(
+        released,
+        json!({"metadata": {"annotations": {"drover.dev/state": null}}, "status": {"taskSucceed": 1, "taskFailed": 1}}),
+    );
+    scene.pool_pods.clear();
+    scene.pass();
+    scene.pass();
+    assert_eq!((scene.status().phase, scene.counts()), (Some(Succeed), [0, 1, 1, 0, 0]));
+}
+
+#[test]
+fn a_lasting_refusal_fails_the_task_only_once_its_pod_is_ready() {
+    let mut scene = scene(1, "Retain");
+    let mut starting = scene.hears("a", Seen::Refusing(0, "no main process".into())).clone();
+    starting.pool_pods[0]["status"]["conditions"] = json!([]);
+    assert_eq!(starting.orders(), ["Run 0"]);
+    scene.pass();
+    assert!(message(&scene.status(), "TaskFailed").ends_with("(StartError): no main process"));
+}
+
+#[test]
+fn a_deletion_withdraws_the_endpoints_and_stops_even_a_pod_that_is_no_longer_listed() {
+    let mut scene = scene(1, "Retain");
+    scene.sandbox = terminating(listing(scene.sandbox.take(), STATUS, &[]));
+    scene.pass();
+    assert_eq!((scene.orders(), scene.annotation(ENDPOINTS_ANNOTATION)), (vec!["Stop".into()], Value::Null));
+    assert_eq!(scene.sandbox["metadata"]["finalizers"].as_array().unwrap().len(), 2);
 }
