@@ -32,7 +32,8 @@ pub(super) const BRIDGE: &str = "cni0";
 /// it starts, so each of those gets a scratch copy that only this cluster sees.
 const SETUP: &str = r#"
 ip link set lo up
-ip link add "$2" type bridge
+# With no address of its own, a bridge takes a pod's and changes it as pods go, which cuts off the others.
+ip link add "$2" address 02:00:0a:58:00:01 type bridge
 ip address add "$3/16" dev "$2"
 ip link set "$2" up
 ip route add default dev "$2"
