@@ -18,6 +18,11 @@ pub(crate) fn stat(pid: i32) -> Option<Stat> {
     parse(pid, &fs::read(format!("/proc/{pid}/stat")).ok()?)
 }
 
+/// The executor itself.
+pub(crate) fn own() -> Option<Stat> {
+    stat(std::process::id().try_into().ok()?)
+}
+
 fn parse(pid: i32, line: &[u8]) -> Option<Stat> {
     // The name before the last bracket may hold any byte.
     let after_name = line.rsplit(|byte| *byte == b')').next()?;

@@ -78,7 +78,7 @@ pub(crate) fn failure(directory: &Directory, process: &Process, code: i32) -> Op
 /// The oldest marked process, which is the container's first if that has the mark.
 fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
     // The executor, and any shell that started it, may carry the mark as well.
-    let executor = procfs::stat(rustix::process::getpid().as_raw_pid());
+    let executor = procfs::own();
     let lineage: Vec<_> =
         iter::successors(executor, |child| procfs::stat(child.parent)).map(|process| process.pid).collect();
     let mounts = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();

@@ -34,6 +34,9 @@ struct Record {
     started: SystemTime,
     /// Dropped once the group is seen to be gone, since its number may then be reused.
     group: Option<Group>,
+    /// The groups that the wrapper's descendants made, as found during a stop. Dropped likewise.
+    #[serde(default)]
+    offshoots: Vec<Group>,
     outcome: Option<Terminated>,
     /// When the deletion or the time-out began.
     stopping_since: Option<SystemTime>,
@@ -55,6 +58,7 @@ impl Task {
             process: task.process,
             started: SystemTime::now(),
             group: None,
+            offshoots: Vec::new(),
             outcome: None,
             stopping_since: None,
             deleted: false,
@@ -65,6 +69,7 @@ impl Task {
     pub(crate) fn load(name: String, directory: Directory) -> io::Result<Self> {
         let mut record: Record = directory.load()?;
         record.group.take_if(|group| !group.is_local() || !group.runs());
+        record.offshoots.retain(|group| group.is_local() && group.runs());
         Ok(Self { name, directory, record, asked_to_stop: false })
     }
 
@@ -104,6 +109,9 @@ impl Task {
         if self.record.group.take_if(|group| !group.may_exist()).is_some() && self.record.outcome.is_some() {
             self.save();
         }
+        if self.record.offshoots.extract_if(.., |group| !group.may_exist()).count() > 0 {
+            self.save();
+        }
         if self.record.outcome.is_none() && self.record.stopping_since.is_none() {
             self.watch(reaped);
         }
@@ -135,26 +143,51 @@ impl Task {
     }
 
     fn stop(&mut self, since: SystemTime) {
-        if let Some(group) = &self.record.group {
-            if !std::mem::replace(&mut self.asked_to_stop, true) {
+        if self.has_groups() {
+            // Before any signal: a process whose parent has ended can no longer be traced.
+            let found = self.find_offshoots();
+            let asked = std::mem::replace(&mut self.asked_to_stop, true);
+            for group in self.groups().filter(|group| !asked || found.contains(&group.id)) {
                 group.signal(Signal::TERM);
                 // A stopped process cannot act on it otherwise.
                 group.signal(Signal::CONT);
             }
-            if since.elapsed().is_ok_and(|waited| waited < GRACE) && group.runs() {
+            if since.elapsed().is_ok_and(|waited| waited < GRACE) && self.groups().any(Group::runs) {
                 return;
             }
             // Also when only zombies showed: a scan can miss a process that is forked meanwhile.
-            group.signal(Signal::KILL);
-            if group.runs() {
+            self.groups().for_each(|group| group.signal(Signal::KILL));
+            if self.groups().any(Group::runs) {
                 return;
             }
             self.record.group = None;
+            self.record.offshoots.clear();
         }
         if !self.record.deleted && self.record.outcome.is_none() {
             let message = format!("timed out after {} s", self.timeout().unwrap_or_default().as_secs());
             self.finish(KILLED, "TaskTimeout", message, SystemTime::now());
         }
+    }
+
+    /// Stores the groups that are new since the last look, and returns their numbers.
+    fn find_offshoots(&mut self) -> Vec<i32> {
+        let known: Vec<_> = self.groups().collect();
+        let found = Group::offshoots(&known, self.record.group.as_ref().map(Group::session));
+        let ids: Vec<_> = found.iter().map(|group| group.id).collect();
+        if !found.is_empty() {
+            self.record.offshoots.extend(found);
+            self.save();
+        }
+        ids
+    }
+
+    fn groups(&self) -> impl Iterator<Item = &Group> {
+        self.record.group.iter().chain(&self.record.offshoots)
+    }
+
+    /// Whether any of its processes may be left.
+    pub(crate) fn has_groups(&self) -> bool {
+        self.groups().next().is_some()
     }
 
     fn finish(&mut self, exit_code: i32, reason: &str, message: String, at: SystemTime) {
@@ -186,7 +219,7 @@ impl Task {
     /// How long it can go without [`advance`](Self::advance), if no child exits.
     pub(crate) fn patience(&self) -> Option<Duration> {
         match self.record {
-            Record { stopping_since: Some(_), group: Some(_), .. } => Some(STOPPING_POLL),
+            Record { stopping_since: Some(_), .. } if self.has_groups() => Some(STOPPING_POLL),
             Record { outcome: None, .. } => {
                 Some(self.deadline()?.duration_since(SystemTime::now()).unwrap_or_default())
             }

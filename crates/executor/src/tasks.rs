@@ -64,7 +64,7 @@ impl Tasks {
         }
         self.by_name.retain(|name, task| {
             task.advance(task.group_id().and_then(|wrapper| codes.get(&wrapper).copied()));
-            let gone = task.is_deleted() && task.group_id().is_none();
+            let gone = task.is_deleted() && !task.has_groups();
             if gone {
                 task.remove_files();
                 info!(task = ?name, "deleted");

@@ -1,6 +1,9 @@
-//! Deletion and time-outs end a task's whole group, and nothing else does.
+//! Deletion and time-outs end a task's group and those of its descendants.
 
-use std::time::{Duration, Instant};
+use std::{
+    os::unix::process::CommandExt,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
 
@@ -84,4 +87,72 @@ fn what_ignores_sigterm_is_killed_after_the_grace_even_across_a_restart() {
     assert!(!deleted.into_iter().any(runs) && !scratch.path("data/running").exists());
     executor.assert_ends("late", 137, "TaskTimeout");
     assert!(!runs(late));
+}
+
+#[test]
+fn a_stop_ends_the_groups_of_descendants() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    let script = "setsid sh -c 'echo $$ >$0; exec sleep 600' $0.session & echo $$ >$0; wait";
+    let task =
+        |name| json!({"name": name, "process": {"command": ["timeout", "600", "sh", "-c", script, name]}});
+
+    executor.run(&task("deleted"));
+    let pids = [scratch.pid("deleted"), scratch.pid("deleted.session")];
+    executor.delete("deleted");
+    executor.until_empty();
+    assert!(!pids.into_iter().any(runs));
+
+    executor.run(&timed(task("late"), 2));
+    let pids = [scratch.pid("late"), scratch.pid("late.session")];
+    executor.assert_ends("late", 137, "TaskTimeout");
+    assert!(!pids.into_iter().any(runs));
+}
+
+#[test]
+fn a_group_made_during_a_stop_is_ended_too() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    let script = "trap 'timeout 600 sleep 600; exit' TERM; echo $$ >task; while :; do sleep 0.02; done";
+    executor.run(&shell("a", script));
+    scratch.pid("task");
+    executor.delete("a");
+    executor.until_empty();
+    assert_eq!(scratch.processes(), [executor.pid()]);
+}
+
+#[test]
+fn a_descendants_group_is_awaited_across_a_restart() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    executor.run(&shell("a", &format!("setsid sh -c 'trap \"\" TERM; echo $$ >child; {AWAIT_GO}' & wait")));
+    let (child, wrapper) = (scratch.pid("child"), scratch.read("data/a/pid").parse().unwrap());
+    executor.delete("a");
+    // From here on only the record links the child to the task.
+    until_ended(wrapper);
+    assert_eq!(executor.names(), ["a"]);
+    drop(executor);
+
+    let executor = scratch.start();
+    assert_eq!(executor.names(), ["a"]);
+    scratch.go();
+    executor.until_empty();
+    assert!(!runs(child));
+}
+
+#[test]
+fn a_group_that_a_descendant_only_joined_is_spared() {
+    let scratch = Scratch::new();
+    let mut stranger = scratch.command("sleep", &["600"]).process_group(0).spawn().unwrap();
+    let executor = scratch.start_with(scratch.command(EXECUTOR, &FLAGS).process_group(0));
+    for group in [stranger.id().try_into().unwrap(), executor.pid()] {
+        let join = format!("setpgrp(0, {group}) or die; system qq(echo $$ >{group}); sleep 600");
+        executor.run(&shell("a", &format!("perl -e '{join}' & wait")));
+        scratch.pid(&group.to_string());
+        executor.delete("a");
+        executor.until_empty();
+        assert!(runs(group));
+    }
+    stranger.kill().unwrap();
+    stranger.wait().unwrap();
 }
