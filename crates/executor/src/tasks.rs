@@ -125,6 +125,11 @@ impl Tasks {
         }
         let mut task = Task::new(task, directory);
         let started = self.launch(&task).and_then(|launch| task.start(launch));
+        let on_failure = match started {
+            // The main container may be yet to start, and a controller does not resend a listed task.
+            Err(StartError::NoMainProcess(_)) => OnFailure::Forget,
+            _ => on_failure,
+        };
         if let Err(error) = &started {
             warn!(task = ?name, %error, "cannot start");
             match on_failure {

@@ -159,3 +159,19 @@ fn a_failure_of_nsenter_is_not_the_tasks() {
     assert!(executor.assert_ends("a", 126, "StartError")["message"].as_str().unwrap().contains("nsenter"));
     main.wait().unwrap();
 }
+
+#[test]
+fn a_task_that_comes_before_the_main_process_can_be_sent_again() {
+    let scratch = Scratch::new();
+    let executor = start_sidecar(&scratch, None);
+    let tasks = json!([shell("a", "true")]);
+    assert_error(executor.post("/setTasks", &tasks), 500, "no process has");
+    assert!(executor.names().is_empty() && !scratch.path("data/a").exists());
+    if can_unshare() {
+        let (mut unshare, main) = start_main(&scratch, None);
+        assert_eq!(executor.post("/setTasks", &tasks).0, 200);
+        executor.assert_ends("a", 0, "Succeeded");
+        kill(main, Signal::KILL);
+        unshare.wait().unwrap();
+    }
+}
