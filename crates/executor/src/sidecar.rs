@@ -53,8 +53,13 @@ pub(crate) fn launch(
     let mut argv = vec![nsenter.into_os_string()];
     // busybox's nsenter may have short options only.
     let target = pid.to_string();
-    let options = ["-t", &target, "-m", "-u", "-i", "-n", "-p", "-r", "-w", "--"];
-    argv.extend(options.into_iter().chain(["/bin/sh", "-c", ENTER, "drover-task"]).map(OsString::from));
+    argv.extend(["-t", &target, "-m", "-u", "-i", "-n", "-p", "-r", "-w"].map(OsString::from));
+    // Only another PID namespace needs a fork, whose parent would die of a signal to the group.
+    let pids = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+    if pids(&target).is_some_and(|theirs| Some(theirs) == pids("self")) {
+        argv.push("-F".into());
+    }
+    argv.extend(["--", "/bin/sh", "-c", ENTER, "drover-task"].map(OsString::from));
     // After `./`, `cd` sees no option and does not search CDPATH.
     argv.extend([Path::new(".").join(&process.working_dir).into(), program.into()]);
     argv.extend(command);

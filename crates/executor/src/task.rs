@@ -38,8 +38,11 @@ struct Record {
     #[serde(default)]
     offshoots: Vec<Group>,
     outcome: Option<Terminated>,
-    /// When the deletion or the time-out began.
+    /// When the deletion or the time-out began, or the wrapper was found dead.
     stopping_since: Option<SystemTime>,
+    /// Whether the stop began because the wrapper died.
+    #[serde(default)]
+    crashed: bool,
     deleted: bool,
 }
 
@@ -61,6 +64,7 @@ impl Task {
             offshoots: Vec::new(),
             outcome: None,
             stopping_since: None,
+            crashed: false,
             deleted: false,
         };
         Self { name: task.name, directory, record, asked_to_stop: false }
@@ -134,7 +138,10 @@ impl Task {
                 None => self.finish(code, "Failed", format!("exited with code {code}"), at),
             }
         } else if !runs {
-            self.finish(KILLED, "ProcessCrashed", "ended without an exit code".into(), now);
+            info!(task = ?self.name, "lost its wrapper");
+            self.record.crashed = true;
+            self.record.stopping_since = Some(now);
+            self.save();
         } else if self.deadline().is_some_and(|deadline| deadline <= now) {
             info!(task = ?self.name, "timed out");
             self.record.stopping_since = Some(now);
@@ -163,7 +170,12 @@ impl Task {
             self.record.group = None;
             self.record.offshoots.clear();
         }
-        if !self.record.deleted && self.record.outcome.is_none() {
+        if !self.is_active() {
+            return;
+        }
+        if self.record.crashed {
+            self.finish(KILLED, "ProcessCrashed", "ended without an exit code".into(), SystemTime::now());
+        } else {
             let message = format!("timed out after {} s", self.timeout().unwrap_or_default().as_secs());
             self.finish(KILLED, "TaskTimeout", message, SystemTime::now());
         }

@@ -8,15 +8,21 @@ use std::{
     time::SystemTime,
 };
 
+use rustix::process::Signal;
+
 use crate::{error::StartError, group::Group, launch::Launch, store::Directory};
 
 /// `$1` is the task's directory and the rest is the command. The script sets no variable, since the
 /// task might have one of that name, and needs no other program. `exec` keeps builtins out of it.
 /// The trap lets the wrapper outlast a signal to the whole group; the subshell does not inherit it.
 fn script(redirections: &str) -> String {
+    // Numbers, since shells differ in their names for the later ones. The C library keeps 32 and 33.
+    let spared = [Signal::KILL, Signal::STOP, Signal::CHILD, Signal::CONT].map(Signal::as_raw);
+    let signals = (1..=31).chain(34..=64).filter(|signal| !spared.contains(signal));
+    let signals = signals.map(|signal| signal.to_string()).collect::<Vec<_>>().join(" ");
     format!(
         r#"(read -r go) || exit
-trap : HUP INT QUIT TERM USR1 USR2
+trap : {signals} 2>/dev/null
 (shift; exec "$@") </dev/null {redirections}
 set -- "$1" "$?"
 echo "$2" >"$1/exit"

@@ -92,3 +92,31 @@ fn as_pid_1_it_reaps_orphans_and_obeys_signals() {
         assert!(executor.exit().success());
     }
 }
+
+#[test]
+fn a_task_whose_wrapper_dies_is_stopped_before_another_starts() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    let script = format!("sleep 600 & trap 'echo $! >asked' TERM; echo $$ >task; {AWAIT_GO}");
+    executor.run(&shell("a", &script));
+    let task = scratch.pid("task");
+    kill(scratch.read("data/a/pid").parse().unwrap(), Signal::KILL);
+    until_ended(scratch.pid("asked"));
+    assert_error(executor.post("/tasks", &shell("b", "true")), 500, "still running");
+    drop(executor);
+
+    let executor = scratch.start();
+    scratch.go();
+    executor.assert_ends("a", 137, "ProcessCrashed");
+    assert!(!runs(task));
+}
+
+#[test]
+fn the_wrapper_outlasts_signals_to_the_group() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    for signal in ["ALRM", "PIPE", "ABRT", "SEGV", "XCPU", "VTALRM", "IO", "SYS", "TSTP", "35", "64"] {
+        executor.run(&shell(signal, &format!("trap '' {signal}; kill -{signal} 0")));
+        executor.assert_ends(signal, 0, "Succeeded");
+    }
+}

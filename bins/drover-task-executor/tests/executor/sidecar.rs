@@ -175,3 +175,22 @@ fn a_task_that_comes_before_the_main_process_can_be_sent_again() {
         unshare.wait().unwrap();
     }
 }
+
+#[test]
+fn a_signal_to_the_group_does_not_end_nsenter() {
+    if !can_unshare() {
+        return;
+    }
+    let scratch = Scratch::new();
+    // In the machine's PID namespace, as with shareProcessNamespace.
+    let script = "SANDBOX_MAIN_CONTAINER=$SCRATCH exec sh -c 'echo $$ >main; read line'";
+    let mut main = scratch.command("unshare", &["-m", "sh", "-c", script]);
+    let mut main = main.stdin(Stdio::piped()).spawn().unwrap();
+    scratch.pid("main");
+    let executor = start_sidecar(&scratch, None);
+    for signal in ["TERM", "ALRM"] {
+        executor.run(&shell(signal, &format!("trap '' {signal}; kill -{signal} 0")));
+        executor.assert_ends(signal, 0, "Succeeded");
+    }
+    main.wait().unwrap();
+}
