@@ -131,7 +131,15 @@ impl Task {
         let reaped = reaped.or_else(|| self.record.group.as_ref()?.reap_leader());
         let now = SystemTime::now();
         // The wrapper's own code stands in when the disk is full.
-        if let Some((code, at)) = wrapper::exit(&self.directory).or(reaped.map(|code| (code, now))) {
+        let exit = wrapper::exit(&self.directory).or(reaped.map(|code| (code, now)));
+        let overdue = |at| self.deadline().is_some_and(|deadline| deadline <= at);
+        // With no executor to stop it, it may have exited after its deadline.
+        let timed_out = exit.map_or(runs && overdue(now), |(_, at)| overdue(at));
+        if timed_out {
+            info!(task = ?self.name, "timed out");
+            self.record.stopping_since = Some(now);
+            self.save();
+        } else if let Some((code, at)) = exit {
             match self.process().and_then(|process| sidecar::failure(&self.directory, process, code)) {
                 Some((code, cause)) => self.finish(code, START_ERROR, cause, at),
                 None if code == 0 => self.finish(0, "Succeeded", String::new(), at),
@@ -140,10 +148,6 @@ impl Task {
         } else if !runs {
             info!(task = ?self.name, "lost its wrapper");
             self.record.crashed = true;
-            self.record.stopping_since = Some(now);
-            self.save();
-        } else if self.deadline().is_some_and(|deadline| deadline <= now) {
-            info!(task = ?self.name, "timed out");
             self.record.stopping_since = Some(now);
             self.save();
         }
@@ -177,7 +181,8 @@ impl Task {
             self.finish(KILLED, "ProcessCrashed", "ended without an exit code".into(), SystemTime::now());
         } else {
             let message = format!("timed out after {} s", self.timeout().unwrap_or_default().as_secs());
-            self.finish(KILLED, "TaskTimeout", message, SystemTime::now());
+            let own_exit = wrapper::exit(&self.directory).map(|(_, at)| at).filter(|at| *at < since);
+            self.finish(KILLED, "TaskTimeout", message, own_exit.unwrap_or_else(SystemTime::now));
         }
     }
 

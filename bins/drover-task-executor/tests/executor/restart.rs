@@ -1,6 +1,10 @@
 //! What the next executor makes of the last one's tasks.
 
-use std::{fs, os::unix::process::CommandExt};
+use std::{
+    fs,
+    os::unix::process::CommandExt,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
@@ -126,5 +130,24 @@ fn a_stranger_with_the_stored_pid_is_never_signalled() {
         assert_eq!((adopted, runs(stranger)), (differing.is_none(), differing.is_some()), "{differing:?}");
         let _ = leader.kill();
         leader.wait().unwrap();
+    }
+}
+
+#[test]
+fn an_exit_with_no_executor_is_a_time_out_only_if_it_came_late() {
+    for (took, code, reason) in [(3500, 0, "Succeeded"), (3700, 137, "TaskTimeout")] {
+        let scratch = Scratch::new();
+        scratch.start().run(&timed(shell("a", &format!("sleep 600 & echo $! >child; {AWAIT_GO}")), 3600));
+        scratch.go();
+        until_ended(wrapper(&scratch, "a"));
+        // Either way the deadline has passed when the next executor starts.
+        let started = UNIX_EPOCH + Duration::from_secs(1_000_000_000);
+        edit_record(&scratch, "a", |record| record["started"] = json!(started));
+        let exit = fs::File::open(scratch.path("data/a/exit")).unwrap();
+        exit.set_modified(started + Duration::from_secs(took)).unwrap();
+
+        let ended = scratch.start().assert_ends("a", code, reason);
+        assert!(ended["finishedAt"].as_str().unwrap().starts_with("2001-"), "{ended}");
+        assert_eq!(runs(scratch.pid("child")), code == 0);
     }
 }
