@@ -1,6 +1,6 @@
 //! The JSON of the executor's HTTP API, which is OpenSandbox's.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// The port on which a controller calls the executor of a pod.
 pub const PORT: u16 = 5758;
@@ -10,6 +10,7 @@ pub const PORT: u16 = 5758;
 #[serde(default, rename_all = "camelCase")]
 pub struct Task {
     /// Tells it from the executor's other tasks.
+    #[serde(deserialize_with = "null_as_empty")]
     pub name: String,
     /// What to run. A task without one cannot start.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -24,25 +25,31 @@ pub struct Task {
 #[serde(default, rename_all = "camelCase")]
 pub struct Process {
     /// The program and its first arguments.
-    #[serde(deserialize_with = "null_as_empty")]
+    #[serde(deserialize_with = "list")]
     pub command: Vec<String>,
     /// Further arguments.
-    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
     /// Additions to the environment.
-    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<Variable>,
     /// The directory to start in.
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "String::is_empty")]
     pub working_dir: String,
     /// How long it may run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<i64>,
 }
 
-/// Go prints an empty list as null.
-fn null_as_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
-    Ok(Option::deserialize(list)?.unwrap_or_default())
+/// Go reads null as the type's zero value.
+fn null_as_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(value: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(value)?.unwrap_or_default())
+}
+
+/// [`null_as_empty`] for a list and for each of its items.
+fn list<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+    let items: Vec<Option<T>> = null_as_empty(list)?;
+    Ok(items.into_iter().map(Option::unwrap_or_default).collect())
 }
 
 /// An environment variable.
@@ -50,8 +57,10 @@ fn null_as_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(list: D)
 #[serde(default, rename_all = "camelCase")]
 pub struct Variable {
     /// Its name.
+    #[serde(deserialize_with = "null_as_empty")]
     pub name: String,
     /// Its value.
+    #[serde(deserialize_with = "null_as_empty")]
     pub value: String,
     /// Only a kubelet can resolve this, so a task that has it is refused.
     #[serde(skip_serializing)]
@@ -78,9 +87,10 @@ pub struct ProcessStatus {
 #[serde(default)]
 pub struct Waiting {
     /// For programs.
+    #[serde(deserialize_with = "null_as_empty")]
     pub reason: String,
     /// For people.
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "String::is_empty")]
     pub message: String,
 }
 
@@ -97,11 +107,13 @@ pub struct Running {
 #[serde(default, rename_all = "camelCase")]
 pub struct Terminated {
     /// 0 for success.
+    #[serde(deserialize_with = "null_as_empty")]
     pub exit_code: i32,
     /// `Succeeded`, `Failed`, `TaskTimeout`, `ProcessCrashed` or [`START_ERROR`].
+    #[serde(deserialize_with = "null_as_empty")]
     pub reason: String,
     /// For people.
-    #[serde(skip_serializing_if = "String::is_empty")]
+    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "String::is_empty")]
     pub message: String,
     /// In RFC 3339, in whole seconds.
     pub started_at: Option<String>,

@@ -151,3 +151,21 @@ fn a_task_that_cannot_start_says_why() {
         assert_eq!(executor.post("/setTasks", &json!([])), (200, json!([])));
     }
 }
+
+#[test]
+fn null_reads_as_an_empty_string() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    assert_error(executor.post("/tasks", &json!({"name": null})), 400, "no name");
+    assert_eq!(executor.post("/setTasks", &json!([{"name": null}])), (200, json!([])));
+    for variable in [json!({"name": null}), Value::Null] {
+        let task = json!({"name": "a", "process": {"command": ["true"], "env": [variable]}});
+        assert_error(executor.post("/tasks", &task), 500, "cannot be the name");
+    }
+    let process = json!({"command": ["sh", "-c", r#"echo "[${A-unset}][${1-unset}]""#, null], "args": [null],
+                         "workingDir": null, "env": [{"name": "A", "value": null}]});
+    let status = json!({"waiting": {"reason": null, "message": null}});
+    executor.run(&json!({"name": "a", "process": process, "processStatus": status}));
+    executor.assert_ends("a", 0, "Succeeded");
+    assert_eq!(scratch.read("data/a/stdout.log"), "[][]\n");
+}
