@@ -1,6 +1,6 @@
 //! The command line, read as Go's `flag` package reads it.
 
-use std::{env, ffi::OsString, net::SocketAddr, path::PathBuf};
+use std::{env, ffi::OsString, iter, net::SocketAddr, path::PathBuf};
 
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 
@@ -42,14 +42,19 @@ pub struct Flags {
     log_max_backups: Option<i64>,
     #[arg(long, value_name = "DAYS", help_heading = IGNORED)]
     log_max_age: Option<i64>,
+
+    /// The arguments from the first non-flag on.
+    #[arg(skip)]
+    pub(crate) ignored: Vec<OsString>,
 }
 
 impl Flags {
     /// Reads this process's arguments and environment. It exits on a mistake, and after `--help`.
     pub fn read() -> Self {
         let command = Self::command().mut_args(without_idle_variable);
-        let args = with_two_dashes(&command, env::args_os());
-        Self::from_arg_matches(&command.get_matches_from(args)).unwrap_or_else(|error| error.exit())
+        let (args, ignored) = with_two_dashes(&command, env::args_os());
+        let flags = Self::from_arg_matches(&command.get_matches_from(args));
+        Self { ignored, ..flags.unwrap_or_else(|error| error.exit()) }
     }
 }
 
@@ -62,11 +67,20 @@ fn without_idle_variable(flag: Arg) -> Arg {
     if idle { flag.env(None) } else { flag }
 }
 
-/// Rewrites `-flag value` as `--flag=value`, so that a value is never taken for a flag.
-fn with_two_dashes(command: &clap::Command, mut args: impl Iterator<Item = OsString>) -> Vec<OsString> {
+/// Rewrites `-flag value` as `--flag=value`, so that a value is never taken for a flag. The flags end
+/// at the first non-flag or after `--`, and the rest is returned second.
+fn with_two_dashes(
+    command: &clap::Command,
+    mut args: impl Iterator<Item = OsString>,
+) -> (Vec<OsString>, Vec<OsString>) {
     let mut rewritten = Vec::from_iter(args.next());
     while let Some(arg) = args.next() {
         let bytes = arg.as_encoded_bytes();
+        match bytes {
+            b"--" => break,
+            [b'-', _, ..] => {}
+            _ => return (rewritten, iter::once(arg).chain(args).collect()),
+        }
         let one_dash = matches!(bytes, [b'-', second, _, ..] if *second != b'-');
         let mut flag = OsString::from(if one_dash { "-" } else { "" });
         flag.push(arg);
@@ -81,7 +95,7 @@ fn with_two_dashes(command: &clap::Command, mut args: impl Iterator<Item = OsStr
         }
         rewritten.push(flag);
     }
-    rewritten
+    (rewritten, args.collect())
 }
 
 fn boolean(text: &str) -> Result<bool, &'static str> {

@@ -16,6 +16,9 @@ use crate::{Error, Flags, http, listen, procfs, tasks::Tasks};
 ///
 /// It reaps every child of the process, so nothing else in the process may wait for one.
 pub async fn serve(flags: Flags) -> Result<(), Error> {
+    if !flags.ignored.is_empty() {
+        warn!(arguments = ?flags.ignored, "ignoring what follows the flags; a boolean is -flag or -flag=false");
+    }
     // PID 1 gets only the signals that it handles.
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Signals)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Signals)?;

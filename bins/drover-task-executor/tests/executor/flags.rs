@@ -83,3 +83,23 @@ fn mistakes_end_it_with_a_message() {
         assert!(output.status.code() == Some(code) && text.contains(said), "{flag}: {text}");
     }
 }
+
+#[test]
+fn arguments_from_the_first_non_flag_on_are_ignored() {
+    for end in ["true", "false", "-", "--", ""] {
+        let scratch = Scratch::new();
+        let mut command = scratch.command(EXECUTOR, &FLAGS);
+        command.args([
+            "-main-container-name=absent",
+            "-enable-sidecar-mode",
+            end,
+            "-data-dir=unused",
+            "-unknown",
+        ]);
+        let executor = scratch.start_with(&mut command);
+        assert_error(executor.post("/tasks", &shell("a", "true")), 500, "CONTAINER=absent");
+        assert!(!scratch.path("unused").exists());
+        let log = scratch.read("log");
+        assert!(log.lines().any(|line| line.contains("WARN") && line.contains("-data-dir=unused")), "{log}");
+    }
+}
