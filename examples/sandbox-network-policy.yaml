@@ -1,6 +1,9 @@
 # The task executor's API has no authentication. These policies admit only the sandbox controller to
 # its port, 5758, and leave every other port open. Apply them in each namespace that has sandboxes.
 #
+# Adapt the controller's namespace (drover-system) and label (app.kubernetes.io/name: drover-sandbox)
+# in both policies to your deployment. If they do not match, the controller is shut out too.
+#
 # Policies are allow-lists that add up: another one that admits port 5758 undoes these, and if the
 # namespace already restricts ingress, drop each second rule, which would open the other ports.
 # The network plugin must support endPort. Selectors cannot say "or", hence two policies.
