@@ -20,6 +20,24 @@ spec:
     - jsonPath: .status.condition.type
       name: Condition
       type: string
+    - jsonPath: .status.counts.waiting
+      name: Waiting
+      type: integer
+    - jsonPath: .status.counts.active
+      name: Active
+      type: integer
+    - jsonPath: .status.counts.running
+      name: Running
+      type: integer
+    - jsonPath: .status.counts.succeeded
+      name: Succeeded
+      type: integer
+    - jsonPath: .status.counts.failed
+      name: Failed
+      type: integer
+    - jsonPath: .status.counts.stopped
+      name: Stopped
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -31,6 +49,13 @@ spec:
           spec:
             description: The jobs to run, and what they have in common.
             properties:
+              activeDeadlineSeconds:
+                description: >-
+                  How long the batch may take, from its creation or from when it was last
+                  reopened. The jobs that are unfinished by then have failed.
+                format: int64
+                minimum: 1.0
+                type: integer
               batchId:
                 description: The client's own identifier for the batch.
                 type: string
@@ -128,8 +153,14 @@ spec:
                           description: The least number of GPUs.
                           type: string
                       type: object
+                    payload:
+                      description: >-
+                        The job's input, mounted as the file "payload". Whoever may read its pod can
+                        read it.
+                      maxLength: 131072
+                      type: string
                     payloadSecretRef:
-                      description: The job's input, mounted as the file "payload".
+                      description: The same, from a Secret.
                       properties:
                         key:
                           description: The key that holds the payload.
@@ -199,6 +230,9 @@ spec:
                   required:
                   - name
                   type: object
+                  x-kubernetes-validations:
+                  - message: payload and payloadSecretRef exclude each other
+                    rule: "!(has(self.payload) && has(self.payloadSecretRef))"
                 maxItems: 500
                 minItems: 1
                 type: array
@@ -208,7 +242,7 @@ spec:
               maxParallel:
                 description: >-
                   The most jobs to run at once; they start in the order of the list. Lowering it
-                  stops none. No limit if unset.
+                  stops none. If unset, the controller's default applies, which is usually no limit.
                 format: int32
                 minimum: 0.0
                 type: integer
@@ -233,6 +267,13 @@ spec:
                 - job
                 - name
                 type: object
+              startTimeoutSeconds:
+                description: >-
+                  How long a job's pod may wait to start, say for a node or an image, before the
+                  job has failed.
+                format: int64
+                minimum: 1.0
+                type: integer
               template:
                 description: >-
                   The pod template that the jobs are made from. A job's overrides apply to the
@@ -240,6 +281,11 @@ spec:
                   radixDeploymentJobRef.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              ttlSecondsAfterFinished:
+                description: How long after all its jobs are done the batch is deleted. Never if unset.
+                format: int64
+                minimum: 0.0
+                type: integer
             required:
             - jobs
             type: object
@@ -385,7 +431,7 @@ spec:
                       - Stopped
                       type: string
                     podStatuses:
-                      description: Its attempts.
+                      description: Its latest attempts, oldest first.
                       items:
                         description: One attempt of a job.
                         properties:
@@ -473,6 +519,10 @@ spec:
                 type: string
               reconciled:
                 description: When the controller last changed this status.
+                format: date-time
+                type: string
+              reopenTime:
+                description: When a restart or a new job last reopened the batch.
                 format: date-time
                 type: string
             type: object

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use drover_batch_controller::{PROGRAM, register};
+use drover_batch_controller::{Options, PROGRAM, register};
 use drover_runtime::Flags;
 
 /// Runs the Jobs of RadixBatches.
@@ -12,8 +12,11 @@ use drover_runtime::Flags;
 struct Cli {
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    options: Options,
 }
 
 fn main() -> ExitCode {
-    drover_runtime::main(PROGRAM, Cli::parse().flags, register)
+    let Cli { flags, options } = Cli::parse();
+    drover_runtime::main(PROGRAM, flags, |manager| register(manager, options))
 }

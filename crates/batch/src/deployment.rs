@@ -44,9 +44,10 @@ pub(crate) struct Component {
     pub(crate) runtime: Runtime,
     pub(crate) node: Node,
     pub(crate) identity: Identity,
-    pub(crate) secrets: Vec<IgnoredAny>,
+    pub(crate) payload: Option<Payload>,
+    pub(crate) secrets: Vec<String>,
     pub(crate) secret_refs: SecretRefs,
-    pub(crate) volume_mounts: Vec<IgnoredAny>,
+    pub(crate) volume_mounts: Vec<VolumeMount>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -63,7 +64,48 @@ pub(crate) struct Identity {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct SecretRefs {
-    pub(crate) azure_key_vaults: Vec<IgnoredAny>,
+    pub(crate) azure_key_vaults: Vec<KeyVault>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct KeyVault {
+    pub(crate) name: String,
+    pub(crate) path: String,
+    pub(crate) use_azure_identity: bool,
+    pub(crate) items: Vec<KeyVaultItem>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct KeyVaultItem {
+    pub(crate) env_var: String,
+    pub(crate) k8s_secret_type: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Payload {
+    pub(crate) path: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct VolumeMount {
+    pub(crate) name: String,
+    pub(crate) path: String,
+    pub(crate) empty_dir: Option<Value>,
+    pub(crate) blob_fuse2: Option<BlobFuse2>,
+    /// The older way to name a blob container, with `type: azure-blob`.
+    pub(crate) storage: String,
+    #[serde(rename = "type")]
+    pub(crate) type_: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct BlobFuse2 {
+    pub(crate) container: String,
 }
 
 impl kube::Resource for RadixDeployment {

@@ -1,71 +1,117 @@
 //! The controller for RadixBatch: a list of jobs, each with its own input and status.
 //!
 //! ```text
-//! RadixBatch ──controls──▶ Job <batch>-<job>
+//! RadixBatch ──controls──▶ Job and Service <batch>-<job>
 //!     └──may refer to──▶ RadixDeployment
 //! ```
 
 pub mod api;
 mod decide;
 mod deployment;
+mod inputs;
+mod item;
 mod observe;
+mod options;
 mod render;
+mod start;
 mod status;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use api::{RadixBatch, RadixBatchStatus};
+use api::{BATCH_LABEL, RadixBatch, RadixBatchStatus};
 use deployment::RadixDeployment;
 use drover_core::{
     conditions::{same_verdicts, stored_time},
     job::JobView,
     meta::MetaExt,
+    pod::PodView,
 };
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, Program, Watch};
+use inputs::{Inputs, Reader};
 use jiff::Timestamp;
-use observe::Observed;
+use observe::{Observed, ServiceView, Surroundings};
+pub use options::Options;
 
 /// The binary's name, Lease and CRDs.
 pub const PROGRAM: Program = Program { name: "drover-batch", lease: "drover-batch", crds: "crds/batch/" };
 
 /// Adds the controller and its watches to `manager`.
-pub fn register(manager: &mut Manager) {
+pub fn register(manager: &mut Manager, options: Options) {
     let batches = manager.watch::<RadixBatch>(Watch::all());
-    let jobs = manager.watch::<JobView>(Watch::labelled(api::BATCH_LABEL));
+    let jobs = manager.watch::<JobView>(Watch::labelled(BATCH_LABEL));
+    let services = manager.watch::<ServiceView>(Watch::labelled(BATCH_LABEL));
+    let pods = manager.watch::<PodView>(Watch::labelled(BATCH_LABEL));
     let deployments = manager.watch::<RadixDeployment>(Watch::all().if_installed());
     let by_deployment = batches.index(|batch| Some(&batch.spec.radix_deployment_job_ref.as_ref()?.name));
-    manager
-        .control(&batches, Batches { jobs: jobs.index_by_controller(), deployments: deployments.clone() })
+    let reader = Reader::new(manager.client());
+    let controller = Batches {
+        options: Arc::new(options),
+        jobs: jobs.index_by_controller(),
+        services: services.index_by_controller(),
+        pods: pods.index(|pod| pod.label(BATCH_LABEL)),
+        deployments: deployments.clone(),
+        reader: reader.clone(),
+    };
+    let queue = manager.control(&batches, controller);
+    queue
         .wake_controller_of(&jobs)
+        .wake_controller_of(&services)
+        .wake_on(&pods, |pod| {
+            pod.label(BATCH_LABEL).map(|batch| Key::beside(pod, batch)).into_iter().collect()
+        })
         .wake_referrers_of(&deployments, by_deployment);
+    reader.report_to(queue);
 }
 
 struct Batches {
+    options: Arc<Options>,
     jobs: Index<JobView>,
+    services: Index<ServiceView>,
+    pods: Index<PodView>,
     deployments: Cache<RadixDeployment>,
+    reader: Reader,
 }
 
 impl Controller for Batches {
     type Object = RadixBatch;
-    type Observed = Observed;
+    /// `None` for a batch that is left to Radix's operator, or is being deleted.
+    type Observed = Option<Observed>;
     const NAME: &'static str = "radixbatch";
 
-    fn observe(&self, batch: Arc<RadixBatch>) -> Observed {
-        let jobs = self.jobs.get(&*batch, batch.id());
-        let reference = batch.spec.radix_deployment_job_ref.as_ref();
-        let deployment =
-            reference.and_then(|reference| self.deployments.lookup(&Key::beside(&*batch, &reference.name)));
-        Observed::new(batch, jobs, deployment)
+    fn observe(&self, batch: Arc<RadixBatch>) -> Option<Observed> {
+        let this = Some(&*batch).filter(|batch| self.options.serves(batch) && !batch.is_terminating())?;
+        let reference = this.spec.radix_deployment_job_ref.as_ref();
+        let surroundings = Surroundings {
+            jobs: self.jobs.get(this, this.id()),
+            services: self.services.get(this, this.id()),
+            pods: self.pods.get(this, this.name()),
+            deployment: reference
+                .and_then(|reference| self.deployments.lookup(&Key::beside(this, &reference.name))),
+            inputs: Inputs::new(self.reader.answers(this)),
+        };
+        Some(Observed::new(batch, surroundings, self.options.clone()))
     }
 
-    fn decide(observed: &Observed, _now: Timestamp) -> Plan {
-        decide::plan(observed)
+    fn direct(&self, observed: &Option<Observed>) {
+        match observed {
+            Some(observed) if observed.starts.is_empty() => self.reader.forget(&Key::of(&*observed.batch)),
+            Some(observed) => self.reader.ask(&observed.batch, &observed.due_reads),
+            None => {}
+        }
     }
 
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<RadixBatchStatus> {
-        status::status(observed, failures, now)
+    fn forget(&self, key: &Key) {
+        self.reader.forget(key);
+    }
+
+    fn decide(observed: &Option<Observed>, now: Timestamp) -> Plan {
+        observed.as_ref().map(|observed| decide::plan(observed, now)).unwrap_or_default()
+    }
+
+    fn status(observed: &Option<Observed>, failures: &[Failure], now: Timestamp) -> Option<RadixBatchStatus> {
+        status::status(observed.as_ref()?, failures, now)
     }
 
     fn is_milestone(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool {

@@ -1,53 +1,83 @@
-//! A batch, its Jobs and what they are made from, read once for a decision.
+//! A batch, its children and what they are made from, read once for a decision.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
-use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
+use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::PodView};
 use drover_runtime::Undecodable;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::Resource;
+use serde::Deserialize;
 
 use crate::{
-    api::{
-        BatchJob, JOB_LABEL, JobPhase, JobStatus, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus,
-    },
+    Options,
+    api::{BatchPhase, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus},
     deployment::RadixDeployment,
-    render::Blueprint,
+    inputs::{Inputs, Query},
+    item::Item,
+    render::Source,
+    start::Starts,
 };
 
-pub(crate) const JOB_REFUSED: &str = "JobRefused";
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Service)]
+pub(crate) struct ServiceView {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+}
+
+pub(crate) struct Surroundings {
+    pub(crate) jobs: Vec<Arc<JobView>>,
+    pub(crate) services: Vec<Arc<ServiceView>>,
+    /// Those that carry the batch's name.
+    pub(crate) pods: Vec<Arc<PodView>>,
+    pub(crate) deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
+    pub(crate) inputs: Inputs,
+}
 
 pub(crate) struct Observed {
     pub(crate) batch: Arc<RadixBatch>,
+    pub(crate) options: Arc<Options>,
     /// The Jobs that the batch controls, by their own name.
-    jobs: HashMap<String, Arc<JobView>>,
+    pub(crate) jobs: HashMap<String, Arc<JobView>>,
+    pub(crate) services: HashMap<String, Arc<ServiceView>>,
+    /// By the name of their Job, oldest first.
+    pods: HashMap<String, Vec<Arc<PodView>>>,
     /// What Jobs are made from, or why none can be made.
-    pub(crate) blueprint: Result<Blueprint, Cause>,
+    pub(crate) source: Result<Source, Cause>,
+    pub(crate) starts: Starts,
+    pub(crate) due_reads: BTreeSet<Query>,
     restored: Option<Result<RadixBatchStatus, Cause>>,
 }
 
-/// One job of the spec, with all that is known of it.
-pub(crate) struct Item<'a> {
-    pub(crate) spec: &'a BatchJob,
-    pub(crate) recorded: Option<&'a JobStatus>,
-    pub(crate) job: Option<&'a JobView>,
-    /// The name that its Job has or will have.
-    pub(crate) job_name: String,
-}
-
 impl Observed {
-    pub(crate) fn new(
-        batch: Arc<RadixBatch>,
-        jobs: Vec<Arc<JobView>>,
-        deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
-    ) -> Self {
-        Self {
-            jobs: jobs.into_iter().map(|job| (job.name().to_owned(), job)).collect(),
-            blueprint: Blueprint::of(&batch.spec, deployment),
-            restored: restored_status(&batch),
-            batch,
+    pub(crate) fn new(batch: Arc<RadixBatch>, surroundings: Surroundings, options: Arc<Options>) -> Self {
+        let Surroundings { jobs, services, pods: mut all_pods, deployment, inputs } = surroundings;
+        all_pods.sort_by_key(|pod| pod.metadata.creation_timestamp.clone());
+        let mut pods = HashMap::<_, Vec<_>>::new();
+        for pod in all_pods {
+            if let Some(job) = pod.controller().filter(|owner| owner.kind == "Job") {
+                pods.entry(job.name.clone()).or_default().push(pod);
+            }
         }
+        let mut observed = Self {
+            jobs: jobs.into_iter().map(|job| (job.name().to_owned(), job)).collect(),
+            services: services.into_iter().map(|service| (service.name().to_owned(), service)).collect(),
+            pods,
+            source: Source::of(&batch.spec, deployment, &options),
+            restored: restored_status(&batch),
+            starts: Starts::default(),
+            due_reads: BTreeSet::new(),
+            batch,
+            options,
+        };
+        if observed.record().is_ok() {
+            observed.starts = Starts::new(&observed, &inputs);
+        }
+        Self { due_reads: inputs.into_due(), ..observed }
     }
 
     /// The status to go on from: the stored one, or that of a backup while nothing is stored.
@@ -55,55 +85,57 @@ impl Observed {
         self.restored.as_ref().map_or(Ok(self.batch.status.as_ref()), |restored| restored.as_ref().map(Some))
     }
 
+    pub(crate) fn is_recorded_as_completed(&self) -> bool {
+        self.record()
+            .ok()
+            .flatten()
+            .is_some_and(|status| status.condition.type_ == Some(BatchPhase::Completed))
+    }
+
     /// In the order of the spec.
     pub(crate) fn items(&self) -> Vec<Item<'_>> {
         let entries = self.record().ok().flatten().into_iter().flat_map(|status| &status.job_statuses);
         let recorded: HashMap<_, _> = entries.map(|entry| (&entry.name, entry)).collect();
         let items = self.batch.spec.jobs.iter().map(|spec| {
-            let job_name = format!("{}-{}", self.batch.name(), spec.name);
-            let job = self.jobs.get(&job_name).map(|job| &**job);
-            Item { spec, recorded: recorded.get(&spec.name).copied(), job, job_name }
+            let child_name = format!("{}-{}", self.batch.name(), spec.name);
+            Item {
+                spec,
+                recorded: recorded.get(&spec.name).copied(),
+                job: self.jobs.get(&child_name).map(|job| &**job),
+                service: self.services.get(&child_name).map(|service| &**service),
+                pods: self.pods.get(&child_name).map_or(&[], Vec::as_slice),
+                child_name,
+            }
         });
         items.collect()
     }
 
-    /// How many more Jobs may be created now.
+    /// How many more jobs may start now. One holds its slot until neither its Job nor a pod of it runs.
     pub(crate) fn free_slots(&self) -> usize {
-        let running = self.jobs.values().filter(|job| !job.is_finished()).count();
-        let limit = self.batch.spec.max_parallel.map_or(usize::MAX, |limit| limit.try_into().unwrap_or(0));
-        limit.saturating_sub(running)
+        let own = self.batch.spec.max_parallel.map(|limit| limit.try_into().unwrap_or(0));
+        let jobs = self.jobs.iter().filter(|(_, job)| !job.is_finished()).map(|(name, _)| name);
+        let pods = self
+            .pods
+            .iter()
+            .filter(|(_, pods)| pods.iter().any(|pod| !pod.is_finished()))
+            .map(|(name, _)| name);
+        own.or(self.options.default_max_parallel)
+            .unwrap_or(usize::MAX)
+            .saturating_sub(jobs.chain(pods).collect::<HashSet<_>>().len())
     }
 
-    /// The Jobs whose entry has been removed from the spec.
-    pub(crate) fn abandoned_jobs(&self) -> impl Iterator<Item = &JobView> {
-        let listed: HashSet<_> = self.batch.spec.jobs.iter().map(|job| job.name.as_str()).collect();
-        let abandoned = move |job: &&JobView| job.label(JOB_LABEL).is_some_and(|name| !listed.contains(name));
-        self.jobs.values().map(|job| &**job).filter(abandoned)
+    /// When the batch's time is up. One that is being reopened has yet to store from when that counts.
+    pub(crate) fn deadline(&self) -> Option<Timestamp> {
+        let reopened = self.record().ok()?.and_then(|status| status.reopen_time.as_ref());
+        let since = reopened
+            .or(self.batch.metadata.creation_timestamp.as_ref())
+            .filter(|_| !self.is_recorded_as_completed())?;
+        after(since.0, self.batch.spec.active_deadline_seconds?)
     }
 }
 
-impl Item<'_> {
-    /// The final phase, once the status holds it.
-    pub(crate) fn result(&self) -> Option<JobPhase> {
-        self.recorded.map(|entry| entry.phase).filter(|phase| phase.is_done())
-    }
-
-    pub(crate) fn is_stop_requested(&self) -> bool {
-        self.spec.stop == Some(true)
-    }
-
-    pub(crate) fn needs_job(&self) -> bool {
-        self.job.is_none() && self.result().is_none() && !self.is_stop_requested()
-    }
-
-    /// Whether the API server would not have its Job the last time.
-    pub(crate) fn was_refused(&self) -> bool {
-        self.recorded.is_some_and(|entry| entry.reason == JOB_REFUSED)
-    }
-
-    pub(crate) fn is_restart_requested(&self) -> bool {
-        !self.spec.restart.is_empty() && self.recorded.is_some_and(|entry| entry.restart != self.spec.restart)
-    }
+pub(crate) fn after(time: Timestamp, seconds: i64) -> Option<Timestamp> {
+    time.checked_add(SignedDuration::from_secs(seconds)).ok()
 }
 
 fn restored_status(batch: &RadixBatch) -> Option<Result<RadixBatchStatus, Cause>> {

@@ -5,9 +5,12 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kube::Resource;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-use crate::conditions::{self, Condition};
+use crate::{
+    conditions::{self, Condition},
+    pod::PodSpec,
+};
 
 /// What a controller reads of a Job, without its pod template. Deserializes from a Job's JSON.
 #[derive(Clone, Debug, Default, Deserialize, Resource)]
@@ -32,6 +35,23 @@ pub struct JobView {
 pub struct JobSpec {
     pub suspend: bool,
     pub ttl_seconds_after_finished: Option<i32>,
+    /// The name of its template's first container. Admission may put others before it in a pod.
+    #[serde(rename = "template", deserialize_with = "first_container")]
+    pub first_container: String,
+}
+
+fn first_container<'de, D: Deserializer<'de>>(template: D) -> Result<String, D::Error> {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Template {
+        spec: PodSpec,
+    }
+    Ok(Template::deserialize(template)?
+        .spec
+        .containers
+        .first()
+        .map(|first| first.name.clone())
+        .unwrap_or_default())
 }
 
 /// The fields of a Job's status that [`JobView`] keeps.

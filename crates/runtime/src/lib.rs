@@ -30,7 +30,7 @@ pub use failure::{Failure, Refusal};
 pub use manager::{Manager, Program};
 pub use plan::{Plan, WRITES_PER_PASS};
 pub use process::{
-    client::Fence,
+    client::{Fence, in_time},
     flags::{Flags, parse_duration, parse_namespace},
     main,
 };

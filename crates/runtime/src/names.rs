@@ -45,6 +45,15 @@ pub fn renew_salt(owner: &impl View) -> Write {
     Write::patch(owner, json!({"metadata": {"annotations": {SALT_ANNOTATION: suffix([salt(owner)])}}}))
 }
 
+/// Whether most kinds allow `name`. One that they allow is also safe in a URL and in a selector.
+pub fn is_legal(name: &str) -> bool {
+    let is_part = |part: &str| {
+        !(part.is_empty() || part.starts_with('-') || part.ends_with('-'))
+            && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    name.len() <= 253 && name.split('.').all(is_part)
+}
+
 /// `<prefix>-<suffix>`, with the prefix cut so that the whole fits [`LABEL_LIMIT`].
 pub fn join(prefix: &str, suffix: &str) -> String {
     let room = LABEL_LIMIT.saturating_sub(suffix.len() + 1);
@@ -63,6 +72,14 @@ mod tests {
         assert_ne!(suffix(["a", "bc"]), suffix(["ab", "c"]));
         let distinct: HashSet<_> = (0..500).map(|i| suffix(["uid", &i.to_string()])).collect();
         assert_eq!(distinct.len(), 500);
+    }
+
+    #[test]
+    fn a_legal_name_has_nothing_that_a_url_or_a_selector_would_read() {
+        assert!(is_legal("a-1.b"));
+        for illegal in ["", "..", "a/b", "a?b", "a,b", "A", "a-", "a..b", &"a".repeat(254)] {
+            assert!(!is_legal(illegal), "{illegal}");
+        }
     }
 
     #[test]

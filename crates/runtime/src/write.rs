@@ -126,8 +126,17 @@ impl Write {
 
     /// Deletes `object`, and its dependents in the background.
     pub fn delete<V: View>(object: &V) -> Self {
+        Self::deletion(object, "Background")
+    }
+
+    /// Deletes `object`, which stays until its dependents are gone.
+    pub fn delete_in_foreground<V: View>(object: &V) -> Self {
+        Self::deletion(object, "Foreground")
+    }
+
+    fn deletion<V: View>(object: &V, propagation: &str) -> Self {
         let preconditions = json!({"uid": object.id(), "resourceVersion": object.meta().resource_version});
-        let options = json!({"preconditions": preconditions, "propagationPolicy": "Background"});
+        let options = json!({"preconditions": preconditions, "propagationPolicy": propagation});
         Self::new::<V>(object.name(), Method::Delete, options)
     }
 

@@ -10,6 +10,9 @@ cases! {
         a_finished_job_does_not_run_again,
         restores_its_status_from_the_annotation,
         needs_exactly_one_source_of_pods,
+        illegal_and_taken_names_harm_only_their_jobs,
+        keeps_its_phase_and_times_between_attempts,
+        gives_up_at_its_time_limits_and_is_then_deleted,
     ],
     Kubelet: [waits_for_its_deployment_and_gives_each_job_its_input],
     OwnControlPlane: [starts_without_radix_and_notices_when_it_arrives],
@@ -17,15 +20,15 @@ cases! {
 
 const RESTORED: &str = "equinor.com/velero-restored-status";
 
-fn phases(batch: &Value) -> Vec<&str> {
+pub fn phases(batch: &Value) -> Vec<&str> {
     batch.list("/status/jobStatuses").iter().map(|entry| entry.text("/phase")).collect()
 }
 
-fn referring(jobs: Value) -> Value {
+pub fn referring(jobs: Value) -> Value {
     spec(json!({"radixDeploymentJobRef": {"name": "d", "job": "compute"}, "jobs": jobs}))
 }
 
-fn deployment(script: &str) -> Value {
+pub fn deployment(script: &str) -> Value {
     let mut component = container("compute", images::NEW, script);
     component["runAsUser"] = json!(1000);
     component["environmentVariables"] = json!({"GREETING": "hello"});
@@ -90,7 +93,7 @@ async fn stops_jobs_even_without_their_deployment(lab: Lab) -> Result<()> {
 
     batches.patch("b", spec(json!({"jobs": jobs(true, false)}))).await?;
     batches.until("b", "has stopped x", |batch| phases(batch) == ["Stopped", "Running", "Stopped"]).await?;
-    assert_eq!(names(&lab.of(JOB).all().await?), ["b-y"]);
+    lab.of(JOB).until_all("only one is left", |all| names(all) == ["b-y"]).await?;
 
     batches.patch("b", spec(json!({"jobs": jobs(false, true)}))).await?;
     let done = batches.until_is("b", "Finished").await?;
@@ -108,7 +111,13 @@ async fn a_finished_job_does_not_run_again(lab: Lab) -> Result<()> {
     lab.of(JOB)
         .until("b-short", "may expire", |job| job.at("/spec/ttlSecondsAfterFinished") == 86400)
         .await?;
-    let before = lab.of(BATCH).get("b").await?;
+    let before = lab
+        .of(BATCH)
+        .until("b", "has its pod", |b| b.text("/status/jobStatuses/0/podStatuses/0/phase") == "Succeeded")
+        .await?;
+    let pod = lab.of(POD).until_any("its pod", |pod| pod.name().starts_with("b-short")).await?;
+    lab.of(POD).delete(pod.name()).await?;
+    lab.of(POD).until_gone(pod.name()).await?;
     controller.stop().await?;
     lab.of(JOB).delete("b-short").await?;
 
@@ -162,4 +171,77 @@ async fn starts_without_radix_and_notices_when_it_arrives(lab: Lab) -> Result<()
     manifests::install_crds(&client, &root().join("e2e/fixtures/radixdeployments.yaml")).await?;
     lab.of(RADIX_DEPLOYMENT).create("d", deployment("exit 0")).await?;
     lab.of(BATCH).until_is("b", "Complete").await.map(drop)
+}
+
+async fn illegal_and_taken_names_harm_only_their_jobs(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    let with_port = |jobs| {
+        let mut batch = batch(jobs);
+        batch["spec"]["template"]["spec"]["containers"][0]["ports"] = json!([{"containerPort": 80}]);
+        batch
+    };
+    let foreign = lab.of(SERVICE).create("b-taken", spec(json!({"ports": [{"port": 1}]}))).await?;
+    let long = "n".repeat(60);
+    let bad_quantity = json!({"name": "much", "resources": {"limits": {"cpu": "lots"}}});
+    lab.of(BATCH).create("b", with_port(json!([{"name": "taken"}, bad_quantity, {"name": "good"}]))).await?;
+    for (name, blamed) in [("run.4535", "Service run.4535-abcdefgh"), (&long, "up to 63")] {
+        lab.of(BATCH).create(name, with_port(json!([{"name": "abcdefgh"}]))).await?;
+        let failed = lab.of(BATCH).until_is(name, "Failed").await?;
+        assert!(failed.text("/status/jobStatuses/0/message").contains(blamed), "{failed}");
+    }
+    let mixed = lab
+        .of(BATCH)
+        .until("b", "has run what it can", |b| phases(b) == ["Waiting", "Failed", "Succeeded"])
+        .await?;
+    assert!(mixed.text("/status/jobStatuses/0/message").contains("already exists"), "{mixed}");
+    assert_eq!(
+        lab.of(SERVICE).until_all("only the foreign one is left", |all| all.len() == 1).await?,
+        [foreign]
+    );
+    Ok(())
+}
+
+async fn keeps_its_phase_and_times_between_attempts(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    let mut history = lab.of(BATCH).history().await?;
+    let mut retried = job("x", "sleep 2; exit 3");
+    retried["backoffLimit"] = json!(1);
+    lab.of(BATCH).create("b", batch(json!([retried]))).await?;
+    let has_both =
+        |b: &Value| b.is("Failed") && b.text("/status/jobStatuses/0/podStatuses/1/phase") == "Failed";
+    let states = history.until("two failed attempts", |all| all.iter().any(has_both)).await?.concat();
+    let begun: Vec<_> =
+        states.iter().skip_while(|b| b.at("/status/condition/activeTime").is_null()).collect();
+    let times =
+        |b: &Value| json!([b.at("/status/condition/activeTime"), b.at("/status/jobStatuses/0/startTime")]);
+    assert!(begun.iter().all(|b| phases(b) != ["Waiting"] && times(b) == times(begun[0])));
+    let attempts = begun[begun.len() - 1].list("/status/jobStatuses/0/podStatuses");
+    assert_eq!(
+        attempts.iter().map(|pod| json!([pod["podIndex"], pod["exitCode"]])).collect::<Value>(),
+        json!([[0, 3], [1, 3]])
+    );
+    Ok(())
+}
+
+async fn gives_up_at_its_time_limits_and_is_then_deleted(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    let batches = lab.of(BATCH);
+    batches
+        .create("b", batch(json!([{"name": "stuck", "image": images::MISSING}, job("long", IDLE)])))
+        .await?;
+    let is_stuck = |b: &Value| b.text("/status/jobStatuses/0/podStatuses/0/reason").contains("ImagePull");
+    batches
+        .until("b", "has one stuck and one running", |b| is_stuck(b) && phases(b) == ["Active", "Running"])
+        .await?;
+    batches.patch("b", spec(json!({"startTimeoutSeconds": 1}))).await?;
+    batches.until("b", "has given one up", |b| phases(b) == ["Failed", "Running"]).await?;
+    batches.patch("b", spec(json!({"activeDeadlineSeconds": 1}))).await?;
+    let failed = batches.until_is("b", "Failed").await?;
+    assert_eq!(
+        [0, 1].map(|job| failed.list("/status/jobStatuses")[job].text("/reason")),
+        ["StartTimeout", "DeadlineExceeded"]
+    );
+    lab.of(POD).until_all("none is left", <[Value]>::is_empty).await?;
+    batches.patch("b", spec(json!({"ttlSecondsAfterFinished": 2}))).await?;
+    batches.until_gone("b").await
 }

@@ -2,6 +2,9 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "these are tests, though not libtest's")]
 
 mod batch;
+mod batch_load;
+mod batch_radix;
+mod batch_restart;
 mod claimset;
 mod collaset;
 mod committer;
@@ -39,6 +42,9 @@ fn main() -> anyhow::Result<ExitCode> {
         pause::cases(),
         sandbox_server::cases(),
         batch::cases(),
+        batch_restart::cases(),
+        batch_radix::cases(),
+        batch_load::cases(),
         collaset::cases(),
         claimset::cases(),
         status_writer::cases(),

@@ -14,6 +14,12 @@ use super::RadixBatchStatus;
 #[kube(doc = "A list of jobs, each with its own input and status.")]
 #[kube(printcolumn(name = "Job", type_ = "string", json_path = ".spec.radixDeploymentJobRef.job"))]
 #[kube(printcolumn(name = "Condition", type_ = "string", json_path = ".status.condition.type"))]
+#[kube(printcolumn(name = "Waiting", type_ = "integer", json_path = ".status.counts.waiting"))]
+#[kube(printcolumn(name = "Active", type_ = "integer", json_path = ".status.counts.active"))]
+#[kube(printcolumn(name = "Running", type_ = "integer", json_path = ".status.counts.running"))]
+#[kube(printcolumn(name = "Succeeded", type_ = "integer", json_path = ".status.counts.succeeded"))]
+#[kube(printcolumn(name = "Failed", type_ = "integer", json_path = ".status.counts.failed"))]
+#[kube(printcolumn(name = "Stopped", type_ = "integer", json_path = ".status.counts.stopped"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
@@ -33,10 +39,23 @@ pub struct RadixBatchSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_path: Option<String>,
     /// The most jobs to run at once; they start in the order of the list. Lowering it stops none.
-    /// No limit if unset.
+    /// If unset, the controller's default applies, which is usually no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub max_parallel: Option<i32>,
+    /// How long the batch may take, from its creation or from when it was last reopened. The jobs that
+    /// are unfinished by then have failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub active_deadline_seconds: Option<i64>,
+    /// How long a job's pod may wait to start, say for a node or an image, before the job has failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub start_timeout_seconds: Option<i64>,
+    /// How long after all its jobs are done the batch is deleted. Never if unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0))]
+    pub ttl_seconds_after_finished: Option<i64>,
     /// The client's own identifier for the batch.
     #[serde(default, skip_serializing_if = "is_default")]
     pub batch_id: String,
@@ -59,6 +78,10 @@ pub struct DeploymentJobRef {
 /// One job of a batch.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!(has(self.payload) && has(self.payloadSecretRef))",
+    "message": "payload and payloadSecretRef exclude each other",
+}]))]
 pub struct BatchJob {
     /// Its name within the batch. The Job is named after the batch, a dash and this.
     #[schemars(length(max = 63))]
@@ -72,7 +95,11 @@ pub struct BatchJob {
     /// Each new value asks for one more run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: String,
-    /// The job's input, mounted as the file "payload".
+    /// The job's input, mounted as the file "payload". Whoever may read its pod can read it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 131_072))]
+    pub payload: Option<String>,
+    /// The same, from a Secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_secret_ref: Option<PayloadSecretRef>,
     /// Replaces the image.

@@ -26,6 +26,9 @@ pub struct RadixBatchStatus {
     /// One entry for each job, in the order of the spec.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job_statuses: Vec<JobStatus>,
+    /// When a restart or a new job last reopened the batch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reopen_time: Option<Time>,
     /// When the controller last changed this status.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reconciled: Option<Time>,
@@ -116,7 +119,7 @@ pub struct JobStatus {
     /// The value of restart that this run answers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: String,
-    /// Its attempts.
+    /// Its latest attempts, oldest first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_statuses: Vec<PodStatus>,
 }
@@ -132,7 +135,7 @@ pub enum JobPhase {
     Running,
     /// Its Job is complete.
     Succeeded,
-    /// Its Job has failed, or can never be created.
+    /// Its Job has failed or can never be created, or its time is up.
     Failed,
     /// It was stopped before it ended.
     Stopped,

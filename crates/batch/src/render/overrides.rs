@@ -5,10 +5,11 @@
 
 use std::collections::BTreeMap;
 
+use drover_core::quantity;
 use drover_runtime::template::{Object, PodTemplate, text};
 use serde_json::{Value, json};
 
-use crate::api::{BatchJob, PayloadSecretRef, Resources};
+use crate::api::{BatchJob, Resources};
 
 pub(super) fn apply(pod: &mut PodTemplate, job: &BatchJob, job_name: &str) {
     if let Some(seconds) = job.time_limit_seconds {
@@ -45,23 +46,17 @@ pub(super) fn resources(resources: &Resources) -> Value {
     json!({"requests": stated(&resources.requests), "limits": stated(&resources.limits)})
 }
 
-pub(super) fn require_architecture(pod: &mut PodTemplate, architecture: &str) {
-    if !architecture.is_empty()
-        && let Some(selector) = object_at(&mut pod.spec, "nodeSelector")
+/// Else the namespace's default limit would be below the request, and the pod refused.
+pub(super) fn raise_memory_limit(pod: &mut PodTemplate, default: i128) {
+    let Some(resources) = pod.containers.first_mut().and_then(|container| container.get_mut("resources"))
+    else {
+        return;
+    };
+    let request = resources["requests"]["memory"].clone();
+    if resources["limits"]["memory"].is_null()
+        && request.as_str().and_then(quantity::nanos).is_some_and(|request| request > default)
     {
-        selector.insert("kubernetes.io/arch".into(), json!(architecture));
-    }
-}
-
-pub(super) fn mount_payload(pod: &mut PodTemplate, payload: &PayloadSecretRef, directory: &str) {
-    const VOLUME: &str = "job-payload";
-    let secret = json!({"secretName": payload.name, "items": [{"key": payload.key, "path": "payload"}]});
-    if let Some(volumes) = list_at(&mut pod.spec, "volumes") {
-        volumes.push(json!({"name": VOLUME, "secret": secret}));
-    }
-    if let Some(mounts) = pod.containers.first_mut().and_then(|container| list_at(container, "volumeMounts"))
-    {
-        mounts.push(json!({"name": VOLUME, "mountPath": directory, "readOnly": true}));
+        resources["limits"]["memory"] = request;
     }
 }
 
@@ -88,11 +83,11 @@ fn set_variable(env: &mut Vec<Value>, name: &str, value: &str) {
     }
 }
 
-fn object_at<'a>(parent: &'a mut Object, key: &str) -> Option<&'a mut Object> {
+pub(super) fn object_at<'a>(parent: &'a mut Object, key: &str) -> Option<&'a mut Object> {
     filled(parent, key, json!({})).as_object_mut()
 }
 
-fn list_at<'a>(parent: &'a mut Object, key: &str) -> Option<&'a mut Vec<Value>> {
+pub(super) fn list_at<'a>(parent: &'a mut Object, key: &str) -> Option<&'a mut Vec<Value>> {
     filled(parent, key, json!([])).as_array_mut()
 }
 

@@ -3,7 +3,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kube::Resource;
-use serde::{Deserialize, Deserializer, de::IgnoredAny};
+use serde::{Deserialize, Deserializer};
 
 use crate::{
     conditions::{self, Condition},
@@ -129,7 +129,7 @@ pub struct ContainerState {
     pub waiting: Option<Box<Waiting>>,
     /// How it ended.
     pub terminated: Option<Box<Terminated>>,
-    running: Option<IgnoredAny>,
+    running: Option<Running>,
 }
 
 impl ContainerState {
@@ -137,6 +137,20 @@ impl ContainerState {
     pub fn is_running(&self) -> bool {
         self.running.is_some()
     }
+
+    /// When the container started, if it runs or has ended.
+    pub fn started_at(&self) -> Option<&Time> {
+        self.running.as_ref().map_or_else(
+            || self.terminated.as_ref()?.started_at.as_ref(),
+            |running| running.started_at.as_ref(),
+        )
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Running {
+    started_at: Option<Time>,
 }
 
 /// Why a container has not started.

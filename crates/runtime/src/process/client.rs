@@ -72,11 +72,8 @@ pub(crate) async fn connect(
     }
 }
 
-/// kube waits for ever by default.
-pub(crate) async fn in_time<T>(
-    limit: Duration,
-    request: impl Future<Output = kube::Result<T>>,
-) -> kube::Result<T> {
+/// Gives a request a time limit: kube waits for ever by default.
+pub async fn in_time<T>(limit: Duration, request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     let late = |_| kube::Error::Service(format!("no answer in {limit:?}").into());
     tokio::time::timeout(limit, request).await.map_err(late)?
 }

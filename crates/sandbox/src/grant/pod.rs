@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Write, schema::is_default, template::PodTemplate};
+use drover_runtime::{Write, names, schema::is_default, template::PodTemplate};
 use k8s_openapi::{
     NamespaceResourceScope,
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
@@ -54,12 +54,10 @@ pub(crate) struct PoolPod {
 impl From<PodView> for PoolPod {
     fn from(view: PodView) -> Self {
         // The name goes into a URL.
-        let is_name = |name: &str| {
-            name.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
-        };
         let read = |_| {
-            view.json_annotation(HOLDER).filter(|holder: &Holder| is_name(&holder.name)).unwrap_or_default()
+            view.json_annotation(HOLDER)
+                .filter(|holder: &Holder| names::is_legal(&holder.name))
+                .unwrap_or_default()
         };
         Self { mark: view.annotation(HOLDER).map(read), view: Arc::new(view) }
     }

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use drover_cluster::images;
 use serde_json::{Value, json};
@@ -11,14 +11,15 @@ use crate::{
     kinds::{BATCH, JOB, POD, RADIX_DEPLOYMENT},
 };
 
+const RUN: &str = "drover.dev/restart";
 const JOB_LABEL: &str = "radix-batch-job-name";
 
 pub(super) const SUBJECT: Subject = Subject {
     name: "batch",
     binary: Binary::Batch,
     flags: &[],
-    watched: &[BATCH, JOB, RADIX_DEPLOYMENT],
-    recorded: &[POD],
+    watched: &[BATCH, JOB, POD, RADIX_DEPLOYMENT],
+    recorded: &[],
     // The Job controller waits a second before it looks at a pod's change.
     lull: Duration::from_millis(1400),
     invariants: &[
@@ -29,24 +30,29 @@ pub(super) const SUBJECT: Subject = Subject {
                 let recorded = moment
                     .world
                     .get(BATCH, MAIN)
-                    .is_some_and(|batch| is_final(entry(batch, job.label(JOB_LABEL))));
+                    .map(|batch| entry(batch, job.label(JOB_LABEL)))
+                    .is_some_and(|entry| is_final(entry) && entry.text("/restart") == job.annotation(RUN));
                 Some(
                     !recorded
                         && !moment
                             .earlier(JOB)
-                            .any(|earlier| earlier.name() == job.name() && has_ended(earlier)),
+                            .any(|earlier| is_same_run(earlier, job) && has_ended(earlier)),
                 )
             },
         },
         Invariant {
-            name: "a final entry never changes",
+            name: "a final entry changes only by a restart",
             holds: |moment| {
                 let (old, new) = moment.updated(BATCH)?;
                 Some(
                     old.list("/status/jobStatuses")
                         .iter()
                         .filter(|old| is_final(old))
-                        .all(|old| entry(new, old.text("/name")) == old),
+                        .map(|old| (old, entry(new, old.text("/name"))))
+                        .all(|(old, new)| {
+                            old["restart"] != new["restart"]
+                                || ["phase", "reason", "endTime"].iter().all(|field| old[field] == new[field])
+                        }),
                 )
             },
         },
@@ -64,22 +70,47 @@ pub(super) const SUBJECT: Subject = Subject {
             },
         },
         Invariant {
-            name: "never more unfinished Jobs than maxParallel",
+            name: "one restart value gives one run",
+            holds: |moment| {
+                let job = moment.created(JOB)?;
+                Some(
+                    !moment.earlier(JOB).any(|earlier| {
+                        is_same_run(earlier, job) && earlier.at("/status/startTime").is_string()
+                    }),
+                )
+            },
+        },
+        Invariant {
+            name: "one live pod per job",
+            holds: |moment| {
+                let job = moment.created(POD)?.label(JOB_LABEL);
+                Some(running_pods(moment.world).filter(|pod| pod.label(JOB_LABEL) == job).count() <= 1)
+            },
+        },
+        Invariant {
+            name: "never more than maxParallel",
             holds: |moment| {
                 moment.created(JOB)?;
                 let limit = moment.specs().filter_map(|spec| spec["maxParallel"].as_u64()).max()?;
-                Some(moment.world.all(JOB).into_iter().filter(|job| !has_ended(job)).count() as u64 <= limit)
+                let busy = moment
+                    .world
+                    .all(JOB)
+                    .into_iter()
+                    .filter(|job| !has_ended(job))
+                    .chain(running_pods(moment.world));
+                Some(busy.map(|object| object.label(JOB_LABEL)).collect::<HashSet<_>>().len() as u64 <= limit)
             },
         },
     ],
     is_settled,
     state,
     traces: |_| Value::Null,
-    scenarios: || vec![run_and_stop(), restore_by_reference()],
-    random_step: |rng| match rng.u8(..5) {
+    scenarios: || vec![run_and_stop(), restart_twice(), restore_by_reference()],
+    random_step: |rng| match rng.u8(..6) {
         0 | 1 => end_job(rng.usize(..9), if rng.bool() { "Succeeded" } else { "Failed" }),
         2 => stop(rng.usize(..9)),
         3 => expire_a_job(),
+        4 => restart(rng.usize(..9), rng.u32(..)),
         _ => edit_jobs("add a job", |_, jobs| jobs.push(json!({"name": format!("j{}", jobs.len())}))),
     },
 };
@@ -95,6 +126,31 @@ fn run_and_stop() -> Scenario {
         end_job(0, "Failed"),
     ];
     Scenario { name: "batch/run".into(), steps }
+}
+
+fn restart_twice() -> Scenario {
+    let batch =
+        fixtures::spec(json!({"template": fixtures::idle(), "maxParallel": 1, "jobs": [{"name": "j0"}]}));
+    let steps = vec![Step::create(BATCH, batch), restart(0, 1), end_job(0, "Failed"), restart(0, 2)];
+    Scenario { name: "batch/restart".into(), steps }
+}
+
+/// As Radix's scheduler does it. It is never hurried: a run that is passed over leaves its slot to another.
+fn restart(position: usize, value: u32) -> Step {
+    let restart = move |_: &Value, jobs: &mut Vec<Value>| {
+        pick(jobs.iter_mut().collect(), position)
+            .into_iter()
+            .for_each(|job| (job["stop"], job["restart"]) = (json!(false), json!(value.to_string())));
+    };
+    Step { spec_only: false, ..edit_jobs("restart a job", restart) }
+}
+
+fn is_same_run(a: &Value, b: &Value) -> bool {
+    a.name() == b.name() && a.annotation(RUN) == b.annotation(RUN)
+}
+
+fn running_pods(world: &World) -> impl Iterator<Item = &Value> {
+    world.all(POD).into_iter().filter(|pod| !["Succeeded", "Failed"].contains(&pod.text("/status/phase")))
 }
 
 fn restore_by_reference() -> Scenario {
@@ -177,13 +233,18 @@ fn is_settled(world: &World) -> bool {
         let name = spec.text("/name");
         let job = world.get(JOB, &format!("{MAIN}-{name}"));
         let pod = world.live(POD).into_iter().find(|pod| pod.label(JOB_LABEL) == name);
+        let attempt = entry(batch, name).text("/podStatuses/0/phase");
         match entry(batch, name).text("/phase") {
+            _ if spec["stop"] != true && spec.text("/restart") != entry(batch, name).text("/restart") => {
+                false
+            }
             "Stopped" => job.is_none(),
             "Succeeded" | "Failed" => {
                 job.is_none_or(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
+                    && !["Pending", "Running"].contains(&attempt)
             }
             _ if spec["stop"] == true => false,
-            "Running" => pod.is_some_and(|pod| pod.is("Ready")),
+            "Running" => pod.is_some_and(|pod| pod.is("Ready")) && attempt == "Running",
             "Waiting" => job.is_none() && (unresolved || batch.at("/spec/maxParallel") == unfinished),
             _ => false,
         }

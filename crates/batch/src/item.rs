@@ -1,0 +1,151 @@
+//! One job of a batch, with all that is known of it.
+//!
+//! A job has a *run* for each value of `restart`. The next begins in three stored steps, so that a crash
+//! neither repeats nor skips it: the old Job is deleted, the entry starts over with the new value, and a
+//! Job is made that carries that value.
+
+use std::sync::Arc;
+
+use drover_core::{
+    conditions::Cause,
+    job::JobView,
+    meta::MetaExt,
+    pod::{self, Phase, PodView, RestartPolicy},
+};
+use drover_runtime::spec;
+use jiff::Timestamp;
+
+use crate::{
+    api::{BatchJob, JobPhase, JobStatus, RUN_ANNOTATION},
+    observe::ServiceView,
+};
+
+pub(crate) const JOB_REFUSED: &str = "JobRefused";
+/// Each job's value is copied into the status.
+const RESTART_LIMIT: usize = 128;
+
+pub(crate) struct Item<'a> {
+    pub(crate) spec: &'a BatchJob,
+    pub(crate) recorded: Option<&'a JobStatus>,
+    /// The name that its Job and its Service have or will have.
+    pub(crate) child_name: String,
+    /// Of whatever run.
+    pub(crate) job: Option<&'a JobView>,
+    pub(crate) service: Option<&'a ServiceView>,
+    /// Those of any Job of that name, oldest first.
+    pub(crate) pods: &'a [Arc<PodView>],
+}
+
+impl<'a> Item<'a> {
+    /// The value of `restart` that the present run answers. A Job that names none is that run's.
+    pub(crate) fn run(&self) -> &'a str {
+        let begun =
+            self.job.filter(|job| !job.is_terminating()).and_then(|job| job.annotation(RUN_ANNOTATION));
+        self.recorded.map(|entry| &*entry.restart).or(begun).or(self.requested_run()).unwrap_or_default()
+    }
+
+    /// A stop wins, and leaves the request open.
+    fn requested_run(&self) -> Option<&'a str> {
+        Some(&*self.spec.restart)
+            .filter(|value| (1..=RESTART_LIMIT).contains(&value.len()) && !self.is_stop_requested())
+    }
+
+    /// The value of the run that is to follow the present one.
+    pub(crate) fn next_run(&self) -> Option<&'a str> {
+        self.requested_run().filter(|value| *value != self.run())
+    }
+
+    /// Why a restart that is asked for is not made.
+    pub(crate) fn refused_restart(&self) -> Option<Cause> {
+        let what = format!("the length of restart in job {}", self.spec.name);
+        spec::within(&what, self.spec.restart.len(), RESTART_LIMIT)
+            .err()
+            .filter(|_| self.spec.restart != self.run())
+    }
+
+    /// The present run's Job, unless it is being deleted: how it ends then is the deletion's doing.
+    pub(crate) fn live_job(&self) -> Option<&'a JobView> {
+        self.job.filter(|job| {
+            !job.is_terminating() && job.annotation(RUN_ANNOTATION).is_none_or(|run| run == self.run())
+        })
+    }
+
+    pub(crate) fn pods_of(&self, job: &'a JobView) -> impl DoubleEndedIterator<Item = &'a PodView> + use<'a> {
+        self.pods
+            .iter()
+            .map(|pod| &**pod)
+            .filter(|pod| pod.controller().is_some_and(|owner| owner.uid == job.id()))
+    }
+
+    /// Whether `job` has ended by itself, or is about to say so.
+    pub(crate) fn has_outcome(&self, job: &'a JobView) -> bool {
+        job.success().or(job.failure()).is_some()
+            || self.pods_of(job).any(|pod| pod.status.phase == Phase::Succeeded && !pod.is_terminating())
+    }
+
+    /// The final phase of the present run, once the status holds it.
+    pub(crate) fn result(&self) -> Option<JobPhase> {
+        self.recorded.map(|entry| entry.phase).filter(|phase| phase.is_done())
+    }
+
+    pub(crate) fn is_stop_requested(&self) -> bool {
+        self.spec.stop == Some(true)
+    }
+
+    /// Whether the present run is to start or go on.
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.result().is_none() && !self.is_stop_requested() && self.next_run().is_none()
+    }
+
+    /// Whether the API server would not have its Job or Service the last time.
+    pub(crate) fn was_refused(&self) -> bool {
+        self.recorded.is_some_and(|entry| entry.reason == JOB_REFUSED)
+    }
+
+    /// Since when its Job has waited for a pod to start, and what for.
+    pub(crate) fn unstarted_since(&self) -> Option<(Timestamp, String)> {
+        let job = self
+            .live_job()
+            .filter(|job| job.status.ready == 0 && !job.spec.suspend && !self.has_outcome(job))?;
+        let Some(pod) = self.pods_of(job).next_back() else {
+            let since = job
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .filter(|_| job.status.active + job.status.failed == 0)?;
+            return Some((since.0, format!("Job {} has made no pod; its events say why", job.name())));
+        };
+        let is_sidecar = |name: &str| {
+            pod.spec
+                .init_containers
+                .iter()
+                .any(|init| init.name == name && init.restart_policy == Some(RestartPolicy::Always))
+        };
+        let setup = || pod.status.init_container_statuses.iter().filter(|init| !is_sidecar(&init.name));
+        let has_started =
+            |status: &pod::ContainerStatus| status.state.is_running() || status.state.terminated.is_some();
+        let is_working = pod.container_status(&job.spec.first_container).is_some_and(has_started)
+            || setup().any(|init| init.state.is_running());
+        if is_working || pod.is_finished() || pod.is_terminating() {
+            return None;
+        }
+        let setup_ends = setup().filter_map(|init| init.state.terminated.as_ref()?.finished_at.as_ref());
+        let since = setup_ends.chain(&pod.metadata.creation_timestamp).max()?.0;
+        let unscheduled = || {
+            pod.status
+                .conditions
+                .iter()
+                .find(|condition| condition.type_ == "PodScheduled")
+                .map(|condition| condition.message.clone())
+        };
+        let why = pod::Failure::of(pod).map(|failure| failure.message).or_else(unscheduled);
+        Some((
+            since,
+            format!(
+                "pod {} has not started{}",
+                pod.name(),
+                why.map(|why| format!(": {why}")).unwrap_or_default()
+            ),
+        ))
+    }
+}

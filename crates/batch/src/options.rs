@@ -1,0 +1,98 @@
+//! The flags that only this controller has. The variables are those of Radix's operator.
+
+use clap::{ArgAction, Args, ValueEnum};
+use drover_core::{meta::MetaExt, quantity};
+
+use crate::api::{APP_LABEL, RadixBatch};
+
+/// The batch controller's own flags.
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None, next_help_heading = "Batches")]
+pub struct Options {
+    /// radix puts a component's jobs on Radix's job node pool, and turns inline templates off
+    #[arg(long, default_value = "standalone")]
+    pub(crate) platform: Platform,
+
+    /// The batches to serve; without-radix-app leaves the others to Radix's operator
+    #[arg(long, default_value = "all")]
+    scope: Scope,
+
+    /// Allow spec.template, with which a batch's author can run any pod [default: unless the platform is radix]
+    #[arg(long, value_name = "BOOL", default_missing_value = "true", num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    inline_templates: Option<bool>,
+
+    /// maxParallel for a batch that sets none [default: no limit]
+    #[arg(long, value_name = "N")]
+    pub(crate) default_max_parallel: Option<usize>,
+
+    /// A component's RADIX_CLUSTERNAME
+    #[arg(long, env = "RADIX_CLUSTERNAME", value_name = "NAME")]
+    cluster_name: Option<String>,
+
+    /// A component's RADIX_CLUSTER_TYPE
+    #[arg(long, env = "RADIXOPERATOR_CLUSTER_TYPE", value_name = "TYPE")]
+    cluster_type: Option<String>,
+
+    /// A component's RADIX_CONTAINER_REGISTRY
+    #[arg(long, env = "RADIX_CONTAINER_REGISTRY", value_name = "HOST")]
+    container_registry: Option<String>,
+
+    /// A component's RADIX_DNS_ZONE
+    #[arg(long, env = "DNS_ZONE", value_name = "ZONE")]
+    dns_zone: Option<String>,
+
+    /// A pull Secret for every component's pods, after the deployment's own
+    #[arg(long, env = "RADIX_EXTERNAL_REGISTRY_DEFAULT_AUTH_SECRET", value_name = "NAME")]
+    pub(crate) pull_secret: Option<String>,
+
+    /// The namespaces' default memory limit. A component's job that requests more and sets no limit gets its request
+    #[arg(long, env = "RADIXOPERATOR_APP_ENV_LIMITS_DEFAULT_MEMORY", value_name = "QUANTITY", value_parser = amount)]
+    pub(crate) default_memory_limit: Option<i128>,
+
+    /// The time limit from which the autoscaler may evict a component's job
+    #[arg(
+        long,
+        env = "RADIXOPERATOR_SAFE_TO_RESTART_BATCH_JOB_THRESHOLD",
+        value_name = "SECONDS",
+        default_value_t = 259_200
+    )]
+    pub(crate) safe_to_restart_threshold: i64,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
+pub(crate) enum Platform {
+    Standalone,
+    Radix,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
+enum Scope {
+    All,
+    WithoutRadixApp,
+}
+
+fn amount(text: &str) -> Result<i128, &'static str> {
+    quantity::nanos(text).ok_or("expected a quantity, such as 500M")
+}
+
+impl Options {
+    pub(crate) fn serves(&self, batch: &RadixBatch) -> bool {
+        self.scope == Scope::All || batch.label(APP_LABEL).is_none_or(str::is_empty)
+    }
+
+    pub(crate) fn allows_templates(&self) -> bool {
+        self.inline_templates.unwrap_or(self.platform == Platform::Standalone)
+    }
+
+    /// Those that are set.
+    pub(crate) fn cluster_variables(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let all = [
+            ("RADIX_CLUSTERNAME", &self.cluster_name),
+            ("RADIX_CLUSTER_TYPE", &self.cluster_type),
+            ("RADIX_CONTAINER_REGISTRY", &self.container_registry),
+            ("RADIX_DNS_ZONE", &self.dns_zone),
+        ];
+        all.into_iter()
+            .filter_map(|(name, value)| Some((name, value.as_deref().filter(|value| !value.is_empty())?)))
+    }
+}

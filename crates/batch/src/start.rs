@@ -1,0 +1,94 @@
+//! Which of the jobs that have no Job may start now.
+
+use std::collections::HashMap;
+
+use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::{WRITES_PER_PASS, names};
+
+use crate::{
+    inputs::{Hold, Inputs},
+    item::Item,
+    observe::Observed,
+    render::Blueprint,
+};
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Start {
+    Now,
+    /// Its turn comes in a later round.
+    Soon,
+    /// All slots are taken.
+    Queued,
+    /// An earlier run has yet to end. A change of that wakes the batch.
+    Behind(Cause),
+    /// The batch's source is at fault.
+    Blocked,
+    Held(Hold),
+}
+
+#[derive(Default)]
+pub(crate) struct Starts {
+    /// By the job's name.
+    by_job: HashMap<String, Start>,
+    /// `None` unless some job's turn has come.
+    pub(crate) blueprint: Option<Result<Blueprint, Hold>>,
+}
+
+impl Starts {
+    pub(crate) fn new(observed: &Observed, inputs: &Inputs) -> Self {
+        let items = observed.items();
+        let mut unstarted: Vec<_> =
+            items.iter().filter(|item| item.is_wanted() && item.live_job().is_none()).collect();
+        // A job that cannot start must not keep a slot from those behind it.
+        unstarted.sort_by_key(|item| item.was_refused());
+        let (slots, mut taken, mut starts) = (observed.free_slots(), 0, Self::default());
+        for item in unstarted {
+            let start = match (&observed.source, check_name(item), predecessor(item)) {
+                (_, Err(illegal), _) => Start::Held(Hold::Hopeless(illegal)),
+                (_, _, Some(cause)) => Start::Behind(cause),
+                (Err(_), ..) => Start::Blocked,
+                _ if taken >= slots => Start::Queued,
+                _ if taken >= WRITES_PER_PASS => Start::Soon,
+                (Ok(source), ..) => {
+                    let blueprint = starts.blueprint.get_or_insert_with(|| {
+                        inputs.freshly(|inputs| source.blueprint(inputs, &observed.options))
+                    });
+                    let admit =
+                        |blueprint: &Blueprint| inputs.freshly(|inputs| blueprint.admit(item.spec, inputs));
+                    blueprint
+                        .as_ref()
+                        .map_err(Hold::clone)
+                        .and_then(admit)
+                        .map_or_else(Start::Held, |()| Start::Now)
+                }
+            };
+            // One whose inputs are being read keeps its place.
+            taken += usize::from(matches!(start, Start::Now | Start::Soon | Start::Held(Hold::Reading)));
+            starts.by_job.insert(item.spec.name.clone(), start);
+        }
+        starts
+    }
+
+    pub(crate) fn of(&self, item: &Item<'_>) -> Option<&Start> {
+        self.by_job.get(&item.spec.name)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.by_job.is_empty()
+    }
+}
+
+fn check_name(item: &Item<'_>) -> Result<(), Cause> {
+    let name = &item.child_name;
+    if name.len() <= names::LABEL_LIMIT && names::is_legal(name) && names::is_legal(&item.spec.name) {
+        return Ok(());
+    }
+    let rule = "up to 63 lower-case letters, digits, dashes and dots, with a letter or digit at each end of the job's name";
+    Err(Cause::new("InvalidName", format!("its Job would be called {name:?}, and that must be {rule}")))
+}
+
+fn predecessor(item: &Item<'_>) -> Option<Cause> {
+    let pod = || item.pods.iter().find(|pod| !pod.is_finished()).map(|pod| format!("pod {}", pod.name()));
+    let what = item.job.map(|job| format!("Job {}", job.name())).or_else(pod)?;
+    Some(Cause::new("PreviousRunEnding", format!("waiting for the earlier {what} to go")))
+}

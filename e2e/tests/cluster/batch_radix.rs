@@ -1,0 +1,129 @@
+//! Batches that are made from a RadixDeployment, and what they need of the platform.
+
+use anyhow::Result;
+use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, root};
+use kube::api::{Api, DynamicObject, PostParams};
+use serde_json::{Value, json};
+
+use crate::batch::{deployment, phases, referring};
+
+cases! {
+    Namespace: [leaves_radixs_own_batches_to_its_operator_on_request],
+    LocalKubelet: [a_job_gets_its_secret_payload_edits_and_service],
+    OwnControlPlane: [waits_for_kinds_that_are_not_installed_yet],
+}
+
+async fn until_waits_for(lab: &Lab, reason: &str) -> Result<Value> {
+    lab.of(BATCH).until("b", reason, |b| b.text("/status/jobStatuses/0/reason") == reason).await
+}
+
+async fn leaves_radixs_own_batches_to_its_operator_on_request(lab: Lab) -> Result<()> {
+    let mut theirs = batch(json!([{"name": "x"}]));
+    theirs["metadata"] = json!({"labels": {"radix-app": "app"}});
+    let theirs = lab.of(BATCH).create("theirs", theirs).await?;
+    let _controller = lab.start_with(Batch, &["--scope=without-radix-app"]).await?;
+    lab.of(BATCH).create("ours", batch(json!([{"name": "x"}]))).await?;
+    lab.of(BATCH).until_is("ours", "Complete").await?;
+    assert_eq!(
+        (lab.of(BATCH).get("theirs").await?, names(&lab.of(JOB).all().await?)),
+        (theirs, vec!["ours-x"])
+    );
+    Ok(())
+}
+
+async fn a_job_gets_its_secret_payload_edits_and_service(lab: Lab) -> Result<()> {
+    let _controller = lab.start_with(Batch, &["--cluster-name=here"]).await?;
+    let serve = r#"echo "$TOKEN $GREETING $RADIX_CLUSTERNAME $(cat /in/payload)" >/scratch/index.html; exec httpd -f -p 8080 -h /scratch"#;
+    let mut deployment = deployment(serve);
+    let more = json!({
+        "secrets": ["TOKEN"], "payload": {"path": "/in"}, "ports": [{"name": "http", "port": 8080}], "readOnlyFileSystem": true,
+        "volumeMounts": [{"name": "scratch", "path": "/scratch", "emptyDir": {"sizeLimit": "1Mi"}}],
+    });
+    deployment["spec"]["jobs"][0].as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    lab.of(RADIX_DEPLOYMENT).create("d", deployment).await?;
+    lab.of(CONFIG_MAP).create("env-vars-compute", json!({"data": {"GREETING": "edited"}})).await?;
+    lab.of(SECRET).create("payloads", json!({"stringData": {"x": "input"}})).await?;
+    lab.of(BATCH)
+        .create("b", referring(json!([{"name": "x", "payloadSecretRef": {"name": "payloads", "key": "x"}}])))
+        .await?;
+    until_waits_for(&lab, "SecretNotFound").await?;
+
+    let labels = json!({"radix-component": "compute", "radix-app-external-alias": "false"});
+    lab.of(SECRET)
+        .create("compute-abcdefgh", json!({"metadata": {"labels": labels}, "stringData": {"TOKEN": "hush"}}))
+        .await?;
+    until_waits_for(&lab, "InvalidPayload").await?;
+    assert_eq!(lab.of(JOB).all().await?.len() + lab.of(SERVICE).all().await?.len(), 0);
+    let labels = json!({"radix-component": "compute", "radix-job-type": "job-scheduler", "radix-batch-name": "another"});
+    lab.of(SECRET).patch("payloads", json!({"metadata": {"labels": labels}})).await?;
+    let running = lab
+        .of(BATCH)
+        .until("b", "runs", |b| {
+            phases(b) == ["Running"] && b.at("/status/jobStatuses/0/podStatuses/0").is_object()
+        })
+        .await?;
+    assert!(
+        running.at("/status/jobStatuses/0/reason").is_null()
+            && running.text("/status/reconcileStatus") == "Succeeded",
+        "{running}"
+    );
+
+    let address = lab.of(SERVICE).get("b-x").await?.text("/spec/clusterIP").to_owned();
+    let mut wget = lab.cluster.tool("busybox")?;
+    wget.args([
+        "sh",
+        "-c",
+        r#"until busybox wget -T 1 -qO- "http://$0:8080"; do busybox usleep 100000; done"#,
+        &address,
+    ]);
+    let page = tokio::time::timeout(
+        drover_e2e::PATIENCE,
+        tokio::process::Command::from(wget).kill_on_drop(true).output(),
+    )
+    .await??;
+    assert_eq!(String::from_utf8(page.stdout)?, "hush edited here input\n");
+    lab.of(BATCH).patch("b", spec(json!({"jobs": [{"name": "x", "stop": true}]}))).await?;
+    lab.of(SERVICE).until_gone("b-x").await
+}
+
+async fn waits_for_kinds_that_are_not_installed_yet(lab: Lab) -> Result<()> {
+    let client = lab.cluster.client();
+    manifests::install_all_crds(&client).await?;
+    let _controller = lab.start_with(Batch, &["--platform=radix"]).await?;
+    let mut deployment = deployment("exit 0");
+    deployment["spec"]["jobs"][0]["secretRefs"] =
+        json!({"azureKeyVaults": [{"name": "vault", "items": [{"name": "key", "envVar": "KEY"}]}]});
+    deployment["spec"]["jobs"][0]["volumeMounts"] =
+        json!([{"name": "blob", "path": "/b", "type": "azure-blob", "storage": "data"}]);
+    lab.of(RADIX_DEPLOYMENT).create("d", deployment).await?;
+    let claim = json!({
+        "apiVersion": "v1", "kind": "PersistentVolumeClaim",
+        "metadata": {"name": "claim", "labels": {"radix-component": "compute", "radix-volume-mount-name": "blob"}},
+        "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Mi"}}},
+    });
+    lab.apply(vec![claim]).await?;
+    lab.of(BATCH).create("b", referring(json!([{"name": "x"}]))).await?;
+    until_waits_for(&lab, "SecretProviderClassNotFound").await?;
+
+    manifests::install_crds(&client, &root().join("e2e/fixtures/platform.yaml")).await?;
+    let registration =
+        Kind { api_version: "radix.equinor.com/v1", name: "RadixRegistration", plural: "radixregistrations" };
+    let app = DynamicObject::new("app", &registration.resource()).data(spec(json!({"appID": "01ID"})));
+    Api::all_with(client, &registration.resource()).create(&PostParams::default(), &app).await?;
+    let class = json!({
+        "apiVersion": "secrets-store.csi.x-k8s.io/v1", "kind": "SecretProviderClass",
+        "metadata": {"name": "class", "labels": {"radix-component": "compute", "radix-deployment": "d", "radix-secret-ref-name": "vault"}},
+        "spec": {"provider": "azure", "secretObjects": [{"secretName": "synced", "type": "Opaque"}]},
+    });
+    lab.apply(vec![class]).await?;
+    lab.of(BATCH).until_is("b", "Complete").await?;
+    let pod = lab.of(POD).all().await?.remove(0);
+    let seen = [
+        "volumes/0/persistentVolumeClaim/claimName",
+        "volumes/1/csi/volumeAttributes/secretProviderClass",
+        "tolerations/0/key",
+    ];
+    assert_eq!(seen.map(|field| pod.text(&format!("/spec/{field}"))), ["claim", "class", "nodepooltasks"]);
+    assert_eq!(pod.label("radix-app-id"), "01ID");
+    Ok(())
+}
