@@ -194,10 +194,8 @@ async fn illegal_and_taken_names_harm_only_their_jobs(lab: Lab) -> Result<()> {
         .until("b", "has run what it can", |b| phases(b) == ["Waiting", "Failed", "Succeeded"])
         .await?;
     assert!(mixed.text("/status/jobStatuses/0/message").contains("already exists"), "{mixed}");
-    assert_eq!(
-        lab.of(SERVICE).until_all("only the foreign one is left", |all| all.len() == 1).await?,
-        [foreign]
-    );
+    lab.of(SERVICE).until_all("only the foreign one is left", |all| all.len() == 1).await?;
+    assert_eq!(lab.of(SERVICE).get("b-taken").await?, foreign);
     Ok(())
 }
 

@@ -1,7 +1,9 @@
 //! Batches that are made from a RadixDeployment, and what they need of the platform.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, root};
+use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, poll, root};
 use kube::api::{Api, DynamicObject, PostParams};
 use serde_json::{Value, json};
 
@@ -68,20 +70,15 @@ async fn a_job_gets_its_secret_payload_edits_and_service(lab: Lab) -> Result<()>
         "{running}"
     );
 
-    let address = lab.of(SERVICE).get("b-x").await?.text("/spec/clusterIP").to_owned();
-    let mut wget = lab.cluster.tool("busybox")?;
-    wget.args([
-        "sh",
-        "-c",
-        r#"until busybox wget -T 1 -qO- "http://$0:8080"; do busybox usleep 100000; done"#,
-        &address,
-    ]);
-    let page = tokio::time::timeout(
-        drover_e2e::PATIENCE,
-        tokio::process::Command::from(wget).kill_on_drop(true).output(),
-    )
-    .await??;
-    assert_eq!(String::from_utf8(page.stdout)?, "hush edited here input\n");
+    let url = format!("http://{}:8080", lab.of(SERVICE).get("b-x").await?.text("/spec/clusterIP"));
+    let page = poll("an answer through the Service", || async {
+        let mut wget = tokio::process::Command::from(lab.cluster.tool("busybox")?);
+        // Until kube-proxy knows the Service, a request gets no answer at all.
+        let request = wget.args(["wget", "-qO-", &url]).kill_on_drop(true).output();
+        let output = tokio::time::timeout(Duration::from_secs(2), request).await.ok().transpose()?;
+        Ok(output.filter(|output| output.status.success()).map(|output| output.stdout))
+    });
+    assert_eq!(String::from_utf8(page.await?)?, "hush edited here input\n");
     lab.of(BATCH).patch("b", spec(json!({"jobs": [{"name": "x", "stop": true}]}))).await?;
     lab.of(SERVICE).until_gone("b-x").await
 }

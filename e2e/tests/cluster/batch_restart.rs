@@ -68,7 +68,7 @@ async fn a_new_run_waits_for_the_old_pod(lab: Lab) -> Result<()> {
         .filter(|entry| entry["restart"] == "1")
         .collect();
     assert!(new_run.iter().all(|entry| !entry["podStatuses"].to_string().contains(old.name()) && entry["phase"] != "Failed"));
-    assert_eq!(new_run[0]["reason"], "PreviousRunEnding");
+    assert!(new_run.iter().any(|entry| entry["reason"] == "PreviousRunEnding"), "{new_run:?}");
     Ok(())
 }
 

@@ -120,8 +120,11 @@ fn describe(pod: &PodView, job: &JobView, pod_index: i32, before: PodPhase) -> P
     if let Some(failure) = Failure::of(pod).filter(|_| is_outside) {
         (status.reason, status.message) = (failure.reason, failure.message);
     }
-    if has_failed {
-        status.phase = PodPhase::Failed;
+    // A container's state may lag behind the end of its pod, or never be reported.
+    match pod.status.phase {
+        Phase::Failed => status.phase = PodPhase::Failed,
+        Phase::Succeeded => status.phase = PodPhase::Succeeded,
+        _ => {}
     }
     status
 }

@@ -33,6 +33,7 @@ fn a_pod_is_described_by_the_jobs_first_container_or_else_by_itself() {
         ),
         (in_state("Running", exit(0, "completed")), Succeeded, "completed", "m"),
         (in_state("Failed", exit(0, "OOMKilled")), Failed, "OOMKilled", "Out of memory.\nm"),
+        (in_state("Succeeded", json!({"running": {}})), Succeeded, "", ""),
         (timed_out, Failed, "DeadlineExceeded", "too long"),
         (unscheduled, Pending, "Unschedulable", "no node"),
         (setup_failed, Failed, "Error", "container \"i\" exited with code 2 (Error): m"),
