@@ -45,7 +45,7 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         observed.services.iter().filter(|(name, _)| !listed.contains(name)).map(|(_, service)| &**service);
     let spent_services = items
         .iter()
-        .filter(|item| item.result().is_some() && item.next_run().is_none())
+        .filter(|item| item.result().is_some() || observed.due_restart(item).is_some())
         .filter_map(|item| item.service);
 
     Plan::default()
@@ -80,7 +80,7 @@ fn delete(job: &JobView) -> Option<Write> {
 /// Ending a run needs no source, so it works after the deployment has gone.
 fn end(observed: &Observed, item: &Item<'_>) -> Option<Write> {
     let is_over = match (item.live_job(), item.result()) {
-        _ if item.next_run().is_some() => true,
+        _ if observed.due_restart(item).is_some() => true,
         (None, _) | (_, Some(JobPhase::Stopped)) => true,
         (Some(job), Some(_)) => {
             job.success().or(job.failure()).is_none()

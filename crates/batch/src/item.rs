@@ -21,6 +21,8 @@ use crate::{
 };
 
 pub(crate) const JOB_REFUSED: &str = "JobRefused";
+/// The finalizer of a pod whose end its Job has yet to count.
+const UNCOUNTED: &str = "batch.kubernetes.io/job-tracking";
 /// Each job's value is copied into the status.
 const RESTART_LIMIT: usize = 128;
 
@@ -77,10 +79,16 @@ impl<'a> Item<'a> {
             .filter(|pod| pod.controller().is_some_and(|owner| owner.uid == job.id()))
     }
 
-    /// Whether `job` has ended by itself, or is about to say so.
+    /// Whether `job` has ended by itself, or may be about to say so.
     pub(crate) fn has_outcome(&self, job: &'a JobView) -> bool {
+        // A failure may be the last attempt's, which the Job says before it lets go of the pod.
+        let is_decisive = |pod: &PodView| match pod.status.phase {
+            Phase::Succeeded => true,
+            Phase::Failed => pod.metadata.finalizers.iter().flatten().any(|name| name == UNCOUNTED),
+            _ => false,
+        };
         job.success().or(job.failure()).is_some()
-            || self.pods_of(job).any(|pod| pod.status.phase == Phase::Succeeded && !pod.is_terminating())
+            || self.pods_of(job).any(|pod| is_decisive(pod) && !pod.is_terminating())
     }
 
     /// The final phase of the present run, once the status holds it.

@@ -90,6 +90,7 @@ impl Controller for Batches {
             deployment: reference
                 .and_then(|reference| self.deployments.lookup(&Key::beside(this, &reference.name))),
             inputs: Inputs::new(self.reader.answers(this)),
+            lot: fastrand::usize(..),
         };
         Some(Observed::new(batch, surroundings, self.options.clone()))
     }

@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use crate::{
     Options,
-    api::{BatchPhase, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus},
+    api::{BatchPhase, JOB_LABEL, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus},
     deployment::RadixDeployment,
     inputs::{Inputs, Query},
     item::Item,
@@ -36,6 +36,8 @@ pub(crate) struct Surroundings {
     pub(crate) pods: Vec<Arc<PodView>>,
     pub(crate) deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
     pub(crate) inputs: Inputs,
+    /// A random number.
+    pub(crate) lot: usize,
 }
 
 pub(crate) struct Observed {
@@ -55,12 +57,17 @@ pub(crate) struct Observed {
 
 impl Observed {
     pub(crate) fn new(batch: Arc<RadixBatch>, surroundings: Surroundings, options: Arc<Options>) -> Self {
-        let Surroundings { jobs, services, pods: mut all_pods, deployment, inputs } = surroundings;
+        let Surroundings { jobs, services, pods: mut all_pods, deployment, inputs, lot } = surroundings;
         all_pods.sort_by_key(|pod| pod.metadata.creation_timestamp.clone());
         let mut pods = HashMap::<_, Vec<_>>::new();
         for pod in all_pods {
-            if let Some(job) = pod.controller().filter(|owner| owner.kind == "Job") {
-                pods.entry(job.name.clone()).or_default().push(pod);
+            let job = match pod.controller() {
+                Some(owner) => (owner.kind == "Job").then(|| owner.name.clone()),
+                // Its Job was deleted without it, and it may still run.
+                None => pod.label(JOB_LABEL).map(|job| child_name(&batch, job)),
+            };
+            if let Some(job) = job {
+                pods.entry(job).or_default().push(pod);
             }
         }
         let mut observed = Self {
@@ -75,7 +82,7 @@ impl Observed {
             options,
         };
         if observed.record().is_ok() {
-            observed.starts = Starts::new(&observed, &inputs);
+            observed.starts = Starts::new(&observed, &inputs, lot);
         }
         Self { due_reads: inputs.into_due(), ..observed }
     }
@@ -97,7 +104,7 @@ impl Observed {
         let entries = self.record().ok().flatten().into_iter().flat_map(|status| &status.job_statuses);
         let recorded: HashMap<_, _> = entries.map(|entry| (&entry.name, entry)).collect();
         let items = self.batch.spec.jobs.iter().map(|spec| {
-            let child_name = format!("{}-{}", self.batch.name(), spec.name);
+            let child_name = child_name(&self.batch, &spec.name);
             Item {
                 spec,
                 recorded: recorded.get(&spec.name).copied(),
@@ -108,6 +115,11 @@ impl Observed {
             }
         });
         items.collect()
+    }
+
+    /// The run that replaces the present one now. Without a source there would be nothing in its place.
+    pub(crate) fn due_restart<'a>(&self, item: &Item<'a>) -> Option<&'a str> {
+        item.next_run().filter(|_| self.source.is_ok())
     }
 
     /// How many more jobs may start now. One holds its slot until neither its Job nor a pod of it runs.
@@ -132,6 +144,10 @@ impl Observed {
             .filter(|_| !self.is_recorded_as_completed())?;
         after(since.0, self.batch.spec.active_deadline_seconds?)
     }
+}
+
+fn child_name(batch: &RadixBatch, job: &str) -> String {
+    format!("{}-{job}", batch.name())
 }
 
 pub(crate) fn after(time: Timestamp, seconds: i64) -> Option<Timestamp> {

@@ -12,6 +12,9 @@ use crate::{
     render::Blueprint,
 };
 
+/// Every change of a pod brings a pass, and under a full quota each retry is in vain.
+const RETRIES_PER_ROUND: usize = 4;
+
 #[derive(Debug, PartialEq)]
 pub(crate) enum Start {
     Now,
@@ -35,20 +38,22 @@ pub(crate) struct Starts {
 }
 
 impl Starts {
-    pub(crate) fn new(observed: &Observed, inputs: &Inputs) -> Self {
+    /// `lot` picks which of the refused jobs is retried first, so that each has its turn.
+    pub(crate) fn new(observed: &Observed, inputs: &Inputs, lot: usize) -> Self {
         let items = observed.items();
-        let mut unstarted: Vec<_> =
-            items.iter().filter(|item| item.is_wanted() && item.live_job().is_none()).collect();
+        let unstarted = items.iter().filter(|item| item.is_wanted() && item.live_job().is_none());
         // A job that cannot start must not keep a slot from those behind it.
-        unstarted.sort_by_key(|item| item.was_refused());
-        let (slots, mut taken, mut starts) = (observed.free_slots(), 0, Self::default());
-        for item in unstarted {
+        let (mut refused, untried): (Vec<_>, Vec<_>) = unstarted.partition(|item| item.was_refused());
+        let first = lot.checked_rem(refused.len()).unwrap_or(0);
+        refused.rotate_left(first);
+        let (slots, mut taken, mut retried, mut starts) = (observed.free_slots(), 0, 0, Self::default());
+        for item in untried.into_iter().chain(refused) {
             let start = match (&observed.source, check_name(item), predecessor(item)) {
                 (_, Err(illegal), _) => Start::Held(Hold::Hopeless(illegal)),
                 (_, _, Some(cause)) => Start::Behind(cause),
                 (Err(_), ..) => Start::Blocked,
                 _ if taken >= slots => Start::Queued,
-                _ if taken >= WRITES_PER_PASS => Start::Soon,
+                _ if taken >= WRITES_PER_PASS || retried >= RETRIES_PER_ROUND => Start::Soon,
                 (Ok(source), ..) => {
                     let blueprint = starts.blueprint.get_or_insert_with(|| {
                         inputs.freshly(|inputs| source.blueprint(inputs, &observed.options))
@@ -64,6 +69,7 @@ impl Starts {
             };
             // One whose inputs are being read keeps its place.
             taken += usize::from(matches!(start, Start::Now | Start::Soon | Start::Held(Hold::Reading)));
+            retried += usize::from(item.was_refused() && start == Start::Now);
             starts.by_job.insert(item.spec.name.clone(), start);
         }
         starts

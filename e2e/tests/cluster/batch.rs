@@ -11,6 +11,7 @@ cases! {
         restores_its_status_from_the_annotation,
         needs_exactly_one_source_of_pods,
         illegal_and_taken_names_harm_only_their_jobs,
+        a_name_that_another_batch_has_and_a_bad_policy_block_no_stop,
         keeps_its_phase_and_times_between_attempts,
         gives_up_at_its_time_limits_and_is_then_deleted,
     ],
@@ -89,10 +90,14 @@ async fn stops_jobs_even_without_their_deployment(lab: Lab) -> Result<()> {
     batches.create("b", referring(jobs(false, false))).await?;
     batches.until("b", "runs", |batch| phases(batch) == ["Running", "Running", "Stopped"]).await?;
     lab.of(RADIX_DEPLOYMENT).delete("d").await?;
-    assert_eq!(until_invalid_reference(&lab).await?.text("/status/condition/type"), "Active");
+    let blocked = until_invalid_reference(&lab).await?;
+    let mut history = batches.history().await?;
 
     batches.patch("b", spec(json!({"jobs": jobs(true, false)}))).await?;
-    batches.until("b", "has stopped x", |batch| phases(batch) == ["Stopped", "Running", "Stopped"]).await?;
+    let states =
+        history.until("x is stopped", |all| phases(&all[0]) == ["Stopped", "Running", "Stopped"]).await?;
+    assert_eq!(blocked.text("/status/condition/type"), "Active");
+    assert!(states.concat().iter().all(|b| b.at("/status/condition") == blocked.at("/status/condition")));
     lab.of(JOB).until_all("only one is left", |all| names(all) == ["b-y"]).await?;
 
     batches.patch("b", spec(json!({"jobs": jobs(false, true)}))).await?;
@@ -196,6 +201,26 @@ async fn illegal_and_taken_names_harm_only_their_jobs(lab: Lab) -> Result<()> {
     assert!(mixed.text("/status/jobStatuses/0/message").contains("already exists"), "{mixed}");
     lab.of(SERVICE).until_all("only the foreign one is left", |all| all.len() == 1).await?;
     assert_eq!(lab.of(SERVICE).get("b-taken").await?, foreign);
+    Ok(())
+}
+
+async fn a_name_that_another_batch_has_and_a_bad_policy_block_no_stop(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    let batches = lab.of(BATCH);
+    batches.create("a-b", batch(json!([job("c", IDLE)]))).await?;
+    let theirs = lab.of(JOB).until_any("it exists", |job| job.name() == "a-b-c").await?;
+    let on_success =
+        json!({"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [0]}}]});
+    let mut jobs = json!([{"name": "b-c"}, {"name": "zero", "failurePolicy": on_success}, job("last", IDLE)]);
+    batches.create("a", batch(jobs.clone())).await?;
+    batches.until("a", "runs what it can", |b| phases(b) == ["Waiting", "Failed", "Running"]).await?;
+
+    jobs[2]["stop"] = json!(true);
+    batches.patch("a", spec(json!({"jobs": jobs}))).await?;
+    let stopped =
+        batches.until("a", "has stopped", |b| phases(b) == ["Waiting", "Failed", "Stopped"]).await?;
+    assert_eq!(stopped.text("/status/jobStatuses/0/reason"), "JobRefused");
+    assert_eq!(lab.of(JOB).get("a-b-c").await?.at("/metadata/uid"), theirs.at("/metadata/uid"));
     Ok(())
 }
 

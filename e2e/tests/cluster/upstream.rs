@@ -11,11 +11,11 @@ use drover_e2e::{Binary, Json, Lab, cases, fixtures::*, kinds::*, manifests, roo
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use crate::examples::assert_passes_write_nothing;
+use crate::{batch, examples::assert_passes_write_nothing};
 
 cases! {
     Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole],
-    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds, pools_and_pauses_work_on_stock_crds],
+    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds, pools_and_pauses_work_on_stock_crds, jobs_stop_and_restart_on_the_stock_crd],
 }
 
 const DIRECTORY: &str = "DROVER_UPSTREAM";
@@ -129,4 +129,25 @@ async fn pools_and_pauses_work_on_stock_crds(lab: Lab) -> Result<()> {
     assert!(pods[0].text("/spec/containers/0/image").starts_with("saved.test/"));
     lab.of(POOL).until(sandboxes::POOL_NAME, "is empty", |pool| pool.at("/status/total") == 0).await?;
     assert_passes_write_nothing(&lab, Binary::Sandbox, &controller).await.map(drop)
+}
+
+async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
+    manifests::install_crds(&lab.cluster.client(), &upstream("batch/crds")).await?;
+    manifests::install_crds(&lab.cluster.client(), &root().join("e2e/fixtures/radixdeployments.yaml"))
+        .await?;
+    let controller = lab.start(Binary::Batch).await?;
+    let ((_, name, _), batches) = (Binary::Batch.example(), lab.of(BATCH));
+    lab.of(RADIX_DEPLOYMENT).create("d", batch::deployment(IDLE)).await?;
+    batches.create(name, batch::referring(json!([{"name": "x"}]))).await?;
+    batches.until(name, "runs", |b| batch::phases(b) == ["Running"]).await?;
+    for (stop, restart, phase) in [(true, "", "Stopped"), (false, "1", "Running"), (true, "1", "Stopped")] {
+        batches.patch(name, spec(json!({"jobs": [{"name": "x", "stop": stop, "restart": restart}]}))).await?;
+        let is_there =
+            |b: &Value| batch::phases(b) == [phase] && b.text("/status/jobStatuses/0/restart") == restart;
+        batches.until(name, phase, is_there).await?;
+    }
+    for kind in [POD, JOB] {
+        lab.of(kind).until_all("none is left", <[Value]>::is_empty).await?;
+    }
+    assert_passes_write_nothing(&lab, Binary::Batch, &controller).await.map(drop)
 }

@@ -30,7 +30,7 @@ pub(super) fn entry(
     now: Timestamp,
 ) -> JobStatus {
     let has_job = item.job.is_some_and(|job| !job.is_terminating());
-    if let Some(next) = item.next_run().filter(|_| !has_job) {
+    if let Some(next) = observed.due_restart(item).filter(|_| !has_job) {
         return blank(item, next);
     }
     let mut entry = item.recorded.cloned().unwrap_or_else(|| blank(item, item.run()));
@@ -115,8 +115,8 @@ fn judge(
         (Some(why), ..) if is_past(give_up) => return fail(Cause::new("StartTimeout", why)),
         (_, _, Some(Start::Held(Hold::Hopeless(cause)))) => return fail(cause.clone()),
         (_, Some(failure), start) => match (failure.verb, failure.refusal) {
-            (Verb::Create, Refusal::Invalid) if start.is_some() => return fail(failure.cause.clone()),
-            (Verb::Create, Refusal::Forbidden | Refusal::NameTaken) => {
+            _ if is_hopeless(failure) && start.is_some() => return fail(failure.cause.clone()),
+            (Verb::Create, Refusal::Forbidden | Refusal::NameTaken | Refusal::Invalid) => {
                 Some(Cause::new(JOB_REFUSED, &failure.cause.message))
             }
             _ => Some(failure.cause.clone()),
@@ -133,6 +133,14 @@ fn judge(
         (_, _, Some(Start::Blocked) | None) => None,
     };
     (None, cause)
+}
+
+/// An admission policy denies with the codes of a malformed object, but may be lifted.
+pub(super) fn is_hopeless(failure: &Failure) -> bool {
+    let is_by_policy = ["denied the request", "ValidatingAdmissionPolicy"]
+        .iter()
+        .any(|sign| failure.cause.message.contains(sign));
+    (failure.verb, failure.refusal) == (Verb::Create, Refusal::Invalid) && !is_by_policy
 }
 
 /// When a job that has not started is given up, and when it is told to have no pod.

@@ -8,7 +8,7 @@ use drover_core::{
     text::shorten,
 };
 use drover_runtime::{
-    Failure, Refusal, Verb,
+    Failure,
     spec::{json_size, tally},
 };
 use jiff::Timestamp;
@@ -141,8 +141,7 @@ fn obstacle(observed: &Observed, items: &[Item<'_>], failures: &[Failure]) -> Op
         _ => None,
     };
     // A create that is invalid fails its job, not the batch.
-    let retried =
-        failures.iter().find(|failure| (failure.verb, failure.refusal) != (Verb::Create, Refusal::Invalid));
+    let retried = failures.iter().find(|failure| !entry::is_hopeless(failure));
     retried
         .map(|failure| failure.cause.clone())
         .or_else(|| items.iter().find_map(wait))

@@ -122,6 +122,47 @@ fn refused_jobs_leave_their_slot_to_the_next() {
         world.batch["status"] = json!(world.status_after(&[failure]));
     }
     assert_eq!(world.writes(), ["create Job b-z"]);
+    let world = world.with_job("z", ended("Complete"));
+    assert_eq!([0, 1].map(|lot| world.clone().at(lot).writes()), [["create Job b-x"], ["create Job b-y"]]);
+}
+
+#[test]
+fn jobs_that_a_policy_denies_wait_and_are_retried_a_few_at_a_time() {
+    let denials =
+        ["admission webhook \"w\" denied the request: no", "ValidatingAdmissionPolicy 'p' denied request"];
+    let mut world = World::inline((0..20).map(|n| json!({"name": format!("j{n}")})).collect());
+    let plan = world.plan();
+    let deny = |(write, denial): (_, &&str)| Failure::new(write, denial, Refusal::Invalid);
+    let failures: Vec<_> = plan.writes().zip(denials.iter().cycle()).map(deny).collect();
+    let status = world.status_after(&failures).unwrap();
+    assert!(
+        status
+            .job_statuses
+            .iter()
+            .all(|entry| entry.phase == JobPhase::Waiting && entry.reason == "JobRefused")
+    );
+    assert_eq!(status.reconcile_status, "Failed");
+    world.batch["status"] = json!(status);
+    assert_eq!(world.writes().len(), 4);
+}
+
+#[test]
+fn a_stop_waits_until_a_failed_pod_is_counted() {
+    let mut world = World::inline(json!([{"name": "x", "stop": true}]))
+        .with_job("x", json!({"active": 1}))
+        .with_pod(0, json!({"phase": "Failed"}));
+    assert_eq!(world.writes(), ["delete Job b-x"]);
+    world.pods[0]["metadata"]["finalizers"] = json!(["batch.kubernetes.io/job-tracking"]);
+    assert_eq!((world.writes(), world.phases()), (vec![], vec![JobPhase::Active]));
+}
+
+#[test]
+fn a_pod_that_has_lost_its_job_still_holds_the_name_and_the_slot() {
+    let mut world =
+        World::inline(json!([{"name": "x"}, {"name": "y"}])).with_pod(0, json!({"phase": "Running"}));
+    world.pods[0]["metadata"] = json!({"name": "orphan", "labels": {JOB_LABEL: "x"}});
+    assert_eq!(world.writes(), ["create Job b-y"]);
+    assert_eq!(world.set("maxParallel", json!(1)).writes(), NO_WRITES);
 }
 
 #[test]

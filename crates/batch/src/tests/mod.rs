@@ -118,6 +118,7 @@ impl World {
             pods: self.pods.iter().map(decode).collect(),
             deployment: self.deployment.as_ref().map(decode).map(Ok),
             inputs: Inputs::new(answers),
+            lot: self.second as usize,
         };
         Observed::new(decode(&self.batch), surroundings, Arc::new(Options::from_arg_matches(&flags).unwrap()))
     }

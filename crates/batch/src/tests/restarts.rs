@@ -56,3 +56,20 @@ fn a_value_that_the_status_cannot_hold_is_refused_and_restarts_nothing() {
     assert_eq!((world.writes(), world.phases()), (vec![], vec![JobPhase::Failed]));
     assert_eq!(world.status().message, "the length of restart in job x is 129, and the limit is 128");
 }
+
+#[test]
+fn a_restart_destroys_nothing_while_no_new_job_could_be_made() {
+    let running =
+        World::referring(json!([{"name": "x"}]), None).with_job("x", json!({"active": 1})).recorded();
+    let asked = running.clone().set("jobs/0/restart", json!("t1"));
+    assert_eq!((asked.writes(), asked.phases()), (vec![], vec![JobPhase::Active]));
+    let expired = running.with_job("x", ended("Failed")).recorded().without_jobs();
+    assert_eq!(expired.set("jobs/0/restart", json!("t1")).phases(), [JobPhase::Failed]);
+}
+
+#[test]
+fn a_new_run_gets_a_new_service() {
+    let mut world = World::inline(json!([{"name": "x"}])).with_job("x", json!({"active": 1})).recorded();
+    world.services.push(json!({"metadata": {"name": "b-x"}}));
+    assert_eq!(world.set("jobs/0/restart", json!("t1")).writes(), ["delete Job b-x", "delete Service b-x"]);
+}

@@ -123,7 +123,8 @@ impl<C: Controller> Reconciler<C> {
         // A spec that arrived after the last round has not been acted on, and a pass for it is queued.
         let overtaken = !plan.groups.is_empty() && acted_on != Some(object.meta().generation);
         if !overtaken && let Some(status) = C::status(&observed, &failures, now) {
-            match self.store_status(&object, status, failed, now, memory).await {
+            let has_new_failure = failures.iter().any(|failure| !memory.warned.contains(&failure.cause));
+            match self.store_status(&object, status, has_new_failure, now, memory).await {
                 Ok(postponed) => deadline = deadline.into_iter().chain(postponed).min(),
                 Err(error) => {
                     memory.doubts.push(Target::of::<C::Object>(object.name()));
@@ -161,7 +162,7 @@ impl<C: Controller> Reconciler<C> {
         &self,
         object: &C::Object,
         mut status: Status<C>,
-        failed: bool,
+        is_urgent: bool,
         now: Timestamp,
         memory: &mut Memory,
     ) -> Result<Option<Instant>, status::Error> {
@@ -171,7 +172,10 @@ impl<C: Controller> Reconciler<C> {
         }
         let window_end =
             memory.status_written.map(|written| written + MERGE_WINDOW).filter(|end| *end > Instant::now());
-        if window_end.is_some() && !failed && stored.is_some_and(|stored| !C::is_milestone(stored, &status)) {
+        if window_end.is_some()
+            && !is_urgent
+            && stored.is_some_and(|stored| !C::is_milestone(stored, &status))
+        {
             return Ok(window_end);
         }
         C::stamp(&mut status, now);
