@@ -130,8 +130,12 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
         unanswered().await
     };
     for (controller, requests) in controllers.iter().zip(lab.cluster.without_api_server(outage).await??) {
-        let lines = controller.log()?.iter().filter(|line| line["level"] != "DEBUG").count();
-        assert!(requests < 90.0 && lines < 12, "{requests} requests and {lines} log lines");
+        let log = controller.log()?;
+        let lines = log.iter().filter(|line| line["level"] != "DEBUG").count();
+        let watches = log.iter().filter(|line| line["message"] == "the watch failed; retrying").count();
+        // Back-off leaves a watch 22 attempts in a minute, and the expired sandbox 11.
+        let allowed = 24 * watches + 20;
+        assert!(requests < allowed as f64 && lines < 12, "{requests} requests and {lines} log lines");
     }
 
     lab.of(SANDBOX).until_gone("expiring").await?;
