@@ -1,5 +1,7 @@
 //! Tasks, in real pods under the real executor.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use drover_e2e::{
     Binary::Sandbox, Json, Lab, Process, audit, cases, fixtures::*, images, kinds::*, manifests, poll, root,
@@ -96,7 +98,8 @@ async fn a_finished_task_frees_its_pod_and_is_remembered(lab: Lab) -> Result<()>
     let is_over = |s: &Value| {
         task_counts(s) == [0, 1, 1, 0, 0]
             && s.at("/status/replicas") == 0
-            && listed(s, ALLOC_RELEASED) == listed(s, ALLOC_STATUS)
+            // One list is in order of name, and the other of index.
+            && BTreeSet::from_iter(listed(s, ALLOC_RELEASED)) == BTreeSet::from_iter(listed(s, ALLOC_STATUS))
     };
     lab.of(SANDBOX).until_all("both are over", |all| all.iter().all(is_over)).await?;
     lab.of(POD).until_all("all are gone", <[Value]>::is_empty).await?;
