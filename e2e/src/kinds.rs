@@ -24,6 +24,9 @@ pub const QUOTA: Kind = kind("v1", "ResourceQuota", "resourcequotas");
 pub const SERVICE_ACCOUNT: Kind = kind("v1", "ServiceAccount", "serviceaccounts");
 pub const JOB: Kind = kind("batch/v1", "Job", "jobs");
 pub const REVISION: Kind = kind("apps/v1", "ControllerRevision", "controllerrevisions");
+pub const DEPLOYMENT: Kind = kind("apps/v1", "Deployment", "deployments");
+pub const REPLICA_SET: Kind = kind("apps/v1", "ReplicaSet", "replicasets");
+pub const VOLUME_CLAIM: Kind = kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
 pub const CRD: Kind =
     kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
@@ -33,6 +36,9 @@ pub const SNAPSHOT: Kind = kind("sandbox.opensandbox.io/v1alpha1", "SandboxSnaps
 pub const BATCH: Kind = kind("radix.equinor.com/v1", "RadixBatch", "radixbatches");
 pub const RADIX_DEPLOYMENT: Kind = kind("radix.equinor.com/v1", "RadixDeployment", "radixdeployments");
 pub const COLLASET: Kind = kind("apps.kusionstack.io/v1alpha1", "CollaSet", "collasets");
+pub const CONTEXT: Kind = kind("apps.kusionstack.io/v1alpha1", "ResourceContext", "resourcecontexts");
+pub const DECORATION: Kind = kind("apps.kusionstack.io/v1alpha1", "PodDecoration", "poddecorations");
+pub const RULE: Kind = kind("apps.kusionstack.io/v1alpha1", "PodTransitionRule", "podtransitionrules");
 pub const CLAIM_SET: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaimSet", "cnclaimsets");
 pub const CLAIM: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaim", "cnclaims");
 

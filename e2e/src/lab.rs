@@ -21,7 +21,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::{
     Binary, Json, Objects, PATIENCE, Process,
-    kinds::{CLAIM, CLAIM_SET, EVENT, Kind, SANDBOX, SERVICE_ACCOUNT, SNAPSHOT},
+    kinds::{CLAIM, CLAIM_SET, COLLASET, DECORATION, EVENT, Kind, SANDBOX, SERVICE_ACCOUNT, SNAPSHOT},
     manifests,
 };
 
@@ -49,7 +49,7 @@ impl Lab {
 
     /// Deletes the namespace. The controllers have stopped, so their finalizers are taken off.
     pub async fn remove(&self) -> Result<()> {
-        for objects in [CLAIM_SET, CLAIM, SANDBOX, SNAPSHOT].map(|kind| self.of(kind)) {
+        for objects in [CLAIM_SET, CLAIM, SANDBOX, SNAPSHOT, COLLASET, DECORATION].map(|kind| self.of(kind)) {
             for object in objects.all().await.unwrap_or_default() {
                 // The garbage collector may have been faster.
                 let _ = objects.patch(object.name(), json!({"metadata": {"finalizers": null}})).await;

@@ -1,5 +1,7 @@
 //! Resource quantities, which are equal by value and not by spelling.
 
+use serde_json::Value;
+
 /// The amount that `text` stands for, in billionths, rounded up as Kubernetes does. `None` if it is no
 /// quantity, or is too large.
 ///
@@ -32,6 +34,11 @@ pub fn nanos(text: &str) -> Option<i128> {
     let scale = 10_u128.checked_pow(exponent.unsigned_abs())?;
     let amount = if exponent < 0 { digits.div_ceil(scale) } else { digits.checked_mul(scale)? };
     Some(sign * i128::try_from(amount).ok()?)
+}
+
+/// [`nanos`] of a quantity in a manifest, where it may also be a number.
+pub fn of_json(quantity: &Value) -> Option<i128> {
+    quantity.as_str().map_or_else(|| nanos(&quantity.to_string()), nanos)
 }
 
 #[cfg(test)]

@@ -24,7 +24,9 @@ pub enum Refusal {
 pub struct Failure {
     /// What was tried.
     pub verb: Verb,
-    /// The name of the object that was written.
+    /// The kind of the object that was written.
+    pub kind: String,
+    /// Its name.
     pub name: String,
     /// `FailedCreate`, `FailedUpdate` or `FailedDelete`, and the API server's answer.
     pub cause: Cause,
@@ -36,7 +38,13 @@ impl Failure {
     /// The failure of `write`, with the API server's `answer`.
     pub fn new(write: &Write, answer: &str, refusal: Refusal) -> Self {
         let cause = Cause::new(format!("Failed{:?}", write.verb()), format!("cannot {write}: {answer}"));
-        Self { verb: write.verb(), name: write.target.name.clone(), cause, refusal }
+        Self {
+            verb: write.verb(),
+            kind: write.target.kind.clone(),
+            name: write.target.name.clone(),
+            cause,
+            refusal,
+        }
     }
 
     /// What `failures` mean for the object: stalled if one is invalid, else still working.

@@ -70,11 +70,13 @@ pub(crate) enum Guard {
     Trial(Write),
     /// Whether the object with this UID is gone.
     Gone(Target, String),
+    /// Whether the object with this UID is there, and not being deleted.
+    Alive(Target, String),
     /// For the object with this UID, whole.
     Source(Target, String, Fill),
 }
 
-/// Completes a write's body from another object.
+/// Completes a write's body from what the API server has said.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Fill(pub(crate) fn(&mut Value, Value));
 
@@ -96,13 +98,24 @@ pub struct Write {
     pub(crate) method: Method,
     pub(crate) body: Value,
     pub(crate) announcement: Option<Cause>,
-    pub(crate) guard: Option<Box<Guard>>,
+    pub(crate) subresource: Option<&'static str>,
+    pub(crate) guards: Vec<Guard>,
     pub(crate) renaming: Option<Box<Write>>,
+    pub(crate) fallback: Option<Box<(Write, Fill)>>,
 }
 
 impl Write {
     fn new<V: View>(name: &str, method: Method, body: Value) -> Self {
-        Self { target: Target::of::<V>(name), method, body, announcement: None, guard: None, renaming: None }
+        Self {
+            target: Target::of::<V>(name),
+            method,
+            body,
+            announcement: None,
+            subresource: None,
+            guards: Vec::new(),
+            renaming: None,
+            fallback: None,
+        }
     }
 
     /// Creates `object`, a JSON object, under `name` as the kind that `V` is a view of.
@@ -122,6 +135,11 @@ impl Write {
     /// Applies `patch`, a JSON object, as a strategic merge patch. For built-in kinds only.
     pub fn strategic_patch<V: View>(object: &V, patch: Value) -> Self {
         Self { method: Method::StrategicPatch, ..Self::patch(object, patch) }
+    }
+
+    /// Sends this patch to a subresource whose reply is the object, such as a pod's `resize`.
+    pub fn to_subresource(self, name: &'static str) -> Self {
+        Self { subresource: Some(name), ..self }
     }
 
     /// Deletes `object`, and its dependents in the background.
@@ -164,7 +182,7 @@ impl Write {
     /// reason but a taken name or a full quota.
     pub fn if_valid<V: View>(self, name: &str, object: Value) -> Self {
         let trial = Self { method: Method::DryRunCreate, ..Self::create::<V>(name, object) };
-        Self { guard: Some(Box::new(Guard::Trial(trial))), ..self }
+        self.guarded(Guard::Trial(trial))
     }
 
     /// For a create whose name is ours to choose: if a stranger has that, `renaming` is sent, after which
@@ -175,20 +193,38 @@ impl Write {
 
     /// Withholds this write if the API server, unlike the cache, has the object with this name and UID.
     pub fn if_gone<V: View>(self, name: &str, uid: &str) -> Self {
-        Self { guard: Some(Box::new(Guard::Gone(Target::of::<V>(name), uid.to_owned()))), ..self }
+        self.guarded(Guard::Gone(Target::of::<V>(name), uid.to_owned()))
+    }
+
+    /// Withholds this write if the API server, unlike the cache, knows that `owner` is being deleted.
+    /// What such an owner adopts, the garbage collector deletes.
+    pub fn if_alive<V: View>(self, owner: &V) -> Self {
+        self.guarded(Guard::Alive(Target::of::<V>(owner.name()), owner.id().to_owned()))
+    }
+
+    /// If this write is invalid or forbidden, for any reason but a full quota, `fallback` is sent and
+    /// nothing has failed. `explain` first gives its body the API server's answer, as a string.
+    pub fn if_refused(self, fallback: Self, explain: fn(&mut Value, Value)) -> Self {
+        Self { fallback: Some(Box::new((fallback, Fill(explain)))), ..self }
+    }
+
+    fn guarded(mut self, guard: Guard) -> Self {
+        self.guards.push(guard);
+        self
     }
 
     /// Has `fill` complete the body from the whole JSON of `source`, for what its view leaves out.
     pub fn filled_from<V: View>(self, source: &V, fill: fn(&mut Value, Value)) -> Self {
-        let guard = Guard::Source(Target::of::<V>(source.name()), source.id().to_owned(), Fill(fill));
-        Self { guard: Some(Box::new(guard)), ..self }
+        self.guarded(Guard::Source(Target::of::<V>(source.name()), source.id().to_owned(), Fill(fill)))
     }
 
     /// Sends this write, and the dry run that it has been given, to `namespace`, if one is given.
     pub fn in_namespace(mut self, namespace: Option<&str>) -> Self {
         self.target.namespace = namespace.map(str::to_owned);
-        if let Some(Guard::Trial(trial)) = self.guard.as_deref_mut() {
-            trial.target.namespace.clone_from(&self.target.namespace);
+        for guard in &mut self.guards {
+            if let Guard::Trial(trial) = guard {
+                trial.target.namespace.clone_from(&self.target.namespace);
+            }
         }
         self
     }
@@ -208,9 +244,10 @@ impl Write {
     }
 }
 
-/// Such as `create Pod web-0`.
+/// Such as `create Pod web-0` or `update Pod web-0/status`.
 impl fmt::Display for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {}", self.verb(), self.target.kind, self.target.name)
+        write!(f, "{} {} {}", self.verb(), self.target.kind, self.target.name)?;
+        self.subresource.map_or(Ok(()), |name| write!(f, "/{name}"))
     }
 }

@@ -1,13 +1,15 @@
 use k8s_openapi::{
-    api::core::v1::Pod,
+    api::core::v1::{PersistentVolumeClaimVolumeSource, Pod},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kube::Resource;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 use crate::{
     conditions::{self, Condition},
     meta::MetaExt,
+    quantity,
 };
 
 /// What a controller reads of a pod, at a fraction of a [`Pod`]'s size. Deserializes from a pod's
@@ -36,6 +38,42 @@ pub struct PodSpec {
     pub restart_policy: RestartPolicy,
     pub containers: Box<[Container]>,
     pub init_containers: Box<[Container]>,
+    pub readiness_gates: Box<[ReadinessGate]>,
+    /// Of `volumes`, those that are PersistentVolumeClaims.
+    #[serde(rename = "volumes", deserialize_with = "claim_volumes")]
+    pub claims: Box<[ClaimVolume]>,
+}
+
+/// A condition that must be true for a pod to be ready.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ReadinessGate {
+    /// The condition's type.
+    pub condition_type: String,
+}
+
+/// A volume that is a PersistentVolumeClaim.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ClaimVolume {
+    /// The volume's name.
+    pub name: String,
+    /// The claim's name.
+    pub claim_name: String,
+}
+
+fn claim_volumes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[ClaimVolume]>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Volume {
+        name: String,
+        persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
+    }
+    let claim = |volume: Volume| {
+        Some(ClaimVolume { claim_name: volume.persistent_volume_claim?.claim_name, name: volume.name })
+    };
+    Ok(Vec::deserialize(deserializer)?.into_iter().filter_map(claim).collect())
 }
 
 /// The fields of a container that [`PodView`] keeps.
@@ -47,6 +85,40 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub restart_policy: Option<RestartPolicy>,
+    #[serde(deserialize_with = "resources")]
+    pub resources: Option<Box<Resources>>,
+}
+
+/// The resources that a running container can change.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq)]
+#[serde(default)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct Resources {
+    pub requests: Compute,
+    pub limits: Compute,
+}
+
+/// Amounts in billionths, as [`quantity::nanos`] gives them; 0 if unset.
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq)]
+#[serde(default)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are Kubernetes' own")]
+pub struct Compute {
+    #[serde(deserialize_with = "amount")]
+    pub cpu: i128,
+    #[serde(deserialize_with = "amount")]
+    pub memory: i128,
+}
+
+fn resources<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<Resources>>, D::Error> {
+    Ok(Option::deserialize(deserializer)?
+        .filter(|resources| *resources != Resources::default())
+        .map(Box::new))
+}
+
+fn amount<'de, D: Deserializer<'de>>(deserializer: D) -> Result<i128, D::Error> {
+    Ok(quantity::of_json(&Value::deserialize(deserializer)?).unwrap_or(0))
 }
 
 /// When the kubelet starts a container again.
@@ -119,6 +191,8 @@ pub struct ContainerStatus {
     pub image_id: String,
     pub state: ContainerState,
     pub last_state: ContainerState,
+    #[serde(deserialize_with = "resources")]
+    pub resources: Option<Box<Resources>>,
 }
 
 /// What a container is doing. At most one of its parts is set.
@@ -207,9 +281,10 @@ impl PodView {
         self.status.container_statuses.iter().map(|status| status.restart_count).fold(0, i32::saturating_add)
     }
 
-    /// The status of the app container with this name.
+    /// The status of the app or init container with this name.
     pub fn container_status(&self, name: &str) -> Option<&ContainerStatus> {
-        self.status.container_statuses.iter().find(|status| status.name == name)
+        let mut all = self.status.container_statuses.iter().chain(&self.status.init_container_statuses);
+        all.find(|status| status.name == name)
     }
 }
 

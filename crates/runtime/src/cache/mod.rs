@@ -1,6 +1,7 @@
 //! The indexed cache that sees its own writes.
 
 mod decode;
+mod pod_view;
 mod requests;
 mod store;
 mod watch;
@@ -171,6 +172,11 @@ impl<V: View> Cache<V> {
         self.index(|object| Some(&object.controller()?.uid))
     }
 
+    /// Indexes the objects by their namespace alone, for [`Index::all`].
+    pub fn index_by_namespace(&self) -> Index<V> {
+        self.index(|_| Some(""))
+    }
+
     pub(crate) fn decoded(&self, key: &Key) -> Option<Decoded<V>> {
         self.0.store.read().get(key).cloned()
     }
@@ -208,5 +214,10 @@ impl<V: View> Index<V> {
     /// The objects with this `value` in the namespace of `neighbour`, in order of name.
     pub fn get(&self, neighbour: &impl Resource, value: &str) -> Vec<Arc<V>> {
         self.cache.0.store.read().indexed(self.position, &Key::beside(neighbour, value))
+    }
+
+    /// The objects with the empty value in the namespace of `neighbour`, in order of name.
+    pub fn all(&self, neighbour: &impl Resource) -> Vec<Arc<V>> {
+        self.get(neighbour, "")
     }
 }

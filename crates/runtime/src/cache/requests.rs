@@ -23,6 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(35);
 /// An object as the API server has it now.
 pub(crate) struct Live {
     pub(crate) uid: String,
+    pub(crate) is_terminating: bool,
     pub(crate) json: String,
 }
 
@@ -81,9 +82,9 @@ impl<V: View> Writable for Cache<V> {
                 self.change(|store| store.replied_gone(key, known.id()));
             }
             Ok(live.map(|(object, json)| {
-                let uid = object.id().to_owned();
+                let (uid, is_terminating) = (object.id().to_owned(), object.is_terminating());
                 self.take_in(object);
-                Live { uid, json }
+                Live { uid, is_terminating, json }
             }))
         }
         .boxed()
@@ -153,15 +154,15 @@ fn http_request(
     write: &Write,
 ) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
     let body = || json::as_go_prints(&write.body).into_bytes();
+    let patch = |patch| match write.subresource {
+        Some(name) => collection.patch_subresource(name, &key.name, &PatchParams::default(), &patch),
+        None => collection.patch(&key.name, &PatchParams::default(), &patch),
+    };
     match write.method {
         Method::Create => collection.create(&PostParams::default(), body()),
         Method::DryRunCreate => collection.create(&PostParams { dry_run: true, field_manager: None }, body()),
-        Method::MergePatch => {
-            collection.patch(&key.name, &PatchParams::default(), &Patch::Merge(&write.body))
-        }
-        Method::StrategicPatch => {
-            collection.patch(&key.name, &PatchParams::default(), &Patch::Strategic(&write.body))
-        }
+        Method::MergePatch => patch(Patch::Merge(&write.body)),
+        Method::StrategicPatch => patch(Patch::Strategic(&write.body)),
         Method::Delete => Ok(collection.delete(&key.name, &DeleteParams::default())?.map(|_| body())),
     }
 }

@@ -1,8 +1,13 @@
 //! Sends the writes of one pass.
 
-use std::{any::TypeId, borrow::Cow, collections::HashMap, sync::Arc};
+use std::{
+    any::TypeId,
+    borrow::Cow,
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
 
-use drover_core::{conditions::Cause, text::error_chain};
+use drover_core::{conditions::Cause, status::is_object_missing, text::error_chain};
 use futures::future::join_all;
 use parking_lot::RwLock;
 use tracing::debug;
@@ -68,8 +73,8 @@ impl<'a> Actor<'a> {
     pub(super) async fn act(&mut self, groups: Vec<Group>) -> Vec<Cause> {
         self.rounds += 1;
         let mut announcements = Vec::new();
-        let (mut groups, mut renaming) = (groups.into_iter(), None);
-        while let Some(Group { mut writes, alike }) = groups.next() {
+        let (mut groups, mut renaming) = (VecDeque::from(groups), None);
+        while let Some(Group { mut writes, alike }) = groups.pop_front() {
             let mut size = 1;
             while !writes.is_empty() {
                 let batch: Vec<_> = writes.drain(..size.min(writes.len())).collect();
@@ -96,7 +101,12 @@ impl<'a> Actor<'a> {
                             if alike && !self.sent.contains_key(&write.target) {
                                 writes.clear();
                             }
-                            self.failures.push(failure);
+                            match fallback(write, &failure) {
+                                Some(fallback) => {
+                                    groups.push_front(Group { writes: vec![fallback], alike: false })
+                                }
+                                None => self.failures.push(failure),
+                            }
                         }
                         Reply::Unknown(failure) => {
                             self.doubts.push(write.target);
@@ -110,7 +120,7 @@ impl<'a> Actor<'a> {
                 }
                 // The rest of the plan has names that no longer hold.
                 if let Some(renaming) = renaming.take() {
-                    groups = vec![Group { writes: vec![*renaming], alike: false }].into_iter();
+                    groups = [Group { writes: vec![*renaming], alike: false }].into();
                     break;
                 }
                 size = (size * 2).min(LARGEST_BATCH);
@@ -124,7 +134,7 @@ impl<'a> Actor<'a> {
         if let Some((_, failure)) = self.sent.get(&write.target).filter(|(earlier, _)| earlier == write) {
             return Reply::Refused(failure.clone());
         }
-        let write = &*match self.pass_guard(write).await {
+        let write = &*match self.pass_guards(write).await {
             Ok(write) => write,
             Err(reply) => return reply,
         };
@@ -135,6 +145,7 @@ impl<'a> Actor<'a> {
         let failed = failure(write, &error);
         debug!(error = failed.cause.message, "not sent");
         match (status_code(&error), failed.refusal) {
+            (Some(404), Refusal::Forbidden) if write.subresource.is_some() => Reply::Refused(failed),
             (Some(404 | 409), _) => match self.refresh(&write.target).await {
                 Ok(_) => Reply::Stale(failed),
                 Err(error) => Reply::Unknown(Failure::new(write, &error_chain(&error), Refusal::Transient)),
@@ -145,39 +156,44 @@ impl<'a> Actor<'a> {
     }
 
     /// The write to send, or why none is.
-    async fn pass_guard<'w>(&self, write: &'w Write) -> Result<Cow<'w, Write>, Reply> {
+    async fn pass_guards<'w>(&self, write: &'w Write) -> Result<Cow<'w, Write>, Reply> {
         let transient = |answer: &str| Failure::new(write, answer, Refusal::Transient);
         let read = async |target: &Target, uid: &str| match self.refresh(target).await {
             Ok(live) => Ok(live.filter(|live| live.uid == uid)),
             Err(error) => Err(Reply::Refused(transient(&error_chain(&error)))),
         };
-        match write.guard.as_deref() {
-            None => {}
-            Some(Guard::Trial(trial)) => {
-                if let Err(error) = self.request(trial).await {
-                    let failure = failure(trial, &error);
-                    match failure.refusal {
-                        Refusal::NameTaken => {}
-                        // The object's predecessors may be what fills the quota.
-                        Refusal::Forbidden if failure.cause.message.contains("exceeded quota") => {}
-                        _ => return Err(Reply::Refused(failure)),
+        let mut passed = Cow::Borrowed(write);
+        for guard in &write.guards {
+            match guard {
+                Guard::Trial(trial) => {
+                    let refused = self.request(trial).await.err().map(|error| failure(trial, &error));
+                    // The object's predecessors may be what fills the quota.
+                    let counts =
+                        |failure: &Failure| failure.refusal != Refusal::NameTaken && !is_over_quota(failure);
+                    if let Some(failure) = refused.filter(counts) {
+                        return Err(Reply::Refused(failure));
                     }
                 }
-            }
-            Some(Guard::Gone(target, uid)) => match read(target, uid).await? {
-                Some(_) => return Err(Reply::Stale(transient(&format!("{} still exists", target.name)))),
-                None => return Ok(Cow::Borrowed(write)),
-            },
-            Some(Guard::Source(target, uid, fill)) => {
-                let source = read(target, uid).await?.and_then(|live| serde_json::from_str(&live.json).ok());
-                let source =
-                    source.ok_or_else(|| Reply::Stale(transient(&format!("{} is gone", target.name))))?;
-                let mut filled = write.clone();
-                fill.0(&mut filled.body, source);
-                return Ok(Cow::Owned(filled));
+                Guard::Gone(target, uid) => {
+                    if read(target, uid).await?.is_some() {
+                        return Err(Reply::Stale(transient(&format!("{} still exists", target.name))));
+                    }
+                }
+                Guard::Alive(target, uid) => {
+                    if read(target, uid).await?.is_none_or(|live| live.is_terminating) {
+                        return Err(Reply::Stale(transient(&format!("{} is being deleted", target.name))));
+                    }
+                }
+                Guard::Source(target, uid, fill) => {
+                    let source =
+                        read(target, uid).await?.and_then(|live| serde_json::from_str(&live.json).ok());
+                    let source =
+                        source.ok_or_else(|| Reply::Stale(transient(&format!("{} is gone", target.name))))?;
+                    fill.0(&mut passed.to_mut().body, source);
+                }
             }
         }
-        Ok(Cow::Borrowed(write))
+        Ok(passed)
     }
 
     async fn request(&self, write: &Write) -> kube::Result<()> {
@@ -195,6 +211,19 @@ impl<'a> Actor<'a> {
     }
 }
 
+fn is_over_quota(failure: &Failure) -> bool {
+    failure.refusal == Refusal::Forbidden && failure.cause.message.contains("exceeded quota")
+}
+
+/// What to send in place of `write`, after `failure`.
+fn fallback(write: Write, failure: &Failure) -> Option<Write> {
+    let is_final =
+        matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden) && !is_over_quota(failure);
+    let (mut fallback, explain) = *write.fallback.filter(|_| is_final)?;
+    explain.0(&mut fallback.body, failure.cause.message.clone().into());
+    Some(fallback)
+}
+
 fn failure(write: &Write, error: &kube::Error) -> Failure {
     let refusal = match error {
         kube::Error::Api(status) if status.is_already_exists() => Refusal::NameTaken,
@@ -205,6 +234,8 @@ fn failure(write: &Write, error: &kube::Error) -> Failure {
             Refusal::Forbidden
         }
         _ => match status_code(error) {
+            // This version of Kubernetes has no such subresource.
+            Some(404) if write.subresource.is_some() && !is_object_missing(error) => Refusal::Forbidden,
             Some(400 | 413 | 422) => Refusal::Invalid,
             Some(401 | 403 | 405) => Refusal::Forbidden,
             _ => Refusal::Transient,

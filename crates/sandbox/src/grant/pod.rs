@@ -1,14 +1,10 @@
 //! A pool's pod, and the marks on it.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use drover_core::{meta::MetaExt, pod::PodView};
 use drover_runtime::{Write, names, schema::is_default, template::PodTemplate};
-use k8s_openapi::{
-    NamespaceResourceScope,
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
-};
-use kube::Resource;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -108,31 +104,4 @@ impl PoolPod {
     }
 }
 
-impl Resource for PoolPod {
-    type DynamicType = ();
-    type Scope = NamespaceResourceScope;
-
-    fn kind((): &()) -> Cow<'_, str> {
-        PodView::kind(&())
-    }
-
-    fn group((): &()) -> Cow<'_, str> {
-        PodView::group(&())
-    }
-
-    fn version((): &()) -> Cow<'_, str> {
-        PodView::version(&())
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        PodView::plural(&())
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.view.metadata
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut Arc::make_mut(&mut self.view).metadata
-    }
-}
+drover_runtime::pod_view!(PoolPod);
