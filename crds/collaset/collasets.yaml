@@ -79,7 +79,7 @@ spec:
                   context:
                     description: >-
                       The ResourceContext to take instance ids from, which sets can share. The set's
-                      name if unset.
+                      name if unset. It cannot be changed.
                     type: string
                   operationDelaySeconds:
                     description: How long a pod drains before it is scaled in.
@@ -95,7 +95,9 @@ spec:
                         description: Retain keeps them when the set is deleted. Delete if unset.
                         type: string
                       whenScaled:
-                        description: Retain keeps them when the set is scaled in. Delete if unset.
+                        description: >-
+                          Retain keeps them when a pod is scaled in or replaced, or gets new claims.
+                          Delete if unset.
                         type: string
                     type: object
                   podToDelete:
@@ -161,8 +163,8 @@ spec:
                 type: object
               template:
                 description: >-
-                  The pod template. A change of images or metadata can go in place; any other
-                  needs new pods.
+                  The pod template. A change of images, CPU, memory or metadata can go in place;
+                  any other needs new pods.
                 x-kubernetes-preserve-unknown-fields: true
               updateStrategy:
                 description: Which pods are updated, and how.
@@ -182,6 +184,15 @@ spec:
                     x-kubernetes-validations:
                     - message: must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace
                       rule: self in ['', 'InPlaceIfPossible', 'InPlaceOnly', 'Recreate', 'Replace']
+                  progressDeadlineSeconds:
+                    description: >-
+                      After this many seconds without progress the set is Stalled. It goes on trying.
+                      No limit if unset.
+                    format: int32
+                    type: integer
+                    x-kubernetes-validations:
+                    - message: must not be negative
+                      rule: self >= 0
                   rollingUpdate:
                     description: Which pods are updated. All of them, at once, if unset.
                     properties:
@@ -201,6 +212,9 @@ spec:
                             - message: must not be negative
                               rule: self >= 0
                         type: object
+                      maxUnavailable:
+                        description: "No ready pod is updated while this many are unavailable or being updated: a number, or a percentage of replicas, rounded up. No limit if unset."
+                        x-kubernetes-int-or-string: true
                     type: object
                 type: object
               volumeClaimTemplates:
@@ -212,19 +226,24 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
             type: object
+            x-kubernetes-validations:
+            - message: scaleStrategy.context cannot be changed
+              rule: "(has(self.scaleStrategy) && has(self.scaleStrategy.context) ? self.scaleStrategy.context : '') == (has(oldSelf.scaleStrategy) && has(oldSelf.scaleStrategy.context) ? oldSelf.scaleStrategy.context : '')"
           status:
             default:
               observedGeneration: -1
             description: What the controller last observed. A count of 0 is left out.
             properties:
               availableReplicas:
-                description: Those that are ready and not being updated.
+                description: >-
+                  Those that are ready and labelled
+                  podopslifecycle.kusionstack.io/service-available.
                 format: int32
                 type: integer
               collisionCount:
                 description: >-
-                  How often the name of a new revision or pod was already taken. It goes into
-                  later names.
+                  How often the name of a new revision was already taken. It goes into later
+                  names.
                 format: int32
                 type: integer
               conditions:
@@ -259,12 +278,18 @@ spec:
               currentRevision:
                 description: The last revision that all pods were ready on.
                 type: string
+              lastProgressTime:
+                description: >-
+                  When the set last came closer to its spec. Only with a progress deadline, and
+                  while it is not Ready.
+                format: date-time
+                type: string
               observedGeneration:
                 description: The generation of the spec that this status speaks of; -1 before the first pass.
                 format: int64
                 type: integer
               operatingReplicas:
-                description: Those that are being updated in place.
+                description: Those that are being updated or scaled in.
                 format: int32
                 type: integer
               readyReplicas:
@@ -272,13 +297,18 @@ spec:
                 format: int32
                 type: integer
               replicas:
-                description: The pods that are neither finished nor being deleted.
+                description: >-
+                  The pods that are neither finished nor being deleted. With PersistentSequence,
+                  those too.
                 format: int32
                 type: integer
               scheduledReplicas:
                 description: Those that have a node.
                 format: int32
                 type: integer
+              selector:
+                description: spec.selector as text, for the scale subresource.
+                type: string
               terminatingReplicas:
                 description: The pods that are being deleted.
                 format: int32
@@ -303,4 +333,8 @@ spec:
     served: true
     storage: true
     subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
       status: {}

@@ -261,6 +261,41 @@ spec:
                 description: How often a revision's name was already taken. It goes into the next one's hash.
                 format: int32
                 type: integer
+              conditions:
+                description: >-
+                  Ready when all pods that are not held back have the updated revision and are
+                  available; otherwise Reconciling or Stalled, with the cause.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the condition last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that the condition speaks of.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, in CamelCase, for programs.
+                      type: string
+                    status:
+                      description: True, False or Unknown.
+                      type: string
+                    type:
+                      description: The aspect, in CamelCase.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
               currentRevision:
                 description: The last revision that all matched pods had.
                 type: string
@@ -277,7 +312,7 @@ spec:
                       description: Its name.
                       type: string
                     pods:
-                      description: Those pods.
+                      description: Those pods, as far as the status has room.
                       items:
                         description: A pod that a decoration matches.
                         properties:

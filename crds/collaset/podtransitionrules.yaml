@@ -36,10 +36,10 @@ spec:
                               description: The limit is coeff times the number of pods to the power of pow.
                               properties:
                                 coeff:
-                                  description: The coefficient, as a decimal number.
+                                  description: The coefficient, as a decimal number. 1 if unset.
                                   type: string
                                 pow:
-                                  description: The exponent, as a decimal number.
+                                  description: The exponent, as a decimal number. 1 if unset.
                                   type: string
                               type: object
                           type: object
@@ -53,10 +53,10 @@ spec:
                               description: The limit is coeff times the number of pods to the power of pow.
                               properties:
                                 coeff:
-                                  description: The coefficient, as a decimal number.
+                                  description: The coefficient, as a decimal number. 1 if unset.
                                   type: string
                                 pow:
-                                  description: The exponent, as a decimal number.
+                                  description: The exponent, as a decimal number. 1 if unset.
                                   type: string
                               type: object
                           type: object
@@ -172,10 +172,10 @@ spec:
                       description: Its name in the status.
                       type: string
                     stage:
-                      description: PreCheck, before an operation, or PostCheck, after it.
+                      description: PreCheck (the default), before an operation, or PostCheck, after it.
                       type: string
                     webhook:
-                      description: Asks a web service.
+                      description: Asks a web service. Drover does not, and holds the pod.
                       properties:
                         clientConfig:
                           description: How to reach the service.
@@ -299,6 +299,39 @@ spec:
               observedGeneration: -1
             description: What the controller last observed.
             properties:
+              conditions:
+                description: Ready when all rules can be evaluated; otherwise Stalled, with the cause.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the condition last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation of the spec that the condition speaks of.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: The cause, in CamelCase, for programs.
+                      type: string
+                    status:
+                      description: True, False or Unknown.
+                      type: string
+                    type:
+                      description: The aspect, in CamelCase.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
               details:
                 description: The verdict on each pod that is at a stage.
                 items:
@@ -330,6 +363,11 @@ spec:
                       type: array
                     stage:
                       description: The stage that it is at.
+                      type: string
+                    stamp:
+                      description: >-
+                        The value of its pre-check or post-check label, which tells this request from
+                        an earlier one.
                       type: string
                   required:
                   - passed

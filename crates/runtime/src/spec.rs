@@ -4,7 +4,7 @@ use std::io;
 
 use drover_core::conditions::Cause;
 use k8s_openapi::apimachinery::pkg::{apis::meta::v1::LabelSelector, util::intstr::IntOrString};
-use kube::core::Selector;
+use kube::core::{Expression, Selector};
 use serde::Serialize;
 
 /// The reason given for a spec that contradicts itself or lacks something.
@@ -94,6 +94,14 @@ impl Share {
 /// The selector at `field`.
 pub fn selector(field: &str, selector: &LabelSelector) -> Result<Selector, Cause> {
     selector.clone().try_into().map_err(|error| invalid(field, &format!("{error}")))
+}
+
+/// The label that one part of a selector looks at.
+pub fn key_of(expression: &Expression) -> &str {
+    use Expression::*;
+    let (In(key, _) | NotIn(key, _) | Equal(key, _) | NotEqual(key, _) | Exists(key) | DoesNotExist(key)) =
+        expression;
+    key
 }
 
 /// A number of objects, as a status holds it.

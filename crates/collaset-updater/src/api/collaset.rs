@@ -1,6 +1,11 @@
-use drover_core::conditions::Condition;
+use std::collections::BTreeMap;
+
+use drover_core::{conditions::Condition, meta::MetaExt};
 use drover_runtime::schema::{RawObject, is_default, not_negative, unchecked};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::{
+    apis::meta::v1::{LabelSelector, Time},
+    util::intstr::IntOrString,
+};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,6 +16,11 @@ use serde_json::Value;
 #[kube(group = "apps.kusionstack.io", version = "v1alpha1", kind = "CollaSet")]
 #[kube(namespaced, shortname = "cls", status = "CollaSetStatus")]
 #[kube(doc = "A set of pods that are updated in place where they can be.")]
+#[kube(scale(
+    spec_replicas_path = ".spec.replicas",
+    status_replicas_path = ".status.replicas",
+    label_selector_path = ".status.selector"
+))]
 #[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"))]
 #[kube(printcolumn(name = "Current", type_ = "integer", json_path = ".status.replicas"))]
 #[kube(printcolumn(name = "Available", type_ = "integer", json_path = ".status.availableReplicas"))]
@@ -25,6 +35,11 @@ use serde_json::Value;
 #[kube(printcolumn(name = "Updated_Revision", type_ = "string", json_path = ".status.updatedRevision"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "(has(self.scaleStrategy) && has(self.scaleStrategy.context) ? self.scaleStrategy.context : '') == \
+        (has(oldSelf.scaleStrategy) && has(oldSelf.scaleStrategy.context) ? oldSelf.scaleStrategy.context : '')",
+    "message": "scaleStrategy.context cannot be changed",
+}]))]
 pub struct CollaSetSpec {
     /// How many pods. 0 if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,7 +48,7 @@ pub struct CollaSetSpec {
     /// Selects the set's pods, and must match the template's labels. A pod that stops matching is let go.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
-    /// The pod template. A change of images or metadata can go in place; any other needs new pods.
+    /// The pod template. A change of images, CPU, memory or metadata can go in place; any other needs new pods.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub template: Option<Value>,
@@ -97,6 +112,10 @@ pub struct UpdateStrategy {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = not_negative)]
     pub operation_delay_seconds: i32,
+    /// After this many seconds without progress the set is Stalled. It goes on trying. No limit if unset.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = not_negative)]
+    pub progress_deadline_seconds: i32,
     /// Which pods are updated. All of them, at once, if unset.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rolling_update: RollingUpdate,
@@ -127,6 +146,10 @@ pub struct RollingUpdate {
     /// Update the pods labelled collaset.kusionstack.io/update-included. Wins over byPartition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by_label: Option<ByLabel>,
+    /// No ready pod is updated while this many are unavailable or being updated: a number, or a
+    /// percentage of replicas, rounded up. No limit if unset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_unavailable: Option<IntOrString>,
 }
 
 /// Update all but a number of pods.
@@ -147,6 +170,7 @@ pub struct ByLabel {}
 #[serde(rename_all = "camelCase")]
 pub struct ScaleStrategy {
     /// The ResourceContext to take instance ids from, which sets can share. The set's name if unset.
+    /// It cannot be changed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: String,
     /// Pods to delete. With fewer replicas they go first; otherwise they are replaced.
@@ -174,9 +198,34 @@ pub struct ClaimRetention {
     /// Retain keeps them when the set is deleted. Delete if unset.
     #[serde(default, skip_serializing_if = "is_default")]
     pub when_deleted: String,
-    /// Retain keeps them when the set is scaled in. Delete if unset.
+    /// Retain keeps them when a pod is scaled in or replaced, or gets new claims. Delete if unset.
     #[serde(default, skip_serializing_if = "is_default")]
     pub when_scaled: String,
+}
+
+impl CollaSet {
+    pub(crate) fn context_name(&self) -> &str {
+        Some(&*self.spec.scale_strategy.context).filter(|name| !name.is_empty()).unwrap_or(self.name())
+    }
+
+    pub(crate) fn has_sequence_names(&self) -> bool {
+        self.spec.naming_strategy.pod_naming_suffix_policy == NamingPolicy::PersistentSequence
+    }
+
+    /// As stored, with whatever is not a label left out.
+    pub(crate) fn template_labels(&self) -> BTreeMap<String, String> {
+        let labels =
+            self.spec.template.iter().filter_map(|template| template["metadata"]["labels"].as_object());
+        labels.flatten().filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))).collect()
+    }
+
+    pub(crate) fn updated_revision(&self) -> &str {
+        self.status.as_ref().map_or("", |status| &status.updated_revision)
+    }
+
+    pub(crate) fn current_revision(&self) -> &str {
+        self.status.as_ref().map_or("", |status| &status.current_revision)
+    }
 }
 
 /// What the controller last observed. A count of 0 is left out.
@@ -193,10 +242,10 @@ pub struct CollaSetStatus {
     /// The revision of the present template.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_revision: String,
-    /// How often the name of a new revision or pod was already taken. It goes into later names.
+    /// How often the name of a new revision was already taken. It goes into later names.
     #[serde(default, skip_serializing_if = "is_default")]
     pub collision_count: i32,
-    /// The pods that are neither finished nor being deleted.
+    /// The pods that are neither finished nor being deleted. With PersistentSequence, those too.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replicas: i32,
     /// Those that have a node.
@@ -205,10 +254,10 @@ pub struct CollaSetStatus {
     /// Those that are ready.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ready_replicas: i32,
-    /// Those that are ready and not being updated.
+    /// Those that are ready and labelled podopslifecycle.kusionstack.io/service-available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub available_replicas: i32,
-    /// Those that are being updated in place.
+    /// Those that are being updated or scaled in.
     #[serde(default, skip_serializing_if = "is_default")]
     pub operating_replicas: i32,
     /// Those whose spec is that of the updated revision.
@@ -223,6 +272,12 @@ pub struct CollaSetStatus {
     /// The pods that are being deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub terminating_replicas: i32,
+    /// spec.selector as text, for the scale subresource.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub selector: String,
+    /// When the set last came closer to its spec. Only with a progress deadline, and while it is not Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_progress_time: Option<Time>,
     /// Ready, Reconciling, Stalled and Paused say where the set stands. Scale and Update say only
     /// whether the last attempt at each met an error.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
-use drover_runtime::schema::{RawObject, is_default};
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{RawObject, is_default, keyed_by_type};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -174,6 +175,11 @@ pub struct PodDecorationStatus {
     /// The same by CollaSet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub details: Vec<DecoratedSet>,
+    /// Ready when all pods that are not held back have the updated revision and are available;
+    /// otherwise Reconciling or Stalled, with the cause.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = keyed_by_type)]
+    pub conditions: Vec<Condition>,
 }
 
 /// A CollaSet that a decoration affects.
@@ -186,7 +192,7 @@ pub struct DecoratedSet {
     /// How many of its pods match.
     #[serde(default, skip_serializing_if = "is_default")]
     pub affected_replicas: i32,
-    /// Those pods.
+    /// Those pods, as far as the status has room.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pods: Vec<DecoratedPod>,
 }

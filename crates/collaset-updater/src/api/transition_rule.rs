@@ -1,4 +1,5 @@
-use drover_runtime::schema::is_default;
+use drover_core::conditions::Condition;
+use drover_runtime::schema::{is_default, keyed_by_type};
 use k8s_openapi::{
     api::core::v1::ObjectFieldSelector,
     apimachinery::pkg::{
@@ -34,7 +35,7 @@ pub struct TransitionRule {
     /// True lets every pod pass.
     #[serde(default, skip_serializing_if = "is_default")]
     pub disabled: bool,
-    /// PreCheck, before an operation, or PostCheck, after it.
+    /// PreCheck (the default), before an operation, or PostCheck, after it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stage: Option<String>,
     /// The types of operation that the rule is for. All if empty.
@@ -49,7 +50,7 @@ pub struct TransitionRule {
     /// Demands labels on the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label_check: Option<LabelCheck>,
-    /// Asks a web service.
+    /// Asks a web service. Drover does not, and holds the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub webhook: Option<Webhook>,
 }
@@ -93,10 +94,10 @@ pub struct AdaptiveLimit {
 /// A coefficient and an exponent.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct PowerFunction {
-    /// The coefficient, as a decimal number.
+    /// The coefficient, as a decimal number. 1 if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coeff: Option<String>,
-    /// The exponent, as a decimal number.
+    /// The exponent, as a decimal number. 1 if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pow: Option<String>,
 }
@@ -204,6 +205,10 @@ pub struct PodTransitionRuleStatus {
     /// What rules remember between passes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rule_states: Vec<RuleState>,
+    /// Ready when all rules can be evaluated; otherwise Stalled, with the cause.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = keyed_by_type)]
+    pub conditions: Vec<Condition>,
 }
 
 /// The verdict on one pod.
@@ -216,6 +221,9 @@ pub struct PodVerdict {
     /// The stage that it is at.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stage: String,
+    /// The value of its pre-check or post-check label, which tells this request from an earlier one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stamp: String,
     /// Whether it has passed all rules of that stage.
     pub passed: bool,
     /// The rules that it has passed.

@@ -1,83 +1,113 @@
 //! Templates that differ only in spelling must compare equal, or pods are replaced for nothing.
 
-use drover_runtime::template::{Object, PodTemplate};
-use serde_json::Value;
+use drover_core::quantity;
+use drover_runtime::template::{Object, PodTemplate, text};
+use serde_json::{Value, json};
 
-/// Fields that hold a quantity for each resource.
-const QUANTITY_MAPS: [&str; 3] = ["limits", "requests", "overhead"];
-/// Objects that mean nothing when empty. Many do mean something, such as `emptyDir`.
-const VOID_WHEN_EMPTY: [&str; 5] = ["resources", "limits", "requests", "overhead", "nodeSelector"];
+use super::typed::{self, QUANTITIES, QUANTITY_MAPS, TEXT_MAPS};
 
-/// `template` without nulls and empty lists, and with one spelling for each quantity. It is for
-/// comparing only, and no longer fit to send.
-pub(super) fn of(mut template: PodTemplate) -> PodTemplate {
-    template.containers.iter_mut().chain([&mut template.spec]).for_each(normalize);
+/// `template` without what the API server would fill in, and with one spelling for each quantity. It is
+/// for comparing only, and no longer fit to send.
+pub(crate) fn of_template(mut template: PodTemplate) -> PodTemplate {
+    template.containers.iter_mut().for_each(|container| normalize("containers", container));
+    normalize("spec", &mut template.spec);
     template
 }
 
-fn normalize(object: &mut Object) {
+/// The same for any part of a template: `object` is the value of the field `name`.
+pub(super) fn normalize(name: &str, object: &mut Object) {
+    typed::rewrite(name, object);
+    strip(name, object);
+}
+
+fn strip(name: &str, object: &mut Object) {
+    if name == "containers" || name == "initContainers" {
+        fill_requests(object);
+        if pull_policy(object) == default_pull_policy(text(object, "image")) {
+            object.remove("imagePullPolicy");
+        }
+    }
+    if name == "spec"
+        && let Some(account) = object.remove("serviceAccount")
+    {
+        object.entry("serviceAccountName").or_insert(account);
+    }
     object.retain(|key, value| {
+        let key = &**key;
         match value {
-            Value::Object(fields) => {
-                normalize(fields);
-                fields.values_mut().filter(|_| QUANTITY_MAPS.contains(&&**key)).for_each(respell);
-                return !(fields.is_empty() && VOID_WHEN_EMPTY.contains(&&**key));
-            }
+            Value::Object(_) if TEXT_MAPS.contains(&key) => {}
+            Value::Object(fields) if QUANTITY_MAPS.contains(&key) => fields.values_mut().for_each(respell),
+            Value::Object(fields) => strip(key, fields),
             Value::Array(items) => {
-                items.iter_mut().filter_map(Value::as_object_mut).for_each(normalize);
-                return !items.is_empty();
+                items.iter_mut().filter_map(Value::as_object_mut).for_each(|item| strip(key, item));
+                items.retain(|item| key != "resizePolicy" || item["restartPolicy"] != "NotRequired");
             }
-            _ if key == "sizeLimit" || key == "divisor" => respell(value),
+            _ if QUANTITIES.contains(&key) => respell(value),
             _ => {}
         }
-        !value.is_null()
+        default(name, key).is_none_or(|default| default != *value)
     });
 }
 
-fn respell(quantity: &mut Value) {
-    if let Some(nanos) = nanos(&quantity.as_str().map_or_else(|| quantity.to_string(), str::to_owned)) {
-        *quantity = format!("{nanos}n").into();
+/// What the field `key` of `parent` means when it is left out.
+fn default(parent: &str, key: &str) -> Option<Value> {
+    Some(match (parent, key) {
+        ("spec", "restartPolicy") => json!("Always"),
+        ("spec", "dnsPolicy") => json!("ClusterFirst"),
+        ("spec", "schedulerName") => json!("default-scheduler"),
+        ("spec", "serviceAccountName") => json!("default"),
+        ("spec", "terminationGracePeriodSeconds") => json!(30),
+        ("spec", "enableServiceLinks") => json!(true),
+        ("spec", "volumeMode") => json!("Filesystem"),
+        (_, "securityContext" | "resources" | "metadata" | "status") => json!({}),
+        (_, "resizePolicy") => json!([]),
+        (_, "terminationMessagePath") => json!("/dev/termination-log"),
+        (_, "terminationMessagePolicy") => json!("File"),
+        ("ports", "protocol") => json!("TCP"),
+        (_, "timeoutSeconds" | "successThreshold") => json!(1),
+        (_, "periodSeconds") => json!(10),
+        (_, "failureThreshold") => json!(3),
+        ("httpGet", "scheme") => json!("HTTP"),
+        ("httpGet", "path") => json!("/"),
+        ("grpc", "service") | ("hostPath", "type") => json!(""),
+        ("fieldRef", "apiVersion") => json!("v1"),
+        ("tolerations", "operator") => json!("Equal"),
+        (_, "defaultMode") => json!(0o644),
+        ("serviceAccountToken", "expirationSeconds") => json!(3600),
+        (_, "divisor") => json!("0n"),
+        ("metadata", "creationTimestamp") => Value::Null,
+        _ => return None,
+    })
+}
+
+/// A request that is left out is the limit.
+fn fill_requests(container: &mut Object) {
+    let Some(Value::Object(resources)) = container.get_mut("resources") else { return };
+    let Some(Value::Object(limits)) = resources.get("limits").cloned() else { return };
+    if let Value::Object(requests) = resources.entry("requests").or_insert(json!({})) {
+        for (resource, limit) in limits {
+            requests.entry(resource).or_insert(limit);
+        }
     }
 }
 
-/// The exact value in billionths. `kube_quantity` goes through floating point, so it cannot be used
-/// to test for equality.
-fn nanos(quantity: &str) -> Option<i128> {
-    let end = quantity.find(|c: char| !c.is_ascii_digit() && !"+-.".contains(c)).unwrap_or(quantity.len());
-    let (number, suffix) = quantity.split_at(end);
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let position =
-        |units: &[&str]| units.iter().position(|unit| *unit == suffix).map(|position| position as u32);
-    let binary = position(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]);
-    let decimal = position(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]);
-    let (factor, exponent) = match (binary, decimal) {
-        (Some(position), _) => (1024_i128.pow(position + 1), 9),
-        (_, Some(position)) => (1, position * 3),
-        _ => (1, 9_u32.checked_add_signed(suffix.strip_prefix(['e', 'E'])?.parse().ok()?)?),
-    };
-    let scaled = format!("{whole}{fraction}")
-        .parse::<i128>()
-        .ok()?
-        .checked_mul(factor)?
-        .checked_mul(10_i128.checked_pow(exponent)?)?;
-    let divisor = 10_i128.checked_pow(fraction.len().try_into().ok()?)?;
-    (scaled % divisor == 0).then(|| scaled / divisor)
+/// The policy that `container` gets.
+pub(crate) fn pull_policy(container: &Object) -> &str {
+    let written = Some(text(container, "imagePullPolicy")).filter(|policy| !policy.is_empty());
+    written.unwrap_or_else(|| default_pull_policy(text(container, "image")))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::nanos;
+fn default_pull_policy(image: &str) -> &'static str {
+    let (name, has_digest) = image.split_once('@').map_or((image, false), |(name, _)| (name, true));
+    match name.rsplit('/').next().and_then(|last| last.split_once(':')) {
+        Some((_, "latest")) => "Always",
+        None if !has_digest => "Always",
+        _ => "IfNotPresent",
+    }
+}
 
-    #[test]
-    fn quantities_compare_by_value() {
-        for (left, right) in
-            [("1", "1000m"), ("0.5Gi", "512Mi"), ("1e3", "1k"), (".1", "100m"), ("1E", "1e18")]
-        {
-            assert!(nanos(left).is_some() && nanos(left) == nanos(right), "{left} and {right}");
-        }
-        assert_ne!(nanos("1G"), nanos("1Gi"));
-        for bad in ["", "Mi", "1x", "1.2.3", "1e999", "é"] {
-            assert_eq!(nanos(bad), None, "{bad}");
-        }
+fn respell(quantity: &mut Value) {
+    if let Some(nanos) = quantity::of_json(quantity) {
+        *quantity = format!("{nanos}n").into();
     }
 }

@@ -1,12 +1,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use drover_runtime::template::{Object, PodTemplate, text};
+use serde_json::Value;
+
+use super::resize::Amounts;
+use crate::revision::meaning;
 
 /// The difference between two templates, where a running pod can take it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct InPlace {
     /// The new image of each container whose image changed.
     pub(super) images: BTreeMap<String, String>,
+    /// The new amounts of each container whose CPU or memory changed.
+    pub(super) resources: BTreeMap<String, Amounts>,
+    /// Whether a `resizePolicy` asks for a restart for one of those.
+    pub(super) resize_restarts: bool,
     /// `None` for a key that was dropped.
     pub(super) labels: BTreeMap<String, Option<String>>,
     pub(super) annotations: BTreeMap<String, Option<String>>,
@@ -15,38 +23,89 @@ pub(crate) struct InPlace {
 }
 
 impl InPlace {
-    /// Compares two templates; the live pod plays no part. The error is the first field that only a
-    /// new pod can take: any but the metadata and the images of regular containers.
-    pub(crate) fn between(old: &PodTemplate, new: &PodTemplate) -> Result<Self, String> {
-        if old.containers.len() != new.containers.len() {
-            return Err("spec.containers".into());
-        }
-        if let Some(field) = differing(&old.spec, &new.spec).next() {
+    /// Compares two templates by meaning; the live pod plays no part. The error is the first field that
+    /// only a new pod can take: any but the metadata, and the images, CPU and memory of containers and
+    /// native sidecars.
+    pub(crate) fn between(old: &PodTemplate, written: &PodTemplate) -> Result<Self, String> {
+        let (old, new) = (meaning::of_template(old.clone()), meaning::of_template(written.clone()));
+        if let Some(field) = differing(&old.spec, &new.spec).find(|field| *field != "initContainers") {
             return Err(format!("spec.{field}"));
-        }
-        let mut images = BTreeMap::new();
-        for (position, (old, new)) in old.containers.iter().zip(&new.containers).enumerate() {
-            for field in differing(old, new) {
-                if field != "image" {
-                    return Err(format!("spec.containers[{position}].{field}"));
-                }
-                images.insert(text(new, "name").to_owned(), text(new, "image").to_owned());
-            }
         }
         let only_in = |these: &[String], those: &[String]| {
             these.iter().filter(|f| !those.contains(f)).cloned().collect()
         };
-        Ok(Self {
-            images,
+        let mut change = Self {
             labels: changes(&old.labels, &new.labels),
             annotations: changes(&old.annotations, &new.annotations),
             added_finalizers: only_in(&new.finalizers, &old.finalizers),
             dropped_finalizers: only_in(&old.finalizers, &new.finalizers),
-        })
+            ..Self::default()
+        };
+        for list in ["containers", "initContainers"] {
+            let [old, new, written] = [&old, &new, written].map(|template| containers(template, list));
+            if old.len() != new.len() {
+                return Err(format!("spec.{list}"));
+            }
+            for (position, ((old, new), written)) in old.into_iter().zip(new).zip(written).enumerate() {
+                let keeps_running = list == "containers" || text(new, "restartPolicy") == "Always";
+                change
+                    .add_container(old, new, written, keeps_running)
+                    .map_err(|field| format!("spec.{list}[{position}].{field}"))?;
+            }
+        }
+        Ok(change)
+    }
+
+    /// Whether a container is restarted, so that the pod must be drained first.
+    pub(crate) fn restarts(&self) -> bool {
+        !self.images.is_empty() || self.resize_restarts
+    }
+
+    /// Whether it is over with its write.
+    pub(crate) fn is_instant(&self) -> bool {
+        self.images.is_empty() && self.resources.is_empty()
+    }
+
+    fn add_container(
+        &mut self,
+        old: &Object,
+        new: &Object,
+        written: &Object,
+        keeps_running: bool,
+    ) -> Result<(), String> {
+        let name = text(new, "name");
+        for field in differing(old, new) {
+            match &**field {
+                "image" if keeps_running => drop(self.images.insert(name.into(), text(new, "image").into())),
+                "resources" if keeps_running => {
+                    let amounts = Amounts::between(old, new, written)?;
+                    self.resize_restarts |= amounts.restart(new);
+                    self.resources.insert(name.into(), amounts);
+                }
+                // The default goes by the tag, so one policy may be the default on one side only.
+                "imagePullPolicy" if meaning::pull_policy(old) == meaning::pull_policy(new) => {}
+                _ => return Err(field.clone()),
+            }
+        }
+        Ok(())
     }
 }
 
-fn differing<'a>(old: &'a Object, new: &'a Object) -> impl Iterator<Item = &'a String> {
+fn containers<'a>(template: &'a PodTemplate, list: &str) -> Vec<&'a Object> {
+    if list == "containers" {
+        return template.containers.iter().collect();
+    }
+    template
+        .spec
+        .get(list)
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_object)
+        .collect()
+}
+
+pub(super) fn differing<'a>(old: &'a Object, new: &'a Object) -> impl Iterator<Item = &'a String> {
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
     keys.into_iter().filter(|key| old.get(*key) != new.get(*key))
 }

@@ -2,56 +2,56 @@
 
 mod diff;
 mod progress;
+mod resize;
 #[cfg(test)]
 mod tests;
-
-use std::collections::BTreeMap;
 
 pub(crate) use diff::InPlace;
 use drover_core::pod::PodView;
 use kube::ResourceExt;
-pub(crate) use progress::{Progress, finishing_patch};
+pub(crate) use progress::{ANNOTATIONS, Progress, finishing_patch};
 use serde_json::{Map, Value, json};
 
-use crate::api::{CONTROL_LABEL, INSTANCE_ID_LABEL, REVISION_LABEL};
-
 impl InPlace {
-    /// The strategic merge patch that takes `pod` to `revision`. What the template changed overwrites
-    /// the live value, what it dropped is removed, and all else stays as others have left it.
-    pub(crate) fn patch(&self, pod: &PodView, revision: &str) -> Value {
-        let mut labels = self.labels.clone();
-        labels.retain(|key, _| key != CONTROL_LABEL && key != INSTANCE_ID_LABEL);
-        labels.insert(REVISION_LABEL.into(), Some(revision.into()));
-
-        // A container that the pod lacks would be added by a merge, which the API server refuses.
-        let images: BTreeMap<&str, &str> = (pod.spec.containers.iter())
-            .filter_map(|container| Some((&*container.name, &**self.images.get(&container.name)?)))
-            .collect();
+    /// The strategic merge patch that makes this change. What the template changed overwrites the live
+    /// value, what it dropped is removed, and all else stays as others have left it. A resize is only
+    /// recorded here, and is sent when that is stored.
+    pub(crate) fn patch(&self, pod: &PodView) -> Value {
         let mut annotations = self.annotations.clone();
-        annotations.retain(|key, _| !progress::ANNOTATIONS.contains(&&**key));
-        annotations.extend(progress::records(pod, &images).map(|(key, json)| (key.into(), Some(json))));
-
+        annotations.extend(progress::records(pod, self).into_iter().map(|(key, json)| (key.into(), json)));
         let new_finalizers: Vec<_> =
             self.added_finalizers.iter().filter(|new| !pod.finalizers().contains(new)).collect();
-        let containers: Vec<_> =
-            images.iter().map(|(name, image)| json!({"name": name, "image": image})).collect();
+        let metadata = [
+            ("labels", json!(self.labels)),
+            ("annotations", json!(annotations)),
+            ("finalizers", json!(new_finalizers)),
+            ("$deleteFromPrimitiveList/finalizers", json!(self.dropped_finalizers)),
+        ];
+        let is_needed = |(_, value): &(&str, Value)| *value != json!([]) && *value != json!({});
         json!({
-            "metadata": non_empty([
-                ("labels", json!(labels)),
-                ("annotations", json!(annotations)),
-                ("finalizers", json!(new_finalizers)),
-                ("$deleteFromPrimitiveList/finalizers", json!(self.dropped_finalizers)),
-            ]),
-            // Without this, the API server moves the containers that a patch names to the front.
-            "spec": non_empty([
-                ("$setElementOrder/containers", pod.spec.containers.iter().filter(|_| !images.is_empty()).map(|c| json!({"name": c.name})).collect()),
-                ("containers", json!(containers)),
-            ]),
+            "metadata": Value::from_iter(metadata.into_iter().filter(is_needed)),
+            "spec": container_patch(pod, |name| Some(("image", json!(self.images.get(name)?)))),
         })
     }
 }
 
-fn non_empty<const N: usize>(fields: [(&str, Value); N]) -> Map<String, Value> {
-    let fields = fields.into_iter().filter(|(_, value)| *value != json!([]) && *value != json!({}));
-    fields.map(|(key, value)| (key.to_owned(), value)).collect()
+/// The patch of a pod's spec that sets a field of the containers for whose names `field` gives one. It
+/// goes by the pod's containers, since a merge would add one that the pod lacks.
+fn container_patch(
+    pod: &PodView,
+    field: impl Fn(&str) -> Option<(&'static str, Value)>,
+) -> Map<String, Value> {
+    let mut patch = Map::new();
+    for (list, containers) in
+        [("containers", &pod.spec.containers), ("initContainers", &pod.spec.init_containers)]
+    {
+        let item = |name: &str| field(name).map(|(key, value)| json!({"name": name, key: value}));
+        let items: Vec<_> = containers.iter().filter_map(|container| item(&container.name)).collect();
+        if !items.is_empty() {
+            // Without this, the API server moves the containers that a patch names to the front.
+            let order = containers.iter().map(|container| json!({"name": container.name})).collect();
+            patch.extend([(format!("$setElementOrder/{list}"), order), (list.into(), items.into())]);
+        }
+    }
+    patch
 }

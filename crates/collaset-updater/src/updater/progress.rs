@@ -5,19 +5,35 @@
 
 use std::collections::BTreeMap;
 
-use drover_core::{meta::MetaExt, pod::PodView};
+use drover_core::{
+    meta::MetaExt,
+    pod::{Container, PodView},
+};
+use drover_runtime::{View, Write, schema::is_default};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::LAST_STATUS_ANNOTATION;
+use super::{
+    InPlace,
+    resize::{Amounts, Resize},
+};
+use crate::lifecycle::Lifecycle;
 
-const RECORD_ANNOTATION: &str = "drover.dev/in-place-update";
-pub(super) const ANNOTATIONS: [&str; 2] = [LAST_STATUS_ANNOTATION, RECORD_ANNOTATION];
+const LAST_STATUS: &str = "collaset.kusionstack.io/last-pod-status";
+const RECORD: &str = "drover.dev/in-place-update";
+/// The API server's answer to the recorded resize.
+const REFUSAL: &str = "drover.dev/resize-refused";
+pub(crate) const ANNOTATIONS: [&str; 3] = [LAST_STATUS, RECORD, REFUSAL];
 
-/// Our record: the containers that have to be restarted, by name.
+/// Our record, by the names of containers.
 #[derive(Default, Deserialize, Serialize)]
 struct Record {
+    /// Those that have to be restarted.
     containers: BTreeMap<String, Before>,
+    /// Those that have to be resized.
+    #[serde(default, skip_serializing_if = "is_default")]
+    resources: BTreeMap<String, Amounts>,
 }
 
 /// A container as it was before an update.
@@ -46,79 +62,146 @@ struct LastState {
 }
 
 /// How far a pod's in-place update has come.
-#[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) enum Progress {
-    /// None is under way.
-    Idle,
-    /// The kubelet has yet to start this container on its new image.
-    Awaiting(String),
-    /// Only the records remain to be removed.
-    Finished,
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Progress {
+    /// A container that the kubelet has yet to start on its new image.
+    container: Option<String>,
+    resize: Resize,
 }
 
 impl Progress {
-    pub(crate) fn of(pod: &PodView) -> Self {
-        if ANNOTATIONS.iter().all(|key| pod.annotation(key).is_none()) {
-            return Self::Idle;
-        }
-        let ours = read::<Record>(pod, RECORD_ANNOTATION);
-        let theirs = read::<LastStatus>(pod, LAST_STATUS_ANNOTATION).unwrap_or_default();
+    /// `None` if no update has been written.
+    pub(crate) fn of(pod: &PodView) -> Option<Self> {
+        ANNOTATIONS.iter().find_map(|key| pod.annotation(key))?;
+        let record = Record::of(pod);
         // Until the kubelet has seen the write, a new container is a crash's doing, or an earlier write's.
-        let seen = pod.status.observed_generation.is_none_or(|seen| Some(seen) >= pod.metadata.generation);
-        let awaited = pod.spec.containers.iter().find(|container| {
+        let is_seen = pod.status.observed_generation.is_none_or(|seen| Some(seen) >= pod.metadata.generation);
+        let is_awaited = |container: &&Container| {
             let running =
-                pod.container_status(&container.name).filter(|status| seen && status.state.is_running());
-            match &ours {
-                Some(record) => record.containers.get(&container.name).is_some_and(|before| {
-                    // A rollback that the kubelet never had to act on restarts nothing.
-                    running.is_none_or(|now| now.container_id == before.id && container.image != before.image)
-                }),
-                None => running.is_none_or(|now| {
-                    let last = theirs.container_states.get(&container.name);
-                    last.is_some_and(|last| {
-                        last.latest_image == container.image && last.last_image_id == now.image_id
-                    })
-                }),
-            }
-        });
-        awaited.map_or(Self::Finished, |container| Self::Awaiting(container.name.clone()))
+                pod.container_status(&container.name).filter(|status| is_seen && status.state.is_running());
+            record.containers.get(&container.name).is_some_and(|before| {
+                // A rollback that the kubelet never had to act on restarts nothing.
+                running.is_none_or(|now| now.container_id == before.id && container.image != before.image)
+            })
+        };
+        let resize = match (Resize::of(pod, &record.resources, is_seen), pod.annotation(REFUSAL)) {
+            (Resize::Due(_), Some(answer)) => Resize::Refused(answer.to_owned()),
+            (resize, _) => resize,
+        };
+        Some(Self { container: all_containers(pod).find(is_awaited).map(|c| c.name.clone()), resize })
     }
-}
 
-/// The annotations to write together with `images`. None for a change of metadata alone, which is
-/// over with its write, and which must leave the records of an unfinished update as they are.
-pub(super) fn records(
-    pod: &PodView,
-    images: &BTreeMap<&str, &str>,
-) -> impl Iterator<Item = (&'static str, String)> + use<> {
-    let mut ours = read::<Record>(pod, RECORD_ANNOTATION).unwrap_or_default();
-    let mut theirs = LastStatus::default();
-    for container in &pod.spec.containers {
-        let mut state = LastState { latest_image: container.image.clone(), ..LastState::default() };
-        if let Some(image) = images.get(&*container.name) {
-            let status = pod.container_status(&container.name);
-            let id = status.map(|status| status.container_id.clone()).unwrap_or_default();
-            state = LastState {
-                latest_image: (*image).into(),
-                last_image_id: status.map(|s| s.image_id.clone()).unwrap_or_default(),
-            };
-            // A container that an earlier update has not replaced still runs the image from before that.
-            if ours.containers.get(&container.name).is_none_or(|before| before.id != id) {
-                ours.containers.insert(container.name.clone(), Before { id, image: container.image.clone() });
-            }
+    /// Whether only the records remain to be removed.
+    pub(crate) fn is_over(&self) -> bool {
+        self.container.is_none() && self.resize == Resize::Done
+    }
+
+    /// Whether all has happened to the pod that is going to.
+    pub(crate) fn is_at_rest(&self, now: Timestamp) -> bool {
+        self.container.is_none() && (self.resize == Resize::Done || self.refusal(now).is_some())
+    }
+
+    /// Why the pod cannot be resized.
+    pub(crate) fn refusal(&self, now: Timestamp) -> Option<&str> {
+        match &self.resize {
+            Resize::Refused(why) => Some(why),
+            Resize::Awaited { why, deadline: Some(deadline) } if *deadline <= now => Some(why),
+            _ => None,
         }
-        theirs.container_states.insert(container.name.clone(), state);
     }
-    let both =
-        [(LAST_STATUS_ANNOTATION, json!(theirs).to_string()), (RECORD_ANNOTATION, json!(ours).to_string())];
-    (!images.is_empty()).then_some(both).into_iter().flatten()
+
+    /// When waiting for the node turns into a refusal.
+    pub(crate) fn deadline(&self) -> Option<Timestamp> {
+        if let Resize::Awaited { deadline, .. } = self.resize { deadline } else { None }
+    }
+
+    pub(crate) fn awaited(&self) -> Option<String> {
+        match (&self.container, &self.resize) {
+            (Some(name), _) => Some(format!("container {name:?} has not started on its new image")),
+            (None, Resize::Awaited { why, .. } | Resize::Refused(why)) => Some(why.clone()),
+            (None, Resize::Due(_)) => Some("it has yet to be resized".into()),
+            (None, Resize::Done) => None,
+        }
+    }
+
+    /// The recorded resize, if it has not been sent.
+    pub(crate) fn resize(&self, pod: &impl View) -> Option<Write> {
+        let Resize::Due(patch) = &self.resize else { return None };
+        let note = |patch: &mut Value, answer| patch["metadata"]["annotations"][REFUSAL] = answer;
+        let resize = Write::strategic_patch(pod, patch.clone()).to_subresource("resize");
+        Some(resize.if_refused(Write::strategic_patch(pod, json!({})), note))
+    }
 }
 
-/// The merge patch that ends a finished update.
+impl Record {
+    /// Ours; or for an update that KusionStack has written, or if ours is corrupt, what can be told of it.
+    fn of(pod: &PodView) -> Self {
+        if let Some(record) = pod.json_annotation(RECORD) {
+            return record;
+        }
+        let mut record = Self::default();
+        if pod.annotation(LAST_STATUS).is_none_or(|text| text == "{}") && pod.annotation(RECORD).is_none() {
+            return record;
+        }
+        let theirs: LastStatus = pod.json_annotation(LAST_STATUS).unwrap_or_default();
+        let allowed =
+            Lifecycle::of(pod.metadata.labels.iter().flatten()).allowed_since(crate::operation::SET);
+        for container in &pod.spec.containers {
+            let last =
+                theirs.container_states.get(&container.name).filter(|last| !last.last_image_id.is_empty());
+            let unreplaced = pod.container_status(&container.name).filter(|status| {
+                let started = status.state.started_at().map(|time| time.0.as_second());
+                last.is_some_and(|last| last.last_image_id == status.image_id)
+                    && allowed.is_none_or(|allowed| started < Some(allowed.as_second()))
+            });
+            // Any other container only has to run.
+            let id = unreplaced.map(|status| status.container_id.clone()).unwrap_or_else(|| "-".into());
+            record.containers.insert(container.name.clone(), Before { id, image: String::new() });
+        }
+        record
+    }
+}
+
+fn all_containers(pod: &PodView) -> impl Iterator<Item = &Container> {
+    pod.spec.containers.iter().chain(&pod.spec.init_containers)
+}
+
+/// The annotations to write together with `change`. None for a change of metadata alone, which is
+/// over with its write, and which must leave the records of an unfinished update as they are.
+pub(super) fn records(pod: &PodView, change: &InPlace) -> Vec<(&'static str, Option<String>)> {
+    if change.is_instant() {
+        return Vec::new();
+    }
+    let mut ours = Record::of(pod);
+    for container in all_containers(pod).filter(|container| change.images.contains_key(&container.name)) {
+        let id = pod
+            .container_status(&container.name)
+            .map(|status| status.container_id.clone())
+            .unwrap_or_default();
+        // A container that an earlier update has not replaced still runs the image from before that.
+        if ours.containers.get(&container.name).is_none_or(|before| before.id != id) {
+            ours.containers.insert(container.name.clone(), Before { id, image: container.image.clone() });
+        }
+    }
+    for (name, amounts) in &change.resources {
+        ours.resources.entry(name.clone()).or_default().overwrite(amounts);
+    }
+    let state = |container: &Container| {
+        let (image, status) = (change.images.get(&container.name), pod.container_status(&container.name));
+        let last_image_id = image.and(status).map(|status| status.image_id.clone()).unwrap_or_default();
+        (
+            container.name.clone(),
+            LastState { latest_image: image.unwrap_or(&container.image).clone(), last_image_id },
+        )
+    };
+    let theirs = LastStatus { container_states: pod.spec.containers.iter().map(state).collect() };
+    let mut records =
+        vec![(LAST_STATUS, Some(json!(theirs).to_string())), (RECORD, Some(json!(ours).to_string()))];
+    records.extend((!change.resources.is_empty()).then_some((REFUSAL, None)));
+    records
+}
+
+/// The patch that ends a finished update.
 pub(crate) fn finishing_patch() -> Value {
-    json!({"metadata": {"annotations": {LAST_STATUS_ANNOTATION: null, RECORD_ANNOTATION: null}}})
-}
-
-fn read<'a, T: Deserialize<'a>>(pod: &'a PodView, annotation: &str) -> Option<T> {
-    pod.json_annotation(annotation)
+    json!({"metadata": {"annotations": Value::from_iter(ANNOTATIONS.map(|key| (key, Value::Null)))}})
 }

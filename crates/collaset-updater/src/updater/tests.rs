@@ -1,11 +1,18 @@
 use drover_core::pod::PodView;
+use drover_runtime::{
+    strategic::{self, Schema},
+    template::PodTemplate,
+};
+use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
-use super::{InPlace, Progress};
-use crate::{api::LAST_STATUS_ANNOTATION, revision::Template};
+use super::{ANNOTATIONS, InPlace, Progress};
+
+const LAST_STATUS: &str = ANNOTATIONS[0];
+const RECORD: &str = ANNOTATIONS[1];
 
 fn diff(old: Value, new: Value) -> Result<InPlace, String> {
-    InPlace::between(&Template::parse(&old).unwrap().meaning, &Template::parse(&new).unwrap().meaning)
+    InPlace::between(&PodTemplate::parse(&old).unwrap(), &PodTemplate::parse(&new).unwrap())
 }
 
 fn template(container: Value) -> Value {
@@ -34,7 +41,7 @@ impl Pod {
     }
 
     fn update(mut self, old: &str, new: &str) -> Self {
-        let patch = diff(on(old), on(new)).unwrap().patch(&self.view(), "r");
+        let patch = diff(on(old), on(new)).unwrap().patch(&self.view());
         self.0["metadata"]["annotations"] = patch["metadata"]["annotations"].clone();
         self.0["metadata"]["generation"] = json!(self.0["metadata"]["generation"].as_i64().unwrap() + 1);
         self.0["spec"]["containers"][0]["image"] = json!(new);
@@ -54,16 +61,13 @@ impl Pod {
 
     #[track_caller]
     fn is(self, finished: bool) -> Self {
-        assert_eq!(
-            Progress::of(&self.view()),
-            if finished { Progress::Finished } else { Progress::Awaiting("c".into()) }
-        );
+        assert_eq!(Progress::of(&self.view()).unwrap().is_over(), finished);
         self
     }
 }
 
 #[test]
-fn anything_but_metadata_and_images_names_its_field() {
+fn what_only_a_new_pod_can_take_is_named_by_its_field() {
     let mut with_init = on("a");
     with_init["spec"]["initContainers"] = json!([{"name": "i", "image": "a"}]);
     let cases = [
@@ -71,6 +75,10 @@ fn anything_but_metadata_and_images_names_its_field() {
         (template(json!({"name": "renamed", "image": "a"})), "spec.containers[0].name"),
         (json!({"spec": {"containers": [{"name": "c", "image": "a"}]}}), "spec.containers"),
         (with_init, "spec.initContainers"),
+        (
+            template(json!({"name": "c", "image": "a", "resources": {"limits": {"example.com/gpu": 1}}})),
+            "spec.containers[0].resources.limits.example.com/gpu",
+        ),
     ];
     for (new, field) in cases {
         assert_eq!(diff(on("a"), new), Err(field.into()));
@@ -90,13 +98,11 @@ fn another_spelling_is_no_change_but_an_empty_volume_source_is_one() {
 fn a_metadata_patch_holds_only_what_the_template_changed() {
     let with = |metadata: Value| json!({"metadata": metadata, "spec": on("a")["spec"]});
     let old = with(json!({"labels": {"same": "1", "changed": "1", "dropped": "1"}, "finalizers": ["x/old"]}));
-    let new = with(
-        json!({"labels": {"same": "1", "changed": "2", "kusionstack.io/control": "no"}, "finalizers": ["x/new"]}),
-    );
+    let new = with(json!({"labels": {"same": "1", "changed": "2"}, "finalizers": ["x/new"]}));
     assert_eq!(
-        diff(old, new).unwrap().patch(&Pod::running_a().view(), "r"),
+        diff(old, new).unwrap().patch(&Pod::running_a().view()),
         json!({"spec": {}, "metadata": {
-            "labels": {"changed": "2", "dropped": null, "controller-revision-hash": "r"},
+            "labels": {"changed": "2", "dropped": null},
             "finalizers": ["x/new"],
             "$deleteFromPrimitiveList/finalizers": ["x/old"],
         }})
@@ -107,17 +113,15 @@ fn a_metadata_patch_holds_only_what_the_template_changed() {
 fn the_last_status_lists_every_container_and_the_image_id_of_changed_ones() {
     let pod = Pod::running_a().update("a", "b");
     assert_eq!(
-        serde_json::from_str::<Value>(
-            pod.0["metadata"]["annotations"][LAST_STATUS_ANNOTATION].as_str().unwrap()
-        )
-        .unwrap(),
+        serde_json::from_str::<Value>(pod.0["metadata"]["annotations"][LAST_STATUS].as_str().unwrap())
+            .unwrap(),
         json!({"containerStates": {"c": {"latestImage": "b", "lastImageID": "digest"}, "side": {"latestImage": "s"}}})
     );
 }
 
 #[test]
 fn a_new_running_container_finishes_an_update_though_the_digest_is_the_same() {
-    assert_eq!(Progress::of(&Pod::running_a().view()), Progress::Idle);
+    assert_eq!(Progress::of(&Pod::running_a().view()), None);
     let pod = Pod::running_a().update("a", "a2").is(false).seen().is(false);
     pod.container("2", "waiting").is(false).container("2", "running").is(true);
 }
@@ -141,10 +145,101 @@ fn a_rollback_that_restarts_nothing_finishes() {
 #[test]
 fn without_our_record_the_image_id_decides_and_a_corrupt_one_does_not_block() {
     let mut pod = Pod::running_a().update("a", "b").seen();
-    pod.0["metadata"]["annotations"]["drover.dev/in-place-update"] = json!("{");
+    pod.0["metadata"]["annotations"][RECORD] = json!("{");
     let mut pod = pod.is(false);
     pod.0["status"]["containerStatuses"][0]["imageID"] = json!("other");
     let mut pod = pod.is(true);
-    pod.0["metadata"]["annotations"][LAST_STATUS_ANNOTATION] = json!("{");
+    pod.0["metadata"]["annotations"][LAST_STATUS] = json!("{");
     pod.is(true);
+}
+
+#[test]
+fn spelling_out_a_default_is_no_change() {
+    let mut spelled = template(json!({
+        "name": "c", "image": "a:1", "imagePullPolicy": "IfNotPresent", "terminationMessagePolicy": "File",
+        "ports": [{"containerPort": 80, "protocol": "TCP"}],
+    }));
+    spelled["spec"]["restartPolicy"] = json!("Always");
+    let plain = template(json!({"name": "c", "image": "a:1", "ports": [{"containerPort": 80}]}));
+    assert_eq!(diff(plain, spelled), Ok(InPlace::default()));
+}
+
+#[test]
+fn the_image_of_a_native_sidecar_goes_in_place_and_that_of_an_init_container_does_not() {
+    let with = |image: &str, policy: Option<&str>| json!({"spec": {"containers": [{"name": "c"}], "initContainers": [{"name": "i", "image": image, "restartPolicy": policy}]}});
+    assert_eq!(diff(with("a", None), with("b", None)), Err("spec.initContainers[0].image".into()));
+    let mut pod = with("a", Some("Always"));
+    let change = diff(pod.clone(), with("b", Some("Always"))).unwrap();
+    pod["metadata"] = json!({});
+    let patch = change.patch(&serde_json::from_value(pod).unwrap());
+    assert!(change.restarts());
+    assert_eq!(patch["spec"]["initContainers"], json!([{"name": "i", "image": "b"}]));
+}
+
+#[test]
+fn a_resize_needs_a_drain_only_if_its_policy_restarts() {
+    let with = |memory: &str, policy: &str| {
+        let policy = json!([{"resourceName": "memory", "restartPolicy": policy}]);
+        template(json!({"name": "c", "resources": {"limits": {"memory": memory}}, "resizePolicy": policy}))
+    };
+    let restarts = |policy| diff(with("1Gi", policy), with("2Gi", policy)).unwrap().restarts();
+    assert_eq!(["NotRequired", "RestartContainer"].map(restarts), [false, true]);
+    let unlimited = template(json!({"name": "c"}));
+    assert_eq!(
+        diff(with("1Gi", "NotRequired"), unlimited),
+        Err("spec.containers[0].resources.limits.memory".into())
+    );
+}
+
+#[test]
+fn a_metadata_change_keeps_the_record_of_an_unfinished_update() {
+    let pod = Pod::running_a().update("a", "b").seen();
+    let mut labelled = on("b");
+    labelled["metadata"] = json!({"labels": {"new": "1"}});
+    assert_eq!(
+        diff(on("b"), labelled).unwrap().patch(&pod.view())["metadata"],
+        json!({"labels": {"new": "1"}})
+    );
+}
+
+#[test]
+fn an_image_that_admission_rewrote_is_still_waited_for() {
+    let mut pod = Pod::running_a().update("a", "b").seen();
+    pod.0["spec"]["containers"][0]["image"] = json!("mirror/b");
+    pod.is(false).container("2", "running").is(true);
+}
+
+/// Three containers, and up to three each of labels, annotations and finalizers.
+fn any_template() -> impl Strategy<Value = Value> {
+    let map = || prop::collection::btree_map("[x-z]", "[12]", 0..=3);
+    (map(), map(), prop::collection::btree_set("f/[x-z]", 0..=3), ["[ab]", "[ab]", "[ab]"]).prop_map(
+        |(labels, annotations, finalizers, images)| {
+            let containers: Vec<_> = ["c", "b", "a"].iter().zip(images).map(|(name, image)| json!({"name": name, "image": image})).collect();
+            json!({"metadata": {"labels": labels, "annotations": annotations, "finalizers": finalizers}, "spec": {"containers": containers}})
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_patch_changes_only_what_the_template_changed(old in any_template(), new in any_template(), mut live in any_template()) {
+        live["spec"]["nodeName"] = json!("n");
+        live["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "injected", "image": "i"}));
+        let patch = diff(old.clone(), new.clone()).unwrap().patch(&serde_json::from_value(live.clone()).unwrap());
+        let patched = strategic::apply(&live, &patch, Schema::POD).unwrap();
+
+        let keys = ["x", "y", "z"];
+        let fields = ["labels", "annotations"].iter().flat_map(|map| keys.map(|key| format!("/metadata/{map}/{key}")));
+        let containers = (0..4).flat_map(|position| ["name", "image"].map(|key| format!("/spec/containers/{position}/{key}")));
+        for field in fields.chain(containers).chain(["/spec/nodeName".into()]) {
+            let [old, new, live, patched] = [&old, &new, &live, &patched].map(|pod| pod.pointer(&field));
+            prop_assert_eq!(patched, if old == new { live } else { new }, "{}", field);
+        }
+        for finalizer in keys.map(|key| json!(format!("f/{key}"))) {
+            let holds = |pod: &Value| pod["metadata"]["finalizers"].as_array().is_some_and(|all| all.contains(&finalizer));
+            prop_assert_eq!(holds(&patched), holds(if holds(&old) == holds(&new) { &live } else { &new }));
+        }
+    }
 }

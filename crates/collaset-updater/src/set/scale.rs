@@ -1,0 +1,141 @@
+//! Takes ids until there are `replicas`, and chooses those to give up.
+
+use std::{cmp::Ordering, collections::HashSet};
+
+use drover_core::{
+    conditions::Cause,
+    meta::MetaExt,
+    pod::{self, Criterion},
+};
+
+use super::{
+    Observed,
+    roster::{Course, Roster, Slot},
+};
+use crate::{
+    api::keys,
+    operation::{self, SCALE_IN},
+    revision::Variant,
+};
+
+/// Stands for a pod's UID where `podToDelete` named no pod that existed.
+const NOBODY: &str = "-";
+
+impl Roster {
+    pub(super) fn scale(&mut self, observed: &Observed) {
+        let listed = self.listed_for_deletion();
+        let counted = self.slots.values().filter(|slot| slot.counts()).count();
+        // A sequence name is not to be skipped because its last pod is still there.
+        let lingering = self.slots.values().filter(|slot| slot.has_departed() && slot.pod.is_some()).count();
+        if !self.set.spec.paused {
+            self.grow(self.goal.replicas.saturating_sub(counted + lingering));
+        }
+
+        // A pod that is being taken in competes for a place once it has an id.
+        let mut candidates: Vec<_> = self
+            .slots
+            .iter()
+            .filter(|(_, slot)| slot.counts() && !matches!(slot.course, Course::Seat))
+            .collect();
+        let surplus = candidates.len().saturating_sub(self.goal.replicas);
+        if surplus > 0 {
+            let has_claims = observed.claims.ids();
+            candidates.sort_by(|a, b| deletion_order(*a, *b, &listed, &has_claims));
+        }
+        let victims =
+            candidates[..surplus].iter().flat_map(|(id, slot)| [Some(**id), slot.entry.replacement]);
+        let victims: HashSet<_> = victims.flatten().collect();
+
+        let stamp = self.stamp();
+        for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| !slot.has_departed()) {
+            slot.is_surplus = victims.contains(id);
+            slot.entry.is_leaving = false;
+            if matches!(slot.course, Course::Exclude | Course::Seat) {
+                continue;
+            }
+            let has_begun = slot.operation() == Some(SCALE_IN);
+            if slot.is_surplus && self.set.spec.paused && !has_begun {
+                slot.course = Course::Wait(Cause::new("Paused", "it is to be scaled in"));
+            } else if slot.is_surplus {
+                slot.course = Course::ScaleIn;
+                slot.entry.is_leaving = slot.live().is_none_or(|pod| {
+                    has_begun
+                        && operation::delay_ends(&pod.lifecycle, self.goal.scale_delay)
+                            .is_some_and(|end| end <= self.now)
+                });
+            } else if listed.contains(id) {
+                slot.request(keys::TO_DELETE, &stamp);
+            }
+        }
+    }
+
+    fn grow(&mut self, missing: usize) {
+        let (updated, current) = (self.revisions.updated.clone(), self.revisions.current.clone());
+        let recorded = self
+            .slots
+            .values()
+            .filter(|slot| slot.counts() && slot.entry.variant.revision == updated)
+            .count();
+        // A new pod is the cheapest way to the number that is to be updated.
+        let to_update = match self.set.spec.update_strategy.rolling_update.by_label {
+            Some(_) => 0,
+            None => self.goal.replicas.saturating_sub(self.goal.partition + recorded),
+        };
+        for remaining in (0..missing).rev() {
+            let revision = if remaining < to_update { &updated } else { &current };
+            self.allocate(Variant::new(revision.clone(), []), |_| true);
+        }
+    }
+
+    /// The ids whose pods `podToDelete` means.
+    fn listed_for_deletion(&mut self) -> HashSet<i64> {
+        let names: HashSet<_> =
+            self.set.spec.scale_strategy.pod_to_delete.iter().map(String::as_str).collect();
+        let mut ids = HashSet::new();
+        for (id, slot) in &mut self.slots {
+            let pod = slot.live().cloned();
+            let in_sequence = (!names.is_empty() && self.set.has_sequence_names())
+                .then(|| format!("{}-{id}", self.set.name()));
+            let is_listed = pod
+                .iter()
+                .map(|pod| pod.name())
+                .chain(in_sequence.as_deref())
+                .any(|name| names.contains(name));
+            // Each pod of the id has this name, and the request is for one.
+            let first = || pod.as_ref().map_or(NOBODY, |pod| pod.id()).into();
+            slot.entry.doomed =
+                (is_listed && in_sequence.is_some()).then(|| slot.entry.doomed.take().unwrap_or_else(first));
+            if is_listed
+                && pod.is_some_and(|pod| slot.entry.doomed.as_deref().is_none_or(|uid| uid == pod.id()))
+            {
+                ids.insert(*id);
+            }
+        }
+        ids
+    }
+}
+
+/// The lesser goes first.
+fn deletion_order(
+    a: (&i64, &Slot),
+    b: (&i64, &Slot),
+    listed: &HashSet<i64>,
+    has_claims: &HashSet<i64>,
+) -> Ordering {
+    let grounds = |(id, slot): (&i64, &Slot)| {
+        [
+            listed.contains(id) || slot.is_doomed(),
+            slot.entry.is_leaving,
+            matches!(slot.course, Course::Exclude),
+            slot.live().is_none() && !has_claims.contains(id),
+            slot.live().is_none(),
+            slot.operation() == Some(SCALE_IN),
+        ]
+    };
+    grounds(b).cmp(&grounds(a)).then_with(|| match (a.1.live(), b.1.live()) {
+        (Some(a), Some(b)) => {
+            pod::compare(&[Criterion::NotReady, Criterion::RecentlyReady, Criterion::Newer], &a.view, &b.view)
+        }
+        _ => b.0.cmp(a.0),
+    })
+}

@@ -1,0 +1,133 @@
+//! Which ids a rollout reaches, and what each is to run.
+
+use std::cmp::Ordering;
+
+use drover_core::{
+    conditions::Cause,
+    meta::MetaExt,
+    pod::{self, Criterion},
+};
+use kube::ResourceExt;
+
+use super::{
+    render::Renderer,
+    roster::{Course, Roster, Slot},
+};
+use crate::{
+    api::{UpgradePolicy, keys},
+    caches::Namespace,
+    decoration::{Decorations, Place},
+    operation::UPDATE,
+    revision::Variant,
+};
+
+/// How often to follow decorations that select the labels which others add.
+const DECORATION_ROUNDS: usize = 3;
+
+impl Roster {
+    /// The ids that stay, in the order in which they are updated.
+    pub(super) fn update_order(&self) -> Vec<i64> {
+        let updated = &self.revisions.updated;
+        let grounds = |slot: &Slot| {
+            let replacement = slot.entry.replacement.and_then(|id| self.slots.get(&id));
+            [
+                slot.held().revision == *updated,
+                slot.operation() == Some(UPDATE),
+                slot.has(keys::REPLACED_BY_UPDATE)
+                    || replacement.is_some_and(|new| new.entry.variant.revision == *updated),
+                slot.entry.variant.revision == *updated,
+                slot.live().is_some(),
+                slot.live().is_some_and(|pod| !pod.view.is_ready()),
+                slot.target.decorations() != slot.held().decorations(),
+            ]
+        };
+        let mut slots: Vec<_> = self
+            .slots
+            .iter()
+            .filter(|(_, slot)| slot.stays())
+            .map(|(id, slot)| (grounds(slot), slot, *id))
+            .collect();
+        slots.sort_by(|(a_grounds, a, _), (b_grounds, b, _)| {
+            b_grounds.cmp(a_grounds).then_with(|| match (a.live(), b.live()) {
+                (Some(a), Some(b)) => {
+                    pod::compare(&[Criterion::RecentlyReady, Criterion::Newer], &a.view, &b.view)
+                }
+                _ => Ordering::Equal,
+            })
+        });
+        slots.into_iter().map(|(_, _, id)| id).collect()
+    }
+
+    /// Gives each slot its target. Decorations go by their own rollouts, whatever the set's scope.
+    pub(super) fn aim(&mut self, renderer: &Renderer<'_, impl Namespace>, decorations: &Decorations) {
+        for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.stays()) {
+            let Some(pod) = slot.live() else { continue };
+            let place = Place {
+                set: self.set.name(),
+                id: *id,
+                labels: pod.labels(),
+                held: &pod.variant,
+                is_vacant: false,
+            };
+            slot.target =
+                Variant::new(pod.variant.revision.clone(), decorations.wanted(place).unwrap_or_default());
+        }
+        self.choose_scope();
+
+        let replaces = self.set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::Replace;
+        for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.stays()) {
+            if slot.live().is_some() {
+                if slot.in_scope {
+                    slot.target = slot.target.on(&self.revisions.updated);
+                }
+                continue;
+            }
+            // Under Replace, a new revision never runs on an old id's claims.
+            let moves = slot.in_scope && !self.revisions.is_frozen && (slot.entry.is_new || !replaces);
+            let is_lost = renderer.target(&Variant::new(slot.entry.variant.revision.clone(), [])).is_err();
+            let revision =
+                if moves || is_lost { &self.revisions.updated } else { &slot.entry.variant.revision };
+            let bare = Variant::new(revision.clone(), []);
+            match decorate_vacancy(self.set.name(), *id, bare, &slot.entry.variant, renderer, decorations) {
+                Ok(variant) => (slot.target, slot.entry.variant) = (variant.clone(), variant),
+                Err(cause) => slot.course = Course::Wait(cause),
+            }
+        }
+    }
+
+    fn choose_scope(&mut self) {
+        let reached = self.goal.replicas.saturating_sub(self.goal.partition);
+        if self.set.spec.update_strategy.rolling_update.by_label.is_some() {
+            self.slots.values_mut().for_each(|slot| slot.in_scope = slot.has(keys::UPDATE_INCLUDED));
+        } else if self.goal.partition == 0 {
+            self.slots.values_mut().for_each(|slot| slot.in_scope = true);
+        } else {
+            for id in self.update_order().into_iter().take(reached) {
+                self.slots.entry(id).and_modify(|slot| slot.in_scope = true);
+            }
+        }
+    }
+}
+
+/// The decorations that the next pod of `id` would be found to need as soon as it had them.
+fn decorate_vacancy(
+    set: &str,
+    id: i64,
+    mut variant: Variant,
+    held: &Variant,
+    renderer: &Renderer<'_, impl Namespace>,
+    decorations: &Decorations,
+) -> Result<Variant, Cause> {
+    for _ in (0..DECORATION_ROUNDS).take_while(|_| !decorations.is_empty()) {
+        let Ok(rendered) = renderer.render(&variant) else { break };
+        let mut labels = rendered.template.labels.clone();
+        labels.insert(keys::INSTANCE_ID.into(), id.to_string());
+        let wanted = decorations.wanted(Place { set, id, labels: &labels, held, is_vacant: true })?;
+        let wanted = Variant::new(variant.revision.clone(), wanted);
+        if wanted == variant {
+            break;
+        }
+        variant = wanted;
+    }
+    Ok(variant)
+}

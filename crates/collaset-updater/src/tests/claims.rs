@@ -1,0 +1,95 @@
+use super::*;
+use crate::claim::TEMPLATE_HASH;
+
+const CLAIM: &str = "PersistentVolumeClaim";
+
+fn mounted(world: &World, id: usize) -> Value {
+    world.get(CLAIM, world.pod(id).text("/spec/volumes/0/persistentVolumeClaim/claimName")).clone()
+}
+
+#[test]
+fn a_claim_has_kusionstacks_labels_and_displaces_a_volume_of_its_name() {
+    let mut world = with_claims(1);
+    world.edit("template.spec.volumes", json!([{"name": "www", "emptyDir": {}}])).settle();
+    let claim = mounted(&world, 0);
+    assert_eq!(
+        world.pod(0).list("/spec/volumes"),
+        [json!({"name": "www", "persistentVolumeClaim": {"claimName": claim.named()}})]
+    );
+    assert!(claim.named().starts_with("s-www-"));
+    let labels = json!({
+        "app": "s", keys::CONTROL: "true", keys::INSTANCE_ID: "0",
+        "collaset.kusionstack.io/pvc-template-name": "www", TEMPLATE_HASH: "6997d7f946",
+    });
+    assert_eq!(claim["metadata"]["labels"], labels);
+}
+
+#[test]
+fn a_claim_stays_with_its_id_through_a_loss_and_a_recreate() {
+    let mut world = with_claims(1);
+    let claim = mounted(world.settle(), 0);
+    world.lose_pod(0).settle().edit(POLICY, json!("Recreate")).image("b").settle();
+    assert_eq!(mounted(&world, 0), claim);
+}
+
+#[test]
+fn a_changed_template_gives_new_claims_and_the_old_go_by_policy() {
+    for (policy, left) in [("Delete", 2), ("Retain", 4)] {
+        let mut world = with_claims(2);
+        world.edit(RETENTION, json!({"whenScaled": policy})).settle();
+        world.image("b").edit("volumeClaimTemplates", claim_template("2Gi")).settle().assert_clean();
+        assert_eq!(
+            (world.ids(), world.images(), world.all(CLAIM).len()),
+            (vec!["0", "1"], vec!["b", "b"], left)
+        );
+        assert_eq!(mounted(&world, 1).text("/spec/resources/requests/storage"), "2Gi");
+    }
+}
+
+#[test]
+fn another_spelling_or_another_controllers_hash_costs_no_claim() {
+    let mut world = with_claims(1);
+    let name = mounted(world.settle(), 0).named().to_owned();
+    world.patch(CLAIM, &name, json!({"metadata": {"labels": {TEMPLATE_HASH: "other"}}}));
+    assert!(world.edit("volumeClaimTemplates", claim_template("1024Mi")).settle().writes.is_empty());
+    assert_eq!(mounted(world.lose_pod(0).settle(), 0).named(), name);
+}
+
+#[test]
+fn scaling_in_deletes_claims_after_their_pod_unless_they_are_retained() {
+    let mut world = with_claims(1);
+    world.settle().edit("replicas", json!(0)).settle();
+    let deletions = world.writes.iter().filter_map(|write| write.strip_prefix("delete ")?.split(' ').next());
+    assert!(deletions.eq(["Pod", CLAIM, "ResourceContext"]));
+
+    let claim = mounted(
+        world.edit(RETENTION, json!({"whenScaled": "Retain"})).edit("replicas", json!(1)).settle(),
+        0,
+    );
+    world.edit("replicas", json!(0)).settle().edit("replicas", json!(1)).settle();
+    assert_eq!(mounted(&world, 0), claim);
+}
+
+#[test]
+fn claims_that_outlive_a_set_go_to_the_next_with_its_selector_of_any_form() {
+    let selector =
+        json!({"matchLabels": null, "matchExpressions": [{"key": "app", "operator": "In", "values": ["s"]}]});
+    let mut world = with_claims(1);
+    let spec = world.edit("selector", selector).settle().set()["spec"].clone();
+    let claim = mounted(world.edit(RETENTION, json!({"whenDeleted": "Retain"})).settle(), 0);
+    assert_eq!(claim.list("/metadata/ownerReferences").len(), 0);
+
+    // Not while the first lives.
+    let mut rival = spec.clone();
+    rival["scaleStrategy"] = json!({"context": "t"});
+    assert_eq!(world.create("CollaSet", "t", json!({"spec": rival})).settle().all(CLAIM).len(), 2);
+
+    world
+        .delete("CollaSet", "s")
+        .settle()
+        .create("CollaSet", "s", json!({"spec": spec}))
+        .settle()
+        .assert_clean();
+    assert_eq!(mounted(&world, 0).named(), claim.named());
+    assert_eq!(mounted(&world, 0).at("/metadata/ownerReferences/0/uid"), world.set().at("/metadata/uid"));
+}

@@ -1,0 +1,134 @@
+use super::*;
+
+const CLAIM: &str = "PersistentVolumeClaim";
+
+fn is_orphan(object: &Value) -> bool {
+    object.list("/metadata/ownerReferences").is_empty() && object.tag(keys::ORPHANED) == "true"
+}
+
+#[test]
+fn a_pod_that_stops_matching_is_let_go_in_service_and_replaced() {
+    let mut world = World::settled(1);
+    let name = world.pod(0).named().to_owned();
+    world.finalizers(0, &[HOLD]).image("b").settle().label(0, "app", Some("debug")).settle().assert_clean();
+    let stray = world.get("Pod", &name);
+    assert!(stray.is_clean() && stray.list("/metadata/ownerReferences").is_empty() && stray.image() == "a");
+}
+
+#[test]
+fn an_excluded_pod_keeps_running_with_its_claim_and_the_set_refills_unless_it_shrinks() {
+    for (replicas, claims) in [(2, 3), (1, 2)] {
+        let mut world = with_claims(2);
+        let name = world.settle().pod(0).named().to_owned();
+        world
+            .edit("scaleStrategy.podToExclude", json!([name]))
+            .edit("replicas", json!(replicas))
+            .settle()
+            .assert_clean();
+        let pod = world.get("Pod", &name);
+        assert!(
+            pod.is_clean()
+                && is_orphan(pod)
+                && is_orphan(world.get(CLAIM, pod.text("/spec/volumes/0/persistentVolumeClaim/claimName")))
+        );
+        assert_eq!((world.writes_like("delete P"), world.all(CLAIM).len()), (0, claims));
+    }
+}
+
+#[test]
+fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
+    let mut world = with_claims(2);
+    let pod = world.settle().pod(0).clone();
+    world.label(0, keys::TO_EXCLUDE, Some("1")).settle();
+    world
+        .edit("scaleStrategy.podToInclude", json!([pod.named()]))
+        .edit("replicas", json!(3))
+        .image("b")
+        .settle()
+        .assert_clean();
+    assert_eq!((world.pod(2).at("/metadata/uid"), world.pod(2).image()), (pod.at("/metadata/uid"), "b"));
+    let claim = world.get(CLAIM, pod.text("/spec/volumes/0/persistentVolumeClaim/claimName"));
+    assert_eq!(
+        [
+            claim.tag(keys::INSTANCE_ID),
+            claim.tag(keys::ORPHANED),
+            claim.text("/metadata/ownerReferences/0/name")
+        ],
+        ["2", "", "s"]
+    );
+    assert_eq!((world.writes_like("create P"), world.writes_like("delete")), (0, 0));
+}
+
+#[test]
+fn including_a_pod_in_a_full_set_scales_one_in() {
+    let mut world = World::settled(1);
+    let name = world.pod(0).named().to_owned();
+    world
+        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .wait(5)
+        .settle()
+        .edit("scaleStrategy.podToInclude", json!([name]))
+        .settle()
+        .assert_clean();
+    assert_eq!((world.all("Pod").len(), world.members()[0].named()), (1, &*name));
+}
+
+#[test]
+fn a_refusal_says_why_and_changes_nothing() {
+    let mut world = World::new(1);
+    world
+        .edit(
+            "template.spec.volumes",
+            json!([{"name": "v", "persistentVolumeClaim": {"claimName": "shared"}}]),
+        )
+        .add_set("t", 1)
+        .settle();
+    let theirs = world.all("Pod").last().unwrap().named().to_owned();
+    world
+        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .edit("scaleStrategy.podToInclude", json!(["absent", theirs]))
+        .settle();
+    for part in [
+        "ExcludeNotAllowed",
+        "claim shared is not the set's",
+        "IncludeNotAllowed",
+        "there is none",
+        "it has another controller",
+    ] {
+        assert!(world.warnings().contains(part), "{}", world.warnings());
+    }
+    let ours = world.pod(0).named().to_owned();
+    assert!(
+        world
+            .edit("scaleStrategy.podToInclude", json!([ours]))
+            .settle()
+            .warnings()
+            .starts_with("DupExIncludedTarget")
+    );
+    assert!(world.writes.is_empty());
+}
+
+#[test]
+fn another_operators_pod_goes_through_the_lifecycle_and_is_deleted_on_request() {
+    let mut world = World::new(0);
+    let spec = json!({"containers": [{"name": "c", "image": "a"}], "readinessGates": [{"conditionType": crate::traffic::GATE}]});
+    world.create("Pod", "p", json!({"metadata": {"labels": {keys::CONTROL: "true"}}, "spec": spec})).settle();
+    let operating = "operating.podopslifecycle.kusionstack.io/other";
+    let begin = json!({"metadata": {"labels": {operating: "1", "operation-type.podopslifecycle.kusionstack.io/other": "repair"}}});
+    let pod = world.patch("Pod", "p", begin).settle().get("Pod", "p");
+    assert!(pod.steps().contains(&"operate") && !pod.is("Ready"));
+    assert!(
+        world
+            .patch("Pod", "p", json!({"metadata": {"labels": {operating: null}}}))
+            .settle()
+            .get("Pod", "p")
+            .is_clean()
+    );
+    assert!(
+        world
+            .patch("Pod", "p", json!({"metadata": {"labels": {keys::TO_DELETE: ""}}}))
+            .settle()
+            .all("Pod")
+            .is_empty()
+    );
+}

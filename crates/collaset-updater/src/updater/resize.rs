@@ -1,0 +1,136 @@
+//! CPU and memory, changed through a pod's `resize` subresource.
+
+use std::collections::BTreeMap;
+
+use drover_core::{
+    conditions,
+    pod::{PodView, Resources},
+    quantity,
+};
+use drover_runtime::template::Object;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{container_patch, diff::differing};
+
+/// How long a node may put a resize off, or fail at it, before that counts as a refusal.
+const PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+
+/// A part of a container's `resources`: by `requests` or `limits`, then by `cpu` or `memory`.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub(super) struct Amounts(BTreeMap<String, BTreeMap<String, Value>>);
+
+impl Amounts {
+    /// What differs between the meanings of two containers, spelled as `written`. The error is a field.
+    pub(super) fn between(old: &Object, new: &Object, written: &Object) -> Result<Self, String> {
+        let part = |object: &Object, key: &str| {
+            object.get(key).and_then(Value::as_object).cloned().unwrap_or_default()
+        };
+        let [old, new, written] = [old, new, written].map(|container| part(container, "resources"));
+        let mut amounts = Self::default();
+        for side in differing(&old, &new) {
+            if side != "requests" && side != "limits" {
+                return Err(format!("resources.{side}"));
+            }
+            for resource in differing(&part(&old, side), &part(&new, side)) {
+                // A request that is left out is the limit. Nothing can be taken away.
+                let amount =
+                    [side, "limits"].into_iter().find_map(|side| part(&written, side).remove(resource));
+                let amount = amount.filter(|_| resource == "cpu" || resource == "memory");
+                let amount = amount.ok_or_else(|| format!("resources.{side}.{resource}"))?;
+                amounts.0.entry(side.clone()).or_default().insert(resource.clone(), amount);
+            }
+        }
+        Ok(amounts)
+    }
+
+    /// Whether the `resizePolicy` of `container` asks for a restart.
+    pub(super) fn restart(&self, container: &Object) -> bool {
+        let mut policies = container.get("resizePolicy").and_then(Value::as_array).into_iter().flatten();
+        policies.any(|policy| {
+            policy["restartPolicy"] == "RestartContainer"
+                && self
+                    .0
+                    .values()
+                    .flat_map(BTreeMap::keys)
+                    .any(|resource| policy["resourceName"] == **resource)
+        })
+    }
+
+    pub(super) fn overwrite(&mut self, newer: &Self) {
+        newer
+            .0
+            .iter()
+            .for_each(|(side, amounts)| self.0.entry(side.clone()).or_default().extend(amounts.clone()));
+    }
+
+    fn are_those_of(&self, resources: Option<&Resources>) -> bool {
+        let none = Resources::default();
+        let resources = resources.unwrap_or(&none);
+        self.0.iter().all(|(side, amounts)| {
+            let side = if side == "limits" { &resources.limits } else { &resources.requests };
+            amounts.iter().all(|(resource, amount)| {
+                // The API server rounds up to thousandths.
+                let thousandths = |nanos: i128| nanos.saturating_add(999_999) / 1_000_000;
+                quantity::of_json(amount).map(thousandths)
+                    == Some(thousandths(if resource == "cpu" { side.cpu } else { side.memory }))
+            })
+        })
+    }
+}
+
+/// How far a resize has come.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Resize {
+    /// This patch has yet to be sent.
+    Due(Value),
+    /// The node has not carried it out. If it has said why, it has until the deadline.
+    Awaited {
+        why: String,
+        deadline: Option<Timestamp>,
+    },
+    Refused(String),
+    Done,
+}
+
+impl Resize {
+    /// `is_seen` says that the kubelet has seen the pod's present spec, or does not tell.
+    pub(super) fn of(pod: &PodView, wanted: &BTreeMap<String, Amounts>, is_seen: bool) -> Self {
+        let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
+        let resized: Vec<_> = containers.filter_map(|spec| Some((spec, wanted.get(&spec.name)?))).collect();
+        if resized.is_empty() {
+            return Self::Done;
+        }
+        if resized.iter().any(|(spec, amounts)| !amounts.are_those_of(spec.resources.as_deref())) {
+            let spec = container_patch(pod, |name| Some(("resources", json!(wanted.get(name)?))));
+            return Self::Due(json!({"spec": spec}));
+        }
+        let under_way = Self::Awaited { why: "the node has yet to resize it".into(), deadline: None };
+        let report = ["PodResizePending", "PodResizeInProgress"]
+            .into_iter()
+            .find_map(|type_| conditions::find_true(&pod.status.conditions, type_));
+        let is_in_status = || {
+            resized.iter().all(|(spec, amounts)| {
+                let status = pod.container_status(&spec.name);
+                status.is_some_and(|status| amounts.are_those_of(status.resources.as_deref()))
+            })
+        };
+        match report {
+            _ if !is_seen => under_way,
+            Some(report) if !report.reason.is_empty() => {
+                let why = format!("the node has not resized it ({}): {}", report.reason, report.message);
+                let is_current =
+                    report.observed_generation.is_none_or(|seen| Some(seen) >= pod.metadata.generation);
+                if report.reason == "Infeasible" && is_current {
+                    return Self::Refused(why);
+                }
+                let deadline =
+                    report.last_transition_time.as_ref().and_then(|since| since.0.checked_add(PATIENCE).ok());
+                Self::Awaited { why, deadline }
+            }
+            None if pod.status.observed_generation.is_some() || is_in_status() => Self::Done,
+            _ => under_way,
+        }
+    }
+}
