@@ -4,6 +4,7 @@
 
 pub mod audit;
 pub mod binaries;
+pub mod collasets;
 pub mod faults;
 pub mod fixtures;
 pub mod images;

@@ -229,6 +229,14 @@ impl Write {
         self
     }
 
+    /// Whether both create one object, or patch the same part of one version of it.
+    pub(crate) fn attempts_the_same_as(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|write| {
+            (&write.target, write.method, write.subresource, &write.body["metadata"]["resourceVersion"])
+        });
+        self.method != Method::Delete && ours == theirs
+    }
+
     /// What the write does.
     pub fn verb(&self) -> Verb {
         match self.method {

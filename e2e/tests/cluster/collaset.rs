@@ -1,6 +1,6 @@
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
-use drover_e2e::{Binary::CollaSet, Json, Lab, Process, cases, fixtures::*, kinds::*};
+use drover_e2e::{Json, Lab, cases, collasets::*, fixtures::*, kinds::*};
 use serde_json::{Value, json};
 
 cases! {
@@ -14,63 +14,19 @@ cases! {
         an_invalid_template_costs_no_pod,
         a_pod_that_was_let_go_does_not_block_its_name,
         an_invalid_scalar_is_refused_at_once,
+        a_resize_that_the_api_server_refuses_recreates,
+        a_lost_pod_comes_back_while_the_template_is_refused,
     ],
-}
-
-const ID: &str = "collaset.kusionstack.io/instance-id";
-const LAST_STATUS: &str = "collaset.kusionstack.io/last-pod-status";
-
-fn on(image: &str) -> Value {
-    json!([container("c", image, IDLE)])
-}
-
-/// A running controller, and the pods of a ready set `s`.
-async fn settled(lab: &Lab, set: Value) -> Result<(Process, Vec<Value>)> {
-    let controller = lab.start(CollaSet).await?;
-    lab.of(COLLASET).create("s", set).await?;
-    lab.of(COLLASET).until_is("s", "Ready").await?;
-    Ok((controller, live_pods(lab).await?))
-}
-
-async fn live_pods(lab: &Lab) -> Result<Vec<Value>> {
-    let mut pods: Vec<_> = lab.of(POD).all().await?.into_iter().filter(|pod| !pod.is_terminating()).collect();
-    pods.sort_by_key(|pod| pod.label(ID).to_owned());
-    Ok(pods)
-}
-
-async fn set_containers(lab: &Lab, containers: Value) -> Result<Value> {
-    lab.of(COLLASET).patch("s", spec(json!({"template": {"spec": {"containers": containers}}}))).await
-}
-
-/// Waits for the rollout's end, checks that it is clean, and returns the pods.
-async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
-    let set = lab.of(COLLASET).until_is("s", "Ready").await?;
-    assert_eq!(set.at("/status/currentRevision"), set.at("/status/updatedRevision"));
-    assert_eq!(set.at("/status/updatedAvailableReplicas"), set.at("/spec/replicas"));
-    let pods = live_pods(lab).await?;
-    for pod in &pods {
-        assert_eq!(
-            (pod.label("controller-revision-hash"), pod.annotation(LAST_STATUS)),
-            (set.text("/status/updatedRevision"), "")
-        );
-    }
-    Ok(pods)
-}
-
-fn each<'a>(pods: &'a [Value], pointer: &str) -> Vec<&'a Value> {
-    pods.iter().map(|pod| pod.at(pointer)).collect()
-}
-
-fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
-    pod.list("/status/containerStatuses").iter().find(|status| status["name"] == container).unwrap()
+    Kubelet: [a_resize_that_the_node_refuses_says_why_and_is_rolled_back, a_native_sidecar_changes_its_image_in_place],
 }
 
 async fn scales_both_ways(lab: Lab) -> Result<()> {
     let (_controller, pods) = settled(&lab, collaset(3, on(NEW))).await?;
     assert_eq!(pods.iter().map(|pod| pod.label(ID)).collect::<Vec<_>>(), ["0", "1", "2"]);
     for replicas in [1, 2] {
-        lab.of(COLLASET).patch("s", spec(json!({"replicas": replicas}))).await?;
-        assert_eq!(rolled_out(&lab).await?.len(), replicas);
+        let scale =
+            lab.of(COLLASET).patch_subresource("s", "scale", spec(json!({"replicas": replicas}))).await?;
+        assert_eq!((rolled_out(&lab).await?.len(), scale.text("/status/selector")), (replicas, "app=s"));
     }
     assert_eq!(lab.of(REVISION).all().await?.len(), 1);
     Ok(())
@@ -208,5 +164,65 @@ async fn an_invalid_scalar_is_refused_at_once(lab: Lab) -> Result<()> {
     ] {
         assert!(lab.of(COLLASET).create("s", spec(bad)).await.unwrap_err().to_string().contains(said));
     }
+    lab.of(COLLASET).create("s", collaset(0, on(NEW))).await?;
+    let moved = edit(&lab, json!({"scaleStrategy": {"context": "other"}})).await;
+    assert!(moved.unwrap_err().to_string().contains("cannot be changed"));
+    Ok(())
+}
+
+fn requesting(cpu: &str) -> Value {
+    let mut containers = on(NEW);
+    containers[0]["resources"] = json!({"requests": {"cpu": cpu}});
+    containers
+}
+
+async fn a_resize_that_the_api_server_refuses_recreates(lab: Lab) -> Result<()> {
+    // A first request changes the pod's class of service.
+    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
+    set_containers(&lab, requesting("10m")).await?;
+    let after = rolled_out(&lab).await?;
+    assert_ne!(after[0].uid(), before[0].uid());
+    assert_eq!(after[0].text("/spec/containers/0/resources/requests/cpu"), "10m");
+    let explains = |event: &Value| event.text("/message").contains("QOS");
+    lab.of(EVENT).until_any("says why", explains).await.map(drop)
+}
+
+async fn a_resize_that_the_node_refuses_says_why_and_is_rolled_back(lab: Lab) -> Result<()> {
+    let mut set = collaset(1, requesting("10m"));
+    set["spec"]["updateStrategy"] = json!({"podUpgradePolicy": "InPlaceOnly"});
+    let (_controller, before) = settled(&lab, set).await?;
+    set_containers(&lab, requesting("9000")).await?;
+    assert!(until_it_says(&lab, "the policy is InPlaceOnly").await?.is("Stalled"));
+    set_containers(&lab, requesting("20m")).await?;
+    let after = rolled_out(&lab).await?;
+    assert_eq!(status_of(&after[0], "c")["containerID"], status_of(&before[0], "c")["containerID"]);
+    assert_eq!(status_of(&after[0], "c").text("/resources/requests/cpu"), "20m");
+    Ok(())
+}
+
+async fn a_native_sidecar_changes_its_image_in_place(lab: Lab) -> Result<()> {
+    let sidecar = |image| {
+        let mut sidecar = container("side", image, IDLE);
+        sidecar["restartPolicy"] = json!("Always");
+        json!([sidecar])
+    };
+    let mut set = collaset(1, on(NEW));
+    set["spec"]["template"]["spec"]["initContainers"] = sidecar(OLD);
+    let (_controller, before) = settled(&lab, set).await?;
+    edit(&lab, json!({"template": {"spec": {"initContainers": sidecar(NEW)}}})).await?;
+    let after = rolled_out(&lab).await?;
+    assert_eq!(["c", "side"].map(|name| &status_of(&after[0], name)["restartCount"]), [0, 1]);
+    assert_ne!(status_of(&after[0], "side")["imageID"], status_of(&before[0], "side")["imageID"]);
+    Ok(())
+}
+
+async fn a_lost_pod_comes_back_while_the_template_is_refused(lab: Lab) -> Result<()> {
+    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
+    edit(&lab, json!({"template": {"spec": {"restartPolicy": "Sometimes"}}})).await?;
+    lab.of(COLLASET).until_is("s", "Stalled").await?;
+    lab.of(POD).delete(before[0].name()).await?;
+    let successor =
+        lab.of(POD).until_any("is new", |pod| pod.uid() != before[0].uid() && is_clean(pod)).await?;
+    assert_eq!(successor.label("controller-revision-hash"), before[0].label("controller-revision-hash"));
     Ok(())
 }

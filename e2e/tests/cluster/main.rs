@@ -7,6 +7,9 @@ mod batch_radix;
 mod batch_restart;
 mod claimset;
 mod collaset;
+mod collaset_decorations;
+mod collaset_lifecycle;
+mod collaset_members;
 mod committer;
 mod examples;
 mod faults;
@@ -46,6 +49,9 @@ fn main() -> anyhow::Result<ExitCode> {
         batch_radix::cases(),
         batch_load::cases(),
         collaset::cases(),
+        collaset_decorations::cases(),
+        collaset_lifecycle::cases(),
+        collaset_members::cases(),
         claimset::cases(),
         status_writer::cases(),
         strategic::cases(),

@@ -29,11 +29,12 @@ impl Controller for Unruly {
         sandbox
     }
 
-    fn decide(sandbox: &Self::Observed, _now: Timestamp) -> Plan {
+    fn decide(sandbox: &Self::Observed, now: Timestamp) -> Plan {
         match sandbox.label("misbehave") {
             // Unlike `panic!`, this prints nothing among the test results.
             Some("panic") => std::panic::resume_unwind(Box::new("on request")),
-            Some(_) => Plan::default().write([Write::patch(&**sandbox, json!({"spec": {"pruned": true}}))]),
+            Some(_) => Plan::default()
+                .write([Write::patch(&**sandbox, json!({"spec": {"pruned": now.to_string()}}))]),
             None => Plan::default(),
         }
     }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::{batch, examples::assert_passes_write_nothing};
 
 cases! {
-    Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole],
+    Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole, the_collaset_sample_gets_the_revision_name_of_its_manual],
     OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds, pools_and_pauses_work_on_stock_crds, jobs_stop_and_restart_on_the_stock_crd],
 }
 
@@ -61,6 +61,25 @@ async fn every_sample_is_stored_whole(lab: Lab) -> Result<()> {
         }
     }
     assert!(count >= Binary::ALL.len());
+    Ok(())
+}
+
+async fn the_collaset_sample_gets_the_revision_name_of_its_manual(lab: Lab) -> Result<()> {
+    // With the defaults that KusionStack's webhook stored when the manual was written.
+    let mut set = manifests::read(&upstream("collaset/samples"))?.remove(0);
+    set["spec"]["replicas"] = json!(0);
+    let pod = &mut set["spec"]["template"]["spec"];
+    let defaults = json!({
+        "dnsPolicy": "ClusterFirst", "restartPolicy": "Always", "schedulerName": "default-scheduler",
+        "securityContext": {}, "terminationGracePeriodSeconds": 30,
+    });
+    pod.as_object_mut().unwrap().extend(defaults.as_object().unwrap().clone());
+    let defaults = json!({"imagePullPolicy": "IfNotPresent", "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"});
+    pod["containers"][0].as_object_mut().unwrap().extend(defaults.as_object().unwrap().clone());
+    let _controller = lab.start(Binary::CollaSet).await?;
+    lab.apply(vec![set]).await?;
+    let set = lab.of(COLLASET).until_is("collaset-sample", "Ready").await?;
+    assert_eq!(set.text("/status/updatedRevision"), "collaset-sample-6d7b7c58f");
     Ok(())
 }
 

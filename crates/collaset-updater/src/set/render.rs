@@ -150,7 +150,9 @@ impl Rendered {
             template.spec.insert("hostname".into(), names::join(&set.name().replace('.', "-"), &id).into());
         }
         let mut pod = template.into_pod(set);
-        pod["metadata"]["generateName"] = format!("{}-", set.name()).into();
+        if !set.has_sequence_names() {
+            pod["metadata"]["generateName"] = format!("{}-", set.name()).into();
+        }
         pod
     }
 

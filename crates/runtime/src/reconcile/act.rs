@@ -32,11 +32,25 @@ pub(super) struct Actor<'a> {
     caches: &'a Caches,
     object: &'a Key,
     doubts: &'a mut Vec<Target>,
-    /// The last write to each object, and the failure to report if it is planned again unchanged.
-    sent: HashMap<Target, (Write, Failure)>,
+    /// The last write to each object.
+    sent: HashMap<Target, Sent>,
     writes: usize,
     rounds: usize,
     failures: Vec<Failure>,
+}
+
+struct Sent {
+    write: Write,
+    /// What to report if it is planned again.
+    failure: Failure,
+    /// Its outcome would be the same with another body, such as one with a later time in it.
+    is_conclusive: bool,
+}
+
+impl Sent {
+    fn is_repeated_by(&self, write: &Write) -> bool {
+        self.write == *write || (self.is_conclusive && self.write.attempts_the_same_as(write))
+    }
 }
 
 enum Reply {
@@ -84,12 +98,14 @@ impl<'a> Actor<'a> {
                     match reply {
                         Reply::Done => {
                             announcements.extend(write.announcement.clone());
-                            let futile =
+                            let failure =
                                 Failure::new(&write, "the write had no lasting effect", Refusal::Transient);
-                            self.sent.insert(write.target.clone(), (write, futile));
+                            self.sent
+                                .insert(write.target.clone(), Sent { write, failure, is_conclusive: true });
                         }
                         Reply::Stale(failure) => {
-                            drop(self.sent.insert(write.target.clone(), (write, failure)))
+                            let is_conclusive = failure.refusal == Refusal::NameTaken;
+                            self.sent.insert(write.target.clone(), Sent { write, failure, is_conclusive });
                         }
                         Reply::Refused(failure)
                             if failure.refusal == Refusal::NameTaken && write.renaming.is_some() =>
@@ -131,8 +147,8 @@ impl<'a> Actor<'a> {
 
     async fn send(&self, write: &Write) -> Reply {
         // The same write on a cache that has seen its outcome would have the same outcome, for ever.
-        if let Some((_, failure)) = self.sent.get(&write.target).filter(|(earlier, _)| earlier == write) {
-            return Reply::Refused(failure.clone());
+        if let Some(sent) = self.sent.get(&write.target).filter(|sent| sent.is_repeated_by(write)) {
+            return Reply::Refused(sent.failure.clone());
         }
         let write = &*match self.pass_guards(write).await {
             Ok(write) => write,

@@ -1,30 +1,33 @@
 use std::{collections::HashSet, time::Duration};
 
-use drover_cluster::images::{NEW, NEW_ALIAS, OLD};
+use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
 use serde_json::{Value, json};
 
-use super::{all_pods, figures, harm_pod, sorted, verdicts};
+use super::{all_pods, figures, harm_pod, is_observed, sorted, verdicts};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, World},
-    fixtures::{self, IDLE},
-    kinds::{COLLASET, POD, REVISION},
+    collasets::{AVAILABLE, GATE, ID, LAST_STATUS, claim_templates, is_clean, on},
+    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
+    fixtures,
+    kinds::{COLLASET, CONTEXT, POD, REVISION, VOLUME_CLAIM},
 };
 
 const IMAGE: &str = "/spec/containers/0/image";
 /// A field that only a new pod can take.
 const DIRECTORY: &str = "/spec/containers/0/workingDir";
+const MOUNTED: &str = "/spec/volumes/0/persistentVolumeClaim/claimName";
+const MAX_UNAVAILABLE: usize = 1;
 
 pub(super) const SUBJECT: Subject = Subject {
     name: "collaset",
     binary: Binary::CollaSet,
     flags: &[],
-    watched: &[COLLASET, POD, REVISION],
+    watched: &[COLLASET, POD, REVISION, CONTEXT, VOLUME_CLAIM],
     recorded: &[],
     lull: Duration::from_millis(400),
     invariants: &[
         Invariant {
-            name: "an in-place update never deletes a pod",
+            name: "an in-place update deletes no pod",
             holds: |moment| {
                 let pod = moment.deleted(POD).filter(|pod| pod.text("/status/phase") != "Failed")?;
                 let must_be_recreated =
@@ -33,20 +36,41 @@ pub(super) const SUBJECT: Subject = Subject {
             },
         },
         Invariant {
-            name: "never more pods than replicas",
+            name: "no image changes, and no pod is deleted, while the pod takes traffic",
             holds: |moment| {
-                moment.created(POD).and(Some(counted(moment.world).len() <= moment.replicas().max()?))
+                let changed = moment.updated(POD).filter(|(old, new)| old.at(IMAGE) != new.at(IMAGE));
+                let pod = changed.map(|(old, _)| old).or(moment.deleted(POD))?;
+                Some(pod.condition("Ready")["status"] != "True")
+            },
+        },
+        Invariant {
+            name: "never more than maxUnavailable are down by our doing",
+            holds: |moment| {
+                moment
+                    .updated(POD)
+                    .filter(|(old, new)| is_in_service(old) && new.is("Ready") && !is_in_service(new))?;
+                let in_service = counted(moment.world).into_iter().filter(|pod| is_in_service(pod)).count();
+                Some(in_service + MAX_UNAVAILABLE >= moment.replicas().min()?)
+            },
+        },
+        Invariant { name: "no claim is deleted against its policy", holds: may_delete_claim },
+        Invariant {
+            name: "never more pods than replicas, beside one replacement",
+            holds: |moment| {
+                let is_replacement = !moment
+                    .created(POD)?
+                    .label("collaset.kusionstack.io/replace-pair-origin-name")
+                    .is_empty();
+                let is_replacing = is_replacement
+                    || moment.earlier(COLLASET).any(|set| set["spec"].to_string().contains("Replace"));
+                Some(counted(moment.world).len() <= moment.replicas().max()? + usize::from(is_replacing))
             },
         },
         Invariant {
             name: "an instance id never has two pods",
             holds: |moment| {
                 let mut ids = HashSet::new();
-                Some(
-                    counted(moment.world)
-                        .iter()
-                        .all(|pod| ids.insert(pod.label("collaset.kusionstack.io/instance-id"))),
-                )
+                Some(counted(moment.world).iter().all(|pod| ids.insert(pod.label(ID))))
             },
         },
         Invariant {
@@ -60,37 +84,47 @@ pub(super) const SUBJECT: Subject = Subject {
     is_settled,
     state,
     traces: |world| {
-        let restarts = sorted(
-            world.all(POD).iter().map(|pod| pod.at("/status/containerStatuses/0/restartCount").clone()),
-        );
-        json!([
-            restarts,
-            sorted(world.all(REVISION).iter().map(|revision| json!([revision.name(), revision["revision"]])))
-        ])
+        sorted(world.all(REVISION).iter().map(|revision| json!([revision.name(), revision["revision"]])))
     },
     scenarios: || {
-        let steps = vec![
-            Step::create(COLLASET, fixtures::collaset(2, json!([fixtures::container("c", NEW, IDLE)]))),
-            set_container("image", NEW_ALIAS),
-            scale(1),
-            set_container("image", NEW),
-            harm_pod(true, 0, all_pods),
-            set_label(1),
-            set_container("workingDir", "/tmp"),
-        ];
-        vec![Scenario { name: "collaset/rollouts".into(), steps }]
+        let retain =
+            json!({"scaleStrategy": {"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Retain"}}});
+        let scenario = |name: &str, replicas, steps: Vec<Step>| Scenario {
+            name: format!("collaset/{name}"),
+            steps: [create(replicas)].into_iter().chain(steps).collect(),
+        };
+        vec![
+            scenario("update", 2, vec![set_container("image", NEW_ALIAS), set_label(1)]),
+            scenario("rollback", 2, vec![set_container("image", MISSING), set_container("image", NEW)]),
+            scenario("scale", 2, vec![scale(1), scale(0)]),
+            scenario("retain", 1, vec![Step::patch(COLLASET, retain), scale(0), scale(1)]),
+            scenario("recreate", 1, vec![set_container("workingDir", "/tmp"), harm_pod(true, 0, all_pods)]),
+            scenario("replace", 1, vec![set_policy("Replace"), set_container("image", OLD)]),
+        ]
     },
-    random_step: |rng| match rng.u8(..6) {
+    random_step: |rng| match rng.u8(..7) {
         0 | 1 => set_container("image", [OLD, NEW, NEW_ALIAS][rng.usize(..3)]),
         2 => set_container("workingDir", ["/tmp", "/etc"][rng.usize(..2)]),
         3 => set_label(rng.u8(..3)),
         4 => scale(rng.usize(..4)),
+        5 => set_policy(["Replace", "InPlaceIfPossible"][rng.usize(..2)]),
         _ => harm_pod(rng.bool(), rng.usize(..9), all_pods),
     },
 };
 
+fn create(replicas: usize) -> Step {
+    let mut set = fixtures::collaset(replicas, on(NEW));
+    set["spec"]["volumeClaimTemplates"] = claim_templates("1Gi");
+    set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": MAX_UNAVAILABLE}});
+    Step::create(COLLASET, set)
+}
+
 fn scale(replicas: usize) -> Step {
     Step::patch(COLLASET, json!({"replicas": replicas}))
+}
+
+fn set_policy(policy: &str) -> Step {
+    Step::patch(COLLASET, json!({"updateStrategy": {"podUpgradePolicy": policy}}))
 }
 
 fn set_label(value: u8) -> Step {
@@ -109,12 +143,33 @@ fn set_container(field: &'static str, value: &'static str) -> Step {
     .of_spec_only()
 }
 
+fn retains(spec: &Value) -> bool {
+    spec.text("/scaleStrategy/persistentVolumeClaimRetentionPolicy/whenScaled") == "Retain"
+}
+
+/// Only one that no pod mounts, and that is more than the set has needed since it was last at rest.
+fn may_delete_claim(moment: &Moment<'_>) -> Option<bool> {
+    let claim = moment.deleted(VOLUME_CLAIM)?;
+    let versions: Vec<_> = moment.earlier(COLLASET).collect();
+    let since_rest = &versions[versions.iter().rposition(|set| set.is("Ready"))?..];
+    let fewest = since_rest.iter().filter_map(|set| set.at("/spec/replicas").as_u64()).min()?;
+    Some(
+        !moment.specs().all(retains)
+            && counted(moment.world).iter().all(|pod| pod.text(MOUNTED) != claim.name())
+            && moment.world.live(VOLUME_CLAIM).len() as u64 >= fewest,
+    )
+}
+
 fn counted(world: &World) -> Vec<&Value> {
     world.live(POD).into_iter().filter(|pod| pod.text("/status/phase") != "Failed").collect()
 }
 
+fn is_in_service(pod: &Value) -> bool {
+    !pod.label(AVAILABLE).is_empty() && pod.condition("Ready")["status"] == "True"
+}
+
 fn is_updating(pod: &Value) -> bool {
-    !pod.annotation("collaset.kusionstack.io/last-pod-status").is_empty()
+    !pod.annotation(LAST_STATUS).is_empty()
 }
 
 /// The simulated node reports the tag that a container was started from; a real one need not.
@@ -124,25 +179,43 @@ fn runs_its_image(pod: &Value) -> bool {
 
 fn is_settled(world: &World) -> bool {
     let (Some(set), pods) = (world.get(COLLASET, MAIN), world.all(POD)) else { return false };
+    let template = set.at("/spec/template");
+    if template.text(IMAGE) == MISSING {
+        let is_stuck = |pod: &&&Value| pod.text(IMAGE) == MISSING && !pod.is(GATE);
+        return is_observed(set)
+            && set.condition("Reconciling")["reason"] == "ImagePullBackOff"
+            && pods.iter().filter(is_stuck).count() == MAX_UNAVAILABLE;
+    }
     let is_current = |pod: &&Value| {
-        [IMAGE, DIRECTORY, "/metadata/labels/tier"]
-            .iter()
-            .all(|field| pod.at(field) == set["spec"]["template"].at(field))
+        [IMAGE, DIRECTORY, "/metadata/labels/tier"].iter().all(|field| pod.at(field) == template.at(field))
             && pod.label("controller-revision-hash") == set.text("/status/updatedRevision")
             && pod.is("Ready")
             && runs_its_image(pod)
-            && !is_updating(pod)
+            && is_clean(pod)
             && !pod.is_terminating()
+            && world
+                .get(VOLUME_CLAIM, pod.text(MOUNTED))
+                .is_some_and(|claim| claim.label(ID) == pod.label(ID))
     };
-    set.is("Ready") && set.at("/spec/replicas") == pods.len() && pods.iter().all(is_current)
+    let entries = world.get(CONTEXT, MAIN).map_or(&[][..], |context| context.list("/spec/contexts"));
+    let is_at_rest = |entry: &Value| {
+        entry["data"] == json!({"Owner": MAIN, "Revision": set.at("/status/updatedRevision")})
+    };
+    set.is("Ready")
+        && set.at("/spec/replicas") == pods.len()
+        && set.at("/status/terminatingReplicas").is_null()
+        && pods.iter().all(is_current)
+        && entries.len() == pods.len()
+        && entries.iter().all(is_at_rest)
 }
 
 fn state(world: &World) -> Value {
     let set = world.get(COLLASET, MAIN).unwrap_or(&Value::Null);
-    let counts = ["replicas", "updatedAvailableReplicas", "terminatingReplicas", "operatingReplicas"];
+    let counts = ["replicas", "availableReplicas", "updatedAvailableReplicas", "operatingReplicas"];
     json!([
         figures(set, &counts),
         figures(set, &["currentRevision", "updatedRevision", "collisionCount"]),
-        verdicts(set)
+        verdicts(set),
+        world.live(VOLUME_CLAIM).len(),
     ])
 }

@@ -1,0 +1,100 @@
+//! What the tests of CollaSets share. Their set is called `s`.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use crate::{
+    Binary, Json, Lab, Process,
+    fixtures::{IDLE, container, spec},
+    kinds::{COLLASET, POD},
+};
+
+/// The label with a pod's instance id.
+pub const ID: &str = "collaset.kusionstack.io/instance-id";
+/// The annotation of an in-place update that is under way.
+pub const LAST_STATUS: &str = "collaset.kusionstack.io/last-pod-status";
+/// The condition that takes a pod out of its Services.
+pub const GATE: &str = "pod.kusionstack.io/service-ready";
+/// The label of a pod that is in service.
+pub const AVAILABLE: &str = "podopslifecycle.kusionstack.io/service-available";
+/// A traffic controller's finalizer.
+pub const HOLD: &str = "prot.podopslifecycle.kusionstack.io/test";
+
+/// One idle container `c`.
+pub fn on(image: &str) -> Value {
+    json!([container("c", image, IDLE)])
+}
+
+/// One claim template `data`.
+pub fn claim_templates(size: &str) -> Value {
+    let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
+    json!([{"metadata": {"name": "data"}, "spec": spec}])
+}
+
+/// The key of a lifecycle label.
+pub fn step(step: &str, id: &str) -> String {
+    format!("{step}.podopslifecycle.kusionstack.io/{id}")
+}
+
+/// Whether a pod is in service, with no trace of an operation.
+pub fn is_clean(pod: &Value) -> bool {
+    let labels = pod.at("/metadata/labels").as_object().into_iter().flatten();
+    labels.map(|(key, _)| key).filter(|key| key.contains("podopslifecycle")).eq([AVAILABLE])
+        && pod.condition(GATE)["status"] == "True"
+        && pod.annotation(LAST_STATUS).is_empty()
+}
+
+/// A running controller, and the pods of a ready set.
+pub async fn settled(lab: &Lab, set: Value) -> Result<(Process, Vec<Value>)> {
+    let controller = lab.start(Binary::CollaSet).await?;
+    lab.of(COLLASET).create("s", set).await?;
+    Ok((controller, rolled_out(lab).await?))
+}
+
+/// In order of id.
+pub async fn live_pods(lab: &Lab) -> Result<Vec<Value>> {
+    let mut pods = lab.of(POD).all().await?;
+    pods.retain(|pod| !pod.is_terminating() && !pod.list("/metadata/ownerReferences").is_empty());
+    pods.sort_by_key(|pod| pod.label(ID).to_owned());
+    Ok(pods)
+}
+
+/// Merges `change` into the set's spec.
+pub async fn edit(lab: &Lab, change: Value) -> Result<Value> {
+    lab.of(COLLASET).patch("s", spec(change)).await
+}
+
+/// Replaces the template's containers.
+pub async fn set_containers(lab: &Lab, containers: Value) -> Result<Value> {
+    edit(lab, json!({"template": {"spec": {"containers": containers}}})).await
+}
+
+/// Waits for the rollout's end, checks that it is clean, and returns the pods.
+pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
+    let set = lab.of(COLLASET).until_is("s", "Ready").await?;
+    let (status, pods) = (&set["status"], live_pods(lab).await?);
+    ensure!(status["currentRevision"] == status["updatedRevision"], "{status}");
+    ensure!(status["updatedAvailableReplicas"].as_u64().unwrap_or(0) == set["spec"]["replicas"], "{status}");
+    for pod in &pods {
+        ensure!(is_clean(pod) && status["updatedRevision"] == pod.label("controller-revision-hash"), "{pod}");
+    }
+    Ok(pods)
+}
+
+/// Waits until the set's `Ready` has `part` in its message, and returns the set.
+pub async fn until_it_says(lab: &Lab, part: &str) -> Result<Value> {
+    let says = |set: &Value| set.condition("Ready").text("/message").contains(part);
+    lab.of(COLLASET).until("s", &format!("says {part:?}"), says).await
+}
+
+/// The value at `pointer` in each of `objects`.
+pub fn each<'a>(objects: &'a [Value], pointer: &str) -> Vec<&'a Value> {
+    objects.iter().map(|object| object.at(pointer)).collect()
+}
+
+/// The status of a pod's container.
+pub fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
+    let mut all =
+        pod.list("/status/containerStatuses").iter().chain(pod.list("/status/initContainerStatuses"));
+    all.find(|status| status["name"] == container).unwrap_or(&Value::Null)
+}
