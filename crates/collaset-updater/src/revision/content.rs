@@ -29,7 +29,7 @@ pub(crate) struct Content {
 #[derive(Clone, Debug)]
 pub(super) enum Parts {
     Set(Arc<Blueprint>),
-    Decoration(Decor),
+    Decoration(Box<Decor>),
 }
 
 /// What a set's pods are made from.
@@ -110,7 +110,7 @@ impl Content {
         template.as_object_mut().into_iter().for_each(|template| meaning::normalize("", template));
         Ok(Self {
             meaning: json!([template, decor.weight.unwrap_or(0)]).to_string(),
-            parts: Parts::Decoration(decor),
+            parts: Parts::Decoration(Box::new(decor)),
         })
     }
 

@@ -29,7 +29,7 @@ pub(crate) struct Revision {
     metadata: ObjectMeta,
     number: i64,
     /// `None` if it is another kind's, or cannot be read.
-    content: Option<Box<Content>>,
+    content: Option<Content>,
 }
 
 #[derive(Deserialize)]
@@ -50,7 +50,7 @@ impl From<Stored> for Revision {
             Some("PodDecoration") => Content::parse_decoration(&data["spec"]).ok(),
             _ => None,
         };
-        Self { content: content.map(Box::new), ..revision }
+        Self { content, ..revision }
     }
 }
 

@@ -187,7 +187,8 @@ impl World {
     }
 
     pub(super) fn patch_pod(&mut self, id: usize, patch: Value) -> &mut Self {
-        self.patch("Pod", &self.pod(id).named().to_owned(), patch)
+        let name = self.pod(id).named().to_owned();
+        self.patch("Pod", &name, patch)
     }
 
     pub(super) fn label(&mut self, id: usize, key: &str, value: Option<&str>) -> &mut Self {
@@ -199,7 +200,8 @@ impl World {
     }
 
     pub(super) fn lose_pod(&mut self, id: usize) -> &mut Self {
-        self.delete("Pod", &self.pod(id).named().to_owned())
+        let name = self.pod(id).named().to_owned();
+        self.delete("Pod", &name)
     }
 
     pub(super) fn wait(&mut self, seconds: i64) -> &mut Self {
