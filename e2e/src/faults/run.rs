@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -87,7 +88,8 @@ impl Stage {
 pub(super) struct Outcome {
     /// What users could see at each point of rest.
     pub(super) sights: Vec<Value>,
-    pub(super) writes: usize,
+    /// The numbers of its writes, after those of a prelude.
+    pub(super) writes: Range<usize>,
 }
 
 pub(super) struct Run<'a> {
@@ -96,6 +98,7 @@ pub(super) struct Run<'a> {
     proxy: Proxy,
     controller: Process,
     sights: Vec<Value>,
+    prelude_writes: usize,
 }
 
 impl<'a> Run<'a> {
@@ -119,7 +122,8 @@ impl<'a> Run<'a> {
         let requests = run.proxy.requests();
         let story =
             || requests.iter().take(150).map(|request| format!("\n      {request}")).collect::<String>();
-        let outcome = verdict.map(|()| Outcome { writes: run.proxy.writes(), sights: run.sights });
+        let outcome =
+            verdict.map(|()| Outcome { writes: run.prelude_writes..run.proxy.writes(), sights: run.sights });
         let injected = requests.iter().filter(|request| request.fault.is_some()).count();
         (outcome.map_err(|error| anyhow!("{error:#}\n    Its requests:{}", story())), injected)
     }
@@ -128,7 +132,7 @@ impl<'a> Run<'a> {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
         let (stage, proxy) = (Stage::new(&lab, subject).await?, Proxy::start(&lab).await?);
         let controller = proxy.spawn(subject.binary, subject.flags)?.ready().await?;
-        Ok(Self { scenario, stage, proxy, controller, sights: Vec::new() })
+        Ok(Self { scenario, stage, proxy, controller, sights: Vec::new(), prelude_writes: 0 })
     }
 
     async fn take_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
@@ -148,6 +152,9 @@ impl<'a> Run<'a> {
             let sight =
                 self.rest(expected, next.is_none_or(|next| next.ends_main) || undisturbed.is_none()).await;
             self.sights.push(sight.with_context(|| format!("after step {position} ({})", step.says))?);
+            if step.prelude {
+                self.prelude_writes = self.proxy.writes();
+            }
         }
         Ok(())
     }

@@ -61,6 +61,8 @@ pub struct Step {
     pub ends_main: bool,
     /// Whether the controller is killed before it, and started again after it.
     pub unattended: bool,
+    /// Whether it only sets the scene, so that a sweep begins after it.
+    pub prelude: bool,
     /// Its writes.
     pub edits: Edits,
 }
@@ -74,6 +76,7 @@ impl Step {
             hurried: false,
             ends_main: false,
             unattended: false,
+            prelude: false,
             edits: Box::new(edits),
         }
     }
@@ -96,6 +99,11 @@ impl Step {
     /// Marks the step as one that is taken while the controller is down.
     pub fn unattended(self) -> Self {
         Self { unattended: true, ..self }
+    }
+
+    /// Marks a first step as one that another scenario sweeps.
+    pub fn swept_elsewhere(self) -> Self {
+        Self { prelude: true, ..self }
     }
 
     /// Marks the step as one that can be hurried.

@@ -56,9 +56,8 @@ pub async fn sweep(
     let replay =
         |(write, fault): (usize, Fault)| format!("--only {} --fault {fault} --write {write}", scenario.name);
     compare(lab, subject, scenario, &format!("--only {}", scenario.name), |writes| {
-        let mut points = (0..writes)
-            .flat_map(|write| subject.faults().into_iter().map(move |fault| (write, fault)))
-            .collect();
+        let mut points =
+            writes.flat_map(|write| subject.faults().into_iter().map(move |fault| (write, fault))).collect();
         choose(&mut points);
         points.into_iter().map(|point| (replay(point), vec![point])).collect()
     })
@@ -77,8 +76,9 @@ pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Tally {
         // As fractions of the number of writes, which can vary, so that the same seed draws the same.
         let draws: Vec<_> =
             (0..RANDOM_FAULTS).map(|_| (rng.usize(..100), faults[rng.usize(..faults.len())])).collect();
-        let schedule =
-            |writes: usize| draws.iter().map(|(percent, fault)| (writes * percent / 100, *fault)).collect();
+        let schedule = |writes: Range<usize>| {
+            draws.iter().map(|(percent, fault)| (writes.end * percent / 100, *fault)).collect()
+        };
         compare(lab, subject, &scenario, &replay, |writes| vec![(replay.clone(), schedule(writes))]).await
     };
     sum(stream::iter(seeds).map(run).buffer_unordered(RUNS_AT_ONCE).collect().await)
@@ -103,7 +103,7 @@ async fn compare(
     subject: &Subject,
     scenario: &Scenario,
     replay: &str,
-    trials: impl FnOnce(usize) -> Vec<Trial>,
+    trials: impl FnOnce(Range<usize>) -> Vec<Trial>,
 ) -> Tally {
     let violation =
         |replay: &str, error: anyhow::Error| format!("cargo xtask faults {replay}\n    {error:#}");
@@ -125,8 +125,8 @@ async fn compare(
             violations: outcome.err().map(|error| violation(&replay, error)).into_iter().collect(),
         }
     };
-    let runs = stream::iter(trials(undisturbed.writes)).map(run).buffer_unordered(RUNS_AT_ONCE);
-    Tally { writes: undisturbed.writes, ..sum(runs.collect().await) }
+    let runs = stream::iter(trials(undisturbed.writes.clone())).map(run).buffer_unordered(RUNS_AT_ONCE);
+    Tally { writes: undisturbed.writes.len(), ..sum(runs.collect().await) }
 }
 
 fn sum(tallies: Vec<Tally>) -> Tally {

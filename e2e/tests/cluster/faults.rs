@@ -66,9 +66,9 @@ async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
     let mut tally = faults::random(lab, &subject, 0..2).await;
     for (position, scenario) in scenarios.iter().enumerate() {
         let sample = |points: &mut Vec<(usize, Fault)>| {
-            let writes = points.len() / subject.faults().len();
+            let (first, writes) = (points[0].0, points.len() / subject.faults().len());
             let faults = subject.faults().into_iter().skip(position).step_by(scenarios.len());
-            *points = faults.map(|fault| (writes * rng.usize(..100) / 100, fault)).collect();
+            *points = faults.map(|fault| (first + writes * rng.usize(..100) / 100, fault)).collect();
         };
         tally += faults::sweep(lab, &subject, scenario, sample).await;
     }

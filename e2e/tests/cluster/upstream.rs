@@ -121,7 +121,8 @@ async fn the_samples_run_and_the_controllers_fall_quiet_on_stock_crds(lab: Lab) 
     }
 
     // What upstream's CRD has stored, ours must still let its owner edit and delete.
-    let legacy = spec(json!({"replicas": -1, "updateStrategy": {"podUpgradePolicy": "Sometimes"}}));
+    let legacy =
+        spec(json!({"updateStrategy": {"podUpgradePolicy": "Sometimes", "operationDelaySeconds": -1}}));
     lab.of(COLLASET).create("legacy", legacy).await?;
     let ours = manifests::read(&root().join("crds/collaset/collasets.yaml"))?.remove(0);
     let crds = Api::<DynamicObject>::all_with(client, &CRD.resource());

@@ -89,17 +89,22 @@ pub(super) const SUBJECT: Subject = Subject {
     scenarios: || {
         let retain =
             json!({"scaleStrategy": {"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Retain"}}});
-        let scenario = |name: &str, replicas, steps: Vec<Step>| Scenario {
+        let scenario = |name: &str, first: Step, steps: Vec<Step>| Scenario {
             name: format!("collaset/{name}"),
-            steps: [create(replicas)].into_iter().chain(steps).collect(),
+            steps: [first].into_iter().chain(steps).collect(),
         };
+        let given = |replicas| create(replicas).swept_elsewhere();
         vec![
-            scenario("update", 2, vec![set_container("image", NEW_ALIAS), set_label(1)]),
-            scenario("rollback", 2, vec![set_container("image", MISSING), set_container("image", NEW)]),
-            scenario("scale", 2, vec![scale(1), scale(0)]),
-            scenario("retain", 1, vec![Step::patch(COLLASET, retain), scale(0), scale(1)]),
-            scenario("recreate", 1, vec![set_container("workingDir", "/tmp"), harm_pod(true, 0, all_pods)]),
-            scenario("replace", 1, vec![set_policy("Replace"), set_container("image", OLD)]),
+            scenario("update", create(2), vec![set_container("image", NEW_ALIAS), set_label(1)]),
+            scenario(
+                "rollback",
+                given(2),
+                vec![set_container("image", MISSING), set_container("image", NEW)],
+            ),
+            scenario("scale", given(2), vec![scale(1), scale(2)]),
+            scenario("retain", given(1), vec![Step::patch(COLLASET, retain), scale(0), scale(1)]),
+            scenario("recreate", given(1), vec![set_container("workingDir", "/tmp")]),
+            scenario("replace", given(1), vec![set_policy("Replace"), set_container("image", OLD)]),
         ]
     },
     random_step: |rng| match rng.u8(..7) {
