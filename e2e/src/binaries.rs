@@ -76,10 +76,15 @@ pub fn cargo(args: &[&str]) -> Command {
     cargo
 }
 
+/// The file names of all programs.
+pub fn all() -> impl Iterator<Item = &'static str> {
+    Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR, COMMITTER])
+}
+
 /// Brings the controllers and the in-pod programs up to date, and returns the directory that holds them.
 pub fn build(release: bool) -> Result<PathBuf> {
     let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
-    let names = Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR, COMMITTER]);
+    let names = all();
     if release {
         build.arg("--release").args(names.map(|name| format!("--package={name}")));
     } else {

@@ -34,6 +34,8 @@ pub struct Lab {
     pub namespace: String,
     /// The directory that holds the controllers' binaries.
     pub binaries: PathBuf,
+    /// Whether the controllers that it starts are installed from their charts.
+    pub uses_charts: bool,
 }
 
 impl Lab {
@@ -42,7 +44,12 @@ impl Lab {
         let namespace = serde_json::from_value(json!({"metadata": {"generateName": "drover-test-"}}))?;
         let namespace =
             Api::<Namespace>::all(cluster.client()).create(&PostParams::default(), &namespace).await?;
-        let lab = Self { cluster, namespace: namespace.metadata.name.unwrap_or_default(), binaries };
+        let lab = Self {
+            cluster,
+            namespace: namespace.metadata.name.unwrap_or_default(),
+            binaries,
+            uses_charts: false,
+        };
         lab.of(SERVICE_ACCOUNT).until("default", "exists", |_| true).await?;
         Ok(lab)
     }
@@ -81,6 +88,9 @@ impl Lab {
 
     /// Like [`start`](Self::start), with further flags.
     pub async fn start_with(&self, binary: Binary, args: &[&str]) -> Result<Process> {
+        if self.uses_charts {
+            return Process::install(self, binary, args).await;
+        }
         self.spawn(binary, &[&["--namespace", &self.namespace], args].concat())?.ready().await
     }
 
@@ -91,6 +101,9 @@ impl Lab {
 
     /// Like [`start_with`](Self::start_with), where it reaches the pods of a local cluster.
     pub async fn start_inside(&self, binary: Binary, args: &[&str]) -> Result<Process> {
+        if self.uses_charts {
+            return Process::install(self, binary, args).await;
+        }
         let args = [&["--namespace", &self.namespace], args].concat();
         Process::spawn_inside(
             &self.cluster,

@@ -4,6 +4,7 @@
 
 pub mod audit;
 pub mod binaries;
+pub mod charts;
 pub mod collasets;
 pub mod faults;
 pub mod fixtures;

@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::SocketAddr,
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
     sync::Arc,
@@ -18,7 +19,7 @@ use tokio::{
     process::Child,
 };
 
-use crate::{Json, PATIENCE, poll};
+use crate::{Binary, Json, Lab, PATIENCE, charts::Release, poll};
 
 const PASSES: &str = "controller_runtime_reconcile_total";
 const METRICS: &str = "--metrics-bind-address";
@@ -33,9 +34,14 @@ pub struct Passes {
     pub unsettled: f64,
 }
 
-/// A controller, which is killed when this is dropped.
+enum Runner {
+    Child(Child),
+    Pod(Release),
+}
+
+/// A controller, which ends when this is dropped.
 pub struct Process {
-    child: Child,
+    runner: Runner,
     log: PathBuf,
     /// The cluster in whose network it listens, if it does.
     inside: Option<Arc<Cluster>>,
@@ -64,7 +70,29 @@ impl Process {
             "--zap-log-level=debug",
         ]);
         command.args(args);
-        Ok(Self { child: cluster.spawn(command, &log)?, log, inside: None })
+        Ok(Self { runner: Runner::Child(cluster.spawn(command, &log)?), log, inside: None })
+    }
+
+    /// Installs the chart of `binary` for `lab`, and waits until its pod leads.
+    pub(crate) async fn install(lab: &Lab, binary: Binary, args: &[&str]) -> Result<Self> {
+        let runner = Runner::Pod(Release::install(lab, binary, args).await?);
+        let process = Self { runner, log: lab.new_log(binary.name()), inside: None };
+        process.until_logged("the controller to start", |line| line["message"] == "started").await?;
+        Ok(process)
+    }
+
+    fn child(&mut self) -> Result<&mut Child> {
+        match &mut self.runner {
+            Runner::Child(child) => Ok(child),
+            Runner::Pod(_) => bail!("the controller is no child of this process"),
+        }
+    }
+
+    async fn metrics(&self) -> Result<String> {
+        match &self.runner {
+            Runner::Child(_) => self.get(METRICS, "/metrics").await,
+            Runner::Pod(release) => release.metrics().await,
+        }
     }
 
     /// Waits until `/readyz` passes.
@@ -86,6 +114,9 @@ impl Process {
     /// Waits for a log line that passes `test`. A fatal error that does not pass it ends the wait.
     pub async fn until_logged(&self, awaited: &str, test: impl Fn(&Value) -> bool + Sync) -> Result<Value> {
         poll(awaited, || async {
+            if let Runner::Pod(release) = &self.runner {
+                fs::write(&self.log, release.log().await?)?;
+            }
             let log = self.log()?;
             match (log.iter().find(|line| test(line)), log.iter().find(|line| line["level"] == "ERROR")) {
                 (None, Some(error)) => bail!("the controller failed: {}", error.text("/message")),
@@ -102,12 +133,12 @@ impl Process {
 
     /// The sum of the series whose name and labels contain `part`.
     pub async fn metric(&self, part: &str) -> Result<f64> {
-        sum(&self.get(METRICS, "/metrics").await?, part)
+        sum(&self.metrics().await?, part)
     }
 
     /// How many passes the controller has made.
     pub async fn passes(&self) -> Result<Passes> {
-        let metrics = self.get(METRICS, "/metrics").await?;
+        let metrics = self.metrics().await?;
         let all = sum(&metrics, PASSES)?;
         Ok(Passes { all, unsettled: all - sum(&metrics, r#"result="success""#)? })
     }
@@ -115,7 +146,7 @@ impl Process {
     /// Waits until the controller has made at least `passes` passes, and has nothing left to do now.
     pub async fn until_idle(&self, passes: f64) -> Result<()> {
         let is_idle = || async {
-            let metrics = self.get(METRICS, "/metrics").await?;
+            let metrics = self.metrics().await?;
             let work = ["workqueue_depth", "controller_runtime_active_workers", "drover_pending_events"];
             let busy: f64 = work.iter().map(|name| sum(&metrics, name)).sum::<Result<_>>()?;
             Ok((busy == 0.0 && sum(&metrics, PASSES)? >= passes).then_some(()))
@@ -129,23 +160,27 @@ impl Process {
     }
 
     pub(crate) fn pid(&self) -> Option<Pid> {
-        Pid::from_raw(self.child.id()?.try_into().ok()?)
+        let Runner::Child(child) = &self.runner else { return None };
+        Pid::from_raw(child.id()?.try_into().ok()?)
     }
 
     /// Whether the process has ended.
     pub fn has_exited(&mut self) -> Result<bool> {
-        Ok(self.child.try_wait()?.is_some())
+        Ok(self.child()?.try_wait()?.is_some())
     }
 
     /// Waits for the process to end.
     pub async fn exit(&mut self) -> Result<ExitStatus> {
-        Ok(tokio::time::timeout(PATIENCE, self.child.wait())
+        Ok(tokio::time::timeout(PATIENCE, self.child()?.wait())
             .await
             .context("the controller did not exit")??)
     }
 
     /// Sends SIGTERM, and waits for the process to end.
     pub async fn stop(&mut self) -> Result<ExitStatus> {
+        if let Runner::Pod(release) = &mut self.runner {
+            return Ok(ExitStatus::from_raw(i32::try_from(release.uninstall().await?)? << 8));
+        }
         self.signal(Signal::TERM)?;
         self.exit().await
     }

@@ -18,6 +18,9 @@ const PROVIDER: &str = "DROVER_E2E_PROVIDER";
 /// With this variable set, only the portable tests are run.
 pub const PORTABLE_ONLY: &str = "DROVER_E2E_PORTABLE_ONLY";
 
+/// With this variable set, controllers are installed from their charts.
+pub const CHARTS: &str = "DROVER_E2E_CHARTS";
+
 /// The variable and the value that make the suite use `provider`.
 pub fn provider_variable(provider: &Provider) -> (&'static str, String) {
     let value = match provider {
@@ -53,6 +56,8 @@ pub enum Needs {
     LocalKubelet,
     /// A control plane of its own, with a simulated node and no CRDs.
     OwnControlPlane,
+    /// A local cluster of its own, with a real node and no CRDs.
+    OwnNode,
 }
 
 /// One test.
@@ -119,15 +124,25 @@ impl Suite {
     async fn run(&self, case: &Case) -> Result<Completion> {
         let cluster = match case.needs {
             Needs::OwnControlPlane => Arc::new(Cluster::start(&Provider::Simulated).await?),
+            Needs::OwnNode if self.provider == Provider::Local => {
+                Arc::new(Cluster::start(&Provider::Local).await?)
+            }
             _ => self.shared().await?,
         };
-        if matches!(case.needs, Needs::Local | Needs::LocalKubelet) && cluster.audit_log().is_none() {
+        if matches!(case.needs, Needs::Local | Needs::LocalKubelet | Needs::OwnNode)
+            && cluster.audit_log().is_none()
+        {
             return Ok(Completion::ignored_with("skipped: it needs a local cluster"));
         }
-        if matches!(case.needs, Needs::Kubelet | Needs::LocalKubelet) && cluster.nodes() != Nodes::Real {
+        if matches!(case.needs, Needs::Kubelet | Needs::LocalKubelet | Needs::OwnNode)
+            && cluster.nodes() != Nodes::Real
+        {
             return Ok(Completion::ignored_with("skipped: it needs a real node"));
         }
-        let lab = Lab::create(cluster, self.binaries.clone()).await?;
+        let lab = Lab {
+            uses_charts: env::var_os(CHARTS).is_some(),
+            ..Lab::create(cluster, self.binaries.clone()).await?
+        };
         let result = AssertUnwindSafe((case.run)(lab.clone())).catch_unwind().await;
         let removal = lab.remove().await;
         let panicked = |panic: Box<dyn std::any::Any + Send>| {

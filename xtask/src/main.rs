@@ -1,10 +1,12 @@
 //! Development tasks: `cargo xtask --help`.
 
 mod bench;
+mod charts;
 mod crds;
 mod demo;
 mod faults;
 mod kept;
+mod ship;
 mod test;
 
 use std::process::ExitCode;
@@ -43,6 +45,16 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Generate the charts' values and their schemas
+    Charts {
+        /// Only check that the files are current
+        #[arg(long)]
+        check: bool,
+    },
+    /// Build the container images, with no daemon
+    Images(ship::Images),
+    /// Build a release archive with the programs, charts and docs
+    Archive,
     /// Start or stop a local cluster that outlives the command
     #[command(subcommand)]
     Cluster(ClusterTask),
@@ -92,6 +104,9 @@ async fn run(task: Task) -> Result<()> {
         Task::Crds { check } => crds::run(check),
         Task::Cluster(ClusterTask::Up(local)) => kept::up(local, false).await,
         Task::Cluster(ClusterTask::Down) => kept::down().await,
+        Task::Charts { check } => charts::run(check),
+        Task::Images(images) => images.run().await,
+        Task::Archive => ship::archive().await,
         Task::Bench => bench::run().await,
         Task::Keeper(keeper) => keeper.run().await,
     }

@@ -22,6 +22,9 @@ pub(crate) struct E2e {
     /// CRDs there, and work in namespaces of their own
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Run each controller in a pod, from its image and its chart
+    #[arg(long, conflicts_with_all = ["simulated", "kubeconfig"])]
+    charts: bool,
     #[command(flatten)]
     local: Local,
     /// For the test binary, such as a part of a test's name
@@ -62,7 +65,7 @@ impl E2e {
             suite::provider_variable(&provider).1
         );
         let mut test = cargo(&["test", "--workspace", "--test=cluster"]);
-        test.env(suite::PORTABLE_ONLY, "1");
+        test.env(suite::PORTABLE_ONLY, "1").envs(self.charts.then_some((suite::CHARTS, "1")));
         run(test, &provider, &self.args)
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    Provider, Result,
+    Error, Provider, Result,
     command::{command, last_lines, run},
     state::{State, name_of},
 };
@@ -43,6 +43,14 @@ pub(crate) async fn create(state: &State, kind: &Path) -> Result<PathBuf> {
     )))
     .await?;
     Ok(kubeconfig.into())
+}
+
+pub(crate) async fn load(state: &State, archive: &Path) -> Result<()> {
+    let kind = fs::read_to_string(state.path(RECORD))
+        .map_err(|_| Error::Prerequisite("use kind or a local cluster".into()))?;
+    let mut load = command(kind, ["load", "image-archive", "--name", &state.name()]);
+    load.arg(archive);
+    run(load).await
 }
 
 /// Deletes the kind cluster that `directory` stands for, if there is one.
@@ -85,9 +93,11 @@ mod tests {
                 }
                 Err(error) => assert!(create_status == 1 && error.to_string().ends_with("no room")),
             }
+            load(&state, Path::new("a.tar")).await.unwrap();
+            let loaded = format!("load image-archive --name {} a.tar", state.name());
             drop(state);
             let calls = fs::read_to_string(kind.with_extension("calls")).unwrap();
-            assert_eq!(calls, format!("create {identity} --wait 3m\ndelete {identity}\n"));
+            assert_eq!(calls, format!("create {identity} --wait 3m\n{loaded}\ndelete {identity}\n"));
         }
     }
 

@@ -33,6 +33,21 @@ pub const NODE_IP: &str = local::NODE_IP;
 /// A result with this crate's error.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Helm, which is installed if it is missing.
+pub async fn helm() -> Result<PathBuf> {
+    tools::Tools::new()?.helm().await
+}
+
+/// A static busybox.
+pub async fn busybox() -> Result<PathBuf> {
+    program("busybox", "busybox-static").await
+}
+
+/// A program from `PATH`, or else unpacked from the system's `package`.
+pub async fn program(name: &str, package: &'static str) -> Result<PathBuf> {
+    tools::Tools::new()?.unpacked(name, package).await
+}
+
 /// Where a cluster comes from.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Provider {
@@ -167,6 +182,16 @@ impl Cluster {
     /// Lets pods pull an image of busybox and `files`, which runs `command`, as `name`. Only for a local cluster's real node.
     pub async fn push_image(&self, name: &str, command: &[&str], files: &images::Files) -> Result<()> {
         self.local()?.push_image(&self.state, name, command, files).await
+    }
+
+    /// Gives the nodes the image in `archive`. Only for kind, and a local cluster's real node.
+    pub async fn load_image(&self, archive: &Path) -> Result<()> {
+        let mut load = match &self.local {
+            Some(local) => local.tool(&self.state, "ctr")?,
+            None => return kind::load(&self.state, archive).await,
+        };
+        load.args(["--namespace=k8s.io", "images", "import"]).arg(archive);
+        command::run(load).await
     }
 
     fn local(&self) -> Result<&local::Local> {

@@ -15,6 +15,7 @@ use crate::{
 
 const KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_VERSION: &str = "3.4.16";
+const HELM_VERSION: &str = "4.2.0";
 const CONTROL_PLANE: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl"];
 const NODE: [&str; 3] = ["kube-scheduler", "kubelet", "kube-proxy"];
 
@@ -69,49 +70,83 @@ impl Tools {
         env::join_paths(&self.search_path).unwrap_or_default()
     }
 
-    pub(crate) async fn install(&self, with_node: bool) -> Result<()> {
+    async fn lock(&self) -> Result<File> {
         let lock = fs::create_dir_all(&self.root)
             .and_then(|()| File::open(&self.root))
             .attempt("create the directory for tools")?;
         let locked = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await;
-        let _alone =
-            locked.unwrap_or_else(|error| Err(error.into())).attempt("lock the directory for tools")?;
+        locked.unwrap_or_else(|error| Err(error.into())).attempt("lock the directory for tools")
+    }
+
+    /// Always our own: Helm 3 does not wait for custom kinds.
+    pub(crate) async fn helm(&self) -> Result<PathBuf> {
+        let _alone = self.lock().await?;
+        let prefix = self.root.join(format!("helm-{HELM_VERSION}"));
+        if unfinished(&prefix).exists() || !prefix.join("bin/helm").is_file() {
+            self.install_from_conda(
+                &format!("Helm {HELM_VERSION}"),
+                &prefix,
+                [format!("kubernetes-helm={HELM_VERSION}")],
+            )
+            .await?;
+        }
+        Ok(prefix.join("bin/helm"))
+    }
+
+    /// A program from the system's `package`, which is only unpacked.
+    pub(crate) async fn unpacked(&self, program: &str, package: &'static str) -> Result<PathBuf> {
+        let _alone = self.lock().await?;
+        self.install_packages(&[], &[(program, package)]).await?;
+        self.get(program)
+    }
+
+    pub(crate) async fn install(&self, with_node: bool) -> Result<()> {
+        let _alone = self.lock().await?;
         self.install_kubernetes(with_node).await?;
-        if with_node { self.install_node_parts().await } else { Ok(()) }
+        if with_node { self.install_packages(&INSTALLED, &UNPACKED).await } else { Ok(()) }
     }
 
     async fn install_kubernetes(&self, with_node: bool) -> Result<()> {
         let prefix = Self::kubernetes_prefix(&self.root);
-        // Stands while an installation is under way, so that one which was interrupted is redone.
-        let unfinished = self.root.join("unfinished");
         let mut needed = CONTROL_PLANE.iter().chain(NODE.iter().filter(|_| with_node));
-        if !unfinished.exists() && needed.all(|program| self.find(program).is_some()) {
+        if !unfinished(&prefix).exists() && needed.all(|program| self.find(program).is_some()) {
             return Ok(());
         }
-        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| self.find(program));
-        let conda = conda.ok_or_else(|| {
-            Error::Prerequisite(
-                "install micromamba (or conda) and put it on PATH: it is needed to fetch Kubernetes and etcd"
-                    .into(),
-            )
-        })?;
-        eprintln!(
-            "Installing Kubernetes {KUBERNETES_VERSION} and etcd {ETCD_VERSION} from conda-forge into {}",
-            prefix.display()
-        );
-        fs::write(&unfinished, "").attempt("begin the installation")?;
-        let _ = fs::remove_dir_all(&prefix);
-        let mut create =
-            command(conda, ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]);
-        create.arg("--prefix").arg(&prefix).arg(format!("etcd={ETCD_VERSION}"));
-        create
-            .args(["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}")));
-        run(create).await?;
-        fs::remove_file(&unfinished).attempt("end the installation")
+        let parts =
+            ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"));
+        let what = format!("Kubernetes {KUBERNETES_VERSION} and etcd {ETCD_VERSION}");
+        self.install_from_conda(&what, &prefix, parts.into_iter().chain([format!("etcd={ETCD_VERSION}")]))
+            .await
     }
 
-    async fn install_node_parts(&self) -> Result<()> {
-        let (to_install, to_unpack) = (self.missing(&INSTALLED).await, self.missing(&UNPACKED).await);
+    async fn install_from_conda(
+        &self,
+        what: &str,
+        prefix: &Path,
+        packages: impl IntoIterator<Item = String>,
+    ) -> Result<()> {
+        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| self.find(program));
+        let conda = conda.ok_or_else(|| {
+            Error::Prerequisite(format!(
+                "install micromamba (or conda) and put it on PATH: it is needed to fetch {what}"
+            ))
+        })?;
+        eprintln!("Installing {what} from conda-forge into {}", prefix.display());
+        fs::write(unfinished(prefix), "").attempt("begin the installation")?;
+        let _ = fs::remove_dir_all(prefix);
+        let mut create =
+            command(conda, ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]);
+        create.arg("--prefix").arg(prefix).args(packages);
+        run(create).await?;
+        fs::remove_file(unfinished(prefix)).attempt("end the installation")
+    }
+
+    async fn install_packages(
+        &self,
+        installed: &[(&str, &'static str)],
+        unpacked: &[(&str, &'static str)],
+    ) -> Result<()> {
+        let (to_install, to_unpack) = (self.missing(installed).await, self.missing(unpacked).await);
         if to_install.is_empty() && to_unpack.is_empty() {
             return Ok(());
         }
@@ -169,6 +204,11 @@ impl Tools {
         }
         packages
     }
+}
+
+/// Stands while an installation is under way, so that one which was interrupted is redone.
+fn unfinished(prefix: &Path) -> PathBuf {
+    prefix.with_added_extension("unfinished")
 }
 
 #[cfg(test)]

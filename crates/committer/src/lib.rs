@@ -8,6 +8,7 @@ mod error;
 mod freeze;
 mod image;
 mod job;
+mod publish;
 mod push;
 mod registry;
 mod report;
@@ -16,6 +17,7 @@ mod stop;
 
 pub use error::Error;
 pub use job::{Job, USAGE};
+pub use publish::publish;
 pub use report::Report;
 
 use crate::{containerd::Containerd, job::Action, stop::Stop};

@@ -78,7 +78,7 @@ impl Files {
         state.write("tokens.csv", users.concat())?;
         let policy = json!({
             "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"],
-            "rules": [{"level": "Metadata", "users": ["controller"]}, {"level": "None"}],
+            "rules": [{"level": "Metadata", "users": ["controller"]}, {"level": "Metadata", "userGroups": ["system:serviceaccounts:drover-system"]}, {"level": "None"}],
         });
         state.write("audit.json", policy.to_string())?;
 

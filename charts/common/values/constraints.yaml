@@ -1,0 +1,20 @@
+# A value has the type of its default, and a map has no keys but those of its default. These say more.
+image.repository: {minLength: 1}
+image.pullPolicy: {enum: [Always, IfNotPresent, Never]}
+watchNamespace: &namespace {pattern: "^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"}
+replicas: {minimum: 0}
+log.level: {enum: [error, warn, info, debug, trace]}
+log.format: {enum: [console, json]}
+resources: &open {additionalProperties: true, properties: {}}
+podSecurityContext: *open
+dashboard.labels: *open
+serviceMonitor.interval: &duration {pattern: "^([0-9]+(ms|s|m|h))+$"}
+extraArgs: {items: {type: string}}
+profilesNamespace: *namespace
+snapshots.jobNamespace: *namespace
+snapshots.jobTimeout: *duration
+radix.platform: {enum: [standalone, radix]}
+radix.scope: {enum: [all, without-radix-app]}
+binder.migrationDelay: *duration
+binder.drainMinDelay: *duration
+binder.drainTimeout: *duration

@@ -1,0 +1,34 @@
+group: &group radix.equinor.com
+kinds: &kinds [radixbatches]
+editable: *kinds
+owners: *kinds
+
+flags:
+  platform: {{ .Values.radix.platform }}
+  scope: {{ .Values.radix.scope }}
+
+rules:
+  - {apiGroups: [*group], resources: *kinds, verbs: [get, list, watch, delete]}
+  - {apiGroups: [*group], resources: [radixbatches/status], verbs: [patch]}
+  # The API server asks for the permission before it says that a kind is not installed.
+  - {apiGroups: [*group], resources: [radixdeployments], verbs: [list, watch]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services], verbs: [get, list, watch{{ if .Values.radix.components }}, create, delete{{ end }}]}
+  {{- if .Values.allowSecrets }}
+  - {apiGroups: [""], resources: [secrets], verbs: [get{{ if .Values.radix.components }}, list{{ end }}]}
+  {{- end }}
+  {{- if .Values.radix.components }}
+  - {apiGroups: [""], resources: [configmaps], verbs: [get]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
+  - {apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [list]}
+  {{- end }}
+
+roles:
+  {{- if .Values.radix.components }}
+  - suffix: ":registrations"
+    namespace: ""
+    rules:
+      - {apiGroups: [*group], resources: [radixregistrations], verbs: [get]}
+  {{- end }}

@@ -1,0 +1,82 @@
+//! A root filesystem, with no times and no owner but root.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use flate2::{Compression, write::GzEncoder};
+use tar::{Builder, EntryType, Header};
+
+pub(crate) struct Layer {
+    archive: Builder<Vec<u8>>,
+    directories: BTreeSet<PathBuf>,
+}
+
+impl Layer {
+    pub(crate) fn new() -> io::Result<Self> {
+        let mut archive = Builder::new(Vec::new());
+        archive.append_data(&mut header(EntryType::Directory, 0o1777, 0), "tmp", io::empty())?;
+        Ok(Self { archive, directories: BTreeSet::new() })
+    }
+
+    pub(crate) fn add_program(&mut self, program: &Path, path: &str) -> io::Result<()> {
+        self.add_file(program, path)?;
+        // For a static program this names no file.
+        let needs = Command::new("ldd").arg(program).output()?.stdout;
+        let needs = String::from_utf8_lossy(&needs);
+        for library in needs.split_whitespace().filter(|word| word.starts_with('/')) {
+            // The loader must be where the program names it, and looks for the rest in /usr/lib at last.
+            let name = library.rsplit('/').next().unwrap_or(library);
+            let path = if name.starts_with("ld-") { library.to_owned() } else { format!("/usr/lib/{name}") };
+            self.add_file(Path::new(library), &path)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn add_busybox(&mut self, busybox: &Path) -> io::Result<()> {
+        self.add_file(busybox, "/bin/busybox")?;
+        let applets = Command::new(busybox).arg("--list").output()?.stdout;
+        for applet in String::from_utf8_lossy(&applets).lines().filter(|applet| *applet != "busybox") {
+            self.archive.append_link(
+                &mut header(EntryType::Symlink, 0o777, 0),
+                format!("bin/{applet}"),
+                "busybox",
+            )?;
+        }
+        Ok(())
+    }
+
+    fn add_file(&mut self, source: &Path, path: &str) -> io::Result<()> {
+        let path = Path::new(path.trim_start_matches('/'));
+        let parents: BTreeSet<_> =
+            path.ancestors().skip(1).filter(|parent| *parent != Path::new("")).collect();
+        for parent in parents.into_iter().filter(|parent| self.directories.insert(parent.to_path_buf())) {
+            self.archive.append_data(&mut header(EntryType::Directory, 0o755, 0), parent, io::empty())?;
+        }
+        let contents = fs::read(source)?;
+        self.archive.append_data(&mut header(EntryType::Regular, 0o755, contents.len()), path, &contents[..])
+    }
+
+    /// Plain, and compressed.
+    pub(crate) fn finish(self) -> io::Result<(Vec<u8>, Vec<u8>)> {
+        let plain = self.archive.into_inner()?;
+        let mut compressor = GzEncoder::new(Vec::new(), Compression::default());
+        compressor.write_all(&plain)?;
+        Ok((plain, compressor.finish()?))
+    }
+}
+
+pub(crate) fn header(kind: EntryType, mode: u32, size: usize) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
+}

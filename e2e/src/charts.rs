@@ -1,0 +1,185 @@
+//! Controllers that are installed with Helm, and run in pods under their own service accounts.
+
+use std::{
+    path::PathBuf,
+    process::Stdio,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use anyhow::{Context, Result, ensure};
+use drover_cluster::Cluster;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
+use kube::{
+    Api,
+    api::{LogParams, Patch, PatchParams},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    Binary, Json, Lab, Objects, PATIENCE, binaries, images,
+    kinds::{DEPLOYMENT, POD},
+    root,
+};
+
+/// The namespace of all releases. It enforces the `restricted` level of Pod Security.
+pub const NAMESPACE: &str = "drover-system";
+
+/// Flags that the charts have values for, since permissions depend on some.
+const VALUES: [(&str, &str); 15] = [
+    ("watch-label-selector", "watchLabelSelector"),
+    ("profiles-namespace", "profilesNamespace"),
+    ("snapshot-registry", "snapshots.registry"),
+    ("snapshot-registry-insecure", "snapshots.insecure"),
+    ("snapshot-push-secret", "snapshots.pushSecret"),
+    ("resume-pull-secret", "snapshots.pullSecret"),
+    ("commit-job-namespace", "snapshots.jobNamespace"),
+    ("commit-job-timeout", "snapshots.jobTimeout"),
+    ("containerd-socket-path", "snapshots.containerdSocket"),
+    ("platform", "radix.platform"),
+    ("scope", "radix.scope"),
+    ("binder", "binder.enabled"),
+    ("migration-delay", "binder.migrationDelay"),
+    ("drain-min-delay", "binder.drainMinDelay"),
+    ("drain-timeout", "binder.drainTimeout"),
+];
+
+/// A controller's chart.
+pub fn path(binary: Binary) -> PathBuf {
+    root().join("charts").join(binary.name())
+}
+
+/// Runs Helm with `values`, if there are any, and returns what it prints.
+pub async fn helm(cluster: &Cluster, args: &[&str], values: &Value) -> Result<String> {
+    let mut helm = tokio::process::Command::new(drover_cluster::helm().await?);
+    helm.args(args).env("KUBECONFIG", cluster.kubeconfig()).current_dir(root());
+    helm.envs(
+        ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"]
+            .map(|name| (name, cluster.directory().join("helm"))),
+    );
+    if !values.is_null() {
+        helm.args(["--set-json", &values.to_string()]);
+    }
+    let output = helm.stdin(Stdio::null()).kill_on_drop(true).output().await?;
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    let complaints: Vec<_> = complaints.lines().filter(|line| !line.contains("symbolic link")).collect();
+    ensure!(output.status.success(), "helm {} failed: {}", args.join(" "), complaints.join("\n"));
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Makes [`NAMESPACE`], and loads the images that the chart of `binary` names.
+pub async fn prepare(lab: &Lab, binary: Binary) -> Result<()> {
+    let metadata = json!({"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
+    Api::<Namespace>::all(lab.cluster.client())
+        .patch(NAMESPACE, &PatchParams::apply("drover-e2e"), &Patch::Apply(namespace))
+        .await?;
+    if binary == Binary::Sandbox {
+        images::load(lab, binaries::COMMITTER).await?;
+    }
+    images::load(lab, binary.name()).await
+}
+
+/// The values that grant every permission that has a switch of its own.
+pub fn switches(binary: Binary) -> Value {
+    match binary {
+        Binary::Sandbox => json!({"allowExec": true}),
+        Binary::Batch => json!({"allowSecrets": true, "radix": {"components": true}}),
+        Binary::CollaSet | Binary::ClaimSet => json!({}),
+    }
+}
+
+/// A release that serves one lab. It is uninstalled when this is dropped.
+pub(crate) struct Release {
+    cluster: Arc<Cluster>,
+    name: String,
+    pod: String,
+    is_installed: bool,
+}
+
+impl Release {
+    /// With the values that stand for `flags`, once its pod is ready.
+    pub(crate) async fn install(lab: &Lab, binary: Binary, flags: &[&str]) -> Result<Self> {
+        static SERIAL: AtomicUsize = AtomicUsize::new(0);
+        prepare(lab, binary).await?;
+        let name = format!("{}-{}", binary.name(), SERIAL.fetch_add(1, Ordering::Relaxed));
+        let mut values = switches(binary);
+        let mut set = |path: &str, value: Value| {
+            *path.split('.').fold(&mut values, |values, key| &mut values[key]) = value
+        };
+        set("crds.enabled", json!(false));
+        set("log.level", json!("debug"));
+        set("watchNamespace", json!(lab.namespace));
+        let (mut flags, mut extra) = (flags.iter().peekable(), Vec::new());
+        while let Some(flag) = flags.next() {
+            let separate = flags.next_if(|next| !next.starts_with("--"));
+            let (key, value) = flag.split_once('=').unwrap_or((flag, separate.map_or("true", |value| value)));
+            match VALUES.iter().find(|(known, _)| Some(*known) == key.strip_prefix("--")) {
+                Some((_, path)) => set(path, value.parse::<bool>().map_or(json!(value), Value::Bool)),
+                None => extra.extend([Some(flag), separate].into_iter().flatten()),
+            }
+        }
+        set("extraArgs", json!(extra));
+
+        let chart = format!("charts/{}", binary.name());
+        helm(&lab.cluster, &["install", &name, &chart, "--namespace", NAMESPACE], &values).await?;
+        let mut release = Self { cluster: lab.cluster.clone(), name, pod: String::new(), is_installed: true };
+        let is_ready = |pod: &Value| {
+            pod.label("app.kubernetes.io/instance") == release.name
+                && pod.condition("Ready")["status"] == "True"
+        };
+        release.pod = release.pods().until_any("the controller is ready", is_ready).await?.name().to_owned();
+        Ok(release)
+    }
+
+    fn pods(&self) -> Objects {
+        Objects::new(self.cluster.client(), NAMESPACE, POD)
+    }
+
+    /// Its output so far.
+    pub(crate) async fn log(&self) -> Result<String> {
+        Ok(Api::<Pod>::namespaced(self.cluster.client(), NAMESPACE)
+            .logs(&self.pod, &LogParams::default())
+            .await?)
+    }
+
+    pub(crate) async fn metrics(&self) -> Result<String> {
+        let request = http::Request::get(format!(
+            "/api/v1/namespaces/{NAMESPACE}/pods/{}:8080/proxy/metrics",
+            self.pod
+        ));
+        Ok(self.cluster.client().request_text(request.body(Vec::new())?).await?)
+    }
+
+    /// The pod ends first, while it still has its permissions. Returns its exit code.
+    pub(crate) async fn uninstall(&mut self) -> Result<i64> {
+        self.is_installed = false;
+        let is_ours = |pod: &&Value| pod.label("app.kubernetes.io/instance") == self.name;
+        let mut history = self.pods().history().await?;
+        Objects::new(self.cluster.client(), NAMESPACE, DEPLOYMENT).delete(&self.name).await?;
+        let states =
+            history.until("the controller is gone", |all| !all.iter().any(|pod| is_ours(&pod))).await?;
+        let codes = states
+            .iter()
+            .flatten()
+            .filter(is_ours)
+            .map(|pod| pod.at("/status/containerStatuses/0/state/terminated/exitCode"));
+        let code = codes.filter_map(Value::as_i64).next_back();
+        helm(&self.cluster, &["uninstall", &self.name, "--namespace", NAMESPACE], &Value::Null).await?;
+        code.context("the controller's pod did not report its end")
+    }
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        // A test may rely on the controller being gone once it has let go of it.
+        if self.is_installed {
+            let runtime = tokio::runtime::Handle::current();
+            let uninstall =
+                || runtime.block_on(async { tokio::time::timeout(PATIENCE, self.uninstall()).await });
+            std::thread::scope(|scope| drop(scope.spawn(uninstall).join()));
+        }
+    }
+}
