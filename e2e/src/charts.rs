@@ -112,10 +112,10 @@ impl Release {
         set("crds.enabled", json!(false));
         set("log.level", json!("debug"));
         set("watchNamespace", json!(lab.namespace));
-        let (mut flags, mut extra) = (flags.iter().peekable(), Vec::new());
+        let (mut flags, mut extra) = (flags.iter().copied().peekable(), Vec::<&str>::new());
         while let Some(flag) = flags.next() {
             let separate = flags.next_if(|next| !next.starts_with("--"));
-            let (key, value) = flag.split_once('=').unwrap_or((flag, separate.map_or("true", |value| value)));
+            let (key, value) = flag.split_once('=').unwrap_or((flag, separate.unwrap_or("true")));
             match VALUES.iter().find(|(known, _)| Some(*known) == key.strip_prefix("--")) {
                 Some((_, path)) => set(path, value.parse::<bool>().map_or(json!(value), Value::Bool)),
                 None => extra.extend([Some(flag), separate].into_iter().flatten()),

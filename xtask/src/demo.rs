@@ -26,7 +26,7 @@ pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<Lab
     let cluster = Cluster::start(&local.provider()).await?;
     manifests::install_crds(&cluster.client(), &root().join("crds")).await?;
     println!("  up in {:.0?}, with {} and the CRDs", began.elapsed(), cluster.nodes());
-    Ok(Lab { cluster: Arc::new(cluster), namespace: "default".into(), binaries })
+    Ok(Lab { cluster: Arc::new(cluster), namespace: "default".into(), binaries, uses_charts: false })
 }
 
 /// Returns the controllers, which run for as long as they are kept.

@@ -1,0 +1,200 @@
+//! The images and the charts, from a push to an uninstall.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use drover_cluster::images::{MISSING, NEW};
+use drover_core::health;
+use drover_e2e::{
+    Binary, Json, Lab, Objects, binaries, cases,
+    charts::{self, NAMESPACE, helm},
+    collasets, images,
+    kinds::*,
+    manifests,
+    registry::Registry,
+    root,
+};
+use serde_json::{Value, json};
+
+use crate::chart_monitoring;
+
+cases! {
+    Namespace: [
+        each_chart_passes_the_lint_and_holds_its_crds_unchanged,
+        a_bad_value_is_refused_by_its_name,
+        secrets_exec_and_editing_are_granted_only_on_request,
+        argos_script_gives_the_verdicts_of_the_core,
+    ],
+    LocalKubelet: [a_pushed_executor_image_is_pulled_and_copied_by_a_user_who_is_not_root],
+    OwnNode: [the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_objects],
+}
+
+fn chart(binary: Binary) -> String {
+    format!("charts/{}", binary.name())
+}
+
+pub async fn render(lab: &Lab, binary: Binary, values: &Value) -> Result<Vec<Value>> {
+    manifests::parse(&helm(&lab.cluster, &["template", binary.name(), &chart(binary), "--namespace", NAMESPACE], values).await?)
+}
+
+async fn each_chart_passes_the_lint_and_holds_its_crds_unchanged(lab: Lab) -> Result<()> {
+    for binary in Binary::ALL {
+        helm(&lab.cluster, &["lint", &chart(binary)], &Value::Null).await?;
+        let metadata = manifests::read(&charts::path(binary).join("Chart.yaml"))?.remove(0);
+        assert_eq!([&metadata["version"], &metadata["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+        let specs = |objects: Vec<Value>| objects.into_iter().filter(|it| it["kind"] == CRD.name).map(|crd| crd["spec"].clone()).collect::<Vec<_>>();
+        assert_eq!(specs(render(&lab, binary, &Value::Null).await?), specs(manifests::read(&root().join("crds").join(binary.topic()))?));
+        assert_eq!(specs(render(&lab, binary, &json!({"crds": {"enabled": false}})).await?).len(), 0);
+    }
+    Ok(())
+}
+
+async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
+    for (values, name) in [
+        (json!({"replica": 2}), "replica"),
+        (json!({"log": {"level": "loud"}}), "level"),
+        (json!({"watchNamespace": "a,b"}), "watchNamespace"),
+        (json!({"replicas": 2, "leaderElection": false}), "needs leaderElection"),
+        (json!({"serviceAccount": {"create": false}}), "serviceAccount.name"),
+    ] {
+        let error = render(&lab, Binary::Batch, &values).await.unwrap_err().to_string();
+        assert!(error.contains(name), "{error}");
+    }
+    let selector = "tier in (a,b),!x # \"y\": z";
+    let objects = render(&lab, Binary::Batch, &json!({"watchLabelSelector": selector})).await?;
+    let args = objects.iter().flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
+    assert_eq!(args.filter(|arg| **arg == format!("--watch-label-selector={selector}")).count(), 1);
+    Ok(())
+}
+
+async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Result<()> {
+    for (binary, word, values) in [
+        (Binary::Batch, "\"secrets\"", json!({"allowSecrets": true})),
+        (Binary::Sandbox, "pods/exec", json!({"allowExec": true})),
+        (Binary::ClaimSet, "aggregate-to-edit", json!({"rbac": {"aggregateTo": {"edit": true}}})),
+        (Binary::CollaSet, "collasets/finalizers", json!({"rbac": {"ownerFinalizers": true}})),
+    ] {
+        for (values, is_granted) in [(Value::Null, false), (values, true)] {
+            let mut roles = render(&lab, binary, &values).await?.into_iter().filter(|it| it.text("/kind").ends_with("Role"));
+            assert_eq!(roles.any(|role| role.to_string().contains(word)), is_granted, "{word}");
+        }
+        let tenant = json!({"watchNamespace": "a", "crds": {"enabled": false}, "rbac": {"aggregateTo": {"view": false}}});
+        assert!(render(&lab, binary, &tenant).await?.iter().all(|object| !object.text("/metadata/namespace").is_empty()));
+    }
+    Ok(())
+}
+
+fn as_lua(value: &Value) -> String {
+    match value {
+        Value::Object(fields) => format!("{{{}}}", fields.iter().map(|(key, value)| format!("{key}={},", as_lua(value))).collect::<String>()),
+        Value::Array(items) => format!("{{{}}}", items.iter().map(|item| as_lua(item) + ",").collect::<String>()),
+        scalar => scalar.to_string(),
+    }
+}
+
+async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut any_object = |_| {
+        let mut types = ["Ready", "Reconciling", "Stalled", "Paused", "Scale"];
+        rng.shuffle(&mut types);
+        let (count, observed) = (rng.usize(..4), [-1, 2, 2, 2][rng.usize(..4)]);
+        let condition = |type_: &&str| {
+            let (status, observed) = (["True", "False"][rng.usize(..2)], [1, 2, 2, 2][rng.usize(..4)]);
+            json!({"type": type_, "status": status, "message": format!("of {type_}"), "observedGeneration": observed})
+        };
+        let conditions: Vec<_> = types[..count].iter().map(condition).collect();
+        json!({"kind": "CollaSet", "metadata": {"generation": 2}, "status": {"observedGeneration": observed, "conditions": conditions}})
+    };
+    let objects: Vec<_> = (0..300).map(&mut any_object).collect();
+    // As in Argo CD: Lua 5.1, with no libraries but the basic one.
+    let program = format!(
+        "for _, obj in ipairs({}) do local it = setfenv(loadfile(arg[1]), {{obj = obj, ipairs = ipairs}})() print(it.status .. ' ' .. it.message) end",
+        as_lua(&json!(objects))
+    );
+    let file = lab.cluster.directory().join("health-test.lua");
+    fs::write(&file, program)?;
+    let mut lua = tokio::process::Command::new(drover_cluster::program("lua5.1", "lua5.1").await?);
+    let output = lua.arg(file).arg(root().join("charts/common/health.lua")).output().await?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let expected = objects.iter().map(|object| health::assess(object).unwrap()).map(|it| format!("{:?} {}", it.status, it.message));
+    assert_eq!(String::from_utf8(output.stdout)?.lines().collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+    Ok(())
+}
+
+async fn a_pushed_executor_image_is_pulled_and_copied_by_a_user_who_is_not_root(lab: Lab) -> Result<()> {
+    let (registry, image) = (Registry::start(&lab).await?, images::ship_stripped(&lab, binaries::EXECUTOR).await?);
+    let (port, _forwarding) = lab.cluster.forward(registry.port())?;
+    let (name, credentials) = (format!("127.0.0.1:{port}/shipped/executor:1"), tempfile::tempdir()?);
+    assert!(image.push(&name, credentials.path(), true).await.is_err());
+    let login = registry.pull_secret().replace(&registry.address(), &format!("127.0.0.1:{port}"));
+    fs::write(credentials.path().join("config.json"), login)?;
+    image.push(&name, credentials.path(), true).await?;
+    assert_eq!(images::ship_stripped(&lab, binaries::EXECUTOR).await?.digest(), image.digest());
+
+    let script = "cp /workspace/server /tmp/copy && /tmp/copy --help >/dev/null && id -u";
+    let container = json!({"name": "c", "image": format!("shipped/executor@{}", image.digest()), "command": ["sh", "-c", script]});
+    lab.of(POD).create("p", json!({"spec": {"restartPolicy": "Never", "containers": [container]}})).await?;
+    lab.of(POD).until("p", "has succeeded", |pod| pod.text("/status/phase") == "Succeeded").await?;
+    assert_eq!(lab.first_line("p").await?, "65532");
+    Ok(())
+}
+
+/// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does.
+async fn install_and_wait(lab: &Lab, name: &str, objects: &[Value], timeout: &str) -> Result<String> {
+    let directory = lab.cluster.directory().join("user-chart");
+    fs::create_dir_all(directory.join("templates"))?;
+    fs::write(directory.join("Chart.yaml"), "{apiVersion: v2, name: user, version: 1.0.0}")?;
+    fs::write(directory.join("templates/all.yaml"), objects.iter().map(|object| format!("---\n{object}\n")).collect::<String>())?;
+    let args = ["upgrade", "--install", name, directory.to_str().unwrap(), "--namespace", &lab.namespace, "--wait", "--timeout", timeout];
+    helm(&lab.cluster, &args, &Value::Null).await
+}
+
+async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_objects(lab: Lab) -> Result<()> {
+    let deploy = async |binary: Binary, values: Value| {
+        let args = ["upgrade", "--install", binary.name(), &chart(binary), "--namespace", NAMESPACE, "--wait"];
+        helm(&lab.cluster, &args, &values).await
+    };
+    let system = |kind| Objects::new(lab.cluster.client(), NAMESPACE, kind);
+    for binary in [Binary::CollaSet, Binary::Sandbox, Binary::Batch, Binary::ClaimSet] {
+        charts::prepare(&lab, binary).await?;
+        deploy(binary, Value::Null).await?;
+        let (kind, name, done) = binary.example();
+        install_and_wait(&lab, binary.topic(), &manifests::example(binary)?, "2m").await?;
+        assert!(lab.of(kind).get(name).await?.is(done), "Helm has not waited for the {}", kind.name);
+    }
+    let mut broken = manifests::example(Binary::CollaSet)?;
+    broken[0]["spec"]["template"]["spec"]["containers"] = collasets::on(MISSING);
+    broken[0]["metadata"]["name"] = json!("broken");
+    let error = install_and_wait(&lab, "broken", &broken, "5s").await.unwrap_err().to_string();
+    assert!(error.contains("not ready") && error.contains("broken"), "{error}");
+    lab.of(COLLASET).delete("broken").await?;
+    lab.of(COLLASET).until_gone("broken").await?;
+
+    chart_monitoring::check(&lab).await?;
+
+    // A CRD that is behind is brought up to date.
+    let before = lab.of(POD).all().await?;
+    let crds = kube::Api::<kube::api::DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
+    let behind = json!({"spec": {"names": {"shortNames": ["old"]}}});
+    let as_helm = kube::api::PatchParams { field_manager: Some("helm".into()), ..Default::default() };
+    crds.patch("collasets.apps.kusionstack.io", &as_helm, &kube::api::Patch::Merge(behind)).await?;
+    let args = ["upgrade", Binary::CollaSet.name(), &chart(Binary::CollaSet), "--namespace", NAMESPACE, "--wait", "--force-conflicts"];
+    helm(&lab.cluster, &args, &json!({"replicas": 2})).await?;
+    assert_eq!(crds.get("collasets.apps.kusionstack.io").await?.data.at("/spec/names/shortNames"), &json!(["cls"]));
+    system(DISRUPTION_BUDGET).until(Binary::CollaSet.name(), "allows one", |budget| budget.at("/status/disruptionsAllowed") == 1).await?;
+
+    for binary in Binary::ALL {
+        helm(&lab.cluster, &["uninstall", binary.name(), "--namespace", NAMESPACE], &Value::Null).await?;
+    }
+    system(POD).until_all("the controllers are gone", <[_]>::is_empty).await?;
+    for (kind, name, done) in Binary::ALL.map(Binary::example) {
+        assert!(lab.of(kind).get(name).await?.is(done));
+    }
+    assert_eq!(collasets::each(&lab.of(POD).all().await?, "/metadata/uid"), collasets::each(&before, "/metadata/uid"));
+
+    // It takes its CRDs back, and its objects.
+    deploy(Binary::CollaSet, Value::Null).await?;
+    let change = json!({"spec": {"template": {"spec": {"containers": collasets::on(NEW)}}}});
+    lab.of(COLLASET).patch("web", change).await?;
+    lab.of(COLLASET).until_is("web", "Ready").await.map(drop)
+}
