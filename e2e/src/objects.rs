@@ -95,11 +95,21 @@ impl Objects {
     }
 
     /// Creates `object` under `name`.
-    pub async fn create(&self, name: &str, mut object: Value) -> Result<Value> {
+    pub async fn create(&self, name: &str, object: Value) -> Result<Value> {
+        self.post(name, object, false).await
+    }
+
+    /// The same, as a dry run.
+    pub async fn try_create(&self, name: &str, object: Value) -> Result<Value> {
+        self.post(name, object, true).await
+    }
+
+    async fn post(&self, name: &str, mut object: Value, dry_run: bool) -> Result<Value> {
         object["apiVersion"] = self.kind.api_version.into();
         object["kind"] = self.kind.name.into();
         object["metadata"]["name"] = name.into();
-        Ok(json!(self.api.create(&PostParams::default(), &serde_json::from_value(object)?).await?))
+        let params = PostParams { dry_run, field_manager: None };
+        Ok(json!(self.api.create(&params, &serde_json::from_value(object)?).await?))
     }
 
     /// Reads an object.

@@ -102,6 +102,7 @@ pub struct Write {
     pub(crate) guards: Vec<Guard>,
     pub(crate) renaming: Option<Box<Write>>,
     pub(crate) fallback: Option<Box<(Write, Fill)>>,
+    pub(crate) waits_for_quota: bool,
 }
 
 impl Write {
@@ -115,6 +116,7 @@ impl Write {
             guards: Vec::new(),
             renaming: None,
             fallback: None,
+            waits_for_quota: true,
         }
     }
 
@@ -206,6 +208,11 @@ impl Write {
     /// nothing has failed. `explain` first gives its body the API server's answer, as a string.
     pub fn if_refused(self, fallback: Self, explain: fn(&mut Value, Value)) -> Self {
         Self { fallback: Some(Box::new((fallback, Fill(explain)))), ..self }
+    }
+
+    /// Lets a full quota count for [`if_refused`](Self::if_refused) too.
+    pub fn even_for_quota(self) -> Self {
+        Self { waits_for_quota: false, ..self }
     }
 
     fn guarded(mut self, guard: Guard) -> Self {

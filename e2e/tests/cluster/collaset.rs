@@ -15,6 +15,8 @@ cases! {
         a_pod_that_was_let_go_does_not_block_its_name,
         an_invalid_scalar_is_refused_at_once,
         a_resize_that_the_api_server_refuses_recreates,
+        a_resize_beyond_a_quota_keeps_no_pod_out_of_service,
+        a_successor_that_admission_refuses_puts_a_draining_pod_back,
         a_lost_pod_comes_back_while_the_template_is_refused,
     ],
     Kubelet: [a_resize_that_the_node_refuses_says_why_and_is_rolled_back, a_native_sidecar_changes_its_image_in_place],
@@ -225,4 +227,63 @@ async fn a_lost_pod_comes_back_while_the_template_is_refused(lab: Lab) -> Result
         lab.of(POD).until_any("is new", |pod| pod.uid() != before[0].uid() && is_clean(pod)).await?;
     assert_eq!(successor.label("controller-revision-hash"), before[0].label("controller-revision-hash"));
     Ok(())
+}
+
+async fn a_resize_beyond_a_quota_keeps_no_pod_out_of_service(lab: Lab) -> Result<()> {
+    let mut set = collaset(1, requesting("10m"));
+    set["spec"]["updateStrategy"] = json!({"podUpgradePolicy": "InPlaceOnly"});
+    set["spec"]["template"]["spec"]["containers"][0]["resizePolicy"] =
+        json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+    set["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["memory"] = json!("32Mi");
+    let mut containers = set.at("/spec/template/spec/containers").clone();
+    let (_controller, before) = settled(&lab, set).await?;
+    let limit = async |cpu: &str| {
+        let hard = json!({"requests.cpu": cpu, "requests.memory": "40Mi"});
+        lab.apply(vec![json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": hard}})]).await?;
+        lab.of(QUOTA)
+            .until("q", "counts", |quota| {
+                *quota.at("/status/hard") == hard && quota.at("/status/used").is_object()
+            })
+            .await
+    };
+    let until_refused_in_service = async || {
+        let is_so = |set: &Value| {
+            set.condition("Ready").text("/message").contains("exceeded quota")
+                && set.at("/status/availableReplicas") == 1
+                && set.at("/status/observedGeneration") == set.at("/metadata/generation")
+        };
+        lab.of(COLLASET).until("s", "serves, and names the quota", is_so).await
+    };
+    limit("15m").await?;
+    containers[0]["image"] = json!(OLD);
+    containers[0]["resources"]["requests"]["cpu"] = json!("20m");
+    set_containers(&lab, containers.clone()).await?;
+    until_refused_in_service().await?;
+    limit("1").await?;
+    assert_eq!(rolled_out(&lab).await?[0].uid(), before[0].uid());
+
+    containers[0]["resources"]["requests"]["memory"] = json!("64Mi");
+    set_containers(&lab, containers).await?;
+    assert!(until_refused_in_service().await?.is("Stalled"));
+    Ok(())
+}
+
+async fn a_successor_that_admission_refuses_puts_a_draining_pod_back(lab: Lab) -> Result<()> {
+    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
+    lab.of(SERVICE_ACCOUNT).create("next", json!({})).await?;
+    let template = json!({"spec": {"serviceAccountName": "next"}});
+    edit(&lab, json!({"template": template, "updateStrategy": {"operationDelaySeconds": 300}})).await?;
+    until_it_says(&lab, "operationDelaySeconds").await?;
+    lab.of(SERVICE_ACCOUNT).delete("next").await?;
+    let is_refused = || async {
+        let trial = lab
+            .of(POD)
+            .try_create("trial", json!({"spec": {"serviceAccountName": "next", "containers": on(NEW)}}))
+            .await;
+        Ok(trial.err())
+    };
+    drover_e2e::poll("admission to miss the account", is_refused).await?;
+    edit(&lab, json!({"updateStrategy": {"operationDelaySeconds": 0}})).await?;
+    until_it_says(&lab, "serviceaccount \"next\" not found").await?;
+    lab.of(POD).until(before[0].name(), "is back in service", is_clean).await.map(drop)
 }

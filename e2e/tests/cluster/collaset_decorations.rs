@@ -66,12 +66,14 @@ async fn a_decoration_that_no_pod_can_have_costs_no_pod(lab: Lab) -> Result<()> 
     let (_controller, before) = settled(&lab, collaset(2, on(NEW))).await?;
     let mount = json!({"volumeMounts": [{"name": "absent", "mountPath": "/data"}]});
     lab.of(DECORATION).create("d", selecting(json!({"template": {"primaryContainers": [mount]}}))).await?;
-    assert!(until_it_says(&lab, "volumeMounts[0].name").await?.is("Stalled"));
-    let explains =
-        |decoration: &Value| decoration.condition("Ready").text("/message").contains("volumeMounts");
-    lab.of(DECORATION).until("d", "says why", explains).await?;
-    lab.of(DECORATION).delete("d").await?;
-    assert_eq!(each(&rolled_out(&lab).await?, "/metadata"), each(&before, "/metadata"));
+    let stalled =
+        lab.of(DECORATION).until("d", "is Stalled", |d| d.condition("Stalled")["status"] == "True").await?;
+    assert!(stalled.condition("Stalled").text("/message").contains("volumeMounts[0].name"), "{stalled}");
+    lab.of(POD).delete(before[0].name()).await?;
+    lab.of(POD)
+        .until_any("is back", |pod| pod.label(ID) == "0" && pod.uid() != before[0].uid() && is_clean(pod))
+        .await?;
+    assert_eq!(rolled_out(&lab).await?[1]["metadata"], before[1]["metadata"]);
     Ok(())
 }
 

@@ -14,6 +14,7 @@ use drover_core::{
 };
 use drover_runtime::{Controller, Failure, Manager, Plan, Write};
 use jiff::Timestamp;
+use kube::{ResourceExt, core::SelectorExt};
 use rollout::Rollout;
 pub(crate) use rollout::{Decorations, Place};
 pub(crate) use status::status;
@@ -24,6 +25,7 @@ use crate::{
     context::Context,
     pod::Pod,
     revision::{Content, History, Revision, content},
+    set::guard_decoration,
 };
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
@@ -95,14 +97,25 @@ fn updated(
     let fields = content::of_decoration(&decoration.spec);
     let status = decoration.status.as_ref();
     let in_status = status.map_or("", |status| &status.updated_revision);
-    if let Some(stored) = history.find(&Content::parse_decoration(&fields)?, in_status) {
+    let content = Content::parse_decoration(&fields)?;
+    if let Some(stored) = history.find(&content, in_status) {
         return Ok(Updated::Stored(stored.clone()));
     }
     let (selector, collisions) =
         (decoration.spec.selector.as_ref(), status.map_or(0, |status| status.collision_count));
     let mut writes = History::adoptions(decoration, selector, namespace);
-    if writes.is_empty() {
-        writes.push(history.create(decoration, selector, fields, collisions, namespace));
+    if let (true, Some(decor)) = (writes.is_empty(), content.decor()) {
+        // A revision that no pod can have would keep lost pods from coming back.
+        let (matcher, others) = (goal::selector(decoration)?, Decorations::of(namespace));
+        let is_matched = |pod: &Arc<Pod>| {
+            pod.is_live() && matcher.as_ref().is_some_and(|matcher| matcher.matches(pod.labels()))
+        };
+        let affected =
+            namespace.sets().into_iter().filter(|set| namespace.pods_of(set.id()).iter().any(is_matched));
+        let create = history.create(decoration, selector, fields, collisions, namespace);
+        writes.push(affected.fold(create, |write, set| {
+            guard_decoration(write, &set, (decoration.name(), decor), &others, namespace)
+        }));
     }
     Ok(Updated::Missing(writes))
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use drover_core::{
-    conditions::{self, Cause, STALLED},
+    conditions::{self, Cause, READY},
     meta::MetaExt,
     pod::{self, Criterion::*},
 };
@@ -67,28 +67,22 @@ impl Decorations {
             .collect()
     }
 
-    /// The error is for a new pod, which must not start without a decoration that has no revision yet.
-    pub(crate) fn wanted(&self, place: Place<'_>) -> Result<Vec<Applied>, Cause> {
-        let mut wanted = Vec::new();
-        for rollout in &self.0 {
-            let name = rollout.decoration.name();
-            if place.is_vacant && rollout.updated.is_empty() && rollout.matches(place.labels) {
-                let conditions = rollout.decoration.status.iter().map(|status| &status.conditions);
-                let stall =
-                    conditions.filter_map(|conditions| conditions::find_true(conditions, STALLED)).next();
-                let why = stall.map(|stall| format!(": {}", stall.message)).unwrap_or_default();
-                return Err(Cause::new(
-                    "DecorationNotReady",
-                    format!("PodDecoration {name} has no revision{why}"),
-                ));
-            }
-            wanted.extend(
-                rollout
-                    .wanted(place)
-                    .map(|revision| Applied { name: name.into(), revision: revision.into() }),
-            );
-        }
-        Ok(wanted)
+    /// Why a new id with these labels must wait: it is not to start without a decoration that has no revision yet.
+    pub(crate) fn awaited(&self, labels: &BTreeMap<String, String>) -> Option<Cause> {
+        let decoration =
+            &self.0.iter().find(|rollout| rollout.updated.is_empty() && rollout.matches(labels))?.decoration;
+        let ready = decoration.status.as_ref().and_then(|status| conditions::find(&status.conditions, READY));
+        let why = ready.map(|ready| format!(": {}", ready.message)).unwrap_or_default();
+        Some(Cause::new(
+            "DecorationNotReady",
+            format!("PodDecoration {} has no revision{why}", decoration.name()),
+        ))
+    }
+
+    pub(crate) fn wanted(&self, place: Place<'_>) -> impl Iterator<Item = Applied> {
+        self.0.iter().filter_map(move |rollout| {
+            Some(Applied { name: rollout.decoration.name().into(), revision: rollout.wanted(place)?.into() })
+        })
     }
 }
 

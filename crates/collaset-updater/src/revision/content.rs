@@ -23,11 +23,11 @@ const SIZE_LIMIT: usize = 256 * 1024;
 pub(crate) struct Content {
     /// The same for all spellings.
     pub(super) meaning: String,
-    pub(super) parts: Parts,
+    parts: Parts,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Parts {
+enum Parts {
     Set(Arc<Blueprint>),
     Decoration(Box<Decor>),
 }
@@ -112,6 +112,10 @@ impl Content {
             meaning: json!([template, decor.weight.unwrap_or(0)]).to_string(),
             parts: Parts::Decoration(Box::new(decor)),
         })
+    }
+
+    pub(crate) fn decor(&self) -> Option<&Decor> {
+        if let Parts::Decoration(decor) = &self.parts { Some(decor) } else { None }
     }
 
     pub(crate) fn blueprint(&self) -> Option<&Arc<Blueprint>> {

@@ -8,7 +8,6 @@ mod variant;
 
 use std::sync::Arc;
 
-use content::Parts;
 pub(crate) use content::{Blueprint, ClaimTemplate, Content, Decor};
 use drover_core::meta::MetaExt;
 pub(crate) use history::History;
@@ -60,7 +59,7 @@ impl Revision {
     }
 
     pub(crate) fn decor(&self) -> Option<&Decor> {
-        if let Parts::Decoration(decor) = &self.content.as_ref()?.parts { Some(decor) } else { None }
+        self.content.as_ref()?.decor()
     }
 
     pub(crate) fn collision_count(&self) -> i32 {

@@ -79,13 +79,13 @@ impl Rules {
 
     pub(super) fn verdict(&self, pod: &Pod, request: Request<'_>) -> Option<&PodVerdict> {
         let status = self.object.status.as_ref()?;
-        let is_meant = |verdict: &&PodVerdict| {
-            verdict.name == pod.name()
-                && verdict.stage == request.stage.name()
-                && verdict.stamp == request.stamp
-        };
+        // They are stored in order of name.
+        let first = status.details.partition_point(|verdict| *verdict.name < *pod.name());
+        let its = status.details[first..].iter().take_while(|verdict| verdict.name == pod.name());
+        let is_meant =
+            |verdict: &&PodVerdict| verdict.stage == request.stage.name() && verdict.stamp == request.stamp;
         // Operations that begin in one write have one stamp, and pass together.
-        status.details.iter().filter(is_meant).min_by_key(|verdict| verdict.passed)
+        its.filter(is_meant).min_by_key(|verdict| verdict.passed)
     }
 
     pub(super) fn has_passed(&self, pod: &Pod, request: Request<'_>) -> bool {

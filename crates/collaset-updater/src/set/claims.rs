@@ -1,11 +1,11 @@
 //! A set's PersistentVolumeClaims. In doubt, a claim is kept.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
-use drover_core::meta::MetaExt;
+use drover_core::{meta::MetaExt, pod::ClaimVolume};
 use drover_runtime::{Write, spec, template::controlled_by};
 use kube::{
     ResourceExt,
@@ -143,13 +143,20 @@ impl Claims {
         self.known.values().filter(move |_| may_change).filter(is_misheld).map(|claim| self.hold(claim, None))
     }
 
-    /// Gives the claims of a pod that was taken in to its id.
-    pub(super) fn followers<'a>(&'a self, id: i64, pod: &'a Pod) -> impl Iterator<Item = Write> {
-        let is_per_pod = |volume: &str, claim: &Claim| claim.template_name(self.set.name()) == Some(volume);
-        let volumes = pod.view.spec.claims.iter();
-        let claims = volumes.filter_map(move |volume| {
-            self.known.get(&volume.claim_name).filter(|claim| is_per_pod(&volume.name, claim))
-        });
+    /// Gives the claims of a pod that was taken in to its id. `is_per_pod` tells them from those that
+    /// its template mounts by name.
+    pub(super) fn followers<'a>(
+        &'a self,
+        id: i64,
+        pod: &'a Pod,
+        is_per_pod: impl Fn(&ClaimVolume) -> bool + 'a,
+    ) -> impl Iterator<Item = Write> {
+        let claims =
+            pod.view.spec.claims.iter().filter(move |volume| is_per_pod(volume)).filter_map(|volume| {
+                self.known
+                    .get(&volume.claim_name)
+                    .filter(|claim| claim.template_name(self.set.name()) == Some(&volume.name))
+            });
         claims
             .filter(move |claim| {
                 !claim.is_terminating() && (!self.is_ours(claim) || instance_id(&***claim) != Some(id))
@@ -162,11 +169,11 @@ impl Claims {
         &'a self,
         id: i64,
         blueprint: &'a Blueprint,
-        mounted: &'a HashSet<&str>,
+        mounts: &'a HashMap<&str, usize>,
         history: &'a History,
     ) -> impl Iterator<Item = Write> {
         self.leaving_with(id)
-            .filter(|claim| !mounted.contains(claim.name()))
+            .filter(|claim| !mounts.contains_key(claim.name()))
             .filter(|claim| !blueprint.claims.iter().any(|template| self.serves(claim, template, history)))
             .map(Write::delete)
     }

@@ -1,8 +1,8 @@
 //! The writes that a set needs.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use drover_core::{conditions::Readiness, meta::MetaExt};
+use drover_core::{conditions::Readiness, meta::MetaExt, pod::ClaimVolume};
 use drover_runtime::{Plan, Verb, Write};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
@@ -19,6 +19,7 @@ use crate::{
     context::Context,
     operation::{Intent, LabelChanges, UPDATE},
     pod::Pod,
+    revision::Variant,
 };
 
 /// A pod that ends younger than this keeps its place until then, since its successor may end too.
@@ -40,9 +41,12 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
 
 fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
     let (set, changes) = (&*observed.set, roster.changes(observed));
-    let mounted: HashSet<_> = (observed.pods.iter().filter(|pod| !pod.is_terminating()))
-        .flat_map(|pod| pod.view.spec.claims.iter().map(|volume| &*volume.claim_name))
-        .collect();
+    let mut mounts = HashMap::new();
+    for volume in
+        observed.pods.iter().filter(|pod| !pod.is_terminating()).flat_map(|pod| &pod.view.spec.claims)
+    {
+        *mounts.entry(&*volume.claim_name).or_default() += 1;
+    }
     let (mut steps, mut claims, mut vacancies) = (Steps::new(observed), Vec::new(), Vec::new());
     for (id, slot) in &roster.slots {
         // Nothing is done for an id that a crash could make us forget the reason for.
@@ -57,14 +61,7 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
             _ if slot.has_departed() => claims.extend(observed.claims.leaving_with(*id).map(Write::delete)),
             (Course::Fill(rendered), _) => vacancies.push((*id, slot, &**rendered)),
             (Course::Seat | Course::Exclude, _) | (_, None) => {}
-            (_, Some(pod)) => {
-                claims.extend(observed.claims.followers(*id, pod));
-                let revision =
-                    observed.history.get(&pod.variant.revision).filter(|_| pod.variant == slot.target);
-                if let Some(blueprint) = revision.and_then(|revision| revision.blueprint()) {
-                    claims.extend(observed.claims.outdated(*id, blueprint, &mounted, &observed.history));
-                }
-            }
+            (_, Some(pod)) => claims.extend(claim_writes(observed, &mounts, *id, pod, &slot.target)),
         }
     }
     for (pod, extra) in &roster.extras {
@@ -88,6 +85,30 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
         .fill(plan, observed, vacancies.into_iter(), changes.is_empty())
         .write(pruning.unwrap_or_default())
         .warn(roster.warnings.clone())
+}
+
+/// `mounts` has the number of the set's pods that mount each claim.
+fn claim_writes(
+    observed: &Observed,
+    mounts: &HashMap<&str, usize>,
+    id: i64,
+    pod: &Pod,
+    target: &Variant,
+) -> Vec<Write> {
+    // The revision of a pod that was taken in is another set's.
+    let own = observed.history.get(&pod.variant.revision);
+    let Some(blueprint) = own.or(observed.updated.as_ref()).and_then(|revision| revision.blueprint()) else {
+        return Vec::new();
+    };
+    let is_per_pod = |volume: &ClaimVolume| {
+        mounts.get(&*volume.claim_name) == Some(&1)
+            && blueprint.claims.iter().any(|template| template.name == volume.name)
+    };
+    let mut writes: Vec<_> = observed.claims.followers(id, pod, is_per_pod).collect();
+    if own.is_some() && pod.variant == *target {
+        writes.extend(observed.claims.outdated(id, blueprint, mounts, &observed.history));
+    }
+    writes
 }
 
 /// When to see whether the set has stalled.
@@ -178,7 +199,14 @@ impl<'a> Steps<'a> {
         let Some(write) = self.next(pod, intent, slot.labels.clone()) else { return };
         // No pod is drained or deleted for one that cannot exist.
         match trial.filter(|_| slot.operation() != Some(UPDATE) || write.verb() == Verb::Delete) {
-            Some(rendered) => self.on_trial.push(rendered.guard(&roster.set, write)),
+            Some(rendered) => {
+                let write = rendered.guard(&roster.set, write);
+                let write = match self.next(pod, Intent::Rest, slot.labels.clone()) {
+                    Some(back_into_service) => write.if_refused(back_into_service, |_, _| ()),
+                    None => write,
+                };
+                self.on_trial.push(write);
+            }
             None => self.writes.push(write),
         }
     }

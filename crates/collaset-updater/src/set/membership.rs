@@ -69,15 +69,23 @@ impl Roster {
                 .find(|volume| !namespace.claim(&volume.claim_name).is_some_and(may_go));
             let refusal =
                 |why: &str| Cause::new("ExcludeNotAllowed", format!("pod {name} cannot be excluded: {why}"));
-            if scale.pod_to_include.contains(&name) {
-                let message = format!("pod {name} is both labelled to-exclude and in podToInclude");
-                self.warnings.push(Cause::new("DupExIncludedTarget", message));
+            let refused = if scale.pod_to_include.contains(&name) {
+                Some(Cause::new(
+                    "DupExIncludedTarget",
+                    format!("pod {name} is both labelled to-exclude and in podToInclude"),
+                ))
             } else if set.has_sequence_names() {
-                self.warnings.push(refusal("its successor needs its name"));
-            } else if let Some(volume) = foreign {
-                self.warnings.push(refusal(&format!("its claim {} is not the set's", volume.claim_name)));
-            } else if !(slot.is_paired() || slot.is_doomed() || scale.pod_to_delete.contains(&name)) {
-                slot.course = Course::Exclude;
+                Some(refusal("its successor needs its name"))
+            } else {
+                foreign.map(|volume| refusal(&format!("its claim {} is not the set's", volume.claim_name)))
+            };
+            self.warnings.extend(refused.clone());
+            if !slot.is_doomed() && !scale.pod_to_delete.contains(&name) {
+                slot.held_exclusion =
+                    refused.or_else(|| slot.is_paired().then(|| refusal("it is one of a pair")));
+                if slot.held_exclusion.is_none() {
+                    slot.course = Course::Exclude;
+                }
             }
         }
     }

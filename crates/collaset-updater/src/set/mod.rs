@@ -28,6 +28,7 @@ use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{Controller, Failure, Key, Manager, Plan};
 use jiff::Timestamp;
 pub(crate) use observe::{Observed, observe};
+pub(crate) use render::guard_decoration;
 pub(crate) use status::status;
 
 use crate::{

@@ -41,7 +41,7 @@ pub(crate) struct Observed {
 
 pub(super) enum Stage {
     Terminating,
-    /// No pod may be created, changed or deleted.
+    /// No pod is created or updated, and none deleted but by its own label.
     Invalid(Cause),
     Preparing,
     Running(Box<Roster>),
@@ -132,8 +132,8 @@ impl Observed {
         }
         // With the decorations, since the template may mount a volume that one of them adds.
         let decorations = decorations.latest_for(&blueprint.pod.labels);
-        let rendered = (renderer.decorate(blueprint, &Variant::new("trial".into(), decorations)))
-            .or_else(|_| renderer.decorate(blueprint, &Variant::new("trial".into(), [])));
+        let rendered = (renderer.decorate(blueprint, &Variant::new("trial".into(), decorations), None))
+            .or_else(|_| renderer.decorate(blueprint, &Variant::new("trial".into(), []), None));
         Some(rendered.ok()?.guard(set, write))
     }
 }

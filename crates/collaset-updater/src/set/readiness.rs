@@ -21,14 +21,14 @@ pub(super) fn patience(set: &CollaSet) -> Option<SignedDuration> {
 
 pub(super) fn of(observed: &Observed, roster: &Roster) -> Readiness {
     let staying = || roster.slots.values().filter(|slot| slot.stays());
-    let is_done = |slot: &&Slot| {
-        matches!(slot.course, Course::Rest)
-            && slot.live().is_some_and(|pod| pod.is_available() && pod.progress.is_none())
-    };
+    let available = || staying().filter_map(Slot::live).filter(|pod| pod.is_available());
+    let updated =
+        available().filter(|pod| pod.variant.revision == roster.revisions.updated && pod.progress.is_none());
     let count = format!(
-        "{} of {} pods are up to date and available",
-        staying().filter(is_done).count(),
-        roster.goal.replicas
+        "{} of {} pods are available, {} updated",
+        available().count(),
+        roster.goal.replicas,
+        updated.count()
     );
     let about =
         |reason: &str, subject: &str, why: &str| Cause::new(reason, format!("{count}; {subject}: {why}"));

@@ -16,10 +16,10 @@ use serde_json::{Value, json};
 use crate::{
     api::{CollaSet, keys},
     caches::Namespace,
-    decoration,
+    decoration::{self, Decorations},
     lifecycle::Lifecycle,
     pod::Pod,
-    revision::{Blueprint, ClaimTemplate, Revision, Variant},
+    revision::{Blueprint, ClaimTemplate, Decor, Revision, Variant},
     traffic, updater,
 };
 
@@ -72,7 +72,7 @@ impl<'a, N: Namespace> Renderer<'a, N> {
         let revision = self.namespace.revision(&variant.revision);
         let blueprint =
             revision.as_deref().and_then(Revision::blueprint).ok_or_else(|| not_found(&variant.revision));
-        let rendered = blueprint.and_then(|blueprint| self.decorate(blueprint, variant)).map(Arc::new);
+        let rendered = blueprint.and_then(|blueprint| self.decorate(blueprint, variant, None)).map(Arc::new);
         self.rendered.borrow_mut().insert(variant.clone(), rendered.clone());
         rendered
     }
@@ -89,7 +89,13 @@ impl<'a, N: Namespace> Renderer<'a, N> {
         Ok(rendered)
     }
 
-    pub(super) fn decorate(&self, blueprint: &Arc<Blueprint>, variant: &Variant) -> Result<Rendered, Cause> {
+    /// With a `draft` of a decoration too, by its name.
+    pub(super) fn decorate(
+        &self,
+        blueprint: &Arc<Blueprint>,
+        variant: &Variant,
+        draft: Option<(&str, &Decor)>,
+    ) -> Result<Rendered, Cause> {
         let mut revisions = Vec::new();
         for applied in variant.decorations() {
             let is_genuine = |revision: &Arc<Revision>| {
@@ -97,19 +103,19 @@ impl<'a, N: Namespace> Renderer<'a, N> {
             };
             revisions.push((applied, self.namespace.revision(&applied.revision).filter(is_genuine)));
         }
-        let mut decors = Vec::new();
+        let mut decors = Vec::from_iter(draft);
         for (applied, revision) in &revisions {
             decors.push((
-                applied,
+                &applied.name,
                 revision.as_deref().and_then(Revision::decor).ok_or_else(|| not_found(&applied.revision))?,
             ));
         }
-        decors.sort_by_key(|(_, decor)| decor.weight.unwrap_or(0));
+        decors.sort_by_key(|(name, decor)| (decor.weight.unwrap_or(0), *name));
 
         let mut template = blueprint.pod.clone();
-        for (applied, decor) in decors {
+        for (name, decor) in decors {
             decoration::apply(&decor.template, &mut template).map_err(|why| {
-                Cause::new(INVALID_TEMPLATE, format!("PodDecoration {} does not apply: {why}", applied.name))
+                Cause::new(INVALID_TEMPLATE, format!("PodDecoration {name} does not apply: {why}"))
             })?;
         }
         template.labels.retain(|key, _| !is_ours(key));
@@ -160,6 +166,26 @@ impl Rendered {
     pub(super) fn guard(&self, set: &CollaSet, write: Write) -> Write {
         let name = trial_name(set);
         write.if_valid::<Pod>(&name, self.pod(set, 0, &[], &vec![&*name; self.blueprint.claims.len()]))
+    }
+}
+
+/// Withholds `write` unless the API server would accept a pod of `set` with the `draft` of a decoration.
+pub(crate) fn guard_decoration(
+    write: Write,
+    set: &CollaSet,
+    draft: (&str, &Decor),
+    others: &Decorations,
+    namespace: &impl Namespace,
+) -> Write {
+    let revision = namespace.revision(set.updated_revision());
+    let Some(blueprint) = revision.as_deref().and_then(Revision::blueprint) else { return write };
+    let others =
+        others.latest_for(&blueprint.pod.labels).into_iter().filter(|applied| applied.name != draft.0);
+    let variant = Variant::new(set.updated_revision().into(), others);
+    match Renderer::new(namespace, Selector::default()).decorate(blueprint, &variant, Some(draft)) {
+        Ok(rendered) => rendered.guard(set, write),
+        // The set will say so itself, and keep its pods as they are.
+        Err(_) => write,
     }
 }
 

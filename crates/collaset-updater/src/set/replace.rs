@@ -18,13 +18,11 @@ impl Roster {
             let is_origin = |slot: &&mut Slot| slot.counts() && slot.entry.replacement.is_none();
             match self.slots.get_mut(&origin_id).filter(is_origin).filter(|_| !new.has_departed()) {
                 None => new.entry.origin = None,
-                Some(origin) if origin.live().is_some() || new.is_doomed() => {
-                    origin.entry.replacement = Some(new_id)
+                // Until the new pod works, the origin's claims may be all that there is to go back to.
+                Some(origin) if origin.live().is_none() && new.is_serving() => {
+                    (new.entry.origin, origin.entry.is_leaving) = (None, true);
                 }
-                Some(origin) => {
-                    new.entry.origin = None;
-                    if new.live().is_some() { origin } else { &mut new }.entry.is_leaving = true;
-                }
+                Some(origin) => origin.entry.replacement = Some(new_id),
             }
             self.slots.insert(new_id, new);
         }
@@ -69,8 +67,8 @@ fn advance(origin: &mut Slot, new: &mut Slot, new_id: i64, stamp: &str) {
     }
     let is_wanted = matches!(origin.course, Course::Replace);
     match new.live().cloned() {
-        Some(_) if new.is_doomed() || origin.is_doomed() => {}
-        Some(pod) if pod.is_available() => origin.request(keys::TO_DELETE, stamp),
+        Some(_) if new.is_doomed() || origin.is_doomed() || origin.live().is_none() => {}
+        Some(_) if new.is_serving() => origin.request(keys::TO_DELETE, stamp),
         Some(pod) if !is_wanted || pod.variant != origin.target => new.request(keys::TO_DELETE, stamp),
         Some(_) => {}
         None if is_wanted => new.entry.variant.clone_from(&origin.target),
@@ -105,6 +103,10 @@ fn mark(slot: &mut Slot, stamp: &str) {
 impl Slot {
     pub(super) fn is_to_be_replaced_by_hand(&self) -> bool {
         self.has(keys::TO_REPLACE) && !self.has(keys::REPLACED_BY_UPDATE)
+    }
+
+    fn is_serving(&self) -> bool {
+        self.live().is_some_and(|pod| pod.is_available()) && !self.is_doomed()
     }
 
     pub(super) fn is_paired(&self) -> bool {

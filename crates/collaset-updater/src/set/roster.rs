@@ -64,6 +64,8 @@ pub(super) struct Slot {
     pub(super) target: Variant,
     /// It is one more than `replicas` allows.
     pub(super) is_surplus: bool,
+    /// Why its pod cannot be excluded yet, as is asked. It must not be scaled in instead.
+    pub(super) held_exclusion: Option<Cause>,
 }
 
 #[derive(Clone)]
@@ -195,7 +197,16 @@ impl Roster {
 impl Slot {
     fn new(entry: Entry) -> Self {
         let (target, labels) = (entry.variant.clone(), LabelChanges::new());
-        Self { entry, pod: None, course: Course::Rest, labels, in_scope: false, target, is_surplus: false }
+        Self {
+            entry,
+            pod: None,
+            course: Course::Rest,
+            labels,
+            in_scope: false,
+            target,
+            is_surplus: false,
+            held_exclusion: None,
+        }
     }
 
     pub(super) fn live(&self) -> Option<&Arc<Pod>> {

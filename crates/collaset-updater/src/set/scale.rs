@@ -54,7 +54,9 @@ impl Roster {
                 continue;
             }
             let has_begun = slot.operation() == Some(SCALE_IN);
-            if slot.is_surplus && self.set.spec.paused && !has_begun {
+            if let Some(cause) = slot.held_exclusion.as_ref().filter(|_| slot.is_surplus) {
+                slot.course = Course::Wait(cause.clone());
+            } else if slot.is_surplus && self.set.spec.paused && !has_begun {
                 slot.course = Course::Wait(Cause::new("Paused", "it is to be scaled in"));
             } else if slot.is_surplus {
                 slot.course = Course::ScaleIn;
@@ -124,12 +126,12 @@ fn deletion_order(
 ) -> Ordering {
     let grounds = |(id, slot): (&i64, &Slot)| {
         [
-            listed.contains(id) || slot.is_doomed(),
+            listed.contains(id),
             slot.entry.is_leaving,
-            matches!(slot.course, Course::Exclude),
+            matches!(slot.course, Course::Exclude) || slot.held_exclusion.is_some(),
             slot.live().is_none() && !has_claims.contains(id),
-            slot.live().is_none(),
             slot.operation() == Some(SCALE_IN),
+            slot.live().is_none() || slot.is_doomed(),
         ]
     };
     grounds(b).cmp(&grounds(a)).then_with(|| match (a.1.live(), b.1.live()) {

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     api::{UpgradePolicy, keys},
     caches::Namespace,
+    context::Entry,
     decoration::{Decorations, Place},
     operation::UPDATE,
     revision::Variant,
@@ -69,8 +70,7 @@ impl Roster {
                 held: &pod.variant,
                 is_vacant: false,
             };
-            slot.target =
-                Variant::new(pod.variant.revision.clone(), decorations.wanted(place).unwrap_or_default());
+            slot.target = Variant::new(pod.variant.revision.clone(), decorations.wanted(place));
         }
         self.choose_scope();
 
@@ -87,8 +87,21 @@ impl Roster {
             let is_lost = renderer.target(&Variant::new(slot.entry.variant.revision.clone(), [])).is_err();
             let revision =
                 if moves || is_lost { &self.revisions.updated } else { &slot.entry.variant.revision };
-            let bare = Variant::new(revision.clone(), []);
-            match decorate_vacancy(self.set.name(), *id, bare, &slot.entry.variant, renderer, decorations) {
+            // The last pod was deleted to get these, perhaps for a label that admission adds.
+            let recorded = slot.entry.variant.on(revision);
+            let variant = if slot.entry.is_recreating && renderer.target(&recorded).is_ok() {
+                Ok(recorded)
+            } else {
+                decorate_vacancy(
+                    self.set.name(),
+                    *id,
+                    Variant::new(revision.clone(), []),
+                    &slot.entry,
+                    renderer,
+                    decorations,
+                )
+            };
+            match variant {
                 Ok(variant) => (slot.target, slot.entry.variant) = (variant.clone(), variant),
                 Err(cause) => slot.course = Course::Wait(cause),
             }
@@ -114,7 +127,7 @@ fn decorate_vacancy(
     set: &str,
     id: i64,
     mut variant: Variant,
-    held: &Variant,
+    entry: &Entry,
     renderer: &Renderer<'_, impl Namespace>,
     decorations: &Decorations,
 ) -> Result<Variant, Cause> {
@@ -122,7 +135,11 @@ fn decorate_vacancy(
         let Ok(rendered) = renderer.render(&variant) else { break };
         let mut labels = rendered.template.labels.clone();
         labels.insert(keys::INSTANCE_ID.into(), id.to_string());
-        let wanted = decorations.wanted(Place { set, id, labels: &labels, held, is_vacant: true })?;
+        if let Some(cause) = decorations.awaited(&labels).filter(|_| entry.is_new) {
+            return Err(cause);
+        }
+        let wanted =
+            decorations.wanted(Place { set, id, labels: &labels, held: &entry.variant, is_vacant: true });
         let wanted = Variant::new(variant.revision.clone(), wanted);
         if wanted == variant {
             break;

@@ -41,7 +41,11 @@ impl Roster {
             let course = match refusal {
                 _ if slot.is_doomed() => Course::Rest,
                 _ if slot.is_to_be_replaced_by_hand() => router.replace(&slot.target),
-                _ if pod.variant != slot.target => router.route(&pod.variant, &slot.target),
+                _ if pod.variant != slot.target => router.route(
+                    &pod.variant,
+                    &slot.target,
+                    pod.progress.as_ref().is_some_and(|progress| progress.is_unsent()),
+                ),
                 Some(why) => router.recreate(why, &slot.target),
                 None if is_held_back => Course::Wait(Cause::new("Updating", "no update starts at present")),
                 None => Course::Rest,
@@ -88,26 +92,29 @@ fn is_down(slot: &Slot) -> bool {
 struct Router<'a, N> {
     policy: UpgradePolicy,
     renderer: &'a Renderer<'a, N>,
-    known: HashMap<(Variant, Variant), Course>,
+    known: HashMap<(Variant, Variant, bool), Course>,
     warnings: Vec<Cause>,
 }
 
 impl<N: Namespace> Router<'_, N> {
-    fn route(&mut self, from: &Variant, to: &Variant) -> Course {
-        let key = (from.clone(), to.clone());
+    /// `is_unsent` says that the pod has not got the amounts of `from`.
+    fn route(&mut self, from: &Variant, to: &Variant, is_unsent: bool) -> Course {
+        let key = (from.clone(), to.clone(), is_unsent);
         if let Some(course) = self.known.get(&key) {
             return course.clone();
         }
         let course = match self.policy {
             UpgradePolicy::Replace => self.replace(to),
             UpgradePolicy::Recreate => self.recreate("the policy is Recreate", to),
-            UpgradePolicy::InPlaceIfPossible | UpgradePolicy::InPlaceOnly => self.in_place(from, to),
+            UpgradePolicy::InPlaceIfPossible | UpgradePolicy::InPlaceOnly => {
+                self.in_place(from, to, is_unsent)
+            }
         };
         self.known.insert(key, course.clone());
         course
     }
 
-    fn in_place(&mut self, from: &Variant, to: &Variant) -> Course {
+    fn in_place(&mut self, from: &Variant, to: &Variant, is_unsent: bool) -> Course {
         let (old, new) = match (self.renderer.render(from), self.renderer.target(to)) {
             (Ok(old), Ok(new)) => (old, new),
             (_, Err(cause)) => return Course::Blocked(cause),
@@ -120,7 +127,8 @@ impl<N: Namespace> Router<'_, N> {
         if !old.blueprint.has_the_claims_of(&new.blueprint) {
             return self.recreate("spec.volumeClaimTemplates cannot change in place", to);
         }
-        match InPlace::between(&old.template, &new.template) {
+        let possible = |change: InPlace| change.removal().filter(|_| !is_unsent).map_or(Ok(change), Err);
+        match InPlace::between(&old.template, &new.template).and_then(possible) {
             Ok(change) => {
                 Course::InPlace(Arc::new(change), (from.decorations() != to.decorations()).then_some(new))
             }

@@ -93,3 +93,26 @@ fn claims_that_outlive_a_set_go_to_the_next_with_its_selector_of_any_form() {
     assert_eq!(mounted(&world, 0).named(), claim.named());
     assert_eq!(mounted(&world, 0).at("/metadata/ownerReferences/0/uid"), world.set().at("/metadata/uid"));
 }
+
+#[test]
+fn a_claim_that_a_template_only_mounts_by_name_is_left_alone() {
+    let mut world = with_claims(1);
+    let claim = mounted(world.edit(RETENTION, json!({"whenDeleted": "Retain"})).settle(), 0);
+    world.delete("CollaSet", "s").settle().add_set("s", 1);
+    world.edit(
+        "template.spec.volumes",
+        json!([{"name": "www", "persistentVolumeClaim": {"claimName": claim.named()}}]),
+    );
+    for replicas in [1, 2, 0] {
+        assert_eq!(world.edit("replicas", json!(replicas)).settle().get(CLAIM, claim.named()), &claim);
+    }
+}
+
+#[test]
+fn a_pod_that_is_lost_during_a_scale_in_does_not_take_the_place_of_the_one_that_drains() {
+    let mut world = with_claims(2);
+    world.settle().edit("scaleStrategy.operationDelaySeconds", json!(30)).edit("replicas", json!(1)).settle();
+    let staying = usize::from(world.pod(1).is("Ready"));
+    let claim = mounted(&world, staying);
+    assert_eq!(world.lose_pod(staying).settle().wait(30).settle().all(CLAIM), [&claim]);
+}

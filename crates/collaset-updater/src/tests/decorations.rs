@@ -207,3 +207,24 @@ fn an_invalid_decoration_changes_no_pod_and_names_its_field() {
         assert!(world.members().is_empty());
     }
 }
+
+#[test]
+fn a_decoration_for_a_label_that_admission_adds_costs_each_pod_once() {
+    let mut world = World::settled(1);
+    let mut spec = sidecar("1");
+    spec["selector"] = json!({"matchLabels": {"admitted": "yes"}});
+    world.create(KIND, "d", json!({"spec": spec})).label(0, "admitted", Some("yes"));
+    world.edit("replicas", json!(1)).run_until(|world| world.writes_like("create Pod") == 1);
+    world.label(0, "admitted", Some("yes")).settle().assert_clean();
+    assert_eq!((sidecars(&world), world.writes_like("create Pod")), (vec!["1"], 1));
+}
+
+#[test]
+fn a_decoration_that_has_never_worked_keeps_no_lost_pod_from_coming_back() {
+    let mut world = World::settled(1);
+    decorate(&mut world, "d", json!({"template": {"containers": [{}]}}))
+        .settle()
+        .lose_pod(0)
+        .settle()
+        .assert_clean();
+}

@@ -132,3 +132,33 @@ fn another_operators_pod_goes_through_the_lifecycle_and_is_deleted_on_request() 
             .is_empty()
     );
 }
+
+#[test]
+fn a_pod_that_cannot_be_excluded_is_not_scaled_in_instead() {
+    let mut world = World::new(1);
+    world
+        .edit(
+            "template.spec.volumes",
+            json!([{"name": "v", "persistentVolumeClaim": {"claimName": "shared"}}]),
+        )
+        .settle();
+    world
+        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .edit("replicas", json!(0))
+        .settle()
+        .assert_says("cannot be excluded");
+    assert!(world.pod(0).is_clean());
+}
+
+#[test]
+fn a_pod_that_is_being_replaced_is_excluded_when_the_set_shrinks() {
+    let mut world = World::settled(1);
+    let name = world.pod(0).named().to_owned();
+    world.edit(POLICY, json!("Replace")).image("unready").settle();
+    world
+        .edit("scaleStrategy.podToExclude", json!([name]))
+        .edit("replicas", json!(0))
+        .settle()
+        .assert_clean();
+    assert!(world.all("Pod").into_iter().map(Object::named).eq([&*name]));
+}

@@ -115,3 +115,13 @@ fn retained_claims_outlive_a_replacement_and_no_later_one_gets_them() {
         .assert_clean();
     assert_eq!((world.all("PersistentVolumeClaim").len(), world.ids()), (3, vec!["2"]));
 }
+
+#[test]
+fn an_origin_that_is_lost_before_its_replacement_works_keeps_its_claim() {
+    let mut world = replacing(1);
+    let volumes = world.pod(0).at("/spec/volumes").clone();
+    let replacement = world.image("unready").settle().uids().remove(1);
+    assert_eq!(world.lose_pod(0).settle().uids()[1], replacement);
+    assert_no_pair(world.image("a").settle());
+    assert_eq!(world.pod(0).at("/spec/volumes"), &volumes);
+}

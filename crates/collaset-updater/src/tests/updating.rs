@@ -79,7 +79,7 @@ fn a_bad_image_stops_at_the_limit_stalls_at_the_deadline_and_is_rolled_back() {
         .image("bad")
         .settle();
     let stuck = world.members().into_iter().find(|pod| pod.image() == "bad").unwrap().named().to_owned();
-    world.assert_says(&format!("ImagePullBackOff: 0 of 3 pods are up to date and available; pod {stuck}"));
+    world.assert_says(&format!("ImagePullBackOff: 2 of 3 pods are available, 0 updated; pod {stuck}"));
     let status = &world.set()["status"];
     assert_eq!(
         json!([status["updatedReplicas"], status["updatedReadyReplicas"], status["availableReplicas"]]),
@@ -292,4 +292,23 @@ proptest! {
         prop_assert_eq!([world.count("last"), world.entries().len(), world.all("PersistentVolumeClaim").len()], [pods; 3]);
         prop_assert!(!json!([world.members(), world.entries()]).to_string().to_lowercase().contains("replace"));
     }
+}
+
+#[test]
+fn a_first_request_that_was_refused_can_be_rolled_back_in_place() {
+    let mut world = World::settled(1);
+    world
+        .edit(POLICY, json!("InPlaceOnly"))
+        .container(memory("1Gi"))
+        .run_until(|world| world.writes_like("update Pod") == 1);
+    world.patch_pod(0, json!({"metadata": {"annotations": {"drover.dev/resize-refused": "no"}}})).settle();
+    world.assert_says("no, and the policy is InPlaceOnly");
+    world.image("a").settle().assert_clean();
+
+    world
+        .container(memory("1Gi"))
+        .settle()
+        .image("a")
+        .settle()
+        .assert_says("resources.limits.memory cannot change in place");
 }

@@ -61,6 +61,13 @@ impl InPlace {
         !self.images.is_empty() || self.resize_restarts
     }
 
+    /// The field of an amount that is taken away, which is possible only if the pod never got it.
+    pub(crate) fn removal(&self) -> Option<String> {
+        self.resources
+            .iter()
+            .find_map(|(name, amounts)| Some(format!("spec.containers[{name:?}].{}", amounts.removal()?)))
+    }
+
     /// Whether it is over with its write.
     pub(crate) fn is_instant(&self) -> bool {
         self.images.is_empty() && self.resources.is_empty()

@@ -34,6 +34,9 @@ struct Record {
     /// Those that have to be resized.
     #[serde(default, skip_serializing_if = "is_default")]
     resources: BTreeMap<String, Amounts>,
+    /// Whether that restarts one.
+    #[serde(default, rename = "resizeRestarts", skip_serializing_if = "is_default")]
+    resize_restarts: bool,
 }
 
 /// A container as it was before an update.
@@ -67,6 +70,8 @@ pub(crate) struct Progress {
     /// A container that the kubelet has yet to start on its new image.
     container: Option<String>,
     resize: Resize,
+    resize_restarts: bool,
+    is_unsent: bool,
 }
 
 impl Progress {
@@ -84,11 +89,20 @@ impl Progress {
                 running.is_none_or(|now| now.container_id == before.id && container.image != before.image)
             })
         };
-        let resize = match (Resize::of(pod, &record.resources, is_seen), pod.annotation(REFUSAL)) {
-            (Resize::Due(_), Some(answer)) => Resize::Refused(answer.to_owned()),
-            (resize, _) => resize,
-        };
-        Some(Self { container: all_containers(pod).find(is_awaited).map(|c| c.name.clone()), resize })
+        let resize = Resize::of(pod, &record.resources, is_seen);
+        let is_unsent = matches!(resize, Resize::Due(_));
+        let refusal = pod.annotation(REFUSAL).filter(|_| is_unsent);
+        Some(Self {
+            container: all_containers(pod).find(is_awaited).map(|container| container.name.clone()),
+            resize: refusal.map_or(resize, |answer| Resize::Refused(answer.to_owned())),
+            resize_restarts: record.resize_restarts,
+            is_unsent,
+        })
+    }
+
+    /// Whether the pod's spec lacks the recorded amounts.
+    pub(crate) fn is_unsent(&self) -> bool {
+        self.is_unsent
     }
 
     /// Whether only the records remain to be removed.
@@ -96,9 +110,10 @@ impl Progress {
         self.container.is_none() && self.resize == Resize::Done
     }
 
-    /// Whether all has happened to the pod that is going to.
+    /// Whether all containers have been restarted that are going to be.
     pub(crate) fn is_at_rest(&self, now: Timestamp) -> bool {
-        self.container.is_none() && (self.resize == Resize::Done || self.refusal(now).is_some())
+        self.container.is_none()
+            && (!self.resize_restarts || self.resize == Resize::Done || self.refusal(now).is_some())
     }
 
     /// Why the pod cannot be resized.
@@ -129,7 +144,9 @@ impl Progress {
         let Resize::Due(patch) = &self.resize else { return None };
         let note = |patch: &mut Value, answer| patch["metadata"]["annotations"][REFUSAL] = answer;
         let resize = Write::strategic_patch(pod, patch.clone()).to_subresource("resize");
-        Some(resize.if_refused(Write::strategic_patch(pod, json!({})), note))
+        let resize = resize.if_refused(Write::strategic_patch(pod, json!({})), note);
+        // In service, a pod can wait for room in a quota. Drained, it must not.
+        Some(if self.resize_restarts { resize.even_for_quota() } else { resize })
     }
 }
 
@@ -183,6 +200,7 @@ pub(super) fn records(pod: &PodView, change: &InPlace) -> Vec<(&'static str, Opt
             ours.containers.insert(container.name.clone(), Before { id, image: container.image.clone() });
         }
     }
+    ours.resize_restarts |= change.resize_restarts;
     for (name, amounts) in &change.resources {
         ours.resources.entry(name.clone()).or_default().overwrite(amounts);
     }

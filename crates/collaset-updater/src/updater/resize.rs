@@ -17,7 +17,7 @@ use super::{container_patch, diff::differing};
 /// How long a node may put a resize off, or fail at it, before that counts as a refusal.
 const PATIENCE: SignedDuration = SignedDuration::from_mins(5);
 
-/// A part of a container's `resources`: by `requests` or `limits`, then by `cpu` or `memory`.
+/// A part of a container's `resources`: by `requests` or `limits`, then by `cpu` or `memory`. A null is none.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(super) struct Amounts(BTreeMap<String, BTreeMap<String, Value>>);
 
@@ -34,15 +34,26 @@ impl Amounts {
                 return Err(format!("resources.{side}"));
             }
             for resource in differing(&part(&old, side), &part(&new, side)) {
-                // A request that is left out is the limit. Nothing can be taken away.
-                let amount =
-                    [side, "limits"].into_iter().find_map(|side| part(&written, side).remove(resource));
-                let amount = amount.filter(|_| resource == "cpu" || resource == "memory");
-                let amount = amount.ok_or_else(|| format!("resources.{side}.{resource}"))?;
+                if resource != "cpu" && resource != "memory" {
+                    return Err(format!("resources.{side}.{resource}"));
+                }
+                // A request that is left out is the limit.
+                let amount = [side, "limits"]
+                    .into_iter()
+                    .find_map(|side| part(&written, side).remove(resource))
+                    .unwrap_or_default();
                 amounts.0.entry(side.clone()).or_default().insert(resource.clone(), amount);
             }
         }
         Ok(amounts)
+    }
+
+    /// The field of an amount that is taken away.
+    pub(super) fn removal(&self) -> Option<String> {
+        let mut all =
+            self.0.iter().flat_map(|(side, amounts)| amounts.iter().map(move |amount| (side, amount)));
+        all.find(|(_, (_, amount))| amount.is_null())
+            .map(|(side, (resource, _))| format!("resources.{side}.{resource}"))
     }
 
     /// Whether the `resizePolicy` of `container` asks for a restart.
@@ -73,7 +84,7 @@ impl Amounts {
             amounts.iter().all(|(resource, amount)| {
                 // The API server rounds up to thousandths.
                 let thousandths = |nanos: i128| nanos.saturating_add(999_999) / 1_000_000;
-                quantity::of_json(amount).map(thousandths)
+                quantity::of_json(amount).or(amount.is_null().then_some(0)).map(thousandths)
                     == Some(thousandths(if resource == "cpu" { side.cpu } else { side.memory }))
             })
         })

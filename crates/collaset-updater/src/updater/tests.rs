@@ -185,10 +185,8 @@ fn a_resize_needs_a_drain_only_if_its_policy_restarts() {
     let restarts = |policy| diff(with("1Gi", policy), with("2Gi", policy)).unwrap().restarts();
     assert_eq!(["NotRequired", "RestartContainer"].map(restarts), [false, true]);
     let unlimited = template(json!({"name": "c"}));
-    assert_eq!(
-        diff(with("1Gi", "NotRequired"), unlimited),
-        Err("spec.containers[0].resources.limits.memory".into())
-    );
+    let removal = diff(with("1Gi", "NotRequired"), unlimited).unwrap().removal();
+    assert_eq!(removal.unwrap(), r#"spec.containers["c"].resources.limits.memory"#);
 }
 
 #[test]

@@ -233,8 +233,8 @@ fn is_over_quota(failure: &Failure) -> bool {
 
 /// What to send in place of `write`, after `failure`.
 fn fallback(write: Write, failure: &Failure) -> Option<Write> {
-    let is_final =
-        matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden) && !is_over_quota(failure);
+    let is_final = matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
+        && !(write.waits_for_quota && is_over_quota(failure));
     let (mut fallback, explain) = *write.fallback.filter(|_| is_final)?;
     explain.0(&mut fallback.body, failure.cause.message.clone().into());
     Some(fallback)
