@@ -27,6 +27,7 @@ pub const REVISION: Kind = kind("apps/v1", "ControllerRevision", "controllerrevi
 pub const DEPLOYMENT: Kind = kind("apps/v1", "Deployment", "deployments");
 pub const REPLICA_SET: Kind = kind("apps/v1", "ReplicaSet", "replicasets");
 pub const VOLUME_CLAIM: Kind = kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const DISRUPTION_BUDGET: Kind = kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
 pub const CRD: Kind =
     kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");

@@ -19,14 +19,18 @@ const MANAGER: &str = "drover-e2e";
 pub fn read(path: &Path) -> Result<Vec<Value>> {
     if !path.is_dir() {
         let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        // As in kubectl, the last of two equal keys wins.
-        let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
-        return serde_saphyr::from_multiple_with_options(&text, options)
-            .with_context(|| format!("cannot parse {}", path.display()));
+        return parse(&text).with_context(|| format!("cannot parse {}", path.display()));
     }
     let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     files.sort();
     Ok(files.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The documents of a YAML text.
+pub fn parse(text: &str) -> Result<Vec<Value>> {
+    // As in kubectl, the last of two equal keys wins.
+    let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+    Ok(serde_saphyr::from_multiple_with_options(text, options)?)
 }
 
 /// The objects of a controller's example.

@@ -52,6 +52,11 @@ impl Registry {
         Ok((registry.configure(tls).await?, authority.pem()))
     }
 
+    /// Its port inside the cluster's network.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
     /// Its host and port, as pods reach it.
     pub fn address(&self) -> String {
         format!("{NODE_IP}:{}", self.port)

@@ -37,7 +37,8 @@ impl Faults {
         let new_lab = async || {
             let cluster = Cluster::start(&Provider::Simulated).await?;
             manifests::install_all_crds(&cluster.client()).await?;
-            anyhow::Ok(Lab { uses_charts: false,
+            anyhow::Ok(Lab {
+                uses_charts: false,
                 cluster: Arc::new(cluster),
                 namespace: "default".into(),
                 binaries: binaries.clone(),

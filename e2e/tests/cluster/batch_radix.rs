@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::batch::{deployment, phases, referring};
 
 cases! {
-    Namespace: [leaves_radixs_own_batches_to_its_operator_on_request],
+    Namespace: [leaves_radixs_own_batches_to_its_operator_on_request, a_job_waits_for_its_claim_and_its_key_vault],
     LocalKubelet: [a_job_gets_its_secret_payload_edits_and_service],
     OwnControlPlane: [waits_for_kinds_that_are_not_installed_yet],
 }
@@ -81,6 +81,31 @@ async fn a_job_gets_its_secret_payload_edits_and_service(lab: Lab) -> Result<()>
     assert_eq!(String::from_utf8(page.await?)?, "hush edited here input\n");
     lab.of(BATCH).patch("b", spec(json!({"jobs": [{"name": "x", "stop": true}]}))).await?;
     lab.of(SERVICE).until_gone("b-x").await
+}
+
+async fn a_job_waits_for_its_claim_and_its_key_vault(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Batch).await?;
+    let mut deployment = deployment("true");
+    let component = &mut deployment["spec"]["jobs"][0];
+    component["volumeMounts"] = json!([{"name": "data", "path": "/data", "blobFuse2": {"container": "c"}}]);
+    component["secretRefs"] = json!({"azureKeyVaults": [{"name": "vault"}]});
+    // With two, the auxiliary Deployment is asked which is the present one.
+    for name in ["old", "new"] {
+        let mut claim = drover_e2e::collasets::claim_templates("1Gi")[0].take();
+        claim["metadata"]["labels"] =
+            json!({"radix-component": "compute", "radix-volume-mount-name": "data"});
+        lab.of(VOLUME_CLAIM).create(name, claim).await?;
+    }
+    let mut template = idle();
+    template["metadata"] = json!({"labels": {"app": "aux"}});
+    template["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "new"}}]);
+    let auxiliary = json!({"replicas": 0, "selector": {"matchLabels": {"app": "aux"}}, "template": template});
+    lab.of(DEPLOYMENT).create("compute-aux", spec(auxiliary)).await?;
+    lab.of(RADIX_DEPLOYMENT).create("d", deployment).await?;
+    lab.of(BATCH).create("b", referring(json!([{"name": "x"}]))).await?;
+    until_waits_for(&lab, "SecretProviderClassNotFound").await?;
+    assert_eq!(lab.of(JOB).all().await?.len(), 0);
+    Ok(())
 }
 
 async fn waits_for_kinds_that_are_not_installed_yet(lab: Lab) -> Result<()> {

@@ -57,7 +57,10 @@ async fn the_claimset_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<
 async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Result<()> {
     let cases = crate::all_cases();
     let run = async |name: &&str| {
-        let case = cases.iter().find(|case| case.name == *name).with_context(|| format!("there is no test {name}"))?;
+        let case = cases
+            .iter()
+            .find(|case| case.name == *name)
+            .with_context(|| format!("there is no test {name}"))?;
         let lab = Lab { uses_charts: true, ..Lab::create(lab.cluster.clone(), lab.binaries.clone()).await? };
         (case.run)(lab.clone()).await.with_context(|| format!("{name}{}", lab.controller_logs()))?;
         lab.remove().await
@@ -66,10 +69,16 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
 
     let account = format!("system:serviceaccount:{}:{}-", charts::NAMESPACE, binary.name());
     let log = fs::read_to_string(lab.cluster.audit_log().unwrap())?;
-    let requests: Vec<Value> = log.lines().filter(|line| line.contains(&account)).flat_map(serde_json::from_str).collect();
+    let requests: Vec<Value> =
+        log.lines().filter(|line| line.contains(&account)).flat_map(serde_json::from_str).collect();
     let permission = |request: &Value| {
-        let [group, resource, subresource] = ["apiGroup", "resource", "subresource"].map(|key| request["objectRef"].text(&format!("/{key}")).to_owned());
-        format!("{} {group}/{}", request.text("/verb"), format!("{resource}/{subresource}").trim_end_matches('/'))
+        let [group, resource, subresource] = ["apiGroup", "resource", "subresource"]
+            .map(|key| request["objectRef"].text(&format!("/{key}")).to_owned());
+        format!(
+            "{} {group}/{}",
+            request.text("/verb"),
+            format!("{resource}/{subresource}").trim_end_matches('/')
+        )
     };
     let is_refused = |request: &&Value| request["annotations"]["authorization.k8s.io/decision"] != "allow";
     assert_eq!(requests.iter().filter(is_refused).map(permission).collect::<Vec<_>>(), [""; 0], "refused");
@@ -80,17 +89,23 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
         let equivalent = granted.replace("get ", "list ").replace("create /pods/exec", "get /pods/exec");
         used.contains(granted) || used.contains(&equivalent)
     };
-    let unused: Vec<_> = granted(lab, binary, values).await?.into_iter().filter(|granted| !is_used(granted)).collect();
+    let unused: Vec<_> =
+        granted(lab, binary, values).await?.into_iter().filter(|granted| !is_used(granted)).collect();
     assert_eq!(unused, [""; 0], "never used");
     Ok(())
 }
 
 async fn granted(lab: &Lab, binary: Binary, mut values: Value) -> Result<BTreeSet<String>> {
     values["rbac"] = json!({"aggregateTo": {"view": false}});
-    let rendered = charts::helm(&lab.cluster, &["template", &format!("charts/{}", binary.name())], &values).await?;
+    let rendered =
+        charts::helm(&lab.cluster, &["template", &format!("charts/{}", binary.name())], &values).await?;
     let mut granted = BTreeSet::new();
     for rule in manifests::parse(&rendered)?.iter().flat_map(|object| object.list("/rules")) {
-        for (resource, verb) in rule.list("/resources").iter().flat_map(|resource| rule.list("/verbs").iter().map(move |verb| (resource, verb))) {
+        for (resource, verb) in rule
+            .list("/resources")
+            .iter()
+            .flat_map(|resource| rule.list("/verbs").iter().map(move |verb| (resource, verb)))
+        {
             granted.insert(format!("{} {}/{}", verb.text(""), rule.text("/apiGroups/0"), resource.text("")));
         }
     }

@@ -14,6 +14,7 @@ use drover_e2e::{
     registry::Registry,
     root,
 };
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::{Value, json};
 
 use crate::chart_monitoring;
@@ -34,7 +35,10 @@ fn chart(binary: Binary) -> String {
 }
 
 pub async fn render(lab: &Lab, binary: Binary, values: &Value) -> Result<Vec<Value>> {
-    manifests::parse(&helm(&lab.cluster, &["template", binary.name(), &chart(binary), "--namespace", NAMESPACE], values).await?)
+    manifests::parse(
+        &helm(&lab.cluster, &["template", binary.name(), &chart(binary), "--namespace", NAMESPACE], values)
+            .await?,
+    )
 }
 
 async fn each_chart_passes_the_lint_and_holds_its_crds_unchanged(lab: Lab) -> Result<()> {
@@ -42,8 +46,17 @@ async fn each_chart_passes_the_lint_and_holds_its_crds_unchanged(lab: Lab) -> Re
         helm(&lab.cluster, &["lint", &chart(binary)], &Value::Null).await?;
         let metadata = manifests::read(&charts::path(binary).join("Chart.yaml"))?.remove(0);
         assert_eq!([&metadata["version"], &metadata["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
-        let specs = |objects: Vec<Value>| objects.into_iter().filter(|it| it["kind"] == CRD.name).map(|crd| crd["spec"].clone()).collect::<Vec<_>>();
-        assert_eq!(specs(render(&lab, binary, &Value::Null).await?), specs(manifests::read(&root().join("crds").join(binary.topic()))?));
+        let specs = |objects: Vec<Value>| {
+            objects
+                .into_iter()
+                .filter(|it| it["kind"] == CRD.name)
+                .map(|crd| serde_json::from_value::<CustomResourceDefinition>(crd).unwrap().spec)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(
+            specs(render(&lab, binary, &Value::Null).await?),
+            specs(manifests::read(&root().join("crds").join(binary.topic()))?)
+        );
         assert_eq!(specs(render(&lab, binary, &json!({"crds": {"enabled": false}})).await?).len(), 0);
     }
     Ok(())
@@ -75,19 +88,32 @@ async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Resul
         (Binary::CollaSet, "collasets/finalizers", json!({"rbac": {"ownerFinalizers": true}})),
     ] {
         for (values, is_granted) in [(Value::Null, false), (values, true)] {
-            let mut roles = render(&lab, binary, &values).await?.into_iter().filter(|it| it.text("/kind").ends_with("Role"));
+            let mut roles = render(&lab, binary, &values)
+                .await?
+                .into_iter()
+                .filter(|it| it.text("/kind").ends_with("Role"));
             assert_eq!(roles.any(|role| role.to_string().contains(word)), is_granted, "{word}");
         }
         let tenant = json!({"watchNamespace": "a", "crds": {"enabled": false}, "rbac": {"aggregateTo": {"view": false}}});
-        assert!(render(&lab, binary, &tenant).await?.iter().all(|object| !object.text("/metadata/namespace").is_empty()));
+        assert!(
+            render(&lab, binary, &tenant)
+                .await?
+                .iter()
+                .all(|object| !object.text("/metadata/namespace").is_empty())
+        );
     }
     Ok(())
 }
 
 fn as_lua(value: &Value) -> String {
     match value {
-        Value::Object(fields) => format!("{{{}}}", fields.iter().map(|(key, value)| format!("{key}={},", as_lua(value))).collect::<String>()),
-        Value::Array(items) => format!("{{{}}}", items.iter().map(|item| as_lua(item) + ",").collect::<String>()),
+        Value::Object(fields) => format!(
+            "{{{}}}",
+            fields.iter().map(|(key, value)| format!("{key}={},", as_lua(value))).collect::<String>()
+        ),
+        Value::Array(items) => {
+            format!("{{{}}}", items.iter().map(|item| as_lua(item) + ",").collect::<String>())
+        }
         scalar => scalar.to_string(),
     }
 }
@@ -116,13 +142,17 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
     let mut lua = tokio::process::Command::new(drover_cluster::program("lua5.1", "lua5.1").await?);
     let output = lua.arg(file).arg(root().join("charts/common/health.lua")).output().await?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let expected = objects.iter().map(|object| health::assess(object).unwrap()).map(|it| format!("{:?} {}", it.status, it.message));
+    let expected = objects
+        .iter()
+        .map(|object| health::assess(object).unwrap())
+        .map(|it| format!("{:?} {}", it.status, it.message));
     assert_eq!(String::from_utf8(output.stdout)?.lines().collect::<Vec<_>>(), expected.collect::<Vec<_>>());
     Ok(())
 }
 
 async fn a_pushed_executor_image_is_pulled_and_copied_by_a_user_who_is_not_root(lab: Lab) -> Result<()> {
-    let (registry, image) = (Registry::start(&lab).await?, images::ship_stripped(&lab, binaries::EXECUTOR).await?);
+    let (registry, image) =
+        (Registry::start(&lab).await?, images::ship_stripped(&lab, binaries::EXECUTOR).await?);
     let (port, _forwarding) = lab.cluster.forward(registry.port())?;
     let (name, credentials) = (format!("127.0.0.1:{port}/shipped/executor:1"), tempfile::tempdir()?);
     assert!(image.push(&name, credentials.path(), true).await.is_err());
@@ -144,14 +174,30 @@ async fn install_and_wait(lab: &Lab, name: &str, objects: &[Value], timeout: &st
     let directory = lab.cluster.directory().join("user-chart");
     fs::create_dir_all(directory.join("templates"))?;
     fs::write(directory.join("Chart.yaml"), "{apiVersion: v2, name: user, version: 1.0.0}")?;
-    fs::write(directory.join("templates/all.yaml"), objects.iter().map(|object| format!("---\n{object}\n")).collect::<String>())?;
-    let args = ["upgrade", "--install", name, directory.to_str().unwrap(), "--namespace", &lab.namespace, "--wait", "--timeout", timeout];
+    fs::write(
+        directory.join("templates/all.yaml"),
+        objects.iter().map(|object| format!("---\n{object}\n")).collect::<String>(),
+    )?;
+    let args = [
+        "upgrade",
+        "--install",
+        name,
+        directory.to_str().unwrap(),
+        "--namespace",
+        &lab.namespace,
+        "--wait",
+        "--timeout",
+        timeout,
+    ];
     helm(&lab.cluster, &args, &Value::Null).await
 }
 
-async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_objects(lab: Lab) -> Result<()> {
+async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_objects(
+    lab: Lab,
+) -> Result<()> {
     let deploy = async |binary: Binary, values: Value| {
-        let args = ["upgrade", "--install", binary.name(), &chart(binary), "--namespace", NAMESPACE, "--wait"];
+        let args =
+            ["upgrade", "--install", binary.name(), &chart(binary), "--namespace", NAMESPACE, "--wait"];
         helm(&lab.cluster, &args, &values).await
     };
     let system = |kind| Objects::new(lab.cluster.client(), NAMESPACE, kind);
@@ -178,10 +224,23 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
     let behind = json!({"spec": {"names": {"shortNames": ["old"]}}});
     let as_helm = kube::api::PatchParams { field_manager: Some("helm".into()), ..Default::default() };
     crds.patch("collasets.apps.kusionstack.io", &as_helm, &kube::api::Patch::Merge(behind)).await?;
-    let args = ["upgrade", Binary::CollaSet.name(), &chart(Binary::CollaSet), "--namespace", NAMESPACE, "--wait", "--force-conflicts"];
+    let args = [
+        "upgrade",
+        Binary::CollaSet.name(),
+        &chart(Binary::CollaSet),
+        "--namespace",
+        NAMESPACE,
+        "--wait",
+        "--force-conflicts",
+    ];
     helm(&lab.cluster, &args, &json!({"replicas": 2})).await?;
-    assert_eq!(crds.get("collasets.apps.kusionstack.io").await?.data.at("/spec/names/shortNames"), &json!(["cls"]));
-    system(DISRUPTION_BUDGET).until(Binary::CollaSet.name(), "allows one", |budget| budget.at("/status/disruptionsAllowed") == 1).await?;
+    assert_eq!(
+        crds.get("collasets.apps.kusionstack.io").await?.data.at("/spec/names/shortNames"),
+        &json!(["cls"])
+    );
+    system(DISRUPTION_BUDGET)
+        .until(Binary::CollaSet.name(), "allows one", |budget| budget.at("/status/disruptionsAllowed") == 1)
+        .await?;
 
     for binary in Binary::ALL {
         helm(&lab.cluster, &["uninstall", binary.name(), "--namespace", NAMESPACE], &Value::Null).await?;
@@ -190,7 +249,10 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
     for (kind, name, done) in Binary::ALL.map(Binary::example) {
         assert!(lab.of(kind).get(name).await?.is(done));
     }
-    assert_eq!(collasets::each(&lab.of(POD).all().await?, "/metadata/uid"), collasets::each(&before, "/metadata/uid"));
+    assert_eq!(
+        collasets::each(&lab.of(POD).all().await?, "/metadata/uid"),
+        collasets::each(&before, "/metadata/uid")
+    );
 
     // It takes its CRDs back, and its objects.
     deploy(Binary::CollaSet, Value::Null).await?;

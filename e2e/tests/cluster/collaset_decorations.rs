@@ -43,7 +43,12 @@ async fn the_example_adds_a_sidecar_one_pod_at_a_time_and_takes_it_away(lab: Lab
     lab.of(DECORATION).delete("logger").await?;
     lab.of(DECORATION).until_gone("logger").await?;
     assert!(live_pods(&lab).await?.iter().all(|pod| pod.list("/spec/containers").len() == 1));
-    Ok(())
+
+    // As KusionStack leaves it.
+    let finalizers = json!({"metadata": {"finalizers": ["finalizer.operating.kusionstack.io/protected"]}});
+    lab.of(RULE).patch("one-at-a-time", finalizers).await?;
+    lab.of(RULE).delete("one-at-a-time").await?;
+    lab.of(RULE).until_gone("one-at-a-time").await
 }
 
 async fn each_change_restarts_only_its_own_container_in_scope_or_not(lab: Lab) -> Result<()> {

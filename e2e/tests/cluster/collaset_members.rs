@@ -1,7 +1,7 @@
 //! A set's ids, claims and pods, as they come and go.
 
 use anyhow::Result;
-use drover_cluster::images::{MISSING, NEW, OLD};
+use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
 use drover_e2e::{
     Binary::CollaSet, Json, Lab, Process, cases, collasets::*, fixtures::*, kinds::*, manifests,
 };
@@ -12,6 +12,7 @@ cases! {
     Namespace: [
         a_replacement_by_hand_that_meets_an_update_ends_in_one_pod,
         a_pod_is_excluded_and_included_again,
+        claims_and_revisions_that_nothing_uses_are_deleted,
         a_deleted_set_takes_its_pods_along_unless_it_orphans_them,
         a_strangers_pod_under_a_sequence_name_is_reported_and_left,
     ],
@@ -71,6 +72,25 @@ async fn a_pod_is_excluded_and_included_again(lab: Lab) -> Result<()> {
     assert_eq!(each(&rolled_out(&lab).await?, "/metadata/uid"), each(&before, "/metadata/uid"));
     assert!(lab.until_event("s", "IncludeNotAllowed").await?.contains("absent"));
     Ok(())
+}
+
+async fn claims_and_revisions_that_nothing_uses_are_deleted(lab: Lab) -> Result<()> {
+    let (_controller, _) = settled(&lab, collaset(0, on(NEW))).await?;
+    for image in [OLD, NEW_ALIAS, MISSING, NEW] {
+        edit(&lab, json!({"historyLimit": 1, "template": {"spec": {"containers": on(image)}}})).await?;
+        rolled_out(&lab).await?;
+    }
+    lab.of(REVISION).until_all("the updated one and one more are left", |all| all.len() == 2).await?;
+
+    edit(&lab, json!({"replicas": 1, "volumeClaimTemplates": claim_templates("1Gi")})).await?;
+    lab.of(POD).until_any("exists", |_| true).await?;
+    edit(&lab, json!({"scaleStrategy": {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}}}))
+        .await?;
+    lab.of(VOLUME_CLAIM)
+        .until_any("has no owner", |claim| claim.list("/metadata/ownerReferences").is_empty())
+        .await?;
+    edit(&lab, json!({"replicas": 0})).await?;
+    lab.of(VOLUME_CLAIM).until_all("it is deleted", <[_]>::is_empty).await.map(drop)
 }
 
 async fn a_deleted_set_takes_its_pods_along_unless_it_orphans_them(lab: Lab) -> Result<()> {

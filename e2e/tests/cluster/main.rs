@@ -5,6 +5,9 @@ mod batch;
 mod batch_load;
 mod batch_radix;
 mod batch_restart;
+mod chart_monitoring;
+mod chart_permissions;
+mod charts;
 mod claimset;
 mod collaset;
 mod collaset_decorations;
@@ -33,7 +36,13 @@ use std::process::ExitCode;
 
 fn main() -> anyhow::Result<ExitCode> {
     local_cluster::hold_a_cluster_if_asked()?;
+    drover_e2e::suite::main(all_cases())
+}
+
+fn all_cases() -> Vec<drover_e2e::suite::Case> {
     let modules = [
+        charts::cases(),
+        chart_permissions::cases(),
         faults::cases(),
         local_cluster::cases(),
         committer::cases(),
@@ -62,5 +71,5 @@ fn main() -> anyhow::Result<ExitCode> {
         examples::cases(),
         upstream::cases_if_given(),
     ];
-    drover_e2e::suite::main(modules.into_iter().flatten().collect())
+    modules.into_iter().flatten().collect()
 }
