@@ -14,6 +14,8 @@ use crate::kinds::{self, Kind};
 pub const EXECUTOR: &str = "drover-task-executor";
 /// The file name of the program that a snapshot's Job runs.
 pub const COMMITTER: &str = "drover-image-committer";
+/// The file name of the kubectl plugin.
+pub const PLUGIN: &str = "kubectl-drover";
 
 /// One controller.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -76,10 +78,10 @@ pub fn cargo(args: &[&str]) -> Command {
     cargo
 }
 
-/// Brings the controllers and the in-pod programs up to date, and returns the directory that holds them.
+/// Brings all of Drover's programs up to date, and returns the directory that holds them.
 pub fn build(release: bool) -> Result<PathBuf> {
     let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
-    let names = Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR, COMMITTER]);
+    let names = Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR, COMMITTER, PLUGIN]);
     if release {
         build.arg("--release").args(names.map(|name| format!("--package={name}")));
     } else {

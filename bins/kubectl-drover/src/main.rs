@@ -1,0 +1,5 @@
+//! `kubectl drover`.
+
+fn main() -> std::process::ExitCode {
+    drover_plugin::main()
+}

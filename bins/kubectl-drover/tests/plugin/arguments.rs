@@ -1,0 +1,55 @@
+//! Command lines that are refused, and completion.
+
+use crate::{PROGRAM, command, drover, finish};
+
+#[test]
+fn a_bad_command_line_is_told_why_before_any_cluster_is_sought() {
+    for (line, code, cause) in [
+        ("status deployment/web", 1, "unknown kind \"deployment\"; the kinds are batchsandbox, pool"),
+        ("pause rb/b", 1, "cannot pause radixbatch/b: that works only on a batchsandbox or a collaset"),
+        ("restart cls web --failed", 1, "cannot restart collaset/web: that works only on a radixbatch"),
+        ("wait pool", 1, "a name is needed, as in pool/NAME"),
+        ("wait pool/a pool/b", 1, "expected one object"),
+        ("wait pool/a,metadata.name=b", 1, "is not a valid name"),
+        ("stop -A rb/b", 1, "--all-namespaces is only for lists"),
+        ("wait pool/a --timeout=5", 2, "a duration such as 90s"),
+        ("wait pool/a --timeout=-5s", 2, "a duration such as 90s"),
+        ("status -o yaml", 2, "possible values: json"),
+        ("status", 1, "cannot load the kubeconfig"),
+    ] {
+        let run = drover(&line.split(' ').collect::<Vec<_>>(), "");
+        assert!(run.code == Some(code) && run.err.contains(cause) && run.out.is_empty(), "{line}: {run:?}");
+    }
+}
+
+#[test]
+fn bash_completes_commands_and_their_flags() {
+    let script = drover(&["completion", "bash"], "").out;
+    let ask = r#"
+        complete=$(complete -p kubectl-drover); complete=${complete#*-F }; complete=${complete%% *}
+        COMP_WORDS=(kubectl-drover pa) COMP_CWORD=1; $complete kubectl-drover pa kubectl-drover; echo $COMPREPLY
+        COMP_WORDS=(kubectl-drover restart --f) COMP_CWORD=2; $complete kubectl-drover --f restart; echo $COMPREPLY
+    "#;
+    let run = finish(&mut command("bash", &["--norc"]), (script + ask).as_bytes());
+    assert_eq!(run.out, "pause\n--failed\n", "{run:?}");
+}
+
+#[cfg(unix)]
+#[test]
+fn under_its_other_name_it_answers_kubectls_completion() {
+    let directory = tempfile::tempdir().unwrap();
+    let link = directory.path().join("kubectl_complete-drover");
+    std::os::unix::fs::symlink(PROGRAM, &link).unwrap();
+    for (line, expected) in [
+        ("res", "resume\nrestart\n:4\n"),
+        ("-n x pause ", "batchsandbox/\ncollaset/\n:6\n"),
+        ("restart rb/b --f", "--failed\n:4\n"),
+        ("status -o ", "json\n:4\n"),
+        ("health -f ", ":0\n"),
+        ("completion z", "zsh\n:4\n"),
+        ("wait pool/", ":4\n"),
+    ] {
+        let run = finish(&mut command(link.to_str().unwrap(), &line.split(' ').collect::<Vec<_>>()), b"");
+        assert_eq!((&*run.out, &*run.err), (expected, ""), "{line}");
+    }
+}

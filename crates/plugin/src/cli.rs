@@ -1,0 +1,114 @@
+//! The command line. Doc comments here are the help.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+/// Shows why Drover's objects are not ready, waits for them, and steers them.
+#[derive(Parser)]
+#[command(name = "kubectl-drover", bin_name = "kubectl drover", version, args_override_self = true)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// Print this instead of text
+    #[arg(short, long, global = true, value_name = "FORMAT")]
+    pub(crate) output: Option<Format>,
+    /// List the objects of all namespaces
+    #[arg(short = 'A', long, global = true)]
+    pub(crate) all_namespaces: bool,
+    #[command(flatten)]
+    pub(crate) connection: Connection,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq, ValueEnum)]
+pub(crate) enum Format {
+    Json,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// List objects with their health, or show one down to its pods, with the deepest cause first
+    Status {
+        /// A kind to list, or one object
+        #[arg(value_name = "KIND[/NAME]")]
+        kind: Option<String>,
+        /// The name, if it was not given with the kind
+        name: Option<String>,
+    },
+    /// Follow a rollout, batch or pool until it is done; fail with the cause if it cannot be
+    Wait {
+        #[command(flatten)]
+        object: Named,
+        /// Give up after this long, such as 90s or 5m; 0 is never
+        #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
+        timeout: Duration,
+    },
+    /// Judge the health of manifests, with no cluster
+    Health {
+        /// A YAML or JSON file, or - for standard input; can be repeated
+        #[arg(short, long, value_name = "FILE", required = true)]
+        filename: Vec<PathBuf>,
+    },
+    /// Save a BatchSandbox's files and stop its pod, or hold a CollaSet's scaling and updates
+    Pause(Named),
+    /// Bring a paused BatchSandbox back, or let a CollaSet go on
+    Resume(Named),
+    /// Stop the unfinished jobs of a RadixBatch
+    Stop(Jobs),
+    /// Run the jobs of a RadixBatch once more
+    Restart {
+        #[command(flatten)]
+        jobs: Jobs,
+        /// Only the jobs that have failed
+        #[arg(long)]
+        failed: bool,
+    },
+    /// Print a shell's completion script for kubectl-drover
+    Completion {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Named {
+    /// The object
+    #[arg(value_name = "KIND/NAME")]
+    pub(crate) kind: String,
+    /// The name, if it was not given with the kind
+    pub(crate) name: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Jobs {
+    #[command(flatten)]
+    pub(crate) batch: Named,
+    /// Only this job; can be repeated
+    #[arg(long = "job", value_name = "NAME", value_delimiter = ',')]
+    pub(crate) names: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster options")]
+pub(crate) struct Connection {
+    /// The namespace, instead of the context's
+    #[arg(short, long, global = true)]
+    pub(crate) namespace: Option<String>,
+    /// The kubeconfig file, instead of $KUBECONFIG or ~/.kube/config
+    #[arg(long, global = true, value_name = "FILE")]
+    pub(crate) kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context, instead of the current one
+    #[arg(long, global = true, value_name = "NAME")]
+    pub(crate) context: Option<String>,
+    /// The user to impersonate
+    #[arg(long = "as", global = true, value_name = "USER")]
+    pub(crate) as_user: Option<String>,
+    /// How long one request may take; 0 is no limit
+    #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    pub(crate) request_timeout: Duration,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
+    parsed.map(Into::into).ok_or("expected a duration such as 90s, 5m or 1h30m")
+}

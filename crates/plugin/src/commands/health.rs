@@ -1,0 +1,76 @@
+//! `health`.
+
+use std::{
+    fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use drover_core::health::{self, Code};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{
+    cli::Format,
+    error::Error,
+    manifests,
+    object::Fields,
+    render::{Cell, Table},
+    terminal,
+};
+
+/// Its serialized form is the output of `-o json`.
+#[derive(Serialize)]
+struct Verdict {
+    kind: String,
+    name: String,
+    /// `None` for an object that has no health, such as a ConfigMap.
+    status: Option<Code>,
+    message: String,
+}
+
+pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error> {
+    let mut verdicts = Vec::new();
+    for file in files {
+        verdicts.extend(read(file)?.iter().map(judge));
+    }
+    if output == Some(Format::Json) {
+        return terminal::print_json(&verdicts);
+    }
+    if verdicts.is_empty() {
+        terminal::note("No objects found.");
+        return Ok(());
+    }
+    let mut table = Table::default();
+    table.row(["KIND", "NAME", "HEALTH", "MESSAGE"].map(Cell::from));
+    for Verdict { kind, name, status, message } in verdicts {
+        table.row([kind.into(), name.into(), Cell::health(status), message.into()]);
+    }
+    terminal::print(&table.finish()?)
+}
+
+fn read(path: &Path) -> Result<Vec<Value>, Error> {
+    let (file, bytes) = if path == "-" {
+        let mut bytes = Vec::new();
+        ("standard input".to_owned(), io::stdin().read_to_end(&mut bytes).map(|_| bytes))
+    } else {
+        (path.display().to_string(), fs::read(path))
+    };
+    let bytes = bytes.map_err(|source| Error::Input { file: file.clone(), source })?;
+    let (objects, overlooked) =
+        manifests::parse(&bytes).map_err(|source| Error::Manifest { file: file.clone(), source })?;
+    if let Some(flaw) = overlooked {
+        terminal::warn(&format!("{file}: {flaw}; the last value is used"));
+    }
+    Ok(objects)
+}
+
+fn judge(object: &Value) -> Verdict {
+    let name = match object.at("/metadata/name") {
+        Value::Null => object.text("/metadata/generateName").to_owned(),
+        Value::String(name) => name.clone(),
+        unquoted => unquoted.to_string(),
+    };
+    let (status, message) = health::assess(object).map(|health| (health.status, health.message)).unzip();
+    Verdict { kind: object.text("/kind").to_owned(), name, status, message: message.unwrap_or_default() }
+}

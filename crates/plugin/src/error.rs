@@ -1,0 +1,60 @@
+//! Why a command fails.
+
+use std::{io, time::Duration};
+
+use crate::{edit::Refusal, kind::Kind, manifests::Flaw, target::Target};
+
+pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("unknown kind {0:?}; the kinds are {kinds}", kinds = Kind::OURS.map(Kind::singular).join(", "))]
+    UnknownKind(String),
+    #[error("{name:?} is not a valid {what}: it takes lower-case letters, digits, '-' and '.'")]
+    InvalidName { what: &'static str, name: String },
+    #[error("a name is needed, as in {0}/NAME")]
+    NoName(Kind),
+    #[error("expected one object, as KIND/NAME or KIND NAME")]
+    TwoNames,
+    #[error("--all-namespaces is only for lists; give an object's namespace with --namespace")]
+    NameInAllNamespaces,
+
+    #[error("cannot load the kubeconfig")]
+    Kubeconfig(#[source] Cause),
+    #[error("cannot {action}")]
+    Request { action: String, source: Box<kube::Error> },
+    #[error("{target} is not found in namespace {namespace}")]
+    NotFound { target: Target, namespace: String },
+    #[error("the cluster does not have the CRD {}", .0.crd())]
+    NotInstalled(Kind),
+    #[error("the cluster has none of Drover's CRDs")]
+    NothingInstalled,
+
+    #[error("cannot {verb} {target}")]
+    Refused { verb: &'static str, target: Target, source: Refusal },
+    #[error("{target} has failed: {cause}")]
+    Failed { target: Target, cause: String },
+    #[error("{target} is not done after {timeout:?}: {cause}")]
+    TimedOut { target: Target, timeout: Duration, cause: String },
+    #[error("{0} was deleted")]
+    Deleted(Target),
+
+    #[error("cannot read {file}")]
+    Input { file: String, source: io::Error },
+    #[error("{file}")]
+    Manifest { file: String, source: Flaw },
+    #[error("cannot write the output")]
+    Output(#[source] io::Error),
+    #[error("cannot start")]
+    Start(#[source] io::Error),
+}
+
+impl Error {
+    /// The HTTP status with which the API server refused a request.
+    pub(crate) fn code(&self) -> Option<u16> {
+        match self {
+            Self::Request { source, .. } if let kube::Error::Api(status) = &**source => Some(status.code),
+            _ => None,
+        }
+    }
+}

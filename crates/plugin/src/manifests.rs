@@ -1,0 +1,127 @@
+//! Reading objects from YAML or JSON.
+
+use serde_json::Value;
+use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
+
+use crate::object::Fields;
+
+/// What is wrong with a file, and where.
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}: {cause}")]
+pub(crate) struct Flaw {
+    line: u64,
+    column: u64,
+    cause: String,
+}
+
+/// A value, and the line on which it starts.
+type Document = (u64, Value);
+
+/// The objects in a file, with lists unpacked, and a flaw that kubectl would overlook.
+pub(crate) fn parse(bytes: &[u8]) -> Result<(Vec<Value>, Option<Flaw>), Flaw> {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let (documents, overlooked) = documents(&text)?;
+    let mut objects = Vec::new();
+    for (line, document) in documents {
+        unpack(document, "the document", &mut objects).map_err(|cause| Flaw { line, column: 0, cause })?;
+    }
+    Ok((objects, overlooked))
+}
+
+fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
+    // YAML covers JSON, but not several values in a row, as jq prints them.
+    let as_json = match json(text) {
+        Ok(documents) => return Ok((documents, None)),
+        Err(flaw) => flaw,
+    };
+    let repeated_key = match yaml(text, DuplicateKeyPolicy::Error) {
+        Ok(documents) => return Ok((documents, None)),
+        Err(flaw) => flaw,
+    };
+    match yaml(text, DuplicateKeyPolicy::LastWins) {
+        Ok(documents) => Ok((documents, Some(repeated_key))),
+        // The reader that got further is the one that the file was written for.
+        Err(as_yaml) if text.trim_start().starts_with(['{', '[']) && as_json.place() >= as_yaml.place() => {
+            Err(as_json)
+        }
+        Err(as_yaml) => Err(as_yaml),
+    }
+}
+
+impl Flaw {
+    fn new(line: u64, column: u64, message: &str) -> Self {
+        // Both parsers end their messages with the place.
+        let cause = message.rsplit_once(" at line ").map_or(message, |(cause, _)| cause);
+        Self { line, column, cause: format!("{cause} (column {column})") }
+    }
+
+    fn place(&self) -> (u64, u64) {
+        (self.line, self.column)
+    }
+}
+
+fn json(text: &str) -> Result<Vec<Document>, Flaw> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let (mut documents, mut line, mut start) = (Vec::new(), 1, 0);
+    let breaks = |text: &str| text.matches('\n').count() as u64;
+    while let Some(value) = values.next() {
+        let value = value
+            .map_err(|error| Flaw::new(error.line() as u64, error.column() as u64, &error.to_string()))?;
+        let read = text.get(start..values.byte_offset()).unwrap_or_default();
+        (line, start) = (line + breaks(read), values.byte_offset());
+        documents.push((line - breaks(read.trim_start()), value));
+    }
+    Ok(documents)
+}
+
+fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>, Flaw> {
+    let options = serde_saphyr::options! {
+        duplicate_keys: duplicate_keys,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        with_snippet: false,
+        // A dump of a cluster is large. The limits on depth and on aliases stay.
+        budget: serde_saphyr::budget! {
+            max_documents: usize::MAX,
+            max_events: usize::MAX,
+            max_nodes: usize::MAX,
+            max_total_scalar_bytes: text.len().saturating_mul(4).max(64 << 20),
+        },
+    };
+    let documents =
+        serde_saphyr::from_multiple_with_options::<Spanned<Value>>(text, options).map_err(|error| {
+            let (line, column) = error.location().map_or((1, 1), |place| (place.line(), place.column()));
+            Flaw::new(line, column, &error.render_with_formatter(&UserMessageFormatter))
+        })?;
+    Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
+}
+
+fn unpack(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), String> {
+    let (version, kind) = (value.text("/apiVersion").to_owned(), value.text("/kind").to_owned());
+    let (items, item_kind) = match (&mut value, kind.strip_suffix("List")) {
+        (Value::Null, _) => return Ok(()),
+        (Value::Array(items), _) => (std::mem::take(items), ""),
+        (Value::Object(fields), Some(item_kind)) if item_kind.is_empty() || fields.contains_key("items") => {
+            match fields.remove("items") {
+                Some(Value::Array(items)) => (items, item_kind),
+                None | Some(Value::Null) => return Ok(()),
+                Some(_) => return Err(format!("the items of {what} are not a list")),
+            }
+        }
+        (Value::Object(_), _) if kind.is_empty() => return Err(format!("{what} has no kind")),
+        (Value::Object(_), _) if version.is_empty() => return Err(format!("{what} has no apiVersion")),
+        (Value::Object(_), _) => {
+            objects.push(value);
+            return Ok(());
+        }
+        _ => return Err(format!("{what} is not a Kubernetes object")),
+    };
+    for (number, mut item) in (1..).zip(items) {
+        // The API server's own lists, such as a PodList, say once what all their items are.
+        if let Some(fields) = item.as_object_mut().filter(|_| !item_kind.is_empty()) {
+            fields.entry("kind").or_insert_with(|| item_kind.into());
+            fields.entry("apiVersion").or_insert_with(|| version.clone().into());
+        }
+        unpack(item, &format!("item {number} of {what}"), objects)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! The object that a command line names.
+
+use std::fmt;
+
+use crate::{cli::Named, error::Error, kind::Kind};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    pub(crate) kind: Kind,
+    pub(crate) name: String,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}/{}", self.kind, self.name)
+    }
+}
+
+impl TryFrom<&Named> for Target {
+    type Error = Error;
+
+    fn try_from(named: &Named) -> Result<Self, Error> {
+        let (kind, name) = parse(&named.kind, named.name.as_deref())?;
+        Ok(Self { kind, name: name.ok_or(Error::NoName(kind))? })
+    }
+}
+
+/// Reads `KIND`, `KIND/NAME` or `KIND NAME`.
+pub(crate) fn parse(first: &str, second: Option<&str>) -> Result<(Kind, Option<String>), Error> {
+    let (kind, name) = match (first.split_once('/'), second) {
+        (Some(_), Some(_)) => return Err(Error::TwoNames),
+        (Some((kind, name)), None) => (kind, Some(name)),
+        (None, name) => (first, name),
+    };
+    Ok((kind.parse()?, name.map(|name| checked("name", name)).transpose()?))
+}
+
+/// Names go into URLs and field selectors, where other characters have a meaning.
+pub(crate) fn checked(what: &'static str, name: &str) -> Result<String, Error> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    match name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "-.".contains(c)) {
+        true => Ok(name.to_owned()),
+        false => Err(Error::InvalidName { what, name: name.to_owned() }),
+    }
+}

@@ -1,0 +1,47 @@
+//! Writing to a terminal, a file or a pipe.
+
+use std::io::Write;
+
+use serde::Serialize;
+
+use crate::error::Error;
+
+/// Control characters, and those that reorder or break a line.
+fn is_unsafe(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Another's text as one line that a terminal only shows.
+pub(crate) fn inert(text: &str) -> String {
+    let mut line = String::new();
+    for c in text.split_whitespace().collect::<Vec<_>>().join(" ").chars() {
+        if is_unsafe(c) { line.extend(c.escape_unicode()) } else { line.push(c) }
+    }
+    line
+}
+
+/// Writes to standard output. Colours are dropped unless that is a terminal.
+pub(crate) fn print(text: &str) -> Result<(), Error> {
+    let mut stdout = anstream::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(Error::Output)
+}
+
+pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
+    let json = serde_json::to_string_pretty(value).map_err(|error| Error::Output(error.into()))?;
+    // JSON's own escapes end at U+001F, and terminals obey characters above that.
+    let mut text = String::new();
+    for c in json.chars().chain(['\n']) {
+        if is_unsafe(c) && c != '\n' { text += &format!("\\u{:04x}", u32::from(c)) } else { text.push(c) }
+    }
+    print(&text)
+}
+
+/// Writes a line to standard error. If that fails, there is nowhere left to say so.
+pub(crate) fn note(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", inert(line));
+}
+
+pub(crate) fn warn(line: &str) {
+    note(&format!("warning: {line}"));
+}
