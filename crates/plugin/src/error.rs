@@ -4,6 +4,7 @@ use std::{io, time::Duration};
 
 use crate::{edit::Refusal, kind::Kind, manifests::Flaw, target::Target};
 
+/// Boxed so, an error can still be downcast by whoever prints the chain.
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
@@ -22,7 +23,7 @@ pub(crate) enum Error {
     #[error("cannot load the kubeconfig")]
     Kubeconfig(#[source] Cause),
     #[error("cannot {action}")]
-    Request { action: String, source: Box<kube::Error> },
+    Request { action: String, source: Cause },
     #[error("{target} is not found in namespace {namespace}")]
     NotFound { target: Target, namespace: String },
     #[error("the cluster does not have the CRD {}", .0.crd())]
@@ -53,7 +54,9 @@ impl Error {
     /// The HTTP status with which the API server refused a request.
     pub(crate) fn code(&self) -> Option<u16> {
         match self {
-            Self::Request { source, .. } if let kube::Error::Api(status) = &**source => Some(status.code),
+            Self::Request { source, .. } if let Some(kube::Error::Api(status)) = source.downcast_ref() => {
+                Some(status.code)
+            }
             _ => None,
         }
     }

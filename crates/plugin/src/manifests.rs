@@ -34,6 +34,17 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
         Ok(documents) => return Ok((documents, None)),
         Err(flaw) => flaw,
     };
+    let line = |number: u64| {
+        text.lines().zip(1..).find_map(|(line, at)| (at == number).then_some(line)).unwrap_or_default()
+    };
+    // As YAML, such a comment would become a part of the next key.
+    if ["//", "/*"].iter().any(|mark| {
+        line(as_json.line)
+            .get(as_json.column.saturating_sub(1) as usize..)
+            .is_some_and(|rest| rest.starts_with(mark))
+    }) {
+        return Err(Flaw { cause: "a comment must start with #".into(), ..as_json });
+    }
     let repeated_key = match yaml(text, DuplicateKeyPolicy::Error) {
         Ok(documents) => return Ok((documents, None)),
         Err(flaw) => flaw,
@@ -43,6 +54,14 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
         // The reader that got further is the one that the file was written for.
         Err(as_yaml) if text.trim_start().starts_with(['{', '[']) && as_json.place() >= as_yaml.place() => {
             Err(as_json)
+        }
+        Err(as_yaml)
+            if (as_yaml.line.saturating_sub(1)..=as_yaml.line).any(|near| line(near).contains('\u{a0}')) =>
+        {
+            Err(Flaw {
+                cause: as_yaml.cause + "; there is a no-break space on this line or the one before",
+                ..as_yaml
+            })
         }
         Err(as_yaml) => Err(as_yaml),
     }
@@ -95,8 +114,36 @@ fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>,
     Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
 }
 
+/// A misspelt kind would be judged as a custom one, which could pass a failing object as healthy.
+fn check_spelling(version: &str, kind: &str) -> Result<(), String> {
+    const BUILT_IN: [&str; 12] = [
+        "APIService",
+        "DaemonSet",
+        "Deployment",
+        "HorizontalPodAutoscaler",
+        "Ingress",
+        "Job",
+        "List",
+        "PersistentVolumeClaim",
+        "Pod",
+        "ReplicaSet",
+        "Service",
+        "StatefulSet",
+    ];
+    let group = version.split_once('/').map_or("", |(group, _)| group);
+    let is_built_in = !group.contains('.') || group.ends_with(".k8s.io");
+    match BUILT_IN.iter().find(|known| is_built_in && known.eq_ignore_ascii_case(kind)) {
+        Some(known) if *known != kind => Err(format!("the kind {kind:?} must be spelt {known}")),
+        _ if kind.contains(|c: char| !c.is_ascii_alphanumeric() && c != '-') => {
+            Err(format!("{kind:?} is not a valid kind"))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn unpack(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), String> {
     let (version, kind) = (value.text("/apiVersion").to_owned(), value.text("/kind").to_owned());
+    check_spelling(&version, &kind)?;
     let (items, item_kind) = match (&mut value, kind.strip_suffix("List")) {
         (Value::Null, _) => return Ok(()),
         (Value::Array(items), _) => (std::mem::take(items), ""),

@@ -3,11 +3,14 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use drover_core::health::Code;
+use drover_core::{health::Code, text::shorten};
 use jiff::Timestamp;
 use tabwriter::TabWriter;
 
 use crate::{error::Error, report::Node, terminal::inert};
+
+/// A runtime's error can fill a screen. Only a tree's first line gives a cause in full.
+const MESSAGE_LIMIT: usize = 160;
 
 /// Rows of cells, aligned as kubectl does.
 #[derive(Default)]
@@ -65,7 +68,7 @@ pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Resu
             Cell::health(Some(node.status)),
             node.progress.map_or("-".into(), |progress| progress.to_string()).into(),
             node.created.map_or("-".into(), |created| age(now.as_second() - created.as_second())).into(),
-            node.explanation().into(),
+            shorten(node.explanation(), MESSAGE_LIMIT).into(),
         ]);
     }
     table.finish()
@@ -75,7 +78,7 @@ pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Resu
 pub(crate) fn tree(root: &Node) -> Result<String, Error> {
     fn branch(table: &mut Table, node: &Node, lead: &str, indent: &str) {
         let name = Cell(format!("{lead}{}/{}", node.kind, inert(&node.name)));
-        table.row([name, Cell::health(Some(node.status)), Cell::from(&node.message)]);
+        table.row([name, Cell::health(Some(node.status)), shorten(&node.message, MESSAGE_LIMIT).into()]);
         for (index, child) in node.children.iter().enumerate() {
             let (fork, trunk) =
                 if index + 1 == node.children.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };

@@ -66,6 +66,10 @@ fn a_broken_file_gets_its_line_and_cause_and_no_verdicts() {
         ("{\n  \"kind\": \"Pod\"\n  \"apiVersion\": \"v1\"\n}".into(), 3, "expected `,`"),
         (format!("{YAML}---\n# no kind\napiVersion: v1\n"), 10, "has no kind"),
         (format!("{}\n\n{{\"kind\": \"Pod\"}}", pod()), 3, "has no apiVersion"),
+        (YAML.replace("Pod", "pod"), 1, "the kind \"pod\" must be spelt Pod"),
+        (YAML.replace("Pod", "Pod."), 1, "not a valid kind"),
+        (YAML.replacen(' ', "\u{a0}", 1), 2, "no-break space"),
+        (format!("{:#}", pod()).replacen('{', "{ // saved", 1), 1, "a comment must start with #"),
         ("kind: List\nitems: [3]".into(), 1, "item 1 of the document is not a Kubernetes object"),
     ] {
         let run = drover(&["health", "-f", "-"], input);

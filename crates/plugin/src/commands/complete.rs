@@ -31,7 +31,8 @@ pub(super) fn script(shell: Shell) -> Result<(), Error> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), PROGRAM, &mut script);
-    terminal::print(&String::from_utf8_lossy(&script))
+    // For bash it spells a program's hyphen in two ways, and then completes nothing after a command.
+    terminal::print(&String::from_utf8_lossy(&script).replace("kubectl__subcmd__drover", "kubectl__drover"))
 }
 
 /// Answers kubectl, which passes the words after `kubectl drover`. The last is being typed.

@@ -57,6 +57,7 @@ fn trouble(pod: &PodView, container: &ContainerStatus) -> Option<String> {
         "InvalidImageName" => format!("invalid image name: {image}"),
         "CreateContainerConfigError" => detailed("cannot be configured".into(), &waiting.message),
         "CrashLoopBackOff" => format!("keeps crashing; last {}", exit(last_exit?)),
+        "ContainerCreating" | "PodInitializing" => "has not started yet".into(),
         _ => return None,
     })
 }

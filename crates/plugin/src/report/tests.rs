@@ -67,7 +67,7 @@ pod web-2, container app: image not found: shop:2
 
 NAME            HEALTH        MESSAGE
 collaset/web    Progressing   its own words
-├─ pod/web-1    Progressing   container app: is waiting: ContainerCreating
+├─ pod/web-1    Progressing   container app: has not started yet
 ├─ pod/web-2    Degraded      container app: image not found: shop:2
 └─ pod/web-10   Healthy
 ";
@@ -85,7 +85,7 @@ fn a_pods_trouble_is_put_in_plain_words() {
         (pod("p", "Running", crashing), "pod p, container app: keeps crashing; last exited with code 3"),
         (ended("p", "Failed", 137, "OOMKilled"), "pod p, container app: ran out of memory"),
         (ended("p", "Succeeded", 0, "Completed"), "pod p, container app: exited with code 0"),
-        (waiting("p", "ContainerCreating", ""), "pod p, container app: is waiting: ContainerCreating"),
+        (waiting("p", "ContainerCreating", ""), "pod p, container app: has not started yet"),
         (
             Object::fake(Kind::Pod, "p", json!({"status": {"conditions": unscheduled}})),
             "pod p: the pod has no node: Unschedulable: no cpu",
