@@ -17,6 +17,7 @@ mod leadership;
 mod limits;
 mod local_cluster;
 mod pause;
+mod plugin;
 mod pool;
 mod pool_load;
 mod pool_trust;
@@ -60,6 +61,7 @@ fn main() -> anyhow::Result<ExitCode> {
         leadership::cases(),
         limits::cases(),
         examples::cases(),
+        plugin::cases(),
         upstream::cases_if_given(),
     ];
     drover_e2e::suite::main(modules.into_iter().flatten().collect())
