@@ -111,6 +111,7 @@ impl Cluster {
         readable.flatten().collect()
     }
 
+    // kube's feature `runtime` brings JSON patches with it.
     pub(crate) async fn patch(&self, target: &Target, patch: json_patch::Patch) -> Result<Object, Error> {
         let params = PatchParams { field_manager: Some("kubectl-drover".into()), ..PatchParams::default() };
         let (api, patch) = (self.api(target.kind, Some(&self.namespace)), Patch::Json::<()>(patch));

@@ -109,7 +109,10 @@ async fn a_batch_is_stopped_and_its_failed_job_restarted(lab: Lab) -> Result<()>
     let jobs: Vec<_> =
         tree.list("/children").iter().map(|job| (job.text("/name"), job.text("/status"))).collect();
     assert_eq!(jobs, [("b-good", "Healthy"), ("b-bad", "Degraded"), ("b-long", "Suspended")]);
-    assert_eq!(tree.text("/children/1/children/0/kind"), "Pod");
+    assert_eq!(
+        (tree.text("/children/0/message"), tree.text("/children/1/children/0/kind")),
+        ("succeeded", "Pod")
+    );
 
     let mut corrected = lab.of(BATCH).get("b").await?.at("/spec/jobs").clone();
     corrected[1] = job("bad", "exit 0");

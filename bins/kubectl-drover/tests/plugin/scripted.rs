@@ -71,6 +71,19 @@ fn a_verb_is_not_repeated_on_a_successor_or_when_it_was_invalid() {
 }
 
 #[test]
+fn a_wait_outlasts_a_server_in_trouble_but_not_its_object() {
+    for (uid, code, end) in [("u", 0, "radixbatch/b is done"), ("other", 1, "radixbatch/b was deleted")] {
+        let (_, mut done) = batch(uid, 1, &["x"]);
+        done["status"] = json!({"jobStatuses": [{"name": "x", "phase": "Succeeded"}]});
+        let trouble = (503, json!({"kind": "Status", "code": 503, "message": "starting"}));
+        let list = (200, json!({"metadata": {"resourceVersion": "1"}, "items": [done]}));
+        let (run, _) = against(vec![batch("u", 1, &["x"]), trouble, list], "wait rb/b --timeout=2m");
+        assert!(run.err.contains("warning: cannot watch radixbatch/b: starting; trying again"), "{run:?}");
+        assert!(run.code == Some(code) && (run.out.contains(end) || run.err.contains(end)), "{run:?}");
+    }
+}
+
+#[test]
 fn a_list_is_read_to_its_last_page() {
     let page = |name: &str, next: &str| {
         let claim = json!({"metadata": {"name": name}, "status": {"phase": "Bound"}});

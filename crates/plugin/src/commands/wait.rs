@@ -12,7 +12,7 @@ use crate::{
     cluster::{Cluster, within},
     error::Error,
     object::Object,
-    report::{self, Family, Node, Outcome},
+    report::{self, Family, Node, Outcome, Progress},
     target::Target,
     terminal,
 };
@@ -36,7 +36,7 @@ pub(super) async fn run(
     };
 
     let mut node = Node::of(&object, &Family::default());
-    if outcome != Some(Outcome::Done) && meter.outage.is_none() {
+    if outcome != Some(Outcome::Done) {
         node = within(DIAGNOSIS_LIMIT, status::tree(cluster, &object)).await.unwrap_or(node);
     }
     node.children.clear();
@@ -52,7 +52,7 @@ pub(super) async fn run(
         Some(Outcome::Failed) => {
             Err(Error::Failed { target: target.clone(), cause: node.explanation().into() })
         }
-        None => Err(timed_out(&meter.outage.unwrap_or_else(|| summary(&node)))),
+        None => Err(timed_out(&summary(&node))),
     }
 }
 
@@ -77,24 +77,30 @@ async fn follow(
             Some(Err(error)) if matches!(error.code(), Some(401 | 403 | 404)) => return Err(error),
             // The server ends a watch that has fallen behind, and the stream starts another.
             Some(Err(error)) if error.code() == Some(410) => {}
-            Some(Err(error)) => meter.outage = Some(error_chain(&error)),
+            Some(Err(error)) => meter.report(error_chain(&error)),
             Some(Ok(_)) | None => return Err(Error::Deleted(object.target())),
         }
     }
 }
 
+/// The progress and the cause. Many causes begin with the same count.
 fn summary(node: &Node) -> String {
-    match (node.progress.map(|progress| progress.to_string()), node.explanation()) {
-        (Some(progress), words) if !words.starts_with(&progress) => format!("{progress}; {words}"),
-        (_, words) => words.to_owned(),
-    }
+    let words = node.explanation();
+    let is_said = |progress: &Progress| {
+        [progress.to_string(), format!("{} of {} ", progress.done, progress.total)]
+            .iter()
+            .any(|count| words.starts_with(count))
+    };
+    node.progress
+        .filter(|progress| !is_said(progress))
+        .map_or_else(|| words.to_owned(), |progress| format!("{progress}; {words}"))
 }
 
 /// Shows progress on standard error: a bar on a terminal, and elsewhere a line for each change.
 struct Meter {
     bar: ProgressBar,
     shown: String,
-    /// Why the object cannot be watched at present.
+    /// The last error that was reported, until the watch works again.
     outage: Option<String>,
 }
 
@@ -105,8 +111,15 @@ impl Meter {
         Self { bar: ProgressBar::new(1).with_style(style), shown: String::new(), outage: None }
     }
 
+    fn report(&mut self, error: String) {
+        if self.outage.as_ref() != Some(&error) {
+            self.bar.suspend(|| terminal::warn(&format!("{error}; trying again")));
+        }
+        self.outage = Some(error);
+    }
+
     fn show(&mut self, node: &Node) {
-        let line = self.outage.clone().unwrap_or_else(|| summary(node));
+        let line = summary(node);
         if !self.bar.is_hidden() {
             let (done, total) = node.progress.map_or((0, 1), |progress| (progress.done, progress.total));
             self.bar.set_length(total);

@@ -25,8 +25,9 @@ pub(super) fn jobs(batch: &Object, family: &Family<'_>) -> Vec<Node> {
 
 fn of(batch: &Object, job: BatchJob<'_>, pods: Vec<Node>) -> Node {
     let phase = job.phase();
-    let is_current = job.status["phase"] == phase;
-    let said = |field| if is_current { job.status.text(field) } else { "" };
+    // A success needs no explanation, and that of an earlier run is out of date.
+    let is_telling = job.status["phase"] == phase && phase != "Succeeded";
+    let said = |field| if is_telling { job.status.text(field) } else { "" };
     let (reason, message) = (said("/reason"), said("/message"));
     let status = match phase {
         "Succeeded" => Code::Healthy,
