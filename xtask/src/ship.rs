@@ -67,6 +67,8 @@ pub(crate) async fn archive() -> Result<()> {
     for program in binaries::all() {
         fs::copy(built.join(program), bin.join(program))?;
     }
+    // kubectl asks a program of this name for completions.
+    std::os::unix::fs::symlink(binaries::PLUGIN, bin.join("kubectl_complete-drover"))?;
     for chart in Binary::ALL.map(charts::path) {
         let mut package = Command::new(drover_cluster::helm().await?);
         run(package.arg("package").arg(chart).arg("--destination").arg(&packaged))?;

@@ -8,6 +8,7 @@
 //! | [`status`] | How is a status stored without losing it or another's? |
 //!
 //! Everything but [`status`] is pure: the time is an argument, and nothing does I/O.
+//! `examples/monitor.rs` is a whole controller on plain kube-rs that uses three of them.
 
 pub mod conditions;
 pub mod health;

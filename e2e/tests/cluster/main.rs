@@ -20,6 +20,7 @@ mod leadership;
 mod limits;
 mod local_cluster;
 mod pause;
+mod plugin;
 mod pool;
 mod pool_load;
 mod pool_trust;
@@ -69,6 +70,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         leadership::cases(),
         limits::cases(),
         examples::cases(),
+        plugin::cases(),
         upstream::cases_if_given(),
     ];
     modules.into_iter().flatten().collect()

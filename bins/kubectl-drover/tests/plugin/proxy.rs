@@ -1,0 +1,36 @@
+//! Reaching a cluster from behind a proxy.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    net::TcpListener,
+    path::Path,
+};
+
+use super::*;
+
+#[test]
+fn the_proxy_is_asked_unless_the_server_is_exempt() {
+    let [server, proxy] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [address, proxy_address] = [&server, &proxy].map(|listener| listener.local_addr().unwrap());
+    let kubeconfig = Path::new(env!("CARGO_TARGET_TMPDIR")).join("proxy.kubeconfig");
+    let text = format!(
+        "{{current-context: c, contexts: [{{name: c, context: {{cluster: c}}}}], clusters: [{{name: c, cluster: {{server: 'http://{address}'}}}}]}}"
+    );
+    fs::write(&kubeconfig, text).unwrap();
+
+    for (exempt, listener, start) in
+        [("", proxy, format!("CONNECT {address} ")), ("127.0.0.1", server, "GET /".into())]
+    {
+        let first_line =
+            std::thread::spawn(move || BufReader::new(listener.accept().unwrap().0).lines().next());
+        let mut command = command(PROGRAM, &["status", "collaset/web", "--request-timeout=5s"]);
+        command
+            .env("KUBECONFIG", &kubeconfig)
+            .env("HTTPS_PROXY", format!("http://{proxy_address}"))
+            .env("NO_PROXY", exempt);
+        let run = finish(&mut command, b"");
+        assert!(run.code == Some(1) && !run.err.contains("feature"), "{run:?}");
+        assert!(first_line.join().unwrap().unwrap().unwrap().starts_with(&start));
+    }
+}
