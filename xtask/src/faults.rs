@@ -16,7 +16,7 @@ pub(crate) struct Faults {
     /// Only the scenarios whose name contains this, such as batch or batch/random
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     only: String,
-    /// Only the faults whose name contains this, such as KillAfter or Hold
+    /// Only the faults whose name contains one of these, such as KillAfter or Hold,Cut
     #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
     fault: String,
     /// Only at this write, counted from 0
@@ -44,7 +44,8 @@ impl Faults {
             })
         };
         let is_chosen = |(write, fault): &(usize, Fault)| {
-            self.write.is_none_or(|only| only == *write) && fault.to_string().contains(&self.fault)
+            self.write.is_none_or(|only| only == *write)
+                && self.fault.split(',').any(|part| fault.to_string().contains(part))
         };
 
         println!(

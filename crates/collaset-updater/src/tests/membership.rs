@@ -154,11 +154,8 @@ fn a_pod_that_cannot_be_excluded_is_not_scaled_in_instead() {
 fn a_pod_that_is_being_replaced_is_excluded_when_the_set_shrinks() {
     let mut world = World::settled(1);
     let name = world.pod(0).named().to_owned();
-    world.edit(POLICY, json!("Replace")).image("unready").settle();
-    world
-        .edit("scaleStrategy.podToExclude", json!([name]))
-        .edit("replicas", json!(0))
-        .settle()
-        .assert_clean();
+    world.edit(POLICY, json!("Replace")).image("unready").settle().finalizers(1, &[HOLD]);
+    world.edit("scaleStrategy.podToExclude", json!([name])).edit("replicas", json!(0)).settle();
+    world.finalizers(1, &[]).settle().assert_clean();
     assert!(world.all("Pod").into_iter().map(Object::named).eq([&*name]));
 }
