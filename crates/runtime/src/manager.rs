@@ -6,7 +6,7 @@ use futures::{
     FutureExt,
     future::{BoxFuture, try_join_all},
 };
-use kube::Client;
+use kube::{Client, core::Selector};
 use tokio::{sync::oneshot, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -110,6 +110,11 @@ impl Manager {
         self.fence.clone()
     }
 
+    /// Selects the objects that this replica acts on. The caches hold the others too.
+    pub fn shard(&self) -> Selector {
+        self.flags.watch_label_selector.clone().unwrap_or_default()
+    }
+
     /// Where to add metrics.
     pub fn registry(&self) -> &prometheus::Registry {
         &self.metrics.registry
@@ -126,7 +131,7 @@ impl Manager {
             controller,
             objects: objects.clone(),
             caches: self.caches.clone(),
-            shard: self.flags.watch_label_selector.clone().unwrap_or_default(),
+            shard: if C::IS_SHARDED { self.shard() } else { Selector::default() },
             writer: Default::default(),
             events: self.events.clone(),
             metrics: self.metrics.controller(C::NAME),

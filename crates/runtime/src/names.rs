@@ -54,6 +54,19 @@ pub fn is_legal(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_part)
 }
 
+/// Whether `value` can be a label's value.
+pub fn is_label_value(value: &str) -> bool {
+    value.len() <= LABEL_LIMIT
+        && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && value.trim_matches(['-', '_', '.']) == value
+}
+
+/// Whether `key` can be a label's key.
+pub fn is_label_key(key: &str) -> bool {
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    prefix.is_none_or(is_legal) && !name.is_empty() && is_label_value(name)
+}
+
 /// `<prefix>-<suffix>`, with the prefix cut so that the whole fits [`LABEL_LIMIT`].
 pub fn join(prefix: &str, suffix: &str) -> String {
     let room = LABEL_LIMIT.saturating_sub(suffix.len() + 1);
@@ -80,6 +93,14 @@ mod tests {
         for illegal in ["", "..", "a/b", "a?b", "a,b", "A", "a-", "a..b", &"a".repeat(254)] {
             assert!(!is_legal(illegal), "{illegal}");
         }
+    }
+
+    #[test]
+    fn labels_follow_the_api_servers_rules() {
+        assert!(["", "A_b.c-1"].into_iter().all(is_label_value));
+        assert!(!["a b", "-a", "a.", "a/b", "é", &"a".repeat(64)].into_iter().any(is_label_value));
+        assert!(["A", "x.io/A_b"].into_iter().all(is_label_key));
+        assert!(!["", "x.io/", "/a", "X.io/a", "a/b/c"].into_iter().any(is_label_key));
     }
 
     #[test]

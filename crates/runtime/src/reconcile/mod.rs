@@ -38,6 +38,9 @@ pub trait Controller: Send + Sync + 'static {
     /// The most objects to reconcile at once, whatever the flags allow.
     const MAX_WORKERS: usize = usize::MAX;
 
+    /// Whether `--watch-label-selector` chooses among its objects. If not, every shard acts on all.
+    const IS_SHARDED: bool = true;
+
     /// Gathers what concerns `object` from the caches.
     fn observe(&self, object: Arc<Self::Object>) -> Self::Observed;
 
