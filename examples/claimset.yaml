@@ -16,16 +16,17 @@ spec:
     spec:
       containers:
         - name: worker
-          image: busybox:1.37
+          image: busybox:1.36
           command: [sh, -c, "trap exit TERM; sleep inf & wait"]
 ---
-# Two of those pods for one tenant. Label a bound pod matrixorigin.io/outdated=y to have it replaced.
+# Three of those pods for one tenant. A new image on the Deployment replaces them, one at a time:
+#   kubectl set image deployment/warm worker=busybox:1.37
 apiVersion: core.matrixorigin.io/v1alpha1
 kind: CNClaimSet
 metadata:
   name: tenant
 spec:
-  replicas: 2
+  replicas: 3
   template:
     spec:
       selector:

@@ -18,6 +18,12 @@ spec:
     - jsonPath: .status.phase
       name: Phase
       type: string
+    - jsonPath: .status.podIP
+      name: IP
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -128,8 +134,9 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready while the claim holds a pod; otherwise Reconciling or Stalled, with the
-                  cause.
+                  Ready while the claim holds the pod that it asks for and that pod is ready;
+                  otherwise Reconciling or Stalled, with the cause. Migrating until the old pod of a
+                  move has drained.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -189,6 +196,9 @@ spec:
                 description: >-
                   Pending, Bound, Outdated (bound to a pod that is to be replaced) or Lost, which
                   is final.
+                type: string
+              podIP:
+                description: The address of that pod, while the claim holds it.
                 type: string
               store:
                 description: The pod that it is bound to.

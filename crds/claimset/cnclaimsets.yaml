@@ -18,6 +18,9 @@ spec:
     - jsonPath: .status.readyReplicas
       name: Ready
       type: integer
+    - jsonPath: .status.updatedReplicas
+      name: Updated
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -37,7 +40,9 @@ spec:
                 - message: must not be negative
                   rule: self >= 0
               selector:
-                description: If given, it must match the labels of the set's claims.
+                description: >-
+                  If given, it must match the labels of new claims, and the set adopts ownerless
+                  claims that match.
                 properties:
                   matchExpressions:
                     description: >-
@@ -238,6 +243,9 @@ spec:
                         Pending, Bound, Outdated (bound to a pod that is to be replaced) or Lost, which
                         is final.
                       type: string
+                    podIP:
+                      description: The address of that pod, while the claim holds it.
+                      type: string
                     store:
                       description: The pod that it is bound to.
                       properties:
@@ -338,6 +346,10 @@ spec:
                 description: >-
                   The claims that are neither lost nor being deleted. In a rollout it is one more
                   than the spec's.
+                format: int32
+                type: integer
+              updatedReplicas:
+                description: Those that hold a pod that is not outdated.
                 format: int32
                 type: integer
             required:

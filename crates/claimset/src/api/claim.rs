@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use drover_core::conditions::Condition;
+use drover_core::conditions::{self, Condition};
 use drover_runtime::schema::{is_default, keyed_by_type};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
 use kube::CustomResource;
@@ -14,6 +14,12 @@ use serde::{Deserialize, Serialize};
 #[kube(doc = "An exclusive claim on one warm pod of a pool.")]
 #[kube(printcolumn(name = "Pod", type_ = "string", json_path = ".spec.podName"))]
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
+#[kube(printcolumn(name = "IP", type_ = "string", json_path = ".status.podIP"))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
+))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
 pub struct CNClaimSpec {
@@ -76,7 +82,8 @@ pub struct CNClaimStatus {
     /// The phase and the pod.
     #[serde(flatten)]
     pub binding: Binding,
-    /// Ready while the claim holds a pod; otherwise Reconciling or Stalled, with the cause.
+    /// Ready while the claim holds the pod that it asks for and that pod is ready; otherwise
+    /// Reconciling or Stalled, with the cause. Migrating until the old pod of a move has drained.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -96,6 +103,9 @@ pub struct Binding {
     /// The pod that it is bound to.
     #[serde(default, skip_serializing_if = "is_default")]
     pub store: Store,
+    /// The address of that pod, while the claim holds it.
+    #[serde(rename = "podIP", default, skip_serializing_if = "is_default")]
+    pub pod_ip: String,
     /// How far the move to another pod has come.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub migrate: Option<Migration>,
@@ -179,5 +189,16 @@ impl CNClaim {
     /// Whether the status says that the claim holds a pod.
     pub fn is_ready(&self) -> bool {
         matches!(self.phase(), ClaimPhase::Bound | ClaimPhase::Outdated)
+    }
+
+    /// The pod that the status says it holds. In a move, that is the old one until the new one is bound.
+    pub fn bound_pod(&self) -> Option<&str> {
+        let name = &self.status.as_ref()?.binding.store.pod_name;
+        (self.is_ready() && !name.is_empty()).then_some(name)
+    }
+
+    /// Its condition `Ready`, whether true or not.
+    pub fn ready_condition(&self) -> Option<&Condition> {
+        conditions::find(&self.status.as_ref()?.conditions, conditions::READY)
     }
 }

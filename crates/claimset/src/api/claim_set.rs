@@ -21,12 +21,13 @@ use super::{Binding, CNClaimSpec};
 ))]
 #[kube(printcolumn(name = "Replicas", type_ = "integer", json_path = ".spec.replicas"))]
 #[kube(printcolumn(name = "Ready", type_ = "integer", json_path = ".status.readyReplicas"))]
+#[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updatedReplicas"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 pub struct CNClaimSetSpec {
     /// How many claims.
     #[schemars(transform = not_negative)]
     pub replicas: i32,
-    /// If given, it must match the labels of the set's claims.
+    /// If given, it must match the labels of new claims, and the set adopts ownerless claims that match.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
     /// What claims are made from. An edit reaches only those that are made after it.
@@ -70,6 +71,10 @@ pub struct CNClaimSetStatus {
     pub replicas: i32,
     /// Those that hold a pod.
     pub ready_replicas: i32,
+    /// Those that hold a pod that is not outdated.
+    #[serde(default)]
+    #[schemars(skip_serializing_if = "is_default")]
+    pub updated_replicas: i32,
     /// The state of each, in order of name, as far as the status has room.
     #[serde(default, skip_serializing_if = "is_default")]
     pub claims: Vec<Binding>,

@@ -17,7 +17,7 @@ pub mod keys {
     pub const SET_NAME: &str = "matrixorigin.io/claimset";
     /// On a pod and its claim: the pool's name.
     pub const POOL_NAME: &str = "pool.matrixorigin.io/pool-name";
-    /// On a pod: `Idle`, `Bound` or `Draining`. A pod without it is never touched.
+    /// On a pod: `Unknown`, `Idle`, `Bound`, `Draining` or `Terminating`. A pod without it is never touched.
     pub const PHASE: &str = "pool.matrixorigin.io/phase";
     /// On a pod: its claim's name.
     pub const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
@@ -29,6 +29,16 @@ pub mod keys {
     pub const OUTDATED: &str = "matrixorigin.io/outdated";
     /// An annotation on a pod: when it was released.
     pub const RECLAIMED_AT: &str = "matrixorigin.io/reclaimed-at";
+    /// On a pod, with any value: it is deleted after its drain.
+    pub const DIRECT_POD: &str = "pool.matrixorigin.io/direct-pod";
+    /// An annotation on a pod, with any value: the same.
+    pub const DELETE_ON_RECLAIM: &str = "matrixorigin.io/delete-on-reclaim";
+    /// An annotation on a pod: the work that it has left, which its drain waits for.
+    pub const SCORE: &str = "matrixorigin.io/score";
+    /// An annotation on a Deployment's pod: if `true`, it returns to the pool after its drain.
+    pub const REUSE: &str = "drover.dev/reuse";
+    /// An annotation on a pod: its claim's UID, the labels that were replaced, and its Deployment.
+    pub const BINDING: &str = "drover.dev/binding";
 }
 
 /// The CRDs that the controllers serve.

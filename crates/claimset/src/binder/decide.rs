@@ -1,54 +1,101 @@
-//! The writes that a claim needs. A binding takes three, each in a round of its own.
+//! The writes that a claim needs. Each step is planned only once the one before it is stored:
+//!
+//! 1. The finalizer, or a deletion could strand the pod.
+//! 2. The pod's labels.
+//! 3. The claim's `podName`.
+//! 4. Its status, so that the tenant is never pointed at a pod that has been released.
+//! 5. The release of any other pod, such as the source of a move.
+//! 6. When that has drained, the end of `status.migrate` and then of `sourcePod`.
 
-use drover_core::{meta::MetaExt, pod::PodView};
+use drover_core::meta::MetaExt;
 use drover_runtime::{Plan, Write};
 use jiff::Timestamp;
+use kube::ResourceExt;
 use serde_json::json;
 
-use super::{
-    observe::{Observed, Standing},
-    pool_pod,
+use super::observe::{Held, Observed, Source, Standing};
+use crate::{
+    api::{CNClaim, keys},
+    pod::{PoolPod, patch},
 };
-use crate::api::{CNClaim, keys};
 
 const FINALIZER: &str = "matrixorigin.io/cn-claim-manager";
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let (claim, plan) = (&*observed.claim, Plan::default());
-    let release_all_but = |kept: &'_ str| {
-        let others = observed.held.iter().filter(|pod| pod.name() != kept);
-        others.map(|pod| Write::patch(&**pod, pool_pod::releasing_patch(pod, claim, now))).collect::<Vec<_>>()
-    };
-    match &observed.standing {
-        _ if claim.is_terminating() && observed.held.is_empty() => {
-            plan.write(Write::remove_finalizer(claim, FINALIZER))
-        }
-        Standing::Foreign => plan,
-        _ if claim.is_terminating() => plan.write(release_all_but("")),
-        // Before any pod is taken, or a deletion could strand it.
-        _ if !claim.holds_finalizer(FINALIZER) => plan.write(Write::add_finalizer(claim, FINALIZER)),
-        Standing::MayTake(pod) | Standing::Holds(pod) => match pool_pod::holding_patch(pod, claim) {
-            Some(patch) => plan.write([Write::patch(&**pod, patch)]),
-            None => match record_pod(claim, pod) {
-                Some(record) => plan.write([record]),
-                None => plan.write(release_all_but(pod.name())),
-            },
+    if claim.is_terminating() {
+        return finalize(observed, now);
+    }
+    match (&observed.standing, prepare(claim)) {
+        (Standing::Foreign | Standing::Lost(_), _) => plan,
+        (Standing::Refused(cause), _) => plan.warn([cause.clone()]),
+        (_, Some(preparation)) => plan.write([preparation]),
+        (Standing::MayTake(pod, origin), _) => plan.write([patch::take(pod, claim, origin.as_ref())]),
+        (Standing::Holds(pod), _) => match patch::hold(pod, claim).or_else(|| record_pod(claim, pod)) {
+            Some(write) => plan.write([write]),
+            None => leave_others(observed, pod, now),
         },
-        Standing::Expects(deadline) => plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now)),
-        Standing::Refused(cause) => plan.warn([cause.clone()]),
-        Standing::Waits(_) | Standing::Lost(_) => plan,
+        (Standing::Expects(deadline), _) => plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now)),
+        (Standing::Waits(_), _) => plan,
     }
 }
 
-fn record_pod(claim: &CNClaim, pod: &PodView) -> Option<Write> {
-    let spec = &claim.spec;
-    let pool = pod.label(keys::POOL_NAME);
-    let recorded = spec.pod_name == pod.name()
-        && spec.node_name == pod.spec.node_name
-        && pool.is_none_or(|pool| spec.pool_name == pool && claim.label(keys::POOL_NAME) == Some(pool));
-    let patch = json!({
-        "metadata": {"labels": {keys::POOL_NAME: pool}},
-        "spec": {"podName": pod.name(), "nodeName": pod.spec.node_name, "poolName": pool},
-    });
-    (!recorded).then(|| Write::patch(claim, patch))
+fn finalize(observed: &Observed, now: Timestamp) -> Plan {
+    let claim = &*observed.claim;
+    if observed.held.is_empty() {
+        return Plan::default().write(Write::remove_finalizer(claim, FINALIZER));
+    }
+    let ours = observed.held.iter().filter(|held| !held.pod.is_matrixones());
+    Plan::default().write(ours.map(|held| let_go(held, claim, now)))
+}
+
+/// The finalizer, and the label by which a pool can count the claims that wait for it.
+fn prepare(claim: &CNClaim) -> Option<Write> {
+    let pool = &*claim.spec.pool_name;
+    let mut metadata = json!({});
+    if !claim.holds_finalizer(FINALIZER) {
+        metadata["finalizers"] = claim.finalizers().iter().map(String::as_str).chain([FINALIZER]).collect();
+    }
+    if !pool.is_empty() && claim.label(keys::POOL_NAME) != Some(pool) {
+        metadata["labels"] = json!({keys::POOL_NAME: pool});
+    }
+    (metadata != json!({})).then(|| Write::patch(claim, json!({"metadata": metadata})))
+}
+
+fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
+    let (spec, node) = (&claim.spec, &pod.view.spec.node_name);
+    let pool = pod.label(keys::POOL_NAME).filter(|pool| *pool != spec.pool_name);
+    let mut patch = json!({"spec": {"podName": pod.name(), "nodeName": node}});
+    if let Some(pool) = pool {
+        patch["spec"]["poolName"] = pool.into();
+        patch["metadata"]["labels"] = json!({keys::POOL_NAME: pool});
+    }
+    (spec.pod_name != pod.name() || spec.node_name != *node || pool.is_some())
+        .then(|| Write::patch(claim, patch))
+}
+
+fn leave_others(observed: &Observed, kept: &PoolPod, now: Timestamp) -> Plan {
+    let (claim, plan) = (&*observed.claim, Plan::default());
+    let Some(status) = claim.status.as_ref().filter(|_| claim.bound_pod() == Some(kept.name())) else {
+        return plan;
+    };
+    let bound = status.binding.store.bound_time.as_ref();
+    let overlap_end = bound.and_then(|bound| bound.0.checked_add(observed.migration_delay).ok());
+    let (spared, plan) = match (&observed.source, overlap_end) {
+        (Some(Source::Held(pod)), Some(end)) if end > now => (Some(pod.name()), plan.wake_at(Some(end))),
+        (Some(Source::Left), _) if status.binding.migrate.is_none() => {
+            (None, plan.write([Write::patch(claim, json!({"spec": {"sourcePod": null}}))]))
+        }
+        _ => (None, plan),
+    };
+    let others =
+        observed.held.iter().filter(|held| ![Some(kept.name()), spared].contains(&Some(held.pod.name())));
+    plan.write(others.map(|held| let_go(held, claim, now)))
+}
+
+fn let_go(Held { pod, heir }: &Held, claim: &CNClaim, now: Timestamp) -> Write {
+    match heir {
+        Some(heir) => patch::hand_over(pod, claim, heir),
+        None => patch::release(pod, Some(claim), now),
+    }
 }

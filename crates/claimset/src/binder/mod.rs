@@ -1,84 +1,63 @@
-//! Binds each claim to an idle pod, and releases the pod when the claim goes.
+//! Binds each claim to an idle pod, moves it to another when asked, and releases the pod when it goes.
 //!
 //! The lock is the write that labels the pod: it is guarded by the pod's `resourceVersion`, so of
 //! two claims only one can win. The claim's own `podName` follows, and is rebuilt from that label.
 
 mod decide;
+mod line;
+mod metrics;
 mod observe;
-mod pool_pod;
+mod offers;
 mod status;
 #[cfg(test)]
 mod tests;
+mod wake;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan};
+use drover_runtime::{Controller, Failure, Key, Manager, Plan};
 use jiff::Timestamp;
+use metrics::Metrics;
 use observe::Observed;
+use offers::Offers;
 
-use crate::api::{CNClaim, CNClaimStatus, keys};
+use crate::{
+    api::{CNClaim, CNClaimStatus},
+    caches::Caches,
+};
 
-/// The value under which the pod index keeps idle pods, and the claim index waiting claims.
-const NONE: &str = "";
-
-pub(crate) fn register(manager: &mut Manager, claims: &Cache<CNClaim>, pods: &Cache<PodView>) {
-    let binder = Binder {
-        pods: pods.clone(),
-        pods_by_claim: pods.index(|pod| {
-            if pool_pod::is_bindable(pod) {
-                Some(NONE)
-            } else {
-                pod.label(keys::CLAIMED_BY).filter(|name| *name != NONE)
-            }
-        }),
-        claims_by_pod: claims.index(|claim| (!claim.is_terminating()).then_some(&claim.spec.pod_name)),
-    };
-    let claims_by_pod = binder.claims_by_pod.clone();
-    let concerned = move |pod: &PodView| {
-        let mut waiting = if pool_pod::is_bindable(pod) { claims_by_pod.get(pod, NONE) } else { Vec::new() };
-        waiting.sort_by_key(|claim| claim.metadata.creation_timestamp.clone());
-        let holder = pod.label(keys::CLAIMED_BY).map(|name| Key::beside(pod, name));
-        claims_by_pod
-            .get(pod, pod.name())
-            .iter()
-            .chain(&waiting)
-            .map(|claim| Key::of(&**claim))
-            .chain(holder)
-            .collect()
-    };
-    // A pod that one claim names is barred to the others until that claim changes its mind or goes.
-    let (named_pods, concerned_by_claim) = (pods.clone(), concerned.clone());
-    manager.control(claims, binder).wake_on(pods, concerned).wake_on(claims, move |claim| {
-        let named = named_pods
-            .get(&Key::beside(claim, &claim.spec.pod_name))
-            .filter(|pod| pool_pod::is_bindable(pod));
-        named.map(|pod| concerned_by_claim(&pod)).unwrap_or_default()
-    });
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, migration_delay: Duration) {
+    let offers = Arc::new(Offers::new(caches.clone(), manager.shard()));
+    let metrics = Metrics::new(manager.registry());
+    let binder = Binder { caches: caches.clone(), offers: offers.clone(), metrics, migration_delay };
+    wake::register(&manager.control(&caches.claims, binder), caches, offers);
 }
 
 struct Binder {
-    pods: Cache<PodView>,
-    pods_by_claim: Index<PodView>,
-    claims_by_pod: Index<CNClaim>,
+    caches: Caches,
+    offers: Arc<Offers>,
+    metrics: Metrics,
+    migration_delay: Duration,
 }
 
 impl Controller for Binder {
     type Object = CNClaim;
     type Observed = Observed;
     const NAME: &'static str = "cnclaim";
-    /// All claims prefer the same pod, so several at once would mostly meet each other's conflicts.
-    const MAX_WORKERS: usize = 1;
 
     fn observe(&self, claim: Arc<CNClaim>) -> Observed {
-        let labelled = self.pods_by_claim.get(&*claim, claim.name());
-        let named = self.pods.get(&Key::beside(&*claim, &claim.spec.pod_name));
-        let free = || {
-            let mut idle = self.pods_by_claim.get(&*claim, NONE);
-            idle.retain(|pod| self.claims_by_pod.get(&**pod, pod.name()).is_empty());
-            idle
-        };
-        Observed::new(claim.clone(), labelled, named, free)
+        let neighbours = self.caches.beside(&*claim);
+        Observed::new(claim.clone(), &neighbours, self.migration_delay, |demand| {
+            self.offers.pod_for(&claim, demand)
+        })
+    }
+
+    fn direct(&self, observed: &Observed) {
+        self.metrics.record(observed);
+    }
+
+    fn forget(&self, key: &Key) {
+        self.metrics.forget(key);
     }
 
     fn decide(observed: &Observed, now: Timestamp) -> Plan {

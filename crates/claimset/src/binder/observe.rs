@@ -1,20 +1,17 @@
 //! A claim and where it stands with the pods, read once for a decision.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use drover_core::{
-    conditions::{self, Cause, READY},
-    meta::MetaExt,
-    pod::{Phase, PodView},
-};
-use drover_runtime::{names::LABEL_LIMIT, spec};
+use drover_core::{conditions::Cause, meta::MetaExt};
 use jiff::{SignedDuration, Timestamp};
-use kube::{ResourceExt, core::SelectorExt};
 
-use super::pool_pod;
+use super::line::Waiter;
 use crate::{
-    CLAIM_SIZE_LIMIT,
-    api::{CNClaim, ClaimPhase, keys},
+    api::{CNClaim, ClaimPhase, Workload, keys},
+    caches::Neighbours,
+    demand::Demand,
+    deployment::{Keeper, Origin},
+    pod::{PoolPod, phase},
 };
 
 /// How long a pod that a client has named may take to reach our cache.
@@ -23,120 +20,192 @@ const GRACE: SignedDuration = SignedDuration::from_secs(10);
 pub(super) struct Observed {
     pub(super) claim: Arc<CNClaim>,
     /// Every pod whose labels say that it is this claim's.
-    pub(super) held: Vec<Arc<PodView>>,
+    pub(super) held: Vec<Held>,
     pub(super) standing: Standing,
+    /// The pod that the tenant is to use. In a move, that is the old one until the new one is bound.
+    pub(super) serving: Option<Serving>,
+    /// Where `sourcePod` stands, if there is one.
+    pub(super) source: Option<Source>,
+    pub(super) migration_delay: Duration,
 }
 
+pub(super) struct Held {
+    pub(super) pod: Arc<PoolPod>,
+    /// Another claim that names the pod, and gets it in place of a release.
+    pub(super) heir: Option<Arc<CNClaim>>,
+}
+
+pub(super) struct Serving {
+    pub(super) pod: Arc<PoolPod>,
+    pub(super) is_outdated: bool,
+}
+
+/// With the pod that the claim is to have.
 pub(super) enum Standing {
     /// This pod is the claim's.
-    Holds(Arc<PodView>),
-    /// This pod can become the claim's.
-    MayTake(Arc<PodView>),
+    Holds(Arc<PoolPod>),
+    /// This pod, of this Deployment if any, can become the claim's.
+    MayTake(Arc<PoolPod>, Option<Origin>),
     Waits(Cause),
     /// The named pod has not been seen. The claim is lost if that lasts until this time.
     Expects(Timestamp),
     Lost(Cause),
     /// The spec cannot be followed.
     Refused(Cause),
-    /// It names one of MatrixOne's pods, and so is that operator's business.
+    /// It has or names one of MatrixOne's pods, and so is that operator's business.
     Foreign,
 }
 
+pub(super) enum Source {
+    /// The claim still holds it.
+    Held(Arc<PoolPod>),
+    Draining(Workload),
+    /// It is gone, idle, another's, or the very pod to move to.
+    Left,
+}
+
 impl Observed {
-    /// `labelled` are the pods that name the claim, `named` is the pod that the claim names, and
-    /// `free` lists the bindable pods that no claim names.
+    /// `offer` gives the pod to take, if the claim names none and holds none.
     pub(super) fn new(
         claim: Arc<CNClaim>,
-        labelled: Vec<Arc<PodView>>,
-        named: Option<Arc<PodView>>,
-        free: impl FnOnce() -> Vec<Arc<PodView>>,
+        neighbours: &impl Neighbours,
+        migration_delay: Duration,
+        offer: impl FnOnce(&Demand) -> Option<Arc<PoolPod>>,
     ) -> Self {
-        let held: Vec<_> = labelled.into_iter().filter(|pod| pool_pod::is_held_by(pod, &claim)).collect();
-        let standing = if held.iter().chain(&named).any(|pod| pool_pod::is_matrixones(pod)) {
+        let held = held_pods(&claim, neighbours);
+        let present = held.iter().find(|pod| claim.bound_pod() == Some(pod.name()) && pod.is_alive());
+        let named = neighbours.pod(&claim.spec.pod_name);
+        let standing = if held.iter().chain(&named).any(|pod| pod.is_matrixones()) {
             Standing::Foreign
+        } else if claim.phase() == ClaimPhase::Lost {
+            let said = claim.ready_condition().map(|said| Cause::new(&said.reason, &said.message));
+            Standing::Lost(said.unwrap_or_else(|| pod_gone(&claim)))
+        } else if claim.spec.pod_name.is_empty() {
+            search(&claim, present.or(held.first()), neighbours, offer)
         } else {
-            standing(&claim, &held, named, free).unwrap_or_else(Standing::Refused)
+            match (standing_with(&claim, named, neighbours), present) {
+                // A move to a pod that is no good must not cost the claim the one that it has.
+                (Standing::Lost(cause), Some(_)) => Standing::Waits(cause),
+                (Standing::Expects(_), Some(_)) => Standing::Waits(pod_gone(&claim)),
+                // Whatever is wrong with its spec, a claim must not go on counting as ready.
+                (lost @ Standing::Lost(_), None) => lost,
+                (standing, _) => Demand::of(&claim).map_or_else(Standing::Refused, |_| standing),
+            }
         };
-        Self { claim, held, standing }
+
+        let serving = match &standing {
+            Standing::Holds(pod) if pod.name() == claim.spec.pod_name => Some(pod),
+            Standing::Lost(_) | Standing::Foreign => None,
+            _ => present,
+        };
+        let serving = serving.map(|pod| Serving {
+            is_outdated: pod.is_labelled_outdated()
+                || pod.origin().is_some_and(|it| it.is_superseded(neighbours)),
+            pod: pod.clone(),
+        });
+        let held = held.into_iter().map(|pod| Held { heir: heir(&pod, &claim, neighbours), pod }).collect();
+        Self { source: source(&claim, neighbours), claim, held, standing, serving, migration_delay }
     }
 }
 
-fn standing(
-    claim: &CNClaim,
-    held: &[Arc<PodView>],
-    named: Option<Arc<PodView>>,
-    free: impl FnOnce() -> Vec<Arc<PodView>>,
-) -> Result<Standing, Cause> {
-    if claim.phase() == ClaimPhase::Lost {
-        let said = claim.status.as_ref().and_then(|status| conditions::find(&status.conditions, READY));
-        return Ok(Standing::Lost(
-            said.map_or_else(|| pod_gone(claim), |said| Cause::new(&said.reason, &said.message)),
-        ));
-    }
-    match (!claim.spec.pod_name.is_empty()).then(|| standing_with(claim, named)) {
-        // Whatever is wrong with its spec, a claim must not go on counting as ready.
-        Some(lost @ Standing::Lost(_)) => return Ok(lost),
-        Some(standing) => return check(claim).map(|()| standing),
-        None => check(claim)?,
-    }
-    // A binding that was interrupted after its first write.
-    if let Some(pod) = held.first() {
-        return Ok(Standing::Holds(pod.clone()));
-    }
-
-    let selector = spec::selector("spec.selector", &claim.spec.selector)?;
-    let pool = &*claim.spec.pool_name;
-    let fits = |pod: &Arc<PodView>| {
-        selector.matches(pod.labels()) && (pool.is_empty() || pod.label(keys::POOL_NAME) == Some(pool))
-    };
-    let served_owner = |pod: &PodView| {
-        claim.spec.owner_name.as_deref().is_some_and(|owner| pod.label(keys::LAST_OWNER) == Some(owner))
-    };
-    let best = free()
-        .into_iter()
-        .filter(fits)
-        .min_by_key(|pod| (!served_owner(pod), pod.metadata.creation_timestamp.clone()));
-    Ok(best.map_or_else(
-        || Standing::Waits(Cause::new("NoIdlePod", "no ready pod in phase Idle matches")),
-        Standing::MayTake,
-    ))
+/// The claim as the line knows it, if it is looking for a pod.
+pub(super) fn waiter(claim: &CNClaim, neighbours: &impl Neighbours) -> Option<Waiter> {
+    let is_looking = claim.spec.pod_name.is_empty()
+        && !claim.is_terminating()
+        && claim.phase() != ClaimPhase::Lost
+        && held_pods(claim, neighbours).is_empty();
+    Some(Waiter {
+        demand: is_looking.then(|| Demand::of(claim).ok())??,
+        uid: claim.id().to_owned(),
+        created: claim.metadata.creation_timestamp.as_ref().map(|time| time.0),
+        version: claim.metadata.resource_version.as_ref().and_then(|it| it.parse().ok()).unwrap_or(0),
+        owner: claim.spec.owner_name.clone(),
+    })
 }
 
-fn check(claim: &CNClaim) -> Result<(), Cause> {
-    spec::refuse_unsupported([("spec.sourcePod", claim.spec.source_pod.is_some())])?;
-    spec::within("the length of metadata.name", claim.name().len(), LABEL_LIMIT)?;
-    spec::within("the size of spec in bytes", spec::json_size(&claim.spec), CLAIM_SIZE_LIMIT).map(drop)
-}
-
-/// Where a claim stands with the pod that it names.
-fn standing_with(claim: &CNClaim, pod: Option<Arc<PodView>>) -> Standing {
-    let name = &claim.spec.pod_name;
-    let had_it = claim.is_ready()
-        && claim.status.as_ref().is_some_and(|status| status.binding.store.pod_name == *name);
-    let Some(pod) = pod else {
-        let created = claim.metadata.creation_timestamp.as_ref().filter(|_| !had_it);
-        let deadline = created.and_then(|created| created.0.checked_add(GRACE).ok());
-        return deadline.map_or_else(|| Standing::Lost(pod_gone(claim)), Standing::Expects);
-    };
-    let lost = |reason: &str, what: &str| Standing::Lost(Cause::new(reason, format!("pod {name} {what}")));
-    if pod.is_terminating() {
-        lost("PodGone", "was deleted")
-    } else if pod.is_finished() || pod.status.phase == Phase::Unknown {
-        lost("PodEnded", &format!("is in phase {:?}", pod.status.phase))
-    } else if pool_pod::is_held_by(&pod, claim) {
-        Standing::Holds(pod)
-    } else if had_it && !pool_pod::is_held(&pod) {
-        lost("PodGone", "was replaced, or relabelled as not bound")
-    } else if pool_pod::is_bindable(&pod) {
-        Standing::MayTake(pod)
-    } else {
-        let why = pod
-            .label(keys::CLAIMED_BY)
-            .map_or("is not idle, ready and current".into(), |holder| format!("is held by claim {holder}"));
-        Standing::Waits(Cause::new("PodUnavailable", format!("pod {name} {why}")))
-    }
+/// Whether a claim that names no pod may be given this one.
+pub(super) fn is_free(pod: &Arc<PoolPod>, neighbours: &impl Neighbours) -> bool {
+    takeable(pod, neighbours).is_some() && neighbours.claims_wanting(pod.name()).is_empty()
 }
 
 pub(super) fn pod_gone(claim: &CNClaim) -> Cause {
     Cause::new("PodGone", format!("there is no pod {} with the label {}", claim.spec.pod_name, keys::PHASE))
+}
+
+fn held_pods(claim: &CNClaim, neighbours: &impl Neighbours) -> Vec<Arc<PoolPod>> {
+    neighbours.pods_claimed_by(claim.name()).into_iter().filter(|pod| pod.is_held_by(claim)).collect()
+}
+
+fn takeable(pod: &Arc<PoolPod>, neighbours: &impl Neighbours) -> Option<Standing> {
+    match pod.is_bindable().then(|| Keeper::of(pod, neighbours))? {
+        Keeper::Newest(origin) => Some(Standing::MayTake(pod.clone(), Some(origin))),
+        Keeper::Other => Some(Standing::MayTake(pod.clone(), None)),
+        Keeper::NotNewest => None,
+    }
+}
+
+/// Where a claim stands that names no pod. It has one if its binding was interrupted after the first write.
+fn search(
+    claim: &CNClaim,
+    held: Option<&Arc<PoolPod>>,
+    neighbours: &impl Neighbours,
+    offer: impl FnOnce(&Demand) -> Option<Arc<PoolPod>>,
+) -> Standing {
+    match (Demand::of(claim), held) {
+        (Err(cause), _) => Standing::Refused(cause),
+        (Ok(_), Some(pod)) => Standing::Holds(pod.clone()),
+        (Ok(demand), None) => {
+            offer(&demand).and_then(|pod| takeable(&pod, neighbours)).unwrap_or_else(|| {
+                Standing::Waits(Cause::new(
+                    "NoIdlePod",
+                    format!("no ready, idle and current pod matches {demand}"),
+                ))
+            })
+        }
+    }
+}
+
+/// Where a claim stands with the pod that it names.
+fn standing_with(claim: &CNClaim, pod: Option<Arc<PoolPod>>, neighbours: &impl Neighbours) -> Standing {
+    let name = &claim.spec.pod_name;
+    let had_it = claim.bound_pod() == Some(name);
+    let Some(pod) = pod else {
+        let bound = claim.status.as_ref().and_then(|status| status.binding.bound_time.as_ref());
+        let since = bound.or(claim.metadata.creation_timestamp.as_ref()).filter(|_| !had_it);
+        let deadline = since.and_then(|since| since.0.checked_add(GRACE).ok());
+        return deadline.map_or_else(|| Standing::Lost(pod_gone(claim)), Standing::Expects);
+    };
+    let cause = |reason: &str, what: &str| Cause::new(reason, format!("pod {name} {what}"));
+    if pod.is_terminating() {
+        Standing::Lost(cause("PodGone", "was deleted"))
+    } else if !pod.is_alive() {
+        Standing::Lost(cause("PodEnded", &format!("is in phase {:?}", pod.view.status.phase)))
+    } else if pod.is_held_by(claim) {
+        Standing::Holds(pod)
+    } else if let Some(holder) = pod.holder() {
+        Standing::Waits(cause("PodClaimed", &format!("is held by claim {holder}")))
+    } else if had_it {
+        Standing::Lost(cause("PodGone", "was replaced, or relabelled as not bound"))
+    } else {
+        takeable(&pod, neighbours)
+            .unwrap_or_else(|| Standing::Waits(cause("PodUnavailable", "is not ready, idle and current")))
+    }
+}
+
+/// Naming a pod is no way round its pool's rule that it serves one claim only.
+fn heir(pod: &PoolPod, holder: &CNClaim, neighbours: &impl Neighbours) -> Option<Arc<CNClaim>> {
+    let rivals = neighbours.claims_wanting(pod.name()).into_iter();
+    rivals
+        .filter(|rival| rival.id() != holder.id() && Demand::of(rival).is_ok())
+        .min_by_key(|rival| rival.metadata.creation_timestamp.clone())
+        .filter(|_| pod.is_alive() && pod.is_reusable())
+}
+
+fn source(claim: &CNClaim, neighbours: &impl Neighbours) -> Option<Source> {
+    let name = &claim.spec.source_pod.as_ref()?.pod_name;
+    Some(match neighbours.pod(name).filter(|pod| *name != claim.spec.pod_name && pod.is_alive()) {
+        Some(pod) if pod.is_held_by(claim) => Source::Held(pod),
+        Some(pod) if pod.phase() == phase::DRAINING => Source::Draining(pod.workload().unwrap_or_default()),
+        _ => Source::Left,
+    })
 }

@@ -1,57 +1,111 @@
 //! What a claim says of itself.
 
 use drover_core::{
-    conditions::{Editor, Readiness, stored_time},
+    conditions::{Cause, Editor, Readiness, stored_time},
     meta::MetaExt,
 };
-use drover_runtime::Failure;
+use drover_runtime::{Failure, Refusal, spec::json_size};
 use jiff::Timestamp;
 
-use super::{
-    observe::{Observed, Standing, pod_gone},
-    pool_pod,
+use super::observe::{Observed, Serving, Source, Standing, pod_gone};
+use crate::{
+    CLAIM_SIZE_LIMIT,
+    api::{Binding, CNClaim, CNClaimStatus, ClaimPhase, Migration, Store},
 };
-use crate::api::{Binding, CNClaim, CNClaimStatus, ClaimPhase};
+
+/// The reason while the API server refuses the writes that would give the claim a pod.
+pub(super) const BIND_REFUSED: &str = "BindRefused";
+const MIGRATING: &str = "Migrating";
 
 pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimStatus> {
     let claim = &*observed.claim;
     if claim.is_terminating() {
         return None;
     }
-    let mut status = claim.status.clone().unwrap_or_default();
-    let (phase, readiness) = match &observed.standing {
+    let loss = match &observed.standing {
         Standing::Foreign => return None,
-        Standing::Holds(pod) if claim.spec.pod_name == pod.name() => {
-            record_binding(&mut status.binding, claim, now);
-            let phase = if pool_pod::is_outdated(pod) { ClaimPhase::Outdated } else { ClaimPhase::Bound };
-            (phase, Readiness::done(&format!("{phase:?}"), format!("bound to pod {}", pod.name())))
-        }
-        Standing::Holds(pod) | Standing::MayTake(pod) => {
-            (ClaimPhase::Pending, Readiness::working("Binding", format!("binding to pod {}", pod.name())))
-        }
-        Standing::Waits(cause) => (ClaimPhase::Pending, Readiness::Working(cause.clone())),
-        Standing::Expects(deadline) if *deadline > now => {
-            (ClaimPhase::Pending, Readiness::Working(pod_gone(claim)))
-        }
-        Standing::Expects(_) => (ClaimPhase::Lost, Readiness::Stalled(pod_gone(claim))),
-        Standing::Lost(cause) => (ClaimPhase::Lost, Readiness::Stalled(cause.clone())),
-        Standing::Refused(cause) => (claim.phase(), Readiness::Stalled(cause.clone())),
+        Standing::Lost(cause) => Some(cause.clone()),
+        Standing::Expects(deadline) if *deadline <= now => Some(pod_gone(claim)),
+        _ => None,
     };
+    let mut status = claim.status.clone().unwrap_or_default();
     status.observed_generation = claim.metadata.generation;
-    status.binding.phase = Some(phase);
-    let failure = Failure::readiness(failures).filter(|_| phase != ClaimPhase::Lost);
-    Editor::standard(&mut status.conditions, claim.metadata.generation, now)
-        .readiness(&failure.unwrap_or(readiness));
+    let (binding, source) = (&mut status.binding, observed.source.as_ref().filter(|_| loss.is_none()));
+    binding.pod_ip.clear();
+    binding.migrate = match source {
+        Some(Source::Draining(work)) => Some(Migration { source: work.clone() }),
+        _ => None,
+    };
+    match &observed.serving {
+        _ if loss.is_some() => binding.phase = Some(ClaimPhase::Lost),
+        Some(serving) => record_binding(binding, claim, serving, now),
+        None => (binding.phase, binding.store) = (Some(ClaimPhase::Pending), Store::default()),
+    }
+
+    let readiness = loss.map(Readiness::Stalled).or_else(|| trouble(observed, failures));
+    let mut conditions = Editor::standard(&mut status.conditions, claim.metadata.generation, now);
+    conditions.readiness(&readiness.unwrap_or_else(|| progress(observed)));
+    conditions.set_while(MIGRATING, source.and_then(|source| migration(claim, source)).as_ref());
     Some(status)
 }
 
-fn record_binding(binding: &mut Binding, claim: &CNClaim, now: Timestamp) {
-    let store = &mut binding.store;
-    if store.pod_name != claim.spec.pod_name {
-        store.pod_name.clone_from(&claim.spec.pod_name);
-        store.bound_time = Some(stored_time(now));
+fn record_binding(
+    binding: &mut Binding,
+    claim: &CNClaim,
+    Serving { pod, is_outdated }: &Serving,
+    now: Timestamp,
+) {
+    if binding.store.pod_name != pod.name() {
+        binding.store = Store { pod_name: pod.name().to_owned(), ..Store::default() };
     }
-    store.labels.clone_from(&claim.spec.cn_labels);
-    store.labels.sort_by(|a, b| a.key.cmp(&b.key));
+    binding.phase = Some(if *is_outdated { ClaimPhase::Outdated } else { ClaimPhase::Bound });
+    binding.pod_ip.clone_from(&pod.view.status.pod_ip);
     binding.bound_time.get_or_insert_with(|| stored_time(now));
+    binding.store.bound_time.get_or_insert_with(|| stored_time(now));
+    // A claim keeps its pod while its spec is refused, say for its size.
+    if json_size(&claim.spec.cn_labels) <= CLAIM_SIZE_LIMIT {
+        binding.store.labels.clone_from(&claim.spec.cn_labels);
+        binding.store.labels.sort_by(|a, b| a.key.cmp(&b.key));
+    }
+}
+
+fn trouble(observed: &Observed, failures: &[Failure]) -> Option<Readiness> {
+    let mut readiness = Failure::readiness(failures)?;
+    let is_refused = failures.iter().any(|failure| failure.refusal != Refusal::Transient);
+    if let (Standing::MayTake(..), Readiness::Working(cause) | Readiness::Stalled(cause), true) =
+        (&observed.standing, &mut readiness, is_refused)
+    {
+        cause.reason = BIND_REFUSED.into();
+    }
+    Some(readiness)
+}
+
+fn progress(observed: &Observed) -> Readiness {
+    match (&observed.standing, &observed.serving) {
+        (Standing::Holds(pod), Some(serving)) if pod.name() == serving.pod.name() => holding(serving),
+        (Standing::Holds(pod) | Standing::MayTake(pod, _), _) => {
+            Readiness::working("Binding", format!("binding to pod {}", pod.name()))
+        }
+        (Standing::Waits(cause), _) => Readiness::Working(cause.clone()),
+        (Standing::Refused(cause) | Standing::Lost(cause), _) => Readiness::Stalled(cause.clone()),
+        (Standing::Expects(_) | Standing::Foreign, _) => Readiness::Working(pod_gone(&observed.claim)),
+    }
+}
+
+fn holding(Serving { pod, is_outdated }: &Serving) -> Readiness {
+    let bound = format!("bound to pod {}", pod.name());
+    match (pod.view.is_ready(), is_outdated) {
+        (false, _) => Readiness::working("PodNotReady", format!("{bound}, which is not ready")),
+        (true, true) => Readiness::done("Outdated", format!("{bound}, which is outdated")),
+        (true, false) => Readiness::done("Bound", bound),
+    }
+}
+
+fn migration(claim: &CNClaim, source: &Source) -> Option<Cause> {
+    let name = &claim.spec.source_pod.as_ref()?.pod_name;
+    match source {
+        Source::Held(_) => Some(Cause::new("SourceHeld", format!("pod {name} has not been released yet"))),
+        Source::Draining(_) => Some(Cause::new("SourceDraining", format!("pod {name} is draining"))),
+        Source::Left => None,
+    }
 }

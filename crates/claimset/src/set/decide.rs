@@ -1,13 +1,14 @@
 //! The writes that a set needs.
 
-use std::{cmp::Ordering, collections::HashSet};
+use std::collections::HashSet;
 
-use drover_core::{meta::MetaExt, pod};
+use drover_core::meta::MetaExt;
 use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, template::controlled_by};
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::observe::{Goal, Member, Observed, claim_labels};
-use crate::api::{CNClaim, ClaimPhase};
+use crate::api::{CNClaim, CNClaimSet, keys};
 
 const FINALIZER: &str = "matrixorigin.io/cn-claimset-manager";
 
@@ -25,16 +26,21 @@ pub(super) fn plan(observed: &Observed) -> Plan {
         Err(cause) => return plan.warn([cause.clone()]),
     };
 
-    // One claim more than asked for, while all are ready and some outdated. Once it is bound, one is
-    // too many, and the deletion order picks an outdated one.
-    let surge = observed.ready() == goal.replicas && observed.updated() < goal.replicas;
-    let target = goal.replicas + usize::from(surge);
-    let mut owned: Vec<_> = observed.owned.iter().collect();
-    if let Some(missing) = target.checked_sub(owned.len()) {
-        return plan.write_alike(creations(observed, goal, missing));
+    let mut adoptable = observed.orphans.iter().filter(|orphan| goal.adopts(orphan)).peekable();
+    if adoptable.peek().is_some() {
+        return plan.write(adoptable.map(|orphan| adoption(set, orphan)));
     }
-    owned.sort_by(|a, b| deletion_order(a, b));
-    plan.write(deletions(owned[..owned.len() - target].iter().map(|member| &*member.claim)))
+    let missing = observed.target(goal).saturating_sub(observed.owned.len());
+    // A claim that is moving is waited for. The next in the order may be the one just bound to replace it.
+    let surplus = observed.surplus(goal).into_iter().filter(|member| !member.is_migrating());
+    plan.write_alike(creations(observed, goal, missing))
+        .write(deletions(surplus.map(|member| &*member.claim)))
+}
+
+fn adoption(set: &CNClaimSet, orphan: &CNClaim) -> Write {
+    let owners: Vec<_> = orphan.owner_references().iter().cloned().chain([controlled_by(set)]).collect();
+    let metadata = json!({"ownerReferences": owners, "labels": {keys::SET_NAME: set.name()}});
+    Write::patch(orphan, json!({"metadata": metadata})).if_alive(set)
 }
 
 fn finalize(observed: &Observed) -> Plan {
@@ -59,6 +65,9 @@ fn creations(observed: &Observed, goal: &Goal, count: usize) -> Vec<Write> {
     let ids = (0_u64..).map(|position| names::suffix([set.id(), names::salt(set), &position.to_string()]));
     let named = ids.map(|id| (format!("{}-{id}", set.name()), id));
     let free = named.filter(|(name, _)| taken.insert(name.clone())).take(count.min(WRITES_PER_PASS));
+    // The claims that a deletion has orphaned can be seen before that deletion is.
+    let may_be_deleted =
+        observed.orphans.iter().any(|orphan| orphan.label(keys::SET_NAME) == Some(set.name()));
     let creations = free.map(|(name, id)| {
         let metadata = json!({
             "labels": claim_labels(set, &id),
@@ -66,27 +75,10 @@ fn creations(observed: &Observed, goal: &Goal, count: usize) -> Vec<Write> {
             "ownerReferences": [controlled_by(set)],
         });
         (!leaving.contains(&name)).then(|| {
-            Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim}))
-                .if_name_taken(names::renew_salt(set))
+            let create = Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim}))
+                .if_name_taken(names::renew_salt(set));
+            if may_be_deleted { create.if_alive(set) } else { create }
         })
     });
     creations.collect::<Option<_>>().unwrap_or_else(|| vec![names::renew_salt(set)])
-}
-
-/// The lesser claim is deleted first.
-fn deletion_order(a: &Member, b: &Member) -> Ordering {
-    let rank = |member: &Member| {
-        let phase = match member.claim.phase() {
-            ClaimPhase::Pending => 0,
-            ClaimPhase::Lost => 1,
-            ClaimPhase::Outdated => 2,
-            ClaimPhase::Bound => 3,
-        };
-        (member.pod.is_some(), phase)
-    };
-    let by_pod_or_age = || match (&a.pod, &b.pod) {
-        (Some(a), Some(b)) => pod::compare(pod::DELETION_ORDER, a, b),
-        _ => b.claim.metadata.creation_timestamp.cmp(&a.claim.metadata.creation_timestamp),
-    };
-    rank(a).cmp(&rank(b)).then_with(by_pod_or_age).then_with(|| a.claim.name().cmp(b.claim.name()))
 }

@@ -2,16 +2,22 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
+use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::{
     names::{LABEL_LIMIT, SUFFIX_LENGTH},
     spec,
 };
-use kube::core::SelectorExt;
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
+};
 
+use super::order;
 use crate::{
     CLAIM_SIZE_LIMIT,
     api::{CNClaim, CNClaimSet, CNClaimSpec, ClaimPhase, keys},
+    demand::Demand,
+    pod::PoolPod,
 };
 
 /// A claim's name goes into a label on its pod.
@@ -24,29 +30,52 @@ pub(super) struct Observed {
     pub(super) owned: Vec<Member>,
     /// The claims that are being deleted, or are to be.
     pub(super) lost: Vec<Member>,
+    /// The namespace's claims that a set has made and none controls.
+    pub(super) orphans: Vec<Arc<CNClaim>>,
     /// What the spec asks for, or why it cannot be followed.
     pub(super) goal: Result<Goal, Cause>,
 }
 
 pub(super) struct Member {
     pub(super) claim: Arc<CNClaim>,
-    pub(super) pod: Option<Arc<PodView>>,
+    pub(super) pod: Option<Arc<PoolPod>>,
+}
+
+impl Member {
+    /// Whether it is serving its tenant while it moves to another pod.
+    pub(super) fn is_migrating(&self) -> bool {
+        self.claim.spec.source_pod.is_some() && self.claim.is_ready()
+    }
 }
 
 /// A valid spec.
 pub(super) struct Goal {
     pub(super) replicas: usize,
     pub(super) claim: CNClaimSpec,
+    selector: Selector,
+}
+
+impl Goal {
+    /// An empty selector stands for the claims that the set has, and not for everybody's.
+    pub(super) fn adopts(&self, orphan: &CNClaim) -> bool {
+        !self.selector.selects_all() && self.selector.matches(orphan.labels())
+    }
+}
+
+pub(super) fn is_adoptable(claim: &CNClaim) -> bool {
+    claim.controller().is_none() && !claim.is_terminating() && has_id(claim)
+}
+
+fn has_id(claim: &CNClaim) -> bool {
+    claim.label(keys::INSTANCE_ID).is_some_and(|id| !id.is_empty())
 }
 
 impl Observed {
-    pub(super) fn new(set: Arc<CNClaimSet>, members: Vec<Member>) -> Self {
+    pub(super) fn new(set: Arc<CNClaimSet>, members: Vec<Member>, orphans: Vec<Arc<CNClaim>>) -> Self {
         let (lost, owned) = members.into_iter().partition(|Member { claim, .. }| {
-            claim.phase() == ClaimPhase::Lost
-                || claim.is_terminating()
-                || claim.label(keys::INSTANCE_ID).is_none_or(str::is_empty)
+            claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim)
         });
-        Self { goal: goal(&set), set, owned, lost }
+        Self { goal: goal(&set), set, owned, lost, orphans }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {
@@ -61,6 +90,21 @@ impl Observed {
     /// The claims that hold a current pod.
     pub(super) fn updated(&self) -> usize {
         self.owned.iter().filter(|member| member.claim.phase() == ClaimPhase::Bound).count()
+    }
+
+    /// One claim more than asked for, while all are ready and some outdated. Once it is bound, one is
+    /// too many, and the deletion order picks an outdated one.
+    pub(super) fn target(&self, goal: &Goal) -> usize {
+        goal.replicas + usize::from(self.ready() == goal.replicas && self.updated() < goal.replicas)
+    }
+
+    /// The claims beyond the target.
+    pub(super) fn surplus(&self, goal: &Goal) -> Vec<&Member> {
+        let count = self.owned.len().saturating_sub(self.target(goal));
+        let mut owned: Vec<_> = self.owned.iter().filter(|_| count > 0).collect();
+        owned.sort_by(|a, b| order::compare(a, b));
+        owned.truncate(count);
+        owned
     }
 }
 
@@ -82,12 +126,11 @@ fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
     if !claim.pod_name.is_empty() || claim.source_pod.is_some() {
         return Err(spec::invalid("spec.template.spec", "podName and sourcePod cannot be shared by claims"));
     }
-    spec::selector("spec.template.spec.selector", &claim.selector)?;
-    if !spec::selector("spec.selector", &set.spec.selector.clone().unwrap_or_default())?
-        .matches(&claim_labels(set, "id"))
-    {
+    Demand::parse("spec.template.spec", &claim)?;
+    let selector = spec::selector("spec.selector", &set.spec.selector.clone().unwrap_or_default())?;
+    if !selector.matches(&claim_labels(set, "id")) {
         return Err(spec::invalid("spec.selector", "does not match spec.template.metadata.labels"));
     }
     claim.owner_name.get_or_insert_with(|| set.name().to_owned());
-    Ok(Goal { replicas: spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?, claim })
+    Ok(Goal { replicas: spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?, claim, selector })
 }

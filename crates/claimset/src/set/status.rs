@@ -1,7 +1,7 @@
 //! What a set says of itself.
 
 use drover_core::{
-    conditions::{self, Editor, READY, Readiness},
+    conditions::{Editor, Readiness},
     meta::MetaExt,
 };
 use drover_runtime::{
@@ -31,6 +31,7 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
         observed_generation: set.metadata.generation,
         replicas: tally(&observed.owned),
         ready_replicas: tally(0..observed.ready()),
+        updated_replicas: tally(0..observed.updated()),
         claims: bindings(observed),
         label_selector: format!("{}={},{}=Bound", keys::SET_NAME, set.name(), keys::PHASE),
         pod_selector: String::new(),
@@ -49,19 +50,26 @@ fn bindings(observed: &Observed) -> Vec<Binding> {
     all.map(Option::unwrap_or_default).take_while(fits).collect()
 }
 
-fn readiness(observed: &Observed, Goal { replicas, .. }: &Goal) -> Readiness {
-    let (ready, updated) = (observed.ready(), observed.updated());
-    let waiting = observed.owned.iter().filter(|member| !member.claim.is_ready()).find_map(|member| {
-        let why = conditions::find(&member.claim.status.as_ref()?.conditions, READY)?;
-        Some(format!("; claim {}: {}", member.claim.name(), why.message))
-    });
-    let waiting = waiting.unwrap_or_default();
-    if ready < *replicas {
+fn readiness(observed: &Observed, goal: &Goal) -> Readiness {
+    let (ready, updated, replicas) = (observed.ready(), observed.updated(), goal.replicas);
+    let troubled = |holds_pod: bool| {
+        observed.owned.iter().filter(|member| member.claim.is_ready() == holds_pod).find_map(|member| {
+            let why = member.claim.ready_condition().filter(|ready| !ready.is_true())?;
+            Some(format!("claim {}: {}", member.claim.name(), why.message))
+        })
+    };
+    let waiting = troubled(false).map(|why| format!("; {why}")).unwrap_or_default();
+    if ready < replicas {
         Readiness::working("ClaimsPending", format!("{ready} of {replicas} claims are bound{waiting}"))
-    } else if updated < *replicas {
+    } else if let Some(moving) = observed.surplus(goal).into_iter().find(|member| member.is_migrating()) {
+        let message = format!("claim {} is to be deleted once its move has ended", moving.claim.name());
+        Readiness::working("AwaitingMigration", message)
+    } else if updated < replicas {
         Readiness::working("RollingOut", format!("{updated} of {replicas} claims hold current pods{waiting}"))
-    } else if observed.owned.len() > *replicas {
+    } else if observed.owned.len() > replicas {
         Readiness::working("ScalingIn", "surplus claims are being deleted")
+    } else if let Some(why) = troubled(true) {
+        Readiness::working("ClaimsNotReady", why)
     } else {
         Readiness::done("ClaimsBound", format!("{ready} of {replicas} claims are bound"))
     }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use drover_core::conditions;
+use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{Verb, Write};
 use jiff::Timestamp;
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
@@ -8,10 +8,13 @@ use serde_json::{Value, json};
 
 use super::{
     decide,
-    observe::{Member, Observed},
-    status,
+    observe::{Member, Observed, is_adoptable},
+    order, status,
 };
-use crate::api::keys;
+use crate::{
+    api::{CNClaim, keys},
+    testing::{merge, view},
+};
 
 fn set(replicas: usize) -> Value {
     json!({
@@ -20,27 +23,24 @@ fn set(replicas: usize) -> Value {
     })
 }
 
-/// Claims `c0`, `c1` and so on in these phases; a later one is newer, and so is its pod.
-fn observe(set: Value, phases: &[&str]) -> Observed {
-    let member = |(index, phase): (usize, &&str)| {
-        let metadata = json!({
-            "name": format!("c{index}"),
-            "uid": format!("uid{index}"),
-            "creationTimestamp": format!("2026-01-01T00:00:{index:02}Z"),
-            "labels": {keys::INSTANCE_ID: "id"},
-            "deletionTimestamp": (*phase == "Deleting").then_some("2026-01-01T00:00:00Z"),
-        });
-        let pod = matches!(*phase, "Bound" | "Outdated").then(|| json!({"metadata": metadata}));
-        let claim = json!({"metadata": metadata, "spec": {"selector": {}}, "status": {"phase": phase}});
-        Member {
-            claim: Arc::new(serde_json::from_value(claim).unwrap()),
-            pod: pod.map(|pod| Arc::new(serde_json::from_value(pod).unwrap())),
-        }
-    };
-    Observed::new(
-        Arc::new(serde_json::from_value(set).unwrap()),
-        phases.iter().enumerate().map(member).collect(),
-    )
+/// Claim `c<index>` in the phase that `state` starts with; a later one is newer, and so is its pod.
+fn member(index: usize, state: &str) -> Member {
+    let phase = state.trim_end_matches(" moving");
+    let metadata = json!({
+        "name": format!("c{index}"),
+        "uid": format!("uid{index}"),
+        "creationTimestamp": format!("2026-01-01T00:00:{index:02}Z"),
+        "labels": {keys::INSTANCE_ID: "id"},
+        "deletionTimestamp": (phase == "Deleting").then_some("2026-01-01T00:00:00Z"),
+    });
+    let pod = matches!(phase, "Bound" | "Outdated").then(|| view(&json!({"metadata": metadata})));
+    let spec = json!({"selector": {}, "sourcePod": (phase != state).then(|| json!({"podName": "old"}))});
+    Member { claim: view(&json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})), pod }
+}
+
+fn observe(set: Value, states: &[&str]) -> Observed {
+    let members = states.iter().enumerate().map(|(index, state)| member(index, state));
+    Observed::new(view(&set), members.collect(), Vec::new())
 }
 
 fn writes(set: Value, phases: &[&str]) -> Vec<Write> {
@@ -126,6 +126,9 @@ fn a_spec_that_cannot_work_creates_nothing_and_names_its_field() {
         ("/spec/selector", json!({"matchLabels": {"no": "match"}}), "spec.selector"),
         ("/spec/template/spec", json!({"selector": {}, "podName": "p"}), "spec.template.spec: podName"),
         ("/spec/template/spec", Value::Null, "spec.template.spec: is required"),
+        ("/spec/selector", json!({"matchExpressions": [{"key": "a", "operator": "Near"}]}), "spec.selector"),
+        ("/spec/template/spec", json!({"selector": {}, "sourcePod": {}}), "spec.template.spec: podName"),
+        ("/spec/template/spec", json!({"selector": {}, "ownerName": "a b"}), "spec.template.spec.ownerName"),
         ("/spec/replicas", json!(10_001), "spec.replicas is 10001"),
         ("/spec/replicas", json!(-1), "spec.replicas"),
         ("/metadata/name", json!("n".repeat(58)), "the length of metadata.name is 58"),
@@ -145,13 +148,160 @@ fn the_status_counts_the_surge_and_is_not_ready_before_the_rollout_ends() {
     let status =
         status::status(&observe(set(1), &["Outdated", "Pending", "Lost"]), &[], Timestamp::UNIX_EPOCH)
             .unwrap();
-    assert_eq!((status.replicas, status.ready_replicas, status.claims.len()), (2, 1, 2));
+    assert_eq!([status.replicas, status.ready_replicas, status.updated_replicas], [2, 1, 0]);
+    assert_eq!(status.claims.len(), 2);
     assert_eq!(status.label_selector, "matrixorigin.io/claimset=s,pool.matrixorigin.io/phase=Bound");
     assert_eq!(conditions::find(&status.conditions, "Reconciling").unwrap().reason, "RollingOut");
 }
 
+fn reason(observed: &Observed) -> String {
+    let status = status::status(observed, &[], Timestamp::UNIX_EPOCH).unwrap();
+    conditions::find(&status.conditions, "Ready").unwrap().reason.clone()
+}
+
+#[test]
+fn a_moving_claim_goes_last_of_its_phase_and_is_waited_for() {
+    assert_eq!(summary(set(1), &["Bound", "Bound moving"]), "c0");
+    assert_eq!(summary(set(1), &["Outdated moving", "Bound"]), "");
+    assert_eq!(reason(&observe(set(1), &["Outdated moving", "Bound"])), "AwaitingMigration");
+    assert_eq!(summary(set(0), &["Bound moving", "Bound", "Pending moving"]), "c2 c1");
+}
+
+#[test]
+fn a_set_is_not_ready_while_a_bound_claim_is_not() {
+    let mut observed = observe(set(1), &["Bound"]);
+    assert_eq!(reason(&observed), "ClaimsBound");
+    let unready = serde_json::from_value(json!([{"type": "Ready", "status": "False"}])).unwrap();
+    Arc::make_mut(&mut observed.owned[0].claim).status.as_mut().unwrap().conditions = unready;
+    assert_eq!(reason(&observed), "ClaimsNotReady");
+}
+
+#[test]
+fn each_claim_has_labels_of_its_own_and_the_selector_may_use_the_sets_name() {
+    let mut labelled = set(2);
+    labelled["spec"]["template"]["metadata"] = json!({"labels": {"app": "x"}, "annotations": {"note": "y"}});
+    labelled["spec"]["selector"] = json!({"matchLabels": {"app": "x", keys::SET_NAME: "s"}});
+    let creates = writes(labelled, &[]);
+    assert_eq!(creates.len(), 2);
+    for metadata in creates.iter().map(|create| &create.body()["metadata"]) {
+        let id = metadata["name"].as_str().unwrap().strip_prefix("s-").unwrap();
+        assert_eq!(metadata["labels"], json!({"app": "x", keys::SET_NAME: "s", keys::INSTANCE_ID: id}));
+        assert_eq!(metadata["annotations"], json!({"note": "y"}));
+    }
+}
+
+#[test]
+fn an_edited_selector_strands_no_claim() {
+    let mut edited = set(1);
+    edited["spec"]["template"]["metadata"] = json!({"labels": {"app": "new"}});
+    edited["spec"]["selector"] = json!({"matchLabels": {"app": "new"}});
+    assert_eq!(summary(edited.clone(), &["Bound"]), "");
+    assert_eq!(summary(edited, &["Bound", "Bound"]), "c1");
+}
+
+fn orphan(metadata: Value) -> Arc<CNClaim> {
+    let labels = json!({"app": "x", keys::INSTANCE_ID: "id"});
+    let mut claim = json!({"metadata": {"name": "orphan", "labels": labels}, "spec": {"selector": {}}});
+    merge(&mut claim["metadata"], &metadata);
+    view(&claim)
+}
+
+#[test]
+fn only_an_ownerless_claim_with_an_id_is_adopted_and_only_by_a_selector_that_names_labels() {
+    let owner = json!({"apiVersion": "v", "kind": "CNClaimSet", "name": "t", "uid": "t", "controller": true});
+    assert!(is_adoptable(&orphan(json!({}))));
+    assert!(!is_adoptable(&orphan(json!({"ownerReferences": [owner]}))));
+    assert!(!is_adoptable(&orphan(json!({"labels": {keys::INSTANCE_ID: null}}))));
+
+    let first_write = |selector: Value| {
+        let mut set = set(1);
+        set["spec"]["template"]["metadata"] = json!({"labels": {"app": "x", "tier": "y"}});
+        set["spec"]["selector"] = selector;
+        let plan = decide::plan(&Observed::new(view(&set), Vec::new(), vec![orphan(json!({}))]));
+        let [only] = plan.writes().cloned().collect::<Vec<_>>().try_into().unwrap();
+        only
+    };
+    let adoption = first_write(json!({"matchLabels": {"app": "x"}}));
+    assert_eq!(adoption.to_string(), "update CNClaim orphan");
+    assert_eq!(adoption.body()["metadata"]["ownerReferences"][0]["uid"], "u");
+    for other in [Value::Null, json!({}), json!({"matchLabels": {"tier": "y"}})] {
+        assert_eq!(first_write(other).verb(), Verb::Create);
+    }
+}
+
+/// Claim `name`. `pod` is its node, its phase, whether it is ready and its cost; both have the same `age`.
+fn ranked(name: &str, phase: &str, pod: Option<(&str, &str, bool, &str)>, age: u8) -> Member {
+    let mut member = member(0, phase);
+    let created = json!(format!("2026-01-01T00:{:02}:00Z", 59 - age));
+    let metadata = &mut Arc::make_mut(&mut member.claim).metadata;
+    (metadata.name, metadata.creation_timestamp) =
+        (Some(name.into()), serde_json::from_value(created.clone()).unwrap());
+    member.pod = pod.map(|(node, phase, ready, cost)| {
+        view(&json!({
+            "metadata": {
+                "name": "p",
+                "creationTimestamp": created,
+                "deletionTimestamp": (phase == "Deleting").then_some(&created),
+                "annotations": {"controller.kubernetes.io/pod-deletion-cost": cost},
+            },
+            "spec": {"nodeName": node},
+            "status": {"phase": phase, "conditions": [{"type": "Ready", "status": if ready { "True" } else { "False" }}]},
+        }))
+    });
+    member
+}
+
+#[test]
+fn each_ground_for_deletion_outranks_those_after_it() {
+    let healthy = Some(("n", "Running", true, "9"));
+    let expected = [
+        ranked("p", "", None, 1),
+        ranked("o", "Pending", None, 2),
+        ranked("n", "Bound", None, 0),
+        ranked("m", "Pending", healthy, 9),
+        ranked("l", "Outdated moving", healthy, 9),
+        ranked("k", "Bound", Some(("", "Pending", false, "9")), 9),
+        ranked("j", "Bound", Some(("n", "Failed", false, "9")), 9),
+        ranked("i", "Bound", Some(("n", "Deleting", true, "9")), 9),
+        ranked("h", "Bound", Some(("n", "Pending", false, "8")), 8),
+        ranked("g", "Bound", Some(("n", "Unknown", false, "7")), 7),
+        ranked("f", "Bound", Some(("n", "Running", false, "6")), 6),
+        ranked("e", "Bound", Some(("n", "Running", true, "-1")), 5),
+        ranked("d", "Bound", Some(("n", "Running", true, "junk")), 3),
+        ranked("b", "Bound", Some(("n", "Running", true, "0")), 4),
+        ranked("c", "Bound", Some(("n", "Running", true, "0")), 4),
+        ranked("a", "Bound moving", Some(("", "Failed", false, "-9")), 0),
+    ];
+    let mut sorted: Vec<_> = expected.iter().rev().collect();
+    sorted.sort_by(|a, b| order::compare(a, b));
+    assert_eq!(sorted.iter().map(|member| member.claim.name()).collect::<String>(), "ponmlkjihgfedbca");
+}
+
+type Traits = (&'static str, Option<(&'static str, &'static str, bool, &'static str)>, u8);
+
+/// From few values, so that ties are common.
+fn any_traits() -> impl Strategy<Value = Traits> {
+    let phase = select(&["", "Outdated", "Bound", "Bound", "Bound", "Bound moving"][..]);
+    let pod_phase = select(&["Running", "Running", "Pending", "Failed", "Unknown", "Deleting"][..]);
+    let pod = (select(&["", "n"][..]), pod_phase, any::<bool>(), select(&["", "5"][..]));
+    (phase, prop::option::of(pod), 0..2_u8)
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_deletion_order_is_total(traits in prop::collection::vec(any_traits(), 2..12)) {
+        let member = |(index, (phase, pod, age)): (usize, Traits)| ranked(&format!("c{index}"), phase, pod, age);
+        let members: Vec<_> = traits.into_iter().enumerate().map(member).collect();
+        // A strict order is total just if it agrees, on every pair, with the number of lesser members.
+        let lesser = |than| members.iter().filter(|member| order::compare(member, than).is_lt()).count();
+        let ranks: Vec<_> = members.iter().map(lesser).collect();
+        for (i, j) in (0..members.len()).flat_map(|i| (0..members.len()).map(move |j| (i, j))) {
+            prop_assert_eq!(order::compare(&members[i], &members[j]), ranks[i].cmp(&ranks[j]));
+            prop_assert_eq!(ranks[i] == ranks[j], i == j);
+        }
+    }
 
     #[test]
     fn a_plan_reaches_the_target_and_never_takes_ready_claims_below_it(

@@ -1,0 +1,187 @@
+//! The waiting claims and the free pods of one namespace, paired oldest claim first.
+//!
+//! Claims with the same demand share a queue, of which only the head is ever looked at. So the cost of
+//! a change grows with the number of different demands and of free pods, but not with that of claims.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use drover_core::meta::MetaExt;
+use jiff::Timestamp;
+
+use crate::{api::keys, demand::Demand, pod::PoolPod};
+
+/// A claim that has no pod and names none.
+#[derive(Clone, Debug)]
+pub(super) struct Waiter {
+    pub(super) uid: String,
+    pub(super) created: Option<Timestamp>,
+    /// Orders the claims of one second. The first that the line is told of counts.
+    pub(super) version: u64,
+    pub(super) demand: Demand,
+    pub(super) owner: Option<String>,
+}
+
+/// The lesser is served first. The last part is the claim's name.
+type Place = (Option<Timestamp>, u64, String);
+
+struct Member {
+    waiter: Waiter,
+    /// The pod that is kept for it. Without one, it is in its queue.
+    offer: Option<String>,
+}
+
+struct Queue {
+    demand: Demand,
+    places: BTreeSet<Place>,
+}
+
+struct FreePod {
+    pod: Arc<PoolPod>,
+    offered_to: Option<String>,
+}
+
+/// After [`pair`](Self::pair), no claim without an offer fits a pod that is not on offer. So the next
+/// has only to look at the queues and the pods that are new.
+#[derive(Default)]
+pub(super) struct Line {
+    members: HashMap<String, Member>,
+    /// By [`Demand::id`]. None is empty.
+    queues: HashMap<String, Queue>,
+    pods: HashMap<String, FreePod>,
+    /// The pods that are not on offer.
+    spare: BTreeSet<String>,
+    new_queues: BTreeSet<String>,
+    new_pods: BTreeSet<String>,
+}
+
+impl Line {
+    pub(super) fn is_empty(&self) -> bool {
+        self.members.is_empty() && self.pods.is_empty()
+    }
+
+    /// Takes note that the claim called `name` waits, or does not.
+    pub(super) fn set_claim(&mut self, name: &str, mut waiter: Option<Waiter>) {
+        if let (Some(Member { waiter: known, .. }), Some(new)) = (self.members.get_mut(name), &mut waiter)
+            && known.uid == new.uid
+        {
+            new.version = known.version;
+            if known.demand == new.demand {
+                return known.owner.clone_from(&new.owner);
+            }
+        }
+        match self.members.remove(name) {
+            Some(Member { offer: Some(pod), .. }) => self.make_spare(&pod),
+            Some(Member { waiter, .. }) => self.dequeue(&waiter.demand.id(), &place(name, &waiter)),
+            None => {}
+        }
+        waiter.into_iter().for_each(|waiter| self.enqueue(name, waiter));
+    }
+
+    /// Takes note that the pod called `name` is free, or is not.
+    pub(super) fn set_pod(&mut self, name: &str, pod: Option<Arc<PoolPod>>) {
+        let mut offered_to = self.pods.remove(name).and_then(|known| known.offered_to);
+        self.spare.remove(name);
+        self.new_pods.remove(name);
+        let still_fits = |claim: &str| {
+            self.members.get(claim).zip(pod.as_ref()).is_some_and(|(it, pod)| it.waiter.demand.fits(pod))
+        };
+        if let Some(claim) = offered_to.take_if(|claim| !still_fits(claim))
+            && let Some(member) = self.members.remove(&claim)
+        {
+            self.enqueue(&claim, member.waiter);
+        }
+        let Some(pod) = pod else { return };
+        let is_spare = offered_to.is_none();
+        self.pods.insert(name.to_owned(), FreePod { pod, offered_to });
+        if is_spare {
+            self.make_spare(name);
+        }
+    }
+
+    /// Makes all offers that can be made, and returns the names of the claims that got one.
+    pub(super) fn pair(&mut self) -> Vec<String> {
+        let (new_queues, new_pods) =
+            (std::mem::take(&mut self.new_queues), std::mem::take(&mut self.new_pods));
+        let concerned: Vec<_> =
+            if new_pods.is_empty() { new_queues.iter().collect() } else { self.queues.keys().collect() };
+        // By the place of each queue's head: the queue, and the pods that fit it.
+        let mut turns = BTreeMap::new();
+        for (id, queue) in concerned.into_iter().filter_map(|id| self.queues.get_key_value(id)) {
+            let untried = if new_queues.contains(id) { &self.spare } else { &new_pods };
+            let pods = self.fitting(&queue.demand, untried);
+            if let Some(head) = queue.places.first().filter(|_| !pods.is_empty()) {
+                turns.insert(head.clone(), (id.clone(), pods));
+            }
+        }
+
+        let mut served = Vec::new();
+        while let Some((head, (id, mut pods))) = turns.pop_first() {
+            pods.retain(|pod| self.spare.contains(pod.name()));
+            let Some(member) = self.members.get_mut(&head.2) else { continue };
+            let Some(pod) = best(&pods, member.waiter.owner.as_deref()).map(|pod| pod.name().to_owned())
+            else {
+                continue;
+            };
+            self.spare.remove(&pod);
+            self.pods.entry(pod.clone()).and_modify(|free| free.offered_to = Some(head.2.clone()));
+            member.offer = Some(pod);
+            self.dequeue(&id, &head);
+            served.push(head.2);
+            if let Some(next) = self.queues.get(&id).and_then(|queue| queue.places.first()) {
+                turns.insert(next.clone(), (id, pods));
+            }
+        }
+        served
+    }
+
+    /// The pod that is kept for the claim called `name`.
+    pub(super) fn offer(&self, name: &str) -> Option<Arc<PoolPod>> {
+        Some(self.pods.get(self.members.get(name)?.offer.as_ref()?)?.pod.clone())
+    }
+
+    /// The pods that fit `demand` and that no claim in the line has a use for.
+    pub(super) fn spare(&self, demand: &Demand) -> Vec<Arc<PoolPod>> {
+        self.fitting(demand, &self.spare)
+    }
+
+    fn fitting(&self, demand: &Demand, names: &BTreeSet<String>) -> Vec<Arc<PoolPod>> {
+        let pods = names.iter().filter_map(|name| Some(&self.pods.get(name)?.pod));
+        pods.filter(|pod| demand.fits(pod)).cloned().collect()
+    }
+
+    fn make_spare(&mut self, name: &str) {
+        let Some(free) = self.pods.get_mut(name) else { return };
+        free.offered_to = None;
+        self.spare.insert(name.to_owned());
+        self.new_pods.insert(name.to_owned());
+    }
+
+    fn enqueue(&mut self, name: &str, waiter: Waiter) {
+        let queue = self.queues.entry(waiter.demand.id()).or_insert_with_key(|id| {
+            self.new_queues.insert(id.clone());
+            Queue { demand: waiter.demand.clone(), places: BTreeSet::new() }
+        });
+        queue.places.insert(place(name, &waiter));
+        self.members.insert(name.to_owned(), Member { waiter, offer: None });
+    }
+
+    fn dequeue(&mut self, id: &str, place: &Place) {
+        if self.queues.get_mut(id).is_some_and(|queue| queue.places.remove(place) && queue.places.is_empty())
+        {
+            self.queues.remove(id);
+        }
+    }
+}
+
+fn place(name: &str, waiter: &Waiter) -> Place {
+    (waiter.created, waiter.version, name.to_owned())
+}
+
+/// One that last served `owner`, and then the oldest.
+fn best<'a>(pods: &'a [Arc<PoolPod>], owner: Option<&str>) -> Option<&'a Arc<PoolPod>> {
+    let is_strange = |pod: &PoolPod| owner.is_none() || pod.label(keys::LAST_OWNER) != owner;
+    pods.iter().min_by_key(|pod| (is_strange(pod), &pod.view.metadata.creation_timestamp, pod.name()))
+}

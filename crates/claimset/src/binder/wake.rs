@@ -1,0 +1,64 @@
+//! Which claims a change concerns. None of it looks at claims that merely wait: [`Offers`] wakes those.
+
+use std::sync::Arc;
+
+use drover_core::meta::MetaExt;
+use drover_runtime::{Index, Key, Queue};
+
+use super::offers::Offers;
+use crate::{api::CNClaim, caches::Caches, deployment::ReplicaSetView, pod::PoolPod};
+
+#[derive(Clone)]
+struct Waker {
+    caches: Caches,
+    offers: Arc<Offers>,
+    claims_by_source: Index<CNClaim>,
+    pods_by_deployment: Index<PoolPod>,
+}
+
+pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offers>) {
+    offers.report_to(queue.clone());
+    let waker = Waker {
+        claims_by_source: caches.claims.index(|claim| Some(&claim.spec.source_pod.as_ref()?.pod_name)),
+        pods_by_deployment: caches.pods.index(|pod| Some(&pod.origin()?.deployment)),
+        caches: caches.clone(),
+        offers,
+    };
+    let [for_claims, for_pods, for_sets] = [waker.clone(), waker.clone(), waker];
+    queue
+        .wake_on(&caches.claims, move |claim| for_claims.claim_changed(claim))
+        .wake_on(&caches.pods, move |pod| for_pods.pod_changed(pod))
+        .wake_on_difference(&caches.replica_sets, move |old, new| {
+            let versions = old.into_iter().chain(new).filter(|_| ReplicaSetView::differs(old, new));
+            versions.flat_map(|set| for_sets.replica_set_changed(set)).collect()
+        });
+}
+
+impl Waker {
+    /// A pod that a claim names is barred to the others until that claim changes its mind or goes.
+    fn claim_changed(&self, claim: &CNClaim) -> Vec<Key> {
+        self.offers.review(Key::of(claim).namespace(), &[claim.name()], &[&claim.spec.pod_name]);
+        Vec::new()
+    }
+
+    fn pod_changed(&self, pod: &PoolPod) -> Vec<Key> {
+        self.offers.review(Key::of(pod).namespace(), pod.holder().as_slice(), &[pod.name()]);
+        let naming =
+            [&self.caches.claims_by_pod, &self.claims_by_source].map(|index| index.get(pod, pod.name()));
+        let holder = pod.holder().map(|name| Key::beside(pod, name));
+        naming.iter().flatten().map(|claim| Key::of(&**claim)).chain(holder).collect()
+    }
+
+    /// Any pod of its Deployment may have become outdated, or current again.
+    fn replica_set_changed(&self, set: &ReplicaSetView) -> Vec<Key> {
+        let mut pods = self.caches.pods_by_controller.get(set, set.id());
+        if let Some(deployment) = set.deployment() {
+            pods.extend(self.pods_by_deployment.get(set, &deployment.name));
+            let siblings = self.caches.replica_sets_by_deployment.get(set, &deployment.name);
+            for sibling in siblings.iter().filter(|sibling| sibling.id() != set.id()) {
+                pods.extend(self.caches.pods_by_controller.get(set, sibling.id()));
+            }
+        }
+        pods.iter().flat_map(|pod| self.pod_changed(pod)).collect()
+    }
+}

@@ -1,0 +1,130 @@
+//! A Deployment as a pool. It is known by its ReplicaSets, which unlike it can be watched by label.
+
+use std::sync::Arc;
+
+use drover_core::meta::MetaExt;
+use k8s_openapi::{
+    api::apps::v1::ReplicaSet,
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference},
+};
+use kube::Resource;
+use serde::{Deserialize, Serialize};
+
+use crate::{caches::Neighbours, pod::PoolPod};
+
+const TEMPLATE_HASH: &str = "pod-template-hash";
+const REVISION: &str = "deployment.kubernetes.io/revision";
+
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = ReplicaSet)]
+#[serde(default)]
+pub(crate) struct ReplicaSetView {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+    pub(crate) spec: ReplicaSetSpec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ReplicaSetSpec {
+    pub(crate) selector: LabelSelector,
+}
+
+impl ReplicaSetView {
+    pub(crate) fn deployment(&self) -> Option<&OwnerReference> {
+        self.controller().filter(|owner| is_built_in(owner, "Deployment"))
+    }
+
+    fn origin(&self) -> Option<Origin> {
+        let deployment = self.deployment()?;
+        Some(Origin {
+            deployment: deployment.name.clone(),
+            uid: deployment.uid.clone(),
+            revision: self.revision(),
+            template_hash: self.label(TEMPLATE_HASH).unwrap_or_default().to_owned(),
+        })
+    }
+
+    fn revision(&self) -> u64 {
+        self.annotation(REVISION).and_then(|revision| revision.parse().ok()).unwrap_or(0)
+    }
+
+    /// Whether a change matters here. Most are of the counts in its status, which each binding moves.
+    pub(crate) fn differs(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
+        let [old, new] = [old, new].map(|set| set.map(|set| (set.id(), set.origin(), set.is_terminating())));
+        old != new
+    }
+}
+
+fn is_built_in(owner: &OwnerReference, kind: &str) -> bool {
+    owner.kind == kind && owner.api_version == "apps/v1"
+}
+
+/// The Deployment and the template that a pod came from.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Origin {
+    pub(crate) deployment: String,
+    uid: String,
+    revision: u64,
+    template_hash: String,
+}
+
+impl Origin {
+    /// Whether the Deployment, or a later one of its name, has gone on to another template.
+    pub(crate) fn is_superseded(&self, neighbours: &impl Neighbours) -> bool {
+        let newest = newest(&self.deployment, neighbours).and_then(|set| set.origin());
+        // While a Deployment is being deleted, an earlier revision can be the last that is left.
+        newest.is_some_and(|newest| {
+            newest.template_hash != self.template_hash
+                && (newest.uid != self.uid || newest.revision > self.revision)
+        })
+    }
+
+    /// The ReplicaSet that makes such pods now, if any does.
+    pub(crate) fn home(&self, neighbours: &impl Neighbours) -> Option<Arc<ReplicaSetView>> {
+        newest(&self.deployment, neighbours)
+            .filter(|set| set.label(TEMPLATE_HASH) == Some(&self.template_hash))
+    }
+}
+
+fn newest(deployment: &str, neighbours: &impl Neighbours) -> Option<Arc<ReplicaSetView>> {
+    let mut sets = neighbours.replica_sets_of(deployment);
+    sets.retain(|set| !set.is_terminating());
+    // Those of a deleted Deployment of the same name may still be there, with higher revisions.
+    let latest = sets.iter().max_by_key(|set| &set.metadata.creation_timestamp)?;
+    let siblings = sets.iter().filter(|set| set.deployment() == latest.deployment());
+    siblings.max_by_key(|set| set.revision()).cloned()
+}
+
+/// Who keeps a pod that is not bound.
+pub(crate) enum Keeper {
+    /// The newest ReplicaSet of a Deployment.
+    Newest(Origin),
+    /// Another of its ReplicaSets, or one that has not been seen. It may delete the pod at any moment.
+    NotNewest,
+    /// Any other workload, or none.
+    Other,
+}
+
+impl Keeper {
+    pub(crate) fn of(pod: &PoolPod, neighbours: &impl Neighbours) -> Self {
+        let Some(set) = replica_set_of(pod, neighbours) else {
+            return if awaits_replica_set(pod) { Self::NotNewest } else { Self::Other };
+        };
+        let Some(origin) = set.origin() else { return Self::Other };
+        let is_newest = newest(&origin.deployment, neighbours).is_some_and(|newest| newest.id() == set.id());
+        if is_newest { Self::Newest(origin) } else { Self::NotNewest }
+    }
+}
+
+pub(crate) fn replica_set_of(pod: &PoolPod, neighbours: &impl Neighbours) -> Option<Arc<ReplicaSetView>> {
+    let owner = pod.controller()?;
+    neighbours.replica_set(&owner.name).filter(|set| set.id() == owner.uid)
+}
+
+/// Whether the pod looks like a Deployment's, so that nothing is known of it without its ReplicaSet.
+pub(crate) fn awaits_replica_set(pod: &PoolPod) -> bool {
+    pod.label(TEMPLATE_HASH).is_some()
+        && pod.controller().is_some_and(|owner| is_built_in(owner, "ReplicaSet"))
+}

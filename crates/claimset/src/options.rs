@@ -1,0 +1,35 @@
+//! The flags that only this controller has.
+
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
+use drover_runtime::parse_duration;
+
+/// The claim set controller's own flags.
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None, next_help_heading = "Claims")]
+pub struct Options {
+    /// Bind claims to pods, and drain released pods; turn it off where another controller does that
+    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    pub(crate) binder: bool,
+
+    /// How long a claim that moves holds both pods, before it releases the old one
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
+    pub(crate) migration_delay: Duration,
+
+    #[command(flatten)]
+    pub(crate) drain: Drain,
+}
+
+#[derive(Args, Clone, Copy, Debug)]
+#[command(about = None, long_about = None)]
+pub(crate) struct Drain {
+    /// How long a released pod drains at least
+    #[arg(long = "drain-min-delay", value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
+    pub(crate) min_delay: Duration,
+
+    /// How long after its release a pod that still reports work is deleted
+    #[arg(long = "drain-timeout", value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
+    pub(crate) timeout: Duration,
+}
