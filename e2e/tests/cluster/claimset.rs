@@ -1,5 +1,13 @@
+//! Sets of claims on loose pods, and what the other claim tests share.
+
 use anyhow::Result;
-use drover_e2e::{Binary::ClaimSet, Json, Lab, Process, cases, fixtures::*, kinds::*};
+use drover_e2e::{
+    Binary::ClaimSet,
+    Json, Lab, Process, cases,
+    faults::{Fault, Proxy},
+    fixtures::*,
+    kinds::*,
+};
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
@@ -9,18 +17,38 @@ cases! {
         scales_in_while_claims_are_pending,
         replaces_outdated_claims_without_dropping_below_its_replicas,
         deletes_the_claim_of_the_cheapest_pod_first,
-        replaces_a_lost_claim,
+        scales_in_around_a_claim_that_is_moving,
         releases_its_pods_before_it_goes,
-        leaves_its_claims_when_told_to_orphan_them,
+        orphans_its_claims_when_told_to_and_another_set_adopts_them,
+        touches_no_claim_but_its_own_whatever_its_selector_matches,
         reports_bad_objects_and_serves_their_neighbour,
         binds_nothing_with_the_binder_off,
     ],
+    Local: [makes_and_deletes_each_claim_once_while_its_watch_of_them_lags],
 }
 
-const PHASE: &str = "pool.matrixorigin.io/phase";
-const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
+pub const PHASE: &str = "pool.matrixorigin.io/phase";
+pub const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
+pub const NO_DELAYS: &[&str] = &["--drain-min-delay=0s", "--migration-delay=0s"];
 
-async fn add_pods(lab: &Lab, names: &[&str]) -> Result<()> {
+/// A patch of `labels` or `annotations`.
+pub fn metadata(field: &str, values: Value) -> Value {
+    json!({"metadata": {field: values}})
+}
+
+pub fn move_from(source: &str, target: &str) -> Value {
+    spec(json!({"sourcePod": {"podName": source}, "podName": target}))
+}
+
+pub fn score(score: &str) -> Value {
+    metadata("annotations", json!({"matrixorigin.io/score": score}))
+}
+
+pub async fn until_phase(lab: &Lab, pod: &str, phase: &str) -> Result<Value> {
+    lab.of(POD).until(pod, &format!("is {phase}"), |pod| pod.label(PHASE) == phase).await
+}
+
+pub async fn add_pods(lab: &Lab, names: &[&str]) -> Result<()> {
     for name in names {
         lab.of(POD).create(name, idle_pool_pod()).await?;
     }
@@ -28,19 +56,20 @@ async fn add_pods(lab: &Lab, names: &[&str]) -> Result<()> {
 }
 
 /// A running controller, and a ready set `s` that holds all of `pods`.
-async fn holding(lab: &Lab, pods: &[&str]) -> Result<Process> {
-    let controller = lab.start(ClaimSet).await?;
+pub async fn holding(lab: &Lab, pods: &[&str]) -> Result<Process> {
+    let controller = lab.start_with(ClaimSet, &["--migration-delay=0s"]).await?;
     add_pods(lab, pods).await?;
     lab.of(CLAIM_SET).create("s", claim_set(pods.len())).await?;
     lab.of(CLAIM_SET).until_is("s", "Ready").await?;
     Ok(controller)
 }
 
-fn held_pods(claims: &[Value]) -> Vec<&str> {
+pub fn held_pods(claims: &[Value]) -> Vec<&str> {
     let holds = |claim: &&Value| {
         matches!(claim.text("/status/phase"), "Bound" | "Outdated") && !claim.is_terminating()
     };
-    let mut pods: Vec<_> = claims.iter().filter(holds).map(|claim| claim.text("/spec/podName")).collect();
+    let mut pods: Vec<_> =
+        claims.iter().filter(holds).map(|claim| claim.text("/status/store/string")).collect();
     pods.sort();
     pods
 }
@@ -80,7 +109,7 @@ async fn scales_in_while_claims_are_pending(lab: Lab) -> Result<()> {
     }
     let says_why = |set: &Value| {
         set.at("/status/replicas") == 3
-            && set.condition("Reconciling").text("/message").contains("no ready pod")
+            && set.condition("Reconciling").text("/message").contains("no ready, idle")
     };
     assert_eq!(
         lab.of(CLAIM_SET).until("s", "says why it waits", says_why).await?.at("/status/readyReplicas"),
@@ -126,15 +155,25 @@ async fn deletes_the_claim_of_the_cheapest_pod_first(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn replaces_a_lost_claim(lab: Lab) -> Result<()> {
-    let _controller = holding(&lab, &["p1"]).await?;
-    let mut history = lab.of(CLAIM).history().await?;
-    add_pods(&lab, &["p2"]).await?;
-    lab.of(POD).delete("p1").await?;
-    let states = history.until("p2 is held", |all| all.len() == 1 && held_pods(all) == ["p2"]).await?;
-    let lost = states.iter().flatten().find(|claim| claim.text("/status/phase") == "Lost").unwrap();
-    assert_eq!((lost.text("/spec/podName"), lost.condition("Stalled").text("/reason")), ("p1", "PodGone"));
-    Ok(())
+async fn scales_in_around_a_claim_that_is_moving(lab: Lab) -> Result<()> {
+    let _controller = holding(&lab, &["p1", "p2"]).await?;
+    let mover = lab.of(POD).patch("p2", score("1")).await?.label(CLAIMED_BY).to_owned();
+    // By its pod alone, it would be the first to go.
+    add_pods(&lab, &["p3"]).await?;
+    lab.of(POD)
+        .patch("p3", metadata("annotations", json!({"controller.kubernetes.io/pod-deletion-cost": "-1"})))
+        .await?;
+    lab.of(CLAIM).patch(&mover, move_from("p2", "p3")).await?;
+    until_phase(&lab, "p2", "Draining").await?;
+
+    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 1}))).await?;
+    assert_eq!(until_holds(&lab, &["p3"]).await?[0].name(), mover);
+    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 0}))).await?;
+    lab.of(CLAIM_SET)
+        .until("s", "waits", |set| set.condition("Ready")["reason"] == "AwaitingMigration")
+        .await?;
+    lab.of(POD).delete("p2").await?;
+    until_holds(&lab, &[]).await.map(drop)
 }
 
 async fn releases_its_pods_before_it_goes(lab: Lab) -> Result<()> {
@@ -151,11 +190,70 @@ async fn releases_its_pods_before_it_goes(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn leaves_its_claims_when_told_to_orphan_them(lab: Lab) -> Result<()> {
-    let _controller = holding(&lab, &["p1"]).await?;
-    lab.of(CLAIM_SET).delete_with("s", &DeleteParams::orphan()).await?;
-    lab.of(CLAIM_SET).until_gone("s").await?;
-    assert_eq!(held_pods(&lab.of(CLAIM).all().await?), ["p1"]);
+fn selecting(replicas: usize, selector: Value) -> Value {
+    let mut set = claim_set(replicas);
+    set["spec"]["selector"] = selector;
+    set["spec"]["template"]["metadata"] = json!({"labels": {"app": "x"}});
+    set
+}
+
+async fn orphans_its_claims_when_told_to_and_another_set_adopts_them(lab: Lab) -> Result<()> {
+    let (sets, claims) = (lab.of(CLAIM_SET), lab.of(CLAIM));
+    let _controller = lab.start(ClaimSet).await?;
+    add_pods(&lab, &["p1"]).await?;
+    sets.create("s", selecting(1, Value::Null)).await?;
+    let before = until_holds(&lab, &["p1"]).await?;
+    sets.delete_with("s", &DeleteParams::orphan()).await?;
+    sets.until_gone("s").await?;
+    assert_eq!(names(&claims.all().await?), names(&before));
+
+    let heir = sets.create("t", selecting(1, json!({"matchLabels": {"app": "x"}}))).await?;
+    sets.until_is("t", "Ready").await?;
+    let [after] = claims.all().await?.try_into().unwrap();
+    assert_eq!([after.uid(), after.text("/metadata/ownerReferences/0/uid")], [before[0].uid(), heir.uid()]);
+    lab.of(POD)
+        .until("p1", "is the new set's", |pod| pod.label("matrixorigin.io/claimset") == "t")
+        .await
+        .map(drop)
+}
+
+async fn touches_no_claim_but_its_own_whatever_its_selector_matches(lab: Lab) -> Result<()> {
+    let (sets, claims) = (lab.of(CLAIM_SET), lab.of(CLAIM));
+    let _controller = lab.start(ClaimSet).await?;
+    let mut hand_made = claim();
+    hand_made["metadata"] = json!({"labels": {"app": "x"}});
+    claims.create("hand-made", hand_made).await?;
+    for (name, selector) in
+        [("absent", Value::Null), ("empty", json!({})), ("wide", json!({"matchLabels": {"app": "x"}}))]
+    {
+        sets.create(name, selecting(1, selector)).await?;
+        sets.until(name, "has a claim", |set| set.at("/status/replicas") == 1).await?;
+    }
+    let before = claims.all().await?;
+    assert_eq!(before.len(), 4);
+    for name in ["empty", "wide"] {
+        sets.delete(name).await?;
+        sets.until_gone(name).await?;
+    }
+    assert_eq!(names(&claims.all().await?), [before[0].name(), "hand-made"]);
+    Ok(())
+}
+
+async fn makes_and_deletes_each_claim_once_while_its_watch_of_them_lags(lab: Lab) -> Result<()> {
+    let proxy = Proxy::start(&lab).await?;
+    let _controller = proxy.spawn(ClaimSet, &[])?.ready().await?;
+    // The first create is applied, and neither its reply nor the watch says so.
+    proxy.schedule(&[(0, Fault::HoldWatch("cnclaims")), (1, Fault::LoseReply)]);
+    lab.of(CLAIM_SET).create("s", claim_set(4)).await?;
+    lab.of(CLAIM_SET).until("s", "has its claims", |set| set.at("/status/replicas") == 4).await?;
+    assert_eq!(lab.of(CLAIM).all().await?.len(), 4);
+    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 0}))).await?;
+    until_holds(&lab, &[]).await?;
+    let sent = |start: &str| {
+        let accepted = proxy.requests().into_iter().filter(|request| request.code != Some(409));
+        accepted.filter(|request| request.to_string().starts_with(start)).count()
+    };
+    assert_eq!([sent("POST cnclaims"), sent("DELETE cnclaims")], [4, 4]);
     Ok(())
 }
 

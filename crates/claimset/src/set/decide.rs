@@ -44,11 +44,18 @@ fn adoption(set: &CNClaimSet, orphan: &CNClaim) -> Write {
 }
 
 fn finalize(observed: &Observed) -> Plan {
-    // `kubectl delete --cascade=orphan` leaves this finalizer until the claims have lost their owner.
-    if observed.set.holds_finalizer("orphan") || observed.claims().next().is_none() {
-        return Plan::default().write(Write::remove_finalizer(&*observed.set, FINALIZER));
+    let (set, plan) = (&*observed.set, Plan::default());
+    if observed.claims().next().is_none() {
+        return plan.write(Write::remove_finalizer(set, FINALIZER));
     }
-    Plan::default().write(deletions(observed.claims()))
+    if !set.holds_finalizer("orphan") {
+        return plan.write(deletions(observed.claims()));
+    }
+    // The garbage collector orphans only the claims that it has seen so far, and later deletes the rest.
+    plan.write(observed.claims().map(|claim| {
+        let owners: Vec<_> = claim.owner_references().iter().filter(|owner| owner.uid != set.id()).collect();
+        Write::patch(claim, json!({"metadata": {"ownerReferences": owners}}))
+    }))
 }
 
 fn deletions<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> impl Iterator<Item = Write> {

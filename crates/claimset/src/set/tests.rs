@@ -106,7 +106,7 @@ fn a_retry_picks_the_same_name_and_a_leaving_claims_name_renews_the_salt() {
 }
 
 #[test]
-fn the_finalizer_comes_first_and_goes_last_or_when_orphaning() {
+fn the_finalizer_comes_first_and_goes_once_the_claims_are_deleted_or_orphaned() {
     let mut bare = set(1);
     bare["metadata"]["finalizers"] = json!([]);
     assert_eq!(summary(bare, &[]), "s");
@@ -117,7 +117,10 @@ fn the_finalizer_comes_first_and_goes_last_or_when_orphaning() {
     assert_eq!(summary(deleted.clone(), &["Deleting"]), "");
     assert_eq!(summary(deleted.clone(), &[]), "s");
     deleted["metadata"]["finalizers"].as_array_mut().unwrap().push(json!("orphan"));
-    assert_eq!(summary(deleted, &["Bound"]), "s");
+    let [orphaning] = writes(deleted.clone(), &["Bound"]).try_into().unwrap();
+    assert_eq!(orphaning.to_string(), "update CNClaim c0");
+    assert_eq!(orphaning.body()["metadata"]["ownerReferences"], json!([]));
+    assert_eq!(summary(deleted, &[]), "s");
 }
 
 #[test]

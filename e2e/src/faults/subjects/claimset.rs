@@ -2,57 +2,46 @@ use std::{collections::HashSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{figures, harm_pod, pick, verdicts};
+use super::{figures, harm_pod, is_observed, pick, verdicts};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, World},
+    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
     fixtures,
-    kinds::{CLAIM, CLAIM_SET, POD},
+    kinds::{CLAIM, CLAIM_SET, DEPLOYMENT, POD, REPLICA_SET},
 };
 
 const PHASE: &str = "pool.matrixorigin.io/phase";
 const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
 const OUTDATED: &str = "matrixorigin.io/outdated";
-const POD_NAME: &str = "/spec/podName";
+const BOUND_POD: &str = "/status/store/string";
+const POOL: &str = "warm";
+/// An annotation of the pool's template, by which it is changed.
+const VERSION: &str = "version";
 
 pub(super) const SUBJECT: Subject = Subject {
     name: "claimset",
     binary: Binary::ClaimSet,
-    flags: &[],
-    watched: &[CLAIM_SET, CLAIM, POD],
-    recorded: &[],
+    flags: &["--drain-min-delay=0s", "--migration-delay=0s"],
+    watched: &[CLAIM_SET, CLAIM, POD, REPLICA_SET],
+    recorded: &[DEPLOYMENT],
     lull: Duration::from_millis(400),
     invariants: &[
+        Invariant { name: "one claim per pod", holds: has_one_claim_per_pod },
         Invariant {
-            name: "a pod never has two holders",
+            name: "one pod per claim, outside a migration",
             holds: |moment| {
-                let mut pods = HashSet::new();
-                let taken_over = moment.updated(POD).is_some_and(|(old, new)| {
-                    old.label(PHASE) != "Idle"
-                        && new.label(PHASE) == "Bound"
-                        && old.label(CLAIMED_BY) != new.label(CLAIMED_BY)
-                });
-                Some(
-                    !taken_over
-                        && ready_claims(moment.world).iter().all(|claim| pods.insert(claim.text(POD_NAME))),
-                )
+                let name = moment.updated(POD).or(moment.updated(CLAIM)).map(|(_, new)| {
+                    match new.label(CLAIMED_BY) {
+                        "" => new.name(),
+                        holder => holder,
+                    }
+                })?;
+                let is_moving = moment.world.get(CLAIM, name)?.at("/spec/sourcePod").is_object();
+                let held = bound_pods(moment.world).into_iter().filter(|pod| pod.label(CLAIMED_BY) == name);
+                Some(held.count() <= 1 + usize::from(is_moving))
             },
         },
-        Invariant {
-            name: "a claim never changes its pod",
-            holds: |moment| {
-                moment
-                    .updated(CLAIM)
-                    .map(|(old, new)| old.at(POD_NAME).is_null() || old.at(POD_NAME) == new.at(POD_NAME))
-            },
-        },
-        Invariant {
-            name: "ready claims never drop below the target by our doing",
-            holds: |moment| {
-                moment.deleted(CLAIM).filter(|claim| is_ready(claim))?;
-                Some(ready_claims(moment.world).len() >= moment.replicas().min()?)
-            },
-        },
+        Invariant { name: "ready never falls below the target by our doing", holds: keeps_its_ready_claims },
         Invariant {
             name: "no claim beyond the replicas, but one in a rollout",
             holds: |moment| {
@@ -66,40 +55,103 @@ pub(super) const SUBJECT: Subject = Subject {
                 Some(counted.count() <= moment.replicas().max()? + usize::from(surge))
             },
         },
+        Invariant {
+            name: "a Deployment's pod serves one claim only, which controls it meanwhile",
+            holds: |moment| {
+                let (old, new) =
+                    moment.updated(POD).filter(|(_, new)| !new.annotation(VERSION).is_empty())?;
+                Some(match new.label(PHASE) {
+                    "Idle" => old.label(PHASE) == "Idle",
+                    "Bound" => new.text("/metadata/ownerReferences/0/name") == new.label(CLAIMED_BY),
+                    _ => true,
+                })
+            },
+        },
     ],
     is_settled,
     state,
-    traces: |world| {
-        json!(
-            ["Idle", "Draining"].map(|phase| world
-                .all(POD)
-                .iter()
-                .filter(|pod| pod.label(PHASE) == phase)
-                .count())
-        )
-    },
+    traces: |world| json!(pods_in(world, "Idle").len()),
     scenarios: || {
-        let rollout =
-            vec![with_pods(3, Step::create(CLAIM_SET, fixtures::claim_set(2))), outdate(0), scale(1)];
-        let loss = vec![
-            with_pods(2, Step::create(CLAIM_SET, fixtures::claim_set(1))),
-            harm_pod(true, 0, bound_pods),
-            Step::new("delete it", |_| vec![Edit::Delete(CLAIM_SET, MAIN.into())]).ending_main(),
-        ];
+        let pool = || vec![Edit::Create(DEPLOYMENT, POOL.into(), deployment())];
+        let loose_pods =
+            || ["p1", "p2"].map(|name| Edit::Create(POD, name.into(), fixtures::idle_pool_pod())).into();
+        let delete_all =
+            |_: &World| vec![Edit::Delete(CLAIM_SET, MAIN.into()), Edit::Delete(DEPLOYMENT, POOL.into())];
+        let scenario = |name: &str, steps| Scenario { name: format!("claimset/{name}"), steps };
         vec![
-            Scenario { name: "claimset/rollout".into(), steps: rollout },
-            Scenario { name: "claimset/loss".into(), steps: loss },
+            scenario("rollout", vec![create(pool), change_template(), scale(0)]),
+            scenario("migrate", vec![create(loose_pods), migrate(0)]),
+            scenario(
+                "loss",
+                vec![
+                    create(pool),
+                    harm_pod(true, 0, bound_pods),
+                    Step::new("delete it all", delete_all).ending_main(),
+                ],
+            ),
         ]
     },
-    random_step: |rng| match rng.usize(..8) {
-        replicas @ 0..4 => with_pods(replicas, scale(replicas)),
-        4 | 5 => with_pods(1, outdate(rng.usize(..9))),
-        _ => with_pods(1, harm_pod(rng.bool(), rng.usize(..9), bound_pods)),
+    random_step: |rng| match rng.usize(..10) {
+        replicas @ 0..4 => scale(replicas),
+        4 | 5 => change_template(),
+        6 => outdate(rng.usize(..9)),
+        7 => migrate(rng.usize(..9)),
+        _ => harm_pod(rng.bool(), rng.usize(..9), bound_pods),
     },
 };
 
+fn has_one_claim_per_pod(moment: &Moment<'_>) -> Option<bool> {
+    let taken_over = moment.updated(POD).is_some_and(|(old, new)| {
+        old.label(PHASE) != "Idle"
+            && new.label(PHASE) == "Bound"
+            && old.label(CLAIMED_BY) != new.label(CLAIMED_BY)
+    });
+    let mut pods = HashSet::new();
+    Some(!taken_over && ready_claims(moment.world).iter().all(|claim| pods.insert(claim.text(BOUND_POD))))
+}
+
+/// We could delete a claim, take its pod away, or call it pending. Only the loss of its pod is not ours.
+fn keeps_its_ready_claims(moment: &Moment<'_>) -> Option<bool> {
+    let ready = ready_claims(moment.world);
+    if let Some((old, new)) = moment.updated(POD) {
+        let is_released = old.label(PHASE) == "Bound" && new.label(PHASE) != "Bound";
+        return is_released.then(|| ready.iter().all(|claim| claim.text(BOUND_POD) != new.name()));
+    }
+    if moment.deleted(CLAIM).is_some_and(is_ready) {
+        return Some(ready.len() >= moment.replicas().min()?);
+    }
+    let (old, _) = moment.updated(CLAIM).filter(|(old, new)| is_ready(old) && !is_ready(new))?;
+    Some(
+        moment.world.get(POD, old.text(BOUND_POD)).is_none_or(|pod| pod.is_terminating() || !pod.is("Ready")),
+    )
+}
+
+fn deployment() -> Value {
+    let mut template = fixtures::idle_pool_pod();
+    template["metadata"]["annotations"] = json!({VERSION: "0"});
+    let selector = json!({"matchLabels": template["metadata"]["labels"]});
+    fixtures::spec(json!({"replicas": 1, "selector": selector, "template": template}))
+}
+
+/// A set of one, and the pool that `pool` makes.
+fn create(pool: fn() -> Vec<Edit>) -> Step {
+    let set = Edit::Create(CLAIM_SET, MAIN.into(), fixtures::claim_set(1));
+    Step::new("create it and its pool", move |_| pool().into_iter().chain([set.clone()]).collect())
+}
+
 fn scale(replicas: usize) -> Step {
     Step::patch(CLAIM_SET, json!({"replicas": replicas}))
+}
+
+fn change_template() -> Step {
+    let change = |pool: &Value| {
+        let template =
+            json!({"metadata": {"annotations": {VERSION: pool.at("/metadata/generation").to_string()}}});
+        Edit::Patch(DEPLOYMENT, POOL.into(), fixtures::spec(json!({"template": template})))
+    };
+    Step::new("change the pool's template", move |world| {
+        world.get(DEPLOYMENT, POOL).map(change).into_iter().collect()
+    })
 }
 
 fn outdate(position: usize) -> Step {
@@ -110,22 +162,22 @@ fn outdate(position: usize) -> Step {
     })
 }
 
-/// `step`, after `count` more pods for the pool, so that it never runs dry.
-fn with_pods(count: usize, step: Step) -> Step {
-    let then = step.edits;
-    let edits = move |world: &World| {
-        let next =
-            world.all(POD).iter().filter_map(|pod| pod.name()[1..].parse::<usize>().ok()).max().unwrap_or(0)
-                + 1;
-        let pods = (next..next + count)
-            .map(|number| Edit::Create(POD, format!("p{number:02}"), fixtures::idle_pool_pod()));
-        pods.chain(then(world)).collect()
+fn migrate(position: usize) -> Step {
+    let edit = |(claim, target): (&Value, &Value)| {
+        let spec = json!({"podName": target.name(), "sourcePod": {"podName": claim.at("/spec/podName")}});
+        Edit::Patch(CLAIM, claim.name().into(), fixtures::spec(spec))
     };
-    Step { edits: Box::new(edits), ..step }
+    Step::new("move a claim to an idle pod", move |world| {
+        pick(world.all(CLAIM), position).zip(pods_in(world, "Idle").pop()).map(edit).into_iter().collect()
+    })
+}
+
+fn pods_in<'a>(world: &'a World, phase: &str) -> Vec<&'a Value> {
+    world.all(POD).into_iter().filter(|pod| pod.label(PHASE) == phase).collect()
 }
 
 fn bound_pods(world: &World) -> Vec<&Value> {
-    world.all(POD).into_iter().filter(|pod| pod.label(PHASE) == "Bound").collect()
+    pods_in(world, "Bound")
 }
 
 fn is_ready(claim: &Value) -> bool {
@@ -137,24 +189,36 @@ fn ready_claims(world: &World) -> Vec<&Value> {
 }
 
 fn is_settled(world: &World) -> bool {
-    let (claims, bound) = (world.all(CLAIM), bound_pods(world));
-    let Some(set) = world.get(CLAIM_SET, MAIN) else { return claims.is_empty() && bound.is_empty() };
+    let (claims, pods, bound) = (world.all(CLAIM), world.all(POD), bound_pods(world));
+    let Some(set) = world.get(CLAIM_SET, MAIN) else { return claims.is_empty() && pods.is_empty() };
     let is_held = |pod: &&Value| {
         let holds = |claim: &Value| {
-            claim.text(POD_NAME) == pod.name() && claim.text("/status/phase") == "Bound" && claim.is("Ready")
+            [claim.text("/spec/podName"), claim.text(BOUND_POD)] == [pod.name(); 2]
+                && claim.text("/status/phase") == "Bound"
+                && claim.is("Ready")
+                && claim.at("/spec/sourcePod").is_null()
+                && claim.at("/status/migrate").is_null()
         };
         let listed = set.list("/status/claims").iter().any(|claim| claim.text("/store/string") == pod.name());
-        listed
-            && world.get(CLAIM, pod.label(CLAIMED_BY)).is_some_and(holds)
-            && pod.is("Ready")
-            && pod.label(OUTDATED).is_empty()
+        listed && world.get(CLAIM, pod.label(CLAIMED_BY)).is_some_and(holds) && pod.label(OUTDATED).is_empty()
+    };
+    let idle = pods_in(world, "Idle").len();
+    let is_full = |pool: &Value| {
+        let version = pool.at("/spec/template").annotation(VERSION);
+        is_observed(pool)
+            && pool.at("/spec/replicas") == idle
+            && pods.iter().all(|pod| pod.annotation(VERSION) == version)
     };
     set.is("Ready")
         && [set.at("/spec/replicas"); 2] == [claims.len(), bound.len()]
         && bound.iter().all(is_held)
-        && !world.all(POD).into_iter().chain(claims).chain([set]).any(Json::is_terminating)
+        && pods.len() == bound.len() + idle
+        && pods.iter().all(|pod| pod.is("Ready"))
+        && world.get(DEPLOYMENT, POOL).is_none_or(is_full)
+        && !pods.iter().chain(&claims).chain([&set]).any(|object| object.is_terminating())
 }
 
 fn state(world: &World) -> Value {
-    json!(world.get(CLAIM_SET, MAIN).map(|set| [figures(set, &["replicas", "readyReplicas"]), verdicts(set)]))
+    let counts = ["replicas", "readyReplicas", "updatedReplicas"];
+    json!(world.get(CLAIM_SET, MAIN).map(|set| [figures(set, &counts), verdicts(set)]))
 }

@@ -1,0 +1,119 @@
+//! The line of waiting claims, on a simulated node: its order, its cost, and a claim that would block it.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use drover_e2e::{
+    Binary::ClaimSet, Json, Lab, Process, audit, cases, fixtures::*, kinds::*, manifests, poll,
+};
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, PostParams};
+use serde_json::{Value, json};
+
+use crate::claimset::{CLAIMED_BY, add_pods, held_pods, metadata};
+
+cases! {
+    OwnControlPlane: [
+        of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost,
+        a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones,
+    ],
+}
+
+async fn until_metric(controller: &Process, series: &str, value: f64) -> Result<()> {
+    poll(series, || async { Ok(controller.metric(series).await.ok().filter(|it| *it == value).map(drop)) })
+        .await?;
+    controller.until_idle(1.0).await
+}
+
+async fn binder_passes(controller: &Process) -> Result<f64> {
+    controller.metric(r#"reconcile_time_seconds_count{controller="cnclaim"}"#).await
+}
+
+async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(lab: Lab) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
+    let writes = || audit::writes(&lab.cluster, ClaimSet, &lab.namespace);
+
+    add_pods(&lab, &["warm"]).await?;
+    pods.until_is("warm", "Ready").await?;
+    let controller = lab.start(ClaimSet).await?;
+    claims.create("lucky", claim()).await?;
+    claims.until_is("lucky", "Ready").await?;
+    controller.until_idle(1.0).await?;
+    let of_claim = "patch cnclaims lucky 200";
+    assert_eq!(writes()?, [of_claim, "patch pods warm 200", of_claim, "patch cnclaims/status lucky 200"]);
+
+    // Their names are in no order of age, and they ask for the same pods in two ways.
+    let by_age: Vec<_> = (0..500).map(|age| format!("c{:03}", age * 77 % 500)).collect();
+    for (position, name) in by_age.iter().enumerate() {
+        claims.create(name, if position % 3 == 0 { spec(json!({"selector": {}})) } else { claim() }).await?;
+    }
+    until_metric(&controller, r#"phase="Pending""#, 500.0).await?;
+    poll("all to say why they wait", || async {
+        Ok((claims.all().await?.iter().filter(|claim| claim.is("Reconciling")).count() == 500).then_some(()))
+    })
+    .await?;
+    controller.until_idle(1.0).await?;
+    let (writes_before, passes_before) = (writes()?.len(), binder_passes(&controller).await?);
+
+    let create = async |number| pods.create(&format!("p{number}"), idle_pool_pod()).await.map(drop);
+    stream::iter(0..250).map(create).buffer_unordered(8).try_collect::<()>().await?;
+    until_metric(&controller, r#"phase="Bound""#, 251.0).await?;
+
+    let mut all = claims.all().await?;
+    all.retain(|claim| claim.is("Ready") && claim.name() != "lucky");
+    let oldest: HashSet<_> = by_age[..250].iter().map(String::as_str).collect();
+    assert_eq!(names(&all).into_iter().collect::<HashSet<_>>(), oldest);
+    let stored = pods.all().await?;
+    let pairs: HashSet<_> = stored.iter().map(|pod| (pod.label(CLAIMED_BY), pod.name())).collect();
+    assert!(all.iter().all(|claim| pairs.contains(&(claim.name(), claim.text("/spec/podName")))));
+
+    let writes = writes()?.split_off(writes_before);
+    let passes = binder_passes(&controller).await? - passes_before;
+    eprintln!("250 bindings took {} writes and {passes} passes", writes.len());
+    assert!(writes.len() <= 4 * 250, "{writes:?}");
+    assert!(
+        writes
+            .iter()
+            .all(|write| write.contains(" pods ") || oldest.contains(write.split(' ').nth(2).unwrap()))
+    );
+    // Its offer wakes a claim, and so may the echo of each of its writes. Were the others woken too, one
+    // pod alone could cost 500.
+    assert!(passes <= 5.0 * 250.0);
+    Ok(())
+}
+
+async fn a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones(lab: Lab) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let rule =
+        json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]});
+    let check = json!({"expression": "!('banned' in object.metadata.labels)", "message": "not that label"});
+    let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [check]});
+    let binding = json!({"policyName": "labels", "validationActions": ["Deny"]});
+    let group = "admissionregistration.k8s.io";
+    for (kind, spec) in [("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding)]
+    {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
+        let object = DynamicObject::new("labels", &resource).data(json!({"spec": spec}));
+        Api::all_with(lab.cluster.client(), &resource).create(&PostParams::default(), &object).await?;
+    }
+    let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
+    pods.create("probe", idle()).await?;
+    let ban = || async {
+        Ok(pods.patch("probe", metadata("labels", json!({"banned": "y"}))).await.err().map(drop))
+    };
+    poll("the policy to take effect", ban).await?;
+
+    let _controller = lab.start(ClaimSet).await?;
+    claims.create("older", spec(json!({"selector": {}, "additionalPodLabels": {"banned": "y"}}))).await?;
+    add_pods(&lab, &["p1"]).await?;
+    let is_refused = |claim: &Value| claim.condition("Ready")["reason"] == "BindRefused";
+    let refused = claims.until("older", "is refused", is_refused).await?;
+    assert!(refused.condition("Ready").text("/message").contains("not that label"));
+    claims.create("younger", claim()).await?;
+    assert_eq!(held_pods(&[claims.until_is("younger", "Ready").await?]), ["p1"]);
+
+    claims.patch("older", spec(json!({"additionalPodLabels": null}))).await?;
+    add_pods(&lab, &["p2"]).await?;
+    claims.until_is("older", "Ready").await.map(drop)
+}
