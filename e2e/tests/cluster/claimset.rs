@@ -84,7 +84,8 @@ async fn until_holds(lab: &Lab, pods: &[&str]) -> Result<Vec<Value>> {
 
 async fn each_claim_gets_a_pod_of_its_own(lab: Lab) -> Result<()> {
     let _controller = holding(&lab, &["p1", "p2", "p3"]).await?;
-    for claim in until_holds(&lab, &["p1", "p2", "p3"]).await? {
+    let by_name = until_holds(&lab, &["p1", "p2", "p3"]).await?;
+    for claim in &by_name {
         let pod = lab.of(POD).get(claim.text("/spec/podName")).await?;
         assert_eq!(
             [PHASE, CLAIMED_BY, "matrixorigin.io/claimset"].map(|key| pod.label(key)),
@@ -96,7 +97,9 @@ async fn each_claim_gets_a_pod_of_its_own(lab: Lab) -> Result<()> {
         );
     }
     let set = lab.of(CLAIM_SET).get("s").await?;
-    assert_eq!((set.at("/status/readyReplicas"), set.list("/status/claims").len()), (&json!(3), 3));
+    assert_eq!([set.at("/status/readyReplicas"), set.at("/status/updatedReplicas")], [3, 3]);
+    let listed: Vec<_> = set.list("/status/claims").iter().map(|claim| claim.at("/store/string")).collect();
+    assert_eq!(listed, by_name.iter().map(|claim| claim.at("/spec/podName")).collect::<Vec<_>>());
     Ok(())
 }
 
