@@ -72,9 +72,9 @@ pub struct CNClaimSetStatus {
     /// Those that hold a pod.
     pub ready_replicas: i32,
     /// Those that hold a pod that is not outdated.
-    #[serde(default)]
-    #[schemars(skip_serializing_if = "is_default")]
-    pub updated_replicas: i32,
+    // Optional, so that a CRD which drops it can be told from one that has stored 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub updated_replicas: Option<i32>,
     /// The state of each, in order of name, as far as the status has room.
     #[serde(default, skip_serializing_if = "is_default")]
     pub claims: Vec<Binding>,

@@ -31,7 +31,7 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
         observed_generation: set.metadata.generation,
         replicas: tally(&observed.owned),
         ready_replicas: tally(0..observed.ready()),
-        updated_replicas: tally(0..observed.updated()),
+        updated_replicas: Some(tally(0..observed.updated())),
         claims: bindings(observed),
         label_selector: format!("{}={},{}=Bound", keys::SET_NAME, set.name(), keys::PHASE),
         pod_selector: String::new(),

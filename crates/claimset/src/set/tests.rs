@@ -151,7 +151,7 @@ fn the_status_counts_the_surge_and_is_not_ready_before_the_rollout_ends() {
     let status =
         status::status(&observe(set(1), &["Outdated", "Pending", "Lost"]), &[], Timestamp::UNIX_EPOCH)
             .unwrap();
-    assert_eq!([status.replicas, status.ready_replicas, status.updated_replicas], [2, 1, 0]);
+    assert_eq!([status.replicas, status.ready_replicas, status.updated_replicas.unwrap()], [2, 1, 0]);
     assert_eq!(status.claims.len(), 2);
     assert_eq!(status.label_selector, "matrixorigin.io/claimset=s,pool.matrixorigin.io/phase=Bound");
     assert_eq!(conditions::find(&status.conditions, "Reconciling").unwrap().reason, "RollingOut");
