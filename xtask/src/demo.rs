@@ -2,11 +2,11 @@
 
 use std::{path::PathBuf, sync::Arc, time::Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use drover_cluster::{Cluster, Nodes, images};
 use drover_e2e::{
     Binary, Json, Lab, Process, binaries,
-    kinds::{CLAIM, POD},
+    kinds::{CLAIM, DEPLOYMENT, POD},
     manifests, root,
 };
 use serde_json::{Value, json};
@@ -133,17 +133,14 @@ impl Example<'_> {
         let mut history = claims.history().await?;
         let before = history.latest();
         print(&before);
-        let outdated = before.first().context("the set has no claim")?;
-        let pod = outdated.text("/spec/podName");
-        println!("  > label pod {pod} as outdated");
-        self.lab
-            .of(POD)
-            .patch(pod, json!({"metadata": {"labels": {"matrixorigin.io/outdated": "y"}}}))
-            .await?;
+        println!("  > set the pool's image to {}", images::NEW);
+        let pool = self.lab.of(DEPLOYMENT);
+        let mut template = pool.get("warm").await?.at("/spec/template").clone();
+        template["spec"]["containers"][0]["image"] = images::NEW.into();
+        pool.patch("warm", json!({"spec": {"template": template}})).await?;
 
-        let states = history
-            .until("the claim is replaced", |all| all.iter().all(|claim| claim.uid() != outdated.uid()))
-            .await?;
+        let is_new = |claim: &Value| before.iter().all(|old| old.uid() != claim.uid());
+        let states = history.until("all claims are replaced", |all| all.iter().all(is_new)).await?;
         let holding = |all: &Vec<Value>| {
             all.iter()
                 .filter(|claim| claim.condition("Ready")["status"] == "True" && !claim.is_terminating())

@@ -110,7 +110,8 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
     let mut running = Vec::new();
     for subject in Binary::ALL.map(subjects::of) {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-        let (mut stage, controller) = (Stage::new(&lab, &subject).await?, lab.start(subject.binary).await?);
+        let (mut stage, controller) =
+            (Stage::new(&lab, &subject).await?, lab.start_with(subject.binary, subject.flags).await?);
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
         stage.take(&steps.next().unwrap()).await?;
         stage.until_settled().await?;

@@ -118,7 +118,7 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(lab
         let (lab, subject) =
             (Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?, subjects::of(binary));
         let (mut stage, (mut leader, _standby)) =
-            (Stage::new(&lab, &subject).await?, pair(&lab, binary, &[]).await?);
+            (Stage::new(&lab, &subject).await?, pair(&lab, binary, subject.flags).await?);
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
         stage.take(&steps.next().unwrap()).await?;
         stage.until_settled().await?;

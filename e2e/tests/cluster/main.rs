@@ -6,6 +6,9 @@ mod batch_load;
 mod batch_radix;
 mod batch_restart;
 mod claimset;
+mod claimset_binder;
+mod claimset_load;
+mod claimset_pool;
 mod collaset;
 mod committer;
 mod examples;
@@ -47,6 +50,9 @@ fn main() -> anyhow::Result<ExitCode> {
         batch_load::cases(),
         collaset::cases(),
         claimset::cases(),
+        claimset_binder::cases(),
+        claimset_pool::cases(),
+        claimset_load::cases(),
         status_writer::cases(),
         strategic::cases(),
         reconcile::cases(),

@@ -89,7 +89,7 @@ async fn the_samples_run_and_the_controllers_fall_quiet_on_stock_crds(lab: Lab) 
             Binary::CollaSet => {
                 (vec![sample("collaset/samples", name)?], "/status/updatedAvailableReplicas", json!(3))
             }
-            Binary::ClaimSet => (manifests::example(binary)?, "/status/readyReplicas", json!(2)),
+            Binary::ClaimSet => (manifests::example(binary)?, "/status/readyReplicas", json!(3)),
         };
         lab.apply(objects).await?;
         lab.of(kind).until(name, "is done", |object| *object.at(pointer) == done).await?;

@@ -18,6 +18,7 @@ use super::{isolation::NODE_IP, processes::Processes};
 use crate::{Error, Result, images::sha256, state::State};
 
 pub(super) const API_SERVER: &str = "kube-apiserver";
+pub(super) const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 pub(super) const SECURE_PORT: u16 = 6443;
 
 pub(super) struct Ports {
@@ -157,7 +158,7 @@ pub(super) async fn start(
     await_api_server(processes, client).await?;
 
     processes.start(
-        "kube-controller-manager",
+        CONTROLLER_MANAGER,
         &[
             &format!("--kubeconfig={}", files.components),
             "--leader-elect=false",
@@ -183,7 +184,5 @@ pub(super) async fn await_api_server(processes: &mut Processes<'_>, client: &Cli
 /// The API server refuses pods until the controller manager has made this account.
 pub(super) async fn await_default_account(processes: &mut Processes<'_>, client: &Client) -> Result<()> {
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), "default");
-    processes
-        .until("kube-controller-manager", |_| accounts.get("default").map(|account| account.is_ok()))
-        .await
+    processes.until(CONTROLLER_MANAGER, |_| accounts.get("default").map(|account| account.is_ok())).await
 }

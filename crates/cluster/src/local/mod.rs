@@ -121,6 +121,11 @@ impl Local {
         api_server.start_again(state)?;
         let (tools, client) = (Tools::new()?, connect(&self.kubeconfig).await?);
         control_plane::await_api_server(&mut Processes::new(state, &tools), &client).await?;
+        // Its watches have backed off, and could take minutes to notice a Deployment or a Job again.
+        for manager in components.iter_mut().filter(|it| it.program == control_plane::CONTROLLER_MANAGER) {
+            manager.kill().await?;
+            manager.start_again(state)?;
+        }
         Ok(result)
     }
 }
