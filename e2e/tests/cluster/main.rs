@@ -9,6 +9,9 @@ mod chart_monitoring;
 mod chart_permissions;
 mod charts;
 mod claimset;
+mod claimset_binder;
+mod claimset_load;
+mod claimset_pool;
 mod collaset;
 mod collaset_decorations;
 mod collaset_lifecycle;
@@ -63,6 +66,9 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         collaset_lifecycle::cases(),
         collaset_members::cases(),
         claimset::cases(),
+        claimset_binder::cases(),
+        claimset_pool::cases(),
+        claimset_load::cases(),
         status_writer::cases(),
         strategic::cases(),
         reconcile::cases(),
