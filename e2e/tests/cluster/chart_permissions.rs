@@ -29,6 +29,7 @@ async fn the_sandbox_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<(
 
 async fn the_batch_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()> {
     let tests = [
+        "batch::a_finished_job_does_not_run_again",
         "batch::gives_up_at_its_time_limits_and_is_then_deleted",
         "batch_radix::a_job_gets_its_secret_payload_edits_and_service",
         "batch_radix::a_job_waits_for_its_claim_and_its_key_vault",
@@ -48,6 +49,7 @@ async fn the_collaset_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<
 async fn the_claimset_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()> {
     let tests = [
         "claimset::releases_its_pods_before_it_goes",
+        "claimset::reports_bad_objects_and_serves_their_neighbour",
         "claimset_pool::a_released_pod_outlives_its_claim_for_its_drain_and_serves_no_other",
     ];
     check(&lab, Binary::ClaimSet, json!({}), &tests).await

@@ -76,7 +76,7 @@ async fn a_pod_is_excluded_and_included_again(lab: Lab) -> Result<()> {
 
 async fn claims_and_revisions_that_nothing_uses_are_deleted(lab: Lab) -> Result<()> {
     let (_controller, _) = settled(&lab, collaset(0, on(NEW))).await?;
-    for image in [OLD, NEW_ALIAS, MISSING, NEW] {
+    for image in [OLD, NEW, MISSING, NEW_ALIAS] {
         edit(&lab, json!({"historyLimit": 1, "template": {"spec": {"containers": on(image)}}})).await?;
         rolled_out(&lab).await?;
     }
