@@ -36,6 +36,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             None => leave_others(observed, pod, now),
         },
         (Standing::Expects(deadline), _) => plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now)),
+        (Standing::Rests(end), _) => plan.wake_at(Some(*end)),
         (Standing::Waits(_), _) => plan,
     }
 }

@@ -18,8 +18,9 @@ use std::{sync::Arc, time::Duration};
 use drover_runtime::{Controller, Failure, Key, Manager, Plan};
 use jiff::Timestamp;
 use metrics::Metrics;
-use observe::Observed;
+use observe::{Observed, Standing};
 use offers::Offers;
+pub(crate) use status::POD_NOT_READY;
 
 use crate::{
     api::{CNClaim, CNClaimStatus},
@@ -47,9 +48,14 @@ impl Controller for Binder {
 
     fn observe(&self, claim: Arc<CNClaim>) -> Observed {
         let neighbours = self.caches.beside(&*claim);
-        Observed::new(claim.clone(), &neighbours, self.migration_delay, |demand| {
+        let mut observed = Observed::new(claim.clone(), &neighbours, self.migration_delay, |demand| {
             self.offers.pod_for(&claim, demand)
-        })
+        });
+        let is_in_vain = matches!(observed.standing, Standing::Waits(_)) && claim.spec.pod_name.is_empty();
+        if let Some(end) = self.offers.rest(&claim, Timestamp::now()).filter(|_| is_in_vain) {
+            observed.standing = Standing::Rests(end);
+        }
+        observed
     }
 
     fn direct(&self, observed: &Observed) {
@@ -58,6 +64,7 @@ impl Controller for Binder {
 
     fn forget(&self, key: &Key) {
         self.metrics.forget(key);
+        self.offers.forget(key);
     }
 
     fn decide(observed: &Observed, now: Timestamp) -> Plan {

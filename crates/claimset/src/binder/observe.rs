@@ -47,6 +47,8 @@ pub(super) enum Standing {
     /// This pod, of this Deployment if any, can become the claim's.
     MayTake(Arc<PoolPod>, Option<Origin>),
     Waits(Cause),
+    /// Its binding was refused and no pod is to spare. It stays out of the line until this time.
+    Rests(Timestamp),
     /// The named pod has not been seen. The claim is lost if that lasts until this time.
     Expects(Timestamp),
     Lost(Cause),
@@ -73,25 +75,30 @@ impl Observed {
         offer: impl FnOnce(&Demand) -> Option<Arc<PoolPod>>,
     ) -> Self {
         let held = held_pods(&claim, neighbours);
-        let present = held.iter().find(|pod| claim.bound_pod() == Some(pod.name()) && pod.is_alive());
+        let alive = |name: Option<&str>| held.iter().find(|pod| name == Some(pod.name()) && pod.is_alive());
+        let source_name = claim.spec.source_pod.as_ref().map(|source| &*source.pod_name);
+        let present = alive(claim.bound_pod()).or_else(|| alive(source_name));
         let named = neighbours.pod(&claim.spec.pod_name);
-        let standing = if held.iter().chain(&named).any(|pod| pod.is_matrixones()) {
-            Standing::Foreign
-        } else if claim.phase() == ClaimPhase::Lost {
-            let said = claim.ready_condition().map(|said| Cause::new(&said.reason, &said.message));
-            Standing::Lost(said.unwrap_or_else(|| pod_gone(&claim)))
-        } else if claim.spec.pod_name.is_empty() {
-            search(&claim, present.or(held.first()), neighbours, offer)
-        } else {
-            match (standing_with(&claim, named, neighbours), present) {
-                // A move to a pod that is no good must not cost the claim the one that it has.
-                (Standing::Lost(cause), Some(_)) => Standing::Waits(cause),
-                (Standing::Expects(_), Some(_)) => Standing::Waits(pod_gone(&claim)),
-                // Whatever is wrong with its spec, a claim must not go on counting as ready.
-                (lost @ Standing::Lost(_), None) => lost,
-                (standing, _) => Demand::of(&claim).map_or_else(Standing::Refused, |_| standing),
-            }
-        };
+        let has_one_of_ours =
+            !held.is_empty() || claim.bound_pod().is_some_and(|pod| pod != claim.spec.pod_name);
+        let standing =
+            if held.iter().chain(named.iter().filter(|_| !has_one_of_ours)).any(|pod| pod.is_matrixones()) {
+                Standing::Foreign
+            } else if claim.phase() == ClaimPhase::Lost {
+                let said = claim.ready_condition().map(|said| Cause::new(&said.reason, &said.message));
+                Standing::Lost(said.unwrap_or_else(|| pod_gone(&claim)))
+            } else if claim.spec.pod_name.is_empty() {
+                search(&claim, present.or(held.first()), neighbours, offer)
+            } else {
+                match (standing_with(&claim, named, neighbours), present) {
+                    // A move to a pod that is no good must not cost the claim the one that it has.
+                    (Standing::Lost(cause), Some(_)) => Standing::Waits(cause),
+                    (Standing::Expects(_), Some(_)) => Standing::Waits(pod_gone(&claim)),
+                    // Whatever is wrong with its spec, a claim must not go on counting as ready.
+                    (lost @ Standing::Lost(_), None) => lost,
+                    (standing, _) => Demand::of(&claim).map_or_else(Standing::Refused, |_| standing),
+                }
+            };
 
         let serving = match &standing {
             Standing::Holds(pod) if pod.name() == claim.spec.pod_name => Some(pod),
@@ -194,11 +201,13 @@ fn standing_with(claim: &CNClaim, pod: Option<Arc<PoolPod>>, neighbours: &impl N
 
 /// Naming a pod is no way round its pool's rule that it serves one claim only.
 fn heir(pod: &PoolPod, holder: &CNClaim, neighbours: &impl Neighbours) -> Option<Arc<CNClaim>> {
+    let is_current =
+        !pod.is_labelled_outdated() && pod.origin().is_none_or(|origin| origin.home(neighbours).is_some());
     let rivals = neighbours.claims_wanting(pod.name()).into_iter();
     rivals
         .filter(|rival| rival.id() != holder.id() && Demand::of(rival).is_ok())
         .min_by_key(|rival| rival.metadata.creation_timestamp.clone())
-        .filter(|_| pod.is_alive() && pod.is_reusable())
+        .filter(|_| pod.is_alive() && pod.is_reusable() && is_current)
 }
 
 fn source(claim: &CNClaim, neighbours: &impl Neighbours) -> Option<Source> {

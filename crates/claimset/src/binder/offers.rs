@@ -10,6 +10,7 @@ use std::{
 
 use drover_core::meta::MetaExt;
 use drover_runtime::{Key, Queue};
+use jiff::{SignedDuration, Timestamp};
 use kube::{
     ResourceExt,
     core::{Selector, SelectorExt},
@@ -22,6 +23,8 @@ use super::{
     status::BIND_REFUSED,
 };
 use crate::{api::CNClaim, caches::Caches, demand::Demand, pod::PoolPod};
+
+const REST: SignedDuration = SignedDuration::from_secs(5);
 
 pub(super) struct Offers {
     caches: Caches,
@@ -36,6 +39,8 @@ struct State {
     lines: HashMap<String, Line>,
     /// From the first pass on. Before it, the caches may lack the oldest claim or the best pod.
     is_open: bool,
+    /// Until when each refused claim stays out of its line.
+    rests: HashMap<Key, Timestamp>,
 }
 
 impl Offers {
@@ -66,6 +71,21 @@ impl Offers {
         let line = state.lines.get(key.namespace())?;
         // By chance, since the fault may be one pod's.
         if was_refused(claim) { fastrand::choice(line.spare(demand)) } else { line.offer(key.name()) }
+    }
+
+    /// When a refused claim that finds no pod to spare may join the line again, if not now. Without this,
+    /// claims would hand a pod that none can bind round without a pause.
+    pub(super) fn rest(&self, claim: &CNClaim, now: Timestamp) -> Option<Timestamp> {
+        let (key, rests) = (Key::of(claim), &mut self.state.lock().rests);
+        if !was_refused(claim) {
+            rests.remove(&key);
+            return None;
+        }
+        Some(*rests.entry(key).or_insert(now + REST)).filter(|end| *end > now)
+    }
+
+    pub(super) fn forget(&self, claim: &Key) {
+        self.state.lock().rests.remove(claim);
     }
 
     /// The caches are read under the lock, since their listeners can be called out of order.

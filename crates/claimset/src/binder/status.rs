@@ -6,6 +6,7 @@ use drover_core::{
 };
 use drover_runtime::{Failure, Refusal, spec::json_size};
 use jiff::Timestamp;
+use kube::ResourceExt;
 
 use super::observe::{Observed, Serving, Source, Standing, pod_gone};
 use crate::{
@@ -15,15 +16,20 @@ use crate::{
 
 /// The reason while the API server refuses the writes that would give the claim a pod.
 pub(super) const BIND_REFUSED: &str = "BindRefused";
+pub(crate) const POD_NOT_READY: &str = "PodNotReady";
 const MIGRATING: &str = "Migrating";
 
 pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimStatus> {
     let claim = &*observed.claim;
-    if claim.is_terminating() {
-        return None;
-    }
+    let is_lingering = claim.is_terminating() && !claim.finalizers().is_empty();
     let loss = match &observed.standing {
         Standing::Foreign => return None,
+        // Another's finalizer can keep the claim, whose pod may be another tenant's by now.
+        _ if is_lingering && claim.is_ready() && observed.held.is_empty() => {
+            Some(Cause::new("Released", "the claim is deleted, and has released its pod"))
+        }
+        _ if claim.is_terminating() => return None,
+        Standing::Rests(_) => return None,
         Standing::Lost(cause) => Some(cause.clone()),
         Standing::Expects(deadline) if *deadline <= now => Some(pod_gone(claim)),
         _ => None,
@@ -88,14 +94,16 @@ fn progress(observed: &Observed) -> Readiness {
         }
         (Standing::Waits(cause), _) => Readiness::Working(cause.clone()),
         (Standing::Refused(cause) | Standing::Lost(cause), _) => Readiness::Stalled(cause.clone()),
-        (Standing::Expects(_) | Standing::Foreign, _) => Readiness::Working(pod_gone(&observed.claim)),
+        (Standing::Expects(_) | Standing::Rests(_) | Standing::Foreign, _) => {
+            Readiness::Working(pod_gone(&observed.claim))
+        }
     }
 }
 
 fn holding(Serving { pod, is_outdated }: &Serving) -> Readiness {
     let bound = format!("bound to pod {}", pod.name());
     match (pod.view.is_ready(), is_outdated) {
-        (false, _) => Readiness::working("PodNotReady", format!("{bound}, which is not ready")),
+        (false, _) => Readiness::working(POD_NOT_READY, format!("{bound}, which is not ready")),
         (true, true) => Readiness::done("Outdated", format!("{bound}, which is outdated")),
         (true, false) => Readiness::done("Bound", bound),
     }

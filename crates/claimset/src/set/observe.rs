@@ -16,6 +16,7 @@ use super::order;
 use crate::{
     CLAIM_SIZE_LIMIT,
     api::{CNClaim, CNClaimSet, CNClaimSpec, ClaimPhase, keys},
+    binder::POD_NOT_READY,
     demand::Demand,
     pod::PoolPod,
 };
@@ -93,9 +94,15 @@ impl Observed {
     }
 
     /// One claim more than asked for, while all are ready and some outdated. Once it is bound, one is
-    /// too many, and the deletion order picks an outdated one.
+    /// too many, and the deletion order picks an outdated one. A current pod that is no longer ready
+    /// halts the rollout, or one that crashes soon after its start would replace all that work.
     pub(super) fn target(&self, goal: &Goal) -> usize {
-        goal.replicas + usize::from(self.ready() == goal.replicas && self.updated() < goal.replicas)
+        let is_failing = |Member { claim, .. }: &Member| {
+            claim.phase() == ClaimPhase::Bound
+                && claim.ready_condition().is_some_and(|ready| ready.reason == POD_NOT_READY)
+        };
+        let is_due = self.ready() == goal.replicas && self.updated() < goal.replicas;
+        goal.replicas + usize::from(is_due && !self.owned.iter().any(is_failing))
     }
 
     /// The claims beyond the target.

@@ -16,12 +16,13 @@ pub(super) fn compare(a: &Member, b: &Member) -> Ordering {
     rank(a).cmp(&rank(b)).then_with(by_pod_or_age).then_with(|| a.claim.name().cmp(b.claim.name()))
 }
 
-fn rank(member: &Member) -> (bool, u8, bool) {
+fn rank(member: &Member) -> (Option<bool>, u8, bool) {
     let phase = match member.claim.phase() {
         ClaimPhase::Pending => 0,
         ClaimPhase::Lost => 1,
         ClaimPhase::Outdated => 2,
         ClaimPhase::Bound => 3,
     };
-    (member.pod.is_some(), phase, member.is_migrating())
+    // The binder may not have stored yet that a claim is lost.
+    (member.pod.as_ref().map(|pod| pod.is_alive()), phase, member.is_migrating())
 }

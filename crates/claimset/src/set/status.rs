@@ -58,7 +58,8 @@ fn readiness(observed: &Observed, goal: &Goal) -> Readiness {
             Some(format!("claim {}: {}", member.claim.name(), why.message))
         })
     };
-    let waiting = troubled(false).map(|why| format!("; {why}")).unwrap_or_default();
+    let waiting =
+        troubled(false).or_else(|| troubled(true)).map(|why| format!("; {why}")).unwrap_or_default();
     if ready < replicas {
         Readiness::working("ClaimsPending", format!("{ready} of {replicas} claims are bound{waiting}"))
     } else if let Some(moving) = observed.surplus(goal).into_iter().find(|member| member.is_migrating()) {

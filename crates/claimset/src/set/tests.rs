@@ -261,11 +261,11 @@ fn each_ground_for_deletion_outranks_those_after_it() {
         ranked("p", "", None, 1),
         ranked("o", "Pending", None, 2),
         ranked("n", "Bound", None, 0),
+        ranked("j", "Bound", Some(("n", "Failed", false, "9")), 9),
+        ranked("i", "Bound", Some(("n", "Deleting", true, "9")), 9),
         ranked("m", "Pending", healthy, 9),
         ranked("l", "Outdated moving", healthy, 9),
         ranked("k", "Bound", Some(("", "Pending", false, "9")), 9),
-        ranked("j", "Bound", Some(("n", "Failed", false, "9")), 9),
-        ranked("i", "Bound", Some(("n", "Deleting", true, "9")), 9),
         ranked("h", "Bound", Some(("n", "Pending", false, "8")), 8),
         ranked("g", "Bound", Some(("n", "Unknown", false, "7")), 7),
         ranked("f", "Bound", Some(("n", "Running", false, "6")), 6),
@@ -273,11 +273,11 @@ fn each_ground_for_deletion_outranks_those_after_it() {
         ranked("d", "Bound", Some(("n", "Running", true, "junk")), 3),
         ranked("b", "Bound", Some(("n", "Running", true, "0")), 4),
         ranked("c", "Bound", Some(("n", "Running", true, "0")), 4),
-        ranked("a", "Bound moving", Some(("", "Failed", false, "-9")), 0),
+        ranked("a", "Bound moving", Some(("", "Pending", false, "-9")), 0),
     ];
     let mut sorted: Vec<_> = expected.iter().rev().collect();
     sorted.sort_by(|a, b| order::compare(a, b));
-    assert_eq!(sorted.iter().map(|member| member.claim.name()).collect::<String>(), "ponmlkjihgfedbca");
+    assert_eq!(sorted.iter().map(|member| member.claim.name()).collect::<String>(), "ponjimlkhgfedbca");
 }
 
 type Traits = (&'static str, Option<(&'static str, &'static str, bool, &'static str)>, u8);
@@ -318,4 +318,26 @@ proptest! {
         prop_assert!(!left.contains(&"Lost"));
         prop_assert!((replicas..=replicas + 1).contains(&(left.len() + plan.matches('+').count())));
     }
+}
+
+#[test]
+fn a_current_pod_that_has_turned_unready_halts_the_rollout() {
+    let mut observed = observe(set(2), &["Outdated", "Bound"]);
+    let claim = Arc::make_mut(&mut observed.owned[1].claim);
+    let unready = conditions::Readiness::working("PodNotReady", "it crashes");
+    conditions::Editor::standard(&mut claim.status.as_mut().unwrap().conditions, None, Timestamp::UNIX_EPOCH)
+        .readiness(&unready);
+    assert_eq!(decide::plan(&observed).writes().count(), 0);
+    assert!(
+        status::status(&observed, &[], Timestamp::UNIX_EPOCH).unwrap().conditions[0]
+            .message
+            .ends_with("claim c1: it crashes")
+    );
+}
+
+#[test]
+fn a_claim_whose_pod_is_dying_goes_before_an_outdated_one() {
+    let mut observed = observe(set(1), &["Outdated", "Bound"]);
+    observed.owned[1].pod = Some(view(&json!({"metadata": {"name": "p"}, "status": {"phase": "Failed"}})));
+    assert!(decide::plan(&observed).writes().map(ToString::to_string).eq(["delete CNClaim c1"]));
 }

@@ -95,3 +95,36 @@ fn a_deletion_in_a_move_releases_both_pods() {
     world.edit("a", move_to("q")).reconcile("a");
     assert_eq!(world.edit("a", deleted()).reconcile("a"), "p q a");
 }
+
+#[test]
+fn a_target_that_dies_while_the_source_is_held_leaves_the_claim_its_source() {
+    let mut world = settled();
+    world.edit("a", move_to("q")).reconcile("a");
+    world.remove("q").reconcile("a");
+    assert_eq!([world.says("a"), world.state("p")], ["Bound p PodGone", "Bound a"]);
+}
+
+#[test]
+fn a_claim_that_names_one_of_matrixones_pods_still_reports_the_loss_of_its_own() {
+    let mut world = settled();
+    world
+        .edit("q", labels(json!({"matrixorigin.io/component": "CNSet"})))
+        .edit("a", move_to("q"))
+        .reconcile("a");
+    assert_eq!(world.says("a"), "Bound p PodUnavailable");
+    world.remove("p").reconcile("a");
+    assert_eq!(world.says("a"), "Pending - PodUnavailable");
+}
+
+#[test]
+fn an_outdated_pod_is_not_handed_over_and_a_deleted_claim_that_lingers_has_no_address() {
+    let mut world = settled();
+    world.edit("a", json!({"metadata": {"finalizers": ["example.com/theirs"]}})).reconcile("a");
+    world.add_claim("b", json!({"podName": "p"})).reconcile("b");
+    world.edit("p", labels(json!({keys::OUTDATED: "y"}))).edit("a", deleted()).reconcile("a");
+    assert_eq!(world.state("p"), "Draining");
+    assert_eq!(
+        json!([world.json("a")["status"]["phase"], world.json("a")["status"]["podIP"]]),
+        json!(["Lost", null])
+    );
+}
