@@ -128,7 +128,7 @@ impl Outage {
         // The API server asks for a new list with 410, and for a moment with 429 while it fills its cache.
         let is_routine = code == Some(410) || (code == Some(429) && self.failures < 4);
         // A missing kind is told at the second try, since the lack of another may end the process first.
-        let report = !self.reported && !is_routine && !(awaited && self.failures == 0);
+        let report = !(self.reported || is_routine || (awaited && self.failures == 0));
         match (report, awaited) {
             (false, _) => debug!(resource, error, "the watch failed; retrying"),
             (true, true) => info!(resource, "the kind is not installed; watching for it"),
