@@ -14,7 +14,7 @@ rules:
   - {apiGroups: [*group], resources: [radixdeployments], verbs: [list, watch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [services], verbs: [get, list, watch{{ if .Values.radix.components }}, create, delete{{ end }}]}
+  - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, delete]}
   {{- if .Values.allowSecrets }}
   - {apiGroups: [""], resources: [secrets], verbs: [get{{ if .Values.radix.components }}, list{{ end }}]}
   {{- end }}

@@ -19,6 +19,10 @@ rules:
   - {apiGroups: [*group], resources: [cnclaims/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods], verbs: [patch, delete]}
   - {apiGroups: [apps], resources: [replicasets], verbs: [get, list, watch]}
+  {{- if .Values.rbac.ownerFinalizers }}
+  # A pod that is reused goes back to its ReplicaSet.
+  - {apiGroups: [apps], resources: [replicasets/finalizers], verbs: [update]}
+  {{- end }}
 
 # Prometheus calls a series' own namespace exported_namespace.
 alerts:

@@ -2,7 +2,7 @@
 {{- $snapshots := .Values.snapshots }}
 group: &group sandbox.opensandbox.io
 kinds: &kinds [batchsandboxes, pools, sandboxsnapshots]
-editable: *kinds
+editable: [batchsandboxes, batchsandboxes/scale, pools, sandboxsnapshots]
 owners: *kinds
 
 flags:

@@ -8,8 +8,9 @@ metadata:
   {{- include "drover.metadata" (list .) | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
+  # The Lease depends on values, so an old and a new pod could both lead.
   strategy:
-    type: {{ ternary "RollingUpdate" "Recreate" .Values.leaderElection }}
+    type: Recreate
   selector:
     matchLabels:
       {{- include "drover.selector" . | nindent 6 }}

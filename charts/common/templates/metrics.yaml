@@ -1,3 +1,6 @@
+{{- if not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" (include "drover.name" .)) }}
+{{- fail (printf "%q cannot name a Service; set fullnameOverride" (include "drover.name" .)) }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:

@@ -69,6 +69,7 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
         (json!({"watchNamespace": "a,b"}), "watchNamespace"),
         (json!({"replicas": 2, "leaderElection": false}), "needs leaderElection"),
         (json!({"serviceAccount": {"create": false}}), "serviceAccount.name"),
+        (json!({"fullnameOverride": "1.x"}), "cannot name a Service"),
     ] {
         let error = render(&lab, Binary::Batch, &values).await.unwrap_err().to_string();
         assert!(error.contains(name), "{error}");
@@ -81,6 +82,14 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
 }
 
 async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Result<()> {
+    // Any job with a port needs these.
+    let services = json!({"apiGroups": [""], "resources": ["services"], "verbs": ["get", "list", "watch", "create", "delete"]});
+    assert!(
+        render(&lab, Binary::Batch, &Value::Null)
+            .await?
+            .iter()
+            .any(|role| role.list("/rules").contains(&services))
+    );
     for (binary, word, values) in [
         (Binary::Batch, "\"secrets\"", json!({"allowSecrets": true})),
         (Binary::Sandbox, "pods/exec", json!({"allowExec": true})),
