@@ -263,11 +263,11 @@ fn each_ground_for_deletion_outranks_those_after_it() {
         ranked("n", "Bound", None, 0),
         ranked("j", "Bound", Some(("n", "Failed", false, "9")), 9),
         ranked("i", "Bound", Some(("n", "Deleting", true, "9")), 9),
+        ranked("g", "Bound", Some(("n", "Unknown", false, "7")), 7),
         ranked("m", "Pending", healthy, 9),
         ranked("l", "Outdated moving", healthy, 9),
         ranked("k", "Bound", Some(("", "Pending", false, "9")), 9),
         ranked("h", "Bound", Some(("n", "Pending", false, "8")), 8),
-        ranked("g", "Bound", Some(("n", "Unknown", false, "7")), 7),
         ranked("f", "Bound", Some(("n", "Running", false, "6")), 6),
         ranked("e", "Bound", Some(("n", "Running", true, "-1")), 5),
         ranked("d", "Bound", Some(("n", "Running", true, "junk")), 3),
@@ -277,7 +277,7 @@ fn each_ground_for_deletion_outranks_those_after_it() {
     ];
     let mut sorted: Vec<_> = expected.iter().rev().collect();
     sorted.sort_by(|a, b| order::compare(a, b));
-    assert_eq!(sorted.iter().map(|member| member.claim.name()).collect::<String>(), "ponjimlkhgfedbca");
+    assert_eq!(sorted.iter().map(|member| member.claim.name()).collect::<String>(), "ponjigmlkhfedbca");
 }
 
 type Traits = (&'static str, Option<(&'static str, &'static str, bool, &'static str)>, u8);
