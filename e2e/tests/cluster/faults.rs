@@ -131,12 +131,14 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
         unanswered().await
     };
     for (controller, requests) in controllers.iter().zip(lab.cluster.without_api_server(outage).await??) {
-        let log = controller.log()?;
-        let lines = log.iter().filter(|line| line["level"] != "DEBUG").count();
+        let mut log = controller.log()?;
+        log.retain(|line| line["level"] != "DEBUG");
         let watches = log.iter().filter(|line| line["message"] == "the watch failed; retrying").count();
         // Back-off leaves a watch 22 attempts in a minute, and the expired sandbox 11.
         let allowed = 24 * watches + 20;
-        assert!(requests < allowed as f64 && lines < 12, "{requests} requests and {lines} log lines");
+        assert!(requests < allowed as f64, "{requests} requests for {watches} watches");
+        // Each watch says that it failed, and that it works again.
+        assert!(log.len() <= 2 * watches + 8, "{log:?}");
     }
 
     lab.of(SANDBOX).until_gone("expiring").await?;
