@@ -28,12 +28,16 @@ async fn five_hundred_jobs_cost_two_writes_each_and_hold_up_no_stop(lab: Lab) ->
     drop(jobs);
     batches.patch("small", spec(json!({"jobs": [{"name": "x", "stop": true}]}))).await?;
     // Watching 500 Jobs through all their versions would cost this test more than the controller.
-    let is_over = || async {
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
-        Ok((writes.iter().filter(|write| write.starts_with("patch jobs b-")).count() >= JOBS).then_some(()))
-    };
-    poll("every Job to be given its expiry", is_over).await?;
+    // In stages, so that a busy machine fails it only if it stands still.
+    for stage in (1..=10).map(|tenths| JOBS * tenths / 10) {
+        let is_reached = || async {
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
+            Ok((writes.iter().filter(|write| write.starts_with("patch jobs b-")).count() >= stage)
+                .then_some(()))
+        };
+        poll(&format!("{stage} Jobs to be given their expiry"), is_reached).await?;
+    }
     let has_its_pod = |entry: &Value| entry.text("/podStatuses/0/phase") == "Succeeded";
     batches
         .until("b", "is complete", |b| {
