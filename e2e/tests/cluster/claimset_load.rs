@@ -54,6 +54,12 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(l
     })
     .await?;
     controller.until_idle(1.0).await?;
+    // The API server logs a request after it has answered.
+    let is_logged = |write: &&String| write.starts_with("patch cnclaims") && write.ends_with(" 200");
+    poll("the audit log", || async {
+        Ok((writes()?.iter().filter(is_logged).count() >= 3 + 2 * 500).then_some(()))
+    })
+    .await?;
     let (writes_before, passes_before) = (writes()?.len(), binder_passes(&controller).await?);
 
     let create = async |number| pods.create(&format!("p{number}"), idle_pool_pod()).await.map(drop);
