@@ -61,11 +61,10 @@ impl Manager {
     pub async fn connect(program: Program, flags: Flags) -> Result<Self, Error> {
         flags.check()?;
         let metrics = Metrics::new().map_err(|error| Error::Internal(error.to_string()))?;
-        let fence = Fence::default();
+        let fence = Fence::new(&flags);
         let client = client::connect(&program, &flags, &metrics, fence.clone()).await?;
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let elector = flags
-            .leader_elect
+        let elector = (flags.leader_elect && !flags.dry_run)
             .then(|| Elector::new(&client, &program, &flags, &host, fence.clone(), &metrics));
         let (events, send_events) = Events::new(client.clone(), &host, metrics.pending_events.clone());
         let work = Work {
@@ -187,6 +186,9 @@ impl Work {
                 loops.extend(self.loops);
                 admin.set_ready(true);
                 info!(program = program.name, version = env!("CARGO_PKG_VERSION"), "started");
+                if flags.dry_run {
+                    info!("this is a dry run: nothing is written");
+                }
                 let ended = loops.join_next().await;
                 return Error::Internal(format!("a reconcile loop has ended: {ended:?}"));
             }

@@ -17,6 +17,7 @@ mod collaset_decorations;
 mod collaset_lifecycle;
 mod collaset_members;
 mod committer;
+mod dry_run;
 mod examples;
 mod faults;
 mod leadership;
@@ -73,6 +74,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         strategic::cases(),
         reconcile::cases(),
         process::cases(),
+        dry_run::cases(),
         leadership::cases(),
         limits::cases(),
         examples::cases(),

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 
-use super::metrics::Metrics;
+use super::{dry_run, metrics::Metrics};
 use crate::{Error, Flags, Program, error::status_code};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,16 +26,28 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// The time after which no request may start, because another replica may lead by then. It is
 /// checked on each request, since a process that was frozen wakes all of its tasks at once.
 #[derive(Clone, Default)]
-pub struct Fence(Arc<Mutex<Option<Instant>>>);
+pub struct Fence {
+    deadline: Arc<Mutex<Option<Instant>>>,
+    is_dry_run: bool,
+}
 
 impl Fence {
+    pub(crate) fn new(flags: &Flags) -> Self {
+        Self { is_dry_run: flags.dry_run, ..Self::default() }
+    }
+
     pub(super) fn move_to(&self, deadline: Instant) {
-        *self.0.lock() = Some(deadline);
+        *self.deadline.lock() = Some(deadline);
     }
 
     /// Whether another replica may lead now.
     pub fn is_passed(&self) -> bool {
-        self.0.lock().is_some_and(|deadline| deadline <= Instant::now())
+        self.deadline.lock().is_some_and(|deadline| deadline <= Instant::now())
+    }
+
+    /// Whether this process may only look.
+    pub fn is_dry_run(&self) -> bool {
+        self.is_dry_run
     }
 }
 
@@ -64,6 +76,7 @@ pub(crate) async fn connect(
     let client = builder.with_layer(&observe).build();
 
     match in_time(GREETING_TIMEOUT, client.apiserver_version()).await {
+        Ok(_) if flags.dry_run => Ok(dry_run::client(client)),
         Ok(_) => Ok(client),
         Err(error) if matches!(status_code(&error), Some(401 | 403)) => {
             Err(Error::refused(format!("log in to {url}"), error))

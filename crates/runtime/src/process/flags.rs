@@ -28,6 +28,11 @@ pub struct Flags {
     #[arg(long, value_name = "SELECTOR", value_parser = selector::parse, help_heading = "Cluster")]
     pub(crate) watch_label_selector: Option<Selector>,
 
+    /// Log what would be written, and write nothing. No Lease is taken
+    #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set, help_heading = "Cluster")]
+    pub(crate) dry_run: bool,
+
     /// How many objects of one kind to reconcile at once
     #[arg(long, value_name = "N", default_value = "16", help_heading = "Cluster")]
     pub(crate) max_concurrent_reconciles: NonZeroUsize,

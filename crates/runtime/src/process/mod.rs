@@ -2,6 +2,7 @@
 
 pub(crate) mod admin;
 pub(crate) mod client;
+mod dry_run;
 pub(crate) mod flags;
 pub(crate) mod leader;
 mod logging;

@@ -35,6 +35,12 @@ pub struct Schema(Fields);
 impl Schema {
     /// The metadata and spec of a Pod or a pod template.
     pub const POD: Self = Self(table::POD);
+    /// A stored Pod, whose conditions merge too.
+    pub(crate) const POD_WITH_STATUS: Self = Self(&[
+        table::POD[0],
+        table::POD[1],
+        ("status", Strategy::Object(&[("conditions", Strategy::Keyed("type", &[]))])),
+    ]);
     /// A sandbox's task template, in which only `spec.process.env` merges.
     pub const TASK: Self = Self(table::TASK);
 }

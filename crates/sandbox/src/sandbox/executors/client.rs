@@ -13,6 +13,7 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 use tokio::sync::Semaphore;
+use tracing::info;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// Whatever answers on that port is the pod's user's to choose.
@@ -49,6 +50,11 @@ impl Client {
 
     pub(super) async fn set_tasks(&self, address: SocketAddr, tasks: &[Task]) -> Result<Vec<Task>, Error> {
         let body = serde_json::to_vec(tasks).map_err(unanswered)?;
+        if self.fence.is_dry_run() {
+            info!(%address, body = %String::from_utf8_lossy(&body), "would set the tasks");
+            // Any answer would be made up, and would show in the status.
+            return std::future::pending().await;
+        }
         self.call(Method::POST, format!("http://{address}/setTasks"), body).await
     }
 

@@ -6,6 +6,7 @@ use drover_core::text::shorten;
 use drover_executor::api::{Process, Task};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet, time::Instant};
+use tracing::Instrument;
 
 use super::{
     Order, Report, Seen,
@@ -50,7 +51,7 @@ impl Line {
             refused_since: None,
             start_in_doubt: false,
         };
-        Self { address, shared, _talk: JoinSet::from_iter([talk.run(wake)]) }
+        Self { address, shared, _talk: JoinSet::from_iter([talk.run(wake).in_current_span()]) }
     }
 
     pub(super) fn report(&self) -> Report {
