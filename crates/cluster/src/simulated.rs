@@ -4,7 +4,10 @@
 //! pod is deleted. Any other ends at once, with the number after its last `exit`, or else with 0.
 //! Every image can be pulled but those tagged `missing`, and one tagged `failing` exits with 1.
 
-use std::hash::{BuildHasher, RandomState};
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -19,6 +22,8 @@ use serde_json::{Value, json};
 use crate::{Result, images};
 
 const NODE: &str = "simulated";
+/// It never grows: with kube's own back-off the node would be away for minutes after an outage.
+const RETRY: Duration = Duration::from_millis(200);
 
 /// Registers the node, and returns the task that serves it.
 pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
@@ -30,18 +35,23 @@ pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
     let pods = watcher(Api::<DynamicObject>::all_with(client.clone(), &resource), watcher::Config::default());
     // Tests listen on pods' addresses, so clusters that run at once must not count from the same one.
     let first = RandomState::new().hash_one(NODE) as u32 as usize;
-    let numbered = stream::iter(first..).zip(pods.default_backoff().applied_objects());
+    let pods = pods.applied_objects().filter_map(async |pod| {
+        if pod.is_err() {
+            tokio::time::sleep(RETRY).await;
+        }
+        pod.ok()
+    });
+    let numbered = stream::iter(first..).zip(pods);
     Ok(numbered.for_each_concurrent(32, move |(serial, pod)| {
         let (client, resource) = (client.clone(), resource.clone());
         async move {
-            let Ok(pod) = pod else { return };
             let api = Api::namespaced_with(client, &pod.namespace().unwrap_or_default(), &resource);
             // A refusal means that the pod has changed, so its next version is on its way here.
             while advance(&api, &pod, serial)
                 .await
                 .is_err_and(|error| !matches!(error, kube::Error::Api(status) if status.code < 429))
             {
-                tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+                tokio::time::sleep(RETRY).await;
             }
         }
     }))
