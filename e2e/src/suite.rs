@@ -3,7 +3,15 @@
 //! libtest can only skip a test for a reason known at compile time, and has no place to stop a shared
 //! cluster, so the suite has a `main` of its own.
 
-use std::{env, panic::AssertUnwindSafe, path::PathBuf, process::ExitCode, sync::Arc};
+use std::{
+    env,
+    fs::File,
+    io::{self, Write},
+    panic::AssertUnwindSafe,
+    path::PathBuf,
+    process::ExitCode,
+    sync::Arc,
+};
 
 use anyhow::{Result, anyhow, bail};
 use drover_cluster::{Cluster, Nodes, Provider};
@@ -20,6 +28,9 @@ pub const PORTABLE_ONLY: &str = "DROVER_E2E_PORTABLE_ONLY";
 
 /// With this variable set, controllers are installed from their charts.
 pub const CHARTS: &str = "DROVER_E2E_CHARTS";
+
+/// Names a file that gets the first lines of each failure.
+pub const FAILURES: &str = "DROVER_E2E_FAILURES";
 
 /// The variable and the value that make the suite use `provider`.
 pub fn provider_variable(provider: &Provider) -> (&'static str, String) {
@@ -109,7 +120,8 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
     let trial = |case: Case| {
         let (suite, runtime) = (suite.clone(), runtime.handle().clone());
         Trial::ignorable_test(case.name.clone(), move || {
-            runtime.block_on(suite.run(&case)).map_err(|error| format!("{error:#}").into())
+            let result = runtime.block_on(suite.run(&case)).map_err(|error| format!("{error:#}"));
+            Ok(result.inspect_err(|error| drop(note_failure(&case.name, error)))?)
         })
     };
     let conclusion = libtest_mimic::run(&arguments, cases.into_iter().filter(is_wanted).map(trial).collect());
@@ -118,6 +130,12 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
         bail!("{} tests were skipped, and in CI none may be", conclusion.num_ignored);
     }
     Ok(conclusion.exit_code())
+}
+
+fn note_failure(test: &str, error: &str) -> io::Result<()> {
+    let Some(path) = env::var_os(FAILURES) else { return Ok(()) };
+    let head: String = error.lines().take(12).map(|line| format!("  {line:.600}\n")).collect();
+    File::options().append(true).open(path)?.write_all(format!("\n{test}\n{head}").as_bytes())
 }
 
 impl Suite {

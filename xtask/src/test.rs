@@ -1,6 +1,6 @@
 //! Runs the tests.
 
-use std::{path::PathBuf, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
@@ -71,12 +71,15 @@ impl E2e {
 }
 
 fn run(mut test: Command, provider: &Provider, args: &[String]) -> Result<()> {
+    // Hundreds of lines can follow a failure, so the run ends by repeating it.
+    let failures = tempfile::NamedTempFile::new()?;
     let status = test
+        .env(suite::FAILURES, failures.path())
         .envs([suite::provider_variable(provider)])
         .arg("--")
         .args(args)
         .status()
         .context("cannot run cargo")?;
-    ensure!(status.success(), "some tests failed");
+    ensure!(status.success(), "some tests failed{}", fs::read_to_string(&failures)?);
     Ok(())
 }
