@@ -10,7 +10,8 @@ use crate::Error;
 
 /// The flags that every controller takes. Their names follow controller-runtime's.
 #[derive(Args, Clone, Debug)]
-#[command(about = None, long_about = None)]
+// As in a Go program the last of two values wins, so a chart's `extraArgs` can override its flags.
+#[command(about = None, long_about = None, args_override_self = true)]
 pub struct Flags {
     /// The kubeconfig file [default: KUBECONFIG, the pod's service account, or ~/.kube/config]
     #[arg(long, value_name = "FILE", help_heading = "Cluster")]
@@ -162,6 +163,7 @@ mod tests {
         assert!(!parse(&[]).unwrap().leader_elect);
         assert!(parse(&["--leader-elect"]).unwrap().leader_elect);
         assert!(!parse(&["--leader-elect=false"]).unwrap().leader_elect);
+        assert!(!parse(&["--leader-elect", "--leader-elect=false"]).unwrap().leader_elect);
         let flags = parse(&["--zap-log-level=3", "--leader-election-lease-duration=1m30s"]).unwrap();
         assert_eq!(flags.zap_log_level, LevelFilter::DEBUG);
         assert_eq!(flags.leader_election_lease_duration, Duration::from_secs(90));
