@@ -145,12 +145,11 @@ impl Release {
             .await?)
     }
 
-    pub(crate) async fn metrics(&self) -> Result<String> {
-        let request = http::Request::get(format!(
-            "/api/v1/namespaces/{NAMESPACE}/pods/{}:8080/proxy/metrics",
-            self.pod
-        ));
-        Ok(self.cluster.client().request_text(request.body(Vec::new())?).await?)
+    /// The status and the body of its answer, through the API server's proxy.
+    pub(crate) async fn get(&self, port: u16, path: &str) -> Result<(u16, String)> {
+        let uri = format!("/api/v1/namespaces/{NAMESPACE}/pods/{}:{port}/proxy{path}", self.pod);
+        let reply = self.cluster.client().send(http::Request::get(uri).body(Vec::new().into())?).await?;
+        Ok((reply.status().into(), String::from_utf8(reply.into_body().collect_bytes().await?.into())?))
     }
 
     /// The pod ends first, while it still has its permissions. Returns its exit code.

@@ -89,10 +89,7 @@ impl Process {
     }
 
     async fn metrics(&self) -> Result<String> {
-        match &self.runner {
-            Runner::Child(_) => self.get(METRICS, "/metrics").await,
-            Runner::Pod(release) => release.metrics().await,
-        }
+        Ok(self.get(METRICS, "/metrics").await?.1)
     }
 
     /// Waits until `/readyz` passes.
@@ -128,12 +125,17 @@ impl Process {
 
     /// The HTTP status of a probe.
     pub async fn probe(&self, path: &str) -> Result<u16> {
-        Ok(self.get(PROBES, path).await?.split(' ').nth(1).context("no status line")?.parse()?)
+        Ok(self.get(PROBES, path).await?.0)
     }
 
     /// The sum of the series whose name and labels contain `part`.
     pub async fn metric(&self, part: &str) -> Result<f64> {
         sum(&self.metrics().await?, part)
+    }
+
+    /// How many series it serves.
+    pub async fn series(&self) -> Result<usize> {
+        Ok(self.metrics().await?.lines().filter(|line| !line.starts_with('#')).count())
     }
 
     /// How many passes the controller has made.
@@ -185,9 +187,13 @@ impl Process {
         self.exit().await
     }
 
-    async fn get(&self, flag: &str, path: &str) -> Result<String> {
+    /// The status and the body of the answer at the address of `flag`.
+    async fn get(&self, flag: &str, path: &str) -> Result<(u16, String)> {
         let listening = self.until_logged("the controller to listen", |line| line["flag"] == flag).await?;
         let mut address: SocketAddr = listening.text("/address").parse()?;
+        if let Runner::Pod(release) = &self.runner {
+            return release.get(address.port(), path).await;
+        }
         let forwarded = self.inside.as_ref().map(|cluster| cluster.forward(address.port())).transpose()?;
         address.set_port(forwarded.as_ref().map_or(address.port(), |(port, _)| *port));
         let mut connection = TcpStream::connect(address).await.with_context(|| {
@@ -199,7 +205,8 @@ impl Process {
         connection.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
         let mut response = String::new();
         connection.read_to_string(&mut response).await?;
-        Ok(response)
+        let (head, body) = response.split_once("\r\n\r\n").context("no HTTP reply")?;
+        Ok((head.split(' ').nth(1).context("no status line")?.parse()?, body.to_owned()))
     }
 }
 
