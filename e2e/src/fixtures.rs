@@ -33,6 +33,17 @@ pub fn job(name: &str, script: &str) -> Value {
     json!({"name": name, "command": ["sh", "-c", script]})
 }
 
+pub fn referring(jobs: Value) -> Value {
+    spec(json!({"radixDeploymentJobRef": {"name": "d", "job": "compute"}, "jobs": jobs}))
+}
+
+pub fn deployment(script: &str) -> Value {
+    let mut component = container("compute", images::NEW, script);
+    component["runAsUser"] = json!(1000);
+    component["environmentVariables"] = json!({"GREETING": "hello"});
+    spec(json!({"appname": "app", "environment": "dev", "jobs": [component]}))
+}
+
 pub fn collaset(replicas: usize, containers: Value) -> Value {
     let template = json!({
         "metadata": {"labels": {"app": "s"}},

@@ -238,7 +238,7 @@ impl History {
     }
 
     /// Reads one event, or one list, and returns the objects that changed and whether each was removed.
-    pub(crate) async fn next_changes(&mut self) -> Vec<(Value, bool)> {
+    pub async fn next_changes(&mut self) -> Vec<(Value, bool)> {
         let changes = loop {
             match self.events.next().await {
                 Some(Ok(Event::Init)) => self.listed.clear(),

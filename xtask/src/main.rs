@@ -1,6 +1,5 @@
 //! Development tasks: `cargo xtask --help`.
 
-mod bench;
 mod charts;
 mod crds;
 mod demo;
@@ -9,9 +8,9 @@ mod kept;
 mod ship;
 mod test;
 
-use std::process::ExitCode;
+use std::{os::unix::process::CommandExt, process::ExitCode};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
 use drover_cluster::Provider;
 
@@ -58,8 +57,12 @@ enum Task {
     /// Start or stop a local cluster that outlives the command
     #[command(subcommand)]
     Cluster(ClusterTask),
-    /// Measure the idle memory of release builds
-    Bench,
+    /// Measure release builds beside other controllers, and beside a bare client
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        args: Vec<String>,
+    },
     /// Hold a cluster for `demo --keep` and `cluster up`
     #[command(hide = true)]
     Keeper(kept::Keeper),
@@ -107,7 +110,11 @@ async fn run(task: Task) -> Result<()> {
         Task::Charts { check } => charts::run(check),
         Task::Images(images) => images.run().await,
         Task::Archive => ship::archive().await,
-        Task::Bench => bench::run().await,
+        Task::Bench { args } => {
+            let mut bench =
+                drover_e2e::binaries::cargo(&["run", "--release", "--package=drover-bench", "--"]);
+            Err(bench.args(args).exec()).context("cannot run cargo")
+        }
         Task::Keeper(keeper) => keeper.run().await,
     }
 }

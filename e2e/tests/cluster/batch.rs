@@ -25,17 +25,6 @@ pub fn phases(batch: &Value) -> Vec<&str> {
     batch.list("/status/jobStatuses").iter().map(|entry| entry.text("/phase")).collect()
 }
 
-pub fn referring(jobs: Value) -> Value {
-    spec(json!({"radixDeploymentJobRef": {"name": "d", "job": "compute"}, "jobs": jobs}))
-}
-
-pub fn deployment(script: &str) -> Value {
-    let mut component = container("compute", images::NEW, script);
-    component["runAsUser"] = json!(1000);
-    component["environmentVariables"] = json!({"GREETING": "hello"});
-    spec(json!({"appname": "app", "environment": "dev", "jobs": [component]}))
-}
-
 async fn until_invalid_reference(lab: &Lab) -> Result<Value> {
     let reported = |batch: &Value| batch.text("/status/condition/reason") == "InvalidDeploymentReference";
     lab.of(BATCH).until("b", "reports its reference", reported).await

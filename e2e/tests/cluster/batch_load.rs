@@ -5,7 +5,7 @@ use drover_e2e::{Binary::Batch, Json, Lab, audit, cases, fixtures::*, kinds::*, 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::batch::{deployment, phases, referring};
+use crate::batch::phases;
 
 cases! {
     OwnControlPlane: [five_hundred_jobs_cost_two_writes_each_and_hold_up_no_stop],

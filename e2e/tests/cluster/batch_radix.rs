@@ -7,7 +7,7 @@ use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifes
 use kube::api::{Api, DynamicObject, PostParams};
 use serde_json::{Value, json};
 
-use crate::batch::{deployment, phases, referring};
+use crate::batch::phases;
 
 cases! {
     Namespace: [leaves_radixs_own_batches_to_its_operator_on_request, a_job_waits_for_its_claim_and_its_key_vault],

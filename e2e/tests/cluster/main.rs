@@ -36,6 +36,7 @@ mod status_writer;
 mod strategic;
 mod tasks;
 mod upstream;
+mod workloads;
 
 use std::process::ExitCode;
 
@@ -49,6 +50,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         charts::cases(),
         chart_permissions::cases(),
         faults::cases(),
+        workloads::cases(),
         local_cluster::cases(),
         committer::cases(),
         sandbox::cases(),

@@ -157,8 +157,8 @@ async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
         .await?;
     let controller = lab.start(Binary::Batch).await?;
     let ((_, name, _), batches) = (Binary::Batch.example(), lab.of(BATCH));
-    lab.of(RADIX_DEPLOYMENT).create("d", batch::deployment(IDLE)).await?;
-    batches.create(name, batch::referring(json!([{"name": "x"}]))).await?;
+    lab.of(RADIX_DEPLOYMENT).create("d", deployment(IDLE)).await?;
+    batches.create(name, referring(json!([{"name": "x"}]))).await?;
     batches.until(name, "runs", |b| batch::phases(b) == ["Running"]).await?;
     for (stop, restart, phase) in [(true, "", "Stopped"), (false, "1", "Running"), (true, "1", "Stopped")] {
         batches.patch(name, spec(json!({"jobs": [{"name": "x", "stop": stop, "restart": restart}]}))).await?;

@@ -1,0 +1,207 @@
+//! The command line.
+
+use std::{fs, num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Parser, Subcommand};
+use drover_e2e::{binaries, root};
+
+use crate::{Contender, WORKLOADS, Workload, report, results, schedule::Schedule, steady};
+
+/// The lines between which `docs/performance.md` has the table.
+const MARKS: [&str; 2] = ["<!-- table -->\n", "<!-- end -->"];
+
+/// Measures release builds on the real API server, with a simulated node.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    other: Option<Other>,
+    #[command(flatten)]
+    run: Run,
+    /// Where Drover's binaries are [default: they are built]
+    #[arg(long, global = true, value_name = "DIRECTORY")]
+    binaries: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Other {
+    /// Memory and requests at rest
+    Idle,
+    /// Whether memory and metric series stay flat while objects come and go
+    Churn {
+        /// For how long
+        #[arg(long, default_value = "30")]
+        minutes: u32,
+    },
+    /// Draw the table and the chart of docs/performance.md from docs/performance.jsonl
+    Report,
+}
+
+#[derive(Args)]
+struct Run {
+    /// The workloads whose name starts with one of these, such as `sandbox` [default: all]
+    workloads: Vec<String>,
+    /// Another controller of the same API. It runs in a shell, with KUBECONFIG set
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = named)]
+    peer: Vec<(String, String)>,
+    /// Prepares each new cluster for the peer NAME, with an administrator's KUBECONFIG, KUBECTL and BENCH_NAMESPACE
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = named)]
+    before: Vec<(String, String)>,
+    /// `usual`, `ten` for ten times that, or a number
+    #[arg(long, default_value = "usual,ten", value_delimiter = ',', value_parser = size)]
+    size: Vec<Size>,
+    /// Runs for each contender
+    #[arg(long, default_value = "5")]
+    repeats: NonZeroUsize,
+    /// The floor's requests in flight; 0 leaves the floor out [default: the best of 4, 16 and 64 at the usual size]
+    #[arg(long, value_name = "N")]
+    floor: Option<usize>,
+    /// Give up on a contender whose run, with its preparation, takes longer
+    #[arg(long, value_name = "SECONDS", default_value = "900")]
+    limit: u64,
+    /// Keep the results in this file, in place of those that it has for the same workload and size
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+enum Size {
+    Standard(usize),
+    Exactly(usize),
+}
+
+fn size(text: &str) -> Result<Size> {
+    Ok(match text {
+        "usual" => Size::Standard(0),
+        "ten" => Size::Standard(1),
+        _ => Size::Exactly(text.parse().context("expected usual, ten or a number")?),
+    })
+}
+
+fn named(text: &str) -> Result<(String, String)> {
+    let (name, command) = text.split_once('=').context("expected NAME=COMMAND")?;
+    let is_plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    ensure!(is_plain, "NAME takes letters, digits, dashes, underscores and dots");
+    Ok((name.to_owned(), command.to_owned()))
+}
+
+impl Cli {
+    /// Does what the command line asks.
+    pub async fn run(self) -> Result<()> {
+        let binaries = || self.binaries.clone().map_or_else(|| binaries::build(true), Ok);
+        match self.other {
+            Some(Other::Idle) => steady::idle(&binaries()?).await,
+            Some(Other::Churn { minutes }) => {
+                steady::churn(&binaries()?, minutes * Duration::from_secs(60)).await
+            }
+            Some(Other::Report) => draw(),
+            None => {
+                let (workloads, peers) = self.run.choose()?;
+                self.run.measure(&workloads, &peers, binaries()?).await
+            }
+        }
+    }
+}
+
+impl Run {
+    fn choose(&self) -> Result<(Vec<&'static Workload>, Vec<Contender>)> {
+        let mut workloads: Vec<&Workload> = const { &WORKLOADS }.iter().collect();
+        if let Some(unknown) =
+            self.workloads.iter().find(|it| workloads.iter().all(|w| !w.name.starts_with(*it)))
+        {
+            bail!(
+                "no workload starts with {unknown:?}; there are {}",
+                WORKLOADS.map(|it| it.name).join(", ")
+            );
+        }
+        workloads.retain(|it| {
+            self.workloads.is_empty() || self.workloads.iter().any(|start| it.name.starts_with(start))
+        });
+        let is_one_api = workloads.windows(2).all(|pair| pair[0].binary == pair[1].binary);
+        ensure!(
+            self.peer.is_empty() || is_one_api,
+            "a peer serves one API, so name its workloads, such as `sandbox`"
+        );
+
+        let mut names = vec![Contender::DROVER, Contender::FLOOR];
+        for (name, _) in &self.peer {
+            ensure!(!names.contains(&&**name), "the name {name} is taken");
+            names.push(name);
+        }
+        if let Some((name, _)) = self.before.iter().find(|(name, _)| !names[2..].contains(&&**name)) {
+            bail!("--before names {name}, which is no --peer");
+        }
+        let peer = |(name, command): &(String, String)| Contender::Peer {
+            name: name.clone(),
+            command: command.clone(),
+            before: self.before.iter().rfind(|(of, _)| of == name).map(|(_, command)| command.clone()),
+        };
+        Ok((workloads, self.peer.iter().map(peer).collect()))
+    }
+
+    async fn measure(&self, workloads: &[&Workload], peers: &[Contender], binaries: PathBuf) -> Result<()> {
+        // A file that cannot be kept is better known before the hours than after.
+        self.save.iter().try_for_each(|file| results::save(file, &[]))?;
+        let schedule = Schedule {
+            binaries: &binaries,
+            repeats: self.repeats.get(),
+            limit: Duration::from_secs(self.limit),
+        };
+        let mut all = Vec::new();
+        for workload in workloads {
+            let floor = match self.floor {
+                Some(0) => None,
+                Some(concurrency) => Some(Contender::Floor(concurrency)),
+                None => Some(schedule.best_floor(workload, workload.sizes[0]).await?),
+            };
+            let contenders: Vec<_> =
+                [Contender::Drover].into_iter().chain(peers.to_vec()).chain(floor).collect();
+            for size in &self.size {
+                let size = match *size {
+                    Size::Standard(position) => workload.sizes[position],
+                    Size::Exactly(size) => size,
+                };
+                let measured = schedule.run(workload, size, &contenders).await?;
+                self.save.iter().try_for_each(|file| results::save(file, &measured))?;
+                all.extend(measured);
+            }
+        }
+        print!("{}", report::table(&all));
+        Ok(())
+    }
+}
+
+fn draw() -> Result<()> {
+    let [data, page, chart] =
+        ["jsonl", "md", "svg"].map(|it| root().join("docs/performance").with_extension(it));
+    let (results, text) = (results::load(&data)?, fs::read_to_string(&page)?);
+    ensure!(!results.is_empty(), "{} has no results", data.display());
+    let parts = text.split_once(MARKS[0]).and_then(|(head, rest)| Some((head, rest.split_once(MARKS[1])?.1)));
+    let (head, tail) = parts.with_context(|| format!("{} lacks the lines {MARKS:?}", page.display()))?;
+    fs::write(&page, [head, MARKS[0], &report::table(&results), MARKS[1], tail].concat())?;
+    Ok(fs::write(chart, report::chart(&results))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn choose(args: &[&str]) -> Result<usize> {
+        Ok(Cli::try_parse_from(["bench"].iter().chain(args))?.run.choose()?.0.len())
+    }
+
+    #[test]
+    fn a_run_that_could_mean_nothing_is_refused_before_it_starts() {
+        assert_eq!(choose(&["collaset", "--peer=go=a --b=c", "--before=go=d"]).unwrap(), 2);
+        for (args, cause) in [
+            (&["sandbox", "batches"][..], "no workload starts with \"batches\""),
+            (&["--peer=go=a"], "one API"),
+            (&["batch", "--peer=floor=a"], "is taken"),
+            (&["batch", "--peer=go=a", "--before=og=b"], "og, which is no --peer"),
+            (&["batch", "--peer=/bin/go --b=c"], "NAME takes"),
+        ] {
+            assert!(choose(args).unwrap_err().to_string().contains(cause), "{args:?}");
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What was measured. It is kept in a file, since all workloads at all sizes take hours.
+
+use std::{collections::BTreeMap, fs, io::ErrorKind, path::Path};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+/// One run.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Sample {
+    /// From the user's first write until the API says that the work is done.
+    pub seconds: f64,
+    /// The controller's. The floor has none.
+    pub cpu_seconds: Option<f64>,
+    /// The controller's most resident memory since its start.
+    pub peak_mib: Option<f64>,
+    /// By verb and resource, such as `patch pods/status`.
+    pub requests: BTreeMap<String, u32>,
+    /// From a pod's change to its owner's status, at the 99th percentile.
+    pub latency_ms: Option<f64>,
+}
+
+impl Sample {
+    /// All requests but watches and those for a Lease.
+    pub fn request_count(&self) -> u32 {
+        self.requests.values().sum()
+    }
+}
+
+/// The runs of one contender in one workload at one size.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub(crate) struct Series {
+    pub(crate) workload: String,
+    pub(crate) size: usize,
+    pub(crate) contender: String,
+    /// The time limit in seconds, if a run did not end within it.
+    pub(crate) gave_up_after: Option<u64>,
+    pub(crate) samples: Vec<Sample>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Spread {
+    pub(crate) least: f64,
+    pub(crate) median: f64,
+    pub(crate) most: f64,
+}
+
+impl Series {
+    /// `None` also if a run was given up: those that ended would flatter it.
+    pub(crate) fn spread(&self, measure: impl Fn(&Sample) -> Option<f64>) -> Option<Spread> {
+        let mut values: Vec<_> = self.samples.iter().filter_map(measure).collect();
+        values.sort_by(f64::total_cmp);
+        let (least, most) = (*values.first().filter(|_| self.gave_up_after.is_none())?, *values.last()?);
+        let median = f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2]);
+        Some(Spread { least, median, most })
+    }
+}
+
+pub(crate) fn load(file: &Path) -> Result<Vec<Series>> {
+    match fs::read_to_string(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        text => text?.lines().map(|line| Ok(serde_json::from_str(line)?)).collect::<Result<_>>(),
+    }
+    .with_context(|| format!("cannot read {}", file.display()))
+}
+
+/// Replaces all that `file` has for the workload and size of `new`: only one run's figures compare.
+pub(crate) fn save(file: &Path, new: &[Series]) -> Result<()> {
+    let mut all = load(file)?;
+    all.retain(|old| new.iter().all(|new| (&new.workload, new.size) != (&old.workload, old.size)));
+    all.extend_from_slice(new);
+    let lines = all.iter().map(|series| Ok(serde_json::to_string(series)? + "\n"));
+    fs::write(file, lines.collect::<Result<String>>()?)
+        .with_context(|| format!("cannot write {}", file.display()))
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub(crate) fn series(contender: &str, size: usize, seconds: &[f64]) -> Series {
+        let samples = seconds.iter().map(|&seconds| Sample { seconds, ..Sample::default() }).collect();
+        Series {
+            workload: "batch/complete".into(),
+            size,
+            contender: contender.into(),
+            gave_up_after: None,
+            samples,
+        }
+    }
+
+    #[test]
+    fn the_median_is_of_complete_series_only() {
+        let spread = |series: Series| series.spread(|sample| Some(sample.seconds));
+        assert_eq!(
+            spread(series("a", 1, &[9.0, 1.0, 2.0])),
+            Some(Spread { least: 1.0, median: 2.0, most: 9.0 })
+        );
+        assert_eq!(spread(series("a", 1, &[9.0, 1.0, 2.0, 4.0])).unwrap().median, 3.0);
+        assert_eq!(spread(Series { gave_up_after: Some(9), ..series("a", 1, &[1.0]) }), None);
+    }
+
+    #[test]
+    fn a_new_run_replaces_all_contenders_of_its_size_and_no_other() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("results");
+        save(&file, &[series("a", 1, &[1.0]), series("b", 1, &[1.0]), series("a", 10, &[1.0])]).unwrap();
+        save(&file, &[series("a", 1, &[2.0])]).unwrap();
+        assert_eq!(load(&file).unwrap(), [series("a", 10, &[1.0]), series("a", 1, &[2.0])]);
+    }
+}

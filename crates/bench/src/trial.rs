@@ -1,0 +1,126 @@
+//! One run of one workload by one contender.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{BufRead, BufReader, Seek, SeekFrom},
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use drover_e2e::{Binary, Json, Lab, kinds::Kind};
+use serde_json::Value;
+
+use crate::{Contender, Sample, board::Board, contender::Running, writer::Writer};
+
+/// How many requests the user has in flight.
+const USER_CONCURRENCY: usize = 16;
+/// Without a request for this long, a controller has done what it put off.
+const QUIET: Duration = Duration::from_millis(1500);
+/// Some controllers never fall quiet.
+const LONGEST_TAIL: Duration = Duration::from_secs(30);
+
+pub(crate) struct Trial {
+    pub(crate) lab: Lab,
+    /// For what a user or a node would write. Its requests are not counted.
+    pub(crate) user: Writer,
+    /// Only for the floor, where it stands in for the controller.
+    pub(crate) bare: Option<Writer>,
+    contender: Contender,
+    binary: Binary,
+    running: RefCell<Option<Running>>,
+}
+
+impl Trial {
+    pub(crate) async fn new(lab: Lab, contender: &Contender, binary: Binary) -> Result<Self> {
+        contender.prepare(&lab).await?;
+        let bare = match contender {
+            Contender::Floor(concurrency) => {
+                Some(Writer::new(lab.cluster.controller_client().await?, &lab.namespace, *concurrency))
+            }
+            _ => None,
+        };
+        let user = Writer::new(lab.cluster.client(), &lab.namespace, USER_CONCURRENCY);
+        Ok(Self { lab, user, bare, contender: contender.clone(), binary, running: RefCell::default() })
+    }
+
+    pub(crate) fn start(&self) -> Result<()> {
+        self.running.replace(self.contender.start(&self.lab, self.binary)?);
+        Ok(())
+    }
+
+    pub(crate) async fn stop(&self) -> Result<()> {
+        let Some(running) = self.running.take() else { return Ok(()) };
+        running.kill().await
+    }
+
+    /// Ends only if the controller does.
+    pub(crate) async fn until_it_fails(&self) -> anyhow::Error {
+        loop {
+            if let Some(Err(error)) = self.running.borrow_mut().as_mut().map(Running::check) {
+                return error;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    pub(crate) async fn board(&self, kind: Kind) -> Result<Board> {
+        Board::of(self.lab.of(kind)).await
+    }
+
+    /// Times `work`. CPU and requests are counted until the controller falls quiet, so that work which
+    /// it puts off still counts.
+    pub(crate) async fn measure(&self, work: impl Future<Output = Result<()>>) -> Result<Sample> {
+        let (offset, cpu_before) = (self.until_quiet().await?, self.usage(Running::cpu)?.unwrap_or_default());
+        let start = Instant::now();
+        work.await?;
+        let seconds = start.elapsed().as_secs_f64();
+        self.until_quiet().await?;
+        Ok(Sample {
+            seconds,
+            cpu_seconds: self.usage(Running::cpu)?.map(|cpu| cpu.saturating_sub(cpu_before).as_secs_f64()),
+            peak_mib: self.usage(Running::peak_mib)?,
+            requests: requests_since(self.audit_log()?, offset)?,
+            latency_ms: None,
+        })
+    }
+
+    /// Returns the length of the audit log.
+    pub(crate) async fn until_quiet(&self) -> Result<u64> {
+        let (start, mut length) = (Instant::now(), None);
+        loop {
+            let now = fs::metadata(self.audit_log()?)?.len();
+            if length.replace(now) == Some(now) || start.elapsed() > LONGEST_TAIL {
+                return Ok(now);
+            }
+            tokio::time::sleep(QUIET).await;
+        }
+    }
+
+    fn usage<T>(&self, read: fn(&Running) -> Result<T>) -> Result<Option<T>> {
+        self.running.borrow().as_ref().map(read).transpose()
+    }
+
+    fn audit_log(&self) -> Result<&Path> {
+        self.lab.cluster.audit_log().context("only a local cluster has an audit log")
+    }
+}
+
+/// By verb and resource, refused ones included. Watches and Leases are left out.
+fn requests_since(log: &Path, offset: u64) -> Result<BTreeMap<String, u32>> {
+    let mut log = File::open(log)?;
+    log.seek(SeekFrom::Start(offset))?;
+    let mut counts = BTreeMap::new();
+    for line in BufReader::new(log).lines() {
+        let Ok(event) = serde_json::from_str::<Value>(&line?) else { continue };
+        let [verb, resource, subresource] =
+            ["/verb", "/objectRef/resource", "/objectRef/subresource"].map(|field| event.text(field));
+        if verb != "watch" && resource != "leases" {
+            let request = format!("{verb} {resource}/{subresource}");
+            *counts.entry(request.trim_end_matches(['/', ' ']).to_owned()).or_default() += 1;
+        }
+    }
+    Ok(counts)
+}

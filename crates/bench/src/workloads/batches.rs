@@ -1,0 +1,60 @@
+//! Batches of a RadixDeployment's component, until they are complete.
+
+use anyhow::{Result, ensure};
+use drover_e2e::{
+    Json,
+    fixtures::{deployment, referring, running},
+    kinds::{BATCH, JOB, RADIX_DEPLOYMENT},
+};
+use serde_json::{Value, json};
+
+use super::{each, names};
+use crate::{Sample, trial::Trial};
+
+/// The most that Radix's scheduler puts into one.
+const JOBS_PER_BATCH: usize = 500;
+
+pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
+    let batches = trial.board(BATCH).await?;
+    let bare = match &trial.bare {
+        Some(bare) => Some((bare, trial.board(JOB).await?)),
+        None => None,
+    };
+    // A peer's set-up may have made one that its platform accepts.
+    if trial.lab.of(RADIX_DEPLOYMENT).all().await?.is_empty() {
+        trial.user.create(RADIX_DEPLOYMENT, "d", deployment("exit 0")).await?;
+    }
+    let run = async |name: &str, jobs: usize| {
+        let jobs = names("j", jobs);
+        let mut batch = referring(jobs.iter().map(|job| json!({"name": job})).collect());
+        batch["metadata"]["labels"] =
+            json!({"radix-app": "app", "radix-component": "compute", "radix-batch-type": "batch"});
+        trial.user.create(BATCH, name, batch).await?;
+        if let Some((bare, board)) = &bare {
+            let mut template = running("exit 0");
+            template["spec"]["restartPolicy"] = "Never".into();
+            let run_job = async |job: &str| {
+                let full_name = format!("{name}-{job}");
+                bare.create(JOB, &full_name, json!({"spec": {"template": template}})).await?;
+                board.until(&full_name, |job| job.is("Complete")).await?;
+                Ok(json!({"name": job, "phase": "Succeeded"}))
+            };
+            let entries = each(&jobs, run_job).await?;
+            bare.status(BATCH, name, json!({"condition": {"type": "Completed"}, "jobStatuses": entries}))
+                .await?;
+        }
+        let (done, _) =
+            batches.until(name, |batch| batch.text("/status/condition/type") == "Completed").await?;
+        let has_succeeded = |job: &&Value| job["phase"] == "Succeeded";
+        ensure!(
+            done.list("/status/jobStatuses").iter().filter(has_succeeded).count() == jobs.len(),
+            "jobs failed"
+        );
+        Ok(())
+    };
+    run("warm-up", 1).await?;
+    let names = names("b", size.div_ceil(JOBS_PER_BATCH));
+    trial
+        .measure(async { each(&names, async |name| run(name, size / names.len()).await).await.map(drop) })
+        .await
+}

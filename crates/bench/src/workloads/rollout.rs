@@ -1,0 +1,74 @@
+//! A new image for all pods of a CollaSet at once, in place, until all serve again.
+
+use anyhow::{Result, ensure};
+use drover_cluster::images::{NEW, OLD};
+use drover_e2e::{
+    Json,
+    collasets::{GATE, on},
+    fixtures::{collaset, spec},
+    kinds::{COLLASET, POD},
+};
+use serde_json::{Value, json};
+
+use super::{condition, each, gated, is_ready, names};
+use crate::{Sample, trial::Trial, writer::Writer};
+
+const SET: &str = "s";
+
+pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
+    let sets = trial.board(COLLASET).await?;
+    let is_done = |set: &Value, generation: i64| {
+        set.at("/status/observedGeneration") == generation
+            && set.at("/status/updatedAvailableReplicas") == size
+            && set.at("/status/operatingReplicas").as_i64().unwrap_or(0) == 0
+    };
+    let edit = trial.user.patch(COLLASET, SET, spec(json!({"template": {"spec": {"containers": on(OLD)}}})));
+    trial.user.create(COLLASET, SET, collaset(size, on(NEW))).await?;
+    if let Some(bare) = &trial.bare {
+        return floor(trial, bare, size, edit).await;
+    }
+
+    sets.until(SET, |set| is_done(set, 1)).await?;
+    let uids = |pods: &[Value]| pods.iter().map(|pod| pod.uid().to_owned()).collect::<Vec<_>>();
+    let before = uids(&trial.lab.of(POD).all().await?);
+    let roll = async {
+        edit.await?;
+        sets.until(SET, |set| is_done(set, 2)).await.map(drop)
+    };
+    let sample = trial.measure(roll).await?;
+    let pods = trial.lab.of(POD).all().await?;
+    ensure!(uids(&pods) == before && pods.iter().all(runs_new_image), "the pods were not updated in place");
+    Ok(sample)
+}
+
+/// A pod must leave its Services, get its image and come back: three writes.
+async fn floor(
+    trial: &Trial,
+    bare: &Writer,
+    size: usize,
+    edit: impl Future<Output = Result<()>>,
+) -> Result<Sample> {
+    let (pods, names) = (trial.board(POD).await?, names("p", size));
+    let set_gate = async |pod: &str, is_open: bool| {
+        bare.status(POD, pod, condition(GATE, is_open)).await?;
+        pods.until(pod, |pod| is_ready(pod) == is_open).await
+    };
+    each(&names, async |pod| trial.user.create(POD, pod, gated(GATE)).await).await?;
+    each(&names, async |pod| set_gate(pod, true).await).await?;
+    let update = async |pod: &str| {
+        set_gate(pod, false).await?;
+        bare.patch(POD, pod, spec(json!({"containers": [{"name": "c", "image": OLD}]}))).await?;
+        pods.until(pod, runs_new_image).await?;
+        set_gate(pod, true).await
+    };
+    let roll = async {
+        edit.await?;
+        each(&names, update).await?;
+        bare.status(COLLASET, SET, json!({"updatedAvailableReplicas": size})).await
+    };
+    trial.measure(roll).await
+}
+
+fn runs_new_image(pod: &Value) -> bool {
+    pod.text("/status/containerStatuses/0/image") == OLD
+}
