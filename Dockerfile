@@ -39,5 +39,6 @@ ENTRYPOINT ["/usr/local/bin/image-committer"]
 # A pod copies the executor with `cp`, and its tasks need a shell.
 FROM busybox:1.37 AS drover-task-executor
 COPY --from=build /out/drover-task-executor /workspace/server
+RUN mkdir -p -m 1777 /var/lib/sandbox
 USER 65532:65532
 ENTRYPOINT ["/workspace/server"]

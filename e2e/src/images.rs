@@ -25,8 +25,11 @@ pub async fn ship(directory: &Path, program: &str) -> Result<Image> {
         binaries::COMMITTER => ("/usr/local/bin/image-committer".into(), None),
         _ => (format!("/usr/local/bin/{program}"), None),
     };
-    let file = directory.join(program);
-    Ok(tokio::task::spawn_blocking(move || Image::build(&file, &entrypoint, busybox.as_deref())).await??)
+    // Where the executor keeps its tasks by default.
+    let (file, scratch) =
+        (directory.join(program), (program == binaries::EXECUTOR).then_some("/var/lib/sandbox"));
+    Ok(tokio::task::spawn_blocking(move || Image::build(&file, &entrypoint, busybox.as_deref(), scratch))
+        .await??)
 }
 
 /// The same, without the symbols that are most of a development build.

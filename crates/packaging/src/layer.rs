@@ -18,9 +18,15 @@ pub(crate) struct Layer {
 
 impl Layer {
     pub(crate) fn new() -> io::Result<Self> {
-        let mut archive = Builder::new(Vec::new());
-        archive.append_data(&mut header(EntryType::Directory, 0o1777, 0), "tmp", io::empty())?;
-        Ok(Self { archive, directories: BTreeSet::new() })
+        let mut layer = Self { archive: Builder::new(Vec::new()), directories: BTreeSet::new() };
+        layer.add_scratch("/tmp")?;
+        Ok(layer)
+    }
+
+    /// A directory in which any user may write.
+    pub(crate) fn add_scratch(&mut self, path: &str) -> io::Result<()> {
+        let path = self.add_parents(path)?;
+        self.archive.append_data(&mut header(EntryType::Directory, 0o1777, 0), path, io::empty())
     }
 
     pub(crate) fn add_program(&mut self, program: &Path, path: &str) -> io::Result<()> {
@@ -51,14 +57,19 @@ impl Layer {
     }
 
     fn add_file(&mut self, source: &Path, path: &str) -> io::Result<()> {
+        let (path, contents) = (self.add_parents(path)?, fs::read(source)?);
+        self.archive.append_data(&mut header(EntryType::Regular, 0o755, contents.len()), path, &contents[..])
+    }
+
+    /// Returns `path` as the archive names it.
+    fn add_parents<'a>(&mut self, path: &'a str) -> io::Result<&'a Path> {
         let path = Path::new(path.trim_start_matches('/'));
         let parents: BTreeSet<_> =
             path.ancestors().skip(1).filter(|parent| *parent != Path::new("")).collect();
         for parent in parents.into_iter().filter(|parent| self.directories.insert(parent.to_path_buf())) {
             self.archive.append_data(&mut header(EntryType::Directory, 0o755, 0), parent, io::empty())?;
         }
-        let contents = fs::read(source)?;
-        self.archive.append_data(&mut header(EntryType::Regular, 0o755, contents.len()), path, &contents[..])
+        Ok(path)
     }
 
     /// Plain, and compressed.

@@ -35,11 +35,18 @@ pub struct Image {
 
 impl Image {
     /// The image that runs `program` as `entrypoint`. With `busybox`, which must be static, it has a shell.
-    pub fn build(program: &Path, entrypoint: &str, busybox: Option<&Path>) -> Result<Self, Error> {
+    /// Any user may write in `/tmp` and in `scratch`.
+    pub fn build(
+        program: &Path,
+        entrypoint: &str,
+        busybox: Option<&Path>,
+        scratch: Option<&str>,
+    ) -> Result<Self, Error> {
         let layer = || {
             let mut layer = Layer::new()?;
             layer.add_program(program, entrypoint)?;
             busybox.map(|busybox| layer.add_busybox(busybox)).transpose()?;
+            scratch.map(|path| layer.add_scratch(path)).transpose()?;
             layer.finish()
         };
         let (plain, layer) = layer().map_err(|error| Error::Build(program.display().to_string(), error))?;

@@ -26,7 +26,7 @@ cases! {
         secrets_exec_and_editing_are_granted_only_on_request,
         argos_script_gives_the_verdicts_of_the_core,
     ],
-    LocalKubelet: [a_pushed_executor_image_is_pulled_and_copied_by_a_user_who_is_not_root],
+    LocalKubelet: [a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root],
     OwnNode: [the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_objects],
 }
 
@@ -159,7 +159,7 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn a_pushed_executor_image_is_pulled_and_copied_by_a_user_who_is_not_root(lab: Lab) -> Result<()> {
+async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(lab: Lab) -> Result<()> {
     let (registry, image) =
         (Registry::start(&lab).await?, images::ship_stripped(&lab, binaries::EXECUTOR).await?);
     let (port, _forwarding) = lab.cluster.forward(registry.port())?;
@@ -170,11 +170,12 @@ async fn a_pushed_executor_image_is_pulled_and_copied_by_a_user_who_is_not_root(
     image.push(&name, credentials.path(), true).await?;
     assert_eq!(images::ship_stripped(&lab, binaries::EXECUTOR).await?.digest(), image.digest());
 
+    let probe = json!({"httpGet": {"path": "/health", "port": 5758}, "periodSeconds": 1});
+    let container = json!({"name": "c", "image": format!("shipped/executor@{}", image.digest()), "readinessProbe": probe});
+    lab.of(POD).create("p", json!({"spec": {"containers": [container]}})).await?;
+    lab.of(POD).until_is("p", "Ready").await?;
     let script = "cp /workspace/server /tmp/copy && /tmp/copy --help >/dev/null && id -u";
-    let container = json!({"name": "c", "image": format!("shipped/executor@{}", image.digest()), "command": ["sh", "-c", script]});
-    lab.of(POD).create("p", json!({"spec": {"restartPolicy": "Never", "containers": [container]}})).await?;
-    lab.of(POD).until("p", "has succeeded", |pod| pod.text("/status/phase") == "Succeeded").await?;
-    assert_eq!(lab.first_line("p").await?, "65532");
+    assert_eq!(lab.exec("p", "c", script).await?, "65532");
     Ok(())
 }
 
