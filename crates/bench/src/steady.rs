@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use drover_e2e::{Binary, Json, Lab, Process, audit, kinds::POD, manifests};
+use drover_e2e::{Binary, Json, Lab, Process, audit, manifests};
 use futures::future::try_join_all;
 
 use crate::schedule::new_lab;
@@ -66,7 +66,6 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
         let (main, others): (Vec<_>, _) =
             manifests::example(*binary)?.into_iter().partition(|object| object["kind"] == kind.name);
         lab.apply(others).await?;
-        let spare = if *binary == Binary::ClaimSet { usize::MAX } else { 0 };
         for third in 1..=3 {
             while start.elapsed() < duration * third / 3 {
                 rounds += 1;
@@ -77,7 +76,6 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
                     lab.of(kind).delete(&name).await?;
                     lab.of(kind).until_gone(&name).await?;
                 }
-                lab.of(POD).until_all("they are gone", |pods| pods.len() <= spare).await?;
             }
             marks.push((resident_mib(controller).await?, controller.series().await?));
         }

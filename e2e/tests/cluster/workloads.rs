@@ -10,14 +10,41 @@ cases! {
 
 const SIZE: u32 = 10;
 
+/// The floor's requests, and the most that Drover may send of those that do not depend on timing.
+fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
+    match workload {
+        "sandbox/one-pooled" => (2, vec![("patch batchsandboxes", 1), ("patch pods", SIZE)]),
+        "sandbox/burst-pooled" => (2 * SIZE, vec![("patch batchsandboxes", SIZE), ("patch pods", SIZE)]),
+        "sandbox/burst" => (3 * SIZE, vec![("create pods", SIZE), ("patch batchsandboxes", 2 * SIZE)]),
+        "sandbox/start-up" => (3, vec![("list pods", 2), ("patch batchsandboxes/status", 1)]),
+        "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
+        "collaset/rollout" => (3 * SIZE + 1, vec![("patch pods", 4 * SIZE), ("patch pods/status", 2 * SIZE)]),
+        "collaset/start-up" => (3, vec![("list pods", 1), ("patch pods", 1)]),
+        "claimset/bind-and-roll" => {
+            (10 * SIZE + 1, vec![("create cnclaims", 2 * SIZE), ("delete cnclaims", SIZE)])
+        }
+        _ => panic!("{workload} has no known cost"),
+    }
+}
+
 async fn each_costs_no_more_requests_than_it_must(first: Lab) -> Result<()> {
     manifests::install_all_crds(&first.cluster.client()).await?;
     for workload in &WORKLOADS {
-        for contender in [Contender::Floor(4), Contender::Drover] {
+        let run = async |contender| {
             let lab = Lab::create(first.cluster.clone(), first.binaries.clone()).await?;
-            let sample = workload.run(lab.clone(), &contender, SIZE as usize, PATIENCE).await?;
+            let sample = workload.run(lab.clone(), &contender, SIZE as usize, PATIENCE * 2).await?;
             lab.remove().await?;
-            eprintln!("{} {contender:?} {:?}", workload.name, sample.context("no end")?);
+            sample.with_context(|| format!("{} did not end", workload.name))
+        };
+        let (least, limits) = costs(workload.name);
+        assert_eq!(run(Contender::Floor(4)).await?.request_count(), least, "{}", workload.name);
+        let ours = run(Contender::Drover).await?;
+        for (request, most) in limits {
+            assert!(
+                ours.requests.get(request).is_some_and(|sent| *sent <= most),
+                "{}: {ours:?}",
+                workload.name
+            );
         }
     }
     Ok(())
