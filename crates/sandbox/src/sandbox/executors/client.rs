@@ -52,8 +52,8 @@ impl Client {
         let body = serde_json::to_vec(tasks).map_err(unanswered)?;
         if self.fence.is_dry_run() {
             info!(%address, body = %String::from_utf8_lossy(&body), "would set the tasks");
-            // Any answer would be made up, and would show in the status.
-            return std::future::pending().await;
+            // A stop is taken as done, for the writes that follow it. What a start leads to cannot be known.
+            return if tasks.is_empty() { Ok(Vec::new()) } else { std::future::pending().await };
         }
         self.call(Method::POST, format!("http://{address}/setTasks"), body).await
     }
