@@ -23,6 +23,7 @@ mod faults;
 mod leadership;
 mod limits;
 mod local_cluster;
+mod migration;
 mod pause;
 mod plugin;
 mod pool;
@@ -52,6 +53,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         faults::cases(),
         workloads::cases(),
         local_cluster::cases(),
+        migration::cases(),
         committer::cases(),
         sandbox::cases(),
         pool::cases(),
