@@ -113,6 +113,11 @@ spec:
                   containers:
                     description: "Containers to add. Each may have an injectPolicy: BeforePrimaryContainer (the default) or AfterPrimaryContainer."
                     items:
+                      properties:
+                        injectPolicy:
+                          default: BeforePrimaryContainer
+                          description: BeforePrimaryContainer or AfterPrimaryContainer.
+                          type: string
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
@@ -164,6 +169,7 @@ spec:
                           description: The container's name, for ByName.
                           type: string
                         targetPolicy:
+                          default: All
                           description: "Which containers: All (the default), First, Last or ByName."
                           type: string
                         volumeMounts:
@@ -246,6 +252,7 @@ spec:
                     type: object
                 type: object
               weight:
+                default: 0
                 description: >-
                   Decorations apply in order of rising weight, then of name, so the heaviest has
                   the last word.

@@ -34,6 +34,7 @@ mod sandbox;
 mod sandbox_server;
 mod status_writer;
 mod strategic;
+mod takeover_collaset;
 mod tasks;
 mod upstream;
 mod workloads;
@@ -68,6 +69,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         collaset_decorations::cases(),
         collaset_lifecycle::cases(),
         collaset_members::cases(),
+        takeover_collaset::cases(),
         claimset::cases(),
         claimset_binder::cases(),
         claimset_pool::cases(),

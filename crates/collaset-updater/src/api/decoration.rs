@@ -4,8 +4,9 @@ use drover_core::conditions::Condition;
 use drover_runtime::schema::{RawObject, is_default, keyed_by_type};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 /// What to add, and to which pods.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -29,6 +30,7 @@ pub struct PodDecorationSpec {
     pub template: DecorationTemplate,
     /// Decorations apply in order of rising weight, then of name, so the heaviest has the last word.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(extend("default" = 0))]
     pub weight: i32,
     /// Which pods get a new revision. All of them if unset.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -54,6 +56,7 @@ pub struct DecorationTemplate {
     /// Containers to add. Each may have an injectPolicy: BeforePrimaryContainer (the default) or
     /// AfterPrimaryContainer.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = with_inject_policy)]
     pub containers: Vec<RawObject>,
     /// Changes to the pod's own containers.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -70,6 +73,19 @@ pub struct DecorationTemplate {
     /// Replaces the pod's runtime class.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime_class_name: Option<String>,
+}
+
+/// The schema stores this default, and those of `weight` and `targetPolicy`, as KusionStack's webhook does.
+/// Its controller reads their absence as another decoration, and would recreate the pods on taking over.
+fn with_inject_policy(containers: &mut Schema) {
+    let policy = json!({
+        "description": "BeforePrimaryContainer or AfterPrimaryContainer.",
+        "type": "string",
+        "default": "BeforePrimaryContainer",
+    });
+    if let Some(Value::Object(container)) = containers.get_mut("items") {
+        container.insert("properties".into(), json!({"injectPolicy": policy}));
+    }
 }
 
 /// Labels and annotations to add.
@@ -93,6 +109,7 @@ pub struct MetadataPatch {
 pub struct PrimaryContainerPatch {
     /// Which containers: All (the default), First, Last or ByName.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(extend("default" = "All"))]
     pub target_policy: String,
     /// The container's name, for ByName.
     #[serde(skip_serializing_if = "Option::is_none")]

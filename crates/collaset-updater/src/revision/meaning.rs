@@ -69,7 +69,7 @@ fn default(parent: &str, key: &str) -> Option<Value> {
         (_, "failureThreshold") => json!(3),
         ("httpGet", "scheme") => json!("HTTP"),
         ("httpGet", "path") => json!("/"),
-        ("grpc", "service") | ("hostPath", "type") => json!(""),
+        ("grpc", "service") | ("hostPath", "type") | ("options" | "sysctls", "value") => json!(""),
         ("fieldRef", "apiVersion") => json!("v1"),
         ("tolerations", "operator") => json!("Equal"),
         (_, "defaultMode") => json!(0o644),

@@ -12,37 +12,17 @@ pub(super) const TEXT_MAPS: [&str; 6] =
     ["labels", "annotations", "nodeSelector", "matchLabels", "options", "volumeAttributes"];
 pub(super) const QUANTITIES: [&str; 2] = ["sizeLimit", "divisor"];
 
-/// Scalars that Go leaves out when they are false, 0 or empty.
-const OMITTED_IF_ZERO: [&str; 28] = [
-    "effect",
-    "failureThreshold",
-    "hostIP",
-    "hostIPC",
-    "hostNetwork",
-    "hostPID",
-    "hostPort",
-    "hostname",
-    "imagePullPolicy",
-    "initialDelaySeconds",
-    "medium",
-    "nodeName",
-    "operator",
-    "periodSeconds",
-    "priorityClassName",
-    "protocol",
-    "readOnly",
-    "serviceAccountName",
-    "stdin",
-    "stdinOnce",
-    "subPath",
-    "subPathExpr",
-    "subdomain",
-    "successThreshold",
-    "timeoutSeconds",
-    "tty",
-    "value",
-    "workingDir",
-];
+/// Scalars that Go leaves out when they are false, 0 or empty, wherever they stand.
+const OMITTED_IF_ZERO: &str = "apiVersion audience chapAuthDiscovery chapAuthSession containerName \
+    datasetName datasetUUID directory dnsPolicy effect failureThreshold group \
+    host hostIP hostIPC hostNetwork hostPID hostPort hostname imagePullPolicy \
+    initialDelaySeconds ip iscsiInterface keyring level medium nodeName \
+    partition periodSeconds pool prefix priorityClassName protectionDomain \
+    protocol restartPolicy revision role schedulerName scheme secretFile \
+    serviceAccount serviceAccountName sslEnabled stdin stdinOnce storageMode \
+    storagePolicyID storagePolicyName storagePool subPath subPathExpr subdomain \
+    successThreshold tenant terminationMessagePath terminationMessagePolicy \
+    timeoutSeconds tty user volumeName volumeNamespace workingDir";
 
 /// The order of the fields of a PersistentVolumeClaim, at any depth.
 const CLAIM_FIELDS: [&str; 26] = [
@@ -98,13 +78,12 @@ pub(super) fn rewrite(name: &str, object: &mut Object) {
                 canonicalize(value);
                 true
             }
-            // In these two, it is a pointer.
-            _ if key == "readOnly" && ["csi", "azureDisk"].contains(&name) => true,
-            _ => !(OMITTED_IF_ZERO.contains(&key) && (*value == false || *value == 0 || *value == "")),
+            _ => !((*value == false || *value == 0 || *value == "") && omits_zero(name, key)),
         }
     });
     let always: &[_] = match name {
         "containers" | "initContainers" => &[("resources", json!({}))],
+        "httpHeaders" => &[("value", json!(""))],
         "resourceFieldRef" => &[("divisor", json!("0"))],
         "volumeClaimTemplates" => &[("status", json!({}))],
         _ => &[],
@@ -114,6 +93,21 @@ pub(super) fn rewrite(name: &str, object: &mut Object) {
     }
     if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
         metadata.insert("creationTimestamp".into(), Value::Null);
+    }
+}
+
+/// Whether Go leaves out the field `key` of `parent` when it is false, 0 or empty.
+fn omits_zero(parent: &str, key: &str) -> bool {
+    match key {
+        // In these two, they are pointers.
+        "readOnly" | "fsType" => !["csi", "azureDisk"].contains(&parent),
+        "value" => ["env", "tolerations"].contains(&parent),
+        "key" | "operator" => parent == "tolerations",
+        "path" => ["httpGet", "cephfs"].contains(&parent),
+        "type" => parent == "seLinuxOptions",
+        "name" => parent != "primaryContainers",
+        "secretName" => parent == "secret",
+        _ => OMITTED_IF_ZERO.split(' ').any(|omitted| omitted == key),
     }
 }
 
@@ -164,6 +158,26 @@ pub(super) fn print_claim(value: &Value) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_empty_value_goes_or_stays_by_where_it_stands() {
+        let mut spec = json!({
+            "tolerations": [{"key": "", "operator": "Exists", "value": ""}],
+            "httpGet": {"port": 80, "path": "", "host": "", "httpHeaders": [{"name": "A"}]},
+            "dnsConfig": {"options": [{"name": "edns0", "value": ""}]},
+            "csi": {"readOnly": false, "fsType": ""},
+            "nfs": {"readOnly": false, "path": ""},
+        });
+        rewrite("spec", spec.as_object_mut().unwrap());
+        let typed = json!({
+            "tolerations": [{"operator": "Exists"}],
+            "httpGet": {"port": 80, "httpHeaders": [{"name": "A", "value": ""}]},
+            "dnsConfig": {"options": [{"name": "edns0", "value": ""}]},
+            "csi": {"readOnly": false, "fsType": ""},
+            "nfs": {"path": ""},
+        });
+        assert_eq!(spec, typed);
+    }
 
     #[test]
     fn quantities_are_spelled_as_the_api_server_spells_them() {
