@@ -149,14 +149,13 @@ impl Claims {
         &'a self,
         id: i64,
         pod: &'a Pod,
-        is_per_pod: impl Fn(&ClaimVolume) -> bool + 'a,
+        is_per_pod: impl Fn(&ClaimVolume, &Claim) -> bool + 'a,
     ) -> impl Iterator<Item = Write> {
-        let claims =
-            pod.view.spec.claims.iter().filter(move |volume| is_per_pod(volume)).filter_map(|volume| {
-                self.known
-                    .get(&volume.claim_name)
-                    .filter(|claim| claim.template_name(self.set.name()) == Some(&volume.name))
-            });
+        let claims = pod.view.spec.claims.iter().filter_map(move |volume| {
+            self.known.get(&volume.claim_name).filter(|claim| {
+                is_per_pod(volume, claim) && claim.template_name(self.set.name()) == Some(&volume.name)
+            })
+        });
         claims
             .filter(move |claim| {
                 !claim.is_terminating() && (!self.is_ours(claim) || instance_id(&***claim) != Some(id))

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     api::keys,
+    claim::Claim,
     context::Context,
     operation::{Intent, LabelChanges, UPDATE},
     pod::Pod,
@@ -100,9 +101,10 @@ fn claim_writes(
     let Some(blueprint) = own.or(observed.updated.as_ref()).and_then(|revision| revision.blueprint()) else {
         return Vec::new();
     };
-    let is_per_pod = |volume: &ClaimVolume| {
+    let is_per_pod = |volume: &ClaimVolume, claim: &Claim| {
+        let came_along = own.is_none() && claim.label(keys::ORPHANED).is_some();
         mounts.get(&*volume.claim_name) == Some(&1)
-            && blueprint.claims.iter().any(|template| template.name == volume.name)
+            && (came_along || blueprint.claims.iter().any(|template| template.name == volume.name))
     };
     let mut writes: Vec<_> = observed.claims.followers(id, pod, is_per_pod).collect();
     if own.is_some() && pod.variant == *target {

@@ -1,6 +1,9 @@
 //! Takes ids until there are `replicas`, and chooses those to give up.
 
-use std::{cmp::Ordering, collections::HashSet};
+use std::{
+    cmp::Ordering,
+    collections::{BTreeMap, HashSet},
+};
 
 use drover_core::{
     conditions::Cause,
@@ -40,7 +43,7 @@ impl Roster {
         let surplus = candidates.len().saturating_sub(self.goal.replicas);
         if surplus > 0 {
             let has_claims = observed.claims.ids();
-            candidates.sort_by(|a, b| deletion_order(*a, *b, &listed, &has_claims));
+            candidates.sort_by(|a, b| deletion_order(*a, *b, &self.slots, &listed, &has_claims));
         }
         let victims =
             candidates[..surplus].iter().flat_map(|(id, slot)| [Some(**id), slot.entry.replacement]);
@@ -121,14 +124,18 @@ impl Roster {
 fn deletion_order(
     a: (&i64, &Slot),
     b: (&i64, &Slot),
+    slots: &BTreeMap<i64, Slot>,
     listed: &HashSet<i64>,
     has_claims: &HashSet<i64>,
 ) -> Ordering {
     let grounds = |(id, slot): (&i64, &Slot)| {
+        // A pair counts once, under its origin, so a request for its new pod is one for the pair.
+        let new = slot.entry.replacement.and_then(|new| slots.get_key_value(&new));
+        let pair = || [(id, slot)].into_iter().chain(new);
         [
-            listed.contains(id),
+            pair().any(|(id, _)| listed.contains(id)),
             slot.entry.is_leaving,
-            matches!(slot.course, Course::Exclude) || slot.held_exclusion.is_some(),
+            pair().any(|(_, slot)| matches!(slot.course, Course::Exclude) || slot.held_exclusion.is_some()),
             slot.live().is_none() && !has_claims.contains(id),
             slot.operation() == Some(SCALE_IN),
             slot.live().is_none() || slot.is_doomed(),

@@ -60,6 +60,27 @@ fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
 }
 
 #[test]
+fn a_pod_of_another_set_brings_its_claim_whatever_the_templates_are_called() {
+    let mut world = with_claims(1);
+    let pod = world.settle().pod(0).clone();
+    let claim = pod.text("/spec/volumes/0/persistentVolumeClaim/claimName");
+    world.label(0, keys::TO_EXCLUDE, Some("1")).edit("replicas", json!(0)).settle();
+    world.delete("CollaSet", "s").settle().add_set("s", 1);
+    world
+        .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
+        .edit("scaleStrategy.podToInclude", json!([pod.named()]))
+        .settle();
+    assert_eq!(
+        world.get(CLAIM, claim).at("/metadata/ownerReferences/0/uid"),
+        world.set().at("/metadata/uid")
+    );
+
+    // No template asks for it, so it goes with the pod that mounts it.
+    world.label(0, keys::UPDATE_INCLUDED, Some("1")).settle().assert_clean();
+    assert!(world.all(CLAIM).is_empty());
+}
+
+#[test]
 fn including_a_pod_in_a_full_set_scales_one_in() {
     let mut world = World::settled(1);
     let name = world.pod(0).named().to_owned();
@@ -158,4 +179,21 @@ fn a_pod_that_is_being_replaced_is_excluded_when_the_set_shrinks() {
     world.edit("scaleStrategy.podToExclude", json!([name])).edit("replicas", json!(0)).settle();
     world.finalizers(1, &[]).settle().assert_clean();
     assert!(world.all("Pod").into_iter().map(Object::named).eq([&*name]));
+}
+
+#[test]
+fn shrinking_by_the_new_pod_of_a_pair_spares_the_other_pods() {
+    for (list, left) in [("podToExclude", 2), ("podToDelete", 1)] {
+        for origin in [0, 1] {
+            let mut world = World::settled(2);
+            let bystander = world.pod(1 - origin).named().to_owned();
+            world.has_node = false;
+            let new = world.label(origin, keys::TO_REPLACE, Some("1")).settle().pod(2).named().to_owned();
+            world.edit(&format!("scaleStrategy.{list}"), json!([new])).edit("replicas", json!(1)).settle();
+            world.has_node = true;
+            world.settle().assert_clean();
+            assert_eq!((world.members()[0].named(), world.all("Pod").len()), (&*bystander, left), "{list}");
+            assert_eq!(world.find("Pod", &new).is_some_and(is_orphan), list == "podToExclude");
+        }
+    }
 }
