@@ -14,6 +14,7 @@ use drover_core::{
 };
 use drover_runtime::spec;
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::{
     api::{BatchJob, JobPhase, JobStatus, RUN_ANNOTATION},
@@ -36,6 +37,13 @@ pub(crate) struct Item<'a> {
     pub(crate) service: Option<&'a ServiceView>,
     /// Those of any Job of that name, oldest first.
     pub(crate) pods: &'a [Arc<PodView>],
+}
+
+/// Whether `time` is before the creation of `job`, and that names no run: only its age tells it from the last.
+pub(crate) fn predates_radixs_job(time: Option<&Time>, job: &JobView) -> bool {
+    job.annotation(RUN_ANNOTATION).is_none()
+        && time.is_some()
+        && time < job.metadata.creation_timestamp.as_ref()
 }
 
 impl<'a> Item<'a> {
@@ -93,7 +101,18 @@ impl<'a> Item<'a> {
 
     /// The final phase of the present run, once the status holds it.
     pub(crate) fn result(&self) -> Option<JobPhase> {
-        self.recorded.map(|entry| entry.phase).filter(|phase| phase.is_done())
+        self.entry().map(|entry| entry.phase).filter(|phase| phase.is_done())
+    }
+
+    /// The stored entry, unless it speaks of the run before. At a restart, Radix's operator can copy the
+    /// result of the Job that it has just replaced, and that must not end the new one.
+    pub(crate) fn entry(&self) -> Option<&'a JobStatus> {
+        let is_of_earlier_job = |entry: &JobStatus| {
+            matches!(entry.phase, JobPhase::Succeeded | JobPhase::Failed)
+                && !entry.restart.is_empty()
+                && self.live_job().is_some_and(|job| predates_radixs_job(entry.creation_time.as_ref(), job))
+        };
+        self.recorded.filter(|entry| !is_of_earlier_job(entry))
     }
 
     pub(crate) fn is_stop_requested(&self) -> bool {

@@ -122,6 +122,6 @@ impl Controller for Batches {
     }
 
     fn stamp(status: &mut RadixBatchStatus, now: Timestamp) {
-        status.reconciled = Some(stored_time(now));
+        status.reconciled.get_or_insert_with(|| stored_time(now));
     }
 }

@@ -130,7 +130,7 @@ async fn waits_for_kinds_that_are_not_installed_yet(lab: Lab) -> Result<()> {
     manifests::install_crds(&client, &root().join("e2e/fixtures/platform.yaml")).await?;
     let registration =
         Kind { api_version: "radix.equinor.com/v1", name: "RadixRegistration", plural: "radixregistrations" };
-    let app = DynamicObject::new("app", &registration.resource()).data(spec(json!({"appID": "01ID"})));
+    let app = DynamicObject::new("app", &registration.resource()).data(spec(json!({"appID": "01id"})));
     Api::all_with(client, &registration.resource()).create(&PostParams::default(), &app).await?;
     let class = json!({
         "apiVersion": "secrets-store.csi.x-k8s.io/v1", "kind": "SecretProviderClass",

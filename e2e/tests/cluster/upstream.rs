@@ -155,7 +155,7 @@ async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
     manifests::install_crds(&lab.cluster.client(), &upstream("batch/crds")).await?;
     manifests::install_crds(&lab.cluster.client(), &root().join("e2e/fixtures/radixdeployments.yaml"))
         .await?;
-    let controller = lab.start(Binary::Batch).await?;
+    let mut controller = lab.start(Binary::Batch).await?;
     let ((_, name, _), batches) = (Binary::Batch.example(), lab.of(BATCH));
     lab.of(RADIX_DEPLOYMENT).create("d", deployment(IDLE)).await?;
     batches.create(name, referring(json!([{"name": "x"}]))).await?;
@@ -169,5 +169,13 @@ async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
     for kind in [POD, JOB] {
         lab.of(kind).until_all("none is left", <[Value]>::is_empty).await?;
     }
-    assert_passes_write_nothing(&lab, Binary::Batch, &controller).await.map(drop)
+    assert_passes_write_nothing(&lab, Binary::Batch, &controller).await?;
+
+    // A new process does not know yet what this CRD prunes. Its first write must change nothing.
+    controller.stop().await?;
+    let old = json!({"status": {"reconciled": "2020-01-01T00:00:00Z"}});
+    let before = batches.patch_subresource(name, "status", old).await?;
+    lab.start(Binary::Batch).await?.until_idle(1.0).await?;
+    assert_eq!(batches.get(name).await?, before);
+    Ok(())
 }

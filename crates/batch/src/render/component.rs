@@ -66,10 +66,12 @@ pub(super) fn blueprint(
             },
         }],
     }}));
+    // Radix reads it as a ULID: all zeros mean none, and its label is in upper case.
     let app_id = registration?
         .first()
         .and_then(|registration| registration.spec["appID"].as_str())
-        .filter(|id| !id.is_empty());
+        .filter(|id| id.bytes().any(|digit| digit != b'0'))
+        .map(str::to_ascii_uppercase);
     let labels = [(APP_LABEL, &**app), ("radix-component", referred_as), ("radix-job-type", "job-scheduler")];
     let generation = deployment.metadata.generation.unwrap_or_default().to_string();
     Ok(Blueprint {
@@ -78,7 +80,7 @@ pub(super) fn blueprint(
             .with_labels(has_identity.then_some(("azure.workload.identity/use", "true"))),
         labels: labels
             .into_iter()
-            .chain(app_id.map(|id| ("radix-app-id", id)))
+            .chain(app_id.as_deref().map(|id| ("radix-app-id", id)))
             .map(|(key, value)| (key.into(), value.into()))
             .collect(),
         job_annotations: [("radix.equinor.com/radix-deployment-observed-generation".into(), generation)]

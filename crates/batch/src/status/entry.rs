@@ -33,7 +33,7 @@ pub(super) fn entry(
     if let Some(next) = observed.due_restart(item).filter(|_| !has_job) {
         return blank(item, next);
     }
-    let mut entry = item.recorded.cloned().unwrap_or_else(|| blank(item, item.run()));
+    let mut entry = item.entry().cloned().unwrap_or_else(|| blank(item, item.run()));
     let was_done = entry.phase.is_done();
     if !was_done {
         let outcome = item.live_job().and_then(|job| follow(&mut entry, job));

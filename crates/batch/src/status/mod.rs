@@ -59,7 +59,7 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
 
     let earlier = record.map(|record| record.condition.clone()).unwrap_or_default();
     let since = |time: Option<_>, holds: bool| holds.then(|| time.unwrap_or_else(|| stored_time(now)));
-    Some(RadixBatchStatus {
+    let mut status = RadixBatchStatus {
         observed_generation: generation,
         condition: BatchCondition {
             type_: Some(phase),
@@ -75,12 +75,22 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
             true => Some(stored_time(now)),
             false => record.and_then(|record| record.reopen_time.clone()),
         },
-        reconciled: record.and_then(|record| record.reconciled.clone()),
+        reconciled: None,
         reconcile_status: if obstacle.is_some() { "Failed" } else { "Succeeded" }.into(),
         message: obstacle
             .map(|obstacle| shorten(&obstacle.cause().message, JOB_MESSAGE_LIMIT))
             .unwrap_or_default(),
-    })
+    };
+    let unchanged = observed.batch.status.as_ref().filter(|stored| is_same_to_radix(stored, &status));
+    status.reconciled = unchanged.and_then(|stored| stored.reconciled.clone());
+    Some(status)
+}
+
+/// Radix's CRD prunes the other fields. A new time for their sake would change every batch at each start,
+/// and Radix's scheduler calls its user's webhook for each change.
+fn is_same_to_radix(a: &RadixBatchStatus, b: &RadixBatchStatus) -> bool {
+    (a.observed_generation, &a.condition, &a.job_statuses, &a.reconcile_status, &a.message)
+        == (b.observed_generation, &b.condition, &b.job_statuses, &b.reconcile_status, &b.message)
 }
 
 /// Shortens messages, and then drops old attempts, as far as the size requires.

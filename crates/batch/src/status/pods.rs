@@ -8,7 +8,7 @@ use drover_core::{
 
 use crate::{
     api::{JobPhase, JobStatus, PodPhase, PodStatus},
-    item::Item,
+    item::{Item, predates_radixs_job},
 };
 
 fn is_open(pod: &PodStatus) -> bool {
@@ -18,6 +18,13 @@ fn is_open(pod: &PodStatus) -> bool {
 pub(super) fn update<'a>(entry: &mut JobStatus, item: &Item<'a>, job: &'a JobView) {
     let recorded = &mut entry.pod_statuses;
     recorded.sort_by(|a, b| (&a.creation_time, &a.name).cmp(&(&b.creation_time, &b.name)));
+    let is_gone = |known: &PodStatus| item.pods_of(job).all(|pod| pod.name() != known.name);
+    // After a restart, Radix's operator also lists the pods of the run before, for as long as they exist.
+    let listed = recorded.len();
+    recorded.retain(|known| !(predates_radixs_job(known.creation_time.as_ref(), job) && is_gone(known)));
+    if recorded.len() < listed {
+        recorded.iter_mut().zip(0..).for_each(|(known, index)| known.pod_index = index);
+    }
     for pod in item.pods_of(job) {
         // One that is older than the last and not recorded was dropped to save room.
         let is_new = recorded.last().is_none_or(|last| {
@@ -33,7 +40,6 @@ pub(super) fn update<'a>(entry: &mut JobStatus, item: &Item<'a>, job: &'a JobVie
     }
 
     let last = recorded.len().saturating_sub(1);
-    let is_gone = |known: &PodStatus| item.pods_of(job).all(|pod| pod.name() != known.name);
     for (position, known) in
         recorded.iter_mut().enumerate().filter(|(_, known)| is_open(known) && is_gone(known))
     {
@@ -94,9 +100,10 @@ fn describe(pod: &PodView, job: &JobView, pod_index: i32, before: PodPhase) -> P
         if let Some(exit) = &container.state.terminated {
             has_own_exit = exit.exit_code != 0 || !exit.reason.eq_ignore_ascii_case("Completed");
             status.phase = if has_own_exit { PodPhase::Failed } else { PodPhase::Succeeded };
-            let preface = if exit.reason == "OOMKilled" { "Out of memory.\n" } else { "" };
-            (status.reason, status.message) =
-                (exit.reason.clone(), format!("{preface}{}", exit.message).trim_end().to_owned());
+            let preface = (exit.reason == "OOMKilled").then_some("Out of memory.");
+            let lines: Vec<_> =
+                preface.into_iter().chain([&*exit.message]).filter(|it| !it.is_empty()).collect();
+            (status.reason, status.message) = (exit.reason.clone(), lines.join("\n"));
             (status.exit_code, status.end_time) = (exit.exit_code, exit.finished_at.clone());
         } else if let Some(wait) = &container.state.waiting {
             (status.phase, status.reason, status.message) =

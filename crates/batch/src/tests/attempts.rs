@@ -94,3 +94,11 @@ fn the_largest_status_is_under_512_kib_and_keeps_the_latest_attempts() {
     assert!(world.batch["status"].to_string().len() < 512 << 10);
     assert_eq!((attempts(&world), json!(world.status())), (vec![(9, Failed)], world.batch["status"].clone()));
 }
+
+#[test]
+fn a_termination_message_is_kept_as_it_is() {
+    for (reason, written, shown) in [("Error", "why\n", "why\n"), ("OOMKilled", "", "Out of memory.")] {
+        let exit = json!({"terminated": {"exitCode": 1, "reason": reason, "message": written}});
+        assert_eq!(active().with_pod(0, in_state("Failed", exit)).entry().pod_statuses[0].message, shown);
+    }
+}

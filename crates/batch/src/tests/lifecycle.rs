@@ -268,3 +268,13 @@ fn a_finished_batch_is_deleted_in_time_unless_it_is_asked_for_more() {
 fn a_batch_with_no_jobs_is_completed() {
     assert_eq!(World::inline(json!([])).status().condition.type_, Some(BatchPhase::Completed));
 }
+
+#[test]
+fn reconciled_is_renewed_only_with_a_field_that_radixs_crd_keeps() {
+    let mut world = World::inline(json!([{"name": "x"}])).with_job("x", json!({"active": 1})).recorded();
+    let stored = world.batch["status"].as_object_mut().unwrap();
+    stored.retain(|field, _| !["conditions", "counts"].contains(&&**field));
+    stored.insert("reconciled".into(), json!(time(0)));
+    assert_eq!(json!(world.status().reconciled), time(0));
+    assert_eq!(world.with_job("x", ended("Complete")).status().reconciled, None);
+}

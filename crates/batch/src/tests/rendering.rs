@@ -266,3 +266,13 @@ fn the_first_placement_that_matches_applies() {
         (vec![], "TemplatesNotAllowed")
     );
 }
+
+#[test]
+fn the_app_id_is_labelled_as_radix_selects_it() {
+    for (id, label) in [("01hzx5", json!("01HZX5")), ("000000", Value::Null), ("", Value::Null)] {
+        let job = World::of_component(json!({}), json!({}))
+            .with_input(Kind::RadixRegistration, "app", json!({}), json!({"spec": {"appID": id}}))
+            .first_job();
+        assert_eq!(job["spec"]["template"]["metadata"]["labels"]["radix-app-id"], label, "{id}");
+    }
+}

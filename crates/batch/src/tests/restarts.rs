@@ -73,3 +73,44 @@ fn a_new_run_gets_a_new_service() {
     world.services.push(json!({"metadata": {"name": "b-x"}}));
     assert_eq!(world.set("jobs/0/restart", json!("t1")).writes(), ["delete Job b-x", "delete Service b-x"]);
 }
+
+/// A running Job that Radix made at second 10 for the restart `t1`, and the entry that Radix wrote.
+fn restarted_by_radix(entry: Value) -> World {
+    let mut world = World::inline(json!([{"name": "x", "restart": "t1"}]))
+        .with_job("x", json!({"active": 1}))
+        .with_pod(10, json!({"phase": "Running"}));
+    world.jobs[0]["metadata"]["creationTimestamp"] = json!(time(10));
+    world.batch["status"] = json!({"jobStatuses": [entry]});
+    world.at(20)
+}
+
+#[test]
+fn a_result_that_radix_took_from_the_run_before_does_not_end_the_present_one() {
+    let ended = |phase, created| {
+        restarted_by_radix(
+            json!({"name": "x", "phase": phase, "restart": "t1", "creationTime": time(created), "endTime": time(15)}),
+        )
+    };
+    for phase in ["Failed", "Succeeded"] {
+        let (world, entry) = (ended(phase, 0), ended(phase, 0).entry());
+        assert_eq!(
+            (world.writes(), entry.phase, &*entry.restart, entry.end_time),
+            (vec![], JobPhase::Active, "t1", None)
+        );
+        assert_eq!(world.recorded().writes(), NO_WRITES);
+    }
+    for world in [ended("Failed", 10), ended("Stopped", 0)] {
+        assert_eq!(world.writes(), ["delete Job b-x"], "this result is the present run's");
+    }
+}
+
+#[test]
+fn pods_that_radix_listed_from_the_run_before_are_no_attempts() {
+    let pod = |name, created, index| json!({"name": name, "phase": "Running", "creationTime": time(created), "podIndex": index, "exitCode": 0, "restartCount": 0});
+    let pods = [pod("earlier", 0, 0), pod("p89", 10, 1)];
+    let world =
+        restarted_by_radix(json!({"name": "x", "phase": "Active", "restart": "t1", "podStatuses": pods}));
+    let attempts: Vec<_> =
+        world.entry().pod_statuses.into_iter().map(|pod| (pod.name, pod.pod_index)).collect();
+    assert_eq!(attempts, [("p89".into(), 0)]);
+}
