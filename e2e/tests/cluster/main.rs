@@ -34,6 +34,8 @@ mod sandbox;
 mod sandbox_server;
 mod status_writer;
 mod strategic;
+mod takeover_batch;
+mod takeover_claimset;
 mod tasks;
 mod upstream;
 mod workloads;
@@ -64,6 +66,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         batch_restart::cases(),
         batch_radix::cases(),
         batch_load::cases(),
+        takeover_batch::cases(),
         collaset::cases(),
         collaset_decorations::cases(),
         collaset_lifecycle::cases(),
@@ -72,6 +75,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         claimset_binder::cases(),
         claimset_pool::cases(),
         claimset_load::cases(),
+        takeover_claimset::cases(),
         status_writer::cases(),
         strategic::cases(),
         reconcile::cases(),
