@@ -175,8 +175,9 @@ impl Run {
 fn draw() -> Result<()> {
     let [data, page, chart] =
         ["jsonl", "md", "svg"].map(|it| root().join("docs/performance").with_extension(it));
-    let (results, text) = (results::load(&data)?, fs::read_to_string(&page)?);
+    let results = results::load(&data)?;
     ensure!(!results.is_empty(), "{} has no results", data.display());
+    let text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
     let parts = text.split_once(MARKS[0]).and_then(|(head, rest)| Some((head, rest.split_once(MARKS[1])?.1)));
     let (head, tail) = parts.with_context(|| format!("{} lacks the lines {MARKS:?}", page.display()))?;
     fs::write(&page, [head, MARKS[0], &report::table(&results), MARKS[1], tail].concat())?;

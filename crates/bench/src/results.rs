@@ -14,7 +14,7 @@ pub struct Sample {
     pub cpu_seconds: Option<f64>,
     /// The controller's most resident memory since its start.
     pub peak_mib: Option<f64>,
-    /// By verb and resource, such as `patch pods/status`.
+    /// By verb and resource, such as `patch pods/status` or `refused patch pods`.
     pub requests: BTreeMap<String, u32>,
     /// From a pod's change to its owner's status, at the 99th percentile.
     pub latency_ms: Option<f64>,

@@ -82,7 +82,7 @@ impl Trial {
             seconds,
             cpu_seconds: self.usage(Running::cpu)?.map(|cpu| cpu.saturating_sub(cpu_before).as_secs_f64()),
             peak_mib: self.usage(Running::peak_mib)?,
-            requests: requests_since(self.audit_log()?, offset)?,
+            requests: requests_since(self.audit_log()?, offset, &self.lab.namespace)?,
             latency_ms: None,
         })
     }
@@ -108,8 +108,8 @@ impl Trial {
     }
 }
 
-/// By verb and resource, refused ones included. Watches and Leases are left out.
-fn requests_since(log: &Path, offset: u64) -> Result<BTreeMap<String, u32>> {
+/// By verb and resource, with the refused apart. Watches, Leases and other namespaces are left out.
+fn requests_since(log: &Path, offset: u64, namespace: &str) -> Result<BTreeMap<String, u32>> {
     let mut log = File::open(log)?;
     log.seek(SeekFrom::Start(offset))?;
     let mut counts = BTreeMap::new();
@@ -117,9 +117,14 @@ fn requests_since(log: &Path, offset: u64) -> Result<BTreeMap<String, u32>> {
         let Ok(event) = serde_json::from_str::<Value>(&line?) else { continue };
         let [verb, resource, subresource] =
             ["/verb", "/objectRef/resource", "/objectRef/subresource"].map(|field| event.text(field));
-        if verb != "watch" && resource != "leases" {
+        if verb != "watch"
+            && resource != "leases"
+            && ["", namespace].contains(&event.text("/objectRef/namespace"))
+        {
             let request = format!("{verb} {resource}/{subresource}");
-            *counts.entry(request.trim_end_matches(['/', ' ']).to_owned()).or_default() += 1;
+            let refused =
+                if event.at("/responseStatus/code").as_u64() >= Some(400) { "refused " } else { "" };
+            *counts.entry(format!("{refused}{}", request.trim_end_matches(['/', ' ']))).or_default() += 1;
         }
     }
     Ok(counts)
