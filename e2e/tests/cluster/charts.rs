@@ -180,7 +180,7 @@ async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(
 }
 
 /// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does.
-async fn install_and_wait(lab: &Lab, name: &str, objects: &[Value], timeout: &str) -> Result<String> {
+pub async fn install_and_wait(lab: &Lab, name: &str, objects: &[Value], timeout: &str) -> Result<String> {
     let directory = lab.cluster.directory().join("user-chart");
     fs::create_dir_all(directory.join("templates"))?;
     fs::write(directory.join("Chart.yaml"), "{apiVersion: v2, name: user, version: 1.0.0}")?;

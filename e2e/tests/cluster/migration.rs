@@ -13,6 +13,8 @@ use drover_e2e::{
 use kube::api::{Api, DynamicObject};
 use serde_json::{Value, json};
 
+use crate::charts::install_and_wait;
+
 cases! {
     OwnNode: [another_charts_crds_are_adopted_with_their_objects],
 }
@@ -24,15 +26,7 @@ async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<
         crd["spec"]["versions"][0]["subresources"] = json!({"status": {}});
     }
     objects.push(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "theirs"}}));
-    let chart = lab.cluster.directory().join("their-chart");
-    fs::create_dir_all(chart.join("templates"))?;
-    fs::write(chart.join("Chart.yaml"), "{apiVersion: v2, name: theirs, version: 1.0.0}")?;
-    fs::write(
-        chart.join("templates/all.yaml"),
-        objects.iter().map(|it| format!("---\n{it}\n")).collect::<String>(),
-    )?;
-    let install = ["install", "theirs", &chart.to_string_lossy(), "--namespace", &lab.namespace, "--wait"];
-    helm(&lab.cluster, &install, &Value::Null).await?;
+    install_and_wait(&lab, "theirs", &objects, "2m").await?;
     let before = lab.of(SANDBOX).create("s", sandbox(1)).await?;
 
     charts::prepare(&lab, Binary::Sandbox).await?;
