@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use drover_core::meta::MetaExt;
 use drover_runtime::{Verb, Write};
 use jiff::Timestamp;
+pub(crate) use json_patch::merge;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -19,18 +20,6 @@ pub(crate) const EPOCH: &str = "1970-01-01T00:00:00Z";
 
 pub(crate) fn view<V: DeserializeOwned>(object: &Value) -> Arc<V> {
     Arc::new(serde_json::from_value(object.clone()).unwrap())
-}
-
-/// Applies a merge patch.
-pub(crate) fn merge(target: &mut Value, patch: &Value) {
-    let Value::Object(fields) = patch else { return target.clone_from(patch) };
-    if !target.is_object() {
-        *target = json!({});
-    }
-    for (key, value) in fields {
-        merge(&mut target[key], value);
-    }
-    target.as_object_mut().unwrap().retain(|_, value| !value.is_null());
 }
 
 pub(crate) fn labels(labels: Value) -> Value {

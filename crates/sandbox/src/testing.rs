@@ -25,14 +25,7 @@ pub(crate) fn decode_all<T: DeserializeOwned>(objects: &[Value]) -> Vec<Arc<T>> 
 
 /// `object` with `patch` merged into it.
 pub(crate) fn merged(mut object: Value, patch: Value) -> Value {
-    let Value::Object(fields) = patch else { return patch };
-    if !object.is_object() {
-        object = json!({});
-    }
-    for (key, value) in fields {
-        object[&key] = merged(object[&key].take(), value);
-    }
-    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    json_patch::merge(&mut object, &patch);
     object
 }
 
