@@ -72,19 +72,20 @@ impl Trial {
 
     /// Times `work`. CPU and requests are counted until the controller falls quiet, so that work which
     /// it puts off still counts.
-    pub(crate) async fn measure(&self, work: impl Future<Output = Result<()>>) -> Result<Sample> {
+    pub(crate) async fn measure<T>(&self, work: impl Future<Output = Result<T>>) -> Result<(Sample, T)> {
         let (offset, cpu_before) = (self.until_quiet().await?, self.usage(Running::cpu)?.unwrap_or_default());
         let start = Instant::now();
-        work.await?;
+        let outcome = work.await?;
         let seconds = start.elapsed().as_secs_f64();
         self.until_quiet().await?;
-        Ok(Sample {
+        let sample = Sample {
             seconds,
             cpu_seconds: self.usage(Running::cpu)?.map(|cpu| cpu.saturating_sub(cpu_before).as_secs_f64()),
             peak_mib: self.usage(Running::peak_mib)?,
             requests: requests_since(self.audit_log()?, offset, &self.lab.namespace)?,
             latency_ms: None,
-        })
+        };
+        Ok((sample, outcome))
     }
 
     /// Returns the length of the audit log.

@@ -54,7 +54,5 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
     };
     run("warm-up", 1).await?;
     let names = names("b", size.div_ceil(JOBS_PER_BATCH));
-    trial
-        .measure(async { each(&names, async |name| run(name, size / names.len()).await).await.map(drop) })
-        .await
+    Ok(trial.measure(each(&names, async |name| run(name, size / names.len()).await)).await?.0)
 }

@@ -16,23 +16,25 @@ const SET: &str = "s";
 
 pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> {
     let (sets, pods) = (trial.board(CLAIM_SET).await?, trial.board(POD).await?);
-    let add_pods = async |names: &[String]| {
-        each(names, async |pod| trial.user.create(POD, pod, idle_pool_pod()).await).await?;
-        pods.until_each(names, is_ready).await
-    };
     let is_full =
         |set: &Value| ["replicas", "readyReplicas"].iter().all(|count| set["status"][count] == size);
     // The pods are all there from the start, but the new ones join the pool only with the rollout.
     let (old, new) = (names("old", size), names("new", size));
-    add_pods(&[old.clone(), new.clone()].concat()).await?;
-    each(&new, async |pod| trial.user.patch(POD, pod, labels(json!({"pool": "next"}))).await).await?;
-    trial.user.create(CLAIM_SET, "warm-up", claim_set(0)).await?;
+    for (names, pool) in [(&old, "a"), (&new, "next")] {
+        let mut pod = idle_pool_pod();
+        pod["metadata"]["labels"]["pool"] = pool.into();
+        // MatrixOne's controller binds no pod without it.
+        pod["metadata"]["labels"]["lifecycle.apps.kruise.io/state"] = "Normal".into();
+        each(names, async |name| trial.user.create(POD, name, pod.clone()).await).await?;
+        pods.until_each(names, is_ready).await?;
+    }
+    trial.user.create(CLAIM_SET, "warm-up", set("warm-up", 0)).await?;
     if trial.bare.is_none() {
         sets.until("warm-up", |set| set.at("/status/labelSelector").is_string()).await?;
     }
 
     let work = async {
-        trial.user.create(CLAIM_SET, SET, claim_set(size)).await?;
+        trial.user.create(CLAIM_SET, SET, set(SET, size)).await?;
         if let Some(bare) = &trial.bare {
             each(&old, async |pod| bind(bare, pod).await).await?;
             bare.status(CLAIM_SET, SET, json!({"replicas": size, "readyReplicas": size})).await?;
@@ -44,20 +46,26 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
         each(&old, async |pod| trial.user.patch(POD, pod, outdated.clone()).await).await?;
         if let Some(bare) = &trial.bare {
             // The API allows a set one claim beyond its replicas, so they move one at a time.
-            let mut leaving: Option<&String> = None;
+            let mut leaving = None;
             for (old, new) in old.iter().zip(&new) {
-                let release = async { if let Some(pod) = leaving { drain(bare, pod).await } else { Ok(()) } };
-                futures::try_join!(bind(bare, new), release)?;
+                futures::try_join!(bind(bare, new), drain(bare, leaving.replace(old)))?;
                 bare.delete(CLAIM, old).await?;
-                leaving = Some(old);
             }
-            each(&Vec::from_iter(leaving.cloned()), async |pod| drain(bare, pod).await).await?;
+            drain(bare, leaving).await?;
         }
         pods.until_each(&old, |pod| pod.label(PHASE) != "Bound").await?;
         pods.until_each(&new, |pod| pod.label(PHASE) == "Bound").await?;
-        sets.until(SET, is_full).await.map(drop)
+        sets.until(SET, is_full).await
     };
-    trial.measure(work).await
+    Ok(trial.measure(work).await?.0)
+}
+
+/// MatrixOne's controller needs the selector and the labels.
+fn set(name: &str, replicas: usize) -> Value {
+    let mut set = claim_set(replicas);
+    set["spec"]["selector"] = json!({"matchLabels": {"tenant": name}});
+    set["spec"]["template"]["metadata"] = json!({"labels": {"tenant": name}});
+    set
 }
 
 /// The claim, the lock on the pod, and the claim's record of it in its spec and its status.
@@ -68,7 +76,8 @@ async fn bind(bare: &Writer, pod: &str) -> Result<()> {
     bare.status(CLAIM, pod, json!({"phase": "Bound"})).await
 }
 
-async fn drain(bare: &Writer, pod: &str) -> Result<()> {
+async fn drain(bare: &Writer, pod: Option<&String>) -> Result<()> {
+    let Some(pod) = pod else { return Ok(()) };
     bare.patch(POD, pod, labels(json!({PHASE: "Draining"}))).await
 }
 

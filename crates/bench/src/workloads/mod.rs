@@ -1,5 +1,6 @@
 //! What users ask of each controller. Beside each step stands the least that a bare client must write for it.
 
+mod agent_sandbox;
 mod batches;
 mod claims;
 mod resting;

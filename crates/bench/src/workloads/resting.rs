@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use drover_cluster::images::NEW;
 use drover_e2e::{
     Json,
@@ -13,7 +13,7 @@ use drover_e2e::{
 };
 use serde_json::{Value, json};
 
-use super::{condition, each, gated, is_ready, names, p99_ms, sandboxes::counts};
+use super::{agent_sandbox, condition, each, gated, is_ready, names, p99_ms, sandboxes::counts};
 use crate::{Sample, trial::Trial};
 
 const PODS_PER_OBJECT: usize = 100;
@@ -31,6 +31,7 @@ struct Api {
 }
 
 pub(super) async fn sandboxes(trial: &Trial, size: usize) -> Result<Sample> {
+    ensure!(!agent_sandbox::is_installed(trial).await?, "agent-sandbox has no object for many pods");
     let api = Api { kind: SANDBOX, object: |_, replicas| sandbox(replicas), ready: "ready", status: counts };
     start_up(trial, &api, size).await
 }
@@ -88,9 +89,9 @@ async fn start_up(trial: &Trial, api: &Api, size: usize) -> Result<Sample> {
         if let Some(bare) = &trial.bare {
             futures::try_join!(bare.list(POD), bare.list(api.kind))?;
         }
-        until_reported(true).await.map(drop)
+        until_reported(true).await
     };
-    let sample = trial.measure(start).await?;
+    let (sample, _) = trial.measure(start).await?;
 
     // A workload too small to be measured is only being tried out.
     let turns = if (1..PODS_PER_OBJECT).contains(&size) { 2 } else { 300 };

@@ -33,9 +33,9 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     let before = uids(&trial.lab.of(POD).all().await?);
     let roll = async {
         edit.await?;
-        sets.until(SET, |set| is_done(set, 2)).await.map(drop)
+        sets.until(SET, |set| is_done(set, 2)).await
     };
-    let sample = trial.measure(roll).await?;
+    let (sample, _) = trial.measure(roll).await?;
     let pods = trial.lab.of(POD).all().await?;
     ensure!(uids(&pods) == before && pods.iter().all(runs_new_image), "the pods were not updated in place");
     Ok(sample)
@@ -66,7 +66,7 @@ async fn floor(
         each(&names, update).await?;
         bare.status(COLLASET, SET, json!({"updatedAvailableReplicas": size})).await
     };
-    trial.measure(roll).await
+    Ok(trial.measure(roll).await?.0)
 }
 
 fn runs_new_image(pod: &Value) -> bool {

@@ -1,5 +1,7 @@
 //! Sandboxes, until each has its ready pods and their addresses.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use drover_e2e::{
     Json,
@@ -9,7 +11,7 @@ use drover_e2e::{
 };
 use serde_json::{Value, json};
 
-use super::{each, is_ready, names, p99_ms};
+use super::{agent_sandbox, each, is_ready, names, p99_ms};
 use crate::{Sample, trial::Trial, writer::Writer};
 
 pub(super) async fn one_pooled(trial: &Trial, size: usize) -> Result<Sample> {
@@ -22,6 +24,9 @@ pub(super) async fn burst_pooled(trial: &Trial, size: usize) -> Result<Sample> {
 
 /// The pool is full and may not grow, so that no refill is measured.
 async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<Sample> {
+    if agent_sandbox::is_installed(trial).await? {
+        return agent_sandbox::from_pool(trial, sandboxes * replicas).await;
+    }
     let (board, pods) = (trial.board(SANDBOX).await?, sandboxes * replicas + 1);
     if trial.bare.is_none() {
         let pools = trial.board(POOL).await?;
@@ -36,12 +41,14 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
         board.until(name, |sandbox| is_served(sandbox, replicas)).await
     };
     take("warm-up", 1).await?;
-    let names = names("s", sandboxes);
-    trial.measure(async { each(&names, async |name| take(name, replicas).await).await.map(drop) }).await
+    Ok(trial.measure(each(&names("s", sandboxes), async |name| take(name, replicas).await)).await?.0)
 }
 
-/// Each makes its own pod. The latency is from that pod's readiness to the sandbox's.
+/// Each makes its own pod.
 pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
+    if agent_sandbox::is_installed(trial).await? {
+        return agent_sandbox::burst(trial, size).await;
+    }
     let (board, pods) = (trial.board(SANDBOX).await?, trial.board(POD).await?);
     let make = async |name: &str| {
         let pod = format!("{name}-0");
@@ -55,11 +62,18 @@ pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
         }
         Ok((ready, board.until(name, |sandbox| is_served(sandbox, 1)).await?.1))
     };
+    in_burst(trial, size, make).await
+}
+
+/// `make` returns when a sandbox's pod turned ready and when the sandbox did, which gives the latency.
+pub(super) async fn in_burst(
+    trial: &Trial,
+    size: usize,
+    make: impl AsyncFn(&str) -> Result<(Instant, Instant)>,
+) -> Result<Sample> {
     make("warm-up").await?;
-    let (names, mut latency_ms) = (names("s", size), None);
-    let sample =
-        trial.measure(async { each(&names, &make).await.map(|spans| latency_ms = p99_ms(spans)) }).await?;
-    Ok(Sample { latency_ms, ..sample })
+    let (sample, spans) = trial.measure(each(&names("s", size), make)).await?;
+    Ok(Sample { latency_ms: p99_ms(spans), ..sample })
 }
 
 /// The addresses are in an annotation and the count in the status, so it takes two writes.
