@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use drover_e2e::{Binary, Json, Lab, kinds::Kind};
+use drover_e2e::{Binary, Json, Lab, kinds::Kind, poll};
 use serde_json::Value;
 
 use crate::{Contender, Sample, board::Board, contender::Running, writer::Writer};
@@ -68,6 +68,17 @@ impl Trial {
 
     pub(crate) async fn board(&self, kind: Kind) -> Result<Board> {
         Board::of(self.lab.of(kind)).await
+    }
+
+    /// For a workload's first object: a peer's webhook may not be up yet.
+    pub(crate) async fn create_when_admitted(&self, kind: Kind, name: &str, object: Value) -> Result<()> {
+        let create = || async {
+            match self.user.create(kind, name, object.clone()).await {
+                Err(error) if format!("{error:#}").contains("failed calling webhook") => Ok(None),
+                result => result.map(Some),
+            }
+        };
+        poll("a webhook to answer", create).await
     }
 
     /// Times `work`. CPU and requests are counted until the controller falls quiet, so that work which

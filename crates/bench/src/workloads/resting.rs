@@ -53,7 +53,7 @@ async fn start_up(trial: &Trial, api: &Api, size: usize) -> Result<Sample> {
         |count: usize| move |owner: &Value| owner["status"][api.ready].as_u64().unwrap_or(0) == count as u64;
     let mut probe = (api.object)(PROBE, 1);
     probe["spec"]["template"]["spec"] = gated(GATE)["spec"].take();
-    trial.user.create(api.kind, PROBE, probe).await?;
+    trial.create_when_admitted(api.kind, PROBE, probe).await?;
     let pod = match &trial.bare {
         Some(_) => trial.user.create(POD, PROBE, gated(GATE)).await.map(|()| PROBE.to_owned())?,
         None => trial.lab.of(POD).until_any("the first pod", |_| true).await?.name().to_owned(),

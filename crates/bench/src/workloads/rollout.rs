@@ -23,7 +23,7 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
             && set.at("/status/operatingReplicas").as_i64().unwrap_or(0) == 0
     };
     let edit = trial.user.patch(COLLASET, SET, spec(json!({"template": {"spec": {"containers": on(OLD)}}})));
-    trial.user.create(COLLASET, SET, collaset(size, on(NEW))).await?;
+    trial.create_when_admitted(COLLASET, SET, collaset(size, on(NEW))).await?;
     if let Some(bare) = &trial.bare {
         return floor(trial, bare, size, edit).await;
     }
