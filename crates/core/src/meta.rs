@@ -20,12 +20,12 @@ pub trait MetaExt: Resource + Sized {
 
     /// The value of a label.
     fn label(&self, key: &str) -> Option<&str> {
-        self.labels().get(key).map(String::as_str)
+        value_of(self.labels(), key)
     }
 
     /// The value of an annotation.
     fn annotation(&self, key: &str) -> Option<&str> {
-        self.annotations().get(key).map(String::as_str)
+        value_of(self.annotations(), key)
     }
 
     /// The value of an annotation that holds JSON; `None` if it is missing or does not fit `T`.
@@ -50,6 +50,11 @@ pub trait MetaExt: Resource + Sized {
 }
 
 impl<K: Resource> MetaExt for K {}
+
+/// Faster than a search among so few keys: most differ in length, so their text is not read.
+fn value_of<'a>(map: &'a BTreeMap<String, String>, key: &str) -> Option<&'a str> {
+    map.iter().find(|(other, _)| *other == key).map(|(_, value)| value.as_str())
+}
 
 /// Deserializes metadata without its two largest parts, `managedFields` and kubectl's copy of the
 /// last applied manifest. For `#[serde(deserialize_with)]` on the views that a cache holds.
