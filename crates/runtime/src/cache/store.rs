@@ -3,7 +3,7 @@
 //! Versions are compared as numbers, which Kubernetes guarantees within one resource.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
@@ -29,8 +29,8 @@ struct Entry<V> {
 
 struct Index<V> {
     indexer: Indexer<V>,
-    /// From a namespace and an indexed value to the objects that have it.
-    members: HashMap<Key, BTreeSet<Key>>,
+    /// From a namespace and an indexed value to the objects that have it, by name.
+    members: HashMap<Key, BTreeMap<Arc<str>, Arc<V>>>,
 }
 
 /// A change of what readers see.
@@ -56,8 +56,7 @@ impl<V: View> Store<V> {
 
     /// The objects that have `value` in an index, by name.
     pub(super) fn indexed(&self, index: usize, value: &Key) -> Vec<Arc<V>> {
-        let members = self.indexes[index].members.get(value).into_iter().flatten();
-        members.filter_map(|key| self.get(key)?.0.clone().ok()).collect()
+        self.indexes[index].members.get(value).into_iter().flat_map(BTreeMap::values).cloned().collect()
     }
 
     pub(super) fn scan(&self, test: impl Fn(&V) -> bool) -> Vec<Key> {
@@ -139,20 +138,21 @@ impl<V: View> Store<V> {
 
 impl<V> Index<V> {
     fn update(&mut self, key: &Key, old: Option<&Decoded<V>>, new: Option<&Decoded<V>>) {
-        let [old, new] = [old, new].map(|object| (self.indexer)(object?.0.as_ref().ok()?));
-        if old == new {
-            return;
+        let [old, new] = [old, new].map(|object| {
+            let object = object?.0.as_ref().ok()?;
+            Some(((self.indexer)(object)?, object))
+        });
+        if let Some((value, object)) = new {
+            self.members.entry(key.sibling(value)).or_default().insert(key.name.clone(), object.clone());
         }
-        if let Some(value) = old.map(|value| key.sibling(value))
+        let left = old.map(|(value, _)| value).filter(|old| new.is_none_or(|(new, _)| new != *old));
+        if let Some(value) = left.map(|value| key.sibling(value))
             && let Some(members) = self.members.get_mut(&value)
         {
-            members.remove(key);
+            members.remove(&key.name);
             if members.is_empty() {
                 self.members.remove(&value);
             }
-        }
-        if let Some(value) = new {
-            self.members.entry(key.sibling(value)).or_default().insert(key.clone());
         }
     }
 }
@@ -220,6 +220,18 @@ mod tests {
         assert_eq!(store.indexed(0, &Key::new("ns", "a")).len(), 1);
         assert_eq!(store.indexed(0, &Key::new("ns", "b"))[0].name(), "moved");
         assert!(store.indexed(0, &Key::new("other", "b")).is_empty());
+    }
+
+    #[test]
+    fn an_index_has_the_newest_version_also_if_its_value_stays() {
+        let mut store = by_node();
+        store.watch_applied(pod("p", "u", 1, "a"));
+        store.watch_applied(pod("p", "u", 2, "a"));
+        let found = store.indexed(0, &Key::new("ns", "a"));
+        assert_eq!(
+            Vec::from_iter(found.iter().map(|pod| pod.metadata.resource_version.as_deref())),
+            [Some("2")]
+        );
     }
 
     #[derive(Clone, Copy, Debug)]
