@@ -126,8 +126,10 @@ impl Manager {
 
     /// Reconciles `objects` with `controller`.
     pub fn control<C: Controller>(&mut self, objects: &Cache<C::Object>, controller: C) -> Queue<C::Object> {
+        let workers = self.workers.get(C::NAME).unwrap_or(&self.flags.max_concurrent_reconciles);
         let reconciler = Reconciler {
             controller,
+            workers: workers.get().min(C::MAX_WORKERS),
             objects: objects.clone(),
             caches: self.caches.clone(),
             shard: if C::IS_SHARDED { self.shard() } else { Selector::default() },
@@ -135,8 +137,7 @@ impl Manager {
             events: self.events.clone(),
             metrics: self.metrics.controller(C::NAME),
         };
-        let workers = self.workers.get(C::NAME).unwrap_or(&self.flags.max_concurrent_reconciles);
-        let (queue, run) = reconciler.into_loop(workers.get(), self.work.stop.clone());
+        let (queue, run) = reconciler.into_loop(self.work.stop.clone());
         self.work.loops.push(run.boxed());
         queue
     }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use crate::Write;
 
 /// The most writes that one call adds to a plan, and about the most that one pass sends, so that a
-/// large object cannot starve a small one. The next pass plans the rest.
+/// large object cannot starve a small one. The next pass plans the rest. See also [`Plan::for_children`].
 pub const WRITES_PER_PASS: usize = 128;
 
 /// The writes that an object needs now.
@@ -19,6 +19,7 @@ pub struct Plan {
     pub(crate) groups: Vec<Group>,
     pub(crate) warnings: Vec<Cause>,
     pub(crate) wake_at: Option<Timestamp>,
+    children: usize,
 }
 
 #[derive(Debug)]
@@ -28,6 +29,17 @@ pub(crate) struct Group {
 }
 
 impl Plan {
+    /// An empty plan that may take more writes, if there are thousands of children. Each decision looks at
+    /// them all, so with a fixed share, a write to each would take time in the square of their number.
+    pub fn for_children(children: usize) -> Self {
+        Self { children, ..Self::default() }
+    }
+
+    /// The most writes that one call adds.
+    pub fn share(&self) -> usize {
+        WRITES_PER_PASS.max(self.children / 8)
+    }
+
     /// Adds writes that stand or fall each on its own.
     pub fn write(self, writes: impl IntoIterator<Item = Write>) -> Self {
         self.group(writes, false)
@@ -40,7 +52,7 @@ impl Plan {
     }
 
     fn group(mut self, writes: impl IntoIterator<Item = Write>, alike: bool) -> Self {
-        let writes: Vec<_> = writes.into_iter().take(WRITES_PER_PASS).collect();
+        let writes: Vec<_> = writes.into_iter().take(self.share()).collect();
         if !writes.is_empty() {
             self.groups.push(Group { writes, alike });
         }
@@ -72,5 +84,19 @@ impl Plan {
     /// When the next pass is due, if nothing changes before.
     pub fn deadline(&self) -> Option<Timestamp> {
         self.wake_at
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use drover_core::pod::PodView;
+
+    use super::*;
+
+    #[test]
+    fn the_share_of_writes_grows_only_with_thousands_of_children() {
+        let planned =
+            |plan: Plan| plan.write(std::iter::repeat(Write::delete(&PodView::default()))).writes().count();
+        assert_eq!([0, 1000, 5000].map(Plan::for_children).map(planned), [128, 128, 625]);
     }
 }

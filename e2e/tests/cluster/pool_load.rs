@@ -59,6 +59,8 @@ async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()
         assert_eq!(marked.filter(|pod| version(pod) > version(&delivered)).count(), replicas);
     }
     assert_eq!(ledgers[2], ledgers[0] + "last".len() - "one".len(), "a grant does not rewrite the others");
+    let events = lab.of(EVENT).all().await?.len();
+    assert!((25..100).contains(&events), "{events} events for 502 new pods");
     Ok(())
 }
 

@@ -15,10 +15,6 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{Error, Flags, Manager, Program};
 
-/// A controller waits for the API server far more than it computes. A second thread keeps the
-/// Lease and the probes alive during a long decision.
-const THREADS: usize = 2;
-
 /// Runs the controllers that `register` adds, until SIGTERM or SIGINT. For a binary's `main`.
 ///
 /// An error that ends the process is logged like any other, as one line.
@@ -34,7 +30,8 @@ pub fn main(program: Program, flags: Flags, register: impl FnOnce(&mut Manager))
 }
 
 fn run(program: Program, flags: Flags, register: impl FnOnce(&mut Manager)) -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).enable_all().build();
+    // A controller waits far more than it computes, and handing work between threads would cost more than it gains.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(Error::system("start threads"))?;
     let result = runtime.block_on(async {
         let mut terminate = signal(SignalKind::terminate()).map_err(Error::system("handle SIGTERM"))?;

@@ -84,7 +84,8 @@ impl<'a> Actor<'a> {
     }
 
     /// Sends each group in batches that double in size, and returns the events of what succeeded.
-    pub(super) async fn act(&mut self, groups: Vec<Group>) -> Vec<Cause> {
+    /// Beyond the usual share, it goes on only while the spec `still_holds`.
+    pub(super) async fn act(&mut self, groups: Vec<Group>, still_holds: impl Fn() -> bool) -> Vec<Cause> {
         self.rounds += 1;
         let mut announcements = Vec::new();
         let (mut groups, mut renaming) = (VecDeque::from(groups), None);
@@ -132,6 +133,9 @@ impl<'a> Actor<'a> {
                 }
                 // The API server is in trouble, and what was decided may no longer hold.
                 if !self.doubts.is_empty() {
+                    return announcements;
+                }
+                if self.writes >= WRITES_PER_PASS && !still_holds() {
                     return announcements;
                 }
                 // The rest of the plan has names that no longer hold.

@@ -2,6 +2,7 @@
 
 mod act;
 pub(crate) mod events;
+mod pace;
 mod pass;
 mod queue;
 mod workers;

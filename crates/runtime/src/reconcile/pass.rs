@@ -18,20 +18,21 @@ use tokio::time::Instant;
 use tracing::{debug, warn};
 
 use super::{
-    Caches, Controller, Status,
+    Caches, Controller, Queue, Status,
     act::Actor,
     events::{Events, Severity},
+    pace::{self, EventBudget, metered},
 };
-use crate::{Cache, Key, cache::Decoded, process::metrics::ControllerMetrics, write::Target};
+use crate::{Cache, Key, Verb, cache::Decoded, process::metrics::ControllerMetrics, write::Target};
 
-/// How long a change of status that is no milestone waits for others to share its write.
-const MERGE_WINDOW: Duration = Duration::from_millis(250);
 /// A farther deadline is approached in steps, which also bounds the effect of a changed clock.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 /// A controller, and what its passes need.
 pub(crate) struct Reconciler<C: Controller> {
     pub(crate) controller: C,
+    /// The most passes at once.
+    pub(crate) workers: usize,
     pub(crate) objects: Cache<C::Object>,
     pub(crate) caches: Caches,
     /// The objects that this replica acts on.
@@ -47,17 +48,22 @@ pub(super) struct Memory {
     uid: String,
     /// Failed passes in a row.
     pub(super) failures: u32,
-    /// When the last of them is to be retried.
-    pub(super) retry_at: Option<Instant>,
+    /// No pass starts before this.
+    pub(super) rests_until: Option<Instant>,
     /// The version of the object that our last status write made.
     pub(super) own_version: Option<String>,
     /// Objects that a write may or may not have changed. They are read before anything is decided.
     doubts: Vec<Target>,
     /// Warnings that have been published and still hold.
     warned: Vec<Cause>,
-    status_written: Option<Instant>,
+    event_budget: EventBudget,
+    /// Whether it has once left its status to its next turn.
+    has_given_way: bool,
+    /// Until when a change of status that is no milestone waits.
+    merges_until: Option<Instant>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) enum Outcome {
     /// The object is gone, or is another shard's.
     Gone,
@@ -70,7 +76,7 @@ pub(super) enum Outcome {
 }
 
 impl<C: Controller> Reconciler<C> {
-    pub(super) async fn pass(&self, key: &Key, memory: &mut Memory) -> Outcome {
+    pub(super) async fn pass(&self, queue: &Queue<C::Object>, key: &Key, memory: &mut Memory) -> Outcome {
         let Some(first) = self.current(key) else { return Outcome::Gone };
         if memory.uid != first.id() {
             *memory = Memory { uid: first.id().to_owned(), ..Memory::default() };
@@ -82,8 +88,10 @@ impl<C: Controller> Reconciler<C> {
             return Outcome::Failed(None);
         }
 
-        let mut acted_on = None;
+        let (mut acted_on, mut has_created, mut computing) = (None, false, Duration::ZERO);
         let (object, observed, plan, now) = loop {
+            // Most is the echo of our own writes, which needs no further pass.
+            let news = queue.take(key);
             let object =
                 match self.current(key).filter(|current| current.id() == first.id()).map(|current| current.0)
                 {
@@ -100,15 +108,30 @@ impl<C: Controller> Reconciler<C> {
                     None => return Outcome::Gone,
                 };
             let now = Timestamp::now();
-            let observed = self.controller.observe(Arc::clone(&object));
-            self.controller.direct(&observed);
-            let plan = C::decide(&observed, now);
+            let (observed, plan) = metered(&mut computing, || {
+                let observed = self.controller.observe(Arc::clone(&object));
+                self.controller.direct(&observed);
+                let plan = C::decide(&observed, now);
+                (observed, plan)
+            });
             if plan.groups.is_empty() || actor.must_stop() {
+                news.filter(|_| !plan.groups.is_empty())
+                    .into_iter()
+                    .for_each(|news| queue.put_back(key, news));
                 break (object, observed, plan, now);
             }
             acted_on = Some(object.meta().generation);
-            for announcement in actor.act(plan.groups).await {
-                self.events.publish(C::NAME, &reference, Severity::Normal, announcement);
+            has_created |= plan.writes().any(|write| write.verb() == Verb::Create);
+            let still_holds = || {
+                let is_same = |it: Decoded<_>| {
+                    it.id() == object.id() && it.meta().generation == object.meta().generation
+                };
+                self.current(key).is_some_and(is_same)
+            };
+            for announcement in actor.act(plan.groups, still_holds).await {
+                if memory.event_budget.spend(Instant::now()) {
+                    self.events.publish(C::NAME, &reference, Severity::Normal, announcement);
+                }
             }
         };
         let failures = actor.into_failures();
@@ -122,7 +145,17 @@ impl<C: Controller> Reconciler<C> {
         let mut failed = !failures.is_empty();
         // A spec that arrived after the last round has not been acted on, and a pass for it is queued.
         let overtaken = !plan.groups.is_empty() && acted_on != Some(object.meta().generation);
-        if !overtaken && let Some(status) = C::status(&observed, &failures, now) {
+        // In a burst, others are waiting for their children, and these have more to tell by the next turn.
+        let gives_way = has_created
+            && plan.groups.is_empty()
+            && !failed
+            && queue.depth() > self.workers
+            && !std::mem::replace(&mut memory.has_given_way, true);
+        let last_write = memory.merges_until;
+        if !overtaken
+            && !gives_way
+            && let Some(status) = metered(&mut computing, || C::status(&observed, &failures, now))
+        {
             let has_new_failure = failures.iter().any(|failure| !memory.warned.contains(&failure.cause));
             match self.store_status(&object, status, has_new_failure, now, memory).await {
                 Ok(postponed) => deadline = deadline.into_iter().chain(postponed).min(),
@@ -136,7 +169,10 @@ impl<C: Controller> Reconciler<C> {
         let warnings = plan.warnings.into_iter().chain(failures.into_iter().map(|failure| failure.cause));
         self.warn(&reference, memory, warnings.collect());
 
-        match (failed, plan.groups.is_empty()) {
+        let was_in_vain = acted_on.is_none() && !failed && memory.merges_until == last_write;
+        memory.rests_until = was_in_vain.then(|| Instant::now() + pace::rest(computing));
+
+        match (failed, plan.groups.is_empty() && !gives_way) {
             (true, _) => Outcome::Failed(deadline),
             (false, true) => Outcome::Settled(deadline),
             (false, false) => Outcome::Unfinished,
@@ -167,20 +203,23 @@ impl<C: Controller> Reconciler<C> {
         memory: &mut Memory,
     ) -> Result<Option<Instant>, status::Error> {
         let stored = object.status();
-        if stored == Some(&status) || !self.writer.would_change(stored, &status)? {
+        if stored == Some(&status) {
             return Ok(None);
         }
-        let window_end =
-            memory.status_written.map(|written| written + MERGE_WINDOW).filter(|end| *end > Instant::now());
+        let window_end = memory.merges_until.filter(|end| *end > Instant::now());
         if window_end.is_some()
             && !is_urgent
             && stored.is_some_and(|stored| !C::is_milestone(stored, &status))
         {
             return Ok(window_end);
         }
+        if !self.writer.would_change(stored, &status)? {
+            return Ok(None);
+        }
         C::stamp(&mut status, now);
+        let start = Instant::now();
         memory.own_version = self.objects.store_status(&self.writer, object, &status).await?;
-        memory.status_written = Some(Instant::now());
+        memory.merges_until = Some(Instant::now() + pace::merge_window(start.elapsed()));
         Ok(None)
     }
 

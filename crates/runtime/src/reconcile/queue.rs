@@ -2,34 +2,35 @@ use std::{collections::HashMap, marker::PhantomData, sync::Arc};
 
 use drover_core::meta::MetaExt;
 use futures::channel::mpsc;
-use kube::runtime::scheduler::ScheduleRequest;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{Cache, Index, Key, View, process::metrics::ControllerMetrics};
 
-pub(super) type Requests = mpsc::UnboundedReceiver<ScheduleRequest<Key>>;
-
-struct Due {
+/// That an object is due.
+pub(super) struct News {
     since: Instant,
     /// Whether nothing has changed but the object itself.
-    by_itself: bool,
+    pub(super) by_itself: bool,
 }
 
 /// Says which changes wake the objects of kind `K`. A change of the object itself always does.
 #[derive(Clone)]
 pub struct Queue<K> {
-    requests: mpsc::UnboundedSender<ScheduleRequest<Key>>,
-    /// The objects that are due. It keeps the channel to one request for each.
-    due: Arc<Mutex<HashMap<Key, Due>>>,
+    /// The order of turns. One that comes while its object is running, or is not due, is passed over.
+    line: mpsc::UnboundedSender<Key>,
+    due: Arc<Mutex<HashMap<Key, News>>>,
     metrics: ControllerMetrics,
     kind: PhantomData<K>,
 }
 
 impl<K: View> Queue<K> {
-    pub(super) fn new(objects: &Cache<K>, metrics: ControllerMetrics) -> (Self, Requests) {
-        let (requests, receiver) = mpsc::unbounded();
-        let queue = Self { requests, due: Arc::default(), metrics, kind: PhantomData };
+    pub(super) fn new(
+        objects: &Cache<K>,
+        metrics: ControllerMetrics,
+    ) -> (Self, mpsc::UnboundedReceiver<Key>) {
+        let (line, receiver) = mpsc::unbounded();
+        let queue = Self { line, due: Arc::default(), metrics, kind: PhantomData };
         let waker = queue.clone();
         objects.listen(move |object| waker.enqueue(Key::of(object), true));
         (queue, receiver)
@@ -94,23 +95,42 @@ impl<K: View> Queue<K> {
             already.by_itself &= by_itself;
             return;
         }
-        due.insert(key.clone(), Due { since, by_itself });
+        due.insert(key.clone(), News { since, by_itself });
         self.metrics.depth.inc();
         self.metrics.adds.inc();
-        self.wake_at(key, since);
+        self.line_up(key);
     }
 
-    pub(super) fn wake_at(&self, key: Key, run_at: Instant) {
+    fn line_up(&self, key: Key) {
         // Nobody receives once the controller has stopped, and nobody needs to.
-        let _ = self.requests.unbounded_send(ScheduleRequest { message: key, run_at });
+        let _ = self.line.unbounded_send(key);
     }
 
-    /// Call before a pass reads the cache: a change after this wakes the object again.
-    /// Returns whether it was woken by its own change and no other.
-    pub(super) fn starting(&self, key: &Key) -> bool {
-        let Some(due) = self.due.lock().remove(key) else { return false };
+    /// For an object that may have been passed over.
+    pub(super) fn line_up_again(&self, key: &Key) {
+        if self.is_due(key) {
+            self.line_up(key.clone());
+        }
+    }
+
+    pub(super) fn is_due(&self, key: &Key) -> bool {
+        self.due.lock().contains_key(key)
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        self.due.lock().len()
+    }
+
+    /// Call before reading the cache: a change after this wakes the object again.
+    pub(super) fn take(&self, key: &Key) -> Option<News> {
+        let news = self.due.lock().remove(key)?;
         self.metrics.depth.dec();
-        self.metrics.queue_duration.observe(due.since.elapsed().as_secs_f64());
-        due.by_itself
+        self.metrics.queue_duration.observe(news.since.elapsed().as_secs_f64());
+        Some(news)
+    }
+
+    /// For news that has been seen, but not acted on.
+    pub(super) fn put_back(&self, key: &Key, news: News) {
+        self.enqueue(key.clone(), news.by_itself);
     }
 }
