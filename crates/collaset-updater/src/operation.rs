@@ -16,6 +16,7 @@ use crate::{
     caches::Namespace,
     lifecycle::{self, Facts, Lifecycle, Stage},
     pod::Pod,
+    revision::Variant,
     rules::Verdicts,
     traffic::{self, Service},
     updater::{self, InPlace, Progress},
@@ -36,7 +37,7 @@ pub(crate) enum Intent<'a> {
     Rest,
     InPlace {
         change: &'a InPlace,
-        to: &'a str,
+        to: &'a Variant,
         delay: SignedDuration,
     },
     Recreate {
@@ -110,6 +111,14 @@ impl Surroundings {
         }
 
         labels.extend(lifecycle.changes_from(&pod.lifecycle));
+        // A pod's status takes labels and annotations too, so a step and its move of the gate are one write.
+        let step = |mut step: Value, labels| match gate_move(pod, &lifecycle, now) {
+            Some(status) if decoration_references(pod).is_empty() => {
+                step["status"] = status;
+                patch(pod, step, labels).to_subresource("status")
+            }
+            _ => patch(pod, step, labels),
+        };
         let write = match intent {
             Intent::InPlace { change, to, .. } if may_act || !change.restarts() => {
                 let message = format!("Updating pod {} from {} to {to} in place", pod.name(), pod.variant);
@@ -121,12 +130,15 @@ impl Surroundings {
             }
             Intent::Rest if pod.progress.as_ref().is_some_and(|progress| progress.is_over()) => {
                 labels.insert(keys::UPDATE_INCLUDED.into(), None);
-                Some(patch(pod, updater::finishing_patch(), labels))
+                Some(step(updater::finishing_patch(), labels))
             }
-            _ if !labels.is_empty() || !decoration_references(pod).is_empty() => {
-                Some(patch(pod, json!({}), labels))
+            _ if !labels.is_empty()
+                || !decoration_references(pod).is_empty()
+                || gate_move(pod, &lifecycle, now).is_some() =>
+            {
+                Some(step(json!({}), labels))
             }
-            _ => move_gate(pod, now).or_else(|| pod.progress.as_ref()?.resize(pod)),
+            _ => pod.progress.as_ref().and_then(|progress| progress.resize(pod)),
         };
         Next { write, wake_at }
     }
@@ -225,10 +237,10 @@ fn deletion(pod: &Pod, intent: Intent<'_>, is_doomed: bool) -> Option<Write> {
     Some(Write::delete(pod).announce(reason, message))
 }
 
-fn move_gate(pod: &Pod, now: Timestamp) -> Option<Write> {
-    let wanted = pod.lifecycle.gate()?;
-    (traffic::is_gate_open(&pod.view)? != wanted)
-        .then(|| Write::strategic_patch(pod, traffic::gate_patch(wanted, now)).to_subresource("status"))
+/// The patch of the pod's status that gives it the gate which `lifecycle` calls for, if it has another.
+fn gate_move(pod: &Pod, lifecycle: &Lifecycle, now: Timestamp) -> Option<Value> {
+    let wanted = lifecycle.gate()?;
+    (traffic::is_gate_open(&pod.view)? != wanted).then(|| traffic::gate_patch(wanted, now))
 }
 
 fn patch(pod: &Pod, mut patch: Value, labels: LabelChanges) -> Write {

@@ -55,7 +55,7 @@ pub(crate) fn is_gate_open(pod: &PodView) -> Option<bool> {
 /// A strategic merge patch of the status that leaves all other conditions alone.
 pub(crate) fn gate_patch(open: bool, now: Timestamp) -> Value {
     let status = if open { "True" } else { "False" };
-    json!({"status": {"conditions": [{"type": GATE, "status": status, "lastTransitionTime": stored_time(now)}]}})
+    json!({"conditions": [{"type": GATE, "status": status, "lastTransitionTime": stored_time(now)}]})
 }
 
 /// When to stop waiting for a pod whose gate is closed to turn unready.

@@ -27,7 +27,7 @@ use crate::{
 const SHORTEST_LIFE: SignedDuration = SignedDuration::from_secs(10);
 
 pub(crate) fn plan(observed: &Observed) -> Plan {
-    let plan = Plan::default().write(observed.preparations.clone());
+    let plan = Plan::for_children(observed.pods.len()).write(observed.preparations.clone());
     match &observed.stage {
         Stage::Terminating => teardown::plan(observed),
         Stage::Preparing => plan,
@@ -185,19 +185,23 @@ impl<'a> Steps<'a> {
             }
             return;
         }
-        let (to, delay) = (slot.target.to_string(), roster.goal.update_delay);
+        let (to, delay) = (&slot.target, roster.goal.update_delay);
         let (intent, trial) = match &slot.course {
             Course::Seat => return self.writes.push(membership::seat(pod, &roster.set, id)),
             Course::Exclude => return self.writes.extend(membership::exclusion(pod, self.observed)),
             Course::ScaleIn => {
                 (Intent::ScaleIn { is_recorded: slot.entry.is_leaving, delay: roster.goal.scale_delay }, None)
             }
-            Course::InPlace(change, trial) => (Intent::InPlace { change, to: &to, delay }, trial.as_ref()),
+            Course::InPlace(change, trial) => (Intent::InPlace { change, to, delay }, trial.as_ref()),
             Course::Recreate(why, successor) => (Intent::Recreate { why, delay }, Some(successor)),
             Course::Rest | Course::Fill(_) | Course::Replace | Course::Wait(_) | Course::Blocked(_) => {
                 (Intent::Rest, None)
             }
         };
+        // The plan would leave it out, and the next pass follows at once.
+        if trial.is_none() && self.writes.len() >= Plan::for_children(self.observed.pods.len()).share() {
+            return;
+        }
         let Some(write) = self.next(pod, intent, slot.labels.clone()) else { return };
         // No pod is drained or deleted for one that cannot exist.
         match trial.filter(|_| slot.operation() != Some(UPDATE) || write.verb() == Verb::Delete) {

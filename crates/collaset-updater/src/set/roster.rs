@@ -98,7 +98,7 @@ impl Roster {
             Self { set, goal, revisions, now: observed.now, context, slots, extras, warnings, next_id: 0 };
 
         let mut pods: Vec<_> = observed.pods.iter().collect();
-        pods.sort_by_key(|pod| {
+        pods.sort_by_cached_key(|pod| {
             (
                 !pod.is_live(),
                 pod.has(keys::TO_DELETE),

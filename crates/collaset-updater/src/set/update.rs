@@ -22,7 +22,8 @@ impl Roster {
             self.slots.keys().copied().collect()
         };
         // What has been recorded goes first, or the choice could change between the record and the deed.
-        order.sort_by_key(|id| self.slots.get(id).is_none_or(|slot| slot.entry.variant != slot.target));
+        order
+            .sort_by_cached_key(|id| self.slots.get(id).is_none_or(|slot| slot.entry.variant != slot.target));
 
         for id in order {
             let replacement = self.slots.get(&id).and_then(|slot| self.slots.get(&slot.entry.replacement?));

@@ -12,11 +12,11 @@ fn is_allowed(world: &World) -> bool {
 }
 
 #[test]
-fn an_image_changes_in_six_writes_and_only_once_the_pod_is_unready() {
+fn an_image_changes_in_four_writes_and_only_once_the_pod_is_unready() {
     let mut world = World::settled(1);
     let before = world.uids();
     world.image("b").settle().assert_clean();
-    assert_eq!((world.uids(), world.writes_like("update Pod")), (before, 6));
+    assert_eq!((world.uids(), world.writes_like("update Pod")), (before, 4));
     let written = world.moments.iter().map(|pods| &pods[0]).find(|pod| pod.image() == "b").unwrap();
     assert!(!written.is("Ready") && !written.is(GATE));
 }

@@ -392,7 +392,11 @@ impl World {
                 let mut conditions = self.get(kind, name).list("/status/conditions").to_vec();
                 conditions.retain(|condition| condition["type"] != traffic::GATE);
                 conditions.push(body.at("/status/conditions/0").clone());
-                self.patch(kind, name, json!({"status": {"conditions": conditions}}))
+                self.patch(
+                    kind,
+                    name,
+                    json!({"metadata": body["metadata"], "status": {"conditions": conditions}}),
+                )
             }
             Verb::Update if kind == "Pod" && !sets_owners => {
                 self.store(kind, strategic::apply(self.get(kind, name), body, Schema::POD).unwrap())
