@@ -23,7 +23,7 @@ use crate::{
     grant::{Entries, PoolPod},
 };
 
-/// How long the marks of a grant wait for its delivery, which they would slow down.
+/// How long the marks of a grant wait for its own delivery and for others, which they would slow down.
 const DELIVERY: SignedDuration = SignedDuration::from_secs(10);
 /// Half of what the API server allows for annotations. Further grants wait for marks to make room.
 const LEDGER_LIMIT: usize = 128 * 1024;
@@ -51,13 +51,23 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         return plan.write([entries.store(&observed.pool)]);
     }
 
-    let delivery_end = |held: &Held| {
-        let grant = entries.grants.get(&held.holder.uid).filter(|_| held.standing == Standing::Granted)?;
+    let patience_end = |held: &Held| {
+        let grant = entries.grants.get(&held.holder.uid)?;
         Timestamp::from_second(grant.at).ok()?.checked_add(DELIVERY).ok().filter(|end| *end > now)
     };
-    let in_delivery: Vec<_> = observed.held.iter().filter_map(delivery_end).collect();
-    let unmarked =
-        observed.held.iter().filter(|held| held.pod.mark.is_none() && delivery_end(held).is_none());
+    let in_delivery = observed
+        .held
+        .iter()
+        .filter(|held| held.standing == Standing::Granted)
+        .filter_map(patience_end)
+        .count();
+    let makes_way = in_delivery > 0 && json_size(&entries) < LEDGER_LIMIT / 2;
+    let mark_waits = |held: &Held| match held.standing {
+        Standing::Granted => patience_end(held),
+        Standing::InUse if makes_way => patience_end(held),
+        _ => None,
+    };
+    let unmarked = observed.held.iter().filter(|held| held.pod.mark.is_none() && mark_waits(held).is_none());
     let marks =
         unmarked.filter(|held| !recycle::is_doomed(observed, held)).map(|held| held.pod.mark(&held.holder));
     let evictions = observed
@@ -65,9 +75,11 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         .iter()
         .map(|pod| Write::delete(&**pod).announce("PodEvicted", format!("Evicted pod {}", pod.name())));
 
-    let plan = recycle::plan(plan, observed, now).write(evictions).wake_at(in_delivery.iter().copied().min());
+    let plan = recycle::plan(plan, observed, now)
+        .write(evictions)
+        .wake_at(observed.held.iter().filter_map(mark_waits).min());
     let plan = match &observed.recipe {
-        Ok(recipe) => scale(plan, observed, recipe, in_delivery.len(), now),
+        Ok(recipe) => scale(plan, observed, recipe, in_delivery, now),
         Err(_) => plan,
     };
     plan.write(marks)

@@ -120,6 +120,25 @@ fn a_grant_is_marked_after_its_delivery_and_forgotten_after_its_mark() {
 }
 
 #[test]
+fn marks_make_way_for_the_deliveries_of_others_for_a_while() {
+    let grant = |name: &str, pod: &str, age: i64| json!({"name": name, "at": NOW.as_second() - age, "pods": {pod: 0}});
+    let counts = crate::api::BatchSandboxStatus {
+        phase: Some(crate::api::SandboxPhase::Succeed),
+        ..Default::default()
+    };
+    let served = merged(listing(pooled("s", 1), STATUS, &["a"]), json!({"status": counts}));
+    let writes = |ages: [i64; 2]| {
+        let grants =
+            json!({"grants": {"s-uid": grant("s", "a", ages[0]), "t-uid": grant("t", "b", ages[1])}});
+        let pool = annotated(pool([0, 9, 0, 9]), LEDGER, grants);
+        writes(&pool, &[pool_pod("a"), pool_pod("b")], &[served.clone(), pooled("t", 1)])
+    };
+    assert_eq!(writes([0, 0]), [""; 0]);
+    assert_eq!(writes([10, 0]), ["update Pod a"]);
+    assert_eq!(writes([0, 10]), ["update Pod a", "update Pod b"]);
+}
+
+#[test]
 fn of_two_that_list_an_unmarked_pod_the_older_has_it_unless_it_has_given_it_up() {
     let lists = |name, created: &str| {
         listing(merged(pooled(name, 1), json!({"metadata": {"creationTimestamp": created}})), STATUS, &["a"])

@@ -113,12 +113,14 @@ impl Observed {
             let is_saved = matches!(observed.step, Step::Resuming(_)) && member.pod.is_terminating();
             !(observed.step.withdraws_endpoints() || is_surplus || is_saved)
         };
-        let endpoints = json!(
-            observed.members().filter(is_offered).map(|member| &member.pod.status.pod_ip).collect::<Vec<_>>()
-        )
-        .to_string();
-        observed.unpublished_endpoints = Some(endpoints)
-            .filter(|wanted| observed.sandbox.annotation(ENDPOINTS_ANNOTATION).unwrap_or("[]") != wanted);
+        let addresses: Vec<_> =
+            observed.members().filter(is_offered).map(|member| &member.pod.status.pod_ip).collect();
+        let endpoints = json!(addresses).to_string();
+        let is_news = match observed.sandbox.annotation(ENDPOINTS_ANNOTATION) {
+            Some(published) => published != endpoints,
+            None => addresses.iter().any(|address| !address.is_empty()),
+        };
+        observed.unpublished_endpoints = is_news.then_some(endpoints);
         observed
     }
 
