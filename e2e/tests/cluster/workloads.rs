@@ -17,14 +17,20 @@ fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
     match workload {
         "sandbox/one-pooled" => (2, vec![("patch batchsandboxes", 1), ("patch pods", SIZE)]),
         "sandbox/burst-pooled" => (2 * SIZE, vec![("patch batchsandboxes", SIZE), ("patch pods", SIZE)]),
-        "sandbox/burst" => (3 * SIZE, vec![("create pods", SIZE), ("patch batchsandboxes", 2 * SIZE)]),
+        "sandbox/burst" => (3 * SIZE, vec![("create pods", SIZE), ("patch batchsandboxes", SIZE)]),
         "sandbox/start-up" => (3, vec![("list pods", 2), ("patch batchsandboxes/status", 1)]),
         "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
-        "collaset/rollout" => (3 * SIZE + 1, vec![("patch pods", 4 * SIZE), ("patch pods/status", 2 * SIZE)]),
+        "collaset/rollout" => (3 * SIZE + 1, vec![("patch pods", 2 * SIZE), ("patch pods/status", 2 * SIZE)]),
         "collaset/start-up" => (3, vec![("list pods", 1), ("patch pods", 1)]),
-        "claimset/bind-and-roll" => {
-            (10 * SIZE + 1, vec![("create cnclaims", 2 * SIZE), ("delete cnclaims", SIZE)])
-        }
+        "claimset/bind-and-roll" => (
+            10 * SIZE + 1,
+            vec![
+                ("create cnclaims", 2 * SIZE),
+                ("delete cnclaims", SIZE),
+                ("patch cnclaims", 3 * SIZE),
+                ("patch pods", 3 * SIZE),
+            ],
+        ),
         _ => panic!("{workload} has no known cost"),
     }
 }

@@ -19,7 +19,7 @@ use crate::{
     pod::{PoolPod, patch},
 };
 
-const FINALIZER: &str = "matrixorigin.io/cn-claim-manager";
+pub(crate) const FINALIZER: &str = "matrixorigin.io/cn-claim-manager";
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let (claim, plan) = (&*observed.claim, Plan::default());

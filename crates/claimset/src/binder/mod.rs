@@ -15,6 +15,7 @@ mod wake;
 
 use std::{sync::Arc, time::Duration};
 
+pub(crate) use decide::FINALIZER;
 use drover_runtime::{Controller, Failure, Key, Manager, Plan};
 use jiff::Timestamp;
 use metrics::Metrics;

@@ -1,6 +1,6 @@
 //! The writes that a set needs.
 
-use std::collections::HashSet;
+use std::{borrow::Cow, collections::HashSet};
 
 use drover_core::meta::MetaExt;
 use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, template::controlled_by};
@@ -63,15 +63,17 @@ fn deletions<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> impl Iterator<Ite
 }
 
 /// The ids are the first free ones of a fixed sequence, so a retry picks the same ones.
-fn creations(observed: &Observed, goal: &Goal, count: usize) -> Vec<Write> {
+fn creations<'a>(observed: &'a Observed, goal: &Goal, count: usize) -> Vec<Write> {
     let set = &*observed.set;
-    let names_of = |members: &[Member]| -> HashSet<_> {
-        members.iter().filter(|_| count > 0).map(|member| member.claim.name().to_owned()).collect()
+    let names_of = |members: &'a [Member]| -> HashSet<Cow<'a, str>> {
+        members.iter().filter(|_| count > 0).map(|member| member.claim.name().into()).collect()
     };
     let (mut taken, leaving) = (names_of(&observed.owned), names_of(&observed.lost));
     let ids = (0_u64..).map(|position| names::suffix([set.id(), names::salt(set), &position.to_string()]));
     let named = ids.map(|id| (format!("{}-{id}", set.name()), id));
-    let free = named.filter(|(name, _)| taken.insert(name.clone())).take(count.min(WRITES_PER_PASS));
+    let free = named
+        .filter(|(name, _)| !taken.contains(&**name) && taken.insert(name.clone().into()))
+        .take(count.min(WRITES_PER_PASS));
     // The claims that a deletion has orphaned can be seen before that deletion is.
     let may_be_deleted =
         observed.orphans.iter().any(|orphan| orphan.label(keys::SET_NAME) == Some(set.name()));
@@ -80,8 +82,10 @@ fn creations(observed: &Observed, goal: &Goal, count: usize) -> Vec<Write> {
             "labels": claim_labels(set, &id),
             "annotations": set.spec.template.metadata.annotations,
             "ownerReferences": [controlled_by(set)],
+            // It saves the binder a write.
+            "finalizers": [crate::binder::FINALIZER],
         });
-        (!leaving.contains(&name)).then(|| {
+        (!leaving.contains(&*name)).then(|| {
             let create = Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim}))
                 .if_name_taken(names::renew_salt(set));
             if may_be_deleted { create.if_alive(set) } else { create }

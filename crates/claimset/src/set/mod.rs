@@ -12,10 +12,11 @@ use std::sync::Arc;
 use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan};
 use jiff::Timestamp;
+use kube::Resource;
 use observe::{Member, Observed, is_adoptable};
 
 use crate::{
-    api::{CNClaim, CNClaimSet, CNClaimSetStatus},
+    api::{CNClaim, CNClaimSet, CNClaimSetStatus, keys},
     pod::PoolPod,
 };
 
@@ -31,11 +32,30 @@ pub(crate) fn register(
         pods: pods.clone(),
     };
     let adopters = sets.index(|set| set.spec.selector.as_ref().map(|_| ""));
+    let queue = manager.control(sets, controller);
+    let sets = sets.clone();
     // Pods only rank the claims to delete, so a change of one is no reason for a pass.
-    manager.control(sets, controller).wake_controller_of(claims).wake_on(claims, move |claim| {
-        let sets = if is_adoptable(claim) { adopters.all(claim) } else { Vec::new() };
-        sets.iter().map(|set| Key::of(&**set)).collect()
-    });
+    queue
+        .wake_on_difference(claims, move |old, new| {
+            let [old, new] = [old, new].map(|claim| claim.map(Arc::as_ref));
+            let owners = old.into_iter().chain(new).filter_map(|claim| {
+                let owner = claim.controller().filter(|owner| owner.kind == CNClaimSet::kind(&()))?;
+                Some(Key::beside(claim, &owner.name))
+            });
+            let is_ending = |set: &Key| sets.get(set).is_some_and(|set| set.is_terminating());
+            owners.filter(|set| gist(old) != gist(new) || is_ending(set)).collect()
+        })
+        .wake_on(claims, move |claim| {
+            let sets = if is_adoptable(claim) { adopters.all(claim) } else { Vec::new() };
+            sets.iter().map(|set| Key::of(&**set)).collect()
+        });
+}
+
+/// What a set that stays reads of a claim. A pass looks at all claims, and a binding changes each often.
+fn gist(claim: Option<&CNClaim>) -> Option<impl PartialEq> {
+    let claim = claim.filter(|claim| !claim.is_terminating())?;
+    let identity = (claim.id(), claim.controller(), claim.label(keys::INSTANCE_ID));
+    Some((identity, claim.spec.source_pod.is_some(), &claim.status))
 }
 
 struct ClaimSets {

@@ -109,8 +109,11 @@ impl Observed {
     pub(super) fn surplus(&self, goal: &Goal) -> Vec<&Member> {
         let count = self.owned.len().saturating_sub(self.target(goal));
         let mut owned: Vec<_> = self.owned.iter().filter(|_| count > 0).collect();
+        if count < owned.len() {
+            owned.select_nth_unstable_by(count, |a, b| order::compare(a, b));
+            owned.truncate(count);
+        }
         owned.sort_by(|a, b| order::compare(a, b));
-        owned.truncate(count);
         owned
     }
 }
