@@ -16,6 +16,9 @@ struct Cli {
     flags: Flags,
 }
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let Cli { options, flags } = Cli::parse();
     drover_runtime::main(PROGRAM, flags, |manager| register(manager, &options))

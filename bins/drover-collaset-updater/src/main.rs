@@ -14,6 +14,9 @@ struct Cli {
     flags: Flags,
 }
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     drover_runtime::main(PROGRAM, Cli::parse().flags, register)
 }

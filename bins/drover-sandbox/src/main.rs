@@ -16,6 +16,9 @@ struct Cli {
     options: Options,
 }
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let Cli { flags, options } = Cli::parse();
     drover_runtime::main(PROGRAM, flags, |manager| register(manager, &options))
