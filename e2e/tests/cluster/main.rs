@@ -33,6 +33,7 @@ mod process;
 mod reconcile;
 mod sandbox;
 mod sandbox_server;
+mod shards;
 mod status_writer;
 mod strategic;
 mod takeover_batch;
@@ -65,6 +66,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         tasks::cases(),
         pause::cases(),
         sandbox_server::cases(),
+        shards::cases(),
         batch::cases(),
         batch_restart::cases(),
         batch_radix::cases(),
