@@ -5,6 +5,8 @@ pub(crate) mod events;
 mod pace;
 mod pass;
 mod queue;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 use std::sync::Arc;

@@ -105,7 +105,11 @@ impl<C: Controller> Reconciler<C> {
                         self.controller.forget(key);
                         return Outcome::Settled(None);
                     }
-                    None => return Outcome::Gone,
+                    None => {
+                        // Another may have its name now.
+                        queue.put_back(key, news);
+                        return Outcome::Gone;
+                    }
                 };
             let now = Timestamp::now();
             let (observed, plan) = metered(&mut computing, || {
@@ -115,9 +119,7 @@ impl<C: Controller> Reconciler<C> {
                 (observed, plan)
             });
             if plan.groups.is_empty() || actor.must_stop() {
-                news.filter(|_| !plan.groups.is_empty())
-                    .into_iter()
-                    .for_each(|news| queue.put_back(key, news));
+                queue.put_back(key, news.filter(|_| actor.must_stop()));
                 break (object, observed, plan, now);
             }
             acted_on = Some(object.meta().generation);

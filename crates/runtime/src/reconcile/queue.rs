@@ -1,4 +1,8 @@
-use std::{collections::HashMap, marker::PhantomData, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    marker::PhantomData,
+    sync::Arc,
+};
 
 use drover_core::meta::MetaExt;
 use futures::channel::mpsc;
@@ -19,6 +23,8 @@ pub(super) struct News {
 pub struct Queue<K> {
     /// The order of turns. One that comes while its object is running, or is not due, is passed over.
     line: mpsc::UnboundedSender<Key>,
+    /// It keeps the line to one turn for each object.
+    in_line: Arc<Mutex<HashSet<Key>>>,
     due: Arc<Mutex<HashMap<Key, News>>>,
     metrics: ControllerMetrics,
     kind: PhantomData<K>,
@@ -30,7 +36,7 @@ impl<K: View> Queue<K> {
         metrics: ControllerMetrics,
     ) -> (Self, mpsc::UnboundedReceiver<Key>) {
         let (line, receiver) = mpsc::unbounded();
-        let queue = Self { line, due: Arc::default(), metrics, kind: PhantomData };
+        let queue = Self { line, in_line: Arc::default(), due: Arc::default(), metrics, kind: PhantomData };
         let waker = queue.clone();
         objects.listen(move |object| waker.enqueue(Key::of(object), true));
         (queue, receiver)
@@ -102,8 +108,16 @@ impl<K: View> Queue<K> {
     }
 
     fn line_up(&self, key: Key) {
-        // Nobody receives once the controller has stopped, and nobody needs to.
-        let _ = self.line.unbounded_send(key);
+        if self.in_line.lock().insert(key.clone()) {
+            // Nobody receives once the controller has stopped, and nobody needs to.
+            let _ = self.line.unbounded_send(key);
+        }
+    }
+
+    /// Call for each key that the line gives. Returns whether its object is due.
+    pub(super) fn leave_line(&self, key: &Key) -> bool {
+        self.in_line.lock().remove(key);
+        self.is_due(key)
     }
 
     /// For an object that may have been passed over.
@@ -113,7 +127,7 @@ impl<K: View> Queue<K> {
         }
     }
 
-    pub(super) fn is_due(&self, key: &Key) -> bool {
+    fn is_due(&self, key: &Key) -> bool {
         self.due.lock().contains_key(key)
     }
 
@@ -130,7 +144,7 @@ impl<K: View> Queue<K> {
     }
 
     /// For news that has been seen, but not acted on.
-    pub(super) fn put_back(&self, key: &Key, news: News) {
-        self.enqueue(key.clone(), news.by_itself);
+    pub(super) fn put_back(&self, key: &Key, news: Option<News>) {
+        news.into_iter().for_each(|news| self.enqueue(key.clone(), news.by_itself));
     }
 }

@@ -86,7 +86,7 @@ impl<C: Controller> Reconciler<C> {
 
 impl<C: Controller> Workers<C> {
     fn take_turn(&mut self, key: Key) {
-        if self.running.contains(&key) || !self.queue.is_due(&key) {
+        if !self.queue.leave_line(&key) || self.running.contains(&key) {
             return;
         }
         let memory = self.memories.get(&key);
