@@ -35,7 +35,7 @@ pub fn register(manager: &mut Manager, options: &Options) {
     let sets = manager.watch::<CNClaimSet>(Watch::all());
     let claims = manager.watch(Watch::all());
     let pods = manager.watch(Watch::labelled(keys::PHASE));
-    set::register(manager, &sets, &claims, &pods);
+    set::register(manager, &sets, &claims, &pods, options.binder);
     if options.binder {
         // A Deployment gives its ReplicaSets the labels of their template.
         let caches = Caches::new(claims, pods, manager.watch(Watch::labelled(keys::PHASE)));

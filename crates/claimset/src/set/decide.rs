@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::HashSet};
 
 use drover_core::meta::MetaExt;
 use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, template::controlled_by};
-use kube::ResourceExt;
+use kube::{ResourceExt, core::SelectorExt};
 use serde_json::json;
 
 use super::observe::{Goal, Member, Observed, claim_labels};
@@ -78,12 +78,14 @@ fn creations<'a>(observed: &'a Observed, goal: &Goal, count: usize) -> Vec<Write
     let may_be_deleted =
         observed.orphans.iter().any(|orphan| orphan.label(keys::SET_NAME) == Some(set.name()));
     let creations = free.map(|(name, id)| {
+        let labels = claim_labels(set, &id);
+        // It saves the binder a write, but only a binder takes it off again.
+        let is_ours_to_bind = observed.binder.as_ref().is_some_and(|shard| shard.matches(&labels));
         let metadata = json!({
-            "labels": claim_labels(set, &id),
+            "labels": labels,
             "annotations": set.spec.template.metadata.annotations,
             "ownerReferences": [controlled_by(set)],
-            // It saves the binder a write.
-            "finalizers": [crate::binder::FINALIZER],
+            "finalizers": is_ours_to_bind.then_some([crate::binder::FINALIZER]),
         });
         (!leaving.contains(&*name)).then(|| {
             let create = Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim}))

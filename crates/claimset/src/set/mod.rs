@@ -12,7 +12,7 @@ use std::sync::Arc;
 use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan};
 use jiff::Timestamp;
-use kube::Resource;
+use kube::{Resource, core::Selector};
 use observe::{Member, Observed, is_adoptable};
 
 use crate::{
@@ -25,11 +25,13 @@ pub(crate) fn register(
     sets: &Cache<CNClaimSet>,
     claims: &Cache<CNClaim>,
     pods: &Cache<PoolPod>,
+    has_binder: bool,
 ) {
     let controller = ClaimSets {
         claims: claims.index_by_controller(),
         orphans: claims.index(|claim| is_adoptable(claim).then_some("")),
         pods: pods.clone(),
+        binder: has_binder.then(|| manager.shard()),
     };
     let adopters = sets.index(|set| set.spec.selector.as_ref().map(|_| ""));
     let queue = manager.control(sets, controller);
@@ -62,6 +64,7 @@ struct ClaimSets {
     claims: Index<CNClaim>,
     orphans: Index<CNClaim>,
     pods: Cache<PoolPod>,
+    binder: Option<Selector>,
 }
 
 impl Controller for ClaimSets {
@@ -75,7 +78,10 @@ impl Controller for ClaimSets {
             claim,
         };
         let members = self.claims.get(&*set, set.id()).into_iter().map(with_pod).collect();
-        Observed::new(set.clone(), members, self.orphans.all(&*set))
+        Observed {
+            binder: self.binder.clone(),
+            ..Observed::new(set.clone(), members, self.orphans.all(&*set))
+        }
     }
 
     fn decide(observed: &Observed, _now: Timestamp) -> Plan {

@@ -35,6 +35,8 @@ pub(super) struct Observed {
     pub(super) orphans: Vec<Arc<CNClaim>>,
     /// What the spec asks for, or why it cannot be followed.
     pub(super) goal: Result<Goal, Cause>,
+    /// The claims that this process binds, if it binds any.
+    pub(super) binder: Option<Selector>,
 }
 
 pub(super) struct Member {
@@ -76,7 +78,7 @@ impl Observed {
         let (lost, owned) = members.into_iter().partition(|Member { claim, .. }| {
             claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim)
         });
-        Self { goal: goal(&set), set, owned, lost, orphans }
+        Self { goal: goal(&set), set, owned, lost, orphans, binder: None }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {

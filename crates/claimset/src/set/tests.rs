@@ -194,6 +194,16 @@ fn each_claim_has_labels_of_its_own_and_the_selector_may_use_the_sets_name() {
 }
 
 #[test]
+fn a_claim_is_born_with_its_finalizer_only_if_this_process_will_take_that_off() {
+    let is_protected = |binder| {
+        let plan = decide::plan(&Observed { binder, ..observe(set(1), &[]) });
+        plan.writes().next().unwrap().body()["metadata"]["finalizers"].is_array()
+    };
+    let another_shard = kube::core::Expression::Exists("shard".into()).into();
+    assert_eq!([Some(Default::default()), Some(another_shard), None].map(is_protected), [true, false, false]);
+}
+
+#[test]
 fn an_edited_selector_strands_no_claim() {
     let mut edited = set(1);
     edited["spec"]["template"]["metadata"] = json!({"labels": {"app": "new"}});
