@@ -61,6 +61,7 @@ pub(super) struct Memory {
     has_given_way: bool,
     /// Until when a change of status that is no milestone waits.
     merges_until: Option<Instant>,
+    has_put_off_status: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -205,18 +206,17 @@ impl<C: Controller> Reconciler<C> {
         memory: &mut Memory,
     ) -> Result<Option<Instant>, status::Error> {
         let stored = object.status();
-        if stored == Some(&status) {
+        let was_put_off = std::mem::take(&mut memory.has_put_off_status);
+        let may_wait = !is_urgent && stored.is_some_and(|stored| !C::is_milestone(stored, &status));
+        let window_end = memory.merges_until.filter(|end| may_wait && *end > Instant::now());
+        // The writer's comparison is slow for a large status, so it is made once in a window.
+        let is_known = was_put_off && window_end.is_some();
+        if stored == Some(&status) || !(is_known || self.writer.would_change(stored, &status)?) {
             return Ok(None);
         }
-        let window_end = memory.merges_until.filter(|end| *end > Instant::now());
-        if window_end.is_some()
-            && !is_urgent
-            && stored.is_some_and(|stored| !C::is_milestone(stored, &status))
-        {
+        if window_end.is_some() {
+            memory.has_put_off_status = true;
             return Ok(window_end);
-        }
-        if !self.writer.would_change(stored, &status)? {
-            return Ok(None);
         }
         C::stamp(&mut status, now);
         let start = Instant::now();
