@@ -23,7 +23,7 @@ cases! {
         the_gate_moves_once_each_way_under_two_operations,
     ],
     Local: [
-        an_update_costs_six_writes_and_one_event_and_a_label_one_write,
+        an_update_costs_four_writes_and_one_event_and_a_label_one_write,
         a_delay_costs_no_write_and_survives_a_restart,
         a_failed_write_on_a_lagging_cache_lets_no_traffic_back,
     ],
@@ -102,7 +102,7 @@ async fn the_gate_moves_once_each_way_under_two_operations(lab: Lab) -> Result<(
     pods.patch(name, json!({"metadata": {"finalizers": null}})).await.map(drop)
 }
 
-async fn an_update_costs_six_writes_and_one_event_and_a_label_one_write(lab: Lab) -> Result<()> {
+async fn an_update_costs_four_writes_and_one_event_and_a_label_one_write(lab: Lab) -> Result<()> {
     let (controller, before) = settled(&lab, collaset(1, on(OLD))).await?;
     let stored = || {
         let writes = audit::writes(&lab.cluster, CollaSet, &lab.namespace)?;
@@ -111,7 +111,7 @@ async fn an_update_costs_six_writes_and_one_event_and_a_label_one_write(lab: Lab
         )
     };
     let changes = [json!({"spec": {"containers": on(NEW)}}), json!({"metadata": {"labels": {"tier": "1"}}})];
-    for ((change, cost), events) in changes.into_iter().zip([6, 1]).zip(1..) {
+    for ((change, cost), events) in changes.into_iter().zip([4, 1]).zip(1..) {
         let start = stored()?;
         edit(&lab, json!({"template": change})).await?;
         rolled_out(&lab).await?;
