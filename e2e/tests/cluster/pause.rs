@@ -8,7 +8,7 @@ use drover_e2e::{
     fixtures::*,
     images,
     kinds::*,
-    poll,
+    manifests, poll,
     registry::{PASSWORD, Registry},
     sandboxes::*,
 };
@@ -37,6 +37,7 @@ cases! {
         tenants_at_baseline_pause_through_the_job_namespace,
         a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused,
     ],
+    OwnControlPlane: [snapshots_of_one_sandbox_take_turns],
 }
 
 /// A registry, and what a controller needs to push to it.
@@ -348,5 +349,24 @@ async fn a_sidecar_of_many_platforms_is_saved_or_named(lab: Lab) -> Result<()> {
     pause(&lab, "s-0").await?;
     resume(&lab).await?;
     assert_eq!(lab.exec("s-0", "many", "cat /file").await?, "kept");
+    Ok(())
+}
+
+async fn snapshots_of_one_sandbox_take_turns(lab: Lab) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let start = || lab.start_with(Sandbox, &["--snapshot-registry=saved.test"]);
+    let mut controller = start().await?;
+    take(&lab, "s", sandbox(1)).await?;
+    controller.stop().await?;
+    // So that no Job ends.
+    lab.of(QUOTA).create("q", spec(json!({"hard": {"pods": 0}}))).await?;
+    lab.of(QUOTA).until("q", "is in force", |quota| quota.at("/status/used").is_object()).await?;
+    for name in ["a", "b", "c", "d"] {
+        lab.of(SNAPSHOT).create(name, spec(json!({"sandboxName": "s"}))).await?;
+    }
+    let controller = start().await?;
+    lab.of(SNAPSHOT).until_any("one commits", |it| it.text("/status/phase") == "Committing").await?;
+    controller.until_idle(4.0).await?;
+    assert_eq!(lab.of(JOB).all().await?.len(), 1);
     Ok(())
 }

@@ -98,26 +98,31 @@ impl Controller for Snapshots {
     fn observe(&self, snapshot: Arc<SandboxSnapshot>) -> Observed {
         let key = Key::of(&*snapshot);
         let namespace = self.options.job_namespace.as_deref().unwrap_or(key.namespace());
-        let job = |role| {
+        let job = |snapshot: &SandboxSnapshot, role| {
             let job = self
                 .children
                 .as_ref()?
                 .0
-                .get(&Key::new(namespace, &job::name(&snapshot, role, &self.options)))?;
+                .get(&Key::new(namespace, &job::name(snapshot, role, &self.options)))?;
             (self.options.job_namespace.is_some() || job.controller()?.uid == snapshot.id()).then_some(job)
         };
-        let commit = job(Role::Commit);
+        let is_committing = |other: &SandboxSnapshot| match other.stored_phase() {
+            // The phase is stored some time after the Job.
+            Some(SnapshotPhase::Pending) => job(other, Role::Commit).is_some(),
+            phase => phase == Some(SnapshotPhase::Committing),
+        };
+        let commit = job(&snapshot, Role::Commit);
         let pods =
             self.children.as_ref().zip(commit.as_ref()).map(|((_, pods), job)| pods.get(&**job, job.id()));
         let siblings = self.by_sandbox.get(&*snapshot, &snapshot.spec.sandbox_name);
         let surroundings = Surroundings {
             source: self.sandboxes.source(&Key::beside(&*snapshot, &snapshot.spec.sandbox_name)),
-            unpause: job(Role::Unpause),
+            unpause: job(&snapshot, Role::Unpause),
             commit,
             pods: pods.unwrap_or_default(),
-            is_behind_another: siblings.iter().any(|other| {
-                other.id() != snapshot.id() && other.stored_phase() == Some(SnapshotPhase::Committing)
-            }),
+            is_behind_another: siblings
+                .iter()
+                .any(|other| other.id() != snapshot.id() && is_committing(other)),
         };
         Observed { snapshot: snapshot.clone(), options: self.options.clone(), surroundings }
     }
