@@ -112,7 +112,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Archive => ship::archive().await,
         Task::Bench { args } => {
             let mut bench =
-                drover_e2e::binaries::cargo(&["run", "--release", "--package=drover-bench", "--"]);
+                drover_e2e::binaries::cargo(&["run", "--profile=bench", "--package=drover-bench", "--"]);
             Err(bench.args(args).exec()).context("cannot run cargo")
         }
         Task::Keeper(keeper) => keeper.run().await,
