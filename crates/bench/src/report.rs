@@ -1,6 +1,9 @@
 //! The results as a Markdown table and as a chart.
 
-use std::fmt::Write;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+};
 
 use crate::{Contender, Sample, WORKLOADS, results::Series};
 
@@ -54,7 +57,24 @@ pub(crate) fn table(results: &[Series]) -> String {
             );
         }
     }
-    table
+    table + &machines(results)
+}
+
+/// Only the figures of one machine compare.
+fn machines(results: &[Series]) -> String {
+    let mut machines = BTreeMap::<&str, BTreeSet<String>>::new();
+    for series in results {
+        machines
+            .entry(&series.machine)
+            .or_default()
+            .insert(format!("{} at {}", series.workload, series.size));
+    }
+    let is_one = machines.len() == 1;
+    let line = |(machine, runs): (&str, BTreeSet<String>)| {
+        let runs = if is_one { "all".into() } else { Vec::from_iter(runs).join(", ") };
+        format!("\nMeasured on {machine}: {runs}.\n")
+    };
+    machines.into_iter().map(line).collect()
 }
 
 /// Drover's median as a share of the best peer's.
@@ -129,6 +149,14 @@ mod tests {
         let rows: Vec<_> = table.lines().collect();
         assert_eq!(rows[2], "| batch/complete | 5 | drover | 3 | 2 (0.123–1234) |  |  | 0 |  |");
         assert_eq!(rows[6], "| batch/complete | 50 | stuck | 0 | no end in 600 |  |  |  |  |");
+    }
+
+    #[test]
+    fn the_table_says_what_ran_on_which_machine() {
+        let mut results = results();
+        assert!(table(&results).ends_with("|\n\nMeasured on Z80, 1 core: all.\n"));
+        results[0].machine = "6502".into();
+        assert!(table(&results).contains("\nMeasured on 6502: batch/complete at 50.\n"));
     }
 
     #[test]

@@ -33,6 +33,8 @@ pub(crate) struct Series {
     pub(crate) workload: String,
     pub(crate) size: usize,
     pub(crate) contender: String,
+    /// The processor and its cores.
+    pub(crate) machine: String,
     /// The time limit in seconds, if a run did not end within it.
     pub(crate) gave_up_after: Option<u64>,
     pub(crate) samples: Vec<Sample>,
@@ -84,6 +86,7 @@ pub(crate) mod tests {
             workload: "batch/complete".into(),
             size,
             contender: contender.into(),
+            machine: "Z80, 1 core".into(),
             gave_up_after: None,
             samples,
         }

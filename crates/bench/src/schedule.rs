@@ -1,6 +1,6 @@
 //! Runs the contenders in turn, each time on a new cluster.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{fs, path::Path, sync::Arc, thread, time::Duration};
 
 use anyhow::Result;
 use drover_cluster::{Cluster, Provider};
@@ -23,6 +23,13 @@ pub(crate) async fn new_lab(binaries: &Path) -> Result<Lab> {
     Lab::create(Arc::new(cluster), binaries.to_owned()).await
 }
 
+fn machine() -> Result<String> {
+    let processors = fs::read_to_string("/proc/cpuinfo")?;
+    let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
+    Ok(format!("{model}, {} cores", thread::available_parallelism()?))
+}
+
 impl Schedule<'_> {
     /// The floor at its best concurrency, found at `size`.
     pub(crate) async fn best_floor(&self, workload: &Workload, size: usize) -> Result<Contender> {
@@ -42,10 +49,12 @@ impl Schedule<'_> {
         size: usize,
         contenders: &[Contender],
     ) -> Result<Vec<Series>> {
+        let machine = machine()?;
         let empty = |contender: &Contender| Series {
             workload: workload.name.into(),
             size,
             contender: contender.name().into(),
+            machine: machine.clone(),
             ..Series::default()
         };
         let mut all: Vec<_> = contenders.iter().map(empty).collect();
