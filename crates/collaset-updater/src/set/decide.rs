@@ -135,11 +135,14 @@ pub(super) struct Steps<'a> {
     /// Those that wait for a dry run of a pod, which the API server may refuse for all alike.
     on_trial: Vec<Write>,
     wake_at: Option<Timestamp>,
+    /// The most writes that the plan takes.
+    share: usize,
 }
 
 impl<'a> Steps<'a> {
     pub(super) fn new(observed: &'a Observed) -> Self {
-        Self { observed, writes: Vec::new(), on_trial: Vec::new(), wake_at: None }
+        let share = Plan::for_children(observed.pods.len()).share();
+        Self { observed, writes: Vec::new(), on_trial: Vec::new(), wake_at: None, share }
     }
 
     pub(super) fn add_to(self, plan: Plan) -> Plan {
@@ -199,7 +202,7 @@ impl<'a> Steps<'a> {
             }
         };
         // The plan would leave it out, and the next pass follows at once.
-        if trial.is_none() && self.writes.len() >= Plan::for_children(self.observed.pods.len()).share() {
+        if trial.is_none() && self.writes.len() >= self.share {
             return;
         }
         let Some(write) = self.next(pod, intent, slot.labels.clone()) else { return };
