@@ -1,7 +1,8 @@
 //! The waiting claims and the free pods of one namespace, paired oldest claim first.
 //!
 //! Claims with the same demand share a queue, of which only the head is ever looked at. So the cost of
-//! a change grows with the number of different demands and of free pods, but not with that of claims.
+//! a change grows with the number of different demands and of free pods that do not fit, but not with that
+//! of claims.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -11,7 +12,8 @@ use std::{
 use drover_core::meta::MetaExt;
 use jiff::Timestamp;
 
-use crate::{api::keys, demand::Demand, pod::PoolPod};
+use super::shelf::Shelf;
+use crate::{demand::Demand, pod::PoolPod};
 
 /// A claim that has no pod and names none.
 #[derive(Clone, Debug)]
@@ -33,11 +35,6 @@ struct Member {
     offer: Option<String>,
 }
 
-struct Queue {
-    demand: Demand,
-    places: BTreeSet<Place>,
-}
-
 struct FreePod {
     pod: Arc<PoolPod>,
     offered_to: Option<String>,
@@ -49,12 +46,12 @@ struct FreePod {
 pub(super) struct Line {
     members: HashMap<String, Member>,
     /// By [`Demand::id`]. None is empty.
-    queues: HashMap<String, Queue>,
+    queues: HashMap<String, BTreeSet<Place>>,
     pods: HashMap<String, FreePod>,
     /// The pods that are not on offer.
-    spare: BTreeSet<String>,
+    spare: Shelf,
     new_queues: BTreeSet<String>,
-    new_pods: BTreeSet<String>,
+    new_pods: Shelf,
 }
 
 impl Line {
@@ -82,9 +79,11 @@ impl Line {
 
     /// Takes note that the pod called `name` is free, or is not.
     pub(super) fn set_pod(&mut self, name: &str, pod: Option<Arc<PoolPod>>) {
-        let mut offered_to = self.pods.remove(name).and_then(|known| known.offered_to);
-        self.spare.remove(name);
-        self.new_pods.remove(name);
+        let mut offered_to = self.pods.remove(name).and_then(|known| {
+            self.spare.remove(&known.pod);
+            self.new_pods.remove(&known.pod);
+            known.offered_to
+        });
         let still_fits = |claim: &str| {
             self.members.get(claim).zip(pod.as_ref()).is_some_and(|(it, pod)| it.waiter.demand.fits(pod))
         };
@@ -103,35 +102,29 @@ impl Line {
 
     /// Makes all offers that can be made, and returns the names of the claims that got one.
     pub(super) fn pair(&mut self) -> Vec<String> {
-        let (new_queues, new_pods) =
+        let (new_queues, mut new_pods) =
             (std::mem::take(&mut self.new_queues), std::mem::take(&mut self.new_pods));
         let concerned: Vec<_> =
             if new_pods.is_empty() { new_queues.iter().collect() } else { self.queues.keys().collect() };
-        // By the place of each queue's head: the queue, and the pods that fit it.
-        let mut turns = BTreeMap::new();
-        for (id, queue) in concerned.into_iter().filter_map(|id| self.queues.get_key_value(id)) {
-            let untried = if new_queues.contains(id) { &self.spare } else { &new_pods };
-            let pods = self.fitting(&queue.demand, untried);
-            if let Some(head) = queue.places.first().filter(|_| !pods.is_empty()) {
-                turns.insert(head.clone(), (id.clone(), pods));
-            }
-        }
+        // The queues, by the place of their heads.
+        let mut turns: BTreeMap<_, _> = concerned
+            .into_iter()
+            .filter_map(|id| Some((self.queues.get(id)?.first()?.clone(), id.clone())))
+            .collect();
 
         let mut served = Vec::new();
-        while let Some((head, (id, mut pods))) = turns.pop_first() {
-            pods.retain(|pod| self.spare.contains(pod.name()));
-            let Some(member) = self.members.get_mut(&head.2) else { continue };
-            let Some(pod) = best(&pods, member.waiter.owner.as_deref()).map(|pod| pod.name().to_owned())
-            else {
-                continue;
-            };
+        while let Some((head, id)) = turns.pop_first() {
+            let Some(Member { waiter, offer }) = self.members.get_mut(&head.2) else { continue };
+            let untried = if new_queues.contains(&id) { &self.spare } else { &new_pods };
+            let Some(pod) = untried.best(&waiter.demand, waiter.owner.as_deref()).cloned() else { continue };
             self.spare.remove(&pod);
-            self.pods.entry(pod.clone()).and_modify(|free| free.offered_to = Some(head.2.clone()));
-            member.offer = Some(pod);
+            new_pods.remove(&pod);
+            self.pods.entry(pod.name().to_owned()).and_modify(|free| free.offered_to = Some(head.2.clone()));
+            *offer = Some(pod.name().to_owned());
             self.dequeue(&id, &head);
             served.push(head.2);
-            if let Some(next) = self.queues.get(&id).and_then(|queue| queue.places.first()) {
-                turns.insert(next.clone(), (id, pods));
+            if let Some(next) = self.queues.get(&id).and_then(BTreeSet::first) {
+                turns.insert(next.clone(), id);
             }
         }
         served
@@ -144,33 +137,27 @@ impl Line {
 
     /// The pods that fit `demand` and that no claim in the line has a use for.
     pub(super) fn spare(&self, demand: &Demand) -> Vec<Arc<PoolPod>> {
-        self.fitting(demand, &self.spare)
-    }
-
-    fn fitting(&self, demand: &Demand, names: &BTreeSet<String>) -> Vec<Arc<PoolPod>> {
-        let pods = names.iter().filter_map(|name| Some(&self.pods.get(name)?.pod));
-        pods.filter(|pod| demand.fits(pod)).cloned().collect()
+        self.spare.fitting(demand, None).cloned().collect()
     }
 
     fn make_spare(&mut self, name: &str) {
         let Some(free) = self.pods.get_mut(name) else { return };
         free.offered_to = None;
-        self.spare.insert(name.to_owned());
-        self.new_pods.insert(name.to_owned());
+        self.spare.insert(&free.pod);
+        self.new_pods.insert(&free.pod);
     }
 
     fn enqueue(&mut self, name: &str, waiter: Waiter) {
         let queue = self.queues.entry(waiter.demand.id()).or_insert_with_key(|id| {
             self.new_queues.insert(id.clone());
-            Queue { demand: waiter.demand.clone(), places: BTreeSet::new() }
+            BTreeSet::new()
         });
-        queue.places.insert(place(name, &waiter));
+        queue.insert(place(name, &waiter));
         self.members.insert(name.to_owned(), Member { waiter, offer: None });
     }
 
     fn dequeue(&mut self, id: &str, place: &Place) {
-        if self.queues.get_mut(id).is_some_and(|queue| queue.places.remove(place) && queue.places.is_empty())
-        {
+        if self.queues.get_mut(id).is_some_and(|queue| queue.remove(place) && queue.is_empty()) {
             self.queues.remove(id);
         }
     }
@@ -178,10 +165,4 @@ impl Line {
 
 fn place(name: &str, waiter: &Waiter) -> Place {
     (waiter.created, waiter.version, name.to_owned())
-}
-
-/// One that last served `owner`, and then the oldest.
-fn best<'a>(pods: &'a [Arc<PoolPod>], owner: Option<&str>) -> Option<&'a Arc<PoolPod>> {
-    let is_strange = |pod: &PoolPod| owner.is_none() || pod.label(keys::LAST_OWNER) != owner;
-    pods.iter().min_by_key(|pod| (is_strange(pod), &pod.view.metadata.creation_timestamp, pod.name()))
 }

@@ -8,6 +8,7 @@ mod line;
 mod metrics;
 mod observe;
 mod offers;
+mod shelf;
 mod status;
 #[cfg(test)]
 mod tests;
