@@ -73,15 +73,16 @@ impl Controller for ClaimSets {
     const NAME: &'static str = "cnclaimset";
 
     fn observe(&self, set: Arc<CNClaimSet>) -> Observed {
-        let with_pod = |claim: Arc<CNClaim>| Member {
-            pod: self.pods.get(&Key::beside(&*claim, claim.bound_pod().unwrap_or(&claim.spec.pod_name))),
-            claim,
-        };
-        let members = self.claims.get(&*set, set.id()).into_iter().map(with_pod).collect();
-        Observed {
-            binder: self.binder.clone(),
-            ..Observed::new(set.clone(), members, self.orphans.all(&*set))
+        let claims = self.claims.get(&*set, set.id());
+        let members = claims.into_iter().map(|claim| Member { claim, pod: None }).collect();
+        let mut observed = Observed::new(set.clone(), members, self.orphans.all(&*set));
+        observed.binder.clone_from(&self.binder);
+        if observed.has_surplus() {
+            for Member { claim, pod } in &mut observed.owned {
+                *pod = self.pods.get(&Key::beside(&*set, claim.bound_pod().unwrap_or(&claim.spec.pod_name)));
+            }
         }
+        observed
     }
 
     fn decide(observed: &Observed, _now: Timestamp) -> Plan {
@@ -90,6 +91,10 @@ impl Controller for ClaimSets {
 
     fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimSetStatus> {
         status::status(observed, failures, now)
+    }
+
+    fn add_details(observed: &Observed, status: &mut CNClaimSetStatus) {
+        status.claims = status::bindings(observed);
     }
 
     fn is_milestone(old: &CNClaimSetStatus, new: &CNClaimSetStatus) -> bool {

@@ -33,6 +33,13 @@ pub(super) struct Observed {
     pub(super) lost: Vec<Member>,
     /// The namespace's claims that a set has made and none controls.
     pub(super) orphans: Vec<Arc<CNClaim>>,
+    /// How many of `owned` hold a pod.
+    pub(super) ready: usize,
+    /// How many hold a current one.
+    pub(super) updated: usize,
+    /// Whether a rollout may go on. A current pod that is no longer ready halts it, or one that crashes
+    /// soon after its start would replace all that work.
+    pub(super) may_roll: bool,
     /// What the spec asks for, or why it cannot be followed.
     pub(super) goal: Result<Goal, Cause>,
     /// The claims that this process binds, if it binds any.
@@ -41,6 +48,7 @@ pub(super) struct Observed {
 
 pub(super) struct Member {
     pub(super) claim: Arc<CNClaim>,
+    /// Looked up only if there is a surplus to choose.
     pub(super) pod: Option<Arc<PoolPod>>,
 }
 
@@ -75,36 +83,31 @@ fn has_id(claim: &CNClaim) -> bool {
 
 impl Observed {
     pub(super) fn new(set: Arc<CNClaimSet>, members: Vec<Member>, orphans: Vec<Arc<CNClaim>>) -> Self {
-        let (lost, owned) = members.into_iter().partition(|Member { claim, .. }| {
+        let (lost, owned): (_, Vec<_>) = members.into_iter().partition(|Member { claim, .. }| {
             claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim)
         });
-        Self { goal: goal(&set), set, owned, lost, orphans, binder: None }
+        let current =
+            || owned.iter().map(|member| &member.claim).filter(|it| it.phase() == ClaimPhase::Bound);
+        let is_failing =
+            |claim: &Arc<CNClaim>| claim.ready_condition().is_some_and(|ready| ready.reason == POD_NOT_READY);
+        let (ready, updated) =
+            (owned.iter().filter(|member| member.claim.is_ready()).count(), current().count());
+        let may_roll = updated < ready && !current().any(is_failing);
+        Self { goal: goal(&set), set, owned, lost, ready, updated, may_roll, orphans, binder: None }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {
         self.owned.iter().chain(&self.lost).map(|member| &*member.claim)
     }
 
-    /// The claims that hold a pod.
-    pub(super) fn ready(&self) -> usize {
-        self.owned.iter().filter(|member| member.claim.is_ready()).count()
-    }
-
-    /// The claims that hold a current pod.
-    pub(super) fn updated(&self) -> usize {
-        self.owned.iter().filter(|member| member.claim.phase() == ClaimPhase::Bound).count()
-    }
-
     /// One claim more than asked for, while all are ready and some outdated. Once it is bound, one is
-    /// too many, and the deletion order picks an outdated one. A current pod that is no longer ready
-    /// halts the rollout, or one that crashes soon after its start would replace all that work.
+    /// too many, and the deletion order picks an outdated one.
     pub(super) fn target(&self, goal: &Goal) -> usize {
-        let is_failing = |Member { claim, .. }: &Member| {
-            claim.phase() == ClaimPhase::Bound
-                && claim.ready_condition().is_some_and(|ready| ready.reason == POD_NOT_READY)
-        };
-        let is_due = self.ready() == goal.replicas && self.updated() < goal.replicas;
-        goal.replicas + usize::from(is_due && !self.owned.iter().any(is_failing))
+        goal.replicas + usize::from(self.ready == goal.replicas && self.may_roll)
+    }
+
+    pub(super) fn has_surplus(&self) -> bool {
+        self.goal.as_ref().is_ok_and(|goal| self.owned.len() > self.target(goal))
     }
 
     /// The claims beyond the target.

@@ -16,6 +16,7 @@ use crate::api::{Binding, CNClaimSetStatus, keys};
 /// The part of a 512 KiB status that the list of claims may take.
 const ROOM_FOR_CLAIMS: usize = 480 * 1024;
 
+/// Without the [`bindings`].
 pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimSetStatus> {
     let set = &*observed.set;
     if set.is_terminating() {
@@ -30,16 +31,16 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
     Some(CNClaimSetStatus {
         observed_generation: set.metadata.generation,
         replicas: tally(&observed.owned),
-        ready_replicas: tally(0..observed.ready()),
-        updated_replicas: Some(tally(0..observed.updated())),
-        claims: bindings(observed),
+        ready_replicas: tally(0..observed.ready),
+        updated_replicas: Some(tally(0..observed.updated)),
+        claims: Vec::new(),
         label_selector: format!("{}={},{}=Bound", keys::SET_NAME, set.name(), keys::PHASE),
         pod_selector: String::new(),
         conditions,
     })
 }
 
-fn bindings(observed: &Observed) -> Vec<Binding> {
+pub(super) fn bindings(observed: &Observed) -> Vec<Binding> {
     let all =
         observed.owned.iter().map(|member| member.claim.status.as_ref().map(|status| status.binding.clone()));
     let mut used = 0;
@@ -51,7 +52,7 @@ fn bindings(observed: &Observed) -> Vec<Binding> {
 }
 
 fn readiness(observed: &Observed, goal: &Goal) -> Readiness {
-    let (ready, updated, replicas) = (observed.ready(), observed.updated(), goal.replicas);
+    let (ready, updated, replicas) = (observed.ready, observed.updated, goal.replicas);
     let troubled = |holds_pod: bool| {
         observed.owned.iter().filter(|member| member.claim.is_ready() == holds_pod).find_map(|member| {
             let why = member.claim.ready_condition().filter(|ready| !ready.is_true())?;

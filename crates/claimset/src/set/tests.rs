@@ -148,11 +148,10 @@ fn a_spec_that_cannot_work_creates_nothing_and_names_its_field() {
 
 #[test]
 fn the_status_counts_the_surge_and_is_not_ready_before_the_rollout_ends() {
-    let status =
-        status::status(&observe(set(1), &["Outdated", "Pending", "Lost"]), &[], Timestamp::UNIX_EPOCH)
-            .unwrap();
+    let observed = observe(set(1), &["Outdated", "Pending", "Lost"]);
+    let status = status::status(&observed, &[], Timestamp::UNIX_EPOCH).unwrap();
     assert_eq!([status.replicas, status.ready_replicas, status.updated_replicas.unwrap()], [2, 1, 0]);
-    assert_eq!(status.claims.len(), 2);
+    assert_eq!(status::bindings(&observed).len(), 2);
     assert_eq!(status.label_selector, "matrixorigin.io/claimset=s,pool.matrixorigin.io/phase=Bound");
     assert_eq!(conditions::find(&status.conditions, "Reconciling").unwrap().reason, "RollingOut");
 }
@@ -332,11 +331,12 @@ proptest! {
 
 #[test]
 fn a_current_pod_that_has_turned_unready_halts_the_rollout() {
-    let mut observed = observe(set(2), &["Outdated", "Bound"]);
-    let claim = Arc::make_mut(&mut observed.owned[1].claim);
+    let mut members = vec![member(0, "Outdated"), member(1, "Bound")];
+    let claim = Arc::make_mut(&mut members[1].claim);
     let unready = conditions::Readiness::working("PodNotReady", "it crashes");
     conditions::Editor::standard(&mut claim.status.as_mut().unwrap().conditions, None, Timestamp::UNIX_EPOCH)
         .readiness(&unready);
+    let observed = Observed::new(view(&set(2)), members, Vec::new());
     assert_eq!(decide::plan(&observed).writes().count(), 0);
     assert!(
         status::status(&observed, &[], Timestamp::UNIX_EPOCH).unwrap().conditions[0]

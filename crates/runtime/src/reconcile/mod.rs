@@ -60,6 +60,10 @@ pub trait Controller: Send + Sync + 'static {
     /// The status to store; `None` leaves the stored one. `failures` are this pass's failed writes.
     fn status(observed: &Self::Observed, failures: &[Failure], now: Timestamp) -> Option<Status<Self>>;
 
+    /// Adds the parts of the status that are costly to build and make no milestone, such as an entry for
+    /// each child. It is not called for a status that waits to be merged anyway.
+    fn add_details(_observed: &Self::Observed, _status: &mut Status<Self>) {}
+
     /// Whether a change of status must go out at once. Others, such as counters, may wait a moment
     /// to be merged with the next.
     fn is_milestone(_old: &Status<Self>, _new: &Status<Self>) -> bool {

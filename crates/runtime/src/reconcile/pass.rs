@@ -160,7 +160,7 @@ impl<C: Controller> Reconciler<C> {
             && let Some(status) = metered(&mut computing, || C::status(&observed, &failures, now))
         {
             let has_new_failure = failures.iter().any(|failure| !memory.warned.contains(&failure.cause));
-            match self.store_status(&object, status, has_new_failure, now, memory).await {
+            match self.store_status(&object, &observed, status, has_new_failure, now, memory).await {
                 Ok(postponed) => deadline = deadline.into_iter().chain(postponed).min(),
                 Err(error) => {
                     memory.doubts.push(Target::of::<C::Object>(object.name()));
@@ -200,6 +200,7 @@ impl<C: Controller> Reconciler<C> {
     async fn store_status(
         &self,
         object: &C::Object,
+        observed: &C::Observed,
         mut status: Status<C>,
         is_urgent: bool,
         now: Timestamp,
@@ -209,10 +210,13 @@ impl<C: Controller> Reconciler<C> {
         let was_put_off = std::mem::take(&mut memory.has_put_off_status);
         let may_wait = !is_urgent && stored.is_some_and(|stored| !C::is_milestone(stored, &status));
         let window_end = memory.merges_until.filter(|end| may_wait && *end > Instant::now());
-        // The writer's comparison is slow for a large status, so it is made once in a window.
+        // The details and the comparison are slow for a large status, so a window has them once.
         let is_known = was_put_off && window_end.is_some();
-        if stored == Some(&status) || !(is_known || self.writer.would_change(stored, &status)?) {
-            return Ok(None);
+        if !is_known {
+            C::add_details(observed, &mut status);
+            if stored == Some(&status) || !self.writer.would_change(stored, &status)? {
+                return Ok(None);
+            }
         }
         if window_end.is_some() {
             memory.has_put_off_status = true;
