@@ -6,10 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
 use drover_e2e::{binaries, root};
 
-use crate::{Contender, WORKLOADS, Workload, report, results, schedule::Schedule, steady};
-
-/// The lines between which `docs/performance.md` has the table.
-const MARKS: [&str; 2] = ["<!-- table -->\n", "<!-- end -->"];
+use crate::{Contender, WORKLOADS, Workload, report, results, schedule::Schedule, steady, targets};
 
 /// Measures release builds on the real API server, with a simulated node.
 #[derive(Parser)]
@@ -34,7 +31,7 @@ enum Other {
         #[arg(long, default_value = "30")]
         minutes: u32,
     },
-    /// Draw the table and the chart of docs/performance.md from docs/performance.jsonl
+    /// Draw the tables and the chart of docs/performance.md from docs/performance.jsonl
     Report,
 }
 
@@ -177,10 +174,14 @@ fn draw() -> Result<()> {
         ["jsonl", "md", "svg"].map(|it| root().join("docs/performance").with_extension(it));
     let results = results::load(&data)?;
     ensure!(!results.is_empty(), "{} has no results", data.display());
-    let text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
-    let parts = text.split_once(MARKS[0]).and_then(|(head, rest)| Some((head, rest.split_once(MARKS[1])?.1)));
-    let (head, tail) = parts.with_context(|| format!("{} lacks the lines {MARKS:?}", page.display()))?;
-    fs::write(&page, [head, MARKS[0], &report::table(&results), MARKS[1], tail].concat())?;
+    let mut text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
+    for (name, table) in [("targets", targets::table(&results)), ("table", report::table(&results))] {
+        let (start, end) = (format!("<!-- {name} -->\n"), "<!-- end -->");
+        let parts = text.split_once(&start).and_then(|(head, rest)| Some((head, rest.split_once(end)?.1)));
+        let (head, tail) = parts.with_context(|| format!("{} lacks {start:?} or {end:?}", page.display()))?;
+        text = [head, &start, &table, end, tail].concat();
+    }
+    fs::write(&page, text)?;
     Ok(fs::write(chart, report::chart(&results))?)
 }
 

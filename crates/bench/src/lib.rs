@@ -9,6 +9,7 @@ mod report;
 mod results;
 mod schedule;
 mod steady;
+mod targets;
 mod trial;
 mod workloads;
 mod writer;

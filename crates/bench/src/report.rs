@@ -7,18 +7,23 @@ use std::{
 
 use crate::{Contender, Sample, WORKLOADS, results::Series};
 
-type Measure = fn(&Sample) -> Option<f64>;
+pub(crate) type Measure = fn(&Sample) -> Option<f64>;
+
+pub(crate) const TIME: Measure = |sample| Some(sample.seconds);
+pub(crate) const CPU: Measure = |sample| sample.cpu_seconds;
+pub(crate) const MEMORY: Measure = |sample| sample.peak_mib;
+pub(crate) const REQUESTS: Measure = |sample| Some(sample.request_count().into());
 
 const MEASURES: [(&str, Measure); 5] = [
-    ("Time, s", |sample| Some(sample.seconds)),
-    ("CPU, s", |sample| sample.cpu_seconds),
-    ("Peak memory, MiB", |sample| sample.peak_mib),
-    ("Requests", |sample| Some(sample.request_count().into())),
+    ("Time, s", TIME),
+    ("CPU, s", CPU),
+    ("Peak memory, MiB", MEMORY),
+    ("Requests", REQUESTS),
     ("Latency, ms", |sample| sample.latency_ms),
 ];
 
 /// The contenders of each workload and size, in the order of the workloads.
-fn groups(results: &[Series]) -> Vec<Vec<&Series>> {
+pub(crate) fn groups(results: &[Series]) -> Vec<Vec<&Series>> {
     let mut sorted: Vec<_> = results.iter().collect();
     sorted.sort_by_key(|series| (WORKLOADS.iter().position(|it| it.name == series.workload), series.size));
     sorted.chunk_by(|a, b| (&a.workload, a.size) == (&b.workload, b.size)).map(<[_]>::to_vec).collect()
@@ -77,12 +82,16 @@ fn machines(results: &[Series]) -> String {
     machines.into_iter().map(line).collect()
 }
 
+pub(crate) fn median(group: &[&Series], contender: &str, measure: Measure) -> Option<f64> {
+    Some(group.iter().find(|series| series.contender == contender)?.spread(measure)?.median)
+}
+
 /// Drover's median as a share of the best peer's.
-fn share(group: &[&Series], measure: Measure) -> Option<f64> {
-    let median = |series: &&Series| Some(series.spread(measure)?.median);
-    let is_peer = |series: &&&Series| ![Contender::DROVER, Contender::FLOOR].contains(&&*series.contender);
-    let best = group.iter().filter(is_peer).filter_map(median).min_by(f64::total_cmp)?;
-    Some(median(group.iter().find(|series| series.contender == Contender::DROVER)?)? / best)
+pub(crate) fn share(group: &[&Series], measure: Measure) -> Option<f64> {
+    let names = group.iter().map(|series| &*series.contender);
+    let peers = names.filter(|name| ![Contender::DROVER, Contender::FLOOR].contains(name));
+    let best = peers.filter_map(|peer| median(group, peer, measure)).min_by(f64::total_cmp)?;
+    Some(median(group, Contender::DROVER, measure)? / best)
 }
 
 /// A bar for each [`share`], as SVG.
@@ -94,7 +103,7 @@ pub(crate) fn chart(results: &[Series]) -> String {
     const PEER: f64 = 100.0;
     let measures = &MEASURES[..4];
     let mut groups = groups(results);
-    groups.retain(|group| share(group, measures[0].1).is_some());
+    groups.retain(|group| share(group, TIME).is_some());
     let (width, height) = (LEFT + measures.len() * COLUMN, (groups.len() + 3) * ROW);
     let text =
         |x: usize, row: usize, words: &str| format!(r#"<text x="{x}" y="{}">{words}</text>"#, row * ROW + 15);
