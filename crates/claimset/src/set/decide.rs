@@ -32,7 +32,7 @@ pub(super) fn plan(observed: &Observed) -> Plan {
     }
     let missing = observed.target(goal).saturating_sub(observed.owned.len());
     // A claim that is moving is waited for. The next in the order may be the one just bound to replace it.
-    let surplus = observed.surplus(goal).into_iter().filter(|member| !member.is_migrating());
+    let surplus = observed.surplus().into_iter().filter(|member| !member.is_migrating());
     plan.write_alike(creations(observed, goal, missing))
         .write(deletions(surplus.map(|member| &*member.claim)))
 }

@@ -77,7 +77,7 @@ impl Controller for ClaimSets {
         let members = claims.into_iter().map(|claim| Member { claim, pod: None }).collect();
         let mut observed = Observed::new(set.clone(), members, self.orphans.all(&*set));
         observed.binder.clone_from(&self.binder);
-        if observed.has_surplus() {
+        if observed.surplus_count() > 0 {
             for Member { claim, pod } in &mut observed.owned {
                 *pod = self.pods.get(&Key::beside(&*set, claim.bound_pod().unwrap_or(&claim.spec.pod_name)));
             }

@@ -37,9 +37,6 @@ pub(super) struct Observed {
     pub(super) ready: usize,
     /// How many hold a current one.
     pub(super) updated: usize,
-    /// Whether a rollout may go on. A current pod that is no longer ready halts it, or one that crashes
-    /// soon after its start would replace all that work.
-    pub(super) may_roll: bool,
     /// What the spec asks for, or why it cannot be followed.
     pub(super) goal: Result<Goal, Cause>,
     /// The claims that this process binds, if it binds any.
@@ -53,6 +50,10 @@ pub(super) struct Member {
 }
 
 impl Member {
+    fn is_current(&self) -> bool {
+        self.claim.phase() == ClaimPhase::Bound
+    }
+
     /// Whether it is serving its tenant while it moves to another pod.
     pub(super) fn is_migrating(&self) -> bool {
         self.claim.spec.source_pod.is_some() && self.claim.is_ready()
@@ -86,14 +87,9 @@ impl Observed {
         let (lost, owned): (_, Vec<_>) = members.into_iter().partition(|Member { claim, .. }| {
             claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim)
         });
-        let current =
-            || owned.iter().map(|member| &member.claim).filter(|it| it.phase() == ClaimPhase::Bound);
-        let is_failing =
-            |claim: &Arc<CNClaim>| claim.ready_condition().is_some_and(|ready| ready.reason == POD_NOT_READY);
-        let (ready, updated) =
-            (owned.iter().filter(|member| member.claim.is_ready()).count(), current().count());
-        let may_roll = updated < ready && !current().any(is_failing);
-        Self { goal: goal(&set), set, owned, lost, ready, updated, may_roll, orphans, binder: None }
+        let ready = owned.iter().filter(|member| member.claim.is_ready()).count();
+        let updated = owned.iter().filter(|member| member.is_current()).count();
+        Self { goal: goal(&set), set, owned, lost, ready, updated, orphans, binder: None }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {
@@ -103,16 +99,25 @@ impl Observed {
     /// One claim more than asked for, while all are ready and some outdated. Once it is bound, one is
     /// too many, and the deletion order picks an outdated one.
     pub(super) fn target(&self, goal: &Goal) -> usize {
-        goal.replicas + usize::from(self.ready == goal.replicas && self.may_roll)
+        goal.replicas + usize::from(self.ready == goal.replicas && self.may_roll())
     }
 
-    pub(super) fn has_surplus(&self) -> bool {
-        self.goal.as_ref().is_ok_and(|goal| self.owned.len() > self.target(goal))
+    /// A current pod that is no longer ready halts a rollout, or one that crashes soon after its start
+    /// would replace all that work.
+    fn may_roll(&self) -> bool {
+        let is_failing = |member: &Member| {
+            member.is_current() && member.claim.ready_condition().is_some_and(|it| it.reason == POD_NOT_READY)
+        };
+        self.updated < self.ready && !self.owned.iter().any(is_failing)
+    }
+
+    pub(super) fn surplus_count(&self) -> usize {
+        self.goal.as_ref().map_or(0, |goal| self.owned.len().saturating_sub(self.target(goal)))
     }
 
     /// The claims beyond the target.
-    pub(super) fn surplus(&self, goal: &Goal) -> Vec<&Member> {
-        let count = self.owned.len().saturating_sub(self.target(goal));
+    pub(super) fn surplus(&self) -> Vec<&Member> {
+        let count = self.surplus_count();
         let mut owned: Vec<_> = self.owned.iter().filter(|_| count > 0).collect();
         if count < owned.len() {
             owned.select_nth_unstable_by(count, |a, b| order::compare(a, b));

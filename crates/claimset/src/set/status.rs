@@ -63,7 +63,7 @@ fn readiness(observed: &Observed, goal: &Goal) -> Readiness {
         troubled(false).or_else(|| troubled(true)).map(|why| format!("; {why}")).unwrap_or_default();
     if ready < replicas {
         Readiness::working("ClaimsPending", format!("{ready} of {replicas} claims are bound{waiting}"))
-    } else if let Some(moving) = observed.surplus(goal).into_iter().find(|member| member.is_migrating()) {
+    } else if let Some(moving) = observed.surplus().into_iter().find(|member| member.is_migrating()) {
         let message = format!("claim {} is to be deleted once its move has ended", moving.claim.name());
         Readiness::working("AwaitingMigration", message)
     } else if updated < replicas {
