@@ -23,6 +23,7 @@ cases! {
         touches_no_claim_but_its_own_whatever_its_selector_matches,
         reports_bad_objects_and_serves_their_neighbour,
         binds_nothing_with_the_binder_off,
+        lists_the_last_of_quick_changes_to_a_claim_that_alter_no_count,
     ],
     Local: [makes_and_deletes_each_claim_once_while_its_watch_of_them_lags],
 }
@@ -291,5 +292,21 @@ async fn binds_nothing_with_the_binder_off(lab: Lab) -> Result<()> {
     controller.until_idle(1.0).await?;
     assert_eq!(lab.of(CLAIM).all().await?[0]["status"], json!({"observedGeneration": -1}));
     assert_eq!(lab.of(POD).get("p1").await?.label(PHASE), "Idle");
+    Ok(())
+}
+
+async fn lists_the_last_of_quick_changes_to_a_claim_that_alter_no_count(lab: Lab) -> Result<()> {
+    let _controller = lab.start_with(ClaimSet, &["--binder=false"]).await?;
+    lab.of(CLAIM_SET).create("s", claim_set(1)).await?;
+    let claim = lab.of(CLAIM).until_any("the claim", |_| true).await?;
+    // The second round begins just after a write of the set's status, so all of it is put off.
+    for addresses in [&["127.64.0.1"][..], &["127.64.0.2", "127.64.0.3", "127.64.0.4"]] {
+        for address in addresses {
+            let status = json!({"status": {"phase": "Bound", "podIP": address}});
+            lab.of(CLAIM).patch_subresource(claim.name(), "status", status).await?;
+        }
+        let is_listed = |set: &Value| Some(&set.text("/status/claims/0/podIP")) == addresses.last();
+        lab.of(CLAIM_SET).until("s", "lists the last address", is_listed).await?;
+    }
     Ok(())
 }
