@@ -175,7 +175,12 @@ fn draw() -> Result<()> {
     let results = results::load(&data)?;
     ensure!(!results.is_empty(), "{} has no results", data.display());
     let mut text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
-    for (name, table) in [("targets", targets::table(&results)), ("table", report::table(&results))] {
+    let tables = [
+        ("targets", targets::table(&results)),
+        ("latency", targets::latency_table(&results)),
+        ("table", report::table(&results)),
+    ];
+    for (name, table) in tables {
         let (start, end) = (format!("<!-- {name} -->\n"), "<!-- end -->");
         let parts = text.split_once(&start).and_then(|(head, rest)| Some((head, rest.split_once(end)?.1)));
         let (head, tail) = parts.with_context(|| format!("{} lacks {start:?} or {end:?}", page.display()))?;

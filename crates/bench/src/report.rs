@@ -13,13 +13,14 @@ pub(crate) const TIME: Measure = |sample| Some(sample.seconds);
 pub(crate) const CPU: Measure = |sample| sample.cpu_seconds;
 pub(crate) const MEMORY: Measure = |sample| sample.peak_mib;
 pub(crate) const REQUESTS: Measure = |sample| Some(sample.request_count().into());
+pub(crate) const LATENCY: Measure = |sample| sample.latency_ms;
 
 const MEASURES: [(&str, Measure); 5] = [
     ("Time, s", TIME),
     ("CPU, s", CPU),
     ("Peak memory, MiB", MEMORY),
     ("Requests", REQUESTS),
-    ("Latency, ms", |sample| sample.latency_ms),
+    ("Latency, ms", LATENCY),
 ];
 
 /// The contenders of each workload and size, in the order of the workloads.

@@ -24,15 +24,18 @@ pub struct Workload {
     pub binary: Binary,
     /// The usual size, and ten times that.
     pub sizes: [usize; 2],
+    /// The target for Drover's requests, as a share of the peer's.
+    pub(crate) of_the_peers_requests: f64,
     body: for<'a> fn(&'a Trial, usize) -> LocalBoxFuture<'a, Result<Sample>>,
 }
 
 macro_rules! workload {
-    ($name:literal, $binary:ident, $usual:literal, $body:path) => {
+    ($name:literal, $binary:ident, $usual:literal, $requests:literal, $body:path) => {
         Workload {
             name: $name,
             binary: Binary::$binary,
             sizes: [$usual, 10 * $usual],
+            of_the_peers_requests: $requests,
             body: |trial, size| Box::pin($body(trial, size)),
         }
     };
@@ -40,14 +43,14 @@ macro_rules! workload {
 
 /// All workloads.
 pub const WORKLOADS: [Workload; 8] = [
-    workload!("sandbox/one-pooled", Sandbox, 100, sandboxes::one_pooled),
-    workload!("sandbox/burst-pooled", Sandbox, 200, sandboxes::burst_pooled),
-    workload!("sandbox/burst", Sandbox, 200, sandboxes::burst),
-    workload!("sandbox/start-up", Sandbox, 1000, resting::sandboxes),
-    workload!("batch/complete", Batch, 500, batches::complete),
-    workload!("collaset/rollout", CollaSet, 500, rollout::in_place),
-    workload!("collaset/start-up", CollaSet, 1000, resting::collasets),
-    workload!("claimset/bind-and-roll", ClaimSet, 200, claims::bind_and_roll),
+    workload!("sandbox/one-pooled", Sandbox, 100, 1.0, sandboxes::one_pooled),
+    workload!("sandbox/burst-pooled", Sandbox, 200, 1.0, sandboxes::burst_pooled),
+    workload!("sandbox/burst", Sandbox, 200, 1.0, sandboxes::burst),
+    workload!("sandbox/start-up", Sandbox, 1000, 1.0, resting::sandboxes),
+    workload!("batch/complete", Batch, 500, 0.5, batches::complete),
+    workload!("collaset/rollout", CollaSet, 500, 0.5, rollout::in_place),
+    workload!("collaset/start-up", CollaSet, 1000, 1.0, resting::collasets),
+    workload!("claimset/bind-and-roll", ClaimSet, 200, 0.5, claims::bind_and_roll),
 ];
 
 impl Workload {
