@@ -37,7 +37,7 @@ enum Other {
 
 #[derive(Args)]
 struct Run {
-    /// The workloads whose name starts with one of these, such as `sandbox` [default: all]
+    /// Names of workloads, or their starts, such as `sandbox` [default: all]
     workloads: Vec<String>,
     /// Another controller of the same API. It runs in a shell, with KUBECONFIG set
     #[arg(long, value_name = "NAME=COMMAND", value_parser = named)]
@@ -112,9 +112,11 @@ impl Run {
                 WORKLOADS.map(|it| it.name).join(", ")
             );
         }
-        workloads.retain(|it| {
-            self.workloads.is_empty() || self.workloads.iter().any(|start| it.name.starts_with(start))
-        });
+        let is_name = |text: &str| WORKLOADS.iter().any(|it| it.name == text);
+        let means =
+            |text: &str, name: &str| if is_name(text) { name == text } else { name.starts_with(text) };
+        workloads
+            .retain(|it| self.workloads.is_empty() || self.workloads.iter().any(|text| means(text, it.name)));
         let is_one_api = workloads.windows(2).all(|pair| pair[0].binary == pair[1].binary);
         ensure!(
             self.peer.is_empty() || is_one_api,
@@ -196,6 +198,11 @@ mod tests {
 
     fn choose(args: &[&str]) -> Result<usize> {
         Ok(Cli::try_parse_from(["bench"].iter().chain(args))?.run.choose()?.0.len())
+    }
+
+    #[test]
+    fn a_whole_name_does_not_choose_the_longer_names_that_start_with_it() {
+        assert_eq!(["sandbox/burst", "sandbox/bur"].map(|text| choose(&[text]).unwrap()), [1, 2]);
     }
 
     #[test]
