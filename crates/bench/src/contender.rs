@@ -28,6 +28,15 @@ impl Contender {
     pub(crate) const DROVER: &str = "drover";
     pub(crate) const FLOOR: &str = "floor";
 
+    /// Drover's name among the results of another size. No peer's name has a space.
+    pub(crate) fn drover_at(size: usize) -> String {
+        format!("{} at {size}", Self::DROVER)
+    }
+
+    pub(crate) fn is_peer(name: &str) -> bool {
+        ![Self::DROVER, Self::FLOOR].contains(&name) && !name.contains(' ')
+    }
+
     pub(crate) fn name(&self) -> &str {
         match self {
             Self::Drover => Self::DROVER,

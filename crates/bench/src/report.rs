@@ -89,8 +89,7 @@ pub(crate) fn median(group: &[&Series], contender: &str, measure: Measure) -> Op
 
 /// Drover's median as a share of the best peer's.
 pub(crate) fn share(group: &[&Series], measure: Measure) -> Option<f64> {
-    let names = group.iter().map(|series| &*series.contender);
-    let peers = names.filter(|name| ![Contender::DROVER, Contender::FLOOR].contains(name));
+    let peers = group.iter().map(|series| &*series.contender).filter(|name| Contender::is_peer(name));
     let best = peers.filter_map(|peer| median(group, peer, measure)).min_by(f64::total_cmp)?;
     Some(median(group, Contender::DROVER, measure)? / best)
 }

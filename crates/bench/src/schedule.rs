@@ -30,6 +30,18 @@ fn machine() -> Result<String> {
     Ok(format!("{model}, {} cores", thread::available_parallelism()?))
 }
 
+/// Who runs at which size, and under which name. Baselines take turns with the rest, since a machine
+/// drifts by more between two runs than the targets for growth allow.
+fn turns<'a>(
+    workload: &Workload,
+    size: usize,
+    contenders: &'a [Contender],
+) -> impl Iterator<Item = ((&'a Contender, usize), String)> {
+    let baseline = |size| ((&Contender::Drover, size), Contender::drover_at(size));
+    let named = contenders.iter().map(move |contender| ((contender, size), contender.name().to_owned()));
+    named.chain(workload.baselines(size).into_iter().map(baseline))
+}
+
 impl Schedule<'_> {
     /// The floor at its best concurrency, found at `size`.
     pub(crate) async fn best_floor(&self, workload: &Workload, size: usize) -> Result<Contender> {
@@ -50,22 +62,23 @@ impl Schedule<'_> {
         contenders: &[Contender],
     ) -> Result<Vec<Series>> {
         let machine = machine()?;
-        let empty = |contender: &Contender| Series {
+        let (turns, names): (Vec<_>, Vec<_>) = turns(workload, size, contenders).unzip();
+        let empty = |contender| Series {
             workload: workload.name.into(),
             size,
-            contender: contender.name().into(),
+            contender,
             machine: machine.clone(),
             ..Series::default()
         };
-        let mut all: Vec<_> = contenders.iter().map(empty).collect();
+        let mut all: Vec<_> = names.into_iter().map(empty).collect();
         for repeat in 0..self.repeats {
-            let mut turns: Vec<_> = contenders.iter().zip(&mut all).collect();
+            let mut turns: Vec<_> = turns.iter().zip(&mut all).collect();
             // So that a drift of the machine favours nobody.
             if repeat % 2 == 1 {
                 turns.reverse();
             }
-            for (contender, series) in turns.into_iter().filter(|(_, series)| series.gave_up_after.is_none())
-            {
+            turns.retain(|(_, series)| series.gave_up_after.is_none());
+            for (&(contender, size), series) in turns {
                 match self.once(workload, contender, size).await? {
                     Some(sample) => series.samples.push(sample),
                     None => series.gave_up_after = Some(self.limit.as_secs()),
@@ -84,5 +97,26 @@ impl Schedule<'_> {
         let outcome = sample.as_ref().map_or(Ok("did not end".into()), serde_json::to_string)?;
         eprintln!("{} at {size}, {who}: {outcome}", workload.name);
         Ok(sample)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::WORKLOADS;
+
+    #[test]
+    fn only_at_ten_times_the_size_does_drover_also_run_at_its_baselines() {
+        let turns = |name, size| {
+            let workload = const { &WORKLOADS }.iter().find(|it| it.name == name).unwrap();
+            let turns = turns(workload, size, &[Contender::Floor(4)]);
+            turns.map(|((who, size), name)| format!("{name}: {} {size}", who.name())).collect::<Vec<_>>()
+        };
+        assert_eq!(turns("batch/complete", 500), ["floor: floor 500"]);
+        assert_eq!(turns("batch/complete", 5000), ["floor: floor 5000", "drover at 500: drover 500"]);
+        assert_eq!(
+            turns("sandbox/start-up", 10_000),
+            ["floor: floor 10000", "drover at 1000: drover 1000", "drover at 0: drover 0"]
+        );
     }
 }

@@ -16,6 +16,9 @@ use serde_json::{Value, json};
 
 use crate::{Contender, Sample, trial::Trial};
 
+/// The targets for memory, and for latency beside resting pods, hold from this size on.
+pub(crate) const MANY_PODS: usize = 10_000;
+
 /// One thing that users ask of a controller.
 pub struct Workload {
     /// Its name on the command line and in the results.
@@ -54,6 +57,16 @@ pub const WORKLOADS: [Workload; 8] = [
 ];
 
 impl Workload {
+    /// The sizes by which Drover's growth to `size` is judged.
+    pub(crate) fn baselines(&self, size: usize) -> Vec<usize> {
+        let [usual, ten_times] = self.sizes;
+        match size {
+            _ if size != ten_times => vec![],
+            MANY_PODS.. => vec![usual, 0],
+            _ => vec![usual],
+        }
+    }
+
     /// Runs it in `lab`, whose local cluster has the CRDs and no other controller. `None` if it takes
     /// longer than `limit`, with what comes before the timed part.
     pub async fn run(
