@@ -57,9 +57,12 @@ struct Run {
     /// Give up on a contender whose run, with its preparation, takes longer
     #[arg(long, value_name = "SECONDS", default_value = "900")]
     limit: u64,
-    /// Keep the results in this file, in place of those that it has for the same workload and size
+    /// Keep the results in this file after each round of turns, in place of those that it has for the same workload and size
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+    /// Take only the rounds that the file of --save lacks
+    #[arg(long, requires = "save")]
+    resume: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -146,6 +149,8 @@ impl Run {
             binaries: &binaries,
             repeats: self.repeats.get(),
             limit: Duration::from_secs(self.limit),
+            file: self.save.as_deref(),
+            resumes: self.resume,
         };
         let mut all = Vec::new();
         for workload in workloads {
@@ -161,9 +166,7 @@ impl Run {
                     Size::Standard(position) => workload.sizes[position],
                     Size::Exactly(size) => size,
                 };
-                let measured = schedule.run(workload, size, &contenders).await?;
-                self.save.iter().try_for_each(|file| results::save(file, &measured))?;
-                all.extend(measured);
+                all.extend(schedule.run(workload, size, &contenders).await?);
             }
         }
         print!("{}", report::table(&all));

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, io::ErrorKind, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// One run.
@@ -48,6 +48,10 @@ pub(crate) struct Spread {
 }
 
 impl Series {
+    fn is_rival_of(&self, other: &Self) -> bool {
+        (&self.workload, self.size) == (&other.workload, other.size)
+    }
+
     /// `None` also if a run was given up: those that ended would flatter it.
     pub(crate) fn spread(&self, measure: impl Fn(&Sample) -> Option<f64>) -> Option<Spread> {
         let mut values: Vec<_> = self.samples.iter().filter_map(measure).collect();
@@ -69,11 +73,24 @@ pub(crate) fn load(file: &Path) -> Result<Vec<Series>> {
 /// Replaces all that `file` has for the workload and size of `new`: only one run's figures compare.
 pub(crate) fn save(file: &Path, new: &[Series]) -> Result<()> {
     let mut all = load(file)?;
-    all.retain(|old| new.iter().all(|new| (&new.workload, new.size) != (&old.workload, old.size)));
+    all.retain(|old| !new.iter().any(|new| new.is_rival_of(old)));
     all.extend_from_slice(new);
     let lines = all.iter().map(|series| Ok(serde_json::to_string(series)? + "\n"));
     fs::write(file, lines.collect::<Result<String>>()?)
         .with_context(|| format!("cannot write {}", file.display()))
+}
+
+/// What `file` has of the run that `planned` would start, or else `planned`.
+pub(crate) fn resume(file: &Path, planned: Vec<Series>) -> Result<Vec<Series>> {
+    let mut kept = load(file)?;
+    kept.retain(|old| planned.iter().any(|new| new.is_rival_of(old)));
+    let Some(first) = kept.first() else { return Ok(planned) };
+    let field = |all: &[Series]| -> Vec<_> {
+        all.iter().map(|series| format!("{} on {}", series.contender, series.machine)).collect()
+    };
+    let (old, new) = (field(&kept), field(&planned));
+    ensure!(old == new, "cannot resume {} at {}: it ran {old:?}, not {new:?}", first.workload, first.size);
+    Ok(kept)
 }
 
 #[cfg(test)]
@@ -110,5 +127,20 @@ pub(crate) mod tests {
         save(&file, &[series("a", 1, &[1.0]), series("b", 1, &[1.0]), series("a", 10, &[1.0])]).unwrap();
         save(&file, &[series("a", 1, &[2.0])]).unwrap();
         assert_eq!(load(&file).unwrap(), [series("a", 10, &[1.0]), series("a", 1, &[2.0])]);
+    }
+
+    #[test]
+    fn a_run_resumes_only_with_the_same_contenders_on_the_same_kind_of_machine() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("results");
+        let kept = [series("a", 1, &[1.0]), series("b", 1, &[2.0]), series("a", 10, &[3.0])];
+        save(&file, &kept).unwrap();
+        let [a, b, new] = [("a", 1), ("b", 1), ("a", 5)].map(|(name, size)| series(name, size, &[]));
+        assert_eq!(resume(&file, vec![a.clone(), b.clone()]).unwrap(), kept[..2]);
+        assert_eq!(resume(&file, vec![new.clone()]).unwrap(), [new]);
+        let elsewhere = Series { machine: "6502, 1 core".into(), ..b.clone() };
+        for planned in [vec![a.clone()], vec![b, a.clone()], vec![a, elsewhere]] {
+            assert!(resume(&file, planned).unwrap_err().to_string().contains("b on Z80"));
+        }
     }
 }

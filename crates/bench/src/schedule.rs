@@ -6,7 +6,10 @@ use anyhow::Result;
 use drover_cluster::{Cluster, Provider};
 use drover_e2e::{Lab, manifests};
 
-use crate::{Contender, Sample, Workload, results::Series};
+use crate::{
+    Contender, Sample, Workload,
+    results::{self, Series},
+};
 
 /// The floor is tried with each of these many requests in flight.
 const CONCURRENCIES: [usize; 3] = [4, 16, 64];
@@ -15,6 +18,10 @@ pub(crate) struct Schedule<'a> {
     pub(crate) binaries: &'a Path,
     pub(crate) repeats: usize,
     pub(crate) limit: Duration,
+    /// Gets the results after each round of turns.
+    pub(crate) file: Option<&'a Path>,
+    /// Whether the rounds that `file` has count.
+    pub(crate) resumes: bool,
 }
 
 pub(crate) async fn new_lab(binaries: &Path) -> Result<Lab> {
@@ -71,7 +78,11 @@ impl Schedule<'_> {
             ..Series::default()
         };
         let mut all: Vec<_> = names.into_iter().map(empty).collect();
-        for repeat in 0..self.repeats {
+        if let Some(file) = self.file.filter(|_| self.resumes) {
+            all = results::resume(file, all)?;
+        }
+        let done = all.iter().map(|series| series.samples.len()).max().unwrap_or(0);
+        for repeat in done..self.repeats {
             let mut turns: Vec<_> = turns.iter().zip(&mut all).collect();
             // So that a drift of the machine favours nobody.
             if repeat % 2 == 1 {
@@ -84,6 +95,7 @@ impl Schedule<'_> {
                     None => series.gave_up_after = Some(self.limit.as_secs()),
                 }
             }
+            self.file.iter().try_for_each(|file| results::save(file, &all))?;
         }
         Ok(all)
     }
