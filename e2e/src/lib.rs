@@ -25,7 +25,7 @@ use anyhow::{Result, bail};
 pub use binaries::Binary;
 pub use lab::Lab;
 pub use objects::{History, Json, Objects};
-pub use process::{Passes, Process};
+pub use process::{Passes, Process, memory_mib};
 
 /// How long any wait may take. Only a failing test gets near it.
 pub const PATIENCE: Duration = Duration::from_secs(120);

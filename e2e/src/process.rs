@@ -34,6 +34,14 @@ pub struct Passes {
     pub unsettled: f64,
 }
 
+/// One of the kernel's figures for the memory of a process, such as `VmHWM`.
+pub fn memory_mib(pid: u32, figure: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix(figure)?.strip_prefix(':')?.strip_suffix("kB"));
+    Ok(kib.with_context(|| format!("process {pid} has no {figure}"))?.trim().parse::<f64>()? / 1024.0)
+}
+
 enum Runner {
     Child(Child),
     Pod(Release),
@@ -136,6 +144,11 @@ impl Process {
     /// How many series it serves.
     pub async fn series(&self) -> Result<usize> {
         Ok(self.metrics().await?.lines().filter(|line| !line.starts_with('#')).count())
+    }
+
+    /// Its resident memory that no file backs: the heap and the stacks.
+    pub fn anonymous_mib(&self) -> Result<f64> {
+        memory_mib(self.pid().context("the controller has ended")?.as_raw_pid().cast_unsigned(), "RssAnon")
     }
 
     /// How many passes the controller has made.

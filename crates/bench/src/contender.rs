@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use drover_e2e::{Binary, Lab};
+use drover_e2e::{Binary, Lab, memory_mib};
 use tokio::process::Child;
 
 /// Who runs a workload.
@@ -92,7 +92,7 @@ impl Running {
 
     /// From the scheduler's own account, since clock ticks are too coarse for a short workload.
     pub(crate) fn cpu(&self) -> Result<Duration> {
-        let threads = fs::read_dir(self.file("task")?)?.flatten();
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid()?))?.flatten();
         let accounts = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
         let nanos = accounts.filter_map(|account| account.split(' ').next()?.parse().ok());
         nanos
@@ -102,12 +102,10 @@ impl Running {
     }
 
     pub(crate) fn peak_mib(&self) -> Result<f64> {
-        let status = fs::read_to_string(self.file("status")?)?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-        Ok(kib.context("the controller has ended")?.parse::<f64>()? / 1024.0)
+        memory_mib(self.pid()?, "VmHWM")
     }
 
-    fn file(&self, name: &str) -> Result<String> {
-        Ok(format!("/proc/{}/{name}", self.0.id().context("the controller has ended")?))
+    fn pid(&self) -> Result<u32> {
+        self.0.id().context("the controller has ended")
     }
 }

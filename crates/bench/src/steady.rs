@@ -14,11 +14,7 @@ use crate::schedule::new_lab;
 const IDLE_LIMIT_MIB: f64 = 15.0;
 const REST: Duration = Duration::from_secs(30);
 /// How much memory may grow from the first third of the churn to its end.
-const GROWTH_LIMIT: f64 = 1.1;
-
-async fn resident_mib(controller: &Process) -> Result<f64> {
-    Ok(controller.metric("process_resident_memory_bytes").await? / f64::from(1 << 20))
-}
+const GROWTH_LIMIT_MIB: f64 = 0.5;
 
 /// All four, each for a namespace of its own.
 async fn start_all(binaries: &Path) -> Result<Vec<(Binary, Lab, Process)>> {
@@ -45,7 +41,7 @@ pub(crate) async fn idle(binaries: &Path) -> Result<()> {
             anyhow::Ok(all.iter().filter(|(_, line)| counts(line)).count())
         };
         let (before, after) = (requests().await?, requests().await?);
-        let resident = resident_mib(controller).await?;
+        let resident = controller.metric("process_resident_memory_bytes").await? / f64::from(1 << 20);
         println!(
             "{:<24} {resident:5.1} MiB resident, {} requests in {REST:?}",
             binary.name(),
@@ -77,13 +73,14 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
                     lab.of(kind).until_gone(&name).await?;
                 }
             }
-            marks.push((resident_mib(controller).await?, controller.series().await?));
+            // Not all resident memory: the kernel may drop pages of code, which would hide a leak.
+            marks.push((controller.anonymous_mib()?, controller.series().await?));
         }
         let shown: Vec<_> =
-            marks.iter().map(|(mib, series)| format!("{mib:.1} MiB, {series} series")).collect();
+            marks.iter().map(|(mib, series)| format!("{mib:.2} MiB anonymous, {series} series")).collect();
         println!("{:<24} {rounds:5} rounds: {}", binary.name(), shown.join("; "));
         // A series appears for each kind of answer that a controller gets for the first time.
-        anyhow::Ok(marks[2].0 <= marks[0].0 * GROWTH_LIMIT && marks[2].1 <= marks[0].1 + 3)
+        anyhow::Ok(marks[2].0 <= marks[0].0 + GROWTH_LIMIT_MIB && marks[2].1 <= marks[0].1 + 3)
     };
     let flat = try_join_all(start_all(binaries).await?.iter().map(measure)).await?;
     ensure!(!flat.contains(&false), "a controller's memory or series grew");
