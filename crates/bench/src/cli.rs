@@ -49,7 +49,7 @@ struct Run {
     #[arg(long, default_value = "usual,ten", value_delimiter = ',', value_parser = size)]
     size: Vec<Size>,
     /// Runs for each contender
-    #[arg(long, default_value = "5")]
+    #[arg(long, default_value_t = results::REPEATS)]
     repeats: NonZeroUsize,
     /// The floor's requests in flight; 0 leaves the floor out [default: the best of 4, 16 and 64 at the usual size]
     #[arg(long, value_name = "N")]
@@ -60,8 +60,8 @@ struct Run {
     /// Keep the results in this file after each round of turns, in place of those that it has for the same workload and size
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Take only the rounds that the file of --save lacks
-    #[arg(long, requires = "save")]
+    /// Take only the rounds that the file of --save lacks. Give the --floor of the earlier ones
+    #[arg(long, requires_all = ["save", "floor"])]
     resume: bool,
 }
 
@@ -179,6 +179,7 @@ fn draw() -> Result<()> {
         ["jsonl", "md", "svg"].map(|it| root().join("docs/performance").with_extension(it));
     let results = results::load(&data)?;
     ensure!(!results.is_empty(), "{} has no results", data.display());
+    results::ensure_complete(&results)?;
     let mut text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
     let tables = [
         ("targets", targets::table(&results)),
@@ -217,6 +218,7 @@ mod tests {
             (&["batch", "--peer=floor=a"], "is taken"),
             (&["batch", "--peer=go=a", "--before=og=b"], "og, which is no --peer"),
             (&["batch", "--peer=/bin/go --b=c"], "NAME takes"),
+            (&["--save=a", "--resume"], "--floor"),
         ] {
             assert!(choose(args).unwrap_err().to_string().contains(cause), "{args:?}");
         }

@@ -1,9 +1,12 @@
 //! What was measured. It is kept in a file, since all workloads at all sizes take hours.
 
-use std::{collections::BTreeMap, fs, io::ErrorKind, path::Path};
+use std::{collections::BTreeMap, fs, io::ErrorKind, num::NonZeroUsize, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+
+/// The runs that a published series has.
+pub(crate) const REPEATS: NonZeroUsize = NonZeroUsize::new(5).unwrap();
 
 /// One run.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -76,7 +79,10 @@ pub(crate) fn save(file: &Path, new: &[Series]) -> Result<()> {
     all.retain(|old| !new.iter().any(|new| new.is_rival_of(old)));
     all.extend_from_slice(new);
     let lines = all.iter().map(|series| Ok(serde_json::to_string(series)? + "\n"));
-    fs::write(file, lines.collect::<Result<String>>()?)
+    // In one step, so that an interruption loses no earlier run.
+    let draft = file.with_added_extension("new");
+    fs::write(&draft, lines.collect::<Result<String>>()?)
+        .and_then(|()| fs::rename(&draft, file))
         .with_context(|| format!("cannot write {}", file.display()))
 }
 
@@ -91,6 +97,18 @@ pub(crate) fn resume(file: &Path, planned: Vec<Series>) -> Result<Vec<Series>> {
     let (old, new) = (field(&kept), field(&planned));
     ensure!(old == new, "cannot resume {} at {}: it ran {old:?}, not {new:?}", first.workload, first.size);
     Ok(kept)
+}
+
+/// Refuses what an interrupted or a short run has saved.
+pub(crate) fn ensure_complete(all: &[Series]) -> Result<()> {
+    for Series { workload, size, contender, gave_up_after, samples, .. } in all {
+        ensure!(
+            samples.len() >= REPEATS.get() || gave_up_after.is_some(),
+            "{workload} at {size} has {} of {REPEATS} runs of {contender}; --resume takes the rest",
+            samples.len()
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -127,6 +145,13 @@ pub(crate) mod tests {
         save(&file, &[series("a", 1, &[1.0]), series("b", 1, &[1.0]), series("a", 10, &[1.0])]).unwrap();
         save(&file, &[series("a", 1, &[2.0])]).unwrap();
         assert_eq!(load(&file).unwrap(), [series("a", 10, &[1.0]), series("a", 1, &[2.0])]);
+    }
+
+    #[test]
+    fn too_few_runs_are_published_only_of_a_contender_that_was_given_up() {
+        let (whole, short) = (series("a", 1, &[1.0; 5]), series("b", 1, &[1.0; 4]));
+        ensure_complete(&[whole.clone(), Series { gave_up_after: Some(9), ..short.clone() }]).unwrap();
+        assert!(ensure_complete(&[whole, short]).unwrap_err().to_string().contains("4 of 5 runs of b"));
     }
 
     #[test]
