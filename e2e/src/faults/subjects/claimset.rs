@@ -121,9 +121,12 @@ fn keeps_its_ready_claims(moment: &Moment<'_>) -> Option<bool> {
         return Some(ready.len() >= moment.replicas().min()?);
     }
     let (old, _) = moment.updated(CLAIM).filter(|(old, new)| is_ready(old) && !is_ready(new))?;
-    Some(
-        moment.world.get(POD, old.text(BOUND_POD)).is_none_or(|pod| pod.is_terminating() || !pod.is("Ready")),
-    )
+    // A deleted claim was judged at its deletion. It says that it is lost once it has released its pod.
+    let has_released = |pod: &Value| {
+        old.is_terminating() && (pod.label(PHASE), pod.label(CLAIMED_BY)) != ("Bound", old.name())
+    };
+    let pod = moment.world.get(POD, old.text(BOUND_POD));
+    Some(pod.is_none_or(|pod| pod.is_terminating() || !pod.is("Ready") || has_released(pod)))
 }
 
 fn deployment() -> Value {
@@ -221,4 +224,31 @@ fn is_settled(world: &World) -> bool {
 fn state(world: &World) -> Value {
     let counts = ["replicas", "readyReplicas", "updatedReplicas"];
     json!(world.get(CLAIM_SET, MAIN).map(|set| [figures(set, &counts), verdicts(set)]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::faults::{invariant::check, recorder::Change};
+
+    #[test]
+    fn a_claim_beside_its_live_pod_may_be_lost_only_once_it_is_deleted_and_has_released_it() {
+        let may_be_lost = |deleted: Option<&str>, pods_phase: &str| {
+            let pod = json!({
+                "metadata": {"name": "p", "labels": {PHASE: pods_phase, CLAIMED_BY: "c"}},
+                "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+            });
+            let claim = |phase: &str| {
+                let status = json!({"phase": phase, "store": {"string": "p"}});
+                json!({"metadata": {"name": "c", "deletionTimestamp": deleted}, "status": status})
+            };
+            let changes = [(POD, pod), (CLAIM, claim("Bound")), (CLAIM, claim("Lost"))]
+                .map(|(kind, object)| Change { kind, object: object.into(), removed: false });
+            check(&SUBJECT, &changes, &HashSet::new()).is_ok()
+        };
+        let deleted = Some("2026-01-01T00:00:00Z");
+        assert!(may_be_lost(deleted, "Draining"));
+        assert!(!may_be_lost(deleted, "Bound"));
+        assert!(!may_be_lost(None, "Draining"));
+    }
 }
