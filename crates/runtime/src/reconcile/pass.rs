@@ -22,6 +22,7 @@ use super::{
     act::Actor,
     events::{Events, Severity},
     pace::{self, EventBudget, metered},
+    queue::Lane,
 };
 use crate::{Cache, Key, Verb, cache::Decoded, process::metrics::ControllerMetrics, write::Target};
 
@@ -90,9 +91,11 @@ impl<C: Controller> Reconciler<C> {
         }
 
         let (mut acted_on, mut has_created, mut computing) = (None, false, Duration::ZERO);
+        let mut is_hurried = false;
         let (object, observed, plan, now) = loop {
             // Most is the echo of our own writes, which needs no further pass.
             let news = queue.take(key);
+            is_hurried |= news.as_ref().is_some_and(|news| news.lane == Lane::Fast);
             let object =
                 match self.current(key).filter(|current| current.id() == first.id()).map(|current| current.0)
                 {
@@ -152,6 +155,7 @@ impl<C: Controller> Reconciler<C> {
         let gives_way = has_created
             && plan.groups.is_empty()
             && !failed
+            && !is_hurried
             && queue.depth() > self.workers
             && !std::mem::replace(&mut memory.has_given_way, true);
         let last_write = memory.merges_until;

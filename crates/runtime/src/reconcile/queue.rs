@@ -5,26 +5,40 @@ use std::{
 };
 
 use drover_core::meta::MetaExt;
-use futures::channel::mpsc;
+use futures::{
+    Stream,
+    channel::mpsc,
+    stream::{PollNext, select_with_strategy},
+};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Cache, Index, Key, View, process::metrics::ControllerMetrics};
+use crate::{Cache, Index, Key, View, cache::Decoded, process::metrics::ControllerMetrics};
+
+/// One turn in this many is the slow lane's, so that children that keep changing starve no other object.
+const TURNS_PER_ROUND: u8 = 4;
+
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub(super) enum Lane {
+    Slow,
+    Fast,
+}
 
 /// That an object is due.
 pub(super) struct News {
     since: Instant,
     /// Whether nothing has changed but the object itself.
     pub(super) by_itself: bool,
+    pub(super) lane: Lane,
 }
 
 /// Says which changes wake the objects of kind `K`. A change of the object itself always does.
 #[derive(Clone)]
 pub struct Queue<K> {
-    /// The order of turns. One that comes while its object is running, or is not due, is passed over.
-    line: mpsc::UnboundedSender<Key>,
-    /// It keeps the line to one turn for each object.
-    in_line: Arc<Mutex<HashSet<Key>>>,
+    /// The order of turns in each lane. One that comes while its object is running, or is not due, is passed over.
+    lines: [mpsc::UnboundedSender<(Lane, Key)>; 2],
+    /// It keeps each line to one turn for each object.
+    in_line: Arc<Mutex<HashSet<(Lane, Key)>>>,
     due: Arc<Mutex<HashMap<Key, News>>>,
     metrics: ControllerMetrics,
     kind: PhantomData<K>,
@@ -34,23 +48,48 @@ impl<K: View> Queue<K> {
     pub(super) fn new(
         objects: &Cache<K>,
         metrics: ControllerMetrics,
-    ) -> (Self, mpsc::UnboundedReceiver<Key>) {
-        let (line, receiver) = mpsc::unbounded();
-        let queue = Self { line, in_line: Arc::default(), due: Arc::default(), metrics, kind: PhantomData };
+    ) -> (Self, impl Stream<Item = (Lane, Key)> + use<K>) {
+        let [(slow, slow_turns), (fast, fast_turns)] = [mpsc::unbounded(), mpsc::unbounded()];
+        let turns = select_with_strategy(slow_turns, fast_turns, |turn: &mut u8| {
+            *turn = (*turn + 1) % TURNS_PER_ROUND;
+            if *turn == 0 { PollNext::Left } else { PollNext::Right }
+        });
+        let lines = [slow, fast];
+        let queue = Self { lines, in_line: Arc::default(), due: Arc::default(), metrics, kind: PhantomData };
         let waker = queue.clone();
-        objects.listen(move |object| waker.enqueue(Key::of(object), true));
-        (queue, receiver)
+        objects.listen(move |object| waker.enqueue(Key::of(object), true, Lane::Slow));
+        (queue, turns)
     }
 
     /// Wakes an object when one of `children` that it controls changes.
     pub fn wake_controller_of<V: View>(&self, children: &Cache<V>) -> &Self {
         let queue = self.clone();
-        children.listen(move |child| {
-            if let Some(owner) = child.controller().filter(|owner| owner.kind == K::kind(&())) {
-                queue.wake(Key::beside(child, &owner.name));
+        children.listen(move |child| Self::controller_of(child).into_iter().for_each(|key| queue.wake(key)));
+        self
+    }
+
+    /// Wakes an object ahead of those that wait, when `state` changes for one of `children` that it controls.
+    pub fn hurry_controller_of<V: View, S: PartialEq>(
+        &self,
+        children: &Cache<V>,
+        state: impl Fn(&V) -> S + Send + Sync + 'static,
+    ) -> &Self {
+        let queue = self.clone();
+        children.listen_to_both(move |old, new| {
+            let state = |child: &Decoded<V>| child.0.as_deref().ok().map(&state);
+            if let Some((old, new)) = old.zip(new)
+                && state(old) != state(new)
+                && let Some(key) = Self::controller_of(new)
+            {
+                queue.enqueue(key, false, Lane::Fast);
             }
         });
         self
+    }
+
+    fn controller_of<V: View>(child: &Decoded<V>) -> Option<Key> {
+        let owner = child.controller().filter(|owner| owner.kind == K::kind(&()))?;
+        Some(Key::beside(child, &owner.name))
     }
 
     /// Wakes the objects that `referrers` lists under the name of one of `referents` that changes.
@@ -91,44 +130,44 @@ impl<K: View> Queue<K> {
 
     /// Wakes an object, for news from outside the API server.
     pub fn wake(&self, key: Key) {
-        self.enqueue(key, false);
+        self.enqueue(key, false, Lane::Slow);
     }
 
-    fn enqueue(&self, key: Key, by_itself: bool) {
+    fn enqueue(&self, key: Key, by_itself: bool, lane: Lane) {
         let since = Instant::now();
         let mut due = self.due.lock();
         if let Some(already) = due.get_mut(&key) {
             already.by_itself &= by_itself;
+            if lane == Lane::Fast {
+                already.lane = lane;
+                self.line_up(lane, key);
+            }
             return;
         }
-        due.insert(key.clone(), News { since, by_itself });
+        due.insert(key.clone(), News { since, by_itself, lane });
         self.metrics.depth.inc();
         self.metrics.adds.inc();
-        self.line_up(key);
+        self.line_up(lane, key);
     }
 
-    fn line_up(&self, key: Key) {
-        if self.in_line.lock().insert(key.clone()) {
+    fn line_up(&self, lane: Lane, key: Key) {
+        if self.in_line.lock().insert((lane, key.clone())) {
             // Nobody receives once the controller has stopped, and nobody needs to.
-            let _ = self.line.unbounded_send(key);
+            let _ = self.lines[lane as usize].unbounded_send((lane, key));
         }
     }
 
-    /// Call for each key that the line gives. Returns whether its object is due.
-    pub(super) fn leave_line(&self, key: &Key) -> bool {
-        self.in_line.lock().remove(key);
-        self.is_due(key)
+    /// Call for each turn that comes. Returns whether its object is due.
+    pub(super) fn leave_line(&self, turn: &(Lane, Key)) -> bool {
+        self.in_line.lock().remove(turn);
+        self.due.lock().contains_key(&turn.1)
     }
 
     /// For an object that may have been passed over.
     pub(super) fn line_up_again(&self, key: &Key) {
-        if self.is_due(key) {
-            self.line_up(key.clone());
+        if let Some(news) = self.due.lock().get(key) {
+            self.line_up(news.lane, key.clone());
         }
-    }
-
-    fn is_due(&self, key: &Key) -> bool {
-        self.due.lock().contains_key(key)
     }
 
     pub(super) fn depth(&self) -> usize {
@@ -145,6 +184,6 @@ impl<K: View> Queue<K> {
 
     /// For news that has been seen, but not acted on.
     pub(super) fn put_back(&self, key: &Key, news: Option<News>) {
-        news.into_iter().for_each(|news| self.enqueue(key.clone(), news.by_itself));
+        news.into_iter().for_each(|news| self.enqueue(key.clone(), news.by_itself, news.lane));
     }
 }

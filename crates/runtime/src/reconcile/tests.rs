@@ -7,7 +7,7 @@ use std::{
 };
 
 use drover_core::meta::MetaExt;
-use futures::{StreamExt, channel::mpsc};
+use futures::{FutureExt, StreamExt, channel::mpsc};
 use http::{Method, Request, Response};
 use kube::{Client, CustomResource, client::Body};
 use serde::Deserialize;
@@ -48,6 +48,7 @@ impl Controller for Chores {
 }
 
 /// A chore is born with as many writes to do as its name says. `replaced` is another object after its first.
+/// `child-of-X` is controlled by `X`.
 async fn serve(request: Request<Body>) -> Result<Response<Body>, kube::Error> {
     static VERSION: AtomicU64 = AtomicU64::new(1);
     tokio::task::yield_now().await;
@@ -59,7 +60,12 @@ async fn serve(request: Request<Body>) -> Result<Response<Body>, kube::Error> {
         (if name == "replaced" { "successor" } else { &name }, patch["spec"]["left"].take())
     };
     let version = VERSION.fetch_add(1, Ordering::Relaxed).to_string();
-    let metadata = json!({"namespace": "ns", "name": name, "uid": uid, "resourceVersion": version});
+    let mut metadata = json!({"namespace": "ns", "name": name, "uid": uid, "resourceVersion": version});
+    if let Some(owner) = name.strip_prefix("child-of-") {
+        metadata["ownerReferences"] = json!([
+            {"apiVersion": "example.com/v1", "kind": "Chore", "name": owner, "uid": owner, "controller": true}
+        ]);
+    }
     Ok(Response::new(json!({"metadata": metadata, "spec": {"left": left}}).to_string().into_bytes().into()))
 }
 
@@ -126,4 +132,37 @@ async fn a_newcomer_waits_for_one_turn_of_an_object_that_has_had_many() {
         turns += 1;
     }
     assert!(turns <= 2, "{turns}");
+}
+
+/// The order of turns if `a` to `h` wait, and then the children of `hurried` change in `state`.
+async fn turns_after_changes(hurried: &str, state: fn(&Chore) -> Option<String>) -> String {
+    let client = Client::new(tower::service_fn(serve), "ns");
+    let [chores, children] = [(); 2].map(|()| Cache::<Chore>::new(client.clone(), Watch::all()));
+    let (queue, mut turns) = Queue::new(&chores, Metrics::new().unwrap().controller(Chores::NAME));
+    queue.hurry_controller_of(&children, state);
+    ('a'..='h').for_each(|name| queue.wake(Key::new("ns", &name.to_string())));
+    for owner in hurried.chars() {
+        children.refresh(&Key::new("ns", &format!("child-of-{owner}"))).await.unwrap();
+    }
+    let mut order = String::new();
+    while let Some(turn) = turns.next().now_or_never().flatten() {
+        if queue.leave_line(&turn) {
+            queue.take(&turn.1);
+            order.extend(turn.1.to_string().pop());
+        }
+    }
+    order
+}
+
+#[tokio::test]
+async fn only_a_change_of_a_known_childs_state_hurries_its_controller() {
+    let version = |chore: &Chore| chore.metadata.resource_version.clone();
+    assert_eq!(turns_after_changes("fgg", version).await, "gabcdefh");
+    assert_eq!(turns_after_changes("fgg", |_| None).await, "abcdefgh");
+}
+
+#[tokio::test]
+async fn hurried_objects_leave_every_fourth_turn_to_the_others() {
+    let version = |chore: &Chore| chore.metadata.resource_version.clone();
+    assert_eq!(turns_after_changes("hhhggffeedd", version).await, "hgfaedbc");
 }

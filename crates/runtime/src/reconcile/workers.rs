@@ -40,7 +40,7 @@ impl<C: Controller> Reconciler<C> {
     pub(crate) fn into_loop(self, stop: CancellationToken) -> (Queue<C::Object>, impl Future<Output = ()>) {
         let limit = self.workers;
         self.metrics.max_workers.set(limit.try_into().unwrap_or(i64::MAX));
-        let (queue, mut line) = Queue::new(&self.objects, self.metrics.clone());
+        let (queue, mut turns) = Queue::new(&self.objects, self.metrics.clone());
         let mut workers = Workers {
             reconciler: Arc::new(self),
             queue: queue.clone(),
@@ -59,7 +59,11 @@ impl<C: Controller> Reconciler<C> {
                         workers.queue.line_up_again(&key);
                         workers.queue.wake(key);
                     }
-                    Some(key) = line.next(), if workers.running.len() < limit => workers.take_turn(key),
+                    Some(turn) = turns.next(), if workers.running.len() < limit => {
+                        if workers.queue.leave_line(&turn) {
+                            workers.take_turn(turn.1);
+                        }
+                    }
                 }
             }
             while workers.passes.join_next().await.is_some() {}
@@ -86,7 +90,7 @@ impl<C: Controller> Reconciler<C> {
 
 impl<C: Controller> Workers<C> {
     fn take_turn(&mut self, key: Key) {
-        if !self.queue.leave_line(&key) || self.running.contains(&key) {
+        if self.running.contains(&key) {
             return;
         }
         let memory = self.memories.get(&key);

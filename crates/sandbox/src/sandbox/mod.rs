@@ -60,6 +60,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             .into_iter()
             .collect()
     });
+    queue.hurry_controller_of(&own_pods, PodView::is_serving);
     wake_on_pools(&queue, caches);
     if let Some((profiles, _)) = profiles {
         let sandboxes = caches.sandboxes.clone();
