@@ -134,6 +134,7 @@ impl Manager {
             caches: self.caches.clone(),
             shard: if C::IS_SHARDED { self.shard() } else { Selector::default() },
             writer: Default::default(),
+            windows: Default::default(),
             events: self.events.clone(),
             metrics: self.metrics.controller(C::NAME),
         };

@@ -1,12 +1,17 @@
 //! Keeps what one object costs in proportion, however large it is and however often it changes.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
+use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::time::Instant;
 
+use crate::Key;
+
 /// How long a change of status that is no milestone waits for others to share its write.
 const MERGE_WINDOW: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(5)];
+const LARGE_STATUS_BYTES: usize = 16 * 1024;
+const LONGEST_SHARED_WINDOW: Duration = Duration::from_secs(30);
 const LONGEST_REST: Duration = Duration::from_millis(250);
 /// A pause is this many times as long as the work that it spaces out.
 const PAUSE_PER_WORK: u32 = 20;
@@ -15,8 +20,30 @@ const EVENT_BURST: u32 = 25;
 const EVENT_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The API server stores and sends out the whole object for each write, so a large one is written less often.
-pub(super) fn merge_window(last_write: Duration) -> Duration {
+fn merge_window(last_write: Duration) -> Duration {
     (last_write * PAUSE_PER_WORK).clamp(MERGE_WINDOW[0], MERGE_WINDOW[1])
+}
+
+/// A controller's large statuses share one pace, or a few of them would keep the API server busy.
+#[derive(Default)]
+pub(crate) struct MergeWindows {
+    ends_of_large: Mutex<HashMap<Key, Instant>>,
+}
+
+impl MergeWindows {
+    /// Returns the end of the window that follows a write of `bytes`, which `took` until `now`.
+    pub(super) fn open(&self, key: &Key, bytes: usize, took: Duration, now: Instant) -> Instant {
+        let alone = merge_window(took);
+        if bytes < LARGE_STATUS_BYTES {
+            return now + alone;
+        }
+        let mut ends = self.ends_of_large.lock();
+        ends.retain(|other, end| other != key && *end > now);
+        let sharers = u32::try_from(ends.len() + 1).unwrap_or(u32::MAX);
+        let end = now + alone.saturating_mul(sharers).min(LONGEST_SHARED_WINDOW);
+        ends.insert(key.clone(), end);
+        end
+    }
 }
 
 /// How long changes are gathered after a pass that has found nothing to do.
@@ -60,6 +87,19 @@ mod tests {
         };
         assert_eq!(pauses(merge_window), [250, 250, 2000, 5000]);
         assert_eq!(pauses(rest), [0, 100, 250, 250]);
+    }
+
+    #[test]
+    fn large_statuses_share_a_pace_while_their_windows_are_open() {
+        let (windows, start) = (MergeWindows::default(), Instant::now());
+        let window = |name: &str, bytes, second| {
+            let now = start + Duration::from_secs(second);
+            (windows.open(&Key::new("ns", name), bytes, Duration::from_secs(1), now) - now).as_secs()
+        };
+        let large = ["a", "a", "b", "c", "d", "e", "f", "g"].map(|name| window(name, LARGE_STATUS_BYTES, 0));
+        assert_eq!(large, [5, 5, 10, 15, 20, 25, 30, 30]);
+        assert_eq!(window("small", LARGE_STATUS_BYTES - 1, 0), 5);
+        assert_eq!(window("a", LARGE_STATUS_BYTES, 30), 5);
     }
 
     #[test]

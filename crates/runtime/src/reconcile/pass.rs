@@ -21,7 +21,7 @@ use super::{
     Caches, Controller, Queue, Status,
     act::Actor,
     events::{Events, Severity},
-    pace::{self, EventBudget, metered},
+    pace::{self, EventBudget, MergeWindows, metered},
     queue::Lane,
 };
 use crate::{Cache, Key, Verb, cache::Decoded, process::metrics::ControllerMetrics, write::Target};
@@ -39,6 +39,7 @@ pub(crate) struct Reconciler<C: Controller> {
     /// The objects that this replica acts on.
     pub(crate) shard: Selector,
     pub(crate) writer: StatusWriter,
+    pub(crate) windows: MergeWindows,
     pub(crate) events: Events,
     pub(crate) metrics: ControllerMetrics,
 }
@@ -229,7 +230,8 @@ impl<C: Controller> Reconciler<C> {
         C::stamp(&mut status, now);
         let start = Instant::now();
         memory.own_version = self.objects.store_status(&self.writer, object, &status).await?;
-        memory.merges_until = Some(Instant::now() + pace::merge_window(start.elapsed()));
+        let (took, bytes) = (start.elapsed(), serde_json::to_vec(&status).map_or(0, |json| json.len()));
+        memory.merges_until = Some(self.windows.open(&Key::of(object), bytes, took, Instant::now()));
         Ok(None)
     }
 

@@ -88,6 +88,7 @@ impl Scene {
             caches,
             shard: Default::default(),
             writer: Default::default(),
+            windows: Default::default(),
             events: Events::new(client, "", metrics.pending_events.clone()).0,
             metrics: metrics.controller(Chores::NAME),
         };
