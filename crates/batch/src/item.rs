@@ -22,6 +22,7 @@ use crate::{
 };
 
 pub(crate) const JOB_REFUSED: &str = "JobRefused";
+pub(crate) const START_TIMEOUT: &str = "StartTimeout";
 /// The finalizer of a pod whose end its Job has yet to count.
 const UNCOUNTED: &str = "batch.kubernetes.io/job-tracking";
 /// Each job's value is copied into the status.

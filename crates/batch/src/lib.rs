@@ -118,7 +118,14 @@ impl Controller for Batches {
     fn is_milestone(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool {
         // Radix's own CRD prunes the conditions, so they would differ each time.
         let new_verdict = !old.conditions.is_empty() && !same_verdicts(&old.conditions, &new.conditions);
-        new_verdict || old.condition != new.condition || old.observed_generation != new.observed_generation
+        // Such a job keeps its Job, and so its slot, until this is stored.
+        let timeouts = |status: &RadixBatchStatus| {
+            status.job_statuses.iter().filter(|job| job.reason == item::START_TIMEOUT).count()
+        };
+        new_verdict
+            || old.condition != new.condition
+            || old.observed_generation != new.observed_generation
+            || timeouts(old) < timeouts(new)
     }
 
     fn stamp(status: &mut RadixBatchStatus, now: Timestamp) {

@@ -14,7 +14,7 @@ use super::pods;
 use crate::{
     api::{JobPhase, JobStatus},
     inputs::Hold,
-    item::{Item, JOB_REFUSED},
+    item::{Item, JOB_REFUSED, START_TIMEOUT},
     observe::{Observed, after},
     start::Start,
 };
@@ -112,7 +112,7 @@ fn judge(
     }
     let (unstarted, [give_up, tell]) = (item.unstarted_since().map(|(_, why)| why), limits(observed, item));
     let cause = match (unstarted, failure, observed.starts.of(item)) {
-        (Some(why), ..) if is_past(give_up) => return fail(Cause::new("StartTimeout", why)),
+        (Some(why), ..) if is_past(give_up) => return fail(Cause::new(START_TIMEOUT, why)),
         (_, _, Some(Start::Held(Hold::Hopeless(cause)))) => return fail(cause.clone()),
         (_, Some(failure), start) => match (failure.verb, failure.refusal) {
             _ if is_hopeless(failure) && start.is_some() => return fail(failure.cause.clone()),

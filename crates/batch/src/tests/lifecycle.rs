@@ -253,6 +253,23 @@ fn a_pod_that_never_starts_is_given_up_but_not_one_that_is_setting_up() {
 }
 
 #[test]
+fn a_start_timeout_is_stored_at_once_and_a_result_may_wait() {
+    use drover_runtime::Controller;
+    let pulling = json!([{"name": "c", "state": {"waiting": {"reason": "ImagePullBackOff"}}}]);
+    let world = World::inline(json!([{"name": "x"}, {"name": "y"}]))
+        .set("startTimeoutSeconds", json!(60))
+        .with_job("y", json!({"active": 1, "ready": 1}))
+        .with_job("x", json!({"active": 1}))
+        .with_pod(5, json!({"containerStatuses": pulling}))
+        .recorded();
+    let change =
+        |later: World| (later.phases(), crate::Batches::is_milestone(&world.status(), &later.status()));
+    assert_eq!(change(world.clone().at(99)), (vec![JobPhase::Failed, JobPhase::Running], true));
+    let succeeded = world.clone().with_job("x", ended("Complete"));
+    assert_eq!(change(succeeded), (vec![JobPhase::Succeeded, JobPhase::Running], false));
+}
+
+#[test]
 fn a_finished_batch_is_deleted_in_time_unless_it_is_asked_for_more() {
     let done = World::inline(json!([{"name": "x"}]))
         .set("ttlSecondsAfterFinished", json!(9))

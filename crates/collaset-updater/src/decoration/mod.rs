@@ -182,5 +182,24 @@ impl Controller for PodDecorations {
     fn is_milestone(old: &PodDecorationStatus, new: &PodDecorationStatus) -> bool {
         !conditions::same_verdicts(&old.conditions, &new.conditions)
             || old.current_revision != new.current_revision
+            // Sets wait for these two.
+            || old.updated_revision != new.updated_revision
+            || old.observed_generation != new.observed_generation
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_sets_wait_for_is_stored_at_once() {
+        let after = |change| {
+            let status = serde_json::from_value(change).unwrap();
+            PodDecorations::is_milestone(&PodDecorationStatus::default(), &status)
+        };
+        assert!(after(serde_json::json!({"updatedRevision": "d-1"})));
+        assert!(after(serde_json::json!({"observedGeneration": 2})));
+        assert!(!after(serde_json::json!({"matchedPods": 2})));
     }
 }

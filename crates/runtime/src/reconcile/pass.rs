@@ -24,7 +24,9 @@ use super::{
     pace::{self, EventBudget, MergeWindows, metered},
     queue::Lane,
 };
-use crate::{Cache, Key, Verb, cache::Decoded, process::metrics::ControllerMetrics, write::Target};
+use crate::{
+    Cache, Key, Verb, cache::Decoded, process::metrics::ControllerMetrics, spec::json_size, write::Target,
+};
 
 /// A farther deadline is approached in steps, which also bounds the effect of a changed clock.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
@@ -79,7 +81,14 @@ pub(super) enum Outcome {
 }
 
 impl<C: Controller> Reconciler<C> {
-    pub(super) async fn pass(&self, queue: &Queue<C::Object>, key: &Key, memory: &mut Memory) -> Outcome {
+    /// `lane` is that of the news that has started it.
+    pub(super) async fn pass(
+        &self,
+        queue: &Queue<C::Object>,
+        key: &Key,
+        lane: Lane,
+        memory: &mut Memory,
+    ) -> Outcome {
         let Some(first) = self.current(key) else { return Outcome::Gone };
         if memory.uid != first.id() {
             *memory = Memory { uid: first.id().to_owned(), ..Memory::default() };
@@ -92,7 +101,7 @@ impl<C: Controller> Reconciler<C> {
         }
 
         let (mut acted_on, mut has_created, mut computing) = (None, false, Duration::ZERO);
-        let mut is_hurried = false;
+        let mut is_hurried = lane == Lane::Fast;
         let (object, observed, plan, now) = loop {
             // Most is the echo of our own writes, which needs no further pass.
             let news = queue.take(key);
@@ -230,7 +239,7 @@ impl<C: Controller> Reconciler<C> {
         C::stamp(&mut status, now);
         let start = Instant::now();
         memory.own_version = self.objects.store_status(&self.writer, object, &status).await?;
-        let (took, bytes) = (start.elapsed(), serde_json::to_vec(&status).map_or(0, |json| json.len()));
+        let (took, bytes) = (start.elapsed(), json_size(&status));
         memory.merges_until = Some(self.windows.open(&Key::of(object), bytes, took, Instant::now()));
         Ok(None)
     }

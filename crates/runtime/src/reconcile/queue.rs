@@ -69,6 +69,7 @@ impl<K: View> Queue<K> {
     }
 
     /// Wakes an object ahead of those that wait, when `state` changes for one of `children` that it controls.
+    /// A child that comes or goes does not count: that takes [`Self::wake_controller_of`].
     pub fn hurry_controller_of<V: View, S: PartialEq>(
         &self,
         children: &Cache<V>,

@@ -38,7 +38,9 @@ impl Controller for Chores {
 
     fn decide((chore, _): &Self::Observed, _: Timestamp) -> Plan {
         let step = |left| Write::patch(&**chore, json!({"spec": {"left": left}}));
-        Plan::default().write(chore.spec.left.checked_sub(1).map(step))
+        let is_parent = chore.name() == "parent" && chore.spec.left > 0;
+        let child = is_parent.then(|| Write::create::<Chore>("offspring", json!({"spec": {"left": 0}})));
+        Plan::default().write(child).write(chore.spec.left.checked_sub(1).map(step))
     }
 
     fn status((chore, passes): &Self::Observed, _: &[Failure], _: Timestamp) -> Option<Value> {
@@ -48,11 +50,14 @@ impl Controller for Chores {
 }
 
 /// A chore is born with as many writes to do as its name says. `replaced` is another object after its first.
-/// `child-of-X` is controlled by `X`.
+/// `child-of-X` is controlled by `X`. `parent` also creates a chore.
 async fn serve(request: Request<Body>) -> Result<Response<Body>, kube::Error> {
     static VERSION: AtomicU64 = AtomicU64::new(1);
     tokio::task::yield_now().await;
-    let name = request.uri().path().rsplit('/').next().unwrap().to_owned();
+    let name = match *request.method() {
+        Method::POST => "offspring".to_owned(),
+        _ => request.uri().path().rsplit('/').next().unwrap().to_owned(),
+    };
     let (uid, left) = if request.method() == Method::GET {
         (&*name, json!(name.parse().unwrap_or(1)))
     } else {
@@ -72,11 +77,17 @@ async fn serve(request: Request<Body>) -> Result<Response<Body>, kube::Error> {
 struct Scene {
     chores: Cache<Chore>,
     passes: mpsc::UnboundedReceiver<String>,
-    _loop: JoinSet<()>,
+    running: JoinSet<()>,
 }
 
 impl Scene {
     fn new() -> Self {
+        let (mut scene, _, run) = Self::before_its_start();
+        scene.running.spawn(run);
+        scene
+    }
+
+    fn before_its_start() -> (Self, Queue<Chore>, impl Future<Output = ()>) {
         let (client, metrics) = (Client::new(tower::service_fn(serve), "ns"), Metrics::new().unwrap());
         let (chores, caches) = (Cache::new(client.clone(), Watch::all()), Caches::default());
         caches.write().insert(TypeId::of::<Chore>(), Arc::new(chores.clone()));
@@ -92,7 +103,8 @@ impl Scene {
             events: Events::new(client, "", metrics.pending_events.clone()).0,
             metrics: metrics.controller(Chores::NAME),
         };
-        Self { chores, passes, _loop: JoinSet::from_iter([reconciler.into_loop(Default::default()).1]) }
+        let (queue, run) = reconciler.into_loop(Default::default());
+        (Self { chores, passes, running: JoinSet::new() }, queue, run)
     }
 
     async fn add(&self, name: &str) {
@@ -166,4 +178,21 @@ async fn only_a_change_of_a_known_childs_state_hurries_its_controller() {
 async fn hurried_objects_leave_every_fourth_turn_to_the_others() {
     let version = |chore: &Chore| chore.metadata.resource_version.clone();
     assert_eq!(turns_after_changes("hhhggffeedd", version).await, "hgfaedbc");
+}
+
+#[tokio::test]
+async fn in_a_burst_only_a_hurried_object_has_its_status_in_the_turn_in_which_it_creates() {
+    for (changes_of_child, first_status) in [(0, "a"), (1, "parent")] {
+        let (mut scene, queue, run) = Scene::before_its_start();
+        let children = Cache::<Chore>::new(Client::new(tower::service_fn(serve), "ns"), Watch::all());
+        queue.hurry_controller_of(&children, |child| child.metadata.resource_version.clone());
+        for name in ["parent", "a", "b"] {
+            scene.add(name).await;
+        }
+        for _ in 0..=changes_of_child {
+            children.refresh(&Key::new("ns", "child-of-parent")).await.unwrap();
+        }
+        scene.running.spawn(run);
+        assert_eq!(scene.next_pass().await, first_status);
+    }
 }

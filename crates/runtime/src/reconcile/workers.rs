@@ -18,6 +18,7 @@ use tracing::{Instrument, error_span};
 use super::{
     Controller, Queue, Reconciler,
     pass::{Memory, Outcome},
+    queue::Lane,
 };
 use crate::{Key, backoff::Backoff};
 
@@ -75,10 +76,11 @@ impl<C: Controller> Reconciler<C> {
         self: Arc<Self>,
         queue: Queue<C::Object>,
         key: Key,
+        lane: Lane,
         mut memory: Memory,
     ) -> (Key, Memory, Outcome) {
         let _timer = self.metrics.reconcile_time.start_timer();
-        let result = AssertUnwindSafe(self.pass(&queue, &key, &mut memory)).catch_unwind().await;
+        let result = AssertUnwindSafe(self.pass(&queue, &key, lane, &mut memory)).catch_unwind().await;
         let outcome = result.unwrap_or_else(|panic| {
             self.metrics.panics.inc();
             self.report_panic(&key, &mut memory, panic_message(&*panic));
@@ -99,7 +101,8 @@ impl<C: Controller> Workers<C> {
         }
         let active = &self.reconciler.metrics.active_workers;
         active.inc();
-        if self.queue.take(&key).is_some_and(|news| news.by_itself)
+        let news = self.queue.take(&key);
+        if news.as_ref().is_some_and(|news| news.by_itself)
             && memory.is_some_and(|memory| self.is_backing_off(&key, memory))
         {
             return active.dec();
@@ -108,8 +111,9 @@ impl<C: Controller> Workers<C> {
         self.running.insert(key.clone());
         let memory = self.memories.remove(&key).unwrap_or_default();
         let span = error_span!("reconcile", controller = C::NAME, object = %key);
-        self.passes
-            .spawn(self.reconciler.clone().guarded_pass(self.queue.clone(), key, memory).instrument(span));
+        let lane = news.map_or(Lane::Slow, |news| news.lane);
+        let pass = self.reconciler.clone().guarded_pass(self.queue.clone(), key, lane, memory);
+        self.passes.spawn(pass.instrument(span));
     }
 
     /// Whether the object is as our own report of its failure has left it. That must not cut the back-off
