@@ -1,5 +1,7 @@
 //! A client that only writes: no retry, no cache, and it does not decode the replies.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result};
 use drover_e2e::kinds::Kind;
 use http::{Method, Request, header::CONTENT_TYPE};
@@ -22,35 +24,53 @@ impl Writer {
         object["apiVersion"] = kind.api_version.into();
         object["kind"] = kind.name.into();
         object["metadata"]["name"] = name.into();
-        self.send(Method::POST, kind, "", "json", object).await
+        self.send(Method::POST, kind, "", "json", object).await.map(drop)
     }
 
     /// `path` is a name, or a name and a subresource.
     pub(crate) async fn patch(&self, kind: Kind, path: &str, patch: Value) -> Result<()> {
-        let is_built_in = !kind.api_version.contains('.');
-        let format = if is_built_in { "strategic-merge-patch+json" } else { "merge-patch+json" };
-        self.send(Method::PATCH, kind, &format!("/{path}"), format, patch).await
+        self.send(Method::PATCH, kind, &format!("/{path}"), patch_format(kind), patch).await.map(drop)
     }
 
     pub(crate) async fn status(&self, kind: Kind, name: &str, status: Value) -> Result<()> {
-        self.patch(kind, &format!("{name}/status"), json!({"status": status})).await
+        self.timed_status(kind, name, status).await.map(drop)
+    }
+
+    /// Returns when the write was sent, after its wait for a turn.
+    pub(crate) async fn timed_status(&self, kind: Kind, name: &str, status: Value) -> Result<Instant> {
+        let path = format!("/{name}/status");
+        self.send(Method::PATCH, kind, &path, patch_format(kind), json!({"status": status})).await
     }
 
     pub(crate) async fn delete(&self, kind: Kind, name: &str) -> Result<()> {
-        self.send(Method::DELETE, kind, &format!("/{name}"), "json", json!({})).await
+        self.send(Method::DELETE, kind, &format!("/{name}"), "json", json!({})).await.map(drop)
     }
 
     /// The least read that tells a starting controller of all objects.
     pub(crate) async fn list(&self, kind: Kind) -> Result<()> {
-        self.send(Method::GET, kind, "?resourceVersion=0", "json", Value::Null).await
+        self.send(Method::GET, kind, "?resourceVersion=0", "json", Value::Null).await.map(drop)
     }
 
-    async fn send(&self, method: Method, kind: Kind, rest: &str, format: &str, body: Value) -> Result<()> {
+    async fn send(
+        &self,
+        method: Method,
+        kind: Kind,
+        rest: &str,
+        format: &str,
+        body: Value,
+    ) -> Result<Instant> {
         let uri = DynamicObject::url_path(&kind.resource(), Some(&self.namespace)) + rest;
         let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(&body)? };
         let request = Request::builder().method(&method).uri(&uri);
         let request = request.header(CONTENT_TYPE, format!("application/{format}")).body(body)?;
         let _turn = self.turns.acquire().await?;
-        self.client.request_text(request).await.map(drop).with_context(|| format!("{method} {uri}"))
+        let sent = Instant::now();
+        self.client.request_text(request).await.with_context(|| format!("{method} {uri}"))?;
+        Ok(sent)
     }
+}
+
+fn patch_format(kind: Kind) -> &'static str {
+    let is_built_in = !kind.api_version.contains('.');
+    if is_built_in { "strategic-merge-patch+json" } else { "merge-patch+json" }
 }

@@ -57,10 +57,12 @@ pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
             bare.create(POD, &pod, idle()).await?;
         }
         let (_, ready) = pods.until(&pod, is_ready).await?;
-        if let Some(bare) = &trial.bare {
-            deliver(bare, name, 1).await?;
-        }
-        Ok((ready, board.until(name, |sandbox| is_served(sandbox, 1)).await?.1))
+        // The floor's latency is one round trip, without the wait behind its own other writes.
+        let start = match &trial.bare {
+            Some(bare) => deliver(bare, name, 1).await?,
+            None => ready,
+        };
+        Ok((start, board.until(name, |sandbox| is_served(sandbox, 1)).await?.1))
     };
     in_burst(trial, size, make).await
 }
@@ -76,8 +78,9 @@ pub(super) async fn in_burst(
     Ok(Sample { latency_ms: p99_ms(spans), ..sample })
 }
 
-/// The addresses are in an annotation and the count in the status, so it takes two writes.
-async fn deliver(bare: &Writer, name: &str, replicas: usize) -> Result<()> {
+/// The addresses are in an annotation and the count in the status, so it takes two writes. Returns when the
+/// second was sent.
+async fn deliver(bare: &Writer, name: &str, replicas: usize) -> Result<Instant> {
     let addresses = json!(vec!["127.64.0.1"; replicas]).to_string();
     let pods = json!({"pods": names("pod-", replicas)}).to_string();
     bare.patch(
@@ -86,7 +89,7 @@ async fn deliver(bare: &Writer, name: &str, replicas: usize) -> Result<()> {
         json!({"metadata": {"annotations": {ENDPOINTS: addresses, ALLOC_STATUS: pods}}}),
     )
     .await?;
-    bare.status(SANDBOX, name, counts(replicas)).await
+    bare.timed_status(SANDBOX, name, counts(replicas)).await
 }
 
 pub(super) fn counts(ready: usize) -> Value {
