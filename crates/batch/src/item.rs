@@ -125,6 +125,11 @@ impl<'a> Item<'a> {
         self.result().is_none() && !self.is_stop_requested() && self.next_run().is_none()
     }
 
+    /// Whether a Job or a pod of it, of whatever run, has yet to end.
+    pub(crate) fn holds_slot(&self) -> bool {
+        self.job.is_some_and(|job| !job.is_finished()) || self.pods.iter().any(|pod| !pod.is_finished())
+    }
+
     /// Whether the API server would not have its Job or Service the last time.
     pub(crate) fn was_refused(&self) -> bool {
         self.recorded.is_some_and(|entry| entry.reason == JOB_REFUSED)

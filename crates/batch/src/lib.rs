@@ -122,7 +122,11 @@ impl Controller for Batches {
         let timeouts = |status: &RadixBatchStatus| {
             status.job_statuses.iter().filter(|job| job.reason == item::START_TIMEOUT).count()
         };
+        // A restarted job cannot start, and keeps a slot idle, until this is stored.
+        let new_run =
+            old.job_statuses.iter().zip(&new.job_statuses).any(|(old, new)| old.restart != new.restart);
         new_verdict
+            || new_run
             || old.condition != new.condition
             || old.observed_generation != new.observed_generation
             || timeouts(old) < timeouts(new)

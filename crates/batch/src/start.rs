@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
 use drover_runtime::{WRITES_PER_PASS, names};
+use kube::ResourceExt;
 
 use crate::{
     inputs::{Hold, Inputs},
@@ -41,13 +42,23 @@ impl Starts {
     /// `lot` picks which of the refused jobs is retried first, so that each has its turn.
     pub(crate) fn new(observed: &Observed, inputs: &Inputs, lot: usize) -> Self {
         let items = observed.items();
-        let unstarted = items.iter().filter(|item| item.is_wanted() && item.live_job().is_none());
+        let is_restarting = |item: &Item<'_>| observed.due_restart(item).is_some();
+        let unstarted =
+            items.iter().filter(|item| is_restarting(item) || item.is_wanted() && item.live_job().is_none());
         // A job that cannot start must not keep a slot from those behind it.
-        let (mut refused, untried): (Vec<_>, Vec<_>) = unstarted.partition(|item| item.was_refused());
+        let (mut refused, untried): (Vec<_>, Vec<_>) =
+            unstarted.partition(|item| item.was_refused() && !is_restarting(item));
         let first = lot.checked_rem(refused.len()).unwrap_or(0);
         refused.rotate_left(first);
-        let (slots, mut taken, mut retried, mut starts) = (observed.free_slots(), 0, 0, Self::default());
+        let (mut slots, mut taken, mut retried, mut starts) = (observed.free_slots(), 0, 0, Self::default());
         for item in untried.into_iter().chain(refused) {
+            // One whose last run is being cleared away keeps its place, however many passes that takes.
+            if item.job.map_or(is_restarting(item), goes_soon) && !item.holds_slot() {
+                slots = slots.saturating_sub(1);
+            }
+            if is_restarting(item) {
+                continue;
+            }
             let start = match (&observed.source, check_name(item), predecessor(item)) {
                 (_, Err(illegal), _) => Start::Held(Hold::Hopeless(illegal)),
                 (_, _, Some(cause)) => Start::Behind(cause),
@@ -58,8 +69,10 @@ impl Starts {
                     let blueprint = starts.blueprint.get_or_insert_with(|| {
                         inputs.freshly(|inputs| source.blueprint(inputs, &observed.options))
                     });
-                    let admit =
-                        |blueprint: &Blueprint| inputs.freshly(|inputs| blueprint.admit(item.spec, inputs));
+                    let told = item.recorded.map_or("", |entry| &entry.reason);
+                    let admit = |blueprint: &Blueprint| {
+                        inputs.freshly_unless_told(told, |inputs| blueprint.admit(item.spec, inputs))
+                    };
                     blueprint
                         .as_ref()
                         .map_err(Hold::clone)
@@ -82,6 +95,11 @@ impl Starts {
     pub(crate) fn is_empty(&self) -> bool {
         self.by_job.is_empty()
     }
+}
+
+/// Whether a Job that is no longer wanted waits for Kubernetes alone. Another's finalizer may stay for ever.
+fn goes_soon(job: &JobView) -> bool {
+    job.finalizers().iter().all(|name| name == "foregroundDeletion")
 }
 
 fn check_name(item: &Item<'_>) -> Result<(), Cause> {

@@ -105,6 +105,21 @@ impl Inputs {
             .and_then(|value| if self.due.borrow().len() == before { Ok(value) } else { Err(Hold::Reading) })
     }
 
+    /// As [`Self::freshly`], and an old answer begins no wait. It may prolong the one for `reason`.
+    pub(crate) fn freshly_unless_told<T>(
+        &self,
+        reason: &str,
+        read: impl FnOnce(&Self) -> Result<T, Hold>,
+    ) -> Result<T, Hold> {
+        let before = self.due.borrow().len();
+        self.freshly(read).map_err(|hold| match hold {
+            Hold::Waiting(cause) if cause.reason != reason && self.due.borrow().len() > before => {
+                Hold::Reading
+            }
+            hold => hold,
+        })
+    }
+
     pub(crate) fn into_due(self) -> BTreeSet<Query> {
         self.due.into_inner().into_iter().collect()
     }

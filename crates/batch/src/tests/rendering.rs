@@ -218,8 +218,23 @@ fn a_job_that_waits_holds_no_slot_and_an_old_answer_starts_none() {
     let mut answers = world.answers();
     assert_eq!((world.writes(), answers.len()), (vec!["create Job b-y".into()], 2));
     answers.values_mut().for_each(|answer| answer.is_fresh = false);
-    let stale = world.observe_with(answers);
+    let stale = world.recorded().observe_with(answers);
     assert_eq!((decide::plan(&stale, Timestamp::UNIX_EPOCH).writes().count(), stale.due_reads.len()), (0, 2));
+}
+
+#[test]
+fn a_queued_job_is_not_passed_over_on_an_old_answer() {
+    let jobs = json!([{"name": "x", "payloadSecretRef": {"name": "late", "key": "k"}}, {"name": "y"}, {"name": "z"}]);
+    let world = World::inline(jobs).set("maxParallel", json!(1));
+    let mut answers = world.answers();
+    answers.values_mut().for_each(|answer| answer.is_fresh = false);
+    let queued = world.with_job("y", json!({"active": 1})).recorded();
+    assert_eq!(queued.entry().reason, "Queued");
+
+    let its_turn = queued.with_job("y", ended("Complete"));
+    let stale = its_turn.observe_with(answers);
+    assert_eq!((decide::plan(&stale, Timestamp::UNIX_EPOCH).writes().count(), stale.due_reads.len()), (0, 1));
+    assert_eq!(its_turn.writes(), ["create Job b-z"], "a new answer says that it is still missing");
 }
 
 #[test]

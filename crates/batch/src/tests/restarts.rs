@@ -41,6 +41,63 @@ fn nothing_of_the_old_run_reaches_the_new_one_or_runs_beside_it() {
     );
 }
 
+/// The job `x`, whose restart is asked for, and `y`, which is behind it in the list and has not run.
+fn restarted_ahead_of_another(slots: u32, old_job: Value) -> World {
+    World::inline(json!([{"name": "x"}, {"name": "y"}]))
+        .set("maxParallel", json!(slots))
+        .with_job("x", old_job)
+        .recorded()
+        .set("jobs/0/restart", json!("t1"))
+}
+
+/// The moments from a restart's request to its new Job at which a pass may come, after a crash or a failed write.
+fn moments_of(asked: World) -> [World; 4] {
+    let mut deleting = asked.clone();
+    deleting.jobs[0]["metadata"]["deletionTimestamp"] = json!(time(0));
+    deleting.jobs[0]["metadata"]["finalizers"] = json!(["foregroundDeletion"]);
+    [asked.clone(), deleting.clone(), deleting.recorded(), asked.without_jobs()]
+}
+
+fn creates(world: &World) -> Vec<String> {
+    world.writes().into_iter().filter(|write| write.starts_with("create")).collect()
+}
+
+#[test]
+fn a_restarted_job_keeps_its_place_in_the_queue_at_every_step() {
+    for old_job in [json!({"active": 1}), ended("Failed")] {
+        for (step, world) in moments_of(restarted_ahead_of_another(1, old_job.clone())).iter().enumerate() {
+            assert_eq!(creates(world), NO_WRITES, "step {step} of {old_job}");
+            assert_eq!(world.clone().without_jobs().recorded().writes(), ["create Job b-x"]);
+        }
+    }
+}
+
+#[test]
+fn a_restarted_job_takes_one_slot_and_not_two() {
+    for old_job in [json!({"active": 1}), ended("Failed")] {
+        for (step, world) in moments_of(restarted_ahead_of_another(2, old_job.clone())).iter().enumerate() {
+            assert_eq!(creates(world), ["create Job b-y"], "step {step} of {old_job}");
+        }
+    }
+}
+
+#[test]
+fn no_slot_is_kept_for_a_restart_that_waits_on_a_finalizer() {
+    let [_, _, mut held, _] = moments_of(restarted_ahead_of_another(1, ended("Failed")));
+    held.jobs[0]["metadata"]["finalizers"] = json!(["example.com/archive"]);
+    assert_eq!((creates(&held), &*held.entry().reason), (vec!["create Job b-y".into()], "PreviousRunEnding"));
+}
+
+#[test]
+fn the_start_of_a_new_run_is_stored_at_once() {
+    use drover_runtime::Controller;
+    let asked = restarted_ahead_of_another(2, ended("Failed")).with_job("y", json!({"active": 1})).recorded();
+    let mut deleted = asked.clone();
+    deleted.jobs.remove(0);
+    assert_eq!(deleted.entry().restart, "t1");
+    assert!(crate::Batches::is_milestone(&asked.status(), &deleted.status()));
+}
+
 #[test]
 fn a_stop_wins_and_leaves_the_restart_open() {
     for world in [failed().without_jobs(), World::inline(json!([{"name": "x"}]))] {

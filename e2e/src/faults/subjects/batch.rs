@@ -128,11 +128,11 @@ fn run_and_stop() -> Scenario {
     Scenario { name: "batch/run".into(), steps }
 }
 
-/// The first restart has to wait for the slot, and the second ends a run.
+/// The first restart ends a run and keeps its slot, and the second has to wait for it.
 fn restart_twice() -> Scenario {
     let jobs = json!([{"name": "j0"}, {"name": "j1"}]);
     let batch = fixtures::spec(json!({"template": fixtures::idle(), "maxParallel": 1, "jobs": jobs}));
-    let steps = vec![Step::create(BATCH, batch), end_job(0, "Failed"), restart(0, 1), stop(1), restart(0, 2)];
+    let steps = vec![Step::create(BATCH, batch), restart(0, 1), end_job(0, "Failed"), restart(0, 2), stop(1)];
     Scenario { name: "batch/restart".into(), steps }
 }
 
