@@ -16,8 +16,19 @@ const STRAGGLERS: u32 = 3;
 fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
     match workload {
         "sandbox/one-pooled" => (2, vec![("patch batchsandboxes", 1), ("patch pods", SIZE)]),
-        "sandbox/burst-pooled" => (2 * SIZE, vec![("patch batchsandboxes", SIZE), ("patch pods", SIZE)]),
-        "sandbox/burst" => (3 * SIZE, vec![("create pods", SIZE), ("patch batchsandboxes", SIZE)]),
+        "sandbox/burst-pooled" => (
+            2 * SIZE,
+            vec![("patch batchsandboxes", SIZE), ("patch batchsandboxes/status", SIZE), ("patch pods", SIZE)],
+        ),
+        // A status may be written for each of a pod's creation, scheduling and readiness.
+        "sandbox/burst" => (
+            3 * SIZE,
+            vec![
+                ("create pods", SIZE),
+                ("patch batchsandboxes", SIZE),
+                ("patch batchsandboxes/status", 3 * SIZE),
+            ],
+        ),
         "sandbox/start-up" => (3, vec![("list pods", 2), ("patch batchsandboxes/status", 1)]),
         "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
         "collaset/rollout" => (3 * SIZE + 1, vec![("patch pods", 2 * SIZE), ("patch pods/status", 2 * SIZE)]),
@@ -28,6 +39,7 @@ fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
                 ("create cnclaims", 2 * SIZE),
                 ("delete cnclaims", SIZE),
                 ("patch cnclaims", 3 * SIZE),
+                ("patch cnclaims/status", 3 * SIZE),
                 ("patch pods", 3 * SIZE),
             ],
         ),
