@@ -203,10 +203,14 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
         })
         .await?;
     }
-    let with = |field: &str, value: Value| {
+    // The limit only rises: to lower one, the kubelet needs the container's usage, which it can lack for minutes.
+    let with = |image: &str, mebibytes: u32| {
         let mut containers = set.at("/spec/template/spec/containers").clone();
-        containers[0]["image"] = json!(NEW);
-        containers[0][field] = value;
+        containers[0]["image"] = json!(image);
+        containers[0]["resources"] = json!({
+            "requests": {"memory": format!("{}Mi", mebibytes / 2)},
+            "limits": {"memory": format!("{mebibytes}Mi")},
+        });
         set_containers(&lab, containers)
     };
 
@@ -221,11 +225,11 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
         anyhow::Ok(answers)
     };
     let user = async {
-        with("image", json!(NEW)).await?;
+        with(NEW, 64).await?;
         let updated = rolled_out(&lab).await?;
         assert_eq!(each(&updated, "/status/containerStatuses/0/restartCount"), [1; 3]);
 
-        with("resources", json!({"requests": {"memory": "48Mi"}, "limits": {"memory": "96Mi"}})).await?;
+        with(NEW, 96).await?;
         let resized = rolled_out(&lab).await?;
         assert_eq!(each(&resized, "/status/containerStatuses/0/resources/limits/memory"), ["96Mi"; 3]);
         assert_eq!(
@@ -234,10 +238,10 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
         );
 
         let mut history = lab.of(POD).history().await?;
-        with("image", json!(MISSING)).await?;
+        with(MISSING, 128).await?;
         let stuck = until_it_says(&lab, "ImagePull").await?;
         assert_eq!(stuck.at("/status/availableReplicas"), 2);
-        with("image", json!(NEW)).await?;
+        with(NEW, 128).await?;
         let after = rolled_out(&lab).await?;
         let is_last =
             |all: &[Value]| all.iter().all(|pod| after.iter().any(|end| end["metadata"] == pod["metadata"]));
