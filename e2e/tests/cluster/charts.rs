@@ -179,7 +179,8 @@ async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(
     Ok(())
 }
 
-/// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does.
+/// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does. Each must stay ready
+/// once it is, which a pool does not: Helm may see a change after its wait has ended, and then fails.
 pub async fn install_and_wait(lab: &Lab, name: &str, objects: &[Value], timeout: &str) -> Result<String> {
     let directory = lab.cluster.directory().join("user-chart");
     fs::create_dir_all(directory.join("templates"))?;
@@ -215,7 +216,12 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
         charts::prepare(&lab, binary).await?;
         deploy(binary, Value::Null).await?;
         let (kind, name, done) = binary.example();
-        install_and_wait(&lab, binary.topic(), &manifests::example(binary)?, "2m").await?;
+        let (awaited, pools): (Vec<_>, _) =
+            manifests::example(binary)?.into_iter().partition(|object| object["kind"] == kind.name);
+        for pool in pools {
+            manifests::apply(&lab.cluster.client(), &lab.namespace, pool).await?;
+        }
+        install_and_wait(&lab, binary.topic(), &awaited, "2m").await?;
         assert!(lab.of(kind).get(name).await?.is(done), "Helm has not waited for the {}", kind.name);
     }
     let mut broken = manifests::example(Binary::CollaSet)?;
