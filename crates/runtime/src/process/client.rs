@@ -11,14 +11,15 @@ use futures::{FutureExt, future::BoxFuture};
 use http::{HeaderValue, Request, Response, header::USER_AGENT};
 use kube::{
     Client, Config,
-    client::{Body, ClientBuilder},
+    client::Body,
     config::{KubeConfigOptions, Kubeconfig},
 };
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::{BoxError, Service};
+use tracing::trace;
 
-use super::{dry_run, metrics::Metrics};
+use super::{dry_run, metrics::Metrics, transport};
 use crate::{Error, Flags, Program, error::status_code};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -58,8 +59,6 @@ pub(crate) async fn connect(
     fence: Fence,
 ) -> Result<Client, Error> {
     let mut config = configuration(flags).await.map_err(|error| Error::NoCluster(error_chain(&*error)))?;
-    // kube would resend a write for minutes. A pass has to look again before it repeats one.
-    config.default_retry = false;
     let agent = HeaderValue::try_from(format!("{}/{}", program.name, env!("CARGO_PKG_VERSION")));
     config.headers.extend(agent.map(|agent| (USER_AGENT, agent)));
     let url = config.cluster_url.to_string();
@@ -72,7 +71,7 @@ pub(crate) async fn connect(
         requests: requests.clone(),
         host: host.clone(),
     });
-    let builder = ClientBuilder::try_from(config).map_err(|error| Error::NoCluster(error_chain(&error)))?;
+    let builder = transport::builder(config).map_err(|error| Error::NoCluster(error_chain(&error)))?;
     let client = builder.with_layer(&observe).build();
 
     match in_time(GREETING_TIMEOUT, client.apiserver_version()).await {
@@ -103,7 +102,7 @@ async fn configuration(flags: &Flags) -> Result<Config, BoxError> {
     })
 }
 
-/// Counts requests, and stops them at the fence.
+/// Counts and logs requests, and stops them at the fence.
 struct Observed<S> {
     inner: S,
     fence: Fence,
@@ -126,7 +125,7 @@ where
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let (fence, requests, host) = (self.fence.clone(), self.requests.clone(), self.host.clone());
-        let method = request.method().clone();
+        let (method, uri) = (request.method().clone(), request.uri().clone());
         let response = self.inner.call(request);
         async move {
             // Nothing is sent until the inner future is polled.
@@ -136,6 +135,7 @@ where
             let response = response.await;
             let code = response.as_ref().map(Response::status);
             let code = code.as_ref().map_or("<error>", |code| code.as_str());
+            trace!(%method, %uri, code, "requested");
             requests.with_label_values(&[code, method.as_str(), &host]).inc();
             response
         }

@@ -8,6 +8,7 @@ pub(crate) mod leader;
 mod logging;
 pub(crate) mod metrics;
 mod selector;
+mod transport;
 
 use std::{pin::pin, process::ExitCode};
 
