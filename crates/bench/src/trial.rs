@@ -10,7 +10,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use clap::{Args, FromArgMatches};
 use drover_e2e::{Binary, Json, Lab, kinds::Kind, poll};
+use drover_runtime::{Flags, Manager, Program};
+use kube::Client;
 use serde_json::Value;
 
 use crate::{Contender, Sample, board::Board, contender::Running, writer::Writer};
@@ -38,7 +41,7 @@ impl Trial {
         contender.prepare(&lab).await?;
         let bare = match contender {
             Contender::Floor(concurrency) => {
-                Some(Writer::new(lab.cluster.controller_client().await?, &lab.namespace, *concurrency))
+                Some(Writer::new(bare_client(&lab).await?, &lab.namespace, *concurrency))
             }
             _ => None,
         };
@@ -118,6 +121,15 @@ impl Trial {
     fn audit_log(&self) -> Result<&Path> {
         self.lab.cluster.audit_log().context("only a local cluster has an audit log")
     }
+}
+
+/// A controller's own client, so that the floor's connections are no slower.
+async fn bare_client(lab: &Lab) -> Result<Client> {
+    const FLOOR: Program = Program { name: Contender::FLOOR, lease: "", crds: "" };
+    let kubeconfig = lab.cluster.controller_kubeconfig();
+    let args = [FLOOR.name.as_ref(), "--kubeconfig".as_ref(), kubeconfig.as_os_str()];
+    let args = Flags::augment_args(clap::Command::new(FLOOR.name)).try_get_matches_from(args)?;
+    Ok(Manager::connect(FLOOR, Flags::from_arg_matches(&args)?).await?.client())
 }
 
 /// By verb and resource, with the refused apart. Watches, Leases and other namespaces are left out.

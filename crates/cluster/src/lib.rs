@@ -139,11 +139,6 @@ impl Cluster {
         self.local.as_ref().map_or(&self.kubeconfig, |local| &local.controller_kubeconfig)
     }
 
-    /// A client of that kubeconfig.
-    pub async fn controller_client(&self) -> Result<Client> {
-        connect(self.controller_kubeconfig()).await
-    }
-
     /// The API server's record of the controllers' requests, one JSON event a line. Local only.
     pub fn audit_log(&self) -> Option<&Path> {
         self.local.as_ref().map(|local| &*local.audit_log)
