@@ -132,10 +132,12 @@ where
             if fence.is_passed() {
                 return Err("this replica no longer holds the Lease".into());
             }
+            trace!(%method, %uri, "requesting");
             let response = response.await;
             let code = response.as_ref().map(Response::status);
             let code = code.as_ref().map_or("<error>", |code| code.as_str());
-            trace!(%method, %uri, code, "requested");
+            let error = response.as_ref().err();
+            trace!(%method, %uri, code, error = error.map(|error| error_chain(&**error)), "the request has ended");
             requests.with_label_values(&[code, method.as_str(), &host]).inc();
             response
         }
