@@ -218,9 +218,7 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
         let (kind, name, done) = binary.example();
         let (awaited, pools): (Vec<_>, _) =
             manifests::example(binary)?.into_iter().partition(|object| object["kind"] == kind.name);
-        for pool in pools {
-            manifests::apply(&lab.cluster.client(), &lab.namespace, pool).await?;
-        }
+        lab.apply(pools).await?;
         install_and_wait(&lab, binary.topic(), &awaited, "2m").await?;
         assert!(lab.of(kind).get(name).await?.is(done), "Helm has not waited for the {}", kind.name);
     }
