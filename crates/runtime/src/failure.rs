@@ -4,14 +4,21 @@ use drover_core::conditions::{Cause, Readiness};
 
 use crate::{Verb, Write};
 
+/// The reason given for a template with a field that the API server does not know.
+pub const UNKNOWN_FIELD: &str = "UnknownField";
+
 /// What kind of answer a failed write got.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Refusal {
     /// The request is wrong in itself, so repeating it cannot help.
     Invalid,
-    /// A quota, a policy, or a missing permission or namespace is in the way.
+    /// A quota, a policy or a missing namespace is in the way.
     Forbidden,
+    /// The API server does not accept the controller's credentials, or the controller lacks a permission.
+    /// This says nothing about the request, and can pass by itself: an API server that has just started
+    /// answers so until it has read the RBAC rules.
+    Unauthorized,
     /// An object that is not ours has the name.
     NameTaken,
     /// Nothing is known to be wrong with the request.
@@ -28,7 +35,7 @@ pub struct Failure {
     pub kind: String,
     /// Its name.
     pub name: String,
-    /// `FailedCreate`, `FailedUpdate` or `FailedDelete`, and the API server's answer.
+    /// `FailedCreate`, `FailedUpdate`, `FailedDelete` or [`UNKNOWN_FIELD`], and the API server's answer.
     pub cause: Cause,
     /// What kind of answer that was.
     pub refusal: Refusal,
@@ -45,6 +52,12 @@ impl Failure {
             cause,
             refusal,
         }
+    }
+
+    /// The failure of a create under strict field validation. `fields` is the API server's list of them.
+    pub fn of_unknown_fields(write: &Write, fields: &str) -> Self {
+        let message = format!("the API server refuses the {} template: {fields}", write.target.kind);
+        Self { cause: Cause::new(UNKNOWN_FIELD, message), ..Self::new(write, fields, Refusal::Invalid) }
     }
 
     /// What `failures` mean for the object: stalled if one is invalid, else still working.

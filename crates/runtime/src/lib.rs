@@ -26,7 +26,7 @@ mod write;
 
 pub use cache::{Cache, Index, Key, Undecodable, View, Watch};
 pub use error::Error;
-pub use failure::{Failure, Refusal};
+pub use failure::{Failure, Refusal, UNKNOWN_FIELD};
 pub use manager::{Manager, Program};
 pub use plan::{Plan, WRITES_PER_PASS};
 pub use process::{
@@ -35,4 +35,4 @@ pub use process::{
     main,
 };
 pub use reconcile::{Controller, Queue};
-pub use write::{Verb, Write};
+pub use write::{FieldValidation, Verb, Write};

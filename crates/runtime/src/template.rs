@@ -32,13 +32,36 @@ pub struct PodTemplate {
     pub containers: Vec<Object>,
     /// The rest of the spec.
     pub spec: Object,
+    /// The fields beside `spec` and in `metadata` that a pod does not have. They are sent with the rest,
+    /// so that the API server's field validation names them.
+    unknown: Object,
+    unknown_metadata: Object,
 }
+
+/// The fields of a pod that mean nothing in a template, and are left out.
+const IGNORED: [&str; 3] = ["apiVersion", "kind", "status"];
+const IGNORED_METADATA: [&str; 12] = [
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "generateName",
+    "generation",
+    "managedFields",
+    "name",
+    "namespace",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+    "uid",
+];
 
 #[derive(Deserialize)]
 #[serde(expecting = "a pod template")]
 struct Outline {
     metadata: Option<Metadata>,
     spec: Spec,
+    #[serde(flatten)]
+    rest: Object,
 }
 
 #[derive(Default, Deserialize)]
@@ -47,6 +70,8 @@ struct Metadata {
     labels: Option<BTreeMap<String, String>>,
     annotations: Option<BTreeMap<String, String>>,
     finalizers: Option<Vec<String>>,
+    #[serde(flatten)]
+    rest: Object,
 }
 
 #[derive(Deserialize)]
@@ -66,7 +91,7 @@ impl PodTemplate {
                 format!("{}: {fault}", format!("spec.template.{path}").trim_end_matches('.')),
             )
         };
-        let Outline { metadata, spec } = serde_path_to_error::deserialize(template)
+        let Outline { metadata, spec, rest } = serde_path_to_error::deserialize(template)
             .map_err(|error| invalid(&error.path().to_string(), &error.inner().to_string()))?;
         if spec.containers.is_empty() {
             return Err(invalid("spec.containers", "at least one container is required"));
@@ -77,14 +102,20 @@ impl PodTemplate {
             return Err(invalid(&format!("spec.containers[{position}].name"), "a name is required"));
         }
         let metadata = metadata.unwrap_or_default();
+        let without = |mut fields: Object, ignored: &[&str]| {
+            fields.retain(|field, _| !ignored.contains(&&**field));
+            fields
+        };
         let template = Self {
             labels: metadata.labels.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
             finalizers: metadata.finalizers.unwrap_or_default(),
             containers: spec.containers,
             spec: spec.rest,
+            unknown: without(rest, &IGNORED),
+            unknown_metadata: without(metadata.rest, &IGNORED_METADATA),
         };
-        let Self { labels, annotations, finalizers, containers, spec } = &template;
+        let Self { labels, annotations, finalizers, containers, spec, .. } = &template;
         let size = json_size(&(labels, annotations, finalizers, containers, spec));
         within("the size of spec.template in bytes", size, SIZE_LIMIT)?;
         Ok(template)
@@ -100,9 +131,12 @@ impl PodTemplate {
     /// The template's JSON, as a Job embeds it.
     pub fn into_json(mut self) -> Value {
         self.spec.insert("containers".into(), self.containers.into());
-        let metadata =
-            json!({"labels": self.labels, "annotations": self.annotations, "finalizers": self.finalizers});
-        Value::from_iter([("metadata", metadata), ("spec", self.spec.into())])
+        let mut metadata = self.unknown_metadata;
+        metadata.insert("labels".into(), json!(self.labels));
+        metadata.insert("annotations".into(), json!(self.annotations));
+        metadata.insert("finalizers".into(), json!(self.finalizers));
+        self.unknown.extend([("metadata".into(), metadata.into()), ("spec".into(), self.spec.into())]);
+        self.unknown.into()
     }
 
     /// A pod made from the template, which `owner` controls.
@@ -135,6 +169,18 @@ mod tests {
         let pod = template.unwrap().with_labels([("b", "2")]).into_json();
         assert_eq!(pod["spec"], spec);
         assert_eq!(pod["metadata"]["labels"], json!({"a": "1", "b": "2"}));
+    }
+
+    #[test]
+    fn misplaced_and_misspelt_metadata_is_sent_for_the_api_server_to_refuse() {
+        let metadata = json!({"lables": {"a": "1"}, "name": "ignored", "creationTimestamp": null});
+        let template = json!({"metadata": metadata, "spec": {"containers": [{"name": "c"}]}, "volumes": []});
+        let pod = PodTemplate::parse(template).unwrap().into_json();
+        assert_eq!(pod["volumes"], json!([]));
+        assert_eq!(
+            pod["metadata"],
+            json!({"lables": {"a": "1"}, "labels": {}, "annotations": {}, "finalizers": []})
+        );
     }
 
     #[test]

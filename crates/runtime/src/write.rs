@@ -1,12 +1,12 @@
 //! A request that changes the cluster, as plain data.
 
-use std::{any::TypeId, fmt};
+use std::{any::TypeId, fmt, sync::Arc};
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::{Key, View};
+use crate::{Key, View, reconcile::events::Severity};
 
 /// What a [`Write`] does.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -57,17 +57,29 @@ impl Target {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Method {
     Create,
-    DryRunCreate,
     MergePatch,
     StrategicPatch,
     Delete,
 }
 
+/// What happens to a create whose object has fields that the API server does not know.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum FieldValidation {
+    /// The API server drops those fields.
+    Ignore,
+    /// The API server drops those fields, and a Warning event names them.
+    Warn,
+    /// The create fails as [invalid](crate::Refusal::Invalid), and the failure names those fields.
+    Strict,
+}
+
 /// What the API server is asked just before a write.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Guard {
-    /// Whether it would accept this.
+    /// Whether it would accept this dry run.
     Trial(Write),
+    /// For the objects that these dry runs would store.
+    DryRuns(Vec<Write>, Fill),
     /// Whether the object with this UID is gone.
     Gone(Target, String),
     /// Whether the object with this UID is there, and not being deleted.
@@ -77,8 +89,16 @@ pub(crate) enum Guard {
 }
 
 /// Completes a write's body from what the API server has said.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Fill(pub(crate) fn(&mut Value, Value));
+#[derive(Clone)]
+pub(crate) struct Fill(pub(crate) Arc<FillFn>);
+
+type FillFn = dyn Fn(&mut Value, Value) + Send + Sync;
+
+impl fmt::Debug for Fill {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Fill")
+    }
+}
 
 /// Functions cannot be compared, and the rest of a write tells it from another.
 impl PartialEq for Fill {
@@ -97,7 +117,9 @@ pub struct Write {
     pub(crate) target: Target,
     pub(crate) method: Method,
     pub(crate) body: Value,
-    pub(crate) announcement: Option<Cause>,
+    pub(crate) is_dry_run: bool,
+    pub(crate) field_validation: FieldValidation,
+    pub(crate) announcement: Option<(Severity, Cause)>,
     pub(crate) subresource: Option<&'static str>,
     pub(crate) guards: Vec<Guard>,
     pub(crate) renaming: Option<Box<Write>>,
@@ -111,6 +133,8 @@ impl Write {
             target: Target::of::<V>(name),
             method,
             body,
+            is_dry_run: false,
+            field_validation: FieldValidation::Ignore,
             announcement: None,
             subresource: None,
             guards: Vec::new(),
@@ -126,6 +150,11 @@ impl Write {
         object["kind"] = V::kind(&()).into();
         object["metadata"]["name"] = name.into();
         Self::new::<V>(name, Method::Create, object)
+    }
+
+    /// Sets how this create treats unknown fields, for an object that is made from a user's template.
+    pub fn validating_fields(self, field_validation: FieldValidation) -> Self {
+        Self { field_validation, ..self }
     }
 
     /// Applies `patch`, a JSON object, as a merge patch.
@@ -177,14 +206,28 @@ impl Write {
 
     /// Publishes an event on the reconciled object once the write has succeeded.
     pub fn announce(self, reason: &str, message: impl Into<String>) -> Self {
-        Self { announcement: Some(Cause::new(reason, message)), ..self }
+        Self { announcement: Some((Severity::Normal, Cause::new(reason, message))), ..self }
+    }
+
+    /// Like [`announce`](Self::announce), with a Warning event. Those have no rate limit.
+    pub fn announce_as_warning(self, reason: &str, message: impl Into<String>) -> Self {
+        Self { announcement: Some((Severity::Warning, Cause::new(reason, message))), ..self }
     }
 
     /// Withholds this write if the API server refuses `object` in a dry run of its creation, for any
-    /// reason but a taken name or a full quota.
+    /// reason but a taken name or a full quota. An unknown field is such a reason.
     pub fn if_valid<V: View>(self, name: &str, object: Value) -> Self {
-        let trial = Self { method: Method::DryRunCreate, ..Self::create::<V>(name, object) };
-        self.guarded(Guard::Trial(trial))
+        self.if_accepted(Self::create::<V>(name, object).validating_fields(FieldValidation::Strict))
+    }
+
+    /// Withholds this write if the API server refuses a dry run of `trial`, for any reason but a taken
+    /// name or a full quota.
+    pub fn if_accepted(self, trial: Self) -> Self {
+        self.guarded(Guard::Trial(trial.as_dry_run()))
+    }
+
+    fn as_dry_run(&self) -> Self {
+        Self { is_dry_run: true, ..self.clone() }
     }
 
     /// For a create whose name is ours to choose: if a stranger has that, `renaming` is sent, after which
@@ -207,7 +250,7 @@ impl Write {
     /// If this write is invalid or forbidden, for any reason but a full quota, `fallback` is sent and
     /// nothing has failed. `explain` first gives its body the API server's answer, as a string.
     pub fn if_refused(self, fallback: Self, explain: fn(&mut Value, Value)) -> Self {
-        Self { fallback: Some(Box::new((fallback, Fill(explain)))), ..self }
+        Self { fallback: Some(Box::new((fallback, Fill(Arc::new(explain))))), ..self }
     }
 
     /// Lets a full quota count for [`if_refused`](Self::if_refused) too.
@@ -222,7 +265,18 @@ impl Write {
 
     /// Has `fill` complete the body from the whole JSON of `source`, for what its view leaves out.
     pub fn filled_from<V: View>(self, source: &V, fill: fn(&mut Value, Value)) -> Self {
-        self.guarded(Guard::Source(Target::of::<V>(source.name()), source.id().to_owned(), Fill(fill)))
+        let target = Target::of::<V>(source.name());
+        self.guarded(Guard::Source(target, source.id().to_owned(), Fill(Arc::new(fill))))
+    }
+
+    /// Has `fill` complete the body from dry runs of `trials`. It gets an array with an element for each:
+    /// the object as admission has left it, or null if the API server has refused it.
+    pub fn filled_from_dry_runs(
+        self,
+        trials: &[Self],
+        fill: impl Fn(&mut Value, Value) + Send + Sync + 'static,
+    ) -> Self {
+        self.guarded(Guard::DryRuns(trials.iter().map(Self::as_dry_run).collect(), Fill(Arc::new(fill))))
     }
 
     /// Sends this write, and the dry run that it has been given, to `namespace`, if one is given.
@@ -247,7 +301,7 @@ impl Write {
     /// What the write does.
     pub fn verb(&self) -> Verb {
         match self.method {
-            Method::Create | Method::DryRunCreate => Verb::Create,
+            Method::Create => Verb::Create,
             Method::MergePatch | Method::StrategicPatch => Verb::Update,
             Method::Delete => Verb::Delete,
         }

@@ -10,12 +10,13 @@ use futures::{FutureExt, future::BoxFuture};
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, GetParams, Patch, PatchParams, PostParams},
-    core::{Request, SelectorExt, object::HasStatus},
+    core::{Request, SelectorExt, object::HasStatus, request::Error},
 };
 use serde::Serialize;
+use serde_json::json;
 
 use super::{Cache, Decoded, Key, View};
-use crate::{Write, json, process::client::in_time, write::Method};
+use crate::{FieldValidation, Write, json, process::client::in_time, write::Method};
 
 /// Longer than an admission webhook may take, and short enough to free a worker from a dead link.
 const TIMEOUT: Duration = Duration::from_secs(35);
@@ -29,23 +30,25 @@ pub(crate) struct Live {
 
 /// A [`Cache`] of any kind.
 pub(crate) trait Writable: Send + Sync {
-    /// Sends `write` to the object at `key`.
-    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<()>>;
+    /// Sends `write` to the object at `key`, and returns the JSON of the reply.
+    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<String>>;
 
     /// Reads the object at `key` from the API server into the cache, and returns its UID and its JSON.
     fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<Live>>>;
 }
 
 impl<V: View> Writable for Cache<V> {
-    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<()>> {
+    fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<String>> {
         async move {
             let request =
                 http_request(Self::collection(key), key, write).map_err(kube::Error::BuildRequest)?;
             let _no_relist = self.0.relist.read().await;
-            let reply = in_time(TIMEOUT, self.0.client.request_text(request)).await?;
-            let reply = Decoded::<V>::from_json(&reply).map_err(kube::Error::SerdeError);
+            let json = in_time(TIMEOUT, self.0.client.request_text(request)).await?;
+            if write.is_dry_run {
+                return Ok(json);
+            }
+            let reply = Decoded::<V>::from_json(&json).map_err(kube::Error::SerdeError);
             match write.method {
-                Method::DryRunCreate => {}
                 // The reply is the object if it lingers, and else the object or a mere `Status`.
                 Method::Delete => match reply {
                     Ok(lingering) if lingering.is_terminating() => self.take_in(lingering),
@@ -56,7 +59,7 @@ impl<V: View> Writable for Cache<V> {
                 },
                 _ => self.take_in(reply?),
             }
-            Ok(())
+            Ok(json)
         }
         .boxed()
     }
@@ -148,21 +151,36 @@ impl<V: View> Cache<V> {
     }
 }
 
-fn http_request(
-    collection: Request,
-    key: &Key,
-    write: &Write,
-) -> Result<http::Request<Vec<u8>>, kube::core::request::Error> {
+fn http_request(collection: Request, key: &Key, write: &Write) -> Result<http::Request<Vec<u8>>, Error> {
     let body = || json::as_go_prints(&write.body).into_bytes();
+    let dry_run = write.is_dry_run;
+    let params = PatchParams { dry_run, ..PatchParams::default() };
     let patch = |patch| match write.subresource {
-        Some(name) => collection.patch_subresource(name, &key.name, &PatchParams::default(), &patch),
-        None => collection.patch(&key.name, &PatchParams::default(), &patch),
+        Some(name) => collection.patch_subresource(name, &key.name, &params, &patch),
+        None => collection.patch(&key.name, &params, &patch),
     };
     match write.method {
-        Method::Create => collection.create(&PostParams::default(), body()),
-        Method::DryRunCreate => collection.create(&PostParams { dry_run: true, field_manager: None }, body()),
+        Method::Create => {
+            let mut request = collection.create(&PostParams { dry_run, field_manager: None }, body())?;
+            // `PostParams` has no field for this. kube always ends the path with a `?`.
+            if write.field_validation != FieldValidation::Ignore {
+                let uri = format!("{}&fieldValidation=Strict", request.uri());
+                *request.uri_mut() =
+                    uri.try_into().map_err(|error| Error::BuildRequest(http::Error::from(error)))?;
+            }
+            Ok(request)
+        }
         Method::MergePatch => patch(Patch::Merge(&write.body)),
         Method::StrategicPatch => patch(Patch::Strategic(&write.body)),
-        Method::Delete => Ok(collection.delete(&key.name, &DeleteParams::default())?.map(|_| body())),
+        // The options of a delete are its body.
+        Method::Delete => {
+            let mut options = write.body.clone();
+            if dry_run {
+                options["dryRun"] = json!(["All"]);
+            }
+            Ok(collection
+                .delete(&key.name, &DeleteParams::default())?
+                .map(|_| options.to_string().into_bytes()))
+        }
     }
 }

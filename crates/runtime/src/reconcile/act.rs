@@ -10,12 +10,15 @@ use std::{
 use drover_core::{conditions::Cause, status::is_object_missing, text::error_chain};
 use futures::future::join_all;
 use parking_lot::RwLock;
+use serde_json::Value;
 use tracing::debug;
 
+use super::events::Severity;
 use crate::{
-    Failure, Key, Refusal, Write,
+    Failure, FieldValidation, Key, Refusal, Write,
     cache::{Live, Writable},
     error::status_code,
+    failure::UNKNOWN_FIELD,
     plan::{Group, WRITES_PER_PASS},
     write::{Guard, Target},
 };
@@ -54,7 +57,8 @@ impl Sent {
 }
 
 enum Reply {
-    Done,
+    /// With a warning about the fields that the API server has dropped, if the write asks for one.
+    Done(Option<Cause>),
     /// The cache was behind, and has been brought up to date.
     Stale(Failure),
     Refused(Failure),
@@ -85,7 +89,11 @@ impl<'a> Actor<'a> {
 
     /// Sends each group in batches that double in size, and returns the events of what succeeded.
     /// Beyond the usual share, it goes on only while the spec `still_holds`.
-    pub(super) async fn act(&mut self, groups: Vec<Group>, still_holds: impl Fn() -> bool) -> Vec<Cause> {
+    pub(super) async fn act(
+        &mut self,
+        groups: Vec<Group>,
+        still_holds: impl Fn() -> bool,
+    ) -> Vec<(Severity, Cause)> {
         self.rounds += 1;
         let mut announcements = Vec::new();
         let (mut groups, mut renaming) = (VecDeque::from(groups), None);
@@ -97,7 +105,9 @@ impl<'a> Actor<'a> {
                 self.writes += batch.len();
                 for (write, reply) in batch.into_iter().zip(replies) {
                     match reply {
-                        Reply::Done => {
+                        Reply::Done(warning) => {
+                            let warning = warning.map(|warning| (Severity::Warning, warning));
+                            announcements.extend(warning.filter(|warning| !announcements.contains(warning)));
                             announcements.extend(write.announcement.clone());
                             let failure =
                                 Failure::new(&write, "the write had no lasting effect", Refusal::Transient);
@@ -158,13 +168,27 @@ impl<'a> Actor<'a> {
             Ok(write) => write,
             Err(reply) => return reply,
         };
-        let Err(error) = self.request(write).await else {
-            debug!(%write, "sent");
-            return Reply::Done;
-        };
-        let failed = failure(write, &error);
+        let (mut result, mut warning) = (self.request(write).await, None);
+        if write.field_validation == FieldValidation::Warn
+            && let Some(fields) = result.as_ref().err().and_then(unknown_fields)
+        {
+            let message = format!("the {} template has fields that are ignored: {fields}", write.target.kind);
+            warning = Some(Cause::new(UNKNOWN_FIELD, message));
+            result = self.request(&write.clone().validating_fields(FieldValidation::Ignore)).await;
+        }
+        match result {
+            Ok(_) => {
+                debug!(%write, "sent");
+                Reply::Done(warning)
+            }
+            Err(error) => self.failed(write, &error).await,
+        }
+    }
+
+    async fn failed(&self, write: &Write, error: &kube::Error) -> Reply {
+        let failed = failure(write, error);
         debug!(error = failed.cause.message, "not sent");
-        match (status_code(&error), failed.refusal) {
+        match (status_code(error), failed.refusal) {
             (Some(404), Refusal::Forbidden) if write.subresource.is_some() => Reply::Refused(failed),
             (Some(404 | 409), _) => match self.refresh(&write.target).await {
                 Ok(_) => Reply::Stale(failed),
@@ -186,13 +210,35 @@ impl<'a> Actor<'a> {
         for guard in &write.guards {
             match guard {
                 Guard::Trial(trial) => {
-                    let refused = self.request(trial).await.err().map(|error| failure(trial, &error));
+                    let Err(error) = self.request(trial).await else { continue };
+                    let failure = failure(trial, &error);
                     // The object's predecessors may be what fills the quota.
-                    let counts =
-                        |failure: &Failure| failure.refusal != Refusal::NameTaken && !is_over_quota(failure);
-                    if let Some(failure) = refused.filter(counts) {
-                        return Err(Reply::Refused(failure));
+                    if failure.refusal != Refusal::NameTaken && !is_over_quota(&failure) {
+                        return Err(match self.failed(trial, &error).await {
+                            Reply::Unknown(failure) => Reply::Refused(failure),
+                            reply => reply,
+                        });
                     }
+                }
+                Guard::DryRuns(trials, fill) => {
+                    let mut objects = Vec::new();
+                    for trial in trials {
+                        objects.push(
+                            match self.request(trial).await.map_err(|error| failure(trial, &error)) {
+                                Ok(json) => serde_json::from_str(&json).unwrap_or_default(),
+                                Err(failure)
+                                    if matches!(
+                                        failure.refusal,
+                                        Refusal::Transient | Refusal::Unauthorized
+                                    ) =>
+                                {
+                                    return Err(Reply::Refused(failure));
+                                }
+                                Err(_) => Value::Null,
+                            },
+                        );
+                    }
+                    fill.0(&mut passed.to_mut().body, objects.into());
                 }
                 Guard::Gone(target, uid) => {
                     if read(target, uid).await?.is_some() {
@@ -216,7 +262,7 @@ impl<'a> Actor<'a> {
         Ok(passed)
     }
 
-    async fn request(&self, write: &Write) -> kube::Result<()> {
+    async fn request(&self, write: &Write) -> kube::Result<String> {
         self.cache(&write.target)?.send(&write.target.key(self.object), write).await
     }
 
@@ -235,6 +281,12 @@ fn is_over_quota(failure: &Failure) -> bool {
     failure.refusal == Refusal::Forbidden && failure.cause.message.contains("exceeded quota")
 }
 
+/// The part of a refusal by strict field validation that names the fields.
+fn unknown_fields(error: &kube::Error) -> Option<&str> {
+    let kube::Error::Api(status) = error else { return None };
+    status.message.split_once("strict decoding error: ").map(|(_, fields)| fields)
+}
+
 /// What to send in place of `write`, after `failure`.
 fn fallback(write: Write, failure: &Failure) -> Option<Write> {
     let is_final = matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
@@ -245,6 +297,9 @@ fn fallback(write: Write, failure: &Failure) -> Option<Write> {
 }
 
 fn failure(write: &Write, error: &kube::Error) -> Failure {
+    if let Some(fields) = unknown_fields(error) {
+        return Failure::of_unknown_fields(write, fields);
+    }
     let refusal = match error {
         kube::Error::Api(status) if status.is_already_exists() => Refusal::NameTaken,
         kube::Error::Api(status)
@@ -253,11 +308,16 @@ fn failure(write: &Write, error: &kube::Error) -> Failure {
         {
             Refusal::Forbidden
         }
+        // The authorizer's answer. Admission's is a 403 too, and does not name the user.
+        kube::Error::Api(status) if status.code == 403 && status.message.contains("forbidden: User \"") => {
+            Refusal::Unauthorized
+        }
         _ => match status_code(error) {
             // This version of Kubernetes has no such subresource.
             Some(404) if write.subresource.is_some() && !is_object_missing(error) => Refusal::Forbidden,
             Some(400 | 413 | 422) => Refusal::Invalid,
-            Some(401 | 403 | 405) => Refusal::Forbidden,
+            Some(401) => Refusal::Unauthorized,
+            Some(403 | 405) => Refusal::Forbidden,
             _ => Refusal::Transient,
         },
     };

@@ -27,8 +27,8 @@ const BACKLOG: usize = 1024;
 const NOTE_LIMIT: usize = 1024;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Severity {
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Severity {
     Normal,
     Warning,
 }

@@ -144,9 +144,9 @@ impl<C: Controller> Reconciler<C> {
                 };
                 self.current(key).is_some_and(is_same)
             };
-            for announcement in actor.act(plan.groups, still_holds).await {
-                if memory.event_budget.spend(Instant::now()) {
-                    self.events.publish(C::NAME, &reference, Severity::Normal, announcement);
+            for (severity, announcement) in actor.act(plan.groups, still_holds).await {
+                if severity == Severity::Warning || memory.event_budget.spend(Instant::now()) {
+                    self.events.publish(C::NAME, &reference, severity, announcement);
                 }
             }
         };
