@@ -1,12 +1,15 @@
 //! What the tests of CollaSets share. Their set is called `s`.
 
+use std::{cell::Cell, time::Duration};
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
     Binary, Json, Lab, Process,
     fixtures::{IDLE, container, spec},
-    kinds::{COLLASET, POD},
+    kinds::{COLLASET, POD, SERVICE},
+    poll,
 };
 
 /// The label with a pod's instance id.
@@ -97,4 +100,44 @@ pub fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
     let mut all =
         pod.list("/status/containerStatuses").iter().chain(pod.list("/status/initContainerStatuses"));
     all.find(|status| status["name"] == container).unwrap_or(&Value::Null)
+}
+
+/// The name of the pod that answers.
+async fn call(lab: &Lab, url: &str) -> Result<Option<String>> {
+    let mut wget = tokio::process::Command::from(lab.cluster.tool("busybox")?);
+    let request = wget.args(["wget", "-qO-", url]).kill_on_drop(true).output();
+    let output = tokio::time::timeout(Duration::from_secs(10), request).await.ok().transpose()?;
+    Ok(output
+        .filter(|output| output.status.success())
+        .map(|output| String::from_utf8_lossy(&output.stdout).into()))
+}
+
+/// Runs `work` while a client calls port 8080 of `service`, and fails if any request does. It starts once
+/// each of `pods` has answered with its name.
+pub async fn without_a_failed_request<T>(
+    lab: &Lab,
+    service: &str,
+    pods: &[Value],
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let url = format!("http://{}:8080", lab.of(SERVICE).get(service).await?.text("/spec/clusterIP"));
+    for pod in pods {
+        let answers = || async { Ok(call(lab, &url).await?.filter(|name| name.trim() == pod.name())) };
+        poll("each pod to answer", answers).await?;
+    }
+    let is_over = Cell::new(false);
+    let client = async {
+        let mut answers = Vec::new();
+        while !is_over.get() {
+            answers.push(call(lab, &url).await?.is_some());
+            // Leaves the node its share of a small machine.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        anyhow::Ok(answers)
+    };
+    let work = async { work.await.inspect(|_| is_over.set(true)) };
+    let (answers, result) = tokio::try_join!(client, work)?;
+    let failed = answers.iter().filter(|is_answered| !**is_answered).count();
+    ensure!(failed == 0 && answers.len() > 50, "{failed} of {} requests failed", answers.len());
+    Ok(result)
 }

@@ -27,6 +27,15 @@ pub const REVISION: Kind = kind("apps/v1", "ControllerRevision", "controllerrevi
 pub const DEPLOYMENT: Kind = kind("apps/v1", "Deployment", "deployments");
 pub const REPLICA_SET: Kind = kind("apps/v1", "ReplicaSet", "replicasets");
 pub const VOLUME_CLAIM: Kind = kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const VOLUME: Kind = kind("v1", "PersistentVolume", "persistentvolumes");
+pub const STORAGE_CLASS: Kind = kind("storage.k8s.io/v1", "StorageClass", "storageclasses");
+const ADMISSION: &str = "admissionregistration.k8s.io/v1";
+pub const ADMISSION_POLICY: Kind =
+    kind(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
+pub const ADMISSION_POLICY_BINDING: Kind =
+    kind(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
+pub const MUTATING_WEBHOOK: Kind =
+    kind(ADMISSION, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations");
 pub const DISRUPTION_BUDGET: Kind = kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
 pub const CRD: Kind =

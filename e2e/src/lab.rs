@@ -73,6 +73,11 @@ impl Lab {
         Objects::new(self.cluster.client(), &self.namespace, kind)
     }
 
+    /// The objects of a `kind` that has no namespaces. [`remove`](Self::remove) leaves them.
+    pub fn cluster_wide(&self, kind: Kind) -> Objects {
+        Objects::cluster_wide(self.cluster.client(), kind)
+    }
+
     /// Applies `objects` in the namespace.
     pub async fn apply(&self, objects: Vec<Value>) -> Result<()> {
         for object in objects {

@@ -2,6 +2,7 @@
 //!
 //! Objects are plain JSON here, so that a test checks the wire format and not our own types.
 
+pub mod admission;
 pub mod audit;
 pub mod binaries;
 pub mod charts;

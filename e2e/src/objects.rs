@@ -94,6 +94,11 @@ impl Objects {
         Self { api: Api::namespaced_with(client, namespace, &kind.resource()), kind }
     }
 
+    /// Those of a `kind` that has no namespaces.
+    pub fn cluster_wide(client: Client, kind: Kind) -> Self {
+        Self { api: Api::all_with(client, &kind.resource()), kind }
+    }
+
     /// Creates `object` under `name`.
     pub async fn create(&self, name: &str, object: Value) -> Result<Value> {
         self.post(name, object, false).await

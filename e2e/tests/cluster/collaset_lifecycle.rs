@@ -1,7 +1,5 @@
 //! Taking a pod out of service for an update, and putting it back.
 
-use std::{cell::Cell, time::Duration};
-
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, OLD};
 use drover_e2e::{
@@ -11,7 +9,7 @@ use drover_e2e::{
     faults::{Fault, Proxy},
     fixtures::*,
     kinds::*,
-    manifests, poll, root,
+    manifests, root,
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -181,28 +179,11 @@ async fn a_failed_write_on_a_lagging_cache_lets_no_traffic_back(lab: Lab) -> Res
     Ok(())
 }
 
-/// The name of the pod that answers.
-async fn call(lab: &Lab, url: &str) -> Result<Option<String>> {
-    let mut wget = tokio::process::Command::from(lab.cluster.tool("busybox")?);
-    let request = wget.args(["wget", "-qO-", url]).kill_on_drop(true).output();
-    let output = tokio::time::timeout(Duration::from_secs(10), request).await.ok().transpose()?;
-    Ok(output
-        .filter(|output| output.status.success())
-        .map(|output| String::from_utf8_lossy(&output.stdout).into()))
-}
-
 async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab) -> Result<()> {
     let mut example = manifests::read(&root().join("examples/collaset-service.yaml"))?;
     let set = example.remove(0);
     lab.apply(example).await?;
     let (_controller, before) = settled(&lab, set.clone()).await?;
-    let url = format!("http://{}:8080", lab.of(SERVICE).get("shop").await?.text("/spec/clusterIP"));
-    for pod in &before {
-        poll("each pod to answer", || async {
-            Ok(call(&lab, &url).await?.filter(|name| name.trim() == pod.name()))
-        })
-        .await?;
-    }
     // The limit only rises: to lower one, the kubelet needs the container's usage, which it can lack for minutes.
     let with = |image: &str, mebibytes: u32| {
         let mut containers = set.at("/spec/template/spec/containers").clone();
@@ -214,16 +195,6 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
         set_containers(&lab, containers)
     };
 
-    let is_over = Cell::new(false);
-    let client = async {
-        let mut answers = Vec::new();
-        while !is_over.get() {
-            answers.push(call(&lab, &url).await?.is_some());
-            // Leaves the node its share of a small machine.
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-        anyhow::Ok(answers)
-    };
     let user = async {
         with(NEW, 64).await?;
         let updated = rolled_out(&lab).await?;
@@ -255,12 +226,9 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
                 .max(),
             Some(1)
         );
-        is_over.set(true);
-        anyhow::Ok(after)
+        Ok(after)
     };
-    let (answers, after) = tokio::try_join!(client, user)?;
-    let failed = answers.iter().filter(|is_answered| !**is_answered).count();
-    assert!(failed == 0 && answers.len() > 50, "{failed} of {} requests failed", answers.len());
+    let after = without_a_failed_request(&lab, "shop", &before, user).await?;
     for pointer in ["/metadata/uid", "/status/podIP"] {
         assert_eq!(each(&after, pointer), each(&before, pointer));
     }

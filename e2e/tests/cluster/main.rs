@@ -13,9 +13,12 @@ mod claimset_binder;
 mod claimset_load;
 mod claimset_pool;
 mod collaset;
+mod collaset_admission;
 mod collaset_decorations;
+mod collaset_defaults;
 mod collaset_lifecycle;
 mod collaset_members;
+mod collaset_volumes;
 mod committer;
 mod dry_run;
 mod examples;
@@ -72,10 +75,13 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         batch_radix::cases(),
         batch_load::cases(),
         takeover_batch::cases(),
+        collaset_defaults::cases(),
         collaset::cases(),
         collaset_decorations::cases(),
         collaset_lifecycle::cases(),
         collaset_members::cases(),
+        collaset_volumes::cases(),
+        collaset_admission::cases(),
         takeover_collaset::cases(),
         claimset::cases(),
         claimset_binder::cases(),
