@@ -38,8 +38,8 @@ pub struct PodTemplate {
     unknown_metadata: Object,
 }
 
-/// The fields of a pod that mean nothing in a template, and are left out.
-const IGNORED: [&str; 3] = ["apiVersion", "kind", "status"];
+/// The fields that mean nothing in a template, and are left out. A ControllerRevision's has `$patch`.
+const IGNORED: [&str; 4] = ["$patch", "apiVersion", "kind", "status"];
 const IGNORED_METADATA: [&str; 12] = [
     "creationTimestamp",
     "deletionGracePeriodSeconds",
