@@ -18,6 +18,7 @@ pub mod names;
 mod plan;
 mod process;
 mod reconcile;
+pub mod rules;
 pub mod schema;
 pub mod spec;
 pub mod strategic;
