@@ -147,6 +147,18 @@ impl PodTemplate {
     }
 }
 
+/// A template of any kind, without the fields that mean nothing in a template. It has `metadata`.
+pub fn without_ignored_fields(mut template: Value) -> Value {
+    let keep_all_but = |fields: &mut Value, ignored: &[&str]| {
+        let mut kept = fields.as_object_mut().map(std::mem::take).unwrap_or_default();
+        kept.retain(|field, _| !ignored.contains(&&**field));
+        *fields = kept.into();
+    };
+    keep_all_but(&mut template, &IGNORED);
+    keep_all_but(&mut template["metadata"], &IGNORED_METADATA);
+    template
+}
+
 /// The reference by which `owner` controls a child, and waits for it in a foreground deletion.
 pub fn controlled_by(owner: &impl Resource<DynamicType = ()>) -> OwnerReference {
     OwnerReference { block_owner_deletion: Some(true), ..owner.controller_owner_ref(&()).unwrap_or_default() }

@@ -125,6 +125,7 @@ pub struct Write {
     pub(crate) renaming: Option<Box<Write>>,
     pub(crate) fallback: Option<Box<(Write, Fill)>>,
     pub(crate) waits_for_quota: bool,
+    pub(crate) no_effect_fallback: Option<Box<Write>>,
 }
 
 impl Write {
@@ -141,6 +142,7 @@ impl Write {
             renaming: None,
             fallback: None,
             waits_for_quota: true,
+            no_effect_fallback: None,
         }
     }
 
@@ -249,8 +251,18 @@ impl Write {
 
     /// If this write is invalid or forbidden, for any reason but a full quota, `fallback` is sent and
     /// nothing has failed. `explain` first gives its body the API server's answer, as a string.
-    pub fn if_refused(self, fallback: Self, explain: fn(&mut Value, Value)) -> Self {
+    pub fn if_refused(
+        self,
+        fallback: Self,
+        explain: impl Fn(&mut Value, Value) + Send + Sync + 'static,
+    ) -> Self {
         Self { fallback: Some(Box::new((fallback, Fill(Arc::new(explain))))), ..self }
+    }
+
+    /// If this patch is accepted but changes nothing, as when admission adjusts it, `fallback` is sent and
+    /// nothing has failed.
+    pub fn if_no_effect(self, fallback: Self) -> Self {
+        Self { no_effect_fallback: Some(Box::new(fallback)), ..self }
     }
 
     /// Lets a full quota count for [`if_refused`](Self::if_refused) too.

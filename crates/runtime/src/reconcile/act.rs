@@ -48,6 +48,7 @@ struct Sent {
     failure: Failure,
     /// Its outcome would be the same with another body, such as one with a later time in it.
     is_conclusive: bool,
+    was_accepted: bool,
 }
 
 impl Sent {
@@ -111,12 +112,17 @@ impl<'a> Actor<'a> {
                             announcements.extend(write.announcement.clone());
                             let failure =
                                 Failure::new(&write, "the write had no lasting effect", Refusal::Transient);
-                            self.sent
-                                .insert(write.target.clone(), Sent { write, failure, is_conclusive: true });
+                            self.sent.insert(
+                                write.target.clone(),
+                                Sent { write, failure, is_conclusive: true, was_accepted: true },
+                            );
                         }
                         Reply::Stale(failure) => {
                             let is_conclusive = failure.refusal == Refusal::NameTaken;
-                            self.sent.insert(write.target.clone(), Sent { write, failure, is_conclusive });
+                            self.sent.insert(
+                                write.target.clone(),
+                                Sent { write, failure, is_conclusive, was_accepted: false },
+                            );
                         }
                         Reply::Refused(failure)
                             if failure.refusal == Refusal::NameTaken && write.renaming.is_some() =>
@@ -128,7 +134,13 @@ impl<'a> Actor<'a> {
                             if alike && !self.sent.contains_key(&write.target) {
                                 writes.clear();
                             }
-                            match fallback(write, &failure) {
+                            let had_no_effect = (self.sent.get(&write.target))
+                                .is_some_and(|sent| sent.was_accepted && sent.is_repeated_by(&write));
+                            let fallback = match had_no_effect {
+                                true => write.no_effect_fallback.map(|fallback| *fallback),
+                                false => fallback(write, &failure),
+                            };
+                            match fallback {
                                 Some(fallback) => {
                                     groups.push_front(Group { writes: vec![fallback], alike: false })
                                 }
