@@ -141,7 +141,11 @@ impl Kubelet<'_> {
         let statuses = list(&self.pod.data["status"][statuses]);
         let status = |spec: &Value| {
             let old = statuses.iter().find(|status| status["name"] == spec["name"]).unwrap_or(&Value::Null);
-            self.container(spec, old, spec["restartPolicy"].as_str().unwrap_or(policy), may_start)
+            let mut status =
+                self.container(spec, old, spec["restartPolicy"].as_str().unwrap_or(policy), may_start);
+            // The API server allows a resize only where the node reports resources.
+            status["resources"] = or(&spec["resources"], &json!({})).clone();
+            status
         };
         list(&self.pod.data["spec"][specs]).iter().map(status).collect()
     }
