@@ -8,10 +8,7 @@ spec:
   selector:
     matchLabels: {app: shop}
   updateStrategy:
-    operationDelaySeconds: 3
     progressDeadlineSeconds: 120
-    rollingUpdate:
-      maxUnavailable: 1
   template:
     metadata:
       labels: {app: shop}

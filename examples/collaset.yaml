@@ -1,4 +1,4 @@
-# Change the image and apply this again: the pods keep their names, UIDs and IPs.
+# Change the image and apply this again: one pod at a time is updated, and keeps its name, UID and IP.
 apiVersion: apps.kusionstack.io/v1alpha1
 kind: CollaSet
 metadata:

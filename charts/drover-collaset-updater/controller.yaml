@@ -3,7 +3,10 @@ kinds: [collasets, poddecorations, podtransitionrules, resourcecontexts]
 editable: [collasets, collasets/scale, poddecorations, podtransitionrules]
 owners: [collasets, poddecorations]
 
-flags: {}
+flags:
+  default-max-unavailable: {{ .Values.defaults.maxUnavailable | quote }}
+  default-operation-delay: {{ .Values.defaults.operationDelay }}
+  default-claim-update-policy: {{ .Values.defaults.claimUpdatePolicy }}
 
 rules:
   - {apiGroups: [*group], resources: [collasets, poddecorations, podtransitionrules], verbs: [get, list, watch, patch]}

@@ -49,6 +49,16 @@ spec:
           spec:
             description: The pods that are wanted, and how to update them.
             properties:
+              claimUpdatePolicy:
+                description: >-
+                  What a change of volumeClaimTemplates may do. Patch (the default) changes the
+                  labels, annotations and size of the existing PVCs, and holds any update that would
+                  take a PVC away from a pod. Recreate lets such an update give the pod new, empty
+                  PVCs; whenScaled says whether the old ones are deleted.
+                type: string
+                x-kubernetes-validations:
+                - message: must be Patch or Recreate
+                  rule: self == '' || self == 'Patch' || self == 'Recreate'
               historyLimit:
                 description: How many revisions to keep beside those in use. 20 if unset or 0.
                 format: int32
@@ -61,13 +71,14 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be Random or PersistentSequence
-                      rule: self in ['', 'Random', 'PersistentSequence']
+                      rule: self == '' || self == 'Random' || self == 'PersistentSequence'
                 type: object
               paused:
                 description: True starts no scaling and no update. Updates under way go on to their end.
                 type: boolean
               replicas:
-                description: How many pods. 0 if unset.
+                default: 1
+                description: How many pods. 1 if unset.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
@@ -81,8 +92,13 @@ spec:
                       The ResourceContext to take instance ids from, which sets can share. The set's
                       name if unset. It cannot be changed.
                     type: string
+                    x-kubernetes-validations:
+                    - message: must be an object's name
+                      rule: size(self) <= 253 && self.matches('^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$')
                   operationDelaySeconds:
-                    description: How long a pod drains before it is scaled in.
+                    description: >-
+                      How long a pod stays out of service before it is scaled in. If unset, 5 for a
+                      pod that a Service selects and 0 for any other.
                     format: int32
                     type: integer
                     x-kubernetes-validations:
@@ -92,13 +108,21 @@ spec:
                     description: Whether claims made from volumeClaimTemplates outlive their pods.
                     properties:
                       whenDeleted:
-                        description: Retain keeps them when the set is deleted. Delete if unset.
+                        description: >-
+                          Retain (the default) keeps the PVCs when the set is deleted. Delete deletes
+                          them.
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be Retain or Delete
+                          rule: self == '' || self == 'Retain' || self == 'Delete'
                       whenScaled:
                         description: >-
-                          Retain keeps them when a pod is scaled in or replaced, or gets new claims.
-                          Delete if unset.
+                          Retain (the default) keeps a pod's PVCs when it is scaled in or replaced, or
+                          gets new ones. Delete deletes them.
                         type: string
+                        x-kubernetes-validations:
+                        - message: must be Retain or Delete
+                          rule: self == '' || self == 'Retain' || self == 'Delete'
                     type: object
                   podToDelete:
                     description: Pods to delete. With fewer replicas they go first; otherwise they are replaced.
@@ -118,8 +142,8 @@ spec:
                 type: object
               selector:
                 description: >-
-                  Selects the set's pods, and must match the template's labels. A pod that stops
-                  matching is let go.
+                  Selects the set's pods, and must match the template's labels. It cannot be
+                  changed. A pod that stops matching is let go.
                 properties:
                   matchExpressions:
                     description: >-
@@ -170,7 +194,9 @@ spec:
                 description: Which pods are updated, and how.
                 properties:
                   operationDelaySeconds:
-                    description: How long a pod drains before it is updated.
+                    description: >-
+                      How long a pod stays out of service before it is updated. If unset, 5 for a pod
+                      that a Service selects and 0 for any other.
                     format: int32
                     type: integer
                     x-kubernetes-validations:
@@ -183,7 +209,9 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace
-                      rule: self in ['', 'InPlaceIfPossible', 'InPlaceOnly', 'Recreate', 'Replace']
+                      rule: >-
+                        self == '' || self == 'InPlaceIfPossible' || self == 'InPlaceOnly' || self ==
+                        'Recreate' || self == 'Replace'
                   progressDeadlineSeconds:
                     description: >-
                       After this many seconds without progress the set is Stalled. It goes on trying.
@@ -194,7 +222,7 @@ spec:
                     - message: must not be negative
                       rule: self >= 0
                   rollingUpdate:
-                    description: Which pods are updated. All of them, at once, if unset.
+                    description: Which pods are updated, and how many at a time.
                     properties:
                       byLabel:
                         description: >-
@@ -205,7 +233,9 @@ spec:
                         description: Update all but a number of pods.
                         properties:
                           partition:
-                            description: How many pods to leave on old revisions. Raising it rolls nothing back.
+                            description: >-
+                              How many pods to leave on old revisions. Raising it rolls nothing back;
+                              reverting the template does.
                             format: int32
                             type: integer
                             x-kubernetes-validations:
@@ -213,8 +243,11 @@ spec:
                               rule: self >= 0
                         type: object
                       maxUnavailable:
-                        description: "No ready pod is updated while this many are unavailable or being updated: a number, or a percentage of replicas, rounded up. No limit if unset."
+                        description: "No ready pod is updated while this many are unavailable or being updated: a number, or a percentage of replicas, rounded up. If unset, 25% rounded down and at least 1."
                         x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a number or a percentage above 0, such as 1 or 25%
+                          rule: "type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$')"
                     type: object
                 type: object
               volumeClaimTemplates:
@@ -229,6 +262,8 @@ spec:
             x-kubernetes-validations:
             - message: scaleStrategy.context cannot be changed
               rule: "(has(self.scaleStrategy) && has(self.scaleStrategy.context) ? self.scaleStrategy.context : '') == (has(oldSelf.scaleStrategy) && has(oldSelf.scaleStrategy.context) ? oldSelf.scaleStrategy.context : '')"
+            - message: selector cannot be changed
+              rule: "!has(oldSelf.selector) || !(has(oldSelf.selector.matchLabels) || has(oldSelf.selector.matchExpressions)) || (has(self.selector) && self.selector == oldSelf.selector)"
           status:
             default:
               observedGeneration: -1

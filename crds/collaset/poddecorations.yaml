@@ -118,6 +118,11 @@ spec:
                           default: BeforePrimaryContainer
                           description: BeforePrimaryContainer or AfterPrimaryContainer.
                           type: string
+                          x-kubernetes-validations:
+                          - message: must be BeforePrimaryContainer or AfterPrimaryContainer
+                            rule: >-
+                              self == '' || self == 'BeforePrimaryContainer' || self ==
+                              'AfterPrimaryContainer'
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
@@ -147,6 +152,11 @@ spec:
                             Retain adds only absent keys, Overwrite sets all, and MergePatchJson merges
                             into annotations that hold JSON.
                           type: string
+                          x-kubernetes-validations:
+                          - message: must be Retain, Overwrite or MergePatchJson
+                            rule: >-
+                              self == '' || self == 'Retain' || self == 'Overwrite' || self ==
+                              'MergePatchJson'
                       required:
                       - patchPolicy
                       type: object
@@ -172,6 +182,11 @@ spec:
                           default: All
                           description: "Which containers: All (the default), First, Last or ByName."
                           type: string
+                          x-kubernetes-validations:
+                          - message: must be All, First, Last or ByName
+                            rule: >-
+                              self == '' || self == 'All' || self == 'First' || self == 'Last' || self ==
+                              'ByName'
                         volumeMounts:
                           description: Mounts to add, or to replace by name.
                           items:
@@ -206,6 +221,9 @@ spec:
                         description: How many pods, across all sets, to leave on old revisions.
                         format: int32
                         type: integer
+                        x-kubernetes-validations:
+                        - message: must not be negative
+                          rule: self >= 0
                       selector:
                         description: Selects the pods to update. Wins over partition.
                         properties:
@@ -365,6 +383,12 @@ spec:
                 type: string
             type: object
         type: object
+        x-kubernetes-validations:
+        - message: >-
+            metadata.name must have at most 60 characters, since it goes into the key of a
+            label
+          optionalOldSelf: true
+          rule: oldSelf.hasValue() || size(self.metadata.name) <= 60
     served: true
     storage: true
     subresources:

@@ -174,6 +174,9 @@ spec:
                     stage:
                       description: PreCheck (the default), before an operation, or PostCheck, after it.
                       type: string
+                      x-kubernetes-validations:
+                      - message: must be PreCheck or PostCheck
+                        rule: self == '' || self == 'PreCheck' || self == 'PostCheck'
                     webhook:
                       description: Asks a web service. Drover does not, and holds the pod.
                       properties:

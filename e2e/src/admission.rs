@@ -74,6 +74,10 @@ impl Webhook {
     ) -> Result<Self> {
         let serving = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
         let key = PrivatePkcs8KeyDer::from(serving.signing_key.serialize_der());
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
+        )]
         let tls = ServerConfig::builder_with_provider(ring::default_provider().into())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()

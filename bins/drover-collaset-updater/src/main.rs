@@ -3,13 +3,15 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use drover_collaset_controller::{PROGRAM, register};
+use drover_collaset_controller::{Options, PROGRAM, register};
 use drover_runtime::Flags;
 
 /// Runs the pods of CollaSets, and updates them in place.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
+    #[command(flatten)]
+    options: Options,
     #[command(flatten)]
     flags: Flags,
 }
@@ -18,5 +20,6 @@ struct Cli {
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    drover_runtime::main(PROGRAM, Cli::parse().flags, register)
+    let Cli { options, flags } = Cli::parse();
+    drover_runtime::main(PROGRAM, flags, |manager| register(manager, &options))
 }

@@ -13,6 +13,9 @@ extraArgs: {items: {type: string}}
 profilesNamespace: *namespace
 snapshots.jobNamespace: *namespace
 snapshots.jobTimeout: *duration
+defaults.maxUnavailable: {type: [integer, string], minimum: 1, pattern: "^[1-9][0-9]*%?$"}
+defaults.operationDelay: *duration
+defaults.claimUpdatePolicy: {enum: [Patch, Recreate]}
 radix.platform: {enum: [standalone, radix]}
 radix.scope: {enum: [all, without-radix-app]}
 binder.migrationDelay: *duration

@@ -1,6 +1,7 @@
-//! A PersistentVolumeClaim with the control label.
+//! A PersistentVolumeClaim with the control label, and how it compares with a claim template.
 
 use drover_core::{meta::MetaExt, quantity};
+use drover_runtime::template::Object;
 use k8s_openapi::{api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::Resource;
 use serde::Deserialize;
@@ -13,6 +14,10 @@ pub(crate) const TEMPLATE_HASH: &str = "collaset.kusionstack.io/pvc-template-has
 /// An annotation with the UID of a set whose claims outlive it. It stands in for an owner reference,
 /// since a foreground deletion of the set would delete the claim before we could remove that.
 pub(crate) const KEPT_BY: &str = "drover.dev/kept-by";
+/// An annotation on a retained claim whose pod now mounts another claim of the same template.
+pub(crate) const SUPERSEDED: &str = "drover.dev/superseded";
+/// An annotation with the hash of a template whose size the API server has refused for this claim.
+pub(crate) const EXPANSION_REFUSED: &str = "drover.dev/expansion-refused";
 
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = PersistentVolumeClaim)]
@@ -20,20 +25,32 @@ pub(crate) struct Claim {
     #[serde(deserialize_with = "drover_core::meta::slim")]
     metadata: ObjectMeta,
     #[serde(default)]
-    spec: Spec,
+    spec: Value,
+    #[serde(default)]
+    status: Status,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
-    access_modes: Vec<String>,
-    storage_class_name: Option<String>,
-    #[serde(rename = "resources", deserialize_with = "storage")]
-    size: i128,
+struct Status {
+    capacity: Object,
+    allocated_resource_statuses: Object,
 }
 
-fn storage<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<i128, D::Error> {
-    Ok(quantity::of_json(&Value::deserialize(deserializer)?["requests"]["storage"]).unwrap_or(0))
+/// How a claim compares with the template of its name.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Fit {
+    /// It was made from that template, or has been patched to it.
+    Exact,
+    /// At most its labels, annotations and size differ.
+    Patchable,
+    /// Only a new claim can be as the template asks. The text says why, with the claim as its subject.
+    Incompatible(String),
+}
+
+/// The size that the spec of a claim or a template asks for.
+pub(crate) fn requested_size(spec: &Value) -> i128 {
+    quantity::of_json(&spec["resources"]["requests"]["storage"]).unwrap_or(0)
 }
 
 impl Claim {
@@ -48,21 +65,73 @@ impl Claim {
         self.label(TEMPLATE_NAME).or_else(in_name)
     }
 
-    /// Whether it is as `template` asks. A hash that differs proves nothing unless it is known as
-    /// another template's: it may have been taken differently, and a false mismatch costs the data.
-    pub(crate) fn serves(&self, template: &ClaimTemplate, history: &History) -> bool {
-        let hash = self.label(TEMPLATE_HASH).unwrap_or_default();
-        let past = history
-            .iter()
-            .filter_map(|revision| revision.blueprint())
-            .flat_map(|blueprint| &blueprint.claims);
-        if let Some(source) = [template].into_iter().chain(past).find(|known| known.hash == hash) {
-            return source.means(template);
+    pub(crate) fn size(&self) -> i128 {
+        requested_size(&self.spec)
+    }
+
+    pub(crate) fn is_superseded(&self) -> bool {
+        self.annotation(SUPERSEDED).is_some()
+    }
+
+    /// The template that it was last made or patched from. `None` if no revision has one of its hash: the
+    /// revision may be gone, or another controller may have taken the hash differently.
+    pub(crate) fn source<'a>(&self, history: &'a History) -> Option<&'a ClaimTemplate> {
+        let hash = self.label(TEMPLATE_HASH)?;
+        let blueprints = history.iter().filter_map(|revision| revision.blueprint());
+        blueprints.flat_map(|blueprint| &blueprint.claims).find(|template| template.hash == hash)
+    }
+
+    /// `is_rollback` says that the set is going back to `template`. A claim that has grown meanwhile then
+    /// stays as large as it is.
+    pub(crate) fn fit(&self, template: &ClaimTemplate, history: &History, is_rollback: bool) -> Fit {
+        let wanted = &template.written["spec"];
+        if self.cannot_reach(requested_size(wanted)) {
+            return Fit::Incompatible("cannot be expanded by its storage driver".into());
         }
-        Spec::deserialize(&template.written["spec"]).is_ok_and(|wanted| {
-            self.spec.size >= wanted.size
-                && wanted.access_modes.iter().all(|mode| self.spec.access_modes.contains(mode))
-                && wanted.storage_class_name.is_none_or(|class| Some(class) == self.spec.storage_class_name)
-        })
+        let cannot_change = |field: &str| Fit::Incompatible(format!("cannot change its {field}"));
+        let Some(source) = self.source(history) else {
+            return self.differing_field(wanted).map_or(Fit::Patchable, cannot_change);
+        };
+        if source.means(template) {
+            return Fit::Exact;
+        }
+        // A template may spell out what the claim has by default, such as its storage class.
+        let is_so_already =
+            |field: &String| field.strip_prefix("spec.").is_some_and(|key| self.spec[key] == wanted[key]);
+        if let Some(field) = source.immutable_differences(template).iter().find(|field| !is_so_already(field))
+        {
+            return cannot_change(field);
+        }
+        let size = requested_size(wanted);
+        if size < requested_size(&source.written["spec"])
+            && size < self.capacity().unwrap_or(self.size())
+            && !is_rollback
+        {
+            return Fit::Incompatible("cannot shrink".into());
+        }
+        Fit::Patchable
+    }
+
+    fn capacity(&self) -> Option<i128> {
+        self.status.capacity.get("storage").and_then(quantity::of_json)
+    }
+
+    fn cannot_reach(&self, size: i128) -> bool {
+        let state = self.status.allocated_resource_statuses.get("storage").and_then(Value::as_str);
+        state.is_some_and(|state| state.ends_with("Infeasible"))
+            && size >= self.size()
+            && self.capacity().is_some_and(|capacity| capacity < size)
+    }
+
+    /// For a claim of unknown source, only the fields that the API server stores as they were written count.
+    fn differing_field(&self, wanted: &Value) -> Option<&'static str> {
+        let has_mode = |mode| self.spec["accessModes"].as_array().is_some_and(|modes| modes.contains(mode));
+        let differs = |key| !wanted[key].is_null() && wanted[key] != self.spec[key];
+        let differences = [
+            ("spec.accessModes", !wanted["accessModes"].as_array().into_iter().flatten().all(has_mode)),
+            ("spec.storageClassName", differs("storageClassName")),
+            ("spec.volumeMode", differs("volumeMode")),
+        ];
+        differences.into_iter().find(|(_, differs)| *differs).map(|(field, _)| field)
     }
 }

@@ -15,9 +15,11 @@ mod caches;
 mod claim;
 mod context;
 mod decoration;
+mod drain_delay;
 mod lifecycle;
 mod loose;
 mod operation;
+mod options;
 mod pod;
 mod revision;
 mod rules;
@@ -28,15 +30,16 @@ mod traffic;
 mod updater;
 
 use drover_runtime::{Manager, Program};
+pub use options::Options;
 
 /// The binary's name, Lease and CRDs.
 pub const PROGRAM: Program =
     Program { name: "drover-collaset-updater", lease: "drover-collaset-updater", crds: "crds/collaset/" };
 
 /// Adds the controllers and their watches to `manager`.
-pub fn register(manager: &mut Manager) {
+pub fn register(manager: &mut Manager, options: &Options) {
     let caches = caches::Caches::watch(manager);
-    set::register(manager, &caches);
+    set::register(manager, &caches, options);
     loose::register(manager, &caches);
     decoration::register(manager, &caches);
     rules::register(manager, &caches);

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use crate::{
     api::keys,
     caches::{Caches, Namespace, keys_of},
+    drain_delay::DrainDelays,
     operation::{Intent, LabelChanges, Surroundings},
     pod::Pod,
 };
@@ -34,7 +35,9 @@ pub(crate) struct Observed {
 }
 
 pub(crate) fn observe(pod: Arc<Pod>, namespace: &impl Namespace) -> Option<Observed> {
-    pod.set_name().is_none().then(|| Observed { surroundings: Surroundings::of(namespace), pod })
+    pod.set_name()
+        .is_none()
+        .then(|| Observed { surroundings: Surroundings::of(namespace, DrainDelays::default()), pod })
 }
 
 pub(crate) fn plan(Observed { pod, surroundings }: &Observed, now: Timestamp) -> Plan {

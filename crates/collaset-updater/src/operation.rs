@@ -7,13 +7,14 @@ use drover_core::{
     meta::MetaExt,
 };
 use drover_runtime::Write;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use crate::{
     api::{PodDecoration, keys},
     caches::Namespace,
+    drain_delay::{DrainDelays, Purpose},
     lifecycle::{self, Facts, Lifecycle, Stage},
     pod::Pod,
     revision::Variant,
@@ -38,16 +39,13 @@ pub(crate) enum Intent<'a> {
     InPlace {
         change: &'a InPlace,
         to: &'a Variant,
-        delay: SignedDuration,
     },
     Recreate {
         why: &'a str,
-        delay: SignedDuration,
     },
     /// The pod is deleted once the set has recorded that its id is to go.
     ScaleIn {
         is_recorded: bool,
-        delay: SignedDuration,
     },
 }
 
@@ -57,6 +55,8 @@ pub(crate) type LabelChanges = BTreeMap<String, Option<String>>;
 #[derive(Default)]
 pub(crate) struct Next {
     pub(crate) write: Option<Write>,
+    /// The write is the in-place update itself, and no step before or after it.
+    pub(crate) is_update: bool,
     pub(crate) wake_at: Option<Timestamp>,
 }
 
@@ -65,11 +65,29 @@ pub(crate) struct Next {
 pub(crate) struct Surroundings {
     verdicts: Verdicts,
     services: Vec<Arc<Service>>,
+    delays: DrainDelays,
 }
 
 impl Surroundings {
-    pub(crate) fn of(namespace: &impl Namespace) -> Self {
-        Self { verdicts: Verdicts::of(namespace.rules()), services: namespace.services() }
+    pub(crate) fn of(namespace: &impl Namespace, delays: DrainDelays) -> Self {
+        Self { verdicts: Verdicts::of(namespace.rules()), services: namespace.services(), delays }
+    }
+
+    /// When `pod` will have been out of service for its delay. `None` until `lifecycle` allows the work.
+    pub(crate) fn delay_ends(&self, pod: &Pod, lifecycle: &Lifecycle, purpose: Purpose) -> Option<Timestamp> {
+        let since =
+            lifecycle.allowed_since(if matches!(purpose, Purpose::Deletion) { POD_DELETE } else { SET })?;
+        let delay = self.delays.get(purpose, self.services.iter().any(|service| service.selects(&pod.view)));
+        // With no delay, the clock of whoever wrote the stamp does not matter.
+        if delay.is_zero() { Some(Timestamp::MIN) } else { since.checked_add(delay).ok() }
+    }
+
+    /// Whether a transition rule keeps the set's update of `pod` from taking it out of service.
+    pub(crate) fn is_held_by_rule(&self, pod: &Pod) -> bool {
+        let mut requests = pod.lifecycle.requests(Stage::PreCheck);
+        requests.any(|request| {
+            (request.id, request.type_) == (SET, UPDATE) && self.verdicts.objection(pod, request).is_some()
+        })
     }
 
     /// `labels` go into the same write.
@@ -101,13 +119,19 @@ impl Surroundings {
         };
         lifecycle.advance(&facts, &stamp);
 
-        let due = due(&lifecycle, intent, is_doomed);
+        let purpose = match intent {
+            _ if is_doomed => Some(Purpose::Deletion),
+            Intent::InPlace { .. } | Intent::Recreate { .. } => Some(Purpose::Update),
+            Intent::ScaleIn { .. } => Some(Purpose::ScaleIn),
+            Intent::Rest => None,
+        };
+        let due = purpose.and_then(|purpose| self.delay_ends(pod, &lifecycle, purpose));
         let may_act = is_drained && due.is_some_and(|due| due <= now);
         let deadlines =
             [due, traffic::patience_ends(&pod.view), pod.progress.as_ref().and_then(|p| p.deadline())];
         let wake_at = deadlines.into_iter().flatten().filter(|deadline| *deadline > now).min();
         if let Some(deletion) = deletion(pod, intent, is_doomed).filter(|_| may_act) {
-            return Next { write: Some(deletion), wake_at: None };
+            return Next { write: Some(deletion), ..Next::default() };
         }
 
         labels.extend(lifecycle.changes_from(&pod.lifecycle));
@@ -119,8 +143,9 @@ impl Surroundings {
             }
             _ => patch(pod, step, labels),
         };
+        let is_update = matches!(intent, Intent::InPlace { change, .. } if may_act || !change.restarts());
         let write = match intent {
-            Intent::InPlace { change, to, .. } if may_act || !change.restarts() => {
+            Intent::InPlace { change, to } if is_update => {
                 let message = format!("Updating pod {} from {} to {to} in place", pod.name(), pod.variant);
                 let mut update = change.patch(&pod.view);
                 if pod.has(keys::UPDATE_INCLUDED) && change.is_instant() && pod.progress.is_none() {
@@ -140,7 +165,7 @@ impl Surroundings {
             }
             _ => pod.progress.as_ref().and_then(|progress| progress.resize(pod)),
         };
-        Next { write, wake_at }
+        Next { write, is_update, wake_at }
     }
 
     /// What keeps a live pod from being available and at rest.
@@ -154,7 +179,7 @@ impl Surroundings {
             .or_else(|| traffic::undrained(&pod.view, now).filter(|_| is_draining))
             .or_else(|| objection(Stage::PreCheck))
             .or_else(|| match lifecycle.all_running().min_by_key(|id| *id == SET)? {
-                SET => Some("its operationDelaySeconds are passing".into()),
+                SET | POD_DELETE => Some("its operationDelaySeconds are passing".into()),
                 id => Some(format!("the operation {id:?} is under way")),
             })
             .or_else(|| objection(Stage::PostCheck))
@@ -206,24 +231,6 @@ fn declare(
     } else if was_ours && is_only_ours {
         lifecycle.announce_deletion(None);
     }
-}
-
-/// When the intended work may be done, if that is known yet.
-fn due(lifecycle: &Lifecycle, intent: Intent<'_>, is_doomed: bool) -> Option<Timestamp> {
-    match intent {
-        _ if is_doomed => lifecycle.allowed_since(POD_DELETE),
-        Intent::InPlace { delay, .. } | Intent::Recreate { delay, .. } | Intent::ScaleIn { delay, .. } => {
-            delay_ends(lifecycle, delay)
-        }
-        Intent::Rest => None,
-    }
-}
-
-/// When the set's operation will have been allowed for `delay`.
-pub(crate) fn delay_ends(lifecycle: &Lifecycle, delay: SignedDuration) -> Option<Timestamp> {
-    // With no delay, the clock of whoever wrote the stamp does not matter.
-    let since = lifecycle.allowed_since(SET)?;
-    if delay.is_zero() { Some(Timestamp::MIN) } else { since.checked_add(delay).ok() }
 }
 
 fn deletion(pod: &Pod, intent: Intent<'_>, is_doomed: bool) -> Option<Write> {

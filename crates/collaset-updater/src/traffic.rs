@@ -36,6 +36,13 @@ struct ServiceSpec {
     selector: BTreeMap<String, String>,
 }
 
+impl Service {
+    pub(crate) fn selects(&self, pod: &PodView) -> bool {
+        let selector = &self.spec.selector;
+        !selector.is_empty() && selector.iter().all(|(key, value)| pod.label(key) == Some(value))
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Expectations {
@@ -84,14 +91,10 @@ pub(crate) fn unmet_expectation(pod: &PodView, services: &[Arc<Service>]) -> Opt
     let Ok(Expectations { expected_finalizers }) = serde_json::from_str(text) else {
         return Some(format!("its annotation {EXPECTATIONS} cannot be read"));
     };
-    let selects = |service: &Service| {
-        let selector = &service.spec.selector;
-        !selector.is_empty() && selector.iter().all(|(key, value)| pod.label(key) == Some(value))
-    };
     let is_void = |key: &str| match key.split('/').collect::<Vec<_>>()[..] {
         ["Service", namespace, name] => {
             pod.metadata.namespace.as_deref() != Some(namespace)
-                || !services.iter().any(|service| service.name() == name && selects(service))
+                || !services.iter().any(|service| service.name() == name && service.selects(pod))
         }
         _ => false,
     };

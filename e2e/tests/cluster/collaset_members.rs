@@ -16,7 +16,7 @@ cases! {
         a_deleted_set_takes_its_pods_along_unless_it_orphans_them,
         a_strangers_pod_under_a_sequence_name_is_reported_and_left,
     ],
-    // Its node runs a pod whose claims have no volumes.
+    // Its node runs a pod whose claims have no volumes, and so cannot be expanded.
     OwnControlPlane: [claims_change_with_an_image_and_outlive_their_set_by_policy],
 }
 
@@ -82,10 +82,12 @@ async fn claims_and_revisions_that_nothing_uses_are_deleted(lab: Lab) -> Result<
     }
     lab.of(REVISION).until_all("the updated one and one more are left", |all| all.len() == 2).await?;
 
+    let retention =
+        |policy: Value| json!({"scaleStrategy": {"persistentVolumeClaimRetentionPolicy": policy}});
+    edit(&lab, retention(json!({"whenScaled": "Delete", "whenDeleted": "Delete"}))).await?;
     edit(&lab, json!({"replicas": 1, "volumeClaimTemplates": claim_templates("1Gi")})).await?;
     lab.of(POD).until_any("exists", |_| true).await?;
-    edit(&lab, json!({"scaleStrategy": {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}}}))
-        .await?;
+    edit(&lab, retention(json!({"whenDeleted": null}))).await?;
     lab.of(VOLUME_CLAIM)
         .until_any("has no owner", |claim| claim.list("/metadata/ownerReferences").is_empty())
         .await?;
@@ -129,6 +131,7 @@ async fn a_strangers_pod_under_a_sequence_name_is_reported_and_left(lab: Lab) ->
 async fn with_claims(lab: &Lab, retention: Value) -> Result<(Process, Vec<Value>)> {
     let mut set = collaset(2, on(OLD));
     set["spec"]["volumeClaimTemplates"] = claim_templates("1Gi");
+    set["spec"]["claimUpdatePolicy"] = json!("Recreate");
     set["spec"]["scaleStrategy"] = json!({"persistentVolumeClaimRetentionPolicy": retention});
     settled(lab, set).await
 }

@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
-use drover_e2e::{Binary::CollaSet, Json, Lab, Process, cases, collasets::*, fixtures::*, kinds::*};
+use drover_e2e::{
+    Binary::CollaSet, Json, Lab, Process, cases, collasets::*, fixtures::*, kinds::*, manifests, root,
+};
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
@@ -150,8 +152,10 @@ async fn another_storage_class_holds_the_update_until_new_pvcs_are_asked_for(lab
 }
 
 async fn data_outlives_a_scale_in_and_the_set(lab: Lab) -> Result<()> {
-    let mut set = database(&storage_class(&lab, "a", true).await?);
-    set["spec"]["namingStrategy"] = json!({"podNamingSuffixPolicy": "PersistentSequence"});
+    let mut set = manifests::read(&root().join("examples/collaset-volumes.yaml"))?.remove(0);
+    set["spec"]["volumeClaimTemplates"][0]["spec"]["storageClassName"] =
+        json!(storage_class(&lab, "a", true).await?);
+    set["spec"]["template"]["spec"]["containers"][0]["name"] = json!("c");
     let (_controller, before) = with_data(&lab, set.clone()).await?;
     // The newest pod now has the lowest ordinal.
     lab.of(POD).delete("s-0").await?;
@@ -174,7 +178,10 @@ async fn data_outlives_a_scale_in_and_the_set(lab: Lab) -> Result<()> {
 }
 
 async fn a_restored_set_adopts_its_pods(lab: Lab) -> Result<()> {
-    let (mut controller, _) = with_data(&lab, database(&storage_class(&lab, "a", true).await?)).await?;
+    let mut set = database(&storage_class(&lab, "a", true).await?);
+    // A revision must be restored byte for byte, and backup tools escape an ampersand where this test does not.
+    set["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["sleep", "inf"]);
+    let (mut controller, _) = with_data(&lab, set).await?;
     controller.stop().await?;
     let mut backup = Vec::new();
     for kind in [POD, REVISION, CONTEXT, COLLASET] {

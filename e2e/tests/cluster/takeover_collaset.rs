@@ -36,8 +36,7 @@ async fn a_rollout_left_at_three_steps_ends_with_one_restart_each(lab: Lab) -> R
     let decoration =
         lab.of(DECORATION).create("d", spec(json!({"selector": selector(), "template": template}))).await?;
     let (mut controller, before) = settled(&lab, collaset(3, on(OLD))).await?;
-    let partition =
-        |held: u32| json!({"updateStrategy": {"rollingUpdate": {"byPartition": {"partition": held}}}});
+    let partition = |held: u32| json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": "100%", "byPartition": {"partition": held}}}});
     edit(&lab, partition(3)).await?;
     set_containers(&lab, on(NEW)).await?;
     let is_stored = |set: &Value| set["status"]["updatedRevision"] != set["status"]["currentRevision"];
@@ -102,7 +101,9 @@ async fn a_set_gets_the_revision_name_that_kusionstack_gives_it(lab: Lab) -> Res
     let template =
         json!({"metadata": {"labels": {"app": "s"}, "annotations": {"note": "a<b&c"}}, "spec": pod});
     let _controller = lab.start(CollaSet).await?;
-    lab.of(COLLASET).create("s", spec(json!({"selector": selector(), "template": template}))).await?;
+    lab.of(COLLASET)
+        .create("s", spec(json!({"replicas": 0, "selector": selector(), "template": template})))
+        .await?;
     assert_eq!(lab.of(COLLASET).until_is("s", "Ready").await?["status"]["updatedRevision"], "s-dbcc984b4");
     Ok(())
 }

@@ -6,8 +6,11 @@
 use std::{env, fs, path::PathBuf};
 
 use anyhow::Result;
+use drover_cluster::images::{NEW, OLD};
 use drover_core::health;
-use drover_e2e::{Binary, Json, Lab, cases, fixtures::*, kinds::*, manifests, root, sandboxes, suite::Case};
+use drover_e2e::{
+    Binary, Json, Lab, cases, collasets, fixtures::*, kinds::*, manifests, root, sandboxes, suite::Case,
+};
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
 
@@ -15,7 +18,7 @@ use crate::{batch, examples::assert_passes_write_nothing};
 
 cases! {
     Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole, the_collaset_sample_gets_the_revision_name_of_its_manual],
-    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds, pools_and_pauses_work_on_stock_crds, jobs_stop_and_restart_on_the_stock_crd],
+    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds, pools_and_pauses_work_on_stock_crds, jobs_stop_and_restart_on_the_stock_crd, a_bad_update_strategy_stops_only_updates_on_the_stock_crd],
 }
 
 const DIRECTORY: &str = "DROVER_UPSTREAM";
@@ -177,5 +180,24 @@ async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
     let before = batches.patch_subresource(name, "status", old).await?;
     lab.start(Binary::Batch).await?.until_idle(1.0).await?;
     assert_eq!(batches.get(name).await?, before);
+    Ok(())
+}
+
+async fn a_bad_update_strategy_stops_only_updates_on_the_stock_crd(lab: Lab) -> Result<()> {
+    manifests::install_crds(&lab.cluster.client(), &upstream("collaset/crds")).await?;
+    let (_controller, before) = collasets::settled(&lab, collaset(2, collasets::on(OLD))).await?;
+    let template = json!({"spec": {"containers": collasets::on(NEW)}});
+    collasets::edit(&lab, json!({"template": template, "updateStrategy": {"podUpgradePolicy": "Inplace"}}))
+        .await?;
+    let stalled = lab.of(COLLASET).until_is("s", "Stalled").await?;
+    assert!(stalled.condition("Stalled").text("/message").contains("podUpgradePolicy"), "{stalled}");
+
+    lab.of(POD).delete(before[0].name()).await?;
+    collasets::edit(&lab, json!({"replicas": 3})).await?;
+    let has_healed = |all: &[Value]| {
+        all.len() == 3 && all.iter().all(|pod| pod.uid() != before[0].uid() && collasets::is_clean(pod))
+    };
+    lab.of(POD).until_all("the lost pod and one more serve", has_healed).await?;
+    assert_eq!(lab.of(POD).get(before[1].name()).await?.text("/spec/containers/0/image"), OLD);
     Ok(())
 }

@@ -31,7 +31,11 @@ fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
         ),
         "sandbox/start-up" => (3, vec![("list pods", 2), ("patch batchsandboxes/status", 1)]),
         "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
-        "collaset/rollout" => (3 * SIZE + 1, vec![("patch pods", 2 * SIZE), ("patch pods/status", 2 * SIZE)]),
+        // One patch of each pod is a dry run, and so are the creates.
+        "collaset/rollout" => (
+            3 * SIZE + 1,
+            vec![("create pods", 4), ("patch pods", 3 * SIZE), ("patch pods/status", 2 * SIZE)],
+        ),
         "collaset/start-up" => (3, vec![("list pods", 1), ("patch pods", 1)]),
         "claimset/bind-and-roll" => (
             10 * SIZE + 1,

@@ -23,7 +23,10 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
             && set.at("/status/operatingReplicas").as_i64().unwrap_or(0) == 0
     };
     let edit = trial.user.patch(COLLASET, SET, spec(json!({"template": {"spec": {"containers": on(OLD)}}})));
-    trial.create_when_admitted(COLLASET, SET, collaset(size, on(NEW))).await?;
+    let mut set = collaset(size, on(NEW));
+    // As KusionStack does. Its CRD drops the field.
+    set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
+    trial.create_when_admitted(COLLASET, SET, set).await?;
     if let Some(bare) = &trial.bare {
         return floor(trial, bare, size, edit).await;
     }

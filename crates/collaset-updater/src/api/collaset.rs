@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use drover_core::{conditions::Condition, meta::MetaExt};
-use drover_runtime::schema::{RawObject, is_default, not_negative, unchecked};
+use drover_runtime::schema::{RawObject, is_default, not_negative, one_of, unchecked};
 use k8s_openapi::apimachinery::pkg::{
     apis::meta::v1::{LabelSelector, Time},
     util::intstr::IntOrString,
@@ -39,13 +39,18 @@ use serde_json::Value;
     "rule": "(has(self.scaleStrategy) && has(self.scaleStrategy.context) ? self.scaleStrategy.context : '') == \
         (has(oldSelf.scaleStrategy) && has(oldSelf.scaleStrategy.context) ? oldSelf.scaleStrategy.context : '')",
     "message": "scaleStrategy.context cannot be changed",
+}, {
+    "rule": "!has(oldSelf.selector) || !(has(oldSelf.selector.matchLabels) || has(oldSelf.selector.matchExpressions)) || \
+        (has(self.selector) && self.selector == oldSelf.selector)",
+    "message": "selector cannot be changed",
 }]))]
 pub struct CollaSetSpec {
-    /// How many pods. 0 if unset.
+    /// How many pods. 1 if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = not_negative)]
+    #[schemars(transform = not_negative, extend("default" = 1))]
     pub replicas: Option<i32>,
-    /// Selects the set's pods, and must match the template's labels. A pod that stops matching is let go.
+    /// Selects the set's pods, and must match the template's labels. It cannot be changed. A pod that
+    /// stops matching is let go.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
     /// The pod template. A change of images, CPU, memory or metadata can go in place; any other needs new pods.
@@ -55,6 +60,12 @@ pub struct CollaSetSpec {
     /// PersistentVolumeClaims to make for each pod, each mounted as the volume of its name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volume_claim_templates: Vec<RawObject>,
+    /// What a change of volumeClaimTemplates may do. Patch (the default) changes the labels, annotations and
+    /// size of the existing PVCs, and holds any update that would take a PVC away from a pod. Recreate lets
+    /// such an update give the pod new, empty PVCs; whenScaled says whether the old ones are deleted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = one_of(&["Patch", "Recreate"]))]
+    pub claim_update_policy: String,
     /// True starts no scaling and no update. Updates under way go on to their end.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
@@ -78,10 +89,7 @@ pub struct CollaSetSpec {
 pub struct NamingStrategy {
     /// Random (the default), or PersistentSequence for the pod's instance id.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(with = "String", extend("x-kubernetes-validations" = [{
-        "rule": "self in ['', 'Random', 'PersistentSequence']",
-        "message": "must be Random or PersistentSequence",
-    }]))]
+    #[schemars(with = "String", transform = one_of(&["Random", "PersistentSequence"]))]
     pub pod_naming_suffix_policy: NamingPolicy,
 }
 
@@ -94,6 +102,9 @@ pub enum NamingPolicy {
     Random,
     /// The instance id.
     PersistentSequence,
+    /// Any other value, which KusionStack's CRD lets through.
+    #[serde(other)]
+    Unknown,
 }
 
 /// Which pods are updated, and how.
@@ -103,20 +114,18 @@ pub struct UpdateStrategy {
     /// InPlaceIfPossible (the default); InPlaceOnly, which never deletes a pod; Recreate; or Replace,
     /// which starts the new pod before it deletes the old.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(with = "String", extend("x-kubernetes-validations" = [{
-        "rule": "self in ['', 'InPlaceIfPossible', 'InPlaceOnly', 'Recreate', 'Replace']",
-        "message": "must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace",
-    }]))]
+    #[schemars(with = "String", transform = one_of(&["InPlaceIfPossible", "InPlaceOnly", "Recreate", "Replace"]))]
     pub pod_upgrade_policy: UpgradePolicy,
-    /// How long a pod drains before it is updated.
-    #[serde(default, skip_serializing_if = "is_default")]
+    /// How long a pod stays out of service before it is updated. If unset, 5 for a pod that a Service
+    /// selects and 0 for any other.
+    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
-    pub operation_delay_seconds: i32,
+    pub operation_delay_seconds: Option<i32>,
     /// After this many seconds without progress the set is Stalled. It goes on trying. No limit if unset.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = not_negative)]
     pub progress_deadline_seconds: i32,
-    /// Which pods are updated. All of them, at once, if unset.
+    /// Which pods are updated, and how many at a time.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rolling_update: RollingUpdate,
 }
@@ -134,6 +143,9 @@ pub enum UpgradePolicy {
     Recreate,
     /// Another is made, and then it is deleted.
     Replace,
+    /// Any other value, which KusionStack's CRD lets through.
+    #[serde(other)]
+    Unknown,
 }
 
 /// Which pods are updated.
@@ -147,15 +159,19 @@ pub struct RollingUpdate {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by_label: Option<ByLabel>,
     /// No ready pod is updated while this many are unavailable or being updated: a number, or a
-    /// percentage of replicas, rounded up. No limit if unset.
+    /// percentage of replicas, rounded up. If unset, 25% rounded down and at least 1.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$')",
+        "message": "must be a number or a percentage above 0, such as 1 or 25%",
+    }]))]
     pub max_unavailable: Option<IntOrString>,
 }
 
 /// Update all but a number of pods.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ByPartition {
-    /// How many pods to leave on old revisions. Raising it rolls nothing back.
+    /// How many pods to leave on old revisions. Raising it rolls nothing back; reverting the template does.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = not_negative)]
     pub partition: i32,
@@ -172,6 +188,10 @@ pub struct ScaleStrategy {
     /// The ResourceContext to take instance ids from, which sets can share. The set's name if unset.
     /// It cannot be changed.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "size(self) <= 253 && self.matches('^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$')",
+        "message": "must be an object's name",
+    }]))]
     pub context: String,
     /// Pods to delete. With fewer replicas they go first; otherwise they are replaced.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -182,10 +202,11 @@ pub struct ScaleStrategy {
     /// Ownerless pods to take in.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_include: Vec<String>,
-    /// How long a pod drains before it is scaled in.
-    #[serde(default, skip_serializing_if = "is_default")]
+    /// How long a pod stays out of service before it is scaled in. If unset, 5 for a pod that a Service
+    /// selects and 0 for any other.
+    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
-    pub operation_delay_seconds: i32,
+    pub operation_delay_seconds: Option<i32>,
     /// Whether claims made from volumeClaimTemplates outlive their pods.
     #[serde(default, skip_serializing_if = "is_default")]
     pub persistent_volume_claim_retention_policy: ClaimRetention,
@@ -195,15 +216,31 @@ pub struct ScaleStrategy {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ClaimRetention {
-    /// Retain keeps them when the set is deleted. Delete if unset.
+    /// Retain (the default) keeps the PVCs when the set is deleted. Delete deletes them.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = one_of(&["Retain", "Delete"]))]
     pub when_deleted: String,
-    /// Retain keeps them when a pod is scaled in or replaced, or gets new claims. Delete if unset.
+    /// Retain (the default) keeps a pod's PVCs when it is scaled in or replaced, or gets new ones. Delete
+    /// deletes them.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = one_of(&["Retain", "Delete"]))]
     pub when_scaled: String,
 }
 
 impl CollaSet {
+    /// KusionStack's CRD stores no default.
+    pub(crate) fn replicas(&self) -> i32 {
+        self.spec.replicas.unwrap_or(1)
+    }
+
+    pub(crate) fn retains_claims_when_deleted(&self) -> bool {
+        self.spec.scale_strategy.persistent_volume_claim_retention_policy.when_deleted != "Delete"
+    }
+
+    pub(crate) fn retains_claims_when_scaled(&self) -> bool {
+        self.spec.scale_strategy.persistent_volume_claim_retention_policy.when_scaled != "Delete"
+    }
+
     pub(crate) fn context_name(&self) -> &str {
         Some(&*self.spec.scale_strategy.context).filter(|name| !name.is_empty()).unwrap_or(self.name())
     }

@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
 use drover_core::conditions::Condition;
-use drover_runtime::schema::{RawObject, is_default, keyed_by_type};
+use drover_runtime::schema::{RawObject, is_default, keyed_by_type, not_negative, one_of};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
-use schemars::{JsonSchema, Schema};
+use schemars::{JsonSchema, Schema, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -78,11 +78,12 @@ pub struct DecorationTemplate {
 /// The schema stores this default, and those of `weight` and `targetPolicy`, as KusionStack's webhook does.
 /// Its controller reads their absence as another decoration, and would recreate the pods on taking over.
 fn with_inject_policy(containers: &mut Schema) {
-    let policy = json!({
+    let mut policy = json_schema!({
         "description": "BeforePrimaryContainer or AfterPrimaryContainer.",
         "type": "string",
         "default": "BeforePrimaryContainer",
     });
+    one_of(&["BeforePrimaryContainer", "AfterPrimaryContainer"])(&mut policy);
     if let Some(Value::Object(container)) = containers.get_mut("items") {
         container.insert("properties".into(), json!({"injectPolicy": policy}));
     }
@@ -94,6 +95,7 @@ fn with_inject_policy(containers: &mut Schema) {
 pub struct MetadataPatch {
     /// Retain adds only absent keys, Overwrite sets all, and MergePatchJson merges into annotations that
     /// hold JSON.
+    #[schemars(transform = one_of(&["Retain", "Overwrite", "MergePatchJson"]))]
     pub patch_policy: String,
     /// The labels.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -109,7 +111,7 @@ pub struct MetadataPatch {
 pub struct PrimaryContainerPatch {
     /// Which containers: All (the default), First, Last or ByName.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(extend("default" = "All"))]
+    #[schemars(extend("default" = "All"), transform = one_of(&["All", "First", "Last", "ByName"]))]
     pub target_policy: String,
     /// The container's name, for ByName.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -151,6 +153,7 @@ pub struct DecorationUpdateStrategy {
 pub struct DecorationRollingUpdate {
     /// How many pods, across all sets, to leave on old revisions.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = not_negative)]
     pub partition: Option<i32>,
     /// Selects the pods to update. Wins over partition.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -3,15 +3,12 @@
 use std::collections::BTreeSet;
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{names, schema::RawObject, spec, template::text};
+use drover_runtime::{schema::RawObject, spec, template::text};
 use kube::core::{Selector, SelectorExt};
 use serde_json::Value;
 
 use super::apply::{AFTER, BEFORE, INJECT_POLICY};
-use crate::api::{DecorationTemplate, PodDecoration};
-
-/// The name goes into the key of a label, after `pd-`.
-const LONGEST_NAME: usize = names::LABEL_LIMIT - 3;
+use crate::api::{DecorationTemplate, LONGEST_DECORATION_NAME, PodDecoration};
 
 /// Which of the matching pods get the updated revision.
 pub(super) enum Pace {
@@ -27,7 +24,7 @@ pub(super) fn selector(decoration: &PodDecoration) -> Result<Option<Selector>, C
 
 /// Checks the whole spec.
 pub(super) fn pace(decoration: &PodDecoration) -> Result<Pace, Cause> {
-    spec::within("the length of metadata.name", decoration.name().len(), LONGEST_NAME)?;
+    spec::within("the length of metadata.name", decoration.name().len(), LONGEST_DECORATION_NAME)?;
     check_template(&decoration.spec.template)?;
     // Pods would gain and lose the decoration for ever.
     for expression in selector(decoration)?.into_iter().flatten() {

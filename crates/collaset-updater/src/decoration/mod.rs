@@ -110,8 +110,10 @@ fn updated(
         let is_matched = |pod: &Arc<Pod>| {
             pod.is_live() && matcher.as_ref().is_some_and(|matcher| matcher.matches(pod.labels()))
         };
-        let affected =
-            namespace.sets().into_iter().filter(|set| namespace.pods_of(set.id()).iter().any(is_matched));
+        let affected = namespace.sets().into_iter().filter(|set| {
+            matcher.as_ref().is_some_and(|matcher| matcher.matches(&set.template_labels()))
+                || namespace.pods_of(set.id()).iter().any(is_matched)
+        });
         let create = history.create(decoration, selector, fields, collisions, namespace);
         writes.push(affected.fold(create, |write, set| {
             guard_decoration(write, &set, (decoration.name(), decor), &others, namespace)

@@ -21,7 +21,7 @@ use crate::{
     api::{CollaSet, PodDecoration},
     caches::Namespace,
     pod::Pod,
-    revision::{Applied, Variant},
+    revision::{Applied, Content, Variant, content},
 };
 
 /// An instance id of a set, whether or not it has a pod.
@@ -44,9 +44,14 @@ impl Decorations {
         let in_force = namespace.decorations().into_iter().filter(|decoration| !decoration.is_terminating());
         let rollout = |decoration: Arc<PodDecoration>| {
             let status = decoration.status.as_ref();
-            let is_current =
-                status.is_some_and(|status| status.observed_generation == decoration.metadata.generation);
             let updated = status.map(|status| status.updated_revision.clone()).unwrap_or_default();
+            // After a refusal, the status has the present generation and the last good revision.
+            let content = Content::parse_decoration(&content::of_decoration(&decoration.spec)).ok();
+            let is_current = is_observed(&decoration)
+                && namespace
+                    .revision(&updated)
+                    .zip(content)
+                    .is_some_and(|(revision, content)| revision.holds(&content));
             Rollout::new(decoration, updated, is_current, namespace)
         };
         Self(in_force.map(rollout).collect())
@@ -67,10 +72,11 @@ impl Decorations {
             .collect()
     }
 
-    /// Why a new id with these labels must wait: it is not to start without a decoration that has no revision yet.
+    /// Why a new id with these labels must wait: a new decoration is about to get its first revision. One
+    /// that has been found invalid keeps no pod waiting.
     pub(crate) fn awaited(&self, labels: &BTreeMap<String, String>) -> Option<Cause> {
-        let decoration =
-            &self.0.iter().find(|rollout| rollout.updated.is_empty() && rollout.matches(labels))?.decoration;
+        let is_new = |rollout: &&Rollout| rollout.updated.is_empty() && !is_observed(&rollout.decoration);
+        let decoration = &self.0.iter().filter(is_new).find(|rollout| rollout.matches(labels))?.decoration;
         let ready = decoration.status.as_ref().and_then(|status| conditions::find(&status.conditions, READY));
         let why = ready.map(|ready| format!(": {}", ready.message)).unwrap_or_default();
         Some(Cause::new(
@@ -84,6 +90,13 @@ impl Decorations {
             Some(Applied { name: rollout.decoration.name().into(), revision: rollout.wanted(place)?.into() })
         })
     }
+}
+
+fn is_observed(decoration: &PodDecoration) -> bool {
+    decoration
+        .status
+        .as_ref()
+        .is_some_and(|status| status.observed_generation == decoration.metadata.generation)
 }
 
 pub(super) struct Rollout {
@@ -129,15 +142,17 @@ impl Rollout {
 
     pub(super) fn wanted<'a>(&'a self, place: Place<'a>) -> Option<&'a str> {
         let held = place.held.decoration(self.decoration.name());
+        let current = self.decoration.status.as_ref().map_or("", |status| &status.current_revision);
         let is_chosen = match &self.pace {
             None if !place.is_vacant => return held,
             _ if !self.matches(place.labels) => return None,
             None => false,
             Some(Pace::All) => true,
+            // Reverting the template ends a canary.
+            Some(_) if current == self.updated => true,
             Some(Pace::Selected(selector)) => selector.matches(place.labels),
             Some(Pace::AllBut(_)) => self.chosen.get(place.set).is_some_and(|ids| ids.contains(&place.id)),
         };
-        let current = self.decoration.status.as_ref().map_or("", |status| &status.current_revision);
         let is_paced = self.decoration.spec.update_strategy.rolling_update.is_some();
         let fallback = if is_paced { current } else { &self.updated };
         Some(if is_chosen { &self.updated } else { held.unwrap_or(fallback) })

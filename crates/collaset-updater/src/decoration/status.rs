@@ -20,8 +20,10 @@ const MOST_DETAILS: usize = 2000;
 pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> PodDecorationStatus {
     let decoration = &*observed.decoration;
     let mut status = decoration.status.clone().unwrap_or_default();
-    // Sets take the updated revision for that of the observed generation.
-    if decoration.is_terminating() || !matches!(observed.updated, Ok(Updated::Missing(_))) {
+    // New pods wait for a new decoration until its generation has been stored as a revision, or refused.
+    let is_refused =
+        failures.iter().any(|failure| matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden));
+    if decoration.is_terminating() || is_refused || !matches!(observed.updated, Ok(Updated::Missing(_))) {
         status.observed_generation = decoration.metadata.generation;
     }
     if let Ok(Updated::Stored(updated)) = &observed.updated {
@@ -59,8 +61,7 @@ fn count(observed: &Observed, status: &mut PodDecorationStatus) {
             all.iter().map(|pod| &**pod).filter(|pod| observed.rollout.matches(pod.labels())).collect();
         let is_affected = !pods.is_empty() || observed.rollout.matches(&set.template_labels());
         // A pod that is being recreated may yet come back with the current revision.
-        are_sets_whole &=
-            !is_affected || set.is_terminating() || tally(all) >= set.spec.replicas.unwrap_or(0);
+        are_sets_whole &= !is_affected || set.is_terminating() || tally(all) >= set.replicas();
         if pods.is_empty() {
             continue;
         }
@@ -112,7 +113,7 @@ fn readiness(observed: &Observed, status: &PodDecorationStatus) -> Readiness {
         let entries = context.iter().flat_map(|context| context.entries_of(set.name()));
         let mut decorated =
             entries.filter(|(_, entry)| entry.variant.decoration(observed.decoration.name()).is_some());
-        if tally(pods) < set.spec.replicas.unwrap_or(0) && decorated.next().is_some() {
+        if tally(pods) < set.replicas() && decorated.next().is_some() {
             unavailable
                 .get_or_insert_with(|| format!("CollaSet {} lacks a pod{}", set.name(), hindrance(set)));
         }

@@ -7,12 +7,13 @@ use drover_runtime::{
     names, spec,
     template::{Object, PodTemplate},
 };
+use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{hash, meaning, typed};
 use crate::{
-    api::{CollaSetSpec, DecorationTemplate, PodDecorationSpec},
+    api::{CollaSetSpec, DecorationTemplate, PodDecorationSpec, keys},
     decoration,
 };
 
@@ -124,9 +125,14 @@ impl Content {
 }
 
 impl Blueprint {
-    pub(crate) fn has_the_claims_of(&self, other: &Self) -> bool {
-        self.claims.len() == other.claims.len()
-            && self.claims.iter().zip(&other.claims).all(|(a, b)| a.means(b))
+    pub(crate) fn has_the_claim_names_of(&self, other: &Self) -> bool {
+        self.claims.iter().map(|claim| &claim.name).eq(other.claims.iter().map(|claim| &claim.name))
+    }
+
+    pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
+        let mut labels = self.pod.labels.clone();
+        labels.insert(keys::CONTROL.into(), "true".into());
+        selector.matches(&labels)
     }
 }
 
@@ -135,7 +141,7 @@ impl ClaimTemplate {
         typed::rewrite("volumeClaimTemplates", &mut written);
         let mut meaning = written.clone();
         meaning::normalize("", &mut meaning);
-        meaning.retain(|key, _| key == "metadata" || key == "spec");
+        meaning.retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
         let written = Value::from(written);
         let name = written["metadata"]["name"].as_str().unwrap_or_default().to_owned();
         Self { name, hash: hash(&typed::print_claim(&written)), written, meaning }
@@ -143,5 +149,21 @@ impl ClaimTemplate {
 
     pub(crate) fn means(&self, other: &Self) -> bool {
         self.meaning == other.meaning
+    }
+
+    /// The fields that differ from `other`'s and that an existing claim cannot take.
+    pub(crate) fn immutable_differences(&self, other: &Self) -> Vec<String> {
+        let immutable = |template: &Self| {
+            let mut spec = template.meaning.get("spec").cloned().unwrap_or_default();
+            spec.pointer_mut("/resources/requests")
+                .and_then(Value::as_object_mut)
+                .map(|requests| requests.remove("storage"));
+            spec.as_object().cloned().unwrap_or_default()
+        };
+        let (ours, theirs) = (immutable(self), immutable(other));
+        let finalizers = |template: &Self| template.written["metadata"]["finalizers"].clone();
+        (meaning::differing(&ours, &theirs).map(|key| format!("spec.{key}")))
+            .chain((finalizers(self) != finalizers(other)).then(|| "metadata.finalizers".into()))
+            .collect()
     }
 }

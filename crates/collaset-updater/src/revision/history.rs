@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{COLLISION_LABEL, Content, HASH_LABEL, Revision, content, hash};
+use super::{COLLISION_LABEL, Content, HASH_LABEL, IN_PLACE_CHECKS, Revision, content, hash};
 use crate::caches::Namespace;
 
 const DEFAULT_LIMIT: usize = 20;
@@ -33,10 +33,20 @@ impl History {
 
     /// Goes by meaning, never by recomputing a name, which another controller may have hashed differently.
     pub(crate) fn find(&self, content: &Content, preferred: &str) -> Option<&Arc<Revision>> {
-        let means_it = |revision: &&Arc<Revision>| {
-            revision.content.as_ref().is_some_and(|own| own.meaning == content.meaning)
-        };
-        self.0.iter().filter(means_it).max_by_key(|revision| revision.name() == preferred)
+        self.0
+            .iter()
+            .filter(|revision| revision.holds(content))
+            .max_by_key(|revision| revision.name() == preferred)
+    }
+
+    /// Whether another revision has a higher number, as just after a rollback to `revision`.
+    pub(crate) fn is_overtaken(&self, revision: &Revision) -> bool {
+        self.0.last().is_some_and(|latest| latest.number > revision.number)
+    }
+
+    /// Whether `revision` is a name that the revisions of `owner` get.
+    pub(crate) fn is_named_after(owner: &impl View, revision: &str) -> bool {
+        revision == name(owner.name(), revision.rsplit('-').next().unwrap_or_default())
     }
 
     fn next_number(&self) -> i64 {
@@ -94,9 +104,10 @@ impl History {
         limit: i32,
         in_use: impl Iterator<Item = &'a str>,
     ) -> Vec<Write> {
-        let overtaken = self.0.last().is_some_and(|latest| latest.number > updated.number);
+        let renumbering =
+            json!({"revision": self.next_number(), "metadata": {"annotations": {IN_PLACE_CHECKS: null}}});
         let mut writes =
-            Vec::from_iter(overtaken.then(|| Write::patch(updated, json!({"revision": self.next_number()}))));
+            Vec::from_iter(self.is_overtaken(updated).then(|| Write::patch(updated, renumbering)));
         let limit = usize::try_from(limit).ok().filter(|limit| *limit > 0).unwrap_or(DEFAULT_LIMIT);
         if self.0.len() > limit + 1 {
             let in_use: HashSet<_> = in_use.collect();

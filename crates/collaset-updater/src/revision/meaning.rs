@@ -1,5 +1,7 @@
 //! Templates that differ only in spelling must compare equal, or pods are replaced for nothing.
 
+use std::collections::BTreeSet;
+
 use drover_core::quantity;
 use drover_runtime::template::{Object, PodTemplate, text};
 use serde_json::{Value, json};
@@ -14,7 +16,13 @@ pub(crate) fn of_template(mut template: PodTemplate) -> PodTemplate {
     template
 }
 
-/// The same for any part of a template: `object` is the value of the field `name`.
+/// The keys whose values differ.
+pub(crate) fn differing<'a>(old: &'a Object, new: &'a Object) -> impl Iterator<Item = &'a String> {
+    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    keys.into_iter().filter(|key| old.get(*key) != new.get(*key))
+}
+
+/// Like [`of_template`], for any part of a template: `object` is the value of the field `name`.
 pub(super) fn normalize(name: &str, object: &mut Object) {
     typed::rewrite(name, object);
     strip(name, object);

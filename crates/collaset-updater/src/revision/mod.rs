@@ -18,6 +18,8 @@ use serde_json::Value;
 pub(crate) use variant::{Applied, Variant};
 
 pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
+/// An annotation with what the API server has said about in-place updates to the revision.
+pub(crate) const IN_PLACE_CHECKS: &str = "drover.dev/in-place-checks";
 const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";
 
 /// A ControllerRevision, decoded once when it enters the cache.
@@ -60,6 +62,10 @@ impl Revision {
 
     pub(crate) fn decor(&self) -> Option<&Decor> {
         self.content.as_ref()?.decor()
+    }
+
+    pub(crate) fn holds(&self, content: &Content) -> bool {
+        self.content.as_ref().is_some_and(|own| own.meaning == content.meaning)
     }
 
     pub(crate) fn collision_count(&self) -> i32 {

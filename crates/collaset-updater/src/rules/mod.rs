@@ -51,7 +51,7 @@ pub(crate) fn observe(object: Arc<PodTransitionRule>, namespace: &impl Namespace
     let rules = Rules::read(object);
     let deficit = |set: &Arc<CollaSet>| {
         let live = namespace.pods_of(set.id()).iter().filter(|pod| pod.is_live()).count();
-        let pods = usize::try_from(set.spec.replicas?).ok()?.saturating_sub(live);
+        let pods = usize::try_from(set.replicas()).ok()?.saturating_sub(live);
         (pods > 0 && !set.is_terminating()).then(|| Deficit {
             set: set.name().into(),
             labels: set.template_labels(),

@@ -5,49 +5,46 @@ use std::{
     sync::Arc,
 };
 
-use drover_core::{meta::MetaExt, pod::ClaimVolume};
-use drover_runtime::{Write, spec, template::controlled_by};
-use kube::{
-    ResourceExt,
-    core::{Selector, SelectorExt},
-};
-use serde_json::{Map, Value, json};
+use drover_core::{conditions::Cause, meta::MetaExt, pod::ClaimVolume};
+use drover_runtime::{Write, spec};
+use kube::{ResourceExt, core::SelectorExt};
+use serde_json::json;
 
-use super::membership::owners;
+use super::{claim_template::argo_cd_annotations, membership::owners};
 use crate::{
+    Options,
     api::{CollaSet, keys},
     caches::Namespace,
-    claim::{Claim, KEPT_BY, TEMPLATE_HASH, TEMPLATE_NAME},
+    claim::{Claim, Fit, KEPT_BY, SUPERSEDED, TEMPLATE_HASH},
     pod::{Pod, instance_id},
     revision::{Blueprint, ClaimTemplate, History},
 };
 
-/// Anything but a plain request to delete keeps them.
-fn retains(policy: &str) -> bool {
-    !matches!(policy, "" | "Delete")
+const DELETED_PVC: &str = "DeletedPVC";
+
+/// Every deletion of a claim is reported, with the `field` of the retention policy that asks for it.
+fn deletion_event(claim: &Claim, field: &str) -> Cause {
+    let policy = format!("persistentVolumeClaimRetentionPolicy.{field} is Delete");
+    Cause::new(DELETED_PVC, format!("Deleted PVC {}, because {policy}", claim.name()))
 }
 
-fn outlives(set: &CollaSet) -> bool {
-    retains(&set.spec.scale_strategy.persistent_volume_claim_retention_policy.when_deleted)
+fn delete(claim: &Claim, field: &str) -> Write {
+    let event = deletion_event(claim, field);
+    Write::delete(claim).announce_as_warning(&event.reason, event.message)
 }
 
 pub(super) struct Claims {
-    set: Arc<CollaSet>,
+    pub(super) set: Arc<CollaSet>,
+    /// Whether `claimUpdatePolicy` lets an update give a pod new, empty claims.
+    pub(super) may_recreate: bool,
     /// By name, the set's claims and those that no set holds.
     known: BTreeMap<String, Arc<Claim>>,
     /// The same by id, without those that are being deleted or were excluded.
     by_id: BTreeMap<i64, Vec<Arc<Claim>>>,
 }
 
-/// How a new pod gets a claim.
-pub(super) enum Supply<'a> {
-    Ready(&'a str),
-    Adopt(Box<Write>),
-    Missing,
-}
-
 impl Claims {
-    pub(super) fn of(set: &Arc<CollaSet>, namespace: &impl Namespace) -> Self {
+    pub(super) fn of(set: &Arc<CollaSet>, namespace: &impl Namespace, options: &Options) -> Self {
         let mut ownerless = namespace.claims_of("");
         if ownerless.iter().any(|claim| claim.holder().is_some_and(|uid| uid != set.id())) {
             let sets = namespace.sets();
@@ -69,10 +66,16 @@ impl Claims {
                 by_id.entry(id).or_default().push(claim.clone());
             }
         }
-        Self { set: set.clone(), known, by_id }
+        let policy = Some(&set.spec.claim_update_policy).filter(|policy| !policy.is_empty());
+        let may_recreate = policy.unwrap_or(&options.claim_update_policy) == "Recreate";
+        Self { set: set.clone(), may_recreate, known, by_id }
     }
 
-    fn is_ours(&self, claim: &Claim) -> bool {
+    pub(super) fn get(&self, name: &str) -> Option<&Claim> {
+        self.known.get(name).map(|claim| &**claim)
+    }
+
+    pub(super) fn is_ours(&self, claim: &Claim) -> bool {
         claim.holder() == Some(self.set.id())
     }
 
@@ -101,46 +104,100 @@ impl Claims {
         pod.view.spec.claims.iter().filter_map(|volume| Some(&**self.known.get(&volume.claim_name)?))
     }
 
-    /// Those to delete when `id` is given up.
-    pub(super) fn leaving_with(&self, id: i64) -> impl Iterator<Item = &Claim> {
-        let deletes =
-            !retains(&self.set.spec.scale_strategy.persistent_volume_claim_retention_policy.when_scaled);
-        self.of_id(id).filter(move |claim| deletes && self.is_ours(claim))
+    fn of_template<'a>(&'a self, id: i64, template: &str) -> impl Iterator<Item = &'a Claim> {
+        self.of_id(id).filter(move |claim| claim.template_name(self.set.name()) == Some(template))
     }
 
-    fn serves(&self, claim: &Claim, template: &ClaimTemplate, history: &History) -> bool {
-        claim.template_name(self.set.name()) == Some(&template.name) && claim.serves(template, history)
+    /// The set's claim for `id` and `template` that `pod` mounts as the volume of that name.
+    pub(super) fn mounted_as(&self, id: i64, pod: &Pod, template: &str) -> Option<&Claim> {
+        let volume = pod.view.spec.claims.iter().find(|volume| volume.name == template)?;
+        self.of_template(id, template).find(|claim| claim.name() == volume.claim_name && self.is_ours(claim))
     }
 
-    pub(super) fn supply(&self, id: i64, template: &ClaimTemplate, history: &History) -> Supply<'_> {
-        let serving = self.of_id(id).filter(|claim| self.serves(claim, template, history));
-        // Of several, the oldest has the data.
-        match serving.min_by_key(|claim| (!self.is_ours(claim), claim.creation_timestamp())) {
-            Some(claim) if self.is_ours(claim) => Supply::Ready(claim.name()),
-            Some(claim) => Supply::Adopt(Box::new(self.hold(claim, Some(id)))),
-            None => Supply::Missing,
-        }
+    /// Of the claims for `id` and `template` that are `usable`, the one that has the data.
+    pub(super) fn best(
+        &self,
+        id: i64,
+        template: &ClaimTemplate,
+        history: &History,
+        usable: impl Fn(&Claim) -> bool,
+    ) -> Option<&Claim> {
+        self.of_template(id, &template.name).filter(|claim| usable(claim)).min_by_key(|claim| {
+            let is_exact = claim.fit(template, history, false) == Fit::Exact;
+            // Of one template's claims the oldest was mounted, and of different templates' the newest.
+            let created = claim.creation_timestamp().map_or(0, |time| time.0.as_second());
+            (
+                claim.is_superseded(),
+                !is_exact,
+                !self.is_ours(claim),
+                if is_exact { created } else { -created },
+            )
+        })
+    }
+
+    /// Those that `whenScaled` lets us delete.
+    fn deletable(&self, id: i64) -> impl Iterator<Item = &Claim> {
+        self.of_id(id).filter(|claim| !self.set.retains_claims_when_scaled() && self.is_ours(claim))
+    }
+
+    /// The deletions that are due when `id` is given up.
+    pub(super) fn leaving_with(&self, id: i64) -> impl Iterator<Item = Write> {
+        self.deletable(id).map(|claim| delete(claim, "whenScaled"))
+    }
+
+    /// Those that `whenDeleted` lets us delete.
+    fn owned(&self) -> impl Iterator<Item = &Claim> {
+        let all = self.known.values().map(|claim| &**claim);
+        all.filter(|claim| {
+            !self.set.retains_claims_when_deleted() && self.is_ours(claim) && claim.controller().is_some()
+        })
+    }
+
+    /// The deletions that are due when the set is deleted.
+    pub(super) fn leaving_with_the_set(&self) -> impl Iterator<Item = Write> {
+        self.owned().filter(|claim| !claim.is_terminating()).map(|claim| delete(claim, "whenDeleted"))
+    }
+
+    /// The events for those, where the garbage collector deletes them.
+    pub(super) fn events_of_the_sets_deletion(&self) -> impl Iterator<Item = Cause> {
+        self.owned().map(|claim| deletion_event(claim, "whenDeleted"))
     }
 
     /// Makes a claim the set's, in the way that `whenDeleted` asks for.
-    fn hold(&self, claim: &Claim, id: Option<i64>) -> Write {
-        let set = &*self.set;
+    pub(super) fn hold(&self, claim: &Claim, id: Option<i64>) -> Write {
+        let (set, outlives) = (&*self.set, self.set.retains_claims_when_deleted());
         let mut labels = json!({keys::ORPHANED: null});
         id.into_iter().for_each(|id| labels[keys::INSTANCE_ID] = id.to_string().into());
-        let annotations = json!({KEPT_BY: outlives(set).then(|| set.id())});
-        let metadata = json!({"ownerReferences": owners(claim, set, !outlives(set)), "labels": labels, "annotations": annotations});
+        let mut annotations =
+            if outlives { argo_cd_annotations(|key| claim.annotation(key)) } else { Default::default() };
+        annotations.insert(KEPT_BY.into(), json!(outlives.then(|| set.id())));
+        let metadata = json!({"ownerReferences": owners(claim, set, !outlives), "labels": labels, "annotations": annotations});
         let write = Write::patch(claim, json!({"metadata": metadata}));
-        if outlives(set) { write } else { write.if_alive(set) }
+        if outlives { write } else { write.if_alive(set) }
     }
 
     /// For the claims that are held otherwise than `whenDeleted` asks.
     pub(super) fn policy_changes(&self) -> impl Iterator<Item = Write> {
-        let outlives = outlives(&self.set);
+        let outlives = self.set.retains_claims_when_deleted();
         let is_misheld = move |claim: &&Arc<Claim>| {
-            self.is_ours(claim) && !claim.is_terminating() && claim.controller().is_some() == outlives
+            let looks_prunable = || outlives && !argo_cd_annotations(|key| claim.annotation(key)).is_empty();
+            self.is_ours(claim)
+                && !claim.is_terminating()
+                && (claim.controller().is_some() == outlives || looks_prunable())
         };
         let may_change = outlives || !self.set.is_terminating();
         self.known.values().filter(move |_| may_change).filter(is_misheld).map(|claim| self.hold(claim, None))
+    }
+
+    /// Where `id` has several claims of one template, marks those that its pod does not mount, so that
+    /// its next pod gets the same one.
+    pub(super) fn marks<'a>(&'a self, id: i64, pod: &'a Pod) -> impl Iterator<Item = Write> {
+        self.of_id(id).filter(|claim| self.is_ours(claim)).filter_map(move |claim| {
+            let mounted = self.mounted_as(id, pod, claim.template_name(self.set.name())?)?;
+            let is_superseded = mounted.name() != claim.name();
+            let mark = || json!({"metadata": {"annotations": {SUPERSEDED: is_superseded.then_some("true")}}});
+            (is_superseded != claim.is_superseded()).then(|| Write::patch(claim, mark()))
+        })
     }
 
     /// Gives the claims of a pod that was taken in to its id. `is_per_pod` tells them from those that
@@ -163,7 +220,7 @@ impl Claims {
             .map(move |claim| self.hold(claim, Some(id)))
     }
 
-    /// Deletes the claims of `id` that its pod, of `blueprint`, neither mounts nor could.
+    /// Deletes the claims of `id` that its pod, of `blueprint`, has left behind for new ones.
     pub(super) fn outdated<'a>(
         &'a self,
         id: i64,
@@ -171,50 +228,24 @@ impl Claims {
         mounts: &'a HashMap<&str, usize>,
         history: &'a History,
     ) -> impl Iterator<Item = Write> {
-        self.leaving_with(id)
-            .filter(|claim| !mounts.contains_key(claim.name()))
-            .filter(|claim| !blueprint.claims.iter().any(|template| self.serves(claim, template, history)))
-            .map(Write::delete)
+        let is_wanted = move |claim: &Claim| {
+            blueprint.claims.iter().any(|template| {
+                claim.template_name(self.set.name()) == Some(&template.name)
+                    && claim.fit(template, history, false) == Fit::Exact
+            })
+        };
+        self.deletable(id)
+            .filter(move |claim| self.may_recreate && !mounts.contains_key(claim.name()) && !is_wanted(claim))
+            .map(|claim| delete(claim, "whenScaled"))
     }
 
     pub(super) fn exclusions<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = Write> {
         self.mounted_by(pod).filter(|claim| self.is_ours(claim)).map(|claim| {
+            let mut annotations = argo_cd_annotations(|key| claim.annotation(key));
+            annotations.insert(KEPT_BY.into(), json!(null));
             let owners = owners(claim, &self.set, false);
-            let metadata = json!({"ownerReferences": owners, "labels": {keys::ORPHANED: "true"}, "annotations": {KEPT_BY: null}});
+            let metadata = json!({"ownerReferences": owners, "labels": {keys::ORPHANED: "true"}, "annotations": annotations});
             Write::patch(claim, json!({"metadata": metadata}))
         })
     }
-}
-
-/// The claim of `template` for `id`.
-pub(super) fn render(set: &CollaSet, selector: &Selector, template: &ClaimTemplate, id: i64) -> Value {
-    let part = |key: &str| template.written["metadata"][key].as_object().cloned().unwrap_or_else(Map::new);
-    let (mut labels, mut annotations) = (part("labels"), part("annotations"));
-    // Whatever the selector looks at, so that a later set with that selector finds the claim.
-    let selected: HashSet<_> =
-        selector.clone().into_iter().map(|expression| spec::key_of(&expression).to_owned()).collect();
-    labels.extend(
-        set.template_labels()
-            .into_iter()
-            .filter(|(key, _)| selected.contains(key))
-            .map(|(key, value)| (key, value.into())),
-    );
-    labels.remove(keys::ORPHANED);
-    let ours = [
-        (keys::CONTROL, "true"),
-        (keys::INSTANCE_ID, &id.to_string()),
-        (TEMPLATE_NAME, &template.name),
-        (TEMPLATE_HASH, &template.hash),
-    ];
-    labels.extend(ours.map(|(key, value)| (key.to_owned(), json!(value))));
-    annotations.remove(KEPT_BY);
-    annotations.extend(outlives(set).then(|| (KEPT_BY.to_owned(), json!(set.id()))));
-    let metadata = json!({
-        "generateName": format!("{}-{}-", set.name(), template.name),
-        "labels": labels,
-        "annotations": annotations,
-        "finalizers": template.written["metadata"]["finalizers"],
-        "ownerReferences": Vec::from_iter((!outlives(set)).then(|| controlled_by(set))),
-    });
-    json!({"metadata": metadata, "spec": template.written["spec"]})
 }

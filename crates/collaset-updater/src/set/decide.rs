@@ -1,42 +1,37 @@
 //! The writes that a set needs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use drover_core::{conditions::Readiness, meta::MetaExt, pod::ClaimVolume};
-use drover_runtime::{Plan, Verb, Write};
-use jiff::{SignedDuration, Timestamp};
+use drover_runtime::{Plan, Write};
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::{
     membership,
     observe::{Observed, Stage},
     readiness,
-    roster::{Course, Extra, Roster, Slot},
+    roster::{Course, Extra, Roster},
+    steps::Steps,
     teardown,
 };
 use crate::{
-    api::keys,
-    claim::Claim,
-    context::Context,
-    operation::{Intent, LabelChanges, UPDATE},
-    pod::Pod,
-    revision::Variant,
+    api::keys, claim::Claim, context::Context, operation::LabelChanges, pod::Pod, revision::Variant,
 };
-
-/// A pod that ends younger than this keeps its place until then, since its successor may end too.
-const SHORTEST_LIFE: SignedDuration = SignedDuration::from_secs(10);
 
 pub(crate) fn plan(observed: &Observed) -> Plan {
     let plan = Plan::for_children(observed.pods.len()).write(observed.preparations.clone());
     match &observed.stage {
         Stage::Terminating => teardown::plan(observed),
-        Stage::Preparing => plan,
+        Stage::Preparing => plan.write(observed.claims.policy_changes()),
         Stage::Invalid(cause) => {
             let mut steps = Steps::new(observed);
             observed.pods.iter().for_each(|pod| steps.rest(pod, LabelChanges::new()));
-            steps.add_to(plan).warn([cause.clone()])
+            steps.add_to(plan).write(observed.claims.policy_changes()).warn([cause.clone()])
         }
-        Stage::Running(roster) => run(plan, observed, roster).wake_at(progress_deadline(observed, roster)),
+        Stage::Running(roster) => run(plan, observed, roster)
+            .wake_at(progress_deadline(observed, roster))
+            .wake_at(roster.in_place_checks.next_retry(observed.now)),
     }
 }
 
@@ -49,17 +44,27 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
         *mounts.entry(&*volume.claim_name).or_default() += 1;
     }
     let (mut steps, mut claims, mut vacancies) = (Steps::new(observed), Vec::new(), Vec::new());
+    let mut claim_updates = Vec::new();
     for (id, slot) in &roster.slots {
         // Nothing is done for an id that a crash could make us forget the reason for.
         if changes.contains_key(id) {
-            let is_idle =
-                matches!(slot.course, Course::Rest | Course::Wait(_) | Course::Blocked(_) | Course::Replace);
+            let is_idle = matches!(
+                slot.course,
+                Course::Rest
+                    | Course::Wait(_)
+                    | Course::Blocked(_)
+                    | Course::Replace
+                    | Course::PatchClaims(_)
+            );
             slot.live().filter(|_| is_idle).into_iter().for_each(|pod| steps.rest(pod, LabelChanges::new()));
             continue;
         }
         steps.follow(roster, *id, slot);
+        if let Course::PatchClaims(writes) = &slot.course {
+            claim_updates.extend(writes);
+        }
         match (&slot.course, slot.live()) {
-            _ if slot.has_departed() => claims.extend(observed.claims.leaving_with(*id).map(Write::delete)),
+            _ if slot.has_departed() => claims.extend(observed.claims.leaving_with(*id)),
             (Course::Fill(rendered), _) => vacancies.push((*id, slot, &**rendered)),
             (Course::Seat | Course::Exclude, _) | (_, None) => {}
             (_, Some(pod)) => claims.extend(claim_writes(observed, &mounts, *id, pod, &slot.target)),
@@ -68,12 +73,22 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
     for (pod, extra) in &roster.extras {
         match extra {
             Extra::Stray => steps.writes.push(membership::release(pod, set, json!({}))),
+            // It is adopted first, so that only the set writes to it while it drains.
+            Extra::Double if pod.controller().is_none() && pod.is_live() => {
+                steps.writes.extend(pod.instance.map(|id| membership::seat(pod, set, id)));
+            }
             Extra::Double | Extra::Unnumbered => steps.delete(pod),
         }
     }
 
     let plan = plan.write(Context::store(observed.context.as_deref(), set.context_name(), &changes));
-    let plan = steps.add_to(plan).write(claims).write(observed.claims.policy_changes());
+    // A second patch of one claim would be for a version that the first has replaced.
+    let mut planned = HashSet::new();
+    let mut is_first = |write: &Write| planned.insert(write.to_string());
+    let plan = steps
+        .add_to(plan)
+        .write(claims.into_iter().chain(observed.claims.policy_changes()).filter(&mut is_first));
+    let plan = plan.write_alike(claim_updates.into_iter().filter(|write| is_first(write)).cloned());
     let pods = observed.pods.iter().map(|pod| &*pod.variant.revision);
     let in_use = pods
         .chain(roster.slots.values().map(|slot| &*slot.entry.variant.revision))
@@ -85,7 +100,8 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
     roster
         .fill(plan, observed, vacancies.into_iter(), changes.is_empty())
         .write(pruning.unwrap_or_default())
-        .warn(roster.warnings.clone())
+        .write(roster.in_place_checks.next_write(set))
+        .warn(roster.goal.faults.iter().chain(&roster.warnings).cloned())
 }
 
 /// `mounts` has the number of the set's pods that mount each claim.
@@ -107,6 +123,7 @@ fn claim_writes(
             && (came_along || blueprint.claims.iter().any(|template| template.name == volume.name))
     };
     let mut writes: Vec<_> = observed.claims.followers(id, pod, is_per_pod).collect();
+    writes.extend(observed.claims.marks(id, pod));
     if own.is_some() && pod.variant == *target {
         writes.extend(observed.claims.outdated(id, blueprint, mounts, &observed.history));
     }
@@ -126,97 +143,4 @@ fn progress_deadline(observed: &Observed, roster: &Roster) -> Option<Timestamp> 
         .chain([observed.now])
         .filter_map(|since| since.checked_add(patience).ok());
     ends.filter(|end| *end > observed.now).min()
-}
-
-/// The next write to each pod.
-pub(super) struct Steps<'a> {
-    observed: &'a Observed,
-    writes: Vec<Write>,
-    /// Those that wait for a dry run of a pod, which the API server may refuse for all alike.
-    on_trial: Vec<Write>,
-    wake_at: Option<Timestamp>,
-    /// The most writes that the plan takes.
-    share: usize,
-}
-
-impl<'a> Steps<'a> {
-    pub(super) fn new(observed: &'a Observed) -> Self {
-        let share = Plan::for_children(observed.pods.len()).share();
-        Self { observed, writes: Vec::new(), on_trial: Vec::new(), wake_at: None, share }
-    }
-
-    pub(super) fn add_to(self, plan: Plan) -> Plan {
-        plan.write(self.writes).write_alike(self.on_trial).wake_at(self.wake_at)
-    }
-
-    fn next(&mut self, pod: &Pod, intent: Intent<'_>, labels: LabelChanges) -> Option<Write> {
-        let next = self.observed.surroundings.next(pod, intent, labels, self.observed.now);
-        self.wake_at = self.wake_at.into_iter().chain(next.wake_at).min();
-        next.write
-    }
-
-    fn rest(&mut self, pod: &Pod, labels: LabelChanges) {
-        let write = self.next(pod, Intent::Rest, labels);
-        self.writes.extend(write);
-    }
-
-    /// Drains the pod first, if it is live.
-    pub(super) fn delete(&mut self, pod: &Pod) {
-        if pod.is_live() {
-            let request = (!pod.has(keys::TO_DELETE))
-                .then(|| (keys::TO_DELETE.into(), Some(crate::lifecycle::stamp(self.observed.now))));
-            self.rest(pod, request.into_iter().collect());
-        } else if !pod.is_terminating() {
-            self.writes.push(Write::delete(pod));
-        }
-    }
-
-    fn follow(&mut self, roster: &Roster, id: i64, slot: &Slot) {
-        let Some(pod) = slot.pod.as_deref() else { return };
-        if !pod.is_live() {
-            let old_enough = pod
-                .view
-                .metadata
-                .creation_timestamp
-                .as_ref()
-                .and_then(|born| born.0.checked_add(SHORTEST_LIFE).ok());
-            match old_enough
-                .filter(|time| *time > self.observed.now && !slot.entry.is_leaving && !pod.is_terminating())
-            {
-                Some(time) => self.wake_at = self.wake_at.into_iter().chain([time]).min(),
-                None => self.delete(pod),
-            }
-            return;
-        }
-        let (to, delay) = (&slot.target, roster.goal.update_delay);
-        let (intent, trial) = match &slot.course {
-            Course::Seat => return self.writes.push(membership::seat(pod, &roster.set, id)),
-            Course::Exclude => return self.writes.extend(membership::exclusion(pod, self.observed)),
-            Course::ScaleIn => {
-                (Intent::ScaleIn { is_recorded: slot.entry.is_leaving, delay: roster.goal.scale_delay }, None)
-            }
-            Course::InPlace(change, trial) => (Intent::InPlace { change, to, delay }, trial.as_ref()),
-            Course::Recreate(why, successor) => (Intent::Recreate { why, delay }, Some(successor)),
-            Course::Rest | Course::Fill(_) | Course::Replace | Course::Wait(_) | Course::Blocked(_) => {
-                (Intent::Rest, None)
-            }
-        };
-        // The plan would leave it out, and the next pass follows at once.
-        if trial.is_none() && self.writes.len() >= self.share {
-            return;
-        }
-        let Some(write) = self.next(pod, intent, slot.labels.clone()) else { return };
-        // No pod is drained or deleted for one that cannot exist.
-        match trial.filter(|_| slot.operation() != Some(UPDATE) || write.verb() == Verb::Delete) {
-            Some(rendered) => {
-                let write = rendered.guard(&roster.set, write);
-                let write = match self.next(pod, Intent::Rest, slot.labels.clone()) {
-                    Some(back_into_service) => write.if_refused(back_into_service, |_, _| ()),
-                    None => write,
-                };
-                self.on_trial.push(write);
-            }
-            None => self.writes.push(write),
-        }
-    }
 }

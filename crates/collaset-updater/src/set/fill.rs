@@ -1,29 +1,31 @@
 //! Claims and a pod for each id that lacks them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
-use drover_core::meta::MetaExt;
-use drover_runtime::{Plan, WRITES_PER_PASS, Write, names};
+use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::{FieldValidation, Plan, WRITES_PER_PASS, Write, names};
 use kube::ResourceExt;
 
 use super::{
-    Observed,
-    claims::{self, Supply},
+    Observed, claim_template,
     render::{Rendered, Renderer},
     roster::{Course, Roster, Slot},
 };
 use crate::{
     api::keys,
     caches::Namespace,
-    claim::Claim,
+    claim::{Claim, Fit},
     context::{Changes, Context, Entry},
     lifecycle::Lifecycle,
     pod::Pod,
-    revision::Variant,
+    revision::{ClaimTemplate, Variant},
 };
 
 impl Roster {
-    pub(super) fn prepare_vacancies(&mut self, renderer: &Renderer<'_, impl Namespace>) {
+    pub(super) fn prepare_vacancies(&mut self, renderer: &Renderer<'_, impl Namespace>, observed: &Observed) {
         let seed = self.seed();
         for (id, slot) in &mut self.slots {
             if slot.pod.as_ref().is_some_and(|pod| !pod.is_terminating()) {
@@ -43,6 +45,50 @@ impl Roster {
             }
             slot.course = renderer.target(&slot.entry.variant).map_or_else(Course::Blocked, Course::Fill);
         }
+        self.wait_for_claims_in_use(observed);
+    }
+
+    /// Two pods never use one claim. A pod that is being deleted may run on, for ever if its node is lost.
+    fn wait_for_claims_in_use(&mut self, observed: &Observed) {
+        let vacancies = self.slots.iter().filter_map(|(id, slot)| match &slot.course {
+            Course::Fill(rendered) => Some((*id, slot, rendered)),
+            _ => None,
+        });
+        let mut wanted = HashMap::new();
+        for (id, slot, rendered) in vacancies {
+            let claims = rendered
+                .blueprint
+                .claims
+                .iter()
+                .filter_map(|template| self.existing_claim(observed, id, slot, template));
+            wanted.extend(claims.map(|claim| (claim.name(), id)));
+        }
+        let running = observed.pods.iter().chain(&observed.ownerless).filter(|pod| !pod.view.is_finished());
+        for pod in running.take_while(|_| !wanted.is_empty()) {
+            for claim in pod.view.spec.claims.iter().map(|volume| &*volume.claim_name) {
+                if let Some(slot) = wanted.get(claim).and_then(|id| self.slots.get_mut(id)) {
+                    let state = if pod.is_terminating() { "terminating" } else { "ownerless" };
+                    let message = format!("the {state} pod {} still uses its PVC {claim}", pod.name());
+                    slot.course = Course::Wait(Cause::new("PVCInUse", message));
+                }
+            }
+        }
+    }
+
+    /// The claim that the next pod of `id` mounts for `template`, or `None` if it gets a new one.
+    fn existing_claim<'a>(
+        &self,
+        observed: &'a Observed,
+        id: i64,
+        slot: &Slot,
+        template: &ClaimTemplate,
+    ) -> Option<&'a Claim> {
+        let updater = observed.claim_updater(&self.goal.selector, &self.revisions);
+        let may_recreate =
+            observed.claims.may_recreate && slot.entry.variant.revision == self.revisions.updated;
+        let is_usable =
+            |claim: &Claim| !may_recreate || !matches!(updater.fit(claim, template), Fit::Incompatible(_));
+        observed.claims.best(id, template, &observed.history, is_usable)
     }
 
     /// Differs each time that an id can have become vacant.
@@ -82,7 +128,7 @@ impl Roster {
             let moved =
                 |entry: &Entry| Entry { variant: entry.variant.on(&self.revisions.updated), ..entry.clone() };
             let moves = movable
-                .filter(|(_, slot, _)| slot.entry.origin.is_none())
+                .filter(|(_, slot, _)| slot.entry.origin.is_none() && !slot.keeps_revision)
                 .map(|(id, slot, _)| (*id, Some(moved(&slot.entry))));
             let may_move = variant.revision != self.revisions.updated && !self.revisions.is_frozen;
             let moving = may_move.then(|| store(moves.collect())).flatten();
@@ -119,17 +165,16 @@ impl Roster {
     ) -> Result<Vec<&'a str>, Vec<Write>> {
         let (mut names, mut writes) = (Vec::new(), Vec::new());
         for template in &rendered.blueprint.claims {
-            match observed.claims.supply(id, template, &observed.history) {
-                Supply::Ready(name) => names.push(name),
-                Supply::Adopt(write) => writes.push(*write),
-                Supply::Missing => {
+            match self.existing_claim(observed, id, slot, template) {
+                Some(claim) if observed.claims.is_ours(claim) => names.push(claim.name()),
+                Some(claim) => writes.push(observed.claims.hold(claim, Some(id))),
+                None => {
                     let suffix =
                         names::suffix([slot.entry.suffix.as_deref().unwrap_or_default(), &template.hash]);
                     let name = names::join(&format!("{}-{}", self.set.name(), template.name), &suffix);
-                    writes.push(Write::create::<Claim>(
-                        &name,
-                        claims::render(&self.set, &self.goal.selector, template, id),
-                    ));
+                    let claim = claim_template::render(&self.set, &self.goal.selector, template, id);
+                    writes
+                        .push(Write::create::<Claim>(&name, claim).validating_fields(FieldValidation::Warn));
                 }
             }
         }
@@ -148,7 +193,9 @@ impl Roster {
             .into_iter()
             .chain([(&*birthmark, &*stamp)])
             .collect();
+        // A revision that was stored without strict validation must go on replacing lost pods.
         Write::create::<Pod>(&name, rendered.pod(&self.set, id, &labels, claims))
+            .validating_fields(FieldValidation::Warn)
     }
 }
 

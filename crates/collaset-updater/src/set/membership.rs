@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{View, Write, template::controlled_by};
+use drover_runtime::{View, Write, spec, template::controlled_by};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{ResourceExt, core::SelectorExt};
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ use crate::{
     caches::Namespace,
     claim::Claim,
     pod::Pod,
+    revision::History,
 };
 
 impl Roster {
@@ -24,9 +25,12 @@ impl Roster {
         let unnumbered =
             self.extras.extract_if(.., |(pod, extra)| *extra == Extra::Unnumbered && pod.is_live());
         let mut newcomers: Vec<_> = unnumbered.map(|(pod, _)| pod).collect();
-        if !self.set.spec.paused {
+        if !self.set.spec.paused && self.goal.has_valid_lists {
             self.exclude(namespace);
-            newcomers.extend(self.included(observed, namespace));
+            let adopted: HashSet<_> = adoptable(observed).map(|pod| pod.id()).collect();
+            newcomers.extend(
+                self.included(observed, namespace).into_iter().filter(|pod| !adopted.contains(pod.id())),
+            );
         }
         if newcomers.is_empty() {
             return;
@@ -51,7 +55,7 @@ impl Roster {
     fn exclude(&mut self, namespace: &impl Namespace) {
         let (set, scale) = (&*self.set, &self.set.spec.scale_strategy);
         let listed: HashSet<_> = scale.pod_to_exclude.iter().map(String::as_str).collect();
-        for slot in self.slots.values_mut() {
+        for slot in self.slots.values_mut().filter(|slot| !matches!(slot.course, Course::Seat)) {
             let Some(pod) =
                 slot.live().filter(|pod| pod.has(keys::TO_EXCLUDE) || listed.contains(pod.name()))
             else {
@@ -129,6 +133,20 @@ impl Roster {
         }
         pods
     }
+}
+
+/// The ownerless pods that a set of this name has made and has not excluded, as a restore from a backup or
+/// an orphaning deletion leaves them.
+pub(super) fn adoptable(observed: &Observed) -> impl Iterator<Item = &Arc<Pod>> {
+    let set = &*observed.set;
+    let selector = set.spec.selector.as_ref().and_then(|selector| spec::selector("", selector).ok());
+    observed.ownerless.iter().filter(move |pod| {
+        pod.instance.is_some()
+            && !pod.has(keys::ORPHANED)
+            && !pod.is_terminating()
+            && History::is_named_after(set, &pod.variant.revision)
+            && selector.as_ref().is_some_and(|selector| selector.matches(pod.labels()))
+    })
 }
 
 /// The owners of `object`, with `set` among them or not.

@@ -5,10 +5,13 @@
 //! what each is to run and how it gets there. `decide` turns the courses into writes, each only once the
 //! ResourceContext says what it is for.
 
+mod claim_template;
+mod claim_update;
 mod claims;
 mod decide;
 mod fill;
 mod goal;
+mod in_place_checks;
 mod membership;
 mod observe;
 mod readiness;
@@ -18,6 +21,7 @@ mod roster;
 mod scale;
 mod scope;
 mod status;
+mod steps;
 mod teardown;
 mod update;
 
@@ -32,19 +36,21 @@ pub(crate) use render::guard_decoration;
 pub(crate) use status::status;
 
 use crate::{
+    Options,
     api::{CollaSet, CollaSetStatus, PodDecoration, PodTransitionRule},
     caches::{Caches, Namespace, keys_of},
+    pod::Pod,
 };
 
-pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
     let by_context = caches.sets.index(|set| Some(set.context_name()));
     let including =
         caches.sets.index(|set| (!set.spec.scale_strategy.pod_to_include.is_empty()).then_some(""));
     let by_uid = caches.sets.index(|set| Some(set.id()));
-    let [for_decorations, for_rules, for_services] = [(); 3].map(|()| caches.clone());
+    let [for_pods, for_decorations, for_rules, for_services] = [(); 4].map(|()| caches.clone());
     let including_claims = including.clone();
     manager
-        .control(&caches.sets, CollaSets(caches.clone()))
+        .control(&caches.sets, CollaSets { caches: caches.clone(), options: options.clone() })
         .wake_controller_of(&caches.pods)
         .wake_controller_of(&caches.revisions)
         .wake_referrers_of(&caches.contexts, by_context)
@@ -52,6 +58,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
             keys_of(including.all(pod), |set| {
                 set.spec.scale_strategy.pod_to_include.iter().any(|name| name == pod.name())
             })
+        })
+        .wake_on_difference(&caches.pods, move |old, new| {
+            let changed = new.or(old).filter(|_| ownerless_pod_matters(old, new));
+            changed.map(|pod| keys_of(for_pods.beside(&**pod).sets(), |_| true)).unwrap_or_default()
         })
         .wake_on(&caches.claims, move |claim| {
             let holders = claim.holder().map(|uid| by_uid.get(claim, uid)).unwrap_or_default();
@@ -68,6 +78,14 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
                 .unwrap_or_default()
         })
         .wake_on_difference(&caches.rules, move |old, new| concerned_by_rule(&for_rules, old, new));
+}
+
+/// A set may adopt a pod that has no controller, or wait for it to stop using a claim.
+fn ownerless_pod_matters(old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) -> bool {
+    let gist = |pod: &Arc<Pod>| {
+        pod.controller().is_none().then(|| (pod.view.metadata.labels.clone(), pod.view.is_finished()))
+    };
+    old.and_then(gist) != new.and_then(gist)
 }
 
 /// Most changes of a decoration are its counts, which matter only to a partition.
@@ -101,7 +119,10 @@ fn concerned_by_rule(
     judged.filter_map(|pod| Some(Key::beside(rule, pod.set_name()?))).collect()
 }
 
-struct CollaSets(Caches);
+struct CollaSets {
+    caches: Caches,
+    options: Options,
+}
 
 impl Controller for CollaSets {
     type Object = CollaSet;
@@ -110,7 +131,7 @@ impl Controller for CollaSets {
 
     // Courses depend on the time, so it is read here, once for the plan and the status.
     fn observe(&self, set: Arc<CollaSet>) -> Observed {
-        observe(set.clone(), &self.0.beside(&*set), Timestamp::now())
+        observe(set.clone(), &self.caches.beside(&*set), &self.options, Timestamp::now())
     }
 
     fn decide(observed: &Observed, _: Timestamp) -> Plan {

@@ -103,8 +103,11 @@ fn awaited<'a>(observed: &Observed, slot: &'a Slot) -> Option<(Rank, &'a str, St
     }
     let (rank, reason, why) = match &slot.course {
         Course::Wait(cause) => (Rank::Queued, &*cause.reason, &*cause.message),
+        Course::PatchClaims(_) => (Rank::Due, "Updating", "its PVCs are being updated"),
         Course::Replace => (Rank::Queued, "Updating", "it is being replaced"),
-        Course::InPlace(..) | Course::Recreate(..) => (Rank::Due, "Updating", "it is about to be updated"),
+        Course::AwaitDryRuns | Course::InPlace(..) | Course::Recreate(..) => {
+            (Rank::Due, "Updating", "it is about to be updated")
+        }
         Course::ScaleIn | Course::Exclude => (Rank::Due, "Scaling", "it is about to leave the set"),
         Course::Seat => (Rank::Due, "Scaling", "it is about to join the set"),
         _ if slot.is_doomed() => (Rank::Due, "Scaling", "it is about to be deleted"),

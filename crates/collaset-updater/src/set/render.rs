@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::HashMap, sync::Arc};
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::{
-    Write, names,
+    FieldValidation, Write, names,
     template::{INVALID_TEMPLATE, PodTemplate},
 };
 use kube::{
@@ -162,10 +162,16 @@ impl Rendered {
         pod
     }
 
-    /// Withholds `write` unless the API server would accept such a pod.
-    pub(super) fn guard(&self, set: &CollaSet, write: Write) -> Write {
+    /// The creation of such a pod, for a dry run.
+    pub(super) fn trial(&self, set: &CollaSet) -> Write {
         let name = trial_name(set);
-        write.if_valid::<Pod>(&name, self.pod(set, 0, &[], &vec![&*name; self.blueprint.claims.len()]))
+        Write::create::<Pod>(&name, self.pod(set, 0, &[], &vec![&*name; self.blueprint.claims.len()]))
+    }
+
+    /// Withholds `write` unless the API server would accept such a pod. Fields are validated strictly when
+    /// a template becomes a revision, and not again.
+    pub(super) fn guard(&self, set: &CollaSet, write: Write, fields: FieldValidation) -> Write {
+        write.if_accepted(self.trial(set).validating_fields(fields))
     }
 }
 
@@ -183,7 +189,7 @@ pub(crate) fn guard_decoration(
         others.latest_for(&blueprint.pod.labels).into_iter().filter(|applied| applied.name != draft.0);
     let variant = Variant::new(set.updated_revision().into(), others);
     match Renderer::new(namespace, Selector::default()).decorate(blueprint, &variant, Some(draft)) {
-        Ok(rendered) => rendered.guard(set, write),
+        Ok(rendered) => rendered.guard(set, write, FieldValidation::Strict),
         // The set will say so itself, and keep its pods as they are.
         Err(_) => write,
     }

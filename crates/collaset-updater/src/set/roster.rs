@@ -6,10 +6,11 @@ use std::{
 };
 
 use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::Write;
 use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
 
-use super::{Observed, goal::Goal, render::Rendered};
+use super::{Observed, goal::Goal, in_place_checks::InPlaceChecks, membership, render::Rendered};
 use crate::{
     api::{CollaSet, keys},
     context::{Changes, Context, Entry},
@@ -24,6 +25,7 @@ pub(super) struct Roster {
     pub(super) set: Arc<CollaSet>,
     pub(super) goal: Goal,
     pub(super) revisions: Revisions,
+    pub(super) in_place_checks: InPlaceChecks,
     pub(super) now: Timestamp,
     pub(super) context: Option<Arc<Context>>,
     pub(super) slots: BTreeMap<i64, Slot>,
@@ -37,6 +39,8 @@ pub(super) struct Roster {
 pub(super) struct Revisions {
     pub(super) updated: Arc<str>,
     pub(super) current: Arc<str>,
+    /// The template is that of the last revision that all pods were ready on.
+    pub(super) is_rollback: bool,
     /// No update starts.
     pub(super) is_frozen: bool,
 }
@@ -62,6 +66,8 @@ pub(super) struct Slot {
     /// Whether the rollout has reached it.
     pub(super) in_scope: bool,
     pub(super) target: Variant,
+    /// It has no pod, and one of the updated revision would not get its claims.
+    pub(super) keeps_revision: bool,
     /// It is one more than `replicas` allows.
     pub(super) is_surplus: bool,
     /// Why its pod cannot be excluded yet, as is asked. It must not be scaled in instead.
@@ -77,6 +83,10 @@ pub(super) enum Course {
     Seat,
     Exclude,
     ScaleIn,
+    /// These writes to its claims come before the update of its pod.
+    PatchClaims(Vec<Write>),
+    /// Dry runs have yet to tell whether its pod can be updated in place.
+    AwaitDryRuns,
     /// With a rendering to try first, if the API server has not seen its like.
     InPlace(Arc<InPlace>, Option<Arc<Rendered>>),
     /// Why, and the successor.
@@ -89,25 +99,41 @@ pub(super) enum Course {
 }
 
 impl Roster {
-    pub(super) fn gather(observed: &Observed, goal: Goal, revisions: Revisions) -> Self {
+    pub(super) fn gather(
+        observed: &Observed,
+        goal: Goal,
+        revisions: Revisions,
+        in_place_checks: InPlaceChecks,
+    ) -> Self {
         let (set, context) = (observed.set.clone(), observed.context.clone());
         let entries = context.iter().flat_map(|context| context.entries_of(set.name()));
         let slots = entries.map(|(id, entry)| (id, Slot::new(entry.clone()))).collect();
         let (extras, warnings) = (Vec::new(), Vec::new());
-        let mut roster =
-            Self { set, goal, revisions, now: observed.now, context, slots, extras, warnings, next_id: 0 };
+        let mut roster = Self {
+            set,
+            goal,
+            revisions,
+            in_place_checks,
+            now: observed.now,
+            context,
+            slots,
+            extras,
+            warnings,
+            next_id: 0,
+        };
 
-        let mut pods: Vec<_> = observed.pods.iter().collect();
+        let mut pods: Vec<_> = observed.pods.iter().chain(membership::adoptable(observed)).collect();
         pods.sort_by_cached_key(|pod| {
             (
                 !pod.is_live(),
                 pod.has(keys::TO_DELETE),
+                pod.controller().is_none(),
                 !pod.is_available(),
                 &pod.view.metadata.creation_timestamp,
             )
         });
         for pod in pods {
-            if let Some(extra) = roster.place(pod).filter(|_| !pod.is_terminating()) {
+            if let Some(extra) = roster.place(pod, observed).filter(|_| !pod.is_terminating()) {
                 roster.extras.push((pod.clone(), extra));
             }
         }
@@ -115,11 +141,17 @@ impl Roster {
         roster
     }
 
-    fn place(&mut self, pod: &Arc<Pod>) -> Option<Extra> {
+    fn place(&mut self, pod: &Arc<Pod>, observed: &Observed) -> Option<Extra> {
         if pod.is_terminating() && !self.set.has_sequence_names() {
             return None;
         }
-        if !self.goal.selector.matches(pod.labels()) {
+        // KusionStack's CRD lets the selector change. The pods from before that stay, and are updated.
+        let predates_selector = || {
+            let blueprint =
+                observed.history.get(&pod.variant.revision).and_then(|revision| revision.blueprint());
+            blueprint.is_some_and(|blueprint| !blueprint.is_selected_by(&self.goal.selector))
+        };
+        if !self.goal.selector.matches(pod.labels()) && !predates_selector() {
             return Some(Extra::Stray);
         }
         let Some(id) = pod.instance.filter(|id| self.slots.contains_key(id) || self.stored(*id).is_none())
@@ -141,6 +173,9 @@ impl Roster {
             return Some(Extra::Double);
         }
         slot.pod = Some(pod.clone());
+        if pod.controller().is_none() && pod.is_live() {
+            slot.course = Course::Seat;
+        }
         None
     }
 
@@ -204,6 +239,7 @@ impl Slot {
             labels,
             in_scope: false,
             target,
+            keeps_revision: false,
             is_surplus: false,
             held_exclusion: None,
         }

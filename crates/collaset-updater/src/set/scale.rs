@@ -1,9 +1,6 @@
 //! Takes ids until there are `replicas`, and chooses those to give up.
 
-use std::{
-    cmp::Ordering,
-    collections::{BTreeMap, HashSet},
-};
+use std::{cmp::Ordering, collections::HashSet};
 
 use drover_core::{
     conditions::Cause,
@@ -15,18 +12,14 @@ use super::{
     Observed,
     roster::{Course, Roster, Slot},
 };
-use crate::{
-    api::keys,
-    operation::{self, SCALE_IN},
-    revision::Variant,
-};
+use crate::{api::keys, drain_delay::Purpose, operation::SCALE_IN, revision::Variant};
 
 /// Stands for a pod's UID where `podToDelete` named no pod that existed.
 const NOBODY: &str = "-";
 
 impl Roster {
     pub(super) fn scale(&mut self, observed: &Observed) {
-        let listed = self.listed_for_deletion();
+        let listed = if self.goal.has_valid_lists { self.listed_for_deletion() } else { HashSet::new() };
         let counted = self.slots.values().filter(|slot| slot.counts()).count();
         // A sequence name is not to be skipped because its last pod is still there.
         let lingering = self.slots.values().filter(|slot| slot.has_departed() && slot.pod.is_some()).count();
@@ -43,7 +36,7 @@ impl Roster {
         let surplus = candidates.len().saturating_sub(self.goal.replicas);
         if surplus > 0 {
             let has_claims = observed.claims.ids();
-            candidates.sort_by(|a, b| deletion_order(*a, *b, &self.slots, &listed, &has_claims));
+            candidates.sort_by(|a, b| deletion_order(*a, *b, self, &listed, &has_claims));
         }
         let victims =
             candidates[..surplus].iter().flat_map(|(id, slot)| [Some(**id), slot.entry.replacement]);
@@ -61,11 +54,16 @@ impl Roster {
                 slot.course = Course::Wait(cause.clone());
             } else if slot.is_surplus && self.set.spec.paused && !has_begun {
                 slot.course = Course::Wait(Cause::new("Paused", "it is to be scaled in"));
+            } else if slot.is_surplus && !self.goal.may_scale_in {
+                slot.course =
+                    Course::Wait(Cause::new("Scaling", "it is to be scaled in once the spec is valid"));
             } else if slot.is_surplus {
                 slot.course = Course::ScaleIn;
                 slot.entry.is_leaving = slot.live().is_none_or(|pod| {
                     has_begun
-                        && operation::delay_ends(&pod.lifecycle, self.goal.scale_delay)
+                        && observed
+                            .surroundings
+                            .delay_ends(pod, &pod.lifecycle, Purpose::ScaleIn)
                             .is_some_and(|end| end <= self.now)
                 });
             } else if listed.contains(id) {
@@ -124,25 +122,27 @@ impl Roster {
 fn deletion_order(
     a: (&i64, &Slot),
     b: (&i64, &Slot),
-    slots: &BTreeMap<i64, Slot>,
+    roster: &Roster,
     listed: &HashSet<i64>,
     has_claims: &HashSet<i64>,
 ) -> Ordering {
+    // As in a StatefulSet, the highest ordinal goes, whatever state the pods are in.
+    let goes_by_ordinal = roster.set.has_sequence_names();
     let grounds = |(id, slot): (&i64, &Slot)| {
         // A pair counts once, under its origin, so a request for its new pod is one for the pair.
-        let new = slot.entry.replacement.and_then(|new| slots.get_key_value(&new));
+        let new = slot.entry.replacement.and_then(|new| roster.slots.get_key_value(&new));
         let pair = || [(id, slot)].into_iter().chain(new);
         [
             pair().any(|(id, _)| listed.contains(id)),
             slot.entry.is_leaving,
             pair().any(|(_, slot)| matches!(slot.course, Course::Exclude) || slot.held_exclusion.is_some()),
-            slot.live().is_none() && !has_claims.contains(id),
+            !goes_by_ordinal && slot.live().is_none() && !has_claims.contains(id),
             slot.operation() == Some(SCALE_IN),
-            slot.live().is_none() || slot.is_doomed(),
+            !goes_by_ordinal && (slot.live().is_none() || slot.is_doomed()),
         ]
     };
     grounds(b).cmp(&grounds(a)).then_with(|| match (a.1.live(), b.1.live()) {
-        (Some(a), Some(b)) => {
+        (Some(a), Some(b)) if !goes_by_ordinal => {
             pod::compare(&[Criterion::NotReady, Criterion::RecentlyReady, Criterion::Newer], &a.view, &b.view)
         }
         _ => b.0.cmp(a.0),

@@ -10,6 +10,7 @@ use drover_core::{
 use kube::ResourceExt;
 
 use super::{
+    claim_update::ClaimUpdater,
     render::Renderer,
     roster::{Course, Roster, Slot},
 };
@@ -19,7 +20,7 @@ use crate::{
     context::Entry,
     decoration::{Decorations, Place},
     operation::UPDATE,
-    revision::Variant,
+    revision::{History, Variant},
 };
 
 /// How often to follow decorations that select the labels which others add.
@@ -38,6 +39,8 @@ impl Roster {
                     || replacement.is_some_and(|new| new.entry.variant.revision == *updated),
                 slot.entry.variant.revision == *updated,
                 slot.live().is_some(),
+                // The canary of an earlier template is the next one's too.
+                slot.held().revision != self.revisions.current,
                 slot.live().is_some_and(|pod| !pod.view.is_ready()),
                 slot.target.decorations() != slot.held().decorations(),
             ]
@@ -60,7 +63,12 @@ impl Roster {
     }
 
     /// Gives each slot its target. Decorations go by their own rollouts, whatever the set's scope.
-    pub(super) fn aim(&mut self, renderer: &Renderer<'_, impl Namespace>, decorations: &Decorations) {
+    pub(super) fn aim(
+        &mut self,
+        renderer: &Renderer<'_, impl Namespace>,
+        decorations: &Decorations,
+        claims: &ClaimUpdater<'_>,
+    ) {
         for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.stays()) {
             let Some(pod) = slot.live() else { continue };
             let place = Place {
@@ -72,7 +80,7 @@ impl Roster {
             };
             slot.target = Variant::new(pod.variant.revision.clone(), decorations.wanted(place));
         }
-        self.choose_scope();
+        self.choose_scope(claims.history);
 
         let replaces = self.set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::Replace;
         for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.stays()) {
@@ -82,8 +90,16 @@ impl Roster {
                 }
                 continue;
             }
+            let [old, new] = [&slot.entry.variant.revision, &self.revisions.updated]
+                .map(|revision| claims.history.get(revision).and_then(|revision| revision.blueprint()));
+            slot.keeps_revision = !claims.claims.may_recreate
+                && !slot.entry.is_new
+                && old.zip(new).is_some_and(|(old, new)| !claims.carries_over(*id, old, new));
             // Under Replace, a new revision never runs on an old id's claims.
-            let moves = slot.in_scope && !self.revisions.is_frozen && (slot.entry.is_new || !replaces);
+            let moves = slot.in_scope
+                && !slot.keeps_revision
+                && !self.revisions.is_frozen
+                && (slot.entry.is_new || !replaces);
             let is_lost = renderer.target(&Variant::new(slot.entry.variant.revision.clone(), [])).is_err();
             let revision =
                 if moves || is_lost { &self.revisions.updated } else { &slot.entry.variant.revision };
@@ -108,7 +124,7 @@ impl Roster {
         }
     }
 
-    fn choose_scope(&mut self) {
+    fn choose_scope(&mut self, history: &History) {
         let reached = self.goal.replicas.saturating_sub(self.goal.partition);
         if self.set.spec.update_strategy.rolling_update.by_label.is_some() {
             self.slots.values_mut().for_each(|slot| slot.in_scope = slot.has(keys::UPDATE_INCLUDED));
@@ -117,6 +133,12 @@ impl Roster {
         } else {
             for id in self.update_order().into_iter().take(reached) {
                 self.slots.entry(id).and_modify(|slot| slot.in_scope = true);
+            }
+        }
+        // Reverting the template ends a canary. A pod that was included from another set is no canary.
+        if self.revisions.is_rollback {
+            for slot in self.slots.values_mut().filter(|slot| !slot.in_scope) {
+                slot.in_scope = history.get(&slot.held().revision).is_some();
             }
         }
     }

@@ -11,12 +11,13 @@ use drover_runtime::{
 use kube::Resource;
 
 use super::{
+    claim_update,
     observe::{Observed, Stage},
     readiness,
     roster::{Course, Roster},
     teardown,
 };
-use crate::{api::CollaSetStatus, operation, pod::Pod, revision::Revision};
+use crate::{api::CollaSetStatus, claim::Claim, operation, pod::Pod, revision::Revision};
 
 pub(crate) fn status(observed: &Observed, failures: &[Failure]) -> CollaSetStatus {
     let set = &*observed.set;
@@ -37,9 +38,13 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure]) -> CollaSetStatu
     count(observed, &mut status);
 
     let ending = set.is_terminating().then(|| teardown::condition(observed, failures));
-    let readiness = match (&observed.stage, Failure::readiness(failures), &ending) {
+    let failed = refused_claim_update(observed, failures).or_else(|| Failure::readiness(failures));
+    let readiness = match (&observed.stage, failed, &ending) {
         (_, _, Some((_, cause))) => Readiness::working("Terminating", &cause.message),
         (Stage::Invalid(cause), ..) => Readiness::Stalled(cause.clone()),
+        (Stage::Running(roster), ..) if let Some(fault) = roster.goal.faults.first() => {
+            Readiness::Stalled(fault.clone())
+        }
         (_, Some(failed), _) => failed,
         (Stage::Running(roster), ..) => readiness::of(observed, roster),
         _ => Readiness::working("Updating", "the template is not stored as a revision yet"),
@@ -63,6 +68,22 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure]) -> CollaSetStatu
     status
 }
 
+/// A claim that cannot be expanded holds the update until someone acts, whatever the API server's code.
+fn refused_claim_update(observed: &Observed, failures: &[Failure]) -> Option<Readiness> {
+    let Stage::Running(roster) = &observed.stage else { return None };
+    let refusal = failures.iter().find(|failure| {
+        (failure.verb, &*failure.kind) == (Verb::Update, &Claim::kind(&()))
+            && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
+    })?;
+    let is_updating_claims = roster.slots.values().any(|slot| matches!(slot.course, Course::PatchClaims(_)));
+    let cause = if observed.claims.may_recreate {
+        refusal.cause.clone()
+    } else {
+        claim_update::held(&refusal.cause.message)
+    };
+    is_updating_claims.then_some(Readiness::Stalled(cause))
+}
+
 fn count(observed: &Observed, status: &mut CollaSetStatus) {
     let pods = || observed.pods.iter().filter(|pod| pod.is_live() || observed.set.has_sequence_names());
     let count = |test: &dyn Fn(&Pod) -> bool| tally(pods().filter(|pod| test(pod)));
@@ -79,10 +100,11 @@ fn count(observed: &Observed, status: &mut CollaSetStatus) {
     status.updated_ready_replicas = count(&|pod| runs_updated(pod) && pod.view.is_serving());
     status.updated_available_replicas = count(&|pod| runs_updated(pod) && pod.is_available());
     status.terminating_replicas = tally(observed.pods.iter().filter(|pod| pod.is_terminating()));
-    let is_rolled_out =
-        status.updated_ready_replicas >= status.replicas.max(observed.set.spec.replicas.unwrap_or(0));
-    if is_rolled_out || status.current_revision.is_empty() {
+    let is_rolled_out = status.updated_ready_replicas >= status.replicas.max(observed.set.replicas());
+    if is_rolled_out {
         status.current_revision.clone_from(&status.updated_revision);
+    } else if !status.updated_revision.is_empty() {
+        status.current_revision = observed.current_revision(&status.updated_revision).to_owned();
     }
 }
 
@@ -95,7 +117,7 @@ fn mind_deadline(observed: &Observed, status: &mut CollaSetStatus, readiness: Re
     else {
         return readiness;
     };
-    let distance = |status: &CollaSetStatus| status.replicas.abs_diff(set.spec.replicas.unwrap_or(0));
+    let distance = |status: &CollaSetStatus| status.replicas.abs_diff(set.replicas());
     let has_progressed = set.status.as_ref().is_none_or(|old| {
         old.observed_generation != status.observed_generation
             || status.updated_replicas > old.updated_replicas

@@ -1,4 +1,5 @@
-//! A set that is being deleted: its claims by their policy, then its pods, drained, then its ids.
+//! A set that is being deleted: the claims that stay are released, then its pods are drained and deleted,
+//! then the claims that go, then its ids.
 
 use drover_core::{
     conditions::{self, Cause},
@@ -6,12 +7,14 @@ use drover_core::{
 };
 use drover_runtime::{Failure, Plan, Write};
 
-use super::{Observed, decide::Steps};
+use super::{Observed, steps::Steps};
 use crate::{api::keys, context::Context};
 
 pub(super) const TERMINATING: &str = "Terminating";
 /// The garbage collector holds it until it has set the children free.
 const ORPHAN_FINALIZER: &str = "orphan";
+/// The garbage collector holds it while it deletes the children.
+const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
 
 enum Phase {
     Orphaning,
@@ -24,22 +27,27 @@ enum Phase {
 fn phase(observed: &Observed) -> Phase {
     let set = &*observed.set;
     let releases: Vec<_> = observed.claims.policy_changes().collect();
+    let deletions: Vec<_> = observed.claims.leaving_with_the_set().collect();
     let ids =
         observed.context.iter().flat_map(|context| context.entries_of(set.name())).map(|(id, _)| (id, None));
     match Context::store(observed.context.as_deref(), set.context_name(), &ids.collect()) {
         _ if set.holds_finalizer(ORPHAN_FINALIZER) => Phase::Orphaning,
         _ if !releases.is_empty() => Phase::Claims(releases),
         _ if !observed.pods.is_empty() => Phase::Pods,
+        _ if !deletions.is_empty() => Phase::Claims(deletions),
         Some(write) => Phase::Ids(Box::new(write)),
         None => Phase::Done,
     }
 }
 
 pub(super) fn plan(observed: &Observed) -> Plan {
-    let (set, plan) = (&*observed.set, Plan::default());
+    let set = &*observed.set;
+    let collected =
+        observed.claims.events_of_the_sets_deletion().filter(|_| set.holds_finalizer(FOREGROUND_FINALIZER));
+    let plan = Plan::default().warn(collected);
     match phase(observed) {
         Phase::Orphaning => plan,
-        Phase::Claims(releases) => plan.write(releases),
+        Phase::Claims(writes) => plan.write(writes),
         Phase::Pods => {
             let mut steps = Steps::new(observed);
             observed.pods.iter().for_each(|pod| steps.delete(pod));
@@ -65,9 +73,11 @@ pub(super) fn condition(observed: &Observed, failures: &[Failure]) -> (bool, Cau
         Phase::Orphaning => {
             ("ReclaimingTargetsDeletion", "", "the garbage collector is orphaning the pods".into())
         }
-        Phase::Claims(_) => {
-            ("ReclaimingTargetsDeletion", "ReclaimSubResourcesFailed", "claims are being released".into())
-        }
+        Phase::Claims(_) => (
+            "ReclaimingTargetsDeletion",
+            "ReclaimSubResourcesFailed",
+            "PVCs are being released or deleted".into(),
+        ),
         Phase::Ids(_) => {
             ("ReclaimResourceContext", "ReclaimResourceContext", "the ids are being freed".into())
         }

@@ -3,17 +3,30 @@
 use std::{collections::HashMap, sync::Arc};
 
 use drover_core::conditions::Cause;
+use jiff::Timestamp;
 
 use super::{
+    claim_update::{self, ClaimUpdate, ClaimUpdater},
+    in_place_checks::InPlaceChecks,
     render::Renderer,
     roster::{Course, Roster, Slot},
 };
-use crate::{api::UpgradePolicy, caches::Namespace, operation::UPDATE, revision::Variant, updater::InPlace};
+use crate::{
+    api::UpgradePolicy,
+    caches::Namespace,
+    operation::{Surroundings, UPDATE},
+    pod::Pod,
+    revision::Variant,
+    updater::InPlace,
+};
 
 impl Roster {
-    pub(super) fn start_updates(&mut self, renderer: &Renderer<'_, impl Namespace>) {
-        let policy = self.set.spec.update_strategy.pod_upgrade_policy;
-        let mut router = Router { policy, renderer, known: HashMap::new(), warnings: Vec::new() };
+    pub(super) fn start_updates(
+        &mut self,
+        renderer: &Renderer<'_, impl Namespace>,
+        claims: &ClaimUpdater<'_>,
+        surroundings: &Surroundings,
+    ) {
         let mut down = self.slots.values().filter(|slot| slot.stays() && is_down(slot)).count();
         let is_stale = |slot: &Slot| slot.live().is_some_and(|pod| pod.variant != slot.target);
         let mut order = if self.slots.values().any(is_stale) {
@@ -24,6 +37,15 @@ impl Roster {
         // What has been recorded goes first, or the choice could change between the record and the deed.
         order
             .sort_by_cached_key(|id| self.slots.get(id).is_none_or(|slot| slot.entry.variant != slot.target));
+        let mut router = Router {
+            policy: self.set.spec.update_strategy.pod_upgrade_policy,
+            now: self.now,
+            renderer,
+            claims,
+            checks: &mut self.in_place_checks,
+            known: HashMap::new(),
+            warnings: Vec::new(),
+        };
 
         for id in order {
             let replacement = self.slots.get(&id).and_then(|slot| self.slots.get(&slot.entry.replacement?));
@@ -38,18 +60,19 @@ impl Roster {
             if is_held_back {
                 slot.target = replacement.unwrap_or_else(|| slot.entry.variant.clone());
             }
-            let refusal = pod.progress.as_ref().and_then(|progress| progress.refusal(self.now));
-            let course = match refusal {
-                _ if slot.is_doomed() => Course::Rest,
-                _ if slot.is_to_be_replaced_by_hand() => router.replace(&slot.target),
-                _ if pod.variant != slot.target => router.route(
-                    &pod.variant,
-                    &slot.target,
-                    pod.progress.as_ref().is_some_and(|progress| progress.is_unsent()),
-                ),
-                Some(why) => router.recreate(why, &slot.target),
-                None if is_held_back => Course::Wait(Cause::new("Updating", "no update starts at present")),
-                None => Course::Rest,
+            let course = if slot.is_doomed() {
+                Course::Rest
+            } else if slot.is_to_be_replaced_by_hand() {
+                router.replace(&slot.target)
+            } else {
+                let updates_claims =
+                    !self.revisions.is_frozen && slot.target.revision == self.revisions.updated;
+                match router.course(id, slot, &pod, updates_claims) {
+                    Course::Rest if is_held_back => {
+                        Course::Wait(Cause::new("Updating", "no update starts at present"))
+                    }
+                    course => course,
+                }
             };
 
             let is_limited = match &course {
@@ -58,7 +81,9 @@ impl Roster {
                 Course::Replace => !slot.is_to_be_replaced_by_hand(),
                 _ => false,
             };
-            let has_begun = slot.operation().is_some() || pod.progress.is_some() || slot.is_paired();
+            // A pod that a transition rule holds goes on serving, and must not keep other pods waiting.
+            let is_limited = is_limited && !surroundings.is_held_by_rule(&pod);
+            let has_begun = is_withdrawn(slot) || pod.progress.is_some() || slot.is_paired();
             let others_down = down - usize::from(is_down(slot));
             slot.course = if !is_limited
                 || has_begun
@@ -72,7 +97,7 @@ impl Roster {
             };
 
             let is_under_way = matches!(slot.course, Course::InPlace(..) | Course::Recreate(..));
-            if !slot.is_doomed() {
+            if !slot.is_doomed() && !matches!(slot.course, Course::AwaitDryRuns) {
                 slot.entry.variant.clone_from(if is_under_way { &slot.target } else { &pod.variant });
                 slot.entry.is_recreating = matches!(slot.course, Course::Recreate(..));
             }
@@ -81,23 +106,78 @@ impl Roster {
     }
 }
 
+/// Whether the set has begun an operation on its pod, and the pod is leaving service or has left it.
+fn is_withdrawn(slot: &Slot) -> bool {
+    slot.operation().is_some() && slot.live().is_some_and(|pod| pod.lifecycle.is_withdrawn())
+}
+
 /// Whether it counts against `maxUnavailable`. A resize or a replacement does, since it may yet fail.
 fn is_down(slot: &Slot) -> bool {
     slot.live().is_none_or(|pod| !pod.is_available() || pod.progress.is_some())
-        || slot.operation() == Some(UPDATE)
+        || (slot.operation() == Some(UPDATE) && is_withdrawn(slot))
         || slot.is_paired()
         || slot.is_doomed()
 }
 
-/// Compares each two variants once.
+/// Chooses the way in which a pod is updated. It compares each two variants once.
 struct Router<'a, N> {
     policy: UpgradePolicy,
+    now: Timestamp,
     renderer: &'a Renderer<'a, N>,
+    claims: &'a ClaimUpdater<'a>,
+    checks: &'a mut InPlaceChecks,
     known: HashMap<(Variant, Variant, bool), Course>,
     warnings: Vec<Cause>,
 }
 
 impl<N: Namespace> Router<'_, N> {
+    /// The course of `pod`, which has `id`. Its claims come first, if it `updates_claims`.
+    fn course(&mut self, id: i64, slot: &Slot, pod: &Pod, updates_claims: bool) -> Course {
+        let (to, may_recreate) = (&slot.target, self.claims.claims.may_recreate);
+        // A replacement that is under way has claims of its own.
+        let updates_claims =
+            updates_claims && !pod.view.spec.claims.is_empty() && slot.entry.replacement.is_none();
+        let target = updates_claims.then(|| self.renderer.render(to).ok()).flatten();
+        match target.map_or(ClaimUpdate::None, |target| self.claims.for_pod(id, pod, &target.blueprint)) {
+            ClaimUpdate::None => {}
+            ClaimUpdate::Patch(writes) => return Course::PatchClaims(writes),
+            ClaimUpdate::NewClaim(why) if !may_recreate => return Course::Blocked(claim_update::held(&why)),
+            ClaimUpdate::NewClaim(_) if self.policy == UpgradePolicy::Replace => return self.replace(to),
+            ClaimUpdate::NewClaim(why) => return self.recreate(&why, to),
+        }
+
+        let progress = pod.progress.as_ref();
+        let course = match progress.and_then(|progress| progress.refusal(self.now)) {
+            _ if pod.variant != *to => {
+                self.route(&pod.variant, to, progress.is_some_and(|progress| progress.is_unsent()))
+            }
+            Some(why) => self.recreate(why, to),
+            None => Course::Rest,
+        };
+        let course = match &course {
+            Course::InPlace(change, _) if !change.fits_containers_of(&pod.view) => {
+                self.recreate("admission gives a new pod other containers", to)
+            }
+            _ => course,
+        };
+        let successor_id = match course {
+            Course::Recreate(..) if !may_recreate => Some(id),
+            Course::Replace if !may_recreate && slot.entry.replacement.is_none() => None,
+            _ => return course,
+        };
+        self.held_for_data(pod, to, successor_id).map_or(course, Course::Blocked)
+    }
+
+    /// Why `pod` must not give way to a pod of `to` under `id`, or with `None` under a new id.
+    fn held_for_data(&self, pod: &Pod, to: &Variant, id: Option<i64>) -> Option<Cause> {
+        let own = self.renderer.render(&pod.variant).ok();
+        let own = own.as_ref().map(|own| &*own.blueprint);
+        let claim = self.claims.left_behind(pod, own, &*self.renderer.render(to).ok()?, id)?;
+        let successor =
+            if id.is_some() { "its successor" } else { "under podUpgradePolicy Replace, its successor" };
+        Some(claim_update::held(&format!("{successor} would not mount PVC {claim}")))
+    }
+
     /// `is_unsent` says that the pod has not got the amounts of `from`.
     fn route(&mut self, from: &Variant, to: &Variant, is_unsent: bool) -> Course {
         let key = (from.clone(), to.clone(), is_unsent);
@@ -107,7 +187,8 @@ impl<N: Namespace> Router<'_, N> {
         let course = match self.policy {
             UpgradePolicy::Replace => self.replace(to),
             UpgradePolicy::Recreate => self.recreate("the policy is Recreate", to),
-            UpgradePolicy::InPlaceIfPossible | UpgradePolicy::InPlaceOnly => {
+            // Under an unknown policy no update starts, and this only ends those that are under way.
+            UpgradePolicy::InPlaceIfPossible | UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown => {
                 self.in_place(from, to, is_unsent)
             }
         };
@@ -125,20 +206,28 @@ impl<N: Namespace> Router<'_, N> {
                 return course;
             }
         };
-        if !old.blueprint.has_the_claims_of(&new.blueprint) {
-            return self.recreate("spec.volumeClaimTemplates cannot change in place", to);
+        if !old.blueprint.has_the_claim_names_of(&new.blueprint) {
+            return self.recreate("a claim template cannot be added or removed in place", to);
         }
+        let change = match InPlace::between(&old.template, &new.template) {
+            Ok(change) => match self.checks.admission((from, to), &change, [&old, &new]) {
+                Some(admission) => admission.apply(change),
+                None => return Course::AwaitDryRuns,
+            },
+            Err(field) => Err(field),
+        };
         let possible = |change: InPlace| change.removal().filter(|_| !is_unsent).map_or(Ok(change), Err);
-        match InPlace::between(&old.template, &new.template).and_then(possible) {
-            Ok(change) => {
+        match (change.and_then(possible), self.checks.refusal(from, to, self.now)) {
+            (Err(field), _) => self.recreate(&format!("the pod's {field} cannot change in place"), to),
+            (Ok(_), Some(refusal)) => Course::Blocked(refusal),
+            (Ok(change), None) => {
                 Course::InPlace(Arc::new(change), (from.decorations() != to.decorations()).then_some(new))
             }
-            Err(field) => self.recreate(&format!("the pod's {field} cannot change in place"), to),
         }
     }
 
     fn recreate(&self, why: &str, to: &Variant) -> Course {
-        if self.policy == UpgradePolicy::InPlaceOnly {
+        if matches!(self.policy, UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown) {
             return Course::Blocked(Cause::new(
                 "NotInPlace",
                 format!("{why}, and the policy is InPlaceOnly"),

@@ -1,12 +1,6 @@
 use super::*;
 use crate::claim::TEMPLATE_HASH;
 
-const CLAIM: &str = "PersistentVolumeClaim";
-
-fn mounted(world: &World, id: usize) -> Value {
-    world.get(CLAIM, world.pod(id).text("/spec/volumes/0/persistentVolumeClaim/claimName")).clone()
-}
-
 #[test]
 fn a_claim_has_kusionstacks_labels_and_displaces_a_volume_of_its_name() {
     let mut world = with_claims(1);
@@ -33,20 +27,6 @@ fn a_claim_stays_with_its_id_through_a_loss_and_a_recreate() {
 }
 
 #[test]
-fn a_changed_template_gives_new_claims_and_the_old_go_by_policy() {
-    for (policy, left) in [("Delete", 2), ("Retain", 4)] {
-        let mut world = with_claims(2);
-        world.edit(RETENTION, json!({"whenScaled": policy})).settle();
-        world.image("b").edit("volumeClaimTemplates", claim_template("2Gi")).settle().assert_clean();
-        assert_eq!(
-            (world.ids(), world.images(), world.all(CLAIM).len()),
-            (vec!["0", "1"], vec!["b", "b"], left)
-        );
-        assert_eq!(mounted(&world, 1).text("/spec/resources/requests/storage"), "2Gi");
-    }
-}
-
-#[test]
 fn another_spelling_or_another_controllers_hash_costs_no_claim() {
     let mut world = with_claims(1);
     let name = mounted(world.settle(), 0).named().to_owned();
@@ -57,15 +37,12 @@ fn another_spelling_or_another_controllers_hash_costs_no_claim() {
 
 #[test]
 fn scaling_in_deletes_claims_after_their_pod_unless_they_are_retained() {
-    let mut world = with_claims(1);
+    let mut world = with_disposable_claims(1);
     world.settle().edit("replicas", json!(0)).settle();
     let deletions = world.writes.iter().filter_map(|write| write.strip_prefix("delete ")?.split(' ').next());
     assert!(deletions.eq(["Pod", CLAIM, "ResourceContext"]));
 
-    let claim = mounted(
-        world.edit(RETENTION, json!({"whenScaled": "Retain"})).edit("replicas", json!(1)).settle(),
-        0,
-    );
+    let claim = mounted(world.edit(RETENTION, Value::Null).edit("replicas", json!(1)).settle(), 0);
     world.edit("replicas", json!(0)).settle().edit("replicas", json!(1)).settle();
     assert_eq!(mounted(&world, 0), claim);
 }
@@ -74,7 +51,7 @@ fn scaling_in_deletes_claims_after_their_pod_unless_they_are_retained() {
 fn claims_that_outlive_a_set_go_to_the_next_with_its_selector_of_any_form() {
     let selector =
         json!({"matchLabels": null, "matchExpressions": [{"key": "app", "operator": "In", "values": ["s"]}]});
-    let mut world = with_claims(1);
+    let mut world = with_disposable_claims(1);
     let spec = world.edit("selector", selector).settle().set()["spec"].clone();
     let claim = mounted(world.edit(RETENTION, json!({"whenDeleted": "Retain"})).settle(), 0);
     assert_eq!(claim.list("/metadata/ownerReferences").len(), 0);
@@ -110,9 +87,59 @@ fn a_claim_that_a_template_only_mounts_by_name_is_left_alone() {
 
 #[test]
 fn a_pod_that_is_lost_during_a_scale_in_does_not_take_the_place_of_the_one_that_drains() {
-    let mut world = with_claims(2);
+    let mut world = with_disposable_claims(2);
     world.settle().edit("scaleStrategy.operationDelaySeconds", json!(30)).edit("replicas", json!(1)).settle();
     let staying = usize::from(world.pod(1).is("Ready"));
     let claim = mounted(&world, staying);
     assert_eq!(world.lose_pod(staying).settle().wait(30).settle().all(CLAIM), [&claim]);
+}
+
+#[test]
+fn deleting_the_set_deletes_claims_only_on_request_and_after_their_pods() {
+    for (mut world, deletions) in
+        [(with_claims(1), &["Pod"][..]), (with_disposable_claims(1), &["Pod", CLAIM])]
+    {
+        world.settle().writes.clear();
+        world.delete("CollaSet", "s").settle();
+        let deleted =
+            world.writes.iter().filter_map(|write| write.strip_prefix("delete ")?.split(' ').next());
+        assert_eq!(deleted.filter(|kind| *kind != "ResourceContext").collect::<Vec<_>>(), deletions);
+    }
+}
+
+#[test]
+fn a_foreground_deletion_reports_the_claims_that_the_garbage_collector_deletes() {
+    let mut world = with_disposable_claims(1);
+    let claim = mounted(world.settle(), 0);
+    let finalizers = json!({"metadata": {"finalizers": [keys::SET_FINALIZER, "foregroundDeletion"]}});
+    world.patch("CollaSet", "s", finalizers).delete("CollaSet", "s");
+    assert!(world.warnings().starts_with(&format!("DeletedPVC: Deleted PVC {}", claim.named())));
+}
+
+#[test]
+fn a_claim_without_an_owner_tells_argo_cd_to_leave_it_and_keeps_the_users_options() {
+    const OPTIONS: &str = "argocd.argoproj.io/sync-options";
+    let mut world = with_disposable_claims(1);
+    let name = mounted(world.settle(), 0).named().to_owned();
+    world.patch(CLAIM, &name, json!({"metadata": {"annotations": {OPTIONS: "Replace=true,Delete=confirm"}}}));
+    // The retention policy takes effect even while no pod can be made.
+    world.edit("selector", Value::Null).edit(RETENTION, Value::Null).settle();
+    let metadata = &world.get(CLAIM, &name)["metadata"];
+    assert_eq!(metadata["ownerReferences"], json!([]));
+    assert_eq!(metadata["annotations"][OPTIONS], "Replace=true,Delete=confirm,Prune=false");
+}
+
+#[test]
+fn a_successor_waits_for_any_pod_that_still_uses_its_claim() {
+    let leavings: [fn(&mut World) -> &mut World; 2] =
+        [|world| world.lose_pod(0), |world| world.label(0, "app", Some("debug"))];
+    for leave in leavings {
+        let mut world = with_claims(1);
+        let (old, claim) = (world.settle().pod(0).named().to_owned(), mounted(&world, 0));
+        leave(world.finalizers(0, &["example.com/slow"])).settle();
+        world.assert_says(&format!("pod {old} still uses its PVC {}", claim.named()));
+        assert_eq!(world.all("Pod").len(), 1);
+        world.patch("Pod", &old, json!({"status": {"phase": "Failed"}})).settle().assert_clean();
+        assert_eq!(mounted(&world, 0), claim);
+    }
 }

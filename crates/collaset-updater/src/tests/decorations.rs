@@ -203,8 +203,9 @@ fn an_invalid_decoration_changes_no_pod_and_names_its_field() {
         assert_eq!(sidecars(&world), ["1", "1"]);
 
         let mut world = World::new(1);
-        decorate(&mut world, "d", json!({"template": template})).settle().assert_says(field);
-        assert!(world.members().is_empty());
+        decorate(&mut world, "d", json!({"template": template})).settle().assert_clean();
+        assert!(world.get(KIND, "d").is("Stalled"));
+        assert_eq!(sidecars(&world), ["a"]);
     }
 }
 
@@ -227,4 +228,12 @@ fn a_decoration_that_has_never_worked_keeps_no_lost_pod_from_coming_back() {
         .lose_pod(0)
         .settle()
         .assert_clean();
+}
+
+#[test]
+fn reverting_a_decoration_reverts_its_canary() {
+    let mut world = with_sidecar(3);
+    change(&mut world, json!({"updateStrategy": {"rollingUpdate": {"partition": 2}}})).settle();
+    assert_eq!(sidecars(change(&mut world, sidecar("2")).settle()), ["1", "1", "2"]);
+    assert_eq!(sidecars(change(&mut world, sidecar("1")).settle()), ["1"; 3]);
 }

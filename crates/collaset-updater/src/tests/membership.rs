@@ -1,7 +1,5 @@
 use super::*;
 
-const CLAIM: &str = "PersistentVolumeClaim";
-
 fn is_orphan(object: &Value) -> bool {
     object.list("/metadata/ownerReferences").is_empty() && object.tag(keys::ORPHANED) == "true"
 }
@@ -37,7 +35,7 @@ fn an_excluded_pod_keeps_running_with_its_claim_and_the_set_refills_unless_it_sh
 
 #[test]
 fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
-    let mut world = with_claims(2);
+    let mut world = with_disposable_claims(2);
     let pod = world.settle().pod(0).clone();
     world.label(0, keys::TO_EXCLUDE, Some("1")).settle();
     world
@@ -70,13 +68,19 @@ fn a_pod_of_another_set_brings_its_claim_whatever_the_templates_are_called() {
         .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
         .edit("scaleStrategy.podToInclude", json!([pod.named()]))
         .settle();
-    assert_eq!(
-        world.get(CLAIM, claim).at("/metadata/ownerReferences/0/uid"),
-        world.set().at("/metadata/uid")
-    );
+    let annotations = &world.get(CLAIM, claim)["metadata"]["annotations"];
+    assert_eq!(annotations[crate::claim::KEPT_BY], *world.set().at("/metadata/uid"));
 
-    // No template asks for it, so it goes with the pod that mounts it.
-    world.label(0, keys::UPDATE_INCLUDED, Some("1")).settle().assert_clean();
+    // No template asks for it, so the pod's successor would not have it.
+    world
+        .label(0, keys::UPDATE_INCLUDED, Some("1"))
+        .settle()
+        .assert_says(&format!("would not mount PVC {claim}"));
+    world
+        .edit(CLAIM_POLICY, json!("Recreate"))
+        .edit(RETENTION, json!({"whenScaled": "Delete"}))
+        .settle()
+        .assert_clean();
     assert!(world.all(CLAIM).is_empty());
 }
 

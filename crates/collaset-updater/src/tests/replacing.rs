@@ -1,7 +1,7 @@
 use super::*;
 
 fn replacing(replicas: usize) -> World {
-    let mut world = with_claims(replicas);
+    let mut world = with_disposable_claims(replicas);
     world.edit(POLICY, json!("Replace")).settle();
     world
 }
@@ -52,7 +52,7 @@ fn the_limit_bounds_the_pairs() {
 
 #[test]
 fn a_pod_that_is_labelled_is_replaced_on_its_own_revision() {
-    let mut world = with_claims(1);
+    let mut world = with_disposable_claims(1);
     world.settle().edit(PARTITION, json!(1)).image("b").label(0, keys::TO_REPLACE, Some("1"));
     assert_no_pair(world.settle());
     assert_eq!((world.ids(), world.images()), (vec!["1"], vec!["a"]));
@@ -71,7 +71,7 @@ fn a_replacement_that_is_not_available_is_cancelled() {
         assert_eq!(world.uids(), before);
     }
 
-    let mut world = with_claims(1);
+    let mut world = with_disposable_claims(1);
     world.settle().has_node = false;
     assert_eq!(world.label(0, keys::TO_REPLACE, Some("1")).settle().ids(), ["0", "1"]);
     world.label(0, keys::TO_REPLACE, None).settle().wait(60);

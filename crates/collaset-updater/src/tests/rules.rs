@@ -27,6 +27,7 @@ fn an_available_policy_paces_any_kind_of_update() {
         let mut world = World::settled(4);
         rule(&mut world, "p", json!({"availablePolicy": policy}))
             .edit(POLICY, json!(upgrade))
+            .edit(MAX_UNAVAILABLE, json!("100%"))
             .image("b")
             .settle()
             .assert_clean();
@@ -37,7 +38,7 @@ fn an_available_policy_paces_any_kind_of_update() {
 #[test]
 fn a_held_pod_serves_on_and_both_statuses_say_why_and_a_rollback_passes() {
     let mut world = World::settled(2);
-    rule(&mut world, "p", one_at_a_time()).image("unready").settle();
+    rule(&mut world, "p", one_at_a_time()).edit(MAX_UNAVAILABLE, json!("100%")).image("unready").settle();
     let status = &world.get(KIND, "p")["status"];
     assert_eq!((status.list("/targets").len(), status.list("/details").len()), (2, 1));
     assert_eq!(
@@ -107,4 +108,13 @@ fn a_pod_that_another_object_holds_takes_no_place() {
         assert_eq!(world.label(id, "approved", Some("yes")).settle().pod(id).image(), "b");
     }
     world.assert_clean();
+}
+
+#[test]
+fn pods_that_pass_a_rule_together_still_keep_to_max_unavailable() {
+    let mut world = World::settled(3);
+    rule(&mut world, "p", approval()).image("b").settle();
+    (0..3).for_each(|id| _ = world.label(id, "approved", Some("yes")));
+    world.settle().assert_clean();
+    assert_eq!((world.fewest_ready(), world.count("b")), (2, 3));
 }

@@ -184,36 +184,16 @@ fn a_set_that_is_deleted_with_orphaning_touches_no_pod() {
 }
 
 #[test]
-fn a_spec_that_cannot_work_touches_no_pod_and_names_its_field() {
-    let cases = [
-        ("selector", Value::Null, "spec.selector: is required"),
-        ("selector.matchLabels.app", json!("other"), "spec.selector: does not match"),
-        ("selector.matchExpressions", json!([{"key": "a", "operator": "Near"}]), "spec.selector: "),
-        (
-            "selector.matchExpressions",
-            json!([{"key": keys::REVISION, "operator": "DoesNotExist"}]),
-            "spec.selector: cannot go by",
-        ),
-        ("replicas", json!(10_001), "spec.replicas is 10001"),
-        ("replicas", json!(-1), "spec.replicas: "),
-        ("template", Value::Null, "spec.template: is required"),
-        ("template.spec", json!([]), "spec.template.spec: "),
-        ("volumeClaimTemplates", json!([{}]), "spec.volumeClaimTemplates[0].metadata.name"),
-        (MAX_UNAVAILABLE, json!("0%"), "maxUnavailable: must not be 0"),
-        (MAX_UNAVAILABLE, json!("some"), "maxUnavailable: must be a number"),
-        (RETENTION, json!({"whenScaled": "retain"}), "whenScaled: must be Delete or Retain"),
-        ("scaleStrategy.context", json!("../x"), "context: must be"),
-        (
-            "scaleStrategy",
-            json!({"podToDelete": ["p"], "podToInclude": ["p"]}),
-            "podToInclude: \"p\" is also",
-        ),
-    ];
-    for (field, value, part) in cases {
-        let mut world = World::settled(1);
-        world.edit("replicas", json!(0)).edit(field, value).settle().assert_says(part);
-        assert!(world.set().is("Stalled") && world.writes.is_empty(), "{field}");
-    }
+fn a_sequence_scales_in_from_the_highest_ordinal_whatever_state_the_pods_are_in() {
+    let mut world = in_sequence(4);
+    world.wait(5).lose_pod(1).settle();
+    world.patch_pod(0, json!({"spec": {"containers": [{"name": "c", "image": "unready"}]}})).settle();
+    assert_eq!(world.lose_pod(2).edit("replicas", json!(3)).settle().ids(), ["0", "1", "2"]);
+}
+
+#[test]
+fn a_set_without_replicas_has_one_pod() {
+    assert_eq!(World::settled(3).edit("replicas", Value::Null).settle().members().len(), 1);
 }
 
 #[test]

@@ -61,12 +61,65 @@ fn in_place_only_leaves_the_pod_and_names_the_field() {
 #[test]
 fn no_more_than_the_limit_are_down() {
     for (policy, limit, fewest) in
-        [("", json!(1), 4), ("", json!("30%"), 3), ("Recreate", json!(2), 3), ("", Value::Null, 0)]
+        [("", json!(1), 4), ("", json!("30%"), 3), ("Recreate", json!(2), 3), ("", json!("100%"), 0)]
     {
         let mut world = World::settled(5);
         world.edit(POLICY, json!(policy)).edit(MAX_UNAVAILABLE, limit).image("b").settle().assert_clean();
         assert_eq!((world.fewest_ready(), world.count("b")), (fewest, 5));
     }
+}
+
+#[test]
+fn without_a_limit_a_quarter_of_the_pods_is_down_and_at_least_one() {
+    for (replicas, flags, fewest) in
+        [(3, &[][..], 2), (7, &[], 6), (8, &[], 6), (3, &["--default-max-unavailable=2"], 1)]
+    {
+        let mut world = World::settled(replicas);
+        world.options = world::options(flags);
+        world.image("b").settle().assert_clean();
+        assert_eq!(world.fewest_ready(), fewest);
+    }
+}
+
+#[test]
+fn a_pod_behind_a_service_drains_for_five_seconds_unless_the_set_says_otherwise() {
+    let operations: [fn(&mut World) -> &mut World; 4] = [
+        |world| world.image("b"),
+        |world| world.container(json!({"image": "b", "command": ["x"]})),
+        |world| world.edit("replicas", json!(0)),
+        |world| world.label(0, keys::TO_DELETE, Some("1")),
+    ];
+    for operate in operations {
+        for (selected, delay, waits) in
+            [("s", Value::Null, true), ("other", Value::Null, false), ("s", json!(0), false)]
+        {
+            let mut world = World::settled(1);
+            let before = world.uids();
+            let is_untouched = |world: &World| world.uids() == before && world.images() == ["a"];
+            world.create("Service", "web", json!({"spec": {"selector": {"app": selected}}}));
+            world
+                .edit("updateStrategy.operationDelaySeconds", delay.clone())
+                .edit("scaleStrategy.operationDelaySeconds", delay);
+            assert_eq!(is_untouched(operate(&mut world).settle().wait(4).settle()), waits);
+            assert!(!is_untouched(world.wait(1).settle()));
+        }
+    }
+}
+
+#[test]
+fn the_next_template_replaces_a_canary_and_the_old_one_reverts_it() {
+    let mut world = World::settled(3);
+    let canary =
+        world.edit(PARTITION, json!(2)).image("b").settle().images().iter().position(|image| *image == "b");
+    // Another pod is now the one that became ready last.
+    world.wait(5).lose_pod(usize::from(canary == Some(0))).settle();
+    world.image("c").settle();
+    assert_eq!((world.count("a"), world.count("c")), (2, 1));
+    assert_eq!(world.image("a").settle().count("a"), 3);
+
+    world.edit("updateStrategy.rollingUpdate.byLabel", json!({})).image("b").settle();
+    assert_eq!(world.label(0, keys::UPDATE_INCLUDED, Some("1")).settle().count("b"), 1);
+    assert_eq!(world.image("a").settle().count("a"), 3);
 }
 
 #[test]
@@ -262,6 +315,7 @@ fn any_act() -> impl Strategy<Value = Act> {
         1 => (0..3).prop_map(|partition| Act::Edit(PARTITION, json!(partition))),
         1 => any::<bool>().prop_map(|paused| Act::Edit("paused", json!(paused))),
         2 => select(&["InPlaceIfPossible", "Recreate", "Replace"]).prop_map(|policy| Act::Edit(POLICY, json!(policy))),
+        1 => select(&["slow", "fast"]).prop_map(|class| Act::Edit("volumeClaimTemplates", of_class(class))),
         1 => select(&["1Gi", "2Gi"]).prop_map(|size| Act::Edit("volumeClaimTemplates", claim_template(size))),
         2 => (0..4_usize, select(&[keys::TO_DELETE, keys::TO_REPLACE]), prop::option::weighted(0.8, Just("1")))
             .prop_map(|(position, key, value)| Act::Label(position, key, value)),
@@ -274,7 +328,7 @@ proptest! {
 
     #[test]
     fn a_set_gets_to_its_spec_whatever_interrupts_it(in_sequence: bool, acts in prop::collection::vec((any_act(), 0..16), 1..8)) {
-        let mut world = with_claims(2);
+        let mut world = with_disposable_claims(2);
         world.edit("namingStrategy.podNamingSuffixPolicy", json!(if in_sequence { "PersistentSequence" } else { "Random" }));
         world.edit(MAX_UNAVAILABLE, json!(1)).settle();
         for (act, steps) in acts {

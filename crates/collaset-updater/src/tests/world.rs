@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use clap::{Args, Command, FromArgMatches};
 use drover_core::{conditions::stored_time, meta::MetaExt};
 use drover_runtime::{
     Plan, Verb, View, Write,
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::{keys, kubelet};
 use crate::{
+    Options,
     api::{CollaSet, PodDecoration, PodTransitionRule},
     caches::Namespace,
     claim::Claim,
@@ -91,6 +93,11 @@ impl Object for Value {
     }
 }
 
+pub(super) fn options(flags: &[&str]) -> Options {
+    let command = Options::augment_args(Command::new("test").no_binary_name(true));
+    Options::from_arg_matches(&command.get_matches_from(flags)).unwrap()
+}
+
 pub(super) struct World {
     objects: BTreeMap<(String, String), Value>,
     pub(super) now: Timestamp,
@@ -99,6 +106,7 @@ pub(super) struct World {
     /// The pods after each of those.
     pub(super) moments: Vec<Vec<Value>>,
     pub(super) has_node: bool,
+    pub(super) options: Options,
     serial: u64,
 }
 
@@ -112,6 +120,7 @@ impl World {
             writes: Vec::new(),
             moments: Vec::new(),
             has_node: true,
+            options: options(&[]),
             serial: 0,
         };
         world.add_set("s", replicas);
@@ -296,7 +305,7 @@ impl World {
     }
 
     pub(super) fn plan(&self) -> Plan {
-        set::plan(&set::observe(self.decoded("CollaSet", "s").unwrap(), self, self.now))
+        set::plan(&set::observe(self.decoded("CollaSet", "s").unwrap(), self, &self.options, self.now))
     }
 
     pub(super) fn warnings(&self) -> String {
@@ -340,7 +349,7 @@ impl World {
             ));
         }
         for object in self.sets() {
-            let observed = set::observe(object.clone(), self, now);
+            let observed = set::observe(object.clone(), self, &self.options, now);
             turns.push((
                 "CollaSet",
                 object.name().to_owned(),

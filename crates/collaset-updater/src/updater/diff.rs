@@ -1,10 +1,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use drover_core::pod::PodView;
 use drover_runtime::template::{Object, PodTemplate, text};
 use serde_json::Value;
 
 use super::resize::Amounts;
-use crate::revision::meaning;
+use crate::revision::meaning::{self, differing};
 
 /// The difference between two templates, where a running pod can take it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,12 +21,14 @@ pub(crate) struct InPlace {
     pub(super) annotations: BTreeMap<String, Option<String>>,
     pub(super) added_finalizers: Vec<String>,
     pub(super) dropped_finalizers: Vec<String>,
+    /// The names of the containers that admission gives a new pod; empty if they are not known.
+    pub(super) containers: BTreeSet<String>,
 }
 
 impl InPlace {
     /// Compares two templates by meaning; the live pod plays no part. The error is the first field that
     /// only a new pod can take: any but the metadata, and the images, CPU and memory of containers and
-    /// native sidecars.
+    /// native sidecars; or one of those, if a process reads it only at its start.
     pub(crate) fn between(old: &PodTemplate, written: &PodTemplate) -> Result<Self, String> {
         let (old, new) = (meaning::of_template(old.clone()), meaning::of_template(written.clone()));
         if let Some(field) = differing(&old.spec, &new.spec).find(|field| *field != "initContainers") {
@@ -53,7 +56,14 @@ impl InPlace {
                     .map_err(|field| format!("spec.{list}[{position}].{field}"))?;
             }
         }
-        Ok(change)
+        change.unread_field(&new).map_or(Ok(change), Err)
+    }
+
+    /// Whether `pod` has the containers that a new pod would get.
+    pub(crate) fn fits_containers_of(&self, pod: &PodView) -> bool {
+        let (spec, wanted) = (&pod.spec, &self.containers);
+        let names = || spec.containers.iter().chain(&spec.init_containers).map(|container| &container.name);
+        wanted.is_empty() || (names().count() == wanted.len() && names().all(|name| wanted.contains(name)))
     }
 
     /// Whether a container is restarted, so that the pod must be drained first.
@@ -81,6 +91,10 @@ impl InPlace {
         keeps_running: bool,
     ) -> Result<(), String> {
         let name = text(new, "name");
+        // The default goes by the tag. A pod cannot change its policy, and could run an old `latest`.
+        if meaning::pull_policy(new) == "Always" && meaning::pull_policy(old) != "Always" {
+            return Err("imagePullPolicy".into());
+        }
         for field in differing(old, new) {
             match &**field {
                 "image" if keeps_running => drop(self.images.insert(name.into(), text(new, "image").into())),
@@ -98,7 +112,7 @@ impl InPlace {
     }
 }
 
-fn containers<'a>(template: &'a PodTemplate, list: &str) -> Vec<&'a Object> {
+pub(super) fn containers<'a>(template: &'a PodTemplate, list: &str) -> Vec<&'a Object> {
     if list == "containers" {
         return template.containers.iter().collect();
     }
@@ -112,9 +126,8 @@ fn containers<'a>(template: &'a PodTemplate, list: &str) -> Vec<&'a Object> {
         .collect()
 }
 
-pub(super) fn differing<'a>(old: &'a Object, new: &'a Object) -> impl Iterator<Item = &'a String> {
-    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    keys.into_iter().filter(|key| old.get(*key) != new.get(*key))
+pub(super) fn all_containers(template: &PodTemplate) -> impl Iterator<Item = &Object> {
+    ["containers", "initContainers"].into_iter().flat_map(|list| containers(template, list))
 }
 
 fn changes(

@@ -1,11 +1,14 @@
 //! Updating a pod in place: whether it can be done, the patch that does it, and when it is over.
 
+mod admission;
 mod diff;
 mod progress;
 mod resize;
+mod startup;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use admission::Admission;
 pub(crate) use diff::InPlace;
 use drover_core::pod::PodView;
 use kube::ResourceExt;
@@ -32,6 +35,11 @@ impl InPlace {
             "metadata": Value::from_iter(metadata.into_iter().filter(is_needed)),
             "spec": container_patch(pod, |name| Some(("image", json!(self.images.get(name)?)))),
         })
+    }
+
+    /// The patch of the pod's `resize` subresource, if it restarts a container.
+    pub(crate) fn restarting_resize(&self, pod: &PodView) -> Option<Value> {
+        self.resize_restarts.then(|| resize::patch(pod, &self.resources))
     }
 }
 

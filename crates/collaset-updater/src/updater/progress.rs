@@ -9,7 +9,7 @@ use drover_core::{
     meta::MetaExt,
     pod::{Container, PodView},
 };
-use drover_runtime::{View, Write, schema::is_default};
+use drover_runtime::{Write, schema::is_default};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ use super::{
     InPlace,
     resize::{Amounts, Resize},
 };
-use crate::lifecycle::Lifecycle;
+use crate::{lifecycle::Lifecycle, pod::Pod};
 
 const LAST_STATUS: &str = "collaset.kusionstack.io/last-pod-status";
 const RECORD: &str = "drover.dev/in-place-update";
@@ -140,11 +140,19 @@ impl Progress {
     }
 
     /// The recorded resize, if it has not been sent.
-    pub(crate) fn resize(&self, pod: &impl View) -> Option<Write> {
+    pub(crate) fn resize(&self, pod: &Pod) -> Option<Write> {
         let Resize::Due(patch) = &self.resize else { return None };
         let note = |patch: &mut Value, answer| patch["metadata"]["annotations"][REFUSAL] = answer;
         let resize = Write::strategic_patch(pod, patch.clone()).to_subresource("resize");
         let resize = resize.if_refused(Write::strategic_patch(pod, json!({})), note);
+        // A webhook may have adjusted the amounts. What the API server has stored is then what to wait for.
+        let mut adjusted = Record::of(&pod.view);
+        for container in all_containers(&pod.view) {
+            let amounts = adjusted.resources.get_mut(&container.name);
+            amounts.into_iter().for_each(|amounts| amounts.read_from(container.resources.as_deref()));
+        }
+        let adjusted = json!({"metadata": {"annotations": {RECORD: json!(adjusted).to_string()}}});
+        let resize = resize.if_no_effect(Write::strategic_patch(pod, adjusted));
         // In service, a pod can wait for room in a quota. Drained, it must not.
         Some(if self.resize_restarts { resize.even_for_quota() } else { resize })
     }

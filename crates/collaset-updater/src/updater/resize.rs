@@ -12,7 +12,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{container_patch, diff::differing};
+use super::container_patch;
+use crate::revision::meaning::differing;
 
 /// How long a node may put a resize off, or fail at it, before that counts as a refusal.
 const PATIENCE: SignedDuration = SignedDuration::from_mins(5);
@@ -69,6 +70,22 @@ impl Amounts {
         })
     }
 
+    /// Whether it has a `resource` such as `limits.cpu`.
+    pub(super) fn has(&self, resource: &str) -> bool {
+        let found = |(side, name)| self.0.get(side).is_some_and(|amounts| amounts.contains_key(name));
+        resource.split_once('.').is_some_and(found)
+    }
+
+    /// Takes the values that a container has in `resources`.
+    pub(super) fn read_from(&mut self, resources: Option<&Resources>) {
+        for (side, amounts) in &mut self.0 {
+            for (resource, amount) in amounts {
+                let nanos = amount_in(resources, side, resource);
+                *amount = json!((nanos != 0).then(|| format!("{nanos}n")));
+            }
+        }
+    }
+
     pub(super) fn overwrite(&mut self, newer: &Self) {
         newer
             .0
@@ -77,18 +94,27 @@ impl Amounts {
     }
 
     fn are_those_of(&self, resources: Option<&Resources>) -> bool {
-        let none = Resources::default();
-        let resources = resources.unwrap_or(&none);
         self.0.iter().all(|(side, amounts)| {
-            let side = if side == "limits" { &resources.limits } else { &resources.requests };
             amounts.iter().all(|(resource, amount)| {
                 // The API server rounds up to thousandths.
                 let thousandths = |nanos: i128| nanos.saturating_add(999_999) / 1_000_000;
                 quantity::of_json(amount).or(amount.is_null().then_some(0)).map(thousandths)
-                    == Some(thousandths(if resource == "cpu" { side.cpu } else { side.memory }))
+                    == Some(thousandths(amount_in(resources, side, resource)))
             })
         })
     }
+}
+
+/// In billionths, and 0 if it is unset.
+fn amount_in(resources: Option<&Resources>, side: &str, resource: &str) -> i128 {
+    let side =
+        resources.map(|resources| if side == "limits" { &resources.limits } else { &resources.requests });
+    side.map_or(0, |side| if resource == "cpu" { side.cpu } else { side.memory })
+}
+
+/// The patch of the `resize` subresource that gives each container its `wanted` amounts.
+pub(super) fn patch(pod: &PodView, wanted: &BTreeMap<String, Amounts>) -> Value {
+    json!({"spec": container_patch(pod, |name| Some(("resources", json!(wanted.get(name)?))))})
 }
 
 /// How far a resize has come.
@@ -114,8 +140,7 @@ impl Resize {
             return Self::Done;
         }
         if resized.iter().any(|(spec, amounts)| !amounts.are_those_of(spec.resources.as_deref())) {
-            let spec = container_patch(pod, |name| Some(("resources", json!(wanted.get(name)?))));
-            return Self::Due(json!({"spec": spec}));
+            return Self::Due(patch(pod, wanted));
         }
         let under_way = Self::Awaited { why: "the node has yet to resize it".into(), deadline: None };
         let report = ["PodResizePending", "PodResizeInProgress"]

@@ -6,7 +6,7 @@ use drover_runtime::{
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
-use super::{ANNOTATIONS, InPlace, Progress};
+use super::{ANNOTATIONS, Admission, InPlace, Progress};
 
 const LAST_STATUS: &str = ANNOTATIONS[0];
 const RECORD: &str = ANNOTATIONS[1];
@@ -205,6 +205,57 @@ fn an_image_that_admission_rewrote_is_still_waited_for() {
     let mut pod = Pod::running_a().update("a", "b").seen();
     pod.0["spec"]["containers"][0]["image"] = json!("mirror/b");
     pod.is(false).container("2", "running").is(true);
+}
+
+#[test]
+fn what_a_process_reads_only_at_its_start_needs_a_new_pod_unless_that_container_restarts() {
+    let tier = json!({"fieldRef": {"fieldPath": "metadata.labels['tier']"}});
+    let memory = json!({"resourceFieldRef": {"resource": "limits.memory"}});
+    let mount = |sub_path: Option<&str>| json!({"volumeMounts": [{"name": "v", "subPath": sub_path}]});
+    let restarts = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+    let (label, other_label) = (json!({"labels": {"tier": "1"}}), json!({"labels": {"other": "1"}}));
+    let (same, new_image) = (json!({}), json!({"image": "b"}));
+    let resized = json!({"resources": {"limits": {"memory": "2Gi"}}});
+    let annotation = |key: &str| json!({"annotations": {key: "1"}});
+    let cases = [
+        (&same, annotation("checksum/config"), &new_image, false),
+        (&same, annotation("kubectl.kubernetes.io/restartedAt"), &same, false),
+        (&same, annotation("k8s.v1.cni.cncf.io/networks"), &same, false),
+        (&same, annotation("prometheus.io/scrape"), &same, true),
+        (&json!({"env": [{"valueFrom": tier}]}), label.clone(), &same, false),
+        (&json!({"env": [{"valueFrom": tier}]}), label.clone(), &new_image, true),
+        (&json!({"env": [{"valueFrom": tier}]}), other_label, &same, true),
+        (&mount(Some("tier")), label.clone(), &same, false),
+        (&mount(None), label, &same, true),
+        (&json!({"env": [{"valueFrom": memory}]}), json!({}), &resized, false),
+        (&json!({"env": [{"valueFrom": memory}], "resizePolicy": restarts}), json!({}), &resized, true),
+        (&json!({"image": "a:1"}), json!({}), &json!({"image": "a:latest"}), false),
+    ];
+    for (fields, metadata, change, is_in_place) in cases {
+        let mut container = json!({"name": "c", "image": "a", "resources": {"limits": {"memory": "1Gi"}}});
+        json_patch::merge(&mut container, fields);
+        let mut old = template(container);
+        old["spec"]["volumes"] =
+            json!([{"name": "v", "projected": {"sources": [{"downwardAPI": {"items": [tier]}}]}}]);
+        let mut new = old.clone();
+        new["metadata"] = metadata;
+        json_patch::merge(&mut new["spec"]["containers"][0], change);
+        assert_eq!(diff(old, new.clone()).is_ok(), is_in_place, "{new}");
+    }
+}
+
+#[test]
+fn admission_decides_the_image_and_the_containers_even_if_it_refuses_the_old_pod() {
+    let change = diff(on("a"), on("b")).unwrap();
+    let mut new = on("mirror/b");
+    let admitted =
+        |new: &Value| Admission::of(&change, &Value::Null, new, new).apply(change.clone()).unwrap();
+    let pod = Pod::running_a().view();
+    assert_eq!(admitted(&new).patch(&pod)["spec"]["containers"], json!([{"name": "c", "image": "mirror/b"}]));
+    assert!(admitted(&new).fits_containers_of(&pod));
+    new["spec"]["initContainers"] = json!([{"name": "injected"}]);
+    assert!(!admitted(&new).fits_containers_of(&pod));
+    assert_eq!(admitted(&Value::Null), change);
 }
 
 /// Three containers, and up to three each of labels, annotations and finalizers.

@@ -30,8 +30,10 @@ pub(super) const SUBJECT: Subject = Subject {
             name: "an in-place update deletes no pod",
             holds: |moment| {
                 let pod = moment.deleted(POD).filter(|pod| pod.text("/status/phase") != "Failed")?;
-                let must_be_recreated =
-                    moment.specs().any(|spec| spec["template"].at(DIRECTORY) != pod.at(DIRECTORY));
+                let must_be_recreated = moment.specs().any(|spec| {
+                    spec["template"].at(DIRECTORY) != pod.at(DIRECTORY)
+                        || asks_for_new_claim(spec, moment.world, pod)
+                });
                 Some(must_be_recreated || counted(moment.world).len() >= moment.replicas().min()?)
             },
         },
@@ -53,7 +55,20 @@ pub(super) const SUBJECT: Subject = Subject {
                 Some(in_service + MAX_UNAVAILABLE >= moment.replicas().min()?)
             },
         },
-        Invariant { name: "no claim is deleted against its policy", holds: may_delete_claim },
+        Invariant { name: "no PVC is deleted unless the spec asks for it", holds: may_delete_claim },
+        Invariant {
+            name: "two pods never use one PVC",
+            holds: |moment| {
+                let claim = moment.created(POD)?.text(MOUNTED);
+                let has_ended = |pod: &Value| ["Failed", "Succeeded"].contains(&pod.text("/status/phase"));
+                let users = moment
+                    .world
+                    .all(POD)
+                    .into_iter()
+                    .filter(|pod| pod.text(MOUNTED) == claim && !has_ended(pod));
+                Some(users.count() == 1)
+            },
+        },
         Invariant {
             name: "never more pods than replicas, beside one replacement",
             holds: |moment| {
@@ -87,8 +102,6 @@ pub(super) const SUBJECT: Subject = Subject {
         sorted(world.all(REVISION).iter().map(|revision| json!([revision.name(), revision["revision"]])))
     },
     scenarios: || {
-        let retain =
-            json!({"scaleStrategy": {"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Retain"}}});
         let scenario = |name: &str, first: Step, steps: Vec<Step>| Scenario {
             name: format!("collaset/{name}"),
             steps: [first].into_iter().chain(steps).collect(),
@@ -101,18 +114,24 @@ pub(super) const SUBJECT: Subject = Subject {
                 given(2),
                 vec![set_container("image", MISSING), set_container("image", NEW)],
             ),
-            scenario("scale", given(2), vec![scale(1), scale(2)]),
-            scenario("retain", given(1), vec![Step::patch(COLLASET, retain), scale(0), scale(1)]),
+            scenario("scale", given(2), vec![allow_new_claims(), scale(1), scale(2)]),
+            scenario("retain", given(1), vec![scale(0), scale(1)]),
+            scenario(
+                "claims",
+                given(1),
+                vec![set_claim(1, None), set_claim(1, Some("fast")), allow_new_claims()],
+            ),
             scenario("recreate", given(1), vec![set_container("workingDir", "/tmp")]),
             scenario("replace", given(1), vec![set_policy("Replace"), set_container("image", OLD)]),
         ]
     },
-    random_step: |rng| match rng.u8(..7) {
+    random_step: |rng| match rng.u8(..8) {
         0 | 1 => set_container("image", [OLD, NEW, NEW_ALIAS][rng.usize(..3)]),
         2 => set_container("workingDir", ["/tmp", "/etc"][rng.usize(..2)]),
         3 => set_label(rng.u8(..3)),
         4 => scale(rng.usize(..4)),
         5 => set_policy(["Replace", "InPlaceIfPossible"][rng.usize(..2)]),
+        6 => set_claim(rng.u8(..3), None),
         _ => harm_pod(rng.bool(), rng.usize(..9), all_pods),
     },
 };
@@ -129,7 +148,27 @@ fn scale(replicas: usize) -> Step {
 }
 
 fn set_policy(policy: &str) -> Step {
-    Step::patch(COLLASET, json!({"updateStrategy": {"podUpgradePolicy": policy}}))
+    let mut change = if policy == "Replace" { disposable_claims() } else { json!({}) };
+    change["updateStrategy"] = json!({"podUpgradePolicy": policy});
+    Step::patch(COLLASET, change)
+}
+
+/// The part of a spec that lets pods get new claims, and has the old ones deleted.
+fn disposable_claims() -> Value {
+    let retention = json!({"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Delete"}});
+    json!({"claimUpdatePolicy": "Recreate", "scaleStrategy": retention})
+}
+
+fn allow_new_claims() -> Step {
+    Step::patch(COLLASET, disposable_claims())
+}
+
+/// A claim template with a label, which can be patched, and with a storage class, which cannot.
+fn set_claim(backup: u8, class: Option<&str>) -> Step {
+    let mut templates = claim_templates("1Gi");
+    templates[0]["metadata"]["labels"] = json!({"backup": backup.to_string()});
+    class.into_iter().for_each(|class| templates[0]["spec"]["storageClassName"] = json!(class));
+    Step::patch(COLLASET, json!({"volumeClaimTemplates": templates}))
 }
 
 fn set_label(value: u8) -> Step {
@@ -149,10 +188,10 @@ fn set_container(field: &'static str, value: &'static str) -> Step {
 }
 
 fn retains(spec: &Value) -> bool {
-    spec.text("/scaleStrategy/persistentVolumeClaimRetentionPolicy/whenScaled") == "Retain"
+    spec.text("/scaleStrategy/persistentVolumeClaimRetentionPolicy/whenScaled") != "Delete"
 }
 
-/// Only one that no pod mounts, and that is more than the set has needed since it was last at rest.
+/// Only under `whenScaled: Delete`, and only one that no pod mounts, and that is more than the set has needed since it was last at rest.
 fn may_delete_claim(moment: &Moment<'_>) -> Option<bool> {
     let claim = moment.deleted(VOLUME_CLAIM)?;
     let versions: Vec<_> = moment.earlier(COLLASET).collect();
@@ -163,6 +202,17 @@ fn may_delete_claim(moment: &Moment<'_>) -> Option<bool> {
             && counted(moment.world).iter().all(|pod| pod.text(MOUNTED) != claim.name())
             && moment.world.live(VOLUME_CLAIM).len() as u64 >= fewest,
     )
+}
+
+const CLASS: &str = "/spec/storageClassName";
+
+fn has_wrong_class(spec: &Value, world: &World, pod: &Value) -> bool {
+    let claim = world.get(VOLUME_CLAIM, pod.text(MOUNTED));
+    claim.is_some_and(|claim| claim.at(CLASS) != spec.at("/volumeClaimTemplates/0").at(CLASS))
+}
+
+fn asks_for_new_claim(spec: &Value, world: &World, pod: &Value) -> bool {
+    spec["claimUpdatePolicy"] == "Recreate" && has_wrong_class(spec, world, pod)
 }
 
 fn counted(world: &World) -> Vec<&Value> {
@@ -191,6 +241,12 @@ fn is_settled(world: &World) -> bool {
             && set.condition("Reconciling")["reason"] == "ImagePullBackOff"
             && pods.iter().filter(is_stuck).count() == MAX_UNAVAILABLE;
     }
+    if pods.iter().any(|pod| has_wrong_class(&set["spec"], world, pod)) {
+        return set.at("/spec/claimUpdatePolicy").is_null()
+            && set.is("Stalled")
+            && pods.iter().all(|pod| is_clean(pod));
+    }
+    let backup = set.at("/spec/volumeClaimTemplates/0").label("backup");
     let is_current = |pod: &&Value| {
         [IMAGE, DIRECTORY, "/metadata/labels/tier"].iter().all(|field| pod.at(field) == template.at(field))
             && pod.label("controller-revision-hash") == set.text("/status/updatedRevision")
@@ -200,7 +256,7 @@ fn is_settled(world: &World) -> bool {
             && !pod.is_terminating()
             && world
                 .get(VOLUME_CLAIM, pod.text(MOUNTED))
-                .is_some_and(|claim| claim.label(ID) == pod.label(ID))
+                .is_some_and(|claim| claim.label(ID) == pod.label(ID) && claim.label("backup") == backup)
     };
     let entries = world.get(CONTEXT, MAIN).map_or(&[][..], |context| context.list("/spec/contexts"));
     let is_at_rest = |entry: &Value| {

@@ -1,0 +1,47 @@
+//! How long a pod stays out of service before it is updated or deleted, so that proxies stop sending
+//! it requests and those in flight can end.
+
+use jiff::SignedDuration;
+
+use crate::{Options, api::CollaSet};
+
+/// The delays of one set. The default value is for pods without a set, which do not wait.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DrainDelays {
+    update: Option<SignedDuration>,
+    scale_in: Option<SignedDuration>,
+    /// For a pod that a Service selects, where the set names no delay.
+    default: SignedDuration,
+}
+
+/// Why a pod is out of service.
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose {
+    Update,
+    ScaleIn,
+    /// It has the label `to-delete`: by request, after its replacement, or because its set is deleted.
+    Deletion,
+}
+
+impl DrainDelays {
+    pub(crate) fn of(set: &CollaSet, options: &Options) -> Self {
+        let delay = |seconds: Option<i32>| {
+            seconds.filter(|seconds| *seconds >= 0).map(|seconds| SignedDuration::from_secs(seconds.into()))
+        };
+        Self {
+            update: delay(set.spec.update_strategy.operation_delay_seconds),
+            scale_in: delay(set.spec.scale_strategy.operation_delay_seconds),
+            default: options.operation_delay.try_into().unwrap_or_default(),
+        }
+    }
+
+    /// `has_service` says whether a Service selects the pod.
+    pub(crate) fn get(self, purpose: Purpose, has_service: bool) -> SignedDuration {
+        let default = if has_service { self.default } else { SignedDuration::ZERO };
+        match purpose {
+            Purpose::Update => self.update.unwrap_or(default),
+            Purpose::ScaleIn => self.scale_in.unwrap_or(default),
+            Purpose::Deletion => self.scale_in.map_or(default, |delay| delay.min(default)),
+        }
+    }
+}

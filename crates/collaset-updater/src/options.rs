@@ -1,0 +1,31 @@
+//! The flags that only this controller has.
+
+use std::time::Duration;
+
+use clap::Args;
+use drover_runtime::{parse_duration, spec::Share};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+/// Defaults for the fields that a CollaSet leaves unset. KusionStack's CRD lacks two of those fields.
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None, next_help_heading = "CollaSets")]
+pub struct Options {
+    /// How many pods of a set may be unavailable for an update: a number, or a percentage that is
+    /// rounded down to at least 1
+    #[arg(long = "default-max-unavailable", value_name = "PODS", default_value = "25%", value_parser = parse_limit)]
+    pub(crate) max_unavailable: Share,
+
+    /// How long a pod that a Service selects stays out of service before it is updated or deleted
+    #[arg(long = "default-operation-delay", value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
+    pub(crate) operation_delay: Duration,
+
+    /// Recreate lets an update give a pod new, empty PVCs
+    #[arg(long = "default-claim-update-policy", value_name = "POLICY", default_value = "Patch", value_parser = ["Patch", "Recreate"])]
+    pub(crate) claim_update_policy: String,
+}
+
+fn parse_limit(text: &str) -> Result<Share, &'static str> {
+    let value = text.parse().map_or_else(|_| IntOrString::String(text.to_owned()), IntOrString::Int);
+    let share = Share::parse("", &value).ok().filter(|share| share.of(100) > 0);
+    share.ok_or("expected a number or a percentage above 0, such as 1 or 25%")
+}

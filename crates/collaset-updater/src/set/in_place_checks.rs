@@ -1,0 +1,142 @@
+//! What the API server has said about a set's in-place updates: what admission makes of the new pod, and
+//! whether it has refused the patch.
+//!
+//! Both are stored in an annotation of the updated revision, once for each pair of old and new variants.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use drover_core::{conditions::Cause, meta::MetaExt, text::shorten};
+use drover_runtime::Write;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::render::Rendered;
+use crate::{
+    api::CollaSet,
+    revision::{IN_PLACE_CHECKS, Revision, Variant},
+    updater::{Admission, InPlace},
+};
+
+/// A retry takes a pod out of service again, so each waits four times as long as the one before.
+const FIRST_RETRY: SignedDuration = SignedDuration::from_secs(30);
+const LONGEST_RETRY: SignedDuration = SignedDuration::from_hours(1);
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+struct Check {
+    admission: Admission,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    refusal: Option<Refusal>,
+}
+
+/// The API server has refused a patch whose dry run it had accepted.
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Refusal {
+    message: String,
+    /// How often it has.
+    count: u32,
+    /// In Unix seconds.
+    retry_at: i64,
+}
+
+type Checks = BTreeMap<String, Check>;
+
+pub(super) struct InPlaceChecks {
+    revision: Arc<Revision>,
+    /// The set has just gone back to this revision. What it holds is from an earlier rollout, and is about
+    /// to be removed.
+    is_outdated: bool,
+    stored: Checks,
+    /// Those that a pod needs now. No others are stored again.
+    needed: Checks,
+    /// The first check that a pod needs and that is not stored, with its key.
+    missing: Option<(String, InPlace, [Arc<Rendered>; 2])>,
+}
+
+fn key(from: &Variant, to: &Variant) -> String {
+    format!("{from} {to}")
+}
+
+fn patch_of(checks: &Checks) -> Value {
+    json!({IN_PLACE_CHECKS: json!(checks).to_string()})
+}
+
+impl InPlaceChecks {
+    pub(super) fn of(revision: Arc<Revision>, is_outdated: bool) -> Self {
+        let stored = revision.json_annotation(IN_PLACE_CHECKS).filter(|_| !is_outdated).unwrap_or_default();
+        Self { revision, is_outdated, stored, needed: Checks::new(), missing: None }
+    }
+
+    /// What admission makes of `change`, which leads from the first of `rendered` to the second. `None`
+    /// until the API server has been asked, which [`next_write`](Self::next_write) does.
+    pub(super) fn admission(
+        &mut self,
+        (from, to): (&Variant, &Variant),
+        change: &InPlace,
+        rendered: [&Arc<Rendered>; 2],
+    ) -> Option<&Admission> {
+        let key = key(from, to);
+        let Some(check) = self.stored.get(&key) else {
+            self.missing.get_or_insert_with(|| (key, change.clone(), rendered.map(Arc::clone)));
+            return None;
+        };
+        self.needed.insert(key, check.clone());
+        Some(&check.admission)
+    }
+
+    /// The refusal of this update, until it is due to be tried again.
+    pub(super) fn refusal(&self, from: &Variant, to: &Variant, now: Timestamp) -> Option<Cause> {
+        let refusal = self.stored.get(&key(from, to))?.refusal.as_ref()?;
+        let retry = Timestamp::from_second(refusal.retry_at).ok().filter(|retry| *retry > now)?;
+        Some(Cause::new("UpdateRefused", format!("{}; the next attempt is at {retry}", refusal.message)))
+    }
+
+    pub(super) fn next_retry(&self, now: Timestamp) -> Option<Timestamp> {
+        let refusals = self.needed.values().filter_map(|check| check.refusal.as_ref());
+        refusals
+            .filter_map(|refusal| Timestamp::from_second(refusal.retry_at).ok())
+            .filter(|at| *at > now)
+            .min()
+    }
+
+    /// Makes the next missing check, by dry runs of an old pod and of two new ones, and stores it.
+    pub(super) fn next_write(&self, set: &CollaSet) -> Option<Write> {
+        let (key, change, [old, new]) = self.missing.clone().filter(|_| !self.is_outdated)?;
+        let checks = self.needed.clone();
+        let with = move |admission: Admission| {
+            let mut checks = checks.clone();
+            checks.insert(key.clone(), Check { admission, refusal: None });
+            patch_of(&checks)
+        };
+        let write =
+            Write::patch(&*self.revision, json!({"metadata": {"annotations": with(Admission::default())}}));
+        Some(write.filled_from_dry_runs(&[&old, &new, &new].map(|pod| pod.trial(set)), move |patch, pods| {
+            patch["metadata"]["annotations"] = with(Admission::of(&change, &pods[0], &pods[1], &pods[2]));
+        }))
+    }
+
+    /// Has a refusal of `update`, the patch of a drained pod, stored. The pod then goes back into service.
+    pub(super) fn storing_refusal(
+        &self,
+        update: Write,
+        from: &Variant,
+        to: &Variant,
+        now: Timestamp,
+    ) -> Write {
+        let (key, checks) = (key(from, to), self.needed.clone());
+        update.if_refused(Write::patch(&*self.revision, json!({})), move |patch, answer| {
+            let mut checks = checks.clone();
+            let refusal = &mut checks.entry(key.clone()).or_default().refusal;
+            let earlier = refusal.as_ref().map_or(0, |refusal| refusal.count);
+            let wait = FIRST_RETRY.saturating_mul(4_i32.saturating_pow(earlier)).min(LONGEST_RETRY);
+            *refusal = Some(Refusal {
+                message: shorten(answer.as_str().unwrap_or_default(), 800),
+                count: earlier.saturating_add(1),
+                retry_at: now.as_second() + wait.as_secs(),
+            });
+            patch["metadata"]["annotations"] = patch_of(&checks);
+        })
+    }
+}
