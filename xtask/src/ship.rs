@@ -76,7 +76,7 @@ pub(crate) async fn archive() -> Result<()> {
     fs::copy(root().join("charts/common/health.lua"), packaged.join("health.lua"))?;
     run(Command::new("cp")
         .current_dir(root())
-        .args(["-R", "LICENSE", "README.md", "crds", "docs", "examples"])
+        .args(["-R", "CHANGELOG.md", "LICENSE", "README.md", "crds", "docs", "examples"])
         .arg(dist.join(&name)))?;
     run(Command::new("tar").current_dir(&dist).args(["-czf", &format!("{name}.tar.gz"), &name]))?;
     fs::remove_dir_all(dist.join(&name))?;
