@@ -39,11 +39,11 @@ fn namespace_selector(lab: &Lab) -> Value {
     json!({"matchLabels": {"kubernetes.io/metadata.name": lab.namespace}})
 }
 
-/// Refuses the updates of pods for which the CEL expression `refuses` is true, with `message`.
-pub async fn refuse_pod_updates(lab: &Lab, refuses: &str, message: &str) -> Result<()> {
+/// Refuses each `operation` on a pod for which the CEL expression `refuses` is true, with `message`.
+pub async fn refuse(lab: &Lab, operation: &str, refuses: &str, message: &str) -> Result<()> {
     let expression = format!("request.name != 'probe' && !(request.kind.kind == 'Pod' && ({refuses}))");
     let policy = json!({
-        "matchConstraints": {"resourceRules": rules(&["UPDATE"], &["pods"]), "namespaceSelector": namespace_selector(lab)},
+        "matchConstraints": {"resourceRules": rules(&[operation], &["pods"]), "namespaceSelector": namespace_selector(lab)},
         "validations": [{"expression": expression, "message": message}],
     });
     lab.cluster_wide(ADMISSION_POLICY).create(&lab.namespace, spec(policy)).await?;
@@ -53,8 +53,8 @@ pub async fn refuse_pod_updates(lab: &Lab, refuses: &str, message: &str) -> Resu
     poll("the policy to apply", is_refused).await.map(drop)
 }
 
-/// Ends [`refuse_pod_updates`].
-pub async fn allow_pod_updates(lab: &Lab) -> Result<()> {
+/// Ends [`refuse`].
+pub async fn stop_refusing(lab: &Lab) -> Result<()> {
     lab.cluster_wide(ADMISSION_POLICY_BINDING).delete(&lab.namespace).await
 }
 

@@ -81,9 +81,9 @@ impl Claim {
         blueprints.flat_map(|blueprint| &blueprint.claims).find(|template| template.hash == hash)
     }
 
-    /// `is_rollback` says that the set is going back to `template`. A claim that has grown meanwhile then
-    /// stays as large as it is.
-    pub(crate) fn fit(&self, template: &ClaimTemplate, history: &History, is_rollback: bool) -> Fit {
+    /// `updated_is_current` says that `template` is the one that all pods last had, as in a rollback. A claim
+    /// that has grown meanwhile then stays as large as it is.
+    pub(crate) fn fit(&self, template: &ClaimTemplate, history: &History, updated_is_current: bool) -> Fit {
         let wanted = &template.written["spec"];
         if self.cannot_reach(requested_size(wanted)) {
             return Fit::Incompatible("cannot be expanded by its storage driver".into());
@@ -105,14 +105,19 @@ impl Claim {
         let size = requested_size(wanted);
         if size < requested_size(&source.written["spec"])
             && size < self.capacity().unwrap_or(self.size())
-            && !is_rollback
+            && !updated_is_current
         {
             return Fit::Incompatible("cannot shrink".into());
         }
         Fit::Patchable
     }
 
-    fn capacity(&self) -> Option<i128> {
+    /// A claim that has never had a volume holds no data.
+    pub(crate) fn has_been_bound(&self) -> bool {
+        self.spec["volumeName"].as_str().is_some_and(|volume| !volume.is_empty())
+    }
+
+    pub(crate) fn capacity(&self) -> Option<i128> {
         self.status.capacity.get("storage").and_then(quantity::of_json)
     }
 

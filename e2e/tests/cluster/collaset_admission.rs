@@ -7,7 +7,7 @@ use drover_cluster::images::{NEW, OLD};
 use drover_e2e::{
     Binary::CollaSet,
     Json, Lab,
-    admission::{Webhook, allow_pod_updates, refuse_pod_updates},
+    admission::{Webhook, refuse, stop_refusing},
     cases,
     collasets::*,
     fixtures::*,
@@ -20,6 +20,8 @@ cases! {
     Local: [
         no_pod_leaves_service_for_a_patch_that_a_policy_refuses,
         a_pod_is_put_back_when_only_the_real_patch_is_refused,
+        no_pod_leaves_service_for_a_deletion_that_a_policy_refuses,
+        a_pod_is_put_back_when_only_the_real_deletion_is_refused,
         a_missing_permission_is_no_verdict_on_a_resize,
     ],
     OwnControlPlane: [an_updated_pod_is_what_admission_makes_of_a_new_one, a_webhook_may_adjust_a_resize],
@@ -37,10 +39,13 @@ fn times_out_of_service(states: &[Vec<Value>]) -> usize {
     closed.into_iter().filter(|is_closed| *is_closed).count()
 }
 
-/// Sets the refused image, and returns how often pods left service until the set reported the refusal.
-async fn drains_until_refused(lab: &Lab, refuses: &str) -> Result<usize> {
+/// Sets an image that takes the refused `operation`, and returns how often pods left service until the set reported the refusal.
+async fn drains_until_refused(lab: &Lab, operation: &str, refuses: &str) -> Result<usize> {
     let (controller, before) = settled(lab, collaset(2, on(OLD))).await?;
-    refuse_pod_updates(lab, refuses, "that image is not approved").await?;
+    refuse(lab, operation, refuses, "that image is not approved").await?;
+    if operation == "DELETE" {
+        edit(lab, json!({"updateStrategy": {"podUpgradePolicy": "Recreate"}})).await?;
+    }
     let mut history = lab.of(POD).history().await?;
     set_containers(lab, on(NEW)).await?;
     let serves_and_says_why = |set: &Value| {
@@ -54,18 +59,31 @@ async fn drains_until_refused(lab: &Lab, refuses: &str) -> Result<usize> {
     let states = history.until("the label", |all| all.iter().any(|pod| pod.label("seen") == "1")).await?;
     let drains = times_out_of_service(states);
 
-    allow_pod_updates(lab).await?;
-    assert_eq!(each(&rolled_out(lab).await?, UID), each(&before, UID));
+    stop_refusing(lab).await?;
+    assert_eq!(each(&rolled_out(lab).await?, UID) == each(&before, UID), operation == "UPDATE");
     Ok(drains)
 }
 
 async fn no_pod_leaves_service_for_a_patch_that_a_policy_refuses(lab: Lab) -> Result<()> {
-    assert_eq!(drains_until_refused(&lab, &has_new_image()).await?, 0);
+    assert_eq!(drains_until_refused(&lab, "UPDATE", &has_new_image()).await?, 0);
     Ok(())
 }
 
 async fn a_pod_is_put_back_when_only_the_real_patch_is_refused(lab: Lab) -> Result<()> {
-    assert_eq!(drains_until_refused(&lab, &format!("!request.dryRun && {}", has_new_image())).await?, 1);
+    assert_eq!(
+        drains_until_refused(&lab, "UPDATE", &format!("!request.dryRun && {}", has_new_image())).await?,
+        1
+    );
+    Ok(())
+}
+
+async fn no_pod_leaves_service_for_a_deletion_that_a_policy_refuses(lab: Lab) -> Result<()> {
+    assert_eq!(drains_until_refused(&lab, "DELETE", "true").await?, 0);
+    Ok(())
+}
+
+async fn a_pod_is_put_back_when_only_the_real_deletion_is_refused(lab: Lab) -> Result<()> {
+    assert_eq!(drains_until_refused(&lab, "DELETE", "!request.dryRun").await?, 1);
     Ok(())
 }
 

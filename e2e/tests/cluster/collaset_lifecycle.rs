@@ -109,7 +109,8 @@ async fn an_update_costs_four_writes_and_one_event_and_a_label_one_write(lab: La
         )
     };
     let changes = [json!({"spec": {"containers": on(NEW)}}), json!({"metadata": {"labels": {"tier": "1"}}})];
-    for ((change, cost), events) in changes.into_iter().zip([4, 1]).zip(1..) {
+    // The audit log has the dry run of the image's patch too.
+    for ((change, cost), events) in changes.into_iter().zip([1 + 4, 1]).zip(1..) {
         let start = stored()?;
         edit(&lab, json!({"template": change})).await?;
         rolled_out(&lab).await?;

@@ -61,6 +61,15 @@ impl Decorations {
         self.0.is_empty()
     }
 
+    /// Whether `variant` has the updated revision of a decoration whose rollout is not over.
+    pub(crate) fn is_rolling_out(&self, variant: &Variant) -> bool {
+        self.0.iter().any(|rollout| {
+            let current = rollout.decoration.status.as_ref().map_or("", |status| &status.current_revision);
+            current != rollout.updated
+                && variant.decoration(rollout.decoration.name()) == Some(&rollout.updated)
+        })
+    }
+
     /// What a pod with these labels has when all rollouts are over.
     pub(crate) fn latest_for(&self, labels: &BTreeMap<String, String>) -> Vec<Applied> {
         let matching = self.0.iter().filter(|rollout| !rollout.updated.is_empty() && rollout.matches(labels));

@@ -125,6 +125,10 @@ impl Content {
 }
 
 impl Blueprint {
+    pub(crate) fn has_claim(&self, name: &str) -> bool {
+        self.claims.iter().any(|template| template.name == name)
+    }
+
     pub(crate) fn has_the_claim_names_of(&self, other: &Self) -> bool {
         self.claims.iter().map(|claim| &claim.name).eq(other.claims.iter().map(|claim| &claim.name))
     }

@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{COLLISION_LABEL, Content, HASH_LABEL, IN_PLACE_CHECKS, Revision, content, hash};
+use super::{COLLISION_LABEL, Content, HASH_LABEL, Revision, UPDATE_CHECKS, content, hash};
 use crate::caches::Namespace;
 
 const DEFAULT_LIMIT: usize = 20;
@@ -85,7 +85,7 @@ impl History {
         namespace: &impl Namespace,
     ) -> Vec<Write> {
         let wanted = || selector.into_iter().flat_map(|selector| selector.match_labels.iter().flatten());
-        let is_heirloom = |revision: &&Arc<Revision>| {
+        let is_adoptable = |revision: &&Arc<Revision>| {
             !revision.is_terminating()
                 && revision.name() == name(owner.name(), revision.label(HASH_LABEL).unwrap_or_default())
                 && wanted().all(|(key, value)| revision.label(key) == Some(value))
@@ -94,7 +94,7 @@ impl History {
             let owners = [revision.owner_references(), &[controlled_by(owner)]].concat();
             Write::patch(&**revision, json!({"metadata": {"ownerReferences": owners}})).if_alive(owner)
         };
-        namespace.revisions_of("").iter().filter(is_heirloom).map(adopt).collect()
+        namespace.revisions_of("").iter().filter(is_adoptable).map(adopt).collect()
     }
 
     /// Makes `updated` the newest, and deletes the oldest of those that are not `in_use`.
@@ -105,7 +105,7 @@ impl History {
         in_use: impl Iterator<Item = &'a str>,
     ) -> Vec<Write> {
         let renumbering =
-            json!({"revision": self.next_number(), "metadata": {"annotations": {IN_PLACE_CHECKS: null}}});
+            json!({"revision": self.next_number(), "metadata": {"annotations": {UPDATE_CHECKS: null}}});
         let mut writes =
             Vec::from_iter(self.is_overtaken(updated).then(|| Write::patch(updated, renumbering)));
         let limit = usize::try_from(limit).ok().filter(|limit| *limit > 0).unwrap_or(DEFAULT_LIMIT);

@@ -18,8 +18,8 @@ use serde_json::Value;
 pub(crate) use variant::{Applied, Variant};
 
 pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
-/// An annotation with what the API server has said about in-place updates to the revision.
-pub(crate) const IN_PLACE_CHECKS: &str = "drover.dev/in-place-checks";
+/// An annotation with what the API server has said about updates to the revision.
+pub(crate) const UPDATE_CHECKS: &str = "drover.dev/update-checks";
 const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";
 
 /// A ControllerRevision, decoded once when it enters the cache.

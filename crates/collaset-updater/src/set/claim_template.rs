@@ -93,7 +93,12 @@ pub(super) fn patch(claim: &Claim, old: Option<&Value>, new: &Value) -> Option<V
             }
         }
     }
-    if requested_size(&new["spec"]) > claim.size() {
+    let size = requested_size(&new["spec"]);
+    // Kubernetes lets an expansion that has not happened be corrected to a smaller one.
+    let corrects_expansion = size < claim.size()
+        && old.is_some_and(|old| requested_size(&old["spec"]) > size)
+        && claim.capacity().is_some_and(|capacity| capacity < size);
+    if size > claim.size() || corrects_expansion {
         patch["spec"]["resources"]["requests"]["storage"] =
             new["spec"]["resources"]["requests"]["storage"].clone();
     }

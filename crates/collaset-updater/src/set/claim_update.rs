@@ -27,8 +27,15 @@ pub(super) enum ClaimUpdate {
     None,
     /// These writes come before the pod's own update.
     Patch(Vec<Write>),
-    /// Why the pod needs a new claim.
+    /// The pod needs a new claim in place of one that may hold data, for this reason.
     NewClaim(String),
+    /// The same for a claim that has never been used, such as one with a mistyped storage class.
+    NewUnusedClaim(String),
+}
+
+/// Whether no container can have written to the `claim` of `pod`. `None` stands for a claim that is not cached.
+fn is_unused(claim: Option<&Claim>, pod: &Pod) -> bool {
+    !pod.view.is_scheduled() && !claim.is_some_and(Claim::has_been_bound)
 }
 
 /// Compares a set's claims with the templates of its updated revision.
@@ -36,8 +43,8 @@ pub(super) struct ClaimUpdater<'a> {
     pub(super) claims: &'a Claims,
     pub(super) history: &'a History,
     pub(super) selector: &'a Selector,
-    /// The set is going back to the last revision that all its pods had.
-    pub(super) is_rollback: bool,
+    /// The updated revision is the last that all pods had, as in a rollback.
+    pub(super) updated_is_current: bool,
 }
 
 impl ClaimUpdater<'_> {
@@ -45,23 +52,30 @@ impl ClaimUpdater<'_> {
         if self.claims.may_recreate && claim.annotation(EXPANSION_REFUSED) == Some(&template.hash) {
             return Fit::Incompatible("cannot be expanded".into());
         }
-        claim.fit(template, self.history, self.is_rollback)
+        claim.fit(template, self.history, self.updated_is_current)
     }
 
     /// What the claims that the pod of `id` mounts need, to be as `blueprint` asks.
     pub(super) fn for_pod(&self, id: i64, pod: &Pod, blueprint: &Blueprint) -> ClaimUpdate {
-        let mut writes = Vec::new();
+        let (mut writes, mut unused) = (Vec::new(), None);
         for template in &blueprint.claims {
             let Some(claim) = self.claims.mounted_as(id, pod, &template.name) else { continue };
             match self.fit(claim, template) {
                 Fit::Exact => {}
                 Fit::Patchable => writes.extend(self.patch(id, claim, template)),
+                Fit::Incompatible(why) if is_unused(Some(claim), pod) => {
+                    unused = Some(format!("PVC {} {why}", claim.name()))
+                }
                 Fit::Incompatible(why) => {
                     return ClaimUpdate::NewClaim(format!("PVC {} {why}", claim.name()));
                 }
             }
         }
-        if writes.is_empty() { ClaimUpdate::None } else { ClaimUpdate::Patch(writes) }
+        if writes.is_empty() {
+            unused.map_or(ClaimUpdate::None, ClaimUpdate::NewUnusedClaim)
+        } else {
+            ClaimUpdate::Patch(writes)
+        }
     }
 
     fn patch(&self, id: i64, claim: &Claim, template: &ClaimTemplate) -> Option<Write> {
@@ -80,6 +94,13 @@ impl ClaimUpdater<'_> {
 
     /// Whether the next pod of `id` would keep its claims if it were made from `new` rather than `old`.
     pub(super) fn carries_over(&self, id: i64, old: &Blueprint, new: &Blueprint) -> bool {
+        let volumes = old.pod.spec.get("volumes").and_then(Value::as_array).into_iter().flatten();
+        let mut by_name = volumes
+            .filter(|volume| volume["persistentVolumeClaim"].is_object())
+            .filter_map(|volume| volume["name"].as_str());
+        if by_name.any(|volume| new.has_claim(volume) && !old.has_claim(volume)) {
+            return false;
+        }
         old.claims.iter().all(|template| {
             let successor = new.claims.iter().find(|successor| successor.name == template.name);
             self.claims.best(id, template, self.history, |_| true).is_none_or(|claim| {
@@ -97,22 +118,18 @@ impl ClaimUpdater<'_> {
         successor: &Rendered,
         id: Option<i64>,
     ) -> Option<&'p str> {
-        let has_template =
-            |blueprint: &Blueprint, name: &str| blueprint.claims.iter().any(|template| template.name == name);
         let volumes = successor.template.spec.get("volumes").and_then(Value::as_array);
         let is_left_behind = |volume: &&ClaimVolume| {
-            let is_gone =
-                self.claims.get(&volume.claim_name).map_or(!pod.view.is_scheduled(), Claim::is_terminating);
-            if is_gone {
+            let claim = self.claims.get(&volume.claim_name);
+            if claim.is_some_and(Claim::is_terminating) || is_unused(claim, pod) {
                 return false;
             }
-            if has_template(&successor.blueprint, &volume.name) {
+            if successor.blueprint.has_claim(&volume.name) {
                 return id.and_then(|id| self.claims.mounted_as(id, pod, &volume.name)).is_none();
             }
             // A claim that the pod template names is the user's to change, as in a Deployment.
             let names_it = |other: &Value| other["persistentVolumeClaim"]["claimName"] == volume.claim_name;
-            own.is_none_or(|own| has_template(own, &volume.name))
-                && !volumes.into_iter().flatten().any(names_it)
+            own.is_none_or(|own| own.has_claim(&volume.name)) && !volumes.into_iter().flatten().any(names_it)
         };
         pod.view.spec.claims.iter().find(is_left_behind).map(|volume| &*volume.claim_name)
     }

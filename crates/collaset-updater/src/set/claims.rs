@@ -58,10 +58,10 @@ impl Claims {
         for claim in
             known.values().filter(|claim| !claim.is_terminating() && claim.label(keys::ORPHANED).is_none())
         {
-            let is_heirloom = claim.label(TEMPLATE_HASH).is_some()
+            let is_adoptable = claim.label(TEMPLATE_HASH).is_some()
                 && selector.as_ref().is_some_and(|s| s.matches(claim.labels()));
             if let Some(id) =
-                instance_id(&**claim).filter(|_| claim.holder() == Some(set.id()) || is_heirloom)
+                instance_id(&**claim).filter(|_| claim.holder() == Some(set.id()) || is_adoptable)
             {
                 by_id.entry(id).or_default().push(claim.clone());
             }
@@ -179,19 +179,23 @@ impl Claims {
     /// For the claims that are held otherwise than `whenDeleted` asks.
     pub(super) fn policy_changes(&self) -> impl Iterator<Item = Write> {
         let outlives = self.set.retains_claims_when_deleted();
-        let is_misheld = move |claim: &&Arc<Claim>| {
+        let has_wrong_ownership = move |claim: &&Arc<Claim>| {
             let looks_prunable = || outlives && !argo_cd_annotations(|key| claim.annotation(key)).is_empty();
             self.is_ours(claim)
                 && !claim.is_terminating()
                 && (claim.controller().is_some() == outlives || looks_prunable())
         };
         let may_change = outlives || !self.set.is_terminating();
-        self.known.values().filter(move |_| may_change).filter(is_misheld).map(|claim| self.hold(claim, None))
+        self.known
+            .values()
+            .filter(move |_| may_change)
+            .filter(has_wrong_ownership)
+            .map(|claim| self.hold(claim, None))
     }
 
     /// Where `id` has several claims of one template, marks those that its pod does not mount, so that
     /// its next pod gets the same one.
-    pub(super) fn marks<'a>(&'a self, id: i64, pod: &'a Pod) -> impl Iterator<Item = Write> {
+    pub(super) fn superseded_patches<'a>(&'a self, id: i64, pod: &'a Pod) -> impl Iterator<Item = Write> {
         self.of_id(id).filter(|claim| self.is_ours(claim)).filter_map(move |claim| {
             let mounted = self.mounted_as(id, pod, claim.template_name(self.set.name())?)?;
             let is_superseded = mounted.name() != claim.name();

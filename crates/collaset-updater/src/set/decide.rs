@@ -31,7 +31,7 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
         }
         Stage::Running(roster) => run(plan, observed, roster)
             .wake_at(progress_deadline(observed, roster))
-            .wake_at(roster.in_place_checks.next_retry(observed.now)),
+            .wake_at(roster.update_checks.next_retry(observed.now)),
     }
 }
 
@@ -100,7 +100,7 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
     roster
         .fill(plan, observed, vacancies.into_iter(), changes.is_empty())
         .write(pruning.unwrap_or_default())
-        .write(roster.in_place_checks.next_write(set))
+        .write(roster.update_checks.next_write(set))
         .warn(roster.goal.faults.iter().chain(&roster.warnings).cloned())
 }
 
@@ -119,11 +119,10 @@ fn claim_writes(
     };
     let is_per_pod = |volume: &ClaimVolume, claim: &Claim| {
         let came_along = own.is_none() && claim.label(keys::ORPHANED).is_some();
-        mounts.get(&*volume.claim_name) == Some(&1)
-            && (came_along || blueprint.claims.iter().any(|template| template.name == volume.name))
+        mounts.get(&*volume.claim_name) == Some(&1) && (came_along || blueprint.has_claim(&volume.name))
     };
     let mut writes: Vec<_> = observed.claims.followers(id, pod, is_per_pod).collect();
-    writes.extend(observed.claims.marks(id, pod));
+    writes.extend(observed.claims.superseded_patches(id, pod));
     if own.is_some() && pod.variant == *target {
         writes.extend(observed.claims.outdated(id, blueprint, mounts, &observed.history));
     }

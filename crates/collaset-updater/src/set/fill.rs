@@ -84,10 +84,11 @@ impl Roster {
         template: &ClaimTemplate,
     ) -> Option<&'a Claim> {
         let updater = observed.claim_updater(&self.goal.selector, &self.revisions);
-        let may_recreate =
-            observed.claims.may_recreate && slot.entry.variant.revision == self.revisions.updated;
-        let is_usable =
-            |claim: &Claim| !may_recreate || !matches!(updater.fit(claim, template), Fit::Incompatible(_));
+        let is_updated = slot.entry.variant.revision == self.revisions.updated;
+        let is_usable = |claim: &Claim| {
+            let may_be_replaced = is_updated && (observed.claims.may_recreate || !claim.has_been_bound());
+            !(may_be_replaced && matches!(updater.fit(claim, template), Fit::Incompatible(_)))
+        };
         observed.claims.best(id, template, &observed.history, is_usable)
     }
 

@@ -53,7 +53,10 @@ impl Goal {
         }
 
         let mut faults = Faults::default();
-        let replicas = faults.note(spec::count("spec.replicas", set.replicas(), MAX_REPLICAS));
+        let replicas = match spec::count("spec.replicas", set.replicas(), MAX_REPLICAS) {
+            Err(fault) if present == 0 => return Err(fault),
+            replicas => faults.note(replicas),
+        };
         let content = faults.note(templates(set, &selector));
         let partition = faults.note(spec::count(
             "spec.updateStrategy.rollingUpdate.byPartition.partition",
@@ -64,7 +67,7 @@ impl Goal {
         let update_strategy = faults.note(check_update_strategy(set));
         let scale_delay = faults.note(check_delay("spec.scaleStrategy", scale.operation_delay_seconds));
         let has_valid_lists = faults.note(check_lists(scale, set.has_sequence_names())).is_some();
-        // Under an invalid policy, claims are retained and never recreated, so nothing has to stop.
+        // An invalid policy counts as the one that keeps the data, so nothing has to stop.
         faults.note(check_claim_policies(set));
 
         let goal = Self {

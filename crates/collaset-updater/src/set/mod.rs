@@ -11,7 +11,6 @@ mod claims;
 mod decide;
 mod fill;
 mod goal;
-mod in_place_checks;
 mod membership;
 mod observe;
 mod readiness;
@@ -24,6 +23,7 @@ mod status;
 mod steps;
 mod teardown;
 mod update;
+mod update_checks;
 
 use std::sync::Arc;
 

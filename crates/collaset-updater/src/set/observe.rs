@@ -12,10 +12,10 @@ use super::{
     claim_update::ClaimUpdater,
     claims::Claims,
     goal::Goal,
-    in_place_checks::InPlaceChecks,
     membership,
     render::{Renderer, trial_name},
     roster::{Revisions, Roster},
+    update_checks::UpdateChecks,
 };
 use crate::{
     Options,
@@ -123,16 +123,17 @@ impl Observed {
         let revisions = Revisions {
             updated: updated.name().into(),
             current: self.history.get(current).unwrap_or(&updated).name().into(),
-            is_rollback: current == updated.name(),
+            updated_is_current: current == updated.name(),
             is_frozen: self.updated.is_none() || set.spec.paused || !goal.may_update || is_adopting,
         };
         let is_outdated = self.updated.is_some() && self.history.is_overtaken(&updated);
         let selector = goal.selector.clone();
-        let mut roster = Roster::gather(self, goal, revisions, InPlaceChecks::of(updated, is_outdated));
+        let mut roster = Roster::gather(self, goal, revisions, UpdateChecks::of(updated, is_outdated));
         let claims = self.claim_updater(&selector, &roster.revisions);
         roster.end_pairs();
         roster.settle_membership(self, namespace);
-        roster.scale(self);
+        roster.is_rollout_stuck = roster.has_reached_its_limit(&decorations);
+        roster.scale(self, &claims);
         roster.aim(&renderer, &decorations, &claims);
         roster.start_updates(&renderer, &claims, &self.surroundings);
         roster.tend_pairs(&self.claims.ids());
@@ -149,7 +150,7 @@ impl Observed {
             claims: &self.claims,
             history: &self.history,
             selector,
-            is_rollback: revisions.is_rollback,
+            updated_is_current: revisions.updated_is_current,
         }
     }
 

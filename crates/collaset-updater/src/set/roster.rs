@@ -10,7 +10,7 @@ use drover_runtime::Write;
 use jiff::Timestamp;
 use kube::{ResourceExt, core::SelectorExt};
 
-use super::{Observed, goal::Goal, in_place_checks::InPlaceChecks, membership, render::Rendered};
+use super::{Observed, goal::Goal, membership, render::Rendered, update_checks::UpdateChecks};
 use crate::{
     api::{CollaSet, keys},
     context::{Changes, Context, Entry},
@@ -25,7 +25,10 @@ pub(super) struct Roster {
     pub(super) set: Arc<CollaSet>,
     pub(super) goal: Goal,
     pub(super) revisions: Revisions,
-    pub(super) in_place_checks: InPlaceChecks,
+    pub(super) update_checks: UpdateChecks,
+    /// As many pods as `maxUnavailable` allows have got a new revision and are not available on it. No
+    /// further pod gets it, not even one that is unready, lost or new.
+    pub(super) is_rollout_stuck: bool,
     pub(super) now: Timestamp,
     pub(super) context: Option<Arc<Context>>,
     pub(super) slots: BTreeMap<i64, Slot>,
@@ -40,7 +43,7 @@ pub(super) struct Revisions {
     pub(super) updated: Arc<str>,
     pub(super) current: Arc<str>,
     /// The template is that of the last revision that all pods were ready on.
-    pub(super) is_rollback: bool,
+    pub(super) updated_is_current: bool,
     /// No update starts.
     pub(super) is_frozen: bool,
 }
@@ -103,7 +106,7 @@ impl Roster {
         observed: &Observed,
         goal: Goal,
         revisions: Revisions,
-        in_place_checks: InPlaceChecks,
+        update_checks: UpdateChecks,
     ) -> Self {
         let (set, context) = (observed.set.clone(), observed.context.clone());
         let entries = context.iter().flat_map(|context| context.entries_of(set.name()));
@@ -113,7 +116,8 @@ impl Roster {
             set,
             goal,
             revisions,
-            in_place_checks,
+            update_checks,
+            is_rollout_stuck: false,
             now: observed.now,
             context,
             slots,

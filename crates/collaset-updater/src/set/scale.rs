@@ -1,6 +1,9 @@
 //! Takes ids until there are `replicas`, and chooses those to give up.
 
-use std::{cmp::Ordering, collections::HashSet};
+use std::{
+    cmp::Ordering,
+    collections::{BTreeSet, HashSet},
+};
 
 use drover_core::{
     conditions::Cause,
@@ -10,6 +13,7 @@ use drover_core::{
 
 use super::{
     Observed,
+    claim_update::ClaimUpdater,
     roster::{Course, Roster, Slot},
 };
 use crate::{api::keys, drain_delay::Purpose, operation::SCALE_IN, revision::Variant};
@@ -18,13 +22,13 @@ use crate::{api::keys, drain_delay::Purpose, operation::SCALE_IN, revision::Vari
 const NOBODY: &str = "-";
 
 impl Roster {
-    pub(super) fn scale(&mut self, observed: &Observed) {
+    pub(super) fn scale(&mut self, observed: &Observed, claims: &ClaimUpdater<'_>) {
         let listed = if self.goal.has_valid_lists { self.listed_for_deletion() } else { HashSet::new() };
         let counted = self.slots.values().filter(|slot| slot.counts()).count();
         // A sequence name is not to be skipped because its last pod is still there.
         let lingering = self.slots.values().filter(|slot| slot.has_departed() && slot.pod.is_some()).count();
         if !self.set.spec.paused {
-            self.grow(self.goal.replicas.saturating_sub(counted + lingering));
+            self.grow(self.goal.replicas.saturating_sub(counted + lingering), claims);
         }
 
         // A pod that is being taken in competes for a place once it has an id.
@@ -72,7 +76,10 @@ impl Roster {
         }
     }
 
-    fn grow(&mut self, missing: usize) {
+    fn grow(&mut self, missing: usize, claims: &ClaimUpdater<'_>) {
+        if missing == 0 {
+            return;
+        }
         let (updated, current) = (self.revisions.updated.clone(), self.revisions.current.clone());
         let recorded = self
             .slots
@@ -82,11 +89,21 @@ impl Roster {
         // A new pod is the cheapest way to the number that is to be updated.
         let to_update = match self.set.spec.update_strategy.rolling_update.by_label {
             Some(_) => 0,
+            None if self.is_rollout_stuck || self.is_held_for_data(claims) => 0,
             None => self.goal.replicas.saturating_sub(self.goal.partition + recorded),
         };
+        // Retained claims are used again first. With sequence names, the name says which id comes next.
+        let is_free = |id: &i64| !self.slots.contains_key(id) && self.stored(*id).is_none();
+        let mut with_claims: BTreeSet<_> = claims
+            .claims
+            .ids()
+            .into_iter()
+            .filter(|id| !self.set.has_sequence_names() && is_free(id))
+            .collect();
         for remaining in (0..missing).rev() {
             let revision = if remaining < to_update { &updated } else { &current };
-            self.allocate(Variant::new(revision.clone(), []), |_| true);
+            let wanted = with_claims.pop_first();
+            self.allocate(Variant::new(revision.clone(), []), |id| wanted.is_none_or(|wanted| wanted == id));
         }
     }
 
@@ -126,8 +143,10 @@ fn deletion_order(
     listed: &HashSet<i64>,
     has_claims: &HashSet<i64>,
 ) -> Ordering {
-    // As in a StatefulSet, the highest ordinal goes, whatever state the pods are in.
-    let goes_by_ordinal = roster.set.has_sequence_names();
+    // As in a StatefulSet, the highest id goes, whatever state the pods are in. The same ids, and so the
+    // same claims, then come back when the set grows or is created again.
+    let goes_by_ordinal =
+        roster.set.has_sequence_names() || !roster.set.spec.volume_claim_templates.is_empty();
     let grounds = |(id, slot): (&i64, &Slot)| {
         // A pair counts once, under its origin, so a request for its new pod is one for the pair.
         let new = slot.entry.replacement.and_then(|new| roster.slots.get_key_value(&new));
@@ -136,7 +155,7 @@ fn deletion_order(
             pair().any(|(id, _)| listed.contains(id)),
             slot.entry.is_leaving,
             pair().any(|(_, slot)| matches!(slot.course, Course::Exclude) || slot.held_exclusion.is_some()),
-            !goes_by_ordinal && slot.live().is_none() && !has_claims.contains(id),
+            !roster.set.has_sequence_names() && slot.live().is_none() && !has_claims.contains(id),
             slot.operation() == Some(SCALE_IN),
             !goes_by_ordinal && (slot.live().is_none() || slot.is_doomed()),
         ]

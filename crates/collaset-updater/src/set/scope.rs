@@ -1,6 +1,6 @@
 //! Which ids a rollout reaches, and what each is to run.
 
-use std::cmp::Ordering;
+use std::{cmp::Ordering, sync::Arc};
 
 use drover_core::{
     conditions::Cause,
@@ -20,6 +20,7 @@ use crate::{
     context::Entry,
     decoration::{Decorations, Place},
     operation::UPDATE,
+    pod::Pod,
     revision::{History, Variant},
 };
 
@@ -62,6 +63,24 @@ impl Roster {
         slots.into_iter().map(|(_, _, id)| id).collect()
     }
 
+    /// Whether `maxUnavailable` pods are unavailable on the latest revisions, where those have not yet
+    /// been rolled out to all pods.
+    pub(super) fn has_reached_its_limit(&self, decorations: &Decorations) -> bool {
+        let is_failing = |pod: &&Arc<Pod>| {
+            let is_new = pod.variant.revision == self.revisions.updated && !self.revisions.updated_is_current;
+            !pod.is_available() && (is_new || decorations.is_rolling_out(&pod.variant))
+        };
+        self.slots.values().filter_map(Slot::live).filter(is_failing).count()
+            >= self.goal.max_unavailable.max(1)
+    }
+
+    /// Whether some id cannot go to the updated revision without losing a claim.
+    pub(super) fn is_held_for_data(&self, claims: &ClaimUpdater<'_>) -> bool {
+        let old = self.slots.iter().filter(|(_, slot)| slot.held().revision != self.revisions.updated);
+        old.filter(|(_, slot)| !slot.entry.is_new)
+            .any(|(id, slot)| !keeps_its_data(claims, *id, &slot.held().revision, &self.revisions.updated))
+    }
+
     /// Gives each slot its target. Decorations go by their own rollouts, whatever the set's scope.
     pub(super) fn aim(
         &mut self,
@@ -82,6 +101,7 @@ impl Roster {
         }
         self.choose_scope(claims.history);
 
+        let is_held = self.slots.values().any(|slot| slot.pod.is_none()) && self.is_held_for_data(claims);
         let replaces = self.set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::Replace;
         for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.stays()) {
             if slot.live().is_some() {
@@ -90,22 +110,25 @@ impl Roster {
                 }
                 continue;
             }
-            let [old, new] = [&slot.entry.variant.revision, &self.revisions.updated]
-                .map(|revision| claims.history.get(revision).and_then(|revision| revision.blueprint()));
-            slot.keeps_revision = !claims.claims.may_recreate
-                && !slot.entry.is_new
-                && old.zip(new).is_some_and(|(old, new)| !claims.carries_over(*id, old, new));
+            slot.keeps_revision = if slot.entry.is_new {
+                is_held
+            } else {
+                !keeps_its_data(claims, *id, &slot.entry.variant.revision, &self.revisions.updated)
+            };
             // Under Replace, a new revision never runs on an old id's claims.
             let moves = slot.in_scope
                 && !slot.keeps_revision
+                && !self.is_rollout_stuck
                 && !self.revisions.is_frozen
                 && (slot.entry.is_new || !replaces);
             let is_lost = renderer.target(&Variant::new(slot.entry.variant.revision.clone(), [])).is_err();
             let revision =
                 if moves || is_lost { &self.revisions.updated } else { &slot.entry.variant.revision };
-            // The last pod was deleted to get these, perhaps for a label that admission adds.
+            // The recorded decorations hold if the last pod was deleted to get them, perhaps for a label
+            // that admission adds, or if the newer ones have not worked so far.
+            let keeps_decorations = slot.entry.is_recreating || (self.is_rollout_stuck && !slot.entry.is_new);
             let recorded = slot.entry.variant.on(revision);
-            let variant = if slot.entry.is_recreating && renderer.target(&recorded).is_ok() {
+            let variant = if keeps_decorations && renderer.target(&recorded).is_ok() {
                 Ok(recorded)
             } else {
                 decorate_vacancy(
@@ -136,12 +159,19 @@ impl Roster {
             }
         }
         // Reverting the template ends a canary. A pod that was included from another set is no canary.
-        if self.revisions.is_rollback {
+        if self.revisions.updated_is_current {
             for slot in self.slots.values_mut().filter(|slot| !slot.in_scope) {
                 slot.in_scope = history.get(&slot.held().revision).is_some();
             }
         }
     }
+}
+
+/// Whether `id` may go from the revision `old` to `new`, as far as its claims are concerned.
+fn keeps_its_data(claims: &ClaimUpdater<'_>, id: i64, old: &str, new: &str) -> bool {
+    let [old, new] =
+        [old, new].map(|name| claims.history.get(name).and_then(|revision| revision.blueprint()));
+    claims.claims.may_recreate || old.zip(new).is_none_or(|(old, new)| claims.carries_over(id, old, new))
 }
 
 /// The decorations that the next pod of `id` would be found to need as soon as it had them.

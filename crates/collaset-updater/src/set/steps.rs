@@ -24,6 +24,8 @@ pub(super) struct Steps<'a> {
     pub(super) writes: Vec<Write>,
     /// Those that the API server may refuse for all pods alike.
     alike: Vec<Write>,
+    /// The same for pods that are out of service, which a refusal for the others must not keep there.
+    after_drain: Vec<Write>,
     wake_at: Option<Timestamp>,
     /// The most writes that the plan takes.
     share: usize,
@@ -32,11 +34,18 @@ pub(super) struct Steps<'a> {
 impl<'a> Steps<'a> {
     pub(super) fn new(observed: &'a Observed) -> Self {
         let share = Plan::for_children(observed.pods.len()).share();
-        Self { observed, writes: Vec::new(), alike: Vec::new(), wake_at: None, share }
+        Self {
+            observed,
+            writes: Vec::new(),
+            alike: Vec::new(),
+            after_drain: Vec::new(),
+            wake_at: None,
+            share,
+        }
     }
 
     pub(super) fn add_to(self, plan: Plan) -> Plan {
-        plan.write(self.writes).write_alike(self.alike).wake_at(self.wake_at)
+        plan.write(self.writes).write_alike(self.after_drain).write_alike(self.alike).wake_at(self.wake_at)
     }
 
     fn next(&mut self, pod: &Pod, intent: Intent<'_>, labels: LabelChanges) -> Next {
@@ -91,7 +100,8 @@ impl<'a> Steps<'a> {
             Course::InPlace(change, None) if !change.restarts() => {
                 self.pursue(pod, Intent::InPlace { change, to: &slot.target }, labels);
             }
-            Course::InPlace(..) | Course::Recreate(..) if self.alike.len() >= self.share => {}
+            Course::InPlace(..) | Course::Recreate(..)
+                if self.alike.len() >= self.share && slot.operation().is_none() => {}
             Course::InPlace(change, trial) => {
                 self.update_in_place(roster, slot, pod, change, trial.as_deref())
             }
@@ -123,8 +133,13 @@ impl<'a> Steps<'a> {
             if !next.is_update {
                 return self.writes.push(write);
             }
-            let checks = &roster.in_place_checks;
-            return self.alike.push(checks.storing_refusal(write, &pod.variant, &slot.target, roster.now));
+            let checks = &roster.update_checks;
+            return self.after_drain.push(checks.storing_refusal(
+                write,
+                &pod.variant,
+                &slot.target,
+                roster.now,
+            ));
         }
         if let Some(rendered) = trial {
             write = rendered.guard(&roster.set, write, FieldValidation::Ignore);
@@ -141,17 +156,23 @@ impl<'a> Steps<'a> {
         self.keep_in_service_if_refused(slot, pod, write);
     }
 
-    /// No pod is drained or deleted for a successor that the API server refuses in a dry run.
+    /// No pod is drained or deleted if the API server refuses its successor or its deletion in a dry run.
     fn recreate(&mut self, roster: &Roster, slot: &Slot, pod: &Pod, why: &str, successor: &Rendered) {
         let Some(write) = self.next(pod, Intent::Recreate { why }, slot.labels.clone()).write else { return };
-        if slot.operation() == Some(UPDATE) && write.verb() != Verb::Delete {
-            return self.writes.push(write);
+        let guarded = |write| successor.guard(&roster.set, write, FieldValidation::Ignore);
+        if write.verb() == Verb::Delete {
+            let checks = &roster.update_checks;
+            self.after_drain.push(checks.storing_refusal(
+                guarded(write),
+                &pod.variant,
+                &slot.target,
+                roster.now,
+            ));
+        } else if slot.operation() == Some(UPDATE) {
+            self.writes.push(write);
+        } else {
+            self.keep_in_service_if_refused(slot, pod, guarded(write).if_accepted(Write::delete(pod)));
         }
-        self.keep_in_service_if_refused(
-            slot,
-            pod,
-            successor.guard(&roster.set, write, FieldValidation::Ignore),
-        );
     }
 
     fn keep_in_service_if_refused(&mut self, slot: &Slot, pod: &Pod, write: Write) {

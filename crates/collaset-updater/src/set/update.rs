@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::{
     claim_update::{self, ClaimUpdate, ClaimUpdater},
-    in_place_checks::InPlaceChecks,
     render::Renderer,
     roster::{Course, Roster, Slot},
+    update_checks::UpdateChecks,
 };
 use crate::{
     api::UpgradePolicy,
@@ -42,7 +42,7 @@ impl Roster {
             now: self.now,
             renderer,
             claims,
-            checks: &mut self.in_place_checks,
+            checks: &mut self.update_checks,
             known: HashMap::new(),
             warnings: Vec::new(),
         };
@@ -63,13 +63,19 @@ impl Roster {
             let course = if slot.is_doomed() {
                 Course::Rest
             } else if slot.is_to_be_replaced_by_hand() {
-                router.replace(&slot.target)
+                let course = router.replace(&slot.target);
+                router.unless_held(course, id, slot, &pod)
             } else {
                 let updates_claims =
                     !self.revisions.is_frozen && slot.target.revision == self.revisions.updated;
                 match router.course(id, slot, &pod, updates_claims) {
                     Course::Rest if is_held_back => {
-                        Course::Wait(Cause::new("Updating", "no update starts at present"))
+                        let why = if self.set.spec.paused {
+                            "the set is paused"
+                        } else {
+                            "the spec is not accepted"
+                        };
+                        Course::Wait(Cause::new("Updating", format!("its update waits, because {why}")))
                     }
                     course => course,
                 }
@@ -87,7 +93,7 @@ impl Roster {
             let others_down = down - usize::from(is_down(slot));
             slot.course = if !is_limited
                 || has_begun
-                || !pod.view.is_ready()
+                || (!pod.view.is_ready() && !self.is_rollout_stuck)
                 || others_down < self.goal.max_unavailable
             {
                 down = if is_limited { others_down + 1 } else { down };
@@ -125,7 +131,7 @@ struct Router<'a, N> {
     now: Timestamp,
     renderer: &'a Renderer<'a, N>,
     claims: &'a ClaimUpdater<'a>,
-    checks: &'a mut InPlaceChecks,
+    checks: &'a mut UpdateChecks,
     known: HashMap<(Variant, Variant, bool), Course>,
     warnings: Vec<Cause>,
 }
@@ -138,14 +144,19 @@ impl<N: Namespace> Router<'_, N> {
         let updates_claims =
             updates_claims && !pod.view.spec.claims.is_empty() && slot.entry.replacement.is_none();
         let target = updates_claims.then(|| self.renderer.render(to).ok()).flatten();
-        match target.map_or(ClaimUpdate::None, |target| self.claims.for_pod(id, pod, &target.blueprint)) {
-            ClaimUpdate::None => {}
-            ClaimUpdate::Patch(writes) => return Course::PatchClaims(writes),
-            ClaimUpdate::NewClaim(why) if !may_recreate => return Course::Blocked(claim_update::held(&why)),
-            ClaimUpdate::NewClaim(_) if self.policy == UpgradePolicy::Replace => return self.replace(to),
-            ClaimUpdate::NewClaim(why) => return self.recreate(&why, to),
-        }
+        let course = match target
+            .map_or(ClaimUpdate::None, |target| self.claims.for_pod(id, pod, &target.blueprint))
+        {
+            ClaimUpdate::None => self.course_of_pod(pod, to),
+            ClaimUpdate::Patch(writes) => Course::PatchClaims(writes),
+            ClaimUpdate::NewClaim(why) if !may_recreate => Course::Blocked(claim_update::held(&why)),
+            _ if self.policy == UpgradePolicy::Replace => self.replace(to),
+            ClaimUpdate::NewClaim(why) | ClaimUpdate::NewUnusedClaim(why) => self.recreate(&why, to),
+        };
+        self.unless_held(course, id, slot, pod)
+    }
 
+    fn course_of_pod(&mut self, pod: &Pod, to: &Variant) -> Course {
         let progress = pod.progress.as_ref();
         let course = match progress.and_then(|progress| progress.refusal(self.now)) {
             _ if pod.variant != *to => {
@@ -154,18 +165,27 @@ impl<N: Namespace> Router<'_, N> {
             Some(why) => self.recreate(why, to),
             None => Course::Rest,
         };
-        let course = match &course {
+        match &course {
             Course::InPlace(change, _) if !change.fits_containers_of(&pod.view) => {
                 self.recreate("admission gives a new pod other containers", to)
             }
             _ => course,
+        }
+    }
+
+    /// Holds a `course` that would cost the pod a claim, or whose last write the API server has just refused.
+    fn unless_held(&mut self, course: Course, id: i64, slot: &Slot, pod: &Pod) -> Course {
+        let (to, keeps_data) = (&slot.target, !self.claims.claims.may_recreate);
+        let hold = match course {
+            Course::Recreate(..) if keeps_data => self.held_for_data(pod, to, Some(id)),
+            Course::Replace if keeps_data && slot.entry.replacement.is_none() => {
+                self.held_for_data(pod, to, None)
+            }
+            _ => None,
         };
-        let successor_id = match course {
-            Course::Recreate(..) if !may_recreate => Some(id),
-            Course::Replace if !may_recreate && slot.entry.replacement.is_none() => None,
-            _ => return course,
-        };
-        self.held_for_data(pod, to, successor_id).map_or(course, Course::Blocked)
+        let drains = matches!(course, Course::InPlace(..) | Course::Recreate(..));
+        let refusal = drains.then(|| self.checks.refusal(&pod.variant, to, self.now)).flatten();
+        hold.or(refusal).map_or(course, Course::Blocked)
     }
 
     /// Why `pod` must not give way to a pod of `to` under `id`, or with `None` under a new id.
@@ -173,8 +193,7 @@ impl<N: Namespace> Router<'_, N> {
         let own = self.renderer.render(&pod.variant).ok();
         let own = own.as_ref().map(|own| &*own.blueprint);
         let claim = self.claims.left_behind(pod, own, &*self.renderer.render(to).ok()?, id)?;
-        let successor =
-            if id.is_some() { "its successor" } else { "under podUpgradePolicy Replace, its successor" };
+        let successor = if id.is_some() { "its successor" } else { "its replacement under a new id" };
         Some(claim_update::held(&format!("{successor} would not mount PVC {claim}")))
     }
 
@@ -217,12 +236,11 @@ impl<N: Namespace> Router<'_, N> {
             Err(field) => Err(field),
         };
         let possible = |change: InPlace| change.removal().filter(|_| !is_unsent).map_or(Ok(change), Err);
-        match (change.and_then(possible), self.checks.refusal(from, to, self.now)) {
-            (Err(field), _) => self.recreate(&format!("the pod's {field} cannot change in place"), to),
-            (Ok(_), Some(refusal)) => Course::Blocked(refusal),
-            (Ok(change), None) => {
+        match change.and_then(possible) {
+            Ok(change) => {
                 Course::InPlace(Arc::new(change), (from.decorations() != to.decorations()).then_some(new))
             }
+            Err(field) => self.recreate(&format!("the pod's {field} cannot change in place"), to),
         }
     }
 

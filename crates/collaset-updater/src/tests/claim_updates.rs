@@ -29,7 +29,7 @@ fn a_change_that_needs_a_new_claim_is_held_also_for_a_lost_pod_until_it_is_asked
         (TEMPLATES, claim_template("512Mi"), "cannot shrink"),
         (TEMPLATES, renamed, "its successor would not mount PVC s-www-"),
         (TEMPLATES, Value::Null, "its successor would not mount PVC s-www-"),
-        (POLICY, json!("Replace"), "under podUpgradePolicy Replace"),
+        (POLICY, json!("Replace"), "its replacement under a new id would not mount"),
     ];
     for (field, value, why) in changes {
         let mut world = with_claims(1);
@@ -69,6 +69,8 @@ fn a_template_does_not_displace_a_claim_that_the_pod_mounts_by_name() {
     let volumes = json!([{"name": "www", "persistentVolumeClaim": {"claimName": "mine"}}]);
     world.edit("template.spec.volumes", volumes).settle().patch_pod(0, json!({"spec": {"nodeName": "n"}}));
     world.edit(TEMPLATES, claim_template("1Gi")).settle().assert_says("would not mount PVC mine");
+    world.lose_pod(0).run_until(|world| !world.members().is_empty());
+    assert_eq!(world.pod(0).text("/spec/volumes/0/persistentVolumeClaim/claimName"), "mine");
 }
 
 #[test]
@@ -126,4 +128,52 @@ fn a_refused_expansion_gives_a_new_claim_only_under_recreate() {
     assert!(hash(world.edit(CLAIM_POLICY, Value::Null)).is_some());
     world.edit(CLAIM_POLICY, json!("Recreate")).settle().assert_clean();
     assert_eq!([world.get(CLAIM, &name).text(SIZE), mounted(&world, 0).text(SIZE)], ["1Gi", "2Gi"]);
+}
+
+#[test]
+fn a_claim_that_never_got_a_volume_holds_neither_a_correction_nor_a_revert() {
+    let with_second = |class: &str| {
+        let mut second = of_class(class)[0].clone();
+        second["metadata"]["name"] = json!("zzz");
+        json!([claim_template("1Gi")[0], second])
+    };
+    for (templates, volumes) in [(with_second("fast"), 2), (claim_template("1Gi"), 1)] {
+        let mut world = with_claims(1);
+        let claim = mounted(world.settle(), 0);
+        world
+            .edit(TEMPLATES, with_second("typo"))
+            .settle()
+            .edit(TEMPLATES, templates)
+            .settle()
+            .assert_clean();
+        assert_eq!((mounted(&world, 0), world.pod(0).list("/spec/volumes").len()), (claim, volumes));
+    }
+}
+
+#[test]
+fn a_set_that_grows_while_an_update_is_held_can_still_revert() {
+    let mut world = with_claims(1);
+    world.settle().edit(TEMPLATES, of_class("fast")).settle().edit("replicas", json!(2)).settle();
+    assert_eq!(world.ids(), ["0", "1"]);
+    world.edit(TEMPLATES, claim_template("1Gi")).settle().assert_clean();
+}
+
+#[test]
+fn a_replacement_on_request_is_held_like_any_other() {
+    let mut world = with_claims(1);
+    world.settle().label(0, keys::TO_REPLACE, Some("1")).settle().assert_says("would not mount PVC");
+    assert_eq!(world.all(CLAIM).len(), 1);
+}
+
+#[test]
+fn an_infeasible_expansion_can_be_corrected_to_a_smaller_one() {
+    let mut world = with_claims(1);
+    let name = mounted(world.settle().edit(TEMPLATES, claim_template("9Ti")).settle(), 0).named().to_owned();
+    let states = json!({"storage": "ControllerResizeInfeasible"});
+    world.patch(
+        CLAIM,
+        &name,
+        json!({"status": {"capacity": {"storage": "1Gi"}, "allocatedResourceStatuses": states}}),
+    );
+    assert_eq!(mounted(world.edit(TEMPLATES, claim_template("2Gi")).settle(), 0).text(SIZE), "2Gi");
 }

@@ -143,3 +143,17 @@ fn a_successor_waits_for_any_pod_that_still_uses_its_claim() {
         assert_eq!(mounted(&world, 0), claim);
     }
 }
+
+#[test]
+fn the_claims_that_were_in_use_come_back_after_a_scale_to_zero() {
+    let mut world = with_claims(3);
+    world.settle().wait(5).lose_pod(0).settle();
+    assert_eq!(world.edit("replicas", json!(2)).settle().ids(), ["0", "1"]);
+
+    // Id 0 goes on request, and its claim with it.
+    let name = world.pod(0).named().to_owned();
+    let claim = mounted(&world, 0);
+    world.edit("scaleStrategy.podToDelete", json!([name])).edit("replicas", json!(1)).settle();
+    world.delete(CLAIM, claim.named()).edit("replicas", json!(0)).settle();
+    assert_eq!(world.edit("replicas", json!(1)).settle().ids(), ["1"]);
+}

@@ -237,3 +237,11 @@ fn reverting_a_decoration_reverts_its_canary() {
     assert_eq!(sidecars(change(&mut world, sidecar("2")).settle()), ["1", "1", "2"]);
     assert_eq!(sidecars(change(&mut world, sidecar("1")).settle()), ["1"; 3]);
 }
+
+#[test]
+fn a_bad_sidecar_does_not_spread_to_a_pod_that_is_lost() {
+    let mut world = with_sidecar(4);
+    change(&mut world, sidecar("bad")).settle();
+    let sound = (0..4).find(|id| world.pod(*id).is("Ready")).unwrap();
+    assert_eq!(sidecars(world.lose_pod(sound).settle()), ["1", "1", "1", "bad"]);
+}

@@ -123,6 +123,19 @@ fn the_next_template_replaces_a_canary_and_the_old_one_reverts_it() {
 }
 
 #[test]
+fn a_bad_image_does_not_spread_to_pods_that_are_lost_unready_or_new() {
+    let mut world = World::settled(4);
+    let old: Vec<_> = (0..4).filter(|id| world.image("bad").settle().pod(*id).image() == "a").collect();
+    world.lose_pod(old[0]).settle().edit("replicas", json!(5)).settle();
+    world.has_node = false;
+    world.patch_pod(old[1], json!({"status": {"conditions": []}})).settle();
+    assert_eq!((world.count("a"), world.count("bad")), (4, 1));
+    world.has_node = true;
+    world.image("b").settle().assert_clean();
+    assert_eq!(world.count("b"), 5);
+}
+
+#[test]
 fn a_bad_image_stops_at_the_limit_stalls_at_the_deadline_and_is_rolled_back() {
     let mut world = World::settled(3);
     let before = world.uids();

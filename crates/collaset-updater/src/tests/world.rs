@@ -395,6 +395,10 @@ impl World {
             .as_array()
             .is_some_and(|owners| owners.iter().all(|owner| owner["$patch"].is_null()));
         match write.verb() {
+            // Every claim gets a volume at once, unless its storage class is mistyped.
+            Verb::Create if kind == super::CLAIM && body["spec"]["storageClassName"] != "typo" => {
+                self.create(kind, name, body.clone()).patch(kind, name, json!({"spec": {"volumeName": name}}))
+            }
             Verb::Create => self.create(kind, name, body.clone()),
             Verb::Delete => self.delete(kind, name),
             Verb::Update if subresource == "status" => {

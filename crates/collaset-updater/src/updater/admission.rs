@@ -72,7 +72,7 @@ impl Admission {
     /// `change` with the images and amounts that a new pod would get. The error is a field.
     pub(crate) fn apply(&self, mut change: InPlace) -> Result<InPlace, String> {
         if let Some(field) = &self.needs_new_pod {
-            return Err(format!("{field}, as admission sets it,"));
+            return Err(format!("{field} (after admission)"));
         }
         change.images.extend(self.images.clone());
         if let Some(resources) = &self.resources {

@@ -56,7 +56,7 @@ impl InPlace {
                     .map_err(|field| format!("spec.{list}[{position}].{field}"))?;
             }
         }
-        change.unread_field(&new).map_or(Ok(change), Err)
+        change.field_needing_restart(&new).map_or(Ok(change), Err)
     }
 
     /// Whether `pod` has the containers that a new pod would get.

@@ -27,20 +27,20 @@ const SANDBOX_ANNOTATIONS: [&str; 8] = [
 impl InPlace {
     /// A changed field that some process of a pod of `template` would go on without, because this change
     /// does not restart it.
-    pub(super) fn unread_field(&self, template: &PodTemplate) -> Option<String> {
+    pub(super) fn field_needing_restart(&self, template: &PodTemplate) -> Option<String> {
         let is_read_at_start = |key: &&String| {
             RESTART_WORDS.iter().any(|word| key.to_lowercase().contains(word))
                 || SANDBOX_ANNOTATIONS.iter().any(|prefix| key.starts_with(prefix))
         };
         if let Some(key) = self.annotations.keys().find(is_read_at_start) {
-            return Some(format!("metadata.annotations[{key:?}]"));
+            return Some(format!("metadata.annotations[{key:?}] (which takes effect when the pod starts)"));
         }
         ["containers", "initContainers"].into_iter().find_map(|list| {
             containers(template, list).into_iter().find_map(|container| {
                 let runs_once = list == "initContainers" && text(container, "restartPolicy") != "Always";
                 let mut sources = read_at_start(template, container, runs_once);
                 let field = sources.find_map(|source| self.stale_field(container, source))?;
-                Some(format!("{field}, which container {:?} reads at its start,", text(container, "name")))
+                Some(format!("{field} (which container {:?} reads at its start)", text(container, "name")))
             })
         })
     }

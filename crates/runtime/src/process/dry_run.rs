@@ -102,7 +102,9 @@ impl Pretence {
             return address.refusal(StatusCode::FORBIDDEN, "DryRun");
         }
         // An event repeats a write or a warning, which the log has. A trial would store nothing.
-        if address.resource == "events" || request.uri.query().is_some_and(|query| query.contains("dryRun")) {
+        let is_trial =
+            request.uri.query().is_some_and(|query| query.contains("dryRun")) || body["dryRun"].is_array();
+        if address.resource == "events" || is_trial {
             debug!(address.resource, address.name, "not sent");
             return reply(StatusCode::CREATED, &body);
         }

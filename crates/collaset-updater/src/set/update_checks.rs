@@ -1,5 +1,5 @@
-//! What the API server has said about a set's in-place updates: what admission makes of the new pod, and
-//! whether it has refused the patch.
+//! What the API server has said about a set's updates: what admission makes of the new pod, and whether
+//! it has refused the last step.
 //!
 //! Both are stored in an annotation of the updated revision, once for each pair of old and new variants.
 
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::render::Rendered;
 use crate::{
     api::CollaSet,
-    revision::{IN_PLACE_CHECKS, Revision, Variant},
+    revision::{Revision, UPDATE_CHECKS, Variant},
     updater::{Admission, InPlace},
 };
 
@@ -25,12 +25,13 @@ const LONGEST_RETRY: SignedDuration = SignedDuration::from_hours(1);
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 struct Check {
-    admission: Admission,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    admission: Option<Admission>,
     #[serde(skip_serializing_if = "Option::is_none")]
     refusal: Option<Refusal>,
 }
 
-/// The API server has refused a patch whose dry run it had accepted.
+/// The API server has refused the patch or the deletion of a drained pod.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Refusal {
@@ -43,7 +44,7 @@ struct Refusal {
 
 type Checks = BTreeMap<String, Check>;
 
-pub(super) struct InPlaceChecks {
+pub(super) struct UpdateChecks {
     revision: Arc<Revision>,
     /// The set has just gone back to this revision. What it holds is from an earlier rollout, and is about
     /// to be removed.
@@ -60,12 +61,12 @@ fn key(from: &Variant, to: &Variant) -> String {
 }
 
 fn patch_of(checks: &Checks) -> Value {
-    json!({IN_PLACE_CHECKS: json!(checks).to_string()})
+    json!({UPDATE_CHECKS: json!(checks).to_string()})
 }
 
-impl InPlaceChecks {
+impl UpdateChecks {
     pub(super) fn of(revision: Arc<Revision>, is_outdated: bool) -> Self {
-        let stored = revision.json_annotation(IN_PLACE_CHECKS).filter(|_| !is_outdated).unwrap_or_default();
+        let stored = revision.json_annotation(UPDATE_CHECKS).filter(|_| !is_outdated).unwrap_or_default();
         Self { revision, is_outdated, stored, needed: Checks::new(), missing: None }
     }
 
@@ -78,17 +79,19 @@ impl InPlaceChecks {
         rendered: [&Arc<Rendered>; 2],
     ) -> Option<&Admission> {
         let key = key(from, to);
-        let Some(check) = self.stored.get(&key) else {
+        let Some(check) = self.stored.get(&key).filter(|check| check.admission.is_some()) else {
             self.missing.get_or_insert_with(|| (key, change.clone(), rendered.map(Arc::clone)));
             return None;
         };
         self.needed.insert(key, check.clone());
-        Some(&check.admission)
+        check.admission.as_ref()
     }
 
     /// The refusal of this update, until it is due to be tried again.
-    pub(super) fn refusal(&self, from: &Variant, to: &Variant, now: Timestamp) -> Option<Cause> {
-        let refusal = self.stored.get(&key(from, to))?.refusal.as_ref()?;
+    pub(super) fn refusal(&mut self, from: &Variant, to: &Variant, now: Timestamp) -> Option<Cause> {
+        let key = key(from, to);
+        let check = self.stored.get(&key)?;
+        let refusal = self.needed.entry(key).or_insert_with(|| check.clone()).refusal.as_ref()?;
         let retry = Timestamp::from_second(refusal.retry_at).ok().filter(|retry| *retry > now)?;
         Some(Cause::new("UpdateRefused", format!("{}; the next attempt is at {retry}", refusal.message)))
     }
@@ -107,7 +110,7 @@ impl InPlaceChecks {
         let checks = self.needed.clone();
         let with = move |admission: Admission| {
             let mut checks = checks.clone();
-            checks.insert(key.clone(), Check { admission, refusal: None });
+            checks.insert(key.clone(), Check { admission: Some(admission), refusal: None });
             patch_of(&checks)
         };
         let write =
@@ -117,7 +120,7 @@ impl InPlaceChecks {
         }))
     }
 
-    /// Has a refusal of `update`, the patch of a drained pod, stored. The pod then goes back into service.
+    /// Has a refusal of `update`, the patch or the deletion of a drained pod, stored. The pod then goes back into service.
     pub(super) fn storing_refusal(
         &self,
         update: Write,
