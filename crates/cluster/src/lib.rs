@@ -159,6 +159,16 @@ impl Cluster {
         self.local()?.without_api_server(&self.state, meanwhile).await
     }
 
+    /// Kills the controller manager, awaits `meanwhile`, and starts the manager again. Local only.
+    pub async fn without_controller_manager<T>(&self, meanwhile: impl Future<Output = T>) -> Result<T> {
+        self.local()?.without_controller_manager(&self.state, meanwhile).await
+    }
+
+    /// The port of the cluster's etcd, on the loopback [inside](Self::inside). Local only.
+    pub fn etcd_port(&self) -> Result<u16> {
+        Ok(self.local()?.etcd_port)
+    }
+
     /// Runs `program` where it reaches pods, the registry and containerd, with the controllers'
     /// `KUBECONFIG` for that place. Local only.
     pub fn inside(&self, program: &Path) -> Result<Command> {

@@ -22,7 +22,7 @@ pub(super) const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 pub(super) const SECURE_PORT: u16 = 6443;
 
 pub(super) struct Ports {
-    etcd: u16,
+    pub(super) etcd: u16,
     etcd_peer: u16,
     /// Where the API server listens.
     secure: u16,

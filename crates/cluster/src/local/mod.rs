@@ -26,6 +26,7 @@ pub(crate) struct Local {
     pub(crate) kubectl: PathBuf,
     /// The controllers' kubeconfig for the cluster's own network.
     pub(crate) inner_kubeconfig: PathBuf,
+    pub(crate) etcd_port: u16,
     isolation: Option<Isolation>,
     _forwarder: Option<Forwarder>,
     components: Mutex<Vec<Component>>,
@@ -70,6 +71,7 @@ impl Local {
             audit_log: files.audit_log.into(),
             kubectl: tools.get("kubectl")?,
             inner_kubeconfig: files.inner_controller.into(),
+            etcd_port: ports.etcd,
             isolation,
             _forwarder: forwarder,
             components: processes.into_children().into(),
@@ -104,6 +106,21 @@ impl Local {
         let mut processes = Processes::new(state, tools);
         self.isolation.into_iter().for_each(|isolation| processes.isolate(isolation));
         processes
+    }
+
+    pub(crate) async fn without_controller_manager<T>(
+        &self,
+        state: &State,
+        meanwhile: impl Future<Output = T>,
+    ) -> Result<T> {
+        let mut components = self.components.lock().await;
+        let manager = components.iter_mut().find(|it| it.program == control_plane::CONTROLLER_MANAGER);
+        let manager =
+            manager.ok_or_else(|| Error::Prerequisite("start the controller manager first".into()))?;
+        manager.kill().await?;
+        let result = meanwhile.await;
+        manager.start_again(state)?;
+        Ok(result)
     }
 
     pub(crate) async fn without_api_server<T>(
