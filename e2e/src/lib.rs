@@ -19,6 +19,7 @@ mod process;
 pub mod registry;
 pub mod sandboxes;
 pub mod suite;
+pub mod upgrade;
 
 use std::{path::Path, time::Duration};
 

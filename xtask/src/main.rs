@@ -7,6 +7,7 @@ mod faults;
 mod kept;
 mod ship;
 mod test;
+mod upgrade;
 
 use std::{os::unix::process::CommandExt, process::ExitCode};
 
@@ -38,6 +39,8 @@ enum Task {
     E2e(test::E2e),
     /// Interrupt each controller at each of its writes, and count what goes wrong
     Faults(faults::Faults),
+    /// Build the last release, and upgrade from it to the current build
+    Upgrade(upgrade::Upgrade),
     /// Generate crds/ from the Rust types
     Crds {
         /// Only check that the files are current
@@ -104,6 +107,7 @@ async fn run(task: Task) -> Result<()> {
         Task::Test { local, args } => test::all(&local.provider(), &args),
         Task::E2e(e2e) => e2e.run().await,
         Task::Faults(faults) => faults.run().await,
+        Task::Upgrade(upgrade) => upgrade.run().await,
         Task::Crds { check } => crds::run(check),
         Task::Cluster(ClusterTask::Up(local)) => kept::up(local, false).await,
         Task::Cluster(ClusterTask::Down) => kept::down().await,

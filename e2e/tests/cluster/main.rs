@@ -43,6 +43,7 @@ mod takeover_batch;
 mod takeover_claimset;
 mod takeover_collaset;
 mod tasks;
+mod upgrade;
 mod upstream;
 mod workloads;
 
@@ -61,6 +62,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         workloads::cases(),
         local_cluster::cases(),
         migration::cases(),
+        upgrade::cases(),
         committer::cases(),
         sandbox::cases(),
         pool::cases(),

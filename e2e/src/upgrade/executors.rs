@@ -1,0 +1,163 @@
+//! Task executors that a scenario starts and replaces, and their files.
+//!
+//! Each pod has a directory on this machine, in which its executor and its task run. On a real node the
+//! pod mounts that directory and they run inside it. On a simulated node they are plain processes, and
+//! the executor listens on the pod's loopback address.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+use tokio::process::Child;
+
+use super::stage::has_real_node;
+use crate::{Json, Lab, binaries::EXECUTOR, fixtures, kinds::POD, poll};
+
+/// A task's script: it runs for as long as its directory has the file `busy`.
+pub(super) const WHILE_BUSY: &str = "while [ -e busy ]; do sleep 0.2; done";
+
+/// Holds the executor's program, its logs, and under `pods` what is recorded.
+fn shared(lab: &Lab) -> PathBuf {
+    lab.cluster.directory().join(&lab.namespace)
+}
+
+/// The working directory of a pod's executor and task. The executor's data directory is `tasks` in it.
+pub(super) fn directory(lab: &Lab, pod: &str) -> PathBuf {
+    shared(lab).join("pods").join(pod)
+}
+
+/// The template of a pod in which [`start`] can run an executor.
+pub(super) fn pod_template(lab: &Lab) -> Value {
+    let mut template = fixtures::idle();
+    if has_real_node(lab) {
+        let (spec, path) = (&mut template["spec"], shared(lab));
+        spec["volumes"] =
+            json!([{"name": "shared", "hostPath": {"path": path, "type": "DirectoryOrCreate"}}]);
+        spec["containers"][0]["volumeMounts"] = json!([{"name": "shared", "mountPath": path}]);
+    }
+    template
+}
+
+/// Starts the lab's build of the executor for `pod`, and returns its tasks.
+pub(super) async fn start(lab: &Lab, pod: &str) -> Result<Value> {
+    fs::create_dir_all(directory(lab, pod))?;
+    let program = shared(lab).join(format!("{pod}.executor"));
+    if program.exists() {
+        fs::remove_file(&program)?;
+    }
+    fs::copy(lab.binaries.join(EXECUTOR), program)?;
+    let script = format!(
+        "../../{pod}.executor --data-dir=tasks --listen-addr=$ADDRESS >>../../{pod}.log 2>&1 & echo $! >../../{pod}.pid"
+    );
+    run(lab, pod, &script).await?;
+    poll(&format!("the executor of {pod} to answer"), || tasks(lab, pod)).await
+}
+
+/// Stops the executor of `pod`, which leaves its task running.
+pub(super) async fn stop(lab: &Lab, pod: &str) -> Result<()> {
+    run(lab, pod, &format!("kill $(cat ../../{pod}.pid)")).await?;
+    let has_stopped = || async { Ok(tasks(lab, pod).await?.is_none().then_some(())) };
+    poll(&format!("the executor of {pod} to stop"), has_stopped).await
+}
+
+/// None while the executor does not answer.
+async fn tasks(lab: &Lab, pod: &str) -> Result<Option<Value>> {
+    Ok(serde_json::from_str(&run(lab, pod, "wget -Y off -qO- http://$ADDRESS/getTasks").await?).ok())
+}
+
+/// Runs a script in the pod's directory, with the executor's address in `ADDRESS`, and returns its output.
+async fn run(lab: &Lab, pod: &str, script: &str) -> Result<String> {
+    let running = lab.of(POD).until_is(pod, "Ready").await?;
+    let (ip, directory) = (running.text("/status/podIP"), directory(lab, pod));
+    let script = format!("cd '{}'; ADDRESS={ip}:5758; {script}", directory.display());
+    if has_real_node(lab) {
+        return lab.exec(pod, "c", &script).await;
+    }
+    let output = shared(lab).join(format!("{pod}.output"));
+    fs::write(&output, "")?;
+    shell(lab, &script, &output).await?.wait().await?;
+    Ok(fs::read_to_string(output)?)
+}
+
+/// A process that leads a group of its own, and ends with the cluster at the latest.
+async fn shell(lab: &Lab, script: &str, output: &Path) -> Result<Child> {
+    let mut shell = Command::new(drover_cluster::busybox().await?);
+    shell.args(["sh", "-c", script]);
+    Ok(lab.cluster.spawn(shell, output)?)
+}
+
+/// For each pod with an executor, the text of each file by its path in the pod's directory.
+pub(super) fn record(lab: &Lab) -> Result<Value> {
+    let mut pods = Map::new();
+    for pod in fs::read_dir(directory(lab, "")).into_iter().flatten() {
+        let (pod, mut files) = (pod?, Map::new());
+        let mut pending = vec![pod.path()];
+        while let Some(path) = pending.pop() {
+            if path.is_dir() {
+                pending.extend(fs::read_dir(&path)?.flatten().map(|entry| entry.path()));
+            } else {
+                let text = fs::read_to_string(&path)?.replace(&pid_space()?, "");
+                files.insert(path.strip_prefix(pod.path())?.display().to_string(), text.into());
+            }
+        }
+        pods.insert(pod.file_name().display().to_string(), files.into());
+    }
+    Ok(pods.into())
+}
+
+/// Writes what [`record`] has read, and starts an executor for each pod.
+pub(super) async fn restore(lab: &Lab, pods: &Value) -> Result<()> {
+    for (pod, files) in pods.as_object().into_iter().flatten() {
+        let files = files.as_object().context("a pod's files are no JSON object")?;
+        for (name, text) in files {
+            let path = directory(lab, pod).join(name);
+            fs::create_dir_all(path.parent().context("a file has no directory")?)?;
+            fs::write(path, text.text(""))?;
+        }
+        for task in files.keys().filter_map(|name| name.strip_suffix("/task.json")) {
+            if !files.contains_key(&format!("{task}/exit")) {
+                stand_in_for_running_task(lab, pod, task).await?;
+            }
+        }
+        start(lab, pod).await?;
+    }
+    Ok(())
+}
+
+/// A process cannot be recorded. So this starts one that ends as the running task would have, and names
+/// it in the task's record the way the release does.
+async fn stand_in_for_running_task(lab: &Lab, pod: &str, task: &str) -> Result<()> {
+    let directory = directory(lab, pod);
+    let script = format!("cd '{}'; {WHILE_BUSY}; echo 0 >{task}/exit", directory.display());
+    let mut process = shell(lab, &script, &directory.join(task).join("stdout.log")).await?;
+    let pid = process.id().context("the stand-in has ended")?;
+    tokio::spawn(async move { process.wait().await });
+
+    let file = directory.join(task).join("task.json");
+    let mut record: Value = serde_json::from_slice(&fs::read(&file)?)?;
+    let group = &mut record["group"];
+    (group["id"], group["pidSpace"]) = (pid.into(), pid_space()?.into());
+    (group["session"], group["leaderStarted"]) = (stat(pid, SESSION)?.into(), stat(pid, START_TIME)?.into());
+    Ok(fs::write(file, record.to_string())?)
+}
+
+/// How the release identifies the boot and the PID namespace in which a stored pid is valid.
+fn pid_space() -> Result<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let namespace = fs::read_link("/proc/self/ns/pid")?;
+    Ok(format!("{} {} {}", boot.trim(), namespace.display(), stat(1, START_TIME)?))
+}
+
+const SESSION: usize = 6;
+const START_TIME: usize = 22;
+
+/// A field of `/proc/<pid>/stat`, as proc(5) numbers them.
+fn stat(pid: u32, field: usize) -> Result<u64> {
+    let line = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let value = line.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(field - 3));
+    Ok(value.with_context(|| format!("process {pid} has no field {field}"))?.parse()?)
+}

@@ -1,0 +1,112 @@
+//! The upgrade test: the current build takes over the objects that the last release has left.
+//!
+//! Each scenario has a namespace and two halves. The release runs the first, or a recording of its
+//! result is restored. Then the current CRDs are installed, and the current build runs the second.
+
+mod baseline;
+mod executors;
+mod recording;
+mod scenarios;
+mod stage;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Result, ensure};
+use drover_cluster::Cluster;
+use futures::future::{join_all, try_join_all};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, api::PostParams};
+pub use recording::last_release;
+use scenarios::Scenario;
+use serde_json::json;
+use stage::Stage;
+
+use crate::{Lab, kinds::SERVICE_ACCOUNT, manifests, root};
+
+/// A build of an earlier commit.
+pub struct Release {
+    /// The commit's full hash.
+    pub commit: String,
+    /// The directory with its CRDs.
+    pub crds: PathBuf,
+    /// The directory with its programs.
+    pub binaries: PathBuf,
+}
+
+/// Upgrades from the recorded states to the programs in `current`. The cluster must have a simulated
+/// node and no CRDs.
+pub async fn from_recordings(cluster: &Arc<Cluster>, current: &Path) -> Result<()> {
+    manifests::install_crds(&cluster.client(), &recording::crds_file()).await?;
+    let labs = create_labs(cluster, current).await?;
+    // In a half-restored namespace, Kubernetes would delete ownerless pods and replace missing ones.
+    let restore = for_each(&labs, "restoring its recording", async |_, lab| recording::restore(lab).await);
+    cluster.without_controller_manager(restore).await??;
+    upgrade(cluster, labs, current).await
+}
+
+/// Runs `release`, and upgrades from it to the programs in `current`. With `record`, the states that the
+/// release leaves replace the recorded ones. The cluster must have no CRDs.
+pub async fn from_release(
+    cluster: &Arc<Cluster>,
+    release: &Release,
+    current: &Path,
+    record: bool,
+) -> Result<()> {
+    manifests::install_crds(&cluster.client(), &release.crds).await?;
+    let labs = create_labs(cluster, &release.binaries).await?;
+    for_each(&labs, "under the release", async |scenario, lab| {
+        let mut stage = Stage::start(lab, scenario.controller).await?;
+        (scenario.before)(&mut stage).await?;
+        stage.stop_controller().await
+    })
+    .await?;
+    if record {
+        recording::save(release, &labs).await?;
+    }
+    upgrade(cluster, labs, current).await
+}
+
+async fn upgrade(cluster: &Cluster, labs: Vec<Lab>, current: &Path) -> Result<()> {
+    manifests::install_crds(&cluster.client(), &root().join("crds")).await?;
+    let labs: Vec<_> = labs.into_iter().map(|lab| Lab { binaries: current.to_owned(), ..lab }).collect();
+    for_each(&labs, "after the upgrade", async |scenario, lab| {
+        let mut stage = Stage::start(lab, scenario.controller).await?;
+        (scenario.after)(&mut stage).await?;
+        stage.check_undisturbed().await
+    })
+    .await
+}
+
+/// A lab for each scenario, in their order. A recording names its namespace, so that is the scenario's name.
+async fn create_labs(cluster: &Arc<Cluster>, binaries: &Path) -> Result<Vec<Lab>> {
+    let create = async |scenario: &Scenario| {
+        let namespace = serde_json::from_value(json!({"metadata": {"name": scenario.name}}))?;
+        Api::<Namespace>::all(cluster.client()).create(&PostParams::default(), &namespace).await?;
+        let lab = Lab {
+            cluster: cluster.clone(),
+            namespace: scenario.name.into(),
+            binaries: binaries.to_owned(),
+            uses_charts: false,
+        };
+        lab.of(SERVICE_ACCOUNT).until("default", "exists", |_| true).await?;
+        Ok(lab)
+    };
+    try_join_all(scenarios::ALL.iter().map(create)).await
+}
+
+/// Takes `step` in all scenarios at once. The error lists each that failed, and then their logs.
+async fn for_each(labs: &[Lab], when: &str, step: impl AsyncFn(&Scenario, &Lab) -> Result<()>) -> Result<()> {
+    let results = join_all(scenarios::ALL.iter().zip(labs).map(|(scenario, lab)| step(scenario, lab))).await;
+    let (mut failures, mut logs) = (Vec::new(), String::new());
+    for (lab, result) in labs.iter().zip(results) {
+        if let Err(error) = result {
+            failures.push(format!("{}, {when}: {error:#}", lab.namespace));
+            logs += &lab.controller_logs();
+        }
+    }
+    ensure!(failures.is_empty(), "{}{logs}", failures.join("\n"));
+    Ok(())
+}

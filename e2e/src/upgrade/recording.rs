@@ -1,0 +1,158 @@
+//! The recorded states in `e2e/fixtures/upgrade`: making them, and restoring them.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::ByteString;
+use kube::{Client, Config};
+use serde_json::{Value, json};
+
+use super::{Release, executors};
+use crate::{Json, Lab, kinds::*, manifests, root};
+
+const RECORDED: [Kind; 17] = [
+    POD,
+    JOB,
+    SERVICE,
+    VOLUME_CLAIM,
+    REVISION,
+    DEPLOYMENT,
+    REPLICA_SET,
+    SANDBOX,
+    POOL,
+    SNAPSHOT,
+    BATCH,
+    COLLASET,
+    CONTEXT,
+    DECORATION,
+    RULE,
+    CLAIM_SET,
+    CLAIM,
+];
+
+fn file(name: &str) -> PathBuf {
+    root().join("e2e/fixtures/upgrade").join(name)
+}
+
+fn state_file(lab: &Lab) -> PathBuf {
+    file(&format!("{}.json", lab.namespace))
+}
+
+/// The release's CRDs.
+pub(super) fn crds_file() -> PathBuf {
+    file("crds.yaml")
+}
+
+/// The commit of the last release, from which the states were recorded.
+pub fn last_release() -> Result<String> {
+    Ok(fs::read_to_string(file("release"))
+        .context("cannot read the last release's commit")?
+        .trim()
+        .to_owned())
+}
+
+/// Replaces all recordings with the release's CRDs and the present state of `labs`.
+pub(super) async fn save(release: &Release, labs: &[Lab]) -> Result<()> {
+    let mut crds = manifests::read(&release.crds)?;
+    crds.iter_mut().for_each(remove_descriptions);
+    let mut files = vec![
+        (file("release"), format!("{}\n", release.commit)),
+        (crds_file(), crds.iter().map(|crd| format!("---\n{crd}\n")).collect()),
+    ];
+    for lab in labs {
+        files.push((state_file(lab), read_state(lab).await?));
+    }
+    fs::remove_dir_all(file(""))?;
+    fs::create_dir(file(""))?;
+    Ok(files.into_iter().try_for_each(|(path, text)| fs::write(path, text))?)
+}
+
+fn remove_descriptions(schema: &mut Value) {
+    match schema {
+        Value::Object(fields) => {
+            fields.retain(|name, value| name != "description" || !value.is_string());
+            fields.values_mut().for_each(remove_descriptions);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_descriptions),
+        _ => {}
+    }
+}
+
+/// JSON with one object on each line.
+async fn read_state(lab: &Lab) -> Result<String> {
+    let mut objects = Vec::new();
+    for kind in RECORDED {
+        for mut object in lab.of(kind).all().await? {
+            (object["apiVersion"], object["kind"]) = (kind.api_version.into(), kind.name.into());
+            let metadata = object["metadata"].as_object_mut().context("an object has no metadata")?;
+            metadata.retain(|field, _| field != "managedFields" && field != "resourceVersion");
+            objects.push(object.to_string());
+        }
+    }
+    let (now, files, objects) = (Timestamp::now(), executors::record(lab)?, objects.join(",\n"));
+    let state = format!("{{\"recordedAt\":\"{now}\",\n\"files\":{files},\n\"objects\":[\n{objects}\n]}}\n");
+    for path in [lab.cluster.directory(), &lab.binaries, root()] {
+        ensure!(!state.contains(&*path.to_string_lossy()), "{} names {}", lab.namespace, path.display());
+    }
+    Ok(state)
+}
+
+/// Puts the lab's recorded objects straight into etcd, and starts its executors. The API server would
+/// give each object a new UID, generation and creation time, on which names and records depend.
+pub(super) async fn restore(lab: &Lab) -> Result<()> {
+    let text = fs::read_to_string(state_file(lab))
+        .context("there is no recording; make it with `cargo xtask upgrade --record`")?;
+    let state: Value = serde_json::from_str(&as_if_just_recorded(&text)?)?;
+    let (port, _forwarder) = lab.cluster.forward(lab.cluster.etcd_port()?)?;
+    let etcd = Client::try_from(Config::new(format!("http://127.0.0.1:{port}").parse()?))?;
+    for object in state.list("/objects") {
+        let [key, value] = [etcd_key(object)?, object.to_string()].map(|text| ByteString(text.into()));
+        let put = json!({"key": key, "value": value}).to_string();
+        etcd.request_text(http::Request::post("/v3/kv/put").body(put.into())?).await?;
+    }
+    executors::restore(lab, &state["files"]).await
+}
+
+fn etcd_key(object: &Value) -> Result<String> {
+    let kind = RECORDED.into_iter().find(|kind| object["kind"] == kind.name);
+    let kind = kind.with_context(|| format!("{} is no recorded kind", object["kind"]))?;
+    let resource = match kind.resource().group {
+        _ if kind == SERVICE => "services/specs".into(),
+        custom if custom.contains('.') => format!("{custom}/{}", kind.plural),
+        _ => kind.plural.into(),
+    };
+    Ok(format!("/registry/{resource}/{}/{}", object.text("/metadata/namespace"), object.name()))
+}
+
+/// Moves every time forward by the recording's age, so that no deadline or TTL passes as it gets older.
+/// Also moves the pods to a random loopback network, so that runs at the same time share no address.
+fn as_if_just_recorded(text: &str) -> Result<String> {
+    let state: Value = serde_json::from_str(text)?;
+    let recorded_at: Timestamp = state.text("/recordedAt").parse()?;
+    let age = Timestamp::now().duration_since(recorded_at);
+    let addresses: Vec<_> = state.list("/objects").iter().map(|pod| pod.text("/status/podIP")).collect();
+    // The simulated node gives out addresses from 127.64.0.0 upwards.
+    let network = format!("127.{}.{}", fastrand::u8(1..64), fastrand::u8(..));
+    let is_recent =
+        |time: &Timestamp| time.duration_since(recorded_at).abs() < SignedDuration::from_hours(24);
+    let rewrite = |word: &str| {
+        if let Some(index) = addresses.iter().position(|address| !word.is_empty() && *address == word) {
+            return Some(format!("{network}.{}", index + 1));
+        }
+        match word.parse::<i128>() {
+            // The values of the lifecycle labels.
+            Ok(nanoseconds) => Timestamp::from_nanosecond(nanoseconds)
+                .ok()
+                .filter(is_recent)
+                .map(|time| (time + age).as_nanosecond().to_string()),
+            Err(_) => word.parse::<Timestamp>().ok().map(|time| format!("{:.0}", time + age)),
+        }
+    };
+    // Between the quotes of any string, also of JSON inside an annotation.
+    let pieces = text.split_inclusive(['"', '\\']).map(|piece| {
+        let word = piece.trim_end_matches(['"', '\\']);
+        rewrite(word).map_or_else(|| piece.to_owned(), |new| new + &piece[word.len()..])
+    });
+    Ok(pieces.collect())
+}

@@ -1,0 +1,144 @@
+//! Claims on the pods of a Deployment `pool`. Their set is called `s`.
+
+use anyhow::{Result, ensure};
+use drover_cluster::images::{NEW, OLD};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use serde_json::{Value, json};
+
+use crate::{Json, Lab, collasets::on, fixtures::*, kinds::*, upgrade::Stage};
+
+const PHASE: &str = "pool.matrixorigin.io/phase";
+/// How much work a pod has. A released pod drains until this is 0.
+const SCORE: &str = "matrixorigin.io/score";
+/// The readiness gate by which a scenario lets a rollout advance, one pod at a time.
+const GATE: &str = "drover.dev/test-gate";
+
+/// A set of two claims, a claim `single` with a label for its pod, and one spare pod.
+pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
+    let lab = &stage.lab;
+    create_pool_and_set(lab, 2, "0").await?;
+    let mut single = claim();
+    single["spec"]["additionalPodLabels"] = json!({"tenant": "single"});
+    lab.of(CLAIM).create("single", single).await?;
+    lab.of(CLAIM).until_is("single", "Ready").await?;
+    until_pods_are(lab, &["Bound", "Bound", "Bound", "Idle"]).await
+}
+
+pub(super) async fn keeps_the_bindings(stage: &mut Stage) -> Result<()> {
+    let lab = stage.lab.clone();
+    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 3}))).await?;
+    lab.of(CLAIM_SET).until_is("s", "Ready").await?;
+    until_pods_are(&lab, &["Bound", "Bound", "Bound", "Bound", "Idle"]).await?;
+    stage.check_undisturbed().await?;
+    for old in stage.baseline.all(CLAIM) {
+        let new = lab.of(CLAIM).get(old.name()).await?;
+        let is_kept = new.text("/status/phase") == "Bound" && pod_of(&new) == pod_of(&old);
+        ensure!(is_kept, "{} held {}, and is now {}", old.name(), pod_of(&old), new["status"]);
+    }
+
+    let pod = lab.of(POD).get(pod_of(&stage.baseline.get(CLAIM, "single")?)).await?;
+    ensure!(pod.label("tenant") == "single", "{} has lost its claim's label", pod.name());
+    stage.allow_changes(CLAIM, "single");
+    stage.allow_changes(POD, pod.name());
+    lab.of(CLAIM).delete("single").await?;
+    lab.of(CLAIM).until_gone("single").await?;
+    lab.of(POD).until_gone(pod.name()).await
+}
+
+/// A set of three claims that moves to a new image. One claim has been replaced, and its pod still
+/// drains. Two are outdated, and a further one is pending because the pool's next pod is not ready.
+pub(super) async fn leave_mid_rollout(stage: &mut Stage) -> Result<()> {
+    let lab = &stage.lab;
+    create_pool_and_set(lab, 3, "1").await?;
+    until_pods_are(lab, &["Bound", "Bound", "Bound", "Idle"]).await?;
+    let changed = json!({"containers": on(NEW), "readinessGates": [{"conditionType": GATE}]});
+    lab.of(DEPLOYMENT).patch("pool", spec(json!({"template": {"spec": changed}}))).await?;
+    make_next_pod_ready(lab).await?;
+    next_pod(lab).await?;
+    lab.of(POD).until_any("one drains", |pod| pod.label(PHASE) == "Draining").await?;
+    let is_midway = |all: &[Value]| {
+        sorted(all, |claim| claim.text("/status/phase")) == ["Bound", "Outdated", "Outdated", "Pending"]
+    };
+    lab.of(CLAIM).until_all("one is replaced", is_midway).await.map(drop)
+}
+
+pub(super) async fn finishes_the_rollout(stage: &mut Stage) -> Result<()> {
+    let lab = stage.lab.clone();
+    stage.check_undisturbed().await?;
+    for claim in stage.baseline.all(CLAIM).iter().filter(|claim| claim.text("/status/phase") == "Outdated") {
+        stage.allow_changes(CLAIM, claim.name());
+    }
+    let mut history = lab.of(CLAIM_SET).history().await?;
+    // One for each outdated claim, and a spare.
+    for _ in 0..3 {
+        make_next_pod_ready(&lab).await?;
+    }
+    for set in history.until("s is Ready", |all| all.iter().any(|set| set.is("Ready"))).await?.concat() {
+        ensure!(set.at("/status/readyReplicas").as_u64() >= Some(3), "the set fell short: {}", set["status"]);
+    }
+
+    // The old pods have work, so they must all still run.
+    until_pods_are(&lab, &["Bound", "Bound", "Bound", "Draining", "Draining", "Draining", "Idle"]).await?;
+    stage.check_undisturbed().await?;
+    for pod in stage.baseline.all(POD).iter().filter(|pod| pod.text("/spec/containers/0/image") == OLD) {
+        stage.allow_changes(POD, pod.name());
+        lab.of(POD).patch(pod.name(), json!({"metadata": {"annotations": {SCORE: "0"}}})).await?;
+        lab.of(POD).until_gone(pod.name()).await?;
+    }
+    until_pods_are(&lab, &["Bound", "Bound", "Bound", "Idle"]).await
+}
+
+/// Waits for a pod that runs, and whose readiness gate is closed.
+async fn next_pod(lab: &Lab) -> Result<Value> {
+    let is_gated = |pod: &Value| {
+        pod.text("/status/phase") == "Running"
+            && !pod.list("/spec/readinessGates").is_empty()
+            && !pod.is(GATE)
+    };
+    lab.of(POD).until_any("one waits for its readiness gate", is_gated).await
+}
+
+async fn make_next_pod_ready(lab: &Lab) -> Result<()> {
+    let pod = next_pod(lab).await?;
+    let open = Patch::Strategic(json!({"status": {"conditions": [{"type": GATE, "status": "True"}]}}));
+    let pods = Api::<Pod>::namespaced(lab.cluster.client(), &lab.namespace);
+    pods.patch_status(pod.name(), &PatchParams::default(), &open).await?;
+    lab.of(POD).until_is(pod.name(), "Ready").await.map(drop)
+}
+
+async fn create_pool_and_set(lab: &Lab, replicas: usize, score: &str) -> Result<()> {
+    let mut template = idle_pool_pod();
+    template["metadata"]["annotations"] = json!({SCORE: score});
+    template["spec"]["containers"] = on(OLD);
+    let pool = json!({
+        "replicas": 1,
+        "selector": {"matchLabels": template["metadata"]["labels"]},
+        "strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}},
+        "template": template,
+    });
+    lab.of(DEPLOYMENT).create("pool", spec(pool)).await?;
+    lab.of(CLAIM_SET).create("s", claim_set(replicas)).await?;
+    lab.of(CLAIM_SET).until_is("s", "Ready").await.map(drop)
+}
+
+/// Waits until all pods are ready, and have these phases in alphabetical order.
+async fn until_pods_are(lab: &Lab, phases: &[&str]) -> Result<()> {
+    let have_them = |all: &[Value]| {
+        all.iter().all(|pod| pod.is("Ready")) && sorted(all, |pod| pod.label(PHASE)) == phases
+    };
+    lab.of(POD).until_all(&format!("they are {phases:?}"), have_them).await.map(drop)
+}
+
+fn sorted(objects: &[Value], field: fn(&Value) -> &str) -> Vec<&str> {
+    let mut values: Vec<_> = objects.iter().map(field).collect();
+    values.sort_unstable();
+    values
+}
+
+fn pod_of(claim: &Value) -> &str {
+    claim.text("/status/store/string")
+}

@@ -1,0 +1,53 @@
+//! The states in which the release is stopped, and what the current build must make of each.
+//!
+//! A second half checks what users can see, never which writes were made. After it, everything that the
+//! release left must be undisturbed, except what the scenario has allowed to change.
+
+mod batch;
+mod claimset;
+mod collaset;
+mod sandbox;
+
+use anyhow::Result;
+use futures::future::LocalBoxFuture;
+
+use super::Stage;
+use crate::Binary;
+
+type Half = fn(&mut Stage) -> LocalBoxFuture<'_, Result<()>>;
+
+pub(super) struct Scenario {
+    /// Also the name of its namespace and of its recording.
+    pub(super) name: &'static str,
+    pub(super) controller: Binary,
+    /// Runs under the release. After a change to it, the states must be recorded again.
+    pub(super) before: Half,
+    /// Runs under the current build.
+    pub(super) after: Half,
+}
+
+macro_rules! scenario {
+    ($name:literal, $controller:ident, $before:path, $after:path) => {
+        Scenario {
+            name: $name,
+            controller: Binary::$controller,
+            before: |stage| Box::pin($before(stage)),
+            after: |stage| Box::pin($after(stage)),
+        }
+    };
+}
+
+pub(super) const ALL: &[Scenario] = &[
+    scenario!("collaset-at-rest", CollaSet, collaset::leave_at_rest, collaset::keeps_pods_and_pvcs),
+    scenario!("collaset-misspelt", CollaSet, collaset::leave_misspelt, collaset::replaces_a_lost_pod),
+    scenario!("collaset-mid-update", CollaSet, collaset::leave_mid_update, collaset::finishes_the_update),
+    scenario!("collaset-partition", CollaSet, collaset::leave_partitioned, collaset::keeps_the_partition),
+    scenario!("collaset-paused", CollaSet, collaset::leave_paused, collaset::stays_paused),
+    scenario!("batch-mid-run", Batch, batch::leave_mid_run, batch::runs_each_job_once),
+    scenario!("claims-at-rest", ClaimSet, claimset::leave_at_rest, claimset::keeps_the_bindings),
+    scenario!("claims-mid-rollout", ClaimSet, claimset::leave_mid_rollout, claimset::finishes_the_rollout),
+    scenario!("sandbox-own-pods", Sandbox, sandbox::leave_own_pods, sandbox::keeps_the_endpoints),
+    scenario!("sandbox-pool", Sandbox, sandbox::leave_pool, sandbox::keeps_the_grants),
+    scenario!("sandbox-paused", Sandbox, sandbox::leave_paused, sandbox::resumes_from_the_snapshot),
+    scenario!("sandbox-tasks", Sandbox, sandbox::leave_tasks, sandbox::runs_each_task_once),
+];

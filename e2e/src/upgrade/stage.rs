@@ -1,0 +1,59 @@
+//! What one half of a scenario works with.
+
+use anyhow::{Result, ensure};
+use drover_cluster::{NODE_IP, Nodes};
+
+use super::baseline::Baseline;
+use crate::{Binary, Lab, Process, kinds::Kind};
+
+/// A scenario's namespace, and its controller: the release's in the first half, the current in the second.
+pub(super) struct Stage {
+    pub(super) lab: Lab,
+    /// The namespace as it was just before the controller started.
+    pub(super) baseline: Baseline,
+    controller: Process,
+}
+
+impl Stage {
+    pub(super) async fn start(lab: &Lab, binary: Binary) -> Result<Self> {
+        let baseline = Baseline::read(lab).await?;
+        let controller = match binary {
+            Binary::Sandbox if has_real_node(lab) => {
+                let registry = format!("--snapshot-registry={NODE_IP}:5000/saved");
+                let socket = "--containerd-socket-path=/run/containerd/containerd.sock";
+                lab.start_inside(binary, &[&registry, "--snapshot-registry-insecure", socket]).await?
+            }
+            Binary::Sandbox => lab.start_with(binary, &["--snapshot-registry=localhost:5000/saved"]).await?,
+            Binary::ClaimSet => {
+                lab.start_with(binary, &["--drain-min-delay=0s", "--drain-timeout=1h"]).await?
+            }
+            Binary::Batch | Binary::CollaSet => lab.start(binary).await?,
+        };
+        Ok(Self { lab: lab.clone(), baseline, controller })
+    }
+
+    /// Stops the controller once it is idle, unless it has been stopped.
+    pub(super) async fn stop_controller(&mut self) -> Result<()> {
+        if !self.controller.has_exited()? {
+            self.controller.until_idle(1.0).await?;
+            let status = self.controller.stop().await?;
+            ensure!(status.success(), "the controller ended with {status}");
+        }
+        Ok(())
+    }
+
+    /// Exempts the objects of `kind` whose names start with `prefix` from [`Self::check_undisturbed`].
+    pub(super) fn allow_changes(&mut self, kind: Kind, prefix: &str) {
+        self.baseline.forget(kind, prefix);
+    }
+
+    /// Waits until the controller is idle, and checks that it has deleted, replaced and restarted nothing.
+    pub(super) async fn check_undisturbed(&self) -> Result<()> {
+        self.controller.until_idle(1.0).await?;
+        self.baseline.check(&self.lab).await
+    }
+}
+
+pub(super) fn has_real_node(lab: &Lab) -> bool {
+    lab.cluster.nodes() == Nodes::Real
+}
