@@ -3,6 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use drover_runtime::json::as_go_prints;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::ByteString;
 use kube::{Client, Config};
@@ -107,7 +108,8 @@ pub(super) async fn restore(lab: &Lab) -> Result<()> {
     let (port, _forwarder) = lab.cluster.forward(lab.cluster.etcd_port()?)?;
     let etcd = Client::try_from(Config::new(format!("http://127.0.0.1:{port}").parse()?))?;
     for object in state.list("/objects") {
-        let [key, value] = [etcd_key(object)?, object.to_string()].map(|text| ByteString(text.into()));
+        // In any other spelling, a ControllerRevision's data would make the API server refuse each patch.
+        let [key, value] = [etcd_key(object)?, as_go_prints(object)].map(|text| ByteString(text.into()));
         let put = json!({"key": key, "value": value}).to_string();
         etcd.request_text(http::Request::post("/v3/kv/put").body(put.into())?).await?;
     }
