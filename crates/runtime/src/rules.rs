@@ -15,6 +15,30 @@ pub fn label_value(field: &mut Schema) {
     );
 }
 
+/// For `#[schemars(transform)]` on a string that must be empty or one of at least two `values`.
+pub fn one_of(values: &'static [&'static str]) -> impl FnMut(&mut Schema) {
+    move |field| {
+        let (condition, message) = choice(values);
+        require(field, &condition, &message);
+    }
+}
+
+/// Like [`one_of`], in an item of a list without keys, where a rule cannot see the old value. The API server
+/// leaves a stored value alone while the list is unchanged, but before Kubernetes 1.33 not in a status write.
+pub fn one_of_in_list(values: &'static [&'static str]) -> impl FnMut(&mut Schema) {
+    move |field| {
+        let (condition, message) = choice(values);
+        field.insert("x-kubernetes-validations".into(), json!([{"rule": condition, "message": message}]));
+    }
+}
+
+/// The condition and the message. In a list without a length limit, `in` would exceed a rule's cost budget.
+fn choice(values: &[&str]) -> (String, String) {
+    let tests: Vec<_> = [""].iter().chain(values).map(|value| format!("self == '{value}'")).collect();
+    let (last, others) = values.split_last().unwrap_or((&"", &[]));
+    (tests.join(" || "), format!("must be {} or {last}", others.join(", ")))
+}
+
 /// The condition that `self` has the characters and the length of an object's name.
 pub const IS_NAME: &str = "self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$')";
 

@@ -48,21 +48,6 @@ pub fn not_negative(number: &mut Schema) {
     );
 }
 
-/// For `#[schemars(transform)]` on a string that must be empty or one of at least two `values`. Unlike
-/// `enum`, the CEL rule names them in its message.
-pub fn one_of(values: &'static [&'static str]) -> impl FnMut(&mut Schema) {
-    move |text| {
-        // In a list without a length limit, `in` would exceed the API server's budget for a rule.
-        let tests: Vec<_> = [""].iter().chain(values).map(|value| format!("self == '{value}'")).collect();
-        let (last, others) = values.split_last().unwrap_or((&"", &[]));
-        let message = format!("must be {} or {last}", others.join(", "));
-        text.insert(
-            "x-kubernetes-validations".into(),
-            json!([{"rule": tests.join(" || "), "message": message}]),
-        );
-    }
-}
-
 /// For `#[serde(skip_serializing_if)]`: Go's `omitempty`.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()

@@ -1,13 +1,16 @@
 use std::collections::BTreeMap;
 
 use drover_core::{conditions::Condition, meta::MetaExt};
-use drover_runtime::schema::{RawObject, is_default, not_negative, one_of, unchecked};
+use drover_runtime::{
+    rules::{self, one_of},
+    schema::{RawObject, is_default, not_negative, unchecked},
+};
 use k8s_openapi::apimachinery::pkg::{
     apis::meta::v1::{LabelSelector, Time},
     util::intstr::IntOrString,
 };
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -161,10 +164,7 @@ pub struct RollingUpdate {
     /// No ready pod is updated while this many are unavailable or being updated: a number, or a
     /// percentage of replicas, rounded up. If unset, 25% rounded down and at least 1.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(extend("x-kubernetes-validations" = [{
-        "rule": "type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$')",
-        "message": "must be a number or a percentage above 0, such as 1 or 25%",
-    }]))]
+    #[schemars(transform = above_zero)]
     pub max_unavailable: Option<IntOrString>,
 }
 
@@ -188,10 +188,7 @@ pub struct ScaleStrategy {
     /// The ResourceContext to take instance ids from, which sets can share. The set's name if unset.
     /// It cannot be changed.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(extend("x-kubernetes-validations" = [{
-        "rule": "size(self) <= 253 && self.matches('^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$')",
-        "message": "must be an object's name",
-    }]))]
+    #[schemars(transform = name_or_empty)]
     pub context: String,
     /// Pods to delete. With fewer replicas they go first; otherwise they are replaced.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -225,6 +222,15 @@ pub struct ClaimRetention {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Retain", "Delete"]))]
     pub when_scaled: String,
+}
+
+fn above_zero(share: &mut Schema) {
+    let condition = "(type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$'))";
+    rules::require(share, condition, "must be a number or a percentage above 0, such as 1 or 25%");
+}
+
+fn name_or_empty(name: &mut Schema) {
+    rules::require(name, &format!("self == '' || {}", rules::IS_NAME), "must be an object's name");
 }
 
 impl CollaSet {

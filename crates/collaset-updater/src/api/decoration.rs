@@ -1,7 +1,10 @@
 use std::collections::BTreeMap;
 
 use drover_core::conditions::Condition;
-use drover_runtime::schema::{RawObject, is_default, keyed_by_type, not_negative, one_of};
+use drover_runtime::{
+    rules::one_of_in_list,
+    schema::{RawObject, is_default, keyed_by_type, not_negative},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema, json_schema};
@@ -83,7 +86,7 @@ fn with_inject_policy(containers: &mut Schema) {
         "type": "string",
         "default": "BeforePrimaryContainer",
     });
-    one_of(&["BeforePrimaryContainer", "AfterPrimaryContainer"])(&mut policy);
+    one_of_in_list(&["BeforePrimaryContainer", "AfterPrimaryContainer"])(&mut policy);
     if let Some(Value::Object(container)) = containers.get_mut("items") {
         container.insert("properties".into(), json!({"injectPolicy": policy}));
     }
@@ -95,7 +98,7 @@ fn with_inject_policy(containers: &mut Schema) {
 pub struct MetadataPatch {
     /// Retain adds only absent keys, Overwrite sets all, and MergePatchJson merges into annotations that
     /// hold JSON.
-    #[schemars(transform = one_of(&["Retain", "Overwrite", "MergePatchJson"]))]
+    #[schemars(transform = one_of_in_list(&["Retain", "Overwrite", "MergePatchJson"]))]
     pub patch_policy: String,
     /// The labels.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -111,7 +114,7 @@ pub struct MetadataPatch {
 pub struct PrimaryContainerPatch {
     /// Which containers: All (the default), First, Last or ByName.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(extend("default" = "All"), transform = one_of(&["All", "First", "Last", "ByName"]))]
+    #[schemars(extend("default" = "All"), transform = one_of_in_list(&["All", "First", "Last", "ByName"]))]
     pub target_policy: String,
     /// The container's name, for ByName.
     #[serde(skip_serializing_if = "Option::is_none")]

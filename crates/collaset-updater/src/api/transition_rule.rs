@@ -1,5 +1,8 @@
 use drover_core::conditions::Condition;
-use drover_runtime::schema::{is_default, keyed_by_type, one_of};
+use drover_runtime::{
+    rules::one_of_in_list,
+    schema::{is_default, keyed_by_type},
+};
 use k8s_openapi::{
     api::core::v1::ObjectFieldSelector,
     apimachinery::pkg::{
@@ -37,7 +40,7 @@ pub struct TransitionRule {
     pub disabled: bool,
     /// PreCheck (the default), before an operation, or PostCheck, after it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = one_of(&["PreCheck", "PostCheck"]))]
+    #[schemars(transform = one_of_in_list(&["PreCheck", "PostCheck"]))]
     pub stage: Option<String>,
     /// The types of operation that the rule is for. All if empty.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -280,3 +280,34 @@ fn state(world: &World) -> Value {
         world.live(VOLUME_CLAIM).len(),
     ])
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::faults::{invariant, recorder::Change};
+
+    /// Checks a history in which a set is scaled to 0 under `policy`, and its PVC is deleted.
+    fn check(policy: Value) -> anyhow::Result<()> {
+        let change = |kind, object: Value, removed| Change { kind, object: object.into(), removed };
+        let retention = json!({"persistentVolumeClaimRetentionPolicy": {"whenScaled": policy}});
+        let set = json!({
+            "metadata": {"name": MAIN},
+            "spec": {"replicas": 0, "scaleStrategy": retention},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        let claim = json!({"metadata": {"name": "c", "uid": "c"}});
+        let changes = [
+            change(COLLASET, set, false),
+            change(VOLUME_CLAIM, claim.clone(), false),
+            change(VOLUME_CLAIM, claim, true),
+        ];
+        invariant::check(&SUBJECT, &changes, &HashSet::new())
+    }
+
+    #[test]
+    fn a_deleted_pvc_breaks_the_invariant_unless_the_policy_is_delete() {
+        let broken = check(Value::Null).unwrap_err().to_string();
+        assert!(broken.contains("no PVC is deleted unless the spec asks for it"), "{broken}");
+        check(json!("Delete")).unwrap();
+    }
+}

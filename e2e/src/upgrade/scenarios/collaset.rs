@@ -3,7 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use drover_cluster::images::{NEW, OLD};
 use k8s_openapi::api::core::v1::PersistentVolume;
-use kube::{Api, api::PostParams};
+use kube::{
+    Api,
+    api::{DeleteParams, PostParams},
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -53,7 +56,14 @@ pub(super) async fn keeps_pods_and_pvcs(stage: &mut Stage) -> Result<()> {
         let data = stage.lab.exec(successor.name(), "c", "cat /data/id").await?;
         ensure!(data == lost.label(ID), "the volume has lost its file: {data}");
     }
-    Ok(())
+
+    // The release gave the PVCs an owner, and would have deleted them here.
+    let lab = stage.lab.clone();
+    stage.allow_changes(POD, "");
+    edit(&lab, json!({"replicas": 1})).await?;
+    rolled_out(&lab).await?;
+    lab.of(COLLASET).delete_with("s", &DeleteParams::foreground()).await?;
+    lab.of(COLLASET).until_gone("s").await
 }
 
 /// Two pods from a template with misspelt fields, which the release accepts.
