@@ -34,6 +34,7 @@ pub struct JobView {
 #[expect(missing_docs, reason = "the fields are Kubernetes' own")]
 pub struct JobSpec {
     pub suspend: bool,
+    pub managed_by: Option<String>,
     pub ttl_seconds_after_finished: Option<i32>,
     /// The name of its template's first container. Admission may put others before it in a pod.
     #[serde(rename = "template", deserialize_with = "first_container")]
@@ -81,6 +82,11 @@ impl JobView {
     /// Whether the Job has ended. Its outcome can be settled earlier, while pods still run.
     pub fn is_finished(&self) -> bool {
         self.holds("Complete").or_else(|| self.holds("Failed")).is_some()
+    }
+
+    /// Whether another controller than Kubernetes' own runs the Job, perhaps with no pod in this cluster.
+    pub fn is_managed_externally(&self) -> bool {
+        self.spec.managed_by.as_ref().is_some_and(|manager| manager != "kubernetes.io/job-controller")
     }
 
     pub(crate) fn holds(&self, type_: &str) -> Option<&Condition> {
