@@ -30,7 +30,27 @@ local function readiness()
   end
 end
 
+-- Radix's own CRD drops a RadixBatch's conditions.
+local function by_jobs()
+  if obj.kind ~= "RadixBatch" or status.jobStatuses == nil or conditions[1] ~= nil then
+    return nil
+  end
+  local unsuccessful = 0
+  for _, job in ipairs(status.jobStatuses) do
+    if job.phase ~= "Succeeded" then
+      unsuccessful = unsuccessful + 1
+    end
+  end
+  local message = unsuccessful .. " of " .. #status.jobStatuses .. " jobs have not succeeded"
+  if (status.condition or {}).type ~= "Completed" then
+    return { status = "Progressing", message = message }
+  elseif unsuccessful > 0 then
+    return { status = "Degraded", message = message }
+  end
+end
+
 return stale(status.observedGeneration)
+  or by_jobs()
   or first_true({ Reconciling = "Progressing", Stalled = "Degraded" })
   or first_true({ Paused = "Suspended", Suspended = "Suspended" })
   or readiness()

@@ -140,7 +140,20 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
         let conditions: Vec<_> = types[..count].iter().map(condition).collect();
         json!({"kind": "CollaSet", "metadata": {"generation": 2}, "status": {"observedGeneration": observed, "conditions": conditions}})
     };
-    let objects: Vec<_> = (0..300).map(&mut any_object).collect();
+    let mut objects: Vec<_> = (0..300).map(&mut any_object).collect();
+    let batches_with_no_conditions = [
+        ("Active", "Running", health::Code::Progressing),
+        ("Completed", "Stopped", health::Code::Degraded),
+        ("Completed", "Failed", health::Code::Degraded),
+        ("Completed", "Succeeded", health::Code::Healthy),
+    ];
+    for (type_, phase, code) in batches_with_no_conditions {
+        let jobs = json!([{"phase": "Succeeded"}, {"phase": phase}]);
+        let status = json!({"observedGeneration": 2, "condition": {"type": type_}, "jobStatuses": jobs});
+        let batch = json!({"apiVersion": "radix.equinor.com/v1", "kind": "RadixBatch", "metadata": {"generation": 2}, "status": status});
+        assert_eq!(health::assess(&batch).unwrap().status, code);
+        objects.push(batch);
+    }
     // As in Argo CD: Lua 5.1, with no libraries but the basic one.
     let program = format!(
         "for _, obj in ipairs({}) do local it = setfenv(loadfile(arg[1]), {{obj = obj, ipairs = ipairs}})() print(it.status .. ' ' .. it.message) end",

@@ -12,6 +12,7 @@
 mod autoscaler;
 mod custom;
 mod pods;
+mod radix_batch;
 mod services;
 #[cfg(test)]
 mod tests;
@@ -85,6 +86,7 @@ pub fn assess(object: &Value) -> Option<Health> {
     let text = |key: &str| object.get(key).and_then(Value::as_str).unwrap_or_default();
     let group = text("apiVersion").split_once('/').map_or("", |(group, _)| group);
     let object = &without_nulls(object);
+    let by_conditions = || decode(object).map_or_else(Some, custom::health);
     match (group, text("kind")) {
         ("batch", "Job") => Some(judge(object, |job| of_job(&job))),
         _ if object.pointer("/metadata/deletionTimestamp").is_some() => Some(Health::being_deleted()),
@@ -98,7 +100,8 @@ pub fn assess(object: &Value) -> Option<Health> {
         ("apps", "DaemonSet") => Some(judge(object, workloads::daemon_set)),
         ("apps", "ReplicaSet") => Some(judge(object, workloads::replica_set)),
         ("autoscaling", "HorizontalPodAutoscaler") => Some(judge(object, autoscaler::health)),
-        _ => decode(object).map_or_else(Some, custom::health),
+        ("radix.equinor.com", "RadixBatch") => radix_batch::health(object).or_else(by_conditions),
+        _ => by_conditions(),
     }
 }
 
