@@ -21,7 +21,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::{
     Binary, Json, Objects, PATIENCE, Process,
-    kinds::{CLAIM, CLAIM_SET, COLLASET, DECORATION, EVENT, Kind, SANDBOX, SERVICE_ACCOUNT, SNAPSHOT},
+    kinds::{CLAIM, CLAIM_SET, COLLASET, DECORATION, EVENT, Kind, POD, SANDBOX, SERVICE_ACCOUNT, SNAPSHOT},
     manifests,
 };
 
@@ -60,6 +60,11 @@ impl Lab {
             for object in objects.all().await.unwrap_or_default() {
                 // The garbage collector may have been faster.
                 let _ = objects.patch(object.name(), json!({"metadata": {"finalizers": null}})).await;
+            }
+        }
+        for pod in self.of(POD).all().await.unwrap_or_default() {
+            if pod.list("/metadata/finalizers").iter().any(|name| name == "drover.dev/job-result") {
+                let _ = self.of(POD).patch(pod.name(), json!({"metadata": {"finalizers": null}})).await;
             }
         }
         Api::<Namespace>::all(self.cluster.client())
