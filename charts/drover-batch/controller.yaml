@@ -13,7 +13,8 @@ rules:
   # The API server asks for the permission before it says that a kind is not installed.
   - {apiGroups: [*group], resources: [radixdeployments], verbs: [list, watch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # A finalizer keeps a pod until the batch's status says how it ended.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create, delete]}
   {{- if .Values.allowSecrets }}
   - {apiGroups: [""], resources: [secrets], verbs: [get{{ if .Values.radix.components }}, list{{ end }}]}

@@ -70,7 +70,9 @@ spec:
                         type: string
                       type: array
                     backoffLimit:
-                      description: How often to try again after a failure. 0 if unset.
+                      description: >-
+                        How often to try again after a failure. 0 if unset. Above 0, a job whose pod is
+                        evicted or preempted also runs again, which does not count.
                       format: int32
                       minimum: 0.0
                       type: integer
@@ -143,6 +145,9 @@ spec:
                       description: Its name within the batch. The Job is named after the batch, a dash and this.
                       maxLength: 63
                       type: string
+                      x-kubernetes-validations:
+                      - message: must be lower-case letters and digits, with dashes or a dot between them
+                        rule: self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')
                     node:
                       description: "The GPUs to run on. Deprecated: use runtime.nodeType."
                       properties:
@@ -169,6 +174,9 @@ spec:
                           description: The Secret's name.
                           maxLength: 253
                           type: string
+                          x-kubernetes-validations:
+                          - message: must be lower-case letters and digits, with dashes or a dot between them
+                            rule: self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')
                       required:
                       - key
                       - name
@@ -190,6 +198,9 @@ spec:
                     restart:
                       description: Each new value asks for one more run.
                       type: string
+                      x-kubernetes-validations:
+                      - message: must be at most 128 characters
+                        rule: size(self) <= 128
                     runAsUser:
                       description: The user ID to run as.
                       format: int64
@@ -212,7 +223,9 @@ spec:
                           type: string
                       type: object
                     safeToRestart:
-                      description: Whether the cluster autoscaler may evict the pod.
+                      description: >-
+                        Whether the job runs again if its pod is evicted or preempted, and so whether
+                        the cluster autoscaler may evict the pod.
                       type: boolean
                     stop:
                       description: True stops the job. Clearing it does not start the job again.
@@ -270,7 +283,8 @@ spec:
               startTimeoutSeconds:
                 description: >-
                   How long a job's pod may wait to start, say for a node or an image, before the
-                  job has failed.
+                  job has failed. Time spent suspended, behind a scheduling gate or waiting for
+                  quota does not count.
                 format: int64
                 minimum: 1.0
                 type: integer
@@ -326,8 +340,8 @@ spec:
                 type: object
               conditions:
                 description: >-
-                  Finished once all jobs are done, with either Complete or Failed; and Ready,
-                  Reconciling and Stalled for deployment tools.
+                  Finished once all jobs are done, Complete if all have succeeded, and Failed if
+                  one has failed; and Ready, Reconciling and Stalled for deployment tools.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -363,7 +377,7 @@ spec:
                 description: How many jobs are in each phase.
                 properties:
                   active:
-                    description: Jobs whose pod is starting.
+                    description: Jobs that have had a pod, and whose work is not running now.
                     format: int32
                     type: integer
                   failed:
@@ -371,7 +385,7 @@ spec:
                     format: int32
                     type: integer
                   running:
-                    description: Jobs whose pod is running.
+                    description: Jobs whose work is running.
                     format: int32
                     type: integer
                   stopped:
@@ -383,7 +397,7 @@ spec:
                     format: int32
                     type: integer
                   waiting:
-                    description: Jobs that have no pod yet.
+                    description: Jobs that have had no pod yet.
                     format: int32
                     type: integer
                 required:
@@ -408,7 +422,7 @@ spec:
                       format: date-time
                       type: string
                     failed:
-                      description: How many of its pods have failed.
+                      description: How many of its attempts count against backoffLimit. A disrupted one does not.
                       format: int32
                       type: integer
                     message:
@@ -529,6 +543,18 @@ spec:
         required:
         - spec
         type: object
+        x-kubernetes-validations:
+        - fieldPath: .spec.jobs
+          message: a Job is named <batch>-<job>, which must be at most 63 characters
+          optionalOldSelf: true
+          rule: >-
+            oldSelf.hasValue() || self.spec.jobs.all(job, size(self.metadata.name) +
+            size(job.name) < 63)
+        - fieldPath: .spec.jobs
+          message: a Job is named <batch>-<job>, which must be at most 63 characters
+          rule: >-
+            self.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63) ||
+            !oldSelf.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63)
     served: true
     storage: true
     subresources:

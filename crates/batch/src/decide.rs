@@ -3,18 +3,22 @@
 use std::collections::HashSet;
 
 use drover_core::{job::JobView, meta::MetaExt};
-use drover_runtime::{Plan, Write};
+use drover_runtime::{FieldValidation, Plan, Write};
 use jiff::Timestamp;
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     api::JobPhase,
-    inputs::{FRESHNESS, Hold},
+    attempts::{Attempts, is_open},
+    finalizer,
+    inputs::{FRESHNESS, Hold, Inputs},
     item::Item,
     observe::{Observed, ServiceView, after},
+    outcome::OutcomeKind,
+    render::Source,
     start::Start,
-    status::entry::patience_ends,
+    status::waiting::deadlines,
 };
 
 /// How long a finished Job and its pods stay, for their logs.
@@ -35,8 +39,10 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         Start::Held(Hold::Waiting(cause)) => Some(cause),
         _ => None,
     });
+    let awaits_pods =
+        items.iter().filter_map(|item| item.outcome).any(|it| it.kind == OutcomeKind::Unconfirmed);
     let timers =
-        items.iter().flat_map(|item| patience_ends(observed, item)).chain(observed.deadline()).chain(expiry);
+        items.iter().flat_map(|item| deadlines(observed, item)).chain(observed.deadline()).chain(expiry);
     let blocked = observed.source.as_ref().err().filter(|_| !observed.starts.is_empty());
     let listed: HashSet<_> = items.iter().map(|item| &item.child_name).collect();
     let removed_jobs =
@@ -51,7 +57,7 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     Plan::default()
         .warn(blocked.or(wait).cloned())
         .wake_at(timers.filter(|time| *time > now).min())
-        .wake_at(wait.and_then(|_| now.checked_add(FRESHNESS).ok()))
+        .wake_at(now.checked_add(FRESHNESS).ok().filter(|_| wait.is_some() || awaits_pods))
         .write(items.iter().filter_map(|item| end(observed, item)).chain(removed_jobs))
         .write(items.iter().filter(|_| !is_overdue).filter_map(|item| next_child(observed, item)))
         .write(
@@ -61,6 +67,7 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 .map(Write::delete),
         )
         .write(items.iter().filter(|item| end(observed, item).is_none()).filter_map(expire))
+        .write(finalizer::writes(observed, &items))
 }
 
 /// When a batch that has nothing left to do is deleted.
@@ -87,9 +94,36 @@ fn end(observed: &Observed, item: &Item<'_>) -> Option<Write> {
                 || (item.is_stop_requested() && !observed.is_recorded_as_completed())
         }
         // An outcome that came before the stop is recorded first: the Job is its only evidence.
-        (Some(job), None) => item.is_stop_requested() && !item.has_outcome(job),
+        (Some(job), None) => {
+            (item.is_stop_requested() && !item.has_outcome(job)) || is_rerun_recorded(item, job)
+        }
     };
-    delete(item.job.filter(|_| is_over)?)
+    let deletion = delete(item.job.filter(|_| is_over)?)?;
+    Some(match trial_of_restart(observed, item) {
+        Some(trial) => deletion.if_valid::<JobView>(&item.child_name, trial),
+        None => deletion,
+    })
+}
+
+/// Whether a disruption has ended `job`, and the status holds all that its replacement needs.
+fn is_rerun_recorded(item: &Item<'_>, job: &JobView) -> bool {
+    let rerun = item.outcome.filter(|outcome| outcome.kind == OutcomeKind::Rerun);
+    rerun.zip(item.entry()).is_some_and(|(rerun, entry)| {
+        entry.reason == rerun.cause.reason
+            && entry.creation_time == job.metadata.creation_timestamp
+            && entry.failed == Attempts::of(item).failures(job)
+            && !entry.pod_statuses.iter().any(is_open)
+    })
+}
+
+/// The Job that must be acceptable before a restart ends a run that is under way, as the template may
+/// have been edited since.
+fn trial_of_restart(observed: &Observed, item: &Item<'_>) -> Option<Value> {
+    observed.due_restart(item)?;
+    item.live_job().filter(|job| item.result().is_none() && !job.is_finished())?;
+    let source = observed.source.as_ref().ok().filter(|source| matches!(source, Source::Template { .. }))?;
+    let blueprint = source.blueprint(&Inputs::default(), &observed.options).ok()?;
+    Some(blueprint.job(&observed.batch, item, &observed.options))
 }
 
 /// The Service comes first, so that a job whose Service cannot be made does not run.
@@ -111,8 +145,10 @@ fn next_child(observed: &Observed, item: &Item<'_>) -> Option<Write> {
         .ok()
         .filter(|_| observed.starts.of(item) == Some(&Start::Now))?;
     let labels = blueprint.labels(batch, item.spec);
-    service(&labels)
-        .or_else(|| Some(Write::create::<JobView>(name, blueprint.job(batch, item, &observed.options))))
+    service(&labels).or_else(|| {
+        let job = Write::create::<JobView>(name, blueprint.job(batch, item, &observed.options));
+        Some(job.validating_fields(FieldValidation::Strict))
+    })
 }
 
 /// A Job may expire only once its result is in the status, or it would be run again.

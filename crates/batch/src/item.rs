@@ -4,27 +4,22 @@
 //! neither repeats nor skips it: the old Job is deleted, the entry starts over with the new value, and a
 //! Job is made that carries that value.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
-use drover_core::{
-    conditions::Cause,
-    job::JobView,
-    meta::MetaExt,
-    pod::{self, Phase, PodView, RestartPolicy},
-};
+use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::Phase};
 use drover_runtime::spec;
-use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::{
-    api::{BatchJob, JobPhase, JobStatus, RUN_ANNOTATION},
+    api::{BATCH_UID_ANNOTATION, BatchJob, JobPhase, JobStatus, RUN_ANNOTATION},
+    disruption,
     observe::ServiceView,
+    outcome::{Outcome, OutcomeKind},
+    pod::JobPod,
 };
 
 pub(crate) const JOB_REFUSED: &str = "JobRefused";
 pub(crate) const START_TIMEOUT: &str = "StartTimeout";
-/// The finalizer of a pod whose end its Job has yet to count.
-const UNCOUNTED: &str = "batch.kubernetes.io/job-tracking";
 /// Each job's value is copied into the status.
 const RESTART_LIMIT: usize = 128;
 
@@ -37,7 +32,12 @@ pub(crate) struct Item<'a> {
     pub(crate) job: Option<&'a JobView>,
     pub(crate) service: Option<&'a ServiceView>,
     /// Those of any Job of that name, oldest first.
-    pub(crate) pods: &'a [Arc<PodView>],
+    pub(crate) pods: &'a [Arc<JobPod>],
+    /// How the present run has ended, until the status holds that.
+    pub(crate) outcome: Option<&'a Outcome>,
+    pub(crate) batch_uid: &'a str,
+    /// The UIDs of the pods that were seen to end before their deletion.
+    pub(crate) clean_ends: &'a HashSet<String>,
 }
 
 /// Whether `time` is before the creation of `job`, and that names no run: only its age tells it from the last.
@@ -81,19 +81,40 @@ impl<'a> Item<'a> {
         })
     }
 
-    pub(crate) fn pods_of(&self, job: &'a JobView) -> impl DoubleEndedIterator<Item = &'a PodView> + use<'a> {
+    pub(crate) fn pods_of(&self, job: &'a JobView) -> impl DoubleEndedIterator<Item = &'a JobPod> + use<'a> {
         self.pods
             .iter()
             .map(|pod| &**pod)
             .filter(|pod| pod.controller().is_some_and(|owner| owner.uid == job.id()))
     }
 
-    /// Whether `job` has ended by itself, or may be about to say so.
+    /// The pods of the present run's Job, or if that is gone, those that name the run.
+    pub(crate) fn pods_of_run(&self) -> impl DoubleEndedIterator<Item = &'a JobPod> + use<'a> {
+        let (job, run, batch) = (self.live_job(), self.run(), self.batch_uid);
+        self.pods.iter().map(|pod| &**pod).filter(move |pod| match job {
+            Some(job) => pod.controller().is_some_and(|owner| owner.uid == job.id()),
+            None => {
+                pod.annotation(BATCH_UID_ANNOTATION) == Some(batch)
+                    && pod.annotation(RUN_ANNOTATION) == Some(run)
+            }
+        })
+    }
+
+    /// What has disrupted `pod`, as far as the pod shows it.
+    pub(crate) fn disruption(&self, pod: &JobPod) -> Option<Cause> {
+        let is_suspended = self.live_job().is_some_and(|job| job.spec.suspend);
+        disruption::of(pod, self.clean_ends.contains(pod.id()), is_suspended)
+    }
+
+    /// Whether `job` has given the job its result, or may be about to.
     pub(crate) fn has_outcome(&self, job: &'a JobView) -> bool {
+        if let Some(outcome) = self.outcome {
+            return outcome.kind != OutcomeKind::Rerun;
+        }
         // A failure may be the last attempt's, which the Job says before it lets go of the pod.
-        let is_decisive = |pod: &PodView| match pod.status.phase {
+        let is_decisive = |pod: &JobPod| match pod.status.phase {
             Phase::Succeeded => true,
-            Phase::Failed => pod.metadata.finalizers.iter().flatten().any(|name| name == UNCOUNTED),
+            Phase::Failed => pod.is_uncounted(),
             _ => false,
         };
         job.success().or(job.failure()).is_some()
@@ -133,52 +154,5 @@ impl<'a> Item<'a> {
     /// Whether the API server would not have its Job or Service the last time.
     pub(crate) fn was_refused(&self) -> bool {
         self.recorded.is_some_and(|entry| entry.reason == JOB_REFUSED)
-    }
-
-    /// Since when its Job has waited for a pod to start, and what for.
-    pub(crate) fn unstarted_since(&self) -> Option<(Timestamp, String)> {
-        let job = self
-            .live_job()
-            .filter(|job| job.status.ready == 0 && !job.spec.suspend && !self.has_outcome(job))?;
-        let Some(pod) = self.pods_of(job).next_back() else {
-            let since = job
-                .metadata
-                .creation_timestamp
-                .as_ref()
-                .filter(|_| job.status.active + job.status.failed == 0)?;
-            return Some((since.0, format!("Job {} has made no pod; its events say why", job.name())));
-        };
-        let is_sidecar = |name: &str| {
-            pod.spec
-                .init_containers
-                .iter()
-                .any(|init| init.name == name && init.restart_policy == Some(RestartPolicy::Always))
-        };
-        let setup = || pod.status.init_container_statuses.iter().filter(|init| !is_sidecar(&init.name));
-        let has_started =
-            |status: &pod::ContainerStatus| status.state.is_running() || status.state.terminated.is_some();
-        let is_working = pod.container_status(&job.spec.first_container).is_some_and(has_started)
-            || setup().any(|init| init.state.is_running());
-        if is_working || pod.is_finished() || pod.is_terminating() {
-            return None;
-        }
-        let setup_ends = setup().filter_map(|init| init.state.terminated.as_ref()?.finished_at.as_ref());
-        let since = setup_ends.chain(&pod.metadata.creation_timestamp).max()?.0;
-        let unscheduled = || {
-            pod.status
-                .conditions
-                .iter()
-                .find(|condition| condition.type_ == "PodScheduled")
-                .map(|condition| condition.message.clone())
-        };
-        let why = pod::Failure::of(pod).map(|failure| failure.message).or_else(unscheduled);
-        Some((
-            since,
-            format!(
-                "pod {} has not started{}",
-                pod.name(),
-                why.map(|why| format!(": {why}")).unwrap_or_default()
-            ),
-        ))
     }
 }

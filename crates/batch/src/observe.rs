@@ -5,8 +5,8 @@ use std::{
     sync::Arc,
 };
 
-use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::PodView};
-use drover_runtime::Undecodable;
+use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
+use drover_runtime::{UNKNOWN_FIELD, Undecodable};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::Resource;
@@ -14,10 +14,12 @@ use serde::Deserialize;
 
 use crate::{
     Options,
-    api::{BatchPhase, JOB_LABEL, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus},
+    api::{BatchJob, BatchPhase, JOB_LABEL, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus},
     deployment::RadixDeployment,
     inputs::{Inputs, Query},
     item::Item,
+    outcome::{Outcome, OutcomeKind, Retries},
+    pod::JobPod,
     render::Source,
     start::Starts,
 };
@@ -33,7 +35,11 @@ pub(crate) struct Surroundings {
     pub(crate) jobs: Vec<Arc<JobView>>,
     pub(crate) services: Vec<Arc<ServiceView>>,
     /// Those that carry the batch's name.
-    pub(crate) pods: Vec<Arc<PodView>>,
+    pub(crate) pods: Vec<Arc<JobPod>>,
+    /// The UIDs of the Jobs that control some of those pods, and that the batch does not control.
+    pub(crate) foreign_jobs: HashSet<String>,
+    /// The UIDs of the pods that were seen to end before their deletion.
+    pub(crate) clean_ends: HashSet<String>,
     pub(crate) deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
     pub(crate) inputs: Inputs,
     /// A random number.
@@ -46,8 +52,13 @@ pub(crate) struct Observed {
     /// The Jobs that the batch controls, by their own name.
     pub(crate) jobs: HashMap<String, Arc<JobView>>,
     pub(crate) services: HashMap<String, Arc<ServiceView>>,
-    /// By the name of their Job, oldest first.
-    pods: HashMap<String, Vec<Arc<PodView>>>,
+    /// Every pod that carries the batch's name, also a stranger's.
+    pub(crate) labelled_pods: Vec<Arc<JobPod>>,
+    /// The batch's own, by the name of their Job, oldest first.
+    pods: HashMap<String, Vec<Arc<JobPod>>>,
+    clean_ends: HashSet<String>,
+    /// By the job's name.
+    outcomes: HashMap<String, Outcome>,
     /// What Jobs are made from, or why none can be made.
     pub(crate) source: Result<Source, Cause>,
     pub(crate) starts: Starts,
@@ -57,23 +68,42 @@ pub(crate) struct Observed {
 
 impl Observed {
     pub(crate) fn new(batch: Arc<RadixBatch>, surroundings: Surroundings, options: Arc<Options>) -> Self {
-        let Surroundings { jobs, services, pods: mut all_pods, deployment, inputs, lot } = surroundings;
-        all_pods.sort_by_key(|pod| pod.metadata.creation_timestamp.clone());
+        let Surroundings {
+            jobs,
+            services,
+            pods: mut labelled_pods,
+            foreign_jobs,
+            clean_ends,
+            deployment,
+            inputs,
+            lot,
+        } = surroundings;
+        labelled_pods.sort_by_key(|pod| pod.metadata.creation_timestamp.clone());
+        let jobs: HashMap<_, _> = jobs.into_iter().map(|job| (job.name().to_owned(), job)).collect();
+        let listed: HashSet<_> = batch.spec.jobs.iter().map(|job| child_name(&batch, &job.name)).collect();
         let mut pods = HashMap::<_, Vec<_>>::new();
-        for pod in all_pods {
+        for pod in &labelled_pods {
             let job = match pod.controller() {
-                Some(owner) => (owner.kind == "Job").then(|| owner.name.clone()),
+                Some(owner) => {
+                    (owner.kind == "Job" && !foreign_jobs.contains(&owner.uid)).then(|| owner.name.clone())
+                }
                 // Its Job was deleted without it, and it may still run.
-                None => pod.label(JOB_LABEL).map(|job| child_name(&batch, job)),
+                None => pod
+                    .label(JOB_LABEL)
+                    .map(|job| child_name(&batch, job))
+                    .filter(|job| pod.is_named_after(job)),
             };
-            if let Some(job) = job {
-                pods.entry(job).or_default().push(pod);
+            if let Some(job) = job.filter(|job| listed.contains(job) || jobs.contains_key(job)) {
+                pods.entry(job).or_default().push(pod.clone());
             }
         }
         let mut observed = Self {
-            jobs: jobs.into_iter().map(|job| (job.name().to_owned(), job)).collect(),
+            jobs,
             services: services.into_iter().map(|service| (service.name().to_owned(), service)).collect(),
+            labelled_pods,
             pods,
+            clean_ends,
+            outcomes: HashMap::new(),
             source: Source::of(&batch.spec, deployment, &options),
             restored: restored_status(&batch),
             starts: Starts::default(),
@@ -82,6 +112,10 @@ impl Observed {
             options,
         };
         if observed.record().is_ok() {
+            let outcome =
+                |item: &Item<'_>| Some((item.spec.name.clone(), Outcome::of(&observed, item, &inputs)?));
+            let outcomes = observed.items().iter().filter_map(outcome).collect();
+            observed.outcomes = outcomes;
             observed.starts = Starts::new(&observed, &inputs, lot);
         }
         Self { due_reads: inputs.into_due(), ..observed }
@@ -99,6 +133,17 @@ impl Observed {
             .is_some_and(|status| status.condition.type_ == Some(BatchPhase::Completed))
     }
 
+    /// The misspelt field that the stored status reports for the present spec.
+    pub(crate) fn recorded_unknown_field(&self) -> Option<Cause> {
+        let status = self
+            .batch
+            .status
+            .as_ref()
+            .filter(|it| it.observed_generation == self.batch.metadata.generation)?;
+        (status.condition.reason == UNKNOWN_FIELD)
+            .then(|| Cause::new(UNKNOWN_FIELD, &status.condition.message))
+    }
+
     /// In the order of the spec.
     pub(crate) fn items(&self) -> Vec<Item<'_>> {
         let entries = self.record().ok().flatten().into_iter().flat_map(|status| &status.job_statuses);
@@ -111,6 +156,9 @@ impl Observed {
                 job: self.jobs.get(&child_name).map(|job| &**job),
                 service: self.services.get(&child_name).map(|service| &**service),
                 pods: self.pods.get(&child_name).map_or(&[], Vec::as_slice),
+                outcome: self.outcomes.get(&spec.name),
+                batch_uid: self.batch.id(),
+                clean_ends: &self.clean_ends,
                 child_name,
             }
         });
@@ -122,7 +170,17 @@ impl Observed {
         item.next_run().filter(|_| self.source.is_ok())
     }
 
-    /// How many more jobs may start now. One holds its slot until neither its Job nor a pod of it runs.
+    pub(crate) fn retries(&self, job: &BatchJob) -> Retries {
+        Retries::of(job, self.source.as_ref().ok().and_then(Source::component))
+    }
+
+    /// Whether nothing that the reader has answered is needed any more.
+    pub(crate) fn needs_no_reads(&self) -> bool {
+        self.starts.is_empty() && self.outcomes.is_empty()
+    }
+
+    /// How many more jobs may start now. One holds its slot until neither its Job nor a pod of it runs,
+    /// and while a disruption may yet make it run again.
     pub(crate) fn free_slots(&self) -> usize {
         let own = self.batch.spec.max_parallel.map(|limit| limit.try_into().unwrap_or(0));
         let jobs = self.jobs.iter().filter(|(_, job)| !job.is_finished()).map(|(name, _)| name);
@@ -131,9 +189,14 @@ impl Observed {
             .iter()
             .filter(|(_, pods)| pods.iter().any(|pod| !pod.is_finished()))
             .map(|(name, _)| name);
+        let reruns = self
+            .outcomes
+            .iter()
+            .filter(|(_, it)| matches!(it.kind, OutcomeKind::Rerun | OutcomeKind::Unconfirmed));
+        let reruns: Vec<_> = reruns.map(|(job, _)| child_name(&self.batch, job)).collect();
         own.or(self.options.default_max_parallel)
             .unwrap_or(usize::MAX)
-            .saturating_sub(jobs.chain(pods).collect::<HashSet<_>>().len())
+            .saturating_sub(jobs.chain(pods).chain(&reruns).collect::<HashSet<_>>().len())
     }
 
     /// When the batch's time is up. One that is being reopened has yet to store from when that counts.

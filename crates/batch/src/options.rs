@@ -76,8 +76,10 @@ fn amount(text: &str) -> Result<i128, &'static str> {
 }
 
 impl Options {
-    pub(crate) fn serves(&self, batch: &RadixBatch) -> bool {
-        self.scope == Scope::All || batch.label(APP_LABEL).is_none_or(str::is_empty)
+    /// Whether the controller acts on `batch`: it is in scope, and is not being deleted.
+    pub(crate) fn attends_to(&self, batch: &RadixBatch) -> bool {
+        (self.scope == Scope::All || batch.label(APP_LABEL).is_none_or(str::is_empty))
+            && !batch.is_terminating()
     }
 
     pub(crate) fn allows_templates(&self) -> bool {

@@ -43,8 +43,11 @@ impl Starts {
     pub(crate) fn new(observed: &Observed, inputs: &Inputs, lot: usize) -> Self {
         let items = observed.items();
         let is_restarting = |item: &Item<'_>| observed.due_restart(item).is_some();
-        let unstarted =
-            items.iter().filter(|item| is_restarting(item) || item.is_wanted() && item.live_job().is_none());
+        let needs_a_job =
+            |item: &Item<'_>| item.is_wanted() && item.live_job().is_none() && item.outcome.is_none();
+        let unstarted = items.iter().filter(|item| is_restarting(item) || needs_a_job(item));
+        // One job is enough to learn whether the API server still refuses the template.
+        let per_round = if observed.recorded_unknown_field().is_some() { 1 } else { WRITES_PER_PASS };
         // A job that cannot start must not keep a slot from those behind it.
         let (mut refused, untried): (Vec<_>, Vec<_>) =
             unstarted.partition(|item| item.was_refused() && !is_restarting(item));
@@ -64,7 +67,7 @@ impl Starts {
                 (_, _, Some(cause)) => Start::Behind(cause),
                 (Err(_), ..) => Start::Blocked,
                 _ if taken >= slots => Start::Queued,
-                _ if taken >= WRITES_PER_PASS || retried >= RETRIES_PER_ROUND => Start::Soon,
+                _ if taken >= per_round || retried >= RETRIES_PER_ROUND => Start::Soon,
                 (Ok(source), ..) => {
                     let blueprint = starts.blueprint.get_or_insert_with(|| {
                         inputs.freshly(|inputs| source.blueprint(inputs, &observed.options))
@@ -90,6 +93,11 @@ impl Starts {
 
     pub(crate) fn of(&self, item: &Item<'_>) -> Option<&Start> {
         self.by_job.get(&item.spec.name)
+    }
+
+    /// Whether some job's turn has come, and its inputs are being read.
+    pub(crate) fn is_reading(&self) -> bool {
+        self.by_job.values().any(|start| *start == Start::Held(Hold::Reading))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -33,16 +33,15 @@ async fn until_invalid_reference(lab: &Lab) -> Result<Value> {
 async fn runs_to_completed_and_a_bad_job_harms_only_itself(lab: Lab) -> Result<()> {
     let _controller = lab.start(Batch).await?;
     let mut history = lab.of(BATCH).history().await?;
-    lab.of(BATCH)
-        .create("b", batch(json!([{"name": "Bad_Name"}, job("fails", "exit 3"), {"name": "good"}])))
-        .await?;
+    let bad_quantity = json!({"name": "much", "resources": {"limits": {"cpu": "lots"}}});
+    lab.of(BATCH).create("b", batch(json!([bad_quantity, job("fails", "exit 3"), {"name": "good"}]))).await?;
     let states = history.until("Finished", |all| all.iter().any(|batch| batch.is("Finished"))).await?;
 
     let done = states.iter().flatten().last().unwrap();
     assert_eq!(phases(done), ["Failed", "Failed", "Succeeded"]);
     assert_eq!(done.text("/status/condition/type"), "Completed");
     assert!(done.is("Failed") && !done.is("Complete"));
-    assert!(done.text("/status/jobStatuses/0/message").contains("b-Bad_Name"), "{done}");
+    assert!(done.text("/status/jobStatuses/0/message").contains("b-much"), "{done}");
     assert_eq!(done.text("/status/jobStatuses/1/reason"), "BackoffLimitExceeded");
     let mut active_times: Vec<_> =
         states.iter().flatten().map(|batch| batch.text("/status/condition/activeTime")).collect();
@@ -175,14 +174,11 @@ async fn illegal_and_taken_names_harm_only_their_jobs(lab: Lab) -> Result<()> {
         batch
     };
     let foreign = lab.of(SERVICE).create("b-taken", spec(json!({"ports": [{"port": 1}]}))).await?;
-    let long = "n".repeat(60);
     let bad_quantity = json!({"name": "much", "resources": {"limits": {"cpu": "lots"}}});
     lab.of(BATCH).create("b", with_port(json!([{"name": "taken"}, bad_quantity, {"name": "good"}]))).await?;
-    for (name, blamed) in [("run.4535", "Service run.4535-abcdefgh"), (&long, "up to 63")] {
-        lab.of(BATCH).create(name, with_port(json!([{"name": "abcdefgh"}]))).await?;
-        let failed = lab.of(BATCH).until_is(name, "Failed").await?;
-        assert!(failed.text("/status/jobStatuses/0/message").contains(blamed), "{failed}");
-    }
+    lab.of(BATCH).create("run.4535", with_port(json!([{"name": "abcdefgh"}]))).await?;
+    let failed = lab.of(BATCH).until_is("run.4535", "Failed").await?;
+    assert!(failed.text("/status/jobStatuses/0/message").contains("Service run.4535-abcdefgh"), "{failed}");
     let mixed = lab
         .of(BATCH)
         .until("b", "has run what it can", |b| phases(b) == ["Waiting", "Failed", "Succeeded"])

@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 use crate::batch::phases;
 
 cases! {
-    OwnControlPlane: [five_hundred_jobs_cost_two_writes_each_and_hold_up_no_stop],
+    OwnControlPlane: [five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop],
 }
 
 const JOBS: usize = 500;
 
-async fn five_hundred_jobs_cost_two_writes_each_and_hold_up_no_stop(lab: Lab) -> Result<()> {
+async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     // With one worker, only the limit on a pass lets another batch in.
     let controller = lab.start_with(Batch, &["--max-concurrent-reconciles=1"]).await?;
@@ -44,6 +44,12 @@ async fn five_hundred_jobs_cost_two_writes_each_and_hold_up_no_stop(lab: Lab) ->
             b.is("Complete") && b.list("/status/jobStatuses").iter().all(has_its_pod)
         })
         .await?;
+    let is_released = || async {
+        let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
+        let releases = writes.iter().filter(|write| write.starts_with("patch pods b-"));
+        Ok((releases.count() >= JOBS).then_some(()))
+    };
+    poll("each pod to lose its finalizer", is_released).await?;
     controller.until_idle(1.0).await?;
 
     let requests = audit::requests(&lab.cluster, Batch, &lab.namespace)?;
@@ -57,6 +63,9 @@ async fn five_hundred_jobs_cost_two_writes_each_and_hold_up_no_stop(lab: Lab) ->
     let (creates, stops, statuses) =
         (times("create jobs b-"), times("delete jobs small-x 200"), times("patch radixbatches/status b "));
     assert_eq!((creates.len(), times("patch jobs b-").len()), (JOBS, JOBS));
+    let releases =
+        requests.iter().filter(|(_, line)| line.starts_with("patch pods b-") && line.ends_with(" 200"));
+    assert_eq!(releases.count(), JOBS);
     assert!(
         times("get ").len() + times("list ").len() < 20,
         "{:?}",

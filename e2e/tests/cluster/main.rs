@@ -2,9 +2,12 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "these are tests, though not libtest's")]
 
 mod batch;
+mod batch_disruption;
 mod batch_load;
 mod batch_radix;
 mod batch_restart;
+mod batch_validation;
+mod batch_waiting;
 mod chart_monitoring;
 mod chart_permissions;
 mod charts;
@@ -73,7 +76,10 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         sandbox_server::cases(),
         shards::cases(),
         batch::cases(),
+        batch_disruption::cases(),
         batch_restart::cases(),
+        batch_validation::cases(),
+        batch_waiting::cases(),
         batch_radix::cases(),
         batch_load::cases(),
         takeover_batch::cases(),

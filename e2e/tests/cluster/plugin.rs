@@ -118,7 +118,7 @@ async fn a_batch_is_stopped_and_its_failed_job_restarted(lab: Lab) -> Result<()>
     corrected[1] = job("bad", "exit 0");
     lab.of(BATCH).patch("b", spec(json!({"jobs": corrected}))).await?;
     assert_has(&succeeds(&lab, "restart rb/b --failed").await?, "restart requested for job bad");
-    assert_has(&succeeds(&lab, "wait rb/b").await?, "is done: 3/3 jobs; 2 succeeded, 0 failed, 1 stopped");
+    assert_has(&fails(&lab, "wait rb/b").await?, "has failed: 2 succeeded, 0 failed, 1 stopped");
     assert_has(&succeeds(&lab, "restart rb/b --failed").await?, "unchanged: no job has failed");
     succeeds(&lab, "restart rb/b --job long").await?;
     lab.of(BATCH)

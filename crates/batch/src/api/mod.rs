@@ -3,7 +3,9 @@
 mod spec;
 mod status;
 
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, ValidationRule,
+};
 pub use spec::*;
 pub use status::*;
 
@@ -13,12 +15,41 @@ pub const BATCH_LABEL: &str = "radix-batch-name";
 pub const JOB_LABEL: &str = "radix-batch-job-name";
 /// The label that gives a Radix application.
 pub const APP_LABEL: &str = "radix-app";
-/// The annotation that gives the value of `restart` that a Job answers.
+/// The annotation that gives the value of `restart` that a Job or a pod answers.
 pub const RUN_ANNOTATION: &str = "drover.dev/restart";
+/// The annotation that gives the UID of a pod's batch.
+pub const BATCH_UID_ANNOTATION: &str = "drover.dev/batch-uid";
+/// The annotation of a Job that replaces a disrupted one: how many attempts had failed by then.
+pub const EARLIER_FAILURES_ANNOTATION: &str = "drover.dev/earlier-failures";
+/// The finalizer that keeps a pod until the batch's status says how it ended.
+pub const POD_FINALIZER: &str = "drover.dev/job-result";
 /// The annotation that holds the JSON of a status which a backup could not restore.
 pub const RESTORED_STATUS_ANNOTATION: &str = "equinor.com/velero-restored-status";
 
 /// The CRDs that the controller serves.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![drover_runtime::schema::crd::<RadixBatch>()]
+    let mut crd = drover_runtime::schema::crd::<RadixBatch>();
+    let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
+    for root in schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()) {
+        root.x_kubernetes_validations = Some(job_name_length_rules());
+    }
+    vec![crd]
+}
+
+/// Only a rule at the root can read the batch's name. The API server checks such a rule at every edit, so
+/// the rule for updates exempts a stored batch that breaks it. One rule for both would be over the cost
+/// budget, as the estimate knows no limits of an optional `oldSelf`.
+fn job_name_length_rules() -> Vec<ValidationRule> {
+    let fits =
+        |batch: &str| format!("{batch}.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63)");
+    let rule = |rule, optional_old_self| ValidationRule {
+        rule,
+        optional_old_self,
+        field_path: Some(".spec.jobs".into()),
+        message: Some("a Job is named <batch>-<job>, which must be at most 63 characters".into()),
+        ..ValidationRule::default()
+    };
+    let on_create = rule(format!("oldSelf.hasValue() || {}", fits("self")), Some(true));
+    let on_update = rule(format!("{} || !{}", fits("self"), fits("oldSelf")), None);
+    vec![on_create, on_update]
 }

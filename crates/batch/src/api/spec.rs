@@ -2,8 +2,9 @@ use std::collections::BTreeMap;
 
 use drover_runtime::schema::{RawObject, is_default};
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::RadixBatchStatus;
 
@@ -49,6 +50,7 @@ pub struct RadixBatchSpec {
     #[schemars(range(min = 1))]
     pub active_deadline_seconds: Option<i64>,
     /// How long a job's pod may wait to start, say for a node or an image, before the job has failed.
+    /// Time spent suspended, behind a scheduling gate or waiting for quota does not count.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub start_timeout_seconds: Option<i64>,
@@ -84,7 +86,7 @@ pub struct DeploymentJobRef {
 }]))]
 pub struct BatchJob {
     /// Its name within the batch. The Job is named after the batch, a dash and this.
-    #[schemars(length(max = 63))]
+    #[schemars(length(max = 63), transform = object_name)]
     pub name: String,
     /// The client's own identifier for the job.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -94,6 +96,10 @@ pub struct BatchJob {
     pub stop: Option<bool>,
     /// Each new value asks for one more run.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(extend("x-kubernetes-validations" = [{
+        "rule": "size(self) <= 128",
+        "message": "must be at most 128 characters",
+    }]))]
     pub restart: String,
     /// The job's input, mounted as the file "payload". Whoever may read its pod can read it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -124,7 +130,8 @@ pub struct BatchJob {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub time_limit_seconds: Option<i64>,
-    /// How often to try again after a failure. 0 if unset.
+    /// How often to try again after a failure. 0 if unset. Above 0, a job whose pod is evicted or
+    /// preempted also runs again, which does not count.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub backoff_limit: Option<i32>,
@@ -132,7 +139,8 @@ pub struct BatchJob {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub run_as_user: Option<i64>,
-    /// Whether the cluster autoscaler may evict the pod.
+    /// Whether the job runs again if its pod is evicted or preempted, and so whether the cluster
+    /// autoscaler may evict the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub safe_to_restart: Option<bool>,
     /// The kind of node to run on.
@@ -146,11 +154,20 @@ pub struct BatchJob {
     pub failure_policy: Option<FailurePolicy>,
 }
 
+/// For a string that is the name of an object, or the end of one.
+fn object_name(name: &mut Schema) {
+    let rule = json!({
+        "rule": "self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')",
+        "message": "must be lower-case letters and digits, with dashes or a dot between them",
+    });
+    name.insert("x-kubernetes-validations".into(), json!([rule]));
+}
+
 /// A key of a Secret in the batch's namespace.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct PayloadSecretRef {
     /// The Secret's name.
-    #[schemars(length(max = 253))]
+    #[schemars(length(max = 253), transform = object_name)]
     pub name: String,
     /// The key that holds the payload.
     pub key: String,

@@ -15,8 +15,8 @@ pub struct RadixBatchStatus {
     /// Where the batch as a whole stands.
     #[serde(default, skip_serializing_if = "is_default")]
     pub condition: BatchCondition,
-    /// Finished once all jobs are done, with either Complete or Failed; and Ready, Reconciling and
-    /// Stalled for deployment tools.
+    /// Finished once all jobs are done, Complete if all have succeeded, and Failed if one has failed; and
+    /// Ready, Reconciling and Stalled for deployment tools.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -75,11 +75,11 @@ pub enum BatchPhase {
 /// The number of jobs in each phase.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct JobCounts {
-    /// Jobs that have no pod yet.
+    /// Jobs that have had no pod yet.
     pub waiting: i32,
-    /// Jobs whose pod is starting.
+    /// Jobs that have had a pod, and whose work is not running now.
     pub active: i32,
-    /// Jobs whose pod is running.
+    /// Jobs whose work is running.
     pub running: i32,
     /// Jobs that have succeeded.
     pub succeeded: i32,
@@ -113,7 +113,7 @@ pub struct JobStatus {
     /// When it ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<Time>,
-    /// How many of its pods have failed.
+    /// How many of its attempts count against backoffLimit. A disrupted one does not.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed: i32,
     /// The value of restart that this run answers.
@@ -127,15 +127,15 @@ pub struct JobStatus {
 /// The phase of a job.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum JobPhase {
-    /// It has no pod yet.
+    /// It has had no pod yet.
     Waiting,
-    /// It has a pod.
+    /// It has had a pod, and its work is not running now.
     Active,
-    /// Its pod is ready.
+    /// Its container runs, in a pod that is ready.
     Running,
-    /// Its Job is complete.
+    /// Its pod has succeeded, and was not disrupted.
     Succeeded,
-    /// Its Job has failed or can never be created, or its time is up.
+    /// Its Job has failed or can never be created, its pod was disrupted, or its time is up.
     Failed,
     /// It was stopped before it ended.
     Stopped,
@@ -197,7 +197,7 @@ pub enum PodPhase {
     Running,
     /// Its container exited with 0.
     Succeeded,
-    /// It failed.
+    /// It failed, or was disrupted.
     Failed,
     /// Its job was stopped.
     Stopped,

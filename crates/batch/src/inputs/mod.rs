@@ -22,6 +22,7 @@ pub(crate) enum Kind {
     ConfigMap,
     Deployment,
     PersistentVolumeClaim,
+    Pod,
     RadixRegistration,
     Secret,
     SecretProviderClass,
@@ -33,6 +34,8 @@ pub(crate) enum Query {
     Named(Kind, String),
     /// Those whose label `radix-component` has this value.
     OfComponent(Kind, String),
+    /// The pods of the Job with this UID.
+    PodsOfJob(String),
 }
 
 /// What is kept of an object. Of a Secret's data, that is only the keys.

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use super::{Answer, Found, Kind, Query};
-use crate::api::RadixBatch;
+use crate::api::{BATCH_LABEL, RadixBatch};
 
 /// How long an answer serves, and so how often a batch that waits for something looks again.
 pub(crate) const FRESHNESS: Duration = Duration::from_secs(10);
@@ -105,7 +105,10 @@ impl Reader {
                 Ok(Arc::default())
             }
             Err(error) => {
-                let (Query::Named(kind, name) | Query::OfComponent(kind, name)) = &query;
+                let (kind, name) = match &query {
+                    Query::Named(kind, name) | Query::OfComponent(kind, name) => (*kind, name),
+                    Query::PodsOfJob(uid) => (Kind::Pod, uid),
+                };
                 Err(Cause::new(
                     "FailedRead",
                     format!("cannot read the {kind:?} for {name}: {}", error_chain(&error)),
@@ -137,12 +140,16 @@ impl Reader {
                     all.list_metadata(&selector)
                 }
             }
+            Query::PodsOfJob(uid) => {
+                let selector = format!("{BATCH_LABEL},batch.kubernetes.io/controller-uid={uid}");
+                collection(Kind::Pod, namespace).list_metadata(&ListParams::default().labels(&selector))
+            }
         };
         let reply =
             in_time(TIMEOUT, self.client.request_text(request.map_err(kube::Error::BuildRequest)?)).await?;
         let found = match query {
             Query::Named(..) => serde_json::from_str(&reply).map(|one| vec![one]),
-            Query::OfComponent(..) => {
+            Query::OfComponent(..) | Query::PodsOfJob(_) => {
                 serde_json::from_str(&reply).map(|list: List| list.items.unwrap_or_default())
             }
         };
@@ -156,6 +163,7 @@ fn collection(kind: Kind, namespace: &str) -> Request {
         Kind::ConfigMap => ("api", "configmaps"),
         Kind::Deployment => ("apis/apps", "deployments"),
         Kind::PersistentVolumeClaim => ("api", "persistentvolumeclaims"),
+        Kind::Pod => ("api", "pods"),
         Kind::Secret => ("api", "secrets"),
         Kind::SecretProviderClass => ("apis/secrets-store.csi.x-k8s.io", "secretproviderclasses"),
     };

@@ -17,11 +17,16 @@ pub(crate) use source::{INVALID_REFERENCE, Source};
 
 use crate::{
     Options,
-    api::{BATCH_LABEL, BatchJob, JOB_LABEL, RUN_ANNOTATION, RadixBatch},
+    api::{
+        BATCH_LABEL, BATCH_UID_ANNOTATION, BatchJob, EARLIER_FAILURES_ANNOTATION, FailurePolicy, JOB_LABEL,
+        POD_FINALIZER, RUN_ANNOTATION, RadixBatch,
+    },
     deployment::Component,
+    disruption::DISRUPTION_TARGET,
     inputs::{Hold, Inputs},
     item::Item,
     options::Platform,
+    outcome::Retries,
 };
 
 /// What the jobs of one batch share.
@@ -55,6 +60,9 @@ impl Blueprint {
         let labels = self.labels(batch, job);
         let mut pod = self.pod.clone();
         pod.labels.extend(labels.clone());
+        pod.annotations.insert(BATCH_UID_ANNOTATION.into(), batch.id().into());
+        pod.annotations.insert(RUN_ANNOTATION.into(), item.run().into());
+        pod.finalizers.push(POD_FINALIZER.into());
         pod.spec.insert("restartPolicy".into(), json!("Never"));
         overrides::apply(&mut pod, job, &item.child_name);
         payload::mount(&mut pod, job, &self.payload_path);
@@ -76,23 +84,37 @@ impl Blueprint {
                 .map(|safe| ("cluster-autoscaler.kubernetes.io/safe-to-evict".into(), safe.to_string())),
         );
 
-        let mut failure_policy =
-            job.failure_policy.as_ref().or_else(|| component?.failure_policy.as_ref()).cloned();
-        failure_policy
-            .iter_mut()
-            .flat_map(|policy| &mut policy.rules)
-            .for_each(|rule| rule.on_exit_codes.values.sort());
+        let failure_policy = job.failure_policy.as_ref().or_else(|| component?.failure_policy.as_ref());
+        let retries = Retries::of(job, component);
         let mut annotations = self.job_annotations.clone();
         annotations.insert(RUN_ANNOTATION.into(), item.run().into());
+        // This Job replaces one of the same run, and gets only the attempts that are left.
+        let earlier_failures = item.entry().map_or(0, |entry| entry.failed);
+        if earlier_failures > 0 {
+            annotations.insert(EARLIER_FAILURES_ANNOTATION.into(), earlier_failures.to_string());
+        }
         json!({
             "metadata": {"labels": labels, "annotations": annotations, "ownerReferences": [batch.controller_owner_ref(&())]},
             "spec": {
-                "backoffLimit": job.backoff_limit.or_else(|| component?.backoff_limit).unwrap_or(0),
-                "podFailurePolicy": failure_policy,
+                "backoffLimit": retries.backoff_limit.saturating_sub(earlier_failures.max(0)).max(0),
+                "podFailurePolicy": pod_failure_policy(failure_policy, retries),
                 // Else a retry would start while a deleted pod is still terminating.
                 "podReplacementPolicy": "Failed",
                 "template": pod.into_json(),
             },
         })
     }
+}
+
+/// The user's rules. If the job may run again, they follow one that retries a disrupted pod without counting it.
+fn pod_failure_policy(own: Option<&FailurePolicy>, retries: Retries) -> Option<Value> {
+    const RULES_LIMIT: usize = 20;
+    let mut own = own.map(|policy| policy.rules.clone()).unwrap_or_default();
+    own.iter_mut().for_each(|rule| rule.on_exit_codes.values.sort());
+    // Without room for this rule, the Job fails by the disruption and is replaced.
+    let on_disruption = (retries.allow_a_rerun() && own.len() < RULES_LIMIT).then(
+        || json!({"action": "Ignore", "onPodConditions": [{"type": DISRUPTION_TARGET, "status": "True"}]}),
+    );
+    let rules: Vec<_> = on_disruption.into_iter().chain(own.iter().map(|rule| json!(rule))).collect();
+    (!rules.is_empty()).then(|| json!({"rules": rules}))
 }

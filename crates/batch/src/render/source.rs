@@ -14,7 +14,7 @@ use super::{Blueprint, component};
 use crate::{
     Options,
     api::{RadixBatch, RadixBatchSpec},
-    deployment::RadixDeployment,
+    deployment::{Component, RadixDeployment},
     inputs::{Hold, Inputs},
 };
 
@@ -75,6 +75,13 @@ impl Source {
                 Ok(Self::Component { deployment, position, referred_as: reference.job.clone() })
             }
             _ => Err(spec::invalid("spec", "exactly one of template and radixDeploymentJobRef is required")),
+        }
+    }
+
+    pub(crate) fn component(&self) -> Option<&Component> {
+        match self {
+            Self::Template { .. } => None,
+            Self::Component { deployment, position, .. } => deployment.spec.jobs.get(*position),
         }
     }
 

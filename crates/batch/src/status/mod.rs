@@ -1,17 +1,22 @@
 //! What a batch says of itself and of each job.
 
-pub(crate) mod entry;
-mod pods;
+mod entry;
+mod refusal;
+pub(crate) mod waiting;
+
+use std::collections::HashMap;
 
 use drover_core::{
     conditions::{Cause, Editor, Readiness, stored_time},
     text::shorten,
 };
 use drover_runtime::{
-    Failure,
+    Failure, UNKNOWN_FIELD,
     spec::{json_size, tally},
 };
+use entry::Obstacles;
 use jiff::Timestamp;
+use refusal::Fault;
 
 use crate::{
     api::{BatchCondition, BatchPhase, JobCounts, JobPhase, JobStatus, RadixBatchStatus},
@@ -30,8 +35,14 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
     // Any status would block a later restore from a corrected annotation.
     let record = observed.record().ok()?;
     let items = observed.items();
-    let by_child = failures.iter().map(|failure| (&*failure.name, failure)).collect();
-    let mut entries: Vec<_> = items.iter().map(|item| entry::entry(observed, item, &by_child, now)).collect();
+    let by_child: HashMap<_, _> = failures.iter().map(|failure| (&*failure.name, failure)).collect();
+    let blocked = blocked(observed, failures);
+    let entry = |item: &Item<'_>| {
+        let obstacles =
+            Obstacles { failure: by_child.get(&*item.child_name).copied(), blocked: blocked.as_ref() };
+        entry::entry(observed, item, obstacles, now)
+    };
+    let mut entries: Vec<_> = items.iter().map(entry).collect();
     fit(&mut entries);
     let counts = counts(&entries);
     // A job whose old Job is yet to be deleted still shows its old result.
@@ -44,8 +55,8 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
         _ if counts.waiting == tally(&entries) => BatchPhase::Waiting,
         _ => BatchPhase::Active,
     };
-    let blocked = blocked(observed).filter(|_| unfinished > 0);
-    let obstacle = obstacle(observed, &items, failures).filter(|_| unfinished > 0);
+    let blocked = blocked.as_ref().filter(|_| unfinished > 0);
+    let obstacle = obstacle(observed, &items, failures, blocked).filter(|_| unfinished > 0);
     let obstacle = items.iter().find_map(Item::refused_restart).map(Readiness::Stalled).or(obstacle);
 
     let generation = observed.batch.metadata.generation;
@@ -53,7 +64,7 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
     let mut editor = Editor::standard(&mut conditions, generation, now);
     let outcome = outcome(&counts, unfinished);
     editor.set("Complete", matches!(outcome, Readiness::Done(_)), outcome.cause());
-    editor.set("Failed", matches!(outcome, Readiness::Stalled(_)), outcome.cause());
+    editor.set("Failed", unfinished == 0 && counts.failed > 0, outcome.cause());
     editor.set("Finished", unfinished == 0, outcome.cause());
     editor.readiness(obstacle.as_ref().unwrap_or(&outcome));
 
@@ -122,26 +133,38 @@ fn counts(entries: &[JobStatus]) -> JobCounts {
 
 fn outcome(JobCounts { succeeded, failed, stopped, .. }: &JobCounts, unfinished: i32) -> Readiness {
     let ended = format!("{succeeded} succeeded, {failed} failed, {stopped} stopped");
-    match (unfinished, failed) {
-        (0, 0) => Readiness::done("JobsDone", ended),
-        (0, _) => Readiness::Stalled(Cause::new("JobsFailed", ended)),
+    match (unfinished, failed, stopped) {
+        (0, 0, 0) => Readiness::done("JobsDone", ended),
+        (0, 0, _) => Readiness::Stalled(Cause::new("JobsStopped", ended)),
+        (0, ..) => Readiness::Stalled(Cause::new("JobsFailed", ended)),
         _ => Readiness::working("JobsUnfinished", format!("{ended}, {unfinished} unfinished")),
     }
 }
 
 /// Why no job at all can be started.
-fn blocked(observed: &Observed) -> Option<&Cause> {
-    match (&observed.source, &observed.starts.blueprint) {
-        (Err(cause), _) | (_, Some(Err(Hold::Waiting(cause)))) => Some(cause),
-        _ => None,
+fn blocked(observed: &Observed, failures: &[Failure]) -> Option<Cause> {
+    if let (Err(cause), _) | (_, Some(Err(Hold::Waiting(cause)))) =
+        (&observed.source, &observed.starts.blueprint)
+    {
+        return Some(cause.clone());
     }
+    let refused = failures.iter().find(|failure| failure.cause.reason == UNKNOWN_FIELD);
+    // While a job's inputs are read, no Job is tried, and nothing new is known of the template.
+    let untried = || observed.recorded_unknown_field().filter(|_| observed.starts.is_reading());
+    refused.map(|failure| failure.cause.clone()).or_else(untried)
 }
 
 /// What keeps the controller from doing all that the spec asks.
-fn obstacle(observed: &Observed, items: &[Item<'_>], failures: &[Failure]) -> Option<Readiness> {
-    if let Some(cause) = blocked(observed).cloned() {
+fn obstacle(
+    observed: &Observed,
+    items: &[Item<'_>],
+    failures: &[Failure],
+    blocked: Option<&Cause>,
+) -> Option<Readiness> {
+    if let Some(cause) = blocked.cloned() {
         // The deployment, or what it needs, may be on its way.
-        let may_pass = observed.source.is_ok() || cause.reason == INVALID_REFERENCE;
+        let may_pass =
+            cause.reason == INVALID_REFERENCE || (observed.source.is_ok() && cause.reason != UNKNOWN_FIELD);
         return Some(if may_pass { Readiness::Working(cause) } else { Readiness::Stalled(cause) });
     }
     let wait = |item: &Item<'_>| match observed.starts.of(item)? {
@@ -150,10 +173,16 @@ fn obstacle(observed: &Observed, items: &[Item<'_>], failures: &[Failure]) -> Op
         }
         _ => None,
     };
-    // A create that is invalid fails its job, not the batch.
-    let retried = failures.iter().find(|failure| !entry::is_hopeless(failure));
-    retried
-        .map(|failure| failure.cause.clone())
-        .or_else(|| items.iter().find_map(wait))
-        .map(Readiness::Working)
+    let of_failure = |failure: &Failure| {
+        let item = items.iter().find(|item| item.child_name == failure.name);
+        let fails_its_job = item.is_some_and(|item| observed.starts.of(item).is_some());
+        match item.and_then(|item| refusal::fault(observed, item.spec, failure)) {
+            Some(Fault::Job) if fails_its_job => None,
+            Some(_) => Some(Readiness::Stalled(failure.cause.clone())),
+            None => Some(Readiness::Working(failure.cause.clone())),
+        }
+    };
+    let stalled_first = |readiness: &Readiness| !matches!(readiness, Readiness::Stalled(_));
+    let refused = failures.iter().filter_map(of_failure).min_by_key(stalled_first);
+    refused.or_else(|| items.iter().find_map(wait).map(Readiness::Working))
 }

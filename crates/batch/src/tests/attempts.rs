@@ -60,7 +60,7 @@ fn attempts_are_numbered_by_creation_and_outlive_their_pods() {
     world.pods.clear();
     assert_eq!(
         (attempts(&world), &*world.entry().pod_statuses[1].reason),
-        (vec![(0, Failed), (1, Failed)], "PodDeleted")
+        (vec![(0, Failed), (1, Failed)], "PodNotFound")
     );
 
     let many = (3..15).fold(world, |world, second| world.with_pod(second, failed())).recorded();
@@ -80,7 +80,9 @@ fn a_pods_end_counts_whether_it_is_seen_before_its_jobs_or_after() {
     let succeeded = in_state("Succeeded", json!({"terminated": {"reason": "Completed"}}));
     assert_eq!(active().with_pod(0, succeeded.clone()).set("jobs/0/stop", json!(true)).writes(), NO_WRITES);
     let done = active().with_pod(0, json!({"phase": "Running"})).with_job("x", ended("Complete")).recorded();
-    assert_eq!(attempts(&done.with_pod(0, succeeded)), [(0, Succeeded)]);
+    assert_eq!((done.phases(), &*done.entry().reason), (vec![JobPhase::Active], "Finishing"));
+    let done = done.with_pod(0, succeeded);
+    assert_eq!((done.phases(), attempts(&done)), (vec![JobPhase::Succeeded], vec![(0, Succeeded)]));
 }
 
 #[test]

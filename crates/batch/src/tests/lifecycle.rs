@@ -9,7 +9,7 @@ fn a_batch_never_falls_back_to_waiting_and_keeps_its_times() {
     assert_eq!(world.status().condition.type_, Some(BatchPhase::Waiting));
     let running = world.with_job("x", json!({"active": 1, "ready": 1})).recorded();
     let between = running.clone().with_job("x", json!({"failed": 1})).recorded();
-    assert_eq!(between.phases(), [JobPhase::Running]);
+    assert_eq!(between.phases(), [JobPhase::Active]);
     let done = between.with_job("x", ended("SuccessCriteriaMet")).recorded();
     assert_eq!(done.status().condition.type_, Some(BatchPhase::Completed));
     assert_eq!(done.status().condition.active_time, running.status().condition.active_time);
@@ -24,6 +24,7 @@ fn complete_and_failed_exclude_each_other() {
         world.clone().with_job("y", ended("Complete")).true_conditions(),
         ["Complete", "Finished", "Ready"]
     );
+    assert_eq!(world.clone().set("jobs/1/stop", json!(true)).true_conditions(), ["Finished", "Stalled"]);
     assert_eq!(world.with_job("y", ended("Failed")).true_conditions(), ["Failed", "Finished", "Stalled"]);
 }
 
@@ -105,9 +106,10 @@ fn jobs_beyond_max_parallel_are_queued_in_order() {
 
 #[test]
 fn a_refused_job_fails_only_if_it_can_never_work() {
-    let world = World::inline(json!([{"name": "x"}]));
+    let world = World::inline(json!([{"name": "x", "resources": {"limits": {"cpu": "lots"}}}]));
     for (refusal, phase) in [(Refusal::Invalid, JobPhase::Failed), (Refusal::Transient, JobPhase::Waiting)] {
-        let failure = Failure::new(world.plan().writes().next().unwrap(), &"no".repeat(999), refusal);
+        let failure =
+            Failure::new(world.plan().writes().next().unwrap(), &"bad quantity".repeat(99), refusal);
         let entry = world.status_after(&[failure]).unwrap().job_statuses.remove(0);
         assert_eq!((entry.phase, &*entry.reason, entry.message.len()), (phase, "FailedCreate", 400));
     }
@@ -160,9 +162,23 @@ fn a_stop_waits_until_a_failed_pod_is_counted() {
 fn a_pod_that_has_lost_its_job_still_holds_the_name_and_the_slot() {
     let mut world =
         World::inline(json!([{"name": "x"}, {"name": "y"}])).with_pod(0, json!({"phase": "Running"}));
-    world.pods[0]["metadata"] = json!({"name": "orphan", "labels": {JOB_LABEL: "x"}});
+    world.pods[0]["metadata"] = json!({"name": "b-x-abcde", "labels": {JOB_LABEL: "x"}});
     assert_eq!(world.writes(), ["create Job b-y"]);
     assert_eq!(world.set("maxParallel", json!(1)).writes(), NO_WRITES);
+}
+
+#[test]
+fn a_strangers_pod_with_the_batchs_labels_takes_no_slot() {
+    let mut of_a_job_of_the_same_name = World::inline(json!([{"name": "y"}, {"name": "x"}]))
+        .set("maxParallel", json!(1))
+        .with_pod(0, running());
+    let [mut of_another_job, mut by_hand] = [(); 2].map(|()| of_a_job_of_the_same_name.clone());
+    of_a_job_of_the_same_name.foreign_jobs.insert("x".into());
+    of_another_job.pods[0]["metadata"]["ownerReferences"][0]["name"] = json!("debug");
+    by_hand.pods[0]["metadata"] = json!({"name": "b-x-abcde-copy", "labels": {JOB_LABEL: "x"}});
+    for world in [of_a_job_of_the_same_name, of_another_job, by_hand] {
+        assert_eq!(world.writes(), ["create Job b-y"]);
+    }
 }
 
 #[test]
@@ -265,7 +281,7 @@ fn a_start_timeout_is_stored_at_once_and_a_result_may_wait() {
     let change =
         |later: World| (later.phases(), crate::Batches::is_milestone(&world.status(), &later.status()));
     assert_eq!(change(world.clone().at(99)), (vec![JobPhase::Failed, JobPhase::Running], true));
-    let succeeded = world.clone().with_job("x", ended("Complete"));
+    let succeeded = world.clone().with_pod(5, exited(0)).with_job("x", ended("Complete"));
     assert_eq!(change(succeeded), (vec![JobPhase::Succeeded, JobPhase::Running], false));
 }
 

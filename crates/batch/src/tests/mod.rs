@@ -1,9 +1,15 @@
 mod attempts;
+mod disruptions;
 mod lifecycle;
 mod rendering;
 mod restarts;
+mod templates;
+mod waiting;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use clap::{Args, Command, FromArgMatches};
 use drover_runtime::{Failure, Plan, Refusal};
@@ -33,6 +39,8 @@ struct World {
     deployment: Option<Value>,
     services: Vec<Value>,
     pods: Vec<Value>,
+    foreign_jobs: HashSet<String>,
+    clean_ends: HashSet<String>,
     /// What a read of each kind finds among.
     inputs: Vec<(Kind, Value)>,
     flags: Vec<&'static str>,
@@ -53,7 +61,14 @@ impl World {
         Self { deployment: component.map(deployment), ..world }
     }
 
+    /// A Job that has succeeded, and has no pod yet, comes with one that has succeeded too.
     fn with_job(mut self, name: &str, status: Value) -> Self {
+        let has_succeeded = ["Complete", "SuccessCriteriaMet"].map(ended).contains(&status);
+        if has_succeeded && self.pods.iter().all(|pod| pod["metadata"]["ownerReferences"][0]["uid"] != name) {
+            let owner = json!({"apiVersion": "v", "kind": "Job", "name": format!("b-{name}"), "uid": name, "controller": true});
+            let metadata = json!({"name": format!("of-{name}"), "creationTimestamp": time(0), "ownerReferences": [owner]});
+            self.pods.push(json!({"metadata": metadata, "status": {"phase": "Succeeded"}}));
+        }
         self.jobs.retain(|job| job["metadata"]["labels"][JOB_LABEL] != name);
         self.jobs.push(
             json!({
@@ -72,7 +87,8 @@ impl World {
             json!({"apiVersion": "v", "kind": "Job", "name": "b-x", "uid": "x", "controller": true}),
         );
         self.pods.retain(|pod| pod["metadata"]["name"] != name);
-        let metadata = json!({"name": name, "creationTimestamp": time(second), "ownerReferences": [owner]});
+        let metadata =
+            json!({"name": name, "uid": name, "creationTimestamp": time(second), "ownerReferences": [owner]});
         self.pods.push(json!({"metadata": metadata, "spec": {"restartPolicy": "Never", "containers": [{"name": "injected"}, {"name": "c", "image": "app:1"}]}, "status": status}));
         self
     }
@@ -116,6 +132,8 @@ impl World {
             jobs: self.jobs.iter().map(decode).collect(),
             services: self.services.iter().map(decode).collect(),
             pods: self.pods.iter().map(decode).collect(),
+            foreign_jobs: self.foreign_jobs.clone(),
+            clean_ends: self.clean_ends.clone(),
             deployment: self.deployment.as_ref().map(decode).map(Ok),
             inputs: Inputs::new(answers),
             lot: self.second as usize,
@@ -129,6 +147,7 @@ impl World {
         while let Some(query) = self.observe_with(answers.clone()).due_reads.pop_first() {
             let matches = |(kind, object): &&(Kind, Value)| match &query {
                 Query::Named(wanted, name) => kind == wanted && object["metadata"]["name"] == *name,
+                Query::PodsOfJob(_) => *kind == Kind::Pod,
                 Query::OfComponent(wanted, name) => {
                     kind == wanted && object["metadata"]["labels"]["radix-component"] == *name
                 }
@@ -151,8 +170,20 @@ impl World {
         decide::plan(&self.observe(), Timestamp::from_second(self.second).unwrap())
     }
 
+    /// All but those to pods.
     fn writes(&self) -> Vec<String> {
-        self.plan().writes().map(ToString::to_string).collect()
+        self.plan()
+            .writes()
+            .map(ToString::to_string)
+            .filter(|write| !write.starts_with("update Pod"))
+            .collect()
+    }
+
+    /// The finalizers that each write to a pod leaves it with.
+    fn finalizer_writes(&self) -> Vec<Value> {
+        let plan = self.plan();
+        let writes = plan.writes().filter(|write| write.to_string().starts_with("update Pod"));
+        writes.map(|write| write.body()["metadata"]["finalizers"].clone()).collect()
     }
 
     fn first_job(&self) -> Value {
@@ -178,4 +209,20 @@ impl World {
 
 fn ended(type_: &str) -> Value {
     json!({"conditions": [{"type": type_, "status": "True", "reason": "Why"}]})
+}
+
+/// The status of a ready pod whose container runs.
+fn running() -> Value {
+    json!({
+        "phase": "Running",
+        "conditions": [{"type": "Ready", "status": "True"}],
+        "containerStatuses": [{"name": "c", "state": {"running": {}}}],
+    })
+}
+
+/// The status of a pod whose container exited with `code` at second 10.
+fn exited(code: i32) -> Value {
+    let (phase, reason) = if code == 0 { ("Succeeded", "Completed") } else { ("Failed", "Error") };
+    let exit = json!({"exitCode": code, "reason": reason, "finishedAt": time(10)});
+    json!({"phase": phase, "containerStatuses": [{"name": "c", "state": {"terminated": exit}}]})
 }

@@ -17,10 +17,13 @@ fn each_step_of_a_restart_is_stored_before_the_next() {
     let deleted = asked.without_jobs();
     assert_eq!(deleted.writes(), NO_WRITES);
     let reset = deleted.recorded();
-    assert_eq!(json!(reset.entry()), json!({"name": "x", "phase": "Waiting", "restart": "t1"}));
+    assert_eq!(
+        json!(reset.entry()),
+        json!({"name": "x", "phase": "Waiting", "restart": "t1", "reason": "Starting", "message": "waiting for its Job to be created"})
+    );
     assert_eq!(reset.first_job()["metadata"]["annotations"][RUN_ANNOTATION], "t1");
 
-    let done = reset.with_job("x", ended("Complete")).recorded().without_jobs();
+    let done = reset.with_pod(0, exited(0)).with_job("x", ended("Complete")).recorded().without_jobs();
     assert_eq!(
         (done.writes(), done.clone().set("jobs/0/restart", json!("")).phases()),
         (vec![], vec![JobPhase::Succeeded])

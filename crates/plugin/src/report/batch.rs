@@ -36,7 +36,7 @@ fn of(batch: &Object, job: BatchJob<'_>, pods: Vec<Node>) -> Node {
         _ => Code::Progressing,
     };
     let message = pod::detailed(phase.to_lowercase(), if message.is_empty() { reason } else { message });
-    let is_held = phase == "Waiting" && !matches!(reason, "" | "Queued" | "PreviousRunEnding");
+    let is_held = phase == "Waiting" && !matches!(reason, "" | "Queued" | "PreviousRunEnding" | "Starting");
     let mut node = Node::new(Kind::Job, &job.full_name(), batch, Health { status, message }, reason)
         .obstructed_if(is_held);
 

@@ -229,6 +229,7 @@ fn without_conditions_the_phase_and_the_counts_decide() {
         (Kind::BatchSandbox, &two, json!({"observedGeneration": 2, "phase": "Failed"}), Code::Degraded),
         (Kind::RadixBatch, &one_job, jobs("Running"), Code::Progressing),
         (Kind::RadixBatch, &one_job, jobs("Failed"), Code::Degraded),
+        (Kind::RadixBatch, &one_job, jobs("Stopped"), Code::Degraded),
         (Kind::RadixBatch, &one_job, jobs("Succeeded"), Code::Healthy),
         (Kind::CNClaimSet, &two, json!({"readyReplicas": 2}), Code::Healthy),
         (Kind::CNClaim, &two, json!({"phase": "Lost"}), Code::Degraded),

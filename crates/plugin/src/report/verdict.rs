@@ -42,19 +42,21 @@ fn by_phase(object: &Object) -> Health {
     let is_short = progress.is_some_and(|progress| progress.done < progress.total);
     let failed_jobs = object.jobs().filter(|job| job.phase() == "Failed").count() as u64;
     let failed = failed_jobs + object.count("/status/taskFailed");
+    let stopped = object.jobs().filter(|job| job.phase() == "Stopped").count();
     let status = match phase {
         "Failed" | "Lost" => Code::Degraded,
         "Paused" => Code::Suspended,
         "Pending" | "Pausing" | "Resuming" | "Committing" => Code::Progressing,
         "" if matches!(object.kind, Kind::CNClaim | Kind::SandboxSnapshot) => Code::Progressing,
         _ if is_short => Code::Progressing,
-        _ if failed > 0 => Code::Degraded,
+        _ if failed > 0 || stopped > 0 => Code::Degraded,
         _ => Code::Healthy,
     };
     let telling = ["PodFailed", "Failed", "Paused"].into_iter().find(|type_| object.holds(type_));
     let message = match (telling.and_then(|type_| object.condition(type_)), progress) {
         (Some(condition), _) => condition.text("/message").to_owned(),
         (None, Some(progress)) if failed > 0 => format!("{progress}, {failed} failed"),
+        (None, Some(progress)) if stopped > 0 => format!("{progress}, {stopped} stopped"),
         (None, Some(progress)) if is_short || phase.is_empty() => progress.to_string(),
         _ if phase.is_empty() => "it has no phase".into(),
         _ => format!("its phase is {phase}"),

@@ -1,0 +1,104 @@
+//! Whether something outside a pod ended it: an eviction, a preemption, a lost node or a deletion.
+//!
+//! The exit code does not tell. Many programs answer SIGTERM by exiting with 0, and Kubernetes then counts
+//! the pod as a success.
+
+use std::{collections::HashSet, sync::Arc};
+
+use drover_core::{
+    conditions::{self, Cause, Condition},
+    meta::MetaExt,
+    pod::{Phase, PodView},
+};
+use parking_lot::Mutex;
+
+use crate::{observe::after, pod::JobPod};
+
+/// The pod condition by which Kubernetes announces a disruption.
+pub(crate) const DISRUPTION_TARGET: &str = "DisruptionTarget";
+pub(crate) const SUSPENDED: &str = "Suspended";
+const POD_DELETED: &str = "PodDeleted";
+const BY_KUBELET: &str = "TerminationByKubelet";
+/// Stands for a reason of the condition that is not in [`REASONS`].
+const OTHER: &str = "Disrupted";
+/// The reason is all that marks a disrupted attempt in the status: Radix's CRD would drop a new field.
+const REASONS: [&str; 8] = [
+    "EvictionByEvictionAPI",
+    "PreemptionByScheduler",
+    "DeletionByTaintManager",
+    "DeletionByPodGC",
+    BY_KUBELET,
+    OTHER,
+    POD_DELETED,
+    SUSPENDED,
+];
+/// A pod that ended this long before its deletion did not end because of it. The margin allows for the
+/// node's clock, and for the API server, which moves `deletionTimestamp` to the kubelet's own, last deletion.
+const MARGIN_SECONDS: i64 = 60;
+
+/// Whether an attempt or a job with this `reason` was disrupted.
+pub(crate) fn is_disruption(reason: &str) -> bool {
+    REASONS.contains(&reason)
+}
+
+fn target(pod: &PodView) -> Option<&Condition> {
+    conditions::find_true(&pod.status.conditions, DISRUPTION_TARGET)
+}
+
+/// What has disrupted `pod`, if anything. `was_seen_to_end` says whether it is among the [`CleanEnds`].
+pub(crate) fn of(pod: &PodView, was_seen_to_end: bool, is_suspended: bool) -> Option<Cause> {
+    let target = target(pod);
+    let is_disrupted = match target {
+        // The kubelet sets the condition only on a pod that runs, and does not delete the pod.
+        Some(target) if target.reason == BY_KUBELET => true,
+        _ if pod.is_terminating() => !was_seen_to_end && !ended_before_its_deletion(pod),
+        // The condition comes before the deletion, which may never follow.
+        target => target.is_some() && pod.status.phase == Phase::Failed,
+    };
+    is_disrupted.then(|| match target {
+        Some(target) if is_disruption(&target.reason) => Cause::new(&target.reason, &target.message),
+        Some(target) => Cause::new(OTHER, format!("{}: {}", target.reason, target.message)),
+        None if is_suspended => Cause::new(SUSPENDED, "the pod was deleted because its Job was suspended"),
+        None => Cause::new(POD_DELETED, "the pod was deleted before it was seen to end"),
+    })
+}
+
+/// Whether the pod itself proves that. If it is in doubt, the answer is no.
+fn ended_before_its_deletion(pod: &PodView) -> bool {
+    // A deletion raises the generation, so the kubelet reported this end before it knew of one.
+    let is_reported_earlier = pod.status.observed_generation.zip(pod.metadata.generation);
+    let is_reported_earlier = is_reported_earlier.is_some_and(|(seen, current)| 0 < seen && seen < current);
+    let is_long_before = || {
+        let exits =
+            pod.status.container_statuses.iter().filter_map(|status| status.state.terminated.as_ref());
+        let end = exits.filter_map(|exit| exit.finished_at.as_ref()).max()?;
+        let grace = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
+        let deletion = after(pod.metadata.deletion_timestamp.as_ref()?.0, grace.checked_neg()?)?;
+        let announcement = target(pod).and_then(|target| target.last_transition_time.as_ref());
+        Some(after(end.0, MARGIN_SECONDS)? < announcement.map_or(deletion, |time| time.0.min(deletion)))
+    };
+    pod.is_finished() && (is_reported_earlier || is_long_before() == Some(true))
+}
+
+/// The UIDs of the pods that the watch has shown as ended and not disrupted. A pass can miss that version
+/// of a pod that is deleted a moment later, as clean-up tools do.
+#[derive(Clone, Default)]
+pub(crate) struct CleanEnds(Arc<Mutex<HashSet<String>>>);
+
+impl CleanEnds {
+    pub(crate) fn note(&self, old: Option<&JobPod>, new: Option<&JobPod>) {
+        let mut uids = self.0.lock();
+        if let Some(gone) = old.filter(|old| new.is_none_or(|new| new.id() != old.id())) {
+            uids.remove(gone.id());
+        }
+        let ended = new.filter(|pod| pod.is_finished() && !pod.is_terminating() && target(pod).is_none());
+        uids.extend(ended.map(|pod| pod.id().to_owned()));
+    }
+
+    /// Those among `pods` that are being deleted. For the others it makes no difference.
+    pub(crate) fn among(&self, pods: &[Arc<JobPod>]) -> HashSet<String> {
+        let uids = self.0.lock();
+        let deleted = pods.iter().filter(|pod| pod.is_terminating());
+        deleted.filter_map(|pod| uids.get(pod.id()).cloned()).collect()
+    }
+}

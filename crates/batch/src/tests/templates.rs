@@ -1,0 +1,46 @@
+//! Templates that the API server refuses.
+
+use super::*;
+
+fn three_jobs() -> World {
+    World::inline(json!([{"name": "x"}, {"name": "y"}, {"name": "z"}])).set("maxParallel", json!(2))
+}
+
+#[test]
+fn an_unknown_field_holds_every_job_and_is_tried_with_one_until_the_spec_changes() {
+    let mut world = three_jobs();
+    let failure =
+        Failure::of_unknown_fields(world.plan().writes().next().unwrap(), "unknown field \"comand\"");
+    let status = world.status_after(&[failure]).unwrap();
+    assert!(
+        status.job_statuses.iter().all(|it| it.phase == JobPhase::Waiting && it.reason == "UnknownField")
+    );
+    assert!(drover_core::conditions::is_true(&status.conditions, "Stalled"));
+    world.batch["status"] = json!(status);
+    assert_eq!(world.writes(), ["create Job b-x"]);
+
+    world.batch["metadata"]["generation"] = json!(2);
+    assert_eq!(world.writes(), ["create Job b-x", "create Job b-y"]);
+    assert!(world.status().job_statuses.iter().all(|entry| entry.reason != "UnknownField"));
+}
+
+#[test]
+fn an_invalid_value_fails_only_a_job_that_sets_it() {
+    let answer = "spec.template.spec.containers[0].resources.limits[cpu]: Invalid value";
+    let own = three_jobs().set("jobs/0/resources", json!({"limits": {"cpu": "-1"}}));
+    for (world, phase, is_stalled) in
+        [(own, JobPhase::Failed, false), (three_jobs(), JobPhase::Waiting, true)]
+    {
+        let failure = Failure::new(world.plan().writes().next().unwrap(), answer, Refusal::Invalid);
+        let status = world.status_after(&[failure]).unwrap();
+        assert_eq!(status.job_statuses[0].phase, phase);
+        assert_eq!(drover_core::conditions::is_true(&status.conditions, "Stalled"), is_stalled);
+    }
+}
+
+#[test]
+fn a_missing_permission_fails_no_job() {
+    let world = three_jobs();
+    let failure = Failure::new(world.plan().writes().next().unwrap(), "no", Refusal::Unauthorized);
+    assert_eq!(world.status_after(&[failure]).unwrap().job_statuses[0].phase, JobPhase::Waiting);
+}
