@@ -1,12 +1,13 @@
 use std::{collections::HashSet, time::Duration};
 
 use drover_cluster::images;
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{end_pod, figures, is_observed, pick, verdicts};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, World},
+    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
     fixtures::{self, IDLE},
     kinds::{BATCH, JOB, POD, RADIX_DEPLOYMENT},
 };
@@ -32,12 +33,7 @@ pub(super) const SUBJECT: Subject = Subject {
                     .get(BATCH, MAIN)
                     .map(|batch| entry(batch, job.label(JOB_LABEL)))
                     .is_some_and(|entry| is_final(entry) && entry.text("/restart") == job.annotation(RUN));
-                Some(
-                    !recorded
-                        && !moment
-                            .earlier(JOB)
-                            .any(|earlier| is_same_run(earlier, job) && has_ended(earlier)),
-                )
+                Some(!recorded && !earlier_jobs_of_run(moment, job).any(has_ended))
             },
         },
         Invariant {
@@ -74,10 +70,19 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |moment| {
                 let job = moment.created(JOB)?;
                 Some(
-                    !moment.earlier(JOB).any(|earlier| {
-                        is_same_run(earlier, job) && earlier.at("/status/startTime").is_string()
-                    }),
+                    !earlier_jobs_of_run(moment, job)
+                        .any(|earlier| earlier.at("/status/startTime").is_string()),
                 )
+            },
+        },
+        Invariant {
+            name: "a disrupted job is never Succeeded",
+            holds: |moment| {
+                let (old, new) = moment.updated(BATCH)?;
+                let has_succeeded = |batch, job| entry(batch, job)["phase"] == "Succeeded";
+                let jobs = new.list("/status/jobStatuses").iter().map(|entry| entry.text("/name"));
+                let mut succeeded = jobs.filter(|job| has_succeeded(new, job) && !has_succeeded(old, job));
+                Some(succeeded.all(|job| !was_last_pod_disrupted(moment, |pod| pod.label(JOB_LABEL) == job)))
             },
         },
         Invariant {
@@ -105,12 +110,13 @@ pub(super) const SUBJECT: Subject = Subject {
     is_settled,
     state,
     traces: |_| Value::Null,
-    scenarios: || vec![run_and_stop(), restart_twice(), restore_by_reference()],
-    random_step: |rng| match rng.u8(..6) {
+    scenarios: || vec![run_and_stop(), restart_twice(), restore_by_reference(), disrupt()],
+    random_step: |rng| match rng.u8(..7) {
         0 | 1 => end_job(rng.usize(..9), if rng.bool() { "Succeeded" } else { "Failed" }),
         2 => stop(rng.usize(..9)),
         3 => expire_a_job(),
         4 => restart(rng.usize(..9), rng.u32(..)),
+        5 => disrupt_job(rng.usize(..9), Disruption::Eviction),
         _ => edit_jobs("add a job", |_, jobs| jobs.push(json!({"name": format!("j{}", jobs.len())}))),
     },
 };
@@ -146,12 +152,89 @@ fn restart(position: usize, value: u32) -> Step {
     Step { spec_only: false, ..edit_jobs("restart a job", restart) }
 }
 
-fn is_same_run(a: &Value, b: &Value) -> bool {
-    a.name() == b.name() && a.annotation(RUN) == b.annotation(RUN)
+/// The first job may run again, and the others may not. Each pod exits with 0, so each Job is `Complete`.
+fn disrupt() -> Scenario {
+    let jobs = json!([{"name": "j0", "safeToRestart": true}, {"name": "j1"}, {"name": "j2"}]);
+    let batch = fixtures::spec(json!({"template": fixtures::idle(), "maxParallel": 2, "jobs": jobs}));
+    let steps = vec![
+        Step::create(BATCH, batch).swept_elsewhere(),
+        disrupt_job(0, Disruption::Eviction),
+        disrupt_job(1, Disruption::Deletion).unattended(),
+        disrupt_job(1, Disruption::NodeShutdown),
+        end_job(0, "Succeeded"),
+    ];
+    Scenario { name: "batch/disrupt".into(), steps }
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Disruption {
+    Eviction,
+    Deletion,
+    NodeShutdown,
+}
+
+fn disrupt_job(position: usize, disruption: Disruption) -> Step {
+    let edits = move |pod: &Value| {
+        let announce = |reason: &str, phase: &str| {
+            let mut conditions = pod.list("/status/conditions").to_vec();
+            // Kubernetes withdraws a condition that is old, or has no time.
+            let now = Timestamp::now().to_string();
+            conditions.push(json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": now}));
+            Edit::PatchStatus(POD, pod.name().into(), json!({"phase": phase, "conditions": conditions}))
+        };
+        let delete = Edit::Delete(POD, pod.name().into());
+        match disruption {
+            Disruption::Eviction => vec![announce("EvictionByEvictionAPI", "Running"), delete],
+            Disruption::Deletion => vec![delete],
+            Disruption::NodeShutdown => vec![announce("TerminationByKubelet", "Succeeded")],
+        }
+    };
+    Step::new(format!("disrupt a job: {disruption:?}"), move |world| {
+        pick(pods_of_running_jobs(world), position).map(edits).unwrap_or_default()
+    })
+}
+
+/// Whether the newest of the pods that `among` picks was deleted or marked for disruption before it had ended.
+fn was_last_pod_disrupted(moment: &Moment<'_>, among: impl Fn(&Value) -> bool) -> bool {
+    let mut seen = HashSet::new();
+    let newest = moment.earlier(POD).filter(|pod| among(pod) && seen.insert(pod.uid())).last();
+    let is_disrupted =
+        |pod: &Value| pod.is_terminating() || pod.condition("DisruptionTarget")["status"] == "True";
+    let mut versions =
+        moment.earlier(POD).filter(|pod| newest.is_some_and(|newest| newest.uid() == pod.uid()));
+    versions.find(|pod| is_disrupted(pod) || has_exited(pod)).is_some_and(is_disrupted)
+}
+
+/// The earlier versions of the Jobs of `job`'s run, but for those that a disruption allows it to replace.
+fn earlier_jobs_of_run<'a>(moment: &'a Moment<'_>, job: &'a Value) -> impl Iterator<Item = &'a Value> {
+    let is_this_job = |spec: &&Value| spec["name"] == job.label(JOB_LABEL);
+    let spec =
+        moment.world.get(BATCH, MAIN).and_then(|batch| batch.list("/spec/jobs").iter().find(is_this_job));
+    let may_run_again = spec.is_some_and(|spec| spec["safeToRestart"] == true);
+    let was_disrupted = move |earlier: &Value| {
+        was_last_pod_disrupted(moment, |pod| pod.text("/metadata/ownerReferences/0/uid") == earlier.uid())
+    };
+    moment
+        .earlier(JOB)
+        .filter(move |earlier| earlier.name() == job.name() && earlier.annotation(RUN) == job.annotation(RUN))
+        .filter(move |earlier| !(may_run_again && was_disrupted(earlier)))
+}
+
+fn has_exited(pod: &Value) -> bool {
+    ["Succeeded", "Failed"].contains(&pod.text("/status/phase"))
+}
+
+fn pods_of_running_jobs(world: &World) -> Vec<&Value> {
+    let batch = world.get(BATCH, MAIN).unwrap_or(&Value::Null);
+    world
+        .live(POD)
+        .into_iter()
+        .filter(|pod| entry(batch, pod.label(JOB_LABEL))["phase"] == "Running")
+        .collect()
 }
 
 fn running_pods(world: &World) -> impl Iterator<Item = &Value> {
-    world.all(POD).into_iter().filter(|pod| !["Succeeded", "Failed"].contains(&pod.text("/status/phase")))
+    world.all(POD).into_iter().filter(|pod| !has_exited(pod))
 }
 
 fn restore_by_reference() -> Scenario {
@@ -175,13 +258,7 @@ fn restore_by_reference() -> Scenario {
 
 fn end_job(position: usize, phase: &'static str) -> Step {
     Step::new(format!("end a job as {phase}"), move |world| {
-        let is_running = |pod: &&Value| {
-            world
-                .get(BATCH, MAIN)
-                .is_some_and(|batch| entry(batch, pod.label(JOB_LABEL))["phase"] == "Running")
-        };
-        let running = world.live(POD).into_iter().filter(is_running).collect();
-        pick(running, position).map(|pod| end_pod(pod, phase)).into_iter().collect()
+        pick(pods_of_running_jobs(world), position).map(|pod| end_pod(pod, phase)).into_iter().collect()
     })
 }
 
@@ -234,7 +311,8 @@ fn is_settled(world: &World) -> bool {
         let name = spec.text("/name");
         let job = world.get(JOB, &format!("{MAIN}-{name}"));
         let pod = world.live(POD).into_iter().find(|pod| pod.label(JOB_LABEL) == name);
-        let attempt = entry(batch, name).text("/podStatuses/0/phase");
+        let last_attempt = entry(batch, name).list("/podStatuses").last().unwrap_or(&Value::Null);
+        let attempt = last_attempt.text("/phase");
         match entry(batch, name).text("/phase") {
             _ if spec["stop"] != true && spec.text("/restart") != entry(batch, name).text("/restart") => {
                 false
@@ -245,12 +323,19 @@ fn is_settled(world: &World) -> bool {
                     && !["Pending", "Running"].contains(&attempt)
             }
             _ if spec["stop"] == true => false,
-            "Running" => pod.is_some_and(|pod| pod.is("Ready")) && attempt == "Running",
+            "Running" => {
+                pod.is_some_and(|pod| {
+                    pod.is("Ready") && !has_exited(pod) && last_attempt["name"] == pod.name()
+                }) && attempt == "Running"
+            }
             "Waiting" => job.is_none() && (unresolved || batch.at("/spec/maxParallel") == unfinished),
             _ => false,
         }
     };
+    let is_held =
+        |pod: &Value| pod.list("/metadata/finalizers").iter().any(|name| name == "drover.dev/job-result");
     is_observed(batch)
+        && !world.all(POD).into_iter().any(|pod| has_exited(pod) && is_held(pod))
         && batch.list("/spec/jobs").iter().all(has_settled)
         && (batch.text("/status/condition/reason") == "InvalidDeploymentReference")
             == (unresolved && !batch.is("Finished"))
@@ -270,4 +355,38 @@ fn state(world: &World) -> Value {
         entries,
         jobs
     ])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::faults::{invariant, recorder::Change};
+
+    /// Checks a history in which a job's pod goes through `versions`, and the job then ends in `phase`.
+    fn check(versions: &[(&str, bool)], phase: &str) -> anyhow::Result<()> {
+        let change = |kind, object: Value| Change { kind, object: object.into(), removed: false };
+        let batch = |phase| {
+            let status = json!({"jobStatuses": [{"name": "j0", "phase": phase}]});
+            change(BATCH, json!({"metadata": {"name": MAIN}, "status": status}))
+        };
+        let pod = |(phase, is_deleted): &(&str, bool)| {
+            let mut metadata = json!({"name": "p", "uid": "p", "labels": {JOB_LABEL: "j0"}});
+            if *is_deleted {
+                metadata["deletionTimestamp"] = json!("2020-01-01T00:00:00Z");
+            }
+            change(POD, json!({"metadata": metadata, "status": {"phase": phase}}))
+        };
+        let changes: Vec<_> =
+            [batch("Running")].into_iter().chain(versions.iter().map(pod)).chain([batch(phase)]).collect();
+        invariant::check(&SUBJECT, &changes, &HashSet::new())
+    }
+
+    #[test]
+    fn a_success_breaks_the_invariant_only_if_the_pod_was_deleted_before_it_ended() {
+        let deleted_first = [("Running", false), ("Running", true), ("Succeeded", true)];
+        let broken = check(&deleted_first, "Succeeded").unwrap_err().to_string();
+        assert!(broken.contains("a disrupted job is never Succeeded"), "{broken}");
+        check(&deleted_first, "Failed").unwrap();
+        check(&[("Running", false), ("Succeeded", false), ("Succeeded", true)], "Succeeded").unwrap();
+    }
 }
