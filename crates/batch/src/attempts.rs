@@ -23,7 +23,7 @@ pub(crate) fn is_open(attempt: &PodStatus) -> bool {
     matches!(attempt.phase, PodPhase::Pending | PodPhase::Running)
 }
 
-/// Whether the stored status has all that it will ever say of `pod`, which has ended.
+/// Whether the stored status says all that is known of `pod`.
 pub(crate) fn is_recorded(item: &Item<'_>, pod: &JobPod) -> bool {
     let recorded = item.entry().map_or(&[][..], |entry| &entry.pod_statuses);
     match recorded.iter().find(|known| known.name == pod.name()) {

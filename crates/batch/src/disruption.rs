@@ -19,6 +19,7 @@ pub(crate) const DISRUPTION_TARGET: &str = "DisruptionTarget";
 pub(crate) const SUSPENDED: &str = "Suspended";
 const POD_DELETED: &str = "PodDeleted";
 const BY_KUBELET: &str = "TerminationByKubelet";
+const BY_POD_GC: &str = "DeletionByPodGC";
 /// Stands for a reason of the condition that is not in [`REASONS`].
 const OTHER: &str = "Disrupted";
 /// The reason is all that marks a disrupted attempt in the status: Radix's CRD would drop a new field.
@@ -26,7 +27,7 @@ const REASONS: [&str; 8] = [
     "EvictionByEvictionAPI",
     "PreemptionByScheduler",
     "DeletionByTaintManager",
-    "DeletionByPodGC",
+    BY_POD_GC,
     BY_KUBELET,
     OTHER,
     POD_DELETED,
@@ -49,8 +50,8 @@ fn target(pod: &PodView) -> Option<&Condition> {
 pub(crate) fn of(pod: &PodView, was_seen_to_end: bool, is_suspended: bool) -> Option<Cause> {
     let target = target(pod);
     let is_disrupted = match target {
-        // The kubelet sets the condition only on a pod that runs, and does not delete the pod.
-        Some(target) if target.reason == BY_KUBELET => true,
+        // These two set the condition only on a pod that has not ended, and end the pod themselves.
+        Some(target) if [BY_KUBELET, BY_POD_GC].contains(&&*target.reason) => true,
         _ if pod.is_terminating() => !was_seen_to_end && !ended_before_its_deletion(pod),
         // The condition comes before the deletion, which may never follow.
         target => target.is_some() && pod.status.phase == Phase::Failed,
@@ -77,7 +78,10 @@ fn ended_before_its_deletion(pod: &PodView) -> bool {
         let announcement = target(pod).and_then(|target| target.last_transition_time.as_ref());
         Some(after(end.0, MARGIN_SECONDS)? < announcement.map_or(deletion, |time| time.0.min(deletion)))
     };
-    pod.is_finished() && (is_reported_earlier || is_long_before() == Some(true))
+    // The control plane fails the pod of a lost node, and leaves the rest of its status as it was.
+    let has_exited = pod.status.container_statuses.iter().any(|status| status.state.terminated.is_some())
+        && pod.status.container_statuses.iter().all(|status| !status.state.is_running());
+    pod.is_finished() && has_exited && (is_reported_earlier || is_long_before() == Some(true))
 }
 
 /// The UIDs of the pods that the watch has shown as ended and not disrupted. A pass can miss that version

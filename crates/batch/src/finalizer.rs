@@ -45,7 +45,9 @@ fn is_needed(item: &Item<'_>, pod: &JobPod) -> bool {
     let Some(job) = item.live_job() else { return !pod.is_finished() && !pod.is_terminating() };
     let may_end_the_job = (outcome.is_none() && job.failure().is_some())
         || (pod.status.phase == Phase::Succeeded && item.disruption(pod).is_none());
-    !pod.is_finished() || may_end_the_job || !is_recorded(item, pod)
+    // No kubelet may ever report on a pod that was deleted by force, or before it had a node.
+    let is_forced_out = pod.metadata.deletion_grace_period_seconds == Some(0);
+    !(pod.is_finished() || is_forced_out) || may_end_the_job || !is_recorded(item, pod)
 }
 
 /// Adds the controller that removes the finalizer from the pods that no batch attends to any more.

@@ -97,6 +97,25 @@ fn a_pod_that_provably_ended_before_its_deletion_has_succeeded() {
 }
 
 #[test]
+fn the_pod_of_a_lost_node_was_disrupted_though_its_status_is_older_than_its_deletion() {
+    for reason in ["DeletionByPodGC", "DeletionByTaintManager"] {
+        let mut status = announced(running(), reason);
+        (status["phase"], status["observedGeneration"]) = (json!("Failed"), json!(1));
+        let world = one_job().with_held_pod(0, status).deleted_at(11).pod_has("generation", json!(2));
+        assert_eq!(world.with_job("x", out_of_attempts(1)).verdict(), (JobPhase::Failed, reason.into()));
+    }
+}
+
+#[test]
+fn a_pod_that_is_deleted_by_force_is_let_go_once_that_is_recorded() {
+    let deleted = one_job().with_job("x", json!({})).with_held_pod(0, running()).deleted_at(11);
+    assert!(deleted.clone().recorded().finalizer_writes().is_empty());
+    let forced = deleted.pod_has("deletionGracePeriodSeconds", json!(0));
+    assert!(forced.finalizer_writes().is_empty());
+    assert_eq!(forced.recorded().finalizer_writes(), [json!([])]);
+}
+
+#[test]
 fn a_disruption_that_was_recorded_is_not_forgotten() {
     let ending = one_job().with_job("x", json!({})).with_held_pod(0, running()).deleted_at(39).recorded();
     assert_eq!(ending.verdict(), (JobPhase::Active, "PodDeleted".into()));
