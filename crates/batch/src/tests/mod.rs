@@ -62,13 +62,14 @@ impl World {
     }
 
     /// A Job that has succeeded, and has no pod yet, comes with one that has succeeded too.
-    fn with_job(mut self, name: &str, status: Value) -> Self {
+    fn with_job(mut self, name: &str, mut status: Value) -> Self {
         let has_succeeded = ["Complete", "SuccessCriteriaMet"].map(ended).contains(&status);
         if has_succeeded && self.pods.iter().all(|pod| pod["metadata"]["ownerReferences"][0]["uid"] != name) {
             let owner = json!({"apiVersion": "v", "kind": "Job", "name": format!("b-{name}"), "uid": name, "controller": true});
             let metadata = json!({"name": format!("of-{name}"), "creationTimestamp": time(0), "ownerReferences": [owner]});
             self.pods.push(json!({"metadata": metadata, "status": {"phase": "Succeeded"}}));
         }
+        status.as_object_mut().unwrap().entry("startTime").or_insert(json!(time(0)));
         self.jobs.retain(|job| job["metadata"]["labels"][JOB_LABEL] != name);
         self.jobs.push(
             json!({
