@@ -51,6 +51,16 @@ impl Failure {
     }
 }
 
+impl PodView {
+    /// Whether the pod can never be ready again: it has ended, or it still runs beside an app container that
+    /// has exited and that the kubelet will not restart.
+    pub fn has_ended_for_good(&self) -> bool {
+        // Such rules can restart a container whatever its policy.
+        let has_rules = || self.spec.containers.iter().any(|spec| spec.restart_policy_rules.is_some());
+        self.is_finished() || (exited_for_good(self).is_some() && !has_rules())
+    }
+}
+
 fn with_detail(cause: String, detail: &str) -> String {
     match detail.trim() {
         "" => cause,
@@ -230,6 +240,21 @@ mod tests {
             let failure = Failure::of(&pod).unwrap();
             assert_eq!((failure.reason.as_str(), failure.permanent), (reason, permanent));
         }
+    }
+
+    #[test]
+    fn a_running_pod_has_ended_for_good_once_a_container_will_not_be_restarted() {
+        let cases =
+            [("Never", 1, true), ("OnFailure", 0, true), ("OnFailure", 1, false), ("Always", 0, false)];
+        for (policy, code, has_ended) in cases {
+            let pod = pod(policy, json!({"phase": "Running", "containerStatuses": exit(code, "")}));
+            assert_eq!(pod.has_ended_for_good(), has_ended, "{policy} {code}");
+        }
+        let container =
+            json!({"name": "c", "restartPolicy": "Never", "restartPolicyRules": [{"action": "Restart"}]});
+        let ruled =
+            json!({"spec": {"containers": [container]}, "status": {"containerStatuses": exit(1, "")}});
+        assert!(!serde_json::from_value::<PodView>(ruled).unwrap().has_ended_for_good());
     }
 
     #[test]

@@ -85,6 +85,7 @@ pub struct Container {
     pub name: String,
     pub image: String,
     pub restart_policy: Option<RestartPolicy>,
+    pub(super) restart_policy_rules: Option<serde::de::IgnoredAny>,
     #[serde(deserialize_with = "resources")]
     pub resources: Option<Box<Resources>>,
 }
