@@ -1,5 +1,4 @@
-# A pool of warm pods. Its selector includes the phase Idle, so the Deployment lets go of a pod that
-# is bound and makes another.
+# A pool of warm pods. A pod that is bound leaves the Deployment, which makes another.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,3 +31,15 @@ spec:
       selector:
         matchLabels:
           pool.matrixorigin.io/pool-name: warm
+---
+# A node drain evicts one of the tenant's pods at a time, and waits for each replacement.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tenant
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      matrixorigin.io/claimset: tenant
+      pool.matrixorigin.io/phase: Bound

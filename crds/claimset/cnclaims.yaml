@@ -59,14 +59,42 @@ spec:
                 description: The pod's node. Filled in on binding.
                 type: string
               ownerName:
-                description: Who the pod is for. A pod that last served the same owner is preferred.
+                description: >-
+                  Who the pod is for, as a label value. A pod that last served the same owner is
+                  preferred.
                 type: string
+                x-kubernetes-validations:
+                - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+                  optionalOldSelf: true
+                  rule: >-
+                    self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
+                    (oldSelf.hasValue() && oldSelf.value() == self)
               podName:
                 description: The pod. Filled in on binding if empty.
                 type: string
+                x-kubernetes-validations:
+                - message: must be the name of a pod
+                  optionalOldSelf: true
+                  rule: >-
+                    self == '' || self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$') ||
+                    (oldSelf.hasValue() && oldSelf.value() == self)
               poolName:
                 description: The pool to take a pod from. Filled in on binding if empty.
                 type: string
+                x-kubernetes-validations:
+                - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+                  optionalOldSelf: true
+                  rule: >-
+                    self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
+                    (oldSelf.hasValue() && oldSelf.value() == self)
+              replicas:
+                default: 1
+                description: "Always 1: the number of pods that a PodDisruptionBudget expects of the claim."
+                format: int32
+                type: integer
+                x-kubernetes-validations:
+                - message: a claim holds one pod; a CNClaimSet holds several
+                  rule: self == 1
               selector:
                 description: Selects the idle pods that will do.
                 properties:
@@ -247,7 +275,16 @@ spec:
                 type: object
             type: object
         type: object
+        x-kubernetes-validations:
+        - message: >-
+            metadata.name must have at most 63 characters, since it goes into a label on
+            the pod
+          optionalOldSelf: true
+          rule: oldSelf.hasValue() || size(self.metadata.name) <= 63
     served: true
     storage: true
     subresources:
+      scale:
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
       status: {}

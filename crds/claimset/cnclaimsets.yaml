@@ -133,14 +133,32 @@ spec:
                         description: The pod's node. Filled in on binding.
                         type: string
                       ownerName:
-                        description: Who the pod is for. A pod that last served the same owner is preferred.
+                        description: >-
+                          Who the pod is for, as a label value. A pod that last served the same owner is
+                          preferred.
                         type: string
+                        x-kubernetes-validations:
+                        - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+                          optionalOldSelf: true
+                          rule: >-
+                            self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
+                            (oldSelf.hasValue() && oldSelf.value() == self)
                       podName:
                         description: The pod. Filled in on binding if empty.
                         type: string
+                        x-kubernetes-validations:
+                        - message: cannot be shared by the claims of a set
+                          optionalOldSelf: true
+                          rule: self == '' || (oldSelf.hasValue() && oldSelf.value() == self)
                       poolName:
                         description: The pool to take a pod from. Filled in on binding if empty.
                         type: string
+                        x-kubernetes-validations:
+                        - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+                          optionalOldSelf: true
+                          rule: >-
+                            self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
+                            (oldSelf.hasValue() && oldSelf.value() == self)
                       selector:
                         description: Selects the idle pods that will do.
                         properties:
@@ -194,6 +212,10 @@ spec:
                             description: Its name.
                             type: string
                         type: object
+                        x-kubernetes-validations:
+                        - message: cannot be shared by the claims of a set
+                          optionalOldSelf: true
+                          rule: false || (oldSelf.hasValue() && oldSelf.value() == self)
                     required:
                     - selector
                     type: object
@@ -357,6 +379,12 @@ spec:
             - replicas
             type: object
         type: object
+        x-kubernetes-validations:
+        - message: >-
+            metadata.name must have at most 57 characters, since its claims' names go into
+            a label on their pods
+          optionalOldSelf: true
+          rule: oldSelf.hasValue() || size(self.metadata.name) <= 57
     served: true
     storage: true
     subresources:

@@ -17,6 +17,8 @@ pub(crate) trait Neighbours {
     fn pod(&self, name: &str) -> Option<Arc<PoolPod>>;
     /// The bound pods whose label names this claim, or an earlier one of its name.
     fn pods_claimed_by(&self, claim: &str) -> Vec<Arc<PoolPod>>;
+    /// The pods that have a [start error](PoolPod::start_error), in order of name.
+    fn failing_pods(&self) -> Vec<Arc<PoolPod>>;
     /// The claims that [ask for](wanted_pod) this pod.
     fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>>;
     /// Also of a claim that cannot be read.
@@ -38,6 +40,7 @@ pub(crate) struct Caches {
     pub(crate) pods: Cache<PoolPod>,
     pub(crate) pods_by_claim: Index<PoolPod>,
     pub(crate) pods_by_controller: Index<PoolPod>,
+    pub(crate) failing_pods: Index<PoolPod>,
     pub(crate) replica_sets: Cache<ReplicaSetView>,
     pub(crate) replica_sets_by_deployment: Index<ReplicaSetView>,
 }
@@ -52,6 +55,7 @@ impl Caches {
             claims_by_pod: claims.index(wanted_pod),
             pods_by_claim: pods.index(PoolPod::holder),
             pods_by_controller: pods.index_by_controller(),
+            failing_pods: pods.index(|pod| pod.start_error().map(|_| "")),
             replica_sets_by_deployment: replica_sets.index(|set| Some(&set.deployment()?.name)),
             claims,
             pods,
@@ -77,6 +81,10 @@ impl<R: Resource> Neighbours for Beside<'_, R> {
 
     fn pods_claimed_by(&self, claim: &str) -> Vec<Arc<PoolPod>> {
         self.caches.pods_by_claim.get(self.object, claim)
+    }
+
+    fn failing_pods(&self) -> Vec<Arc<PoolPod>> {
+        self.caches.failing_pods.all(self.object)
     }
 
     fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>> {

@@ -21,15 +21,20 @@ use crate::{
 const NO_LABEL_VALUE: &str =
     "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
 
-/// A claim's `selector` and `poolName` in one.
+/// Which pods will do for a claim.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Demand(Selector);
+pub(crate) struct Demand {
+    /// The claim's `selector` and `poolName` in one.
+    selector: Selector,
+    /// Whether a pod of an older template will do, if no current one is free.
+    pub(crate) accepts_outdated: bool,
+}
 
 impl Demand {
     pub(crate) fn of(claim: &CNClaim) -> Result<Self, Cause> {
         spec::within("the length of metadata.name", claim.name().len(), LABEL_LIMIT)?;
         spec::within("the size of spec in bytes", spec::json_size(&claim.spec), CLAIM_SIZE_LIMIT)?;
-        Self::parse("spec", &claim.spec)
+        Ok(Self { accepts_outdated: claim.accepts_outdated_pod(), ..Self::parse("spec", &claim.spec)? })
     }
 
     /// Checks the claim spec at `field`, and with it all that a binding would put in labels.
@@ -54,21 +59,21 @@ impl Demand {
         if !claim.pool_name.is_empty() {
             selector.extend([Expression::Equal(keys::POOL_NAME.into(), claim.pool_name.clone())]);
         }
-        Ok(Self(selector))
+        Ok(Self { selector, accepts_outdated: false })
     }
 
     pub(crate) fn fits(&self, pod: &PoolPod) -> bool {
-        self.0.matches(pod.labels())
+        self.selector.matches(pod.labels())
     }
 
     /// Equal for equal demands only. The printed form is not, since a value may hold a comma.
     pub(crate) fn id(&self) -> String {
-        format!("{:?}", self.0)
+        format!("{self:?}")
     }
 }
 
 impl fmt::Display for Demand {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.selects_all() { f.write_str("the empty selector") } else { self.0.fmt(f) }
+        if self.selector.selects_all() { f.write_str("the empty selector") } else { self.selector.fmt(f) }
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{caches::Neighbours, pod::PoolPod};
 
-const TEMPLATE_HASH: &str = "pod-template-hash";
+pub(crate) const TEMPLATE_HASH: &str = "pod-template-hash";
 const REVISION: &str = "deployment.kubernetes.io/revision";
 
 #[derive(Clone, Debug, Default, Deserialize, Resource)]
@@ -22,12 +22,20 @@ pub(crate) struct ReplicaSetView {
     #[serde(deserialize_with = "drover_core::meta::slim")]
     metadata: ObjectMeta,
     pub(crate) spec: ReplicaSetSpec,
+    status: ReplicaSetStatus,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct ReplicaSetSpec {
     pub(crate) selector: LabelSelector,
+    replicas: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ReplicaSetStatus {
+    replicas: i32,
 }
 
 impl ReplicaSetView {
@@ -49,7 +57,12 @@ impl ReplicaSetView {
         self.annotation(REVISION).and_then(|revision| revision.parse().ok()).unwrap_or(0)
     }
 
-    /// Whether a change matters here. Most are of the counts in its status, which each binding moves.
+    /// Whether it is about to delete some of its pods.
+    pub(crate) fn is_scaling_in(&self) -> bool {
+        self.spec.replicas.is_some_and(|wanted| wanted == 0 || wanted < self.status.replicas)
+    }
+
+    /// Whether a change matters to the pods that have left it. Most are of the counts in its status, which each binding moves.
     pub(crate) fn differs(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
         let [old, new] = [old, new].map(|set| set.map(|set| (set.id(), set.origin(), set.is_terminating())));
         old != new
@@ -71,6 +84,24 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
+    /// A reference to the Deployment, as an owner that is not the controller.
+    pub(crate) fn owner_reference(&self) -> OwnerReference {
+        OwnerReference {
+            api_version: "apps/v1".into(),
+            kind: "Deployment".into(),
+            name: self.deployment.clone(),
+            uid: self.uid.clone(),
+            ..OwnerReference::default()
+        }
+    }
+
+    /// Why a pod of the Deployment's newest template cannot start.
+    pub(crate) fn rollout_error(&self, neighbours: &impl Neighbours) -> Option<String> {
+        let newest = newest(&self.deployment, neighbours)?;
+        let is_its = |pod: &&Arc<PoolPod>| pod.controller().is_some_and(|owner| owner.uid == newest.id());
+        neighbours.failing_pods().iter().find(is_its)?.start_error()
+    }
+
     /// Whether the Deployment, or a later one of its name, has gone on to another template.
     pub(crate) fn is_superseded(&self, neighbours: &impl Neighbours) -> bool {
         let newest = newest(&self.deployment, neighbours).and_then(|set| set.origin());
@@ -101,8 +132,10 @@ fn newest(deployment: &str, neighbours: &impl Neighbours) -> Option<Arc<ReplicaS
 pub(crate) enum Keeper {
     /// The newest ReplicaSet of a Deployment.
     Newest(Origin),
-    /// Another of its ReplicaSets, or one that has not been seen. It may delete the pod at any moment.
-    NotNewest,
+    /// An older one, which the Deployment keeps until the newest has ready pods.
+    Older(Origin),
+    /// An older one that is deleting its pods, or one that has not been seen and so may be.
+    Deleting,
     /// Any other workload, or none.
     Other,
 }
@@ -110,11 +143,15 @@ pub(crate) enum Keeper {
 impl Keeper {
     pub(crate) fn of(pod: &PoolPod, neighbours: &impl Neighbours) -> Self {
         let Some(set) = replica_set_of(pod, neighbours) else {
-            return if awaits_replica_set(pod) { Self::NotNewest } else { Self::Other };
+            return if awaits_replica_set(pod) { Self::Deleting } else { Self::Other };
         };
         let Some(origin) = set.origin() else { return Self::Other };
-        let is_newest = newest(&origin.deployment, neighbours).is_some_and(|newest| newest.id() == set.id());
-        if is_newest { Self::Newest(origin) } else { Self::NotNewest }
+        let is_kept = !set.is_terminating() && !set.is_scaling_in();
+        match newest(&origin.deployment, neighbours) {
+            Some(newest) if newest.id() == set.id() => Self::Newest(origin),
+            Some(newest) if is_kept && newest.deployment() == set.deployment() => Self::Older(origin),
+            _ => Self::Deleting,
+        }
     }
 }
 

@@ -157,6 +157,10 @@ impl Neighbours for World {
         self.all("Pod", |pod: &PoolPod| pod.holder() == Some(claim))
     }
 
+    fn failing_pods(&self) -> Vec<Arc<PoolPod>> {
+        self.all("Pod", |pod: &PoolPod| pod.start_error().is_some())
+    }
+
     fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>> {
         self.all("CNClaim", |claim| wanted_pod(claim) == Some(pod))
     }

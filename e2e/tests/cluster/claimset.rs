@@ -263,6 +263,7 @@ async fn makes_and_deletes_each_claim_once_while_its_watch_of_them_lags(lab: Lab
 
 async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> {
     let mut mismatched = claim_set(2);
+    mismatched["spec"]["template"]["spec"]["poolName"] = json!("other");
     mismatched["spec"]["selector"] = json!({"matchLabels": {"not": "in-the-template"}});
     lab.of(CLAIM_SET).create("mismatched", mismatched).await?;
     lab.of(CLAIM)
@@ -279,7 +280,8 @@ async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> 
                 .starts_with("spec.selector")
         );
     }
-    assert_eq!(lab.of(CLAIM).all().await?.len(), 2);
+    // The selector governs only adoption, so that set has its two claims.
+    assert_eq!(lab.of(CLAIM).all().await?.len(), 4);
     Ok(())
 }
 

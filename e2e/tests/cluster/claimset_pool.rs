@@ -11,6 +11,7 @@ cases! {
     LocalKubelet: [the_example_rolls_to_a_new_image_without_dropping_below_three_and_scales],
     Namespace: [
         a_broken_template_stalls_the_rollout_at_one_surge_and_a_rollback_ends_it,
+        claims_take_old_spares_while_the_new_template_cannot_start_and_say_why,
         a_released_pod_outlives_its_claim_for_its_drain_and_serves_no_other,
         a_pool_that_opts_into_reuse_gets_its_pod_back_until_it_is_deleted,
     ],
@@ -109,6 +110,57 @@ async fn a_broken_template_stalls_the_rollout_at_one_surge_and_a_rollback_ends_i
     Ok(())
 }
 
+async fn claims_take_old_spares_while_the_new_template_cannot_start_and_say_why(lab: Lab) -> Result<()> {
+    let _controller = lab.start_with(ClaimSet, NO_DELAYS).await?;
+    let (sets, claims) = (lab.of(CLAIM_SET), lab.of(CLAIM));
+    lab.apply(manifests::example(ClaimSet)?).await?;
+    sets.until_is("tenant", "Ready").await?;
+    let is_full = |all: &[Value]| all.len() == 5 && all.iter().all(|pod| pod.is("Ready"));
+    lab.of(POD).until_all("the pool is full", is_full).await?;
+    let before = claims.all().await?;
+    let mut history = claims.history().await?;
+    set_image(&lab, images::MISSING).await?;
+    let names_the_error = |object: &Value| {
+        let message = object.condition("Ready").text("/message");
+        message.contains("ErrImagePull") || message.contains("ImagePullBackOff")
+    };
+    sets.until("tenant", "names the error", names_the_error).await?;
+
+    // More than the pool had, since the old ReplicaSet goes on refilling it.
+    for name in ["u1", "u2", "u3"] {
+        claims.create(name, spec(json!({"selector": {}, "poolName": "warm"}))).await?;
+        let claim =
+            claims.until(name, "is ready", |claim| claim.is("Ready") && names_the_error(claim)).await?;
+        assert_eq!(claim.text("/status/phase"), "Outdated");
+    }
+    let states = history.until("all three are bound", |all| held_pods(all).len() == 6).await?;
+    assert!(
+        states
+            .iter()
+            .all(|all| held_pods(all).iter().filter(|pod| held_pods(&before).contains(pod)).count() == 3)
+    );
+    assert_eq!(history.latest().len(), 7, "the set's fourth claim waits for a current pod");
+
+    // The set makes up for a loss, and grows, with old spares.
+    let lost = held_pods(&before)[0];
+    lab.of(POD).delete(lost).await?;
+    claims
+        .until_all("the loss is made up for", |all| {
+            held_pods(all).len() == 6 && !held_pods(all).contains(&lost)
+        })
+        .await?;
+    sets.patch("tenant", spec(json!({"replicas": 4}))).await?;
+    let has_grown = |set: &Value| set.at("/status/readyReplicas") == 4 && set.at("/status/replicas") == 5;
+    sets.until("tenant", "has grown", has_grown).await?;
+
+    set_image(&lab, images::NEW).await?;
+    assert_eq!(sets.until_is("tenant", "Ready").await?.at("/status/updatedReplicas"), 4);
+    claims
+        .until("u1", "no longer names the error", |claim| claim.is("Ready") && !names_the_error(claim))
+        .await
+        .map(drop)
+}
+
 async fn a_released_pod_outlives_its_claim_for_its_drain_and_serves_no_other(lab: Lab) -> Result<()> {
     let _controller = lab.start_with(ClaimSet, NO_DELAYS).await?;
     let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
@@ -119,7 +171,7 @@ async fn a_released_pod_outlives_its_claim_for_its_drain_and_serves_no_other(lab
     let pod = pods.patch(name, score("1")).await?;
     assert_eq!(
         (pod.list("/metadata/ownerReferences").len(), pod.text("/metadata/ownerReferences/0/uid")),
-        (1, first.uid())
+        (2, first.uid())
     );
     claims.create("second", spec(json!({"selector": {}, "podName": name}))).await?;
     claims.until_is("second", "Reconciling").await?;

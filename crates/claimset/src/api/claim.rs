@@ -1,16 +1,25 @@
 use std::collections::BTreeMap;
 
-use drover_core::conditions::{self, Condition};
-use drover_runtime::schema::{is_default, keyed_by_type};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, Time};
-use kube::CustomResource;
-use schemars::JsonSchema;
+use drover_core::{
+    conditions::{self, Condition},
+    meta::MetaExt,
+};
+use drover_runtime::{
+    rules,
+    schema::{is_default, keyed_by_type},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference, Time};
+use kube::{CustomResource, Resource};
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
+
+use super::{CNClaimSet, keys};
 
 /// The kind of pod that is wanted.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(group = "core.matrixorigin.io", version = "v1alpha1", kind = "CNClaim")]
 #[kube(namespaced, status = "CNClaimStatus")]
+#[kube(scale(spec_replicas_path = ".spec.replicas", status_replicas_path = ".status.replicas"))]
 #[kube(doc = "An exclusive claim on one warm pod of a pool.")]
 #[kube(printcolumn(name = "Pod", type_ = "string", json_path = ".spec.podName"))]
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
@@ -27,9 +36,11 @@ pub struct CNClaimSpec {
     pub selector: LabelSelector,
     /// The pool to take a pod from. Filled in on binding if empty.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = rules::label_value)]
     pub pool_name: String,
     /// The pod. Filled in on binding if empty.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = pod_name_or_empty)]
     pub pod_name: String,
     /// The pod's node. Filled in on binding.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -37,8 +48,9 @@ pub struct CNClaimSpec {
     /// The pod that the claim is moving away from, to the one in podName.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_pod: Option<SourcePod>,
-    /// Who the pod is for. A pod that last served the same owner is preferred.
+    /// Who the pod is for, as a label value. A pod that last served the same owner is preferred.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::label_value)]
     pub owner_name: Option<String>,
     /// Labels that the pod has for as long as the claim holds it.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -46,6 +58,10 @@ pub struct CNClaimSpec {
     /// Labels for MatrixOne's routing. They are copied to status.store.labels.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cn_labels: Vec<StoreLabel>,
+}
+
+fn pod_name_or_empty(field: &mut Schema) {
+    rules::require(field, &format!("self == '' || {}", rules::IS_NAME), "must be the name of a pod");
 }
 
 /// The pod that a claim is moving away from.
@@ -195,6 +211,17 @@ impl CNClaim {
     pub fn bound_pod(&self) -> Option<&str> {
         let name = &self.status.as_ref()?.binding.store.pod_name;
         (self.is_ready() && !name.is_empty()).then_some(name)
+    }
+
+    /// The set that controls it.
+    pub(crate) fn set(&self) -> Option<&OwnerReference> {
+        self.controller().filter(|owner| owner.kind == CNClaimSet::kind(&()))
+    }
+
+    /// Whether it takes a pod of an older template when no current one is free. A set decides that for its
+    /// claims, since the claim that it adds in a rollout must not.
+    pub(crate) fn accepts_outdated_pod(&self) -> bool {
+        self.set().is_none() || self.annotation(keys::ACCEPTS_OUTDATED) == Some("true")
     }
 
     /// Its condition `Ready`, whether true or not.

@@ -1,10 +1,13 @@
 use std::collections::BTreeMap;
 
 use drover_core::conditions::Condition;
-use drover_runtime::schema::{is_default, keyed_by_type, not_negative};
+use drover_runtime::{
+    rules,
+    schema::{is_default, keyed_by_type, not_negative},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 use super::{Binding, CNClaimSpec};
@@ -42,7 +45,17 @@ pub struct ClaimTemplate {
     pub metadata: ClaimMetadata,
     /// Their spec. ownerName is the set's name if unset; podName and sourcePod are not allowed.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = without_named_pods)]
     pub spec: Option<CNClaimSpec>,
+}
+
+fn without_named_pods(claim: &mut Schema) {
+    for (name, condition) in [("podName", "self == ''"), ("sourcePod", "false")] {
+        let field = claim.pointer_mut(&format!("/properties/{name}"));
+        if let Some(field) = field.and_then(|field| <&mut Schema>::try_from(field).ok()) {
+            rules::require(field, condition, "cannot be shared by the claims of a set");
+        }
+    }
 }
 
 /// The metadata of a set's claims.

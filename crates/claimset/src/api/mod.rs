@@ -6,13 +6,24 @@ mod claim_set;
 
 pub use claim::*;
 pub use claim_set::*;
-use drover_runtime::schema::crd_with_optional_spec as crd;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use drover_runtime::{
+    names::{LABEL_LIMIT, SUFFIX_LENGTH},
+    rules,
+    schema::crd_with_optional_spec as crd,
+};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSON, JSONSchemaProps, ValidationRule,
+};
+
+/// A set's name starts those of its claims, which go into a label on their pods.
+pub(crate) const LONGEST_SET_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
 
 /// The labels and annotations on claims and on the pods of pools.
 pub mod keys {
     /// On a claim: its id within its set.
     pub const INSTANCE_ID: &str = "claim.matrixorigin.io/instance-id";
+    /// An annotation on a set's claim: if `true`, the set lacks pods, so one of an older template will do.
+    pub const ACCEPTS_OUTDATED: &str = "drover.dev/accepts-outdated-pod";
     /// On a claim and its pod: the set's name.
     pub const SET_NAME: &str = "matrixorigin.io/claimset";
     /// On a pod and its claim: the pool's name.
@@ -35,7 +46,7 @@ pub mod keys {
     pub const DELETE_ON_RECLAIM: &str = "matrixorigin.io/delete-on-reclaim";
     /// An annotation on a pod: the work that it has left, which its drain waits for.
     pub const SCORE: &str = "matrixorigin.io/score";
-    /// An annotation on a Deployment's pod: if `true`, it returns to the pool after its drain.
+    /// An annotation on a workload's pod: if `true`, it returns to the pool after its drain.
     pub const REUSE: &str = "drover.dev/reuse";
     /// An annotation on a pod: its claim's UID, the labels that were replaced, and its Deployment.
     pub const BINDING: &str = "drover.dev/binding";
@@ -43,5 +54,30 @@ pub mod keys {
 
 /// The CRDs that the controllers serve.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![crd::<CNClaim>(), crd::<CNClaimSet>()]
+    let (mut claim, mut set) = (crd::<CNClaim>(), crd::<CNClaimSet>());
+    rules::limit_name(&mut claim, LABEL_LIMIT, "since it goes into a label on the pod");
+    rules::limit_name(&mut set, LONGEST_SET_NAME, "since its claims' names go into a label on their pods");
+    for spec in rules::roots(&mut claim).filter_map(|root| root.properties.as_mut()?.get_mut("spec")) {
+        spec.properties.get_or_insert_default().insert("replicas".into(), claim_replicas());
+    }
+    vec![claim, set]
+}
+
+/// The field behind a claim's scale subresource. Only Kubernetes reads it, and a set's template lacks it.
+fn claim_replicas() -> JSONSchemaProps {
+    let rule = ValidationRule {
+        rule: "self == 1".into(),
+        message: Some("a claim holds one pod; a CNClaimSet holds several".into()),
+        ..ValidationRule::default()
+    };
+    JSONSchemaProps {
+        description: Some(
+            "Always 1: the number of pods that a PodDisruptionBudget expects of the claim.".into(),
+        ),
+        type_: Some("integer".into()),
+        format: Some("int32".into()),
+        default: Some(JSON(1.into())),
+        x_kubernetes_validations: Some(vec![rule]),
+        ..JSONSchemaProps::default()
+    }
 }

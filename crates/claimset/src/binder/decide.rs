@@ -7,6 +7,8 @@
 //! 5. The release of any other pod, such as the source of a move.
 //! 6. When that has drained, the end of `status.migrate` and then of `sourcePod`.
 
+use std::sync::Arc;
+
 use drover_core::meta::MetaExt;
 use drover_runtime::{Plan, Write};
 use jiff::Timestamp;
@@ -15,7 +17,7 @@ use serde_json::json;
 
 use super::observe::{Held, Observed, Source, Standing};
 use crate::{
-    api::{CNClaim, keys},
+    api::{CNClaim, ClaimPhase, keys},
     pod::{PoolPod, patch},
 };
 
@@ -27,7 +29,8 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         return finalize(observed, now);
     }
     match (&observed.standing, prepare(claim)) {
-        (Standing::Foreign | Standing::Lost(_), _) => plan,
+        (Standing::Foreign, _) => plan,
+        (Standing::Lost(_), _) => plan.write(release_of_ended_pods(observed, now)),
         (Standing::Refused(cause), _) => plan.warn([cause.clone()]),
         (_, Some(preparation)) => plan.write([preparation]),
         (Standing::MayTake(pod, origin), _) => plan.write([patch::take(pod, claim, origin.as_ref())]),
@@ -48,6 +51,21 @@ fn finalize(observed: &Observed, now: Timestamp) -> Plan {
     }
     let ours = observed.held.iter().filter(|held| !held.pod.is_matrixones());
     Plan::default().write(ours.map(|held| let_go(held, claim, now)))
+}
+
+/// Once the loss and its cause are stored, a pod that has ended must not go on counting as its workload's, or
+/// as one that a disruption budget expects.
+fn release_of_ended_pods(observed: &Observed, now: Timestamp) -> impl Iterator<Item = Write> {
+    let claim = &*observed.claim;
+    let is_due = |pod: &&Arc<PoolPod>| {
+        claim.phase() == ClaimPhase::Lost && pod.view.has_ended_for_good() && !pod.is_terminating()
+    };
+    observed
+        .held
+        .iter()
+        .map(|held| &held.pod)
+        .filter(is_due)
+        .map(move |pod| patch::release(pod, Some(claim), now))
 }
 
 /// The finalizer, and the label by which a pool can count the claims that wait for it.

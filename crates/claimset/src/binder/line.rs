@@ -12,7 +12,7 @@ use std::{
 use drover_core::meta::MetaExt;
 use jiff::Timestamp;
 
-use super::shelf::Shelf;
+use super::shelf::{Shelf, Spare};
 use crate::{demand::Demand, pod::PoolPod};
 
 /// A claim that has no pod and names none.
@@ -36,7 +36,7 @@ struct Member {
 }
 
 struct FreePod {
-    pod: Arc<PoolPod>,
+    spare: Spare,
     offered_to: Option<String>,
 }
 
@@ -78,23 +78,26 @@ impl Line {
     }
 
     /// Takes note that the pod called `name` is free, or is not.
-    pub(super) fn set_pod(&mut self, name: &str, pod: Option<Arc<PoolPod>>) {
+    pub(super) fn set_pod(&mut self, name: &str, spare: Option<Spare>) {
         let mut offered_to = self.pods.remove(name).and_then(|known| {
-            self.spare.remove(&known.pod);
-            self.new_pods.remove(&known.pod);
+            self.spare.remove(&known.spare.pod);
+            self.new_pods.remove(&known.spare.pod);
             known.offered_to
         });
         let still_fits = |claim: &str| {
-            self.members.get(claim).zip(pod.as_ref()).is_some_and(|(it, pod)| it.waiter.demand.fits(pod))
+            self.members
+                .get(claim)
+                .zip(spare.as_ref())
+                .is_some_and(|(it, spare)| spare.meets(&it.waiter.demand))
         };
         if let Some(claim) = offered_to.take_if(|claim| !still_fits(claim))
             && let Some(member) = self.members.remove(&claim)
         {
             self.enqueue(&claim, member.waiter);
         }
-        let Some(pod) = pod else { return };
+        let Some(spare) = spare else { return };
         let is_spare = offered_to.is_none();
-        self.pods.insert(name.to_owned(), FreePod { pod, offered_to });
+        self.pods.insert(name.to_owned(), FreePod { spare, offered_to });
         if is_spare {
             self.make_spare(name);
         }
@@ -132,19 +135,28 @@ impl Line {
 
     /// The pod that is kept for the claim called `name`.
     pub(super) fn offer(&self, name: &str) -> Option<Arc<PoolPod>> {
-        Some(self.pods.get(self.members.get(name)?.offer.as_ref()?)?.pod.clone())
+        Some(self.pods.get(self.members.get(name)?.offer.as_ref()?)?.spare.pod.clone())
     }
 
     /// The pods that fit `demand` and that no claim in the line has a use for.
     pub(super) fn spare(&self, demand: &Demand) -> Vec<Arc<PoolPod>> {
-        self.spare.fitting(demand, None).cloned().collect()
+        self.spare.all_fitting(demand)
+    }
+
+    /// The names of the claims without an offer that select `pod`.
+    pub(super) fn waiting_for(&self, pod: &PoolPod) -> impl Iterator<Item = &str> {
+        let selects_it = move |queue: &&BTreeSet<Place>| {
+            let head = queue.first().and_then(|(.., name)| self.members.get(name));
+            head.is_some_and(|head| head.waiter.demand.fits(pod))
+        };
+        self.queues.values().filter(selects_it).flatten().map(|(.., name)| &**name)
     }
 
     fn make_spare(&mut self, name: &str) {
         let Some(free) = self.pods.get_mut(name) else { return };
         free.offered_to = None;
-        self.spare.insert(&free.pod);
-        self.new_pods.insert(&free.pod);
+        self.spare.insert(&free.spare);
+        self.new_pods.insert(&free.spare);
     }
 
     fn enqueue(&mut self, name: &str, waiter: Waiter) {

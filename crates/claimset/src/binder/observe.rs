@@ -2,10 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_core::{
+    conditions::Cause,
+    meta::MetaExt,
+    pod::{Failure, Phase},
+};
 use jiff::{SignedDuration, Timestamp};
 
-use super::line::Waiter;
+use super::{line::Waiter, shelf::Spare};
 use crate::{
     api::{CNClaim, ClaimPhase, Workload, keys},
     caches::Neighbours,
@@ -38,6 +42,8 @@ pub(super) struct Held {
 pub(super) struct Serving {
     pub(super) pod: Arc<PoolPod>,
     pub(super) is_outdated: bool,
+    /// Why the pods of the template that has replaced its own cannot start.
+    pub(super) rollout_error: Option<String>,
 }
 
 /// With the pod that the claim is to have.
@@ -105,10 +111,13 @@ impl Observed {
             Standing::Lost(_) | Standing::Foreign => None,
             _ => present,
         };
-        let serving = serving.map(|pod| Serving {
-            is_outdated: pod.is_labelled_outdated()
-                || pod.origin().is_some_and(|it| it.is_superseded(neighbours)),
-            pod: pod.clone(),
+        let serving = serving.map(|pod| {
+            let superseded = pod.origin().filter(|origin| origin.is_superseded(neighbours));
+            Serving {
+                is_outdated: pod.is_labelled_outdated() || superseded.is_some(),
+                rollout_error: superseded.and_then(|origin| origin.rollout_error(neighbours)),
+                pod: pod.clone(),
+            }
         });
         let held = held.into_iter().map(|pod| Held { heir: heir(&pod, &claim, neighbours), pod }).collect();
         Self { source: source(&claim, neighbours), claim, held, standing, serving, migration_delay }
@@ -130,9 +139,14 @@ pub(super) fn waiter(claim: &CNClaim, neighbours: &impl Neighbours) -> Option<Wa
     })
 }
 
-/// Whether a claim that names no pod may be given this one.
-pub(super) fn is_free(pod: &Arc<PoolPod>, neighbours: &impl Neighbours) -> bool {
-    takeable(pod, neighbours).is_some() && neighbours.claims_wanting(pod.name()).is_empty()
+/// The pod as the line knows it, if a claim that names no pod may be given it.
+pub(super) fn spare(pod: &Arc<PoolPod>, neighbours: &impl Neighbours) -> Option<Spare> {
+    let is_outdated = match pod.is_bindable().then(|| Keeper::of(pod, neighbours))? {
+        Keeper::Newest(_) | Keeper::Other => false,
+        Keeper::Older(_) => true,
+        Keeper::Deleting => return None,
+    };
+    neighbours.claims_wanting(pod.name()).is_empty().then(|| Spare { pod: pod.clone(), is_outdated })
 }
 
 pub(super) fn pod_gone(claim: &CNClaim) -> Cause {
@@ -145,9 +159,9 @@ fn held_pods(claim: &CNClaim, neighbours: &impl Neighbours) -> Vec<Arc<PoolPod>>
 
 fn takeable(pod: &Arc<PoolPod>, neighbours: &impl Neighbours) -> Option<Standing> {
     match pod.is_bindable().then(|| Keeper::of(pod, neighbours))? {
-        Keeper::Newest(origin) => Some(Standing::MayTake(pod.clone(), Some(origin))),
+        Keeper::Newest(origin) | Keeper::Older(origin) => Some(Standing::MayTake(pod.clone(), Some(origin))),
         Keeper::Other => Some(Standing::MayTake(pod.clone(), None)),
-        Keeper::NotNewest => None,
+        Keeper::Deleting => None,
     }
 }
 
@@ -161,15 +175,18 @@ fn search(
     match (Demand::of(claim), held) {
         (Err(cause), _) => Standing::Refused(cause),
         (Ok(_), Some(pod)) => Standing::Holds(pod.clone()),
-        (Ok(demand), None) => {
-            offer(&demand).and_then(|pod| takeable(&pod, neighbours)).unwrap_or_else(|| {
-                Standing::Waits(Cause::new(
-                    "NoIdlePod",
-                    format!("no ready, idle and current pod matches {demand}"),
-                ))
-            })
-        }
+        (Ok(demand), None) => offer(&demand)
+            .and_then(|pod| takeable(&pod, neighbours))
+            .unwrap_or_else(|| Standing::Waits(no_idle_pod(&demand, neighbours))),
     }
+}
+
+fn no_idle_pod(demand: &Demand, neighbours: &impl Neighbours) -> Cause {
+    let wanted = if demand.accepts_outdated { "ready, idle pod" } else { "ready, idle and current pod" };
+    let error =
+        neighbours.failing_pods().iter().find(|pod| demand.fits(pod)).and_then(|pod| pod.start_error());
+    let error = error.map(|error| format!("; {error}")).unwrap_or_default();
+    Cause::new("NoIdlePod", format!("no {wanted} matches {demand}{error}"))
 }
 
 /// Where a claim stands with the pod that it names.
@@ -186,7 +203,12 @@ fn standing_with(claim: &CNClaim, pod: Option<Arc<PoolPod>>, neighbours: &impl N
     if pod.is_terminating() {
         Standing::Lost(cause("PodGone", "was deleted"))
     } else if !pod.is_alive() {
-        Standing::Lost(cause("PodEnded", &format!("is in phase {:?}", pod.view.status.phase)))
+        let why = Failure::of(&pod.view).map(|failure| format!(": {}", failure.message)).unwrap_or_default();
+        let state = match pod.view.status.phase {
+            Phase::Running => "can never be ready again".to_owned(),
+            phase => format!("is in phase {phase:?}"),
+        };
+        Standing::Lost(cause("PodEnded", &format!("{state}{why}")))
     } else if pod.is_held_by(claim) {
         Standing::Holds(pod)
     } else if let Some(holder) = pod.holder() {
@@ -194,8 +216,9 @@ fn standing_with(claim: &CNClaim, pod: Option<Arc<PoolPod>>, neighbours: &impl N
     } else if had_it {
         Standing::Lost(cause("PodGone", "was replaced, or relabelled as not bound"))
     } else {
-        takeable(&pod, neighbours)
-            .unwrap_or_else(|| Standing::Waits(cause("PodUnavailable", "is not ready, idle and current")))
+        takeable(&pod, neighbours).unwrap_or_else(|| {
+            Standing::Waits(cause("PodUnavailable", "is not ready and idle, or is being replaced"))
+        })
     }
 }
 

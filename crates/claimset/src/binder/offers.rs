@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use super::{
     line::Line,
-    observe::{is_free, waiter},
+    observe::{spare, waiter},
     status::BIND_REFUSED,
 };
 use crate::{api::CNClaim, caches::Caches, demand::Demand, pod::PoolPod};
@@ -73,11 +73,21 @@ impl Offers {
         if was_refused(claim) { fastrand::choice(line.spare(demand)) } else { line.offer(key.name()) }
     }
 
+    /// The claims that wait for a pod such as this one.
+    pub(super) fn waiting_for(&self, pod: &PoolPod) -> Vec<Key> {
+        let state = self.state.lock();
+        let line = state.lines.get(Key::of(pod).namespace());
+        line.iter().flat_map(|line| line.waiting_for(pod)).map(|claim| Key::beside(pod, claim)).collect()
+    }
+
     /// When a refused claim that finds no pod to spare may join the line again, if not now. Without this,
     /// claims would hand a pod that none can bind round without a pause.
     pub(super) fn rest(&self, claim: &CNClaim, now: Timestamp) -> Option<Timestamp> {
         let (key, rests) = (Key::of(claim), &mut self.state.lock().rests);
-        if !was_refused(claim) {
+        // An edit may have removed the cause.
+        let is_edited =
+            claim.status.as_ref().is_some_and(|it| it.observed_generation != claim.metadata.generation);
+        if !was_refused(claim) || is_edited {
             rests.remove(&key);
             return None;
         }
@@ -101,7 +111,7 @@ impl Offers {
             line.set_claim(name, claim.and_then(|claim| waiter(&claim, &self.caches.beside(&*claim))));
         }
         for (name, pod) in pods {
-            line.set_pod(name, pod.filter(|pod| is_free(pod, &self.caches.beside(&**pod))));
+            line.set_pod(name, pod.and_then(|pod| spare(&pod, &self.caches.beside(&*pod))));
         }
         if line.is_empty() {
             state.lines.remove(namespace);

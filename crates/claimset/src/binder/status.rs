@@ -58,7 +58,7 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
 fn record_binding(
     binding: &mut Binding,
     claim: &CNClaim,
-    Serving { pod, is_outdated }: &Serving,
+    Serving { pod, is_outdated, .. }: &Serving,
     now: Timestamp,
 ) {
     if binding.store.pod_name != pod.name() {
@@ -77,7 +77,8 @@ fn record_binding(
 
 fn trouble(observed: &Observed, failures: &[Failure]) -> Option<Readiness> {
     let mut readiness = Failure::readiness(failures)?;
-    let is_refused = failures.iter().any(|failure| failure.refusal != Refusal::Transient);
+    let is_refused =
+        failures.iter().any(|failure| !matches!(failure.refusal, Refusal::Transient | Refusal::Unauthorized));
     if let (Standing::MayTake(..), Readiness::Working(cause) | Readiness::Stalled(cause), true) =
         (&observed.standing, &mut readiness, is_refused)
     {
@@ -100,11 +101,14 @@ fn progress(observed: &Observed) -> Readiness {
     }
 }
 
-fn holding(Serving { pod, is_outdated }: &Serving) -> Readiness {
+fn holding(Serving { pod, is_outdated, rollout_error }: &Serving) -> Readiness {
     let bound = format!("bound to pod {}", pod.name());
     match (pod.view.is_ready(), is_outdated) {
         (false, _) => Readiness::working(POD_NOT_READY, format!("{bound}, which is not ready")),
-        (true, true) => Readiness::done("Outdated", format!("{bound}, which is outdated")),
+        (true, true) => {
+            let error = rollout_error.as_ref().map(|error| format!("; of the new template, {error}"));
+            Readiness::done("Outdated", format!("{bound}, which is outdated{}", error.unwrap_or_default()))
+        }
         (true, false) => Readiness::done("Bound", bound),
     }
 }

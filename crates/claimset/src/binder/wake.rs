@@ -1,4 +1,4 @@
-//! Which claims a change concerns. None of it looks at claims that merely wait: [`Offers`] wakes those.
+//! Which claims a change concerns. [`Offers`] wakes a claim that waits when it has a pod for it.
 
 use std::sync::Arc;
 
@@ -6,7 +6,12 @@ use drover_core::meta::MetaExt;
 use drover_runtime::{Index, Key, Queue};
 
 use super::offers::Offers;
-use crate::{api::CNClaim, caches::Caches, deployment::ReplicaSetView, pod::PoolPod};
+use crate::{
+    api::CNClaim,
+    caches::{Caches, Neighbours},
+    deployment::{self, ReplicaSetView},
+    pod::PoolPod,
+};
 
 #[derive(Clone)]
 struct Waker {
@@ -24,13 +29,25 @@ pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offe
         caches: caches.clone(),
         offers,
     };
-    let [for_claims, for_pods, for_sets] = [waker.clone(), waker.clone(), waker];
+    let [for_claims, for_pods, for_errors, for_sets] = [waker.clone(), waker.clone(), waker.clone(), waker];
     queue
         .wake_on(&caches.claims, move |claim| for_claims.claim_changed(claim))
         .wake_on(&caches.pods, move |pod| for_pods.pod_changed(pod))
-        .wake_on_difference(&caches.replica_sets, move |old, new| {
-            let versions = old.into_iter().chain(new).filter(|_| ReplicaSetView::differs(old, new));
-            versions.flat_map(|set| for_sets.replica_set_changed(set)).collect()
+        .wake_on_difference(&caches.pods, move |old, new| {
+            match [old, new].map(|pod| pod.filter(|pod| pod.start_error().is_some())) {
+                [Some(pod), None] | [None, Some(pod)] => for_errors.start_error_changed(pod),
+                _ => Vec::new(),
+            }
+        })
+        .wake_on_difference(&caches.replica_sets, move |old, new| match (old, new) {
+            _ if ReplicaSetView::differs(old, new) => {
+                old.into_iter().chain(new).flat_map(|set| for_sets.replica_set_changed(set)).collect()
+            }
+            (Some(old), Some(new)) if old.is_scaling_in() != new.is_scaling_in() => {
+                let pods = for_sets.caches.pods_by_controller.get(&**new, new.id());
+                pods.iter().flat_map(|pod| for_sets.pod_changed(pod)).collect()
+            }
+            _ => Vec::new(),
         });
 }
 
@@ -47,6 +64,27 @@ impl Waker {
             [&self.caches.claims_by_pod, &self.claims_by_source].map(|index| index.get(pod, pod.name()));
         let holder = pod.holder().map(|name| Key::beside(pod, name));
         naming.iter().flatten().map(|claim| Key::of(&**claim)).chain(holder).collect()
+    }
+
+    /// The claims whose status names, or is to name, the start error of `pod`. A status names the first failing
+    /// pod only, and its wording is not followed, so that a crash loop does not rewrite every waiting claim.
+    fn start_error_changed(&self, pod: &PoolPod) -> Vec<Key> {
+        let neighbours = self.caches.beside(pod);
+        let is_named_instead = |other: &Arc<PoolPod>| {
+            other.name() < pod.name()
+                && other.controller().is_some()
+                && other.controller() == pod.controller()
+        };
+        if neighbours.failing_pods().iter().any(is_named_instead) {
+            return Vec::new();
+        }
+        let set = deployment::replica_set_of(pod, &neighbours);
+        let deployment = set.as_ref().and_then(|set| set.deployment());
+        let taken = deployment.map(|it| self.pods_by_deployment.get(pod, &it.name)).unwrap_or_default();
+        let outdated =
+            taken.iter().filter(|pod| pod.origin().is_some_and(|it| it.is_superseded(&neighbours)));
+        let holders = outdated.filter_map(|pod| Some(Key::beside(&**pod, pod.holder()?)));
+        holders.chain(self.offers.waiting_for(pod)).collect()
     }
 
     /// Any pod of its Deployment may have become outdated, or current again.

@@ -1,12 +1,14 @@
 //! A pool's pod, and what its labels and annotations say.
 
+mod owners;
 pub(crate) mod patch;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use drover_core::{
+    conditions,
     meta::MetaExt,
-    pod::{Phase, PodView},
+    pod::{Failure, Phase, PodView},
 };
 use drover_runtime::schema::is_default;
 use kube::core::object::HasStatus;
@@ -87,7 +89,25 @@ impl PoolPod {
 
     /// Whether a claim can go on holding it.
     pub(crate) fn is_alive(&self) -> bool {
-        !(self.is_terminating() || self.view.is_finished() || self.view.status.phase == Phase::Unknown)
+        !(self.is_terminating() || self.view.has_ended_for_good() || self.view.status.phase == Phase::Unknown)
+    }
+
+    /// Whether it is in its pool, ready or not.
+    pub(crate) fn is_spare(&self) -> bool {
+        [phase::IDLE, phase::UNKNOWN].contains(&self.phase())
+    }
+
+    /// Why a spare pod does not become ready. One that has finished has none: its workload has made another.
+    pub(crate) fn start_error(&self) -> Option<String> {
+        if self.view.is_ready() || !self.is_spare() || self.view.is_finished() || self.is_terminating() {
+            return None;
+        }
+        let unschedulable = || {
+            let scheduled = conditions::find(&self.view.status.conditions, "PodScheduled")?;
+            (scheduled.reason == "Unschedulable").then(|| scheduled.message.clone())
+        };
+        let error = Failure::of(&self.view).map(|failure| failure.message).or_else(unschedulable)?;
+        Some(format!("pod {} cannot start: {error}", self.name()))
     }
 
     /// Whether the pod itself has nothing against a binding. One that was merely relabelled as idle still
@@ -124,7 +144,11 @@ impl PoolPod {
     pub(crate) fn is_reusable(&self) -> bool {
         self.label(keys::DIRECT_POD).is_none()
             && self.annotation(keys::DELETE_ON_RECLAIM).is_none()
-            && (self.origin().is_none() || self.annotation(keys::REUSE) == Some("true"))
+            && (self.origin().is_none() || self.asks_for_reuse())
+    }
+
+    fn asks_for_reuse(&self) -> bool {
+        self.annotation(keys::REUSE) == Some("true")
     }
 
     /// The work that the pod says it has left; `None` if that cannot be read.

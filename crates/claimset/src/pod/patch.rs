@@ -6,13 +6,12 @@ use drover_core::{conditions::stored_time, meta::MetaExt};
 use drover_runtime::{Write, template::controlled_by};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::ResourceExt;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{PoolPod, Record, phase};
+use super::{PoolPod, Record, owners, phase};
 use crate::{
     api::{CNClaim, keys},
-    deployment::{Origin, ReplicaSetView},
+    deployment::{Origin, ReplicaSetView, TEMPLATE_HASH},
 };
 
 /// Values for labels; `None` removes one.
@@ -20,21 +19,23 @@ type Labels = BTreeMap<String, Option<String>>;
 
 /// Binds an idle pod.
 pub(crate) fn take(pod: &PoolPod, claim: &CNClaim, origin: Option<&Origin>) -> Write {
-    bind(pod, claim, Labels::new(), origin).write(pod, claim)
+    // Nothing cleans a pod between two tenants, so one that its workload would replace serves only one.
+    let serves_once = origin.is_none() && pod.controller().is_some() && !pod.asks_for_reuse();
+    Change { serves_once, ..bind(pod, claim, Labels::new(), origin) }.write(pod)
 }
 
-/// Gives a pod the labels that its claim asks for now; `None` if it has them.
+/// Gives a pod the labels and the owners that its claim asks for now; `None` if it has them.
 pub(crate) fn hold(pod: &PoolPod, claim: &CNClaim) -> Option<Write> {
     let change = bind(pod, claim, replaced_labels(pod, Some(claim)), pod.origin());
-    (!change.labels.is_empty() || pod.record.as_deref() != Some(&change.record))
-        .then(|| change.write(pod, claim))
+    (!change.labels.is_empty() || change.owners.is_some() || pod.record.as_deref() != Some(&change.record))
+        .then(|| change.write(pod))
 }
 
 /// Passes a pod from one claim to another, with no moment at which a third could take it.
 pub(crate) fn hand_over(pod: &PoolPod, from: &CNClaim, to: &CNClaim) -> Write {
     let mut change = bind(pod, to, replaced_labels(pod, Some(from)), pod.origin());
     change.labels.extend(labels([(keys::LAST_OWNER, pod.label(keys::OWNER))]));
-    change.write(pod, to)
+    change.write(pod)
 }
 
 /// Starts the drain of a pod, and undoes its binding. `claim` is its holder, if that still exists.
@@ -53,7 +54,8 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
     let mut metadata = json!({"labels": restored, "annotations": annotations});
     // Or the garbage collector would cut the drain short as soon as the claim is gone.
     if record.is_some() {
-        metadata["ownerReferences"] = with_controller(pod, None);
+        metadata["ownerReferences"] = json!(owners::unrelated(pod, pod.origin()));
+        metadata["labels"][TEMPLATE_HASH] = json!(null);
     }
     Write::patch(pod, json!({"metadata": metadata}))
 }
@@ -66,7 +68,9 @@ pub(crate) fn make_idle(pod: &PoolPod, home: Option<&ReplicaSetView>) -> Write {
         "annotations": {keys::BINDING: null, keys::RECLAIMED_AT: null},
     });
     if let Some(home) = home {
-        metadata["ownerReferences"] = with_controller(pod, Some(controlled_by(home)));
+        metadata["ownerReferences"] =
+            json!([vec![controlled_by(home)], owners::unrelated(pod, pod.origin())].concat());
+        metadata["labels"][TEMPLATE_HASH] = json!(home.label(TEMPLATE_HASH));
     }
     Write::patch(pod, json!({"metadata": metadata}))
 }
@@ -79,16 +83,21 @@ pub(crate) fn stamp(pod: &PoolPod, now: Timestamp) -> Write {
 struct Change {
     labels: Labels,
     record: Record,
+    /// `None` if they stay as they are.
+    owners: Option<Vec<OwnerReference>>,
+    serves_once: bool,
 }
 
 /// `earlier` is what the pod had under the labels that a claim has replaced so far.
 fn bind(pod: &PoolPod, claim: &CNClaim, earlier: Labels, origin: Option<&Origin>) -> Change {
-    let own = labels([
+    let mut own = labels([
         (keys::PHASE, Some(phase::BOUND)),
         (keys::CLAIMED_BY, Some(claim.name())),
         (keys::SET_NAME, claim.label(keys::SET_NAME)),
         (keys::OWNER, claim.spec.owner_name.as_deref()),
     ]);
+    // Without it no ReplicaSet adopts the pod, and so none deletes it, even if its selector lacks the phase.
+    own.extend(origin.map(|_| (TEMPLATE_HASH.to_owned(), None)));
     let (mut labels, mut replaced_labels) = (earlier.clone(), Labels::new());
     for (key, value) in claim.spec.additional_pod_labels.iter().filter(|(key, _)| !own.contains_key(*key)) {
         let original = earlier.get(key).cloned().unwrap_or_else(|| pod.label(key).map(str::to_owned));
@@ -100,16 +109,22 @@ fn bind(pod: &PoolPod, claim: &CNClaim, earlier: Labels, origin: Option<&Origin>
     Change {
         labels,
         record: Record { claim_uid: claim.id().to_owned(), replaced_labels, origin: origin.cloned() },
+        owners: origin
+            .map(|origin| owners::while_held(pod, claim, origin))
+            .filter(|wanted| !owners::are_stored(pod, wanted)),
+        serves_once: false,
     }
 }
 
 impl Change {
-    fn write(self, pod: &PoolPod, claim: &CNClaim) -> Write {
+    fn write(self, pod: &PoolPod) -> Write {
         let mut metadata =
             json!({"labels": self.labels, "annotations": {keys::BINDING: as_annotation(&self.record)}});
-        // Its ReplicaSet would let go of it, and `kubectl drain` refuses a pod that has no controller.
-        if self.record.origin.is_some() {
-            metadata["ownerReferences"] = with_controller(pod, Some(controlled_by(claim)));
+        if let Some(owners) = self.owners {
+            metadata["ownerReferences"] = json!(owners);
+        }
+        if self.serves_once {
+            metadata["annotations"][keys::DELETE_ON_RECLAIM] = json!("true");
         }
         Write::patch(pod, json!({"metadata": metadata}))
     }
@@ -124,11 +139,6 @@ fn replaced_labels(pod: &PoolPod, holder: Option<&CNClaim>) -> Labels {
 
 fn labels<const N: usize>(pairs: [(&str, Option<&str>); N]) -> Labels {
     pairs.into_iter().map(|(key, value)| (key.to_owned(), value.map(str::to_owned))).collect()
-}
-
-fn with_controller(pod: &PoolPod, controller: Option<OwnerReference>) -> Value {
-    let others = pod.owner_references().iter().filter(|owner| owner.controller != Some(true));
-    others.chain(&controller).map(|owner| json!(owner)).collect()
 }
 
 fn as_annotation(record: &Record) -> String {

@@ -2,13 +2,16 @@
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::{Plan, Write};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::observe::{Fate, Observed, Stage};
 use crate::{
     api::{CNClaim, Workload, keys},
     pod::patch,
 };
+
+/// The least age at which a pod that has ended is deleted. Its replacement may end as soon as it starts.
+const REPLACEMENT_DELAY: SignedDuration = SignedDuration::from_secs(30);
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let (pod, plan) = (&*observed.pod, Plan::default());
@@ -22,6 +25,16 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 keys::PHASE
             ),
         )]),
+        Stage::Ended => {
+            let created = pod.view.metadata.creation_timestamp.as_ref();
+            match created.and_then(|created| created.0.checked_add(REPLACEMENT_DELAY).ok()) {
+                Some(due) if due > now => plan.wake_at(Some(due)),
+                _ => plan.write([Write::delete(pod).announce_as_warning(
+                    "PodEnded",
+                    "deleted a pod that can never be ready, so that its workload replaces it",
+                )]),
+            }
+        }
         Stage::Abandoned { claim, uid } => {
             plan.write([patch::release(pod, None, now).if_gone::<CNClaim>(claim, uid)])
         }

@@ -1,4 +1,5 @@
-//! Looks after the pods that no claim holds: offers those that have started, and sees drains through.
+//! Looks after the pods that no claim holds: offers those that have started, deletes those that have
+//! ended, and sees drains through.
 
 mod decide;
 mod observe;

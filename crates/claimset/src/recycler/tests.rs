@@ -126,3 +126,22 @@ fn a_starting_pod_is_offered_once_it_is_ready_unless_its_workload_would_then_dro
     world.edit("v1", json!({"spec": {"selector": {"matchLabels": {keys::PHASE: "Unknown"}}}}));
     assert_eq!([&outcome(&mut world).0, &plan(&world).warnings()[0].reason], ["Unknown", "NotOffered"]);
 }
+
+#[test]
+fn an_idle_pod_that_has_ended_is_deleted_after_a_delay_if_its_workload_may_count_it() {
+    let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 1}}}]);
+    let cases = [
+        (Some("Job"), "Running", ("", 31)),
+        (Some("CloneSet"), "Failed", ("", 31)),
+        (Some("ReplicaSet"), "Failed", ("Idle", 0)),
+        (None, "Running", ("Idle", 0)),
+    ];
+    for (kind, phase, (state, second)) in cases {
+        let owners = kind.map(
+            |kind| json!([{"apiVersion": "v", "kind": kind, "name": "w", "uid": "w", "controller": true}]),
+        );
+        let status = json!({"phase": phase, "conditions": [], "containerStatuses": exit});
+        let pod = json!({"metadata": {"ownerReferences": owners}, "spec": {"restartPolicy": "Never"}, "status": status});
+        assert_eq!(outcome(World::default().add_pod("p", pod)), (state.into(), second), "{kind:?} {phase}");
+    }
+}

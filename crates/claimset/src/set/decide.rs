@@ -25,6 +25,7 @@ pub(super) fn plan(observed: &Observed) -> Plan {
         Ok(goal) => goal,
         Err(cause) => return plan.warn([cause.clone()]),
     };
+    let plan = plan.warn(goal.fault().cloned());
 
     let mut adoptable = observed.orphans.iter().filter(|orphan| goal.adopts(orphan)).peekable();
     if adoptable.peek().is_some() {
@@ -35,6 +36,26 @@ pub(super) fn plan(observed: &Observed) -> Plan {
     let surplus = observed.surplus().into_iter().filter(|member| !member.is_migrating());
     plan.write_alike(creations(observed, goal, missing))
         .write(deletions(surplus.map(|member| &*member.claim)))
+        .write(outdated_pod_permissions(observed, goal))
+}
+
+/// Lets as many waiting claims take a pod of an older template as the set lacks pods. One more would only
+/// replace an outdated claim with another, over and over.
+fn outdated_pod_permissions(observed: &Observed, goal: &Goal) -> Vec<Write> {
+    if observed.surplus_count() > 0 {
+        return Vec::new();
+    }
+    let mut waiting: Vec<_> =
+        observed.owned.iter().map(|member| &*member.claim).filter(|claim| !claim.is_ready()).collect();
+    waiting.sort_by_key(|claim| claim.annotation(keys::ACCEPTS_OUTDATED) != Some("true"));
+    let lacking = goal.replicas.saturating_sub(observed.ready);
+    let update = |(position, claim): (usize, &CNClaim)| {
+        let wanted = (position < lacking).then_some("true");
+        (claim.annotation(keys::ACCEPTS_OUTDATED) != wanted).then(|| {
+            Write::patch(claim, json!({"metadata": {"annotations": {keys::ACCEPTS_OUTDATED: wanted}}}))
+        })
+    };
+    waiting.into_iter().enumerate().filter_map(update).take(WRITES_PER_PASS).collect()
 }
 
 fn adoption(set: &CNClaimSet, orphan: &CNClaim) -> Write {
@@ -64,7 +85,7 @@ fn deletions<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> impl Iterator<Ite
 
 /// The ids are the first free ones of a fixed sequence, so a retry picks the same ones.
 fn creations<'a>(observed: &'a Observed, goal: &Goal, count: usize) -> Vec<Write> {
-    let set = &*observed.set;
+    let (set, Ok(claim)) = (&*observed.set, &goal.claim) else { return Vec::new() };
     let names_of = |members: &'a [Member]| -> HashSet<Cow<'a, str>> {
         members.iter().filter(|_| count > 0).map(|member| member.claim.name().into()).collect()
     };
@@ -77,18 +98,22 @@ fn creations<'a>(observed: &'a Observed, goal: &Goal, count: usize) -> Vec<Write
     // The claims that a deletion has orphaned can be seen before that deletion is.
     let may_be_deleted =
         observed.orphans.iter().any(|orphan| orphan.label(keys::SET_NAME) == Some(set.name()));
-    let creations = free.map(|(name, id)| {
+    let creations = free.zip(observed.owned.len()..).map(|((name, id), claims_before)| {
+        let mut annotations = set.spec.template.metadata.annotations.clone();
+        annotations.remove(keys::ACCEPTS_OUTDATED);
+        annotations
+            .extend((claims_before < goal.replicas).then(|| (keys::ACCEPTS_OUTDATED.into(), "true".into())));
         let labels = claim_labels(set, &id);
         // It saves the binder a write, but only a binder takes it off again.
         let is_ours_to_bind = observed.binder.as_ref().is_some_and(|shard| shard.matches(&labels));
         let metadata = json!({
             "labels": labels,
-            "annotations": set.spec.template.metadata.annotations,
+            "annotations": annotations,
             "ownerReferences": [controlled_by(set)],
             "finalizers": is_ours_to_bind.then_some([crate::binder::FINALIZER]),
         });
         (!leaving.contains(&*name)).then(|| {
-            let create = Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": goal.claim}))
+            let create = Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": claim}))
                 .if_name_taken(names::renew_salt(set));
             if may_be_deleted { create.if_alive(set) } else { create }
         })

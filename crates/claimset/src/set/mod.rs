@@ -12,7 +12,7 @@ use std::sync::Arc;
 use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan};
 use jiff::Timestamp;
-use kube::{Resource, core::Selector};
+use kube::core::Selector;
 use observe::{Member, Observed, is_adoptable};
 
 use crate::{
@@ -40,10 +40,8 @@ pub(crate) fn register(
     queue
         .wake_on_difference(claims, move |old, new| {
             let [old, new] = [old, new].map(|claim| claim.map(Arc::as_ref));
-            let owners = old.into_iter().chain(new).filter_map(|claim| {
-                let owner = claim.controller().filter(|owner| owner.kind == CNClaimSet::kind(&()))?;
-                Some(Key::beside(claim, &owner.name))
-            });
+            let owners =
+                old.into_iter().chain(new).filter_map(|claim| Some(Key::beside(claim, &claim.set()?.name)));
             let is_ending = |set: &Key| sets.get(set).is_some_and(|set| set.is_terminating());
             owners.filter(|set| gist(old) != gist(new) || is_ending(set)).collect()
         })
@@ -57,7 +55,7 @@ pub(crate) fn register(
 fn gist(claim: Option<&CNClaim>) -> Option<impl PartialEq> {
     let claim = claim.filter(|claim| !claim.is_terminating())?;
     let identity = (claim.id(), claim.controller(), claim.label(keys::INSTANCE_ID));
-    Some((identity, claim.spec.source_pod.is_some(), &claim.status))
+    Some((identity, claim.spec.source_pod.is_some(), claim.accepts_outdated_pod(), &claim.status))
 }
 
 struct ClaimSets {

@@ -3,10 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{
-    names::{LABEL_LIMIT, SUFFIX_LENGTH},
-    spec,
-};
+use drover_runtime::spec;
 use kube::{
     ResourceExt,
     core::{Selector, SelectorExt},
@@ -15,14 +12,12 @@ use kube::{
 use super::order;
 use crate::{
     CLAIM_SIZE_LIMIT,
-    api::{CNClaim, CNClaimSet, CNClaimSpec, ClaimPhase, keys},
+    api::{CNClaim, CNClaimSet, CNClaimSpec, ClaimPhase, LONGEST_SET_NAME, keys},
     binder::POD_NOT_READY,
     demand::Demand,
     pod::PoolPod,
 };
 
-/// A claim's name goes into a label on its pod.
-const LONGEST_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
 const MAX_REPLICAS: usize = 10_000;
 
 pub(super) struct Observed {
@@ -37,7 +32,7 @@ pub(super) struct Observed {
     pub(super) ready: usize,
     /// How many hold a current one.
     pub(super) updated: usize,
-    /// What the spec asks for, or why it cannot be followed.
+    /// What the spec asks for, or why none of it can be followed.
     pub(super) goal: Result<Goal, Cause>,
     /// The claims that this process binds, if it binds any.
     pub(super) binder: Option<Selector>,
@@ -60,17 +55,23 @@ impl Member {
     }
 }
 
-/// A valid spec.
+/// What the spec asks for. A fault in one part stops only what that part governs.
 pub(super) struct Goal {
     pub(super) replicas: usize,
-    pub(super) claim: CNClaimSpec,
-    selector: Selector,
+    /// The spec of new claims.
+    pub(super) claim: Result<CNClaimSpec, Cause>,
+    /// The ownerless claims to adopt.
+    selector: Result<Selector, Cause>,
 }
 
 impl Goal {
     /// An empty selector stands for the claims that the set has, and not for everybody's.
     pub(super) fn adopts(&self, orphan: &CNClaim) -> bool {
-        !self.selector.selects_all() && self.selector.matches(orphan.labels())
+        self.selector.as_ref().is_ok_and(|it| !it.selects_all() && it.matches(orphan.labels()))
+    }
+
+    pub(super) fn fault(&self) -> Option<&Cause> {
+        self.claim.as_ref().err().or(self.selector.as_ref().err())
     }
 }
 
@@ -135,7 +136,12 @@ pub(super) fn claim_labels(set: &CNClaimSet, id: &str) -> BTreeMap<String, Strin
 }
 
 fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
-    spec::within("the length of metadata.name", set.name().len(), LONGEST_NAME)?;
+    spec::within("the length of metadata.name", set.name().len(), LONGEST_SET_NAME)?;
+    let replicas = spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?;
+    Ok(Goal { replicas, claim: claim_spec(set), selector: selector(set) })
+}
+
+fn claim_spec(set: &CNClaimSet) -> Result<CNClaimSpec, Cause> {
     spec::within(
         "the size of spec.template in bytes",
         spec::json_size(&set.spec.template),
@@ -147,10 +153,14 @@ fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
         return Err(spec::invalid("spec.template.spec", "podName and sourcePod cannot be shared by claims"));
     }
     Demand::parse("spec.template.spec", &claim)?;
+    claim.owner_name.get_or_insert_with(|| set.name().to_owned());
+    Ok(claim)
+}
+
+fn selector(set: &CNClaimSet) -> Result<Selector, Cause> {
     let selector = spec::selector("spec.selector", &set.spec.selector.clone().unwrap_or_default())?;
     if !selector.matches(&claim_labels(set, "id")) {
         return Err(spec::invalid("spec.selector", "does not match spec.template.metadata.labels"));
     }
-    claim.owner_name.get_or_insert_with(|| set.name().to_owned());
-    Ok(Goal { replicas: spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?, claim, selector })
+    Ok(selector)
 }

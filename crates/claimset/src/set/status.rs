@@ -24,7 +24,9 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
     }
     let readiness = match &observed.goal {
         Err(cause) => Readiness::Stalled(cause.clone()),
-        Ok(goal) => Failure::readiness(failures).unwrap_or_else(|| readiness(observed, goal)),
+        Ok(goal) => (goal.fault().cloned().map(Readiness::Stalled))
+            .or_else(|| Failure::readiness(failures))
+            .unwrap_or_else(|| readiness(observed, goal)),
     };
     let mut conditions = set.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
     Editor::standard(&mut conditions, set.metadata.generation, now).readiness(&readiness);

@@ -24,6 +24,7 @@ fn set(replicas: usize) -> Value {
 }
 
 /// Claim `c<index>` in the phase that `state` starts with; a later one is newer, and so is its pod.
+/// `Surge` is a pending claim that takes only a current pod.
 fn member(index: usize, state: &str) -> Member {
     let phase = state.trim_end_matches(" moving");
     let metadata = json!({
@@ -31,6 +32,7 @@ fn member(index: usize, state: &str) -> Member {
         "uid": format!("uid{index}"),
         "creationTimestamp": format!("2026-01-01T00:00:{index:02}Z"),
         "labels": {keys::INSTANCE_ID: "id"},
+        "annotations": (phase != "Surge").then(|| json!({keys::ACCEPTS_OUTDATED: "true"})),
         "deletionTimestamp": (phase == "Deleting").then_some("2026-01-01T00:00:00Z"),
     });
     let pod = matches!(phase, "Bound" | "Outdated").then(|| view(&json!({"metadata": metadata})));
@@ -59,10 +61,23 @@ fn summary(set: Value, phases: &[&str]) -> String {
 #[test]
 fn a_rollout_adds_one_claim_waits_for_it_and_drops_an_outdated_one() {
     assert_eq!(summary(set(2), &["Outdated", "Outdated"]), "+");
-    assert_eq!(summary(set(2), &["Outdated", "Outdated", "Pending"]), "");
+    assert_eq!(summary(set(2), &["Outdated", "Outdated", "Surge"]), "");
     assert_eq!(summary(set(2), &["Outdated", "Outdated", "Bound"]), "c1");
     assert_eq!(summary(set(2), &["Outdated", "Bound", "Bound"]), "c0");
     assert_eq!(summary(set(2), &["Bound", "Bound"]), "");
+}
+
+#[test]
+fn only_the_claims_that_the_set_lacks_may_take_an_outdated_pod() {
+    let accepts = |replicas, phases: &[&str]| -> Vec<_> {
+        let accepts =
+            |write: &Write| write.body()["metadata"]["annotations"][keys::ACCEPTS_OUTDATED] == "true";
+        writes(set(replicas), phases).iter().map(accepts).collect()
+    };
+    assert_eq!(accepts(2, &["Outdated"]), [true]);
+    assert_eq!(accepts(1, &["Outdated"]), [false]);
+    assert_eq!(accepts(2, &["Outdated", "Surge"]), [true]);
+    assert_eq!(accepts(1, &["Outdated", "Pending"]), [false]);
 }
 
 #[test]
@@ -124,7 +139,7 @@ fn the_finalizer_comes_first_and_goes_once_the_claims_are_deleted_or_orphaned() 
 }
 
 #[test]
-fn a_spec_that_cannot_work_creates_nothing_and_names_its_field() {
+fn an_invalid_field_is_named_and_stops_new_claims_unless_it_is_the_selector() {
     let cases = [
         ("/spec/selector", json!({"matchLabels": {"no": "match"}}), "spec.selector"),
         ("/spec/template/spec", json!({"selector": {}, "podName": "p"}), "spec.template.spec: podName"),
@@ -140,7 +155,7 @@ fn a_spec_that_cannot_work_creates_nothing_and_names_its_field() {
         let mut set = set(2);
         set["spec"]["selector"] = Value::Null;
         *set.pointer_mut(pointer).unwrap() = value;
-        assert_eq!(summary(set.clone(), &["Bound"]), "");
+        assert_eq!(summary(set.clone(), &["Bound"]), if start == "spec.selector" { "+" } else { "" });
         let status = status::status(&observe(set, &[]), &[], Timestamp::UNIX_EPOCH).unwrap();
         assert!(conditions::find(&status.conditions, "Stalled").unwrap().message.starts_with(start));
     }
@@ -188,7 +203,7 @@ fn each_claim_has_labels_of_its_own_and_the_selector_may_use_the_sets_name() {
     for metadata in creates.iter().map(|create| &create.body()["metadata"]) {
         let id = metadata["name"].as_str().unwrap().strip_prefix("s-").unwrap();
         assert_eq!(metadata["labels"], json!({"app": "x", keys::SET_NAME: "s", keys::INSTANCE_ID: id}));
-        assert_eq!(metadata["annotations"], json!({"note": "y"}));
+        assert_eq!(metadata["annotations"], json!({"note": "y", keys::ACCEPTS_OUTDATED: "true"}));
     }
 }
 

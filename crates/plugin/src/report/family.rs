@@ -58,6 +58,8 @@ impl<'a> Family<'a> {
                     || parent.condition("Reconciling").is_some_and(waits);
                 children.extend(pool.filter(|_| needs_pool));
             }
+            // It controls its claims' pods, which are shown below those claims.
+            Kind::CNClaimSet => children.retain(|child| child.kind != Kind::Pod),
             Kind::CNClaim => {
                 let named = [parent.at("/spec/podName"), parent.at("/spec/sourcePod/podName")];
                 children.extend(self.pods(named).filter(|pod| pod.label(CLAIMED_BY) == parent.name()));

@@ -56,13 +56,16 @@ pub(super) const SUBJECT: Subject = Subject {
             },
         },
         Invariant {
-            name: "a Deployment's pod serves one claim only, which controls it meanwhile",
+            name: "a Deployment's pod serves one claim only, which owns it meanwhile",
             holds: |moment| {
                 let (old, new) =
                     moment.updated(POD).filter(|(_, new)| !new.annotation(VERSION).is_empty())?;
                 Some(match new.label(PHASE) {
                     "Idle" => old.label(PHASE) == "Idle",
-                    "Bound" => new.text("/metadata/ownerReferences/0/name") == new.label(CLAIMED_BY),
+                    "Bound" => {
+                        let owners = new.list("/metadata/ownerReferences");
+                        owners.iter().any(|owner| owner["name"] == new.label(CLAIMED_BY))
+                    }
                     _ => true,
                 })
             },

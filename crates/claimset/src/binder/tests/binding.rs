@@ -167,7 +167,11 @@ fn only_a_refusal_costs_a_claim_its_place_and_not_an_outage() {
     let mut world = World::default();
     let observed = world.add_pod("p", json!({})).add_claim("a", json!({})).observe("a");
     let plan = decide::plan(&observed, world.now());
-    for (refusal, reason) in [(Refusal::Forbidden, "BindRefused"), (Refusal::Transient, "FailedUpdate")] {
+    for (refusal, reason) in [
+        (Refusal::Forbidden, "BindRefused"),
+        (Refusal::Transient, "FailedUpdate"),
+        (Refusal::Unauthorized, "FailedUpdate"),
+    ] {
         let failure = Failure::new(plan.writes().next().unwrap(), "no", refusal);
         assert_eq!(status::status(&observed, &[failure], world.now()).unwrap().conditions[0].reason, reason);
     }

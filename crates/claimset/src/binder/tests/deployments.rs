@@ -20,8 +20,8 @@ fn a_binding_makes_the_claim_the_controller_until_the_release_and_records_the_or
     let origin = json!({"deployment": "warm", "uid": "warm", "revision": 1, "templateHash": "v1"});
     let (owners, record) = metadata(&world);
     assert_eq!(
-        (&owners[0], &owners[1]["uid"], &owners[1]["controller"]),
-        (&other, &json!("a"), &json!(true))
+        (&owners[0]["uid"], &owners[0]["controller"], &owners[1]["uid"], &owners[2]),
+        (&json!("a"), &json!(true), &json!("warm"), &other)
     );
     assert_eq!(record, json!({"claimUid": "a", "origin": origin}));
 
@@ -29,13 +29,45 @@ fn a_binding_makes_the_claim_the_controller_until_the_release_and_records_the_or
     assert_eq!(metadata(&world), (json!([other]), json!({"origin": origin})));
 }
 
+fn of_a_set() -> Value {
+    let set = json!({"apiVersion": "core.matrixorigin.io/v1alpha1", "kind": "CNClaimSet", "name": "s", "uid": "s", "controller": true});
+    json!({"metadata": {"ownerReferences": [set]}})
+}
+
 #[test]
-fn only_pods_of_the_newest_replica_set_are_bound() {
+fn a_stored_binding_gets_its_owners_in_one_write_and_a_deleted_deployment_is_not_added_again() {
+    let mut world = World::bound(json!({}), of_template("v1"));
+    let owners = |world: &World| world.json("p")["metadata"]["ownerReferences"].as_array().unwrap().clone();
+    let uids = |world: &World| owners(world).iter().map(|owner| owner["uid"].clone()).collect::<Value>();
+    let stored = json!({"labels": {"pod-template-hash": "v1"}, "ownerReferences": owners(&world)[..1]});
+    assert_eq!(world.edit("p", json!({"metadata": stored})).edit("a", of_a_set()).reconcile("a"), "p");
+    assert_eq!((uids(&world), world.label("p", "pod-template-hash")), (json!(["s", "a", "warm"]), ""));
+
+    let collected = json!({"metadata": {"ownerReferences": owners(&world)[..2]}});
+    assert_eq!(world.edit("p", collected).reconcile("a"), "");
+}
+
+#[test]
+fn a_pod_of_an_older_replica_set_is_bound_only_for_lack_of_a_current_one() {
     let mut world = World::default();
-    world.add_template("v2", 10).add_template("v1", 9).add_claim("a", json!({}));
-    world.add_pod("old", of_template("v1")).add_pod("unseen", of_template("v3"));
-    assert_eq!(world.reconcile("a"), "a status");
-    assert_eq!(world.add_pod("new", of_template("v2")).reconcile("a"), "new a status");
+    world.add_template("v2", 10).add_template("v1", 9).add_template("v0", 8);
+    world.edit("v0", json!({"spec": {"replicas": 1}, "status": {"replicas": 2}}));
+    for (pod, template) in
+        [("leaving", "v0"), ("unseen", "v3"), ("old", "v1"), ("older", "v1"), ("new", "v2")]
+    {
+        world.add_pod(pod, of_template(template));
+    }
+    let mut bind = |claim: &str, patch: Value| {
+        world.add_claim(claim, json!({})).edit(claim, patch).reconcile(claim);
+        world.says(claim)
+    };
+    assert_eq!(bind("a", json!({})), "Bound new Bound");
+    assert_eq!(bind("surge", of_a_set()), "Pending - NoIdlePod");
+    assert_eq!(bind("b", json!({})), "Outdated old Outdated");
+    let mut needed = of_a_set();
+    needed["metadata"]["annotations"] = json!({keys::ACCEPTS_OUTDATED: "true"});
+    assert_eq!(bind("needed", needed), "Outdated older Outdated");
+    assert_eq!(bind("c", json!({})), "Pending - NoIdlePod");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use drover_core::meta::MetaExt;
 use jiff::Timestamp;
@@ -7,9 +7,11 @@ use serde_json::json;
 
 use crate::{
     api::keys,
-    binder::line::{Line, Waiter},
+    binder::{
+        line::{Line, Waiter},
+        shelf::Spare,
+    },
     demand::Demand,
-    pod::PoolPod,
     testing::view,
 };
 
@@ -26,8 +28,11 @@ fn waiter(second: i64, version: u64, pool: u8) -> Waiter {
     }
 }
 
-fn pod(name: &str, pool: u8) -> Arc<PoolPod> {
-    view(&json!({"metadata": {"name": name, "labels": {"pool": pool.to_string()}}}))
+fn pod(name: &str, pool: u8) -> Spare {
+    Spare {
+        pod: view(&json!({"metadata": {"name": name, "labels": {"pool": pool.to_string()}}})),
+        is_outdated: false,
+    }
 }
 
 #[test]
@@ -44,9 +49,9 @@ fn claims_of_one_second_keep_the_order_in_which_they_came() {
 fn a_pod_is_offered_once_and_as_it_is_now_also_to_its_last_owner() {
     let used = |name: &str, owner: &str, year: u32| {
         let created = format!("{year}-01-01T00:00:00Z");
-        Some(view(
-            &json!({"metadata": {"name": name, "creationTimestamp": created, "labels": {keys::LAST_OWNER: owner}}}),
-        ))
+        let metadata =
+            json!({"name": name, "creationTimestamp": created, "labels": {keys::LAST_OWNER: owner}});
+        Some(Spare { pod: view(&json!({"metadata": metadata})), is_outdated: false })
     };
     let mut line = Line::default();
     line.set_pod("changed", used("changed", "me", 2000));

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{
     decide,
     line::Line,
-    observe::{Observed, is_free, waiter},
+    observe::{Observed, spare, waiter},
     status,
 };
 use crate::testing::{World, view};
@@ -22,9 +22,7 @@ impl World {
     fn observe(&self, name: &str) -> Observed {
         let mut line = Line::default();
         self.claims().iter().for_each(|claim| line.set_claim(claim.name(), waiter(claim, self)));
-        for pod in self.pods().into_iter().filter(|pod| is_free(pod, self)) {
-            line.set_pod(pod.name(), Some(pod.clone()));
-        }
+        self.pods().iter().for_each(|pod| line.set_pod(pod.name(), spare(pod, self)));
         line.pair();
         Observed::new(view(self.json(name)), self, MIGRATION_DELAY, |_| line.offer(name))
     }
