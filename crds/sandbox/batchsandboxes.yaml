@@ -68,6 +68,12 @@ spec:
                   The Pool to take pods from, or "*" for any that fits. If empty, they are made
                   from the template.
                 type: string
+                x-kubernetes-validations:
+                - message: must be the name of a Pool, or '*'
+                  optionalOldSelf: true
+                  rule: >-
+                    self in ['', '*'] || (size(self) <= 63 &&
+                    self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$')) || (oldSelf.hasValue() && oldSelf.value() == self)
               replicas:
                 default: 1
                 description: How many pods. Lowering it removes those with the highest indexes.
@@ -82,8 +88,14 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               taskResourcePolicyWhenCompleted:
                 default: Retain
-                description: "\"Release\" gives a pod back when its task has ended. Any other value keeps it."
+                description: "\"Release\" gives a pod back when its task has ended. \"Retain\" keeps it."
                 type: string
+                x-kubernetes-validations:
+                - message: must be Retain or Release
+                  optionalOldSelf: true
+                  rule: >-
+                    self in ['', 'Retain', 'Release'] || (oldSelf.hasValue() && oldSelf.value() ==
+                    self)
               taskTemplate:
                 description: "The task to run in each pod: spec.process (command, args, env, workingDir) and spec.timeoutSeconds."
                 x-kubernetes-preserve-unknown-fields: true
@@ -203,6 +215,14 @@ spec:
             - taskUnknown
             type: object
         type: object
+        x-kubernetes-validations:
+        - message: >-
+            without a poolRef, metadata.name must have at most 63 characters, since it goes
+            into a label on the pods
+          optionalOldSelf: true
+          rule: >-
+            oldSelf.hasValue() || size(self.metadata.name) <= 63 ||
+            self.?spec.?poolRef.orValue('') != ''
     served: true
     storage: true
     subresources:

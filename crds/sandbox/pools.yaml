@@ -88,6 +88,10 @@ spec:
                   maxUnavailable:
                     description: "The most pods that may be unready at once: a number or a percentage. 25% if unset."
                     x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number or a percentage such as 25%, and not negative
+                      optionalOldSelf: true
+                      rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                 type: object
               template:
                 description: The pod template. An edit replaces idle pods, and never those in use.
@@ -98,6 +102,10 @@ spec:
                   maxUnavailable:
                     description: "The most pods that may be unready at once: a number or a percentage. 25% if unset."
                     x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number or a percentage such as 25%, and not negative
+                      optionalOldSelf: true
+                      rule: "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                 type: object
             required:
             - capacitySpec
@@ -178,6 +186,12 @@ spec:
             - total
             type: object
         type: object
+        x-kubernetes-validations:
+        - message: >-
+            metadata.name must have at most 63 characters, since it goes into a label on
+            the pods
+          optionalOldSelf: true
+          rule: oldSelf.hasValue() || size(self.metadata.name) <= 63
     served: true
     storage: true
     subresources:

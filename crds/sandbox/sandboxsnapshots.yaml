@@ -34,6 +34,12 @@ spec:
               sandboxName:
                 description: The name of a BatchSandbox in the same namespace.
                 type: string
+                x-kubernetes-validations:
+                - message: must be the name of a BatchSandbox
+                  optionalOldSelf: true
+                  rule: >-
+                    self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$') || (oldSelf.hasValue()
+                    && oldSelf.value() == self)
             required:
             - sandboxName
             type: object

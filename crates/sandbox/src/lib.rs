@@ -13,6 +13,7 @@ mod options;
 mod pool;
 mod sandbox;
 mod snapshot;
+mod template_record;
 #[cfg(test)]
 mod testing;
 

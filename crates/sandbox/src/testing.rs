@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::options::SnapshotOptions;
+use crate::{options::SnapshotOptions, template_record::TemplateRecord};
 
 pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
 pub(crate) const STATUS: &str = "sandbox.opensandbox.io/alloc-status";
@@ -39,7 +39,7 @@ pub(crate) fn listing(sandbox: Value, key: &str, pods: &[&str]) -> Value {
 }
 
 pub(crate) fn terminating(object: Value) -> Value {
-    merged(object, json!({"metadata": {"deletionTimestamp": "1970-01-01T00:00:00Z"}}))
+    merged(object, json!({"metadata": {"deletionTimestamp": NOW.to_string()}}))
 }
 
 pub(crate) fn described(plan: &Plan) -> Vec<String> {
@@ -49,7 +49,7 @@ pub(crate) fn described(plan: &Plan) -> Vec<String> {
 /// The pool `p`, with `[bufferMin, bufferMax, poolMin, poolMax]`, whose template has the revision `r`.
 pub(crate) fn pool([buffer_min, buffer_max, pool_min, pool_max]: [i32; 4]) -> Value {
     json!({
-        "metadata": {"name": "p", "uid": "p-uid", "generation": 1},
+        "metadata": {"name": "p", "uid": "p-uid", "generation": 1, "annotations": {TemplateRecord::ANNOTATION: "{}"}},
         "spec": {
             "template": {"spec": {"containers": [{"name": "c"}]}},
             "capacitySpec": {"bufferMin": buffer_min, "bufferMax": buffer_max, "poolMin": pool_min, "poolMax": pool_max},

@@ -13,6 +13,7 @@ mod chart_permissions;
 mod charts;
 mod claimset;
 mod claimset_binder;
+mod claimset_disruption;
 mod claimset_load;
 mod claimset_pool;
 mod collaset;
@@ -26,6 +27,7 @@ mod committer;
 mod dry_run;
 mod examples;
 mod faults;
+mod invalid_scalars;
 mod leadership;
 mod limits;
 mod local_cluster;
@@ -39,6 +41,7 @@ mod process;
 mod reconcile;
 mod sandbox;
 mod sandbox_server;
+mod sandbox_templates;
 mod shards;
 mod status_writer;
 mod strategic;
@@ -74,6 +77,8 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         tasks::cases(),
         pause::cases(),
         sandbox_server::cases(),
+        sandbox_templates::cases(),
+        invalid_scalars::cases(),
         shards::cases(),
         batch::cases(),
         batch_disruption::cases(),
@@ -94,6 +99,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         claimset::cases(),
         claimset_binder::cases(),
         claimset_pool::cases(),
+        claimset_disruption::cases(),
         claimset_load::cases(),
         takeover_claimset::cases(),
         status_writer::cases(),

@@ -15,9 +15,13 @@ cases! {
         updates_and_evicts_only_idle_pods,
         goes_on_when_a_pod_is_taken_out_of_it,
         replaces_idle_pods_that_end_ever_more_slowly,
+        replaces_a_pod_that_is_stuck_terminating,
         a_sandbox_can_be_deleted_after_its_release_or_its_pool,
     ],
-    Kubelet: [restarts_a_pod_for_each_tenant_or_deletes_it],
+    Kubelet: [
+        restarts_a_pod_for_each_tenant_or_deletes_it,
+        replaces_an_idle_pod_whose_container_has_ended_for_good_but_none_in_use,
+    ],
 }
 
 const EVICT: &str = "pool.opensandbox.io/evict";
@@ -306,4 +310,40 @@ async fn goes_on_when_a_pod_is_taken_out_of_it(lab: Lab) -> Result<()> {
     let taken = lab.of(POD).all().await?.remove(0);
     lab.of(POD).patch(taken.name(), json!({"metadata": {"labels": null, "ownerReferences": null}})).await?;
     lab.of(POD).until_any("another is made", |pod| pod.uid() != taken.uid()).await.map(drop)
+}
+
+async fn replaces_a_pod_that_is_stuck_terminating(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    lab.of(POOL).create(POOL_NAME, pool(1, 1, "Delete")).await?;
+    until_counts(&lab, [1, 0, 1]).await?;
+    // The finalizer keeps the pod, as a node that does not answer would.
+    let stuck = lab.of(POD).all().await?.remove(0);
+    lab.of(POD).patch(stuck.name(), json!({"metadata": {"finalizers": ["test.drover.dev/hold"]}})).await?;
+    lab.of(POD).delete(stuck.name()).await?;
+    assert_ne!(take(&lab, "s", pooled(1)).await?, [stuck.name()]);
+    lab.of(POD).patch(stuck.name(), json!({"metadata": {"finalizers": null}})).await.map(drop)
+}
+
+async fn replaces_an_idle_pod_whose_container_has_ended_for_good_but_none_in_use(lab: Lab) -> Result<()> {
+    let _controller = lab.start(Sandbox).await?;
+    let mut template = idle();
+    template["spec"]["restartPolicy"] = json!("OnFailure");
+    let worker = container("worker", images::NEW, "until [ -e /tmp/end ]; do sleep 1; done");
+    template["spec"]["containers"].as_array_mut().unwrap().push(worker);
+    lab.of(POOL).create(POOL_NAME, with(pool(1, 2, "Noop"), json!({"template": template}))).await?;
+    let in_use = take(&lab, "s", pooled(1)).await?.remove(0);
+    until_counts(&lab, [2, 1, 1]).await?;
+    let spare = lab.of(POD).until_any("the idle one", |pod| pod.name() != in_use).await?;
+
+    lab.exec(&in_use, "worker", "touch /tmp/end").await?;
+    lab.of(SANDBOX).until_is("s", "Stalled").await?;
+    lab.exec(spare.name(), "worker", "touch /tmp/end").await?;
+    lab.of(POD)
+        .until_all("the idle one is gone", |all| all.iter().all(|pod| pod.uid() != spare.uid()))
+        .await?;
+    until_counts(&lab, [2, 1, 1]).await?;
+    assert_eq!(lab.exec(&in_use, "c", "echo alive").await?, "alive");
+
+    lab.of(SANDBOX).delete("s").await?;
+    lab.of(POD).until_gone(&in_use).await
 }

@@ -1,8 +1,11 @@
 use drover_core::{conditions::Condition, meta::MetaExt};
-use drover_runtime::schema::{is_default, keyed_by_type, unchecked};
+use drover_runtime::{
+    rules,
+    schema::{is_default, keyed_by_type, unchecked},
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -54,6 +57,7 @@ pub struct BatchSandboxSpec {
     pub replicas: i32,
     /// The Pool to take pods from, or "*" for any that fits. If empty, they are made from the template.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = pool_reference)]
     pub pool_ref: String,
     /// The pod template. An edit reaches only the pods that are made after it.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -74,12 +78,22 @@ pub struct BatchSandboxSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub shard_task_patches: Option<Value>,
-    /// "Release" gives a pod back when its task has ended. Any other value keeps it.
+    /// "Release" gives a pod back when its task has ended. "Retain" keeps it.
     #[serde(default = "retain")]
+    #[schemars(transform = retain_or_release)]
     pub task_resource_policy_when_completed: String,
     /// True asks to save the pod's files and stop it; false asks to bring it back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<bool>,
+}
+
+fn pool_reference(field: &mut Schema) {
+    let condition = format!("self in ['', '*'] || (size(self) <= 63 && {})", rules::IS_NAME);
+    rules::require(field, &condition, "must be the name of a Pool, or '*'");
+}
+
+fn retain_or_release(field: &mut Schema) {
+    rules::require(field, "self in ['', 'Retain', 'Release']", "must be Retain or Release");
 }
 
 fn one() -> i32 {

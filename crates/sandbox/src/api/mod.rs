@@ -5,7 +5,7 @@ mod pool;
 mod snapshot;
 
 pub use batch_sandbox::*;
-use drover_runtime::schema::crd_with_optional_spec as crd;
+use drover_runtime::{names::LABEL_LIMIT, rules, schema::crd_with_optional_spec as crd};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 pub use pool::*;
 pub use snapshot::*;
@@ -31,5 +31,14 @@ pub const ANY_POOL: &str = "*";
 
 /// The CRDs of this API group.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![crd::<BatchSandbox>(), crd::<Pool>(), crd::<SandboxSnapshot>()]
+    let (mut sandbox, mut pool) = (crd::<BatchSandbox>(), crd::<Pool>());
+    rules::require_at_creation(
+        &mut sandbox,
+        &format!("size(self.metadata.name) <= {LABEL_LIMIT} || self.?spec.?poolRef.orValue('') != ''"),
+        &format!(
+            "without a poolRef, metadata.name must have at most {LABEL_LIMIT} characters, since it goes into a label on the pods"
+        ),
+    );
+    rules::limit_name(&mut pool, LABEL_LIMIT, "since it goes into a label on the pods");
+    vec![sandbox, pool, crd::<SandboxSnapshot>()]
 }

@@ -1,8 +1,11 @@
 use drover_core::conditions::Condition;
-use drover_runtime::schema::{is_default, keyed_by_type, unchecked};
+use drover_runtime::{
+    rules,
+    schema::{is_default, keyed_by_type, unchecked},
+};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -65,7 +68,13 @@ pub struct Capacity {
 pub struct Pace {
     /// The most pods that may be unready at once: a number or a percentage. 25% if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = number_or_percentage)]
     pub max_unavailable: Option<IntOrString>,
+}
+
+fn number_or_percentage(field: &mut Schema) {
+    let condition = "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$'))";
+    rules::require(field, condition, "must be a number or a percentage such as 25%, and not negative");
 }
 
 /// What happens to a pod that is given back.

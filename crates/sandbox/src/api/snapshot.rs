@@ -1,7 +1,10 @@
 use drover_core::conditions::Condition;
-use drover_runtime::schema::{is_default, keyed_by_type};
+use drover_runtime::{
+    rules,
+    schema::{is_default, keyed_by_type},
+};
 use kube::CustomResource;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
 /// The sandbox to save.
@@ -15,7 +18,12 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub struct SandboxSnapshotSpec {
     /// The name of a BatchSandbox in the same namespace.
+    #[schemars(transform = sandbox_name)]
     pub sandbox_name: String,
+}
+
+fn sandbox_name(field: &mut Schema) {
+    rules::require(field, rules::IS_NAME, "must be the name of a BatchSandbox");
 }
 
 /// What the controller last observed.

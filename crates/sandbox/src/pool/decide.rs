@@ -9,18 +9,21 @@ use drover_core::{
     meta::MetaExt,
     pod::{self, Criterion},
 };
-use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, spec::json_size};
+use drover_runtime::{
+    FieldValidation, Plan, WRITES_PER_PASS, Write, names, spec::json_size, template::PodTemplate,
+};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::{
-    observe::{Held, Observed, Recipe, Standing, is_available},
+    observe::{Held, Observed, Standing, is_available},
     recycle,
     size::Census,
 };
 use crate::{
     api::{POOL_LABEL, REVISION_LABEL},
     grant::{Entries, PoolPod},
+    template_record::TemplateRecord,
 };
 
 /// How long the marks of a grant wait for its own delivery and for others, which they would slow down.
@@ -30,6 +33,8 @@ const LEDGER_LIMIT: usize = 128 * 1024;
 /// How many pods in a row have ended before this one was made to replace them.
 const FAILURES_ANNOTATION: &str = "drover.dev/failed-predecessors";
 const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_mins(5);
+/// How long after its grace period a terminating pod keeps its place. On a lost node it would stay for ever.
+const TERMINATION_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 
 const LEAST_USEFUL: &[Criterion] = &[
     Criterion::Unscheduled,
@@ -44,7 +49,10 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     if observed.pool.is_terminating() {
         return Plan::default();
     }
-    let plan = Plan::default().warn(observed.recipe.as_ref().err().cloned());
+    let plan = Plan::default().warn(observed.recipe.fault().cloned());
+    if let Some(record) = observed.missing_template_record() {
+        return plan.write([record.store(&*observed.pool)]);
+    }
     // All else depends on who has which pod.
     let entries = ledger(observed, now);
     if entries != observed.ledger.entries {
@@ -78,11 +86,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let plan = recycle::plan(plan, observed, now)
         .write(evictions)
         .wake_at(observed.held.iter().filter_map(mark_waits).min());
-    let plan = match &observed.recipe {
-        Ok(recipe) => scale(plan, observed, recipe, in_delivery, now),
-        Err(_) => plan,
-    };
-    plan.write(marks)
+    scale(plan, observed, in_delivery, now).write(marks)
 }
 
 /// The ledger without what is settled, and with the grants that can be made now.
@@ -118,24 +122,33 @@ fn ledger(observed: &Observed, now: Timestamp) -> Entries {
     entries
 }
 
-pub(super) fn census(observed: &Observed) -> Census {
+/// The terminating pods that still count against the pool's limits, each with the time until which it does.
+fn terminating(observed: &Observed, now: Timestamp) -> impl Iterator<Item = (&Arc<PoolPod>, Timestamp)> {
+    observed.terminating.iter().filter_map(move |pod| {
+        let end = pod.view.metadata.deletion_timestamp.as_ref()?.0.checked_add(TERMINATION_PATIENCE).ok()?;
+        (end > now).then_some((pod, end))
+    })
+}
+
+pub(super) fn census(observed: &Observed, now: Timestamp) -> Census {
     // A pod that has ended holds its place until it is replaced, which is what backs off.
     Census {
         held: observed.held.len(),
         idle: observed.idle.len() + observed.finished.len(),
         unready: observed.idle.len() + observed.finished.len() - observed.available().count(),
-        leaving: observed.terminating.len() + observed.evicted.len(),
+        leaving: terminating(observed, now).count() + observed.evicted.len(),
         shortfall: observed.shortfall(),
     }
 }
 
-fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, now: Timestamp) -> Plan {
-    let capacity = &observed.pool.spec.capacity_spec;
-    let mut census = census(observed);
-    let retiring = observed.terminating.iter().filter(|pod| pod.mark.is_none()).count();
+fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) -> Plan {
+    let (capacity, recipe) = (&observed.pool.spec.capacity_spec, &observed.recipe);
+    let plan = plan.wake_at(terminating(observed, now).map(|(_, end)| end).min());
+    let mut census = census(observed, now);
+    let retiring = terminating(observed, now).filter(|(pod, _)| pod.mark.is_none()).count();
     let surplus = census.surplus(capacity);
     if surplus > 0 {
-        let allowed = recipe.scale_pace.of(census.size()).max(1).saturating_sub(retiring);
+        let allowed = recipe.scale_pace().of(census.size()).max(1).saturating_sub(retiring);
         let mut idle: Vec<_> = observed.idle.iter().chain(&observed.finished).collect();
         idle.sort_by(|a, b| {
             let worth = |pod| (is_available(pod), !observed.is_outdated(pod));
@@ -145,6 +158,7 @@ fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, n
             idle.into_iter().take(surplus.min(allowed)).map(|pod| delete(pod, "the pool has too many")),
         );
     }
+    let Ok(template) = &recipe.template else { return plan };
 
     // A sandbox never gets back a pod that it lists as given back, so such a pod would only seem to be on its way.
     let is_of_no_use =
@@ -159,10 +173,12 @@ fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, n
     let (ended, waiting): (Vec<_>, Vec<_>) =
         observed.finished.iter().partition(|pod| observed.is_outdated(pod) || replacement_time(pod) <= now);
     let plan = plan.wake_at(waiting.into_iter().map(|pod| replacement_time(pod)).min());
-    let outdated = outdated(
-        observed,
-        recipe.update_pace.of(census.size()).max(1).saturating_sub(census.unready + retiring),
-    );
+    let outdated = match &recipe.update_pace {
+        Ok(pace) => {
+            outdated(observed, pace.of(census.size()).max(1).saturating_sub(census.unready + retiring))
+        }
+        Err(_) => Vec::new(),
+    };
     census.idle -= ended.len() + outdated.len();
     census.unready -= ended.len() + outdated.iter().filter(|pod| !is_available(pod)).count();
     census.leaving += outdated.len();
@@ -172,9 +188,9 @@ fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, n
         || !(ended.is_empty() && outdated.is_empty())
         || census.idle + in_delivery < capacity.buffer_min.try_into().unwrap_or(0);
     let growth =
-        if is_urgent { census.growth(target, capacity, recipe.scale_pace).min(WRITES_PER_PASS) } else { 0 };
+        if is_urgent { census.growth(target, capacity, recipe.scale_pace()).min(WRITES_PER_PASS) } else { 0 };
     if growth == 0 && ended.is_empty() && outdated.is_empty() {
-        return plan;
+        return plan.write(dry_run(observed, template));
     }
 
     let leaving =
@@ -186,19 +202,38 @@ fn scale(plan: Plan, observed: &Observed, recipe: &Recipe, in_delivery: usize, n
     let mut renaming = Some(renaming);
     let failures =
         ended.iter().filter(|pod| !observed.is_outdated(pod)).map(|pod| failures(pod, now) + 1).max();
-    let pod = new_pod(observed, recipe, failures);
-    // A template that admission refuses must not cost the pool the pods that it has.
-    let replace = |old: &&Arc<PoolPod>| {
-        delete(old, "its template has changed").if_valid::<PoolPod>(&names[0], pod.clone())
-    };
+    let (pod, validation) = (new_pod(observed, template, failures), observed.field_validation());
+    // A template that the API server refuses must not cost the pool the pods that it has.
+    let trial = Write::create::<PoolPod>(&names[0], pod.clone()).validating_fields(match validation {
+        FieldValidation::Warn => FieldValidation::Ignore,
+        other => other,
+    });
+    let replace = |old: &&Arc<PoolPod>| delete(old, "its template has changed").if_accepted(trial.clone());
     let create = |name: &String| {
         let create = Write::create::<PoolPod>(name, pod.clone())
+            .validating_fields(validation)
             .announce("SuccessfulCreate", format!("Created pod {name}"));
         renaming.take().into_iter().fold(create, Write::if_name_taken)
     };
     plan.write(ended.iter().map(|pod| delete(pod, "it has ended")))
         .write_alike(outdated.iter().map(replace))
         .write_alike(names.iter().take(growth).map(create))
+}
+
+/// Dry-runs a template from which no pod is made for now, so that a fault shows before a sandbox waits for it.
+fn dry_run(observed: &Observed, template: &PodTemplate) -> Option<Write> {
+    if observed.present().any(|pod| !observed.is_outdated(pod)) {
+        return None;
+    }
+    let (pool, checked) = (&*observed.pool, observed.template_hash());
+    let record =
+        TemplateRecord::stored(pool).filter(|it| it.checked != checked && it.exempt_pod != checked)?;
+    let pod = new_pod(observed, template, None);
+    Some(
+        TemplateRecord { checked, ..record }
+            .store(pool)
+            .if_valid::<PoolPod>(&names::join(pool.name(), "trial"), pod),
+    )
 }
 
 fn delete(pod: &PoolPod, why: &str) -> Write {
@@ -253,9 +288,8 @@ fn free_names<'a>(
         .collect()
 }
 
-fn new_pod(observed: &Observed, recipe: &Recipe, failures: Option<u32>) -> Value {
-    let mut template = recipe
-        .template
+fn new_pod(observed: &Observed, template: &PodTemplate, failures: Option<u32>) -> Value {
+    let mut template = template
         .clone()
         .with_labels([(POOL_LABEL, observed.pool.name()), (REVISION_LABEL, &observed.revision)]);
     template.annotations.extend(failures.map(|failures| (FAILURES_ANNOTATION.into(), failures.to_string())));

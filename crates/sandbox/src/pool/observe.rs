@@ -5,8 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_core::{
+    conditions::{self, Cause, STALLED},
+    meta::MetaExt,
+};
 use drover_runtime::{
+    FieldValidation,
     spec::{self, Share},
     template::PodTemplate,
 };
@@ -18,6 +22,7 @@ use crate::{
         TASK_FINALIZER,
     },
     grant::{Alias, Allocation, Holder, Ledger, MAX_POOLED, Notes, PoolPod},
+    template_record::{self, TemplateRecord},
 };
 
 pub(super) struct Surroundings<'a> {
@@ -35,8 +40,7 @@ pub(super) struct Surroundings<'a> {
 pub(super) struct Observed {
     pub(super) pool: Arc<Pool>,
     pub(super) ledger: Arc<Ledger>,
-    /// How to make pods, or why none can be made.
-    pub(super) recipe: Result<Recipe, Cause>,
+    pub(super) recipe: Recipe,
     pub(super) revision: String,
     pub(super) alias: Option<Alias>,
     pub(super) held: Vec<Held>,
@@ -44,7 +48,7 @@ pub(super) struct Observed {
     pub(super) idle: Vec<Arc<PoolPod>>,
     /// Nobody's, and labelled for eviction.
     pub(super) evicted: Vec<Arc<PoolPod>>,
-    /// Nobody's, and ended.
+    /// Nobody's, and never to be ready again.
     pub(super) finished: Vec<Arc<PoolPod>>,
     pub(super) terminating: Vec<Arc<PoolPod>>,
     /// Oldest first.
@@ -52,10 +56,22 @@ pub(super) struct Observed {
     pub(super) restarting: HashSet<String>,
 }
 
+/// How to make and replace pods. A fault in one part stops only what that part governs.
 pub(super) struct Recipe {
-    pub(super) template: PodTemplate,
-    pub(super) scale_pace: Share,
-    pub(super) update_pace: Share,
+    pub(super) template: Result<PodTemplate, Cause>,
+    scale_pace: Result<Share, Cause>,
+    pub(super) update_pace: Result<Share, Cause>,
+}
+
+impl Recipe {
+    /// An invalid one counts as the slowest, since lost pods must still be replaced.
+    pub(super) fn scale_pace(&self) -> Share {
+        *self.scale_pace.as_ref().unwrap_or(&Share::Number(1))
+    }
+
+    pub(super) fn fault(&self) -> Option<&Cause> {
+        self.template.as_ref().err().or(self.scale_pace.as_ref().err()).or(self.update_pace.as_ref().err())
+    }
 }
 
 pub(super) struct Held {
@@ -105,7 +121,7 @@ impl Observed {
         let mut adopted = adoptions(&tenants, &pods, &ledger);
 
         let recipe = recipe(&pool.spec);
-        let (revision, alias) = revision(&pool, recipe.is_ok(), ledger.entries.alias.as_ref());
+        let (revision, alias) = revision(&pool, recipe.template.is_ok(), ledger.entries.alias.as_ref());
         let [mut idle, mut evicted, mut finished, mut terminating] = [const { Vec::new() }; 4];
         let mut held = Vec::new();
         for pod in pods {
@@ -120,7 +136,7 @@ impl Observed {
                     held.push(Held { pod, holder, standing });
                 }
                 None if pod.label(EVICT_LABEL).is_some() => evicted.push(pod),
-                None if pod.view.is_finished() => finished.push(pod),
+                None if pod.view.has_ended_for_good() => finished.push(pod),
                 None => idle.push(pod),
             }
         }
@@ -153,6 +169,26 @@ impl Observed {
 
     pub(super) fn is_outdated(&self, pod: &PoolPod) -> bool {
         pod.label(REVISION_LABEL) != Some(&self.revision)
+    }
+
+    pub(super) fn template_hash(&self) -> String {
+        template_record::hash(self.pool.spec.template.as_ref(), None)
+    }
+
+    /// The record to store, if the pool has none. A status that names the present revision is then from a
+    /// controller that did not check for unknown fields.
+    pub(super) fn missing_template_record(&self) -> Option<TemplateRecord> {
+        if self.pool.annotation(TemplateRecord::ANNOTATION).is_some() {
+            return None;
+        }
+        let stored = self.pool.status.as_ref().filter(|status| !status.revision.is_empty());
+        let was_in_use = stored.is_some_and(|status| status.revision == self.revision);
+        let exempt_pod = if was_in_use { self.template_hash() } else { String::new() };
+        Some(TemplateRecord { exempt_pod, ..TemplateRecord::default() })
+    }
+
+    pub(super) fn field_validation(&self) -> FieldValidation {
+        TemplateRecord::stored(&*self.pool).unwrap_or_default().validation(&self.template_hash())
     }
 
     pub(super) fn shortfall(&self) -> usize {
@@ -237,23 +273,27 @@ fn adoptions(tenants: &[Tenant], pods: &[Arc<PoolPod>], ledger: &Ledger) -> Hash
     adopted
 }
 
-fn recipe(pool: &PoolSpec) -> Result<Recipe, Cause> {
+fn recipe(pool: &PoolSpec) -> Recipe {
     let pace = |field, pace: &Option<Pace>| match pace.as_ref().and_then(|pace| pace.max_unavailable.as_ref())
     {
         Some(value) => Share::parse(field, value),
         None => Ok(Share::Percent(25)),
     };
+    Recipe {
+        template: template(pool),
+        scale_pace: pace("spec.scaleStrategy.maxUnavailable", &pool.scale_strategy),
+        update_pace: pace("spec.updateStrategy.maxUnavailable", &pool.update_strategy),
+    }
+}
+
+fn template(pool: &PoolSpec) -> Result<PodTemplate, Cause> {
     let mut template = PodTemplate::parse(
         pool.template.as_ref().ok_or_else(|| spec::invalid("spec.template", "is required"))?,
     )?;
     PoolPod::strip_marks(&mut template);
     // Each pod would be evicted at birth, for ever.
     template.labels.remove(EVICT_LABEL);
-    Ok(Recipe {
-        template,
-        scale_pace: pace("spec.scaleStrategy.maxUnavailable", &pool.scale_strategy)?,
-        update_pace: pace("spec.updateStrategy.maxUnavailable", &pool.update_strategy)?,
-    })
+    Ok(template)
 }
 
 /// The name of the present template, and the alias to keep. A name that another controller has given
@@ -265,7 +305,12 @@ fn revision(pool: &Pool, is_valid: bool, alias: Option<&Alias>) -> (String, Opti
     }
     let digest = Sha256::digest(pool.spec.template.as_ref().map(ToString::to_string).unwrap_or_default());
     let ours: String = digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect();
-    let current = stored.filter(|status| status.observed_generation == pool.metadata.generation);
+    // The revision in a status that reports an invalid spec may be that of an earlier template.
+    let current = stored.filter(|status| {
+        let stalled = conditions::find_true(&status.conditions, STALLED);
+        status.observed_generation == pool.metadata.generation
+            && stalled.is_none_or(|it| it.reason != spec::INVALID_SPEC)
+    });
     let alias = match current {
         Some(status) => {
             (status.revision != ours).then(|| Alias { ours: ours.clone(), theirs: status.revision.clone() })

@@ -51,6 +51,7 @@ fn strategy(observed: &Observed) -> Recycle {
 pub(super) fn is_doomed(observed: &Observed, held: &Held) -> bool {
     let is_unfit = || {
         held.pod.view.status.phase != Phase::Running
+            || held.pod.view.has_ended_for_good()
             || held.pod.label(EVICT_LABEL).is_some()
             || held.pod.is_snapshotted()
     };

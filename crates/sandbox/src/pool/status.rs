@@ -19,21 +19,17 @@ const EXHAUSTED: &str = "Exhausted";
 
 pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<PoolStatus> {
     let pool = &*observed.pool;
-    // The stored revision is all that tells of another controller's, until the ledger has it too.
-    if pool.is_terminating() || (observed.alias.is_some() && observed.alias != observed.ledger.entries.alias)
-    {
+    // The stored revision is all that tells of another controller's, until the ledger and the record have it too.
+    let is_unrecorded = (observed.alias.is_some() && observed.alias != observed.ledger.entries.alias)
+        || observed.missing_template_record().is_some();
+    if pool.is_terminating() || is_unrecorded {
         return None;
     }
     let mut conditions = pool.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
     let mut editor = Editor::standard(&mut conditions, pool.metadata.generation, now);
-    let obstacle = observed
-        .recipe
-        .as_ref()
-        .err()
-        .cloned()
-        .map(Readiness::Stalled)
-        .or_else(|| Failure::readiness(failures));
-    editor.readiness(&obstacle.unwrap_or_else(|| readiness(observed)));
+    let obstacle =
+        observed.recipe.fault().cloned().map(Readiness::Stalled).or_else(|| Failure::readiness(failures));
+    editor.readiness(&obstacle.unwrap_or_else(|| readiness(observed, now)));
 
     let most = pool.spec.capacity_spec.pool_max;
     let needed = observed.held.len() + observed.shortfall();
@@ -53,8 +49,8 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
     })
 }
 
-fn readiness(observed: &Observed) -> Readiness {
-    let (census, capacity) = (census(observed), &observed.pool.spec.capacity_spec);
+fn readiness(observed: &Observed, now: Timestamp) -> Readiness {
+    let (census, capacity) = (census(observed, now), &observed.pool.spec.capacity_spec);
     let wanted = census.target(capacity).saturating_sub(census.held);
     let count = format!("{} of {wanted} idle pods are ready", census.idle - census.unready);
     if let Some(summary) =
@@ -65,7 +61,7 @@ fn readiness(observed: &Observed) -> Readiness {
             format!("pod {}: {}", summary.sample.name(), summary.primary.message),
         );
         // A pod that has ended is replaced, and the next may do better.
-        let is_stuck = summary.primary.permanent && !summary.sample.is_finished();
+        let is_stuck = summary.primary.permanent && !summary.sample.has_ended_for_good();
         return if is_stuck { Readiness::Stalled(cause) } else { Readiness::Working(cause) };
     }
     if census.surplus(capacity) > 0 {

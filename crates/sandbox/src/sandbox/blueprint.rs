@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use drover_core::conditions::Cause;
+use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_executor::api::Process;
 use drover_runtime::{
     spec,
@@ -12,7 +12,8 @@ use drover_runtime::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::api::BatchSandboxSpec;
+use super::field_checks;
+use crate::api::{BatchSandbox, BatchSandboxSpec, INDEX_LABEL, NAME_LABEL};
 
 const INVALID_TASK: &str = "InvalidTask";
 /// Less than an executor accepts in one request.
@@ -50,15 +51,26 @@ pub(crate) fn pod(sandbox: &BatchSandboxSpec, index: usize) -> Result<PodTemplat
     PodTemplate::parse(patched).map_err(|cause| blame(&format!("with it, {}", cause.message)))
 }
 
+/// The name and the manifest of the pod of `index`, if its template and its shard patch can be read.
+pub(super) fn pod_object(sandbox: &BatchSandbox, index: usize) -> Option<(String, Value)> {
+    let template = pod(&sandbox.spec, index).ok()?;
+    let labelled = template.with_labels([(NAME_LABEL, sandbox.name()), (INDEX_LABEL, &index.to_string())]);
+    Some((format!("{}-{index}", sandbox.name()), labelled.into_pod(sandbox)))
+}
+
 /// The process of each index, or why it has none.
 pub(super) struct Processes<'a> {
     sandbox: &'a BatchSandboxSpec,
+    ignores_unknown_fields: bool,
     unpatched: Result<Arc<Process>, Cause>,
 }
 
 impl<'a> Processes<'a> {
-    pub(super) fn of(sandbox: &'a BatchSandboxSpec) -> Option<Self> {
-        Some(Self { sandbox, unpatched: process(sandbox.task_template.as_ref()?, "spec.taskTemplate") })
+    pub(super) fn of(sandbox: &'a BatchSandbox) -> Option<Self> {
+        let template = sandbox.spec.task_template.as_ref()?;
+        let ignores_unknown_fields = field_checks::ignored_task_field(sandbox).is_some();
+        let unpatched = process(template, "spec.taskTemplate", ignores_unknown_fields);
+        Some(Self { sandbox: &sandbox.spec, ignores_unknown_fields, unpatched })
     }
 
     pub(super) fn get(&self, index: usize) -> Result<Arc<Process>, Cause> {
@@ -68,7 +80,8 @@ impl<'a> Processes<'a> {
         };
         let source = format!("spec.taskTemplate with spec.shardTaskPatches[{index}]");
         let patched = strategic::apply(template, patch, Schema::TASK);
-        process(&patched.map_err(|error| Cause::new(INVALID_TASK, format!("{source}: {error}")))?, &source)
+        let patched = patched.map_err(|error| Cause::new(INVALID_TASK, format!("{source}: {error}")))?;
+        process(&patched, &source, self.ignores_unknown_fields)
     }
 }
 
@@ -85,8 +98,11 @@ struct TaskSpec {
     timeout_seconds: Option<i64>,
 }
 
-fn process(template: &Value, source: &str) -> Result<Arc<Process>, Cause> {
+fn process(template: &Value, source: &str, ignores_unknown_fields: bool) -> Result<Arc<Process>, Cause> {
     let invalid = |fault: String| Cause::new(INVALID_TASK, format!("{source}: {fault}"));
+    if let Some(field) = field_checks::unknown_task_field(template).filter(|_| !ignores_unknown_fields) {
+        return Err(invalid(format!("unknown field {}", json!(field))));
+    }
     let TaskTemplate { spec: TaskSpec { process, timeout_seconds } } =
         serde_path_to_error::deserialize(template).map_err(|error| invalid(error.to_string()))?;
     if process.command.is_empty() && process.args.is_empty() {

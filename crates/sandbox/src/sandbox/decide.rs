@@ -1,18 +1,17 @@
 //! The writes that a sandbox needs.
 
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Plan, Verb, Write};
+use drover_runtime::{FieldValidation, Plan, Verb, Write};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::{
-    blueprint, metadata,
+    blueprint, field_checks, metadata,
     observe::{Member, Observed},
     pause, restarts,
     tasks::{self, Stop},
     waiting,
 };
-use crate::api::{INDEX_LABEL, NAME_LABEL};
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let sandbox = &*observed.sandbox;
@@ -35,6 +34,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                     .chain(observed.tasks.first_failure())
                     .cloned(),
             )
+            .warn(field_checks::ignored_task_field(sandbox))
             .warn(pause::restart(observed))
             .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));
     }
@@ -49,10 +49,14 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let plan = plan
         .write(pausing)
         .write(restarts::unrecorded(observed))
-        .write(metadata::update(observed))
+        .write(metadata::update(observed).or_else(|| field_checks::dry_run(observed)))
         .write(observed.pods.iter().rev().filter_map(|member| deletion(observed, member)));
+    if observed.vacancies().next().is_none() {
+        return plan;
+    }
+    let validation = field_checks::record(sandbox).validation(&field_checks::pod_hash(&sandbox.spec));
+    let create = |index| creation(observed, index, validation);
     // The refusal of a patched pod does not speak for the others.
-    let create = |index| creation(observed, index);
     plan.write(observed.patched_vacancies().filter_map(create))
         .write_alike(observed.vacancies().skip(observed.patched_vacancies().count()).filter_map(create))
 }
@@ -76,13 +80,8 @@ fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
     Some(write.announce("SuccessfulDelete", format!("Deleted pod {name}{why}")))
 }
 
-fn creation(observed: &Observed, index: usize) -> Option<Write> {
-    let sandbox = &*observed.sandbox;
-    let name = format!("{}-{index}", sandbox.name());
-    let template = blueprint::pod(&sandbox.spec, index).ok()?;
-    let labelled = template.with_labels([(NAME_LABEL, sandbox.name()), (INDEX_LABEL, &index.to_string())]);
-    Some(
-        Write::create::<PodView>(&name, labelled.into_pod(sandbox))
-            .announce("SuccessfulCreate", format!("Created pod {name}")),
-    )
+fn creation(observed: &Observed, index: usize, validation: FieldValidation) -> Option<Write> {
+    let (name, pod) = blueprint::pod_object(&observed.sandbox, index)?;
+    let create = Write::create::<PodView>(&name, pod).validating_fields(validation);
+    Some(create.announce("SuccessfulCreate", format!("Created pod {name}")))
 }

@@ -7,6 +7,7 @@ use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
 use super::{
+    field_checks,
     holdings::Holdings,
     observe::Observed,
     tasks::{self, Stop},
@@ -14,6 +15,7 @@ use super::{
 use crate::{
     api::{ENDPOINTS_ANNOTATION, POOL_FINALIZER, TASK_FINALIZER},
     grant::{Allocation, Loss, Notes},
+    template_record::TemplateRecord,
 };
 
 pub(super) fn update(observed: &Observed) -> Option<Write> {
@@ -71,6 +73,11 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
             .as_ref()
             .map(|endpoints| (ENDPOINTS_ANNOTATION.into(), json!(endpoints))),
     );
+    let has_endpoints =
+        observed.unpublished_endpoints.is_some() || sandbox.annotation(ENDPOINTS_ANNOTATION).is_some();
+    if has_endpoints && sandbox.annotation(TemplateRecord::ANNOTATION).is_none() {
+        annotations.insert(TemplateRecord::ANNOTATION.into(), field_checks::record(sandbox).as_annotation());
+    }
     annotations
 }
 

@@ -4,6 +4,7 @@ mod assign;
 mod blueprint;
 mod decide;
 mod executors;
+mod field_checks;
 mod holdings;
 mod metadata;
 mod observe;

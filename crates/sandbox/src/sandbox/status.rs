@@ -42,8 +42,9 @@ pub(super) fn status(
     let wait = waiting::cause(observed, now);
     let untouched = status.phase.is_none() && observed.pods.is_empty() && observed.wanted() > 0;
     // A new status would take away the time by which a restart that is not stored yet was found.
-    let would_forget = failures.iter().any(|failure| failure.refusal == Refusal::Transient)
-        && restarts::unrecorded(observed).next().is_some();
+    let would_forget =
+        failures.iter().any(|failure| matches!(failure.refusal, Refusal::Transient | Refusal::Unauthorized))
+            && restarts::unrecorded(observed).next().is_some();
     if sandbox.is_terminating()
         || observed.is_undecided()
         || would_forget

@@ -58,7 +58,7 @@ impl Tasks {
         holdings: Option<&Holdings>,
         reports: HashMap<String, Report>,
     ) -> Self {
-        let processes = Processes::of(&sandbox.spec);
+        let processes = Processes::of(sandbox);
         if processes.is_none() && !sandbox.holds_finalizer(TASK_FINALIZER) {
             return Self::default();
         }

@@ -1,11 +1,11 @@
 //! What a snapshot says of itself.
 
 use drover_core::{
-    conditions::{Cause, Editor, Readiness},
+    conditions::{self, Cause, Editor, RECONCILING, Readiness},
     meta::MetaExt,
 };
 use drover_runtime::{Failure, Refusal, Verb};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{
     FAILED, PULLABLE_ANNOTATION,
@@ -14,6 +14,8 @@ use super::{
 use crate::api::{SandboxSnapshotStatus, SnapshotPhase as Phase};
 
 pub(super) const JOB_REFUSED: &str = "BuildCommitJobFailed";
+/// How long an answer that says nothing about the Job must last, before a snapshot that is late fails for it.
+const LASTING: SignedDuration = SignedDuration::from_mins(1);
 
 pub(super) fn status(
     observed: &Observed,
@@ -29,8 +31,18 @@ pub(super) fn status(
     // Without a Job, nothing else would end the wait.
     let age = snapshot.metadata.creation_timestamp.as_ref().map(|created| now.duration_since(created.0));
     let is_late = age.is_some_and(|age| age.unsigned_abs() > observed.options.timeout);
-    let is_final =
-        |failure: &&Failure| is_late || matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden);
+    let has_lasted = |failure: &Failure| {
+        let reported = conditions::find_true(&status.conditions, RECONCILING);
+        let since = reported
+            .filter(|it| it.reason == failure.cause.reason)
+            .and_then(|it| it.last_transition_time.as_ref());
+        since.is_some_and(|since| now.duration_since(since.0) >= LASTING)
+    };
+    let is_final = |failure: &&Failure| match failure.refusal {
+        Refusal::Invalid | Refusal::Forbidden => true,
+        Refusal::NameTaken => is_late,
+        _ => is_late && has_lasted(failure),
+    };
     let refusal = failures.iter().filter(|failure| failure.verb == Verb::Create).find(is_final);
     let working = |reason, message: &str| {
         Readiness::Working(
@@ -39,7 +51,12 @@ pub(super) fn status(
     };
     let unstarted = status.phase.unwrap_or(Phase::Pending);
     let (phase, readiness) = match (observed.stage(now), refusal) {
-        (Stage::Over, _) => return Some(status),
+        (Stage::Over, _) => {
+            for generation in status.conditions.iter_mut().filter_map(|it| it.observed_generation.as_mut()) {
+                *generation = snapshot.metadata.generation.unwrap_or(*generation);
+            }
+            return Some(status);
+        }
         (Stage::Thawing(_, cause), Some(_)) => (Phase::Failed, Readiness::Stalled(unthawed(cause))),
         (Stage::Failed(cause), _) => (Phase::Failed, Readiness::Stalled(cause)),
         (Stage::Due(_), Some(refusal)) => {

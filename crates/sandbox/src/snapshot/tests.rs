@@ -185,6 +185,25 @@ fn no_wait_is_endless() {
 }
 
 #[test]
+fn a_brief_401_or_outage_does_not_fail_a_snapshot_that_is_late() {
+    let (snapshot, late) = (
+        merged(chosen(), json!({"metadata": {"creationTimestamp": NOW.to_string()}})),
+        NOW + SignedDuration::from_mins(11),
+    );
+    for refusal in [Refusal::Unauthorized, Refusal::Transient] {
+        let due = observe(snapshot.clone(), flagged(), &[]);
+        let refused = [Failure::new(decide::plan(&due, late).writes().next().unwrap(), "no", refusal)];
+        let first = status::status(&due, &refused, late);
+        assert_eq!(failure(first.clone()), "");
+        let still = observe(merged(snapshot.clone(), json!({"status": first})), flagged(), &[]);
+        let after =
+            |seconds| failure(status::status(&still, &refused, late + SignedDuration::from_secs(seconds)));
+        assert_eq!(after(59), "");
+        assert!(after(60).starts_with("BuildCommitJobFailed"));
+    }
+}
+
+#[test]
 fn a_deletion_waits_for_the_thaw_that_a_killed_committer_owes() {
     let mut observed = with_job(json!({"failed": 1}), None);
     let deleted =

@@ -12,8 +12,9 @@ use crate::{
     },
     grant::{Allocation, PoolPod},
     options::SnapshotOptions,
-    sandbox::blueprint,
+    sandbox::{blueprint, field_checks},
     snapshot::pinned_image,
+    template_record::TemplateRecord,
 };
 
 /// Makes a pooled sandbox one that has its own template, for good. Its pool then deletes the pod.
@@ -97,6 +98,13 @@ pub(super) fn pin(
         );
         return Err(Cause::new("ContainerNotFound", message));
     }
-    let patch = || json!({"spec": {"poolRef": Some(&spec.pool_ref).filter(|pool| !pool.is_empty()), "template": spec.template, "shardPatches": spec.shard_patches}});
+    let patch = || {
+        let record = field_checks::record_after_edit(sandbox, &spec).as_annotation();
+        let pool = Some(&spec.pool_ref).filter(|pool| !pool.is_empty());
+        json!({
+            "metadata": {"annotations": {TemplateRecord::ANNOTATION: record}},
+            "spec": {"poolRef": pool, "template": spec.template, "shardPatches": spec.shard_patches},
+        })
+    };
     Ok((spec != sandbox.spec).then(|| Write::patch(sandbox, patch())))
 }

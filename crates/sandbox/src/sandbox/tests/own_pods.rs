@@ -212,4 +212,11 @@ fn a_restart_counts_only_if_the_run_that_ended_was_in_use() {
         assert_eq!(writes(sandbox.clone(), &pods).contains(&"update Pod s-0".into()), is_lost);
         assert_eq!(status(sandbox.clone(), &pods).phase == Some(Failed), is_lost);
     }
+
+    // The stored status is the only evidence of the restart until the pod's annotation is written.
+    let observed = observe(all_ready, &[restarted(1, 2)]);
+    for refusal in [Refusal::Transient, Refusal::Unauthorized] {
+        let failure = Failure::new(decide::plan(&observed, NOW).writes().next().unwrap(), "no", refusal);
+        assert_eq!(status::status(&observed, &[failure], NOW), None);
+    }
 }

@@ -112,6 +112,27 @@ fn a_resume_pins_the_digest_before_the_pod_and_drops_the_snapshot_after_it() {
 }
 
 #[test]
+fn a_template_from_before_the_field_check_stays_exempt_through_a_resume() {
+    use drover_runtime::FieldValidation::{Strict, Warn};
+
+    use crate::{sandbox::field_checks, template_record::TemplateRecord};
+
+    for (has_record, validation) in [(true, Strict), (false, Warn)] {
+        let mut scene = paused();
+        if !has_record {
+            scene.edit(json!({"metadata": {"annotations": {TemplateRecord::ANNOTATION: null}}}));
+        }
+        scene.asks(false).pass();
+        assert_eq!(scene.pass(), ["create Pod s-0"]);
+        let sandbox = scene.observe().sandbox;
+        assert_eq!(
+            field_checks::record(&sandbox).validation(&field_checks::pod_hash(&sandbox.spec)),
+            validation
+        );
+    }
+}
+
+#[test]
 fn a_digest_that_is_not_known_to_be_a_manifests_is_not_pinned() {
     let mut scene = paused();
     scene.snapshot.as_mut().unwrap()["metadata"]["annotations"] = json!({});

@@ -49,6 +49,24 @@ fn ended(task: usize, exit_code: i32) -> Seen {
 }
 
 #[test]
+fn an_unknown_field_fails_a_task_unless_the_template_is_from_before_the_check() {
+    let misspelt = json!({"spec": {"process": {"command": ["true"], "env": [{"name": "A", "vaule": "1"}]}}});
+    let new = merged(pooled("s", 1), json!({"spec": {"taskTemplate": misspelt}}));
+    let mut scene = Scene::pooled(new.clone(), &[held_pod("a", "s")]);
+    scene.pass();
+    assert!(message(&scene.status(), "Stalled").ends_with(r#"unknown field "spec.process.env[0].vaule""#));
+
+    let status = BatchSandboxStatus { observed_generation: Some(1), ..Default::default() };
+    let stored = merged(annotated(new, ENDPOINTS_ANNOTATION, json!([])), json!({"status": status}));
+    let mut scene = Scene::pooled(stored, &[held_pod("a", "s")]);
+    scene.pass();
+    assert_eq!(scene.status().task_failed, 0);
+    assert_eq!(decide::plan(&scene.observe(), NOW).warnings()[0].reason, "UnknownField");
+    scene.edit(json!({"spec": {"taskTemplate": {"spec": {"timeoutSeconds": 1}}}})).pass();
+    assert_eq!(scene.status().task_failed, 1);
+}
+
+#[test]
 fn a_shard_patch_is_applied_whole_and_harms_only_its_own_task() {
     let mut scene = scene(3, "Retain");
     scene.sandbox["spec"]["shardTaskPatches"] = json!([

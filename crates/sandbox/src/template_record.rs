@@ -1,0 +1,76 @@
+//! Which templates of a sandbox or a pool are checked for unknown fields.
+//!
+//! A template that was in use under a controller without that check is exempt until it is edited, so that its
+//! lost pods are still replaced. Such an object is known by having no record: this controller stores one
+//! before a pool's first status, and together with a sandbox's first endpoints.
+
+use drover_core::meta::MetaExt;
+use drover_runtime::{FieldValidation, View, Write, schema::is_default};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+/// Each field is the [`hash`] of a template, or empty. It is an annotation, which any CRD stores.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct TemplateRecord {
+    /// The pod template whose unknown fields are dropped, with a warning.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) exempt_pod: String,
+    /// The task template whose unknown fields are ignored, with a warning.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) exempt_task: String,
+    /// The pod template that needs no dry run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) checked: String,
+}
+
+impl TemplateRecord {
+    pub(crate) const ANNOTATION: &str = "drover.dev/templates";
+
+    /// A record that cannot be read exempts nothing.
+    pub(crate) fn stored(object: &impl View) -> Option<Self> {
+        object.annotation(Self::ANNOTATION).map(|text| serde_json::from_str(text).unwrap_or_default())
+    }
+
+    /// How to create a pod from the template with this hash.
+    pub(crate) fn validation(&self, pod_template: &str) -> FieldValidation {
+        if self.exempt_pod == pod_template { FieldValidation::Warn } else { FieldValidation::Strict }
+    }
+
+    pub(crate) fn as_annotation(&self) -> Value {
+        json!(self).to_string().into()
+    }
+
+    pub(crate) fn store(&self, object: &impl View) -> Write {
+        Write::patch(object, json!({"metadata": {"annotations": {Self::ANNOTATION: self.as_annotation()}}}))
+    }
+}
+
+/// The hash of a template and its patches. Null fields do not count, since a merge patch drops them.
+pub(crate) fn hash(template: Option<&Value>, patches: Option<&Value>) -> String {
+    fn add(digest: &mut Sha256, value: &Value) {
+        match value {
+            Value::Object(fields) => {
+                digest.update("{");
+                for (key, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
+                    digest.update(key);
+                    digest.update(":");
+                    add(digest, value);
+                }
+                digest.update("}");
+            }
+            Value::Array(items) => {
+                digest.update("[");
+                items.iter().for_each(|item| add(digest, item));
+                digest.update("]");
+            }
+            scalar => digest.update(format!("{scalar},")),
+        }
+    }
+    let mut digest = Sha256::new();
+    for part in [template, patches] {
+        add(&mut digest, part.unwrap_or(&Value::Null));
+    }
+    digest.finalize().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
