@@ -34,10 +34,12 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         (Standing::Refused(cause), _) => plan.warn([cause.clone()]),
         (_, Some(preparation)) => plan.write([preparation]),
         (Standing::MayTake(pod, origin), _) => plan.write([patch::take(pod, claim, origin.as_ref())]),
-        (Standing::Holds(pod), _) => match patch::hold(pod, claim).or_else(|| record_pod(claim, pod)) {
-            Some(write) => plan.write([write]),
-            None => leave_others(observed, pod, now),
-        },
+        (Standing::Holds(pod), _) => {
+            match patch::hold(pod, claim, observed.held.len() > 1).or_else(|| record_pod(claim, pod)) {
+                Some(write) => plan.write([write]),
+                None => leave_others(observed, pod, now),
+            }
+        }
         (Standing::Expects(deadline), _) => plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now)),
         (Standing::Rests(end), _) => plan.wake_at(Some(*end)),
         (Standing::Waits(_), _) => plan,

@@ -47,6 +47,10 @@ struct Record {
     /// For each of `additionalPodLabels`, the value that the pod had before.
     #[serde(skip_serializing_if = "is_default")]
     replaced_labels: BTreeMap<String, Option<String>>,
+    /// Whether the claim holds another pod too. Clearing it has a disruption budget recounted, which the
+    /// release of that other pod does not.
+    #[serde(skip_serializing_if = "is_default")]
+    has_sibling: bool,
     /// Kept until the drain is over.
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<Origin>,

@@ -25,8 +25,9 @@ pub(crate) fn take(pod: &PoolPod, claim: &CNClaim, origin: Option<&Origin>) -> W
 }
 
 /// Gives a pod the labels and the owners that its claim asks for now; `None` if it has them.
-pub(crate) fn hold(pod: &PoolPod, claim: &CNClaim) -> Option<Write> {
-    let change = bind(pod, claim, replaced_labels(pod, Some(claim)), pod.origin());
+pub(crate) fn hold(pod: &PoolPod, claim: &CNClaim, has_sibling: bool) -> Option<Write> {
+    let mut change = bind(pod, claim, replaced_labels(pod, Some(claim)), pod.origin());
+    change.record.has_sibling = has_sibling && pod.origin().is_some();
     (!change.labels.is_empty() || change.owners.is_some() || pod.record.as_deref() != Some(&change.record))
         .then(|| change.write(pod))
 }
@@ -108,7 +109,12 @@ fn bind(pod: &PoolPod, claim: &CNClaim, earlier: Labels, origin: Option<&Origin>
     labels.retain(|key, value| pod.label(key) != value.as_deref());
     Change {
         labels,
-        record: Record { claim_uid: claim.id().to_owned(), replaced_labels, origin: origin.cloned() },
+        record: Record {
+            claim_uid: claim.id().to_owned(),
+            replaced_labels,
+            has_sibling: false,
+            origin: origin.cloned(),
+        },
         owners: origin
             .map(|origin| owners::while_held(pod, claim, origin))
             .filter(|wanted| !owners::are_stored(pod, wanted)),

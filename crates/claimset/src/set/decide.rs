@@ -7,7 +7,10 @@ use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, template::controlled_b
 use kube::{ResourceExt, core::SelectorExt};
 use serde_json::json;
 
-use super::observe::{Goal, Member, Observed, claim_labels};
+use super::{
+    budget,
+    observe::{Goal, Member, Observed, claim_labels},
+};
 use crate::api::{CNClaim, CNClaimSet, keys};
 
 const FINALIZER: &str = "matrixorigin.io/cn-claimset-manager";
@@ -34,9 +37,14 @@ pub(super) fn plan(observed: &Observed) -> Plan {
     let missing = observed.target(goal).saturating_sub(observed.owned.len());
     // A claim that is moving is waited for. The next in the order may be the one just bound to replace it.
     let surplus = observed.surplus().into_iter().filter(|member| !member.is_migrating());
+    // The annotation for disruption budgets comes before the deletions.
+    let for_budgets = budget::writes(observed);
+    let may_delete = for_budgets.is_empty();
+    let surplus = surplus.filter(|_| may_delete);
     plan.write_alike(creations(observed, goal, missing))
         .write(deletions(surplus.map(|member| &*member.claim)))
         .write(outdated_pod_permissions(observed, goal))
+        .write(for_budgets)
 }
 
 /// Lets as many waiting claims take a pod of an older template as the set lacks pods. One more would only

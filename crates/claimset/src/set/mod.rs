@@ -1,5 +1,6 @@
 //! Keeps a set's number of claims, and replaces outdated ones without dropping below it.
 
+mod budget;
 mod decide;
 mod observe;
 mod order;
@@ -17,6 +18,7 @@ use observe::{Member, Observed, is_adoptable};
 
 use crate::{
     api::{CNClaim, CNClaimSet, CNClaimSetStatus, keys},
+    binder::FINALIZER,
     pod::PoolPod,
 };
 
@@ -31,6 +33,7 @@ pub(crate) fn register(
         claims: claims.index_by_controller(),
         orphans: claims.index(|claim| is_adoptable(claim).then_some("")),
         pods: pods.clone(),
+        annotated_pods: pods.index(|pod| pod.annotation(keys::RELEASING)),
         binder: has_binder.then(|| manager.shard()),
     };
     let adopters = sets.index(|set| set.spec.selector.as_ref().map(|_| ""));
@@ -43,7 +46,9 @@ pub(crate) fn register(
             let owners =
                 old.into_iter().chain(new).filter_map(|claim| Some(Key::beside(claim, &claim.set()?.name)));
             let is_ending = |set: &Key| sets.get(set).is_some_and(|set| set.is_terminating());
-            owners.filter(|set| gist(old) != gist(new) || is_ending(set)).collect()
+            let [had_pod, has_pod] =
+                [old, new].map(|claim| claim.is_some_and(|it| it.holds_finalizer(FINALIZER)));
+            owners.filter(|set| gist(old) != gist(new) || (had_pod && !has_pod) || is_ending(set)).collect()
         })
         .wake_on(claims, move |claim| {
             let sets = if is_adoptable(claim) { adopters.all(claim) } else { Vec::new() };
@@ -62,6 +67,7 @@ struct ClaimSets {
     claims: Index<CNClaim>,
     orphans: Index<CNClaim>,
     pods: Cache<PoolPod>,
+    annotated_pods: Index<PoolPod>,
     binder: Option<Selector>,
 }
 
@@ -75,7 +81,8 @@ impl Controller for ClaimSets {
         let members = claims.into_iter().map(|claim| Member { claim, pod: None }).collect();
         let mut observed = Observed::new(set.clone(), members, self.orphans.all(&*set));
         observed.binder.clone_from(&self.binder);
-        if observed.surplus_count() > 0 {
+        observed.annotated_pods = self.annotated_pods.get(&*set, set.id());
+        if observed.surplus_count() > 0 || !observed.lost.is_empty() {
             for Member { claim, pod } in &mut observed.owned {
                 *pod = self.pods.get(&Key::beside(&*set, claim.bound_pod().unwrap_or(&claim.spec.pod_name)));
             }

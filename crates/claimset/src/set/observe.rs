@@ -36,11 +36,13 @@ pub(super) struct Observed {
     pub(super) goal: Result<Goal, Cause>,
     /// The claims that this process binds, if it binds any.
     pub(super) binder: Option<Selector>,
+    /// The pods on which [`keys::RELEASING`] names the set.
+    pub(super) annotated_pods: Vec<Arc<PoolPod>>,
 }
 
 pub(super) struct Member {
     pub(super) claim: Arc<CNClaim>,
-    /// Looked up only if there is a surplus to choose.
+    /// Looked up only while claims are to be deleted.
     pub(super) pod: Option<Arc<PoolPod>>,
 }
 
@@ -90,7 +92,17 @@ impl Observed {
         });
         let ready = owned.iter().filter(|member| member.claim.is_ready()).count();
         let updated = owned.iter().filter(|member| member.is_current()).count();
-        Self { goal: goal(&set), set, owned, lost, ready, updated, orphans, binder: None }
+        Self {
+            goal: goal(&set),
+            set,
+            owned,
+            lost,
+            ready,
+            updated,
+            orphans,
+            binder: None,
+            annotated_pods: Vec::new(),
+        }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {
