@@ -2,9 +2,13 @@
 
 use anyhow::Result;
 use drover_cluster::images;
-use drover_e2e::{Binary::ClaimSet, Json, Lab, cases, fixtures::*, kinds::*};
+use drover_e2e::{Binary::ClaimSet, Json, Lab, cases, fixtures::*, kinds::*, poll};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, DeleteParams, EvictParams};
+use kube::{
+    Config,
+    api::{Api, DeleteParams, EvictParams},
+    config::{KubeConfigOptions, Kubeconfig},
+};
 use serde_json::{Value, json};
 
 use crate::claimset::{NO_DELAYS, PHASE, held_pods, move_from, score, until_phase};
@@ -54,7 +58,15 @@ async fn bind(lab: &Lab, name: &str) -> Result<String> {
 
 async fn add_budget(lab: &Lab) -> Result<()> {
     let budget = json!({"maxUnavailable": 1, "selector": {"matchLabels": {PHASE: "Bound"}}});
-    lab.of(DISRUPTION_BUDGET).create("b", spec(budget)).await.map(drop)
+    lab.of(DISRUPTION_BUDGET).create("b", spec(budget)).await?;
+    // Kubernetes learns of a new CRD within 30 s, and tries a budget again only when that is changed.
+    let is_counted = || async {
+        let second = jiff::Timestamp::now().as_second().to_string();
+        let touch = json!({"metadata": {"annotations": {"test.drover.dev/second": second}}});
+        let budget = lab.of(DISRUPTION_BUDGET).patch("b", touch).await?;
+        Ok((budget.at("/status/expectedPods").as_u64() > Some(0)).then_some(()))
+    };
+    poll("the budget to be counted", is_counted).await
 }
 
 /// Waits for the budget's expected pods, healthy pods and allowed disruptions.
@@ -68,7 +80,11 @@ async fn until_budget(lab: &Lab, counts: [u64; 3]) -> Result<()> {
 
 /// Whether the eviction was allowed.
 async fn evict(lab: &Lab, pod: &str) -> Result<bool> {
-    let pods = Api::<Pod>::namespaced(lab.cluster.client(), &lab.namespace);
+    // The shared client would retry a refusal for minutes.
+    let kubeconfig = Kubeconfig::read_from(lab.cluster.kubeconfig())?;
+    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    config.default_retry = false;
+    let pods = Api::<Pod>::namespaced(config.try_into()?, &lab.namespace);
     match pods.evict(pod, &EvictParams::default()).await {
         Ok(_) => Ok(true),
         Err(kube::Error::Api(status)) if status.code == 429 => Ok(false),
