@@ -58,7 +58,10 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: must be Patch or Recreate
-                  rule: self == '' || self == 'Patch' || self == 'Recreate'
+                  optionalOldSelf: true
+                  rule: >-
+                    self == '' || self == 'Patch' || self == 'Recreate' || (oldSelf.hasValue() &&
+                    oldSelf.value() == self)
               historyLimit:
                 description: How many revisions to keep beside those in use. 20 if unset or 0.
                 format: int32
@@ -71,7 +74,10 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be Random or PersistentSequence
-                      rule: self == '' || self == 'Random' || self == 'PersistentSequence'
+                      optionalOldSelf: true
+                      rule: >-
+                        self == '' || self == 'Random' || self == 'PersistentSequence' ||
+                        (oldSelf.hasValue() && oldSelf.value() == self)
                 type: object
               paused:
                 description: True starts no scaling and no update. Updates under way go on to their end.
@@ -94,7 +100,10 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be an object's name
-                      rule: size(self) <= 253 && self.matches('^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)?$')
+                      optionalOldSelf: true
+                      rule: >-
+                        self == '' || self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$') ||
+                        (oldSelf.hasValue() && oldSelf.value() == self)
                   operationDelaySeconds:
                     description: >-
                       How long a pod stays out of service before it is scaled in. If unset, 5 for a
@@ -114,7 +123,10 @@ spec:
                         type: string
                         x-kubernetes-validations:
                         - message: must be Retain or Delete
-                          rule: self == '' || self == 'Retain' || self == 'Delete'
+                          optionalOldSelf: true
+                          rule: >-
+                            self == '' || self == 'Retain' || self == 'Delete' || (oldSelf.hasValue() &&
+                            oldSelf.value() == self)
                       whenScaled:
                         description: >-
                           Retain (the default) keeps a pod's PVCs when it is scaled in or replaced, or
@@ -122,7 +134,10 @@ spec:
                         type: string
                         x-kubernetes-validations:
                         - message: must be Retain or Delete
-                          rule: self == '' || self == 'Retain' || self == 'Delete'
+                          optionalOldSelf: true
+                          rule: >-
+                            self == '' || self == 'Retain' || self == 'Delete' || (oldSelf.hasValue() &&
+                            oldSelf.value() == self)
                     type: object
                   podToDelete:
                     description: Pods to delete. With fewer replicas they go first; otherwise they are replaced.
@@ -209,9 +224,10 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace
+                      optionalOldSelf: true
                       rule: >-
                         self == '' || self == 'InPlaceIfPossible' || self == 'InPlaceOnly' || self ==
-                        'Recreate' || self == 'Replace'
+                        'Recreate' || self == 'Replace' || (oldSelf.hasValue() && oldSelf.value() == self)
                   progressDeadlineSeconds:
                     description: >-
                       After this many seconds without progress the set is Stalled. It goes on trying.
@@ -247,7 +263,8 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: must be a number or a percentage above 0, such as 1 or 25%
-                          rule: "type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$')"
+                          optionalOldSelf: true
+                          rule: "(type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$')) || (oldSelf.hasValue() && oldSelf.value() == self)"
                     type: object
                 type: object
               volumeClaimTemplates:
