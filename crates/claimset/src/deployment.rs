@@ -135,7 +135,7 @@ pub(crate) enum Keeper {
     /// An older one, which the Deployment keeps until the newest has ready pods.
     Older(Origin),
     /// An older one that is deleting its pods, or one that has not been seen and so may be.
-    Deleting,
+    MayDelete,
     /// Any other workload, or none.
     Other,
 }
@@ -143,14 +143,14 @@ pub(crate) enum Keeper {
 impl Keeper {
     pub(crate) fn of(pod: &PoolPod, neighbours: &impl Neighbours) -> Self {
         let Some(set) = replica_set_of(pod, neighbours) else {
-            return if awaits_replica_set(pod) { Self::Deleting } else { Self::Other };
+            return if awaits_replica_set(pod) { Self::MayDelete } else { Self::Other };
         };
         let Some(origin) = set.origin() else { return Self::Other };
         let is_kept = !set.is_terminating() && !set.is_scaling_in();
         match newest(&origin.deployment, neighbours) {
             Some(newest) if newest.id() == set.id() => Self::Newest(origin),
             Some(newest) if is_kept && newest.deployment() == set.deployment() => Self::Older(origin),
-            _ => Self::Deleting,
+            _ => Self::MayDelete,
         }
     }
 }

@@ -16,10 +16,10 @@ use sha2::{Digest, Sha256};
 pub(crate) struct TemplateRecord {
     /// The pod template whose unknown fields are dropped, with a warning.
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) exempt_pod: String,
+    pub(crate) exempt_pod_template_hash: String,
     /// The task template whose unknown fields are ignored, with a warning.
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) exempt_task: String,
+    pub(crate) exempt_task_template_hash: String,
     /// The pod template that needs no dry run.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) checked: String,
@@ -35,7 +35,11 @@ impl TemplateRecord {
 
     /// How to create a pod from the template with this hash.
     pub(crate) fn validation(&self, pod_template: &str) -> FieldValidation {
-        if self.exempt_pod == pod_template { FieldValidation::Warn } else { FieldValidation::Strict }
+        if self.exempt_pod_template_hash == pod_template {
+            FieldValidation::Warn
+        } else {
+            FieldValidation::Strict
+        }
     }
 
     pub(crate) fn as_annotation(&self) -> Value {

@@ -144,7 +144,7 @@ pub(super) fn spare(pod: &Arc<PoolPod>, neighbours: &impl Neighbours) -> Option<
     let is_outdated = match pod.is_bindable().then(|| Keeper::of(pod, neighbours))? {
         Keeper::Newest(_) | Keeper::Other => false,
         Keeper::Older(_) => true,
-        Keeper::Deleting => return None,
+        Keeper::MayDelete => return None,
     };
     neighbours.claims_wanting(pod.name()).is_empty().then(|| Spare { pod: pod.clone(), is_outdated })
 }
@@ -161,7 +161,7 @@ fn takeable(pod: &Arc<PoolPod>, neighbours: &impl Neighbours) -> Option<Standing
     match pod.is_bindable().then(|| Keeper::of(pod, neighbours))? {
         Keeper::Newest(origin) | Keeper::Older(origin) => Some(Standing::MayTake(pod.clone(), Some(origin))),
         Keeper::Other => Some(Standing::MayTake(pod.clone(), None)),
-        Keeper::Deleting => None,
+        Keeper::MayDelete => None,
     }
 }
 

@@ -50,7 +50,7 @@ struct Record {
     /// Whether the claim holds another pod too. Clearing it has a disruption budget recounted, which the
     /// release of that other pod does not.
     #[serde(skip_serializing_if = "is_default")]
-    has_sibling: bool,
+    claim_holds_another_pod: bool,
     /// Kept until the drain is over.
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<Origin>,

@@ -25,9 +25,9 @@ pub(crate) fn take(pod: &PoolPod, claim: &CNClaim, origin: Option<&Origin>) -> W
 }
 
 /// Gives a pod the labels and the owners that its claim asks for now; `None` if it has them.
-pub(crate) fn hold(pod: &PoolPod, claim: &CNClaim, has_sibling: bool) -> Option<Write> {
+pub(crate) fn hold(pod: &PoolPod, claim: &CNClaim, claim_holds_another_pod: bool) -> Option<Write> {
     let mut change = bind(pod, claim, replaced_labels(pod, Some(claim)), pod.origin());
-    change.record.has_sibling = has_sibling && pod.origin().is_some();
+    change.record.claim_holds_another_pod = claim_holds_another_pod && pod.origin().is_some();
     (!change.labels.is_empty() || change.owners.is_some() || pod.record.as_deref() != Some(&change.record))
         .then(|| change.write(pod))
 }
@@ -112,7 +112,7 @@ fn bind(pod: &PoolPod, claim: &CNClaim, earlier: Labels, origin: Option<&Origin>
         record: Record {
             claim_uid: claim.id().to_owned(),
             replaced_labels,
-            has_sibling: false,
+            claim_holds_another_pod: false,
             origin: origin.cloned(),
         },
         owners: origin

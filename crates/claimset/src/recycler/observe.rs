@@ -71,13 +71,13 @@ fn stage(pod: &PoolPod, neighbours: &impl Neighbours) -> Stage {
         // No label cuts short the drain of a Deployment's pod, or saves it from what follows.
         _ if pod.origin().is_some() => Stage::Draining(fate(pod, neighbours)),
         (phase::UNKNOWN, ..) if pod.view.is_serving() => started(pod, neighbours),
-        _ if pod.is_spare() && keeps_its_place_in_vain(pod) => Stage::Ended,
+        _ if pod.is_spare() && needs_replacement(pod) => Stage::Ended,
         _ => Stage::AtRest,
     }
 }
 
 /// A ReplicaSet or a Job does not count a finished pod, and nothing replaces a pod that has no controller.
-fn keeps_its_place_in_vain(pod: &PoolPod) -> bool {
+fn needs_replacement(pod: &PoolPod) -> bool {
     let is_uncounted = |kind: &str| pod.view.is_finished() && ["ReplicaSet", "Job"].contains(&kind);
     pod.view.has_ended_for_good() && pod.controller().is_some_and(|owner| !is_uncounted(&owner.kind))
 }

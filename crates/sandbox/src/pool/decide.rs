@@ -226,8 +226,8 @@ fn dry_run(observed: &Observed, template: &PodTemplate) -> Option<Write> {
         return None;
     }
     let (pool, checked) = (&*observed.pool, observed.template_hash());
-    let record =
-        TemplateRecord::stored(pool).filter(|it| it.checked != checked && it.exempt_pod != checked)?;
+    let record = TemplateRecord::stored(pool)
+        .filter(|it| it.checked != checked && it.exempt_pod_template_hash != checked)?;
     let pod = new_pod(observed, template, None);
     Some(
         TemplateRecord { checked, ..record }

@@ -183,8 +183,8 @@ impl Observed {
         }
         let stored = self.pool.status.as_ref().filter(|status| !status.revision.is_empty());
         let was_in_use = stored.is_some_and(|status| status.revision == self.revision);
-        let exempt_pod = if was_in_use { self.template_hash() } else { String::new() };
-        Some(TemplateRecord { exempt_pod, ..TemplateRecord::default() })
+        let exempt_pod_template_hash = if was_in_use { self.template_hash() } else { String::new() };
+        Some(TemplateRecord { exempt_pod_template_hash, ..TemplateRecord::default() })
     }
 
     pub(super) fn field_validation(&self) -> FieldValidation {

@@ -45,8 +45,8 @@ fn first_record(sandbox: &BatchSandbox) -> TemplateRecord {
     let pod_hash_if =
         |holds: bool| if holds && !sandbox.is_pooled() { pod_hash(spec) } else { String::new() };
     TemplateRecord {
-        exempt_pod: pod_hash_if(was_in_use || has_made_pods),
-        exempt_task: if was_in_use && first_unknown_task_field(spec).is_some() {
+        exempt_pod_template_hash: pod_hash_if(was_in_use || has_made_pods),
+        exempt_task_template_hash: if was_in_use && first_unknown_task_field(spec).is_some() {
             task_hash(spec)
         } else {
             String::new()
@@ -58,7 +58,10 @@ fn first_record(sandbox: &BatchSandbox) -> TemplateRecord {
 /// The record for after the controller's own change of the pod template to that of `edited`.
 pub(super) fn record_after_edit(sandbox: &BatchSandbox, edited: &BatchSandboxSpec) -> TemplateRecord {
     let (mut record, before) = (record(sandbox), pod_hash(&sandbox.spec));
-    for hash in [&mut record.exempt_pod, &mut record.checked].into_iter().filter(|hash| **hash == before) {
+    for hash in [&mut record.exempt_pod_template_hash, &mut record.checked]
+        .into_iter()
+        .filter(|hash| **hash == before)
+    {
         *hash = pod_hash(edited);
     }
     record
@@ -75,7 +78,7 @@ pub(super) fn dry_run(observed: &Observed) -> Option<Write> {
         && observed.vacancies().next().is_none();
     let record = is_at_rest.then(|| TemplateRecord::stored(sandbox)).flatten()?;
     let checked = pod_hash(&sandbox.spec);
-    if [&record.checked, &record.exempt_pod].contains(&&checked) {
+    if [&record.checked, &record.exempt_pod_template_hash].contains(&&checked) {
         return None;
     }
     let patches = sandbox.spec.shard_patches.as_ref().and_then(Value::as_array).map_or(0, Vec::len);
@@ -115,6 +118,6 @@ fn first_unknown_task_field(spec: &BatchSandboxSpec) -> Option<String> {
 /// A warning, if the sandbox's tasks run despite an unknown field.
 pub(super) fn ignored_task_field(sandbox: &BatchSandbox) -> Option<Cause> {
     let field = first_unknown_task_field(&sandbox.spec)?;
-    (record(sandbox).exempt_task == task_hash(&sandbox.spec))
+    (record(sandbox).exempt_task_template_hash == task_hash(&sandbox.spec))
         .then(|| Cause::new(UNKNOWN_FIELD, format!("the task template has a field that is ignored: {field}")))
 }
