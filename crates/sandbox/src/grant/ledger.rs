@@ -26,6 +26,9 @@ pub(crate) struct Entries {
     pub(crate) grants: BTreeMap<String, Grant>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) alias: Option<Alias>,
+    /// How many pods in a row have ended before the replacement that is still to be made.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) failures: u32,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

@@ -92,6 +92,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
 /// The ledger without what is settled, and with the grants that can be made now.
 fn ledger(observed: &Observed, now: Timestamp) -> Entries {
     let mut entries = Entries { alias: observed.alias.clone(), ..observed.ledger.entries.clone() };
+    entries.failures = failures_to_pass_on(observed, now);
     let unmarked: HashSet<_> =
         observed.held.iter().filter(|held| held.pod.mark.is_none()).map(|held| held.pod.name()).collect();
     entries.grants.retain(|_, grant| {
@@ -120,6 +121,21 @@ fn ledger(observed: &Observed, now: Timestamp) -> Entries {
         }
     }
     entries
+}
+
+/// A pod that has ended but still runs may have to be gone before there is room for its replacement. The
+/// ledger keeps its count of failures from before its deletion until the pool has all its pods again.
+fn failures_to_pass_on(observed: &Observed, now: Timestamp) -> u32 {
+    let is_due = |pod: &&Arc<PoolPod>| {
+        !pod.view.is_finished() && !observed.is_outdated(pod) && replacement_time(pod) <= now
+    };
+    let due = observed.finished.iter().filter(is_due).map(|pod| failures(pod, now) + 1).max();
+    let lacks_pods = || {
+        let census = census(observed, now);
+        census.size() < census.target(&observed.pool.spec.capacity_spec)
+    };
+    let stored = Some(observed.ledger.entries.failures).filter(|count| *count > 0 && lacks_pods());
+    due.max(stored).unwrap_or(0)
 }
 
 /// The terminating pods that still count against the pool's limits, each with the time until which it does.
@@ -181,7 +197,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
     };
     census.idle -= ended.len() + outdated.len();
     census.unready -= ended.len() + outdated.iter().filter(|pod| !is_available(pod)).count();
-    census.leaving += outdated.len();
+    census.leaving += outdated.len() + ended.iter().filter(|pod| !pod.view.is_finished()).count();
     // A refill that only the grants in delivery call for can wait for them, too.
     let is_urgent = in_delivery == 0
         || census.shortfall > 0
@@ -202,6 +218,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
     let mut renaming = Some(renaming);
     let failures =
         ended.iter().filter(|pod| !observed.is_outdated(pod)).map(|pod| failures(pod, now) + 1).max();
+    let failures = failures.max(Some(entries.failures).filter(|count| *count > 0));
     let (pod, validation) = (new_pod(observed, template, failures), observed.field_validation());
     // A template that the API server refuses must not cost the pool the pods that it has.
     let trial = Write::create::<PoolPod>(&names[0], pod.clone()).validating_fields(match validation {

@@ -176,13 +176,17 @@ impl Observed {
     }
 
     /// The record to store, if the pool has none. A status that names the present revision is then from a
-    /// controller that did not check for unknown fields.
+    /// controller that did not check for unknown fields, or else `kubectl replace` has dropped the record. So
+    /// the template must also have a pod, or a status that is not `Stalled`.
     pub(super) fn missing_template_record(&self) -> Option<TemplateRecord> {
         if self.pool.annotation(TemplateRecord::ANNOTATION).is_some() {
             return None;
         }
         let stored = self.pool.status.as_ref().filter(|status| !status.revision.is_empty());
-        let was_in_use = stored.is_some_and(|status| status.revision == self.revision);
+        let has_pod = self.present().any(|pod| !self.is_outdated(pod));
+        let was_in_use = stored.is_some_and(|status| {
+            status.revision == self.revision && (has_pod || !conditions::is_true(&status.conditions, STALLED))
+        });
         let exempt_pod_template_hash = if was_in_use { self.template_hash() } else { String::new() };
         Some(TemplateRecord { exempt_pod_template_hash, ..TemplateRecord::default() })
     }

@@ -238,3 +238,36 @@ fn a_new_pod_keeps_its_name_across_retries_and_takes_none_that_is_leaving() {
     assert_eq!(described(&plan(&pool, &[unready(name(1))], &[])), [format!("create Pod {}", name(0))]);
     assert_eq!(written(&plan(&pool, &[terminating(unready(name(0)))], &[]), LEDGER), json!({"epoch": 1}));
 }
+
+#[test]
+fn a_stalled_template_without_a_pod_is_not_exempt_when_the_record_is_lost() {
+    let is_exempt = |conditions: &Value, pods: &[Value]| {
+        let mut pool = merged(pool([1, 1, 0, 9]), json!({"metadata": {"annotations": null}}));
+        let revision = observe(&pool, &[], &[]).revision;
+        pool["status"] = json!(crate::api::PoolStatus { revision, ..Default::default() });
+        pool["status"]["conditions"] = conditions.clone();
+        !observe(&pool, pods, &[]).missing_template_record().unwrap().exempt_pod_template_hash.is_empty()
+    };
+    let stalled = json!([{"type": "Stalled", "status": "True", "reason": "UnknownField"}]);
+    let old = merged(pool_pod("a"), json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}));
+    assert!(!is_exempt(&stalled, &[old]));
+    assert!(is_exempt(&stalled, &[pool_pod("a")]));
+    assert!(is_exempt(&json!([]), &[]));
+}
+
+#[test]
+fn an_ended_pod_that_still_runs_counts_against_the_most_and_passes_on_its_failures() {
+    const FAILURES: &str = "drover.dev/failed-predecessors";
+    let ended = json!({
+        "metadata": {"creationTimestamp": (NOW - SignedDuration::from_secs(60)).to_string()},
+        "spec": {"restartPolicy": "Never"},
+        "status": {"containerStatuses": [{"name": "c", "state": {"terminated": {"exitCode": 1}}}]},
+    });
+    let ended = [annotated(merged(unready("a"), ended), FAILURES, json!(2))];
+    let pool = unpaced([1, 1, 0, 1]);
+    let pool = annotated(pool.clone(), LEDGER, written(&plan(&pool, &ended, &[]), LEDGER));
+    assert_eq!(writes(&pool, &ended, &[]), ["delete Pod a"]);
+    assert!(!writes(&pool, &ended.map(terminating), &[]).contains(&"create *".into()));
+    assert_eq!(written(&plan(&pool, &[], &[]), FAILURES), 3);
+    assert_eq!(written(&plan(&pool, &[unready("b")], &[]), LEDGER), json!({"epoch": 0}));
+}

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::field_checks;
 use crate::api::{BatchSandbox, BatchSandboxSpec, INDEX_LABEL, NAME_LABEL};
 
-const INVALID_TASK: &str = "InvalidTask";
+pub(super) const INVALID_TASK: &str = "InvalidTask";
 /// Less than an executor accepts in one request.
 const TASK_LIMIT: usize = 256 * 1024;
 
@@ -101,7 +101,7 @@ struct TaskSpec {
 fn process(template: &Value, source: &str, ignores_unknown_fields: bool) -> Result<Arc<Process>, Cause> {
     let invalid = |fault: String| Cause::new(INVALID_TASK, format!("{source}: {fault}"));
     if let Some(field) = field_checks::unknown_task_field(template).filter(|_| !ignores_unknown_fields) {
-        return Err(invalid(format!("unknown field {}", json!(field))));
+        return Err(invalid(format!("{} {}", field_checks::UNKNOWN_TASK_FIELD, json!(field))));
     }
     let TaskTemplate { spec: TaskSpec { process, timeout_seconds } } =
         serde_path_to_error::deserialize(template).map_err(|error| invalid(error.to_string()))?;

@@ -13,6 +13,9 @@ use crate::{
 /// The most pods to dry-run after an edit. The shard patch of a later one is checked when that pod is made.
 const DRY_RUN_LIMIT: usize = 16;
 
+/// How a message about an unknown field in a task template says so.
+pub(super) const UNKNOWN_TASK_FIELD: &str = "unknown field";
+
 /// The fields of each object in a task template. `execMode` and `lifecycle` are OpenSandbox's, and ignored.
 const TASK_FIELDS: [(&str, &[&str]); 3] = [
     ("", &["metadata", "spec"]),
@@ -39,14 +42,23 @@ fn first_record(sandbox: &BatchSandbox) -> TemplateRecord {
     // A copy of another sandbox's manifest has the annotation, but no status.
     let was_in_use = sandbox.annotation(ENDPOINTS_ANNOTATION).is_some()
         && status.is_some_and(|status| status.observed_generation >= Some(1));
+    // `kubectl replace` can drop the record and keep the status, which then tells what was refused.
+    let reported = || status.iter().flat_map(|status| &status.conditions).filter(|it| it.is_true());
+    let pod_was_refused = reported().any(|it| it.reason == UNKNOWN_FIELD);
+    let task_was_refused =
+        reported().any(|it| it.reason == blueprint::INVALID_TASK && it.message.contains(UNKNOWN_TASK_FIELD));
     let is_unedited = sandbox.metadata.generation <= Some(1);
     let has_made_pods =
         is_unedited && spec.shard_patches.is_none() && status.is_some_and(|it| it.replicas > 0);
-    let pod_hash_if =
-        |holds: bool| if holds && !sandbox.is_pooled() { pod_hash(spec) } else { String::new() };
+    let pod_hash_if = |holds: bool| {
+        if holds && !pod_was_refused && !sandbox.is_pooled() { pod_hash(spec) } else { String::new() }
+    };
     TemplateRecord {
         exempt_pod_template_hash: pod_hash_if(was_in_use || has_made_pods),
-        exempt_task_template_hash: if was_in_use && first_unknown_task_field(spec).is_some() {
+        exempt_task_template_hash: if was_in_use
+            && !task_was_refused
+            && first_unknown_task_field(spec).is_some()
+        {
             task_hash(spec)
         } else {
             String::new()
@@ -76,7 +88,11 @@ pub(super) fn dry_run(observed: &Observed) -> Option<Write> {
         && observed.fault.is_none()
         && matches!(observed.step, Step::Running(_))
         && observed.vacancies().next().is_none();
-    let record = is_at_rest.then(|| TemplateRecord::stored(sandbox)).flatten()?;
+    // The record is stored with the first endpoints, which a sandbox with no replicas does not get.
+    let record = || {
+        TemplateRecord::stored(sandbox).or_else(|| (sandbox.replicas() == 0).then(|| first_record(sandbox)))
+    };
+    let record = is_at_rest.then(record).flatten()?;
     let checked = pod_hash(&sandbox.spec);
     if [&record.checked, &record.exempt_pod_template_hash].contains(&&checked) {
         return None;

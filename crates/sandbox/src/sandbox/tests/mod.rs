@@ -1,6 +1,7 @@
 mod own_pods;
 mod pausing;
 mod pooled;
+mod templates;
 mod with_tasks;
 
 use std::{collections::HashMap, sync::Arc};

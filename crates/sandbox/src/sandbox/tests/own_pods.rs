@@ -100,7 +100,7 @@ fn endpoints_follow_the_index_and_are_cleared_only_if_they_were_set() {
         let plan = plan(sandbox, pods);
         plan.writes()
             .next()
-            .map(|write| write.body()["metadata"]["annotations"][ENDPOINTS_ANNOTATION].clone())
+            .and_then(|write| write.body()["metadata"]["annotations"].get(ENDPOINTS_ANNOTATION).cloned())
     };
     let pods = [ready(10), pod(0, json!({})), ready(2)];
     assert_eq!(annotation(sandbox(11), &pods), Some(json!(r#"["","ip2","ip10"]"#)));
