@@ -19,6 +19,8 @@ pub(crate) trait Neighbours {
     fn pods_claimed_by(&self, claim: &str) -> Vec<Arc<PoolPod>>;
     /// The pods that have a [start error](PoolPod::start_error), in order of name.
     fn failing_pods(&self) -> Vec<Arc<PoolPod>>;
+    /// The pods with this [ready template hash](PoolPod::ready_template_hash).
+    fn ready_pods(&self, template_hash: &str) -> Vec<Arc<PoolPod>>;
     /// The claims that [ask for](wanted_pod) this pod.
     fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>>;
     /// Also of a claim that cannot be read.
@@ -41,6 +43,7 @@ pub(crate) struct Caches {
     pub(crate) pods_by_claim: Index<PoolPod>,
     pub(crate) pods_by_controller: Index<PoolPod>,
     pub(crate) failing_pods: Index<PoolPod>,
+    ready_pods: Index<PoolPod>,
     pub(crate) replica_sets: Cache<ReplicaSetView>,
     pub(crate) replica_sets_by_deployment: Index<ReplicaSetView>,
 }
@@ -56,6 +59,7 @@ impl Caches {
             pods_by_claim: pods.index(PoolPod::holder),
             pods_by_controller: pods.index_by_controller(),
             failing_pods: pods.index(|pod| pod.start_error().map(|_| "")),
+            ready_pods: pods.index(PoolPod::ready_template_hash),
             replica_sets_by_deployment: replica_sets.index(|set| Some(&set.deployment()?.name)),
             claims,
             pods,
@@ -85,6 +89,10 @@ impl<R: Resource> Neighbours for Beside<'_, R> {
 
     fn failing_pods(&self) -> Vec<Arc<PoolPod>> {
         self.caches.failing_pods.all(self.object)
+    }
+
+    fn ready_pods(&self, template_hash: &str) -> Vec<Arc<PoolPod>> {
+        self.caches.ready_pods.get(self.object, template_hash)
     }
 
     fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>> {

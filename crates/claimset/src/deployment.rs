@@ -57,6 +57,15 @@ impl ReplicaSetView {
         self.annotation(REVISION).and_then(|revision| revision.parse().ok()).unwrap_or(0)
     }
 
+    /// The ready pods of its template, with those that claims have taken from it.
+    pub(crate) fn ready_pod_count(&self, neighbours: &impl Neighbours) -> usize {
+        let is_its = |pod: &&Arc<PoolPod>| match pod.origin() {
+            Some(origin) => self.deployment().is_some_and(|deployment| deployment.uid == origin.uid),
+            None => pod.controller().is_some_and(|owner| owner.uid == self.id()),
+        };
+        neighbours.ready_pods(self.label(TEMPLATE_HASH).unwrap_or_default()).iter().filter(is_its).count()
+    }
+
     /// Whether it is about to delete some of its pods.
     pub(crate) fn is_scaling_in(&self) -> bool {
         self.spec.replicas.is_some_and(|wanted| wanted == 0 || wanted < self.status.replicas)
@@ -80,7 +89,7 @@ pub(crate) struct Origin {
     pub(crate) deployment: String,
     uid: String,
     revision: u64,
-    template_hash: String,
+    pub(crate) template_hash: String,
 }
 
 impl Origin {
@@ -119,7 +128,7 @@ impl Origin {
     }
 }
 
-fn newest(deployment: &str, neighbours: &impl Neighbours) -> Option<Arc<ReplicaSetView>> {
+pub(crate) fn newest(deployment: &str, neighbours: &impl Neighbours) -> Option<Arc<ReplicaSetView>> {
     let mut sets = neighbours.replica_sets_of(deployment);
     sets.retain(|set| !set.is_terminating());
     // Those of a deleted Deployment of the same name may still be there, with higher revisions.
@@ -132,9 +141,9 @@ fn newest(deployment: &str, neighbours: &impl Neighbours) -> Option<Arc<ReplicaS
 pub(crate) enum Keeper {
     /// The newest ReplicaSet of a Deployment.
     Newest(Origin),
-    /// An older one, which the Deployment keeps until the newest has ready pods.
+    /// An older one, which the Deployment keeps because its newest template has no ready pod.
     Older(Origin),
-    /// An older one that is deleting its pods, or one that has not been seen and so may be.
+    /// An older one that is deleting its pods or may start to at any moment, or one that has not been seen.
     MayDelete,
     /// Any other workload, or none.
     Other,
@@ -149,7 +158,13 @@ impl Keeper {
         let is_kept = !set.is_terminating() && !set.is_scaling_in();
         match newest(&origin.deployment, neighbours) {
             Some(newest) if newest.id() == set.id() => Self::Newest(origin),
-            Some(newest) if is_kept && newest.deployment() == set.deployment() => Self::Older(origin),
+            Some(newest)
+                if is_kept
+                    && newest.deployment() == set.deployment()
+                    && newest.ready_pod_count(neighbours) == 0 =>
+            {
+                Self::Older(origin)
+            }
             _ => Self::MayDelete,
         }
     }

@@ -161,6 +161,10 @@ impl Neighbours for World {
         self.all("Pod", |pod: &PoolPod| pod.start_error().is_some())
     }
 
+    fn ready_pods(&self, template_hash: &str) -> Vec<Arc<PoolPod>> {
+        self.all("Pod", |pod: &PoolPod| pod.ready_template_hash() == Some(template_hash))
+    }
+
     fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>> {
         self.all("CNClaim", |claim| wanted_pod(claim) == Some(pod))
     }

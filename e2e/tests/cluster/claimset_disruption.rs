@@ -24,7 +24,7 @@ cases! {
     ],
     Kubelet: [
         a_claim_whose_container_has_ended_for_good_is_lost_and_gives_up_its_pod,
-        an_idle_pod_whose_container_has_ended_for_good_is_replaced_after_a_delay,
+        an_idle_pod_whose_container_has_ended_for_good_is_deleted_after_a_delay,
     ],
 }
 
@@ -266,9 +266,15 @@ async fn a_claim_whose_container_has_ended_for_good_is_lost_and_gives_up_its_pod
     lab.of(CLAIM).until_all("the set has another pod", |all| held_pods(all) == ["second"]).await.map(drop)
 }
 
-async fn an_idle_pod_whose_container_has_ended_for_good_is_replaced_after_a_delay(lab: Lab) -> Result<()> {
+async fn an_idle_pod_whose_container_has_ended_for_good_is_deleted_after_a_delay(lab: Lab) -> Result<()> {
     let _controller = lab.start(ClaimSet).await?;
-    lab.of(JOB).create(POOL_NAME, spec(json!({"template": pod_with_worker("exit 3")}))).await?;
+    // Of Kubernetes' own workloads only a Job allows this restart policy, so a ConfigMap stands in for another.
+    let workload = lab.of(CONFIG_MAP).create(POOL_NAME, json!({})).await?;
+    let mut pod = pod_with_worker("exit 3");
+    pod["metadata"]["ownerReferences"] = json!([
+        {"apiVersion": "v1", "kind": "ConfigMap", "name": POOL_NAME, "uid": workload.uid(), "controller": true},
+    ]);
+    lab.of(POD).create("p", pod).await?;
     let has_ended = |pod: &Value| pod.at("/status/containerStatuses/1/state/terminated").is_object();
     let pod = lab.of(POD).until_any("its worker has ended", has_ended).await?;
     lab.of(CLAIM).create("a", claim()).await?;
@@ -278,5 +284,5 @@ async fn an_idle_pod_whose_container_has_ended_for_good_is_replaced_after_a_dela
     lab.of(POD).until_gone(pod.name()).await?;
     let created: jiff::Timestamp = pod.text("/metadata/creationTimestamp").parse()?;
     assert!(jiff::Timestamp::now().duration_since(created).as_secs() >= 30);
-    lab.of(POD).until_any("the Job has made another", |new| new.uid() != pod.uid()).await.map(drop)
+    Ok(())
 }

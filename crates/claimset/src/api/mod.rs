@@ -48,8 +48,8 @@ pub mod keys {
     pub const SCORE: &str = "matrixorigin.io/score";
     /// An annotation on a workload's pod: if `true`, it returns to the pool after its drain.
     pub const REUSE: &str = "drover.dev/reuse";
-    /// An annotation on one pod of a set: the set's UID, while others of its pods are being released.
-    pub const RELEASING: &str = "drover.dev/set-is-releasing";
+    /// An annotation on a pod of a set: a hash of the set's claims. Its change has disruption budgets recounted.
+    pub const CLAIMS_HASH: &str = "drover.dev/claims-hash";
     /// An annotation on a pod: its claim's UID, the labels that were replaced, and its Deployment.
     pub const BINDING: &str = "drover.dev/binding";
 }

@@ -42,7 +42,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         }
         (Standing::Expects(deadline), _) => plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now)),
         (Standing::Rests(end), _) => plan.wake_at(Some(*end)),
-        (Standing::Waits(_), _) => plan,
+        (Standing::Waits(_), _) => plan.write(release_of_ended_pods(observed, now)),
     }
 }
 
@@ -55,12 +55,16 @@ fn finalize(observed: &Observed, now: Timestamp) -> Plan {
     Plan::default().write(ours.map(|held| let_go(held, claim, now)))
 }
 
-/// Once the loss and its cause are stored, a pod that has ended must not go on counting as its workload's, or
-/// as one that a disruption budget expects.
+/// A pod that has ended must not go on counting as its workload's, or as one that a disruption budget expects.
+/// It is released once the status says that the claim is lost or, for a claim that waits, no longer names it.
 fn release_of_ended_pods(observed: &Observed, now: Timestamp) -> impl Iterator<Item = Write> {
     let claim = &*observed.claim;
     let is_due = |pod: &&Arc<PoolPod>| {
-        claim.phase() == ClaimPhase::Lost && pod.view.has_ended_for_good() && !pod.is_terminating()
+        let is_stored = match observed.standing {
+            Standing::Lost(_) => claim.phase() == ClaimPhase::Lost,
+            _ => claim.bound_pod() != Some(pod.name()),
+        };
+        is_stored && pod.view.has_ended_for_good() && !pod.is_terminating()
     };
     observed
         .held

@@ -29,6 +29,7 @@ pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offe
         caches: caches.clone(),
         offers,
     };
+    let for_readiness = waker.clone();
     let [for_claims, for_pods, for_errors, for_sets] = [waker.clone(), waker.clone(), waker.clone(), waker];
     queue
         .wake_on(&caches.claims, move |claim| for_claims.claim_changed(claim))
@@ -36,6 +37,12 @@ pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offe
         .wake_on_difference(&caches.pods, move |old, new| {
             match [old, new].map(|pod| pod.filter(|pod| pod.start_error().is_some())) {
                 [Some(pod), None] | [None, Some(pod)] => for_errors.start_error_changed(pod),
+                _ => Vec::new(),
+            }
+        })
+        .wake_on_difference(&caches.pods, move |old, new| {
+            match [old, new].map(|pod| pod.filter(|pod| pod.ready_template_hash().is_some())) {
+                [Some(pod), None] | [None, Some(pod)] => for_readiness.readiness_changed(pod),
                 _ => Vec::new(),
             }
         })
@@ -85,6 +92,23 @@ impl Waker {
             taken.iter().filter(|pod| pod.origin().is_some_and(|it| it.is_superseded(&neighbours)));
         let holders = outdated.filter_map(|pod| Some(Key::beside(&**pod, pod.holder()?)));
         holders.chain(self.offers.waiting_for(pod)).collect()
+    }
+
+    /// A template's first ready pod bars the spares of older ones, and the loss of its last offers them again.
+    fn readiness_changed(&self, pod: &PoolPod) -> Vec<Key> {
+        let neighbours = self.caches.beside(pod);
+        let set = deployment::replica_set_of(pod, &neighbours);
+        let name = set.as_ref().and_then(|set| Some(&*set.deployment()?.name));
+        let Some(name) = name.or(pod.origin().map(|origin| &*origin.deployment)) else { return Vec::new() };
+        let Some(newest) = deployment::newest(name, &neighbours) else { return Vec::new() };
+        let mut older = neighbours.replica_sets_of(name);
+        older.retain(|set| set.id() != newest.id() && !set.is_scaling_in());
+        // If several turn ready at once, each old spare is still checked before its binding.
+        if older.is_empty() || newest.ready_pod_count(&neighbours) > 1 {
+            return Vec::new();
+        }
+        let spares = older.iter().flat_map(|set| self.caches.pods_by_controller.get(pod, set.id()));
+        spares.flat_map(|spare| self.pod_changed(&spare)).collect()
     }
 
     /// Any pod of its Deployment may have become outdated, or current again.

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{CNClaim, Workload, keys},
-    deployment::Origin,
+    deployment::{Origin, TEMPLATE_HASH},
 };
 
 /// The values of [`keys::PHASE`].
@@ -148,7 +148,22 @@ impl PoolPod {
     pub(crate) fn is_reusable(&self) -> bool {
         self.label(keys::DIRECT_POD).is_none()
             && self.annotation(keys::DELETE_ON_RECLAIM).is_none()
-            && (self.origin().is_none() || self.asks_for_reuse())
+            && ((self.origin().is_none() && self.controller().is_none()) || self.asks_for_reuse())
+    }
+
+    /// Whether a Job would count its deletion as a failure. At its `backoffLimit` a Job deletes all its pods,
+    /// the bound ones too.
+    pub(crate) fn deletion_counts_against_job(&self) -> bool {
+        !self.view.is_finished() && self.controller().is_some_and(|owner| owner.kind == "Job")
+    }
+
+    /// The hash of its Deployment's template, if it is ready and either in its pool or bound.
+    pub(crate) fn ready_template_hash(&self) -> Option<&str> {
+        let hash = match self.origin() {
+            Some(origin) => self.holder().map(|_| &*origin.template_hash),
+            None => self.label(TEMPLATE_HASH),
+        };
+        hash.filter(|_| self.view.is_serving())
     }
 
     fn asks_for_reuse(&self) -> bool {

@@ -19,7 +19,8 @@ type Labels = BTreeMap<String, Option<String>>;
 
 /// Binds an idle pod.
 pub(crate) fn take(pod: &PoolPod, claim: &CNClaim, origin: Option<&Origin>) -> Write {
-    // Nothing cleans a pod between two tenants, so one that its workload would replace serves only one.
+    // A workload whose selector has the phase gives up a bound pod. Only the annotation then tells that the pod
+    // came from a workload, and so serves one claim.
     let serves_once = origin.is_none() && pod.controller().is_some() && !pod.asks_for_reuse();
     Change { serves_once, ..bind(pod, claim, Labels::new(), origin) }.write(pod)
 }
@@ -50,8 +51,11 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
         (keys::LAST_OWNER, pod.label(keys::OWNER)),
     ]));
     let record = pod.origin().map(|origin| Record { origin: Some(origin.clone()), ..Record::default() });
-    let annotations =
-        json!({keys::BINDING: record.as_ref().map(as_annotation), keys::RECLAIMED_AT: stored_time(now)});
+    let annotations = json!({
+        keys::BINDING: record.as_ref().map(as_annotation),
+        keys::RECLAIMED_AT: stored_time(now),
+        keys::CLAIMS_HASH: null,
+    });
     let mut metadata = json!({"labels": restored, "annotations": annotations});
     // Or the garbage collector would cut the drain short as soon as the claim is gone.
     if record.is_some() {

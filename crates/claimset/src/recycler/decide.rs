@@ -1,13 +1,13 @@
 //! The write that a pod needs.
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{Plan, Write};
+use drover_runtime::{Plan, Verb, Write};
 use jiff::{SignedDuration, Timestamp};
 
 use super::observe::{Fate, Observed, Stage};
 use crate::{
     api::{CNClaim, Workload, keys},
-    pod::patch,
+    pod::{PoolPod, patch},
 };
 
 /// The least age at which a pod that has ended is deleted. Its replacement may end as soon as it starts.
@@ -51,7 +51,7 @@ fn drain(Observed { pod, drain, .. }: &Observed, fate: &Fate, now: Timestamp) ->
         Fate::Deleted => Write::delete(pod),
     };
     let Some(stamp) = pod.annotation(keys::RECLAIMED_AT).filter(|_| !pod.view.is_finished()) else {
-        return plan.write([finish]);
+        return end_drain(pod, finish);
     };
     let Ok(released) = stamp.parse::<Timestamp>() else { return plan.write([patch::stamp(pod, now)]) };
 
@@ -67,5 +67,14 @@ fn drain(Observed { pod, drain, .. }: &Observed, fate: &Fate, now: Timestamp) ->
         Cause::new("InvalidScore", format!("{} is not {expected}, so the pod counts as busy", keys::SCORE))
     });
     let end = released.checked_add(duration).unwrap_or(Timestamp::MAX);
-    if end > now { plan.wake_at(Some(end)).warn(unreadable) } else { plan.write([write]) }
+    if end > now { plan.wake_at(Some(end)).warn(unreadable) } else { end_drain(pod, write) }
+}
+
+fn end_drain(pod: &PoolPod, write: Write) -> Plan {
+    if write.verb() == Verb::Delete && pod.deletion_counts_against_job() {
+        let why = "the pod stays Draining and is not deleted, since its Job would count that as a failure and \
+                   could then delete pods that are in use; use a Deployment as the pool";
+        return Plan::default().warn([Cause::new("JobPodKept", why)]);
+    }
+    Plan::default().write([write])
 }

@@ -76,10 +76,11 @@ fn stage(pod: &PoolPod, neighbours: &impl Neighbours) -> Stage {
     }
 }
 
-/// A ReplicaSet or a Job does not count a finished pod, and nothing replaces a pod that has no controller.
+/// A ReplicaSet does not count a finished pod, and nothing replaces a pod that has no controller. Nor does a Job
+/// count a finished pod, and its other pods [must not be deleted](PoolPod::deletion_counts_against_job).
 fn needs_replacement(pod: &PoolPod) -> bool {
-    let is_uncounted = |kind: &str| pod.view.is_finished() && ["ReplicaSet", "Job"].contains(&kind);
-    pod.view.has_ended_for_good() && pod.controller().is_some_and(|owner| !is_uncounted(&owner.kind))
+    let is_left = |kind: &str| kind == "Job" || (kind == "ReplicaSet" && pod.view.is_finished());
+    pod.view.has_ended_for_good() && pod.controller().is_some_and(|owner| !is_left(&owner.kind))
 }
 
 fn started(pod: &PoolPod, neighbours: &impl Neighbours) -> Stage {

@@ -131,7 +131,8 @@ fn a_starting_pod_is_offered_once_it_is_ready_unless_its_workload_would_then_dro
 fn an_idle_pod_that_has_ended_is_deleted_after_a_delay_if_its_workload_may_count_it() {
     let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 1}}}]);
     let cases = [
-        (Some("Job"), "Running", ("", 31)),
+        (Some("Job"), "Running", ("Idle", 0)),
+        (Some("CloneSet"), "Running", ("", 31)),
         (Some("CloneSet"), "Failed", ("", 31)),
         (Some("ReplicaSet"), "Failed", ("Idle", 0)),
         (None, "Running", ("Idle", 0)),
@@ -144,4 +145,32 @@ fn an_idle_pod_that_has_ended_is_deleted_after_a_delay_if_its_workload_may_count
         let pod = json!({"metadata": {"ownerReferences": owners}, "spec": {"restartPolicy": "Never"}, "status": status});
         assert_eq!(outcome(World::default().add_pod("p", pod)), (state.into(), second), "{kind:?} {phase}");
     }
+}
+
+fn controlled_by(kind: &str) -> Value {
+    let owner = json!({"apiVersion": "v", "kind": kind, "name": "w", "uid": "w", "controller": true});
+    json!({"metadata": {"ownerReferences": [owner]}})
+}
+
+#[test]
+fn a_jobs_running_pod_is_not_deleted_after_its_drain_and_serves_no_other_claim() {
+    for (score, second) in [("0", 15), ("1", 300)] {
+        let mut world = released(controlled_by("Job"));
+        world.edit("p", annotations(json!({keys::SCORE: score})));
+        assert_eq!(outcome(&mut world), ("Draining".into(), second));
+        assert_eq!(plan(&world).warnings()[0].reason, "JobPodKept");
+        assert_eq!(world.add_claim("b", json!({})).reconcile("b"), "b status");
+        assert_eq!(outcome(world.edit("p", json!({"status": {"phase": "Succeeded"}}))).0, "");
+    }
+    let mut reused = controlled_by("Job");
+    merge(&mut reused, &annotations(json!({keys::REUSE: "true"})));
+    assert_eq!(outcome(&mut released(reused)).0, "Idle");
+}
+
+#[test]
+fn a_workloads_pod_serves_once_even_if_its_binding_left_no_annotation() {
+    let mut world = released(controlled_by("StatefulSet"));
+    world.edit("p", annotations(json!({keys::DELETE_ON_RECLAIM: null})));
+    assert_eq!(outcome(&mut world.clone()).0, "");
+    assert_eq!(outcome(world.edit("p", annotations(json!({keys::REUSE: "true"})))).0, "Idle");
 }

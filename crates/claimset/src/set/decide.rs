@@ -37,14 +37,12 @@ pub(super) fn plan(observed: &Observed) -> Plan {
     let missing = observed.target(goal).saturating_sub(observed.owned.len());
     // A claim that is moving is waited for. The next in the order may be the one just bound to replace it.
     let surplus = observed.surplus().into_iter().filter(|member| !member.is_migrating());
-    // The annotation for disruption budgets comes before the deletions.
-    let for_budgets = budget::writes(observed);
-    let may_delete = for_budgets.is_empty();
-    let surplus = surplus.filter(|_| may_delete);
-    plan.write_alike(creations(observed, goal, missing))
+    let plan = plan
+        .write_alike(creations(observed, goal, missing))
         .write(deletions(surplus.map(|member| &*member.claim)))
-        .write(outdated_pod_permissions(observed, goal))
-        .write(for_budgets)
+        .write(outdated_pod_permissions(observed, goal));
+    // A pass ends at a refused write, so the write to a pod comes when no other is left.
+    if plan.writes().next().is_some() { plan } else { plan.write(budget::recount(observed)) }
 }
 
 /// Lets as many waiting claims take a pod of an older template as the set lacks pods. One more would only

@@ -33,7 +33,6 @@ pub(crate) fn register(
         claims: claims.index_by_controller(),
         orphans: claims.index(|claim| is_adoptable(claim).then_some("")),
         pods: pods.clone(),
-        annotated_pods: pods.index(|pod| pod.annotation(keys::RELEASING)),
         binder: has_binder.then(|| manager.shard()),
     };
     let adopters = sets.index(|set| set.spec.selector.as_ref().map(|_| ""));
@@ -67,7 +66,6 @@ struct ClaimSets {
     claims: Index<CNClaim>,
     orphans: Index<CNClaim>,
     pods: Cache<PoolPod>,
-    annotated_pods: Index<PoolPod>,
     binder: Option<Selector>,
 }
 
@@ -81,7 +79,12 @@ impl Controller for ClaimSets {
         let members = claims.into_iter().map(|claim| Member { claim, pod: None }).collect();
         let mut observed = Observed::new(set.clone(), members, self.orphans.all(&*set));
         observed.binder.clone_from(&self.binder);
-        observed.annotated_pods = self.annotated_pods.get(&*set, set.id());
+        if self.binder.is_some() {
+            observed.counted_pod = observed.owned.iter().find_map(|Member { claim, .. }| {
+                let pod = self.pods.get(&Key::beside(&*set, claim.bound_pod()?))?;
+                budget::is_counted(&pod, claim).then_some(pod)
+            });
+        }
         if observed.surplus_count() > 0 || !observed.lost.is_empty() {
             for Member { claim, pod } in &mut observed.owned {
                 *pod = self.pods.get(&Key::beside(&*set, claim.bound_pod().unwrap_or(&claim.spec.pod_name)));

@@ -36,8 +36,8 @@ pub(super) struct Observed {
     pub(super) goal: Result<Goal, Cause>,
     /// The claims that this process binds, if it binds any.
     pub(super) binder: Option<Selector>,
-    /// The pods on which [`keys::RELEASING`] names the set.
-    pub(super) annotated_pods: Vec<Arc<PoolPod>>,
+    /// The first of the set's pods that a disruption budget counts, if this process binds claims.
+    pub(super) counted_pod: Option<Arc<PoolPod>>,
 }
 
 pub(super) struct Member {
@@ -92,17 +92,7 @@ impl Observed {
         });
         let ready = owned.iter().filter(|member| member.claim.is_ready()).count();
         let updated = owned.iter().filter(|member| member.is_current()).count();
-        Self {
-            goal: goal(&set),
-            set,
-            owned,
-            lost,
-            ready,
-            updated,
-            orphans,
-            binder: None,
-            annotated_pods: Vec::new(),
-        }
+        Self { goal: goal(&set), set, owned, lost, ready, updated, orphans, binder: None, counted_pod: None }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {

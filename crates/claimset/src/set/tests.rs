@@ -366,3 +366,26 @@ fn a_claim_whose_pod_is_dying_goes_before_an_outdated_one() {
     observed.owned[1].pod = Some(view(&json!({"metadata": {"name": "p"}, "status": {"phase": "Failed"}})));
     assert!(decide::plan(&observed).writes().map(ToString::to_string).eq(["delete CNClaim c1"]));
 }
+
+#[test]
+fn a_staying_pod_is_written_only_after_the_releases_and_holds_up_no_other_write() {
+    let mut pod = json!({"metadata": {"name": "p"}});
+    let mut pass = |replicas, states: &[&str]| -> Vec<String> {
+        let mut observed = Observed { counted_pod: Some(view(&pod)), ..observe(set(replicas), states) };
+        observed.binder = Some(Default::default());
+        for member in observed.owned.iter_mut().chain(&mut observed.lost) {
+            Arc::make_mut(&mut member.claim).metadata.finalizers =
+                Some(vec![crate::binder::FINALIZER.into()]);
+        }
+        let plan = decide::plan(&observed);
+        plan.writes().filter(|it| it.to_string() == "update Pod p").for_each(|it| merge(&mut pod, it.body()));
+        plan.writes().map(ToString::to_string).collect()
+    };
+    assert_eq!(pass(2, &["Bound", "Bound"]), ["update Pod p"]);
+    assert_eq!(pass(2, &["Bound", "Bound"]), [""; 0]);
+    assert_eq!(pass(1, &["Bound", "Bound"]), ["delete CNClaim c1"]);
+    assert_eq!(pass(1, &["Bound", "Deleting"]), [""; 0]);
+    assert!(matches!(&pass(1, &["Outdated"])[..], [surge] if surge.starts_with("create CNClaim")));
+    assert_eq!(pass(1, &["Bound"]), ["update Pod p"]);
+    assert_eq!(pass(1, &["Bound"]), [""; 0]);
+}

@@ -48,7 +48,7 @@ fn a_stored_binding_gets_its_owners_in_one_write_and_a_deleted_deployment_is_not
 }
 
 #[test]
-fn a_pod_of_an_older_replica_set_is_bound_only_for_lack_of_a_current_one() {
+fn a_pod_of_an_older_replica_set_is_bound_only_while_the_newest_template_has_no_ready_pod() {
     let mut world = World::default();
     world.add_template("v2", 10).add_template("v1", 9).add_template("v0", 8);
     world.edit("v0", json!({"spec": {"replicas": 1}, "status": {"replicas": 2}}));
@@ -57,11 +57,16 @@ fn a_pod_of_an_older_replica_set_is_bound_only_for_lack_of_a_current_one() {
     {
         world.add_pod(pod, of_template(template));
     }
+    world.add_claim("a", json!({})).reconcile("a");
+    assert_eq!(world.says("a"), "Bound new Bound");
+    world.add_claim("early", json!({})).reconcile("early");
+    assert_eq!(world.says("early"), "Pending - NoIdlePod", "the bound pod shows that the rollout goes on");
+
+    world.remove("early").edit("new", json!({"status": {"conditions": []}}));
     let mut bind = |claim: &str, patch: Value| {
         world.add_claim(claim, json!({})).edit(claim, patch).reconcile(claim);
         world.says(claim)
     };
-    assert_eq!(bind("a", json!({})), "Bound new Bound");
     assert_eq!(bind("surge", of_a_set()), "Pending - NoIdlePod");
     assert_eq!(bind("b", json!({})), "Outdated old Outdated");
     let mut needed = of_a_set();

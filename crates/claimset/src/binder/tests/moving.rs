@@ -128,3 +128,14 @@ fn an_outdated_pod_is_not_handed_over_and_a_deleted_claim_that_lingers_has_no_ad
         json!(["Lost", null])
     );
 }
+
+#[test]
+fn a_target_that_has_ended_is_released_once_the_status_names_the_source_again() {
+    let mut world = settled();
+    world.edit("a", move_to("q")).reconcile("a");
+    assert_eq!(world.edit("q", json!({"status": {"phase": "Failed"}})).reconcile("a"), "status q");
+    assert_eq!(
+        [world.says("a"), world.state("p"), world.state("q")],
+        ["Bound p PodEnded", "Bound a", "Draining"]
+    );
+}
