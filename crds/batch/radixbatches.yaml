@@ -60,7 +60,7 @@ spec:
                 description: The client's own identifier for the batch.
                 type: string
               jobs:
-                description: The jobs. An edit reaches only those that have not started.
+                description: The jobs. An edit changes no Job that exists.
                 items:
                   description: One job of a batch.
                   properties:
@@ -147,7 +147,10 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: must be lower-case letters and digits, with dashes or a dot between them
-                        rule: self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')
+                        optionalOldSelf: true
+                        rule: >-
+                          self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$') || (oldSelf.hasValue() &&
+                          oldSelf.value() == self)
                     node:
                       description: "The GPUs to run on. Deprecated: use runtime.nodeType."
                       properties:
@@ -176,7 +179,10 @@ spec:
                           type: string
                           x-kubernetes-validations:
                           - message: must be lower-case letters and digits, with dashes or a dot between them
-                            rule: self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')
+                            optionalOldSelf: true
+                            rule: >-
+                              self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$') || (oldSelf.hasValue() &&
+                              oldSelf.value() == self)
                       required:
                       - key
                       - name
@@ -200,7 +206,8 @@ spec:
                       type: string
                       x-kubernetes-validations:
                       - message: must be at most 128 characters
-                        rule: size(self) <= 128
+                        optionalOldSelf: true
+                        rule: size(self) <= 128 || (oldSelf.hasValue() && size(oldSelf.value()) == size(self))
                     runAsUser:
                       description: The user ID to run as.
                       format: int64
@@ -408,6 +415,9 @@ spec:
                 - succeeded
                 - waiting
                 type: object
+              firstTemplateHash:
+                description: A hash of spec.template as the controller first saw it.
+                type: string
               jobStatuses:
                 description: One entry for each job, in the order of the spec.
                 items:
@@ -539,6 +549,11 @@ spec:
                 description: When a restart or a new job last reopened the batch.
                 format: date-time
                 type: string
+              templateEdited:
+                description: >-
+                  Whether spec.template has been edited since. Until then, a Job that replaces a
+                  disrupted one is created even if the template has an unknown field.
+                type: boolean
             type: object
         required:
         - spec

@@ -10,14 +10,22 @@ use drover_core::{
 use drover_runtime::spec::tally;
 
 use crate::{
-    api::{EARLIER_FAILURES_ANNOTATION, JobPhase, POD_FINALIZER, PodPhase, PodStatus},
+    api::{
+        EARLIER_FAILURES_ANNOTATION, ExitCodeOperator, FailureAction, FailurePolicy, JobPhase, POD_FINALIZER,
+        PodPhase, PodStatus,
+    },
     disruption::is_disruption,
     item::{Item, predates_radixs_job},
     pod::JobPod,
 };
 
 /// The attempts of a job's present run, oldest first: those in the status, brought up to date.
-pub(crate) struct Attempts(Vec<PodStatus>);
+pub(crate) struct Attempts {
+    all: Vec<PodStatus>,
+    /// The names of the pods that the present Job controls.
+    pods_of_job: Vec<String>,
+    own_failures: i32,
+}
 
 pub(crate) fn is_open(attempt: &PodStatus) -> bool {
     matches!(attempt.phase, PodPhase::Pending | PodPhase::Running)
@@ -55,7 +63,7 @@ impl Attempts {
             && item.is_stop_requested()
             && item.pods_of_run().all(|pod| item.disruption(pod).is_some())
         {
-            return Self(attempts);
+            return Self::new(item, attempts);
         }
         attempts.sort_by(|a, b| (&a.creation_time, a.pod_index).cmp(&(&b.creation_time, b.pod_index)));
         let is_gone = |known: &PodStatus| item.pods.iter().all(|pod| pod.name() != known.name);
@@ -96,22 +104,41 @@ impl Attempts {
                     ("PodNotFound".into(), "the pod is gone, and its end was not seen".into());
             }
         }
-        Self(attempts)
+        Self::new(item, attempts)
+    }
+
+    fn new(item: &Item<'_>, all: Vec<PodStatus>) -> Self {
+        let count = |attempts: &[PodStatus]| {
+            tally(attempts.iter().filter(|attempt| is_own_failure(attempt, item.failure_policy)))
+        };
+        // Only the stored count still knows which of the dropped attempts were failures.
+        let dropped = all.first().map_or(0, |first| first.pod_index);
+        let unlisted =
+            item.entry().map_or(0, |entry| entry.failed.saturating_sub(count(&entry.pod_statuses)));
+        let pods = item.live_job().into_iter().flat_map(|job| item.pods_of(job));
+        Self {
+            own_failures: count(&all).saturating_add(unlisted.min(dropped).max(0)),
+            pods_of_job: pods.map(|pod| pod.name().to_owned()).collect(),
+            all,
+        }
     }
 
     pub(crate) fn last(&self) -> Option<&PodStatus> {
-        self.0.last()
+        self.all.last()
     }
 
-    /// Those that `job` has made. A run has several Jobs if a disruption has ended one.
+    /// Those that `job`, the present Job, has made. A run has several Jobs if a disruption has ended one.
+    /// The times alone may mislead, as they can come from the clocks of different API servers.
     pub(crate) fn of_job<'a>(&'a self, job: &'a JobView) -> impl DoubleEndedIterator<Item = &'a PodStatus> {
-        self.0.iter().filter(|attempt| attempt.creation_time >= job.metadata.creation_timestamp)
+        self.all.iter().filter(|attempt| {
+            attempt.creation_time >= job.metadata.creation_timestamp
+                || self.pods_of_job.contains(&attempt.name)
+        })
     }
 
-    /// How many have failed without a disruption. Those that were dropped to save room count too.
+    /// How many have failed by themselves and count against `backoffLimit`, also among those dropped to save room.
     pub(crate) fn own_failures(&self) -> i32 {
-        let own = self.0.iter().filter(|it| it.phase == PodPhase::Failed && !is_disruption(&it.reason));
-        tally(own).saturating_add(self.0.first().map_or(0, |first| first.pod_index))
+        self.own_failures
     }
 
     /// How many count against `backoffLimit`: what the run's Jobs have counted, less the disruptions among that.
@@ -125,7 +152,7 @@ impl Attempts {
 
     /// For an entry in `phase`. A job that has ended has no open attempt.
     pub(crate) fn into_statuses(mut self, phase: JobPhase) -> Vec<PodStatus> {
-        for attempt in self.0.iter_mut().filter(|attempt| is_open(attempt)) {
+        for attempt in self.all.iter_mut().filter(|attempt| is_open(attempt)) {
             attempt.phase = match phase {
                 JobPhase::Succeeded => PodPhase::Succeeded,
                 JobPhase::Failed if is_disruption(&attempt.reason) => PodPhase::Failed,
@@ -133,8 +160,21 @@ impl Attempts {
                 _ => attempt.phase,
             };
         }
-        self.0
+        self.all
     }
+}
+
+/// Whether `attempt` has failed without a disruption, and no `Ignore` rule of `policy` skips it.
+fn is_own_failure(attempt: &PodStatus, policy: Option<&FailurePolicy>) -> bool {
+    // As in a Job, the first rule that matches applies, and none matches the exit code 0.
+    let rule = policy.into_iter().flat_map(|policy| &policy.rules).find(|rule| {
+        let codes = &rule.on_exit_codes;
+        attempt.exit_code != 0
+            && codes.values.contains(&attempt.exit_code) == (codes.operator == ExitCodeOperator::In)
+    });
+    attempt.phase == PodPhase::Failed
+        && !is_disruption(&attempt.reason)
+        && rule.is_none_or(|rule| rule.action != FailureAction::Ignore)
 }
 
 /// What the status is to say of `pod`, of which it has said `known`.

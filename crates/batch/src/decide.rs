@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::{
     api::JobPhase,
     attempts::{Attempts, is_open},
+    disruption::REJECTED,
     finalizer,
     inputs::{FRESHNESS, Hold, Inputs},
     item::Item,
@@ -23,6 +24,8 @@ use crate::{
 
 /// How long a finished Job and its pods stay, for their logs.
 const KEEP_FINISHED_SECONDS: i32 = 86_400;
+/// A node rejects a pod at once and may reject the next too, so without a delay Jobs would be replaced in a tight loop.
+const REJECTION_DELAY_SECONDS: i64 = 30;
 
 pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     if let Err(unreadable) = observed.record() {
@@ -43,6 +46,7 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         items.iter().filter_map(|item| item.outcome).any(|it| it.kind == OutcomeKind::Unconfirmed);
     let timers =
         items.iter().flat_map(|item| deadlines(observed, item)).chain(observed.deadline()).chain(expiry);
+    let timers = timers.chain(items.iter().filter_map(earliest_rerun));
     let blocked = observed.source.as_ref().err().filter(|_| !observed.starts.is_empty());
     let listed: HashSet<_> = items.iter().map(|item| &item.child_name).collect();
     let removed_jobs =
@@ -58,7 +62,7 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         .warn(blocked.or(wait).cloned())
         .wake_at(timers.filter(|time| *time > now).min())
         .wake_at(now.checked_add(FRESHNESS).ok().filter(|_| wait.is_some() || awaits_pods))
-        .write(items.iter().filter_map(|item| end(observed, item)).chain(removed_jobs))
+        .write(items.iter().filter_map(|item| end(observed, item, now)).chain(removed_jobs))
         .write(items.iter().filter(|_| !is_overdue).filter_map(|item| next_child(observed, item)))
         .write(
             removed_services
@@ -66,7 +70,7 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 .filter(|service| !service.is_terminating())
                 .map(Write::delete),
         )
-        .write(items.iter().filter(|item| end(observed, item).is_none()).filter_map(expire))
+        .write(items.iter().filter(|item| end(observed, item, now).is_none()).filter_map(expire))
         .write(finalizer::writes(observed, &items))
 }
 
@@ -85,7 +89,7 @@ fn delete(job: &JobView) -> Option<Write> {
 }
 
 /// Ending a run needs no source, so it works after the deployment has gone.
-fn end(observed: &Observed, item: &Item<'_>) -> Option<Write> {
+fn end(observed: &Observed, item: &Item<'_>, now: Timestamp) -> Option<Write> {
     let is_over = match (item.live_job(), item.result()) {
         _ if observed.due_restart(item).is_some() => true,
         (None, _) | (_, Some(JobPhase::Stopped)) => true,
@@ -95,7 +99,8 @@ fn end(observed: &Observed, item: &Item<'_>) -> Option<Write> {
         }
         // An outcome that came before the stop is recorded first: the Job is its only evidence.
         (Some(job), None) => {
-            (item.is_stop_requested() && !item.has_outcome(job)) || is_rerun_recorded(item, job)
+            (item.is_stop_requested() && !item.has_outcome(job))
+                || (is_rerun_recorded(item, job) && earliest_rerun(item).is_none_or(|time| time <= now))
         }
     };
     let deletion = delete(item.job.filter(|_| is_over)?)?;
@@ -114,6 +119,12 @@ fn is_rerun_recorded(item: &Item<'_>, job: &JobView) -> bool {
             && entry.failed == Attempts::of(item).failures(job)
             && !entry.pod_statuses.iter().any(is_open)
     })
+}
+
+/// When a Job whose last pod was rejected by its node may be replaced.
+fn earliest_rerun(item: &Item<'_>) -> Option<Timestamp> {
+    let rejected = item.entry()?.pod_statuses.last().filter(|last| last.reason == REJECTED)?;
+    after(rejected.creation_time.as_ref()?.0, REJECTION_DELAY_SECONDS)
 }
 
 /// The Job that must be acceptable before a restart ends a run that is under way, as the template may
@@ -147,7 +158,10 @@ fn next_child(observed: &Observed, item: &Item<'_>) -> Option<Write> {
     let labels = blueprint.labels(batch, item.spec);
     service(&labels).or_else(|| {
         let job = Write::create::<JobView>(name, blueprint.job(batch, item, &observed.options));
-        Some(job.validating_fields(FieldValidation::Strict))
+        Some(job.validating_fields(match observed.tolerates_unknown_fields(item) {
+            true => FieldValidation::Warn,
+            false => FieldValidation::Strict,
+        }))
     })
 }
 

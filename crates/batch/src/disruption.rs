@@ -19,16 +19,18 @@ pub(crate) const DISRUPTION_TARGET: &str = "DisruptionTarget";
 pub(crate) const SUSPENDED: &str = "Suspended";
 const POD_DELETED: &str = "PodDeleted";
 const BY_KUBELET: &str = "TerminationByKubelet";
+pub(crate) const REJECTED: &str = "RejectedByKubelet";
 const BY_POD_GC: &str = "DeletionByPodGC";
 /// Stands for a reason of the condition that is not in [`REASONS`].
 const OTHER: &str = "Disrupted";
 /// The reason is all that marks a disrupted attempt in the status: Radix's CRD would drop a new field.
-const REASONS: [&str; 8] = [
+const REASONS: [&str; 9] = [
     "EvictionByEvictionAPI",
     "PreemptionByScheduler",
     "DeletionByTaintManager",
     BY_POD_GC,
     BY_KUBELET,
+    REJECTED,
     OTHER,
     POD_DELETED,
     SUSPENDED,
@@ -46,13 +48,18 @@ fn target(pod: &PodView) -> Option<&Condition> {
     conditions::find_true(&pod.status.conditions, DISRUPTION_TARGET)
 }
 
-/// What has disrupted `pod`, if anything. `was_seen_to_end` says whether it is among the [`CleanEnds`].
+/// What has disrupted `pod`, if anything. `was_seen_to_end` says whether it is known to have ended by itself.
 pub(crate) fn of(pod: &PodView, was_seen_to_end: bool, is_suspended: bool) -> Option<Cause> {
+    if is_rejected_by_its_node(pod) {
+        return Some(Cause::new(REJECTED, format!("{}: {}", pod.status.reason, pod.status.message)));
+    }
     let target = target(pod);
     let is_disrupted = match target {
         // These two set the condition only on a pod that has not ended, and end the pod themselves.
         Some(target) if [BY_KUBELET, BY_POD_GC].contains(&&*target.reason) => true,
-        _ if pod.is_terminating() => !was_seen_to_end && !ended_before_its_deletion(pod),
+        // The Eviction API sets the condition on a pod that has ended, too.
+        _ if was_seen_to_end => false,
+        _ if pod.is_terminating() => !ended_before_its_deletion(pod),
         // The condition comes before the deletion, which may never follow.
         target => target.is_some() && pod.status.phase == Phase::Failed,
     };
@@ -62,6 +69,15 @@ pub(crate) fn of(pod: &PodView, was_seen_to_end: bool, is_suspended: bool) -> Op
         None if is_suspended => Cause::new(SUSPENDED, "the pod was deleted because its Job was suspended"),
         None => Cause::new(POD_DELETED, "the pod was deleted before it was seen to end"),
     })
+}
+
+/// Whether the kubelet has refused to start `pod` because the node is under pressure, full or shutting down.
+/// It sets no condition then. Its other refusals, such as of a forbidden sysctl, are the pod's own fault.
+fn is_rejected_by_its_node(pod: &PodView) -> bool {
+    let (reason, message) = (&*pod.status.reason, &pod.status.message);
+    pod.status.phase == Phase::Failed
+        && message.starts_with("Pod was rejected")
+        && (["Evicted", "NodeShutdown"].contains(&reason) || reason.starts_with("OutOf"))
 }
 
 /// Whether the pod itself proves that. If it is in doubt, the answer is no.
@@ -99,10 +115,10 @@ impl CleanEnds {
         uids.extend(ended.map(|pod| pod.id().to_owned()));
     }
 
-    /// Those among `pods` that are being deleted. For the others it makes no difference.
+    /// Those among `pods` that are being deleted, or are about to be. For the others it makes no difference.
     pub(crate) fn among(&self, pods: &[Arc<JobPod>]) -> HashSet<String> {
         let uids = self.0.lock();
-        let deleted = pods.iter().filter(|pod| pod.is_terminating());
+        let deleted = pods.iter().filter(|pod| pod.is_terminating() || target(pod).is_some());
         deleted.filter_map(|pod| uids.get(pod.id()).cloned()).collect()
     }
 }

@@ -8,9 +8,10 @@ use std::{collections::HashSet, sync::Arc};
 use drover_core::{meta::MetaExt, pod::Phase};
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, Write};
 use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
 
 use crate::{
-    Options,
     api::{BATCH_LABEL, BATCH_UID_ANNOTATION, POD_FINALIZER, RadixBatch},
     attempts::is_recorded,
     item::Item,
@@ -31,9 +32,18 @@ pub(crate) fn writes(observed: &Observed, items: &[Item<'_>]) -> Vec<Write> {
         false if pod.is_finished() && pod.is_uncounted() => None,
         false => Write::remove_finalizer(pod, POD_FINALIZER),
         true if pod.is_finished() || pod.is_terminating() => None,
-        true => Write::add_finalizer(pod, POD_FINALIZER),
+        true => add(pod, &observed.batch),
     };
     observed.labelled_pods.iter().filter_map(|pod| write(pod)).collect()
+}
+
+/// The batch's UID goes with the finalizer, or another shard would take the pod for abandoned.
+fn add(pod: &JobPod, batch: &RadixBatch) -> Option<Write> {
+    (!pod.holds_finalizer(POD_FINALIZER)).then(|| {
+        let finalizers: Vec<_> = pod.finalizers().iter().map(String::as_str).chain([POD_FINALIZER]).collect();
+        let annotations = json!({BATCH_UID_ANNOTATION: batch.id()});
+        Write::patch(pod, json!({"metadata": {"finalizers": finalizers, "annotations": annotations}}))
+    })
 }
 
 /// Whether a job that has no stored result may still need `pod` to get one.
@@ -42,43 +52,57 @@ fn is_needed(item: &Item<'_>, pod: &JobPod) -> bool {
     if matches!(outcome, Some(OutcomeKind::Succeeded | OutcomeKind::Failed)) {
         return true;
     }
-    let Some(job) = item.live_job() else { return !pod.is_finished() && !pod.is_terminating() };
+    let Some(job) = item.live_job() else {
+        return outcome == Some(OutcomeKind::RetriesUnknown) || (!pod.is_finished() && !pod.is_terminating());
+    };
     let may_end_the_job = (outcome.is_none() && job.failure().is_some())
         || (pod.status.phase == Phase::Succeeded && item.disruption(pod).is_none());
-    // No kubelet may ever report on a pod that was deleted by force, or before it had a node.
-    let is_forced_out = pod.metadata.deletion_grace_period_seconds == Some(0);
-    !(pod.is_finished() || is_forced_out) || may_end_the_job || !is_recorded(item, pod)
+    // A pod that is deleted while it runs is disrupted however it ends, so its end need not be awaited.
+    let is_settled = pod.is_finished() || (pod.is_terminating() && item.disruption(pod).is_some());
+    !is_settled || may_end_the_job || !is_recorded(item, pod)
 }
 
-/// Adds the controller that removes the finalizer from the pods that no batch attends to any more.
+/// Adds the controller that removes the finalizer from the pods whose batch is gone or is being deleted.
 pub(crate) fn register(
     manager: &mut Manager,
     batches: &Cache<RadixBatch>,
     pods: &Cache<JobPod>,
     by_batch: Index<JobPod>,
-    options: Arc<Options>,
 ) {
-    let controller = AbandonedPods { batches: batches.clone(), options: options.clone() };
+    let controller = AbandonedPods { batches: batches.clone() };
     manager.control(pods, controller).wake_on_difference(batches, move |old, new| {
         let is_same = |new: &&Arc<RadixBatch>| old.is_some_and(|old| old.id() == new.id());
-        let is_attended = new.filter(is_same).is_some_and(|batch| options.attends_to(batch));
-        let pods = old.filter(|_| !is_attended).map(|batch| by_batch.get(&**batch, batch.name()));
+        let remains = new.filter(is_same).is_some_and(|batch| !batch.is_terminating());
+        let pods = old.filter(|_| !remains).map(|batch| by_batch.get(&**batch, batch.name()));
         pods.iter().flatten().map(|pod| Key::of(&**pod)).collect()
     });
 }
 
 struct AbandonedPods {
     batches: Cache<RadixBatch>,
-    options: Arc<Options>,
 }
 
-enum Owner {
-    /// The batch removes the finalizer itself, or cannot be read and is left alone.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Owner {
+    /// The controller that serves the batch removes the finalizer. That may be another release.
     Present,
-    /// The batch is being deleted, or is left to Radix's operator.
-    Leaving,
+    /// The batch is being deleted.
+    Terminating,
     /// The cache does not have the batch.
     Missing,
+}
+
+impl Owner {
+    /// `batch` is the one whose name is in the pod's label.
+    pub(crate) fn of(pod: &JobPod, batch: &RadixBatch) -> Self {
+        if pod.annotation(BATCH_UID_ANNOTATION).is_some_and(|uid| uid != batch.id()) {
+            Self::Missing
+        } else if batch.is_terminating() {
+            Self::Terminating
+        } else {
+            Self::Present
+        }
+    }
 }
 
 impl Controller for AbandonedPods {
@@ -92,11 +116,8 @@ impl Controller for AbandonedPods {
         let batch = self.batches.lookup(&Key::beside(&*pod, pod.label(BATCH_LABEL).unwrap_or_default()));
         let owner = match batch {
             None => Owner::Missing,
-            Some(Ok(batch)) if pod.annotation(BATCH_UID_ANNOTATION).is_some_and(|uid| uid != batch.id()) => {
-                Owner::Missing
-            }
-            Some(Ok(batch)) if !self.options.attends_to(&batch) => Owner::Leaving,
-            Some(_) => Owner::Present,
+            Some(Ok(batch)) => Owner::of(&pod, &batch),
+            Some(Err(_)) => Owner::Present,
         };
         (pod, owner)
     }

@@ -11,10 +11,10 @@ use drover_runtime::spec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::{
-    api::{BATCH_UID_ANNOTATION, BatchJob, JobPhase, JobStatus, RUN_ANNOTATION},
+    api::{BATCH_UID_ANNOTATION, BatchJob, FailurePolicy, JobPhase, JobStatus, PodPhase, RUN_ANNOTATION},
     disruption,
     observe::ServiceView,
-    outcome::{Outcome, OutcomeKind},
+    outcome::Outcome,
     pod::JobPod,
 };
 
@@ -35,6 +35,8 @@ pub(crate) struct Item<'a> {
     pub(crate) pods: &'a [Arc<JobPod>],
     /// How the present run has ended, until the status holds that.
     pub(crate) outcome: Option<&'a Outcome>,
+    /// The job's own, or else its component's.
+    pub(crate) failure_policy: Option<&'a FailurePolicy>,
     pub(crate) batch_uid: &'a str,
     /// The UIDs of the pods that were seen to end before their deletion.
     pub(crate) clean_ends: &'a HashSet<String>,
@@ -103,13 +105,29 @@ impl<'a> Item<'a> {
     /// What has disrupted `pod`, as far as the pod shows it.
     pub(crate) fn disruption(&self, pod: &JobPod) -> Option<Cause> {
         let is_suspended = self.live_job().is_some_and(|job| job.spec.suspend);
-        disruption::of(pod, self.clean_ends.contains(pod.id()), is_suspended)
+        let was_seen_to_end = self.clean_ends.contains(pod.id()) || self.is_stored_as_ended(pod);
+        disruption::of(pod, was_seen_to_end, is_suspended)
+    }
+
+    /// Whether the status already says that `pod` has ended by itself.
+    fn is_stored_as_ended(&self, pod: &JobPod) -> bool {
+        let attempts = self.entry().map_or(&[][..], |entry| &entry.pod_statuses);
+        let stored =
+            attempts.iter().find(|it| it.name == pod.name() && !disruption::is_disruption(&it.reason));
+        stored.is_some_and(|stored| match stored.phase {
+            PodPhase::Failed => true,
+            // That is the first container's success. A disruption may still cut the others short.
+            PodPhase::Succeeded => pod.status.container_statuses.iter().all(|container| {
+                container.state.terminated.as_ref().is_some_and(|exit| exit.finished_at <= stored.end_time)
+            }),
+            _ => false,
+        })
     }
 
     /// Whether `job` has given the job its result, or may be about to.
     pub(crate) fn has_outcome(&self, job: &'a JobView) -> bool {
         if let Some(outcome) = self.outcome {
-            return outcome.kind != OutcomeKind::Rerun;
+            return !outcome.kind.may_run_again();
         }
         // A failure may be the last attempt's, which the Job says before it lets go of the pod.
         let is_decisive = |pod: &JobPod| match pod.status.phase {

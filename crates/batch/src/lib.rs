@@ -54,7 +54,7 @@ pub fn register(manager: &mut Manager, options: Options) {
     let reader = Reader::new(manager.client());
     let (options, clean_ends) = (Arc::new(options), CleanEnds::default());
     let pods_by_batch = pods.index(|pod| pod.label(BATCH_LABEL));
-    finalizer::register(manager, &batches, &pods, pods_by_batch.clone(), options.clone());
+    finalizer::register(manager, &batches, &pods, pods_by_batch.clone());
     let controller = Batches {
         options,
         all_jobs: jobs.clone(),
@@ -113,7 +113,7 @@ impl Controller for Batches {
     const NAME: &'static str = "radixbatch";
 
     fn observe(&self, batch: Arc<RadixBatch>) -> Option<Observed> {
-        let this = Some(&*batch).filter(|batch| self.options.attends_to(batch))?;
+        let this = Some(&*batch).filter(|batch| self.options.should_reconcile(batch))?;
         let (jobs, pods) = (self.jobs.get(this, this.id()), self.pods.get(this, this.name()));
         let reference = this.spec.radix_deployment_job_ref.as_ref();
         let surroundings = Surroundings {

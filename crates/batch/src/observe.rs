@@ -6,16 +6,17 @@ use std::{
 };
 
 use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
-use drover_runtime::{UNKNOWN_FIELD, Undecodable};
+use drover_runtime::{UNKNOWN_FIELD, Undecodable, names};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::Resource;
 use serde::Deserialize;
+use serde_json::json;
 
 use crate::{
     Options,
     api::{BatchJob, BatchPhase, JOB_LABEL, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus},
-    deployment::RadixDeployment,
+    deployment::{Component, RadixDeployment},
     inputs::{Inputs, Query},
     item::Item,
     outcome::{Outcome, OutcomeKind, Retries},
@@ -61,6 +62,7 @@ pub(crate) struct Observed {
     outcomes: HashMap<String, Outcome>,
     /// What Jobs are made from, or why none can be made.
     pub(crate) source: Result<Source, Cause>,
+    pub(crate) template_hash: Option<String>,
     pub(crate) starts: Starts,
     pub(crate) due_reads: BTreeSet<Query>,
     restored: Option<Result<RadixBatchStatus, Cause>>,
@@ -105,6 +107,7 @@ impl Observed {
             clean_ends,
             outcomes: HashMap::new(),
             source: Source::of(&batch.spec, deployment, &options),
+            template_hash: batch.spec.template.as_ref().map(|it| names::suffix([&*json!(it).to_string()])),
             restored: restored_status(&batch),
             starts: Starts::default(),
             due_reads: BTreeSet::new(),
@@ -144,6 +147,22 @@ impl Observed {
             .then(|| Cause::new(UNKNOWN_FIELD, &status.condition.message))
     }
 
+    /// Whether `spec.template` has changed since the status first held its hash.
+    pub(crate) fn is_template_edited(&self) -> bool {
+        self.record().ok().flatten().is_some_and(|status| {
+            status.template_edited
+                || (status.first_template_hash.is_some() && status.first_template_hash != self.template_hash)
+        })
+    }
+
+    /// Whether the next Job of `item` replaces one of the same run that was made from the same template.
+    /// The last release accepted a template with unknown fields, and its jobs must survive a disruption.
+    pub(crate) fn tolerates_unknown_fields(&self, item: &Item<'_>) -> bool {
+        item.is_wanted()
+            && item.entry().is_some_and(|entry| entry.creation_time.is_some())
+            && !self.is_template_edited()
+    }
+
     /// In the order of the spec.
     pub(crate) fn items(&self) -> Vec<Item<'_>> {
         let entries = self.record().ok().flatten().into_iter().flat_map(|status| &status.job_statuses);
@@ -157,6 +176,10 @@ impl Observed {
                 service: self.services.get(&child_name).map(|service| &**service),
                 pods: self.pods.get(&child_name).map_or(&[], Vec::as_slice),
                 outcome: self.outcomes.get(&spec.name),
+                failure_policy: spec
+                    .failure_policy
+                    .as_ref()
+                    .or_else(|| self.component()?.failure_policy.as_ref()),
                 batch_uid: self.batch.id(),
                 clean_ends: &self.clean_ends,
                 child_name,
@@ -170,8 +193,19 @@ impl Observed {
         item.next_run().filter(|_| self.source.is_ok())
     }
 
+    fn component(&self) -> Option<&Component> {
+        self.source.as_ref().ok()?.component()
+    }
+
     pub(crate) fn retries(&self, job: &BatchJob) -> Retries {
-        Retries::of(job, self.source.as_ref().ok().and_then(Source::component))
+        Retries::of(job, self.component())
+    }
+
+    /// Why `job` may allow more retries than [`Self::retries`] says: the component that sets them is missing.
+    pub(crate) fn why_retries_are_unknown(&self, job: &BatchJob) -> Option<&Cause> {
+        let inherits = self.batch.spec.radix_deployment_job_ref.is_some()
+            && (job.backoff_limit.is_none() || job.safe_to_restart.is_none());
+        self.source.as_ref().err().filter(|_| inherits)
     }
 
     /// Whether nothing that the reader has answered is needed any more.
@@ -192,7 +226,7 @@ impl Observed {
         let reruns = self
             .outcomes
             .iter()
-            .filter(|(_, it)| matches!(it.kind, OutcomeKind::Rerun | OutcomeKind::Unconfirmed));
+            .filter(|(_, it)| !matches!(it.kind, OutcomeKind::Succeeded | OutcomeKind::Failed));
         let reruns: Vec<_> = reruns.map(|(job, _)| child_name(&self.batch, job)).collect();
         own.or(self.options.default_max_parallel)
             .unwrap_or(usize::MAX)

@@ -77,7 +77,7 @@ fn amount(text: &str) -> Result<i128, &'static str> {
 
 impl Options {
     /// Whether the controller acts on `batch`: it is in scope, and is not being deleted.
-    pub(crate) fn attends_to(&self, batch: &RadixBatch) -> bool {
+    pub(crate) fn should_reconcile(&self, batch: &RadixBatch) -> bool {
         (self.scope == Scope::All || batch.label(APP_LABEL).is_none_or(str::is_empty))
             && !batch.is_terminating()
     }

@@ -16,6 +16,8 @@ use crate::{
 
 pub(crate) const FINISHING: &str = "Finishing";
 const BACKOFF_LIMIT_EXCEEDED: &str = "BackoffLimitExceeded";
+const NO_RERUN_ADVICE: &str = "give restart a new value to run the job again, and set safeToRestart or \
+                               backoffLimit to have later disruptions retried";
 
 /// The outcome of a job's present run, until the status holds it.
 #[derive(Debug)]
@@ -33,6 +35,15 @@ pub(crate) enum OutcomeKind {
     Failed,
     /// A disruption has ended the Job, and another Job takes its place.
     Rerun,
+    /// The job's RadixDeployment says whether it runs again, and is missing.
+    RetriesUnknown,
+}
+
+impl OutcomeKind {
+    /// Whether the job has no result yet, so that a stop or a deadline still ends it.
+    pub(crate) fn may_run_again(self) -> bool {
+        matches!(self, Self::Rerun | Self::RetriesUnknown)
+    }
 }
 
 /// How often a job may be tried again.
@@ -62,13 +73,13 @@ impl Outcome {
             return None;
         }
         match item.live_job() {
-            Some(job) => of_job(item, job, observed.retries(item.spec), inputs),
-            None => of_pod_without_job(item, observed.retries(item.spec)),
+            Some(job) => of_job(observed, item, job, inputs),
+            None => of_pod_without_job(observed, item),
         }
     }
 }
 
-fn of_job<'a>(item: &Item<'a>, job: &'a JobView, retries: Retries, inputs: &Inputs) -> Option<Outcome> {
+fn of_job<'a>(observed: &Observed, item: &Item<'a>, job: &'a JobView, inputs: &Inputs) -> Option<Outcome> {
     use OutcomeKind::{Failed, Rerun, Succeeded, Unconfirmed};
     let failure = job.failure().filter(|_| job.is_finished());
     let end = failure.or(job.success())?;
@@ -98,15 +109,16 @@ fn of_job<'a>(item: &Item<'a>, job: &'a JobView, retries: Retries, inputs: &Inpu
         }
     }
 
+    let retries = observed.retries(item.spec);
     let is_within_limit = attempts.failures(job) <= retries.backoff_limit;
     let is_by_a_pod =
         failure.is_none() || [BACKOFF_LIMIT_EXCEEDED, "PodFailurePolicy"].contains(&&*end.reason);
+    let out_of_retries = |cause| held(observed, item).or_else(|| outcome(Failed, cause));
     match last {
-        Some(last) if is_by_a_pod && is_disrupted(last) => match retries.allow_a_rerun() && is_within_limit {
-            true => outcome(Rerun, disrupted(last, "the job runs again")),
-            false => {
-                outcome(Failed, disrupted(last, "set safeToRestart or backoffLimit to run such a job again"))
-            }
+        Some(last) if is_by_a_pod && is_disrupted(last) => match (retries.allow_a_rerun(), is_within_limit) {
+            (true, true) => outcome(Rerun, disrupted(last, "the job runs again")),
+            (true, false) => out_of_retries(disrupted(last, "earlier failures have used up backoffLimit")),
+            (false, _) => out_of_retries(disrupted(last, NO_RERUN_ADVICE)),
         },
         _ if failure.is_none() => {
             let message = format!(
@@ -119,10 +131,22 @@ fn of_job<'a>(item: &Item<'a>, job: &'a JobView, retries: Retries, inputs: &Inpu
         _ if end.reason == BACKOFF_LIMIT_EXCEEDED && had_disruption && is_within_limit => {
             outcome(Rerun, Cause::new("BackOff", "a disruption uses up no attempt, so the job runs again"))
         }
+        _ if end.reason == BACKOFF_LIMIT_EXCEEDED && had_disruption => out_of_retries(jobs_own),
         // The kubelet evicts a pod that exceeds its own storage limit. That is no disruption.
         Some(last) if last.reason == "Evicted" => outcome(Failed, Cause::new(&last.reason, &last.message)),
         _ => outcome(Failed, jobs_own),
     }
+}
+
+/// The outcome of a job that seems to have no retry left, if that cannot be known now.
+fn held(observed: &Observed, item: &Item<'_>) -> Option<Outcome> {
+    let missing = observed.why_retries_are_unknown(item.spec)?;
+    let message = format!("cannot tell whether the job may run again: {}", missing.message);
+    Some(Outcome {
+        kind: OutcomeKind::RetriesUnknown,
+        cause: Cause::new(&missing.reason, message),
+        time: None,
+    })
 }
 
 /// The cause of a job whose `attempt` was disrupted, with what follows from that.
@@ -143,7 +167,7 @@ fn has_seen_every_pod<'a>(item: &Item<'a>, job: &'a JobView, inputs: &Inputs) ->
 }
 
 /// Someone has deleted the Job before its result was stored, and our finalizer has kept its pod.
-fn of_pod_without_job(item: &Item<'_>, retries: Retries) -> Option<Outcome> {
+fn of_pod_without_job(observed: &Observed, item: &Item<'_>) -> Option<Outcome> {
     let pod = item.pods_of_run().next_back()?;
     if !pod.is_finished() || !pod.holds_finalizer(POD_FINALIZER) {
         return None;
@@ -152,8 +176,11 @@ fn of_pod_without_job(item: &Item<'_>, retries: Retries) -> Option<Outcome> {
     let last = attempts.last().filter(|last| last.name == pod.name() && !is_disruption(&last.reason))?;
     let kind = match last.phase {
         PodPhase::Succeeded => OutcomeKind::Succeeded,
-        _ if attempts.own_failures() > retries.backoff_limit => OutcomeKind::Failed,
-        _ => return None,
+        _ if attempts.own_failures() <= observed.retries(item.spec).backoff_limit => return None,
+        _ => match held(observed, item) {
+            Some(held) => return Some(held),
+            None => OutcomeKind::Failed,
+        },
     };
     let message =
         format!("Job {} was deleted, and this is the result of its pod {}", item.child_name, last.name);

@@ -47,10 +47,15 @@ impl Starts {
             |item: &Item<'_>| item.is_wanted() && item.live_job().is_none() && item.outcome.is_none();
         let unstarted = items.iter().filter(|item| is_restarting(item) || needs_a_job(item));
         // One job is enough to learn whether the API server still refuses the template.
-        let per_round = if observed.recorded_unknown_field().is_some() { 1 } else { WRITES_PER_PASS };
+        let is_template_refused = observed.recorded_unknown_field().is_some();
+        let per_round = if is_template_refused { 1 } else { WRITES_PER_PASS };
+        let is_exempt = |item: &Item<'_>| is_template_refused && observed.tolerates_unknown_fields(item);
         // A job that cannot start must not keep a slot from those behind it.
-        let (mut refused, untried): (Vec<_>, Vec<_>) =
+        let (mut refused, mut untried): (Vec<_>, Vec<_>) =
             unstarted.partition(|item| item.was_refused() && !is_restarting(item));
+        untried.sort_by_key(|item| !is_exempt(item));
+        let per_round =
+            WRITES_PER_PASS.min(per_round + untried.iter().filter(|item| is_exempt(item)).count());
         let first = lot.checked_rem(refused.len()).unwrap_or(0);
         refused.rotate_left(first);
         let (mut slots, mut taken, mut retried, mut starts) = (observed.free_slots(), 0, 0, Self::default());

@@ -18,6 +18,7 @@ cases! {
     ],
     Namespace: [
         a_job_of_the_last_release_does_not_succeed_by_an_eviction,
+        a_job_of_the_last_release_is_replaced_despite_a_misspelt_field,
         a_preempted_job_says_so,
         a_job_that_is_deleted_before_its_result_is_recorded_does_not_run_again,
         no_pod_outlives_its_batch,
@@ -207,9 +208,9 @@ async fn a_job_that_is_deleted_before_its_result_is_recorded_does_not_run_again(
     assert_succeeds_with(&lab, &pod).await
 }
 
-async fn a_job_of_the_last_release_does_not_succeed_by_an_eviction(lab: Lab) -> Result<()> {
-    let jobs = json!([{"name": "before"}, {"name": "after"}, {"name": "retried", "backoffLimit": 1}]);
-    let batch = lab.of(BATCH).create("b", spec(json!({"template": idle(), "jobs": jobs}))).await?;
+/// Creates the batch `b`, and its Jobs as the last release made them.
+async fn create_as_the_last_release(lab: &Lab, template: Value, jobs: Value) -> Result<()> {
+    let batch = lab.of(BATCH).create("b", spec(json!({"template": template, "jobs": jobs}))).await?;
     let owner = json!({"apiVersion": BATCH.api_version, "kind": BATCH.name, "name": "b", "uid": batch.uid(), "controller": true});
     for job in jobs.list("") {
         let labels = json!({"radix-batch-name": "b", "radix-batch-job-name": job["name"]});
@@ -223,6 +224,25 @@ async fn a_job_of_the_last_release_does_not_succeed_by_an_eviction(lab: Lab) -> 
         });
         lab.of(JOB).create(&format!("b-{}", job.text("/name")), made).await?;
     }
+    Ok(())
+}
+
+async fn a_job_of_the_last_release_is_replaced_despite_a_misspelt_field(lab: Lab) -> Result<()> {
+    let mut misspelt = running("exit 0");
+    misspelt["spec"]["containers"][0]["comand"] = json!(["true"]);
+    create_as_the_last_release(&lab, misspelt, json!([{"name": "x", "safeToRestart": true}])).await?;
+    let pod = running_pod(&lab, "x").await?;
+    let _controller = lab.start(Batch).await?;
+    lab.of(BATCH).until("b", "is taken over", |b| phases(b) == ["Running"]).await?;
+    evict(&lab, &pod).await?;
+    let done = lab.of(BATCH).until("b", "has a verdict", |b| b.is("Stalled") || b.is("Finished")).await?;
+    assert!(done.is("Complete") && entry(&done, "x").list("/podStatuses").len() == 2, "{done}");
+    Ok(())
+}
+
+async fn a_job_of_the_last_release_does_not_succeed_by_an_eviction(lab: Lab) -> Result<()> {
+    let jobs = json!([{"name": "before"}, {"name": "after"}, {"name": "retried", "backoffLimit": 1}]);
+    create_as_the_last_release(&lab, idle(), jobs).await?;
     let (after, retried) = (running_pod(&lab, "after").await?, running_pod(&lab, "retried").await?);
     let before = running_pod(&lab, "before").await?;
     evict(&lab, &before).await?;

@@ -61,7 +61,7 @@ pub struct RadixBatchSpec {
     /// The client's own identifier for the batch.
     #[serde(default, skip_serializing_if = "is_default")]
     pub batch_id: String,
-    /// The jobs. An edit reaches only those that have not started.
+    /// The jobs. An edit changes no Job that exists.
     #[schemars(length(min = 1, max = 500))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub jobs: Vec<BatchJob>,
@@ -97,7 +97,9 @@ pub struct BatchJob {
     /// Each new value asks for one more run.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-validations" = [{
-        "rule": "size(self) <= 128",
+        // Comparing the values would be over the cost budget, as the string has no maxLength.
+        "rule": "size(self) <= 128 || (oldSelf.hasValue() && size(oldSelf.value()) == size(self))",
+        "optionalOldSelf": true,
         "message": "must be at most 128 characters",
     }]))]
     pub restart: String,
@@ -154,10 +156,12 @@ pub struct BatchJob {
     pub failure_policy: Option<FailurePolicy>,
 }
 
-/// For a string that is the name of an object, or the end of one.
+/// For a string that is the name of an object, or the end of one. The rule exempts a stored value itself,
+/// because before Kubernetes 1.33 the API server checks unchanged fields at each write of the status.
 fn object_name(name: &mut Schema) {
     let rule = json!({
-        "rule": "self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')",
+        "rule": "self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$') || (oldSelf.hasValue() && oldSelf.value() == self)",
+        "optionalOldSelf": true,
         "message": "must be lower-case letters and digits, with dashes or a dot between them",
     });
     name.insert("x-kubernetes-validations".into(), json!([rule]));

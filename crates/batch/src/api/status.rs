@@ -29,6 +29,13 @@ pub struct RadixBatchStatus {
     /// When a restart or a new job last reopened the batch.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reopen_time: Option<Time>,
+    /// A hash of spec.template as the controller first saw it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_template_hash: Option<String>,
+    /// Whether spec.template has been edited since. Until then, a Job that replaces a disrupted one is
+    /// created even if the template has an unknown field.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub template_edited: bool,
     /// When the controller last changed this status.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reconciled: Option<Time>,

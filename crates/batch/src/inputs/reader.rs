@@ -105,14 +105,12 @@ impl Reader {
                 Ok(Arc::default())
             }
             Err(error) => {
-                let (kind, name) = match &query {
-                    Query::Named(kind, name) | Query::OfComponent(kind, name) => (*kind, name),
-                    Query::PodsOfJob(uid) => (Kind::Pod, uid),
+                let action = match &query {
+                    Query::Named(kind, name) => format!("read the {kind:?} {name}"),
+                    Query::OfComponent(kind, name) => format!("look for a {kind:?} of component {name}"),
+                    Query::PodsOfJob(_) => "list the pods of its Job".to_owned(),
                 };
-                Err(Cause::new(
-                    "FailedRead",
-                    format!("cannot read the {kind:?} for {name}: {}", error_chain(&error)),
-                ))
+                Err(Cause::new("FailedRead", format!("cannot {action}: {}", error_chain(&error))))
             }
         };
         if let Some(entry) = self.entries.lock().get_mut(&batch).and_then(|entries| entries.get_mut(&query)) {

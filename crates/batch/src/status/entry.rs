@@ -80,7 +80,7 @@ pub(super) fn entry(
         },
     };
     if phase.is_done() {
-        let own_end = item.outcome.filter(|it| it.kind != OutcomeKind::Rerun).and_then(|it| it.time.clone());
+        let own_end = item.outcome.filter(|it| !it.kind.may_run_again()).and_then(|it| it.time.clone());
         entry.end_time = own_end.or_else(|| Some(stored_time(now)));
     }
     let (reason, message) = cause.map(|cause| (cause.reason, cause.message)).unwrap_or_default();

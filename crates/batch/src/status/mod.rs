@@ -86,6 +86,10 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
             true => Some(stored_time(now)),
             false => record.and_then(|record| record.reopen_time.clone()),
         },
+        first_template_hash: record
+            .and_then(|record| record.first_template_hash.clone())
+            .or_else(|| observed.template_hash.clone().filter(|_| unfinished > 0)),
+        template_edited: observed.is_template_edited(),
         reconciled: None,
         reconcile_status: if obstacle.is_some() { "Failed" } else { "Succeeded" }.into(),
         message: obstacle

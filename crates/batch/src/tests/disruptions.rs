@@ -1,9 +1,12 @@
 //! Pods that something else has ended, and the finalizer that keeps them.
 
+use drover_runtime::{FieldValidation, Write};
+
 use super::*;
 use crate::api::{
     BATCH_UID_ANNOTATION, EARLIER_FAILURES_ANNOTATION, POD_FINALIZER, PodPhase, RUN_ANNOTATION,
 };
+use crate::finalizer::Owner;
 
 const EVICTED: &str = "EvictionByEvictionAPI";
 
@@ -107,12 +110,13 @@ fn the_pod_of_a_lost_node_was_disrupted_though_its_status_is_older_than_its_dele
 }
 
 #[test]
-fn a_pod_that_is_deleted_by_force_is_let_go_once_that_is_recorded() {
-    let deleted = one_job().with_job("x", json!({})).with_held_pod(0, running()).deleted_at(11);
-    assert!(deleted.clone().recorded().finalizer_writes().is_empty());
-    let forced = deleted.pod_has("deletionGracePeriodSeconds", json!(0));
-    assert!(forced.finalizer_writes().is_empty());
-    assert_eq!(forced.recorded().finalizer_writes(), [json!([])]);
+fn a_running_pod_that_is_deleted_loses_the_finalizer_once_that_is_recorded() {
+    let running = one_job().with_job("x", json!({})).with_held_pod(0, running()).recorded();
+    for grace in [0, 30] {
+        let deleted = running.clone().deleted_at(41).pod_has("deletionGracePeriodSeconds", json!(grace));
+        assert!(deleted.finalizer_writes().is_empty());
+        assert_eq!(deleted.recorded().finalizer_writes(), [json!([])]);
+    }
 }
 
 #[test]
@@ -243,4 +247,139 @@ fn the_pod_of_a_deleted_job_gives_the_result_of_its_own_run_only() {
             assert_eq!(world.clone().pod_has("annotations", names).writes(), ["create Job b-x"]);
         }
     }
+}
+
+#[test]
+fn a_failure_that_a_rule_ignores_does_not_count_after_a_disruption() {
+    for (operator, code) in [("In", 42), ("NotIn", 1)] {
+        let rule = json!({"action": "Ignore", "onExitCodes": {"operator": operator, "values": [code]}});
+        let world =
+            World::inline(json!([{"name": "x", "safeToRestart": true, "failurePolicy": {"rules": [rule]}}]))
+                .with_held_pod(0, exited(42))
+                .with_held_pod(20, exited(143))
+                .deleted_at(21)
+                .with_job("x", out_of_attempts(1));
+        assert_eq!((world.verdict(), world.entry().failed), ((JobPhase::Active, "PodDeleted".into()), 0));
+    }
+}
+
+#[test]
+fn a_dropped_attempt_counts_only_if_it_was_counted_before() {
+    let mut world = one_job().set("jobs/0/backoffLimit", json!(1)).with_held_pod(0, exited(1));
+    for second in 1..14 {
+        world = world.with_held_pod(second, announced(exited(143), EVICTED));
+        world = world.with_job("x", json!({"failed": 1})).recorded();
+    }
+    assert_eq!((world.entry().pod_statuses[0].pod_index, world.entry().failed), (4, 1));
+    let world = world.with_held_pod(20, exited(143)).deleted_at(21).with_job("x", out_of_attempts(2));
+    assert_eq!((world.verdict(), world.entry().failed), ((JobPhase::Active, "PodDeleted".into()), 1));
+}
+
+#[test]
+fn only_a_job_that_allows_no_rerun_is_advised_to_allow_one() {
+    assert!(evicted(one_job(), 0).entry().message.contains("give restart a new value"));
+    let spent = one_job().set("jobs/0/safeToRestart", json!(true)).with_held_pod(0, exited(1));
+    let entry = spent.with_held_pod(20, exited(143)).deleted_at(21).with_job("x", out_of_attempts(2)).entry();
+    assert!(entry.phase == JobPhase::Failed && !entry.message.contains("safeToRestart"), "{entry:?}");
+}
+
+#[test]
+fn a_replacement_tolerates_unknown_fields_until_the_template_is_edited() {
+    let first_is = |world: &World, validation| {
+        let write: Write = world.plan().writes().next().unwrap().clone();
+        write.to_string() == "create Job b-x" && write.clone().validating_fields(validation) == write
+    };
+    let new = one_job().set("jobs/0/safeToRestart", json!(true));
+    assert!(first_is(&new.clone().recorded(), FieldValidation::Strict));
+    let lost = evicted(new, 0).recorded().without_jobs().without_pods();
+    assert!(first_is(&lost, FieldValidation::Warn));
+    assert!(first_is(&lost.clone().set("jobs/0/restart", json!("1")).recorded(), FieldValidation::Strict));
+
+    let edited = lost.clone().set("template/spec/containers/0/comand", json!([]));
+    let reverted = edited.clone().recorded().set("template", lost.batch["spec"]["template"].clone());
+    assert!(first_is(&edited, FieldValidation::Strict) && first_is(&reverted, FieldValidation::Strict));
+
+    let mut stalled = lost.set("jobs", json!([{"name": "v"}, {"name": "w"}, {"name": "x"}]));
+    stalled.batch["status"]["condition"]["reason"] = json!("UnknownField");
+    assert_eq!(stalled.writes(), ["create Job b-v", "create Job b-x"]);
+}
+
+#[test]
+fn a_pod_that_its_node_rejects_is_disrupted_unless_the_pod_is_at_fault() {
+    let rejected = |reason: &str| {
+        let status = json!({"phase": "Failed", "reason": reason, "message": "Pod was rejected: no"});
+        let world = one_job().set("jobs/0/safeToRestart", json!(true)).with_held_pod(0, status);
+        world.with_job("x", out_of_attempts(1))
+    };
+    for reason in ["Evicted", "NodeShutdown", "OutOfcpu"] {
+        assert_eq!(rejected(reason).verdict(), (JobPhase::Active, "RejectedByKubelet".into()));
+        assert_eq!(rejected(reason).recorded().at(29).writes(), NO_WRITES);
+        assert_eq!(rejected(reason).recorded().at(30).writes(), ["delete Job b-x"]);
+    }
+    assert_eq!(rejected("SysctlForbidden").phases(), [JobPhase::Failed]);
+}
+
+#[test]
+fn a_disrupted_job_waits_for_its_missing_deployment_and_can_be_stopped() {
+    let with = |component| World::referring(json!([{"name": "x"}]), component);
+    let held = evicted(with(None), 0).recorded();
+    assert_eq!(held.verdict(), (JobPhase::Active, "InvalidDeploymentReference".into()));
+    assert_eq!(held.writes(), NO_WRITES);
+    assert_eq!(held.clone().set("jobs/0/stop", json!(true)).writes(), ["delete Job b-x"]);
+    for (is_safe, phase) in [(true, JobPhase::Active), (false, JobPhase::Failed)] {
+        let deployment = with(Some(json!({"name": "compute", "safeToRestart": is_safe}))).deployment;
+        assert_eq!(World { deployment, ..held.clone().without_pods() }.verdict(), (phase, EVICTED.into()));
+    }
+    let job_deleted = with(None).recorded().with_held_pod(0, exited(1)).deleted_at(100).recorded();
+    assert_eq!((job_deleted.entry().reason, job_deleted.finalizer_writes()), (held.entry().reason, vec![]));
+}
+
+#[test]
+fn a_pod_is_abandoned_only_if_its_batch_is_terminating_or_gone() {
+    let owner = |field: &str, value: Value| {
+        let mut world = one_job().with_held_pod(0, running());
+        world.batch["metadata"][field] = value;
+        let observed = world.observe();
+        Owner::of(&observed.labelled_pods[0], &observed.batch)
+    };
+    assert_eq!(owner("labels", json!({"radix-app": "app"})), Owner::Present);
+    assert_eq!(owner("deletionTimestamp", json!(time(1))), Owner::Terminating);
+    assert_eq!(owner("uid", json!("another")), Owner::Missing);
+
+    let taken_over = one_job().with_job("x", json!({"active": 1})).with_pod(0, running());
+    assert_eq!(taken_over.first_job()["metadata"]["annotations"][BATCH_UID_ANNOTATION], "u");
+}
+
+#[test]
+fn a_drain_does_not_change_an_attempt_that_is_stored_as_ended() {
+    for (code, reason) in [(1, "Error"), (0, "Completed")] {
+        let stored = one_job().with_held_pod(0, exited(code)).with_job("x", json!({})).recorded();
+        let announced = stored.with_held_pod(0, announced(exited(code), EVICTED));
+        for world in [announced.clone(), announced.deleted_at(11)] {
+            assert_eq!(world.entry().pod_statuses[0].reason, reason);
+        }
+    }
+}
+
+#[test]
+fn a_stored_exit_does_not_hide_a_disruption_of_a_pod_that_still_ran() {
+    let stored = |mut status: Value| {
+        status["phase"] = json!("Running");
+        one_job().with_held_pod(0, status).with_job("x", json!({})).recorded()
+    };
+    let killed = stored(exited(137)).with_held_pod(0, announced(exited(137), "TerminationByKubelet"));
+    assert_eq!(killed.entry().pod_statuses[0].reason, "TerminationByKubelet");
+
+    let mut both = announced(exited(0), EVICTED);
+    let side = json!({"name": "side", "state": {"terminated": {"exitCode": 0, "finishedAt": time(20)}}});
+    both["containerStatuses"].as_array_mut().unwrap().push(side);
+    let cut_short = stored(exited(0)).with_held_pod(0, both).deleted_at(20).with_job("x", ended("Complete"));
+    assert_eq!(cut_short.verdict(), (JobPhase::Failed, EVICTED.into()));
+}
+
+#[test]
+fn a_pod_that_seems_older_than_its_job_gives_the_result() {
+    let mut world = one_job().with_held_pod(0, exited(0)).with_job("x", ended("Complete"));
+    world.jobs[0]["metadata"]["creationTimestamp"] = json!(time(1));
+    assert_eq!(world.phases(), [JobPhase::Succeeded]);
 }

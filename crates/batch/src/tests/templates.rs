@@ -44,3 +44,33 @@ fn a_missing_permission_fails_no_job() {
     let failure = Failure::new(world.plan().writes().next().unwrap(), "no", Refusal::Unauthorized);
     assert_eq!(world.status_after(&[failure]).unwrap().job_statuses[0].phase, JobPhase::Waiting);
 }
+
+#[test]
+fn a_job_is_blamed_only_for_its_own_name_variables_and_container() {
+    let world = three_jobs().set("jobs/0/variables", json!({"A=B": "1"})).set("jobs/0/image", json!("i"));
+    let cases = [
+        (r#"metadata.name: Invalid value: "b-x""#, JobPhase::Failed),
+        (r#"spec.containers[0].env[12].name: Invalid value: "A=B": no"#, JobPhase::Failed),
+        (r#"spec.containers[0].env[0].name: Invalid value: "C=D": no"#, JobPhase::Waiting),
+        (r#"env[0].valueFrom.fieldRef.fieldPath: Invalid value: "metadata.namespce""#, JobPhase::Waiting),
+        ("spec.containers[1].image: Required value", JobPhase::Waiting),
+    ];
+    for (answer, phase) in cases {
+        let failure = Failure::new(world.plan().writes().next().unwrap(), answer, Refusal::Invalid);
+        assert_eq!(world.status_after(&[failure]).unwrap().job_statuses[0].phase, phase, "{answer}");
+    }
+}
+
+#[test]
+fn the_rules_on_a_jobs_fields_exempt_stored_values_without_ratcheting() {
+    let crd = json!(crate::api::crds()[0]);
+    let spec = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+    let fields = &spec["properties"]["jobs"]["items"]["properties"];
+    for field in [&fields["name"], &fields["restart"], &fields["payloadSecretRef"]["properties"]["name"]] {
+        let rule = &field["x-kubernetes-validations"][0];
+        assert!(
+            rule["optionalOldSelf"] == true && rule["rule"].to_string().contains("oldSelf.value()"),
+            "{rule}"
+        );
+    }
+}
