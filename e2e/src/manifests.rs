@@ -56,6 +56,18 @@ pub async fn install_crds(client: &Client, path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Takes all CEL rules out of a CRD, so that a test can store what they would refuse.
+pub fn remove_cel_rules(schema: &mut Value) {
+    match schema {
+        Value::Object(fields) => {
+            fields.remove("x-kubernetes-validations");
+            fields.values_mut().for_each(remove_cel_rules);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_cel_rules),
+        _ => {}
+    }
+}
+
 /// Installs Drover's CRDs, and a stand-in for RadixDeployment unless the cluster has that kind.
 pub async fn install_all_crds(client: &Client) -> Result<()> {
     install_crds(client, &root().join("crds")).await?;

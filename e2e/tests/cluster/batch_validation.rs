@@ -91,22 +91,11 @@ async fn the_api_server_refuses_what_can_never_work(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-fn remove_rules(schema: &mut Value) {
-    match schema {
-        Value::Object(fields) => {
-            fields.remove("x-kubernetes-validations");
-            fields.values_mut().for_each(remove_rules);
-        }
-        Value::Array(items) => items.iter_mut().for_each(remove_rules),
-        _ => {}
-    }
-}
-
 async fn a_stored_batch_with_bad_names_can_be_updated_and_deleted(lab: Lab) -> Result<()> {
     let (client, batches) = (lab.cluster.client(), lab.of(BATCH));
     let strict = manifests::read(&root().join("crds/batch/radixbatches.yaml"))?.remove(0);
     let mut lenient = strict.clone();
-    remove_rules(&mut lenient);
+    manifests::remove_cel_rules(&mut lenient);
     let file = lab.cluster.directory().join("lenient-crd.yaml");
     std::fs::write(&file, lenient.to_string())?;
     manifests::install_crds(&client, &file).await?;

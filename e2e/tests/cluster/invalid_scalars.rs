@@ -87,17 +87,6 @@ async fn are_refused_at_apply(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-fn remove_rules(schema: &mut Value) {
-    match schema {
-        Value::Object(fields) => {
-            fields.remove("x-kubernetes-validations");
-            fields.values_mut().for_each(remove_rules);
-        }
-        Value::Array(items) => items.iter_mut().for_each(remove_rules),
-        _ => {}
-    }
-}
-
 /// Installs or updates the CRDs of both controllers, each changed by `edit`.
 async fn install_crds(lab: &Lab, edit: fn(&mut Value)) -> Result<()> {
     let api = Api::<DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
@@ -114,7 +103,7 @@ async fn install_crds(lab: &Lab, edit: fn(&mut Value)) -> Result<()> {
 }
 
 async fn stored_ones_are_reported_and_can_be_updated_and_deleted(lab: Lab) -> Result<()> {
-    install_crds(&lab, remove_rules).await?;
+    install_crds(&lab, manifests::remove_cel_rules).await?;
     for (kind, name, object, _) in invalid_objects() {
         lab.of(kind).create(&name, object).await?;
     }
@@ -148,7 +137,7 @@ async fn stored_ones_are_reported_and_can_be_updated_and_deleted(lab: Lab) -> Re
 }
 
 async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) -> Result<()> {
-    install_crds(&lab, remove_rules).await?;
+    install_crds(&lab, manifests::remove_cel_rules).await?;
     let _controller = lab.start(Binary::Sandbox).await?;
     let (pools, pods) = (lab.of(POOL), lab.of(POD));
     let until_available = async |count: usize| {

@@ -83,7 +83,10 @@ pub(super) async fn replaces_a_lost_pod(stage: &mut Stage) -> Result<()> {
         "the misspelt field is gone"
     );
     let lost = live_pods(&stage.lab).await?.remove(0);
-    replace(stage, &lost).await.map(drop)
+    replace(stage, &lost).await?;
+    let warning = stage.lab.until_event("s", "UnknownField").await?;
+    ensure!(warning.contains("imagePullPolcy"), "the warning does not name the field: {warning}");
+    Ok(())
 }
 
 /// Four pods in an in-place update: one is done, one has just got its new image, one is out of service and
