@@ -108,9 +108,10 @@ fn pause(pause: bool) -> Step {
 /// An edit that raises the generation, as a renewal does, and sets no timer.
 fn edit_spec() -> Step {
     let edit = |world: &World| {
-        let generation =
-            world.get(SANDBOX, MAIN).map(|sandbox| sandbox.at("/metadata/generation").to_string());
-        vec![Edit::spec(SANDBOX, json!({"taskResourcePolicyWhenCompleted": generation}))]
+        // The sandbox has no task, so the policy changes nothing else.
+        let policy = world.get(SANDBOX, MAIN).map(|it| it.text("/spec/taskResourcePolicyWhenCompleted"));
+        let other = if policy == Some("Release") { "Retain" } else { "Release" };
+        vec![Edit::spec(SANDBOX, json!({"taskResourcePolicyWhenCompleted": other}))]
     };
     Step::new("edit the spec", edit).of_spec_only()
 }
