@@ -124,8 +124,8 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(lab
         stage.until_settled().await?;
 
         // It freezes with a write on its way, and wakes to a backlog of events.
-        // For a CollaSet, that of a pod follows a dry run, a revision and its id's entry.
-        leader.proxy.schedule(&[(if binary == Binary::CollaSet { 3 } else { 0 }, Fault::Hang)]);
+        // For a CollaSet, that of an id's entry follows five dry runs and two writes of a revision.
+        leader.proxy.schedule(&[(if binary == Binary::CollaSet { 7 } else { 0 }, Fault::Hang)]);
         stage.take(&steps.next().unwrap()).await?;
         poll("the write", || async { Ok(leader.proxy.requests().iter().find_map(|request| request.fault)) })
             .await?;
