@@ -73,8 +73,7 @@ pub fn crd<K: CustomResourceExt>() -> CustomResourceDefinition {
 /// Like [`crd`], for a kind whose objects may have no spec.
 pub fn crd_with_optional_spec<K: CustomResourceExt>() -> CustomResourceDefinition {
     let mut crd = crd::<K>();
-    let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
-    schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()).for_each(|root| root.required = None);
+    crate::rules::roots(&mut crd).for_each(|root| root.required = None);
     crd
 }
 

@@ -102,10 +102,6 @@ impl PodTemplate {
             return Err(invalid(&format!("spec.containers[{position}].name"), "a name is required"));
         }
         let metadata = metadata.unwrap_or_default();
-        let without = |mut fields: Object, ignored: &[&str]| {
-            fields.retain(|field, _| !ignored.contains(&&**field));
-            fields
-        };
         let template = Self {
             labels: metadata.labels.unwrap_or_default(),
             annotations: metadata.annotations.unwrap_or_default(),
@@ -150,13 +146,16 @@ impl PodTemplate {
 /// A template of any kind, without the fields that mean nothing in a template. It has `metadata`.
 pub fn without_ignored_fields(mut template: Value) -> Value {
     let keep_all_but = |fields: &mut Value, ignored: &[&str]| {
-        let mut kept = fields.as_object_mut().map(std::mem::take).unwrap_or_default();
-        kept.retain(|field, _| !ignored.contains(&&**field));
-        *fields = kept.into();
+        *fields = without(fields.as_object_mut().map(std::mem::take).unwrap_or_default(), ignored).into();
     };
     keep_all_but(&mut template, &IGNORED);
     keep_all_but(&mut template["metadata"], &IGNORED_METADATA);
     template
+}
+
+fn without(mut fields: Object, ignored: &[&str]) -> Object {
+    fields.retain(|field, _| !ignored.contains(&&**field));
+    fields
 }
 
 /// The reference by which `owner` controls a child, and waits for it in a foreground deletion.

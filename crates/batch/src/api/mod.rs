@@ -29,8 +29,7 @@ pub const RESTORED_STATUS_ANNOTATION: &str = "equinor.com/velero-restored-status
 /// The CRDs that the controller serves.
 pub fn crds() -> Vec<CustomResourceDefinition> {
     let mut crd = drover_runtime::schema::crd::<RadixBatch>();
-    let schemas = crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut());
-    for root in schemas.filter_map(|schema| schema.open_api_v3_schema.as_mut()) {
+    for root in drover_runtime::rules::roots(&mut crd) {
         root.x_kubernetes_validations = Some(job_name_length_rules());
     }
     vec![crd]

@@ -4,7 +4,6 @@ use drover_runtime::schema::{RawObject, is_default};
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::RadixBatchStatus;
 
@@ -156,15 +155,13 @@ pub struct BatchJob {
     pub failure_policy: Option<FailurePolicy>,
 }
 
-/// For a string that is the name of an object, or the end of one. The rule exempts a stored value itself,
-/// because before Kubernetes 1.33 the API server checks unchanged fields at each write of the status.
+/// For a string that is the name of an object, or the end of one.
 fn object_name(name: &mut Schema) {
-    let rule = json!({
-        "rule": "self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$') || (oldSelf.hasValue() && oldSelf.value() == self)",
-        "optionalOldSelf": true,
-        "message": "must be lower-case letters and digits, with dashes or a dot between them",
-    });
-    name.insert("x-kubernetes-validations".into(), json!([rule]));
+    drover_runtime::rules::require(
+        name,
+        "self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')",
+        "must be lower-case letters and digits, with dashes or a dot between them",
+    );
 }
 
 /// A key of a Secret in the batch's namespace.

@@ -155,7 +155,7 @@ impl Observed {
     }
 
     /// The last revision that all pods were ready on. A set that was restored without its status may be in
-    /// the middle of a rollout, so a pod on any other revision than `updated` tells.
+    /// the middle of a rollout, so it takes the revision of any pod that is not on `updated`.
     pub(super) fn current_revision<'a>(&'a self, updated: &'a str) -> &'a str {
         Some(self.set.current_revision()).filter(|stored| !stored.is_empty()).unwrap_or_else(|| {
             let pods = self.pods.iter().chain(membership::adoptable(self));

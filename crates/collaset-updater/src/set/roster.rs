@@ -205,9 +205,14 @@ impl Roster {
         self.context.as_ref()?.get(id)
     }
 
+    /// Whether no set that shares the context has `id`.
+    pub(super) fn is_free(&self, id: i64) -> bool {
+        !self.slots.contains_key(&id) && self.stored(id).is_none()
+    }
+
     /// Takes the lowest free id that `suits`.
     pub(super) fn allocate(&mut self, variant: Variant, suits: impl Fn(i64) -> bool) -> (i64, &mut Slot) {
-        let is_free = |id: &i64| !self.slots.contains_key(id) && self.stored(*id).is_none();
+        let is_free = |id: &i64| self.is_free(*id);
         let lowest = (self.next_id..).find(is_free).unwrap_or_default();
         let id = (lowest..).filter(is_free).find(|id| suits(*id)).unwrap_or_default();
         self.next_id = lowest;

@@ -93,12 +93,11 @@ impl Roster {
             None => self.goal.replicas.saturating_sub(self.goal.partition + recorded),
         };
         // Retained claims are used again first. With sequence names, the name says which id comes next.
-        let is_free = |id: &i64| !self.slots.contains_key(id) && self.stored(*id).is_none();
         let mut with_claims: BTreeSet<_> = claims
             .claims
             .ids()
             .into_iter()
-            .filter(|id| !self.set.has_sequence_names() && is_free(id))
+            .filter(|id| !self.set.has_sequence_names() && self.is_free(*id))
             .collect();
         for remaining in (0..missing).rev() {
             let revision = if remaining < to_update { &updated } else { &current };

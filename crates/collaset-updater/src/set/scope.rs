@@ -40,7 +40,7 @@ impl Roster {
                     || replacement.is_some_and(|new| new.entry.variant.revision == *updated),
                 slot.entry.variant.revision == *updated,
                 slot.live().is_some(),
-                // The canary of an earlier template is the next one's too.
+                // A pod that was the canary of an earlier template goes before the pods on the current one.
                 slot.held().revision != self.revisions.current,
                 slot.live().is_some_and(|pod| !pod.view.is_ready()),
                 slot.target.decorations() != slot.held().decorations(),

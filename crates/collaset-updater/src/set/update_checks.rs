@@ -36,7 +36,7 @@ struct Check {
 #[serde(rename_all = "camelCase")]
 struct Refusal {
     message: String,
-    /// How often it has.
+    /// How many times in a row the update was refused.
     count: u32,
     /// In Unix seconds.
     retry_at: i64,
@@ -120,7 +120,8 @@ impl UpdateChecks {
         }))
     }
 
-    /// Has a refusal of `update`, the patch or the deletion of a drained pod, stored. The pod then goes back into service.
+    /// `update` is the patch or the deletion of a drained pod. If the API server refuses it, the refusal is
+    /// stored, and the pod then goes back into service.
     pub(super) fn storing_refusal(
         &self,
         update: Write,
