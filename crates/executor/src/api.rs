@@ -1,9 +1,33 @@
 //! The JSON of the executor's HTTP API, which is OpenSandbox's.
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{DeserializeOwned, Error},
+};
 
 /// The port on which a controller calls the executor of a pod.
 pub const PORT: u16 = 5758;
+
+/// A value takes far more memory than its JSON, which can be as short as `{}`.
+const MAX_VALUES: usize = 16_384;
+
+/// Reads the body of a request or a reply, in a bounded amount of memory.
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
+    let (mut commas, mut is_in_string, mut is_escaped) = (0, false, false);
+    for byte in body {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => is_in_string = !is_in_string,
+            b',' if !is_in_string => commas += 1,
+            _ => {}
+        }
+    }
+    if commas >= MAX_VALUES {
+        return Err(Error::custom(format!("it has more than {MAX_VALUES} values")));
+    }
+    serde_json::from_slice(body)
+}
 
 /// A process to run, and what has come of it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -12,7 +36,7 @@ pub struct Task {
     /// Tells it from the executor's other tasks.
     #[serde(deserialize_with = "null_as_empty")]
     pub name: String,
-    /// What to run. A task without one cannot start.
+    /// What to run. A task without one cannot start. Drover's executor leaves it out of its replies.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<Process>,
     /// Set in replies only.
@@ -31,7 +55,7 @@ pub struct Process {
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
     /// Additions to the environment.
-    #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
+    #[serde(deserialize_with = "variables", skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<Variable>,
     /// The directory to start in.
     #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "String::is_empty")]
@@ -50,6 +74,12 @@ fn null_as_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(value
 fn list<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
     let items: Vec<Option<T>> = null_as_empty(list)?;
     Ok(items.into_iter().map(Option::unwrap_or_default).collect())
+}
+
+/// serde's own error would quote the value at fault, which may be a secret.
+fn variables<'de, D: Deserializer<'de>>(variables: D) -> Result<Vec<Variable>, D::Error> {
+    list(variables)
+        .map_err(|_| Error::custom("env must be a list of objects whose name and value are strings"))
 }
 
 /// An environment variable.

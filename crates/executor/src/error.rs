@@ -2,6 +2,19 @@
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
+use crate::signature::{KEY_LENGTH, NoRandomness, POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE};
+
+/// The most bytes of a caller's text that an error quotes.
+const QUOTE_LIMIT: usize = 256;
+
+/// The start of a text that a caller has sent, for an error or the log.
+pub(crate) fn excerpt(text: &str) -> String {
+    if text.len() <= QUOTE_LIMIT {
+        return text.to_owned();
+    }
+    format!("{}...", &text[..text.floor_char_boundary(QUOTE_LIMIT - 3)])
+}
+
 /// Why the executor cannot run.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -11,6 +24,18 @@ pub enum Error {
     /// The data directory cannot be made or read.
     #[error("cannot use the data directory {}", .0.display())]
     DataDir(PathBuf, #[source] io::Error),
+    /// No data directory was named, and none of the usual places can be written.
+    #[error("cannot write in any of {0}; mount a volume at one of them, or set DATA_DIR")]
+    NoDataDir(String),
+    /// The executor was given a key that is none.
+    #[error("{PUBLIC_KEY_VARIABLE} is not {KEY_LENGTH} bytes in URL-safe base64 without padding")]
+    PublicKey,
+    /// The executor was given a key, but not the pod that calls must be signed for.
+    #[error("{PUBLIC_KEY_VARIABLE} is set, so {POD_UID_VARIABLE} must be too")]
+    PodUid,
+    /// Without random numbers, a call could be replayed after a restart.
+    #[error(transparent)]
+    Random(#[from] NoRandomness),
     /// Without it, a task's processes cannot be told from others.
     #[error("/proc is not mounted for this PID namespace")]
     Proc,
@@ -34,7 +59,8 @@ pub(crate) enum Refusal {
     Start(#[from] StartError),
 }
 
-/// Why a task cannot start. These reach a sandbox's status, so none quotes a variable's value.
+/// Why a task cannot start. These reach the log, the data directory and a sandbox's status, so none quotes
+/// an argument or a variable's value.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StartError {
     #[error("the task has no process")]

@@ -9,14 +9,17 @@ use crate::listen;
 const SIDECAR_VARIABLE: &str = "ENABLE_SIDECAR_MODE";
 const IGNORED: &str = "Accepted for OpenSandbox's manifests, with no effect (logs go to standard error)";
 
-/// Runs a sandbox's task inside its pod, behind an HTTP API that has no authentication.
+/// Runs a sandbox's task inside its pod, behind an HTTP API.
+///
+/// With DROVER_EXECUTOR_PUBLIC_KEY and DROVER_POD_UID in its environment, it serves only calls that the sandbox
+/// controller has signed for this pod. Without them it serves anyone.
 #[derive(Debug, Parser)]
 #[command(name = "drover-task-executor", version, args_override_self = true)]
 #[command(after_help = "Flags take one dash or two, and win over the environment.")]
 pub struct Flags {
-    /// Where tasks' state and output are kept
-    #[arg(long, env = "DATA_DIR", value_name = "DIR", default_value = "/var/lib/sandbox/tasks")]
-    pub(crate) data_dir: PathBuf,
+    /// Where tasks' state and output are kept [default: /var/lib/sandbox/tasks, or else a temporary directory]
+    #[arg(long, env = "DATA_DIR", value_name = "DIR")]
+    pub(crate) data_dir: Option<PathBuf>,
 
     /// Where to serve the API; 0.0.0.0 or no IP means every address, IPv6 included
     #[arg(long, env = "LISTEN_ADDR", value_name = "[IP]:PORT", default_value = "0.0.0.0:5758")]

@@ -5,35 +5,34 @@ use std::sync::Arc;
 use axum::{
     Router,
     body::Bytes,
-    extract::{
-        DefaultBodyLimit, Path, State,
-        rejection::{BytesRejection, PathRejection},
-    },
+    extract::{Path, State, rejection::PathRejection},
     http::{StatusCode, header::CONTENT_TYPE},
+    middleware,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    api::{ErrorReply, Task},
-    error::Refusal,
+    admission::{self, Admission},
+    api::{self, ErrorReply, Task},
+    error::{Refusal, excerpt},
     server::Shared,
     tasks::OnFailure,
 };
 
-const MAX_BODY: usize = 1 << 20;
+/// The one route that needs no signature.
+pub(crate) const HEALTH: &str = "/health";
 /// How many refusals one reply spells out.
 const MAX_CAUSES: usize = 5;
 
 type Executor = State<Arc<Shared>>;
-type Body = Result<Bytes, BytesRejection>;
 type Name = Result<Path<String>, PathRejection>;
 type Reply = Result<Response, Failure>;
 
-pub(crate) fn router(shared: Arc<Shared>) -> Router {
+pub(crate) fn router(shared: Arc<Shared>, admission: Admission) -> Router {
     Router::new()
-        .route("/health", get(async || json(StatusCode::OK, &serde_json::json!({"status": "healthy"}))))
+        .route(HEALTH, get(async || json(StatusCode::OK, &serde_json::json!({"status": "healthy"}))))
         .route("/getTasks", get(list))
         .route("/setTasks", post(set))
         .route("/tasks", post(create))
@@ -42,7 +41,7 @@ pub(crate) fn router(shared: Arc<Shared>) -> Router {
         .method_not_allowed_fallback(async || {
             Failure(StatusCode::METHOD_NOT_ALLOWED, "the route does not take this method".into())
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(middleware::from_fn_with_state(Arc::new(admission), admission::admit))
         .with_state(shared)
 }
 
@@ -50,17 +49,18 @@ async fn list(State(executor): Executor) -> Response {
     json(StatusCode::OK, &executor.with(|tasks| tasks.list()))
 }
 
-async fn set(State(executor): Executor, body: Body) -> Reply {
+async fn set(State(executor): Executor, body: Bytes) -> Reply {
     // Go prints an empty list as null.
-    let wanted: Option<Vec<Option<Task>>> = parse(body)?;
-    executor.with(|tasks| match tasks.set(wanted.into_iter().flatten().flatten().collect()).as_slice() {
+    let wanted: Option<Vec<Option<Task>>> = parse(&body)?;
+    let wanted = wanted.into_iter().flatten().flatten().filter(|task| !task.name.is_empty()).collect();
+    executor.with(|tasks| match tasks.set(wanted).as_slice() {
         [] => Ok(json(StatusCode::OK, &tasks.list())),
         refusals => Err(refused(refusals)),
     })
 }
 
-async fn create(State(executor): Executor, body: Body) -> Reply {
-    let task: Task = parse(body)?;
+async fn create(State(executor): Executor, body: Bytes) -> Reply {
+    let task: Task = parse(&body)?;
     let name = task.name.clone();
     if name.is_empty() {
         return Err(Failure(StatusCode::BAD_REQUEST, "the task has no name".into()));
@@ -73,7 +73,7 @@ async fn show(State(executor): Executor, name: Name) -> Reply {
     let Path(name) = name?;
     match executor.with(|tasks| tasks.get(&name)) {
         Some(task) => Ok(json(StatusCode::OK, &task)),
-        None => Err(Failure(StatusCode::NOT_FOUND, format!("there is no task {name:?}"))),
+        None => Err(Failure(StatusCode::NOT_FOUND, format!("there is no task {:?}", excerpt(&name)))),
     }
 }
 
@@ -83,15 +83,9 @@ async fn delete(State(executor): Executor, name: Name) -> Reply {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-fn parse<T: DeserializeOwned>(body: Body) -> Result<T, Failure> {
-    let body = body.map_err(|rejection| match rejection.status() {
-        status @ StatusCode::PAYLOAD_TOO_LARGE => {
-            Failure(status, format!("the body is over {MAX_BODY} bytes"))
-        }
-        status => Failure(status, rejection.body_text()),
-    })?;
-    serde_json::from_slice(&body)
-        .map_err(|error| Failure(StatusCode::BAD_REQUEST, format!("invalid JSON: {error}")))
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+    let invalid = |error| Failure(StatusCode::BAD_REQUEST, excerpt(&format!("invalid JSON: {error}")));
+    api::parse(body).map_err(invalid)
 }
 
 fn json(status: StatusCode, body: &impl Serialize) -> Response {
@@ -103,16 +97,18 @@ fn json(status: StatusCode, body: &impl Serialize) -> Response {
 
 /// OpenSandbox answers 500 whoever is at fault.
 fn refused(refusals: &[(String, Refusal)]) -> Failure {
-    let causes =
-        refusals.iter().take(MAX_CAUSES).map(|(name, why)| format!("cannot start task {name:?}: {why}"));
+    let causes = refusals
+        .iter()
+        .take(MAX_CAUSES)
+        .map(|(name, why)| format!("cannot start task {:?}: {why}", excerpt(name)));
     Failure(StatusCode::INTERNAL_SERVER_ERROR, causes.collect::<Vec<_>>().join("; "))
 }
 
-struct Failure(StatusCode, String);
+pub(crate) struct Failure(pub(crate) StatusCode, pub(crate) String);
 
 impl From<PathRejection> for Failure {
     fn from(rejection: PathRejection) -> Self {
-        Self(rejection.status(), rejection.body_text())
+        Self(rejection.status(), excerpt(&rejection.body_text()))
     }
 }
 

@@ -9,7 +9,10 @@ use std::{
 
 use rustix::fs::{Access, access};
 
-use crate::{api::Process, error::StartError};
+use crate::{
+    api::Process,
+    error::{StartError, excerpt},
+};
 
 /// What shells search when there is no PATH.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -37,10 +40,10 @@ pub(crate) fn check(process: &Process) -> Result<&str, StartError> {
         if variable.name.is_empty() || variable.name.contains(['=', '\0']) {
             // What follows an equals sign was probably meant as the value.
             let name = variable.name.split_inclusive('=').next().unwrap_or_default();
-            return Err(StartError::VariableName(name.to_owned()));
+            return Err(StartError::VariableName(excerpt(name)));
         }
         if variable.value_from.is_some() {
-            return Err(StartError::ValueFrom(variable.name.clone()));
+            return Err(StartError::ValueFrom(excerpt(&variable.name)));
         }
         if variable.value.contains('\0') {
             return Err(StartError::Nul("the value of an environment variable"));
@@ -58,7 +61,7 @@ pub(crate) fn here(process: &Process, program: &str) -> Result<Launch, StartErro
     // The final dot makes a file that is no directory fail.
     let working_dir = Path::new(&process.working_dir).join(".");
     access(&working_dir, Access::EXEC_OK)
-        .map_err(|error| StartError::WorkingDir(process.working_dir.clone(), error.into()))?;
+        .map_err(|error| StartError::WorkingDir(excerpt(&process.working_dir), error.into()))?;
     let mut env = env::vars_os().collect();
     let argv = command(process, &mut env, Environment::new(), Path::new("/"));
     find(program, env.get(OsStr::new("PATH")).map(OsString::as_os_str), &working_dir)?;
@@ -97,16 +100,36 @@ pub(crate) fn command(
 /// Looks for a program as `exec` will.
 pub(crate) fn find(program: &str, path: Option<&OsStr>, working_dir: &Path) -> Result<PathBuf, StartError> {
     let path = if program.contains('/') { OsStr::new("") } else { path.unwrap_or(OsStr::new(DEFAULT_PATH)) };
-    let mut failure = StartError::NotFound(program.to_owned());
+    let mut failure = StartError::NotFound(program_name(program));
     for file in env::split_paths(path).map(|directory| working_dir.join(directory).join(program)) {
         if file.is_file() && access(&file, Access::EXEC_OK).is_ok() {
             return Ok(file);
         }
         if file.exists() {
-            failure = StartError::NotExecutable(program.to_owned());
+            failure = StartError::NotExecutable(program_name(program));
         }
     }
     Err(failure)
+}
+
+/// The part of a process that may be stored: enough to time it out, and to say why it did not start.
+/// The environment and the arguments may hold secrets, and the data directory may be saved in a snapshot.
+pub(crate) fn without_secrets(process: &Process) -> Process {
+    Process {
+        command: words(process).take(1).map(|program| program_name(program)).collect(),
+        working_dir: excerpt(&process.working_dir),
+        timeout_seconds: process.timeout_seconds,
+        ..Process::default()
+    }
+}
+
+/// The program as errors name it. It ends at a space or an equals sign, since a whole command line or a
+/// variable may have been put in its place by mistake.
+fn program_name(program: &str) -> String {
+    match program.split_once(|c: char| c.is_whitespace() || c == '=') {
+        Some((start, _)) => excerpt(&format!("{start}...")),
+        None => excerpt(program),
+    }
 }
 
 pub(crate) fn words(process: &Process) -> impl Iterator<Item = &String> {

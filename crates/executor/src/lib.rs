@@ -1,6 +1,8 @@
 //! Runs a sandbox's task inside its pod, behind an HTTP API.
 
+mod admission;
 pub mod api;
+mod connections;
 mod error;
 mod flags;
 mod group;
@@ -10,6 +12,7 @@ mod listen;
 mod procfs;
 mod server;
 mod sidecar;
+pub mod signature;
 mod store;
 mod task;
 mod tasks;

@@ -10,7 +10,14 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use crate::{Error, Flags, http, listen, procfs, tasks::Tasks};
+use crate::{
+    Error, Flags,
+    admission::Admission,
+    connections, http, listen, procfs,
+    signature::{PUBLIC_KEY_VARIABLE, Verifier},
+    store::Store,
+    tasks::Tasks,
+};
 
 /// Serves until SIGTERM or SIGINT. Tasks are left running, for the next executor to take over.
 ///
@@ -18,6 +25,10 @@ use crate::{Error, Flags, http, listen, procfs, tasks::Tasks};
 pub async fn serve(flags: Flags) -> Result<(), Error> {
     if !flags.ignored.is_empty() {
         warn!(arguments = ?flags.ignored, "ignoring what follows the flags; a boolean is -flag or -flag=false");
+    }
+    let verifier = Verifier::from_environment()?;
+    if verifier.is_none() {
+        warn!("{PUBLIC_KEY_VARIABLE} is not set, so whoever reaches the port can run commands");
     }
     // PID 1 gets only the signals that it handles.
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Signals)?;
@@ -35,12 +46,14 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
     let cannot_listen = |error| Error::Listen(flags.listen_addr, error);
     let listener = listen::bind(flags.listen_addr).await.map_err(cannot_listen)?;
     let address = listener.local_addr().map_err(cannot_listen)?;
-    let tasks = Tasks::load(&flags).map_err(|error| Error::DataDir(flags.data_dir.clone(), error))?;
+    let store = Store::open(flags.data_dir.as_deref())?;
+    let data_dir = store.path().to_owned();
+    let tasks = Tasks::load(store, &flags).map_err(|error| Error::DataDir(data_dir.clone(), error))?;
     let shared = Arc::new(Shared { tasks: Mutex::new(tasks), touched: Notify::new() });
-    info!(sidecar = flags.enable_sidecar_mode, %address, "listening");
+    info!(sidecar = flags.enable_sidecar_mode, data_dir = %data_dir.display(), %address, "listening");
 
     tokio::select! {
-        served = axum::serve(listener, http::router(shared.clone())) => served.map_err(cannot_listen)?,
+        _ = connections::serve(listener, http::router(shared.clone(), Admission::new(verifier))) => {}
         () = supervise(&shared, children) => {}
         _ = terminate.recv() => info!("exiting on SIGTERM"),
         _ = interrupt.recv() => info!("exiting on SIGINT"),

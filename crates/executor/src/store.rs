@@ -1,23 +1,37 @@
 //! The data directory, with a directory for each task.
 
 use std::{
-    fs::{self, File},
+    env,
+    fs::{self, DirBuilder, File},
     io::{self, ErrorKind, Write},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{self, Path, PathBuf},
 };
 
+use rustix::{
+    fs::{Access, access},
+    process::geteuid,
+};
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::Error;
+
 const RECORD: &str = "task.json";
+const DEFAULT_ROOT: &str = "/var/lib/sandbox/tasks";
 
 pub(crate) struct Store(PathBuf);
 
 impl Store {
-    pub(crate) fn open(root: &Path) -> io::Result<Self> {
-        fs::create_dir_all(root)?;
+    /// Opens `root`, or else the first of the usual places that can be written.
+    pub(crate) fn open(root: Option<&Path>) -> Result<Self, Error> {
+        let root = root.map_or_else(default_root, |root| Ok(root.to_owned()))?;
         // Wrappers run in other working directories.
-        path::absolute(root).map(Self)
+        let opened = fs::create_dir_all(&root).and_then(|()| path::absolute(&root));
+        opened.map(Self).map_err(|error| Error::DataDir(root, error))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
     }
 
     pub(crate) fn names(&self) -> io::Result<Vec<String>> {
@@ -31,6 +45,30 @@ impl Store {
         let legal = !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0']);
         legal.then(|| Directory(self.0.join(name)))
     }
+}
+
+/// The choice is the same at each start, so that the next executor finds this one's tasks.
+fn default_root() -> Result<PathBuf, Error> {
+    let is_writable = |directory: &Path| access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok();
+    if fs::create_dir_all(DEFAULT_ROOT).is_ok() && is_writable(Path::new(DEFAULT_ROOT)) {
+        return Ok(DEFAULT_ROOT.into());
+    }
+    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let fixed = |path: &str| Some(PathBuf::from(path));
+    // /dev/shm comes last, since it is small and counts as the container's memory.
+    let parents = [variable("TMPDIR"), fixed("/tmp"), fixed("/var/tmp"), variable("HOME"), fixed("/dev/shm")];
+    let (user, mut tried) = (geteuid().as_raw(), DEFAULT_ROOT.to_owned());
+    for parent in parents.into_iter().flatten() {
+        let root = parent.join(format!("drover-tasks-{user}"));
+        let _ = DirBuilder::new().mode(0o700).create(&root);
+        // Another user could have made it, to plant outcomes in it.
+        let is_own = root.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == user);
+        if is_own && is_writable(&root) {
+            return Ok(root);
+        }
+        tried += &format!(", {}", parent.display());
+    }
+    Err(Error::NoDataDir(tried))
 }
 
 /// One task's files.
@@ -59,8 +97,14 @@ impl Directory {
     }
 
     pub(crate) fn save(&self, record: &impl Serialize) -> io::Result<()> {
-        // A task's environment may hold secrets.
         self.replace(RECORD, &serde_json::to_vec(record)?, 0o600)
+    }
+
+    /// Removes the record and any half-written one, and leaves the task's output.
+    pub(crate) fn remove_record(&self) {
+        for name in [RECORD.to_owned(), format!("{RECORD}.tmp")] {
+            let _ = fs::remove_file(self.0.join(name));
+        }
     }
 
     /// For people and scripts: the executor goes by the record.

@@ -1,7 +1,7 @@
 //! One task, from its start to its removal.
 
 use std::{
-    io,
+    io::{self, ErrorKind},
     time::{Duration, SystemTime},
 };
 
@@ -14,7 +14,7 @@ use crate::{
     api::{self, Process, ProcessStatus, Running, START_ERROR, Terminated},
     error::StartError,
     group::Group,
-    launch::Launch,
+    launch::{self, Launch},
     sidecar,
     store::Directory,
     wrapper,
@@ -30,6 +30,7 @@ const KILLED: i32 = 137;
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Record {
+    /// Only what [`launch::without_secrets`] leaves of it.
     process: Option<Process>,
     started: SystemTime,
     /// Dropped once the group is seen to be gone, since its number may then be reused.
@@ -52,13 +53,15 @@ pub(crate) struct Task {
     record: Record,
     /// Not stored, so that a crash between the record and the signal does not lose the signal.
     asked_to_stop: bool,
+    /// Whether an earlier executor started it, so that its wrapper is not this one's child.
+    is_taken_over: bool,
 }
 
 impl Task {
     /// A task that is yet to [`start`](Self::start) or [`fail`](Self::fail).
     pub(crate) fn new(task: api::Task, directory: Directory) -> Self {
         let record = Record {
-            process: task.process,
+            process: task.process.as_ref().map(launch::without_secrets),
             started: SystemTime::now(),
             group: None,
             offshoots: Vec::new(),
@@ -67,14 +70,26 @@ impl Task {
             crashed: false,
             deleted: false,
         };
-        Self { name: task.name, directory, record, asked_to_stop: false }
+        Self { name: task.name, directory, record, asked_to_stop: false, is_taken_over: false }
     }
 
     pub(crate) fn load(name: String, directory: Directory) -> io::Result<Self> {
-        let mut record: Record = directory.load()?;
+        // An earlier executor may have stored the task's environment, also in a record that is damaged.
+        let mut record: Record = directory.load().inspect_err(|error| {
+            if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof | ErrorKind::NotFound)
+            {
+                directory.remove_record();
+            }
+        })?;
+        let stored = record.process.take();
+        record.process = stored.as_ref().map(launch::without_secrets);
         record.group.take_if(|group| !group.is_local() || !group.runs());
         record.offshoots.retain(|group| group.is_local() && group.runs());
-        Ok(Self { name, directory, record, asked_to_stop: false })
+        let task = Self { name, directory, record, asked_to_stop: false, is_taken_over: true };
+        if stored != task.record.process {
+            task.save();
+        }
+        Ok(task)
     }
 
     pub(crate) fn start(&mut self, launch: Launch) -> Result<(), StartError> {
@@ -130,8 +145,7 @@ impl Task {
         // It may have exited since the children were reaped.
         let reaped = reaped.or_else(|| self.record.group.as_ref()?.reap_leader());
         let now = SystemTime::now();
-        // The wrapper's own code stands in when the disk is full.
-        let exit = wrapper::exit(&self.directory).or(reaped.map(|code| (code, now)));
+        let exit = reaped.map(|code| (code, now)).or_else(|| if runs { None } else { self.stored_exit() });
         let overdue = |at| self.deadline().is_some_and(|deadline| deadline <= at);
         // With no executor to stop it, it may have exited after its deadline.
         let timed_out = exit.map_or(runs && overdue(now), |(_, at)| overdue(at));
@@ -151,6 +165,12 @@ impl Task {
             self.record.stopping_since = Some(now);
             self.save();
         }
+    }
+
+    /// The content of the `exit` file. The task can write that file too, so it counts only where the executor
+    /// cannot ask the kernel.
+    fn stored_exit(&self) -> Option<(i32, SystemTime)> {
+        self.is_taken_over.then(|| wrapper::exit(&self.directory))?
     }
 
     fn stop(&mut self, since: SystemTime) {
@@ -181,7 +201,7 @@ impl Task {
             self.finish(KILLED, "ProcessCrashed", "ended without an exit code".into(), SystemTime::now());
         } else {
             let message = format!("timed out after {} s", self.timeout().unwrap_or_default().as_secs());
-            let own_exit = wrapper::exit(&self.directory).map(|(_, at)| at).filter(|at| *at < since);
+            let own_exit = self.stored_exit().map(|(_, at)| at).filter(|at| *at < since);
             self.finish(KILLED, "TaskTimeout", message, own_exit.unwrap_or_else(SystemTime::now));
         }
     }
@@ -257,7 +277,7 @@ impl Task {
         &self.name
     }
 
-    pub(crate) fn process(&self) -> Option<&Process> {
+    fn process(&self) -> Option<&Process> {
         self.record.process.as_ref()
     }
 
@@ -277,7 +297,7 @@ impl Task {
     /// Whether it was running and nothing is left of it, not even an exit code.
     pub(crate) fn has_vanished(&self) -> bool {
         matches!(self.record, Record { outcome: None, stopping_since: None, group: None, .. })
-            && wrapper::exit(&self.directory).is_none()
+            && self.stored_exit().is_none()
     }
 
     pub(crate) fn view(&self) -> api::Task {
@@ -285,7 +305,7 @@ impl Task {
         let running = terminated.is_none().then(|| Running { started_at: rfc3339(self.record.started) });
         api::Task {
             name: self.name.clone(),
-            process: self.record.process.clone(),
+            process: None,
             process_status: Some(ProcessStatus { waiting: None, running, terminated }),
         }
     }

@@ -36,8 +36,7 @@ pub(crate) struct Tasks {
 }
 
 impl Tasks {
-    pub(crate) fn load(flags: &Flags) -> io::Result<Self> {
-        let store = Store::open(&flags.data_dir)?;
+    pub(crate) fn load(store: Store, flags: &Flags) -> io::Result<Self> {
         let mut by_name = BTreeMap::new();
         for name in store.names()? {
             let Some(directory) = store.directory(&name) else { continue };
@@ -48,7 +47,8 @@ impl Tasks {
                 }
                 Ok(task) => drop(by_name.insert(name, task)),
                 Err(error) => {
-                    warn!(task = ?name, %error, "ignoring a directory without a readable task.json")
+                    // The error's text could quote the file.
+                    warn!(task = ?name, error = %error.kind(), "ignoring a directory without a readable task.json")
                 }
             }
         }
@@ -104,7 +104,7 @@ impl Tasks {
         let mut refused = Vec::new();
         for task in wanted {
             let name = task.name.clone();
-            if !name.is_empty() && !self.by_name.contains_key(&name) {
+            if !self.by_name.contains_key(&name) {
                 refused.extend(self.create(task, OnFailure::Keep).err().map(|refusal| (name, refusal)));
             }
         }
@@ -123,8 +123,9 @@ impl Tasks {
         if self.by_name.len() >= MAX_TASKS {
             return Err(Refusal::Full(MAX_TASKS));
         }
+        let launch = self.launch(&task);
         let mut task = Task::new(task, directory);
-        let started = self.launch(&task).and_then(|launch| task.start(launch));
+        let started = launch.and_then(|launch| task.start(launch));
         let on_failure = match started {
             // The main container may be yet to start, and a controller does not resend a listed task.
             Err(StartError::NoMainProcess(_)) => OnFailure::Forget,
@@ -144,11 +145,11 @@ impl Tasks {
         started.map(|()| view).map_err(Refusal::Start)
     }
 
-    fn launch(&self, task: &Task) -> Result<Launch, StartError> {
-        let process = task.process().ok_or(StartError::NoProcess)?;
+    fn launch(&self, task: &api::Task) -> Result<Launch, StartError> {
+        let process = task.process.as_ref().ok_or(StartError::NoProcess)?;
         let program = launch::check(process)?;
         let Some(container) = &self.main_container else { return launch::here(process, program) };
         let groups: Vec<_> = self.by_name.values().filter_map(Task::group_id).collect();
-        sidecar::launch(task.name(), process, program, container, &groups)
+        sidecar::launch(&task.name, process, program, container, &groups)
     }
 }

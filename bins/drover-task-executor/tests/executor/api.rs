@@ -15,7 +15,7 @@ fn a_task_is_created_read_and_deleted() {
 
     let task = shell("a", &format!("echo out; echo err >&2; {AWAIT_GO}; exit 3"));
     let (status, created) = executor.post("/tasks", &task);
-    assert_eq!((status, &created["process"]), (201, &task["process"]));
+    assert_eq!((status, &created["name"]), (201, &task["name"]));
     let started = created["processStatus"]["running"]["startedAt"].as_str().unwrap();
     assert_eq!(started.replace(|c: char| c.is_ascii_digit(), "0"), "0000-00-00T00:00:00Z");
     assert_eq!(executor.get("/tasks/a"), (200, created.clone()));

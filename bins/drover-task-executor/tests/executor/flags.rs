@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
 };
 
 use crate::harness::*;
@@ -102,4 +103,27 @@ fn arguments_from_the_first_non_flag_on_are_ignored() {
         let log = scratch.read("log");
         assert!(log.lines().any(|line| line.contains("WARN") && line.contains("-data-dir=unused")), "{log}");
     }
+}
+
+#[test]
+fn a_copy_starts_as_any_user_and_finds_its_tasks_again() {
+    const USER: u32 = 1_000_650_000;
+    if !can_unshare() {
+        return;
+    }
+    let scratch = Scratch::new();
+    // Another test's fork could inherit a file that this process has open for writing, and keep it from running.
+    assert!(scratch.command("cp", &[EXECUTOR, "copy"]).status().unwrap().success());
+    fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o777)).unwrap();
+    let start = || {
+        let mut command = scratch.command(scratch.path("copy").to_str().unwrap(), &[]);
+        command.env("LISTEN_ADDR", "127.0.0.1:0").env("TMPDIR", scratch.path(""));
+        scratch.start_with(command.uid(USER).gid(0))
+    };
+    let executor = start();
+    executor.run(&shell("a", "id -u"));
+    executor.assert_ends("a", 0, "Succeeded");
+    assert_eq!(scratch.read(&format!("drover-tasks-{USER}/a/stdout.log")), format!("{USER}\n"));
+    drop(executor);
+    start().assert_ends("a", 0, "Succeeded");
 }

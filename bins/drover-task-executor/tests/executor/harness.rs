@@ -162,18 +162,34 @@ impl Executor {
     }
 
     pub fn request(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        self.request_with(method, path, "", body).1
+    }
+
+    /// Sends further header lines, each with its line end, and also returns the head of the reply.
+    pub fn request_with(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &str,
+        body: &str,
+    ) -> (String, (u16, Value)) {
         let mut stream = TcpStream::connect(self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
-        let head = format!("{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close");
-        stream
-            .write_all(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
-            .unwrap();
+        let head = format!("{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n{headers}");
+        stream.write_all(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).unwrap();
         let mut reply = String::new();
         stream.read_to_string(&mut reply).unwrap();
         let (head, body) = reply.split_once("\r\n\r\n").unwrap();
         assert!(body.is_empty() || head.contains("content-type: application/json"), "{reply}");
         let body = if body.is_empty() { Value::Null } else { serde_json::from_str(body).unwrap() };
-        (head[9..12].parse().unwrap(), body)
+        (head.to_owned(), (head[9..12].parse().unwrap(), body))
+    }
+
+    /// The most memory that it has had.
+    pub fn peak_mib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        kib.unwrap().trim().parse::<u64>().unwrap() / 1024
     }
 
     pub fn get(&self, path: &str) -> (u16, Value) {
@@ -235,6 +251,7 @@ impl Drop for Executor {
 pub fn assert_error((status, body): (u16, Value), expected: u16, cause: &str) {
     let code = match expected {
         400 => "Bad Request",
+        401 => "Unauthorized",
         404 => "Not Found",
         405 => "Method Not Allowed",
         413 => "Payload Too Large",

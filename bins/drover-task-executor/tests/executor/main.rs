@@ -5,7 +5,10 @@
 mod api;
 mod flags;
 mod harness;
+mod limits;
 mod process;
 mod restart;
+mod secrets;
 mod sidecar;
+mod signatures;
 mod stopping;

@@ -120,3 +120,21 @@ fn the_wrapper_outlasts_signals_to_the_group() {
         executor.assert_ends(signal, 0, "Succeeded");
     }
 }
+
+#[test]
+fn a_task_cannot_write_its_own_outcome() {
+    let scratch = Scratch::new();
+    let executor = scratch.start();
+    executor.run(&shell("a", "echo 0 >data/a/exit; kill -9 $PPID; exit 1"));
+    executor.assert_ends("a", 137, "ProcessCrashed");
+
+    executor.run(&shell("b", &format!("echo 0 >data/b/exit; echo $$ >task; {AWAIT_GO}; exit 1")));
+    scratch.pid("task");
+    assert!(executor.status("b")["running"].is_object());
+    // The next executor has only the file, and does not read it while the wrapper runs.
+    drop(executor);
+    let executor = scratch.start();
+    assert!(executor.status("b")["running"].is_object());
+    scratch.go();
+    executor.assert_ends("b", 1, "Failed");
+}

@@ -1,0 +1,117 @@
+//! What a request passes before its route: the check of its signature, and the limits on its body.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::{Body, HttpBody},
+    extract::{Request, State},
+    http::{
+        HeaderValue, StatusCode,
+        header::{AUTHORIZATION, WWW_AUTHENTICATE},
+    },
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use http_body_util::BodyExt;
+use tokio::{sync::Semaphore, time::timeout};
+
+use crate::{
+    http::{Failure, HEALTH},
+    signature::{Denial, Verifier},
+};
+
+const MAX_BODY: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+/// Only a few bodies above this size are in memory at once.
+const SMALL_BODY: u64 = 16 * 1024;
+const LARGE_BODIES_AT_ONCE: usize = 2;
+
+pub(crate) struct Admission {
+    /// None if the executor serves anyone.
+    verifier: Option<Verifier>,
+    large_bodies: Semaphore,
+}
+
+impl Admission {
+    pub(crate) fn new(verifier: Option<Verifier>) -> Self {
+        Self { verifier, large_bodies: Semaphore::new(LARGE_BODIES_AT_ONCE) }
+    }
+
+    fn deny(&self, denial: &Denial) -> Response {
+        let mut reply = Failure(StatusCode::UNAUTHORIZED, denial.to_string()).into_response();
+        let challenge = self.verifier.as_ref().map(|verifier| verifier.challenge().to_string());
+        let challenge = challenge.and_then(|challenge| HeaderValue::try_from(challenge).ok());
+        reply.headers_mut().extend(challenge.map(|challenge| (WWW_AUTHENTICATE, challenge)));
+        reply
+    }
+}
+
+/// Hands the request to its route with the whole body in memory, or refuses it.
+pub(crate) async fn admit(
+    State(admission): State<Arc<Admission>>,
+    request: Request,
+    route: Next,
+) -> Response {
+    let (head, mut body) = request.into_parts();
+    if head.uri.path() == HEALTH {
+        return route.run(Request::from_parts(head, Body::empty())).await;
+    }
+    let path = head.uri.path_and_query().map_or("", |path| path.as_str());
+    let header = head.headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+    let checked =
+        admission.verifier.as_ref().map(|verifier| verifier.check(head.method.as_str(), path, header));
+    let signed_body = match checked.transpose() {
+        Ok(signed_body) => signed_body,
+        Err(denial) => {
+            discard(body).await;
+            return admission.deny(&denial);
+        }
+    };
+
+    let is_small = body.size_hint().upper().is_some_and(|size| size <= SMALL_BODY);
+    let receive = async {
+        let permit = if is_small { None } else { admission.large_bodies.acquire().await.ok() };
+        Ok((read(&mut body).await?, permit))
+    };
+    let late =
+        || Failure(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive in {BODY_TIMEOUT:?}"));
+    let (bytes, _permit) = match timeout(BODY_TIMEOUT, receive).await {
+        Ok(Ok(received)) => received,
+        Ok(Err::<_, Failure>(failure)) => {
+            discard(body).await;
+            return failure.into_response();
+        }
+        Err(_) => return late().into_response(),
+    };
+    match signed_body.map(|signed| signed.check(&bytes)) {
+        Some(Err(denial)) => admission.deny(&denial),
+        _ => route.run(Request::from_parts(head, bytes.into())).await,
+    }
+}
+
+async fn read(body: &mut Body) -> Result<Vec<u8>, Failure> {
+    let mut bytes = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|_| Failure(StatusCode::BAD_REQUEST, "the body is incomplete".into()))?;
+        let Some(data) = frame.data_ref() else { continue };
+        if bytes.len() + data.len() > MAX_BODY {
+            return Err(Failure(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY} bytes")));
+        }
+        bytes.extend_from_slice(data);
+    }
+    Ok(bytes)
+}
+
+/// Reads the body of a refused request without keeping it. If the connection were closed with unread data, it
+/// would be reset, and the caller could miss the reply.
+async fn discard(mut body: Body) {
+    let read_on = async {
+        let mut size = 0;
+        while size <= MAX_BODY
+            && let Some(Ok(frame)) = body.frame().await
+        {
+            size += frame.data_ref().map_or(0, |data| data.len());
+        }
+    };
+    let _ = timeout(BODY_TIMEOUT, read_on).await;
+}
