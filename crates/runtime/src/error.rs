@@ -9,6 +9,9 @@ pub enum Error {
     /// The flags contradict each other.
     #[error("{0}")]
     Flags(String),
+    /// An object that configures the controller cannot be used.
+    #[error("{0}")]
+    Configuration(String),
     /// There is no usable kubeconfig or service account.
     #[error("no cluster to connect to: pass --kubeconfig, set KUBECONFIG or run in a pod ({0})")]
     NoCluster(String),
@@ -76,7 +79,7 @@ pub(crate) fn status_code(error: &kube::Error) -> Option<u16> {
 }
 
 /// The cause of a watch's error, as the client would report it.
-pub(crate) fn from_watcher(error: kube::runtime::watcher::Error) -> kube::Error {
+pub fn from_watcher(error: kube::runtime::watcher::Error) -> kube::Error {
     use kube::runtime::watcher::Error::*;
     match error {
         InitialListFailed(cause) | WatchStartFailed(cause) | WatchFailed(cause) => cause,

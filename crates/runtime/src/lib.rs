@@ -26,7 +26,7 @@ pub mod template;
 mod write;
 
 pub use cache::{Cache, Index, Key, Undecodable, View, Watch};
-pub use error::Error;
+pub use error::{Error, from_watcher};
 pub use failure::{Failure, Refusal, UNKNOWN_FIELD};
 pub use manager::{Manager, Program};
 pub use plan::{Plan, WRITES_PER_PASS};

@@ -51,6 +51,7 @@ pub struct Manager {
 struct Work {
     watches: Vec<BoxFuture<'static, Error>>,
     synced: Vec<oneshot::Receiver<()>>,
+    preparations: Vec<BoxFuture<'static, Result<(), Error>>>,
     /// The reconcile loops and the sender of events, all of which end after `stop`.
     loops: Vec<BoxFuture<'static, ()>>,
     stop: CancellationToken,
@@ -70,6 +71,7 @@ impl Manager {
         let work = Work {
             watches: Vec::new(),
             synced: Vec::new(),
+            preparations: Vec::new(),
             loops: vec![send_events.boxed()],
             stop: Default::default(),
         };
@@ -97,6 +99,12 @@ impl Manager {
             .push(cache.clone().run(self.flags.namespace.clone(), self.program.crds, signal).boxed());
         self.work.synced.push(synced);
         cache
+    }
+
+    /// Runs `step` once this replica leads and its caches are full. No pass starts before it is done, and
+    /// its error ends the process.
+    pub fn before_reconciling(&mut self, step: impl Future<Output = Result<(), Error>> + Send + 'static) {
+        self.work.preparations.push(step.boxed());
     }
 
     /// The process's client, for what is neither a watch nor a [`Write`](crate::Write).
@@ -185,6 +193,9 @@ impl Work {
         let reconcile = async {
             // A watch that fails to sync says why in the other branch.
             if try_join_all(self.synced).await.is_ok() {
+                if let Err(error) = try_join_all(self.preparations).await {
+                    return error;
+                }
                 loops.extend(self.loops);
                 admin.set_ready(true);
                 info!(program = program.name, version = env!("CARGO_PKG_VERSION"), "started");
