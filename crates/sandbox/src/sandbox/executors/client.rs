@@ -1,30 +1,45 @@
-//! The two calls that the controller makes to a task executor.
+//! The calls that the controller makes to a task executor.
+//!
+//! The first call to an executor is unsigned. One that has a key refuses it with a challenge, which names
+//! that key, and the call and those after it are then signed.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use drover_core::text::error_chain;
-use drover_executor::api::{ErrorReply, Task};
+use drover_executor::{
+    api::{self, ErrorReply, Task},
+    signature::{Call, Challenge},
+};
 use drover_runtime::Fence;
-use http::{Method, Request, StatusCode, header::CONTENT_TYPE};
+use http::{
+    Method, Request, StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
+};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper_util::{
     client::legacy::{self, connect::HttpConnector},
     rt::TokioExecutor,
 };
+use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::info;
+
+use super::Access;
+use crate::signing_keys::SigningKeys;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// Whatever answers on that port is the pod's user's to choose.
 const REPLY_LIMIT: usize = 1024 * 1024;
 /// Each takes a file descriptor.
 const CALLS_AT_ONCE: usize = 256;
+const GET_TASKS: &str = "/getTasks";
 
 pub(super) enum Error {
     /// The executor has the request, and says that it cannot do it.
     Refused(String),
-    /// No connection was made.
+    /// No connection was made, or the executor did not accept the call's signature.
     Unsent(String),
     /// The executor may yet act on the request.
     Unanswered(String),
@@ -35,60 +50,182 @@ pub(super) struct Client {
     http: legacy::Client<HttpConnector, Full<Bytes>>,
     calls: Arc<Semaphore>,
     fence: Fence,
+    keys: SigningKeys,
+    /// The UID of the pod that it signs for.
+    pod: Arc<str>,
+    /// The latest of that pod's executor.
+    challenge: Arc<Mutex<Option<Challenge>>>,
+}
+
+struct Reply {
+    status: StatusCode,
+    /// Set if the executor asks for a signature.
+    challenge: Option<Challenge>,
+    body: Bytes,
 }
 
 impl Client {
-    pub(super) fn new(fence: Fence) -> Self {
+    pub(super) fn new(fence: Fence, keys: SigningKeys) -> Self {
         // A connection kept for each of thousands of pods would cost more than it saves.
         let http = legacy::Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build_http();
-        Self { http, calls: Arc::new(Semaphore::new(CALLS_AT_ONCE)), fence }
+        let calls = Arc::new(Semaphore::new(CALLS_AT_ONCE));
+        Self { http, calls, fence, keys, pod: Arc::default(), challenge: Arc::default() }
+    }
+
+    /// A client whose calls only the pod with this UID accepts.
+    pub(super) fn for_pod(&self, uid: &str) -> Self {
+        Self { pod: uid.into(), challenge: Arc::default(), ..self.clone() }
     }
 
     pub(super) async fn get_tasks(&self, address: SocketAddr) -> Result<Vec<Task>, Error> {
-        self.call(Method::GET, format!("http://{address}/getTasks"), Vec::new()).await
+        self.call(address, Method::GET, GET_TASKS, Bytes::new()).await
     }
 
     pub(super) async fn set_tasks(&self, address: SocketAddr, tasks: &[Task]) -> Result<Vec<Task>, Error> {
-        let body = serde_json::to_vec(tasks).map_err(unanswered)?;
         if self.fence.is_dry_run() {
-            info!(%address, body = %String::from_utf8_lossy(&body), "would set the tasks");
+            // A task's environment and arguments may hold secrets.
+            let names: Vec<_> = tasks.iter().map(|task| &*task.name).collect();
+            info!(%address, tasks = names.join(" "), "would set the tasks");
             // A stop is taken as done, for the writes that follow it. What a start leads to cannot be known.
             return if tasks.is_empty() { Ok(Vec::new()) } else { std::future::pending().await };
         }
-        self.call(Method::POST, format!("http://{address}/setTasks"), body).await
+        let body = serde_json::to_vec(tasks).map_err(unanswered)?;
+        self.call(address, Method::POST, "/setTasks", body.into()).await
     }
 
-    async fn call(&self, method: Method, url: String, body: Vec<u8>) -> Result<Vec<Task>, Error> {
+    /// Whom the executor serves, by its answer to an unsigned call. None if no executor answers.
+    pub(super) async fn access(&self, address: SocketAddr) -> Option<Access> {
+        let reply = self.send(address, &Method::GET, GET_TASKS, Bytes::new(), None).await.ok()?;
+        match &reply.challenge {
+            Some(challenge) => Some(Access::SignedWith(challenge.public_key().to_owned())),
+            None => reply.into_tasks().ok().map(|_| Access::Anyone),
+        }
+    }
+
+    async fn call(
+        &self,
+        address: SocketAddr,
+        method: Method,
+        path: &str,
+        body: Bytes,
+    ) -> Result<Vec<Task>, Error> {
+        // It is put back only after a reply, since the executor may have been replaced otherwise.
+        let mut challenge = self.challenge.lock().take();
+        let mut reply = self.send(address, &method, path, body.clone(), challenge.as_ref()).await?;
+        // The executor is new to this client, or has restarted.
+        if reply.challenge.is_some() && reply.challenge != challenge {
+            challenge = reply.challenge;
+            reply = self.send(address, &method, path, body, challenge.as_ref()).await?;
+        }
+        *self.challenge.lock() = challenge;
+        reply.into_tasks()
+    }
+
+    async fn send(
+        &self,
+        address: SocketAddr,
+        method: &Method,
+        path: &str,
+        body: Bytes,
+        challenge: Option<&Challenge>,
+    ) -> Result<Reply, Error> {
         let _turn = self.calls.acquire().await.map_err(unanswered)?;
         if self.fence.is_passed() {
             return Err(Error::Unsent("this replica no longer holds the Lease".into()));
         }
-        let request = Request::builder().method(method).uri(url).header(CONTENT_TYPE, "application/json");
+        let request = Request::builder().method(method).uri(format!("http://{address}{path}"));
+        let mut request = request.header(CONTENT_TYPE, "application/json");
+        if let Some(challenge) = challenge {
+            let call = Call { pod: &self.pod, method: method.as_str(), path, body: &body };
+            request = request.header(AUTHORIZATION, self.sign(call, challenge)?);
+        }
         let exchange = async {
             let reply = self.http.request(request.body(body.into()).map_err(unanswered)?).await;
             let reply = reply.map_err(|error| {
                 if error.is_connect() { Error::Unsent(error_chain(&error)) } else { unanswered(error) }
             })?;
             let status = reply.status();
+            let challenge =
+                reply.headers().get(WWW_AUTHENTICATE).filter(|_| status == StatusCode::UNAUTHORIZED);
+            let challenge = challenge.and_then(|header| Challenge::parse(header.to_str().ok()?));
             let body = Limited::new(reply.into_body(), REPLY_LIMIT).collect().await;
-            Ok((status, body.map_err(|error| Error::Unanswered(error_chain(&*error)))?.to_bytes()))
+            let body = body.map_err(|error| Error::Unanswered(error_chain(&*error)))?.to_bytes();
+            Ok(Reply { status, challenge, body })
         };
         let late = |_| Error::Unanswered(format!("no answer in {TIMEOUT:?}"));
-        match tokio::time::timeout(TIMEOUT, exchange).await.map_err(late)?? {
-            (StatusCode::OK, body) => {
-                let tasks: Result<Option<_>, _> = serde_json::from_slice(&body);
-                tasks
-                    .map(Option::unwrap_or_default)
-                    .map_err(|_| Error::Unanswered("the reply is no list of tasks".into()))
-            }
-            (status, body) => Err(match serde_json::from_slice::<ErrorReply>(&body) {
-                Ok(reply) => Error::Refused(reply.message),
-                Err(_) => Error::Unanswered(format!("HTTP status {status}")),
-            }),
+        tokio::time::timeout(TIMEOUT, exchange).await.map_err(late)?
+    }
+
+    fn sign(&self, call: Call<'_>, challenge: &Challenge) -> Result<String, Error> {
+        let keys = self.keys.get();
+        let key = keys.get(challenge.public_key());
+        let key =
+            key.ok_or_else(|| Error::Unsent(format!("its key is not in the Secret {}", keys.secret)))?;
+        key.sign(call, challenge, Timestamp::now()).map_err(|error| Error::Unsent(error.to_string()))
+    }
+}
+
+impl Reply {
+    fn into_tasks(self) -> Result<Vec<Task>, Error> {
+        if self.status == StatusCode::OK {
+            let tasks = api::parse::<Option<_>>(&self.body).map(Option::unwrap_or_default);
+            return tasks.map_err(|_| Error::Unanswered("the reply is no list of tasks".into()));
         }
+        Err(match api::parse::<ErrorReply>(&self.body) {
+            // Neither says anything of the task, so neither may become its outcome.
+            Ok(reply) if matches!(self.status, StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT) => {
+                Error::Unsent(reply.message)
+            }
+            Ok(reply) => Error::Refused(reply.message),
+            Err(_) => Error::Unanswered(format!("HTTP status {}", self.status)),
+        })
     }
 }
 
 fn unanswered(error: impl std::error::Error + 'static) -> Error {
     Error::Unanswered(error_chain(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use drover_executor::signature::SigningKey;
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
+
+    use super::*;
+    use crate::signing_keys::Keyring;
+
+    #[tokio::test]
+    async fn a_call_is_signed_for_each_new_executor_and_a_denial_is_no_refusal_of_the_task() {
+        let key = SigningKey::new(&[1; 32]).unwrap();
+        let (public_key, keys) = (key.public_key(), SigningKeys::default());
+        keys.replace(Keyring::new(String::new(), [key]));
+        let client = Client::new(Fence::default(), keys).for_pod("uid");
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+
+        // For each request: the instance that it must be signed for, and the instance that denies it.
+        let exchanges =
+            [(None, Some("a")), (Some("a"), None), (Some("a"), Some("b")), (Some("b"), Some("b"))];
+        let executor = async {
+            for (signed_for, denied_by) in exchanges {
+                let (mut connection, _) = listener.accept().await.unwrap();
+                let mut request = [0; 4096];
+                let size = connection.read(&mut request).await.unwrap();
+                let request = str::from_utf8(&request[..size]).unwrap();
+                assert_eq!(request.split_once("pod=uid,instance=").map(|(_, rest)| &rest[..1]), signed_for);
+                let reply = denied_by.map_or("200 OK\r\n\r\n[]".to_owned(), |instance| {
+                    let challenge = format!("Drover-Ed25519 key={public_key},instance={instance}");
+                    let body = r#"{"code": "Unauthorized", "message": "the clocks differ"}"#;
+                    format!("401 Unauthorized\r\nwww-authenticate: {challenge}\r\n\r\n{body}")
+                });
+                connection.write_all(format!("HTTP/1.1 {reply}").as_bytes()).await.unwrap();
+            }
+        };
+        let calls = async { [client.get_tasks(address).await, client.get_tasks(address).await] };
+        let ((), answers) = tokio::join!(executor, calls);
+        assert!(matches!(answers, [Ok(_), Err(Error::Unsent(cause))] if cause == "the clocks differ"));
+    }
 }

@@ -212,7 +212,7 @@ mod tests {
         let (wake, mut woken) = mpsc::unbounded_channel();
         let start = Order::Run(0, Arc::default());
         let line = Line::open(
-            Client::new(Default::default()),
+            Client::new(Default::default(), Default::default()),
             listener.local_addr().unwrap(),
             "s",
             start,

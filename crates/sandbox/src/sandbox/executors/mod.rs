@@ -3,8 +3,10 @@
 //! A pass says what it wants of each pod and reads what was last heard. Each pod has one line, so its
 //! calls go one at a time, and only news wakes the sandbox.
 
+mod access_check;
 mod client;
 mod line;
+pub(super) mod protection;
 
 use std::{
     collections::HashMap,
@@ -12,13 +14,15 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+pub(super) use access_check::Access;
+use access_check::{AccessCheck, Target};
 use client::Client;
 use drover_executor::api::{Process, Terminated};
 use drover_runtime::{Fence, Key, Queue};
 use line::Line;
 use parking_lot::Mutex;
 
-use crate::api::BatchSandbox;
+use crate::{api::BatchSandbox, signing_keys::SigningKeys};
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Errand {
@@ -80,12 +84,19 @@ pub(super) struct Executors {
     client: Client,
     /// For each sandbox, by the UID of the pod.
     lines: Arc<Mutex<HashMap<Key, HashMap<String, Line>>>>,
+    /// Likewise.
+    checks: Arc<Mutex<HashMap<Key, HashMap<String, AccessCheck>>>>,
     queue: Arc<OnceLock<Queue<BatchSandbox>>>,
 }
 
 impl Executors {
-    pub(super) fn new(fence: Fence) -> Self {
-        Self { client: Client::new(fence), lines: Arc::default(), queue: Arc::default() }
+    pub(super) fn new(fence: Fence, keys: SigningKeys) -> Self {
+        Self {
+            client: Client::new(fence, keys),
+            lines: Arc::default(),
+            checks: Arc::default(),
+            queue: Arc::default(),
+        }
     }
 
     pub(super) fn report_to(&self, queue: Queue<BatchSandbox>) {
@@ -110,14 +121,48 @@ impl Executors {
             |Errand { pod, address, order }| match old.remove(&pod).filter(|line| line.address == address) {
                 Some(line) => (pod, line.with_order(order)),
                 None => {
-                    let (queue, key) = (self.queue.clone(), sandbox.clone());
-                    let wake = move || queue.get().into_iter().for_each(|queue| queue.wake(key.clone()));
-                    (pod, Line::open(self.client.clone(), address, sandbox.name(), order, wake))
+                    let client = self.client.for_pod(&pod);
+                    (pod, Line::open(client, address, sandbox.name(), order, self.waker(&sandbox)))
                 }
             };
         let lines: HashMap<_, _> = errands.into_iter().map(open).collect();
         if !lines.is_empty() {
             all.insert(sandbox, lines);
         }
+    }
+
+    /// Whom each executor of `sandbox` serves, by the UID of the pod. One that is still being asked is left out.
+    pub(super) fn access(&self, sandbox: &Key) -> HashMap<String, Access> {
+        let all = self.checks.lock();
+        let checks = all.get(sandbox).into_iter().flatten();
+        checks.filter_map(|(pod, check)| Some((pod.clone(), check.result()?.clone()))).collect()
+    }
+
+    /// Replaces the pods of `sandbox` whose [`access`](Self::access) is to be known.
+    pub(super) fn check(&self, sandbox: Key, targets: Vec<Target>) {
+        let (lines, mut all) = (self.lines.lock(), self.checks.lock());
+        let mut old = all.remove(&sandbox).unwrap_or_default();
+        let check = |target: Target| {
+            let line = lines.get(&sandbox).and_then(|lines| lines.get(&target.pod));
+            let is_heard =
+                line.is_some_and(|line| !matches!(line.report().seen, Seen::Unasked | Seen::Silent));
+            let (pod, kept) =
+                (target.pod.clone(), old.remove(&target.pod).filter(|old| old.holds_for(&target, is_heard)));
+            (
+                pod,
+                kept.unwrap_or_else(|| {
+                    AccessCheck::start(self.client.clone(), target, is_heard, self.waker(&sandbox))
+                }),
+            )
+        };
+        let checks: HashMap<_, _> = targets.into_iter().map(check).collect();
+        if !checks.is_empty() {
+            all.insert(sandbox, checks);
+        }
+    }
+
+    fn waker(&self, sandbox: &Key) -> impl Fn() + Send + use<> {
+        let (queue, key) = (self.queue.clone(), sandbox.clone());
+        move || queue.get().into_iter().for_each(|queue| queue.wake(key.clone()))
     }
 }

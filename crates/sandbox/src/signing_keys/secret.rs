@@ -1,0 +1,195 @@
+//! The Secret that holds the signing keys.
+//!
+//! Each entry `key-<number>` is a private key, and the highest number is the current one. The controller
+//! creates the Secret and never updates it, so of two replicas that race, one create wins and both read that.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use drover_core::text::error_chain;
+use drover_executor::signature::{self, KEY_LENGTH, SigningKey};
+use drover_runtime::{Error, Key, from_watcher, in_time};
+use futures::{StreamExt, stream::BoxStream};
+use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::{
+    Api, Client,
+    api::PostParams,
+    runtime::watcher::{self, Event},
+};
+use tracing::{debug, info, warn};
+
+use super::{Keyring, SigningKeys};
+
+const ENTRY_PREFIX: &str = "key-";
+const CREATE_TIMEOUT: Duration = Duration::from_secs(10);
+const QUIET_FAILURES: u32 = 5;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// Returns once `keys` has the stored keys, and then keeps it up to date in the background.
+pub(super) async fn follow(
+    client: Client,
+    name: Key,
+    is_dry_run: bool,
+    keys: SigningKeys,
+) -> Result<(), Error> {
+    let api = Api::namespaced(client, name.namespace());
+    let config = watcher::Config::default().fields(&format!("metadata.name={}", name.name()));
+    let events = watcher::watcher(api.clone(), config).boxed();
+    let mut watch = SecretWatch { api, name, is_dry_run, events, is_missing: false, failures: 0, keys };
+    while let Err(error) = watch.load_next_version().await {
+        if is_lasting(&error) {
+            return Err(error);
+        }
+        watch.wait_after(&error).await;
+    }
+    tokio::spawn(async move {
+        loop {
+            if let Err(error) = watch.load_next_version().await {
+                watch.wait_after(&error).await;
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Whether trying again will not help.
+fn is_lasting(error: &Error) -> bool {
+    let Error::Refused { cause, .. } = error else { return true };
+    matches!(&**cause, kube::Error::Api(status) if matches!(status.code, 400..=405 | 422))
+}
+
+struct SecretWatch {
+    api: Api<Secret>,
+    name: Key,
+    is_dry_run: bool,
+    events: BoxStream<'static, watcher::Result<Event<Secret>>>,
+    /// Whether it has to be created before the watch will report anything more.
+    is_missing: bool,
+    failures: u32,
+    keys: SigningKeys,
+}
+
+impl SecretWatch {
+    async fn load_next_version(&mut self) -> Result<(), Error> {
+        let secret = self.next_version().await?;
+        self.failures = 0;
+        if self.keys.replace(keyring(&self.name, &secret)?) {
+            let current = self.keys.get().current.clone();
+            info!(secret = %self.name, current, "read the keys that sign calls to task executors");
+        }
+        Ok(())
+    }
+
+    async fn next_version(&mut self) -> Result<Secret, Error> {
+        let mut listed = None;
+        loop {
+            if self.is_missing {
+                let secret = new_secret(&self.name)?;
+                // The dry run's own client would log the private key.
+                if self.is_dry_run {
+                    info!(
+                        resource = "secrets",
+                        namespace = self.name.namespace(),
+                        name = self.name.name(),
+                        "would create"
+                    );
+                    self.is_missing = false;
+                    return Ok(secret);
+                }
+                self.create(&secret).await?;
+                self.is_missing = false;
+            }
+            let event =
+                self.events.next().await.ok_or_else(|| Error::Internal("a watch has ended".into()))?;
+            match event.map_err(|error| self.refused("list and watch", from_watcher(error)))? {
+                Event::Init => listed = None,
+                Event::InitApply(secret) => listed = Some(secret),
+                Event::InitDone => match listed.take() {
+                    Some(secret) => return Ok(secret),
+                    None => self.is_missing = true,
+                },
+                Event::Apply(secret) => return Ok(secret),
+                Event::Delete(_) => {
+                    warn!(secret = %self.name, "the Secret was deleted; pods that have its keys can no longer be called");
+                    self.is_missing = true;
+                }
+            }
+        }
+    }
+
+    async fn create(&mut self, secret: &Secret) -> Result<(), Error> {
+        match in_time(CREATE_TIMEOUT, self.api.create(&PostParams::default(), secret)).await {
+            Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
+            answer => answer.map(drop).map_err(|error| self.refused("create", error)),
+        }
+    }
+
+    fn refused(&self, verb: &str, cause: kube::Error) -> Error {
+        let action = format!(
+            "{verb} the Secret {}, whose keys sign calls to task executors (see --executor-key-namespace)",
+            self.name
+        );
+        Error::Refused { action, cause: Box::new(cause) }
+    }
+
+    /// The keys that were read last stay in use meanwhile.
+    async fn wait_after(&mut self, error: &Error) {
+        // A watch breaks now and then, and comes back with nothing to report.
+        if is_lasting(error) || self.failures == QUIET_FAILURES {
+            warn!(error = error_chain(error), "cannot read the signing keys; any that were read stay in use");
+        } else {
+            debug!(error = error_chain(error), "cannot read the signing keys; retrying");
+        }
+        tokio::time::sleep((FIRST_RETRY * (1 << self.failures.min(6))).min(LONGEST_RETRY)).await;
+        self.failures = self.failures.saturating_add(1);
+    }
+}
+
+fn new_secret(name: &Key) -> Result<Secret, Error> {
+    let key = signature::random::<KEY_LENGTH>().map_err(|error| Error::Internal(error.to_string()))?;
+    Ok(Secret {
+        metadata: ObjectMeta { name: Some(name.name().to_owned()), ..ObjectMeta::default() },
+        data: Some([(format!("{ENTRY_PREFIX}1"), ByteString(key.into()))].into()),
+        ..Secret::default()
+    })
+}
+
+/// A malformed entry is left out, so that a slip in a rotation does not stop the controller.
+fn keyring(name: &Key, secret: &Secret) -> Result<Keyring, Error> {
+    let rule = format!("an entry must be named {ENTRY_PREFIX}<number> and hold {KEY_LENGTH} bytes");
+    let (mut keys, mut malformed) = (BTreeMap::new(), Vec::new());
+    for (entry, bytes) in secret.data.iter().flatten() {
+        let number = entry.strip_prefix(ENTRY_PREFIX).and_then(|number| number.parse::<u64>().ok());
+        match number.zip(SigningKey::new(&bytes.0)) {
+            Some((number, key)) => drop(keys.insert((number, entry), key)),
+            None => malformed.push(entry),
+        }
+    }
+    if keys.is_empty() {
+        return Err(Error::Configuration(format!("the Secret {name} has no key: {rule}")));
+    }
+    if !malformed.is_empty() {
+        warn!(secret = %name, entries = ?malformed, "ignoring entries: {rule}");
+    }
+    Ok(Keyring::new(name.to_string(), keys.into_values()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(entries: &[(&str, &[u8])]) -> Result<Keyring, Error> {
+        let data = entries.iter().map(|(entry, bytes)| (entry.to_string(), ByteString(bytes.to_vec())));
+        keyring(&Key::new("ns", "keys"), &Secret { data: Some(data.collect()), ..Secret::default() })
+    }
+
+    #[test]
+    fn the_well_formed_entry_with_the_highest_number_is_current() {
+        let entries: [(_, &[u8]); 4] =
+            [("key-9", &[1; 32]), ("key-10", &[2; 32]), ("key-11", &[3; 31]), ("other", &[4; 32])];
+        let keyring = read(&entries).unwrap();
+        assert_eq!(keyring.current, SigningKey::new(&[2; 32]).unwrap().public_key());
+        assert_eq!(keyring.by_public_key.len(), 2);
+        assert!(read(&entries[2..]).err().unwrap().to_string().starts_with("the Secret ns/keys has no key"));
+    }
+}
