@@ -10,8 +10,10 @@
 pub mod api;
 mod grant;
 mod options;
+mod pod_defaults;
 mod pool;
 mod sandbox;
+mod signing_keys;
 mod snapshot;
 mod template_record;
 #[cfg(test)]
@@ -21,6 +23,7 @@ use api::{BatchSandbox, Pool, SandboxSnapshot};
 use drover_runtime::{Cache, Index, Manager, Program, Watch};
 use grant::{Ledgers, PoolPod};
 pub use options::Options;
+use signing_keys::SigningKeys;
 
 /// The Lease is OpenSandbox's own, so that its controller and this one never act together.
 pub const PROGRAM: Program =
@@ -41,6 +44,7 @@ pub fn register(manager: &mut Manager, options: &Options) {
             Watch::all().if_installed()
         }),
         ledgers: Ledgers::default(),
+        keys: SigningKeys::watch(manager, &options.keys),
     };
     let sandboxes = sandbox::register(manager, &caches, options);
     snapshot::register(manager, &caches, sandboxes, &options.snapshots);
@@ -56,4 +60,5 @@ struct Caches {
     pool_pods: Cache<PoolPod>,
     snapshots: Cache<SandboxSnapshot>,
     ledgers: Ledgers,
+    keys: SigningKeys,
 }

@@ -19,6 +19,9 @@ pub struct Options {
     pub(crate) profiles_namespace: Option<String>,
 
     #[command(flatten)]
+    pub(crate) keys: crate::signing_keys::KeyOptions,
+
+    #[command(flatten)]
     pub(crate) snapshots: SnapshotOptions,
 
     #[command(flatten)]

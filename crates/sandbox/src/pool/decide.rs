@@ -16,13 +16,14 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::{
-    observe::{Held, Observed, Standing, is_available},
+    observe::{Held, Observed, Standing},
     recycle,
     size::Census,
 };
 use crate::{
     api::{POOL_LABEL, REVISION_LABEL},
     grant::{Entries, PoolPod},
+    pod_defaults,
     template_record::TemplateRecord,
 };
 
@@ -167,7 +168,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
         let allowed = recipe.scale_pace().of(census.size()).max(1).saturating_sub(retiring);
         let mut idle: Vec<_> = observed.idle.iter().chain(&observed.finished).collect();
         idle.sort_by(|a, b| {
-            let worth = |pod| (is_available(pod), !observed.is_outdated(pod));
+            let worth = |pod| (observed.is_available(pod), !observed.is_outdated(pod));
             worth(a).cmp(&worth(b)).then_with(|| pod::compare(LEAST_USEFUL, &a.view, &b.view))
         });
         return plan.write(
@@ -196,7 +197,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
         Err(_) => Vec::new(),
     };
     census.idle -= ended.len() + outdated.len();
-    census.unready -= ended.len() + outdated.iter().filter(|pod| !is_available(pod)).count();
+    census.unready -= ended.len() + outdated.iter().filter(|pod| !observed.is_available(pod)).count();
     census.leaving += outdated.len() + ended.iter().filter(|pod| !pod.view.is_finished()).count();
     // A refill that only the grants in delivery call for can wait for them, too.
     let is_urgent = in_delivery == 0
@@ -225,7 +226,11 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
         FieldValidation::Warn => FieldValidation::Ignore,
         other => other,
     });
-    let replace = |old: &&Arc<PoolPod>| delete(old, "its template has changed").if_accepted(trial.clone());
+    let replace = |old: &&Arc<PoolPod>| {
+        let is_for_key = observed.has_present_template(old);
+        let why = if is_for_key { "it lacks the current executor key" } else { "its template has changed" };
+        delete(old, why).if_accepted(trial.clone())
+    };
     let create = |name: &String| {
         let create = Write::create::<PoolPod>(name, pod.clone())
             .validating_fields(validation)
@@ -239,7 +244,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
 
 /// Dry-runs a template from which no pod is made for now, so that a fault shows before a sandbox waits for it.
 fn dry_run(observed: &Observed, template: &PodTemplate) -> Option<Write> {
-    if observed.present().any(|pod| !observed.is_outdated(pod)) {
+    if observed.present().any(|pod| observed.has_present_template(pod)) {
         return None;
     }
     let (pool, checked) = (&*observed.pool, observed.template_hash());
@@ -260,7 +265,7 @@ fn delete(pod: &PoolPod, why: &str) -> Write {
 /// The idle pods of other revisions to replace now: all that are not ready, and `budget` that are.
 fn outdated(observed: &Observed, budget: usize) -> Vec<&Arc<PoolPod>> {
     let outdated = observed.idle.iter().filter(|pod| observed.is_outdated(pod));
-    let (mut ready, unready): (Vec<_>, Vec<_>) = outdated.partition(|pod| is_available(pod));
+    let (mut ready, unready): (Vec<_>, Vec<_>) = outdated.partition(|pod| observed.is_available(pod));
     ready.sort_by(|a, b| pod::compare(LEAST_USEFUL, &a.view, &b.view));
     unready.into_iter().chain(ready.into_iter().take(budget)).take(WRITES_PER_PASS).collect()
 }
@@ -306,8 +311,7 @@ fn free_names<'a>(
 }
 
 fn new_pod(observed: &Observed, template: &PodTemplate, failures: Option<u32>) -> Value {
-    let mut template = template
-        .clone()
+    let mut template = pod_defaults::apply(template.clone(), &observed.keys)
         .with_labels([(POOL_LABEL, observed.pool.name()), (REVISION_LABEL, &observed.revision)]);
     template.annotations.extend(failures.map(|failures| (FAILURES_ANNOTATION.into(), failures.to_string())));
     template.into_pod(&*observed.pool)

@@ -38,6 +38,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
         let pool = sandbox.pool();
         (!pool.is_empty()).then(|| Key::beside(sandbox, pool)).into_iter().collect()
     });
+    caches.keys.wake_all_on_change(&queue, &caches.pools);
     restarter.report_to(queue);
 }
 
@@ -72,6 +73,7 @@ impl Controller for Pools {
             sandboxes: self.caches.by_pool.get(&*pool, pool.name()),
             arrivals: self.metrics.arrivals(&key),
             judge_stranger: &judge_stranger,
+            keys: self.caches.keys.get(),
         };
         Observed::new(pool.clone(), surroundings)
     }

@@ -22,6 +22,7 @@ use crate::{
         TASK_FINALIZER,
     },
     grant::{Alias, Allocation, Holder, Ledger, MAX_POOLED, Notes, PoolPod},
+    signing_keys::Keyring,
     template_record::{self, TemplateRecord},
 };
 
@@ -35,6 +36,7 @@ pub(super) struct Surroundings<'a> {
     pub(super) arrivals: HashMap<String, u64>,
     /// The standing of a pod whose holder is not among `sandboxes`.
     pub(super) judge_stranger: &'a dyn Fn(&Holder) -> Standing,
+    pub(super) keys: Arc<Keyring>,
 }
 
 pub(super) struct Observed {
@@ -54,6 +56,7 @@ pub(super) struct Observed {
     /// Oldest first.
     pub(super) waiters: Vec<Waiter>,
     pub(super) restarting: HashSet<String>,
+    pub(super) keys: Arc<Keyring>,
 }
 
 /// How to make and replace pods. A fault in one part stops only what that part governs.
@@ -110,7 +113,8 @@ struct Tenant {
 
 impl Observed {
     pub(super) fn new(pool: Arc<Pool>, surroundings: Surroundings<'_>) -> Self {
-        let Surroundings { ledger, pods, mut sandboxes, restarting, arrivals, judge_stranger } = surroundings;
+        let Surroundings { ledger, pods, mut sandboxes, restarting, arrivals, judge_stranger, keys } =
+            surroundings;
         // Creation times are whole seconds, so within one the order of arrival decides.
         sandboxes.sort_by_cached_key(|sandbox| {
             let arrival = arrivals.get(sandbox.id()).copied().unwrap_or_else(|| version(sandbox));
@@ -154,12 +158,18 @@ impl Observed {
             terminating,
             waiters,
             restarting,
+            keys,
         }
     }
 
     /// The pods that could be granted now.
     pub(super) fn available(&self) -> impl Iterator<Item = &Arc<PoolPod>> {
-        self.idle.iter().filter(|pod| is_available(pod))
+        self.idle.iter().filter(|pod| self.is_available(pod))
+    }
+
+    /// Whether an idle pod can be granted. One without a key would let anyone run commands in the sandbox.
+    pub(super) fn is_available(&self, pod: &PoolPod) -> bool {
+        pod.view.is_serving() && !pod.view.status.pod_ip.is_empty() && self.keys.protects(&pod.view)
     }
 
     /// The pods that are not being deleted.
@@ -168,7 +178,11 @@ impl Observed {
     }
 
     pub(super) fn is_outdated(&self, pod: &PoolPod) -> bool {
-        pod.label(REVISION_LABEL) != Some(&self.revision)
+        !self.has_present_template(pod) || !self.keys.is_current_in(&pod.view)
+    }
+
+    pub(super) fn has_present_template(&self, pod: &PoolPod) -> bool {
+        pod.label(REVISION_LABEL) == Some(&self.revision)
     }
 
     pub(super) fn template_hash(&self) -> String {
@@ -183,7 +197,7 @@ impl Observed {
             return None;
         }
         let stored = self.pool.status.as_ref().filter(|status| !status.revision.is_empty());
-        let has_pod = self.present().any(|pod| !self.is_outdated(pod));
+        let has_pod = self.present().any(|pod| self.has_present_template(pod));
         let was_in_use = stored.is_some_and(|status| {
             status.revision == self.revision && (has_pod || !conditions::is_true(&status.conditions, STALLED))
         });
@@ -198,10 +212,6 @@ impl Observed {
     pub(super) fn shortfall(&self) -> usize {
         self.waiters.iter().map(|waiter| waiter.short).sum()
     }
-}
-
-pub(super) fn is_available(pod: &PoolPod) -> bool {
-    pod.view.is_serving() && !pod.view.status.pod_ip.is_empty()
 }
 
 pub(super) fn version(sandbox: &BatchSandbox) -> u64 {

@@ -67,7 +67,7 @@ fn readiness(observed: &Observed, now: Timestamp) -> Readiness {
     if census.surplus(capacity) > 0 {
         Readiness::working("ScalingIn", "surplus pods are being deleted")
     } else if observed.idle.iter().any(|pod| observed.is_outdated(pod)) {
-        Readiness::working("Updating", "idle pods of an older template are being replaced")
+        Readiness::working("Updating", "idle pods of an older template or executor key are being replaced")
     } else if census.idle - census.unready < wanted {
         Readiness::working("PodsNotReady", count)
     } else if observed.held.iter().any(|held| !matches!(held.standing, Standing::Granted | Standing::InUse)) {

@@ -23,6 +23,7 @@ fn observe(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Observed {
             restarting: Default::default(),
             arrivals: Default::default(),
             judge_stranger: &|_| Standing::Orphaned,
+            keys: Arc::default(),
         };
         Observed::new(decode(pool), surroundings)
     };

@@ -13,7 +13,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::field_checks;
-use crate::api::{BatchSandbox, BatchSandboxSpec, INDEX_LABEL, NAME_LABEL};
+use crate::{
+    api::{BatchSandbox, BatchSandboxSpec, INDEX_LABEL, NAME_LABEL},
+    pod_defaults,
+    signing_keys::Keyring,
+};
 
 pub(super) const INVALID_TASK: &str = "InvalidTask";
 /// Less than an executor accepts in one request.
@@ -52,8 +56,8 @@ pub(crate) fn pod(sandbox: &BatchSandboxSpec, index: usize) -> Result<PodTemplat
 }
 
 /// The name and the manifest of the pod of `index`, if its template and its shard patch can be read.
-pub(super) fn pod_object(sandbox: &BatchSandbox, index: usize) -> Option<(String, Value)> {
-    let template = pod(&sandbox.spec, index).ok()?;
+pub(super) fn pod_object(sandbox: &BatchSandbox, index: usize, keys: &Keyring) -> Option<(String, Value)> {
+    let template = pod_defaults::apply(pod(&sandbox.spec, index).ok()?, keys);
     let labelled = template.with_labels([(NAME_LABEL, sandbox.name()), (INDEX_LABEL, &index.to_string())]);
     Some((format!("{}-{index}", sandbox.name()), labelled.into_pod(sandbox)))
 }

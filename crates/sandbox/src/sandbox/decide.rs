@@ -6,7 +6,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::{
-    blueprint, field_checks, metadata,
+    blueprint,
+    executors::protection,
+    field_checks, metadata,
     observe::{Member, Observed},
     pause, restarts,
     tasks::{self, Stop},
@@ -36,6 +38,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             )
             .warn(field_checks::ignored_task_field(sandbox))
             .warn(pause::restart(observed))
+            .warn(protection::warnings(observed))
             .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));
     }
     // Nothing links the sandbox to a pod that the pool deletes or gives to another, so no change wakes it.
@@ -81,7 +84,7 @@ fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
 }
 
 fn creation(observed: &Observed, index: usize, validation: FieldValidation) -> Option<Write> {
-    let (name, pod) = blueprint::pod_object(&observed.sandbox, index)?;
+    let (name, pod) = blueprint::pod_object(&observed.sandbox, index, &observed.keys)?;
     let create = Write::create::<PodView>(&name, pod).validating_fields(validation);
     Some(create.announce("SuccessfulCreate", format!("Created pod {name}")))
 }

@@ -99,7 +99,7 @@ pub(super) fn dry_run(observed: &Observed) -> Option<Write> {
     }
     let patches = sandbox.spec.shard_patches.as_ref().and_then(Value::as_array).map_or(0, Vec::len);
     let distinct_pods = (patches + 1).min(sandbox.replicas().max(1)).min(DRY_RUN_LIMIT);
-    let pods = (0..distinct_pods).filter_map(|index| blueprint::pod_object(sandbox, index));
+    let pods = (0..distinct_pods).filter_map(|index| blueprint::pod_object(sandbox, index, &observed.keys));
     let store = TemplateRecord { checked, ..record }.store(sandbox);
     Some(pods.fold(store, |store, (name, pod)| store.if_valid::<PodView>(&name, pod)))
 }

@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use drover_core::{conditions, meta::MetaExt, pod::PodView};
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, Queue, Watch};
-use executors::Executors;
+use executors::{Executors, protection};
 use holdings::PoolSight;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -42,7 +42,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         let cache = manager.watch(Watch::named(assign::CONFIG_MAP).in_namespace(Some(namespace)));
         (cache, Key::new(namespace, assign::CONFIG_MAP))
     });
-    let executors = Executors::new(manager.fence());
+    let executors = Executors::new(manager.fence(), caches.keys.clone());
     let sandboxes = Sandboxes {
         caches: caches.clone(),
         own_pods: own_pods.index_by_controller(),
@@ -67,6 +67,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         let sandboxes = caches.sandboxes.clone();
         queue.wake_on(&profiles, move |_| sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL));
     }
+    caches.keys.wake_all_on_change(&queue, &caches.sandboxes);
     executors.report_to(queue);
     sandboxes
 }
@@ -141,16 +142,20 @@ impl Controller for Sandboxes {
             snapshot: self.caches.snapshots.get(&Key::beside(this, &pause::snapshot_name(this))),
             options: &self.options,
             reports: self.executors.reports(&Key::of(this)),
+            executor_access: self.executors.access(&Key::of(this)),
+            keys: self.caches.keys.get(),
         };
         Observed::new(sandbox.clone(), surroundings)
     }
 
     fn direct(&self, observed: &Observed) {
         self.executors.direct(Key::of(&*observed.sandbox), tasks::errands(observed));
+        self.executors.check(Key::of(&*observed.sandbox), protection::targets(observed));
     }
 
     fn forget(&self, key: &Key) {
         self.executors.direct(key.clone(), Vec::new());
+        self.executors.check(key.clone(), Vec::new());
     }
 
     fn decide(observed: &Observed, now: Timestamp) -> Plan {

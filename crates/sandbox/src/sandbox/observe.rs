@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::{
     assign, blueprint,
-    executors::Report,
+    executors::{Access, Report},
     holdings::{Holdings, PoolSight},
     pause::Step,
     tasks::Tasks,
@@ -21,6 +21,7 @@ use crate::{
     api::{ANY_POOL, BatchSandbox, ENDPOINTS_ANNOTATION, INDEX_LABEL, Pool, SandboxSnapshot},
     grant::{Allocation, MAX_POOLED, Notes, PoolPod},
     options::SnapshotOptions,
+    signing_keys::Keyring,
 };
 
 /// The endpoints of this many fit the API server's 256 KiB for annotations, even as IPv6 addresses.
@@ -34,6 +35,8 @@ pub(super) struct Surroundings<'a> {
     pub(super) profiles: Option<Arc<ConfigMap>>,
     /// What each pod's executor has said, by the pod's UID.
     pub(super) reports: HashMap<String, Report>,
+    pub(super) executor_access: HashMap<String, Access>,
+    pub(super) keys: Arc<Keyring>,
     /// Whatever has the name of the snapshot for its pause.
     pub(super) snapshot: Option<Arc<SandboxSnapshot>>,
     pub(super) options: &'a SnapshotOptions,
@@ -50,6 +53,9 @@ pub(crate) struct Observed {
     /// For a sandbox that takes any pool: the best, or why none fits.
     pub(super) assignment: Option<Result<String, Cause>>,
     pub(super) tasks: Tasks,
+    /// Whom each pod's executor serves, by the pod's UID.
+    pub(super) executor_access: HashMap<String, Access>,
+    pub(super) keys: Arc<Keyring>,
     pub(super) step: Step,
     /// Why it can get no pod.
     pub(super) fault: Option<Cause>,
@@ -72,7 +78,8 @@ pub(super) struct Member {
 
 impl Observed {
     pub(super) fn new(sandbox: Arc<BatchSandbox>, surroundings: Surroundings<'_>) -> Self {
-        let Surroundings { own_pods, pool, candidates, profiles, reports, snapshot, options } = surroundings;
+        let Surroundings { own_pods, pool, candidates, profiles, reports, snapshot, options, .. } =
+            surroundings;
         let (allocation, notes) = Allocation::of(&sandbox);
         let (holdings, mut pods) = match sandbox.is_pooled() {
             true => {
@@ -96,6 +103,8 @@ impl Observed {
             fault: check(&sandbox, holdings.as_ref()).err(),
             tasks: Tasks::new(&sandbox, &notes, &pods, holdings.as_ref(), reports),
             step: Step::of(&sandbox, &pods, snapshot, options),
+            executor_access: surroundings.executor_access,
+            keys: surroundings.keys,
             bad_shard: None,
             unpublished_endpoints: None,
             sandbox,

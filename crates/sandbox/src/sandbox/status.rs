@@ -9,6 +9,7 @@ use drover_runtime::{Failure, Refusal, Verb, spec::tally};
 use jiff::Timestamp;
 
 use super::{
+    executors::protection,
     observe::Observed,
     pause::{PAUSE_FAILED, POD_NOT_FOUND, RESUME_FAILED, SNAPSHOT_FAILED, Step},
     restarts,
@@ -139,6 +140,7 @@ pub(super) fn status(
         )
     });
     conditions.set_while(POD_REPLACED, replaced.as_ref());
+    protection::set_conditions(&mut conditions, observed);
     match phase {
         Phase::Paused => {
             conditions.remove(ALL_READY);

@@ -59,6 +59,8 @@ impl Scene {
             candidates: Vec::new(),
             profiles: None,
             reports: self.reports.clone(),
+            executor_access: HashMap::new(),
+            keys: Arc::default(),
             snapshot: self.snapshot.as_ref().map(decode),
             options: &options(&self.flags),
         };
