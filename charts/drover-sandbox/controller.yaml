@@ -29,6 +29,12 @@ rules:
   {{- end }}
 
 roles:
+  # The keys that sign calls to task executors. RBAC cannot limit a create to one name.
+  - suffix: ":executor-keys"
+    namespace: {{ .Release.Namespace | quote }}
+    rules:
+      - {apiGroups: [""], resources: [secrets], verbs: [create]}
+      - {apiGroups: [""], resources: [secrets], resourceNames: [drover-executor-keys], verbs: [list, watch]}
   {{- if $snapshots.registry }}
   - suffix: ":commit"
     namespace: {{ $snapshots.jobNamespace | default .Values.watchNamespace | quote }}
