@@ -1,5 +1,6 @@
-# The task executor's API has no authentication. These policies admit only the sandbox controller to
-# its port, 5758, and leave every other port open. Apply them in each namespace that has sandboxes.
+# For pods whose task executor does not check signatures, such as OpenSandbox's; their sandboxes have the
+# condition ExecutorUnprotected. Drover's executor does not need this. These policies admit only the sandbox
+# controller to port 5758, and leave every other port open. Apply them in each namespace with such pods.
 #
 # Adapt the controller's namespace (drover-system) and label (app.kubernetes.io/name: drover-sandbox)
 # in both policies to your deployment. If they do not match, the controller is shut out too.

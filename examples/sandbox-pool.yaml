@@ -1,4 +1,5 @@
 # A warm pool, and a sandbox that takes three of its pods and runs a task in each.
+# The pods pass the restricted level of Pod Security.
 apiVersion: sandbox.opensandbox.io/v1alpha1
 kind: Pool
 metadata:
@@ -7,20 +8,40 @@ spec:
   capacitySpec: {bufferMin: 2, bufferMax: 4, poolMin: 0, poolMax: 10}
   template:
     spec:
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
       # The executor is static, so it can be copied into any image that has a shell.
       initContainers:
         - name: executor
-          image: drover-task-executor:dev
+          # After `cargo xtask images --push HOST/PATH`, put HOST/PATH/ in front.
+          image: drover-task-executor:0.1.0
           command: [cp, /workspace/server, /opt/drover/executor]
           volumeMounts: [{name: executor, mountPath: /opt/drover}]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          resources:
+            requests: {cpu: 10m, memory: 16Mi, ephemeral-storage: 16Mi}
+            limits: {cpu: 500m, memory: 128Mi, ephemeral-storage: 1Gi}
       containers:
         - name: sandbox
           image: busybox:1.37
           command: [/opt/drover/executor]
-          volumeMounts: [{name: executor, mountPath: /opt/drover}]
+          workingDir: /tmp
+          # Read-only, so that a task cannot replace the program that the container starts.
+          volumeMounts: [{name: executor, mountPath: /opt/drover, readOnly: true}]
           readinessProbe:
             httpGet: {path: /health, port: 5758}
             periodSeconds: 2
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          resources:
+            requests: {cpu: 10m, memory: 16Mi, ephemeral-storage: 16Mi}
+            limits: {cpu: 500m, memory: 128Mi, ephemeral-storage: 1Gi}
       volumes: [{name: executor, emptyDir: {}}]
 ---
 apiVersion: sandbox.opensandbox.io/v1alpha1

@@ -1,11 +1,51 @@
-//! Each example settles, and then costs the API server no write.
+//! Each example settles, and then costs the API server no write. Those of sandboxes are fit for untrusted code.
 
 use anyhow::Result;
-use drover_e2e::{Binary, Json, Lab, Process, audit, cases, kinds::JOB, manifests};
-use serde_json::json;
+use drover_e2e::{
+    Binary, Json, Lab, Process, audit, binaries, cases, images,
+    kinds::{JOB, POD, SANDBOX},
+    manifests, root,
+    sandboxes::{held, task_counts},
+};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{Api, Patch, PatchParams};
+use serde_json::{Value, json};
 
 cases! {
     Local: [sandbox_falls_quiet, batch_falls_quiet, collaset_falls_quiet, claimset_falls_quiet],
+    LocalKubelet: [the_sandbox_examples_run_at_the_restricted_level],
+}
+
+async fn the_sandbox_examples_run_at_the_restricted_level(lab: Lab) -> Result<()> {
+    let level = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    let namespaces = Api::<Namespace>::all(lab.cluster.client());
+    namespaces.patch(&lab.namespace, &PatchParams::default(), &Patch::Merge(level)).await?;
+    // The image as it is shipped, under the name and the tag that it gets by default.
+    images::load(&lab, binaries::EXECUTOR).await?;
+    let _controller = lab.start_inside(Binary::Sandbox, &[]).await?;
+    for file in ["sandbox.yaml", "sandbox-pool.yaml"] {
+        lab.apply(manifests::read(&root().join("examples").join(file))?).await?;
+    }
+    let is_settled = |it: &Value| it.is("AllReady") || it.to_string().contains("violates PodSecurity");
+    let agents = lab.of(SANDBOX).until("agents", "has settled", is_settled).await?;
+    assert!(agents.is("AllReady"), "{}", agents.at("/status"));
+    let done =
+        lab.of(SANDBOX).until("evaluation", "is done", |it| task_counts(it) == [0, 3, 0, 0, 0]).await?;
+    let pod = &held(&done)[2];
+    assert_eq!(lab.exec(pod, "sandbox", "cat /tmp/result").await?, "9");
+    let removal = lab.exec(pod, "sandbox", "rm -f /opt/drover/executor").await?;
+    assert!(removal.contains("Read-only file system"), "{removal}");
+
+    for pod in lab.of(POD).all().await? {
+        for container in pod.list("/spec/containers").iter().chain(pod.list("/spec/initContainers")) {
+            let limits = container.at("/resources/limits");
+            assert!(
+                ["cpu", "memory", "ephemeral-storage"].iter().all(|it| limits[it].is_string()),
+                "{container}"
+            );
+        }
+    }
+    Ok(())
 }
 
 async fn sandbox_falls_quiet(lab: Lab) -> Result<()> {

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, Process, audit, cases, fixtures::*, images, kinds::*, manifests, poll, root,
-    sandboxes::*,
+    Binary::Sandbox, Json, Lab, Process, audit, cases, fixtures::*, images, kinds::*, poll, sandboxes::*,
 };
 use serde_json::{Value, json};
 
@@ -17,7 +16,6 @@ cases! {
         a_finished_task_frees_its_pod_and_is_remembered,
         a_task_follows_its_index_to_a_new_pod_and_never_to_a_copy,
         a_pod_is_reused_only_once_its_task_is_seen_to_stop,
-        the_example_runs,
     ],
 }
 
@@ -167,13 +165,4 @@ async fn a_pod_is_reused_only_once_its_task_is_seen_to_stop(lab: Lab) -> Result<
     lab.of(SANDBOX).delete("b").await?;
     assert_ne!(take(&lab, "c", pooled(1)).await?, [pod]);
     lab.of(SANDBOX).until_gone("b").await
-}
-
-async fn the_example_runs(lab: Lab) -> Result<()> {
-    images::push_executor(&lab).await?;
-    let _controller = lab.start_inside(Sandbox, &[]).await?;
-    lab.apply(manifests::read(&root().join("examples/sandbox-pool.yaml"))?).await?;
-    let done = until_tasks(&lab, "evaluation", [0, 3, 0, 0, 0]).await?;
-    assert_eq!(lab.exec(&held(&done)[2], "sandbox", "cat /tmp/result").await?, "9");
-    Ok(())
 }
