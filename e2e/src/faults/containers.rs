@@ -39,6 +39,10 @@ fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
     let mut command = Command::new(lab.binaries.join(binaries::EXECUTOR));
     command.current_dir(&directory).arg("--data-dir").arg(directory.join("tasks"));
     command.arg(format!("--listen-addr={}:5758", pod.text("/status/podIP")));
+    for variable in pod.list("/spec/containers/0/env") {
+        // The only variable from the downward API is the pod's UID.
+        command.env(variable.text("/name"), variable["value"].as_str().unwrap_or(pod.uid()));
+    }
     Ok(lab.cluster.spawn(command, &directory.join("log"))?)
 }
 

@@ -82,9 +82,9 @@ impl Request {
         path.split_once("/namespaces/").and_then(|(_, rest)| rest.split('/').nth(1)).unwrap_or_default()
     }
 
-    /// Whether it is a write of a pass. Events and the Lease are written beside the passes.
+    /// Whether it is a write of a pass. Events, the Lease and the signing keys are written beside the passes.
     pub fn is_write(&self) -> bool {
-        self.method != Method::GET && !matches!(self.resource(), "events" | "leases")
+        self.method != Method::GET && !matches!(self.resource(), "events" | "leases" | "secrets")
     }
 
     /// What tells a watch from the controller's others, also of the same resource.

@@ -71,11 +71,14 @@ async fn it_starts_no_task(lab: Lab) -> Result<()> {
     real.stop().await?;
 
     let controller = lab.start_inside(Binary::Sandbox, &FLAGS).await?;
-    lab.of(SANDBOX).create("s", with(pooled(1), json!({"taskTemplate": task("sleep 99")}))).await?;
-    let is_start =
-        |line: &Value| line["message"] == "would set the tasks" && line.text("/body").contains("sleep 99");
-    controller.until_logged("the start of the task", is_start).await?;
+    let mut task = task("sleep 99");
+    task["spec"]["process"]["env"] = json!([{"name": "API_KEY", "value": "fake-api-key"}]);
+    lab.of(SANDBOX).create("s", with(pooled(1), json!({"taskTemplate": task}))).await?;
+    let is_start = |line: &Value| line["message"] == "would set the tasks";
+    let start = controller.until_logged("the start of the task", is_start).await?;
+    assert!(!json!(controller.log()?).to_string().contains("fake-api-key"), "{start}");
+    assert_eq!(start["tasks"], "s-0");
     let pod = lab.of(POD).all().await?.remove(0);
-    assert_eq!(lab.exec(pod.name(), "c", "wget -qO- 127.0.0.1:5758/getTasks").await?, "[]");
+    assert_eq!(lab.exec(pod.name(), "c", "ls /var/lib/sandbox/tasks").await?, "");
     Ok(())
 }

@@ -26,6 +26,7 @@ mod collaset_volumes;
 mod committer;
 mod dry_run;
 mod examples;
+mod executor_auth;
 mod faults;
 mod invalid_scalars;
 mod leadership;
@@ -75,6 +76,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         pool_trust::cases(),
         pool_load::cases(),
         tasks::cases(),
+        executor_auth::cases(),
         pause::cases(),
         sandbox_server::cases(),
         sandbox_templates::cases(),

@@ -1,5 +1,7 @@
 //! No sandbox gets a pod that another has used or holds.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use drover_e2e::{Binary::Sandbox, Json, Lab, cases, fixtures::*, kinds::*, sandboxes::*};
 use serde_json::{Value, json};
@@ -123,11 +125,17 @@ async fn takes_over_unmarked_grants_and_isolates_unreadable_ones(lab: Lab) -> Re
     pods.until_gone("p-left").await?;
     sandboxes.until_gone("deleted").await?;
 
+    // The idle pod has no executor key.
+    pods.until_gone("p-idle").await?;
+    let is_new = |pod: &Value| before.iter().all(|old| old.uid() != pod.uid());
+    let replacement = pods.until_any("it is replaced", is_new).await?;
+
     // An edit that leaves the template alone replaces no pod.
     lab.of(POOL).patch(POOL_NAME, spec(json!({"capacitySpec": {"poolMax": 3}}))).await?;
     assert_eq!(until_counts(&lab, [3, 2, 1]).await?.at("/status/revision"), REVISION);
-    assert_eq!(take(&lab, "new", pooled(1)).await?, ["p-idle"]);
-    assert!(pods.all().await?.iter().map(Json::uid).eq(before[..3].iter().map(Json::uid)));
+    assert_eq!(take(&lab, "new", pooled(1)).await?, [replacement.name()]);
+    let now: BTreeSet<_> = pods.all().await?.iter().map(|pod| pod.uid().to_owned()).collect();
+    assert_eq!(now, [&before[0], &before[1], &replacement].map(|pod| pod.uid().to_owned()).into());
     sandboxes.delete("garbled").await?;
     sandboxes.until_gone("garbled").await?;
     pods.until_gone("p-garbled").await

@@ -45,8 +45,11 @@ pub(super) async fn keeps_the_grants(stage: &mut Stage) -> Result<()> {
     let (granted, pods) = (held(&before), stage.baseline.all(POD));
     let mut idle = names(&pods);
     idle.retain(|pod| !granted.iter().any(|name| name == pod));
+    // The release's idle pod has no executor key, so it is replaced.
+    idle.iter().for_each(|pod| stage.allow_changes(POD, pod));
     let next = held(&create_sandbox(&lab, "next", pooled(1)).await?);
-    ensure!(next == idle, "a new sandbox got {next:?}, and not the idle {idle:?}");
+    ensure!(names(&pods).iter().all(|old| *old != next[0]), "a new sandbox got the release's pod {next:?}");
+    lab.of(POD).until_gone(idle[0]).await?;
     stage.check_undisturbed().await?;
     let after = lab.of(SANDBOX).until_is("s", "AllReady").await?;
     ensure!(held(&after) == granted && endpoints(&after) == endpoints(&before), "its pods changed: {after}");
@@ -128,7 +131,13 @@ pub(super) async fn runs_each_task_once(stage: &mut Stage) -> Result<()> {
         let is_kept = status["terminated"]["exitCode"].as_i64() == exit_code
             && status["running"].is_object() == exit_code.is_none();
         ensure!(is_kept, "the executor of {pod} now has the tasks {tasks}");
+        let record =
+            fs::read_to_string(executors::directory(lab, pod).join(format!("tasks/{pod}/task.json")))?;
+        ensure!(!record.contains("echo run"), "the record of {pod} still has the task's arguments: {record}");
     }
+    let is_reported =
+        |s: &Value| s.condition("ExecutorUnprotected").text("/message").contains("and of 3 more");
+    lab.of(SANDBOX).until("s", "says that its four executors have no key", is_reported).await?;
     for pod in &TASK_PODS[2..] {
         fs::remove_file(executors::directory(lab, pod).join("busy"))?;
     }
