@@ -131,6 +131,26 @@ async fn a_neighbours_calls_are_refused_while_the_task_runs(lab: Lab) -> Result<
     Ok(())
 }
 
+/// Runs the manual's command, and returns the key that it adds.
+async fn rotate_as_documented(lab: &Lab) -> Result<SigningKey> {
+    let page = fs::read_to_string(drover_e2e::root().join("docs/task-executor.md"))?;
+    let mut blocks = page.split("```sh").filter_map(|block| block.split("```").next());
+    let command =
+        blocks.find(|block| block.contains("/dev/urandom")).context("the page has no such command")?;
+    let kubectl = lab.cluster.kubectl().context("no kubectl")?.display().to_string();
+    let command = command.replace("drover-system", &lab.namespace).replace("kubectl", &kubectl);
+    let mut shell = tokio::process::Command::new("sh");
+    shell
+        .args(["-c", &command])
+        .env("KUBECONFIG", lab.cluster.kubeconfig())
+        .env("HOME", lab.cluster.directory());
+    let output = shell.output().await?;
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let secret = lab.of(SECRET).get(KEYS).await?;
+    let mut entries = secret["data"].as_object().into_iter().flat_map(|data| data.keys());
+    stored_key(lab, entries.find(|entry| *entry != "key-1").context("no key was added")?).await
+}
+
 async fn a_rotation_replaces_idle_pods_and_a_removed_key_is_reported(lab: Lab) -> Result<()> {
     let _controller = start(&lab).await?;
     lab.of(POOL).create(POOL_NAME, with(pool(1, 4, "Delete"), json!({"template": executor()}))).await?;
@@ -139,8 +159,7 @@ async fn a_rotation_replaces_idle_pods_and_a_removed_key_is_reported(lab: Lab) -
     lab.of(POOL).until(POOL_NAME, "has an idle pod", |pool| pool.at("/status/available") == 1).await?;
 
     let first = lab.of(SECRET).get(KEYS).await?["data"].take();
-    lab.of(SECRET).patch(KEYS, json!({"data": {"key-2": BASE64.encode([2; 32])}})).await?;
-    let new = stored_key(&lab, "key-2").await?.public_key();
+    let new = rotate_as_documented(&lab).await?.public_key();
     let is_rotated = |all: &[Value]| {
         all.len() == 3
             && all.iter().all(|pod| (public_key(pod) == new) != in_use.iter().any(|it| it == pod.name()))
