@@ -234,7 +234,7 @@ fn a_new_pod_keeps_its_name_across_retries_and_takes_none_that_is_leaving() {
     let pool = merged(unpaced([2, 2, 0, 9]), marked);
     let first = plan(&pool, &[], &[]);
     let made: Vec<_> = first.writes().map(|write| &write.body()["metadata"]).collect();
-    assert_eq!(made[0]["annotations"], json!({}));
+    assert_eq!(made[0]["annotations"], json!({"drover.dev/executor-key": ""}));
     let name = |position: usize| made[position]["name"].as_str().unwrap();
     assert_eq!(described(&plan(&pool, &[unready(name(1))], &[])), [format!("create Pod {}", name(0))]);
     assert_eq!(written(&plan(&pool, &[terminating(unready(name(0)))], &[]), LEDGER), json!({"epoch": 1}));

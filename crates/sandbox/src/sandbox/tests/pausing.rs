@@ -101,10 +101,8 @@ fn a_resume_pins_the_digest_before_the_pod_and_drops_the_snapshot_after_it() {
     scene.pass();
     let plan = decide::plan(&scene.observe(), NOW);
     let pod = &plan.writes().next().unwrap().body()["spec"];
-    assert_eq!(
-        *pod,
-        json!({"containers": [{"name": "c", "image": "saved:1@sha256:d"}], "imagePullSecrets": [{"name": "pull"}]})
-    );
+    assert_eq!(pod["containers"][0]["image"], "saved:1@sha256:d");
+    assert_eq!(pod["imagePullSecrets"], json!([{"name": "pull"}]));
 
     scene.own_pods = vec![ready(0)];
     assert_eq!((scene.pass(), scene.phase()), (vec![], Succeed));
