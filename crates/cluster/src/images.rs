@@ -16,7 +16,7 @@ pub const NEW: &str = "busybox:1.37";
 /// A second tag of the digest of [`NEW`].
 pub const NEW_ALIAS: &str = "busybox:1.37.0";
 /// A name that no registry has.
-pub const MISSING: &str = "busybox:missing";
+pub const MISSING: &str = "localhost:5000/busybox:missing";
 
 /// Executable files for an image, by their path in it.
 pub type Files = Vec<(String, Vec<u8>)>;
