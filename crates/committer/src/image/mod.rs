@@ -36,7 +36,7 @@ pub(crate) fn chain_id(layers: &[Layer]) -> String {
     ids.reduce(|below, id| digest(format!("{below} {id}").as_bytes())).unwrap_or_default()
 }
 
-fn digest(bytes: &[u8]) -> String {
+pub(crate) fn digest(bytes: &[u8]) -> String {
     let hex: String = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
     format!("sha256:{hex}")
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use reqwest::Certificate;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde::Deserialize;
 
 use super::reference::{Reference, canonical_host};
@@ -37,7 +37,7 @@ pub(crate) enum CredentialsError {
 #[derive(Default)]
 pub(crate) struct Access {
     pub(super) insecure: bool,
-    pub(super) authorities: Vec<Certificate>,
+    pub(super) authorities: Vec<CertificateDer<'static>>,
     pub(super) auths: BTreeMap<String, Entry>,
 }
 
@@ -74,11 +74,12 @@ impl Settings {
     }
 }
 
-fn authorities(path: &Path) -> Result<Vec<Certificate>, CredentialsError> {
+fn authorities(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsError> {
     if !path.exists() {
         return Ok(Vec::new());
     }
-    let certificates = fs::read(path).ok().and_then(|pem| Certificate::from_pem_bundle(&pem).ok());
+    let certificates =
+        CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>).ok();
     certificates.filter(|all| !all.is_empty()).ok_or_else(|| CredentialsError::BadAuthority(path.to_owned()))
 }
 

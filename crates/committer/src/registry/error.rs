@@ -1,6 +1,12 @@
 //! Why a request to a registry failed.
 
-use reqwest::{Response, StatusCode};
+use std::time::Duration;
+
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use reqwest::{
+    Response, StatusCode,
+    header::{HeaderMap, RETRY_AFTER},
+};
 use serde_json::Value;
 
 use crate::{error::root_cause, retry::Retry};
@@ -21,6 +27,13 @@ pub(crate) enum Error {
     Anonymous,
     #[error("the registry answered {0}{1}")]
     Status(StatusCode, String),
+    #[error("{0}, and asks for a wait of {seconds} s", seconds = .1.as_secs())]
+    Busy(Box<Self>, Duration),
+    #[error(
+        "anyone can pull from the repository {0} without credentials, so the sandbox's files would be public; make \
+        the repository private, or allow this with --snapshot-registry-allow-public (snapshots.allowPublic in the chart)"
+    )]
+    Public(String),
     #[error("the registry {0}")]
     Protocol(&'static str),
 }
@@ -32,6 +45,7 @@ impl Error {
             Self::Status(status, _) if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => {
                 Retry::Briefly
             }
+            Self::Busy(_, delay) => Retry::After(*delay),
             Self::Silent => Retry::Once,
             _ => Retry::Never,
         }
@@ -39,12 +53,25 @@ impl Error {
 
     /// Quotes only the registry's own kind of message, and not, say, a proxy's page.
     pub(super) async fn of_answer(response: Response) -> Self {
-        let status = response.status();
+        let (status, headers) = (response.status(), response.headers().clone());
         let message = json(response).await.ok().and_then(|body| {
             let first = &body["errors"][0];
             Some(format!(": {}", first["message"].as_str().or(first["code"].as_str())?))
         });
-        Self::Status(status, message.unwrap_or_default())
+        Self::Status(status, message.unwrap_or_default()).with_delay_of(&headers)
+    }
+
+    /// Adds the answer's `Retry-After`, which is a number of seconds or a date, to an error that may pass.
+    pub(super) fn with_delay_of(self, headers: &HeaderMap) -> Self {
+        let delay = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()).and_then(|text| {
+            let until = || DateTimeParser::new().parse_timestamp(text).ok();
+            let by_date = || Some(until()?.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+            text.parse().ok().map(Duration::from_secs).or_else(by_date)
+        });
+        match delay {
+            Some(delay) if self.retry() == Retry::Briefly => Self::Busy(Box::new(self), delay),
+            _ => self,
+        }
     }
 }
 

@@ -5,10 +5,12 @@
 
 mod credentials;
 mod error;
+mod privacy;
 mod reference;
 mod session;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::{sync::Arc, time::Duration};
 
@@ -115,7 +117,11 @@ impl Repository {
     }
 
     pub(crate) async fn put_manifest(&self, media_type: &str, manifest: &Bytes) -> Result<(), Cause> {
-        let url = self.url(&format!("manifests/{}", self.reference.tag));
+        self.put_manifest_as(&self.reference.tag, media_type, manifest).await
+    }
+
+    async fn put_manifest_as(&self, tag: &str, media_type: &str, manifest: &Bytes) -> Result<(), Cause> {
+        let url = self.url(&format!("manifests/{tag}"));
         let with_body =
             |request: RequestBuilder| request.header(CONTENT_TYPE, media_type).body(manifest.clone());
         let attempt = || async { succeeded(self.send(Method::PUT, &url, with_body).await?).await };

@@ -6,11 +6,11 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use http_auth::ChallengeRef;
 use parking_lot::Mutex;
 use reqwest::{
-    Certificate, Client, Method, RequestBuilder, Response, StatusCode, Url,
+    Client, Method, RequestBuilder, Response, StatusCode, Url,
     header::{AUTHORIZATION, WWW_AUTHENTICATE},
 };
 
-use super::{Access, Error, Reference, error::json};
+use super::{Access, Error, Reference, error::json, tls};
 use crate::error::root_cause;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
@@ -45,6 +45,16 @@ impl Session {
             basic: login.map(|login| format!("Basic {}", STANDARD.encode(login))),
             authorization: Mutex::default(),
         })
+    }
+
+    /// The same connection, as a stranger has it.
+    pub(super) fn without_credentials(&self) -> Self {
+        Self {
+            client: self.client.clone(),
+            root: self.root.clone(),
+            basic: None,
+            authorization: Mutex::default(),
+        }
     }
 
     /// Sends a request, and once more if the registry challenges it, as it does when a token expires.
@@ -110,7 +120,10 @@ impl Session {
                 Ok(format!("Bearer {}", token.ok_or(Error::Protocol("gave no token"))?))
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.refusal()),
-            status => Err(Error::Status(status, " to the request for a token".into())),
+            status => {
+                Err(Error::Status(status, " to the request for a token".into())
+                    .with_delay_of(response.headers()))
+            }
         }
     }
 
@@ -123,19 +136,22 @@ fn client(reference: &Reference, access: &Access) -> Result<Client, Error> {
     // It fails only if the process has chosen already.
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is what the controllers use")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    // Mozilla's roots are built in, since the program's image may have none.
-    let public =
-        webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().filter_map(|der| Certificate::from_der(der).ok());
+    let unusable = |error: &(dyn std::error::Error + 'static)| {
+        Error::Certificate(format!("unusable ca.crt: {}", root_cause(error)))
+    };
     let mut builder = Client::builder()
         .user_agent(concat!("drover-image-committer/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(CONNECT_PATIENCE)
-        .tls_certs_merge(public.chain(access.authorities.iter().cloned()))
-        .tls_danger_accept_invalid_certs(access.insecure)
         // This covers redirects, uploads and token services too.
         .https_only(!access.insecure);
+    builder = match access.insecure {
+        true => builder.tls_danger_accept_invalid_certs(true),
+        false => builder
+            .tls_backend_preconfigured(tls::config(&access.authorities).map_err(|error| unusable(&error))?),
+    };
     let host = reference.host_name();
     if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
         builder = builder.no_proxy();
     }
-    builder.build().map_err(|error| Error::Certificate(format!("unusable ca.crt: {}", root_cause(&error))))
+    builder.build().map_err(|error| unusable(&error))
 }

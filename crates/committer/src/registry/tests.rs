@@ -1,6 +1,9 @@
 //! What the local cluster's registry cannot show: tokens, separate storage, outages and silence.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::Instant,
+};
 
 use axum::{
     Router,
@@ -119,4 +122,85 @@ async fn gives_up_on_a_stalled_upload_but_not_on_a_slow_one() {
     );
     assert!(stalled.unwrap_err().to_string().ends_with("the registry does not answer"));
     slow.unwrap();
+}
+
+#[tokio::test]
+async fn waits_as_long_as_the_registry_asks_unless_that_is_too_long() {
+    let began = Instant::now();
+    // Longer than all the usual pauses together.
+    let wait = Duration::from_secs(4);
+    let busy =
+        |delay: &'static str| (StatusCode::TOO_MANY_REQUESTS, [("retry-after", delay)]).into_response();
+    let host = serve(move |_, _| Some(if began.elapsed() < wait { busy("4") } else { begun("/up") })).await;
+    open(&host, "p").await.unwrap();
+
+    for delay in ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"] {
+        let host = serve(move |_, _| Some(busy(delay))).await;
+        let said = open(&host, "p").await.err().unwrap().to_string();
+        assert!(said.contains("429 Too Many Requests, and asks for a wait of"), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn refuses_a_repository_that_only_a_push_needs_credentials_for() {
+    // A stranger may do what begins with `allowed`. As on Docker Hub, a push creates the repository.
+    let verdict = async |allowed: &'static str| {
+        let manifests = AtomicUsize::new(0);
+        let host = serve(move |line, _| {
+            let exists = manifests.load(SeqCst) > 0;
+            let is_allowed = line.starts_with(allowed) && (exists || !line.starts_with("GET"));
+            Some(if !line.contains("Basic") && !is_allowed {
+                (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=r")]).into_response()
+            } else if line.starts_with("GET") {
+                if exists { StatusCode::OK } else { StatusCode::NOT_FOUND }.into_response()
+            } else {
+                manifests.fetch_add(line.starts_with("PUT /v2/a/manifests/").into(), SeqCst);
+                begun("/up")
+            })
+        })
+        .await;
+        open(&host, "p").await.unwrap().ensure_private().await.map_err(|error| error.to_string())
+    };
+    assert_eq!([verdict("nothing").await, verdict("").await], [Ok(()), Ok(())]);
+    assert!(verdict("GET").await.unwrap_err().contains("anyone can pull from the repository a "));
+}
+
+#[tokio::test]
+async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
+    use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair, date_time_ymd};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let verdict = async |name: &str, last_year: i32, is_given: bool| {
+        let (mut params, key) =
+            (CertificateParams::new([name.into()]).unwrap(), KeyPair::generate().unwrap());
+        (params.is_ca, params.not_after) =
+            (IsCa::Ca(BasicConstraints::Unconstrained), date_time_ymd(last_year, 1, 1));
+        let certificate = params.self_signed(&key).unwrap().der().clone();
+        let provider = tls::config(&[]).unwrap().crypto_provider().clone();
+        let config =
+            rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let config = config.unwrap().with_no_client_auth();
+        let config =
+            config.with_single_cert(vec![certificate.clone()], key.serialize_der().try_into().unwrap());
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap()));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let reference = Reference::parse(&format!("{}/a:t", listener.local_addr().unwrap())).unwrap();
+        tokio::spawn(async move {
+            while let Ok(mut connection) = acceptor.accept(listener.accept().await.unwrap().0).await {
+                assert!(connection.read(&mut [0; 4096]).await.unwrap() > 0);
+                let reply = "HTTP/1.1 202 Accepted\r\nlocation: /up\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
+                connection.write_all(reply.as_bytes()).await.unwrap();
+                connection.shutdown().await.unwrap();
+            }
+        });
+        let access = Access {
+            authorities: is_given.then_some(certificate).into_iter().collect(),
+            ..Access::default()
+        };
+        Repository::open(&reference, &access).await.map(drop).map_err(|error| error.to_string())
+    };
+    assert_eq!(verdict("127.0.0.1", 2999, true).await, Ok(()));
+    assert!(verdict("127.0.0.1", 2999, false).await.unwrap_err().contains("invalid peer certificate"));
+    assert!(verdict("127.0.0.1", 2001, true).await.unwrap_err().contains("expired"));
+    assert!(verdict("other.test", 2999, true).await.unwrap_err().contains("not valid for name"));
 }

@@ -1,0 +1,78 @@
+//! Which certificates a registry may present.
+
+use std::sync::Arc;
+
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_name,
+    },
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::ParsedCertificate,
+};
+
+/// Trusts the system's roots, Mozilla's, and `authorities`. Mozilla's are built in, since the image may have none.
+pub(super) fn config(authorities: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is what the controllers use")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let builder =
+        ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
+    let roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().chain(authorities).cloned();
+    let chains = rustls_platform_verifier::Verifier::new_with_extra_roots(roots, provider)?;
+    let verifier = Verifier { chains, authorities: authorities.to_vec() };
+    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+}
+
+/// `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses in a server's certificate.
+/// Go accepts one that is itself among the trusted roots, and so do containerd and this.
+#[derive(Debug)]
+struct Verifier {
+    chains: rustls_platform_verifier::Verifier,
+    authorities: Vec<CertificateDer<'static>>,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        match self.chains.verify_server_cert(certificate, intermediates, name, ocsp, now) {
+            // webpki gives this error only for a certificate that is within its dates.
+            Err(Error::InvalidCertificate(CertificateError::Other(other)))
+                if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
+                    && self.authorities.iter().any(|authority| authority == certificate) =>
+            {
+                verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
+                Ok(ServerCertVerified::assertion())
+            }
+            verdict => verdict,
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.chains.verify_tls12_signature(message, certificate, signature)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.chains.verify_tls13_signature(message, certificate, signature)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.chains.supported_verify_schemes()
+    }
+}
