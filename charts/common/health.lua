@@ -25,7 +25,8 @@ end
 local function readiness()
   for _, condition in ipairs(conditions) do
     if condition.type == "Ready" then
-      return verdict(condition.status == "True" and "Healthy" or "Progressing", condition)
+      local is_healthy = condition.status == "True" or condition.reason == "Completed"
+      return verdict(is_healthy and "Healthy" or "Progressing", condition)
     end
   end
 end

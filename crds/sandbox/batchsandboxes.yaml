@@ -63,10 +63,20 @@ spec:
               pause:
                 description: True asks to save the pod's files and stop it; false asks to bring it back.
                 type: boolean
+              podNamePrefix:
+                description: >-
+                  Names the pods <prefix>-<sandbox>-<index> in place of <sandbox>-<index>. It
+                  cannot be changed.
+                maxLength: 126
+                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)?$
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed
+                  rule: self == oldSelf
               poolRef:
                 description: >-
                   The Pool to take pods from, or "*" for any that fits. If empty, they are made
-                  from the template.
+                  from the template. An edit keeps the present pods.
                 type: string
                 x-kubernetes-validations:
                 - message: must be the name of a Pool, or '*'
@@ -103,6 +113,11 @@ spec:
                 description: The pod template. An edit reaches only the pods that are made after it.
                 x-kubernetes-preserve-unknown-fields: true
             type: object
+            x-kubernetes-validations:
+            - message: podNamePrefix cannot be added or removed
+              rule: has(self.podNamePrefix) == has(oldSelf.podNamePrefix)
+            - message: podNamePrefix cannot be used with poolRef, since a pool names its own pods
+              rule: self.?podNamePrefix.orValue('') == '' || self.?poolRef.orValue('') == ''
           status:
             default:
               allocated: 0
@@ -121,7 +136,7 @@ spec:
                 format: int32
                 type: integer
               conditions:
-                description: "Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused, PodFailed, PodReplaced, TaskFailed, PoolAllocationPending, PauseFailed, ResumeFailed, Reconciling and Stalled."
+                description: "Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused, PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed, Reconciling and Stalled. A completed sandbox also has Ready, as false."
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -162,13 +177,14 @@ spec:
                 format: int64
                 type: integer
               phase:
-                description: Pending, Succeed (running), Pausing, Paused, Resuming or Failed.
+                description: Pending, Succeed (running), Pausing, Paused, Resuming, Completed or Failed.
                 enum:
                 - Pending
                 - Succeed
                 - Pausing
                 - Paused
                 - Resuming
+                - Completed
                 - Failed
                 type: string
               ready:

@@ -83,10 +83,10 @@ spec:
                     type: string
                 type: object
               scaleStrategy:
-                description: How fast to add pods.
+                description: How fast to add pods. 25% if unset.
                 properties:
                   maxUnavailable:
-                    description: "The most pods that may be unready at once: a number or a percentage. 25% if unset."
+                    description: "The most pods that may be unready at once: a number or a percentage."
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -97,10 +97,12 @@ spec:
                 description: The pod template. An edit replaces idle pods, and never those in use.
                 x-kubernetes-preserve-unknown-fields: true
               updateStrategy:
-                description: How fast to replace idle pods after an edit of the template.
+                description: >-
+                  How many ready idle pods an edit of the template may delete before their
+                  replacements are ready. None if unset.
                 properties:
                   maxUnavailable:
-                    description: "The most pods that may be unready at once: a number or a percentage. 25% if unset."
+                    description: "The most pods that may be unready at once: a number or a percentage."
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative

@@ -34,7 +34,7 @@ impl Server {
             server = {{ host = "127.0.0.1", port = {port}, api_key = "{API_KEY}" }}
             runtime = {{ type = "kubernetes", execd_image = "{agent}" }}
             store = {{ type = "sqlite", path = {store} }}
-            kubernetes = {{ kubeconfig_path = {kubeconfig}, namespace = "{namespace}", workload_provider = "batchsandbox" }}
+            kubernetes = {{ kubeconfig_path = {kubeconfig}, namespace = "{namespace}", workload_provider = "batchsandbox", metadata_sync_pods = true }}
             ingress = {{ mode = "direct" }}
             "#,
             agent = images::EXECUTOR,

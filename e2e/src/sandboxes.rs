@@ -1,9 +1,11 @@
 //! Pools, pooled sandboxes and tasks, as their clients write and read them.
 #![expect(missing_docs, reason = "each is the key or the manifest that it names")]
 
+use anyhow::{Context, Result};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{Json, fixtures, images};
+use crate::{Json, Lab, fixtures, images, kinds::POD, poll};
 
 pub const ENDPOINTS: &str = "sandbox.opensandbox.io/endpoints";
 pub const ALLOC_STATUS: &str = "sandbox.opensandbox.io/alloc-status";
@@ -68,4 +70,27 @@ pub fn endpoints(sandbox: &Value) -> Vec<String> {
 pub fn task_counts(sandbox: &Value) -> [i64; 5] {
     ["taskRunning", "taskSucceed", "taskFailed", "taskPending", "taskUnknown"]
         .map(|count| sandbox["status"][count].as_i64().unwrap_or(-1))
+}
+
+/// The status of `pod` after a crash and a restart of `container`, as a kubelet would report it.
+pub fn restarted(pod: &Value, container: &str) -> Option<Value> {
+    let mut statuses = pod.list("/status/containerStatuses").to_vec();
+    let status = statuses.iter_mut().find(|status| status["name"] == container)?;
+    let now = Timestamp::now().strftime("%FT%TZ").to_string();
+    let exit = json!({"exitCode": 1, "reason": "Error", "startedAt": status.at("/state/running/startedAt"), "finishedAt": now});
+    status["lastState"] = json!({"terminated": exit});
+    status["containerID"] = json!(format!("{}+", status.text("/containerID")));
+    status["restartCount"] = json!(status["restartCount"].as_i64().unwrap_or(0) + 1);
+    Some(json!({"containerStatuses": statuses}))
+}
+
+/// Reports such a restart for a pod on a simulated node.
+pub async fn restart_container(lab: &Lab, pod: &str, container: &str) -> Result<()> {
+    let report = || async {
+        let stored = lab.of(POD).get(pod).await?;
+        let status = restarted(&stored, container).context("the pod has no such container")?;
+        let patch = json!({"metadata": {"resourceVersion": stored.at("/metadata/resourceVersion")}, "status": status});
+        Ok(lab.of(POD).patch_subresource(pod, "status", patch).await.ok().map(drop))
+    };
+    poll("the restart to be stored", report).await
 }

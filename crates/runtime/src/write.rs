@@ -185,6 +185,12 @@ impl Write {
         Self::deletion(object, "Foreground")
     }
 
+    /// Gives the pod that this deletes `seconds` to stop, in place of its own grace period.
+    pub fn with_grace_period(mut self, seconds: u32) -> Self {
+        self.body["gracePeriodSeconds"] = seconds.into();
+        self
+    }
+
     fn deletion<V: View>(object: &V, propagation: &str) -> Self {
         let preconditions = json!({"uid": object.id(), "resourceVersion": object.meta().resource_version});
         let options = json!({"preconditions": preconditions, "propagationPolicy": propagation});

@@ -8,6 +8,7 @@
 //! ```
 
 pub mod api;
+mod containers;
 mod grant;
 mod options;
 mod pod_defaults;
@@ -33,11 +34,13 @@ pub const PROGRAM: Program =
 pub fn register(manager: &mut Manager, options: &Options) {
     options.apply(manager);
     let sandboxes = manager.watch::<BatchSandbox>(Watch::all());
+    let pool_pods = manager.watch::<PoolPod>(Watch::labelled(api::POOL_LABEL));
     let caches = Caches {
         by_pool: sandboxes.index(|sandbox| Some(sandbox.pool()).filter(|pool| !pool.is_empty())),
         sandboxes,
         pools: manager.watch(Watch::all().if_installed()),
-        pool_pods: manager.watch(Watch::labelled(api::POOL_LABEL)),
+        by_holder: pool_pods.index(|pod| Some(&pod.mark.as_ref()?.uid)),
+        pool_pods,
         snapshots: manager.watch(if options.snapshots.is_configured() {
             Watch::all()
         } else {
@@ -58,6 +61,8 @@ struct Caches {
     by_pool: Index<BatchSandbox>,
     pools: Cache<Pool>,
     pool_pods: Cache<PoolPod>,
+    /// Those pods by the UID in their mark.
+    by_holder: Index<PoolPod>,
     snapshots: Cache<SandboxSnapshot>,
     ledgers: Ledgers,
     keys: SigningKeys,

@@ -69,6 +69,7 @@ pub(crate) fn pool_pod(name: &str) -> Value {
         "metadata": {
             "name": name,
             "uid": format!("{name}-uid"),
+            "labels": {crate::api::POOL_LABEL: "p"},
             "ownerReferences": [{"apiVersion": "v", "kind": "Pool", "name": "p", "uid": "p-uid", "controller": true}],
         },
         "spec": {"nodeName": "n", "containers": [{"name": "c"}]},
@@ -83,7 +84,10 @@ pub(crate) fn pool_pod(name: &str) -> Value {
 
 /// The same, marked as held by the sandbox that [`pooled`] calls `holder`.
 pub(crate) fn held_pod(name: &str, holder: &str) -> Value {
-    annotated(pool_pod(name), "drover.dev/holder", json!({"name": holder, "uid": format!("{holder}-uid")}))
+    let (mut pod, uid) = (pool_pod(name), format!("{holder}-uid"));
+    let owner = json!({"apiVersion": "v", "kind": "BatchSandbox", "name": holder, "uid": uid});
+    pod["metadata"]["ownerReferences"].as_array_mut().unwrap().push(owner);
+    annotated(pod, "drover.dev/holder", json!({"name": holder, "uid": uid}))
 }
 
 /// The snapshot flags, with a registry and `more`.

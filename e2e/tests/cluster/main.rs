@@ -34,13 +34,16 @@ mod limits;
 mod local_cluster;
 mod migration;
 mod pause;
+mod pause_safety;
 mod plugin;
 mod pool;
+mod pool_edits;
 mod pool_load;
 mod pool_trust;
 mod process;
 mod reconcile;
 mod sandbox;
+mod sandbox_files;
 mod sandbox_server;
 mod sandbox_templates;
 mod shards;
@@ -49,6 +52,7 @@ mod strategic;
 mod takeover_batch;
 mod takeover_claimset;
 mod takeover_collaset;
+mod task_outcomes;
 mod tasks;
 mod upgrade;
 mod upstream;
@@ -77,7 +81,11 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         pool_load::cases(),
         tasks::cases(),
         executor_auth::cases(),
+        task_outcomes::cases(),
         pause::cases(),
+        pause_safety::cases(),
+        pool_edits::cases(),
+        sandbox_files::cases(),
         sandbox_server::cases(),
         sandbox_templates::cases(),
         invalid_scalars::cases(),

@@ -173,7 +173,7 @@ async fn come_back_twice(lab: &Lab, sandbox: Value) -> Result<()> {
         }
     }
     lab.of(SANDBOX).until("s", "has run its task", has_run).await?;
-    assert_eq!(lab.exec(pod, "c", "cat /runs").await?, "run\nrun\nrun");
+    assert_eq!(lab.exec(pod, "c", "cat /runs").await?, "run");
     Ok(())
 }
 

@@ -299,7 +299,7 @@ async fn restarts_a_pod_for_each_tenant_or_deletes_it(lab: Lab) -> Result<()> {
     let futile = r#"{"restartCommand": ["true"], "retryInterval": "1s", "maxRetries": 2}"#;
     lab.of(POOL).patch(POOL_NAME, annotations(json!({CONFIG: futile}))).await?;
     leave().await?;
-    assert!(lab.until_event(POOL_NAME, "SuccessfulDelete").await?.ends_with("did not restart in 2 attempts"));
+    assert!(lab.until_event(POOL_NAME, "SuccessfulDelete").await?.contains("did not restart in 2 attempts"));
     lab.of(POD).until_gone(&pod).await
 }
 

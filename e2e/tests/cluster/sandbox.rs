@@ -92,13 +92,12 @@ async fn recovers_with_its_pod(lab: Lab) -> Result<()> {
     let mut unpullable = sandbox(1);
     unpullable["spec"]["template"]["spec"]["containers"][0]["image"] = json!(images::MISSING);
     lab.of(SANDBOX).create("s", unpullable).await?;
-    let failed = lab.of(SANDBOX).until_is("s", "PodFailed").await?;
-    let reason = failed.condition("PodFailed").text("/reason");
+    let names_the_pull = |s: &Value| s.condition("Progressing").text("/reason").contains("Image");
+    let waiting = lab.of(SANDBOX).until("s", "names the pull", names_the_pull).await?;
     assert_eq!(
-        failed.condition("PodFailed")["message"],
-        format!("1/1 observed pods failed; primary reason={reason}; sample pod=s-0")
+        (waiting.text("/status/phase"), types(&waiting)),
+        ("Pending", vec!["Progressing", "Reconciling"])
     );
-    assert_eq!((failed.text("/status/phase"), types(&failed)), ("Failed", vec!["PodFailed", "Reconciling"]));
 
     let mut containers = lab.of(POD).get("s-0").await?["spec"]["containers"].take();
     containers[0]["image"] = json!(images::NEW);
@@ -114,7 +113,7 @@ async fn names_the_container_that_died(lab: Lab) -> Result<()> {
     init_fails["spec"]["initContainers"] = json!([container("setup", images::NEW, "exit 3")]);
     for (name, mut template, blamed) in [
         ("init", init_fails, "container \"setup\" exited with code 3"),
-        ("done", running("exit 0"), "container \"c\" exited with code 0"),
+        ("main", running("exit 2"), "container \"c\" exited with code 2"),
     ] {
         template["spec"]["restartPolicy"] = json!("Never");
         lab.of(SANDBOX).create(name, spec(json!({"template": template}))).await?;
@@ -240,20 +239,8 @@ async fn starts_with_the_flags_of_the_go_controller(lab: Lab) -> Result<()> {
 async fn reports_a_restart_that_wiped_a_container(lab: Lab) -> Result<()> {
     let mut controller = lab.start(Sandbox).await?;
     lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    let ready: Timestamp = lab
-        .of(SANDBOX)
-        .until_is("s", "AllReady")
-        .await?
-        .condition("AllReady")
-        .text("/lastTransitionTime")
-        .parse()?;
-    // Stored times are whole seconds.
-    lab.exec(
-        "s-0",
-        "c",
-        &format!("until [ $(date +%s) -gt {} ]; do usleep 50000; done; kill 1", ready.as_second()),
-    )
-    .await?;
+    lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    lab.exec("s-0", "c", "kill 1").await?;
     lab.of(POD)
         .until("s-0", "runs again", |pod| {
             pod.at("/status/containerStatuses/0/restartCount") == 1

@@ -1,7 +1,7 @@
 //! OpenSandbox's published server, on top of our controller.
 
 use anyhow::Result;
-use drover_cluster::images::NEW;
+use drover_cluster::images::{MISSING, NEW};
 use drover_e2e::{
     Binary::Sandbox, Json, Lab, cases, fixtures::IDLE, kinds::*, opensandbox::Server, poll, sandboxes::*,
 };
@@ -11,7 +11,13 @@ use serde_json::{Value, json};
 use crate::pause::Rig;
 
 cases! {
-    LocalKubelet: [manages_pools_and_sandboxes, pauses_resumes_and_takes_a_snapshot],
+    LocalKubelet: [
+        manages_pools_and_sandboxes,
+        pauses_resumes_and_takes_a_snapshot,
+        shows_a_clean_exit_as_terminated,
+        waits_out_a_failing_pull,
+        names_and_labels_the_pods_that_are_made_again,
+    ],
 }
 
 const NOTHING: Value = Value::Null;
@@ -113,5 +119,61 @@ async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
     let restored = server.call("POST /v1/sandboxes", restore).await?.text("/id").to_owned();
     server.until_state(&restored, "Running").await?;
     assert_eq!(lab.exec(&format!("{restored}-0"), "sandbox", "cat /file").await?, "kept");
+    Ok(())
+}
+
+async fn shows_a_clean_exit_as_terminated(lab: Lab) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let mut ending = request(None);
+    ending["entrypoint"] = json!(["sh", "-c", "until [ -e /end ]; do usleep 50000; done; sleep 1"]);
+    let id = server.call("POST /v1/sandboxes", ending).await?.text("/id").to_owned();
+    lab.exec(&format!("{id}-0"), "sandbox", "touch /end").await?;
+    let ended = server.until_state(&id, "Terminated").await?;
+    assert_eq!(ended.text("/status/reason"), "SANDBOX_COMPLETED");
+    assert!(ended.text("/status/message").contains("exited with code 0"), "{ended}");
+
+    // A sandbox without a task is deleted in the foreground.
+    server.call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING).await?;
+    lab.of(SANDBOX).until_gone(&id).await
+}
+
+async fn waits_out_a_failing_pull(lab: Lab) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let mut unpullable = request(None);
+    unpullable["image"]["uri"] = json!(MISSING);
+    let mend = async {
+        let id = lab.of(SANDBOX).until_any("the sandbox", |_| true).await?.name().to_owned();
+        let names_the_pull = || async {
+            let shown = server.call(&format!("GET /v1/sandboxes/{id}"), NOTHING).await?;
+            Ok(Some(shown).filter(|shown| shown.text("/status/reason") == "IMAGE_PULL_FAILING"))
+        };
+        let shown = poll("the server to name the pull", names_the_pull).await?;
+        assert!(
+            shown.text("/status/state") == "Pending" && shown.text("/status/message").contains(MISSING),
+            "{shown}"
+        );
+        let mut containers = lab.of(POD).get(&format!("{id}-0")).await?["spec"]["containers"].take();
+        containers[0]["image"] = json!(NEW);
+        lab.of(POD).patch(&format!("{id}-0"), json!({"spec": {"containers": containers}})).await
+    };
+    let (created, _) = tokio::try_join!(server.call("POST /v1/sandboxes", unpullable), mend)?;
+    server.until_state(created.text("/id"), "Running").await.map(drop)
+}
+
+async fn names_and_labels_the_pods_that_are_made_again(lab: Lab) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let mut labelled = request(None);
+    labelled["extensions"] = json!({"kubernetes.podNamePrefix": "team"});
+    labelled["metadata"] = json!({"changed": "1", "removed": "1"});
+    let id = server.call("POST /v1/sandboxes", labelled).await?.text("/id").to_owned();
+    let old = lab.of(POD).get(&format!("team-{id}-0")).await?;
+    assert_eq!(old.label("removed"), "1");
+
+    server
+        .call(&format!("PATCH /v1/sandboxes/{id}/metadata"), json!({"changed": "2", "removed": null}))
+        .await?;
+    lab.of(POD).delete(old.name()).await?;
+    let new = lab.of(POD).until(old.name(), "is made again", |pod| pod.uid() != old.uid()).await?;
+    assert_eq!([new.label("changed"), new.label("removed")], ["2", ""]);
     Ok(())
 }

@@ -47,6 +47,8 @@ pub(super) fn health(Object { metadata, status }: Object) -> Option<Health> {
         return Some(verdict(Code::Suspended, paused));
     }
     match conditions::find(&status.conditions, READY) {
+        // An object that has completed its work is not ready any more, and never will be.
+        Some(ready) if ready.reason == "Completed" => Some(verdict(Code::Healthy, ready)),
         Some(ready) => Some(verdict(if ready.is_true() { Code::Healthy } else { Code::Progressing }, ready)),
         None => status.observed_generation.map(|_| Health::healthy()),
     }

@@ -11,6 +11,7 @@ pub(super) struct SchemaLimits {
     /// Paths such as `/conditions/observedGeneration`; a list adds no step.
     pruned: BTreeSet<String>,
     refused_conditions: BTreeSet<String>,
+    refused_phases: BTreeSet<String>,
 }
 
 impl SchemaLimits {
@@ -26,9 +27,17 @@ impl SchemaLimits {
     }
 
     pub(super) fn drop_refused(&self, status: &mut Value) {
-        let Some(fields) = status.as_object_mut().filter(|_| !self.refused_conditions.is_empty()) else {
+        let Some(fields) = status.as_object_mut() else { return };
+        if fields
+            .get("phase")
+            .and_then(Value::as_str)
+            .is_some_and(|phase| self.refused_phases.contains(phase))
+        {
+            fields.remove("phase");
+        }
+        if self.refused_conditions.is_empty() {
             return;
-        };
+        }
         let Some(Value::Array(conditions)) = fields.get_mut("conditions") else { return };
         conditions.retain(|condition| {
             !condition["type"].as_str().is_some_and(|t| self.refused_conditions.contains(t))
@@ -48,17 +57,21 @@ impl SchemaLimits {
         self.pruned.extend(pruned.difference(&kept).cloned());
     }
 
-    /// Whether the refusal was over condition types, which will be left out from now on.
+    /// Whether the refusal was over the phase or condition types, which will be left out from now on.
     pub(super) fn learn_from_refusal(&mut self, sent: &Value, refusal: &Status) -> bool {
         let causes = refusal.details.iter().flat_map(|details| &details.causes);
+        let mut causes = causes.filter(|cause| cause.reason == "FieldValueNotSupported");
         let refused: Vec<String> = causes
-            .filter(|cause| cause.reason == "FieldValueNotSupported")
+            .clone()
             .filter_map(|cause| {
                 let (_, position) = cause.field.strip_suffix("].type")?.split_once("conditions[")?;
                 Some(sent["conditions"][position.parse::<usize>().ok()?]["type"].as_str()?.to_owned())
             })
             .collect();
-        let learned = !refused.is_empty();
+        let is_phase_refused = causes.any(|cause| ["phase", "status.phase"].contains(&&*cause.field));
+        let phase = sent["phase"].as_str().filter(|_| is_phase_refused);
+        self.refused_phases.extend(phase.map(str::to_owned));
+        let learned = !refused.is_empty() || phase.is_some();
         self.refused_conditions.extend(refused);
         learned
     }
@@ -123,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn a_refused_condition_type_is_left_out() {
+    fn a_refused_condition_type_or_phase_is_left_out() {
         let refusal = |field: &str| -> Status {
             let causes = json!([{"reason": "FieldValueNotSupported", "field": field, "message": ""}]);
             serde_json::from_value(json!({"code": 422, "details": {"causes": causes}})).unwrap()
@@ -134,5 +147,10 @@ mod tests {
         assert!(limits.learn_from_refusal(&status, &refusal("status.conditions[1].type")));
         limits.drop_refused(&mut status);
         assert_eq!(status, json!({"conditions": [{"type": "Ready"}]}));
+
+        let mut statuses = [json!({"phase": "New"}), json!({"phase": "Old"})];
+        assert!(limits.learn_from_refusal(&statuses[0], &refusal("status.phase")));
+        statuses.iter_mut().for_each(|status| limits.drop_refused(status));
+        assert_eq!(statuses, [json!({}), json!({"phase": "Old"})]);
     }
 }

@@ -55,7 +55,7 @@ pub struct Stored<'a, K: Clone> {
 ///
 /// It also learns from the API server's answers what the installed CRD will not hold, so that a
 /// controller can run on an older schema than its own: a pruned field never causes another write,
-/// and a condition type that the schema refuses is left out. So keep one writer for each kind.
+/// and a condition type or a phase that the schema refuses is left out. So keep one writer for each kind.
 #[derive(Debug, Default)]
 pub struct StatusWriter {
     limits: Mutex<SchemaLimits>,

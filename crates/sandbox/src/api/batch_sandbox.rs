@@ -50,15 +50,34 @@ use serde_json::Value;
 #[kube(printcolumn(name = "Expire", type_ = "string", json_path = ".spec.expireTime"))]
 #[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    {
+        "rule": "has(self.podNamePrefix) == has(oldSelf.podNamePrefix)",
+        "message": "podNamePrefix cannot be added or removed",
+    },
+    {
+        "rule": "self.?podNamePrefix.orValue('') == '' || self.?poolRef.orValue('') == ''",
+        "message": "podNamePrefix cannot be used with poolRef, since a pool names its own pods",
+    },
+]))]
 pub struct BatchSandboxSpec {
     /// How many pods. Lowering it removes those with the highest indexes.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
     /// The Pool to take pods from, or "*" for any that fits. If empty, they are made from the template.
+    /// An edit keeps the present pods.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = pool_reference)]
     pub pool_ref: String,
+    /// Names the pods <prefix>-<sandbox>-<index> in place of <sandbox>-<index>. It cannot be changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(
+        length(max = 126),
+        pattern(r"^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)?$")
+    )]
+    #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "cannot be changed"}]))]
+    pub pod_name_prefix: String,
     /// The pod template. An edit reaches only the pods that are made after it.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
@@ -138,7 +157,8 @@ pub struct BatchSandboxStatus {
     /// The tasks in any other state.
     pub task_unknown: i32,
     /// Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused,
-    /// PodFailed, PodReplaced, TaskFailed, PoolAllocationPending, PauseFailed, ResumeFailed, Reconciling and Stalled.
+    /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed,
+    /// Reconciling and Stalled. A completed sandbox also has Ready, as false.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -150,7 +170,7 @@ impl BatchSandboxStatus {
     }
 }
 
-/// Pending, Succeed (running), Pausing, Paused, Resuming or Failed.
+/// Pending, Succeed (running), Pausing, Paused, Resuming, Completed or Failed.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SandboxPhase {
     /// No pod is ready yet.
@@ -163,22 +183,38 @@ pub enum SandboxPhase {
     Paused,
     /// Its pod is being made from the saved files.
     Resuming,
+    /// The first container of each pod has exited with code 0. This is final.
+    Completed,
     /// A pod has failed, or none can be made.
     Failed,
 }
 
-/// Holds the sandbox's UID, so that it means nothing in a copy.
+/// Says that the sandbox has pods of its own, whatever its `poolRef`. It holds the sandbox's UID, so that it means
+/// nothing in a copy.
 pub(crate) const LEFT_POOL_ANNOTATION: &str = "drover.dev/left-pool";
+/// Names the pool whose pods the sandbox has, while its `poolRef` names none. It has the form `<UID>/<pool>`.
+pub(crate) const KEPT_POOL_ANNOTATION: &str = "drover.dev/kept-pool";
 
 impl BatchSandbox {
     pub(crate) fn replicas(&self) -> usize {
         self.spec.replicas.try_into().unwrap_or(0)
     }
 
-    /// Its `poolRef`, unless a pause has given it a pod of its own. Applying its first manifest again
-    /// brings the field back, and must not cost it that pod.
+    /// The pool that it takes pods from. That is its `poolRef`, unless following that would cost it a pod.
     pub(crate) fn pool(&self) -> &str {
-        if self.annotation(LEFT_POOL_ANNOTATION) == Some(self.id()) { "" } else { &self.spec.pool_ref }
+        if self.has_left_pool() {
+            return "";
+        }
+        self.kept_pool().unwrap_or(&self.spec.pool_ref)
+    }
+
+    pub(crate) fn has_left_pool(&self) -> bool {
+        self.annotation(LEFT_POOL_ANNOTATION) == Some(self.id())
+    }
+
+    pub(crate) fn kept_pool(&self) -> Option<&str> {
+        let (uid, pool) = self.annotation(KEPT_POOL_ANNOTATION)?.split_once('/')?;
+        (uid == self.id() && ["", super::ANY_POOL].contains(&&*self.spec.pool_ref)).then_some(pool)
     }
 
     pub(crate) fn is_pooled(&self) -> bool {

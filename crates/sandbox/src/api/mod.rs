@@ -16,6 +16,8 @@ pub const NAME_LABEL: &str = "batch-sandbox.sandbox.opensandbox.io/name";
 pub const INDEX_LABEL: &str = "batch-sandbox.sandbox.opensandbox.io/pod-index";
 /// The annotation that lists a sandbox's addresses: a JSON array with an IP or `""` for each pod.
 pub const ENDPOINTS_ANNOTATION: &str = "sandbox.opensandbox.io/endpoints";
+/// The annotation with the labels to set on a sandbox's new pods: a JSON object, in which null removes a label.
+pub const LABEL_OVERRIDES_ANNOTATION: &str = "sandbox.opensandbox.io/pod-label-overrides";
 /// The label that gives a pool pod's pool.
 pub const POOL_LABEL: &str = "sandbox.opensandbox.io/pool-name";
 /// The label that gives the revision of the template that a pool pod was made from.

@@ -33,10 +33,11 @@ pub struct PoolSpec {
     pub template: Option<Value>,
     /// How many pods to keep.
     pub capacity_spec: Capacity,
-    /// How fast to add pods.
+    /// How fast to add pods. 25% if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scale_strategy: Option<Pace>,
-    /// How fast to replace idle pods after an edit of the template.
+    /// How many ready idle pods an edit of the template may delete before their replacements are ready.
+    /// None if unset.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update_strategy: Option<Pace>,
     /// What happens to a pod that is given back.
@@ -66,7 +67,7 @@ pub struct Capacity {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Pace {
-    /// The most pods that may be unready at once: a number or a percentage. 25% if unset.
+    /// The most pods that may be unready at once: a number or a percentage.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = number_or_percentage)]
     pub max_unavailable: Option<IntOrString>,

@@ -7,6 +7,7 @@ use std::{
 
 use drover_core::meta::MetaExt;
 use drover_runtime::{Write, schema::is_default};
+use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -15,6 +16,8 @@ use super::{Holder, PoolPod};
 use crate::api::Pool;
 
 const ANNOTATION: &str = "drover.dev/ledger";
+/// On a Pool while its ledger has grants. The garbage collector would delete their pods with the Pool.
+const FINALIZER: &str = "drover.dev/unmarked-grants";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
@@ -37,7 +40,7 @@ pub(crate) struct Grant {
     pub(crate) name: String,
     /// When, in seconds since 1970.
     pub(crate) at: i64,
-    /// Each pod's restarts at that time.
+    /// How often each pod's containers had exited by then.
     pub(crate) pods: BTreeMap<String, i32>,
 }
 
@@ -50,7 +53,20 @@ pub(crate) struct Alias {
 
 impl Entries {
     pub(crate) fn store(&self, pool: &Pool) -> Write {
-        Write::patch(pool, json!({"metadata": {"annotations": {ANNOTATION: json!(self).to_string()}}}))
+        let annotations = json!({ANNOTATION: json!(self).to_string()});
+        let others = pool.finalizers().iter().map(String::as_str).filter(|held| *held != FINALIZER);
+        let finalizers: Vec<_> = others.chain(self.needs_finalizer(pool).then_some(FINALIZER)).collect();
+        Write::patch(pool, json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}))
+    }
+
+    /// Whether `pool` still has the finalizer, though these entries no longer need it.
+    pub(crate) fn can_remove_finalizer(&self, pool: &Pool) -> bool {
+        pool.holds_finalizer(FINALIZER) && !self.needs_finalizer(pool)
+    }
+
+    /// No finalizer can be added to an object that is being deleted.
+    fn needs_finalizer(&self, pool: &Pool) -> bool {
+        !self.grants.is_empty() && (!pool.is_terminating() || pool.holds_finalizer(FINALIZER))
     }
 }
 

@@ -6,6 +6,7 @@ use drover_core::meta::MetaExt;
 use drover_runtime::schema::is_default;
 use serde::{Deserialize, Serialize};
 
+use super::{PodRecord, PodRecords};
 use crate::api::BatchSandbox;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -21,19 +22,39 @@ pub(crate) struct Notes {
     /// How the task in the pod of each index ended.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) outcomes: BTreeMap<usize, Outcome>,
+    /// `None` until a pod from the sandbox's template has run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) pods: Option<PodRecords>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) pause: Option<PauseRequest>,
 }
 
-/// The pool pods that were deleted or ended while the sandbox had them.
+/// The latest value of `spec.pause`.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct PauseRequest {
+    pub(crate) pause: Option<bool>,
+    /// The generation at which it was set.
+    pub(crate) since: i64,
+    /// The latest generation that was seen, and the hash of its spec.
+    pub(crate) generation: i64,
+    pub(crate) spec_hash: String,
+}
+
+/// The pods that the sandbox has lost with their files.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Loss {
     pub(crate) count: usize,
     pub(crate) last: String,
+    /// The snapshot that the files went back to at the last loss, in words.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) snapshot: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct Outcome {
-    /// The start of the UID of the pod that it ran in, and holds for. Empty once that pod is given up.
+    /// The start of the UID of the pod that it ran in. Empty once the sandbox is to have no pod at its index.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) pod: String,
     pub(crate) code: i32,
@@ -47,14 +68,18 @@ pub(crate) struct Outcome {
 }
 
 impl Outcome {
-    /// Whether it stands whatever becomes of the pod, so that the task never runs again.
-    pub(crate) fn is_final(&self) -> bool {
+    /// Whether the pod of its index is given up, and not replaced.
+    pub(crate) fn is_released(&self) -> bool {
         self.pod.is_empty()
     }
 }
 
 impl Notes {
     pub(crate) const ANNOTATION: &str = "drover.dev/state";
+
+    pub(crate) fn pod_record(&self, index: usize) -> Option<&PodRecord> {
+        self.pods.as_ref()?.0.get(&index)
+    }
 
     /// The sandbox's own notes, and whether it carries another's.
     pub(crate) fn of(sandbox: &BatchSandbox) -> (Self, bool) {

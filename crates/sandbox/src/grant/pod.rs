@@ -4,9 +4,15 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use drover_core::{meta::MetaExt, pod::PodView};
 use drover_runtime::{Write, names, schema::is_default, template::PodTemplate};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+
+use crate::{
+    api::{BatchSandbox, Pool},
+    containers,
+};
 
 const HOLDER: &str = "drover.dev/holder";
 /// The UID of the sandbox that held the pod last. That may still list it, and must not get it back so.
@@ -15,12 +21,15 @@ const LAST_HOLDER: &str = "drover.dev/last-holder";
 const SNAPSHOTTED: &str = "drover.dev/snapshotted";
 pub(crate) const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
 
+/// The keys of the template's own annotations, separated by commas. A network plugin adds others to the pod.
+pub(crate) const TEMPLATE_ANNOTATIONS: &str = "drover.dev/template-annotations";
+
 /// The sandbox that has a pod. The default stands for a mark that cannot be read.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Holder {
     pub(crate) name: String,
     pub(crate) uid: String,
-    /// The pod's restarts at the grant, which cost this holder nothing.
+    /// How often the pod's containers had exited at the grant, which costs this holder nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) restarts: i32,
 }
@@ -65,6 +74,10 @@ impl PoolPod {
         !self.is_terminating() && !self.view.is_finished()
     }
 
+    pub(crate) fn is_of(&self, pool: &Pool) -> bool {
+        self.controller().is_some_and(|owner| owner.uid == pool.id())
+    }
+
     /// Whether a sandbox may have it just by listing it, if nobody else does. That is how the grants of
     /// OpenSandbox's controller, which marks nothing, are taken over.
     pub(crate) fn is_open_to(&self, sandbox_uid: &str) -> bool {
@@ -77,11 +90,33 @@ impl PoolPod {
     }
 
     pub(crate) fn mark(&self, holder: &Holder) -> Write {
-        self.annotate(json!({HOLDER: json!(holder).to_string(), LAST_HOLDER: null}))
+        let owner = OwnerReference {
+            api_version: BatchSandbox::api_version(&()).into(),
+            kind: BatchSandbox::kind(&()).into(),
+            name: holder.name.clone(),
+            uid: holder.uid.clone(),
+            ..OwnerReference::default()
+        };
+        self.set_holder(holder, Some(&owner), json!({HOLDER: json!(holder).to_string(), LAST_HOLDER: null}))
+    }
+
+    pub(crate) fn is_owned_by(&self, holder: &Holder) -> bool {
+        self.owner_references().iter().any(|owner| owner.uid == holder.uid)
     }
 
     pub(crate) fn free(&self, holder: &Holder) -> Write {
-        self.annotate(json!({HOLDER: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null}))
+        self.set_holder(holder, None, json!({HOLDER: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null}))
+    }
+
+    fn set_holder(
+        &self,
+        holder: &Holder,
+        owner: Option<&OwnerReference>,
+        annotations: serde_json::Value,
+    ) -> Write {
+        let others = self.owner_references().iter().filter(|other| other.uid != holder.uid);
+        let owners: Vec<_> = others.chain(owner).collect();
+        Write::patch(self, json!({"metadata": {"annotations": annotations, "ownerReferences": owners}}))
     }
 
     pub(crate) fn is_snapshotted(&self) -> bool {
@@ -98,9 +133,9 @@ impl PoolPod {
 
     /// A template that was copied from a pod in use must not make pods that are born held.
     pub(crate) fn strip_marks(template: &mut PodTemplate) {
-        template
-            .annotations
-            .retain(|key, _| ![HOLDER, LAST_HOLDER, SNAPSHOTTED, RESTART_RECORD].contains(&&**key));
+        let marks =
+            [HOLDER, LAST_HOLDER, SNAPSHOTTED, RESTART_RECORD, TEMPLATE_ANNOTATIONS, containers::ANNOTATION];
+        template.annotations.retain(|key, _| !marks.contains(&&**key));
     }
 }
 

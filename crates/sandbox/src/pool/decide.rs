@@ -19,10 +19,12 @@ use super::{
     observe::{Held, Observed, Standing},
     recycle,
     size::Census,
+    update::{self, REPLACES_ANNOTATION, Update},
 };
 use crate::{
     api::{POOL_LABEL, REVISION_LABEL},
-    grant::{Entries, PoolPod},
+    containers,
+    grant::{Entries, PoolPod, TEMPLATE_ANNOTATIONS},
     pod_defaults,
     template_record::TemplateRecord,
 };
@@ -37,7 +39,7 @@ const LONGEST_BACKOFF: SignedDuration = SignedDuration::from_mins(5);
 /// How long after its grace period a terminating pod keeps its place. On a lost node it would stay for ever.
 const TERMINATION_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 
-const LEAST_USEFUL: &[Criterion] = &[
+pub(super) const LEAST_USEFUL: &[Criterion] = &[
     Criterion::Unscheduled,
     Criterion::NotRunning,
     Criterion::NotReady,
@@ -48,7 +50,7 @@ const LEAST_USEFUL: &[Criterion] = &[
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     if observed.pool.is_terminating() {
-        return Plan::default();
+        return before_deletion(observed, now);
     }
     let plan = Plan::default().warn(observed.recipe.fault().cloned());
     if let Some(record) = observed.missing_template_record() {
@@ -56,7 +58,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     }
     // All else depends on who has which pod.
     let entries = ledger(observed, now);
-    if entries != observed.ledger.entries {
+    if entries != observed.ledger.entries || entries.can_remove_finalizer(&observed.pool) {
         return plan.write([entries.store(&observed.pool)]);
     }
 
@@ -76,9 +78,8 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         Standing::InUse if makes_way => patience_end(held),
         _ => None,
     };
-    let unmarked = observed.held.iter().filter(|held| held.pod.mark.is_none() && mark_waits(held).is_none());
     let marks =
-        unmarked.filter(|held| !recycle::is_doomed(observed, held)).map(|held| held.pod.mark(&held.holder));
+        unmarked(observed).filter(|held| mark_waits(held).is_none()).map(|held| held.pod.mark(&held.holder));
     let evictions = observed
         .evicted
         .iter()
@@ -88,6 +89,23 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         .write(evictions)
         .wake_at(observed.held.iter().filter_map(mark_waits).min());
     scale(plan, observed, in_delivery, now).write(marks)
+}
+
+/// The held pods that lack the mark, or the owner reference that belongs to it.
+fn unmarked(observed: &Observed) -> impl Iterator<Item = &Held> {
+    let lacks_owner = |held: &Held| held.standing == Standing::InUse && !held.pod.is_owned_by(&held.holder);
+    let unmarked = observed.held.iter().filter(move |held| held.pod.mark.is_none() || lacks_owner(held));
+    unmarked.filter(|held| !recycle::is_doomed(observed, held))
+}
+
+/// A Pool that is being deleted stays until its pods in use are marked. The garbage collector then deletes the rest.
+fn before_deletion(observed: &Observed, now: Timestamp) -> Plan {
+    let marks: Vec<_> = unmarked(observed).map(|held| held.pod.mark(&held.holder)).collect();
+    let entries = Entries { grants: Default::default(), ..ledger(observed, now) };
+    if marks.is_empty() && entries.can_remove_finalizer(&observed.pool) {
+        return Plan::default().write([entries.store(&observed.pool)]);
+    }
+    Plan::default().write(marks)
 }
 
 /// The ledger without what is settled, and with the grants that can be made now.
@@ -117,7 +135,7 @@ fn ledger(observed: &Observed, now: Timestamp) -> Entries {
             let grant = entries.grants.entry(sandbox.id().to_owned()).or_default();
             size += pod.name().len() + 8 + if grant.pods.is_empty() { sandbox.name().len() + 80 } else { 0 };
             (grant.name, grant.at) = (sandbox.name().to_owned(), now.as_second());
-            grant.pods.insert(pod.name().to_owned(), pod.view.restarts());
+            grant.pods.insert(pod.name().to_owned(), containers::exits(&pod.view));
             entries.epoch = observed.ledger.entries.epoch.wrapping_add(1);
         }
     }
@@ -128,12 +146,14 @@ fn ledger(observed: &Observed, now: Timestamp) -> Entries {
 /// ledger keeps its count of failures from before its deletion until the pool has all its pods again.
 fn failures_to_pass_on(observed: &Observed, now: Timestamp) -> u32 {
     let is_due = |pod: &&Arc<PoolPod>| {
-        !pod.view.is_finished() && !observed.is_outdated(pod) && replacement_time(pod) <= now
+        let is_replaced_later = !pod.view.is_finished() || pod.annotation(REPLACES_ANNOTATION).is_some();
+        is_replaced_later && !observed.is_outdated(pod) && replacement_time(pod) <= now
     };
     let due = observed.finished.iter().filter(is_due).map(|pod| failures(pod, now) + 1).max();
     let lacks_pods = || {
         let census = census(observed, now);
         census.size() < census.target(&observed.pool.spec.capacity_spec)
+            || observed.idle.iter().all(|pod| observed.is_outdated(pod)) && !observed.idle.is_empty()
     };
     let stored = Some(observed.ledger.entries.failures).filter(|count| *count > 0 && lacks_pods());
     due.max(stored).unwrap_or(0)
@@ -149,11 +169,15 @@ fn terminating(observed: &Observed, now: Timestamp) -> impl Iterator<Item = (&Ar
 
 pub(super) fn census(observed: &Observed, now: Timestamp) -> Census {
     // A pod that has ended holds its place until it is replaced, which is what backs off.
+    let replacements = update::replacements(observed);
+    let idle = observed.idle.len() + observed.finished.len() - replacements.len();
+    let ready =
+        observed.available().count() - replacements.iter().filter(|pod| observed.is_available(pod)).count();
     Census {
         held: observed.held.len(),
-        idle: observed.idle.len() + observed.finished.len(),
-        unready: observed.idle.len() + observed.finished.len() - observed.available().count(),
-        leaving: terminating(observed, now).count() + observed.evicted.len(),
+        idle,
+        unready: idle - ready,
+        leaving: terminating(observed, now).count() + observed.evicted.len() + replacements.len(),
         shortfall: observed.shortfall(),
     }
 }
@@ -190,14 +214,13 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
     let (ended, waiting): (Vec<_>, Vec<_>) =
         observed.finished.iter().partition(|pod| observed.is_outdated(pod) || replacement_time(pod) <= now);
     let plan = plan.wake_at(waiting.into_iter().map(|pod| replacement_time(pod)).min());
-    let outdated = match &recipe.update_pace {
-        Ok(pace) => {
-            outdated(observed, pace.of(census.size()).max(1).saturating_sub(census.unready + retiring))
-        }
-        Err(_) => Vec::new(),
-    };
-    census.idle -= ended.len() + outdated.len();
-    census.unready -= ended.len() + outdated.iter().filter(|pod| !observed.is_available(pod)).count();
+    let Update { replaced, to_delete: outdated, to_replace, .. } =
+        update::next_step(observed, &census, retiring);
+    // A replacement that has ended was not counted, and is made again once it is gone.
+    let replacements = update::replacements(observed);
+    let counted = ended.iter().filter(|pod| replacements.iter().all(|other| other.id() != pod.id())).count();
+    census.idle -= counted + outdated.len();
+    census.unready -= counted + outdated.iter().filter(|pod| !observed.is_available(pod)).count();
     census.leaving += outdated.len() + ended.iter().filter(|pod| !pod.view.is_finished()).count();
     // A refill that only the grants in delivery call for can wait for them, too.
     let is_urgent = in_delivery == 0
@@ -206,15 +229,19 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
         || census.idle + in_delivery < capacity.buffer_min.try_into().unwrap_or(0);
     let growth =
         if is_urgent { census.growth(target, capacity, recipe.scale_pace()).min(WRITES_PER_PASS) } else { 0 };
-    if growth == 0 && ended.is_empty() && outdated.is_empty() {
+    let plan = plan.write(replaced.iter().map(|pod| delete(pod, "its replacement is ready")));
+    let to_replace = if growth == 0 && ended.is_empty() { to_replace } else { Vec::new() };
+    if growth == 0 && ended.is_empty() && outdated.is_empty() && to_replace.is_empty() {
         return plan.write(dry_run(observed, template));
     }
 
-    let leaving =
-        observed.terminating.iter().chain(&observed.evicted).chain(ended.iter().chain(&outdated).copied());
+    let deleted = ended.iter().chain(&outdated).chain(&replaced).copied();
+    let leaving = observed.terminating.iter().chain(&observed.evicted).chain(deleted);
     let entries = &observed.ledger.entries;
     let renaming = Entries { epoch: entries.epoch.wrapping_add(1), ..entries.clone() }.store(&observed.pool);
-    let Some(names) = free_names(observed, leaving, growth.max(1)) else { return plan.write([renaming]) };
+    let Some(names) = free_names(observed, leaving, (growth + to_replace.len()).max(1)) else {
+        return plan.write([renaming]);
+    };
     // It may be as large as the ledger, so only the first create carries it. Each is the first in its turn.
     let mut renaming = Some(renaming);
     let failures =
@@ -231,15 +258,20 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
         let why = if is_for_key { "it lacks the current executor key" } else { "its template has changed" };
         delete(old, why).if_accepted(trial.clone())
     };
-    let create = |name: &String| {
-        let create = Write::create::<PoolPod>(name, pod.clone())
+    let create = |(name, old): (&String, Option<&Arc<PoolPod>>)| {
+        let mut pod = pod.clone();
+        if let Some(old) = old {
+            pod["metadata"]["annotations"][REPLACES_ANNOTATION] = old.name().into();
+        }
+        let create = Write::create::<PoolPod>(name, pod)
             .validating_fields(validation)
             .announce("SuccessfulCreate", format!("Created pod {name}"));
         renaming.take().into_iter().fold(create, Write::if_name_taken)
     };
+    let replaces = std::iter::repeat_n(None, growth).chain(to_replace.into_iter().map(Some));
     plan.write(ended.iter().map(|pod| delete(pod, "it has ended")))
         .write_alike(outdated.iter().map(replace))
-        .write_alike(names.iter().take(growth).map(create))
+        .write_alike(names.iter().zip(replaces).map(create))
 }
 
 /// Dry-runs a template from which no pod is made for now, so that a fault shows before a sandbox waits for it.
@@ -260,14 +292,6 @@ fn dry_run(observed: &Observed, template: &PodTemplate) -> Option<Write> {
 
 fn delete(pod: &PoolPod, why: &str) -> Write {
     Write::delete(pod).announce("SuccessfulDelete", format!("Deleted pod {}: {why}", pod.name()))
-}
-
-/// The idle pods of other revisions to replace now: all that are not ready, and `budget` that are.
-fn outdated(observed: &Observed, budget: usize) -> Vec<&Arc<PoolPod>> {
-    let outdated = observed.idle.iter().filter(|pod| observed.is_outdated(pod));
-    let (mut ready, unready): (Vec<_>, Vec<_>) = outdated.partition(|pod| observed.is_available(pod));
-    ready.sort_by(|a, b| pod::compare(LEAST_USEFUL, &a.view, &b.view));
-    unready.into_iter().chain(ready.into_iter().take(budget)).take(WRITES_PER_PASS).collect()
 }
 
 fn created(pod: &PoolPod) -> Timestamp {
@@ -311,8 +335,13 @@ fn free_names<'a>(
 }
 
 fn new_pod(observed: &Observed, template: &PodTemplate, failures: Option<u32>) -> Value {
+    let own_annotations: Vec<_> = template.annotations.keys().map(String::as_str).collect();
     let mut template = pod_defaults::apply(template.clone(), &observed.keys)
         .with_labels([(POOL_LABEL, observed.pool.name()), (REVISION_LABEL, &observed.revision)]);
+    if !own_annotations.is_empty() {
+        template.annotations.insert(TEMPLATE_ANNOTATIONS.into(), own_annotations.join(","));
+    }
+    containers::record(&mut template);
     template.annotations.extend(failures.map(|failures| (FAILURES_ANNOTATION.into(), failures.to_string())));
     template.into_pod(&*observed.pool)
 }

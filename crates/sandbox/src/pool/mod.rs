@@ -9,20 +9,21 @@ mod size;
 mod status;
 #[cfg(test)]
 mod tests;
+mod update;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use drover_core::{conditions, meta::MetaExt};
 use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan};
 use jiff::Timestamp;
 use metrics::Metrics;
-use observe::{Observed, Standing, Surroundings};
+use observe::{Observed, Surroundings};
 use restarter::Restarter;
 
 use crate::{
     Caches,
     api::{Pool, PoolStatus},
-    grant::{Holder, PoolPod},
+    grant::PoolPod,
 };
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
@@ -34,9 +35,13 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
         metrics: Metrics::new(manager.registry()),
     };
     let queue = manager.control(&caches.pools, pools);
-    queue.wake_controller_of(&caches.pool_pods).wake_on(&caches.sandboxes, |sandbox| {
-        let pool = sandbox.pool();
-        (!pool.is_empty()).then(|| Key::beside(sandbox, pool)).into_iter().collect()
+    let by_holder = caches.by_holder.clone();
+    queue.wake_controller_of(&caches.pool_pods).wake_on(&caches.sandboxes, move |sandbox| {
+        // After an edit of `poolRef`, it also has pods of other pools.
+        let held = by_holder.get(sandbox, sandbox.id());
+        let pools = held.iter().filter_map(|pod| Some(&*pod.controller()?.name)).chain([sandbox.pool()]);
+        let pools: BTreeSet<_> = pools.filter(|pool| !pool.is_empty()).collect();
+        pools.into_iter().map(|pool| Key::beside(sandbox, pool)).collect()
     });
     caches.keys.wake_all_on_change(&queue, &caches.pools);
     restarter.report_to(queue);
@@ -56,15 +61,6 @@ impl Controller for Pools {
 
     fn observe(&self, pool: Arc<Pool>) -> Observed {
         let key = Key::of(&*pool);
-        let judge_stranger =
-            |holder: &Holder| match self.caches.sandboxes.lookup(&Key::beside(&*pool, &holder.name)) {
-                Some(Err(unreadable)) if unreadable.uid() == holder.uid => Standing::InUse,
-                Some(Ok(sandbox)) if sandbox.id() == holder.uid && sandbox.pool() == pool.name() => {
-                    Standing::InUse
-                }
-                Some(Ok(sandbox)) if sandbox.id() == holder.uid => Standing::Spent,
-                _ => Standing::Orphaned,
-            };
         let surroundings = Surroundings {
             ledger: self.caches.ledgers.of(&pool),
             // Before the pods: an attempt that ends in between must not look as if it had no effect.
@@ -72,8 +68,9 @@ impl Controller for Pools {
             pods: self.pods.get(&*pool, pool.id()),
             sandboxes: self.caches.by_pool.get(&*pool, pool.name()),
             arrivals: self.metrics.arrivals(&key),
-            judge_stranger: &judge_stranger,
+            find_sandbox: &|name| self.caches.sandboxes.lookup(&Key::beside(&*pool, name)),
             keys: self.caches.keys.get(),
+            find_pod: &|name| self.caches.pool_pods.get(&Key::beside(&*pool, name)),
         };
         Observed::new(pool.clone(), surroundings)
     }

@@ -10,7 +10,7 @@ use drover_core::{
     meta::MetaExt,
 };
 use drover_runtime::{
-    FieldValidation,
+    FieldValidation, Undecodable,
     spec::{self, Share},
     template::PodTemplate,
 };
@@ -21,6 +21,7 @@ use crate::{
         BatchSandbox, ENDPOINTS_ANNOTATION, EVICT_LABEL, Pace, Pool, PoolSpec, REVISION_LABEL, SandboxPhase,
         TASK_FINALIZER,
     },
+    containers,
     grant::{Alias, Allocation, Holder, Ledger, MAX_POOLED, Notes, PoolPod},
     signing_keys::Keyring,
     template_record::{self, TemplateRecord},
@@ -34,10 +35,14 @@ pub(super) struct Surroundings<'a> {
     pub(super) restarting: HashSet<String>,
     /// The version at which each sandbox, by UID, was first seen waiting.
     pub(super) arrivals: HashMap<String, u64>,
-    /// The standing of a pod whose holder is not among `sandboxes`.
-    pub(super) judge_stranger: &'a dyn Fn(&Holder) -> Standing,
+    /// For a holder that is not among `sandboxes`, since its `poolRef` no longer names this pool.
+    pub(super) find_sandbox: &'a dyn Fn(&str) -> Option<FoundSandbox>,
+    /// Finds a pod of any pool.
+    pub(super) find_pod: &'a dyn Fn(&str) -> Option<Arc<PoolPod>>,
     pub(super) keys: Arc<Keyring>,
 }
+
+type FoundSandbox = Result<Arc<BatchSandbox>, Arc<Undecodable>>;
 
 pub(super) struct Observed {
     pub(super) pool: Arc<Pool>,
@@ -63,7 +68,8 @@ pub(super) struct Observed {
 pub(super) struct Recipe {
     pub(super) template: Result<PodTemplate, Cause>,
     scale_pace: Result<Share, Cause>,
-    pub(super) update_pace: Result<Share, Cause>,
+    /// `None` if an update may delete no ready pod before its replacement is ready.
+    pub(super) max_unavailable: Result<Option<Share>, Cause>,
 }
 
 impl Recipe {
@@ -73,7 +79,11 @@ impl Recipe {
     }
 
     pub(super) fn fault(&self) -> Option<&Cause> {
-        self.template.as_ref().err().or(self.scale_pace.as_ref().err()).or(self.update_pace.as_ref().err())
+        self.template
+            .as_ref()
+            .err()
+            .or(self.scale_pace.as_ref().err())
+            .or(self.max_unavailable.as_ref().err())
     }
 }
 
@@ -88,7 +98,7 @@ pub(super) enum Standing {
     /// Its holder does not show it to its user yet.
     Granted,
     InUse,
-    /// It was given back, but may still run a task or be among its holder's endpoints.
+    /// It was given back or has ended, but may still run a task or be among its holder's endpoints.
     Stopping,
     Returned,
     /// Its holder is gone, so nobody can vouch for what runs in it.
@@ -113,7 +123,7 @@ struct Tenant {
 
 impl Observed {
     pub(super) fn new(pool: Arc<Pool>, surroundings: Surroundings<'_>) -> Self {
-        let Surroundings { ledger, pods, mut sandboxes, restarting, arrivals, judge_stranger, keys } =
+        let Surroundings { ledger, pods, mut sandboxes, restarting, arrivals, find_sandbox, find_pod, keys } =
             surroundings;
         // Creation times are whole seconds, so within one the order of arrival decides.
         sandboxes.sort_by_cached_key(|sandbox| {
@@ -121,7 +131,8 @@ impl Observed {
             (sandbox.metadata.creation_timestamp.clone(), arrival)
         });
         let mut tenants: Vec<_> = sandboxes.iter().cloned().map(Tenant::new).collect();
-        let by_uid: HashMap<_, _> = sandboxes.iter().map(|sandbox| sandbox.id()).zip(0..).collect();
+        let mut by_uid: HashMap<_, _> =
+            sandboxes.iter().map(|sandbox| sandbox.id().to_owned()).zip(0..).collect();
         let mut adopted = adoptions(&tenants, &pods, &ledger);
 
         let recipe = recipe(&pool.spec);
@@ -132,11 +143,15 @@ impl Observed {
             match ledger.holder_of(&pod).cloned().or_else(|| adopted.remove(pod.name())) {
                 _ if pod.is_terminating() => terminating.push(pod),
                 Some(holder) => {
-                    let standing = match by_uid.get(&*holder.uid) {
-                        _ if pod.view.is_finished() => Standing::Spent,
-                        Some(&position) => Tenant::take(&mut tenants[position], &pod),
-                        None => judge_stranger(&holder),
-                    };
+                    let position = by_uid.get(&holder.uid).copied().map_or_else(
+                        || {
+                            tenants.push(Tenant::new(former_tenant(&holder, find_sandbox(&holder.name))?));
+                            by_uid.insert(holder.uid.clone(), tenants.len() - 1);
+                            Ok(tenants.len() - 1)
+                        },
+                        Ok,
+                    );
+                    let standing = position.map_or_else(|standing| standing, |at| tenants[at].take(&pod));
                     held.push(Held { pod, holder, standing });
                 }
                 None if pod.label(EVICT_LABEL).is_some() => evicted.push(pod),
@@ -144,7 +159,9 @@ impl Observed {
                 None => idle.push(pod),
             }
         }
-        let waiters = tenants.into_iter().filter_map(Tenant::into_waiter).collect();
+        let is_elsewhere = |name: &str| find_pod(name).is_some_and(|pod| pod.is_alive() && !pod.is_of(&pool));
+        tenants.truncate(sandboxes.len());
+        let waiters = tenants.into_iter().filter_map(|tenant| tenant.into_waiter(is_elsewhere)).collect();
         Self {
             pool,
             ledger,
@@ -218,6 +235,16 @@ pub(super) fn version(sandbox: &BatchSandbox) -> u64 {
     sandbox.metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
 }
 
+/// The holder of a pod, whose `poolRef` no longer names this pool. The error is the pod's standing without it.
+fn former_tenant(holder: &Holder, found: Option<FoundSandbox>) -> Result<Arc<BatchSandbox>, Standing> {
+    match found {
+        Some(Err(unreadable)) if unreadable.uid() == holder.uid => Err(Standing::InUse),
+        Some(Ok(sandbox)) if sandbox.id() == holder.uid && sandbox.has_left_pool() => Err(Standing::Spent),
+        Some(Ok(sandbox)) if sandbox.id() == holder.uid => Ok(sandbox),
+        _ => Err(Standing::Orphaned),
+    }
+}
+
 impl Tenant {
     fn new(sandbox: Arc<BatchSandbox>) -> Self {
         let (allocation, notes) = Allocation::of(&sandbox);
@@ -231,6 +258,14 @@ impl Tenant {
         let sandbox = &*self.sandbox;
         let index = self.indexes.get(pod.name());
         let given_back = self.allocation.as_ref().is_some_and(|lists| lists.gives_back(pod.name()));
+        if pod.view.is_finished() {
+            // Its status says how the task has died, which the sandbox stores as it takes the pod off its list.
+            let is_evidence = sandbox.holds_finalizer(TASK_FINALIZER)
+                && !sandbox.is_terminating()
+                && index.is_some()
+                && !given_back;
+            return if is_evidence { Standing::Stopping } else { Standing::Spent };
+        }
         if pod.restart_record(sandbox.id()).is_some() {
             return Standing::Returned;
         }
@@ -249,12 +284,16 @@ impl Tenant {
         if shown || pod.mark.is_some() { Standing::InUse } else { Standing::Granted }
     }
 
-    fn into_waiter(self) -> Option<Waiter> {
+    fn into_waiter(self, is_elsewhere: impl Fn(&str) -> bool) -> Option<Waiter> {
         let Self { sandbox, allocation, pods_in_use, .. } = self;
         let replicas =
             usize::try_from(sandbox.spec.replicas).ok().filter(|replicas| *replicas <= MAX_POOLED)?;
         let allocation = allocation?;
-        let short = allocation.wanted(replicas).saturating_sub(pods_in_use);
+        let mut short = allocation.wanted(replicas).saturating_sub(pods_in_use);
+        if short > 0 {
+            let kept = allocation.pods.iter().take(replicas).filter(|pod| !allocation.gives_back(pod));
+            short = short.saturating_sub(kept.filter(|pod| is_elsewhere(pod)).count());
+        }
         (short > 0 && sandbox.wants_pods()).then_some(Waiter { sandbox, allocation, short })
     }
 }
@@ -279,7 +318,7 @@ fn adoptions(tenants: &[Tenant], pods: &[Arc<PoolPod>], ledger: &Ledger) -> Hash
             let holder = || Holder {
                 name: sandbox.name().into(),
                 uid: sandbox.id().into(),
-                restarts: pod.view.restarts(),
+                restarts: containers::exits(&pod.view),
             };
             adopted.entry(pod.name().to_owned()).or_insert_with(holder);
         }
@@ -288,15 +327,17 @@ fn adoptions(tenants: &[Tenant], pods: &[Arc<PoolPod>], ledger: &Ledger) -> Hash
 }
 
 fn recipe(pool: &PoolSpec) -> Recipe {
-    let pace = |field, pace: &Option<Pace>| match pace.as_ref().and_then(|pace| pace.max_unavailable.as_ref())
-    {
-        Some(value) => Share::parse(field, value),
-        None => Ok(Share::Percent(25)),
+    let pace = |field, pace: &Option<Pace>| {
+        let value = pace.as_ref().and_then(|pace| pace.max_unavailable.as_ref());
+        value.map(|value| Share::parse(field, value)).transpose()
     };
+    let scale_pace = pace("spec.scaleStrategy.maxUnavailable", &pool.scale_strategy);
+    let max_unavailable = pace("spec.updateStrategy.maxUnavailable", &pool.update_strategy);
     Recipe {
         template: template(pool),
-        scale_pace: pace("spec.scaleStrategy.maxUnavailable", &pool.scale_strategy),
-        update_pace: pace("spec.updateStrategy.maxUnavailable", &pool.update_strategy),
+        scale_pace: scale_pace.map(|share| share.unwrap_or(Share::Percent(25))),
+        max_unavailable: max_unavailable
+            .map(|share| share.filter(|share| !matches!(share, Share::Number(0) | Share::Percent(0)))),
     }
 }
 

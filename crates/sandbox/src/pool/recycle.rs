@@ -133,9 +133,13 @@ fn restart(
     } else if now < due {
         Err(due)
     } else if record.retry_count >= config.attempts {
-        let message =
-            format!("Deleted pod {}: it did not restart in {} attempts", pod.name(), record.retry_count);
-        Ok(Write::delete(&**pod).announce("SuccessfulDelete", message))
+        let message = format!(
+            "Deleted pod {}: it did not restart in {} attempts. The restart command needs the permission \
+            pods/exec, which the chart's value allowExec gives",
+            pod.name(),
+            record.retry_count
+        );
+        Ok(Write::delete(&**pod).announce_as_warning("SuccessfulDelete", message))
     } else {
         Ok(store(RestartRecord {
             last_retry_time: stored_time(now),

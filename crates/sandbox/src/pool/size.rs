@@ -11,7 +11,7 @@ pub(super) struct Census {
     pub(super) idle: usize,
     /// Those of the idle that are not ready.
     pub(super) unready: usize,
-    /// On their way out, and still taking up room.
+    /// They take up room, and do not count as idle: pods on their way out, and replacements beside their old pod.
     pub(super) leaving: usize,
     /// What the waiting sandboxes lack.
     pub(super) shortfall: usize,
@@ -34,9 +34,14 @@ impl Census {
         self.held + self.idle
     }
 
+    /// How many more pods `poolMax` allows.
+    pub(super) fn room(&self, capacity: &Capacity) -> usize {
+        bound(capacity.pool_max).saturating_sub(self.size() + self.leaving)
+    }
+
     /// How many pods to create now, on the way to `target`.
     pub(super) fn growth(&self, target: usize, capacity: &Capacity, pace: Share) -> usize {
-        let room = bound(capacity.pool_max).saturating_sub(self.size() + self.leaving);
+        let room = self.room(capacity);
         target.saturating_sub(self.size()).min(room).min(pace.of(target).max(1).saturating_sub(self.unready))
     }
 

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::{
     decide::census,
     observe::{Observed, Standing},
+    update,
 };
 use crate::api::PoolStatus;
 
@@ -66,6 +67,10 @@ fn readiness(observed: &Observed, now: Timestamp) -> Readiness {
     }
     if census.surplus(capacity) > 0 {
         Readiness::working("ScalingIn", "surplus pods are being deleted")
+    } else if update::next_step(observed, &census, 0).lacks_room {
+        let message = "the only ready idle pod is of an older template, and poolMax leaves no room to try the new one \
+            first; raise poolMax, or set updateStrategy.maxUnavailable";
+        Readiness::working("UpdateNeedsRoom", message)
     } else if observed.idle.iter().any(|pod| observed.is_outdated(pod)) {
         Readiness::working("Updating", "idle pods of an older template or executor key are being replaced")
     } else if census.idle - census.unready < wanted {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     decide,
-    observe::{Observed, Standing, Surroundings},
+    observe::{Observed, Surroundings},
     recycle,
 };
 use crate::{api::REVISION_LABEL, grant::Ledger, testing::*};
@@ -22,8 +22,9 @@ fn observe(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Observed {
             sandboxes: decode_all(sandboxes),
             restarting: Default::default(),
             arrivals: Default::default(),
-            judge_stranger: &|_| Standing::Orphaned,
+            find_sandbox: &|_| None,
             keys: Arc::default(),
+            find_pod: &|_| None,
         };
         Observed::new(decode(pool), surroundings)
     };
@@ -234,7 +235,7 @@ fn a_new_pod_keeps_its_name_across_retries_and_takes_none_that_is_leaving() {
     let pool = merged(unpaced([2, 2, 0, 9]), marked);
     let first = plan(&pool, &[], &[]);
     let made: Vec<_> = first.writes().map(|write| &write.body()["metadata"]).collect();
-    assert_eq!(made[0]["annotations"], json!({"drover.dev/executor-key": ""}));
+    assert_eq!(made[0]["annotations"].get("drover.dev/holder"), None);
     let name = |position: usize| made[position]["name"].as_str().unwrap();
     assert_eq!(described(&plan(&pool, &[unready(name(1))], &[])), [format!("create Pod {}", name(0))]);
     assert_eq!(written(&plan(&pool, &[terminating(unready(name(0)))], &[]), LEDGER), json!({"epoch": 1}));
@@ -271,4 +272,36 @@ fn an_ended_pod_that_still_runs_counts_against_the_most_and_passes_on_its_failur
     assert!(!writes(&pool, &ended.map(terminating), &[]).contains(&"create *".into()));
     assert_eq!(written(&plan(&pool, &[], &[]), FAILURES), 3);
     assert_eq!(written(&plan(&pool, &[unready("b")], &[]), LEDGER), json!({"epoch": 0}));
+}
+
+#[test]
+fn by_default_an_outdated_pod_goes_only_once_its_replacement_is_ready() {
+    const REPLACES: &str = "drover.dev/replaces";
+    let old = merged(pool_pod("a"), json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}));
+    let pool = pool([1, 1, 0, 9]);
+    let first = plan(&pool, std::slice::from_ref(&old), &[]);
+    let made: Vec<_> =
+        first.writes().map(|write| &write.body()["metadata"]["annotations"][REPLACES]).collect();
+    assert_eq!(made, ["a"]);
+
+    let beside =
+        |new: Value| [old.clone(), merged(new, json!({"metadata": {"annotations": {REPLACES: "a"}}}))];
+    assert_eq!(writes(&pool, &beside(unready("b")), &[]), [""; 0]);
+    assert_eq!(writes(&pool, &beside(pool_pod("b")), &[]), ["delete Pod a"]);
+
+    // A replacement that ends is made again, and the next one waits longer.
+    let ended = beside(merged(unready("b"), json!({"status": {"phase": "Failed"}})));
+    let pool = annotated(pool.clone(), LEDGER, written(&plan(&pool, &ended, &[]), LEDGER));
+    assert_eq!(writes(&pool, &ended, &[]), ["delete Pod b"]);
+    assert_eq!(written(&plan(&pool, &[old], &[]), "drover.dev/failed-predecessors"), 1);
+}
+
+#[test]
+fn an_ended_pod_stays_until_its_holder_has_stored_how_its_task_died() {
+    let ended = [merged(held_pod("a", "s"), json!({"status": {"phase": "Failed"}}))];
+    let with_task = merged(pooled("s", 1), json!({"metadata": {"finalizers": [crate::api::TASK_FINALIZER]}}));
+    let deletes =
+        |sandbox: Value| writes(&pool([0, 0, 0, 9]), &ended, &[sandbox]).contains(&"delete Pod a".into());
+    assert!(!deletes(listing(with_task.clone(), STATUS, &["a"])));
+    assert!(deletes(with_task) && deletes(listing(pooled("s", 1), STATUS, &["a"])));
 }

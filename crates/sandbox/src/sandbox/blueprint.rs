@@ -1,6 +1,6 @@
 //! The pod and the task that a sandbox's spec gives to each index.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_executor::api::Process;
@@ -12,10 +12,10 @@ use drover_runtime::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::field_checks;
+use super::{field_checks, pause::Restore};
 use crate::{
-    api::{BatchSandbox, BatchSandboxSpec, INDEX_LABEL, NAME_LABEL},
-    pod_defaults,
+    api::{BatchSandbox, BatchSandboxSpec, INDEX_LABEL, LABEL_OVERRIDES_ANNOTATION, NAME_LABEL},
+    containers, pod_defaults,
     signing_keys::Keyring,
 };
 
@@ -35,9 +35,19 @@ fn shard(patches: &[Value], index: usize) -> Option<&Value> {
 }
 
 /// Whether pods can be made at all. A bad shard patch harms only its own pod.
-pub(crate) fn check(sandbox: &BatchSandboxSpec) -> Result<(), Cause> {
-    patches("spec.shardPatches", sandbox.shard_patches.as_ref())?;
-    PodTemplate::parse(template(sandbox)?).map(drop)
+pub(crate) fn check(sandbox: &BatchSandbox) -> Result<(), Cause> {
+    patches("spec.shardPatches", sandbox.spec.shard_patches.as_ref())?;
+    label_overrides(sandbox)?;
+    PodTemplate::parse(template(&sandbox.spec)?).map(drop)
+}
+
+/// OpenSandbox's server changes the labels of running pods itself, and keeps the changes here for later pods.
+fn label_overrides(sandbox: &BatchSandbox) -> Result<BTreeMap<String, Option<String>>, Cause> {
+    let text = sandbox.annotation(LABEL_OVERRIDES_ANNOTATION).filter(|text| !text.is_empty());
+    serde_json::from_str(text.unwrap_or("{}")).map_err(|error| {
+        let fault = format!("must be a JSON object of strings and nulls: {error}");
+        spec::invalid(&format!("the annotation {LABEL_OVERRIDES_ANNOTATION}"), &fault)
+    })
 }
 
 fn template(sandbox: &BatchSandboxSpec) -> Result<&Value, Cause> {
@@ -55,11 +65,50 @@ pub(crate) fn pod(sandbox: &BatchSandboxSpec, index: usize) -> Result<PodTemplat
     PodTemplate::parse(patched).map_err(|cause| blame(&format!("with it, {}", cause.message)))
 }
 
-/// The name and the manifest of the pod of `index`, if its template and its shard patch can be read.
+pub(super) fn pod_name(sandbox: &BatchSandbox, index: usize) -> String {
+    match &*sandbox.spec.pod_name_prefix {
+        "" => format!("{}-{index}", sandbox.name()),
+        prefix => format!("{prefix}-{}-{index}", sandbox.name()),
+    }
+}
+
+/// The template of the pod of `index`, with what the sandbox's annotations add to it.
+pub(super) fn full_template(sandbox: &BatchSandbox, index: usize) -> Result<PodTemplate, Cause> {
+    let mut template = pod(&sandbox.spec, index)?;
+    // Only a sandbox of one pod can be paused.
+    if index == 0
+        && let Some(restore) = Restore::of(sandbox)?
+    {
+        restore.apply(&mut template)?;
+    }
+    for (key, value) in label_overrides(sandbox)? {
+        match value {
+            Some(value) => template.labels.insert(key, value),
+            None => template.labels.remove(&key),
+        };
+    }
+    Ok(template)
+}
+
+/// The name and the manifest of the pod of `index`, if it can be made.
 pub(super) fn pod_object(sandbox: &BatchSandbox, index: usize, keys: &Keyring) -> Option<(String, Value)> {
-    let template = pod_defaults::apply(pod(&sandbox.spec, index).ok()?, keys);
+    let mut template = pod_defaults::apply(full_template(sandbox, index).ok()?, keys);
+    containers::record(&mut template);
     let labelled = template.with_labels([(NAME_LABEL, sandbox.name()), (INDEX_LABEL, &index.to_string())]);
-    Some((format!("{}-{index}", sandbox.name()), labelled.into_pod(sandbox)))
+    Some((pod_name(sandbox, index), labelled.into_pod(sandbox)))
+}
+
+/// A warning, if entries of `shardTaskPatches` reach no task.
+pub(super) fn ignored_task_patches(sandbox: &BatchSandbox) -> Option<Cause> {
+    let list = sandbox.spec.shard_task_patches.as_ref()?.as_array()?;
+    let (tasks, why) = match sandbox.spec.task_template {
+        Some(_) => (sandbox.replicas(), format!("spec.replicas is {}", sandbox.spec.replicas)),
+        None => (0, "there is no spec.taskTemplate".into()),
+    };
+    let ignored = list.iter().skip(tasks).filter(|patch| !patch.is_null()).count();
+    let message =
+        format!("{ignored} of the {} entries of spec.shardTaskPatches run no task, since {why}", list.len());
+    (ignored > 0).then(|| Cause::new("SurplusTaskPatches", message))
 }
 
 /// The process of each index, or why it has none.

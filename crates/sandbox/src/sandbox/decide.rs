@@ -10,7 +10,7 @@ use super::{
     executors::protection,
     field_checks, metadata,
     observe::{Member, Observed},
-    pause, restarts,
+    pause, restarts, status,
     tasks::{self, Stop},
     waiting,
 };
@@ -20,7 +20,11 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let mut plan = Plan::default();
     if !sandbox.is_terminating() {
         if sandbox.has_expired(now) {
-            return plan.write([Write::delete(sandbox)]);
+            let message = "Deleted the sandbox with its files: spec.expireTime has passed";
+            return plan.write([Write::delete(sandbox).announce("Expired", message)]);
+        }
+        if !observed.ownership.is_empty() {
+            return plan.write(observed.ownership.iter().cloned());
         }
         if let Some(Ok(pool)) = &observed.assignment {
             return plan.write([Write::patch(sandbox, json!({"spec": {"poolRef": pool}}))]);
@@ -37,8 +41,10 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                     .cloned(),
             )
             .warn(field_checks::ignored_task_field(sandbox))
-            .warn(pause::restart(observed))
+            .warn(blueprint::ignored_task_patches(sandbox))
+            .warn(restarts::first(observed))
             .warn(protection::warnings(observed))
+            .wake_at(status::next_check(observed, now))
             .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));
     }
     // Nothing links the sandbox to a pod that the pool deletes or gives to another, so no change wakes it.
@@ -51,7 +57,6 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     }
     let plan = plan
         .write(pausing)
-        .write(restarts::unrecorded(observed))
         .write(metadata::update(observed).or_else(|| field_checks::dry_run(observed)))
         .write(observed.pods.iter().rev().filter_map(|member| deletion(observed, member)));
     if observed.vacancies().next().is_none() {
@@ -69,15 +74,15 @@ fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
         return None;
     }
     let (name, stop) = (member.pod.name(), tasks::stop(observed, member));
-    let pool = observed.holdings.as_ref().and_then(|holdings| holdings.pool.as_ref());
-    let has_pool = pool.zip(member.pod.controller()).is_some_and(|(pool, owner)| pool.id() == owner.uid);
+    // A pod that is deleted while its record is stored would count as lost if `replicas` were raised again.
+    let is_recorded = observed.notes.pod_record(member.index).is_some();
     let (write, why) = match (&member.grant, stop) {
         (_, Stop::Awaited) => return None,
-        (Some((pod, _)), Stop::GivenUp) => (Write::delete(&**pod), ": its task could not be seen to stop"),
-        (Some((pod, _)), Stop::Confirmed) if !has_pool => {
+        (Some(pod), Stop::GivenUp) => (Write::delete(&**pod), ": its task could not be seen to stop"),
+        (Some(pod), Stop::Confirmed) if member.pool.is_none() => {
             (Write::delete(&**pod), ": it has no pool to go back to")
         }
-        (None, _) if !observed.sandbox.is_terminating() => (Write::delete(&*member.pod), ""),
+        (None, _) if !observed.sandbox.is_terminating() && !is_recorded => (Write::delete(&*member.pod), ""),
         _ => return None,
     };
     Some(write.announce("SuccessfulDelete", format!("Deleted pod {name}{why}")))

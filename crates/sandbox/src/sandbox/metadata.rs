@@ -9,20 +9,25 @@ use serde_json::{Map, Value, json};
 use super::{
     field_checks,
     holdings::Holdings,
+    losses,
     observe::Observed,
+    pause::{Restore, Step},
     tasks::{self, Stop},
 };
 use crate::{
-    api::{ENDPOINTS_ANNOTATION, POOL_FINALIZER, TASK_FINALIZER},
-    grant::{Allocation, Loss, Notes},
+    api::{ENDPOINTS_ANNOTATION, KEPT_POOL_ANNOTATION, POOL_FINALIZER, TASK_FINALIZER},
+    grant::{Allocation, Notes},
     template_record::TemplateRecord,
 };
 
 pub(super) fn update(observed: &Observed) -> Option<Write> {
     let sandbox = &*observed.sandbox;
     let is_readable = observed.holdings.as_ref().is_none_or(|holdings| holdings.stored.is_ok());
+    // Until the snapshot has ended, it is not known whether a pool pod that is gone has lost its files.
+    let is_pending = matches!(observed.step, Step::Saving)
+        && observed.holdings.as_ref().is_some_and(|it| !it.lost.is_empty());
     let mut patch = Map::new();
-    if !sandbox.is_terminating() && is_readable {
+    if !sandbox.is_terminating() && is_readable && !is_pending {
         let mut annotations = annotations(observed);
         annotations.retain(|key, value| value.as_str() != sandbox.annotation(key));
         patch.extend((!annotations.is_empty()).then(|| ("annotations".into(), annotations.into())));
@@ -41,10 +46,8 @@ pub(super) fn update(observed: &Observed) -> Option<Write> {
     patch.extend((finalizers != sandbox.finalizers()).then(|| ("finalizers".into(), json!(finalizers))));
 
     let write = (!patch.is_empty()).then(|| Write::patch(sandbox, json!({"metadata": patch})))?;
-    Some(match observed.holdings.as_ref().map(|holdings| &*holdings.lost) {
-        Some(lost @ [_, ..]) if !sandbox.is_terminating() => {
-            write.announce("PodLost", format!("Lost pod {}; the pool replaces it", lost.join(", ")))
-        }
+    Some(match losses::event(observed) {
+        Some(message) if !sandbox.is_terminating() => write.announce_as_warning("PodLost", message),
         _ => write,
     })
 }
@@ -53,7 +56,11 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
     let sandbox = &*observed.sandbox;
     let mut notes = Notes {
         uid: String::new(),
-        lost: observed.notes.lost.clone(),
+        lost: losses::total(observed),
+        pods: (observed.notes.pods.is_some() || !observed.records.0.is_empty() || !observed.lost.is_empty())
+            .then(|| observed.records.clone())
+            .filter(|_| !sandbox.is_pooled()),
+        pause: observed.pause_request.clone(),
         stopped: Default::default(),
         outcomes: observed.tasks.outcomes.clone(),
     };
@@ -63,6 +70,13 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
         let lists = allocation(observed, holdings, &mut notes);
         has_pool_pods = lists != Allocation::default();
         annotations.extend(lists.annotations(sandbox.pool()).map(|(key, value)| (key.into(), json!(value))));
+    }
+    if !has_pool_pods || sandbox.kept_pool().is_none() {
+        annotations.insert(KEPT_POOL_ANNOTATION.into(), Value::Null);
+    }
+    let first_pod = observed.pods.first().filter(|member| member.index == 0 && member.grant.is_none());
+    if let Some(restore) = first_pod.and_then(|member| Restore::recovered(sandbox, &member.pod)) {
+        annotations.insert(Restore::ANNOTATION.into(), restore.into());
     }
     let has_notes = has_pool_pods || notes != Notes::default();
     let notes = has_notes.then(|| json!(Notes { uid: sandbox.id().into(), ..notes }).to_string());
@@ -84,10 +98,6 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
 /// The lists with the pods that are given back now, of which `notes` is told.
 fn allocation(observed: &Observed, holdings: &Holdings, notes: &mut Notes) -> Allocation {
     let mut lists = holdings.current.clone();
-    if let Some(last) = holdings.lost.last() {
-        let before = notes.lost.as_ref().map_or(0, |loss| loss.count);
-        notes.lost = Some(Loss { count: before.saturating_add(holdings.lost.len()), last: last.clone() });
-    }
     for member in observed.pods.iter().filter(|member| member.grant.is_some() && member.is_listed) {
         let has_stopped = tasks::stop(observed, member) == Stop::Confirmed;
         if member.index >= observed.sandbox.replicas() {
@@ -97,7 +107,7 @@ fn allocation(observed: &Observed, holdings: &Holdings, notes: &mut Notes) -> Al
             }
         } else if member.is_given_back {
             notes.stopped.extend(has_stopped.then_some(member.index));
-        } else if notes.outcomes.get(&member.index).is_some_and(|outcome| outcome.is_final()) {
+        } else if notes.outcomes.get(&member.index).is_some_and(|outcome| outcome.is_released()) {
             lists.release.insert(member.pod.name().to_owned());
         }
     }

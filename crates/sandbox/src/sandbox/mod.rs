@@ -2,16 +2,21 @@
 
 mod assign;
 mod blueprint;
+mod completion;
 mod decide;
 mod executors;
 mod field_checks;
 mod holdings;
+mod image_pulls;
+mod losses;
 mod metadata;
 mod observe;
+mod ownership;
 mod pause;
 mod restarts;
 mod source;
 mod status;
+mod task_outcomes;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -26,13 +31,13 @@ use holdings::PoolSight;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use observe::{Observed, Surroundings};
+pub(crate) use pause::depends_on;
 pub(crate) use source::{Source, SourcePod};
 use waiting::Supply;
 
 use crate::{
     Caches, Options,
     api::{ANY_POOL, BatchSandbox, BatchSandboxStatus, NAME_LABEL, Pool},
-    grant::PoolPod,
     options::SnapshotOptions,
 };
 
@@ -46,7 +51,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     let sandboxes = Sandboxes {
         caches: caches.clone(),
         own_pods: own_pods.index_by_controller(),
-        marked_pods: caches.pool_pods.index(|pod| Some(&pod.mark.as_ref()?.uid)),
+        orphans: own_pods.index(orphan_of),
         all_pools: caches.pools.index_by_namespace(),
         profiles: profiles.clone(),
         executors: executors.clone(),
@@ -61,6 +66,9 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
             .into_iter()
             .collect()
     });
+    queue.wake_on(&own_pods, |pod| {
+        orphan_of(pod).map(|sandbox| Key::beside(pod, sandbox)).into_iter().collect()
+    });
     queue.hurry_controller_of(&own_pods, PodView::is_serving);
     wake_on_pools(&queue, caches);
     if let Some((profiles, _)) = profiles {
@@ -70,6 +78,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     caches.keys.wake_all_on_change(&queue, &caches.sandboxes);
     executors.report_to(queue);
     sandboxes
+}
+
+fn orphan_of(pod: &PodView) -> Option<&str> {
+    pod.label(NAME_LABEL).filter(|_| pod.controller().is_none())
 }
 
 /// A pool has thousands of sandboxes, and each grant changes it, so only those that it concerns are woken.
@@ -106,7 +118,8 @@ fn wake_on_pools(queue: &Queue<BatchSandbox>, caches: &Caches) {
 pub(crate) struct Sandboxes {
     caches: Caches,
     own_pods: Index<PodView>,
-    marked_pods: Index<PoolPod>,
+    /// The pods without a controller, by the sandbox that their label names.
+    orphans: Index<PodView>,
     all_pools: Index<Pool>,
     profiles: Option<(Cache<ConfigMap>, Key)>,
     executors: Executors,
@@ -133,9 +146,14 @@ impl Controller for Sandboxes {
             pool: PoolSight {
                 ledger: pool.as_ref().map(|pool| self.caches.ledgers.of(pool)).unwrap_or_default(),
                 pool,
-                marked: self.marked_pods.get(this, this.id()),
+                marked: self.caches.by_holder.get(this, this.id()),
                 find_pod: &|name| self.caches.pool_pods.get(&Key::beside(this, name)),
+                find_pool: &|name| {
+                    let pool = self.caches.pools.get(&Key::beside(this, name))?;
+                    Some((pool.clone(), self.caches.ledgers.of(&pool)))
+                },
             },
+            orphans: self.orphans.get(this, this.name()),
             own_pods: self.own_pods.get(this, this.id()),
             candidates: if this.pool() == ANY_POOL { self.all_pools.all(this) } else { Vec::new() },
             profiles: self.profiles.as_ref().and_then(|(cache, key)| cache.get(key)),

@@ -1,94 +1,107 @@
-//! Restarts that have cost a sandbox's user a container's files and memory.
+//! Container exits that have cost a sandbox's user the container's files and memory.
 //!
-//! A restart before the pod was handed over costs nothing. For a pool's pod, the count at its grant tells
-//! the two apart. For another, the time at which the sandbox turned ready does; that time is lost with
-//! the condition, so the finding is stored on the pod.
+//! An exit before the pod was handed over costs nothing. So the number of exits at that moment is stored: with
+//! the grant of a pool's pod, and in the sandbox's record of a pod from a template.
 
 use drover_core::{
-    conditions::{self, Cause, READY},
+    conditions::{self, Cause},
     meta::MetaExt,
-    pod::{self, ContainerStatus, Terminated},
+    pod::{self, PodView, Terminated},
 };
-use drover_runtime::Write;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use serde_json::json;
 
 use super::{
+    losses,
     observe::{Member, Observed},
-    status::{ALL_READY, PROGRESSING},
+    status::{ALL_READY, POD_FAILED},
 };
-use crate::api::{BatchSandbox, SandboxPhase};
+use crate::{
+    api::{BatchSandbox, SandboxPhase},
+    containers,
+    grant::{Notes, PodRecord},
+};
 
-pub(crate) const ANNOTATION: &str = "drover.dev/restarted";
+pub(super) const OOM_KILLED: &str = "OOMKilled";
+pub(super) const CONTAINER_RESTARTED: &str = "ContainerRestarted";
+/// Format version 1 has no pod records, and marks a pod that has lost a container with this annotation.
+const RESTARTED_ANNOTATION: &str = "drover.dev/restarted";
 
-fn last_exit(container: &ContainerStatus) -> Option<&Terminated> {
-    container.state.terminated.as_deref().or(container.last_state.terminated.as_deref())
-}
-
-fn pausing_since(sandbox: &BatchSandbox) -> Option<&Time> {
-    let status = sandbox.status.as_ref().filter(|status| status.phase == Some(SandboxPhase::Pausing))?;
-    conditions::find_true(&status.conditions, PROGRESSING)?.last_transition_time.as_ref()
-}
-
-/// A container of `pod` that has ended since the sandbox's pause began.
-pub(super) fn while_pausing<'a>(sandbox: &BatchSandbox, pod: &'a pod::PodView) -> Option<&'a str> {
-    let since = pausing_since(sandbox).filter(|_| !pod.is_terminating())?;
-    let has_ended = |container: &&ContainerStatus| {
-        last_exit(container).is_some_and(|exit| exit.finished_at.as_ref() > Some(since))
-    };
-    pod.status.container_statuses.iter().find(has_ended).map(|container| &*container.name)
-}
-
-fn is_newly_wiped(observed: &Observed, member: &Member) -> bool {
-    let stored = observed.sandbox.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    let since = |type_| conditions::find_true(stored, type_)?.last_transition_time.as_ref();
-    let (all_ready, one_ready) = (since(ALL_READY).or(pausing_since(&observed.sandbox)), since(READY));
-    // While only some pods are ready, a run that began later may have been a false start.
-    let was_in_use = |exit: &Terminated| match (all_ready, one_ready) {
-        (Some(since), _) => exit.finished_at.as_ref() > Some(since),
-        (None, Some(since)) => {
-            exit.finished_at.as_ref() > Some(since) && exit.started_at.as_ref() <= Some(since)
+/// How often the containers of one of the sandbox's own pods had exited when it was handed over.
+pub(super) fn exits_at_handover(
+    sandbox: &BatchSandbox,
+    notes: &Notes,
+    index: usize,
+    pod: &PodView,
+) -> Option<i32> {
+    match notes.pod_record(index) {
+        Some(PodRecord::Started { uid, exits: Some(exits) }) if uid == losses::short_uid(pod) => Some(*exits),
+        _ if notes.pods.is_none() && has_exited_in_use(sandbox, pod) => Some(containers::exits(pod) - 1),
+        _ if pod.is_serving() || sandbox.stored_phase() == Some(SandboxPhase::Pausing) => {
+            Some(containers::exits(pod))
         }
-        (None, None) => false,
-    };
-    let pod = &*member.pod;
-    member.grant.is_none()
-        && pod.annotation(ANNOTATION).is_none()
-        && !pod.is_terminating()
-        && pod.status.container_statuses.iter().filter_map(last_exit).any(was_in_use)
-        && pod::Failure::of(pod).is_none_or(|failure| !failure.permanent)
+        _ => None,
+    }
 }
 
-/// The writes that store the findings.
-pub(super) fn unrecorded(observed: &Observed) -> impl Iterator<Item = Write> {
-    let wiped = observed
-        .members()
-        .filter(|member| !observed.sandbox.is_terminating() && is_newly_wiped(observed, member));
-    wiped.map(|member| Write::patch(&*member.pod, json!({"metadata": {"annotations": {ANNOTATION: "true"}}})))
+/// For a sandbox without pod records, as after an upgrade, a takeover or `kubectl replace`.
+fn has_exited_in_use(sandbox: &BatchSandbox, pod: &PodView) -> bool {
+    let stored = sandbox.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    let is_reported = conditions::find_true(stored, POD_FAILED)
+        .is_some_and(|failed| failed.message.starts_with(&format!("pod {}: container", pod.name())));
+    let ready_since =
+        conditions::find_true(stored, ALL_READY).and_then(|it| it.last_transition_time.as_ref());
+    let mut exits = pod.status.container_statuses.iter().filter_map(containers::last_exit);
+    pod.annotation(RESTARTED_ANNOTATION).is_some()
+        || exits.any(|exit| {
+            is_reported || ready_since.is_some_and(|since| exit.finished_at.as_ref() > Some(since))
+        })
 }
 
-/// The first such restart in a pod that the sandbox still has.
+/// Whether the pod is being stopped from outside, as by an eviction or the shutdown of its node.
+pub(super) fn is_disrupted(pod: &PodView) -> bool {
+    pod.is_terminating() || conditions::is_true(&pod.status.conditions, "DisruptionTarget")
+}
+
+/// The name of the app container that has exited last, and how, if the kubelet still knows.
+pub(super) fn latest_exit(pod: &PodView) -> Option<(&str, Option<&Terminated>)> {
+    let all = pod.status.container_statuses.iter();
+    let exited = all.filter(|status| status.restart_count > 0 || containers::last_exit(status).is_some());
+    let exits = exited.map(|status| (&*status.name, containers::last_exit(status)));
+    exits.max_by_key(|(_, exit)| exit.map(|exit| &exit.finished_at))
+}
+
+impl Member {
+    /// Whether one of the template's containers has exited since the pod was handed over.
+    pub(super) fn has_lost_a_container(&self) -> bool {
+        self.exits_at_handover.is_some_and(|before| containers::exits(&self.pod) > before)
+    }
+
+    /// That loss in words.
+    pub(super) fn lost_container(&self) -> Option<Cause> {
+        if !self.has_lost_a_container() {
+            return None;
+        }
+        let (container, exit) = latest_exit(&self.pod)?;
+        let is_oom = exit.is_some_and(|exit| exit.reason == OOM_KILLED);
+        let how = exit.map(|exit| format!(" after exit code {} ({})", exit.exit_code, exit.reason));
+        let (pod, how) = (self.pod.name(), how.unwrap_or_default());
+        Some(Cause::new(
+            if is_oom { OOM_KILLED } else { CONTAINER_RESTARTED },
+            format!(
+                "pod {pod}: container {container:?} was restarted{how}, and has lost its files and memory"
+            ),
+        ))
+    }
+}
+
+/// The first such restart in a pod that the sandbox still has. A pod that has ended for good is reported as that.
 pub(super) fn first(observed: &Observed) -> Option<Cause> {
-    let is_wiped = |member: &&Member| match &member.grant {
-        Some((_, at_grant)) => member.pod.restarts() > *at_grant,
-        None => member.pod.annotation(ANNOTATION).is_some() || is_newly_wiped(observed, member),
+    if observed.step.is_saved() {
+        return None;
+    }
+    let is_restarted = |member: &&Member| {
+        member.has_lost_a_container()
+            && !member.pod.is_terminating()
+            && pod::Failure::of(&member.pod).is_none_or(|failure| !failure.permanent)
     };
-    let pod = &*observed.members().filter(|member| !member.pod.is_terminating()).find(is_wiped)?.pod;
-    let restarted = pod
-        .status
-        .container_statuses
-        .iter()
-        .filter(|status| status.restart_count > 0 || last_exit(status).is_some());
-    let container =
-        restarted.max_by_key(|status| last_exit(status).and_then(|exit| exit.finished_at.as_ref()))?;
-    let exit = last_exit(container);
-    let reason =
-        exit.filter(|exit| exit.reason == "OOMKilled").map_or("ContainerRestarted", |exit| &exit.reason);
-    let how =
-        exit.map(|exit| format!(" after exit code {} ({})", exit.exit_code, exit.reason)).unwrap_or_default();
-    let (pod, container) = (pod.name(), &container.name);
-    Some(Cause::new(
-        reason,
-        format!("pod {pod}: container {container:?} was restarted{how}, and has lost its files and memory"),
-    ))
+    observed.members().filter(is_restarted).find_map(Member::lost_container)
 }

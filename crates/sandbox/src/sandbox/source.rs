@@ -38,7 +38,7 @@ impl Source {
         };
         let pod = |member: &Member| SourcePod {
             view: member.pod.clone(),
-            pool_pod: member.grant.as_ref().map(|(pod, _)| pod.clone()),
+            pool_pod: member.grant.clone(),
             containers: containers(observed, member),
         };
         let pods =

@@ -6,29 +6,63 @@ use drover_core::{
     pod::{self, FailureSummary},
 };
 use drover_runtime::{Failure, Refusal, Verb, spec::tally};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{
+    blueprint,
+    completion::{self, COMPLETED},
     executors::protection,
+    image_pulls, losses,
     observe::Observed,
-    pause::{PAUSE_FAILED, POD_NOT_FOUND, RESUME_FAILED, SNAPSHOT_FAILED, Step},
+    pause::{self, PAUSE_FAILED, POD_NOT_FOUND, RESUME_FAILED, SNAPSHOT_FAILED, Step},
     restarts,
     tasks::{self, State},
-    waiting,
+    waiting::{self, Wait},
 };
 use crate::api::{BatchSandboxStatus, NAME_LABEL, SandboxPhase as Phase};
 
 pub(super) const ALL_READY: &str = "AllReady";
 pub(super) const PROGRESSING: &str = "Progressing";
+pub(super) const POD_FAILED: &str = "PodFailed";
 const PAUSED: &str = "Paused";
-const POD_FAILED: &str = "PodFailed";
 const POD_REPLACED: &str = "PodReplaced";
 const TASK_FAILED: &str = "TaskFailed";
+const TASK_PATCHES_IGNORED: &str = "TaskPatchesIgnored";
 const POOL_ALLOCATION_PENDING: &str = "PoolAllocationPending";
 
 /// The reasons whose summary OpenSandbox's clients know word for word. Any other gets its detail.
 const FAMILIAR_REASONS: [&str; 4] =
     ["CrashLoopBackOff", "ImagePullBackOff", "ErrImagePull", "CreateContainerConfigError"];
+
+/// What is wrong with a sandbox, or keeps it waiting.
+struct Problems<'a> {
+    /// An invalid spec, or a write that has failed.
+    obstacle: Option<Readiness>,
+    wait: Option<Wait>,
+    failed_pods: Option<FailureSummary<'a>>,
+    failing_pull: Option<Cause>,
+    /// The pod was lost during a pause.
+    lost_unsaved: Option<Cause>,
+    restart: Option<Cause>,
+    pause_refusal: Option<Cause>,
+}
+
+impl<'a> Problems<'a> {
+    fn of(observed: &'a Observed, stored: &BatchSandboxStatus, failures: &[Failure], now: Timestamp) -> Self {
+        let fault = observed.fault.as_ref().or(observed.bad_shard.as_ref());
+        let open = observed.members().filter(|member| !observed.has_completed(member.index));
+        let pods = open.map(|member| &*member.pod).filter(|pod| !image_pulls::is_failing(observed, pod));
+        Self {
+            obstacle: fault.cloned().map(Readiness::Stalled).or_else(|| Failure::readiness(failures)),
+            wait: waiting::cause(observed, now),
+            failed_pods: FailureSummary::of(pods),
+            failing_pull: image_pulls::cause(observed, &stored.conditions),
+            lost_unsaved: lost_state(stored, &observed.step),
+            restart: restarts::first(observed),
+            pause_refusal: pause_refusal(&observed.step, failures),
+        }
+    }
+}
 
 pub(super) fn status(
     observed: &Observed,
@@ -38,19 +72,8 @@ pub(super) fn status(
     let sandbox = &*observed.sandbox;
     let generation = sandbox.metadata.generation;
     let mut status = sandbox.status.clone().unwrap_or_default();
-    let fault = observed.fault.as_ref().or(observed.bad_shard.as_ref());
-    let obstacle = fault.cloned().map(Readiness::Stalled).or_else(|| Failure::readiness(failures));
-    let wait = waiting::cause(observed, now);
-    let untouched = status.phase.is_none() && observed.pods.is_empty() && observed.wanted() > 0;
-    // A new status would take away the time by which a restart that is not stored yet was found.
-    let would_forget =
-        failures.iter().any(|failure| matches!(failure.refusal, Refusal::Transient | Refusal::Unauthorized))
-            && restarts::unrecorded(observed).next().is_some();
-    if sandbox.is_terminating()
-        || observed.is_undecided()
-        || would_forget
-        || (untouched && obstacle.is_none() && wait.is_none())
-    {
+    let problems = Problems::of(observed, &status, failures, now);
+    if !has_something_to_say(observed, &problems, failures) {
         return None;
     }
     status.observed_generation = generation;
@@ -61,85 +84,33 @@ pub(super) fn status(
     status.allocated =
         tally(observed.views().filter(|pod| pod.is_scheduled() || !pod.status.pod_ip.is_empty()));
     status.ready = tally(observed.views().filter(|pod| pod.is_serving()));
-
-    let stored = status.phase;
-    let summary = FailureSummary::of(observed.views());
-    let refusal = pause_refusal(&observed.step, failures);
-    let (loss, restart) = (lost_state(&status, &observed.step), restarts::first(observed));
-    let is_over = observed.wanted() == 0 && sandbox.replicas() > 0;
-    let phase = match &observed.step {
-        Step::Accepted | Step::Quiescing | Step::Saving => Phase::Pausing,
-        Step::Saved => stored.unwrap_or(Phase::Pausing),
-        Step::Paused(_) => Phase::Paused,
-        Step::ResumeAccepted | Step::Resuming(Some(_)) => Phase::Resuming,
-        _ if summary.is_some() || loss.is_some() || restart.is_some() => Phase::Failed,
-        _ if is_over && !observed.tasks.outcomes.is_empty() => Phase::Succeed,
-        // A client that sees this phase connects at once, so the address must be there first.
-        _ if status.ready > 0 && (stored == Some(Phase::Succeed) || observed.is_reachable()) => {
-            Phase::Succeed
-        }
-        Step::Resuming(None) => Phase::Resuming,
-        _ if status.replicas == 0 && matches!(obstacle, Some(Readiness::Stalled(_))) => Phase::Failed,
-        _ => Phase::Pending,
-    };
-    status.phase = Some(phase);
-    // A request that comes while another is under way stays open for after it.
-    let is_answered = match &observed.step {
-        Step::Running(_)
-        | Step::Refused(_)
-        | Step::Accepted
-        | Step::ResumeAccepted
-        | Step::Paused(Some(_)) => true,
-        Step::Asked(_) | Step::Quiescing | Step::Saving | Step::Saved => false,
-        Step::Paused(None) => sandbox.spec.pause != Some(false),
-        Step::Resuming(_) => sandbox.spec.pause != Some(true),
-    };
+    let phase = phase(observed, &status, &problems);
+    let is_answered = is_answered(observed);
     if is_answered {
         status.pause_observed_generation = generation;
     }
 
-    let mut conditions = Editor::sparse(&mut status.conditions, generation, now);
-    let summary = summary.filter(|_| phase == Phase::Failed);
-    match (&observed.step, refusal) {
-        (_, Some(cause)) => conditions.set(PAUSE_FAILED, true, &cause),
-        (Step::Accepted, _) => {
-            [PAUSE_FAILED, RESUME_FAILED].into_iter().for_each(|type_| conditions.remove(type_))
-        }
-        (Step::Paused(Some(cause)), _) => conditions.set(RESUME_FAILED, true, cause),
-        (Step::ResumeAccepted | Step::Resuming(_), _) => {
-            conditions.set_while(
-                RESUME_FAILED,
-                summary.as_ref().map(|summary| failure_cause(summary, "during resume")).as_ref(),
-            );
-        }
-        _ => {}
-    }
-    let pod_failure = summary.as_ref().map(|summary| failure_cause(summary, "")).or(restart.clone());
-    conditions.set_while(POD_FAILED, pod_failure.as_ref().filter(|_| phase == Phase::Failed));
-    set_phase_condition(&mut conditions, Some(phase).filter(|_| !is_over));
-    conditions.set_while(
-        POOL_ALLOCATION_PENDING,
-        wait.as_ref().filter(|wait| wait.is_blocked).map(|wait| &wait.cause),
-    );
+    let earlier_completion = stored_completion(&status);
+    // A CRD that does not know the phase Completed has dropped it, and its clients know only Failed as an end.
+    let is_refused = phase == Phase::Completed && earlier_completion.is_some() && status.phase != Some(phase);
+    status.phase = Some(if is_refused { Phase::Failed } else { phase });
+    let completion = (phase == Phase::Completed).then(|| {
+        let unexplained = || Cause::new(COMPLETED, "every pod has completed");
+        earlier_completion.or_else(|| completion::cause(observed)).unwrap_or_else(unexplained)
+    });
     let task_failure = observed.tasks.first_failure().map(|first| {
-        Cause::new(
-            &first.reason,
-            format!(
-                "{} of {} tasks failed; {}",
-                status.task_failed,
-                observed.tasks.states.len(),
-                first.message
-            ),
-        )
+        let (failed, all) = (status.task_failed, observed.tasks.states.len());
+        Cause::new(&first.reason, format!("{failed} of {all} tasks failed; {}", first.message))
     });
+
+    let mut conditions = Editor::sparse(&mut status.conditions, generation, now);
+    set_failure_conditions(&mut conditions, observed, &problems, phase);
+    set_phase_conditions(&mut conditions, observed, &problems, phase);
+    let blocked = problems.wait.as_ref().filter(|wait| wait.is_blocked);
+    conditions.set_while(POOL_ALLOCATION_PENDING, blocked.map(|wait| &wait.cause));
     conditions.set_while(TASK_FAILED, task_failure.as_ref());
-    let replaced = observed.notes.lost.as_ref().map(|loss| {
-        Cause::new(
-            "PodLost",
-            format!("pods lost with their files: {}; the last was {}", loss.count, loss.last),
-        )
-    });
-    conditions.set_while(POD_REPLACED, replaced.as_ref());
+    conditions.set_while(TASK_PATCHES_IGNORED, blueprint::ignored_task_patches(sandbox).as_ref());
+    conditions.set_while(POD_REPLACED, losses::total(observed).as_ref().map(losses::cause).as_ref());
     protection::set_conditions(&mut conditions, observed);
     match phase {
         Phase::Paused => {
@@ -148,32 +119,177 @@ pub(super) fn status(
             let refused = conditions.get(RESUME_FAILED).filter(|_| sandbox.spec.pause == Some(false));
             conditions.set_while(STALLED, refused.as_ref());
         }
-        Phase::Pausing => conditions.readiness_as(
-            ALL_READY,
-            &obstacle.unwrap_or_else(|| Readiness::working("PauseInProgress", "Pausing sandbox")),
-        ),
+        Phase::Pausing => conditions.readiness_as(ALL_READY, &pausing(observed, problems)),
         _ => {
-            let readiness = (loss.or(restart).map(Readiness::Stalled).or(obstacle))
-                .or_else(|| summary.as_ref().map(|summary| failure_readiness(observed, summary)))
-                .or(task_failure.map(Readiness::Stalled))
-                .or(wait.map(|wait| Readiness::Working(wait.cause)))
-                .or_else(|| {
-                    conditions
-                        .get(PAUSE_FAILED)
-                        .filter(|_| is_answered && sandbox.spec.pause == Some(true))
-                        .map(Readiness::Stalled)
-                })
-                .or_else(|| {
-                    (!is_answered)
-                        .then(|| Readiness::working("PauseRequested", "the sandbox is about to be paused"))
-                });
-            conditions.readiness_as(
-                ALL_READY,
-                &readiness.unwrap_or_else(|| progress(observed, status.task_pending)),
-            );
+            let pause = match conditions.get(PAUSE_FAILED) {
+                _ if !is_answered => {
+                    Some(Readiness::working("PauseRequested", "the sandbox is about to be paused"))
+                }
+                failure => failure.filter(|_| sandbox.spec.pause == Some(true)).map(Readiness::Stalled),
+            };
+            let readiness = (unreadiness(observed, problems, task_failure).or(pause))
+                .or(completion.clone().map(Readiness::Done))
+                .unwrap_or_else(|| progress(observed, status.task_pending));
+            conditions.readiness_as(ALL_READY, &readiness);
         }
     }
+    if let Some(completion) = completion {
+        Editor::standard(&mut status.conditions, generation, now).set(READY, false, &completion);
+    }
     Some(status)
+}
+
+fn has_something_to_say(observed: &Observed, problems: &Problems<'_>, failures: &[Failure]) -> bool {
+    let sandbox = &*observed.sandbox;
+    let is_untouched = sandbox.stored_phase().is_none() && observed.pods.is_empty() && observed.wanted() > 0;
+    // Until the pod records are stored, the stored status is the only evidence of a loss.
+    let would_forget = observed.notes.pods.is_none()
+        && !sandbox.is_pooled()
+        && (problems.restart.is_some() || !observed.lost.is_empty())
+        && failures
+            .iter()
+            .any(|failure| matches!(failure.refusal, Refusal::Transient | Refusal::Unauthorized));
+    // A sandbox that has a status is not to be judged by pods that are not known to be its own.
+    let is_unsettled =
+        observed.is_undecided() || (!observed.ownership.is_empty() && sandbox.stored_phase().is_some());
+    !(sandbox.is_terminating()
+        || is_unsettled
+        || would_forget
+        || (is_untouched && problems.obstacle.is_none() && problems.wait.is_none()))
+}
+
+fn is_over(observed: &Observed) -> bool {
+    observed.wanted() == 0 && observed.sandbox.replicas() > 0
+}
+
+fn has_completed(observed: &Observed) -> bool {
+    is_over(observed) && observed.records.0.keys().any(|index| observed.has_completed(*index))
+}
+
+/// When to see whether the installed CRD has kept the phase `Completed`.
+pub(super) fn next_check(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
+    let is_stored = matches!(observed.sandbox.stored_phase(), Some(Phase::Completed | Phase::Failed));
+    now.checked_add(SignedDuration::from_secs(1)).ok().filter(|_| !is_stored && has_completed(observed))
+}
+
+fn stored_completion(status: &BatchSandboxStatus) -> Option<Cause> {
+    let ready = conditions::find(&status.conditions, READY).filter(|ready| ready.reason == COMPLETED)?;
+    Some(Cause::new(COMPLETED, &ready.message))
+}
+
+/// `status` has the present counts, and still the stored phase.
+fn phase(observed: &Observed, status: &BatchSandboxStatus, problems: &Problems<'_>) -> Phase {
+    let has_failed =
+        problems.failed_pods.is_some() || problems.lost_unsaved.is_some() || problems.restart.is_some();
+    match &observed.step {
+        Step::Accepted | Step::Quiescing | Step::Saving | Step::Detaching(_) => Phase::Pausing,
+        Step::Saved(_) => status.phase.unwrap_or(Phase::Pausing),
+        Step::Paused(_) => Phase::Paused,
+        Step::ResumeAccepted | Step::Resuming(Some(_)) => Phase::Resuming,
+        _ if has_failed => Phase::Failed,
+        _ if has_completed(observed) => Phase::Completed,
+        _ if is_over(observed) && !observed.tasks.outcomes.is_empty() => Phase::Succeed,
+        // A client that sees this phase connects at once, so the address must be there first.
+        _ if status.ready > 0 && (status.phase == Some(Phase::Succeed) || observed.is_reachable()) => {
+            Phase::Succeed
+        }
+        Step::Resuming(None) => Phase::Resuming,
+        _ if status.replicas == 0 && matches!(problems.obstacle, Some(Readiness::Stalled(_))) => {
+            Phase::Failed
+        }
+        _ => Phase::Pending,
+    }
+}
+
+/// Whether `spec.pause` has been answered. A request that comes while another is under way stays open for after it.
+fn is_answered(observed: &Observed) -> bool {
+    let pause = observed.sandbox.spec.pause;
+    match &observed.step {
+        Step::Running(_)
+        | Step::Refused(_)
+        | Step::Accepted
+        | Step::ResumeAccepted
+        | Step::Paused(Some(_)) => true,
+        Step::Asked(_) | Step::Quiescing | Step::Saving | Step::Saved(_) | Step::Detaching(_) => false,
+        Step::Paused(None) => pause != Some(false),
+        Step::Resuming(_) => pause != Some(true),
+    }
+}
+
+fn set_failure_conditions(
+    conditions: &mut Editor<'_>,
+    observed: &Observed,
+    problems: &Problems<'_>,
+    phase: Phase,
+) {
+    let summary = problems.failed_pods.as_ref().filter(|_| phase == Phase::Failed);
+    match (&observed.step, &problems.pause_refusal) {
+        (_, Some(cause)) => conditions.set(PAUSE_FAILED, true, cause),
+        (Step::Accepted, _) => {
+            [PAUSE_FAILED, RESUME_FAILED].into_iter().for_each(|type_| conditions.remove(type_))
+        }
+        (Step::Paused(Some(cause)), _) => conditions.set(RESUME_FAILED, true, cause),
+        (Step::ResumeAccepted | Step::Resuming(_), _) => {
+            conditions
+                .set_while(RESUME_FAILED, summary.map(|it| failure_cause(it, "during resume")).as_ref());
+        }
+        _ => {}
+    }
+    // OpenSandbox's server looks for the cause of the phase Failed here, also when no pod could be made.
+    let no_pod =
+        problems.obstacle.as_ref().filter(|it| matches!(it, Readiness::Stalled(_))).map(Readiness::cause);
+    let pod_failure =
+        summary.map(|it| failure_cause(it, "")).or(problems.restart.clone()).or(no_pod.cloned());
+    conditions.set_while(POD_FAILED, pod_failure.as_ref().filter(|_| phase == Phase::Failed));
+}
+
+fn set_phase_conditions(
+    conditions: &mut Editor<'_>,
+    observed: &Observed,
+    problems: &Problems<'_>,
+    phase: Phase,
+) {
+    let holding = match phase {
+        // Its condition Ready is false, and keeps the time of the completion.
+        Phase::Completed => {
+            return [PROGRESSING, PAUSED].into_iter().for_each(|type_| conditions.remove(type_));
+        }
+        _ if is_over(observed) => None,
+        Phase::Pending => {
+            let creating = || Cause::new("Creating", "Sandbox is being created");
+            Some((PROGRESSING, problems.failing_pull.clone().unwrap_or_else(creating)))
+        }
+        Phase::Succeed => Some((READY, Cause::new("PodsReady", "Sandbox is running"))),
+        Phase::Pausing => Some((PROGRESSING, Cause::new("PauseInProgress", "Pausing sandbox"))),
+        Phase::Paused => Some((PAUSED, Cause::new("Paused", "Sandbox is paused"))),
+        Phase::Resuming => Some((PROGRESSING, Cause::new("ResumeInProgress", "Resuming sandbox"))),
+        Phase::Failed => None,
+    };
+    for type_ in [READY, PROGRESSING, PAUSED] {
+        conditions
+            .set_while(type_, holding.as_ref().filter(|(held, _)| *held == type_).map(|(_, cause)| cause));
+    }
+}
+
+fn pausing(observed: &Observed, problems: Problems<'_>) -> Readiness {
+    let message = match observed.step {
+        Step::Saved(None) => "the files are saved, and the pod has yet to stop",
+        _ => "Pausing sandbox",
+    };
+    problems.obstacle.unwrap_or_else(|| Readiness::working("PauseInProgress", message))
+}
+
+/// The worst of the problems.
+fn unreadiness(
+    observed: &Observed,
+    problems: Problems<'_>,
+    task_failure: Option<Cause>,
+) -> Option<Readiness> {
+    (problems.lost_unsaved.or(problems.restart).map(Readiness::Stalled).or(problems.obstacle))
+        .or_else(|| problems.failed_pods.as_ref().map(|summary| failure_readiness(observed, summary)))
+        .or(task_failure.map(Readiness::Stalled))
+        .or(problems.failing_pull.map(Readiness::Working))
+        .or(problems.wait.map(|wait| Readiness::Working(wait.cause)))
 }
 
 /// An executor that has not been heard since this process started is taken to be as it was.
@@ -195,15 +311,18 @@ fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
     status.task_failed = count(|state| matches!(state, State::Failed(_)));
 }
 
-/// Why the pause that was asked for ends here. A refused snapshot is stored first, and ends it in the next pass.
+/// Why the pause that was asked for ends here. A refused write is stored first, and ends it in the next pass.
 fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
     let is_final = |failure: &&Failure| {
         failure.verb == Verb::Create && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
     };
     match step {
         Step::Refused(cause) => Some(cause.clone()),
-        Step::Quiescing => {
-            failures.iter().find(is_final).map(|failure| Cause::new(SNAPSHOT_FAILED, &failure.cause.message))
+        Step::Quiescing | Step::Saved(Some(_)) => {
+            failures.iter().find(is_final).map(|failure| match &*failure.kind {
+                "Pod" => pause::not_resumable(&failure.cause),
+                _ => Cause::new(SNAPSHOT_FAILED, &failure.cause.message),
+            })
         }
         _ => None,
     }
@@ -227,20 +346,6 @@ fn failure_cause(summary: &FailureSummary<'_>, occasion: &str) -> Cause {
     Cause::new(&primary.reason, if familiar { line } else { format!("{line}; {}", primary.message) })
 }
 
-fn set_phase_condition(conditions: &mut Editor<'_>, phase: Option<Phase>) {
-    let (holding, reason, message) = match phase.unwrap_or(Phase::Failed) {
-        Phase::Pending => (PROGRESSING, "Creating", "Sandbox is being created"),
-        Phase::Succeed => (READY, "PodsReady", "Sandbox is running"),
-        Phase::Pausing => (PROGRESSING, "PauseInProgress", "Pausing sandbox"),
-        Phase::Paused => (PAUSED, "Paused", "Sandbox is paused"),
-        Phase::Resuming => (PROGRESSING, "ResumeInProgress", "Resuming sandbox"),
-        Phase::Failed => ("", "", ""),
-    };
-    for type_ in [READY, PROGRESSING, PAUSED] {
-        conditions.set(type_, type_ == holding, &Cause::new(reason, message));
-    }
-}
-
 fn failure_readiness(observed: &Observed, summary: &FailureSummary<'_>) -> Readiness {
     let blame = |pod: &pod::PodView, failure: &pod::Failure| {
         Cause::new(&failure.reason, format!("pod {}: {}", pod.name(), failure.message))
@@ -248,7 +353,8 @@ fn failure_readiness(observed: &Observed, summary: &FailureSummary<'_>) -> Readi
     let lost =
         |pod| pod::Failure::of(pod).filter(|failure| failure.permanent).map(|failure| blame(pod, &failure));
     let retrying = || Readiness::Working(blame(summary.sample, &summary.primary));
-    observed.views().find_map(lost).map_or_else(retrying, Readiness::Stalled)
+    let open = observed.members().filter(|member| !observed.has_completed(member.index));
+    open.map(|member| &*member.pod).find_map(lost).map_or_else(retrying, Readiness::Stalled)
 }
 
 fn progress(observed: &Observed, pending_tasks: i32) -> Readiness {
@@ -263,7 +369,7 @@ fn progress(observed: &Observed, pending_tasks: i32) -> Readiness {
         .find_map(|state| if let State::Unreachable(cause) = state { Some(cause) } else { None });
     if ready < wanted {
         Readiness::working("PodsNotReady", count)
-    } else if observed.pods.len() > wanted {
+    } else if observed.pods.iter().filter(|member| !observed.has_completed(member.index)).count() > wanted {
         Readiness::working("ScalingIn", "pods that are no longer needed are being given up")
     } else if observed.unpublished_endpoints.is_some() {
         Readiness::working("PublishingEndpoints", count)

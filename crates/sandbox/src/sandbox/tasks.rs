@@ -6,8 +6,8 @@ use std::{
     sync::Arc,
 };
 
-use drover_core::{conditions::Cause, meta::MetaExt, text::shorten};
-use drover_executor::api::{PORT, Process, START_ERROR, Terminated};
+use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_executor::api::{PORT, Process};
 
 use super::{
     blueprint::Processes,
@@ -15,18 +15,16 @@ use super::{
     holdings::Holdings,
     observe::{Member, Observed},
     pause::Step,
+    task_outcomes,
 };
 use crate::{
     api::{BatchSandbox, TASK_FINALIZER},
     grant::{MAX_POOLED, Notes, Outcome},
 };
 
-/// The failures beyond these keep only their exit code, for the sake of the annotation's size.
-const FAILURES_IN_WORDS: usize = 10;
-
 #[derive(Default)]
 pub(super) struct Tasks {
-    /// The stored outcomes that still hold, and those that were reported since.
+    /// The stored outcomes, and those that have become known since. Each is final.
     pub(super) outcomes: BTreeMap<usize, Outcome>,
     /// One for each index; none if the sandbox has no tasks.
     pub(super) states: Vec<State>,
@@ -63,64 +61,12 @@ impl Tasks {
             return Self::default();
         }
         let count = sandbox.replicas().min(MAX_POOLED);
-        // A pause stops the task, and it runs anew afterwards, whether it had ended or not.
-        if sandbox.is_suspended() {
-            return Self {
-                outcomes: BTreeMap::new(),
-                states: (0..count).map(|_| State::Pending).collect(),
-                reports,
-            };
-        }
         let living = pods.iter().filter(|member| member.index < count && !member.pod.is_terminating());
         let pods: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
-        let is_given_back = |index: usize| {
-            holdings.is_some_and(|holdings| {
-                holdings.current.pods.get(index).is_some_and(|pod| holdings.current.gives_back(pod))
-            })
-        };
+        let is_given_back = |index: usize| holdings.is_some_and(|holdings| holdings.has_given_back(index));
         let report = |index| reports.get(pods.get(&index)?.pod.id());
-        let releases = sandbox.spec.task_resource_policy_when_completed == "Release";
-
-        let mut outcomes = BTreeMap::new();
-        let mut in_words = 0;
-        let counted = sandbox
-            .status
-            .as_ref()
-            .map_or([0; 3], |status| [status.task_running, status.task_succeed, status.task_failed]);
-        let mut inherited = inherited(if notes.uid.is_empty() { counted } else { [0; 3] });
-        for index in 0..count {
-            let pod = pods.get(&index).map(|member| short_uid(member));
-            let holds =
-                |outcome: &&Outcome| outcome.is_final() || is_given_back(index) || pod == Some(&outcome.pod);
-            let reported = || match &report(index)?.seen {
-                Seen::Ended(task, end) => Some(outcome(pod?, Some(*task).filter(|task| *task != index), end)),
-                // Until the pod is ready, a sidecar's main container may just be late.
-                Seen::Refusing(task, message) if pods.get(&index)?.pod.is_serving() => {
-                    let end = Terminated {
-                        exit_code: 128,
-                        reason: START_ERROR.into(),
-                        message: message.clone(),
-                        ..Terminated::default()
-                    };
-                    Some(outcome(pod?, Some(*task).filter(|task| *task != index), &end))
-                }
-                _ => None,
-            };
-            let stored = notes.outcomes.get(&index).filter(holds).cloned();
-            let Some(mut outcome) =
-                stored.or_else(reported).or_else(|| is_given_back(index).then(|| inherited.next())?)
-            else {
-                continue;
-            };
-            if releases || is_given_back(index) {
-                outcome.pod.clear();
-            }
-            in_words += usize::from(outcome.code != 0);
-            if in_words > FAILURES_IN_WORDS {
-                (outcome.reason, outcome.message) = Default::default();
-            }
-            outcomes.insert(index, outcome);
-        }
+        let counted = task_outcomes::counted(sandbox);
+        let outcomes = task_outcomes::collect(sandbox, notes, &pods, holdings, &reports);
 
         // OpenSandbox's controller puts a task in any pod. The pod whose task is elsewhere takes that one's.
         let task_at = |index: usize| match outcomes.get(&index) {
@@ -151,11 +97,15 @@ impl Tasks {
                 return if outcome.code == 0 {
                     State::Succeeded
                 } else {
-                    State::Failed(failure(sandbox, index, outcome))
+                    State::Failed(task_outcomes::failure(sandbox, index, outcome))
                 };
             }
             if is_given_back(index) {
                 return State::Unknown;
+            }
+            // A pause stops a task that has not ended, and the task runs anew after the resume.
+            if sandbox.is_suspended() {
+                return State::Pending;
             }
             let member = pods.get(&index).filter(|member| address(member).is_some());
             if let Some((member, trouble)) = member
@@ -175,7 +125,7 @@ impl Tasks {
                     .filter(|_| seen.and_then(Seen::task).is_none())
                     .map(|processes| processes.get(task)),
             ) {
-                (Some(Seen::Running(_)), _) => State::Running,
+                (Some(Seen::Running(_) | Seen::Missing(_)), _) => State::Running,
                 (_, Some(Err(invalid))) => State::Failed(invalid),
                 (Some(Seen::Unasked | Seen::Silent), _) => State::Unheard,
                 (Some(Seen::Nothing | Seen::Refusing(..)), Some(Ok(process))) if all_have_been_asked => {
@@ -193,39 +143,6 @@ impl Tasks {
     }
 }
 
-/// OpenSandbox's controller stores only counts, so these stand for the tasks whose pods it has released.
-fn inherited([_, succeeded, failed]: [i32; 3]) -> impl Iterator<Item = Outcome> {
-    let failure =
-        Outcome { code: 1, message: "its true code and index were not stored".into(), ..Outcome::default() };
-    (0..succeeded).map(|_| Outcome::default()).chain((0..failed).map(move |_| failure.clone()))
-}
-
-fn short_uid(member: &Member) -> &str {
-    member.pod.id().get(..8).unwrap_or(member.pod.id())
-}
-
-fn outcome(pod: &str, task: Option<usize>, end: &Terminated) -> Outcome {
-    let mut outcome = Outcome { pod: pod.to_owned(), code: end.exit_code, task, ..Outcome::default() };
-    // The pod's user can make its executor say anything.
-    if end.exit_code != 0 {
-        outcome.reason = end.reason.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
-        outcome.message = shorten(&end.message.replace(char::is_control, " "), 300);
-    }
-    outcome
-}
-
-fn failure(sandbox: &BatchSandbox, index: usize, outcome: &Outcome) -> Cause {
-    let reason = if outcome.reason.is_empty() { "Failed" } else { &outcome.reason };
-    let message = format!(
-        "task {}-{} ended with code {} ({reason}): {}",
-        sandbox.name(),
-        outcome.task.unwrap_or(index),
-        outcome.code,
-        outcome.message
-    );
-    Cause::new(reason, message.trim_end_matches([':', ' ']))
-}
-
 fn address(member: &Member) -> Option<SocketAddr> {
     let ip = member.pod.status.pod_ip.parse::<IpAddr>().ok()?;
     // An ended pod's address may be another pod's by now.
@@ -234,7 +151,7 @@ fn address(member: &Member) -> Option<SocketAddr> {
 
 /// Whether the sandbox is giving up this pod, by what is stored.
 pub(super) fn is_leaving(observed: &Observed, member: &Member) -> bool {
-    let is_done = || observed.notes.outcomes.get(&member.index).is_some_and(Outcome::is_final);
+    let is_done = || observed.notes.outcomes.get(&member.index).is_some_and(Outcome::is_released);
     observed.sandbox.is_terminating()
         || member.is_given_back
         || member.index >= observed.sandbox.replicas()
@@ -253,8 +170,11 @@ pub(super) enum Stop {
 pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
     let report = observed.tasks.reports.get(member.pod.id());
     let is_noted = member.is_given_back && observed.notes.stopped.contains(&member.index);
+    // A pause leaves a finished task as it is, with whatever that has started in the background.
+    let has_ended = observed.notes.outcomes.contains_key(&member.index) && !is_leaving(observed, member);
     if !may_have_task(observed, member)
         || is_noted
+        || has_ended
         || report.is_some_and(|report| report.seen == Seen::Stopped)
     {
         Stop::Confirmed
@@ -269,9 +189,26 @@ pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
 /// removed is stored again, unless the sandbox is being deleted.
 fn may_have_task(observed: &Observed, member: &Member) -> bool {
     let lists_are_unreadable = observed.holdings.as_ref().is_some_and(|holdings| holdings.stored.is_err());
+    // `--cascade=orphan` leaves the sandbox's own pods running, and so their tasks.
+    let is_orphaned = member.grant.is_none()
+        && observed.sandbox.holds_finalizer("orphan")
+        && observed.sandbox.is_terminating();
     observed.sandbox.holds_finalizer(TASK_FINALIZER)
+        && !is_orphaned
         && (member.is_listed || lists_are_unreadable || observed.sandbox.is_terminating())
         && address(member).is_some()
+}
+
+/// A stop deletes the task, so a task that has ended since the last poll must first have its outcome stored.
+fn order_for_pause(observed: &Observed, member: &Member) -> Order {
+    let report = observed.tasks.reports.get(member.pod.id());
+    let is_checked =
+        report.is_some_and(|it| it.is_checked || matches!(it.seen, Seen::Stopping | Seen::Stopped));
+    if is_checked && !observed.tasks.outcomes.contains_key(&member.index) {
+        Order::Stop
+    } else {
+        Order::Check
+    }
 }
 
 /// What to ask of each executor. One whose task has a stored outcome is left in peace.
@@ -283,10 +220,10 @@ pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
         } else if is_leaving(observed, member) {
             (!(member.is_given_back && observed.notes.stopped.contains(&member.index)))
                 .then_some(Order::Stop)?
-        } else if observed.sandbox.is_suspended() {
-            matches!(observed.step, Step::Quiescing).then_some(Order::Stop)?
         } else if observed.tasks.outcomes.get(&member.index).is_some_and(is_recorded) {
             return None;
+        } else if observed.sandbox.is_suspended() {
+            matches!(observed.step, Step::Quiescing).then(|| order_for_pause(observed, member))?
         } else if let Some(State::Due(task, process)) =
             observed.tasks.states.get(member.index).filter(|_| !observed.is_undecided())
         {

@@ -16,7 +16,7 @@ use super::{
     observe::{END_PATIENCE, Observed, SOURCE_ANNOTATION, Stage, written_off},
     status::JOB_REFUSED,
 };
-use crate::api::SnapshotPhase;
+use crate::{api::SnapshotPhase, sandbox::depends_on};
 
 const FINALIZER: &str = "sandboxsnapshot.sandbox.opensandbox.io/cleanup";
 
@@ -25,6 +25,13 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let failing = surroundings.commit.iter().chain(&surroundings.unpause).filter_map(|job| written_off(job));
     let (plan, snapshot) = (Plan::default().wake_at(failing.filter(|time| *time > now).min()), &**snapshot);
     let delete = |job: &JobView| Write::delete(job).in_namespace(options.job_namespace.as_deref());
+    if snapshot.is_terminating()
+        && surroundings.source.as_ref().is_some_and(|it| depends_on(&it.sandbox, snapshot))
+    {
+        let message =
+            "the snapshot holds the files of a paused sandbox, and stays until that is resumed or deleted";
+        return plan.warn([Cause::new("SnapshotInUse", message)]);
+    }
     if let Some(deleted) = &snapshot.metadata.deletion_timestamp {
         // One that was killed could not thaw the pod. A namespace that is going refuses the Job, so the wait has an end.
         let was_killed =

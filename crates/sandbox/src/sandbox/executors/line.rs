@@ -21,6 +21,9 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// An executor kills what has ignored SIGTERM for 10 s.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
+/// The kubelet reports a container's restart well within this.
+const MISSING_PATIENCE: Duration = Duration::from_secs(20);
+
 /// It is closed when it is dropped.
 pub(super) struct Line {
     pub(super) address: SocketAddr,
@@ -49,6 +52,7 @@ impl Line {
             prefix: format!("{sandbox}-"),
             shared: shared.clone(),
             refused_since: None,
+            missing_since: None,
             start_in_doubt: false,
         };
         Self { address, shared, _talk: JoinSet::from_iter([talk.run(wake).in_current_span()]) }
@@ -86,6 +90,7 @@ struct Talk {
     prefix: String,
     shared: Arc<Shared>,
     refused_since: Option<Instant>,
+    missing_since: Option<Instant>,
     /// A start got no answer, and its task has not been seen. It could still arrive after a stop.
     start_in_doubt: bool,
 }
@@ -108,7 +113,7 @@ impl Talk {
             }
             stopping_since = (order == Order::Stop).then(|| stopping_since.unwrap_or_else(Instant::now));
             let answer = match (&order, &seen) {
-                (_, Seen::Stopped | Seen::Ended(..)) | (Order::Rest, Seen::Nothing) => {
+                (_, Seen::Stopped | Seen::Ended(..) | Seen::Lost(_)) | (Order::Rest, Seen::Nothing) => {
                     self.shared.ordered.notified().await;
                     continue;
                 }
@@ -118,7 +123,7 @@ impl Talk {
             let is_silent = silent_since.is_some_and(|since| since.elapsed() >= PATIENCE);
             let is_overdue = stopping_since
                 .is_some_and(|since| is_silent || self.start_in_doubt || since.elapsed() >= STOP_PATIENCE);
-            if self.publish(answer, is_silent, is_overdue) {
+            if self.publish(answer, &order, is_silent, is_overdue) {
                 last_news = Instant::now();
                 wake();
             }
@@ -137,7 +142,10 @@ impl Talk {
             (Order::Run(index, process), Seen::Nothing | Seen::Refusing(..)) => {
                 self.start(*index, process).await
             }
-            _ => self.client.get_tasks(self.address).await.map(|tasks| self.read(tasks)),
+            _ => {
+                let listed = self.client.get_tasks(self.address).await.map(|tasks| self.read(tasks));
+                listed.map(|listed| self.unless_missing(listed, seen))
+            }
         };
         self.start_in_doubt &= !answer.as_ref().is_ok_and(|seen| seen.task().is_some());
         answer.map_err(|(Error::Refused(cause) | Error::Unsent(cause) | Error::Unanswered(cause))| {
@@ -163,6 +171,16 @@ impl Talk {
         })
     }
 
+    /// A task that its executor has forgotten must not pass for one that was never sent.
+    fn unless_missing(&mut self, listed: Seen, before: &Seen) -> Seen {
+        let (Seen::Nothing, Some(task)) = (&listed, before.task()) else {
+            self.missing_since = None;
+            return listed;
+        };
+        let is_lasting = self.missing_since.get_or_insert_with(Instant::now).elapsed() >= MISSING_PATIENCE;
+        if is_lasting { Seen::Lost(task) } else { Seen::Missing(task) }
+    }
+
     fn read(&self, tasks: Vec<Task>) -> Seen {
         let ours = |task: Task| {
             Some((
@@ -181,7 +199,13 @@ impl Talk {
     }
 
     /// Returns whether that is news.
-    fn publish(&self, answer: Result<Seen, String>, is_silent: bool, is_overdue: bool) -> bool {
+    fn publish(
+        &self,
+        answer: Result<Seen, String>,
+        asked_for: &Order,
+        is_silent: bool,
+        is_overdue: bool,
+    ) -> bool {
         let (order, report) = &mut *self.shared.state.lock();
         let seen = match &answer {
             // The next order may be to start a task.
@@ -191,7 +215,8 @@ impl Talk {
             Err(_) => report.seen.clone(),
         };
         let trouble = answer.err().filter(|_| is_silent).map(|cause| report.trouble.clone().unwrap_or(cause));
-        let new = Report { seen, trouble, has_given_up: is_overdue && *order == Order::Stop };
+        let has_given_up = is_overdue && *order == Order::Stop;
+        let new = Report { seen, trouble, has_given_up, is_checked: *asked_for == Order::Check };
         std::mem::replace(report, new.clone()) != new
     }
 }

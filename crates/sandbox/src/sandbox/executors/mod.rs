@@ -35,6 +35,8 @@ pub(super) struct Errand {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Order {
     Look,
+    /// Look at once, and say so in the report.
+    Check,
     /// Start the sandbox's task of this index.
     Run(usize, Arc<Process>),
     Stop,
@@ -49,6 +51,8 @@ pub(super) struct Report {
     pub(super) trouble: Option<String>,
     /// Whether a stop has taken too long to wait for, or could still be undone by a start.
     pub(super) has_given_up: bool,
+    /// Whether the executor has been asked since the order [`Order::Check`].
+    pub(super) is_checked: bool,
 }
 
 /// An executor's last answer. A number is the index of one of the sandbox's tasks.
@@ -64,6 +68,10 @@ pub(super) enum Seen {
     Starting(usize),
     Running(usize),
     Ended(usize, Terminated),
+    /// It had the task, and has just stopped listing it. The pod's status may soon tell why.
+    Missing(usize),
+    /// It had the task, and has not listed it for a while.
+    Lost(usize),
     /// Its tasks are being stopped, so how they end says nothing of them.
     Stopping,
     /// It lists no task, and none has been sent since.
@@ -74,6 +82,7 @@ impl Seen {
     pub(super) fn task(&self) -> Option<usize> {
         match self {
             Self::Starting(task) | Self::Running(task) | Self::Ended(task, _) => Some(*task),
+            Self::Missing(task) | Self::Lost(task) => Some(*task),
             _ => None,
         }
     }

@@ -5,10 +5,15 @@
 //!              ╰─▶ Succeed, PauseFailed   ╰─▶ Failed, ResumeFailed ─▶ Succeed once the pod starts
 //! ```
 //!
-//! A phase is stored before anything is done for it, the pod goes only once its snapshot has succeeded,
-//! and the snapshot only once the sandbox runs again.
+//! A phase is stored before anything is done for it. The pod is deleted only once its snapshot has succeeded
+//! and the API server has accepted a dry run of the next pod. The snapshot is deleted only once the sandbox runs
+//! again.
 
-mod template;
+mod edits;
+mod pool_template;
+pub(super) mod request;
+mod restore;
+mod writes;
 
 use std::sync::Arc;
 
@@ -17,18 +22,15 @@ use drover_core::{
     meta::MetaExt,
     pod,
 };
-use drover_runtime::{Write, template::controlled_by};
-use kube::ResourceExt;
-use serde_json::json;
+use drover_runtime::Write;
+pub(super) use restore::Restore;
+pub(super) use writes::writes;
 
-use super::{
-    metadata,
-    observe::{Member, Observed},
-    restarts,
-    tasks::{self, Stop},
-};
+use super::{blueprint, observe::Member};
 use crate::{
-    api::{BatchSandbox, SandboxPhase as Phase, SandboxSnapshot, SnapshotPhase},
+    api::{BatchSandbox, Pool, SandboxPhase as Phase, SandboxSnapshot, SnapshotPhase},
+    containers,
+    grant::PauseRequest,
     options::SnapshotOptions,
     snapshot,
 };
@@ -36,6 +38,7 @@ use crate::{
 pub(super) const PAUSE_FAILED: &str = "PauseFailed";
 pub(super) const RESUME_FAILED: &str = "ResumeFailed";
 pub(super) const SNAPSHOT_FAILED: &str = "SnapshotFailed";
+const NOT_RESUMABLE: &str = "NotResumable";
 /// The reason of a pause that has cost the sandbox its files.
 pub(super) const POD_NOT_FOUND: &str = "PodNotFound";
 
@@ -51,12 +54,14 @@ pub(super) enum Step {
     /// The endpoints are withdrawn and the tasks stopped, and then the snapshot is made.
     Quiescing,
     Saving,
-    /// The pod is yet to be given up.
-    Saved,
+    /// The pod is yet to be deleted, or to stop. With the sandbox as it will be at a resume, if that is known.
+    Saved(Option<Box<BatchSandbox>>),
+    /// A pooled sandbox has no pod any more, and is yet to become this one, which has left its pool.
+    Detaching(Box<BatchSandbox>),
     /// With why a resume that was asked for cannot start.
     Paused(Option<Cause>),
     ResumeAccepted,
-    /// With what must come before its pod: the saved images put into the template, or a failed attempt deleted.
+    /// With what must come before its pod: the saved images stored on the sandbox, or a failed attempt deleted.
     Resuming(Option<Write>),
 }
 
@@ -64,134 +69,240 @@ pub(super) fn snapshot_name(sandbox: &BatchSandbox) -> String {
     format!("{}-pause", sandbox.name())
 }
 
-impl Step {
-    /// `found` is whatever has the name of the sandbox's snapshot.
-    pub(super) fn of(
-        sandbox: &BatchSandbox,
-        pods: &[Member],
-        found: Option<Arc<SandboxSnapshot>>,
-        options: &SnapshotOptions,
-    ) -> Self {
-        let stored = sandbox.status.as_ref();
-        let is_new = stored.and_then(|status| status.pause_observed_generation) < sandbox.metadata.generation;
-        let request = sandbox.spec.pause.filter(|_| is_new);
-        let pause_failure = stored.and_then(|status| conditions::find_true(&status.conditions, PAUSE_FAILED));
-        let pause_failure = pause_failure.map(|failed| Cause::new(&failed.reason, &failed.message));
-        let resume_failed =
-            stored.is_some_and(|status| conditions::is_true(&status.conditions, RESUME_FAILED));
-        let living = || pods.iter().filter(|member| !member.is_given_back && !member.pod.is_terminating());
-        let has_pod = living().next().is_some();
+/// Why a pause does not go on, given why the pod of its resume could not be made.
+pub(super) fn not_resumable(cause: &Cause) -> Cause {
+    Cause::new(NOT_RESUMABLE, format!("the sandbox could not be resumed: {}", cause.message))
+}
 
-        // Anyone may create a snapshot of that name, of any sandbox.
-        let is_own = |snapshot: &Arc<SandboxSnapshot>| {
-            snapshot.controller().is_some_and(|owner| owner.uid == sandbox.id())
-                && snapshot.spec.sandbox_name == sandbox.name()
+/// Whether `snapshot` may hold the only copy of the files of `sandbox`.
+pub(crate) fn depends_on(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
+    let is_paused =
+        matches!(sandbox.stored_phase(), Some(Phase::Pausing | Phase::Paused)) || is_resuming(sandbox);
+    is_paused && !sandbox.is_terminating() && is_own(sandbox, snapshot) && has_succeeded(snapshot)
+}
+
+/// Anyone may create a snapshot of that name, of any sandbox.
+fn is_own(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
+    snapshot.controller().is_some_and(|owner| owner.uid == sandbox.id())
+        && snapshot.spec.sandbox_name == sandbox.name()
+}
+
+fn has_succeeded(snapshot: &SandboxSnapshot) -> bool {
+    snapshot.stored_phase() == Some(SnapshotPhase::Succeed)
+}
+
+fn is_resuming(sandbox: &BatchSandbox) -> bool {
+    match sandbox.stored_phase() {
+        Some(Phase::Failed) => stored_condition(sandbox, RESUME_FAILED).is_some(),
+        phase => phase == Some(Phase::Resuming),
+    }
+}
+
+fn stored_condition(sandbox: &BatchSandbox, type_: &str) -> Option<Cause> {
+    let condition = conditions::find_true(&sandbox.status.as_ref()?.conditions, type_)?;
+    Some(Cause::new(&condition.reason, &condition.message))
+}
+
+/// What decides the [`Step`].
+pub(super) struct Inputs<'a> {
+    pub(super) sandbox: &'a BatchSandbox,
+    pub(super) request: Option<&'a PauseRequest>,
+    pub(super) pods: &'a [Member],
+    /// Whether a container may still run in a pod that the sandbox has or had, even one that is being deleted.
+    pub(super) has_containers: bool,
+    pub(super) pool: Option<&'a Pool>,
+    /// Whatever has the name of the sandbox's snapshot.
+    pub(super) snapshot: Option<Arc<SandboxSnapshot>>,
+    pub(super) options: &'a SnapshotOptions,
+}
+
+impl Inputs<'_> {
+    pub(super) fn step(&self) -> Step {
+        let request = request::open(self.sandbox, self.request);
+        match self.sandbox.stored_phase() {
+            Some(Phase::Pausing) => self.pausing(),
+            Some(Phase::Paused) => self.paused(request),
+            _ if is_resuming(self.sandbox) => self.resuming(request),
+            _ if request == Some(true) => self.asked(),
+            phase => {
+                // A snapshot that has succeeded keeps its pod frozen until it is deleted.
+                let is_abandoned = self.has_pod() && self.pause_failure().is_some();
+                let unused = self.present().filter(|snapshot| failure(snapshot).is_none());
+                Step::Running(unused.filter(|_| phase == Some(Phase::Succeed) || is_abandoned).cloned())
+            }
+        }
+    }
+
+    fn asked(&self) -> Step {
+        let (sandbox, refused) =
+            (self.sandbox, |message: &str| Step::Refused(Cause::new(SNAPSHOT_FAILED, message)));
+        // A blank pod must not pass for the lost one by being saved.
+        if let Some(loss) = self.pause_failure().filter(|failure| failure.reason == POD_NOT_FOUND) {
+            return Step::Refused(loss);
+        }
+        if sandbox.spec.replicas != 1 {
+            let message = format!(
+                "only a sandbox of one pod can be paused, and spec.replicas is {}",
+                sandbox.spec.replicas
+            );
+            return Step::Refused(Cause::new("UnsupportedReplicas", message));
+        }
+        if !self.options.is_configured() {
+            return refused(&snapshot::not_configured().message);
+        }
+        if matches!(sandbox.stored_phase(), None | Some(Phase::Pending)) {
+            return Step::Asked(None);
+        }
+        if !self.living().any(|member| member.pod.status.phase == pod::Phase::Running) {
+            return refused("the sandbox has no running pod");
+        }
+        match self.obstacle() {
+            Some(cause) => Step::Refused(cause),
+            None if self.own().is_some() => Step::Asked(self.present().cloned()),
+            None => Step::Accepted,
+        }
+    }
+
+    /// Why no snapshot is to be made of the present pod.
+    fn obstacle(&self) -> Option<Cause> {
+        let sandbox = self.sandbox;
+        if self.snapshot.is_some() && self.own().is_none() {
+            let message = format!("SandboxSnapshot {} is another's", snapshot_name(sandbox));
+            return Some(Cause::new(SNAPSHOT_FAILED, message));
+        }
+        let of_pod = |member: &Member| {
+            let down = member.pod.status.container_statuses.iter().find(|status| containers::is_down(status));
+            let down =
+                down.map(|it| Cause::new(SNAPSHOT_FAILED, format!("container {:?} is not running", it.name)));
+            down.or_else(|| member.lost_container())
         };
-        let name_taken = || {
-            Cause::new(SNAPSHOT_FAILED, format!("SandboxSnapshot {} is another's", snapshot_name(sandbox)))
+        let of_template =
+            || (!sandbox.is_pooled()).then(|| blueprint::full_template(sandbox, 0).err()).flatten();
+        self.living().find_map(of_pod).or_else(|| of_template().as_ref().map(not_resumable))
+    }
+
+    fn pausing(&self) -> Step {
+        if let Some(snapshot) = self.saved() {
+            return self.after_saving(snapshot);
+        }
+        let lost = |cause: &str| {
+            Step::Refused(Cause::new(POD_NOT_FOUND, format!("the pod was lost before it was saved: {cause}")))
         };
-        let own = found.clone().filter(is_own);
-        let present = own.as_ref().filter(|snapshot| !snapshot.is_terminating());
-        let saved = present.filter(|snapshot| snapshot.stored_phase() == Some(SnapshotPhase::Succeed));
-        let failure = present.and_then(|snapshot| failure(snapshot));
-        let unusable = || match present {
-            Some(snapshot) => Cause::new(
-                "SnapshotNotReady",
-                format!("SandboxSnapshot {} has not succeeded", snapshot.name()),
-            ),
+        match (self.present().and_then(|snapshot| failure(snapshot)), self.own()) {
+            (Some(cause), _) if !self.has_pod() => lost(&cause.message),
+            (Some(cause), _) => Step::Refused(cause),
+            (None, Some(_)) => Step::Saving,
+            (None, None) if !self.has_pod() => lost("there is no snapshot"),
+            (None, None) => {
+                self.pause_failure().or_else(|| self.obstacle()).map_or(Step::Quiescing, Step::Refused)
+            }
+        }
+    }
+
+    fn after_saving(&self, snapshot: &SandboxSnapshot) -> Step {
+        if self.has_pod() {
+            let pool = self.living().find_map(|member| member.pool.as_deref());
+            return match (self.pause_failure(), edits::resumed(self.sandbox, snapshot, pool, self.options)) {
+                (Some(refusal), _) => Step::Refused(refusal),
+                (None, Err(cause)) => Step::Refused(not_resumable(&cause)),
+                (None, Ok(resumed)) => Step::Saved(Some(Box::new(resumed))),
+            };
+        }
+        if self.sandbox.is_pooled() {
+            return Step::Detaching(Box::new(edits::detached(
+                self.sandbox,
+                pool_template::saved(snapshot, self.pool),
+            )));
+        }
+        if self.has_containers { Step::Saved(None) } else { Step::Paused(None) }
+    }
+
+    fn paused(&self, request: Option<bool>) -> Step {
+        let is_saved = self.saved().is_some();
+        // Such a pod is blank: its creation was sent before the pause, and came late.
+        if is_saved && self.has_pod() && !self.sandbox.is_pooled() {
+            Step::Saved(None)
+        } else if request != Some(false) {
+            Step::Paused(None)
+        } else if is_saved || self.has_pod() {
+            Step::ResumeAccepted
+        } else {
+            Step::Paused(Some(self.unusable_snapshot()))
+        }
+    }
+
+    fn resuming(&self, request: Option<bool>) -> Step {
+        let (sandbox, saved) = (self.sandbox, self.saved());
+        let has_failed =
+            sandbox.stored_phase() == Some(Phase::Failed) && !self.living().any(|it| it.pod.is_serving());
+        if has_failed && request == Some(true) && saved.is_some() {
+            // It can go back to the same snapshot only from a pod in which nothing has run.
+            let mut containers = self.living().flat_map(|member| &member.pod.status.container_statuses);
+            if containers.all(|container| container.container_id.is_empty()) {
+                return Step::Accepted;
+            }
+            let message = "the resumed pod has run in part; delete it to go back to the snapshot";
+            return Step::Refused(Cause::new(SNAPSHOT_FAILED, message));
+        }
+        match saved.map(|snapshot| edits::resumed(sandbox, snapshot, self.pool, self.options)) {
+            Some(Ok(resumed)) => {
+                let dead = self.living().find(|member| request == Some(false) && member.pod.is_finished());
+                Step::Resuming(
+                    edits::patch(sandbox, &resumed).or(dead.map(|member| Write::delete(&*member.pod))),
+                )
+            }
+            Some(Err(cause)) if !self.has_pod() => Step::Paused(Some(cause)),
+            None if !self.has_pod() => Step::Paused(Some(self.unusable_snapshot())),
+            _ => Step::Resuming(None),
+        }
+    }
+
+    fn unusable_snapshot(&self) -> Cause {
+        let name = snapshot_name(self.sandbox);
+        match self.present() {
+            Some(_) => Cause::new("SnapshotNotReady", format!("SandboxSnapshot {name} has not succeeded")),
             None => Cause::new(
                 "SnapshotNotFound",
-                format!("SandboxSnapshot {}, which names the saved images, is gone", snapshot_name(sandbox)),
+                format!("SandboxSnapshot {name}, which names the saved images, is gone"),
             ),
-        };
-        let lost = |cause: &str| {
-            Self::Refused(Cause::new(POD_NOT_FOUND, format!("the pod was lost before it was saved: {cause}")))
-        };
-
-        match sandbox.stored_phase() {
-            Some(Phase::Pausing) if saved.is_some() && (has_pod || sandbox.is_pooled()) => Self::Saved,
-            Some(Phase::Pausing) if saved.is_some() => Self::Paused(None),
-            Some(Phase::Pausing) => match (failure, &own) {
-                (Some(cause), _) if !has_pod => lost(&cause.message),
-                (Some(cause), _) => Self::Refused(cause),
-                (None, Some(_)) => Self::Saving,
-                (None, None) if !has_pod => lost("there is no snapshot"),
-                (None, None) if found.is_some() => Self::Refused(name_taken()),
-                (None, None) => {
-                    let restarted = living().find_map(|member| restarts::while_pausing(sandbox, &member.pod));
-                    let blank = |container| {
-                        Cause::new(
-                            SNAPSHOT_FAILED,
-                            format!("container {container:?} has ended before it was saved"),
-                        )
-                    };
-                    pause_failure.or(restarted.map(blank)).map_or(Self::Quiescing, Self::Refused)
-                }
-            },
-            // Such a pod is blank: its creation was sent before the pause, and came late.
-            Some(Phase::Paused) if saved.is_some() && has_pod && !sandbox.is_pooled() => Self::Saved,
-            Some(Phase::Paused) if request != Some(false) => Self::Paused(None),
-            Some(Phase::Paused) if saved.is_some() || has_pod => Self::ResumeAccepted,
-            Some(Phase::Paused) => Self::Paused(Some(unusable())),
-            Some(Phase::Failed)
-                if resume_failed
-                    && request == Some(true)
-                    && saved.is_some()
-                    && !living().any(|member| member.pod.is_serving()) =>
-            {
-                // It can go back to the same snapshot only from a pod in which nothing has run.
-                match living()
-                    .flat_map(|member| &member.pod.status.container_statuses)
-                    .all(|container| container.container_id.is_empty())
-                {
-                    true => Self::Accepted,
-                    false => Self::Refused(Cause::new(
-                        SNAPSHOT_FAILED,
-                        "the resumed pod has run in part; delete it to go back to the snapshot",
-                    )),
-                }
-            }
-            Some(phase) if phase == Phase::Resuming || (phase == Phase::Failed && resume_failed) => {
-                match saved.map(|snapshot| template::pin(sandbox, snapshot, options)) {
-                    Some(Ok(pin)) => {
-                        let dead = living().find(|member| request == Some(false) && member.pod.is_finished());
-                        Self::Resuming(pin.or(dead.map(|member| Write::delete(&*member.pod))))
-                    }
-                    Some(Err(cause)) if !has_pod => Self::Paused(Some(cause)),
-                    None if !has_pod => Self::Paused(Some(unusable())),
-                    _ => Self::Resuming(None),
-                }
-            }
-            phase if request != Some(true) => {
-                Self::Running(present.filter(|_| phase == Some(Phase::Succeed) && failure.is_none()).cloned())
-            }
-            // A blank pod must not pass for the lost one by being saved.
-            _ if let Some(loss) = pause_failure.filter(|failure| failure.reason == POD_NOT_FOUND) => {
-                Self::Refused(loss)
-            }
-            _ if sandbox.spec.replicas != 1 => Self::Refused(Cause::new(
-                "UnsupportedReplicas",
-                format!(
-                    "only a sandbox of one pod can be paused, and spec.replicas is {}",
-                    sandbox.spec.replicas
-                ),
-            )),
-            _ if !options.is_configured() => {
-                Self::Refused(Cause::new(SNAPSHOT_FAILED, snapshot::not_configured().message))
-            }
-            None | Some(Phase::Pending) => Self::Asked(None),
-            _ if !living().any(|member| member.pod.status.phase == pod::Phase::Running) => {
-                Self::Refused(Cause::new(SNAPSHOT_FAILED, "the sandbox has no running pod"))
-            }
-            _ if own.is_some() => Self::Asked(present.cloned()),
-            _ if found.is_some() => Self::Refused(name_taken()),
-            _ => Self::Accepted,
         }
+    }
+
+    fn living(&self) -> impl Iterator<Item = &Member> {
+        self.pods.iter().filter(|member| !member.is_given_back && !member.pod.is_terminating())
+    }
+
+    fn has_pod(&self) -> bool {
+        self.living().next().is_some()
+    }
+
+    fn pause_failure(&self) -> Option<Cause> {
+        stored_condition(self.sandbox, PAUSE_FAILED)
+    }
+
+    fn own(&self) -> Option<&Arc<SandboxSnapshot>> {
+        self.snapshot.as_ref().filter(|snapshot| is_own(self.sandbox, snapshot))
+    }
+
+    fn present(&self) -> Option<&Arc<SandboxSnapshot>> {
+        self.own().filter(|snapshot| !snapshot.is_terminating())
+    }
+
+    /// One that is being deleted still counts, since its finalizer stays while the sandbox [`depends_on`] it.
+    fn saved(&self) -> Option<&Arc<SandboxSnapshot>> {
+        self.own().filter(|snapshot| has_succeeded(snapshot))
+    }
+}
+
+impl Step {
+    /// Whether the sandbox's files are in its snapshot, so that it no longer needs the pod that it had.
+    pub(super) fn is_saved(&self) -> bool {
+        matches!(self, Self::Saved(_) | Self::Detaching(_) | Self::Paused(_) | Self::ResumeAccepted)
     }
 
     /// Whether clients are to be kept away from the pod.
     pub(super) fn withdraws_endpoints(&self) -> bool {
-        matches!(self, Self::Quiescing | Self::Saving | Self::Saved | Self::Paused(_) | Self::ResumeAccepted)
+        self.is_saved() || matches!(self, Self::Quiescing | Self::Saving)
     }
 
     /// Whether a pod that is made now has the files that it should.
@@ -205,59 +316,4 @@ fn failure(snapshot: &SandboxSnapshot) -> Option<Cause> {
     let message = conditions::find_true(&status.conditions, snapshot::FAILED)
         .map_or("snapshot failed", |failed| &failed.message);
     Some(Cause::new(SNAPSHOT_FAILED, message))
-}
-
-/// The writes of the present step. One that changes the sandbox must be the only one of its round.
-pub(super) fn writes(observed: &Observed) -> Vec<Write> {
-    let sandbox = &*observed.sandbox;
-    let living = || observed.members().filter(|member| !member.pod.is_terminating());
-    match &observed.step {
-        Step::Running(Some(snapshot)) | Step::Asked(Some(snapshot)) => vec![Write::delete(&**snapshot)],
-        Step::Quiescing
-            if metadata::update(observed).is_none()
-                && living().all(|member| tasks::stop(observed, member) != Stop::Awaited) =>
-        {
-            vec![new_snapshot(sandbox)]
-        }
-        Step::Saved if sandbox.is_pooled() => {
-            let pool = observed.holdings.as_ref().and_then(|holdings| holdings.pool.as_deref());
-            vec![template::detach(
-                sandbox,
-                living().find_map(|member| Some(&*member.grant.as_ref()?.0)),
-                pool,
-            )]
-        }
-        Step::Saved => {
-            let delete = |member: &Member| {
-                Write::delete(&*member.pod)
-                    .announce("SuccessfulDelete", format!("Deleted pod {}: it is saved", member.pod.name()))
-            };
-            living().map(delete).collect()
-        }
-        Step::Resuming(Some(pin)) => vec![pin.clone()],
-        _ => Vec::new(),
-    }
-}
-
-/// A warning of a restart that may have come before the freeze. The pause goes on, as it may have come after.
-pub(super) fn restart(observed: &Observed) -> Option<Cause> {
-    let container = observed.views().find_map(|pod| restarts::while_pausing(&observed.sandbox, pod))?;
-    let message = format!(
-        "container {container:?} has ended during the pause; if that was before the freeze, its files are lost"
-    );
-    matches!(observed.step, Step::Saving | Step::Saved).then(|| Cause::new("ContainerRestarted", message))
-}
-
-fn new_snapshot(sandbox: &BatchSandbox) -> Write {
-    // The labels put it in the sandbox's shard. OpenSandbox's server knows its own snapshots by these three.
-    let mut labels = sandbox.labels().clone();
-    labels.retain(|key, _| {
-        !["snapshot-id", "snapshot-scope", "source-sandbox-id"]
-            .contains(&key.trim_start_matches("opensandbox.io/"))
-    });
-    let metadata = json!({"labels": labels, "ownerReferences": [controlled_by(sandbox)]});
-    Write::create::<SandboxSnapshot>(
-        &snapshot_name(sandbox),
-        json!({"metadata": metadata, "spec": {"sandboxName": sandbox.name()}}),
-    )
 }

@@ -17,7 +17,7 @@ use super::{
     status,
 };
 use crate::{
-    api::{BatchSandboxStatus, ENDPOINTS_ANNOTATION, SandboxPhase::*},
+    api::{BatchSandboxStatus, ENDPOINTS_ANNOTATION, Pool, SandboxPhase::*},
     grant::{Ledger, PoolPod},
     testing::*,
 };
@@ -40,10 +40,15 @@ impl Scene {
     }
 
     fn observe(&self) -> Observed {
-        let (pool, pods) = (self.pool.as_ref().map(decode), decode_all::<PoolPod>(&self.pool_pods));
+        let (pool, pods) = (self.pool.as_ref().map(decode::<Pool>), decode_all::<PoolPod>(&self.pool_pods));
         let pool = PoolSight {
             ledger: Arc::new(pool.as_deref().map(Ledger::of).unwrap_or_default()),
-            pool,
+            pool: pool.clone(),
+            find_pool: &|name| {
+                pool.clone()
+                    .filter(|pool| pool.name() == name)
+                    .map(|it| (it.clone(), Arc::new(Ledger::of(&it))))
+            },
             marked: pods
                 .iter()
                 .filter(|pod| {
@@ -56,6 +61,7 @@ impl Scene {
         let surroundings = Surroundings {
             own_pods: decode_all(&self.own_pods),
             pool,
+            orphans: Vec::new(),
             candidates: Vec::new(),
             profiles: None,
             reports: self.reports.clone(),

@@ -22,7 +22,7 @@ fn in_phase(phase: crate::api::SandboxPhase) -> Value {
 }
 
 fn pod(index: usize, status: Value) -> Value {
-    json!({"metadata": {"name": format!("s-{index}")}, "spec": {"nodeName": "n"}, "status": status})
+    json!({"metadata": {"name": format!("s-{index}"), "uid": format!("pod{index}")}, "spec": {"nodeName": "n"}, "status": status})
 }
 
 pub(super) fn ready(index: usize) -> Value {
@@ -131,11 +131,12 @@ fn it_does_not_run_before_its_endpoint_is_published() {
 
 #[test]
 fn a_failure_is_recomputed_and_ends_when_the_pod_recovers() {
-    let failed = status(sandbox(2), &[ready(0), waiting(1, "containerStatuses", "ErrImagePull")]);
+    let failed =
+        status(sandbox(2), &[ready(0), waiting(1, "containerStatuses", "CreateContainerConfigError")]);
     assert_eq!((failed.phase, types(&failed)), (Some(Failed), vec!["PodFailed", "Reconciling"]));
     assert_eq!(
         message(&failed, "PodFailed"),
-        "1/2 observed pods failed; primary reason=ErrImagePull; sample pod=s-1"
+        "1/2 observed pods failed; primary reason=CreateContainerConfigError; sample pod=s-1"
     );
     let still =
         status(stored(sandbox(2), &failed), &[ready(0), waiting(1, "containerStatuses", "CrashLoopBackOff")]);
@@ -146,8 +147,8 @@ fn a_failure_is_recomputed_and_ends_when_the_pod_recovers() {
 
 #[test]
 fn init_containers_and_dead_pods_fail_it_by_name() {
-    let init = status(sandbox(1), &[waiting(0, "initContainerStatuses", "ImagePullBackOff")]);
-    assert!(message(&init, "PodFailed").ends_with("container \"c\" is waiting: ImagePullBackOff"));
+    let init = status(sandbox(1), &[waiting(0, "initContainerStatuses", "CrashLoopBackOff")]);
+    assert!(message(&init, "PodFailed").ends_with("container \"c\" is waiting: CrashLoopBackOff"));
     let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 7, "reason": "Error"}}}]);
     let dead = status(sandbox(1), &[pod(0, json!({"phase": "Failed", "containerStatuses": exit}))]);
     assert_eq!((dead.phase, types(&dead)), (Some(Failed), vec!["PodFailed", "Stalled"]));
@@ -187,36 +188,94 @@ fn a_refused_create_shows_in_the_status() {
     }
 }
 
-#[test]
-fn a_restart_counts_only_if_the_run_that_ended_was_in_use() {
-    let at = |second: i64| (NOW + jiff::SignedDuration::from_secs(second)).to_string();
-    let restarted = |started, finished| {
-        let exit =
-            json!({"exitCode": 1, "reason": "Error", "startedAt": at(started), "finishedAt": at(finished)});
-        merged(
-            ready(0),
-            json!({"status": {"containerStatuses": [{"name": "c", "ready": true, "restartCount": 1, "lastState": {"terminated": exit}}]}}),
-        )
-    };
-    let all_ready = stored(sandbox(1), &status(sandbox(1), &[ready(0)]));
-    let one_ready = stored(sandbox(2), &status(sandbox(2), &[ready(1)]));
-    let cases = [
-        (&all_ready, -9, -1, false),
-        (&all_ready, 1, 2, true),
-        (&one_ready, 1, 2, false),
-        (&one_ready, -1, 2, true),
-        (&sandbox(1), -1, 2, false),
-    ];
-    for (sandbox, started, finished, is_lost) in cases {
-        let pods = [restarted(started, finished)];
-        assert_eq!(writes(sandbox.clone(), &pods).contains(&"update Pod s-0".into()), is_lost);
-        assert_eq!(status(sandbox.clone(), &pods).phase == Some(Failed), is_lost);
-    }
+/// The pod `s-0`, whose container has been restarted this often, the last time at `second` after [`NOW`].
+pub(super) fn restarted(count: i32, second: i64) -> Value {
+    let finished = (NOW + jiff::SignedDuration::from_secs(second)).to_string();
+    let last = json!({"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": finished}});
+    let status = json!({"name": "c", "ready": true, "restartCount": count, "state": {"running": {}}, "lastState": last});
+    merged(ready(0), json!({"status": {"containerStatuses": [status]}}))
+}
 
-    // The stored status is the only evidence of the restart until the pod's annotation is written.
-    let observed = observe(all_ready, &[restarted(1, 2)]);
+fn scene(pod: Value) -> Scene {
+    let mut scene = Scene { sandbox: sandbox(1), own_pods: vec![pod], ..Scene::default() };
+    scene.pass();
+    scene
+}
+
+#[test]
+fn a_restart_counts_only_after_the_pod_was_first_ready_whatever_the_clocks_say() {
+    let mut scene = scene(merged(ready(0), json!({"status": {"conditions": []}})));
+    for (restarts, second, phase) in [(1, 5, Succeed), (2, -5, Failed)] {
+        scene.own_pods = vec![restarted(restarts, second)];
+        scene.pass();
+        assert_eq!(scene.status().phase, Some(phase));
+    }
+    // `kubectl replace` drops the records.
+    scene.edit(json!({"metadata": {"annotations": null}})).pass();
+    assert_eq!(scene.status().phase, Some(Failed));
+}
+
+#[test]
+fn a_sandbox_of_format_version_1_is_judged_by_its_status() {
+    let upgraded = |pods: Vec<Value>| {
+        let mut scene = scene(ready(0));
+        scene.edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}})).own_pods = pods;
+        scene
+    };
+    let marked =
+        merged(restarted(1, -9), json!({"metadata": {"annotations": {"drover.dev/restarted": "true"}}}));
+    for (pod, phase) in [(restarted(1, -1), Succeed), (restarted(1, 1), Failed), (marked, Failed)] {
+        let mut scene = upgraded(vec![pod]);
+        scene.pass();
+        scene.pass();
+        assert_eq!(scene.status().phase, Some(phase));
+    }
+    let mut scene = upgraded(Vec::new());
+    scene.pass();
+    assert_eq!(message(&scene.status(), "PodReplaced"), "pods lost with their files: 1; the last was s-0");
+
+    // The stored status is the only evidence until the records are written.
+    let observed = upgraded(vec![restarted(1, 1)]).observe();
     for refusal in [Refusal::Transient, Refusal::Unauthorized] {
         let failure = Failure::new(decide::plan(&observed, NOW).writes().next().unwrap(), "no", refusal);
         assert_eq!(status::status(&observed, &[failure], NOW), None);
     }
+}
+
+#[test]
+fn the_address_of_a_pod_that_has_ended_is_withdrawn() {
+    let mut scene = scene(ready(0));
+    scene.own_pods[0]["status"]["phase"] = json!("Failed");
+    scene.pass();
+    assert_eq!(scene.annotation(ENDPOINTS_ANNOTATION), json!([""]));
+}
+
+#[test]
+fn an_exit_with_code_0_is_no_completion_if_the_kubelet_has_asked_for_it() {
+    let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 0}}}]);
+    let ended = json!({"spec": {"containers": [{"name": "c"}]}, "status": {"phase": "Succeeded", "containerStatuses": exit}});
+    let disrupted = json!({"conditions": [{"type": "DisruptionTarget", "status": "True"}]});
+    for (status, phase) in
+        [(json!({}), Completed), (disrupted, Failed), (json!({"reason": "DeadlineExceeded"}), Failed)]
+    {
+        let pod = merged(merged(ready(0), ended.clone()), json!({"status": status}));
+        assert_eq!(scene(pod).status().phase, Some(phase));
+    }
+}
+
+#[test]
+fn the_registrys_answer_outlasts_a_back_off_that_omits_it() {
+    let pulling = |reason: &str, message: &str| {
+        pod(
+            0,
+            json!({"containerStatuses": [{"name": "c", "state": {"waiting": {"reason": reason, "message": message}}}]}),
+        )
+    };
+    let mut scene = scene(pulling("ErrImagePull", "denied"));
+    scene.own_pods = vec![pulling("ImagePullBackOff", "Back-off")];
+    scene.pass();
+    assert_eq!(
+        message(&scene.status(), "Progressing"),
+        "pod s-0: container \"c\" cannot pull its image: denied"
+    );
 }

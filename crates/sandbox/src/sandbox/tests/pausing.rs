@@ -1,5 +1,5 @@
 use super::{
-    own_pods::{ready, sandbox, waiting},
+    own_pods::{ready, restarted, sandbox, waiting},
     *,
 };
 use crate::{
@@ -78,6 +78,8 @@ fn the_endpoint_goes_before_the_snapshot_and_the_pod_after_it() {
         (vec!["delete Pod s-0".into()], Pausing)
     );
     scene.own_pods = vec![terminating(ready(0))];
+    assert_eq!((scene.pass(), scene.phase()), (vec![], Pausing));
+    scene.own_pods[0]["status"]["phase"] = json!("Failed");
     assert_eq!((scene.pass(), types(&scene.status())), (vec![], vec!["Paused"]));
 }
 
@@ -169,7 +171,9 @@ fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
     let mut scene = Scene::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
     scene.pass();
     scene.asks(true).pass();
-    assert_eq!((scene.pass(), tasks::errands(&scene.observe()).remove(0).order), (vec![], Order::Stop));
+    assert_eq!((scene.pass(), tasks::errands(&scene.observe()).remove(0).order), (vec![], Order::Check));
+    scene.hears("a", Seen::Running(0)).reports.values_mut().for_each(|report| report.is_checked = true);
+    assert_eq!(tasks::errands(&scene.observe())[0].order, Order::Stop);
     assert_eq!(scene.hears("a", Seen::Stopped).pass(), ["create SandboxSnapshot s-pause"]);
 
     assert_eq!(scene.has_snapshot("Failed").hears("a", Seen::Nothing).pass(), NO_WRITES);
@@ -179,10 +183,9 @@ fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
         (json!([["a"], null, null]), json!(["10.0.0.97"]))
     );
     assert!(matches!(tasks::errands(&scene.observe())[0].order, Order::Run(0, _)));
-    assert_eq!(
-        (scene.pass(), scene.renews().pass()),
-        (vec![], vec!["delete SandboxSnapshot s-pause".into()])
-    );
+    assert_eq!([scene.pass(), scene.renews().pass()].concat(), NO_WRITES);
+    scene.edit(json!({"spec": {"pause": null}}));
+    assert_eq!(scene.asks(true).pass(), ["delete SandboxSnapshot s-pause"]);
 }
 
 #[test]
@@ -274,7 +277,7 @@ fn a_loss_stays_when_the_pause_is_asked_again() {
     scene.own_pods.clear();
     scene.pass();
     scene.own_pods = vec![ready(0)];
-    scene.renews().pass();
+    scene.asks(false).asks(true).pass();
     assert_eq!((scene.phase(), &*scene.reason("PauseFailed")), (Failed, "PodNotFound"));
 }
 
@@ -294,13 +297,16 @@ fn a_pool_that_comes_back_into_the_spec_does_not_take_the_restored_pod() {
 
 #[test]
 fn a_container_that_was_wiped_or_renamed_is_not_saved_as_if_it_were_whole() {
-    let mut scene = running();
-    scene.asks(true).pass();
-    let exit = json!({"exitCode": 137, "finishedAt": (NOW + jiff::SignedDuration::from_secs(1)).to_string()});
-    scene.own_pods[0]["status"]["containerStatuses"] =
-        json!([{"name": "c", "ready": true, "restartCount": 1, "lastState": {"terminated": exit}}]);
-    assert_eq!((scene.pass(), scene.phase()), (vec!["update Pod s-0".into()], Failed));
-    assert!(message(&scene.status(), "PauseFailed").contains("ended before it was saved"));
+    for has_begun in [false, true] {
+        let mut scene = running();
+        scene.asks(true);
+        if has_begun {
+            scene.pass();
+        }
+        scene.own_pods = vec![restarted(1, 0)];
+        assert_eq!((scene.pass(), scene.phase()), (vec![], Failed));
+        assert_eq!(scene.reason("PauseFailed"), "ContainerRestarted");
+    }
 
     let mut scene = running();
     let mut saved = |names: Value| {
@@ -339,4 +345,45 @@ fn a_snapshot_that_is_refused_ends_the_pause_without_a_detour_through_pending() 
     scene.sandbox["status"] = json!(status::status(&observed, &[refused], NOW));
     assert_eq!((scene.phase(), scene.pass(), scene.phase()), (Pausing, vec![], Succeed));
     assert!(message(&scene.status(), "PauseFailed").ends_with("quota"));
+}
+
+#[test]
+fn a_sandbox_that_format_version_1_has_resumed_keeps_its_saved_image_when_its_template_is_reset() {
+    const SAVED: &str = "r.example/s-c:snap-gen2-0a1b@sha256:d";
+    let next_image = |pause: Value| {
+        let pod = merged(ready(0), json!({"spec": {"containers": [{"name": "c", "image": SAVED}]}}));
+        let sandbox = merged(sandbox(1), json!({"spec": {"pause": pause}}));
+        let mut scene = Scene { sandbox, own_pods: vec![pod], ..Scene::default() };
+        scene.pass();
+        scene.own_pods.clear();
+        scene.pass();
+        decide::plan(&scene.observe(), NOW).writes().next().unwrap().body()["spec"]["containers"][0]["image"]
+            .clone()
+    };
+    assert_eq!([next_image(json!(false)), next_image(Value::Null)], [json!(SAVED), Value::Null]);
+}
+
+#[test]
+fn a_failed_pause_of_format_version_1_is_not_retried_by_the_upgrade() {
+    let mut scene = running();
+    scene.asks(true).pass();
+    scene.has_snapshot("Failed").pass();
+    scene.edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}}));
+    assert_eq!((scene.renews().pass(), scene.phase()), (vec![], Succeed));
+}
+
+#[test]
+fn a_finished_task_is_stored_before_a_pause_and_is_not_stopped() {
+    let task = json!({"spec": {"taskTemplate": {"spec": {"process": {"command": ["run"]}}}}});
+    let mut scene = Scene::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
+    scene.pass();
+    scene.asks(true).pass();
+    scene
+        .hears("a", Seen::Ended(0, Default::default()))
+        .reports
+        .values_mut()
+        .for_each(|it| it.is_checked = true);
+    assert_eq!(tasks::errands(&scene.observe())[0].order, Order::Check);
+    assert_eq!(scene.pass(), ["create SandboxSnapshot s-pause"]);
+    assert_eq!((tasks::errands(&scene.observe()).len(), scene.status().task_succeed), (0, 1));
 }

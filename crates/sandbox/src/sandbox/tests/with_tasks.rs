@@ -102,7 +102,7 @@ fn tasks_that_another_controller_placed_differently_each_run_once() {
 }
 
 #[test]
-fn an_outcome_ends_the_polling_and_lasts_as_long_as_its_pod() {
+fn an_outcome_ends_the_polling_and_outlasts_its_pod() {
     let mut scene = scene(1, "Retain");
     scene.hears("a", ended(0, 3)).pass();
     scene.reports.clear();
@@ -114,7 +114,43 @@ fn an_outcome_ends_the_polling_and_lasts_as_long_as_its_pod() {
     );
     scene.pool_pods = vec![held_pod("b", "s")];
     scene.hears("b", Seen::Nothing).pass();
-    assert_eq!((scene.orders(), scene.counts()), (vec!["Run 0".into()], [0, 0, 0, 1, 0]));
+    assert_eq!((scene.orders(), scene.counts()), (vec![], [0, 0, 1, 0, 0]));
+}
+
+#[test]
+fn a_task_that_its_executor_has_forgotten_is_not_sent_again() {
+    let reason =
+        |scene: &Scene| conditions::find(&scene.status().conditions, "TaskFailed").unwrap().reason.clone();
+    let mut scene = scene(1, "Retain");
+    scene.hears("a", Seen::Missing(0)).pass();
+    assert_eq!((scene.orders(), scene.counts()), (vec!["Look".into()], [1, 0, 0, 0, 0]));
+    let mut unexplained = scene.clone();
+    unexplained.hears("a", Seen::Lost(0)).pass();
+    assert_eq!(reason(&unexplained), "TaskLost");
+
+    // A controller that has just started has never seen the task.
+    let last = json!({"terminated": {"exitCode": 137, "reason": "OOMKilled"}});
+    scene.pool_pods[0]["status"]["containerStatuses"] =
+        json!([{"name": "c", "restartCount": 1, "state": {"running": {}}, "lastState": last}]);
+    for seen in [Seen::Missing(0), Seen::Nothing] {
+        let mut scene = scene.clone();
+        scene.hears("a", seen).pass();
+        assert_eq!((scene.orders(), &*reason(&scene)), (vec![], "OOMKilled"));
+    }
+    // Another container than the task's was restarted.
+    scene.hears("a", Seen::Running(0)).pass();
+    assert_eq!(scene.counts(), [1, 0, 0, 0, 0]);
+}
+
+#[test]
+fn a_task_runs_again_only_if_its_pod_has_ended_by_a_disruption() {
+    for (condition, failed) in [("DisruptionTarget", 0), ("Other", 1)] {
+        let mut scene = scene(1, "Retain");
+        scene.pool_pods[0]["status"] =
+            json!({"phase": "Failed", "conditions": [{"type": condition, "status": "True"}]});
+        scene.pass();
+        assert_eq!(scene.status().task_failed, failed);
+    }
 }
 
 #[test]

@@ -1,0 +1,60 @@
+//! Tells the containers of a pod's template from those that admission has injected, such as a mesh's proxy.
+
+use std::sync::Arc;
+
+use drover_core::{
+    meta::MetaExt,
+    pod::{ContainerStatus, Phase, PodView, Terminated},
+};
+use drover_runtime::template::{PodTemplate, text};
+use serde_json::Value;
+
+/// On a pod: the names of its template's containers and init containers, separated by commas.
+pub(crate) const ANNOTATION: &str = "drover.dev/template-containers";
+
+/// Has the pods of `template` list its containers.
+pub(crate) fn record(template: &mut PodTemplate) {
+    let init = template.spec.get("initContainers").and_then(Value::as_array).into_iter().flatten();
+    let all = template.containers.iter().chain(init.filter_map(Value::as_object));
+    let names: Vec<_> = all.map(|container| text(container, "name")).collect();
+    template.annotations.insert(ANNOTATION.into(), names.join(","));
+}
+
+/// In a pod that has no list, every container counts as the template's.
+fn is_from_template(pod: &PodView, container: &str) -> bool {
+    pod.annotation(ANNOTATION).is_none_or(|names| names.split(',').any(|name| name == container))
+}
+
+/// The pod without its injected containers. Their statuses stay while it starts, since they can stop that.
+pub(crate) fn without_injected(pod: Arc<PodView>) -> Arc<PodView> {
+    let mut containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
+    if containers.all(|container| is_from_template(&pod, &container.name)) {
+        return pod;
+    }
+    let mut view = PodView::clone(&pod);
+    view.spec.containers =
+        pod.spec.containers.iter().filter(|it| is_from_template(&pod, &it.name)).cloned().collect();
+    if pod.status.phase == Phase::Running {
+        for statuses in [&mut view.status.container_statuses, &mut view.status.init_container_statuses] {
+            *statuses = statuses.iter().filter(|it| is_from_template(&pod, &it.name)).cloned().collect();
+        }
+    }
+    Arc::new(view)
+}
+
+/// How the container's latest run has ended, if any has.
+pub(crate) fn last_exit(container: &ContainerStatus) -> Option<&Terminated> {
+    container.state.terminated.as_deref().or(container.last_state.terminated.as_deref())
+}
+
+/// Whether the container has run, and does not run now.
+pub(crate) fn is_down(container: &ContainerStatus) -> bool {
+    !container.state.is_running() && last_exit(container).is_some()
+}
+
+/// How often the template's app containers have exited, in all. The kubelet counts a restart only once the
+/// next run begins.
+pub(crate) fn exits(pod: &PodView) -> i32 {
+    let own = pod.status.container_statuses.iter().filter(|status| is_from_template(pod, &status.name));
+    own.map(|status| status.restart_count.saturating_add(is_down(status).into())).fold(0, i32::saturating_add)
+}

@@ -1,0 +1,108 @@
+//! The template with which a pooled sandbox resumes. Its snapshot keeps it, since the pod and the Pool may go.
+//!
+//! It has nothing that admission or the network plugin has added to the running pod, since they may refuse that
+//! on a new pod.
+
+use drover_core::meta::MetaExt;
+use drover_runtime::{
+    Write,
+    template::{PodTemplate, text},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    api::{
+        BatchSandbox, EVICT_LABEL, INDEX_LABEL, NAME_LABEL, POOL_LABEL, Pool, REVISION_LABEL, SandboxSnapshot,
+    },
+    containers,
+    grant::{PoolPod, TEMPLATE_ANNOTATIONS},
+    sandbox::observe::Member,
+};
+
+const ANNOTATION: &str = "drover.dev/pod-template";
+/// OpenSandbox's server finds a pod that is not a pool's by this label.
+const ID_LABEL: &str = "opensandbox.io/id";
+/// The fields of a pod's spec that the scheduler, admission or `kubectl debug` fill in.
+const FILLED_IN: [&str; 5] = ["nodeName", "ephemeralContainers", "overhead", "priority", "preemptionPolicy"];
+
+/// The Pool's template, if `member` was made from it as it is now.
+pub(super) fn unchanged(member: &Member) -> Option<Value> {
+    let pool = member.pool.as_deref()?;
+    let status =
+        pool.status.as_ref().filter(|status| status.observed_generation == pool.metadata.generation)?;
+    // Without that annotation, the snapshot may hold injected containers, which the template lacks.
+    let is_same = member.pod.label(REVISION_LABEL) == Some(&status.revision)
+        && member.pod.annotation(containers::ANNOTATION).is_some();
+    of_pool(pool).filter(|_| is_same)
+}
+
+fn of_pool(pool: &Pool) -> Option<Value> {
+    PodTemplate::parse(pool.spec.template.as_ref()?).ok().map(clean)
+}
+
+/// Creates `snapshot` together with the template of `member`, which is one of a pool's pods.
+pub(super) fn create_with(name: &str, mut snapshot: Value, member: &Member, pod: &PoolPod) -> Write {
+    let unchanged = unchanged(member);
+    let template = unchanged.clone().or_else(|| of_pool(member.pool.as_deref()?)).unwrap_or_default();
+    snapshot["metadata"]["annotations"][ANNOTATION] = json!(template.to_string());
+    let create = Write::create::<SandboxSnapshot>(name, snapshot);
+    if unchanged.is_some() { create } else { create.filled_from(pod, take_from_pod) }
+}
+
+/// Replaces the Pool's present template in `snapshot` with what `pod` shows of the template that it was made from.
+fn take_from_pod(snapshot: &mut Value, pod: Value) {
+    let Ok(mut template) = PodTemplate::parse(pod) else { return };
+    let stored = &mut snapshot["metadata"]["annotations"][ANNOTATION];
+    let present: Value = serde_json::from_str(stored.as_str().unwrap_or_default()).unwrap_or_default();
+    let recorded =
+        |key: &str| Some(template.annotations.get(key)?.split(',').map(String::from).collect::<Vec<_>>());
+    let (names, keys) =
+        (recorded(containers::ANNOTATION), recorded(TEMPLATE_ANNOTATIONS).unwrap_or_default());
+    match names {
+        Some(names) => {
+            template.annotations.retain(|key, _| keys.contains(key));
+            template.containers.retain(|container| names.iter().any(|name| name == text(container, "name")));
+            if let Some(Value::Array(init)) = template.spec.get_mut("initContainers") {
+                init.retain(|container| names.iter().any(|name| container["name"] == *name));
+            }
+        }
+        None => template.annotations.retain(|key, _| present["metadata"]["annotations"].get(key).is_some()),
+    }
+    template.finalizers.clear();
+    template.spec.retain(|field, _| !FILLED_IN.contains(&&**field));
+    drop_unused_volumes(&mut template);
+    *stored = json!(clean(template).to_string());
+}
+
+/// Admission adds the volumes of an injected container again.
+fn drop_unused_volumes(template: &mut PodTemplate) {
+    let init = template.spec.get("initContainers").and_then(Value::as_array).into_iter().flatten();
+    let all = template.containers.iter().chain(init.filter_map(Value::as_object));
+    let uses = all.flat_map(|it| ["volumeMounts", "volumeDevices"].map(|list| it.get(list)?.as_array()));
+    let used: Vec<_> = uses.flatten().flatten().map(|mount| mount["name"].clone()).collect();
+    if let Some(Value::Array(volumes)) = template.spec.get_mut("volumes") {
+        volumes.retain(|volume| used.contains(&volume["name"]));
+    }
+}
+
+fn clean(mut template: PodTemplate) -> Value {
+    PoolPod::strip_marks(&mut template);
+    template.labels.retain(|key, _| {
+        ![POOL_LABEL, REVISION_LABEL, EVICT_LABEL, NAME_LABEL, INDEX_LABEL].contains(&&**key)
+    });
+    template.into_json()
+}
+
+/// The template that `snapshot` keeps. One that another controller or format version 1 has made keeps none, and
+/// the Pool's template is then the nearest.
+pub(super) fn saved(snapshot: &SandboxSnapshot, pool: Option<&Pool>) -> Option<Value> {
+    snapshot.json_annotation(ANNOTATION).filter(Value::is_object).or_else(|| of_pool(pool?))
+}
+
+/// `template` as the sandbox's own.
+pub(super) fn for_sandbox(sandbox: &BatchSandbox, template: Value) -> Value {
+    match PodTemplate::parse(&template) {
+        Ok(parsed) => parsed.with_labels(sandbox.label(ID_LABEL).map(|id| (ID_LABEL, id))).into_json(),
+        Err(_) => template,
+    }
+}

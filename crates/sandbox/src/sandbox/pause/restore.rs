@@ -1,0 +1,118 @@
+//! What a resumed sandbox's pod starts from. It is kept beside the spec, which the user's manifest may reset.
+
+use std::collections::BTreeMap;
+
+use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
+use drover_runtime::{
+    schema::is_default,
+    spec,
+    template::{Object, PodTemplate, text},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    api::{BatchSandbox, SandboxSnapshot},
+    options::SnapshotOptions,
+    snapshot::pinned_image,
+};
+
+/// How the tag of a pause's image starts, also under OpenSandbox's controller.
+const PAUSE_TAG: &str = ":snap-gen";
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(in crate::sandbox) struct Restore {
+    /// When the snapshot was made; empty if that is not known.
+    #[serde(skip_serializing_if = "is_default")]
+    time: String,
+    /// The saved image of each container.
+    images: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pull_secret: String,
+}
+
+impl Restore {
+    /// It is on the sandbox, and on each pod that starts from it. `{}` restores nothing.
+    pub(in crate::sandbox) const ANNOTATION: &str = "drover.dev/restore";
+
+    pub(in crate::sandbox) fn of(sandbox: &BatchSandbox) -> Result<Option<Self>, Cause> {
+        let Some(text) = sandbox.annotation(Self::ANNOTATION) else { return Ok(None) };
+        let restore: Self = serde_json::from_str(text).map_err(|error| {
+            spec::invalid(&format!("the annotation {}", Self::ANNOTATION), &error.to_string())
+        })?;
+        Ok((!restore.images.is_empty()).then_some(restore))
+    }
+
+    pub(super) fn from_snapshot(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Self {
+        let images =
+            snapshot.containers().iter().map(|it| (it.container_name.clone(), pinned_image(snapshot, it)));
+        Self {
+            time: snapshot
+                .metadata
+                .creation_timestamp
+                .as_ref()
+                .map(|time| time.0.to_string())
+                .unwrap_or_default(),
+            images: images.collect(),
+            pull_secret: options.pull_secret.clone(),
+        }
+    }
+
+    /// The annotation for a sandbox that has none, though `pod` has started from a pause's snapshot. That is so
+    /// after `kubectl replace`, an adoption, a takeover, and a resume in format version 1.
+    pub(in crate::sandbox) fn recovered(sandbox: &BatchSandbox, pod: &PodView) -> Option<String> {
+        if sandbox.annotation(Self::ANNOTATION).is_some() {
+            return None;
+        }
+        if let Some(copy) = pod.annotation(Self::ANNOTATION) {
+            return Some(copy.to_owned());
+        }
+        let saved = pod.spec.containers.iter().filter(|container| container.image.contains(PAUSE_TAG));
+        let images: BTreeMap<_, _> = saved.map(|it| (it.name.clone(), it.image.clone())).collect();
+        // A sandbox that was never paused has such an image only because its user has chosen it.
+        (sandbox.spec.pause.is_some() && !images.is_empty())
+            .then(|| Self { images, ..Self::default() }.to_text())
+    }
+
+    pub(super) fn to_text(&self) -> String {
+        json!(self).to_string()
+    }
+
+    pub(in crate::sandbox) fn describe(&self) -> String {
+        match &*self.time {
+            "" => "the snapshot of the last pause".into(),
+            time => format!("the snapshot of {time}"),
+        }
+    }
+
+    /// Has the pod of `template` start with the saved files, or says why it cannot.
+    pub(in crate::sandbox) fn apply(&self, template: &mut PodTemplate) -> Result<(), Cause> {
+        let has = |name: &String| template.containers.iter().any(|container| text(container, "name") == name);
+        if let Some(name) = self.images.keys().find(|name| !has(name)) {
+            let message = format!("the template no longer has the container {name:?}, whose files are saved");
+            return Err(Cause::new("ContainerNotFound", message));
+        }
+        template.containers.iter_mut().for_each(|container| self.set_image(container));
+        self.add_pull_secret(&mut template.spec);
+        template.annotations.insert(Self::ANNOTATION.into(), self.to_text());
+        Ok(())
+    }
+
+    pub(super) fn set_image(&self, container: &mut Object) {
+        let Some(image) = self.images.get(text(container, "name")) else { return };
+        container.insert("image".into(), json!(image));
+        if text(container, "imagePullPolicy") == "Never" {
+            container.insert("imagePullPolicy".into(), json!("IfNotPresent"));
+        }
+    }
+
+    pub(super) fn add_pull_secret(&self, pod_spec: &mut Object) {
+        let mut secrets =
+            pod_spec.get("imagePullSecrets").and_then(Value::as_array).cloned().unwrap_or_default();
+        if !self.pull_secret.is_empty() && secrets.iter().all(|secret| secret["name"] != self.pull_secret) {
+            secrets.push(json!({"name": self.pull_secret}));
+            pod_spec.insert("imagePullSecrets".into(), secrets.into());
+        }
+    }
+}
