@@ -174,7 +174,7 @@ impl Kubelet<'_> {
         status["restartCount"] = json!(restarts);
         status["imageID"] = json!(format!("sha256:{digest}"));
         status["containerID"] = json!(format!(
-            "simulated://{}-{}-{restarts}",
+            "containerd://simulated-{}-{}-{restarts}",
             self.pod.uid().unwrap_or_default(),
             spec["name"].as_str().unwrap_or_default()
         ));

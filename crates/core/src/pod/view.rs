@@ -36,6 +36,8 @@ pub struct PodView {
 pub struct PodSpec {
     pub node_name: String,
     pub restart_policy: RestartPolicy,
+    pub runtime_class_name: Option<Box<str>>,
+    pub host_users: Option<bool>,
     pub containers: Box<[Container]>,
     pub init_containers: Box<[Container]>,
     pub readiness_gates: Box<[ReadinessGate]>,

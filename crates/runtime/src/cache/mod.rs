@@ -95,7 +95,7 @@ pub struct Watch {
     selector: Selector,
     optional: bool,
     namespace: Option<String>,
-    name: Option<String>,
+    fields: Option<String>,
 }
 
 impl Watch {
@@ -111,7 +111,12 @@ impl Watch {
 
     /// The object with this name. Such a cache is for reading only.
     pub fn named(name: &'static str) -> Self {
-        Self { name: Some(name.to_owned()), ..Self::default() }
+        Self::with_field("metadata.name", name)
+    }
+
+    /// The objects whose `field` has this value. Such a cache is for reading only.
+    pub fn with_field(field: &str, value: &str) -> Self {
+        Self { fields: Some(format!("{field}={value}")), ..Self::default() }
     }
 
     /// Looks in `namespace`, if one is given, instead of those that the process serves.

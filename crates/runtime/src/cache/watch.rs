@@ -44,7 +44,7 @@ impl<V: View> Cache<V> {
             None => Api::all(client),
         };
         let mut config = watcher::Config::default().labels_from(&self.0.watch.selector);
-        config.field_selector = self.0.watch.name.as_ref().map(|name| format!("metadata.name={name}"));
+        config.field_selector.clone_from(&self.0.watch.fields);
         let resource = format!("{}.{}", V::plural(&()), V::group(&())).trim_end_matches('.').to_owned();
         let start = || watcher::watcher(api.clone(), config.clone()).boxed();
 
