@@ -1,4 +1,5 @@
-//! Saves a pod's containers as images, or thaws them, and leaves the result in the termination log.
+//! Saves a pod's containers as images, thaws them or restores a volume, and leaves the result in the
+//! termination log.
 
 use std::{
     env, fs,
@@ -36,6 +37,12 @@ fn conclude(args: &[String]) -> ExitCode {
 }
 
 fn run(args: &[String], log: &Path) -> Result<()> {
+    if let [verb, volume] = args
+        && verb == "restore"
+    {
+        return drover_committer::restore(volume)
+            .with_context(|| format!("cannot restore volume {volume:?}"));
+    }
     let job = Job::parse(args, |name| env::var(name).ok())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async { anyhow::Ok(drover_committer::run(&job, signalled()?).await?) });

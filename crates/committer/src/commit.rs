@@ -1,29 +1,44 @@
-//! The steps of a commit, in an order that keeps the pod frozen only while its changes are read.
+//! The steps of a commit. All that can be checked or uploaded beforehand comes before the freeze.
 
-use futures::future::try_join_all;
+use futures::future::{try_join, try_join_all};
+use reqwest::StatusCode;
 use tracing::{info, warn};
 
 use crate::{
     Error, Job, Report,
     containerd::{Container, Containerd, Filesystem},
     error::{Cause, Concerning},
-    freeze::while_frozen,
-    image::Base,
-    job::{Pod, Target},
-    push::push,
-    registry::Repository,
+    freeze::Freeze,
+    image::{Base, Descriptor, Layer},
+    job::Target,
+    push::{push_base, push_manifest, upload_if_missing},
+    registry::{self, Access, Repository},
     report::Pushed,
     stop::Stop,
+    volume::{Volume, VolumeImage},
 };
 
-/// All that can be known about one container's image before it is frozen.
-struct Plan<'a> {
+/// One container's image, which lacks only the container's changes.
+struct ContainerImage<'a> {
     target: &'a Target,
-    repository: Repository,
     container: Container,
     filesystem: Filesystem,
+    repository: Repository,
     base: Base,
+    /// As they are in the repository.
+    base_layers: Vec<Layer>,
 }
+
+/// What is ready before the freeze.
+struct Prepared<'a> {
+    containers: Vec<ContainerImage<'a>>,
+    volumes: Vec<VolumeImage<'a>>,
+    /// The containers that are frozen and not saved.
+    others: Vec<Container>,
+}
+
+/// What is read during the freeze: a layer for each container, and an archive for each volume.
+type Files = (Vec<Layer>, Vec<Descriptor>);
 
 pub(crate) async fn commit(
     job: &Job,
@@ -31,11 +46,11 @@ pub(crate) async fn commit(
     containerd: &Containerd,
     stop: &Stop,
 ) -> Result<Report, Error> {
-    let repositories = stop.abandons(open_repositories(job, targets)).await?;
+    let (saved, others) = stop.abandons(find_containers(containerd, job, targets)).await?;
     let leased = containerd.with_new_lease();
     let result = async {
-        let plans = stop.abandons(plan(&leased, &job.pod, targets, repositories)).await?;
-        carry_out(&leased, &plans, stop).await
+        let prepared = stop.abandons(prepare(&leased, job, targets, saved, others)).await?;
+        carry_out(&leased, &prepared, job, stop).await
     }
     .await;
     if let Err(error) = stop.hurries(async { Ok(leased.release_lease().await?) }).await {
@@ -44,60 +59,134 @@ pub(crate) async fn commit(
     result
 }
 
-async fn open_repositories(job: &Job, targets: &[Target]) -> Result<Vec<Repository>, Error> {
-    let access = job.registry.load()?;
-    let mut repositories = Vec::new();
-    for target in targets {
-        repositories.push(Repository::open(&target.reference, &access).await.concerning(&target.container)?);
-    }
-    Ok(repositories)
-}
-
-async fn plan<'a>(
+/// The container of each target, and for a pause the pod's other containers.
+async fn find_containers(
     containerd: &Containerd,
-    pod: &Pod,
-    targets: &'a [Target],
-    repositories: Vec<Repository>,
-) -> Result<Vec<Plan<'a>>, Error> {
-    containerd.take_lease().await?;
-    let live = containerd.live_containers(pod).await?;
-    let mut plans = Vec::new();
-    for (target, repository) in targets.iter().zip(repositories) {
-        let plan = async {
-            let container = only(&live, pod, &target.container)?;
-            let filesystem = containerd.filesystem(&container).await?;
-            let base = Base::find(containerd, &container, &filesystem.parent).await?;
-            Ok::<_, Cause>(Plan { target, repository, container, filesystem, base })
-        };
-        plans.push(plan.await.concerning(&target.container)?);
+    job: &Job,
+    targets: &[Target],
+) -> Result<(Vec<Container>, Vec<Container>), Error> {
+    let all = containerd.containers(&job.pod).await?;
+    if all.is_empty() && !job.container_ids.is_empty() {
+        return Err(Cause::UnknownPod(job.pod.to_string()).into());
     }
-    Ok(plans)
+    let mut live = containerd.live(all).await?;
+    let find = |target: &Target| savable(&live, job, &target.name).concerning(&target.name);
+    let saved = targets.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    live.retain(|container| job.is_for_pause && saved.iter().all(|saved| saved.id != container.id));
+    Ok((saved, live))
 }
 
-fn only(live: &[Container], pod: &Pod, name: &str) -> Result<Container, Cause> {
-    match live.iter().filter(|container| container.name == name).collect::<Vec<_>>()[..] {
+fn savable(live: &[Container], job: &Job, name: &str) -> Result<Container, Cause> {
+    let is_pinned = !job.container_ids.is_empty();
+    let is_meant = |container: &&Container| {
+        container.name == name && (!is_pinned || job.container_ids.get(name) == Some(&container.id))
+    };
+    match live.iter().filter(is_meant).collect::<Vec<_>>()[..] {
+        [container] if container.runs_under_gvisor() => Err(Cause::Gvisor),
+        [container] if container.spec.has_user_namespace() => Err(Cause::UserNamespace),
         [container] => Ok(container.clone()),
-        [] => Err(Cause::NotRunning(pod.to_string())),
-        _ => Err(Cause::Ambiguous(pod.to_string())),
+        [] if is_pinned => Err(Cause::Replaced),
+        [] => Err(Cause::NotRunning(job.pod.to_string())),
+        _ => Err(Cause::Ambiguous(job.pod.to_string())),
     }
 }
 
-async fn carry_out(containerd: &Containerd, plans: &[Plan<'_>], stop: &Stop) -> Result<Report, Error> {
-    let containers: Vec<_> = plans.iter().map(|plan| &plan.container).collect();
-    let diffs = try_join_all(plans.iter().map(|plan| async {
-        containerd.changes(&plan.container, &plan.filesystem).await.concerning(&plan.container.name)
-    }));
-    let layers = while_frozen(containerd, &containers, stop, diffs).await?;
+async fn prepare<'a>(
+    containerd: &Containerd,
+    job: &'a Job,
+    targets: &'a [Target],
+    saved: Vec<Container>,
+    others: Vec<Container>,
+) -> Result<Prepared<'a>, Error> {
+    let find =
+        |target: &'a Target| Volume::find(target, job, &saved).map_err(|it| it.of_volume(&target.name));
+    let found = job.volumes.iter().map(find).collect::<Result<Vec<_>, _>>()?;
+    containerd.take_lease().await?;
+    let mut filesystems = Vec::new();
+    for container in &saved {
+        filesystems.push(containerd.filesystem(container).await.concerning(&container.name)?);
+    }
 
-    stop.abandons(async {
-        let mut pushed = Vec::new();
-        for (Plan { target, repository, container, base, .. }, layer) in plans.iter().zip(layers) {
-            info!("Pushing {}, with {} bytes of changes", target.image, layer.blob.size);
-            let digest = push(containerd, &container.snapshotter, base, layer, repository).await;
-            let digest = digest.concerning(&container.name)?;
-            pushed.push(Pushed { name: container.name.clone(), image: target.image.clone(), digest });
+    let access = job.registry.load()?;
+    let mut containers = Vec::new();
+    for ((target, container), filesystem) in targets.iter().zip(saved).zip(filesystems) {
+        let image = async {
+            let repository = open(target, &access).await?;
+            let base = Base::find(containerd, &container, &filesystem.parent).await?;
+            let base_layers = push_base(containerd, &container.snapshotter, &base, &repository).await?;
+            Ok::<_, Cause>(ContainerImage { target, container, filesystem, repository, base, base_layers })
+        };
+        containers.push(image.await.concerning(&target.name)?);
+    }
+    let mut volumes = Vec::new();
+    for (target, volume) in job.volumes.iter().zip(found) {
+        let image = async { volume.prepare(containerd, job, open(target, &access).await?).await };
+        volumes.push(image.await.map_err(|cause| cause.of_volume(&target.name))?);
+    }
+    info!("The base layers are in the registry");
+    Ok(Prepared { containers, volumes, others })
+}
+
+async fn open(target: &Target, access: &Access) -> Result<Repository, Cause> {
+    Repository::open(&target.reference, access).await.map_err(|cause| match cause {
+        // ECR answers so, with the code NAME_UNKNOWN.
+        Cause::Registry { cause: registry::Error::Status(StatusCode::NOT_FOUND, ..), .. } => {
+            Cause::NoRepository(target.repository().to_owned())
         }
-        Ok(Report(pushed))
+        other => other,
     })
-    .await
+}
+
+async fn carry_out(
+    containerd: &Containerd,
+    prepared: &Prepared<'_>,
+    job: &Job,
+    stop: &Stop,
+) -> Result<Report, Error> {
+    let saved = prepared.containers.iter().map(|image| &image.container).collect();
+    let freeze = Freeze { containerd, job, saved, others: prepared.others.iter().collect() };
+    let read = async {
+        let files = read(containerd, prepared).await;
+        // The end of a container is also the better explanation of a failure to read it.
+        match freeze.first_thawed().await? {
+            Some(container) => Err(Cause::FreezeBroken).concerning(&container.name),
+            None => files,
+        }
+    };
+    if !job.is_for_pause {
+        let files = freeze.during(stop, read).await?;
+        return stop.abandons(push(containerd, prepared, files)).await;
+    }
+    let read_and_push = async {
+        let report = push(containerd, prepared, read.await?).await?;
+        let Some(container) = freeze.first_thawed().await? else { return Ok(report) };
+        let pushed = report.containers.into_iter().find(|pushed| pushed.name == container.name);
+        let image = pushed.map(|pushed| pushed.image).unwrap_or_default();
+        Err(Cause::FreezeBrokenAfterPush(image)).concerning(&container.name)
+    };
+    freeze.during(stop, read_and_push).await
+}
+
+async fn read(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<Files, Error> {
+    let layers = prepared.containers.iter().map(async |image| {
+        containerd.changes(&image.container, &image.filesystem).await.concerning(&image.container.name)
+    });
+    let archives = prepared.volumes.iter().map(|volume| volume.archive(containerd));
+    try_join(try_join_all(layers), try_join_all(archives)).await
+}
+
+async fn push(containerd: &Containerd, prepared: &Prepared<'_>, files: Files) -> Result<Report, Error> {
+    let (layers, archives) = files;
+    let mut report = Report { containers: Vec::new(), volumes: Vec::new() };
+    for (image, layer) in prepared.containers.iter().zip(layers) {
+        let ContainerImage { target, repository, base, base_layers, .. } = image;
+        info!("Pushing {}, with {} bytes of changes", target.image, layer.blob.size);
+        upload_if_missing(containerd, &layer.blob, repository).await.concerning(&target.name)?;
+        let digest = push_manifest(base, base_layers, layer, repository).await.concerning(&target.name)?;
+        report.containers.push(Pushed { name: target.name.clone(), image: target.image.clone(), digest });
+    }
+    for (volume, archive) in prepared.volumes.iter().zip(archives) {
+        report.volumes.push(volume.push(containerd, &archive).await?);
+    }
+    Ok(report)
 }

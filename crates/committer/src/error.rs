@@ -22,10 +22,39 @@ pub(crate) enum Cause {
     Credentials(#[from] registry::CredentialsError),
     #[error("cannot push to {host}: {cause}")]
     Registry { host: String, cause: registry::Error },
+    #[error("the registry has no repository {0}, and does not create one at a push; create it and try again")]
+    NoRepository(String),
     #[error(transparent)]
     Containerd(#[from] containerd::Error),
     #[error("it is not running in pod {0} on this node")]
     NotRunning(String),
+    #[error("it has ended or been replaced since the snapshot was requested, so its files are gone")]
+    Replaced,
+    #[error(
+        "the containerd at this socket has no container of pod {0}; if the node runs another containerd, set \
+         --containerd-socket-path (snapshots.containerdSocket in the chart)"
+    )]
+    UnknownPod(String),
+    #[error("it runs under gVisor, which keeps a container's files where containerd cannot read them")]
+    Gvisor,
+    #[error("it runs in a user namespace (hostUsers: false), so its files would be saved with wrong owners")]
+    UserNamespace,
+    #[error("it cannot be frozen: {0}")]
+    NotFrozen(containerd::Error),
+    #[error("it has ended, or was thawed by another program, while it was frozen")]
+    FreezeBroken,
+    #[error("it has ended, or was thawed by another program, while it was frozen; its files are in {0}")]
+    FreezeBrokenAfterPush(String),
+    #[error("volume {0:?}: {1}")]
+    Volume(String, Box<Cause>),
+    #[error("no saved container mounts it as a writable emptyDir")]
+    NotMounted,
+    #[error("Kata Containers keeps an emptyDir in the guest, where containerd cannot read it")]
+    VolumeInGuest,
+    #[error("the committer cannot find its own container, whose image restores the volume")]
+    NoOwnContainer,
+    #[error("cannot make its layer: {0}")]
+    VolumeLayer(std::io::Error),
     #[error("it runs in several pods called {0}; set SOURCE_POD_UID to choose one")]
     Ambiguous(String),
     #[error("the node no longer has the image {0} that its filesystem was made from")]
@@ -72,6 +101,13 @@ pub(crate) trait Concerning<T> {
 impl<T, C: Into<Cause>> Concerning<T> for Result<T, C> {
     fn concerning(self, container: &str) -> Result<T, Error> {
         self.map_err(|cause| Error { container: Some(container.to_owned()), cause: cause.into() })
+    }
+}
+
+impl Cause {
+    /// Names the volume that a failure concerns.
+    pub(crate) fn of_volume(self, name: &str) -> Self {
+        Self::Volume(name.to_owned(), Box::new(self))
     }
 }
 

@@ -1,75 +1,126 @@
 //! Freezing and thawing containers.
 
 use futures::future::join_all;
+use rustix::process::Signal;
 use tracing::{info, warn};
 
 use crate::{
-    Error,
+    Error, Job,
     containerd::{Container, Containerd},
     error::{Cause, Concerning},
-    job::Pod,
     retry::{Retry, retry},
     stop::Stop,
 };
 
-/// Runs `work` with all containers frozen, so that their images are of one moment, and thaws them
-/// however it ends.
-pub(crate) async fn while_frozen<T>(
-    containerd: &Containerd,
-    containers: &[&Container],
-    stop: &Stop,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    // Not abandoned at a signal: a request that is under way could take effect after the thaw.
-    let frozen = stop.hurries(async {
-        join_all(containers.iter().map(|container| freeze(containerd, container))).await;
-        Ok(())
-    });
-    let result = match frozen.await {
-        Ok(()) => stop.abandons(work).await,
-        Err(error) => Err(error),
-    };
-    let thawed = stop.hurries(thaw_all(containerd, containers)).await;
-    result.and_then(|value| thawed.map(|()| value))
+/// The containers that a commit freezes together, so that their images are of one moment.
+pub(crate) struct Freeze<'a> {
+    pub(crate) containerd: &'a Containerd,
+    pub(crate) job: &'a Job,
+    /// Those that are saved. Each must stay frozen until its files are read.
+    pub(crate) saved: Vec<&'a Container>,
+    /// The pod's others, which a pause stops too. One of them may end at any time.
+    pub(crate) others: Vec<&'a Container>,
 }
 
-/// Thaws what a killed commit left frozen. A container that is gone needs nothing.
+impl Freeze<'_> {
+    /// Runs `work` with the containers frozen. It thaws them however that ends, except that they stay
+    /// frozen after a success if the job is for a pause.
+    pub(crate) async fn during<T>(
+        &self,
+        stop: &Stop,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        // Not abandoned at a signal: a request that is under way could take effect after the thaw.
+        let result = match stop.hurries(self.freeze_all()).await {
+            Ok(()) => stop.abandons(work).await,
+            Err(error) => Err(error),
+        };
+        if self.job.is_for_pause && result.is_ok() {
+            info!("The pod stays frozen");
+            return result;
+        }
+        let thawed =
+            stop.hurries(thaw_all(self.containerd, self.job, &[&*self.saved, &self.others].concat())).await;
+        result.and_then(|value| thawed.map(|()| value))
+    }
+
+    /// A saved container that is no longer frozen, if there is one.
+    pub(crate) async fn first_thawed(&self) -> Result<Option<&Container>, Error> {
+        for container in &self.saved {
+            if !self.containerd.is_frozen(container).await.concerning(&container.name)? {
+                return Ok(Some(container));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn freeze_all(&self) -> Result<(), Error> {
+        let saved = self.saved.iter().map(|container| (container, true));
+        let all = saved.chain(self.others.iter().map(|container| (container, false)));
+        let results = join_all(all.map(async |(container, is_saved)| {
+            match freeze(self.containerd, self.job, container).await {
+                Err(Cause::Replaced) if !is_saved => Ok(()),
+                result => result.concerning(&container.name),
+            }
+        }));
+        results.await.into_iter().collect()
+    }
+}
+
+/// Thaws what an earlier commit left frozen. A container that is gone needs nothing.
 pub(crate) async fn unpause(
     containerd: &Containerd,
-    pod: &Pod,
+    job: &Job,
     names: &[String],
     stop: &Stop,
 ) -> Result<(), Error> {
     stop.hurries(async {
-        let live = containerd.live_containers(pod).await?;
+        let live = containerd.live(containerd.containers(&job.pod).await?).await?;
         for name in names.iter().filter(|name| live.iter().all(|container| container.name != **name)) {
-            warn!("Container {name:?} is not running in pod {pod}");
+            warn!("Container {name:?} is not running in pod {}", job.pod);
         }
-        let named: Vec<_> = live.iter().filter(|container| names.contains(&container.name)).collect();
-        thaw_all(containerd, &named).await
+        let is_meant = |container: &&Container| job.is_for_pause || names.contains(&container.name);
+        thaw_all(containerd, job, &live.iter().filter(is_meant).collect::<Vec<_>>()).await
     })
     .await
 }
 
-async fn freeze(containerd: &Containerd, container: &Container) {
-    match containerd.pause(container).await {
-        Err(error) if !containerd.is_paused(container).await.unwrap_or(false) => {
-            warn!("Saving container {:?} while it runs: {error}", container.name);
-        }
-        _ => info!("Container {:?} is frozen", container.name),
+async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Result<(), Cause> {
+    if job.stops_processes()
+        && !containerd.is_paused(container).await?
+        && let Err(error) = containerd.signal_all(container, Signal::STOP).await
+    {
+        warn!("Container {:?} may run for a moment when it is deleted: {error}", container.name);
     }
+    // A runtime also refuses to pause what an earlier attempt has left frozen.
+    if let Err(error) = containerd.pause(container).await
+        && !containerd.is_frozen(container).await?
+    {
+        return Err(if containerd.is_live(container).await? {
+            Cause::NotFrozen(error)
+        } else {
+            Cause::Replaced
+        });
+    }
+    info!("Container {:?} is frozen", container.name);
+    Ok(())
 }
 
 /// Tries all, even if one fails.
-async fn thaw_all(containerd: &Containerd, containers: &[&Container]) -> Result<(), Error> {
-    join_all(containers.iter().map(|container| thaw(containerd, container))).await.into_iter().collect()
+async fn thaw_all(containerd: &Containerd, job: &Job, containers: &[&Container]) -> Result<(), Error> {
+    join_all(containers.iter().map(|container| thaw(containerd, job, container))).await.into_iter().collect()
 }
 
-async fn thaw(containerd: &Containerd, container: &Container) -> Result<(), Error> {
+async fn thaw(containerd: &Containerd, job: &Job, container: &Container) -> Result<(), Error> {
     let attempt = || async {
         match containerd.resume(container).await {
             // Runtimes refuse to resume what is not paused, each in its own words.
-            Err(error) if containerd.is_paused(container).await? => Err(error),
+            Err(error) if containerd.is_paused(container).await? => return Err(error),
+            _ if !job.stops_processes() => return Ok(()),
+            _ => {}
+        }
+        match containerd.signal_all(container, Signal::CONT).await {
+            Err(error) if containerd.is_live(container).await? => Err(error),
             _ => Ok(()),
         }
     };

@@ -1,6 +1,10 @@
 //! The arguments and the environment.
 
-use std::{fmt, path::PathBuf};
+use std::{
+    collections::HashMap,
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use crate::{
     Error,
@@ -8,15 +12,24 @@ use crate::{
     registry::{self, Reference},
 };
 
-/// The two forms of the command line.
+/// The forms of the command line.
 pub const USAGE: &str = "usage: image-committer <pod> <namespace> <container>:<image>... \
-    or image-committer unpause <pod> <namespace> <container>...";
+    or image-committer unpause <pod> <namespace> <container>... or image-committer restore <volume>";
 
 /// What to do, to which pod, and with which containerd and registry.
 #[derive(Debug)]
 pub struct Job {
     pub(crate) pod: Pod,
     pub(crate) action: Action,
+    /// The ID that each container must have, by its name. If empty, any running instance is saved.
+    pub(crate) container_ids: HashMap<String, String>,
+    /// For a pause, a commit freezes all of the pod's containers and leaves them frozen if it succeeds,
+    /// and `unpause` thaws them all.
+    pub(crate) is_for_pause: bool,
+    /// The `emptyDir` volumes to save.
+    pub(crate) volumes: Vec<Target>,
+    /// The UID of the pod that the committer runs in.
+    pub(crate) own_pod_uid: Option<String>,
     pub(crate) socket: String,
     pub(crate) containerd_namespace: String,
     pub(crate) registry: registry::Settings,
@@ -35,10 +48,10 @@ pub(crate) enum Action {
     Unpause(Vec<String>),
 }
 
-/// A container, and where its image goes.
+/// A container or a volume, and where its image goes.
 #[derive(Debug)]
 pub(crate) struct Target {
-    pub(crate) container: String,
+    pub(crate) name: String,
     /// As it was given.
     pub(crate) image: String,
     pub(crate) reference: Reference,
@@ -68,7 +81,15 @@ impl Job {
 
         let variable = |name| variable(name).filter(|value| !value.is_empty());
         let or = |name, default: &str| variable(name).unwrap_or_else(|| default.to_owned());
+        let (ids, volumes) = (or("SOURCE_CONTAINER_IDS", ""), or("SNAPSHOT_VOLUMES", ""));
+        let ids = ids.split_whitespace().map(|pair| pair.split_once(':').map(|(a, b)| (a.into(), b.into())));
+        let container_ids = ids.collect::<Option<_>>();
         Ok(Self {
+            container_ids: container_ids
+                .ok_or(Cause::Usage("SOURCE_CONTAINER_IDS must list <container>:<id>"))?,
+            is_for_pause: or("SNAPSHOT_FOR_PAUSE", "") == "true",
+            volumes: volumes.split_whitespace().map(Target::parse).collect::<Result<_, _>>()?,
+            own_pod_uid: variable("COMMITTER_POD_UID"),
             pod: Pod { name: name.clone(), namespace: namespace.clone(), uid: variable("SOURCE_POD_UID") },
             action,
             socket: or("CONTAINERD_SOCKET", "/run/containerd/containerd.sock"),
@@ -80,6 +101,14 @@ impl Job {
             },
         })
     }
+
+    /// Whether processes get SIGSTOP before the freeze, and SIGCONT after the thaw.
+    ///
+    /// Under cgroup v1 a frozen process cannot be killed. So when a paused pod is deleted, runc thaws it,
+    /// and its processes would run until the kernel has killed them all.
+    pub(crate) fn stops_processes(&self) -> bool {
+        self.is_for_pause && !Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+    }
 }
 
 impl Target {
@@ -89,7 +118,15 @@ impl Target {
         // The image is not quoted, since one mistake is to put a password into it.
         let invalid = Cause::Usage("its image is not of the form host[:port]/repository[:tag]");
         let reference = Reference::parse(image).ok_or(invalid).concerning(container)?;
-        Ok(Self { container: container.to_owned(), image: image.to_owned(), reference })
+        Ok(Self { name: container.to_owned(), image: image.to_owned(), reference })
+    }
+
+    /// The image's name without its tag.
+    pub(crate) fn repository(&self) -> &str {
+        self.image
+            .rsplit_once(':')
+            .filter(|(_, tag)| !tag.contains('/'))
+            .map_or(&self.image, |(name, _)| name)
     }
 }
 
@@ -114,7 +151,7 @@ mod tests {
         let job = parse("unpause ns a:r.example:5000/a:t b:r.example/b", &[]).unwrap();
         let Action::Commit(targets) = &job.action else { panic!("{job:?}") };
         assert_eq!(job.pod.to_string(), "ns/unpause");
-        assert_eq!((&*targets[0].container, &*targets[0].image), ("a", "r.example:5000/a:t"));
+        assert_eq!((&*targets[0].name, &*targets[0].image), ("a", "r.example:5000/a:t"));
 
         let job = parse("unpause unpause ns a", &[]).unwrap();
         assert!(matches!(&job.action, Action::Unpause(names) if names == &["a"]));

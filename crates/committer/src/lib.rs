@@ -1,4 +1,4 @@
-//! Saves the filesystems of a pod's containers as images in a registry.
+//! Saves the filesystems of a pod's containers, and its `emptyDir` volumes, as images in a registry.
 //!
 //! containerd mounts, compares, compresses and hashes, so this needs its socket and no privileges.
 
@@ -12,13 +12,16 @@ mod publish;
 mod push;
 mod registry;
 mod report;
+mod restore;
 mod retry;
 mod stop;
+mod volume;
 
 pub use error::Error;
 pub use job::{Job, USAGE};
 pub use publish::publish;
 pub use report::Report;
+pub use restore::{RestoreError, restore};
 
 use crate::{containerd::Containerd, job::Action, stop::Stop};
 
@@ -34,6 +37,6 @@ pub async fn run(
     let containerd = Containerd::new(&job.socket, &job.containerd_namespace)?;
     match &job.action {
         Action::Commit(targets) => commit::commit(job, targets, &containerd, &stop).await.map(Some),
-        Action::Unpause(names) => freeze::unpause(&containerd, &job.pod, names, &stop).await.map(|()| None),
+        Action::Unpause(names) => freeze::unpause(&containerd, job, names, &stop).await.map(|()| None),
     }
 }

@@ -11,14 +11,13 @@ use crate::{
     registry::Repository,
 };
 
-/// Pushes `base` with `changes` on top, and returns the manifest's digest.
-pub(crate) async fn push(
+/// Gets the layers of `base` into the repository, and returns them as they are there.
+pub(crate) async fn push_base(
     containerd: &Containerd,
     snapshotter: &str,
     base: &Base,
-    changes: Layer,
     repository: &Repository,
-) -> Result<String, Cause> {
+) -> Result<Vec<Layer>, Cause> {
     let source = base.pulled_from(repository.host_name());
     let mut layers = Vec::new();
     for (index, layer) in base.layers.iter().enumerate() {
@@ -36,17 +35,25 @@ pub(crate) async fn push(
             layers.push(rebuilt);
         }
     }
-    upload_if_missing(containerd, &changes.blob, repository).await?;
-    layers.push(changes);
+    Ok(layers)
+}
 
-    let image = Image::assemble(base, &layers, jiff::Timestamp::now());
+/// Pushes the config and the manifest of an image whose layers are in the repository: those that
+/// [`push_base`] has returned, and `top`. Returns the manifest's digest.
+pub(crate) async fn push_manifest(
+    base: &Base,
+    base_layers: &[Layer],
+    top: Layer,
+    repository: &Repository,
+) -> Result<String, Cause> {
+    let image = Image::assemble(base, &[base_layers, &[top]].concat(), jiff::Timestamp::now());
     let config = || stream::iter([Ok(Bytes::clone(&image.config))]).boxed();
     repository.upload(&image.config_digest, image.config.len() as u64, config).await?;
     repository.put_manifest(image.media_type, &image.manifest).await?;
     Ok(image.digest)
 }
 
-async fn upload_if_missing(
+pub(crate) async fn upload_if_missing(
     containerd: &Containerd,
     blob: &Descriptor,
     repository: &Repository,

@@ -8,7 +8,18 @@ const LIMIT: usize = 4096;
 
 /// The images that were pushed.
 #[derive(Debug)]
-pub struct Report(pub(crate) Vec<Pushed>);
+pub struct Report {
+    pub(crate) containers: Vec<Pushed>,
+    pub(crate) volumes: Vec<PushedVolume>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct PushedVolume {
+    pub(crate) name: String,
+    /// The container whose user is to restore it.
+    pub(crate) container: String,
+    pub(crate) digest: String,
+}
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Pushed {
@@ -20,25 +31,34 @@ pub(crate) struct Pushed {
 
 impl Report {
     /// The JSON for the termination log. To fit, it empties the images, which the controller chose
-    /// and so knows, and then leaves out the last containers.
+    /// and so knows, and then leaves out the last containers, and then the last volumes.
     pub fn termination_message(&self) -> String {
-        let render = |containers: &[Pushed]| json!({"containers": containers, "pullable": true}).to_string();
-        let mut containers = self.0.clone();
-        if render(&containers).len() > LIMIT {
+        let render = |containers: &[Pushed], volumes: &[PushedVolume]| {
+            let mut message = json!({"containers": containers, "pullable": true});
+            if !self.volumes.is_empty() {
+                message["volumes"] = json!(volumes);
+            }
+            message.to_string()
+        };
+        let (mut containers, mut volumes) = (self.containers.clone(), self.volumes.clone());
+        if render(&containers, &volumes).len() > LIMIT {
             containers.iter_mut().for_each(|container| container.image.clear());
         }
-        while render(&containers).len() > LIMIT {
-            containers.pop();
+        while render(&containers, &volumes).len() > LIMIT {
+            if containers.pop().is_none() {
+                volumes.pop();
+            }
         }
-        render(&containers)
+        render(&containers, &volumes)
     }
 
     /// The `SNAPSHOT_DIGEST` lines for standard output.
     pub fn digest_lines(&self) -> String {
-        let each = self.0.iter().map(|Pushed { name, digest, .. }| {
+        let each = self.containers.iter().map(|Pushed { name, digest, .. }| {
             format!("SNAPSHOT_DIGEST_{}={digest}\n", name.to_uppercase().replace('-', "_"))
         });
-        each.chain(self.0.first().map(|first| format!("SNAPSHOT_DIGEST={}\n", first.digest))).collect()
+        each.chain(self.containers.first().map(|first| format!("SNAPSHOT_DIGEST={}\n", first.digest)))
+            .collect()
     }
 }
 
@@ -54,7 +74,7 @@ mod tests {
             image: "i".repeat(300),
             digest: format!("sha256:{index:064}"),
         };
-        Report((0..count).map(pushed).collect())
+        Report { containers: (0..count).map(pushed).collect(), volumes: Vec::new() }
     }
 
     #[test]

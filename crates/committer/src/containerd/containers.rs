@@ -1,20 +1,22 @@
 //! A pod's containers and their tasks.
 
+use rustix::process::Signal;
 use serde_json::Value;
 use tonic::Code;
 
-use super::{Containerd, Error, Method, unless, wire};
+use super::{Containerd, Error, Method, Spec, unless, wire};
 use crate::job::Pod;
 
 const LIST: Method = Method("/containerd.services.containers.v1.Containers/List", "list containers");
 const GET_TASK: Method = Method("/containerd.services.tasks.v1.Tasks/Get", "tell a container's state");
 const PAUSE: Method = Method("/containerd.services.tasks.v1.Tasks/Pause", "pause it");
+const KILL: Method = Method("/containerd.services.tasks.v1.Tasks/Kill", "signal its processes");
 const RESUME: Method = Method("/containerd.services.tasks.v1.Tasks/Resume", "resume it");
 
 /// One instance of one of a pod's containers.
 #[derive(Clone)]
 pub(crate) struct Container {
-    id: String,
+    pub(crate) id: String,
     /// Its name in the pod.
     pub(crate) name: String,
     /// A name that its image had when it was created.
@@ -23,28 +25,53 @@ pub(crate) struct Container {
     pub(crate) image_id: Option<String>,
     pub(crate) snapshotter: String,
     pub(super) snapshot_key: String,
+    /// The runtime's name and options as text, which is enough to tell runtimes apart.
+    runtime: String,
+    pub(crate) spec: Spec,
 }
 
 impl Containerd {
-    /// Those that run or are paused. A restart leaves an exited instance with the same labels.
-    pub(crate) async fn live_containers(&self, pod: &Pod) -> Result<Vec<Container>, Error> {
-        let labels =
-            [("name", Some(&pod.name)), ("namespace", Some(&pod.namespace)), ("uid", pod.uid.as_ref())];
-        let terms: Vec<_> = labels
-            .into_iter()
-            .filter_map(|(key, value)| Some(format!("labels.\"io.kubernetes.pod.{key}\"=={:?}", value?)))
-            .collect();
+    /// All instances of a pod's containers. A restart leaves an exited instance with the same labels.
+    pub(crate) async fn containers(&self, pod: &Pod) -> Result<Vec<Container>, Error> {
+        let uid = pod.uid.as_deref().map(|uid| ("pod.uid", uid));
+        let labels = [("pod.name", &*pod.name), ("pod.namespace", &pod.namespace)].into_iter().chain(uid);
+        self.labelled(&labels.collect::<Vec<_>>()).await
+    }
+
+    /// The container called `name` of the pod with this UID, which must be one that never restarts.
+    pub(crate) async fn container(&self, pod_uid: &str, name: &str) -> Result<Option<Container>, Error> {
+        Ok(self.labelled(&[("pod.uid", pod_uid), ("container.name", name)]).await?.pop())
+    }
+
+    async fn labelled(&self, labels: &[(&str, &str)]) -> Result<Vec<Container>, Error> {
+        let terms: Vec<_> =
+            labels.iter().map(|(key, value)| format!("labels.\"io.kubernetes.{key}\"=={value:?}")).collect();
         let listed: wire::ListContainersResponse =
             self.call(LIST, wire::ListRequest { filters: vec![terms.join(",")] }).await?;
+        Ok(listed.containers.into_iter().filter_map(Container::from_wire).collect())
+    }
+
+    /// Those of `containers` that run or are paused.
+    pub(crate) async fn live(&self, containers: Vec<Container>) -> Result<Vec<Container>, Error> {
         let mut live = Vec::new();
-        for container in listed.containers.into_iter().filter_map(Container::from_wire) {
-            if matches!(self.status(&container).await?, Some(wire::RUNNING | wire::PAUSED | wire::PAUSING)) {
+        for container in containers {
+            if self.is_live(&container).await? {
                 live.push(container);
             }
         }
         Ok(live)
     }
 
+    pub(crate) async fn is_live(&self, container: &Container) -> Result<bool, Error> {
+        Ok(matches!(self.status(container).await?, Some(wire::RUNNING | wire::PAUSED | wire::PAUSING)))
+    }
+
+    /// Whether none of its processes can run.
+    pub(crate) async fn is_frozen(&self, container: &Container) -> Result<bool, Error> {
+        Ok(self.status(container).await? == Some(wire::PAUSED))
+    }
+
+    /// Whether it is frozen, or on the way there.
     pub(crate) async fn is_paused(&self, container: &Container) -> Result<bool, Error> {
         Ok(matches!(self.status(container).await?, Some(wire::PAUSED | wire::PAUSING)))
     }
@@ -55,6 +82,12 @@ impl Containerd {
 
     pub(crate) async fn resume(&self, container: &Container) -> Result<(), Error> {
         self.call(RESUME, container.id()).await
+    }
+
+    /// Not for a frozen container, which runc would thaw without containerd knowing.
+    pub(crate) async fn signal_all(&self, container: &Container, signal: Signal) -> Result<(), Error> {
+        let signal = signal.as_raw().unsigned_abs();
+        self.call(KILL, wire::KillRequest { id: container.id.clone(), signal, all: true }).await
     }
 
     async fn status(&self, container: &Container) -> Result<Option<i32>, Error> {
@@ -69,7 +102,11 @@ impl Container {
     fn from_wire(mut container: wire::Container) -> Option<Self> {
         let metadata = container.extensions.get("io.cri-containerd.container.metadata");
         let metadata = metadata.and_then(|any| serde_json::from_slice::<Value>(&any.value).ok());
+        let runtime = container.runtime.unwrap_or_default();
+        let options = runtime.options.unwrap_or_default();
         Some(Self {
+            runtime: [&*runtime.name, &options.type_url, &String::from_utf8_lossy(&options.value)].join(" "),
+            spec: container.spec.and_then(|any| serde_json::from_slice(&any.value).ok()).unwrap_or_default(),
             name: container.labels.remove("io.kubernetes.container.name")?,
             id: container.id,
             image: container.image,
@@ -77,6 +114,15 @@ impl Container {
             snapshotter: container.snapshotter,
             snapshot_key: container.snapshot_key,
         })
+    }
+
+    /// gVisor has a shim of its own, and can also be the binary in the options of runc's shim.
+    pub(crate) fn runs_under_gvisor(&self) -> bool {
+        self.runtime.contains("runsc") || self.runtime.contains("gvisor")
+    }
+
+    pub(crate) fn runs_under_kata(&self) -> bool {
+        self.runtime.contains("kata")
     }
 
     fn id(&self) -> wire::Id {

@@ -4,6 +4,7 @@ mod containers;
 mod content;
 mod lease;
 mod snapshots;
+mod spec;
 mod wire;
 
 use std::time::Duration;
@@ -12,6 +13,7 @@ pub(crate) use containers::Container;
 use http::uri::PathAndQuery;
 use prost::Message;
 pub(crate) use snapshots::Filesystem;
+pub(crate) use spec::Spec;
 use tonic::{
     Code, Request, Status, Streaming,
     client::Grpc,

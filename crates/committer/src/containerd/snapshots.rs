@@ -5,7 +5,10 @@ use std::time::Duration;
 use tonic::Status;
 
 use super::{Container, Containerd, Error, Method, unique_name, wire};
-use crate::image::{Descriptor, Layer, OCI_GZIP_LAYER};
+use crate::{
+    error::Cause,
+    image::{Descriptor, Layer, OCI_GZIP_LAYER},
+};
 
 const STAT: Method = Method("/containerd.services.snapshots.v1.Snapshots/Stat", "find its filesystem");
 const MOUNTS: Method = Method("/containerd.services.snapshots.v1.Snapshots/Mounts", "find its filesystem");
@@ -25,10 +28,14 @@ pub(crate) struct Filesystem {
 
 impl Containerd {
     /// Its view of the parent keeps all of the image's snapshots, even if the pod goes.
-    pub(crate) async fn filesystem(&self, container: &Container) -> Result<Filesystem, Error> {
+    pub(crate) async fn filesystem(&self, container: &Container) -> Result<Filesystem, Cause> {
+        let now: wire::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
+        let mut options = now.mounts.iter().flat_map(|mount| &mount.options);
+        if options.any(|option| option.starts_with("uidmap=") || option.starts_with("gidmap=")) {
+            return Err(Cause::UserNamespace);
+        }
         let parent = self.parent(container).await?;
         let before = self.view(&container.snapshotter, &parent).await?;
-        let now: wire::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
         Ok(Filesystem { parent, before, now: now.mounts.into_iter().map(read_only).collect() })
     }
 
@@ -52,6 +59,13 @@ impl Containerd {
         to: &str,
     ) -> Result<Layer, Error> {
         self.diff(self.view(snapshotter, from).await?, self.view(snapshotter, to).await?).await
+    }
+
+    /// An archive of all that is in a directory of the node, without what is mounted below it.
+    pub(crate) async fn archive(&self, snapshotter: &str, directory: &str) -> Result<Descriptor, Error> {
+        let options = vec!["bind".into(), "ro".into()];
+        let mount = wire::Mount { kind: "bind".into(), source: directory.into(), options, ..<_>::default() };
+        Ok(self.diff(self.view(snapshotter, "").await?, vec![mount]).await?.blob)
     }
 
     async fn parent(&self, container: &Container) -> Result<String, Error> {

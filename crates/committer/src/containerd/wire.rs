@@ -37,6 +37,11 @@ pub(super) struct Container {
     pub labels: Labels,
     #[prost(string, tag = "3")]
     pub image: String,
+    #[prost(message, optional, tag = "4")]
+    pub runtime: Option<Runtime>,
+    /// The OCI runtime specification, as JSON.
+    #[prost(message, optional, tag = "5")]
+    pub spec: Option<Any>,
     #[prost(string, tag = "6")]
     pub snapshotter: String,
     #[prost(string, tag = "7")]
@@ -45,8 +50,18 @@ pub(super) struct Container {
     pub extensions: HashMap<String, Any>,
 }
 
+#[derive(Clone, Message)]
+pub(super) struct Runtime {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, optional, tag = "2")]
+    pub options: Option<Any>,
+}
+
 #[derive(Clone, Message, PartialEq)]
 pub(super) struct Any {
+    #[prost(string, tag = "1")]
+    pub type_url: String,
     #[prost(bytes = "vec", tag = "2")]
     pub value: Vec<u8>,
 }
@@ -61,6 +76,16 @@ pub(super) struct GetTaskResponse {
 pub(super) struct Process {
     #[prost(int32, tag = "4")]
     pub status: i32,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct KillRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(uint32, tag = "3")]
+    pub signal: u32,
+    #[prost(bool, tag = "4")]
+    pub all: bool,
 }
 
 pub(super) const RUNNING: i32 = 2;

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{Descriptor, Layer, chain_id};
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
     error::Cause,
 };
 
+#[derive(Clone)]
 pub(crate) struct Base {
     /// As it is, with the fields that only some builders know.
     pub(super) config: Map<String, Value>,
@@ -60,6 +61,13 @@ impl Base {
             }
         }
         Err(Cause::NoBase(container.image.clone()))
+    }
+
+    /// The same image, to be run as `user` and with no environment but `variable`.
+    pub(crate) fn running_as(&self, user: &str, variable: &str) -> Self {
+        let mut base = self.clone();
+        base.config.insert("config".into(), json!({"User": user, "Env": [variable]}));
+        base
     }
 
     /// A repository on `host` that the node pulled this image from.

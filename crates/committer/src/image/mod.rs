@@ -37,6 +37,11 @@ pub(crate) fn chain_id(layers: &[Layer]) -> String {
 }
 
 pub(crate) fn digest(bytes: &[u8]) -> String {
-    let hex: String = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+    digest_of(Sha256::new_with_prefix(bytes))
+}
+
+/// The digest of what `hasher` was given.
+pub(crate) fn digest_of(hasher: Sha256) -> String {
+    let hex: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
     format!("sha256:{hex}")
 }
