@@ -1,5 +1,17 @@
 {{- $series := include "drover.series" . }}
 {{- $snapshots := .Values.snapshots }}
+{{- $jobNamespace := ternary "" ($snapshots.jobNamespace | default .Release.Namespace) $snapshots.jobInSandboxNamespace }}
+{{- if and $snapshots.jobNamespace $snapshots.jobInSandboxNamespace }}
+{{- fail "set only one of snapshots.jobNamespace and snapshots.jobInSandboxNamespace" }}
+{{- end }}
+{{- $patch := deepCopy $snapshots.jobPodPatch }}
+{{- if and (regexMatch "^(localhost|127\\.[0-9.]+|\\[::1\\])(:|/|$)" $snapshots.registry) (not (dig "spec" "hostNetwork" false $patch)) }}
+{{- fail "snapshots.registry is a loopback address, which a commit Job's pod cannot push to; use one that both pods and nodes reach" }}
+{{- end }}
+{{- /* The committer's image is in the same registry as the controller's. */}}
+{{- if and .Values.imagePullSecrets (eq $jobNamespace .Release.Namespace) }}
+{{- $patch = merge $patch (dict "spec" (dict "imagePullSecrets" .Values.imagePullSecrets)) }}
+{{- end }}
 group: &group sandbox.opensandbox.io
 kinds: &kinds [batchsandboxes, pools, sandboxsnapshots]
 editable: [batchsandboxes, batchsandboxes/scale, pools, sandboxsnapshots]
@@ -12,7 +24,11 @@ flags:
   snapshot-registry-insecure: {{ $snapshots.insecure }}
   snapshot-push-secret: {{ $snapshots.pushSecret | quote }}
   resume-pull-secret: {{ $snapshots.pullSecret | quote }}
-  commit-job-namespace: {{ $snapshots.jobNamespace | quote }}
+  commit-job-namespace: {{ quote $jobNamespace }}
+  commit-job-in-sandbox-namespace: {{ $snapshots.jobInSandboxNamespace }}
+  {{- with $patch }}
+  commit-job-pod-patch: {{ toJson . | quote }}
+  {{- end }}
   commit-job-timeout: {{ $snapshots.jobTimeout | quote }}
   containerd-socket-path: {{ $snapshots.containerdSocket | quote }}
   image-committer-image: {{ include "drover.image" (list . $snapshots.committerRepository) | quote }}
@@ -37,11 +53,13 @@ roles:
       - {apiGroups: [""], resources: [secrets], resourceNames: [drover-executor-keys], verbs: [list, watch]}
   {{- if $snapshots.registry }}
   - suffix: ":commit"
-    namespace: {{ $snapshots.jobNamespace | default .Values.watchNamespace | quote }}
+    namespace: {{ $jobNamespace | default .Values.watchNamespace | quote }}
     rules:
       - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, delete]}
       # A dry run shows whether a Job's pod would be admitted.
       - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create]}
+      # Only events say why a Job's pod cannot start, as when the node has no such socket.
+      - {apiGroups: [""], resources: [events], verbs: [list, watch]}
   {{- end }}
   {{- with .Values.profilesNamespace }}
   - suffix: ":profiles"

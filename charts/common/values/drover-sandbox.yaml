@@ -6,12 +6,20 @@ profilesNamespace: ""
 
 # Pausing a sandbox needs a registry for its snapshots.
 snapshots:
+  # Such as registry.example.com/sandboxes. Each namespace gets the repository <registry>/<namespace>.
   registry: ""
   insecure: false
+  # A Secret in the commit Jobs' namespace.
   pushSecret: ""
+  # A Secret in each sandbox's namespace.
   pullSecret: ""
-  # The commit Jobs mount the node's containerd socket. They run in the sandbox's namespace if empty.
+  # The commit Jobs mount the node's containerd socket. Their namespace must allow the Pod Security level
+  # privileged, and be closed to tenants. It is the release's if empty.
   jobNamespace: ""
+  # Runs each Job in its sandbox's namespace instead, where the push Secret must then be too.
+  jobInSandboxNamespace: false
+  # A strategic merge patch of the Job's pod, whose container is called commit.
+  jobPodPatch: {}
   jobTimeout: 10m
   containerdSocket: /var/run/containerd/containerd.sock
   # With the controller's registry and tag.

@@ -1,10 +1,12 @@
-//! The flags that only this controller has. Their names are OpenSandbox's.
+//! The flags that only this controller has. Those that OpenSandbox has too have its names.
 
 use std::{num::NonZeroUsize, time::Duration};
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use drover_runtime::{Manager, parse_duration, parse_namespace};
 use tracing::warn;
+
+use crate::snapshot::PodPatch;
 
 /// The sandbox controller's own flags.
 #[derive(Args, Clone, Debug)]
@@ -53,9 +55,23 @@ pub(crate) struct SnapshotOptions {
     #[arg(long = "resume-pull-secret", value_name = "NAME", default_value = "", hide_default_value = true)]
     pub(crate) pull_secret: String,
 
-    /// The namespace of the commit Jobs, which mount the node's containerd socket [default: the sandbox's]
+    /// The namespace of the commit Jobs, which mount the node's containerd socket [default: the controller's]
     #[arg(long = "commit-job-namespace", value_name = "NAME", value_parser = parse_namespace)]
     pub(crate) job_namespace: Option<String>,
+
+    /// Run each commit Job in its sandbox's namespace, unless --commit-job-namespace is given
+    #[arg(
+        long = "commit-job-in-sandbox-namespace",
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    is_in_sandbox_namespace: bool,
+
+    /// A strategic merge patch of the commit Job's pod, whose container is called commit
+    #[arg(long = "commit-job-pod-patch", value_name = "JSON", value_parser = PodPatch::parse)]
+    pub(crate) pod_patch: Option<PodPatch>,
 
     /// How long a commit Job may take
     #[arg(long = "commit-job-timeout", value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
@@ -78,6 +94,21 @@ impl SnapshotOptions {
     pub(crate) fn is_configured(&self) -> bool {
         !self.registry.is_empty()
     }
+
+    /// Fills in the default of `job_namespace`. After this, `None` there means each sandbox's namespace.
+    pub(crate) fn with_own_namespace(mut self, namespace: &str) -> Self {
+        if !self.is_in_sandbox_namespace {
+            self.job_namespace.get_or_insert_with(|| namespace.to_owned());
+        }
+        self
+    }
+
+    /// Whether the registry's address means the commit Job's own pod.
+    fn is_registry_unreachable(&self) -> bool {
+        let host = self.registry.split('/').next().unwrap_or_default();
+        (host.split(':').next() == Some("localhost") || host.starts_with("127.") || host.starts_with("[::1]"))
+            && !self.pod_patch.as_ref().is_some_and(PodPatch::uses_host_network)
+    }
 }
 
 fn registry(text: &str) -> Result<String, &'static str> {
@@ -92,6 +123,9 @@ impl Options {
     pub(crate) fn apply(&self, manager: &mut Manager) {
         for (kind, workers) in self.concurrency.iter().flatten() {
             manager.set_workers(kind, *workers);
+        }
+        if self.snapshots.is_registry_unreachable() {
+            warn!("--snapshot-registry is a loopback address, which a commit Job's pod cannot push to");
         }
         if !self.ignored.0.is_empty() {
             warn!(flags = self.ignored.0.join(" "), "these flags of OpenSandbox have no effect");

@@ -7,14 +7,18 @@ use drover_core::{
     meta::MetaExt,
     pod::{Phase, PodView},
 };
-use drover_runtime::template::text;
+use drover_runtime::template::{PodTemplate, text};
 
 use super::{
     blueprint,
     observe::{Member, Observed},
     tasks,
 };
-use crate::{api::BatchSandbox, grant::PoolPod};
+use crate::{
+    api::{BatchSandbox, REVISION_LABEL},
+    grant::PoolPod,
+    snapshot,
+};
 
 pub(crate) struct Source {
     pub(crate) sandbox: Arc<BatchSandbox>,
@@ -27,6 +31,8 @@ pub(crate) struct SourcePod {
     pub(crate) pool_pod: Option<Arc<PoolPod>>,
     /// Those to save. One that admission has added to the template's is added again at a resume.
     pub(crate) containers: Result<Vec<String>, Cause>,
+    /// The `emptyDir` volumes of its template, if that is known.
+    pub(crate) template_volumes: Option<Vec<String>>,
 }
 
 impl Source {
@@ -36,10 +42,14 @@ impl Source {
                 && !member.pod.is_terminating()
                 && !tasks::is_leaving(observed, member)
         };
-        let pod = |member: &Member| SourcePod {
-            view: member.pod.clone(),
-            pool_pod: member.grant.clone(),
-            containers: containers(observed, member),
+        let pod = |member: &Member| {
+            let template = template(observed, member);
+            SourcePod {
+                view: member.pod.clone(),
+                pool_pod: member.grant.clone(),
+                containers: containers(&member.pod, template.as_ref()),
+                template_volumes: template.as_ref().map(snapshot::empty_dirs),
+            }
         };
         let pods =
             (!observed.is_undecided()).then(|| observed.pods.iter().filter(is_usable).map(pod).collect());
@@ -47,13 +57,23 @@ impl Source {
     }
 }
 
-fn containers(observed: &Observed, member: &Member) -> Result<Vec<String>, Cause> {
-    let running: Vec<_> = member.pod.spec.containers.iter().map(|container| container.name.clone()).collect();
-    let Some(Ok(template)) =
-        member.grant.is_none().then(|| blueprint::pod(&observed.sandbox.spec, member.index))
-    else {
-        return Ok(running);
-    };
+/// The template that tells the pod's own containers and volumes from those that admission has added. A
+/// pool's template does so only for pods of its present revision.
+fn template(observed: &Observed, member: &Member) -> Option<PodTemplate> {
+    if member.grant.is_none() {
+        return blueprint::pod(&observed.sandbox.spec, member.index).ok();
+    }
+    let pool = observed.holdings.as_ref()?.pool.as_ref()?;
+    let status =
+        pool.status.as_ref().filter(|status| status.observed_generation == pool.metadata.generation)?;
+    let is_current = member.pod.controller().is_some_and(|owner| owner.uid == pool.id())
+        && member.pod.label(REVISION_LABEL) == Some(&status.revision);
+    PodTemplate::parse(pool.spec.template.as_ref().filter(|_| is_current)?).ok()
+}
+
+fn containers(pod: &PodView, template: Option<&PodTemplate>) -> Result<Vec<String>, Cause> {
+    let running: Vec<_> = pod.spec.containers.iter().map(|container| container.name.clone()).collect();
+    let Some(template) = template else { return Ok(running) };
     let wanted: Vec<_> = template.containers.iter().map(|container| text(container, "name")).collect();
     let (own, others): (Vec<_>, Vec<_>) = running.into_iter().partition(|name| wanted.contains(&&**name));
     match others.first().filter(|_| own.len() < wanted.len()) {

@@ -1,19 +1,29 @@
 //! The controller for SandboxSnapshot: it has a Job on the pod's node commit and push each container.
 
 mod decide;
+mod deletion;
+mod image;
 mod job;
 mod observe;
+mod outcome;
+mod pin;
+mod pod_patch;
 mod status;
 #[cfg(test)]
 mod tests;
+mod volumes;
 
 use std::sync::Arc;
 
 use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
 use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, View, Watch};
 use jiff::Timestamp;
-use job::{CommitPod, Role};
+use job::{CommitPod, EarlierPod, Role};
 use observe::{Observed, Surroundings};
+use outcome::{JobRun, Warning};
+pub(crate) use pin::check_pod;
+pub(crate) use pod_patch::PodPatch;
+pub(crate) use volumes::{SavedVolumes, empty_dirs, saved_volumes};
 
 use crate::{
     Caches,
@@ -23,6 +33,7 @@ use crate::{
 };
 
 pub(crate) const FAILED: &str = "Failed";
+const FINALIZER: &str = "sandboxsnapshot.sandbox.opensandbox.io/cleanup";
 /// Says `true` if the digests are those of manifests. OpenSandbox's committer reports local image IDs.
 const PULLABLE_ANNOTATION: &str = "drover.dev/pullable-digests";
 
@@ -44,20 +55,16 @@ pub(crate) fn register(
     sandboxes: Sandboxes,
     options: &SnapshotOptions,
 ) {
+    let options = options.clone().with_own_namespace(manager.client().default_namespace());
     // Without a registry, the controller needs no permission on Jobs.
-    let watch = |label| Watch::labelled(label).in_namespace(options.job_namespace.as_deref());
-    let children = options.is_configured().then(|| {
-        (
-            manager.watch::<JobView>(watch(job::SNAPSHOT_LABEL)),
-            manager.watch::<CommitPod>(watch(job::POD_LABEL)),
-        )
-    });
+    let children =
+        options.is_configured().then(|| Children::watch(manager, options.job_namespace.as_deref()));
     let by_sandbox = caches.snapshots.index(|snapshot| Some(&snapshot.spec.sandbox_name));
     let snapshots = Snapshots {
-        options: Arc::new(options.clone()),
+        options: Arc::new(options),
         sandboxes,
         by_sandbox: by_sandbox.clone(),
-        children: children.as_ref().map(|(jobs, pods)| (jobs.clone(), pods.index_by_controller())),
+        children: children.clone(),
     };
     let queue = manager.control(&caches.snapshots, snapshots);
     queue.wake_referrers_of(&caches.sandboxes, by_sandbox.clone()).wake_on(
@@ -70,8 +77,73 @@ pub(crate) fn register(
             siblings.iter().filter(waits).map(|sibling| Key::of(&**sibling)).collect()
         },
     );
-    if let Some((jobs, pods)) = &children {
-        queue.wake_controller_of(jobs).wake_on(jobs, snapshot_of).wake_on(pods, snapshot_of);
+    if let Some(Children { jobs, pods, warnings, earlier, .. }) = children {
+        queue.wake_controller_of(&jobs).wake_on(&jobs, snapshot_of).wake_on(&pods, snapshot_of);
+        queue.wake_on(&warnings, move |warning| {
+            let pod = pods.get(&Key::beside(warning, &warning.involved_object.name));
+            pod.map(|pod| snapshot_of(&*pod)).unwrap_or_default()
+        });
+        if let Some((earlier_pods, _)) = &earlier {
+            queue.wake_on(earlier_pods, snapshot_of);
+        }
+    }
+}
+
+/// The Jobs, and what tells how they fare.
+#[derive(Clone)]
+struct Children {
+    jobs: Cache<JobView>,
+    pods: Cache<CommitPod>,
+    pods_by_job: Index<CommitPod>,
+    warnings: Cache<Warning>,
+    warnings_by_uid: Index<Warning>,
+    /// With an index by the snapshot's key.
+    earlier: Option<(Cache<EarlierPod>, Index<EarlierPod>)>,
+}
+
+impl Children {
+    fn watch(manager: &mut Manager, namespace: Option<&str>) -> Self {
+        let pods = manager.watch::<CommitPod>(Watch::labelled(job::POD_LABEL).in_namespace(namespace));
+        let warnings = manager.watch::<Warning>(Watch::with_field("type", "Warning").in_namespace(namespace));
+        let earlier = namespace.map(|_| manager.watch::<EarlierPod>(Watch::labelled(job::POD_LABEL)));
+        Self {
+            jobs: manager.watch(Watch::labelled(job::SNAPSHOT_LABEL).in_namespace(namespace)),
+            pods_by_job: pods.index_by_controller(),
+            pods,
+            warnings_by_uid: warnings.index(|warning| Some(&warning.involved_object.uid)),
+            warnings,
+            earlier: earlier
+                .map(|pods| (pods.clone(), pods.index(|pod| pod.annotation(job::SNAPSHOT_ANNOTATION)))),
+        }
+    }
+
+    fn job(&self, snapshot: &SandboxSnapshot, role: Role, options: &SnapshotOptions) -> Option<Arc<JobView>> {
+        let name = job::name(snapshot, role, options);
+        match &options.job_namespace {
+            Some(namespace) => self.jobs.get(&Key::new(namespace, &name)),
+            None => (self.jobs.get(&Key::beside(snapshot, &name)))
+                .filter(|job| job.controller().is_some_and(|owner| owner.uid == snapshot.id())),
+        }
+    }
+
+    fn run_of(&self, job: Arc<JobView>) -> JobRun {
+        let pods = self.pods_by_job.get(&*job, job.id());
+        let uids = pods.iter().map(|pod| pod.id()).chain([job.id()]);
+        let warnings = uids.flat_map(|uid| self.warnings_by_uid.get(&*job, uid)).collect();
+        JobRun { job, pods, warnings }
+    }
+
+    /// The pods of a commit Job that an earlier release has made. Older pods are of another snapshot of this name.
+    fn earlier_pods(&self, snapshot: &SandboxSnapshot) -> Vec<Arc<CommitPod>> {
+        let Some((_, index)) = self.earlier.as_ref().filter(|_| pin::stored_ids(snapshot).is_none()) else {
+            return Vec::new();
+        };
+        let is_its_commit = |pod: &&Arc<EarlierPod>| {
+            pod.controller().is_some_and(|job| job.name.ends_with("-commit"))
+                && pod.view.metadata.creation_timestamp >= snapshot.metadata.creation_timestamp
+        };
+        let pods = index.get(snapshot, &Key::of(snapshot).to_string());
+        pods.iter().filter(is_its_commit).map(|pod| pod.view.clone()).collect()
     }
 }
 
@@ -85,7 +157,7 @@ struct Snapshots {
     options: Arc<SnapshotOptions>,
     sandboxes: Sandboxes,
     by_sandbox: Index<SandboxSnapshot>,
-    children: Option<(Cache<JobView>, Index<CommitPod>)>,
+    children: Option<Children>,
 }
 
 impl Controller for Snapshots {
@@ -96,33 +168,32 @@ impl Controller for Snapshots {
     const MAX_WORKERS: usize = 1;
 
     fn observe(&self, snapshot: Arc<SandboxSnapshot>) -> Observed {
-        let key = Key::of(&*snapshot);
-        let namespace = self.options.job_namespace.as_deref().unwrap_or(key.namespace());
-        let job = |snapshot: &SandboxSnapshot, role| {
-            let job = self
-                .children
-                .as_ref()?
-                .0
-                .get(&Key::new(namespace, &job::name(snapshot, role, &self.options)))?;
-            (self.options.job_namespace.is_some() || job.controller()?.uid == snapshot.id()).then_some(job)
-        };
-        let is_committing = |other: &SandboxSnapshot| match other.stored_phase() {
+        let children = self.children.as_ref();
+        let job = |snapshot: &SandboxSnapshot, role| children?.job(snapshot, role, &self.options);
+        let run = |role| Some(children?.run_of(job(&snapshot, role)?));
+        let earlier_pods =
+            |snapshot: &SandboxSnapshot| children.map(|it| it.earlier_pods(snapshot)).unwrap_or_default();
+        let is_committing = |other: &Arc<SandboxSnapshot>| match other.stored_phase() {
             // The phase is stored some time after the Job.
-            Some(SnapshotPhase::Pending) => job(other, Role::Commit).is_some(),
-            phase => phase == Some(SnapshotPhase::Committing),
+            Some(SnapshotPhase::Pending) => {
+                job(other, Role::Commit).is_some() || !earlier_pods(other).is_empty()
+            }
+            Some(SnapshotPhase::Committing) => true,
+            _ => false,
         };
-        let commit = job(&snapshot, Role::Commit);
-        let pods =
-            self.children.as_ref().zip(commit.as_ref()).map(|((_, pods), job)| pods.get(&**job, job.id()));
-        let siblings = self.by_sandbox.get(&*snapshot, &snapshot.spec.sandbox_name);
+        let holds_the_pod = |other: &Arc<SandboxSnapshot>| {
+            pin::holds_frozen(other)
+                && other.annotation(pin::POD_ANNOTATION) == snapshot.annotation(pin::POD_ANNOTATION)
+        };
+        let mut others = self.by_sandbox.get(&*snapshot, &snapshot.spec.sandbox_name);
+        others.retain(|other| other.id() != snapshot.id());
         let surroundings = Surroundings {
             source: self.sandboxes.source(&Key::beside(&*snapshot, &snapshot.spec.sandbox_name)),
-            unpause: job(&snapshot, Role::Unpause),
-            commit,
-            pods: pods.unwrap_or_default(),
-            is_behind_another: siblings
-                .iter()
-                .any(|other| other.id() != snapshot.id() && is_committing(other)),
+            commit: run(Role::Commit),
+            unpause: run(Role::Unpause),
+            earlier_pods: earlier_pods(&snapshot),
+            is_behind_another: others.iter().any(is_committing),
+            is_held_by_pause: others.iter().any(holds_the_pod),
         };
         Observed { snapshot: snapshot.clone(), options: self.options.clone(), surroundings }
     }

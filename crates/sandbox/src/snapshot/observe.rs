@@ -2,33 +2,25 @@
 
 use std::sync::Arc;
 
-use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::Terminated};
+use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::Write;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
+use serde_json::json;
 
 use super::{
-    job::{self, CommitPod},
+    PULLABLE_ANNOTATION, image,
+    job::CommitPod,
     not_configured,
+    outcome::{END_PATIENCE, JobRun, Outcome, after},
+    pin::{self, ContainerIds},
+    volumes::{self, SavedVolumes},
 };
 use crate::{
     api::{ContainerSnapshot, SandboxSnapshot, SnapshotPhase},
     options::SnapshotOptions,
     sandbox::{Source, SourcePod},
 };
-
-/// The UID of the pod that the status names. It can only narrow the choice among the sandbox's own pods.
-pub(super) const SOURCE_ANNOTATION: &str = "drover.dev/source-pod-uid";
-/// How long a Job may be without a pod in our cache, at its start or at its end.
-const POD_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
-/// Twice a pod's grace period.
-pub(super) const END_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
-const HOPELESS_WAITS: [&str; 5] = [
-    "ImagePullBackOff",
-    "InvalidImageName",
-    "ErrImageNeverPull",
-    "CreateContainerConfigError",
-    "CreateContainerError",
-];
 
 pub(super) struct Observed {
     pub(super) snapshot: Arc<SandboxSnapshot>,
@@ -40,12 +32,14 @@ pub(super) struct Observed {
 pub(super) struct Surroundings {
     /// `None` if there is no such sandbox.
     pub(super) source: Option<Source>,
-    pub(super) commit: Option<Arc<JobView>>,
-    pub(super) unpause: Option<Arc<JobView>>,
-    /// Those of the commit Job.
-    pub(super) pods: Vec<Arc<CommitPod>>,
+    pub(super) commit: Option<JobRun>,
+    pub(super) unpause: Option<JobRun>,
+    /// The pods of a commit Job in the snapshot's own namespace, if Jobs are now made in another.
+    pub(super) earlier_pods: Vec<Arc<CommitPod>>,
     /// Whether another snapshot of the sandbox is being made.
     pub(super) is_behind_another: bool,
+    /// Whether another snapshot holds the same pod frozen for a pause.
+    pub(super) is_held_by_pause: bool,
 }
 
 pub(super) enum Stage<'a> {
@@ -53,14 +47,26 @@ pub(super) enum Stage<'a> {
     Over,
     /// Its pod cannot be told yet, or is busy with another snapshot.
     Waiting,
-    /// The pod and the images are yet to be stored.
-    Chosen(&'a SourcePod, Vec<ContainerSnapshot>),
+    /// The choice is yet to be stored: first in the annotations, by `store`, and then in the status.
+    Chosen {
+        pod: &'a SourcePod,
+        containers: Vec<ContainerSnapshot>,
+        store: Option<Write>,
+    },
     /// The commit Job is yet to be made.
-    Due(&'a SourcePod),
+    Due {
+        source: &'a Source,
+        pod: &'a SourcePod,
+        ids: ContainerIds,
+    },
     /// With the time at which the Job's silence will be taken for an answer.
     Committing(Option<Timestamp>),
     /// It has failed, and its pod may still be frozen.
-    Thawing(&'a SourcePod, Cause),
+    Thawing {
+        pod: &'a SourcePod,
+        cause: Cause,
+        deadline: Option<Timestamp>,
+    },
     Succeeded(Report),
     Failed(Cause),
 }
@@ -70,7 +76,8 @@ pub(super) enum Stage<'a> {
 #[serde(default)]
 pub(super) struct Report {
     pub(super) containers: Vec<Pushed>,
-    pub(super) pullable: bool,
+    pub(super) volumes: Option<Vec<Pushed>>,
+    pullable: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -78,21 +85,25 @@ pub(super) struct Report {
 pub(super) struct Pushed {
     pub(super) name: String,
     pub(super) digest: String,
+    /// For a volume, the container whose user restores it.
+    pub(super) container: String,
 }
 
-/// When a Job that is failing is taken to have failed. On a node that does not answer, its pod never ends.
-pub(super) fn written_off(job: &JobView) -> Option<Timestamp> {
-    job.failure()
-        .filter(|_| !job.is_finished())?
-        .last_transition_time
-        .as_ref()?
-        .0
-        .checked_add(END_PATIENCE)
-        .ok()
+impl Report {
+    /// The write that stores what the status has no field for; `None` if that is stored.
+    pub(super) fn store(&self, snapshot: &SandboxSnapshot) -> Option<Write> {
+        let pullable = self.pullable.to_string();
+        let saved = SavedVolumes::reported(snapshot, self).map(|saved| json!(saved).to_string());
+        let is_stored = snapshot.annotation(PULLABLE_ANNOTATION) == Some(&pullable)
+            && snapshot.annotation(volumes::SAVED_ANNOTATION) == saved.as_deref();
+        let annotations = json!({PULLABLE_ANNOTATION: pullable, volumes::SAVED_ANNOTATION: saved});
+        let write = Write::patch(snapshot, json!({"metadata": {"annotations": annotations}}));
+        (!is_stored).then(|| write.announce("JobSucceeded", "The images are pushed"))
+    }
 }
 
-pub(super) fn has_ended(job: &JobView, now: Timestamp) -> bool {
-    job.is_finished() || written_off(job).is_some_and(|time| time <= now)
+fn commit_failed(message: impl Into<String>) -> Cause {
+    Cause::new("CommitJobFailed", message)
 }
 
 pub(super) fn unthawed(cause: Cause) -> Cause {
@@ -110,32 +121,52 @@ impl Observed {
         if matches!(self.snapshot.stored_phase(), Some(SnapshotPhase::Succeed | SnapshotPhase::Failed)) {
             return Stage::Over;
         }
-        let is_chosen = !self.snapshot.containers().is_empty();
-        match (&self.surroundings.commit, self.pod()) {
-            _ if !self.options.is_configured() => Stage::Failed(not_configured()),
-            // The push needs no pod, so the Job may succeed even if that is gone.
-            (Some(job), _) if is_chosen => self.stage_of(job, now),
-            (_, Err(cause)) => Stage::Failed(cause),
-            (_, Ok(None)) => Stage::Waiting,
-            (_, Ok(Some((source, pod)))) if !is_chosen => {
-                let saved = |name: &String| ContainerSnapshot {
-                    container_name: name.clone(),
-                    image_uri: job::image(&self.snapshot, &source.sandbox, name, &self.options),
-                    image_digest: String::new(),
-                };
-                pod.containers.as_ref().map_or_else(
-                    |cause| Stage::Failed(cause.clone()),
-                    |names| Stage::Chosen(pod, names.iter().map(saved).collect()),
-                )
-            }
-            (_, Ok(Some(_)))
-                if self.surroundings.is_behind_another
-                    && self.snapshot.stored_phase() != Some(SnapshotPhase::Committing) =>
-            {
-                Stage::Waiting
-            }
-            (_, Ok(Some((_, pod)))) => Stage::Due(pod),
+        if !self.options.is_configured() {
+            return Stage::Failed(not_configured());
         }
+        let (snapshot, surroundings) = (&*self.snapshot, &self.surroundings);
+        let (is_chosen, is_pinned) = (!snapshot.containers().is_empty(), pin::stored_ids(snapshot).is_some());
+        let had_job = snapshot.stored_phase() == Some(SnapshotPhase::Committing);
+        // The push needs no pod, so a Job may succeed even if that is gone.
+        if let Some(run) = surroundings.commit.as_ref().filter(|_| is_chosen) {
+            return self.stage_of(run, now);
+        }
+        if is_chosen && (!surroundings.earlier_pods.is_empty() || (had_job && !is_pinned)) {
+            return self.stage_of_earlier_job(now);
+        }
+        let stage = self.pod().and_then(|found| match found {
+            None => Ok(Stage::Waiting),
+            Some((source, pod)) if !is_chosen || !is_pinned => self.choose(source, pod),
+            Some((source, pod)) => {
+                let names = snapshot.containers().iter().map(|container| &container.container_name);
+                let ids = pin::container_ids(snapshot, &pod.view, names)?;
+                let has_its_turn = had_job || pin::holds_frozen(snapshot);
+                let waits =
+                    surroundings.is_held_by_pause || (surroundings.is_behind_another && !has_its_turn);
+                Ok(if waits { Stage::Waiting } else { Stage::Due { source, pod, ids } })
+            }
+        });
+        // A Job that somebody has deleted may have left the pod frozen.
+        stage.unwrap_or_else(
+            |cause| if had_job { self.fail_after_thaw(cause, now) } else { Stage::Failed(cause) },
+        )
+    }
+
+    fn choose<'a>(&self, source: &Source, pod: &'a SourcePod) -> Result<Stage<'a>, Cause> {
+        let names = pod.containers.as_ref().map_err(Cause::clone)?;
+        let ids = pin::container_ids(&self.snapshot, &pod.view, names)?;
+        let saved = |name: &String| ContainerSnapshot {
+            container_name: name.clone(),
+            image_uri: image::of_container(&self.snapshot, &source.sandbox, name, &self.options),
+            image_digest: String::new(),
+        };
+        let store = pin::store(&self.snapshot, &source.sandbox, pod, &ids);
+        Ok(Stage::Chosen { pod, containers: names.iter().map(saved).collect(), store })
+    }
+
+    /// Whether a Job may be made to thaw the pod.
+    pub(super) fn may_thaw(&self) -> bool {
+        self.options.is_configured() && !self.surroundings.is_held_by_pause
     }
 
     /// The pod to save, which is always one that the sandbox has now. `None` while that is not known.
@@ -156,15 +187,14 @@ impl Observed {
             .as_ref()
             .map(|status| &*status.source_pod_name)
             .filter(|_| !snapshot.containers().is_empty());
+        let pinned = snapshot.annotation(pin::POD_ANNOTATION);
         let is_it = |pod: &&SourcePod| {
-            chosen.is_none_or(|name| {
-                pod.view.name() == name
-                    && snapshot.annotation(SOURCE_ANNOTATION).is_none_or(|uid| uid == pod.view.id())
-            })
+            chosen.is_none_or(|name| pod.view.name() == name) && pinned.is_none_or(|uid| uid == pod.view.id())
         };
-        let missing = || match chosen {
-            Some(pod) => format!("sandbox {name} no longer runs pod {pod}"),
-            None => format!("sandbox {name} has no running pod"),
+        let missing = || match (chosen, pinned) {
+            (Some(pod), _) => format!("sandbox {name} no longer runs pod {pod}"),
+            (None, Some(uid)) => format!("sandbox {name} has no running pod with the UID {uid:?}"),
+            (None, None) => format!("sandbox {name} has no running pod"),
         };
         pods.iter()
             .find(is_it)
@@ -172,62 +202,68 @@ impl Observed {
             .ok_or_else(|| Cause::new("SourcePodNotFound", missing()))
     }
 
-    fn stage_of(&self, job: &JobView, now: Timestamp) -> Stage<'_> {
-        let containers = || {
-            self.surroundings
-                .pods
-                .iter()
-                .flat_map(|pod| &pod.status.container_statuses)
-                .filter(|container| container.name == job::CONTAINER)
-        };
-        let exits = || containers().filter_map(|container| container.state.terminated.as_deref());
-        let failed = |message: String| Cause::new("CommitJobFailed", message);
-        if let Some(exit) = exits().find(|exit| exit.exit_code == 0) {
-            return Stage::Succeeded(serde_json::from_str(&exit.message).unwrap_or_default());
-        }
-        if let Some(failure) = job.failure().filter(|_| has_ended(job, now)) {
-            let last_words =
-                exits().filter(|exit| !exit.message.trim().is_empty()).max_by_key(|exit| &exit.finished_at);
-            let cause = failed(match (last_words, &*failure.reason) {
-                (_, "DeadlineExceeded") => {
-                    format!("the commit did not end within --commit-job-timeout: {}", failure.message)
-                }
-                (Some(Terminated { message, .. }), _) => message.trim().to_owned(),
-                (None, _) => failure.message.clone(),
-            });
-            return match self.pod() {
-                Ok(Some((_, pod))) => {
-                    match self.surroundings.unpause.as_ref().filter(|job| has_ended(job, now)) {
-                        None => Stage::Thawing(pod, cause),
-                        Some(unpause) if unpause.success().is_some() => Stage::Failed(cause),
-                        Some(_) => Stage::Failed(unthawed(cause)),
-                    }
-                }
-                _ => Stage::Failed(cause),
-            };
-        }
-        // After an earlier attempt, the pod may be frozen. The deadline then leads to the thaw.
-        let mut waits = containers()
-            .filter(|_| job.status.failed == 0)
-            .filter_map(|container| container.state.waiting.as_deref());
-        if let Some(wait) = waits.find(|wait| HOPELESS_WAITS.contains(&&*wait.reason)) {
-            return Stage::Failed(failed(format!(
-                "the committer cannot start: {}: {}",
-                wait.reason, wait.message
-            )));
-        }
-
-        let has_no_pod = self.surroundings.pods.is_empty() && job.status.active + job.status.failed == 0;
-        let since = match job.success() {
-            Some(success) => success.last_transition_time.as_ref(),
-            None => job.metadata.creation_timestamp.as_ref().filter(|_| has_no_pod),
-        };
-        match since.and_then(|since| since.0.checked_add(POD_PATIENCE).ok()) {
-            Some(end) if end <= now && job.success().is_some() => Stage::Succeeded(Report::default()),
-            Some(end) if end <= now => {
-                Stage::Failed(failed(format!("Job {} has made no pod; its events say why", job.name())))
-            }
-            end => Stage::Committing(end),
+    fn stage_of(&self, run: &JobRun, now: Timestamp) -> Stage<'_> {
+        match run.outcome(&self.options, now) {
+            Outcome::Failed(why) => self.fail_after_thaw(commit_failed(why), now),
+            Outcome::NotStarted(why) => Stage::Failed(commit_failed(why)),
+            Outcome::Succeeded(message) => self.stage_of_success(message, now),
+            Outcome::Open(_) if self.surroundings.unpause.is_some() => self.fail_after_thaw(too_late(), now),
+            Outcome::Open(deadline) => Stage::Committing(deadline),
         }
     }
+
+    fn stage_of_success(&self, message: &str, now: Timestamp) -> Stage<'_> {
+        let report: Report = serde_json::from_str(message).unwrap_or_default();
+        let has_ignored_volumes = !report.containers.is_empty()
+            && report.volumes.is_none()
+            && !volumes::chosen(&self.snapshot).is_empty();
+        if has_ignored_volumes {
+            let why = "the committer has not saved the emptyDir volumes; --image-committer-image must be of \
+                       the controller's release";
+            return self.fail_after_thaw(commit_failed(why), now);
+        }
+        if self.surroundings.unpause.is_some() {
+            return self.fail_after_thaw(too_late(), now);
+        }
+        Stage::Succeeded(report)
+    }
+
+    /// The controller has no permission on Jobs outside their present namespace, but it sees their pods.
+    fn stage_of_earlier_job(&self, now: Timestamp) -> Stage<'_> {
+        let pods = &self.surroundings.earlier_pods;
+        if let Some(exit) = pods.iter().filter_map(|pod| pod.exit()).find(|exit| exit.exit_code == 0) {
+            return self.stage_of_success(&exit.message, now);
+        }
+        let patience = SignedDuration::try_from(self.options.timeout).unwrap_or_default() + END_PATIENCE;
+        let open = pods.iter().filter(|pod| !pod.has_ended());
+        match open.filter_map(|pod| after(pod.metadata.creation_timestamp.as_ref(), patience)).max() {
+            Some(end) if end > now => Stage::Committing(Some(end)),
+            _ => {
+                let words =
+                    pods.iter().filter_map(|pod| Some(pod.exit()?.message.trim())).find(|it| !it.is_empty());
+                let lost = "the commit Job from before the controller's upgrade has not succeeded";
+                self.fail_after_thaw(commit_failed(words.unwrap_or(lost)), now)
+            }
+        }
+    }
+
+    /// A failure is reported only once a second Job has made sure that the pod is thawed.
+    fn fail_after_thaw(&self, cause: Cause, now: Timestamp) -> Stage<'_> {
+        let pod = match self.pod() {
+            Ok(Some((_, pod))) if self.may_thaw() => pod,
+            Ok(None) => return Stage::Committing(now.checked_add(SignedDuration::from_secs(1)).ok()),
+            _ => return Stage::Failed(cause),
+        };
+        match self.surroundings.unpause.as_ref().map(|run| run.outcome(&self.options, now)) {
+            None => Stage::Thawing { pod, cause, deadline: None },
+            Some(Outcome::Open(deadline)) => Stage::Thawing { pod, cause, deadline },
+            Some(Outcome::Succeeded(_)) => Stage::Failed(cause),
+            Some(Outcome::Failed(_) | Outcome::NotStarted(_)) => Stage::Failed(unthawed(cause)),
+        }
+    }
+}
+
+/// Once a Job has been made to thaw the pod, a commit can no longer be trusted.
+fn too_late() -> Cause {
+    commit_failed("the committer started only after its Job had been given up")
 }

@@ -8,8 +8,8 @@ use drover_runtime::{Failure, Refusal, Verb};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    FAILED, PULLABLE_ANNOTATION,
-    observe::{Observed, SOURCE_ANNOTATION, Stage, unthawed},
+    FAILED,
+    observe::{Observed, Stage, unthawed},
 };
 use crate::api::{SandboxSnapshotStatus, SnapshotPhase as Phase};
 
@@ -57,11 +57,12 @@ pub(super) fn status(
             }
             return Some(status);
         }
-        (Stage::Thawing(_, cause), Some(_)) => (Phase::Failed, Readiness::Stalled(unthawed(cause))),
+        (Stage::Thawing { cause, .. }, Some(_)) => (Phase::Failed, Readiness::Stalled(unthawed(cause))),
         (Stage::Failed(cause), _) => (Phase::Failed, Readiness::Stalled(cause)),
-        (Stage::Due(_), Some(refusal)) => {
+        (Stage::Due { .. }, Some(refusal)) => {
             let hint = if refusal.cause.message.contains("PodSecurity") {
-                "the commit Job needs a namespace that allows host paths (see --commit-job-namespace); "
+                "the commit Job needs a namespace whose Pod Security level is privileged; label this one, or name \
+                 another with --commit-job-namespace (snapshots.jobNamespace in the chart); "
             } else {
                 ""
             };
@@ -70,15 +71,13 @@ pub(super) fn status(
                 Readiness::Stalled(Cause::new(JOB_REFUSED, format!("{hint}{}", refusal.cause.message))),
             )
         }
-        (Stage::Chosen(pod, containers), _)
-            if snapshot.annotation(SOURCE_ANNOTATION) == Some(pod.view.id()) =>
-        {
+        (Stage::Chosen { pod, containers, store: None }, _) => {
             (status.source_pod_name, status.source_node_name) =
                 (pod.view.name().into(), pod.view.spec.node_name.clone());
             status.containers = containers;
             (Phase::Pending, working("Starting", "the commit Job is about to be made"))
         }
-        (Stage::Chosen(..) | Stage::Due(_), _) => {
+        (Stage::Chosen { .. } | Stage::Due { .. }, _) => {
             (unstarted, working("Starting", "the commit Job is about to be made"))
         }
         (Stage::Waiting, _) => (
@@ -88,12 +87,10 @@ pub(super) fn status(
                 "the pod is busy with another snapshot, or not yet known to be the sandbox's",
             ),
         ),
-        (Stage::Thawing(..), _) => {
+        (Stage::Thawing { .. }, _) => {
             (Phase::Committing, working("Thawing", "the commit has failed, and the pod is being thawed"))
         }
-        (Stage::Succeeded(report), _)
-            if snapshot.annotation(PULLABLE_ANNOTATION) == Some(&report.pullable.to_string()) =>
-        {
+        (Stage::Succeeded(report), _) if report.store(snapshot).is_none() => {
             for container in &mut status.containers {
                 let pushed = report.containers.iter().find(|pushed| pushed.name == container.container_name);
                 container.image_digest = pushed.map(|pushed| pushed.digest.clone()).unwrap_or_default();

@@ -6,8 +6,9 @@ use jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::{
-    decide, job,
+    check_pod, decide, image, job,
     observe::{Observed, Surroundings},
+    outcome::JobRun,
     status,
 };
 use crate::{
@@ -32,7 +33,12 @@ fn chosen() -> Value {
 
 fn observe(snapshot: Value, pod: Value, flags: &[&str]) -> Observed {
     let pod: Arc<PoolPod> = decode(&pod);
-    let pod = SourcePod { view: pod.view.clone(), pool_pod: Some(pod), containers: Ok(vec!["c".into()]) };
+    let pod = SourcePod {
+        view: pod.view.clone(),
+        pool_pod: Some(pod),
+        containers: Ok(vec!["c".into()]),
+        template_volumes: None,
+    };
     let source = Some(Source { sandbox: decode(&pooled("s", 1)), pods: Some(vec![pod]) });
     Observed {
         snapshot: decode(&snapshot),
@@ -47,14 +53,21 @@ fn flagged() -> Value {
 
 fn with_job(job_status: Value, state: Option<Value>) -> Observed {
     let mut observed = observe(chosen(), flagged(), &[]);
-    observed.surroundings.commit = Some(decode(
-        &json!({"metadata": {"name": "n-commit", "creationTimestamp": NOW.to_string()}, "status": job_status}),
-    ));
+    let pod = |state| json!({"status": {"containerStatuses": [{"name": "injected", "state": {"terminated": {"exitCode": 0}}}, {"name": "commit", "state": state}]}});
+    observed.surroundings.commit = run(json!({"status": job_status}), state.map(pod).as_slice());
     observed
-        .surroundings
-        .pods
-        .extend(state.map(|state| decode(&json!({"status": {"containerStatuses": [{"name": "injected", "state": {"terminated": {"exitCode": 0}}}, {"name": "commit", "state": state}]}}))));
-    observed
+}
+
+/// A Job and its pods, all made just now.
+fn run(job: Value, pods: &[Value]) -> Option<JobRun> {
+    let named = |name, object: &Value| {
+        merged(
+            json!({"metadata": {"name": name, "uid": name, "creationTimestamp": NOW.to_string()}}),
+            object.clone(),
+        )
+    };
+    let pods = pods.iter().map(|pod| decode(&named("pod", pod))).collect();
+    Some(JobRun { job: decode(&named("n-commit", &job)), pods, warnings: Vec::new() })
 }
 
 fn ended(type_: &str, reason: &str) -> Value {
@@ -71,10 +84,10 @@ fn failure(status: Option<SandboxSnapshotStatus>) -> String {
 #[test]
 fn no_two_snapshots_share_an_image_or_a_job() {
     let image = |name: &str, uid| {
-        job::image(&decode(&snapshot(name, uid)), &decode(&pooled("s", 1)), "c", &options(&[]))
+        image::of_container(&decode(&snapshot(name, uid)), &decode(&pooled("s", 1)), "c", &options(&[]))
     };
     let id = "0123456789abcdef".repeat(2);
-    assert!(image(&format!("osb-snap-{id}"), "u").starts_with(&format!("r.example/s/s-c:snap-{id}-")));
+    assert!(image(&format!("osb-snap-{id}"), "u").starts_with(&format!("r.example/s/ns:snap-{id}-s-c-")));
     assert_ne!(image("n", "one"), image("n", "other"));
 
     let job = |name: &str, uid, flags: &[&str]| {
@@ -143,7 +156,7 @@ fn it_fails_with_the_committers_words_once_the_pod_is_thawed() {
     );
     assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
     assert_eq!(failure(status::status(&observed, &[], NOW)), "");
-    observed.surroundings.unpause = Some(decode(&json!({"status": ended("Complete", "")})));
+    observed.surroundings.unpause = run(json!({"status": ended("Complete", "")}), &[exited(0)]);
     assert_eq!(failure(status::status(&observed, &[], NOW)), "CommitJobFailed: no route");
 }
 
@@ -212,4 +225,134 @@ fn a_deletion_waits_for_the_thaw_that_a_killed_committer_owes() {
     let plan = decide::plan(&observed, NOW);
     assert_eq!(described(&plan), ["create Job n-unpause"]);
     assert_eq!(described(&decide::plan(&observed, plan.deadline().unwrap())), ["delete Job n-commit"]);
+}
+
+fn exited(code: i32) -> Value {
+    let state = json!({"terminated": {"exitCode": code, "message": "its words"}});
+    json!({"status": {"containerStatuses": [{"name": "commit", "containerID": "1", "state": state}]}})
+}
+
+/// A pause's snapshot in `phase`, whose commit Job has been made.
+fn pausing(phase: &str) -> Value {
+    let owner =
+        json!({"apiVersion": "v", "kind": "BatchSandbox", "name": "s", "uid": "s-uid", "controller": true});
+    let metadata = json!({"ownerReferences": [owner], "annotations": {"drover.dev/keeps-frozen": "true"}});
+    merged(chosen(), json!({"metadata": metadata, "status": {"phase": phase}}))
+}
+
+#[test]
+fn a_tag_is_legal_and_unique_however_long_the_names() {
+    let long = merged(snapshot("n", "u"), json!({"spec": {"sandboxName": "s".repeat(253)}}));
+    let tags = ["a", "b"].map(|end| {
+        let name = format!("{}{end}", "c".repeat(62));
+        let image = image::of_container(&decode(&long), &decode(&pooled("s", 1)), &name, &options(&[]));
+        image.strip_prefix("r.example/s/ns:").unwrap().to_owned()
+    });
+    assert!(tags[0] != tags[1] && tags[0].len() == 128 && tags[0].contains("sss-ccc"), "{tags:?}");
+    let pause =
+        image::of_container(&decode(&pausing("Pending")), &decode(&pooled("s", 1)), "c", &options(&[]));
+    assert!(pause.starts_with("r.example/s/ns:snap-gen1-s-c-"), "{pause}");
+}
+
+#[test]
+fn annotations_only_narrow_the_choice() {
+    let replaced = merged(
+        flagged(),
+        json!({"status": {"containerStatuses": [{"name": "c", "containerID": "2", "state": {"running": {}}}]}}),
+    );
+    assert!(
+        failure(status::status(&observe(chosen(), replaced, &[]), &[], NOW)).contains("has been replaced")
+    );
+    for (key, value, reason) in [
+        ("drover.dev/source-pod-uid", "another", "SourcePodNotFound"),
+        ("drover.dev/source-containers", r#"{"c": "containerd://another"}"#, "ContainerEnded"),
+    ] {
+        let written = merged(snapshot("n", "u"), json!({"metadata": {"annotations": {key: value}}}));
+        assert!(failure(status::status(&observe(written, flagged(), &[]), &[], NOW)).starts_with(reason));
+    }
+}
+
+#[test]
+fn a_pod_that_cannot_be_saved_is_told_by_its_object() {
+    for (patch, word) in [
+        (json!({"status": {"containerStatuses": [{"containerID": "cri-o://1"}]}}), "cri-o"),
+        (json!({"spec": {"runtimeClassName": "gvisor"}}), "gVisor"),
+        (json!({"spec": {"hostUsers": false}}), "user namespace"),
+    ] {
+        assert!(check_pod(&decode(&merged(pool_pod("a"), patch))).unwrap_err().message.contains(word));
+    }
+    assert_eq!(check_pod(&decode(&merged(pool_pod("a"), json!({"spec": {"hostUsers": true}})))), Ok(()));
+}
+
+#[test]
+fn a_pod_that_is_stuck_or_a_job_that_is_suspended_fails_after_a_minute() {
+    let creating = json!({"status": {"containerStatuses": [{"name": "commit", "state": {"waiting": {"reason": "ContainerCreating"}}}]}});
+    let warning =
+        json!({"involvedObject": {"uid": "pod"}, "reason": "FailedCreatePodSandBox", "message": "no IP"});
+    for (job, pods, words) in [
+        (json!({"spec": {"suspend": true}}), vec![], "is suspended"),
+        (json!({}), vec![creating], "still ContainerCreating after 60 s: FailedCreatePodSandBox: no IP"),
+    ] {
+        let mut observed = observe(chosen(), flagged(), &[]);
+        observed.surroundings.commit =
+            run(job, &pods).map(|run| JobRun { warnings: vec![decode(&warning)], ..run });
+        assert_eq!(failure(status::status(&observed, &[], NOW)), "");
+        let end = decide::plan(&observed, NOW).deadline().unwrap();
+        assert_eq!(end, NOW + SignedDuration::from_mins(1));
+        assert!(failure(status::status(&observed, &[], end)).contains(words));
+    }
+}
+
+#[test]
+fn a_deleted_pause_stays_until_its_pod_is_thawed() {
+    let mut observed = observe(terminating(pausing("Succeed")), flagged(), &[]);
+    assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
+    observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    let waiting = decide::plan(&observed, NOW);
+    assert_eq!((waiting.writes().count(), &*waiting.warnings()[0].reason), (0, "ThawFailed"));
+    assert!(described(&decide::plan(&observed, waiting.deadline().unwrap()))[0].starts_with("delete Job"));
+
+    let replaced = merged(flagged(), json!({"metadata": {"uid": "resumed"}}));
+    let resumed = observe(terminating(pausing("Succeed")), replaced, &[]);
+    assert_eq!(described(&decide::plan(&resumed, NOW)), ["update SandboxSnapshot n"]);
+}
+
+#[test]
+fn a_pause_that_succeeds_after_it_was_given_up_is_thawed() {
+    let mut observed = observe(pausing("Failed"), flagged(), &[]);
+    observed.surroundings.commit = run(json!({}), &[exited(0)]);
+    assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
+}
+
+#[test]
+fn no_other_snapshot_thaws_a_pod_that_a_pause_holds() {
+    let mut observed = with_job(ended("Failed", "PodFailurePolicy"), None);
+    observed.surroundings.is_held_by_pause = true;
+    assert_eq!(decide::plan(&observed, NOW).writes().count(), 0);
+}
+
+#[test]
+fn a_committer_that_ignores_the_volumes_fails_the_pause() {
+    let snapshot = annotated(pausing("Committing"), "drover.dev/source-volumes", json!(["work"]));
+    let mut observed = observe(snapshot, flagged(), &[]);
+    let mut pod = exited(0);
+    pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"] =
+        json!({"containers": [{"name": "c"}]}).to_string().into();
+    observed.surroundings.commit = run(json!({}), &[pod]);
+    observed.surroundings.unpause = run(json!({}), &[exited(0)]);
+    assert!(failure(status::status(&observed, &[], NOW)).contains("has not saved the emptyDir volumes"));
+}
+
+#[test]
+fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
+    let unpinned = json!({"metadata": {"annotations": {"drover.dev/source-containers": null}}, "status": {"phase": "Committing"}});
+    let next = |pods: &[Value]| {
+        let mut observed =
+            observe(merged(chosen(), unpinned.clone()), flagged(), &["--commit-job-namespace=jobs"]);
+        observed.surroundings.earlier_pods = run(json!({}), pods).unwrap().pods;
+        described(&decide::plan(&observed, NOW)).concat()
+    };
+    assert_eq!(next(&[json!({})]), "");
+    assert_eq!(next(&[exited(0)]), "update SandboxSnapshot n");
+    assert!(next(&[exited(137)]).ends_with("-unpause") && next(&[]).ends_with("-unpause"));
 }

@@ -1,0 +1,196 @@
+//! How a Job that runs the committer has ended, or why it cannot start.
+
+use std::sync::Arc;
+
+use drover_core::{
+    job::JobView,
+    meta::MetaExt,
+    pod::{ContainerStatus, Phase, Terminated},
+};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{
+    api::core::v1::Event,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
+use kube::Resource;
+use serde::Deserialize;
+
+use super::job::{self, CommitPod};
+use crate::options::SnapshotOptions;
+
+/// How long a Job may be without a pod in our cache, at its start or at its end.
+const POD_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
+/// How long a Job may be suspended, and how long its pod may take to start.
+const START_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
+/// Twice a pod's grace period.
+pub(super) const END_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
+const HOPELESS_WAITS: [&str; 5] = [
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "ErrImageNeverPull",
+    "CreateContainerConfigError",
+    "CreateContainerError",
+];
+
+/// A Warning event. Only events say why a volume cannot be mounted, or why a Job makes no pod.
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = Event)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Warning {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+    pub(super) involved_object: Involved,
+    reason: String,
+    message: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Involved {
+    pub(super) name: String,
+    pub(super) uid: String,
+}
+
+/// A Job, its pods, and the warnings about them.
+pub(super) struct JobRun {
+    pub(super) job: Arc<JobView>,
+    pub(super) pods: Vec<Arc<CommitPod>>,
+    pub(super) warnings: Vec<Arc<Warning>>,
+}
+
+pub(super) enum Outcome<'a> {
+    /// With the time at which it may have an outcome although nothing has changed.
+    Open(Option<Timestamp>),
+    /// With the committer's termination message, which is empty if its pod is gone.
+    Succeeded(&'a str),
+    /// The committer has run, or may have.
+    Failed(String),
+    /// The committer has never run, and the Job is given up.
+    NotStarted(String),
+}
+
+pub(super) fn after(time: Option<&Time>, wait: SignedDuration) -> Option<Timestamp> {
+    time?.0.checked_add(wait).ok()
+}
+
+impl CommitPod {
+    /// Admission may add other containers, whose ends say nothing.
+    fn committer(&self) -> Option<&ContainerStatus> {
+        self.status.container_statuses.iter().find(|container| container.name == job::CONTAINER)
+    }
+
+    pub(super) fn exit(&self) -> Option<&Terminated> {
+        self.committer()?.state.terminated.as_deref()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.exit().is_some() || matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    fn has_started(&self) -> bool {
+        self.committer().is_some_and(|it| it.state.is_running() || !it.container_id.is_empty())
+    }
+}
+
+impl JobRun {
+    pub(super) fn outcome(&self, options: &SnapshotOptions, now: Timestamp) -> Outcome<'_> {
+        let job = &*self.job;
+        if let Some(exit) = self.pods.iter().filter_map(|pod| pod.exit()).find(|exit| exit.exit_code == 0) {
+            return Outcome::Succeeded(&exit.message);
+        }
+        if let Some(success) = job.success() {
+            let end = after(success.last_transition_time.as_ref(), POD_PATIENCE).filter(|end| *end > now);
+            return end.map_or(Outcome::Succeeded(""), |end| Outcome::Open(Some(end)));
+        }
+        if let Some(failure) = job.failure() {
+            // On a node that does not answer, the Job's pod never ends.
+            let end = after(failure.last_transition_time.as_ref(), END_PATIENCE);
+            if !job.is_finished() && end.is_none_or(|end| end > now) {
+                return Outcome::Open(end);
+            }
+            return Outcome::Failed(match self.last_words() {
+                _ if failure.reason == "DeadlineExceeded" => format!(
+                    "the commit did not end within --commit-job-timeout (snapshots.jobTimeout in the chart): {}",
+                    failure.message
+                ),
+                words => words.unwrap_or(&failure.message).to_owned(),
+            });
+        }
+        // The Job does not fail while an injected sidecar keeps its pod alive.
+        let is_kept_alive = |pod: &&Arc<CommitPod>| {
+            !pod.is_terminating() && pod.status.container_statuses.iter().any(|it| it.state.is_running())
+        };
+        if let Some(exit) = self.pods.iter().filter(is_kept_alive).find_map(|pod| pod.exit()) {
+            let code = || format!("the committer exited with code {} ({})", exit.exit_code, exit.reason);
+            return Outcome::Failed(self.last_words().map_or_else(code, str::to_owned));
+        }
+        let Some((why, patience)) = self.obstacle(options) else { return Outcome::Open(None) };
+        match patience {
+            Some(end) if end > now => Outcome::Open(Some(end)),
+            _ if self.may_have_run() => Outcome::Failed(why),
+            _ => Outcome::NotStarted(why),
+        }
+    }
+
+    fn last_words(&self) -> Option<&str> {
+        let exits =
+            self.pods.iter().filter_map(|pod| pod.exit()).filter(|exit| !exit.message.trim().is_empty());
+        exits.max_by_key(|exit| &exit.finished_at).map(|exit| exit.message.trim())
+    }
+
+    /// A pod that has failed and is gone may have run.
+    fn may_have_run(&self) -> bool {
+        let failed = self.pods.iter().filter(|pod| pod.status.phase == Phase::Failed).count();
+        self.pods.iter().any(|pod| pod.has_started())
+            || usize::try_from(self.job.status.failed).is_ok_and(|counted| counted > failed)
+    }
+
+    /// What keeps the committer from starting, and until when that may still pass.
+    fn obstacle(&self, options: &SnapshotOptions) -> Option<(String, Option<Timestamp>)> {
+        let (job, created) = (&*self.job, self.job.metadata.creation_timestamp.as_ref());
+        if job.spec.suspend {
+            let why = format!("Job {} is suspended; a queue such as Kueue must admit it at once", job.name());
+            return Some((why, Some(after(created, START_PATIENCE)?)));
+        }
+        let Some(pod) = self.pods.iter().max_by_key(|pod| &pod.meta().creation_timestamp) else {
+            let why = self.latest_warning(job.id()).unwrap_or_else(|| "its events say why".into());
+            // A Job's start time is reset when it is resumed.
+            let end = after(job.status.start_time.as_ref().or(created), POD_PATIENCE)?;
+            let why = format!("Job {} has made no pod: {why}", job.name());
+            return (job.status.active + job.status.failed == 0).then_some((why, Some(end)));
+        };
+        if pod.has_started() {
+            return None;
+        }
+        let cannot_start = |why: String| format!("the committer cannot start: {why}");
+        let wait = pod.committer().and_then(|committer| committer.state.waiting.as_deref());
+        let lacks_socket = |warning: &Arc<Warning>| {
+            warning.involved_object.uid == pod.id()
+                && warning.message.contains(job::SOCKET_VOLUME)
+                && warning.message.contains("hostPath type check failed")
+        };
+        if pod.status.phase == Phase::Failed && !pod.status.reason.is_empty() {
+            return Some((cannot_start(format!("{}: {}", pod.status.reason, pod.status.message)), None));
+        }
+        if let Some(wait) = wait.filter(|wait| HOPELESS_WAITS.contains(&&*wait.reason)) {
+            return Some((cannot_start(format!("{}: {}", wait.reason, wait.message)), None));
+        }
+        if self.warnings.iter().any(lacks_socket) {
+            let why = format!(
+                "the node has no socket at {}; set --containerd-socket-path (snapshots.containerdSocket in the chart)",
+                options.socket
+            );
+            return Some((cannot_start(why), None));
+        }
+        let state = wait.map_or("Pending", |wait| &wait.reason);
+        let why = self.latest_warning(pod.id()).unwrap_or_else(|| "its events may say why".into());
+        let why = format!("pod {} is still {state} after {} s: {why}", pod.name(), START_PATIENCE.as_secs());
+        Some((cannot_start(why), Some(after(pod.meta().creation_timestamp.as_ref(), START_PATIENCE)?)))
+    }
+
+    fn latest_warning(&self, uid: &str) -> Option<String> {
+        let warnings = self.warnings.iter().filter(|warning| warning.involved_object.uid == uid);
+        let latest = warnings.max_by_key(|warning| &warning.metadata.creation_timestamp)?;
+        Some(format!("{}: {}", latest.reason, latest.message))
+    }
+}
