@@ -28,7 +28,7 @@ use crate::{
 pub const NAMESPACE: &str = "drover-system";
 
 /// Flags that the charts have values for, since permissions depend on some.
-const VALUES: [(&str, &str); 15] = [
+const VALUES: [(&str, &str); 16] = [
     ("watch-label-selector", "watchLabelSelector"),
     ("profiles-namespace", "profilesNamespace"),
     ("snapshot-registry", "snapshots.registry"),
@@ -36,6 +36,7 @@ const VALUES: [(&str, &str); 15] = [
     ("snapshot-push-secret", "snapshots.pushSecret"),
     ("resume-pull-secret", "snapshots.pullSecret"),
     ("commit-job-namespace", "snapshots.jobNamespace"),
+    ("commit-job-in-sandbox-namespace", "snapshots.jobInSandboxNamespace"),
     ("commit-job-timeout", "snapshots.jobTimeout"),
     ("containerd-socket-path", "snapshots.containerdSocket"),
     ("platform", "radix.platform"),

@@ -12,12 +12,14 @@ use crate::{
 };
 
 const REGISTRY: &str = "--snapshot-registry=saved.test";
+/// The invariants see only the lab's namespace.
+const JOBS_IN_THE_LAB: &str = "--commit-job-in-sandbox-namespace";
 
 /// On a simulated node a commit Job's pod exits with 0 at once, which stands for a push.
 pub(super) const SUBJECT: Subject = Subject {
     name: "pause",
     binary: Binary::Sandbox,
-    flags: &[REGISTRY],
+    flags: &[REGISTRY, JOBS_IN_THE_LAB],
     watched: &[SANDBOX, SNAPSHOT, JOB, POD],
     recorded: &[POOL],
     // The Job controller batches its work for a second.
@@ -83,7 +85,7 @@ pub(super) const SUBJECT: Subject = Subject {
 /// Every commit Job fails.
 pub(super) const FAILING: Subject = Subject {
     name: "failed-pause",
-    flags: &[REGISTRY, "--image-committer-image=committer:failing"],
+    flags: &[REGISTRY, JOBS_IN_THE_LAB, "--image-committer-image=committer:failing"],
     scenarios: || {
         vec![Scenario { name: "failed-pause/pooled".into(), steps: vec![from_a_pool(), pause(true)] }]
     },
