@@ -1,5 +1,6 @@
 //! The image committer, against real pods, containerd and registries.
 
+pub mod mock;
 pub mod rig;
 
 use std::{

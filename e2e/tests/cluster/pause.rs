@@ -33,7 +33,7 @@ cases! {
         pool_pods_come_back_with_exactly_their_files,
         a_pause_that_fails_leaves_the_sandbox_running_and_can_be_retried,
         a_pause_that_times_out_thaws_the_pod,
- a_sidecar_of_many_platforms_is_saved_or_named,
+        a_sidecar_of_many_platforms_is_saved_or_named,
         tenants_at_baseline_pause_through_the_job_namespace,
         a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused,
     ],
@@ -62,17 +62,18 @@ impl Rig {
         Ok(Self { flags: flags.map(String::from).into(), registry })
     }
 
+    /// Its Jobs are in `lab`, unless `more` names another namespace.
     pub async fn controller(&self, lab: &Lab, more: &[&str]) -> Result<Process> {
-        lab.start_inside(
-            Sandbox,
-            &[&self.flags.iter().map(String::as_str).collect::<Vec<_>>(), more].concat(),
-        )
-        .await
+        let mut flags: Vec<_> = self.flags.iter().map(String::as_str).chain(more.iter().copied()).collect();
+        if !more.iter().any(|flag| flag.starts_with("--commit-job-namespace")) {
+            flags.push("--commit-job-in-sandbox-namespace");
+        }
+        lab.start_inside(Sandbox, &flags).await
     }
 }
 
 /// Asks for a pause or a resume as OpenSandbox's server does, and returns the sandbox once it has an answer.
-async fn ask(lab: &Lab, pause: bool) -> Result<Value> {
+pub async fn ask(lab: &Lab, pause: bool) -> Result<Value> {
     lab.of(SANDBOX).patch("s", spec(json!({"pause": null}))).await?;
     let generation =
         lab.of(SANDBOX).patch("s", spec(json!({"pause": pause}))).await?.at("/metadata/generation").as_i64();
@@ -83,7 +84,7 @@ async fn ask(lab: &Lab, pause: bool) -> Result<Value> {
     lab.of(SANDBOX).until("s", "has answered", is_answered).await
 }
 
-async fn pause(lab: &Lab, pod: &str) -> Result<()> {
+pub async fn pause(lab: &Lab, pod: &str) -> Result<()> {
     let paused = ask(lab, true).await?;
     assert!(
         paused.text("/status/phase") == "Paused" && endpoints(&paused).is_empty(),
@@ -93,7 +94,7 @@ async fn pause(lab: &Lab, pod: &str) -> Result<()> {
     lab.of(POD).until_gone(pod).await
 }
 
-async fn resume(lab: &Lab) -> Result<()> {
+pub async fn resume(lab: &Lab) -> Result<()> {
     let resumed = ask(lab, false).await?;
     assert!(resumed.is("AllReady") && endpoints(&resumed).len() == 1, "{}", resumed["status"]);
     lab.of(SNAPSHOT).until_gone("s-pause").await
@@ -178,13 +179,13 @@ async fn come_back_twice(lab: &Lab, sandbox: Value) -> Result<()> {
 }
 
 /// Starts the sandbox `s`, with a task that goes on.
-async fn start_busy(lab: &Lab) -> Result<Value> {
+pub async fn start_busy(lab: &Lab) -> Result<Value> {
     take(lab, "s", spec(json!({"template": executor(), "taskTemplate": task("sleep 999")}))).await?;
     lab.of(POD).get("s-0").await
 }
 
 /// Asks for a pause, and returns the cause of its failure once the sandbox is seen to be as it was.
-async fn fail_to_pause(lab: &Lab, pod: &Value) -> Result<String> {
+pub async fn fail_to_pause(lab: &Lab, pod: &Value) -> Result<String> {
     let refused = ask(lab, true).await?;
     assert!(refused.text("/status/phase") == "Succeed" && refused.is("PauseFailed"), "{}", refused["status"]);
     assert_eq!(endpoints(&refused), [pod.text("/status/podIP")]);
@@ -262,7 +263,8 @@ async fn tenants_at_baseline_pause_through_the_job_namespace(jobs: Lab) -> Resul
             .await?;
         let mut controller = rig.controller(&lab, &[]).await?;
         let pod = start_busy(&lab).await?;
-        assert!(fail_to_pause(&lab, &pod).await?.contains("--commit-job-namespace"));
+        let refusal = fail_to_pause(&lab, &pod).await?;
+        assert!(refusal.contains("--commit-job-namespace (snapshots.jobNamespace"), "{refusal}");
         controller.stop().await?;
 
         let controller = rig.controller(&lab, &["--commit-job-namespace", &jobs.namespace]).await?;
@@ -331,21 +333,25 @@ async fn a_sidecar_of_many_platforms_is_saved_or_named(lab: Lab) -> Result<()> {
     let rig = Rig::new(&lab).await?;
     let _controller = rig.controller(&lab, &[]).await?;
     let mut template = executor();
-    template["spec"]["containers"].as_array_mut().unwrap().push(container(
-        "many",
-        &multi_platform_image(&lab).await?.0,
-        IDLE,
-    ));
+    let (many, _) = multi_platform_image(&lab).await?;
+    template["spec"]["containers"].as_array_mut().unwrap().push(container("many", &many, IDLE));
     take(&lab, "s", spec(json!({"template": template, "taskTemplate": task("sleep 999")}))).await?;
     lab.exec("s-0", "many", "echo kept >/file").await?;
 
-    // A file where the registry would keep the sidecar's repository.
-    let repositories = lab.cluster.directory().join("registry/docker/registry/v2/repositories/saved");
-    std::fs::create_dir_all(&repositories)?;
-    std::fs::write(repositories.join("s-many"), "")?;
+    // The node keeps the sidecar's image, but loses the index that says what it is made of.
+    let image = format!("docker.io/library/{many}");
+    let listed = ctr(&lab, &["images", "list", &format!("name=={image}")]).await?;
+    let index = listed.split_whitespace().find(|word| word.starts_with("sha256:")).unwrap();
+    let file = lab
+        .cluster
+        .directory()
+        .join("containerd/io.containerd.content.v1.content/blobs")
+        .join(index.replace(':', "/"));
+    let contents = std::fs::read(&file)?;
+    std::fs::write(&file, " ".repeat(contents.len()))?;
     let cause = fail_to_pause(&lab, &lab.of(POD).get("s-0").await?).await?;
     assert!(cause.starts_with(r#"container "many": "#), "{cause}");
-    std::fs::remove_file(repositories.join("s-many"))?;
+    std::fs::write(&file, contents)?;
     pause(&lab, "s-0").await?;
     resume(&lab).await?;
     assert_eq!(lab.exec("s-0", "many", "cat /file").await?, "kept");
@@ -354,7 +360,8 @@ async fn a_sidecar_of_many_platforms_is_saved_or_named(lab: Lab) -> Result<()> {
 
 async fn snapshots_of_one_sandbox_take_turns(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
-    let start = || lab.start_with(Sandbox, &["--snapshot-registry=saved.test"]);
+    let start =
+        || lab.start_with(Sandbox, &["--snapshot-registry=saved.test", "--commit-job-in-sandbox-namespace"]);
     let mut controller = start().await?;
     take(&lab, "s", sandbox(1)).await?;
     controller.stop().await?;

@@ -1,0 +1,202 @@
+//! Stand-ins for containerd and a registry, for runtimes and answers that the real ones here do not have.
+
+use std::{convert::Infallible, fs, sync::Arc};
+
+use anyhow::Result;
+use drover_e2e::{Lab, PATIENCE, binaries::COMMITTER};
+use futures::stream;
+use http::{HeaderMap, Method, Request, Response};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::{
+    body::{Bytes, Frame, Incoming},
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{
+    net::{TcpListener, UnixListener},
+    process::Command,
+    task::JoinSet,
+    time::timeout,
+};
+
+pub const RUNNING: u8 = 2;
+pub const STOPPED: u8 = 3;
+pub const PAUSED: u8 = 4;
+
+/// A node with the pod `ns/p`, whose container `c` has the ID `one`, and a registry.
+#[derive(Clone)]
+pub struct Mock {
+    pub runtime: &'static str,
+    /// The binary in the runtime's options.
+    pub binary: &'static str,
+    pub oci_spec: Value,
+    pub mount_option: &'static str,
+    pub can_freeze: bool,
+    /// The last call that the container lives to see.
+    pub ends_at: Option<&'static str>,
+    /// The start of the request that the registry answers with `NAME_UNKNOWN`.
+    pub refuses: Option<&'static str>,
+    pub state: u8,
+    /// Such as `Tasks/Pause` and `PUT manifests/tag`.
+    pub calls: Vec<String>,
+}
+
+impl Default for Mock {
+    fn default() -> Self {
+        Self {
+            runtime: "io.containerd.runc.v2",
+            binary: "runc",
+            oci_spec: json!({}),
+            mount_option: "index=off",
+            can_freeze: true,
+            ends_at: None,
+            refuses: None,
+            state: RUNNING,
+            calls: Vec::new(),
+        }
+    }
+}
+
+/// A protobuf field that holds a string or a message.
+fn field(tag: u8, value: impl AsRef<[u8]>) -> Vec<u8> {
+    let (mut bytes, mut length) = (vec![tag << 3 | 2], value.as_ref().len());
+    while length > 127 {
+        bytes.push(length as u8 | 128);
+        length >>= 7;
+    }
+    [&bytes, &[length as u8][..], value.as_ref()].concat()
+}
+
+fn map_entry(tag: u8, key: &str, value: &str) -> Vec<u8> {
+    field(tag, [field(1, key), field(2, value)].concat())
+}
+
+impl Mock {
+    /// Runs the committer against it. Returns the failure's message or the result, and the state after.
+    pub async fn commit(
+        self,
+        lab: &Lab,
+        variables: &[(&str, &str)],
+    ) -> Result<(Result<String, String>, Self)> {
+        let (directory, mock) = (tempfile::tempdir()?, Arc::new(Mutex::new(self)));
+        let [socket, message] = ["socket", "message"].map(|name| directory.path().join(name));
+        let (containerd, registry) = (UnixListener::bind(&socket)?, TcpListener::bind("127.0.0.1:0").await?);
+        let target = format!("c:{}/saved/ns:tag", registry.local_addr()?);
+        let mut servers = JoinSet::new();
+        servers.spawn(serve_containerd(containerd, mock.clone()));
+        servers.spawn(serve_registry(registry, mock.clone()));
+
+        let mut command = Command::new(lab.binaries.join(COMMITTER));
+        command.args(["p", "ns", &target]).env_clear().envs(variables.iter().copied()).kill_on_drop(true);
+        command.env("CONTAINERD_SOCKET", socket).env("TERMINATION_LOG", &message);
+        command
+            .env("SNAPSHOT_REGISTRY_CONFIG_DIR", directory.path())
+            .env("SNAPSHOT_REGISTRY_INSECURE", "true");
+        let has_succeeded = timeout(PATIENCE, command.output()).await??.status.success();
+        let (message, after) = (fs::read_to_string(message)?, mock.lock().clone());
+        Ok((if has_succeeded { Ok(message) } else { Err(message) }, after))
+    }
+
+    /// The position of the first call that starts with `start`.
+    pub fn first(&self, start: &str) -> Option<usize> {
+        self.calls.iter().position(|call| call.starts_with(start))
+    }
+
+    fn record(&mut self, call: &str) {
+        self.calls.push(call.to_owned());
+        if self.ends_at.is_some_and(|last| call.starts_with(last)) {
+            self.state = STOPPED;
+        }
+    }
+
+    /// `None` for an error.
+    fn answer(&mut self, call: &str, request: &[u8]) -> Option<Vec<u8>> {
+        self.record(call);
+        Some(match call {
+            "Containers/List" => {
+                let runtime = [field(1, self.runtime), field(2, field(2, field(6, self.binary)))].concat();
+                let name = map_entry(2, "io.kubernetes.container.name", "c");
+                let spec = field(5, field(2, self.oci_spec.to_string()));
+                field(1, [field(1, "one"), name, field(4, runtime), spec].concat())
+            }
+            "Tasks/Get" => field(1, [4 << 3, self.state]),
+            "Tasks/Pause" | "Tasks/Resume" => {
+                let (from, to) = if call == "Tasks/Pause" { (RUNNING, PAUSED) } else { (PAUSED, RUNNING) };
+                self.state = (self.can_freeze && self.state == from).then_some(to)?;
+                Vec::new()
+            }
+            "Snapshots/Stat" => field(1, field(2, "unpacked")),
+            "Snapshots/Mounts" => field(1, [field(1, "overlay"), field(4, self.mount_option)].concat()),
+            "Images/List" => field(1, [field(1, "base"), field(3, field(2, "manifest"))].concat()),
+            "Content/Read" if request.ends_with(b"manifest") => {
+                let blob = |digest| json!({"digest": digest, "size": 1});
+                field(2, json!({"config": blob("config"), "layers": [blob("base-layer")]}).to_string())
+            }
+            "Content/Read" => field(2, json!({"rootfs": {"diff_ids": ["unpacked"]}}).to_string()),
+            "Content/Info" => field(1, map_entry(5, "containerd.io/uncompressed", "changes")),
+            "Diff/Diff" => field(3, field(2, "new-layer")),
+            _ => Vec::new(),
+        })
+    }
+}
+
+async fn serve_containerd(listener: UnixListener, mock: Arc<Mutex<Mock>>) {
+    while let Ok((stream, _)) = listener.accept().await {
+        let mock = mock.clone();
+        let service = service_fn(move |request: Request<Incoming>| {
+            let mock = mock.clone();
+            async move {
+                let call = request.uri().path().rsplit('.').next().unwrap().to_owned();
+                let body = request.collect().await?.to_bytes();
+                let answer = mock.lock().answer(&call, &body);
+                let mut trailers = HeaderMap::new();
+                trailers.insert("grpc-status", if answer.is_some() { 0 } else { 2 }.into());
+                let framed = answer.map(|it| [&[0][..], &(it.len() as u32).to_be_bytes(), &it].concat());
+                let frames = framed
+                    .map(|it| Frame::data(Bytes::from(it)))
+                    .into_iter()
+                    .chain([Frame::trailers(trailers)]);
+                let body = StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>)));
+                anyhow::Ok(Response::builder().header("content-type", "application/grpc").body(body)?)
+            }
+        });
+        tokio::spawn(
+            http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service),
+        );
+    }
+}
+
+/// It has every layer already.
+async fn serve_registry(listener: TcpListener, mock: Arc<Mutex<Mock>>) {
+    while let Ok((stream, _)) = listener.accept().await {
+        let mock = mock.clone();
+        let service = service_fn(move |request: Request<Incoming>| {
+            let mock = mock.clone();
+            async move {
+                let call = format!(
+                    "{} {}",
+                    request.method(),
+                    request.uri().path().trim_start_matches("/v2/saved/ns/")
+                );
+                let status = if request.method() == Method::POST { 202 } else { 200 };
+                request.collect().await?;
+                let mut mock = mock.lock();
+                mock.record(&call);
+                let (status, body) = match mock.refuses.is_some_and(|start| call.starts_with(start)) {
+                    true => (404, json!({"errors": [{"code": "NAME_UNKNOWN"}]}).to_string()),
+                    false => (status, String::new()),
+                };
+                anyhow::Ok(
+                    Response::builder()
+                        .status(status)
+                        .header("location", "/v2/saved/ns/upload")
+                        .body(body)?,
+                )
+            }
+        });
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+    }
+}

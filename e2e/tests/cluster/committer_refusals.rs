@@ -1,0 +1,95 @@
+//! What the committer refuses, and when it freezes and thaws, against a mock containerd and a mock registry.
+
+use anyhow::Result;
+use drover_e2e::{Lab, cases};
+use serde_json::json;
+
+use crate::committer::mock::{Mock, PAUSED, RUNNING};
+
+cases! {
+    Local: [
+        gvisor_is_refused_before_anything_is_frozen_or_uploaded,
+        a_user_namespace_is_refused_before_anything_is_frozen_or_uploaded,
+        only_the_pinned_container_is_saved,
+        a_container_that_cannot_be_frozen_is_not_saved,
+        a_container_that_ends_while_it_is_frozen_fails_the_commit,
+        a_missing_repository_is_named_before_the_freeze,
+        a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds,
+    ],
+}
+
+const FOR_PAUSE: (&str, &str) = ("SNAPSHOT_FOR_PAUSE", "true");
+
+async fn assert_refused_at_once(
+    lab: &Lab,
+    mock: Mock,
+    variables: &[(&str, &str)],
+    words: &str,
+) -> Result<()> {
+    let (result, after) = mock.commit(lab, variables).await?;
+    assert!(result.as_ref().is_err_and(|message| message.contains(words)), "{result:?}");
+    assert_eq!((after.first("Tasks/Pause"), after.first("POST")), (None, None));
+    Ok(())
+}
+
+async fn gvisor_is_refused_before_anything_is_frozen_or_uploaded(lab: Lab) -> Result<()> {
+    let by_name = Mock { runtime: "io.containerd.runsc.v1", ..Mock::default() };
+    assert_refused_at_once(&lab, by_name, &[], "gVisor").await?;
+    assert_refused_at_once(&lab, Mock { binary: "/usr/bin/runsc", ..Mock::default() }, &[], "gVisor").await
+}
+
+async fn a_user_namespace_is_refused_before_anything_is_frozen_or_uploaded(lab: Lab) -> Result<()> {
+    let id_mapped = Mock { mount_option: "uidmap=0:65536:65536", ..Mock::default() };
+    assert_refused_at_once(&lab, id_mapped, &[], "user namespace").await?;
+    let oci_spec = json!({"linux": {"uidMappings": [{"containerID": 0, "hostID": 65536, "size": 65536}]}});
+    assert_refused_at_once(&lab, Mock { oci_spec, ..Mock::default() }, &[], "user namespace").await
+}
+
+async fn only_the_pinned_container_is_saved(lab: Lab) -> Result<()> {
+    let pin = |id| [("SOURCE_CONTAINER_IDS", id)];
+    assert_refused_at_once(&lab, Mock::default(), &pin("c:earlier"), "ended or been replaced").await?;
+    let (result, after) = Mock::default().commit(&lab, &pin("c:one")).await?;
+    assert!(result.is_ok() && after.state == RUNNING, "{result:?}");
+    Ok(())
+}
+
+async fn a_container_that_cannot_be_frozen_is_not_saved(lab: Lab) -> Result<()> {
+    let (result, after) = Mock { can_freeze: false, ..Mock::default() }.commit(&lab, &[]).await?;
+    assert!(result.as_ref().is_err_and(|message| message.contains("cannot be frozen")), "{result:?}");
+    assert_eq!(after.first("Diff/Diff"), None);
+    Ok(())
+}
+
+async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(lab: Lab) -> Result<()> {
+    for (ends_at, variables, words) in [
+        ("Diff/Diff", &[][..], "while it was frozen"),
+        ("Tasks/Pause", &[], "ended or been replaced"),
+        ("PUT manifests", &[FOR_PAUSE], "its files are in 127.0.0.1:"),
+    ] {
+        let (result, _) = Mock { ends_at: Some(ends_at), ..Mock::default() }.commit(&lab, variables).await?;
+        assert!(result.as_ref().is_err_and(|message| message.contains(words)), "{ends_at}: {result:?}");
+    }
+    Ok(())
+}
+
+async fn a_missing_repository_is_named_before_the_freeze(lab: Lab) -> Result<()> {
+    let (result, after) = Mock { refuses: Some("POST"), ..Mock::default() }.commit(&lab, &[]).await?;
+    let message = result.unwrap_err();
+    assert!(message.contains("no repository 127.0.0.1:") && message.contains("/saved/ns,"), "{message}");
+    assert_eq!(after.first("Tasks/Pause"), None);
+    Ok(())
+}
+
+async fn a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds(lab: Lab) -> Result<()> {
+    let (result, after) = Mock::default().commit(&lab, &[FOR_PAUSE]).await?;
+    assert!(result.is_ok() && after.first("Tasks/Resume").is_none(), "{result:?} {:?}", after.calls);
+    assert!(
+        after.state == PAUSED
+            && after.first("HEAD blobs/base-layer").unwrap() < after.first("Tasks/Pause").unwrap()
+    );
+
+    let (result, after) =
+        Mock { refuses: Some("PUT manifests"), ..Mock::default() }.commit(&lab, &[FOR_PAUSE]).await?;
+    assert!(result.is_err() && after.first("Tasks/Pause").is_some() && after.state == RUNNING, "{result:?}");
+    Ok(())
+}
