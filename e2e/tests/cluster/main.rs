@@ -24,6 +24,7 @@ mod collaset_lifecycle;
 mod collaset_members;
 mod collaset_volumes;
 mod committer;
+mod committer_refusals;
 mod dry_run;
 mod examples;
 mod executor_auth;
@@ -47,6 +48,9 @@ mod sandbox_files;
 mod sandbox_server;
 mod sandbox_templates;
 mod shards;
+mod snapshot_freeze;
+mod snapshot_job;
+mod snapshot_volumes;
 mod status_writer;
 mod strategic;
 mod takeover_batch;
@@ -75,6 +79,10 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         migration::cases(),
         upgrade::cases(),
         committer::cases(),
+        committer_refusals::cases(),
+        snapshot_freeze::cases(),
+        snapshot_job::cases(),
+        snapshot_volumes::cases(),
         sandbox::cases(),
         pool::cases(),
         pool_trust::cases(),
