@@ -22,6 +22,7 @@ flags:
   {{- if $snapshots.registry }}
   snapshot-registry: {{ $snapshots.registry | quote }}
   snapshot-registry-insecure: {{ $snapshots.insecure }}
+  snapshot-registry-allow-public: {{ $snapshots.allowPublic }}
   snapshot-push-secret: {{ $snapshots.pushSecret | quote }}
   resume-pull-secret: {{ $snapshots.pullSecret | quote }}
   commit-job-namespace: {{ quote $jobNamespace }}

@@ -11,6 +11,8 @@ snapshots:
   # Such as registry.example.com/sandboxes. Each namespace gets the repository <registry>/<namespace>.
   registry: ""
   insecure: false
+  # Allows a repository that needs credentials for a push, and lets anyone pull.
+  allowPublic: false
   # A Secret in the commit Jobs' namespace.
   pushSecret: ""
   # A Secret in each sandbox's namespace.

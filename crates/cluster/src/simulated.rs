@@ -2,7 +2,8 @@
 //!
 //! A container's fate is read off its words. One with no command, or with `sleep inf`, runs until its
 //! pod is deleted. Any other ends at once, with the number after its last `exit`, or else with 0.
-//! Every image can be pulled but those tagged `missing`, and one tagged `failing` exits with 1.
+//! Every image can be pulled but those tagged `missing`, and one tagged `failing` exits with 1. One tagged
+//! `waiting` runs until a test ends its pod.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -196,6 +197,9 @@ impl Kubelet<'_> {
 fn exit_code(container: &Value) -> Option<i32> {
     if container["image"].as_str().is_some_and(|image| image.ends_with(":failing")) {
         return Some(1);
+    }
+    if container["image"].as_str().is_some_and(|image| image.ends_with(":waiting")) {
+        return None;
     }
     let arguments =
         list(&container["command"]).iter().chain(list(&container["args"])).filter_map(Value::as_str);

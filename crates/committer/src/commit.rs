@@ -111,7 +111,7 @@ async fn prepare<'a>(
     let mut containers = Vec::new();
     for ((target, container), filesystem) in targets.iter().zip(saved).zip(filesystems) {
         let image = async {
-            let repository = open(target, &access).await?;
+            let repository = open(target, job, &access).await?;
             let base = Base::find(containerd, &container, &filesystem.parent).await?;
             let base_layers = push_base(containerd, &container.snapshotter, &base, &repository).await?;
             Ok::<_, Cause>(ContainerImage { target, container, filesystem, repository, base, base_layers })
@@ -120,21 +120,25 @@ async fn prepare<'a>(
     }
     let mut volumes = Vec::new();
     for (target, volume) in job.volumes.iter().zip(found) {
-        let image = async { volume.prepare(containerd, job, open(target, &access).await?).await };
+        let image = async { volume.prepare(containerd, job, open(target, job, &access).await?).await };
         volumes.push(image.await.map_err(|cause| cause.of_volume(&target.name))?);
     }
     info!("The base layers are in the registry");
     Ok(Prepared { containers, volumes, others })
 }
 
-async fn open(target: &Target, access: &Access) -> Result<Repository, Cause> {
-    Repository::open(&target.reference, access).await.map_err(|cause| match cause {
+async fn open(target: &Target, job: &Job, access: &Access) -> Result<Repository, Cause> {
+    let repository = Repository::open(&target.reference, access).await.map_err(|cause| match cause {
         // ECR answers so, with the code NAME_UNKNOWN.
         Cause::Registry { cause: registry::Error::Status(StatusCode::NOT_FOUND, ..), .. } => {
             Cause::NoRepository(target.repository().to_owned())
         }
         other => other,
-    })
+    })?;
+    if !job.allows_public {
+        repository.ensure_private().await?;
+    }
+    Ok(repository)
 }
 
 async fn carry_out(
@@ -157,14 +161,8 @@ async fn carry_out(
         let files = freeze.during(stop, read).await?;
         return stop.abandons(push(containerd, prepared, files)).await;
     }
-    let read_and_push = async {
-        let report = push(containerd, prepared, read.await?).await?;
-        let Some(container) = freeze.first_thawed().await? else { return Ok(report) };
-        let pushed = report.containers.into_iter().find(|pushed| pushed.name == container.name);
-        let image = pushed.map(|pushed| pushed.image).unwrap_or_default();
-        Err(Cause::FreezeBrokenAfterPush(image)).concerning(&container.name)
-    };
-    freeze.during(stop, read_and_push).await
+    // A liveness probe may kill a frozen container during the push. Its files are read by then, so the pause goes on.
+    freeze.during(stop, async { push(containerd, prepared, read.await?).await }).await
 }
 
 async fn read(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<Files, Error> {

@@ -43,8 +43,6 @@ pub(crate) enum Cause {
     NotFrozen(containerd::Error),
     #[error("it has ended, or was thawed by another program, while it was frozen")]
     FreezeBroken,
-    #[error("it has ended, or was thawed by another program, while it was frozen; its files are in {0}")]
-    FreezeBrokenAfterPush(String),
     #[error("volume {0:?}: {1}")]
     Volume(String, Box<Cause>),
     #[error("no saved container mounts it as a writable emptyDir")]

@@ -26,6 +26,8 @@ pub struct Job {
     /// For a pause, a commit freezes all of the pod's containers and leaves them frozen if it succeeds,
     /// and `unpause` thaws them all.
     pub(crate) is_for_pause: bool,
+    /// Whether the images may go to a repository that anyone can pull from.
+    pub(crate) allows_public: bool,
     /// The `emptyDir` volumes to save.
     pub(crate) volumes: Vec<Target>,
     /// The UID of the pod that the committer runs in.
@@ -88,6 +90,7 @@ impl Job {
             container_ids: container_ids
                 .ok_or(Cause::Usage("SOURCE_CONTAINER_IDS must list <container>:<id>"))?,
             is_for_pause: or("SNAPSHOT_FOR_PAUSE", "") == "true",
+            allows_public: or("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "") == "true",
             volumes: volumes.split_whitespace().map(Target::parse).collect::<Result<_, _>>()?,
             own_pod_uid: variable("COMMITTER_POD_UID"),
             pod: Pod { name: name.clone(), namespace: namespace.clone(), uid: variable("SOURCE_POD_UID") },

@@ -47,6 +47,16 @@ pub(crate) struct SnapshotOptions {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     pub(crate) is_insecure: bool,
 
+    /// Allow a repository that needs credentials for a push, and lets anyone pull
+    #[arg(
+        long = "snapshot-registry-allow-public",
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    pub(crate) allows_public: bool,
+
     /// The Secret to push with, in the commit Job's namespace
     #[arg(long = "snapshot-push-secret", value_name = "NAME", default_value = "", hide_default_value = true)]
     pub(crate) push_secret: String,

@@ -1,4 +1,4 @@
-//! What a simulated node lacks for pools and tasks: executors, and containers that restart when asked.
+//! What a simulated node lacks for sandboxes: executors, committers, and containers that restart when asked.
 
 use std::{collections::HashMap, fs, process::Command};
 
@@ -6,7 +6,12 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tokio::{process::Child, task::JoinSet};
 
-use crate::{Json, Lab, binaries, images, kinds::POD, sandboxes::RESTART_RECORD};
+use super::committer;
+use crate::{
+    Json, Lab, binaries, images,
+    kinds::POD,
+    sandboxes::{RESTART_RECORD, restarted},
+};
 
 /// Serves the lab's pods until it is dropped.
 pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
@@ -26,6 +31,7 @@ pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
                 }
                 // A refusal means that the pod has changed, so its next version is on its way here.
                 let _ = restart_if_asked(&lab, &pod).await;
+                let _ = committer::finish(&lab, &pod).await;
             }
         }
     };
@@ -49,12 +55,10 @@ fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
 /// No command can be run there, so the record of an attempt stands for the attempt.
 async fn restart_if_asked(lab: &Lab, pod: &Value) -> Result<()> {
     let record: Value = serde_json::from_str(pod.annotation(RESTART_RECORD))?;
-    let mut container = pod.at("/status/containerStatuses/0").clone();
+    let container = pod.at("/status/containerStatuses/0");
     if record["containers"][container.text("/name")] == container["containerID"] {
-        container["containerID"] = json!(format!("{}+", container.text("/containerID")));
-        container["restartCount"] = json!(container["restartCount"].as_i64().unwrap_or(0) + 1);
         let metadata = json!({"resourceVersion": pod.at("/metadata/resourceVersion")});
-        let patch = json!({"metadata": metadata, "status": {"containerStatuses": [container]}});
+        let patch = json!({"metadata": metadata, "status": restarted(pod, container.text("/name"))});
         lab.of(POD).patch_subresource(pod.name(), "status", patch).await?;
     }
     Ok(())

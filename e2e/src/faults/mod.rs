@@ -7,6 +7,7 @@
 //! A [`Subject`] says what is true of one controller, and a [`Scenario`] what its user does. The
 //! product has no hook for any of this.
 
+mod committer;
 mod containers;
 mod invariant;
 mod proxy;

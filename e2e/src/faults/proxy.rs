@@ -47,6 +47,17 @@ pub enum Fault {
     Outage,
     /// From this write until [`Proxy::heal`], requests get the bare 404 of a server that is starting.
     Unrouted,
+    /// Just before this write, the container of each sandbox pod crashes and is restarted.
+    Restart,
+    /// The same, but the kubelet reports it only once a committer has come for that container.
+    RestartUnreported,
+}
+
+impl Fault {
+    /// Whether it costs the user something, so that a run with it rightly ends differently.
+    pub(super) fn changes_the_outcome(self) -> bool {
+        matches!(self, Self::Restart | Self::RestartUnreported)
+    }
 }
 
 impl fmt::Display for Fault {
@@ -134,6 +145,7 @@ struct Log {
 
 struct Shared {
     server: Client,
+    lab: Lab,
     log: Mutex<Log>,
     link: watch::Sender<Link>,
 }
@@ -154,8 +166,12 @@ impl Proxy {
         let kubeconfig = Kubeconfig::read_from(lab.cluster.controller_kubeconfig())?;
         let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
         config.default_retry = false;
-        let shared =
-            Arc::new(Shared { server: config.try_into()?, log: Mutex::default(), link: Default::default() });
+        let shared = Arc::new(Shared {
+            server: config.try_into()?,
+            lab: lab.clone(),
+            log: Mutex::default(),
+            link: Default::default(),
+        });
 
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
@@ -295,6 +311,9 @@ impl Shared {
             Some(Fault::Answer(code)) => return answer(code, status(code)),
             Some(Fault::LandLate) => return answer(504, status(504)),
             Some(Fault::Hang) => return std::future::pending().await,
+            Some(fault @ (Fault::Restart | Fault::RestartUnreported)) => {
+                super::committer::crash(&self.lab, fault == Fault::Restart).await?;
+            }
             _ => {}
         }
         if entry.is_watch() && self.link.send_if_modified(|link| link.expired.remove(&entry.subject())) {

@@ -14,7 +14,11 @@ use super::{
     Edit, Fault, MAIN, Proxy, Recorder, Scenario, Step, Subject, World, containers, invariant,
     recorder::version,
 };
-use crate::{Json, Lab, Process, kinds::POOL, poll};
+use crate::{
+    Json, Lab, Process,
+    kinds::{POOL, SNAPSHOT},
+    poll,
+};
 
 /// A run takes a few seconds, and a sweep may have many that fail.
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -32,8 +36,8 @@ impl Stage {
     /// Starts to record an empty lab.
     pub async fn new(lab: &Lab, subject: &Subject) -> Result<Self> {
         let recorder = Recorder::start(lab, [subject.watched, subject.recorded].concat()).await?;
-        let _containers =
-            if subject.watched.contains(&POOL) { Some(containers::start(lab).await?) } else { None };
+        let needs_containers = subject.watched.contains(&POOL) || subject.watched.contains(&SNAPSHOT);
+        let _containers = if needs_containers { Some(containers::start(lab).await?) } else { None };
         Ok(Self { subject: subject.clone(), lab: lab.clone(), recorder, harmed: HashSet::new(), _containers })
     }
 
@@ -116,7 +120,8 @@ impl<'a> Run<'a> {
             Err(error) => return (Err(error.context("the run could not be set up")), 0),
         };
         run.proxy.schedule(faults);
-        let ended = run.take_steps(undisturbed).await;
+        let is_comparable = !faults.iter().any(|(_, fault)| fault.changes_the_outcome());
+        let ended = run.take_steps(undisturbed.filter(|_| is_comparable)).await;
         // A broken invariant comes first, as it is usually why a run went astray.
         let verdict = run.stage.check_invariants().await.and(ended);
         let requests = run.proxy.requests();

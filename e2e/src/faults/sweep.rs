@@ -6,7 +6,7 @@ use fastrand::Rng;
 use futures::{StreamExt, stream};
 
 use super::{Fault, Scenario, Subject, run::Run};
-use crate::Lab;
+use crate::{Lab, kinds::SNAPSHOT};
 
 /// The runs mostly wait, for the Job controller or for a fault to end.
 const RUNS_AT_ONCE: usize = 8;
@@ -42,7 +42,8 @@ impl Subject {
         let of_watches = self.watched.iter().flat_map(|kind| [HoldWatch(kind.plural), CutWatch(kind.plural)]);
         let of_writes =
             [KillBefore, KillAfter, LoseReply, Answer(409), Answer(429), Answer(500), LandLate, Outage];
-        of_writes.into_iter().chain(of_watches).collect()
+        let of_containers = self.watched.contains(&SNAPSHOT).then_some([Restart, RestartUnreported]);
+        of_writes.into_iter().chain(of_watches).chain(of_containers.into_iter().flatten()).collect()
     }
 }
 

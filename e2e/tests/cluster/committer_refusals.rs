@@ -64,11 +64,15 @@ async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(lab: Lab) -> 
     for (ends_at, variables, words) in [
         ("Diff/Diff", &[][..], "while it was frozen"),
         ("Tasks/Pause", &[], "ended or been replaced"),
-        ("PUT manifests", &[FOR_PAUSE], "its files are in 127.0.0.1:"),
+        ("Diff/Diff", &[FOR_PAUSE], "while it was frozen"),
     ] {
         let (result, _) = Mock { ends_at: Some(ends_at), ..Mock::default() }.commit(&lab, variables).await?;
         assert!(result.as_ref().is_err_and(|message| message.contains(words)), "{ends_at}: {result:?}");
     }
+    // Its files are read by then, and a failure would leave the sandbox with a blank container.
+    let (result, _) =
+        Mock { ends_at: Some("PUT manifests/tag"), ..Mock::default() }.commit(&lab, &[FOR_PAUSE]).await?;
+    assert!(result.is_ok(), "{result:?}");
     Ok(())
 }
 

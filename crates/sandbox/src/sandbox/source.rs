@@ -12,13 +12,10 @@ use drover_runtime::template::{PodTemplate, text};
 use super::{
     blueprint,
     observe::{Member, Observed},
+    pause::pool_template,
     tasks,
 };
-use crate::{
-    api::{BatchSandbox, REVISION_LABEL},
-    grant::PoolPod,
-    snapshot,
-};
+use crate::{api::BatchSandbox, grant::PoolPod, snapshot};
 
 pub(crate) struct Source {
     pub(crate) sandbox: Arc<BatchSandbox>,
@@ -63,17 +60,14 @@ fn template(observed: &Observed, member: &Member) -> Option<PodTemplate> {
     if member.grant.is_none() {
         return blueprint::pod(&observed.sandbox.spec, member.index).ok();
     }
-    let pool = observed.holdings.as_ref()?.pool.as_ref()?;
-    let status =
-        pool.status.as_ref().filter(|status| status.observed_generation == pool.metadata.generation)?;
-    let is_current = member.pod.controller().is_some_and(|owner| owner.uid == pool.id())
-        && member.pod.label(REVISION_LABEL) == Some(&status.revision);
-    PodTemplate::parse(pool.spec.template.as_ref().filter(|_| is_current)?).ok()
+    PodTemplate::parse(pool_template::unchanged(member)?).ok()
 }
 
 fn containers(pod: &PodView, template: Option<&PodTemplate>) -> Result<Vec<String>, Cause> {
     let running: Vec<_> = pod.spec.containers.iter().map(|container| container.name.clone()).collect();
-    let Some(template) = template else { return Ok(running) };
+    // The view of a pod that lists its template's containers has only those.
+    let is_listed = pod.annotation(crate::containers::ANNOTATION).is_some();
+    let Some(template) = template.filter(|_| !is_listed) else { return Ok(running) };
     let wanted: Vec<_> = template.containers.iter().map(|container| text(container, "name")).collect();
     let (own, others): (Vec<_>, Vec<_>) = running.into_iter().partition(|name| wanted.contains(&&**name));
     match others.first().filter(|_| own.len() < wanted.len()) {

@@ -14,7 +14,7 @@ use super::{
     pin,
     status::JOB_REFUSED,
 };
-use crate::{api::SnapshotPhase, sandbox::depends_on};
+use crate::api::SnapshotPhase;
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let Observed { snapshot, options, surroundings } = observed;

@@ -1,4 +1,4 @@
-//! What must happen before a deleted snapshot may go: its pod is thawed, and its Jobs are deleted.
+//! What must happen before a deleted snapshot may go: its sandbox is resumed, its pod is thawed, and its Jobs are deleted.
 
 use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
 use drover_runtime::{Plan, Write};
@@ -10,13 +10,18 @@ use super::{
     outcome::{END_PATIENCE, Outcome, after},
     pin,
 };
-use crate::api::SnapshotPhase;
+use crate::{api::SnapshotPhase, sandbox::depends_on};
 
 /// The least time between two Jobs that are to thaw one pod.
 const THAW_INTERVAL: SignedDuration = SignedDuration::from_secs(30);
 
 pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let Observed { snapshot, surroundings, options } = observed;
+    if surroundings.source.as_ref().is_some_and(|source| depends_on(&source.sandbox, snapshot)) {
+        let message =
+            "the snapshot holds the files of a paused sandbox, and stays until that is resumed or deleted";
+        return Plan::default().warn([Cause::new("SnapshotInUse", message)]);
+    }
     let before_jobs_go = match pin::holds_frozen(snapshot) {
         // The committer could freeze the pod again after a thaw, so it ends first.
         true => stop_commit(observed, now).or_else(|| thaw_after_pause(observed, now)),

@@ -125,6 +125,7 @@ pub(super) fn commit(
         volumes::chosen(snapshot).iter().map(|(name, image)| format!("{name}:{image}")).collect();
     inputs.env.extend((!volumes.is_empty()).then(|| ("SNAPSHOT_VOLUMES", volumes.join(" "))));
     inputs.env.extend(options.is_insecure.then(|| ("SNAPSHOT_REGISTRY_INSECURE", "true".into())));
+    inputs.env.extend(options.allows_public.then(|| ("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true".into())));
     inputs.push_secret = Some(&*options.push_secret).filter(|secret| !secret.is_empty());
     let spec = json!({
         "backoffLimit": 3,

@@ -21,7 +21,7 @@ use jiff::Timestamp;
 use job::{CommitPod, EarlierPod, Role};
 use observe::{Observed, Surroundings};
 use outcome::{JobRun, Warning};
-pub(crate) use pin::check_pod;
+pub(crate) use pin::{check_pod, pinning};
 pub(crate) use pod_patch::PodPatch;
 pub(crate) use volumes::{SavedVolumes, empty_dirs, saved_volumes};
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
 use drover_runtime::Write;
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{FINALIZER, volumes};
 use crate::{
@@ -74,6 +74,12 @@ pub(super) fn container_ids<'a>(
         }
     };
     names.into_iter().map(id).collect()
+}
+
+/// The annotations with which a new snapshot saves the containers that `pod` has now, or fails.
+pub(crate) fn pinning(pod: &PodView) -> Value {
+    let ids = pod.status.container_statuses.iter().map(|it| (it.name.clone(), it.container_id.clone()));
+    json!({POD_ANNOTATION: pod.id(), CONTAINERS_ANNOTATION: json!(ids.collect::<ContainerIds>()).to_string()})
 }
 
 /// `None` until they are stored. A snapshot that an earlier release began has none.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{figures, is_observed, verdicts};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
+    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World, recorder::version},
     fixtures,
     kinds::{JOB, POD, POOL, SANDBOX, SNAPSHOT},
     sandboxes::*,
@@ -15,11 +15,11 @@ const REGISTRY: &str = "--snapshot-registry=saved.test";
 /// The invariants see only the lab's namespace.
 const JOBS_IN_THE_LAB: &str = "--commit-job-in-sandbox-namespace";
 
-/// On a simulated node a commit Job's pod exits with 0 at once, which stands for a push.
+/// The harness plays the committer.
 pub(super) const SUBJECT: Subject = Subject {
     name: "pause",
     binary: Binary::Sandbox,
-    flags: &[REGISTRY, JOBS_IN_THE_LAB],
+    flags: &[REGISTRY, JOBS_IN_THE_LAB, "--image-committer-image=committer:waiting"],
     watched: &[SANDBOX, SNAPSHOT, JOB, POD],
     recorded: &[POOL],
     // The Job controller batches its work for a second.
@@ -41,19 +41,16 @@ pub(super) const SUBJECT: Subject = Subject {
             },
         },
         Invariant {
-            name: "a pod that follows a pause starts from its snapshot",
+            name: "a sandbox that reports Paused resumes with its files",
             holds: |moment| {
-                let pod = moment.created(POD).filter(|pod| pod.name() == "x-0")?;
-                let paused = moment.earlier(SANDBOX).any(|sandbox| sandbox.text("/status/phase") == "Paused");
-                let saved = moment
-                    .earlier(SNAPSHOT)
-                    .filter(|snapshot| snapshot.text("/status/phase") == "Succeed")
-                    .last();
-                paused.then(|| {
-                    saved.is_some_and(|saved| {
-                        saved.at("/status/containers/0/imageUri") == pod.at("/spec/containers/0/image")
-                    })
-                })
+                has_saved_the_users_container(moment).or_else(|| starts_from_the_snapshot(moment))
+            },
+        },
+        Invariant {
+            name: "no container runs once a sandbox reports Paused",
+            holds: |moment| {
+                turns_paused(moment)?;
+                Some(own_pods(moment.world).iter().all(|pod| pod.text("/status/phase") != "Running"))
             },
         },
     ],
@@ -123,6 +120,45 @@ fn own_pods(world: &World) -> Vec<&Value> {
     world.all(POD).into_iter().filter(|pod| pod.text("/metadata/ownerReferences/0/kind") != "Job").collect()
 }
 
+fn turns_paused(moment: &Moment<'_>) -> Option<()> {
+    let (old, new) = moment.updated(SANDBOX)?;
+    (old.text("/status/phase") != "Paused" && new.text("/status/phase") == "Paused").then_some(())
+}
+
+/// Whether the last commit has saved the very container that the user was handed.
+fn has_saved_the_users_container(moment: &Moment<'_>) -> Option<bool> {
+    turns_paused(moment)?;
+    let running = || moment.earlier(SANDBOX).filter(|sandbox| sandbox.text("/status/phase") == "Succeed");
+    let address = running().filter_map(|sandbox| endpoints(sandbox).pop()).last()?;
+    let handover = running().find(|sandbox| endpoints(sandbox).contains(&address))?;
+    let is_handed_over =
+        |pod: &&Value| pod.text("/status/podIP") == address && version(pod) < version(handover);
+    let container =
+        moment.earlier(POD).filter(is_handed_over).last()?.at("/status/containerStatuses/0/containerID");
+    let result = |pod: &Value| {
+        serde_json::from_str(pod.text("/status/containerStatuses/0/state/terminated/message")).ok()
+    };
+    Some(
+        moment
+            .earlier(POD)
+            .filter_map(result)
+            .last()
+            .is_some_and(|result: Value| result["saved"] == *container),
+    )
+}
+
+fn starts_from_the_snapshot(moment: &Moment<'_>) -> Option<bool> {
+    let pod = moment.created(POD).filter(|pod| pod.name() == "x-0")?;
+    moment.earlier(SANDBOX).find(|sandbox| sandbox.text("/status/phase") == "Paused")?;
+    let saved =
+        moment.earlier(SNAPSHOT).filter(|snapshot| snapshot.text("/status/phase") == "Succeed").last();
+    Some(
+        saved.is_some_and(|saved| {
+            saved.at("/status/containers/0/imageUri") == pod.at("/spec/containers/0/image")
+        }),
+    )
+}
+
 /// Whether the pod that its user had last is there, or a snapshot of that very pod.
 fn has_its_files(moment: &Moment<'_>) -> bool {
     let running = moment
@@ -153,7 +189,9 @@ fn is_settled(world: &World) -> bool {
     let (pods, snapshots) = (own_pods(world), world.all(SNAPSHOT));
     let addresses: Vec<_> = pods.iter().map(|pod| pod.text("/status/podIP")).collect();
     let phases: Vec<_> = snapshots.iter().map(|snapshot| snapshot.text("/status/phase")).collect();
-    let runs = sandbox.is("Ready") && pods.len() == 1 && pods[0].is("Ready") && !pods[0].is_terminating();
+    let has_pod = pods.len() == 1 && pods[0].is("Ready") && !pods[0].is_terminating();
+    let runs = has_pod && sandbox.is("Ready");
+    let was_restarted = sandbox.condition("PodFailed")["reason"] == "ContainerRestarted";
     let is_marked = |pod: &&Value| pod.name() == "x-0" || !pod.annotation(HOLDER).is_empty();
     is_observed(sandbox)
         && sandbox.at("/status/pauseObservedGeneration") == sandbox.at("/metadata/generation")
@@ -163,6 +201,7 @@ fn is_settled(world: &World) -> bool {
         && world.all(JOB).iter().all(|job| !snapshots.is_empty() && (job.is("Complete") || job.is("Failed")))
         && snapshots.iter().all(|snapshot| !snapshot.is_terminating())
         && match (sandbox.is("PauseFailed"), sandbox.at("/spec/pause") == true) {
+            _ if was_restarted => has_pod && phases.iter().all(|phase| *phase == "Failed"),
             (true, _) => runs && phases == ["Failed"],
             (false, true) => sandbox.is("Paused") && pods.is_empty() && phases == ["Succeed"],
             (false, false) => runs && phases.is_empty(),

@@ -10,7 +10,7 @@
 //! again.
 
 mod edits;
-mod pool_template;
+pub(super) mod pool_template;
 pub(super) mod request;
 mod restore;
 mod writes;
@@ -125,10 +125,10 @@ impl Inputs<'_> {
             _ if is_resuming(self.sandbox) => self.resuming(request),
             _ if request == Some(true) => self.asked(),
             phase => {
-                // A snapshot that has succeeded keeps its pod frozen until it is deleted.
-                let is_abandoned = self.has_pod() && self.pause_failure().is_some();
+                // The snapshot of a pause that was given up keeps the pod frozen until it is deleted.
+                let is_running = phase.is_some() && self.has_pod();
                 let unused = self.present().filter(|snapshot| failure(snapshot).is_none());
-                Step::Running(unused.filter(|_| phase == Some(Phase::Succeed) || is_abandoned).cloned())
+                Step::Running(unused.filter(|_| is_running).cloned())
             }
         }
     }
@@ -174,7 +174,7 @@ impl Inputs<'_> {
             let down = member.pod.status.container_statuses.iter().find(|status| containers::is_down(status));
             let down =
                 down.map(|it| Cause::new(SNAPSHOT_FAILED, format!("container {:?} is not running", it.name)));
-            down.or_else(|| member.lost_container())
+            down.or_else(|| member.lost_container()).or_else(|| snapshot::check_pod(&member.pod).err())
         };
         let of_template =
             || (!sandbox.is_pooled()).then(|| blueprint::full_template(sandbox, 0).err()).flatten();

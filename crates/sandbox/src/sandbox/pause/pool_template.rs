@@ -26,14 +26,11 @@ const ID_LABEL: &str = "opensandbox.io/id";
 const FILLED_IN: [&str; 5] = ["nodeName", "ephemeralContainers", "overhead", "priority", "preemptionPolicy"];
 
 /// The Pool's template, if `member` was made from it as it is now.
-pub(super) fn unchanged(member: &Member) -> Option<Value> {
+pub(in crate::sandbox) fn unchanged(member: &Member) -> Option<Value> {
     let pool = member.pool.as_deref()?;
     let status =
         pool.status.as_ref().filter(|status| status.observed_generation == pool.metadata.generation)?;
-    // Without that annotation, the snapshot may hold injected containers, which the template lacks.
-    let is_same = member.pod.label(REVISION_LABEL) == Some(&status.revision)
-        && member.pod.annotation(containers::ANNOTATION).is_some();
-    of_pool(pool).filter(|_| is_same)
+    of_pool(pool).filter(|_| member.pod.label(REVISION_LABEL) == Some(&status.revision))
 }
 
 fn of_pool(pool: &Pool) -> Option<Value> {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{BatchSandbox, SandboxSnapshot},
     options::SnapshotOptions,
-    snapshot::pinned_image,
+    snapshot::{SavedVolumes, pinned_image, saved_volumes},
 };
 
 /// How the tag of a pause's image starts, also under OpenSandbox's controller.
@@ -30,6 +30,8 @@ pub(in crate::sandbox) struct Restore {
     images: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
     pull_secret: String,
+    #[serde(skip_serializing_if = "is_default")]
+    volumes: Option<SavedVolumes>,
 }
 
 impl Restore {
@@ -56,6 +58,7 @@ impl Restore {
                 .unwrap_or_default(),
             images: images.collect(),
             pull_secret: options.pull_secret.clone(),
+            volumes: saved_volumes(snapshot),
         }
     }
 
@@ -96,7 +99,7 @@ impl Restore {
         template.containers.iter_mut().for_each(|container| self.set_image(container));
         self.add_pull_secret(&mut template.spec);
         template.annotations.insert(Self::ANNOTATION.into(), self.to_text());
-        Ok(())
+        self.volumes.iter().try_for_each(|volumes| volumes.restore_into(template))
     }
 
     pub(super) fn set_image(&self, container: &mut Object) {

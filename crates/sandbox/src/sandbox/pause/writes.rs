@@ -13,6 +13,7 @@ use crate::{
         observe::{Member, Observed},
         tasks::{self, Stop},
     },
+    snapshot::pinning,
 };
 
 /// A saved pod is frozen, and has nothing left to finish. With 0, the API server would forget it while it runs.
@@ -55,7 +56,7 @@ fn create_snapshot(observed: &Observed, member: &Member) -> Write {
         !["snapshot-id", "snapshot-scope", "source-sandbox-id"]
             .contains(&key.trim_start_matches("opensandbox.io/"))
     });
-    let metadata = json!({"labels": labels, "ownerReferences": [controlled_by(sandbox)]});
+    let metadata = json!({"labels": labels, "annotations": pinning(&member.pod), "ownerReferences": [controlled_by(sandbox)]});
     let (name, snapshot) =
         (snapshot_name(sandbox), json!({"metadata": metadata, "spec": {"sandboxName": sandbox.name()}}));
     match &member.grant {
