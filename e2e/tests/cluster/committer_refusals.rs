@@ -14,6 +14,7 @@ cases! {
         a_container_that_cannot_be_frozen_is_not_saved,
         a_container_that_ends_while_it_is_frozen_fails_the_commit,
         a_missing_repository_is_named_before_the_freeze,
+        a_public_repository_gets_no_files_unless_that_is_allowed,
         a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds,
     ],
 }
@@ -81,6 +82,16 @@ async fn a_missing_repository_is_named_before_the_freeze(lab: Lab) -> Result<()>
     let message = result.unwrap_err();
     assert!(message.contains("no repository 127.0.0.1:") && message.contains("/saved/ns,"), "{message}");
     assert_eq!(after.first("Tasks/Pause"), None);
+    Ok(())
+}
+
+async fn a_public_repository_gets_no_files_unless_that_is_allowed(lab: Lab) -> Result<()> {
+    let public = Mock { is_public: true, ..Mock::default() };
+    let (result, after) = public.clone().commit(&lab, &[]).await?;
+    assert!(result.as_ref().is_err_and(|message| message.contains("anyone can pull")), "{result:?}");
+    assert_eq!((after.first("Tasks/Pause"), after.first("PUT")), (None, None));
+    let (result, _) = public.commit(&lab, &[("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true")]).await?;
+    assert!(result.is_ok(), "{result:?}");
     Ok(())
 }
 

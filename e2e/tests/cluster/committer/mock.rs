@@ -39,6 +39,8 @@ pub struct Mock {
     pub ends_at: Option<&'static str>,
     /// The start of the request that the registry answers with `NAME_UNKNOWN`.
     pub refuses: Option<&'static str>,
+    /// Whether the registry needs credentials for all but a GET.
+    pub is_public: bool,
     pub state: u8,
     /// Such as `Tasks/Pause` and `PUT manifests/tag`.
     pub calls: Vec<String>,
@@ -54,6 +56,7 @@ impl Default for Mock {
             can_freeze: true,
             ends_at: None,
             refuses: None,
+            is_public: false,
             state: RUNNING,
             calls: Vec::new(),
         }
@@ -85,6 +88,9 @@ impl Mock {
         let [socket, message] = ["socket", "message"].map(|name| directory.path().join(name));
         let (containerd, registry) = (UnixListener::bind(&socket)?, TcpListener::bind("127.0.0.1:0").await?);
         let target = format!("c:{}/saved/ns:tag", registry.local_addr()?);
+        let login =
+            json!({"auths": {registry.local_addr()?.to_string(): {"username": "u", "password": "p"}}});
+        fs::write(directory.path().join("config.json"), login.to_string())?;
         let mut servers = JoinSet::new();
         servers.spawn(serve_containerd(containerd, mock.clone()));
         servers.spawn(serve_registry(registry, mock.clone()));
@@ -182,8 +188,13 @@ async fn serve_registry(listener: TcpListener, mock: Arc<Mutex<Mock>>) {
                     request.uri().path().trim_start_matches("/v2/saved/ns/")
                 );
                 let status = if request.method() == Method::POST { 202 } else { 200 };
+                let is_anonymous_push =
+                    request.method() != Method::GET && !request.headers().contains_key("authorization");
                 request.collect().await?;
                 let mut mock = mock.lock();
+                if mock.is_public && is_anonymous_push {
+                    return Ok(Response::builder().status(401).body(String::new())?);
+                }
                 mock.record(&call);
                 let (status, body) = match mock.refuses.is_some_and(|start| call.starts_with(start)) {
                     true => (404, json!({"errors": [{"code": "NAME_UNKNOWN"}]}).to_string()),
