@@ -11,7 +11,6 @@ use hyper_util::{
 use tokio::{net::TcpListener, task::JoinHandle};
 
 const MAX_CONNECTIONS: usize = 64;
-/// For a request's head, and for the wait between two requests.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each connection. It is also the limit for a request's head.
 const BUFFER_SIZE: usize = 16 * 1024;
@@ -21,6 +20,8 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 pub(crate) async fn serve(listener: TcpListener, router: Router) -> Infallible {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(BUFFER_SIZE);
+    // A caller that pipelines requests on its open connections would keep new ones waiting.
+    http.keep_alive(false);
     let mut open = Connections::default();
     loop {
         let accepted = listener.accept().await;

@@ -68,7 +68,7 @@ pub(crate) fn launch(
 
 /// The code and the cause, if a task that ended with `code` never got as far as its program.
 pub(crate) fn failure(directory: &Directory, process: &Process, code: i32) -> Option<(i32, String)> {
-    let steps = fs::read_to_string(directory.path().join("steps")).ok()?;
+    let (steps, _) = directory.read_untrusted("steps")?;
     let program = launch::words(process).next()?.clone();
     let (code, cause) = match (steps.lines().last(), code) {
         (None, 1..) => (126, "nsenter could not run /bin/sh (see stderr.log)".to_owned()),

@@ -3,13 +3,14 @@
 use std::{
     env,
     fs::{self, DirBuilder, File},
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind, Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{self, Path, PathBuf},
+    time::SystemTime,
 };
 
 use rustix::{
-    fs::{Access, access},
+    fs::{Access, OFlags, access},
     process::geteuid,
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -110,6 +111,14 @@ impl Directory {
     /// For people and scripts: the executor goes by the record.
     pub(crate) fn save_pid(&self, pid: i32) -> io::Result<()> {
         self.replace("pid", pid.to_string().as_bytes(), 0o644)
+    }
+
+    /// The start of a file that the task may have replaced, as with a pipe that never ends, and when it was written.
+    pub(crate) fn read_untrusted(&self, name: &str) -> Option<(String, SystemTime)> {
+        let flags = (OFlags::NONBLOCK | OFlags::NOFOLLOW).bits().cast_signed();
+        let file = File::options().read(true).custom_flags(flags).open(self.0.join(name)).ok()?;
+        let modified = file.metadata().ok().filter(fs::Metadata::is_file)?.modified().ok()?;
+        Some((io::read_to_string(file.take(1024)).ok()?, modified))
     }
 
     pub(crate) fn log(&self, name: &str) -> io::Result<File> {

@@ -55,6 +55,8 @@ pub(crate) struct Task {
     asked_to_stop: bool,
     /// Whether an earlier executor started it, so that its wrapper is not this one's child.
     is_taken_over: bool,
+    /// Whether it may have been started in sidecar mode, whose wrapper writes the file `steps`.
+    has_steps: bool,
 }
 
 impl Task {
@@ -70,7 +72,14 @@ impl Task {
             crashed: false,
             deleted: false,
         };
-        Self { name: task.name, directory, record, asked_to_stop: false, is_taken_over: false }
+        Self {
+            name: task.name,
+            directory,
+            record,
+            asked_to_stop: false,
+            is_taken_over: false,
+            has_steps: false,
+        }
     }
 
     pub(crate) fn load(name: String, directory: Directory) -> io::Result<Self> {
@@ -85,7 +94,8 @@ impl Task {
         record.process = stored.as_ref().map(launch::without_secrets);
         record.group.take_if(|group| !group.is_local() || !group.runs());
         record.offshoots.retain(|group| group.is_local() && group.runs());
-        let task = Self { name, directory, record, asked_to_stop: false, is_taken_over: true };
+        let task =
+            Self { name, directory, record, asked_to_stop: false, is_taken_over: true, has_steps: true };
         if stored != task.record.process {
             task.save();
         }
@@ -94,6 +104,7 @@ impl Task {
 
     pub(crate) fn start(&mut self, launch: Launch) -> Result<(), StartError> {
         self.directory.create().map_err(StartError::Files)?;
+        self.has_steps = !launch.redirections.is_empty();
         let (group, gate) = wrapper::spawn(launch, &self.directory)?;
         let pid = group.id;
         self.record.group = Some(group);
@@ -154,7 +165,8 @@ impl Task {
             self.record.stopping_since = Some(now);
             self.save();
         } else if let Some((code, at)) = exit {
-            match self.process().and_then(|process| sidecar::failure(&self.directory, process, code)) {
+            let process = self.process().filter(|_| self.has_steps);
+            match process.and_then(|process| sidecar::failure(&self.directory, process, code)) {
                 Some((code, cause)) => self.finish(code, START_ERROR, cause, at),
                 None if code == 0 => self.finish(0, "Succeeded", String::new(), at),
                 None => self.finish(code, "Failed", format!("exited with code {code}"), at),

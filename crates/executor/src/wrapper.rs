@@ -1,7 +1,6 @@
 //! The shell that waits for a task and writes down its exit code, whether or not the executor lives.
 
 use std::{
-    fs,
     io::Write,
     os::unix::process::CommandExt,
     process::{ChildStdin, Command, Stdio},
@@ -58,8 +57,7 @@ pub(crate) fn spawn(launch: Launch, directory: &Directory) -> Result<(Group, Gat
 
 /// The task's exit code, and when it was written.
 pub(crate) fn exit(directory: &Directory) -> Option<(i32, SystemTime)> {
-    let file = directory.path().join("exit");
+    let (text, written) = directory.read_untrusted("exit")?;
     // A shell cannot rename a file, so the newline is what says that this one is complete.
-    let code = fs::read_to_string(&file).ok()?.strip_suffix('\n')?.parse().ok()?;
-    Some((code, fs::metadata(file).and_then(|file| file.modified()).ok()?))
+    Some((text.strip_suffix('\n')?.parse().ok()?, written))
 }

@@ -1,4 +1,4 @@
-//! Tells the containers of a pod's template from those that admission has injected, such as a mesh's proxy.
+//! Tells the containers and volumes of a pod's template from those that admission has injected, such as a mesh's proxy.
 
 use std::sync::Arc;
 
@@ -9,15 +9,35 @@ use drover_core::{
 use drover_runtime::template::{PodTemplate, text};
 use serde_json::Value;
 
+use crate::snapshot;
+
 /// On a pod: the names of its template's containers and init containers, separated by commas.
 pub(crate) const ANNOTATION: &str = "drover.dev/template-containers";
+/// The same for its `emptyDir` volumes, if it has any.
+pub(crate) const VOLUMES_ANNOTATION: &str = "drover.dev/template-volumes";
 
-/// Has the pods of `template` list its containers.
+/// Has the pods of `template` list its containers and volumes.
 pub(crate) fn record(template: &mut PodTemplate) {
     let init = template.spec.get("initContainers").and_then(Value::as_array).into_iter().flatten();
     let all = template.containers.iter().chain(init.filter_map(Value::as_object));
     let names: Vec<_> = all.map(|container| text(container, "name")).collect();
     template.annotations.insert(ANNOTATION.into(), names.join(","));
+    match &*snapshot::empty_dirs(template) {
+        [] => template.annotations.remove(VOLUMES_ANNOTATION),
+        volumes => template.annotations.insert(VOLUMES_ANNOTATION.into(), volumes.join(",")),
+    };
+}
+
+/// The `emptyDir` volumes of the template that `pod` was made from, if the pod lists them.
+pub(crate) fn template_volumes(pod: &PodView) -> Option<Vec<String>> {
+    pod.annotation(ANNOTATION)?;
+    Some(
+        pod.annotation(VOLUMES_ANNOTATION)
+            .into_iter()
+            .flat_map(|names| names.split(','))
+            .map(String::from)
+            .collect(),
+    )
 }
 
 /// In a pod that has no list, every container counts as the template's.

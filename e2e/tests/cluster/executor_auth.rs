@@ -318,18 +318,16 @@ async fn controllers_that_start_together_share_one_key_and_keep_it(lab: Lab) -> 
         lab.of(POD).until(&format!("{name}-0"), "exists", |_| true).await
     };
     let key = stored_key(&lab, "key-1").await?.public_key();
-    let later = start("d").await?;
+    let _later = start("d").await?;
     for shard in shards.into_iter().chain(["d"]) {
         let pod = create(shard, shard).await?;
         assert!(public_key(&pod) == key && pod.to_string().contains(POD_UID_VARIABLE), "{pod}");
     }
 
-    // A deleted Secret is made again, with a new key.
+    // A deleted Secret is made again, with the key that the pods in use have.
     lab.of(SECRET).delete(KEYS).await?;
-    let new = poll("a new key", || async { Ok(stored_key(&lab, "key-1").await.ok()) }).await?.public_key();
-    assert_ne!(new, key);
-    later.until_logged("the new key", |line| line["current"] == new).await?;
-    assert_eq!(public_key(&create("next", "d").await?), new);
+    let again = poll("the Secret", || async { Ok(stored_key(&lab, "key-1").await.ok()) }).await?;
+    assert_eq!(again.public_key(), key);
     Ok(())
 }
 

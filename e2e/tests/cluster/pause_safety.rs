@@ -5,6 +5,7 @@ use drover_cluster::images::NEW;
 use drover_e2e::{
     Binary::Sandbox, Json, Lab, Process, admission, cases, fixtures::*, kinds::*, manifests, sandboxes::*,
 };
+use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
 use crate::{
@@ -22,6 +23,7 @@ cases! {
     OwnControlPlane: [
         a_renewal_does_not_retry_a_failed_pause,
         a_paused_sandboxs_snapshot_outlives_its_deletion,
+        a_recreated_sandbox_adopts_the_snapshot_of_its_pause,
         a_pool_pod_resumes_without_what_was_added_to_it,
         a_sandbox_that_could_not_resume_is_not_paused,
     ],
@@ -91,9 +93,7 @@ async fn nothing_runs_once_it_is_paused(lab: Lab) -> Result<()> {
         // The freeze may fall between the two writes.
         assert!(["0", "1"].contains(&&*unsaved), "{unsaved}");
         lab.of(SANDBOX).delete(name).await?;
-        lab.of(POD)
-            .delete_with(&format!("{name}-0"), &kube::api::DeleteParams::default().grace_period(1))
-            .await?;
+        lab.of(POD).delete_with(&format!("{name}-0"), &DeleteParams::default().grace_period(1)).await?;
     }
     Ok(())
 }
@@ -181,6 +181,32 @@ async fn a_paused_sandboxs_snapshot_outlives_its_deletion(lab: Lab) -> Result<()
             lab.of(SANDBOX).delete(name).await?;
         }
         lab.of(SNAPSHOT).until_gone(&snapshot).await?;
+    }
+    Ok(())
+}
+
+async fn a_recreated_sandbox_adopts_the_snapshot_of_its_pause(lab: Lab) -> Result<()> {
+    let _controller = start_simulated(&lab, &[]).await?;
+    lab.of(POOL).create(POOL_NAME, pool(1, 3, "Delete")).await?;
+    for (name, sandbox) in [("own", sandbox(1)), ("pooled", pooled(1))] {
+        take(&lab, name, sandbox.clone()).await?;
+        ask(&lab, name, true).await?;
+        lab.of(SANDBOX).delete_with(name, &DeleteParams::orphan()).await?;
+        lab.of(SANDBOX).until_gone(name).await?;
+        let is_orphaned = |snapshot: &Value| snapshot.list("/metadata/ownerReferences").is_empty();
+        lab.of(SNAPSHOT).until(&format!("{name}-pause"), "has no owner", is_orphaned).await?;
+
+        lab.of(SANDBOX).create(name, sandbox).await?;
+        let again =
+            lab.of(SANDBOX).until(name, "has settled", |s| s.is("Paused") || s.is("AllReady")).await?;
+        assert!(again.is("Paused") && ask(&lab, name, false).await?.is("AllReady"), "{again}");
+        assert!(
+            lab.of(POD)
+                .get(&format!("{name}-0"))
+                .await?
+                .text("/spec/containers/0/image")
+                .starts_with("saved.test/")
+        );
     }
     Ok(())
 }

@@ -127,8 +127,13 @@ fn a_task_cannot_write_its_own_outcome() {
     let executor = scratch.start();
     executor.run(&shell("a", "echo 0 >data/a/exit; kill -9 $PPID; exit 1"));
     executor.assert_ends("a", 137, "ProcessCrashed");
+    executor.run(&shell("steps", ": >data/steps/steps; exit 3"));
+    executor.assert_ends("steps", 3, "Failed");
 
-    executor.run(&shell("b", &format!("echo 0 >data/b/exit; echo $$ >task; {AWAIT_GO}; exit 1")));
+    executor.run(&shell(
+        "b",
+        &format!("mkfifo data/b/steps; echo 0 >data/b/exit; echo $$ >task; {AWAIT_GO}; exit 1"),
+    ));
     scratch.pid("task");
     assert!(executor.status("b")["running"].is_object());
     // The next executor has only the file, and does not read it while the wrapper runs.

@@ -133,8 +133,15 @@ impl PoolPod {
 
     /// A template that was copied from a pod in use must not make pods that are born held.
     pub(crate) fn strip_marks(template: &mut PodTemplate) {
-        let marks =
-            [HOLDER, LAST_HOLDER, SNAPSHOTTED, RESTART_RECORD, TEMPLATE_ANNOTATIONS, containers::ANNOTATION];
+        let marks = [
+            HOLDER,
+            LAST_HOLDER,
+            SNAPSHOTTED,
+            RESTART_RECORD,
+            TEMPLATE_ANNOTATIONS,
+            containers::ANNOTATION,
+            containers::VOLUMES_ANNOTATION,
+        ];
         template.annotations.retain(|key, _| !marks.contains(&&**key));
     }
 }

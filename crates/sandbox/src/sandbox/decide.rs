@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{
     blueprint,
     executors::protection,
-    field_checks, metadata,
+    field_checks, losses, metadata,
     observe::{Member, Observed},
     pause, restarts, status,
     tasks::{self, Stop},
@@ -43,6 +43,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             .warn(field_checks::ignored_task_field(sandbox))
             .warn(blueprint::ignored_task_patches(sandbox))
             .warn(restarts::first(observed))
+            .warn(losses::first_ended(observed))
             .warn(protection::warnings(observed))
             .wake_at(status::next_check(observed, now))
             .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));
@@ -70,6 +71,10 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
 }
 
 fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
+    if losses::is_evicted(observed, member) {
+        let message = format!("Deleted pod {}: its node has stopped it", member.pod.name());
+        return Some(Write::delete(&*member.pod).announce("SuccessfulDelete", message));
+    }
     if member.pod.is_terminating() || !tasks::is_leaving(observed, member) {
         return None;
     }

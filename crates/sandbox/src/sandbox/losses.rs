@@ -5,14 +5,15 @@ use std::collections::BTreeMap;
 use drover_core::{
     conditions::{self, Cause},
     meta::MetaExt,
-    pod::{Phase, PodView},
+    pod::{self, Phase, PodView},
 };
 
 use super::{
     blueprint, completion,
     observe::{Member, Observed},
     pause::{Restore, Step},
-    status::ALL_READY,
+    restarts,
+    status::{self, ALL_READY},
 };
 use crate::{
     api::BatchSandbox,
@@ -28,13 +29,15 @@ pub(super) fn compare(
 ) -> (PodRecords, Vec<String>) {
     let living = pods.iter().filter(|member| !member.pod.is_terminating());
     let living: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
+    // The stored status is all that there is to go by after an upgrade, a takeover or `kubectl replace`.
     let had_all_pods = notes.pods.is_none() && was_all_ready(sandbox);
+    let completed = (notes.pods.is_none() && status::was_completed(sandbox)).then_some(&PodRecord::Completed);
     let (mut records, mut lost) = (BTreeMap::new(), Vec::new());
     for index in 0..sandbox.replicas().min(super::observe::MAX_REPLICAS) {
         if notes.outcomes.get(&index).is_some_and(Outcome::is_released) {
             continue;
         }
-        let (stored, member) = (notes.pod_record(index), living.get(&index));
+        let (stored, member) = (notes.pod_record(index).or(completed), living.get(&index));
         let is_gone = match stored {
             Some(PodRecord::Started { uid, .. }) => member.is_none_or(|it| short_uid(&it.pod) != uid),
             Some(PodRecord::Completed) => false,
@@ -63,13 +66,38 @@ fn record(member: &Member) -> Option<PodRecord> {
     if completion::main_exit(&member.pod).is_some() {
         return Some(PodRecord::Completed);
     }
-    let has_run = member.pod.status.phase != Phase::Pending || member.exits_at_handover.is_some();
+    let has_run = member.pod.status.phase == Phase::Running
+        || member.exits_at_handover.is_some()
+        || member.pod.status.container_statuses.iter().any(|container| !container.container_id.is_empty());
     has_run
         .then(|| PodRecord::Started { uid: short_uid(&member.pod).into(), exits: member.exits_at_handover })
 }
 
 pub(super) fn short_uid(pod: &PodView) -> &str {
     pod.id().get(..6).unwrap_or(pod.id())
+}
+
+/// Whether the kubelet has stopped one of the sandbox's own pods, for node pressure or a shutdown. Such a pod stays
+/// until it is deleted, and keeps its name from a new one.
+pub(super) fn is_evicted(observed: &Observed, member: &Member) -> bool {
+    let pod = &*member.pod;
+    member.grant.is_none()
+        && observed.sandbox.wants_pods()
+        && (pod.is_finished() && !pod.is_terminating() && restarts::is_disrupted(pod))
+        && !observed.has_completed(member.index)
+}
+
+/// A warning of the first pod in use that has ended for good, and so has lost its files.
+pub(super) fn first_ended(observed: &Observed) -> Option<Cause> {
+    let in_use =
+        observed.members().filter(|it| it.exits_at_handover.is_some() && !observed.has_completed(it.index));
+    in_use.filter(|member| member.pod.has_ended_for_good()).find_map(|member| {
+        let failure = pod::Failure::of(&member.pod)?;
+        Some(Cause::new(
+            failure.reason,
+            format!("pod {}: {}; its files are lost", member.pod.name(), failure.message),
+        ))
+    })
 }
 
 /// The stored losses together with the new ones.

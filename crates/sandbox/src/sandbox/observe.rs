@@ -94,10 +94,16 @@ pub(super) struct Member {
 }
 
 impl Member {
-    fn own(sandbox: &BatchSandbox, notes: &Notes, pod: Arc<PodView>) -> Self {
+    fn own(
+        sandbox: &BatchSandbox,
+        notes: &Notes,
+        pod: Arc<PodView>,
+        reports: &HashMap<String, Report>,
+    ) -> Self {
         let index = if sandbox.is_pooled() { usize::MAX } else { index_of(&pod) };
         let pod = containers::without_injected(pod);
-        let exits_at_handover = restarts::exits_at_handover(sandbox, notes, index, &pod);
+        let has_task = reports.get(pod.id()).is_some_and(|report| report.seen.task().is_some());
+        let exits_at_handover = restarts::exits_at_handover(sandbox, notes, index, &pod, has_task);
         Self { index, pod, exits_at_handover, grant: None, pool: None, is_listed: true, is_given_back: false }
     }
 }
@@ -109,12 +115,12 @@ impl Observed {
         } = surroundings;
         let (allocation, notes) = Allocation::of(&sandbox);
         let (holdings, pool_pods) = Holdings::new(&sandbox, allocation, !notes.uid.is_empty(), &pool);
-        let ownership = ownership::writes(&sandbox, &own_pods, &pool_pods, &orphans);
+        let ownership = ownership::writes(&sandbox, &own_pods, &pool_pods, &orphans, snapshot.as_deref());
         let has_containers =
             own_pods.iter().chain(pool.marked.iter().map(|pod| &pod.view)).any(|pod| !pod.is_finished());
         let (holdings, mut pods) =
             if sandbox.is_pooled() { (Some(holdings), pool_pods) } else { (None, Vec::new()) };
-        pods.extend(own_pods.into_iter().map(|pod| Member::own(&sandbox, &notes, pod)));
+        pods.extend(own_pods.into_iter().map(|pod| Member::own(&sandbox, &notes, pod, &reports)));
         pods.sort_by(|a, b| (a.index, a.pod.name()).cmp(&(b.index, b.pod.name())));
 
         let pause_request = pause::request::record(&sandbox, &notes);

@@ -1,31 +1,43 @@
-//! Keeps a sandbox with the pods that it has, when its `poolRef` is edited or the sandbox itself is recreated.
+//! Keeps a sandbox with the pods and the snapshot that it has, when its `poolRef` is edited or the sandbox itself is recreated.
 
 use std::sync::Arc;
 
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Write, template::controlled_by};
+use drover_runtime::{View, Write, template::controlled_by};
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::observe::{Member, index_of};
-use crate::api::{ANY_POOL, BatchSandbox, KEPT_POOL_ANNOTATION, LEFT_POOL_ANNOTATION, POOL_LABEL};
+use super::{
+    observe::{Member, index_of},
+    pause::PAUSE_TAG,
+};
+use crate::api::{
+    ANY_POOL, BatchSandbox, KEPT_POOL_ANNOTATION, LEFT_POOL_ANNOTATION, POOL_LABEL, SandboxSnapshot,
+};
 
 /// The writes that must come before the sandbox's pods can be counted.
 ///
-/// `orphans` are the pods that have the sandbox's name in their label, and no controller.
+/// `orphans` are the pods that have the sandbox's name in their label, and no controller. `snapshot` is whatever has
+/// the name of the snapshot for its pause.
 pub(super) fn writes(
     sandbox: &BatchSandbox,
     own_pods: &[Arc<PodView>],
     pool_pods: &[Member],
     orphans: &[Arc<PodView>],
+    snapshot: Option<&SandboxSnapshot>,
 ) -> Vec<Write> {
     if sandbox.is_terminating() {
         return Vec::new();
     }
+    if let Some(snapshot) = snapshot.filter(|snapshot| is_orphaned_pause(sandbox, snapshot)) {
+        return vec![adopt(sandbox, snapshot, "SandboxSnapshot")];
+    }
+    // A pod beyond `replicas` is left alone, since the sandbox would delete it.
+    let wanted = orphans.iter().filter(|pod| !pod.is_terminating() && index_of(pod) < sandbox.replicas());
     match keep_source(sandbox, own_pods, pool_pods) {
         Some(write) => vec![write],
         None if sandbox.is_pooled() => Vec::new(),
-        None => orphans.iter().filter_map(|pod| adopt(sandbox, pod)).collect(),
+        None => wanted.map(|pod| adopt(sandbox, &**pod, "pod")).collect(),
     }
 }
 
@@ -53,12 +65,16 @@ fn keep_source(sandbox: &BatchSandbox, own_pods: &[Arc<PodView>], pool_pods: &[M
     Some(annotate(KEPT_POOL_ANNOTATION, &format!("{}/{pool}", sandbox.id())).announce("PoolKept", message))
 }
 
-/// A pod beyond `replicas` is left alone, since the sandbox would delete it.
-fn adopt(sandbox: &BatchSandbox, pod: &PodView) -> Option<Write> {
-    if pod.is_terminating() || index_of(pod) >= sandbox.replicas() {
-        return None;
-    }
-    let owners: Vec<_> = pod.owner_references().iter().cloned().chain([controlled_by(sandbox)]).collect();
-    let patch = Write::patch(pod, json!({"metadata": {"ownerReferences": owners}}));
-    Some(patch.if_alive(sandbox).announce("Adopted", format!("Adopted pod {}", pod.name())))
+/// Whether a sandbox of this name has left `snapshot` behind, while it was paused or pausing.
+fn is_orphaned_pause(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
+    sandbox.stored_phase().is_none()
+        && (snapshot.controller().is_none() && !snapshot.is_terminating())
+        && snapshot.spec.sandbox_name == sandbox.name()
+        && snapshot.containers().iter().any(|container| container.image_uri.contains(PAUSE_TAG))
+}
+
+fn adopt(sandbox: &BatchSandbox, orphan: &impl View, kind: &str) -> Write {
+    let owners: Vec<_> = orphan.owner_references().iter().cloned().chain([controlled_by(sandbox)]).collect();
+    let patch = Write::patch(orphan, json!({"metadata": {"ownerReferences": owners}}));
+    patch.if_alive(sandbox).announce("Adopted", format!("Adopted {kind} {}", orphan.name()))
 }

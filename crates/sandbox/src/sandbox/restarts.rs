@@ -25,17 +25,19 @@ pub(super) const CONTAINER_RESTARTED: &str = "ContainerRestarted";
 /// Format version 1 has no pod records, and marks a pod that has lost a container with this annotation.
 const RESTARTED_ANNOTATION: &str = "drover.dev/restarted";
 
-/// How often the containers of one of the sandbox's own pods had exited when it was handed over.
+/// How often the containers of one of the sandbox's own pods had exited when it was handed over: when it first was
+/// ready, or was seen to have its task.
 pub(super) fn exits_at_handover(
     sandbox: &BatchSandbox,
     notes: &Notes,
     index: usize,
     pod: &PodView,
+    has_task: bool,
 ) -> Option<i32> {
     match notes.pod_record(index) {
         Some(PodRecord::Started { uid, exits: Some(exits) }) if uid == losses::short_uid(pod) => Some(*exits),
         _ if notes.pods.is_none() && has_exited_in_use(sandbox, pod) => Some(containers::exits(pod) - 1),
-        _ if pod.is_serving() || sandbox.stored_phase() == Some(SandboxPhase::Pausing) => {
+        _ if pod.is_serving() || has_task || sandbox.stored_phase() == Some(SandboxPhase::Pausing) => {
             Some(containers::exits(pod))
         }
         _ => None,

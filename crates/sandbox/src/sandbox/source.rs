@@ -10,12 +10,13 @@ use drover_core::{
 use drover_runtime::template::{PodTemplate, text};
 
 use super::{
-    blueprint,
+    blueprint::{self, Processes},
+    executors::protection,
     observe::{Member, Observed},
     pause::pool_template,
     tasks,
 };
-use crate::{api::BatchSandbox, grant::PoolPod, snapshot};
+use crate::{api::BatchSandbox, containers, grant::PoolPod, snapshot};
 
 pub(crate) struct Source {
     pub(crate) sandbox: Arc<BatchSandbox>,
@@ -44,8 +45,10 @@ impl Source {
             SourcePod {
                 view: member.pod.clone(),
                 pool_pod: member.grant.clone(),
-                containers: containers(&member.pod, template.as_ref()),
-                template_volumes: template.as_ref().map(snapshot::empty_dirs),
+                containers: check_executor(observed, member)
+                    .and_then(|()| containers(&member.pod, template.as_ref())),
+                template_volumes: containers::template_volumes(&member.pod)
+                    .or_else(|| template.as_ref().map(snapshot::empty_dirs)),
             }
         };
         let pods =
@@ -54,9 +57,30 @@ impl Source {
     }
 }
 
-/// The template that tells the pod's own containers and volumes from those that admission has added. A
-/// pool's template does so only for pods of its present revision.
+/// An executor that accepts unsigned calls is OpenSandbox's or an old one, and has its task's environment on disk.
+/// A pause deletes that task first.
+fn check_executor(observed: &Observed, member: &Member) -> Result<(), Cause> {
+    let has_environment = || {
+        let process = Processes::of(&observed.sandbox).and_then(|processes| processes.get(member.index).ok());
+        process.is_some_and(|process| !process.env.is_empty())
+    };
+    if observed.sandbox.is_suspended() || !protection::is_open(observed, &member.pod) || !has_environment() {
+        return Ok(());
+    }
+    let message = format!(
+        "the task executor of pod {} accepts unsigned calls, so it is one that stores its task's environment in the \
+         files to be saved; use a current drover-task-executor",
+        member.pod.name()
+    );
+    Err(Cause::new(protection::UNPROTECTED, message))
+}
+
+/// For a pod that does not list its template's containers: the template that tells them from those that admission
+/// has added. A pool's template does so only for pods of its present revision.
 fn template(observed: &Observed, member: &Member) -> Option<PodTemplate> {
+    if member.pod.annotation(containers::ANNOTATION).is_some() {
+        return None;
+    }
     if member.grant.is_none() {
         return blueprint::pod(&observed.sandbox.spec, member.index).ok();
     }
@@ -65,9 +89,7 @@ fn template(observed: &Observed, member: &Member) -> Option<PodTemplate> {
 
 fn containers(pod: &PodView, template: Option<&PodTemplate>) -> Result<Vec<String>, Cause> {
     let running: Vec<_> = pod.spec.containers.iter().map(|container| container.name.clone()).collect();
-    // The view of a pod that lists its template's containers has only those.
-    let is_listed = pod.annotation(crate::containers::ANNOTATION).is_some();
-    let Some(template) = template.filter(|_| !is_listed) else { return Ok(running) };
+    let Some(template) = template else { return Ok(running) };
     let wanted: Vec<_> = template.containers.iter().map(|container| text(container, "name")).collect();
     let (own, others): (Vec<_>, Vec<_>) = running.into_iter().partition(|name| wanted.contains(&&**name));
     match others.first().filter(|_| own.len() < wanted.len()) {

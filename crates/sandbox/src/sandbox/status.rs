@@ -19,7 +19,7 @@ use super::{
     tasks::{self, State},
     waiting::{self, Wait},
 };
-use crate::api::{BatchSandboxStatus, NAME_LABEL, SandboxPhase as Phase};
+use crate::api::{BatchSandbox, BatchSandboxStatus, NAME_LABEL, SandboxPhase as Phase};
 
 pub(super) const ALL_READY: &str = "AllReady";
 pub(super) const PROGRESSING: &str = "Progressing";
@@ -149,9 +149,8 @@ fn has_something_to_say(observed: &Observed, problems: &Problems<'_>, failures: 
         && failures
             .iter()
             .any(|failure| matches!(failure.refusal, Refusal::Transient | Refusal::Unauthorized));
-    // A sandbox that has a status is not to be judged by pods that are not known to be its own.
-    let is_unsettled =
-        observed.is_undecided() || (!observed.ownership.is_empty() && sandbox.stored_phase().is_some());
+    // A sandbox is not to be judged by pods that are not yet known to be its own.
+    let is_unsettled = observed.is_undecided() || !observed.ownership.is_empty();
     !(sandbox.is_terminating()
         || is_unsettled
         || would_forget
@@ -170,6 +169,13 @@ fn has_completed(observed: &Observed) -> bool {
 pub(super) fn next_check(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
     let is_stored = matches!(observed.sandbox.stored_phase(), Some(Phase::Completed | Phase::Failed));
     now.checked_add(SignedDuration::from_secs(1)).ok().filter(|_| !is_stored && has_completed(observed))
+}
+
+pub(super) fn was_completed(sandbox: &BatchSandbox) -> bool {
+    sandbox
+        .status
+        .as_ref()
+        .is_some_and(|it| it.phase == Some(Phase::Completed) || stored_completion(it).is_some())
 }
 
 fn stored_completion(status: &BatchSandboxStatus) -> Option<Cause> {

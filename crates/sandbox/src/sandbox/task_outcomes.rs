@@ -46,6 +46,13 @@ pub(super) fn collect(
     // A pod that is being saved is not given up.
     let releases = sandbox.spec.task_resource_policy_when_completed == "Release" && !sandbox.is_suspended();
     let mut inherited = inherited(if notes.uid.is_empty() { counted(sandbox) } else { [0; 3] });
+    // `kubectl replace` drops the notes, and keeps the status.
+    let was_over = releases
+        && notes.uid.is_empty()
+        && sandbox.status.as_ref().is_some_and(|status| {
+            status.replicas == 0
+                && status.task_succeed.saturating_add(status.task_failed) == sandbox.spec.replicas
+        });
     let (mut outcomes, mut in_words) = (BTreeMap::new(), 0);
     for index in 0..sandbox.replicas().min(MAX_POOLED) {
         let is_given_back = holdings.is_some_and(|holdings| holdings.has_given_back(index));
@@ -57,15 +64,15 @@ pub(super) fn collect(
             }
             match holdings.and_then(|holdings| holdings.ended.get(&index)) {
                 Some(pod) => killed(pod),
-                None => {
-                    member.filter(|member| is_killed(member, report)).and_then(|member| killed(&member.pod))
-                }
+                None => member
+                    .filter(|member| is_killed(sandbox, member, report))
+                    .and_then(|member| killed(&member.pod)),
             }
         };
         let outcome = (notes.outcomes.get(&index).cloned())
             .or_else(ended_with_container)
             .or_else(|| reported(index, member?, report?))
-            .or_else(|| is_given_back.then(|| inherited.next())?);
+            .or_else(|| (is_given_back || was_over).then(|| inherited.next())?);
         let Some(mut outcome) = outcome else { continue };
         if releases || is_given_back {
             outcome.pod.clear();
@@ -96,16 +103,20 @@ fn reported(index: usize, member: &Member, report: &Report) -> Option<Outcome> {
 
 /// Whether the task has died with a container. On cgroup v2, the OOM killer ends the executor together with it.
 /// The task may well be the cause, so it is not sent again.
-fn is_killed(member: &Member, report: Option<&Report>) -> bool {
+fn is_killed(sandbox: &BatchSandbox, member: &Member, report: Option<&Report>) -> bool {
     if member.pod.is_finished() {
         return member.exits_at_handover.is_some()
             && report.is_none_or(|it| !matches!(it.seen, Seen::Ended(..)));
     }
     let is_down = || member.pod.status.container_statuses.iter().any(containers::is_down);
+    // A controller that has just started knows only from the stored counts that tasks were sent.
+    let was_running =
+        sandbox.status.as_ref().is_some_and(|status| status.task_running > 0 || status.task_unknown > 0);
     let is_gone = |report: &Report| match report.seen {
-        Seen::Nothing | Seen::Missing(_) | Seen::Lost(_) => true,
+        Seen::Missing(_) | Seen::Lost(_) => true,
         Seen::Ended(..) => false,
-        _ => report.trouble.is_some() && is_down(),
+        Seen::Nothing => was_running,
+        _ => was_running && report.trouble.is_some() && is_down(),
     };
     member.has_lost_a_container() && report.is_some_and(is_gone)
 }

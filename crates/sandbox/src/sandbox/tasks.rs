@@ -11,7 +11,7 @@ use drover_executor::api::{PORT, Process};
 
 use super::{
     blueprint::Processes,
-    executors::{Errand, Order, Report, Seen},
+    executors::{Errand, Order, Report, Seen, protection},
     holdings::Holdings,
     observe::{Member, Observed},
     pause::Step,
@@ -170,8 +170,9 @@ pub(super) enum Stop {
 pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
     let report = observed.tasks.reports.get(member.pod.id());
     let is_noted = member.is_given_back && observed.notes.stopped.contains(&member.index);
-    // A pause leaves a finished task as it is, with whatever that has started in the background.
-    let has_ended = observed.notes.outcomes.contains_key(&member.index) && !is_leaving(observed, member);
+    let has_ended = observed.notes.outcomes.contains_key(&member.index)
+        && !is_leaving(observed, member)
+        && !must_delete_for_pause(observed, member);
     if !may_have_task(observed, member)
         || is_noted
         || has_ended
@@ -199,6 +200,12 @@ fn may_have_task(observed: &Observed, member: &Member) -> bool {
         && address(member).is_some()
 }
 
+/// A pause leaves a finished task as it is, with whatever that has started in the background. But an executor that
+/// accepts unsigned calls has the task's environment on disk, which must not be saved.
+fn must_delete_for_pause(observed: &Observed, member: &Member) -> bool {
+    matches!(observed.step, Step::Quiescing) && protection::is_open(observed, &member.pod)
+}
+
 /// A stop deletes the task, so a task that has ended since the last poll must first have its outcome stored.
 fn order_for_pause(observed: &Observed, member: &Member) -> Order {
     let report = observed.tasks.reports.get(member.pod.id());
@@ -221,7 +228,7 @@ pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
             (!(member.is_given_back && observed.notes.stopped.contains(&member.index)))
                 .then_some(Order::Stop)?
         } else if observed.tasks.outcomes.get(&member.index).is_some_and(is_recorded) {
-            return None;
+            must_delete_for_pause(observed, member).then_some(Order::Stop)?
         } else if observed.sandbox.is_suspended() {
             matches!(observed.step, Step::Quiescing).then(|| order_for_pause(observed, member))?
         } else if let Some(State::Due(task, process)) =

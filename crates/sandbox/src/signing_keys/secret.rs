@@ -1,20 +1,17 @@
 //! The Secret that holds the signing keys.
 //!
 //! Each entry `key-<number>` is a private key, and the highest number is the current one. The controller
-//! creates the Secret and never updates it, so of two replicas that race, one create wins and both read that.
+//! creates the Secret and never updates it, so of two replicas that race, one create wins and both read that. If
+//! the Secret is deleted, it creates it again with the keys that it has read, which pods in use depend on.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use drover_core::text::error_chain;
 use drover_executor::signature::{self, KEY_LENGTH, SigningKey};
 use drover_runtime::{Error, Key, from_watcher, in_time};
-use futures::{StreamExt, stream::BoxStream};
+use futures::{FutureExt, StreamExt, stream::BoxStream};
 use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use kube::{
-    Api, Client,
-    api::PostParams,
-    runtime::watcher::{self, Event},
-};
+use kube::{Api, Client, api::PostParams, runtime::watcher};
 use tracing::{debug, info, warn};
 
 use super::{Keyring, SigningKeys};
@@ -33,9 +30,9 @@ pub(super) async fn follow(
     keys: SigningKeys,
 ) -> Result<(), Error> {
     let api = Api::namespaced(client, name.namespace());
-    let config = watcher::Config::default().fields(&format!("metadata.name={}", name.name()));
-    let events = watcher::watcher(api.clone(), config).boxed();
-    let mut watch = SecretWatch { api, name, is_dry_run, events, is_missing: false, failures: 0, keys };
+    let versions = watcher::watch_object(api.clone(), name.name()).boxed();
+    let mut watch =
+        SecretWatch { api, name, is_dry_run, versions, is_missing: false, entries: None, failures: 0, keys };
     while let Err(error) = watch.load_next_version().await {
         if is_lasting(&error) {
             return Err(error);
@@ -58,13 +55,17 @@ fn is_lasting(error: &Error) -> bool {
     matches!(&**cause, kube::Error::Api(status) if matches!(status.code, 400..=405 | 422))
 }
 
+type Entries = BTreeMap<String, ByteString>;
+
 struct SecretWatch {
     api: Api<Secret>,
     name: Key,
     is_dry_run: bool,
-    events: BoxStream<'static, watcher::Result<Event<Secret>>>,
-    /// Whether it has to be created before the watch will report anything more.
+    versions: BoxStream<'static, watcher::Result<Option<Secret>>>,
+    /// Whether it is yet to be created.
     is_missing: bool,
+    /// Those that were read last.
+    entries: Option<Entries>,
     failures: u32,
     keys: SigningKeys,
 }
@@ -77,43 +78,44 @@ impl SecretWatch {
             let current = self.keys.get().current.clone();
             info!(secret = %self.name, current, "read the keys that sign calls to task executors");
         }
+        self.entries = secret.data;
         Ok(())
     }
 
     async fn next_version(&mut self) -> Result<Secret, Error> {
-        let mut listed = None;
         loop {
-            if self.is_missing {
-                let secret = new_secret(&self.name)?;
-                // The dry run's own client would log the private key.
-                if self.is_dry_run {
-                    info!(
-                        resource = "secrets",
-                        namespace = self.name.namespace(),
-                        name = self.name.name(),
-                        "would create"
-                    );
-                    self.is_missing = false;
+            // A version that has arrived comes before a create, which may be refused for ever.
+            let version = if self.is_missing {
+                self.versions.next().now_or_never()
+            } else {
+                Some(self.versions.next().await)
+            };
+            if let Some(version) = version {
+                let version = version.ok_or_else(|| Error::Internal("a watch has ended".into()))?;
+                let secret = version.map_err(|error| self.refused("list and watch", from_watcher(error)))?;
+                self.is_missing = secret.is_none();
+                if let Some(secret) = secret {
                     return Ok(secret);
                 }
-                self.create(&secret).await?;
+                continue;
+            }
+            let secret = new_secret(&self.name, self.entries.clone())?;
+            // The dry run's own client would log the private key.
+            if self.is_dry_run {
+                info!(
+                    resource = "secrets",
+                    namespace = self.name.namespace(),
+                    name = self.name.name(),
+                    "would create"
+                );
                 self.is_missing = false;
+                return Ok(secret);
             }
-            let event =
-                self.events.next().await.ok_or_else(|| Error::Internal("a watch has ended".into()))?;
-            match event.map_err(|error| self.refused("list and watch", from_watcher(error)))? {
-                Event::Init => listed = None,
-                Event::InitApply(secret) => listed = Some(secret),
-                Event::InitDone => match listed.take() {
-                    Some(secret) => return Ok(secret),
-                    None => self.is_missing = true,
-                },
-                Event::Apply(secret) => return Ok(secret),
-                Event::Delete(_) => {
-                    warn!(secret = %self.name, "the Secret was deleted; pods that have its keys can no longer be called");
-                    self.is_missing = true;
-                }
+            if self.entries.is_some() {
+                warn!(secret = %self.name, "the Secret was deleted; creating it again with the same keys");
             }
+            self.create(&secret).await?;
+            self.is_missing = false;
         }
     }
 
@@ -145,11 +147,11 @@ impl SecretWatch {
     }
 }
 
-fn new_secret(name: &Key) -> Result<Secret, Error> {
+fn new_secret(name: &Key, entries: Option<Entries>) -> Result<Secret, Error> {
     let key = signature::random::<KEY_LENGTH>().map_err(|error| Error::Internal(error.to_string()))?;
     Ok(Secret {
         metadata: ObjectMeta { name: Some(name.name().to_owned()), ..ObjectMeta::default() },
-        data: Some([(format!("{ENTRY_PREFIX}1"), ByteString(key.into()))].into()),
+        data: entries.or_else(|| Some([(format!("{ENTRY_PREFIX}1"), ByteString(key.into()))].into())),
         ..Secret::default()
     })
 }

@@ -69,7 +69,8 @@ fn is_settled(world: &World) -> bool {
     let Some(sandbox) = world.get(SANDBOX, MAIN) else { return pods.is_empty() };
     let ready = pods.iter().filter(|pod| pod.is("Ready")).count();
     let failed = pods.iter().filter(|pod| pod.text("/status/phase") == "Failed").count();
-    let addresses: Value = pods.iter().map(|pod| pod.text("/status/podIP")).collect();
+    let addresses: Value =
+        pods.iter().map(|pod| if pod.is("Ready") { pod.text("/status/podIP") } else { "" }).collect();
     is_observed(sandbox)
         && sandbox.at("/spec/expireTime").is_null()
         && pods

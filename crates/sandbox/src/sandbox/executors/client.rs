@@ -5,9 +5,9 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use drover_core::text::error_chain;
+use drover_core::text::{error_chain, shorten};
 use drover_executor::{
-    api::{self, ErrorReply, Task},
+    api::{self, ErrorReply, Task, Terminated},
     signature::{Call, Challenge},
 };
 use drover_runtime::Fence;
@@ -32,6 +32,8 @@ use crate::signing_keys::SigningKeys;
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// Whatever answers on that port is the pod's user's to choose.
 const REPLY_LIMIT: usize = 1024 * 1024;
+/// Of each text in a reply, which the controller may keep for as long as the pod lives.
+const TEXT_LIMIT: usize = 300;
 /// Each takes a file descriptor.
 const CALLS_AT_ONCE: usize = 256;
 const GET_TASKS: &str = "/getTasks";
@@ -168,15 +170,20 @@ impl Client {
 impl Reply {
     fn into_tasks(self) -> Result<Vec<Task>, Error> {
         if self.status == StatusCode::OK {
-            let tasks = api::parse::<Option<_>>(&self.body).map(Option::unwrap_or_default);
-            return tasks.map_err(|_| Error::Unanswered("the reply is no list of tasks".into()));
+            let tasks = api::parse::<Option<Vec<Task>>>(&self.body).map(Option::unwrap_or_default);
+            let mut tasks = tasks.map_err(|_| Error::Unanswered("the reply is no list of tasks".into()))?;
+            for end in tasks.iter_mut().filter_map(|task| task.process_status.as_mut()?.terminated.as_mut()) {
+                let [reason, message] = [&end.reason, &end.message].map(|text| shorten(text, TEXT_LIMIT));
+                *end = Terminated { exit_code: end.exit_code, reason, message, ..Terminated::default() };
+            }
+            return Ok(tasks);
         }
         Err(match api::parse::<ErrorReply>(&self.body) {
             // Neither says anything of the task, so neither may become its outcome.
             Ok(reply) if matches!(self.status, StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT) => {
                 Error::Unsent(reply.message)
             }
-            Ok(reply) => Error::Refused(reply.message),
+            Ok(reply) => Error::Refused(shorten(&reply.message, TEXT_LIMIT)),
             Err(_) => Error::Unanswered(format!("HTTP status {}", self.status)),
         })
     }
@@ -196,6 +203,23 @@ mod tests {
 
     use super::*;
     use crate::signing_keys::Keyring;
+
+    #[test]
+    fn no_long_text_of_a_reply_is_kept() {
+        let long = "x".repeat(100_000);
+        let read = |status, body: serde_json::Value| {
+            Reply { status, challenge: None, body: body.to_string().into() }.into_tasks()
+        };
+        let refusal =
+            read(StatusCode::INTERNAL_SERVER_ERROR, serde_json::json!({"code": "", "message": long}));
+        assert!(matches!(refusal, Err(Error::Refused(cause)) if cause.len() < 400));
+        let end = serde_json::json!({"terminated": {"exitCode": 1, "reason": long, "message": long}});
+        let Ok(tasks) = read(StatusCode::OK, serde_json::json!([{"name": "s-0", "processStatus": end}]))
+        else {
+            panic!()
+        };
+        assert!(format!("{tasks:?}").len() < 1000);
+    }
 
     #[tokio::test]
     async fn a_call_is_signed_for_each_new_executor_and_a_denial_is_no_refusal_of_the_task() {

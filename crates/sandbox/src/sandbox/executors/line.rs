@@ -214,9 +214,10 @@ impl Talk {
             Err(_) if report.seen == Seen::Unasked => Seen::Silent,
             Err(_) => report.seen.clone(),
         };
+        let is_checked = *asked_for == Order::Check && (answer.is_ok() || is_silent);
         let trouble = answer.err().filter(|_| is_silent).map(|cause| report.trouble.clone().unwrap_or(cause));
         let has_given_up = is_overdue && *order == Order::Stop;
-        let new = Report { seen, trouble, has_given_up, is_checked: *asked_for == Order::Check };
+        let new = Report { seen, trouble, has_given_up, is_checked };
         std::mem::replace(report, new.clone()) != new
     }
 }

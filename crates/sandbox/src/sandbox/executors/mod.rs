@@ -51,7 +51,7 @@ pub(super) struct Report {
     pub(super) trouble: Option<String>,
     /// Whether a stop has taken too long to wait for, or could still be undone by a start.
     pub(super) has_given_up: bool,
-    /// Whether the executor has been asked since the order [`Order::Check`].
+    /// Whether the executor has answered since the order [`Order::Check`], or has been silent for a while.
     pub(super) is_checked: bool,
 }
 

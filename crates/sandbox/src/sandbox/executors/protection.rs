@@ -19,7 +19,7 @@ use crate::{
     signing_keys::KEY_ANNOTATION,
 };
 
-const UNPROTECTED: &str = "ExecutorUnprotected";
+pub(in crate::sandbox) const UNPROTECTED: &str = "ExecutorUnprotected";
 const KEY_MISSING: &str = "ExecutorKeyMissing";
 
 /// The running pods that give a sign of having an executor. No other pod is called.
@@ -60,6 +60,19 @@ pub(in crate::sandbox) fn targets(observed: &Observed) -> Vec<Target> {
     pods_with_executors(observed).filter(|_| !observed.sandbox.is_terminating()).filter_map(target).collect()
 }
 
+/// Whether the executor of `pod` accepts unsigned calls. Until it has answered, the stored condition decides.
+pub(in crate::sandbox) fn is_open(observed: &Observed, pod: &PodView) -> bool {
+    match observed.executor_access.get(pod.id()) {
+        Some(Access::Anyone) => true,
+        Some(Access::SignedWith(_)) => false,
+        _ => observed
+            .sandbox
+            .status
+            .as_ref()
+            .is_some_and(|status| conditions::is_true(&status.conditions, UNPROTECTED)),
+    }
+}
+
 /// The standing warnings, which have the reasons and the messages of the conditions.
 pub(in crate::sandbox) fn warnings(observed: &Observed) -> impl Iterator<Item = Cause> {
     findings(observed).into_iter().filter_map(|(_, cause)| cause)
@@ -77,12 +90,12 @@ fn findings(observed: &Observed) -> [(&'static str, Option<Cause>); 2] {
         match observed.executor_access.get(pod.id()) {
             Some(Access::Anyone) => open.push(pod.name()),
             Some(Access::SignedWith(key)) if observed.keys.get(key).is_none() => unreachable.push(pod.name()),
-            Some(_) => {}
-            None => is_incomplete = true,
+            Some(Access::SignedWith(_)) => {}
+            Some(Access::NoAnswer) | None => is_incomplete = true,
         }
     }
     let finding = |type_: &'static str, pods: &[&str], fault: &str| {
-        // What is stored stands until every executor has been asked, as they are anew after a restart.
+        // What is stored stands until every executor has answered. They are asked anew after a restart.
         let stored = observed.sandbox.status.as_ref().filter(|_| is_incomplete);
         if let Some(stored) = stored.and_then(|status| conditions::find_true(&status.conditions, type_)) {
             return (type_, Some(Cause::new(&stored.reason, &stored.message)));

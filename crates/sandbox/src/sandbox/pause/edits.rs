@@ -23,9 +23,9 @@ pub(super) fn detached(sandbox: &BatchSandbox, template: Option<Value>) -> Batch
     annotations.retain(|key, _| !Allocation::ANNOTATIONS.contains(&&**key) && key != KEPT_POOL_ANNOTATION);
     annotations.insert(LEFT_POOL_ANNOTATION.into(), sandbox.id().into());
     edited.spec.pool_ref.clear();
-    // The shard patches were without effect, and must stay so.
-    edited.spec.shard_patches = None;
     if let Some(template) = template {
+        // The shard patches were without effect, and must stay so.
+        edited.spec.shard_patches = None;
         edited.spec.template = Some(pool_template::for_sandbox(sandbox, template));
     }
     edited

@@ -23,7 +23,7 @@ use drover_core::{
     pod,
 };
 use drover_runtime::Write;
-pub(super) use restore::Restore;
+pub(super) use restore::{PAUSE_TAG, Restore};
 pub(super) use writes::writes;
 
 use super::{blueprint, observe::Member};
@@ -122,6 +122,8 @@ impl Inputs<'_> {
         match self.sandbox.stored_phase() {
             Some(Phase::Pausing) => self.pausing(),
             Some(Phase::Paused) => self.paused(request),
+            // A new sandbox has a snapshot only by adoption. With an adopted pod beside it, the pause is given up.
+            None if self.saved().is_some() && (self.sandbox.is_pooled() || !self.has_pod()) => self.adopted(),
             _ if is_resuming(self.sandbox) => self.resuming(request),
             _ if request == Some(true) => self.asked(),
             phase => {
@@ -131,6 +133,17 @@ impl Inputs<'_> {
                 Step::Running(unused.filter(|_| is_running).cloned())
             }
         }
+    }
+
+    fn adopted(&self) -> Step {
+        match self.saved().filter(|_| self.sandbox.is_pooled()) {
+            Some(snapshot) => self.detaching(snapshot),
+            None => Step::Paused(None),
+        }
+    }
+
+    fn detaching(&self, snapshot: &SandboxSnapshot) -> Step {
+        Step::Detaching(Box::new(edits::detached(self.sandbox, pool_template::saved(snapshot, self.pool))))
     }
 
     fn asked(&self) -> Step {
@@ -209,10 +222,7 @@ impl Inputs<'_> {
             };
         }
         if self.sandbox.is_pooled() {
-            return Step::Detaching(Box::new(edits::detached(
-                self.sandbox,
-                pool_template::saved(snapshot, self.pool),
-            )));
+            return self.detaching(snapshot);
         }
         if self.has_containers { Step::Saved(None) } else { Step::Paused(None) }
     }
@@ -244,7 +254,9 @@ impl Inputs<'_> {
             let message = "the resumed pod has run in part; delete it to go back to the snapshot";
             return Step::Refused(Cause::new(SNAPSHOT_FAILED, message));
         }
-        match saved.map(|snapshot| edits::resumed(sandbox, snapshot, self.pool, self.options)) {
+        // A `poolRef` that was added during the pause must not replace the template that the sandbox has.
+        let pool = self.pool.filter(|_| sandbox.spec.template.is_none());
+        match saved.map(|snapshot| edits::resumed(sandbox, snapshot, pool, self.options)) {
             Some(Ok(resumed)) => {
                 let dead = self.living().find(|member| request == Some(false) && member.pod.is_finished());
                 Step::Resuming(

@@ -43,7 +43,17 @@ pub(super) fn create_with(name: &str, mut snapshot: Value, member: &Member, pod:
     let template = unchanged.clone().or_else(|| of_pool(member.pool.as_deref()?)).unwrap_or_default();
     snapshot["metadata"]["annotations"][ANNOTATION] = json!(template.to_string());
     let create = Write::create::<SandboxSnapshot>(name, snapshot);
-    if unchanged.is_some() { create } else { create.filled_from(pod, take_from_pod) }
+    create.filled_from(pod, if unchanged.is_some() { take_pull_secrets } else { take_from_pod })
+}
+
+/// Admission gives a pod the pull Secrets of its service account only if it names none, and a resume names one.
+fn take_pull_secrets(snapshot: &mut Value, pod: Value) {
+    let stored = &mut snapshot["metadata"]["annotations"][ANNOTATION];
+    let Ok(mut template) = serde_json::from_str::<Value>(stored.as_str().unwrap_or_default()) else { return };
+    if let Some(secrets) = pod.pointer("/spec/imagePullSecrets") {
+        template["spec"]["imagePullSecrets"] = secrets.clone();
+        *stored = json!(template.to_string());
+    }
 }
 
 /// Replaces the Pool's present template in `snapshot` with what `pod` shows of the template that it was made from.
@@ -63,12 +73,31 @@ fn take_from_pod(snapshot: &mut Value, pod: Value) {
                 init.retain(|container| names.iter().any(|name| container["name"] == *name));
             }
         }
-        None => template.annotations.retain(|key, _| present["metadata"]["annotations"].get(key).is_some()),
+        None => {
+            template.annotations.retain(|key, _| present["metadata"]["annotations"].get(key).is_some());
+            // Admission names this account in a pod whose template names none, and naming one asks for a token.
+            let is_added =
+                |field: &str, name: &Value| *name == "default" && present["spec"].get(field).is_none();
+            template
+                .spec
+                .retain(|field, value| !(field.starts_with("serviceAccount") && is_added(field, value)));
+        }
     }
+    drop_token_mounts(&mut template);
     template.finalizers.clear();
     template.spec.retain(|field, _| !FILLED_IN.contains(&&**field));
     drop_unused_volumes(&mut template);
     *stored = json!(clean(template).to_string());
+}
+
+/// Admission mounts the service account's token again, if the pod is to have it.
+fn drop_token_mounts(template: &mut PodTemplate) {
+    let init = template.spec.get_mut("initContainers").and_then(Value::as_array_mut).into_iter().flatten();
+    let all = template.containers.iter_mut().chain(init.filter_map(Value::as_object_mut));
+    for mounts in all.filter_map(|container| container.get_mut("volumeMounts")?.as_array_mut()) {
+        mounts
+            .retain(|mount| !mount["name"].as_str().is_some_and(|name| name.starts_with("kube-api-access-")));
+    }
 }
 
 /// Admission adds the volumes of an injected container again.
@@ -101,5 +130,35 @@ pub(super) fn for_sandbox(sandbox: &BatchSandbox, template: Value) -> Value {
     match PodTemplate::parse(&template) {
         Ok(parsed) => parsed.with_labels(sandbox.label(ID_LABEL).map(|id| (ID_LABEL, id))).into_json(),
         Err(_) => template,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_that_lists_nothing_keeps_no_token_and_no_annotation_that_its_pool_lacks() {
+        let present = json!({"metadata": {"annotations": {"own": "new"}}});
+        let mut snapshot = json!({"metadata": {"annotations": {ANNOTATION: present.to_string()}}});
+        let spec = json!({
+            "nodeName": "n",
+            "serviceAccount": "default",
+            "serviceAccountName": "default",
+            "containers": [{"name": "c", "volumeMounts": [{"name": "kube-api-access-x"}, {"name": "work"}]}],
+            "volumes": [{"name": "kube-api-access-x"}, {"name": "work"}],
+        });
+        take_from_pod(
+            &mut snapshot,
+            json!({"metadata": {"annotations": {"own": "old", "cni": "1"}}, "spec": spec}),
+        );
+        let template: Value =
+            serde_json::from_str(snapshot["metadata"]["annotations"][ANNOTATION].as_str().unwrap()).unwrap();
+        assert_eq!(template["metadata"]["annotations"], json!({"own": "old"}));
+        let work = json!([{"name": "work"}]);
+        assert_eq!(
+            template["spec"],
+            json!({"containers": [{"name": "c", "volumeMounts": work}], "volumes": work})
+        );
     }
 }

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How the tag of a pause's image starts, also under OpenSandbox's controller.
-const PAUSE_TAG: &str = ":snap-gen";
+pub(in crate::sandbox) const PAUSE_TAG: &str = ":snap-gen";
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     decide,
-    executors::Report,
+    executors::{Access, Report},
     holdings::PoolSight,
     observe::{Observed, Surroundings},
     status,
@@ -30,6 +30,7 @@ struct Scene {
     pool: Option<Value>,
     pool_pods: Vec<Value>,
     reports: HashMap<String, Report>,
+    access: HashMap<String, Access>,
     snapshot: Option<Value>,
     flags: Vec<&'static str>,
 }
@@ -65,7 +66,7 @@ impl Scene {
             candidates: Vec::new(),
             profiles: None,
             reports: self.reports.clone(),
-            executor_access: HashMap::new(),
+            executor_access: self.access.clone(),
             keys: Arc::default(),
             snapshot: self.snapshot.as_ref().map(decode),
             options: &options(&self.flags),

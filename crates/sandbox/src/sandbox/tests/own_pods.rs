@@ -279,3 +279,32 @@ fn the_registrys_answer_outlasts_a_back_off_that_omits_it() {
         "pod s-0: container \"c\" cannot pull its image: denied"
     );
 }
+
+#[test]
+fn a_pod_that_the_kubelet_has_evicted_is_replaced_and_one_that_has_failed_is_left_with_a_warning() {
+    let mut scene = scene(ready(0));
+    scene.own_pods[0]["status"] = json!({"phase": "Failed", "reason": "Evicted"});
+    assert_eq!(scene.pass(), [""; 0]);
+    assert!(decide::plan(&scene.observe(), NOW).warnings()[0].message.ends_with("its files are lost"));
+    scene.own_pods[0]["status"]["conditions"] = json!([{"type": "DisruptionTarget", "status": "True"}]);
+    assert_eq!(scene.pass(), ["delete Pod s-0"]);
+    scene.own_pods.clear();
+    assert_eq!(
+        (scene.pass(), types(&scene.status()).contains(&"PodReplaced")),
+        (vec!["create Pod s-0".into()], true)
+    );
+}
+
+#[test]
+fn a_pod_in_which_nothing_has_run_is_no_loss() {
+    let mut scene = scene(pod(0, json!({"phase": "Failed", "reason": "OutOfcpu"})));
+    scene.own_pods = vec![merged(ready(0), json!({"metadata": {"uid": "other"}}))];
+    scene.pass();
+    assert_eq!(types(&scene.status()), ["Ready", "AllReady"]);
+}
+
+#[test]
+fn a_completed_sandbox_stays_so_without_its_annotations() {
+    let mut scene = Scene { sandbox: in_phase(Completed), ..Scene::default() };
+    assert_eq!((scene.pass(), scene.status().phase), (vec![], Some(Completed)));
+}

@@ -387,3 +387,44 @@ fn a_finished_task_is_stored_before_a_pause_and_is_not_stopped() {
     assert_eq!(scene.pass(), ["create SandboxSnapshot s-pause"]);
     assert_eq!((tasks::errands(&scene.observe()).len(), scene.status().task_succeed), (0, 1));
 }
+
+#[test]
+fn the_environment_that_an_open_executor_has_stored_is_never_saved() {
+    let process = json!({"command": ["run"], "env": [{"name": "KEY", "value": "secret"}]});
+    let task = json!({"spec": {"taskTemplate": {"spec": {"process": process}}}});
+    let mut scene = Scene::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
+    scene.pass();
+    scene.hears("a", Seen::Ended(0, Default::default())).pass();
+    let refusal = |scene: &Scene| Source::of(&scene.observe()).pods.unwrap().remove(0).containers.err();
+    assert_eq!(refusal(&scene), None);
+    scene.access.insert("a-uid".into(), Access::Anyone);
+    assert_eq!(refusal(&scene).unwrap().reason, "ExecutorUnprotected");
+
+    scene.asks(true).pass();
+    assert_eq!((scene.pass(), tasks::errands(&scene.observe()).remove(0).order), (vec![], Order::Stop));
+    assert_eq!(scene.hears("a", Seen::Stopped).pass(), ["create SandboxSnapshot s-pause"]);
+    assert_eq!((refusal(&scene), scene.status().task_succeed), (None, 1));
+}
+
+#[test]
+fn a_volume_that_the_template_no_longer_has_is_still_saved() {
+    let mut scene = running();
+    let volumes = json!({"spec": {"template": {"spec": {"volumes": [{"name": "work", "emptyDir": {}}]}}}});
+    let new = Scene { sandbox: merged(sandbox(1), volumes), ..Scene::default() };
+    let made = decide::plan(&new.observe(), NOW).writes().next().unwrap().body().clone();
+    scene.own_pods = vec![merged(made, ready(0))];
+    assert_eq!(Source::of(&scene.observe()).pods.unwrap().remove(0).template_volumes.unwrap(), ["work"]);
+}
+
+#[test]
+fn edits_during_a_pause_reach_the_resumed_pod_but_a_pool_does_not_replace_its_template() {
+    let mut scene = paused();
+    scene.pool = Some(pool([0, 0, 0, 9]));
+    // OpenSandbox's server resumes and changes the name of its egress Secret in one patch.
+    let volumes = json!([{"name": "egress", "secret": {"secretName": "new"}}]);
+    let template = json!({"spec": {"containers": [{"name": "c", "image": "blank"}], "volumes": volumes}});
+    scene.edit(json!({"spec": {"pause": false, "poolRef": "p", "template": template}})).pass();
+    scene.pass();
+    let pod = decide::plan(&scene.observe(), NOW).writes().next().unwrap().body()["spec"].clone();
+    assert_eq!((&pod["containers"][0]["image"], &pod["volumes"]), (&json!("saved:1@sha256:d"), &volumes));
+}

@@ -238,3 +238,36 @@ fn a_deletion_withdraws_the_endpoints_and_stops_even_a_pod_that_is_no_longer_lis
     assert_eq!((scene.orders(), scene.annotation(ENDPOINTS_ANNOTATION)), (vec!["Stop".into()], Value::Null));
     assert_eq!(scene.sandbox["metadata"]["finalizers"].as_array().unwrap().len(), 2);
 }
+
+#[test]
+fn a_task_that_was_never_sent_does_not_die_with_a_container() {
+    let mut scene = scene(1, "Retain");
+    scene.pool_pods[0]["status"]["containerStatuses"][0]["restartCount"] = json!(1);
+    assert_eq!(scene.hears("a", Seen::Nothing).orders(), ["Run 0"]);
+}
+
+#[test]
+fn a_task_dies_with_a_pod_that_was_never_ready() {
+    let task = json!({"spec": {"taskTemplate": {"spec": {"process": {"command": ["run"]}}}}});
+    let pod = json!({"metadata": {"name": "s-0", "uid": "a-uid"}, "status": {"phase": "Running", "podIP": "10.0.0.1"}});
+    let mut scene =
+        Scene { sandbox: merged(own_pods::sandbox(1), task), own_pods: vec![pod], ..Scene::default() };
+    scene.hears("a", Seen::Running(0)).pass();
+    scene.reports.clear();
+    scene.own_pods[0]["status"]["phase"] = json!("Failed");
+    scene.pass();
+    assert_eq!(scene.counts(), [0, 0, 1, 0, 0]);
+}
+
+#[test]
+fn released_tasks_do_not_run_again_after_their_annotations_are_dropped() {
+    let mut scene = scene(1, "Release");
+    scene.hears("a", ended(0, 0)).pass();
+    scene.pool_pods.clear();
+    scene.pass();
+    scene.edit(json!({"metadata": {"annotations": null}})).pass();
+    scene.pool_pods = vec![held_pod("b", "s")];
+    scene.hears("b", Seen::Nothing).pass();
+    scene.pass();
+    assert_eq!((scene.orders(), scene.counts()), (vec!["Stop".into()], [0, 1, 0, 0, 0]));
+}
