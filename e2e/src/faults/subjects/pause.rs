@@ -201,7 +201,7 @@ fn is_settled(world: &World) -> bool {
         && world.all(JOB).iter().all(|job| !snapshots.is_empty() && (job.is("Complete") || job.is("Failed")))
         && snapshots.iter().all(|snapshot| !snapshot.is_terminating())
         && match (sandbox.is("PauseFailed"), sandbox.at("/spec/pause") == true) {
-            _ if was_restarted => has_pod && phases.iter().all(|phase| *phase == "Failed"),
+            _ if was_restarted => has_pod && phases.iter().all(|phase| ["Failed", "Succeed"].contains(phase)),
             (true, _) => runs && phases == ["Failed"],
             (false, true) => sandbox.is("Paused") && pods.is_empty() && phases == ["Succeed"],
             (false, false) => runs && phases.is_empty(),

@@ -128,7 +128,10 @@ impl Inputs<'_> {
             _ if request == Some(true) => self.asked(),
             phase => {
                 // The snapshot of a pause that was given up keeps the pod frozen until it is deleted.
-                let is_running = phase.is_some() && self.has_pod();
+                // That of a resume stays until the new pod has been handed over.
+                let is_running = self.has_pod()
+                    && (matches!(phase, Some(Phase::Succeed | Phase::Pending))
+                        || self.pause_failure().is_some());
                 let unused = self.present().filter(|snapshot| failure(snapshot).is_none());
                 Step::Running(unused.filter(|_| is_running).cloned())
             }
