@@ -46,6 +46,7 @@ fn by_phase(object: &Object) -> Health {
     let status = match phase {
         "Failed" | "Lost" => Code::Degraded,
         "Paused" => Code::Suspended,
+        "Completed" if failed == 0 => Code::Healthy,
         "Pending" | "Pausing" | "Resuming" | "Committing" => Code::Progressing,
         "" if matches!(object.kind, Kind::CNClaim | Kind::SandboxSnapshot) => Code::Progressing,
         _ if is_short => Code::Progressing,

@@ -22,8 +22,10 @@ pub(super) struct PoolSight<'a> {
     pub(super) marked: Vec<Arc<PoolPod>>,
     pub(super) find_pod: &'a dyn Fn(&str) -> Option<Arc<PoolPod>>,
     /// After an edit of `poolRef`, the sandbox still has pods of other Pools.
-    pub(super) find_pool: &'a dyn Fn(&str) -> Option<(Arc<Pool>, Arc<Ledger>)>,
+    pub(super) find_pool: &'a dyn Fn(&str) -> Option<PoolAndLedger>,
 }
+
+type PoolAndLedger = (Arc<Pool>, Arc<Ledger>);
 
 pub(super) struct Holdings {
     /// The Pool that new pods come from; `None` if it is missing or being deleted.

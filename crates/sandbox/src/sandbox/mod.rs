@@ -13,6 +13,7 @@ mod metadata;
 mod observe;
 mod ownership;
 mod pause;
+mod problems;
 mod restarts;
 mod source;
 mod status;

@@ -3,21 +3,20 @@
 use drover_core::{
     conditions::{self, Cause, Editor, READY, RECONCILING, Readiness, STALLED},
     meta::MetaExt,
-    pod::{self, FailureSummary},
+    pod::FailureSummary,
 };
-use drover_runtime::{Failure, Refusal, Verb, spec::tally};
+use drover_runtime::{Failure, Refusal, spec::tally};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
     blueprint,
     completion::{self, COMPLETED},
     executors::protection,
-    image_pulls, losses,
+    losses,
     observe::Observed,
-    pause::{self, PAUSE_FAILED, POD_NOT_FOUND, RESUME_FAILED, SNAPSHOT_FAILED, Step},
-    restarts,
+    pause::{PAUSE_FAILED, RESUME_FAILED, Step},
+    problems::{Problems, unreadiness},
     tasks::{self, State},
-    waiting::{self, Wait},
 };
 use crate::api::{BatchSandbox, BatchSandboxStatus, NAME_LABEL, SandboxPhase as Phase};
 
@@ -33,36 +32,6 @@ const POOL_ALLOCATION_PENDING: &str = "PoolAllocationPending";
 /// The reasons whose summary OpenSandbox's clients know word for word. Any other gets its detail.
 const FAMILIAR_REASONS: [&str; 4] =
     ["CrashLoopBackOff", "ImagePullBackOff", "ErrImagePull", "CreateContainerConfigError"];
-
-/// What is wrong with a sandbox, or keeps it waiting.
-struct Problems<'a> {
-    /// An invalid spec, or a write that has failed.
-    obstacle: Option<Readiness>,
-    wait: Option<Wait>,
-    failed_pods: Option<FailureSummary<'a>>,
-    failing_pull: Option<Cause>,
-    /// The pod was lost during a pause.
-    lost_unsaved: Option<Cause>,
-    restart: Option<Cause>,
-    pause_refusal: Option<Cause>,
-}
-
-impl<'a> Problems<'a> {
-    fn of(observed: &'a Observed, stored: &BatchSandboxStatus, failures: &[Failure], now: Timestamp) -> Self {
-        let fault = observed.fault.as_ref().or(observed.bad_shard.as_ref());
-        let open = observed.members().filter(|member| !observed.has_completed(member.index));
-        let pods = open.map(|member| &*member.pod).filter(|pod| !image_pulls::is_failing(observed, pod));
-        Self {
-            obstacle: fault.cloned().map(Readiness::Stalled).or_else(|| Failure::readiness(failures)),
-            wait: waiting::cause(observed, now),
-            failed_pods: FailureSummary::of(pods),
-            failing_pull: image_pulls::cause(observed, &stored.conditions),
-            lost_unsaved: lost_state(stored, &observed.step),
-            restart: restarts::first(observed),
-            pause_refusal: pause_refusal(&observed.step, failures),
-        }
-    }
-}
 
 pub(super) fn status(
     observed: &Observed,
@@ -285,19 +254,6 @@ fn pausing(observed: &Observed, problems: Problems<'_>) -> Readiness {
     problems.obstacle.unwrap_or_else(|| Readiness::working("PauseInProgress", message))
 }
 
-/// The worst of the problems.
-fn unreadiness(
-    observed: &Observed,
-    problems: Problems<'_>,
-    task_failure: Option<Cause>,
-) -> Option<Readiness> {
-    (problems.lost_unsaved.or(problems.restart).map(Readiness::Stalled).or(problems.obstacle))
-        .or_else(|| problems.failed_pods.as_ref().map(|summary| failure_readiness(observed, summary)))
-        .or(task_failure.map(Readiness::Stalled))
-        .or(problems.failing_pull.map(Readiness::Working))
-        .or(problems.wait.map(|wait| Readiness::Working(wait.cause)))
-}
-
 /// An executor that has not been heard since this process started is taken to be as it was.
 fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
     let count = |test: fn(&State) -> bool| tally(states.iter().filter(|state| test(state)));
@@ -317,31 +273,6 @@ fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
     status.task_failed = count(|state| matches!(state, State::Failed(_)));
 }
 
-/// Why the pause that was asked for ends here. A refused write is stored first, and ends it in the next pass.
-fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
-    let is_final = |failure: &&Failure| {
-        failure.verb == Verb::Create && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
-    };
-    match step {
-        Step::Refused(cause) => Some(cause.clone()),
-        Step::Quiescing | Step::Saved(Some(_)) => {
-            failures.iter().find(is_final).map(|failure| match &*failure.kind {
-                "Pod" => pause::not_resumable(&failure.cause),
-                _ => Cause::new(SNAPSHOT_FAILED, &failure.cause.message),
-            })
-        }
-        _ => None,
-    }
-}
-
-/// Why a sandbox stays failed whatever its pods do: they no longer hold the user's files.
-fn lost_state(stored: &BatchSandboxStatus, step: &Step) -> Option<Cause> {
-    let earlier = conditions::find_true(&stored.conditions, PAUSE_FAILED)
-        .map(|failed| Cause::new(&failed.reason, &failed.message));
-    let latest = if let Step::Refused(cause) = step { Some(cause.clone()) } else { earlier };
-    latest.filter(|cause| cause.reason == POD_NOT_FOUND)
-}
-
 fn failure_cause(summary: &FailureSummary<'_>, occasion: &str) -> Cause {
     let FailureSummary { primary, sample, .. } = summary;
     let mut app_waits =
@@ -350,17 +281,6 @@ fn failure_cause(summary: &FailureSummary<'_>, occasion: &str) -> Cause {
         FAMILIAR_REASONS.contains(&&*primary.reason) && app_waits.any(|wait| wait.reason == primary.reason);
     let line = summary.message(occasion);
     Cause::new(&primary.reason, if familiar { line } else { format!("{line}; {}", primary.message) })
-}
-
-fn failure_readiness(observed: &Observed, summary: &FailureSummary<'_>) -> Readiness {
-    let blame = |pod: &pod::PodView, failure: &pod::Failure| {
-        Cause::new(&failure.reason, format!("pod {}: {}", pod.name(), failure.message))
-    };
-    let lost =
-        |pod| pod::Failure::of(pod).filter(|failure| failure.permanent).map(|failure| blame(pod, &failure));
-    let retrying = || Readiness::Working(blame(summary.sample, &summary.primary));
-    let open = observed.members().filter(|member| !observed.has_completed(member.index));
-    open.map(|member| &*member.pod).find_map(lost).map_or_else(retrying, Readiness::Stalled)
 }
 
 fn progress(observed: &Observed, pending_tasks: i32) -> Readiness {
