@@ -11,6 +11,7 @@ use crate::{
     freeze::Freeze,
     image::{Base, Descriptor, Layer},
     job::Target,
+    others::Others,
     push::{push_base, push_manifest, upload_if_missing},
     registry::{self, Access, Repository},
     report::Pushed,
@@ -33,8 +34,6 @@ struct ContainerImage<'a> {
 struct Prepared<'a> {
     containers: Vec<ContainerImage<'a>>,
     volumes: Vec<VolumeImage<'a>>,
-    /// The containers that are frozen and not saved.
-    others: Vec<Container>,
 }
 
 /// What is read during the freeze: a layer for each container, and an archive for each volume.
@@ -46,10 +45,10 @@ pub(crate) async fn commit(
     containerd: &Containerd,
     stop: &Stop,
 ) -> Result<Report, Error> {
-    let (saved, others) = stop.abandons(find_containers(containerd, job, targets)).await?;
+    let saved = stop.abandons(find_containers(containerd, job, targets)).await?;
     let leased = containerd.with_new_lease();
     let result = async {
-        let prepared = stop.abandons(prepare(&leased, job, targets, saved, others)).await?;
+        let prepared = stop.abandons(prepare(&leased, job, targets, saved)).await?;
         carry_out(&leased, &prepared, job, stop).await
     }
     .await;
@@ -59,21 +58,19 @@ pub(crate) async fn commit(
     result
 }
 
-/// The container of each target, and for a pause the pod's other containers.
+/// The container of each target.
 async fn find_containers(
     containerd: &Containerd,
     job: &Job,
     targets: &[Target],
-) -> Result<(Vec<Container>, Vec<Container>), Error> {
+) -> Result<Vec<Container>, Error> {
     let all = containerd.containers(&job.pod).await?;
     if all.is_empty() && !job.container_ids.is_empty() {
         return Err(Cause::UnknownPod(job.pod.to_string()).into());
     }
-    let mut live = containerd.live(all).await?;
+    let live = containerd.live(all).await?;
     let find = |target: &Target| savable(&live, job, &target.name).concerning(&target.name);
-    let saved = targets.iter().map(find).collect::<Result<Vec<_>, _>>()?;
-    live.retain(|container| job.is_for_pause && saved.iter().all(|saved| saved.id != container.id));
-    Ok((saved, live))
+    targets.iter().map(find).collect()
 }
 
 fn savable(live: &[Container], job: &Job, name: &str) -> Result<Container, Cause> {
@@ -96,7 +93,6 @@ async fn prepare<'a>(
     job: &'a Job,
     targets: &'a [Target],
     saved: Vec<Container>,
-    others: Vec<Container>,
 ) -> Result<Prepared<'a>, Error> {
     let find =
         |target: &'a Target| Volume::find(target, job, &saved).map_err(|it| it.of_volume(&target.name));
@@ -124,7 +120,7 @@ async fn prepare<'a>(
         volumes.push(image.await.map_err(|cause| cause.of_volume(&target.name))?);
     }
     info!("The base layers are in the registry");
-    Ok(Prepared { containers, volumes, others })
+    Ok(Prepared { containers, volumes })
 }
 
 async fn open(target: &Target, job: &Job, access: &Access) -> Result<Repository, Cause> {
@@ -147,14 +143,15 @@ async fn carry_out(
     job: &Job,
     stop: &Stop,
 ) -> Result<Report, Error> {
-    let saved = prepared.containers.iter().map(|image| &image.container).collect();
-    let freeze = Freeze { containerd, job, saved, others: prepared.others.iter().collect() };
+    let saved: Vec<_> = prepared.containers.iter().map(|image| &image.container).collect();
+    let others = stop.abandons(Others::list(containerd, job, &saved)).await?;
+    let freeze = Freeze { containerd, job, saved, others: others.live.iter().collect() };
     let read = async {
         let files = read(containerd, prepared).await;
         // The end of a container is also the better explanation of a failure to read it.
         match freeze.first_thawed().await? {
             Some(container) => Err(Cause::FreezeBroken).concerning(&container.name),
-            None => files,
+            None => others.check_writers(containerd, job).await.and(files),
         }
     };
     if !job.is_for_pause {

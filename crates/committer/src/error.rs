@@ -43,6 +43,10 @@ pub(crate) enum Cause {
     NotFrozen(containerd::Error),
     #[error("it has ended, or was thawed by another program, while it was frozen")]
     FreezeBroken,
+    #[error(
+        "it can write to volume {0:?}, and has started, ended or been thawed during the pause; try again"
+    )]
+    WriterNotFrozen(String),
     #[error("volume {0:?}: {1}")]
     Volume(String, Box<Cause>),
     #[error("no saved container mounts it as a writable emptyDir")]

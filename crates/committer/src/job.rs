@@ -86,10 +86,15 @@ impl Job {
         let (ids, volumes) = (or("SOURCE_CONTAINER_IDS", ""), or("SNAPSHOT_VOLUMES", ""));
         let ids = ids.split_whitespace().map(|pair| pair.split_once(':').map(|(a, b)| (a.into(), b.into())));
         let container_ids = ids.collect::<Option<_>>();
+        let is_for_pause = or("SNAPSHOT_FOR_PAUSE", "") == "true";
+        // Only a pause freezes every container that can write to a volume.
+        if !is_for_pause && !volumes.trim().is_empty() {
+            return Err(Cause::Usage("SNAPSHOT_VOLUMES needs SNAPSHOT_FOR_PAUSE=true").into());
+        }
         Ok(Self {
             container_ids: container_ids
                 .ok_or(Cause::Usage("SOURCE_CONTAINER_IDS must list <container>:<id>"))?,
-            is_for_pause: or("SNAPSHOT_FOR_PAUSE", "") == "true",
+            is_for_pause,
             allows_public: or("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "") == "true",
             volumes: volumes.split_whitespace().map(Target::parse).collect::<Result<_, _>>()?,
             own_pod_uid: variable("COMMITTER_POD_UID"),

@@ -8,6 +8,7 @@ mod error;
 mod freeze;
 mod image;
 mod job;
+mod others;
 mod publish;
 mod push;
 mod registry;

@@ -4,7 +4,7 @@ use anyhow::Result;
 use drover_e2e::{Lab, cases};
 use serde_json::json;
 
-use crate::committer::mock::{Mock, PAUSED, RUNNING};
+use crate::committer::mock::{CREATED, Mock, PAUSED, RUNNING, STOPPED, Sidecar};
 
 cases! {
     Local: [
@@ -16,6 +16,9 @@ cases! {
         a_missing_repository_is_named_before_the_freeze,
         a_public_repository_gets_no_files_unless_that_is_allowed,
         a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds,
+        a_sidecar_that_starts_before_the_freeze_is_frozen,
+        a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen,
+        only_a_pause_saves_volumes,
     ],
 }
 
@@ -107,4 +110,55 @@ async fn a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds(lab:
         Mock { refuses: Some("PUT manifests"), ..Mock::default() }.commit(&lab, &[FOR_PAUSE]).await?;
     assert!(result.is_err() && after.first("Tasks/Pause").is_some() && after.state == RUNNING, "{result:?}");
     Ok(())
+}
+
+const WITH_VOLUME: [(&str, &str); 4] = [
+    ("SNAPSHOT_VOLUMES", "work:REGISTRY/saved/ns:volume"),
+    ("SOURCE_POD_UID", "u"),
+    ("COMMITTER_POD_UID", "own"),
+    FOR_PAUSE,
+];
+
+/// A pod whose container writes to the volume `work`, and whose sidecar mounts that with `mode`.
+fn with_sidecar(mode: &str, state: Option<u8>, change: Option<(&'static str, u8)>) -> Mock {
+    let source = "/k/pods/u/volumes/kubernetes.io~empty-dir/work";
+    let mounting = |mode| json!({"mounts": [{"source": source, "options": [mode]}]});
+    let sidecar = Some(Sidecar { oci_spec: mounting(mode), state, change });
+    Mock { oci_spec: mounting("rw"), sidecar, ..Mock::default() }
+}
+
+async fn a_sidecar_that_starts_before_the_freeze_is_frozen(lab: Lab) -> Result<()> {
+    let mock = with_sidecar("rw", None, Some(("HEAD blobs/base-layer", RUNNING)));
+    let (result, after) = mock.commit(&lab, &WITH_VOLUME).await?;
+    assert!(result.is_ok(), "{result:?}");
+    assert_eq!(after.sidecar.unwrap().state, Some(PAUSED));
+    Ok(())
+}
+
+async fn a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen(lab: Lab) -> Result<()> {
+    let during_the_read = |state| Some(("Diff/Diff", state));
+    for (state, change) in [
+        (None, during_the_read(RUNNING)),
+        (None, during_the_read(STOPPED)),
+        (Some(RUNNING), during_the_read(RUNNING)),
+        (Some(RUNNING), during_the_read(STOPPED)),
+        (Some(CREATED), during_the_read(STOPPED)),
+    ] {
+        let (result, after) = with_sidecar("rw", state, change).commit(&lab, &WITH_VOLUME).await?;
+        let words = r#"container "side": it can write to volume "work""#;
+        assert!(result.as_ref().is_err_and(|it| it.starts_with(words)), "{state:?} {change:?}: {result:?}");
+        assert_eq!((after.first("PUT"), after.state), (None, RUNNING));
+    }
+    for harmless in
+        [with_sidecar("ro", None, during_the_read(RUNNING)), with_sidecar("rw", Some(STOPPED), None)]
+    {
+        let (result, _) = harmless.commit(&lab, &WITH_VOLUME).await?;
+        assert!(result.is_ok(), "{result:?}");
+    }
+    Ok(())
+}
+
+async fn only_a_pause_saves_volumes(lab: Lab) -> Result<()> {
+    let mock = with_sidecar("rw", Some(RUNNING), None);
+    assert_refused_at_once(&lab, mock, &WITH_VOLUME[..3], "needs SNAPSHOT_FOR_PAUSE").await
 }

@@ -9,6 +9,8 @@ use crate::job::Pod;
 
 const LIST: Method = Method("/containerd.services.containers.v1.Containers/List", "list containers");
 const GET_TASK: Method = Method("/containerd.services.tasks.v1.Tasks/Get", "tell a container's state");
+const CRI_STATUS: Method =
+    Method("/runtime.v1.RuntimeService/ContainerStatus", "tell whether it has started");
 const PAUSE: Method = Method("/containerd.services.tasks.v1.Tasks/Pause", "pause it");
 const KILL: Method = Method("/containerd.services.tasks.v1.Tasks/Kill", "signal its processes");
 const RESUME: Method = Method("/containerd.services.tasks.v1.Tasks/Resume", "resume it");
@@ -64,6 +66,13 @@ impl Containerd {
 
     pub(crate) async fn is_live(&self, container: &Container) -> Result<bool, Error> {
         Ok(matches!(self.status(container).await?, Some(wire::RUNNING | wire::PAUSED | wire::PAUSING)))
+    }
+
+    /// Whether the kubelet has created it and is yet to start it. Like one that has exited, it has no task.
+    pub(crate) async fn is_starting(&self, container: &Container) -> Result<bool, Error> {
+        let answer: Option<wire::CriStatusResponse> =
+            unless(Code::NotFound, self.call(CRI_STATUS, container.id()).await)?;
+        Ok(answer.and_then(|answer| answer.status).is_some_and(|status| status.state == wire::CRI_CREATED))
     }
 
     /// Whether none of its processes can run.

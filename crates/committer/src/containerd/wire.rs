@@ -78,6 +78,21 @@ pub(super) struct Process {
     pub status: i32,
 }
 
+/// From the Container Runtime Interface, which containerd serves on the same socket.
+#[derive(Clone, Message)]
+pub(super) struct CriStatusResponse {
+    #[prost(message, optional, tag = "1")]
+    pub status: Option<CriStatus>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct CriStatus {
+    #[prost(int32, tag = "3")]
+    pub state: i32,
+}
+
+pub(super) const CRI_CREATED: i32 = 0;
+
 #[derive(Clone, Message)]
 pub(super) struct KillRequest {
     #[prost(string, tag = "1")]

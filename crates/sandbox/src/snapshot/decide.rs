@@ -31,6 +31,12 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 None if pin::is_for_pause(snapshot, &source.sandbox) && !pin::keeps_frozen(snapshot) => {
                     pin::set_keeps_frozen(snapshot, true)
                 }
+                None if !pin::is_for_pause(snapshot, &source.sandbox)
+                    && pin::keeps_frozen(snapshot)
+                    && snapshot.stored_phase() == Some(SnapshotPhase::Pending) =>
+                {
+                    pin::set_keeps_frozen(snapshot, false)
+                }
                 None => job::commit(snapshot, &pod.view, &ids, options),
             }])
         }

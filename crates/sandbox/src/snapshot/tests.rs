@@ -356,3 +356,15 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
     assert_eq!(next(&[exited(0)]), "update SandboxSnapshot n");
     assert!(next(&[exited(137)]).ends_with("-unpause") && next(&[]).ends_with("-unpause"));
 }
+
+#[test]
+fn only_a_pause_saves_volumes() {
+    let next = |snapshot| {
+        let snapshot = annotated(snapshot, "drover.dev/source-volumes", json!(["work"]));
+        decide::plan(&observe(snapshot, flagged(), &[]), NOW).writes().next().unwrap().body().to_string()
+    };
+    assert!(next(pausing("Pending")).contains("SNAPSHOT_VOLUMES"));
+    assert!(!next(chosen()).contains("SNAPSHOT_VOLUMES"));
+    let imitation = annotated(chosen(), "drover.dev/keeps-frozen", json!(true));
+    assert!(next(imitation).contains(r#""drover.dev/keeps-frozen":null"#));
+}

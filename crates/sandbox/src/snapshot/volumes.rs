@@ -8,7 +8,12 @@ use drover_runtime::template::{Object, PodTemplate, text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{image, job::COMMAND, observe::Report, pin::ContainerIds};
+use super::{
+    image,
+    job::COMMAND,
+    observe::Report,
+    pin::{self, ContainerIds},
+};
 use crate::{
     api::{SandboxSnapshot, SnapshotPhase},
     sandbox::SourcePod,
@@ -121,7 +126,12 @@ impl SavedVolume {
 }
 
 /// The name and the image of each volume to save.
+///
+/// Users can write the annotation, so it counts only for a pause, which freezes all that can write to a volume.
 pub(super) fn chosen(snapshot: &SandboxSnapshot) -> Vec<(String, String)> {
+    if !pin::keeps_frozen(snapshot) {
+        return Vec::new();
+    }
     let names: Vec<String> = snapshot.json_annotation(CHOSEN_ANNOTATION).unwrap_or_default();
     let is_name = |name: &String| drover_runtime::names::is_legal(name);
     names

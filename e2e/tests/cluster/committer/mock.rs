@@ -22,6 +22,7 @@ use tokio::{
     time::timeout,
 };
 
+pub const CREATED: u8 = 1;
 pub const RUNNING: u8 = 2;
 pub const STOPPED: u8 = 3;
 pub const PAUSED: u8 = 4;
@@ -44,6 +45,17 @@ pub struct Mock {
     pub state: u8,
     /// Such as `Tasks/Pause` and `PUT manifests/tag`.
     pub calls: Vec<String>,
+    pub sidecar: Option<Sidecar>,
+}
+
+/// Another container of the pod, with the name and the ID `side`.
+#[derive(Clone)]
+pub struct Sidecar {
+    pub oci_spec: Value,
+    /// `None` while it does not exist.
+    pub state: Option<u8>,
+    /// The start of a call, and the state that it has from then on.
+    pub change: Option<(&'static str, u8)>,
 }
 
 impl Default for Mock {
@@ -59,6 +71,7 @@ impl Default for Mock {
             is_public: false,
             state: RUNNING,
             calls: Vec::new(),
+            sidecar: None,
         }
     }
 }
@@ -79,6 +92,7 @@ fn map_entry(tag: u8, key: &str, value: &str) -> Vec<u8> {
 
 impl Mock {
     /// Runs the committer against it. Returns the failure's message or the result, and the state after.
+    /// `REGISTRY` in a variable's value is the registry's address.
     pub async fn commit(
         self,
         lab: &Lab,
@@ -88,6 +102,8 @@ impl Mock {
         let [socket, message] = ["socket", "message"].map(|name| directory.path().join(name));
         let (containerd, registry) = (UnixListener::bind(&socket)?, TcpListener::bind("127.0.0.1:0").await?);
         let target = format!("c:{}/saved/ns:tag", registry.local_addr()?);
+        let address = registry.local_addr()?.to_string();
+        let variables = variables.iter().map(|(name, value)| (name, value.replace("REGISTRY", &address)));
         let login =
             json!({"auths": {registry.local_addr()?.to_string(): {"username": "u", "password": "p"}}});
         fs::write(directory.path().join("config.json"), login.to_string())?;
@@ -96,7 +112,7 @@ impl Mock {
         servers.spawn(serve_registry(registry, mock.clone()));
 
         let mut command = Command::new(lab.binaries.join(COMMITTER));
-        command.args(["p", "ns", &target]).env_clear().envs(variables.iter().copied()).kill_on_drop(true);
+        command.args(["p", "ns", &target]).env_clear().envs(variables).kill_on_drop(true);
         command.env("CONTAINERD_SOCKET", socket).env("TERMINATION_LOG", &message);
         command
             .env("SNAPSHOT_REGISTRY_CONFIG_DIR", directory.path())
@@ -116,22 +132,38 @@ impl Mock {
         if self.ends_at.is_some_and(|last| call.starts_with(last)) {
             self.state = STOPPED;
         }
+        if let Some(sidecar) = &mut self.sidecar
+            && let Some((_, state)) = sidecar.change.take_if(|(at, _)| call.starts_with(*at))
+        {
+            sidecar.state = Some(state);
+        }
     }
 
     /// `None` for an error.
     fn answer(&mut self, call: &str, request: &[u8]) -> Option<Vec<u8>> {
         self.record(call);
+        let runtime = [field(1, self.runtime), field(2, field(2, field(6, self.binary)))].concat();
+        let container = |id: &str, name, oci_spec: &Value| {
+            let name = map_entry(2, "io.kubernetes.container.name", name);
+            let spec = field(5, field(2, oci_spec.to_string()));
+            field(1, [field(1, id), name, field(4, &runtime), spec].concat())
+        };
+        let mut listed = container("one", "c", &self.oci_spec);
+        if let Some(sidecar) = self.sidecar.as_ref().filter(|sidecar| sidecar.state.is_some()) {
+            listed.extend(container("side", "side", &sidecar.oci_spec));
+        }
+        let state = match self.sidecar.as_mut().and_then(|sidecar| sidecar.state.as_mut()) {
+            Some(state) if request.ends_with(b"side") => state,
+            _ => &mut self.state,
+        };
         Some(match call {
-            "Containers/List" => {
-                let runtime = [field(1, self.runtime), field(2, field(2, field(6, self.binary)))].concat();
-                let name = map_entry(2, "io.kubernetes.container.name", "c");
-                let spec = field(5, field(2, self.oci_spec.to_string()));
-                field(1, [field(1, "one"), name, field(4, runtime), spec].concat())
-            }
-            "Tasks/Get" => field(1, [4 << 3, self.state]),
+            "Containers/List" if request.ends_with(b"\"commit\"") => container("own", "commit", &json!({})),
+            "Containers/List" => listed,
+            "RuntimeService/ContainerStatus" => field(1, [3 << 3, u8::from(*state != CREATED)]),
+            "Tasks/Get" => field(1, [4 << 3, *state]),
             "Tasks/Pause" | "Tasks/Resume" => {
                 let (from, to) = if call == "Tasks/Pause" { (RUNNING, PAUSED) } else { (PAUSED, RUNNING) };
-                self.state = (self.can_freeze && self.state == from).then_some(to)?;
+                *state = (self.can_freeze && *state == from).then_some(to)?;
                 Vec::new()
             }
             "Snapshots/Stat" => field(1, field(2, "unpacked")),
