@@ -81,7 +81,10 @@ fn savable(live: &[Container], job: &Job, name: &str) -> Result<Container, Cause
     match live.iter().filter(is_meant).collect::<Vec<_>>()[..] {
         [container] if container.runs_under_gvisor() => Err(Cause::Gvisor),
         [container] if container.spec.has_user_namespace() => Err(Cause::UserNamespace),
-        [container] => Ok(container.clone()),
+        [container] => match container.spec.image_volume(&container.id).filter(|_| job.is_for_pause) {
+            Some(path) => Err(Cause::ImageVolume(path.to_owned())),
+            None => Ok(container.clone()),
+        },
         [] if is_pinned => Err(Cause::Replaced),
         [] => Err(Cause::NotRunning(job.pod.to_string())),
         _ => Err(Cause::Ambiguous(job.pod.to_string())),

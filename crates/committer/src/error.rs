@@ -39,6 +39,8 @@ pub(crate) enum Cause {
     Gvisor,
     #[error("it runs in a user namespace (hostUsers: false), so its files would be saved with wrong owners")]
     UserNamespace,
+    #[error("its image declares {0} as a VOLUME, whose files a pause cannot save; mount an emptyDir at {0}")]
+    ImageVolume(String),
     #[error("it cannot be frozen: {0}")]
     NotFrozen(containerd::Error),
     #[error("it has ended, or was thawed by another program, while it was frozen")]

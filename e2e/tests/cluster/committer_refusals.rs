@@ -19,6 +19,7 @@ cases! {
         a_sidecar_that_starts_before_the_freeze_is_frozen,
         a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen,
         only_a_pause_saves_volumes,
+        a_pause_is_refused_if_files_are_in_a_volume_of_the_image,
     ],
 }
 
@@ -161,4 +162,14 @@ async fn a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen(lab: Lab) -
 async fn only_a_pause_saves_volumes(lab: Lab) -> Result<()> {
     let mock = with_sidecar("rw", Some(RUNNING), None);
     assert_refused_at_once(&lab, mock, &WITH_VOLUME[..3], "needs SNAPSHOT_FOR_PAUSE").await
+}
+
+async fn a_pause_is_refused_if_files_are_in_a_volume_of_the_image(lab: Lab) -> Result<()> {
+    let source = "/var/lib/containerd/io.containerd.grpc.v1.cri/containers/one/volumes/0a1b";
+    let oci_spec = json!({"mounts": [{"destination": "/data", "source": source}]});
+    let mock = Mock { oci_spec, ..Mock::default() };
+    assert_refused_at_once(&lab, mock.clone(), &[FOR_PAUSE], "mount an emptyDir at /data").await?;
+    let (result, _) = mock.commit(&lab, &[]).await?;
+    assert!(result.is_ok(), "{result:?}");
+    Ok(())
 }

@@ -26,6 +26,7 @@ pub(crate) struct User {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 struct Mount {
+    destination: String,
     source: String,
     options: Vec<String>,
 }
@@ -43,6 +44,13 @@ impl Spec {
 
     pub(crate) fn has_user_namespace(&self) -> bool {
         !self.linux.uid_mappings.is_empty()
+    }
+
+    /// The path of a `VOLUME` of the image at which the pod mounts nothing. containerd binds a directory
+    /// there that goes with the container.
+    pub(crate) fn image_volume(&self, container_id: &str) -> Option<&str> {
+        let directory = format!("/containers/{container_id}/volumes/");
+        self.mounts.iter().find(|mount| mount.source.contains(&directory)).map(|mount| &*mount.destination)
     }
 
     /// The node's directory of the `emptyDir` called `volume`, if the container may write to it.
