@@ -13,6 +13,7 @@ use super::{
     outcome::Outcome,
     pin,
     status::JOB_REFUSED,
+    volumes::Unsaved,
 };
 use crate::api::SnapshotPhase;
 
@@ -40,12 +41,12 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 None => job::commit(snapshot, &pod.view, &ids, options),
             }])
         }
-        Stage::Committing(deadline) => plan.wake_at(deadline),
+        Stage::Committing(deadline) => plan.wake_at(deadline).warn(Unsaved::of(snapshot).warning()),
         Stage::Thawing { pod, .. } if surroundings.unpause.is_none() => {
             plan.write([job::unpause(snapshot, &pod.view, options)])
         }
         Stage::Thawing { deadline, .. } => plan.wake_at(deadline),
-        Stage::Succeeded(report) => plan.write(report.store(snapshot)),
+        Stage::Succeeded(report) => plan.write(report.store(snapshot)).warn(Unsaved::of(snapshot).warning()),
         Stage::Over if snapshot.stored_phase() == Some(SnapshotPhase::Failed) => {
             let failure =
                 snapshot.status.as_ref().and_then(|status| conditions::find_true(&status.conditions, FAILED));

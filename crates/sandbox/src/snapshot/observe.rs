@@ -140,6 +140,7 @@ impl Observed {
             Some((source, pod)) => {
                 let names = snapshot.containers().iter().map(|container| &container.container_name);
                 let ids = pin::container_ids(snapshot, &pod.view, names)?;
+                volumes::Unsaved::of(snapshot).check()?;
                 let has_its_turn = had_job || pin::holds_frozen(snapshot);
                 let waits =
                     surroundings.is_held_by_pause || (surroundings.is_behind_another && !has_its_turn);

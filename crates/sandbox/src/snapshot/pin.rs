@@ -107,6 +107,7 @@ pub(super) fn store(
         POD_ANNOTATION: pod.view.id(),
         CONTAINERS_ANNOTATION: json!(ids).to_string(),
         FROZEN_ANNOTATION: null,
+        volumes::UNSAVED_ANNOTATION: null,
         volumes::CHOSEN_ANNOTATION: is_pause.then(|| volumes::criteria(ids, pod)),
     });
     let finalizers: Vec<_> = others.chain([FINALIZER]).collect();

@@ -368,3 +368,39 @@ fn only_a_pause_saves_volumes() {
     let imitation = annotated(chosen(), "drover.dev/keeps-frozen", json!(true));
     assert!(next(imitation).contains(r#""drover.dev/keeps-frozen":null"#));
 }
+
+/// A pause's snapshot that has chosen among `volumes`, of which its container has `mounts`.
+fn pausing_with(volumes: Value, mounts: Value) -> Observed {
+    let mut patch = annotated(json!({}), "drover.dev/source-volumes", json!({"containers": ["c"]}));
+    let spec = json!({"volumes": volumes, "containers": [{"name": "c", "volumeMounts": mounts}]});
+    super::volumes::choose(&mut patch, json!({"spec": spec}));
+    observe(merged(pausing("Pending"), patch), flagged(), &[])
+}
+
+#[test]
+fn a_writable_ephemeral_volume_fails_a_pause_before_its_job() {
+    let with = |mount| pausing_with(json!([{"name": "scratch", "ephemeral": {}}]), json!([mount]));
+    let writable = with(json!({"name": "scratch"}));
+    assert!(
+        failure(status::status(&writable, &[], NOW)).starts_with(r#"UnsupportedVolume: volume "scratch""#)
+    );
+    assert_eq!(decide::plan(&writable, NOW).writes().count(), 0);
+    let read_only = with(json!({"name": "scratch", "readOnly": true}));
+    assert_eq!(described(&decide::plan(&read_only, NOW)), ["create Job n-commit"]);
+}
+
+#[test]
+fn a_pause_names_the_volumes_in_memory_that_it_drops() {
+    let volumes =
+        ["cache", "shm", "read"].map(|name| json!({"name": name, "emptyDir": {"medium": "Memory"}}));
+    let mounts = json!([
+        {"name": "cache", "mountPath": "/cache"},
+        {"name": "shm", "mountPath": "/dev/shm"},
+        {"name": "read", "mountPath": "/read", "readOnly": true},
+    ]);
+    let mut observed = pausing_with(json!(volumes), mounts);
+    observed.surroundings.commit = run(json!({}), &[]);
+    let plan = decide::plan(&observed, NOW);
+    let [warning] = plan.warnings() else { panic!("{:?}", plan.warnings()) };
+    assert!(warning.reason == "VolumeNotSaved" && warning.message.ends_with(": cache"), "{warning:?}");
+}

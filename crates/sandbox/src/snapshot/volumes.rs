@@ -23,6 +23,8 @@ use crate::{
 pub(super) const CHOSEN_ANNOTATION: &str = "drover.dev/source-volumes";
 /// [`SavedVolumes`], as JSON.
 pub(super) const SAVED_ANNOTATION: &str = "drover.dev/saved-volumes";
+/// [`Unsaved`], as JSON.
+pub(super) const UNSAVED_ANNOTATION: &str = "drover.dev/unsaved-volumes";
 /// Starts the name of each init container that restores a volume.
 const RESTORER_PREFIX: &str = "drover-restore-";
 /// The volume in which those note that they are done.
@@ -151,6 +153,39 @@ pub(crate) fn empty_dirs(template: &PodTemplate) -> Vec<String> {
         .collect()
 }
 
+/// The volumes that a saved container may write to, and whose files go with the pod.
+#[derive(Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(super) struct Unsaved {
+    /// Generic ephemeral volumes.
+    ephemeral: Vec<String>,
+    /// `emptyDir` volumes in memory.
+    memory: Vec<String>,
+}
+
+impl Unsaved {
+    pub(super) fn of(snapshot: &SandboxSnapshot) -> Self {
+        snapshot.json_annotation(UNSAVED_ANNOTATION).unwrap_or_default()
+    }
+
+    /// Refuses a pause that would delete files on a disk.
+    pub(super) fn check(&self) -> Result<(), Cause> {
+        let Some(name) = self.ephemeral.first() else { return Ok(()) };
+        let message = format!(
+            "volume {name:?} is a generic ephemeral volume, which is deleted with its pod and cannot be saved; \
+             use an emptyDir or a PersistentVolumeClaim"
+        );
+        Err(Cause::new("UnsupportedVolume", message))
+    }
+
+    pub(super) fn warning(&self) -> Option<Cause> {
+        let names = self.memory.join(", ");
+        let message =
+            format!("these emptyDir volumes are in memory, and will be empty after the resume: {names}");
+        (!names.is_empty()).then(|| Cause::new("VolumeNotSaved", message))
+    }
+}
+
 /// What [`choose`] goes by.
 #[derive(Default, Deserialize, Serialize)]
 struct Criteria {
@@ -167,7 +202,8 @@ pub(super) fn criteria(ids: &ContainerIds, pod: &SourcePod) -> String {
     .to_string()
 }
 
-/// Puts into `patch` the disk-backed `emptyDir` volumes of `pod` that a saved container may write to.
+/// Puts into `patch` the disk-backed `emptyDir` volumes of `pod` that a saved container may write to, and
+/// those that are [`Unsaved`].
 pub(super) fn choose(patch: &mut Value, pod: Value) {
     let annotation = &mut patch["metadata"]["annotations"][CHOSEN_ANNOTATION];
     let criteria: Criteria =
@@ -175,21 +211,31 @@ pub(super) fn choose(patch: &mut Value, pod: Value) {
     let spec = pod["spec"].as_object().cloned().unwrap_or_default();
     let (volumes, mut containers) = (objects(&spec, "volumes"), objects(&spec, "containers"));
     containers.retain(|container| criteria.containers.iter().any(|saved| saved == text(container, "name")));
-    let is_on_disk = |volume: &&Object| {
-        volume
-            .get("emptyDir")
-            .and_then(Value::as_object)
-            .is_some_and(|source| text(source, "medium").is_empty())
-    };
-    let mut names: Vec<_> = volumes.iter().filter(is_on_disk).map(|volume| text(volume, "name")).collect();
-    names.retain(|name| containers.iter().any(|container| writes_to(container, name)));
     // A volume that admission has added is added again at a resume. But if the template has a volume that
     // the pod lacks, one may have been renamed, and its files must not be dropped unnoticed.
     let is_in_pod = |name: &String| volumes.iter().any(|volume| text(volume, "name") == name);
-    if let Some(own) = criteria.template_volumes.filter(|own| own.iter().all(is_in_pod)) {
-        names.retain(|name| own.iter().any(|own| own == name));
+    let own = criteria.template_volumes.filter(|own| own.iter().all(is_in_pod));
+    let uses = containers.iter().flat_map(|it| [objects(it, "volumeMounts"), objects(it, "volumeDevices")]);
+    let writable: Vec<_> = uses.flatten().filter(is_writable).collect();
+    let (mut names, mut unsaved) = (Vec::new(), Unsaved::default());
+    for volume in &volumes {
+        let name = text(volume, "name").to_owned();
+        let mounts: Vec<_> = writable.iter().filter(|mount| text(mount, "name") == name).collect();
+        let is_own = own.as_ref().is_none_or(|own| own.contains(&name));
+        let is_shared_memory =
+            mounts.iter().all(|it| text(it, "mountPath").trim_end_matches('/') == "/dev/shm");
+        match volume.get("emptyDir").and_then(Value::as_object).map(|source| text(source, "medium")) {
+            _ if mounts.is_empty() => {}
+            Some("") if is_own => names.push(name),
+            Some(_) if is_own && !is_shared_memory => unsaved.memory.push(name),
+            None if volume.get("ephemeral").is_some_and(Value::is_object) => unsaved.ephemeral.push(name),
+            _ => {}
+        }
     }
     *annotation = json!(names).to_string().into();
+    if unsaved != Unsaved::default() {
+        patch["metadata"]["annotations"][UNSAVED_ANNOTATION] = json!(unsaved).to_string().into();
+    }
 }
 
 /// A volume that names no source is an `emptyDir` too.
@@ -197,8 +243,11 @@ fn is_empty_dir(volume: &Object) -> bool {
     volume.iter().all(|(field, value)| field == "name" || field == "emptyDir" || value.is_null())
 }
 
+fn is_writable(mount: &Object) -> bool {
+    mount.get("readOnly") != Some(&Value::Bool(true))
+}
+
 fn writes_to(container: &Object, volume: &str) -> bool {
-    let is_writable = |mount: &Object| mount.get("readOnly") != Some(&Value::Bool(true));
     objects(container, "volumeMounts").iter().any(|mount| text(mount, "name") == volume && is_writable(mount))
 }
 
