@@ -8,7 +8,7 @@ use crate::{
     Error, Job, Report,
     containerd::{Container, Containerd, Filesystem},
     error::{Cause, Concerning},
-    freeze::Freeze,
+    freeze::{Freeze, refuse_if_frozen_before},
     image::{Base, Descriptor, Layer},
     job::Target,
     others::Others,
@@ -46,6 +46,7 @@ pub(crate) async fn commit(
     stop: &Stop,
 ) -> Result<Report, Error> {
     let saved = stop.abandons(find_containers(containerd, job, targets)).await?;
+    refuse_if_frozen_before(containerd, job, &saved, stop).await?;
     let leased = containerd.with_new_lease();
     let result = async {
         let prepared = stop.abandons(prepare(&leased, job, targets, saved)).await?;
@@ -161,7 +162,7 @@ async fn carry_out(
         let files = freeze.during(stop, read).await?;
         return stop.abandons(push(containerd, prepared, files)).await;
     }
-    // A liveness probe may kill a frozen container during the push. Its files are read by then, so the pause goes on.
+    // A container may end during the push. Its files are read by then, so the pause goes on.
     freeze.during(stop, async { push(containerd, prepared, read.await?).await }).await
 }
 

@@ -43,6 +43,13 @@ pub(crate) enum Cause {
     ImageVolume(String),
     #[error("it cannot be frozen: {0}")]
     NotFrozen(containerd::Error),
+    #[error(
+        "saving it takes too long for its liveness probe, which could have the kubelet kill it after {0} s of a \
+         freeze; raise the livenessProbe's failureThreshold or periodSeconds"
+    )]
+    LivenessProbe(u32),
+    #[error("an earlier attempt left it frozen, and its liveness probe may allow no more time; try again")]
+    FrozenBefore,
     #[error("it has ended, or was thawed by another program, while it was frozen")]
     FreezeBroken,
     #[error(

@@ -1,7 +1,10 @@
 //! Freezing and thawing containers.
 
+use std::time::Duration;
+
 use futures::future::join_all;
 use rustix::process::Signal;
+use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
 use crate::{
@@ -11,6 +14,9 @@ use crate::{
     retry::{Retry, retry},
     stop::Stop,
 };
+
+/// For the thaw, and for a container to answer its probe after that.
+const THAW_TIME: Duration = Duration::from_secs(2);
 
 /// The containers that a commit freezes together, so that their images are of one moment.
 pub(crate) struct Freeze<'a> {
@@ -24,12 +30,26 @@ pub(crate) struct Freeze<'a> {
 
 impl Freeze<'_> {
     /// Runs `work` with the containers frozen. It thaws them however that ends, except that they stay
-    /// frozen after a success if the job is for a pause.
+    /// frozen after a success if the job is for a pause. It gives `work` up before a liveness probe could
+    /// have a saved container killed.
     pub(crate) async fn during<T>(
         &self,
         stop: &Stop,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
+        let limit = |container: &&Container| {
+            Some((*self.job.liveness_seconds.get(&container.name)?, container.name.clone()))
+        };
+        let (limit, began) = (self.saved.iter().filter_map(limit).min(), Instant::now());
+        let allowed = |seconds: u32| Duration::from_secs(seconds.into()).saturating_sub(THAW_TIME);
+        if let Some((seconds, name)) = limit.as_ref().filter(|(seconds, _)| allowed(*seconds).is_zero()) {
+            return Err(Cause::LivenessProbe(*seconds)).concerning(name);
+        }
+        let work = async {
+            let Some((seconds, name)) = limit else { return work.await };
+            let result = timeout_at(began + allowed(seconds), work).await;
+            result.map_err(|_| Cause::LivenessProbe(seconds)).concerning(&name)?
+        };
         // Not abandoned at a signal: a request that is under way could take effect after the thaw.
         let result = match stop.hurries(self.freeze_all()).await {
             Ok(()) => stop.abandons(work).await,
@@ -65,6 +85,24 @@ impl Freeze<'_> {
         }));
         results.await.into_iter().collect()
     }
+}
+
+/// Thaws the pod and fails if a killed committer has left a container frozen that has a liveness probe.
+/// How often that has failed since is not known.
+pub(crate) async fn refuse_if_frozen_before(
+    containerd: &Containerd,
+    job: &Job,
+    saved: &[Container],
+    stop: &Stop,
+) -> Result<(), Error> {
+    for container in saved.iter().filter(|container| job.liveness_seconds.contains_key(&container.name)) {
+        if stop.abandons(async { containerd.is_paused(container).await.concerning(&container.name) }).await? {
+            let names: Vec<_> = saved.iter().map(|container| container.name.clone()).collect();
+            unpause(containerd, job, &names, stop).await?;
+            return Err(Cause::FrozenBefore).concerning(&container.name);
+        }
+    }
+    Ok(())
 }
 
 /// Thaws what an earlier commit left frozen. A container that is gone needs nothing.

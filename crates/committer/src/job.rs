@@ -23,6 +23,9 @@ pub struct Job {
     pub(crate) action: Action,
     /// The ID that each container must have, by its name. If empty, any running instance is saved.
     pub(crate) container_ids: HashMap<String, String>,
+    /// After how many seconds of a freeze the kubelet may kill a container, by the name of each that has a
+    /// liveness probe.
+    pub(crate) liveness_seconds: HashMap<String, u32>,
     /// For a pause, a commit freezes all of the pod's containers and leaves them frozen if it succeeds,
     /// and `unpause` thaws them all.
     pub(crate) is_for_pause: bool,
@@ -86,6 +89,10 @@ impl Job {
         let (ids, volumes) = (or("SOURCE_CONTAINER_IDS", ""), or("SNAPSHOT_VOLUMES", ""));
         let ids = ids.split_whitespace().map(|pair| pair.split_once(':').map(|(a, b)| (a.into(), b.into())));
         let container_ids = ids.collect::<Option<_>>();
+        let limits = or("SOURCE_LIVENESS_SECONDS", "");
+        let limit =
+            |pair: &str| pair.split_once(':').and_then(|(name, it)| Some((name.into(), it.parse().ok()?)));
+        let liveness_seconds = limits.split_whitespace().map(limit).collect::<Option<_>>();
         let is_for_pause = or("SNAPSHOT_FOR_PAUSE", "") == "true";
         // Only a pause freezes every container that can write to a volume.
         if !is_for_pause && !volumes.trim().is_empty() {
@@ -94,6 +101,8 @@ impl Job {
         Ok(Self {
             container_ids: container_ids
                 .ok_or(Cause::Usage("SOURCE_CONTAINER_IDS must list <container>:<id>"))?,
+            liveness_seconds: liveness_seconds
+                .ok_or(Cause::Usage("SOURCE_LIVENESS_SECONDS must list <container>:<seconds>"))?,
             is_for_pause,
             allows_public: or("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "") == "true",
             volumes: volumes.split_whitespace().map(Target::parse).collect::<Result<_, _>>()?,

@@ -20,6 +20,7 @@ cases! {
         a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen,
         only_a_pause_saves_volumes,
         a_pause_is_refused_if_files_are_in_a_volume_of_the_image,
+        a_freeze_ends_before_a_liveness_probe_could_kill_the_container,
     ],
 }
 
@@ -171,5 +172,33 @@ async fn a_pause_is_refused_if_files_are_in_a_volume_of_the_image(lab: Lab) -> R
     assert_refused_at_once(&lab, mock.clone(), &[FOR_PAUSE], "mount an emptyDir at /data").await?;
     let (result, _) = mock.commit(&lab, &[]).await?;
     assert!(result.is_ok(), "{result:?}");
+    Ok(())
+}
+
+async fn a_freeze_ends_before_a_liveness_probe_could_kill_the_container(lab: Lab) -> Result<()> {
+    let limit = |limits| ("SOURCE_LIVENESS_SECONDS", limits);
+    for variables in [&[limit("c:1")][..], &[limit("c:1"), FOR_PAUSE]] {
+        let (result, after) = Mock::default().commit(&lab, variables).await?;
+        assert!(result.as_ref().is_err_and(|message| message.contains("liveness probe")), "{result:?}");
+        assert_eq!(after.first("Tasks/Pause"), None);
+    }
+
+    let slow = Mock { stalls_at: Some("PUT manifests"), ..Mock::default() };
+    let (result, after) = slow.commit(&lab, &[limit("c:3"), FOR_PAUSE]).await?;
+    assert!(
+        result.as_ref().is_err_and(|it| it.contains("after 3 s") && it.contains("failureThreshold")),
+        "{result:?}"
+    );
+    assert!(after.first("Tasks/Pause").is_some() && after.state == RUNNING);
+
+    let (result, after) =
+        Mock { state: PAUSED, ..Mock::default() }.commit(&lab, &[limit("c:21"), FOR_PAUSE]).await?;
+    assert!(
+        result.as_ref().is_err_and(|it| it.contains("earlier attempt")) && after.state == RUNNING,
+        "{result:?}"
+    );
+
+    let (result, after) = Mock::default().commit(&lab, &[limit("c:21 unsaved:0"), FOR_PAUSE]).await?;
+    assert!(result.is_ok() && after.state == PAUSED, "{result:?}");
     Ok(())
 }

@@ -19,6 +19,7 @@ cases! {
         a_pause_holds_the_pod_frozen_until_its_snapshot_is_deleted,
         a_frozen_pod_goes_promptly_and_writes_nothing_more,
         a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade,
+        a_default_liveness_probe_allows_a_pause_and_a_strict_one_fails_a_snapshot,
     ],
 }
 
@@ -165,4 +166,21 @@ async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade
         controller.stop().await?;
     }
     jobs.remove().await
+}
+
+async fn a_default_liveness_probe_allows_a_pause_and_a_strict_one_fails_a_snapshot(lab: Lab) -> Result<()> {
+    let _running = start(&lab, &[]).await?;
+    let probed = |failures: u32| {
+        let mut template = idle();
+        template["spec"]["containers"][0]["livenessProbe"] =
+            json!({"exec": {"command": ["sh", "-c", ":"]}, "failureThreshold": failures});
+        spec(json!({"template": template}))
+    };
+    take(&lab, "strict", probed(1)).await?;
+    lab.of(SNAPSHOT).create("n", spec(json!({"sandboxName": "strict"}))).await?;
+    take(&lab, "s", probed(3)).await?;
+    snapshot_as_a_pause(&lab).await?;
+    let message = failure(&lab, "n").await?;
+    assert!(message.contains("raise the livenessProbe's failureThreshold"), "{message:?}");
+    Ok(())
 }

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::{
     image::hash,
     pin::{self, ContainerIds},
-    volumes,
+    probes, volumes,
 };
 use crate::{api::SandboxSnapshot, options::SnapshotOptions};
 
@@ -133,7 +133,8 @@ pub(super) fn commit(
         // The committer has retried what may pass, and each new attempt would freeze the sandbox again.
         "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}]},
     });
-    create(snapshot, Role::Commit, spec, &inputs, options)
+    // The caches do not hold a pod's probes.
+    create(snapshot, Role::Commit, spec, &inputs, options).filled_from(pod, probes::limit_freeze)
 }
 
 /// Creates the Job that thaws the pod.

@@ -8,6 +8,7 @@ mod observe;
 mod outcome;
 mod pin;
 mod pod_patch;
+mod probes;
 mod status;
 #[cfg(test)]
 mod tests;

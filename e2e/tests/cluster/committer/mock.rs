@@ -40,6 +40,8 @@ pub struct Mock {
     pub ends_at: Option<&'static str>,
     /// The start of the request that the registry answers with `NAME_UNKNOWN`.
     pub refuses: Option<&'static str>,
+    /// The start of the request that the registry never answers.
+    pub stalls_at: Option<&'static str>,
     /// Whether the registry needs credentials for all but a GET.
     pub is_public: bool,
     pub state: u8,
@@ -68,6 +70,7 @@ impl Default for Mock {
             can_freeze: true,
             ends_at: None,
             refuses: None,
+            stalls_at: None,
             is_public: false,
             state: RUNNING,
             calls: Vec::new(),
@@ -223,6 +226,10 @@ async fn serve_registry(listener: TcpListener, mock: Arc<Mutex<Mock>>) {
                 let is_anonymous_push =
                     request.method() != Method::GET && !request.headers().contains_key("authorization");
                 request.collect().await?;
+                let stalls = mock.lock().stalls_at.is_some_and(|start| call.starts_with(start));
+                if stalls {
+                    std::future::pending::<()>().await;
+                }
                 let mut mock = mock.lock();
                 if mock.is_public && is_anonymous_push {
                     return Ok(Response::builder().status(401).body(String::new())?);
