@@ -49,9 +49,12 @@ fn run(args: &[String], log: &Path) -> Result<()> {
     // Dropping it would wait for a name lookup that hangs.
     runtime.shutdown_background();
     if let Some(report) = result? {
+        let state = if job.leaves_frozen() { "the pod is still frozen, and the committer " } else { "" };
         fs::write(log, report.termination_message())
-            .with_context(|| format!("cannot write {}", log.display()))?;
-        io::stdout().write_all(report.digest_lines().as_bytes())?;
+            .with_context(|| format!("{state}cannot write {}", log.display()))?;
+        io::stdout()
+            .write_all(report.digest_lines().as_bytes())
+            .with_context(|| format!("{state}cannot write to standard output"))?;
     }
     Ok(())
 }

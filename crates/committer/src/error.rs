@@ -70,8 +70,13 @@ pub(crate) enum Cause {
     Ambiguous(String),
     #[error("the node no longer has the image {0} that its filesystem was made from")]
     NoBase(String),
+    // The controller looks for the words "still frozen" in these three.
     #[error("it is still frozen: {0}")]
     StillFrozen(containerd::Error),
+    #[error("the pod may be still frozen, since its thaw did not end: {0}")]
+    ThawCutShort(Box<Error>),
+    #[error("{thaw}; the commit had failed too: {commit}")]
+    CommitAndThaw { thaw: Box<Error>, commit: Box<Error> },
     #[error("stopped by a signal")]
     Stopped,
     #[error("internal error: {0}")]
@@ -81,7 +86,18 @@ pub(crate) enum Cause {
 impl Error {
     /// Whether the job failed because it was told to stop.
     pub fn is_stop(&self) -> bool {
-        matches!(self.cause, Cause::Stopped)
+        match &self.cause {
+            Cause::ThawCutShort(error) | Cause::CommitAndThaw { commit: error, .. } => error.is_stop(),
+            cause => matches!(cause, Cause::Stopped),
+        }
+    }
+
+    /// Makes sure that the failure of a thaw says that the pod is still frozen.
+    pub(crate) fn of_thaw(self) -> Self {
+        match self.cause {
+            Cause::StillFrozen(_) => self,
+            _ => Cause::ThawCutShort(Box::new(self)).into(),
+        }
     }
 }
 

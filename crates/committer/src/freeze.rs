@@ -61,7 +61,12 @@ impl Freeze<'_> {
         }
         let thawed =
             stop.hurries(thaw_all(self.containerd, self.job, &[&*self.saved, &self.others].concat())).await;
-        result.and_then(|value| thawed.map(|()| value))
+        match (result, thawed.map_err(Error::of_thaw)) {
+            (Err(commit), Err(thaw)) => {
+                Err(Cause::CommitAndThaw { thaw: Box::new(thaw), commit: Box::new(commit) }.into())
+            }
+            (result, thawed) => thawed.and(result),
+        }
     }
 
     /// A saved container that is no longer frozen, if there is one.

@@ -119,6 +119,11 @@ impl Job {
         })
     }
 
+    /// Whether a commit that succeeds leaves the pod frozen.
+    pub fn leaves_frozen(&self) -> bool {
+        self.is_for_pause
+    }
+
     /// Whether processes get SIGSTOP before the freeze, and SIGCONT after the thaw.
     ///
     /// Under cgroup v1 a frozen process cannot be killed. So when a paused pod is deleted, runc thaws it,

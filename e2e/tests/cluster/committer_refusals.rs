@@ -21,6 +21,7 @@ cases! {
         only_a_pause_saves_volumes,
         a_pause_is_refused_if_files_are_in_a_volume_of_the_image,
         a_freeze_ends_before_a_liveness_probe_could_kill_the_container,
+        a_failed_commit_says_if_its_thaw_has_failed_too,
     ],
 }
 
@@ -200,5 +201,12 @@ async fn a_freeze_ends_before_a_liveness_probe_could_kill_the_container(lab: Lab
 
     let (result, after) = Mock::default().commit(&lab, &[limit("c:21 unsaved:0"), FOR_PAUSE]).await?;
     assert!(result.is_ok() && after.state == PAUSED, "{result:?}");
+    Ok(())
+}
+
+async fn a_failed_commit_says_if_its_thaw_has_failed_too(lab: Lab) -> Result<()> {
+    let mock = Mock { refuses: Some("PUT manifests"), can_thaw: false, ..Mock::default() };
+    let message = mock.commit(&lab, &[FOR_PAUSE]).await?.0.unwrap_err();
+    assert!(message.contains("still frozen") && message.contains("404"), "{message}");
     Ok(())
 }

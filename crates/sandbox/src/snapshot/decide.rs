@@ -10,9 +10,9 @@ use jiff::Timestamp;
 use super::{
     FAILED, FINALIZER, deletion, job,
     observe::{Observed, Stage},
-    outcome::Outcome,
     pin,
     status::JOB_REFUSED,
+    thaw,
     volumes::Unsaved,
 };
 use crate::api::SnapshotPhase;
@@ -38,10 +38,17 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 {
                     pin::set_keeps_frozen(snapshot, false)
                 }
+                // The earlier Job, which is gone, may have left the pod frozen.
+                None if snapshot.stored_phase() == Some(SnapshotPhase::Committing) => {
+                    let give_up =
+                        thaw::store(snapshot, Some("the commit Job is gone, and another was refused"));
+                    job::commit(snapshot, &pod.view, &ids, options).if_refused(give_up, |_, _| {})
+                }
                 None => job::commit(snapshot, &pod.view, &ids, options),
             }])
         }
         Stage::Committing(deadline) => plan.wake_at(deadline).warn(Unsaved::of(snapshot).warning()),
+        Stage::Thawing { pod, cause, is_needed: true, .. } => thaw::plan(observed, pod, &cause.message, now),
         Stage::Thawing { pod, .. } if surroundings.unpause.is_none() => {
             plan.write([job::unpause(snapshot, &pod.view, options)])
         }
@@ -55,7 +62,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 "CommitJobFailed" => "JobFailed".to_owned(),
                 other => other.to_owned(),
             };
-            plan.write(after_failure(observed, now))
+            after_failure(observed, now)
                 .warn(failure.map(|failure| Cause::new(event(&failure.reason), &failure.message)))
         }
         _ => plan,
@@ -63,12 +70,10 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
 }
 
 /// A commit Job that was given up must not freeze the pod later, nor leave it frozen if it has run after all.
-fn after_failure(observed: &Observed, now: Timestamp) -> Option<Write> {
-    let Observed { snapshot, options, surroundings } = observed;
-    let run = surroundings.commit.as_ref()?;
-    if pin::keeps_frozen(snapshot) && matches!(run.outcome(options, now), Outcome::Succeeded(_)) {
-        let (_, pod) = observed.pod().ok().flatten().filter(|_| observed.may_thaw())?;
-        return surroundings.unpause.is_none().then(|| job::unpause(snapshot, &pod.view, options));
-    }
-    (!run.job.is_finished() && !run.job.is_terminating()).then(|| job::delete(&run.job, options))
+fn after_failure(observed: &Observed, now: Timestamp) -> Plan {
+    let commit = observed.surroundings.commit.as_ref().map(|run| &*run.job);
+    thaw::finish(observed, now).unwrap_or_else(|| {
+        let open = commit.filter(|job| !job.is_finished() && !job.is_terminating());
+        Plan::default().write(open.map(|job| job::delete(job, &observed.options)))
+    })
 }

@@ -12,6 +12,7 @@ mod probes;
 mod status;
 #[cfg(test)]
 mod tests;
+mod thaw;
 mod volumes;
 
 use std::sync::Arc;

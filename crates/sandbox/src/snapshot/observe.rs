@@ -14,6 +14,7 @@ use super::{
     not_configured,
     outcome::{END_PATIENCE, JobRun, Outcome, after},
     pin::{self, ContainerIds},
+    thaw,
     volumes::{self, SavedVolumes},
 };
 use crate::{
@@ -65,6 +66,8 @@ pub(super) enum Stage<'a> {
     Thawing {
         pod: &'a SourcePod,
         cause: Cause,
+        /// Whether a thaw must succeed. It is tried once if the committer has thawed the pod itself.
+        is_needed: bool,
         deadline: Option<Timestamp>,
     },
     Succeeded(Report),
@@ -130,6 +133,9 @@ impl Observed {
         // The push needs no pod, so a Job may succeed even if that is gone.
         if let Some(run) = surroundings.commit.as_ref().filter(|_| is_chosen) {
             return self.stage_of(run, now);
+        }
+        if let Some(why) = thaw::stored(snapshot).filter(|_| is_chosen) {
+            return self.fail_after_thaw(commit_failed(why), now);
         }
         if is_chosen && (!surroundings.earlier_pods.is_empty() || (had_job && !is_pinned)) {
             return self.stage_of_earlier_job(now);
@@ -208,7 +214,7 @@ impl Observed {
             Outcome::Failed(why) => self.fail_after_thaw(commit_failed(why), now),
             Outcome::NotStarted(why) => Stage::Failed(commit_failed(why)),
             Outcome::Succeeded(message) => self.stage_of_success(message, now),
-            Outcome::Open(_) if self.surroundings.unpause.is_some() => self.fail_after_thaw(too_late(), now),
+            Outcome::Open(_) if self.has_begun_to_thaw() => self.fail_after_thaw(too_late(), now),
             Outcome::Open(deadline) => Stage::Committing(deadline),
         }
     }
@@ -223,7 +229,7 @@ impl Observed {
                        the controller's release";
             return self.fail_after_thaw(commit_failed(why), now);
         }
-        if self.surroundings.unpause.is_some() {
+        if self.has_begun_to_thaw() {
             return self.fail_after_thaw(too_late(), now);
         }
         Stage::Succeeded(report)
@@ -248,6 +254,10 @@ impl Observed {
         }
     }
 
+    fn has_begun_to_thaw(&self) -> bool {
+        self.surroundings.unpause.is_some() || thaw::stored(&self.snapshot).is_some()
+    }
+
     /// A failure is reported only once a second Job has made sure that the pod is thawed.
     fn fail_after_thaw(&self, cause: Cause, now: Timestamp) -> Stage<'_> {
         let pod = match self.pod() {
@@ -255,12 +265,18 @@ impl Observed {
             Ok(None) => return Stage::Committing(now.checked_add(SignedDuration::from_secs(1)).ok()),
             _ => return Stage::Failed(cause),
         };
-        match self.surroundings.unpause.as_ref().map(|run| run.outcome(&self.options, now)) {
-            None => Stage::Thawing { pod, cause, deadline: None },
-            Some(Outcome::Open(deadline)) => Stage::Thawing { pod, cause, deadline },
-            Some(Outcome::Succeeded(_)) => Stage::Failed(cause),
-            Some(Outcome::Failed(_) | Outcome::NotStarted(_)) => Stage::Failed(unthawed(cause)),
-        }
+        let earlier = &self.surroundings.earlier_pods;
+        let is_needed = match self.surroundings.commit {
+            Some(_) => thaw::is_needed(self, now),
+            None => earlier.is_empty() || earlier.iter().any(|pod| !pod.has_ended() || pod.has_left_frozen()),
+        };
+        let deadline = match self.surroundings.unpause.as_ref().map(|run| run.outcome(&self.options, now)) {
+            Some(Outcome::Succeeded(_)) => return Stage::Failed(cause),
+            Some(Outcome::Open(deadline)) => deadline,
+            Some(_) if !is_needed => return Stage::Failed(unthawed(cause)),
+            _ => None,
+        };
+        Stage::Thawing { pod, cause, is_needed, deadline }
     }
 }
 

@@ -24,6 +24,10 @@ const POD_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
 const START_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
 /// Twice a pod's grace period.
 pub(super) const END_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
+/// In the message of a committer that could not thaw a container.
+const STILL_FROZEN: &str = "still frozen";
+/// The codes with which the committer exits by itself: after a failure, and after SIGTERM.
+const OWN_EXIT_CODES: [i32; 2] = [1, 143];
 const HOPELESS_WAITS: [&str; 5] = [
     "ImagePullBackOff",
     "InvalidImageName",
@@ -87,6 +91,15 @@ impl CommitPod {
         self.exit().is_some() || matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
     }
 
+    /// Whether its committer has ended without thawing what it may have frozen, as when it was killed.
+    pub(super) fn has_left_frozen(&self) -> bool {
+        match self.exit() {
+            Some(exit) if exit.reason == "StartError" => false,
+            Some(exit) => !OWN_EXIT_CODES.contains(&exit.exit_code) || exit.message.contains(STILL_FROZEN),
+            None => self.has_started() && self.has_ended(),
+        }
+    }
+
     fn has_started(&self) -> bool {
         self.committer().is_some_and(|it| it.state.is_running() || !it.container_id.is_empty())
     }
@@ -138,11 +151,28 @@ impl JobRun {
         exits.max_by_key(|exit| &exit.finished_at).map(|exit| exit.message.trim())
     }
 
-    /// A pod that has failed and is gone may have run.
     fn may_have_run(&self) -> bool {
-        let failed = self.pods.iter().filter(|pod| pod.status.phase == Phase::Failed).count();
-        self.pods.iter().any(|pod| pod.has_started())
-            || usize::try_from(self.job.status.failed).is_ok_and(|counted| counted > failed)
+        self.pods.iter().any(|pod| pod.has_started()) || self.has_lost_a_pod()
+    }
+
+    /// A pod that has failed and is gone may have run, and nothing says how it ended.
+    fn has_lost_a_pod(&self) -> bool {
+        let failed = self.pods.iter().filter(|pod| pod.has_ended()).count();
+        usize::try_from(self.job.status.failed).is_ok_and(|counted| counted > failed)
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.pods.iter().any(|pod| pod.has_started() && !pod.has_ended())
+    }
+
+    /// Whether a committer of this commit Job has ended, and may have left the pod frozen.
+    pub(super) fn has_left_frozen(&self, is_for_pause: bool) -> bool {
+        let mut exits = self.pods.iter().filter_map(|pod| pod.exit());
+        if self.job.success().is_some() || exits.any(|exit| exit.exit_code == 0) {
+            return is_for_pause;
+        }
+        self.pods.iter().any(|pod| pod.has_left_frozen())
+            || (self.has_lost_a_pod() && !self.job.is_terminating())
     }
 
     /// What keeps the committer from starting, and until when that may still pass.

@@ -57,7 +57,9 @@ pub(super) fn status(
             }
             return Some(status);
         }
-        (Stage::Thawing { cause, .. }, Some(_)) => (Phase::Failed, Readiness::Stalled(unthawed(cause))),
+        (Stage::Thawing { cause, is_needed: false, .. }, Some(_)) => {
+            (Phase::Failed, Readiness::Stalled(unthawed(cause)))
+        }
         (Stage::Failed(cause), _) => (Phase::Failed, Readiness::Stalled(cause)),
         (Stage::Due { .. }, Some(refusal)) => {
             let hint = if refusal.cause.message.contains("PodSecurity") {

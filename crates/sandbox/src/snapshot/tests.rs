@@ -74,6 +74,14 @@ fn ended(type_: &str, reason: &str) -> Value {
     json!({"conditions": [{"type": type_, "status": "True", "reason": reason, "message": "the Job's words", "lastTransitionTime": NOW.to_string()}]})
 }
 
+/// Applies the first write of the plan, which must store that the pod needs a thaw.
+#[track_caller]
+fn store_the_need_to_thaw(observed: &mut Observed, now: jiff::Timestamp) {
+    let patch = decide::plan(observed, now).writes().next().unwrap().body().clone();
+    assert!(patch["metadata"]["annotations"]["drover.dev/needs-thaw"].is_string(), "{patch}");
+    observed.snapshot = decode(&merged(json!(*observed.snapshot), patch));
+}
+
 fn failure(status: Option<SandboxSnapshotStatus>) -> String {
     let status = status.unwrap();
     conditions::find_true(&status.conditions, "Failed")
@@ -183,8 +191,9 @@ fn a_job_that_cannot_start_does_not_wait_for_its_deadline() {
 
 #[test]
 fn no_wait_is_endless() {
-    let stuck = with_job(ended("FailureTarget", "DeadlineExceeded"), Some(json!({"running": {}})));
+    let mut stuck = with_job(ended("FailureTarget", "DeadlineExceeded"), Some(json!({"running": {}})));
     let later = decide::plan(&stuck, NOW).deadline().unwrap();
+    store_the_need_to_thaw(&mut stuck, later);
     assert_eq!(described(&decide::plan(&stuck, later)), ["create Job n-unpause"]);
 
     let due = observe(
@@ -222,9 +231,22 @@ fn a_deletion_waits_for_the_thaw_that_a_killed_committer_owes() {
     let deleted =
         json!({"metadata": {"deletionTimestamp": NOW.to_string()}, "status": {"phase": "Committing"}});
     observed.snapshot = decode(&merged(chosen(), deleted));
-    let plan = decide::plan(&observed, NOW);
-    assert_eq!(described(&plan), ["create Job n-unpause"]);
-    assert_eq!(described(&decide::plan(&observed, plan.deadline().unwrap())), ["delete Job n-commit"]);
+    store_the_need_to_thaw(&mut observed, NOW);
+    assert_eq!(described(&decide::plan(&observed, NOW)), ["delete Job n-commit"]);
+    observed.surroundings.commit = None;
+    let later = NOW + SignedDuration::from_hours(1);
+    assert_eq!(described(&decide::plan(&observed, later)), ["create Job n-unpause"]);
+    observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    assert_eq!(decide::plan(&observed, later).warnings()[0].reason, "ThawFailed");
+
+    observed.surroundings.unpause = run(json!({}), &[exited(0)]);
+    let patch = decide::plan(&observed, later).writes().next().unwrap().body().clone();
+    observed.snapshot = decode(&merged(json!(*observed.snapshot), patch));
+    observed.surroundings.unpause = None;
+    assert_eq!(
+        decide::plan(&observed, later).writes().next().unwrap().body()["metadata"]["finalizers"],
+        json!([])
+    );
 }
 
 fn exited(code: i32) -> Value {
@@ -321,6 +343,7 @@ fn a_deleted_pause_stays_until_its_pod_is_thawed() {
 fn a_pause_that_succeeds_after_it_was_given_up_is_thawed() {
     let mut observed = observe(pausing("Failed"), flagged(), &[]);
     observed.surroundings.commit = run(json!({}), &[exited(0)]);
+    store_the_need_to_thaw(&mut observed, NOW);
     assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
 }
 
@@ -350,6 +373,9 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
         let mut observed =
             observe(merged(chosen(), unpinned.clone()), flagged(), &["--commit-job-namespace=jobs"]);
         observed.surroundings.earlier_pods = run(json!({}), pods).unwrap().pods;
+        if matches!(observed.stage(NOW), super::observe::Stage::Thawing { .. }) {
+            store_the_need_to_thaw(&mut observed, NOW);
+        }
         described(&decide::plan(&observed, NOW)).concat()
     };
     assert_eq!(next(&[json!({})]), "");
@@ -403,4 +429,49 @@ fn a_pause_names_the_volumes_in_memory_that_it_drops() {
     let plan = decide::plan(&observed, NOW);
     let [warning] = plan.warnings() else { panic!("{:?}", plan.warnings()) };
     assert!(warning.reason == "VolumeNotSaved" && warning.message.ends_with(": cache"), "{warning:?}");
+}
+
+/// A pause whose commit Job has failed with these pods.
+fn failed_pause(pods: &[Value]) -> Observed {
+    let mut observed = observe(pausing("Committing"), flagged(), &[]);
+    observed.surroundings.commit = run(json!({"status": ended("Failed", "")}), pods);
+    observed
+}
+
+#[test]
+fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
+    let mut unthawed = exited(1);
+    unthawed["status"]["containerStatuses"][0]["state"]["terminated"]["message"] =
+        json!("container \"c\": it is still frozen");
+    for pods in [vec![exited(137)], vec![exited(137), exited(1)], vec![unthawed]] {
+        let mut observed = failed_pause(&pods);
+        store_the_need_to_thaw(&mut observed, NOW);
+        let plan = decide::plan(&observed, NOW);
+        let refused = [Failure::new(plan.writes().next().unwrap(), "no", Refusal::Forbidden)];
+        assert_eq!(status::status(&observed, &refused, NOW).unwrap().phase, Some(Committing));
+
+        observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+        assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Committing));
+        let waiting = decide::plan(&observed, NOW);
+        assert_eq!(waiting.warnings()[0].reason, "ThawFailed");
+        assert!(
+            described(&decide::plan(&observed, waiting.deadline().unwrap()))[0].starts_with("delete Job")
+        );
+
+        // The commit Job's time to live is over too.
+        (observed.surroundings.commit, observed.surroundings.unpause) = (None, None);
+        assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
+        observed.surroundings.unpause = run(json!({}), &[exited(0)]);
+        assert!(failure(status::status(&observed, &[], NOW)).starts_with("CommitJobFailed"));
+
+        (observed.surroundings.source, observed.surroundings.unpause) = (None, None);
+        assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Failed));
+    }
+}
+
+#[test]
+fn a_committer_that_has_thawed_the_pod_itself_needs_no_second_job_to_succeed() {
+    let mut observed = failed_pause(&[exited(1)]);
+    observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Failed));
 }

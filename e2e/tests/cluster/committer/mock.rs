@@ -36,6 +36,7 @@ pub struct Mock {
     pub oci_spec: Value,
     pub mount_option: &'static str,
     pub can_freeze: bool,
+    pub can_thaw: bool,
     /// The last call that the container lives to see.
     pub ends_at: Option<&'static str>,
     /// The start of the request that the registry answers with `NAME_UNKNOWN`.
@@ -68,6 +69,7 @@ impl Default for Mock {
             oci_spec: json!({}),
             mount_option: "index=off",
             can_freeze: true,
+            can_thaw: true,
             ends_at: None,
             refuses: None,
             stalls_at: None,
@@ -164,6 +166,7 @@ impl Mock {
             "Containers/List" => listed,
             "RuntimeService/ContainerStatus" => field(1, [3 << 3, u8::from(*state != CREATED)]),
             "Tasks/Get" => field(1, [4 << 3, *state]),
+            "Tasks/Resume" if !self.can_thaw => return None,
             "Tasks/Pause" | "Tasks/Resume" => {
                 let (from, to) = if call == "Tasks/Pause" { (RUNNING, PAUSED) } else { (PAUSED, RUNNING) };
                 *state = (self.can_freeze && *state == from).then_some(to)?;
