@@ -1,5 +1,11 @@
 {{- $series := include "drover.series" . }}
-{{- $snapshots := .Values.snapshots }}
+{{- /* With --reuse-values, Helm leaves out the values that the installed chart did not have. */}}
+{{- $defaults := dict "allowPublic" false "jobInSandboxNamespace" false "jobPodPatch" dict }}
+{{- $snapshots := deepCopy .Values.snapshots }}
+{{- range $name, $default := $defaults }}
+{{- $_ := set $snapshots $name (get $snapshots $name | default $default) }}
+{{- end }}
+{{- $keyNamespace := .Values.executorKeyNamespace | default .Release.Namespace }}
 {{- $jobNamespace := ternary "" ($snapshots.jobNamespace | default .Release.Namespace) $snapshots.jobInSandboxNamespace }}
 {{- if and $snapshots.jobNamespace $snapshots.jobInSandboxNamespace }}
 {{- fail "set only one of snapshots.jobNamespace and snapshots.jobInSandboxNamespace" }}
@@ -18,6 +24,7 @@ editable: [batchsandboxes, batchsandboxes/scale, pools, sandboxsnapshots]
 owners: *kinds
 
 flags:
+  executor-key-namespace: {{ quote $keyNamespace }}
   profiles-namespace: {{ .Values.profilesNamespace | quote }}
   {{- if $snapshots.registry }}
   snapshot-registry: {{ $snapshots.registry | quote }}
@@ -48,7 +55,7 @@ rules:
 roles:
   # The keys that sign calls to task executors. RBAC cannot limit a create to one name.
   - suffix: ":executor-keys"
-    namespace: {{ .Release.Namespace | quote }}
+    namespace: {{ quote $keyNamespace }}
     rules:
       - {apiGroups: [""], resources: [secrets], verbs: [create]}
       - {apiGroups: [""], resources: [secrets], resourceNames: [drover-executor-keys], verbs: [list, watch]}

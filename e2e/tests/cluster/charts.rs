@@ -24,6 +24,8 @@ cases! {
         each_chart_passes_the_lint_and_holds_its_crds_unchanged,
         a_bad_value_is_refused_by_its_name,
         secrets_exec_and_editing_are_granted_only_on_request,
+        the_sandbox_chart_renders_without_the_values_that_an_earlier_one_lacked,
+        one_value_moves_the_executors_keys_and_their_role,
         argos_script_gives_the_verdicts_of_the_core,
     ],
     LocalKubelet: [a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root],
@@ -78,6 +80,30 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
     let objects = render(&lab, Binary::Batch, &json!({"watchLabelSelector": selector})).await?;
     let args = objects.iter().flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
     assert_eq!(args.filter(|arg| **arg == format!("--watch-label-selector={selector}")).count(), 1);
+    Ok(())
+}
+
+/// As in `helm upgrade --reuse-values`. A null removes a default.
+async fn the_sandbox_chart_renders_without_the_values_that_an_earlier_one_lacked(lab: Lab) -> Result<()> {
+    for registry in ["", "saved.test"] {
+        let snapshots = json!({"registry": registry, "allowPublic": null, "jobInSandboxNamespace": null, "jobPodPatch": null});
+        assert_eq!(
+            render(&lab, Binary::Sandbox, &json!({"executorKeyNamespace": null, "snapshots": snapshots}))
+                .await?,
+            render(&lab, Binary::Sandbox, &json!({"snapshots": {"registry": registry}})).await?
+        );
+    }
+    Ok(())
+}
+
+async fn one_value_moves_the_executors_keys_and_their_role(lab: Lab) -> Result<()> {
+    for (values, namespace) in [(Value::Null, NAMESPACE), (json!({"executorKeyNamespace": "keys"}), "keys")] {
+        let objects = render(&lab, Binary::Sandbox, &values).await?;
+        let mut args = objects.iter().flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
+        assert!(args.any(|arg| *arg == format!("--executor-key-namespace={namespace}")));
+        let granted = objects.iter().filter(|object| object.name().ends_with(":executor-keys"));
+        assert_eq!(granted.map(|it| it.text("/metadata/namespace")).collect::<Vec<_>>(), [namespace; 2]);
+    }
     Ok(())
 }
 
