@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File, Permissions},
     io::{self, ErrorKind, Read},
-    os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink},
     path::{Component, Path, PathBuf},
 };
 
@@ -23,6 +23,11 @@ pub(crate) const WRITERS_VARIABLE: &str = "VOLUME_WRITERS";
 const VOLUME: &str = "/volume";
 /// Another `emptyDir`, with a file for each volume that has been restored in this pod.
 const RESTORED: &str = "/restored";
+
+/// Starts the name of a directory of another user that was in the way, and could not be removed.
+const SET_ASIDE: &str = ".drover-replaced-";
+/// The usual size of a filesystem's blocks.
+const BLOCK: usize = 4096;
 
 const SET_UID: u32 = 0o4000;
 const SET_GID: u32 = 0o2000;
@@ -61,6 +66,13 @@ fn restore_once(archive: &Path, volume: &Path, marker: &Path, writers: &[u32]) -
         let mut entry = entry.map_err(at(archive))?;
         let path = entry.path().and_then(|name| inside(volume, &name)).map_err(at(archive))?;
         let attributes = Attributes::of(entry.header()).map_err(at(&path))?;
+        // An earlier restore set it aside. Restoring it would add a copy at each pause.
+        if path.iter().any(|part| part.as_encoded_bytes().starts_with(SET_ASIDE.as_bytes())) {
+            continue;
+        }
+        if writers.contains(&attributes.uid) {
+            set_aside_if_foreign(&path, entry.header()).map_err(at(&path))?;
+        }
         match create(&mut entry, &path, volume) {
             Ok(()) if entry.header().entry_type().is_dir() => drop(directories.insert(path, attributes)),
             Ok(()) if entry.header().entry_type().is_hard_link() => {}
@@ -120,6 +132,39 @@ fn is_plain_path(volume: &Path, path: &Path) -> bool {
     !path.ancestors().skip(1).take_while(|parent| *parent != volume).any(Path::is_symlink)
 }
 
+/// Makes room if an init container has made a directory at `path`, as a user whose files this one cannot
+/// change, and the saved pod had replaced that directory.
+fn set_aside_if_foreign(path: &Path, saved: &Header) -> io::Result<()> {
+    let Some(old) = fs::symlink_metadata(path).ok().filter(|old| old.is_dir()) else { return Ok(()) };
+    let is_the_same = saved.entry_type().is_dir() && saved.uid()? == u64::from(old.uid());
+    // Only a user who may set its mode can open it up.
+    if is_the_same || unless_denied(fs::set_permissions(path, old.permissions()))?.is_some() {
+        return Ok(());
+    }
+    // Unlike emptying it, a new name in the same parent needs no permission on the directory itself.
+    let aside = path.with_file_name(format!("{SET_ASIDE}{:016x}", fastrand::u64(..)));
+    if fs::remove_dir(path).is_err() && unless_denied(fs::rename(path, &aside))?.is_some() {
+        warn!("What an init container made at {} is now at {}", path.display(), aside.display());
+    }
+    Ok(())
+}
+
+/// Leaves a hole for each block of zeros. An archive has a sparse file in full, which may not fit the volume.
+fn write_sparse(contents: &mut impl Read, file: &File) -> io::Result<()> {
+    const PIECE: u64 = 64 * BLOCK as u64;
+    let (mut piece, mut offset) = (Vec::new(), 0);
+    while contents.by_ref().take(PIECE).read_to_end(&mut piece)? > 0 {
+        for block in piece.chunks(BLOCK) {
+            if block != &[0; BLOCK][..block.len()] {
+                file.write_all_at(block, offset)?;
+            }
+            offset += block.len() as u64;
+        }
+        piece.clear();
+    }
+    file.set_len(offset)
+}
+
 fn create(entry: &mut Entry<'_, impl Read>, path: &Path, volume: &Path) -> io::Result<()> {
     let kind = entry.header().entry_type();
     match (kind.is_dir(), fs::symlink_metadata(path).is_ok_and(|old| old.is_dir())) {
@@ -130,7 +175,7 @@ fn create(entry: &mut Entry<'_, impl Read>, path: &Path, volume: &Path) -> io::R
     let link = entry.link_name()?.map(|name| name.into_owned()).unwrap_or_default();
     match kind {
         EntryType::Directory => fs::create_dir(path),
-        EntryType::Regular => io::copy(entry, &mut File::create_new(path)?).map(drop),
+        EntryType::Regular => write_sparse(entry, &File::create_new(path)?),
         EntryType::Symlink => symlink(link, path),
         EntryType::Link => fs::hard_link(inside(volume, &link)?, path),
         EntryType::Fifo => Ok(mknodat(CWD, path, FileType::Fifo, Mode::RUSR, 0)?),
@@ -197,6 +242,8 @@ impl Attributes {
 
 #[cfg(test)]
 mod tests {
+    use std::{os::unix::process::CommandExt, process::Command};
+
     use flate2::{Compression, write::GzEncoder};
     use tempfile::TempDir;
 
@@ -204,8 +251,16 @@ mod tests {
 
     /// A directory with an empty `volume`, and an `archive` of entries of a type, a name and contents or a target.
     fn scene(entries: &[(EntryType, &str, &str)]) -> TempDir {
+        scene_of(None, entries)
+    }
+
+    /// The same, with all of it owned by `user`.
+    fn scene_of(user: Option<u32>, entries: &[(EntryType, &str, &str)]) -> TempDir {
         let root = tempfile::tempdir().unwrap();
         fs::create_dir(root.path().join("volume")).unwrap();
+        for directory in [root.path(), &root.path().join("volume")] {
+            lchown(directory, user, user).unwrap();
+        }
         let owner = root.path().metadata().unwrap();
         let file = File::create(root.path().join("archive")).unwrap();
         let mut archive = tar::Builder::new(GzEncoder::new(file, Compression::fast()));
@@ -226,9 +281,10 @@ mod tests {
         root
     }
 
-    fn run(root: &TempDir) -> Result<(), RestoreError> {
-        let [archive, volume, marker] = ["archive", "volume", "marker"].map(|name| root.path().join(name));
-        restore_once(&archive, &volume, &marker, &[root.path().metadata().unwrap().uid()])
+    fn run(root: impl AsRef<Path>) -> Result<(), RestoreError> {
+        let root = root.as_ref();
+        let [archive, volume, marker] = ["archive", "volume", "marker"].map(|name| root.join(name));
+        restore_once(&archive, &volume, &marker, &[root.metadata().unwrap().uid()])
     }
 
     #[test]
@@ -266,5 +322,50 @@ mod tests {
         let root = scene(&[(EntryType::Symlink, "up", ".."), (EntryType::Regular, "up/outside", "x")]);
         assert!(run(&root).unwrap_err().to_string().contains("leads out of the volume"));
         assert!(!root.path().join("outside").exists() && !root.path().join("marker").exists());
+    }
+
+    #[test]
+    fn leaves_holes_in_a_sparse_file() {
+        let contents = format!("start{0}middle{0}", "\0".repeat(1 << 20));
+        let root = scene(&[(EntryType::Regular, "sparse", &contents)]);
+        run(&root).unwrap();
+        let path = root.path().join("volume/sparse");
+        assert!(fs::read_to_string(&path).unwrap() == contents);
+        assert!(path.metadata().unwrap().blocks() * 512 < 1 << 18);
+    }
+
+    /// Root sets the volume up, and runs this test again as another user for the restore.
+    #[test]
+    fn replaces_a_directory_that_root_has_made_again() {
+        const USER: u32 = 1000;
+        if let Some(root) = std::env::var_os("RESTORE_IN") {
+            return run(root).unwrap();
+        }
+        if !rustix::process::geteuid().is_root() {
+            return eprintln!("Skipped: only root can make files of two users");
+        }
+        let root = scene_of(
+            Some(USER),
+            &[
+                (EntryType::Directory, ".drover-replaced-0/", ""),
+                (EntryType::Directory, "empty/", ""),
+                (EntryType::Regular, "empty/file", "mine"),
+                (EntryType::Regular, "now-a-file", "mine"),
+                (EntryType::Directory, "tools/", ""),
+                (EntryType::Regular, "tools/file", "mine"),
+            ],
+        );
+        let path = |name| root.path().join("volume").join(name);
+        for directory in ["empty", "now-a-file/deep", "tools/file"] {
+            fs::create_dir_all(path(directory)).unwrap();
+        }
+        let mut again = Command::new("/proc/self/exe");
+        again.arg("replaces_a_directory_that_root_has_made_again").env("RESTORE_IN", root.path());
+        let output = again.uid(USER).gid(USER).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        for file in ["empty/file", "now-a-file", "tools/file"] {
+            assert_eq!(fs::read_to_string(path(file)).unwrap(), "mine");
+        }
+        assert!(!path(".drover-replaced-0").exists());
     }
 }
