@@ -75,11 +75,13 @@ impl Repository {
     }
 }
 
-/// `None` if the registry says no, or hides the repository.
+/// `None` if the registry says no, or hides the repository. Some answer 401 for a missing manifest, even to
+/// credentials that they accept for a push.
 fn unless_refused<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
     match answer {
         Err(
             Error::Anonymous
+            | Error::Refused
             | Error::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND, _),
         ) => Ok(None),
         answer => answer.map(Some),

@@ -204,3 +204,20 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
     assert!(verdict("127.0.0.1", 2001, true).await.unwrap_err().contains("expired"));
     assert!(verdict("other.test", 2999, true).await.unwrap_err().contains("not valid for name"));
 }
+
+#[tokio::test]
+async fn takes_a_401_for_the_missing_probe_as_its_absence() {
+    let manifests = Arc::new(AtomicUsize::new(0));
+    let pushed = manifests.clone();
+    let host = serve(move |line, _| {
+        Some(if !line.contains("Basic") || line.starts_with("GET") {
+            (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=r")]).into_response()
+        } else {
+            pushed.fetch_add(line.starts_with("PUT /v2/a/manifests/").into(), SeqCst);
+            begun("/up")
+        })
+    })
+    .await;
+    open(&host, "p").await.unwrap().ensure_private().await.unwrap();
+    assert_eq!(manifests.load(SeqCst), 1);
+}
