@@ -6,6 +6,10 @@ allowExec: false
 # The namespace of the ConfigMap pool-assign-profiles. None is read if empty.
 profilesNamespace: ""
 
+# The namespace of the Secret with the keys that sign calls to task executors. It is the release's if empty.
+# Shards in different namespaces must name the same one, and it must be closed to tenants.
+executorKeyNamespace: ""
+
 # Pausing a sandbox needs a registry for its snapshots.
 snapshots:
   # Such as registry.example.com/sandboxes. Each namespace gets the repository <registry>/<namespace>.

@@ -11,6 +11,7 @@ dashboard.labels: *open
 serviceMonitor.interval: &duration {pattern: "^([0-9]+(ms|s|m|h))+$"}
 extraArgs: {items: {type: string}}
 profilesNamespace: *namespace
+executorKeyNamespace: *namespace
 snapshots.jobNamespace: *namespace
 snapshots.jobTimeout: *duration
 defaults.maxUnavailable: {type: [integer, string], minimum: 1, pattern: "^[1-9][0-9]*%?$"}
