@@ -4,9 +4,11 @@ editable: [collasets, collasets/scale, poddecorations, podtransitionrules]
 owners: [collasets, poddecorations]
 
 flags:
-  default-max-unavailable: {{ .Values.defaults.maxUnavailable | quote }}
-  default-operation-delay: {{ .Values.defaults.operationDelay }}
-  default-claim-update-policy: {{ .Values.defaults.claimUpdatePolicy }}
+  {{- with .Values.defaults }}
+  default-max-unavailable: {{ .maxUnavailable | quote }}
+  default-operation-delay: {{ .operationDelay }}
+  default-claim-update-policy: {{ .claimUpdatePolicy }}
+  {{- end }}
 
 rules:
   - {apiGroups: [*group], resources: [collasets, poddecorations, podtransitionrules], verbs: [get, list, watch, patch]}

@@ -24,7 +24,7 @@ cases! {
         each_chart_passes_the_lint_and_holds_its_crds_unchanged,
         a_bad_value_is_refused_by_its_name,
         secrets_exec_and_editing_are_granted_only_on_request,
-        the_sandbox_chart_renders_without_the_values_that_an_earlier_one_lacked,
+        they_render_without_the_values_that_an_earlier_release_lacked,
         one_value_moves_the_executors_keys_and_their_role,
         argos_script_gives_the_verdicts_of_the_core,
     ],
@@ -84,7 +84,7 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
 }
 
 /// As in `helm upgrade --reuse-values`. A null removes a default.
-async fn the_sandbox_chart_renders_without_the_values_that_an_earlier_one_lacked(lab: Lab) -> Result<()> {
+async fn they_render_without_the_values_that_an_earlier_release_lacked(lab: Lab) -> Result<()> {
     for registry in ["", "saved.test"] {
         let snapshots = json!({"registry": registry, "allowPublic": null, "jobInSandboxNamespace": null, "jobPodPatch": null});
         assert_eq!(
@@ -93,6 +93,9 @@ async fn the_sandbox_chart_renders_without_the_values_that_an_earlier_one_lacked
             render(&lab, Binary::Sandbox, &json!({"snapshots": {"registry": registry}})).await?
         );
     }
+    let objects = render(&lab, Binary::CollaSet, &json!({"defaults": null})).await?;
+    let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
+    assert!(!deployment.to_string().contains("--default-"), "{deployment}");
     Ok(())
 }
 
