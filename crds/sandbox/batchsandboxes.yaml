@@ -65,7 +65,7 @@ spec:
                 type: boolean
               podNamePrefix:
                 description: >-
-                  Names the pods <prefix>-<sandbox>-<index> in place of <sandbox>-<index>. It
+                  Names the pods `<prefix>-<sandbox>-<index>` in place of `<sandbox>-<index>`. It
                   cannot be changed.
                 maxLength: 126
                 pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)?$
@@ -136,7 +136,7 @@ spec:
                 format: int32
                 type: integer
               conditions:
-                description: "Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused, PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed, Reconciling and Stalled. A completed sandbox also has Ready, as false."
+                description: "Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused, PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed, ExecutorUnprotected, ExecutorKeyMissing, Reconciling and Stalled. A completed sandbox also has Ready, as false."
                 items:
                   description: One aspect of an object's state.
                   properties:

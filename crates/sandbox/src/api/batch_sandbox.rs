@@ -70,7 +70,7 @@ pub struct BatchSandboxSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = pool_reference)]
     pub pool_ref: String,
-    /// Names the pods <prefix>-<sandbox>-<index> in place of <sandbox>-<index>. It cannot be changed.
+    /// Names the pods `<prefix>-<sandbox>-<index>` in place of `<sandbox>-<index>`. It cannot be changed.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(
         length(max = 126),
@@ -158,7 +158,7 @@ pub struct BatchSandboxStatus {
     pub task_unknown: i32,
     /// Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused,
     /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed,
-    /// Reconciling and Stalled. A completed sandbox also has Ready, as false.
+    /// ExecutorUnprotected, ExecutorKeyMissing, Reconciling and Stalled. A completed sandbox also has Ready, as false.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
