@@ -24,6 +24,7 @@ cases! {
         a_renewal_does_not_retry_a_failed_pause,
         a_paused_sandboxs_snapshot_outlives_its_deletion,
         a_recreated_sandbox_adopts_the_snapshot_of_its_pause,
+        a_resumed_pod_keeps_the_pull_secrets_of_its_service_account,
         a_pool_pod_resumes_without_what_was_added_to_it,
         a_sandbox_that_could_not_resume_is_not_paused,
     ],
@@ -207,6 +208,21 @@ async fn a_recreated_sandbox_adopts_the_snapshot_of_its_pause(lab: Lab) -> Resul
                 .text("/spec/containers/0/image")
                 .starts_with("saved.test/")
         );
+    }
+    Ok(())
+}
+
+async fn a_resumed_pod_keeps_the_pull_secrets_of_its_service_account(lab: Lab) -> Result<()> {
+    let _controller = start_simulated(&lab, &["--resume-pull-secret=saved"]).await?;
+    lab.of(SERVICE_ACCOUNT).create("agent", json!({"imagePullSecrets": [{"name": "own"}]})).await?;
+    let template = json!({"template": with(idle(), json!({"serviceAccountName": "agent"}))});
+    lab.of(POOL).create(POOL_NAME, with(pool(0, 1, "Delete"), template.clone())).await?;
+    for (name, sandbox) in [("own", spec(template)), ("pooled", pooled(1))] {
+        take(&lab, name, sandbox).await?;
+        ask(&lab, name, true).await?;
+        ask(&lab, name, false).await?;
+        let pod = lab.of(POD).get(&format!("{name}-0")).await?;
+        assert_eq!(*pod.at("/spec/imagePullSecrets"), json!([{"name": "own"}, {"name": "saved"}]));
     }
     Ok(())
 }

@@ -238,3 +238,13 @@ fn without_conditions_the_phase_and_the_counts_decide() {
         assert_eq!(health(&object).status, expected, "{kind} with {status}");
     }
 }
+
+#[test]
+fn a_healthy_sandbox_still_says_that_it_has_lost_a_pod() {
+    let mut sandbox = in_state(Kind::BatchSandbox, "s", ("AllReady", ""));
+    sandbox.json["status"]["conditions"] = json!([
+        {"type": "AllReady", "status": "True", "message": "ready"},
+        {"type": "PodReplaced", "status": "True", "message": "lost"},
+    ]);
+    assert_eq!(verdict::health(&sandbox).message, "ready; lost");
+}

@@ -33,6 +33,12 @@ pub(crate) fn health(object: &Object) -> Health {
         Code::Suspended if !summary.is_empty() => health.message += &format!("; {summary}"),
         _ => {}
     }
+    // These leave a sandbox healthy, and its user must still know of them.
+    for type_ in ["PodReplaced", "TaskPatchesIgnored", "ExecutorUnprotected"] {
+        if let Some(condition) = object.condition(type_).filter(|it| it["status"] == "True") {
+            health.message += &format!("; {}", condition.text("/message"));
+        }
+    }
     health
 }
 

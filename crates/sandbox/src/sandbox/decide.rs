@@ -44,6 +44,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             .warn(blueprint::ignored_task_patches(sandbox))
             .warn(restarts::first(observed))
             .warn(losses::first_ended(observed))
+            .warn(observed.unsaved_volumes.clone())
             .warn(protection::warnings(observed))
             .wake_at(status::next_check(observed, now))
             .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));

@@ -64,6 +64,8 @@ pub(crate) struct Observed {
     /// The pods that it has lost since its notes were stored.
     pub(super) lost: Vec<String>,
     pub(super) pause_request: Option<PauseRequest>,
+    /// A warning of the volumes that its pause has left out.
+    pub(super) unsaved_volumes: Option<Cause>,
     pub(super) tasks: Tasks,
     /// Whom each pod's executor serves, by the pod's UID.
     pub(super) executor_access: HashMap<String, Access>,
@@ -123,6 +125,7 @@ impl Observed {
         pods.extend(own_pods.into_iter().map(|pod| Member::own(&sandbox, &notes, pod, &reports)));
         pods.sort_by(|a, b| (a.index, a.pod.name()).cmp(&(b.index, b.pod.name())));
 
+        let unsaved_volumes = snapshot.as_deref().and_then(crate::snapshot::unsaved_volumes);
         let pause_request = pause::request::record(&sandbox, &notes);
         let inputs = pause::Inputs {
             sandbox: &sandbox,
@@ -152,6 +155,7 @@ impl Observed {
             records,
             lost,
             pause_request,
+            unsaved_volumes: unsaved_volumes.filter(|_| step.is_saved()),
             step,
             sandbox,
             notes,

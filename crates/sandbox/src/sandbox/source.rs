@@ -68,8 +68,8 @@ fn check_executor(observed: &Observed, member: &Member) -> Result<(), Cause> {
         return Ok(());
     }
     let message = format!(
-        "the task executor of pod {} accepts unsigned calls, so it is one that stores its task's environment in the \
-         files to be saved; use a current drover-task-executor",
+        "the task executor of pod {} accepts unsigned calls, so it may be one that stores its task's environment in \
+         the files to be saved; use a current drover-task-executor with its key",
         member.pod.name()
     );
     Err(Cause::new(protection::UNPROTECTED, message))

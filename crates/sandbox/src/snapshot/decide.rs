@@ -71,9 +71,5 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
 
 /// A commit Job that was given up must not freeze the pod later, nor leave it frozen if it has run after all.
 fn after_failure(observed: &Observed, now: Timestamp) -> Plan {
-    let commit = observed.surroundings.commit.as_ref().map(|run| &*run.job);
-    thaw::finish(observed, now).unwrap_or_else(|| {
-        let open = commit.filter(|job| !job.is_finished() && !job.is_terminating());
-        Plan::default().write(open.map(|job| job::delete(job, &observed.options)))
-    })
+    deletion::stop_and_thaw(observed, "the commit was given up", now).unwrap_or_default()
 }

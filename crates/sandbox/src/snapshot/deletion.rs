@@ -19,11 +19,8 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             "the snapshot holds the files of a paused sandbox, and stays until that is resumed or deleted";
         return Plan::default().warn([Cause::new("SnapshotInUse", message)]);
     }
-    // The committer could freeze the pod again after a thaw, so it ends first.
-    let before_jobs_go = store_need_to_thaw(observed, now)
-        .or_else(|| stop_commit(observed, now))
-        .or_else(|| thaw::finish(observed, now))
-        .or_else(|| thaw_after_pause(observed, now));
+    let before_jobs_go =
+        stop_and_thaw(observed, "the snapshot was deleted", now).or_else(|| thaw_after_pause(observed, now));
     before_jobs_go.unwrap_or_else(|| {
         // The commit Job goes first. Without the Job that has thawed the pod, it would ask for another.
         let mut jobs = surroundings.commit.iter().chain(&surroundings.unpause).map(|run| &*run.job);
@@ -34,14 +31,21 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     })
 }
 
+/// The committer could freeze the pod again after a thaw, so it ends first. `None` once both are done.
+pub(super) fn stop_and_thaw(observed: &Observed, why: &str, now: Timestamp) -> Option<Plan> {
+    store_need_to_thaw(observed, why, now)
+        .or_else(|| stop_commit(observed, now))
+        .or_else(|| thaw::finish(observed, now))
+}
+
 /// Stopping the commit Job deletes what shows that the pod may be frozen.
-fn store_need_to_thaw(observed: &Observed, now: Timestamp) -> Option<Plan> {
+fn store_need_to_thaw(observed: &Observed, why: &str, now: Timestamp) -> Option<Plan> {
     let snapshot = &*observed.snapshot;
     let is_due = thaw::stored(snapshot).is_none()
         && observed.may_thaw()
         && observed.pod().is_ok()
         && thaw::is_needed(observed, now);
-    is_due.then(|| Plan::default().write([thaw::store(snapshot, Some("the snapshot was deleted"))]))
+    is_due.then(|| Plan::default().write([thaw::store(snapshot, Some(why))]))
 }
 
 /// A committer that is told to stop thaws the pod. The next snapshot must not begin before it has.

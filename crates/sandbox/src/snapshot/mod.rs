@@ -208,3 +208,8 @@ impl Controller for Snapshots {
         status::status(observed, failures, now)
     }
 }
+
+/// A warning, if the pod of a pause has volumes in memory, which its snapshot does not hold.
+pub(crate) fn unsaved_volumes(snapshot: &SandboxSnapshot) -> Option<Cause> {
+    volumes::Unsaved::of(snapshot).warning()
+}

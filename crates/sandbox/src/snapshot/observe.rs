@@ -258,7 +258,8 @@ impl Observed {
         self.surroundings.unpause.is_some() || thaw::stored(&self.snapshot).is_some()
     }
 
-    /// A failure is reported only once a second Job has made sure that the pod is thawed.
+    /// A failure is reported only once a second Job has made sure that the pod is thawed, or has failed to do so
+    /// after the commit's time-out.
     fn fail_after_thaw(&self, cause: Cause, now: Timestamp) -> Stage<'_> {
         let pod = match self.pod() {
             Ok(Some((_, pod))) if self.may_thaw() => pod,
@@ -270,10 +271,14 @@ impl Observed {
             Some(_) => thaw::is_needed(self, now),
             None => earlier.is_empty() || earlier.iter().any(|pod| !pod.has_ended() || pod.has_left_frozen()),
         };
+        // A committer that cannot run at all cannot thaw either. The failed snapshot goes on trying.
+        let created = self.snapshot.metadata.creation_timestamp.as_ref();
+        let is_late =
+            created.is_some_and(|time| now.duration_since(time.0).unsigned_abs() > self.options.timeout);
         let deadline = match self.surroundings.unpause.as_ref().map(|run| run.outcome(&self.options, now)) {
             Some(Outcome::Succeeded(_)) => return Stage::Failed(cause),
             Some(Outcome::Open(deadline)) => deadline,
-            Some(_) if !is_needed => return Stage::Failed(unthawed(cause)),
+            Some(_) if !is_needed || is_late => return Stage::Failed(unthawed(cause)),
             _ => None,
         };
         Stage::Thawing { pod, cause, is_needed, deadline }

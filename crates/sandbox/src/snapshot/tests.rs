@@ -433,7 +433,8 @@ fn a_pause_names_the_volumes_in_memory_that_it_drops() {
 
 /// A pause whose commit Job has failed with these pods.
 fn failed_pause(pods: &[Value]) -> Observed {
-    let mut observed = observe(pausing("Committing"), flagged(), &[]);
+    let snapshot = merged(pausing("Committing"), json!({"metadata": {"creationTimestamp": NOW.to_string()}}));
+    let mut observed = observe(snapshot, flagged(), &[]);
     observed.surroundings.commit = run(json!({"status": ended("Failed", "")}), pods);
     observed
 }
@@ -452,6 +453,8 @@ fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
 
         observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
         assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Committing));
+        let late = NOW + jiff::SignedDuration::from_hours(1);
+        assert!(failure(status::status(&observed, &[], late)).contains("thawed did not succeed"));
         let waiting = decide::plan(&observed, NOW);
         assert_eq!(waiting.warnings()[0].reason, "ThawFailed");
         assert!(

@@ -43,17 +43,7 @@ pub(super) fn create_with(name: &str, mut snapshot: Value, member: &Member, pod:
     let template = unchanged.clone().or_else(|| of_pool(member.pool.as_deref()?)).unwrap_or_default();
     snapshot["metadata"]["annotations"][ANNOTATION] = json!(template.to_string());
     let create = Write::create::<SandboxSnapshot>(name, snapshot);
-    create.filled_from(pod, if unchanged.is_some() { take_pull_secrets } else { take_from_pod })
-}
-
-/// Admission gives a pod the pull Secrets of its service account only if it names none, and a resume names one.
-fn take_pull_secrets(snapshot: &mut Value, pod: Value) {
-    let stored = &mut snapshot["metadata"]["annotations"][ANNOTATION];
-    let Ok(mut template) = serde_json::from_str::<Value>(stored.as_str().unwrap_or_default()) else { return };
-    if let Some(secrets) = pod.pointer("/spec/imagePullSecrets") {
-        template["spec"]["imagePullSecrets"] = secrets.clone();
-        *stored = json!(template.to_string());
-    }
+    if unchanged.is_some() { create } else { create.filled_from(pod, take_from_pod) }
 }
 
 /// Replaces the Pool's present template in `snapshot` with what `pod` shows of the template that it was made from.

@@ -20,6 +20,26 @@ use crate::{
 /// How the tag of a pause's image starts, also under OpenSandbox's controller.
 pub(in crate::sandbox) const PAUSE_TAG: &str = ":snap-gen";
 
+/// On a pause's snapshot: the names of its pod's pull Secrets, as a JSON list.
+const PULL_SECRETS_ANNOTATION: &str = "drover.dev/pull-secrets";
+
+/// Completes a new snapshot with the pull Secrets of `pod`.
+pub(super) fn note_pull_secrets(snapshot: &mut Value, pod: Value) {
+    let secrets = pod["spec"]["imagePullSecrets"].as_array().into_iter().flatten();
+    let names: Vec<_> = secrets.filter_map(|secret| secret["name"].as_str()).collect();
+    snapshot["metadata"]["annotations"][PULL_SECRETS_ANNOTATION] = json!(names).to_string().into();
+}
+
+/// Admission gives a pod the pull Secrets of its service account only if it names none. So a pod that gets
+/// `--resume-pull-secret` must also get those that the paused one had.
+fn pull_secrets(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Vec<String> {
+    if options.pull_secret.is_empty() {
+        return Vec::new();
+    }
+    let earlier: Vec<String> = snapshot.json_annotation(PULL_SECRETS_ANNOTATION).unwrap_or_default();
+    earlier.into_iter().chain([options.pull_secret.clone()]).collect()
+}
+
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(in crate::sandbox) struct Restore {
@@ -29,7 +49,7 @@ pub(in crate::sandbox) struct Restore {
     /// The saved image of each container.
     images: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
-    pull_secret: String,
+    pull_secrets: Vec<String>,
     #[serde(skip_serializing_if = "is_default")]
     volumes: Option<SavedVolumes>,
 }
@@ -57,7 +77,7 @@ impl Restore {
                 .map(|time| time.0.to_string())
                 .unwrap_or_default(),
             images: images.collect(),
-            pull_secret: options.pull_secret.clone(),
+            pull_secrets: pull_secrets(snapshot, options),
             volumes: saved_volumes(snapshot),
         }
     }
@@ -113,9 +133,11 @@ impl Restore {
     pub(super) fn add_pull_secret(&self, pod_spec: &mut Object) {
         let mut secrets =
             pod_spec.get("imagePullSecrets").and_then(Value::as_array).cloned().unwrap_or_default();
-        if !self.pull_secret.is_empty() && secrets.iter().all(|secret| secret["name"] != self.pull_secret) {
-            secrets.push(json!({"name": self.pull_secret}));
-            pod_spec.insert("imagePullSecrets".into(), secrets.into());
+        for name in &self.pull_secrets {
+            if secrets.iter().all(|secret| secret["name"] != *name) {
+                secrets.push(json!({"name": name}));
+            }
         }
+        pod_spec.extend((!secrets.is_empty()).then(|| ("imagePullSecrets".into(), secrets.into())));
     }
 }

@@ -5,7 +5,7 @@ use drover_runtime::{FieldValidation, Write, template::controlled_by};
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Step, edits, pool_template, snapshot_name};
+use super::{Step, edits, pool_template, restore::note_pull_secrets, snapshot_name};
 use crate::{
     api::{BatchSandbox, SandboxPhase, SandboxSnapshot},
     sandbox::{
@@ -60,13 +60,18 @@ fn create_snapshot(observed: &Observed, member: &Member) -> Write {
     let (name, snapshot) =
         (snapshot_name(sandbox), json!({"metadata": metadata, "spec": {"sandboxName": sandbox.name()}}));
     match &member.grant {
-        None => if_resumable(observed, Write::create::<SandboxSnapshot>(&name, snapshot), Some(sandbox)),
+        None => {
+            let create = Write::create::<SandboxSnapshot>(&name, snapshot)
+                .filled_from(&*member.pod, note_pull_secrets);
+            if_resumable(observed, create, Some(sandbox))
+        }
         Some(pod) => {
             let detached =
                 pool_template::unchanged(member).map(|template| edits::detached(sandbox, Some(template)));
             if_resumable(
                 observed,
-                pool_template::create_with(&name, snapshot, member, pod),
+                pool_template::create_with(&name, snapshot, member, pod)
+                    .filled_from(&**pod, note_pull_secrets),
                 detached.as_ref(),
             )
         }
