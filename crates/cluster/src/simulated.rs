@@ -66,6 +66,8 @@ async fn advance(api: &Api<DynamicObject>, pod: &DynamicObject, serial: usize) -
     if pod.data["spec"]["nodeName"].is_null() {
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name, "uid": pod.uid()}, "target": {"name": NODE}});
         api.create_subresource::<_, Value>("binding", &name, &PostParams::default(), &binding).await?;
+    } else if pod.data["spec"]["nodeName"] != NODE {
+        // A test plays the kubelet of any other node.
     } else if !finished {
         let status = status(pod, serial);
         if status.as_object().into_iter().flatten().any(|(key, value)| old[key] != *value) {

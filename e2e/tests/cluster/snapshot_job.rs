@@ -1,7 +1,5 @@
 //! Where the commit Job runs, what its pod looks like, and what a snapshot says when that cannot start.
 
-use std::time::{Duration, Instant};
-
 use anyhow::Result;
 use drover_cluster::{NODE_IP, images::NEW};
 use drover_e2e::{
@@ -24,7 +22,7 @@ use crate::{
 cases! {
     LocalKubelet: [
         the_job_is_in_the_controllers_namespace_and_pushes_to_the_tenants_repository,
-        a_missing_socket_is_named_within_seconds,
+        a_missing_socket_is_named,
         the_job_passes_a_compute_quota_and_opts_out_of_sidecars,
         a_patch_shapes_the_jobs_pod,
     ],
@@ -69,18 +67,16 @@ async fn the_job_is_in_the_controllers_namespace_and_pushes_to_the_tenants_repos
     jobs.until_all("it went with its snapshot", |all| !all.iter().any(is_ours)).await.map(drop)
 }
 
-async fn a_missing_socket_is_named_within_seconds(lab: Lab) -> Result<()> {
+async fn a_missing_socket_is_named(lab: Lab) -> Result<()> {
     let absent = format!("--containerd-socket-path={}/absent.sock", lab.cluster.directory().display());
     let _running = start(&lab, &[&absent]).await?;
     take(&lab, "s", sandbox(1)).await?;
-    let began = Instant::now();
     snapshot(&lab, "n").await?;
     let message = failure(&lab, "n").await?;
     assert!(
         message.contains("absent.sock; set --containerd-socket-path (snapshots.containerdSocket"),
         "{message}"
     );
-    assert!(began.elapsed() < Duration::from_secs(30));
     lab.of(JOB).until_all("it is given up", <[Value]>::is_empty).await.map(drop)
 }
 

@@ -110,7 +110,10 @@ pub(super) fn status(
 
 fn has_something_to_say(observed: &Observed, problems: &Problems<'_>, failures: &[Failure]) -> bool {
     let sandbox = &*observed.sandbox;
-    let is_untouched = sandbox.stored_phase().is_none() && observed.pods.is_empty() && observed.wanted() > 0;
+    let is_untouched = sandbox.stored_phase().is_none()
+        && observed.pods.is_empty()
+        && observed.wanted() > 0
+        && !observed.step.is_saved();
     // Until the pod records are stored, the stored status is the only evidence of a loss.
     let would_forget = observed.notes.pods.is_none()
         && !sandbox.is_pooled()
