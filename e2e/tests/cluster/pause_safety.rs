@@ -49,12 +49,17 @@ async fn ask(lab: &Lab, name: &str, pause: bool) -> Result<Value> {
 async fn a_crash_at_the_moment_of_a_pause_is_never_saved_as_whole(lab: Lab) -> Result<()> {
     let rig = Rig::new(&lab).await?;
     let _controller = rig.controller(&lab, &[]).await?;
-    let template = running("until [ -e /die ]; do usleep 50000; done; exit 1");
+    // The signal is in memory, so that a snapshot never holds it.
+    let template = running("until rm /dev/shm/die 2>&-; do usleep 50000; done; exit 1");
     for (name, delay) in [("a", "0"), ("b", "0.1"), ("c", "1")] {
         let pod = format!("{name}-0");
         take(&lab, name, spec(json!({"template": template}))).await?;
-        lab.exec(&pod, "c", &format!("echo precious >/file; (sleep {delay}; touch /die) >/dev/null 2>&1 &"))
-            .await?;
+        lab.exec(
+            &pod,
+            "c",
+            &format!("echo precious >/file; (sleep {delay}; touch /dev/shm/die) >/dev/null 2>&1 &"),
+        )
+        .await?;
         let answered = ask(&lab, name, true).await?;
         if answered.is("Paused") {
             // The freeze came first.
