@@ -229,8 +229,11 @@ impl Write {
     }
 
     /// Withholds this write if the API server refuses a dry run of `trial`, for any reason but a taken
-    /// name or a full quota.
-    pub fn if_accepted(self, trial: Self) -> Self {
+    /// name or a full quota. The dry run stores nothing, so its unknown fields cause no Warning event.
+    pub fn if_accepted(self, mut trial: Self) -> Self {
+        if trial.field_validation == FieldValidation::Warn {
+            trial.field_validation = FieldValidation::Ignore;
+        }
         self.guarded(Guard::Trial(trial.as_dry_run()))
     }
 

@@ -9,9 +9,7 @@ use drover_core::{
     meta::MetaExt,
     pod::{self, Criterion},
 };
-use drover_runtime::{
-    FieldValidation, Plan, WRITES_PER_PASS, Write, names, spec::json_size, template::PodTemplate,
-};
+use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, spec::json_size, template::PodTemplate};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
@@ -249,10 +247,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
     let failures = failures.max(Some(entries.failures).filter(|count| *count > 0));
     let (pod, validation) = (new_pod(observed, template, failures), observed.field_validation());
     // A template that the API server refuses must not cost the pool the pods that it has.
-    let trial = Write::create::<PoolPod>(&names[0], pod.clone()).validating_fields(match validation {
-        FieldValidation::Warn => FieldValidation::Ignore,
-        other => other,
-    });
+    let trial = Write::create::<PoolPod>(&names[0], pod.clone()).validating_fields(validation);
     let replace = |old: &&Arc<PoolPod>| {
         let is_for_key = observed.has_present_template(old);
         let why = if is_for_key { "it lacks the current executor key" } else { "its template has changed" };

@@ -20,7 +20,7 @@ use crate::{
     grant::{Loss, Notes, Outcome, PodRecord, PodRecords},
 };
 
-/// The records of a sandbox's own pods as they are now, and the pods that the stored records still show.
+/// The records of a sandbox's own pods as they are now, and the names of the recorded pods that are lost.
 pub(super) fn compare(
     sandbox: &BatchSandbox,
     notes: &Notes,

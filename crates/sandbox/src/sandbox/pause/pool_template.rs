@@ -1,7 +1,8 @@
 //! The template with which a pooled sandbox resumes. Its snapshot keeps it, since the pod and the Pool may go.
 //!
-//! It has nothing that admission or the network plugin has added to the running pod, since they may refuse that
-//! on a new pod.
+//! Admission and the network plugin may refuse on a new pod what they added to the running one, so the template
+//! is the Pool's. If the Pool was edited or deleted, it comes from the pod, without injected containers and added
+//! annotations.
 
 use drover_core::meta::MetaExt;
 use drover_runtime::{

@@ -1,7 +1,7 @@
 //! The writes of each step of a pause or a resume.
 
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{FieldValidation, Write, template::controlled_by};
+use drover_runtime::{Write, template::controlled_by};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -89,9 +89,6 @@ fn delete(member: &Member) -> Write {
 fn if_resumable(observed: &Observed, write: Write, resumed: Option<&BatchSandbox>) -> Write {
     let Some(resumed) = resumed else { return write };
     let Some((name, pod)) = blueprint::pod_object(resumed, 0, &observed.keys) else { return write };
-    let validation = match field_checks::record(resumed).validation(&field_checks::pod_hash(&resumed.spec)) {
-        FieldValidation::Warn => FieldValidation::Ignore,
-        other => other,
-    };
+    let validation = field_checks::record(resumed).validation(&field_checks::pod_hash(&resumed.spec));
     write.if_accepted(Write::create::<PodView>(&name, pod).validating_fields(validation))
 }
