@@ -8,14 +8,12 @@ use std::{collections::HashSet, sync::Arc};
 use drover_core::{
     conditions::{self, Cause, Condition},
     meta::MetaExt,
-    pod::{Phase, PodView},
+    pod::{DISRUPTION_TARGET, Phase, PodView},
 };
 use parking_lot::Mutex;
 
 use crate::{observe::after, pod::JobPod};
 
-/// The pod condition by which Kubernetes announces a disruption.
-pub(crate) const DISRUPTION_TARGET: &str = "DisruptionTarget";
 pub(crate) const SUSPENDED: &str = "Suspended";
 const POD_DELETED: &str = "PodDeleted";
 const BY_KUBELET: &str = "TerminationByKubelet";

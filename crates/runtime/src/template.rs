@@ -83,6 +83,12 @@ struct Spec {
 }
 
 impl PodTemplate {
+    /// The containers, and then the init containers.
+    pub fn all_containers(&self) -> impl Iterator<Item = &Object> {
+        let init = self.spec.get("initContainers").and_then(Value::as_array).into_iter().flatten();
+        self.containers.iter().chain(init.filter_map(Value::as_object))
+    }
+
     /// Reads the template at `spec.template` of some object. The error names the field at fault.
     pub fn parse<'de>(template: impl serde::Deserializer<'de>) -> Result<Self, Cause> {
         let invalid = |path: &str, fault: &str| {

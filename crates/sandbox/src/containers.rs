@@ -7,7 +7,6 @@ use drover_core::{
     pod::{ContainerStatus, Phase, PodView, Terminated},
 };
 use drover_runtime::template::{PodTemplate, text};
-use serde_json::Value;
 
 use crate::snapshot;
 
@@ -18,9 +17,7 @@ pub(crate) const VOLUMES_ANNOTATION: &str = "drover.dev/template-volumes";
 
 /// Has the pods of `template` list its containers and volumes.
 pub(crate) fn record(template: &mut PodTemplate) {
-    let init = template.spec.get("initContainers").and_then(Value::as_array).into_iter().flatten();
-    let all = template.containers.iter().chain(init.filter_map(Value::as_object));
-    let names: Vec<_> = all.map(|container| text(container, "name")).collect();
+    let names: Vec<_> = template.all_containers().map(|container| text(container, "name")).collect();
     template.annotations.insert(ANNOTATION.into(), names.join(","));
     match &*snapshot::empty_dirs(template) {
         [] => template.annotations.remove(VOLUMES_ANNOTATION),

@@ -60,8 +60,7 @@ pub(crate) fn names_executor(template: &PodTemplate) -> bool {
         container.get(field).and_then(Value::as_array).into_iter().flatten()
     }
     let address_end = format!(":{PORT}");
-    let init_containers = list(&template.spec, "initContainers").filter_map(Value::as_object);
-    template.containers.iter().chain(init_containers).any(|container| {
+    template.all_containers().any(|container| {
         let probes = ["startupProbe", "readinessProbe", "livenessProbe"].map(|probe| container.get(probe));
         let probed =
             probes.into_iter().flatten().flat_map(|it| [&it["httpGet"]["port"], &it["tcpSocket"]["port"]]);

@@ -9,7 +9,7 @@ mod source;
 
 use std::collections::BTreeMap;
 
-use drover_core::meta::MetaExt;
+use drover_core::{meta::MetaExt, pod::DISRUPTION_TARGET};
 use drover_runtime::template::PodTemplate;
 use kube::Resource;
 use serde_json::{Value, json};
@@ -22,7 +22,6 @@ use crate::{
         POD_FINALIZER, RUN_ANNOTATION, RadixBatch,
     },
     deployment::Component,
-    disruption::DISRUPTION_TARGET,
     inputs::{Hold, Inputs},
     item::Item,
     options::Platform,

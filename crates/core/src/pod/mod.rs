@@ -11,3 +11,6 @@ pub use view::{
     ClaimVolume, Compute, Container, ContainerState, ContainerStatus, Phase, PodSpec, PodStatus, PodView,
     ReadinessGate, Resources, RestartPolicy, Terminated, Waiting,
 };
+
+/// The pod condition by which Kubernetes announces a disruption.
+pub const DISRUPTION_TARGET: &str = "DisruptionTarget";

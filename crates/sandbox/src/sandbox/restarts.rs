@@ -60,7 +60,7 @@ fn has_exited_in_use(sandbox: &BatchSandbox, pod: &PodView) -> bool {
 
 /// Whether the pod is being stopped from outside, as by an eviction or the shutdown of its node.
 pub(super) fn is_disrupted(pod: &PodView) -> bool {
-    pod.is_terminating() || conditions::is_true(&pod.status.conditions, "DisruptionTarget")
+    pod.is_terminating() || conditions::is_true(&pod.status.conditions, pod::DISRUPTION_TARGET)
 }
 
 /// The name of the app container that has exited last, and how, if the kubelet still knows.

@@ -93,8 +93,7 @@ fn drop_token_mounts(template: &mut PodTemplate) {
 
 /// Admission adds the volumes of an injected container again.
 fn drop_unused_volumes(template: &mut PodTemplate) {
-    let init = template.spec.get("initContainers").and_then(Value::as_array).into_iter().flatten();
-    let all = template.containers.iter().chain(init.filter_map(Value::as_object));
+    let all = template.all_containers();
     let uses = all.flat_map(|it| ["volumeMounts", "volumeDevices"].map(|list| it.get(list)?.as_array()));
     let used: Vec<_> = uses.flatten().flatten().map(|mount| mount["name"].clone()).collect();
     if let Some(Value::Array(volumes)) = template.spec.get_mut("volumes") {
