@@ -91,6 +91,28 @@ impl Lab {
         Ok(())
     }
 
+    /// Deletes an object with `--cascade=orphan`, and waits until it is gone.
+    ///
+    /// The garbage collector orphans only the dependents that it has seen, and later deletes the others. It
+    /// starts to watch a new CRD up to 30 s late, so this first waits until it has seen each of `dependents`:
+    /// it then removes a reference to an owner that does not exist.
+    pub async fn orphan(&self, kind: Kind, name: &str, dependents: Kind) -> Result<()> {
+        const OWNERS: &str = "/metadata/ownerReferences";
+        let (owner, dependents) = (self.of(kind).get(name).await?, self.of(dependents));
+        let missing = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "missing", "uid": "missing"});
+        for dependent in dependents.all().await? {
+            let owners = dependent.list(OWNERS);
+            if owners.iter().any(|reference| reference["uid"] == owner.uid()) {
+                let owners: Vec<_> = owners.iter().chain([&missing]).collect();
+                dependents.patch(dependent.name(), json!({"metadata": {"ownerReferences": owners}})).await?;
+                let is_seen = |dependent: &Value| !dependent.list(OWNERS).contains(&missing);
+                dependents.until(dependent.name(), "is known to the garbage collector", is_seen).await?;
+            }
+        }
+        self.of(kind).delete_with(name, &DeleteParams::orphan()).await?;
+        self.of(kind).until_gone(name).await
+    }
+
     /// Starts a controller for the namespace, and waits until it is ready.
     pub async fn start(&self, binary: Binary) -> Result<Process> {
         self.start_with(binary, &[]).await

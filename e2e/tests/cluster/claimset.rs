@@ -8,7 +8,6 @@ use drover_e2e::{
     fixtures::*,
     kinds::*,
 };
-use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
 cases! {
@@ -207,8 +206,7 @@ async fn orphans_its_claims_when_told_to_and_another_set_adopts_them(lab: Lab) -
     add_pods(&lab, &["p1"]).await?;
     sets.create("s", selecting(1, Value::Null)).await?;
     let before = until_holds(&lab, &["p1"]).await?;
-    sets.delete_with("s", &DeleteParams::orphan()).await?;
-    sets.until_gone("s").await?;
+    lab.orphan(CLAIM_SET, "s", CLAIM).await?;
     assert_eq!(names(&claims.all().await?), names(&before));
 
     let heir = sets.create("t", selecting(1, json!({"matchLabels": {"app": "x"}}))).await?;

@@ -199,8 +199,7 @@ async fn the_pods_of_an_orphaned_set_pass_to_their_claims(lab: Lab) -> Result<()
     assert_eq!(pod.text("/metadata/ownerReferences/0/uid"), set.uid());
 
     lab.of(DEPLOYMENT).delete(POOL_NAME).await?;
-    lab.of(CLAIM_SET).delete_with("s", &DeleteParams::orphan()).await?;
-    lab.of(CLAIM_SET).until_gone("s").await?;
+    lab.orphan(CLAIM_SET, "s", CLAIM).await?;
     let is_the_claims =
         |pod: &Value| controller_kind(pod) == "CNClaim" && pod.list("/metadata/ownerReferences").len() == 1;
     assert!(!lab.of(POD).until(pod.name(), "is its claim's alone", is_the_claims).await?.is_terminating());

@@ -197,8 +197,7 @@ async fn a_recreated_sandbox_adopts_the_snapshot_of_its_pause(lab: Lab) -> Resul
     for (name, sandbox) in [("own", sandbox(1)), ("pooled", pooled(1))] {
         take(&lab, name, sandbox.clone()).await?;
         ask(&lab, name, true).await?;
-        lab.of(SANDBOX).delete_with(name, &DeleteParams::orphan()).await?;
-        lab.of(SANDBOX).until_gone(name).await?;
+        lab.orphan(SANDBOX, name, SNAPSHOT).await?;
         let is_orphaned = |snapshot: &Value| snapshot.list("/metadata/ownerReferences").is_empty();
         lab.of(SNAPSHOT).until(&format!("{name}-pause"), "has no owner", is_orphaned).await?;
 
