@@ -19,12 +19,16 @@ const ARCHIVES: [(&str, &str); 7] = [
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     let target = |key: &str| env::var(format!("CARGO_CFG_TARGET_{key}")).unwrap_or_default();
-    if target("OS") != "linux" || target("ENV") != "gnu" || target("FEATURE").contains("crt-static") {
+    if target("OS") != "linux" || target("ENV") != "gnu" || target("FEATURE").contains("crt-static")
+    {
         return Ok(());
     }
     let scripts = PathBuf::from(env::var_os("OUT_DIR").ok_or(io::ErrorKind::NotFound)?);
     for (library, archives) in ARCHIVES {
-        fs::write(scripts.join(format!("lib{library}.so")), format!("GROUP({archives})\n"))?;
+        fs::write(
+            scripts.join(format!("lib{library}.so")),
+            format!("GROUP({archives})\n"),
+        )?;
     }
     println!("cargo::rustc-link-arg-bins=-L{}", scripts.display());
     println!("cargo::rustc-link-arg-bins=-static-pie");

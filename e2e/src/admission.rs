@@ -32,7 +32,10 @@ use crate::{
 /// caller sees that the API server has loaded the configuration.
 fn rules(operations: &[&str], resources: &[&str]) -> Value {
     let rule = |operations: &[&str], resources: &[&str]| json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": operations, "resources": resources});
-    json!([rule(operations, resources), rule(&["CREATE"], &["configmaps"])])
+    json!([
+        rule(operations, resources),
+        rule(&["CREATE"], &["configmaps"])
+    ])
 }
 
 fn namespace_selector(lab: &Lab) -> Value {
@@ -41,21 +44,34 @@ fn namespace_selector(lab: &Lab) -> Value {
 
 /// Refuses each `operation` on a pod for which the CEL expression `refuses` is true, with `message`.
 pub async fn refuse(lab: &Lab, operation: &str, refuses: &str, message: &str) -> Result<()> {
-    let expression = format!("request.name != 'probe' && !(request.kind.kind == 'Pod' && ({refuses}))");
+    let expression =
+        format!("request.name != 'probe' && !(request.kind.kind == 'Pod' && ({refuses}))");
     let policy = json!({
         "matchConstraints": {"resourceRules": rules(&[operation], &["pods"]), "namespaceSelector": namespace_selector(lab)},
         "validations": [{"expression": expression, "message": message}],
     });
-    lab.cluster_wide(ADMISSION_POLICY).create(&lab.namespace, spec(policy)).await?;
+    lab.cluster_wide(ADMISSION_POLICY)
+        .create(&lab.namespace, spec(policy))
+        .await?;
     let binding = json!({"policyName": lab.namespace, "validationActions": ["Deny"]});
-    lab.cluster_wide(ADMISSION_POLICY_BINDING).create(&lab.namespace, spec(binding)).await?;
-    let is_refused = || async { Ok(lab.of(CONFIG_MAP).try_create("probe", json!({})).await.err()) };
+    lab.cluster_wide(ADMISSION_POLICY_BINDING)
+        .create(&lab.namespace, spec(binding))
+        .await?;
+    let is_refused = || async {
+        Ok(lab
+            .of(CONFIG_MAP)
+            .try_create("probe", json!({}))
+            .await
+            .err())
+    };
     poll("the policy to apply", is_refused).await.map(drop)
 }
 
 /// Ends [`refuse`].
 pub async fn stop_refusing(lab: &Lab) -> Result<()> {
-    lab.cluster_wide(ADMISSION_POLICY_BINDING).delete(&lab.namespace).await
+    lab.cluster_wide(ADMISSION_POLICY_BINDING)
+        .delete(&lab.namespace)
+        .await
 }
 
 /// A mutating webhook for pods, which serves until it is dropped. It listens on loopback, so it needs a
@@ -95,9 +111,17 @@ impl Webhook {
             "rules": rules(operations, resources),
         });
         let server = JoinSet::from_iter([serve(listener, Arc::new(tls).into(), mutate)]);
-        lab.cluster_wide(MUTATING_WEBHOOK).create(&lab.namespace, json!({"webhooks": [webhook]})).await?;
-        let is_called =
-            || async { Ok(lab.of(CONFIG_MAP).try_create("probe", json!({})).await?.get("data").map(drop)) };
+        lab.cluster_wide(MUTATING_WEBHOOK)
+            .create(&lab.namespace, json!({"webhooks": [webhook]}))
+            .await?;
+        let is_called = || async {
+            Ok(lab
+                .of(CONFIG_MAP)
+                .try_create("probe", json!({}))
+                .await?
+                .get("data")
+                .map(drop))
+        };
         poll("the webhook to be called", is_called).await?;
         Ok(Self { _server: server })
     }
@@ -109,14 +133,25 @@ async fn serve(listener: TcpListener, tls: TlsAcceptor, mutate: fn(&mut Value)) 
         let handshake = tls.accept(connection);
         connections.spawn(async move {
             let service = service_fn(move |request| review(request, mutate));
-            anyhow::Ok(http1::Builder::new().serve_connection(TokioIo::new(handshake.await?), service).await?)
+            anyhow::Ok(
+                http1::Builder::new()
+                    .serve_connection(TokioIo::new(handshake.await?), service)
+                    .await?,
+            )
         });
     }
 }
 
-async fn review(request: Request<Incoming>, mutate: fn(&mut Value)) -> Result<Response<Full<Bytes>>> {
-    let mut review: Value = serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
-    let request = review.as_object_mut().and_then(|review| review.remove("request")).context("no request")?;
+async fn review(
+    request: Request<Incoming>,
+    mutate: fn(&mut Value),
+) -> Result<Response<Full<Bytes>>> {
+    let mut review: Value =
+        serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
+    let request = review
+        .as_object_mut()
+        .and_then(|review| review.remove("request"))
+        .context("no request")?;
     let mut object = request["object"].clone();
     let patch = if object["kind"] == "Pod" {
         mutate(&mut object);
@@ -127,5 +162,7 @@ async fn review(request: Request<Incoming>, mutate: fn(&mut Value)) -> Result<Re
     let patch = BASE64_STANDARD.encode(patch.to_string());
     review["response"] =
         json!({"uid": request["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
-    Ok(Response::builder().header("content-type", "application/json").body(review.to_string().into())?)
+    Ok(Response::builder()
+        .header("content-type", "application/json")
+        .body(review.to_string().into())?)
 }

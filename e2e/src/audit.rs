@@ -11,19 +11,36 @@ use crate::{Binary, Json};
 /// The writes that `binary` has sent to `namespace`, refused ones included, each as a line such as
 /// `patch pods/status web-0 200`.
 pub fn writes(cluster: &Cluster, binary: Binary, namespace: &str) -> Result<Vec<String>> {
-    let is_write = |line: &String| !["get ", "list ", "watch "].iter().any(|verb| line.starts_with(verb));
-    Ok(requests(cluster, binary, namespace)?.into_iter().map(|(_, line)| line).filter(is_write).collect())
+    let is_write = |line: &String| {
+        !["get ", "list ", "watch "]
+            .iter()
+            .any(|verb| line.starts_with(verb))
+    };
+    Ok(requests(cluster, binary, namespace)?
+        .into_iter()
+        .map(|(_, line)| line)
+        .filter(is_write)
+        .collect())
 }
 
 /// Its reads too, each with the time at which the API server received it.
-pub fn requests(cluster: &Cluster, binary: Binary, namespace: &str) -> Result<Vec<(String, String)>> {
-    let log = fs::read_to_string(cluster.audit_log().context("only a local cluster has an audit log")?)?;
+pub fn requests(
+    cluster: &Cluster,
+    binary: Binary,
+    namespace: &str,
+) -> Result<Vec<(String, String)>> {
+    let log = fs::read_to_string(
+        cluster
+            .audit_log()
+            .context("only a local cluster has an audit log")?,
+    )?;
     let events = log
         .lines()
         .filter(|line| line.contains(namespace))
         .filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let is_its = |event: &Value| {
-        event.text("/userAgent").starts_with(binary.name()) && event.text("/objectRef/namespace") == namespace
+        event.text("/userAgent").starts_with(binary.name())
+            && event.text("/objectRef/namespace") == namespace
     };
     let describe = |event: Value| {
         let [resource, subresource, name] = ["resource", "subresource", "name"]
@@ -38,6 +55,11 @@ pub fn requests(cluster: &Cluster, binary: Binary, namespace: &str) -> Result<Ve
     };
     Ok(events
         .filter(is_its)
-        .map(|event| (event.text("/requestReceivedTimestamp").to_owned(), describe(event)))
+        .map(|event| {
+            (
+                event.text("/requestReceivedTimestamp").to_owned(),
+                describe(event),
+            )
+        })
         .collect())
 }

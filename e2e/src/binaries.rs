@@ -68,10 +68,9 @@ pub fn cargo(args: &[&str]) -> Command {
     cargo.args(args).current_dir(crate::root());
     // Those that cargo gave to this process: build scripts watch them, and would run again.
     for (name, _) in env::vars_os() {
-        if name
-            .to_str()
-            .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-        {
+        if name.to_str().is_some_and(|name| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        }) {
             cargo.env_remove(name);
         }
     }
@@ -80,7 +79,10 @@ pub fn cargo(args: &[&str]) -> Command {
 
 /// The file names of all programs.
 pub fn all() -> impl Iterator<Item = &'static str> {
-    Binary::ALL.map(Binary::name).into_iter().chain([EXECUTOR, COMMITTER, PLUGIN])
+    Binary::ALL
+        .map(Binary::name)
+        .into_iter()
+        .chain([EXECUTOR, COMMITTER, PLUGIN])
 }
 
 /// Brings all of Drover's programs up to date, and returns the directory that holds them.
@@ -88,16 +90,29 @@ pub fn build(release: bool) -> Result<PathBuf> {
     let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
     let names = all();
     if release {
-        build.arg("--release").args(names.map(|name| format!("--package={name}")));
+        build
+            .arg("--release")
+            .args(names.map(|name| format!("--package={name}")));
     } else {
         // The whole workspace has the features that xtask was built with, so nothing is built twice.
-        build.arg("--workspace").args(names.map(|name| format!("--bin={name}")));
+        build
+            .arg("--workspace")
+            .args(names.map(|name| format!("--bin={name}")));
     }
-    let output = build.stderr(std::process::Stdio::inherit()).output().context("cannot run cargo")?;
+    let output = build
+        .stderr(std::process::Stdio::inherit())
+        .output()
+        .context("cannot run cargo")?;
     ensure!(output.status.success(), "the binaries do not build");
-    let mut messages =
-        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>().flatten();
-    let directory =
-        messages.find_map(|message| Some(Path::new(message["executable"].as_str()?).parent()?.to_owned()));
+    let mut messages = serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter::<serde_json::Value>()
+        .flatten();
+    let directory = messages.find_map(|message| {
+        Some(
+            Path::new(message["executable"].as_str()?)
+                .parent()?
+                .to_owned(),
+        )
+    });
     directory.context("cargo named no executable")
 }

@@ -36,7 +36,10 @@ const VALUES: [(&str, &str); 16] = [
     ("snapshot-push-secret", "snapshots.pushSecret"),
     ("resume-pull-secret", "snapshots.pullSecret"),
     ("commit-job-namespace", "snapshots.jobNamespace"),
-    ("commit-job-in-sandbox-namespace", "snapshots.jobInSandboxNamespace"),
+    (
+        "commit-job-in-sandbox-namespace",
+        "snapshots.jobInSandboxNamespace",
+    ),
     ("commit-job-timeout", "snapshots.jobTimeout"),
     ("containerd-socket-path", "snapshots.containerdSocket"),
     ("platform", "radix.platform"),
@@ -55,7 +58,9 @@ pub fn path(binary: Binary) -> PathBuf {
 /// Runs Helm with `values`, if there are any, and returns what it prints.
 pub async fn helm(cluster: &Cluster, args: &[&str], values: &Value) -> Result<String> {
     let mut helm = tokio::process::Command::new(drover_cluster::helm().await?);
-    helm.args(args).env("KUBECONFIG", cluster.kubeconfig()).current_dir(root());
+    helm.args(args)
+        .env("KUBECONFIG", cluster.kubeconfig())
+        .current_dir(root());
     helm.envs(
         ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"]
             .map(|name| (name, cluster.directory().join("helm"))),
@@ -63,19 +68,36 @@ pub async fn helm(cluster: &Cluster, args: &[&str], values: &Value) -> Result<St
     if !values.is_null() {
         helm.args(["--set-json", &values.to_string()]);
     }
-    let output = helm.stdin(Stdio::null()).kill_on_drop(true).output().await?;
+    let output = helm
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .output()
+        .await?;
     let complaints = String::from_utf8_lossy(&output.stderr);
-    let complaints: Vec<_> = complaints.lines().filter(|line| !line.contains("symbolic link")).collect();
-    ensure!(output.status.success(), "helm {} failed: {}", args.join(" "), complaints.join("\n"));
+    let complaints: Vec<_> = complaints
+        .lines()
+        .filter(|line| !line.contains("symbolic link"))
+        .collect();
+    ensure!(
+        output.status.success(),
+        "helm {} failed: {}",
+        args.join(" "),
+        complaints.join("\n")
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Makes [`NAMESPACE`], and loads the images that the chart of `binary` names.
 pub async fn prepare(lab: &Lab, binary: Binary) -> Result<()> {
-    let metadata = json!({"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
+    let metadata =
+        json!({"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
     Api::<Namespace>::all(lab.cluster.client())
-        .patch(NAMESPACE, &PatchParams::apply("drover-e2e"), &Patch::Apply(namespace))
+        .patch(
+            NAMESPACE,
+            &PatchParams::apply("drover-e2e"),
+            &Patch::Apply(namespace),
+        )
         .await?;
     if binary == Binary::Sandbox {
         images::load(lab, binaries::COMMITTER).await?;
@@ -105,10 +127,16 @@ impl Release {
     pub(crate) async fn install(lab: &Lab, binary: Binary, flags: &[&str]) -> Result<Self> {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
         prepare(lab, binary).await?;
-        let name = format!("{}-{}", binary.name(), SERIAL.fetch_add(1, Ordering::Relaxed));
+        let name = format!(
+            "{}-{}",
+            binary.name(),
+            SERIAL.fetch_add(1, Ordering::Relaxed)
+        );
         let mut values = switches(binary);
         let mut set = |path: &str, value: Value| {
-            *path.split('.').fold(&mut values, |values, key| &mut values[key]) = value
+            *path
+                .split('.')
+                .fold(&mut values, |values, key| &mut values[key]) = value
         };
         set("crds.enabled", json!(false));
         set("log.level", json!("debug"));
@@ -116,22 +144,45 @@ impl Release {
         let (mut flags, mut extra) = (flags.iter().copied().peekable(), Vec::<&str>::new());
         while let Some(flag) = flags.next() {
             let separate = flags.next_if(|next| !next.starts_with("--"));
-            let (key, value) = flag.split_once('=').unwrap_or((flag, separate.unwrap_or("true")));
-            match VALUES.iter().find(|(known, _)| Some(*known) == key.strip_prefix("--")) {
-                Some((_, path)) => set(path, value.parse::<bool>().map_or(json!(value), Value::Bool)),
+            let (key, value) = flag
+                .split_once('=')
+                .unwrap_or((flag, separate.unwrap_or("true")));
+            match VALUES
+                .iter()
+                .find(|(known, _)| Some(*known) == key.strip_prefix("--"))
+            {
+                Some((_, path)) => set(
+                    path,
+                    value.parse::<bool>().map_or(json!(value), Value::Bool),
+                ),
                 None => extra.extend([Some(flag), separate].into_iter().flatten()),
             }
         }
         set("extraArgs", json!(extra));
 
         let chart = format!("charts/{}", binary.name());
-        helm(&lab.cluster, &["install", &name, &chart, "--namespace", NAMESPACE], &values).await?;
-        let mut release = Self { cluster: lab.cluster.clone(), name, pod: String::new(), is_installed: true };
+        helm(
+            &lab.cluster,
+            &["install", &name, &chart, "--namespace", NAMESPACE],
+            &values,
+        )
+        .await?;
+        let mut release = Self {
+            cluster: lab.cluster.clone(),
+            name,
+            pod: String::new(),
+            is_installed: true,
+        };
         let is_ready = |pod: &Value| {
             pod.label("app.kubernetes.io/instance") == release.name
                 && pod.condition("Ready")["status"] == "True"
         };
-        release.pod = release.pods().until_any("the controller is ready", is_ready).await?.name().to_owned();
+        release.pod = release
+            .pods()
+            .until_any("the controller is ready", is_ready)
+            .await?
+            .name()
+            .to_owned();
         Ok(release)
     }
 
@@ -148,9 +199,19 @@ impl Release {
 
     /// The status and the body of its answer, through the API server's proxy.
     pub(crate) async fn get(&self, port: u16, path: &str) -> Result<(u16, String)> {
-        let uri = format!("/api/v1/namespaces/{NAMESPACE}/pods/{}:{port}/proxy{path}", self.pod);
-        let reply = self.cluster.client().send(http::Request::get(uri).body(Vec::new().into())?).await?;
-        Ok((reply.status().into(), String::from_utf8(reply.into_body().collect_bytes().await?.into())?))
+        let uri = format!(
+            "/api/v1/namespaces/{NAMESPACE}/pods/{}:{port}/proxy{path}",
+            self.pod
+        );
+        let reply = self
+            .cluster
+            .client()
+            .send(http::Request::get(uri).body(Vec::new().into())?)
+            .await?;
+        Ok((
+            reply.status().into(),
+            String::from_utf8(reply.into_body().collect_bytes().await?.into())?,
+        ))
     }
 
     /// The pod ends first, while it still has its permissions. Returns its exit code.
@@ -158,16 +219,26 @@ impl Release {
         self.is_installed = false;
         let is_ours = |pod: &&Value| pod.label("app.kubernetes.io/instance") == self.name;
         let mut history = self.pods().history().await?;
-        Objects::new(self.cluster.client(), NAMESPACE, DEPLOYMENT).delete(&self.name).await?;
-        let states =
-            history.until("the controller is gone", |all| !all.iter().any(|pod| is_ours(&pod))).await?;
+        Objects::new(self.cluster.client(), NAMESPACE, DEPLOYMENT)
+            .delete(&self.name)
+            .await?;
+        let states = history
+            .until("the controller is gone", |all| {
+                !all.iter().any(|pod| is_ours(&pod))
+            })
+            .await?;
         let codes = states
             .iter()
             .flatten()
             .filter(is_ours)
             .map(|pod| pod.at("/status/containerStatuses/0/state/terminated/exitCode"));
         let code = codes.filter_map(Value::as_i64).next_back();
-        helm(&self.cluster, &["uninstall", &self.name, "--namespace", NAMESPACE], &Value::Null).await?;
+        helm(
+            &self.cluster,
+            &["uninstall", &self.name, "--namespace", NAMESPACE],
+            &Value::Null,
+        )
+        .await?;
         code.context("the controller's pod did not report its end")
     }
 }
@@ -177,8 +248,9 @@ impl Drop for Release {
         // A test may rely on the controller being gone once it has let go of it.
         if self.is_installed {
             let runtime = tokio::runtime::Handle::current();
-            let uninstall =
-                || runtime.block_on(async { tokio::time::timeout(PATIENCE, self.uninstall()).await });
+            let uninstall = || {
+                runtime.block_on(async { tokio::time::timeout(PATIENCE, self.uninstall()).await })
+            };
             std::thread::scope(|scope| drop(scope.spawn(uninstall).join()));
         }
     }

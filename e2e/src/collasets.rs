@@ -30,7 +30,8 @@ pub fn on(image: &str) -> Value {
 
 /// One claim template `data`.
 pub fn claim_templates(size: &str) -> Value {
-    let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
+    let spec =
+        json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
     json!([{"metadata": {"name": "data"}, "spec": spec}])
 }
 
@@ -42,7 +43,10 @@ pub fn step(step: &str, id: &str) -> String {
 /// Whether a pod is in service, with no trace of an operation.
 pub fn is_clean(pod: &Value) -> bool {
     let labels = pod.at("/metadata/labels").as_object().into_iter().flatten();
-    labels.map(|(key, _)| key).filter(|key| key.contains("podopslifecycle")).eq([AVAILABLE])
+    labels
+        .map(|(key, _)| key)
+        .filter(|key| key.contains("podopslifecycle"))
+        .eq([AVAILABLE])
         && pod.condition(GATE)["status"] == "True"
         && pod.annotation(LAST_STATUS).is_empty()
 }
@@ -69,17 +73,30 @@ pub async fn edit(lab: &Lab, change: Value) -> Result<Value> {
 
 /// Replaces the template's containers.
 pub async fn set_containers(lab: &Lab, containers: Value) -> Result<Value> {
-    edit(lab, json!({"template": {"spec": {"containers": containers}}})).await
+    edit(
+        lab,
+        json!({"template": {"spec": {"containers": containers}}}),
+    )
+    .await
 }
 
 /// Waits for the rollout's end, checks that it is clean, and returns the pods.
 pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
     let set = lab.of(COLLASET).until_is("s", "Ready").await?;
     let (status, pods) = (&set["status"], live_pods(lab).await?);
-    ensure!(status["currentRevision"] == status["updatedRevision"], "{status}");
-    ensure!(status["updatedAvailableReplicas"].as_u64().unwrap_or(0) == set["spec"]["replicas"], "{status}");
+    ensure!(
+        status["currentRevision"] == status["updatedRevision"],
+        "{status}"
+    );
+    ensure!(
+        status["updatedAvailableReplicas"].as_u64().unwrap_or(0) == set["spec"]["replicas"],
+        "{status}"
+    );
     for pod in &pods {
-        ensure!(is_clean(pod) && status["updatedRevision"] == pod.label("controller-revision-hash"), "{pod}");
+        ensure!(
+            is_clean(pod) && status["updatedRevision"] == pod.label("controller-revision-hash"),
+            "{pod}"
+        );
     }
     Ok(pods)
 }
@@ -87,7 +104,9 @@ pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
 /// Waits until the set's `Ready` has `part` in its message, and returns the set.
 pub async fn until_it_says(lab: &Lab, part: &str) -> Result<Value> {
     let says = |set: &Value| set.condition("Ready").text("/message").contains(part);
-    lab.of(COLLASET).until("s", &format!("says {part:?}"), says).await
+    lab.of(COLLASET)
+        .until("s", &format!("says {part:?}"), says)
+        .await
 }
 
 /// The value at `pointer` in each of `objects`.
@@ -97,16 +116,22 @@ pub fn each<'a>(objects: &'a [Value], pointer: &str) -> Vec<&'a Value> {
 
 /// The status of a pod's container.
 pub fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
-    let mut all =
-        pod.list("/status/containerStatuses").iter().chain(pod.list("/status/initContainerStatuses"));
-    all.find(|status| status["name"] == container).unwrap_or(&Value::Null)
+    let mut all = pod
+        .list("/status/containerStatuses")
+        .iter()
+        .chain(pod.list("/status/initContainerStatuses"));
+    all.find(|status| status["name"] == container)
+        .unwrap_or(&Value::Null)
 }
 
 /// The name of the pod that answers.
 async fn call(lab: &Lab, url: &str) -> Result<Option<String>> {
     let mut wget = tokio::process::Command::from(lab.cluster.tool("busybox")?);
     let request = wget.args(["wget", "-qO-", url]).kill_on_drop(true).output();
-    let output = tokio::time::timeout(Duration::from_secs(10), request).await.ok().transpose()?;
+    let output = tokio::time::timeout(Duration::from_secs(10), request)
+        .await
+        .ok()
+        .transpose()?;
     Ok(output
         .filter(|output| output.status.success())
         .map(|output| String::from_utf8_lossy(&output.stdout).into()))
@@ -120,9 +145,16 @@ pub async fn without_a_failed_request<T>(
     pods: &[Value],
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let url = format!("http://{}:8080", lab.of(SERVICE).get(service).await?.text("/spec/clusterIP"));
+    let url = format!(
+        "http://{}:8080",
+        lab.of(SERVICE).get(service).await?.text("/spec/clusterIP")
+    );
     for pod in pods {
-        let answers = || async { Ok(call(lab, &url).await?.filter(|name| name.trim() == pod.name())) };
+        let answers = || async {
+            Ok(call(lab, &url)
+                .await?
+                .filter(|name| name.trim() == pod.name()))
+        };
         poll("each pod to answer", answers).await?;
     }
     let is_over = Cell::new(false);
@@ -138,6 +170,10 @@ pub async fn without_a_failed_request<T>(
     let work = async { work.await.inspect(|_| is_over.set(true)) };
     let (answers, result) = tokio::try_join!(client, work)?;
     let failed = answers.iter().filter(|is_answered| !**is_answered).count();
-    ensure!(failed == 0 && answers.len() > 50, "{failed} of {} requests failed", answers.len());
+    ensure!(
+        failed == 0 && answers.len() > 50,
+        "{failed} of {} requests failed",
+        answers.len()
+    );
     Ok(result)
 }

@@ -14,22 +14,32 @@ use crate::{Binary, Lab, binaries};
 
 /// The programs that have an image, which is named after them.
 pub fn shipped() -> impl Iterator<Item = &'static str> {
-    Binary::ALL.map(Binary::name).into_iter().chain([binaries::EXECUTOR, binaries::COMMITTER])
+    Binary::ALL
+        .map(Binary::name)
+        .into_iter()
+        .chain([binaries::EXECUTOR, binaries::COMMITTER])
 }
 
 /// The image of `program`, which is in `directory`.
 pub async fn ship(directory: &Path, program: &str) -> Result<Image> {
     let (entrypoint, busybox) = match program {
         // A pod copies it with `cp`, and its tasks need a shell.
-        binaries::EXECUTOR => ("/workspace/server".into(), Some(drover_cluster::busybox().await?)),
+        binaries::EXECUTOR => (
+            "/workspace/server".into(),
+            Some(drover_cluster::busybox().await?),
+        ),
         binaries::COMMITTER => ("/usr/local/bin/image-committer".into(), None),
         _ => (format!("/usr/local/bin/{program}"), None),
     };
     // Where the executor keeps its tasks by default.
-    let (file, scratch) =
-        (directory.join(program), (program == binaries::EXECUTOR).then_some("/var/lib/sandbox"));
-    Ok(tokio::task::spawn_blocking(move || Image::build(&file, &entrypoint, busybox.as_deref(), scratch))
-        .await??)
+    let (file, scratch) = (
+        directory.join(program),
+        (program == binaries::EXECUTOR).then_some("/var/lib/sandbox"),
+    );
+    Ok(tokio::task::spawn_blocking(move || {
+        Image::build(&file, &entrypoint, busybox.as_deref(), scratch)
+    })
+    .await??)
 }
 
 /// The same, without the symbols that are most of a development build.
@@ -71,11 +81,17 @@ pub const EXECUTOR: &str = "drover-task-executor:dev";
 pub async fn push_executor(lab: &Lab) -> Result<()> {
     once(lab, EXECUTOR, async {
         let files = vec![
-            ("/workspace/server".into(), fs::read(lab.binaries.join(binaries::EXECUTOR))?),
+            (
+                "/workspace/server".into(),
+                fs::read(lab.binaries.join(binaries::EXECUTOR))?,
+            ),
             ("/execd".into(), b"#!/bin/sh\n".into()),
             ("/bootstrap.sh".into(), b"#!/bin/sh\nexec \"$@\"\n".into()),
         ];
-        Ok(lab.cluster.push_image(EXECUTOR, &["/workspace/server"], &files).await?)
+        Ok(lab
+            .cluster
+            .push_image(EXECUTOR, &["/workspace/server"], &files)
+            .await?)
     })
     .await
 }
@@ -90,8 +106,10 @@ pub async fn push_committer(lab: &Lab) -> Result<()> {
 
 async fn once(lab: &Lab, name: &str, provide: impl Future<Output = Result<()>>) -> Result<()> {
     static PROVIDED: Mutex<BTreeSet<(PathBuf, String)>> = Mutex::const_new(BTreeSet::new());
-    let (mut provided, image) =
-        (PROVIDED.lock().await, (lab.cluster.directory().to_owned(), name.to_owned()));
+    let (mut provided, image) = (
+        PROVIDED.lock().await,
+        (lab.cluster.directory().to_owned(), name.to_owned()),
+    );
     if !provided.contains(&image) {
         provide.await?;
         provided.insert(image);

@@ -12,7 +12,11 @@ pub struct Kind {
 }
 
 const fn kind(api_version: &'static str, name: &'static str, plural: &'static str) -> Kind {
-    Kind { api_version, name, plural }
+    Kind {
+        api_version,
+        name,
+        plural,
+    }
 }
 
 pub const POD: Kind = kind("v1", "Pod", "pods");
@@ -30,31 +34,71 @@ pub const VOLUME_CLAIM: Kind = kind("v1", "PersistentVolumeClaim", "persistentvo
 pub const VOLUME: Kind = kind("v1", "PersistentVolume", "persistentvolumes");
 pub const STORAGE_CLASS: Kind = kind("storage.k8s.io/v1", "StorageClass", "storageclasses");
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
-pub const ADMISSION_POLICY: Kind =
-    kind(ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
-pub const ADMISSION_POLICY_BINDING: Kind =
-    kind(ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
-pub const MUTATING_WEBHOOK: Kind =
-    kind(ADMISSION, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations");
-pub const DISRUPTION_BUDGET: Kind = kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
+pub const ADMISSION_POLICY: Kind = kind(
+    ADMISSION,
+    "ValidatingAdmissionPolicy",
+    "validatingadmissionpolicies",
+);
+pub const ADMISSION_POLICY_BINDING: Kind = kind(
+    ADMISSION,
+    "ValidatingAdmissionPolicyBinding",
+    "validatingadmissionpolicybindings",
+);
+pub const MUTATING_WEBHOOK: Kind = kind(
+    ADMISSION,
+    "MutatingWebhookConfiguration",
+    "mutatingwebhookconfigurations",
+);
+pub const DISRUPTION_BUDGET: Kind =
+    kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
-pub const CRD: Kind =
-    kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
-pub const SANDBOX: Kind = kind("sandbox.opensandbox.io/v1alpha1", "BatchSandbox", "batchsandboxes");
+pub const CRD: Kind = kind(
+    "apiextensions.k8s.io/v1",
+    "CustomResourceDefinition",
+    "customresourcedefinitions",
+);
+pub const SANDBOX: Kind = kind(
+    "sandbox.opensandbox.io/v1alpha1",
+    "BatchSandbox",
+    "batchsandboxes",
+);
 pub const POOL: Kind = kind("sandbox.opensandbox.io/v1alpha1", "Pool", "pools");
-pub const SNAPSHOT: Kind = kind("sandbox.opensandbox.io/v1alpha1", "SandboxSnapshot", "sandboxsnapshots");
+pub const SNAPSHOT: Kind = kind(
+    "sandbox.opensandbox.io/v1alpha1",
+    "SandboxSnapshot",
+    "sandboxsnapshots",
+);
 pub const BATCH: Kind = kind("radix.equinor.com/v1", "RadixBatch", "radixbatches");
-pub const RADIX_DEPLOYMENT: Kind = kind("radix.equinor.com/v1", "RadixDeployment", "radixdeployments");
+pub const RADIX_DEPLOYMENT: Kind = kind(
+    "radix.equinor.com/v1",
+    "RadixDeployment",
+    "radixdeployments",
+);
 pub const COLLASET: Kind = kind("apps.kusionstack.io/v1alpha1", "CollaSet", "collasets");
-pub const CONTEXT: Kind = kind("apps.kusionstack.io/v1alpha1", "ResourceContext", "resourcecontexts");
-pub const DECORATION: Kind = kind("apps.kusionstack.io/v1alpha1", "PodDecoration", "poddecorations");
-pub const RULE: Kind = kind("apps.kusionstack.io/v1alpha1", "PodTransitionRule", "podtransitionrules");
+pub const CONTEXT: Kind = kind(
+    "apps.kusionstack.io/v1alpha1",
+    "ResourceContext",
+    "resourcecontexts",
+);
+pub const DECORATION: Kind = kind(
+    "apps.kusionstack.io/v1alpha1",
+    "PodDecoration",
+    "poddecorations",
+);
+pub const RULE: Kind = kind(
+    "apps.kusionstack.io/v1alpha1",
+    "PodTransitionRule",
+    "podtransitionrules",
+);
 pub const CLAIM_SET: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaimSet", "cnclaimsets");
 pub const CLAIM: Kind = kind("core.matrixorigin.io/v1alpha1", "CNClaim", "cnclaims");
 
 impl Kind {
     pub fn resource(self) -> ApiResource {
-        let (group, version) = self.api_version.split_once('/').unwrap_or(("", self.api_version));
+        let (group, version) = self
+            .api_version
+            .split_once('/')
+            .unwrap_or(("", self.api_version));
         ApiResource {
             group: group.into(),
             version: version.into(),

@@ -21,7 +21,10 @@ use tokio::io::AsyncReadExt;
 
 use crate::{
     Binary, Json, Objects, PATIENCE, Process,
-    kinds::{CLAIM, CLAIM_SET, COLLASET, DECORATION, EVENT, Kind, POD, SANDBOX, SERVICE_ACCOUNT, SNAPSHOT},
+    kinds::{
+        CLAIM, CLAIM_SET, COLLASET, DECORATION, EVENT, Kind, POD, SANDBOX, SERVICE_ACCOUNT,
+        SNAPSHOT,
+    },
     manifests,
 };
 
@@ -41,30 +44,45 @@ pub struct Lab {
 impl Lab {
     /// A lab in a new namespace of `cluster`.
     pub async fn create(cluster: Arc<Cluster>, binaries: PathBuf) -> Result<Self> {
-        let namespace = serde_json::from_value(json!({"metadata": {"generateName": "drover-test-"}}))?;
         let namespace =
-            Api::<Namespace>::all(cluster.client()).create(&PostParams::default(), &namespace).await?;
+            serde_json::from_value(json!({"metadata": {"generateName": "drover-test-"}}))?;
+        let namespace = Api::<Namespace>::all(cluster.client())
+            .create(&PostParams::default(), &namespace)
+            .await?;
         let lab = Self {
             cluster,
             namespace: namespace.metadata.name.unwrap_or_default(),
             binaries,
             uses_charts: false,
         };
-        lab.of(SERVICE_ACCOUNT).until("default", "exists", |_| true).await?;
+        lab.of(SERVICE_ACCOUNT)
+            .until("default", "exists", |_| true)
+            .await?;
         Ok(lab)
     }
 
     /// Deletes the namespace. The controllers have stopped, so their finalizers are taken off.
     pub async fn remove(&self) -> Result<()> {
-        for objects in [CLAIM_SET, CLAIM, SANDBOX, SNAPSHOT, COLLASET, DECORATION].map(|kind| self.of(kind)) {
+        for objects in
+            [CLAIM_SET, CLAIM, SANDBOX, SNAPSHOT, COLLASET, DECORATION].map(|kind| self.of(kind))
+        {
             for object in objects.all().await.unwrap_or_default() {
                 // The garbage collector may have been faster.
-                let _ = objects.patch(object.name(), json!({"metadata": {"finalizers": null}})).await;
+                let _ = objects
+                    .patch(object.name(), json!({"metadata": {"finalizers": null}}))
+                    .await;
             }
         }
         for pod in self.of(POD).all().await.unwrap_or_default() {
-            if pod.list("/metadata/finalizers").iter().any(|name| name == "drover.dev/job-result") {
-                let _ = self.of(POD).patch(pod.name(), json!({"metadata": {"finalizers": null}})).await;
+            if pod
+                .list("/metadata/finalizers")
+                .iter()
+                .any(|name| name == "drover.dev/job-result")
+            {
+                let _ = self
+                    .of(POD)
+                    .patch(pod.name(), json!({"metadata": {"finalizers": null}}))
+                    .await;
             }
         }
         Api::<Namespace>::all(self.cluster.client())
@@ -99,17 +117,34 @@ impl Lab {
     pub async fn orphan(&self, kind: Kind, name: &str, dependents: Kind) -> Result<()> {
         const OWNERS: &str = "/metadata/ownerReferences";
         let (owner, dependents) = (self.of(kind).get(name).await?, self.of(dependents));
-        let missing = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "missing", "uid": "missing"});
+        let missing =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "missing", "uid": "missing"});
         for dependent in dependents.all().await? {
             let owners = dependent.list(OWNERS);
-            if owners.iter().any(|reference| reference["uid"] == owner.uid()) {
+            if owners
+                .iter()
+                .any(|reference| reference["uid"] == owner.uid())
+            {
                 let owners: Vec<_> = owners.iter().chain([&missing]).collect();
-                dependents.patch(dependent.name(), json!({"metadata": {"ownerReferences": owners}})).await?;
+                dependents
+                    .patch(
+                        dependent.name(),
+                        json!({"metadata": {"ownerReferences": owners}}),
+                    )
+                    .await?;
                 let is_seen = |dependent: &Value| !dependent.list(OWNERS).contains(&missing);
-                dependents.until(dependent.name(), "is known to the garbage collector", is_seen).await?;
+                dependents
+                    .until(
+                        dependent.name(),
+                        "is known to the garbage collector",
+                        is_seen,
+                    )
+                    .await?;
             }
         }
-        self.of(kind).delete_with(name, &DeleteParams::orphan()).await?;
+        self.of(kind)
+            .delete_with(name, &DeleteParams::orphan())
+            .await?;
         self.of(kind).until_gone(name).await
     }
 
@@ -123,12 +158,19 @@ impl Lab {
         if self.uses_charts {
             return Process::install(self, binary, args).await;
         }
-        self.spawn(binary, &[&["--namespace", &self.namespace], args].concat())?.ready().await
+        self.spawn(binary, &[&["--namespace", &self.namespace], args].concat())?
+            .ready()
+            .await
     }
 
     /// Starts a controller with no flags but `args`, so for all namespaces unless they say otherwise.
     pub fn spawn(&self, binary: Binary, args: &[&str]) -> Result<Process> {
-        Process::spawn(&self.cluster, &self.binaries.join(binary.name()), args, self.new_log(binary.name()))
+        Process::spawn(
+            &self.cluster,
+            &self.binaries.join(binary.name()),
+            args,
+            self.new_log(binary.name()),
+        )
     }
 
     /// Like [`start_with`](Self::start_with), where it reaches the pods of a local cluster.
@@ -161,7 +203,9 @@ impl Lab {
     pub async fn exec(&self, pod: &str, container: &str, script: &str) -> Result<String> {
         let pods = Api::<Pod>::namespaced(self.cluster.client(), &self.namespace);
         let params = AttachParams::default().container(container).stderr(false);
-        let mut process = pods.exec(pod, ["sh", "-c", &format!("exec 2>&1; {script}")], &params).await?;
+        let mut process = pods
+            .exec(pod, ["sh", "-c", &format!("exec 2>&1; {script}")], &params)
+            .await?;
         let mut output = String::new();
         let mut stdout = process.stdout().context("no output stream")?;
         tokio::time::timeout(PATIENCE, stdout.read_to_string(&mut output))
@@ -185,14 +229,23 @@ impl Lab {
     /// Waits until the only container of a pod has printed a line, and returns that.
     pub async fn first_line(&self, pod: &str) -> Result<String> {
         let pods = Api::<Pod>::namespaced(self.cluster.client(), &self.namespace);
-        let read =
-            || async { Ok(pods.logs(pod, &LogParams::default()).await?.lines().next().map(str::to_owned)) };
+        let read = || async {
+            Ok(pods
+                .logs(pod, &LogParams::default())
+                .await?
+                .lines()
+                .next()
+                .map(str::to_owned))
+        };
         crate::poll(&format!("output from {pod}"), read).await
     }
 
     /// The end of each controller's log, for the report of a failure.
     pub fn controller_logs(&self) -> String {
-        let files = fs::read_dir(self.cluster.directory()).into_iter().flatten().flatten();
+        let files = fs::read_dir(self.cluster.directory())
+            .into_iter()
+            .flatten()
+            .flatten();
         let tail = |file: fs::DirEntry| {
             let log = fs::read_to_string(file.path()).unwrap_or_default();
             let lines: Vec<_> = log.lines().collect();
@@ -203,7 +256,11 @@ impl Lab {
             )
         };
         files
-            .filter(|file| file.file_name().to_string_lossy().starts_with(&self.namespace))
+            .filter(|file| {
+                file.file_name()
+                    .to_string_lossy()
+                    .starts_with(&self.namespace)
+            })
             .map(tail)
             .collect()
     }

@@ -18,18 +18,26 @@ const MANAGER: &str = "drover-e2e";
 /// The documents of a YAML file, or of all in a directory.
 pub fn read(path: &Path) -> Result<Vec<Value>> {
     if !path.is_dir() {
-        let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text =
+            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
         return parse(&text).with_context(|| format!("cannot parse {}", path.display()));
     }
-    let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let mut files = fs::read_dir(path)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<_>>>()?;
     files.sort();
-    Ok(files.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?.concat())
+    Ok(files
+        .iter()
+        .map(|file| read(file))
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
 /// The documents of a YAML text.
 pub fn parse(text: &str) -> Result<Vec<Value>> {
     // As in kubectl, the last of two equal keys wins.
-    let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
+    let options =
+        serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
     Ok(serde_saphyr::from_multiple_with_options(text, options)?)
 }
 
@@ -44,11 +52,17 @@ pub async fn install_crds(client: &Client, path: &Path) -> Result<()> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     let crds = read(path)?;
     for crd in &crds {
-        let applied = api.patch(crd.name(), &PatchParams::apply(MANAGER), &Patch::Apply(crd)).await;
+        let applied = api
+            .patch(crd.name(), &PatchParams::apply(MANAGER), &Patch::Apply(crd))
+            .await;
         applied.with_context(|| format!("cannot install the CRD {}", crd.name()))?;
     }
     for crd in &crds {
-        let established = pin!(await_condition(api.clone(), crd.name(), is_crd_established()));
+        let established = pin!(await_condition(
+            api.clone(),
+            crd.name(),
+            is_crd_established()
+        ));
         tokio::time::timeout(PATIENCE, established)
             .await
             .with_context(|| format!("{} is not served", crd.name()))??;
@@ -71,7 +85,11 @@ pub fn remove_cel_rules(schema: &mut Value) {
 /// Installs Drover's CRDs, and a stand-in for RadixDeployment unless the cluster has that kind.
 pub async fn install_all_crds(client: &Client) -> Result<()> {
     install_crds(client, &root().join("crds")).await?;
-    if Objects::new(client.clone(), "default", RADIX_DEPLOYMENT).all().await.is_err() {
+    if Objects::new(client.clone(), "default", RADIX_DEPLOYMENT)
+        .all()
+        .await
+        .is_err()
+    {
         install_crds(client, &root().join("e2e/fixtures/radixdeployments.yaml")).await?;
     }
     Ok(())
@@ -86,7 +104,11 @@ pub async fn apply(client: &Client, namespace: &str, mut object: Value) -> Resul
     object["metadata"]["namespace"] = namespace.into();
     let api = Api::<DynamicObject>::namespaced_with(client.clone(), namespace, &resource);
     let applied = api
-        .patch(object.name(), &PatchParams::apply(MANAGER).validation_strict(), &Patch::Apply(&object))
+        .patch(
+            object.name(),
+            &PatchParams::apply(MANAGER).validation_strict(),
+            &Patch::Apply(&object),
+        )
         .await;
     Ok(serde_json::to_value(applied?)?)
 }

@@ -40,12 +40,16 @@ pub trait Json {
 
     /// The value of a label.
     fn label(&self, key: &str) -> &str {
-        self.at("/metadata/labels")[key].as_str().unwrap_or_default()
+        self.at("/metadata/labels")[key]
+            .as_str()
+            .unwrap_or_default()
     }
 
     /// The value of an annotation.
     fn annotation(&self, key: &str) -> &str {
-        self.at("/metadata/annotations")[key].as_str().unwrap_or_default()
+        self.at("/metadata/annotations")[key]
+            .as_str()
+            .unwrap_or_default()
     }
 
     /// Whether deletion has been requested.
@@ -72,12 +76,17 @@ pub trait Json {
 impl Json for Value {
     fn at(&self, pointer: &str) -> &Value {
         // `Value::pointer` allocates for each step, which a sweep's many checks feel.
-        pointer.split('/').skip(1).fold(self, |value, step| match value {
-            Value::Array(items) => {
-                step.parse().ok().and_then(|index: usize| items.get(index)).unwrap_or(&Value::Null)
-            }
-            _ => &value[step],
-        })
+        pointer
+            .split('/')
+            .skip(1)
+            .fold(self, |value, step| match value {
+                Value::Array(items) => step
+                    .parse()
+                    .ok()
+                    .and_then(|index: usize| items.get(index))
+                    .unwrap_or(&Value::Null),
+                _ => &value[step],
+            })
     }
 }
 
@@ -91,12 +100,18 @@ pub struct Objects {
 impl Objects {
     /// Those of `kind` in `namespace`.
     pub fn new(client: Client, namespace: &str, kind: Kind) -> Self {
-        Self { api: Api::namespaced_with(client, namespace, &kind.resource()), kind }
+        Self {
+            api: Api::namespaced_with(client, namespace, &kind.resource()),
+            kind,
+        }
     }
 
     /// Those of a `kind` that has no namespaces.
     pub fn cluster_wide(client: Client, kind: Kind) -> Self {
-        Self { api: Api::all_with(client, &kind.resource()), kind }
+        Self {
+            api: Api::all_with(client, &kind.resource()),
+            kind,
+        }
     }
 
     /// Creates `object` under `name`.
@@ -113,8 +128,15 @@ impl Objects {
         object["apiVersion"] = self.kind.api_version.into();
         object["kind"] = self.kind.name.into();
         object["metadata"]["name"] = name.into();
-        let params = PostParams { dry_run, field_manager: None };
-        Ok(json!(self.api.create(&params, &serde_json::from_value(object)?).await?))
+        let params = PostParams {
+            dry_run,
+            field_manager: None,
+        };
+        Ok(json!(
+            self.api
+                .create(&params, &serde_json::from_value(object)?)
+                .await?
+        ))
     }
 
     /// Reads an object.
@@ -124,19 +146,40 @@ impl Objects {
 
     /// Reads all objects, in order of name.
     pub async fn all(&self) -> Result<Vec<Value>> {
-        Ok(self.api.list(&ListParams::default()).await?.items.iter().map(|object| json!(object)).collect())
+        Ok(self
+            .api
+            .list(&ListParams::default())
+            .await?
+            .items
+            .iter()
+            .map(|object| json!(object))
+            .collect())
     }
 
     /// Applies a merge patch.
     pub async fn patch(&self, name: &str, patch: Value) -> Result<Value> {
-        Ok(json!(self.api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?))
+        Ok(json!(
+            self.api
+                .patch(name, &PatchParams::default(), &Patch::Merge(patch))
+                .await?
+        ))
     }
 
     /// Applies a merge patch to a subresource, such as `status` or `scale`.
-    pub async fn patch_subresource(&self, name: &str, subresource: &str, patch: Value) -> Result<Value> {
+    pub async fn patch_subresource(
+        &self,
+        name: &str,
+        subresource: &str,
+        patch: Value,
+    ) -> Result<Value> {
         Ok(json!(
             self.api
-                .patch_subresource(subresource, name, &PatchParams::default(), &Patch::Merge(patch))
+                .patch_subresource(
+                    subresource,
+                    name,
+                    &PatchParams::default(),
+                    &Patch::Merge(patch)
+                )
                 .await?
         ))
     }
@@ -154,36 +197,53 @@ impl Objects {
 
     /// Deletes an object whatever its finalizers. Its controller must not be running, or it puts them back.
     pub async fn force_delete(&self, name: &str) -> Result<()> {
-        self.patch(name, json!({"metadata": {"finalizers": null}})).await?;
+        self.patch(name, json!({"metadata": {"finalizers": null}}))
+            .await?;
         self.delete(name).await
     }
 
     /// Waits until the object called `name` passes `test`, and returns that version of it.
-    pub async fn until(&self, name: &str, awaited: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
+    pub async fn until(
+        &self,
+        name: &str,
+        awaited: &str,
+        test: impl Fn(&Value) -> bool,
+    ) -> Result<Value> {
         let passes = |object: &Value| object.name() == name && test(object);
         self.until_any(&format!("{name} {awaited}"), passes).await
     }
 
     /// Waits until a condition of the object called `name` is true of its present spec.
     pub async fn until_is(&self, name: &str, condition: &str) -> Result<Value> {
-        self.until(name, &format!("is {condition}"), |object| object.is(condition)).await
+        self.until(name, &format!("is {condition}"), |object| {
+            object.is(condition)
+        })
+        .await
     }
 
     /// Waits until some object passes `test`, and returns it.
     pub async fn until_any(&self, awaited: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
         let all = self.until_all(awaited, |all| all.iter().any(&test)).await?;
-        all.into_iter().find(test).context("the test is not repeatable")
+        all.into_iter()
+            .find(test)
+            .context("the test is not repeatable")
     }
 
     /// Waits until there is no object called `name`.
     pub async fn until_gone(&self, name: &str) -> Result<()> {
-        self.until_all(&format!("{name} is gone"), |all| all.iter().all(|object| object.name() != name))
-            .await
-            .map(drop)
+        self.until_all(&format!("{name} is gone"), |all| {
+            all.iter().all(|object| object.name() != name)
+        })
+        .await
+        .map(drop)
     }
 
     /// Waits until the objects, in order of name, pass `test`, and returns them.
-    pub async fn until_all(&self, awaited: &str, test: impl Fn(&[Value]) -> bool) -> Result<Vec<Value>> {
+    pub async fn until_all(
+        &self,
+        awaited: &str,
+        test: impl Fn(&[Value]) -> bool,
+    ) -> Result<Vec<Value>> {
         let mut history = self.history().await?;
         history.until(awaited, test).await?;
         Ok(history.latest())
@@ -216,7 +276,11 @@ pub struct History {
 
 impl History {
     /// Reads on until the objects pass `test`, and returns all states up to that one.
-    pub async fn until(&mut self, awaited: &str, test: impl Fn(&[Value]) -> bool) -> Result<&[Vec<Value>]> {
+    pub async fn until(
+        &mut self,
+        awaited: &str,
+        test: impl Fn(&[Value]) -> bool,
+    ) -> Result<&[Vec<Value>]> {
         let read = async {
             while !self.states.last().is_some_and(|state| test(state)) {
                 self.advance().await;
@@ -224,10 +288,17 @@ impl History {
         };
         if tokio::time::timeout(PATIENCE, read).await.is_err() {
             let brief = |object: &Value| {
-                format!("\n  {}: {}", object.name(), object.get("status").unwrap_or(object.at("/message")))
+                format!(
+                    "\n  {}: {}",
+                    object.name(),
+                    object.get("status").unwrap_or(object.at("/message"))
+                )
             };
             let last: String = self.latest().iter().map(brief).collect();
-            return Err(anyhow!("gave up waiting for {}: {awaited}. They are:{last}", self.kind.plural));
+            return Err(anyhow!(
+                "gave up waiting for {}: {awaited}. They are:{last}",
+                self.kind.plural
+            ));
         }
         Ok(&self.states)
     }
@@ -250,9 +321,13 @@ impl History {
                 Some(Ok(Event::InitApply(object))) => self.listed.push(json!(object)),
                 Some(Ok(Event::InitDone)) => {
                     let listed = std::mem::take(&mut self.listed);
-                    let vanished =
-                        self.objects.values().filter(|old| listed.iter().all(|new| new.uid() != old.uid()));
-                    let changed = listed.iter().filter(|new| self.objects.get(new.name()) != Some(new));
+                    let vanished = self
+                        .objects
+                        .values()
+                        .filter(|old| listed.iter().all(|new| new.uid() != old.uid()));
+                    let changed = listed
+                        .iter()
+                        .filter(|new| self.objects.get(new.name()) != Some(new));
                     break vanished
                         .map(|old| (old.clone(), true))
                         .chain(changed.map(|new| (new.clone(), false)))
@@ -266,7 +341,9 @@ impl History {
         for (object, removed) in &changes {
             match removed {
                 true => self.objects.remove(object.name()),
-                false => self.objects.insert(object.name().to_owned(), object.clone()),
+                false => self
+                    .objects
+                    .insert(object.name().to_owned(), object.clone()),
             };
         }
         changes

@@ -24,11 +24,17 @@ impl Server {
     pub async fn start(lab: &Lab) -> Result<Self> {
         let program = install().await?;
         images::push_executor(lab).await?;
-        let home = lab.cluster.directory().join(format!("server-{}", lab.namespace));
+        let home = lab
+            .cluster
+            .directory()
+            .join(format!("server-{}", lab.namespace));
         fs::create_dir_all(&home)?;
-        let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let port = std::net::TcpListener::bind("127.0.0.1:0")?
+            .local_addr()?
+            .port();
         // A JSON string is a TOML string too.
-        let [kubeconfig, store] = [lab.cluster.kubeconfig(), &home.join("store.db")].map(|path| json!(path));
+        let [kubeconfig, store] =
+            [lab.cluster.kubeconfig(), &home.join("store.db")].map(|path| json!(path));
         let config = format!(
             r#"
             server = {{ host = "127.0.0.1", port = {port}, api_key = "{API_KEY}" }}
@@ -42,30 +48,55 @@ impl Server {
         );
         fs::write(home.join("config.toml"), config)?;
         let mut command = Command::new(program);
-        command.env_clear().env("HOME", &home).current_dir(&home).arg("--config=config.toml");
-        let server = Self { port, _process: lab.cluster.spawn(command, &lab.new_log("server"))? };
-        poll("the server to answer", || async { Ok(server.call("GET /health", Value::Null).await.ok()) })
-            .await?;
+        command
+            .env_clear()
+            .env("HOME", &home)
+            .current_dir(&home)
+            .arg("--config=config.toml");
+        let server = Self {
+            port,
+            _process: lab.cluster.spawn(command, &lab.new_log("server"))?,
+        };
+        poll("the server to answer", || async {
+            Ok(server.call("GET /health", Value::Null).await.ok())
+        })
+        .await?;
         Ok(server)
     }
 
     /// Sends a request such as `GET /v1/pools`. A status of 400 or more is an error, which quotes the reply.
     pub async fn call(&self, request: &str, body: Value) -> Result<Value> {
-        let (method, path) = request.split_once(' ').context("expected a method and a path")?;
-        let body = Full::new(if body.is_null() { Bytes::new() } else { body.to_string().into() });
-        let message =
-            http::Request::builder().method(method).uri(format!("http://127.0.0.1:{}{path}", self.port));
+        let (method, path) = request
+            .split_once(' ')
+            .context("expected a method and a path")?;
+        let body = Full::new(if body.is_null() {
+            Bytes::new()
+        } else {
+            body.to_string().into()
+        });
+        let message = http::Request::builder()
+            .method(method)
+            .uri(format!("http://127.0.0.1:{}{path}", self.port));
         let message = message
             .header("content-type", "application/json")
             .header("OPEN-SANDBOX-API-KEY", API_KEY)
             .body(body)?;
         let reply = tokio::time::timeout(
             PATIENCE,
-            Client::builder(TokioExecutor::new()).build_http().request(message),
+            Client::builder(TokioExecutor::new())
+                .build_http()
+                .request(message),
         )
         .await??;
-        let (status, body) = (reply.status(), reply.into_body().collect().await?.to_bytes());
-        ensure!(status.as_u16() < 400, "{request}: {status}: {}", String::from_utf8_lossy(&body));
+        let (status, body) = (
+            reply.status(),
+            reply.into_body().collect().await?.to_bytes(),
+        );
+        ensure!(
+            status.as_u16() < 400,
+            "{request}: {status}: {}",
+            String::from_utf8_lossy(&body)
+        );
         Ok(serde_json::from_slice(&body).unwrap_or_default())
     }
 
@@ -90,11 +121,15 @@ async fn install() -> Result<PathBuf> {
     );
     let installed = environment.join("requirements.txt");
     if fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
-        eprintln!("Installing opensandbox-server from PyPI into {}", environment.display());
+        eprintln!(
+            "Installing opensandbox-server from PyPI into {}",
+            environment.display()
+        );
         let mut create = Command::new("python3");
         create.args(["-m", "venv", "--clear"]).arg(&environment);
         let mut fill = Command::new(environment.join("bin/pip"));
-        fill.args(["install", "--quiet", "--no-compile", "--requirement"]).arg(&wanted);
+        fill.args(["install", "--quiet", "--no-compile", "--requirement"])
+            .arg(&wanted);
         for command in [create, fill] {
             let output = tokio::process::Command::from(command)
                 .output()

@@ -37,9 +37,16 @@ pub struct Passes {
 /// One of the kernel's figures for the memory of a process, such as `VmHWM`.
 pub fn memory_mib(pid: u32, figure: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix(figure)?.strip_prefix(':')?.strip_suffix("kB"));
-    Ok(kib.with_context(|| format!("process {pid} has no {figure}"))?.trim().parse::<f64>()? / 1024.0)
+    let kib = status.lines().find_map(|line| {
+        line.strip_prefix(figure)?
+            .strip_prefix(':')?
+            .strip_suffix("kB")
+    });
+    Ok(kib
+        .with_context(|| format!("process {pid} has no {figure}"))?
+        .trim()
+        .parse::<f64>()?
+        / 1024.0)
 }
 
 enum Runner {
@@ -64,8 +71,16 @@ impl Process {
     }
 
     /// The same, where it reaches the pods of a local cluster.
-    pub fn spawn_inside(cluster: &Arc<Cluster>, program: &Path, args: &[&str], log: PathBuf) -> Result<Self> {
-        Ok(Self { inside: Some(cluster.clone()), ..Self::run(cluster, cluster.inside(program)?, args, log)? })
+    pub fn spawn_inside(
+        cluster: &Arc<Cluster>,
+        program: &Path,
+        args: &[&str],
+        log: PathBuf,
+    ) -> Result<Self> {
+        Ok(Self {
+            inside: Some(cluster.clone()),
+            ..Self::run(cluster, cluster.inside(program)?, args, log)?
+        })
     }
 
     fn run(cluster: &Cluster, mut command: Command, args: &[&str], log: PathBuf) -> Result<Self> {
@@ -78,14 +93,26 @@ impl Process {
             "--zap-log-level=debug",
         ]);
         command.args(args);
-        Ok(Self { runner: Runner::Child(cluster.spawn(command, &log)?), log, inside: None })
+        Ok(Self {
+            runner: Runner::Child(cluster.spawn(command, &log)?),
+            log,
+            inside: None,
+        })
     }
 
     /// Installs the chart of `binary` for `lab`, and waits until its pod leads.
     pub(crate) async fn install(lab: &Lab, binary: Binary, args: &[&str]) -> Result<Self> {
         let runner = Runner::Pod(Release::install(lab, binary, args).await?);
-        let process = Self { runner, log: lab.new_log(binary.name()), inside: None };
-        process.until_logged("the controller to start", |line| line["message"] == "started").await?;
+        let process = Self {
+            runner,
+            log: lab.new_log(binary.name()),
+            inside: None,
+        };
+        process
+            .until_logged("the controller to start", |line| {
+                line["message"] == "started"
+            })
+            .await?;
         Ok(process)
     }
 
@@ -110,20 +137,29 @@ impl Process {
     /// The log so far, an object for each line.
     pub fn log(&self) -> Result<Vec<Value>> {
         let text = fs::read_to_string(&self.log)?;
-        let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        let whole_lines = text
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'));
         whole_lines
             .map(|line| serde_json::from_str(line).with_context(|| format!("not JSON: {line}")))
             .collect()
     }
 
     /// Waits for a log line that passes `test`. A fatal error that does not pass it ends the wait.
-    pub async fn until_logged(&self, awaited: &str, test: impl Fn(&Value) -> bool + Sync) -> Result<Value> {
+    pub async fn until_logged(
+        &self,
+        awaited: &str,
+        test: impl Fn(&Value) -> bool + Sync,
+    ) -> Result<Value> {
         poll(awaited, || async {
             if let Runner::Pod(release) = &self.runner {
                 fs::write(&self.log, release.log().await?)?;
             }
             let log = self.log()?;
-            match (log.iter().find(|line| test(line)), log.iter().find(|line| line["level"] == "ERROR")) {
+            match (
+                log.iter().find(|line| test(line)),
+                log.iter().find(|line| line["level"] == "ERROR"),
+            ) {
                 (None, Some(error)) => bail!("the controller failed: {}", error.text("/message")),
                 (found, _) => Ok(found.cloned()),
             }
@@ -143,27 +179,48 @@ impl Process {
 
     /// How many series it serves.
     pub async fn series(&self) -> Result<usize> {
-        Ok(self.metrics().await?.lines().filter(|line| !line.starts_with('#')).count())
+        Ok(self
+            .metrics()
+            .await?
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .count())
     }
 
     /// Its resident memory that no file backs: the heap and the stacks.
     pub fn anonymous_mib(&self) -> Result<f64> {
-        memory_mib(self.pid().context("the controller has ended")?.as_raw_pid().cast_unsigned(), "RssAnon")
+        memory_mib(
+            self.pid()
+                .context("the controller has ended")?
+                .as_raw_pid()
+                .cast_unsigned(),
+            "RssAnon",
+        )
     }
 
     /// How many passes the controller has made.
     pub async fn passes(&self) -> Result<Passes> {
         let metrics = self.metrics().await?;
         let all = sum(&metrics, PASSES)?;
-        Ok(Passes { all, unsettled: all - sum(&metrics, r#"result="success""#)? })
+        Ok(Passes {
+            all,
+            unsettled: all - sum(&metrics, r#"result="success""#)?,
+        })
     }
 
     /// Waits until the controller has made at least `passes` passes, and has nothing left to do now.
     pub async fn until_idle(&self, passes: f64) -> Result<()> {
         let is_idle = || async {
             let metrics = self.metrics().await?;
-            let work = ["workqueue_depth", "controller_runtime_active_workers", "drover_pending_events"];
-            let busy: f64 = work.iter().map(|name| sum(&metrics, name)).sum::<Result<_>>()?;
+            let work = [
+                "workqueue_depth",
+                "controller_runtime_active_workers",
+                "drover_pending_events",
+            ];
+            let busy: f64 = work
+                .iter()
+                .map(|name| sum(&metrics, name))
+                .sum::<Result<_>>()?;
             Ok((busy == 0.0 && sum(&metrics, PASSES)? >= passes).then_some(()))
         };
         poll("the controller to be idle", is_idle).await
@@ -171,11 +228,16 @@ impl Process {
 
     /// Sends a signal.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(self.pid().context("the controller has ended")?, signal)?)
+        Ok(kill_process(
+            self.pid().context("the controller has ended")?,
+            signal,
+        )?)
     }
 
     pub(crate) fn pid(&self) -> Option<Pid> {
-        let Runner::Child(child) = &self.runner else { return None };
+        let Runner::Child(child) = &self.runner else {
+            return None;
+        };
         Pid::from_raw(child.id()?.try_into().ok()?)
     }
 
@@ -194,7 +256,9 @@ impl Process {
     /// Sends SIGTERM, and waits for the process to end.
     pub async fn stop(&mut self) -> Result<ExitStatus> {
         if let Runner::Pod(release) = &mut self.runner {
-            return Ok(ExitStatus::from_raw(i32::try_from(release.uninstall().await?)? << 8));
+            return Ok(ExitStatus::from_raw(
+                i32::try_from(release.uninstall().await?)? << 8,
+            ));
         }
         self.signal(Signal::TERM)?;
         self.exit().await
@@ -202,29 +266,47 @@ impl Process {
 
     /// The status and the body of the answer at the address of `flag`.
     async fn get(&self, flag: &str, path: &str) -> Result<(u16, String)> {
-        let listening = self.until_logged("the controller to listen", |line| line["flag"] == flag).await?;
+        let listening = self
+            .until_logged("the controller to listen", |line| line["flag"] == flag)
+            .await?;
         let mut address: SocketAddr = listening.text("/address").parse()?;
         if let Runner::Pod(release) = &self.runner {
             return release.get(address.port(), path).await;
         }
-        let forwarded = self.inside.as_ref().map(|cluster| cluster.forward(address.port())).transpose()?;
+        let forwarded = self
+            .inside
+            .as_ref()
+            .map(|cluster| cluster.forward(address.port()))
+            .transpose()?;
         address.set_port(forwarded.as_ref().map_or(address.port(), |(port, _)| *port));
         let mut connection = TcpStream::connect(address).await.with_context(|| {
             format!(
                 "the controller does not answer; its log ends: {}",
-                self.log().ok().and_then(|mut log| log.pop()).unwrap_or_default()
+                self.log()
+                    .ok()
+                    .and_then(|mut log| log.pop())
+                    .unwrap_or_default()
             )
         })?;
-        connection.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+        connection
+            .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+            .await?;
         let mut response = String::new();
         connection.read_to_string(&mut response).await?;
         let (head, body) = response.split_once("\r\n\r\n").context("no HTTP reply")?;
-        Ok((head.split(' ').nth(1).context("no status line")?.parse()?, body.to_owned()))
+        Ok((
+            head.split(' ').nth(1).context("no status line")?.parse()?,
+            body.to_owned(),
+        ))
     }
 }
 
 fn sum(metrics: &str, part: &str) -> Result<f64> {
-    let series = metrics.lines().filter(|line| !line.starts_with('#') && line.contains(part));
+    let series = metrics
+        .lines()
+        .filter(|line| !line.starts_with('#') && line.contains(part));
     let values = series.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
-    values.reduce(|sum, value| sum + value).with_context(|| format!("there is no series {part}"))
+    values
+        .reduce(|sum, value| sum + value)
+        .with_context(|| format!("there is no series {part}"))
 }

@@ -40,10 +40,13 @@ impl Registry {
     pub async fn start_with_tls(lab: &Lab) -> Result<(Self, String)> {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.distinguished_name.push(DnType::CommonName, "Drover's test CA");
+        authority
+            .distinguished_name
+            .push(DnType::CommonName, "Drover's test CA");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
         let key = KeyPair::generate()?;
-        let certificate = CertificateParams::new([NODE_IP.to_owned()])?.signed_by(&key, &authority)?;
+        let certificate =
+            CertificateParams::new([NODE_IP.to_owned()])?.signed_by(&key, &authority)?;
 
         let registry = Self::new(lab);
         fs::write(registry.file("crt"), certificate.pem())?;
@@ -69,7 +72,12 @@ impl Registry {
 
     /// Kills it, so that its port refuses connections.
     pub async fn stop(&mut self) -> Result<()> {
-        Ok(self.process.take().context("the registry is not running")?.kill().await?)
+        Ok(self
+            .process
+            .take()
+            .context("the registry is not running")?
+            .kill()
+            .await?)
     }
 
     /// Starts it at the same address, and waits until it listens.
@@ -80,7 +88,11 @@ impl Registry {
         let mut command = self.lab.cluster.tool("docker-registry")?;
         command.arg("serve").arg(self.file("json"));
         self.process = Some(self.lab.cluster.spawn(command, &log)?);
-        let listens = || async { Ok(fs::read_to_string(&log)?.contains("listening on").then_some(())) };
+        let listens = || async {
+            Ok(fs::read_to_string(&log)?
+                .contains("listening on")
+                .then_some(()))
+        };
         poll("the registry to listen", listens)
             .await
             .with_context(|| fs::read_to_string(&log).unwrap_or_default())
@@ -89,7 +101,11 @@ impl Registry {
     fn new(lab: &Lab) -> Self {
         // The network is the cluster's alone, and nothing else in it uses these ports.
         static PORT: AtomicU16 = AtomicU16::new(5001);
-        Self { lab: lab.clone(), port: PORT.fetch_add(1, Ordering::Relaxed), process: None }
+        Self {
+            lab: lab.clone(),
+            port: PORT.fetch_add(1, Ordering::Relaxed),
+            process: None,
+        }
     }
 
     async fn configure(mut self, tls: Value) -> Result<Self> {
@@ -106,6 +122,9 @@ impl Registry {
     }
 
     fn file(&self, extension: &str) -> PathBuf {
-        self.lab.cluster.directory().join(format!("registry-{}.{extension}", self.port))
+        self.lab
+            .cluster
+            .directory()
+            .join(format!("registry-{}.{extension}", self.port))
     }
 }

@@ -43,7 +43,10 @@ pub fn task(script: &str) -> Value {
 
 /// `object` with these fields of its spec set.
 pub fn with(mut object: Value, spec: Value) -> Value {
-    spec.as_object().into_iter().flatten().for_each(|(field, value)| object["spec"][field] = value.clone());
+    spec.as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(field, value)| object["spec"][field] = value.clone());
     object
 }
 
@@ -55,7 +58,11 @@ pub fn listed(sandbox: &Value, annotation: &str) -> Vec<String> {
 
 /// The pool pods that a sandbox shows as its own.
 pub fn held(sandbox: &Value) -> Vec<String> {
-    let given_back = [listed(sandbox, ALLOC_RELEASE), listed(sandbox, ALLOC_RELEASED)].concat();
+    let given_back = [
+        listed(sandbox, ALLOC_RELEASE),
+        listed(sandbox, ALLOC_RELEASED),
+    ]
+    .concat();
     listed(sandbox, ALLOC_STATUS)
         .into_iter()
         .filter(|pod| !pod.is_empty() && !given_back.contains(pod))
@@ -68,14 +75,22 @@ pub fn endpoints(sandbox: &Value) -> Vec<String> {
 
 /// The counts of running, succeeded, failed, pending and unknown tasks.
 pub fn task_counts(sandbox: &Value) -> [i64; 5] {
-    ["taskRunning", "taskSucceed", "taskFailed", "taskPending", "taskUnknown"]
-        .map(|count| sandbox["status"][count].as_i64().unwrap_or(-1))
+    [
+        "taskRunning",
+        "taskSucceed",
+        "taskFailed",
+        "taskPending",
+        "taskUnknown",
+    ]
+    .map(|count| sandbox["status"][count].as_i64().unwrap_or(-1))
 }
 
 /// The status of `pod` after a crash and a restart of `container`, as a kubelet would report it.
 pub fn restarted(pod: &Value, container: &str) -> Option<Value> {
     let mut statuses = pod.list("/status/containerStatuses").to_vec();
-    let status = statuses.iter_mut().find(|status| status["name"] == container)?;
+    let status = statuses
+        .iter_mut()
+        .find(|status| status["name"] == container)?;
     let now = Timestamp::now().strftime("%FT%TZ").to_string();
     let exit = json!({"exitCode": 1, "reason": "Error", "startedAt": status.at("/state/running/startedAt"), "finishedAt": now});
     status["lastState"] = json!({"terminated": exit});
@@ -90,7 +105,12 @@ pub async fn restart_container(lab: &Lab, pod: &str, container: &str) -> Result<
         let stored = lab.of(POD).get(pod).await?;
         let status = restarted(&stored, container).context("the pod has no such container")?;
         let patch = json!({"metadata": {"resourceVersion": stored.at("/metadata/resourceVersion")}, "status": status});
-        Ok(lab.of(POD).patch_subresource(pod, "status", patch).await.ok().map(drop))
+        Ok(lab
+            .of(POD)
+            .patch_subresource(pod, "status", patch)
+            .await
+            .ok()
+            .map(drop))
     };
     poll("the restart to be stored", report).await
 }

@@ -111,31 +111,59 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
     arguments.test_threads.get_or_insert(4);
     let runtime = tokio::runtime::Runtime::new()?;
     runtime.block_on(async { drover_cluster::clean_up_on_signal() })?;
-    let binaries = if arguments.list { PathBuf::new() } else { binaries::build(false)? };
-    let suite = Arc::new(Suite { provider: chosen_provider()?, binaries, shared: OnceCell::new() });
+    let binaries = if arguments.list {
+        PathBuf::new()
+    } else {
+        binaries::build(false)?
+    };
+    let suite = Arc::new(Suite {
+        provider: chosen_provider()?,
+        binaries,
+        shared: OnceCell::new(),
+    });
 
     let is_wanted = |case: &Case| {
-        matches!(case.needs, Needs::Namespace | Needs::Kubelet) || env::var_os(PORTABLE_ONLY).is_none()
+        matches!(case.needs, Needs::Namespace | Needs::Kubelet)
+            || env::var_os(PORTABLE_ONLY).is_none()
     };
     let trial = |case: Case| {
         let (suite, runtime) = (suite.clone(), runtime.handle().clone());
         Trial::ignorable_test(case.name.clone(), move || {
-            let result = runtime.block_on(suite.run(&case)).map_err(|error| format!("{error:#}"));
+            let result = runtime
+                .block_on(suite.run(&case))
+                .map_err(|error| format!("{error:#}"));
             Ok(result.inspect_err(|error| drop(note_failure(&case.name, error)))?)
         })
     };
-    let conclusion = libtest_mimic::run(&arguments, cases.into_iter().filter(is_wanted).map(trial).collect());
+    let conclusion = libtest_mimic::run(
+        &arguments,
+        cases.into_iter().filter(is_wanted).map(trial).collect(),
+    );
     runtime.block_on(async { drop(suite) });
-    if conclusion.num_ignored > 0 && env::var_os("CI").is_some_and(|ci| !ci.is_empty() && ci != "false") {
-        bail!("{} tests were skipped, and in CI none may be", conclusion.num_ignored);
+    if conclusion.num_ignored > 0
+        && env::var_os("CI").is_some_and(|ci| !ci.is_empty() && ci != "false")
+    {
+        bail!(
+            "{} tests were skipped, and in CI none may be",
+            conclusion.num_ignored
+        );
     }
     Ok(conclusion.exit_code())
 }
 
 fn note_failure(test: &str, error: &str) -> io::Result<()> {
-    let Some(path) = env::var_os(FAILURES) else { return Ok(()) };
-    let head: String = error.lines().take(12).map(|line| format!("  {line:.600}\n")).collect();
-    File::options().append(true).open(path)?.write_all(format!("\n{test}\n{head}").as_bytes())
+    let Some(path) = env::var_os(FAILURES) else {
+        return Ok(());
+    };
+    let head: String = error
+        .lines()
+        .take(12)
+        .map(|line| format!("  {line:.600}\n"))
+        .collect();
+    File::options()
+        .append(true)
+        .open(path)?
+        .write_all(format!("\n{test}\n{head}").as_bytes())
 }
 
 impl Suite {
@@ -147,13 +175,19 @@ impl Suite {
             }
             _ => self.shared().await?,
         };
-        if matches!(case.needs, Needs::Local | Needs::LocalKubelet | Needs::OwnNode)
-            && cluster.audit_log().is_none()
+        if matches!(
+            case.needs,
+            Needs::Local | Needs::LocalKubelet | Needs::OwnNode
+        ) && cluster.audit_log().is_none()
         {
-            return Ok(Completion::ignored_with("skipped: it needs a local cluster"));
+            return Ok(Completion::ignored_with(
+                "skipped: it needs a local cluster",
+            ));
         }
-        if matches!(case.needs, Needs::Kubelet | Needs::LocalKubelet | Needs::OwnNode)
-            && cluster.nodes() != Nodes::Real
+        if matches!(
+            case.needs,
+            Needs::Kubelet | Needs::LocalKubelet | Needs::OwnNode
+        ) && cluster.nodes() != Nodes::Real
         {
             return Ok(Completion::ignored_with("skipped: it needs a real node"));
         }
@@ -161,14 +195,19 @@ impl Suite {
             uses_charts: env::var_os(CHARTS).is_some(),
             ..Lab::create(cluster, self.binaries.clone()).await?
         };
-        let result = AssertUnwindSafe((case.run)(lab.clone())).catch_unwind().await;
+        let result = AssertUnwindSafe((case.run)(lab.clone()))
+            .catch_unwind()
+            .await;
         let removal = lab.remove().await;
         let panicked = |panic: Box<dyn std::any::Any + Send>| {
-            Err(anyhow!(
-                panic.downcast::<String>().map_or_else(|_| "an assertion failed".into(), |message| *message)
-            ))
+            Err(anyhow!(panic.downcast::<String>().map_or_else(
+                |_| "an assertion failed".into(),
+                |message| *message
+            )))
         };
-        result.unwrap_or_else(panicked).map_err(|error| anyhow!("{error:#}{}", lab.controller_logs()))?;
+        result
+            .unwrap_or_else(panicked)
+            .map_err(|error| anyhow!("{error:#}{}", lab.controller_logs()))?;
         removal.map(|()| Completion::Completed)
     }
 
@@ -183,6 +222,8 @@ impl Suite {
             .shared
             .get_or_init(|| start.map(|result| result.map_err(|error| format!("{error:#}"))))
             .await;
-        started.clone().map_err(|error| anyhow!("the shared cluster did not start: {error}"))
+        started
+            .clone()
+            .map_err(|error| anyhow!("the shared cluster did not start: {error}"))
     }
 }

@@ -22,7 +22,11 @@ pub(crate) fn run(check: bool) -> Result<()> {
     let mut wanted = BTreeMap::<PathBuf, Option<String>>::new();
     for binary in Binary::ALL {
         let directory = root().join("crds").join(binary.topic());
-        let files = fs::read_dir(&directory).into_iter().flatten().flatten().map(|file| file.path());
+        let files = fs::read_dir(&directory)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|file| file.path());
         wanted.extend(
             files
                 .filter(|file| fs::read_to_string(file).is_ok_and(|text| text.starts_with(HEADER)))
@@ -30,7 +34,10 @@ pub(crate) fn run(check: bool) -> Result<()> {
         );
         for crd in crds(binary) {
             let yaml = format!("{HEADER}{}", serde_saphyr::to_string(&crd)?);
-            wanted.insert(directory.join(format!("{}.yaml", crd.spec.names.plural)), Some(yaml));
+            wanted.insert(
+                directory.join(format!("{}.yaml", crd.spec.names.plural)),
+                Some(yaml),
+            );
         }
     }
     wanted.retain(|path, yaml| fs::read_to_string(path).ok() != *yaml);
@@ -66,7 +73,9 @@ mod tests {
     #[test]
     fn every_field_is_described_and_a_new_object_reads_as_not_yet_observed() {
         for crd in Binary::ALL.into_iter().flat_map(crds) {
-            let schema = json!(crd).at("/spec/versions/0/schema/openAPIV3Schema").clone();
+            let schema = json!(crd)
+                .at("/spec/versions/0/schema/openAPIV3Schema")
+                .clone();
             let mut found = Vec::new();
             undescribed(&schema, &crd.spec.names.kind, &mut found);
             assert_eq!(found, [""; 0]);

@@ -14,10 +14,20 @@ use drover_e2e::{
 #[derive(Args)]
 pub(crate) struct Faults {
     /// Only the scenarios whose name contains this, such as batch or batch/random
-    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
     only: String,
     /// Only the faults whose name contains one of these, such as KillAfter or Hold,Cut
-    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
     fault: String,
     /// Only at this write, counted from 0
     #[arg(long, value_name = "N")]
@@ -46,7 +56,10 @@ impl Faults {
         };
         let is_chosen = |(write, fault): &(usize, Fault)| {
             self.write.is_none_or(|only| only == *write)
-                && self.fault.split(',').any(|part| fault.to_string().contains(part))
+                && self
+                    .fault
+                    .split(',')
+                    .any(|part| fault.to_string().contains(part))
         };
 
         println!(
@@ -56,30 +69,55 @@ impl Faults {
         let mut total = Tally::default();
         let mut report = |name: &str, tally: Tally| {
             print_row(name, &tally);
-            tally.violations.iter().take(3).for_each(|violation| eprintln!("  {violation}"));
+            tally
+                .violations
+                .iter()
+                .take(3)
+                .for_each(|violation| eprintln!("  {violation}"));
             total += tally;
         };
         for subject in subjects::ALL {
-            for scenario in (subject.scenarios)().iter().filter(|scenario| scenario.name.contains(&self.only))
+            for scenario in (subject.scenarios)()
+                .iter()
+                .filter(|scenario| scenario.name.contains(&self.only))
             {
                 report(
                     &scenario.name,
-                    faults::sweep(&new_lab().await?, &subject, scenario, |points| points.retain(is_chosen))
-                        .await,
+                    faults::sweep(&new_lab().await?, &subject, scenario, |points| {
+                        points.retain(is_chosen)
+                    })
+                    .await,
                 );
             }
             let name = format!("{}/random", subject.name);
-            if name.contains(&self.only) && self.seeds > 0 && self.write.is_none() && self.fault.is_empty() {
+            if name.contains(&self.only)
+                && self.seeds > 0
+                && self.write.is_none()
+                && self.fault.is_empty()
+            {
                 let first = u64::from(self.seed);
                 report(
                     &name,
-                    faults::random(&new_lab().await?, &subject, first..first + u64::from(self.seeds)).await,
+                    faults::random(
+                        &new_lab().await?,
+                        &subject,
+                        first..first + u64::from(self.seeds),
+                    )
+                    .await,
                 );
             }
         }
         print_row("Total", &total);
         for violation in &total.violations {
-            println!("{}", violation.lines().take(2).map(str::trim).collect::<Vec<_>>().join("  # "));
+            println!(
+                "{}",
+                violation
+                    .lines()
+                    .take(2)
+                    .map(str::trim)
+                    .collect::<Vec<_>>()
+                    .join("  # ")
+            );
         }
         ensure!(
             total.violations.is_empty(),
@@ -91,6 +129,17 @@ impl Faults {
     }
 }
 
-fn print_row(name: &str, Tally { writes, runs, injected, violations }: &Tally) {
-    println!("{name:<20} {writes:>7} {runs:>6} {injected:>16} {:>11}", violations.len());
+fn print_row(
+    name: &str,
+    Tally {
+        writes,
+        runs,
+        injected,
+        violations,
+    }: &Tally,
+) {
+    println!(
+        "{name:<20} {writes:>7} {runs:>6} {injected:>16} {:>11}",
+        violations.len()
+    );
 }

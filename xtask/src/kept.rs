@@ -41,13 +41,19 @@ fn pid_file() -> Result<(PathBuf, File)> {
 
 pub(crate) async fn up(local: Local, with_demo: bool) -> Result<()> {
     let mut keeper = Command::new(env::current_exe()?);
-    keeper.arg("keeper").args(local.simulated.then_some("--simulated"));
+    keeper
+        .arg("keeper")
+        .args(local.simulated.then_some("--simulated"));
     if with_demo {
         keeper.arg("--demo").arg(binaries::build(false)?);
     }
     // The keeper must not hold our own output open, or a pipe from this command would never end.
     let (output, input) = std::io::pipe()?;
-    let mut child = keeper.stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input).spawn()?;
+    let mut child = keeper
+        .stdin(Stdio::null())
+        .stdout(input.try_clone()?)
+        .stderr(input)
+        .spawn()?;
     drop(keeper);
     for line in BufReader::new(output).lines() {
         let line = line?;
@@ -62,19 +68,27 @@ pub(crate) async fn up(local: Local, with_demo: bool) -> Result<()> {
 impl Keeper {
     pub(crate) async fn run(self) -> Result<()> {
         let (_, mut pid_file) = pid_file()?;
-        ensure!(pid_file.try_lock().is_ok(), "a kept cluster is running already. {READY}");
+        ensure!(
+            pid_file.try_lock().is_ok(),
+            "a kept cluster is running already. {READY}"
+        );
         pid_file.set_len(0)?;
         write!(pid_file, "{}", std::process::id())?;
 
         let lab = demo::start_cluster(self.local, self.demo.clone().unwrap_or_default()).await?;
-        let _controllers = if self.demo.is_some() { demo::show(&lab).await? } else { Vec::new() };
+        let _controllers = if self.demo.is_some() {
+            demo::show(&lab).await?
+        } else {
+            Vec::new()
+        };
         // Until here Ctrl-C in the terminal reaches us, and takes the cluster down.
         rustix::process::setsid()?;
         let nowhere = File::options().write(true).open("/dev/null")?;
         rustix::stdio::dup2_stderr(nowhere)?;
 
-        let quoted =
-            |path: &std::path::Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
+        let quoted = |path: &std::path::Path| {
+            format!("'{}'", path.display().to_string().replace('\'', r"'\''"))
+        };
         let kubectl = lab
             .cluster
             .kubectl()

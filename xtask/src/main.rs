@@ -88,13 +88,19 @@ struct Local {
 
 impl Local {
     fn provider(self) -> Provider {
-        if self.simulated { Provider::Simulated } else { Provider::Local }
+        if self.simulated {
+            Provider::Simulated
+        } else {
+            Provider::Local
+        }
     }
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Err(error) = run(Task::parse()).await else { return ExitCode::SUCCESS };
+    let Err(error) = run(Task::parse()).await else {
+        return ExitCode::SUCCESS;
+    };
     eprintln!("Error: {error:#}");
     ExitCode::FAILURE
 }
@@ -115,8 +121,12 @@ async fn run(task: Task) -> Result<()> {
         Task::Images(images) => images.run().await,
         Task::Archive => ship::archive().await,
         Task::Bench { args } => {
-            let mut bench =
-                drover_e2e::binaries::cargo(&["run", "--profile=bench", "--package=drover-bench", "--"]);
+            let mut bench = drover_e2e::binaries::cargo(&[
+                "run",
+                "--profile=bench",
+                "--package=drover-bench",
+                "--",
+            ]);
             Err(bench.args(args).exec()).context("cannot run cargo")
         }
         Task::Keeper(keeper) => keeper.run().await,

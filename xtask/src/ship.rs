@@ -32,9 +32,15 @@ impl Images {
     pub(crate) async fn run(self) -> Result<()> {
         let built = binaries::build(!self.debug)?;
         let home = || Some(env::home_dir()?.join(".docker"));
-        let credentials = env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(home).unwrap_or_default();
+        let credentials = env::var_os("DOCKER_CONFIG")
+            .map(PathBuf::from)
+            .or_else(home)
+            .unwrap_or_default();
         for program in images::shipped() {
-            let (image, name) = (images::ship(&built, program).await?, format!("{program}:{}", self.tag));
+            let (image, name) = (
+                images::ship(&built, program).await?,
+                format!("{program}:{}", self.tag),
+            );
             let place = match &self.push {
                 Some(prefix) => {
                     let name = format!("{}/{name}", prefix.trim_end_matches('/'));
@@ -50,7 +56,10 @@ impl Images {
                     file.display().to_string()
                 }
             };
-            println!("{:5.1} MiB  {place}", image.size() as f64 / f64::from(1 << 20));
+            println!(
+                "{:5.1} MiB  {place}",
+                image.size() as f64 / f64::from(1 << 20)
+            );
         }
         Ok(())
     }
@@ -71,14 +80,31 @@ pub(crate) async fn archive() -> Result<()> {
     std::os::unix::fs::symlink(binaries::PLUGIN, bin.join("kubectl_complete-drover"))?;
     for chart in Binary::ALL.map(charts::path) {
         let mut package = Command::new(drover_cluster::helm().await?);
-        run(package.arg("package").arg(chart).arg("--destination").arg(&packaged))?;
+        run(package
+            .arg("package")
+            .arg(chart)
+            .arg("--destination")
+            .arg(&packaged))?;
     }
-    fs::copy(root().join("charts/common/health.lua"), packaged.join("health.lua"))?;
+    fs::copy(
+        root().join("charts/common/health.lua"),
+        packaged.join("health.lua"),
+    )?;
     run(Command::new("cp")
         .current_dir(root())
-        .args(["-R", "CHANGELOG.md", "LICENSE", "README.md", "crds", "docs", "examples"])
+        .args([
+            "-R",
+            "CHANGELOG.md",
+            "LICENSE",
+            "README.md",
+            "crds",
+            "docs",
+            "examples",
+        ])
         .arg(dist.join(&name)))?;
-    run(Command::new("tar").current_dir(&dist).args(["-czf", &format!("{name}.tar.gz"), &name]))?;
+    run(Command::new("tar")
+        .current_dir(&dist)
+        .args(["-czf", &format!("{name}.tar.gz"), &name]))?;
     fs::remove_dir_all(dist.join(&name))?;
     println!("{}.tar.gz", dist.join(name).display());
     Ok(())
@@ -92,7 +118,13 @@ fn new_directory(built: &Path, name: &str) -> Result<PathBuf> {
 }
 
 fn run(command: &mut Command) -> Result<()> {
-    let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    ensure!(
+        output.status.success(),
+        "{command:?} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(())
 }

@@ -10,7 +10,11 @@ use drover_e2e::{binaries::cargo, suite};
 use crate::Local;
 
 pub(crate) fn all(provider: &Provider, args: &[String]) -> Result<()> {
-    run(cargo(&["test", "--workspace", "--no-fail-fast"]), provider, args)
+    run(
+        cargo(&["test", "--workspace", "--no-fail-fast"]),
+        provider,
+        args,
+    )
 }
 
 #[derive(Args)]
@@ -49,7 +53,8 @@ impl E2e {
             (Some(Kind), None, false) => (Provider::Kind, ASKED),
             (None | Some(Existing), Some(file), false) => (
                 Provider::Existing(
-                    file.canonicalize().with_context(|| format!("cannot read {}", file.display()))?,
+                    file.canonicalize()
+                        .with_context(|| format!("cannot read {}", file.display()))?,
                 ),
                 ASKED,
             ),
@@ -57,7 +62,9 @@ impl E2e {
                 "--provider existing needs --kubeconfig FILE; your own kubeconfig is never used unasked"
             ),
             _ => {
-                bail!("--kubeconfig goes with the existing provider only, and --simulated with the local one")
+                bail!(
+                    "--kubeconfig goes with the existing provider only, and --simulated with the local one"
+                )
             }
         };
         eprintln!(
@@ -65,7 +72,8 @@ impl E2e {
             suite::provider_variable(&provider).1
         );
         let mut test = cargo(&["test", "--workspace", "--test=cluster"]);
-        test.env(suite::PORTABLE_ONLY, "1").envs(self.charts.then_some((suite::CHARTS, "1")));
+        test.env(suite::PORTABLE_ONLY, "1")
+            .envs(self.charts.then_some((suite::CHARTS, "1")));
         run(test, &provider, &self.args)
     }
 }
@@ -80,6 +88,10 @@ fn run(mut test: Command, provider: &Provider, args: &[String]) -> Result<()> {
         .args(args)
         .status()
         .context("cannot run cargo")?;
-    ensure!(status.success(), "some tests failed{}", fs::read_to_string(&failures)?);
+    ensure!(
+        status.success(),
+        "some tests failed{}",
+        fs::read_to_string(&failures)?
+    );
     Ok(())
 }

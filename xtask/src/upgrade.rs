@@ -28,7 +28,11 @@ impl Upgrade {
     pub(crate) async fn run(self) -> Result<()> {
         let release = build(&self.from.map_or_else(upgrade::last_release, Ok)?)?;
         let current = binaries::build(false)?;
-        let provider = if self.record { Provider::Simulated } else { self.local.provider() };
+        let provider = if self.record {
+            Provider::Simulated
+        } else {
+            self.local.provider()
+        };
         let cluster = Arc::new(Cluster::start(&provider).await?);
         println!("Upgrading from {} on {}", release.commit, cluster.nodes());
         upgrade::from_release(&cluster, &release, &current, self.record).await?;
@@ -39,8 +43,8 @@ impl Upgrade {
 
 /// Builds `revision` in the cache directory, where it stays for the next run.
 fn build(revision: &str) -> Result<Release> {
-    let commit =
-        run(git().args(["rev-parse", "--verify", &format!("{revision}^{{commit}}")])).with_context(|| {
+    let commit = run(git().args(["rev-parse", "--verify", &format!("{revision}^{{commit}}")]))
+        .with_context(|| {
             format!("this clone lacks {revision}; a shallow one needs `git fetch --unshallow`")
         })?;
     let cache = drover_cluster::home()?.join("releases").join(&commit);
@@ -53,16 +57,28 @@ fn build(revision: &str) -> Result<Release> {
     let mut cargo = binaries::cargo(&["build", "--locked", "--workspace"]);
     cargo.current_dir(&source).arg("--target-dir").arg(&target);
     cargo.args(images::shipped().map(|program| format!("--bin={program}")));
-    ensure!(cargo.status().context("cannot run cargo")?.success(), "the release does not build");
-    Ok(Release { commit, crds: source.join("crds"), binaries: target.join("debug") })
+    ensure!(
+        cargo.status().context("cannot run cargo")?.success(),
+        "the release does not build"
+    );
+    Ok(Release {
+        commit,
+        crds: source.join("crds"),
+        binaries: target.join("debug"),
+    })
 }
 
 /// `source` appears only once it is complete, so an interrupted export is done again.
 fn export(commit: &str, cache: &Path, source: &Path) -> Result<()> {
     let scratch = tempfile::tempdir_in(cache)?;
     let archive = scratch.path().join("source.tar");
-    run(git().args(["archive", "--prefix=source/", commit, "--output"]).arg(&archive))?;
-    run(Command::new("tar").arg("-xf").arg(&archive).current_dir(scratch.path()))?;
+    run(git()
+        .args(["archive", "--prefix=source/", commit, "--output"])
+        .arg(&archive))?;
+    run(Command::new("tar")
+        .arg("-xf")
+        .arg(&archive)
+        .current_dir(scratch.path()))?;
     Ok(fs::rename(scratch.path().join("source"), source)?)
 }
 
@@ -75,7 +91,13 @@ fn git() -> Command {
 /// Returns what the command prints.
 fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
-    let output = command.output().with_context(|| format!("cannot run {program}"))?;
-    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {program}"))?;
+    ensure!(
+        output.status.success(),
+        "{program} failed: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }

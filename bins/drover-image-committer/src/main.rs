@@ -16,24 +16,40 @@ use tokio::signal::unix::{SignalKind, signal};
 const STOPPED: u8 = 143;
 
 fn main() -> ExitCode {
-    let args: Vec<_> = env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
+    let args: Vec<_> = env::args_os()
+        .skip(1)
+        .map(|arg| arg.to_string_lossy().into_owned())
+        .collect();
     match args.first().map(String::as_str) {
         Some("-h" | "--help") => println!("{USAGE}"),
-        Some("-V" | "--version") => println!("drover-image-committer {}", env!("CARGO_PKG_VERSION")),
+        Some("-V" | "--version") => {
+            println!("drover-image-committer {}", env!("CARGO_PKG_VERSION"))
+        }
         _ => return conclude(&args),
     }
     ExitCode::SUCCESS
 }
 
 fn conclude(args: &[String]) -> ExitCode {
-    tracing_subscriber::fmt().with_writer(io::stderr).with_ansi(false).with_target(false).init();
-    let log = env::var_os("TERMINATION_LOG").map_or_else(|| "/dev/termination-log".into(), PathBuf::from);
-    let Err(error) = run(args, &log) else { return ExitCode::SUCCESS };
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_ansi(false)
+        .with_target(false)
+        .init();
+    let log =
+        env::var_os("TERMINATION_LOG").map_or_else(|| "/dev/termination-log".into(), PathBuf::from);
+    let Err(error) = run(args, &log) else {
+        return ExitCode::SUCCESS;
+    };
     let line = format!("{error:#}");
     // There is nowhere left to report a failure of either.
     let _ = fs::write(&log, &line);
     let _ = writeln!(io::stderr(), "{line}");
-    if error.downcast_ref().is_some_and(Error::is_stop) { STOPPED.into() } else { ExitCode::FAILURE }
+    if error.downcast_ref().is_some_and(Error::is_stop) {
+        STOPPED.into()
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 fn run(args: &[String], log: &Path) -> Result<()> {
@@ -44,12 +60,19 @@ fn run(args: &[String], log: &Path) -> Result<()> {
             .with_context(|| format!("cannot restore volume {volume:?}"));
     }
     let job = Job::parse(args, |name| env::var(name).ok())?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(async { anyhow::Ok(drover_committer::run(&job, signalled()?).await?) });
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let result =
+        runtime.block_on(async { anyhow::Ok(drover_committer::run(&job, signalled()?).await?) });
     // Dropping it would wait for a name lookup that hangs.
     runtime.shutdown_background();
     if let Some(report) = result? {
-        let state = if job.leaves_frozen() { "the pod is still frozen, and the committer " } else { "" };
+        let state = if job.leaves_frozen() {
+            "the pod is still frozen, and the committer "
+        } else {
+            ""
+        };
         fs::write(log, report.termination_message())
             .with_context(|| format!("{state}cannot write {}", log.display()))?;
         io::stdout()

@@ -6,7 +6,9 @@ use anyhow::{Context, Result};
 use drover_executor::Flags;
 
 fn main() -> ExitCode {
-    let Err(error) = run(Flags::read()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(Flags::read()) else {
+        return ExitCode::SUCCESS;
+    };
     eprintln!("Error: {error:#}");
     ExitCode::FAILURE
 }
@@ -20,6 +22,10 @@ fn run(flags: Flags) -> Result<()> {
         .log_internal_errors(false)
         .init();
     // One thread is enough, and counts least against the pod's limits.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    Ok(runtime.context("cannot start the runtime")?.block_on(drover_executor::serve(flags))?)
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    Ok(runtime
+        .context("cannot start the runtime")?
+        .block_on(drover_executor::serve(flags))?)
 }

@@ -38,21 +38,38 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     }
 
     let is_overdue = observed.deadline().is_some_and(|deadline| deadline <= now);
-    let wait = items.iter().find_map(|item| match observed.starts.of(item)? {
-        Start::Held(Hold::Waiting(cause)) => Some(cause),
-        _ => None,
-    });
-    let awaits_pods =
-        items.iter().filter_map(|item| item.outcome).any(|it| it.kind == OutcomeKind::Unconfirmed);
-    let timers =
-        items.iter().flat_map(|item| deadlines(observed, item)).chain(observed.deadline()).chain(expiry);
+    let wait = items
+        .iter()
+        .find_map(|item| match observed.starts.of(item)? {
+            Start::Held(Hold::Waiting(cause)) => Some(cause),
+            _ => None,
+        });
+    let awaits_pods = items
+        .iter()
+        .filter_map(|item| item.outcome)
+        .any(|it| it.kind == OutcomeKind::Unconfirmed);
+    let timers = items
+        .iter()
+        .flat_map(|item| deadlines(observed, item))
+        .chain(observed.deadline())
+        .chain(expiry);
     let timers = timers.chain(items.iter().filter_map(earliest_rerun));
-    let blocked = observed.source.as_ref().err().filter(|_| !observed.starts.is_empty());
+    let blocked = observed
+        .source
+        .as_ref()
+        .err()
+        .filter(|_| !observed.starts.is_empty());
     let listed: HashSet<_> = items.iter().map(|item| &item.child_name).collect();
-    let removed_jobs =
-        observed.jobs.iter().filter(|(name, _)| !listed.contains(name)).filter_map(|(_, job)| delete(job));
-    let removed_services =
-        observed.services.iter().filter(|(name, _)| !listed.contains(name)).map(|(_, service)| &**service);
+    let removed_jobs = observed
+        .jobs
+        .iter()
+        .filter(|(name, _)| !listed.contains(name))
+        .filter_map(|(_, job)| delete(job));
+    let removed_services = observed
+        .services
+        .iter()
+        .filter(|(name, _)| !listed.contains(name))
+        .map(|(_, service)| &**service);
     let spent_services = items
         .iter()
         .filter(|item| item.result().is_some() || observed.due_restart(item).is_some())
@@ -61,31 +78,69 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     Plan::default()
         .warn(blocked.or(wait).cloned())
         .wake_at(timers.filter(|time| *time > now).min())
-        .wake_at(now.checked_add(FRESHNESS).ok().filter(|_| wait.is_some() || awaits_pods))
-        .write(items.iter().filter_map(|item| end(observed, item, now)).chain(removed_jobs))
-        .write(items.iter().filter(|_| !is_overdue).filter_map(|item| next_child(observed, item)))
+        .wake_at(
+            now.checked_add(FRESHNESS)
+                .ok()
+                .filter(|_| wait.is_some() || awaits_pods),
+        )
+        .write(
+            items
+                .iter()
+                .filter_map(|item| end(observed, item, now))
+                .chain(removed_jobs),
+        )
+        .write(
+            items
+                .iter()
+                .filter(|_| !is_overdue)
+                .filter_map(|item| next_child(observed, item)),
+        )
         .write(
             removed_services
                 .chain(spent_services)
                 .filter(|service| !service.is_terminating())
                 .map(Write::delete),
         )
-        .write(items.iter().filter(|item| end(observed, item, now).is_none()).filter_map(expire))
+        .write(
+            items
+                .iter()
+                .filter(|item| end(observed, item, now).is_none())
+                .filter_map(expire),
+        )
         .write(finalizer::writes(observed, &items))
 }
 
 /// When a batch that has nothing left to do is deleted.
 fn expiry(observed: &Observed, items: &[Item<'_>]) -> Option<Timestamp> {
-    let completed = observed.record().ok()??.condition.completion_time.as_ref()?;
-    let is_over = items.iter().all(|item| item.result().is_some() && item.next_run().is_none());
-    after(completed.0, observed.batch.spec.ttl_seconds_after_finished.filter(|_| is_over)?)
+    let completed = observed
+        .record()
+        .ok()??
+        .condition
+        .completion_time
+        .as_ref()?;
+    let is_over = items
+        .iter()
+        .all(|item| item.result().is_some() && item.next_run().is_none());
+    after(
+        completed.0,
+        observed
+            .batch
+            .spec
+            .ttl_seconds_after_finished
+            .filter(|_| is_over)?,
+    )
 }
 
 /// One that may have a running pod stays until that is gone, and so holds its name and its slot even while
 /// our cache of pods lags.
 fn delete(job: &JobView) -> Option<Write> {
-    (!job.is_terminating())
-        .then(|| if job.is_finished() { Write::delete(job) } else { Write::delete_in_foreground(job) })
+    (!job.is_terminating()).then(|| {
+        if job.is_finished() {
+            Write::delete(job)
+        } else {
+            Write::delete_in_foreground(job)
+        }
+    })
 }
 
 /// Ending a run needs no source, so it works after the deployment has gone.
@@ -100,7 +155,8 @@ fn end(observed: &Observed, item: &Item<'_>, now: Timestamp) -> Option<Write> {
         // An outcome that came before the stop is recorded first: the Job is its only evidence.
         (Some(job), None) => {
             (item.is_stop_requested() && !item.has_outcome(job))
-                || (is_rerun_recorded(item, job) && earliest_rerun(item).is_none_or(|time| time <= now))
+                || (is_rerun_recorded(item, job)
+                    && earliest_rerun(item).is_none_or(|time| time <= now))
         }
     };
     let deletion = delete(item.job.filter(|_| is_over)?)?;
@@ -112,7 +168,9 @@ fn end(observed: &Observed, item: &Item<'_>, now: Timestamp) -> Option<Write> {
 
 /// Whether a disruption has ended `job`, and the status holds all that its replacement needs.
 fn is_rerun_recorded(item: &Item<'_>, job: &JobView) -> bool {
-    let rerun = item.outcome.filter(|outcome| outcome.kind == OutcomeKind::Rerun);
+    let rerun = item
+        .outcome
+        .filter(|outcome| outcome.kind == OutcomeKind::Rerun);
     rerun.zip(item.entry()).is_some_and(|(rerun, entry)| {
         entry.reason == rerun.cause.reason
             && entry.creation_time == job.metadata.creation_timestamp
@@ -123,7 +181,11 @@ fn is_rerun_recorded(item: &Item<'_>, job: &JobView) -> bool {
 
 /// When a Job whose last pod was rejected by its node may be replaced.
 fn earliest_rerun(item: &Item<'_>) -> Option<Timestamp> {
-    let rejected = item.entry()?.pod_statuses.last().filter(|last| last.reason == REJECTED)?;
+    let rejected = item
+        .entry()?
+        .pod_statuses
+        .last()
+        .filter(|last| last.reason == REJECTED)?;
     after(rejected.creation_time.as_ref()?.0, REJECTION_DELAY_SECONDS)
 }
 
@@ -131,9 +193,16 @@ fn earliest_rerun(item: &Item<'_>) -> Option<Timestamp> {
 /// have been edited since.
 fn trial_of_restart(observed: &Observed, item: &Item<'_>) -> Option<Value> {
     observed.due_restart(item)?;
-    item.live_job().filter(|job| item.result().is_none() && !job.is_finished())?;
-    let source = observed.source.as_ref().ok().filter(|source| matches!(source, Source::Template { .. }))?;
-    let blueprint = source.blueprint(&Inputs::default(), &observed.options).ok()?;
+    item.live_job()
+        .filter(|job| item.result().is_none() && !job.is_finished())?;
+    let source = observed
+        .source
+        .as_ref()
+        .ok()
+        .filter(|source| matches!(source, Source::Template { .. }))?;
+    let blueprint = source
+        .blueprint(&Inputs::default(), &observed.options)
+        .ok()?;
     Some(blueprint.job(&observed.batch, item, &observed.options))
 }
 
@@ -141,8 +210,12 @@ fn trial_of_restart(observed: &Observed, item: &Item<'_>) -> Option<Value> {
 fn next_child(observed: &Observed, item: &Item<'_>) -> Option<Write> {
     let (batch, name) = (&*observed.batch, &item.child_name);
     let service = |labels| {
-        let service =
-            observed.source.as_ref().ok().filter(|_| item.service.is_none())?.service(batch, labels)?;
+        let service = observed
+            .source
+            .as_ref()
+            .ok()
+            .filter(|_| item.service.is_none())?
+            .service(batch, labels)?;
         Some(Write::create::<ServiceView>(name, service))
     };
     if let Some(job) = item.live_job() {
@@ -158,17 +231,23 @@ fn next_child(observed: &Observed, item: &Item<'_>) -> Option<Write> {
     let labels = blueprint.labels(batch, item.spec);
     service(&labels).or_else(|| {
         let job = Write::create::<JobView>(name, blueprint.job(batch, item, &observed.options));
-        Some(job.validating_fields(match observed.tolerates_unknown_fields(item) {
-            true => FieldValidation::Warn,
-            false => FieldValidation::Strict,
-        }))
+        Some(
+            job.validating_fields(match observed.tolerates_unknown_fields(item) {
+                true => FieldValidation::Warn,
+                false => FieldValidation::Strict,
+            }),
+        )
     })
 }
 
 /// A Job may expire only once its result is in the status, or it would be run again.
 fn expire(item: &Item<'_>) -> Option<Write> {
     item.result()?;
-    let job =
-        item.live_job().filter(|job| job.is_finished() && job.spec.ttl_seconds_after_finished.is_none())?;
-    Some(Write::patch(job, json!({"spec": {"ttlSecondsAfterFinished": KEEP_FINISHED_SECONDS}})))
+    let job = item
+        .live_job()
+        .filter(|job| job.is_finished() && job.spec.ttl_seconds_after_finished.is_none())?;
+    Some(Write::patch(
+        job,
+        json!({"spec": {"ttlSecondsAfterFinished": KEEP_FINISHED_SECONDS}}),
+    ))
 }

@@ -49,7 +49,10 @@ fn target(pod: &PodView) -> Option<&Condition> {
 /// What has disrupted `pod`, if anything. `was_seen_to_end` says whether it is known to have ended by itself.
 pub(crate) fn of(pod: &PodView, was_seen_to_end: bool, is_suspended: bool) -> Option<Cause> {
     if is_rejected_by_its_node(pod) {
-        return Some(Cause::new(REJECTED, format!("{}: {}", pod.status.reason, pod.status.message)));
+        return Some(Cause::new(
+            REJECTED,
+            format!("{}: {}", pod.status.reason, pod.status.message),
+        ));
     }
     let target = target(pod);
     let is_disrupted = match target {
@@ -62,9 +65,14 @@ pub(crate) fn of(pod: &PodView, was_seen_to_end: bool, is_suspended: bool) -> Op
         target => target.is_some() && pod.status.phase == Phase::Failed,
     };
     is_disrupted.then(|| match target {
-        Some(target) if is_disruption(&target.reason) => Cause::new(&target.reason, &target.message),
+        Some(target) if is_disruption(&target.reason) => {
+            Cause::new(&target.reason, &target.message)
+        }
         Some(target) => Cause::new(OTHER, format!("{}: {}", target.reason, target.message)),
-        None if is_suspended => Cause::new(SUSPENDED, "the pod was deleted because its Job was suspended"),
+        None if is_suspended => Cause::new(
+            SUSPENDED,
+            "the pod was deleted because its Job was suspended",
+        ),
         None => Cause::new(POD_DELETED, "the pod was deleted before it was seen to end"),
     })
 }
@@ -82,19 +90,37 @@ fn is_rejected_by_its_node(pod: &PodView) -> bool {
 fn ended_before_its_deletion(pod: &PodView) -> bool {
     // A deletion raises the generation, so the kubelet reported this end before it knew of one.
     let is_reported_earlier = pod.status.observed_generation.zip(pod.metadata.generation);
-    let is_reported_earlier = is_reported_earlier.is_some_and(|(seen, current)| 0 < seen && seen < current);
+    let is_reported_earlier =
+        is_reported_earlier.is_some_and(|(seen, current)| 0 < seen && seen < current);
     let is_long_before = || {
-        let exits =
-            pod.status.container_statuses.iter().filter_map(|status| status.state.terminated.as_ref());
+        let exits = pod
+            .status
+            .container_statuses
+            .iter()
+            .filter_map(|status| status.state.terminated.as_ref());
         let end = exits.filter_map(|exit| exit.finished_at.as_ref()).max()?;
         let grace = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
-        let deletion = after(pod.metadata.deletion_timestamp.as_ref()?.0, grace.checked_neg()?)?;
+        let deletion = after(
+            pod.metadata.deletion_timestamp.as_ref()?.0,
+            grace.checked_neg()?,
+        )?;
         let announcement = target(pod).and_then(|target| target.last_transition_time.as_ref());
-        Some(after(end.0, MARGIN_SECONDS)? < announcement.map_or(deletion, |time| time.0.min(deletion)))
+        Some(
+            after(end.0, MARGIN_SECONDS)?
+                < announcement.map_or(deletion, |time| time.0.min(deletion)),
+        )
     };
     // The control plane fails the pod of a lost node, and leaves the rest of its status as it was.
-    let has_exited = pod.status.container_statuses.iter().any(|status| status.state.terminated.is_some())
-        && pod.status.container_statuses.iter().all(|status| !status.state.is_running());
+    let has_exited = pod
+        .status
+        .container_statuses
+        .iter()
+        .any(|status| status.state.terminated.is_some())
+        && pod
+            .status
+            .container_statuses
+            .iter()
+            .all(|status| !status.state.is_running());
     pod.is_finished() && has_exited && (is_reported_earlier || is_long_before() == Some(true))
 }
 
@@ -109,14 +135,19 @@ impl CleanEnds {
         if let Some(gone) = old.filter(|old| new.is_none_or(|new| new.id() != old.id())) {
             uids.remove(gone.id());
         }
-        let ended = new.filter(|pod| pod.is_finished() && !pod.is_terminating() && target(pod).is_none());
+        let ended =
+            new.filter(|pod| pod.is_finished() && !pod.is_terminating() && target(pod).is_none());
         uids.extend(ended.map(|pod| pod.id().to_owned()));
     }
 
     /// Those among `pods` that are being deleted, or are about to be. For the others it makes no difference.
     pub(crate) fn among(&self, pods: &[Arc<JobPod>]) -> HashSet<String> {
         let uids = self.0.lock();
-        let deleted = pods.iter().filter(|pod| pod.is_terminating() || target(pod).is_some());
-        deleted.filter_map(|pod| uids.get(pod.id()).cloned()).collect()
+        let deleted = pods
+            .iter()
+            .filter(|pod| pod.is_terminating() || target(pod).is_some());
+        deleted
+            .filter_map(|pod| uids.get(pod.id()).cloned())
+            .collect()
     }
 }

@@ -34,15 +34,27 @@ pub(crate) fn writes(observed: &Observed, items: &[Item<'_>]) -> Vec<Write> {
         true if pod.is_finished() || pod.is_terminating() => None,
         true => add(pod, &observed.batch),
     };
-    observed.labelled_pods.iter().filter_map(|pod| write(pod)).collect()
+    observed
+        .labelled_pods
+        .iter()
+        .filter_map(|pod| write(pod))
+        .collect()
 }
 
 /// The batch's UID goes with the finalizer, or another shard would take the pod for abandoned.
 fn add(pod: &JobPod, batch: &RadixBatch) -> Option<Write> {
     (!pod.holds_finalizer(POD_FINALIZER)).then(|| {
-        let finalizers: Vec<_> = pod.finalizers().iter().map(String::as_str).chain([POD_FINALIZER]).collect();
+        let finalizers: Vec<_> = pod
+            .finalizers()
+            .iter()
+            .map(String::as_str)
+            .chain([POD_FINALIZER])
+            .collect();
         let annotations = json!({BATCH_UID_ANNOTATION: batch.id()});
-        Write::patch(pod, json!({"metadata": {"finalizers": finalizers, "annotations": annotations}}))
+        Write::patch(
+            pod,
+            json!({"metadata": {"finalizers": finalizers, "annotations": annotations}}),
+        )
     })
 }
 
@@ -53,7 +65,8 @@ fn is_needed(item: &Item<'_>, pod: &JobPod) -> bool {
         return true;
     }
     let Some(job) = item.live_job() else {
-        return outcome == Some(OutcomeKind::RetriesUnknown) || (!pod.is_finished() && !pod.is_terminating());
+        return outcome == Some(OutcomeKind::RetriesUnknown)
+            || (!pod.is_finished() && !pod.is_terminating());
     };
     let may_end_the_job = (outcome.is_none() && job.failure().is_some())
         || (pod.status.phase == Phase::Succeeded && item.disruption(pod).is_none());
@@ -69,13 +82,21 @@ pub(crate) fn register(
     pods: &Cache<JobPod>,
     by_batch: Index<JobPod>,
 ) {
-    let controller = AbandonedPods { batches: batches.clone() };
-    manager.control(pods, controller).wake_on_difference(batches, move |old, new| {
-        let is_same = |new: &&Arc<RadixBatch>| old.is_some_and(|old| old.id() == new.id());
-        let remains = new.filter(is_same).is_some_and(|batch| !batch.is_terminating());
-        let pods = old.filter(|_| !remains).map(|batch| by_batch.get(&**batch, batch.name()));
-        pods.iter().flatten().map(|pod| Key::of(&**pod)).collect()
-    });
+    let controller = AbandonedPods {
+        batches: batches.clone(),
+    };
+    manager
+        .control(pods, controller)
+        .wake_on_difference(batches, move |old, new| {
+            let is_same = |new: &&Arc<RadixBatch>| old.is_some_and(|old| old.id() == new.id());
+            let remains = new
+                .filter(is_same)
+                .is_some_and(|batch| !batch.is_terminating());
+            let pods = old
+                .filter(|_| !remains)
+                .map(|batch| by_batch.get(&**batch, batch.name()));
+            pods.iter().flatten().map(|pod| Key::of(&**pod)).collect()
+        });
 }
 
 struct AbandonedPods {
@@ -95,7 +116,10 @@ pub(crate) enum Owner {
 impl Owner {
     /// `batch` is the one whose name is in the pod's label.
     pub(crate) fn of(pod: &JobPod, batch: &RadixBatch) -> Self {
-        if pod.annotation(BATCH_UID_ANNOTATION).is_some_and(|uid| uid != batch.id()) {
+        if pod
+            .annotation(BATCH_UID_ANNOTATION)
+            .is_some_and(|uid| uid != batch.id())
+        {
             Self::Missing
         } else if batch.is_terminating() {
             Self::Terminating
@@ -113,7 +137,10 @@ impl Controller for AbandonedPods {
     const IS_SHARDED: bool = false;
 
     fn observe(&self, pod: Arc<JobPod>) -> Self::Observed {
-        let batch = self.batches.lookup(&Key::beside(&*pod, pod.label(BATCH_LABEL).unwrap_or_default()));
+        let batch = self.batches.lookup(&Key::beside(
+            &*pod,
+            pod.label(BATCH_LABEL).unwrap_or_default(),
+        ));
         let owner = match batch {
             None => Owner::Missing,
             Some(Ok(batch)) => Owner::of(&pod, &batch),
@@ -125,14 +152,16 @@ impl Controller for AbandonedPods {
     fn decide((pod, owner): &Self::Observed, _: Timestamp) -> Plan {
         let release = || Write::remove_finalizer(&**pod, POD_FINALIZER);
         let batch = pod.label(BATCH_LABEL).filter(|name| !name.is_empty());
-        Plan::default().write(match (owner, batch.zip(pod.annotation(BATCH_UID_ANNOTATION))) {
-            (Owner::Present, _) => None,
-            // Another shard's batch may be newer than our cache.
-            (Owner::Missing, Some((name, uid))) => {
-                release().map(|write| write.if_gone::<RadixBatch>(name, uid))
-            }
-            _ => release(),
-        })
+        Plan::default().write(
+            match (owner, batch.zip(pod.annotation(BATCH_UID_ANNOTATION))) {
+                (Owner::Present, _) => None,
+                // Another shard's batch may be newer than our cache.
+                (Owner::Missing, Some((name, uid))) => {
+                    release().map(|write| write.if_gone::<RadixBatch>(name, uid))
+                }
+                _ => release(),
+            },
+        )
     }
 
     fn status(_: &Self::Observed, _: &[Failure], _: Timestamp) -> Option<()> {

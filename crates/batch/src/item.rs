@@ -11,7 +11,10 @@ use drover_runtime::spec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use crate::{
-    api::{BATCH_UID_ANNOTATION, BatchJob, FailurePolicy, JobPhase, JobStatus, PodPhase, RUN_ANNOTATION},
+    api::{
+        BATCH_UID_ANNOTATION, BatchJob, FailurePolicy, JobPhase, JobStatus, PodPhase,
+        RUN_ANNOTATION,
+    },
     disruption,
     observe::ServiceView,
     outcome::Outcome,
@@ -52,9 +55,15 @@ pub(crate) fn predates_radixs_job(time: Option<&Time>, job: &JobView) -> bool {
 impl<'a> Item<'a> {
     /// The value of `restart` that the present run answers. A Job that names none is that run's.
     pub(crate) fn run(&self) -> &'a str {
-        let begun =
-            self.job.filter(|job| !job.is_terminating()).and_then(|job| job.annotation(RUN_ANNOTATION));
-        self.recorded.map(|entry| &*entry.restart).or(begun).or(self.requested_run()).unwrap_or_default()
+        let begun = self
+            .job
+            .filter(|job| !job.is_terminating())
+            .and_then(|job| job.annotation(RUN_ANNOTATION));
+        self.recorded
+            .map(|entry| &*entry.restart)
+            .or(begun)
+            .or(self.requested_run())
+            .unwrap_or_default()
     }
 
     /// A stop wins, and leaves the request open.
@@ -79,11 +88,17 @@ impl<'a> Item<'a> {
     /// The present run's Job, unless it is being deleted: how it ends then is the deletion's doing.
     pub(crate) fn live_job(&self) -> Option<&'a JobView> {
         self.job.filter(|job| {
-            !job.is_terminating() && job.annotation(RUN_ANNOTATION).is_none_or(|run| run == self.run())
+            !job.is_terminating()
+                && job
+                    .annotation(RUN_ANNOTATION)
+                    .is_none_or(|run| run == self.run())
         })
     }
 
-    pub(crate) fn pods_of(&self, job: &'a JobView) -> impl DoubleEndedIterator<Item = &'a JobPod> + use<'a> {
+    pub(crate) fn pods_of(
+        &self,
+        job: &'a JobView,
+    ) -> impl DoubleEndedIterator<Item = &'a JobPod> + use<'a> {
         self.pods
             .iter()
             .map(|pod| &**pod)
@@ -93,13 +108,16 @@ impl<'a> Item<'a> {
     /// The pods of the present run's Job, or if that is gone, those that name the run.
     pub(crate) fn pods_of_run(&self) -> impl DoubleEndedIterator<Item = &'a JobPod> + use<'a> {
         let (job, run, batch) = (self.live_job(), self.run(), self.batch_uid);
-        self.pods.iter().map(|pod| &**pod).filter(move |pod| match job {
-            Some(job) => pod.controller().is_some_and(|owner| owner.uid == job.id()),
-            None => {
-                pod.annotation(BATCH_UID_ANNOTATION) == Some(batch)
-                    && pod.annotation(RUN_ANNOTATION) == Some(run)
-            }
-        })
+        self.pods
+            .iter()
+            .map(|pod| &**pod)
+            .filter(move |pod| match job {
+                Some(job) => pod.controller().is_some_and(|owner| owner.uid == job.id()),
+                None => {
+                    pod.annotation(BATCH_UID_ANNOTATION) == Some(batch)
+                        && pod.annotation(RUN_ANNOTATION) == Some(run)
+                }
+            })
     }
 
     /// What has disrupted `pod`, as far as the pod shows it.
@@ -112,13 +130,18 @@ impl<'a> Item<'a> {
     /// Whether the status already says that `pod` has ended by itself.
     fn is_stored_as_ended(&self, pod: &JobPod) -> bool {
         let attempts = self.entry().map_or(&[][..], |entry| &entry.pod_statuses);
-        let stored =
-            attempts.iter().find(|it| it.name == pod.name() && !disruption::is_disruption(&it.reason));
+        let stored = attempts
+            .iter()
+            .find(|it| it.name == pod.name() && !disruption::is_disruption(&it.reason));
         stored.is_some_and(|stored| match stored.phase {
             PodPhase::Failed => true,
             // That is the first container's success. A disruption may still cut the others short.
             PodPhase::Succeeded => pod.status.container_statuses.iter().all(|container| {
-                container.state.terminated.as_ref().is_some_and(|exit| exit.finished_at <= stored.end_time)
+                container
+                    .state
+                    .terminated
+                    .as_ref()
+                    .is_some_and(|exit| exit.finished_at <= stored.end_time)
             }),
             _ => false,
         })
@@ -136,12 +159,16 @@ impl<'a> Item<'a> {
             _ => false,
         };
         job.success().or(job.failure()).is_some()
-            || self.pods_of(job).any(|pod| is_decisive(pod) && !pod.is_terminating())
+            || self
+                .pods_of(job)
+                .any(|pod| is_decisive(pod) && !pod.is_terminating())
     }
 
     /// The final phase of the present run, once the status holds it.
     pub(crate) fn result(&self) -> Option<JobPhase> {
-        self.entry().map(|entry| entry.phase).filter(|phase| phase.is_done())
+        self.entry()
+            .map(|entry| entry.phase)
+            .filter(|phase| phase.is_done())
     }
 
     /// The stored entry, unless it speaks of the run before. At a restart, Radix's operator can copy the
@@ -150,7 +177,9 @@ impl<'a> Item<'a> {
         let is_of_earlier_job = |entry: &JobStatus| {
             matches!(entry.phase, JobPhase::Succeeded | JobPhase::Failed)
                 && !entry.restart.is_empty()
-                && self.live_job().is_some_and(|job| predates_radixs_job(entry.creation_time.as_ref(), job))
+                && self
+                    .live_job()
+                    .is_some_and(|job| predates_radixs_job(entry.creation_time.as_ref(), job))
         };
         self.recorded.filter(|entry| !is_of_earlier_job(entry))
     }
@@ -166,11 +195,13 @@ impl<'a> Item<'a> {
 
     /// Whether a Job or a pod of it, of whatever run, has yet to end.
     pub(crate) fn holds_slot(&self) -> bool {
-        self.job.is_some_and(|job| !job.is_finished()) || self.pods.iter().any(|pod| !pod.is_finished())
+        self.job.is_some_and(|job| !job.is_finished())
+            || self.pods.iter().any(|pod| !pod.is_finished())
     }
 
     /// Whether the API server would not have its Job or Service the last time.
     pub(crate) fn was_refused(&self) -> bool {
-        self.recorded.is_some_and(|entry| entry.reason == JOB_REFUSED)
+        self.recorded
+            .is_some_and(|entry| entry.reason == JOB_REFUSED)
     }
 }

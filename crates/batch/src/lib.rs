@@ -41,7 +41,11 @@ pub use options::Options;
 use pod::JobPod;
 
 /// The binary's name, Lease and CRDs.
-pub const PROGRAM: Program = Program { name: "drover-batch", lease: "drover-batch", crds: "crds/batch/" };
+pub const PROGRAM: Program = Program {
+    name: "drover-batch",
+    lease: "drover-batch",
+    crds: "crds/batch/",
+};
 
 /// Adds the controller and its watches to `manager`.
 pub fn register(manager: &mut Manager, options: Options) {
@@ -50,7 +54,8 @@ pub fn register(manager: &mut Manager, options: Options) {
     let services = manager.watch::<ServiceView>(Watch::labelled(BATCH_LABEL));
     let pods = manager.watch::<JobPod>(Watch::labelled(BATCH_LABEL));
     let deployments = manager.watch::<RadixDeployment>(Watch::all().if_installed());
-    let by_deployment = batches.index(|batch| Some(&batch.spec.radix_deployment_job_ref.as_ref()?.name));
+    let by_deployment =
+        batches.index(|batch| Some(&batch.spec.radix_deployment_job_ref.as_ref()?.name));
     let reader = Reader::new(manager.client());
     let (options, clean_ends) = (Arc::new(options), CleanEnds::default());
     let pods_by_batch = pods.index(|pod| pod.label(BATCH_LABEL));
@@ -98,11 +103,16 @@ impl Batches {
         pods: &[Arc<JobPod>],
     ) -> HashSet<String> {
         let own: HashSet<_> = own.iter().map(|job| job.id()).collect();
-        let others =
-            pods.iter().filter_map(|pod| pod.controller()).filter(|owner| !own.contains(&*owner.uid));
+        let others = pods
+            .iter()
+            .filter_map(|pod| pod.controller())
+            .filter(|owner| !own.contains(&*owner.uid));
         let jobs = others.filter_map(|owner| self.all_jobs.get(&Key::beside(batch, &owner.name)));
-        let is_foreign = |job: &Arc<JobView>| job.controller().is_none_or(|owner| owner.uid != batch.id());
-        jobs.filter(is_foreign).map(|job| job.id().to_owned()).collect()
+        let is_foreign =
+            |job: &Arc<JobView>| job.controller().is_none_or(|owner| owner.uid != batch.id());
+        jobs.filter(is_foreign)
+            .map(|job| job.id().to_owned())
+            .collect()
     }
 }
 
@@ -114,7 +124,10 @@ impl Controller for Batches {
 
     fn observe(&self, batch: Arc<RadixBatch>) -> Option<Observed> {
         let this = Some(&*batch).filter(|batch| self.options.should_reconcile(batch))?;
-        let (jobs, pods) = (self.jobs.get(this, this.id()), self.pods.get(this, this.name()));
+        let (jobs, pods) = (
+            self.jobs.get(this, this.id()),
+            self.pods.get(this, this.name()),
+        );
         let reference = this.spec.radix_deployment_job_ref.as_ref();
         let surroundings = Surroundings {
             foreign_jobs: self.foreign_jobs(this, &jobs, &pods),
@@ -132,7 +145,9 @@ impl Controller for Batches {
 
     fn direct(&self, observed: &Option<Observed>) {
         match observed {
-            Some(observed) if observed.needs_no_reads() => self.reader.forget(&Key::of(&*observed.batch)),
+            Some(observed) if observed.needs_no_reads() => {
+                self.reader.forget(&Key::of(&*observed.batch))
+            }
             Some(observed) => self.reader.ask(&observed.batch, &observed.due_reads),
             None => {}
         }
@@ -143,23 +158,38 @@ impl Controller for Batches {
     }
 
     fn decide(observed: &Option<Observed>, now: Timestamp) -> Plan {
-        observed.as_ref().map(|observed| decide::plan(observed, now)).unwrap_or_default()
+        observed
+            .as_ref()
+            .map(|observed| decide::plan(observed, now))
+            .unwrap_or_default()
     }
 
-    fn status(observed: &Option<Observed>, failures: &[Failure], now: Timestamp) -> Option<RadixBatchStatus> {
+    fn status(
+        observed: &Option<Observed>,
+        failures: &[Failure],
+        now: Timestamp,
+    ) -> Option<RadixBatchStatus> {
         status::status(observed.as_ref()?, failures, now)
     }
 
     fn is_milestone(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool {
         // Radix's own CRD prunes the conditions, so they would differ each time.
-        let new_verdict = !old.conditions.is_empty() && !same_verdicts(&old.conditions, &new.conditions);
+        let new_verdict =
+            !old.conditions.is_empty() && !same_verdicts(&old.conditions, &new.conditions);
         // Such a job keeps its Job, and so its slot, until this is stored.
         let timeouts = |status: &RadixBatchStatus| {
-            status.job_statuses.iter().filter(|job| job.reason == item::START_TIMEOUT).count()
+            status
+                .job_statuses
+                .iter()
+                .filter(|job| job.reason == item::START_TIMEOUT)
+                .count()
         };
         // A restarted job cannot start, and keeps a slot idle, until this is stored.
-        let new_run =
-            old.job_statuses.iter().zip(&new.job_statuses).any(|(old, new)| old.restart != new.restart);
+        let new_run = old
+            .job_statuses
+            .iter()
+            .zip(&new.job_statuses)
+            .any(|(old, new)| old.restart != new.restart);
         // A disrupted pod stays, and so holds up a drain of its node, until this is stored.
         let new_disruption = (old.job_statuses.iter().zip(&new.job_statuses))
             .any(|(old, new)| is_disruption(&new.reason) && old != new);

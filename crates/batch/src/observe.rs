@@ -15,7 +15,9 @@ use serde_json::json;
 
 use crate::{
     Options,
-    api::{BatchJob, BatchPhase, JOB_LABEL, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus},
+    api::{
+        BatchJob, BatchPhase, JOB_LABEL, RESTORED_STATUS_ANNOTATION, RadixBatch, RadixBatchStatus,
+    },
     deployment::{Component, RadixDeployment},
     inputs::{Inputs, Query},
     item::Item,
@@ -69,7 +71,11 @@ pub(crate) struct Observed {
 }
 
 impl Observed {
-    pub(crate) fn new(batch: Arc<RadixBatch>, surroundings: Surroundings, options: Arc<Options>) -> Self {
+    pub(crate) fn new(
+        batch: Arc<RadixBatch>,
+        surroundings: Surroundings,
+        options: Arc<Options>,
+    ) -> Self {
         let Surroundings {
             jobs,
             services,
@@ -81,14 +87,21 @@ impl Observed {
             lot,
         } = surroundings;
         labelled_pods.sort_by_key(|pod| pod.metadata.creation_timestamp.clone());
-        let jobs: HashMap<_, _> = jobs.into_iter().map(|job| (job.name().to_owned(), job)).collect();
-        let listed: HashSet<_> = batch.spec.jobs.iter().map(|job| child_name(&batch, &job.name)).collect();
+        let jobs: HashMap<_, _> = jobs
+            .into_iter()
+            .map(|job| (job.name().to_owned(), job))
+            .collect();
+        let listed: HashSet<_> = batch
+            .spec
+            .jobs
+            .iter()
+            .map(|job| child_name(&batch, &job.name))
+            .collect();
         let mut pods = HashMap::<_, Vec<_>>::new();
         for pod in &labelled_pods {
             let job = match pod.controller() {
-                Some(owner) => {
-                    (owner.kind == "Job" && !foreign_jobs.contains(&owner.uid)).then(|| owner.name.clone())
-                }
+                Some(owner) => (owner.kind == "Job" && !foreign_jobs.contains(&owner.uid))
+                    .then(|| owner.name.clone()),
                 // Its Job was deleted without it, and it may still run.
                 None => pod
                     .label(JOB_LABEL)
@@ -101,13 +114,20 @@ impl Observed {
         }
         let mut observed = Self {
             jobs,
-            services: services.into_iter().map(|service| (service.name().to_owned(), service)).collect(),
+            services: services
+                .into_iter()
+                .map(|service| (service.name().to_owned(), service))
+                .collect(),
             labelled_pods,
             pods,
             clean_ends,
             outcomes: HashMap::new(),
             source: Source::of(&batch.spec, deployment, &options),
-            template_hash: batch.spec.template.as_ref().map(|it| names::suffix([&*json!(it).to_string()])),
+            template_hash: batch
+                .spec
+                .template
+                .as_ref()
+                .map(|it| names::suffix([&*json!(it).to_string()])),
             restored: restored_status(&batch),
             starts: Starts::default(),
             due_reads: BTreeSet::new(),
@@ -115,18 +135,29 @@ impl Observed {
             options,
         };
         if observed.record().is_ok() {
-            let outcome =
-                |item: &Item<'_>| Some((item.spec.name.clone(), Outcome::of(&observed, item, &inputs)?));
+            let outcome = |item: &Item<'_>| {
+                Some((
+                    item.spec.name.clone(),
+                    Outcome::of(&observed, item, &inputs)?,
+                ))
+            };
             let outcomes = observed.items().iter().filter_map(outcome).collect();
             observed.outcomes = outcomes;
             observed.starts = Starts::new(&observed, &inputs, lot);
         }
-        Self { due_reads: inputs.into_due(), ..observed }
+        Self {
+            due_reads: inputs.into_due(),
+            ..observed
+        }
     }
 
     /// The status to go on from: the stored one, or that of a backup while nothing is stored.
     pub(crate) fn record(&self) -> Result<Option<&RadixBatchStatus>, &Cause> {
-        self.restored.as_ref().map_or(Ok(self.batch.status.as_ref()), |restored| restored.as_ref().map(Some))
+        self.restored
+            .as_ref()
+            .map_or(Ok(self.batch.status.as_ref()), |restored| {
+                restored.as_ref().map(Some)
+            })
     }
 
     pub(crate) fn is_recorded_as_completed(&self) -> bool {
@@ -151,7 +182,8 @@ impl Observed {
     pub(crate) fn is_template_edited(&self) -> bool {
         self.record().ok().flatten().is_some_and(|status| {
             status.template_edited
-                || (status.first_template_hash.is_some() && status.first_template_hash != self.template_hash)
+                || (status.first_template_hash.is_some()
+                    && status.first_template_hash != self.template_hash)
         })
     }
 
@@ -159,13 +191,20 @@ impl Observed {
     /// The last release accepted a template with unknown fields, and its jobs must survive a disruption.
     pub(crate) fn tolerates_unknown_fields(&self, item: &Item<'_>) -> bool {
         item.is_wanted()
-            && item.entry().is_some_and(|entry| entry.creation_time.is_some())
+            && item
+                .entry()
+                .is_some_and(|entry| entry.creation_time.is_some())
             && !self.is_template_edited()
     }
 
     /// In the order of the spec.
     pub(crate) fn items(&self) -> Vec<Item<'_>> {
-        let entries = self.record().ok().flatten().into_iter().flat_map(|status| &status.job_statuses);
+        let entries = self
+            .record()
+            .ok()
+            .flatten()
+            .into_iter()
+            .flat_map(|status| &status.job_statuses);
         let recorded: HashMap<_, _> = entries.map(|entry| (&entry.name, entry)).collect();
         let items = self.batch.spec.jobs.iter().map(|spec| {
             let child_name = child_name(&self.batch, &spec.name);
@@ -216,8 +255,16 @@ impl Observed {
     /// How many more jobs may start now. One holds its slot until neither its Job nor a pod of it runs,
     /// and while a disruption may yet make it run again.
     pub(crate) fn free_slots(&self) -> usize {
-        let own = self.batch.spec.max_parallel.map(|limit| limit.try_into().unwrap_or(0));
-        let jobs = self.jobs.iter().filter(|(_, job)| !job.is_finished()).map(|(name, _)| name);
+        let own = self
+            .batch
+            .spec
+            .max_parallel
+            .map(|limit| limit.try_into().unwrap_or(0));
+        let jobs = self
+            .jobs
+            .iter()
+            .filter(|(_, job)| !job.is_finished())
+            .map(|(name, _)| name);
         let pods = self
             .pods
             .iter()
@@ -227,15 +274,25 @@ impl Observed {
             .outcomes
             .iter()
             .filter(|(_, it)| !matches!(it.kind, OutcomeKind::Succeeded | OutcomeKind::Failed));
-        let reruns: Vec<_> = reruns.map(|(job, _)| child_name(&self.batch, job)).collect();
+        let reruns: Vec<_> = reruns
+            .map(|(job, _)| child_name(&self.batch, job))
+            .collect();
         own.or(self.options.default_max_parallel)
             .unwrap_or(usize::MAX)
-            .saturating_sub(jobs.chain(pods).chain(&reruns).collect::<HashSet<_>>().len())
+            .saturating_sub(
+                jobs.chain(pods)
+                    .chain(&reruns)
+                    .collect::<HashSet<_>>()
+                    .len(),
+            )
     }
 
     /// When the batch's time is up. One that is being reopened has yet to store from when that counts.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        let reopened = self.record().ok()?.and_then(|status| status.reopen_time.as_ref());
+        let reopened = self
+            .record()
+            .ok()?
+            .and_then(|status| status.reopen_time.as_ref());
         let since = reopened
             .or(self.batch.metadata.creation_timestamp.as_ref())
             .filter(|_| !self.is_recorded_as_completed())?;
@@ -252,16 +309,24 @@ pub(crate) fn after(time: Timestamp, seconds: i64) -> Option<Timestamp> {
 }
 
 fn restored_status(batch: &RadixBatch) -> Option<Result<RadixBatchStatus, Cause>> {
-    let json = batch.annotation(RESTORED_STATUS_ANNOTATION).filter(|json| !json.is_empty())?;
+    let json = batch
+        .annotation(RESTORED_STATUS_ANNOTATION)
+        .filter(|json| !json.is_empty())?;
     let is_blank = |status: &RadixBatchStatus| {
-        *status == RadixBatchStatus { observed_generation: status.observed_generation, ..Default::default() }
+        *status
+            == RadixBatchStatus {
+                observed_generation: status.observed_generation,
+                ..Default::default()
+            }
     };
     batch.status.as_ref().is_none_or(is_blank).then(|| {
         serde_json::from_str(json).map_err(|error| {
             let cure = "no job starts until it is corrected or removed";
             Cause::new(
                 "InvalidRestoredStatus",
-                format!("the annotation {RESTORED_STATUS_ANNOTATION} is not a status ({error}); {cure}"),
+                format!(
+                    "the annotation {RESTORED_STATUS_ANNOTATION} is not a status ({error}); {cure}"
+                ),
             )
         })
     })

@@ -42,7 +42,11 @@ pub struct Options {
     dns_zone: Option<String>,
 
     /// A pull Secret for every component's pods, after the deployment's own
-    #[arg(long, env = "RADIX_EXTERNAL_REGISTRY_DEFAULT_AUTH_SECRET", value_name = "NAME")]
+    #[arg(
+        long,
+        env = "RADIX_EXTERNAL_REGISTRY_DEFAULT_AUTH_SECRET",
+        value_name = "NAME"
+    )]
     pub(crate) pull_secret: Option<String>,
 
     /// The namespaces' default memory limit. A component's job that requests more and sets no limit gets its request
@@ -83,7 +87,8 @@ impl Options {
     }
 
     pub(crate) fn allows_templates(&self) -> bool {
-        self.inline_templates.unwrap_or(self.platform == Platform::Standalone)
+        self.inline_templates
+            .unwrap_or(self.platform == Platform::Standalone)
     }
 
     /// Those that are set.
@@ -94,7 +99,8 @@ impl Options {
             ("RADIX_CONTAINER_REGISTRY", &self.container_registry),
             ("RADIX_DNS_ZONE", &self.dns_zone),
         ];
-        all.into_iter()
-            .filter_map(|(name, value)| Some((name, value.as_deref().filter(|value| !value.is_empty())?)))
+        all.into_iter().filter_map(|(name, value)| {
+            Some((name, value.as_deref().filter(|value| !value.is_empty())?))
+        })
     }
 }

@@ -19,7 +19,10 @@ pub(crate) struct JobPod {
 
 impl From<PodView> for JobPod {
     fn from(view: PodView) -> Self {
-        Self { view: Arc::new(view), no_status: None }
+        Self {
+            view: Arc::new(view),
+            no_status: None,
+        }
     }
 }
 
@@ -57,6 +60,8 @@ impl JobPod {
         const PREFIX_LIMIT: usize = 58;
         let prefix = format!("{job}-");
         let prefix = prefix.get(..PREFIX_LIMIT).unwrap_or(&prefix);
-        self.name().strip_prefix(prefix).is_some_and(|suffix| suffix.len() == SUFFIX_LENGTH)
+        self.name()
+            .strip_prefix(prefix)
+            .is_some_and(|suffix| suffix.len() == SUFFIX_LENGTH)
     }
 }

@@ -43,13 +43,21 @@ impl Starts {
     pub(crate) fn new(observed: &Observed, inputs: &Inputs, lot: usize) -> Self {
         let items = observed.items();
         let is_restarting = |item: &Item<'_>| observed.due_restart(item).is_some();
-        let needs_a_job =
-            |item: &Item<'_>| item.is_wanted() && item.live_job().is_none() && item.outcome.is_none();
-        let unstarted = items.iter().filter(|item| is_restarting(item) || needs_a_job(item));
+        let needs_a_job = |item: &Item<'_>| {
+            item.is_wanted() && item.live_job().is_none() && item.outcome.is_none()
+        };
+        let unstarted = items
+            .iter()
+            .filter(|item| is_restarting(item) || needs_a_job(item));
         // One job is enough to learn whether the API server still refuses the template.
         let is_template_refused = observed.recorded_unknown_field().is_some();
-        let per_round = if is_template_refused { 1 } else { WRITES_PER_PASS };
-        let is_exempt = |item: &Item<'_>| is_template_refused && observed.tolerates_unknown_fields(item);
+        let per_round = if is_template_refused {
+            1
+        } else {
+            WRITES_PER_PASS
+        };
+        let is_exempt =
+            |item: &Item<'_>| is_template_refused && observed.tolerates_unknown_fields(item);
         // A job that cannot start must not keep a slot from those behind it.
         let (mut refused, mut untried): (Vec<_>, Vec<_>) =
             unstarted.partition(|item| item.was_refused() && !is_restarting(item));
@@ -58,7 +66,8 @@ impl Starts {
             WRITES_PER_PASS.min(per_round + untried.iter().filter(|item| is_exempt(item)).count());
         let first = lot.checked_rem(refused.len()).unwrap_or(0);
         refused.rotate_left(first);
-        let (mut slots, mut taken, mut retried, mut starts) = (observed.free_slots(), 0, 0, Self::default());
+        let (mut slots, mut taken, mut retried, mut starts) =
+            (observed.free_slots(), 0, 0, Self::default());
         for item in untried.into_iter().chain(refused) {
             // One whose last run is being cleared away keeps its place, however many passes that takes.
             if item.job.map_or(is_restarting(item), goes_soon) && !item.holds_slot() {
@@ -79,7 +88,8 @@ impl Starts {
                     });
                     let told = item.recorded.map_or("", |entry| &entry.reason);
                     let admit = |blueprint: &Blueprint| {
-                        inputs.freshly_unless_told(told, |inputs| blueprint.admit(item.spec, inputs))
+                        inputs
+                            .freshly_unless_told(told, |inputs| blueprint.admit(item.spec, inputs))
                     };
                     blueprint
                         .as_ref()
@@ -89,7 +99,10 @@ impl Starts {
                 }
             };
             // One whose inputs are being read keeps its place.
-            taken += usize::from(matches!(start, Start::Now | Start::Soon | Start::Held(Hold::Reading)));
+            taken += usize::from(matches!(
+                start,
+                Start::Now | Start::Soon | Start::Held(Hold::Reading)
+            ));
             retried += usize::from(item.was_refused() && start == Start::Now);
             starts.by_job.insert(item.spec.name.clone(), start);
         }
@@ -102,7 +115,9 @@ impl Starts {
 
     /// Whether some job's turn has come, and its inputs are being read.
     pub(crate) fn is_reading(&self) -> bool {
-        self.by_job.values().any(|start| *start == Start::Held(Hold::Reading))
+        self.by_job
+            .values()
+            .any(|start| *start == Start::Held(Hold::Reading))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -112,20 +127,37 @@ impl Starts {
 
 /// Whether a Job that is no longer wanted waits for Kubernetes alone. Another's finalizer may stay for ever.
 fn goes_soon(job: &JobView) -> bool {
-    job.finalizers().iter().all(|name| name == "foregroundDeletion")
+    job.finalizers()
+        .iter()
+        .all(|name| name == "foregroundDeletion")
 }
 
 fn check_name(item: &Item<'_>) -> Result<(), Cause> {
     let name = &item.child_name;
-    if name.len() <= names::LABEL_LIMIT && names::is_legal(name) && names::is_legal(&item.spec.name) {
+    if name.len() <= names::LABEL_LIMIT && names::is_legal(name) && names::is_legal(&item.spec.name)
+    {
         return Ok(());
     }
     let rule = "up to 63 lower-case letters, digits, dashes and dots, with a letter or digit at each end of the job's name";
-    Err(Cause::new("InvalidName", format!("its Job would be called {name:?}, and that must be {rule}")))
+    Err(Cause::new(
+        "InvalidName",
+        format!("its Job would be called {name:?}, and that must be {rule}"),
+    ))
 }
 
 fn predecessor(item: &Item<'_>) -> Option<Cause> {
-    let pod = || item.pods.iter().find(|pod| !pod.is_finished()).map(|pod| format!("pod {}", pod.name()));
-    let what = item.job.map(|job| format!("Job {}", job.name())).or_else(pod)?;
-    Some(Cause::new("PreviousRunEnding", format!("waiting for the earlier {what} to go")))
+    let pod = || {
+        item.pods
+            .iter()
+            .find(|pod| !pod.is_finished())
+            .map(|pod| format!("pod {}", pod.name()))
+    };
+    let what = item
+        .job
+        .map(|job| format!("Job {}", job.name()))
+        .or_else(pod)?;
+    Some(Cause::new(
+        "PreviousRunEnding",
+        format!("waiting for the earlier {what} to go"),
+    ))
 }

@@ -25,28 +25,51 @@ impl Board {
         let posted = slots.clone();
         let post = move |(object, removed): (Value, bool)| {
             let slot = slot(&posted, object.name());
-            slot.send_replace((Arc::new(if removed { Value::Null } else { object }), Instant::now()));
+            slot.send_replace((
+                Arc::new(if removed { Value::Null } else { object }),
+                Instant::now(),
+            ));
         };
-        history.latest().into_iter().for_each(|object| post((object, false)));
+        history
+            .latest()
+            .into_iter()
+            .for_each(|object| post((object, false)));
         let follow = async move {
             loop {
                 history.next_changes().await.into_iter().for_each(&post);
             }
         };
-        Ok(Self { slots, _watch: JoinSet::from_iter([follow]) })
+        Ok(Self {
+            slots,
+            _watch: JoinSet::from_iter([follow]),
+        })
     }
 
     /// It has no time limit: the whole trial has one.
     pub(crate) async fn until(&self, name: &str, test: impl Fn(&Value) -> bool) -> Result<Sight> {
-        Ok(slot(&self.slots, name).subscribe().wait_for(|(object, _)| test(object)).await?.clone())
+        Ok(slot(&self.slots, name)
+            .subscribe()
+            .wait_for(|(object, _)| test(object))
+            .await?
+            .clone())
     }
 
-    pub(crate) async fn until_each(&self, names: &[String], test: impl Fn(&Value) -> bool) -> Result<()> {
-        try_join_all(names.iter().map(|name| self.until(name, &test))).await.map(drop)
+    pub(crate) async fn until_each(
+        &self,
+        names: &[String],
+        test: impl Fn(&Value) -> bool,
+    ) -> Result<()> {
+        try_join_all(names.iter().map(|name| self.until(name, &test)))
+            .await
+            .map(drop)
     }
 }
 
 fn slot(slots: &Slots, name: &str) -> watch::Sender<Sight> {
     let empty = || watch::Sender::new((Arc::default(), Instant::now()));
-    slots.lock().entry(name.to_owned()).or_insert_with(empty).clone()
+    slots
+        .lock()
+        .entry(name.to_owned())
+        .or_insert_with(empty)
+        .clone()
 }

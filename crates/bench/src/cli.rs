@@ -81,15 +81,25 @@ fn size(text: &str) -> Result<Size> {
 
 fn named(text: &str) -> Result<(String, String)> {
     let (name, command) = text.split_once('=').context("expected NAME=COMMAND")?;
-    let is_plain = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    ensure!(is_plain, "NAME takes letters, digits, dashes, underscores and dots");
+    let is_plain = !name.is_empty()
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    ensure!(
+        is_plain,
+        "NAME takes letters, digits, dashes, underscores and dots"
+    );
     Ok((name.to_owned(), command.to_owned()))
 }
 
 impl Cli {
     /// Does what the command line asks.
     pub async fn run(self) -> Result<()> {
-        let binaries = || self.binaries.clone().map_or_else(|| binaries::build(true), Ok);
+        let binaries = || {
+            self.binaries
+                .clone()
+                .map_or_else(|| binaries::build(true), Ok)
+        };
         match self.other {
             Some(Other::Idle) => steady::idle(&binaries()?).await,
             Some(Other::Churn { minutes }) => {
@@ -107,8 +117,10 @@ impl Cli {
 impl Run {
     fn choose(&self) -> Result<(Vec<&'static Workload>, Vec<Contender>)> {
         let mut workloads: Vec<&Workload> = const { &WORKLOADS }.iter().collect();
-        if let Some(unknown) =
-            self.workloads.iter().find(|it| workloads.iter().all(|w| !w.name.starts_with(*it)))
+        if let Some(unknown) = self
+            .workloads
+            .iter()
+            .find(|it| workloads.iter().all(|w| !w.name.starts_with(*it)))
         {
             bail!(
                 "no workload starts with {unknown:?}; there are {}",
@@ -116,11 +128,19 @@ impl Run {
             );
         }
         let is_name = |text: &str| WORKLOADS.iter().any(|it| it.name == text);
-        let means =
-            |text: &str, name: &str| if is_name(text) { name == text } else { name.starts_with(text) };
-        workloads
-            .retain(|it| self.workloads.is_empty() || self.workloads.iter().any(|text| means(text, it.name)));
-        let is_one_api = workloads.windows(2).all(|pair| pair[0].binary == pair[1].binary);
+        let means = |text: &str, name: &str| {
+            if is_name(text) {
+                name == text
+            } else {
+                name.starts_with(text)
+            }
+        };
+        workloads.retain(|it| {
+            self.workloads.is_empty() || self.workloads.iter().any(|text| means(text, it.name))
+        });
+        let is_one_api = workloads
+            .windows(2)
+            .all(|pair| pair[0].binary == pair[1].binary);
         ensure!(
             self.peer.is_empty() || is_one_api,
             "a peer serves one API, so name its workloads, such as `sandbox`"
@@ -131,20 +151,35 @@ impl Run {
             ensure!(!names.contains(&&**name), "the name {name} is taken");
             names.push(name);
         }
-        if let Some((name, _)) = self.before.iter().find(|(name, _)| !names[2..].contains(&&**name)) {
+        if let Some((name, _)) = self
+            .before
+            .iter()
+            .find(|(name, _)| !names[2..].contains(&&**name))
+        {
             bail!("--before names {name}, which is no --peer");
         }
         let peer = |(name, command): &(String, String)| Contender::Peer {
             name: name.clone(),
             command: command.clone(),
-            before: self.before.iter().rfind(|(of, _)| of == name).map(|(_, command)| command.clone()),
+            before: self
+                .before
+                .iter()
+                .rfind(|(of, _)| of == name)
+                .map(|(_, command)| command.clone()),
         };
         Ok((workloads, self.peer.iter().map(peer).collect()))
     }
 
-    async fn measure(&self, workloads: &[&Workload], peers: &[Contender], binaries: PathBuf) -> Result<()> {
+    async fn measure(
+        &self,
+        workloads: &[&Workload],
+        peers: &[Contender],
+        binaries: PathBuf,
+    ) -> Result<()> {
         // A file that cannot be kept is better known before the hours than after.
-        self.save.iter().try_for_each(|file| results::save(file, &[]))?;
+        self.save
+            .iter()
+            .try_for_each(|file| results::save(file, &[]))?;
         let schedule = Schedule {
             binaries: &binaries,
             repeats: self.repeats.get(),
@@ -159,8 +194,11 @@ impl Run {
                 Some(concurrency) => Some(Contender::Floor(concurrency)),
                 None => Some(schedule.best_floor(workload, workload.sizes[0]).await?),
             };
-            let contenders: Vec<_> =
-                [Contender::Drover].into_iter().chain(peers.to_vec()).chain(floor).collect();
+            let contenders: Vec<_> = [Contender::Drover]
+                .into_iter()
+                .chain(peers.to_vec())
+                .chain(floor)
+                .collect();
             for size in &self.size {
                 let size = match *size {
                     Size::Standard(position) => workload.sizes[position],
@@ -180,7 +218,8 @@ fn draw() -> Result<()> {
     let results = results::load(&data)?;
     ensure!(!results.is_empty(), "{} has no results", data.display());
     results::ensure_complete(&results)?;
-    let mut text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
+    let mut text =
+        fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
     let tables = [
         ("targets", targets::table(&results)),
         ("latency", targets::latency_table(&results)),
@@ -188,8 +227,11 @@ fn draw() -> Result<()> {
     ];
     for (name, table) in tables {
         let (start, end) = (format!("<!-- {name} -->\n"), "<!-- end -->");
-        let parts = text.split_once(&start).and_then(|(head, rest)| Some((head, rest.split_once(end)?.1)));
-        let (head, tail) = parts.with_context(|| format!("{} lacks {start:?} or {end:?}", page.display()))?;
+        let parts = text
+            .split_once(&start)
+            .and_then(|(head, rest)| Some((head, rest.split_once(end)?.1)));
+        let (head, tail) =
+            parts.with_context(|| format!("{} lacks {start:?} or {end:?}", page.display()))?;
         text = [head, &start, &table, end, tail].concat();
     }
     fs::write(&page, text)?;
@@ -201,26 +243,45 @@ mod tests {
     use super::*;
 
     fn choose(args: &[&str]) -> Result<usize> {
-        Ok(Cli::try_parse_from(["bench"].iter().chain(args))?.run.choose()?.0.len())
+        Ok(Cli::try_parse_from(["bench"].iter().chain(args))?
+            .run
+            .choose()?
+            .0
+            .len())
     }
 
     #[test]
     fn a_whole_name_does_not_choose_the_longer_names_that_start_with_it() {
-        assert_eq!(["sandbox/burst", "sandbox/bur"].map(|text| choose(&[text]).unwrap()), [1, 2]);
+        assert_eq!(
+            ["sandbox/burst", "sandbox/bur"].map(|text| choose(&[text]).unwrap()),
+            [1, 2]
+        );
     }
 
     #[test]
     fn a_run_that_could_mean_nothing_is_refused_before_it_starts() {
-        assert_eq!(choose(&["collaset", "--peer=go=a --b=c", "--before=go=d"]).unwrap(), 2);
+        assert_eq!(
+            choose(&["collaset", "--peer=go=a --b=c", "--before=go=d"]).unwrap(),
+            2
+        );
         for (args, cause) in [
-            (&["sandbox", "batches"][..], "no workload starts with \"batches\""),
+            (
+                &["sandbox", "batches"][..],
+                "no workload starts with \"batches\"",
+            ),
             (&["--peer=go=a"], "one API"),
             (&["batch", "--peer=floor=a"], "is taken"),
-            (&["batch", "--peer=go=a", "--before=og=b"], "og, which is no --peer"),
+            (
+                &["batch", "--peer=go=a", "--before=og=b"],
+                "og, which is no --peer",
+            ),
             (&["batch", "--peer=/bin/go --b=c"], "NAME takes"),
             (&["--save=a", "--resume"], "--floor"),
         ] {
-            assert!(choose(args).unwrap_err().to_string().contains(cause), "{args:?}");
+            assert!(
+                choose(args).unwrap_err().to_string().contains(cause),
+                "{args:?}"
+            );
         }
     }
 }

@@ -46,9 +46,19 @@ impl Contender {
     }
 
     pub(crate) async fn prepare(&self, lab: &Lab) -> Result<()> {
-        let Self::Peer { before: Some(script), .. } = self else { return Ok(()) };
+        let Self::Peer {
+            before: Some(script),
+            ..
+        } = self
+        else {
+            return Ok(());
+        };
         let command = shell(lab, script, lab.cluster.kubeconfig());
-        let status = lab.cluster.spawn(command, &lab.new_log("before"))?.wait().await?;
+        let status = lab
+            .cluster
+            .spawn(command, &lab.new_log("before"))?
+            .wait()
+            .await?;
         ensure!(status.success(), "its --before command failed ({status})");
         Ok(())
     }
@@ -67,13 +77,18 @@ impl Contender {
                 command
             }
         };
-        Ok(Some(Running(lab.cluster.spawn(command, &lab.new_log("controller"))?)))
+        Ok(Some(Running(
+            lab.cluster.spawn(command, &lab.new_log("controller"))?,
+        )))
     }
 }
 
 fn shell(lab: &Lab, script: &str, kubeconfig: &Path) -> Command {
     let mut shell = Command::new("sh");
-    shell.args(["-c", script]).env("KUBECONFIG", kubeconfig).env("BENCH_NAMESPACE", &lab.namespace);
+    shell
+        .args(["-c", script])
+        .env("KUBECONFIG", kubeconfig)
+        .env("BENCH_NAMESPACE", &lab.namespace);
     shell.envs(lab.cluster.kubectl().map(|kubectl| ("KUBECTL", kubectl)));
     shell
 }
@@ -87,13 +102,16 @@ impl Running {
     }
 
     pub(crate) fn check(&mut self) -> Result<()> {
-        self.0.try_wait()?.map_or(Ok(()), |status| anyhow::bail!("the controller has ended ({status})"))
+        self.0.try_wait()?.map_or(Ok(()), |status| {
+            anyhow::bail!("the controller has ended ({status})")
+        })
     }
 
     /// From the scheduler's own account, since clock ticks are too coarse for a short workload.
     pub(crate) fn cpu(&self) -> Result<Duration> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid()?))?.flatten();
-        let accounts = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+        let accounts =
+            threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
         let nanos = accounts.filter_map(|account| account.split(' ').next()?.parse().ok());
         nanos
             .map(Duration::from_nanos)

@@ -26,34 +26,58 @@ const MEASURES: [(&str, Measure); 5] = [
 /// The contenders of each workload and size, in the order of the workloads.
 pub(crate) fn groups(results: &[Series]) -> Vec<Vec<&Series>> {
     let mut sorted: Vec<_> = results.iter().collect();
-    sorted.sort_by_key(|series| (WORKLOADS.iter().position(|it| it.name == series.workload), series.size));
-    sorted.chunk_by(|a, b| (&a.workload, a.size) == (&b.workload, b.size)).map(<[_]>::to_vec).collect()
+    sorted.sort_by_key(|series| {
+        (
+            WORKLOADS.iter().position(|it| it.name == series.workload),
+            series.size,
+        )
+    });
+    sorted
+        .chunk_by(|a, b| (&a.workload, a.size) == (&b.workload, b.size))
+        .map(<[_]>::to_vec)
+        .collect()
 }
 
 /// Three significant digits, or all before the point.
 fn figure(value: f64) -> String {
-    let decimals = if value.fract() == 0.0 { 0.0 } else { (2.0 - value.log10().floor()).clamp(0.0, 3.0) };
+    let decimals = if value.fract() == 0.0 {
+        0.0
+    } else {
+        (2.0 - value.log10().floor()).clamp(0.0, 3.0)
+    };
     format!("{value:.*}", decimals as usize)
 }
 
 pub(crate) fn table(results: &[Series]) -> String {
     let titles = MEASURES.map(|(title, _)| title).join(" | ");
-    let mut table =
-        format!("| Workload | Size | Contender | Runs | {titles} |\n|---|--:|---|{}\n", "--:|".repeat(6));
+    let mut table = format!(
+        "| Workload | Size | Contender | Runs | {titles} |\n|---|--:|---|{}\n",
+        "--:|".repeat(6)
+    );
     for group in groups(results) {
         for (position, series) in group.iter().enumerate() {
             let mut cells = MEASURES.map(|(_, measure)| match series.spread(measure) {
-                Some(spread) if figure(spread.least) == figure(spread.most) => figure(spread.median),
+                Some(spread) if figure(spread.least) == figure(spread.most) => {
+                    figure(spread.median)
+                }
                 Some(spread) => {
-                    format!("{} ({}–{})", figure(spread.median), figure(spread.least), figure(spread.most))
+                    format!(
+                        "{} ({}–{})",
+                        figure(spread.median),
+                        figure(spread.least),
+                        figure(spread.most)
+                    )
                 }
                 None => String::new(),
             });
             if let Some(limit) = series.gave_up_after {
                 cells[0] = format!("no end in {limit}");
             }
-            let head =
-                if position == 0 { format!("{} | {}", series.workload, series.size) } else { " | ".into() };
+            let head = if position == 0 {
+                format!("{} | {}", series.workload, series.size)
+            } else {
+                " | ".into()
+            };
             let _ = writeln!(
                 table,
                 "| {head} | {} | {} | {} |",
@@ -77,20 +101,35 @@ fn machines(results: &[Series]) -> String {
     }
     let is_one = machines.len() == 1;
     let line = |(machine, runs): (&str, BTreeSet<String>)| {
-        let runs = if is_one { "all".into() } else { Vec::from_iter(runs).join(", ") };
+        let runs = if is_one {
+            "all".into()
+        } else {
+            Vec::from_iter(runs).join(", ")
+        };
         format!("\nMeasured on {machine}: {runs}.\n")
     };
     machines.into_iter().map(line).collect()
 }
 
 pub(crate) fn median(group: &[&Series], contender: &str, measure: Measure) -> Option<f64> {
-    Some(group.iter().find(|series| series.contender == contender)?.spread(measure)?.median)
+    Some(
+        group
+            .iter()
+            .find(|series| series.contender == contender)?
+            .spread(measure)?
+            .median,
+    )
 }
 
 /// Drover's median as a share of the best peer's.
 pub(crate) fn share(group: &[&Series], measure: Measure) -> Option<f64> {
-    let peers = group.iter().map(|series| &*series.contender).filter(|name| Contender::is_peer(name));
-    let best = peers.filter_map(|peer| median(group, peer, measure)).min_by(f64::total_cmp)?;
+    let peers = group
+        .iter()
+        .map(|series| &*series.contender)
+        .filter(|name| Contender::is_peer(name));
+    let best = peers
+        .filter_map(|peer| median(group, peer, measure))
+        .min_by(f64::total_cmp)?;
     Some(median(group, Contender::DROVER, measure)? / best)
 }
 
@@ -105,23 +144,37 @@ pub(crate) fn chart(results: &[Series]) -> String {
     let mut groups = groups(results);
     groups.retain(|group| share(group, TIME).is_some());
     let (width, height) = (LEFT + measures.len() * COLUMN, (groups.len() + 3) * ROW);
-    let text =
-        |x: usize, row: usize, words: &str| format!(r#"<text x="{x}" y="{}">{words}</text>"#, row * ROW + 15);
+    let text = |x: usize, row: usize, words: &str| {
+        format!(r#"<text x="{x}" y="{}">{words}</text>"#, row * ROW + 15)
+    };
     let mut parts = vec![
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="12">"#
         ),
         r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        text(8, 0, "Drover as a share of the better peer, whose bar is grey. Shorter is better."),
+        text(
+            8,
+            0,
+            "Drover as a share of the better peer, whose bar is grey. Shorter is better.",
+        ),
     ];
     for (column, (title, _)) in measures.iter().enumerate() {
-        parts.push(text(LEFT + column * COLUMN, 1, title.split(',').next().unwrap_or(title)));
+        parts.push(text(
+            LEFT + column * COLUMN,
+            1,
+            title.split(',').next().unwrap_or(title),
+        ));
     }
     for (row, group) in (2..).zip(&groups) {
-        let known = WORKLOADS.iter().find(|it| it.name == group[0].workload).map_or("", |it| it.name);
+        let known = WORKLOADS
+            .iter()
+            .find(|it| it.name == group[0].workload)
+            .map_or("", |it| it.name);
         parts.push(text(8, row, &format!("{known}, {}", group[0].size)));
         for (column, (_, measure)) in measures.iter().enumerate() {
-            let Some(share) = share(group, *measure) else { continue };
+            let Some(share) = share(group, *measure) else {
+                continue;
+            };
             let x = LEFT + column * COLUMN;
             let bar = |length: f64, colour: &str| {
                 format!(
@@ -130,7 +183,10 @@ pub(crate) fn chart(results: &[Series]) -> String {
                 )
             };
             parts.push(bar(PEER, "#ddd"));
-            parts.push(bar(PEER * share.min(1.1), if share < 1.0 { "#2a6fb0" } else { "#c0392b" }));
+            parts.push(bar(
+                PEER * share.min(1.1),
+                if share < 1.0 { "#2a6fb0" } else { "#c0392b" },
+            ));
             parts.push(text(x + 114, row, &format!("{:.0}%", share * 100.0)));
         }
     }
@@ -144,7 +200,10 @@ mod tests {
 
     fn results() -> Vec<Series> {
         vec![
-            Series { gave_up_after: Some(600), ..series("stuck", 50, &[]) },
+            Series {
+                gave_up_after: Some(600),
+                ..series("stuck", 50, &[])
+            },
             series("drover", 5, &[0.12345, 2.0, 1234.5]),
             series("floor", 5, &[1.0]),
             series("shipped", 5, &[40.0]),
@@ -156,8 +215,14 @@ mod tests {
     fn the_table_has_medians_spreads_and_runs_that_did_not_end() {
         let table = table(&results());
         let rows: Vec<_> = table.lines().collect();
-        assert_eq!(rows[2], "| batch/complete | 5 | drover | 3 | 2 (0.123–1234) |  |  | 0 |  |");
-        assert_eq!(rows[6], "| batch/complete | 50 | stuck | 0 | no end in 600 |  |  |  |  |");
+        assert_eq!(
+            rows[2],
+            "| batch/complete | 5 | drover | 3 | 2 (0.123–1234) |  |  | 0 |  |"
+        );
+        assert_eq!(
+            rows[6],
+            "| batch/complete | 50 | stuck | 0 | no end in 600 |  |  |  |  |"
+        );
     }
 
     #[test]
@@ -171,6 +236,9 @@ mod tests {
     #[test]
     fn the_chart_compares_with_the_better_peer_and_not_with_the_floor() {
         let chart = chart(&results());
-        assert!(chart.contains(">25%<") && !chart.contains(", 50<"), "{chart}");
+        assert!(
+            chart.contains(">25%<") && !chart.contains(", 50<"),
+            "{chart}"
+        );
     }
 }

@@ -32,9 +32,14 @@ pub(crate) async fn new_lab(binaries: &Path) -> Result<Lab> {
 
 fn machine() -> Result<String> {
     let processors = fs::read_to_string("/proc/cpuinfo")?;
-    let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = processors
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
-    Ok(format!("{model}, {} cores", thread::available_parallelism()?))
+    Ok(format!(
+        "{model}, {} cores",
+        thread::available_parallelism()?
+    ))
 }
 
 /// Who runs at which size, and under which name. Baselines take turns with the rest, since a machine
@@ -45,7 +50,9 @@ fn turns<'a>(
     contenders: &'a [Contender],
 ) -> impl Iterator<Item = ((&'a Contender, usize), String)> {
     let baseline = |size| ((&Contender::Drover, size), Contender::drover_at(size));
-    let named = contenders.iter().map(move |contender| ((contender, size), contender.name().to_owned()));
+    let named = contenders
+        .iter()
+        .map(move |contender| ((contender, size), contender.name().to_owned()));
     named.chain(workload.baselines(size).into_iter().map(baseline))
 }
 
@@ -54,7 +61,9 @@ impl Schedule<'_> {
     pub(crate) async fn best_floor(&self, workload: &Workload, size: usize) -> Result<Contender> {
         let mut best = (f64::INFINITY, CONCURRENCIES[0]);
         for concurrency in CONCURRENCIES {
-            let sample = self.once(workload, &Contender::Floor(concurrency), size).await?;
+            let sample = self
+                .once(workload, &Contender::Floor(concurrency), size)
+                .await?;
             if let Some(sample) = sample.filter(|sample| sample.seconds < best.0) {
                 best = (sample.seconds, concurrency);
             }
@@ -81,7 +90,11 @@ impl Schedule<'_> {
         if let Some(file) = self.file.filter(|_| self.resumes) {
             all = results::resume(file, all)?;
         }
-        let done = all.iter().map(|series| series.samples.len()).max().unwrap_or(0);
+        let done = all
+            .iter()
+            .map(|series| series.samples.len())
+            .max()
+            .unwrap_or(0);
         for repeat in done..self.repeats {
             let mut turns: Vec<_> = turns.iter().zip(&mut all).collect();
             // So that a drift of the machine favours nobody.
@@ -95,18 +108,29 @@ impl Schedule<'_> {
                     None => series.gave_up_after = Some(self.limit.as_secs()),
                 }
             }
-            self.file.iter().try_for_each(|file| results::save(file, &all))?;
+            self.file
+                .iter()
+                .try_for_each(|file| results::save(file, &all))?;
         }
         Ok(all)
     }
 
-    async fn once(&self, workload: &Workload, contender: &Contender, size: usize) -> Result<Option<Sample>> {
-        let sample = workload.run(new_lab(self.binaries).await?, contender, size, self.limit).await?;
+    async fn once(
+        &self,
+        workload: &Workload,
+        contender: &Contender,
+        size: usize,
+    ) -> Result<Option<Sample>> {
+        let sample = workload
+            .run(new_lab(self.binaries).await?, contender, size, self.limit)
+            .await?;
         let who = match contender {
             Contender::Floor(concurrency) => format!("floor, {concurrency} at once"),
             _ => contender.name().to_owned(),
         };
-        let outcome = sample.as_ref().map_or(Ok("did not end".into()), serde_json::to_string)?;
+        let outcome = sample
+            .as_ref()
+            .map_or(Ok("did not end".into()), serde_json::to_string)?;
         eprintln!("{} at {size}, {who}: {outcome}", workload.name);
         Ok(sample)
     }
@@ -120,15 +144,27 @@ mod tests {
     #[test]
     fn only_at_ten_times_the_size_does_drover_also_run_at_its_baselines() {
         let turns = |name, size| {
-            let workload = const { &WORKLOADS }.iter().find(|it| it.name == name).unwrap();
+            let workload = const { &WORKLOADS }
+                .iter()
+                .find(|it| it.name == name)
+                .unwrap();
             let turns = turns(workload, size, &[Contender::Floor(4)]);
-            turns.map(|((who, size), name)| format!("{name}: {} {size}", who.name())).collect::<Vec<_>>()
+            turns
+                .map(|((who, size), name)| format!("{name}: {} {size}", who.name()))
+                .collect::<Vec<_>>()
         };
         assert_eq!(turns("batch/complete", 500), ["floor: floor 500"]);
-        assert_eq!(turns("batch/complete", 5000), ["floor: floor 5000", "drover at 500: drover 500"]);
+        assert_eq!(
+            turns("batch/complete", 5000),
+            ["floor: floor 5000", "drover at 500: drover 500"]
+        );
         assert_eq!(
             turns("sandbox/start-up", 10_000),
-            ["floor: floor 10000", "drover at 1000: drover 1000", "drover at 0: drover 0"]
+            [
+                "floor: floor 10000",
+                "drover at 1000: drover 1000",
+                "drover at 0: drover 0"
+            ]
         );
     }
 }

@@ -21,8 +21,14 @@ async fn start_all(binaries: &Path) -> Result<Vec<(Binary, Lab, Process)>> {
     let (first, mut all) = (new_lab(binaries).await?, Vec::new());
     for binary in Binary::ALL {
         let lab = Lab::create(first.cluster.clone(), first.binaries.clone()).await?;
-        let drain: &[&str] = if binary == Binary::ClaimSet { &["--drain-min-delay=0s"] } else { &[] };
-        let controller = lab.start_with(binary, &[&["--leader-elect"], drain].concat()).await?;
+        let drain: &[&str] = if binary == Binary::ClaimSet {
+            &["--drain-min-delay=0s"]
+        } else {
+            &[]
+        };
+        let controller = lab
+            .start_with(binary, &[&["--leader-elect"], drain].concat())
+            .await?;
         all.push((binary, lab, controller));
     }
     Ok(all)
@@ -41,7 +47,8 @@ pub(crate) async fn idle(binaries: &Path) -> Result<()> {
             anyhow::Ok(all.iter().filter(|(_, line)| counts(line)).count())
         };
         let (before, after) = (requests().await?, requests().await?);
-        let resident = controller.metric("process_resident_memory_bytes").await? / f64::from(1 << 20);
+        let resident =
+            controller.metric("process_resident_memory_bytes").await? / f64::from(1 << 20);
         println!(
             "{:<24} {resident:5.1} MiB resident, {} requests in {REST:?}",
             binary.name(),
@@ -50,7 +57,10 @@ pub(crate) async fn idle(binaries: &Path) -> Result<()> {
         anyhow::Ok(resident < IDLE_LIMIT_MIB && after == before)
     };
     let passed = try_join_all(start_all(binaries).await?.iter().map(measure)).await?;
-    ensure!(!passed.contains(&false), "a controller at rest makes requests, or takes {IDLE_LIMIT_MIB} MiB");
+    ensure!(
+        !passed.contains(&false),
+        "a controller at rest makes requests, or takes {IDLE_LIMIT_MIB} MiB"
+    );
     Ok(())
 }
 
@@ -59,8 +69,9 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
     let measure = async |(binary, lab, controller): &(Binary, Lab, Process)| {
         let (start, mut rounds, mut marks) = (Instant::now(), 0, Vec::new());
         let (kind, _, settled) = binary.example();
-        let (main, others): (Vec<_>, _) =
-            manifests::example(*binary)?.into_iter().partition(|object| object["kind"] == kind.name);
+        let (main, others): (Vec<_>, _) = manifests::example(*binary)?
+            .into_iter()
+            .partition(|object| object["kind"] == kind.name);
         lab.apply(others).await?;
         for third in 1..=3 {
             while start.elapsed() < duration * third / 3 {
@@ -76,13 +87,22 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
             // Not all resident memory: the kernel may drop pages of code, which would hide a leak.
             marks.push((controller.anonymous_mib()?, controller.series().await?));
         }
-        let shown: Vec<_> =
-            marks.iter().map(|(mib, series)| format!("{mib:.2} MiB anonymous, {series} series")).collect();
-        println!("{:<24} {rounds:5} rounds: {}", binary.name(), shown.join("; "));
+        let shown: Vec<_> = marks
+            .iter()
+            .map(|(mib, series)| format!("{mib:.2} MiB anonymous, {series} series"))
+            .collect();
+        println!(
+            "{:<24} {rounds:5} rounds: {}",
+            binary.name(),
+            shown.join("; ")
+        );
         // A series appears for each kind of answer that a controller gets for the first time.
         anyhow::Ok(marks[2].0 <= marks[0].0 + GROWTH_LIMIT_MIB && marks[2].1 <= marks[0].1 + 3)
     };
     let flat = try_join_all(start_all(binaries).await?.iter().map(measure)).await?;
-    ensure!(!flat.contains(&false), "a controller's memory or series grew");
+    ensure!(
+        !flat.contains(&false),
+        "a controller's memory or series grew"
+    );
     Ok(())
 }

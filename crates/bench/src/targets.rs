@@ -24,7 +24,10 @@ pub(crate) fn table(results: &[Series]) -> String {
     ];
     for group in &groups(results) {
         let (name, size) = (&*group[0].workload, group[0].size);
-        let Some(workload) = WORKLOADS.iter().find(|it| it.name == name && it.sizes.contains(&size)) else {
+        let Some(workload) = WORKLOADS
+            .iter()
+            .find(|it| it.name == name && it.sizes.contains(&size))
+        else {
             continue;
         };
         let growth = [TIME, CPU, MEMORY]
@@ -34,9 +37,19 @@ pub(crate) fn table(results: &[Series]) -> String {
             cell(share(group, TIME), 1.0_f64.next_down()),
             cell(ratio(TIME, group, Contender::FLOOR), OF_THE_FLOOR),
             cell(share(group, CPU), OF_THE_PEERS_CPU),
-            cell(share(group, MEMORY), if size < MANY_PODS { f64::INFINITY } else { OF_THE_PEERS_MEMORY }),
+            cell(
+                share(group, MEMORY),
+                if size < MANY_PODS {
+                    f64::INFINITY
+                } else {
+                    OF_THE_PEERS_MEMORY
+                },
+            ),
             cell(share(group, REQUESTS), workload.of_the_peers_requests),
-            growth.map(|it| cell(Some(it), AT_TEN_TIMES)).collect::<Vec<_>>().join(", "),
+            growth
+                .map(|it| cell(Some(it), AT_TEN_TIMES))
+                .collect::<Vec<_>>()
+                .join(", "),
         ];
         rows.push(format!("| {name} | {size} | {} |", cells.join(" | ")));
     }
@@ -45,16 +58,31 @@ pub(crate) fn table(results: &[Series]) -> String {
 
 pub(crate) fn latency_table(results: &[Series]) -> String {
     let mut rows = vec![
-        "| Workload | Size | Latency ÷ peer's | Latency ÷ floor's | Latency ÷ that at size 0 |".to_owned(),
+        "| Workload | Size | Latency ÷ peer's | Latency ÷ floor's | Latency ÷ that at size 0 |"
+            .to_owned(),
         format!("|---|{}", "--:|".repeat(4)),
     ];
-    for group in groups(results).iter().filter(|group| median(group, Contender::DROVER, LATENCY).is_some()) {
+    for group in groups(results)
+        .iter()
+        .filter(|group| median(group, Contender::DROVER, LATENCY).is_some())
+    {
         let cells = [
             cell(share(group, LATENCY), f64::INFINITY),
-            cell(ratio(LATENCY, group, Contender::FLOOR), OF_THE_FLOORS_LATENCY),
-            cell(ratio(LATENCY, group, &Contender::drover_at(0)), OF_THE_QUIET_LATENCY),
+            cell(
+                ratio(LATENCY, group, Contender::FLOOR),
+                OF_THE_FLOORS_LATENCY,
+            ),
+            cell(
+                ratio(LATENCY, group, &Contender::drover_at(0)),
+                OF_THE_QUIET_LATENCY,
+            ),
         ];
-        rows.push(format!("| {} | {} | {} |", group[0].workload, group[0].size, cells.join(" | ")));
+        rows.push(format!(
+            "| {} | {} | {} |",
+            group[0].workload,
+            group[0].size,
+            cells.join(" | ")
+        ));
     }
     rows.join("\n") + "\n"
 }
@@ -79,8 +107,11 @@ mod tests {
 
     fn run(contender: &str, size: usize, seconds: f64, requests: u32) -> Series {
         let mut series = series(contender, size, &[seconds]);
-        series.samples[0].requests.insert("create jobs".into(), requests);
-        (series.samples[0].cpu_seconds, series.samples[0].peak_mib) = (Some(seconds / 10.0), Some(20.0));
+        series.samples[0]
+            .requests
+            .insert("create jobs".into(), requests);
+        (series.samples[0].cpu_seconds, series.samples[0].peak_mib) =
+            (Some(seconds / 10.0), Some(20.0));
         series
     }
 

@@ -40,22 +40,34 @@ impl Trial {
     pub(crate) async fn new(lab: Lab, contender: &Contender, binary: Binary) -> Result<Self> {
         contender.prepare(&lab).await?;
         let bare = match contender {
-            Contender::Floor(concurrency) => {
-                Some(Writer::new(bare_client(&lab).await?, &lab.namespace, *concurrency))
-            }
+            Contender::Floor(concurrency) => Some(Writer::new(
+                bare_client(&lab).await?,
+                &lab.namespace,
+                *concurrency,
+            )),
             _ => None,
         };
         let user = Writer::new(lab.cluster.client(), &lab.namespace, USER_CONCURRENCY);
-        Ok(Self { lab, user, bare, contender: contender.clone(), binary, running: RefCell::default() })
+        Ok(Self {
+            lab,
+            user,
+            bare,
+            contender: contender.clone(),
+            binary,
+            running: RefCell::default(),
+        })
     }
 
     pub(crate) fn start(&self) -> Result<()> {
-        self.running.replace(self.contender.start(&self.lab, self.binary)?);
+        self.running
+            .replace(self.contender.start(&self.lab, self.binary)?);
         Ok(())
     }
 
     pub(crate) async fn stop(&self) -> Result<()> {
-        let Some(running) = self.running.take() else { return Ok(()) };
+        let Some(running) = self.running.take() else {
+            return Ok(());
+        };
         running.kill().await
     }
 
@@ -74,7 +86,12 @@ impl Trial {
     }
 
     /// For a workload's first object: a peer's webhook may not be up yet.
-    pub(crate) async fn create_when_admitted(&self, kind: Kind, name: &str, object: Value) -> Result<()> {
+    pub(crate) async fn create_when_admitted(
+        &self,
+        kind: Kind,
+        name: &str,
+        object: Value,
+    ) -> Result<()> {
         let create = || async {
             match self.user.create(kind, name, object.clone()).await {
                 Err(error) if format!("{error:#}").contains("failed calling webhook") => Ok(None),
@@ -86,15 +103,23 @@ impl Trial {
 
     /// Times `work`. CPU and requests are counted until the controller falls quiet, so that work which
     /// it puts off still counts.
-    pub(crate) async fn measure<T>(&self, work: impl Future<Output = Result<T>>) -> Result<(Sample, T)> {
-        let (offset, cpu_before) = (self.until_quiet().await?, self.usage(Running::cpu)?.unwrap_or_default());
+    pub(crate) async fn measure<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(Sample, T)> {
+        let (offset, cpu_before) = (
+            self.until_quiet().await?,
+            self.usage(Running::cpu)?.unwrap_or_default(),
+        );
         let start = Instant::now();
         let outcome = work.await?;
         let seconds = start.elapsed().as_secs_f64();
         self.until_quiet().await?;
         let sample = Sample {
             seconds,
-            cpu_seconds: self.usage(Running::cpu)?.map(|cpu| cpu.saturating_sub(cpu_before).as_secs_f64()),
+            cpu_seconds: self
+                .usage(Running::cpu)?
+                .map(|cpu| cpu.saturating_sub(cpu_before).as_secs_f64()),
             peak_mib: self.usage(Running::peak_mib)?,
             requests: requests_since(self.audit_log()?, offset, &self.lab.namespace)?,
             latency_ms: None,
@@ -119,17 +144,30 @@ impl Trial {
     }
 
     fn audit_log(&self) -> Result<&Path> {
-        self.lab.cluster.audit_log().context("only a local cluster has an audit log")
+        self.lab
+            .cluster
+            .audit_log()
+            .context("only a local cluster has an audit log")
     }
 }
 
 /// A controller's own client, so that the floor's connections are no slower.
 async fn bare_client(lab: &Lab) -> Result<Client> {
-    const FLOOR: Program = Program { name: Contender::FLOOR, lease: "", crds: "" };
+    const FLOOR: Program = Program {
+        name: Contender::FLOOR,
+        lease: "",
+        crds: "",
+    };
     let kubeconfig = lab.cluster.controller_kubeconfig();
-    let args = [FLOOR.name.as_ref(), "--kubeconfig".as_ref(), kubeconfig.as_os_str()];
+    let args = [
+        FLOOR.name.as_ref(),
+        "--kubeconfig".as_ref(),
+        kubeconfig.as_os_str(),
+    ];
     let args = Flags::augment_args(clap::Command::new(FLOOR.name)).try_get_matches_from(args)?;
-    Ok(Manager::connect(FLOOR, Flags::from_arg_matches(&args)?).await?.client())
+    Ok(Manager::connect(FLOOR, Flags::from_arg_matches(&args)?)
+        .await?
+        .client())
 }
 
 /// By verb and resource, with the refused apart. Watches, Leases and other namespaces are left out.
@@ -138,17 +176,25 @@ fn requests_since(log: &Path, offset: u64, namespace: &str) -> Result<BTreeMap<S
     log.seek(SeekFrom::Start(offset))?;
     let mut counts = BTreeMap::new();
     for line in BufReader::new(log).lines() {
-        let Ok(event) = serde_json::from_str::<Value>(&line?) else { continue };
+        let Ok(event) = serde_json::from_str::<Value>(&line?) else {
+            continue;
+        };
         let [verb, resource, subresource] =
-            ["/verb", "/objectRef/resource", "/objectRef/subresource"].map(|field| event.text(field));
+            ["/verb", "/objectRef/resource", "/objectRef/subresource"]
+                .map(|field| event.text(field));
         if verb != "watch"
             && resource != "leases"
             && ["", namespace].contains(&event.text("/objectRef/namespace"))
         {
             let request = format!("{verb} {resource}/{subresource}");
-            let refused =
-                if event.at("/responseStatus/code").as_u64() >= Some(400) { "refused " } else { "" };
-            *counts.entry(format!("{refused}{}", request.trim_end_matches(['/', ' ']))).or_default() += 1;
+            let refused = if event.at("/responseStatus/code").as_u64() >= Some(400) {
+                "refused "
+            } else {
+                ""
+            };
+            *counts
+                .entry(format!("{refused}{}", request.trim_end_matches(['/', ' '])))
+                .or_default() += 1;
         }
     }
     Ok(counts)

@@ -17,19 +17,33 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(crate) fn new(client: Client, namespace: &str, concurrency: usize) -> Self {
-        Self { client, namespace: namespace.to_owned(), turns: Semaphore::new(concurrency) }
+        Self {
+            client,
+            namespace: namespace.to_owned(),
+            turns: Semaphore::new(concurrency),
+        }
     }
 
     pub(crate) async fn create(&self, kind: Kind, name: &str, mut object: Value) -> Result<()> {
         object["apiVersion"] = kind.api_version.into();
         object["kind"] = kind.name.into();
         object["metadata"]["name"] = name.into();
-        self.send(Method::POST, kind, "", "json", object).await.map(drop)
+        self.send(Method::POST, kind, "", "json", object)
+            .await
+            .map(drop)
     }
 
     /// `path` is a name, or a name and a subresource.
     pub(crate) async fn patch(&self, kind: Kind, path: &str, patch: Value) -> Result<()> {
-        self.send(Method::PATCH, kind, &format!("/{path}"), patch_format(kind), patch).await.map(drop)
+        self.send(
+            Method::PATCH,
+            kind,
+            &format!("/{path}"),
+            patch_format(kind),
+            patch,
+        )
+        .await
+        .map(drop)
     }
 
     pub(crate) async fn status(&self, kind: Kind, name: &str, status: Value) -> Result<()> {
@@ -37,18 +51,34 @@ impl Writer {
     }
 
     /// Returns when the write was sent, after its wait for a turn.
-    pub(crate) async fn timed_status(&self, kind: Kind, name: &str, status: Value) -> Result<Instant> {
+    pub(crate) async fn timed_status(
+        &self,
+        kind: Kind,
+        name: &str,
+        status: Value,
+    ) -> Result<Instant> {
         let path = format!("/{name}/status");
-        self.send(Method::PATCH, kind, &path, patch_format(kind), json!({"status": status})).await
+        self.send(
+            Method::PATCH,
+            kind,
+            &path,
+            patch_format(kind),
+            json!({"status": status}),
+        )
+        .await
     }
 
     pub(crate) async fn delete(&self, kind: Kind, name: &str) -> Result<()> {
-        self.send(Method::DELETE, kind, &format!("/{name}"), "json", json!({})).await.map(drop)
+        self.send(Method::DELETE, kind, &format!("/{name}"), "json", json!({}))
+            .await
+            .map(drop)
     }
 
     /// The least read that tells a starting controller of all objects.
     pub(crate) async fn list(&self, kind: Kind) -> Result<()> {
-        self.send(Method::GET, kind, "?resourceVersion=0", "json", Value::Null).await.map(drop)
+        self.send(Method::GET, kind, "?resourceVersion=0", "json", Value::Null)
+            .await
+            .map(drop)
     }
 
     async fn send(
@@ -60,17 +90,30 @@ impl Writer {
         body: Value,
     ) -> Result<Instant> {
         let uri = DynamicObject::url_path(&kind.resource(), Some(&self.namespace)) + rest;
-        let body = if body.is_null() { Vec::new() } else { serde_json::to_vec(&body)? };
+        let body = if body.is_null() {
+            Vec::new()
+        } else {
+            serde_json::to_vec(&body)?
+        };
         let request = Request::builder().method(&method).uri(&uri);
-        let request = request.header(CONTENT_TYPE, format!("application/{format}")).body(body)?;
+        let request = request
+            .header(CONTENT_TYPE, format!("application/{format}"))
+            .body(body)?;
         let _turn = self.turns.acquire().await?;
         let sent = Instant::now();
-        self.client.request_text(request).await.with_context(|| format!("{method} {uri}"))?;
+        self.client
+            .request_text(request)
+            .await
+            .with_context(|| format!("{method} {uri}"))?;
         Ok(sent)
     }
 }
 
 fn patch_format(kind: Kind) -> &'static str {
     let is_built_in = !kind.api_version.contains('.');
-    if is_built_in { "strategic-merge-patch+json" } else { "merge-patch+json" }
+    if is_built_in {
+        "strategic-merge-patch+json"
+    } else {
+        "merge-patch+json"
+    }
 }

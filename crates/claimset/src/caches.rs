@@ -69,7 +69,10 @@ impl Caches {
 
     /// The objects in the namespace of `object`.
     pub(crate) fn beside<'a>(&'a self, object: &'a impl Resource) -> impl Neighbours + 'a {
-        Beside { caches: self, object }
+        Beside {
+            caches: self,
+            object,
+        }
     }
 }
 
@@ -100,17 +103,23 @@ impl<R: Resource> Neighbours for Beside<'_, R> {
     }
 
     fn claim_uid(&self, name: &str) -> Option<String> {
-        Some(match self.caches.claims.lookup(&Key::beside(self.object, name))? {
-            Ok(claim) => claim.id().to_owned(),
-            Err(unreadable) => unreadable.uid().to_owned(),
-        })
+        Some(
+            match self.caches.claims.lookup(&Key::beside(self.object, name))? {
+                Ok(claim) => claim.id().to_owned(),
+                Err(unreadable) => unreadable.uid().to_owned(),
+            },
+        )
     }
 
     fn replica_set(&self, name: &str) -> Option<Arc<ReplicaSetView>> {
-        self.caches.replica_sets.get(&Key::beside(self.object, name))
+        self.caches
+            .replica_sets
+            .get(&Key::beside(self.object, name))
     }
 
     fn replica_sets_of(&self, deployment: &str) -> Vec<Arc<ReplicaSetView>> {
-        self.caches.replica_sets_by_deployment.get(self.object, deployment)
+        self.caches
+            .replica_sets_by_deployment
+            .get(self.object, deployment)
     }
 }

@@ -40,7 +40,8 @@ struct ReplicaSetStatus {
 
 impl ReplicaSetView {
     pub(crate) fn deployment(&self) -> Option<&OwnerReference> {
-        self.controller().filter(|owner| is_built_in(owner, "Deployment"))
+        self.controller()
+            .filter(|owner| is_built_in(owner, "Deployment"))
     }
 
     fn origin(&self) -> Option<Origin> {
@@ -54,26 +55,37 @@ impl ReplicaSetView {
     }
 
     fn revision(&self) -> u64 {
-        self.annotation(REVISION).and_then(|revision| revision.parse().ok()).unwrap_or(0)
+        self.annotation(REVISION)
+            .and_then(|revision| revision.parse().ok())
+            .unwrap_or(0)
     }
 
     /// The ready pods of its template, with those that claims have taken from it.
     pub(crate) fn ready_pod_count(&self, neighbours: &impl Neighbours) -> usize {
         let is_its = |pod: &&Arc<PoolPod>| match pod.origin() {
-            Some(origin) => self.deployment().is_some_and(|deployment| deployment.uid == origin.uid),
+            Some(origin) => self
+                .deployment()
+                .is_some_and(|deployment| deployment.uid == origin.uid),
             None => pod.controller().is_some_and(|owner| owner.uid == self.id()),
         };
-        neighbours.ready_pods(self.label(TEMPLATE_HASH).unwrap_or_default()).iter().filter(is_its).count()
+        neighbours
+            .ready_pods(self.label(TEMPLATE_HASH).unwrap_or_default())
+            .iter()
+            .filter(is_its)
+            .count()
     }
 
     /// Whether it is about to delete some of its pods.
     pub(crate) fn is_scaling_in(&self) -> bool {
-        self.spec.replicas.is_some_and(|wanted| wanted == 0 || wanted < self.status.replicas)
+        self.spec
+            .replicas
+            .is_some_and(|wanted| wanted == 0 || wanted < self.status.replicas)
     }
 
     /// Whether a change matters to the pods that have left it. Most are of the counts in its status, which each binding moves.
     pub(crate) fn differs(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
-        let [old, new] = [old, new].map(|set| set.map(|set| (set.id(), set.origin(), set.is_terminating())));
+        let [old, new] =
+            [old, new].map(|set| set.map(|set| (set.id(), set.origin(), set.is_terminating())));
         old != new
     }
 }
@@ -107,7 +119,10 @@ impl Origin {
     /// Why a pod of the Deployment's newest template cannot start.
     pub(crate) fn rollout_error(&self, neighbours: &impl Neighbours) -> Option<String> {
         let newest = newest(&self.deployment, neighbours)?;
-        let is_its = |pod: &&Arc<PoolPod>| pod.controller().is_some_and(|owner| owner.uid == newest.id());
+        let is_its = |pod: &&Arc<PoolPod>| {
+            pod.controller()
+                .is_some_and(|owner| owner.uid == newest.id())
+        };
         neighbours.failing_pods().iter().find(is_its)?.start_error()
     }
 
@@ -128,12 +143,19 @@ impl Origin {
     }
 }
 
-pub(crate) fn newest(deployment: &str, neighbours: &impl Neighbours) -> Option<Arc<ReplicaSetView>> {
+pub(crate) fn newest(
+    deployment: &str,
+    neighbours: &impl Neighbours,
+) -> Option<Arc<ReplicaSetView>> {
     let mut sets = neighbours.replica_sets_of(deployment);
     sets.retain(|set| !set.is_terminating());
     // Those of a deleted Deployment of the same name may still be there, with higher revisions.
-    let latest = sets.iter().max_by_key(|set| &set.metadata.creation_timestamp)?;
-    let siblings = sets.iter().filter(|set| set.deployment() == latest.deployment());
+    let latest = sets
+        .iter()
+        .max_by_key(|set| &set.metadata.creation_timestamp)?;
+    let siblings = sets
+        .iter()
+        .filter(|set| set.deployment() == latest.deployment());
     siblings.max_by_key(|set| set.revision()).cloned()
 }
 
@@ -152,9 +174,15 @@ pub(crate) enum Keeper {
 impl Keeper {
     pub(crate) fn of(pod: &PoolPod, neighbours: &impl Neighbours) -> Self {
         let Some(set) = replica_set_of(pod, neighbours) else {
-            return if awaits_replica_set(pod) { Self::MayDelete } else { Self::Other };
+            return if awaits_replica_set(pod) {
+                Self::MayDelete
+            } else {
+                Self::Other
+            };
         };
-        let Some(origin) = set.origin() else { return Self::Other };
+        let Some(origin) = set.origin() else {
+            return Self::Other;
+        };
         let is_kept = !set.is_terminating() && !set.is_scaling_in();
         match newest(&origin.deployment, neighbours) {
             Some(newest) if newest.id() == set.id() => Self::Newest(origin),
@@ -170,13 +198,20 @@ impl Keeper {
     }
 }
 
-pub(crate) fn replica_set_of(pod: &PoolPod, neighbours: &impl Neighbours) -> Option<Arc<ReplicaSetView>> {
+pub(crate) fn replica_set_of(
+    pod: &PoolPod,
+    neighbours: &impl Neighbours,
+) -> Option<Arc<ReplicaSetView>> {
     let owner = pod.controller()?;
-    neighbours.replica_set(&owner.name).filter(|set| set.id() == owner.uid)
+    neighbours
+        .replica_set(&owner.name)
+        .filter(|set| set.id() == owner.uid)
 }
 
 /// Whether the pod looks like a Deployment's, so that nothing is known of it without its ReplicaSet.
 pub(crate) fn awaits_replica_set(pod: &PoolPod) -> bool {
     pod.label(TEMPLATE_HASH).is_some()
-        && pod.controller().is_some_and(|owner| is_built_in(owner, "ReplicaSet"))
+        && pod
+            .controller()
+            .is_some_and(|owner| is_built_in(owner, "ReplicaSet"))
 }

@@ -24,8 +24,11 @@ use drover_runtime::{Manager, Program, Watch};
 pub use options::Options;
 
 /// The binary's name, Lease and CRDs.
-pub const PROGRAM: Program =
-    Program { name: "drover-claimset", lease: "drover-claimset", crds: "crds/claimset/" };
+pub const PROGRAM: Program = Program {
+    name: "drover-claimset",
+    lease: "drover-claimset",
+    crds: "crds/claimset/",
+};
 
 /// A claim's labels are copied to its pod, its status and its set's status.
 const CLAIM_SIZE_LIMIT: usize = 64 * 1024;

@@ -10,7 +10,12 @@ use drover_runtime::parse_duration;
 #[command(about = None, long_about = None, next_help_heading = "Claims")]
 pub struct Options {
     /// Bind claims to pods, and drain released pods; turn it off where another controller does that
-    #[arg(long, value_name = "BOOL", default_value = "true", default_missing_value = "true")]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        default_value = "true",
+        default_missing_value = "true"
+    )]
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     pub(crate) binder: bool,
 

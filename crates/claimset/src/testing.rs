@@ -36,8 +36,7 @@ pub(crate) fn deleted() -> Value {
 
 /// What makes a pod one of the ReplicaSet with this template hash.
 pub(crate) fn of_template(hash: &str) -> Value {
-    let owner =
-        json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": hash, "uid": hash, "controller": true});
+    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": hash, "uid": hash, "controller": true});
     json!({"metadata": {"labels": {"pod-template-hash": hash}, "ownerReferences": [owner]}})
 }
 
@@ -63,7 +62,8 @@ impl World {
     /// A claim that selects `pool=a`.
     pub(crate) fn add_claim(&mut self, name: &str, spec: Value) -> &mut Self {
         let claim = json!({"apiVersion": "core.matrixorigin.io/v1alpha1", "spec": {"selector": {"matchLabels": {"pool": "a"}}}});
-        self.add("CNClaim", name, claim).edit(name, json!({"spec": spec}))
+        self.add("CNClaim", name, claim)
+            .edit(name, json!({"spec": spec}))
     }
 
     /// A ReplicaSet of the Deployment `warm`, named after its template's hash.
@@ -74,7 +74,10 @@ impl World {
     }
 
     pub(crate) fn revise(&mut self, hash: &str, revision: u8) -> &mut Self {
-        self.edit(hash, annotations(json!({"deployment.kubernetes.io/revision": revision.to_string()})))
+        self.edit(
+            hash,
+            annotations(json!({"deployment.kubernetes.io/revision": revision.to_string()})),
+        )
     }
 
     fn add(&mut self, kind: &str, name: &str, object: Value) -> &mut Self {
@@ -118,12 +121,18 @@ impl World {
     }
 
     pub(crate) fn label(&self, name: &str, key: &str) -> &str {
-        self.json(name)["metadata"]["labels"][key].as_str().unwrap_or_default()
+        self.json(name)["metadata"]["labels"][key]
+            .as_str()
+            .unwrap_or_default()
     }
 
     /// A pod's phase label and its claim, such as `Bound a`; empty if it is gone.
     pub(crate) fn state(&self, pod: &str) -> String {
-        [keys::PHASE, keys::CLAIMED_BY].map(|key| self.label(pod, key)).join(" ").trim().to_owned()
+        [keys::PHASE, keys::CLAIMED_BY]
+            .map(|key| self.label(pod, key))
+            .join(" ")
+            .trim()
+            .to_owned()
     }
 
     pub(crate) fn now(&self) -> Timestamp {
@@ -162,7 +171,9 @@ impl Neighbours for World {
     }
 
     fn ready_pods(&self, template_hash: &str) -> Vec<Arc<PoolPod>> {
-        self.all("Pod", |pod: &PoolPod| pod.ready_template_hash() == Some(template_hash))
+        self.all("Pod", |pod: &PoolPod| {
+            pod.ready_template_hash() == Some(template_hash)
+        })
     }
 
     fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>> {

@@ -7,7 +7,10 @@ use std::{
 
 use crate::{Error, Result, error::Attempt};
 
-pub(crate) fn command(program: impl AsRef<OsStr>, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
+pub(crate) fn command(
+    program: impl AsRef<OsStr>,
+    args: impl IntoIterator<Item: AsRef<OsStr>>,
+) -> Command {
     let mut command = Command::new(program);
     command.args(args);
     command
@@ -15,17 +18,27 @@ pub(crate) fn command(program: impl AsRef<OsStr>, args: impl IntoIterator<Item: 
 
 /// Runs `command` to its end, and fails with its output if it does.
 pub(crate) async fn run(command: Command) -> Result<()> {
-    let words: Vec<_> =
-        [command.get_program()].into_iter().chain(command.get_args()).map(OsStr::to_string_lossy).collect();
+    let words: Vec<_> = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .map(OsStr::to_string_lossy)
+        .collect();
     let line = words.join(" ");
     let mut command = tokio::process::Command::from(command);
-    let output =
-        command.stdin(Stdio::null()).kill_on_drop(true).output().await.attempt(format!("run `{line}`"))?;
+    let output = command
+        .stdin(Stdio::null())
+        .kill_on_drop(true)
+        .output()
+        .await
+        .attempt(format!("run `{line}`"))?;
     if output.status.success() {
         return Ok(());
     }
     let output = [output.stdout, output.stderr].concat();
-    Err(Error::Process { what: format!("`{line}` failed"), output: last_lines(&output) })
+    Err(Error::Process {
+        what: format!("`{line}` failed"),
+        output: last_lines(&output),
+    })
 }
 
 pub(crate) fn last_lines(output: &[u8]) -> String {

@@ -51,6 +51,9 @@ pub(crate) trait Attempt<T> {
 
 impl<T> Attempt<T> for io::Result<T> {
     fn attempt(self, action: impl Into<String>) -> Result<T, Error> {
-        self.map_err(|cause| Error::System { action: action.into(), cause })
+        self.map_err(|cause| Error::System {
+            action: action.into(),
+            cause,
+        })
     }
 }

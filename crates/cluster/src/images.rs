@@ -31,16 +31,34 @@ pub(crate) fn archive(
 ) -> io::Result<Vec<u8>> {
     let mut layer = Builder::new(Vec::new());
     for (directory, mode) in [("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)] {
-        layer.append_data(&mut header(EntryType::Directory, mode, 0), directory, io::empty())?;
+        layer.append_data(
+            &mut header(EntryType::Directory, mode, 0),
+            directory,
+            io::empty(),
+        )?;
     }
     add_file(&mut layer, "bin/busybox", &std::fs::read(busybox)?)?;
-    add_file(&mut layer, "etc/version", tags.first().map_or(&[], String::as_bytes))?;
+    add_file(
+        &mut layer,
+        "etc/version",
+        tags.first().map_or(&[], String::as_bytes),
+    )?;
     for (path, contents) in files {
         add_file(&mut layer, path.trim_start_matches('/'), contents)?;
     }
-    let applets = std::process::Command::new(busybox).arg("--list").output()?.stdout;
-    for applet in String::from_utf8_lossy(&applets).lines().filter(|applet| *applet != "busybox") {
-        layer.append_link(&mut header(EntryType::Symlink, 0o777, 0), format!("bin/{applet}"), "busybox")?;
+    let applets = std::process::Command::new(busybox)
+        .arg("--list")
+        .output()?
+        .stdout;
+    for applet in String::from_utf8_lossy(&applets)
+        .lines()
+        .filter(|applet| *applet != "busybox")
+    {
+        layer.append_link(
+            &mut header(EntryType::Symlink, 0o777, 0),
+            format!("bin/{applet}"),
+            "busybox",
+        )?;
     }
     let layer = layer.into_inner()?;
 
@@ -64,11 +82,18 @@ pub(crate) fn archive(
 }
 
 pub(crate) fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(bytes)
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 fn add_file(archive: &mut Builder<Vec<u8>>, path: &str, contents: &[u8]) -> io::Result<()> {
-    archive.append_data(&mut header(EntryType::Regular, 0o755, contents.len() as u64), path, contents)
+    archive.append_data(
+        &mut header(EntryType::Regular, 0o755, contents.len() as u64),
+        path,
+        contents,
+    )
 }
 
 fn header(kind: EntryType, mode: u32, size: u64) -> Header {

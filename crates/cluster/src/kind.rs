@@ -39,7 +39,16 @@ pub(crate) async fn create(state: &State, kind: &Path) -> Result<PathBuf> {
     eprintln!("Creating the kind cluster {name}");
     run(state.mark(command(
         kind,
-        ["create", "cluster", "--name", &name, "--kubeconfig", &kubeconfig, "--wait", "3m"],
+        [
+            "create",
+            "cluster",
+            "--name",
+            &name,
+            "--kubeconfig",
+            &kubeconfig,
+            "--wait",
+            "3m",
+        ],
     )))
     .await?;
     Ok(kubeconfig.into())
@@ -55,8 +64,19 @@ pub(crate) async fn load(state: &State, archive: &Path) -> Result<()> {
 
 /// Deletes the kind cluster that `directory` stands for, if there is one.
 pub(crate) fn delete(directory: &Path) -> io::Result<()> {
-    let Ok(kind) = fs::read_to_string(directory.join(RECORD)) else { return Ok(()) };
-    let mut delete = command(kind, ["delete", "cluster", "--name", &name_of(directory), "--kubeconfig"]);
+    let Ok(kind) = fs::read_to_string(directory.join(RECORD)) else {
+        return Ok(());
+    };
+    let mut delete = command(
+        kind,
+        [
+            "delete",
+            "cluster",
+            "--name",
+            &name_of(directory),
+            "--kubeconfig",
+        ],
+    );
     match delete.arg(directory.join(KUBECONFIG)).output() {
         Ok(output) if !output.status.success() => Err(io::Error::other(last_lines(&output.stderr))),
         // A program that is not there has made no cluster.
@@ -85,11 +105,21 @@ mod tests {
     async fn the_cluster_has_its_own_kubeconfig_and_is_deleted_even_if_creating_it_failed() {
         for create_status in [0, 1] {
             let scratch = tempfile::tempdir().unwrap();
-            let (kind, state) = (stand_in(scratch.path(), create_status).await, State::create().unwrap());
-            let identity = format!("cluster --name {} --kubeconfig {}", state.name(), state.path(KUBECONFIG));
+            let (kind, state) = (
+                stand_in(scratch.path(), create_status).await,
+                State::create().unwrap(),
+            );
+            let identity = format!(
+                "cluster --name {} --kubeconfig {}",
+                state.name(),
+                state.path(KUBECONFIG)
+            );
             match create(&state, &kind).await {
                 Ok(kubeconfig) => {
-                    assert_eq!((create_status, kubeconfig.parent()), (0, Some(state.directory())))
+                    assert_eq!(
+                        (create_status, kubeconfig.parent()),
+                        (0, Some(state.directory()))
+                    )
                 }
                 Err(error) => assert!(create_status == 1 && error.to_string().ends_with("no room")),
             }
@@ -97,7 +127,10 @@ mod tests {
             let loaded = format!("load image-archive --name {} a.tar", state.name());
             drop(state);
             let calls = fs::read_to_string(kind.with_extension("calls")).unwrap();
-            assert_eq!(calls, format!("create {identity} --wait 3m\n{loaded}\ndelete {identity}\n"));
+            assert_eq!(
+                calls,
+                format!("create {identity} --wait 3m\n{loaded}\ndelete {identity}\n")
+            );
         }
     }
 
@@ -105,7 +138,13 @@ mod tests {
     async fn kind_is_chosen_only_where_it_can_run() {
         let [yes, no, absent] = ["true", "false", "/nonexistent"].map(Path::new);
         assert_eq!(detect(yes, yes).await.0, Provider::Kind);
-        assert_eq!(detect(no, yes).await, (Provider::Local, "Docker does not answer"));
-        assert_eq!(detect(yes, absent).await, (Provider::Local, "Docker answers, but kind is not installed"));
+        assert_eq!(
+            detect(no, yes).await,
+            (Provider::Local, "Docker does not answer")
+        );
+        assert_eq!(
+            detect(yes, absent).await,
+            (Provider::Local, "Docker answers, but kind is not installed")
+        );
     }
 }

@@ -116,7 +116,14 @@ impl Cluster {
         if nodes == Nodes::Simulated {
             tasks.spawn(simulated::start(client.clone()).await?);
         }
-        Ok(Self { client, nodes, kubeconfig, local, _tasks: tasks, state })
+        Ok(Self {
+            client,
+            nodes,
+            kubeconfig,
+            local,
+            _tasks: tasks,
+            state,
+        })
     }
 
     /// An administrator's client.
@@ -136,7 +143,9 @@ impl Cluster {
 
     /// The kubeconfig for controllers, whose requests are in the [audit log](Self::audit_log).
     pub fn controller_kubeconfig(&self) -> &Path {
-        self.local.as_ref().map_or(&self.kubeconfig, |local| &local.controller_kubeconfig)
+        self.local
+            .as_ref()
+            .map_or(&self.kubeconfig, |local| &local.controller_kubeconfig)
     }
 
     /// The API server's record of the controllers' requests, one JSON event a line. Local only.
@@ -156,12 +165,19 @@ impl Cluster {
 
     /// Kills the API server, awaits `meanwhile`, and starts the server again. Local only.
     pub async fn without_api_server<T>(&self, meanwhile: impl Future<Output = T>) -> Result<T> {
-        self.local()?.without_api_server(&self.state, meanwhile).await
+        self.local()?
+            .without_api_server(&self.state, meanwhile)
+            .await
     }
 
     /// Kills the controller manager, awaits `meanwhile`, and starts the manager again. Local only.
-    pub async fn without_controller_manager<T>(&self, meanwhile: impl Future<Output = T>) -> Result<T> {
-        self.local()?.without_controller_manager(&self.state, meanwhile).await
+    pub async fn without_controller_manager<T>(
+        &self,
+        meanwhile: impl Future<Output = T>,
+    ) -> Result<T> {
+        self.local()?
+            .without_controller_manager(&self.state, meanwhile)
+            .await
     }
 
     /// The port of the cluster's etcd, on the loopback [inside](Self::inside). Local only.
@@ -190,8 +206,15 @@ impl Cluster {
     }
 
     /// Lets pods pull an image of busybox and `files`, which runs `command`, as `name`. Only for a local cluster's real node.
-    pub async fn push_image(&self, name: &str, command: &[&str], files: &images::Files) -> Result<()> {
-        self.local()?.push_image(&self.state, name, command, files).await
+    pub async fn push_image(
+        &self,
+        name: &str,
+        command: &[&str],
+        files: &images::Files,
+    ) -> Result<()> {
+        self.local()?
+            .push_image(&self.state, name, command, files)
+            .await
     }
 
     /// Gives the nodes the image in `archive`. Only for kind, and a local cluster's real node.
@@ -200,12 +223,15 @@ impl Cluster {
             Some(local) => local.tool(&self.state, "ctr")?,
             None => return kind::load(&self.state, archive).await,
         };
-        load.args(["--namespace=k8s.io", "images", "import"]).arg(archive);
+        load.args(["--namespace=k8s.io", "images", "import"])
+            .arg(archive);
         command::run(load).await
     }
 
     fn local(&self) -> Result<&local::Local> {
-        self.local.as_ref().ok_or_else(|| Error::Prerequisite("use a local cluster".into()))
+        self.local
+            .as_ref()
+            .ok_or_else(|| Error::Prerequisite("use a local cluster".into()))
     }
 
     /// Starts a process that ends with the cluster at the latest. Its output goes to `log`.
@@ -215,9 +241,13 @@ impl Cluster {
 }
 
 async fn connect(kubeconfig: &Path) -> Result<Client> {
-    let unusable = |cause| Error::Kubeconfig { path: kubeconfig.to_owned(), cause: Box::new(cause) };
+    let unusable = |cause| Error::Kubeconfig {
+        path: kubeconfig.to_owned(),
+        cause: Box::new(cause),
+    };
     let parsed = Kubeconfig::read_from(kubeconfig).map_err(unusable)?;
-    let config =
-        Config::from_custom_kubeconfig(parsed, &KubeConfigOptions::default()).await.map_err(unusable)?;
+    let config = Config::from_custom_kubeconfig(parsed, &KubeConfigOptions::default())
+        .await
+        .map_err(unusable)?;
     Ok(Client::try_from(config)?)
 }

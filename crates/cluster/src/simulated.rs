@@ -15,7 +15,9 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client, ResourceExt,
-    api::{ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions},
+    api::{
+        ApiResource, DeleteParams, DynamicObject, Patch, PatchParams, PostParams, Preconditions,
+    },
     runtime::{WatchStreamExt, watcher},
 };
 use serde_json::{Value, json};
@@ -30,10 +32,15 @@ const RETRY: Duration = Duration::from_millis(200);
 pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
     let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     let nodes = Api::<Node>::all(client.clone());
-    nodes.patch(NODE, &PatchParams::apply(NODE), &Patch::Apply(node)).await?;
+    nodes
+        .patch(NODE, &PatchParams::apply(NODE), &Patch::Apply(node))
+        .await?;
 
     let resource = ApiResource::erase::<Pod>(&());
-    let pods = watcher(Api::<DynamicObject>::all_with(client.clone(), &resource), watcher::Config::default());
+    let pods = watcher(
+        Api::<DynamicObject>::all_with(client.clone(), &resource),
+        watcher::Config::default(),
+    );
     // Tests listen on pods' addresses, so clusters that run at once must not count from the same one.
     let first = RandomState::new().hash_one(NODE) as u32 as usize;
     let pods = pods.applied_objects().filter_map(async |pod| {
@@ -61,22 +68,42 @@ pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
 /// Takes a pod one step further. `serial` differs from call to call, and gives a new pod its IP.
 async fn advance(api: &Api<DynamicObject>, pod: &DynamicObject, serial: usize) -> kube::Result<()> {
     let name = pod.name_any();
-    let (old, deleted) = (&pod.data["status"], pod.metadata.deletion_timestamp.is_some());
+    let (old, deleted) = (
+        &pod.data["status"],
+        pod.metadata.deletion_timestamp.is_some(),
+    );
     let finished = old["phase"] == "Succeeded" || old["phase"] == "Failed";
     if pod.data["spec"]["nodeName"].is_null() {
         let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name, "uid": pod.uid()}, "target": {"name": NODE}});
-        api.create_subresource::<_, Value>("binding", &name, &PostParams::default(), &binding).await?;
+        api.create_subresource::<_, Value>("binding", &name, &PostParams::default(), &binding)
+            .await?;
     } else if pod.data["spec"]["nodeName"] != NODE {
         // A test plays the kubelet of any other node.
     } else if !finished {
         let status = status(pod, serial);
-        if status.as_object().into_iter().flatten().any(|(key, value)| old[key] != *value) {
-            let patch = json!({"metadata": {"resourceVersion": pod.resource_version()}, "status": status});
-            api.patch_status(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        if status
+            .as_object()
+            .into_iter()
+            .flatten()
+            .any(|(key, value)| old[key] != *value)
+        {
+            let patch =
+                json!({"metadata": {"resourceVersion": pod.resource_version()}, "status": status});
+            api.patch_status(&name, &PatchParams::default(), &Patch::Merge(patch))
+                .await?;
         }
     } else if deleted && pod.metadata.deletion_grace_period_seconds != Some(0) {
-        let preconditions = Preconditions { uid: pod.uid(), resource_version: None };
-        api.delete(&name, &DeleteParams::default().grace_period(0).preconditions(preconditions)).await?;
+        let preconditions = Preconditions {
+            uid: pod.uid(),
+            resource_version: None,
+        };
+        api.delete(
+            &name,
+            &DeleteParams::default()
+                .grace_period(0)
+                .preconditions(preconditions),
+        )
+        .await?;
     }
     Ok(())
 }
@@ -90,15 +117,25 @@ fn status(pod: &DynamicObject, serial: usize) -> Value {
     let init = kubelet.containers(
         "initContainers",
         "initContainerStatuses",
-        if policy == "Never" { policy } else { "OnFailure" },
+        if policy == "Never" {
+            policy
+        } else {
+            "OnFailure"
+        },
         true,
     );
-    let initialized =
-        init.iter().all(|status| status["ready"] == true || status["state"]["terminated"]["exitCode"] == 0);
+    let initialized = init
+        .iter()
+        .all(|status| status["ready"] == true || status["state"]["terminated"]["exitCode"] == 0);
     let apps = kubelet.containers("containers", "containerStatuses", policy, initialized);
-    let failed =
-        |status: &Value| status["state"]["terminated"]["exitCode"].as_i64().is_some_and(|code| code != 0);
-    let ended = apps.iter().all(|status| status["state"]["terminated"].is_object());
+    let failed = |status: &Value| {
+        status["state"]["terminated"]["exitCode"]
+            .as_i64()
+            .is_some_and(|code| code != 0)
+    };
+    let ended = apps
+        .iter()
+        .all(|status| status["state"]["terminated"].is_object());
     let phase = if init.iter().any(failed) || (ended && apps.iter().any(failed)) {
         "Failed"
     } else if ended {
@@ -112,17 +149,24 @@ fn status(pod: &DynamicObject, serial: usize) -> Value {
     };
 
     let mut conditions = list(&old["conditions"]).to_vec();
-    let is_open =
-        |gate: &Value| conditions.iter().any(|c| c["type"] == gate["conditionType"] && c["status"] == "True");
+    let is_open = |gate: &Value| {
+        conditions
+            .iter()
+            .any(|c| c["type"] == gate["conditionType"] && c["status"] == "True")
+    };
     let ready = apps.iter().all(|status| status["ready"] == true)
         && list(&spec["readinessGates"]).iter().all(is_open);
     let ready = if ready { "True" } else { "False" };
-    if !conditions.iter().any(|condition| condition["type"] == "Ready" && condition["status"] == ready) {
+    if !conditions
+        .iter()
+        .any(|condition| condition["type"] == "Ready" && condition["status"] == ready)
+    {
         conditions.retain(|condition| condition["type"] != "Ready");
         conditions.push(json!({"type": "Ready", "status": ready, "lastTransitionTime": now}));
     }
     // On the loopback, so that a controller which calls a pod reaches nothing outside this machine.
-    let new_ip = json!(std::net::Ipv4Addr::from(0x7f40_0000 + (serial as u32 & 0x7f_ffff)).to_string());
+    let new_ip =
+        json!(std::net::Ipv4Addr::from(0x7f40_0000 + (serial as u32 & 0x7f_ffff)).to_string());
     json!({
         "phase": phase,
         "observedGeneration": pod.metadata.generation,
@@ -143,29 +187,45 @@ impl Kubelet<'_> {
     fn containers(&self, specs: &str, statuses: &str, policy: &str, may_start: bool) -> Vec<Value> {
         let statuses = list(&self.pod.data["status"][statuses]);
         let status = |spec: &Value| {
-            let old = statuses.iter().find(|status| status["name"] == spec["name"]).unwrap_or(&Value::Null);
-            let mut status =
-                self.container(spec, old, spec["restartPolicy"].as_str().unwrap_or(policy), may_start);
+            let old = statuses
+                .iter()
+                .find(|status| status["name"] == spec["name"])
+                .unwrap_or(&Value::Null);
+            let mut status = self.container(
+                spec,
+                old,
+                spec["restartPolicy"].as_str().unwrap_or(policy),
+                may_start,
+            );
             // The API server allows a resize only where the node reports resources.
             status["resources"] = or(&spec["resources"], &json!({})).clone();
             status
         };
-        list(&self.pod.data["spec"][specs]).iter().map(status).collect()
+        list(&self.pod.data["spec"][specs])
+            .iter()
+            .map(status)
+            .collect()
     }
 
     fn container(&self, spec: &Value, old: &Value, policy: &str, may_start: bool) -> Value {
         let image = spec["image"].as_str().unwrap_or_default();
-        let stopping = self.pod.metadata.deletion_timestamp.is_some() && old["state"]["running"].is_object();
+        let stopping =
+            self.pod.metadata.deletion_timestamp.is_some() && old["state"]["running"].is_object();
         let unblocked = may_start && old["state"]["waiting"]["reason"] == "PodInitializing";
         if old["image"] == image && !stopping && !unblocked {
             return old.clone();
         }
         let ran = old["containerID"].is_string();
-        let mut status = json!({"name": spec["name"], "image": image, "imageID": "", "ready": false});
+        let mut status =
+            json!({"name": spec["name"], "image": image, "imageID": "", "ready": false});
         status["restartCount"] = json!(old["restartCount"].as_i64().unwrap_or(0));
         let waiting = |reason: &str| json!({"waiting": {"reason": reason}});
         if !may_start || image.ends_with(":missing") {
-            status["state"] = waiting(if may_start { "ImagePullBackOff" } else { "PodInitializing" });
+            status["state"] = waiting(if may_start {
+                "ImagePullBackOff"
+            } else {
+                "PodInitializing"
+            });
             if ran {
                 status["containerID"] = old["containerID"].clone();
             }
@@ -173,7 +233,14 @@ impl Kubelet<'_> {
         }
 
         let restarts = old["restartCount"].as_i64().unwrap_or(0) + i64::from(ran && !stopping);
-        let digest = images::sha256(if image == images::NEW_ALIAS { images::NEW } else { image }.as_bytes());
+        let digest = images::sha256(
+            if image == images::NEW_ALIAS {
+                images::NEW
+            } else {
+                image
+            }
+            .as_bytes(),
+        );
         status["restartCount"] = json!(restarts);
         status["imageID"] = json!(format!("sha256:{digest}"));
         status["containerID"] = json!(format!(
@@ -189,7 +256,8 @@ impl Kubelet<'_> {
         let reason = if code == 0 { "Completed" } else { "Error" };
         status["state"] = json!({"terminated": {"exitCode": code, "reason": reason, "startedAt": self.now, "finishedAt": self.now}});
         if !stopping && (policy == "Always" || (policy == "OnFailure" && code != 0)) {
-            status["lastState"] = std::mem::replace(&mut status["state"], waiting("CrashLoopBackOff"));
+            status["lastState"] =
+                std::mem::replace(&mut status["state"], waiting("CrashLoopBackOff"));
         }
         status
     }
@@ -197,19 +265,39 @@ impl Kubelet<'_> {
 
 /// `None` for a container that runs until it is stopped.
 fn exit_code(container: &Value) -> Option<i32> {
-    if container["image"].as_str().is_some_and(|image| image.ends_with(":failing")) {
+    if container["image"]
+        .as_str()
+        .is_some_and(|image| image.ends_with(":failing"))
+    {
         return Some(1);
     }
-    if container["image"].as_str().is_some_and(|image| image.ends_with(":waiting")) {
+    if container["image"]
+        .as_str()
+        .is_some_and(|image| image.ends_with(":waiting"))
+    {
         return None;
     }
-    let arguments =
-        list(&container["command"]).iter().chain(list(&container["args"])).filter_map(Value::as_str);
-    let words: Vec<_> = arguments.flat_map(|argument| argument.split([' ', ';', '\n'])).collect();
-    if words.is_empty() || words.windows(2).any(|pair| pair[0] == "sleep" && pair[1].starts_with("inf")) {
+    let arguments = list(&container["command"])
+        .iter()
+        .chain(list(&container["args"]))
+        .filter_map(Value::as_str);
+    let words: Vec<_> = arguments
+        .flat_map(|argument| argument.split([' ', ';', '\n']))
+        .collect();
+    if words.is_empty()
+        || words
+            .windows(2)
+            .any(|pair| pair[0] == "sleep" && pair[1].starts_with("inf"))
+    {
         return None;
     }
-    Some(words.windows(2).rfind(|pair| pair[0] == "exit").and_then(|pair| pair[1].parse().ok()).unwrap_or(0))
+    Some(
+        words
+            .windows(2)
+            .rfind(|pair| pair[0] == "exit")
+            .and_then(|pair| pair[1].parse().ok())
+            .unwrap_or(0),
+    )
 }
 
 fn list(value: &Value) -> &[Value] {

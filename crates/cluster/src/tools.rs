@@ -16,7 +16,12 @@ use crate::{
 const KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_VERSION: &str = "3.4.16";
 const HELM_VERSION: &str = "4.2.0";
-const CONTROL_PLANE: [&str; 4] = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl"];
+const CONTROL_PLANE: [&str; 4] = [
+    "etcd",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kubectl",
+];
 const NODE: [&str; 3] = ["kube-scheduler", "kubelet", "kube-proxy"];
 
 /// Programs and their Debian packages, which need the package manager for their libraries.
@@ -39,17 +44,29 @@ pub(crate) struct Tools {
 impl Tools {
     /// Our own directories come first, then `PATH` and the usual places of the node's parts.
     pub(crate) fn new() -> Result<Self> {
-        let system =
-            ["/usr/sbin", "/sbin", "/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin"].map(PathBuf::from);
+        let system = [
+            "/usr/sbin",
+            "/sbin",
+            "/usr/lib/cni",
+            "/usr/libexec/cni",
+            "/opt/cni/bin",
+        ]
+        .map(PathBuf::from);
         let path = env::var_os("PATH").unwrap_or_default();
-        Ok(Self::within(home()?.join("tools"), env::split_paths(&path).chain(system)))
+        Ok(Self::within(
+            home()?.join("tools"),
+            env::split_paths(&path).chain(system),
+        ))
     }
 
     fn within(root: PathBuf, elsewhere: impl Iterator<Item = PathBuf>) -> Self {
-        let own =
-            ["usr/bin", "usr/sbin", "bin", "usr/lib/cni"].map(|directory| root.join("node").join(directory));
-        let search_path =
-            [Self::kubernetes_prefix(&root).join("bin")].into_iter().chain(own).chain(elsewhere).collect();
+        let own = ["usr/bin", "usr/sbin", "bin", "usr/lib/cni"]
+            .map(|directory| root.join("node").join(directory));
+        let search_path = [Self::kubernetes_prefix(&root).join("bin")]
+            .into_iter()
+            .chain(own)
+            .chain(elsewhere)
+            .collect();
         Self { root, search_path }
     }
 
@@ -58,11 +75,15 @@ impl Tools {
     }
 
     pub(crate) fn find(&self, program: &str) -> Option<PathBuf> {
-        self.search_path.iter().map(|directory| directory.join(program)).find(|path| path.is_file())
+        self.search_path
+            .iter()
+            .map(|directory| directory.join(program))
+            .find(|path| path.is_file())
     }
 
     pub(crate) fn get(&self, program: &str) -> Result<PathBuf> {
-        self.find(program).ok_or_else(|| Error::Prerequisite(format!("install {program} and put it on PATH")))
+        self.find(program)
+            .ok_or_else(|| Error::Prerequisite(format!("install {program} and put it on PATH")))
     }
 
     /// For the components, which start others by name.
@@ -75,7 +96,9 @@ impl Tools {
             .and_then(|()| File::open(&self.root))
             .attempt("create the directory for tools")?;
         let locked = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await;
-        locked.unwrap_or_else(|error| Err(error.into())).attempt("lock the directory for tools")
+        locked
+            .unwrap_or_else(|error| Err(error.into()))
+            .attempt("lock the directory for tools")
     }
 
     /// Always our own: Helm 3 does not wait for custom kinds.
@@ -103,20 +126,30 @@ impl Tools {
     pub(crate) async fn install(&self, with_node: bool) -> Result<()> {
         let _alone = self.lock().await?;
         self.install_kubernetes(with_node).await?;
-        if with_node { self.install_packages(&INSTALLED, &UNPACKED).await } else { Ok(()) }
+        if with_node {
+            self.install_packages(&INSTALLED, &UNPACKED).await
+        } else {
+            Ok(())
+        }
     }
 
     async fn install_kubernetes(&self, with_node: bool) -> Result<()> {
         let prefix = Self::kubernetes_prefix(&self.root);
-        let mut needed = CONTROL_PLANE.iter().chain(NODE.iter().filter(|_| with_node));
+        let mut needed = CONTROL_PLANE
+            .iter()
+            .chain(NODE.iter().filter(|_| with_node));
         if !unfinished(&prefix).exists() && needed.all(|program| self.find(program).is_some()) {
             return Ok(());
         }
-        let parts =
-            ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"));
+        let parts = ["server", "node", "client"]
+            .map(|part| format!("kubernetes-{part}={KUBERNETES_VERSION}"));
         let what = format!("Kubernetes {KUBERNETES_VERSION} and etcd {ETCD_VERSION}");
-        self.install_from_conda(&what, &prefix, parts.into_iter().chain([format!("etcd={ETCD_VERSION}")]))
-            .await
+        self.install_from_conda(
+            &what,
+            &prefix,
+            parts.into_iter().chain([format!("etcd={ETCD_VERSION}")]),
+        )
+        .await
     }
 
     async fn install_from_conda(
@@ -125,17 +158,31 @@ impl Tools {
         prefix: &Path,
         packages: impl IntoIterator<Item = String>,
     ) -> Result<()> {
-        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(|program| self.find(program));
+        let conda = ["micromamba", "mamba", "conda"]
+            .into_iter()
+            .find_map(|program| self.find(program));
         let conda = conda.ok_or_else(|| {
             Error::Prerequisite(format!(
                 "install micromamba (or conda) and put it on PATH: it is needed to fetch {what}"
             ))
         })?;
-        eprintln!("Installing {what} from conda-forge into {}", prefix.display());
+        eprintln!(
+            "Installing {what} from conda-forge into {}",
+            prefix.display()
+        );
         fs::write(unfinished(prefix), "").attempt("begin the installation")?;
         let _ = fs::remove_dir_all(prefix);
-        let mut create =
-            command(conda, ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]);
+        let mut create = command(
+            conda,
+            [
+                "create",
+                "--yes",
+                "--quiet",
+                "--override-channels",
+                "--channel",
+                "conda-forge",
+            ],
+        );
         create.arg("--prefix").arg(prefix).args(packages);
         run(create).await?;
         fs::remove_file(unfinished(prefix)).attempt("end the installation")
@@ -165,14 +212,23 @@ impl Tools {
         let _ = run(apt(&["update"])).await;
         if !to_install.is_empty() {
             eprintln!("Installing {} with apt-get", to_install.join(", "));
-            run(apt(&[&["install", "--yes", "--no-install-recommends"], &*to_install].concat())).await?;
+            run(apt(&[
+                &["install", "--yes", "--no-install-recommends"],
+                &*to_install,
+            ]
+            .concat()))
+            .await?;
         }
         if to_unpack.is_empty() {
             return Ok(());
         }
 
         let (node, staging) = (self.root.join("node"), self.root.join("staging"));
-        eprintln!("Unpacking the system's packages {} into {}", to_unpack.join(", "), node.display());
+        eprintln!(
+            "Unpacking the system's packages {} into {}",
+            to_unpack.join(", "),
+            node.display()
+        );
         let _ = fs::remove_dir_all(&staging);
         fs::create_dir(&staging).attempt("create a directory for packages")?;
         let mut download = apt(&[&["download"], &*to_unpack].concat());
@@ -185,7 +241,11 @@ impl Tools {
             .collect();
         let files = staging.join("files");
         for package in packages {
-            run(command("dpkg-deb", [Path::new("--extract"), &package, &files])).await?;
+            run(command(
+                "dpkg-deb",
+                [Path::new("--extract"), &package, &files],
+            ))
+            .await?;
         }
         // As links, so that an interruption leaves no program half written.
         run(command("cp", [Path::new("-alfT"), &files, &node])).await?;
@@ -217,8 +277,13 @@ mod tests {
 
     fn machine_with(programs: &[&str]) -> (tempfile::TempDir, Tools) {
         let scratch = tempfile::tempdir().unwrap();
-        programs.iter().for_each(|program| fs::write(scratch.path().join(program), "").unwrap());
-        let tools = Tools::within(scratch.path().join("tools"), [scratch.path().to_owned()].into_iter());
+        programs
+            .iter()
+            .for_each(|program| fs::write(scratch.path().join(program), "").unwrap());
+        let tools = Tools::within(
+            scratch.path().join("tools"),
+            [scratch.path().to_owned()].into_iter(),
+        );
         (scratch, tools)
     }
 
@@ -232,9 +297,21 @@ mod tests {
     #[tokio::test]
     async fn what_cannot_be_installed_is_named() {
         let (_scratch, tools) = machine_with(&CONTROL_PLANE);
-        assert!(tools.install(true).await.unwrap_err().to_string().starts_with("install micromamba"));
+        assert!(
+            tools
+                .install(true)
+                .await
+                .unwrap_err()
+                .to_string()
+                .starts_with("install micromamba")
+        );
         let (_scratch, tools) = machine_with(
-            &[&CONTROL_PLANE[..], &NODE, &["ip", "containerd", "docker-registry", "host-local"]].concat(),
+            &[
+                &CONTROL_PLANE[..],
+                &NODE,
+                &["ip", "containerd", "docker-registry", "host-local"],
+            ]
+            .concat(),
         );
         assert!(
             tools

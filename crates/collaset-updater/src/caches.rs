@@ -86,13 +86,20 @@ impl Caches {
 
     /// The namespace of `object`.
     pub(crate) fn beside<'a, R: Resource>(&'a self, object: &'a R) -> impl Namespace + 'a {
-        Beside { caches: self, object }
+        Beside {
+            caches: self,
+            object,
+        }
     }
 }
 
 /// The keys of the `objects` that are `concerned`.
 pub(crate) fn keys_of<V: View>(objects: Vec<Arc<V>>, concerned: impl Fn(&V) -> bool) -> Vec<Key> {
-    objects.iter().filter(|object| concerned(object)).map(|object| Key::of(&**object)).collect()
+    objects
+        .iter()
+        .filter(|object| concerned(object))
+        .map(|object| Key::of(&**object))
+        .collect()
 }
 
 struct Beside<'a, R> {
@@ -142,7 +149,10 @@ impl<R: Resource> Namespace for Beside<'_, R> {
     }
 
     fn has_revision(&self, name: &str) -> bool {
-        self.caches.revisions.lookup(&Key::beside(self.object, name)).is_some()
+        self.caches
+            .revisions
+            .lookup(&Key::beside(self.object, name))
+            .is_some()
     }
 
     fn revision(&self, name: &str) -> Option<Arc<Revision>> {

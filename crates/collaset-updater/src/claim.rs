@@ -2,7 +2,9 @@
 
 use drover_core::{meta::MetaExt, quantity};
 use drover_runtime::template::Object;
-use k8s_openapi::{api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::{
+    api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use kube::Resource;
 use serde::Deserialize;
 use serde_json::Value;
@@ -56,12 +58,22 @@ pub(crate) fn requested_size(spec: &Value) -> i128 {
 impl Claim {
     /// The UID of the set that it belongs to, or that it belonged to until that was deleted.
     pub(crate) fn holder(&self) -> Option<&str> {
-        self.controller().map(|owner| &*owner.uid).or_else(|| self.annotation(KEPT_BY))
+        self.controller()
+            .map(|owner| &*owner.uid)
+            .or_else(|| self.annotation(KEPT_BY))
     }
 
     /// Older claims have it only in their name, `<set>-<template>-<suffix>`.
     pub(crate) fn template_name(&self, set: &str) -> Option<&str> {
-        let in_name = || Some(self.name().strip_prefix(set)?.strip_prefix('-')?.rsplit_once('-')?.0);
+        let in_name = || {
+            Some(
+                self.name()
+                    .strip_prefix(set)?
+                    .strip_prefix('-')?
+                    .rsplit_once('-')?
+                    .0,
+            )
+        };
         self.label(TEMPLATE_NAME).or_else(in_name)
     }
 
@@ -78,27 +90,42 @@ impl Claim {
     pub(crate) fn source<'a>(&self, history: &'a History) -> Option<&'a ClaimTemplate> {
         let hash = self.label(TEMPLATE_HASH)?;
         let blueprints = history.iter().filter_map(|revision| revision.blueprint());
-        blueprints.flat_map(|blueprint| &blueprint.claims).find(|template| template.hash == hash)
+        blueprints
+            .flat_map(|blueprint| &blueprint.claims)
+            .find(|template| template.hash == hash)
     }
 
     /// `updated_is_current` says that `template` is the one that all pods last had, as in a rollback. A claim
     /// that has grown meanwhile then stays as large as it is.
-    pub(crate) fn fit(&self, template: &ClaimTemplate, history: &History, updated_is_current: bool) -> Fit {
+    pub(crate) fn fit(
+        &self,
+        template: &ClaimTemplate,
+        history: &History,
+        updated_is_current: bool,
+    ) -> Fit {
         let wanted = &template.written["spec"];
         if self.cannot_reach(requested_size(wanted)) {
             return Fit::Incompatible("cannot be expanded by its storage driver".into());
         }
         let cannot_change = |field: &str| Fit::Incompatible(format!("cannot change its {field}"));
         let Some(source) = self.source(history) else {
-            return self.differing_field(wanted).map_or(Fit::Patchable, cannot_change);
+            return self
+                .differing_field(wanted)
+                .map_or(Fit::Patchable, cannot_change);
         };
         if source.means(template) {
             return Fit::Exact;
         }
         // A template may spell out what the claim has by default, such as its storage class.
-        let is_so_already =
-            |field: &String| field.strip_prefix("spec.").is_some_and(|key| self.spec[key] == wanted[key]);
-        if let Some(field) = source.immutable_differences(template).iter().find(|field| !is_so_already(field))
+        let is_so_already = |field: &String| {
+            field
+                .strip_prefix("spec.")
+                .is_some_and(|key| self.spec[key] == wanted[key])
+        };
+        if let Some(field) = source
+            .immutable_differences(template)
+            .iter()
+            .find(|field| !is_so_already(field))
         {
             return cannot_change(field);
         }
@@ -114,15 +141,24 @@ impl Claim {
 
     /// A claim that has never had a volume holds no data.
     pub(crate) fn has_been_bound(&self) -> bool {
-        self.spec["volumeName"].as_str().is_some_and(|volume| !volume.is_empty())
+        self.spec["volumeName"]
+            .as_str()
+            .is_some_and(|volume| !volume.is_empty())
     }
 
     pub(crate) fn capacity(&self) -> Option<i128> {
-        self.status.capacity.get("storage").and_then(quantity::of_json)
+        self.status
+            .capacity
+            .get("storage")
+            .and_then(quantity::of_json)
     }
 
     fn cannot_reach(&self, size: i128) -> bool {
-        let state = self.status.allocated_resource_statuses.get("storage").and_then(Value::as_str);
+        let state = self
+            .status
+            .allocated_resource_statuses
+            .get("storage")
+            .and_then(Value::as_str);
         state.is_some_and(|state| state.ends_with("Infeasible"))
             && size >= self.size()
             && self.capacity().is_some_and(|capacity| capacity < size)
@@ -130,13 +166,27 @@ impl Claim {
 
     /// For a claim of unknown source, only the fields that the API server stores as they were written count.
     fn differing_field(&self, wanted: &Value) -> Option<&'static str> {
-        let has_mode = |mode| self.spec["accessModes"].as_array().is_some_and(|modes| modes.contains(mode));
+        let has_mode = |mode| {
+            self.spec["accessModes"]
+                .as_array()
+                .is_some_and(|modes| modes.contains(mode))
+        };
         let differs = |key| !wanted[key].is_null() && wanted[key] != self.spec[key];
         let differences = [
-            ("spec.accessModes", !wanted["accessModes"].as_array().into_iter().flatten().all(has_mode)),
+            (
+                "spec.accessModes",
+                !wanted["accessModes"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .all(has_mode),
+            ),
             ("spec.storageClassName", differs("storageClassName")),
             ("spec.volumeMode", differs("volumeMode")),
         ];
-        differences.into_iter().find(|(_, differs)| *differs).map(|(field, _)| field)
+        differences
+            .into_iter()
+            .find(|(_, differs)| *differs)
+            .map(|(field, _)| field)
     }
 }

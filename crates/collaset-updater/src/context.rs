@@ -68,7 +68,10 @@ pub(crate) type Changes = BTreeMap<i64, Option<Entry>>;
 impl From<Stored> for Context {
     fn from(Stored { metadata, spec }: Stored) -> Self {
         let read = |InstanceContext { id, data }| (id, (Entry::read(&data), data));
-        Self { metadata, entries: spec.contexts.into_iter().map(read).collect() }
+        Self {
+            metadata,
+            entries: spec.contexts.into_iter().map(read).collect(),
+        }
     }
 }
 
@@ -77,11 +80,15 @@ impl Entry {
         let text = |key| data.get(key).map(|value| Arc::<str>::from(&**value));
         let flag = |key| data.get(key).is_some_and(|value| value == "true");
         let id = |key| data.get(key)?.parse().ok();
-        let decorations: Option<Vec<_>> =
-            data.get(DECORATIONS).and_then(|json| serde_json::from_str(json).ok());
+        let decorations: Option<Vec<_>> = data
+            .get(DECORATIONS)
+            .and_then(|json| serde_json::from_str(json).ok());
         Self {
             owner: text(OWNER).unwrap_or_default(),
-            variant: Variant::new(text(REVISION).unwrap_or_default(), decorations.unwrap_or_default()),
+            variant: Variant::new(
+                text(REVISION).unwrap_or_default(),
+                decorations.unwrap_or_default(),
+            ),
             is_new: flag(NEW),
             is_recreating: flag(RECREATING),
             is_leaving: flag(LEAVING),
@@ -101,7 +108,10 @@ impl Entry {
         let values = [
             (OWNER, Some(self.owner.to_string())),
             (REVISION, Some(self.variant.revision.to_string())),
-            (DECORATIONS, is_decorated.then(|| self.variant.decorations_as_json())),
+            (
+                DECORATIONS,
+                is_decorated.then(|| self.variant.decorations_as_json()),
+            ),
             (NEW, flag(self.is_new)),
             (RECREATING, flag(self.is_recreating)),
             (LEAVING, flag(self.is_leaving)),
@@ -124,7 +134,8 @@ impl Context {
     }
 
     pub(crate) fn entries_of<'a>(&'a self, set: &'a str) -> impl Iterator<Item = (i64, &'a Entry)> {
-        self.entries().filter(move |(_, entry)| *entry.owner == *set)
+        self.entries()
+            .filter(move |(_, entry)| *entry.owner == *set)
     }
 
     pub(crate) fn get(&self, id: i64) -> Option<&Entry> {
@@ -134,14 +145,18 @@ impl Context {
     /// The write that makes `changes` in the context called `name`. An empty context is deleted.
     pub(crate) fn store(stored: Option<&Self>, name: &str, changes: &Changes) -> Option<Write> {
         let old = stored.iter().flat_map(|context| &context.entries);
-        let mut all: BTreeMap<_, _> =
-            old.filter(|_| !changes.is_empty()).map(|(id, (_, data))| (*id, data.clone())).collect();
+        let mut all: BTreeMap<_, _> = old
+            .filter(|_| !changes.is_empty())
+            .map(|(id, (_, data))| (*id, data.clone()))
+            .collect();
         for (id, entry) in changes {
             let data = all.remove(id).unwrap_or_default();
             all.extend(entry.as_ref().map(|entry| (*id, entry.written_over(data))));
         }
-        let contexts: Vec<Value> =
-            all.into_iter().map(|(id, data)| json!({"id": id, "data": data})).collect();
+        let contexts: Vec<Value> = all
+            .into_iter()
+            .map(|(id, data)| json!({"id": id, "data": data}))
+            .collect();
         let is_empty = contexts.is_empty();
         let body = Value::from_iter([("spec", Value::from_iter([("contexts", contexts)]))]);
         match stored {

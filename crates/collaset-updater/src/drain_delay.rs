@@ -26,7 +26,9 @@ pub(crate) enum Purpose {
 impl DrainDelays {
     pub(crate) fn of(set: &CollaSet, options: &Options) -> Self {
         let delay = |seconds: Option<i32>| {
-            seconds.filter(|seconds| *seconds >= 0).map(|seconds| SignedDuration::from_secs(seconds.into()))
+            seconds
+                .filter(|seconds| *seconds >= 0)
+                .map(|seconds| SignedDuration::from_secs(seconds.into()))
         };
         Self {
             update: delay(set.spec.update_strategy.operation_delay_seconds),
@@ -37,7 +39,11 @@ impl DrainDelays {
 
     /// `has_service` says whether a Service selects the pod.
     pub(crate) fn get(self, purpose: Purpose, has_service: bool) -> SignedDuration {
-        let default = if has_service { self.default } else { SignedDuration::ZERO };
+        let default = if has_service {
+            self.default
+        } else {
+            SignedDuration::ZERO
+        };
         match purpose {
             Purpose::Update => self.update.unwrap_or(default),
             Purpose::ScaleIn => self.scale_in.unwrap_or(default),

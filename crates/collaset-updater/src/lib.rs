@@ -33,8 +33,11 @@ use drover_runtime::{Manager, Program};
 pub use options::Options;
 
 /// The binary's name, Lease and CRDs.
-pub const PROGRAM: Program =
-    Program { name: "drover-collaset-updater", lease: "drover-collaset-updater", crds: "crds/collaset/" };
+pub const PROGRAM: Program = Program {
+    name: "drover-collaset-updater",
+    lease: "drover-collaset-updater",
+    crds: "crds/collaset/",
+};
 
 /// Adds the controllers and their watches to `manager`.
 pub fn register(manager: &mut Manager, options: &Options) {

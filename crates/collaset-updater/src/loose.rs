@@ -23,8 +23,12 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
     });
     let for_services = waiting.clone();
     queue
-        .wake_on(&caches.rules, move |rule| keys_of(waiting.all(rule), |_| true))
-        .wake_on(&caches.services, move |service| keys_of(for_services.all(service), |_| true));
+        .wake_on(&caches.rules, move |rule| {
+            keys_of(waiting.all(rule), |_| true)
+        })
+        .wake_on(&caches.services, move |service| {
+            keys_of(for_services.all(service), |_| true)
+        });
 }
 
 struct LoosePods(Caches);
@@ -35,9 +39,10 @@ pub(crate) struct Observed {
 }
 
 pub(crate) fn observe(pod: Arc<Pod>, namespace: &impl Namespace) -> Option<Observed> {
-    pod.set_name()
-        .is_none()
-        .then(|| Observed { surroundings: Surroundings::of(namespace, DrainDelays::default()), pod })
+    pod.set_name().is_none().then(|| Observed {
+        surroundings: Surroundings::of(namespace, DrainDelays::default()),
+        pod,
+    })
 }
 
 pub(crate) fn plan(Observed { pod, surroundings }: &Observed, now: Timestamp) -> Plan {
@@ -59,7 +64,10 @@ impl Controller for LoosePods {
     }
 
     fn decide(observed: &Option<Observed>, now: Timestamp) -> Plan {
-        observed.as_ref().map(|observed| plan(observed, now)).unwrap_or_default()
+        observed
+            .as_ref()
+            .map(|observed| plan(observed, now))
+            .unwrap_or_default()
     }
 
     fn status(_: &Option<Observed>, _: &[Failure], _: Timestamp) -> Option<()> {

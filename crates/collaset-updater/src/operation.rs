@@ -70,23 +70,45 @@ pub(crate) struct Surroundings {
 
 impl Surroundings {
     pub(crate) fn of(namespace: &impl Namespace, delays: DrainDelays) -> Self {
-        Self { verdicts: Verdicts::of(namespace.rules()), services: namespace.services(), delays }
+        Self {
+            verdicts: Verdicts::of(namespace.rules()),
+            services: namespace.services(),
+            delays,
+        }
     }
 
     /// When `pod` will have been out of service for its delay. `None` until `lifecycle` allows the work.
-    pub(crate) fn delay_ends(&self, pod: &Pod, lifecycle: &Lifecycle, purpose: Purpose) -> Option<Timestamp> {
-        let since =
-            lifecycle.allowed_since(if matches!(purpose, Purpose::Deletion) { POD_DELETE } else { SET })?;
-        let delay = self.delays.get(purpose, self.services.iter().any(|service| service.selects(&pod.view)));
+    pub(crate) fn delay_ends(
+        &self,
+        pod: &Pod,
+        lifecycle: &Lifecycle,
+        purpose: Purpose,
+    ) -> Option<Timestamp> {
+        let since = lifecycle.allowed_since(if matches!(purpose, Purpose::Deletion) {
+            POD_DELETE
+        } else {
+            SET
+        })?;
+        let delay = self.delays.get(
+            purpose,
+            self.services
+                .iter()
+                .any(|service| service.selects(&pod.view)),
+        );
         // With no delay, the clock of whoever wrote the stamp does not matter.
-        if delay.is_zero() { Some(Timestamp::MIN) } else { since.checked_add(delay).ok() }
+        if delay.is_zero() {
+            Some(Timestamp::MIN)
+        } else {
+            since.checked_add(delay).ok()
+        }
     }
 
     /// Whether a transition rule keeps the set's update of `pod` from taking it out of service.
     pub(crate) fn is_held_by_rule(&self, pod: &Pod) -> bool {
         let mut requests = pod.lifecycle.requests(Stage::PreCheck);
         requests.any(|request| {
-            (request.id, request.type_) == (SET, UPDATE) && self.verdicts.objection(pod, request).is_some()
+            (request.id, request.type_) == (SET, UPDATE)
+                && self.verdicts.objection(pod, request).is_some()
         })
     }
 
@@ -127,11 +149,21 @@ impl Surroundings {
         };
         let due = purpose.and_then(|purpose| self.delay_ends(pod, &lifecycle, purpose));
         let may_act = is_drained && due.is_some_and(|due| due <= now);
-        let deadlines =
-            [due, traffic::patience_ends(&pod.view), pod.progress.as_ref().and_then(|p| p.deadline())];
-        let wake_at = deadlines.into_iter().flatten().filter(|deadline| *deadline > now).min();
+        let deadlines = [
+            due,
+            traffic::patience_ends(&pod.view),
+            pod.progress.as_ref().and_then(|p| p.deadline()),
+        ];
+        let wake_at = deadlines
+            .into_iter()
+            .flatten()
+            .filter(|deadline| *deadline > now)
+            .min();
         if let Some(deletion) = deletion(pod, intent, is_doomed).filter(|_| may_act) {
-            return Next { write: Some(deletion), ..Next::default() };
+            return Next {
+                write: Some(deletion),
+                ..Next::default()
+            };
         }
 
         labels.extend(lifecycle.changes_from(&pod.lifecycle));
@@ -143,17 +175,27 @@ impl Surroundings {
             }
             _ => patch(pod, step, labels),
         };
-        let is_update = matches!(intent, Intent::InPlace { change, .. } if may_act || !change.restarts());
+        let is_update =
+            matches!(intent, Intent::InPlace { change, .. } if may_act || !change.restarts());
         let write = match intent {
             Intent::InPlace { change, to } if is_update => {
-                let message = format!("Updating pod {} from {} to {to} in place", pod.name(), pod.variant);
+                let message = format!(
+                    "Updating pod {} from {} to {to} in place",
+                    pod.name(),
+                    pod.variant
+                );
                 let mut update = change.patch(&pod.view);
                 if pod.has(keys::UPDATE_INCLUDED) && change.is_instant() && pod.progress.is_none() {
                     update["metadata"]["labels"][keys::UPDATE_INCLUDED] = Value::Null;
                 }
                 Some(patch(pod, update, labels).announce("UpdateTarget", message))
             }
-            Intent::Rest if pod.progress.as_ref().is_some_and(|progress| progress.is_over()) => {
+            Intent::Rest
+                if pod
+                    .progress
+                    .as_ref()
+                    .is_some_and(|progress| progress.is_over()) =>
+            {
                 labels.insert(keys::UPDATE_INCLUDED.into(), None);
                 Some(step(updater::finishing_patch(), labels))
             }
@@ -163,25 +205,37 @@ impl Surroundings {
             {
                 Some(step(json!({}), labels))
             }
-            _ => pod.progress.as_ref().and_then(|progress| progress.resize(pod)),
+            _ => pod
+                .progress
+                .as_ref()
+                .and_then(|progress| progress.resize(pod)),
         };
-        Next { write, is_update, wake_at }
+        Next {
+            write,
+            is_update,
+            wake_at,
+        }
     }
 
     /// What keeps a live pod from being available and at rest.
     pub(crate) fn awaited(&self, pod: &Pod, now: Timestamp) -> Option<String> {
         let lifecycle = &pod.lifecycle;
-        let objection =
-            |stage| lifecycle.requests(stage).find_map(|request| self.verdicts.objection(pod, request));
+        let objection = |stage| {
+            lifecycle
+                .requests(stage)
+                .find_map(|request| self.verdicts.objection(pod, request))
+        };
         let is_draining = lifecycle.is_preparing() || lifecycle.allowed_since(SET).is_some();
         let unready = || health::of_pod(&pod.view, Lifetime::LongRunning).message;
         (pod.progress.as_deref().and_then(Progress::awaited))
             .or_else(|| traffic::undrained(&pod.view, now).filter(|_| is_draining))
             .or_else(|| objection(Stage::PreCheck))
-            .or_else(|| match lifecycle.all_running().min_by_key(|id| *id == SET)? {
-                SET | POD_DELETE => Some("its operationDelaySeconds are passing".into()),
-                id => Some(format!("the operation {id:?} is under way")),
-            })
+            .or_else(
+                || match lifecycle.all_running().min_by_key(|id| *id == SET)? {
+                    SET | POD_DELETE => Some("its operationDelaySeconds are passing".into()),
+                    id => Some(format!("the operation {id:?} is under way")),
+                },
+            )
             .or_else(|| objection(Stage::PostCheck))
             .or_else(|| {
                 let why = match traffic::unmet_expectation(&pod.view, &self.services) {
@@ -205,13 +259,19 @@ fn declare(
     now: Timestamp,
     stamp: &str,
 ) {
-    let was_ours = [SET, POD_DELETE].iter().any(|id| lifecycle.running(id).is_some());
+    let was_ours = [SET, POD_DELETE]
+        .iter()
+        .any(|id| lifecycle.running(id).is_some());
     match intent {
         Intent::InPlace { change, .. } if change.restarts() => lifecycle.begin(SET, UPDATE, stamp),
         Intent::Recreate { .. } => lifecycle.begin(SET, UPDATE, stamp),
         Intent::ScaleIn { .. } => lifecycle.begin(SET, SCALE_IN, stamp),
         Intent::Rest | Intent::InPlace { .. } if lifecycle.running(SET).is_some() => {
-            match pod.progress.as_ref().filter(|_| lifecycle.allowed_since(SET).is_some()) {
+            match pod
+                .progress
+                .as_ref()
+                .filter(|_| lifecycle.allowed_since(SET).is_some())
+            {
                 Some(progress) if progress.is_at_rest(now) => lifecycle.finish(SET),
                 Some(_) => lifecycle.begin(SET, UPDATE, stamp),
                 None => lifecycle.undo(SET),
@@ -237,8 +297,13 @@ fn deletion(pod: &Pod, intent: Intent<'_>, is_doomed: bool) -> Option<Write> {
     let name = pod.name();
     let (reason, message) = match intent {
         _ if is_doomed => ("PodDeleted", format!("Deleted pod {name}")),
-        Intent::Recreate { why, .. } => ("UpdateTarget", format!("Deleted pod {name} to update it: {why}")),
-        Intent::ScaleIn { is_recorded: true, .. } => ("ScaleIn", format!("Deleted pod {name} to scale in")),
+        Intent::Recreate { why, .. } => (
+            "UpdateTarget",
+            format!("Deleted pod {name} to update it: {why}"),
+        ),
+        Intent::ScaleIn {
+            is_recorded: true, ..
+        } => ("ScaleIn", format!("Deleted pod {name} to scale in")),
         _ => return None,
     };
     Some(Write::delete(pod).announce(reason, message))
@@ -265,7 +330,10 @@ fn patch(pod: &Pod, mut patch: Value, labels: LabelChanges) -> Write {
 /// outlives its set's foreground deletion; with no other, it is deleted with the decoration.
 pub(crate) fn decoration_references(pod: &Pod) -> Vec<Value> {
     let references = pod.owner_references().iter().filter(|owner| {
-        owner.kind == PodDecoration::kind(&()) && owner.api_version == PodDecoration::api_version(&())
+        owner.kind == PodDecoration::kind(&())
+            && owner.api_version == PodDecoration::api_version(&())
     });
-    references.map(|owner| json!({"uid": owner.uid, "$patch": "delete"})).collect()
+    references
+        .map(|owner| json!({"uid": owner.uid, "$patch": "delete"}))
+        .collect()
 }

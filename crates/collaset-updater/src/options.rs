@@ -25,7 +25,11 @@ pub struct Options {
 }
 
 fn parse_limit(text: &str) -> Result<Share, &'static str> {
-    let value = text.parse().map_or_else(|_| IntOrString::String(text.to_owned()), IntOrString::Int);
-    let share = Share::parse("", &value).ok().filter(|share| share.of(100) > 0);
+    let value = text
+        .parse()
+        .map_or_else(|_| IntOrString::String(text.to_owned()), IntOrString::Int);
+    let share = Share::parse("", &value)
+        .ok()
+        .filter(|share| share.of(100) > 0);
     share.ok_or("expected a number or a percentage above 0, such as 1 or 25%")
 }

@@ -76,5 +76,9 @@ impl Pod {
 
 /// The id in the label of a pod or a claim.
 pub(crate) fn instance_id(object: &impl Resource) -> Option<i64> {
-    object.label(keys::INSTANCE_ID)?.parse().ok().filter(|id| *id >= 0)
+    object
+        .label(keys::INSTANCE_ID)?
+        .parse()
+        .ok()
+        .filter(|id| *id >= 0)
 }

@@ -39,7 +39,10 @@ struct ServiceSpec {
 impl Service {
     pub(crate) fn selects(&self, pod: &PodView) -> bool {
         let selector = &self.spec.selector;
-        !selector.is_empty() && selector.iter().all(|(key, value)| pod.label(key) == Some(value))
+        !selector.is_empty()
+            && selector
+                .iter()
+                .all(|(key, value)| pod.label(key) == Some(value))
     }
 }
 
@@ -55,7 +58,11 @@ fn gate(pod: &PodView) -> Option<&Condition> {
 
 /// `None` for a pod that was made without the gate, which cannot be added later.
 pub(crate) fn is_gate_open(pod: &PodView) -> Option<bool> {
-    let has_gate = pod.spec.readiness_gates.iter().any(|gate| gate.condition_type == GATE);
+    let has_gate = pod
+        .spec
+        .readiness_gates
+        .iter()
+        .any(|gate| gate.condition_type == GATE);
     has_gate.then(|| gate(pod).is_some_and(Condition::is_true))
 }
 
@@ -78,28 +85,44 @@ pub(crate) fn patience_ends(pod: &PodView) -> Option<Timestamp> {
 
 /// Why traffic may still reach the pod.
 pub(crate) fn undrained(pod: &PodView, now: Timestamp) -> Option<String> {
-    if let Some(finalizer) = pod.finalizers().iter().find(|held| held.starts_with(PROTECTION_PREFIX)) {
-        return Some(format!("a traffic controller has yet to remove the finalizer {finalizer}"));
+    if let Some(finalizer) = pod
+        .finalizers()
+        .iter()
+        .find(|held| held.starts_with(PROTECTION_PREFIX))
+    {
+        return Some(format!(
+            "a traffic controller has yet to remove the finalizer {finalizer}"
+        ));
     }
-    let is_routed = is_gate_open(pod) == Some(true) || patience_ends(pod).is_some_and(|end| end > now);
+    let is_routed =
+        is_gate_open(pod) == Some(true) || patience_ends(pod).is_some_and(|end| end > now);
     is_routed.then(|| "it has yet to turn unready".to_owned())
 }
 
 /// Why the traffic controllers that the pod expects cannot be said to have taken it on.
 pub(crate) fn unmet_expectation(pod: &PodView, services: &[Arc<Service>]) -> Option<String> {
-    let text = pod.annotation(EXPECTATIONS).filter(|text| !text.is_empty())?;
-    let Ok(Expectations { expected_finalizers }) = serde_json::from_str(text) else {
+    let text = pod
+        .annotation(EXPECTATIONS)
+        .filter(|text| !text.is_empty())?;
+    let Ok(Expectations {
+        expected_finalizers,
+    }) = serde_json::from_str(text)
+    else {
         return Some(format!("its annotation {EXPECTATIONS} cannot be read"));
     };
     let is_void = |key: &str| match key.split('/').collect::<Vec<_>>()[..] {
         ["Service", namespace, name] => {
             pod.metadata.namespace.as_deref() != Some(namespace)
-                || !services.iter().any(|service| service.name() == name && service.selects(pod))
+                || !services
+                    .iter()
+                    .any(|service| service.name() == name && service.selects(pod))
         }
         _ => false,
     };
     let (_, finalizer) = expected_finalizers?
         .into_iter()
         .find(|(key, finalizer)| !pod.holds_finalizer(finalizer) && !is_void(key))?;
-    Some(format!("a traffic controller has yet to add the finalizer {finalizer:?}"))
+    Some(format!(
+        "a traffic controller has yet to add the finalizer {finalizer:?}"
+    ))
 }

@@ -21,25 +21,38 @@ pub(crate) enum Cause {
     #[error(transparent)]
     Credentials(#[from] registry::CredentialsError),
     #[error("cannot push to {host}: {cause}")]
-    Registry { host: String, cause: registry::Error },
-    #[error("the registry has no repository {0}, and does not create one at a push; create it and try again")]
+    Registry {
+        host: String,
+        cause: registry::Error,
+    },
+    #[error(
+        "the registry has no repository {0}, and does not create one at a push; create it and try again"
+    )]
     NoRepository(String),
     #[error(transparent)]
     Containerd(#[from] containerd::Error),
     #[error("it is not running in pod {0} on this node")]
     NotRunning(String),
-    #[error("it has ended or been replaced since the snapshot was requested, so its files are gone")]
+    #[error(
+        "it has ended or been replaced since the snapshot was requested, so its files are gone"
+    )]
     Replaced,
     #[error(
         "the containerd at this socket has no container of pod {0}; if the node runs another containerd, set \
          --containerd-socket-path (snapshots.containerdSocket in the chart)"
     )]
     UnknownPod(String),
-    #[error("it runs under gVisor, which keeps a container's files where containerd cannot read them")]
+    #[error(
+        "it runs under gVisor, which keeps a container's files where containerd cannot read them"
+    )]
     Gvisor,
-    #[error("it runs in a user namespace (hostUsers: false), so its files would be saved with wrong owners")]
+    #[error(
+        "it runs in a user namespace (hostUsers: false), so its files would be saved with wrong owners"
+    )]
     UserNamespace,
-    #[error("its image declares {0} as a VOLUME, whose files a pause cannot save; mount an emptyDir at {0}")]
+    #[error(
+        "its image declares {0} as a VOLUME, whose files a pause cannot save; mount an emptyDir at {0}"
+    )]
     ImageVolume(String),
     #[error("it cannot be frozen: {0}")]
     NotFrozen(containerd::Error),
@@ -48,7 +61,9 @@ pub(crate) enum Cause {
          freeze; raise the livenessProbe's failureThreshold or periodSeconds"
     )]
     LivenessProbe(u32),
-    #[error("an earlier attempt left it frozen, and its liveness probe may allow no more time; try again")]
+    #[error(
+        "an earlier attempt left it frozen, and its liveness probe may allow no more time; try again"
+    )]
     FrozenBefore,
     #[error("it has ended, or was thawed by another program, while it was frozen")]
     FreezeBroken,
@@ -76,7 +91,10 @@ pub(crate) enum Cause {
     #[error("the pod may be still frozen, since its thaw did not end: {0}")]
     ThawCutShort(Box<Error>),
     #[error("{thaw}; the commit had failed too: {commit}")]
-    CommitAndThaw { thaw: Box<Error>, commit: Box<Error> },
+    CommitAndThaw {
+        thaw: Box<Error>,
+        commit: Box<Error>,
+    },
     #[error("stopped by a signal")]
     Stopped,
     #[error("internal error: {0}")]
@@ -87,7 +105,9 @@ impl Error {
     /// Whether the job failed because it was told to stop.
     pub fn is_stop(&self) -> bool {
         match &self.cause {
-            Cause::ThawCutShort(error) | Cause::CommitAndThaw { commit: error, .. } => error.is_stop(),
+            Cause::ThawCutShort(error) | Cause::CommitAndThaw { commit: error, .. } => {
+                error.is_stop()
+            }
             cause => matches!(cause, Cause::Stopped),
         }
     }
@@ -103,7 +123,10 @@ impl Error {
 
 impl<C: Into<Cause>> From<C> for Error {
     fn from(cause: C) -> Self {
-        Self { container: None, cause: cause.into() }
+        Self {
+            container: None,
+            cause: cause.into(),
+        }
     }
 }
 
@@ -114,7 +137,9 @@ impl fmt::Display for Error {
             None => self.cause.to_string(),
         };
         // Some of it is what containerd or the registry said.
-        let words = text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
+        let words = text
+            .split(|c: char| c.is_whitespace() || c.is_control())
+            .filter(|word| !word.is_empty());
         let line = words.collect::<Vec<_>>().join(" ");
         f.write_str(&line[..line.floor_char_boundary(LONGEST_LINE)])
     }
@@ -127,7 +152,10 @@ pub(crate) trait Concerning<T> {
 
 impl<T, C: Into<Cause>> Concerning<T> for Result<T, C> {
     fn concerning(self, container: &str) -> Result<T, Error> {
-        self.map_err(|cause| Error { container: Some(container.to_owned()), cause: cause.into() })
+        self.map_err(|cause| Error {
+            container: Some(container.to_owned()),
+            cause: cause.into(),
+        })
     }
 }
 
@@ -140,7 +168,9 @@ impl Cause {
 
 /// The innermost cause. The outer ones only name a library's layers, and URLs that may be signed.
 pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+    let root = std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error);
     let text = root.to_string();
     match text.split_once(" (os error") {
         Some((plain, _)) => plain.to_lowercase(),
@@ -155,8 +185,14 @@ mod tests {
     #[test]
     fn is_one_short_line_whatever_it_quotes() {
         let cause = Cause::Panic(format!("a\r\n\tb\x1b{}", "é".repeat(4000)));
-        let line = Err::<(), _>(cause).concerning("egress").unwrap_err().to_string();
-        assert!(line.starts_with("container \"egress\": internal error: a b é"), "{line}");
+        let line = Err::<(), _>(cause)
+            .concerning("egress")
+            .unwrap_err()
+            .to_string();
+        assert!(
+            line.starts_with("container \"egress\": internal error: a b é"),
+            "{line}"
+        );
         assert!(line.len() <= LONGEST_LINE);
     }
 }

@@ -38,17 +38,27 @@ impl Freeze<'_> {
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let limit = |container: &&Container| {
-            Some((*self.job.liveness_seconds.get(&container.name)?, container.name.clone()))
+            Some((
+                *self.job.liveness_seconds.get(&container.name)?,
+                container.name.clone(),
+            ))
         };
         let (limit, began) = (self.saved.iter().filter_map(limit).min(), Instant::now());
         let allowed = |seconds: u32| Duration::from_secs(seconds.into()).saturating_sub(THAW_TIME);
-        if let Some((seconds, name)) = limit.as_ref().filter(|(seconds, _)| allowed(*seconds).is_zero()) {
+        if let Some((seconds, name)) = limit
+            .as_ref()
+            .filter(|(seconds, _)| allowed(*seconds).is_zero())
+        {
             return Err(Cause::LivenessProbe(*seconds)).concerning(name);
         }
         let work = async {
-            let Some((seconds, name)) = limit else { return work.await };
+            let Some((seconds, name)) = limit else {
+                return work.await;
+            };
             let result = timeout_at(began + allowed(seconds), work).await;
-            result.map_err(|_| Cause::LivenessProbe(seconds)).concerning(&name)?
+            result
+                .map_err(|_| Cause::LivenessProbe(seconds))
+                .concerning(&name)?
         };
         // Not abandoned at a signal: a request that is under way could take effect after the thaw.
         let result = match stop.hurries(self.freeze_all()).await {
@@ -59,12 +69,19 @@ impl Freeze<'_> {
             info!("The pod stays frozen");
             return result;
         }
-        let thawed =
-            stop.hurries(thaw_all(self.containerd, self.job, &[&*self.saved, &self.others].concat())).await;
+        let thawed = stop
+            .hurries(thaw_all(
+                self.containerd,
+                self.job,
+                &[&*self.saved, &self.others].concat(),
+            ))
+            .await;
         match (result, thawed.map_err(Error::of_thaw)) {
-            (Err(commit), Err(thaw)) => {
-                Err(Cause::CommitAndThaw { thaw: Box::new(thaw), commit: Box::new(commit) }.into())
+            (Err(commit), Err(thaw)) => Err(Cause::CommitAndThaw {
+                thaw: Box::new(thaw),
+                commit: Box::new(commit),
             }
+            .into()),
             (result, thawed) => thawed.and(result),
         }
     }
@@ -72,7 +89,12 @@ impl Freeze<'_> {
     /// A saved container that is no longer frozen, if there is one.
     pub(crate) async fn first_thawed(&self) -> Result<Option<&Container>, Error> {
         for container in &self.saved {
-            if !self.containerd.is_frozen(container).await.concerning(&container.name)? {
+            if !self
+                .containerd
+                .is_frozen(container)
+                .await
+                .concerning(&container.name)?
+            {
                 return Ok(Some(container));
             }
         }
@@ -100,9 +122,23 @@ pub(crate) async fn refuse_if_frozen_before(
     saved: &[Container],
     stop: &Stop,
 ) -> Result<(), Error> {
-    for container in saved.iter().filter(|container| job.liveness_seconds.contains_key(&container.name)) {
-        if stop.abandons(async { containerd.is_paused(container).await.concerning(&container.name) }).await? {
-            let names: Vec<_> = saved.iter().map(|container| container.name.clone()).collect();
+    for container in saved
+        .iter()
+        .filter(|container| job.liveness_seconds.contains_key(&container.name))
+    {
+        if stop
+            .abandons(async {
+                containerd
+                    .is_paused(container)
+                    .await
+                    .concerning(&container.name)
+            })
+            .await?
+        {
+            let names: Vec<_> = saved
+                .iter()
+                .map(|container| container.name.clone())
+                .collect();
             unpause(containerd, job, &names, stop).await?;
             return Err(Cause::FrozenBefore).concerning(&container.name);
         }
@@ -118,12 +154,22 @@ pub(crate) async fn unpause(
     stop: &Stop,
 ) -> Result<(), Error> {
     stop.hurries(async {
-        let live = containerd.live(containerd.containers(&job.pod).await?).await?;
-        for name in names.iter().filter(|name| live.iter().all(|container| container.name != **name)) {
+        let live = containerd
+            .live(containerd.containers(&job.pod).await?)
+            .await?;
+        for name in names
+            .iter()
+            .filter(|name| live.iter().all(|container| container.name != **name))
+        {
             warn!("Container {name:?} is not running in pod {}", job.pod);
         }
         let is_meant = |container: &&Container| job.is_for_pause || names.contains(&container.name);
-        thaw_all(containerd, job, &live.iter().filter(is_meant).collect::<Vec<_>>()).await
+        thaw_all(
+            containerd,
+            job,
+            &live.iter().filter(is_meant).collect::<Vec<_>>(),
+        )
+        .await
     })
     .await
 }
@@ -133,7 +179,10 @@ async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Re
         && !containerd.is_paused(container).await?
         && let Err(error) = containerd.signal_all(container, Signal::STOP).await
     {
-        warn!("Container {:?} may run for a moment when it is deleted: {error}", container.name);
+        warn!(
+            "Container {:?} may run for a moment when it is deleted: {error}",
+            container.name
+        );
     }
     // A runtime also refuses to pause what an earlier attempt has left frozen.
     if let Err(error) = containerd.pause(container).await
@@ -150,8 +199,19 @@ async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Re
 }
 
 /// Tries all, even if one fails.
-async fn thaw_all(containerd: &Containerd, job: &Job, containers: &[&Container]) -> Result<(), Error> {
-    join_all(containers.iter().map(|container| thaw(containerd, job, container))).await.into_iter().collect()
+async fn thaw_all(
+    containerd: &Containerd,
+    job: &Job,
+    containers: &[&Container],
+) -> Result<(), Error> {
+    join_all(
+        containers
+            .iter()
+            .map(|container| thaw(containerd, job, container)),
+    )
+    .await
+    .into_iter()
+    .collect()
 }
 
 async fn thaw(containerd: &Containerd, job: &Job, container: &Container) -> Result<(), Error> {

@@ -64,21 +64,32 @@ pub(crate) struct Target {
 
 impl Job {
     /// Reads the arguments after the program's name, and the variables that `variable` looks up.
-    pub fn parse(args: &[String], variable: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+    pub fn parse(
+        args: &[String],
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, Error> {
         let (name, namespace, action) = match args {
             // A pod may be called "unpause". Then the third argument is a container and its image.
-            [verb, name, namespace, containers @ ..] if verb == "unpause" && !namespace.contains(':') => {
+            [verb, name, namespace, containers @ ..]
+                if verb == "unpause" && !namespace.contains(':') =>
+            {
                 (name, namespace, Action::Unpause(containers.to_vec()))
             }
             [name, namespace, targets @ ..] => {
                 let targets = targets.iter().map(|target| Target::parse(target));
-                (name, namespace, Action::Commit(targets.collect::<Result<_, _>>()?))
+                (
+                    name,
+                    namespace,
+                    Action::Commit(targets.collect::<Result<_, _>>()?),
+                )
             }
             _ => return Err(Cause::Usage(USAGE).into()),
         };
         let is_complete = match &action {
             Action::Commit(targets) => !targets.is_empty(),
-            Action::Unpause(names) => !names.is_empty() && !names.iter().any(|name| name.contains(':')),
+            Action::Unpause(names) => {
+                !names.is_empty() && !names.iter().any(|name| name.contains(':'))
+            }
         };
         if !is_complete {
             return Err(Cause::Usage(USAGE).into());
@@ -87,11 +98,15 @@ impl Job {
         let variable = |name| variable(name).filter(|value| !value.is_empty());
         let or = |name, default: &str| variable(name).unwrap_or_else(|| default.to_owned());
         let (ids, volumes) = (or("SOURCE_CONTAINER_IDS", ""), or("SNAPSHOT_VOLUMES", ""));
-        let ids = ids.split_whitespace().map(|pair| pair.split_once(':').map(|(a, b)| (a.into(), b.into())));
+        let ids = ids
+            .split_whitespace()
+            .map(|pair| pair.split_once(':').map(|(a, b)| (a.into(), b.into())));
         let container_ids = ids.collect::<Option<_>>();
         let limits = or("SOURCE_LIVENESS_SECONDS", "");
-        let limit =
-            |pair: &str| pair.split_once(':').and_then(|(name, it)| Some((name.into(), it.parse().ok()?)));
+        let limit = |pair: &str| {
+            pair.split_once(':')
+                .and_then(|(name, it)| Some((name.into(), it.parse().ok()?)))
+        };
         let liveness_seconds = limits.split_whitespace().map(limit).collect::<Option<_>>();
         let is_for_pause = or("SNAPSHOT_FOR_PAUSE", "") == "true";
         // Only a pause freezes every container that can write to a volume.
@@ -99,20 +114,32 @@ impl Job {
             return Err(Cause::Usage("SNAPSHOT_VOLUMES needs SNAPSHOT_FOR_PAUSE=true").into());
         }
         Ok(Self {
-            container_ids: container_ids
-                .ok_or(Cause::Usage("SOURCE_CONTAINER_IDS must list <container>:<id>"))?,
-            liveness_seconds: liveness_seconds
-                .ok_or(Cause::Usage("SOURCE_LIVENESS_SECONDS must list <container>:<seconds>"))?,
+            container_ids: container_ids.ok_or(Cause::Usage(
+                "SOURCE_CONTAINER_IDS must list <container>:<id>",
+            ))?,
+            liveness_seconds: liveness_seconds.ok_or(Cause::Usage(
+                "SOURCE_LIVENESS_SECONDS must list <container>:<seconds>",
+            ))?,
             is_for_pause,
             allows_public: or("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "") == "true",
-            volumes: volumes.split_whitespace().map(Target::parse).collect::<Result<_, _>>()?,
+            volumes: volumes
+                .split_whitespace()
+                .map(Target::parse)
+                .collect::<Result<_, _>>()?,
             own_pod_uid: variable("COMMITTER_POD_UID"),
-            pod: Pod { name: name.clone(), namespace: namespace.clone(), uid: variable("SOURCE_POD_UID") },
+            pod: Pod {
+                name: name.clone(),
+                namespace: namespace.clone(),
+                uid: variable("SOURCE_POD_UID"),
+            },
             action,
             socket: or("CONTAINERD_SOCKET", "/run/containerd/containerd.sock"),
             containerd_namespace: or("CONTAINERD_NAMESPACE", "k8s.io"),
             registry: registry::Settings {
-                directory: PathBuf::from(or("SNAPSHOT_REGISTRY_CONFIG_DIR", "/var/run/opensandbox/registry")),
+                directory: PathBuf::from(or(
+                    "SNAPSHOT_REGISTRY_CONFIG_DIR",
+                    "/var/run/opensandbox/registry",
+                )),
                 insecure: or("SNAPSHOT_REGISTRY_INSECURE", "").eq_ignore_ascii_case("true"),
                 needs_credentials: or("SNAPSHOT_REGISTRY_AUTH", "") == "required",
             },
@@ -135,12 +162,20 @@ impl Job {
 
 impl Target {
     fn parse(argument: &str) -> Result<Self, Error> {
-        let split = argument.split_once(':').filter(|(container, _)| !container.is_empty());
+        let split = argument
+            .split_once(':')
+            .filter(|(container, _)| !container.is_empty());
         let (container, image) = split.ok_or(Cause::Usage(USAGE))?;
         // The image is not quoted, since one mistake is to put a password into it.
         let invalid = Cause::Usage("its image is not of the form host[:port]/repository[:tag]");
-        let reference = Reference::parse(image).ok_or(invalid).concerning(container)?;
-        Ok(Self { name: container.to_owned(), image: image.to_owned(), reference })
+        let reference = Reference::parse(image)
+            .ok_or(invalid)
+            .concerning(container)?;
+        Ok(Self {
+            name: container.to_owned(),
+            image: image.to_owned(),
+            reference,
+        })
     }
 
     /// The image's name without its tag.
@@ -155,7 +190,9 @@ impl Target {
 impl fmt::Display for Pod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.namespace, self.name)?;
-        self.uid.iter().try_for_each(|uid| write!(f, " with UID {uid}"))
+        self.uid
+            .iter()
+            .try_for_each(|uid| write!(f, " with UID {uid}"))
     }
 }
 
@@ -165,15 +202,25 @@ mod tests {
 
     fn parse(line: &str, variables: &[(&str, &str)]) -> Result<Job, Error> {
         let args: Vec<_> = line.split_whitespace().map(String::from).collect();
-        Job::parse(&args, |name| variables.iter().find(|(key, _)| *key == name).map(|(_, v)| (*v).into()))
+        Job::parse(&args, |name| {
+            variables
+                .iter()
+                .find(|(key, _)| *key == name)
+                .map(|(_, v)| (*v).into())
+        })
     }
 
     #[test]
     fn tells_the_verb_from_a_pod_called_unpause() {
         let job = parse("unpause ns a:r.example:5000/a:t b:r.example/b", &[]).unwrap();
-        let Action::Commit(targets) = &job.action else { panic!("{job:?}") };
+        let Action::Commit(targets) = &job.action else {
+            panic!("{job:?}")
+        };
         assert_eq!(job.pod.to_string(), "ns/unpause");
-        assert_eq!((&*targets[0].name, &*targets[0].image), ("a", "r.example:5000/a:t"));
+        assert_eq!(
+            (&*targets[0].name, &*targets[0].image),
+            ("a", "r.example:5000/a:t")
+        );
 
         let job = parse("unpause unpause ns a", &[]).unwrap();
         assert!(matches!(&job.action, Action::Unpause(names) if names == &["a"]));
@@ -182,23 +229,42 @@ mod tests {
 
     #[test]
     fn refuses_an_incomplete_line() {
-        for line in ["", "p", "p ns", "p ns a", "p ns :r.example/a", "unpause p ns", "unpause p ns a:b"] {
+        for line in [
+            "",
+            "p",
+            "p ns",
+            "p ns a",
+            "p ns :r.example/a",
+            "unpause p ns",
+            "unpause p ns a:b",
+        ] {
             assert_eq!(parse(line, &[]).unwrap_err().to_string(), USAGE, "{line}");
         }
     }
 
     #[test]
     fn does_not_repeat_a_password_in_an_image() {
-        let said = parse("p ns a:me:hunter2@r.example/a", &[]).unwrap_err().to_string();
-        assert!(said.starts_with("container \"a\": its image") && !said.contains("hunter2"), "{said}");
+        let said = parse("p ns a:me:hunter2@r.example/a", &[])
+            .unwrap_err()
+            .to_string();
+        assert!(
+            said.starts_with("container \"a\": its image") && !said.contains("hunter2"),
+            "{said}"
+        );
     }
 
     #[test]
     fn is_insecure_only_on_request() {
         let insecure = |value| {
-            let job = parse("p ns a:localhost/a", &[("SNAPSHOT_REGISTRY_INSECURE", value)]);
+            let job = parse(
+                "p ns a:localhost/a",
+                &[("SNAPSHOT_REGISTRY_INSECURE", value)],
+            );
             job.unwrap().registry.insecure
         };
-        assert_eq!(["", "false", "0", "true"].map(insecure), [false, false, false, true]);
+        assert_eq!(
+            ["", "false", "0", "true"].map(insecure),
+            [false, false, false, true]
+        );
     }
 }

@@ -37,7 +37,11 @@ pub async fn run(
     let stop = Stop::when(stop);
     let containerd = Containerd::new(&job.socket, &job.containerd_namespace)?;
     match &job.action {
-        Action::Commit(targets) => commit::commit(job, targets, &containerd, &stop).await.map(Some),
-        Action::Unpause(names) => freeze::unpause(&containerd, job, names, &stop).await.map(|()| None),
+        Action::Commit(targets) => commit::commit(job, targets, &containerd, &stop)
+            .await
+            .map(Some),
+        Action::Unpause(names) => freeze::unpause(&containerd, job, names, &stop)
+            .await
+            .map(|()| None),
     }
 }

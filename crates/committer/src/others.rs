@@ -34,16 +34,26 @@ impl Others {
         all.retain(|container| saved.iter().all(|saved| saved.id != container.id));
         for container in &all {
             if let Some(volume) = written_volume(job, container)
-                && containerd.is_starting(container).await.concerning(&container.name)?
+                && containerd
+                    .is_starting(container)
+                    .await
+                    .concerning(&container.name)?
             {
                 return not_frozen(container, volume);
             }
         }
-        Ok(Self { live: containerd.live(all).await?, listed })
+        Ok(Self {
+            live: containerd.live(all).await?,
+            listed,
+        })
     }
 
     /// Fails if one that can write to a saved volume is new, or is no longer frozen.
-    pub(crate) async fn check_writers(&self, containerd: &Containerd, job: &Job) -> Result<(), Error> {
+    pub(crate) async fn check_writers(
+        &self,
+        containerd: &Containerd,
+        job: &Job,
+    ) -> Result<(), Error> {
         if job.volumes.is_empty() {
             return Ok(());
         }
@@ -56,7 +66,10 @@ impl Others {
         }
         for container in &self.live {
             if let Some(volume) = written_volume(job, container)
-                && !containerd.is_frozen(container).await.concerning(&container.name)?
+                && !containerd
+                    .is_frozen(container)
+                    .await
+                    .concerning(&container.name)?
             {
                 return not_frozen(container, volume);
             }

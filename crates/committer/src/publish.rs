@@ -21,20 +21,33 @@ pub async fn publish(
     blobs: impl IntoIterator<Item = (String, Vec<u8>)>,
     manifest: (&str, Vec<u8>),
 ) -> Result<(), Error> {
-    let reference = Reference::parse(name).ok_or(Cause::Usage("that is not the name of an image"))?;
-    let access = Settings { directory: credentials.to_owned(), insecure, needs_credentials: false }.load()?;
+    let reference =
+        Reference::parse(name).ok_or(Cause::Usage("that is not the name of an image"))?;
+    let access = Settings {
+        directory: credentials.to_owned(),
+        insecure,
+        needs_credentials: false,
+    }
+    .load()?;
     let repository = Repository::open(&reference, &access).await?;
     for (digest, contents) in blobs {
         let contents = Bytes::from(contents);
         let pieces = || {
             stream::iter(
-                contents.chunks(1 << 16).map(|piece| Ok(contents.slice_ref(piece))).collect::<Vec<_>>(),
+                contents
+                    .chunks(1 << 16)
+                    .map(|piece| Ok(contents.slice_ref(piece)))
+                    .collect::<Vec<_>>(),
             )
             .boxed()
         };
         if !repository.has(&digest).await? {
-            repository.upload(&digest, contents.len() as u64, pieces).await?;
+            repository
+                .upload(&digest, contents.len() as u64, pieces)
+                .await?;
         }
     }
-    Ok(repository.put_manifest(manifest.0, &manifest.1.into()).await?)
+    Ok(repository
+        .put_manifest(manifest.0, &manifest.1.into())
+        .await?)
 }

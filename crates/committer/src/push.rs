@@ -29,7 +29,10 @@ pub(crate) async fn push_base(
             layers.push(layer.clone());
         } else {
             info!("Rebuilding layer {digest}, which the node has only unpacked");
-            let (below, with) = (chain_id(&base.layers[..index]), chain_id(&base.layers[..=index]));
+            let (below, with) = (
+                chain_id(&base.layers[..index]),
+                chain_id(&base.layers[..=index]),
+            );
             let rebuilt = containerd.layer_between(snapshotter, &below, &with).await?;
             upload_if_missing(containerd, &rebuilt.blob, repository).await?;
             layers.push(rebuilt);
@@ -46,10 +49,18 @@ pub(crate) async fn push_manifest(
     top: Layer,
     repository: &Repository,
 ) -> Result<String, Cause> {
-    let image = Image::assemble(base, &[base_layers, &[top]].concat(), jiff::Timestamp::now());
+    let image = Image::assemble(
+        base,
+        &[base_layers, &[top]].concat(),
+        jiff::Timestamp::now(),
+    );
     let config = || stream::iter([Ok(Bytes::clone(&image.config))]).boxed();
-    repository.upload(&image.config_digest, image.config.len() as u64, config).await?;
-    repository.put_manifest(image.media_type, &image.manifest).await?;
+    repository
+        .upload(&image.config_digest, image.config.len() as u64, config)
+        .await?;
+    repository
+        .put_manifest(image.media_type, &image.manifest)
+        .await?;
     Ok(image.digest)
 }
 
@@ -58,10 +69,18 @@ pub(crate) async fn upload_if_missing(
     blob: &Descriptor,
     repository: &Repository,
 ) -> Result<(), Cause> {
-    if repository.has(&blob.digest).await? { Ok(()) } else { upload(containerd, blob, repository).await }
+    if repository.has(&blob.digest).await? {
+        Ok(())
+    } else {
+        upload(containerd, blob, repository).await
+    }
 }
 
-async fn upload(containerd: &Containerd, blob: &Descriptor, repository: &Repository) -> Result<(), Cause> {
+async fn upload(
+    containerd: &Containerd,
+    blob: &Descriptor,
+    repository: &Repository,
+) -> Result<(), Cause> {
     let contents = || containerd.read(&blob.digest).map_err(Into::into).boxed();
     repository.upload(&blob.digest, blob.size, contents).await
 }

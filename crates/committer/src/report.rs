@@ -42,7 +42,9 @@ impl Report {
         };
         let (mut containers, mut volumes) = (self.containers.clone(), self.volumes.clone());
         if render(&containers, &volumes).len() > LIMIT {
-            containers.iter_mut().for_each(|container| container.image.clear());
+            containers
+                .iter_mut()
+                .for_each(|container| container.image.clear());
         }
         while render(&containers, &volumes).len() > LIMIT {
             if containers.pop().is_none() {
@@ -55,10 +57,17 @@ impl Report {
     /// The `SNAPSHOT_DIGEST` lines for standard output.
     pub fn digest_lines(&self) -> String {
         let each = self.containers.iter().map(|Pushed { name, digest, .. }| {
-            format!("SNAPSHOT_DIGEST_{}={digest}\n", name.to_uppercase().replace('-', "_"))
+            format!(
+                "SNAPSHOT_DIGEST_{}={digest}\n",
+                name.to_uppercase().replace('-', "_")
+            )
         });
-        each.chain(self.containers.first().map(|first| format!("SNAPSHOT_DIGEST={}\n", first.digest)))
-            .collect()
+        each.chain(
+            self.containers
+                .first()
+                .map(|first| format!("SNAPSHOT_DIGEST={}\n", first.digest)),
+        )
+        .collect()
     }
 }
 
@@ -74,7 +83,10 @@ mod tests {
             image: "i".repeat(300),
             digest: format!("sha256:{index:064}"),
         };
-        Report { containers: (0..count).map(pushed).collect(), volumes: Vec::new() }
+        Report {
+            containers: (0..count).map(pushed).collect(),
+            volumes: Vec::new(),
+        }
     }
 
     #[test]
@@ -84,7 +96,13 @@ mod tests {
             assert!(message.len() <= LIMIT);
             let message: Value = serde_json::from_str(&message).unwrap();
             let containers = message["containers"].as_array().unwrap();
-            assert_eq!((containers.len(), containers[0]["image"].as_str().unwrap().len()), (kept, image));
+            assert_eq!(
+                (
+                    containers.len(),
+                    containers[0]["image"].as_str().unwrap().len()
+                ),
+                (kept, image)
+            );
         }
     }
 
@@ -93,7 +111,9 @@ mod tests {
         let [a, b] = [0, 1].map(|index| format!("sha256:{index:064}"));
         assert_eq!(
             report(2).digest_lines(),
-            format!("SNAPSHOT_DIGEST_SIDE_CAR0={a}\nSNAPSHOT_DIGEST_SIDE_CAR1={b}\nSNAPSHOT_DIGEST={a}\n")
+            format!(
+                "SNAPSHOT_DIGEST_SIDE_CAR0={a}\nSNAPSHOT_DIGEST_SIDE_CAR1={b}\nSNAPSHOT_DIGEST={a}\n"
+            )
         );
     }
 }

@@ -41,52 +41,88 @@ pub struct RestoreError {
 }
 
 fn at(path: &Path) -> impl FnOnce(io::Error) -> RestoreError {
-    move |cause| RestoreError { path: path.to_owned(), cause }
+    move |cause| RestoreError {
+        path: path.to_owned(),
+        cause,
+    }
 }
 
 /// Gives the volume called `name` its saved files, unless that has been done in this pod.
 pub fn restore(name: &str) -> Result<(), RestoreError> {
     let writers = std::env::var(WRITERS_VARIABLE).unwrap_or_default();
-    let writers: Vec<_> = writers.split_whitespace().filter_map(|uid| uid.parse().ok()).collect();
-    restore_once(Path::new(ARCHIVE), Path::new(VOLUME), &Path::new(RESTORED).join(name), &writers)
+    let writers: Vec<_> = writers
+        .split_whitespace()
+        .filter_map(|uid| uid.parse().ok())
+        .collect();
+    restore_once(
+        Path::new(ARCHIVE),
+        Path::new(VOLUME),
+        &Path::new(RESTORED).join(name),
+        &writers,
+    )
 }
 
-fn restore_once(archive: &Path, volume: &Path, marker: &Path, writers: &[u32]) -> Result<(), RestoreError> {
+fn restore_once(
+    archive: &Path,
+    volume: &Path,
+    marker: &Path,
+    writers: &[u32],
+) -> Result<(), RestoreError> {
     // The kubelet runs init containers again when it recreates a pod's sandbox, as after a reboot.
     if marker.try_exists().map_err(at(marker))? {
         info!("The volume has been restored before");
         return Ok(());
     }
-    let mut files = Archive::new(MultiGzDecoder::new(File::open(archive).map_err(at(archive))?));
+    let mut files = Archive::new(MultiGzDecoder::new(
+        File::open(archive).map_err(at(archive))?,
+    ));
     let mut old_directories = Vec::new();
     remove_files(volume, &mut old_directories)?;
 
     let mut directories = BTreeMap::new();
     for entry in files.entries().map_err(at(archive))? {
         let mut entry = entry.map_err(at(archive))?;
-        let path = entry.path().and_then(|name| inside(volume, &name)).map_err(at(archive))?;
+        let path = entry
+            .path()
+            .and_then(|name| inside(volume, &name))
+            .map_err(at(archive))?;
         let attributes = Attributes::of(entry.header()).map_err(at(&path))?;
         // An earlier restore set it aside. Restoring it would add a copy at each pause.
-        if path.iter().any(|part| part.as_encoded_bytes().starts_with(SET_ASIDE.as_bytes())) {
+        if path
+            .iter()
+            .any(|part| part.as_encoded_bytes().starts_with(SET_ASIDE.as_bytes()))
+        {
             continue;
         }
         if writers.contains(&attributes.uid) {
             set_aside_if_foreign(&path, entry.header()).map_err(at(&path))?;
         }
         match create(&mut entry, &path, volume) {
-            Ok(()) if entry.header().entry_type().is_dir() => drop(directories.insert(path, attributes)),
+            Ok(()) if entry.header().entry_type().is_dir() => {
+                drop(directories.insert(path, attributes))
+            }
             Ok(()) if entry.header().entry_type().is_hard_link() => {}
-            Ok(()) => attributes.apply(&path, entry.header().entry_type().is_symlink()).map_err(at(&path))?,
+            Ok(()) => attributes
+                .apply(&path, entry.header().entry_type().is_symlink())
+                .map_err(at(&path))?,
             // No saved container could have changed it, and the init container that made it has run again.
             Err(error) if is_in_the_way(&error) && !writers.contains(&attributes.uid) => {
-                warn!("{} is left as the init containers made it: {error}", path.display());
+                warn!(
+                    "{} is left as the init containers made it: {error}",
+                    path.display()
+                );
             }
             Err(error) => return Err(at(&path)(error)),
         }
     }
-    for directory in old_directories.iter().filter(|directory| !directories.contains_key(*directory)) {
+    for directory in old_directories
+        .iter()
+        .filter(|directory| !directories.contains_key(*directory))
+    {
         // It may have been replaced by a file, or hold files of another user.
-        if fs::symlink_metadata(directory).is_ok_and(|it| it.is_dir()) && is_plain_path(volume, directory) {
+        if fs::symlink_metadata(directory).is_ok_and(|it| it.is_dir())
+            && is_plain_path(volume, directory)
+        {
             let _ = fs::remove_dir(directory);
         }
     }
@@ -95,17 +131,25 @@ fn restore_once(archive: &Path, volume: &Path, marker: &Path, writers: &[u32]) -
         unless_denied(attributes.apply(directory, false)).map_err(at(directory))?;
     }
 
-    File::open(volume).and_then(|volume| Ok(syncfs(volume)?)).map_err(at(volume))?;
-    File::create(marker).and_then(|marker| marker.sync_all()).map_err(at(marker))
+    File::open(volume)
+        .and_then(|volume| Ok(syncfs(volume)?))
+        .map_err(at(volume))?;
+    File::create(marker)
+        .and_then(|marker| marker.sync_all())
+        .map_err(at(marker))
 }
 
 /// Removes all but directories, which it lists with children first. Those stay for now, since a sidecar
 /// that runs already may have one mounted as its `subPath`.
 fn remove_files(directory: &Path, found: &mut Vec<PathBuf>) -> Result<(), RestoreError> {
-    let Some(entries) = unless_denied(fs::read_dir(directory)).map_err(at(directory))? else { return Ok(()) };
+    let Some(entries) = unless_denied(fs::read_dir(directory)).map_err(at(directory))? else {
+        return Ok(());
+    };
     for entry in entries {
         let path = entry.map_err(at(directory))?.path();
-        let Some(metadata) = unless_denied(fs::symlink_metadata(&path)).map_err(at(&path))? else { continue };
+        let Some(metadata) = unless_denied(fs::symlink_metadata(&path)).map_err(at(&path))? else {
+            continue;
+        };
         if metadata.is_dir() {
             let writable = Permissions::from_mode(metadata.mode() | 0o700);
             unless_denied(fs::set_permissions(&path, writable)).map_err(at(&path))?;
@@ -121,7 +165,9 @@ fn remove_files(directory: &Path, found: &mut Vec<PathBuf>) -> Result<(), Restor
 /// The path in the volume of a name in the archive.
 fn inside(volume: &Path, name: &Path) -> io::Result<PathBuf> {
     let path = volume.join(name.components().collect::<PathBuf>());
-    let is_plain = name.components().all(|part| matches!(part, Component::Normal(_)));
+    let is_plain = name
+        .components()
+        .all(|part| matches!(part, Component::Normal(_)));
     (is_plain && is_plain_path(volume, &path))
         .then_some(path)
         .ok_or_else(|| io::Error::other(format!("{} leads out of the volume", name.display())))
@@ -129,13 +175,19 @@ fn inside(volume: &Path, name: &Path) -> io::Result<PathBuf> {
 
 /// Whether no symbolic link lies between the volume and `path`.
 fn is_plain_path(volume: &Path, path: &Path) -> bool {
-    !path.ancestors().skip(1).take_while(|parent| *parent != volume).any(Path::is_symlink)
+    !path
+        .ancestors()
+        .skip(1)
+        .take_while(|parent| *parent != volume)
+        .any(Path::is_symlink)
 }
 
 /// Makes room if an init container has made a directory at `path`, as a user whose files this one cannot
 /// change, and the saved pod had replaced that directory.
 fn set_aside_if_foreign(path: &Path, saved: &Header) -> io::Result<()> {
-    let Some(old) = fs::symlink_metadata(path).ok().filter(|old| old.is_dir()) else { return Ok(()) };
+    let Some(old) = fs::symlink_metadata(path).ok().filter(|old| old.is_dir()) else {
+        return Ok(());
+    };
     let is_the_same = saved.entry_type().is_dir() && saved.uid()? == u64::from(old.uid());
     // Only a user who may set its mode can open it up.
     if is_the_same || unless_denied(fs::set_permissions(path, old.permissions()))?.is_some() {
@@ -144,7 +196,11 @@ fn set_aside_if_foreign(path: &Path, saved: &Header) -> io::Result<()> {
     // Unlike emptying it, a new name in the same parent needs no permission on the directory itself.
     let aside = path.with_file_name(format!("{SET_ASIDE}{:016x}", fastrand::u64(..)));
     if fs::remove_dir(path).is_err() && unless_denied(fs::rename(path, &aside))?.is_some() {
-        warn!("What an init container made at {} is now at {}", path.display(), aside.display());
+        warn!(
+            "What an init container made at {} is now at {}",
+            path.display(),
+            aside.display()
+        );
     }
     Ok(())
 }
@@ -167,12 +223,18 @@ fn write_sparse(contents: &mut impl Read, file: &File) -> io::Result<()> {
 
 fn create(entry: &mut Entry<'_, impl Read>, path: &Path, volume: &Path) -> io::Result<()> {
     let kind = entry.header().entry_type();
-    match (kind.is_dir(), fs::symlink_metadata(path).is_ok_and(|old| old.is_dir())) {
+    match (
+        kind.is_dir(),
+        fs::symlink_metadata(path).is_ok_and(|old| old.is_dir()),
+    ) {
         (true, true) => return Ok(()),
         (false, true) => fs::remove_dir_all(path)?,
         _ => {}
     }
-    let link = entry.link_name()?.map(|name| name.into_owned()).unwrap_or_default();
+    let link = entry
+        .link_name()?
+        .map(|name| name.into_owned())
+        .unwrap_or_default();
     match kind {
         EntryType::Directory => fs::create_dir(path),
         EntryType::Regular => write_sparse(entry, &File::create_new(path)?),
@@ -183,18 +245,32 @@ fn create(entry: &mut Entry<'_, impl Read>, path: &Path, volume: &Path) -> io::R
             let header = entry.header();
             let [major, minor] =
                 [header.device_major()?, header.device_minor()?].map(Option::unwrap_or_default);
-            let kind =
-                if kind == EntryType::Char { FileType::CharacterDevice } else { FileType::BlockDevice };
-            Ok(mknodat(CWD, path, kind, Mode::RUSR, rustix::fs::makedev(major, minor))?)
+            let kind = if kind == EntryType::Char {
+                FileType::CharacterDevice
+            } else {
+                FileType::BlockDevice
+            };
+            Ok(mknodat(
+                CWD,
+                path,
+                kind,
+                Mode::RUSR,
+                rustix::fs::makedev(major, minor),
+            )?)
         }
-        _ => Err(io::Error::other(format!("a file of the type {kind:?} cannot be restored"))),
+        _ => Err(io::Error::other(format!(
+            "a file of the type {kind:?} cannot be restored"
+        ))),
     }
 }
 
 /// Whether a file could not be made because of one that belongs to another user.
 fn is_in_the_way(error: &io::Error) -> bool {
     // A parent is not found if it could not be made either.
-    matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::AlreadyExists | ErrorKind::NotFound)
+    matches!(
+        error.kind(),
+        ErrorKind::PermissionDenied | ErrorKind::AlreadyExists | ErrorKind::NotFound
+    )
 }
 
 fn unless_denied<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -223,11 +299,22 @@ impl Attributes {
 
     /// The owner comes last, since only a file's owner may set its time and mode.
     fn apply(&self, path: &Path, is_symlink: bool) -> io::Result<()> {
-        let time = Timespec { tv_sec: self.modified, tv_nsec: 0 };
-        let times = Timestamps { last_access: time, last_modification: time };
+        let time = Timespec {
+            tv_sec: self.modified,
+            tv_nsec: 0,
+        };
+        let times = Timestamps {
+            last_access: time,
+            last_modification: time,
+        };
         utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?;
-        let set_mode =
-            |mode| if is_symlink { Ok(()) } else { fs::set_permissions(path, Permissions::from_mode(mode)) };
+        let set_mode = |mode| {
+            if is_symlink {
+                Ok(())
+            } else {
+                fs::set_permissions(path, Permissions::from_mode(mode))
+            }
+        };
         set_mode(self.mode & !(SET_UID | SET_GID))?;
         let has_group = unless_denied(lchown(path, None, Some(self.gid)))?.is_some();
         let has_owner = unless_denied(lchown(path, Some(self.uid), None))?.is_some();
@@ -274,7 +361,9 @@ mod tests {
             header.set_size(if kind.is_file() { text.len() as u64 } else { 0 });
             match kind.is_symlink() || kind.is_hard_link() {
                 true => archive.append_link(&mut header, name, text).unwrap(),
-                false => archive.append_data(&mut header, name, text.as_bytes()).unwrap(),
+                false => archive
+                    .append_data(&mut header, name, text.as_bytes())
+                    .unwrap(),
             }
         }
         archive.into_inner().unwrap().finish().unwrap();
@@ -284,7 +373,12 @@ mod tests {
     fn run(root: impl AsRef<Path>) -> Result<(), RestoreError> {
         let root = root.as_ref();
         let [archive, volume, marker] = ["archive", "volume", "marker"].map(|name| root.join(name));
-        restore_once(&archive, &volume, &marker, &[root.metadata().unwrap().uid()])
+        restore_once(
+            &archive,
+            &volume,
+            &marker,
+            &[root.metadata().unwrap().uid()],
+        )
     }
 
     #[test]
@@ -308,7 +402,10 @@ mod tests {
         run(&root).unwrap();
         assert_eq!(fs::read_to_string(path("soft")).unwrap(), "saved");
         let [file, directory] = ["hard", "kept"].map(|name| path(name).metadata().unwrap());
-        assert_eq!((file.nlink(), file.mode() & 0o7777, file.mtime()), (2, 0o750, 86400));
+        assert_eq!(
+            (file.nlink(), file.mode() & 0o7777, file.mtime()),
+            (2, 0o750, 86400)
+        );
         assert_eq!((directory.ino(), directory.mtime()), (inode, 86400));
         assert!(path("pipe").exists() && !path("deleted").exists());
 
@@ -319,8 +416,16 @@ mod tests {
 
     #[test]
     fn writes_nothing_through_a_link() {
-        let root = scene(&[(EntryType::Symlink, "up", ".."), (EntryType::Regular, "up/outside", "x")]);
-        assert!(run(&root).unwrap_err().to_string().contains("leads out of the volume"));
+        let root = scene(&[
+            (EntryType::Symlink, "up", ".."),
+            (EntryType::Regular, "up/outside", "x"),
+        ]);
+        assert!(
+            run(&root)
+                .unwrap_err()
+                .to_string()
+                .contains("leads out of the volume")
+        );
         assert!(!root.path().join("outside").exists() && !root.path().join("marker").exists());
     }
 
@@ -360,9 +465,15 @@ mod tests {
             fs::create_dir_all(path(directory)).unwrap();
         }
         let mut again = Command::new("/proc/self/exe");
-        again.arg("replaces_a_directory_that_root_has_made_again").env("RESTORE_IN", root.path());
+        again
+            .arg("replaces_a_directory_that_root_has_made_again")
+            .env("RESTORE_IN", root.path());
         let output = again.uid(USER).gid(USER).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stdout)
+        );
         for file in ["empty/file", "now-a-file", "tools/file"] {
             assert_eq!(fs::read_to_string(path(file)).unwrap(), "mine");
         }

@@ -20,12 +20,18 @@ impl Stop {
     }
 
     /// Runs a step that is dropped at the signal, and not begun after it.
-    pub(crate) async fn abandons<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    pub(crate) async fn abandons<T>(
+        &self,
+        step: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         until(self.0.clone(), step).await
     }
 
     /// Runs a step that gets a moment to finish, even after the signal.
-    pub(crate) async fn hurries<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    pub(crate) async fn hurries<T>(
+        &self,
+        step: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         until(self.0.clone().then(|()| tokio::time::sleep(GRACE)), step).await
     }
 }
@@ -52,8 +58,14 @@ mod tests {
 
     #[tokio::test]
     async fn makes_an_error_of_a_panic() {
-        let error = Stop::when(pending()).abandons::<()>(async { panic!("oops") }).await.unwrap_err();
-        assert_eq!((&*error.to_string(), error.is_stop()), ("internal error: oops", false));
+        let error = Stop::when(pending())
+            .abandons::<()>(async { panic!("oops") })
+            .await
+            .unwrap_err();
+        assert_eq!(
+            (&*error.to_string(), error.is_stop()),
+            ("internal error: oops", false)
+        );
     }
 
     #[tokio::test]

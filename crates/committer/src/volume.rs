@@ -46,18 +46,32 @@ pub(crate) struct VolumeImage<'a> {
 
 impl<'a> Volume<'a> {
     pub(crate) fn find(target: &'a Target, job: &Job, saved: &[Container]) -> Result<Self, Cause> {
-        let uid = job.pod.uid.as_deref().ok_or(Cause::Usage("a volume needs SOURCE_POD_UID"))?;
+        let uid = job
+            .pod
+            .uid
+            .as_deref()
+            .ok_or(Cause::Usage("a volume needs SOURCE_POD_UID"))?;
         let mounts: Vec<_> = saved
             .iter()
             .filter_map(|it| Some((it, it.spec.writable_empty_dir(uid, &target.name)?)))
             .collect();
-        let writers = mounts.iter().map(|(container, _)| container.spec.user().uid.to_string()).collect();
-        let chosen = mounts.into_iter().min_by_key(|(container, _)| container.spec.user().uid != 0);
+        let writers = mounts
+            .iter()
+            .map(|(container, _)| container.spec.user().uid.to_string())
+            .collect();
+        let chosen = mounts
+            .into_iter()
+            .min_by_key(|(container, _)| container.spec.user().uid != 0);
         let (restorer, directory) = chosen.ok_or(Cause::NotMounted)?;
         if restorer.runs_under_kata() {
             return Err(Cause::VolumeInGuest);
         }
-        Ok(Self { target, directory, restorer: restorer.clone(), writers })
+        Ok(Self {
+            target,
+            directory,
+            restorer: restorer.clone(),
+            writers,
+        })
     }
 
     /// Pushes the layers of the committer's own image.
@@ -67,22 +81,38 @@ impl<'a> Volume<'a> {
         job: &Job,
         repository: Repository,
     ) -> Result<VolumeImage<'a>, Cause> {
-        let own_pod = job.own_pod_uid.as_deref().ok_or(Cause::Usage("a volume needs COMMITTER_POD_UID"))?;
-        let own = containerd.container(own_pod, OWN_CONTAINER).await?.ok_or(Cause::NoOwnContainer)?;
+        let own_pod = job
+            .own_pod_uid
+            .as_deref()
+            .ok_or(Cause::Usage("a volume needs COMMITTER_POD_UID"))?;
+        let own = containerd
+            .container(own_pod, OWN_CONTAINER)
+            .await?
+            .ok_or(Cause::NoOwnContainer)?;
         let base = Base::find(containerd, &own, &containerd.filesystem(&own).await?.parent).await?;
         let base_layers = push_base(containerd, &own.snapshotter, &base, &repository).await?;
         // The user may come from the container's image, where the controller cannot see it.
         let user = self.restorer.spec.user();
         let writers = format!("{WRITERS_VARIABLE}={}", self.writers.join(" "));
         let base = base.running_as(&format!("{}:{}", user.uid, user.gid), &writers);
-        Ok(VolumeImage { volume: self, repository, base, base_layers })
+        Ok(VolumeImage {
+            volume: self,
+            repository,
+            base,
+            base_layers,
+        })
     }
 }
 
 impl VolumeImage<'_> {
     /// Has containerd read the volume's files.
     pub(crate) async fn archive(&self, containerd: &Containerd) -> Result<Descriptor, Error> {
-        let Volume { target, directory, restorer, .. } = &self.volume;
+        let Volume {
+            target,
+            directory,
+            restorer,
+            ..
+        } = &self.volume;
         let archive = containerd.archive(&restorer.snapshotter, directory).await;
         Ok(archive.map_err(|error| Cause::from(error).of_volume(&target.name))?)
     }
@@ -92,14 +122,25 @@ impl VolumeImage<'_> {
         containerd: &Containerd,
         archive: &Descriptor,
     ) -> Result<PushedVolume, Error> {
-        let Volume { target, restorer, .. } = &self.volume;
-        info!("Pushing {}, with {} bytes of files", target.image, archive.size);
+        let Volume {
+            target, restorer, ..
+        } = &self.volume;
+        info!(
+            "Pushing {}, with {} bytes of files",
+            target.image, archive.size
+        );
         let digest = async {
             let layer = upload_as_file(containerd, archive, &self.repository).await?;
             push_manifest(&self.base, &self.base_layers, layer, &self.repository).await
         };
-        let digest = digest.await.map_err(|cause| cause.of_volume(&target.name))?;
-        Ok(PushedVolume { name: target.name.clone(), container: restorer.name.clone(), digest })
+        let digest = digest
+            .await
+            .map_err(|cause| cause.of_volume(&target.name))?;
+        Ok(PushedVolume {
+            name: target.name.clone(),
+            container: restorer.name.clone(),
+            digest,
+        })
     }
 }
 
@@ -117,10 +158,20 @@ async fn upload_as_file(
     let (hasher, size) = contents().try_fold((Sha256::new(), 0), hash).await?;
     let digest = digest_of(hasher);
     if !repository.has(&digest).await? {
-        repository.upload(&digest, size, || contents().map_err(Into::into).boxed()).await?;
+        repository
+            .upload(&digest, size, || contents().map_err(Into::into).boxed())
+            .await?;
     }
-    let blob = Descriptor { media_type: PLAIN_LAYER.into(), digest: digest.clone(), size, annotations: None };
-    Ok(Layer { blob, diff_id: digest })
+    let blob = Descriptor {
+        media_type: PLAIN_LAYER.into(),
+        digest: digest.clone(),
+        size,
+        annotations: None,
+    };
+    Ok(Layer {
+        blob,
+        diff_id: digest,
+    })
 }
 
 fn header(size: u64) -> std::io::Result<Bytes> {
@@ -141,5 +192,7 @@ fn layer_contents(
     // A file is padded to whole blocks, and two empty blocks end a tar archive.
     let zeros = archive.size.next_multiple_of(TAR_BLOCK) - archive.size + 2 * TAR_BLOCK;
     let end = Bytes::from(vec![0; zeros as usize]);
-    stream::iter([Ok(header)]).chain(containerd.read(&archive.digest)).chain(stream::iter([Ok(end)]))
+    stream::iter([Ok(header)])
+        .chain(containerd.read(&archive.digest))
+        .chain(stream::iter([Ok(end)]))
 }

@@ -24,7 +24,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, Serialize)]
-#[kube(group = "example.com", version = "v1", kind = "Monitor", namespaced, status = "MonitorStatus")]
+#[kube(
+    group = "example.com",
+    version = "v1",
+    kind = "Monitor",
+    namespaced,
+    status = "MonitorStatus"
+)]
 struct MonitorSpec {
     deployment: String,
 }
@@ -44,10 +50,14 @@ enum Error {
     Write(#[from] drover_core::status::Error),
 }
 
-async fn reconcile(monitor: Arc<Monitor>, context: Arc<(Client, StatusWriter)>) -> Result<Action, Error> {
+async fn reconcile(
+    monitor: Arc<Monitor>,
+    context: Arc<(Client, StatusWriter)>,
+) -> Result<Action, Error> {
     let ((client, writer), namespace) = (&*context, monitor.namespace().unwrap_or_default());
-    let deployment =
-        Api::<Deployment>::namespaced(client.clone(), &namespace).get_opt(&monitor.spec.deployment).await?;
+    let deployment = Api::<Deployment>::namespaced(client.clone(), &namespace)
+        .get_opt(&monitor.spec.deployment)
+        .await?;
     let readiness = match deployment.and_then(|deployment| health::assess(&json!(deployment))) {
         None => Readiness::working("NotFound", "there is no such Deployment"),
         Some(health) => {
@@ -63,12 +73,21 @@ async fn reconcile(monitor: Arc<Monitor>, context: Arc<(Client, StatusWriter)>) 
     // After a conflict this is asked again, of the fresh object. A status that is unchanged costs no write.
     let generation = monitor.metadata.generation;
     let edit = |fresh: &Monitor| {
-        let mut status =
-            MonitorStatus { observed_generation: generation, ..fresh.status.clone().unwrap_or_default() };
-        Editor::standard(&mut status.conditions, generation, jiff::Timestamp::now()).readiness(&readiness);
+        let mut status = MonitorStatus {
+            observed_generation: generation,
+            ..fresh.status.clone().unwrap_or_default()
+        };
+        Editor::standard(&mut status.conditions, generation, jiff::Timestamp::now())
+            .readiness(&readiness);
         (fresh.metadata.generation == generation).then_some(status)
     };
-    writer.update(&Api::namespaced(client.clone(), &namespace), &*monitor, edit).await?;
+    writer
+        .update(
+            &Api::namespaced(client.clone(), &namespace),
+            &*monitor,
+            edit,
+        )
+        .await?;
     Ok(Action::await_change())
 }
 
@@ -79,22 +98,39 @@ async fn main() -> Result<(), Error> {
         return Ok(());
     }
     let client = Client::try_default().await?;
-    let controller = Controller::new(Api::<Monitor>::all(client.clone()), watcher::Config::default());
+    let controller = Controller::new(
+        Api::<Monitor>::all(client.clone()),
+        watcher::Config::default(),
+    );
     let monitors = controller.store();
     let concerned = move |deployment: Deployment| {
         let names_it = move |monitor: &Arc<Monitor>| {
-            monitor.namespace() == deployment.namespace() && monitor.spec.deployment == deployment.name_any()
+            monitor.namespace() == deployment.namespace()
+                && monitor.spec.deployment == deployment.name_any()
         };
-        monitors.state().into_iter().filter(names_it).map(|monitor| ObjectRef::from_obj(&*monitor))
+        monitors
+            .state()
+            .into_iter()
+            .filter(names_it)
+            .map(|monitor| ObjectRef::from_obj(&*monitor))
     };
     controller
-        .watches(Api::<Deployment>::all(client.clone()), watcher::Config::default(), concerned)
+        .watches(
+            Api::<Deployment>::all(client.clone()),
+            watcher::Config::default(),
+            concerned,
+        )
         .run(
             reconcile,
             |_, _, _| Action::requeue(Duration::from_secs(5)),
             Arc::new((client, StatusWriter::default())),
         )
-        .for_each(async |result| result.err().into_iter().for_each(|error| eprintln!("{error:?}")))
+        .for_each(async |result| {
+            result
+                .err()
+                .into_iter()
+                .for_each(|error| eprintln!("{error:?}"))
+        })
         .await;
     Ok(())
 }

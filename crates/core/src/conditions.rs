@@ -107,7 +107,9 @@ impl From<Condition> for metav1::Condition {
             status: format!("{:?}", condition.status),
             reason: condition.reason,
             message: condition.message,
-            last_transition_time: condition.last_transition_time.unwrap_or(Time(Timestamp::UNIX_EPOCH)),
+            last_transition_time: condition
+                .last_transition_time
+                .unwrap_or(Time(Timestamp::UNIX_EPOCH)),
             observed_generation: condition.observed_generation,
         }
     }
@@ -131,7 +133,11 @@ pub fn is_true(conditions: &[Condition], type_: &str) -> bool {
 /// Whether two lists give the same verdicts on the same generation, whatever their wording.
 pub fn same_verdicts(left: &[Condition], right: &[Condition]) -> bool {
     fn verdict(condition: &Condition) -> (&str, Truth, Option<i64>) {
-        (&condition.type_, condition.status, condition.observed_generation)
+        (
+            &condition.type_,
+            condition.status,
+            condition.observed_generation,
+        )
     }
     left.iter().map(verdict).eq(right.iter().map(verdict))
 }
@@ -153,7 +159,10 @@ pub struct Cause {
 impl Cause {
     /// A cause with this reason and message.
     pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into() }
+        Self {
+            reason: reason.into(),
+            message: message.into(),
+        }
     }
 }
 
@@ -197,13 +206,29 @@ pub struct Editor<'a> {
 
 impl<'a> Editor<'a> {
     /// Edits in the style of the API conventions, on behalf of `generation`.
-    pub fn standard(conditions: &'a mut Vec<Condition>, generation: Option<i64>, now: Timestamp) -> Self {
-        Self { conditions, generation, now: stored_time(now), sparse: false }
+    pub fn standard(
+        conditions: &'a mut Vec<Condition>,
+        generation: Option<i64>,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            conditions,
+            generation,
+            now: stored_time(now),
+            sparse: false,
+        }
     }
 
     /// Edits in the style that stores true conditions only.
-    pub fn sparse(conditions: &'a mut Vec<Condition>, generation: Option<i64>, now: Timestamp) -> Self {
-        Self { sparse: true, ..Self::standard(conditions, generation, now) }
+    pub fn sparse(
+        conditions: &'a mut Vec<Condition>,
+        generation: Option<i64>,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            sparse: true,
+            ..Self::standard(conditions, generation, now)
+        }
     }
 
     /// Records whether a condition holds, and why.
@@ -240,7 +265,8 @@ impl<'a> Editor<'a> {
 
     /// Why a condition holds, if it does.
     pub fn get(&self, type_: &str) -> Option<Cause> {
-        find_true(self.conditions, type_).map(|condition| Cause::new(&condition.reason, &condition.message))
+        find_true(self.conditions, type_)
+            .map(|condition| Cause::new(&condition.reason, &condition.message))
     }
 
     /// Removes a condition.
@@ -257,8 +283,14 @@ impl<'a> Editor<'a> {
     pub fn readiness_as(&mut self, ready_type: &str, readiness: &Readiness) {
         let cause = readiness.cause();
         self.set(ready_type, matches!(readiness, Readiness::Done(_)), cause);
-        self.set_while(RECONCILING, matches!(readiness, Readiness::Working(_)).then_some(cause));
-        self.set_while(STALLED, matches!(readiness, Readiness::Stalled(_)).then_some(cause));
+        self.set_while(
+            RECONCILING,
+            matches!(readiness, Readiness::Working(_)).then_some(cause),
+        );
+        self.set_while(
+            STALLED,
+            matches!(readiness, Readiness::Stalled(_)).then_some(cause),
+        );
     }
 }
 
@@ -271,11 +303,19 @@ mod tests {
     }
 
     fn changed_at(conditions: &[Condition]) -> i64 {
-        conditions[0].last_transition_time.as_ref().unwrap().0.as_second()
+        conditions[0]
+            .last_transition_time
+            .as_ref()
+            .unwrap()
+            .0
+            .as_second()
     }
 
     fn types(conditions: &[Condition]) -> Vec<(&str, bool)> {
-        conditions.iter().map(|condition| (condition.type_.as_str(), condition.is_true())).collect()
+        conditions
+            .iter()
+            .map(|condition| (condition.type_.as_str(), condition.is_true()))
+            .collect()
     }
 
     #[test]
@@ -283,7 +323,14 @@ mod tests {
         let mut list = Vec::new();
         Editor::standard(&mut list, Some(1), at(1)).set("A", false, &Cause::new("X", "x"));
         Editor::standard(&mut list, Some(2), at(2)).set("A", false, &Cause::new("Y", "y"));
-        assert_eq!((changed_at(&list), &*list[0].reason, list[0].observed_generation), (1, "Y", Some(2)));
+        assert_eq!(
+            (
+                changed_at(&list),
+                &*list[0].reason,
+                list[0].observed_generation
+            ),
+            (1, "Y", Some(2))
+        );
         Editor::standard(&mut list, Some(2), at(3)).set("A", true, &Cause::new("Y", "y"));
         assert_eq!(changed_at(&list), 3);
     }
@@ -305,7 +352,8 @@ mod tests {
         let mut list = Vec::new();
         Editor::standard(&mut list, None, at(1)).readiness(&Readiness::working("W", ""));
         assert_eq!(types(&list), [(READY, false), (RECONCILING, true)]);
-        Editor::standard(&mut list, None, at(1)).readiness(&Readiness::Stalled(Cause::new("S", "")));
+        Editor::standard(&mut list, None, at(1))
+            .readiness(&Readiness::Stalled(Cause::new("S", "")));
         assert_eq!(types(&list), [(READY, false), (STALLED, true)]);
         Editor::standard(&mut list, None, at(1)).readiness(&Readiness::done("D", ""));
         assert_eq!(types(&list), [(READY, true)]);
@@ -314,10 +362,17 @@ mod tests {
     #[test]
     fn a_condition_equals_its_stored_copy_and_has_a_bounded_message() {
         let mut list = Vec::new();
-        Editor::standard(&mut list, Some(1), at(1)).set("A", true, &Cause::new("X", "x".repeat(9999)));
+        Editor::standard(&mut list, Some(1), at(1)).set(
+            "A",
+            true,
+            &Cause::new("X", "x".repeat(9999)),
+        );
         let stored: Vec<Condition> = serde_json::from_value(serde_json::json!(list)).unwrap();
         assert_eq!(stored, list);
         assert_eq!(list[0].message.len(), MESSAGE_LIMIT);
-        assert_eq!(Condition::from(metav1::Condition::from(list[0].clone())), list[0]);
+        assert_eq!(
+            Condition::from(metav1::Condition::from(list[0].clone())),
+            list[0]
+        );
     }
 }

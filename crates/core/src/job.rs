@@ -76,17 +76,23 @@ impl JobView {
 
     /// The condition that says the Job has succeeded or will, once its pods have stopped.
     pub fn success(&self) -> Option<&Condition> {
-        self.holds("Complete").or_else(|| self.holds("SuccessCriteriaMet"))
+        self.holds("Complete")
+            .or_else(|| self.holds("SuccessCriteriaMet"))
     }
 
     /// Whether the Job has ended. Its outcome can be settled earlier, while pods still run.
     pub fn is_finished(&self) -> bool {
-        self.holds("Complete").or_else(|| self.holds("Failed")).is_some()
+        self.holds("Complete")
+            .or_else(|| self.holds("Failed"))
+            .is_some()
     }
 
     /// Whether another controller than Kubernetes' own runs the Job, perhaps with no pod in this cluster.
     pub fn is_managed_externally(&self) -> bool {
-        self.spec.managed_by.as_ref().is_some_and(|manager| manager != "kubernetes.io/job-controller")
+        self.spec
+            .managed_by
+            .as_ref()
+            .is_some_and(|manager| manager != "kubernetes.io/job-controller")
     }
 
     pub(crate) fn holds(&self, type_: &str) -> Option<&Condition> {

@@ -45,7 +45,9 @@ pub trait MetaExt: Resource + Sized {
 
     /// The owner that manages this object.
     fn controller(&self) -> Option<&OwnerReference> {
-        self.owner_references().iter().find(|owner| owner.controller == Some(true))
+        self.owner_references()
+            .iter()
+            .find(|owner| owner.controller == Some(true))
     }
 }
 
@@ -53,7 +55,9 @@ impl<K: Resource> MetaExt for K {}
 
 /// Faster than a search among so few keys: most differ in length, so their text is not read.
 fn value_of<'a>(map: &'a BTreeMap<String, String>, key: &str) -> Option<&'a str> {
-    map.iter().find(|(other, _)| *other == key).map(|(_, value)| value.as_str())
+    map.iter()
+        .find(|(other, _)| *other == key)
+        .map(|(_, value)| value.as_str())
 }
 
 /// Deserializes metadata without its two largest parts, `managedFields` and kubectl's copy of the

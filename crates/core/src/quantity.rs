@@ -12,14 +12,23 @@ use serde_json::Value;
 /// assert!(nanos("1Gi") > nanos("1G"));
 /// ```
 pub fn nanos(text: &str) -> Option<i128> {
-    let (sign, text) =
-        text.strip_prefix('-').map_or((1, text.strip_prefix('+').unwrap_or(text)), |rest| (-1, rest));
-    let (number, suffix) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (sign, text) = text
+        .strip_prefix('-')
+        .map_or((1, text.strip_prefix('+').unwrap_or(text)), |rest| {
+            (-1, rest)
+        });
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let position =
-        |units: [&str; 6]| (1..).zip(units).find(|(_, unit)| *unit == suffix).map(|(power, _)| power);
+    let position = |units: [&str; 6]| {
+        (1..)
+            .zip(units)
+            .find(|(_, unit)| *unit == suffix)
+            .map(|(power, _)| power)
+    };
     let (binary, decimal): (i32, i32) = match suffix {
         "" => (0, 0),
         "n" => (0, -9),
@@ -27,18 +36,29 @@ pub fn nanos(text: &str) -> Option<i128> {
         "m" => (0, -3),
         _ if suffix.ends_with('i') => (10 * position(["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"])?, 0),
         _ if suffix.len() == 1 => (0, 3 * position(["k", "M", "G", "T", "P", "E"])?),
-        _ => (0, suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into()),
+        _ => (
+            0,
+            suffix.strip_prefix(['e', 'E'])?.parse::<i8>().ok()?.into(),
+        ),
     };
-    let (digits, exponent) =
-        (digits.checked_mul(1 << binary)?, 9 + decimal - i32::try_from(fraction.len()).ok()?);
+    let (digits, exponent) = (
+        digits.checked_mul(1 << binary)?,
+        9 + decimal - i32::try_from(fraction.len()).ok()?,
+    );
     let scale = 10_u128.checked_pow(exponent.unsigned_abs())?;
-    let amount = if exponent < 0 { digits.div_ceil(scale) } else { digits.checked_mul(scale)? };
+    let amount = if exponent < 0 {
+        digits.div_ceil(scale)
+    } else {
+        digits.checked_mul(scale)?
+    };
     Some(sign * i128::try_from(amount).ok()?)
 }
 
 /// [`nanos`] of a quantity in a manifest, where it may also be a number.
 pub fn of_json(quantity: &Value) -> Option<i128> {
-    quantity.as_str().map_or_else(|| nanos(&quantity.to_string()), nanos)
+    quantity
+        .as_str()
+        .map_or_else(|| nanos(&quantity.to_string()), nanos)
 }
 
 #[cfg(test)]

@@ -53,6 +53,9 @@ mod tests {
     #[test]
     fn an_api_error_is_its_message_on_one_line() {
         let status = kube::core::Status::failure("quota\nexceeded", "Forbidden");
-        assert_eq!(error_chain(&kube::Error::Api(status.boxed())), "quota exceeded");
+        assert_eq!(
+            error_chain(&kube::Error::Api(status.boxed())),
+            "quota exceeded"
+        );
     }
 }

@@ -34,14 +34,22 @@ pub(crate) struct Admission {
 
 impl Admission {
     pub(crate) fn new(verifier: Option<Verifier>) -> Self {
-        Self { verifier, large_bodies: Semaphore::new(LARGE_BODIES_AT_ONCE) }
+        Self {
+            verifier,
+            large_bodies: Semaphore::new(LARGE_BODIES_AT_ONCE),
+        }
     }
 
     fn deny(&self, denial: &Denial) -> Response {
         let mut reply = Failure(StatusCode::UNAUTHORIZED, denial.to_string()).into_response();
-        let challenge = self.verifier.as_ref().map(|verifier| verifier.challenge().to_string());
+        let challenge = self
+            .verifier
+            .as_ref()
+            .map(|verifier| verifier.challenge().to_string());
         let challenge = challenge.and_then(|challenge| HeaderValue::try_from(challenge).ok());
-        reply.headers_mut().extend(challenge.map(|challenge| (WWW_AUTHENTICATE, challenge)));
+        reply
+            .headers_mut()
+            .extend(challenge.map(|challenge| (WWW_AUTHENTICATE, challenge)));
         reply
     }
 }
@@ -57,9 +65,14 @@ pub(crate) async fn admit(
         return route.run(Request::from_parts(head, Body::empty())).await;
     }
     let path = head.uri.path_and_query().map_or("", |path| path.as_str());
-    let header = head.headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok());
-    let checked =
-        admission.verifier.as_ref().map(|verifier| verifier.check(head.method.as_str(), path, header));
+    let header = head
+        .headers
+        .get(AUTHORIZATION)
+        .and_then(|header| header.to_str().ok());
+    let checked = admission
+        .verifier
+        .as_ref()
+        .map(|verifier| verifier.check(head.method.as_str(), path, header));
     let signed_body = match checked.transpose() {
         Ok(signed_body) => signed_body,
         Err(denial) => {
@@ -68,13 +81,24 @@ pub(crate) async fn admit(
         }
     };
 
-    let is_small = body.size_hint().upper().is_some_and(|size| size <= SMALL_BODY);
+    let is_small = body
+        .size_hint()
+        .upper()
+        .is_some_and(|size| size <= SMALL_BODY);
     let receive = async {
-        let permit = if is_small { None } else { admission.large_bodies.acquire().await.ok() };
+        let permit = if is_small {
+            None
+        } else {
+            admission.large_bodies.acquire().await.ok()
+        };
         Ok((read(&mut body).await?, permit))
     };
-    let late =
-        || Failure(StatusCode::REQUEST_TIMEOUT, format!("the body did not arrive in {BODY_TIMEOUT:?}"));
+    let late = || {
+        Failure(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the body did not arrive in {BODY_TIMEOUT:?}"),
+        )
+    };
     let (bytes, _permit) = match timeout(BODY_TIMEOUT, receive).await {
         Ok(Ok(received)) => received,
         Ok(Err::<_, Failure>(failure)) => {
@@ -92,10 +116,16 @@ pub(crate) async fn admit(
 async fn read(body: &mut Body) -> Result<Vec<u8>, Failure> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
-        let frame = frame.map_err(|_| Failure(StatusCode::BAD_REQUEST, "the body is incomplete".into()))?;
-        let Some(data) = frame.data_ref() else { continue };
+        let frame =
+            frame.map_err(|_| Failure(StatusCode::BAD_REQUEST, "the body is incomplete".into()))?;
+        let Some(data) = frame.data_ref() else {
+            continue;
+        };
         if bytes.len() + data.len() > MAX_BODY {
-            return Err(Failure(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {MAX_BODY} bytes")));
+            return Err(Failure(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the body is over {MAX_BODY} bytes"),
+            ));
         }
         bytes.extend_from_slice(data);
     }

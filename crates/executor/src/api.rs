@@ -24,7 +24,9 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
         }
     }
     if commas >= MAX_VALUES {
-        return Err(Error::custom(format!("it has more than {MAX_VALUES} values")));
+        return Err(Error::custom(format!(
+            "it has more than {MAX_VALUES} values"
+        )));
     }
     serde_json::from_slice(body)
 }
@@ -58,7 +60,10 @@ pub struct Process {
     #[serde(deserialize_with = "variables", skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<Variable>,
     /// The directory to start in.
-    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "String::is_empty")]
+    #[serde(
+        deserialize_with = "null_as_empty",
+        skip_serializing_if = "String::is_empty"
+    )]
     pub working_dir: String,
     /// How long it may run.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -66,20 +71,25 @@ pub struct Process {
 }
 
 /// Go reads null as the type's zero value.
-fn null_as_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(value: D) -> Result<T, D::Error> {
+fn null_as_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    value: D,
+) -> Result<T, D::Error> {
     Ok(Option::deserialize(value)?.unwrap_or_default())
 }
 
 /// [`null_as_empty`] for a list and for each of its items.
-fn list<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(list: D) -> Result<Vec<T>, D::Error> {
+fn list<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    list: D,
+) -> Result<Vec<T>, D::Error> {
     let items: Vec<Option<T>> = null_as_empty(list)?;
     Ok(items.into_iter().map(Option::unwrap_or_default).collect())
 }
 
 /// serde's own error would quote the value at fault, which may be a secret.
 fn variables<'de, D: Deserializer<'de>>(variables: D) -> Result<Vec<Variable>, D::Error> {
-    list(variables)
-        .map_err(|_| Error::custom("env must be a list of objects whose name and value are strings"))
+    list(variables).map_err(|_| {
+        Error::custom("env must be a list of objects whose name and value are strings")
+    })
 }
 
 /// An environment variable.
@@ -120,7 +130,10 @@ pub struct Waiting {
     #[serde(deserialize_with = "null_as_empty")]
     pub reason: String,
     /// For people.
-    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "String::is_empty")]
+    #[serde(
+        deserialize_with = "null_as_empty",
+        skip_serializing_if = "String::is_empty"
+    )]
     pub message: String,
 }
 
@@ -143,7 +156,10 @@ pub struct Terminated {
     #[serde(deserialize_with = "null_as_empty")]
     pub reason: String,
     /// For people.
-    #[serde(deserialize_with = "null_as_empty", skip_serializing_if = "String::is_empty")]
+    #[serde(
+        deserialize_with = "null_as_empty",
+        skip_serializing_if = "String::is_empty"
+    )]
     pub message: String,
     /// In RFC 3339, in whole seconds.
     pub started_at: Option<String>,

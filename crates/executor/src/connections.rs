@@ -19,7 +19,9 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
 /// A new connection is always accepted. At the limit, another is closed to make room for it.
 pub(crate) async fn serve(listener: TcpListener, router: Router) -> Infallible {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(BUFFER_SIZE);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(BUFFER_SIZE);
     // A caller that pipelines requests on its open connections would keep new ones waiting.
     http.keep_alive(false);
     let mut open = Connections::default();
@@ -35,9 +37,12 @@ pub(crate) async fn serve(listener: TcpListener, router: Router) -> Infallible {
         if open.0.len() >= MAX_CONNECTIONS {
             open.close_one().await;
         }
-        let connection =
-            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-        open.0.push((peer.ip(), tokio::spawn(async { drop(connection.await) })));
+        let connection = http.serve_connection(
+            TokioIo::new(stream),
+            TowerToHyperService::new(router.clone()),
+        );
+        open.0
+            .push((peer.ip(), tokio::spawn(async { drop(connection.await) })));
         // Requests that have arrived are served before more connections can displace theirs.
         tokio::task::yield_now().await;
     }
@@ -51,9 +56,15 @@ impl Connections {
     /// Closes the oldest connection of the address that has the most, so a flood displaces only its own.
     async fn close_one(&mut self) {
         let mut counts = BTreeMap::<_, usize>::new();
-        self.0.iter().for_each(|(address, _)| *counts.entry(*address).or_default() += 1);
+        self.0
+            .iter()
+            .for_each(|(address, _)| *counts.entry(*address).or_default() += 1);
         let most = counts.values().max();
-        if let Some(position) = self.0.iter().position(|(address, _)| counts.get(address) == most) {
+        if let Some(position) = self
+            .0
+            .iter()
+            .position(|(address, _)| counts.get(address) == most)
+        {
             let (_, task) = self.0.remove(position);
             task.abort();
             let _ = task.await;

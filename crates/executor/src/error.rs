@@ -47,7 +47,9 @@ pub enum Error {
 /// Why a task was not taken on.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
-    #[error("a name must be that of one directory: up to 255 bytes, no '/' or NUL, and not '.' or '..'")]
+    #[error(
+        "a name must be that of one directory: up to 255 bytes, no '/' or NUL, and not '.' or '..'"
+    )]
     Name,
     #[error("it already exists")]
     Duplicate,
@@ -79,7 +81,9 @@ pub(crate) enum StartError {
     NotFound(String),
     #[error("program {0:?} is not executable")]
     NotExecutable(String),
-    #[error("no process has {0} in its environment; sidecar mode needs shareProcessNamespace and privilege")]
+    #[error(
+        "no process has {0} in its environment; sidecar mode needs shareProcessNamespace and privilege"
+    )]
     NoMainProcess(String),
     #[error("cannot run /bin/sh: {0}")]
     Shell(io::Error),

@@ -7,7 +7,8 @@ use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser};
 use crate::listen;
 
 const SIDECAR_VARIABLE: &str = "ENABLE_SIDECAR_MODE";
-const IGNORED: &str = "Accepted for OpenSandbox's manifests, with no effect (logs go to standard error)";
+const IGNORED: &str =
+    "Accepted for OpenSandbox's manifests, with no effect (logs go to standard error)";
 
 /// Runs a sandbox's task inside its pod, behind an HTTP API.
 ///
@@ -22,7 +23,12 @@ pub struct Flags {
     pub(crate) data_dir: Option<PathBuf>,
 
     /// Where to serve the API; 0.0.0.0 or no IP means every address, IPv6 included
-    #[arg(long, env = "LISTEN_ADDR", value_name = "[IP]:PORT", default_value = "0.0.0.0:5758")]
+    #[arg(
+        long,
+        env = "LISTEN_ADDR",
+        value_name = "[IP]:PORT",
+        default_value = "0.0.0.0:5758"
+    )]
     #[arg(value_parser = listen::parse)]
     pub(crate) listen_addr: SocketAddr,
 
@@ -32,7 +38,12 @@ pub struct Flags {
     pub(crate) enable_sidecar_mode: bool,
 
     /// The value of SANDBOX_MAIN_CONTAINER in the main container's environment
-    #[arg(long, env = "MAIN_CONTAINER_NAME", value_name = "NAME", default_value = "main")]
+    #[arg(
+        long,
+        env = "MAIN_CONTAINER_NAME",
+        value_name = "NAME",
+        default_value = "main"
+    )]
     pub(crate) main_container_name: String,
 
     #[arg(long, value_name = "FILE", help_heading = IGNORED)]
@@ -57,7 +68,10 @@ impl Flags {
         let command = Self::command().mut_args(without_idle_variable);
         let (args, ignored) = with_two_dashes(&command, env::args_os());
         let flags = Self::from_arg_matches(&command.get_matches_from(args));
-        Self { ignored, ..flags.unwrap_or_else(|error| error.exit()) }
+        Self {
+            ignored,
+            ..flags.unwrap_or_else(|error| error.exit())
+        }
     }
 }
 

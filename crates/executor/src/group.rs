@@ -38,7 +38,9 @@ impl Group {
     /// The further groups that descendants of the members of `known` have made. A group that one has
     /// merely joined is left out. `session` is the wrapper's, if it is still known.
     pub(crate) fn offshoots(known: &[&Self], session: Option<i32>) -> Vec<Self> {
-        let Some(own) = procfs::own() else { return Vec::new() };
+        let Some(own) = procfs::own() else {
+            return Vec::new();
+        };
         let all: Vec<_> = procfs::processes().collect();
         let mut children = BTreeMap::<_, Vec<_>>::new();
         // A task may have started this executor, whose other tasks are not that one's.
@@ -48,7 +50,9 @@ impl Group {
         let mut pending: Vec<_> = all
             .iter()
             .filter(|process| {
-                known.iter().any(|group| (group.id, group.session) == (process.group, process.session))
+                known
+                    .iter()
+                    .any(|group| (group.id, group.session) == (process.group, process.session))
             })
             .collect();
         let (mut family, mut groups) = (BTreeSet::new(), BTreeMap::new());
@@ -60,14 +64,18 @@ impl Group {
                 }
             }
         }
-        groups.retain(|id, _| *id > 1 && *id != own.group && known.iter().all(|group| group.id != *id));
+        groups.retain(|id, _| {
+            *id > 1 && *id != own.group && known.iter().all(|group| group.id != *id)
+        });
         let made_by_family = |(id, its_session)| {
             let leader = all.iter().find(|process| process.pid == id);
             // A session cannot be joined, so any but the wrapper's was made by a descendant.
             let ours = session.is_some_and(|session| session != its_session)
                 || match leader {
                     Some(_) => family.contains(&id),
-                    None => all.iter().all(|process| process.group != id || family.contains(&process.pid)),
+                    None => all
+                        .iter()
+                        .all(|process| process.group != id || family.contains(&process.pid)),
                 };
             ours.then(|| Self {
                 id,
@@ -85,7 +93,8 @@ impl Group {
 
     /// Whether a stored group may be trusted at all.
     pub(crate) fn is_local(&self) -> bool {
-        self.pid_space == procfs::pid_space() && procfs::own().is_none_or(|own| own.group != self.id)
+        self.pid_space == procfs::pid_space()
+            && procfs::own().is_none_or(|own| own.group != self.id)
     }
 
     pub(crate) fn leader_runs(&self) -> bool {
@@ -95,20 +104,26 @@ impl Group {
 
     /// The wrapper's exit code, if it is this executor's child and waits to be reaped.
     pub(crate) fn reap_leader(&self) -> Option<i32> {
-        waitpid(Some(self.pid()?), WaitOptions::NOHANG).ok()??.1.exit_status()
+        waitpid(Some(self.pid()?), WaitOptions::NOHANG)
+            .ok()??
+            .1
+            .exit_status()
     }
 
     /// False once the number is free or has a new owner. This is cheap, and counts zombies.
     pub(crate) fn may_exist(&self) -> bool {
-        self.pid().is_some_and(|id| test_kill_process_group(id) != Err(Errno::SRCH))
-            && procfs::stat(self.id).is_none_or(|leader| Some(leader.started) == self.leader_started)
+        self.pid()
+            .is_some_and(|id| test_kill_process_group(id) != Err(Errno::SRCH))
+            && procfs::stat(self.id)
+                .is_none_or(|leader| Some(leader.started) == self.leader_started)
     }
 
     /// Whether any member is more than a zombie.
     pub(crate) fn runs(&self) -> bool {
         // The group exists, so if no member shows, one is hidden or was forked during the scan.
-        self.members()
-            .is_some_and(|members| members.is_empty() || members.iter().any(|member| !member.zombie))
+        self.members().is_some_and(|members| {
+            members.is_empty() || members.iter().any(|member| !member.zombie)
+        })
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
@@ -125,12 +140,21 @@ impl Group {
         if !self.may_exist() {
             return None;
         }
-        let members: Vec<_> = procfs::processes().filter(|process| process.group == self.id).collect();
-        members.iter().all(|member| member.session == self.session).then_some(members)
+        let members: Vec<_> = procfs::processes()
+            .filter(|process| process.group == self.id)
+            .collect();
+        members
+            .iter()
+            .all(|member| member.session == self.session)
+            .then_some(members)
     }
 
     /// To `kill`, group 0 is the caller's own and group 1 is every process.
     fn pid(&self) -> Option<Pid> {
-        if self.id > 1 { Pid::from_raw(self.id) } else { None }
+        if self.id > 1 {
+            Pid::from_raw(self.id)
+        } else {
+            None
+        }
     }
 }

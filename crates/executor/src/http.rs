@@ -32,16 +32,25 @@ type Reply = Result<Response, Failure>;
 
 pub(crate) fn router(shared: Arc<Shared>, admission: Admission) -> Router {
     Router::new()
-        .route(HEALTH, get(async || json(StatusCode::OK, &serde_json::json!({"status": "healthy"}))))
+        .route(
+            HEALTH,
+            get(async || json(StatusCode::OK, &serde_json::json!({"status": "healthy"}))),
+        )
         .route("/getTasks", get(list))
         .route("/setTasks", post(set))
         .route("/tasks", post(create))
         .route("/tasks/{name}", get(show).delete(delete))
         .fallback(async || Failure(StatusCode::NOT_FOUND, "no such route".into()))
         .method_not_allowed_fallback(async || {
-            Failure(StatusCode::METHOD_NOT_ALLOWED, "the route does not take this method".into())
+            Failure(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "the route does not take this method".into(),
+            )
         })
-        .layer(middleware::from_fn_with_state(Arc::new(admission), admission::admit))
+        .layer(middleware::from_fn_with_state(
+            Arc::new(admission),
+            admission::admit,
+        ))
         .with_state(shared)
 }
 
@@ -52,7 +61,12 @@ async fn list(State(executor): Executor) -> Response {
 async fn set(State(executor): Executor, body: Bytes) -> Reply {
     // Go prints an empty list as null.
     let wanted: Option<Vec<Option<Task>>> = parse(&body)?;
-    let wanted = wanted.into_iter().flatten().flatten().filter(|task| !task.name.is_empty()).collect();
+    let wanted = wanted
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|task| !task.name.is_empty())
+        .collect();
     executor.with(|tasks| match tasks.set(wanted).as_slice() {
         [] => Ok(json(StatusCode::OK, &tasks.list())),
         refusals => Err(refused(refusals)),
@@ -63,17 +77,26 @@ async fn create(State(executor): Executor, body: Bytes) -> Reply {
     let task: Task = parse(&body)?;
     let name = task.name.clone();
     if name.is_empty() {
-        return Err(Failure(StatusCode::BAD_REQUEST, "the task has no name".into()));
+        return Err(Failure(
+            StatusCode::BAD_REQUEST,
+            "the task has no name".into(),
+        ));
     }
     let created = executor.with(|tasks| tasks.create(task, OnFailure::Forget));
-    Ok(json(StatusCode::CREATED, &created.map_err(|refusal| refused(&[(name, refusal)]))?))
+    Ok(json(
+        StatusCode::CREATED,
+        &created.map_err(|refusal| refused(&[(name, refusal)]))?,
+    ))
 }
 
 async fn show(State(executor): Executor, name: Name) -> Reply {
     let Path(name) = name?;
     match executor.with(|tasks| tasks.get(&name)) {
         Some(task) => Ok(json(StatusCode::OK, &task)),
-        None => Err(Failure(StatusCode::NOT_FOUND, format!("there is no task {:?}", excerpt(&name)))),
+        None => Err(Failure(
+            StatusCode::NOT_FOUND,
+            format!("there is no task {:?}", excerpt(&name)),
+        )),
     }
 }
 
@@ -84,7 +107,12 @@ async fn delete(State(executor): Executor, name: Name) -> Reply {
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
-    let invalid = |error| Failure(StatusCode::BAD_REQUEST, excerpt(&format!("invalid JSON: {error}")));
+    let invalid = |error| {
+        Failure(
+            StatusCode::BAD_REQUEST,
+            excerpt(&format!("invalid JSON: {error}")),
+        )
+    };
     api::parse(body).map_err(invalid)
 }
 
@@ -101,7 +129,10 @@ fn refused(refusals: &[(String, Refusal)]) -> Failure {
         .iter()
         .take(MAX_CAUSES)
         .map(|(name, why)| format!("cannot start task {:?}: {why}", excerpt(name)));
-    Failure(StatusCode::INTERNAL_SERVER_ERROR, causes.collect::<Vec<_>>().join("; "))
+    Failure(
+        StatusCode::INTERNAL_SERVER_ERROR,
+        causes.collect::<Vec<_>>().join("; "),
+    )
 }
 
 pub(crate) struct Failure(pub(crate) StatusCode, pub(crate) String);
@@ -115,6 +146,12 @@ impl From<PathRejection> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let Self(status, message) = self;
-        json(status, &ErrorReply { code: status.canonical_reason().unwrap_or_default().into(), message })
+        json(
+            status,
+            &ErrorReply {
+                code: status.canonical_reason().unwrap_or_default().into(),
+                message,
+            },
+        )
     }
 }

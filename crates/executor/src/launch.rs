@@ -39,7 +39,11 @@ pub(crate) fn check(process: &Process) -> Result<&str, StartError> {
     for variable in &process.env {
         if variable.name.is_empty() || variable.name.contains(['=', '\0']) {
             // What follows an equals sign was probably meant as the value.
-            let name = variable.name.split_inclusive('=').next().unwrap_or_default();
+            let name = variable
+                .name
+                .split_inclusive('=')
+                .next()
+                .unwrap_or_default();
             return Err(StartError::VariableName(excerpt(name)));
         }
         if variable.value_from.is_some() {
@@ -64,8 +68,17 @@ pub(crate) fn here(process: &Process, program: &str) -> Result<Launch, StartErro
         .map_err(|error| StartError::WorkingDir(excerpt(&process.working_dir), error.into()))?;
     let mut env = env::vars_os().collect();
     let argv = command(process, &mut env, Environment::new(), Path::new("/"));
-    find(program, env.get(OsStr::new("PATH")).map(OsString::as_os_str), &working_dir)?;
-    Ok(Launch { argv, env, working_dir, redirections: "" })
+    find(
+        program,
+        env.get(OsStr::new("PATH")).map(OsString::as_os_str),
+        &working_dir,
+    )?;
+    Ok(Launch {
+        argv,
+        env,
+        working_dir,
+        redirections: "",
+    })
 }
 
 /// Adds the task's variables to `env`, and returns its command. Variables that a shell would drop or
@@ -77,18 +90,30 @@ pub(crate) fn command(
     root: &Path,
 ) -> Vec<OsString> {
     for variable in &process.env {
-        let set = if passes_a_shell(&variable.name) { &mut *env } else { &mut late };
+        let set = if passes_a_shell(&variable.name) {
+            &mut *env
+        } else {
+            &mut late
+        };
         set.insert(variable.name.clone().into(), variable.value.clone().into());
     }
     let mut argv = Vec::new();
     if !late.is_empty() {
-        let helper =
-            ["usr/bin/env", "bin/env"].into_iter().find(|file| root.join(file).symlink_metadata().is_ok());
+        let helper = ["usr/bin/env", "bin/env"]
+            .into_iter()
+            .find(|file| root.join(file).symlink_metadata().is_ok());
         // `env` would take such a program for a variable.
-        match helper.filter(|_| words(process).next().is_some_and(|program| !program.contains('='))) {
+        match helper.filter(|_| {
+            words(process)
+                .next()
+                .is_some_and(|program| !program.contains('='))
+        }) {
             Some(helper) => {
                 argv.extend([format!("/{helper}").into(), "--".into()]);
-                argv.extend(late.into_iter().map(|(name, value)| [name, value].join(OsStr::new("="))));
+                argv.extend(
+                    late.into_iter()
+                        .map(|(name, value)| [name, value].join(OsStr::new("="))),
+                );
             }
             None => env.append(&mut late),
         }
@@ -98,8 +123,16 @@ pub(crate) fn command(
 }
 
 /// Looks for a program as `exec` will.
-pub(crate) fn find(program: &str, path: Option<&OsStr>, working_dir: &Path) -> Result<PathBuf, StartError> {
-    let path = if program.contains('/') { OsStr::new("") } else { path.unwrap_or(OsStr::new(DEFAULT_PATH)) };
+pub(crate) fn find(
+    program: &str,
+    path: Option<&OsStr>,
+    working_dir: &Path,
+) -> Result<PathBuf, StartError> {
+    let path = if program.contains('/') {
+        OsStr::new("")
+    } else {
+        path.unwrap_or(OsStr::new(DEFAULT_PATH))
+    };
     let mut failure = StartError::NotFound(program_name(program));
     for file in env::split_paths(path).map(|directory| working_dir.join(directory).join(program)) {
         if file.is_file() && access(&file, Access::EXEC_OK).is_ok() {
@@ -116,7 +149,10 @@ pub(crate) fn find(program: &str, path: Option<&OsStr>, working_dir: &Path) -> R
 /// The environment and the arguments may hold secrets, and the data directory may be saved in a snapshot.
 pub(crate) fn without_secrets(process: &Process) -> Process {
     Process {
-        command: words(process).take(1).map(|program| program_name(program)).collect(),
+        command: words(process)
+            .take(1)
+            .map(|program| program_name(program))
+            .collect(),
         working_dir: excerpt(&process.working_dir),
         timeout_seconds: process.timeout_seconds,
         ..Process::default()

@@ -14,12 +14,14 @@ pub(crate) fn parse(text: &str) -> Result<SocketAddr, &'static str> {
         Some(("localhost", port)) => format!("127.0.0.1:{port}").parse(),
         _ => text.parse(),
     };
-    parsed.map_err(|_| "expected an IP address and a port, such as 0.0.0.0:5758, [::1]:5758 or :5758")
+    parsed
+        .map_err(|_| "expected an IP address and a port, such as 0.0.0.0:5758, [::1]:5758 or :5758")
 }
 
 /// As in Go, a wildcard address means both families where one socket can serve both.
 pub(crate) async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let ipv6_only = || fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|value| value.starts_with(b"1"));
+    let ipv6_only =
+        || fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|value| value.starts_with(b"1"));
     if !address.ip().is_unspecified() || ipv6_only() {
         return TcpListener::bind(address).await;
     }

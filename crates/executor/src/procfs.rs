@@ -26,7 +26,10 @@ pub(crate) fn own() -> Option<Stat> {
 fn parse(pid: i32, line: &[u8]) -> Option<Stat> {
     // The name before the last bracket may hold any byte.
     let after_name = line.rsplit(|byte| *byte == b')').next()?;
-    let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_ascii_whitespace().collect();
+    let fields: Vec<_> = str::from_utf8(after_name)
+        .ok()?
+        .split_ascii_whitespace()
+        .collect();
     let threads: u32 = fields.get(17)?.parse().ok()?;
     Some(Stat {
         pid,
@@ -69,7 +72,14 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pass_for_fields() {
-        let expected = Stat { pid: 9, parent: 2, group: 3, session: 4, started: 555, zombie: false };
+        let expected = Stat {
+            pid: 9,
+            parent: 2,
+            group: 3,
+            session: 4,
+            started: 555,
+            zombie: false,
+        };
         assert_eq!(parse(9, &line("S", 1)), Some(expected));
     }
 

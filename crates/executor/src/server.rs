@@ -44,12 +44,18 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
 
     // Bound first, so that a second executor fails before it touches the first one's tasks.
     let cannot_listen = |error| Error::Listen(flags.listen_addr, error);
-    let listener = listen::bind(flags.listen_addr).await.map_err(cannot_listen)?;
+    let listener = listen::bind(flags.listen_addr)
+        .await
+        .map_err(cannot_listen)?;
     let address = listener.local_addr().map_err(cannot_listen)?;
     let store = Store::open(flags.data_dir.as_deref())?;
     let data_dir = store.path().to_owned();
-    let tasks = Tasks::load(store, &flags).map_err(|error| Error::DataDir(data_dir.clone(), error))?;
-    let shared = Arc::new(Shared { tasks: Mutex::new(tasks), touched: Notify::new() });
+    let tasks =
+        Tasks::load(store, &flags).map_err(|error| Error::DataDir(data_dir.clone(), error))?;
+    let shared = Arc::new(Shared {
+        tasks: Mutex::new(tasks),
+        touched: Notify::new(),
+    });
     info!(sidecar = flags.enable_sidecar_mode, data_dir = %data_dir.display(), %address, "listening");
 
     tokio::select! {

@@ -45,9 +45,15 @@ pub(crate) fn launch(
     let (pid, env) = main_process(container, groups)
         .ok_or_else(|| StartError::NoMainProcess(format!("{MAIN}={container}")))?;
     // The main container's libraries are not for this container's sh and nsenter.
-    let (late, mut env): (Environment, Environment) =
-        env.into_iter().partition(|(name, _)| name.as_bytes().starts_with(b"LD_"));
-    let command = launch::command(process, &mut env, late, Path::new(&format!("/proc/{pid}/root")));
+    let (late, mut env): (Environment, Environment) = env
+        .into_iter()
+        .partition(|(name, _)| name.as_bytes().starts_with(b"LD_"));
+    let command = launch::command(
+        process,
+        &mut env,
+        late,
+        Path::new(&format!("/proc/{pid}/root")),
+    );
     env.insert(TASK.into(), name.into());
 
     let mut argv = vec![nsenter.into_os_string()];
@@ -61,18 +67,36 @@ pub(crate) fn launch(
     }
     argv.extend(["--", "/bin/sh", "-c", ENTER, "drover-task"].map(OsString::from));
     // After `./`, `cd` sees no option and does not search CDPATH.
-    argv.extend([Path::new(".").join(&process.working_dir).into(), program.into()]);
+    argv.extend([
+        Path::new(".").join(&process.working_dir).into(),
+        program.into(),
+    ]);
     argv.extend(command);
-    Ok(Launch { argv, env, working_dir: PathBuf::from("."), redirections: r#"3>"$1/steps""# })
+    Ok(Launch {
+        argv,
+        env,
+        working_dir: PathBuf::from("."),
+        redirections: r#"3>"$1/steps""#,
+    })
 }
 
 /// The code and the cause, if a task that ended with `code` never got as far as its program.
-pub(crate) fn failure(directory: &Directory, process: &Process, code: i32) -> Option<(i32, String)> {
+pub(crate) fn failure(
+    directory: &Directory,
+    process: &Process,
+    code: i32,
+) -> Option<(i32, String)> {
     let (steps, _) = directory.read_untrusted("steps")?;
     let program = launch::words(process).next()?.clone();
     let (code, cause) = match (steps.lines().last(), code) {
-        (None, 1..) => (126, "nsenter could not run /bin/sh (see stderr.log)".to_owned()),
-        (Some("entered"), 126) => (126, format!("cannot enter workingDir {:?}", process.working_dir)),
+        (None, 1..) => (
+            126,
+            "nsenter could not run /bin/sh (see stderr.log)".to_owned(),
+        ),
+        (Some("entered"), 126) => (
+            126,
+            format!("cannot enter workingDir {:?}", process.working_dir),
+        ),
         (Some("directory"), 126) => (126, StartError::NotExecutable(program).to_string()),
         (Some("directory"), 127) => (127, StartError::NotFound(program).to_string()),
         _ => return None,
@@ -84,16 +108,24 @@ pub(crate) fn failure(directory: &Directory, process: &Process, code: i32) -> Op
 fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
     // The executor, and any shell that started it, may carry the mark as well.
     let executor = procfs::own();
-    let lineage: Vec<_> =
-        iter::successors(executor, |child| procfs::stat(child.parent)).map(|process| process.pid).collect();
+    let lineage: Vec<_> = iter::successors(executor, |child| procfs::stat(child.parent))
+        .map(|process| process.pid)
+        .collect();
     let mounts = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
     procfs::processes()
         .filter(|process| !lineage.contains(&process.pid) && !groups.contains(&process.group))
         .filter_map(|process| Some((process, environment(process.pid)?)))
-        .filter(|(_, env)| env.get(OsStr::new(MAIN)).is_some_and(|value| value == container))
+        .filter(|(_, env)| {
+            env.get(OsStr::new(MAIN))
+                .is_some_and(|value| value == container)
+        })
         .filter(|(_, env)| !env.contains_key(OsStr::new(TASK)))
         .min_by_key(|(process, _)| {
-            (mounts(&process.pid.to_string()) == mounts("self"), process.started, process.pid)
+            (
+                mounts(&process.pid.to_string()) == mounts("self"),
+                process.started,
+                process.pid,
+            )
         })
         .map(|(process, env)| (process.pid, env))
 }
@@ -101,7 +133,9 @@ fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
 fn environment(pid: i32) -> Option<Environment> {
     let block = fs::read(format!("/proc/{pid}/environ")).ok()?;
     let variables = block.split(|byte| *byte == 0).filter_map(|entry| {
-        let mut parts = entry.splitn(2, |byte| *byte == b'=').map(|part| OsStr::from_bytes(part).to_owned());
+        let mut parts = entry
+            .splitn(2, |byte| *byte == b'=')
+            .map(|part| OsStr::from_bytes(part).to_owned());
         parts.next().zip(parts.next())
     });
     Some(variables.collect())

@@ -40,7 +40,10 @@ pub struct NoRandomness;
 /// Random bytes that are fit for a key.
 pub fn random<const N: usize>() -> Result<[u8; N], NoRandomness> {
     let mut bytes = [0; N];
-    SystemRandom::new().fill(&mut bytes).map(|()| bytes).map_err(|_| NoRandomness)
+    SystemRandom::new()
+        .fill(&mut bytes)
+        .map(|()| bytes)
+        .map_err(|_| NoRandomness)
 }
 
 /// What an executor says of itself when it refuses a call.
@@ -55,7 +58,10 @@ impl Challenge {
     /// Reads a `WWW-Authenticate` header.
     pub fn parse(header: &str) -> Option<Self> {
         let [public_key, instance] = fields(header, ["key", "instance"])?.map(str::to_owned);
-        Some(Self { public_key, instance })
+        Some(Self {
+            public_key,
+            instance,
+        })
     }
 
     /// The key that the executor checks calls with.
@@ -66,7 +72,11 @@ impl Challenge {
 
 impl fmt::Display for Challenge {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{SCHEME} key={},instance={}", self.public_key, self.instance)
+        write!(
+            f,
+            "{SCHEME} key={},instance={}",
+            self.public_key, self.instance
+        )
     }
 }
 
@@ -79,7 +89,10 @@ fn fields<'a, const N: usize>(header: &'a str, names: [&str; N]) -> Option<[&'a 
     }
     // A controller signs the instance that a pod names, so that must not be able to hold another field.
     let is_plain = |value: &&str| {
-        value.len() <= 128 && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        value.len() <= 128
+            && value
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
     (rest.next().is_none() && values.iter().all(is_plain)).then_some(values)
 }
@@ -126,7 +139,9 @@ impl SigningKey {
             u64::from_le_bytes(random()?),
             body_digest(call.body),
         );
-        let signature = self.0.sign(signed_text(call.method, call.path, &claims).as_bytes());
+        let signature = self
+            .0
+            .sign(signed_text(call.method, call.path, &claims).as_bytes());
         Ok(format!("{claims},signature={}", BASE64.encode(signature)))
     }
 }
@@ -168,7 +183,11 @@ pub(crate) struct SignedBody(String);
 
 impl SignedBody {
     pub(crate) fn check(&self, body: &[u8]) -> Result<(), Denial> {
-        if self.0 == body_digest(body) { Ok(()) } else { Err(Denial::OtherBody) }
+        if self.0 == body_digest(body) {
+            Ok(())
+        } else {
+            Err(Denial::OtherBody)
+        }
     }
 }
 
@@ -184,13 +203,24 @@ pub(crate) struct Verifier {
 impl Verifier {
     /// None if the executor was given no key. An empty key is a malformed one.
     pub(crate) fn from_environment() -> Result<Option<Self>, Error> {
-        let Some(public_key) = env::var_os(PUBLIC_KEY_VARIABLE) else { return Ok(None) };
+        let Some(public_key) = env::var_os(PUBLIC_KEY_VARIABLE) else {
+            return Ok(None);
+        };
         let public_key = public_key.into_string().map_err(|_| Error::PublicKey)?;
-        let key = BASE64.decode(&public_key).ok().filter(|key| key.len() == KEY_LENGTH);
+        let key = BASE64
+            .decode(&public_key)
+            .ok()
+            .filter(|key| key.len() == KEY_LENGTH);
         Ok(Some(Self {
             key: UnparsedPublicKey::new(&ED25519, key.ok_or(Error::PublicKey)?),
-            pod: env::var(POD_UID_VARIABLE).ok().filter(|uid| !uid.is_empty()).ok_or(Error::PodUid)?,
-            challenge: Challenge { public_key, instance: BASE64.encode(random::<16>()?) },
+            pod: env::var(POD_UID_VARIABLE)
+                .ok()
+                .filter(|uid| !uid.is_empty())
+                .ok_or(Error::PodUid)?,
+            challenge: Challenge {
+                public_key,
+                instance: BASE64.encode(random::<16>()?),
+            },
             accepted: Mutex::default(),
         }))
     }
@@ -200,14 +230,22 @@ impl Verifier {
     }
 
     /// Checks all of a call but its body.
-    pub(crate) fn check(&self, method: &str, path: &str, header: Option<&str>) -> Result<SignedBody, Denial> {
+    pub(crate) fn check(
+        &self,
+        method: &str,
+        path: &str,
+        header: Option<&str>,
+    ) -> Result<SignedBody, Denial> {
         let header = header.ok_or(Denial::Unsigned)?;
         let (claims, signature) = header.rsplit_once(",signature=").ok_or(Denial::Unsigned)?;
         let [pod, instance, expires, nonce, body] =
-            fields(claims, ["pod", "instance", "expires", "nonce", "body"]).ok_or(Denial::BadSignature)?;
-        let (Ok(expires), Ok(nonce), Ok(signature)) =
-            (expires.parse::<i64>(), nonce.parse(), BASE64.decode(signature))
-        else {
+            fields(claims, ["pod", "instance", "expires", "nonce", "body"])
+                .ok_or(Denial::BadSignature)?;
+        let (Ok(expires), Ok(nonce), Ok(signature)) = (
+            expires.parse::<i64>(),
+            nonce.parse(),
+            BASE64.decode(signature),
+        ) else {
             return Err(Denial::BadSignature);
         };
         // The cheap checks come first, since anyone can send calls.
@@ -218,7 +256,9 @@ impl Verifier {
             return Err(Denial::OtherInstance);
         }
         let text = signed_text(method, path, claims);
-        self.key.verify(text.as_bytes(), &signature).map_err(|_| Denial::BadSignature)?;
+        self.key
+            .verify(text.as_bytes(), &signature)
+            .map_err(|_| Denial::BadSignature)?;
 
         let now = Timestamp::now().as_second();
         let age = now.saturating_sub(expires).saturating_add(LIFETIME);
@@ -243,7 +283,10 @@ mod tests {
     fn a_challenge_cannot_add_a_field_to_what_is_signed() {
         assert!(Challenge::parse("Drover-Ed25519 key=a,instance=b").is_some());
         for instance in ["b,pod=other", "b pod=other", "b\npod", &"b".repeat(129)] {
-            assert_eq!(Challenge::parse(&format!("Drover-Ed25519 key=a,instance={instance}")), None);
+            assert_eq!(
+                Challenge::parse(&format!("Drover-Ed25519 key=a,instance={instance}")),
+                None
+            );
         }
     }
 }

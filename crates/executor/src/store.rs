@@ -28,7 +28,9 @@ impl Store {
         let root = root.map_or_else(default_root, |root| Ok(root.to_owned()))?;
         // Wrappers run in other working directories.
         let opened = fs::create_dir_all(&root).and_then(|()| path::absolute(&root));
-        opened.map(Self).map_err(|error| Error::DataDir(root, error))
+        opened
+            .map(Self)
+            .map_err(|error| Error::DataDir(root, error))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -38,32 +40,48 @@ impl Store {
     pub(crate) fn names(&self) -> io::Result<Vec<String>> {
         let entries = fs::read_dir(&self.0)?.flatten();
         let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        Ok(directories.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+        Ok(directories
+            .filter_map(|entry| entry.file_name().into_string().ok())
+            .collect())
     }
 
     /// None if the name is not that of one directory directly inside the store.
     pub(crate) fn directory(&self, name: &str) -> Option<Directory> {
-        let legal = !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0']);
+        let legal =
+            !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0']);
         legal.then(|| Directory(self.0.join(name)))
     }
 }
 
 /// The choice is the same at each start, so that the next executor finds this one's tasks.
 fn default_root() -> Result<PathBuf, Error> {
-    let is_writable = |directory: &Path| access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok();
+    let is_writable =
+        |directory: &Path| access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok();
     if fs::create_dir_all(DEFAULT_ROOT).is_ok() && is_writable(Path::new(DEFAULT_ROOT)) {
         return Ok(DEFAULT_ROOT.into());
     }
-    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let variable = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
     let fixed = |path: &str| Some(PathBuf::from(path));
     // /dev/shm comes last, since it is small and counts as the container's memory.
-    let parents = [variable("TMPDIR"), fixed("/tmp"), fixed("/var/tmp"), variable("HOME"), fixed("/dev/shm")];
+    let parents = [
+        variable("TMPDIR"),
+        fixed("/tmp"),
+        fixed("/var/tmp"),
+        variable("HOME"),
+        fixed("/dev/shm"),
+    ];
     let (user, mut tried) = (geteuid().as_raw(), DEFAULT_ROOT.to_owned());
     for parent in parents.into_iter().flatten() {
         let root = parent.join(format!("drover-tasks-{user}"));
         let _ = DirBuilder::new().mode(0o700).create(&root);
         // Another user could have made it, to plant outcomes in it.
-        let is_own = root.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == user);
+        let is_own = root
+            .symlink_metadata()
+            .is_ok_and(|found| found.is_dir() && found.uid() == user);
         if is_own && is_writable(&root) {
             return Ok(root);
         }
@@ -116,13 +134,25 @@ impl Directory {
     /// The start of a file that the task may have replaced, as with a pipe that never ends, and when it was written.
     pub(crate) fn read_untrusted(&self, name: &str) -> Option<(String, SystemTime)> {
         let flags = (OFlags::NONBLOCK | OFlags::NOFOLLOW).bits().cast_signed();
-        let file = File::options().read(true).custom_flags(flags).open(self.0.join(name)).ok()?;
-        let modified = file.metadata().ok().filter(fs::Metadata::is_file)?.modified().ok()?;
+        let file = File::options()
+            .read(true)
+            .custom_flags(flags)
+            .open(self.0.join(name))
+            .ok()?;
+        let modified = file
+            .metadata()
+            .ok()
+            .filter(fs::Metadata::is_file)?
+            .modified()
+            .ok()?;
         Some((io::read_to_string(file.take(1024)).ok()?, modified))
     }
 
     pub(crate) fn log(&self, name: &str) -> io::Result<File> {
-        File::options().create(true).append(true).open(self.0.join(name))
+        File::options()
+            .create(true)
+            .append(true)
+            .open(self.0.join(name))
     }
 
     fn replace(&self, name: &str, content: &[u8], mode: u32) -> io::Result<()> {

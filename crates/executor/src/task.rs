@@ -85,17 +85,29 @@ impl Task {
     pub(crate) fn load(name: String, directory: Directory) -> io::Result<Self> {
         // An earlier executor may have stored the task's environment, also in a record that is damaged.
         let mut record: Record = directory.load().inspect_err(|error| {
-            if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof | ErrorKind::NotFound)
-            {
+            if matches!(
+                error.kind(),
+                ErrorKind::InvalidData | ErrorKind::UnexpectedEof | ErrorKind::NotFound
+            ) {
                 directory.remove_record();
             }
         })?;
         let stored = record.process.take();
         record.process = stored.as_ref().map(launch::without_secrets);
-        record.group.take_if(|group| !group.is_local() || !group.runs());
-        record.offshoots.retain(|group| group.is_local() && group.runs());
-        let task =
-            Self { name, directory, record, asked_to_stop: false, is_taken_over: true, has_steps: true };
+        record
+            .group
+            .take_if(|group| !group.is_local() || !group.runs());
+        record
+            .offshoots
+            .retain(|group| group.is_local() && group.runs());
+        let task = Self {
+            name,
+            directory,
+            record,
+            asked_to_stop: false,
+            is_taken_over: true,
+            has_steps: true,
+        };
         if stored != task.record.process {
             task.save();
         }
@@ -119,7 +131,11 @@ impl Task {
 
     /// Keeps the reason why it could not start as its outcome.
     pub(crate) fn fail(&mut self, error: &StartError) {
-        let code = if matches!(error, StartError::NotFound(_)) { 127 } else { 126 };
+        let code = if matches!(error, StartError::NotFound(_)) {
+            127
+        } else {
+            126
+        };
         // If this fails, so does the save, which says so.
         let _ = self.directory.create();
         self.finish(code, START_ERROR, error.to_string(), SystemTime::now());
@@ -129,17 +145,31 @@ impl Task {
         if !self.record.deleted {
             info!(task = ?self.name, "deleting");
             self.record.deleted = true;
-            self.record.stopping_since.get_or_insert_with(SystemTime::now);
+            self.record
+                .stopping_since
+                .get_or_insert_with(SystemTime::now);
             self.save();
         }
     }
 
     /// Catches up with its processes and the clock. `reaped` is its wrapper's exit code, if just learnt.
     pub(crate) fn advance(&mut self, reaped: Option<i32>) {
-        if self.record.group.take_if(|group| !group.may_exist()).is_some() && self.record.outcome.is_some() {
+        if self
+            .record
+            .group
+            .take_if(|group| !group.may_exist())
+            .is_some()
+            && self.record.outcome.is_some()
+        {
             self.save();
         }
-        if self.record.offshoots.extract_if(.., |group| !group.may_exist()).count() > 0 {
+        if self
+            .record
+            .offshoots
+            .extract_if(.., |group| !group.may_exist())
+            .count()
+            > 0
+        {
             self.save();
         }
         if self.record.outcome.is_none() && self.record.stopping_since.is_none() {
@@ -156,7 +186,9 @@ impl Task {
         // It may have exited since the children were reaped.
         let reaped = reaped.or_else(|| self.record.group.as_ref()?.reap_leader());
         let now = SystemTime::now();
-        let exit = reaped.map(|code| (code, now)).or_else(|| if runs { None } else { self.stored_exit() });
+        let exit = reaped
+            .map(|code| (code, now))
+            .or_else(|| if runs { None } else { self.stored_exit() });
         let overdue = |at| self.deadline().is_some_and(|deadline| deadline <= at);
         // With no executor to stop it, it may have exited after its deadline.
         let timed_out = exit.map_or(runs && overdue(now), |(_, at)| overdue(at));
@@ -190,12 +222,16 @@ impl Task {
             // Before any signal: a process whose parent has ended can no longer be traced.
             let found = self.find_offshoots();
             let asked = std::mem::replace(&mut self.asked_to_stop, true);
-            for group in self.groups().filter(|group| !asked || found.contains(&group.id)) {
+            for group in self
+                .groups()
+                .filter(|group| !asked || found.contains(&group.id))
+            {
                 group.signal(Signal::TERM);
                 // A stopped process cannot act on it otherwise.
                 group.signal(Signal::CONT);
             }
-            if since.elapsed().is_ok_and(|waited| waited < GRACE) && self.groups().any(Group::runs) {
+            if since.elapsed().is_ok_and(|waited| waited < GRACE) && self.groups().any(Group::runs)
+            {
                 return;
             }
             // Also when only zombies showed: a scan can miss a process that is forked meanwhile.
@@ -210,11 +246,27 @@ impl Task {
             return;
         }
         if self.record.crashed {
-            self.finish(KILLED, "ProcessCrashed", "ended without an exit code".into(), SystemTime::now());
+            self.finish(
+                KILLED,
+                "ProcessCrashed",
+                "ended without an exit code".into(),
+                SystemTime::now(),
+            );
         } else {
-            let message = format!("timed out after {} s", self.timeout().unwrap_or_default().as_secs());
-            let own_exit = self.stored_exit().map(|(_, at)| at).filter(|at| *at < since);
-            self.finish(KILLED, "TaskTimeout", message, own_exit.unwrap_or_else(SystemTime::now));
+            let message = format!(
+                "timed out after {} s",
+                self.timeout().unwrap_or_default().as_secs()
+            );
+            let own_exit = self
+                .stored_exit()
+                .map(|(_, at)| at)
+                .filter(|at| *at < since);
+            self.finish(
+                KILLED,
+                "TaskTimeout",
+                message,
+                own_exit.unwrap_or_else(SystemTime::now),
+            );
         }
     }
 
@@ -268,10 +320,15 @@ impl Task {
     /// How long it can go without [`advance`](Self::advance), if no child exits.
     pub(crate) fn patience(&self) -> Option<Duration> {
         match self.record {
-            Record { stopping_since: Some(_), .. } if self.has_groups() => Some(STOPPING_POLL),
-            Record { outcome: None, .. } => {
-                Some(self.deadline()?.duration_since(SystemTime::now()).unwrap_or_default())
-            }
+            Record {
+                stopping_since: Some(_),
+                ..
+            } if self.has_groups() => Some(STOPPING_POLL),
+            Record { outcome: None, .. } => Some(
+                self.deadline()?
+                    .duration_since(SystemTime::now())
+                    .unwrap_or_default(),
+            ),
             _ => None,
         }
     }
@@ -308,17 +365,30 @@ impl Task {
 
     /// Whether it was running and nothing is left of it, not even an exit code.
     pub(crate) fn has_vanished(&self) -> bool {
-        matches!(self.record, Record { outcome: None, stopping_since: None, group: None, .. })
-            && self.stored_exit().is_none()
+        matches!(
+            self.record,
+            Record {
+                outcome: None,
+                stopping_since: None,
+                group: None,
+                ..
+            }
+        ) && self.stored_exit().is_none()
     }
 
     pub(crate) fn view(&self) -> api::Task {
         let terminated = self.record.outcome.clone();
-        let running = terminated.is_none().then(|| Running { started_at: rfc3339(self.record.started) });
+        let running = terminated.is_none().then(|| Running {
+            started_at: rfc3339(self.record.started),
+        });
         api::Task {
             name: self.name.clone(),
             process: None,
-            process_status: Some(ProcessStatus { waiting: None, running, terminated }),
+            process_status: Some(ProcessStatus {
+                waiting: None,
+                running,
+                terminated,
+            }),
         }
     }
 }

@@ -39,7 +39,9 @@ impl Tasks {
     pub(crate) fn load(store: Store, flags: &Flags) -> io::Result<Self> {
         let mut by_name = BTreeMap::new();
         for name in store.names()? {
-            let Some(directory) = store.directory(&name) else { continue };
+            let Some(directory) = store.directory(&name) else {
+                continue;
+            };
             match Task::load(name.clone(), directory) {
                 Ok(task) if task.has_vanished() => {
                     info!(task = ?name, "forgetting a task whose processes are gone, so that it is sent again");
@@ -52,8 +54,14 @@ impl Tasks {
                 }
             }
         }
-        let main_container = flags.enable_sidecar_mode.then(|| flags.main_container_name.clone());
-        Ok(Self { store, main_container, by_name })
+        let main_container = flags
+            .enable_sidecar_mode
+            .then(|| flags.main_container_name.clone());
+        Ok(Self {
+            store,
+            main_container,
+            by_name,
+        })
     }
 
     /// Reaps every child that has exited, orphans included, and brings each task up to date.
@@ -63,7 +71,10 @@ impl Tasks {
             codes.extend(status.exit_status().map(|code| (pid.as_raw_pid(), code)));
         }
         self.by_name.retain(|name, task| {
-            task.advance(task.group_id().and_then(|wrapper| codes.get(&wrapper).copied()));
+            task.advance(
+                task.group_id()
+                    .and_then(|wrapper| codes.get(&wrapper).copied()),
+            );
             let gone = task.is_deleted() && !task.has_groups();
             if gone {
                 task.remove_files();
@@ -99,19 +110,30 @@ impl Tasks {
     /// Deletes the tasks that are not `wanted`, and starts the new ones. Returns those that failed.
     pub(crate) fn set(&mut self, wanted: Vec<api::Task>) -> Vec<(String, Refusal)> {
         let names: HashSet<_> = wanted.iter().map(|task| task.name.as_str()).collect();
-        self.by_name.values_mut().filter(|task| !names.contains(task.name())).for_each(Task::delete);
+        self.by_name
+            .values_mut()
+            .filter(|task| !names.contains(task.name()))
+            .for_each(Task::delete);
         self.advance();
         let mut refused = Vec::new();
         for task in wanted {
             let name = task.name.clone();
             if !self.by_name.contains_key(&name) {
-                refused.extend(self.create(task, OnFailure::Keep).err().map(|refusal| (name, refusal)));
+                refused.extend(
+                    self.create(task, OnFailure::Keep)
+                        .err()
+                        .map(|refusal| (name, refusal)),
+                );
             }
         }
         refused
     }
 
-    pub(crate) fn create(&mut self, task: api::Task, on_failure: OnFailure) -> Result<api::Task, Refusal> {
+    pub(crate) fn create(
+        &mut self,
+        task: api::Task,
+        on_failure: OnFailure,
+    ) -> Result<api::Task, Refusal> {
         let name = task.name.clone();
         let directory = self.store.directory(&name).ok_or(Refusal::Name)?;
         if self.by_name.contains_key(&name) {
@@ -148,7 +170,9 @@ impl Tasks {
     fn launch(&self, task: &api::Task) -> Result<Launch, StartError> {
         let process = task.process.as_ref().ok_or(StartError::NoProcess)?;
         let program = launch::check(process)?;
-        let Some(container) = &self.main_container else { return launch::here(process, program) };
+        let Some(container) = &self.main_container else {
+            return launch::here(process, program);
+        };
         let groups: Vec<_> = self.by_name.values().filter_map(Task::group_id).collect();
         sidecar::launch(&task.name, process, program, container, &groups)
     }

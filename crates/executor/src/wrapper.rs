@@ -17,8 +17,13 @@ use crate::{error::StartError, group::Group, launch::Launch, store::Directory};
 fn script(redirections: &str) -> String {
     // Numbers, since shells differ in their names for the later ones. The C library keeps 32 and 33.
     let spared = [Signal::KILL, Signal::STOP, Signal::CHILD, Signal::CONT].map(Signal::as_raw);
-    let signals = (1..=31).chain(34..=64).filter(|signal| !spared.contains(signal));
-    let signals = signals.map(|signal| signal.to_string()).collect::<Vec<_>>().join(" ");
+    let signals = (1..=31)
+        .chain(34..=64)
+        .filter(|signal| !spared.contains(signal));
+    let signals = signals
+        .map(|signal| signal.to_string())
+        .collect::<Vec<_>>()
+        .join(" ");
     format!(
         r#"(read -r go) || exit
 trap : {signals} 2>/dev/null
@@ -45,11 +50,23 @@ impl Gate {
 /// The caller reaps the wrapper along with its other children.
 pub(crate) fn spawn(launch: Launch, directory: &Directory) -> Result<(Group, Gate), StartError> {
     let mut shell = Command::new("/bin/sh");
-    shell.arg("-c").arg(script(launch.redirections)).arg("drover-task").arg(directory.path());
-    shell.args(launch.argv).env_clear().envs(launch.env).current_dir(launch.working_dir);
+    shell
+        .arg("-c")
+        .arg(script(launch.redirections))
+        .arg("drover-task")
+        .arg(directory.path());
+    shell
+        .args(launch.argv)
+        .env_clear()
+        .envs(launch.env)
+        .current_dir(launch.working_dir);
     shell.stdout(directory.log("stdout.log").map_err(StartError::Files)?);
     shell.stderr(directory.log("stderr.log").map_err(StartError::Files)?);
-    let mut child = shell.stdin(Stdio::piped()).process_group(0).spawn().map_err(StartError::Shell)?;
+    let mut child = shell
+        .stdin(Stdio::piped())
+        .process_group(0)
+        .spawn()
+        .map_err(StartError::Shell)?;
     let group = Group::led_by(child.id())
         .ok_or_else(|| StartError::Shell(std::io::Error::other("it does not show in /proc")))?;
     Ok((group, Gate(child.stdin.take())))

@@ -18,7 +18,10 @@ pub(crate) struct Layer {
 
 impl Layer {
     pub(crate) fn new() -> io::Result<Self> {
-        let mut layer = Self { archive: Builder::new(Vec::new()), directories: BTreeSet::new() };
+        let mut layer = Self {
+            archive: Builder::new(Vec::new()),
+            directories: BTreeSet::new(),
+        };
         layer.add_scratch("/tmp")?;
         Ok(layer)
     }
@@ -26,7 +29,11 @@ impl Layer {
     /// A directory in which any user may write.
     pub(crate) fn add_scratch(&mut self, path: &str) -> io::Result<()> {
         let path = self.add_parents(path)?;
-        self.archive.append_data(&mut header(EntryType::Directory, 0o1777, 0), path, io::empty())
+        self.archive.append_data(
+            &mut header(EntryType::Directory, 0o1777, 0),
+            path,
+            io::empty(),
+        )
     }
 
     pub(crate) fn add_program(&mut self, program: &Path, path: &str) -> io::Result<()> {
@@ -34,10 +41,17 @@ impl Layer {
         // For a static program this names no file.
         let needs = Command::new("ldd").arg(program).output()?.stdout;
         let needs = String::from_utf8_lossy(&needs);
-        for library in needs.split_whitespace().filter(|word| word.starts_with('/')) {
+        for library in needs
+            .split_whitespace()
+            .filter(|word| word.starts_with('/'))
+        {
             // The loader must be where the program names it, and looks for the rest in /usr/lib at last.
             let name = library.rsplit('/').next().unwrap_or(library);
-            let path = if name.starts_with("ld-") { library.to_owned() } else { format!("/usr/lib/{name}") };
+            let path = if name.starts_with("ld-") {
+                library.to_owned()
+            } else {
+                format!("/usr/lib/{name}")
+            };
             self.add_file(Path::new(library), &path)?;
         }
         Ok(())
@@ -46,7 +60,10 @@ impl Layer {
     pub(crate) fn add_busybox(&mut self, busybox: &Path) -> io::Result<()> {
         self.add_file(busybox, "/bin/busybox")?;
         let applets = Command::new(busybox).arg("--list").output()?.stdout;
-        for applet in String::from_utf8_lossy(&applets).lines().filter(|applet| *applet != "busybox") {
+        for applet in String::from_utf8_lossy(&applets)
+            .lines()
+            .filter(|applet| *applet != "busybox")
+        {
             self.archive.append_link(
                 &mut header(EntryType::Symlink, 0o777, 0),
                 format!("bin/{applet}"),
@@ -58,16 +75,30 @@ impl Layer {
 
     fn add_file(&mut self, source: &Path, path: &str) -> io::Result<()> {
         let (path, contents) = (self.add_parents(path)?, fs::read(source)?);
-        self.archive.append_data(&mut header(EntryType::Regular, 0o755, contents.len()), path, &contents[..])
+        self.archive.append_data(
+            &mut header(EntryType::Regular, 0o755, contents.len()),
+            path,
+            &contents[..],
+        )
     }
 
     /// Returns `path` as the archive names it.
     fn add_parents<'a>(&mut self, path: &'a str) -> io::Result<&'a Path> {
         let path = Path::new(path.trim_start_matches('/'));
-        let parents: BTreeSet<_> =
-            path.ancestors().skip(1).filter(|parent| *parent != Path::new("")).collect();
-        for parent in parents.into_iter().filter(|parent| self.directories.insert(parent.to_path_buf())) {
-            self.archive.append_data(&mut header(EntryType::Directory, 0o755, 0), parent, io::empty())?;
+        let parents: BTreeSet<_> = path
+            .ancestors()
+            .skip(1)
+            .filter(|parent| *parent != Path::new(""))
+            .collect();
+        for parent in parents
+            .into_iter()
+            .filter(|parent| self.directories.insert(parent.to_path_buf()))
+        {
+            self.archive.append_data(
+                &mut header(EntryType::Directory, 0o755, 0),
+                parent,
+                io::empty(),
+            )?;
         }
         Ok(path)
     }

@@ -45,11 +45,14 @@ impl Image {
         let layer = || {
             let mut layer = Layer::new()?;
             layer.add_program(program, entrypoint)?;
-            busybox.map(|busybox| layer.add_busybox(busybox)).transpose()?;
+            busybox
+                .map(|busybox| layer.add_busybox(busybox))
+                .transpose()?;
             scratch.map(|path| layer.add_scratch(path)).transpose()?;
             layer.finish()
         };
-        let (plain, layer) = layer().map_err(|error| Error::Build(program.display().to_string(), error))?;
+        let (plain, layer) =
+            layer().map_err(|error| Error::Build(program.display().to_string(), error))?;
         let architecture = match std::env::consts::ARCH {
             "x86_64" => "amd64",
             "aarch64" => "arm64",
@@ -69,7 +72,11 @@ impl Image {
             "config": descriptor("application/vnd.oci.image.config.v1+json", &config),
             "layers": [descriptor("application/vnd.oci.image.layer.v1.tar+gzip", &layer)],
         });
-        Ok(Self { layer, config, manifest: manifest.to_string().into_bytes() })
+        Ok(Self {
+            layer,
+            config,
+            manifest: manifest.to_string().into_bytes(),
+        })
     }
 
     /// What a pull transfers, in bytes.
@@ -85,8 +92,7 @@ impl Image {
     /// A file that `docker load`, `ctr images import` and `kind load image-archive` take as `name`.
     pub fn archive(&self, name: &str) -> io::Result<Vec<u8>> {
         let path = |blob: &[u8]| format!("blobs/{}", digest(blob).replace(':', "/"));
-        let manifest =
-            json!([{"Config": path(&self.config), "RepoTags": [name], "Layers": [path(&self.layer)]}]);
+        let manifest = json!([{"Config": path(&self.config), "RepoTags": [name], "Layers": [path(&self.layer)]}]);
         let mut archive = tar::Builder::new(Vec::new());
         let manifest = manifest.to_string().into_bytes();
         for (path, contents) in [
@@ -106,13 +112,21 @@ impl Image {
     /// Pushes it as `name`, with the `auths` of the `config.json` in `credentials`, and trusts the `ca.crt` there.
     pub async fn push(&self, name: &str, credentials: &Path, insecure: bool) -> Result<(), Error> {
         let blobs = [&self.layer, &self.config].map(|blob| (digest(blob), blob.clone()));
-        Ok(drover_committer::publish(name, credentials, insecure, blobs, (MANIFEST, self.manifest.clone()))
-            .await?)
+        Ok(drover_committer::publish(
+            name,
+            credentials,
+            insecure,
+            blobs,
+            (MANIFEST, self.manifest.clone()),
+        )
+        .await?)
     }
 }
 
 fn digest(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().fold("sha256:".into(), |hex, byte| format!("{hex}{byte:02x}"))
+    Sha256::digest(bytes)
+        .iter()
+        .fold("sha256:".into(), |hex, byte| format!("{hex}{byte:02x}"))
 }
 
 fn descriptor(media_type: &str, blob: &[u8]) -> Value {

@@ -6,7 +6,12 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 /// Shows why Drover's objects are not ready, waits for them, and steers them.
 #[derive(Parser)]
-#[command(name = "kubectl-drover", bin_name = "kubectl drover", version, args_override_self = true)]
+#[command(
+    name = "kubectl-drover",
+    bin_name = "kubectl drover",
+    version,
+    args_override_self = true
+)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -109,6 +114,11 @@ pub(crate) struct Connection {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.parse::<kube::core::Duration>().ok().filter(|duration| !duration.is_negative());
-    parsed.map(Into::into).ok_or("expected a duration such as 90s, 5m or 1h30m")
+    let parsed = text
+        .parse::<kube::core::Duration>()
+        .ok()
+        .filter(|duration| !duration.is_negative());
+    parsed
+        .map(Into::into)
+        .ok_or("expected a duration such as 90s, 5m or 1h30m")
 }

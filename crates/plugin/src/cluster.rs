@@ -32,7 +32,10 @@ pub(crate) struct Cluster {
 impl Cluster {
     pub(crate) async fn connect(connection: &Connection) -> Result<Self, Error> {
         // As in kubectl, an empty value is none.
-        let chosen = connection.namespace.as_deref().filter(|namespace| !namespace.is_empty());
+        let chosen = connection
+            .namespace
+            .as_deref()
+            .filter(|namespace| !namespace.is_empty());
         let mut config = configuration(connection).await.map_err(Error::Kubeconfig)?;
         let namespace = target::checked("namespace", chosen.unwrap_or(&config.default_namespace))?;
         // kube would resend a refused request for minutes, and hide the server's answer meanwhile.
@@ -42,12 +45,19 @@ impl Cluster {
         }
         let url = config.cluster_url.to_string();
         let client = Client::try_from(config).map_err(|error| Error::Kubeconfig(error.into()))?;
-        Ok(Self { client, url, request_timeout: connection.request_timeout, namespace })
+        Ok(Self {
+            client,
+            url,
+            request_timeout: connection.request_timeout,
+            namespace,
+        })
     }
 
     fn api(&self, kind: Kind, namespace: Option<&str>) -> Api<DynamicObject> {
         match namespace {
-            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &kind.resource()),
+            Some(namespace) => {
+                Api::namespaced_with(self.client.clone(), namespace, &kind.resource())
+            }
             None => Api::all_with(self.client.clone(), &kind.resource()),
         }
     }
@@ -57,14 +67,26 @@ impl Cluster {
         action: String,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, Error> {
-        let late = || Err(kube::Error::Service(format!("no answer in {:?}", self.request_timeout).into()));
-        within(self.request_timeout, request).await.unwrap_or_else(late).map_err(|error| {
-            let action = match error {
-                kube::Error::Service(_) | kube::Error::HyperError(_) => format!("reach {}", self.url),
-                _ => action,
-            };
-            Error::Request { action, source: error.into() }
-        })
+        let late = || {
+            Err(kube::Error::Service(
+                format!("no answer in {:?}", self.request_timeout).into(),
+            ))
+        };
+        within(self.request_timeout, request)
+            .await
+            .unwrap_or_else(late)
+            .map_err(|error| {
+                let action = match error {
+                    kube::Error::Service(_) | kube::Error::HyperError(_) => {
+                        format!("reach {}", self.url)
+                    }
+                    _ => action,
+                };
+                Error::Request {
+                    action,
+                    source: error.into(),
+                }
+            })
     }
 
     pub(crate) async fn get(&self, target: &Target) -> Result<Object, Error> {
@@ -72,12 +94,18 @@ impl Cluster {
         let get = async {
             match api.get(&target.name).await {
                 // Only a 404 that names the object is about the object.
-                Err(kube::Error::Api(status)) if status.code == 404 => {
-                    Ok(Err(match status.details.is_some_and(|details| details.name == target.name) {
-                        true => Error::NotFound { target: target.clone(), namespace: self.namespace.clone() },
+                Err(kube::Error::Api(status)) if status.code == 404 => Ok(Err(
+                    match status
+                        .details
+                        .is_some_and(|details| details.name == target.name)
+                    {
+                        true => Error::NotFound {
+                            target: target.clone(),
+                            namespace: self.namespace.clone(),
+                        },
                         false => Error::NotInstalled(target.kind),
-                    }))
-                }
+                    },
+                )),
                 answer => answer.map(|stored| Ok(Object::new(target.kind, stored))),
             }
         };
@@ -85,15 +113,29 @@ impl Cluster {
     }
 
     /// The objects of one namespace, or of all.
-    pub(crate) async fn list(&self, kind: Kind, namespace: Option<&str>) -> Result<Vec<Object>, Error> {
-        let (api, mut params) = (self.api(kind, namespace), ListParams::default().limit(PAGE_SIZE));
+    pub(crate) async fn list(
+        &self,
+        kind: Kind,
+        namespace: Option<&str>,
+    ) -> Result<Vec<Object>, Error> {
+        let (api, mut params) = (
+            self.api(kind, namespace),
+            ListParams::default().limit(PAGE_SIZE),
+        );
         let mut objects = Vec::new();
         loop {
-            let page = match self.send(format!("list {}", kind.plural()), api.list(&params)).await {
+            let page = match self
+                .send(format!("list {}", kind.plural()), api.list(&params))
+                .await
+            {
                 Err(error) if error.code() == Some(404) => return Err(Error::NotInstalled(kind)),
                 page => page?,
             };
-            objects.extend(page.items.into_iter().map(|stored| Object::new(kind, stored)));
+            objects.extend(
+                page.items
+                    .into_iter()
+                    .map(|stored| Object::new(kind, stored)),
+            );
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 return Ok(objects);
@@ -106,48 +148,85 @@ impl Cluster {
         let lists = join_all(kinds.iter().map(|kind| self.list(*kind, Some(namespace)))).await;
         let readable = lists.into_iter().filter_map(|list| match list {
             Err(Error::NotInstalled(_)) => None,
-            list => list.inspect_err(|error| terminal::warn(&error_chain(error))).ok(),
+            list => list
+                .inspect_err(|error| terminal::warn(&error_chain(error)))
+                .ok(),
         });
         readable.flatten().collect()
     }
 
     // kube's feature `runtime` brings JSON patches with it.
-    pub(crate) async fn patch(&self, target: &Target, patch: json_patch::Patch) -> Result<Object, Error> {
-        let params = PatchParams { field_manager: Some("kubectl-drover".into()), ..PatchParams::default() };
-        let (api, patch) = (self.api(target.kind, Some(&self.namespace)), Patch::Json::<()>(patch));
-        let stored = self.send(format!("change {target}"), api.patch(&target.name, &params, &patch)).await?;
+    pub(crate) async fn patch(
+        &self,
+        target: &Target,
+        patch: json_patch::Patch,
+    ) -> Result<Object, Error> {
+        let params = PatchParams {
+            field_manager: Some("kubectl-drover".into()),
+            ..PatchParams::default()
+        };
+        let (api, patch) = (
+            self.api(target.kind, Some(&self.namespace)),
+            Patch::Json::<()>(patch),
+        );
+        let stored = self
+            .send(
+                format!("change {target}"),
+                api.patch(&target.name, &params, &patch),
+            )
+            .await?;
         Ok(Object::new(target.kind, stored))
     }
 
     /// Each version of an object, and `None` when there is none. It goes on after an error.
-    pub(crate) fn watch(&self, target: &Target) -> impl Stream<Item = Result<Option<Object>, Error>> {
-        let versions = watcher::watch_object(self.api(target.kind, Some(&self.namespace)), &target.name);
-        versions.backoff(watcher::DefaultBackoff::default()).map(move |version| {
-            let source = match version {
-                Ok(stored) => return Ok(stored.map(|stored| Object::new(target.kind, stored))),
-                Err(watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) => {
-                    error
-                }
-                Err(watcher::Error::WatchError(status)) => kube::Error::Api(status),
-                Err(error) => kube::Error::Service(error_chain(&error).into()),
-            };
-            Err(Error::Request { action: format!("watch {target}"), source: source.into() })
-        })
+    pub(crate) fn watch(
+        &self,
+        target: &Target,
+    ) -> impl Stream<Item = Result<Option<Object>, Error>> {
+        let versions =
+            watcher::watch_object(self.api(target.kind, Some(&self.namespace)), &target.name);
+        versions
+            .backoff(watcher::DefaultBackoff::default())
+            .map(move |version| {
+                let source = match version {
+                    Ok(stored) => return Ok(stored.map(|stored| Object::new(target.kind, stored))),
+                    Err(
+                        watcher::Error::InitialListFailed(error)
+                        | watcher::Error::WatchStartFailed(error),
+                    ) => error,
+                    Err(watcher::Error::WatchError(status)) => kube::Error::Api(status),
+                    Err(error) => kube::Error::Service(error_chain(&error).into()),
+                };
+                Err(Error::Request {
+                    action: format!("watch {target}"),
+                    source: source.into(),
+                })
+            })
     }
 }
 
 async fn configuration(connection: &Connection) -> Result<Config, Cause> {
-    let context = connection.context.clone().filter(|context| !context.is_empty());
+    let context = connection
+        .context
+        .clone()
+        .filter(|context| !context.is_empty());
     let kubeconfig = match (&connection.kubeconfig, &context) {
         (Some(file), _) => Kubeconfig::read_from(file)?,
         (None, Some(_)) => Kubeconfig::read()?,
         (None, None) => return Ok(Config::infer().await?),
     };
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
+    let options = KubeConfigOptions {
+        context,
+        ..KubeConfigOptions::default()
+    };
     Ok(Config::from_custom_kubeconfig(kubeconfig, &options).await?)
 }
 
 /// The result of `work`, unless it takes longer than `limit`. Zero is no limit.
 pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    if limit.is_zero() { Some(work.await) } else { tokio::time::timeout(limit, work).await.ok() }
+    if limit.is_zero() {
+        Some(work.await)
+    } else {
+        tokio::time::timeout(limit, work).await.ok()
+    }
 }

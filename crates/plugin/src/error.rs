@@ -32,11 +32,19 @@ pub(crate) enum Error {
     NothingInstalled,
 
     #[error("cannot {verb} {target}")]
-    Refused { verb: &'static str, target: Target, source: Refusal },
+    Refused {
+        verb: &'static str,
+        target: Target,
+        source: Refusal,
+    },
     #[error("{target} has failed: {cause}")]
     Failed { target: Target, cause: String },
     #[error("{target} is not done after {timeout:?}: {cause}")]
-    TimedOut { target: Target, timeout: Duration, cause: String },
+    TimedOut {
+        target: Target,
+        timeout: Duration,
+        cause: String,
+    },
     #[error("{0} was deleted")]
     Deleted(Target),
 
@@ -54,7 +62,9 @@ impl Error {
     /// The HTTP status with which the API server refused a request.
     pub(crate) fn code(&self) -> Option<u16> {
         match self {
-            Self::Request { source, .. } if let Some(kube::Error::Api(status)) = source.downcast_ref() => {
+            Self::Request { source, .. }
+                if let Some(kube::Error::Api(status)) = source.downcast_ref() =>
+            {
                 Some(status.code)
             }
             _ => None,

@@ -41,7 +41,12 @@ impl Kind {
     }
 
     pub(crate) fn plural(self) -> String {
-        self.singular() + if matches!(self, Self::BatchSandbox | Self::RadixBatch) { "es" } else { "s" }
+        self.singular()
+            + if matches!(self, Self::BatchSandbox | Self::RadixBatch) {
+                "es"
+            } else {
+                "s"
+            }
     }
 
     fn short_name(self) -> Option<&'static str> {
@@ -58,7 +63,9 @@ impl Kind {
 
     pub(crate) fn resource(self) -> ApiResource {
         let (group, version) = match self {
-            Self::BatchSandbox | Self::Pool | Self::SandboxSnapshot => ("sandbox.opensandbox.io", "v1alpha1"),
+            Self::BatchSandbox | Self::Pool | Self::SandboxSnapshot => {
+                ("sandbox.opensandbox.io", "v1alpha1")
+            }
             Self::RadixBatch => ("radix.equinor.com", "v1"),
             Self::CollaSet | Self::PodDecoration | Self::PodTransitionRule => {
                 ("apps.kusionstack.io", "v1alpha1")
@@ -81,7 +88,9 @@ impl Kind {
             Self::BatchSandbox => &[Self::Pool, Self::SandboxSnapshot, Self::Job, Self::Pod],
             Self::SandboxSnapshot | Self::RadixBatch => &[Self::Job, Self::Pod],
             Self::CNClaimSet => &[Self::CNClaim, Self::Pod],
-            Self::Pool | Self::CollaSet | Self::PodDecoration | Self::CNClaim | Self::Job => &[Self::Pod],
+            Self::Pool | Self::CollaSet | Self::PodDecoration | Self::CNClaim | Self::Job => {
+                &[Self::Pod]
+            }
             Self::PodTransitionRule | Self::Pod => &[],
         }
     }
@@ -101,11 +110,19 @@ impl FromStr for Kind {
         let lower = text.to_lowercase();
         let (name, suffix) = lower.split_once('.').unwrap_or((&lower, ""));
         let is_meant = |kind: &Self| {
-            let ApiResource { group, version, plural, .. } = kind.resource();
+            let ApiResource {
+                group,
+                version,
+                plural,
+                ..
+            } = kind.resource();
             (name == kind.singular() || name == plural || Some(name) == kind.short_name())
                 && ["", &group, &format!("{version}.{group}")].contains(&suffix)
         };
-        Self::OURS.into_iter().find(is_meant).ok_or_else(|| Error::UnknownKind(text.to_owned()))
+        Self::OURS
+            .into_iter()
+            .find(is_meant)
+            .ok_or_else(|| Error::UnknownKind(text.to_owned()))
     }
 }
 
@@ -121,17 +138,27 @@ mod tests {
     fn every_crd_with_a_status_is_known_by_all_of_its_names() {
         let crds = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../crds");
         let mut found = Vec::new();
-        for file in fs::read_dir(crds).unwrap().flat_map(|topic| fs::read_dir(topic.unwrap().path()).unwrap())
+        for file in fs::read_dir(crds)
+            .unwrap()
+            .flat_map(|topic| fs::read_dir(topic.unwrap().path()).unwrap())
         {
-            let crd: Value = serde_saphyr::from_slice(&fs::read(file.unwrap().path()).unwrap()).unwrap();
+            let crd: Value =
+                serde_saphyr::from_slice(&fs::read(file.unwrap().path()).unwrap()).unwrap();
             let (names, version) = (&crd["spec"]["names"], &crd["spec"]["versions"][0]);
-            if version.pointer("/schema/openAPIV3Schema/properties/status").is_none() {
+            if version
+                .pointer("/schema/openAPIV3Schema/properties/status")
+                .is_none()
+            {
                 continue;
             }
             let kind: Kind = names["kind"].as_str().unwrap().parse().unwrap();
             assert_eq!(version["name"], kind.resource().version);
             assert_eq!(names["shortNames"][0].as_str(), kind.short_name());
-            for name in [&names["singular"], &names["plural"], &crd["metadata"]["name"]] {
+            for name in [
+                &names["singular"],
+                &names["plural"],
+                &crd["metadata"]["name"],
+            ] {
                 assert_eq!(name.as_str().unwrap().parse::<Kind>().unwrap(), kind);
             }
             found.push(kind);
@@ -142,7 +169,11 @@ mod tests {
 
     #[test]
     fn a_like_named_kind_of_another_group_is_not_ours() {
-        assert!("pools.v1alpha1.sandbox.opensandbox.io".parse::<Kind>().is_ok());
+        assert!(
+            "pools.v1alpha1.sandbox.opensandbox.io"
+                .parse::<Kind>()
+                .is_ok()
+        );
         assert!("pools.example.com".parse::<Kind>().is_err());
     }
 }

@@ -43,15 +43,22 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<(), Error> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Start)?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Error::Start)?;
     let mut arguments = env::args_os();
-    let outcome =
-        if arguments.next().is_some_and(|name| Path::new(&name).file_stem() == Some(COMPLETER.as_ref())) {
-            let words: Vec<_> = arguments.map(|word| word.to_string_lossy().into_owned()).collect();
-            runtime.block_on(commands::complete::for_kubectl(&words))
-        } else {
-            runtime.block_on(commands::run(Cli::parse()))
-        };
+    let outcome = if arguments
+        .next()
+        .is_some_and(|name| Path::new(&name).file_stem() == Some(COMPLETER.as_ref()))
+    {
+        let words: Vec<_> = arguments
+            .map(|word| word.to_string_lossy().into_owned())
+            .collect();
+        runtime.block_on(commands::complete::for_kubectl(&words))
+    } else {
+        runtime.block_on(commands::run(Cli::parse()))
+    };
     // A name lookup that has timed out may still hold a thread.
     runtime.shutdown_background();
     outcome

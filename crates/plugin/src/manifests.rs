@@ -23,7 +23,11 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<(Vec<Value>, Option<Flaw>), Flaw> {
     let (documents, overlooked) = documents(&text)?;
     let mut objects = Vec::new();
     for (line, document) in documents {
-        unpack(document, "the document", &mut objects).map_err(|cause| Flaw { line, column: 0, cause })?;
+        unpack(document, "the document", &mut objects).map_err(|cause| Flaw {
+            line,
+            column: 0,
+            cause,
+        })?;
     }
     Ok((objects, overlooked))
 }
@@ -35,7 +39,10 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
         Err(flaw) => flaw,
     };
     let line = |number: u64| {
-        text.lines().zip(1..).find_map(|(line, at)| (at == number).then_some(line)).unwrap_or_default()
+        text.lines()
+            .zip(1..)
+            .find_map(|(line, at)| (at == number).then_some(line))
+            .unwrap_or_default()
     };
     // As YAML, such a comment would become a part of the next key.
     if ["//", "/*"].iter().any(|mark| {
@@ -43,7 +50,10 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
             .get(as_json.column.saturating_sub(1) as usize..)
             .is_some_and(|rest| rest.starts_with(mark))
     }) {
-        return Err(Flaw { cause: "a comment must start with #".into(), ..as_json });
+        return Err(Flaw {
+            cause: "a comment must start with #".into(),
+            ..as_json
+        });
     }
     let repeated_key = match yaml(text, DuplicateKeyPolicy::Error) {
         Ok(documents) => return Ok((documents, None)),
@@ -52,11 +62,14 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
     match yaml(text, DuplicateKeyPolicy::LastWins) {
         Ok(documents) => Ok((documents, Some(repeated_key))),
         // The reader that got further is the one that the file was written for.
-        Err(as_yaml) if text.trim_start().starts_with(['{', '[']) && as_json.place() >= as_yaml.place() => {
+        Err(as_yaml)
+            if text.trim_start().starts_with(['{', '[']) && as_json.place() >= as_yaml.place() =>
+        {
             Err(as_json)
         }
         Err(as_yaml)
-            if (as_yaml.line.saturating_sub(1)..=as_yaml.line).any(|near| line(near).contains('\u{a0}')) =>
+            if (as_yaml.line.saturating_sub(1)..=as_yaml.line)
+                .any(|near| line(near).contains('\u{a0}')) =>
         {
             Err(Flaw {
                 cause: as_yaml.cause + "; there is a no-break space on this line or the one before",
@@ -70,8 +83,14 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
 impl Flaw {
     fn new(line: u64, column: u64, message: &str) -> Self {
         // Both parsers end their messages with the place.
-        let cause = message.rsplit_once(" at line ").map_or(message, |(cause, _)| cause);
-        Self { line, column, cause: format!("{cause} (column {column})") }
+        let cause = message
+            .rsplit_once(" at line ")
+            .map_or(message, |(cause, _)| cause);
+        Self {
+            line,
+            column,
+            cause: format!("{cause} (column {column})"),
+        }
     }
 
     fn place(&self) -> (u64, u64) {
@@ -84,8 +103,13 @@ fn json(text: &str) -> Result<Vec<Document>, Flaw> {
     let (mut documents, mut line, mut start) = (Vec::new(), 1, 0);
     let breaks = |text: &str| text.matches('\n').count() as u64;
     while let Some(value) = values.next() {
-        let value = value
-            .map_err(|error| Flaw::new(error.line() as u64, error.column() as u64, &error.to_string()))?;
+        let value = value.map_err(|error| {
+            Flaw::new(
+                error.line() as u64,
+                error.column() as u64,
+                &error.to_string(),
+            )
+        })?;
         let read = text.get(start..values.byte_offset()).unwrap_or_default();
         (line, start) = (line + breaks(read), values.byte_offset());
         documents.push((line - breaks(read.trim_start()), value));
@@ -106,12 +130,21 @@ fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>,
             max_total_scalar_bytes: text.len().saturating_mul(4).max(64 << 20),
         },
     };
-    let documents =
-        serde_saphyr::from_multiple_with_options::<Spanned<Value>>(text, options).map_err(|error| {
-            let (line, column) = error.location().map_or((1, 1), |place| (place.line(), place.column()));
-            Flaw::new(line, column, &error.render_with_formatter(&UserMessageFormatter))
+    let documents = serde_saphyr::from_multiple_with_options::<Spanned<Value>>(text, options)
+        .map_err(|error| {
+            let (line, column) = error
+                .location()
+                .map_or((1, 1), |place| (place.line(), place.column()));
+            Flaw::new(
+                line,
+                column,
+                &error.render_with_formatter(&UserMessageFormatter),
+            )
         })?;
-    Ok(documents.into_iter().map(|document| (document.referenced.line(), document.value)).collect())
+    Ok(documents
+        .into_iter()
+        .map(|document| (document.referenced.line(), document.value))
+        .collect())
 }
 
 /// A misspelt kind would be judged as a custom one, which could pass a failing object as healthy.
@@ -132,7 +165,10 @@ fn check_spelling(version: &str, kind: &str) -> Result<(), String> {
     ];
     let group = version.split_once('/').map_or("", |(group, _)| group);
     let is_built_in = !group.contains('.') || group.ends_with(".k8s.io");
-    match BUILT_IN.iter().find(|known| is_built_in && known.eq_ignore_ascii_case(kind)) {
+    match BUILT_IN
+        .iter()
+        .find(|known| is_built_in && known.eq_ignore_ascii_case(kind))
+    {
         Some(known) if *known != kind => Err(format!("the kind {kind:?} must be spelt {known}")),
         _ if kind.contains(|c: char| !c.is_ascii_alphanumeric() && c != '-') => {
             Err(format!("{kind:?} is not a valid kind"))
@@ -142,12 +178,17 @@ fn check_spelling(version: &str, kind: &str) -> Result<(), String> {
 }
 
 fn unpack(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), String> {
-    let (version, kind) = (value.text("/apiVersion").to_owned(), value.text("/kind").to_owned());
+    let (version, kind) = (
+        value.text("/apiVersion").to_owned(),
+        value.text("/kind").to_owned(),
+    );
     check_spelling(&version, &kind)?;
     let (items, item_kind) = match (&mut value, kind.strip_suffix("List")) {
         (Value::Null, _) => return Ok(()),
         (Value::Array(items), _) => (std::mem::take(items), ""),
-        (Value::Object(fields), Some(item_kind)) if item_kind.is_empty() || fields.contains_key("items") => {
+        (Value::Object(fields), Some(item_kind))
+            if item_kind.is_empty() || fields.contains_key("items") =>
+        {
             match fields.remove("items") {
                 Some(Value::Array(items)) => (items, item_kind),
                 None | Some(Value::Null) => return Ok(()),
@@ -155,7 +196,9 @@ fn unpack(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), 
             }
         }
         (Value::Object(_), _) if kind.is_empty() => return Err(format!("{what} has no kind")),
-        (Value::Object(_), _) if version.is_empty() => return Err(format!("{what} has no apiVersion")),
+        (Value::Object(_), _) if version.is_empty() => {
+            return Err(format!("{what} has no apiVersion"));
+        }
         (Value::Object(_), _) => {
             objects.push(value);
             return Ok(());
@@ -166,7 +209,9 @@ fn unpack(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), 
         // The API server's own lists, such as a PodList, say once what all their items are.
         if let Some(fields) = item.as_object_mut().filter(|_| !item_kind.is_empty()) {
             fields.entry("kind").or_insert_with(|| item_kind.into());
-            fields.entry("apiVersion").or_insert_with(|| version.clone().into());
+            fields
+                .entry("apiVersion")
+                .or_insert_with(|| version.clone().into());
         }
         unpack(item, &format!("item {number} of {what}"), objects)?;
     }

@@ -63,16 +63,22 @@ impl Object {
     }
 
     pub(crate) fn target(&self) -> Target {
-        Target { kind: self.kind, name: self.name().to_owned() }
+        Target {
+            kind: self.kind,
+            name: self.name().to_owned(),
+        }
     }
 
     pub(crate) fn label(&self, key: &str) -> &str {
-        self.at("/metadata/labels")[key].as_str().unwrap_or_default()
+        self.at("/metadata/labels")[key]
+            .as_str()
+            .unwrap_or_default()
     }
 
     pub(crate) fn json_annotation(&self, key: &str) -> Value {
         let text = self.at("/metadata/annotations")[key].as_str();
-        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+        text.and_then(|text| serde_json::from_str(text).ok())
+            .unwrap_or_default()
     }
 
     pub(crate) fn is_terminating(&self) -> bool {
@@ -86,21 +92,34 @@ impl Object {
     }
 
     pub(crate) fn condition(&self, type_: &str) -> Option<&Value> {
-        self.list("/status/conditions").iter().find(|condition| condition["type"] == type_)
+        self.list("/status/conditions")
+            .iter()
+            .find(|condition| condition["type"] == type_)
     }
 
     pub(crate) fn holds(&self, type_: &str) -> bool {
-        self.condition(type_).is_some_and(|condition| condition["status"] == "True")
+        self.condition(type_)
+            .is_some_and(|condition| condition["status"] == "True")
     }
 
     /// The jobs of a RadixBatch, in the order of its spec.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = BatchJob<'_>> {
         let entries = self.list("/status/jobStatuses");
-        self.list("/spec/jobs").iter().enumerate().map(move |(index, spec)| {
-            let mut likeliest_first = entries.get(index).into_iter().chain(entries);
-            let status = likeliest_first.find(|entry| entry["name"] == spec["name"]).unwrap_or(&Value::Null);
-            BatchJob { batch: self.name(), index, spec, status }
-        })
+        self.list("/spec/jobs")
+            .iter()
+            .enumerate()
+            .map(move |(index, spec)| {
+                let mut likeliest_first = entries.get(index).into_iter().chain(entries);
+                let status = likeliest_first
+                    .find(|entry| entry["name"] == spec["name"])
+                    .unwrap_or(&Value::Null);
+                BatchJob {
+                    batch: self.name(),
+                    index,
+                    spec,
+                    status,
+                }
+            })
     }
 }
 
@@ -129,7 +148,8 @@ impl<'a> BatchJob<'a> {
 
     /// The phase of the run that the spec asks for. Until a restart is seen, the status shows the one before.
     pub(crate) fn phase(self) -> &'a str {
-        let is_superseded = !["", self.status.text("/restart")].contains(&self.spec.text("/restart"));
+        let is_superseded =
+            !["", self.status.text("/restart")].contains(&self.spec.text("/restart"));
         match self.status.text("/phase") {
             "" => "Waiting",
             _ if is_superseded && !self.is_told_to_stop() => "Waiting",

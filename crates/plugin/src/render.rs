@@ -40,7 +40,11 @@ impl Cell {
 
 impl Table {
     pub(crate) fn row(&mut self, cells: impl IntoIterator<Item = Cell>) {
-        self.0 += &cells.into_iter().map(|cell| cell.0).collect::<Vec<_>>().join("\t");
+        self.0 += &cells
+            .into_iter()
+            .map(|cell| cell.0)
+            .collect::<Vec<_>>()
+            .join("\t");
         self.0.push('\n');
     }
 
@@ -52,22 +56,32 @@ impl Table {
             writer.flush()
         };
         align().map_err(Error::Output)?;
-        Ok(String::from_utf8_lossy(&aligned).lines().flat_map(|line| [line.trim_end(), "\n"]).collect())
+        Ok(String::from_utf8_lossy(&aligned)
+            .lines()
+            .flat_map(|line| [line.trim_end(), "\n"])
+            .collect())
     }
 }
 
 /// One row for each object, with its deepest cause.
 pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Result<String, Error> {
     let mut table = Table::default();
-    let mut row = |cells: [Cell; 6]| table.row(cells.into_iter().skip(usize::from(!with_namespace)));
+    let mut row =
+        |cells: [Cell; 6]| table.row(cells.into_iter().skip(usize::from(!with_namespace)));
     row(["NAMESPACE", "NAME", "HEALTH", "PROGRESS", "AGE", "MESSAGE"].map(Cell::from));
     for node in nodes {
         row([
             Cell::from(&node.namespace),
             format!("{}/{}", node.kind, node.name).into(),
             Cell::health(Some(node.status)),
-            node.progress.map_or("-".into(), |progress| progress.to_string()).into(),
-            node.created.map_or("-".into(), |created| age(now.as_second() - created.as_second())).into(),
+            node.progress
+                .map_or("-".into(), |progress| progress.to_string())
+                .into(),
+            node.created
+                .map_or("-".into(), |created| {
+                    age(now.as_second() - created.as_second())
+                })
+                .into(),
             shorten(node.explanation(), MESSAGE_LIMIT).into(),
         ]);
     }
@@ -78,24 +92,41 @@ pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Resu
 pub(crate) fn tree(root: &Node) -> Result<String, Error> {
     fn branch(table: &mut Table, node: &Node, lead: &str, indent: &str) {
         let name = Cell(format!("{lead}{}/{}", node.kind, inert(&node.name)));
-        table.row([name, Cell::health(Some(node.status)), shorten(&node.message, MESSAGE_LIMIT).into()]);
+        table.row([
+            name,
+            Cell::health(Some(node.status)),
+            shorten(&node.message, MESSAGE_LIMIT).into(),
+        ]);
         for (index, child) in node.children.iter().enumerate() {
-            let (fork, trunk) =
-                if index + 1 == node.children.len() { ("└─ ", "   ") } else { ("├─ ", "│  ") };
-            branch(table, child, &format!("{indent}{fork}"), &format!("{indent}{trunk}"));
+            let (fork, trunk) = if index + 1 == node.children.len() {
+                ("└─ ", "   ")
+            } else {
+                ("├─ ", "│  ")
+            };
+            branch(
+                table,
+                child,
+                &format!("{indent}{fork}"),
+                &format!("{indent}{trunk}"),
+            );
         }
     }
     let mut table = Table::default();
     table.row(["NAME", "HEALTH", "MESSAGE"].map(Cell::from));
     branch(&mut table, root, "", "");
     let bold = Style::new().bold();
-    let headline = root.cause.as_ref().map(|cause| format!("{bold}{}{bold:#}\n\n", inert(&cause.words)));
+    let headline = root
+        .cause
+        .as_ref()
+        .map(|cause| format!("{bold}{}{bold:#}\n\n", inert(&cause.words)));
     Ok(headline.unwrap_or_default() + &table.finish()?)
 }
 
 /// In the largest unit of which there are two.
 fn age(seconds: i64) -> String {
-    let unit = [(86_400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(length, _)| seconds >= 2 * length);
+    let unit = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
+        .into_iter()
+        .find(|(length, _)| seconds >= 2 * length);
     let (length, symbol) = unit.unwrap_or((1, 's'));
     format!("{}{symbol}", seconds.max(0) / length)
 }
@@ -104,6 +135,9 @@ fn age(seconds: i64) -> String {
 mod tests {
     #[test]
     fn an_age_is_short_and_never_negative() {
-        assert_eq!([-3, 119, 120, 7200, 200_000].map(super::age), ["0s", "119s", "2m", "2h", "2d"]);
+        assert_eq!(
+            [-3, 119, 120, 7200, 200_000].map(super::age),
+            ["0s", "119s", "2m", "2h", "2d"]
+        );
     }
 }

@@ -21,7 +21,10 @@ impl TryFrom<&Named> for Target {
 
     fn try_from(named: &Named) -> Result<Self, Error> {
         let (kind, name) = parse(&named.kind, named.name.as_deref())?;
-        Ok(Self { kind, name: name.ok_or(Error::NoName(kind))? })
+        Ok(Self {
+            kind,
+            name: name.ok_or(Error::NoName(kind))?,
+        })
     }
 }
 
@@ -32,7 +35,10 @@ pub(crate) fn parse(first: &str, second: Option<&str>) -> Result<(Kind, Option<S
         (Some((kind, name)), None) => (kind, Some(name)),
         (None, name) => (first, name),
     };
-    Ok((kind.parse()?, name.map(|name| checked("name", name)).transpose()?))
+    Ok((
+        kind.parse()?,
+        name.map(|name| checked("name", name)).transpose()?,
+    ))
 }
 
 /// Names go into URLs and field selectors, where other characters have a meaning.
@@ -40,6 +46,9 @@ pub(crate) fn checked(what: &'static str, name: &str) -> Result<String, Error> {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     match name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "-.".contains(c)) {
         true => Ok(name.to_owned()),
-        false => Err(Error::InvalidName { what, name: name.to_owned() }),
+        false => Err(Error::InvalidName {
+            what,
+            name: name.to_owned(),
+        }),
     }
 }

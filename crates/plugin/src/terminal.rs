@@ -15,8 +15,17 @@ fn is_unsafe(c: char) -> bool {
 /// Another's text as one line that a terminal only shows.
 pub(crate) fn inert(text: &str) -> String {
     let mut line = String::new();
-    for c in text.split_whitespace().collect::<Vec<_>>().join(" ").chars() {
-        if is_unsafe(c) { line.extend(c.escape_unicode()) } else { line.push(c) }
+    for c in text
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .chars()
+    {
+        if is_unsafe(c) {
+            line.extend(c.escape_unicode())
+        } else {
+            line.push(c)
+        }
     }
     line
 }
@@ -24,7 +33,10 @@ pub(crate) fn inert(text: &str) -> String {
 /// Writes to standard output. Colours are dropped unless that is a terminal.
 pub(crate) fn print(text: &str) -> Result<(), Error> {
     let mut stdout = anstream::stdout().lock();
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(Error::Output)
+    stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+        .map_err(Error::Output)
 }
 
 pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
@@ -32,7 +44,11 @@ pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
     // JSON's own escapes end at U+001F, and terminals obey characters above that.
     let mut text = String::new();
     for c in json.chars().chain(['\n']) {
-        if is_unsafe(c) && c != '\n' { text += &format!("\\u{:04x}", u32::from(c)) } else { text.push(c) }
+        if is_unsafe(c) && c != '\n' {
+            text += &format!("\\u{:04x}", u32::from(c))
+        } else {
+            text.push(c)
+        }
     }
     print(&text)
 }

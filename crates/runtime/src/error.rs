@@ -24,7 +24,9 @@ pub enum Error {
         cause: String,
     },
     /// The API server does not know a kind that the controller needs.
-    #[error("the CRD {name} is not installed; install it with: kubectl apply --server-side -f {directory}")]
+    #[error(
+        "the CRD {name} is not installed; install it with: kubectl apply --server-side -f {directory}"
+    )]
     MissingCrd {
         /// The CRD's name.
         name: String,
@@ -62,11 +64,17 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
-        |cause| Self::System { action: action.into(), cause }
+        |cause| Self::System {
+            action: action.into(),
+            cause,
+        }
     }
 
     pub(crate) fn refused(action: impl Into<String>, cause: kube::Error) -> Self {
-        Self::Refused { action: action.into(), cause: Box::new(cause) }
+        Self::Refused {
+            action: action.into(),
+            cause: Box::new(cause),
+        }
     }
 }
 

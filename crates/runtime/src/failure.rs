@@ -44,7 +44,10 @@ pub struct Failure {
 impl Failure {
     /// The failure of `write`, with the API server's `answer`.
     pub fn new(write: &Write, answer: &str, refusal: Refusal) -> Self {
-        let cause = Cause::new(format!("Failed{:?}", write.verb()), format!("cannot {write}: {answer}"));
+        let cause = Cause::new(
+            format!("Failed{:?}", write.verb()),
+            format!("cannot {write}: {answer}"),
+        );
         Self {
             verb: write.verb(),
             kind: write.target.kind.clone(),
@@ -56,15 +59,26 @@ impl Failure {
 
     /// The failure of a create under strict field validation. `fields` is the API server's list of them.
     pub fn of_unknown_fields(write: &Write, fields: &str) -> Self {
-        let message = format!("the API server refuses the {} template: {fields}", write.target.kind);
-        Self { cause: Cause::new(UNKNOWN_FIELD, message), ..Self::new(write, fields, Refusal::Invalid) }
+        let message = format!(
+            "the API server refuses the {} template: {fields}",
+            write.target.kind
+        );
+        Self {
+            cause: Cause::new(UNKNOWN_FIELD, message),
+            ..Self::new(write, fields, Refusal::Invalid)
+        }
     }
 
     /// What `failures` mean for the object: stalled if one is invalid, else still working.
     pub fn readiness(failures: &[Self]) -> Option<Readiness> {
-        match failures.iter().find(|failure| failure.refusal == Refusal::Invalid) {
+        match failures
+            .iter()
+            .find(|failure| failure.refusal == Refusal::Invalid)
+        {
             Some(invalid) => Some(Readiness::Stalled(invalid.cause.clone())),
-            None => failures.first().map(|failure| Readiness::Working(failure.cause.clone())),
+            None => failures
+                .first()
+                .map(|failure| Readiness::Working(failure.cause.clone())),
         }
     }
 }

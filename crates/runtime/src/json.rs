@@ -11,7 +11,9 @@ pub fn as_go_prints(value: &Value) -> String {
     let mut escaped = String::with_capacity(plain.len());
     for c in plain.chars() {
         match c {
-            '<' | '>' | '&' | '\u{2028}' | '\u{2029}' => escaped += &format!("\\u{:04x}", u32::from(c)),
+            '<' | '>' | '&' | '\u{2028}' | '\u{2029}' => {
+                escaped += &format!("\\u{:04x}", u32::from(c))
+            }
             _ => escaped.push(c),
         }
     }

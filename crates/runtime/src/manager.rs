@@ -1,6 +1,8 @@
 //! Puts the parts of a controller process together, and starts and stops them in order.
 
-use std::{any::TypeId, collections::HashMap, future::pending, num::NonZeroUsize, pin::pin, sync::Arc};
+use std::{
+    any::TypeId, collections::HashMap, future::pending, num::NonZeroUsize, pin::pin, sync::Arc,
+};
 
 use futures::{
     FutureExt,
@@ -64,10 +66,14 @@ impl Manager {
         let metrics = Metrics::new().map_err(|error| Error::Internal(error.to_string()))?;
         let fence = Fence::new(&flags);
         let client = client::connect(&program, &flags, &metrics, fence.clone()).await?;
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
         let elector = (flags.leader_elect && !flags.dry_run)
             .then(|| Elector::new(&client, &program, &flags, &host, fence.clone(), &metrics));
-        let (events, send_events) = Events::new(client.clone(), &host, metrics.pending_events.clone());
+        let (events, send_events) =
+            Events::new(client.clone(), &host, metrics.pending_events.clone());
         let work = Work {
             watches: Vec::new(),
             synced: Vec::new(),
@@ -93,17 +99,25 @@ impl Manager {
     pub fn watch<V: View>(&mut self, watch: Watch) -> Cache<V> {
         let cache = Cache::new(self.client.clone(), watch);
         let (signal, synced) = oneshot::channel();
-        self.caches.write().insert(TypeId::of::<V>(), Arc::new(cache.clone()));
-        self.work
-            .watches
-            .push(cache.clone().run(self.flags.namespace.clone(), self.program.crds, signal).boxed());
+        self.caches
+            .write()
+            .insert(TypeId::of::<V>(), Arc::new(cache.clone()));
+        self.work.watches.push(
+            cache
+                .clone()
+                .run(self.flags.namespace.clone(), self.program.crds, signal)
+                .boxed(),
+        );
         self.work.synced.push(synced);
         cache
     }
 
     /// Runs `step` once this replica leads and its caches are full. No pass starts before it is done, and
     /// its error ends the process.
-    pub fn before_reconciling(&mut self, step: impl Future<Output = Result<(), Error>> + Send + 'static) {
+    pub fn before_reconciling(
+        &mut self,
+        step: impl Future<Output = Result<(), Error>> + Send + 'static,
+    ) {
         self.work.preparations.push(step.boxed());
     }
 
@@ -133,14 +147,25 @@ impl Manager {
     }
 
     /// Reconciles `objects` with `controller`.
-    pub fn control<C: Controller>(&mut self, objects: &Cache<C::Object>, controller: C) -> Queue<C::Object> {
-        let workers = self.workers.get(C::NAME).unwrap_or(&self.flags.max_concurrent_reconciles);
+    pub fn control<C: Controller>(
+        &mut self,
+        objects: &Cache<C::Object>,
+        controller: C,
+    ) -> Queue<C::Object> {
+        let workers = self
+            .workers
+            .get(C::NAME)
+            .unwrap_or(&self.flags.max_concurrent_reconciles);
         let reconciler = Reconciler {
             controller,
             workers: workers.get().min(C::MAX_WORKERS),
             objects: objects.clone(),
             caches: self.caches.clone(),
-            shard: if C::IS_SHARDED { self.shard() } else { Selector::default() },
+            shard: if C::IS_SHARDED {
+                self.shard()
+            } else {
+                Selector::default()
+            },
             writer: Default::default(),
             windows: Default::default(),
             events: self.events.clone(),
@@ -156,7 +181,15 @@ impl Manager {
     /// The watches start only once this replica leads, so that its first view of the cluster
     /// includes every write of the leader before it.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { program, flags, metrics, elector, events, work, .. } = self;
+        let Self {
+            program,
+            flags,
+            metrics,
+            elector,
+            events,
+            work,
+            ..
+        } = self;
         drop(events);
         let mut shutdown = pin!(shutdown);
         let admin = Admin::serve(&flags, metrics).await?;
@@ -198,7 +231,11 @@ impl Work {
                 }
                 loops.extend(self.loops);
                 admin.set_ready(true);
-                info!(program = program.name, version = env!("CARGO_PKG_VERSION"), "started");
+                info!(
+                    program = program.name,
+                    version = env!("CARGO_PKG_VERSION"),
+                    "started"
+                );
                 if flags.dry_run {
                     info!("this is a dry run: nothing is written");
                 }
@@ -216,7 +253,10 @@ impl Work {
         info!("stopping");
         self.stop.cancel();
         let drained = async { while loops.join_next().await.is_some() {} };
-        if tokio::time::timeout(flags.graceful_shutdown_timeout, drained).await.is_err() {
+        if tokio::time::timeout(flags.graceful_shutdown_timeout, drained)
+            .await
+            .is_err()
+        {
             warn!("passes were still running at the end of the grace period");
         }
         loops.shutdown().await;

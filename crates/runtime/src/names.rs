@@ -42,14 +42,19 @@ pub fn salt(owner: &impl View) -> &str {
 /// Merely passing over that name would not do. It is free again once the child has gone, so the retry of
 /// a create would choose differently, and a first attempt that lands late would make a second object.
 pub fn renew_salt(owner: &impl View) -> Write {
-    Write::patch(owner, json!({"metadata": {"annotations": {SALT_ANNOTATION: suffix([salt(owner)])}}}))
+    Write::patch(
+        owner,
+        json!({"metadata": {"annotations": {SALT_ANNOTATION: suffix([salt(owner)])}}}),
+    )
 }
 
 /// Whether most kinds allow `name`. One that they allow is also safe in a URL and in a selector.
 pub fn is_legal(name: &str) -> bool {
     let is_part = |part: &str| {
         !(part.is_empty() || part.starts_with('-') || part.ends_with('-'))
-            && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+            && part
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
     };
     name.len() <= 253 && name.split('.').all(is_part)
 }
@@ -57,20 +62,27 @@ pub fn is_legal(name: &str) -> bool {
 /// Whether `value` can be a label's value.
 pub fn is_label_value(value: &str) -> bool {
     value.len() <= LABEL_LIMIT
-        && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && value
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
         && value.trim_matches(['-', '_', '.']) == value
 }
 
 /// Whether `key` can be a label's key.
 pub fn is_label_key(key: &str) -> bool {
-    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    let (prefix, name) = key
+        .split_once('/')
+        .map_or((None, key), |(prefix, name)| (Some(prefix), name));
     prefix.is_none_or(is_legal) && !name.is_empty() && is_label_value(name)
 }
 
 /// `<prefix>-<suffix>`, with the prefix cut so that the whole fits [`LABEL_LIMIT`].
 pub fn join(prefix: &str, suffix: &str) -> String {
     let room = LABEL_LIMIT.saturating_sub(suffix.len() + 1);
-    format!("{}-{suffix}", prefix[..prefix.floor_char_boundary(room)].trim_end_matches('.'))
+    format!(
+        "{}-{suffix}",
+        prefix[..prefix.floor_char_boundary(room)].trim_end_matches('.')
+    )
 }
 
 #[cfg(test)]
@@ -90,7 +102,17 @@ mod tests {
     #[test]
     fn a_legal_name_has_nothing_that_a_url_or_a_selector_would_read() {
         assert!(is_legal("a-1.b"));
-        for illegal in ["", "..", "a/b", "a?b", "a,b", "A", "a-", "a..b", &"a".repeat(254)] {
+        for illegal in [
+            "",
+            "..",
+            "a/b",
+            "a?b",
+            "a,b",
+            "A",
+            "a-",
+            "a..b",
+            &"a".repeat(254),
+        ] {
             assert!(!is_legal(illegal), "{illegal}");
         }
     }
@@ -98,9 +120,17 @@ mod tests {
     #[test]
     fn labels_follow_the_api_servers_rules() {
         assert!(["", "A_b.c-1"].into_iter().all(is_label_value));
-        assert!(!["a b", "-a", "a.", "a/b", "é", &"a".repeat(64)].into_iter().any(is_label_value));
+        assert!(
+            !["a b", "-a", "a.", "a/b", "é", &"a".repeat(64)]
+                .into_iter()
+                .any(is_label_value)
+        );
         assert!(["A", "x.io/A_b"].into_iter().all(is_label_key));
-        assert!(!["", "x.io/", "/a", "X.io/a", "a/b/c"].into_iter().any(is_label_key));
+        assert!(
+            !["", "x.io/", "/a", "X.io/a", "a/b/c"]
+                .into_iter()
+                .any(is_label_key)
+        );
     }
 
     #[test]

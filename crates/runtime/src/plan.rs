@@ -32,7 +32,10 @@ impl Plan {
     /// An empty plan that may take more writes, if there are thousands of children. Each decision looks at
     /// them all, so with a fixed share, a write to each would take time in the square of their number.
     pub fn for_children(children: usize) -> Self {
-        Self { children, ..Self::default() }
+        Self {
+            children,
+            ..Self::default()
+        }
     }
 
     /// The most writes that one call adds.
@@ -95,8 +98,14 @@ mod tests {
 
     #[test]
     fn the_share_of_writes_grows_only_with_thousands_of_children() {
-        let planned =
-            |plan: Plan| plan.write(std::iter::repeat(Write::delete(&PodView::default()))).writes().count();
-        assert_eq!([0, 1000, 5000].map(Plan::for_children).map(planned), [128, 128, 625]);
+        let planned = |plan: Plan| {
+            plan.write(std::iter::repeat(Write::delete(&PodView::default())))
+                .writes()
+                .count()
+        };
+        assert_eq!(
+            [0, 1000, 5000].map(Plan::for_children).map(planned),
+            [128, 128, 625]
+        );
     }
 }

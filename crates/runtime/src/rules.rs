@@ -28,15 +28,25 @@ pub fn one_of(values: &'static [&'static str]) -> impl FnMut(&mut Schema) {
 pub fn one_of_in_list(values: &'static [&'static str]) -> impl FnMut(&mut Schema) {
     move |field| {
         let (condition, message) = choice(values);
-        field.insert("x-kubernetes-validations".into(), json!([{"rule": condition, "message": message}]));
+        field.insert(
+            "x-kubernetes-validations".into(),
+            json!([{"rule": condition, "message": message}]),
+        );
     }
 }
 
 /// The condition and the message. In a list without a length limit, `in` would exceed a rule's cost budget.
 fn choice(values: &[&str]) -> (String, String) {
-    let tests: Vec<_> = [""].iter().chain(values).map(|value| format!("self == '{value}'")).collect();
+    let tests: Vec<_> = [""]
+        .iter()
+        .chain(values)
+        .map(|value| format!("self == '{value}'"))
+        .collect();
     let (last, others) = values.split_last().unwrap_or((&"", &[]));
-    (tests.join(" || "), format!("must be {} or {last}", others.join(", ")))
+    (
+        tests.join(" || "),
+        format!("must be {} or {last}", others.join(", ")),
+    )
 }
 
 /// The condition that `self` has the characters and the length of an object's name.
@@ -45,26 +55,38 @@ pub const IS_NAME: &str = "self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$'
 /// Refuses a new or changed value of `field` unless `condition` holds.
 pub fn require(field: &mut Schema, condition: &str, message: &str) {
     let rule = format!("{condition} || (oldSelf.hasValue() && oldSelf.value() == self)");
-    field.insert("x-kubernetes-validations".into(), json!([with_optional_old_self(rule, message)]));
+    field.insert(
+        "x-kubernetes-validations".into(),
+        json!([with_optional_old_self(rule, message)]),
+    );
 }
 
 /// Refuses the creation of an object unless `condition` holds. It is for the name, which cannot change.
 pub fn require_at_creation(crd: &mut CustomResourceDefinition, condition: &str, message: &str) {
     for root in roots(crd) {
         let rule = with_optional_old_self(format!("oldSelf.hasValue() || {condition}"), message);
-        root.x_kubernetes_validations.get_or_insert_default().push(rule);
+        root.x_kubernetes_validations
+            .get_or_insert_default()
+            .push(rule);
     }
 }
 
 /// Refuses a new object whose name is longer than `limit`. `why` completes the message.
 pub fn limit_name(crd: &mut CustomResourceDefinition, limit: usize, why: &str) {
     let message = format!("metadata.name must have at most {limit} characters, {why}");
-    require_at_creation(crd, &format!("size(self.metadata.name) <= {limit}"), &message);
+    require_at_creation(
+        crd,
+        &format!("size(self.metadata.name) <= {limit}"),
+        &message,
+    );
 }
 
 /// The schema of each version of `crd`.
 pub fn roots(crd: &mut CustomResourceDefinition) -> impl Iterator<Item = &mut JSONSchemaProps> {
-    crd.spec.versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+    crd.spec
+        .versions
+        .iter_mut()
+        .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
 }
 
 fn with_optional_old_self(rule: String, message: &str) -> ValidationRule {

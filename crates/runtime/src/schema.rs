@@ -59,10 +59,18 @@ pub fn crd<K: CustomResourceExt>() -> CustomResourceDefinition {
     let mut crd = K::crd();
     let names = &mut crd.spec.names;
     names.categories.take_if(|categories| categories.is_empty());
-    names.short_names.take_if(|short_names| short_names.is_empty());
+    names
+        .short_names
+        .take_if(|short_names| short_names.is_empty());
     for version in &mut crd.spec.versions {
-        version.additional_printer_columns.take_if(|columns| columns.is_empty());
-        if let Some(root) = version.schema.as_mut().and_then(|schema| schema.open_api_v3_schema.as_mut()) {
+        version
+            .additional_printer_columns
+            .take_if(|columns| columns.is_empty());
+        if let Some(root) = version
+            .schema
+            .as_mut()
+            .and_then(|schema| schema.open_api_v3_schema.as_mut())
+        {
             root.title = None;
             tidy(root);
         }
@@ -80,10 +88,17 @@ pub fn crd_with_optional_spec<K: CustomResourceExt>() -> CustomResourceDefinitio
 fn tidy(schema: &mut JSONSchemaProps) {
     schema.nullable = None;
     if let Some(text) = &mut schema.description {
-        *text =
-            text.split("\n\n").map(|paragraph| paragraph.replace('\n', " ")).collect::<Vec<_>>().join("\n\n");
+        *text = text
+            .split("\n\n")
+            .map(|paragraph| paragraph.replace('\n', " "))
+            .collect::<Vec<_>>()
+            .join("\n\n");
     }
-    schema.properties.iter_mut().flat_map(|properties| properties.values_mut()).for_each(tidy);
+    schema
+        .properties
+        .iter_mut()
+        .flat_map(|properties| properties.values_mut())
+        .for_each(tidy);
     if let Some(JSONSchemaPropsOrArray::Schema(item)) = &mut schema.items {
         tidy(item);
     }

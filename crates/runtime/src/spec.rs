@@ -22,24 +22,36 @@ pub fn invalid(field: &str, fault: &str) -> Cause {
 }
 
 /// Refuses the first of `fields` that is in use. Ignoring it would do other than the user asked.
-pub fn refuse_unsupported<'a>(fields: impl IntoIterator<Item = (&'a str, bool)>) -> Result<(), Cause> {
+pub fn refuse_unsupported<'a>(
+    fields: impl IntoIterator<Item = (&'a str, bool)>,
+) -> Result<(), Cause> {
     match fields.into_iter().find(|(_, used)| *used) {
-        Some((field, _)) => {
-            Err(Cause::new(NOT_SUPPORTED, format!("{field} is not supported by this version of Drover")))
-        }
+        Some((field, _)) => Err(Cause::new(
+            NOT_SUPPORTED,
+            format!("{field} is not supported by this version of Drover"),
+        )),
         None => Ok(()),
     }
 }
 
 /// The count at `field`, which must be from 0 to `limit`.
 pub fn count(field: &str, value: i32, limit: usize) -> Result<usize, Cause> {
-    within(field, value.try_into().map_err(|_| invalid(field, "must not be negative"))?, limit)
+    within(
+        field,
+        value
+            .try_into()
+            .map_err(|_| invalid(field, "must not be negative"))?,
+        limit,
+    )
 }
 
 /// Refuses an `amount` above `limit`. `what` is a field, or a measure of one.
 pub fn within(what: &str, amount: usize, limit: usize) -> Result<usize, Cause> {
     if amount > limit {
-        return Err(Cause::new(LIMIT_EXCEEDED, format!("{what} is {amount}, and the limit is {limit}")));
+        return Err(Cause::new(
+            LIMIT_EXCEEDED,
+            format!("{what} is {amount}, and the limit is {limit}"),
+        ));
     }
     Ok(amount)
 }
@@ -75,11 +87,17 @@ impl Share {
     pub fn parse(field: &str, value: &IntOrString) -> Result<Self, Cause> {
         let share = match value {
             IntOrString::Int(number) => (*number).try_into().ok().map(Self::Number),
-            IntOrString::String(text) => {
-                text.strip_suffix('%').and_then(|percent| percent.parse().ok()).map(Self::Percent)
-            }
+            IntOrString::String(text) => text
+                .strip_suffix('%')
+                .and_then(|percent| percent.parse().ok())
+                .map(Self::Percent),
         };
-        share.ok_or_else(|| invalid(field, "must be a number or a percentage such as 25%, and not negative"))
+        share.ok_or_else(|| {
+            invalid(
+                field,
+                "must be a number or a percentage such as 25%, and not negative",
+            )
+        })
     }
 
     /// How many of `whole` that is, rounded up.
@@ -93,14 +111,21 @@ impl Share {
 
 /// The selector at `field`.
 pub fn selector(field: &str, selector: &LabelSelector) -> Result<Selector, Cause> {
-    selector.clone().try_into().map_err(|error| invalid(field, &format!("{error}")))
+    selector
+        .clone()
+        .try_into()
+        .map_err(|error| invalid(field, &format!("{error}")))
 }
 
 /// The label that one part of a selector looks at.
 pub fn key_of(expression: &Expression) -> &str {
     use Expression::*;
-    let (In(key, _) | NotIn(key, _) | Equal(key, _) | NotEqual(key, _) | Exists(key) | DoesNotExist(key)) =
-        expression;
+    let (In(key, _)
+    | NotIn(key, _)
+    | Equal(key, _)
+    | NotEqual(key, _)
+    | Exists(key)
+    | DoesNotExist(key)) = expression;
     key
 }
 

@@ -85,8 +85,15 @@ struct Spec {
 impl PodTemplate {
     /// The containers, and then the init containers.
     pub fn all_containers(&self) -> impl Iterator<Item = &Object> {
-        let init = self.spec.get("initContainers").and_then(Value::as_array).into_iter().flatten();
-        self.containers.iter().chain(init.filter_map(Value::as_object))
+        let init = self
+            .spec
+            .get("initContainers")
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
+        self.containers
+            .iter()
+            .chain(init.filter_map(Value::as_object))
     }
 
     /// Reads the template at `spec.template` of some object. The error names the field at fault.
@@ -94,18 +101,33 @@ impl PodTemplate {
         let invalid = |path: &str, fault: &str| {
             Cause::new(
                 INVALID_TEMPLATE,
-                format!("{}: {fault}", format!("spec.template.{path}").trim_end_matches('.')),
+                format!(
+                    "{}: {fault}",
+                    format!("spec.template.{path}").trim_end_matches('.')
+                ),
             )
         };
-        let Outline { metadata, spec, rest } = serde_path_to_error::deserialize(template)
+        let Outline {
+            metadata,
+            spec,
+            rest,
+        } = serde_path_to_error::deserialize(template)
             .map_err(|error| invalid(&error.path().to_string(), &error.inner().to_string()))?;
         if spec.containers.is_empty() {
-            return Err(invalid("spec.containers", "at least one container is required"));
+            return Err(invalid(
+                "spec.containers",
+                "at least one container is required",
+            ));
         }
-        if let Some(position) =
-            spec.containers.iter().position(|container| text(container, "name").is_empty())
+        if let Some(position) = spec
+            .containers
+            .iter()
+            .position(|container| text(container, "name").is_empty())
         {
-            return Err(invalid(&format!("spec.containers[{position}].name"), "a name is required"));
+            return Err(invalid(
+                &format!("spec.containers[{position}].name"),
+                "a name is required",
+            ));
         }
         let metadata = metadata.unwrap_or_default();
         let template = Self {
@@ -117,7 +139,14 @@ impl PodTemplate {
             unknown: without(rest, &IGNORED),
             unknown_metadata: without(metadata.rest, &IGNORED_METADATA),
         };
-        let Self { labels, annotations, finalizers, containers, spec, .. } = &template;
+        let Self {
+            labels,
+            annotations,
+            finalizers,
+            containers,
+            spec,
+            ..
+        } = &template;
         let size = json_size(&(labels, annotations, finalizers, containers, spec));
         within("the size of spec.template in bytes", size, SIZE_LIMIT)?;
         Ok(template)
@@ -126,18 +155,26 @@ impl PodTemplate {
     /// Adds labels, which win over the template's own.
     #[must_use]
     pub fn with_labels<'a>(mut self, labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
-        self.labels.extend(labels.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())));
+        self.labels.extend(
+            labels
+                .into_iter()
+                .map(|(key, value)| (key.to_owned(), value.to_owned())),
+        );
         self
     }
 
     /// The template's JSON, as a Job embeds it.
     pub fn into_json(mut self) -> Value {
-        self.spec.insert("containers".into(), self.containers.into());
+        self.spec
+            .insert("containers".into(), self.containers.into());
         let mut metadata = self.unknown_metadata;
         metadata.insert("labels".into(), json!(self.labels));
         metadata.insert("annotations".into(), json!(self.annotations));
         metadata.insert("finalizers".into(), json!(self.finalizers));
-        self.unknown.extend([("metadata".into(), metadata.into()), ("spec".into(), self.spec.into())]);
+        self.unknown.extend([
+            ("metadata".into(), metadata.into()),
+            ("spec".into(), self.spec.into()),
+        ]);
         self.unknown.into()
     }
 
@@ -152,7 +189,14 @@ impl PodTemplate {
 /// A template of any kind, without the fields that mean nothing in a template. It has `metadata`.
 pub fn without_ignored_fields(mut template: Value) -> Value {
     let keep_all_but = |fields: &mut Value, ignored: &[&str]| {
-        *fields = without(fields.as_object_mut().map(std::mem::take).unwrap_or_default(), ignored).into();
+        *fields = without(
+            fields
+                .as_object_mut()
+                .map(std::mem::take)
+                .unwrap_or_default(),
+            ignored,
+        )
+        .into();
     };
     keep_all_but(&mut template, &IGNORED);
     keep_all_but(&mut template["metadata"], &IGNORED_METADATA);
@@ -166,7 +210,10 @@ fn without(mut fields: Object, ignored: &[&str]) -> Object {
 
 /// The reference by which `owner` controls a child, and waits for it in a foreground deletion.
 pub fn controlled_by(owner: &impl Resource<DynamicType = ()>) -> OwnerReference {
-    OwnerReference { block_owner_deletion: Some(true), ..owner.controller_owner_ref(&()).unwrap_or_default() }
+    OwnerReference {
+        block_owner_deletion: Some(true),
+        ..owner.controller_owner_ref(&()).unwrap_or_default()
+    }
 }
 
 /// The string at `key`; empty if there is none.
@@ -191,7 +238,8 @@ mod tests {
     #[test]
     fn misplaced_and_misspelt_metadata_is_sent_for_the_api_server_to_refuse() {
         let metadata = json!({"lables": {"a": "1"}, "name": "ignored", "creationTimestamp": null});
-        let template = json!({"metadata": metadata, "spec": {"containers": [{"name": "c"}]}, "volumes": []});
+        let template =
+            json!({"metadata": metadata, "spec": {"containers": [{"name": "c"}]}, "volumes": []});
         let pod = PodTemplate::parse(template).unwrap().into_json();
         assert_eq!(pod["volumes"], json!([]));
         assert_eq!(
@@ -203,16 +251,31 @@ mod tests {
     #[test]
     fn a_fault_is_named_by_its_field() {
         let cases = [
-            (json!("text"), "spec.template: invalid type: string \"text\", expected a pod template"),
+            (
+                json!("text"),
+                "spec.template: invalid type: string \"text\", expected a pod template",
+            ),
             (json!({}), "spec.template: missing field `spec`"),
-            (json!({"spec": {"containers": "c"}}), "spec.template.spec.containers: invalid type"),
-            (json!({"spec": {"containers": []}}), "spec.template.spec.containers: at least one"),
-            (json!({"spec": {"containers": [{"image": "a"}]}}), "spec.template.spec.containers[0].name"),
+            (
+                json!({"spec": {"containers": "c"}}),
+                "spec.template.spec.containers: invalid type",
+            ),
+            (
+                json!({"spec": {"containers": []}}),
+                "spec.template.spec.containers: at least one",
+            ),
+            (
+                json!({"spec": {"containers": [{"image": "a"}]}}),
+                "spec.template.spec.containers[0].name",
+            ),
             (
                 json!({"spec": {"containers": [{"name": "c".repeat(SIZE_LIMIT)}]}}),
                 "the size of spec.template in bytes is",
             ),
-            (json!({"metadata": {"labels": {"n": 1}}}), "spec.template.metadata.labels.n: invalid type"),
+            (
+                json!({"metadata": {"labels": {"n": 1}}}),
+                "spec.template.metadata.labels.n: invalid type",
+            ),
         ];
         for (template, start) in cases {
             let message = PodTemplate::parse(&template).unwrap_err().message;

@@ -48,9 +48,10 @@ impl Target {
     }
 
     pub(crate) fn key(&self, reconciled: &Key) -> Key {
-        self.namespace
-            .as_ref()
-            .map_or_else(|| reconciled.sibling(&self.name), |namespace| Key::new(namespace, &self.name))
+        self.namespace.as_ref().map_or_else(
+            || reconciled.sibling(&self.name),
+            |namespace| Key::new(namespace, &self.name),
+        )
     }
 }
 
@@ -156,7 +157,10 @@ impl Write {
 
     /// Sets how this create treats unknown fields, for an object that is made from a user's template.
     pub fn validating_fields(self, field_validation: FieldValidation) -> Self {
-        Self { field_validation, ..self }
+        Self {
+            field_validation,
+            ..self
+        }
     }
 
     /// Applies `patch`, a JSON object, as a merge patch.
@@ -167,12 +171,18 @@ impl Write {
 
     /// Applies `patch`, a JSON object, as a strategic merge patch. For built-in kinds only.
     pub fn strategic_patch<V: View>(object: &V, patch: Value) -> Self {
-        Self { method: Method::StrategicPatch, ..Self::patch(object, patch) }
+        Self {
+            method: Method::StrategicPatch,
+            ..Self::patch(object, patch)
+        }
     }
 
     /// Sends this patch to a subresource whose reply is the object, such as a pod's `resize`.
     pub fn to_subresource(self, name: &'static str) -> Self {
-        Self { subresource: Some(name), ..self }
+        Self {
+            subresource: Some(name),
+            ..self
+        }
     }
 
     /// Deletes `object`, and its dependents in the background.
@@ -192,21 +202,31 @@ impl Write {
     }
 
     fn deletion<V: View>(object: &V, propagation: &str) -> Self {
-        let preconditions = json!({"uid": object.id(), "resourceVersion": object.meta().resource_version});
+        let preconditions =
+            json!({"uid": object.id(), "resourceVersion": object.meta().resource_version});
         let options = json!({"preconditions": preconditions, "propagationPolicy": propagation});
         Self::new::<V>(object.name(), Method::Delete, options)
     }
 
     /// Adds a finalizer; `None` if it is there.
     pub fn add_finalizer<V: View>(object: &V, finalizer: &str) -> Option<Self> {
-        let all: Vec<_> = object.finalizers().iter().map(String::as_str).chain([finalizer]).collect();
+        let all: Vec<_> = object
+            .finalizers()
+            .iter()
+            .map(String::as_str)
+            .chain([finalizer])
+            .collect();
         (!object.holds_finalizer(finalizer))
             .then(|| Self::patch(object, json!({"metadata": {"finalizers": all}})))
     }
 
     /// Removes a finalizer; `None` if it is not there.
     pub fn remove_finalizer<V: View>(object: &V, finalizer: &str) -> Option<Self> {
-        let rest: Vec<_> = object.finalizers().iter().filter(|held| *held != finalizer).collect();
+        let rest: Vec<_> = object
+            .finalizers()
+            .iter()
+            .filter(|held| *held != finalizer)
+            .collect();
         object
             .holds_finalizer(finalizer)
             .then(|| Self::patch(object, json!({"metadata": {"finalizers": rest}})))
@@ -214,12 +234,18 @@ impl Write {
 
     /// Publishes an event on the reconciled object once the write has succeeded.
     pub fn announce(self, reason: &str, message: impl Into<String>) -> Self {
-        Self { announcement: Some((Severity::Normal, Cause::new(reason, message))), ..self }
+        Self {
+            announcement: Some((Severity::Normal, Cause::new(reason, message))),
+            ..self
+        }
     }
 
     /// Like [`announce`](Self::announce), with a Warning event. Those have no rate limit.
     pub fn announce_as_warning(self, reason: &str, message: impl Into<String>) -> Self {
-        Self { announcement: Some((Severity::Warning, Cause::new(reason, message))), ..self }
+        Self {
+            announcement: Some((Severity::Warning, Cause::new(reason, message))),
+            ..self
+        }
     }
 
     /// Withholds this write if the API server refuses `object` in a dry run of its creation, for any
@@ -238,13 +264,19 @@ impl Write {
     }
 
     fn as_dry_run(&self) -> Self {
-        Self { is_dry_run: true, ..self.clone() }
+        Self {
+            is_dry_run: true,
+            ..self.clone()
+        }
     }
 
     /// For a create whose name is ours to choose: if a stranger has that, `renaming` is sent, after which
     /// the controller must choose another.
     pub fn if_name_taken(self, renaming: Self) -> Self {
-        Self { renaming: Some(Box::new(renaming)), ..self }
+        Self {
+            renaming: Some(Box::new(renaming)),
+            ..self
+        }
     }
 
     /// Withholds this write if the API server, unlike the cache, has the object with this name and UID.
@@ -255,7 +287,10 @@ impl Write {
     /// Withholds this write if the API server, unlike the cache, knows that `owner` is being deleted.
     /// What such an owner adopts, the garbage collector deletes.
     pub fn if_alive<V: View>(self, owner: &V) -> Self {
-        self.guarded(Guard::Alive(Target::of::<V>(owner.name()), owner.id().to_owned()))
+        self.guarded(Guard::Alive(
+            Target::of::<V>(owner.name()),
+            owner.id().to_owned(),
+        ))
     }
 
     /// If this write is invalid or forbidden, for any reason but a full quota, `fallback` is sent and
@@ -265,18 +300,27 @@ impl Write {
         fallback: Self,
         explain: impl Fn(&mut Value, Value) + Send + Sync + 'static,
     ) -> Self {
-        Self { fallback: Some(Box::new((fallback, Fill(Arc::new(explain))))), ..self }
+        Self {
+            fallback: Some(Box::new((fallback, Fill(Arc::new(explain))))),
+            ..self
+        }
     }
 
     /// If this patch is accepted but changes nothing, as when admission adjusts it, `fallback` is sent and
     /// nothing has failed.
     pub fn if_no_effect(self, fallback: Self) -> Self {
-        Self { no_effect_fallback: Some(Box::new(fallback)), ..self }
+        Self {
+            no_effect_fallback: Some(Box::new(fallback)),
+            ..self
+        }
     }
 
     /// Lets a full quota count for [`if_refused`](Self::if_refused) too.
     pub fn even_for_quota(self) -> Self {
-        Self { waits_for_quota: false, ..self }
+        Self {
+            waits_for_quota: false,
+            ..self
+        }
     }
 
     fn guarded(mut self, guard: Guard) -> Self {
@@ -287,7 +331,11 @@ impl Write {
     /// Has `fill` complete the body from the whole JSON of `source`, for what its view leaves out.
     pub fn filled_from<V: View>(self, source: &V, fill: fn(&mut Value, Value)) -> Self {
         let target = Target::of::<V>(source.name());
-        self.guarded(Guard::Source(target, source.id().to_owned(), Fill(Arc::new(fill))))
+        self.guarded(Guard::Source(
+            target,
+            source.id().to_owned(),
+            Fill(Arc::new(fill)),
+        ))
     }
 
     /// Has `fill` complete the body from dry runs of `trials`. It gets an array with an element for each:
@@ -297,7 +345,10 @@ impl Write {
         trials: &[Self],
         fill: impl Fn(&mut Value, Value) + Send + Sync + 'static,
     ) -> Self {
-        self.guarded(Guard::DryRuns(trials.iter().map(Self::as_dry_run).collect(), Fill(Arc::new(fill))))
+        self.guarded(Guard::DryRuns(
+            trials.iter().map(Self::as_dry_run).collect(),
+            Fill(Arc::new(fill)),
+        ))
     }
 
     /// Sends this write, and the dry run that it has been given, to `namespace`, if one is given.
@@ -314,7 +365,12 @@ impl Write {
     /// Whether both create one object, or patch the same part of one version of it.
     pub(crate) fn attempts_the_same_as(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other].map(|write| {
-            (&write.target, write.method, write.subresource, &write.body["metadata"]["resourceVersion"])
+            (
+                &write.target,
+                write.method,
+                write.subresource,
+                &write.body["metadata"]["resourceVersion"],
+            )
         });
         self.method != Method::Delete && ours == theirs
     }
@@ -337,7 +393,13 @@ impl Write {
 /// Such as `create Pod web-0` or `update Pod web-0/status`.
 impl fmt::Display for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {}", self.verb(), self.target.kind, self.target.name)?;
+        write!(
+            f,
+            "{} {} {}",
+            self.verb(),
+            self.target.kind,
+            self.target.name
+        )?;
         self.subresource.map_or(Ok(()), |name| write!(f, "/{name}"))
     }
 }

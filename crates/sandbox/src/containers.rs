@@ -17,11 +17,18 @@ pub(crate) const VOLUMES_ANNOTATION: &str = "drover.dev/template-volumes";
 
 /// Has the pods of `template` list its containers and volumes.
 pub(crate) fn record(template: &mut PodTemplate) {
-    let names: Vec<_> = template.all_containers().map(|container| text(container, "name")).collect();
-    template.annotations.insert(ANNOTATION.into(), names.join(","));
+    let names: Vec<_> = template
+        .all_containers()
+        .map(|container| text(container, "name"))
+        .collect();
+    template
+        .annotations
+        .insert(ANNOTATION.into(), names.join(","));
     match &*snapshot::empty_dirs(template) {
         [] => template.annotations.remove(VOLUMES_ANNOTATION),
-        volumes => template.annotations.insert(VOLUMES_ANNOTATION.into(), volumes.join(",")),
+        volumes => template
+            .annotations
+            .insert(VOLUMES_ANNOTATION.into(), volumes.join(",")),
     };
 }
 
@@ -39,7 +46,8 @@ pub(crate) fn template_volumes(pod: &PodView) -> Option<Vec<String>> {
 
 /// In a pod that has no list, every container counts as the template's.
 fn is_from_template(pod: &PodView, container: &str) -> bool {
-    pod.annotation(ANNOTATION).is_none_or(|names| names.split(',').any(|name| name == container))
+    pod.annotation(ANNOTATION)
+        .is_none_or(|names| names.split(',').any(|name| name == container))
 }
 
 /// The pod without its injected containers. Their statuses stay while it starts, since they can stop that.
@@ -49,11 +57,23 @@ pub(crate) fn without_injected(pod: Arc<PodView>) -> Arc<PodView> {
         return pod;
     }
     let mut view = PodView::clone(&pod);
-    view.spec.containers =
-        pod.spec.containers.iter().filter(|it| is_from_template(&pod, &it.name)).cloned().collect();
+    view.spec.containers = pod
+        .spec
+        .containers
+        .iter()
+        .filter(|it| is_from_template(&pod, &it.name))
+        .cloned()
+        .collect();
     if pod.status.phase == Phase::Running {
-        for statuses in [&mut view.status.container_statuses, &mut view.status.init_container_statuses] {
-            *statuses = statuses.iter().filter(|it| is_from_template(&pod, &it.name)).cloned().collect();
+        for statuses in [
+            &mut view.status.container_statuses,
+            &mut view.status.init_container_statuses,
+        ] {
+            *statuses = statuses
+                .iter()
+                .filter(|it| is_from_template(&pod, &it.name))
+                .cloned()
+                .collect();
         }
     }
     Arc::new(view)
@@ -61,7 +81,11 @@ pub(crate) fn without_injected(pod: Arc<PodView>) -> Arc<PodView> {
 
 /// How the container's latest run has ended, if any has.
 pub(crate) fn last_exit(container: &ContainerStatus) -> Option<&Terminated> {
-    container.state.terminated.as_deref().or(container.last_state.terminated.as_deref())
+    container
+        .state
+        .terminated
+        .as_deref()
+        .or(container.last_state.terminated.as_deref())
 }
 
 /// Whether the container has run, and does not run now.
@@ -72,6 +96,11 @@ pub(crate) fn is_down(container: &ContainerStatus) -> bool {
 /// How often the template's app containers have exited, in all. The kubelet counts a restart only once the
 /// next run begins.
 pub(crate) fn exits(pod: &PodView) -> i32 {
-    let own = pod.status.container_statuses.iter().filter(|status| is_from_template(pod, &status.name));
-    own.map(|status| status.restart_count.saturating_add(is_down(status).into())).fold(0, i32::saturating_add)
+    let own = pod
+        .status
+        .container_statuses
+        .iter()
+        .filter(|status| is_from_template(pod, &status.name));
+    own.map(|status| status.restart_count.saturating_add(is_down(status).into()))
+        .fold(0, i32::saturating_add)
 }

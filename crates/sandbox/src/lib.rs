@@ -27,8 +27,11 @@ pub use options::Options;
 use signing_keys::SigningKeys;
 
 /// The Lease is OpenSandbox's own, so that its controller and this one never act together.
-pub const PROGRAM: Program =
-    Program { name: "drover-sandbox", lease: "2fa1c467.opensandbox.io", crds: "crds/sandbox/" };
+pub const PROGRAM: Program = Program {
+    name: "drover-sandbox",
+    lease: "2fa1c467.opensandbox.io",
+    crds: "crds/sandbox/",
+};
 
 /// Adds the controllers and their watches to `manager`.
 pub fn register(manager: &mut Manager, options: &Options) {

@@ -58,11 +58,21 @@ pub(crate) struct SnapshotOptions {
     pub(crate) allows_public: bool,
 
     /// The Secret to push with, in the commit Job's namespace
-    #[arg(long = "snapshot-push-secret", value_name = "NAME", default_value = "", hide_default_value = true)]
+    #[arg(
+        long = "snapshot-push-secret",
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
     pub(crate) push_secret: String,
 
     /// The Secret that a resumed pod pulls with, in the sandbox's namespace
-    #[arg(long = "resume-pull-secret", value_name = "NAME", default_value = "", hide_default_value = true)]
+    #[arg(
+        long = "resume-pull-secret",
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
     pub(crate) pull_secret: String,
 
     /// The namespace of the commit Jobs, which mount the node's containerd socket [default: the controller's]
@@ -88,7 +98,11 @@ pub(crate) struct SnapshotOptions {
     pub(crate) timeout: Duration,
 
     /// The image of drover-image-committer
-    #[arg(long = "image-committer-image", value_name = "IMAGE", default_value = "image-committer:dev")]
+    #[arg(
+        long = "image-committer-image",
+        value_name = "IMAGE",
+        default_value = "image-committer:dev"
+    )]
     pub(crate) committer_image: String,
 
     /// containerd's socket on the nodes
@@ -108,7 +122,8 @@ impl SnapshotOptions {
     /// Fills in the default of `job_namespace`. After this, `None` there means each sandbox's namespace.
     pub(crate) fn with_own_namespace(mut self, namespace: &str) -> Self {
         if !self.is_in_sandbox_namespace {
-            self.job_namespace.get_or_insert_with(|| namespace.to_owned());
+            self.job_namespace
+                .get_or_insert_with(|| namespace.to_owned());
         }
         self
     }
@@ -116,14 +131,21 @@ impl SnapshotOptions {
     /// Whether the registry's address means the commit Job's own pod.
     fn is_registry_unreachable(&self) -> bool {
         let host = self.registry.split('/').next().unwrap_or_default();
-        (host.split(':').next() == Some("localhost") || host.starts_with("127.") || host.starts_with("[::1]"))
-            && !self.pod_patch.as_ref().is_some_and(PodPatch::uses_host_network)
+        (host.split(':').next() == Some("localhost")
+            || host.starts_with("127.")
+            || host.starts_with("[::1]"))
+            && !self
+                .pod_patch
+                .as_ref()
+                .is_some_and(PodPatch::uses_host_network)
     }
 }
 
 fn registry(text: &str) -> Result<String, &'static str> {
-    let is_legal =
-        !text.contains("://") && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-:/[]".contains(c));
+    let is_legal = !text.contains("://")
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-:/[]".contains(c));
     is_legal
         .then(|| text.trim_end_matches('/').to_owned())
         .ok_or("expected the start of an image's name, with no scheme or credentials")
@@ -135,10 +157,15 @@ impl Options {
             manager.set_workers(kind, *workers);
         }
         if self.snapshots.is_registry_unreachable() {
-            warn!("--snapshot-registry is a loopback address, which a commit Job's pod cannot push to");
+            warn!(
+                "--snapshot-registry is a loopback address, which a commit Job's pod cannot push to"
+            );
         }
         if !self.ignored.0.is_empty() {
-            warn!(flags = self.ignored.0.join(" "), "these flags of OpenSandbox have no effect");
+            warn!(
+                flags = self.ignored.0.join(" "),
+                "these flags of OpenSandbox have no effect"
+            );
         }
     }
 }
@@ -149,7 +176,9 @@ fn workers(text: &str) -> Result<Workers, &'static str> {
     let entry = |entry: &str| {
         let (kind, count) = entry.split_once('=')?;
         let kind = kind.trim().to_lowercase();
-        ["batchsandbox", "pool"].contains(&&*kind).then_some((kind, count.trim().parse().ok()?))
+        ["batchsandbox", "pool"]
+            .contains(&&*kind)
+            .then_some((kind, count.trim().parse().ok()?))
     };
     let entries = text.split(';').filter(|entry| !entry.trim().is_empty());
     entries
@@ -191,7 +220,12 @@ const IGNORED_VALUES: [&str; 15] = [
 impl Args for Ignored {
     fn augment_args(command: Command) -> Command {
         let flag = |name| Arg::new(name).long(name).hide(true);
-        let switch = |name| flag(name).num_args(0..=1).require_equals(true).default_missing_value("true");
+        let switch = |name| {
+            flag(name)
+                .num_args(0..=1)
+                .require_equals(true)
+                .default_missing_value("true")
+        };
         command
             .args(IGNORED_SWITCHES.map(switch))
             .args(IGNORED_VALUES.map(|name| flag(name).allow_negative_numbers(true)))
@@ -204,8 +238,18 @@ impl Args for Ignored {
 
 impl FromArgMatches for Ignored {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let is_set = |name: &&str| matches.get_one::<String>(name).is_some_and(|value| value != "false");
-        Ok(Self(IGNORED_SWITCHES.into_iter().chain(IGNORED_VALUES).filter(is_set).collect()))
+        let is_set = |name: &&str| {
+            matches
+                .get_one::<String>(name)
+                .is_some_and(|value| value != "false")
+        };
+        Ok(Self(
+            IGNORED_SWITCHES
+                .into_iter()
+                .chain(IGNORED_VALUES)
+                .filter(is_set)
+                .collect(),
+        ))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {

@@ -20,18 +20,29 @@ pub(crate) const EXECUTOR_NAME: &str = "task-executor";
 /// a copy of a pod, so what was added to that is replaced.
 pub(crate) fn apply(mut template: PodTemplate, keys: &Keyring) -> PodTemplate {
     let spec = &mut template.spec;
-    let names_account =
-        ["serviceAccountName", "serviceAccount"].iter().any(|field| !text(spec, field).is_empty());
+    let names_account = ["serviceAccountName", "serviceAccount"]
+        .iter()
+        .any(|field| !text(spec, field).is_empty());
     if !names_account && spec.get(MOUNT_TOKEN).is_none_or(Value::is_null) {
         spec.insert(MOUNT_TOKEN.into(), false.into());
     }
 
     if names_executor(&template) {
-        template.annotations.insert(RUNS_EXECUTOR_ANNOTATION.into(), "true".into());
+        template
+            .annotations
+            .insert(RUNS_EXECUTOR_ANNOTATION.into(), "true".into());
     }
-    template.annotations.insert(KEY_ANNOTATION.into(), keys.current.clone());
-    let init_containers = template.spec.get_mut("initContainers").and_then(Value::as_array_mut);
-    let init_containers = init_containers.into_iter().flatten().filter_map(Value::as_object_mut);
+    template
+        .annotations
+        .insert(KEY_ANNOTATION.into(), keys.current.clone());
+    let init_containers = template
+        .spec
+        .get_mut("initContainers")
+        .and_then(Value::as_array_mut);
+    let init_containers = init_containers
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_object_mut);
     let sidecars = init_containers.filter(|container| text(container, "restartPolicy") == "Always");
     for container in template.containers.iter_mut().chain(sidecars) {
         set_key(container, &keys.current);
@@ -45,8 +56,12 @@ fn set_key(container: &mut Object, public_key: &str) {
         *env = json!([]);
     }
     // The API server refuses anything but a list, and names the field.
-    let Some(env) = env.as_array_mut() else { return };
-    env.retain(|variable| variable["name"] != PUBLIC_KEY_VARIABLE && variable["name"] != POD_UID_VARIABLE);
+    let Some(env) = env.as_array_mut() else {
+        return;
+    };
+    env.retain(|variable| {
+        variable["name"] != PUBLIC_KEY_VARIABLE && variable["name"] != POD_UID_VARIABLE
+    });
     env.extend([
         json!({"name": PUBLIC_KEY_VARIABLE, "value": public_key}),
         json!({"name": POD_UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}),
@@ -57,15 +72,26 @@ fn set_key(container: &mut Object, public_key: &str) {
 /// command or environment.
 pub(crate) fn names_executor(template: &PodTemplate) -> bool {
     fn list<'a>(container: &'a Object, field: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-        container.get(field).and_then(Value::as_array).into_iter().flatten()
+        container
+            .get(field)
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
     }
     let address_end = format!(":{PORT}");
     template.all_containers().any(|container| {
-        let probes = ["startupProbe", "readinessProbe", "livenessProbe"].map(|probe| container.get(probe));
-        let probed =
-            probes.into_iter().flatten().flat_map(|it| [&it["httpGet"]["port"], &it["tcpSocket"]["port"]]);
-        let mut ports = list(container, "ports").map(|port| &port["containerPort"]).chain(probed);
-        let address = list(container, "env").filter(|it| it["name"] == "LISTEN_ADDR").map(|it| &it["value"]);
+        let probes =
+            ["startupProbe", "readinessProbe", "livenessProbe"].map(|probe| container.get(probe));
+        let probed = probes
+            .into_iter()
+            .flatten()
+            .flat_map(|it| [&it["httpGet"]["port"], &it["tcpSocket"]["port"]]);
+        let mut ports = list(container, "ports")
+            .map(|port| &port["containerPort"])
+            .chain(probed);
+        let address = list(container, "env")
+            .filter(|it| it["name"] == "LISTEN_ADDR")
+            .map(|it| &it["value"]);
         let mut words = list(container, "command")
             .chain(list(container, "args"))
             .chain(address)
@@ -88,7 +114,8 @@ mod tests {
     }
 
     fn template(spec: Value) -> PodTemplate {
-        PodTemplate::parse(json!({"spec": merged(json!({"containers": [{"name": "c"}]}), spec)})).unwrap()
+        PodTemplate::parse(json!({"spec": merged(json!({"containers": [{"name": "c"}]}), spec)}))
+            .unwrap()
     }
 
     #[test]
@@ -119,8 +146,14 @@ mod tests {
         assert_eq!(apply(apply(original, &keys(1)), &keys(2)), pod);
         let spec = &pod.into_json()["spec"];
         let key = json!({"name": PUBLIC_KEY_VARIABLE, "value": keys(2).current});
-        assert_eq!(spec["containers"][0]["env"].as_array().unwrap()[..2], [own, key.clone()]);
-        assert_eq!([0, 1].map(|index| &spec["initContainers"][index]["env"][0]), [&Value::Null, &key]);
+        assert_eq!(
+            spec["containers"][0]["env"].as_array().unwrap()[..2],
+            [own, key.clone()]
+        );
+        assert_eq!(
+            [0, 1].map(|index| &spec["initContainers"][index]["env"][0]),
+            [&Value::Null, &key]
+        );
     }
 
     #[test]
@@ -130,17 +163,33 @@ mod tests {
                 json!({"image": "python", "command": ["/workspace/server"], "ports": [{"containerPort": 80}]}),
                 false,
             ),
-            (json!({"ports": "malformed", "readinessProbe": 7, "env": [3]}), false),
+            (
+                json!({"ports": "malformed", "readinessProbe": 7, "env": [3]}),
+                false,
+            ),
             (json!({"image": "opensandbox/task-executor:v1"}), true),
-            (json!({"command": ["sh", "-c", "exec /opt/task-executor"]}), true),
+            (
+                json!({"command": ["sh", "-c", "exec /opt/task-executor"]}),
+                true,
+            ),
             (json!({"args": ["-listen-addr=0.0.0.0:5758"]}), true),
-            (json!({"env": [{"name": "LISTEN_ADDR", "value": ":5758"}]}), true),
+            (
+                json!({"env": [{"name": "LISTEN_ADDR", "value": ":5758"}]}),
+                true,
+            ),
             (json!({"ports": [{"containerPort": 5758}]}), true),
-            (json!({"livenessProbe": {"tcpSocket": {"port": 5758}}}), true),
+            (
+                json!({"livenessProbe": {"tcpSocket": {"port": 5758}}}),
+                true,
+            ),
         ] {
             container["name"] = json!("c");
             for field in ["containers", "initContainers"] {
-                assert_eq!(names_executor(&template(json!({field: [container]}))), expected, "{container}");
+                assert_eq!(
+                    names_executor(&template(json!({field: [container]}))),
+                    expected,
+                    "{container}"
+                );
             }
         }
     }

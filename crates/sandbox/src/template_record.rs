@@ -30,7 +30,9 @@ impl TemplateRecord {
 
     /// A record that cannot be read exempts nothing.
     pub(crate) fn stored(object: &impl View) -> Option<Self> {
-        object.annotation(Self::ANNOTATION).map(|text| serde_json::from_str(text).unwrap_or_default())
+        object
+            .annotation(Self::ANNOTATION)
+            .map(|text| serde_json::from_str(text).unwrap_or_default())
     }
 
     /// How to create a pod from the template with this hash.
@@ -47,7 +49,10 @@ impl TemplateRecord {
     }
 
     pub(crate) fn store(&self, object: &impl View) -> Write {
-        Write::patch(object, json!({"metadata": {"annotations": {Self::ANNOTATION: self.as_annotation()}}}))
+        Write::patch(
+            object,
+            json!({"metadata": {"annotations": {Self::ANNOTATION: self.as_annotation()}}}),
+        )
     }
 }
 
@@ -76,5 +81,10 @@ pub(crate) fn hash(template: Option<&Value>, patches: Option<&Value>) -> String 
     for part in [template, patches] {
         add(&mut digest, part.unwrap_or(&Value::Null));
     }
-    digest.finalize().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    digest
+        .finalize()
+        .iter()
+        .take(8)
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }

@@ -31,7 +31,10 @@ pub(crate) fn merged(mut object: Value, patch: Value) -> Value {
 
 /// `object` with an annotation that holds `value` as JSON.
 pub(crate) fn annotated(object: Value, key: &str, value: Value) -> Value {
-    merged(object, json!({"metadata": {"annotations": {key: value.to_string()}}}))
+    merged(
+        object,
+        json!({"metadata": {"annotations": {key: value.to_string()}}}),
+    )
 }
 
 pub(crate) fn listing(sandbox: Value, key: &str, pods: &[&str]) -> Value {
@@ -39,7 +42,10 @@ pub(crate) fn listing(sandbox: Value, key: &str, pods: &[&str]) -> Value {
 }
 
 pub(crate) fn terminating(object: Value) -> Value {
-    merged(object, json!({"metadata": {"deletionTimestamp": NOW.to_string()}}))
+    merged(
+        object,
+        json!({"metadata": {"deletionTimestamp": NOW.to_string()}}),
+    )
 }
 
 pub(crate) fn described(plan: &Plan) -> Vec<String> {
@@ -86,13 +92,23 @@ pub(crate) fn pool_pod(name: &str) -> Value {
 pub(crate) fn held_pod(name: &str, holder: &str) -> Value {
     let (mut pod, uid) = (pool_pod(name), format!("{holder}-uid"));
     let owner = json!({"apiVersion": "v", "kind": "BatchSandbox", "name": holder, "uid": uid});
-    pod["metadata"]["ownerReferences"].as_array_mut().unwrap().push(owner);
-    annotated(pod, "drover.dev/holder", json!({"name": holder, "uid": uid}))
+    pod["metadata"]["ownerReferences"]
+        .as_array_mut()
+        .unwrap()
+        .push(owner);
+    annotated(
+        pod,
+        "drover.dev/holder",
+        json!({"name": holder, "uid": uid}),
+    )
 }
 
 /// The snapshot flags, with a registry and `more`.
 pub(crate) fn options(more: &[&str]) -> SnapshotOptions {
-    let args = ["controller", "--snapshot-registry=r.example/s/"].iter().chain(more);
-    let command = SnapshotOptions::augment_args(Command::new("controller")).args_override_self(true);
+    let args = ["controller", "--snapshot-registry=r.example/s/"]
+        .iter()
+        .chain(more);
+    let command =
+        SnapshotOptions::augment_args(Command::new("controller")).args_override_self(true);
     SnapshotOptions::from_arg_matches(&command.get_matches_from(args)).unwrap()
 }

@@ -45,23 +45,36 @@ pub(super) async fn finish(lab: &Lab, pod: &Value) -> Result<()> {
     let mut container = pod.at("/status/containerStatuses/0").clone();
     container["state"] = json!({"terminated": {"exitCode": exit_code, "message": message}});
     container["ready"] = json!(false);
-    let phase = if exit_code == 0 { "Succeeded" } else { "Failed" };
+    let phase = if exit_code == 0 {
+        "Succeeded"
+    } else {
+        "Failed"
+    };
     let status = json!({"phase": phase, "conditions": [], "containerStatuses": [container]});
-    let patch =
-        json!({"metadata": {"resourceVersion": pod.at("/metadata/resourceVersion")}, "status": status});
-    lab.of(POD).patch_subresource(pod.name(), "status", patch).await.map(drop)
+    let patch = json!({"metadata": {"resourceVersion": pod.at("/metadata/resourceVersion")}, "status": status});
+    lab.of(POD)
+        .patch_subresource(pod.name(), "status", patch)
+        .await
+        .map(drop)
 }
 
 async fn commit(lab: &Lab, committer: &Value, source: &str) -> Result<(i32, String)> {
-    let Ok(mut pod) = lab.of(POD).get(source).await else { return Ok((1, "the pod is gone".into())) };
+    let Ok(mut pod) = lab.of(POD).get(source).await else {
+        return Ok((1, "the pod is gone".into()));
+    };
     if pod.annotation(CRASHED) == pod.text(CONTAINER_ID) {
         restart_container(lab, source, "c").await?;
         pod = lab.of(POD).get(source).await?;
     }
     let running = pod.text(CONTAINER_ID);
-    let pinned = committer.list("/env").iter().find(|variable| variable["name"] == "SOURCE_CONTAINER_IDS");
-    Ok(match pinned.map(|variable| variable.text("/value").replacen("c:", "containerd://", 1)) {
-        Some(pinned) if pinned != running => (1, "the container has been replaced".into()),
-        _ => (0, json!({"saved": running}).to_string()),
-    })
+    let pinned = committer
+        .list("/env")
+        .iter()
+        .find(|variable| variable["name"] == "SOURCE_CONTAINER_IDS");
+    Ok(
+        match pinned.map(|variable| variable.text("/value").replacen("c:", "containerd://", 1)) {
+            Some(pinned) if pinned != running => (1, "the container has been replaced".into()),
+            _ => (0, json!({"saved": running}).to_string()),
+        },
+    )
 }

@@ -26,7 +26,8 @@ pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
                 } else if is_executor && !executors.contains_key(pod.uid()) {
                     executors.insert(
                         pod.uid().to_owned(),
-                        executor(&lab, &pod).inspect_err(|error| eprintln!("No executor: {error:#}")),
+                        executor(&lab, &pod)
+                            .inspect_err(|error| eprintln!("No executor: {error:#}")),
                     );
                 }
                 // A refusal means that the pod has changed, so its next version is on its way here.
@@ -43,11 +44,17 @@ fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
     let directory = lab.cluster.directory().join("pods").join(pod.uid());
     fs::create_dir_all(&directory)?;
     let mut command = Command::new(lab.binaries.join(binaries::EXECUTOR));
-    command.current_dir(&directory).arg("--data-dir").arg(directory.join("tasks"));
+    command
+        .current_dir(&directory)
+        .arg("--data-dir")
+        .arg(directory.join("tasks"));
     command.arg(format!("--listen-addr={}:5758", pod.text("/status/podIP")));
     for variable in pod.list("/spec/containers/0/env") {
         // The only variable from the downward API is the pod's UID.
-        command.env(variable.text("/name"), variable["value"].as_str().unwrap_or(pod.uid()));
+        command.env(
+            variable.text("/name"),
+            variable["value"].as_str().unwrap_or(pod.uid()),
+        );
     }
     Ok(lab.cluster.spawn(command, &directory.join("log"))?)
 }
@@ -58,8 +65,11 @@ async fn restart_if_asked(lab: &Lab, pod: &Value) -> Result<()> {
     let container = pod.at("/status/containerStatuses/0");
     if record["containers"][container.text("/name")] == container["containerID"] {
         let metadata = json!({"resourceVersion": pod.at("/metadata/resourceVersion")});
-        let patch = json!({"metadata": metadata, "status": restarted(pod, container.text("/name"))});
-        lab.of(POD).patch_subresource(pod.name(), "status", patch).await?;
+        let patch =
+            json!({"metadata": metadata, "status": restarted(pod, container.text("/name"))});
+        lab.of(POD)
+            .patch_subresource(pod.name(), "status", patch)
+            .await?;
     }
     Ok(())
 }

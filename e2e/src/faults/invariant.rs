@@ -62,28 +62,40 @@ impl Moment<'_> {
 
     /// The old and the new version, if the change updates an object of `kind`.
     pub fn updated(&self, kind: Kind) -> Option<(&Value, &Value)> {
-        self.old.filter(|_| self.change.kind == kind && !self.change.removed).zip(Some(&*self.change.object))
+        self.old
+            .filter(|_| self.change.kind == kind && !self.change.removed)
+            .zip(Some(&*self.change.object))
     }
 
     /// The object as it was, if the change starts the deletion of one of `kind` that neither the
     /// scenario nor the deletion of [`MAIN`] is to blame for.
     pub fn deleted(&self, kind: Kind) -> Option<&Value> {
-        let going = self.change.kind == kind && (self.change.removed || self.change.object.is_terminating());
-        let main_lives = self.world.get(self.main, MAIN).is_some_and(|main| !main.is_terminating());
-        self.old
-            .filter(|old| going && main_lives && !old.is_terminating() && !self.harmed.contains(old.uid()))
+        let going = self.change.kind == kind
+            && (self.change.removed || self.change.object.is_terminating());
+        let main_lives = self
+            .world
+            .get(self.main, MAIN)
+            .is_some_and(|main| !main.is_terminating());
+        self.old.filter(|old| {
+            going && main_lives && !old.is_terminating() && !self.harmed.contains(old.uid())
+        })
     }
 
     /// Every earlier version of the objects of `kind`.
     pub fn earlier(&self, kind: Kind) -> impl Iterator<Item = &Value> {
-        self.past.iter().filter(move |change| change.kind == kind).map(|change| &*change.object)
+        self.past
+            .iter()
+            .filter(move |change| change.kind == kind)
+            .map(|change| &*change.object)
     }
 
     /// The specs of [`MAIN`] that the controller may be acting on: the one that its status last
     /// acknowledged, and all since. No controller can know of an edit at once.
     pub fn specs(&self) -> impl Iterator<Item = &Value> {
-        let acknowledged =
-            self.earlier(self.main).last().and_then(|main| main.at("/status/observedGeneration").as_i64());
+        let acknowledged = self
+            .earlier(self.main)
+            .last()
+            .and_then(|main| main.at("/status/observedGeneration").as_i64());
         self.earlier(self.main)
             .filter(move |main| main.at("/metadata/generation").as_i64() >= acknowledged)
             .map(|main| &main["spec"])
@@ -91,7 +103,8 @@ impl Moment<'_> {
 
     /// The `replicas` of each of those [specs](Self::specs).
     pub fn replicas(&self) -> impl Iterator<Item = usize> {
-        self.specs().filter_map(|spec| spec["replicas"].as_u64()?.try_into().ok())
+        self.specs()
+            .filter_map(|spec| spec["replicas"].as_u64()?.try_into().ok())
     }
 }
 
@@ -109,8 +122,11 @@ pub(super) fn check(subject: &Subject, changes: &[Change], harmed: &HashSet<Stri
             past: &changes[..position],
             harmed,
         };
-        if let Some(broken) =
-            subject.invariants.iter().chain(SHARED).find(|rule| (rule.holds)(&moment) == Some(false))
+        if let Some(broken) = subject
+            .invariants
+            .iter()
+            .chain(SHARED)
+            .find(|rule| (rule.holds)(&moment) == Some(false))
         {
             bail!(
                 "\"{}\" is broken by {} {} at version {}",

@@ -90,7 +90,9 @@ impl Request {
     /// The plural that it is about; empty for a path such as `/version`.
     pub fn resource(&self) -> &str {
         let path = self.uri.split('?').next().unwrap_or_default();
-        path.split_once("/namespaces/").and_then(|(_, rest)| rest.split('/').nth(1)).unwrap_or_default()
+        path.split_once("/namespaces/")
+            .and_then(|(_, rest)| rest.split('/').nth(1))
+            .unwrap_or_default()
     }
 
     /// Whether it is a write of a pass. Events, the Lease and the signing keys are written beside the passes.
@@ -100,8 +102,14 @@ impl Request {
 
     /// What tells a watch from the controller's others, also of the same resource.
     fn subject(&self) -> (String, String) {
-        let selector = self.uri.split(['?', '&']).find(|part| part.starts_with("labelSelector="));
-        (self.resource().to_owned(), selector.unwrap_or_default().to_owned())
+        let selector = self
+            .uri
+            .split(['?', '&'])
+            .find(|part| part.starts_with("labelSelector="));
+        (
+            self.resource().to_owned(),
+            selector.unwrap_or_default().to_owned(),
+        )
     }
 
     /// Whether it opens a watch.
@@ -113,11 +121,23 @@ impl Request {
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let path = self.uri.split('?').next().unwrap_or_default();
-        let from_resource = path.split_once("/namespaces/").and_then(|(_, rest)| rest.split_once('/'));
-        let method = if self.is_watch() { "WATCH" } else { self.method.as_str() };
-        write!(f, "{method} {}", from_resource.map_or(path, |(_, rest)| rest))?;
+        let from_resource = path
+            .split_once("/namespaces/")
+            .and_then(|(_, rest)| rest.split_once('/'));
+        let method = if self.is_watch() {
+            "WATCH"
+        } else {
+            self.method.as_str()
+        };
+        write!(
+            f,
+            "{method} {}",
+            from_resource.map_or(path, |(_, rest)| rest)
+        )?;
         self.code.iter().try_for_each(|code| write!(f, " {code}"))?;
-        self.fault.iter().try_for_each(|fault| write!(f, " <-- {fault}"))
+        self.fault
+            .iter()
+            .try_for_each(|fault| write!(f, " <-- {fault}"))
     }
 }
 
@@ -164,7 +184,8 @@ impl Proxy {
     /// Listens on a free loopback port.
     pub async fn start(lab: &Lab) -> Result<Self> {
         let kubeconfig = Kubeconfig::read_from(lab.cluster.controller_kubeconfig())?;
-        let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+        let mut config =
+            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
         config.default_retry = false;
         let shared = Arc::new(Shared {
             server: config.try_into()?,
@@ -175,12 +196,16 @@ impl Proxy {
 
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
-        let kubeconfig = lab.cluster.directory().join(format!("proxy-{}.json", address.port()));
+        let kubeconfig = lab
+            .cluster
+            .directory()
+            .join(format!("proxy-{}.json", address.port()));
         let cluster = json!({"name": "proxy", "cluster": {"server": format!("http://{address}")}});
         let context = json!({"name": "proxy", "context": {"cluster": "proxy"}});
         fs::write(
             &kubeconfig,
-            json!({"current-context": "proxy", "clusters": [cluster], "contexts": [context]}).to_string(),
+            json!({"current-context": "proxy", "clusters": [cluster], "contexts": [context]})
+                .to_string(),
         )?;
         Ok(Self {
             _server: JoinSet::from_iter([shared.clone().serve(listener)]),
@@ -193,9 +218,17 @@ impl Proxy {
     /// Starts the controller behind the proxy, for the lab's namespace, and does not wait for it.
     pub fn spawn(&self, binary: Binary, args: &[&str]) -> Result<Process> {
         let mut log = self.shared.log.lock();
-        let ours = ["--kubeconfig", &*self.kubeconfig.to_string_lossy(), "--namespace", &self.lab.namespace]
-            .map(str::to_owned);
-        let process = self.lab.spawn(binary, &[&ours.each_ref().map(String::as_str), args].concat())?;
+        let ours = [
+            "--kubeconfig",
+            &*self.kubeconfig.to_string_lossy(),
+            "--namespace",
+            &self.lab.namespace,
+        ]
+        .map(str::to_owned);
+        let process = self.lab.spawn(
+            binary,
+            &[&ours.each_ref().map(String::as_str), args].concat(),
+        )?;
         (log.controller, log.killed) = (process.pid(), false);
         Ok(process)
     }
@@ -203,7 +236,10 @@ impl Proxy {
     /// Replaces the faults to come. Each meets the write of its number; the next write is number 0.
     pub fn schedule(&self, faults: &[(usize, Fault)]) {
         let mut log = self.shared.log.lock();
-        log.schedule = faults.iter().map(|(write, fault)| (log.writes + write, *fault)).collect();
+        log.schedule = faults
+            .iter()
+            .map(|(write, fault)| (log.writes + write, *fault))
+            .collect();
     }
 
     /// While suspended, a write meets no fault.
@@ -256,13 +292,20 @@ impl Proxy {
 
     /// Ends the faults that last.
     pub fn heal(&self) {
-        let watches: Vec<_> =
-            self.requests().iter().filter(|request| request.is_watch()).map(Request::subject).collect();
+        let watches: Vec<_> = self
+            .requests()
+            .iter()
+            .filter(|request| request.is_watch())
+            .map(Request::subject)
+            .collect();
         self.shared.link.send_modify(|link| {
             (link.down, link.unrouted) = (false, false);
             let held = std::mem::take(&mut link.held);
-            link.expired
-                .extend(watches.into_iter().filter(|(resource, _)| held.get(&**resource) == Some(&true)));
+            link.expired.extend(
+                watches
+                    .into_iter()
+                    .filter(|(resource, _)| held.get(&**resource) == Some(&true)),
+            );
         });
     }
 
@@ -277,7 +320,14 @@ impl Proxy {
         };
         let mut codes = Vec::new();
         for write in withheld {
-            codes.push(self.shared.server.send(write.map(Into::into)).await?.status().as_u16());
+            codes.push(
+                self.shared
+                    .server
+                    .send(write.map(Into::into))
+                    .await?
+                    .status()
+                    .as_u16(),
+            );
         }
         Ok(codes)
     }
@@ -316,7 +366,11 @@ impl Shared {
             }
             _ => {}
         }
-        if entry.is_watch() && self.link.send_if_modified(|link| link.expired.remove(&entry.subject())) {
+        if entry.is_watch()
+            && self
+                .link
+                .send_if_modified(|link| link.expired.remove(&entry.subject()))
+        {
             return answer(200, json!({"type": "ERROR", "object": status(410)}));
         }
 
@@ -333,7 +387,13 @@ impl Shared {
     /// Records a request, and starts the fault that is due for it.
     fn admit(&self, request: &http::Request<Bytes>) -> (usize, Request) {
         let (method, uri) = (request.method().clone(), request.uri().to_string());
-        let mut entry = Request { at: Instant::now(), method, uri, fault: None, code: None };
+        let mut entry = Request {
+            at: Instant::now(),
+            method,
+            uri,
+            fault: None,
+            code: None,
+        };
         let mut log = self.log.lock();
         if entry.is_write() && !self.link.borrow().down {
             let number = log.writes;
@@ -342,12 +402,12 @@ impl Shared {
         }
         match entry.fault {
             Some(Fault::LandLate | Fault::Hang) => log.withheld.push(request.clone()),
-            Some(Fault::HoldWatch(resource)) => {
-                self.link.send_modify(|link| _ = link.held.entry(resource).or_insert(false))
-            }
-            Some(Fault::CutWatch(resource)) => {
-                self.link.send_modify(|link| _ = link.held.insert(resource, true))
-            }
+            Some(Fault::HoldWatch(resource)) => self
+                .link
+                .send_modify(|link| _ = link.held.entry(resource).or_insert(false)),
+            Some(Fault::CutWatch(resource)) => self
+                .link
+                .send_modify(|link| _ = link.held.insert(resource, true)),
             Some(Fault::Outage) => self.link.send_modify(|link| link.down = true),
             Some(Fault::Unrouted) => self.link.send_modify(|link| link.unrouted = true),
             _ => {}
@@ -400,6 +460,11 @@ fn status(code: u16) -> serde_json::Value {
 }
 
 fn answer(code: u16, body: serde_json::Value) -> Result<Response<Body>> {
-    let body = Full::from(format!("{body}\n")).map_err(|never| match never {}).boxed_unsync();
-    Ok(Response::builder().status(code).header(header::CONTENT_TYPE, "application/json").body(body)?)
+    let body = Full::from(format!("{body}\n"))
+        .map_err(|never| match never {})
+        .boxed_unsync();
+    Ok(Response::builder()
+        .status(code)
+        .header(header::CONTENT_TYPE, "application/json")
+        .body(body)?)
 }

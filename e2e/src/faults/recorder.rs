@@ -20,12 +20,19 @@ pub struct World(BTreeMap<(Kind, String), Arc<Value>>);
 impl World {
     /// The objects of `kind`, in order of name.
     pub fn all(&self, kind: Kind) -> Vec<&Value> {
-        self.0.iter().filter(|((of, _), _)| *of == kind).map(|(_, object)| &**object).collect()
+        self.0
+            .iter()
+            .filter(|((of, _), _)| *of == kind)
+            .map(|(_, object)| &**object)
+            .collect()
     }
 
     /// Those of them that are not being deleted.
     pub fn live(&self, kind: Kind) -> Vec<&Value> {
-        self.all(kind).into_iter().filter(|object| !object.is_terminating()).collect()
+        self.all(kind)
+            .into_iter()
+            .filter(|object| !object.is_terminating())
+            .collect()
     }
 
     /// One object.
@@ -36,7 +43,11 @@ impl World {
     /// Returns the version that `change` replaces.
     pub(super) fn apply(&mut self, change: &Change) -> Option<Arc<Value>> {
         let key = (change.kind, change.object.name().to_owned());
-        if change.removed { self.0.remove(&key) } else { self.0.insert(key, change.object.clone()) }
+        if change.removed {
+            self.0.remove(&key)
+        } else {
+            self.0.insert(key, change.object.clone())
+        }
     }
 }
 
@@ -49,7 +60,10 @@ pub(super) struct Change {
 }
 
 pub(super) fn version(object: &Value) -> u64 {
-    object.text("/metadata/resourceVersion").parse().unwrap_or(0)
+    object
+        .text("/metadata/resourceVersion")
+        .parse()
+        .unwrap_or(0)
 }
 
 struct Tape {
@@ -80,7 +94,11 @@ impl Recorder {
             watches.spawn(async move {
                 loop {
                     for (object, removed) in history.next_changes().await {
-                        let change = Change { kind, object: Arc::new(object), removed };
+                        let change = Change {
+                            kind,
+                            object: Arc::new(object),
+                            removed,
+                        };
                         let mut tape = tape.lock();
                         tape.world.apply(&change);
                         tape.changes.push(change);
@@ -89,7 +107,12 @@ impl Recorder {
                 }
             });
         }
-        Ok(Self { lab: lab.clone(), kinds, tape, _watches: watches })
+        Ok(Self {
+            lab: lab.clone(),
+            kinds,
+            tape,
+            _watches: watches,
+        })
     }
 
     /// The latest state. One kind's may be a moment older than another's.
@@ -114,7 +137,8 @@ impl Recorder {
         name: &str,
         test: impl Fn(&Change) -> bool + Sync,
     ) -> Result<()> {
-        let is_it = |change: &Change| change.kind == kind && change.object.name() == name && test(change);
+        let is_it =
+            |change: &Change| change.kind == kind && change.object.name() == name && test(change);
         poll("an edit to be recorded", || async {
             Ok(self.tape.lock().changes.iter().any(is_it).then_some(()))
         })

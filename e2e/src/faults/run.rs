@@ -36,9 +36,20 @@ impl Stage {
     /// Starts to record an empty lab.
     pub async fn new(lab: &Lab, subject: &Subject) -> Result<Self> {
         let recorder = Recorder::start(lab, [subject.watched, subject.recorded].concat()).await?;
-        let needs_containers = subject.watched.contains(&POOL) || subject.watched.contains(&SNAPSHOT);
-        let _containers = if needs_containers { Some(containers::start(lab).await?) } else { None };
-        Ok(Self { subject: subject.clone(), lab: lab.clone(), recorder, harmed: HashSet::new(), _containers })
+        let needs_containers =
+            subject.watched.contains(&POOL) || subject.watched.contains(&SNAPSHOT);
+        let _containers = if needs_containers {
+            Some(containers::start(lab).await?)
+        } else {
+            None
+        };
+        Ok(Self {
+            subject: subject.clone(),
+            lab: lab.clone(),
+            recorder,
+            harmed: HashSet::new(),
+            _containers,
+        })
     }
 
     /// Makes a step's writes, and waits until they are on record.
@@ -46,11 +57,18 @@ impl Stage {
         let world = self.recorder.world();
         for edit in (step.edits)(&world) {
             let (kind, stored) = match edit {
-                Edit::Create(kind, name, object) => (kind, self.lab.of(kind).create(&name, object).await?),
-                Edit::Patch(kind, name, patch) => (kind, self.lab.of(kind).patch(&name, patch).await?),
+                Edit::Create(kind, name, object) => {
+                    (kind, self.lab.of(kind).create(&name, object).await?)
+                }
+                Edit::Patch(kind, name, patch) => {
+                    (kind, self.lab.of(kind).patch(&name, patch).await?)
+                }
                 Edit::PatchStatus(kind, name, status) => (
                     kind,
-                    self.lab.of(kind).patch_subresource(&name, "status", json!({"status": status})).await?,
+                    self.lab
+                        .of(kind)
+                        .patch_subresource(&name, "status", json!({"status": status}))
+                        .await?,
                 ),
                 Edit::Delete(kind, name) => {
                     let uid = world
@@ -61,14 +79,17 @@ impl Stage {
                     self.lab.of(kind).delete(&name).await?;
                     self.recorder
                         .until_seen(kind, &name, |seen| {
-                            seen.object.uid() == uid && (seen.removed || seen.object.is_terminating())
+                            seen.object.uid() == uid
+                                && (seen.removed || seen.object.is_terminating())
                         })
                         .await?;
                     continue;
                 }
             };
             self.recorder
-                .until_seen(kind, stored.name(), |seen| version(&seen.object) >= version(&stored))
+                .until_seen(kind, stored.name(), |seen| {
+                    version(&seen.object) >= version(&stored)
+                })
                 .await?;
         }
         Ok(())
@@ -125,19 +146,39 @@ impl<'a> Run<'a> {
         // A broken invariant comes first, as it is usually why a run went astray.
         let verdict = run.stage.check_invariants().await.and(ended);
         let requests = run.proxy.requests();
-        let story =
-            || requests.iter().take(150).map(|request| format!("\n      {request}")).collect::<String>();
-        let outcome =
-            verdict.map(|()| Outcome { writes: run.prelude_writes..run.proxy.writes(), sights: run.sights });
-        let injected = requests.iter().filter(|request| request.fault.is_some()).count();
-        (outcome.map_err(|error| anyhow!("{error:#}\n    Its requests:{}", story())), injected)
+        let story = || {
+            requests
+                .iter()
+                .take(150)
+                .map(|request| format!("\n      {request}"))
+                .collect::<String>()
+        };
+        let outcome = verdict.map(|()| Outcome {
+            writes: run.prelude_writes..run.proxy.writes(),
+            sights: run.sights,
+        });
+        let injected = requests
+            .iter()
+            .filter(|request| request.fault.is_some())
+            .count();
+        (
+            outcome.map_err(|error| anyhow!("{error:#}\n    Its requests:{}", story())),
+            injected,
+        )
     }
 
     async fn prepare(lab: &Lab, subject: &Subject, scenario: &'a Scenario) -> Result<Self> {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
         let (stage, proxy) = (Stage::new(&lab, subject).await?, Proxy::start(&lab).await?);
         let controller = proxy.spawn(subject.binary, subject.flags)?.ready().await?;
-        Ok(Self { scenario, stage, proxy, controller, sights: Vec::new(), prelude_writes: 0 })
+        Ok(Self {
+            scenario,
+            stage,
+            proxy,
+            controller,
+            sights: Vec::new(),
+            prelude_writes: 0,
+        })
     }
 
     async fn take_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
@@ -147,16 +188,24 @@ impl<'a> Run<'a> {
                 self.proxy.kill();
                 self.controller.exit().await?;
             }
-            self.stage.take(step).await.with_context(|| format!("cannot {}", step.says))?;
+            self.stage
+                .take(step)
+                .await
+                .with_context(|| format!("cannot {}", step.says))?;
             let next = steps.get(position + 1);
             if next.is_some_and(|next| next.hurried) {
                 continue;
             }
             let expected = undisturbed.map(|undisturbed| &undisturbed.sights[self.sights.len()]);
             // The undisturbed run sets the standard, so it must be at rest whenever it is looked at.
-            let sight =
-                self.rest(expected, next.is_none_or(|next| next.ends_main) || undisturbed.is_none()).await;
-            self.sights.push(sight.with_context(|| format!("after step {position} ({})", step.says))?);
+            let sight = self
+                .rest(
+                    expected,
+                    next.is_none_or(|next| next.ends_main) || undisturbed.is_none(),
+                )
+                .await;
+            self.sights
+                .push(sight.with_context(|| format!("after step {position} ({})", step.says))?);
             if step.prelude {
                 self.prelude_writes = self.proxy.writes();
             }
@@ -199,12 +248,17 @@ impl<'a> Run<'a> {
                 self.controller.exit().await?;
                 self.controller = self.proxy.spawn(subject.binary, subject.flags)?;
             }
-            ensure!(!self.controller.has_exited()? || self.proxy.has_killed(), "the controller has exited");
+            ensure!(
+                !self.controller.has_exited()? || self.proxy.has_killed(),
+                "the controller has exited"
+            );
             let length = self.stage.recorder.length();
             if judged.replace(length) != Some(length) {
                 let world = self.stage.recorder.world();
                 let sight = (subject.is_settled)(&world).then(|| self.sight(&world));
-                if let Some(sight) = sight.filter(|sight| expected.is_none_or(|expected| sight == expected)) {
+                if let Some(sight) =
+                    sight.filter(|sight| expected.is_none_or(|expected| sight == expected))
+                {
                     return Ok(sight);
                 }
             }
@@ -215,8 +269,11 @@ impl<'a> Run<'a> {
             }
             if began.elapsed() > PATIENCE {
                 let world = self.stage.recorder.world();
-                let how =
-                    if (subject.is_settled)(&world) { "it settled differently" } else { "it did not settle" };
+                let how = if (subject.is_settled)(&world) {
+                    "it settled differently"
+                } else {
+                    "it did not settle"
+                };
                 bail!(
                     "{how}\n    seen:     {}\n    expected: {}",
                     self.sight(&world),
@@ -230,7 +287,10 @@ impl<'a> Run<'a> {
     fn sight(&self, world: &World) -> Value {
         let subject = &self.stage.subject;
         let hurried = self.scenario.steps.iter().any(|step| step.hurried);
-        json!([(subject.state)(world), (!hurried).then(|| (subject.traces)(world))])
+        json!([
+            (subject.state)(world),
+            (!hurried).then(|| (subject.traces)(world))
+        ])
     }
 
     /// Waits for a pass that, though provoked, writes nothing and asks for no other.
@@ -249,12 +309,18 @@ impl<'a> Run<'a> {
                     .patch(MAIN, json!({"metadata": {"annotations": {"poked": poke}}}))
                     .await?;
             }
-            self.controller.until_idle(before.all + f64::from(exists)).await?;
-            if self.proxy.writes() == writes && self.controller.passes().await?.unsettled == before.unsettled
+            self.controller
+                .until_idle(before.all + f64::from(exists))
+                .await?;
+            if self.proxy.writes() == writes
+                && self.controller.passes().await?.unsettled == before.unsettled
             {
                 break;
             }
-            ensure!(began.elapsed() < PATIENCE / 3, "the controller does not fall quiet");
+            ensure!(
+                began.elapsed() < PATIENCE / 3,
+                "the controller does not fall quiet"
+            );
         }
         Ok(())
     }

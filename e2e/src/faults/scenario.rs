@@ -69,7 +69,10 @@ pub struct Step {
 
 impl Step {
     /// A step that looks at a settled cluster to choose its writes.
-    pub fn new(says: impl Into<String>, edits: impl Fn(&World) -> Vec<Edit> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        says: impl Into<String>,
+        edits: impl Fn(&World) -> Vec<Edit> + Send + Sync + 'static,
+    ) -> Self {
         Self {
             says: says.into(),
             spec_only: false,
@@ -83,32 +86,49 @@ impl Step {
 
     /// Creates [`MAIN`].
     pub fn create(kind: Kind, object: Value) -> Self {
-        Self::new("create it", move |_| vec![Edit::Create(kind, MAIN.into(), object.clone())])
+        Self::new("create it", move |_| {
+            vec![Edit::Create(kind, MAIN.into(), object.clone())]
+        })
     }
 
     /// Merges `spec` into that of [`MAIN`].
     pub fn patch(kind: Kind, spec: Value) -> Self {
-        Self::new(format!("patch {spec}"), move |_| vec![Edit::spec(kind, spec.clone())]).of_spec_only()
+        Self::new(format!("patch {spec}"), move |_| {
+            vec![Edit::spec(kind, spec.clone())]
+        })
+        .of_spec_only()
     }
 
     /// Marks the step as the end of [`MAIN`].
     pub fn ending_main(self) -> Self {
-        Self { ends_main: true, ..self }
+        Self {
+            ends_main: true,
+            ..self
+        }
     }
 
     /// Marks the step as one that is taken while the controller is down.
     pub fn unattended(self) -> Self {
-        Self { unattended: true, ..self }
+        Self {
+            unattended: true,
+            ..self
+        }
     }
 
     /// Marks a first step as one that another scenario sweeps.
     pub fn swept_elsewhere(self) -> Self {
-        Self { prelude: true, ..self }
+        Self {
+            prelude: true,
+            ..self
+        }
     }
 
     /// Marks the step as one that can be hurried.
     pub fn of_spec_only(self) -> Self {
-        Self { spec_only: true, ..self }
+        Self {
+            spec_only: true,
+            ..self
+        }
     }
 }
 

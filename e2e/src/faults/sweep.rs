@@ -39,11 +39,29 @@ impl Subject {
     /// The faults that a sweep tries at each write.
     pub fn faults(&self) -> Vec<Fault> {
         use Fault::*;
-        let of_watches = self.watched.iter().flat_map(|kind| [HoldWatch(kind.plural), CutWatch(kind.plural)]);
-        let of_writes =
-            [KillBefore, KillAfter, LoseReply, Answer(409), Answer(429), Answer(500), LandLate, Outage];
-        let of_containers = self.watched.contains(&SNAPSHOT).then_some([Restart, RestartUnreported]);
-        of_writes.into_iter().chain(of_watches).chain(of_containers.into_iter().flatten()).collect()
+        let of_watches = self
+            .watched
+            .iter()
+            .flat_map(|kind| [HoldWatch(kind.plural), CutWatch(kind.plural)]);
+        let of_writes = [
+            KillBefore,
+            KillAfter,
+            LoseReply,
+            Answer(409),
+            Answer(429),
+            Answer(500),
+            LandLate,
+            Outage,
+        ];
+        let of_containers = self
+            .watched
+            .contains(&SNAPSHOT)
+            .then_some([Restart, RestartUnreported]);
+        of_writes
+            .into_iter()
+            .chain(of_watches)
+            .chain(of_containers.into_iter().flatten())
+            .collect()
     }
 }
 
@@ -54,14 +72,30 @@ pub async fn sweep(
     scenario: &Scenario,
     choose: impl FnOnce(&mut Vec<(usize, Fault)>),
 ) -> Tally {
-    let replay =
-        |(write, fault): (usize, Fault)| format!("--only {} --fault {fault} --write {write}", scenario.name);
-    compare(lab, subject, scenario, &format!("--only {}", scenario.name), |writes| {
-        let mut points =
-            writes.flat_map(|write| subject.faults().into_iter().map(move |fault| (write, fault))).collect();
-        choose(&mut points);
-        points.into_iter().map(|point| (replay(point), vec![point])).collect()
-    })
+    let replay = |(write, fault): (usize, Fault)| {
+        format!("--only {} --fault {fault} --write {write}", scenario.name)
+    };
+    compare(
+        lab,
+        subject,
+        scenario,
+        &format!("--only {}", scenario.name),
+        |writes| {
+            let mut points = writes
+                .flat_map(|write| {
+                    subject
+                        .faults()
+                        .into_iter()
+                        .map(move |fault| (write, fault))
+                })
+                .collect();
+            choose(&mut points);
+            points
+                .into_iter()
+                .map(|point| (replay(point), vec![point]))
+                .collect()
+        },
+    )
     .await
 }
 
@@ -73,27 +107,47 @@ pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Tally {
         let replay = format!("--only {} --seed {seed} --seeds 1", scenario.name);
         let mut faults = subject.faults();
         // A create that lands after a later edit can be neither guarded against nor wanted.
-        faults.retain(|fault| *fault != Fault::LandLate || scenario.steps.iter().all(|step| !step.hurried));
+        faults.retain(|fault| {
+            *fault != Fault::LandLate || scenario.steps.iter().all(|step| !step.hurried)
+        });
         // As fractions of the number of writes, which can vary, so that the same seed draws the same.
-        let draws: Vec<_> =
-            (0..RANDOM_FAULTS).map(|_| (rng.usize(..100), faults[rng.usize(..faults.len())])).collect();
+        let draws: Vec<_> = (0..RANDOM_FAULTS)
+            .map(|_| (rng.usize(..100), faults[rng.usize(..faults.len())]))
+            .collect();
         let schedule = |writes: Range<usize>| {
-            draws.iter().map(|(percent, fault)| (writes.end * percent / 100, *fault)).collect()
+            draws
+                .iter()
+                .map(|(percent, fault)| (writes.end * percent / 100, *fault))
+                .collect()
         };
-        compare(lab, subject, &scenario, &replay, |writes| vec![(replay.clone(), schedule(writes))]).await
+        compare(lab, subject, &scenario, &replay, |writes| {
+            vec![(replay.clone(), schedule(writes))]
+        })
+        .await
     };
-    sum(stream::iter(seeds).map(run).buffer_unordered(RUNS_AT_ONCE).collect().await)
+    sum(stream::iter(seeds)
+        .map(run)
+        .buffer_unordered(RUNS_AT_ONCE)
+        .collect()
+        .await)
 }
 
 fn random_scenario(subject: &Subject, rng: &mut Rng) -> Scenario {
-    let mut steps: Vec<_> =
-        (subject.scenarios)().into_iter().take(1).flat_map(|first| first.steps.into_iter().take(1)).collect();
+    let mut steps: Vec<_> = (subject.scenarios)()
+        .into_iter()
+        .take(1)
+        .flat_map(|first| first.steps.into_iter().take(1))
+        .collect();
     for _ in 0..RANDOM_STEPS {
         let mut step = (subject.random_step)(rng);
-        step.hurried = rng.bool() && step.spec_only && steps.last().is_some_and(|last| last.spec_only);
+        step.hurried =
+            rng.bool() && step.spec_only && steps.last().is_some_and(|last| last.spec_only);
         steps.push(step);
     }
-    Scenario { name: format!("{}/random", subject.name), steps }
+    Scenario {
+        name: format!("{}/random", subject.name),
+        steps,
+    }
 }
 
 /// The flags that repeat a run, and its faults.
@@ -118,16 +172,26 @@ async fn compare(
         }
     };
     let run = async |(replay, faults): Trial| {
-        let (outcome, injected) = Run::play(lab, subject, scenario, &faults, Some(&undisturbed)).await;
+        let (outcome, injected) =
+            Run::play(lab, subject, scenario, &faults, Some(&undisturbed)).await;
         Tally {
             writes: 0,
             runs: 1,
             injected,
-            violations: outcome.err().map(|error| violation(&replay, error)).into_iter().collect(),
+            violations: outcome
+                .err()
+                .map(|error| violation(&replay, error))
+                .into_iter()
+                .collect(),
         }
     };
-    let runs = stream::iter(trials(undisturbed.writes.clone())).map(run).buffer_unordered(RUNS_AT_ONCE);
-    Tally { writes: undisturbed.writes.len(), ..sum(runs.collect().await) }
+    let runs = stream::iter(trials(undisturbed.writes.clone()))
+        .map(run)
+        .buffer_unordered(RUNS_AT_ONCE);
+    Tally {
+        writes: undisturbed.writes.len(),
+        ..sum(runs.collect().await)
+    }
 }
 
 fn sum(tallies: Vec<Tally>) -> Tally {

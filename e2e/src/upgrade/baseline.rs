@@ -14,23 +14,37 @@ impl Baseline {
     pub(super) async fn read(lab: &Lab) -> Result<Self> {
         let mut objects = Vec::new();
         for kind in PROTECTED {
-            objects.extend(lab.of(kind).all().await?.into_iter().map(|object| (kind, object)));
+            objects.extend(
+                lab.of(kind)
+                    .all()
+                    .await?
+                    .into_iter()
+                    .map(|object| (kind, object)),
+            );
         }
         Ok(Self(objects))
     }
 
     /// The objects of `kind`, in order of name.
     pub(super) fn all(&self, kind: Kind) -> Vec<Value> {
-        self.0.iter().filter(|(its, _)| *its == kind).map(|(_, object)| object.clone()).collect()
+        self.0
+            .iter()
+            .filter(|(its, _)| *its == kind)
+            .map(|(_, object)| object.clone())
+            .collect()
     }
 
     pub(super) fn get(&self, kind: Kind, name: &str) -> Result<Value> {
-        let found = self.all(kind).into_iter().find(|object| object.name() == name);
+        let found = self
+            .all(kind)
+            .into_iter()
+            .find(|object| object.name() == name);
         found.with_context(|| format!("there is no {} {name}", kind.name))
     }
 
     pub(super) fn forget(&mut self, kind: Kind, prefix: &str) {
-        self.0.retain(|(its, object)| *its != kind || !object.name().starts_with(prefix));
+        self.0
+            .retain(|(its, object)| *its != kind || !object.name().starts_with(prefix));
     }
 
     /// Checks that each object is still there, with the same identity.
@@ -38,14 +52,24 @@ impl Baseline {
         let present = Self::read(lab).await?;
         for (kind, old) in &self.0 {
             let what = format!("{} {}", kind.name, old.name());
-            let new = present.get(*kind, old.name()).ok().filter(|new| !new.is_terminating());
+            let new = present
+                .get(*kind, old.name())
+                .ok()
+                .filter(|new| !new.is_terminating());
             let new = new.with_context(|| format!("{what} was deleted"))?;
             ensure!(new.uid() == old.uid(), "{what} was deleted and made again");
             let (before, after) = (containers(old), containers(&new));
-            ensure!(before == after, "{what} was restarted: its containers were {before} and are {after}");
+            ensure!(
+                before == after,
+                "{what} was restarted: its containers were {before} and are {after}"
+            );
             // The pod of a Job turns unready when its work is done.
-            if *kind == POD && old.is("Ready") && old.text("/metadata/ownerReferences/0/kind") != JOB.name {
-                let ready_since = |pod: &Value| pod.condition("Ready")["lastTransitionTime"].clone();
+            if *kind == POD
+                && old.is("Ready")
+                && old.text("/metadata/ownerReferences/0/kind") != JOB.name
+            {
+                let ready_since =
+                    |pod: &Value| pod.condition("Ready")["lastTransitionTime"].clone();
                 let has_served = new.is("Ready") && ready_since(old) == ready_since(&new);
                 ensure!(has_served, "{what} was taken out of service");
             }
@@ -56,5 +80,13 @@ impl Baseline {
 
 fn containers(pod: &Value) -> Value {
     let statuses = pod.list("/status/containerStatuses").iter();
-    statuses.map(|status| json!([status["name"], status["containerID"], status["restartCount"]])).collect()
+    statuses
+        .map(|status| {
+            json!([
+                status["name"],
+                status["containerID"],
+                status["restartCount"]
+            ])
+        })
+        .collect()
 }

@@ -54,7 +54,10 @@ pub(super) async fn start(lab: &Lab, pod: &str) -> Result<Value> {
         "../../{pod}.executor --data-dir=tasks --listen-addr=$ADDRESS >>../../{pod}.log 2>&1 & echo $! >../../{pod}.pid"
     );
     run(lab, pod, &script).await?;
-    poll(&format!("the executor of {pod} to answer"), || tasks(lab, pod)).await
+    poll(&format!("the executor of {pod} to answer"), || {
+        tasks(lab, pod)
+    })
+    .await
 }
 
 /// Stops the executor of `pod`, which leaves its task running.
@@ -66,7 +69,10 @@ pub(super) async fn stop(lab: &Lab, pod: &str) -> Result<()> {
 
 /// None while the executor does not answer.
 async fn tasks(lab: &Lab, pod: &str) -> Result<Option<Value>> {
-    Ok(serde_json::from_str(&run(lab, pod, "wget -Y off -qO- http://$ADDRESS/getTasks").await?).ok())
+    Ok(
+        serde_json::from_str(&run(lab, pod, "wget -Y off -qO- http://$ADDRESS/getTasks").await?)
+            .ok(),
+    )
 }
 
 /// Runs a script in the pod's directory, with the executor's address in `ADDRESS`, and returns its output.
@@ -101,7 +107,10 @@ pub(super) fn record(lab: &Lab) -> Result<Value> {
                 pending.extend(fs::read_dir(&path)?.flatten().map(|entry| entry.path()));
             } else {
                 let text = fs::read_to_string(&path)?.replace(&pid_space()?, "");
-                files.insert(path.strip_prefix(pod.path())?.display().to_string(), text.into());
+                files.insert(
+                    path.strip_prefix(pod.path())?.display().to_string(),
+                    text.into(),
+                );
             }
         }
         pods.insert(pod.file_name().display().to_string(), files.into());
@@ -112,13 +121,18 @@ pub(super) fn record(lab: &Lab) -> Result<Value> {
 /// Writes what [`record`] has read, and starts an executor for each pod.
 pub(super) async fn restore(lab: &Lab, pods: &Value) -> Result<()> {
     for (pod, files) in pods.as_object().into_iter().flatten() {
-        let files = files.as_object().context("a pod's files are no JSON object")?;
+        let files = files
+            .as_object()
+            .context("a pod's files are no JSON object")?;
         for (name, text) in files {
             let path = directory(lab, pod).join(name);
             fs::create_dir_all(path.parent().context("a file has no directory")?)?;
             fs::write(path, text.text(""))?;
         }
-        for task in files.keys().filter_map(|name| name.strip_suffix("/task.json")) {
+        for task in files
+            .keys()
+            .filter_map(|name| name.strip_suffix("/task.json"))
+        {
             if !files.contains_key(&format!("{task}/exit")) {
                 stand_in_for_running_task(lab, pod, task).await?;
             }
@@ -132,7 +146,10 @@ pub(super) async fn restore(lab: &Lab, pods: &Value) -> Result<()> {
 /// it in the task's record the way the release does.
 async fn stand_in_for_running_task(lab: &Lab, pod: &str, task: &str) -> Result<()> {
     let directory = directory(lab, pod);
-    let script = format!("cd '{}'; {WHILE_BUSY}; echo 0 >{task}/exit", directory.display());
+    let script = format!(
+        "cd '{}'; {WHILE_BUSY}; echo 0 >{task}/exit",
+        directory.display()
+    );
     let mut process = shell(lab, &script, &directory.join(task).join("stdout.log")).await?;
     let pid = process.id().context("the stand-in has ended")?;
     tokio::spawn(async move { process.wait().await });
@@ -141,7 +158,8 @@ async fn stand_in_for_running_task(lab: &Lab, pod: &str, task: &str) -> Result<(
     let mut record: Value = serde_json::from_slice(&fs::read(&file)?)?;
     let group = &mut record["group"];
     (group["id"], group["pidSpace"]) = (pid.into(), pid_space()?.into());
-    (group["session"], group["leaderStarted"]) = (stat(pid, SESSION)?.into(), stat(pid, START_TIME)?.into());
+    (group["session"], group["leaderStarted"]) =
+        (stat(pid, SESSION)?.into(), stat(pid, START_TIME)?.into());
     Ok(fs::write(file, record.to_string())?)
 }
 
@@ -149,7 +167,12 @@ async fn stand_in_for_running_task(lab: &Lab, pod: &str, task: &str) -> Result<(
 fn pid_space() -> Result<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let namespace = fs::read_link("/proc/self/ns/pid")?;
-    Ok(format!("{} {} {}", boot.trim(), namespace.display(), stat(1, START_TIME)?))
+    Ok(format!(
+        "{} {} {}",
+        boot.trim(),
+        namespace.display(),
+        stat(1, START_TIME)?
+    ))
 }
 
 const SESSION: usize = 6;
@@ -158,6 +181,10 @@ const START_TIME: usize = 22;
 /// A field of `/proc/<pid>/stat`, as proc(5) numbers them.
 fn stat(pid: u32, field: usize) -> Result<u64> {
     let line = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let value = line.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(field - 3));
-    Ok(value.with_context(|| format!("process {pid} has no field {field}"))?.parse()?)
+    let value = line
+        .rsplit_once(") ")
+        .and_then(|(_, fields)| fields.split(' ').nth(field - 3));
+    Ok(value
+        .with_context(|| format!("process {pid} has no field {field}"))?
+        .parse()?)
 }

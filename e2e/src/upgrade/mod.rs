@@ -42,7 +42,9 @@ pub async fn from_recordings(cluster: &Arc<Cluster>, current: &Path) -> Result<(
     manifests::install_crds(&cluster.client(), &recording::crds_file()).await?;
     let labs = create_labs(cluster, current).await?;
     // In a half-restored namespace, Kubernetes would delete ownerless pods and replace missing ones.
-    let restore = for_each(&labs, "restoring its recording", async |_, lab| recording::restore(lab).await);
+    let restore = for_each(&labs, "restoring its recording", async |_, lab| {
+        recording::restore(lab).await
+    });
     cluster.without_controller_manager(restore).await??;
     upgrade(cluster, labs, current).await
 }
@@ -71,7 +73,13 @@ pub async fn from_release(
 
 async fn upgrade(cluster: &Cluster, labs: Vec<Lab>, current: &Path) -> Result<()> {
     manifests::install_crds(&cluster.client(), &root().join("crds")).await?;
-    let labs: Vec<_> = labs.into_iter().map(|lab| Lab { binaries: current.to_owned(), ..lab }).collect();
+    let labs: Vec<_> = labs
+        .into_iter()
+        .map(|lab| Lab {
+            binaries: current.to_owned(),
+            ..lab
+        })
+        .collect();
     for_each(&labs, "after the upgrade", async |scenario, lab| {
         let mut stage = Stage::start(lab, scenario.controller).await?;
         (scenario.after)(&mut stage).await?;
@@ -84,22 +92,36 @@ async fn upgrade(cluster: &Cluster, labs: Vec<Lab>, current: &Path) -> Result<()
 async fn create_labs(cluster: &Arc<Cluster>, binaries: &Path) -> Result<Vec<Lab>> {
     let create = async |scenario: &Scenario| {
         let namespace = serde_json::from_value(json!({"metadata": {"name": scenario.name}}))?;
-        Api::<Namespace>::all(cluster.client()).create(&PostParams::default(), &namespace).await?;
+        Api::<Namespace>::all(cluster.client())
+            .create(&PostParams::default(), &namespace)
+            .await?;
         let lab = Lab {
             cluster: cluster.clone(),
             namespace: scenario.name.into(),
             binaries: binaries.to_owned(),
             uses_charts: false,
         };
-        lab.of(SERVICE_ACCOUNT).until("default", "exists", |_| true).await?;
+        lab.of(SERVICE_ACCOUNT)
+            .until("default", "exists", |_| true)
+            .await?;
         Ok(lab)
     };
     try_join_all(scenarios::ALL.iter().map(create)).await
 }
 
 /// Takes `step` in all scenarios at once. The error lists each that failed, and then their logs.
-async fn for_each(labs: &[Lab], when: &str, step: impl AsyncFn(&Scenario, &Lab) -> Result<()>) -> Result<()> {
-    let results = join_all(scenarios::ALL.iter().zip(labs).map(|(scenario, lab)| step(scenario, lab))).await;
+async fn for_each(
+    labs: &[Lab],
+    when: &str,
+    step: impl AsyncFn(&Scenario, &Lab) -> Result<()>,
+) -> Result<()> {
+    let results = join_all(
+        scenarios::ALL
+            .iter()
+            .zip(labs)
+            .map(|(scenario, lab)| step(scenario, lab)),
+    )
+    .await;
     let (mut failures, mut logs) = (Vec::new(), String::new());
     for (lab, result) in labs.iter().zip(results) {
         if let Err(error) = result {

@@ -59,14 +59,19 @@ pub(super) async fn save(release: &Release, labs: &[Lab]) -> Result<()> {
     crds.iter_mut().for_each(remove_descriptions);
     let mut files = vec![
         (file("release"), format!("{}\n", release.commit)),
-        (crds_file(), crds.iter().map(|crd| format!("---\n{crd}\n")).collect()),
+        (
+            crds_file(),
+            crds.iter().map(|crd| format!("---\n{crd}\n")).collect(),
+        ),
     ];
     for lab in labs {
         files.push((state_file(lab), read_state(lab).await?));
     }
     fs::remove_dir_all(file(""))?;
     fs::create_dir(file(""))?;
-    Ok(files.into_iter().try_for_each(|(path, text)| fs::write(path, text))?)
+    Ok(files
+        .into_iter()
+        .try_for_each(|(path, text)| fs::write(path, text))?)
 }
 
 fn remove_descriptions(schema: &mut Value) {
@@ -86,15 +91,27 @@ async fn read_state(lab: &Lab) -> Result<String> {
     for kind in RECORDED {
         for mut object in lab.of(kind).all().await? {
             (object["apiVersion"], object["kind"]) = (kind.api_version.into(), kind.name.into());
-            let metadata = object["metadata"].as_object_mut().context("an object has no metadata")?;
+            let metadata = object["metadata"]
+                .as_object_mut()
+                .context("an object has no metadata")?;
             metadata.retain(|field, _| field != "managedFields" && field != "resourceVersion");
             objects.push(object.to_string());
         }
     }
-    let (now, files, objects) = (Timestamp::now(), executors::record(lab)?, objects.join(",\n"));
-    let state = format!("{{\"recordedAt\":\"{now}\",\n\"files\":{files},\n\"objects\":[\n{objects}\n]}}\n");
+    let (now, files, objects) = (
+        Timestamp::now(),
+        executors::record(lab)?,
+        objects.join(",\n"),
+    );
+    let state =
+        format!("{{\"recordedAt\":\"{now}\",\n\"files\":{files},\n\"objects\":[\n{objects}\n]}}\n");
     for path in [lab.cluster.directory(), &lab.binaries, root()] {
-        ensure!(!state.contains(&*path.to_string_lossy()), "{} names {}", lab.namespace, path.display());
+        ensure!(
+            !state.contains(&*path.to_string_lossy()),
+            "{} names {}",
+            lab.namespace,
+            path.display()
+        );
     }
     Ok(state)
 }
@@ -109,22 +126,30 @@ pub(super) async fn restore(lab: &Lab) -> Result<()> {
     let etcd = Client::try_from(Config::new(format!("http://127.0.0.1:{port}").parse()?))?;
     for object in state.list("/objects") {
         // In any other spelling, a ControllerRevision's data would make the API server refuse each patch.
-        let [key, value] = [etcd_key(object)?, as_go_prints(object)].map(|text| ByteString(text.into()));
+        let [key, value] =
+            [etcd_key(object)?, as_go_prints(object)].map(|text| ByteString(text.into()));
         let put = json!({"key": key, "value": value}).to_string();
-        etcd.request_text(http::Request::post("/v3/kv/put").body(put.into())?).await?;
+        etcd.request_text(http::Request::post("/v3/kv/put").body(put.into())?)
+            .await?;
     }
     executors::restore(lab, &state["files"]).await
 }
 
 fn etcd_key(object: &Value) -> Result<String> {
-    let kind = RECORDED.into_iter().find(|kind| object["kind"] == kind.name);
+    let kind = RECORDED
+        .into_iter()
+        .find(|kind| object["kind"] == kind.name);
     let kind = kind.with_context(|| format!("{} is no recorded kind", object["kind"]))?;
     let resource = match kind.resource().group {
         _ if kind == SERVICE => "services/specs".into(),
         custom if custom.contains('.') => format!("{custom}/{}", kind.plural),
         _ => kind.plural.into(),
     };
-    Ok(format!("/registry/{resource}/{}/{}", object.text("/metadata/namespace"), object.name()))
+    Ok(format!(
+        "/registry/{resource}/{}/{}",
+        object.text("/metadata/namespace"),
+        object.name()
+    ))
 }
 
 /// Moves every time forward by the recording's age, so that no deadline or TTL passes as it gets older.
@@ -133,13 +158,20 @@ fn as_if_just_recorded(text: &str) -> Result<String> {
     let state: Value = serde_json::from_str(text)?;
     let recorded_at: Timestamp = state.text("/recordedAt").parse()?;
     let age = Timestamp::now().duration_since(recorded_at);
-    let addresses: Vec<_> = state.list("/objects").iter().map(|pod| pod.text("/status/podIP")).collect();
+    let addresses: Vec<_> = state
+        .list("/objects")
+        .iter()
+        .map(|pod| pod.text("/status/podIP"))
+        .collect();
     // The simulated node gives out addresses from 127.64.0.0 upwards.
     let network = format!("127.{}.{}", fastrand::u8(1..64), fastrand::u8(..));
     let is_recent =
         |time: &Timestamp| time.duration_since(recorded_at).abs() < SignedDuration::from_hours(24);
     let rewrite = |word: &str| {
-        if let Some(index) = addresses.iter().position(|address| !word.is_empty() && *address == word) {
+        if let Some(index) = addresses
+            .iter()
+            .position(|address| !word.is_empty() && *address == word)
+        {
             return Some(format!("{network}.{}", index + 1));
         }
         match word.parse::<i128>() {
@@ -148,7 +180,10 @@ fn as_if_just_recorded(text: &str) -> Result<String> {
                 .ok()
                 .filter(is_recent)
                 .map(|time| (time + age).as_nanosecond().to_string()),
-            Err(_) => word.parse::<Timestamp>().ok().map(|time| format!("{:.0}", time + age)),
+            Err(_) => word
+                .parse::<Timestamp>()
+                .ok()
+                .map(|time| format!("{:.0}", time + age)),
         }
     };
     // Between the quotes of any string, also of JSON inside an annotation.

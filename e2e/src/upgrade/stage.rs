@@ -21,15 +21,24 @@ impl Stage {
             Binary::Sandbox if has_real_node(lab) => {
                 let registry = format!("--snapshot-registry={NODE_IP}:5000/saved");
                 let socket = "--containerd-socket-path=/run/containerd/containerd.sock";
-                lab.start_inside(binary, &[&registry, "--snapshot-registry-insecure", socket]).await?
+                lab.start_inside(binary, &[&registry, "--snapshot-registry-insecure", socket])
+                    .await?
             }
-            Binary::Sandbox => lab.start_with(binary, &["--snapshot-registry=localhost:5000/saved"]).await?,
+            Binary::Sandbox => {
+                lab.start_with(binary, &["--snapshot-registry=localhost:5000/saved"])
+                    .await?
+            }
             Binary::ClaimSet => {
-                lab.start_with(binary, &["--drain-min-delay=0s", "--drain-timeout=1h"]).await?
+                lab.start_with(binary, &["--drain-min-delay=0s", "--drain-timeout=1h"])
+                    .await?
             }
             Binary::Batch | Binary::CollaSet => lab.start(binary).await?,
         };
-        Ok(Self { lab: lab.clone(), baseline, controller })
+        Ok(Self {
+            lab: lab.clone(),
+            baseline,
+            controller,
+        })
     }
 
     /// Stops the controller once it is idle, unless it has been stopped.

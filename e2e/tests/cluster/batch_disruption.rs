@@ -31,7 +31,11 @@ const EXITS_WITH_0: &str = "trap 'sleep 1; exit 0' TERM; echo started; sleep inf
 const EXITS_WITH_143: &str = "trap 'exit 143' TERM; echo started; sleep inf & wait";
 
 fn entry<'a>(batch: &'a Value, job: &str) -> &'a Value {
-    batch.list("/status/jobStatuses").iter().find(|entry| entry["name"] == job).unwrap_or(&Value::Null)
+    batch
+        .list("/status/jobStatuses")
+        .iter()
+        .find(|entry| entry["name"] == job)
+        .unwrap_or(&Value::Null)
 }
 
 fn with(mut job: Value, field: &str, value: Value) -> Value {
@@ -40,9 +44,12 @@ fn with(mut job: Value, field: &str, value: Value) -> Value {
 }
 
 async fn running_pod(lab: &Lab, job: &str) -> Result<Value> {
-    let is_running =
-        |pod: &Value| pod.label("radix-batch-job-name") == job && pod.is("Ready") && !pod.is_terminating();
-    lab.of(POD).until_any(&format!("a running pod of {job}"), is_running).await
+    let is_running = |pod: &Value| {
+        pod.label("radix-batch-job-name") == job && pod.is("Ready") && !pod.is_terminating()
+    };
+    lab.of(POD)
+        .until_any(&format!("a running pod of {job}"), is_running)
+        .await
 }
 
 async fn evict(lab: &Lab, pod: &Value) -> Result<()> {
@@ -58,8 +65,11 @@ fn has_reacted(entry: &Value) -> bool {
 }
 
 async fn until_all_have_reacted(lab: &Lab) -> Result<Value> {
-    let all_have = |b: &Value| !phases(b).is_empty() && b.list("/status/jobStatuses").iter().all(has_reacted);
-    lab.of(BATCH).until("b", "has ended each job or run it again", all_have).await
+    let all_have =
+        |b: &Value| !phases(b).is_empty() && b.list("/status/jobStatuses").iter().all(has_reacted);
+    lab.of(BATCH)
+        .until("b", "has ended each job or run it again", all_have)
+        .await
 }
 
 async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(lab: Lab) -> Result<()> {
@@ -68,7 +78,11 @@ async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(lab: Lab) -> 
         job("zero", EXITS_WITH_0),
         job("term", EXITS_WITH_143),
         with(job("zero-safe", EXITS_WITH_0), "safeToRestart", json!(true)),
-        with(job("term-safe", EXITS_WITH_143), "safeToRestart", json!(true)),
+        with(
+            job("term-safe", EXITS_WITH_143),
+            "safeToRestart",
+            json!(true)
+        ),
         with(job("zero-retry", EXITS_WITH_0), "backoffLimit", json!(1)),
         with(job("term-retry", EXITS_WITH_143), "backoffLimit", json!(1)),
     ]);
@@ -83,14 +97,25 @@ async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(lab: Lab) -> 
     }
 
     let after = until_all_have_reacted(&lab).await?;
-    assert_eq!(phases(&after), ["Failed", "Failed", "Running", "Running", "Running", "Running"]);
+    assert_eq!(
+        phases(&after),
+        [
+            "Failed", "Failed", "Running", "Running", "Running", "Running"
+        ]
+    );
     for (entry, pod) in after.list("/status/jobStatuses").iter().zip(&evicted) {
         assert_eq!(
-            [entry.text("/podStatuses/0/phase"), entry.text("/podStatuses/0/reason")],
+            [
+                entry.text("/podStatuses/0/phase"),
+                entry.text("/podStatuses/0/reason")
+            ],
             ["Failed", EVICTED]
         );
         if entry["phase"] == "Failed" {
-            assert!(entry["reason"] == EVICTED && entry.text("/message").contains(pod.name()), "{entry}");
+            assert!(
+                entry["reason"] == EVICTED && entry.text("/message").contains(pod.name()),
+                "{entry}"
+            );
         } else {
             assert_eq!(entry["failed"], Value::Null, "{entry}");
         }
@@ -98,13 +123,21 @@ async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(lab: Lab) -> 
     for state in pods
         .until("only the four new pods are left", |all| {
             all.len() == 4
-                && all.iter().all(|pod| pod.is("Ready") && evicted.iter().all(|old| old.uid() != pod.uid()))
+                && all
+                    .iter()
+                    .all(|pod| pod.is("Ready") && evicted.iter().all(|old| old.uid() != pod.uid()))
         })
         .await?
     {
-        let live = state.iter().filter(|pod| !["Failed", "Succeeded"].contains(&pod.text("/status/phase")));
+        let live = state
+            .iter()
+            .filter(|pod| !["Failed", "Succeeded"].contains(&pod.text("/status/phase")));
         let jobs: Vec<_> = live.map(|pod| pod.label("radix-batch-job-name")).collect();
-        assert!(jobs.iter().all(|job| jobs.iter().filter(|other| *other == job).count() == 1), "{jobs:?}");
+        assert!(
+            jobs.iter()
+                .all(|job| jobs.iter().filter(|other| *other == job).count() == 1),
+            "{jobs:?}"
+        );
     }
     Ok(())
 }
@@ -112,36 +145,59 @@ async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(lab: Lab) -> 
 async fn a_disruption_is_recorded_even_if_the_controller_was_down(lab: Lab) -> Result<()> {
     let mut controller = lab.start(Batch).await?;
     let safe = with(job("safe", EXITS_WITH_0), "safeToRestart", json!(true));
-    let jobs = json!([job("evicted", EXITS_WITH_0), job("deleted", EXITS_WITH_0), safe]);
+    let jobs = json!([
+        job("evicted", EXITS_WITH_0),
+        job("deleted", EXITS_WITH_0),
+        safe
+    ]);
     lab.of(BATCH).create("b", batch(jobs)).await?;
-    lab.of(BATCH).until("b", "runs", |b| phases(b) == ["Running"; 3]).await?;
+    lab.of(BATCH)
+        .until("b", "runs", |b| phases(b) == ["Running"; 3])
+        .await?;
     controller.stop().await?;
     for job in ["evicted", "deleted", "safe"] {
         let pod = running_pod(&lab, job).await?;
         lab.first_line(pod.name()).await?;
-        if job == "deleted" { lab.of(POD).delete(pod.name()).await? } else { evict(&lab, &pod).await? }
+        if job == "deleted" {
+            lab.of(POD).delete(pod.name()).await?
+        } else {
+            evict(&lab, &pod).await?
+        }
     }
     lab.of(JOB)
-        .until_all("Kubernetes takes all for complete", |all| all.iter().all(|job| job.is("Complete")))
+        .until_all("Kubernetes takes all for complete", |all| {
+            all.iter().all(|job| job.is("Complete"))
+        })
         .await?;
     let is_removed = |pod: &Value| pod.at("/metadata/deletionGracePeriodSeconds") == 0;
-    lab.of(POD).until_all("the kubelet is done with all", |all| all.iter().all(is_removed)).await?;
+    lab.of(POD)
+        .until_all("the kubelet is done with all", |all| {
+            all.iter().all(is_removed)
+        })
+        .await?;
 
     let _controller = lab.start(Batch).await?;
     let after = until_all_have_reacted(&lab).await?;
     assert_eq!(phases(&after), ["Failed", "Failed", "Running"]);
-    assert_eq!(["evicted", "deleted"].map(|job| entry(&after, job).text("/reason")), [EVICTED, "PodDeleted"]);
-    lab.of(POD).until_all("only the new pod is left", |all| all.len() == 1).await.map(drop)
+    assert_eq!(
+        ["evicted", "deleted"].map(|job| entry(&after, job).text("/reason")),
+        [EVICTED, "PodDeleted"]
+    );
+    lab.of(POD)
+        .until_all("only the new pod is left", |all| all.len() == 1)
+        .await
+        .map(drop)
 }
 
 async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: Lab) -> Result<()> {
     let _controller = lab.start(Batch).await?;
-    let fails_on_request =
-        "trap 'exit 143' TERM; echo started; until [ -e /dev/shm/fail ]; do sleep 0.2; done; exit 3";
+    let fails_on_request = "trap 'exit 143' TERM; echo started; until [ -e /dev/shm/fail ]; do sleep 0.2; done; exit 3";
     let retried = |name| with(job(name, fails_on_request), "backoffLimit", json!(1));
-    let policy =
-        json!({"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [143]}}]});
-    let jobs = json!([with(retried("evicted"), "failurePolicy", policy), retried("deleted")]);
+    let policy = json!({"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [143]}}]});
+    let jobs = json!([
+        with(retried("evicted"), "failurePolicy", policy),
+        retried("deleted")
+    ]);
     lab.of(BATCH).create("b", batch(jobs)).await?;
 
     let disrupt_and_fail_twice = async |job: &str| {
@@ -151,10 +207,19 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: L
                 entry["phase"] == "Failed"
                     || entry.text(&format!("/podStatuses/{attempt}/phase")) == "Running"
             };
-            let batch = lab.of(BATCH).until("b", "runs the next attempt", has_attempt).await?;
-            assert_ne!(entry(&batch, job)["phase"], "Failed", "before attempt {attempt}: {batch}");
-            let pod =
-                lab.of(POD).get(entry(&batch, job).text(&format!("/podStatuses/{attempt}/name"))).await?;
+            let batch = lab
+                .of(BATCH)
+                .until("b", "runs the next attempt", has_attempt)
+                .await?;
+            assert_ne!(
+                entry(&batch, job)["phase"],
+                "Failed",
+                "before attempt {attempt}: {batch}"
+            );
+            let pod = lab
+                .of(POD)
+                .get(entry(&batch, job).text(&format!("/podStatuses/{attempt}/name")))
+                .await?;
             lab.first_line(pod.name()).await?;
             match (attempt, job) {
                 (0, "evicted") => evict(&lab, &pod).await?,
@@ -164,10 +229,17 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: L
         }
         anyhow::Ok(())
     };
-    tokio::try_join!(disrupt_and_fail_twice("evicted"), disrupt_and_fail_twice("deleted"))?;
+    tokio::try_join!(
+        disrupt_and_fail_twice("evicted"),
+        disrupt_and_fail_twice("deleted")
+    )?;
     let failed = lab.of(BATCH).until_is("b", "Failed").await?;
     for entry in failed.list("/status/jobStatuses") {
-        let seen = (entry.text("/reason"), &entry["failed"], entry.list("/podStatuses").len());
+        let seen = (
+            entry.text("/reason"),
+            &entry["failed"],
+            entry.list("/podStatuses").len(),
+        );
         assert_eq!(seen, ("BackoffLimitExceeded", &json!(2), 3), "{entry}");
     }
     Ok(())
@@ -178,8 +250,12 @@ async fn succeed_unobserved(lab: &Lab) -> Result<Value> {
     let mut controller = lab.start(Batch).await?;
     let quota = spec(json!({"hard": {"pods": "0"}}));
     lab.of(QUOTA).create("q", quota).await?;
-    lab.of(QUOTA).until("q", "applies", |quota| quota.at("/status/hard").is_object()).await?;
-    lab.of(BATCH).create("b", batch(json!([{"name": "x", "safeToRestart": true}]))).await?;
+    lab.of(QUOTA)
+        .until("q", "applies", |quota| quota.at("/status/hard").is_object())
+        .await?;
+    lab.of(BATCH)
+        .create("b", batch(json!([{"name": "x", "safeToRestart": true}])))
+        .await?;
     lab.of(JOB).until("b-x", "exists", |_| true).await?;
     controller.stop().await?;
     lab.of(QUOTA).delete("q").await?;
@@ -191,8 +267,14 @@ async fn assert_succeeds_with(lab: &Lab, pod: &Value) -> Result<()> {
     let _controller = lab.start(Batch).await?;
     let done = lab.of(BATCH).until_is("b", "Finished").await?;
     let attempts = entry(&done, "x").list("/podStatuses");
-    assert!(done.is("Complete") && matches!(attempts, [only] if only["name"] == pod.name()), "{done}");
-    lab.of(POD).until_all("none is left", <[Value]>::is_empty).await.map(drop)
+    assert!(
+        done.is("Complete") && matches!(attempts, [only] if only["name"] == pod.name()),
+        "{done}"
+    );
+    lab.of(POD)
+        .until_all("none is left", <[Value]>::is_empty)
+        .await
+        .map(drop)
 }
 
 async fn a_pod_that_is_deleted_after_its_success_has_succeeded(lab: Lab) -> Result<()> {
@@ -201,16 +283,25 @@ async fn a_pod_that_is_deleted_after_its_success_has_succeeded(lab: Lab) -> Resu
     assert_succeeds_with(&lab, &pod).await
 }
 
-async fn a_job_that_is_deleted_before_its_result_is_recorded_does_not_run_again(lab: Lab) -> Result<()> {
+async fn a_job_that_is_deleted_before_its_result_is_recorded_does_not_run_again(
+    lab: Lab,
+) -> Result<()> {
     let pod = succeed_unobserved(&lab).await?;
     lab.of(JOB).delete("b-x").await?;
-    lab.of(POD).until_all("it is being deleted", |all| all.iter().all(Json::is_terminating)).await?;
+    lab.of(POD)
+        .until_all("it is being deleted", |all| {
+            all.iter().all(Json::is_terminating)
+        })
+        .await?;
     assert_succeeds_with(&lab, &pod).await
 }
 
 /// Creates the batch `b`, and its Jobs as the last release made them.
 async fn create_as_the_last_release(lab: &Lab, template: Value, jobs: Value) -> Result<()> {
-    let batch = lab.of(BATCH).create("b", spec(json!({"template": template, "jobs": jobs}))).await?;
+    let batch = lab
+        .of(BATCH)
+        .create("b", spec(json!({"template": template, "jobs": jobs})))
+        .await?;
     let owner = json!({"apiVersion": BATCH.api_version, "kind": BATCH.name, "name": "b", "uid": batch.uid(), "controller": true});
     for job in jobs.list("") {
         let labels = json!({"radix-batch-name": "b", "radix-batch-job-name": job["name"]});
@@ -222,7 +313,9 @@ async fn create_as_the_last_release(lab: &Lab, template: Value, jobs: Value) -> 
             "metadata": {"labels": labels, "annotations": {"drover.dev/restart": ""}, "ownerReferences": [owner]},
             "spec": {"backoffLimit": backoff_limit, "podReplacementPolicy": "Failed", "template": template},
         });
-        lab.of(JOB).create(&format!("b-{}", job.text("/name")), made).await?;
+        lab.of(JOB)
+            .create(&format!("b-{}", job.text("/name")), made)
+            .await?;
     }
     Ok(())
 }
@@ -230,79 +323,138 @@ async fn create_as_the_last_release(lab: &Lab, template: Value, jobs: Value) -> 
 async fn a_job_of_the_last_release_is_replaced_despite_a_misspelt_field(lab: Lab) -> Result<()> {
     let mut misspelt = running("exit 0");
     misspelt["spec"]["containers"][0]["comand"] = json!(["true"]);
-    create_as_the_last_release(&lab, misspelt, json!([{"name": "x", "safeToRestart": true}])).await?;
+    create_as_the_last_release(
+        &lab,
+        misspelt,
+        json!([{"name": "x", "safeToRestart": true}]),
+    )
+    .await?;
     let pod = running_pod(&lab, "x").await?;
     let _controller = lab.start(Batch).await?;
-    lab.of(BATCH).until("b", "is taken over", |b| phases(b) == ["Running"]).await?;
+    lab.of(BATCH)
+        .until("b", "is taken over", |b| phases(b) == ["Running"])
+        .await?;
     evict(&lab, &pod).await?;
-    let done = lab.of(BATCH).until("b", "has a verdict", |b| b.is("Stalled") || b.is("Finished")).await?;
-    assert!(done.is("Complete") && entry(&done, "x").list("/podStatuses").len() == 2, "{done}");
+    let done = lab
+        .of(BATCH)
+        .until("b", "has a verdict", |b| {
+            b.is("Stalled") || b.is("Finished")
+        })
+        .await?;
+    assert!(
+        done.is("Complete") && entry(&done, "x").list("/podStatuses").len() == 2,
+        "{done}"
+    );
     Ok(())
 }
 
 async fn a_job_of_the_last_release_does_not_succeed_by_an_eviction(lab: Lab) -> Result<()> {
-    let jobs = json!([{"name": "before"}, {"name": "after"}, {"name": "retried", "backoffLimit": 1}]);
+    let jobs =
+        json!([{"name": "before"}, {"name": "after"}, {"name": "retried", "backoffLimit": 1}]);
     create_as_the_last_release(&lab, idle(), jobs).await?;
-    let (after, retried) = (running_pod(&lab, "after").await?, running_pod(&lab, "retried").await?);
+    let (after, retried) = (
+        running_pod(&lab, "after").await?,
+        running_pod(&lab, "retried").await?,
+    );
     let before = running_pod(&lab, "before").await?;
     evict(&lab, &before).await?;
     lab.of(POD).until_gone(before.name()).await?;
 
     let mut controller = lab.start(Batch).await?;
-    lab.of(BATCH).until("b", "is taken over", |b| phases(b).ends_with(&["Running"; 2])).await?;
+    lab.of(BATCH)
+        .until("b", "is taken over", |b| {
+            phases(b).ends_with(&["Running"; 2])
+        })
+        .await?;
     controller.stop().await?;
     evict(&lab, &after).await?;
     evict(&lab, &retried).await?;
     lab.of(JOB)
-        .until_all("Kubernetes takes all for complete", |all| all.iter().all(|job| job.is("Complete")))
+        .until_all("Kubernetes takes all for complete", |all| {
+            all.iter().all(|job| job.is("Complete"))
+        })
         .await?;
 
     let _controller = lab.start(Batch).await?;
     let ended = until_all_have_reacted(&lab).await?;
     assert_eq!(phases(&ended), ["Failed", "Failed", "Running"]);
-    assert_eq!(["before", "after"].map(|job| entry(&ended, job).text("/reason")), ["ResultUnknown", EVICTED]);
+    assert_eq!(
+        ["before", "after"].map(|job| entry(&ended, job).text("/reason")),
+        ["ResultUnknown", EVICTED]
+    );
     Ok(())
 }
 
 async fn a_preempted_job_says_so(lab: Lab) -> Result<()> {
     let _controller = lab.start(Batch).await?;
-    lab.of(BATCH).create("b", batch(json!([job("x", EXITS_WITH_0)]))).await?;
+    lab.of(BATCH)
+        .create("b", batch(json!([job("x", EXITS_WITH_0)])))
+        .await?;
     let pod = running_pod(&lab, "x").await?;
     // The scheduler's two steps. A real preemption would need a full node, which other tests share.
     let mut conditions = pod.list("/status/conditions").to_vec();
     conditions.push(json!({"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": "to make room", "lastTransitionTime": Timestamp::now().to_string()}));
     lab.of(POD)
-        .patch_subresource(pod.name(), "status", json!({"status": {"conditions": conditions}}))
+        .patch_subresource(
+            pod.name(),
+            "status",
+            json!({"status": {"conditions": conditions}}),
+        )
         .await?;
     lab.of(POD).delete(pod.name()).await?;
     let done = lab.of(BATCH).until_is("b", "Finished").await?;
-    assert_eq!((phases(&done), entry(&done, "x").text("/reason")), (vec!["Failed"], "PreemptionByScheduler"));
-    assert!(entry(&done, "x").text("/message").contains("to make room"), "{done}");
+    assert_eq!(
+        (phases(&done), entry(&done, "x").text("/reason")),
+        (vec!["Failed"], "PreemptionByScheduler")
+    );
+    assert!(
+        entry(&done, "x").text("/message").contains("to make room"),
+        "{done}"
+    );
     Ok(())
 }
 
 async fn no_pod_outlives_its_batch(lab: Lab) -> Result<()> {
     let mut controller = lab.start(Batch).await?;
     for name in ["attended", "unattended", "recreated"] {
-        lab.of(BATCH).create(name, batch(json!([job(name, IDLE)]))).await?;
+        lab.of(BATCH)
+            .create(name, batch(json!([job(name, IDLE)])))
+            .await?;
         running_pod(&lab, name).await?;
     }
     lab.of(BATCH).delete("attended").await?;
-    lab.of(POD).until_all("two are left", |all| all.len() == 2).await?;
+    lab.of(POD)
+        .until_all("two are left", |all| all.len() == 2)
+        .await?;
     controller.stop().await?;
     lab.of(BATCH).delete("unattended").await?;
     lab.of(BATCH).delete("recreated").await?;
-    lab.of(BATCH).create("recreated", batch(json!([{"name": "recreated", "stop": true}]))).await?;
+    lab.of(BATCH)
+        .create(
+            "recreated",
+            batch(json!([{"name": "recreated", "stop": true}])),
+        )
+        .await?;
     let _controller = lab.start(Batch).await?;
-    lab.of(POD).until_all("none is left", <[Value]>::is_empty).await.map(drop)
+    lab.of(POD)
+        .until_all("none is left", <[Value]>::is_empty)
+        .await
+        .map(drop)
 }
 
-async fn an_evicted_job_runs_again_on_a_crd_that_drops_drovers_status_fields(lab: Lab) -> Result<()> {
+async fn an_evicted_job_runs_again_on_a_crd_that_drops_drovers_status_fields(
+    lab: Lab,
+) -> Result<()> {
     let client = lab.cluster.client();
     let mut crd = manifests::read(&root().join("crds/batch/radixbatches.yaml"))?.remove(0);
-    let status = crd.pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties");
+    let status =
+        crd.pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties");
     let drovers = ["conditions", "counts", "reopenTime"];
-    status.unwrap().as_object_mut().unwrap().retain(|field, _| !drovers.contains(&&**field));
+    status
+        .unwrap()
+        .as_object_mut()
+        .unwrap()
+        .retain(|field, _| !drovers.contains(&&**field));
     let file = lab.cluster.directory().join("pruning-crd.yaml");
     std::fs::write(&file, crd.to_string())?;
     manifests::install_crds(&client, &file).await?;
@@ -312,11 +464,17 @@ async fn an_evicted_job_runs_again_on_a_crd_that_drops_drovers_status_fields(lab
     deployment["spec"]["jobs"][0]["safeToRestart"] = json!(true);
     lab.of(RADIX_DEPLOYMENT).create("d", deployment).await?;
     lab.of(BATCH)
-        .create("b", referring(json!([{"name": "x"}, {"name": "y", "safeToRestart": false}])))
+        .create(
+            "b",
+            referring(json!([{"name": "x"}, {"name": "y", "safeToRestart": false}])),
+        )
         .await?;
     for job in ["x", "y"] {
         evict(&lab, &running_pod(&lab, job).await?).await?;
     }
-    assert_eq!(phases(&until_all_have_reacted(&lab).await?), ["Running", "Failed"]);
+    assert_eq!(
+        phases(&until_all_have_reacted(&lab).await?),
+        ["Running", "Failed"]
+    );
     Ok(())
 }

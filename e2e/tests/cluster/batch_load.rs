@@ -16,27 +16,57 @@ const JOBS: usize = 500;
 async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     // With one worker, only the limit on a pass lets another batch in.
-    let controller = lab.start_with(Batch, &["--max-concurrent-reconciles=1"]).await?;
+    let controller = lab
+        .start_with(Batch, &["--max-concurrent-reconciles=1"])
+        .await?;
     let batches = lab.of(BATCH);
-    lab.of(RADIX_DEPLOYMENT).create("d", deployment("exit 0")).await?;
-    batches.create("small", batch(json!([job("x", IDLE)]))).await?;
-    batches.until("small", "runs", |small| phases(small) == ["Running"]).await?;
+    lab.of(RADIX_DEPLOYMENT)
+        .create("d", deployment("exit 0"))
+        .await?;
+    batches
+        .create("small", batch(json!([job("x", IDLE)])))
+        .await?;
+    batches
+        .until("small", "runs", |small| phases(small) == ["Running"])
+        .await?;
     let mut jobs = lab.of(JOB).history().await?;
 
-    batches.create("b", referring((0..JOBS).map(|n| json!({"name": format!("j{n}")})).collect())).await?;
+    batches
+        .create(
+            "b",
+            referring(
+                (0..JOBS)
+                    .map(|n| json!({"name": format!("j{n}")}))
+                    .collect(),
+            ),
+        )
+        .await?;
     jobs.until("it has begun", |all| all.len() > 1).await?;
     drop(jobs);
-    batches.patch("small", spec(json!({"jobs": [{"name": "x", "stop": true}]}))).await?;
+    batches
+        .patch(
+            "small",
+            spec(json!({"jobs": [{"name": "x", "stop": true}]})),
+        )
+        .await?;
     // Watching 500 Jobs through all their versions would cost this test more than the controller.
     // In stages, so that a busy machine fails it only if it stands still.
     for stage in (1..=10).map(|tenths| JOBS * tenths / 10) {
         let is_reached = || async {
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
-            Ok((writes.iter().filter(|write| write.starts_with("patch jobs b-")).count() >= stage)
+            Ok((writes
+                .iter()
+                .filter(|write| write.starts_with("patch jobs b-"))
+                .count()
+                >= stage)
                 .then_some(()))
         };
-        poll(&format!("{stage} Jobs to be given their expiry"), is_reached).await?;
+        poll(
+            &format!("{stage} Jobs to be given their expiry"),
+            is_reached,
+        )
+        .await?;
     }
     let has_its_pod = |entry: &Value| entry.text("/podStatuses/0/phase") == "Succeeded";
     batches
@@ -46,7 +76,9 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
         .await?;
     let is_released = || async {
         let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
-        let releases = writes.iter().filter(|write| write.starts_with("patch pods b-"));
+        let releases = writes
+            .iter()
+            .filter(|write| write.starts_with("patch pods b-"));
         Ok((releases.count() >= JOBS).then_some(()))
     };
     poll("each pod to lose its finalizer", is_released).await?;
@@ -60,24 +92,33 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
             .map(|(at, _)| at.parse().unwrap())
             .collect()
     };
-    let (creates, stops, statuses) =
-        (times("create jobs b-"), times("delete jobs small-x 200"), times("patch radixbatches/status b "));
+    let (creates, stops, statuses) = (
+        times("create jobs b-"),
+        times("delete jobs small-x 200"),
+        times("patch radixbatches/status b "),
+    );
     assert_eq!((creates.len(), times("patch jobs b-").len()), (JOBS, JOBS));
-    let releases =
-        requests.iter().filter(|(_, line)| line.starts_with("patch pods b-") && line.ends_with(" 200"));
+    let releases = requests
+        .iter()
+        .filter(|(_, line)| line.starts_with("patch pods b-") && line.ends_with(" 200"));
     assert_eq!(releases.count(), JOBS);
     assert!(
         times("get ").len() + times("list ").len() < 20,
         "{:?}",
-        requests.iter().filter(|(_, line)| line.starts_with("get ")).collect::<Vec<_>>()
+        requests
+            .iter()
+            .filter(|(_, line)| line.starts_with("get "))
+            .collect::<Vec<_>>()
     );
     assert!(
         creates.iter().filter(|at| **at > stops[0]).count() >= 100,
         "the stop waited for the whole start"
     );
     // A change of the batch's own phase does not wait for its turn, and there are two.
-    let hurried =
-        statuses.windows(2).filter(|pair| pair[1].duration_since(pair[0]).as_millis() < 250).count();
+    let hurried = statuses
+        .windows(2)
+        .filter(|pair| pair[1].duration_since(pair[0]).as_millis() < 250)
+        .count();
     assert!(hurried <= 2, "{statuses:?}");
     Ok(())
 }

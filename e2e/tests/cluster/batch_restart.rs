@@ -29,16 +29,29 @@ async fn set_jobs(lab: &Lab, jobs: Value) -> Result<Value> {
 
 async fn a_corrected_image_and_a_restart_recover_a_job(lab: Lab) -> Result<()> {
     let _controller = lab.start(Batch).await?;
-    lab.of(BATCH).create("b", batch(json!([{"name": "x", "image": images::MISSING}]))).await?;
+    lab.of(BATCH)
+        .create("b", batch(json!([{"name": "x", "image": images::MISSING}])))
+        .await?;
     let says_why = |b: &Value| {
-        b.text("/status/jobStatuses/0/podStatuses/0/reason") == "ImagePullBackOff" && phases(b) == ["Active"]
+        b.text("/status/jobStatuses/0/podStatuses/0/reason") == "ImagePullBackOff"
+            && phases(b) == ["Active"]
     };
-    let stuck = lab.of(BATCH).until("b", "says why it is stuck", says_why).await?;
-    assert_eq!(stuck.text("/status/jobStatuses/0/podStatuses/0/phase"), "Pending");
+    let stuck = lab
+        .of(BATCH)
+        .until("b", "says why it is stuck", says_why)
+        .await?;
+    assert_eq!(
+        stuck.text("/status/jobStatuses/0/podStatuses/0/phase"),
+        "Pending"
+    );
     set_jobs(&lab, json!([{"name": "x", "restart": "1"}])).await?;
-    let has_run =
-        |b: &Value| b.is("Complete") && b.text("/status/jobStatuses/0/podStatuses/0/image") == images::NEW;
-    lab.of(BATCH).until("b", "has run the new image", has_run).await.map(drop)
+    let has_run = |b: &Value| {
+        b.is("Complete") && b.text("/status/jobStatuses/0/podStatuses/0/image") == images::NEW
+    };
+    lab.of(BATCH)
+        .until("b", "has run the new image", has_run)
+        .await
+        .map(drop)
 }
 
 async fn a_new_run_waits_for_the_old_pod(lab: Lab) -> Result<()> {
@@ -47,28 +60,47 @@ async fn a_new_run_waits_for_the_old_pod(lab: Lab) -> Result<()> {
     let mut slow = batch(json!([job("x", "sleep inf")]));
     slow["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = json!(5);
     lab.of(BATCH).create("b", slow).await?;
-    lab.of(BATCH).until("b", "runs", |b| phases(b) == ["Running"]).await?;
+    lab.of(BATCH)
+        .until("b", "runs", |b| phases(b) == ["Running"])
+        .await?;
     let (mut pods, mut batches) = (lab.of(POD).history().await?, lab.of(BATCH).history().await?);
     let old = pods.latest().remove(0);
     set_jobs(&lab, json!([{"name": "x", "restart": "1"}])).await?;
 
     for state in pods
-        .until("the new one has run", |all| all.iter().any(|pod| pod.text("/status/phase") == "Succeeded"))
+        .until("the new one has run", |all| {
+            all.iter()
+                .any(|pod| pod.text("/status/phase") == "Succeeded")
+        })
         .await?
     {
         assert!(
-            state.iter().filter(|pod| !["Failed", "Succeeded"].contains(&pod.text("/status/phase"))).count()
+            state
+                .iter()
+                .filter(|pod| !["Failed", "Succeeded"].contains(&pod.text("/status/phase")))
+                .count()
                 <= 1
         );
     }
-    let states = batches.until("it is complete", |all| all[0].is("Complete")).await?.concat();
+    let states = batches
+        .until("it is complete", |all| all[0].is("Complete"))
+        .await?
+        .concat();
     let new_run: Vec<_> = states
         .iter()
         .map(|b| b.at("/status/jobStatuses/0"))
         .filter(|entry| entry["restart"] == "1")
         .collect();
-    assert!(new_run.iter().all(|entry| !entry["podStatuses"].to_string().contains(old.name()) && entry["phase"] != "Failed"));
-    assert!(new_run.iter().any(|entry| entry["reason"] == "PreviousRunEnding"), "{new_run:?}");
+    assert!(new_run.iter().all(
+        |entry| !entry["podStatuses"].to_string().contains(old.name())
+            && entry["phase"] != "Failed"
+    ));
+    assert!(
+        new_run
+            .iter()
+            .any(|entry| entry["reason"] == "PreviousRunEnding"),
+        "{new_run:?}"
+    );
     Ok(())
 }
 
@@ -89,8 +121,18 @@ async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
         .zip(JOBS..)
         .chain([(Fault::KillAfter, JOBS + 4)]);
     for (runs, restart) in [(1, ""), (2, "t1"), (2, "t1"), (3, "t2")] {
-        if runs == 2 && !proxy.requests().iter().any(|request| request.fault.is_some()) {
-            proxy.schedule(&faults.clone().map(|(fault, write)| (write, fault)).collect::<Vec<_>>());
+        if runs == 2
+            && !proxy
+                .requests()
+                .iter()
+                .any(|request| request.fault.is_some())
+        {
+            proxy.schedule(
+                &faults
+                    .clone()
+                    .map(|(fault, write)| (write, fault))
+                    .collect::<Vec<_>>(),
+            );
             set_jobs(&lab, jobs(restart)).await?;
             controller.exit().await?;
             controller = proxy.spawn(Batch, &[])?;
@@ -109,10 +151,15 @@ async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
                 && job.at("/spec/ttlSecondsAfterFinished").is_number()
         };
         let seen = history
-            .until("all may expire", |all| all.len() == JOBS && all.iter().all(is_over))
+            .until("all may expire", |all| {
+                all.len() == JOBS && all.iter().all(is_over)
+            })
             .await?
             .concat();
-        assert_eq!(seen.iter().map(Json::uid).collect::<HashSet<_>>().len(), runs * JOBS);
+        assert_eq!(
+            seen.iter().map(Json::uid).collect::<HashSet<_>>().len(),
+            runs * JOBS
+        );
         controller.until_idle(1.0).await?;
     }
     let met: Vec<_> = proxy
@@ -121,7 +168,10 @@ async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
         .filter(|request| request.fault.is_some())
         .map(|request| request.resource().to_owned())
         .collect();
-    assert_eq!(met, ["radixbatches", "radixbatches", "radixbatches", "jobs"]);
+    assert_eq!(
+        met,
+        ["radixbatches", "radixbatches", "radixbatches", "jobs"]
+    );
     Ok(())
 }
 
@@ -129,7 +179,9 @@ async fn a_stop_that_beats_the_job_watch_leaves_nothing(lab: Lab) -> Result<()> 
     let proxy = Proxy::start(&lab).await?;
     proxy.schedule(&[(0, Fault::HoldWatch("jobs"))]);
     let _controller = proxy.spawn(Batch, &[])?;
-    lab.of(BATCH).create("b", batch(json!([job("x", IDLE)]))).await?;
+    lab.of(BATCH)
+        .create("b", batch(json!([job("x", IDLE)])))
+        .await?;
     lab.of(JOB).until("b-x", "exists", |_| true).await?;
     set_jobs(&lab, json!([{"name": "x", "stop": true}])).await?;
     let stopped = lab.of(BATCH).until_is("b", "Finished").await?;
@@ -138,16 +190,24 @@ async fn a_stop_that_beats_the_job_watch_leaves_nothing(lab: Lab) -> Result<()> 
         "{stopped}"
     );
     lab.of(JOB).until_gone("b-x").await?;
-    lab.of(POD).until_all("none is left", <[Value]>::is_empty).await.map(drop)
+    lab.of(POD)
+        .until_all("none is left", <[Value]>::is_empty)
+        .await
+        .map(drop)
 }
 
 async fn the_example_fails_until_its_one_bad_job_is_restarted(lab: Lab) -> Result<()> {
     let _controller = lab.start(Batch).await?;
     let mut history = lab.of(POD).history().await?;
-    lab.apply(manifests::read(&root().join("examples/batch-restart.yaml"))?).await?;
+    lab.apply(manifests::read(
+        &root().join("examples/batch-restart.yaml"),
+    )?)
+    .await?;
     let kubectl = |args: &[&str]| {
         let mut command = tokio::process::Command::new(lab.cluster.kubectl().unwrap());
-        command.env("KUBECONFIG", lab.cluster.kubeconfig()).env("HOME", lab.cluster.directory());
+        command
+            .env("KUBECONFIG", lab.cluster.kubeconfig())
+            .env("HOME", lab.cluster.directory());
         command
             .args(["--namespace", &lab.namespace])
             .args(args)
@@ -155,34 +215,74 @@ async fn the_example_fails_until_its_one_bad_job_is_restarted(lab: Lab) -> Resul
             .kill_on_drop(true)
             .spawn()
     };
-    let mut waiting = kubectl(&["wait", "--for=condition=Complete", "--timeout=5m", "radixbatch/halves"])?;
+    let mut waiting = kubectl(&[
+        "wait",
+        "--for=condition=Complete",
+        "--timeout=5m",
+        "radixbatch/halves",
+    ])?;
 
     let failed = lab.of(BATCH).until_is("halves", "Failed").await?;
     let before = lab.of(JOB).all().await?;
     assert_eq!(
-        (phases(&failed)[12], failed.at("/status/counts/succeeded"), waiting.try_wait()?),
+        (
+            phases(&failed)[12],
+            failed.at("/status/counts/succeeded"),
+            waiting.try_wait()?
+        ),
         ("Failed", &json!(19), None)
     );
-    let table = String::from_utf8(kubectl(&["get", "radixbatches"])?.wait_with_output().await?.stdout)?;
+    let table = String::from_utf8(
+        kubectl(&["get", "radixbatches"])?
+            .wait_with_output()
+            .await?
+            .stdout,
+    )?;
     assert!(
-        table.split_whitespace().collect::<Vec<_>>().join(" ").contains("halves Completed 0 0 0 19 1 0"),
+        table
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
+            .contains("halves Completed 0 0 0 19 1 0"),
         "{table}"
     );
 
     let again = r#"[{"op": "add", "path": "/spec/jobs/12/payload", "value": "26"}, {"op": "add", "path": "/spec/jobs/12/restart", "value": "1"}]"#;
-    assert!(kubectl(&["patch", "radixbatch", "halves", "--type=json", "-p", again])?.wait().await?.success());
+    assert!(
+        kubectl(&["patch", "radixbatch", "halves", "--type=json", "-p", again])?
+            .wait()
+            .await?
+            .success()
+    );
     assert!(waiting.wait().await?.success());
     let after = lab.of(JOB).all().await?;
-    assert_eq!(after.iter().zip(&before).filter(|(new, old)| new.uid() != old.uid()).count(), 1);
+    assert_eq!(
+        after
+            .iter()
+            .zip(&before)
+            .filter(|(new, old)| new.uid() != old.uid())
+            .count(),
+        1
+    );
     let has_succeeded = |pod: &Value| pod.text("/status/phase") == "Succeeded";
     let states = history
-        .until("all have succeeded", |all| all.iter().filter(|pod| has_succeeded(pod)).count() == 20)
+        .until("all have succeeded", |all| {
+            all.iter().filter(|pod| has_succeeded(pod)).count() == 20
+        })
         .await?;
     let running = |state: &Vec<Value>| {
-        state.iter().filter(|pod| !has_succeeded(pod) && pod.text("/status/phase") != "Failed").count()
+        state
+            .iter()
+            .filter(|pod| !has_succeeded(pod) && pod.text("/status/phase") != "Failed")
+            .count()
     };
     assert_eq!(states.iter().map(running).max(), Some(4));
-    for (pod, half) in history.latest().iter().filter(|pod| has_succeeded(pod)).zip(1..) {
+    for (pod, half) in history
+        .latest()
+        .iter()
+        .filter(|pod| has_succeeded(pod))
+        .zip(1..)
+    {
         assert_eq!(lab.first_line(pod.name()).await?, half.to_string());
     }
     Ok(())

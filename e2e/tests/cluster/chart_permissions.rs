@@ -23,7 +23,8 @@ async fn the_sandbox_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<(
         "pool::restarts_a_pod_for_each_tenant_or_deletes_it",
         "pause::pool_pods_come_back_with_exactly_their_files",
     ];
-    let values = json!({"allowExec": true, "profilesNamespace": "any", "snapshots": {"registry": "any"}});
+    let values =
+        json!({"allowExec": true, "profilesNamespace": "any", "snapshots": {"registry": "any"}});
     check(&lab, Binary::Sandbox, values, &tests).await
 }
 
@@ -63,16 +64,32 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
             .iter()
             .find(|case| case.name == *name)
             .with_context(|| format!("there is no test {name}"))?;
-        let lab = Lab { uses_charts: true, ..Lab::create(lab.cluster.clone(), lab.binaries.clone()).await? };
-        (case.run)(lab.clone()).await.with_context(|| format!("{name}{}", lab.controller_logs()))?;
+        let lab = Lab {
+            uses_charts: true,
+            ..Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?
+        };
+        (case.run)(lab.clone())
+            .await
+            .with_context(|| format!("{name}{}", lab.controller_logs()))?;
         lab.remove().await
     };
-    stream::iter(tests).map(run).buffer_unordered(2).try_collect::<()>().await?;
+    stream::iter(tests)
+        .map(run)
+        .buffer_unordered(2)
+        .try_collect::<()>()
+        .await?;
 
-    let account = format!("system:serviceaccount:{}:{}-", charts::NAMESPACE, binary.name());
+    let account = format!(
+        "system:serviceaccount:{}:{}-",
+        charts::NAMESPACE,
+        binary.name()
+    );
     let log = fs::read_to_string(lab.cluster.audit_log().unwrap())?;
-    let requests: Vec<Value> =
-        log.lines().filter(|line| line.contains(&account)).flat_map(serde_json::from_str).collect();
+    let requests: Vec<Value> = log
+        .lines()
+        .filter(|line| line.contains(&account))
+        .flat_map(serde_json::from_str)
+        .collect();
     let permission = |request: &Value| {
         let [group, resource, subresource] = ["apiGroup", "resource", "subresource"]
             .map(|key| request["objectRef"].text(&format!("/{key}")).to_owned());
@@ -82,33 +99,59 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
             format!("{resource}/{subresource}").trim_end_matches('/')
         )
     };
-    let is_refused = |request: &&Value| request["annotations"]["authorization.k8s.io/decision"] != "allow";
-    assert_eq!(requests.iter().filter(is_refused).map(permission).collect::<Vec<_>>(), [""; 0], "refused");
+    let is_refused =
+        |request: &&Value| request["annotations"]["authorization.k8s.io/decision"] != "allow";
+    assert_eq!(
+        requests
+            .iter()
+            .filter(is_refused)
+            .map(permission)
+            .collect::<Vec<_>>(),
+        [""; 0],
+        "refused"
+    );
 
     let used: BTreeSet<_> = requests.iter().map(permission).collect();
     // A get follows a conflict, and shows no more than a list. From Kubernetes 1.35, a WebSocket is also a create.
     let is_used = |granted: &String| {
-        let equivalent = granted.replace("get ", "list ").replace("create /pods/exec", "get /pods/exec");
+        let equivalent = granted
+            .replace("get ", "list ")
+            .replace("create /pods/exec", "get /pods/exec");
         used.contains(granted) || used.contains(&equivalent)
     };
-    let unused: Vec<_> =
-        granted(lab, binary, values).await?.into_iter().filter(|granted| !is_used(granted)).collect();
+    let unused: Vec<_> = granted(lab, binary, values)
+        .await?
+        .into_iter()
+        .filter(|granted| !is_used(granted))
+        .collect();
     assert_eq!(unused, [""; 0], "never used");
     Ok(())
 }
 
 async fn granted(lab: &Lab, binary: Binary, mut values: Value) -> Result<BTreeSet<String>> {
     values["rbac"] = json!({"aggregateTo": {"view": false}});
-    let rendered =
-        charts::helm(&lab.cluster, &["template", &format!("charts/{}", binary.name())], &values).await?;
+    let rendered = charts::helm(
+        &lab.cluster,
+        &["template", &format!("charts/{}", binary.name())],
+        &values,
+    )
+    .await?;
     let mut granted = BTreeSet::new();
-    for rule in manifests::parse(&rendered)?.iter().flat_map(|object| object.list("/rules")) {
+    for rule in manifests::parse(&rendered)?
+        .iter()
+        .flat_map(|object| object.list("/rules"))
+    {
         for (resource, verb) in rule
             .list("/resources")
             .iter()
             .flat_map(|resource| rule.list("/verbs").iter().map(move |verb| (resource, verb)))
         {
-            granted.insert(format!("{} {}/{}", verb.text(""), rule.text("/apiGroups/0"), resource.text("")));
+            granted.insert(format!(
+                "{} {}/{}",
+                verb.text(""),
+                rule.text("/apiGroups/0"),
+                resource.text("")
+            ));
         }
     }
     assert!(granted.contains("create events.k8s.io/events"));

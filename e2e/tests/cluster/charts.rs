@@ -38,8 +38,18 @@ fn chart(binary: Binary) -> String {
 
 pub async fn render(lab: &Lab, binary: Binary, values: &Value) -> Result<Vec<Value>> {
     manifests::parse(
-        &helm(&lab.cluster, &["template", binary.name(), &chart(binary), "--namespace", NAMESPACE], values)
-            .await?,
+        &helm(
+            &lab.cluster,
+            &[
+                "template",
+                binary.name(),
+                &chart(binary),
+                "--namespace",
+                NAMESPACE,
+            ],
+            values,
+        )
+        .await?,
     )
 }
 
@@ -47,19 +57,29 @@ async fn each_chart_passes_the_lint_and_holds_its_crds_unchanged(lab: Lab) -> Re
     for binary in Binary::ALL {
         helm(&lab.cluster, &["lint", &chart(binary)], &Value::Null).await?;
         let metadata = manifests::read(&charts::path(binary).join("Chart.yaml"))?.remove(0);
-        assert_eq!([&metadata["version"], &metadata["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+        assert_eq!(
+            [&metadata["version"], &metadata["appVersion"]],
+            [env!("CARGO_PKG_VERSION"); 2]
+        );
         let specs = |objects: Vec<Value>| {
             objects
                 .into_iter()
                 .filter(|it| it["kind"] == CRD.name)
-                .map(|crd| serde_json::from_value::<CustomResourceDefinition>(crd).unwrap().spec)
+                .map(|crd| {
+                    serde_json::from_value::<CustomResourceDefinition>(crd)
+                        .unwrap()
+                        .spec
+                })
                 .collect::<Vec<_>>()
         };
         assert_eq!(
             specs(render(&lab, binary, &Value::Null).await?),
             specs(manifests::read(&root().join("crds").join(binary.topic()))?)
         );
-        assert_eq!(specs(render(&lab, binary, &json!({"crds": {"enabled": false}})).await?).len(), 0);
+        assert_eq!(
+            specs(render(&lab, binary, &json!({"crds": {"enabled": false}})).await?).len(),
+            0
+        );
     }
     Ok(())
 }
@@ -69,17 +89,37 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
         (json!({"replica": 2}), "replica"),
         (json!({"log": {"level": "loud"}}), "level"),
         (json!({"watchNamespace": "a,b"}), "watchNamespace"),
-        (json!({"replicas": 2, "leaderElection": false}), "needs leaderElection"),
-        (json!({"serviceAccount": {"create": false}}), "serviceAccount.name"),
+        (
+            json!({"replicas": 2, "leaderElection": false}),
+            "needs leaderElection",
+        ),
+        (
+            json!({"serviceAccount": {"create": false}}),
+            "serviceAccount.name",
+        ),
         (json!({"fullnameOverride": "1.x"}), "cannot name a Service"),
     ] {
-        let error = render(&lab, Binary::Batch, &values).await.unwrap_err().to_string();
+        let error = render(&lab, Binary::Batch, &values)
+            .await
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(name), "{error}");
     }
     let selector = "tier in (a,b),!x # \"y\": z";
-    let objects = render(&lab, Binary::Batch, &json!({"watchLabelSelector": selector})).await?;
-    let args = objects.iter().flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
-    assert_eq!(args.filter(|arg| **arg == format!("--watch-label-selector={selector}")).count(), 1);
+    let objects = render(
+        &lab,
+        Binary::Batch,
+        &json!({"watchLabelSelector": selector}),
+    )
+    .await?;
+    let args = objects
+        .iter()
+        .flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
+    assert_eq!(
+        args.filter(|arg| **arg == format!("--watch-label-selector={selector}"))
+            .count(),
+        1
+    );
     Ok(())
 }
 
@@ -88,24 +128,51 @@ async fn they_render_without_the_values_that_an_earlier_release_lacked(lab: Lab)
     for registry in ["", "saved.test"] {
         let snapshots = json!({"registry": registry, "allowPublic": null, "jobInSandboxNamespace": null, "jobPodPatch": null});
         assert_eq!(
-            render(&lab, Binary::Sandbox, &json!({"executorKeyNamespace": null, "snapshots": snapshots}))
-                .await?,
-            render(&lab, Binary::Sandbox, &json!({"snapshots": {"registry": registry}})).await?
+            render(
+                &lab,
+                Binary::Sandbox,
+                &json!({"executorKeyNamespace": null, "snapshots": snapshots})
+            )
+            .await?,
+            render(
+                &lab,
+                Binary::Sandbox,
+                &json!({"snapshots": {"registry": registry}})
+            )
+            .await?
         );
     }
     let objects = render(&lab, Binary::CollaSet, &json!({"defaults": null})).await?;
-    let deployment = objects.iter().find(|object| object["kind"] == "Deployment").unwrap();
-    assert!(!deployment.to_string().contains("--default-"), "{deployment}");
+    let deployment = objects
+        .iter()
+        .find(|object| object["kind"] == "Deployment")
+        .unwrap();
+    assert!(
+        !deployment.to_string().contains("--default-"),
+        "{deployment}"
+    );
     Ok(())
 }
 
 async fn one_value_moves_the_executors_keys_and_their_role(lab: Lab) -> Result<()> {
-    for (values, namespace) in [(Value::Null, NAMESPACE), (json!({"executorKeyNamespace": "keys"}), "keys")] {
+    for (values, namespace) in [
+        (Value::Null, NAMESPACE),
+        (json!({"executorKeyNamespace": "keys"}), "keys"),
+    ] {
         let objects = render(&lab, Binary::Sandbox, &values).await?;
-        let mut args = objects.iter().flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
+        let mut args = objects
+            .iter()
+            .flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
         assert!(args.any(|arg| *arg == format!("--executor-key-namespace={namespace}")));
-        let granted = objects.iter().filter(|object| object.name().ends_with(":executor-keys"));
-        assert_eq!(granted.map(|it| it.text("/metadata/namespace")).collect::<Vec<_>>(), [namespace; 2]);
+        let granted = objects
+            .iter()
+            .filter(|object| object.name().ends_with(":executor-keys"));
+        assert_eq!(
+            granted
+                .map(|it| it.text("/metadata/namespace"))
+                .collect::<Vec<_>>(),
+            [namespace; 2]
+        );
     }
     Ok(())
 }
@@ -122,15 +189,27 @@ async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Resul
     for (binary, word, values) in [
         (Binary::Batch, "\"secrets\"", json!({"allowSecrets": true})),
         (Binary::Sandbox, "pods/exec", json!({"allowExec": true})),
-        (Binary::ClaimSet, "aggregate-to-edit", json!({"rbac": {"aggregateTo": {"edit": true}}})),
-        (Binary::CollaSet, "collasets/finalizers", json!({"rbac": {"ownerFinalizers": true}})),
+        (
+            Binary::ClaimSet,
+            "aggregate-to-edit",
+            json!({"rbac": {"aggregateTo": {"edit": true}}}),
+        ),
+        (
+            Binary::CollaSet,
+            "collasets/finalizers",
+            json!({"rbac": {"ownerFinalizers": true}}),
+        ),
     ] {
         for (values, is_granted) in [(Value::Null, false), (values, true)] {
             let mut roles = render(&lab, binary, &values)
                 .await?
                 .into_iter()
                 .filter(|it| it.text("/kind").ends_with("Role"));
-            assert_eq!(roles.any(|role| role.to_string().contains(word)), is_granted, "{word}");
+            assert_eq!(
+                roles.any(|role| role.to_string().contains(word)),
+                is_granted,
+                "{word}"
+            );
         }
         let tenant = json!({"watchNamespace": "a", "crds": {"enabled": false}, "rbac": {"aggregateTo": {"view": false}}});
         assert!(
@@ -147,10 +226,19 @@ fn as_lua(value: &Value) -> String {
     match value {
         Value::Object(fields) => format!(
             "{{{}}}",
-            fields.iter().map(|(key, value)| format!("{key}={},", as_lua(value))).collect::<String>()
+            fields
+                .iter()
+                .map(|(key, value)| format!("{key}={},", as_lua(value)))
+                .collect::<String>()
         ),
         Value::Array(items) => {
-            format!("{{{}}}", items.iter().map(|item| as_lua(item) + ",").collect::<String>())
+            format!(
+                "{{{}}}",
+                items
+                    .iter()
+                    .map(|item| as_lua(item) + ",")
+                    .collect::<String>()
+            )
         }
         scalar => scalar.to_string(),
     }
@@ -163,7 +251,10 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
         rng.shuffle(&mut types);
         let (count, observed) = (rng.usize(..4), [-1, 2, 2, 2][rng.usize(..4)]);
         let condition = |type_: &&str| {
-            let (status, observed) = (["True", "False"][rng.usize(..2)], [1, 2, 2, 2][rng.usize(..4)]);
+            let (status, observed) = (
+                ["True", "False"][rng.usize(..2)],
+                [1, 2, 2, 2][rng.usize(..4)],
+            );
             json!({"type": type_, "status": status, "message": format!("of {type_}"), "observedGeneration": observed})
         };
         let conditions: Vec<_> = types[..count].iter().map(condition).collect();
@@ -178,7 +269,8 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
     ];
     for (type_, phase, code) in batches_with_no_conditions {
         let jobs = json!([{"phase": "Succeeded"}, {"phase": phase}]);
-        let status = json!({"observedGeneration": 2, "condition": {"type": type_}, "jobStatuses": jobs});
+        let status =
+            json!({"observedGeneration": 2, "condition": {"type": type_}, "jobStatuses": jobs});
         let batch = json!({"apiVersion": "radix.equinor.com/v1", "kind": "RadixBatch", "metadata": {"generation": 2}, "status": status});
         assert_eq!(health::assess(&batch).unwrap().status, code);
         objects.push(batch);
@@ -191,30 +283,59 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
     let file = lab.cluster.directory().join("health-test.lua");
     fs::write(&file, program)?;
     let mut lua = tokio::process::Command::new(drover_cluster::program("lua5.1", "lua5.1").await?);
-    let output = lua.arg(file).arg(root().join("charts/common/health.lua")).output().await?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let output = lua
+        .arg(file)
+        .arg(root().join("charts/common/health.lua"))
+        .output()
+        .await?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     let expected = objects
         .iter()
         .map(|object| health::assess(object).unwrap())
         .map(|it| format!("{:?} {}", it.status, it.message));
-    assert_eq!(String::from_utf8(output.stdout)?.lines().collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+    assert_eq!(
+        String::from_utf8(output.stdout)?
+            .lines()
+            .collect::<Vec<_>>(),
+        expected.collect::<Vec<_>>()
+    );
     Ok(())
 }
 
-async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(lab: Lab) -> Result<()> {
-    let (registry, image) =
-        (Registry::start(&lab).await?, images::ship_stripped(&lab, binaries::EXECUTOR).await?);
+async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(
+    lab: Lab,
+) -> Result<()> {
+    let (registry, image) = (
+        Registry::start(&lab).await?,
+        images::ship_stripped(&lab, binaries::EXECUTOR).await?,
+    );
     let (port, _forwarding) = lab.cluster.forward(registry.port())?;
-    let (name, credentials) = (format!("127.0.0.1:{port}/shipped/executor:1"), tempfile::tempdir()?);
+    let (name, credentials) = (
+        format!("127.0.0.1:{port}/shipped/executor:1"),
+        tempfile::tempdir()?,
+    );
     assert!(image.push(&name, credentials.path(), true).await.is_err());
-    let login = registry.pull_secret().replace(&registry.address(), &format!("127.0.0.1:{port}"));
+    let login = registry
+        .pull_secret()
+        .replace(&registry.address(), &format!("127.0.0.1:{port}"));
     fs::write(credentials.path().join("config.json"), login)?;
     image.push(&name, credentials.path(), true).await?;
-    assert_eq!(images::ship_stripped(&lab, binaries::EXECUTOR).await?.digest(), image.digest());
+    assert_eq!(
+        images::ship_stripped(&lab, binaries::EXECUTOR)
+            .await?
+            .digest(),
+        image.digest()
+    );
 
     let probe = json!({"httpGet": {"path": "/health", "port": 5758}, "periodSeconds": 1});
     let container = json!({"name": "c", "image": format!("shipped/executor@{}", image.digest()), "readinessProbe": probe});
-    lab.of(POD).create("p", json!({"spec": {"containers": [container]}})).await?;
+    lab.of(POD)
+        .create("p", json!({"spec": {"containers": [container]}}))
+        .await?;
     lab.of(POD).until_is("p", "Ready").await?;
     let script = "cp /workspace/server /tmp/copy && /tmp/copy --help >/dev/null && id -u";
     assert_eq!(lab.exec("p", "c", script).await?, "65532");
@@ -223,13 +344,24 @@ async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(
 
 /// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does. Each must stay ready
 /// once it is, which a pool does not: Helm may see a change after its wait has ended, and then fails.
-pub async fn install_and_wait(lab: &Lab, name: &str, objects: &[Value], timeout: &str) -> Result<String> {
+pub async fn install_and_wait(
+    lab: &Lab,
+    name: &str,
+    objects: &[Value],
+    timeout: &str,
+) -> Result<String> {
     let directory = lab.cluster.directory().join("user-chart");
     fs::create_dir_all(directory.join("templates"))?;
-    fs::write(directory.join("Chart.yaml"), "{apiVersion: v2, name: user, version: 1.0.0}")?;
+    fs::write(
+        directory.join("Chart.yaml"),
+        "{apiVersion: v2, name: user, version: 1.0.0}",
+    )?;
     fs::write(
         directory.join("templates/all.yaml"),
-        objects.iter().map(|object| format!("---\n{object}\n")).collect::<String>(),
+        objects
+            .iter()
+            .map(|object| format!("---\n{object}\n"))
+            .collect::<String>(),
     )?;
     let args = [
         "upgrade",
@@ -249,26 +381,49 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
     lab: Lab,
 ) -> Result<()> {
     let deploy = async |binary: Binary, values: Value| {
-        let args =
-            ["upgrade", "--install", binary.name(), &chart(binary), "--namespace", NAMESPACE, "--wait"];
+        let args = [
+            "upgrade",
+            "--install",
+            binary.name(),
+            &chart(binary),
+            "--namespace",
+            NAMESPACE,
+            "--wait",
+        ];
         helm(&lab.cluster, &args, &values).await
     };
     let system = |kind| Objects::new(lab.cluster.client(), NAMESPACE, kind);
-    for binary in [Binary::CollaSet, Binary::Sandbox, Binary::Batch, Binary::ClaimSet] {
+    for binary in [
+        Binary::CollaSet,
+        Binary::Sandbox,
+        Binary::Batch,
+        Binary::ClaimSet,
+    ] {
         charts::prepare(&lab, binary).await?;
         deploy(binary, Value::Null).await?;
         let (kind, name, done) = binary.example();
-        let (awaited, pools): (Vec<_>, _) =
-            manifests::example(binary)?.into_iter().partition(|object| object["kind"] == kind.name);
+        let (awaited, pools): (Vec<_>, _) = manifests::example(binary)?
+            .into_iter()
+            .partition(|object| object["kind"] == kind.name);
         lab.apply(pools).await?;
         install_and_wait(&lab, binary.topic(), &awaited, "2m").await?;
-        assert!(lab.of(kind).get(name).await?.is(done), "Helm has not waited for the {}", kind.name);
+        assert!(
+            lab.of(kind).get(name).await?.is(done),
+            "Helm has not waited for the {}",
+            kind.name
+        );
     }
     let mut broken = manifests::example(Binary::CollaSet)?;
     broken[0]["spec"]["template"]["spec"]["containers"] = collasets::on(MISSING);
     broken[0]["metadata"]["name"] = json!("broken");
-    let error = install_and_wait(&lab, "broken", &broken, "5s").await.unwrap_err().to_string();
-    assert!(error.contains("not ready") && error.contains("broken"), "{error}");
+    let error = install_and_wait(&lab, "broken", &broken, "5s")
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("not ready") && error.contains("broken"),
+        "{error}"
+    );
     lab.of(COLLASET).delete("broken").await?;
     lab.of(COLLASET).until_gone("broken").await?;
 
@@ -276,10 +431,19 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
 
     // A CRD that is behind is brought up to date.
     let before = lab.of(POD).all().await?;
-    let crds = kube::Api::<kube::api::DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
+    let crds =
+        kube::Api::<kube::api::DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
     let behind = json!({"spec": {"names": {"shortNames": ["old"]}}});
-    let as_helm = kube::api::PatchParams { field_manager: Some("helm".into()), ..Default::default() };
-    crds.patch("collasets.apps.kusionstack.io", &as_helm, &kube::api::Patch::Merge(behind)).await?;
+    let as_helm = kube::api::PatchParams {
+        field_manager: Some("helm".into()),
+        ..Default::default()
+    };
+    crds.patch(
+        "collasets.apps.kusionstack.io",
+        &as_helm,
+        &kube::api::Patch::Merge(behind),
+    )
+    .await?;
     let args = [
         "upgrade",
         Binary::CollaSet.name(),
@@ -291,17 +455,29 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
     ];
     helm(&lab.cluster, &args, &json!({"replicas": 2})).await?;
     assert_eq!(
-        crds.get("collasets.apps.kusionstack.io").await?.data.at("/spec/names/shortNames"),
+        crds.get("collasets.apps.kusionstack.io")
+            .await?
+            .data
+            .at("/spec/names/shortNames"),
         &json!(["cls"])
     );
     system(DISRUPTION_BUDGET)
-        .until(Binary::CollaSet.name(), "allows one", |budget| budget.at("/status/disruptionsAllowed") == 1)
+        .until(Binary::CollaSet.name(), "allows one", |budget| {
+            budget.at("/status/disruptionsAllowed") == 1
+        })
         .await?;
 
     for binary in Binary::ALL {
-        helm(&lab.cluster, &["uninstall", binary.name(), "--namespace", NAMESPACE], &Value::Null).await?;
+        helm(
+            &lab.cluster,
+            &["uninstall", binary.name(), "--namespace", NAMESPACE],
+            &Value::Null,
+        )
+        .await?;
     }
-    system(POD).until_all("the controllers are gone", <[_]>::is_empty).await?;
+    system(POD)
+        .until_all("the controllers are gone", <[_]>::is_empty)
+        .await?;
     for (kind, name, done) in Binary::ALL.map(Binary::example) {
         assert!(lab.of(kind).get(name).await?.is(done));
     }

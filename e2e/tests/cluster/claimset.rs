@@ -45,7 +45,9 @@ pub fn score(score: &str) -> Value {
 }
 
 pub async fn until_phase(lab: &Lab, pod: &str, phase: &str) -> Result<Value> {
-    lab.of(POD).until(pod, &format!("is {phase}"), |pod| pod.label(PHASE) == phase).await
+    lab.of(POD)
+        .until(pod, &format!("is {phase}"), |pod| pod.label(PHASE) == phase)
+        .await
 }
 
 pub async fn add_pods(lab: &Lab, names: &[&str]) -> Result<()> {
@@ -68,8 +70,11 @@ pub fn held_pods(claims: &[Value]) -> Vec<&str> {
     let holds = |claim: &&Value| {
         matches!(claim.text("/status/phase"), "Bound" | "Outdated") && !claim.is_terminating()
     };
-    let mut pods: Vec<_> =
-        claims.iter().filter(holds).map(|claim| claim.text("/status/store/string")).collect();
+    let mut pods: Vec<_> = claims
+        .iter()
+        .filter(holds)
+        .map(|claim| claim.text("/status/store/string"))
+        .collect();
     pods.sort();
     pods
 }
@@ -92,30 +97,60 @@ async fn each_claim_gets_a_pod_of_its_own(lab: Lab) -> Result<()> {
             ["Bound", claim.name(), "s"]
         );
         assert_eq!(
-            (claim.text("/status/store/string"), claim.at("/spec/nodeName")),
+            (
+                claim.text("/status/store/string"),
+                claim.at("/spec/nodeName")
+            ),
             (pod.name(), pod.at("/spec/nodeName"))
         );
     }
     let set = lab.of(CLAIM_SET).get("s").await?;
-    assert_eq!([set.at("/status/readyReplicas"), set.at("/status/updatedReplicas")], [3, 3]);
-    let listed: Vec<_> = set.list("/status/claims").iter().map(|claim| claim.at("/store/string")).collect();
-    assert_eq!(listed, by_name.iter().map(|claim| claim.at("/spec/podName")).collect::<Vec<_>>());
+    assert_eq!(
+        [
+            set.at("/status/readyReplicas"),
+            set.at("/status/updatedReplicas")
+        ],
+        [3, 3]
+    );
+    let listed: Vec<_> = set
+        .list("/status/claims")
+        .iter()
+        .map(|claim| claim.at("/store/string"))
+        .collect();
+    assert_eq!(
+        listed,
+        by_name
+            .iter()
+            .map(|claim| claim.at("/spec/podName"))
+            .collect::<Vec<_>>()
+    );
     Ok(())
 }
 
 async fn scales_in_while_claims_are_pending(lab: Lab) -> Result<()> {
     let _controller = holding(&lab, &["p1", "p2"]).await?;
     for replicas in [6, 3] {
-        lab.of(CLAIM_SET).patch_subresource("s", "scale", spec(json!({"replicas": replicas}))).await?;
-        let claims = lab.of(CLAIM).until_all("scaled", |all| all.len() == replicas).await?;
+        lab.of(CLAIM_SET)
+            .patch_subresource("s", "scale", spec(json!({"replicas": replicas})))
+            .await?;
+        let claims = lab
+            .of(CLAIM)
+            .until_all("scaled", |all| all.len() == replicas)
+            .await?;
         assert_eq!(held_pods(&claims), ["p1", "p2"]);
     }
     let says_why = |set: &Value| {
         set.at("/status/replicas") == 3
-            && set.condition("Reconciling").text("/message").contains("no ready, idle")
+            && set
+                .condition("Reconciling")
+                .text("/message")
+                .contains("no ready, idle")
     };
     assert_eq!(
-        lab.of(CLAIM_SET).until("s", "says why it waits", says_why).await?.at("/status/readyReplicas"),
+        lab.of(CLAIM_SET)
+            .until("s", "says why it waits", says_why)
+            .await?
+            .at("/status/readyReplicas"),
         2
     );
     add_pods(&lab, &["p3"]).await?;
@@ -126,14 +161,30 @@ async fn replaces_outdated_claims_without_dropping_below_its_replicas(lab: Lab) 
     let _controller = holding(&lab, &["old1", "old2"]).await?;
     let mut history = lab.of(CLAIM).history().await?;
     for pod in ["old1", "old2"] {
-        lab.of(POD).patch(pod, json!({"metadata": {"labels": {"matrixorigin.io/outdated": "y"}}})).await?;
+        lab.of(POD)
+            .patch(
+                pod,
+                json!({"metadata": {"labels": {"matrixorigin.io/outdated": "y"}}}),
+            )
+            .await?;
     }
     history.until("the surge", |all| all.len() == 3).await?;
     add_pods(&lab, &["new1", "new2"]).await?;
-    for claims in history.until("the end", |all| all.len() == 2 && held_pods(all) == ["new1", "new2"]).await?
+    for claims in history
+        .until("the end", |all| {
+            all.len() == 2 && held_pods(all) == ["new1", "new2"]
+        })
+        .await?
     {
         assert!(held_pods(claims).len() >= 2, "{claims:?}");
-        assert!(claims.iter().filter(|claim| !claim.is_terminating()).count() <= 3, "{claims:?}");
+        assert!(
+            claims
+                .iter()
+                .filter(|claim| !claim.is_terminating())
+                .count()
+                <= 3,
+            "{claims:?}"
+        );
     }
     lab.of(CLAIM_SET).until_is("s", "Ready").await.map(drop)
 }
@@ -152,7 +203,9 @@ async fn deletes_the_claim_of_the_cheapest_pod_first(lab: Lab) -> Result<()> {
     }
     let _controller = lab.start(ClaimSet).await?;
     for left in [&["p1", "p3"][..], &["p1"]] {
-        lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": left.len()}))).await?;
+        lab.of(CLAIM_SET)
+            .patch("s", spec(json!({"replicas": left.len()})))
+            .await?;
         until_holds(&lab, left).await?;
     }
     Ok(())
@@ -160,20 +213,37 @@ async fn deletes_the_claim_of_the_cheapest_pod_first(lab: Lab) -> Result<()> {
 
 async fn scales_in_around_a_claim_that_is_moving(lab: Lab) -> Result<()> {
     let _controller = holding(&lab, &["p1", "p2"]).await?;
-    let mover = lab.of(POD).patch("p2", score("1")).await?.label(CLAIMED_BY).to_owned();
+    let mover = lab
+        .of(POD)
+        .patch("p2", score("1"))
+        .await?
+        .label(CLAIMED_BY)
+        .to_owned();
     // By its pod alone, it would be the first to go.
     add_pods(&lab, &["p3"]).await?;
     lab.of(POD)
-        .patch("p3", metadata("annotations", json!({"controller.kubernetes.io/pod-deletion-cost": "-1"})))
+        .patch(
+            "p3",
+            metadata(
+                "annotations",
+                json!({"controller.kubernetes.io/pod-deletion-cost": "-1"}),
+            ),
+        )
         .await?;
     lab.of(CLAIM).patch(&mover, move_from("p2", "p3")).await?;
     until_phase(&lab, "p2", "Draining").await?;
 
-    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 1}))).await?;
-    assert_eq!(until_holds(&lab, &["p3"]).await?[0].name(), mover);
-    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 0}))).await?;
     lab.of(CLAIM_SET)
-        .until("s", "waits", |set| set.condition("Ready")["reason"] == "AwaitingMigration")
+        .patch("s", spec(json!({"replicas": 1})))
+        .await?;
+    assert_eq!(until_holds(&lab, &["p3"]).await?[0].name(), mover);
+    lab.of(CLAIM_SET)
+        .patch("s", spec(json!({"replicas": 0})))
+        .await?;
+    lab.of(CLAIM_SET)
+        .until("s", "waits", |set| {
+            set.condition("Ready")["reason"] == "AwaitingMigration"
+        })
         .await?;
     lab.of(POD).delete("p2").await?;
     until_holds(&lab, &[]).await.map(drop)
@@ -209,12 +279,19 @@ async fn orphans_its_claims_when_told_to_and_another_set_adopts_them(lab: Lab) -
     lab.orphan(CLAIM_SET, "s", CLAIM).await?;
     assert_eq!(names(&claims.all().await?), names(&before));
 
-    let heir = sets.create("t", selecting(1, json!({"matchLabels": {"app": "x"}}))).await?;
+    let heir = sets
+        .create("t", selecting(1, json!({"matchLabels": {"app": "x"}})))
+        .await?;
     sets.until_is("t", "Ready").await?;
     let [after] = claims.all().await?.try_into().unwrap();
-    assert_eq!([after.uid(), after.text("/metadata/ownerReferences/0/uid")], [before[0].uid(), heir.uid()]);
+    assert_eq!(
+        [after.uid(), after.text("/metadata/ownerReferences/0/uid")],
+        [before[0].uid(), heir.uid()]
+    );
     lab.of(POD)
-        .until("p1", "is the new set's", |pod| pod.label("matrixorigin.io/claimset") == "t")
+        .until("p1", "is the new set's", |pod| {
+            pod.label("matrixorigin.io/claimset") == "t"
+        })
         .await
         .map(drop)
 }
@@ -225,11 +302,14 @@ async fn touches_no_claim_but_its_own_whatever_its_selector_matches(lab: Lab) ->
     let mut hand_made = claim();
     hand_made["metadata"] = json!({"labels": {"app": "x"}});
     claims.create("hand-made", hand_made).await?;
-    for (name, selector) in
-        [("absent", Value::Null), ("empty", json!({})), ("wide", json!({"matchLabels": {"app": "x"}}))]
-    {
+    for (name, selector) in [
+        ("absent", Value::Null),
+        ("empty", json!({})),
+        ("wide", json!({"matchLabels": {"app": "x"}})),
+    ] {
         sets.create(name, selecting(1, selector)).await?;
-        sets.until(name, "has a claim", |set| set.at("/status/replicas") == 1).await?;
+        sets.until(name, "has a claim", |set| set.at("/status/replicas") == 1)
+            .await?;
     }
     let before = claims.all().await?;
     assert_eq!(before.len(), 4);
@@ -247,13 +327,22 @@ async fn makes_and_deletes_each_claim_once_while_its_watch_of_them_lags(lab: Lab
     // The first create is applied, and neither its reply nor the watch says so.
     proxy.schedule(&[(0, Fault::HoldWatch("cnclaims")), (1, Fault::LoseReply)]);
     lab.of(CLAIM_SET).create("s", claim_set(4)).await?;
-    lab.of(CLAIM_SET).until("s", "has its claims", |set| set.at("/status/replicas") == 4).await?;
+    lab.of(CLAIM_SET)
+        .until("s", "has its claims", |set| set.at("/status/replicas") == 4)
+        .await?;
     assert_eq!(lab.of(CLAIM).all().await?.len(), 4);
-    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 0}))).await?;
+    lab.of(CLAIM_SET)
+        .patch("s", spec(json!({"replicas": 0})))
+        .await?;
     until_holds(&lab, &[]).await?;
     let sent = |start: &str| {
-        let accepted = proxy.requests().into_iter().filter(|request| request.code != Some(409));
-        accepted.filter(|request| request.to_string().starts_with(start)).count()
+        let accepted = proxy
+            .requests()
+            .into_iter()
+            .filter(|request| request.code != Some(409));
+        accepted
+            .filter(|request| request.to_string().starts_with(start))
+            .count()
     };
     assert_eq!([sent("POST cnclaims"), sent("DELETE cnclaims")], [4, 4]);
     Ok(())
@@ -265,7 +354,10 @@ async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> 
     mismatched["spec"]["selector"] = json!({"matchLabels": {"not": "in-the-template"}});
     lab.of(CLAIM_SET).create("mismatched", mismatched).await?;
     lab.of(CLAIM)
-        .create("bad", spec(json!({"selector": {"matchExpressions": [{"key": "a", "operator": "Near"}]}})))
+        .create(
+            "bad",
+            spec(json!({"selector": {"matchExpressions": [{"key": "a", "operator": "Near"}]}})),
+        )
         .await?;
     let _controller = holding(&lab, &["p1"]).await?;
     for (kind, name) in [(CLAIM_SET, "mismatched"), (CLAIM, "bad")] {
@@ -290,7 +382,10 @@ async fn binds_nothing_with_the_binder_off(lab: Lab) -> Result<()> {
     lab.of(CLAIM_SET).create("s", claim_set(1)).await?;
     lab.of(CLAIM_SET).until_is("s", "Reconciling").await?;
     controller.until_idle(1.0).await?;
-    assert_eq!(lab.of(CLAIM).all().await?[0]["status"], json!({"observedGeneration": -1}));
+    assert_eq!(
+        lab.of(CLAIM).all().await?[0]["status"],
+        json!({"observedGeneration": -1})
+    );
     assert_eq!(lab.of(POD).get("p1").await?.label(PHASE), "Idle");
     Ok(())
 }
@@ -300,13 +395,20 @@ async fn lists_the_last_of_quick_changes_to_a_claim_that_alter_no_count(lab: Lab
     lab.of(CLAIM_SET).create("s", claim_set(1)).await?;
     let claim = lab.of(CLAIM).until_any("the claim", |_| true).await?;
     // The second round begins just after a write of the set's status, so all of it is put off.
-    for addresses in [&["127.64.0.1"][..], &["127.64.0.2", "127.64.0.3", "127.64.0.4"]] {
+    for addresses in [
+        &["127.64.0.1"][..],
+        &["127.64.0.2", "127.64.0.3", "127.64.0.4"],
+    ] {
         for address in addresses {
             let status = json!({"status": {"phase": "Bound", "podIP": address}});
-            lab.of(CLAIM).patch_subresource(claim.name(), "status", status).await?;
+            lab.of(CLAIM)
+                .patch_subresource(claim.name(), "status", status)
+                .await?;
         }
         let is_listed = |set: &Value| Some(&set.text("/status/claims/0/podIP")) == addresses.last();
-        lab.of(CLAIM_SET).until("s", "lists the last address", is_listed).await?;
+        lab.of(CLAIM_SET)
+            .until("s", "lists the last address", is_listed)
+            .await?;
     }
     Ok(())
 }

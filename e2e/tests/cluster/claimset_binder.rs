@@ -14,7 +14,8 @@ use kube::api::{Api, EvictParams};
 use serde_json::{Value, json};
 
 use crate::claimset::{
-    CLAIMED_BY, NO_DELAYS, PHASE, add_pods, held_pods, holding, metadata, move_from, score, until_phase,
+    CLAIMED_BY, NO_DELAYS, PHASE, add_pods, held_pods, holding, metadata, move_from, score,
+    until_phase,
 };
 
 cases! {
@@ -50,7 +51,9 @@ async fn bound(lab: &Lab, flags: &[&str], pairs: &[(&str, &str)]) -> Result<Proc
 }
 
 async fn until_waits(lab: &Lab, claim: &str, reason: &str) -> Result<Value> {
-    let waits = |claim: &Value| claim.is("Reconciling") && claim.condition("Reconciling")["reason"] == reason;
+    let waits = |claim: &Value| {
+        claim.is("Reconciling") && claim.condition("Reconciling")["reason"] == reason
+    };
     lab.of(CLAIM).until(claim, reason, waits).await
 }
 
@@ -61,18 +64,35 @@ async fn delete_claim(lab: &Lab, name: &str) -> Result<()> {
 
 async fn a_move_follows_the_drain_of_its_source_and_ends(lab: Lab) -> Result<()> {
     let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
-    let _controller = bound(&lab, &["--migration-delay=1s", "--drain-min-delay=0s"], &[("a", "p1")]).await?;
-    pods.patch("p1", score(r#"{"sessionCount":3,"pipelineCount":1}"#)).await?;
-    pods.patch("p1", metadata("labels", json!({"matrixorigin.io/outdated": "y"}))).await?;
-    claims.until("a", "is outdated", |claim| claim.text("/status/phase") == "Outdated").await?;
+    let _controller = bound(
+        &lab,
+        &["--migration-delay=1s", "--drain-min-delay=0s"],
+        &[("a", "p1")],
+    )
+    .await?;
+    pods.patch("p1", score(r#"{"sessionCount":3,"pipelineCount":1}"#))
+        .await?;
+    pods.patch(
+        "p1",
+        metadata("labels", json!({"matrixorigin.io/outdated": "y"})),
+    )
+    .await?;
+    claims
+        .until("a", "is outdated", |claim| {
+            claim.text("/status/phase") == "Outdated"
+        })
+        .await?;
     add_pods(&lab, &["p2"]).await?;
     let target = pods.until_is("p2", "Ready").await?;
     let mut history = claims.history().await?;
 
     claims.patch("a", move_from("p1", "p2")).await?;
     let work = json!({"source": {"connections": 3, "pipelines": 1}});
-    let moving =
-        claims.until("a", "shows the work that is left", |a| *a.at("/status/migrate") == work).await?;
+    let moving = claims
+        .until("a", "shows the work that is left", |a| {
+            *a.at("/status/migrate") == work
+        })
+        .await?;
     assert_eq!(moving.condition("Migrating")["reason"], "SourceDraining");
     assert_eq!(
         (moving.text("/status/phase"), moving.at("/status/podIP")),
@@ -81,25 +101,43 @@ async fn a_move_follows_the_drain_of_its_source_and_ends(lab: Lab) -> Result<()>
     assert_eq!(pods.get("p1").await?.label(PHASE), "Draining");
 
     pods.patch("p1", score("0")).await?;
-    let has_moved =
-        |all: &[Value]| all[0].text("/spec/podName") == "p2" && all[0].at("/spec/sourcePod").is_null();
-    assert!(history.until("the end", has_moved).await?.iter().all(|all| held_pods(all).len() == 1));
+    let has_moved = |all: &[Value]| {
+        all[0].text("/spec/podName") == "p2" && all[0].at("/spec/sourcePod").is_null()
+    };
+    assert!(
+        history
+            .until("the end", has_moved)
+            .await?
+            .iter()
+            .all(|all| held_pods(all).len() == 1)
+    );
     assert!(history.latest()[0].at("/status/migrate").is_null());
     assert_eq!(pods.get("p1").await?.label(PHASE), "Idle");
     Ok(())
 }
 
-async fn a_move_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own(lab: Lab) -> Result<()> {
+async fn a_move_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own(
+    lab: Lab,
+) -> Result<()> {
     let _controller = bound(&lab, &[], &[("a", "p1"), ("b", "p2")]).await?;
     let mut history = lab.of(POD).history().await?;
     lab.of(CLAIM).patch("b", move_from("p2", "p1")).await?;
     let waiting = until_waits(&lab, "b", "PodClaimed").await?;
-    assert_eq!(waiting.condition("Reconciling")["message"], "pod p1 is held by claim a");
+    assert_eq!(
+        waiting.condition("Reconciling")["message"],
+        "pod p1 is held by claim a"
+    );
     assert_eq!(held_pods(&[waiting]), ["p2"]);
 
     delete_claim(&lab, "b").await?;
-    for pods in history.until("p2 is released", |all| all[1].label(PHASE) == "Draining").await? {
-        assert_eq!([PHASE, CLAIMED_BY].map(|key| pods[0].label(key)), ["Bound", "a"]);
+    for pods in history
+        .until("p2 is released", |all| all[1].label(PHASE) == "Draining")
+        .await?
+    {
+        assert_eq!(
+            [PHASE, CLAIMED_BY].map(|key| pods[0].label(key)),
+            ["Bound", "a"]
+        );
     }
     assert_eq!(lab.of(POD).get("p1").await?.label(CLAIMED_BY), "a");
     Ok(())
@@ -108,11 +146,19 @@ async fn a_move_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own(
 async fn every_claim_that_names_a_deleted_pod_is_lost(lab: Lab) -> Result<()> {
     // As another binder can leave them.
     add_pods(&lab, &["p1"]).await?;
-    lab.of(POD).patch("p1", metadata("labels", json!({PHASE: "Bound", CLAIMED_BY: "a"}))).await?;
-    let status = json!({"phase": "Bound", "boundTime": "2020-01-01T00:00:00Z", "store": {"string": "p1"}});
+    lab.of(POD)
+        .patch(
+            "p1",
+            metadata("labels", json!({PHASE: "Bound", CLAIMED_BY: "a"})),
+        )
+        .await?;
+    let status =
+        json!({"phase": "Bound", "boundTime": "2020-01-01T00:00:00Z", "store": {"string": "p1"}});
     for claim in ["a", "b"] {
         lab.of(CLAIM).create(claim, naming("p1")).await?;
-        lab.of(CLAIM).patch_subresource(claim, "status", json!({"status": status})).await?;
+        lab.of(CLAIM)
+            .patch_subresource(claim, "status", json!({"status": status}))
+            .await?;
     }
     let controller = lab.start(ClaimSet).await?;
     lab.of(CLAIM).until_is("a", "Ready").await?;
@@ -120,8 +166,14 @@ async fn every_claim_that_names_a_deleted_pod_is_lost(lab: Lab) -> Result<()> {
     controller.until_idle(1.0).await?;
 
     lab.of(POD).delete("p1").await?;
-    let are_lost = |all: &[Value]| all.iter().all(|claim| claim.text("/status/phase") == "Lost");
-    lab.of(CLAIM).until_all("both are lost", are_lost).await.map(drop)
+    let are_lost = |all: &[Value]| {
+        all.iter()
+            .all(|claim| claim.text("/status/phase") == "Lost")
+    };
+    lab.of(CLAIM)
+        .until_all("both are lost", are_lost)
+        .await
+        .map(drop)
 }
 
 async fn a_deleted_claim_hands_its_pod_to_another_that_names_it(lab: Lab) -> Result<()> {
@@ -131,30 +183,49 @@ async fn a_deleted_claim_hands_its_pod_to_another_that_names_it(lab: Lab) -> Res
     let mut history = lab.of(POD).history().await?;
 
     delete_claim(&lab, "a").await?;
-    let states = history.until("b has it", |all| all[0].label(CLAIMED_BY) == "b").await?;
+    let states = history
+        .until("b has it", |all| all[0].label(CLAIMED_BY) == "b")
+        .await?;
     assert!(states.iter().all(|all| all[0].label(PHASE) == "Bound"));
     lab.of(CLAIM).until_is("b", "Ready").await.map(drop)
 }
 
 async fn a_binding_that_is_repeated_on_a_stale_cache_takes_one_pod(lab: Lab) -> Result<()> {
     add_pods(&lab, &["p1", "p2"]).await?;
-    lab.of(POD).until_all("both are ready", |all| all.iter().all(|pod| pod.is("Ready"))).await?;
+    lab.of(POD)
+        .until_all("both are ready", |all| {
+            all.iter().all(|pod| pod.is("Ready"))
+        })
+        .await?;
     let proxy = Proxy::start(&lab).await?;
     let controller = proxy.spawn(ClaimSet, &[])?.ready().await?;
     // Neither the watch nor the reply shows it that the pod was taken, and then the claim's write fails.
-    proxy.schedule(&[(0, Fault::HoldWatch("pods")), (1, Fault::LoseReply), (3, Fault::Answer(500))]);
+    proxy.schedule(&[
+        (0, Fault::HoldWatch("pods")),
+        (1, Fault::LoseReply),
+        (3, Fault::Answer(500)),
+    ]);
     lab.of(CLAIM).create("a", claim()).await?;
     let claim = lab.of(CLAIM).until_is("a", "Ready").await?;
     proxy.heal();
     controller.until_idle(1.0).await?;
 
-    let faulted = proxy.requests().into_iter().filter(|request| request.fault.is_some());
+    let faulted = proxy
+        .requests()
+        .into_iter()
+        .filter(|request| request.fault.is_some());
     assert_eq!(
-        faulted.map(|it| it.resource().to_owned()).collect::<Vec<_>>(),
+        faulted
+            .map(|it| it.resource().to_owned())
+            .collect::<Vec<_>>(),
         ["cnclaims", "pods", "cnclaims"]
     );
     for pod in lab.of(POD).all().await? {
-        let expected = if pod.name() == claim.text("/spec/podName") { ["Bound", "a"] } else { ["Idle", ""] };
+        let expected = if pod.name() == claim.text("/spec/podName") {
+            ["Bound", "a"]
+        } else {
+            ["Idle", ""]
+        };
         assert_eq!([PHASE, CLAIMED_BY].map(|key| pod.label(key)), expected);
     }
     Ok(())
@@ -163,14 +234,32 @@ async fn a_binding_that_is_repeated_on_a_stale_cache_takes_one_pod(lab: Lab) -> 
 async fn an_evicted_pods_claim_is_lost_and_replaced(lab: Lab) -> Result<()> {
     let _controller = holding(&lab, &["p1"]).await?;
     let mut history = lab.of(CLAIM).history().await?;
-    Api::<Pod>::namespaced(lab.cluster.client(), &lab.namespace).evict("p1", &EvictParams::default()).await?;
+    Api::<Pod>::namespaced(lab.cluster.client(), &lab.namespace)
+        .evict("p1", &EvictParams::default())
+        .await?;
     let is_short = |set: &Value| set.at("/status/readyReplicas") == 0 && set.is("Reconciling");
-    lab.of(CLAIM_SET).until("s", "does not count the lost claim", is_short).await?;
+    lab.of(CLAIM_SET)
+        .until("s", "does not count the lost claim", is_short)
+        .await?;
 
     add_pods(&lab, &["p2"]).await?;
-    let states = history.until("p2 is held", |all| all.len() == 1 && held_pods(all) == ["p2"]).await?;
-    let lost = states.iter().flatten().find(|claim| claim.text("/status/phase") == "Lost").unwrap();
-    assert_eq!((lost.text("/spec/podName"), lost.condition("Stalled").text("/reason")), ("p1", "PodGone"));
+    let states = history
+        .until("p2 is held", |all| {
+            all.len() == 1 && held_pods(all) == ["p2"]
+        })
+        .await?;
+    let lost = states
+        .iter()
+        .flatten()
+        .find(|claim| claim.text("/status/phase") == "Lost")
+        .unwrap();
+    assert_eq!(
+        (
+            lost.text("/spec/podName"),
+            lost.condition("Stalled").text("/reason")
+        ),
+        ("p1", "PodGone")
+    );
     Ok(())
 }
 
@@ -182,9 +271,21 @@ async fn a_drain_takes_its_delay_and_a_busy_pod_is_deleted_at_the_timeout(lab: L
     for claim in ["a", "b"] {
         delete_claim(&lab, claim).await?;
     }
-    let states = history.until("quiet is idle", |all| all.last().unwrap().label(PHASE) == "Idle").await?;
-    let stamp = states[states.len() - 2].last().unwrap().annotation("matrixorigin.io/reclaimed-at");
-    assert!(jiff::Timestamp::now().duration_since(stamp.parse()?).as_secs() >= 2);
+    let states = history
+        .until("quiet is idle", |all| {
+            all.last().unwrap().label(PHASE) == "Idle"
+        })
+        .await?;
+    let stamp = states[states.len() - 2]
+        .last()
+        .unwrap()
+        .annotation("matrixorigin.io/reclaimed-at");
+    assert!(
+        jiff::Timestamp::now()
+            .duration_since(stamp.parse()?)
+            .as_secs()
+            >= 2
+    );
     lab.until_event("busy", "DrainTimedOut").await?;
     lab.of(POD).until_gone("busy").await
 }
@@ -201,12 +302,20 @@ async fn a_starting_pod_is_bound_once_it_is_ready_and_matrixones_never(lab: Lab)
     }
     lab.of(CLAIM).create("a", claim()).await?;
     let waiting = until_waits(&lab, "a", "NoIdlePod").await?;
-    assert!(waiting.condition("Reconciling").text("/message").ends_with("matches pool=a"));
+    assert!(
+        waiting
+            .condition("Reconciling")
+            .text("/message")
+            .ends_with("matches pool=a")
+    );
 
     let mut starting = idle_pool_pod();
     starting["metadata"]["labels"][PHASE] = json!("Unknown");
     lab.of(POD).create("ours", starting).await?;
-    assert_eq!(held_pods(&[lab.of(CLAIM).until_is("a", "Ready").await?]), ["ours"]);
+    assert_eq!(
+        held_pods(&[lab.of(CLAIM).until_is("a", "Ready").await?]),
+        ["ours"]
+    );
     for before in theirs {
         let after = lab.of(POD).get(before.name()).await?;
         assert_eq!(
@@ -226,8 +335,12 @@ async fn the_pod_of_a_claim_that_was_deleted_by_force_is_released(lab: Lab) -> R
 }
 
 async fn a_shard_keeps_no_pod_for_anothers_claim_and_drains_all(lab: Lab) -> Result<()> {
-    let _controller =
-        lab.start_with(ClaimSet, &[NO_DELAYS, &["--watch-label-selector=shard=1"]].concat()).await?;
+    let _controller = lab
+        .start_with(
+            ClaimSet,
+            &[NO_DELAYS, &["--watch-label-selector=shard=1"]].concat(),
+        )
+        .await?;
     for (name, shard) in [("older", "2"), ("younger", "1")] {
         let mut claim = claim();
         claim["metadata"] = json!({"labels": {"shard": shard}});
@@ -247,7 +360,10 @@ async fn metrics_count_claims_by_phase_and_their_waits(lab: Lab) -> Result<()> {
         let has_them = || async {
             let mut counts = Vec::new();
             for phase in ["Pending", "Bound", "Lost"] {
-                let series = format!(r#"drover_claims{{namespace="{}",phase="{phase}"}}"#, lab.namespace);
+                let series = format!(
+                    r#"drover_claims{{namespace="{}",phase="{phase}"}}"#,
+                    lab.namespace
+                );
                 counts.push(controller.metric(&series).await.unwrap_or(0.0));
             }
             Ok((counts == expected).then_some(()))
@@ -255,9 +371,17 @@ async fn metrics_count_claims_by_phase_and_their_waits(lab: Lab) -> Result<()> {
         poll(&format!("the counts {expected:?}"), has_them).await
     };
     until_counts([1.0, 1.0, 1.0]).await?;
-    assert_eq!(controller.metric("drover_claim_time_to_bind_seconds_count").await?, 2.0);
+    assert_eq!(
+        controller
+            .metric("drover_claim_time_to_bind_seconds_count")
+            .await?,
+        2.0
+    );
     for claim in ["a", "b", "c"] {
         delete_claim(&lab, claim).await?;
     }
-    poll("the series to go", || async { Ok(controller.metric("drover_claims{").await.err().map(drop)) }).await
+    poll("the series to go", || async {
+        Ok(controller.metric("drover_claims{").await.err().map(drop))
+    })
+    .await
 }

@@ -32,9 +32,11 @@ const POOL_NAME: &str = "warm";
 
 /// A Deployment of `spares` pods, whose selector has these labels.
 async fn add_pool(lab: &Lab, spares: usize, selected: Value) -> Result<()> {
-    let pool =
-        json!({"replicas": spares, "selector": {"matchLabels": selected}, "template": idle_pool_pod()});
-    lab.of(DEPLOYMENT).create(POOL_NAME, spec(pool)).await.map(drop)
+    let pool = json!({"replicas": spares, "selector": {"matchLabels": selected}, "template": idle_pool_pod()});
+    lab.of(DEPLOYMENT)
+        .create(POOL_NAME, spec(pool))
+        .await
+        .map(drop)
 }
 
 fn with_phase() -> Value {
@@ -42,18 +44,31 @@ fn with_phase() -> Value {
 }
 
 async fn scale_pool(lab: &Lab, spares: usize) -> Result<()> {
-    lab.of(DEPLOYMENT).patch(POOL_NAME, spec(json!({"replicas": spares}))).await?;
+    lab.of(DEPLOYMENT)
+        .patch(POOL_NAME, spec(json!({"replicas": spares})))
+        .await?;
     let is_scaled = |all: &[Value]| {
-        let idle: Vec<_> = all.iter().filter(|pod| pod.label(PHASE) == "Idle").collect();
+        let idle: Vec<_> = all
+            .iter()
+            .filter(|pod| pod.label(PHASE) == "Idle")
+            .collect();
         idle.len() == spares && idle.iter().all(|pod| pod.is("Ready"))
     };
-    lab.of(POD).until_all("the pool is scaled", is_scaled).await.map(drop)
+    lab.of(POD)
+        .until_all("the pool is scaled", is_scaled)
+        .await
+        .map(drop)
 }
 
 /// Creates a claim, and returns its pod's name.
 async fn bind(lab: &Lab, name: &str) -> Result<String> {
     lab.of(CLAIM).create(name, claim()).await?;
-    Ok(lab.of(CLAIM).until_is(name, "Ready").await?.text("/spec/podName").to_owned())
+    Ok(lab
+        .of(CLAIM)
+        .until_is(name, "Ready")
+        .await?
+        .text("/spec/podName")
+        .to_owned())
 }
 
 async fn add_budget(lab: &Lab) -> Result<()> {
@@ -72,17 +87,22 @@ async fn add_budget(lab: &Lab) -> Result<()> {
 /// Waits for the budget's expected pods, healthy pods and allowed disruptions.
 async fn until_budget(lab: &Lab, counts: [u64; 3]) -> Result<()> {
     let has_them = |budget: &Value| {
-        ["expectedPods", "currentHealthy", "disruptionsAllowed"].map(|count| &budget["status"][count])
+        ["expectedPods", "currentHealthy", "disruptionsAllowed"]
+            .map(|count| &budget["status"][count])
             == counts
     };
-    lab.of(DISRUPTION_BUDGET).until("b", &format!("counts {counts:?}"), has_them).await.map(drop)
+    lab.of(DISRUPTION_BUDGET)
+        .until("b", &format!("counts {counts:?}"), has_them)
+        .await
+        .map(drop)
 }
 
 /// Whether the eviction was allowed.
 async fn evict(lab: &Lab, pod: &str) -> Result<bool> {
     // The shared client would retry a refusal for minutes.
     let kubeconfig = Kubeconfig::read_from(lab.cluster.kubeconfig())?;
-    let mut config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    let mut config =
+        Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
     config.default_retry = false;
     let pods = Api::<Pod>::namespaced(config.try_into()?, &lab.namespace);
     match pods.evict(pod, &EvictParams::default()).await {
@@ -93,11 +113,16 @@ async fn evict(lab: &Lab, pod: &str) -> Result<bool> {
 }
 
 fn controller_kind(pod: &Value) -> &str {
-    let controller = pod.list("/metadata/ownerReferences").iter().find(|owner| owner["controller"] == true);
+    let controller = pod
+        .list("/metadata/ownerReferences")
+        .iter()
+        .find(|owner| owner["controller"] == true);
     controller.map_or("", |owner| owner.text("/kind"))
 }
 
-async fn a_budget_allows_one_eviction_from_a_set_until_the_claim_is_replaced(lab: Lab) -> Result<()> {
+async fn a_budget_allows_one_eviction_from_a_set_until_the_claim_is_replaced(
+    lab: Lab,
+) -> Result<()> {
     let _controller = lab.start_with(ClaimSet, NO_DELAYS).await?;
     add_pool(&lab, 3, with_phase()).await?;
     lab.of(CLAIM_SET).create("s", claim_set(3)).await?;
@@ -109,16 +134,27 @@ async fn a_budget_allows_one_eviction_from_a_set_until_the_claim_is_replaced(lab
     for pod in held_pods(&lab.of(CLAIM).all().await?) {
         lab.of(POD).patch(pod, score("1")).await?;
     }
-    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 2}))).await?;
-    lab.of(POD).until_any("one drains", |pod| pod.label(PHASE) == "Draining").await?;
+    lab.of(CLAIM_SET)
+        .patch("s", spec(json!({"replicas": 2})))
+        .await?;
+    lab.of(POD)
+        .until_any("one drains", |pod| pod.label(PHASE) == "Draining")
+        .await?;
     until_budget(&lab, [2, 2, 1]).await?;
 
     scale_pool(&lab, 0).await?;
-    let claims = lab.of(CLAIM).until_all("two are left", |all| all.len() == 2).await?;
+    let claims = lab
+        .of(CLAIM)
+        .until_all("two are left", |all| all.len() == 2)
+        .await?;
     let pods = held_pods(&claims);
     assert!(evict(&lab, pods[0]).await?);
     lab.of(POD).until_gone(pods[0]).await?;
-    lab.of(CLAIM).until_any("a new claim waits", |claim| claim.text("/status/phase") == "Pending").await?;
+    lab.of(CLAIM)
+        .until_any("a new claim waits", |claim| {
+            claim.text("/status/phase") == "Pending"
+        })
+        .await?;
     until_budget(&lab, [2, 1, 0]).await?;
     assert!(!evict(&lab, pods[1]).await?);
 
@@ -134,13 +170,18 @@ async fn a_budget_counts_each_lone_claim_once_also_while_one_moves(lab: Lab) -> 
     let (source, other) = (bind(&lab, "a").await?, bind(&lab, "b").await?);
     add_budget(&lab).await?;
     until_budget(&lab, [2, 2, 1]).await?;
-    let scaled = lab.of(CLAIM).patch_subresource("a", "scale", spec(json!({"replicas": 2}))).await;
+    let scaled = lab
+        .of(CLAIM)
+        .patch_subresource("a", "scale", spec(json!({"replicas": 2})))
+        .await;
     assert!(scaled.unwrap_err().to_string().contains("holds one pod"));
 
     let is_spare = |pod: &Value| pod.label(PHASE) == "Idle" && pod.is("Ready");
     let target = lab.of(POD).until_any("a spare", is_spare).await?;
     lab.of(POD).patch(&source, score("1")).await?;
-    lab.of(CLAIM).patch("a", move_from(&source, target.name())).await?;
+    lab.of(CLAIM)
+        .patch("a", move_from(&source, target.name()))
+        .await?;
     until_budget(&lab, [2, 3, 2]).await?;
     controller.stop().await?;
     let _controller = lab.start_with(ClaimSet, NO_DELAYS).await?;
@@ -148,11 +189,19 @@ async fn a_budget_counts_each_lone_claim_once_also_while_one_moves(lab: Lab) -> 
     until_budget(&lab, [2, 2, 1]).await?;
 
     // The finalizer keeps the evicted pod terminating.
-    lab.of(POD).patch(&other, json!({"metadata": {"finalizers": ["test.drover.dev/hold"]}})).await?;
+    lab.of(POD)
+        .patch(
+            &other,
+            json!({"metadata": {"finalizers": ["test.drover.dev/hold"]}}),
+        )
+        .await?;
     assert!(evict(&lab, &other).await?);
     until_budget(&lab, [2, 1, 0]).await?;
     assert!(!evict(&lab, target.name()).await?);
-    lab.of(POD).patch(&other, json!({"metadata": {"finalizers": null}})).await.map(drop)
+    lab.of(POD)
+        .patch(&other, json!({"metadata": {"finalizers": null}}))
+        .await
+        .map(drop)
 }
 
 async fn a_foreground_or_forced_deletion_waits_for_the_drain(lab: Lab) -> Result<()> {
@@ -169,21 +218,33 @@ async fn a_foreground_or_forced_deletion_waits_for_the_drain(lab: Lab) -> Result
 
     // With the controller stopped, the garbage collector is the first to act.
     controller.stop().await?;
-    lab.of(CLAIM_SET).delete_with("s", &DeleteParams::foreground()).await?;
-    lab.of(CLAIM).delete_with("foreground", &DeleteParams::foreground()).await?;
+    lab.of(CLAIM_SET)
+        .delete_with("s", &DeleteParams::foreground())
+        .await?;
+    lab.of(CLAIM)
+        .delete_with("foreground", &DeleteParams::foreground())
+        .await?;
     lab.of(CLAIM).force_delete("forced").await?;
     for name in held_pods(&claims) {
         let is_collected = |all: &[Value]| {
-            all.iter()
-                .all(|pod| pod.name() != name || pod.is_terminating() || controller_kind(pod).is_empty())
+            all.iter().all(|pod| {
+                pod.name() != name || pod.is_terminating() || controller_kind(pod).is_empty()
+            })
         };
-        lab.of(POD).until_all("the garbage collector has acted", is_collected).await?;
+        lab.of(POD)
+            .until_all("the garbage collector has acted", is_collected)
+            .await?;
         assert!(!lab.of(POD).get(name).await?.is_terminating(), "{name}");
     }
     let _controller = lab.start_with(ClaimSet, NO_DELAYS).await?;
-    lab.of(CLAIM).until_all("none is left", <[Value]>::is_empty).await?;
+    lab.of(CLAIM)
+        .until_all("none is left", <[Value]>::is_empty)
+        .await?;
     for name in held_pods(&claims) {
-        assert!(!until_phase(&lab, name, "Draining").await?.is_terminating(), "{name}");
+        assert!(
+            !until_phase(&lab, name, "Draining").await?.is_terminating(),
+            "{name}"
+        );
         lab.of(POD).patch(name, score("0")).await?;
         lab.of(POD).until_gone(name).await?;
     }
@@ -195,14 +256,23 @@ async fn the_pods_of_an_orphaned_set_pass_to_their_claims(lab: Lab) -> Result<()
     add_pool(&lab, 1, json!({"pool": "a"})).await?;
     lab.of(CLAIM_SET).create("s", claim_set(1)).await?;
     let set = lab.of(CLAIM_SET).until_is("s", "Ready").await?;
-    let pod = lab.of(POD).until_any("one is bound", |pod| pod.label(PHASE) == "Bound").await?;
+    let pod = lab
+        .of(POD)
+        .until_any("one is bound", |pod| pod.label(PHASE) == "Bound")
+        .await?;
     assert_eq!(pod.text("/metadata/ownerReferences/0/uid"), set.uid());
 
     lab.of(DEPLOYMENT).delete(POOL_NAME).await?;
     lab.orphan(CLAIM_SET, "s", CLAIM).await?;
-    let is_the_claims =
-        |pod: &Value| controller_kind(pod) == "CNClaim" && pod.list("/metadata/ownerReferences").len() == 1;
-    assert!(!lab.of(POD).until(pod.name(), "is its claim's alone", is_the_claims).await?.is_terminating());
+    let is_the_claims = |pod: &Value| {
+        controller_kind(pod) == "CNClaim" && pod.list("/metadata/ownerReferences").len() == 1
+    };
+    assert!(
+        !lab.of(POD)
+            .until(pod.name(), "is its claim's alone", is_the_claims)
+            .await?
+            .is_terminating()
+    );
     Ok(())
 }
 
@@ -218,7 +288,9 @@ async fn a_deployment_whose_selector_lacks_the_phase_does_not_take_back_a_draini
 
     // The ReplicaSet then deletes every pod that it has.
     scale_pool(&lab, 0).await?;
-    lab.of(REPLICA_SET).until_any("it is empty", |set| set.at("/status/replicas") == 0).await?;
+    lab.of(REPLICA_SET)
+        .until_any("it is empty", |set| set.at("/status/replicas") == 0)
+        .await?;
     let pod = lab.of(POD).get(&name).await?;
     assert_eq!((controller_kind(&pod), pod.is_terminating()), ("", false));
     Ok(())
@@ -231,8 +303,15 @@ async fn another_workloads_pod_serves_one_claim_only(lab: Lab) -> Result<()> {
     let name = bind(&lab, "a").await?;
     let mut history = lab.of(POD).history().await?;
     lab.of(CLAIM).delete("a").await?;
-    let is_reused = |all: &[Value]| all.iter().any(|pod| pod.name() == name && pod.label(PHASE) == "Idle");
-    history.until("the drain ends", |all| is_reused(all) || !names(all).contains(&&*name)).await?;
+    let is_reused = |all: &[Value]| {
+        all.iter()
+            .any(|pod| pod.name() == name && pod.label(PHASE) == "Idle")
+    };
+    history
+        .until("the drain ends", |all| {
+            is_reused(all) || !names(all).contains(&&*name)
+        })
+        .await?;
     assert!(!is_reused(&history.latest()));
     Ok(())
 }
@@ -241,11 +320,16 @@ async fn another_workloads_pod_serves_one_claim_only(lab: Lab) -> Result<()> {
 fn pod_with_worker(script: &str) -> Value {
     let mut pod = idle_pool_pod();
     pod["spec"]["restartPolicy"] = json!("Never");
-    pod["spec"]["containers"].as_array_mut().unwrap().push(container("worker", images::NEW, script));
+    pod["spec"]["containers"]
+        .as_array_mut()
+        .unwrap()
+        .push(container("worker", images::NEW, script));
     pod
 }
 
-async fn a_claim_whose_container_has_ended_for_good_is_lost_and_gives_up_its_pod(lab: Lab) -> Result<()> {
+async fn a_claim_whose_container_has_ended_for_good_is_lost_and_gives_up_its_pod(
+    lab: Lab,
+) -> Result<()> {
     let _controller = lab.start(ClaimSet).await?;
     let pod = pod_with_worker("until [ -e /tmp/end ]; do sleep 1; done; exit 3");
     lab.of(POD).create("lone", pod.clone()).await?;
@@ -259,13 +343,36 @@ async fn a_claim_whose_container_has_ended_for_good_is_lost_and_gives_up_its_pod
         lab.exec(name, "worker", "touch /tmp/end").await?;
     }
     let lost = lab.of(CLAIM).until_is("a", "Stalled").await?;
-    assert_eq!([lost.text("/status/phase"), lost.condition("Stalled").text("/reason")], ["Lost", "PodEnded"]);
-    assert!(lost.condition("Stalled").text("/message").contains("\"worker\" exited with code 3"), "{lost}");
-    assert_eq!(until_phase(&lab, "lone", "Draining").await?.text("/status/phase"), "Running");
-    lab.of(CLAIM).until_all("the set has another pod", |all| held_pods(all) == ["second"]).await.map(drop)
+    assert_eq!(
+        [
+            lost.text("/status/phase"),
+            lost.condition("Stalled").text("/reason")
+        ],
+        ["Lost", "PodEnded"]
+    );
+    assert!(
+        lost.condition("Stalled")
+            .text("/message")
+            .contains("\"worker\" exited with code 3"),
+        "{lost}"
+    );
+    assert_eq!(
+        until_phase(&lab, "lone", "Draining")
+            .await?
+            .text("/status/phase"),
+        "Running"
+    );
+    lab.of(CLAIM)
+        .until_all("the set has another pod", |all| {
+            held_pods(all) == ["second"]
+        })
+        .await
+        .map(drop)
 }
 
-async fn an_idle_pod_whose_container_has_ended_for_good_is_deleted_after_a_delay(lab: Lab) -> Result<()> {
+async fn an_idle_pod_whose_container_has_ended_for_good_is_deleted_after_a_delay(
+    lab: Lab,
+) -> Result<()> {
     let _controller = lab.start(ClaimSet).await?;
     // Of Kubernetes' own workloads only a Job allows this restart policy, so a ConfigMap stands in for another.
     let workload = lab.of(CONFIG_MAP).create(POOL_NAME, json!({})).await?;
@@ -274,11 +381,24 @@ async fn an_idle_pod_whose_container_has_ended_for_good_is_deleted_after_a_delay
         {"apiVersion": "v1", "kind": "ConfigMap", "name": POOL_NAME, "uid": workload.uid(), "controller": true},
     ]);
     lab.of(POD).create("p", pod).await?;
-    let has_ended = |pod: &Value| pod.at("/status/containerStatuses/1/state/terminated").is_object();
-    let pod = lab.of(POD).until_any("its worker has ended", has_ended).await?;
+    let has_ended = |pod: &Value| {
+        pod.at("/status/containerStatuses/1/state/terminated")
+            .is_object()
+    };
+    let pod = lab
+        .of(POD)
+        .until_any("its worker has ended", has_ended)
+        .await?;
     lab.of(CLAIM).create("a", claim()).await?;
-    let says_why = |claim: &Value| claim.condition("Ready").text("/message").contains("exited with code 3");
-    lab.of(CLAIM).until("a", "names the error", says_why).await?;
+    let says_why = |claim: &Value| {
+        claim
+            .condition("Ready")
+            .text("/message")
+            .contains("exited with code 3")
+    };
+    lab.of(CLAIM)
+        .until("a", "names the error", says_why)
+        .await?;
 
     lab.of(POD).until_gone(pod.name()).await?;
     let created: jiff::Timestamp = pod.text("/metadata/creationTimestamp").parse()?;

@@ -20,16 +20,27 @@ cases! {
 }
 
 async fn until_metric(controller: &Process, series: &str, value: f64) -> Result<()> {
-    poll(series, || async { Ok(controller.metric(series).await.ok().filter(|it| *it == value).map(drop)) })
-        .await?;
+    poll(series, || async {
+        Ok(controller
+            .metric(series)
+            .await
+            .ok()
+            .filter(|it| *it == value)
+            .map(drop))
+    })
+    .await?;
     controller.until_idle(1.0).await
 }
 
 async fn binder_passes(controller: &Process) -> Result<f64> {
-    controller.metric(r#"reconcile_time_seconds_count{controller="cnclaim"}"#).await
+    controller
+        .metric(r#"reconcile_time_seconds_count{controller="cnclaim"}"#)
+        .await
 }
 
-async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(lab: Lab) -> Result<()> {
+async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
+    lab: Lab,
+) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
     let writes = || audit::writes(&lab.cluster, ClaimSet, &lab.namespace);
@@ -41,29 +52,64 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(l
     claims.until_is("lucky", "Ready").await?;
     controller.until_idle(1.0).await?;
     let of_claim = "patch cnclaims lucky 200";
-    assert_eq!(writes()?, [of_claim, "patch pods warm 200", of_claim, "patch cnclaims/status lucky 200"]);
+    assert_eq!(
+        writes()?,
+        [
+            of_claim,
+            "patch pods warm 200",
+            of_claim,
+            "patch cnclaims/status lucky 200"
+        ]
+    );
 
     // Their names are in no order of age, and they ask for the same pods in two ways.
-    let by_age: Vec<_> = (0..500).map(|age| format!("c{:03}", age * 77 % 500)).collect();
+    let by_age: Vec<_> = (0..500)
+        .map(|age| format!("c{:03}", age * 77 % 500))
+        .collect();
     for (position, name) in by_age.iter().enumerate() {
-        claims.create(name, if position % 3 == 0 { spec(json!({"selector": {}})) } else { claim() }).await?;
+        claims
+            .create(
+                name,
+                if position % 3 == 0 {
+                    spec(json!({"selector": {}}))
+                } else {
+                    claim()
+                },
+            )
+            .await?;
     }
     until_metric(&controller, r#"phase="Pending""#, 500.0).await?;
     poll("all to say why they wait", || async {
-        Ok((claims.all().await?.iter().filter(|claim| claim.is("Reconciling")).count() == 500).then_some(()))
+        Ok((claims
+            .all()
+            .await?
+            .iter()
+            .filter(|claim| claim.is("Reconciling"))
+            .count()
+            == 500)
+            .then_some(()))
     })
     .await?;
     controller.until_idle(1.0).await?;
     // The API server logs a request after it has answered.
-    let is_logged = |write: &&String| write.starts_with("patch cnclaims") && write.ends_with(" 200");
+    let is_logged =
+        |write: &&String| write.starts_with("patch cnclaims") && write.ends_with(" 200");
     poll("the audit log", || async {
         Ok((writes()?.iter().filter(is_logged).count() >= 3 + 2 * 500).then_some(()))
     })
     .await?;
     let (writes_before, passes_before) = (writes()?.len(), binder_passes(&controller).await?);
 
-    let create = async |number| pods.create(&format!("p{number}"), idle_pool_pod()).await.map(drop);
-    stream::iter(0..250).map(create).buffer_unordered(8).try_collect::<()>().await?;
+    let create = async |number| {
+        pods.create(&format!("p{number}"), idle_pool_pod())
+            .await
+            .map(drop)
+    };
+    stream::iter(0..250)
+        .map(create)
+        .buffer_unordered(8)
+        .try_collect::<()>()
+        .await?;
     until_metric(&controller, r#"phase="Bound""#, 251.0).await?;
 
     let mut all = claims.all().await?;
@@ -71,18 +117,33 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(l
     let oldest: HashSet<_> = by_age[..250].iter().map(String::as_str).collect();
     assert_eq!(names(&all).into_iter().collect::<HashSet<_>>(), oldest);
     let stored = pods.all().await?;
-    let pairs: HashSet<_> = stored.iter().map(|pod| (pod.label(CLAIMED_BY), pod.name())).collect();
-    assert!(all.iter().all(|claim| pairs.contains(&(claim.name(), claim.text("/spec/podName")))));
+    let pairs: HashSet<_> = stored
+        .iter()
+        .map(|pod| (pod.label(CLAIMED_BY), pod.name()))
+        .collect();
+    assert!(
+        all.iter()
+            .all(|claim| pairs.contains(&(claim.name(), claim.text("/spec/podName"))))
+    );
 
     let writes = writes()?.split_off(writes_before);
     let passes = binder_passes(&controller).await? - passes_before;
-    let unusual: Vec<_> = writes.iter().filter(|write| !write.ends_with(" 200")).collect();
-    eprintln!("250 bindings took {} writes and {passes} passes; not 200: {unusual:?}", writes.len());
+    let unusual: Vec<_> = writes
+        .iter()
+        .filter(|write| !write.ends_with(" 200"))
+        .collect();
+    eprintln!(
+        "250 bindings took {} writes and {passes} passes; not 200: {unusual:?}",
+        writes.len()
+    );
     assert!(writes.len() <= 4 * 250, "{writes:?}");
     // A busy API server may refuse a write once, which also makes an event.
-    let to_claims = writes.iter().filter(|write| write.starts_with("patch cnclaims"));
-    let to_others: Vec<_> =
-        to_claims.filter(|write| !oldest.contains(write.split(' ').nth(2).unwrap())).collect();
+    let to_claims = writes
+        .iter()
+        .filter(|write| write.starts_with("patch cnclaims"));
+    let to_others: Vec<_> = to_claims
+        .filter(|write| !oldest.contains(write.split(' ').nth(2).unwrap()))
+        .collect();
     assert!(to_others.is_empty(), "{to_others:?}");
     // Its offer wakes a claim, and so may the echo of each of its writes. Were the others woken too, one
     // pod alone could cost 500.
@@ -92,35 +153,58 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(l
 
 async fn a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
-    let rule =
-        json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]});
-    let check = json!({"expression": "!('banned' in object.metadata.labels)", "message": "not that label"});
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]});
+    let check =
+        json!({"expression": "!('banned' in object.metadata.labels)", "message": "not that label"});
     let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [check]});
     let binding = json!({"policyName": "labels", "validationActions": ["Deny"]});
     let group = "admissionregistration.k8s.io";
-    for (kind, spec) in [("ValidatingAdmissionPolicy", policy), ("ValidatingAdmissionPolicyBinding", binding)]
-    {
+    for (kind, spec) in [
+        ("ValidatingAdmissionPolicy", policy),
+        ("ValidatingAdmissionPolicyBinding", binding),
+    ] {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
         let object = DynamicObject::new("labels", &resource).data(json!({"spec": spec}));
-        Api::all_with(lab.cluster.client(), &resource).create(&PostParams::default(), &object).await?;
+        Api::all_with(lab.cluster.client(), &resource)
+            .create(&PostParams::default(), &object)
+            .await?;
     }
     let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
     pods.create("probe", idle()).await?;
     let ban = || async {
-        Ok(pods.patch("probe", metadata("labels", json!({"banned": "y"}))).await.err().map(drop))
+        Ok(pods
+            .patch("probe", metadata("labels", json!({"banned": "y"})))
+            .await
+            .err()
+            .map(drop))
     };
     poll("the policy to take effect", ban).await?;
 
     let _controller = lab.start(ClaimSet).await?;
-    claims.create("older", spec(json!({"selector": {}, "additionalPodLabels": {"banned": "y"}}))).await?;
+    claims
+        .create(
+            "older",
+            spec(json!({"selector": {}, "additionalPodLabels": {"banned": "y"}})),
+        )
+        .await?;
     add_pods(&lab, &["p1"]).await?;
     let is_refused = |claim: &Value| claim.condition("Ready")["reason"] == "BindRefused";
     let refused = claims.until("older", "is refused", is_refused).await?;
-    assert!(refused.condition("Ready").text("/message").contains("not that label"));
+    assert!(
+        refused
+            .condition("Ready")
+            .text("/message")
+            .contains("not that label")
+    );
     claims.create("younger", claim()).await?;
-    assert_eq!(held_pods(&[claims.until_is("younger", "Ready").await?]), ["p1"]);
+    assert_eq!(
+        held_pods(&[claims.until_is("younger", "Ready").await?]),
+        ["p1"]
+    );
 
-    claims.patch("older", spec(json!({"additionalPodLabels": null}))).await?;
+    claims
+        .patch("older", spec(json!({"additionalPodLabels": null})))
+        .await?;
     add_pods(&lab, &["p2"]).await?;
     claims.until_is("older", "Ready").await.map(drop)
 }

@@ -34,7 +34,10 @@ fn has_new_image() -> String {
 }
 
 fn times_out_of_service(states: &[Vec<Value>]) -> usize {
-    let mut closed: Vec<_> = states.iter().map(|all| all.iter().any(|pod| !pod.is(GATE))).collect();
+    let mut closed: Vec<_> = states
+        .iter()
+        .map(|all| all.iter().any(|pod| !pod.is(GATE)))
+        .collect();
     closed.dedup();
     closed.into_iter().filter(|is_closed| *is_closed).count()
 }
@@ -44,34 +47,63 @@ async fn drains_until_refused(lab: &Lab, operation: &str, refuses: &str) -> Resu
     let (controller, before) = settled(lab, collaset(2, on(OLD))).await?;
     refuse(lab, operation, refuses, "that image is not approved").await?;
     if operation == "DELETE" {
-        edit(lab, json!({"updateStrategy": {"podUpgradePolicy": "Recreate"}})).await?;
+        edit(
+            lab,
+            json!({"updateStrategy": {"podUpgradePolicy": "Recreate"}}),
+        )
+        .await?;
     }
     let mut history = lab.of(POD).history().await?;
     set_containers(lab, on(NEW)).await?;
     let serves_and_says_why = |set: &Value| {
         set.is("Stalled")
-            && set.condition("Stalled").text("/message").contains("that image is not approved")
+            && set
+                .condition("Stalled")
+                .text("/message")
+                .contains("that image is not approved")
             && set.at("/status/availableReplicas") == 2
     };
-    lab.of(COLLASET).until("s", "serves, and quotes the policy", serves_and_says_why).await?;
+    lab.of(COLLASET)
+        .until("s", "serves, and quotes the policy", serves_and_says_why)
+        .await?;
     controller.until_idle(1.0).await?;
-    lab.of(POD).patch(before[0].name(), json!({"metadata": {"labels": {"seen": "1"}}})).await?;
-    let states = history.until("the label", |all| all.iter().any(|pod| pod.label("seen") == "1")).await?;
+    lab.of(POD)
+        .patch(
+            before[0].name(),
+            json!({"metadata": {"labels": {"seen": "1"}}}),
+        )
+        .await?;
+    let states = history
+        .until("the label", |all| {
+            all.iter().any(|pod| pod.label("seen") == "1")
+        })
+        .await?;
     let drains = times_out_of_service(states);
 
     stop_refusing(lab).await?;
-    assert_eq!(each(&rolled_out(lab).await?, UID) == each(&before, UID), operation == "UPDATE");
+    assert_eq!(
+        each(&rolled_out(lab).await?, UID) == each(&before, UID),
+        operation == "UPDATE"
+    );
     Ok(drains)
 }
 
 async fn no_pod_leaves_service_for_a_patch_that_a_policy_refuses(lab: Lab) -> Result<()> {
-    assert_eq!(drains_until_refused(&lab, "UPDATE", &has_new_image()).await?, 0);
+    assert_eq!(
+        drains_until_refused(&lab, "UPDATE", &has_new_image()).await?,
+        0
+    );
     Ok(())
 }
 
 async fn a_pod_is_put_back_when_only_the_real_patch_is_refused(lab: Lab) -> Result<()> {
     assert_eq!(
-        drains_until_refused(&lab, "UPDATE", &format!("!request.dryRun && {}", has_new_image())).await?,
+        drains_until_refused(
+            &lab,
+            "UPDATE",
+            &format!("!request.dryRun && {}", has_new_image())
+        )
+        .await?,
         1
     );
     Ok(())
@@ -83,7 +115,10 @@ async fn no_pod_leaves_service_for_a_deletion_that_a_policy_refuses(lab: Lab) ->
 }
 
 async fn a_pod_is_put_back_when_only_the_real_deletion_is_refused(lab: Lab) -> Result<()> {
-    assert_eq!(drains_until_refused(&lab, "DELETE", "!request.dryRun").await?, 1);
+    assert_eq!(
+        drains_until_refused(&lab, "DELETE", "!request.dryRun").await?,
+        1
+    );
     Ok(())
 }
 
@@ -98,8 +133,10 @@ const CPU: &str = "/spec/containers/0/resources/requests/cpu";
 async fn a_missing_permission_is_no_verdict_on_a_resize(lab: Lab) -> Result<()> {
     let allow = async |pod_resources: &[&str]| {
         let rule = |groups: &[&str], resources: &[&str]| json!({"apiGroups": groups, "resources": resources, "verbs": ["*"]});
-        let rules =
-            [rule(&["apps", "apps.kusionstack.io", "events.k8s.io"], &["*"]), rule(&[""], pod_resources)];
+        let rules = [
+            rule(&["apps", "apps.kusionstack.io", "events.k8s.io"], &["*"]),
+            rule(&[""], pod_resources),
+        ];
         let api = "rbac.authorization.k8s.io";
         let role = json!({"apiVersion": format!("{api}/v1"), "kind": "Role", "metadata": {"name": "r"}, "rules": rules});
         let binding = json!({
@@ -110,19 +147,30 @@ async fn a_missing_permission_is_no_verdict_on_a_resize(lab: Lab) -> Result<()> 
         lab.apply(vec![role, binding]).await
     };
     allow(&["pods", "pods/status", "services", "persistentvolumeclaims"]).await?;
-    let mut kubeconfig: Value = serde_json::from_slice(&fs::read(lab.cluster.controller_kubeconfig())?)?;
+    let mut kubeconfig: Value =
+        serde_json::from_slice(&fs::read(lab.cluster.controller_kubeconfig())?)?;
     kubeconfig["users"][0]["user"]["as"] = json!("limited");
-    let path = lab.cluster.directory().join(format!("limited-{}.json", lab.namespace));
+    let path = lab
+        .cluster
+        .directory()
+        .join(format!("limited-{}.json", lab.namespace));
     fs::write(&path, kubeconfig.to_string())?;
-    let _controller = lab.start_with(CollaSet, &["--kubeconfig", &path.to_string_lossy()]).await?;
-    lab.of(COLLASET).create("s", collaset(2, requesting("10m"))).await?;
+    let _controller = lab
+        .start_with(CollaSet, &["--kubeconfig", &path.to_string_lossy()])
+        .await?;
+    lab.of(COLLASET)
+        .create("s", collaset(2, requesting("10m")))
+        .await?;
     let before = rolled_out(&lab).await?;
 
     set_containers(&lab, requesting("20m")).await?;
     until_it_says(&lab, "cannot patch resource \"pods/resize\"").await?;
     allow(&["*"]).await?;
     let after = rolled_out(&lab).await?;
-    assert_eq!((each(&after, UID), each(&after, CPU)), (each(&before, UID), vec![&json!("20m"); 2]));
+    assert_eq!(
+        (each(&after, UID), each(&after, CPU)),
+        (each(&before, UID), vec![&json!("20m"); 2])
+    );
     Ok(())
 }
 
@@ -134,7 +182,10 @@ fn mirror_and_inject(pod: &mut Value) {
             {"name": "TOKEN", "value": fastrand::u64(..).to_string()},
             {"name": "LEVEL", "value": pod.annotation("proxy-level")},
         ]);
-        pod["spec"]["containers"].as_array_mut().unwrap().push(sidecar);
+        pod["spec"]["containers"]
+            .as_array_mut()
+            .unwrap()
+            .push(sidecar);
     }
     let image = format!("localhost:5000/{}", pod.text("/spec/containers/0/image"));
     pod["spec"]["containers"][0]["image"] = json!(image);
@@ -158,7 +209,12 @@ async fn an_updated_pod_is_what_admission_makes_of_a_new_one(lab: Lab) -> Result
             "/spec/containers/0/image",
             format!("localhost:5000/{NEW}"),
         ),
-        (metadata(json!({"labels": {"tier": "1"}})), true, "/metadata/labels/tier", "1".into()),
+        (
+            metadata(json!({"labels": {"tier": "1"}})),
+            true,
+            "/metadata/labels/tier",
+            "1".into(),
+        ),
         (
             metadata(json!({"annotations": {"proxy-level": "debug"}})),
             false,
@@ -192,7 +248,10 @@ async fn a_webhook_may_adjust_a_resize(lab: Lab) -> Result<()> {
     for cpu in ["70m", "80m"] {
         set_containers(&lab, requesting(cpu)).await?;
         let after = rolled_out(&lab).await?;
-        assert_eq!((each(&after, UID), each(&after, CPU)), (each(&before, UID), vec![&json!("100m"); 3]));
+        assert_eq!(
+            (each(&after, UID), each(&after, CPU)),
+            (each(&before, UID), vec![&json!("100m"); 3])
+        );
     }
     Ok(())
 }

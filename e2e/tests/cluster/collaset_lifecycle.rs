@@ -35,7 +35,9 @@ fn delayed(seconds: u32) -> Value {
 }
 
 async fn until_step(lab: &Lab, name: &str, id: &str) -> Result<Value> {
-    lab.of(POD).until_any(name, |pod| !pod.label(&step(name, id)).is_empty()).await
+    lab.of(POD)
+        .until_any(name, |pod| !pod.label(&step(name, id)).is_empty())
+        .await
 }
 
 fn assert_untouched(before: &Value, after: &Value) {
@@ -49,8 +51,11 @@ fn assert_untouched(before: &Value, after: &Value) {
 /// Each value that the gate has had in turn, and whether the pod then ran its spec's image.
 fn gate_moves(states: &[Vec<Value>]) -> Vec<(&str, bool)> {
     let is_restarted = |pod: &Value| status_of(pod, "c")["restartCount"] == 1;
-    let mut moves: Vec<_> =
-        states.iter().flatten().map(|pod| (pod.condition(GATE).text("/status"), is_restarted(pod))).collect();
+    let mut moves: Vec<_> = states
+        .iter()
+        .flatten()
+        .map(|pod| (pod.condition(GATE).text("/status"), is_restarted(pod)))
+        .collect();
     moves.dedup_by_key(|(gate, _)| *gate);
     moves
 }
@@ -58,7 +63,12 @@ fn gate_moves(states: &[Vec<Value>]) -> Vec<(&str, bool)> {
 async fn a_rollback_while_the_pod_drains_restarts_nothing(lab: Lab) -> Result<()> {
     let (_controller, before) = settled(&lab, delayed(300)).await?;
     for (finalizers, reached) in [(json!([HOLD]), "preparing"), (json!([]), "operate")] {
-        lab.of(POD).patch(before[0].name(), json!({"metadata": {"finalizers": finalizers}})).await?;
+        lab.of(POD)
+            .patch(
+                before[0].name(),
+                json!({"metadata": {"finalizers": finalizers}}),
+            )
+            .await?;
         set_containers(&lab, on(NEW)).await?;
         until_step(&lab, reached, "collaset").await?;
         set_containers(&lab, on(OLD)).await?;
@@ -84,20 +94,33 @@ async fn the_gate_moves_once_each_way_under_two_operations(lab: Lab) -> Result<(
     let (_controller, before) = settled(&lab, collaset(1, on(OLD))).await?;
     let (pods, name) = (lab.of(POD), before[0].name());
     let expected = json!({"expectedFinalizers": {"balancer": HOLD}}).to_string();
-    let labels = json!({step("operating", "other"): "1", step("operation-type", "other"): "repair"});
+    let labels =
+        json!({step("operating", "other"): "1", step("operation-type", "other"): "repair"});
     pods.patch(name, json!({"metadata": {"labels": labels, "annotations": {"pod.kusionstack.io/available-conditions": expected}}})).await?;
     until_step(&lab, "operate", "other").await?;
-    pods.patch(name, json!({"metadata": {"labels": {step("operating", "other"): null}}})).await?;
+    pods.patch(
+        name,
+        json!({"metadata": {"labels": {step("operating", "other"): null}}}),
+    )
+    .await?;
     until_step(&lab, "completing", "other").await?;
     until_it_says(&lab, HOLD).await?;
 
     let mut history = pods.history().await?;
     set_containers(&lab, on(NEW)).await?;
     until_step(&lab, "completing", "collaset").await?;
-    pods.patch(name, json!({"metadata": {"finalizers": [HOLD]}})).await?;
-    let states = history.until("clean", |all| all.iter().all(is_clean)).await?;
-    assert_eq!(gate_moves(states), [("True", false), ("False", false), ("True", true)]);
-    pods.patch(name, json!({"metadata": {"finalizers": null}})).await.map(drop)
+    pods.patch(name, json!({"metadata": {"finalizers": [HOLD]}}))
+        .await?;
+    let states = history
+        .until("clean", |all| all.iter().all(is_clean))
+        .await?;
+    assert_eq!(
+        gate_moves(states),
+        [("True", false), ("False", false), ("True", true)]
+    );
+    pods.patch(name, json!({"metadata": {"finalizers": null}}))
+        .await
+        .map(drop)
 }
 
 async fn an_update_costs_four_writes_and_one_event_and_a_label_one_write(lab: Lab) -> Result<()> {
@@ -105,10 +128,16 @@ async fn an_update_costs_four_writes_and_one_event_and_a_label_one_write(lab: La
     let stored = || {
         let writes = audit::writes(&lab.cluster, CollaSet, &lab.namespace)?;
         anyhow::Ok(
-            writes.iter().filter(|write| write.contains(before[0].name()) && write.ends_with(" 200")).count(),
+            writes
+                .iter()
+                .filter(|write| write.contains(before[0].name()) && write.ends_with(" 200"))
+                .count(),
         )
     };
-    let changes = [json!({"spec": {"containers": on(NEW)}}), json!({"metadata": {"labels": {"tier": "1"}}})];
+    let changes = [
+        json!({"spec": {"containers": on(NEW)}}),
+        json!({"metadata": {"labels": {"tier": "1"}}}),
+    ];
     // The audit log has the dry run of the image's patch too.
     for ((change, cost), events) in changes.into_iter().zip([1 + 4, 1]).zip(1..) {
         let start = stored()?;
@@ -119,10 +148,15 @@ async fn an_update_costs_four_writes_and_one_event_and_a_label_one_write(lab: La
         let is_ours = |event: &&Value| event.text("/involvedObject/kind") == "CollaSet";
         let all = lab
             .of(EVENT)
-            .until_all("it is announced", |all| all.iter().filter(is_ours).count() >= events)
+            .until_all("it is announced", |all| {
+                all.iter().filter(is_ours).count() >= events
+            })
             .await?;
         assert_eq!(
-            all.iter().filter(is_ours).map(|event| event.text("/reason")).collect::<Vec<_>>(),
+            all.iter()
+                .filter(is_ours)
+                .map(|event| event.text("/reason"))
+                .collect::<Vec<_>>(),
             vec!["UpdateTarget"; events]
         );
     }
@@ -139,7 +173,11 @@ async fn a_delay_costs_no_write_and_survives_a_restart(lab: Lab) -> Result<()> {
     controller.stop().await?;
     let _controller = lab.start(CollaSet).await?;
 
-    let states = history.until("the image", |all| all[0].text("/spec/containers/0/image") == NEW).await?;
+    let states = history
+        .until("the image", |all| {
+            all[0].text("/spec/containers/0/image") == NEW
+        })
+        .await?;
     let mut stamps: Vec<_> = states
         .iter()
         .map(|all| all[0].label(&step("operate", "collaset")))
@@ -149,10 +187,16 @@ async fn a_delay_costs_no_write_and_survives_a_restart(lab: Lab) -> Result<()> {
     assert_eq!(stamps.len(), 1);
     rolled_out(&lab).await?;
     let mut requests = audit::requests(&lab.cluster, CollaSet, &lab.namespace)?;
-    requests.retain(|(_, line)| !["get ", "list ", "watch "].iter().any(|verb| line.starts_with(verb)));
+    requests.retain(|(_, line)| {
+        !["get ", "list ", "watch "]
+            .iter()
+            .any(|verb| line.starts_with(verb))
+    });
     let (time, next) = &requests[waiting];
     assert_eq!(*next, format!("patch pods {} 200", before[0].name()));
-    assert!(time.parse::<Timestamp>()?.as_nanosecond() >= stamps[0].parse::<i128>()? + 10_000_000_000);
+    assert!(
+        time.parse::<Timestamp>()?.as_nanosecond() >= stamps[0].parse::<i128>()? + 10_000_000_000
+    );
     Ok(())
 }
 
@@ -167,16 +211,43 @@ async fn a_failed_write_on_a_lagging_cache_lets_no_traffic_back(lab: Lab) -> Res
 
     // The next write is the image's. It is refused, and its retry stops the watch.
     proxy.schedule(&[(0, Fault::Answer(409)), (1, Fault::HoldWatch("pods"))]);
-    edit(&lab, json!({"updateStrategy": {"operationDelaySeconds": 0}})).await?;
-    let states = history.until("restarted", |all| status_of(&all[0], "c")["restartCount"] == 1).await?;
-    let written = states.iter().flatten().find(|pod| pod.text("/spec/containers/0/image") == NEW).unwrap();
-    assert_eq!([&written.condition(GATE)["status"], &written.condition("Ready")["status"]], ["False"; 2]);
-    let refused = proxy.requests().into_iter().find(|request| request.fault.is_some()).unwrap();
+    edit(
+        &lab,
+        json!({"updateStrategy": {"operationDelaySeconds": 0}}),
+    )
+    .await?;
+    let states = history
+        .until("restarted", |all| {
+            status_of(&all[0], "c")["restartCount"] == 1
+        })
+        .await?;
+    let written = states
+        .iter()
+        .flatten()
+        .find(|pod| pod.text("/spec/containers/0/image") == NEW)
+        .unwrap();
+    assert_eq!(
+        [
+            &written.condition(GATE)["status"],
+            &written.condition("Ready")["status"]
+        ],
+        ["False"; 2]
+    );
+    let refused = proxy
+        .requests()
+        .into_iter()
+        .find(|request| request.fault.is_some())
+        .unwrap();
     assert!(refused.resource() == "pods" && proxy.is_impaired());
 
     proxy.heal();
-    let states = history.until("clean", |all| all.iter().all(is_clean)).await?;
-    assert_eq!(gate_moves(states), [("True", false), ("False", false), ("True", true)]);
+    let states = history
+        .until("clean", |all| all.iter().all(is_clean))
+        .await?;
+    assert_eq!(
+        gate_moves(states),
+        [("True", false), ("False", false), ("True", true)]
+    );
     Ok(())
 }
 
@@ -199,11 +270,20 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
     let user = async {
         with(NEW, 64).await?;
         let updated = rolled_out(&lab).await?;
-        assert_eq!(each(&updated, "/status/containerStatuses/0/restartCount"), [1; 3]);
+        assert_eq!(
+            each(&updated, "/status/containerStatuses/0/restartCount"),
+            [1; 3]
+        );
 
         with(NEW, 96).await?;
         let resized = rolled_out(&lab).await?;
-        assert_eq!(each(&resized, "/status/containerStatuses/0/resources/limits/memory"), ["96Mi"; 3]);
+        assert_eq!(
+            each(
+                &resized,
+                "/status/containerStatuses/0/resources/limits/memory"
+            ),
+            ["96Mi"; 3]
+        );
         assert_eq!(
             each(&resized, "/status/containerStatuses/0/containerID"),
             each(&updated, "/status/containerStatuses/0/containerID")
@@ -215,8 +295,10 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
         assert_eq!(stuck.at("/status/availableReplicas"), 2);
         with(NEW, 128).await?;
         let after = rolled_out(&lab).await?;
-        let is_last =
-            |all: &[Value]| all.iter().all(|pod| after.iter().any(|end| end["metadata"] == pod["metadata"]));
+        let is_last = |all: &[Value]| {
+            all.iter()
+                .all(|pod| after.iter().any(|end| end["metadata"] == pod["metadata"]))
+        };
         let is_bad = |pod: &&Value| pod.text("/spec/containers/0/image") == MISSING;
         assert_eq!(
             history

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
 use drover_e2e::{
-    Binary::CollaSet, Json, Lab, Process, cases, collasets::*, fixtures::*, kinds::*, manifests, root,
+    Binary::CollaSet, Json, Lab, Process, cases, collasets::*, fixtures::*, kinds::*, manifests,
+    root,
 };
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
@@ -26,8 +27,11 @@ const UID: &str = "/metadata/uid";
 /// A StorageClass with four volumes. Returns its name.
 async fn storage_class(lab: &Lab, suffix: &str, allows_expansion: bool) -> Result<String> {
     let class = format!("{}-{suffix}", lab.namespace);
-    let fields = json!({"provisioner": "example.com/none", "allowVolumeExpansion": allows_expansion});
-    lab.cluster_wide(STORAGE_CLASS).create(&class, fields).await?;
+    let fields =
+        json!({"provisioner": "example.com/none", "allowVolumeExpansion": allows_expansion});
+    lab.cluster_wide(STORAGE_CLASS)
+        .create(&class, fields)
+        .await?;
     for number in 0..4 {
         let name = format!("{class}-{number}");
         let volume = json!({
@@ -63,7 +67,12 @@ fn database(class: &str) -> Value {
 async fn with_data(lab: &Lab, set: Value) -> Result<(Process, Vec<Value>)> {
     let (controller, pods) = settled(lab, set).await?;
     for pod in &pods {
-        lab.exec(pod.name(), "c", &format!("echo {} >/data/id", pod.label(ID))).await?;
+        lab.exec(
+            pod.name(),
+            "c",
+            &format!("echo {} >/data/id", pod.label(ID)),
+        )
+        .await?;
     }
     Ok((controller, pods))
 }
@@ -71,7 +80,10 @@ async fn with_data(lab: &Lab, set: Value) -> Result<(Process, Vec<Value>)> {
 async fn data(lab: &Lab, pods: &[Value]) -> Result<Vec<String>> {
     let mut data = Vec::new();
     for pod in pods {
-        data.push(lab.exec(pod.name(), "c", "cat /data/id 2>/dev/null").await?);
+        data.push(
+            lab.exec(pod.name(), "c", "cat /data/id 2>/dev/null")
+                .await?,
+        );
     }
     Ok(data)
 }
@@ -95,7 +107,12 @@ async fn labels_annotations_and_size_are_patched_onto_the_pvcs(lab: Lab) -> Resu
     assert_eq!(each(&patched, UID), each(&claims, UID));
     for claim in &patched {
         assert_eq!(
-            [claim.label("backup"), claim.label("dropped"), claim.annotation("a"), claim.text(SIZE)],
+            [
+                claim.label("backup"),
+                claim.label("dropped"),
+                claim.annotation("a"),
+                claim.text(SIZE)
+            ],
             ["daily", "", "1", "2Gi"]
         );
     }
@@ -106,14 +123,26 @@ async fn a_refused_expansion_holds_the_update_until_it_is_allowed(lab: Lab) -> R
     let class = storage_class(&lab, "a", false).await?;
     let (_controller, before) = with_data(&lab, database(&class)).await?;
     let template = json!({"spec": {"containers": mounting(NEW)}});
-    edit(&lab, json!({"volumeClaimTemplates": of_class(&class, "2Gi"), "template": template})).await?;
+    edit(
+        &lab,
+        json!({"volumeClaimTemplates": of_class(&class, "2Gi"), "template": template}),
+    )
+    .await?;
     let stalled = lab.of(COLLASET).until_is("s", "Stalled").await?;
     let message = stalled.condition("Stalled").text("/message");
-    assert!(message.contains("must support resize") && message.contains("claimUpdatePolicy"), "{message}");
-    assert_eq!(each(&live_pods(&lab).await?, "/spec/containers/0/image"), [OLD; 2]);
+    assert!(
+        message.contains("must support resize") && message.contains("claimUpdatePolicy"),
+        "{message}"
+    );
+    assert_eq!(
+        each(&live_pods(&lab).await?, "/spec/containers/0/image"),
+        [OLD; 2]
+    );
     assert_eq!(stalled.at("/status/availableReplicas"), 2);
 
-    lab.cluster_wide(STORAGE_CLASS).patch(&class, json!({"allowVolumeExpansion": true})).await?;
+    lab.cluster_wide(STORAGE_CLASS)
+        .patch(&class, json!({"allowVolumeExpansion": true}))
+        .await?;
     let after = rolled_out(&lab).await?;
     assert_eq!(
         (each(&after, UID), data(&lab, &after).await?),
@@ -123,30 +152,53 @@ async fn a_refused_expansion_holds_the_update_until_it_is_allowed(lab: Lab) -> R
     Ok(())
 }
 
-async fn another_storage_class_holds_the_update_until_new_pvcs_are_asked_for(lab: Lab) -> Result<()> {
-    let (slow, fast) = (storage_class(&lab, "a", true).await?, storage_class(&lab, "b", true).await?);
+async fn another_storage_class_holds_the_update_until_new_pvcs_are_asked_for(
+    lab: Lab,
+) -> Result<()> {
+    let (slow, fast) = (
+        storage_class(&lab, "a", true).await?,
+        storage_class(&lab, "b", true).await?,
+    );
     let mut set = database(&slow);
-    set["spec"]["scaleStrategy"] = json!({"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Delete"}});
+    set["spec"]["scaleStrategy"] =
+        json!({"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Delete"}});
     let (_controller, before) = with_data(&lab, set).await?;
-    edit(&lab, json!({"volumeClaimTemplates": of_class(&fast, "1Gi")})).await?;
+    edit(
+        &lab,
+        json!({"volumeClaimTemplates": of_class(&fast, "1Gi")}),
+    )
+    .await?;
     let stalled = lab.of(COLLASET).until_is("s", "Stalled").await?;
     let message = stalled.condition("Stalled").text("/message");
-    assert!(message.contains("storageClassName") && message.contains("claimUpdatePolicy"), "{message}");
+    assert!(
+        message.contains("storageClassName") && message.contains("claimUpdatePolicy"),
+        "{message}"
+    );
 
     lab.of(POD).delete(before[0].name()).await?;
     lab.of(POD)
-        .until_any("is back", |pod| before.iter().all(|old| old.uid() != pod.uid()) && is_clean(pod))
+        .until_any("is back", |pod| {
+            before.iter().all(|old| old.uid() != pod.uid()) && is_clean(pod)
+        })
         .await?;
     assert_eq!(data(&lab, &live_pods(&lab).await?).await?, ["0", "1"]);
 
     edit(&lab, json!({"claimUpdatePolicy": "Recreate"})).await?;
     assert_eq!(data(&lab, &rolled_out(&lab).await?).await?, ["", ""]);
-    let claims = lab.of(VOLUME_CLAIM).until_all("the old ones are gone", |all| all.len() == 2).await?;
+    let claims = lab
+        .of(VOLUME_CLAIM)
+        .until_all("the old ones are gone", |all| all.len() == 2)
+        .await?;
     assert_eq!(each(&claims, "/spec/storageClassName"), [&*fast; 2]);
     for old in before.iter().map(|pod| pod.text(MOUNTED)) {
         let names_it =
             |event: &Value| event["reason"] == "DeletedPVC" && event.text("/message").contains(old);
-        assert_eq!(lab.of(EVENT).until_any("reports the deletion", names_it).await?["type"], "Warning");
+        assert_eq!(
+            lab.of(EVENT)
+                .until_any("reports the deletion", names_it)
+                .await?["type"],
+            "Warning"
+        );
     }
     Ok(())
 }
@@ -159,18 +211,31 @@ async fn data_outlives_a_scale_in_and_the_set(lab: Lab) -> Result<()> {
     let (_controller, before) = with_data(&lab, set.clone()).await?;
     // The newest pod now has the lowest ordinal.
     lab.of(POD).delete("s-0").await?;
-    lab.of(POD).until("s-0", "is back", |pod| pod.uid() != before[0].uid() && is_clean(pod)).await?;
+    lab.of(POD)
+        .until("s-0", "is back", |pod| {
+            pod.uid() != before[0].uid() && is_clean(pod)
+        })
+        .await?;
 
     edit(&lab, json!({"replicas": null})).await?;
-    lab.of(POD).until_all("one is left", |all| all.len() < 2).await?;
+    lab.of(POD)
+        .until_all("one is left", |all| all.len() < 2)
+        .await?;
     assert_eq!(names(&rolled_out(&lab).await?), ["s-0"]);
     edit(&lab, json!({"replicas": 2})).await?;
     assert_eq!(data(&lab, &rolled_out(&lab).await?).await?, ["0", "1"]);
 
     for claim in lab.of(VOLUME_CLAIM).all().await? {
-        assert!(claim.annotation("argocd.argoproj.io/sync-options").contains("Prune=false"), "{claim}");
+        assert!(
+            claim
+                .annotation("argocd.argoproj.io/sync-options")
+                .contains("Prune=false"),
+            "{claim}"
+        );
     }
-    lab.of(COLLASET).delete_with("s", &DeleteParams::foreground()).await?;
+    lab.of(COLLASET)
+        .delete_with("s", &DeleteParams::foreground())
+        .await?;
     lab.of(COLLASET).until_gone("s").await?;
     lab.of(COLLASET).create("s", set).await?;
     assert_eq!(data(&lab, &rolled_out(&lab).await?).await?, ["0", "1"]);
@@ -187,14 +252,20 @@ async fn a_restored_set_adopts_its_pods(lab: Lab) -> Result<()> {
     for kind in [POD, REVISION, CONTEXT, COLLASET] {
         backup.push((kind, lab.of(kind).all().await?));
     }
-    lab.of(COLLASET).patch("s", json!({"metadata": {"finalizers": null}})).await?;
-    lab.of(COLLASET).delete_with("s", &DeleteParams::orphan()).await?;
+    lab.of(COLLASET)
+        .patch("s", json!({"metadata": {"finalizers": null}}))
+        .await?;
+    lab.of(COLLASET)
+        .delete_with("s", &DeleteParams::orphan())
+        .await?;
     lab.of(COLLASET).until_gone("s").await?;
     for (kind, objects) in &backup[..3] {
         for object in objects {
             lab.of(*kind).delete(object.name()).await?;
         }
-        lab.of(*kind).until_all("none is left", <[_]>::is_empty).await?;
+        lab.of(*kind)
+            .until_all("none is left", <[_]>::is_empty)
+            .await?;
     }
 
     // A restore keeps no UID, owner or status.
@@ -223,12 +294,16 @@ async fn a_successor_waits_for_the_terminating_pod_that_uses_its_pvc(lab: Lab) -
     set["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["sleep", "inf"]);
     let (controller, before) = with_data(&lab, set).await?;
     let stuck = before[0].name();
-    lab.of(POD).delete_with(stuck, &DeleteParams::default().grace_period(600)).await?;
+    lab.of(POD)
+        .delete_with(stuck, &DeleteParams::default().grace_period(600))
+        .await?;
     until_it_says(&lab, &format!("pod {stuck} still uses its PVC")).await?;
     controller.until_idle(1.0).await?;
     assert_eq!(names(&lab.of(POD).all().await?), [stuck]);
 
-    lab.of(POD).delete_with(stuck, &DeleteParams::default().grace_period(0)).await?;
+    lab.of(POD)
+        .delete_with(stuck, &DeleteParams::default().grace_period(0))
+        .await?;
     assert_eq!(data(&lab, &rolled_out(&lab).await?).await?, ["0"]);
     Ok(())
 }

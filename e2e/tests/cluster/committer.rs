@@ -48,13 +48,19 @@ fn start(lab: &Lab, pod: &str, host: &str, repository: &str) -> Result<Run> {
 }
 
 fn layers(manifest: &Value) -> Vec<&str> {
-    manifest.list("/layers").iter().map(|layer| layer.text("/digest")).collect()
+    manifest
+        .list("/layers")
+        .iter()
+        .map(|layer| layer.text("/digest"))
+        .collect()
 }
 
 /// An OCI index of two platforms. Returns its name, and the digest of the manifest that is not the node's.
 pub async fn multi_platform_image(lab: &Lab) -> Result<(String, String)> {
     let path = |tag| format!("library/{}/manifests/{tag}", lab.namespace);
-    let native = std::env::consts::ARCH.replace("x86_64", "amd64").replace("aarch64", "arm64");
+    let native = std::env::consts::ARCH
+        .replace("x86_64", "amd64")
+        .replace("aarch64", "arm64");
     let mut entries = Vec::new();
     for (tag, architecture) in [("foreign", "mips"), ("native", &native)] {
         own_image(lab, tag).await?;
@@ -73,14 +79,21 @@ pub async fn multi_platform_image(lab: &Lab) -> Result<(String, String)> {
     }
     let index = json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": entries});
     registry(lab, Method::PUT, &path("multi"), &index).await?;
-    Ok((format!("{}:multi", lab.namespace), index.text("/manifests/0/digest").to_owned()))
+    Ok((
+        format!("{}:multi", lab.namespace),
+        index.text("/manifests/0/digest").to_owned(),
+    ))
 }
 
 async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
     let plain = own_image(&lab, "plain").await?;
     let (multi, foreign) = multi_platform_image(&lab).await?;
     // It fails once, which leaves an exited instance with the same labels.
-    let mut main = container("main", &plain, &format!("mkdir /state/started && exit 1; {IDLE}"));
+    let mut main = container(
+        "main",
+        &plain,
+        &format!("mkdir /state/started && exit 1; {IDLE}"),
+    );
     main["volumeMounts"] = json!([{"name": "state", "mountPath": "/state"}]);
     let mut pod = idle();
     pod["spec"]["volumes"] = json!([{"name": "state", "emptyDir": {}}]);
@@ -88,7 +101,10 @@ async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
     lab.of(POD).create("p", pod.clone()).await?;
     let has_restarted =
         |pod: &Value| pod.is("Ready") && pod.at("/status/containerStatuses/0/restartCount") == 1;
-    let running = lab.of(POD).until("p", "has restarted", has_restarted).await?;
+    let running = lab
+        .of(POD)
+        .until("p", "has restarted", has_restarted)
+        .await?;
     let sources = [0, 1].map(|index| Container::of(&lab, &running, index));
     for source in &sources {
         source.sh(CHANGE).await?;
@@ -97,20 +113,39 @@ async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
     ctr(&lab, &["images", "tag", "--force", &multi, &plain]).await?;
     ctr(&lab, &["images", "remove", &multi]).await?;
 
-    let targets =
-        ["main", "side-car"].map(|name| format!("{name}:{NODE_IP}:5000/{}-{name}:snap", lab.namespace));
+    let targets = ["main", "side-car"]
+        .map(|name| format!("{name}:{NODE_IP}:5000/{}-{name}:snap", lab.namespace));
     let variables = [INSECURE, ("SOURCE_POD_UID", running.uid())];
-    let outcome = Run::start(&lab, &["p", "NS", &targets[0], &targets[1]], &variables, &[])?.end().await?;
+    let outcome = Run::start(
+        &lab,
+        &["p", "NS", &targets[0], &targets[1]],
+        &variables,
+        &[],
+    )?
+    .end()
+    .await?;
     let images = outcome.images();
     let digest = images[1].split_once('@').unwrap().1;
-    assert!(outcome.log.contains(&format!("\nSNAPSHOT_DIGEST_SIDE_CAR={digest}\n")), "{outcome:#?}");
+    assert!(
+        outcome
+            .log
+            .contains(&format!("\nSNAPSHOT_DIGEST_SIDE_CAR={digest}\n")),
+        "{outcome:#?}"
+    );
     let blobs = ctr(&lab, &["content", "list", "--quiet"]).await?;
     assert!(!blobs.contains(&foreign), "the node has the other platform");
     for (index, source) in sources.iter().enumerate() {
-        assert_eq!((&*source.state().await?, source.views().await?), ("RUNNING", 0));
+        assert_eq!(
+            (&*source.state().await?, source.views().await?),
+            ("RUNNING", 0)
+        );
         let manifest = manifest(&lab, &images[index]).await?;
-        assert!(!blobs.contains(layers(&manifest)[1]), "the node kept the new layer");
-        pod["spec"]["containers"][index] = container(["main", "side-car"][index], &images[index], IDLE);
+        assert!(
+            !blobs.contains(layers(&manifest)[1]),
+            "the node kept the new layer"
+        );
+        pod["spec"]["containers"][index] =
+            container(["main", "side-car"][index], &images[index], IDLE);
     }
 
     lab.of(POD).create("resumed", pod).await?;
@@ -124,22 +159,40 @@ async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
 }
 
 async fn does_without_base_layers_that_the_node_discarded(lab: Lab) -> Result<()> {
-    Container::start(&lab, "first", &own_image(&lab, "base").await?).await?.sh(CHANGE).await?;
-    let snapshot = start(&lab, "first", NODE_IP, "a")?.end().await?.images().remove(0);
-    Container::start(&lab, "second", &snapshot).await?.sh("echo again >/again").await?;
+    Container::start(&lab, "first", &own_image(&lab, "base").await?)
+        .await?
+        .sh(CHANGE)
+        .await?;
+    let snapshot = start(&lab, "first", NODE_IP, "a")?
+        .end()
+        .await?
+        .images()
+        .remove(0);
+    Container::start(&lab, "second", &snapshot)
+        .await?
+        .sh("echo again >/again")
+        .await?;
     let base = manifest(&lab, &snapshot).await?;
     ctr(&lab, &[&["content", "remove"], &layers(&base)[..]].concat()).await?;
 
     // The first repository has the layers, and the second can link them. The third looks like another host's.
     let mut image = String::new();
-    for (host, repository, rebuilt) in [(NODE_IP, "a", 0), (NODE_IP, "b", 0), ("localhost", "c", 2)] {
+    for (host, repository, rebuilt) in [(NODE_IP, "a", 0), (NODE_IP, "b", 0), ("localhost", "c", 2)]
+    {
         let outcome = start(&lab, "second", host, repository)?.end().await?;
         image = outcome.images().remove(0);
-        assert_eq!(outcome.log.matches("Rebuilding").count(), rebuilt, "{outcome:#?}");
+        assert_eq!(
+            outcome.log.matches("Rebuilding").count(),
+            rebuilt,
+            "{outcome:#?}"
+        );
         assert_eq!(layers(&manifest(&lab, &image).await?).len(), 3);
     }
     let third = Container::start(&lab, "third", &image).await?;
-    assert_eq!(third.sh(&format!("{INSPECT}; cat /again")).await?, format!("{CHANGED}again\n"));
+    assert_eq!(
+        third.sh(&format!("{INSPECT}; cat /again")).await?,
+        format!("{CHANGED}again\n")
+    );
     Ok(())
 }
 
@@ -152,15 +205,24 @@ async fn streams_a_gibibyte_in_little_memory(lab: Lab) -> Result<()> {
     let status = format!("/proc/{}/status", run.process.id().unwrap());
     // The kernel keeps the peak until the process ends. On a busy machine, that outlasts a `poll`.
     let (mut peak_kib, mut ticks) = (0, tokio::time::interval(Duration::from_millis(25)));
-    while let Some(line) = fs::read_to_string(&status)?.lines().find_map(|line| line.strip_prefix("VmHWM:")) {
+    while let Some(line) = fs::read_to_string(&status)?
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))
+    {
         peak_kib = line.trim_end_matches("kB").trim().parse()?;
         assert!(began.elapsed() < 3 * PATIENCE, "the committer hangs");
         ticks.tick().await;
     }
     let outcome = run.end().await?;
     let manifest = manifest(&lab, &outcome.images()[0]).await?;
-    eprintln!("The committer took {:.0?} for 1 GiB, with a peak of {peak_kib} KiB", began.elapsed());
-    assert!(manifest.at("/layers/1/size").as_u64() > Some(1 << 30), "{manifest}");
+    eprintln!(
+        "The committer took {:.0?} for 1 GiB, with a peak of {peak_kib} KiB",
+        began.elapsed()
+    );
+    assert!(
+        manifest.at("/layers/1/size").as_u64() > Some(1 << 30),
+        "{manifest}"
+    );
     assert!((1..100 << 10).contains(&peak_kib), "{peak_kib} KiB");
     Ok(())
 }
@@ -172,20 +234,47 @@ async fn says_what_is_wrong_with_a_registry_before_it_freezes(lab: Lab) -> Resul
     let wrong = right.replace(PASSWORD, "hunter2");
     let target = format!("c:{address}/{}:snap", lab.namespace);
     let start = |variables: &[_], secret: Option<&str>| {
-        Run::start(&lab, &["p", "NS", &target], variables, secret.map(|it| ("config.json", it)).as_slice())
+        Run::start(
+            &lab,
+            &["p", "NS", &target],
+            variables,
+            secret.map(|it| ("config.json", it)).as_slice(),
+        )
     };
     let cannot_push = |cause| format!("container \"c\": cannot push to {address}: {cause}");
     let required = ("SNAPSHOT_REGISTRY_AUTH", "required");
 
     for (variables, secret, expected) in [
-        (&[][..], Some(&*right), cannot_push("the registry does not speak TLS")),
-        (&[INSECURE], Some(&wrong), cannot_push("the registry refused the credentials")),
-        (&[INSECURE], None, cannot_push("the registry wants credentials")),
-        (&[INSECURE, required], None, "the push Secret is missing or lacks the key .dockerconfigjson".into()),
+        (
+            &[][..],
+            Some(&*right),
+            cannot_push("the registry does not speak TLS"),
+        ),
+        (
+            &[INSECURE],
+            Some(&wrong),
+            cannot_push("the registry refused the credentials"),
+        ),
+        (
+            &[INSECURE],
+            None,
+            cannot_push("the registry wants credentials"),
+        ),
+        (
+            &[INSECURE, required],
+            None,
+            "the push Secret is missing or lacks the key .dockerconfigjson".into(),
+        ),
     ] {
         let outcome = start(variables, secret)?.end().await?;
-        assert!(outcome.early_failure().starts_with(&expected), "{outcome:#?}");
-        assert!(!outcome.log.contains(PASSWORD) && !outcome.log.contains("hunter2"), "{outcome:#?}");
+        assert!(
+            outcome.early_failure().starts_with(&expected),
+            "{outcome:#?}"
+        );
+        assert!(
+            !outcome.log.contains(PASSWORD) && !outcome.log.contains("hunter2"),
+            "{outcome:#?}"
+        );
     }
 
     registry.stop().await?;
@@ -193,23 +282,48 @@ async fn says_what_is_wrong_with_a_registry_before_it_freezes(lab: Lab) -> Resul
     assert_eq!(outcome.early_failure(), cannot_push("connection refused"));
 
     let run = start(&[INSECURE, required], Some(&right))?;
-    poll("a failed attempt", || async { Ok(run.log()?.contains("Trying again").then_some(())) }).await?;
+    poll("a failed attempt", || async {
+        Ok(run.log()?.contains("Trying again").then_some(()))
+    })
+    .await?;
     registry.start_again().await?;
     let outcome = run.end().await?;
-    assert!(outcome.log.contains("is frozen") && !outcome.log.contains(PASSWORD), "{outcome:#?}");
+    assert!(
+        outcome.log.contains("is frozen") && !outcome.log.contains(PASSWORD),
+        "{outcome:#?}"
+    );
     manifest(&lab, &outcome.images()[0]).await.map(drop)
 }
 
 async fn trusts_a_private_authority_only_when_told(lab: Lab) -> Result<()> {
     Container::start(&lab, "p", images::NEW).await?;
     let (registry, authority) = Registry::start_with_tls(&lab).await?;
-    let args = ["p", "NS", &format!("c:{}/{}:snap", registry.address(), lab.namespace)];
-    let files = [("config.json", &*registry.pull_secret()), ("ca.crt", &authority)];
+    let args = [
+        "p",
+        "NS",
+        &format!("c:{}/{}:snap", registry.address(), lab.namespace),
+    ];
+    let files = [
+        ("config.json", &*registry.pull_secret()),
+        ("ca.crt", &authority),
+    ];
 
     let untrusted = Run::start(&lab, &args, &[], &files[..1])?.end().await?;
-    assert!(untrusted.early_failure().contains("invalid peer certificate"), "{untrusted:#?}");
+    assert!(
+        untrusted
+            .early_failure()
+            .contains("invalid peer certificate"),
+        "{untrusted:#?}"
+    );
     for (variables, files) in [(&[][..], &files[..]), (&[INSECURE], &files[..1])] {
-        manifest(&lab, &Run::start(&lab, &args, variables, files)?.end().await?.images()[0]).await?;
+        manifest(
+            &lab,
+            &Run::start(&lab, &args, variables, files)?
+                .end()
+                .await?
+                .images()[0],
+        )
+        .await?;
     }
     Ok(())
 }
@@ -219,25 +333,43 @@ async fn thaws_and_cleans_up_on_sigterm(lab: Lab) -> Result<()> {
     // Minutes of compressing, and no disk.
     container.sh("cd /tmp; truncate -s 32M $(seq 2000)").await?;
     let run = start(&lab, "p", NODE_IP, "a")?;
-    poll("the freeze", || async { Ok((container.state().await? == "PAUSED").then_some(())) }).await?;
+    poll("the freeze", || async {
+        Ok((container.state().await? == "PAUSED").then_some(()))
+    })
+    .await?;
     assert_eq!(container.views().await?, 1);
 
     let signalled = Instant::now();
-    kill_process(Pid::from_raw(run.process.id().unwrap().try_into()?).unwrap(), Signal::TERM)?;
+    kill_process(
+        Pid::from_raw(run.process.id().unwrap().try_into()?).unwrap(),
+        Signal::TERM,
+    )?;
     let outcome = run.end().await?;
     assert!(signalled.elapsed() < Duration::from_secs(10));
-    assert_eq!((outcome.code, &*outcome.message), (Some(143), "stopped by a signal"));
+    assert_eq!(
+        (outcome.code, &*outcome.message),
+        (Some(143), "stopped by a signal")
+    );
     assert_eq!(container.state().await?, "RUNNING");
-    poll("the view to go", || async { Ok((container.views().await? == 0).then_some(())) }).await
+    poll("the view to go", || async {
+        Ok((container.views().await? == 0).then_some(()))
+    })
+    .await
 }
 
 async fn touches_only_the_pod_with_the_given_uid(lab: Lab) -> Result<()> {
     let container = Container::start(&lab, "unpause", images::NEW).await?;
     let pod = lab.of(POD).get("unpause").await?;
     let run = async |args: &[&str], uid| {
-        Run::start(&lab, args, &[INSECURE, ("SOURCE_POD_UID", uid)], &[])?.end().await
+        Run::start(&lab, args, &[INSECURE, ("SOURCE_POD_UID", uid)], &[])?
+            .end()
+            .await
     };
-    let commit = ["unpause", "NS", &format!("c:{NODE_IP}:5000/{}:snap", lab.namespace)];
+    let commit = [
+        "unpause",
+        "NS",
+        &format!("c:{NODE_IP}:5000/{}:snap", lab.namespace),
+    ];
     let unpause = ["unpause", "unpause", "NS", "c", "absent"];
 
     container.pause().await?;
@@ -248,8 +380,15 @@ async fn touches_only_the_pod_with_the_given_uid(lab: Lab) -> Result<()> {
             lab.namespace
         )
     );
-    for (uid, state) in [("other", "PAUSED"), (pod.uid(), "RUNNING"), (pod.uid(), "RUNNING")] {
-        assert_eq!((run(&unpause, uid).await?.code, &*container.state().await?), (Some(0), state));
+    for (uid, state) in [
+        ("other", "PAUSED"),
+        (pod.uid(), "RUNNING"),
+        (pod.uid(), "RUNNING"),
+    ] {
+        assert_eq!(
+            (run(&unpause, uid).await?.code, &*container.state().await?),
+            (Some(0), state)
+        );
     }
 
     // As a killed commit leaves it.

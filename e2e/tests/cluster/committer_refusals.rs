@@ -34,35 +34,84 @@ async fn assert_refused_at_once(
     words: &str,
 ) -> Result<()> {
     let (result, after) = mock.commit(lab, variables).await?;
-    assert!(result.as_ref().is_err_and(|message| message.contains(words)), "{result:?}");
-    assert_eq!((after.first("Tasks/Pause"), after.first("POST")), (None, None));
+    assert!(
+        result
+            .as_ref()
+            .is_err_and(|message| message.contains(words)),
+        "{result:?}"
+    );
+    assert_eq!(
+        (after.first("Tasks/Pause"), after.first("POST")),
+        (None, None)
+    );
     Ok(())
 }
 
 async fn gvisor_is_refused_before_anything_is_frozen_or_uploaded(lab: Lab) -> Result<()> {
-    let by_name = Mock { runtime: "io.containerd.runsc.v1", ..Mock::default() };
+    let by_name = Mock {
+        runtime: "io.containerd.runsc.v1",
+        ..Mock::default()
+    };
     assert_refused_at_once(&lab, by_name, &[], "gVisor").await?;
-    assert_refused_at_once(&lab, Mock { binary: "/usr/bin/runsc", ..Mock::default() }, &[], "gVisor").await
+    assert_refused_at_once(
+        &lab,
+        Mock {
+            binary: "/usr/bin/runsc",
+            ..Mock::default()
+        },
+        &[],
+        "gVisor",
+    )
+    .await
 }
 
 async fn a_user_namespace_is_refused_before_anything_is_frozen_or_uploaded(lab: Lab) -> Result<()> {
-    let id_mapped = Mock { mount_option: "uidmap=0:65536:65536", ..Mock::default() };
+    let id_mapped = Mock {
+        mount_option: "uidmap=0:65536:65536",
+        ..Mock::default()
+    };
     assert_refused_at_once(&lab, id_mapped, &[], "user namespace").await?;
-    let oci_spec = json!({"linux": {"uidMappings": [{"containerID": 0, "hostID": 65536, "size": 65536}]}});
-    assert_refused_at_once(&lab, Mock { oci_spec, ..Mock::default() }, &[], "user namespace").await
+    let oci_spec =
+        json!({"linux": {"uidMappings": [{"containerID": 0, "hostID": 65536, "size": 65536}]}});
+    assert_refused_at_once(
+        &lab,
+        Mock {
+            oci_spec,
+            ..Mock::default()
+        },
+        &[],
+        "user namespace",
+    )
+    .await
 }
 
 async fn only_the_pinned_container_is_saved(lab: Lab) -> Result<()> {
     let pin = |id| [("SOURCE_CONTAINER_IDS", id)];
-    assert_refused_at_once(&lab, Mock::default(), &pin("c:earlier"), "ended or been replaced").await?;
+    assert_refused_at_once(
+        &lab,
+        Mock::default(),
+        &pin("c:earlier"),
+        "ended or been replaced",
+    )
+    .await?;
     let (result, after) = Mock::default().commit(&lab, &pin("c:one")).await?;
     assert!(result.is_ok() && after.state == RUNNING, "{result:?}");
     Ok(())
 }
 
 async fn a_container_that_cannot_be_frozen_is_not_saved(lab: Lab) -> Result<()> {
-    let (result, after) = Mock { can_freeze: false, ..Mock::default() }.commit(&lab, &[]).await?;
-    assert!(result.as_ref().is_err_and(|message| message.contains("cannot be frozen")), "{result:?}");
+    let (result, after) = Mock {
+        can_freeze: false,
+        ..Mock::default()
+    }
+    .commit(&lab, &[])
+    .await?;
+    assert!(
+        result
+            .as_ref()
+            .is_err_and(|message| message.contains("cannot be frozen")),
+        "{result:?}"
+    );
     assert_eq!(after.first("Diff/Diff"), None);
     Ok(())
 }
@@ -73,45 +122,93 @@ async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(lab: Lab) -> 
         ("Tasks/Pause", &[], "ended or been replaced"),
         ("Diff/Diff", &[FOR_PAUSE], "while it was frozen"),
     ] {
-        let (result, _) = Mock { ends_at: Some(ends_at), ..Mock::default() }.commit(&lab, variables).await?;
-        assert!(result.as_ref().is_err_and(|message| message.contains(words)), "{ends_at}: {result:?}");
+        let (result, _) = Mock {
+            ends_at: Some(ends_at),
+            ..Mock::default()
+        }
+        .commit(&lab, variables)
+        .await?;
+        assert!(
+            result
+                .as_ref()
+                .is_err_and(|message| message.contains(words)),
+            "{ends_at}: {result:?}"
+        );
     }
     // Its files are read by then, and a failure would leave the sandbox with a blank container.
-    let (result, _) =
-        Mock { ends_at: Some("PUT manifests/tag"), ..Mock::default() }.commit(&lab, &[FOR_PAUSE]).await?;
+    let (result, _) = Mock {
+        ends_at: Some("PUT manifests/tag"),
+        ..Mock::default()
+    }
+    .commit(&lab, &[FOR_PAUSE])
+    .await?;
     assert!(result.is_ok(), "{result:?}");
     Ok(())
 }
 
 async fn a_missing_repository_is_named_before_the_freeze(lab: Lab) -> Result<()> {
-    let (result, after) = Mock { refuses: Some("POST"), ..Mock::default() }.commit(&lab, &[]).await?;
+    let (result, after) = Mock {
+        refuses: Some("POST"),
+        ..Mock::default()
+    }
+    .commit(&lab, &[])
+    .await?;
     let message = result.unwrap_err();
-    assert!(message.contains("no repository 127.0.0.1:") && message.contains("/saved/ns,"), "{message}");
+    assert!(
+        message.contains("no repository 127.0.0.1:") && message.contains("/saved/ns,"),
+        "{message}"
+    );
     assert_eq!(after.first("Tasks/Pause"), None);
     Ok(())
 }
 
 async fn a_public_repository_gets_no_files_unless_that_is_allowed(lab: Lab) -> Result<()> {
-    let public = Mock { is_public: true, ..Mock::default() };
+    let public = Mock {
+        is_public: true,
+        ..Mock::default()
+    };
     let (result, after) = public.clone().commit(&lab, &[]).await?;
-    assert!(result.as_ref().is_err_and(|message| message.contains("anyone can pull")), "{result:?}");
-    assert_eq!((after.first("Tasks/Pause"), after.first("PUT")), (None, None));
-    let (result, _) = public.commit(&lab, &[("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true")]).await?;
+    assert!(
+        result
+            .as_ref()
+            .is_err_and(|message| message.contains("anyone can pull")),
+        "{result:?}"
+    );
+    assert_eq!(
+        (after.first("Tasks/Pause"), after.first("PUT")),
+        (None, None)
+    );
+    let (result, _) = public
+        .commit(&lab, &[("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true")])
+        .await?;
     assert!(result.is_ok(), "{result:?}");
     Ok(())
 }
 
-async fn a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds(lab: Lab) -> Result<()> {
+async fn a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds(
+    lab: Lab,
+) -> Result<()> {
     let (result, after) = Mock::default().commit(&lab, &[FOR_PAUSE]).await?;
-    assert!(result.is_ok() && after.first("Tasks/Resume").is_none(), "{result:?} {:?}", after.calls);
+    assert!(
+        result.is_ok() && after.first("Tasks/Resume").is_none(),
+        "{result:?} {:?}",
+        after.calls
+    );
     assert!(
         after.state == PAUSED
             && after.first("HEAD blobs/base-layer").unwrap() < after.first("Tasks/Pause").unwrap()
     );
 
-    let (result, after) =
-        Mock { refuses: Some("PUT manifests"), ..Mock::default() }.commit(&lab, &[FOR_PAUSE]).await?;
-    assert!(result.is_err() && after.first("Tasks/Pause").is_some() && after.state == RUNNING, "{result:?}");
+    let (result, after) = Mock {
+        refuses: Some("PUT manifests"),
+        ..Mock::default()
+    }
+    .commit(&lab, &[FOR_PAUSE])
+    .await?;
+    assert!(
+        result.is_err() && after.first("Tasks/Pause").is_some() && after.state == RUNNING,
+        "{result:?}"
+    );
     Ok(())
 }
 
@@ -126,8 +223,16 @@ const WITH_VOLUME: [(&str, &str); 4] = [
 fn with_sidecar(mode: &str, state: Option<u8>, change: Option<(&'static str, u8)>) -> Mock {
     let source = "/k/pods/u/volumes/kubernetes.io~empty-dir/work";
     let mounting = |mode| json!({"mounts": [{"source": source, "options": [mode]}]});
-    let sidecar = Some(Sidecar { oci_spec: mounting(mode), state, change });
-    Mock { oci_spec: mounting("rw"), sidecar, ..Mock::default() }
+    let sidecar = Some(Sidecar {
+        oci_spec: mounting(mode),
+        state,
+        change,
+    });
+    Mock {
+        oci_spec: mounting("rw"),
+        sidecar,
+        ..Mock::default()
+    }
 }
 
 async fn a_sidecar_that_starts_before_the_freeze_is_frozen(lab: Lab) -> Result<()> {
@@ -147,14 +252,20 @@ async fn a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen(lab: Lab) -
         (Some(RUNNING), during_the_read(STOPPED)),
         (Some(CREATED), during_the_read(STOPPED)),
     ] {
-        let (result, after) = with_sidecar("rw", state, change).commit(&lab, &WITH_VOLUME).await?;
+        let (result, after) = with_sidecar("rw", state, change)
+            .commit(&lab, &WITH_VOLUME)
+            .await?;
         let words = r#"container "side": it can write to volume "work""#;
-        assert!(result.as_ref().is_err_and(|it| it.starts_with(words)), "{state:?} {change:?}: {result:?}");
+        assert!(
+            result.as_ref().is_err_and(|it| it.starts_with(words)),
+            "{state:?} {change:?}: {result:?}"
+        );
         assert_eq!((after.first("PUT"), after.state), (None, RUNNING));
     }
-    for harmless in
-        [with_sidecar("ro", None, during_the_read(RUNNING)), with_sidecar("rw", Some(STOPPED), None)]
-    {
+    for harmless in [
+        with_sidecar("ro", None, during_the_read(RUNNING)),
+        with_sidecar("rw", Some(STOPPED), None),
+    ] {
         let (result, _) = harmless.commit(&lab, &WITH_VOLUME).await?;
         assert!(result.is_ok(), "{result:?}");
     }
@@ -169,8 +280,17 @@ async fn only_a_pause_saves_volumes(lab: Lab) -> Result<()> {
 async fn a_pause_is_refused_if_files_are_in_a_volume_of_the_image(lab: Lab) -> Result<()> {
     let source = "/var/lib/containerd/io.containerd.grpc.v1.cri/containers/one/volumes/0a1b";
     let oci_spec = json!({"mounts": [{"destination": "/data", "source": source}]});
-    let mock = Mock { oci_spec, ..Mock::default() };
-    assert_refused_at_once(&lab, mock.clone(), &[FOR_PAUSE], "mount an emptyDir at /data").await?;
+    let mock = Mock {
+        oci_spec,
+        ..Mock::default()
+    };
+    assert_refused_at_once(
+        &lab,
+        mock.clone(),
+        &[FOR_PAUSE],
+        "mount an emptyDir at /data",
+    )
+    .await?;
     let (result, _) = mock.commit(&lab, &[]).await?;
     assert!(result.is_ok(), "{result:?}");
     Ok(())
@@ -180,33 +300,59 @@ async fn a_freeze_ends_before_a_liveness_probe_could_kill_the_container(lab: Lab
     let limit = |limits| ("SOURCE_LIVENESS_SECONDS", limits);
     for variables in [&[limit("c:1")][..], &[limit("c:1"), FOR_PAUSE]] {
         let (result, after) = Mock::default().commit(&lab, variables).await?;
-        assert!(result.as_ref().is_err_and(|message| message.contains("liveness probe")), "{result:?}");
+        assert!(
+            result
+                .as_ref()
+                .is_err_and(|message| message.contains("liveness probe")),
+            "{result:?}"
+        );
         assert_eq!(after.first("Tasks/Pause"), None);
     }
 
-    let slow = Mock { stalls_at: Some("PUT manifests"), ..Mock::default() };
+    let slow = Mock {
+        stalls_at: Some("PUT manifests"),
+        ..Mock::default()
+    };
     let (result, after) = slow.commit(&lab, &[limit("c:3"), FOR_PAUSE]).await?;
     assert!(
-        result.as_ref().is_err_and(|it| it.contains("after 3 s") && it.contains("failureThreshold")),
+        result
+            .as_ref()
+            .is_err_and(|it| it.contains("after 3 s") && it.contains("failureThreshold")),
         "{result:?}"
     );
     assert!(after.first("Tasks/Pause").is_some() && after.state == RUNNING);
 
-    let (result, after) =
-        Mock { state: PAUSED, ..Mock::default() }.commit(&lab, &[limit("c:21"), FOR_PAUSE]).await?;
+    let (result, after) = Mock {
+        state: PAUSED,
+        ..Mock::default()
+    }
+    .commit(&lab, &[limit("c:21"), FOR_PAUSE])
+    .await?;
     assert!(
-        result.as_ref().is_err_and(|it| it.contains("earlier attempt")) && after.state == RUNNING,
+        result
+            .as_ref()
+            .is_err_and(|it| it.contains("earlier attempt"))
+            && after.state == RUNNING,
         "{result:?}"
     );
 
-    let (result, after) = Mock::default().commit(&lab, &[limit("c:21 unsaved:0"), FOR_PAUSE]).await?;
+    let (result, after) = Mock::default()
+        .commit(&lab, &[limit("c:21 unsaved:0"), FOR_PAUSE])
+        .await?;
     assert!(result.is_ok() && after.state == PAUSED, "{result:?}");
     Ok(())
 }
 
 async fn a_failed_commit_says_if_its_thaw_has_failed_too(lab: Lab) -> Result<()> {
-    let mock = Mock { refuses: Some("PUT manifests"), can_thaw: false, ..Mock::default() };
+    let mock = Mock {
+        refuses: Some("PUT manifests"),
+        can_thaw: false,
+        ..Mock::default()
+    };
     let message = mock.commit(&lab, &[FOR_PAUSE]).await?.0.unwrap_err();
-    assert!(message.contains("still frozen") && message.contains("404"), "{message}");
+    assert!(
+        message.contains("still frozen") && message.contains("404"),
+        "{message}"
+    );
     Ok(())
 }

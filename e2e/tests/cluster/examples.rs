@@ -17,30 +17,54 @@ cases! {
 }
 
 async fn the_sandbox_examples_run_at_the_restricted_level(lab: Lab) -> Result<()> {
-    let level = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    let level =
+        json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
     let namespaces = Api::<Namespace>::all(lab.cluster.client());
-    namespaces.patch(&lab.namespace, &PatchParams::default(), &Patch::Merge(level)).await?;
+    namespaces
+        .patch(
+            &lab.namespace,
+            &PatchParams::default(),
+            &Patch::Merge(level),
+        )
+        .await?;
     // The image as it is shipped, under the name and the tag that it gets by default.
     images::load(&lab, binaries::EXECUTOR).await?;
     let _controller = lab.start_inside(Binary::Sandbox, &[]).await?;
     for file in ["sandbox.yaml", "sandbox-pool.yaml"] {
-        lab.apply(manifests::read(&root().join("examples").join(file))?).await?;
+        lab.apply(manifests::read(&root().join("examples").join(file))?)
+            .await?;
     }
-    let is_settled = |it: &Value| it.is("AllReady") || it.to_string().contains("violates PodSecurity");
-    let agents = lab.of(SANDBOX).until("agents", "has settled", is_settled).await?;
+    let is_settled =
+        |it: &Value| it.is("AllReady") || it.to_string().contains("violates PodSecurity");
+    let agents = lab
+        .of(SANDBOX)
+        .until("agents", "has settled", is_settled)
+        .await?;
     assert!(agents.is("AllReady"), "{}", agents.at("/status"));
-    let done =
-        lab.of(SANDBOX).until("evaluation", "is done", |it| task_counts(it) == [0, 3, 0, 0, 0]).await?;
+    let done = lab
+        .of(SANDBOX)
+        .until("evaluation", "is done", |it| {
+            task_counts(it) == [0, 3, 0, 0, 0]
+        })
+        .await?;
     let pod = &held(&done)[2];
     assert_eq!(lab.exec(pod, "sandbox", "cat /tmp/result").await?, "9");
-    let removal = lab.exec(pod, "sandbox", "rm -f /opt/drover/executor").await?;
+    let removal = lab
+        .exec(pod, "sandbox", "rm -f /opt/drover/executor")
+        .await?;
     assert!(removal.contains("Read-only file system"), "{removal}");
 
     for pod in lab.of(POD).all().await? {
-        for container in pod.list("/spec/containers").iter().chain(pod.list("/spec/initContainers")) {
+        for container in pod
+            .list("/spec/containers")
+            .iter()
+            .chain(pod.list("/spec/initContainers"))
+        {
             let limits = container.at("/resources/limits");
             assert!(
-                ["cpu", "memory", "ephemeral-storage"].iter().all(|it| limits[it].is_string()),
+                ["cpu", "memory", "ephemeral-storage"]
+                    .iter()
+                    .all(|it| limits[it].is_string()),
                 "{container}"
             );
         }
@@ -71,7 +95,8 @@ async fn falls_quiet(lab: &Lab, binary: Binary) -> Result<()> {
     lab.of(kind).until_is(name, done).await?;
     lab.of(JOB)
         .until_all("all may expire", |all| {
-            all.iter().all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
+            all.iter()
+                .all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
         })
         .await?;
     let settled = assert_passes_write_nothing(lab, binary, &controller).await?;
@@ -79,7 +104,10 @@ async fn falls_quiet(lab: &Lab, binary: Binary) -> Result<()> {
     // A new process remembers nothing, and looks at every object afresh.
     controller.stop().await?;
     let restarted = lab.start(binary).await?;
-    assert_eq!(assert_passes_write_nothing(lab, binary, &restarted).await?, settled);
+    assert_eq!(
+        assert_passes_write_nothing(lab, binary, &restarted).await?,
+        settled
+    );
     Ok(())
 }
 
@@ -99,11 +127,15 @@ pub async fn assert_passes_write_nothing(
     let unsettled = controller.passes().await?.unsettled;
     for _ in 0..3 {
         let passes = controller.passes().await?.all;
-        let poke = json!({"metadata": {"annotations": {"poked": jiff::Timestamp::now().to_string()}}});
+        let poke =
+            json!({"metadata": {"annotations": {"poked": jiff::Timestamp::now().to_string()}}});
         lab.of(kind).patch(name, poke).await?;
         controller.until_idle(passes + 1.0).await?;
     }
-    assert_eq!(audit::writes(&lab.cluster, binary, &lab.namespace)?, settled);
+    assert_eq!(
+        audit::writes(&lab.cluster, binary, &lab.namespace)?,
+        settled
+    );
     assert_eq!(
         controller.passes().await?.unsettled,
         unsettled,

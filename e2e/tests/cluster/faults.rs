@@ -67,12 +67,22 @@ async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
     for (position, scenario) in scenarios.iter().enumerate() {
         let sample = |points: &mut Vec<(usize, Fault)>| {
             let (first, writes) = (points[0].0, points.len() / subject.faults().len());
-            let faults = subject.faults().into_iter().skip(position).step_by(scenarios.len());
-            *points = faults.map(|fault| (first + writes * rng.usize(..100) / 100, fault)).collect();
+            let faults = subject
+                .faults()
+                .into_iter()
+                .skip(position)
+                .step_by(scenarios.len());
+            *points = faults
+                .map(|fault| (first + writes * rng.usize(..100) / 100, fault))
+                .collect();
         };
         tally += faults::sweep(lab, &subject, scenario, sample).await;
     }
-    assert!(tally.violations.is_empty(), "{}", tally.violations.join("\n"));
+    assert!(
+        tally.violations.is_empty(),
+        "{}",
+        tally.violations.join("\n")
+    );
     assert!(tally.injected >= subject.faults().len(), "{tally:?}");
     Ok(())
 }
@@ -87,21 +97,35 @@ async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Re
     // True only from that failure to the retry, and so never of an undisturbed run or of the end.
     let never_fails = &[Invariant {
         name: "no create fails",
-        holds: |moment| Some(moment.updated(SANDBOX)?.1.condition("Reconciling")["reason"] != "FailedCreate"),
+        holds: |moment| {
+            Some(moment.updated(SANDBOX)?.1.condition("Reconciling")["reason"] != "FailedCreate")
+        },
     }];
     let tally = faults::sweep(
         &lab,
-        &Subject { invariants: never_fails, ..sound.clone() },
+        &Subject {
+            invariants: never_fails,
+            ..sound.clone()
+        },
         &scenario,
         fail_the_first_write,
     )
     .await;
     let report = "cargo xtask faults --only sandbox/life --fault Answer500 --write 0\n    \"no create fails\" is broken";
-    assert!(matches!(&tally.violations[..], [only] if only.starts_with(report)), "{tally:?}");
+    assert!(
+        matches!(&tally.violations[..], [only] if only.starts_with(report)),
+        "{tally:?}"
+    );
 
-    let by_uid = Subject { state: |world| json!(world.get(SANDBOX, MAIN).map(Json::uid)), ..sound };
+    let by_uid = Subject {
+        state: |world| json!(world.get(SANDBOX, MAIN).map(Json::uid)),
+        ..sound
+    };
     let tally = faults::sweep(&lab, &by_uid, &scenario, fail_the_first_write).await;
-    assert!(matches!(&tally.violations[..], [only] if only.contains("it settled differently")), "{tally:?}");
+    assert!(
+        matches!(&tally.violations[..], [only] if only.contains("it settled differently")),
+        "{tally:?}"
+    );
     Ok(())
 }
 
@@ -110,8 +134,10 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
     let mut running = Vec::new();
     for subject in Binary::ALL.map(subjects::of) {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-        let (mut stage, controller) =
-            (Stage::new(&lab, &subject).await?, lab.start_with(subject.binary, subject.flags).await?);
+        let (mut stage, controller) = (
+            Stage::new(&lab, &subject).await?,
+            lab.start_with(subject.binary, subject.flags).await?,
+        );
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
         stage.take(&steps.next().unwrap()).await?;
         stage.until_settled().await?;
@@ -119,24 +145,43 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
     }
     // Work that falls due in the outage.
     let mut expiring = sandbox(0);
-    expiring["spec"]["expireTime"] = json!((Timestamp::now() + SignedDuration::from_secs(15)).to_string());
+    expiring["spec"]["expireTime"] =
+        json!((Timestamp::now() + SignedDuration::from_secs(15)).to_string());
     lab.of(SANDBOX).create("expiring", expiring).await?;
     let expirer = lab.start(Binary::Sandbox).await?;
 
-    let controllers: Vec<_> = running.iter().map(|(_, controller, _)| controller).chain([&expirer]).collect();
-    let unanswered =
-        || try_join_all(controllers.iter().map(|controller| controller.metric(r#"code="<error>""#)));
+    let controllers: Vec<_> = running
+        .iter()
+        .map(|(_, controller, _)| controller)
+        .chain([&expirer])
+        .collect();
+    let unanswered = || {
+        try_join_all(
+            controllers
+                .iter()
+                .map(|controller| controller.metric(r#"code="<error>""#)),
+        )
+    };
     let outage = async {
         tokio::time::sleep(Duration::from_secs(60)).await;
         unanswered().await
     };
-    for (controller, requests) in controllers.iter().zip(lab.cluster.without_api_server(outage).await??) {
+    for (controller, requests) in controllers
+        .iter()
+        .zip(lab.cluster.without_api_server(outage).await??)
+    {
         let mut log = controller.log()?;
         log.retain(|line| line["level"] != "DEBUG");
-        let watches = log.iter().filter(|line| line["message"] == "the watch failed; retrying").count();
+        let watches = log
+            .iter()
+            .filter(|line| line["message"] == "the watch failed; retrying")
+            .count();
         // Back-off leaves a watch 22 attempts in a minute, and the expired sandbox 11.
         let allowed = 24 * watches + 20;
-        assert!(requests < allowed as f64, "{requests} requests for {watches} watches");
+        assert!(
+            requests < allowed as f64,
+            "{requests} requests for {watches} watches"
+        );
         // Each watch says that it failed, and that it works again.
         assert!(log.len() <= 2 * watches + 8, "{log:?}");
     }
@@ -157,7 +202,11 @@ async fn a_write_that_is_never_answered_is_given_up(lab: Lab) -> Result<()> {
     proxy.schedule(&[(0, Fault::Hang)]);
     let _controller = proxy.spawn(Binary::Sandbox, &[])?;
     lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    assert!(lab.until_event("s", "FailedCreate").await?.contains("no answer"));
+    assert!(
+        lab.until_event("s", "FailedCreate")
+            .await?
+            .contains("no answer")
+    );
     lab.of(SANDBOX).until_is("s", "AllReady").await?;
     assert_eq!(proxy.deliver_withheld().await?, [409]);
     Ok(())
@@ -186,13 +235,22 @@ async fn a_held_watch_hides_others_writes_but_not_our_own(lab: Lab) -> Result<()
     let controller = proxy.spawn(Binary::Sandbox, &[])?;
     lab.of(SANDBOX).create("s", sandbox(2)).await?;
     lab.of(POD)
-        .until_all("both are ready", |all| all.len() == 2 && all.iter().all(|pod| pod.is("Ready")))
+        .until_all("both are ready", |all| {
+            all.len() == 2 && all.iter().all(|pod| pod.is("Ready"))
+        })
         .await?;
     controller.until_idle(1.0).await?;
     let blind = lab.of(SANDBOX).get("s").await?;
-    assert_eq!([blind.at("/status/replicas"), blind.at("/status/ready")], [2, 0]);
     assert_eq!(
-        proxy.requests().iter().filter(|request| request.to_string().starts_with("POST pods")).count(),
+        [blind.at("/status/replicas"), blind.at("/status/ready")],
+        [2, 0]
+    );
+    assert_eq!(
+        proxy
+            .requests()
+            .iter()
+            .filter(|request| request.to_string().starts_with("POST pods"))
+            .count(),
         2
     );
     proxy.heal();
@@ -205,7 +263,11 @@ async fn a_404_that_is_not_about_the_object_does_not_hide_it(lab: Lab) -> Result
     proxy.schedule(&[(0, Fault::Unrouted)]);
     lab.of(SANDBOX).create("s", sandbox(0)).await?;
     let has_read_again = || async {
-        Ok(proxy.requests().iter().any(|r| r.to_string() == "GET batchsandboxes/s").then_some(()))
+        Ok(proxy
+            .requests()
+            .iter()
+            .any(|r| r.to_string() == "GET batchsandboxes/s")
+            .then_some(()))
     };
     poll("the read that follows a 404", has_read_again).await?;
     proxy.heal();
@@ -217,14 +279,19 @@ async fn a_failure_in_new_words_each_time_still_backs_off(lab: Lab) -> Result<()
     let controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
     // Each pass makes a create and then a status write. Five creates fail, never twice alike.
     proxy.schedule(
-        &[0, 2, 4, 6, 8].map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 429 }))),
+        &[0, 2, 4, 6, 8]
+            .map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 429 }))),
     );
     lab.of(SANDBOX).create("s", sandbox(1)).await?;
     poll("five failures", || async {
         Ok((controller.metric("reconcile_errors_total").await? >= 5.0).then_some(()))
     })
     .await?;
-    let failed: Vec<_> = proxy.requests().into_iter().filter(|request| request.fault.is_some()).collect();
+    let failed: Vec<_> = proxy
+        .requests()
+        .into_iter()
+        .filter(|request| request.fault.is_some())
+        .collect();
     // The fourth delay is 400 ms, less a fifth at most. A slow machine can only lengthen it.
     assert!(failed[4].at - failed[3].at >= Duration::from_millis(320));
     Ok(())

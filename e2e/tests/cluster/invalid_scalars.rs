@@ -36,19 +36,57 @@ fn invalid_objects() -> Vec<(Kind, String, Value, &'static str)> {
     let email = json!({"ownerName": "alice@example.com"});
     vec![
         (CLAIM, "c".repeat(64), claim(), "at most 63"),
-        (CLAIM, "owner".into(), with(claim(), email.clone()), "spec.ownerName"),
-        (CLAIM, "pool".into(), with(claim(), json!({"poolName": "a/b"})), "spec.poolName"),
-        (CLAIM, "pod".into(), with(claim(), json!({"podName": "Pod_1"})), "spec.podName"),
+        (
+            CLAIM,
+            "owner".into(),
+            with(claim(), email.clone()),
+            "spec.ownerName",
+        ),
+        (
+            CLAIM,
+            "pool".into(),
+            with(claim(), json!({"poolName": "a/b"})),
+            "spec.poolName",
+        ),
+        (
+            CLAIM,
+            "pod".into(),
+            with(claim(), json!({"podName": "Pod_1"})),
+            "spec.podName",
+        ),
         (CLAIM_SET, "s".repeat(58), claim_set(0), "at most 57"),
-        (CLAIM_SET, "owner".into(), set_with(email), "spec.template.spec.ownerName"),
-        (CLAIM_SET, "pod".into(), set_with(json!({"podName": "p"})), "spec.template.spec.podName"),
-        (CLAIM_SET, "source".into(), set_with(json!({"sourcePod": {}})), "spec.template.spec.sourcePod"),
+        (
+            CLAIM_SET,
+            "owner".into(),
+            set_with(email),
+            "spec.template.spec.ownerName",
+        ),
+        (
+            CLAIM_SET,
+            "pod".into(),
+            set_with(json!({"podName": "p"})),
+            "spec.template.spec.podName",
+        ),
+        (
+            CLAIM_SET,
+            "source".into(),
+            set_with(json!({"sourcePod": {}})),
+            "spec.template.spec.sourcePod",
+        ),
         (SANDBOX, "s".repeat(64), sandbox(1), "at most 63"),
-        (SANDBOX, "pool".into(), spec(json!({"poolRef": "My_Pool"})), "spec.poolRef"),
+        (
+            SANDBOX,
+            "pool".into(),
+            spec(json!({"poolRef": "My_Pool"})),
+            "spec.poolRef",
+        ),
         (
             SANDBOX,
             "policy".into(),
-            with(sandbox(0), json!({"taskResourcePolicyWhenCompleted": "release"})),
+            with(
+                sandbox(0),
+                json!({"taskResourcePolicyWhenCompleted": "release"}),
+            ),
             "Retain or Release",
         ),
         (POOL, "p".repeat(64), pool(1, 1, "Delete"), "at most 63"),
@@ -64,26 +102,52 @@ fn invalid_objects() -> Vec<(Kind, String, Value, &'static str)> {
             pool_with(json!({"scaleStrategy": {"maxUnavailable": -1}})),
             "spec.scaleStrategy.maxUnavailable",
         ),
-        (SNAPSHOT, "empty".into(), spec(json!({"sandboxName": ""})), "spec.sandboxName"),
+        (
+            SNAPSHOT,
+            "empty".into(),
+            spec(json!({"sandboxName": ""})),
+            "spec.sandboxName",
+        ),
     ]
 }
 
 async fn are_refused_at_apply(lab: Lab) -> Result<()> {
     for (kind, name, object, part) in invalid_objects() {
-        let refusal = lab.of(kind).try_create(&name, object).await.err().map(|error| error.to_string());
-        assert!(refusal.as_ref().is_some_and(|it| it.contains(part)), "{} {name}: {refusal:?}", kind.name);
+        let refusal = lab
+            .of(kind)
+            .try_create(&name, object)
+            .await
+            .err()
+            .map(|error| error.to_string());
+        assert!(
+            refusal.as_ref().is_some_and(|it| it.contains(part)),
+            "{} {name}: {refusal:?}",
+            kind.name
+        );
     }
     // No label holds a pooled sandbox's name.
-    lab.of(SANDBOX).try_create(&"s".repeat(64), spec(json!({"poolRef": "*"}))).await?;
-    lab.of(CLAIM)
-        .try_create(&"c".repeat(63), with(claim(), json!({"ownerName": "Alice_1.b", "podName": ""})))
+    lab.of(SANDBOX)
+        .try_create(&"s".repeat(64), spec(json!({"poolRef": "*"})))
         .await?;
-    lab.of(CLAIM_SET).try_create(&"s".repeat(57), claim_set(1)).await?;
+    lab.of(CLAIM)
+        .try_create(
+            &"c".repeat(63),
+            with(claim(), json!({"ownerName": "Alice_1.b", "podName": ""})),
+        )
+        .await?;
+    lab.of(CLAIM_SET)
+        .try_create(&"s".repeat(57), claim_set(1))
+        .await?;
 
-    let mut set =
-        json!({"apiVersion": CLAIM_SET.api_version, "kind": CLAIM_SET.name, "metadata": {"name": "s"}});
+    let mut set = json!({"apiVersion": CLAIM_SET.api_version, "kind": CLAIM_SET.name, "metadata": {"name": "s"}});
     set["spec"] = json!({"replicas": 1, "template": with(claim(), json!({"poolname": "a"}))});
-    assert!(lab.apply(vec![set]).await.unwrap_err().to_string().contains("poolname"));
+    assert!(
+        lab.apply(vec![set])
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("poolname")
+    );
     Ok(())
 }
 
@@ -93,11 +157,19 @@ async fn install_crds(lab: &Lab, edit: fn(&mut Value)) -> Result<()> {
     for directory in ["crds/claimset", "crds/sandbox"] {
         for mut crd in manifests::read(&root().join(directory))? {
             edit(&mut crd);
-            api.patch(crd.name(), &PatchParams::apply("test").force(), &Patch::Apply(&crd)).await?;
+            api.patch(
+                crd.name(),
+                &PatchParams::apply("test").force(),
+                &Patch::Apply(&crd),
+            )
+            .await?;
         }
     }
     for kind in [CLAIM, CLAIM_SET, SANDBOX, POOL, SNAPSHOT] {
-        poll("the kind to be served", || async { Ok(lab.of(kind).all().await.ok()) }).await?;
+        poll("the kind to be served", || async {
+            Ok(lab.of(kind).all().await.ok())
+        })
+        .await?;
     }
     Ok(())
 }
@@ -116,7 +188,10 @@ async fn stored_ones_are_reported_and_can_be_updated_and_deleted(lab: Lab) -> Re
         poll(&format!("the rule for {} {name}", kind.name), is_refused).await?;
     }
 
-    let _controllers = (lab.start(Binary::Sandbox).await?, lab.start(Binary::ClaimSet).await?);
+    let _controllers = (
+        lab.start(Binary::Sandbox).await?,
+        lab.start(Binary::ClaimSet).await?,
+    );
     for (kind, name, ..) in invalid_objects() {
         let mut edit = spec(match kind {
             CLAIM => json!({"additionalPodLabels": {"a": "b"}}),
@@ -128,7 +203,9 @@ async fn stored_ones_are_reported_and_can_be_updated_and_deleted(lab: Lab) -> Re
         edit["metadata"] = json!({"labels": {"edited": "yes"}});
         let generation = lab.of(kind).patch(&name, edit).await?["metadata"]["generation"].take();
         lab.of(kind)
-            .until(&name, "has a status", |it| *it.at("/status/observedGeneration") == generation)
+            .until(&name, "has a status", |it| {
+                *it.at("/status/observedGeneration") == generation
+            })
             .await?;
         lab.of(kind).delete(&name).await?;
         lab.of(kind).until_gone(&name).await?;
@@ -142,17 +219,35 @@ async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) ->
     let (pools, pods) = (lab.of(POOL), lab.of(POD));
     let until_available = async |count: usize| {
         let has_them = |pool: &Value| pool.is("Stalled") && pool.at("/status/available") == count;
-        pools.until(POOL_NAME, &format!("is stalled, with {count} available"), has_them).await
+        pools
+            .until(
+                POOL_NAME,
+                &format!("is stalled, with {count} available"),
+                has_them,
+            )
+            .await
     };
     pools
-        .create(POOL_NAME, with(pool(1, 9, "Delete"), json!({"updateStrategy": {"maxUnavailable": "1"}})))
+        .create(
+            POOL_NAME,
+            with(
+                pool(1, 9, "Delete"),
+                json!({"updateStrategy": {"maxUnavailable": "1"}}),
+            ),
+        )
         .await?;
     assert!(
-        until_available(1).await?.condition("Stalled").text("/message").starts_with("spec.updateStrategy")
+        until_available(1)
+            .await?
+            .condition("Stalled")
+            .text("/message")
+            .starts_with("spec.updateStrategy")
     );
     take(&lab, "s", pooled(2)).await?;
     let all = pods
-        .until_all("it is refilled", |all| all.len() == 3 && all.iter().all(|pod| pod.is("Ready")))
+        .until_all("it is refilled", |all| {
+            all.len() == 3 && all.iter().all(|pod| pod.is("Ready"))
+        })
         .await?;
 
     // The update alone is held.
@@ -165,10 +260,13 @@ async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) ->
 
     let edit = json!({"updateStrategy": null, "scaleStrategy": {"maxUnavailable": "all"}, "capacitySpec": {"bufferMin": 3, "bufferMax": 3}});
     pools.patch(POOL_NAME, spec(edit)).await?;
-    pools.until(POOL_NAME, "is updated", |pool| pool.at("/status/updated") == 3).await?;
+    pools
+        .until(POOL_NAME, "is updated", |pool| {
+            pool.at("/status/updated") == 3
+        })
+        .await?;
     until_available(3).await?;
-    let edit =
-        json!({"template": {"spec": {"containers": []}}, "capacitySpec": {"bufferMin": 1, "bufferMax": 1}});
+    let edit = json!({"template": {"spec": {"containers": []}}, "capacitySpec": {"bufferMin": 1, "bufferMax": 1}});
     pools.patch(POOL_NAME, spec(edit)).await?;
     until_available(1).await.map(drop)
 }
@@ -176,27 +274,53 @@ async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) ->
 async fn a_set_with_an_invalid_selector_or_template_goes_on_with_the_rest(lab: Lab) -> Result<()> {
     let _controller = holding(&lab, &["p1", "p2"]).await?;
     let sets = lab.of(CLAIM_SET);
-    sets.patch("s", spec(json!({"selector": {"matchLabels": {"not": "in-the-template"}}}))).await?;
+    sets.patch(
+        "s",
+        spec(json!({"selector": {"matchLabels": {"not": "in-the-template"}}})),
+    )
+    .await?;
     sets.until_is("s", "Stalled").await?;
     lab.of(POD).create("p3", idle_pool_pod()).await?;
     lab.of(POD).delete("p1").await?;
-    lab.of(CLAIM).until_all("the lost claim is replaced", |all| held_pods(all) == ["p2", "p3"]).await?;
+    lab.of(CLAIM)
+        .until_all("the lost claim is replaced", |all| {
+            held_pods(all) == ["p2", "p3"]
+        })
+        .await?;
 
     let template = spec(json!({"additionalPodLabels": {"a": "not a label value"}}));
-    sets.patch("s", spec(json!({"selector": null, "template": template, "replicas": 1}))).await?;
-    let set =
-        sets.until("s", "has scaled in", |set| set.is("Stalled") && set.at("/status/replicas") == 1).await?;
-    assert!(set.condition("Stalled").text("/message").starts_with("spec.template.spec.additionalPodLabels"));
+    sets.patch(
+        "s",
+        spec(json!({"selector": null, "template": template, "replicas": 1})),
+    )
+    .await?;
+    let set = sets
+        .until("s", "has scaled in", |set| {
+            set.is("Stalled") && set.at("/status/replicas") == 1
+        })
+        .await?;
+    assert!(
+        set.condition("Stalled")
+            .text("/message")
+            .starts_with("spec.template.spec.additionalPodLabels")
+    );
     Ok(())
 }
 
 async fn a_failed_snapshot_is_stalled_at_its_present_generation(lab: Lab) -> Result<()> {
     let _controller = lab.start(Binary::Sandbox).await?;
-    lab.of(SNAPSHOT).create("s", spec(json!({"sandboxName": "missing"}))).await?;
+    lab.of(SNAPSHOT)
+        .create("s", spec(json!({"sandboxName": "missing"})))
+        .await?;
     lab.of(SNAPSHOT).until_is("s", "Stalled").await?;
-    lab.of(SNAPSHOT).patch("s", spec(json!({"sandboxName": "other"}))).await?;
+    lab.of(SNAPSHOT)
+        .patch("s", spec(json!({"sandboxName": "other"})))
+        .await?;
     assert_eq!(
-        lab.of(SNAPSHOT).until_is("s", "Stalled").await?.condition("Stalled")["observedGeneration"],
+        lab.of(SNAPSHOT)
+            .until_is("s", "Stalled")
+            .await?
+            .condition("Stalled")["observedGeneration"],
         2
     );
     Ok(())

@@ -39,8 +39,13 @@ async fn pair(lab: &Lab, binary: Binary, args: &[&str]) -> Result<(Replica, Repl
     let start = async |role: &str| {
         let proxy = Proxy::start(lab).await?;
         let process = proxy.spawn(binary, &[&["--leader-elect"], args].concat())?;
-        process.until_logged(role, |line| line["message"] == role).await?;
-        anyhow::Ok(Replica { proxy, process: process.ready().await? })
+        process
+            .until_logged(role, |line| line["message"] == role)
+            .await?;
+        anyhow::Ok(Replica {
+            proxy,
+            process: process.ready().await?,
+        })
     };
     Ok((start("started").await?, start("standing by").await?))
 }
@@ -50,41 +55,74 @@ async fn assert_is_served(lab: &Lab) -> Result<()> {
     lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }
 
-async fn a_standby_touches_only_the_lease_and_takes_over_at_once_after_sigterm(lab: Lab) -> Result<()> {
+async fn a_standby_touches_only_the_lease_and_takes_over_at_once_after_sigterm(
+    lab: Lab,
+) -> Result<()> {
     // Far longer than the test may take, so only a release can hand it over.
-    let (mut leader, standby) = pair(&lab, Binary::Sandbox, &["--leader-election-lease-duration=1h"]).await?;
+    let (mut leader, standby) = pair(
+        &lab,
+        Binary::Sandbox,
+        &["--leader-election-lease-duration=1h"],
+    )
+    .await?;
     assert_is_served(&lab).await?;
     lab.of(SANDBOX).delete("s").await?;
     assert_eq!(
-        [leader.process.metric("leader_election").await?, standby.process.metric("leader_election").await?],
+        [
+            leader.process.metric("leader_election").await?,
+            standby.process.metric("leader_election").await?
+        ],
         [1.0, 0.0]
     );
     let reads_the_lease = |request: &Request| {
         request.method == "GET" && (request.resource() == "leases" || request.uri == "/version")
     };
-    assert!(standby.proxy.requests().iter().all(reads_the_lease), "{:?}", standby.proxy.requests());
+    assert!(
+        standby.proxy.requests().iter().all(reads_the_lease),
+        "{:?}",
+        standby.proxy.requests()
+    );
 
     assert!(leader.process.stop().await?.success());
     assert_is_served(&lab).await?;
-    assert_eq!(lab.of(LEASE).get(SANDBOX_LEASE).await?.at("/spec/leaseTransitions"), 1);
+    assert_eq!(
+        lab.of(LEASE)
+            .get(SANDBOX_LEASE)
+            .await?
+            .at("/spec/leaseTransitions"),
+        1
+    );
     Ok(())
 }
 
 async fn a_standby_takes_over_when_a_killed_leaders_lease_runs_out(lab: Lab) -> Result<()> {
     let (leader, _standby) = pair(&lab, Binary::Sandbox, &[]).await?;
     let mut history = lab.of(LEASE).history().await?;
-    history.until("a renewal", |all| all[0].at("/spec/renewTime") != all[0].at("/spec/acquireTime")).await?;
+    history
+        .until("a renewal", |all| {
+            all[0].at("/spec/renewTime") != all[0].at("/spec/acquireTime")
+        })
+        .await?;
     leader.process.signal(Signal::KILL)?;
     assert_is_served(&lab).await?;
 
-    let states = history.until("the takeover", |all| all[0].at("/spec/leaseTransitions") == 1).await?;
+    let states = history
+        .until("the takeover", |all| {
+            all[0].at("/spec/leaseTransitions") == 1
+        })
+        .await?;
     let time = |state: &[Value], field| state[0].text(field).parse::<Timestamp>();
-    let [.., last_renewed, taken] = states else { panic!("the Lease has changed") };
+    let [.., last_renewed, taken] = states else {
+        panic!("the Lease has changed")
+    };
     let waited = time(taken, "/spec/acquireTime")?
         .duration_since(time(last_renewed, "/spec/renewTime")?)
         .unsigned_abs();
     // Never early, and not a second Lease later. How promptly is a matter for a benchmark.
-    assert!((LEASE_DURATION..LEASE_DURATION * 3 / 2).contains(&waited), "{waited:?}");
+    assert!(
+        (LEASE_DURATION..LEASE_DURATION * 3 / 2).contains(&waited),
+        "{waited:?}"
+    );
     Ok(())
 }
 
@@ -104,31 +142,47 @@ async fn a_leader_that_is_cut_off_exits_by_its_deadline(lab: Lab) -> Result<()> 
     assert_is_served(&lab).await?;
 
     let requests = leader.proxy.requests();
-    let renewal = requests
-        .iter()
-        .rfind(|request| request.resource() == "leases" && request.method != "GET" && request.code.is_some());
+    let renewal = requests.iter().rfind(|request| {
+        request.resource() == "leases" && request.method != "GET" && request.code.is_some()
+    });
     // The allowance is for the way from the controller to the proxy.
-    assert!(requests.last().unwrap().at < renewal.unwrap().at + RENEW_DEADLINE + Duration::from_secs(1));
+    assert!(
+        requests.last().unwrap().at < renewal.unwrap().at + RENEW_DEADLINE + Duration::from_secs(1)
+    );
     Ok(())
 }
 
-async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(lab: Lab) -> Result<()> {
+async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
+    lab: Lab,
+) -> Result<()> {
     drover_e2e::manifests::install_all_crds(&lab.cluster.client()).await?;
     let freeze = async |binary| {
-        let (lab, subject) =
-            (Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?, subjects::of(binary));
-        let (mut stage, (mut leader, _standby)) =
-            (Stage::new(&lab, &subject).await?, pair(&lab, binary, subject.flags).await?);
+        let (lab, subject) = (
+            Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?,
+            subjects::of(binary),
+        );
+        let (mut stage, (mut leader, _standby)) = (
+            Stage::new(&lab, &subject).await?,
+            pair(&lab, binary, subject.flags).await?,
+        );
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
         stage.take(&steps.next().unwrap()).await?;
         stage.until_settled().await?;
 
         // It freezes with a write on its way, and wakes to a backlog of events.
         // For a CollaSet, that of an id's entry follows five dry runs and two writes of a revision.
-        leader.proxy.schedule(&[(if binary == Binary::CollaSet { 7 } else { 0 }, Fault::Hang)]);
+        leader
+            .proxy
+            .schedule(&[(if binary == Binary::CollaSet { 7 } else { 0 }, Fault::Hang)]);
         stage.take(&steps.next().unwrap()).await?;
-        poll("the write", || async { Ok(leader.proxy.requests().iter().find_map(|request| request.fault)) })
-            .await?;
+        poll("the write", || async {
+            Ok(leader
+                .proxy
+                .requests()
+                .iter()
+                .find_map(|request| request.fault))
+        })
+        .await?;
         leader.process.signal(Signal::STOP)?;
         stage.until_settled().await?;
         stage.take(&steps.next().unwrap()).await?;
@@ -137,9 +191,15 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(lab
         let sent = leader.proxy.requests().len();
         leader.process.signal(Signal::CONT)?;
         assert_eq!(leader.process.exit().await?.code(), Some(1));
-        let late: Vec<_> = leader.proxy.requests()[sent..].iter().map(ToString::to_string).collect();
+        let late: Vec<_> = leader.proxy.requests()[sent..]
+            .iter()
+            .map(ToString::to_string)
+            .collect();
         assert_eq!(late, [""; 0], "{binary:?}");
-        assert!(matches!(leader.proxy.deliver_withheld().await?[..], [404 | 409]), "{binary:?}");
+        assert!(
+            matches!(leader.proxy.deliver_withheld().await?[..], [404 | 409]),
+            "{binary:?}"
+        );
         stage.check_invariants().await
     };
     try_join_all(Binary::ALL.map(freeze)).await.map(drop)

@@ -15,7 +15,11 @@ async fn the_largest_count_costs_neither_memory_nor_writes(lab: Lab) -> Result<(
     let most = usize::try_from(i32::MAX)?;
     for (binary, kind, object) in [
         (Binary::Sandbox, SANDBOX, sandbox(most)),
-        (Binary::CollaSet, COLLASET, collaset(most, json!([container("c", images::NEW, IDLE)]))),
+        (
+            Binary::CollaSet,
+            COLLASET,
+            collaset(most, json!([container("c", images::NEW, IDLE)])),
+        ),
         (Binary::ClaimSet, CLAIM_SET, claim_set(most)),
     ] {
         let controller = lab.start(binary).await?;
@@ -40,16 +44,28 @@ async fn the_largest_count_costs_neither_memory_nor_writes(lab: Lab) -> Result<(
 
 async fn a_huge_template_and_too_many_jobs_are_refused(lab: Lab) -> Result<()> {
     let _controller = lab.start(Binary::Batch).await?;
-    let jobs = |count| (0..count).map(|number| json!({"name": format!("j{number}")})).collect();
+    let jobs = |count| {
+        (0..count)
+            .map(|number| json!({"name": format!("j{number}")}))
+            .collect()
+    };
     assert!(
-        lab.of(BATCH).create("many", batch(jobs(501))).await.unwrap_err().to_string().contains("at most 500")
+        lab.of(BATCH)
+            .create("many", batch(jobs(501)))
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("at most 500")
     );
 
     let mut huge = batch(jobs(500));
     huge["spec"]["template"]["metadata"] = json!({"annotations": {"padding": "x".repeat(300_000)}});
     lab.of(BATCH).create("huge", huge).await?;
     assert_eq!(
-        lab.of(BATCH).until_is("huge", "Stalled").await?.condition("Stalled")["reason"],
+        lab.of(BATCH)
+            .until_is("huge", "Stalled")
+            .await?
+            .condition("Stalled")["reason"],
         "LimitExceeded"
     );
     assert_eq!(lab.of(JOB).all().await?.len(), 0);

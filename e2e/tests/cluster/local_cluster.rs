@@ -45,16 +45,33 @@ pub fn hold_a_cluster_if_asked() -> Result<()> {
 /// Starts a cluster in another process and sends that `signal`. Returns the cluster's name.
 async fn interrupt_a_cluster(signal: Signal) -> Result<String> {
     let mut holder = tokio::process::Command::new(env::current_exe()?);
-    let mut holder = holder.env(HOLD, "1").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    let directory =
-        BufReader::new(holder.stdout.take().unwrap()).lines().next_line().await?.context("no cluster")?;
-    let name = Path::new(&directory).file_name().unwrap().to_string_lossy().into_owned();
+    let mut holder = holder
+        .env(HOLD, "1")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let directory = BufReader::new(holder.stdout.take().unwrap())
+        .lines()
+        .next_line()
+        .await?
+        .context("no cluster")?;
+    let name = Path::new(&directory)
+        .file_name()
+        .unwrap()
+        .to_string_lossy()
+        .into_owned();
 
     let found = remains(&name)?;
-    assert!(found.iter().any(|path| path.ends_with("cgroup")), "the pod is a real container: {found:?}");
+    assert!(
+        found.iter().any(|path| path.ends_with("cgroup")),
+        "the pod is a real container: {found:?}"
+    );
 
     let _still_open = holder.stdin.take();
-    kill_process(Pid::from_raw(holder.id().unwrap().try_into()?).unwrap(), signal)?;
+    kill_process(
+        Pid::from_raw(holder.id().unwrap().try_into()?).unwrap(),
+        signal,
+    )?;
     holder.wait().await?;
     Ok(name)
 }
@@ -70,21 +87,35 @@ fn processes() -> impl Iterator<Item = PathBuf> {
 /// The processes, mounts, cgroups and files that bear the cluster's name. Its namespaces have no
 /// name, and last only as long as those processes and mounts.
 fn remains(name: &str) -> Result<Vec<PathBuf>> {
-    let mentions =
-        |file: &PathBuf| fs::read(file).is_ok_and(|text| String::from_utf8_lossy(&text).contains(name));
+    let mentions = |file: &PathBuf| {
+        fs::read(file).is_ok_and(|text| String::from_utf8_lossy(&text).contains(name))
+    };
     let alive = processes().filter(|process| fs::read_link(process.join("exe")).is_ok());
-    let of_processes = alive
-        .flat_map(|process| ["cmdline", "environ", "cgroup", "mountinfo"].map(|file| process.join(file)));
-    let hierarchies = fs::read_dir("/sys/fs/cgroup")?.flatten().map(|entry| entry.path());
-    let parents = hierarchies.chain(["/sys/fs/cgroup".into(), drover_cluster::home()?.join("clusters")]);
+    let of_processes = alive.flat_map(|process| {
+        ["cmdline", "environ", "cgroup", "mountinfo"].map(|file| process.join(file))
+    });
+    let hierarchies = fs::read_dir("/sys/fs/cgroup")?
+        .flatten()
+        .map(|entry| entry.path());
+    let parents = hierarchies.chain([
+        "/sys/fs/cgroup".into(),
+        drover_cluster::home()?.join("clusters"),
+    ]);
     Ok(of_processes
         .filter(mentions)
-        .chain(parents.map(|parent| parent.join(name)).filter(|path| path.exists()))
+        .chain(
+            parents
+                .map(|parent| parent.join(name))
+                .filter(|path| path.exists()),
+        )
         .collect())
 }
 
 async fn leaves_nothing_behind_on_ctrl_c(_: Lab) -> Result<()> {
-    assert_eq!(remains(&interrupt_a_cluster(Signal::INT).await?)?, Vec::<PathBuf>::new());
+    assert_eq!(
+        remains(&interrupt_a_cluster(Signal::INT).await?)?,
+        Vec::<PathBuf>::new()
+    );
     Ok(())
 }
 
@@ -96,8 +127,11 @@ async fn is_removed_by_the_next_run_after_a_crash(_: Lab) -> Result<()> {
 }
 
 async fn the_simulated_node_reports_what_a_real_one_does(real: Lab) -> Result<()> {
-    let simulated =
-        Lab::create(Arc::new(Cluster::start(&Provider::Simulated).await?), real.binaries.clone()).await?;
+    let simulated = Lab::create(
+        Arc::new(Cluster::start(&Provider::Simulated).await?),
+        real.binaries.clone(),
+    )
+    .await?;
     let (real, simulated) = tokio::try_join!(pod_stories(&real), pod_stories(&simulated))?;
     assert_eq!(simulated, real);
     Ok(())
@@ -115,32 +149,54 @@ async fn pod_stories(lab: &Lab) -> Result<Vec<Value>> {
     unpullable["spec"]["containers"][0]["image"] = json!(images::MISSING);
     let stories = [
         ("serves", idle(), "/status/phase", "Running"),
-        ("succeeds", never(running("exit 0")), "/status/phase", "Succeeded"),
+        (
+            "succeeds",
+            never(running("exit 0")),
+            "/status/phase",
+            "Succeeded",
+        ),
         ("fails", never(running("exit 3")), "/status/phase", "Failed"),
         ("bad-init", bad_init, "/status/phase", "Failed"),
-        ("unpullable", unpullable, "/status/containerStatuses/0/state/waiting/reason", "ImagePullBackOff"),
+        (
+            "unpullable",
+            unpullable,
+            "/status/containerStatuses/0/state/waiting/reason",
+            "ImagePullBackOff",
+        ),
     ];
     for (name, pod, ..) in &stories {
         pods.create(name, pod.clone()).await?;
     }
     let mut seen = Vec::new();
     for (name, _, pointer, rest) in stories {
-        seen.push(reading(&pods.until(name, rest, |pod| pod.at(pointer) == rest).await?));
+        seen.push(reading(
+            &pods
+                .until(name, rest, |pod| pod.at(pointer) == rest)
+                .await?,
+        ));
     }
 
     for (restarts, image) in [(1, images::NEW_ALIAS), (2, images::OLD)] {
         let mut before = pods.get("serves").await?;
         before["spec"]["containers"][0]["image"] = json!(image);
-        pods.patch("serves", spec(json!({"containers": before["spec"]["containers"]}))).await?;
-        let restarted =
-            |pod: &Value| pod.at("/status/containerStatuses/0/restartCount") == restarts && pod.is("Ready");
+        pods.patch(
+            "serves",
+            spec(json!({"containers": before["spec"]["containers"]})),
+        )
+        .await?;
+        let restarted = |pod: &Value| {
+            pod.at("/status/containerStatuses/0/restartCount") == restarts && pod.is("Ready")
+        };
         let after = pods.until("serves", "has restarted", restarted).await?;
         let kept = [
             "/status/podIP",
             "/status/containerStatuses/0/imageID",
             "/status/containerStatuses/0/containerID",
         ];
-        seen.extend([reading(&after), json!(kept.map(|pointer| after.at(pointer) == before.at(pointer)))]);
+        seen.extend([
+            reading(&after),
+            json!(kept.map(|pointer| after.at(pointer) == before.at(pointer))),
+        ]);
     }
     pods.delete("serves").await?;
     pods.until_gone("serves").await?;
@@ -148,8 +204,10 @@ async fn pod_stories(lab: &Lab) -> Result<Vec<Value>> {
 }
 
 fn reading(pod: &Value) -> Value {
-    let containers =
-        pod.list("/status/initContainerStatuses").iter().chain(pod.list("/status/containerStatuses"));
+    let containers = pod
+        .list("/status/initContainerStatuses")
+        .iter()
+        .chain(pod.list("/status/containerStatuses"));
     let fields = [
         "/ready",
         "/restartCount",
@@ -157,6 +215,13 @@ fn reading(pod: &Value) -> Value {
         "/state/terminated/exitCode",
         "/state/terminated/reason",
     ];
-    let containers: Vec<_> = containers.map(|status| fields.map(|field| status.at(field))).collect();
-    json!([pod.name(), pod.at("/status/phase"), pod.condition("Ready")["status"], containers])
+    let containers: Vec<_> = containers
+        .map(|status| fields.map(|field| status.at(field)))
+        .collect();
+    json!([
+        pod.name(),
+        pod.at("/status/phase"),
+        pod.condition("Ready")["status"],
+        containers
+    ])
 }

@@ -1,5 +1,9 @@
 //! The cluster tests. They are one binary, so that they can share one cluster.
-#![allow(clippy::unwrap_used, clippy::panic, reason = "these are tests, though not libtest's")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::panic,
+    reason = "these are tests, though not libtest's"
+)]
 
 mod batch;
 mod batch_disruption;

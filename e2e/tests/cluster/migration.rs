@@ -31,12 +31,21 @@ async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<
 
     charts::prepare(&lab, Binary::Sandbox).await?;
     let page = fs::read_to_string(root().join("docs/compatibility.md"))?;
-    let mut blocks = page.split("```sh").filter_map(|block| block.split("```").next());
-    let steps =
-        blocks.find(|block| block.contains("resource-policy=keep")).context("the page has no steps")?;
-    let tools = [drover_cluster::helm().await?, lab.cluster.kubectl().context("no kubectl")?.into()];
-    let path = tools.iter().filter_map(|tool| Some(tool.parent()?.to_owned()));
-    let path = env::join_paths(path.chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
+    let mut blocks = page
+        .split("```sh")
+        .filter_map(|block| block.split("```").next());
+    let steps = blocks
+        .find(|block| block.contains("resource-policy=keep"))
+        .context("the page has no steps")?;
+    let tools = [
+        drover_cluster::helm().await?,
+        lab.cluster.kubectl().context("no kubectl")?.into(),
+    ];
+    let path = tools
+        .iter()
+        .filter_map(|tool| Some(tool.parent()?.to_owned()));
+    let path =
+        env::join_paths(path.chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
     let output = tokio::process::Command::new("bash")
         .args(["-euo", "pipefail", "-c", steps])
         .current_dir(root())
@@ -47,21 +56,39 @@ async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<
             ("REGISTRY", ""),
             ("PODS", "app=theirs"),
         ])
-        .envs([("KUBECONFIG", lab.cluster.kubeconfig()), ("HOME", lab.cluster.directory())])
+        .envs([
+            ("KUBECONFIG", lab.cluster.kubeconfig()),
+            ("HOME", lab.cluster.directory()),
+        ])
         .env("PATH", path)
         .output()
         .await?;
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 
-    assert_eq!(names(&lab.of(CONFIG_MAP).all().await?), ["kube-root-ca.crt"]);
     assert_eq!(
-        helm(&lab.cluster, &["list", "--all-namespaces", "--short"], &Value::Null).await?,
+        names(&lab.of(CONFIG_MAP).all().await?),
+        ["kube-root-ca.crt"]
+    );
+    assert_eq!(
+        helm(
+            &lab.cluster,
+            &["list", "--all-namespaces", "--short"],
+            &Value::Null
+        )
+        .await?,
         "drover-sandbox\n"
     );
     let crds = Api::<DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
     let crd = json!(crds.get("batchsandboxes.sandbox.opensandbox.io").await?);
     assert_eq!(crd.annotation("helm.sh/resource-policy"), "keep");
     assert!(crd.at("/spec/versions/0/subresources/scale").is_object());
-    assert_eq!(lab.of(SANDBOX).until_is("s", "AllReady").await?.uid(), before.uid());
+    assert_eq!(
+        lab.of(SANDBOX).until_is("s", "AllReady").await?.uid(),
+        before.uid()
+    );
     Ok(())
 }

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use drover_cluster::images::NEW;
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, Process, admission, cases, fixtures::*, kinds::*, manifests, sandboxes::*,
+    Binary::Sandbox, Json, Lab, Process, admission, cases, fixtures::*, kinds::*, manifests,
+    sandboxes::*,
 };
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
@@ -33,17 +34,27 @@ cases! {
 /// On a simulated node, a commit Job's pod exits with 0 at once.
 async fn start_simulated(lab: &Lab, more: &[&str]) -> Result<Process> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
-    lab.start_with(Sandbox, &[&["--snapshot-registry=saved.test"], more].concat()).await
+    lab.start_with(
+        Sandbox,
+        &[&["--snapshot-registry=saved.test"], more].concat(),
+    )
+    .await
 }
 
 /// Sets `spec.pause`, and returns the sandbox once it has an answer.
 async fn ask(lab: &Lab, name: &str, pause: bool) -> Result<Value> {
-    let asked = lab.of(SANDBOX).patch(name, spec(json!({"pause": pause}))).await?;
+    let asked = lab
+        .of(SANDBOX)
+        .patch(name, spec(json!({"pause": pause})))
+        .await?;
     let is_answered = |s: &Value| {
-        s.at("/status/pauseObservedGeneration").as_i64() >= asked.at("/metadata/generation").as_i64()
+        s.at("/status/pauseObservedGeneration").as_i64()
+            >= asked.at("/metadata/generation").as_i64()
             && !["Pausing", "Resuming"].contains(&s.text("/status/phase"))
     };
-    lab.of(SANDBOX).until(name, "has answered", is_answered).await
+    lab.of(SANDBOX)
+        .until(name, "has answered", is_answered)
+        .await
 }
 
 async fn a_crash_at_the_moment_of_a_pause_is_never_saved_as_whole(lab: Lab) -> Result<()> {
@@ -81,17 +92,34 @@ async fn nothing_runs_once_it_is_paused(lab: Lab) -> Result<()> {
         "[ -e /saved ] && sleep inf; while :; do echo >>/saved; echo >>/node/$HOSTNAME; usleep 20000; done",
     );
     template["spec"]["terminationGracePeriodSeconds"] = json!(300);
-    let on_node = json!({"path": lab.cluster.directory().join(&lab.namespace), "type": "DirectoryOrCreate"});
+    let on_node =
+        json!({"path": lab.cluster.directory().join(&lab.namespace), "type": "DirectoryOrCreate"});
     template["spec"]["volumes"] = json!([{"name": "node", "hostPath": on_node}]);
-    template["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "node", "mountPath": "/node"}]);
-    lab.of(POOL).create(POOL_NAME, with(pool(0, 1, "Delete"), json!({"template": template}))).await?;
+    template["spec"]["containers"][0]["volumeMounts"] =
+        json!([{"name": "node", "mountPath": "/node"}]);
+    lab.of(POOL)
+        .create(
+            POOL_NAME,
+            with(pool(0, 1, "Delete"), json!({"template": template})),
+        )
+        .await?;
 
-    for (name, sandbox) in [("own", spec(json!({"template": template}))), ("pooled", pooled(1))] {
-        let pod = take(&lab, name, sandbox).await?.pop().unwrap_or(format!("{name}-0"));
+    for (name, sandbox) in [
+        ("own", spec(json!({"template": template}))),
+        ("pooled", pooled(1)),
+    ] {
+        let pod = take(&lab, name, sandbox)
+            .await?
+            .pop()
+            .unwrap_or(format!("{name}-0"));
         let paused = ask(&lab, name, true).await?;
         assert!(paused.is("Paused") && !paused.is("PodReplaced"), "{paused}");
         if let Ok(left) = lab.of(POD).get(&pod).await {
-            assert!(left.at("/status/containerStatuses/0/state/running").is_null(), "{left}");
+            assert!(
+                left.at("/status/containerStatuses/0/state/running")
+                    .is_null(),
+                "{left}"
+            );
         }
         ask(&lab, name, false).await?;
         let count = format!("echo $(($(wc -l </saved) - $(wc -l </node/{pod}))); rm /node/{pod}");
@@ -99,7 +127,12 @@ async fn nothing_runs_once_it_is_paused(lab: Lab) -> Result<()> {
         // The freeze may fall between the two writes.
         assert!(["0", "1"].contains(&&*unsaved), "{unsaved}");
         lab.of(SANDBOX).delete(name).await?;
-        lab.of(POD).delete_with(&format!("{name}-0"), &DeleteParams::default().grace_period(1)).await?;
+        lab.of(POD)
+            .delete_with(
+                &format!("{name}-0"),
+                &DeleteParams::default().grace_period(1),
+            )
+            .await?;
     }
     Ok(())
 }
@@ -118,37 +151,62 @@ async fn a_lost_pod_goes_back_to_the_snapshot_whatever_the_manifest_says(lab: La
         lab.exec("s-0", "c", "echo v2 >/file").await?;
         lab.of(POD).delete("s-0").await?;
         let counts = format!("pods lost with their files: {count};");
-        let is_replaced =
-            |s: &Value| s.is("AllReady") && s.condition("PodReplaced").text("/message").starts_with(&counts);
-        let replaced = lab.of(SANDBOX).until("s", "has a new pod", is_replaced).await?;
-        let has_gone_back =
-            replaced.condition("PodReplaced").text("/message").contains("went back to the snapshot of 20");
+        let is_replaced = |s: &Value| {
+            s.is("AllReady")
+                && s.condition("PodReplaced")
+                    .text("/message")
+                    .starts_with(&counts)
+        };
+        let replaced = lab
+            .of(SANDBOX)
+            .until("s", "has a new pod", is_replaced)
+            .await?;
+        let has_gone_back = replaced
+            .condition("PodReplaced")
+            .text("/message")
+            .contains("went back to the snapshot of 20");
         anyhow::Ok((has_gone_back, lab.exec("s-0", "c", "cat /file 2>&-").await?))
     };
     // As `kubectl apply` does it, and then as `kubectl replace` does.
-    lab.of(SANDBOX).patch("s", with(sandbox(1), json!({"pause": null}))).await?;
+    lab.of(SANDBOX)
+        .patch("s", with(sandbox(1), json!({"pause": null})))
+        .await?;
     assert_eq!(lose_the_pod(1).await?, (true, "v1".into()));
-    assert!(until_warning(&lab, "s", "PodLost").await?.contains("went back to the snapshot"));
+    assert!(
+        until_warning(&lab, "s", "PodLost")
+            .await?
+            .contains("went back to the snapshot")
+    );
     lab.of(SANDBOX).patch("s", annotations(Value::Null)).await?;
     lab.of(SANDBOX)
-        .until("s", "knows its snapshot", |s| !s.annotation("drover.dev/restore").is_empty())
+        .until("s", "knows its snapshot", |s| {
+            !s.annotation("drover.dev/restore").is_empty()
+        })
         .await?;
     assert_eq!(lose_the_pod(1).await?, (true, "v1".into()));
 
-    lab.of(SANDBOX).patch("s", annotations(json!({"drover.dev/restore": "{}"}))).await?;
+    lab.of(SANDBOX)
+        .patch("s", annotations(json!({"drover.dev/restore": "{}"})))
+        .await?;
     assert_eq!(lose_the_pod(2).await?, (false, String::new()));
     Ok(())
 }
 
 async fn a_renewal_does_not_retry_a_failed_pause(lab: Lab) -> Result<()> {
-    let mut controller = start_simulated(&lab, &["--image-committer-image=committer:failing"]).await?;
+    let mut controller =
+        start_simulated(&lab, &["--image-committer-image=committer:failing"]).await?;
     take(&lab, "s", sandbox(1)).await?;
     assert!(ask(&lab, "s", true).await?.is("PauseFailed"));
     controller.stop().await?;
 
     // From here on a pause would succeed. The controller sees the first two renewals as one edit.
     let renew = async |year: i32| {
-        lab.of(SANDBOX).patch("s", spec(json!({"expireTime": format!("{year}-01-01T00:00:00Z")}))).await
+        lab.of(SANDBOX)
+            .patch(
+                "s",
+                spec(json!({"expireTime": format!("{year}-01-01T00:00:00Z")})),
+            )
+            .await
     };
     renew(2997).await?;
     renew(2998).await?;
@@ -159,8 +217,12 @@ async fn a_renewal_does_not_retry_a_failed_pause(lab: Lab) -> Result<()> {
 
     // A retry, as OpenSandbox's server sends it.
     controller.stop().await?;
-    lab.of(SANDBOX).patch("s", spec(json!({"pause": null}))).await?;
-    lab.of(SANDBOX).patch("s", spec(json!({"pause": true}))).await?;
+    lab.of(SANDBOX)
+        .patch("s", spec(json!({"pause": null})))
+        .await?;
+    lab.of(SANDBOX)
+        .patch("s", spec(json!({"pause": true})))
+        .await?;
     let _controller = start_simulated(&lab, &[]).await?;
     assert!(ask(&lab, "s", true).await?.is("Paused"));
     Ok(())
@@ -199,12 +261,19 @@ async fn a_recreated_sandbox_adopts_the_snapshot_of_its_pause(lab: Lab) -> Resul
         ask(&lab, name, true).await?;
         lab.orphan(SANDBOX, name, SNAPSHOT).await?;
         let is_orphaned = |snapshot: &Value| snapshot.list("/metadata/ownerReferences").is_empty();
-        lab.of(SNAPSHOT).until(&format!("{name}-pause"), "has no owner", is_orphaned).await?;
+        lab.of(SNAPSHOT)
+            .until(&format!("{name}-pause"), "has no owner", is_orphaned)
+            .await?;
 
         lab.of(SANDBOX).create(name, sandbox).await?;
-        let again =
-            lab.of(SANDBOX).until(name, "has settled", |s| s.is("Paused") || s.is("AllReady")).await?;
-        assert!(again.is("Paused") && ask(&lab, name, false).await?.is("AllReady"), "{again}");
+        let again = lab
+            .of(SANDBOX)
+            .until(name, "has settled", |s| s.is("Paused") || s.is("AllReady"))
+            .await?;
+        assert!(
+            again.is("Paused") && ask(&lab, name, false).await?.is("AllReady"),
+            "{again}"
+        );
         assert!(
             lab.of(POD)
                 .get(&format!("{name}-0"))
@@ -218,15 +287,22 @@ async fn a_recreated_sandbox_adopts_the_snapshot_of_its_pause(lab: Lab) -> Resul
 
 async fn a_resumed_pod_keeps_the_pull_secrets_of_its_service_account(lab: Lab) -> Result<()> {
     let _controller = start_simulated(&lab, &["--resume-pull-secret=saved"]).await?;
-    lab.of(SERVICE_ACCOUNT).create("agent", json!({"imagePullSecrets": [{"name": "own"}]})).await?;
+    lab.of(SERVICE_ACCOUNT)
+        .create("agent", json!({"imagePullSecrets": [{"name": "own"}]}))
+        .await?;
     let template = json!({"template": with(idle(), json!({"serviceAccountName": "agent"}))});
-    lab.of(POOL).create(POOL_NAME, with(pool(0, 1, "Delete"), template.clone())).await?;
+    lab.of(POOL)
+        .create(POOL_NAME, with(pool(0, 1, "Delete"), template.clone()))
+        .await?;
     for (name, sandbox) in [("own", spec(template)), ("pooled", pooled(1))] {
         take(&lab, name, sandbox).await?;
         ask(&lab, name, true).await?;
         ask(&lab, name, false).await?;
         let pod = lab.of(POD).get(&format!("{name}-0")).await?;
-        assert_eq!(*pod.at("/spec/imagePullSecrets"), json!([{"name": "own"}, {"name": "saved"}]));
+        assert_eq!(
+            *pod.at("/spec/imagePullSecrets"),
+            json!([{"name": "own"}, {"name": "saved"}])
+        );
     }
     Ok(())
 }
@@ -236,32 +312,67 @@ async fn a_pool_pod_resumes_without_what_was_added_to_it(lab: Lab) -> Result<()>
     let _controller = start_simulated(&lab, &[]).await?;
     let inject = |pod: &mut Value| {
         if pod.label("app") == "mine" {
-            pod["spec"]["containers"].as_array_mut().unwrap().push(container("proxy", NEW, IDLE));
+            pod["spec"]["containers"]
+                .as_array_mut()
+                .unwrap()
+                .push(container("proxy", NEW, IDLE));
         }
     };
     let _webhook = admission::Webhook::start(&lab, &["CREATE"], &["pods"], inject).await?;
-    let has_eni = format!("has(object.metadata.annotations) && '{ENI}' in object.metadata.annotations");
-    admission::refuse(&lab, "CREATE", &has_eni, "only the network plugin sets this").await?;
+    let has_eni =
+        format!("has(object.metadata.annotations) && '{ENI}' in object.metadata.annotations");
+    admission::refuse(
+        &lab,
+        "CREATE",
+        &has_eni,
+        "only the network plugin sets this",
+    )
+    .await?;
     let mut template = idle();
     template["metadata"] = json!({"labels": {"app": "mine"}, "annotations": {"own": "1"}});
-    lab.of(POOL).create(POOL_NAME, with(pool(0, 2, "Delete"), json!({"template": template}))).await?;
+    lab.of(POOL)
+        .create(
+            POOL_NAME,
+            with(pool(0, 2, "Delete"), json!({"template": template})),
+        )
+        .await?;
     for name in ["unchanged", "edited"] {
         let pod = take(&lab, name, pooled(1)).await?.remove(0);
-        lab.of(POD).patch(&pod, annotations(json!({ENI: "[]"}))).await?;
+        lab.of(POD)
+            .patch(&pod, annotations(json!({ENI: "[]"})))
+            .await?;
     }
 
     for name in ["unchanged", "edited"] {
         if name == "edited" {
             lab.of(POOL)
-                .patch(POOL_NAME, spec(json!({"template": running("sleep inf # another program")})))
+                .patch(
+                    POOL_NAME,
+                    spec(json!({"template": running("sleep inf # another program")})),
+                )
                 .await?;
         }
         assert!(ask(&lab, name, true).await?.is("Paused"));
-        assert_eq!(lab.of(SNAPSHOT).get(&format!("{name}-pause")).await?.list("/status/containers").len(), 1);
-        lab.of(SANDBOX).patch(name, spec(json!({"pause": false}))).await?;
+        assert_eq!(
+            lab.of(SNAPSHOT)
+                .get(&format!("{name}-pause"))
+                .await?
+                .list("/status/containers")
+                .len(),
+            1
+        );
+        lab.of(SANDBOX)
+            .patch(name, spec(json!({"pause": false})))
+            .await?;
         lab.of(SANDBOX).until_is(name, "AllReady").await?;
         let pod = lab.of(POD).get(&format!("{name}-0")).await?;
-        assert_eq!((pod.annotation("own"), pod.text("/spec/containers/0/command/2")), ("1", IDLE));
+        assert_eq!(
+            (
+                pod.annotation("own"),
+                pod.text("/spec/containers/0/command/2")
+            ),
+            ("1", IDLE)
+        );
         assert_eq!(pod.list("/spec/containers").len(), 2);
     }
     Ok(())
@@ -281,8 +392,13 @@ async fn a_sandbox_that_could_not_resume_is_not_paused(lab: Lab) -> Result<()> {
             failure["reason"] == "NotResumable" && failure.text("/message").contains("not allowed"),
             "{refused}"
         );
-        assert_eq!((refused.text("/status/phase"), endpoints(&refused)), ("Succeed", before));
-        lab.of(SNAPSHOT).until_gone(&format!("{name}-pause")).await?;
+        assert_eq!(
+            (refused.text("/status/phase"), endpoints(&refused)),
+            ("Succeed", before)
+        );
+        lab.of(SNAPSHOT)
+            .until_gone(&format!("{name}-pause"))
+            .await?;
     }
     Ok(())
 }

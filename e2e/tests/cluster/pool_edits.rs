@@ -31,7 +31,11 @@ cases! {
 
 async fn edit(lab: &Lab, fields: Value) -> Result<Value> {
     lab.of(SANDBOX).patch("s", spec(fields)).await?;
-    lab.of(SANDBOX).until("s", "has seen the edit", |s| s.is("AllReady") || s.is("Stalled")).await
+    lab.of(SANDBOX)
+        .until("s", "has seen the edit", |s| {
+            s.is("AllReady") || s.is("Stalled")
+        })
+        .await
 }
 
 async fn an_edit_of_the_pool_ref_keeps_the_present_pods(lab: Lab) -> Result<()> {
@@ -40,24 +44,37 @@ async fn an_edit_of_the_pool_ref_keeps_the_present_pods(lab: Lab) -> Result<()> 
         lab.of(POOL).create(name, pool(0, 9, "Delete")).await?;
     }
     let first = take(&lab, "s", pooled(1)).await?;
-    for fields in
-        [json!({"poolRef": "*"}), json!({"poolRef": null, "template": idle()}), json!({"poolRef": "other"})]
-    {
+    for fields in [
+        json!({"poolRef": "*"}),
+        json!({"poolRef": null, "template": idle()}),
+        json!({"poolRef": "other"}),
+    ] {
         let edited = edit(&lab, fields).await?;
-        assert!(edited.is("AllReady") && held(&edited) == first && !edited.is("PodReplaced"), "{edited}");
+        assert!(
+            edited.is("AllReady") && held(&edited) == first && !edited.is("PodReplaced"),
+            "{edited}"
+        );
     }
 
     let both = held(&edit(&lab, json!({"replicas": 2})).await?);
-    assert!(both[0] == first[0] && both[1].starts_with("other-"), "{both:?}");
+    assert!(
+        both[0] == first[0] && both[1].starts_with("other-"),
+        "{both:?}"
+    );
     lab.of(POOL)
-        .until("other", "has made one pod", |pool| pool.is("Ready") && pool.at("/status/total") == 1)
+        .until("other", "has made one pod", |pool| {
+            pool.is("Ready") && pool.at("/status/total") == 1
+        })
         .await?;
     until_counts(&lab, [1, 1, 0]).await?;
     assert_eq!(lab.of(POD).all().await?.len(), 2);
 
     lab.of(SANDBOX).delete("s").await?;
     lab.of(SANDBOX).until_gone("s").await?;
-    lab.of(POD).until_all("each pool has recycled its pod", <[Value]>::is_empty).await.map(drop)
+    lab.of(POD)
+        .until_all("each pool has recycled its pod", <[Value]>::is_empty)
+        .await
+        .map(drop)
 }
 
 async fn a_pool_ref_that_is_added_keeps_the_sandboxs_own_pods(lab: Lab) -> Result<()> {
@@ -76,9 +93,18 @@ async fn a_pool_ref_that_is_added_keeps_the_sandboxs_own_pods(lab: Lab) -> Resul
 /// Waits until the garbage collector has done with the Pool's pods, and checks that `pod` is still in use.
 async fn outlives_its_pool(lab: &Lab, pod: &str) -> Result<()> {
     lab.of(POOL).until_gone(POOL_NAME).await?;
-    let is_collected =
-        |all: &[Value]| all.iter().all(|it| it.text("/metadata/ownerReferences/0/kind") != "Pool");
-    assert_eq!(names(&lab.of(POD).until_all("none names the Pool", is_collected).await?), [pod]);
+    let is_collected = |all: &[Value]| {
+        all.iter()
+            .all(|it| it.text("/metadata/ownerReferences/0/kind") != "Pool")
+    };
+    assert_eq!(
+        names(
+            &lab.of(POD)
+                .until_all("none names the Pool", is_collected)
+                .await?
+        ),
+        [pod]
+    );
     let later = edit(lab, json!({"expireTime": "2999-01-01T00:00:00Z"})).await?;
     assert!(later.is("AllReady") && held(&later) == [pod], "{later}");
     Ok(())
@@ -90,7 +116,9 @@ async fn a_deleted_pool_takes_only_its_idle_pods(lab: Lab) -> Result<()> {
         lab.of(POOL).create(POOL_NAME, pool(1, 9, "Noop")).await?;
         let pod = take(&lab, "s", pooled(1)).await?.remove(0);
         until_counts(&lab, [2, 1, 1]).await?;
-        lab.of(POD).until(&pod, "is marked", |pod| !pod.annotation(HOLDER).is_empty()).await?;
+        lab.of(POD)
+            .until(&pod, "is marked", |pod| !pod.annotation(HOLDER).is_empty())
+            .await?;
         lab.of(POOL).delete_with(POOL_NAME, &deletion).await?;
         outlives_its_pool(&lab, &pod).await?;
 
@@ -101,7 +129,9 @@ async fn a_deleted_pool_takes_only_its_idle_pods(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn a_pool_that_is_deleted_before_a_grant_is_marked_waits_for_the_mark(lab: Lab) -> Result<()> {
+async fn a_pool_that_is_deleted_before_a_grant_is_marked_waits_for_the_mark(
+    lab: Lab,
+) -> Result<()> {
     let mut controller = lab.start(Sandbox).await?;
     lab.of(POOL).create(POOL_NAME, pool(2, 2, "Noop")).await?;
     until_counts(&lab, [2, 0, 2]).await?;
@@ -113,7 +143,13 @@ async fn a_pool_that_is_deleted_before_a_grant_is_marked_waits_for_the_mark(lab:
     let mut controller = proxy.spawn(Sandbox, &[])?.ready().await?;
     lab.of(SANDBOX).create("s", pooled(1)).await?;
     controller.exit().await?;
-    assert!(lab.of(POOL).get(POOL_NAME).await?.annotation("drover.dev/ledger").contains("grants"));
+    assert!(
+        lab.of(POOL)
+            .get(POOL_NAME)
+            .await?
+            .annotation("drover.dev/ledger")
+            .contains("grants")
+    );
     lab.of(POOL).delete(POOL_NAME).await?;
 
     let _controller = lab.start(Sandbox).await?;
@@ -134,12 +170,27 @@ async fn a_bad_template_costs_no_ready_idle_pod(lab: Lab) -> Result<()> {
     lab.of(POOL).create(POOL_NAME, pool(1, 9, "Delete")).await?;
     until_counts(&lab, [1, 0, 1]).await?;
     let mut history = lab.of(POD).history().await?;
-    lab.of(POOL).patch(POOL_NAME, with_image(images::MISSING)).await?;
-    let says_why = |pool: &Value| pool.condition("Reconciling").text("/reason").contains("Image");
-    assert_eq!(lab.of(POOL).until(POOL_NAME, "names the pull", says_why).await?.at("/status/available"), 1);
+    lab.of(POOL)
+        .patch(POOL_NAME, with_image(images::MISSING))
+        .await?;
+    let says_why = |pool: &Value| {
+        pool.condition("Reconciling")
+            .text("/reason")
+            .contains("Image")
+    };
+    assert_eq!(
+        lab.of(POOL)
+            .until(POOL_NAME, "names the pull", says_why)
+            .await?
+            .at("/status/available"),
+        1
+    );
 
-    lab.of(POOL).patch(POOL_NAME, with_image(images::OLD)).await?;
-    let is_updated = |all: &[Value]| all.len() == 1 && all[0].text("/spec/containers/0/image") == images::OLD;
+    lab.of(POOL)
+        .patch(POOL_NAME, with_image(images::OLD))
+        .await?;
+    let is_updated =
+        |all: &[Value]| all.len() == 1 && all[0].text("/spec/containers/0/image") == images::OLD;
     for pods in history.until("one updated pod is left", is_updated).await? {
         assert!(pods.iter().any(|pod| is_ready(&pod)), "{:?}", names(pods));
     }
@@ -151,21 +202,48 @@ async fn an_update_at_pool_max_keeps_the_last_ready_pod(lab: Lab) -> Result<()> 
     lab.of(POOL).create(POOL_NAME, pool(2, 2, "Delete")).await?;
     until_counts(&lab, [2, 0, 2]).await?;
     let mut history = lab.of(POD).history().await?;
-    lab.of(POOL).patch(POOL_NAME, with_image(images::OLD)).await?;
+    lab.of(POOL)
+        .patch(POOL_NAME, with_image(images::OLD))
+        .await?;
     let is_updated = |all: &[Value]| {
-        all.iter().filter(is_ready).filter(|pod| pod.text("/spec/containers/0/image") == images::OLD).count()
+        all.iter()
+            .filter(is_ready)
+            .filter(|pod| pod.text("/spec/containers/0/image") == images::OLD)
+            .count()
             == 2
     };
     for pods in history.until("both are updated", is_updated).await? {
-        assert!(pods.len() <= 2 && pods.iter().any(|pod| is_ready(&pod)), "{:?}", names(pods));
+        assert!(
+            pods.len() <= 2 && pods.iter().any(|pod| is_ready(&pod)),
+            "{:?}",
+            names(pods)
+        );
     }
 
-    lab.of(POOL).patch(POOL_NAME, spec(json!({"capacitySpec": {"poolMax": 1}}))).await?;
+    lab.of(POOL)
+        .patch(POOL_NAME, spec(json!({"capacitySpec": {"poolMax": 1}})))
+        .await?;
     until_counts(&lab, [1, 0, 1]).await?;
-    lab.of(POOL).patch(POOL_NAME, with_image(images::NEW)).await?;
+    lab.of(POOL)
+        .patch(POOL_NAME, with_image(images::NEW))
+        .await?;
     let waits = |pool: &Value| pool.condition("Reconciling")["reason"] == "UpdateNeedsRoom";
-    assert_eq!(lab.of(POOL).until(POOL_NAME, "waits for room", waits).await?.at("/status/available"), 1);
-    lab.of(POOL).patch(POOL_NAME, spec(json!({"updateStrategy": {"maxUnavailable": 1}}))).await?;
-    assert_eq!(until_counts(&lab, [1, 0, 1]).await?.at("/status/updated"), 1);
+    assert_eq!(
+        lab.of(POOL)
+            .until(POOL_NAME, "waits for room", waits)
+            .await?
+            .at("/status/available"),
+        1
+    );
+    lab.of(POOL)
+        .patch(
+            POOL_NAME,
+            spec(json!({"updateStrategy": {"maxUnavailable": 1}})),
+        )
+        .await?;
+    assert_eq!(
+        until_counts(&lab, [1, 0, 1]).await?.at("/status/updated"),
+        1
+    );
     Ok(())
 }

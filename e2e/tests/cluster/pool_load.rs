@@ -22,22 +22,36 @@ cases! {
 async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let controller = lab.start(Sandbox).await?;
-    let pool = lab.of(POOL).create(POOL_NAME, pool(502, 502, "Noop")).await?;
+    let pool = lab
+        .of(POOL)
+        .create(POOL_NAME, pool(502, 502, "Noop"))
+        .await?;
     let mut held = 0;
     let mut ledgers = Vec::new();
     for (name, replicas) in [("one", 1), ("many", 500), ("last", 1)] {
         until_counts(&lab, [502, held, 502 - held]).await?;
         let is_marked = |pool: &Value| !pool.annotation("drover.dev/ledger").contains("grants");
-        lab.of(POOL).until(pool.name(), "has marked all", is_marked).await?;
+        lab.of(POOL)
+            .until(pool.name(), "has marked all", is_marked)
+            .await?;
         controller.until_idle(1.0).await?;
-        let (before, mut history) =
-            (audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(), lab.of(POOL).history().await?);
+        let (before, mut history) = (
+            audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
+            lab.of(POOL).history().await?,
+        );
 
         lab.of(SANDBOX).create(name, pooled(replicas)).await?;
-        let delivered =
-            lab.of(SANDBOX).until(name, "has a phase", |s| s.at("/status/phase").is_string()).await?;
-        assert_eq!((delivered.text("/status/phase"), endpoints(&delivered).len()), ("Succeed", replicas));
-        history.until("the grant", |all| !is_marked(&all[0])).await?;
+        let delivered = lab
+            .of(SANDBOX)
+            .until(name, "has a phase", |s| s.at("/status/phase").is_string())
+            .await?;
+        assert_eq!(
+            (delivered.text("/status/phase"), endpoints(&delivered).len()),
+            ("Succeed", replicas)
+        );
+        history
+            .until("the grant", |all| !is_marked(&all[0]))
+            .await?;
         ledgers.push(history.latest()[0].annotation("drover.dev/ledger").len());
         held += replicas;
         history.until("its marks", |all| is_marked(&all[0])).await?;
@@ -50,17 +64,40 @@ async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()
             format!("patch batchsandboxes/status {name} 200"),
         ];
         // The log has them in the order of their replies, and a mark may be answered before the status.
-        let marks_aside: Vec<_> =
-            writes.iter().filter(|write| !write.starts_with("patch pods")).take(3).cloned().collect();
+        let marks_aside: Vec<_> = writes
+            .iter()
+            .filter(|write| !write.starts_with("patch pods"))
+            .take(3)
+            .cloned()
+            .collect();
         assert_eq!(marks_aside, expected);
         let pods = lab.of(POD).all().await?;
-        let version = |object: &Value| object.text("/metadata/resourceVersion").parse::<u64>().unwrap();
-        let marked = pods.iter().filter(|pod| pod.annotation(HOLDER).contains(delivered.uid()));
-        assert_eq!(marked.filter(|pod| version(pod) > version(&delivered)).count(), replicas);
+        let version = |object: &Value| {
+            object
+                .text("/metadata/resourceVersion")
+                .parse::<u64>()
+                .unwrap()
+        };
+        let marked = pods
+            .iter()
+            .filter(|pod| pod.annotation(HOLDER).contains(delivered.uid()));
+        assert_eq!(
+            marked
+                .filter(|pod| version(pod) > version(&delivered))
+                .count(),
+            replicas
+        );
     }
-    assert_eq!(ledgers[2], ledgers[0] + "last".len() - "one".len(), "a grant does not rewrite the others");
+    assert_eq!(
+        ledgers[2],
+        ledgers[0] + "last".len() - "one".len(),
+        "a grant does not rewrite the others"
+    );
     let events = lab.of(EVENT).all().await?.len();
-    assert!((25..100).contains(&events), "{events} events for 502 new pods");
+    assert!(
+        (25..100).contains(&events),
+        "{events} events for 502 new pods"
+    );
     Ok(())
 }
 
@@ -68,13 +105,19 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
     const WAITERS: usize = 40;
     // As the Go controller's chart has it.
     let mut crds = manifests::read(&root().join("crds/sandbox"))?;
-    let status =
-        crds[1].pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties").unwrap();
+    let status = crds[1]
+        .pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties")
+        .unwrap();
     for pruned in ["updated", "waiting", "conditions"] {
         status.as_object_mut().unwrap().remove(pruned).unwrap();
     }
     let file = lab.cluster.directory().join("crds.yaml");
-    std::fs::write(&file, crds.iter().map(|crd| format!("---\n{crd}\n")).collect::<String>())?;
+    std::fs::write(
+        &file,
+        crds.iter()
+            .map(|crd| format!("---\n{crd}\n"))
+            .collect::<String>(),
+    )?;
     manifests::install_crds(&lab.cluster.client(), &file).await?;
 
     let controller = lab.start(Sandbox).await?;
@@ -83,7 +126,12 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
     let mut slow = idle();
     slow["spec"]["readinessGates"] = json!([{"conditionType": "example.com/started"}]);
     let capacity = json!({"bufferMin": 2, "bufferMax": 6, "poolMin": 0, "poolMax": 200});
-    lab.of(POOL).create(POOL_NAME, spec(json!({"template": slow, "capacitySpec": capacity}))).await?;
+    lab.of(POOL)
+        .create(
+            POOL_NAME,
+            spec(json!({"template": slow, "capacitySpec": capacity})),
+        )
+        .await?;
     for serial in 0..WAITERS {
         sandboxes.create(&format!("s{serial}"), pooled(1)).await?;
     }
@@ -92,7 +140,9 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
     let (mut serial, mut opened) = (WAITERS, HashSet::new());
     loop {
         let all = sandboxes
-            .until_all("all have a phase", |all| all.iter().all(|s| s.at("/status/phase").is_string()))
+            .until_all("all have a phase", |all| {
+                all.iter().all(|s| s.at("/status/phase").is_string())
+            })
             .await?;
         let waiting: Vec<_> = all.iter().filter(|s| held(s).is_empty()).collect();
         for impatient in waiting.iter().rev().take(5).filter(|_| waiting.len() > 20) {
@@ -105,21 +155,37 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
         }
         let is_starting =
             |pod: &Value| pod.text("/status/phase") == "Running" && !opened.contains(pod.name());
-        let all = pods.until_all("one is starting", |all| all.iter().any(is_starting)).await?;
-        let starting: Vec<_> =
-            all.iter().filter(|pod| is_starting(pod)).map(|pod| pod.name().to_owned()).collect();
-        let open = json!({"status": {"conditions": [{"type": "example.com/started", "status": "True"}]}});
-        try_join_all(starting.iter().map(|name| pods.patch_subresource(name, "status", open.clone())))
+        let all = pods
+            .until_all("one is starting", |all| all.iter().any(is_starting))
             .await?;
+        let starting: Vec<_> = all
+            .iter()
+            .filter(|pod| is_starting(pod))
+            .map(|pod| pod.name().to_owned())
+            .collect();
+        let open =
+            json!({"status": {"conditions": [{"type": "example.com/started", "status": "True"}]}});
+        try_join_all(
+            starting
+                .iter()
+                .map(|name| pods.patch_subresource(name, "status", open.clone())),
+        )
+        .await?;
         opened.extend(starting);
         let served = opened.len().min(WAITERS);
         sandboxes
-            .until_all("they are granted", |all| all.iter().filter(|s| s.is("Ready")).count() >= served)
+            .until_all("they are granted", |all| {
+                all.iter().filter(|s| s.is("Ready")).count() >= served
+            })
             .await?;
     }
     assert!(serial > WAITERS);
-    let marked =
-        |all: &[Value]| all.iter().filter(|pod| !pod.annotation(HOLDER).is_empty()).count() == WAITERS;
+    let marked = |all: &[Value]| {
+        all.iter()
+            .filter(|pod| !pod.annotation(HOLDER).is_empty())
+            .count()
+            == WAITERS
+    };
     for state in history.until("all are marked", marked).await? {
         assert!(
             state.len() <= WAITERS + 6 && state.iter().all(|pod| !pod.is_terminating()),
@@ -128,33 +194,54 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
         );
     }
 
-    let all =
-        pods.until_all("all run", |all| all.iter().all(|pod| pod.text("/status/phase") == "Running")).await?;
+    let all = pods
+        .until_all("all run", |all| {
+            all.iter().all(|pod| pod.text("/status/phase") == "Running")
+        })
+        .await?;
     let is_counted = |pool: &Value| {
-        pool.at("/status/total") == all.len() && pool.at("/status/available") == opened.len() - WAITERS
+        pool.at("/status/total") == all.len()
+            && pool.at("/status/available") == opened.len() - WAITERS
     };
-    lab.of(POOL).until(POOL_NAME, "is counted", is_counted).await?;
+    lab.of(POOL)
+        .until(POOL_NAME, "is counted", is_counted)
+        .await?;
     controller.until_idle(1.0).await?;
     let at_rest = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?;
     let passes = controller.passes().await?;
-    lab.of(POOL).patch(POOL_NAME, annotations(json!({"poked": "1"}))).await?;
+    lab.of(POOL)
+        .patch(POOL_NAME, annotations(json!({"poked": "1"})))
+        .await?;
     controller.until_idle(passes.all + 1.0).await?;
-    assert_eq!(audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(), at_rest.len());
+    assert_eq!(
+        audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
+        at_rest.len()
+    );
     assert_eq!(controller.passes().await?.unsettled, passes.unsettled);
     Ok(())
 }
 
-async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(lab: Lab) -> Result<()> {
+async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
+    lab: Lab,
+) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let mut controller = lab.start(Sandbox).await?;
     let kill = async |pod: &str, restarts: i32| {
-        let mut container = lab.of(POD).get(pod).await?.at("/status/containerStatuses/0").clone();
+        let mut container = lab
+            .of(POD)
+            .get(pod)
+            .await?
+            .at("/status/containerStatuses/0")
+            .clone();
         let later = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(5);
         container["restartCount"] = json!(restarts);
-        container["lastState"] =
-            json!({"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": later.to_string()}});
+        container["lastState"] = json!({"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": later.to_string()}});
         lab.of(POD)
-            .patch_subresource(pod, "status", json!({"status": {"containerStatuses": [container]}}))
+            .patch_subresource(
+                pod,
+                "status",
+                json!({"status": {"containerStatuses": [container]}}),
+            )
             .await
     };
     lab.of(POOL).create(POOL_NAME, pool(1, 1, "Delete")).await?;
@@ -170,7 +257,10 @@ async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(la
         kill(pod, 2).await?;
         let failed = lab.of(SANDBOX).until_is(name, "PodFailed").await?;
         assert_eq!(
-            (failed.text("/status/phase"), failed.condition("PodFailed").text("/reason")),
+            (
+                failed.text("/status/phase"),
+                failed.condition("PodFailed").text("/reason")
+            ),
             ("Failed", "OOMKilled")
         );
     }

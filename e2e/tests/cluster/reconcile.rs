@@ -33,14 +33,19 @@ impl Controller for Unruly {
         match sandbox.label("misbehave") {
             // Unlike `panic!`, this prints nothing among the test results.
             Some("panic") => std::panic::resume_unwind(Box::new("on request")),
-            Some(_) => Plan::default()
-                .write([Write::patch(&**sandbox, json!({"spec": {"pruned": now.to_string()}}))]),
+            Some(_) => Plan::default().write([Write::patch(
+                &**sandbox,
+                json!({"spec": {"pruned": now.to_string()}}),
+            )]),
             None => Plan::default(),
         }
     }
 
     fn status(_: &Self::Observed, _: &[Failure], _now: Timestamp) -> Option<BatchSandboxStatus> {
-        Some(BatchSandboxStatus { ready: 1, ..Default::default() })
+        Some(BatchSandboxStatus {
+            ready: 1,
+            ..Default::default()
+        })
     }
 }
 
@@ -51,7 +56,11 @@ struct Cli {
 }
 
 /// Runs `test` beside the controller, which has an object `bad` that asks for `misbehaviour`.
-async fn with_unruly(lab: &Lab, misbehaviour: &str, test: impl Future<Output = Result<()>>) -> Result<()> {
+async fn with_unruly(
+    lab: &Lab,
+    misbehaviour: &str,
+    test: impl Future<Output = Result<()>>,
+) -> Result<()> {
     let mut bad = sandbox(0);
     bad["metadata"] = json!({"labels": {"misbehave": misbehaviour}});
     lab.of(SANDBOX).create("bad", bad).await?;
@@ -65,7 +74,8 @@ async fn with_unruly(lab: &Lab, misbehaviour: &str, test: impl Future<Output = R
         &lab.namespace,
         "--max-concurrent-reconciles=1",
     ];
-    let mut manager = Manager::connect(PROGRAM, Cli::parse_from(args.iter().chain(&ports)).flags).await?;
+    let mut manager =
+        Manager::connect(PROGRAM, Cli::parse_from(args.iter().chain(&ports)).flags).await?;
     let sandboxes = manager.watch(Watch::all());
     manager.control(&sandboxes, Unruly);
     tokio::select! {
@@ -75,15 +85,26 @@ async fn with_unruly(lab: &Lab, misbehaviour: &str, test: impl Future<Output = R
 }
 
 async fn until_served(lab: &Lab, name: &str) -> Result<()> {
-    lab.of(SANDBOX).until(name, "is served", |sandbox| sandbox.at("/status/ready") == 1).await.map(drop)
+    lab.of(SANDBOX)
+        .until(name, "is served", |sandbox| {
+            sandbox.at("/status/ready") == 1
+        })
+        .await
+        .map(drop)
 }
 
 async fn a_panic_harms_only_its_object_and_only_until_it_is_cured(lab: Lab) -> Result<()> {
     with_unruly(&lab, "panic", async {
-        assert!(lab.until_event("bad", "ReconcilePanicked").await?.ends_with("on request"));
+        assert!(
+            lab.until_event("bad", "ReconcilePanicked")
+                .await?
+                .ends_with("on request")
+        );
         lab.of(SANDBOX).create("good", sandbox(0)).await?;
         until_served(&lab, "good").await?;
-        lab.of(SANDBOX).patch("bad", json!({"metadata": {"labels": null}})).await?;
+        lab.of(SANDBOX)
+            .patch("bad", json!({"metadata": {"labels": null}}))
+            .await?;
         until_served(&lab, "bad").await
     })
     .await
@@ -91,7 +112,11 @@ async fn a_panic_harms_only_its_object_and_only_until_it_is_cured(lab: Lab) -> R
 
 async fn a_write_without_effect_does_not_spin(lab: Lab) -> Result<()> {
     with_unruly(&lab, "repeat", async {
-        assert!(lab.until_event("bad", "FailedUpdate").await?.ends_with("no lasting effect"));
+        assert!(
+            lab.until_event("bad", "FailedUpdate")
+                .await?
+                .ends_with("no lasting effect")
+        );
         until_served(&lab, "bad").await
     })
     .await

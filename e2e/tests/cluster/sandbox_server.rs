@@ -3,7 +3,8 @@
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW};
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, cases, fixtures::IDLE, kinds::*, opensandbox::Server, poll, sandboxes::*,
+    Binary::Sandbox, Json, Lab, cases, fixtures::IDLE, kinds::*, opensandbox::Server, poll,
+    sandboxes::*,
 };
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -26,7 +27,9 @@ const NOTHING: Value = Value::Null;
 fn request(pool: Option<&str>) -> Value {
     let entrypoint = json!(["sh", "-c", format!("echo $OPENSANDBOX_ID >/id; {IDLE}")]);
     match pool {
-        Some(pool) => json!({"entrypoint": entrypoint, "timeout": 600, "extensions": {"poolRef": pool}}),
+        Some(pool) => {
+            json!({"entrypoint": entrypoint, "timeout": 600, "extensions": {"poolRef": pool}})
+        }
         None => {
             json!({"entrypoint": entrypoint, "timeout": 600, "image": {"uri": NEW}, "resourceLimits": {"memory": "64Mi"}})
         }
@@ -34,48 +37,84 @@ fn request(pool: Option<&str>) -> Value {
 }
 
 async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
-    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let (server, _controller) =
+        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
     let mut template = executor();
     let serve = "mkdir -p /opt/opensandbox; cp /bootstrap.sh /opt/opensandbox; exec /workspace/server -listen-addr=0.0.0.0:5758";
     template["spec"]["containers"][0]["command"] = json!(["sh", "-c", serve]);
-    let capacity = |buffer| json!({"bufferMin": buffer, "bufferMax": buffer, "poolMin": 0, "poolMax": 3});
+    let capacity =
+        |buffer| json!({"bufferMin": buffer, "bufferMax": buffer, "poolMin": 0, "poolMax": 3});
     let until_pool = async |counts: [i32; 3]| {
-        let has_them =
-            |pool: &Value| ["total", "allocated", "available"].map(|count| &pool["status"][count]) == counts;
+        let has_them = |pool: &Value| {
+            ["total", "allocated", "available"].map(|count| &pool["status"][count]) == counts
+        };
         poll(&format!("{counts:?} pods"), || async {
             Ok(Some(server.call("GET /v1/pools/warm", NOTHING).await?).filter(has_them))
         })
         .await
     };
     server
-        .call("POST /v1/pools", json!({"name": "warm", "template": template, "capacitySpec": capacity(1)}))
+        .call(
+            "POST /v1/pools",
+            json!({"name": "warm", "template": template, "capacitySpec": capacity(1)}),
+        )
         .await?;
-    assert_eq!(until_pool([1, 0, 1]).await?.text("/status/revision").len(), 16);
+    assert_eq!(
+        until_pool([1, 0, 1]).await?.text("/status/revision").len(),
+        16
+    );
 
     let mut ids = Vec::new();
     for pool in [Some("warm"), None] {
-        let id = server.call("POST /v1/sandboxes", request(pool)).await?.text("/id").to_owned();
+        let id = server
+            .call("POST /v1/sandboxes", request(pool))
+            .await?
+            .text("/id")
+            .to_owned();
         server.until_state(&id, "Running").await?;
         let stored = lab.of(SANDBOX).until_is(&id, "AllReady").await?;
-        let (pod, container) = held(&stored).pop().map_or((format!("{id}-0"), "sandbox"), |pod| (pod, "c"));
-        assert_eq!(lab.exec(&pod, container, "until [ -s /id ]; do usleep 50000; done; cat /id").await?, id);
-        let endpoint = server.call(&format!("GET /v1/sandboxes/{id}/endpoints/8080"), NOTHING).await?;
+        let (pod, container) = held(&stored)
+            .pop()
+            .map_or((format!("{id}-0"), "sandbox"), |pod| (pod, "c"));
+        assert_eq!(
+            lab.exec(
+                &pod,
+                container,
+                "until [ -s /id ]; do usleep 50000; done; cat /id"
+            )
+            .await?,
+            id
+        );
+        let endpoint = server
+            .call(&format!("GET /v1/sandboxes/{id}/endpoints/8080"), NOTHING)
+            .await?;
         assert_eq!(
             endpoint["endpoint"],
-            format!("{}:8080", lab.of(POD).get(&pod).await?.text("/status/podIP"))
+            format!(
+                "{}:8080",
+                lab.of(POD).get(&pod).await?.text("/status/podIP")
+            )
         );
         ids.push((id, pod));
     }
     let shown = server.call("GET /v1/sandboxes", NOTHING).await?;
     let pools = ids.iter().map(|(id, _)| {
-        shown.list("/items").iter().find(|item| item["id"] == **id).unwrap().text("/allocation/poolRef")
+        shown
+            .list("/items")
+            .iter()
+            .find(|item| item["id"] == **id)
+            .unwrap()
+            .text("/allocation/poolRef")
     });
     assert_eq!(pools.collect::<Vec<_>>(), ["warm", ""], "{shown}");
-    server.call("PUT /v1/pools/warm", json!({"capacitySpec": capacity(2)})).await?;
+    server
+        .call("PUT /v1/pools/warm", json!({"capacitySpec": capacity(2)}))
+        .await?;
     until_pool([3, 1, 2]).await?;
 
     for (id, pod) in &ids {
-        let later = Timestamp::from_second(Timestamp::now().as_second())? + SignedDuration::from_hours(1);
+        let later =
+            Timestamp::from_second(Timestamp::now().as_second())? + SignedDuration::from_hours(1);
         server
             .call(
                 &format!("POST /v1/sandboxes/{id}/renew-expiration"),
@@ -83,21 +122,41 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
             )
             .await?;
         let renewed = lab.of(SANDBOX).until_is(id, "AllReady").await?;
-        assert_eq!(renewed.text("/spec/expireTime").parse::<Timestamp>()?, later);
-        server.call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING).await?;
+        assert_eq!(
+            renewed.text("/spec/expireTime").parse::<Timestamp>()?,
+            later
+        );
+        server
+            .call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING)
+            .await?;
         lab.of(SANDBOX).until_gone(id).await?;
         lab.of(POD).until_gone(pod).await?;
     }
-    assert_eq!(server.call("GET /v1/pools", NOTHING).await?.text("/items/0/name"), "warm");
+    assert_eq!(
+        server
+            .call("GET /v1/pools", NOTHING)
+            .await?
+            .text("/items/0/name"),
+        "warm"
+    );
     server.call("DELETE /v1/pools/warm", NOTHING).await?;
-    lab.of(POD).until_all("all are gone", <[Value]>::is_empty).await.map(drop)
+    lab.of(POD)
+        .until_all("all are gone", <[Value]>::is_empty)
+        .await
+        .map(drop)
 }
 
 async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
     let (server, rig) = tokio::try_join!(Server::start(&lab), Rig::new(&lab))?;
     let _controller = rig.controller(&lab, &[]).await?;
-    let id = server.call("POST /v1/sandboxes", request(None)).await?.text("/id").to_owned();
-    let (pod, post) = (format!("{id}-0"), |action: &str| format!("POST /v1/sandboxes/{id}/{action}"));
+    let id = server
+        .call("POST /v1/sandboxes", request(None))
+        .await?
+        .text("/id")
+        .to_owned();
+    let (pod, post) = (format!("{id}-0"), |action: &str| {
+        format!("POST /v1/sandboxes/{id}/{action}")
+    });
     server.until_state(&id, "Running").await?;
     lab.exec(&pod, "sandbox", "echo kept >/file").await?;
 
@@ -105,75 +164,134 @@ async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
     server.until_state(&id, "Paused").await?;
     lab.of(POD).until_gone(&pod).await?;
     let later = Timestamp::now() + SignedDuration::from_hours(1);
-    server.call(&post("renew-expiration"), json!({"expiresAt": later.to_string()})).await?;
+    server
+        .call(
+            &post("renew-expiration"),
+            json!({"expiresAt": later.to_string()}),
+        )
+        .await?;
     server.call(&post("resume"), NOTHING).await?;
     server.until_state(&id, "Running").await?;
     assert_eq!(lab.exec(&pod, "sandbox", "cat /file").await?, "kept");
 
     let snapshot = server.call(&post("snapshots"), json!({})).await?;
     let look = format!("GET /v1/snapshots/{}", snapshot.text("/id"));
-    let is_ready =
-        || async { Ok((server.call(&look, NOTHING).await?.text("/status/state") == "Ready").then_some(())) };
+    let is_ready = || async {
+        Ok((server.call(&look, NOTHING).await?.text("/status/state") == "Ready").then_some(()))
+    };
     poll("the server to show the snapshot as ready", is_ready).await?;
-    let restore = json!({"snapshotId": snapshot["id"], "timeout": 600, "resourceLimits": {"memory": "64Mi"}});
-    let restored = server.call("POST /v1/sandboxes", restore).await?.text("/id").to_owned();
+    let restore =
+        json!({"snapshotId": snapshot["id"], "timeout": 600, "resourceLimits": {"memory": "64Mi"}});
+    let restored = server
+        .call("POST /v1/sandboxes", restore)
+        .await?
+        .text("/id")
+        .to_owned();
     server.until_state(&restored, "Running").await?;
-    assert_eq!(lab.exec(&format!("{restored}-0"), "sandbox", "cat /file").await?, "kept");
+    assert_eq!(
+        lab.exec(&format!("{restored}-0"), "sandbox", "cat /file")
+            .await?,
+        "kept"
+    );
     Ok(())
 }
 
 async fn shows_a_clean_exit_as_terminated(lab: Lab) -> Result<()> {
-    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let (server, _controller) =
+        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
     let mut ending = request(None);
-    ending["entrypoint"] = json!(["sh", "-c", "until [ -e /end ]; do usleep 50000; done; sleep 1"]);
-    let id = server.call("POST /v1/sandboxes", ending).await?.text("/id").to_owned();
-    lab.exec(&format!("{id}-0"), "sandbox", "touch /end").await?;
+    ending["entrypoint"] = json!([
+        "sh",
+        "-c",
+        "until [ -e /end ]; do usleep 50000; done; sleep 1"
+    ]);
+    let id = server
+        .call("POST /v1/sandboxes", ending)
+        .await?
+        .text("/id")
+        .to_owned();
+    lab.exec(&format!("{id}-0"), "sandbox", "touch /end")
+        .await?;
     let ended = server.until_state(&id, "Terminated").await?;
     assert_eq!(ended.text("/status/reason"), "SANDBOX_COMPLETED");
-    assert!(ended.text("/status/message").contains("exited with code 0"), "{ended}");
+    assert!(
+        ended.text("/status/message").contains("exited with code 0"),
+        "{ended}"
+    );
 
     // A sandbox without a task is deleted in the foreground.
-    server.call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING).await?;
+    server
+        .call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING)
+        .await?;
     lab.of(SANDBOX).until_gone(&id).await
 }
 
 async fn waits_out_a_failing_pull(lab: Lab) -> Result<()> {
-    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let (server, _controller) =
+        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
     let mut unpullable = request(None);
     unpullable["image"]["uri"] = json!(MISSING);
     let mend = async {
-        let id = lab.of(SANDBOX).until_any("the sandbox", |_| true).await?.name().to_owned();
+        let id = lab
+            .of(SANDBOX)
+            .until_any("the sandbox", |_| true)
+            .await?
+            .name()
+            .to_owned();
         let names_the_pull = || async {
-            let shown = server.call(&format!("GET /v1/sandboxes/{id}"), NOTHING).await?;
+            let shown = server
+                .call(&format!("GET /v1/sandboxes/{id}"), NOTHING)
+                .await?;
             Ok(Some(shown).filter(|shown| shown.text("/status/reason") == "IMAGE_PULL_FAILING"))
         };
         let shown = poll("the server to name the pull", names_the_pull).await?;
         assert!(
-            shown.text("/status/state") == "Pending" && shown.text("/status/message").contains(MISSING),
+            shown.text("/status/state") == "Pending"
+                && shown.text("/status/message").contains(MISSING),
             "{shown}"
         );
-        let mut containers = lab.of(POD).get(&format!("{id}-0")).await?["spec"]["containers"].take();
+        let mut containers =
+            lab.of(POD).get(&format!("{id}-0")).await?["spec"]["containers"].take();
         containers[0]["image"] = json!(NEW);
-        lab.of(POD).patch(&format!("{id}-0"), json!({"spec": {"containers": containers}})).await
+        lab.of(POD)
+            .patch(
+                &format!("{id}-0"),
+                json!({"spec": {"containers": containers}}),
+            )
+            .await
     };
     let (created, _) = tokio::try_join!(server.call("POST /v1/sandboxes", unpullable), mend)?;
-    server.until_state(created.text("/id"), "Running").await.map(drop)
+    server
+        .until_state(created.text("/id"), "Running")
+        .await
+        .map(drop)
 }
 
 async fn names_and_labels_the_pods_that_are_made_again(lab: Lab) -> Result<()> {
-    let (server, _controller) = tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+    let (server, _controller) =
+        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
     let mut labelled = request(None);
     labelled["extensions"] = json!({"kubernetes.podNamePrefix": "team"});
     labelled["metadata"] = json!({"changed": "1", "removed": "1"});
-    let id = server.call("POST /v1/sandboxes", labelled).await?.text("/id").to_owned();
+    let id = server
+        .call("POST /v1/sandboxes", labelled)
+        .await?
+        .text("/id")
+        .to_owned();
     let old = lab.of(POD).get(&format!("team-{id}-0")).await?;
     assert_eq!(old.label("removed"), "1");
 
     server
-        .call(&format!("PATCH /v1/sandboxes/{id}/metadata"), json!({"changed": "2", "removed": null}))
+        .call(
+            &format!("PATCH /v1/sandboxes/{id}/metadata"),
+            json!({"changed": "2", "removed": null}),
+        )
         .await?;
     lab.of(POD).delete(old.name()).await?;
-    let new = lab.of(POD).until(old.name(), "is made again", |pod| pod.uid() != old.uid()).await?;
+    let new = lab
+        .of(POD)
+        .until(old.name(), "is made again", |pod| pod.uid() != old.uid())
+        .await?;
     assert_eq!([new.label("changed"), new.label("removed")], ["2", ""]);
     Ok(())
 }

@@ -14,8 +14,9 @@ const SHARDS: [&str; 2] = ["left", "right"];
 async fn each_object_is_served_by_one_of_two(lab: Lab) -> Result<()> {
     for binary in Binary::ALL {
         let (kind, _, settled) = binary.example();
-        let (main, others): (Vec<_>, _) =
-            manifests::example(binary)?.into_iter().partition(|object| object["kind"] == kind.name);
+        let (main, others): (Vec<_>, _) = manifests::example(binary)?
+            .into_iter()
+            .partition(|object| object["kind"] == kind.name);
         lab.apply(others).await?;
         let mut shards = Vec::new();
         for shard in SHARDS {
@@ -33,15 +34,24 @@ async fn each_object_is_served_by_one_of_two(lab: Lab) -> Result<()> {
         let served = try_join_all(SHARDS.map(serve)).await?;
 
         // A child's name starts with its parent's, and a second create of one would be refused.
-        for (((controller, proxy), own), other) in shards.iter().zip(&served).zip(SHARDS.iter().rev()) {
+        for (((controller, proxy), own), other) in
+            shards.iter().zip(&served).zip(SHARDS.iter().rev())
+        {
             controller.until_idle(1.0).await?;
-            let writes: Vec<_> =
-                proxy.requests().iter().filter(|it| it.is_write()).map(ToString::to_string).collect();
+            let writes: Vec<_> = proxy
+                .requests()
+                .iter()
+                .filter(|it| it.is_write())
+                .map(ToString::to_string)
+                .collect();
             let is_astray = |write: &String| {
                 write.contains(&format!("/{other}-"))
                     || (write.starts_with("POST") && !write.ends_with("201"))
             };
-            assert!(writes.iter().any(|write| write.contains(own.name())), "{writes:?}");
+            assert!(
+                writes.iter().any(|write| write.contains(own.name())),
+                "{writes:?}"
+            );
             assert!(!writes.iter().any(is_astray), "{writes:?}");
         }
     }

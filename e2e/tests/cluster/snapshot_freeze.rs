@@ -23,23 +23,40 @@ cases! {
 /// A controller whose Jobs are in the lab's namespace and have no owner, as they are by default.
 pub async fn start(lab: &Lab, more: &[&str]) -> Result<(Rig, Process)> {
     let rig = Rig::new(lab).await?;
-    let controller =
-        rig.controller(lab, &[&["--commit-job-namespace", &lab.namespace], more].concat()).await?;
+    let controller = rig
+        .controller(
+            lab,
+            &[&["--commit-job-namespace", &lab.namespace], more].concat(),
+        )
+        .await?;
     Ok((rig, controller))
 }
 
 pub async fn set_quota(lab: &Lab, hard: Value) -> Result<()> {
-    lab.of(QUOTA).create("q", spec(json!({"hard": hard}))).await?;
-    lab.of(QUOTA).until("q", "is in force", |quota| quota.at("/status/used").is_object()).await.map(drop)
+    lab.of(QUOTA)
+        .create("q", spec(json!({"hard": hard})))
+        .await?;
+    lab.of(QUOTA)
+        .until("q", "is in force", |quota| {
+            quota.at("/status/used").is_object()
+        })
+        .await
+        .map(drop)
 }
 
 pub async fn snapshot(lab: &Lab, name: &str) -> Result<()> {
-    lab.of(SNAPSHOT).create(name, spec(json!({"sandboxName": "s"}))).await.map(drop)
+    lab.of(SNAPSHOT)
+        .create(name, spec(json!({"sandboxName": "s"})))
+        .await
+        .map(drop)
 }
 
 /// Waits for a snapshot's end, and returns the message of its failure, which is empty after a success.
 pub async fn failure(lab: &Lab, name: &str) -> Result<String> {
-    let ended = lab.of(SNAPSHOT).until(name, "has ended", |it| it.is("Ready") || it.is("Failed")).await?;
+    let ended = lab
+        .of(SNAPSHOT)
+        .until(name, "has ended", |it| it.is("Ready") || it.is("Failed"))
+        .await?;
     Ok(ended.condition("Failed").text("/message").to_owned())
 }
 
@@ -55,8 +72,12 @@ async fn snapshot_as_a_pause(lab: &Lab) -> Result<()> {
 
 async fn a_container_that_is_replaced_before_the_freeze_fails_the_snapshot(lab: Lab) -> Result<()> {
     let _running = start(&lab, &[]).await?;
-    take(&lab, "s", spec(json!({"template": running("until [ -e /die ]; do usleep 50000; done; exit 1")})))
-        .await?;
+    take(
+        &lab,
+        "s",
+        spec(json!({"template": running("until [ -e /die ]; do usleep 50000; done; exit 1")})),
+    )
+    .await?;
     // The Job gets its pod only after the restart.
     set_quota(&lab, json!({"pods": 1})).await?;
     snapshot(&lab, "n").await?;
@@ -64,10 +85,15 @@ async fn a_container_that_is_replaced_before_the_freeze_fails_the_snapshot(lab: 
     lab.exec("s-0", "c", "touch /die").await?;
     let has_restarted =
         |pod: &Value| pod.is("Ready") && pod.at("/status/containerStatuses/0/restartCount") == 1;
-    lab.of(POD).until("s-0", "has restarted", has_restarted).await?;
+    lab.of(POD)
+        .until("s-0", "has restarted", has_restarted)
+        .await?;
     lab.of(QUOTA).delete("q").await?;
     let message = failure(&lab, "n").await?;
-    assert!(message.starts_with(r#"container "c": it has ended or been replaced"#), "{message:?}");
+    assert!(
+        message.starts_with(r#"container "c": it has ended or been replaced"#),
+        "{message:?}"
+    );
     Ok(())
 }
 
@@ -88,28 +114,49 @@ async fn a_pause_holds_the_pod_frozen_until_its_snapshot_is_deleted(lab: Lab) ->
     let waits = |it: &Value| it.condition("Reconciling")["reason"] == "WaitingForPod";
     lab.of(SNAPSHOT).until("other", "waits", waits).await?;
     controller.until_idle(1.0).await?;
-    assert_eq!((lab.of(JOB).all().await?.len(), states().await?), (1, ["PAUSED"; 2].map(String::from)));
+    assert_eq!(
+        (lab.of(JOB).all().await?.len(), states().await?),
+        (1, ["PAUSED"; 2].map(String::from))
+    );
 
     lab.of(SNAPSHOT).delete("held").await?;
     lab.of(SNAPSHOT).until_gone("held").await?;
     assert_eq!(sidecar.state().await?, "RUNNING");
     assert_eq!(failure(&lab, "other").await?, "");
     assert_eq!(states().await?, ["RUNNING"; 2]);
-    assert_eq!(lab.exec("s-0", "c", "cat /proc/[0-9]*/status | grep -c '^State:.*stopped'").await?, "0");
-    lab.of(JOB).until_all("only the other's is left", |all| all.len() == 1).await.map(drop)
+    assert_eq!(
+        lab.exec(
+            "s-0",
+            "c",
+            "cat /proc/[0-9]*/status | grep -c '^State:.*stopped'"
+        )
+        .await?,
+        "0"
+    );
+    lab.of(JOB)
+        .until_all("only the other's is left", |all| all.len() == 1)
+        .await
+        .map(drop)
 }
 
 async fn a_frozen_pod_goes_promptly_and_writes_nothing_more(lab: Lab) -> Result<()> {
     let _running = start(&lab, &[]).await?;
-    let outside = lab.cluster.directory().join(format!("outside-{}", lab.namespace));
+    let outside = lab
+        .cluster
+        .directory()
+        .join(format!("outside-{}", lab.namespace));
     fs::create_dir(&outside)?;
     // The first process ignores SIGTERM, and it and its children all write to the node without a break.
     let count = |file| format!("while :; do echo . >>/outside/{file}; done");
-    let mut template =
-        running(&format!("trap '' TERM; for n in 1 2 3; do ({}) & done; {}", count("child"), count("first")));
+    let mut template = running(&format!(
+        "trap '' TERM; for n in 1 2 3; do ({}) & done; {}",
+        count("child"),
+        count("first")
+    ));
     template["spec"]["terminationGracePeriodSeconds"] = json!(30);
     template["spec"]["volumes"] = json!([{"name": "outside", "hostPath": {"path": outside}}]);
-    template["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "outside", "mountPath": "/outside"}]);
+    template["spec"]["containers"][0]["volumeMounts"] =
+        json!([{"name": "outside", "mountPath": "/outside"}]);
     template["spec"]["containers"][0]["resources"] = json!({"limits": {"cpu": "500m"}});
     take(&lab, "s", spec(json!({"template": template}))).await?;
     let uid = lab.of(POD).get("s-0").await?.uid().to_owned();
@@ -119,15 +166,26 @@ async fn a_frozen_pod_goes_promptly_and_writes_nothing_more(lab: Lab) -> Result<
     let at_the_cut_off = sizes();
     // Or the sandbox would make another pod.
     set_quota(&lab, json!({"pods": 0})).await?;
-    lab.of(POD).delete_with("s-0", &DeleteParams::default().grace_period(1)).await?;
-    lab.of(POD).until_all("the pod is gone", |all| all.iter().all(|pod| pod.uid() != uid)).await?;
+    lab.of(POD)
+        .delete_with("s-0", &DeleteParams::default().grace_period(1))
+        .await?;
+    lab.of(POD)
+        .until_all("the pod is gone", |all| {
+            all.iter().all(|pod| pod.uid() != uid)
+        })
+        .await?;
     assert_eq!(sizes(), at_the_cut_off);
     Ok(())
 }
 
 /// The last release made its Jobs there, and stored no container IDs.
-async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade(lab: Lab) -> Result<()> {
-    let (rig, jobs) = (Rig::new(&lab).await?, Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?);
+async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade(
+    lab: Lab,
+) -> Result<()> {
+    let (rig, jobs) = (
+        Rig::new(&lab).await?,
+        Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?,
+    );
     for (name, is_killed) in [("pushed", false), ("killed", true)] {
         let mut controller = rig.controller(&lab, &[]).await?;
         if !is_killed {
@@ -135,10 +193,17 @@ async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade
         }
         set_quota(&lab, json!({"pods": 1})).await?;
         snapshot(&lab, name).await?;
-        lab.of(SNAPSHOT).until(name, "commits", |it| it.text("/status/phase") == "Committing").await?;
+        lab.of(SNAPSHOT)
+            .until(name, "commits", |it| {
+                it.text("/status/phase") == "Committing"
+            })
+            .await?;
         controller.stop().await?;
         lab.of(SNAPSHOT)
-            .patch(name, json!({"metadata": {"annotations": {"drover.dev/source-containers": null}}}))
+            .patch(
+                name,
+                json!({"metadata": {"annotations": {"drover.dev/source-containers": null}}}),
+            )
             .await?;
         let container = Container::of(&lab, &lab.of(POD).get("s-0").await?, 0);
         if is_killed {
@@ -147,14 +212,22 @@ async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade
         } else {
             lab.of(QUOTA).delete("q").await?;
             lab.of(POD)
-                .until_any("the committer is made", |pod| pod.name().starts_with("pushed-commit"))
+                .until_any("the committer is made", |pod| {
+                    pod.name().starts_with("pushed-commit")
+                })
                 .await?;
         }
 
-        let mut controller = rig.controller(&lab, &["--commit-job-namespace", &jobs.namespace]).await?;
+        let mut controller = rig
+            .controller(&lab, &["--commit-job-namespace", &jobs.namespace])
+            .await?;
         let message = failure(&lab, name).await?;
         assert!(
-            if is_killed { message.ends_with("upgrade has not succeeded") } else { message.is_empty() },
+            if is_killed {
+                message.ends_with("upgrade has not succeeded")
+            } else {
+                message.is_empty()
+            },
             "{message}"
         );
         assert_eq!(container.state().await?, "RUNNING");
@@ -163,7 +236,9 @@ async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade
     jobs.remove().await
 }
 
-async fn a_default_liveness_probe_allows_a_pause_and_a_strict_one_fails_a_snapshot(lab: Lab) -> Result<()> {
+async fn a_default_liveness_probe_allows_a_pause_and_a_strict_one_fails_a_snapshot(
+    lab: Lab,
+) -> Result<()> {
     let _running = start(&lab, &[]).await?;
     let probed = |failures: u32| {
         let mut template = idle();
@@ -172,10 +247,15 @@ async fn a_default_liveness_probe_allows_a_pause_and_a_strict_one_fails_a_snapsh
         spec(json!({"template": template}))
     };
     take(&lab, "strict", probed(1)).await?;
-    lab.of(SNAPSHOT).create("n", spec(json!({"sandboxName": "strict"}))).await?;
+    lab.of(SNAPSHOT)
+        .create("n", spec(json!({"sandboxName": "strict"})))
+        .await?;
     take(&lab, "s", probed(3)).await?;
     snapshot_as_a_pause(&lab).await?;
     let message = failure(&lab, "n").await?;
-    assert!(message.contains("raise the livenessProbe's failureThreshold"), "{message:?}");
+    assert!(
+        message.contains("raise the livenessProbe's failureThreshold"),
+        "{message:?}"
+    );
     Ok(())
 }

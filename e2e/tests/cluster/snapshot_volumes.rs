@@ -42,7 +42,12 @@ async fn a_pool_pods_volumes_come_back_with_their_owners(lab: Lab) -> Result<()>
         {"name": "unused", "mountPath": "/unused"},
         {"name": "memory", "mountPath": "/memory"},
     ]);
-    lab.of(POOL).create(POOL_NAME, with(pool(0, 1, "Delete"), json!({"template": template}))).await?;
+    lab.of(POOL)
+        .create(
+            POOL_NAME,
+            with(pool(0, 1, "Delete"), json!({"template": template})),
+        )
+        .await?;
     let mut pod = take(&lab, "s", pooled(1)).await?.remove(0);
     let edits = [
         "mkdir -p d/empty; head -c 300000 /dev/urandom >d/f; chown 12:34 d/f; chmod 4750 d/f; ln d/f hard; ln -s /etc soft
@@ -51,10 +56,26 @@ async fn a_pool_pods_volumes_come_back_with_their_owners(lab: Lab) -> Result<()>
     ];
     let list = format!("{}; {}", list("/v/work"), list("/v/part"));
     for edit in edits {
-        let before = lab.exec(&pod, "c", &format!("touch /memory/f; cd /v/work; {edit}; {list}")).await?;
-        assert!(before.contains("12:34") && before.contains("/etc"), "{before}");
+        let before = lab
+            .exec(
+                &pod,
+                "c",
+                &format!("touch /memory/f; cd /v/work; {edit}; {list}"),
+            )
+            .await?;
+        assert!(
+            before.contains("12:34") && before.contains("/etc"),
+            "{before}"
+        );
         pause(&lab, &pod).await?;
-        assert_eq!(lab.of(SNAPSHOT).get("s-pause").await?.list("/status/containers").len(), 1);
+        assert_eq!(
+            lab.of(SNAPSHOT)
+                .get("s-pause")
+                .await?
+                .list("/status/containers")
+                .len(),
+            1
+        );
         resume(&lab).await?;
         pod = "s-0".into();
         assert_eq!(lab.exec(&pod, "c", &list).await?, before);
@@ -63,17 +84,26 @@ async fn a_pool_pods_volumes_come_back_with_their_owners(lab: Lab) -> Result<()>
     Ok(())
 }
 
-async fn a_restricted_pods_volume_is_restored_once_after_its_init_container(jobs: Lab) -> Result<()> {
-    let (rig, lab) =
-        (Rig::new(&jobs).await?, Lab::create(jobs.cluster.clone(), jobs.binaries.clone()).await?);
-    let _controller = rig.controller(&lab, &["--commit-job-namespace", &jobs.namespace]).await?;
+async fn a_restricted_pods_volume_is_restored_once_after_its_init_container(
+    jobs: Lab,
+) -> Result<()> {
+    let (rig, lab) = (
+        Rig::new(&jobs).await?,
+        Lab::create(jobs.cluster.clone(), jobs.binaries.clone()).await?,
+    );
+    let _controller = rig
+        .controller(&lab, &["--commit-job-namespace", &jobs.namespace])
+        .await?;
     enforce(&lab, "restricted").await?;
     let amounts = json!({"cpu": "500m", "memory": "64Mi"});
-    set_quota(&lab, json!({"requests.cpu": "500m", "limits.cpu": "500m", "limits.memory": "64Mi"})).await?;
+    set_quota(
+        &lab,
+        json!({"requests.cpu": "500m", "limits.cpu": "500m", "limits.memory": "64Mi"}),
+    )
+    .await?;
     let restricted = |name, user: u32, script| {
         let mut container = container(name, NEW, script);
-        container["securityContext"] =
-            json!({"runAsUser": user, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+        container["securityContext"] = json!({"runAsUser": user, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
         container["resources"] = json!({"requests": {"cpu": "10m"}, "limits": amounts});
         container["volumeMounts"] = json!([{"name": "work", "mountPath": "/work"}]);
         container
@@ -91,13 +121,21 @@ async fn a_restricted_pods_volume_is_restored_once_after_its_init_container(jobs
     let edit = "cd /work; rm -f open/*; echo mine >open/edited; mkdir -m 700 own; echo secret >own/f; chmod 400 own/f";
     let look = "cd /work; grep -r . . | sort; stat -c '%n %a %u' own own/f tools/t";
     let before = lab.exec("s-0", "c", &format!("{edit}; {look}")).await?;
-    assert!(before.contains("own/f 400 1000") && !before.contains("deleted"), "{before}");
+    assert!(
+        before.contains("own/f 400 1000") && !before.contains("deleted"),
+        "{before}"
+    );
     pause(&lab, "s-0").await?;
     resume(&lab).await?;
     assert_eq!(lab.exec("s-0", "c", look).await?, before);
 
-    let newer =
-        lab.exec("s-0", "c", &format!("echo newer | tee /work/newer >/work/open/edited; {look}")).await?;
+    let newer = lab
+        .exec(
+            "s-0",
+            "c",
+            &format!("echo newer | tee /work/newer >/work/open/edited; {look}"),
+        )
+        .await?;
     run_the_init_containers_again(&lab).await?;
     assert_eq!(lab.exec("s-0", "c", look).await?, newer);
     lab.remove().await
@@ -107,14 +145,18 @@ async fn a_restricted_pods_volume_is_restored_once_after_its_init_container(jobs
 async fn run_the_init_containers_again(lab: &Lab) -> Result<()> {
     let before = lab.of(POD).get("s-0").await?;
     let uid = before.uid();
-    let filter =
-        format!(r#"labels."io.kubernetes.pod.uid"=="{uid}",labels."io.cri-containerd.kind"==sandbox"#);
+    let filter = format!(
+        r#"labels."io.kubernetes.pod.uid"=="{uid}",labels."io.cri-containerd.kind"==sandbox"#
+    );
     let id = ctr(lab, &["containers", "list", "--quiet", &filter]).await?;
     ctr(lab, &["tasks", "kill", "--signal=SIGKILL", id.trim()]).await?;
     let runs_again = |pod: &Value| {
-        let ids =
-            ["initContainerStatuses/1", "containerStatuses/0"].map(|it| format!("/status/{it}/containerID"));
+        let ids = ["initContainerStatuses/1", "containerStatuses/0"]
+            .map(|it| format!("/status/{it}/containerID"));
         pod.is("Ready") && ids.iter().all(|id| pod.at(id) != before.at(id))
     };
-    lab.of(POD).until("s-0", "runs again", runs_again).await.map(drop)
+    lab.of(POD)
+        .until("s-0", "runs again", runs_again)
+        .await
+        .map(drop)
 }

@@ -29,21 +29,32 @@ async fn created(lab: &Lab) -> Result<(Api<BatchSandbox>, BatchSandbox)> {
 
 fn one_more_ready(sandbox: &BatchSandbox) -> Option<BatchSandboxStatus> {
     let status = sandbox.status.clone()?;
-    Some(BatchSandboxStatus { ready: status.ready + 1, ..status })
+    Some(BatchSandboxStatus {
+        ready: status.ready + 1,
+        ..status
+    })
 }
 
 async fn a_write_that_meets_a_conflict_is_not_lost_and_loses_no_other(lab: Lab) -> Result<()> {
     let (api, stale) = created(&lab).await?;
     lab.of(SANDBOX)
-        .patch_subresource("s", "status", json!({"status": {"ready": 10, "allocated": 7}}))
+        .patch_subresource(
+            "s",
+            "status",
+            json!({"status": {"ready": 10, "allocated": 7}}),
+        )
         .await?;
 
     let mut seen = Vec::new();
-    let edit = |sandbox: &BatchSandbox| one_more_ready(sandbox).inspect(|status| seen.push(status.ready));
+    let edit =
+        |sandbox: &BatchSandbox| one_more_ready(sandbox).inspect(|status| seen.push(status.ready));
     let stored = StatusWriter::default().update(&api, &stale, edit).await?;
     assert_eq!(seen, [1, 11], "the edit is applied again, to a fresh read");
     let live = lab.of(SANDBOX).get("s").await?;
-    assert_eq!([live.at("/status/ready"), live.at("/status/allocated")], [11, 7]);
+    assert_eq!(
+        [live.at("/status/ready"), live.at("/status/allocated")],
+        [11, 7]
+    );
     assert_eq!(
         stored.object.metadata.resource_version.as_deref(),
         Some(live.text("/metadata/resourceVersion"))
@@ -54,7 +65,8 @@ async fn a_write_that_meets_a_conflict_is_not_lost_and_loses_no_other(lab: Lab) 
 async fn concurrent_writers_lose_nothing(lab: Lab) -> Result<()> {
     let ((api, stale), writer) = (created(&lab).await?, StatusWriter::default());
     // Each round has a winner, so four writers are through within the five attempts.
-    futures::future::try_join_all((0..4).map(|_| writer.update(&api, &stale, one_more_ready))).await?;
+    futures::future::try_join_all((0..4).map(|_| writer.update(&api, &stale, one_more_ready)))
+        .await?;
     assert_eq!(lab.of(SANDBOX).get("s").await?.at("/status/ready"), 4);
     Ok(())
 }
@@ -63,7 +75,12 @@ async fn an_unchanged_status_is_not_written(lab: Lab) -> Result<()> {
     let (api, object) = created(&lab).await?;
     // Any request would fail now.
     lab.of(SANDBOX).delete("s").await?;
-    assert!(!StatusWriter::default().update(&api, &object, |sandbox| sandbox.status.clone()).await?.written);
+    assert!(
+        !StatusWriter::default()
+            .update(&api, &object, |sandbox| sandbox.status.clone())
+            .await?
+            .written
+    );
     Ok(())
 }
 
@@ -80,19 +97,33 @@ async fn every_optional_field_can_be_cleared(lab: Lab) -> Result<()> {
         true,
         &Cause::new("Why", ""),
     );
-    let filled = writer.update(&api, &object, |_| Some(full.clone())).await?.object;
+    let filled = writer
+        .update(&api, &object, |_| Some(full.clone()))
+        .await?
+        .object;
     assert_eq!(filled.status, Some(full));
-    writer.update(&api, &filled, |_| Some(BatchSandboxStatus::default())).await?;
-    assert_eq!(lab.of(SANDBOX).get("s").await?["status"], json!(BatchSandboxStatus::default()));
+    writer
+        .update(&api, &filled, |_| Some(BatchSandboxStatus::default()))
+        .await?;
+    assert_eq!(
+        lab.of(SANDBOX).get("s").await?["status"],
+        json!(BatchSandboxStatus::default())
+    );
     Ok(())
 }
 
 async fn a_namesake_does_not_get_the_status_of_a_deleted_object(lab: Lab) -> Result<()> {
     let ((api, deleted), writer) = (created(&lab).await?, StatusWriter::default());
     lab.of(SANDBOX).delete("s").await?;
-    assert!(matches!(writer.update(&api, &deleted, one_more_ready).await, Err(Error::Gone)));
+    assert!(matches!(
+        writer.update(&api, &deleted, one_more_ready).await,
+        Err(Error::Gone)
+    ));
     created(&lab).await?;
-    assert!(matches!(writer.update(&api, &deleted, one_more_ready).await, Err(Error::Gone)));
+    assert!(matches!(
+        writer.update(&api, &deleted, one_more_ready).await,
+        Err(Error::Gone)
+    ));
     assert_eq!(lab.of(SANDBOX).get("s").await?.at("/status/ready"), 0);
     Ok(())
 }

@@ -35,7 +35,9 @@ async fn the_table_is_the_api_servers(lab: Lab) -> Result<()> {
                 Strategy::Object(inner) => (None, inner),
                 Strategy::Set => (Some("merge".into()), &[]),
                 Strategy::Keyed(key, inner) => (Some(format!("merge {key}")), inner),
-                Strategy::KeyedUnions(key, inner) => (Some(format!("merge,retainKeys {key}")), inner),
+                Strategy::KeyedUnions(key, inner) => {
+                    (Some(format!("merge,retainKeys {key}")), inner)
+                }
             };
             lists.extend(rule.map(|rule| format!("{path} {rule}")));
             collect(inner, &path, lists);
@@ -45,7 +47,10 @@ async fn the_table_is_the_api_servers(lab: Lab) -> Result<()> {
     collect(table::POD, "", &mut ours);
     let theirs = pod_shape(&lab).await?.rules();
     let differences: Vec<_> = ours.symmetric_difference(&theirs).collect();
-    ensure!(differences.is_empty(), "only the table or only the OpenAPI has {differences:#?}");
+    ensure!(
+        differences.is_empty(),
+        "only the table or only the OpenAPI has {differences:#?}"
+    );
     Ok(())
 }
 
@@ -54,28 +59,49 @@ async fn generated_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
     let seeds = env::var(MORE_SEEDS).map_or(Ok(SEEDS), |seeds| seeds.parse())?;
     let (mut met, mut refused) = (BTreeSet::new(), 0);
     for seed in 0..seeds {
-        let mut generator = Generator { rng: Rng::with_seed(seed), may_err: seed % 4 == 3 };
+        let mut generator = Generator {
+            rng: Rng::with_seed(seed),
+            may_err: seed % 4 == 3,
+        };
         let patch = generator.patch(&shape);
-        let pods: Vec<_> = (0..PODS_PER_PATCH).map(|_| generator.original(&shape)).collect();
-        let accepted = compare(&lab, &pods, &patch).await.with_context(|| format!("seed {seed}"))?;
+        let pods: Vec<_> = (0..PODS_PER_PATCH)
+            .map(|_| generator.original(&shape))
+            .collect();
+        let accepted = compare(&lab, &pods, &patch)
+            .await
+            .with_context(|| format!("seed {seed}"))?;
         refused += pods.len() - accepted.len();
         for index in accepted {
             shape.meet(&pods[index], &patch, &mut met);
         }
     }
     // Agreement means little unless the patches got as far as each list and directive.
-    let directives = ["delete", "replace", "$retainKeys", "$setElementOrder", "$deleteFromPrimitiveList"];
+    let directives = [
+        "delete",
+        "replace",
+        "$retainKeys",
+        "$setElementOrder",
+        "$deleteFromPrimitiveList",
+    ];
     let mut missed = shape.rules();
     missed.extend(directives.map(String::from));
     missed.retain(|rule| !met.contains(rule));
     ensure!(missed.is_empty(), "no accepted patch met {missed:#?}");
     let total = usize::try_from(seeds)? * PODS_PER_PATCH;
-    ensure!((1..total / 3).contains(&refused), "kubectl refused {refused} of {total} pods");
+    ensure!(
+        (1..total / 3).contains(&refused),
+        "kubectl refused {refused} of {total} pods"
+    );
     Ok(())
 }
 
 async fn odd_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
-    let list = |names: &str| names.chars().map(|name| json!({"name": name})).collect::<Value>();
+    let list = |names: &str| {
+        names
+            .chars()
+            .map(|name| json!({"name": name}))
+            .collect::<Value>()
+    };
     let accepted = [
         json!({"ports": [{"containerPort": 53, "name": "first"}]}),
         json!({"ports": [{"containerPort": 53, "$patch": "delete"}]}),
@@ -110,14 +136,16 @@ async fn odd_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
     let (mut pods, mut containers) = (Vec::new(), Vec::new());
     for (index, mut patch) in accepted.iter().chain(&refused).cloned().enumerate() {
         patch["name"] = format!("c{index}").into();
-        let ports =
-            json!([{"containerPort": 53}, {"containerPort": 80}, {"containerPort": 53, "protocol": "UDP"}]);
+        let ports = json!([{"containerPort": 53}, {"containerPort": 80}, {"containerPort": 53, "protocol": "UDP"}]);
         let container = json!({"name": patch["name"], "args": ["x", "y"], "env": list("abc"), "ports": ports, "resources": {}});
         pods.push(json!({"spec": {"containers": [container]}}));
         containers.push(patch);
     }
     let applied = compare(&lab, &pods, &json!({"spec": {"containers": containers}})).await?;
-    ensure!(applied.iter().copied().eq(0..accepted.len()), "kubectl accepted {applied:?}");
+    ensure!(
+        applied.iter().copied().eq(0..accepted.len()),
+        "kubectl accepted {applied:?}"
+    );
     Ok(())
 }
 
@@ -131,17 +159,33 @@ async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>>
     let directory = tempfile::tempdir()?;
     fs::write(
         directory.path().join("pods.json"),
-        pods.iter().map(|pod| format!("{pod}\n")).collect::<String>(),
+        pods.iter()
+            .map(|pod| format!("{pod}\n"))
+            .collect::<String>(),
     )?;
     fs::write(directory.path().join("patch.json"), patch.to_string())?;
-    let output = Command::new(lab.cluster.kubectl().context("the cluster has no kubectl")?)
-        .args(["patch", "--local", "--type=strategic", "-o=json", "-f=pods.json", "--patch-file=patch.json"])
-        .current_dir(directory.path())
-        .env("KUBECONFIG", directory.path().join("none"))
-        .output()
-        .await?;
+    let output = Command::new(
+        lab.cluster
+            .kubectl()
+            .context("the cluster has no kubectl")?,
+    )
+    .args([
+        "patch",
+        "--local",
+        "--type=strategic",
+        "-o=json",
+        "-f=pods.json",
+        "--patch-file=patch.json",
+    ])
+    .current_dir(directory.path())
+    .env("KUBECONFIG", directory.path().join("none"))
+    .output()
+    .await?;
     let complaints = String::from_utf8_lossy(&output.stderr);
-    ensure!(matches!(output.status.code(), Some(0 | 1)), "kubectl crashed: {complaints}");
+    ensure!(
+        matches!(output.status.code(), Some(0 | 1)),
+        "kubectl crashed: {complaints}"
+    );
     let mut theirs = BTreeMap::new();
     for pod in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>() {
         let pod = pod?;
@@ -154,7 +198,11 @@ async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>>
             (Err(error), Some(_)) => Some(format!("only we refuse: {error}")),
             (Err(_), None) => None,
         };
-        ensure!(difference.is_none(), "{}\npod: {pod}\npatch: {patch}", difference.unwrap_or_default());
+        ensure!(
+            difference.is_none(),
+            "{}\npod: {pod}\npatch: {patch}",
+            difference.unwrap_or_default()
+        );
     }
     Ok(theirs.into_keys().collect())
 }
@@ -162,11 +210,17 @@ async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>>
 fn first_difference(ours: &Value, theirs: &Value) -> Option<String> {
     match (ours, theirs) {
         _ if ours == theirs => None,
-        (Value::Object(a), Value::Object(b)) if a.keys().eq(b.keys()) => {
-            a.iter().find_map(|(name, a)| Some(format!(".{name}{}", first_difference(a, &b[name])?)))
+        (Value::Object(a), Value::Object(b)) if a.keys().eq(b.keys()) => a
+            .iter()
+            .find_map(|(name, a)| Some(format!(".{name}{}", first_difference(a, &b[name])?))),
+        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
+            (0..a.len()).find_map(|index| {
+                Some(format!(
+                    "[{index}]{}",
+                    first_difference(&a[index], &b[index])?
+                ))
+            })
         }
-        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => (0..a.len())
-            .find_map(|index| Some(format!("[{index}]{}", first_difference(&a[index], &b[index])?))),
         _ => Some(format!(" is {ours}, but kubectl gives {theirs}")),
     }
 }
@@ -183,8 +237,15 @@ struct Shape {
 }
 
 /// Fields that are generated though no list in them merges.
-const PLAIN: &[&str] =
-    &["args", "labels", "nodeSelector", "tolerations", "hostPath", "emptyDir", "resources"];
+const PLAIN: &[&str] = &[
+    "args",
+    "labels",
+    "nodeSelector",
+    "tolerations",
+    "hostPath",
+    "emptyDir",
+    "resources",
+];
 
 async fn pod_shape(lab: &Lab) -> Result<Shape> {
     let request = http::Request::get("/openapi/v3/api/v1").body(Vec::new())?;
@@ -201,12 +262,20 @@ impl Shape {
         let text = |name: &str| property[name].as_str().map(String::from);
         let key = text("x-kubernetes-patch-merge-key");
         let rule = text("x-kubernetes-patch-strategy").map(|strategy| {
-            format!("{path} {strategy} {}", key.as_deref().unwrap_or_default()).trim_end().into()
+            format!("{path} {strategy} {}", key.as_deref().unwrap_or_default())
+                .trim_end()
+                .into()
         });
         let is_list = property["type"] == "array";
-        let item = if is_list { &property["items"] } else { property };
+        let item = if is_list {
+            &property["items"]
+        } else {
+            property
+        };
         let reference = item["allOf"][0]["$ref"].as_str().or(item["$ref"].as_str());
-        let item = reference.and_then(|name| name.rsplit('/').next()).map_or(item, |name| &schemas[name]);
+        let item = reference
+            .and_then(|name| name.rsplit('/').next())
+            .map_or(item, |name| &schemas[name]);
         let mut fields = BTreeMap::new();
         for (name, property) in item["properties"].as_object().into_iter().flatten() {
             let field = Self::read(schemas, property, &format!("{path}.{name}"));
@@ -218,11 +287,20 @@ impl Shape {
             // kubectl lets an unknown field through as long as it is a scalar.
             fields.insert("note".into(), Self::default());
         }
-        Self { rule, key, is_list, fields }
+        Self {
+            rule,
+            key,
+            is_list,
+            fields,
+        }
     }
 
     fn rules(&self) -> BTreeSet<String> {
-        self.fields.values().flat_map(Self::rules).chain(self.rule.clone()).collect()
+        self.fields
+            .values()
+            .flat_map(Self::rules)
+            .chain(self.rule.clone())
+            .collect()
     }
 
     /// Records the rules and directives that have something to work on when `patch` meets `original`.
@@ -233,7 +311,11 @@ impl Shape {
                     return met.extend(directive.as_str().map(String::from));
                 }
                 let directives = patch.keys().filter(|name| name.starts_with('$'));
-                met.extend(directives.filter_map(|name| name.split('/').next()).map(String::from));
+                met.extend(
+                    directives
+                        .filter_map(|name| name.split('/').next())
+                        .map(String::from),
+                );
                 for (name, field) in &self.fields {
                     if let (Some(original), Some(patch)) = (original.get(name), patch.get(name)) {
                         field.meet(original, patch, met);
@@ -274,10 +356,20 @@ impl Generator {
     /// Some of a few identities, so that the original and the patch often share one.
     fn ids(&mut self, shape: &Shape) -> Vec<Value> {
         let is_port = shape.key.as_deref() == Some("containerPort");
-        let id = |n| if is_port { json!(80 + n) } else { json!(format!("k{n}")) };
+        let id = |n| {
+            if is_port {
+                json!(80 + n)
+            } else {
+                json!(format!("k{n}"))
+            }
+        };
         let mut ids: Vec<_> = (0..5).map(id).collect();
         self.rng.shuffle(&mut ids);
-        ids.truncate(if self.one_in(30) { 0 } else { self.rng.usize(1..5) });
+        ids.truncate(if self.one_in(30) {
+            0
+        } else {
+            self.rng.usize(1..5)
+        });
         ids
     }
 
@@ -312,12 +404,17 @@ impl Generator {
                 0..=2 => {}
                 3 => _ = patch.insert(name.clone(), Value::Null),
                 _ if field.is_list => self.patch_list(field, name, &mut patch),
-                _ if field.fields.is_empty() => _ = patch.insert(name.clone(), self.rng.u8(..).into()),
+                _ if field.fields.is_empty() => {
+                    _ = patch.insert(name.clone(), self.rng.u8(..).into())
+                }
                 _ => {
                     let mut value = self.patch_item(field, None);
                     if self.one_in(14) {
-                        let directive =
-                            if self.errs() { "merge" } else { ["delete", "replace"][self.rng.usize(..2)] };
+                        let directive = if self.errs() {
+                            "merge"
+                        } else {
+                            ["delete", "replace"][self.rng.usize(..2)]
+                        };
                         value["$patch"] = directive.into();
                     }
                     patch.insert(name.clone(), value);
@@ -330,9 +427,19 @@ impl Generator {
     fn patch_item(&mut self, shape: &Shape, key: Option<&str>) -> Value {
         let mut patch = self.patch(shape);
         if self.one_in(8) {
-            let mut keep =
-                |name: &&String| if patch[*name].is_null() { self.rng.bool() } else { !self.errs() };
-            let names = shape.fields.keys().filter(|name| keep(name)).map(String::as_str).chain(key);
+            let mut keep = |name: &&String| {
+                if patch[*name].is_null() {
+                    self.rng.bool()
+                } else {
+                    !self.errs()
+                }
+            };
+            let names = shape
+                .fields
+                .keys()
+                .filter(|name| keep(name))
+                .map(String::as_str)
+                .chain(key);
             patch["$retainKeys"] = names.collect();
         }
         patch
@@ -343,13 +450,23 @@ impl Generator {
         let ids: Vec<_> = order.iter().filter(|_| !self.one_in(3)).cloned().collect();
         let mut items = ids.clone();
         if let Some(key) = &shape.key {
-            items = ids.iter().map(|id| with(self.patch_item(shape, Some(key)), key, id.clone())).collect();
+            items = ids
+                .iter()
+                .map(|id| with(self.patch_item(shape, Some(key)), key, id.clone()))
+                .collect();
             if shape.fields.len() == 1 && !ids.is_empty() && self.one_in(5) {
                 items.push(with(self.patch(shape), key, ids[0].clone()));
                 order.push(ids[0].clone());
             }
-            for id in self.ids(shape).into_iter().take(self.rng.usize(..4).saturating_sub(1)) {
-                items.insert(self.rng.usize(..=items.len()), json!({key: id, "$patch": "delete"}));
+            for id in self
+                .ids(shape)
+                .into_iter()
+                .take(self.rng.usize(..4).saturating_sub(1))
+            {
+                items.insert(
+                    self.rng.usize(..=items.len()),
+                    json!({key: id, "$patch": "delete"}),
+                );
             }
             if self.one_in(12) {
                 items.insert(0, json!({"$patch": "replace"}));
@@ -363,7 +480,10 @@ impl Generator {
         } else if self.one_in(3) {
             // kubectl leaves it to chance whether a value is added or deleted first.
             let unwanted = self.ids(shape).into_iter().filter(|id| !ids.contains(id));
-            patch.insert(format!("$deleteFromPrimitiveList/{name}"), unwanted.collect());
+            patch.insert(
+                format!("$deleteFromPrimitiveList/{name}"),
+                unwanted.collect(),
+            );
         }
         if !order.is_empty() && self.one_in(3) {
             if self.errs() {

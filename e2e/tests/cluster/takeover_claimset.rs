@@ -43,7 +43,10 @@ async fn add_claim(lab: &Lab, set: &Value, id: &str, is_database: bool) -> Resul
     }
     lab.of(POD).create(id, pod).await?;
     lab.of(CLAIM).create(&name, claim).await?;
-    lab.of(CLAIM).patch_subresource(&name, "status", json!({"status": status})).await.map(drop)
+    lab.of(CLAIM)
+        .patch_subresource(&name, "status", json!({"status": status}))
+        .await
+        .map(drop)
 }
 
 async fn keeps_matrixones_claims_and_adds_one_that_it_would_count(lab: Lab) -> Result<()> {
@@ -52,12 +55,16 @@ async fn keeps_matrixones_claims_and_adds_one_that_it_would_count(lab: Lab) -> R
     let before = lab.of(CLAIM).get("s-bcdfg").await?;
 
     let controller = lab.start_with(ClaimSet, &["--binder=false"]).await?;
-    let set = lab.of(CLAIM_SET).until("s", "has both", |set| set.at("/status/replicas") == 2).await?;
+    let set = lab
+        .of(CLAIM_SET)
+        .until("s", "has both", |set| set.at("/status/replicas") == 2)
+        .await?;
     controller.until_idle(1.0).await?;
     assert_eq!(lab.of(CLAIM).get("s-bcdfg").await?, before);
     assert_eq!(set.at("/metadata/finalizers"), &json!([SET_FINALIZER]));
     assert!(
-        set.list("/status/claims").contains(&json!({"phase": "Bound", "store": before.at("/status/store")})),
+        set.list("/status/claims")
+            .contains(&json!({"phase": "Bound", "store": before.at("/status/store")})),
         "{set}"
     );
 
@@ -65,7 +72,10 @@ async fn keeps_matrixones_claims_and_adds_one_that_it_would_count(lab: Lab) -> R
     let claims = lab.of(CLAIM).all().await?;
     assert_eq!(claims.len(), 2);
     for claim in &claims {
-        assert_eq!((claim.label("tenant"), claim.name()), ("t", &*format!("s-{}", claim.label(ID))));
+        assert_eq!(
+            (claim.label("tenant"), claim.name()),
+            ("t", &*format!("s-{}", claim.label(ID)))
+        );
     }
     Ok(())
 }
@@ -79,7 +89,10 @@ async fn finishes_a_binding_that_matrixone_could_not(lab: Lab) -> Result<()> {
     let _controller = lab.start_with(ClaimSet, NO_DELAYS).await?;
     lab.of(CLAIM_SET).until_is("s", "Ready").await?;
     let claims = lab.of(CLAIM).all().await?;
-    assert_eq!((names(&claims), held_pods(&claims)), (vec!["s-hjklm"], vec!["hjklm"]));
+    assert_eq!(
+        (names(&claims), held_pods(&claims)),
+        (vec!["s-hjklm"], vec!["hjklm"])
+    );
 
     // Both finalizers are the operator's, and so is the label that the release takes off.
     lab.of(CLAIM_SET).delete("s").await?;

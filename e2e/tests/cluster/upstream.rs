@@ -9,7 +9,8 @@ use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
 use drover_core::health;
 use drover_e2e::{
-    Binary, Json, Lab, cases, collasets, fixtures::*, kinds::*, manifests, root, sandboxes, suite::Case,
+    Binary, Json, Lab, cases, collasets, fixtures::*, kinds::*, manifests, root, sandboxes,
+    suite::Case,
 };
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
@@ -24,7 +25,11 @@ cases! {
 const DIRECTORY: &str = "DROVER_UPSTREAM";
 
 pub fn cases_if_given() -> Vec<Case> {
-    if env::var_os(DIRECTORY).is_some() { cases() } else { Vec::new() }
+    if env::var_os(DIRECTORY).is_some() {
+        cases()
+    } else {
+        Vec::new()
+    }
 }
 
 fn upstream(path: &str) -> PathBuf {
@@ -33,7 +38,11 @@ fn upstream(path: &str) -> PathBuf {
 
 async fn every_health_manifest_gets_its_code(_: Lab) -> Result<()> {
     let table = fs::read_to_string(upstream("health/expected.tsv"))?;
-    let rows: Vec<Vec<_>> = table.lines().skip(1).map(|row| row.split('\t').collect()).collect();
+    let rows: Vec<Vec<_>> = table
+        .lines()
+        .skip(1)
+        .map(|row| row.split('\t').collect())
+        .collect();
     let manifests = fs::read_dir(upstream("health"))?
         .flatten()
         .filter(|file| file.path().extension().is_some_and(|e| e == "yaml"));
@@ -42,14 +51,19 @@ async fn every_health_manifest_gets_its_code(_: Lab) -> Result<()> {
         let (file, expected) = (row[0], if row[2] == "-" { row[1] } else { row[2] });
         let health = health::assess(&manifests::read(&upstream("health").join(file))?[0]).unwrap();
         assert_eq!(json!(health.status), expected, "{file}: {health:?}");
-        assert!(expected == "Healthy" || !health.message.is_empty(), "{file}");
+        assert!(
+            expected == "Healthy" || !health.message.is_empty(),
+            "{file}"
+        );
     }
     Ok(())
 }
 
 fn contains(whole: &Value, part: &Value) -> bool {
     match part {
-        Value::Object(fields) => fields.iter().all(|(key, value)| contains(&whole[key], value)),
+        Value::Object(fields) => fields
+            .iter()
+            .all(|(key, value)| contains(&whole[key], value)),
         _ => whole == part,
     }
 }
@@ -58,7 +72,8 @@ async fn every_sample_is_stored_whole(lab: Lab) -> Result<()> {
     let mut count = 0;
     for binary in Binary::ALL {
         for sample in manifests::read(&upstream(binary.topic()).join("samples"))? {
-            let stored = manifests::apply(&lab.cluster.client(), &lab.namespace, sample.clone()).await?;
+            let stored =
+                manifests::apply(&lab.cluster.client(), &lab.namespace, sample.clone()).await?;
             assert!(contains(&stored["spec"], &sample["spec"]), "{stored}");
             count += 1;
         }
@@ -76,13 +91,24 @@ async fn the_collaset_sample_gets_the_revision_name_of_its_manual(lab: Lab) -> R
         "dnsPolicy": "ClusterFirst", "restartPolicy": "Always", "schedulerName": "default-scheduler",
         "securityContext": {}, "terminationGracePeriodSeconds": 30,
     });
-    pod.as_object_mut().unwrap().extend(defaults.as_object().unwrap().clone());
+    pod.as_object_mut()
+        .unwrap()
+        .extend(defaults.as_object().unwrap().clone());
     let defaults = json!({"imagePullPolicy": "IfNotPresent", "terminationMessagePath": "/dev/termination-log", "terminationMessagePolicy": "File"});
-    pod["containers"][0].as_object_mut().unwrap().extend(defaults.as_object().unwrap().clone());
+    pod["containers"][0]
+        .as_object_mut()
+        .unwrap()
+        .extend(defaults.as_object().unwrap().clone());
     let _controller = lab.start(Binary::CollaSet).await?;
     lab.apply(vec![set]).await?;
-    let set = lab.of(COLLASET).until_is("collaset-sample", "Ready").await?;
-    assert_eq!(set.text("/status/updatedRevision"), "collaset-sample-6d7b7c58f");
+    let set = lab
+        .of(COLLASET)
+        .until_is("collaset-sample", "Ready")
+        .await?;
+    assert_eq!(
+        set.text("/status/updatedRevision"),
+        "collaset-sample-6d7b7c58f"
+    );
     Ok(())
 }
 
@@ -108,69 +134,139 @@ async fn the_samples_run_and_the_controllers_fall_quiet_on_stock_crds(lab: Lab) 
                 "/status/condition/type",
                 json!("Completed"),
             ),
-            Binary::CollaSet => {
-                (vec![sample("collaset/samples", name)?], "/status/updatedAvailableReplicas", json!(3))
-            }
-            Binary::ClaimSet => (manifests::example(binary)?, "/status/readyReplicas", json!(3)),
+            Binary::CollaSet => (
+                vec![sample("collaset/samples", name)?],
+                "/status/updatedAvailableReplicas",
+                json!(3),
+            ),
+            Binary::ClaimSet => (
+                manifests::example(binary)?,
+                "/status/readyReplicas",
+                json!(3),
+            ),
         };
         lab.apply(objects).await?;
-        lab.of(kind).until(name, "is done", |object| *object.at(pointer) == done).await?;
+        lab.of(kind)
+            .until(name, "is done", |object| *object.at(pointer) == done)
+            .await?;
         lab.of(JOB)
             .until_all("all may expire", |all| {
-                all.iter().all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
+                all.iter()
+                    .all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
             })
             .await?;
         assert_passes_write_nothing(&lab, binary, &controller).await?;
     }
 
     // What upstream's CRD has stored, ours must still let its owner edit and delete.
-    let legacy =
-        spec(json!({"updateStrategy": {"podUpgradePolicy": "Sometimes", "operationDelaySeconds": -1}}));
+    let legacy = spec(
+        json!({"updateStrategy": {"podUpgradePolicy": "Sometimes", "operationDelaySeconds": -1}}),
+    );
     lab.of(COLLASET).create("legacy", legacy).await?;
     let ours = manifests::read(&root().join("crds/collaset/collasets.yaml"))?.remove(0);
     let crds = Api::<DynamicObject>::all_with(client, &CRD.resource());
-    crds.patch(ours.name(), &PatchParams::apply("upgrade").force(), &Patch::Apply(&ours)).await?;
-    let is_defaulted = || async { Ok(lab.of(COLLASET).get("legacy").await?.get("status").map(drop)) };
+    crds.patch(
+        ours.name(),
+        &PatchParams::apply("upgrade").force(),
+        &Patch::Apply(&ours),
+    )
+    .await?;
+    let is_defaulted = || async {
+        Ok(lab
+            .of(COLLASET)
+            .get("legacy")
+            .await?
+            .get("status")
+            .map(drop))
+    };
     drover_e2e::poll("our CRD to be served", is_defaulted).await?;
-    lab.of(COLLASET).patch("legacy", spec(json!({"historyLimit": 3}))).await?;
+    lab.of(COLLASET)
+        .patch("legacy", spec(json!({"historyLimit": 3})))
+        .await?;
     lab.of(COLLASET).delete("legacy").await
 }
 
 async fn pools_and_pauses_work_on_stock_crds(lab: Lab) -> Result<()> {
     manifests::install_crds(&lab.cluster.client(), &upstream("sandbox/crds")).await?;
-    let controller = lab.start_with(Binary::Sandbox, &["--snapshot-registry=saved.test"]).await?;
+    let controller = lab
+        .start_with(Binary::Sandbox, &["--snapshot-registry=saved.test"])
+        .await?;
     let (_, name, _) = Binary::Sandbox.example();
     lab.of(SANDBOX).create(name, sandboxes::pooled(1)).await?;
     lab.of(SANDBOX).until_is(name, "Progressing").await?;
-    lab.of(POOL).create(sandboxes::POOL_NAME, sandboxes::pool(0, 1, "Delete")).await?;
-    for (pause, condition) in [(Value::Null, "Ready"), (json!(true), "Paused"), (json!(false), "Ready")] {
-        lab.of(SANDBOX).patch(name, spec(json!({"pause": pause}))).await?;
+    lab.of(POOL)
+        .create(sandboxes::POOL_NAME, sandboxes::pool(0, 1, "Delete"))
+        .await?;
+    for (pause, condition) in [
+        (Value::Null, "Ready"),
+        (json!(true), "Paused"),
+        (json!(false), "Ready"),
+    ] {
+        lab.of(SANDBOX)
+            .patch(name, spec(json!({"pause": pause})))
+            .await?;
         lab.of(SANDBOX).until_is(name, condition).await?;
     }
-    lab.of(SNAPSHOT).until_all("it is used up", <[Value]>::is_empty).await?;
-    let pods = lab.of(POD).until_all("only its own is left", |all| all.len() == 1).await?;
-    assert!(pods[0].text("/spec/containers/0/image").starts_with("saved.test/"));
-    lab.of(POOL).until(sandboxes::POOL_NAME, "is empty", |pool| pool.at("/status/total") == 0).await?;
-    assert_passes_write_nothing(&lab, Binary::Sandbox, &controller).await.map(drop)
+    lab.of(SNAPSHOT)
+        .until_all("it is used up", <[Value]>::is_empty)
+        .await?;
+    let pods = lab
+        .of(POD)
+        .until_all("only its own is left", |all| all.len() == 1)
+        .await?;
+    assert!(
+        pods[0]
+            .text("/spec/containers/0/image")
+            .starts_with("saved.test/")
+    );
+    lab.of(POOL)
+        .until(sandboxes::POOL_NAME, "is empty", |pool| {
+            pool.at("/status/total") == 0
+        })
+        .await?;
+    assert_passes_write_nothing(&lab, Binary::Sandbox, &controller)
+        .await
+        .map(drop)
 }
 
 async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
     manifests::install_crds(&lab.cluster.client(), &upstream("batch/crds")).await?;
-    manifests::install_crds(&lab.cluster.client(), &root().join("e2e/fixtures/radixdeployments.yaml"))
-        .await?;
+    manifests::install_crds(
+        &lab.cluster.client(),
+        &root().join("e2e/fixtures/radixdeployments.yaml"),
+    )
+    .await?;
     let mut controller = lab.start(Binary::Batch).await?;
     let ((_, name, _), batches) = (Binary::Batch.example(), lab.of(BATCH));
-    lab.of(RADIX_DEPLOYMENT).create("d", deployment(IDLE)).await?;
-    batches.create(name, referring(json!([{"name": "x"}]))).await?;
-    batches.until(name, "runs", |b| batch::phases(b) == ["Running"]).await?;
-    for (stop, restart, phase) in [(true, "", "Stopped"), (false, "1", "Running"), (true, "1", "Stopped")] {
-        batches.patch(name, spec(json!({"jobs": [{"name": "x", "stop": stop, "restart": restart}]}))).await?;
-        let is_there =
-            |b: &Value| batch::phases(b) == [phase] && b.text("/status/jobStatuses/0/restart") == restart;
+    lab.of(RADIX_DEPLOYMENT)
+        .create("d", deployment(IDLE))
+        .await?;
+    batches
+        .create(name, referring(json!([{"name": "x"}])))
+        .await?;
+    batches
+        .until(name, "runs", |b| batch::phases(b) == ["Running"])
+        .await?;
+    for (stop, restart, phase) in [
+        (true, "", "Stopped"),
+        (false, "1", "Running"),
+        (true, "1", "Stopped"),
+    ] {
+        batches
+            .patch(
+                name,
+                spec(json!({"jobs": [{"name": "x", "stop": stop, "restart": restart}]})),
+            )
+            .await?;
+        let is_there = |b: &Value| {
+            batch::phases(b) == [phase] && b.text("/status/jobStatuses/0/restart") == restart
+        };
         batches.until(name, phase, is_there).await?;
     }
     for kind in [POD, JOB] {
-        lab.of(kind).until_all("none is left", <[Value]>::is_empty).await?;
+        lab.of(kind)
+            .until_all("none is left", <[Value]>::is_empty)
+            .await?;
     }
     assert_passes_write_nothing(&lab, Binary::Batch, &controller).await?;
 
@@ -187,17 +283,37 @@ async fn a_bad_update_strategy_stops_only_updates_on_the_stock_crd(lab: Lab) -> 
     manifests::install_crds(&lab.cluster.client(), &upstream("collaset/crds")).await?;
     let (_controller, before) = collasets::settled(&lab, collaset(2, collasets::on(OLD))).await?;
     let template = json!({"spec": {"containers": collasets::on(NEW)}});
-    collasets::edit(&lab, json!({"template": template, "updateStrategy": {"podUpgradePolicy": "Inplace"}}))
-        .await?;
+    collasets::edit(
+        &lab,
+        json!({"template": template, "updateStrategy": {"podUpgradePolicy": "Inplace"}}),
+    )
+    .await?;
     let stalled = lab.of(COLLASET).until_is("s", "Stalled").await?;
-    assert!(stalled.condition("Stalled").text("/message").contains("podUpgradePolicy"), "{stalled}");
+    assert!(
+        stalled
+            .condition("Stalled")
+            .text("/message")
+            .contains("podUpgradePolicy"),
+        "{stalled}"
+    );
 
     lab.of(POD).delete(before[0].name()).await?;
     collasets::edit(&lab, json!({"replicas": 3})).await?;
     let has_healed = |all: &[Value]| {
-        all.len() == 3 && all.iter().all(|pod| pod.uid() != before[0].uid() && collasets::is_clean(pod))
+        all.len() == 3
+            && all
+                .iter()
+                .all(|pod| pod.uid() != before[0].uid() && collasets::is_clean(pod))
     };
-    lab.of(POD).until_all("the lost pod and one more serve", has_healed).await?;
-    assert_eq!(lab.of(POD).get(before[1].name()).await?.text("/spec/containers/0/image"), OLD);
+    lab.of(POD)
+        .until_all("the lost pod and one more serve", has_healed)
+        .await?;
+    assert_eq!(
+        lab.of(POD)
+            .get(before[1].name())
+            .await?
+            .text("/spec/containers/0/image"),
+        OLD
+    );
     Ok(())
 }

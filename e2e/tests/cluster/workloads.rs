@@ -18,7 +18,11 @@ fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
         "sandbox/one-pooled" => (2, vec![("patch batchsandboxes", 1), ("patch pods", SIZE)]),
         "sandbox/burst-pooled" => (
             2 * SIZE,
-            vec![("patch batchsandboxes", SIZE), ("patch batchsandboxes/status", SIZE), ("patch pods", SIZE)],
+            vec![
+                ("patch batchsandboxes", SIZE),
+                ("patch batchsandboxes/status", SIZE),
+                ("patch pods", SIZE),
+            ],
         ),
         // A status may be written for each of a pod's creation, scheduling and readiness.
         "sandbox/burst" => (
@@ -29,12 +33,19 @@ fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
                 ("patch batchsandboxes/status", 3 * SIZE),
             ],
         ),
-        "sandbox/start-up" => (3, vec![("list pods", 2), ("patch batchsandboxes/status", 1)]),
+        "sandbox/start-up" => (
+            3,
+            vec![("list pods", 2), ("patch batchsandboxes/status", 1)],
+        ),
         "batch/complete" => (SIZE + 1, vec![("create jobs", SIZE), ("patch jobs", SIZE)]),
         // One patch of each pod is a dry run, and so are the creates.
         "collaset/rollout" => (
             3 * SIZE + 1,
-            vec![("create pods", 4), ("patch pods", 3 * SIZE), ("patch pods/status", 2 * SIZE)],
+            vec![
+                ("create pods", 4),
+                ("patch pods", 3 * SIZE),
+                ("patch pods/status", 2 * SIZE),
+            ],
         ),
         "collaset/start-up" => (3, vec![("list pods", 1), ("patch pods", 1)]),
         "claimset/bind-and-roll" => (
@@ -56,12 +67,19 @@ async fn each_costs_no_more_requests_than_it_must(first: Lab) -> Result<()> {
     for workload in &WORKLOADS {
         let run = async |contender| {
             let lab = Lab::create(first.cluster.clone(), first.binaries.clone()).await?;
-            let sample = workload.run(lab.clone(), &contender, SIZE as usize, PATIENCE * 2).await?;
+            let sample = workload
+                .run(lab.clone(), &contender, SIZE as usize, PATIENCE * 2)
+                .await?;
             lab.remove().await?;
             sample.with_context(|| format!("{} did not end", workload.name))
         };
         let (least, limits) = costs(workload.name);
-        assert_eq!(run(Contender::Floor(4)).await?.request_count(), least, "{}", workload.name);
+        assert_eq!(
+            run(Contender::Floor(4)).await?.request_count(),
+            least,
+            "{}",
+            workload.name
+        );
         let ours = run(Contender::Drover).await?;
         assert!(ours.request_count() >= least, "{}: {ours:?}", workload.name);
         for (request, most) in limits {

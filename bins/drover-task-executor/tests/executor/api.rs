@@ -16,20 +16,40 @@ fn a_task_is_created_read_and_deleted() {
     let task = shell("a", &format!("echo out; echo err >&2; {AWAIT_GO}; exit 3"));
     let (status, created) = executor.post("/tasks", &task);
     assert_eq!((status, &created["name"]), (201, &task["name"]));
-    let started = created["processStatus"]["running"]["startedAt"].as_str().unwrap();
-    assert_eq!(started.replace(|c: char| c.is_ascii_digit(), "0"), "0000-00-00T00:00:00Z");
+    let started = created["processStatus"]["running"]["startedAt"]
+        .as_str()
+        .unwrap();
+    assert_eq!(
+        started.replace(|c: char| c.is_ascii_digit(), "0"),
+        "0000-00-00T00:00:00Z"
+    );
     assert_eq!(executor.get("/tasks/a"), (200, created.clone()));
     assert_eq!(executor.get("/getTasks"), (200, json!([created])));
     assert_error(executor.post("/tasks", &task), 500, "already exists");
-    assert_error(executor.post("/tasks", &shell("b", "true")), 500, "\"a\" is still running");
+    assert_error(
+        executor.post("/tasks", &shell("b", "true")),
+        500,
+        "\"a\" is still running",
+    );
 
     scratch.go();
     let ended = executor.assert_ends("a", 3, "Failed");
-    assert_eq!((&ended["message"], &ended["startedAt"]), (&json!("exited with code 3"), &json!(started)));
+    assert_eq!(
+        (&ended["message"], &ended["startedAt"]),
+        (&json!("exited with code 3"), &json!(started))
+    );
     assert!(ended["finishedAt"].as_str().unwrap() >= started);
-    let files = ["stdout.log", "stderr.log", "exit"].map(|file| scratch.read(&format!("data/a/{file}")));
+    let files =
+        ["stdout.log", "stderr.log", "exit"].map(|file| scratch.read(&format!("data/a/{file}")));
     assert_eq!(files, ["out\n", "err\n", "3\n"]);
-    assert_eq!(fs::metadata(scratch.path("data/a/task.json")).unwrap().permissions().mode() & 0o077, 0);
+    assert_eq!(
+        fs::metadata(scratch.path("data/a/task.json"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o077,
+        0
+    );
 
     executor.delete("a");
     executor.until_empty();
@@ -43,18 +63,30 @@ fn set_tasks_starts_keeps_and_replaces() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let slow = shell("a", &format!("trap '' TERM; echo $$ >a; {AWAIT_GO}"));
-    let (status, first) =
-        executor.post("/setTasks", &json!([{"process": {"command": ["true"]}}, null, slow]));
+    let (status, first) = executor.post(
+        "/setTasks",
+        &json!([{"process": {"command": ["true"]}}, null, slow]),
+    );
     assert_eq!((status, first.as_array().unwrap().len()), (200, 1));
     scratch.pid("a");
-    assert_eq!(executor.post("/setTasks", &json!([shell("a", "edited")])), (200, first));
+    assert_eq!(
+        executor.post("/setTasks", &json!([shell("a", "edited")])),
+        (200, first)
+    );
 
     // Being busy passes, so it is not kept as the task's outcome.
-    assert_error(executor.post("/setTasks", &json!([slow, shell("b", "true")])), 500, "still running");
+    assert_error(
+        executor.post("/setTasks", &json!([slow, shell("b", "true")])),
+        500,
+        "still running",
+    );
     assert_eq!(executor.names(), ["a"]);
 
     let (status, listed) = executor.post("/setTasks", &json!([shell("b", "true")]));
-    assert_eq!((status, &listed[0]["name"], &listed[1]["name"]), (200, &json!("b"), &json!("a")));
+    assert_eq!(
+        (status, &listed[0]["name"], &listed[1]["name"]),
+        (200, &json!("b"), &json!("a"))
+    );
     executor.assert_ends("b", 0, "Succeeded");
     scratch.go();
     assert_eq!(executor.post("/setTasks", &Value::Null).0, 200);
@@ -70,8 +102,16 @@ fn bad_requests_get_json_errors() {
         for body in ["", "{", "7", r#"{"name": 1}"#] {
             assert_error(executor.request("POST", route, body), 400, "invalid JSON");
         }
-        assert_error(executor.request("POST", route, &" ".repeat(1 << 20)), 400, "invalid JSON");
-        assert_error(executor.request("POST", route, &" ".repeat((1 << 20) + 1)), 413, "1048576");
+        assert_error(
+            executor.request("POST", route, &" ".repeat(1 << 20)),
+            400,
+            "invalid JSON",
+        );
+        assert_error(
+            executor.request("POST", route, &" ".repeat((1 << 20) + 1)),
+            413,
+            "1048576",
+        );
         assert_error(executor.get(route), 405, "method");
     }
     assert_error(executor.post("/tasks", &shell("", "true")), 400, "no name");
@@ -87,9 +127,25 @@ fn names_cannot_leave_the_data_directory() {
     fs::create_dir(scratch.path("outside")).unwrap();
     fs::write(scratch.path("outside/file"), "kept").unwrap();
     let absolute = scratch.path("outside").display().to_string();
-    for name in ["..", ".", "../outside", "a/b", &absolute, "a\0", &"a".repeat(256)] {
-        assert_error(executor.post("/tasks", &shell(name, "true")), 500, "one directory");
-        assert_error(executor.post("/setTasks", &json!([shell(name, "true")])), 500, "one directory");
+    for name in [
+        "..",
+        ".",
+        "../outside",
+        "a/b",
+        &absolute,
+        "a\0",
+        &"a".repeat(256),
+    ] {
+        assert_error(
+            executor.post("/tasks", &shell(name, "true")),
+            500,
+            "one directory",
+        );
+        assert_error(
+            executor.post("/setTasks", &json!([shell(name, "true")])),
+            500,
+            "one directory",
+        );
     }
     executor.delete("..%2Foutside");
     assert!(executor.names().is_empty());
@@ -105,12 +161,23 @@ fn names_cannot_leave_the_data_directory() {
 fn the_number_of_tasks_is_bounded() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    let tasks: Vec<_> = (0..120).map(|number| json!({"name": number.to_string()})).collect();
+    let tasks: Vec<_> = (0..120)
+        .map(|number| json!({"name": number.to_string()}))
+        .collect();
     assert_error(executor.post("/setTasks", &json!(tasks)), 500, "no process");
     assert_eq!(executor.names().len(), 100);
     assert_eq!(fs::read_dir(scratch.path("data")).unwrap().count(), 100);
-    assert_error(executor.post("/tasks", &shell("more", "true")), 500, "limit");
-    assert_eq!(executor.post("/setTasks", &json!([shell("more", "true")])).0, 200);
+    assert_error(
+        executor.post("/tasks", &shell("more", "true")),
+        500,
+        "limit",
+    );
+    assert_eq!(
+        executor
+            .post("/setTasks", &json!([shell("more", "true")]))
+            .0,
+        200
+    );
 }
 
 #[test]
@@ -123,17 +190,45 @@ fn a_task_that_cannot_start_says_why() {
         (Value::Null, 126, "no process"),
         (json!({"command": null}), 126, "command is empty"),
         (json!({"command": [""]}), 126, "command is empty"),
-        (json!({"command": ["no-such-program"]}), 127, "\"no-such-program\" was not found"),
+        (
+            json!({"command": ["no-such-program"]}),
+            127,
+            "\"no-such-program\" was not found",
+        ),
         (json!({"command": ["exit"]}), 127, "not found"),
         (json!({"command": ["./plain"]}), 126, "not executable"),
         (json!({"command": ["./data"]}), 126, "not executable"),
-        (json!({"command": ["true"], "workingDir": "missing"}), 126, "workingDir \"missing\""),
-        (json!({"command": ["true"], "workingDir": "/bin/sh"}), 126, "workingDir \"/bin/sh\""),
-        (json!({"command": ["true"], "workingDir": "a\0"}), 126, "NUL"),
+        (
+            json!({"command": ["true"], "workingDir": "missing"}),
+            126,
+            "workingDir \"missing\"",
+        ),
+        (
+            json!({"command": ["true"], "workingDir": "/bin/sh"}),
+            126,
+            "workingDir \"/bin/sh\"",
+        ),
+        (
+            json!({"command": ["true"], "workingDir": "a\0"}),
+            126,
+            "NUL",
+        ),
         (json!({"command": ["true"], "args": ["a\0"]}), 126, "NUL"),
-        (json!({"command": ["true"], "args": ["a".repeat(200_000)]}), 126, "too long"),
-        (with(json!({"name": "PATH", "value": "/missing"})), 127, "not found"),
-        (with(json!({"name": "A", "valueFrom": {"fieldRef": {}}})), 126, "\"A\" uses valueFrom"),
+        (
+            json!({"command": ["true"], "args": ["a".repeat(200_000)]}),
+            126,
+            "too long",
+        ),
+        (
+            with(json!({"name": "PATH", "value": "/missing"})),
+            127,
+            "not found",
+        ),
+        (
+            with(json!({"name": "A", "valueFrom": {"fieldRef": {}}})),
+            126,
+            "\"A\" uses valueFrom",
+        ),
         (with(json!({"name": "A=secret"})), 126, "\"A=\" cannot be"),
         (with(json!({"name": "A\0"})), 126, "cannot be"),
         (with(json!({"name": ""})), 126, "cannot be"),
@@ -146,7 +241,10 @@ fn a_task_that_cannot_start_says_why() {
 
         assert_error(executor.post("/setTasks", &json!([task])), 500, cause);
         let ended = executor.assert_ends("a", code, "StartError");
-        assert!(ended["message"].as_str().unwrap().contains(cause), "{ended}");
+        assert!(
+            ended["message"].as_str().unwrap().contains(cause),
+            "{ended}"
+        );
         assert_eq!(executor.post("/setTasks", &json!([task])).0, 200);
         assert_eq!(executor.post("/setTasks", &json!([])), (200, json!([])));
     }
@@ -156,8 +254,15 @@ fn a_task_that_cannot_start_says_why() {
 fn null_reads_as_an_empty_string() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    assert_error(executor.post("/tasks", &json!({"name": null})), 400, "no name");
-    assert_eq!(executor.post("/setTasks", &json!([{"name": null}])), (200, json!([])));
+    assert_error(
+        executor.post("/tasks", &json!({"name": null})),
+        400,
+        "no name",
+    );
+    assert_eq!(
+        executor.post("/setTasks", &json!([{"name": null}])),
+        (200, json!([]))
+    );
     for variable in [json!({"name": null}), Value::Null] {
         let task = json!({"name": "a", "process": {"command": ["true"], "env": [variable]}});
         assert_error(executor.post("/tasks", &task), 500, "cannot be the name");

@@ -12,12 +12,24 @@ use crate::harness::*;
 fn the_executor_is_static() {
     const PT_INTERP: usize = 3;
     let elf = fs::read(EXECUTOR).unwrap();
-    assert_eq!(elf[..6], *b"\x7fELF\x02\x01", "not a 64-bit little-endian program");
-    let number =
-        |at: usize, size| elf[at..][..size].iter().rfold(0, |sum, byte| sum << 8 | usize::from(*byte));
+    assert_eq!(
+        elf[..6],
+        *b"\x7fELF\x02\x01",
+        "not a 64-bit little-endian program"
+    );
+    let number = |at: usize, size| {
+        elf[at..][..size]
+            .iter()
+            .rfold(0, |sum, byte| sum << 8 | usize::from(*byte))
+    };
     let (table, size, count) = (number(32, 8), number(54, 2), number(56, 2));
-    let kinds: Vec<_> = (0..count).map(|header| number(table + header * size, 4)).collect();
-    assert!(!kinds.is_empty() && !kinds.contains(&PT_INTERP), "it asks for a dynamic loader");
+    let kinds: Vec<_> = (0..count)
+        .map(|header| number(table + header * size, 4))
+        .collect();
+    assert!(
+        !kinds.is_empty() && !kinds.contains(&PT_INTERP),
+        "it asks for a dynamic loader"
+    );
 }
 
 #[test]
@@ -26,12 +38,20 @@ fn flags_are_taken_as_go_takes_them_and_win_over_variables() {
     let args = "-listen-addr 127.64.1.2:0 --data-dir first -data-dir -dashed -enable-sidecar-mode=F \
                 -cri-socket /none -log-dir=logs --log-max-size 1 -log-max-backups=2 -log-max-age -1";
     let mut command = scratch.command(EXECUTOR, &args.split(' ').collect::<Vec<_>>());
-    command.envs([("LISTEN_ADDR", "127.0.0.1:0"), ("DATA_DIR", "unused"), ("ENABLE_SIDECAR_MODE", "true")]);
+    command.envs([
+        ("LISTEN_ADDR", "127.0.0.1:0"),
+        ("DATA_DIR", "unused"),
+        ("ENABLE_SIDECAR_MODE", "true"),
+    ]);
     let executor = scratch.start_with(&mut command);
     assert_eq!(executor.address.ip(), Ipv4Addr::new(127, 64, 1, 2));
     executor.run(&shell("a", "true"));
     assert!(scratch.path("-dashed/a/task.json").exists());
-    assert!(["first", "unused", "logs"].iter().all(|directory| !scratch.path(directory).exists()));
+    assert!(
+        ["first", "unused", "logs"]
+            .iter()
+            .all(|directory| !scratch.path(directory).exists())
+    );
 }
 
 #[test]
@@ -39,11 +59,21 @@ fn variables_stand_in_for_flags() {
     let scratch = Scratch::new();
     let start = |sidecar, container| {
         let mut command = scratch.command(EXECUTOR, &[]);
-        command.envs([("LISTEN_ADDR", "localhost:0"), ("DATA_DIR", "there"), ("CRI_SOCKET", "/none")]);
-        scratch
-            .start_with(command.envs([("ENABLE_SIDECAR_MODE", sidecar), ("MAIN_CONTAINER_NAME", container)]))
+        command.envs([
+            ("LISTEN_ADDR", "localhost:0"),
+            ("DATA_DIR", "there"),
+            ("CRI_SOCKET", "/none"),
+        ]);
+        scratch.start_with(command.envs([
+            ("ENABLE_SIDECAR_MODE", sidecar),
+            ("MAIN_CONTAINER_NAME", container),
+        ]))
     };
-    assert_error(start("true", "absent").post("/tasks", &shell("a", "true")), 500, "CONTAINER=absent");
+    assert_error(
+        start("true", "absent").post("/tasks", &shell("a", "true")),
+        500,
+        "CONTAINER=absent",
+    );
     for (name, off) in [("a", ""), ("b", "yes")] {
         let executor = start(off, "absent");
         executor.run(&shell(name, "true"));
@@ -55,10 +85,15 @@ fn variables_stand_in_for_flags() {
 #[test]
 fn a_wildcard_address_serves_both_families() {
     let mut loopbacks = vec![IpAddr::from(Ipv4Addr::LOCALHOST)];
-    loopbacks.extend(TcpListener::bind("[::1]:0").ok().map(|_| IpAddr::from(Ipv6Addr::LOCALHOST)));
+    loopbacks.extend(
+        TcpListener::bind("[::1]:0")
+            .ok()
+            .map(|_| IpAddr::from(Ipv6Addr::LOCALHOST)),
+    );
     let scratch = Scratch::new();
     for flag in ["-listen-addr=:0", "--listen-addr=0.0.0.0:0"] {
-        let mut executor = scratch.start_with(&mut scratch.command(EXECUTOR, &[flag, "-data-dir=data"]));
+        let mut executor =
+            scratch.start_with(&mut scratch.command(EXECUTOR, &[flag, "-data-dir=data"]));
         for loopback in &loopbacks {
             executor.address.set_ip(*loopback);
             assert_eq!(executor.get("/health").0, 200);
@@ -79,9 +114,16 @@ fn mistakes_end_it_with_a_message() {
         ("-data-dir=log/below", 1, "cannot use the data directory"),
         (&taken, 1, "cannot listen on"),
     ] {
-        let output = scratch.command(EXECUTOR, &FLAGS).arg(flag).output().unwrap();
+        let output = scratch
+            .command(EXECUTOR, &FLAGS)
+            .arg(flag)
+            .output()
+            .unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert!(output.status.code() == Some(code) && text.contains(said), "{flag}: {text}");
+        assert!(
+            output.status.code() == Some(code) && text.contains(said),
+            "{flag}: {text}"
+        );
     }
 }
 
@@ -98,10 +140,18 @@ fn arguments_from_the_first_non_flag_on_are_ignored() {
             "-unknown",
         ]);
         let executor = scratch.start_with(&mut command);
-        assert_error(executor.post("/tasks", &shell("a", "true")), 500, "CONTAINER=absent");
+        assert_error(
+            executor.post("/tasks", &shell("a", "true")),
+            500,
+            "CONTAINER=absent",
+        );
         assert!(!scratch.path("unused").exists());
         let log = scratch.read("log");
-        assert!(log.lines().any(|line| line.contains("WARN") && line.contains("-data-dir=unused")), "{log}");
+        assert!(
+            log.lines()
+                .any(|line| line.contains("WARN") && line.contains("-data-dir=unused")),
+            "{log}"
+        );
     }
 }
 
@@ -113,17 +163,28 @@ fn a_copy_starts_as_any_user_and_finds_its_tasks_again() {
     }
     let scratch = Scratch::new();
     // Another test's fork could inherit a file that this process has open for writing, and keep it from running.
-    assert!(scratch.command("cp", &[EXECUTOR, "copy"]).status().unwrap().success());
+    assert!(
+        scratch
+            .command("cp", &[EXECUTOR, "copy"])
+            .status()
+            .unwrap()
+            .success()
+    );
     fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o777)).unwrap();
     let start = || {
         let mut command = scratch.command(scratch.path("copy").to_str().unwrap(), &[]);
-        command.env("LISTEN_ADDR", "127.0.0.1:0").env("TMPDIR", scratch.path(""));
+        command
+            .env("LISTEN_ADDR", "127.0.0.1:0")
+            .env("TMPDIR", scratch.path(""));
         scratch.start_with(command.uid(USER).gid(0))
     };
     let executor = start();
     executor.run(&shell("a", "id -u"));
     executor.assert_ends("a", 0, "Succeeded");
-    assert_eq!(scratch.read(&format!("drover-tasks-{USER}/a/stdout.log")), format!("{USER}\n"));
+    assert_eq!(
+        scratch.read(&format!("drover-tasks-{USER}/a/stdout.log")),
+        format!("{USER}\n")
+    );
     drop(executor);
     start().assert_ends("a", 0, "Succeeded");
 }

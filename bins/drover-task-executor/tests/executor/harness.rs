@@ -40,7 +40,13 @@ pub fn within<T>(seconds: u64, what: &str, mut probe: impl FnMut() -> Option<T>)
 /// Field `number` of `/proc/<pid>/stat`, as proc(5) counts them.
 pub fn stat(pid: i32, number: usize) -> Option<String> {
     let line = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    Some(line.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.to_owned())
+    Some(
+        line.rsplit_once(") ")?
+            .1
+            .split(' ')
+            .nth(number - 3)?
+            .to_owned(),
+    )
 }
 
 pub fn runs(pid: i32) -> bool {
@@ -63,9 +69,15 @@ pub fn shell(name: &str, script: &str) -> Value {
 
 /// Whether namespaces can be made here. It says so if not.
 pub fn can_unshare() -> bool {
-    let can = Command::new("unshare").args(["-muinpf", "true"]).status().is_ok_and(|status| status.success());
+    let can = Command::new("unshare")
+        .args(["-muinpf", "true"])
+        .status()
+        .is_ok_and(|status| status.success());
     if !can {
-        assert!(std::env::var_os("CI").is_none(), "CI must be able to make namespaces");
+        assert!(
+            std::env::var_os("CI").is_none(),
+            "CI must be able to make namespaces"
+        );
         eprintln!("skipped: making namespaces needs root");
     }
     can
@@ -100,18 +112,27 @@ impl Scratch {
     /// All that descends from this command inherits the mark by which [`Self::processes`] finds it.
     pub fn command(&self, program: &str, args: &[&str]) -> Command {
         let mut command = Command::new(program);
-        command.args(args).current_dir(self.0.path()).stdin(Stdio::null());
-        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("SCRATCH", self.0.path());
+        command
+            .args(args)
+            .current_dir(self.0.path())
+            .stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+            .env("SCRATCH", self.0.path());
         command
     }
 
     pub fn processes(&self) -> Vec<i32> {
         let mark = format!("SCRATCH={}", self.0.path().display());
-        let pids =
-            fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let pids = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         pids.filter(|pid| {
             let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-            environment.split(|byte| *byte == 0).any(|variable| variable == mark.as_bytes())
+            environment
+                .split(|byte| *byte == 0)
+                .any(|variable| variable == mark.as_bytes())
         })
         .collect()
     }
@@ -121,10 +142,19 @@ impl Scratch {
     }
 
     pub fn start_with(&self, command: &mut Command) -> Executor {
-        let mut child = command.stderr(File::create(self.path("log")).unwrap()).spawn().unwrap();
+        let mut child = command
+            .stderr(File::create(self.path("log")).unwrap())
+            .spawn()
+            .unwrap();
         let address = until("the executor to listen", || {
             assert_eq!(child.try_wait().unwrap(), None, "{}", self.read("log"));
-            self.read("log").split_once("address=")?.1.split_once('\n')?.0.parse().ok()
+            self.read("log")
+                .split_once("address=")?
+                .1
+                .split_once('\n')?
+                .0
+                .parse()
+                .ok()
         });
         Executor { child, address }
     }
@@ -174,21 +204,35 @@ impl Executor {
         body: &str,
     ) -> (String, (u16, Value)) {
         let mut stream = TcpStream::connect(self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
-        let head = format!("{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n{headers}");
-        stream.write_all(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).unwrap();
+        stream
+            .set_read_timeout(Some(Duration::from_secs(20)))
+            .unwrap();
+        let head =
+            format!("{method} {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n{headers}");
+        stream
+            .write_all(format!("{head}Content-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
+            .unwrap();
         let mut reply = String::new();
         stream.read_to_string(&mut reply).unwrap();
         let (head, body) = reply.split_once("\r\n\r\n").unwrap();
-        assert!(body.is_empty() || head.contains("content-type: application/json"), "{reply}");
-        let body = if body.is_empty() { Value::Null } else { serde_json::from_str(body).unwrap() };
+        assert!(
+            body.is_empty() || head.contains("content-type: application/json"),
+            "{reply}"
+        );
+        let body = if body.is_empty() {
+            Value::Null
+        } else {
+            serde_json::from_str(body).unwrap()
+        };
         (head.to_owned(), (head[9..12].parse().unwrap(), body))
     }
 
     /// The most memory that it has had.
     pub fn peak_mib(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
         kib.unwrap().trim().parse::<u64>().unwrap() / 1024
     }
 
@@ -208,13 +252,21 @@ impl Executor {
 
     #[track_caller]
     pub fn delete(&self, name: &str) {
-        assert_eq!(self.request("DELETE", &format!("/tasks/{name}"), ""), (204, Value::Null));
+        assert_eq!(
+            self.request("DELETE", &format!("/tasks/{name}"), ""),
+            (204, Value::Null)
+        );
     }
 
     pub fn names(&self) -> Vec<String> {
         let (status, tasks) = self.get("/getTasks");
         assert_eq!(status, 200);
-        tasks.as_array().unwrap().iter().map(|task| task["name"].as_str().unwrap().to_owned()).collect()
+        tasks
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|task| task["name"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     pub fn status(&self, name: &str) -> Value {
@@ -224,13 +276,19 @@ impl Executor {
     /// Waits for the task's `terminated`.
     #[track_caller]
     pub fn ended(&self, name: &str) -> Value {
-        until("the task to end", || self.status(name).get("terminated").cloned())
+        until("the task to end", || {
+            self.status(name).get("terminated").cloned()
+        })
     }
 
     #[track_caller]
     pub fn assert_ends(&self, name: &str, code: i32, reason: &str) -> Value {
         let ended = self.ended(name);
-        assert_eq!((&ended["exitCode"], &ended["reason"]), (&json!(code), &json!(reason)), "{ended}");
+        assert_eq!(
+            (&ended["exitCode"], &ended["reason"]),
+            (&json!(code), &json!(reason)),
+            "{ended}"
+        );
         ended
     }
 
@@ -259,5 +317,8 @@ pub fn assert_error((status, body): (u16, Value), expected: u16, cause: &str) {
         _ => panic!("no route answers {expected}"),
     };
     assert_eq!((status, &body["code"]), (expected, &json!(code)), "{body}");
-    assert!(body["message"].as_str().unwrap().contains(cause), "{body} lacks {cause:?}");
+    assert!(
+        body["message"].as_str().unwrap().contains(cause),
+        "{body} lacks {cause:?}"
+    );
 }

@@ -13,9 +13,13 @@ use crate::{harness::*, signatures::*};
 
 fn send_part(executor: &Executor, start: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect_timeout(&executor.address, Duration::from_secs(8)).unwrap();
-    stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    stream
+        .set_read_timeout(Some(Duration::from_secs(30)))
+        .unwrap();
     // The executor need not read it all.
-    stream.set_write_timeout(Some(Duration::from_millis(20))).unwrap();
+    stream
+        .set_write_timeout(Some(Duration::from_millis(20)))
+        .unwrap();
     let _ = stream.write_all(start);
     stream
 }
@@ -25,7 +29,9 @@ fn send_part(executor: &Executor, start: &[u8]) -> TcpStream {
 fn until_closed(mut stream: TcpStream) -> String {
     let mut reply = String::new();
     match stream.read_to_string(&mut reply) {
-        Err(error) if error.kind() != ErrorKind::ConnectionReset => panic!("it is still open: {error}"),
+        Err(error) if error.kind() != ErrorKind::ConnectionReset => {
+            panic!("it is still open: {error}")
+        }
         _ => reply,
     }
 }
@@ -42,22 +48,35 @@ fn stalled_and_idle_connections_are_closed() {
     ]
     .map(|start| send_part(&executor, start.as_bytes()));
     let [.., idle, half_a_body] = streams.map(until_closed);
-    assert!(idle.starts_with("HTTP/1.1 200") && half_a_body.starts_with("HTTP/1.1 408"), "{half_a_body}");
+    assert!(
+        idle.starts_with("HTTP/1.1 200") && half_a_body.starts_with("HTTP/1.1 408"),
+        "{half_a_body}"
+    );
 }
 
 #[test]
 fn probes_and_the_controller_get_through_while_a_neighbour_holds_connections() {
     let scratch = Scratch::new();
-    let mut command = with_key(scratch.command("sh", &["-c", r#"ulimit -n 128; exec "$@""#, "sh", EXECUTOR]));
+    let mut command =
+        with_key(scratch.command("sh", &["-c", r#"ulimit -n 128; exec "$@""#, "sh", EXECUTOR]));
     let executor = scratch.start_with(command.args(FLAGS));
     // The oldest connection of all, from another address than the neighbour's.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()
+        .unwrap();
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.2:0".parse().unwrap()).unwrap();
-    let mut early = runtime.block_on(socket.connect(executor.address)).unwrap().into_std().unwrap();
+    let mut early = runtime
+        .block_on(socket.connect(executor.address))
+        .unwrap()
+        .into_std()
+        .unwrap();
     early.set_nonblocking(false).unwrap();
 
-    let _held: Vec<_> = (0..200).map(|_| send_part(&executor, b"GET /health HT")).collect();
+    let _held: Vec<_> = (0..200)
+        .map(|_| send_part(&executor, b"GET /health HT"))
+        .collect();
     assert_eq!(executor.get("/health").0, 200);
     assert_eq!(send(&executor, LIST, &sign(&executor, LIST)).0, 200);
     early.write_all(b"GET /health HTTP/1.0\r\n\r\n").unwrap();
@@ -69,10 +88,15 @@ fn stalled_bodies_take_little_memory_with_or_without_a_key() {
     let head = "POST /setTasks HTTP/1.1\r\nHost: test\r\nContent-Length: 1048576\r\n\r\n";
     let most_of_a_request = head.to_owned() + &" ".repeat(1_000_000);
     let scratch = Scratch::new();
-    for mut command in [scratch.command(EXECUTOR, &FLAGS), with_key(scratch.command(EXECUTOR, &FLAGS))] {
+    for mut command in [
+        scratch.command(EXECUTOR, &FLAGS),
+        with_key(scratch.command(EXECUTOR, &FLAGS)),
+    ] {
         let executor = scratch.start_with(&mut command);
         let before = executor.peak_mib();
-        let _held: Vec<_> = (0..100).map(|_| send_part(&executor, most_of_a_request.as_bytes())).collect();
+        let _held: Vec<_> = (0..100)
+            .map(|_| send_part(&executor, most_of_a_request.as_bytes()))
+            .collect();
         assert_ne!(executor.post("/setTasks", &json!([])).0, 408);
         let grown = executor.peak_mib() - before;
         assert!(grown < 16, "it grew by {grown} MiB");
@@ -85,7 +109,10 @@ fn a_body_of_many_small_values_takes_little_memory() {
     let executor = scratch.start();
     let before = executor.peak_mib();
     let empty_objects = |count| format!("[{}{{}}]", "{},".repeat(count));
-    let variables = format!(r#"[{{"name": "a", "process": {{"env": {}}}}}]"#, empty_objects(340_000));
+    let variables = format!(
+        r#"[{{"name": "a", "process": {{"env": {}}}}}]"#,
+        empty_objects(340_000)
+    );
     let replies = [empty_objects(340_000), variables, empty_objects(16_000)]
         .map(|it| executor.request("POST", "/setTasks", &it));
     let grown = executor.peak_mib() - before;
@@ -113,10 +140,21 @@ fn errors_quote_only_the_start_of_what_was_sent() {
         with(json!({"command": ["true"], "env": [{"name": long, "valueFrom": {}}]})),
     ] {
         let (status, reply) = executor.post("/setTasks", &body);
-        let sizes = [reply.to_string(), executor.get("/getTasks").1.to_string()].map(|text| text.len());
-        assert!(status >= 400 && sizes.iter().all(|size| *size < 1000), "{status}: {sizes:?} bytes");
+        let sizes =
+            [reply.to_string(), executor.get("/getTasks").1.to_string()].map(|text| text.len());
+        assert!(
+            status >= 400 && sizes.iter().all(|size| *size < 1000),
+            "{status}: {sizes:?} bytes"
+        );
         executor.delete("a");
     }
-    assert!(executor.get(&format!("/tasks/{}", "a".repeat(8000))).1.to_string().len() < 1000);
+    assert!(
+        executor
+            .get(&format!("/tasks/{}", "a".repeat(8000)))
+            .1
+            .to_string()
+            .len()
+            < 1000
+    );
     assert!(scratch.read("log").len() < 10_000);
 }

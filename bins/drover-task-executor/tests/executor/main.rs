@@ -1,6 +1,10 @@
 //! Drives the real executor over loopback HTTP.
 
-#![allow(clippy::unwrap_used, clippy::panic, reason = "a helper's failure is its test's")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::panic,
+    reason = "a helper's failure is its test's"
+)]
 
 mod api;
 mod flags;

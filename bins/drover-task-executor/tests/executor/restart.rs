@@ -26,8 +26,16 @@ fn wrapper(scratch: &Scratch, name: &str) -> i32 {
 fn a_running_task_is_taken_over() {
     let scratch = Scratch::new();
     let mut executor = scratch.start();
-    assert_eq!(executor.post("/setTasks", &json!([{"name": "unstarted"}])).0, 500);
-    executor.run(&shell("a", &format!("echo ran; sleep 600 & echo $! >child; {AWAIT_GO}; exit 3")));
+    assert_eq!(
+        executor
+            .post("/setTasks", &json!([{"name": "unstarted"}]))
+            .0,
+        500
+    );
+    executor.run(&shell(
+        "a",
+        &format!("echo ran; sleep 600 & echo $! >child; {AWAIT_GO}; exit 3"),
+    ));
     let before = executor.get("/getTasks");
     kill(executor.pid(), Signal::TERM);
     assert!(executor.exit().success());
@@ -49,7 +57,9 @@ fn a_running_task_is_taken_over() {
 #[test]
 fn an_outcome_reached_with_no_executor_is_reported() {
     let scratch = Scratch::new();
-    scratch.start().run(&shell("a", &format!("{AWAIT_GO}; exit 3")));
+    scratch
+        .start()
+        .run(&shell("a", &format!("{AWAIT_GO}; exit 3")));
     scratch.go();
     until_ended(wrapper(&scratch, "a"));
     scratch.start().assert_ends("a", 3, "Failed");
@@ -58,7 +68,9 @@ fn an_outcome_reached_with_no_executor_is_reported() {
 #[test]
 fn a_task_that_vanished_with_the_executor_is_forgotten() {
     let scratch = Scratch::new();
-    scratch.start().run(&shell("a", "echo $$ >task; exec sleep 600"));
+    scratch
+        .start()
+        .run(&shell("a", "echo $$ >task; exec sleep 600"));
     let (wrapper, task) = (wrapper(&scratch, "a"), scratch.pid("task"));
     kill_process_group(Pid::from_raw(wrapper).unwrap(), Signal::KILL).unwrap();
     [wrapper, task].into_iter().for_each(until_ended);
@@ -69,7 +81,9 @@ fn a_task_that_vanished_with_the_executor_is_forgotten() {
 #[test]
 fn a_time_out_counts_from_the_stored_start() {
     let scratch = Scratch::new();
-    scratch.start().run(&timed(shell("a", "echo $$ >task; exec sleep 600"), 3600));
+    scratch
+        .start()
+        .run(&timed(shell("a", "echo $$ >task; exec sleep 600"), 3600));
     let task = scratch.pid("task");
     edit_record(&scratch, "a", |record| {
         let seconds = &mut record["started"]["secs_since_epoch"];
@@ -95,18 +109,28 @@ fn a_corrupt_record_harms_only_its_task() {
     let executor = scratch.start();
     assert_eq!(executor.names(), ["good"]);
     executor.run(&shell("bad", AWAIT_GO));
-    assert!(executor.status("bad")["running"].is_object(), "the old exit code was taken for the new task's");
+    assert!(
+        executor.status("bad")["running"].is_object(),
+        "the old exit code was taken for the new task's"
+    );
 }
 
 #[test]
 fn a_stranger_with_the_stored_pid_is_never_signalled() {
     // The first case differs in nothing, which shows that the others would be signalled too.
-    for (differing, leaderless) in
-        [(None, false), (Some("leaderStarted"), false), (Some("pidSpace"), false), (Some("session"), true)]
-    {
+    for (differing, leaderless) in [
+        (None, false),
+        (Some("leaderStarted"), false),
+        (Some("pidSpace"), false),
+        (Some("session"), true),
+    ] {
         let scratch = Scratch::new();
         let script = format!("sleep 600 & echo $! >stranger; {AWAIT_GO}");
-        let mut leader = scratch.command("sh", &["-c", &script]).process_group(0).spawn().unwrap();
+        let mut leader = scratch
+            .command("sh", &["-c", &script])
+            .process_group(0)
+            .spawn()
+            .unwrap();
         let (id, stranger) = (i32::try_from(leader.id()).unwrap(), scratch.pid("stranger"));
         let started: u64 = stat(id, 22).unwrap().parse().unwrap();
         if leaderless {
@@ -118,8 +142,9 @@ fn a_stranger_with_the_stored_pid_is_never_signalled() {
             let group = &mut record["group"];
             (group["id"], group["leaderStarted"]) = (json!(id), json!(started));
             if let Some(field) = differing {
-                group[field] =
-                    group[field].as_u64().map_or(json!("another boot"), |number| json!(number + 1));
+                group[field] = group[field]
+                    .as_u64()
+                    .map_or(json!("another boot"), |number| json!(number + 1));
             }
         });
 
@@ -127,7 +152,11 @@ fn a_stranger_with_the_stored_pid_is_never_signalled() {
         let adopted = !executor.names().is_empty();
         executor.delete("a");
         executor.until_empty();
-        assert_eq!((adopted, runs(stranger)), (differing.is_none(), differing.is_some()), "{differing:?}");
+        assert_eq!(
+            (adopted, runs(stranger)),
+            (differing.is_none(), differing.is_some()),
+            "{differing:?}"
+        );
         let _ = leader.kill();
         leader.wait().unwrap();
     }
@@ -137,17 +166,24 @@ fn a_stranger_with_the_stored_pid_is_never_signalled() {
 fn an_exit_with_no_executor_is_a_time_out_only_if_it_came_late() {
     for (took, code, reason) in [(3500, 0, "Succeeded"), (3700, 137, "TaskTimeout")] {
         let scratch = Scratch::new();
-        scratch.start().run(&timed(shell("a", &format!("sleep 600 & echo $! >child; {AWAIT_GO}")), 3600));
+        scratch.start().run(&timed(
+            shell("a", &format!("sleep 600 & echo $! >child; {AWAIT_GO}")),
+            3600,
+        ));
         scratch.go();
         until_ended(wrapper(&scratch, "a"));
         // Either way the deadline has passed when the next executor starts.
         let started = UNIX_EPOCH + Duration::from_secs(1_000_000_000);
         edit_record(&scratch, "a", |record| record["started"] = json!(started));
         let exit = fs::File::open(scratch.path("data/a/exit")).unwrap();
-        exit.set_modified(started + Duration::from_secs(took)).unwrap();
+        exit.set_modified(started + Duration::from_secs(took))
+            .unwrap();
 
         let ended = scratch.start().assert_ends("a", code, reason);
-        assert!(ended["finishedAt"].as_str().unwrap().starts_with("2001-"), "{ended}");
+        assert!(
+            ended["finishedAt"].as_str().unwrap().starts_with("2001-"),
+            "{ended}"
+        );
         assert_eq!(runs(scratch.pid("child")), code == 0);
     }
 }

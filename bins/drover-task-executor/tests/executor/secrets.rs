@@ -10,7 +10,10 @@ const SECRET: &str = "fake-api-key";
 
 /// The files with the secret in them, of the data directory and the log.
 fn files_with_the_secret(scratch: &Scratch) -> String {
-    let output = scratch.command("grep", &["-rlF", SECRET, "data", "log"]).output().unwrap();
+    let output = scratch
+        .command("grep", &["-rlF", SECRET, "data", "log"])
+        .output()
+        .unwrap();
     assert!(output.stderr.is_empty());
     String::from_utf8(output.stdout).unwrap()
 }
@@ -23,10 +26,22 @@ fn they_are_not_stored_echoed_or_logged() {
     let script = format!(r#"[ "$API_KEY" = "$0" ] && {AWAIT_GO}"#);
     let mut tasks = Vec::new();
     for (name, process) in [
-        ("missing", json!({"command": ["no-such-program", SECRET], "env": env})),
-        ("whole-line", json!({"command": [format!("curl --user {SECRET}")]})),
-        ("variable-first", json!({"command": [format!("API_KEY={SECRET}"), "true"]})),
-        ("runs", json!({"command": ["sh", "-c", script], "args": [SECRET], "env": env})),
+        (
+            "missing",
+            json!({"command": ["no-such-program", SECRET], "env": env}),
+        ),
+        (
+            "whole-line",
+            json!({"command": [format!("curl --user {SECRET}")]}),
+        ),
+        (
+            "variable-first",
+            json!({"command": [format!("API_KEY={SECRET}"), "true"]}),
+        ),
+        (
+            "runs",
+            json!({"command": ["sh", "-c", script], "args": [SECRET], "env": env}),
+        ),
     ] {
         tasks.push(json!({"name": name, "process": process}));
     }
@@ -52,7 +67,8 @@ fn they_are_removed_from_the_records_of_an_earlier_executor() {
     executor.ended("a");
     drop(executor);
     let mut record: Value = serde_json::from_str(&scratch.read("data/a/task.json")).unwrap();
-    record["process"] = json!({"command": ["sh", SECRET], "env": [{"name": "API_KEY", "value": SECRET}]});
+    record["process"] =
+        json!({"command": ["sh", SECRET], "env": [{"name": "API_KEY", "value": SECRET}]});
     let record = record.to_string();
     fs::create_dir(scratch.path("data/damaged")).unwrap();
     fs::write(scratch.path("data/a/task.json"), &record).unwrap();

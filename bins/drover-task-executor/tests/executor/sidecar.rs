@@ -25,21 +25,36 @@ const NAMESPACES: [&str; 5] = ["mnt", "uts", "ipc", "net", "pid"];
 
 /// The command, with busybox as /bin/sh if there is one to use.
 fn command(scratch: &Scratch, busybox: Option<&PathBuf>, args: &[&str]) -> Command {
-    let Some(busybox) = busybox else { return scratch.command(args[0], &args[1..]) };
+    let Some(busybox) = busybox else {
+        return scratch.command(args[0], &args[1..]);
+    };
     let script = r#"mount --bind "$0" /bin/sh && PATH=$SCRATCH/tools:$PATH exec "$@""#;
-    let mut command = scratch.command("unshare", &["-m", "sh", "-c", script, busybox.to_str().unwrap()]);
+    let mut command = scratch.command(
+        "unshare",
+        &["-m", "sh", "-c", script, busybox.to_str().unwrap()],
+    );
     command.args(args);
     command
 }
 
 fn start_main(scratch: &Scratch, busybox: Option<&PathBuf>) -> (Child, i32) {
     fs::create_dir(scratch.path("inside")).unwrap();
-    let mut unshare = command(scratch, busybox, &["unshare", "-muinpf", "/bin/sh", "-c", MAIN]);
+    let mut unshare = command(
+        scratch,
+        busybox,
+        &["unshare", "-muinpf", "/bin/sh", "-c", MAIN],
+    );
     // It complains when its child is killed.
     let unshare = unshare.stderr(Stdio::null()).spawn().unwrap();
-    let is_main =
-        |pid: &i32| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == b"sleep\x00600\0");
-    (unshare, until("the main container", || scratch.processes().into_iter().find(is_main)))
+    let is_main = |pid: &i32| {
+        fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == b"sleep\x00600\0")
+    };
+    (
+        unshare,
+        until("the main container", || {
+            scratch.processes().into_iter().find(is_main)
+        }),
+    )
 }
 
 /// The executor and the shell above it carry the main container's mark themselves.
@@ -64,21 +79,53 @@ fn tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
     );
     let (mut unshare, main) = start_main(&scratch, busybox);
 
-    let links = NAMESPACES.map(|kind| format!("/proc/self/ns/{kind}")).join(" ");
+    let links = NAMESPACES
+        .map(|kind| format!("/proc/self/ns/{kind}"))
+        .join(" ");
     let env = json!([{"name": "LINKS", "value": links}]);
-    let process =
-        json!({"command": ["tool", "'$(a) b"], "workingDir": scratch.path("inside/work"), "env": env});
+    let process = json!({"command": ["tool", "'$(a) b"], "workingDir": scratch.path("inside/work"), "env": env});
     executor.run(&json!({"name": "a", "process": process}));
     executor.assert_ends("a", 0, "Succeeded");
-    let theirs = NAMESPACES
-        .map(|kind| fs::read_link(format!("/proc/{main}/ns/{kind}")).unwrap().display().to_string());
-    assert_eq!(scratch.read("data/a/stdout.log"), format!("'$(a) b|work|main||ld|\n{}\n", theirs.join("\n")));
+    let theirs = NAMESPACES.map(|kind| {
+        fs::read_link(format!("/proc/{main}/ns/{kind}"))
+            .unwrap()
+            .display()
+            .to_string()
+    });
+    assert_eq!(
+        scratch.read("data/a/stdout.log"),
+        format!("'$(a) b|work|main||ld|\n{}\n", theirs.join("\n"))
+    );
 
     for (name, process, code, reason, said) in [
-        ("b", json!({"command": ["true"], "workingDir": "-gone"}), 126, "StartError", "workingDir \"-gone\""),
-        ("c", json!({"command": ["no-such-program"]}), 127, "StartError", "not found"),
-        ("d", json!({"command": ["inside/bin/plain"]}), 126, "StartError", "not executable"),
-        ("e", json!({"command": ["sh", "-c", "exit 127"]}), 127, "Failed", "exited with code 127"),
+        (
+            "b",
+            json!({"command": ["true"], "workingDir": "-gone"}),
+            126,
+            "StartError",
+            "workingDir \"-gone\"",
+        ),
+        (
+            "c",
+            json!({"command": ["no-such-program"]}),
+            127,
+            "StartError",
+            "not found",
+        ),
+        (
+            "d",
+            json!({"command": ["inside/bin/plain"]}),
+            126,
+            "StartError",
+            "not executable",
+        ),
+        (
+            "e",
+            json!({"command": ["sh", "-c", "exit 127"]}),
+            127,
+            "Failed",
+            "exited with code 127",
+        ),
     ] {
         executor.run(&json!({"name": name, "process": process}));
         let ended = executor.assert_ends(name, code, reason);
@@ -86,7 +133,10 @@ fn tasks_run_in_the_main_container(busybox: Option<&PathBuf>) {
     }
 
     // /proc is still the machine's, so it gives the pid that this test knows the child by.
-    executor.run(&shell("f", "sh -c 'read pid rest </proc/self/stat; echo $pid >child; exec sleep 601' &"));
+    executor.run(&shell(
+        "f",
+        "sh -c 'read pid rest </proc/self/stat; echo $pid >child; exec sleep 601' &",
+    ));
     executor.assert_ends("f", 0, "Succeeded");
     let child = scratch.pid("child");
     assert!(runs(child));
@@ -112,9 +162,14 @@ fn with_busybox() {
         .map(PathBuf::from)
         .or(env::home_dir().map(|home| home.join(".cache/drover")));
     let path = env::var_os("PATH").unwrap_or_default();
-    let directories =
-        cache.map(|cache| cache.join("tools/node/bin")).into_iter().chain(env::split_paths(&path));
-    match directories.map(|directory| directory.join("busybox")).find(|file| file.exists()) {
+    let directories = cache
+        .map(|cache| cache.join("tools/node/bin"))
+        .into_iter()
+        .chain(env::split_paths(&path));
+    match directories
+        .map(|directory| directory.join("busybox"))
+        .find(|file| file.exists())
+    {
         Some(busybox) if can_unshare() => tasks_run_in_the_main_container(Some(&busybox)),
         _ => eprintln!("skipped: it needs busybox and root"),
     }
@@ -133,12 +188,22 @@ fn a_task_is_not_taken_for_the_main_process() {
     scratch.pid("main");
     let executor = start_sidecar(&scratch, None);
     let linger = |file| format!("sh -c 'echo $$ >{file}; sleep 600' &");
-    executor
-        .run(&shell("a", &format!("setsid {} env -u DROVER_TASK {}", linger("left"), linger("unmarked"))));
+    executor.run(&shell(
+        "a",
+        &format!(
+            "setsid {} env -u DROVER_TASK {}",
+            linger("left"),
+            linger("unmarked")
+        ),
+    ));
     executor.assert_ends("a", 0, "Succeeded");
     assert!(runs(scratch.pid("left")) && runs(scratch.pid("unmarked")));
     main.wait().unwrap();
-    assert_error(executor.post("/tasks", &shell("b", "true")), 500, "no process has");
+    assert_error(
+        executor.post("/tasks", &shell("b", "true")),
+        500,
+        "no process has",
+    );
 }
 
 #[test]
@@ -146,17 +211,30 @@ fn a_failure_of_nsenter_is_not_the_tasks() {
     let scratch = Scratch::new();
     fs::create_dir(scratch.path("tools")).unwrap();
     let mut main = scratch.command("sh", &["-c", "echo $$ >main; read line"]);
-    main.env("SANDBOX_MAIN_CONTAINER", scratch.path("")).stdin(Stdio::piped());
+    main.env("SANDBOX_MAIN_CONTAINER", scratch.path(""))
+        .stdin(Stdio::piped());
     let mut main = main.spawn().unwrap();
     scratch.pid("main");
     let mut sidecar = scratch.command(EXECUTOR, &FLAGS);
-    sidecar.arg("-enable-sidecar-mode").env("MAIN_CONTAINER_NAME", scratch.path("")).env("PATH", "tools");
+    sidecar
+        .arg("-enable-sidecar-mode")
+        .env("MAIN_CONTAINER_NAME", scratch.path(""))
+        .env("PATH", "tools");
     let executor = scratch.start_with(&mut sidecar);
-    assert_error(executor.post("/tasks", &shell("a", "true")), 500, "\"nsenter\" was not found");
+    assert_error(
+        executor.post("/tasks", &shell("a", "true")),
+        500,
+        "\"nsenter\" was not found",
+    );
 
     symlink("/bin/false", scratch.path("tools/nsenter")).unwrap();
     executor.run(&shell("a", "true"));
-    assert!(executor.assert_ends("a", 126, "StartError")["message"].as_str().unwrap().contains("nsenter"));
+    assert!(
+        executor.assert_ends("a", 126, "StartError")["message"]
+            .as_str()
+            .unwrap()
+            .contains("nsenter")
+    );
     main.wait().unwrap();
 }
 
@@ -189,7 +267,10 @@ fn a_signal_to_the_group_does_not_end_nsenter() {
     scratch.pid("main");
     let executor = start_sidecar(&scratch, None);
     for signal in ["TERM", "ALRM"] {
-        executor.run(&shell(signal, &format!("trap '' {signal}; kill -{signal} 0")));
+        executor.run(&shell(
+            signal,
+            &format!("trap '' {signal}; kill -{signal} 0"),
+        ));
         executor.assert_ends(signal, 0, "Succeeded");
     }
     main.wait().unwrap();

@@ -2,21 +2,30 @@
 
 use std::process::Command;
 
-use drover_executor::signature::{Call, Challenge, POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE, SigningKey};
+use drover_executor::signature::{
+    Call, Challenge, POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE, SigningKey,
+};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
 const POD: &str = "this-pod";
-pub const LIST: Call<'_> = Call { pod: POD, method: "GET", path: "/getTasks", body: b"" };
+pub const LIST: Call<'_> = Call {
+    pod: POD,
+    method: "GET",
+    path: "/getTasks",
+    body: b"",
+};
 
 fn key() -> SigningKey {
     SigningKey::new(&[1; 32]).unwrap()
 }
 
 pub fn with_key(mut command: Command) -> Command {
-    command.env(PUBLIC_KEY_VARIABLE, key().public_key()).env(POD_UID_VARIABLE, POD);
+    command
+        .env(PUBLIC_KEY_VARIABLE, key().public_key())
+        .env(POD_UID_VARIABLE, POD);
     command
 }
 
@@ -26,8 +35,13 @@ fn start(scratch: &Scratch) -> Executor {
 
 fn sign_at(executor: &Executor, key: &SigningKey, call: Call<'_>, now: Timestamp) -> String {
     let (head, _) = executor.request_with("GET", "/getTasks", "", "");
-    let challenge = head.lines().find_map(|line| Challenge::parse(line.strip_prefix("www-authenticate: ")?));
-    format!("Authorization: {}\r\n", key.sign(call, &challenge.unwrap(), now).unwrap())
+    let challenge = head
+        .lines()
+        .find_map(|line| Challenge::parse(line.strip_prefix("www-authenticate: ")?));
+    format!(
+        "Authorization: {}\r\n",
+        key.sign(call, &challenge.unwrap(), now).unwrap()
+    )
 }
 
 pub fn sign(executor: &Executor, call: Call<'_>) -> String {
@@ -35,7 +49,14 @@ pub fn sign(executor: &Executor, call: Call<'_>) -> String {
 }
 
 pub fn send(executor: &Executor, call: Call<'_>, header: &str) -> (u16, Value) {
-    executor.request_with(call.method, call.path, header, str::from_utf8(call.body).unwrap()).1
+    executor
+        .request_with(
+            call.method,
+            call.path,
+            header,
+            str::from_utf8(call.body).unwrap(),
+        )
+        .1
 }
 
 #[test]
@@ -55,7 +76,10 @@ fn only_health_is_served_without_a_signature() {
     ] {
         assert_error(executor.request(method, path, &body), 401, "not signed");
     }
-    assert_eq!(send(&executor, LIST, &sign(&executor, LIST)), (200, json!([])));
+    assert_eq!(
+        send(&executor, LIST, &sign(&executor, LIST)),
+        (200, json!([]))
+    );
 }
 
 #[test]
@@ -63,18 +87,63 @@ fn a_signature_holds_for_one_call_to_one_pod() {
     let scratch = Scratch::new();
     let executor = start(&scratch);
     let body = json!([shell("a", "true")]).to_string();
-    let call = Call { method: "POST", path: "/setTasks", body: body.as_bytes(), ..LIST };
+    let call = Call {
+        method: "POST",
+        path: "/setTasks",
+        body: body.as_bytes(),
+        ..LIST
+    };
     for (signed, cause) in [
-        (Call { pod: "other-pod", ..call }, "another pod"),
-        (Call { method: "PUT", ..call }, "not valid"),
-        (Call { path: "/tasks", ..call }, "not valid"),
-        (Call { body: b"[]", ..call }, "not the one that was signed"),
+        (
+            Call {
+                pod: "other-pod",
+                ..call
+            },
+            "another pod",
+        ),
+        (
+            Call {
+                method: "PUT",
+                ..call
+            },
+            "not valid",
+        ),
+        (
+            Call {
+                path: "/tasks",
+                ..call
+            },
+            "not valid",
+        ),
+        (
+            Call {
+                body: b"[]",
+                ..call
+            },
+            "not the one that was signed",
+        ),
     ] {
         assert_error(send(&executor, call, &sign(&executor, signed)), 401, cause);
     }
-    let readdressed = sign(&executor, Call { pod: "other-pod", ..call }).replace("other-pod", POD);
-    let by_another_key = sign_at(&executor, &SigningKey::new(&[2; 32]).unwrap(), call, Timestamp::now());
-    for header in [&*readdressed, &by_another_key, "Authorization: Drover-Ed25519 ,signature=\r\n"] {
+    let readdressed = sign(
+        &executor,
+        Call {
+            pod: "other-pod",
+            ..call
+        },
+    )
+    .replace("other-pod", POD);
+    let by_another_key = sign_at(
+        &executor,
+        &SigningKey::new(&[2; 32]).unwrap(),
+        call,
+        Timestamp::now(),
+    );
+    for header in [
+        &*readdressed,
+        &by_another_key,
+        "Authorization: Drover-Ed25519 ,signature=\r\n",
+    ] {
         assert_error(send(&executor, call, header), 401, "not valid");
     }
     assert!(!scratch.path("data/a").exists());
@@ -83,7 +152,11 @@ fn a_signature_holds_for_one_call_to_one_pod() {
     assert_eq!(send(&executor, call, &header).0, 200);
     assert_error(send(&executor, call, &header), 401, "served before");
     drop(executor);
-    assert_error(send(&start(&scratch), call, &header), 401, "before this executor started");
+    assert_error(
+        send(&start(&scratch), call, &header),
+        401,
+        "before this executor started",
+    );
 }
 
 #[test]
@@ -112,6 +185,9 @@ fn it_does_not_start_with_a_malformed_key_or_without_its_pod() {
         let mut command = with_key(scratch.command("timeout", &["8", EXECUTOR]));
         let output = command.args(FLAGS).env(variable, value).output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.code() == Some(1) && said.contains(variable), "{value:?}: {said}");
+        assert!(
+            output.status.code() == Some(1) && said.contains(variable),
+            "{value:?}: {said}"
+        );
     }
 }

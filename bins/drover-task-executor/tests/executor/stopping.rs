@@ -18,11 +18,12 @@ pub fn timed(mut task: Value, seconds: i64) -> Value {
 fn deletion_sends_sigterm_to_the_whole_group() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    let script =
-        "sh -c 'echo $$ >child; kill -STOP $$' & trap 'echo bye >said; exit' TERM; echo $$ >task; wait";
+    let script = "sh -c 'echo $$ >child; kill -STOP $$' & trap 'echo bye >said; exit' TERM; echo $$ >task; wait";
     executor.run(&shell("a", script));
     let (task, child) = (scratch.pid("task"), scratch.pid("child"));
-    until("the child to stop", || (stat(child, 3)? == "T").then_some(()));
+    until("the child to stop", || {
+        (stat(child, 3)? == "T").then_some(())
+    });
     executor.delete("a");
     executor.until_empty();
     assert!(!runs(task) && !runs(child));
@@ -33,7 +34,10 @@ fn deletion_sends_sigterm_to_the_whole_group() {
 fn background_children_outlive_a_task_until_it_is_deleted() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&timed(shell("a", "sh -c 'echo $$ >child; exec sleep 600' &"), 2));
+    executor.run(&timed(
+        shell("a", "sh -c 'echo $$ >child; exec sleep 600' &"),
+        2,
+    ));
     executor.assert_ends("a", 0, "Succeeded");
     let child = scratch.pid("child");
     // Once this one has timed out, the first one's deadline has passed as well.
@@ -52,10 +56,16 @@ fn a_time_out_ends_the_group_unasked() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let began = Instant::now();
-    executor.run(&timed(shell("a", "sleep 600 & echo $! >child; trap 'exit 0' TERM; wait"), 2));
+    executor.run(&timed(
+        shell("a", "sleep 600 & echo $! >child; trap 'exit 0' TERM; wait"),
+        2,
+    ));
     until_ended(scratch.pid("child"));
     assert!(began.elapsed() >= Duration::from_secs(2));
-    assert_eq!(executor.assert_ends("a", 137, "TaskTimeout")["message"], "timed out after 2 s");
+    assert_eq!(
+        executor.assert_ends("a", 137, "TaskTimeout")["message"],
+        "timed out after 2 s"
+    );
 
     for never in [0, -1, i64::MIN, i64::MAX, i64::MAX / 2] {
         executor.run(&timed(shell(&never.to_string(), "sleep 0.1"), never));
@@ -74,7 +84,12 @@ fn what_ignores_sigterm_is_killed_after_the_grace_even_across_a_restart() {
     let deleted = [scratch.pid("first"), scratch.pid("second")];
     let began = Instant::now();
     assert_eq!(
-        executor.post("/setTasks", &json!([timed(shell("late", &(stubborn("third") + " wait")), 2)])).0,
+        executor
+            .post(
+                "/setTasks",
+                &json!([timed(shell("late", &(stubborn("third") + " wait")), 2)])
+            )
+            .0,
         200
     );
     let late = scratch.pid("third");
@@ -82,7 +97,9 @@ fn what_ignores_sigterm_is_killed_after_the_grace_even_across_a_restart() {
 
     let executor = scratch.start();
     assert_eq!(executor.names(), ["late", "finished", "running"]);
-    within(20, "the deleted tasks to go", || (executor.names() == ["late"]).then_some(()));
+    within(20, "the deleted tasks to go", || {
+        (executor.names() == ["late"]).then_some(())
+    });
     assert!(began.elapsed() >= Duration::from_secs(10));
     assert!(!deleted.into_iter().any(runs) && !scratch.path("data/running").exists());
     executor.assert_ends("late", 137, "TaskTimeout");
@@ -94,8 +111,7 @@ fn a_stop_ends_the_groups_of_descendants() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let script = "setsid sh -c 'echo $$ >$0; exec sleep 600' $0.session & echo $$ >$0; wait";
-    let task =
-        |name| json!({"name": name, "process": {"command": ["timeout", "600", "sh", "-c", script, name]}});
+    let task = |name| json!({"name": name, "process": {"command": ["timeout", "600", "sh", "-c", script, name]}});
 
     executor.run(&task("deleted"));
     let pids = [scratch.pid("deleted"), scratch.pid("deleted.session")];
@@ -113,7 +129,8 @@ fn a_stop_ends_the_groups_of_descendants() {
 fn a_group_made_during_a_stop_is_ended_too() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    let script = "trap 'timeout 600 sleep 600; exit' TERM; echo $$ >task; while :; do sleep 0.02; done";
+    let script =
+        "trap 'timeout 600 sleep 600; exit' TERM; echo $$ >task; while :; do sleep 0.02; done";
     executor.run(&shell("a", script));
     scratch.pid("task");
     executor.delete("a");
@@ -125,8 +142,14 @@ fn a_group_made_during_a_stop_is_ended_too() {
 fn a_descendants_group_is_awaited_across_a_restart() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&shell("a", &format!("setsid sh -c 'trap \"\" TERM; echo $$ >child; {AWAIT_GO}' & wait")));
-    let (child, wrapper) = (scratch.pid("child"), scratch.read("data/a/pid").parse().unwrap());
+    executor.run(&shell(
+        "a",
+        &format!("setsid sh -c 'trap \"\" TERM; echo $$ >child; {AWAIT_GO}' & wait"),
+    ));
+    let (child, wrapper) = (
+        scratch.pid("child"),
+        scratch.read("data/a/pid").parse().unwrap(),
+    );
     executor.delete("a");
     // From here on only the record links the child to the task.
     until_ended(wrapper);
@@ -143,7 +166,11 @@ fn a_descendants_group_is_awaited_across_a_restart() {
 #[test]
 fn a_group_that_a_descendant_only_joined_is_spared() {
     let scratch = Scratch::new();
-    let mut stranger = scratch.command("sleep", &["600"]).process_group(0).spawn().unwrap();
+    let mut stranger = scratch
+        .command("sleep", &["600"])
+        .process_group(0)
+        .spawn()
+        .unwrap();
     let executor = scratch.start_with(scratch.command(EXECUTOR, &FLAGS).process_group(0));
     for group in [stranger.id().try_into().unwrap(), executor.pid()] {
         let join = format!("setpgrp(0, {group}) or die; system qq(echo $$ >{group}); sleep 600");

@@ -5,9 +5,21 @@ use crate::{PROGRAM, command, drover, finish};
 #[test]
 fn a_bad_command_line_is_told_why_before_any_cluster_is_sought() {
     for (line, code, cause) in [
-        ("status deployment/web", 1, "unknown kind \"deployment\"; the kinds are batchsandbox, pool"),
-        ("pause rb/b", 1, "cannot pause radixbatch/b: that works only on a batchsandbox or a collaset"),
-        ("restart cls web --failed", 1, "cannot restart collaset/web: that works only on a radixbatch"),
+        (
+            "status deployment/web",
+            1,
+            "unknown kind \"deployment\"; the kinds are batchsandbox, pool",
+        ),
+        (
+            "pause rb/b",
+            1,
+            "cannot pause radixbatch/b: that works only on a batchsandbox or a collaset",
+        ),
+        (
+            "restart cls web --failed",
+            1,
+            "cannot restart collaset/web: that works only on a radixbatch",
+        ),
         ("wait pool", 1, "a name is needed, as in pool/NAME"),
         ("wait pool/a pool/b", 1, "expected one object"),
         ("wait pool/a,metadata.name=b", 1, "is not a valid name"),
@@ -18,7 +30,10 @@ fn a_bad_command_line_is_told_why_before_any_cluster_is_sought() {
         ("status", 1, "cannot load the kubeconfig"),
     ] {
         let run = drover(&line.split(' ').collect::<Vec<_>>(), "");
-        assert!(run.code == Some(code) && run.err.contains(cause) && run.out.is_empty(), "{line}: {run:?}");
+        assert!(
+            run.code == Some(code) && run.err.contains(cause) && run.out.is_empty(),
+            "{line}: {run:?}"
+        );
     }
 }
 
@@ -49,7 +64,10 @@ fn under_its_other_name_it_answers_kubectls_completion() {
         ("completion z", "zsh\n:4\n"),
         ("wait pool/", ":4\n"),
     ] {
-        let run = finish(&mut command(link.to_str().unwrap(), &line.split(' ').collect::<Vec<_>>()), b"");
+        let run = finish(
+            &mut command(link.to_str().unwrap(), &line.split(' ').collect::<Vec<_>>()),
+            b"",
+        );
         assert_eq!((&*run.out, &*run.err), (expected, ""), "{line}");
     }
 }

@@ -37,56 +37,107 @@ fn files_are_read_as_people_save_them() {
     ] {
         assert_eq!(verdicts(&input), json!([expected, expected]), "{input}");
     }
-    let utf16: Vec<_> = format!("\u{feff}{YAML}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<_> = format!("\u{feff}{YAML}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     assert_eq!(verdicts(utf16), json!([expected]));
-    for empty in ["", "# nothing\n---\n", "{apiVersion: v1, kind: List, items: []}"] {
+    for empty in [
+        "",
+        "# nothing\n---\n",
+        "{apiVersion: v1, kind: List, items: []}",
+    ] {
         assert_eq!(verdicts(empty), json!([]));
     }
 }
 
 #[test]
 fn a_dump_larger_than_the_yaml_readers_default_limit_is_read() {
-    assert_eq!(verdicts(format!("---\n{YAML}").repeat(1100)).as_array().unwrap().len(), 1100);
+    assert_eq!(
+        verdicts(format!("---\n{YAML}").repeat(1100))
+            .as_array()
+            .unwrap()
+            .len(),
+        1100
+    );
 }
 
 #[test]
 fn an_object_without_health_keeps_its_place() {
-    let input =
-        format!("{{apiVersion: example.com/v1, kind: AllowList, metadata: {{name: 7}}}}\n---\n{YAML}");
-    assert_eq!(verdicts(&input)[0], json!({"kind": "AllowList", "name": "7", "status": null, "message": ""}));
-    let table =
-        "KIND        NAME   HEALTH     MESSAGE\nAllowList   7      -\nPod         p      Degraded   né\n";
+    let input = format!(
+        "{{apiVersion: example.com/v1, kind: AllowList, metadata: {{name: 7}}}}\n---\n{YAML}"
+    );
+    assert_eq!(
+        verdicts(&input)[0],
+        json!({"kind": "AllowList", "name": "7", "status": null, "message": ""})
+    );
+    let table = "KIND        NAME   HEALTH     MESSAGE\nAllowList   7      -\nPod         p      Degraded   né\n";
     assert_eq!(drover(&["health", "-f", "-"], input).out, table);
 }
 
 #[test]
 fn a_broken_file_gets_its_line_and_cause_and_no_verdicts() {
     for (input, line, cause) in [
-        (format!("{YAML}---\nkind: Pod\nmetadata:\n\tname: p\n"), 11, "tab"),
-        ("{\n  \"kind\": \"Pod\"\n  \"apiVersion\": \"v1\"\n}".into(), 3, "expected `,`"),
-        (format!("{YAML}---\n# no kind\napiVersion: v1\n"), 10, "has no kind"),
-        (format!("{}\n\n{{\"kind\": \"Pod\"}}", pod()), 3, "has no apiVersion"),
-        (YAML.replace("Pod", "pod"), 1, "the kind \"pod\" must be spelt Pod"),
+        (
+            format!("{YAML}---\nkind: Pod\nmetadata:\n\tname: p\n"),
+            11,
+            "tab",
+        ),
+        (
+            "{\n  \"kind\": \"Pod\"\n  \"apiVersion\": \"v1\"\n}".into(),
+            3,
+            "expected `,`",
+        ),
+        (
+            format!("{YAML}---\n# no kind\napiVersion: v1\n"),
+            10,
+            "has no kind",
+        ),
+        (
+            format!("{}\n\n{{\"kind\": \"Pod\"}}", pod()),
+            3,
+            "has no apiVersion",
+        ),
+        (
+            YAML.replace("Pod", "pod"),
+            1,
+            "the kind \"pod\" must be spelt Pod",
+        ),
         (YAML.replace("Pod", "Pod."), 1, "not a valid kind"),
         (YAML.replacen(' ', "\u{a0}", 1), 2, "no-break space"),
-        (format!("{:#}", pod()).replacen('{', "{ // saved", 1), 1, "a comment must start with #"),
-        ("kind: List\nitems: [3]".into(), 1, "item 1 of the document is not a Kubernetes object"),
+        (
+            format!("{:#}", pod()).replacen('{', "{ // saved", 1),
+            1,
+            "a comment must start with #",
+        ),
+        (
+            "kind: List\nitems: [3]".into(),
+            1,
+            "item 1 of the document is not a Kubernetes object",
+        ),
     ] {
         let run = drover(&["health", "-f", "-"], input);
         assert_eq!((run.code, &*run.out), (Some(1), ""));
         assert!(
-            run.err.starts_with(&format!("error: standard input: line {line}: ")) && run.err.contains(cause),
+            run.err
+                .starts_with(&format!("error: standard input: line {line}: "))
+                && run.err.contains(cause),
             "{run:?}"
         );
     }
     assert!(
-        drover(&["health", "-f", "absent.yaml"], "").err.contains("cannot read absent.yaml: No such file")
+        drover(&["health", "-f", "absent.yaml"], "")
+            .err
+            .contains("cannot read absent.yaml: No such file")
     );
 }
 
 #[test]
 fn a_repeated_key_is_read_as_by_kubectl_with_a_warning() {
-    let run = drover(&["health", "-f", "-"], format!("{YAML}  phase: Succeeded\n"));
+    let run = drover(
+        &["health", "-f", "-"],
+        format!("{YAML}  phase: Succeeded\n"),
+    );
     assert!(
         run.out.contains("Healthy") && run.err.starts_with("warning: standard input: line 8: "),
         "{run:?}"
@@ -97,7 +148,8 @@ fn a_repeated_key_is_read_as_by_kubectl_with_a_warning() {
 fn text_from_objects_cannot_steer_the_terminal() {
     let text = "a\u{1b}[2J\u{9b}31m\u{7}\u{7f}\r\n\t\u{202e}z";
     let object = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": text}, "status": {"phase": "Failed", "message": text}});
-    let is_inert = |shown: &str| !shown.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}');
+    let is_inert =
+        |shown: &str| !shown.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}');
 
     // As on a terminal, where nothing is stripped on the way out.
     let table = finish(
@@ -106,11 +158,20 @@ fn text_from_objects_cannot_steer_the_terminal() {
     )
     .out;
     let uncoloured = table.replace("\u{1b}[31mDegraded\u{1b}[0m", "");
-    assert!(uncoloured != table && is_inert(&uncoloured) && table.lines().count() == 2, "{table:?}");
+    assert!(
+        uncoloured != table && is_inert(&uncoloured) && table.lines().count() == 2,
+        "{table:?}"
+    );
 
-    assert!(is_inert(&drover(&["health", "-f", "-", "-ojson"], object.to_string()).out));
+    assert!(is_inert(
+        &drover(&["health", "-f", "-", "-ojson"], object.to_string()).out
+    ));
     assert_eq!(verdicts(object.to_string())[0]["message"], text);
-    let warning = drover(&["health", "-f", "-"], format!("{YAML}\"\\e[2J\": 1\n\"\\e[2J\": 2\n")).err;
+    let warning = drover(
+        &["health", "-f", "-"],
+        format!("{YAML}\"\\e[2J\": 1\n\"\\e[2J\": 2\n"),
+    )
+    .err;
     assert!(warning.contains("[2J") && is_inert(&warning), "{warning:?}");
 }
 
@@ -118,7 +179,12 @@ fn text_from_objects_cannot_steer_the_terminal() {
 fn a_closed_pipe_ends_it_quietly() {
     let mut child = command(PROGRAM, &["health", "-f", "-"]).spawn().unwrap();
     drop(child.stdout.take());
-    child.stdin.take().unwrap().write_all(YAML.as_bytes()).unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(YAML.as_bytes())
+        .unwrap();
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
 }

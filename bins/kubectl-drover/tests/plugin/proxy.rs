@@ -19,9 +19,10 @@ fn the_proxy_is_asked_unless_the_server_is_exempt() {
     );
     fs::write(&kubeconfig, text).unwrap();
 
-    for (exempt, listener, start) in
-        [("", proxy, format!("CONNECT {address} ")), ("127.0.0.1", server, "GET /".into())]
-    {
+    for (exempt, listener, start) in [
+        ("", proxy, format!("CONNECT {address} ")),
+        ("127.0.0.1", server, "GET /".into()),
+    ] {
         let first_line =
             std::thread::spawn(move || BufReader::new(listener.accept().unwrap().0).lines().next());
         let mut command = command(PROGRAM, &["status", "collaset/web", "--request-timeout=5s"]);
@@ -30,7 +31,17 @@ fn the_proxy_is_asked_unless_the_server_is_exempt() {
             .env("HTTPS_PROXY", format!("http://{proxy_address}"))
             .env("NO_PROXY", exempt);
         let run = finish(&mut command, b"");
-        assert!(run.code == Some(1) && !run.err.contains("feature"), "{run:?}");
-        assert!(first_line.join().unwrap().unwrap().unwrap().starts_with(&start));
+        assert!(
+            run.code == Some(1) && !run.err.contains("feature"),
+            "{run:?}"
+        );
+        assert!(
+            first_line
+                .join()
+                .unwrap()
+                .unwrap()
+                .unwrap()
+                .starts_with(&start)
+        );
     }
 }

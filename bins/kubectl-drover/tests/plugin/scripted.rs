@@ -26,17 +26,37 @@ fn against(answers: Vec<(u16, Value)>, line: &str) -> (Run, Vec<String>) {
     thread::spawn(move || {
         for ((code, answer), stream) in answers.into_iter().zip(server.incoming()) {
             let mut stream = BufReader::new(stream.unwrap());
-            let head: Vec<_> =
-                (&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-            let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+            let head: Vec<_> = (&mut stream)
+                .lines()
+                .map(Result::unwrap)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let length = head
+                .iter()
+                .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
             let mut request = head[0].clone();
-            (&mut stream).take(length.unwrap_or(0)).read_to_string(&mut request).unwrap();
+            (&mut stream)
+                .take(length.unwrap_or(0))
+                .read_to_string(&mut request)
+                .unwrap();
             record.send(request).unwrap();
-            write!(stream.get_mut(), "HTTP/1.1 {code} X\r\nconnection: close\r\n\r\n{answer}").unwrap();
+            write!(
+                stream.get_mut(),
+                "HTTP/1.1 {code} X\r\nconnection: close\r\n\r\n{answer}"
+            )
+            .unwrap();
         }
     });
-    let flags = ["--kubeconfig", file.path().to_str().unwrap(), "--context", "chosen"];
-    (drover(&line.split(' ').chain(flags).collect::<Vec<_>>(), ""), requests.try_iter().collect())
+    let flags = [
+        "--kubeconfig",
+        file.path().to_str().unwrap(),
+        "--context",
+        "chosen",
+    ];
+    (
+        drover(&line.split(' ').chain(flags).collect::<Vec<_>>(), ""),
+        requests.try_iter().collect(),
+    )
 }
 
 fn batch(uid: &str, generation: u8, jobs: &[&str]) -> (u16, Value) {
@@ -46,16 +66,29 @@ fn batch(uid: &str, generation: u8, jobs: &[&str]) -> (u16, Value) {
 }
 
 fn rejection() -> (u16, Value) {
-    (422, json!({"kind": "Status", "status": "Failure", "code": 422, "message": "rejected"}))
+    (
+        422,
+        json!({"kind": "Status", "status": "Failure", "code": 422, "message": "rejected"}),
+    )
 }
 
 #[test]
 fn a_verb_that_meets_an_edit_is_worked_out_again() {
     let reordered = batch("u", 2, &["y", "x"]);
-    let answers = vec![batch("u", 1, &["x", "y"]), rejection(), reordered.clone(), reordered];
+    let answers = vec![
+        batch("u", 1, &["x", "y"]),
+        rejection(),
+        reordered.clone(),
+        reordered,
+    ];
     let (run, requests) = against(answers, "stop rb/b --job x");
-    assert_eq!(run.out, "radixbatch/b stop requested for job x\n", "{run:?}");
-    assert!(requests[0].starts_with("GET /apis/radix.equinor.com/v1/namespaces/home/radixbatches/b"));
+    assert_eq!(
+        run.out, "radixbatch/b stop requested for job x\n",
+        "{run:?}"
+    );
+    assert!(
+        requests[0].starts_with("GET /apis/radix.equinor.com/v1/namespaces/home/radixbatches/b")
+    );
     assert!(
         requests[1].contains("/spec/jobs/0/stop") && requests[3].contains("/spec/jobs/1/stop"),
         "{requests:?}"
@@ -64,22 +97,47 @@ fn a_verb_that_meets_an_edit_is_worked_out_again() {
 
 #[test]
 fn a_verb_is_not_repeated_on_a_successor_or_when_it_was_invalid() {
-    for (uid, cause) in [("other", "deleted and made again"), ("u", "cannot change radixbatch/b: rejected")] {
-        let (run, _) = against(vec![batch("u", 1, &["x"]), rejection(), batch(uid, 1, &["x"])], "stop rb/b");
+    for (uid, cause) in [
+        ("other", "deleted and made again"),
+        ("u", "cannot change radixbatch/b: rejected"),
+    ] {
+        let (run, _) = against(
+            vec![batch("u", 1, &["x"]), rejection(), batch(uid, 1, &["x"])],
+            "stop rb/b",
+        );
         assert!(run.code == Some(1) && run.err.contains(cause), "{run:?}");
     }
 }
 
 #[test]
 fn a_wait_outlasts_a_server_in_trouble_but_not_its_object() {
-    for (uid, code, end) in [("u", 0, "radixbatch/b is done"), ("other", 1, "radixbatch/b was deleted")] {
+    for (uid, code, end) in [
+        ("u", 0, "radixbatch/b is done"),
+        ("other", 1, "radixbatch/b was deleted"),
+    ] {
         let (_, mut done) = batch(uid, 1, &["x"]);
         done["status"] = json!({"jobStatuses": [{"name": "x", "phase": "Succeeded"}]});
-        let trouble = (503, json!({"kind": "Status", "code": 503, "message": "starting"}));
-        let list = (200, json!({"metadata": {"resourceVersion": "1"}, "items": [done]}));
-        let (run, _) = against(vec![batch("u", 1, &["x"]), trouble, list], "wait rb/b --timeout=2m");
-        assert!(run.err.contains("warning: cannot watch radixbatch/b: starting; trying again"), "{run:?}");
-        assert!(run.code == Some(code) && (run.out.contains(end) || run.err.contains(end)), "{run:?}");
+        let trouble = (
+            503,
+            json!({"kind": "Status", "code": 503, "message": "starting"}),
+        );
+        let list = (
+            200,
+            json!({"metadata": {"resourceVersion": "1"}, "items": [done]}),
+        );
+        let (run, _) = against(
+            vec![batch("u", 1, &["x"]), trouble, list],
+            "wait rb/b --timeout=2m",
+        );
+        assert!(
+            run.err
+                .contains("warning: cannot watch radixbatch/b: starting; trying again"),
+            "{run:?}"
+        );
+        assert!(
+            run.code == Some(code) && (run.out.contains(end) || run.err.contains(end)),
+            "{run:?}"
+        );
     }
 }
 
@@ -87,18 +145,33 @@ fn a_wait_outlasts_a_server_in_trouble_but_not_its_object() {
 fn a_list_is_read_to_its_last_page() {
     let page = |name: &str, next: &str| {
         let claim = json!({"metadata": {"name": name}, "status": {"phase": "Bound"}});
-        (200, json!({"metadata": {"continue": next}, "items": [claim]}))
+        (
+            200,
+            json!({"metadata": {"continue": next}, "items": [claim]}),
+        )
     };
-    let (run, requests) = against(vec![page("one", "more"), page("two", "")], "status cnclaims");
-    assert!(run.out.contains("cnclaim/one") && run.out.contains("cnclaim/two"), "{run:?}");
+    let (run, requests) = against(
+        vec![page("one", "more"), page("two", "")],
+        "status cnclaims",
+    );
+    assert!(
+        run.out.contains("cnclaim/one") && run.out.contains("cnclaim/two"),
+        "{run:?}"
+    );
     assert!(requests[1].contains("continue=more"));
 }
 
 #[test]
 fn a_silent_server_or_a_bad_namespace_is_named() {
     for (line, cause) in [
-        ("status --request-timeout=50ms", "cannot reach http://127.0.0.1"),
-        ("wait pool/p --timeout=50ms", "is not done after 50ms: the API server has not answered"),
+        (
+            "status --request-timeout=50ms",
+            "cannot reach http://127.0.0.1",
+        ),
+        (
+            "wait pool/p --timeout=50ms",
+            "is not done after 50ms: the API server has not answered",
+        ),
         ("status -n a/b", "\"a/b\" is not a valid namespace"),
     ] {
         let (run, _) = against(Vec::new(), line);

@@ -39,8 +39,9 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 /// the rule for updates exempts a stored batch that breaks it. One rule for both would be over the cost
 /// budget, as the estimate knows no limits of an optional `oldSelf`.
 fn job_name_length_rules() -> Vec<ValidationRule> {
-    let fits =
-        |batch: &str| format!("{batch}.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63)");
+    let fits = |batch: &str| {
+        format!("{batch}.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63)")
+    };
     let rule = |rule, optional_old_self| ValidationRule {
         rule,
         optional_old_self,
@@ -48,7 +49,10 @@ fn job_name_length_rules() -> Vec<ValidationRule> {
         message: Some("a Job is named <batch>-<job>, which must be at most 63 characters".into()),
         ..ValidationRule::default()
     };
-    let on_create = rule(format!("oldSelf.hasValue() || {}", fits("self")), Some(true));
+    let on_create = rule(
+        format!("oldSelf.hasValue() || {}", fits("self")),
+        Some(true),
+    );
     let on_update = rule(format!("{} || !{}", fits("self"), fits("oldSelf")), None);
     vec![on_create, on_update]
 }

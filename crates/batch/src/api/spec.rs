@@ -9,18 +9,59 @@ use super::RadixBatchStatus;
 
 /// The jobs to run, and what they have in common.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[kube(group = "radix.equinor.com", version = "v1", kind = "RadixBatch", plural = "radixbatches")]
+#[kube(
+    group = "radix.equinor.com",
+    version = "v1",
+    kind = "RadixBatch",
+    plural = "radixbatches"
+)]
 #[kube(namespaced, shortname = "rb", status = "RadixBatchStatus")]
 #[kube(doc = "A list of jobs, each with its own input and status.")]
-#[kube(printcolumn(name = "Job", type_ = "string", json_path = ".spec.radixDeploymentJobRef.job"))]
-#[kube(printcolumn(name = "Condition", type_ = "string", json_path = ".status.condition.type"))]
-#[kube(printcolumn(name = "Waiting", type_ = "integer", json_path = ".status.counts.waiting"))]
-#[kube(printcolumn(name = "Active", type_ = "integer", json_path = ".status.counts.active"))]
-#[kube(printcolumn(name = "Running", type_ = "integer", json_path = ".status.counts.running"))]
-#[kube(printcolumn(name = "Succeeded", type_ = "integer", json_path = ".status.counts.succeeded"))]
-#[kube(printcolumn(name = "Failed", type_ = "integer", json_path = ".status.counts.failed"))]
-#[kube(printcolumn(name = "Stopped", type_ = "integer", json_path = ".status.counts.stopped"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Job",
+    type_ = "string",
+    json_path = ".spec.radixDeploymentJobRef.job"
+))]
+#[kube(printcolumn(
+    name = "Condition",
+    type_ = "string",
+    json_path = ".status.condition.type"
+))]
+#[kube(printcolumn(
+    name = "Waiting",
+    type_ = "integer",
+    json_path = ".status.counts.waiting"
+))]
+#[kube(printcolumn(
+    name = "Active",
+    type_ = "integer",
+    json_path = ".status.counts.active"
+))]
+#[kube(printcolumn(
+    name = "Running",
+    type_ = "integer",
+    json_path = ".status.counts.running"
+))]
+#[kube(printcolumn(
+    name = "Succeeded",
+    type_ = "integer",
+    json_path = ".status.counts.succeeded"
+))]
+#[kube(printcolumn(
+    name = "Failed",
+    type_ = "integer",
+    json_path = ".status.counts.failed"
+))]
+#[kube(printcolumn(
+    name = "Stopped",
+    type_ = "integer",
+    json_path = ".status.counts.stopped"
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "has(self.template) != has(self.radixDeploymentJobRef)",

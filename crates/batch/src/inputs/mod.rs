@@ -50,7 +50,10 @@ pub(crate) struct Found {
 
 /// Tools copy a Secret's data into its annotations.
 fn labels_only<'de, D: serde::Deserializer<'de>>(metadata: D) -> Result<ObjectMeta, D::Error> {
-    Ok(ObjectMeta { annotations: None, ..drover_core::meta::slim(metadata)? })
+    Ok(ObjectMeta {
+        annotations: None,
+        ..drover_core::meta::slim(metadata)?
+    })
 }
 
 impl Found {
@@ -90,7 +93,10 @@ pub(crate) struct Inputs {
 
 impl Inputs {
     pub(crate) fn new(answers: HashMap<Query, Answer>) -> Self {
-        Self { answers, due: RefCell::default() }
+        Self {
+            answers,
+            due: RefCell::default(),
+        }
     }
 
     pub(crate) fn get(&self, query: Query) -> Result<&[Found], Hold> {
@@ -98,14 +104,26 @@ impl Inputs {
         if answer.is_none_or(|answer| !answer.is_fresh) {
             self.due.borrow_mut().push(query);
         }
-        answer.ok_or(Hold::Reading)?.found.as_deref().map_err(|cause| Hold::Waiting(cause.clone()))
+        answer
+            .ok_or(Hold::Reading)?
+            .found
+            .as_deref()
+            .map_err(|cause| Hold::Waiting(cause.clone()))
     }
 
     /// Runs `read`, and does not let it succeed on an answer that is no longer fresh.
-    pub(crate) fn freshly<T>(&self, read: impl FnOnce(&Self) -> Result<T, Hold>) -> Result<T, Hold> {
+    pub(crate) fn freshly<T>(
+        &self,
+        read: impl FnOnce(&Self) -> Result<T, Hold>,
+    ) -> Result<T, Hold> {
         let before = self.due.borrow().len();
-        read(self)
-            .and_then(|value| if self.due.borrow().len() == before { Ok(value) } else { Err(Hold::Reading) })
+        read(self).and_then(|value| {
+            if self.due.borrow().len() == before {
+                Ok(value)
+            } else {
+                Err(Hold::Reading)
+            }
+        })
     }
 
     /// As [`Self::freshly`], and an old answer begins no wait. It may prolong the one for `reason`.

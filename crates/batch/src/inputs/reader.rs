@@ -76,13 +76,19 @@ impl Reader {
     pub(crate) fn answers(&self, batch: &RadixBatch) -> HashMap<Query, Answer> {
         let (entries, asker) = (self.entries.lock(), version(batch));
         let entries = entries.get(&Key::of(batch)).into_iter().flatten();
-        entries.filter_map(|(query, entry)| Some((query.clone(), entry.answer(&asker)?))).collect()
+        entries
+            .filter_map(|(query, entry)| Some((query.clone(), entry.answer(&asker)?)))
+            .collect()
     }
 
     pub(crate) fn ask(&self, batch: &RadixBatch, queries: &BTreeSet<Query>) {
         let (mut entries, key, asker) = (self.entries.lock(), Key::of(batch), version(batch));
         for query in queries {
-            let entry = entries.entry(key.clone()).or_default().entry(query.clone()).or_default();
+            let entry = entries
+                .entry(key.clone())
+                .or_default()
+                .entry(query.clone())
+                .or_default();
             if !entry.is_reading && entry.answer(&asker).is_none_or(|answer| !answer.is_fresh) {
                 (entry.is_reading, entry.asked_by) = (true, asker.clone());
                 tokio::spawn(self.clone().answer(key.clone(), query.clone()));
@@ -100,20 +106,31 @@ impl Reader {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(Arc::default()),
             // It gives only an optional label, and a controller that is confined to a namespace may not read it.
             Err(kube::Error::Api(status))
-                if status.code == 403 && matches!(query, Query::Named(Kind::RadixRegistration, _)) =>
+                if status.code == 403
+                    && matches!(query, Query::Named(Kind::RadixRegistration, _)) =>
             {
                 Ok(Arc::default())
             }
             Err(error) => {
                 let action = match &query {
                     Query::Named(kind, name) => format!("read the {kind:?} {name}"),
-                    Query::OfComponent(kind, name) => format!("look for a {kind:?} of component {name}"),
+                    Query::OfComponent(kind, name) => {
+                        format!("look for a {kind:?} of component {name}")
+                    }
                     Query::PodsOfJob(_) => "list the pods of its Job".to_owned(),
                 };
-                Err(Cause::new("FailedRead", format!("cannot {action}: {}", error_chain(&error))))
+                Err(Cause::new(
+                    "FailedRead",
+                    format!("cannot {action}: {}", error_chain(&error)),
+                ))
             }
         };
-        if let Some(entry) = self.entries.lock().get_mut(&batch).and_then(|entries| entries.get_mut(&query)) {
+        if let Some(entry) = self
+            .entries
+            .lock()
+            .get_mut(&batch)
+            .and_then(|entries| entries.get_mut(&query))
+        {
             (entry.last, entry.is_reading) = (Some((found, Instant::now())), false);
         }
         self.queue.get().inspect(|queue| queue.wake(batch));
@@ -126,7 +143,9 @@ impl Reader {
         }
         let _turn = self.reads.acquire().await;
         let request = match query {
-            Query::Named(kind, name) => collection(*kind, namespace).get(name, &GetParams::default()),
+            Query::Named(kind, name) => {
+                collection(*kind, namespace).get(name, &GetParams::default())
+            }
             Query::OfComponent(kind, component) => {
                 let (all, selector) = (
                     collection(*kind, namespace),
@@ -140,11 +159,16 @@ impl Reader {
             }
             Query::PodsOfJob(uid) => {
                 let selector = format!("{BATCH_LABEL},batch.kubernetes.io/controller-uid={uid}");
-                collection(Kind::Pod, namespace).list_metadata(&ListParams::default().labels(&selector))
+                collection(Kind::Pod, namespace)
+                    .list_metadata(&ListParams::default().labels(&selector))
             }
         };
-        let reply =
-            in_time(TIMEOUT, self.client.request_text(request.map_err(kube::Error::BuildRequest)?)).await?;
+        let reply = in_time(
+            TIMEOUT,
+            self.client
+                .request_text(request.map_err(kube::Error::BuildRequest)?),
+        )
+        .await?;
         let found = match query {
             Query::Named(..) => serde_json::from_str(&reply).map(|one| vec![one]),
             Query::OfComponent(..) | Query::PodsOfJob(_) => {
@@ -157,7 +181,9 @@ impl Reader {
 
 fn collection(kind: Kind, namespace: &str) -> Request {
     let (api, plural) = match kind {
-        Kind::RadixRegistration => return Request::new("/apis/radix.equinor.com/v1/radixregistrations"),
+        Kind::RadixRegistration => {
+            return Request::new("/apis/radix.equinor.com/v1/radixregistrations");
+        }
         Kind::ConfigMap => ("api", "configmaps"),
         Kind::Deployment => ("apis/apps", "deployments"),
         Kind::PersistentVolumeClaim => ("api", "persistentvolumeclaims"),

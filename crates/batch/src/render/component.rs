@@ -28,16 +28,24 @@ pub(super) fn blueprint(
     } else {
         Ok(&[][..])
     };
-    let (variables, secrets) =
-        (variables(deployment, component, inputs, options), secrets(component, inputs));
+    let (variables, secrets) = (
+        variables(deployment, component, inputs, options),
+        secrets(component, inputs),
+    );
     let mounts = Mounts::of(deployment, component, inputs)?;
     let mut env = variables?;
     env.extend(secrets?.into_iter().chain(mounts.variables));
 
     let seccomp = json!({"type": "RuntimeDefault"});
-    let ports = component.ports.iter().map(|port| json!({"name": port.name, "containerPort": port.port}));
-    let own_secret =
-        options.pull_secret.iter().filter(|name| !name.is_empty()).map(|name| json!({"name": name}));
+    let ports = component
+        .ports
+        .iter()
+        .map(|port| json!({"name": port.name, "containerPort": port.port}));
+    let own_secret = options
+        .pull_secret
+        .iter()
+        .filter(|name| !name.is_empty())
+        .map(|name| json!({"name": name}));
     let has_identity = component.identity.azure.is_some();
     let pod = PodTemplate::parse(json!({"spec": {
         "activeDeadlineSeconds": component.time_limit_seconds,
@@ -72,8 +80,16 @@ pub(super) fn blueprint(
         .and_then(|registration| registration.spec["appID"].as_str())
         .filter(|id| id.bytes().any(|digit| digit != b'0'))
         .map(str::to_ascii_uppercase);
-    let labels = [(APP_LABEL, &**app), ("radix-component", referred_as), ("radix-job-type", "job-scheduler")];
-    let generation = deployment.metadata.generation.unwrap_or_default().to_string();
+    let labels = [
+        (APP_LABEL, &**app),
+        ("radix-component", referred_as),
+        ("radix-job-type", "job-scheduler"),
+    ];
+    let generation = deployment
+        .metadata
+        .generation
+        .unwrap_or_default()
+        .to_string();
     Ok(Blueprint {
         pod: pod
             .map_err(Hold::Waiting)?
@@ -83,9 +99,16 @@ pub(super) fn blueprint(
             .chain(app_id.as_deref().map(|id| ("radix-app-id", id)))
             .map(|(key, value)| (key.into(), value.into()))
             .collect(),
-        job_annotations: [("radix.equinor.com/radix-deployment-observed-generation".into(), generation)]
-            .into(),
-        payload_path: component.payload.as_ref().map(|payload| payload.path.clone()).unwrap_or_default(),
+        job_annotations: [(
+            "radix.equinor.com/radix-deployment-observed-generation".into(),
+            generation,
+        )]
+        .into(),
+        payload_path: component
+            .payload
+            .as_ref()
+            .map(|payload| payload.path.clone())
+            .unwrap_or_default(),
         component: Some(component.clone()),
     })
 }
@@ -99,7 +122,10 @@ fn literal(name: &str, value: &str) -> Variable {
 
 /// `kind` is `secretKeyRef` or `configMapKeyRef`.
 pub(super) fn reference(name: &str, kind: &str, object: &str) -> Variable {
-    (name.into(), json!({"name": name, "valueFrom": {kind: {"name": object, "key": name}}}))
+    (
+        name.into(),
+        json!({"name": name, "valueFrom": {kind: {"name": object, "key": name}}}),
+    )
 }
 
 fn variables(
@@ -108,10 +134,16 @@ fn variables(
     inputs: &Inputs,
     options: &Options,
 ) -> Result<BTreeMap<String, Value>, Hold> {
-    let mut env: BTreeMap<_, _> =
-        component.environment_variables.iter().map(|(name, value)| literal(name, value)).collect();
+    let mut env: BTreeMap<_, _> = component
+        .environment_variables
+        .iter()
+        .map(|(name, value)| literal(name, value))
+        .collect();
     // It holds the edits that were made in Radix's console.
-    for edits in inputs.get(Query::Named(Kind::ConfigMap, format!("env-vars-{}", component.name)))? {
+    for edits in inputs.get(Query::Named(
+        Kind::ConfigMap,
+        format!("env-vars-{}", component.name),
+    ))? {
         let names = edits
             .data
             .keys()
@@ -124,10 +156,17 @@ fn variables(
         ("RADIX_ENVIRONMENT", &spec.environment),
         ("RADIX_COMPONENT", &component.name),
     ];
-    env.extend(own.into_iter().chain(options.cluster_variables()).map(|(name, value)| literal(name, value)));
+    env.extend(
+        own.into_iter()
+            .chain(options.cluster_variables())
+            .map(|(name, value)| literal(name, value)),
+    );
     if !component.ports.is_empty() {
-        let (numbers, names): (Vec<_>, Vec<_>) =
-            component.ports.iter().map(|p| (p.port.to_string(), &*p.name)).unzip();
+        let (numbers, names): (Vec<_>, Vec<_>) = component
+            .ports
+            .iter()
+            .map(|p| (p.port.to_string(), &*p.name))
+            .unzip();
         env.extend([
             literal("RADIX_PORTS", &format!("({})", numbers.join(" "))),
             literal("RADIX_PORT_NAMES", &format!("({})", names.join(" "))),
@@ -147,7 +186,9 @@ fn secrets(component: &Component, inputs: &Inputs) -> Result<Vec<Variable>, Hold
             .strip_prefix(&format!("{name}-"))
             .is_some_and(|suffix| suffix.len() == 8 && !suffix.contains(['-', '.']))
     };
-    let all = inputs.get(Query::OfComponent(Kind::Secret, name.clone()))?.iter();
+    let all = inputs
+        .get(Query::OfComponent(Kind::Secret, name.clone()))?
+        .iter();
     let found: Vec<_> = all
         .filter(|secret| secret.label("radix-app-external-alias") == Some("false"))
         .map(|secret| secret.name())
@@ -159,8 +200,15 @@ fn secrets(component: &Component, inputs: &Inputs) -> Result<Vec<Variable>, Hold
         );
         return Err(Hold::Waiting(Cause::new(
             "SecretNotFound",
-            format!("the component's secrets need {wanted}, and there are {}", found.len()),
+            format!(
+                "the component's secrets need {wanted}, and there are {}",
+                found.len()
+            ),
         )));
     };
-    Ok(component.secrets.iter().map(|variable| reference(variable, "secretKeyRef", secret)).collect())
+    Ok(component
+        .secrets
+        .iter()
+        .map(|variable| reference(variable, "secretKeyRef", secret))
+        .collect())
 }

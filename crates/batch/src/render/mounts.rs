@@ -23,7 +23,11 @@ fn wait(reason: &str, message: String) -> Hold {
 }
 
 fn volume_name(name: &str) -> String {
-    if name.len() <= names::LABEL_LIMIT { name.to_owned() } else { names::join(name, &names::suffix([name])) }
+    if name.len() <= names::LABEL_LIMIT {
+        name.to_owned()
+    } else {
+        names::join(name, &names::suffix([name]))
+    }
 }
 
 impl Mounts {
@@ -36,7 +40,8 @@ impl Mounts {
         for mount in &component.volume_mounts {
             let (name, mut volume) = volume(component, mount, inputs)?;
             volume["name"] = json!(volume_name(&name));
-            all.mounts.push(json!({"name": volume["name"], "mountPath": mount.path}));
+            all.mounts
+                .push(json!({"name": volume["name"], "mountPath": mount.path}));
             all.volumes.push(volume);
         }
         for vault in &component.secret_refs.azure_key_vaults {
@@ -48,7 +53,10 @@ impl Mounts {
                     && class.spec["provider"] == "azure"
             };
             let class = inputs
-                .get(Query::OfComponent(Kind::SecretProviderClass, component.name.clone()))?
+                .get(Query::OfComponent(
+                    Kind::SecretProviderClass,
+                    component.name.clone(),
+                ))?
                 .iter()
                 .find(is_its);
             let missing = || {
@@ -66,15 +74,24 @@ impl Mounts {
         Ok(all)
     }
 
-    fn add_vault(&mut self, component: &Component, vault: &KeyVault, class: &Found) -> Result<(), Hold> {
-        let objects = class.spec["secretObjects"].as_array().map_or(&[][..], Vec::as_slice);
+    fn add_vault(
+        &mut self,
+        component: &Component,
+        vault: &KeyVault,
+        class: &Found,
+    ) -> Result<(), Hold> {
+        let objects = class.spec["secretObjects"]
+            .as_array()
+            .map_or(&[][..], Vec::as_slice);
         let mut source = json!({"driver": "secrets-store.csi.k8s.io", "readOnly": true, "volumeAttributes": {"secretProviderClass": class.name()}});
         if !vault.use_azure_identity {
-            source["nodePublishSecretRef"] =
-                json!({"name": format!("{}-{}-csiazkvcreds", component.name, vault.name).to_lowercase()});
+            source["nodePublishSecretRef"] = json!({"name": format!("{}-{}-csiazkvcreds", component.name, vault.name).to_lowercase()});
         }
-        let mut names: Vec<_> =
-            objects.iter().filter_map(|object| object["secretName"].as_str()).map(volume_name).collect();
+        let mut names: Vec<_> = objects
+            .iter()
+            .filter_map(|object| object["secretName"].as_str())
+            .map(volume_name)
+            .collect();
         names.extend(names.is_empty().then(|| volume_name(class.name())));
         // Each volume holds all of the class's files, and a path can be mounted only once.
         let path = if vault.path.is_empty() {
@@ -82,11 +99,20 @@ impl Mounts {
         } else {
             vault.path.clone()
         };
-        self.mounts.push(json!({"name": names[0], "mountPath": path, "readOnly": true}));
-        self.volumes.extend(names.iter().map(|name| json!({"name": name, "csi": source})));
+        self.mounts
+            .push(json!({"name": names[0], "mountPath": path, "readOnly": true}));
+        self.volumes.extend(
+            names
+                .iter()
+                .map(|name| json!({"name": name, "csi": source})),
+        );
 
         for item in vault.items.iter().filter(|item| !item.env_var.is_empty()) {
-            let type_ = if item.k8s_secret_type == "tls" { "kubernetes.io/tls" } else { "Opaque" };
+            let type_ = if item.k8s_secret_type == "tls" {
+                "kubernetes.io/tls"
+            } else {
+                "Opaque"
+            };
             let secret = objects
                 .iter()
                 .find(|object| object["type"] == type_)
@@ -109,7 +135,11 @@ impl Mounts {
 }
 
 /// The volume's name, and its source.
-fn volume(component: &Component, mount: &VolumeMount, inputs: &Inputs) -> Result<(String, Value), Hold> {
+fn volume(
+    component: &Component,
+    mount: &VolumeMount,
+    inputs: &Inputs,
+) -> Result<(String, Value), Hold> {
     let (driver, storage) = match (&*mount.type_, &mount.blob_fuse2, &mount.empty_dir) {
         ("azure-blob", ..) => ("csi-az-blob", &mount.storage),
         (_, Some(blob), _) => ("csi-blobfuse2-fuse2", &blob.container),
@@ -122,44 +152,64 @@ fn volume(component: &Component, mount: &VolumeMount, inputs: &Inputs) -> Result
         _ => {
             return Err(wait(
                 "UnknownVolumeMount",
-                format!("the component's volume mount {:?} is of no known kind", mount.name),
+                format!(
+                    "the component's volume mount {:?} is of no known kind",
+                    mount.name
+                ),
             ));
         }
     };
     let name = format!("{driver}-{}-{}-{storage}", component.name, mount.name);
-    Ok((name, json!({"persistentVolumeClaim": {"claimName": claim(component, mount, inputs)?}})))
+    Ok((
+        name,
+        json!({"persistentVolumeClaim": {"claimName": claim(component, mount, inputs)?}}),
+    ))
 }
 
 /// Radix replaces a claim when its settings change, and its auxiliary Deployment mounts the present one.
-fn claim<'a>(component: &Component, mount: &VolumeMount, inputs: &'a Inputs) -> Result<&'a str, Hold> {
+fn claim<'a>(
+    component: &Component,
+    mount: &VolumeMount,
+    inputs: &'a Inputs,
+) -> Result<&'a str, Hold> {
     let is_its = |claim: &&Found| {
         claim.label("radix-volume-mount-name") == Some(&mount.name)
             && claim.metadata.deletion_timestamp.is_none()
     };
     let claims: Vec<_> = inputs
-        .get(Query::OfComponent(Kind::PersistentVolumeClaim, component.name.clone()))?
+        .get(Query::OfComponent(
+            Kind::PersistentVolumeClaim,
+            component.name.clone(),
+        ))?
         .iter()
         .filter(is_its)
         .collect();
     let auxiliary = if claims.len() > 1 {
-        inputs.get(Query::Named(Kind::Deployment, format!("{}-aux", component.name)))?
+        inputs.get(Query::Named(
+            Kind::Deployment,
+            format!("{}-aux", component.name),
+        ))?
     } else {
         &[]
     };
-    let volumes =
-        auxiliary.first().and_then(|deployment| deployment.spec["template"]["spec"]["volumes"].as_array());
+    let volumes = auxiliary
+        .first()
+        .and_then(|deployment| deployment.spec["template"]["spec"]["volumes"].as_array());
     let is_in_use = |claim: &Found| {
         volumes
             .into_iter()
             .flatten()
             .any(|volume| volume["persistentVolumeClaim"]["claimName"] == claim.name())
     };
-    let best = claims.into_iter().max_by_key(|claim| (is_in_use(claim), &claim.metadata.creation_timestamp));
+    let best = claims
+        .into_iter()
+        .max_by_key(|claim| (is_in_use(claim), &claim.metadata.creation_timestamp));
     let missing = || {
         format!(
             "no PersistentVolumeClaim has the labels radix-component={} and radix-volume-mount-name={}",
             component.name, mount.name
         )
     };
-    best.map(Found::name).ok_or_else(|| wait("ClaimNotFound", missing()))
+    best.map(Found::name)
+        .ok_or_else(|| wait("ClaimNotFound", missing()))
 }

@@ -13,17 +13,31 @@ use crate::api::{BatchJob, Resources};
 
 pub(super) fn apply(pod: &mut PodTemplate, job: &BatchJob, job_name: &str) {
     if let Some(seconds) = job.time_limit_seconds {
-        pod.spec.insert("activeDeadlineSeconds".into(), json!(seconds));
+        pod.spec
+            .insert("activeDeadlineSeconds".into(), json!(seconds));
     }
-    let Some(container) = pod.containers.first_mut() else { return };
-    let image = if job.image.is_empty() { text(container, "image") } else { &job.image };
+    let Some(container) = pod.containers.first_mut() else {
+        return;
+    };
+    let image = if job.image.is_empty() {
+        text(container, "image")
+    } else {
+        &job.image
+    };
     let replacements = [
         ("image", Some(json!(with_tag(image, &job.image_tag_name)))),
-        ("command", job.command.as_ref().map(|command| json!(command))),
+        (
+            "command",
+            job.command.as_ref().map(|command| json!(command)),
+        ),
         ("args", job.args.as_ref().map(|args| json!(args))),
         ("resources", job.resources.as_ref().map(resources)),
     ];
-    container.extend(replacements.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
+    container.extend(
+        replacements
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?))),
+    );
     if let Some(user) = job.run_as_user
         && let Some(security) = object_at(container, "securityContext")
     {
@@ -31,7 +45,9 @@ pub(super) fn apply(pod: &mut PodTemplate, job: &BatchJob, job_name: &str) {
     }
     if let Some(env) = list_at(container, "env") {
         set_variable(env, "RADIX_JOB_NAME", job_name);
-        job.variables.iter().for_each(|(name, value)| set_variable(env, name, value));
+        job.variables
+            .iter()
+            .for_each(|(name, value)| set_variable(env, name, value));
     }
 }
 
@@ -48,13 +64,19 @@ pub(super) fn resources(resources: &Resources) -> Value {
 
 /// Else the namespace's default limit would be below the request, and the pod refused.
 pub(super) fn raise_memory_limit(pod: &mut PodTemplate, default: i128) {
-    let Some(resources) = pod.containers.first_mut().and_then(|container| container.get_mut("resources"))
+    let Some(resources) = pod
+        .containers
+        .first_mut()
+        .and_then(|container| container.get_mut("resources"))
     else {
         return;
     };
     let request = resources["requests"]["memory"].clone();
     if resources["limits"]["memory"].is_null()
-        && request.as_str().and_then(quantity::nanos).is_some_and(|request| request > default)
+        && request
+            .as_str()
+            .and_then(quantity::nanos)
+            .is_some_and(|request| request > default)
     {
         resources["limits"]["memory"] = request;
     }
@@ -75,7 +97,10 @@ fn with_tag(image: &str, tag: &str) -> String {
 
 fn set_variable(env: &mut Vec<Value>, name: &str, value: &str) {
     let variable = json!({"name": name, "value": value});
-    let mut existing = env.iter_mut().filter(|existing| existing["name"] == name).peekable();
+    let mut existing = env
+        .iter_mut()
+        .filter(|existing| existing["name"] == name)
+        .peekable();
     if existing.peek().is_some() {
         existing.for_each(|existing| existing.clone_from(&variable));
     } else {

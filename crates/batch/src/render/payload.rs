@@ -28,7 +28,9 @@ pub(super) fn check(
             "the job has a payload, and its component no payload.path",
         )));
     }
-    let Some(reference) = &job.payload_secret_ref else { return Ok(()) };
+    let Some(reference) = &job.payload_secret_ref else {
+        return Ok(());
+    };
     let name = &reference.name;
     if !names::is_legal(name) {
         return Err(Hold::Hopeless(Cause::new(
@@ -37,7 +39,10 @@ pub(super) fn check(
         )));
     }
     let wait = |reason, message| Err(Hold::Waiting(Cause::new(reason, message)));
-    let Some(secret) = inputs.get(Query::Named(Kind::Secret, name.clone()))?.first() else {
+    let Some(secret) = inputs
+        .get(Query::Named(Kind::Secret, name.clone()))?
+        .first()
+    else {
         return wait("PayloadNotFound", format!("there is no Secret {name}"));
     };
     // These labels are all that keeps a batch's author from mounting, or probing, any Secret.
@@ -46,12 +51,20 @@ pub(super) fn check(
             && secret.label("radix-component") == Some(&component.name)
             && secret.label(BATCH_LABEL).is_some())
     {
-        let labels =
-            format!("radix-job-type=job-scheduler, radix-component={} and {BATCH_LABEL}", component.name);
-        return wait(INVALID, format!("Secret {name} is no payload: it needs the labels {labels}"));
+        let labels = format!(
+            "radix-job-type=job-scheduler, radix-component={} and {BATCH_LABEL}",
+            component.name
+        );
+        return wait(
+            INVALID,
+            format!("Secret {name} is no payload: it needs the labels {labels}"),
+        );
     }
     if !secret.data.contains_key(&reference.key) {
-        return wait("PayloadNotFound", format!("Secret {name} has no key {:?}", reference.key));
+        return wait(
+            "PayloadNotFound",
+            format!("Secret {name} has no key {:?}", reference.key),
+        );
     }
     Ok(())
 }
@@ -72,7 +85,10 @@ pub(super) fn mount(pod: &mut PodTemplate, job: &BatchJob, path: &str) {
     if let Some(volumes) = list_at(&mut pod.spec, "volumes") {
         volumes.push(volume);
     }
-    if let Some(mounts) = pod.containers.first_mut().and_then(|container| list_at(container, "volumeMounts"))
+    if let Some(mounts) = pod
+        .containers
+        .first_mut()
+        .and_then(|container| list_at(container, "volumeMounts"))
     {
         mounts.push(json!({"name": VOLUME, "mountPath": path, "readOnly": true}));
     }

@@ -23,18 +23,25 @@ pub(super) fn apply(
     node: Option<&Node>,
     on_job_pool: bool,
 ) {
-    let (node_type, architecture) =
-        runtime.map_or(("", ""), |runtime| (&runtime.node_type, &runtime.architecture));
+    let (node_type, architecture) = runtime.map_or(("", ""), |runtime| {
+        (&runtime.node_type, &runtime.architecture)
+    });
     let tolerate = |key: &str| json!({"key": key, "operator": "Exists", "effect": "NoSchedule"});
     let (rules, toleration) = if !node_type.is_empty() {
         (
             vec![rule(NODE_TYPE, "In", &[node_type])],
-            Some(json!({"key": NODE_TYPE, "operator": "Equal", "value": node_type, "effect": "NoSchedule"})),
+            Some(
+                json!({"key": NODE_TYPE, "operator": "Equal", "value": node_type, "effect": "NoSchedule"}),
+            ),
         )
     } else if let Some(rules) = node.and_then(gpu_rules) {
         (rules, Some(tolerate(GPU_COUNT)))
     } else if on_job_pool {
-        let architecture = if architecture.is_empty() { "amd64" } else { architecture };
+        let architecture = if architecture.is_empty() {
+            "amd64"
+        } else {
+            architecture
+        };
         (
             vec![
                 rule(JOB_POOL, "Exists", &[]),
@@ -63,22 +70,29 @@ fn gpu_rules(node: &Node) -> Option<Vec<Value>> {
         count => Some(count.parse::<u32>().ok()?.checked_sub(1)?),
     };
     let list = node.gpu.to_lowercase();
-    let (excluded, included): (Vec<_>, Vec<_>) =
-        list.split(',').map(str::trim).partition(|gpu| gpu.starts_with('-'));
+    let (excluded, included): (Vec<_>, Vec<_>) = list
+        .split(',')
+        .map(str::trim)
+        .partition(|gpu| gpu.starts_with('-'));
     let excluded = excluded.into_iter().map(|gpu| gpu[1..].trim()).collect();
     let by_type = [("In", included), ("NotIn", excluded)].map(|(operator, mut gpus)| {
         gpus.retain(|gpu| !gpu.is_empty());
         (!gpus.is_empty()).then(|| rule(GPU, operator, &gpus))
     });
     let by_count = count.map(|fewer| rule(GPU_COUNT, "Gt", &[&fewer.to_string()]));
-    by_type.iter().any(Option::is_some).then(|| [by_count].into_iter().chain(by_type).flatten().collect())
+    by_type
+        .iter()
+        .any(Option::is_some)
+        .then(|| [by_count].into_iter().chain(by_type).flatten().collect())
 }
 
 /// The terms of a template are alternatives, so each gets the rules.
 fn require(pod: &mut PodTemplate, rules: &[Value]) -> Option<()> {
     let affinity = object_at(object_at(&mut pod.spec, "affinity")?, "nodeAffinity")?;
-    let terms =
-        list_at(object_at(affinity, "requiredDuringSchedulingIgnoredDuringExecution")?, "nodeSelectorTerms")?;
+    let terms = list_at(
+        object_at(affinity, "requiredDuringSchedulingIgnoredDuringExecution")?,
+        "nodeSelectorTerms",
+    )?;
     terms.extend(terms.is_empty().then(|| json!({})));
     terms.iter_mut().try_for_each(|term| {
         list_at(term.as_object_mut()?, "matchExpressions").map(|own| own.extend_from_slice(rules))

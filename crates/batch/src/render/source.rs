@@ -58,39 +58,66 @@ impl Source {
             }
             (None, Some(reference)) => {
                 let invalid = |fault: String| {
-                    Cause::new(INVALID_REFERENCE, format!("radixdeployment '{}' {fault}", reference.name))
+                    Cause::new(
+                        INVALID_REFERENCE,
+                        format!("radixdeployment '{}' {fault}", reference.name),
+                    )
                 };
                 let deployment = deployment
                     .ok_or_else(|| invalid("not found".into()))?
-                    .map_err(|undecodable| invalid(format!("cannot be read: {}", undecodable.fault)))?;
+                    .map_err(|undecodable| {
+                        invalid(format!("cannot be read: {}", undecodable.fault))
+                    })?;
                 let position = (deployment.spec.jobs.iter())
                     .position(|component| component.name.eq_ignore_ascii_case(&reference.job))
                     .ok_or_else(|| {
-                        invalid(format!("does not contain a job with name '{}'", reference.job))
+                        invalid(format!(
+                            "does not contain a job with name '{}'",
+                            reference.job
+                        ))
                     })?;
                 let name = &deployment.spec.jobs[position].name;
                 if !names::is_legal(name) || name.len() > names::LABEL_LIMIT {
-                    return Err(invalid(format!("calls its job {name:?}, which no container can be called")));
+                    return Err(invalid(format!(
+                        "calls its job {name:?}, which no container can be called"
+                    )));
                 }
-                Ok(Self::Component { deployment, position, referred_as: reference.job.clone() })
+                Ok(Self::Component {
+                    deployment,
+                    position,
+                    referred_as: reference.job.clone(),
+                })
             }
-            _ => Err(spec::invalid("spec", "exactly one of template and radixDeploymentJobRef is required")),
+            _ => Err(spec::invalid(
+                "spec",
+                "exactly one of template and radixDeploymentJobRef is required",
+            )),
         }
     }
 
     pub(crate) fn component(&self) -> Option<&Component> {
         match self {
             Self::Template { .. } => None,
-            Self::Component { deployment, position, .. } => deployment.spec.jobs.get(*position),
+            Self::Component {
+                deployment,
+                position,
+                ..
+            } => deployment.spec.jobs.get(*position),
         }
     }
 
     pub(crate) fn blueprint(&self, inputs: &Inputs, options: &Options) -> Result<Blueprint, Hold> {
         match self {
-            Self::Template { pod, payload_path } => {
-                Ok(Blueprint { pod: pod.clone(), payload_path: payload_path.clone(), ..Blueprint::default() })
-            }
-            Self::Component { deployment, position, referred_as } => component::blueprint(
+            Self::Template { pod, payload_path } => Ok(Blueprint {
+                pod: pod.clone(),
+                payload_path: payload_path.clone(),
+                ..Blueprint::default()
+            }),
+            Self::Component {
+                deployment,
+                position,
+                referred_as,
+            } => component::blueprint(
                 deployment,
                 &deployment.spec.jobs[*position],
                 referred_as,
@@ -101,29 +128,48 @@ impl Source {
     }
 
     /// The Service of the job whose pods have `labels`; `None` if they have no ports.
-    pub(crate) fn service(&self, batch: &RadixBatch, labels: &BTreeMap<String, String>) -> Option<Value> {
+    pub(crate) fn service(
+        &self,
+        batch: &RadixBatch,
+        labels: &BTreeMap<String, String>,
+    ) -> Option<Value> {
         let port = |name: &str, number: &Value, protocol: &str| json!({"name": name, "port": number, "targetPort": number, "protocol": protocol});
         let ports: Vec<_> = match self {
-            Self::Component { deployment, position, .. } => deployment.spec.jobs[*position]
+            Self::Component {
+                deployment,
+                position,
+                ..
+            } => deployment.spec.jobs[*position]
                 .ports
                 .iter()
                 .map(|own| port(&own.name, &json!(own.port), "TCP"))
                 .collect(),
             Self::Template { pod, .. } => {
-                let declared = pod.containers.first()?.get("ports")?.as_array()?.iter().map(|own| {
-                    let (number, protocol) =
-                        (&own["containerPort"], own["protocol"].as_str().unwrap_or("TCP"));
-                    // A Service with several ports needs a name for each.
-                    port(
-                        own["name"].as_str().unwrap_or(&format!("{}-{number}", protocol.to_lowercase())),
-                        number,
-                        protocol,
-                    )
-                });
+                let declared = pod
+                    .containers
+                    .first()?
+                    .get("ports")?
+                    .as_array()?
+                    .iter()
+                    .map(|own| {
+                        let (number, protocol) = (
+                            &own["containerPort"],
+                            own["protocol"].as_str().unwrap_or("TCP"),
+                        );
+                        // A Service with several ports needs a name for each.
+                        port(
+                            own["name"]
+                                .as_str()
+                                .unwrap_or(&format!("{}-{number}", protocol.to_lowercase())),
+                            number,
+                            protocol,
+                        )
+                    });
                 declared.collect()
             }
         };
-        let metadata = || json!({"labels": labels, "ownerReferences": [batch.controller_owner_ref(&())]});
+        let metadata =
+            || json!({"labels": labels, "ownerReferences": [batch.controller_owner_ref(&())]});
         (!ports.is_empty()).then(|| json!({"metadata": metadata(), "spec": {"type": "ClusterIP", "selector": labels, "ports": ports}}))
     }
 }

@@ -40,12 +40,21 @@ pub(super) fn entry(
     let has_job = item.job.is_some_and(|job| !job.is_terminating());
     if let Some(next) = observed.due_restart(item).filter(|_| !has_job) {
         let Cause { reason, message } = starting();
-        return JobStatus { reason, message, ..blank(item, next) };
+        return JobStatus {
+            reason,
+            message,
+            ..blank(item, next)
+        };
     }
-    let mut entry = item.entry().cloned().unwrap_or_else(|| blank(item, item.run()));
+    let mut entry = item
+        .entry()
+        .cloned()
+        .unwrap_or_else(|| blank(item, item.run()));
     if entry.phase.is_done() {
         // A result is final, but the end of its pod may be seen a moment after that of its Job.
-        let has_ended = item.live_job().is_some_and(|job| job.success().or(job.failure()).is_some());
+        let has_ended = item
+            .live_job()
+            .is_some_and(|job| job.success().or(job.failure()).is_some());
         if has_ended && entry.phase != JobPhase::Stopped {
             entry.pod_statuses = Attempts::of(item).into_statuses(entry.phase);
         }
@@ -70,21 +79,39 @@ pub(super) fn entry(
         Some(OutcomeKind::Succeeded) => (JobPhase::Succeeded, waits_for),
         Some(OutcomeKind::Failed) => (JobPhase::Failed, waits_for),
         _ if item.is_stop_requested() && !has_job => (JobPhase::Stopped, None),
-        _ => match (why_given_up(observed, item, obstacles.failure, now), waits_for) {
+        _ => match (
+            why_given_up(observed, item, obstacles.failure, now),
+            waits_for,
+        ) {
             (Some(cause), _) => (JobPhase::Failed, Some(cause)),
             (None, None) => (JobPhase::Running, obstacles.failure.map(refused)),
             (None, waits_for) => (
-                if has_begun { JobPhase::Active } else { JobPhase::Waiting },
+                if has_begun {
+                    JobPhase::Active
+                } else {
+                    JobPhase::Waiting
+                },
                 obstacles.failure.map(refused).or(waits_for),
             ),
         },
     };
     if phase.is_done() {
-        let own_end = item.outcome.filter(|it| !it.kind.may_run_again()).and_then(|it| it.time.clone());
+        let own_end = item
+            .outcome
+            .filter(|it| !it.kind.may_run_again())
+            .and_then(|it| it.time.clone());
         entry.end_time = own_end.or_else(|| Some(stored_time(now)));
     }
-    let (reason, message) = cause.map(|cause| (cause.reason, cause.message)).unwrap_or_default();
-    JobStatus { phase, reason, message, pod_statuses: attempts.into_statuses(phase), ..entry }
+    let (reason, message) = cause
+        .map(|cause| (cause.reason, cause.message))
+        .unwrap_or_default();
+    JobStatus {
+        phase,
+        reason,
+        message,
+        pod_statuses: attempts.into_statuses(phase),
+        ..entry
+    }
 }
 
 fn blank(item: &Item<'_>, run: &str) -> JobStatus {
@@ -105,10 +132,18 @@ fn blank(item: &Item<'_>, run: &str) -> JobStatus {
 /// Copies a Job's times and its count of failures.
 fn follow(entry: &mut JobStatus, job: &JobView, attempts: &Attempts, now: Timestamp) {
     let has_passed_its_gate = entry.reason == SCHEDULING_GATED
-        && attempts.last().is_some_and(|last| last.reason != SCHEDULING_GATED);
-    let admitted = if has_passed_its_gate { Some(stored_time(now)) } else { entry.start_time.take() };
+        && attempts
+            .last()
+            .is_some_and(|last| last.reason != SCHEDULING_GATED);
+    let admitted = if has_passed_its_gate {
+        Some(stored_time(now))
+    } else {
+        entry.start_time.take()
+    };
     entry.start_time = admitted.max(job.status.start_time.clone());
-    entry.creation_time.clone_from(&job.metadata.creation_timestamp);
+    entry
+        .creation_time
+        .clone_from(&job.metadata.creation_timestamp);
     entry.failed = attempts.failures(job);
 }
 
@@ -123,9 +158,14 @@ fn why_given_up(
         && item.next_run().is_none()
         && item.live_job().is_none_or(|job| !item.has_outcome(job))
     {
-        return Some(Cause::new("DeadlineExceeded", "the batch took longer than spec.activeDeadlineSeconds"));
+        return Some(Cause::new(
+            "DeadlineExceeded",
+            "the batch took longer than spec.activeDeadlineSeconds",
+        ));
     }
-    if let Some((_, why)) = waiting::start_deadline(observed, item).filter(|(deadline, _)| *deadline <= now) {
+    if let Some((_, why)) =
+        waiting::start_deadline(observed, item).filter(|(deadline, _)| *deadline <= now)
+    {
         return Some(Cause::new(START_TIMEOUT, why.message));
     }
     match observed.starts.of(item)? {

@@ -31,15 +31,24 @@ const JOB_MESSAGE_LIMIT: usize = 400;
 /// With the rest, the status stays under 512 KiB.
 const ENTRIES_LIMIT: usize = 500 * 1024;
 
-pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<RadixBatchStatus> {
+pub(crate) fn status(
+    observed: &Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Option<RadixBatchStatus> {
     // Any status would block a later restore from a corrected annotation.
     let record = observed.record().ok()?;
     let items = observed.items();
-    let by_child: HashMap<_, _> = failures.iter().map(|failure| (&*failure.name, failure)).collect();
+    let by_child: HashMap<_, _> = failures
+        .iter()
+        .map(|failure| (&*failure.name, failure))
+        .collect();
     let blocked = blocked(observed, failures);
     let entry = |item: &Item<'_>| {
-        let obstacles =
-            Obstacles { failure: by_child.get(&*item.child_name).copied(), blocked: blocked.as_ref() };
+        let obstacles = Obstacles {
+            failure: by_child.get(&*item.child_name).copied(),
+            blocked: blocked.as_ref(),
+        };
         entry::entry(observed, item, obstacles, now)
     };
     let mut entries: Vec<_> = items.iter().map(entry).collect();
@@ -57,25 +66,46 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
     };
     let blocked = blocked.as_ref().filter(|_| unfinished > 0);
     let obstacle = obstacle(observed, &items, failures, blocked).filter(|_| unfinished > 0);
-    let obstacle = items.iter().find_map(Item::refused_restart).map(Readiness::Stalled).or(obstacle);
+    let obstacle = items
+        .iter()
+        .find_map(Item::refused_restart)
+        .map(Readiness::Stalled)
+        .or(obstacle);
 
     let generation = observed.batch.metadata.generation;
-    let mut conditions = record.map(|record| record.conditions.clone()).unwrap_or_default();
+    let mut conditions = record
+        .map(|record| record.conditions.clone())
+        .unwrap_or_default();
     let mut editor = Editor::standard(&mut conditions, generation, now);
     let outcome = outcome(&counts, unfinished);
-    editor.set("Complete", matches!(outcome, Readiness::Done(_)), outcome.cause());
-    editor.set("Failed", unfinished == 0 && counts.failed > 0, outcome.cause());
+    editor.set(
+        "Complete",
+        matches!(outcome, Readiness::Done(_)),
+        outcome.cause(),
+    );
+    editor.set(
+        "Failed",
+        unfinished == 0 && counts.failed > 0,
+        outcome.cause(),
+    );
     editor.set("Finished", unfinished == 0, outcome.cause());
     editor.readiness(obstacle.as_ref().unwrap_or(&outcome));
 
-    let earlier = record.map(|record| record.condition.clone()).unwrap_or_default();
-    let since = |time: Option<_>, holds: bool| holds.then(|| time.unwrap_or_else(|| stored_time(now)));
+    let earlier = record
+        .map(|record| record.condition.clone())
+        .unwrap_or_default();
+    let since =
+        |time: Option<_>, holds: bool| holds.then(|| time.unwrap_or_else(|| stored_time(now)));
     let mut status = RadixBatchStatus {
         observed_generation: generation,
         condition: BatchCondition {
             type_: Some(phase),
-            reason: blocked.map(|cause| cause.reason.clone()).unwrap_or_default(),
-            message: blocked.map(|cause| shorten(&cause.message, JOB_MESSAGE_LIMIT)).unwrap_or_default(),
+            reason: blocked
+                .map(|cause| cause.reason.clone())
+                .unwrap_or_default(),
+            message: blocked
+                .map(|cause| shorten(&cause.message, JOB_MESSAGE_LIMIT))
+                .unwrap_or_default(),
             active_time: since(earlier.active_time, phase != BatchPhase::Waiting),
             completion_time: since(earlier.completion_time, phase == BatchPhase::Completed),
         },
@@ -91,12 +121,21 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
             .or_else(|| observed.template_hash.clone().filter(|_| unfinished > 0)),
         template_edited: observed.is_template_edited(),
         reconciled: None,
-        reconcile_status: if obstacle.is_some() { "Failed" } else { "Succeeded" }.into(),
+        reconcile_status: if obstacle.is_some() {
+            "Failed"
+        } else {
+            "Succeeded"
+        }
+        .into(),
         message: obstacle
             .map(|obstacle| shorten(&obstacle.cause().message, JOB_MESSAGE_LIMIT))
             .unwrap_or_default(),
     };
-    let unchanged = observed.batch.status.as_ref().filter(|stored| is_same_to_radix(stored, &status));
+    let unchanged = observed
+        .batch
+        .status
+        .as_ref()
+        .filter(|stored| is_same_to_radix(stored, &status));
     status.reconciled = unchanged.and_then(|stored| stored.reconciled.clone());
     Some(status)
 }
@@ -104,18 +143,43 @@ pub(crate) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
 /// Radix's CRD prunes the other fields. A new time for their sake would change every batch at each start,
 /// and Radix's scheduler calls its user's webhook for each change.
 fn is_same_to_radix(a: &RadixBatchStatus, b: &RadixBatchStatus) -> bool {
-    (a.observed_generation, &a.condition, &a.job_statuses, &a.reconcile_status, &a.message)
-        == (b.observed_generation, &b.condition, &b.job_statuses, &b.reconcile_status, &b.message)
+    (
+        a.observed_generation,
+        &a.condition,
+        &a.job_statuses,
+        &a.reconcile_status,
+        &a.message,
+    ) == (
+        b.observed_generation,
+        &b.condition,
+        &b.job_statuses,
+        &b.reconcile_status,
+        &b.message,
+    )
 }
 
 /// Shortens messages, and then drops old attempts, as far as the size requires.
 fn fit(entries: &mut [JobStatus]) {
-    for (message, pods) in [(JOB_MESSAGE_LIMIT, 10), (100, 10), (100, 3), (100, 1), (100, 0), (0, 0)] {
+    for (message, pods) in [
+        (JOB_MESSAGE_LIMIT, 10),
+        (100, 10),
+        (100, 3),
+        (100, 1),
+        (100, 0),
+        (0, 0),
+    ] {
         for entry in &mut *entries {
-            entry.pod_statuses.drain(..entry.pod_statuses.len().saturating_sub(pods));
-            let messages =
-                entry.pod_statuses.iter_mut().map(|pod| &mut pod.message).chain([&mut entry.message]);
-            messages.filter(|text| text.len() > message).for_each(|text| *text = shorten(text, message));
+            entry
+                .pod_statuses
+                .drain(..entry.pod_statuses.len().saturating_sub(pods));
+            let messages = entry
+                .pod_statuses
+                .iter_mut()
+                .map(|pod| &mut pod.message)
+                .chain([&mut entry.message]);
+            messages
+                .filter(|text| text.len() > message)
+                .for_each(|text| *text = shorten(text, message));
         }
         if json_size(&entries) <= ENTRIES_LIMIT {
             return;
@@ -135,13 +199,24 @@ fn counts(entries: &[JobStatus]) -> JobCounts {
     }
 }
 
-fn outcome(JobCounts { succeeded, failed, stopped, .. }: &JobCounts, unfinished: i32) -> Readiness {
+fn outcome(
+    JobCounts {
+        succeeded,
+        failed,
+        stopped,
+        ..
+    }: &JobCounts,
+    unfinished: i32,
+) -> Readiness {
     let ended = format!("{succeeded} succeeded, {failed} failed, {stopped} stopped");
     match (unfinished, failed, stopped) {
         (0, 0, 0) => Readiness::done("JobsDone", ended),
         (0, 0, _) => Readiness::Stalled(Cause::new("JobsStopped", ended)),
         (0, ..) => Readiness::Stalled(Cause::new("JobsFailed", ended)),
-        _ => Readiness::working("JobsUnfinished", format!("{ended}, {unfinished} unfinished")),
+        _ => Readiness::working(
+            "JobsUnfinished",
+            format!("{ended}, {unfinished} unfinished"),
+        ),
     }
 }
 
@@ -152,10 +227,18 @@ fn blocked(observed: &Observed, failures: &[Failure]) -> Option<Cause> {
     {
         return Some(cause.clone());
     }
-    let refused = failures.iter().find(|failure| failure.cause.reason == UNKNOWN_FIELD);
+    let refused = failures
+        .iter()
+        .find(|failure| failure.cause.reason == UNKNOWN_FIELD);
     // While a job's inputs are read, no Job is tried, and nothing new is known of the template.
-    let untried = || observed.recorded_unknown_field().filter(|_| observed.starts.is_reading());
-    refused.map(|failure| failure.cause.clone()).or_else(untried)
+    let untried = || {
+        observed
+            .recorded_unknown_field()
+            .filter(|_| observed.starts.is_reading())
+    };
+    refused
+        .map(|failure| failure.cause.clone())
+        .or_else(untried)
 }
 
 /// What keeps the controller from doing all that the spec asks.
@@ -167,14 +250,19 @@ fn obstacle(
 ) -> Option<Readiness> {
     if let Some(cause) = blocked.cloned() {
         // The deployment, or what it needs, may be on its way.
-        let may_pass =
-            cause.reason == INVALID_REFERENCE || (observed.source.is_ok() && cause.reason != UNKNOWN_FIELD);
-        return Some(if may_pass { Readiness::Working(cause) } else { Readiness::Stalled(cause) });
+        let may_pass = cause.reason == INVALID_REFERENCE
+            || (observed.source.is_ok() && cause.reason != UNKNOWN_FIELD);
+        return Some(if may_pass {
+            Readiness::Working(cause)
+        } else {
+            Readiness::Stalled(cause)
+        });
     }
     let wait = |item: &Item<'_>| match observed.starts.of(item)? {
-        Start::Held(Hold::Waiting(cause)) => {
-            Some(Cause::new(&cause.reason, format!("job {}: {}", item.spec.name, cause.message)))
-        }
+        Start::Held(Hold::Waiting(cause)) => Some(Cause::new(
+            &cause.reason,
+            format!("job {}: {}", item.spec.name, cause.message),
+        )),
         _ => None,
     };
     let of_failure = |failure: &Failure| {
@@ -187,6 +275,9 @@ fn obstacle(
         }
     };
     let stalled_first = |readiness: &Readiness| !matches!(readiness, Readiness::Stalled(_));
-    let refused = failures.iter().filter_map(of_failure).min_by_key(stalled_first);
+    let refused = failures
+        .iter()
+        .filter_map(of_failure)
+        .min_by_key(stalled_first);
     refused.or_else(|| items.iter().find_map(wait).map(Readiness::Working))
 }

@@ -12,13 +12,17 @@ fn in_state(phase: &str, state: Value) -> Value {
 }
 
 fn attempts(world: &World) -> Vec<(i32, PodPhase)> {
-    world.entry().pod_statuses.iter().map(|pod| (pod.pod_index, pod.phase)).collect()
+    world
+        .entry()
+        .pod_statuses
+        .iter()
+        .map(|pod| (pod.pod_index, pod.phase))
+        .collect()
 }
 
 #[test]
 fn a_pod_is_described_by_the_jobs_first_container_or_else_by_itself() {
-    let exit =
-        |code: i32, reason: &str| json!({"terminated": {"exitCode": code, "reason": reason, "message": "m"}});
+    let exit = |code: i32, reason: &str| json!({"terminated": {"exitCode": code, "reason": reason, "message": "m"}});
     let mut timed_out = in_state("Failed", json!({"running": {}}));
     (timed_out["reason"], timed_out["message"]) = (json!("DeadlineExceeded"), json!("too long"));
     let unscheduled = json!({"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no node"}]});
@@ -26,17 +30,40 @@ fn a_pod_is_described_by_the_jobs_first_container_or_else_by_itself() {
     setup_failed["initContainerStatuses"] = json!([{"name": "i", "state": exit(2, "Error")}]);
     let cases = [
         (
-            in_state("Pending", json!({"waiting": {"reason": "ImagePullBackOff", "message": "m"}})),
+            in_state(
+                "Pending",
+                json!({"waiting": {"reason": "ImagePullBackOff", "message": "m"}}),
+            ),
             Pending,
             "ImagePullBackOff",
             "m",
         ),
-        (in_state("Running", exit(0, "completed")), Succeeded, "completed", "m"),
-        (in_state("Failed", exit(0, "OOMKilled")), Failed, "OOMKilled", "Out of memory.\nm"),
-        (in_state("Succeeded", json!({"running": {}})), Succeeded, "", ""),
+        (
+            in_state("Running", exit(0, "completed")),
+            Succeeded,
+            "completed",
+            "m",
+        ),
+        (
+            in_state("Failed", exit(0, "OOMKilled")),
+            Failed,
+            "OOMKilled",
+            "Out of memory.\nm",
+        ),
+        (
+            in_state("Succeeded", json!({"running": {}})),
+            Succeeded,
+            "",
+            "",
+        ),
         (timed_out, Failed, "DeadlineExceeded", "too long"),
         (unscheduled, Pending, "Unschedulable", "no node"),
-        (setup_failed, Failed, "Error", "container \"i\" exited with code 2 (Error): m"),
+        (
+            setup_failed,
+            Failed,
+            "Error",
+            "container \"i\" exited with code 2 (Error): m",
+        ),
     ];
     for (pod, phase, reason, message) in cases {
         let seen = active().with_pod(0, pod).entry().pod_statuses.remove(0);
@@ -63,26 +90,62 @@ fn attempts_are_numbered_by_creation_and_outlive_their_pods() {
         (vec![(0, Failed), (1, Failed)], "PodNotFound")
     );
 
-    let many = (3..15).fold(world, |world, second| world.with_pod(second, failed())).recorded();
-    assert_eq!(attempts(&many), (4..14).map(|index| (index, Failed)).collect::<Vec<_>>());
+    let many = (3..15)
+        .fold(world, |world, second| world.with_pod(second, failed()))
+        .recorded();
+    assert_eq!(
+        attempts(&many),
+        (4..14).map(|index| (index, Failed)).collect::<Vec<_>>()
+    );
 }
 
 #[test]
 fn a_stop_stops_the_open_attempts_for_good_and_invents_none() {
-    let running = active().with_pod(0, in_state("Running", json!({"running": {}}))).recorded();
-    let stopped = running.set("jobs/0/stop", json!(true)).without_jobs().recorded();
-    assert_eq!(attempts(&stopped.with_pod(0, json!({"phase": "Failed"}))), [(0, Stopped)]);
-    assert_eq!(attempts(&active().recorded().set("jobs/0/stop", json!(true)).without_jobs()), []);
+    let running = active()
+        .with_pod(0, in_state("Running", json!({"running": {}})))
+        .recorded();
+    let stopped = running
+        .set("jobs/0/stop", json!(true))
+        .without_jobs()
+        .recorded();
+    assert_eq!(
+        attempts(&stopped.with_pod(0, json!({"phase": "Failed"}))),
+        [(0, Stopped)]
+    );
+    assert_eq!(
+        attempts(
+            &active()
+                .recorded()
+                .set("jobs/0/stop", json!(true))
+                .without_jobs()
+        ),
+        []
+    );
 }
 
 #[test]
 fn a_pods_end_counts_whether_it_is_seen_before_its_jobs_or_after() {
     let succeeded = in_state("Succeeded", json!({"terminated": {"reason": "Completed"}}));
-    assert_eq!(active().with_pod(0, succeeded.clone()).set("jobs/0/stop", json!(true)).writes(), NO_WRITES);
-    let done = active().with_pod(0, json!({"phase": "Running"})).with_job("x", ended("Complete")).recorded();
-    assert_eq!((done.phases(), &*done.entry().reason), (vec![JobPhase::Active], "Finishing"));
+    assert_eq!(
+        active()
+            .with_pod(0, succeeded.clone())
+            .set("jobs/0/stop", json!(true))
+            .writes(),
+        NO_WRITES
+    );
+    let done = active()
+        .with_pod(0, json!({"phase": "Running"}))
+        .with_job("x", ended("Complete"))
+        .recorded();
+    assert_eq!(
+        (done.phases(), &*done.entry().reason),
+        (vec![JobPhase::Active], "Finishing")
+    );
     let done = done.with_pod(0, succeeded);
-    assert_eq!((done.phases(), attempts(&done)), (vec![JobPhase::Succeeded], vec![(0, Succeeded)]));
+    assert_eq!(
+        (done.phases(), attempts(&done)),
+        (vec![JobPhase::Succeeded], vec![(0, Succeeded)])
+    );
 }
 
 #[test]
@@ -94,13 +157,26 @@ fn the_largest_status_is_under_512_kib_and_keeps_the_latest_attempts() {
     world.batch["status"] = json!({"jobStatuses": names.iter().map(entry).collect::<Value>()});
     let world = world.recorded();
     assert!(world.batch["status"].to_string().len() < 512 << 10);
-    assert_eq!((attempts(&world), json!(world.status())), (vec![(9, Failed)], world.batch["status"].clone()));
+    assert_eq!(
+        (attempts(&world), json!(world.status())),
+        (vec![(9, Failed)], world.batch["status"].clone())
+    );
 }
 
 #[test]
 fn a_termination_message_is_kept_as_it_is() {
-    for (reason, written, shown) in [("Error", "why\n", "why\n"), ("OOMKilled", "", "Out of memory.")] {
+    for (reason, written, shown) in [
+        ("Error", "why\n", "why\n"),
+        ("OOMKilled", "", "Out of memory."),
+    ] {
         let exit = json!({"terminated": {"exitCode": 1, "reason": reason, "message": written}});
-        assert_eq!(active().with_pod(0, in_state("Failed", exit)).entry().pod_statuses[0].message, shown);
+        assert_eq!(
+            active()
+                .with_pod(0, in_state("Failed", exit))
+                .entry()
+                .pod_statuses[0]
+                .message,
+            shown
+        );
     }
 }

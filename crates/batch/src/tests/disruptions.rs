@@ -35,7 +35,10 @@ impl World {
     fn with_held_pod(self, second: i64, status: Value) -> Self {
         self.with_pod(second, status)
             .pod_has("finalizers", json!([POD_FINALIZER]))
-            .pod_has("annotations", json!({BATCH_UID_ANNOTATION: "u", RUN_ANNOTATION: ""}))
+            .pod_has(
+                "annotations",
+                json!({BATCH_UID_ANNOTATION: "u", RUN_ANNOTATION: ""}),
+            )
     }
 
     fn deleted_at(self, second: i64) -> Self {
@@ -43,7 +46,10 @@ impl World {
     }
 
     fn without_pods(self) -> Self {
-        Self { pods: Vec::new(), ..self }
+        Self {
+            pods: Vec::new(),
+            ..self
+        }
     }
 
     fn verdict(&self) -> (JobPhase, String) {
@@ -52,8 +58,15 @@ impl World {
 }
 
 fn evicted(world: World, code: i32) -> World {
-    let end = if code == 0 { ended("Complete") } else { out_of_attempts(1) };
-    world.with_held_pod(0, announced(exited(code), EVICTED)).deleted_at(11).with_job("x", end)
+    let end = if code == 0 {
+        ended("Complete")
+    } else {
+        out_of_attempts(1)
+    };
+    world
+        .with_held_pod(0, announced(exited(code), EVICTED))
+        .deleted_at(11)
+        .with_job("x", end)
 }
 
 #[test]
@@ -61,7 +74,11 @@ fn every_kind_of_disruption_fails_the_job_by_name_whatever_the_exit_code() {
     let cases = [
         (Some(EVICTED), true, EVICTED),
         (Some("PreemptionByScheduler"), true, "PreemptionByScheduler"),
-        (Some("DeletionByTaintManager"), true, "DeletionByTaintManager"),
+        (
+            Some("DeletionByTaintManager"),
+            true,
+            "DeletionByTaintManager",
+        ),
         (Some("DeletionByPodGC"), true, "DeletionByPodGC"),
         (Some("TerminationByKubelet"), false, "TerminationByKubelet"),
         (Some("SomethingNew"), true, "Disrupted"),
@@ -69,9 +86,14 @@ fn every_kind_of_disruption_fails_the_job_by_name_whatever_the_exit_code() {
     ];
     for (condition, is_deleted, reason) in cases {
         for (code, end) in [(0, ended("Complete")), (143, out_of_attempts(1))] {
-            let status = condition.map_or(exited(code), |condition| announced(exited(code), condition));
+            let status =
+                condition.map_or(exited(code), |condition| announced(exited(code), condition));
             let world = one_job().with_held_pod(0, status).with_job("x", end);
-            let world = if is_deleted { world.deleted_at(11) } else { world };
+            let world = if is_deleted {
+                world.deleted_at(11)
+            } else {
+                world
+            };
             assert_eq!(world.verdict(), (JobPhase::Failed, reason.into()));
             let attempt = world.entry().pod_statuses.remove(0);
             assert_eq!(
@@ -84,7 +106,9 @@ fn every_kind_of_disruption_fails_the_job_by_name_whatever_the_exit_code() {
 
 #[test]
 fn a_pod_that_provably_ended_before_its_deletion_has_succeeded() {
-    let done = one_job().with_held_pod(0, exited(0)).with_job("x", ended("Complete"));
+    let done = one_job()
+        .with_held_pod(0, exited(0))
+        .with_job("x", ended("Complete"));
     let mut seen = done.clone().deleted_at(11);
     let mut reported = seen.clone().pod_has("generation", json!(2));
     seen.clean_ends.insert("p99".into());
@@ -95,7 +119,9 @@ fn a_pod_that_provably_ended_before_its_deletion_has_succeeded() {
     for world in [seen, reported, done.clone().deleted_at(71), never_deleted] {
         assert_eq!(world.phases(), [JobPhase::Succeeded]);
     }
-    let with_long_grace = done.deleted_at(600).pod_has("deletionGracePeriodSeconds", json!(595));
+    let with_long_grace = done
+        .deleted_at(600)
+        .pod_has("deletionGracePeriodSeconds", json!(595));
     assert_eq!(with_long_grace.phases(), [JobPhase::Failed]);
 }
 
@@ -104,16 +130,28 @@ fn the_pod_of_a_lost_node_was_disrupted_though_its_status_is_older_than_its_dele
     for reason in ["DeletionByPodGC", "DeletionByTaintManager"] {
         let mut status = announced(running(), reason);
         (status["phase"], status["observedGeneration"]) = (json!("Failed"), json!(1));
-        let world = one_job().with_held_pod(0, status).deleted_at(11).pod_has("generation", json!(2));
-        assert_eq!(world.with_job("x", out_of_attempts(1)).verdict(), (JobPhase::Failed, reason.into()));
+        let world = one_job()
+            .with_held_pod(0, status)
+            .deleted_at(11)
+            .pod_has("generation", json!(2));
+        assert_eq!(
+            world.with_job("x", out_of_attempts(1)).verdict(),
+            (JobPhase::Failed, reason.into())
+        );
     }
 }
 
 #[test]
 fn a_running_pod_that_is_deleted_loses_the_finalizer_once_that_is_recorded() {
-    let running = one_job().with_job("x", json!({})).with_held_pod(0, running()).recorded();
+    let running = one_job()
+        .with_job("x", json!({}))
+        .with_held_pod(0, running())
+        .recorded();
     for grace in [0, 30] {
-        let deleted = running.clone().deleted_at(41).pod_has("deletionGracePeriodSeconds", json!(grace));
+        let deleted = running
+            .clone()
+            .deleted_at(41)
+            .pod_has("deletionGracePeriodSeconds", json!(grace));
         assert!(deleted.finalizer_writes().is_empty());
         assert_eq!(deleted.recorded().finalizer_writes(), [json!([])]);
     }
@@ -121,23 +159,37 @@ fn a_running_pod_that_is_deleted_loses_the_finalizer_once_that_is_recorded() {
 
 #[test]
 fn a_disruption_that_was_recorded_is_not_forgotten() {
-    let ending = one_job().with_job("x", json!({})).with_held_pod(0, running()).deleted_at(39).recorded();
+    let ending = one_job()
+        .with_job("x", json!({}))
+        .with_held_pod(0, running())
+        .deleted_at(39)
+        .recorded();
     assert_eq!(ending.verdict(), (JobPhase::Active, "PodDeleted".into()));
     let complete = ending.with_job("x", ended("Complete"));
-    for world in [complete.clone().without_pods(), complete.with_held_pod(0, exited(0)).deleted_at(999)] {
+    for world in [
+        complete.clone().without_pods(),
+        complete.with_held_pod(0, exited(0)).deleted_at(999),
+    ] {
         assert_eq!(world.verdict(), (JobPhase::Failed, "PodDeleted".into()));
     }
 }
 
 #[test]
 fn a_complete_job_whose_pod_was_never_seen_to_end_neither_succeeds_nor_runs_again() {
-    let world =
-        one_job().set("jobs/0/safeToRestart", json!(true)).with_job("x", ended("Complete")).without_pods();
+    let world = one_job()
+        .set("jobs/0/safeToRestart", json!(true))
+        .with_job("x", ended("Complete"))
+        .without_pods();
     assert_eq!(world.verdict(), (JobPhase::Failed, "ResultUnknown".into()));
 
     let mut cache_lags = world.clone();
-    cache_lags.inputs.push((Kind::Pod, json!({"metadata": {"name": "unseen"}})));
-    assert_eq!(cache_lags.verdict(), (JobPhase::Waiting, "Finishing".into()));
+    cache_lags
+        .inputs
+        .push((Kind::Pod, json!({"metadata": {"name": "unseen"}})));
+    assert_eq!(
+        cache_lags.verdict(),
+        (JobPhase::Waiting, "Finishing".into())
+    );
 
     let mut runs_elsewhere = world;
     runs_elsewhere.jobs[0]["spec"]["managedBy"] = json!("kueue.x-k8s.io/multikueue");
@@ -157,7 +209,10 @@ fn each_step_of_a_rerun_is_stored_before_the_next_and_the_slot_is_kept() {
             assert_eq!(recorded.writes(), ["delete Job b-x"]);
             assert_eq!(recorded.finalizer_writes(), [json!([])]);
             let deleted = recorded.without_jobs().without_pods();
-            assert_eq!((deleted.writes(), deleted.entry().failed), (vec!["create Job b-x".into()], 0));
+            assert_eq!(
+                (deleted.writes(), deleted.entry().failed),
+                (vec!["create Job b-x".into()], 0)
+            );
         }
     }
 }
@@ -169,7 +224,10 @@ fn a_stop_or_a_deadline_wins_over_a_rerun() {
     assert_eq!(stopped.writes(), ["delete Job b-x"]);
     assert_eq!(stopped.without_jobs().phases(), [JobPhase::Stopped]);
     let late = world.set("activeDeadlineSeconds", json!(20)).at(20);
-    assert_eq!(late.verdict(), (JobPhase::Failed, "DeadlineExceeded".into()));
+    assert_eq!(
+        late.verdict(),
+        (JobPhase::Failed, "DeadlineExceeded".into())
+    );
 }
 
 #[test]
@@ -181,33 +239,49 @@ fn a_disruption_that_the_job_has_counted_is_given_back() {
         .with_held_pod(20, exited(1))
         .with_job("x", out_of_attempts(2))
         .recorded();
-    assert_eq!((world.writes(), world.entry().failed), (vec!["delete Job b-x".into()], 1));
+    assert_eq!(
+        (world.writes(), world.entry().failed),
+        (vec!["delete Job b-x".into()], 1)
+    );
     let deleted = world.without_jobs().without_pods();
     let next = deleted.first_job();
     assert_eq!(next["spec"]["backoffLimit"], 0);
 
-    let mut last = deleted.with_job("x", out_of_attempts(1)).with_held_pod(40, exited(1));
+    let mut last = deleted
+        .with_job("x", out_of_attempts(1))
+        .with_held_pod(40, exited(1));
     last.jobs[0]["metadata"]["creationTimestamp"] = json!(time(40));
     last.jobs[0]["metadata"]["annotations"] = next["metadata"]["annotations"].clone();
-    assert_eq!(last.jobs[0]["metadata"]["annotations"][EARLIER_FAILURES_ANNOTATION], "1");
-    assert_eq!((last.verdict(), last.entry().failed), ((JobPhase::Failed, "BackoffLimitExceeded".into()), 2));
+    assert_eq!(
+        last.jobs[0]["metadata"]["annotations"][EARLIER_FAILURES_ANNOTATION],
+        "1"
+    );
+    assert_eq!(
+        (last.verdict(), last.entry().failed),
+        ((JobPhase::Failed, "BackoffLimitExceeded".into()), 2)
+    );
 }
 
 #[test]
 fn a_pod_that_exceeds_its_own_storage_limit_is_not_run_again() {
     let mut status = exited(137);
     status["reason"] = json!("Evicted");
-    let world = one_job().set("jobs/0/safeToRestart", json!(true)).with_held_pod(0, status);
-    assert_eq!(world.with_job("x", out_of_attempts(1)).verdict(), (JobPhase::Failed, "Evicted".into()));
+    let world = one_job()
+        .set("jobs/0/safeToRestart", json!(true))
+        .with_held_pod(0, status);
+    assert_eq!(
+        world.with_job("x", out_of_attempts(1)).verdict(),
+        (JobPhase::Failed, "Evicted".into())
+    );
 }
 
 #[test]
 fn the_rule_for_disruptions_comes_first_if_the_job_may_run_again_and_there_is_room() {
     let rule = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [143]}});
     let actions = |is_safe: bool, rules: usize| {
-        let job =
-            json!({"name": "x", "safeToRestart": is_safe, "failurePolicy": {"rules": vec![&rule; rules]}});
-        let rules = World::inline(json!([job])).first_job()["spec"]["podFailurePolicy"]["rules"].take();
+        let job = json!({"name": "x", "safeToRestart": is_safe, "failurePolicy": {"rules": vec![&rule; rules]}});
+        let rules =
+            World::inline(json!([job])).first_job()["spec"]["podFailurePolicy"]["rules"].take();
         (rules[0]["action"].clone(), rules.as_array().unwrap().len())
     };
     assert_eq!(actions(true, 1), (json!("Ignore"), 2));
@@ -218,7 +292,10 @@ fn the_rule_for_disruptions_comes_first_if_the_job_may_run_again_and_there_is_ro
 #[test]
 fn a_pod_is_kept_from_its_start_until_the_result_is_stored() {
     let active = one_job().with_job("x", json!({"active": 1}));
-    assert_eq!(active.clone().with_pod(0, running()).finalizer_writes(), [json!([POD_FINALIZER])]);
+    assert_eq!(
+        active.clone().with_pod(0, running()).finalizer_writes(),
+        [json!([POD_FINALIZER])]
+    );
     let ended_first = active.with_held_pod(0, exited(0)).recorded();
     let complete = ended_first.clone().with_job("x", ended("Complete"));
     assert!(ended_first.finalizer_writes().is_empty() && complete.finalizer_writes().is_empty());
@@ -227,8 +304,15 @@ fn a_pod_is_kept_from_its_start_until_the_result_is_stored() {
 
 #[test]
 fn a_pod_that_no_job_needs_is_let_go() {
-    let held = one_job().with_job("x", json!({"active": 1})).with_held_pod(0, running()).recorded();
-    let stopped = held.clone().set("jobs/0/stop", json!(true)).without_jobs().deleted_at(30);
+    let held = one_job()
+        .with_job("x", json!({"active": 1}))
+        .with_held_pod(0, running())
+        .recorded();
+    let stopped = held
+        .clone()
+        .set("jobs/0/stop", json!(true))
+        .without_jobs()
+        .deleted_at(30);
     let removed = held.clone().set("jobs/0/name", json!("y"));
     let mut copied = held;
     copied.pods[0]["metadata"]["ownerReferences"][0]["name"] = json!("debug");
@@ -240,11 +324,20 @@ fn a_pod_that_no_job_needs_is_let_go() {
 #[test]
 fn the_pod_of_a_deleted_job_gives_the_result_of_its_own_run_only() {
     for (code, phase) in [(0, JobPhase::Succeeded), (1, JobPhase::Failed)] {
-        let world = one_job().recorded().with_held_pod(0, exited(code)).deleted_at(100);
-        assert_eq!((world.verdict(), world.writes()), ((phase, "JobDeleted".into()), vec![]));
+        let world = one_job()
+            .recorded()
+            .with_held_pod(0, exited(code))
+            .deleted_at(100);
+        assert_eq!(
+            (world.verdict(), world.writes()),
+            ((phase, "JobDeleted".into()), vec![])
+        );
         for (batch, run) in [("an earlier batch", ""), ("u", "another run")] {
             let names = json!({BATCH_UID_ANNOTATION: batch, RUN_ANNOTATION: run});
-            assert_eq!(world.clone().pod_has("annotations", names).writes(), ["create Job b-x"]);
+            assert_eq!(
+                world.clone().pod_has("annotations", names).writes(),
+                ["create Job b-x"]
+            );
         }
     }
 }
@@ -252,52 +345,96 @@ fn the_pod_of_a_deleted_job_gives_the_result_of_its_own_run_only() {
 #[test]
 fn a_failure_that_a_rule_ignores_does_not_count_after_a_disruption() {
     for (operator, code) in [("In", 42), ("NotIn", 1)] {
-        let rule = json!({"action": "Ignore", "onExitCodes": {"operator": operator, "values": [code]}});
-        let world =
-            World::inline(json!([{"name": "x", "safeToRestart": true, "failurePolicy": {"rules": [rule]}}]))
-                .with_held_pod(0, exited(42))
-                .with_held_pod(20, exited(143))
-                .deleted_at(21)
-                .with_job("x", out_of_attempts(1));
-        assert_eq!((world.verdict(), world.entry().failed), ((JobPhase::Active, "PodDeleted".into()), 0));
+        let rule =
+            json!({"action": "Ignore", "onExitCodes": {"operator": operator, "values": [code]}});
+        let world = World::inline(
+            json!([{"name": "x", "safeToRestart": true, "failurePolicy": {"rules": [rule]}}]),
+        )
+        .with_held_pod(0, exited(42))
+        .with_held_pod(20, exited(143))
+        .deleted_at(21)
+        .with_job("x", out_of_attempts(1));
+        assert_eq!(
+            (world.verdict(), world.entry().failed),
+            ((JobPhase::Active, "PodDeleted".into()), 0)
+        );
     }
 }
 
 #[test]
 fn a_dropped_attempt_counts_only_if_it_was_counted_before() {
-    let mut world = one_job().set("jobs/0/backoffLimit", json!(1)).with_held_pod(0, exited(1));
+    let mut world = one_job()
+        .set("jobs/0/backoffLimit", json!(1))
+        .with_held_pod(0, exited(1));
     for second in 1..14 {
         world = world.with_held_pod(second, announced(exited(143), EVICTED));
         world = world.with_job("x", json!({"failed": 1})).recorded();
     }
-    assert_eq!((world.entry().pod_statuses[0].pod_index, world.entry().failed), (4, 1));
-    let world = world.with_held_pod(20, exited(143)).deleted_at(21).with_job("x", out_of_attempts(2));
-    assert_eq!((world.verdict(), world.entry().failed), ((JobPhase::Active, "PodDeleted".into()), 1));
+    assert_eq!(
+        (
+            world.entry().pod_statuses[0].pod_index,
+            world.entry().failed
+        ),
+        (4, 1)
+    );
+    let world = world
+        .with_held_pod(20, exited(143))
+        .deleted_at(21)
+        .with_job("x", out_of_attempts(2));
+    assert_eq!(
+        (world.verdict(), world.entry().failed),
+        ((JobPhase::Active, "PodDeleted".into()), 1)
+    );
 }
 
 #[test]
 fn only_a_job_that_allows_no_rerun_is_advised_to_allow_one() {
-    assert!(evicted(one_job(), 0).entry().message.contains("give restart a new value"));
-    let spent = one_job().set("jobs/0/safeToRestart", json!(true)).with_held_pod(0, exited(1));
-    let entry = spent.with_held_pod(20, exited(143)).deleted_at(21).with_job("x", out_of_attempts(2)).entry();
-    assert!(entry.phase == JobPhase::Failed && !entry.message.contains("safeToRestart"), "{entry:?}");
+    assert!(
+        evicted(one_job(), 0)
+            .entry()
+            .message
+            .contains("give restart a new value")
+    );
+    let spent = one_job()
+        .set("jobs/0/safeToRestart", json!(true))
+        .with_held_pod(0, exited(1));
+    let entry = spent
+        .with_held_pod(20, exited(143))
+        .deleted_at(21)
+        .with_job("x", out_of_attempts(2))
+        .entry();
+    assert!(
+        entry.phase == JobPhase::Failed && !entry.message.contains("safeToRestart"),
+        "{entry:?}"
+    );
 }
 
 #[test]
 fn a_replacement_tolerates_unknown_fields_until_the_template_is_edited() {
     let first_is = |world: &World, validation| {
         let write: Write = world.plan().writes().next().unwrap().clone();
-        write.to_string() == "create Job b-x" && write.clone().validating_fields(validation) == write
+        write.to_string() == "create Job b-x"
+            && write.clone().validating_fields(validation) == write
     };
     let new = one_job().set("jobs/0/safeToRestart", json!(true));
     assert!(first_is(&new.clone().recorded(), FieldValidation::Strict));
     let lost = evicted(new, 0).recorded().without_jobs().without_pods();
     assert!(first_is(&lost, FieldValidation::Warn));
-    assert!(first_is(&lost.clone().set("jobs/0/restart", json!("1")).recorded(), FieldValidation::Strict));
+    assert!(first_is(
+        &lost.clone().set("jobs/0/restart", json!("1")).recorded(),
+        FieldValidation::Strict
+    ));
 
-    let edited = lost.clone().set("template/spec/containers/0/comand", json!([]));
-    let reverted = edited.clone().recorded().set("template", lost.batch["spec"]["template"].clone());
-    assert!(first_is(&edited, FieldValidation::Strict) && first_is(&reverted, FieldValidation::Strict));
+    let edited = lost
+        .clone()
+        .set("template/spec/containers/0/comand", json!([]));
+    let reverted = edited
+        .clone()
+        .recorded()
+        .set("template", lost.batch["spec"]["template"].clone());
+    assert!(
+        first_is(&edited, FieldValidation::Strict) && first_is(&reverted, FieldValidation::Strict)
+    );
 
     let mut stalled = lost.set("jobs", json!([{"name": "v"}, {"name": "w"}, {"name": "x"}]));
     stalled.batch["status"]["condition"]["reason"] = json!("UnknownField");
@@ -307,14 +444,23 @@ fn a_replacement_tolerates_unknown_fields_until_the_template_is_edited() {
 #[test]
 fn a_pod_that_its_node_rejects_is_disrupted_unless_the_pod_is_at_fault() {
     let rejected = |reason: &str| {
-        let status = json!({"phase": "Failed", "reason": reason, "message": "Pod was rejected: no"});
-        let world = one_job().set("jobs/0/safeToRestart", json!(true)).with_held_pod(0, status);
+        let status =
+            json!({"phase": "Failed", "reason": reason, "message": "Pod was rejected: no"});
+        let world = one_job()
+            .set("jobs/0/safeToRestart", json!(true))
+            .with_held_pod(0, status);
         world.with_job("x", out_of_attempts(1))
     };
     for reason in ["Evicted", "NodeShutdown", "OutOfcpu"] {
-        assert_eq!(rejected(reason).verdict(), (JobPhase::Active, "RejectedByKubelet".into()));
+        assert_eq!(
+            rejected(reason).verdict(),
+            (JobPhase::Active, "RejectedByKubelet".into())
+        );
         assert_eq!(rejected(reason).recorded().at(29).writes(), NO_WRITES);
-        assert_eq!(rejected(reason).recorded().at(30).writes(), ["delete Job b-x"]);
+        assert_eq!(
+            rejected(reason).recorded().at(30).writes(),
+            ["delete Job b-x"]
+        );
     }
     assert_eq!(rejected("SysctlForbidden").phases(), [JobPhase::Failed]);
 }
@@ -323,15 +469,36 @@ fn a_pod_that_its_node_rejects_is_disrupted_unless_the_pod_is_at_fault() {
 fn a_disrupted_job_waits_for_its_missing_deployment_and_can_be_stopped() {
     let with = |component| World::referring(json!([{"name": "x"}]), component);
     let held = evicted(with(None), 0).recorded();
-    assert_eq!(held.verdict(), (JobPhase::Active, "InvalidDeploymentReference".into()));
+    assert_eq!(
+        held.verdict(),
+        (JobPhase::Active, "InvalidDeploymentReference".into())
+    );
     assert_eq!(held.writes(), NO_WRITES);
-    assert_eq!(held.clone().set("jobs/0/stop", json!(true)).writes(), ["delete Job b-x"]);
+    assert_eq!(
+        held.clone().set("jobs/0/stop", json!(true)).writes(),
+        ["delete Job b-x"]
+    );
     for (is_safe, phase) in [(true, JobPhase::Active), (false, JobPhase::Failed)] {
-        let deployment = with(Some(json!({"name": "compute", "safeToRestart": is_safe}))).deployment;
-        assert_eq!(World { deployment, ..held.clone().without_pods() }.verdict(), (phase, EVICTED.into()));
+        let deployment =
+            with(Some(json!({"name": "compute", "safeToRestart": is_safe}))).deployment;
+        assert_eq!(
+            World {
+                deployment,
+                ..held.clone().without_pods()
+            }
+            .verdict(),
+            (phase, EVICTED.into())
+        );
     }
-    let job_deleted = with(None).recorded().with_held_pod(0, exited(1)).deleted_at(100).recorded();
-    assert_eq!((job_deleted.entry().reason, job_deleted.finalizer_writes()), (held.entry().reason, vec![]));
+    let job_deleted = with(None)
+        .recorded()
+        .with_held_pod(0, exited(1))
+        .deleted_at(100)
+        .recorded();
+    assert_eq!(
+        (job_deleted.entry().reason, job_deleted.finalizer_writes()),
+        (held.entry().reason, vec![])
+    );
 }
 
 #[test]
@@ -343,17 +510,28 @@ fn a_pod_is_abandoned_only_if_its_batch_is_terminating_or_gone() {
         Owner::of(&observed.labelled_pods[0], &observed.batch)
     };
     assert_eq!(owner("labels", json!({"radix-app": "app"})), Owner::Present);
-    assert_eq!(owner("deletionTimestamp", json!(time(1))), Owner::Terminating);
+    assert_eq!(
+        owner("deletionTimestamp", json!(time(1))),
+        Owner::Terminating
+    );
     assert_eq!(owner("uid", json!("another")), Owner::Missing);
 
-    let taken_over = one_job().with_job("x", json!({"active": 1})).with_pod(0, running());
-    assert_eq!(taken_over.first_job()["metadata"]["annotations"][BATCH_UID_ANNOTATION], "u");
+    let taken_over = one_job()
+        .with_job("x", json!({"active": 1}))
+        .with_pod(0, running());
+    assert_eq!(
+        taken_over.first_job()["metadata"]["annotations"][BATCH_UID_ANNOTATION],
+        "u"
+    );
 }
 
 #[test]
 fn a_drain_does_not_change_an_attempt_that_is_stored_as_ended() {
     for (code, reason) in [(1, "Error"), (0, "Completed")] {
-        let stored = one_job().with_held_pod(0, exited(code)).with_job("x", json!({})).recorded();
+        let stored = one_job()
+            .with_held_pod(0, exited(code))
+            .with_job("x", json!({}))
+            .recorded();
         let announced = stored.with_held_pod(0, announced(exited(code), EVICTED));
         for world in [announced.clone(), announced.deleted_at(11)] {
             assert_eq!(world.entry().pod_statuses[0].reason, reason);
@@ -365,21 +543,34 @@ fn a_drain_does_not_change_an_attempt_that_is_stored_as_ended() {
 fn a_stored_exit_does_not_hide_a_disruption_of_a_pod_that_still_ran() {
     let stored = |mut status: Value| {
         status["phase"] = json!("Running");
-        one_job().with_held_pod(0, status).with_job("x", json!({})).recorded()
+        one_job()
+            .with_held_pod(0, status)
+            .with_job("x", json!({}))
+            .recorded()
     };
-    let killed = stored(exited(137)).with_held_pod(0, announced(exited(137), "TerminationByKubelet"));
-    assert_eq!(killed.entry().pod_statuses[0].reason, "TerminationByKubelet");
+    let killed =
+        stored(exited(137)).with_held_pod(0, announced(exited(137), "TerminationByKubelet"));
+    assert_eq!(
+        killed.entry().pod_statuses[0].reason,
+        "TerminationByKubelet"
+    );
 
     let mut both = announced(exited(0), EVICTED);
-    let side = json!({"name": "side", "state": {"terminated": {"exitCode": 0, "finishedAt": time(20)}}});
+    let side =
+        json!({"name": "side", "state": {"terminated": {"exitCode": 0, "finishedAt": time(20)}}});
     both["containerStatuses"].as_array_mut().unwrap().push(side);
-    let cut_short = stored(exited(0)).with_held_pod(0, both).deleted_at(20).with_job("x", ended("Complete"));
+    let cut_short = stored(exited(0))
+        .with_held_pod(0, both)
+        .deleted_at(20)
+        .with_job("x", ended("Complete"));
     assert_eq!(cut_short.verdict(), (JobPhase::Failed, EVICTED.into()));
 }
 
 #[test]
 fn a_pod_that_seems_older_than_its_job_gives_the_result() {
-    let mut world = one_job().with_held_pod(0, exited(0)).with_job("x", ended("Complete"));
+    let mut world = one_job()
+        .with_held_pod(0, exited(0))
+        .with_job("x", ended("Complete"));
     world.jobs[0]["metadata"]["creationTimestamp"] = json!(time(1));
     assert_eq!(world.phases(), [JobPhase::Succeeded]);
 }

@@ -49,28 +49,49 @@ struct World {
 
 impl World {
     fn inline(jobs: Value) -> Self {
-        let template = json!({"spec": {"containers": [{"name": "c", "image": "app:1"}, {"name": "side"}]}});
+        let template =
+            json!({"spec": {"containers": [{"name": "c", "image": "app:1"}, {"name": "side"}]}});
         let batch = json!({"metadata": {"name": "b", "uid": "u", "creationTimestamp": time(0)}, "spec": {"template": template, "jobs": jobs}});
-        Self { batch, ..Self::default() }
+        Self {
+            batch,
+            ..Self::default()
+        }
     }
 
     fn referring(jobs: Value, component: Option<Value>) -> Self {
         let mut world = Self::inline(json!([]));
-        world.batch["spec"] = json!({"radixDeploymentJobRef": {"name": "d", "job": "Compute"}, "jobs": jobs});
+        world.batch["spec"] =
+            json!({"radixDeploymentJobRef": {"name": "d", "job": "Compute"}, "jobs": jobs});
         let deployment = |component| json!({"metadata": {"name": "d"}, "spec": {"appname": "app", "environment": "dev", "jobs": [component]}});
-        Self { deployment: component.map(deployment), ..world }
+        Self {
+            deployment: component.map(deployment),
+            ..world
+        }
     }
 
     /// A Job that has succeeded, and has no pod yet, comes with one that has succeeded too.
     fn with_job(mut self, name: &str, mut status: Value) -> Self {
-        let has_succeeded = ["Complete", "SuccessCriteriaMet"].map(ended).contains(&status);
-        if has_succeeded && self.pods.iter().all(|pod| pod["metadata"]["ownerReferences"][0]["uid"] != name) {
+        let has_succeeded = ["Complete", "SuccessCriteriaMet"]
+            .map(ended)
+            .contains(&status);
+        if has_succeeded
+            && self
+                .pods
+                .iter()
+                .all(|pod| pod["metadata"]["ownerReferences"][0]["uid"] != name)
+        {
             let owner = json!({"apiVersion": "v", "kind": "Job", "name": format!("b-{name}"), "uid": name, "controller": true});
             let metadata = json!({"name": format!("of-{name}"), "creationTimestamp": time(0), "ownerReferences": [owner]});
-            self.pods.push(json!({"metadata": metadata, "status": {"phase": "Succeeded"}}));
+            self.pods
+                .push(json!({"metadata": metadata, "status": {"phase": "Succeeded"}}));
         }
-        status.as_object_mut().unwrap().entry("startTime").or_insert(json!(time(0)));
-        self.jobs.retain(|job| job["metadata"]["labels"][JOB_LABEL] != name);
+        status
+            .as_object_mut()
+            .unwrap()
+            .entry("startTime")
+            .or_insert(json!(time(0)));
+        self.jobs
+            .retain(|job| job["metadata"]["labels"][JOB_LABEL] != name);
         self.jobs.push(
             json!({
                 "metadata": {"name": format!("b-{name}"), "uid": name, "labels": {JOB_LABEL: name}, "creationTimestamp": time(0)},
@@ -88,8 +109,7 @@ impl World {
             json!({"apiVersion": "v", "kind": "Job", "name": "b-x", "uid": "x", "controller": true}),
         );
         self.pods.retain(|pod| pod["metadata"]["name"] != name);
-        let metadata =
-            json!({"name": name, "uid": name, "creationTimestamp": time(second), "ownerReferences": [owner]});
+        let metadata = json!({"name": name, "uid": name, "creationTimestamp": time(second), "ownerReferences": [owner]});
         self.pods.push(json!({"metadata": metadata, "spec": {"restartPolicy": "Never", "containers": [{"name": "injected"}, {"name": "c", "image": "app:1"}]}, "status": status}));
         self
     }
@@ -97,9 +117,11 @@ impl World {
     /// Sets a field of the spec, given by a path such as `jobs/0/stop`.
     fn set(mut self, path: &str, value: Value) -> Self {
         let steps = path.split('/');
-        *steps.fold(&mut self.batch["spec"], |at, step| match step.parse::<usize>() {
-            Ok(index) => &mut at[index],
-            Err(_) => &mut at[step],
+        *steps.fold(&mut self.batch["spec"], |at, step| {
+            match step.parse::<usize>() {
+                Ok(index) => &mut at[index],
+                Err(_) => &mut at[step],
+            }
         }) = value;
         self
     }
@@ -113,13 +135,19 @@ impl World {
     }
 
     fn without_jobs(self) -> Self {
-        Self { jobs: Vec::new(), ..self }
+        Self {
+            jobs: Vec::new(),
+            ..self
+        }
     }
 
     /// Stores the status, and lets a second pass.
     fn recorded(mut self) -> Self {
         self.batch["status"] = json!(self.status());
-        Self { second: self.second + 1, ..self }
+        Self {
+            second: self.second + 1,
+            ..self
+        }
     }
 
     fn observe_with(&self, answers: HashMap<Query, Answer>) -> Observed {
@@ -139,7 +167,11 @@ impl World {
             inputs: Inputs::new(answers),
             lot: self.second as usize,
         };
-        Observed::new(decode(&self.batch), surroundings, Arc::new(Options::from_arg_matches(&flags).unwrap()))
+        Observed::new(
+            decode(&self.batch),
+            surroundings,
+            Arc::new(Options::from_arg_matches(&flags).unwrap()),
+        )
     }
 
     /// Answers to all that it asks.
@@ -158,7 +190,13 @@ impl World {
                 .iter()
                 .filter(matches)
                 .map(|(_, object)| serde_json::from_value(object.clone()).unwrap());
-            answers.insert(query.clone(), Answer { found: Ok(found.collect()), is_fresh: true });
+            answers.insert(
+                query.clone(),
+                Answer {
+                    found: Ok(found.collect()),
+                    is_fresh: true,
+                },
+            );
         }
         answers
     }
@@ -168,7 +206,10 @@ impl World {
     }
 
     fn plan(&self) -> Plan {
-        decide::plan(&self.observe(), Timestamp::from_second(self.second).unwrap())
+        decide::plan(
+            &self.observe(),
+            Timestamp::from_second(self.second).unwrap(),
+        )
     }
 
     /// All but those to pods.
@@ -183,8 +224,12 @@ impl World {
     /// The finalizers that each write to a pod leaves it with.
     fn finalizer_writes(&self) -> Vec<Value> {
         let plan = self.plan();
-        let writes = plan.writes().filter(|write| write.to_string().starts_with("update Pod"));
-        writes.map(|write| write.body()["metadata"]["finalizers"].clone()).collect()
+        let writes = plan
+            .writes()
+            .filter(|write| write.to_string().starts_with("update Pod"));
+        writes
+            .map(|write| write.body()["metadata"]["finalizers"].clone())
+            .collect()
     }
 
     fn first_job(&self) -> Value {
@@ -192,7 +237,11 @@ impl World {
     }
 
     fn status_after(&self, failures: &[Failure]) -> Option<RadixBatchStatus> {
-        status::status(&self.observe(), failures, Timestamp::from_second(self.second).unwrap())
+        status::status(
+            &self.observe(),
+            failures,
+            Timestamp::from_second(self.second).unwrap(),
+        )
     }
 
     fn status(&self) -> RadixBatchStatus {
@@ -200,11 +249,20 @@ impl World {
     }
 
     fn phases(&self) -> Vec<JobPhase> {
-        self.status().job_statuses.iter().map(|entry| entry.phase).collect()
+        self.status()
+            .job_statuses
+            .iter()
+            .map(|entry| entry.phase)
+            .collect()
     }
 
     fn true_conditions(&self) -> Vec<String> {
-        self.status().conditions.into_iter().filter(|c| c.is_true()).map(|c| c.type_).collect()
+        self.status()
+            .conditions
+            .into_iter()
+            .filter(|c| c.is_true())
+            .map(|c| c.type_)
+            .collect()
     }
 }
 
@@ -223,7 +281,11 @@ fn running() -> Value {
 
 /// The status of a pod whose container exited with `code` at second 10.
 fn exited(code: i32) -> Value {
-    let (phase, reason) = if code == 0 { ("Succeeded", "Completed") } else { ("Failed", "Error") };
+    let (phase, reason) = if code == 0 {
+        ("Succeeded", "Completed")
+    } else {
+        ("Failed", "Error")
+    };
     let exit = json!({"exitCode": code, "reason": reason, "finishedAt": time(10)});
     json!({"phase": phase, "containerStatuses": [{"name": "c", "state": {"terminated": exit}}]})
 }

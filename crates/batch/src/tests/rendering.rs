@@ -27,9 +27,15 @@ fn a_templates_first_container_takes_the_overrides_and_nothing_else_is_added() {
             }, {"name": "side"}],
         })
     );
-    assert_eq!(job["metadata"]["labels"], json!({"radix-batch-name": "b", "radix-batch-job-name": "x"}));
+    assert_eq!(
+        job["metadata"]["labels"],
+        json!({"radix-batch-name": "b", "radix-batch-job-name": "x"})
+    );
     assert_eq!(job["spec"]["backoffLimit"], 0);
-    assert_eq!(job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"], json!([3, 9]));
+    assert_eq!(
+        job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"],
+        json!([3, 9])
+    );
 }
 
 #[test]
@@ -38,19 +44,31 @@ fn a_component_gives_radixs_labels_environment_and_security() {
         "name": "compute", "image": "app", "backoffLimit": 2, "timeLimitSeconds": 60,
         "environmentVariables": {"Z": "old", "RADIX_APP": "forged"}, "ports": [{"name": "http", "port": 8080}],
     });
-    let mut world = World::referring(json!([{"name": "x", "variables": {"Z": "new"}}]), Some(component));
-    world.services.push(json!({"metadata": {"name": "b-x", "labels": {JOB_LABEL: "x"}}}));
+    let mut world = World::referring(
+        json!([{"name": "x", "variables": {"Z": "new"}}]),
+        Some(component),
+    );
+    world
+        .services
+        .push(json!({"metadata": {"name": "b-x", "labels": {JOB_LABEL: "x"}}}));
     let job = world.first_job();
     let pod = &job["spec"]["template"];
     let container = &pod["spec"]["containers"][0];
-    let env = container["env"].as_array().unwrap().iter().map(|v| format!("{}={}", v["name"], v["value"]));
+    let env = container["env"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|v| format!("{}={}", v["name"], v["value"]));
     assert_eq!(
         env.collect::<Vec<_>>().join(" ").replace('"', ""),
         "RADIX_APP=app RADIX_COMPONENT=compute RADIX_ENVIRONMENT=dev RADIX_PORTS=(8080) \
          RADIX_PORT_NAMES=(http) Z=new RADIX_JOB_NAME=b-x"
     );
     assert_eq!(pod["metadata"]["labels"]["radix-component"], "Compute");
-    assert_eq!(pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"], "false");
+    assert_eq!(
+        pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"],
+        "false"
+    );
     assert_eq!(container["securityContext"]["runAsNonRoot"], true);
     assert_eq!(job["spec"]["backoffLimit"], 2);
 }
@@ -73,7 +91,10 @@ impl World {
 
     /// Why its one job waits, which must be all that happens.
     fn wait(&self) -> String {
-        assert_eq!((self.writes(), self.phases()), (vec![], vec![JobPhase::Waiting]));
+        assert_eq!(
+            (self.writes(), self.phases()),
+            (vec![], vec![JobPhase::Waiting])
+        );
         assert!(self.plan().deadline().is_some() && self.status().reconcile_status == "Failed");
         self.entry().reason
     }
@@ -93,13 +114,21 @@ fn the_platform_adds_its_variables_secrets_identity_and_limits() {
             json!({}),
             json!({"data": {"EDITED": "", "RADIX_X": "", "RADIXOPERATOR_X": ""}}),
         )
-        .with_input(Kind::RadixRegistration, "app", json!({}), json!({"spec": {"appID": "01ID"}}))
+        .with_input(
+            Kind::RadixRegistration,
+            "app",
+            json!({}),
+            json!({"spec": {"appID": "01ID"}}),
+        )
         .with_input(Kind::Secret, "compute-tlscert1", labels("true"), json!({}))
         .with_input(Kind::Secret, "compute-too-long", labels("false"), json!({}));
     assert_eq!(world.wait(), "SecretNotFound");
     world = world.with_input(Kind::Secret, "compute-abcdefgh", labels("false"), json!({}));
     assert_eq!(
-        world.clone().with_input(Kind::Secret, "compute-12345678", labels("false"), json!({})).wait(),
+        world
+            .clone()
+            .with_input(Kind::Secret, "compute-12345678", labels("false"), json!({}))
+            .wait(),
         "SecretNotFound"
     );
 
@@ -114,7 +143,10 @@ fn the_platform_adds_its_variables_secrets_identity_and_limits() {
     let source = |variable: &Value| {
         variable["valueFrom"]
             .as_object()
-            .map_or(&variable["value"], |from| &from.values().next().unwrap()["name"])
+            .map_or(
+                &variable["value"],
+                |from| &from.values().next().unwrap()["name"],
+            )
             .to_string()
     };
     let env: Vec<_> = container["env"]
@@ -130,14 +162,24 @@ fn the_platform_adds_its_variables_secrets_identity_and_limits() {
     );
     let (labels, spec) = (&pod["metadata"]["labels"], &pod["spec"]);
     assert_eq!(
-        [&labels["radix-app-id"], &labels["azure.workload.identity/use"], &spec["serviceAccountName"]],
+        [
+            &labels["radix-app-id"],
+            &labels["azure.workload.identity/use"],
+            &spec["serviceAccountName"]
+        ],
         ["01ID", "true", "compute-sa"]
     );
     assert_eq!(
-        [&spec["imagePullSecrets"][0]["name"], &container["resources"]["limits"]["memory"]],
+        [
+            &spec["imagePullSecrets"][0]["name"],
+            &container["resources"]["limits"]["memory"]
+        ],
         ["pull", "1Gi"]
     );
-    assert_eq!(pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"], "true");
+    assert_eq!(
+        pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"],
+        "true"
+    );
 }
 
 #[test]
@@ -160,15 +202,19 @@ fn a_job_waits_for_each_of_its_mounts() {
     let auxiliary = json!({"spec": {"template": {"spec": {"volumes": [{"persistentVolumeClaim": {"claimName": "in-use"}}]}}}});
     let class = json!({"spec": {"provider": "azure", "secretObjects": [{"secretName": "o", "type": "Opaque"}, {"secretName": "t", "type": "kubernetes.io/tls"}]}});
     let labels = |deployment| json!({"radix-component": "compute", "radix-deployment": deployment, "radix-secret-ref-name": "vault"});
-    world = world.with_input(Kind::Deployment, "compute-aux", json!({}), auxiliary).with_input(
-        Kind::SecretProviderClass,
-        "old",
-        labels("older"),
-        class.clone(),
-    );
+    world = world
+        .with_input(Kind::Deployment, "compute-aux", json!({}), auxiliary)
+        .with_input(
+            Kind::SecretProviderClass,
+            "old",
+            labels("older"),
+            class.clone(),
+        );
     assert_eq!(world.wait(), "SecretProviderClassNotFound");
 
-    let pod = world.with_input(Kind::SecretProviderClass, "class", labels("d"), class).pod();
+    let pod = world
+        .with_input(Kind::SecretProviderClass, "class", labels("d"), class)
+        .pod();
     let csi = json!({
         "driver": "secrets-store.csi.k8s.io", "readOnly": true, "volumeAttributes": {"secretProviderClass": "class"},
         "nodePublishSecretRef": {"name": "compute-vault-csiazkvcreds"},
@@ -181,45 +227,83 @@ fn a_job_waits_for_each_of_its_mounts() {
         container["volumeMounts"][2],
         json!({"name": "o", "mountPath": "/mnt/azure-key-vault/Vault", "readOnly": true})
     );
-    assert_eq!([0, 1].map(|index| &container["env"][index]["valueFrom"]["secretKeyRef"]["name"]), ["t", "o"]);
+    assert_eq!(
+        [0, 1].map(|index| &container["env"][index]["valueFrom"]["secretKeyRef"]["name"]),
+        ["t", "o"]
+    );
 }
 
 #[test]
 fn only_a_secret_that_is_labelled_as_a_payload_is_mounted_or_told_of() {
     let job = json!({"payloadSecretRef": {"name": "s", "key": "k"}});
     let world = World::of_component(json!({"payload": {"path": "/in"}}), job.clone());
-    let labels =
-        json!({"radix-job-type": "job-scheduler", "radix-component": "compute", "radix-batch-name": "any"});
+    let labels = json!({"radix-job-type": "job-scheduler", "radix-component": "compute", "radix-batch-name": "any"});
     let with = |world: &World, labels: &Value, key: &str| {
-        world.clone().with_input(Kind::Secret, "s", labels.clone(), json!({"data": {key: "c2VjcmV0"}}))
+        world.clone().with_input(
+            Kind::Secret,
+            "s",
+            labels.clone(),
+            json!({"data": {key: "c2VjcmV0"}}),
+        )
     };
-    assert_eq!([world.wait(), with(&world, &labels, "other").wait()], ["PayloadNotFound"; 2]);
+    assert_eq!(
+        [world.wait(), with(&world, &labels, "other").wait()],
+        ["PayloadNotFound"; 2]
+    );
     for label in labels.as_object().unwrap().keys() {
         let mut fewer = labels.clone();
         fewer.as_object_mut().unwrap().remove(label);
         assert_eq!(
-            [with(&world, &fewer, "k").wait(), with(&world, &fewer, "other").wait()],
+            [
+                with(&world, &fewer, "k").wait(),
+                with(&world, &fewer, "other").wait()
+            ],
             ["InvalidPayload"; 2]
         );
     }
     let good = with(&world, &labels, "k");
-    assert_eq!(good.pod()["spec"]["containers"][0]["volumeMounts"][0]["mountPath"], "/in");
+    assert_eq!(
+        good.pod()["spec"]["containers"][0]["volumeMounts"][0]["mountPath"],
+        "/in"
+    );
     assert!(!format!("{:?}", good.answers()).contains("c2VjcmV0"));
-    assert_eq!(World::of_component(json!({}), job).wait(), "PayloadNotFound");
-    assert_eq!(World::of_component(json!({}), json!({"payload": ""})).phases(), [JobPhase::Failed]);
+    assert_eq!(
+        World::of_component(json!({}), job).wait(),
+        "PayloadNotFound"
+    );
+    assert_eq!(
+        World::of_component(json!({}), json!({"payload": ""})).phases(),
+        [JobPhase::Failed]
+    );
 }
 
 #[test]
 fn a_job_that_waits_holds_no_slot_and_an_old_answer_starts_none() {
-    let payload = |name, secret| json!({"name": name, "payloadSecretRef": {"name": secret, "key": "k"}});
-    let world = World::inline(json!([payload("x", "missing"), payload("y", "s"), payload("z", "unread")]))
-        .set("maxParallel", json!(1))
-        .with_input(Kind::Secret, "s", json!({}), json!({"data": {"k": ""}}));
+    let payload =
+        |name, secret| json!({"name": name, "payloadSecretRef": {"name": secret, "key": "k"}});
+    let world = World::inline(json!([
+        payload("x", "missing"),
+        payload("y", "s"),
+        payload("z", "unread")
+    ]))
+    .set("maxParallel", json!(1))
+    .with_input(Kind::Secret, "s", json!({}), json!({"data": {"k": ""}}));
     let mut answers = world.answers();
-    assert_eq!((world.writes(), answers.len()), (vec!["create Job b-y".into()], 2));
-    answers.values_mut().for_each(|answer| answer.is_fresh = false);
+    assert_eq!(
+        (world.writes(), answers.len()),
+        (vec!["create Job b-y".into()], 2)
+    );
+    answers
+        .values_mut()
+        .for_each(|answer| answer.is_fresh = false);
     let stale = world.recorded().observe_with(answers);
-    assert_eq!((decide::plan(&stale, Timestamp::UNIX_EPOCH).writes().count(), stale.due_reads.len()), (0, 2));
+    assert_eq!(
+        (
+            decide::plan(&stale, Timestamp::UNIX_EPOCH).writes().count(),
+            stale.due_reads.len()
+        ),
+        (0, 2)
+    );
 }
 
 #[test]
@@ -227,14 +311,26 @@ fn a_queued_job_is_not_passed_over_on_an_old_answer() {
     let jobs = json!([{"name": "x", "payloadSecretRef": {"name": "late", "key": "k"}}, {"name": "y"}, {"name": "z"}]);
     let world = World::inline(jobs).set("maxParallel", json!(1));
     let mut answers = world.answers();
-    answers.values_mut().for_each(|answer| answer.is_fresh = false);
+    answers
+        .values_mut()
+        .for_each(|answer| answer.is_fresh = false);
     let queued = world.with_job("y", json!({"active": 1})).recorded();
     assert_eq!(queued.entry().reason, "Queued");
 
     let its_turn = queued.with_job("y", ended("Complete"));
     let stale = its_turn.observe_with(answers);
-    assert_eq!((decide::plan(&stale, Timestamp::UNIX_EPOCH).writes().count(), stale.due_reads.len()), (0, 1));
-    assert_eq!(its_turn.writes(), ["create Job b-z"], "a new answer says that it is still missing");
+    assert_eq!(
+        (
+            decide::plan(&stale, Timestamp::UNIX_EPOCH).writes().count(),
+            stale.due_reads.len()
+        ),
+        (0, 1)
+    );
+    assert_eq!(
+        its_turn.writes(),
+        ["create Job b-z"],
+        "a new answer says that it is still missing"
+    );
 }
 
 #[test]
@@ -247,12 +343,19 @@ fn the_first_placement_that_matches_applies() {
             .into_iter()
             .flatten()
             .map(|rule| format!("{} {} {}", rule["key"], rule["operator"], rule["values"]));
-        format!("{}; {}", rules.collect::<Vec<_>>().join(", "), spec["tolerations"][0]["key"])
-            .replace('"', "")
+        format!(
+            "{}; {}",
+            rules.collect::<Vec<_>>().join(", "),
+            spec["tolerations"][0]["key"]
+        )
+        .replace('"', "")
     };
     let job = |job| World::of_component(json!({"runtime": {"architecture": "arm64"}}), job);
     let gpu = |gpu, count| json!({"node": {"gpu": gpu, "gpuCount": count}});
-    let in_radix = |world| World { flags: vec!["--platform=radix"], ..world };
+    let in_radix = |world| World {
+        flags: vec!["--platform=radix"],
+        ..world
+    };
     let cases = [
         (
             job(json!({"runtime": {"nodeType": "big"}, "node": {"gpu": "a"}})),
@@ -275,19 +378,37 @@ fn the_first_placement_that_matches_applies() {
     let own = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [{"key": "own"}]}]}}});
     let template = World::inline(json!([{"name": "x", "runtime": {"architecture": "amd64"}}]))
         .set("template/spec/affinity", own);
-    assert_eq!(placed(template.clone()), "own null null, kubernetes.io/arch In [amd64]; null");
     assert_eq!(
-        (in_radix(template.clone()).writes(), &*in_radix(template).status().condition.reason),
+        placed(template.clone()),
+        "own null null, kubernetes.io/arch In [amd64]; null"
+    );
+    assert_eq!(
+        (
+            in_radix(template.clone()).writes(),
+            &*in_radix(template).status().condition.reason
+        ),
         (vec![], "TemplatesNotAllowed")
     );
 }
 
 #[test]
 fn the_app_id_is_labelled_as_radix_selects_it() {
-    for (id, label) in [("01hzx5", json!("01HZX5")), ("000000", Value::Null), ("", Value::Null)] {
+    for (id, label) in [
+        ("01hzx5", json!("01HZX5")),
+        ("000000", Value::Null),
+        ("", Value::Null),
+    ] {
         let job = World::of_component(json!({}), json!({}))
-            .with_input(Kind::RadixRegistration, "app", json!({}), json!({"spec": {"appID": id}}))
+            .with_input(
+                Kind::RadixRegistration,
+                "app",
+                json!({}),
+                json!({"spec": {"appID": id}}),
+            )
             .first_job();
-        assert_eq!(job["spec"]["template"]["metadata"]["labels"]["radix-app-id"], label, "{id}");
+        assert_eq!(
+            job["spec"]["template"]["metadata"]["labels"]["radix-app-id"], label,
+            "{id}"
+        );
     }
 }

@@ -3,7 +3,10 @@ use crate::api::RUN_ANNOTATION;
 
 fn failed() -> World {
     let pod = json!({"phase": "Failed"});
-    World::inline(json!([{"name": "x"}])).with_job("x", ended("Failed")).with_pod(0, pod).recorded()
+    World::inline(json!([{"name": "x"}]))
+        .with_job("x", ended("Failed"))
+        .with_pod(0, pod)
+        .recorded()
 }
 
 #[test]
@@ -13,7 +16,11 @@ fn each_step_of_a_restart_is_stored_before_the_next() {
         (asked.writes(), asked.true_conditions()),
         (vec!["delete Job b-x".into()], vec!["Reconciling".into()])
     );
-    assert_eq!(asked.entry().restart, "", "the old Job names no run, and would pass for the new one's");
+    assert_eq!(
+        asked.entry().restart,
+        "",
+        "the old Job names no run, and would pass for the new one's"
+    );
     let deleted = asked.without_jobs();
     assert_eq!(deleted.writes(), NO_WRITES);
     let reset = deleted.recorded();
@@ -21,25 +28,45 @@ fn each_step_of_a_restart_is_stored_before_the_next() {
         json!(reset.entry()),
         json!({"name": "x", "phase": "Waiting", "restart": "t1", "reason": "Starting", "message": "waiting for its Job to be created"})
     );
-    assert_eq!(reset.first_job()["metadata"]["annotations"][RUN_ANNOTATION], "t1");
-
-    let done = reset.with_pod(0, exited(0)).with_job("x", ended("Complete")).recorded().without_jobs();
     assert_eq!(
-        (done.writes(), done.clone().set("jobs/0/restart", json!("")).phases()),
+        reset.first_job()["metadata"]["annotations"][RUN_ANNOTATION],
+        "t1"
+    );
+
+    let done = reset
+        .with_pod(0, exited(0))
+        .with_job("x", ended("Complete"))
+        .recorded()
+        .without_jobs();
+    assert_eq!(
+        (
+            done.writes(),
+            done.clone().set("jobs/0/restart", json!("")).phases()
+        ),
         (vec![], vec![JobPhase::Succeeded])
     );
 }
 
 #[test]
 fn nothing_of_the_old_run_reaches_the_new_one_or_runs_beside_it() {
-    let mut old =
-        failed().set("jobs/0/restart", json!("t1")).without_jobs().recorded().with_job("x", ended("Failed"));
+    let mut old = failed()
+        .set("jobs/0/restart", json!("t1"))
+        .without_jobs()
+        .recorded()
+        .with_job("x", ended("Failed"));
     old.jobs[0]["metadata"]["annotations"] = json!({RUN_ANNOTATION: ""});
-    assert_eq!((old.writes(), old.phases()), (vec!["delete Job b-x".into()], vec![JobPhase::Waiting]));
+    assert_eq!(
+        (old.writes(), old.phases()),
+        (vec!["delete Job b-x".into()], vec![JobPhase::Waiting])
+    );
 
     let lingering = old.without_jobs().with_pod(0, json!({"phase": "Running"}));
     assert_eq!(
-        (lingering.writes(), &*lingering.entry().reason, lingering.entry().pod_statuses),
+        (
+            lingering.writes(),
+            &*lingering.entry().reason,
+            lingering.entry().pod_statuses
+        ),
         (vec![], "PreviousRunEnding", vec![])
     );
 }
@@ -58,19 +85,34 @@ fn moments_of(asked: World) -> [World; 4] {
     let mut deleting = asked.clone();
     deleting.jobs[0]["metadata"]["deletionTimestamp"] = json!(time(0));
     deleting.jobs[0]["metadata"]["finalizers"] = json!(["foregroundDeletion"]);
-    [asked.clone(), deleting.clone(), deleting.recorded(), asked.without_jobs()]
+    [
+        asked.clone(),
+        deleting.clone(),
+        deleting.recorded(),
+        asked.without_jobs(),
+    ]
 }
 
 fn creates(world: &World) -> Vec<String> {
-    world.writes().into_iter().filter(|write| write.starts_with("create")).collect()
+    world
+        .writes()
+        .into_iter()
+        .filter(|write| write.starts_with("create"))
+        .collect()
 }
 
 #[test]
 fn a_restarted_job_keeps_its_place_in_the_queue_at_every_step() {
     for old_job in [json!({"active": 1}), ended("Failed")] {
-        for (step, world) in moments_of(restarted_ahead_of_another(1, old_job.clone())).iter().enumerate() {
+        for (step, world) in moments_of(restarted_ahead_of_another(1, old_job.clone()))
+            .iter()
+            .enumerate()
+        {
             assert_eq!(creates(world), NO_WRITES, "step {step} of {old_job}");
-            assert_eq!(world.clone().without_jobs().recorded().writes(), ["create Job b-x"]);
+            assert_eq!(
+                world.clone().without_jobs().recorded().writes(),
+                ["create Job b-x"]
+            );
         }
     }
 }
@@ -78,8 +120,15 @@ fn a_restarted_job_keeps_its_place_in_the_queue_at_every_step() {
 #[test]
 fn a_restarted_job_takes_one_slot_and_not_two() {
     for old_job in [json!({"active": 1}), ended("Failed")] {
-        for (step, world) in moments_of(restarted_ahead_of_another(2, old_job.clone())).iter().enumerate() {
-            assert_eq!(creates(world), ["create Job b-y"], "step {step} of {old_job}");
+        for (step, world) in moments_of(restarted_ahead_of_another(2, old_job.clone()))
+            .iter()
+            .enumerate()
+        {
+            assert_eq!(
+                creates(world),
+                ["create Job b-y"],
+                "step {step} of {old_job}"
+            );
         }
     }
 }
@@ -88,50 +137,91 @@ fn a_restarted_job_takes_one_slot_and_not_two() {
 fn no_slot_is_kept_for_a_restart_that_waits_on_a_finalizer() {
     let [_, _, mut held, _] = moments_of(restarted_ahead_of_another(1, ended("Failed")));
     held.jobs[0]["metadata"]["finalizers"] = json!(["example.com/archive"]);
-    assert_eq!((creates(&held), &*held.entry().reason), (vec!["create Job b-y".into()], "PreviousRunEnding"));
+    assert_eq!(
+        (creates(&held), &*held.entry().reason),
+        (vec!["create Job b-y".into()], "PreviousRunEnding")
+    );
 }
 
 #[test]
 fn the_start_of_a_new_run_is_stored_at_once() {
     use drover_runtime::Controller;
-    let asked = restarted_ahead_of_another(2, ended("Failed")).with_job("y", json!({"active": 1})).recorded();
+    let asked = restarted_ahead_of_another(2, ended("Failed"))
+        .with_job("y", json!({"active": 1}))
+        .recorded();
     let mut deleted = asked.clone();
     deleted.jobs.remove(0);
     assert_eq!(deleted.entry().restart, "t1");
-    assert!(crate::Batches::is_milestone(&asked.status(), &deleted.status()));
+    assert!(crate::Batches::is_milestone(
+        &asked.status(),
+        &deleted.status()
+    ));
 }
 
 #[test]
 fn a_stop_wins_and_leaves_the_restart_open() {
-    for world in [failed().without_jobs(), World::inline(json!([{"name": "x"}]))] {
-        let both = world.set("jobs/0/restart", json!("t1")).set("jobs/0/stop", json!(true)).recorded();
+    for world in [
+        failed().without_jobs(),
+        World::inline(json!([{"name": "x"}])),
+    ] {
+        let both = world
+            .set("jobs/0/restart", json!("t1"))
+            .set("jobs/0/stop", json!(true))
+            .recorded();
         assert!(both.writes().is_empty() && both.entry().phase.is_done());
-        assert_eq!(both.set("jobs/0/stop", json!(false)).recorded().writes(), ["create Job b-x"]);
+        assert_eq!(
+            both.set("jobs/0/stop", json!(false)).recorded().writes(),
+            ["create Job b-x"]
+        );
     }
 }
 
 #[test]
 fn a_value_that_the_status_cannot_hold_is_refused_and_restarts_nothing() {
-    let world = failed().without_jobs().set("jobs/0/restart", json!("r".repeat(129))).recorded();
-    assert_eq!((world.writes(), world.phases()), (vec![], vec![JobPhase::Failed]));
-    assert_eq!(world.status().message, "the length of restart in job x is 129, and the limit is 128");
+    let world = failed()
+        .without_jobs()
+        .set("jobs/0/restart", json!("r".repeat(129)))
+        .recorded();
+    assert_eq!(
+        (world.writes(), world.phases()),
+        (vec![], vec![JobPhase::Failed])
+    );
+    assert_eq!(
+        world.status().message,
+        "the length of restart in job x is 129, and the limit is 128"
+    );
 }
 
 #[test]
 fn a_restart_destroys_nothing_while_no_new_job_could_be_made() {
-    let running =
-        World::referring(json!([{"name": "x"}]), None).with_job("x", json!({"active": 1})).recorded();
+    let running = World::referring(json!([{"name": "x"}]), None)
+        .with_job("x", json!({"active": 1}))
+        .recorded();
     let asked = running.clone().set("jobs/0/restart", json!("t1"));
-    assert_eq!((asked.writes(), asked.phases()), (vec![], vec![JobPhase::Active]));
-    let expired = running.with_job("x", ended("Failed")).recorded().without_jobs();
-    assert_eq!(expired.set("jobs/0/restart", json!("t1")).phases(), [JobPhase::Failed]);
+    assert_eq!(
+        (asked.writes(), asked.phases()),
+        (vec![], vec![JobPhase::Active])
+    );
+    let expired = running
+        .with_job("x", ended("Failed"))
+        .recorded()
+        .without_jobs();
+    assert_eq!(
+        expired.set("jobs/0/restart", json!("t1")).phases(),
+        [JobPhase::Failed]
+    );
 }
 
 #[test]
 fn a_new_run_gets_a_new_service() {
-    let mut world = World::inline(json!([{"name": "x"}])).with_job("x", json!({"active": 1})).recorded();
+    let mut world = World::inline(json!([{"name": "x"}]))
+        .with_job("x", json!({"active": 1}))
+        .recorded();
     world.services.push(json!({"metadata": {"name": "b-x"}}));
-    assert_eq!(world.set("jobs/0/restart", json!("t1")).writes(), ["delete Job b-x", "delete Service b-x"]);
+    assert_eq!(
+        world.set("jobs/0/restart", json!("t1")).writes(),
+        ["delete Job b-x", "delete Service b-x"]
+    );
 }
 
 /// A running Job that Radix made at second 10 for the restart `t1`, and the entry that Radix wrote.
@@ -160,7 +250,11 @@ fn a_result_that_radix_took_from_the_run_before_does_not_end_the_present_one() {
         assert_eq!(world.recorded().writes(), NO_WRITES);
     }
     for world in [ended("Failed", 10), ended("Stopped", 0)] {
-        assert_eq!(world.writes(), ["delete Job b-x"], "this result is the present run's");
+        assert_eq!(
+            world.writes(),
+            ["delete Job b-x"],
+            "this result is the present run's"
+        );
     }
 }
 
@@ -168,9 +262,14 @@ fn a_result_that_radix_took_from_the_run_before_does_not_end_the_present_one() {
 fn pods_that_radix_listed_from_the_run_before_are_no_attempts() {
     let pod = |name, created, index| json!({"name": name, "phase": "Running", "creationTime": time(created), "podIndex": index, "exitCode": 0, "restartCount": 0});
     let pods = [pod("earlier", 0, 0), pod("p89", 10, 1)];
-    let world =
-        restarted_by_radix(json!({"name": "x", "phase": "Active", "restart": "t1", "podStatuses": pods}));
-    let attempts: Vec<_> =
-        world.entry().pod_statuses.into_iter().map(|pod| (pod.name, pod.pod_index)).collect();
+    let world = restarted_by_radix(
+        json!({"name": "x", "phase": "Active", "restart": "t1", "podStatuses": pods}),
+    );
+    let attempts: Vec<_> = world
+        .entry()
+        .pod_statuses
+        .into_iter()
+        .map(|pod| (pod.name, pod.pod_index))
+        .collect();
     assert_eq!(attempts, [("p89".into(), 0)]);
 }

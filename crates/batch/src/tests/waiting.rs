@@ -3,7 +3,9 @@
 use super::*;
 
 fn with_job(status: Value) -> World {
-    World::inline(json!([{"name": "x"}])).set("startTimeoutSeconds", json!(60)).with_job("x", status)
+    World::inline(json!([{"name": "x"}]))
+        .set("startTimeoutSeconds", json!(60))
+        .with_job("x", status)
 }
 
 fn unscheduled(reason: &str) -> Value {
@@ -12,14 +14,23 @@ fn unscheduled(reason: &str) -> Value {
 
 #[test]
 fn a_job_is_running_only_while_its_container_runs_and_else_says_why_not() {
-    let was_running = with_job(json!({"active": 1, "ready": 1})).with_pod(0, running()).recorded();
-    assert_eq!((was_running.phases(), &*was_running.entry().reason), (vec![JobPhase::Running], ""));
-    let (mut suspended, mut unready, mut sidecar_left) = (was_running.clone(), running(), exited(0));
+    let was_running = with_job(json!({"active": 1, "ready": 1}))
+        .with_pod(0, running())
+        .recorded();
+    assert_eq!(
+        (was_running.phases(), &*was_running.entry().reason),
+        (vec![JobPhase::Running], "")
+    );
+    let (mut suspended, mut unready, mut sidecar_left) =
+        (was_running.clone(), running(), exited(0));
     suspended.jobs[0]["spec"]["suspend"] = json!(true);
     unready["conditions"][0]["status"] = json!("False");
     sidecar_left["phase"] = json!("Running");
     let proxy = json!({"name": "injected", "state": {"running": {}}});
-    sidecar_left["containerStatuses"].as_array_mut().unwrap().push(proxy);
+    sidecar_left["containerStatuses"]
+        .as_array_mut()
+        .unwrap()
+        .push(proxy);
     let with_pod = |status| was_running.clone().with_pod(0, status);
     let cases = [
         (suspended, "Suspended"),
@@ -27,7 +38,10 @@ fn a_job_is_running_only_while_its_container_runs_and_else_says_why_not() {
         (with_pod(sidecar_left), "ContainersStillRunning"),
         (with_pod(exited(0)), "Finishing"),
         (with_pod(exited(1)), "BackOff"),
-        (with_pod(exited(1)).with_pod(1, unscheduled("Unschedulable")), "Unschedulable"),
+        (
+            with_pod(exited(1)).with_pod(1, unscheduled("Unschedulable")),
+            "Unschedulable",
+        ),
         (with_pod(exited(1)).with_pod(1, json!({})), "Starting"),
         (was_running.clone().without_jobs(), "PreviousRunEnding"),
     ];
@@ -36,20 +50,37 @@ fn a_job_is_running_only_while_its_container_runs_and_else_says_why_not() {
         assert_eq!((entry.phase, &*entry.reason), (JobPhase::Active, reason));
         assert!(!entry.message.is_empty());
     }
-    assert_eq!(World::referring(json!([{"name": "x"}]), None).entry().reason, "InvalidDeploymentReference");
+    assert_eq!(
+        World::referring(json!([{"name": "x"}]), None)
+            .entry()
+            .reason,
+        "InvalidDeploymentReference"
+    );
 }
 
 #[test]
 fn a_job_with_no_pod_is_never_given_up() {
     let entry = with_job(json!({})).at(9999).entry();
     assert_eq!((entry.phase, &*entry.reason), (JobPhase::Waiting, "NoPod"));
-    assert_eq!(with_job(json!({"startTime": time(9998)})).at(9999).entry().reason, "Starting");
+    assert_eq!(
+        with_job(json!({"startTime": time(9998)}))
+            .at(9999)
+            .entry()
+            .reason,
+        "Starting"
+    );
 }
 
 #[test]
 fn the_start_timeout_counts_from_when_a_scheduling_gate_opens() {
-    let gated = with_job(json!({"active": 1})).with_pod(0, unscheduled("SchedulingGated")).at(500).recorded();
-    let admitted = gated.with_pod(0, unscheduled("Unschedulable")).at(1000).recorded();
+    let gated = with_job(json!({"active": 1}))
+        .with_pod(0, unscheduled("SchedulingGated"))
+        .at(500)
+        .recorded();
+    let admitted = gated
+        .with_pod(0, unscheduled("Unschedulable"))
+        .at(1000)
+        .recorded();
     assert_eq!(admitted.clone().at(1059).phases(), [JobPhase::Active]);
     assert_eq!(admitted.at(1060).entry().reason, "StartTimeout");
 }

@@ -22,7 +22,10 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
     };
     // A peer's set-up may have made one that its platform accepts.
     if trial.lab.of(RADIX_DEPLOYMENT).all().await?.is_empty() {
-        trial.user.create(RADIX_DEPLOYMENT, "d", deployment("exit 0")).await?;
+        trial
+            .user
+            .create(RADIX_DEPLOYMENT, "d", deployment("exit 0"))
+            .await?;
     }
     let run = async |name: &str, jobs: usize| {
         let jobs = names("j", jobs);
@@ -35,24 +38,41 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
             template["spec"]["restartPolicy"] = "Never".into();
             let run_job = async |job: &str| {
                 let full_name = format!("{name}-{job}");
-                bare.create(JOB, &full_name, json!({"spec": {"template": template}})).await?;
+                bare.create(JOB, &full_name, json!({"spec": {"template": template}}))
+                    .await?;
                 board.until(&full_name, |job| job.is("Complete")).await?;
                 Ok(json!({"name": job, "phase": "Succeeded"}))
             };
             let entries = each(&jobs, run_job).await?;
-            bare.status(BATCH, name, json!({"condition": {"type": "Completed"}, "jobStatuses": entries}))
-                .await?;
+            bare.status(
+                BATCH,
+                name,
+                json!({"condition": {"type": "Completed"}, "jobStatuses": entries}),
+            )
+            .await?;
         }
-        let (done, _) =
-            batches.until(name, |batch| batch.text("/status/condition/type") == "Completed").await?;
+        let (done, _) = batches
+            .until(name, |batch| {
+                batch.text("/status/condition/type") == "Completed"
+            })
+            .await?;
         let has_succeeded = |job: &&Value| job["phase"] == "Succeeded";
         ensure!(
-            done.list("/status/jobStatuses").iter().filter(has_succeeded).count() == jobs.len(),
+            done.list("/status/jobStatuses")
+                .iter()
+                .filter(has_succeeded)
+                .count()
+                == jobs.len(),
             "jobs failed"
         );
         Ok(())
     };
     run("warm-up", 1).await?;
     let names = names("b", size.div_ceil(JOBS_PER_BATCH));
-    Ok(trial.measure(each(&names, async |name| run(name, size / names.len()).await)).await?.0)
+    Ok(trial
+        .measure(each(&names, async |name| {
+            run(name, size / names.len()).await
+        }))
+        .await?
+        .0)
 }

@@ -46,14 +46,32 @@ macro_rules! workload {
 
 /// All workloads.
 pub const WORKLOADS: [Workload; 8] = [
-    workload!("sandbox/one-pooled", Sandbox, 100, 1.0, sandboxes::one_pooled),
-    workload!("sandbox/burst-pooled", Sandbox, 200, 1.0, sandboxes::burst_pooled),
+    workload!(
+        "sandbox/one-pooled",
+        Sandbox,
+        100,
+        1.0,
+        sandboxes::one_pooled
+    ),
+    workload!(
+        "sandbox/burst-pooled",
+        Sandbox,
+        200,
+        1.0,
+        sandboxes::burst_pooled
+    ),
     workload!("sandbox/burst", Sandbox, 200, 1.0, sandboxes::burst),
     workload!("sandbox/start-up", Sandbox, 1000, 1.0, resting::sandboxes),
     workload!("batch/complete", Batch, 500, 0.5, batches::complete),
     workload!("collaset/rollout", CollaSet, 500, 0.5, rollout::in_place),
     workload!("collaset/start-up", CollaSet, 1000, 1.0, resting::collasets),
-    workload!("claimset/bind-and-roll", ClaimSet, 200, 0.5, claims::bind_and_roll),
+    workload!(
+        "claimset/bind-and-roll",
+        ClaimSet,
+        200,
+        0.5,
+        claims::bind_and_roll
+    ),
 ];
 
 impl Workload {
@@ -85,12 +103,15 @@ impl Workload {
             }
         };
         let who = format!("{} in {} at {size}", contender.name(), self.name);
-        run.await.map_err(|error| anyhow!("{who}: {error:#}{}", lab.controller_logs()))
+        run.await
+            .map_err(|error| anyhow!("{who}: {error:#}{}", lab.controller_logs()))
     }
 }
 
 fn names(prefix: &str, count: usize) -> Vec<String> {
-    (0..count).map(|number| format!("{prefix}{number}")).collect()
+    (0..count)
+        .map(|number| format!("{prefix}{number}"))
+        .collect()
 }
 
 /// Runs `step` for all `names` at once. The writers limit what is in flight.
@@ -115,10 +136,17 @@ fn is_ready(pod: &Value) -> bool {
 
 /// The 99th percentile of the times from each cause to its effect, by nearest rank.
 fn p99_ms(spans: impl IntoIterator<Item = (Instant, Instant)>) -> Option<f64> {
-    let mut times: Vec<_> =
-        spans.into_iter().map(|(cause, effect)| effect.saturating_duration_since(cause)).collect();
+    let mut times: Vec<_> = spans
+        .into_iter()
+        .map(|(cause, effect)| effect.saturating_duration_since(cause))
+        .collect();
     times.sort();
-    Some(times.get((times.len() * 99).div_ceil(100).checked_sub(1)?)?.as_secs_f64() * 1000.0)
+    Some(
+        times
+            .get((times.len() * 99).div_ceil(100).checked_sub(1)?)?
+            .as_secs_f64()
+            * 1000.0,
+    )
 }
 
 #[cfg(test)]
@@ -128,8 +156,11 @@ mod tests {
     #[test]
     fn the_percentile_leaves_out_the_slowest_hundredth() {
         let start = Instant::now();
-        let spans =
-            |count| (1..=count).rev().map(move |seconds| (start, start + Duration::from_secs(seconds)));
+        let spans = |count| {
+            (1..=count)
+                .rev()
+                .map(move |seconds| (start, start + Duration::from_secs(seconds)))
+        };
         assert_eq!(
             [0, 1, 99, 200].map(|count| p99_ms(spans(count))),
             [None, Some(1e3), Some(99e3), Some(198e3)]

@@ -22,7 +22,11 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
             && set.at("/status/updatedAvailableReplicas") == size
             && set.at("/status/operatingReplicas").as_i64().unwrap_or(0) == 0
     };
-    let edit = trial.user.patch(COLLASET, SET, spec(json!({"template": {"spec": {"containers": on(OLD)}}})));
+    let edit = trial.user.patch(
+        COLLASET,
+        SET,
+        spec(json!({"template": {"spec": {"containers": on(OLD)}}})),
+    );
     let mut set = collaset(size, on(NEW));
     // As KusionStack does. Its CRD drops the field.
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
@@ -32,7 +36,11 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     }
 
     sets.until(SET, |set| is_done(set, 1)).await?;
-    let uids = |pods: &[Value]| pods.iter().map(|pod| pod.uid().to_owned()).collect::<Vec<_>>();
+    let uids = |pods: &[Value]| {
+        pods.iter()
+            .map(|pod| pod.uid().to_owned())
+            .collect::<Vec<_>>()
+    };
     let before = uids(&trial.lab.of(POD).all().await?);
     let roll = async {
         edit.await?;
@@ -40,7 +48,10 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     };
     let (sample, _) = trial.measure(roll).await?;
     let pods = trial.lab.of(POD).all().await?;
-    ensure!(uids(&pods) == before && pods.iter().all(runs_new_image), "the pods were not updated in place");
+    ensure!(
+        uids(&pods) == before && pods.iter().all(runs_new_image),
+        "the pods were not updated in place"
+    );
     Ok(sample)
 }
 
@@ -56,18 +67,27 @@ async fn floor(
         bare.status(POD, pod, condition(GATE, is_open)).await?;
         pods.until(pod, |pod| is_ready(pod) == is_open).await
     };
-    each(&names, async |pod| trial.user.create(POD, pod, gated(GATE)).await).await?;
+    each(&names, async |pod| {
+        trial.user.create(POD, pod, gated(GATE)).await
+    })
+    .await?;
     each(&names, async |pod| set_gate(pod, true).await).await?;
     let update = async |pod: &str| {
         set_gate(pod, false).await?;
-        bare.patch(POD, pod, spec(json!({"containers": [{"name": "c", "image": OLD}]}))).await?;
+        bare.patch(
+            POD,
+            pod,
+            spec(json!({"containers": [{"name": "c", "image": OLD}]})),
+        )
+        .await?;
         pods.until(pod, runs_new_image).await?;
         set_gate(pod, true).await
     };
     let roll = async {
         edit.await?;
         each(&names, update).await?;
-        bare.status(COLLASET, SET, json!({"updatedAvailableReplicas": size})).await
+        bare.status(COLLASET, SET, json!({"updatedAvailableReplicas": size}))
+            .await
     };
     Ok(trial.measure(roll).await?.0)
 }

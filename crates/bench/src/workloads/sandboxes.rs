@@ -30,18 +30,30 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
     let (board, pods) = (trial.board(SANDBOX).await?, sandboxes * replicas + 1);
     if trial.bare.is_none() {
         let pools = trial.board(POOL).await?;
-        trial.user.create(POOL, POOL_NAME, pool(pods, pods, "Delete")).await?;
-        pools.until(POOL_NAME, |pool| pool.at("/status/available") == pods).await?;
+        trial
+            .user
+            .create(POOL, POOL_NAME, pool(pods, pods, "Delete"))
+            .await?;
+        pools
+            .until(POOL_NAME, |pool| pool.at("/status/available") == pods)
+            .await?;
     }
     let take = async |name: &str, replicas: usize| {
         trial.user.create(SANDBOX, name, pooled(replicas)).await?;
         if let Some(bare) = &trial.bare {
             deliver(bare, name, replicas).await?;
         }
-        board.until(name, |sandbox| is_served(sandbox, replicas)).await
+        board
+            .until(name, |sandbox| is_served(sandbox, replicas))
+            .await
     };
     take("warm-up", 1).await?;
-    Ok(trial.measure(each(&names("s", sandboxes), async |name| take(name, replicas).await)).await?.0)
+    Ok(trial
+        .measure(each(&names("s", sandboxes), async |name| {
+            take(name, replicas).await
+        }))
+        .await?
+        .0)
 }
 
 /// Each makes its own pod.
@@ -62,7 +74,10 @@ pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
             Some(bare) => deliver(bare, name, 1).await?,
             None => ready,
         };
-        Ok((start, board.until(name, |sandbox| is_served(sandbox, 1)).await?.1))
+        Ok((
+            start,
+            board.until(name, |sandbox| is_served(sandbox, 1)).await?.1,
+        ))
     };
     in_burst(trial, size, make).await
 }
@@ -75,7 +90,10 @@ pub(super) async fn in_burst(
 ) -> Result<Sample> {
     make("warm-up").await?;
     let (sample, spans) = trial.measure(each(&names("s", size), make)).await?;
-    Ok(Sample { latency_ms: p99_ms(spans), ..sample })
+    Ok(Sample {
+        latency_ms: p99_ms(spans),
+        ..sample
+    })
 }
 
 /// The addresses are in an annotation and the count in the status, so it takes two writes. Returns when the
@@ -93,13 +111,23 @@ async fn deliver(bare: &Writer, name: &str, replicas: usize) -> Result<Instant> 
 }
 
 pub(super) fn counts(ready: usize) -> Value {
-    let tasks =
-        ["taskRunning", "taskSucceed", "taskFailed", "taskPending", "taskUnknown"].map(|count| (count, 0));
+    let tasks = [
+        "taskRunning",
+        "taskSucceed",
+        "taskFailed",
+        "taskPending",
+        "taskUnknown",
+    ]
+    .map(|count| (count, 0));
     let pods = ["replicas", "allocated", "ready"].map(|count| (count, ready));
     tasks.into_iter().chain(pods).collect()
 }
 
 fn is_served(sandbox: &Value, replicas: usize) -> bool {
     sandbox.at("/status/ready") == replicas
-        && endpoints(sandbox).iter().filter(|address| !address.is_empty()).count() == replicas
+        && endpoints(sandbox)
+            .iter()
+            .filter(|address| !address.is_empty())
+            .count()
+            == replicas
 }

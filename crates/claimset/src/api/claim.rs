@@ -19,7 +19,10 @@ use super::{CNClaimSet, keys};
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(group = "core.matrixorigin.io", version = "v1alpha1", kind = "CNClaim")]
 #[kube(namespaced, status = "CNClaimStatus")]
-#[kube(scale(spec_replicas_path = ".spec.replicas", status_replicas_path = ".status.replicas"))]
+#[kube(scale(
+    spec_replicas_path = ".spec.replicas",
+    status_replicas_path = ".status.replicas"
+))]
 #[kube(doc = "An exclusive claim on one warm pod of a pool.")]
 #[kube(printcolumn(name = "Pod", type_ = "string", json_path = ".spec.podName"))]
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
@@ -29,7 +32,11 @@ use super::{CNClaimSet, keys};
     type_ = "string",
     json_path = ".status.conditions[?(@.type==\"Ready\")].reason"
 ))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct CNClaimSpec {
     /// Selects the idle pods that will do.
@@ -61,7 +68,11 @@ pub struct CNClaimSpec {
 }
 
 fn pod_name_or_empty(field: &mut Schema) {
-    rules::require(field, &format!("self == '' || {}", rules::IS_NAME), "must be the name of a pod");
+    rules::require(
+        field,
+        &format!("self == '' || {}", rules::IS_NAME),
+        "must be the name of a pod",
+    );
 }
 
 /// The pod that a claim is moving away from.
@@ -199,7 +210,10 @@ pub struct Workload {
 impl CNClaim {
     /// The stored phase; `Pending` if there is none.
     pub fn phase(&self) -> ClaimPhase {
-        self.status.as_ref().and_then(|status| status.binding.phase).unwrap_or(ClaimPhase::Pending)
+        self.status
+            .as_ref()
+            .and_then(|status| status.binding.phase)
+            .unwrap_or(ClaimPhase::Pending)
     }
 
     /// Whether the status says that the claim holds a pod.
@@ -215,7 +229,8 @@ impl CNClaim {
 
     /// The set that controls it.
     pub(crate) fn set(&self) -> Option<&OwnerReference> {
-        self.controller().filter(|owner| owner.kind == CNClaimSet::kind(&()))
+        self.controller()
+            .filter(|owner| owner.kind == CNClaimSet::kind(&()))
     }
 
     /// Whether it takes a pod of an older template when no current one is free. A set decides that for its

@@ -14,7 +14,11 @@ use super::{Binding, CNClaimSpec};
 
 /// The claims that are wanted.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[kube(group = "core.matrixorigin.io", version = "v1alpha1", kind = "CNClaimSet")]
+#[kube(
+    group = "core.matrixorigin.io",
+    version = "v1alpha1",
+    kind = "CNClaimSet"
+)]
 #[kube(namespaced, status = "CNClaimSetStatus")]
 #[kube(doc = "A number of claims on warm pods, kept up while the pods are replaced.")]
 #[kube(scale(
@@ -24,8 +28,16 @@ use super::{Binding, CNClaimSpec};
 ))]
 #[kube(printcolumn(name = "Replicas", type_ = "integer", json_path = ".spec.replicas"))]
 #[kube(printcolumn(name = "Ready", type_ = "integer", json_path = ".status.readyReplicas"))]
-#[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updatedReplicas"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Updated",
+    type_ = "integer",
+    json_path = ".status.updatedReplicas"
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 pub struct CNClaimSetSpec {
     /// How many claims.
     #[schemars(transform = not_negative)]

@@ -57,10 +57,22 @@ pub mod keys {
 /// The CRDs that the controllers serve.
 pub fn crds() -> Vec<CustomResourceDefinition> {
     let (mut claim, mut set) = (crd::<CNClaim>(), crd::<CNClaimSet>());
-    rules::limit_name(&mut claim, LABEL_LIMIT, "since it goes into a label on the pod");
-    rules::limit_name(&mut set, LONGEST_SET_NAME, "since its claims' names go into a label on their pods");
-    for spec in rules::roots(&mut claim).filter_map(|root| root.properties.as_mut()?.get_mut("spec")) {
-        spec.properties.get_or_insert_default().insert("replicas".into(), claim_replicas());
+    rules::limit_name(
+        &mut claim,
+        LABEL_LIMIT,
+        "since it goes into a label on the pod",
+    );
+    rules::limit_name(
+        &mut set,
+        LONGEST_SET_NAME,
+        "since its claims' names go into a label on their pods",
+    );
+    for spec in
+        rules::roots(&mut claim).filter_map(|root| root.properties.as_mut()?.get_mut("spec"))
+    {
+        spec.properties
+            .get_or_insert_default()
+            .insert("replicas".into(), claim_replicas());
     }
     vec![claim, set]
 }

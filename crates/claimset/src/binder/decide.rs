@@ -33,14 +33,20 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         (Standing::Lost(_), _) => plan.write(release_of_ended_pods(observed, now)),
         (Standing::Refused(cause), _) => plan.warn([cause.clone()]),
         (_, Some(preparation)) => plan.write([preparation]),
-        (Standing::MayTake(pod, origin), _) => plan.write([patch::take(pod, claim, origin.as_ref())]),
+        (Standing::MayTake(pod, origin), _) => {
+            plan.write([patch::take(pod, claim, origin.as_ref())])
+        }
         (Standing::Holds(pod), _) => {
-            match patch::hold(pod, claim, observed.held.len() > 1).or_else(|| record_pod(claim, pod)) {
+            match patch::hold(pod, claim, observed.held.len() > 1)
+                .or_else(|| record_pod(claim, pod))
+            {
                 Some(write) => plan.write([write]),
                 None => leave_others(observed, pod, now),
             }
         }
-        (Standing::Expects(deadline), _) => plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now)),
+        (Standing::Expects(deadline), _) => {
+            plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now))
+        }
         (Standing::Rests(end), _) => plan.wake_at(Some(*end)),
         (Standing::Waits(_), _) => plan.write(release_of_ended_pods(observed, now)),
     }
@@ -51,7 +57,10 @@ fn finalize(observed: &Observed, now: Timestamp) -> Plan {
     if observed.held.is_empty() {
         return Plan::default().write(Write::remove_finalizer(claim, FINALIZER));
     }
-    let ours = observed.held.iter().filter(|held| !held.pod.is_matrixones());
+    let ours = observed
+        .held
+        .iter()
+        .filter(|held| !held.pod.is_matrixones());
     Plan::default().write(ours.map(|held| let_go(held, claim, now)))
 }
 
@@ -79,7 +88,12 @@ fn prepare(claim: &CNClaim) -> Option<Write> {
     let pool = &*claim.spec.pool_name;
     let mut metadata = json!({});
     if !claim.holds_finalizer(FINALIZER) {
-        metadata["finalizers"] = claim.finalizers().iter().map(String::as_str).chain([FINALIZER]).collect();
+        metadata["finalizers"] = claim
+            .finalizers()
+            .iter()
+            .map(String::as_str)
+            .chain([FINALIZER])
+            .collect();
     }
     if !pool.is_empty() && claim.label(keys::POOL_NAME) != Some(pool) {
         metadata["labels"] = json!({keys::POOL_NAME: pool});
@@ -89,7 +103,9 @@ fn prepare(claim: &CNClaim) -> Option<Write> {
 
 fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
     let (spec, node) = (&claim.spec, &pod.view.spec.node_name);
-    let pool = pod.label(keys::POOL_NAME).filter(|pool| *pool != spec.pool_name);
+    let pool = pod
+        .label(keys::POOL_NAME)
+        .filter(|pool| *pool != spec.pool_name);
     let mut patch = json!({"spec": {"podName": pod.name(), "nodeName": node}});
     if let Some(pool) = pool {
         patch["spec"]["poolName"] = pool.into();
@@ -101,20 +117,29 @@ fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
 
 fn leave_others(observed: &Observed, kept: &PoolPod, now: Timestamp) -> Plan {
     let (claim, plan) = (&*observed.claim, Plan::default());
-    let Some(status) = claim.status.as_ref().filter(|_| claim.bound_pod() == Some(kept.name())) else {
+    let Some(status) = claim
+        .status
+        .as_ref()
+        .filter(|_| claim.bound_pod() == Some(kept.name()))
+    else {
         return plan;
     };
     let bound = status.binding.store.bound_time.as_ref();
     let overlap_end = bound.and_then(|bound| bound.0.checked_add(observed.migration_delay).ok());
     let (spared, plan) = match (&observed.source, overlap_end) {
-        (Some(Source::Held(pod)), Some(end)) if end > now => (Some(pod.name()), plan.wake_at(Some(end))),
-        (Some(Source::Left), _) if status.binding.migrate.is_none() => {
-            (None, plan.write([Write::patch(claim, json!({"spec": {"sourcePod": null}}))]))
+        (Some(Source::Held(pod)), Some(end)) if end > now => {
+            (Some(pod.name()), plan.wake_at(Some(end)))
         }
+        (Some(Source::Left), _) if status.binding.migrate.is_none() => (
+            None,
+            plan.write([Write::patch(claim, json!({"spec": {"sourcePod": null}}))]),
+        ),
         _ => (None, plan),
     };
-    let others =
-        observed.held.iter().filter(|held| ![Some(kept.name()), spared].contains(&Some(held.pod.name())));
+    let others = observed
+        .held
+        .iter()
+        .filter(|held| ![Some(kept.name()), spared].contains(&Some(held.pod.name())));
     plan.write(others.map(|held| let_go(held, claim, now)))
 }
 

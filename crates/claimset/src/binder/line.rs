@@ -61,7 +61,8 @@ impl Line {
 
     /// Takes note that the claim called `name` waits, or does not.
     pub(super) fn set_claim(&mut self, name: &str, mut waiter: Option<Waiter>) {
-        if let (Some(Member { waiter: known, .. }), Some(new)) = (self.members.get_mut(name), &mut waiter)
+        if let (Some(Member { waiter: known, .. }), Some(new)) =
+            (self.members.get_mut(name), &mut waiter)
             && known.uid == new.uid
         {
             new.version = known.version;
@@ -70,11 +71,15 @@ impl Line {
             }
         }
         match self.members.remove(name) {
-            Some(Member { offer: Some(pod), .. }) => self.make_spare(&pod),
+            Some(Member {
+                offer: Some(pod), ..
+            }) => self.make_spare(&pod),
             Some(Member { waiter, .. }) => self.dequeue(&waiter.demand.id(), &place(name, &waiter)),
             None => {}
         }
-        waiter.into_iter().for_each(|waiter| self.enqueue(name, waiter));
+        waiter
+            .into_iter()
+            .for_each(|waiter| self.enqueue(name, waiter));
     }
 
     /// Takes note that the pod called `name` is free, or is not.
@@ -97,7 +102,8 @@ impl Line {
         }
         let Some(spare) = spare else { return };
         let is_spare = offered_to.is_none();
-        self.pods.insert(name.to_owned(), FreePod { spare, offered_to });
+        self.pods
+            .insert(name.to_owned(), FreePod { spare, offered_to });
         if is_spare {
             self.make_spare(name);
         }
@@ -105,10 +111,15 @@ impl Line {
 
     /// Makes all offers that can be made, and returns the names of the claims that got one.
     pub(super) fn pair(&mut self) -> Vec<String> {
-        let (new_queues, mut new_pods) =
-            (std::mem::take(&mut self.new_queues), std::mem::take(&mut self.new_pods));
-        let concerned: Vec<_> =
-            if new_pods.is_empty() { new_queues.iter().collect() } else { self.queues.keys().collect() };
+        let (new_queues, mut new_pods) = (
+            std::mem::take(&mut self.new_queues),
+            std::mem::take(&mut self.new_pods),
+        );
+        let concerned: Vec<_> = if new_pods.is_empty() {
+            new_queues.iter().collect()
+        } else {
+            self.queues.keys().collect()
+        };
         // The queues, by the place of their heads.
         let mut turns: BTreeMap<_, _> = concerned
             .into_iter()
@@ -117,12 +128,25 @@ impl Line {
 
         let mut served = Vec::new();
         while let Some((head, id)) = turns.pop_first() {
-            let Some(Member { waiter, offer }) = self.members.get_mut(&head.2) else { continue };
-            let untried = if new_queues.contains(&id) { &self.spare } else { &new_pods };
-            let Some(pod) = untried.best(&waiter.demand, waiter.owner.as_deref()).cloned() else { continue };
+            let Some(Member { waiter, offer }) = self.members.get_mut(&head.2) else {
+                continue;
+            };
+            let untried = if new_queues.contains(&id) {
+                &self.spare
+            } else {
+                &new_pods
+            };
+            let Some(pod) = untried
+                .best(&waiter.demand, waiter.owner.as_deref())
+                .cloned()
+            else {
+                continue;
+            };
             self.spare.remove(&pod);
             new_pods.remove(&pod);
-            self.pods.entry(pod.name().to_owned()).and_modify(|free| free.offered_to = Some(head.2.clone()));
+            self.pods
+                .entry(pod.name().to_owned())
+                .and_modify(|free| free.offered_to = Some(head.2.clone()));
             *offer = Some(pod.name().to_owned());
             self.dequeue(&id, &head);
             served.push(head.2);
@@ -135,7 +159,13 @@ impl Line {
 
     /// The pod that is kept for the claim called `name`.
     pub(super) fn offer(&self, name: &str) -> Option<Arc<PoolPod>> {
-        Some(self.pods.get(self.members.get(name)?.offer.as_ref()?)?.spare.pod.clone())
+        Some(
+            self.pods
+                .get(self.members.get(name)?.offer.as_ref()?)?
+                .spare
+                .pod
+                .clone(),
+        )
     }
 
     /// The pods that fit `demand` and that no claim in the line has a use for.
@@ -149,27 +179,46 @@ impl Line {
             let head = queue.first().and_then(|(.., name)| self.members.get(name));
             head.is_some_and(|head| head.waiter.demand.fits(pod))
         };
-        self.queues.values().filter(selects_it).flatten().map(|(.., name)| &**name)
+        self.queues
+            .values()
+            .filter(selects_it)
+            .flatten()
+            .map(|(.., name)| &**name)
     }
 
     fn make_spare(&mut self, name: &str) {
-        let Some(free) = self.pods.get_mut(name) else { return };
+        let Some(free) = self.pods.get_mut(name) else {
+            return;
+        };
         free.offered_to = None;
         self.spare.insert(&free.spare);
         self.new_pods.insert(&free.spare);
     }
 
     fn enqueue(&mut self, name: &str, waiter: Waiter) {
-        let queue = self.queues.entry(waiter.demand.id()).or_insert_with_key(|id| {
-            self.new_queues.insert(id.clone());
-            BTreeSet::new()
-        });
+        let queue = self
+            .queues
+            .entry(waiter.demand.id())
+            .or_insert_with_key(|id| {
+                self.new_queues.insert(id.clone());
+                BTreeSet::new()
+            });
         queue.insert(place(name, &waiter));
-        self.members.insert(name.to_owned(), Member { waiter, offer: None });
+        self.members.insert(
+            name.to_owned(),
+            Member {
+                waiter,
+                offer: None,
+            },
+        );
     }
 
     fn dequeue(&mut self, id: &str, place: &Place) {
-        if self.queues.get_mut(id).is_some_and(|queue| queue.remove(place) && queue.is_empty()) {
+        if self
+            .queues
+            .get_mut(id)
+            .is_some_and(|queue| queue.remove(place) && queue.is_empty())
+        {
             self.queues.remove(id);
         }
     }

@@ -32,7 +32,12 @@ use crate::{
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, migration_delay: Duration) {
     let offers = Arc::new(Offers::new(caches.clone(), manager.shard()));
     let metrics = Metrics::new(manager.registry());
-    let binder = Binder { caches: caches.clone(), offers: offers.clone(), metrics, migration_delay };
+    let binder = Binder {
+        caches: caches.clone(),
+        offers: offers.clone(),
+        metrics,
+        migration_delay,
+    };
     wake::register(&manager.control(&caches.claims, binder), caches, offers);
 }
 
@@ -50,11 +55,17 @@ impl Controller for Binder {
 
     fn observe(&self, claim: Arc<CNClaim>) -> Observed {
         let neighbours = self.caches.beside(&*claim);
-        let mut observed = Observed::new(claim.clone(), &neighbours, self.migration_delay, |demand| {
-            self.offers.pod_for(&claim, demand)
-        });
-        let is_in_vain = matches!(observed.standing, Standing::Waits(_)) && claim.spec.pod_name.is_empty();
-        if let Some(end) = self.offers.rest(&claim, Timestamp::now()).filter(|_| is_in_vain) {
+        let mut observed =
+            Observed::new(claim.clone(), &neighbours, self.migration_delay, |demand| {
+                self.offers.pod_for(&claim, demand)
+            });
+        let is_in_vain =
+            matches!(observed.standing, Standing::Waits(_)) && claim.spec.pod_name.is_empty();
+        if let Some(end) = self
+            .offers
+            .rest(&claim, Timestamp::now())
+            .filter(|_| is_in_vain)
+        {
             observed.standing = Standing::Rests(end);
         }
         observed

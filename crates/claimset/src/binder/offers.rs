@@ -45,7 +45,12 @@ struct State {
 
 impl Offers {
     pub(super) fn new(caches: Caches, shard: Selector) -> Self {
-        Self { caches, shard, queue: OnceLock::new(), state: Mutex::default() }
+        Self {
+            caches,
+            shard,
+            queue: OnceLock::new(),
+            state: Mutex::default(),
+        }
     }
 
     pub(super) fn report_to(&self, queue: Queue<CNClaim>) {
@@ -61,23 +66,36 @@ impl Offers {
     pub(super) fn pod_for(&self, claim: &CNClaim, demand: &Demand) -> Option<Arc<PoolPod>> {
         let (key, state) = (Key::of(claim), &mut *self.state.lock());
         if !std::mem::replace(&mut state.is_open, true) {
-            state.lines.iter_mut().for_each(|(namespace, line)| self.pair(namespace, line));
+            state
+                .lines
+                .iter_mut()
+                .for_each(|(namespace, line)| self.pair(namespace, line));
         }
         // A pass can begin before the news that it acts on has reached the line.
-        let offered = state.lines.get(key.namespace()).and_then(|line| line.offer(key.name()));
+        let offered = state
+            .lines
+            .get(key.namespace())
+            .and_then(|line| line.offer(key.name()));
         let offered: Vec<_> = offered.iter().map(|pod| pod.name()).collect();
         self.review_in(state, key.namespace(), &[key.name()], &offered);
 
         let line = state.lines.get(key.namespace())?;
         // By chance, since the fault may be one pod's.
-        if was_refused(claim) { fastrand::choice(line.spare(demand)) } else { line.offer(key.name()) }
+        if was_refused(claim) {
+            fastrand::choice(line.spare(demand))
+        } else {
+            line.offer(key.name())
+        }
     }
 
     /// The claims that wait for a pod such as this one.
     pub(super) fn waiting_for(&self, pod: &PoolPod) -> Vec<Key> {
         let state = self.state.lock();
         let line = state.lines.get(Key::of(pod).namespace());
-        line.iter().flat_map(|line| line.waiting_for(pod)).map(|claim| Key::beside(pod, claim)).collect()
+        line.iter()
+            .flat_map(|line| line.waiting_for(pod))
+            .map(|claim| Key::beside(pod, claim))
+            .collect()
     }
 
     /// When a refused claim that finds no pod to spare may join the line again, if not now. Without this,
@@ -85,8 +103,10 @@ impl Offers {
     pub(super) fn rest(&self, claim: &CNClaim, now: Timestamp) -> Option<Timestamp> {
         let (key, rests) = (Key::of(claim), &mut self.state.lock().rests);
         // An edit may have removed the cause.
-        let is_edited =
-            claim.status.as_ref().is_some_and(|it| it.observed_generation != claim.metadata.generation);
+        let is_edited = claim
+            .status
+            .as_ref()
+            .is_some_and(|it| it.observed_generation != claim.metadata.generation);
         if !was_refused(claim) || is_edited {
             rests.remove(&key);
             return None;
@@ -101,17 +121,26 @@ impl Offers {
     /// The caches are read under the lock, since their listeners can be called out of order.
     fn review_in(&self, state: &mut State, namespace: &str, claims: &[&str], pods: &[&str]) {
         let line = state.lines.entry(namespace.to_owned()).or_default();
-        let pods: Vec<_> =
-            pods.iter().map(|name| (name, self.caches.pods.get(&Key::new(namespace, name)))).collect();
+        let pods: Vec<_> = pods
+            .iter()
+            .map(|name| (name, self.caches.pods.get(&Key::new(namespace, name))))
+            .collect();
         // A claim that has just taken its pod must not be offered another in its place.
         let holders = pods.iter().filter_map(|(_, pod)| pod.as_ref()?.holder());
         for name in claims.iter().copied().chain(holders) {
             let claim = self.caches.claims.get(&Key::new(namespace, name));
-            let claim = claim.filter(|claim| self.shard.matches(claim.labels()) && !was_refused(claim));
-            line.set_claim(name, claim.and_then(|claim| waiter(&claim, &self.caches.beside(&*claim))));
+            let claim =
+                claim.filter(|claim| self.shard.matches(claim.labels()) && !was_refused(claim));
+            line.set_claim(
+                name,
+                claim.and_then(|claim| waiter(&claim, &self.caches.beside(&*claim))),
+            );
         }
         for (name, pod) in pods {
-            line.set_pod(name, pod.and_then(|pod| spare(&pod, &self.caches.beside(&*pod))));
+            line.set_pod(
+                name,
+                pod.and_then(|pod| spare(&pod, &self.caches.beside(&*pod))),
+            );
         }
         if line.is_empty() {
             state.lines.remove(namespace);
@@ -122,7 +151,9 @@ impl Offers {
 
     fn pair(&self, namespace: &str, line: &mut Line) {
         for claim in line.pair() {
-            self.queue.get().inspect(|queue| queue.wake(Key::new(namespace, &claim)));
+            self.queue
+                .get()
+                .inspect(|queue| queue.wake(Key::new(namespace, &claim)));
         }
     }
 }
@@ -130,5 +161,7 @@ impl Offers {
 /// Such a claim would keep a pod from the others for as long as the refusals last, so it only gets to
 /// try those that they leave.
 fn was_refused(claim: &CNClaim) -> bool {
-    claim.ready_condition().is_some_and(|ready| ready.reason == BIND_REFUSED)
+    claim
+        .ready_condition()
+        .is_some_and(|ready| ready.reason == BIND_REFUSED)
 }

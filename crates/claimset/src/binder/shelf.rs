@@ -34,7 +34,8 @@ impl Shelf {
     }
 
     pub(super) fn insert(&mut self, spare: &Spare) {
-        self.0.extend(slots(&spare.pod, spare.is_outdated).map(|slot| (slot, spare.pod.clone())));
+        self.0
+            .extend(slots(&spare.pod, spare.is_outdated).map(|slot| (slot, spare.pod.clone())));
     }
 
     /// Takes the version of the pod that was inserted.
@@ -55,7 +56,11 @@ impl Shelf {
     /// The current pods that fit, or if there are none, the outdated ones.
     pub(super) fn all_fitting(&self, demand: &Demand) -> Vec<Arc<PoolPod>> {
         let current: Vec<_> = self.fitting(demand, false, None).cloned().collect();
-        if current.is_empty() { self.fitting(demand, true, None).cloned().collect() } else { current }
+        if current.is_empty() {
+            self.fitting(demand, true, None).cloned().collect()
+        } else {
+            current
+        }
     }
 
     /// The oldest first. With an `owner`, only those that last served it.
@@ -66,15 +71,33 @@ impl Shelf {
         owner: Option<&str>,
     ) -> impl Iterator<Item = &Arc<PoolPod>> {
         let is_accepted = !is_outdated || demand.accepts_outdated;
-        let from = self.0.range((is_outdated, owner.map(str::to_owned), None, String::new())..);
-        from.take_while(move |(slot, _)| is_accepted && slot.0 == is_outdated && slot.1.as_deref() == owner)
-            .map(|(_, pod)| pod)
-            .filter(|pod| demand.fits(pod))
+        let from = self
+            .0
+            .range((is_outdated, owner.map(str::to_owned), None, String::new())..);
+        from.take_while(move |(slot, _)| {
+            is_accepted && slot.0 == is_outdated && slot.1.as_deref() == owner
+        })
+        .map(|(_, pod)| pod)
+        .filter(|pod| demand.fits(pod))
     }
 }
 
 fn slots(pod: &PoolPod, is_outdated: bool) -> impl Iterator<Item = Slot> {
-    let created = pod.view.metadata.creation_timestamp.as_ref().map(|time| time.0);
-    let owners = [None].into_iter().chain(pod.label(keys::LAST_OWNER).map(Some));
-    owners.map(move |owner| (is_outdated, owner.map(str::to_owned), created, pod.name().to_owned()))
+    let created = pod
+        .view
+        .metadata
+        .creation_timestamp
+        .as_ref()
+        .map(|time| time.0);
+    let owners = [None]
+        .into_iter()
+        .chain(pod.label(keys::LAST_OWNER).map(Some));
+    owners.map(move |owner| {
+        (
+            is_outdated,
+            owner.map(str::to_owned),
+            created,
+            pod.name().to_owned(),
+        )
+    })
 }

@@ -24,13 +24,16 @@ struct Waker {
 pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offers>) {
     offers.report_to(queue.clone());
     let waker = Waker {
-        claims_by_source: caches.claims.index(|claim| Some(&claim.spec.source_pod.as_ref()?.pod_name)),
+        claims_by_source: caches
+            .claims
+            .index(|claim| Some(&claim.spec.source_pod.as_ref()?.pod_name)),
         pods_by_deployment: caches.pods.index(|pod| Some(&pod.origin()?.deployment)),
         caches: caches.clone(),
         offers,
     };
     let for_readiness = waker.clone();
-    let [for_claims, for_pods, for_errors, for_sets] = [waker.clone(), waker.clone(), waker.clone(), waker];
+    let [for_claims, for_pods, for_errors, for_sets] =
+        [waker.clone(), waker.clone(), waker.clone(), waker];
     queue
         .wake_on(&caches.claims, move |claim| for_claims.claim_changed(claim))
         .wake_on(&caches.pods, move |pod| for_pods.pod_changed(pod))
@@ -47,12 +50,16 @@ pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offe
             }
         })
         .wake_on_difference(&caches.replica_sets, move |old, new| match (old, new) {
-            _ if ReplicaSetView::differs(old, new) => {
-                old.into_iter().chain(new).flat_map(|set| for_sets.replica_set_changed(set)).collect()
-            }
+            _ if ReplicaSetView::differs(old, new) => old
+                .into_iter()
+                .chain(new)
+                .flat_map(|set| for_sets.replica_set_changed(set))
+                .collect(),
             (Some(old), Some(new)) if old.is_scaling_in() != new.is_scaling_in() => {
                 let pods = for_sets.caches.pods_by_controller.get(&**new, new.id());
-                pods.iter().flat_map(|pod| for_sets.pod_changed(pod)).collect()
+                pods.iter()
+                    .flat_map(|pod| for_sets.pod_changed(pod))
+                    .collect()
             }
             _ => Vec::new(),
         });
@@ -61,16 +68,29 @@ pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offe
 impl Waker {
     /// A pod that a claim names is barred to the others until that claim changes its mind or goes.
     fn claim_changed(&self, claim: &CNClaim) -> Vec<Key> {
-        self.offers.review(Key::of(claim).namespace(), &[claim.name()], &[&claim.spec.pod_name]);
+        self.offers.review(
+            Key::of(claim).namespace(),
+            &[claim.name()],
+            &[&claim.spec.pod_name],
+        );
         Vec::new()
     }
 
     fn pod_changed(&self, pod: &PoolPod) -> Vec<Key> {
-        self.offers.review(Key::of(pod).namespace(), pod.holder().as_slice(), &[pod.name()]);
-        let naming =
-            [&self.caches.claims_by_pod, &self.claims_by_source].map(|index| index.get(pod, pod.name()));
+        self.offers.review(
+            Key::of(pod).namespace(),
+            pod.holder().as_slice(),
+            &[pod.name()],
+        );
+        let naming = [&self.caches.claims_by_pod, &self.claims_by_source]
+            .map(|index| index.get(pod, pod.name()));
         let holder = pod.holder().map(|name| Key::beside(pod, name));
-        naming.iter().flatten().map(|claim| Key::of(&**claim)).chain(holder).collect()
+        naming
+            .iter()
+            .flatten()
+            .map(|claim| Key::of(&**claim))
+            .chain(holder)
+            .collect()
     }
 
     /// The claims whose status names, or is to name, the start error of `pod`. A status names the first failing
@@ -87,9 +107,12 @@ impl Waker {
         }
         let set = deployment::replica_set_of(pod, &neighbours);
         let deployment = set.as_ref().and_then(|set| set.deployment());
-        let taken = deployment.map(|it| self.pods_by_deployment.get(pod, &it.name)).unwrap_or_default();
-        let outdated =
-            taken.iter().filter(|pod| pod.origin().is_some_and(|it| it.is_superseded(&neighbours)));
+        let taken = deployment
+            .map(|it| self.pods_by_deployment.get(pod, &it.name))
+            .unwrap_or_default();
+        let outdated = taken
+            .iter()
+            .filter(|pod| pod.origin().is_some_and(|it| it.is_superseded(&neighbours)));
         let holders = outdated.filter_map(|pod| Some(Key::beside(&**pod, pod.holder()?)));
         holders.chain(self.offers.waiting_for(pod)).collect()
     }
@@ -99,15 +122,21 @@ impl Waker {
         let neighbours = self.caches.beside(pod);
         let set = deployment::replica_set_of(pod, &neighbours);
         let name = set.as_ref().and_then(|set| Some(&*set.deployment()?.name));
-        let Some(name) = name.or(pod.origin().map(|origin| &*origin.deployment)) else { return Vec::new() };
-        let Some(newest) = deployment::newest(name, &neighbours) else { return Vec::new() };
+        let Some(name) = name.or(pod.origin().map(|origin| &*origin.deployment)) else {
+            return Vec::new();
+        };
+        let Some(newest) = deployment::newest(name, &neighbours) else {
+            return Vec::new();
+        };
         let mut older = neighbours.replica_sets_of(name);
         older.retain(|set| set.id() != newest.id() && !set.is_scaling_in());
         // If several turn ready at once, each old spare is still checked before its binding.
         if older.is_empty() || newest.ready_pod_count(&neighbours) > 1 {
             return Vec::new();
         }
-        let spares = older.iter().flat_map(|set| self.caches.pods_by_controller.get(pod, set.id()));
+        let spares = older
+            .iter()
+            .flat_map(|set| self.caches.pods_by_controller.get(pod, set.id()));
         spares.flat_map(|spare| self.pod_changed(&spare)).collect()
     }
 
@@ -116,7 +145,10 @@ impl Waker {
         let mut pods = self.caches.pods_by_controller.get(set, set.id());
         if let Some(deployment) = set.deployment() {
             pods.extend(self.pods_by_deployment.get(set, &deployment.name));
-            let siblings = self.caches.replica_sets_by_deployment.get(set, &deployment.name);
+            let siblings = self
+                .caches
+                .replica_sets_by_deployment
+                .get(set, &deployment.name);
             for sibling in siblings.iter().filter(|sibling| sibling.id() != set.id()) {
                 pods.extend(self.caches.pods_by_controller.get(set, sibling.id()));
             }

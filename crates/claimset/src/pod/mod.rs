@@ -58,7 +58,11 @@ struct Record {
 
 impl From<PodView> for PoolPod {
     fn from(view: PodView) -> Self {
-        Self { record: view.json_annotation(keys::BINDING), view: Arc::new(view), no_status: None }
+        Self {
+            record: view.json_annotation(keys::BINDING),
+            view: Arc::new(view),
+            no_status: None,
+        }
     }
 }
 
@@ -93,7 +97,9 @@ impl PoolPod {
 
     /// Whether a claim can go on holding it.
     pub(crate) fn is_alive(&self) -> bool {
-        !(self.is_terminating() || self.view.has_ended_for_good() || self.view.status.phase == Phase::Unknown)
+        !(self.is_terminating()
+            || self.view.has_ended_for_good()
+            || self.view.status.phase == Phase::Unknown)
     }
 
     /// Whether it is in its pool, ready or not.
@@ -103,14 +109,20 @@ impl PoolPod {
 
     /// Why a spare pod does not become ready. One that has finished has none: its workload has made another.
     pub(crate) fn start_error(&self) -> Option<String> {
-        if self.view.is_ready() || !self.is_spare() || self.view.is_finished() || self.is_terminating() {
+        if self.view.is_ready()
+            || !self.is_spare()
+            || self.view.is_finished()
+            || self.is_terminating()
+        {
             return None;
         }
         let unschedulable = || {
             let scheduled = conditions::find(&self.view.status.conditions, "PodScheduled")?;
             (scheduled.reason == "Unschedulable").then(|| scheduled.message.clone())
         };
-        let error = Failure::of(&self.view).map(|failure| failure.message).or_else(unschedulable)?;
+        let error = Failure::of(&self.view)
+            .map(|failure| failure.message)
+            .or_else(unschedulable)?;
         Some(format!("pod {} cannot start: {error}", self.name()))
     }
 
@@ -126,7 +138,8 @@ impl PoolPod {
 
     /// The name of the claim that it is bound to.
     pub(crate) fn holder(&self) -> Option<&str> {
-        self.label(keys::CLAIMED_BY).filter(|name| !name.is_empty() && self.phase() == phase::BOUND)
+        self.label(keys::CLAIMED_BY)
+            .filter(|name| !name.is_empty() && self.phase() == phase::BOUND)
     }
 
     /// The UID of the claim that we have bound it to.
@@ -136,7 +149,10 @@ impl PoolPod {
 
     pub(crate) fn is_held_by(&self, claim: &CNClaim) -> bool {
         self.holder() == Some(claim.name())
-            && self.record.as_ref().is_none_or(|it| it.claim_uid == claim.id())
+            && self
+                .record
+                .as_ref()
+                .is_none_or(|it| it.claim_uid == claim.id())
     }
 
     /// The Deployment that a binding has taken it from.
@@ -181,7 +197,10 @@ impl PoolPod {
         }
         let text = self.annotation(keys::SCORE).unwrap_or_default().trim();
         let score = match text.parse() {
-            Ok(session_count) => Score { session_count, ..Score::default() },
+            Ok(session_count) => Score {
+                session_count,
+                ..Score::default()
+            },
             Err(_) if text.is_empty() => Score::default(),
             Err(_) => serde_json::from_str(text).ok()?,
         };

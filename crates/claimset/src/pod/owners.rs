@@ -21,8 +21,14 @@ use crate::{
 pub(super) fn while_held(pod: &PoolPod, claim: &CNClaim, origin: &Origin) -> Vec<OwnerReference> {
     let mut owners = match claim.set() {
         Some(set) => vec![
-            OwnerReference { block_owner_deletion: None, ..set.clone() },
-            OwnerReference { controller: None, ..controlled_by(claim) },
+            OwnerReference {
+                block_owner_deletion: None,
+                ..set.clone()
+            },
+            OwnerReference {
+                controller: None,
+                ..controlled_by(claim)
+            },
         ],
         None => vec![controlled_by(claim)],
     };
@@ -49,5 +55,9 @@ pub(super) fn unrelated(pod: &PoolPod, origin: Option<&Origin>) -> Vec<OwnerRefe
             && owner.kind != CNClaim::kind(&())
             && Some(*owner) != deployment.as_ref()
     };
-    pod.owner_references().iter().filter(is_unrelated).cloned().collect()
+    pod.owner_references()
+        .iter()
+        .filter(is_unrelated)
+        .cloned()
+        .collect()
 }

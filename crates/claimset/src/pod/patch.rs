@@ -22,21 +22,29 @@ pub(crate) fn take(pod: &PoolPod, claim: &CNClaim, origin: Option<&Origin>) -> W
     // A workload whose selector has the phase gives up a bound pod. Only the annotation then tells that the pod
     // came from a workload, and so serves one claim.
     let serves_once = origin.is_none() && pod.controller().is_some() && !pod.asks_for_reuse();
-    Change { serves_once, ..bind(pod, claim, Labels::new(), origin) }.write(pod)
+    Change {
+        serves_once,
+        ..bind(pod, claim, Labels::new(), origin)
+    }
+    .write(pod)
 }
 
 /// Gives a pod the labels and the owners that its claim asks for now; `None` if it has them.
 pub(crate) fn hold(pod: &PoolPod, claim: &CNClaim, claim_holds_another_pod: bool) -> Option<Write> {
     let mut change = bind(pod, claim, replaced_labels(pod, Some(claim)), pod.origin());
     change.record.claim_holds_another_pod = claim_holds_another_pod && pod.origin().is_some();
-    (!change.labels.is_empty() || change.owners.is_some() || pod.record.as_deref() != Some(&change.record))
-        .then(|| change.write(pod))
+    (!change.labels.is_empty()
+        || change.owners.is_some()
+        || pod.record.as_deref() != Some(&change.record))
+    .then(|| change.write(pod))
 }
 
 /// Passes a pod from one claim to another, with no moment at which a third could take it.
 pub(crate) fn hand_over(pod: &PoolPod, from: &CNClaim, to: &CNClaim) -> Write {
     let mut change = bind(pod, to, replaced_labels(pod, Some(from)), pod.origin());
-    change.labels.extend(labels([(keys::LAST_OWNER, pod.label(keys::OWNER))]));
+    change
+        .labels
+        .extend(labels([(keys::LAST_OWNER, pod.label(keys::OWNER))]));
     change.write(pod)
 }
 
@@ -50,7 +58,10 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
         (keys::OWNER, None),
         (keys::LAST_OWNER, pod.label(keys::OWNER)),
     ]));
-    let record = pod.origin().map(|origin| Record { origin: Some(origin.clone()), ..Record::default() });
+    let record = pod.origin().map(|origin| Record {
+        origin: Some(origin.clone()),
+        ..Record::default()
+    });
     let annotations = json!({
         keys::BINDING: record.as_ref().map(as_annotation),
         keys::RECLAIMED_AT: stored_time(now),
@@ -73,8 +84,13 @@ pub(crate) fn make_idle(pod: &PoolPod, home: Option<&ReplicaSetView>) -> Write {
         "annotations": {keys::BINDING: null, keys::RECLAIMED_AT: null},
     });
     if let Some(home) = home {
-        metadata["ownerReferences"] =
-            json!([vec![controlled_by(home)], owners::unrelated(pod, pod.origin())].concat());
+        metadata["ownerReferences"] = json!(
+            [
+                vec![controlled_by(home)],
+                owners::unrelated(pod, pod.origin())
+            ]
+            .concat()
+        );
         metadata["labels"][TEMPLATE_HASH] = json!(home.label(TEMPLATE_HASH));
     }
     Write::patch(pod, json!({"metadata": metadata}))
@@ -82,7 +98,10 @@ pub(crate) fn make_idle(pod: &PoolPod, home: Option<&ReplicaSetView>) -> Write {
 
 /// Starts the clock of a drain anew.
 pub(crate) fn stamp(pod: &PoolPod, now: Timestamp) -> Write {
-    Write::patch(pod, json!({"metadata": {"annotations": {keys::RECLAIMED_AT: stored_time(now)}}}))
+    Write::patch(
+        pod,
+        json!({"metadata": {"annotations": {keys::RECLAIMED_AT: stored_time(now)}}}),
+    )
 }
 
 struct Change {
@@ -104,8 +123,16 @@ fn bind(pod: &PoolPod, claim: &CNClaim, earlier: Labels, origin: Option<&Origin>
     // Without it no ReplicaSet adopts the pod, and so none deletes it, even if its selector lacks the phase.
     own.extend(origin.map(|_| (TEMPLATE_HASH.to_owned(), None)));
     let (mut labels, mut replaced_labels) = (earlier.clone(), Labels::new());
-    for (key, value) in claim.spec.additional_pod_labels.iter().filter(|(key, _)| !own.contains_key(*key)) {
-        let original = earlier.get(key).cloned().unwrap_or_else(|| pod.label(key).map(str::to_owned));
+    for (key, value) in claim
+        .spec
+        .additional_pod_labels
+        .iter()
+        .filter(|(key, _)| !own.contains_key(*key))
+    {
+        let original = earlier
+            .get(key)
+            .cloned()
+            .unwrap_or_else(|| pod.label(key).map(str::to_owned));
         replaced_labels.insert(key.clone(), original);
         labels.insert(key.clone(), Some(value.clone()));
     }
@@ -128,8 +155,7 @@ fn bind(pod: &PoolPod, claim: &CNClaim, earlier: Labels, origin: Option<&Origin>
 
 impl Change {
     fn write(self, pod: &PoolPod) -> Write {
-        let mut metadata =
-            json!({"labels": self.labels, "annotations": {keys::BINDING: as_annotation(&self.record)}});
+        let mut metadata = json!({"labels": self.labels, "annotations": {keys::BINDING: as_annotation(&self.record)}});
         if let Some(owners) = self.owners {
             metadata["ownerReferences"] = json!(owners);
         }
@@ -142,13 +168,20 @@ impl Change {
 
 /// A binding by another binder has no record, so its claim's labels are taken to have replaced none.
 fn replaced_labels(pod: &PoolPod, holder: Option<&CNClaim>) -> Labels {
-    let asked = holder.iter().flat_map(|claim| claim.spec.additional_pod_labels.keys());
+    let asked = holder
+        .iter()
+        .flat_map(|claim| claim.spec.additional_pod_labels.keys());
     let unrecorded = || asked.map(|key| (key.clone(), None)).collect();
-    pod.record.as_ref().map_or_else(unrecorded, |record| record.replaced_labels.clone())
+    pod.record
+        .as_ref()
+        .map_or_else(unrecorded, |record| record.replaced_labels.clone())
 }
 
 fn labels<const N: usize>(pairs: [(&str, Option<&str>); N]) -> Labels {
-    pairs.into_iter().map(|(key, value)| (key.to_owned(), value.map(str::to_owned))).collect()
+    pairs
+        .into_iter()
+        .map(|(key, value)| (key.to_owned(), value.map(str::to_owned)))
+        .collect()
 }
 
 fn as_annotation(record: &Record) -> String {

@@ -50,24 +50,42 @@ fn drain(Observed { pod, drain, .. }: &Observed, fate: &Fate, now: Timestamp) ->
         Fate::Idle(home) => patch::make_idle(pod, home.as_deref()),
         Fate::Deleted => Write::delete(pod),
     };
-    let Some(stamp) = pod.annotation(keys::RECLAIMED_AT).filter(|_| !pod.view.is_finished()) else {
+    let Some(stamp) = pod
+        .annotation(keys::RECLAIMED_AT)
+        .filter(|_| !pod.view.is_finished())
+    else {
         return end_drain(pod, finish);
     };
-    let Ok(released) = stamp.parse::<Timestamp>() else { return plan.write([patch::stamp(pod, now)]) };
+    let Ok(released) = stamp.parse::<Timestamp>() else {
+        return plan.write([patch::stamp(pod, now)]);
+    };
 
     let workload = pod.workload();
     let (duration, write) = if workload == Some(Workload::default()) {
         (drain.min_delay, finish)
     } else {
         let why = "deleted a pod that still reported work at the end of its drain";
-        (drain.timeout.max(drain.min_delay), Write::delete(pod).announce("DrainTimedOut", why))
+        (
+            drain.timeout.max(drain.min_delay),
+            Write::delete(pod).announce("DrainTimedOut", why),
+        )
     };
     let unreadable = workload.is_none().then(|| {
         let expected = "a number, or JSON with sessionCount, pipelineCount and replicaCount";
-        Cause::new("InvalidScore", format!("{} is not {expected}, so the pod counts as busy", keys::SCORE))
+        Cause::new(
+            "InvalidScore",
+            format!(
+                "{} is not {expected}, so the pod counts as busy",
+                keys::SCORE
+            ),
+        )
     });
     let end = released.checked_add(duration).unwrap_or(Timestamp::MAX);
-    if end > now { plan.wake_at(Some(end)).warn(unreadable) } else { end_drain(pod, write) }
+    if end > now {
+        plan.wake_at(Some(end)).warn(unreadable)
+    } else {
+        end_drain(pod, write)
+    }
 }
 
 fn end_drain(pod: &PoolPod, write: Write) -> Plan {

@@ -17,16 +17,28 @@ use crate::{caches::Caches, deployment::ReplicaSetView, options::Drain, pod::Poo
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: Drain) {
     let keys = |pods: Vec<Arc<PoolPod>>| pods.iter().map(|pod| Key::of(&**pod)).collect();
-    let (by_claim, by_controller) = (caches.pods_by_claim.clone(), caches.pods_by_controller.clone());
+    let (by_claim, by_controller) = (
+        caches.pods_by_claim.clone(),
+        caches.pods_by_controller.clone(),
+    );
     manager
-        .control(&caches.pods, Recycler { caches: caches.clone(), drain })
+        .control(
+            &caches.pods,
+            Recycler {
+                caches: caches.clone(),
+                drain,
+            },
+        )
         .wake_on_difference(&caches.claims, move |old, new| {
             let gone = old.filter(|old| new.is_none_or(|new| new.id() != old.id()));
-            gone.map(|claim| keys(by_claim.get(&**claim, claim.name()))).unwrap_or_default()
+            gone.map(|claim| keys(by_claim.get(&**claim, claim.name())))
+                .unwrap_or_default()
         })
         .wake_on_difference(&caches.replica_sets, move |old, new| {
             let changed = new.filter(|_| ReplicaSetView::differs(old, new));
-            changed.map(|set| keys(by_controller.get(&**set, set.id()))).unwrap_or_default()
+            changed
+                .map(|set| keys(by_controller.get(&**set, set.id())))
+                .unwrap_or_default()
         });
 }
 

@@ -52,7 +52,11 @@ pub(super) enum Fate {
 
 impl Observed {
     pub(super) fn new(pod: Arc<PoolPod>, neighbours: &impl Neighbours, drain: Drain) -> Self {
-        Self { stage: stage(&pod, neighbours), pod, drain }
+        Self {
+            stage: stage(&pod, neighbours),
+            pod,
+            drain,
+        }
     }
 }
 
@@ -63,7 +67,10 @@ fn stage(pod: &PoolPod, neighbours: &impl Neighbours) -> Stage {
     match (pod.phase(), pod.holder(), pod.holder_uid()) {
         (phase::TERMINATING, ..) => Stage::Condemned,
         (_, Some(claim), Some(uid)) if neighbours.claim_uid(claim).as_deref() != Some(uid) => {
-            Stage::Abandoned { claim: claim.to_owned(), uid: uid.to_owned() }
+            Stage::Abandoned {
+                claim: claim.to_owned(),
+                uid: uid.to_owned(),
+            }
         }
         (_, None, Some(_)) => Stage::Relabelled,
         (_, Some(_), Some(_)) => Stage::AtRest,
@@ -85,12 +92,21 @@ fn needs_replacement(pod: &PoolPod) -> bool {
 
 fn started(pod: &PoolPod, neighbours: &impl Neighbours) -> Stage {
     let Some(set) = deployment::replica_set_of(pod, neighbours) else {
-        return if deployment::awaits_replica_set(pod) { Stage::AtRest } else { Stage::Started };
+        return if deployment::awaits_replica_set(pod) {
+            Stage::AtRest
+        } else {
+            Stage::Started
+        };
     };
     let mut labels = pod.labels().clone();
     labels.insert(keys::PHASE.into(), phase::IDLE.into());
-    let keeps_it = Selector::try_from(set.spec.selector.clone()).is_ok_and(|it| it.matches(&labels));
-    if keeps_it { Stage::Started } else { Stage::SelectedAsStarting }
+    let keeps_it =
+        Selector::try_from(set.spec.selector.clone()).is_ok_and(|it| it.matches(&labels));
+    if keeps_it {
+        Stage::Started
+    } else {
+        Stage::SelectedAsStarting
+    }
 }
 
 fn fate(pod: &PoolPod, neighbours: &impl Neighbours) -> Fate {
@@ -99,6 +115,8 @@ fn fate(pod: &PoolPod, neighbours: &impl Neighbours) -> Fate {
         None => Fate::Idle(None),
         // Its ReplicaSet would count it, and no claim could have it.
         Some(_) if !pod.is_alive() || pod.is_labelled_outdated() => Fate::Deleted,
-        Some(origin) => origin.home(neighbours).map_or(Fate::Deleted, |home| Fate::Idle(Some(home))),
+        Some(origin) => origin
+            .home(neighbours)
+            .map_or(Fate::Deleted, |home| Fate::Idle(Some(home))),
     }
 }

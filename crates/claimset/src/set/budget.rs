@@ -24,14 +24,30 @@ pub(super) fn is_counted(pod: &PoolPod, claim: &CNClaim) -> bool {
 pub(super) fn recount(observed: &Observed) -> Option<Write> {
     let pod = observed.counted_pod.as_deref()?;
     let awaits_release = observed.surplus_count() > 0
-        || observed.lost.iter().any(|member| member.claim.holds_finalizer(FINALIZER));
+        || observed
+            .lost
+            .iter()
+            .any(|member| member.claim.holds_finalizer(FINALIZER));
     if awaits_release {
         return None;
     }
     // With the generation, a scale-out that is undone at once changes the hash too.
-    let generation = observed.set.metadata.generation.unwrap_or_default().to_string();
-    let claims: String = observed.owned.iter().map(|member| member.claim.id()).collect();
+    let generation = observed
+        .set
+        .metadata
+        .generation
+        .unwrap_or_default()
+        .to_string();
+    let claims: String = observed
+        .owned
+        .iter()
+        .map(|member| member.claim.id())
+        .collect();
     let hash = names::suffix([&*generation, &*claims]);
-    (pod.annotation(keys::CLAIMS_HASH) != Some(&*hash))
-        .then(|| Write::patch(pod, json!({"metadata": {"annotations": {keys::CLAIMS_HASH: hash}}})))
+    (pod.annotation(keys::CLAIMS_HASH) != Some(&*hash)).then(|| {
+        Write::patch(
+            pod,
+            json!({"metadata": {"annotations": {keys::CLAIMS_HASH: hash}}}),
+        )
+    })
 }

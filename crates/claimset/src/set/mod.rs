@@ -42,15 +42,23 @@ pub(crate) fn register(
     queue
         .wake_on_difference(claims, move |old, new| {
             let [old, new] = [old, new].map(|claim| claim.map(Arc::as_ref));
-            let owners =
-                old.into_iter().chain(new).filter_map(|claim| Some(Key::beside(claim, &claim.set()?.name)));
+            let owners = old
+                .into_iter()
+                .chain(new)
+                .filter_map(|claim| Some(Key::beside(claim, &claim.set()?.name)));
             let is_ending = |set: &Key| sets.get(set).is_some_and(|set| set.is_terminating());
             let [had_pod, has_pod] =
                 [old, new].map(|claim| claim.is_some_and(|it| it.holds_finalizer(FINALIZER)));
-            owners.filter(|set| gist(old) != gist(new) || (had_pod && !has_pod) || is_ending(set)).collect()
+            owners
+                .filter(|set| gist(old) != gist(new) || (had_pod && !has_pod) || is_ending(set))
+                .collect()
         })
         .wake_on(claims, move |claim| {
-            let sets = if is_adoptable(claim) { adopters.all(claim) } else { Vec::new() };
+            let sets = if is_adoptable(claim) {
+                adopters.all(claim)
+            } else {
+                Vec::new()
+            };
             sets.iter().map(|set| Key::of(&**set)).collect()
         });
 }
@@ -58,8 +66,17 @@ pub(crate) fn register(
 /// What a set that stays reads of a claim. A pass looks at all claims, and a binding changes each often.
 fn gist(claim: Option<&CNClaim>) -> Option<impl PartialEq> {
     let claim = claim.filter(|claim| !claim.is_terminating())?;
-    let identity = (claim.id(), claim.controller(), claim.label(keys::INSTANCE_ID));
-    Some((identity, claim.spec.source_pod.is_some(), claim.accepts_outdated_pod(), &claim.status))
+    let identity = (
+        claim.id(),
+        claim.controller(),
+        claim.label(keys::INSTANCE_ID),
+    );
+    Some((
+        identity,
+        claim.spec.source_pod.is_some(),
+        claim.accepts_outdated_pod(),
+        &claim.status,
+    ))
 }
 
 struct ClaimSets {
@@ -76,7 +93,10 @@ impl Controller for ClaimSets {
 
     fn observe(&self, set: Arc<CNClaimSet>) -> Observed {
         let claims = self.claims.get(&*set, set.id());
-        let members = claims.into_iter().map(|claim| Member { claim, pod: None }).collect();
+        let members = claims
+            .into_iter()
+            .map(|claim| Member { claim, pod: None })
+            .collect();
         let mut observed = Observed::new(set.clone(), members, self.orphans.all(&*set));
         observed.binder.clone_from(&self.binder);
         if self.binder.is_some() {
@@ -87,7 +107,10 @@ impl Controller for ClaimSets {
         }
         if observed.surplus_count() > 0 || !observed.lost.is_empty() {
             for Member { claim, pod } in &mut observed.owned {
-                *pod = self.pods.get(&Key::beside(&*set, claim.bound_pod().unwrap_or(&claim.spec.pod_name)));
+                *pod = self.pods.get(&Key::beside(
+                    &*set,
+                    claim.bound_pod().unwrap_or(&claim.spec.pod_name),
+                ));
             }
         }
         observed
@@ -97,7 +120,11 @@ impl Controller for ClaimSets {
         decide::plan(observed)
     }
 
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimSetStatus> {
+    fn status(
+        observed: &Observed,
+        failures: &[Failure],
+        now: Timestamp,
+    ) -> Option<CNClaimSetStatus> {
         status::status(observed, failures, now)
     }
 

@@ -69,7 +69,9 @@ pub(super) struct Goal {
 impl Goal {
     /// An empty selector stands for the claims that the set has, and not for everybody's.
     pub(super) fn adopts(&self, orphan: &CNClaim) -> bool {
-        self.selector.as_ref().is_ok_and(|it| !it.selects_all() && it.matches(orphan.labels()))
+        self.selector
+            .as_ref()
+            .is_ok_and(|it| !it.selects_all() && it.matches(orphan.labels()))
     }
 
     pub(super) fn fault(&self) -> Option<&Cause> {
@@ -82,21 +84,44 @@ pub(super) fn is_adoptable(claim: &CNClaim) -> bool {
 }
 
 fn has_id(claim: &CNClaim) -> bool {
-    claim.label(keys::INSTANCE_ID).is_some_and(|id| !id.is_empty())
+    claim
+        .label(keys::INSTANCE_ID)
+        .is_some_and(|id| !id.is_empty())
 }
 
 impl Observed {
-    pub(super) fn new(set: Arc<CNClaimSet>, members: Vec<Member>, orphans: Vec<Arc<CNClaim>>) -> Self {
-        let (lost, owned): (_, Vec<_>) = members.into_iter().partition(|Member { claim, .. }| {
-            claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim)
-        });
-        let ready = owned.iter().filter(|member| member.claim.is_ready()).count();
+    pub(super) fn new(
+        set: Arc<CNClaimSet>,
+        members: Vec<Member>,
+        orphans: Vec<Arc<CNClaim>>,
+    ) -> Self {
+        let (lost, owned): (_, Vec<_>) =
+            members.into_iter().partition(|Member { claim, .. }| {
+                claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim)
+            });
+        let ready = owned
+            .iter()
+            .filter(|member| member.claim.is_ready())
+            .count();
         let updated = owned.iter().filter(|member| member.is_current()).count();
-        Self { goal: goal(&set), set, owned, lost, ready, updated, orphans, binder: None, counted_pod: None }
+        Self {
+            goal: goal(&set),
+            set,
+            owned,
+            lost,
+            ready,
+            updated,
+            orphans,
+            binder: None,
+            counted_pod: None,
+        }
     }
 
     pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {
-        self.owned.iter().chain(&self.lost).map(|member| &*member.claim)
+        self.owned
+            .iter()
+            .chain(&self.lost)
+            .map(|member| &*member.claim)
     }
 
     /// One claim more than asked for, while all are ready and some outdated. Once it is bound, one is
@@ -109,13 +134,19 @@ impl Observed {
     /// would replace all that work.
     fn may_roll(&self) -> bool {
         let is_failing = |member: &Member| {
-            member.is_current() && member.claim.ready_condition().is_some_and(|it| it.reason == POD_NOT_READY)
+            member.is_current()
+                && member
+                    .claim
+                    .ready_condition()
+                    .is_some_and(|it| it.reason == POD_NOT_READY)
         };
         self.updated < self.ready && !self.owned.iter().any(is_failing)
     }
 
     pub(super) fn surplus_count(&self) -> usize {
-        self.goal.as_ref().map_or(0, |goal| self.owned.len().saturating_sub(self.target(goal)))
+        self.goal
+            .as_ref()
+            .map_or(0, |goal| self.owned.len().saturating_sub(self.target(goal)))
     }
 
     /// The claims beyond the target.
@@ -133,14 +164,25 @@ impl Observed {
 
 pub(super) fn claim_labels(set: &CNClaimSet, id: &str) -> BTreeMap<String, String> {
     let mut labels = set.spec.template.metadata.labels.clone();
-    labels.extend([(keys::SET_NAME.into(), set.name().into()), (keys::INSTANCE_ID.into(), id.into())]);
+    labels.extend([
+        (keys::SET_NAME.into(), set.name().into()),
+        (keys::INSTANCE_ID.into(), id.into()),
+    ]);
     labels
 }
 
 fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
-    spec::within("the length of metadata.name", set.name().len(), LONGEST_SET_NAME)?;
+    spec::within(
+        "the length of metadata.name",
+        set.name().len(),
+        LONGEST_SET_NAME,
+    )?;
     let replicas = spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?;
-    Ok(Goal { replicas, claim: claim_spec(set), selector: selector(set) })
+    Ok(Goal {
+        replicas,
+        claim: claim_spec(set),
+        selector: selector(set),
+    })
 }
 
 fn claim_spec(set: &CNClaimSet) -> Result<CNClaimSpec, Cause> {
@@ -149,20 +191,35 @@ fn claim_spec(set: &CNClaimSet) -> Result<CNClaimSpec, Cause> {
         spec::json_size(&set.spec.template),
         CLAIM_SIZE_LIMIT,
     )?;
-    let mut claim =
-        set.spec.template.spec.clone().ok_or_else(|| spec::invalid("spec.template.spec", "is required"))?;
+    let mut claim = set
+        .spec
+        .template
+        .spec
+        .clone()
+        .ok_or_else(|| spec::invalid("spec.template.spec", "is required"))?;
     if !claim.pod_name.is_empty() || claim.source_pod.is_some() {
-        return Err(spec::invalid("spec.template.spec", "podName and sourcePod cannot be shared by claims"));
+        return Err(spec::invalid(
+            "spec.template.spec",
+            "podName and sourcePod cannot be shared by claims",
+        ));
     }
     Demand::parse("spec.template.spec", &claim)?;
-    claim.owner_name.get_or_insert_with(|| set.name().to_owned());
+    claim
+        .owner_name
+        .get_or_insert_with(|| set.name().to_owned());
     Ok(claim)
 }
 
 fn selector(set: &CNClaimSet) -> Result<Selector, Cause> {
-    let selector = spec::selector("spec.selector", &set.spec.selector.clone().unwrap_or_default())?;
+    let selector = spec::selector(
+        "spec.selector",
+        &set.spec.selector.clone().unwrap_or_default(),
+    )?;
     if !selector.matches(&claim_labels(set, "id")) {
-        return Err(spec::invalid("spec.selector", "does not match spec.template.metadata.labels"));
+        return Err(spec::invalid(
+            "spec.selector",
+            "does not match spec.template.metadata.labels",
+        ));
     }
     Ok(selector)
 }

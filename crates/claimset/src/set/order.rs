@@ -11,9 +11,16 @@ use crate::api::ClaimPhase;
 pub(super) fn compare(a: &Member, b: &Member) -> Ordering {
     let by_pod_or_age = || match (&a.pod, &b.pod) {
         (Some(a), Some(b)) => pod::compare(pod::DELETION_ORDER, &a.view, &b.view),
-        _ => b.claim.metadata.creation_timestamp.cmp(&a.claim.metadata.creation_timestamp),
+        _ => b
+            .claim
+            .metadata
+            .creation_timestamp
+            .cmp(&a.claim.metadata.creation_timestamp),
     };
-    rank(a).cmp(&rank(b)).then_with(by_pod_or_age).then_with(|| a.claim.name().cmp(b.claim.name()))
+    rank(a)
+        .cmp(&rank(b))
+        .then_with(by_pod_or_age)
+        .then_with(|| a.claim.name().cmp(b.claim.name()))
 }
 
 fn rank(member: &Member) -> (Option<bool>, u8, bool) {
@@ -24,5 +31,9 @@ fn rank(member: &Member) -> (Option<bool>, u8, bool) {
         ClaimPhase::Bound => 3,
     };
     // The binder may not have stored yet that a claim is lost.
-    (member.pod.as_ref().map(|pod| pod.is_alive()), phase, member.is_migrating())
+    (
+        member.pod.as_ref().map(|pod| pod.is_alive()),
+        phase,
+        member.is_migrating(),
+    )
 }

@@ -17,7 +17,11 @@ use crate::api::{Binding, CNClaimSetStatus, keys};
 const ROOM_FOR_CLAIMS: usize = 480 * 1024;
 
 /// Without the [`bindings`].
-pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimSetStatus> {
+pub(super) fn status(
+    observed: &Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Option<CNClaimSetStatus> {
     let set = &*observed.set;
     if set.is_terminating() {
         return None;
@@ -28,7 +32,11 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
             .or_else(|| Failure::readiness(failures))
             .unwrap_or_else(|| readiness(observed, goal)),
     };
-    let mut conditions = set.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
+    let mut conditions = set
+        .status
+        .as_ref()
+        .map(|status| status.conditions.clone())
+        .unwrap_or_default();
     Editor::standard(&mut conditions, set.metadata.generation, now).readiness(&readiness);
     Some(CNClaimSetStatus {
         observed_generation: set.metadata.generation,
@@ -43,38 +51,70 @@ pub(super) fn status(observed: &Observed, failures: &[Failure], now: Timestamp) 
 }
 
 pub(super) fn bindings(observed: &Observed) -> Vec<Binding> {
-    let all =
-        observed.owned.iter().map(|member| member.claim.status.as_ref().map(|status| status.binding.clone()));
+    let all = observed.owned.iter().map(|member| {
+        member
+            .claim
+            .status
+            .as_ref()
+            .map(|status| status.binding.clone())
+    });
     let mut used = 0;
     let fits = |binding: &Binding| {
         used += json_size(binding) + 1;
         used <= ROOM_FOR_CLAIMS
     };
-    all.map(Option::unwrap_or_default).take_while(fits).collect()
+    all.map(Option::unwrap_or_default)
+        .take_while(fits)
+        .collect()
 }
 
 fn readiness(observed: &Observed, goal: &Goal) -> Readiness {
     let (ready, updated, replicas) = (observed.ready, observed.updated, goal.replicas);
     let troubled = |holds_pod: bool| {
-        observed.owned.iter().filter(|member| member.claim.is_ready() == holds_pod).find_map(|member| {
-            let why = member.claim.ready_condition().filter(|ready| !ready.is_true())?;
-            Some(format!("claim {}: {}", member.claim.name(), why.message))
-        })
+        observed
+            .owned
+            .iter()
+            .filter(|member| member.claim.is_ready() == holds_pod)
+            .find_map(|member| {
+                let why = member
+                    .claim
+                    .ready_condition()
+                    .filter(|ready| !ready.is_true())?;
+                Some(format!("claim {}: {}", member.claim.name(), why.message))
+            })
     };
-    let waiting =
-        troubled(false).or_else(|| troubled(true)).map(|why| format!("; {why}")).unwrap_or_default();
+    let waiting = troubled(false)
+        .or_else(|| troubled(true))
+        .map(|why| format!("; {why}"))
+        .unwrap_or_default();
     if ready < replicas {
-        Readiness::working("ClaimsPending", format!("{ready} of {replicas} claims are bound{waiting}"))
-    } else if let Some(moving) = observed.surplus().into_iter().find(|member| member.is_migrating()) {
-        let message = format!("claim {} is to be deleted once its move has ended", moving.claim.name());
+        Readiness::working(
+            "ClaimsPending",
+            format!("{ready} of {replicas} claims are bound{waiting}"),
+        )
+    } else if let Some(moving) = observed
+        .surplus()
+        .into_iter()
+        .find(|member| member.is_migrating())
+    {
+        let message = format!(
+            "claim {} is to be deleted once its move has ended",
+            moving.claim.name()
+        );
         Readiness::working("AwaitingMigration", message)
     } else if updated < replicas {
-        Readiness::working("RollingOut", format!("{updated} of {replicas} claims hold current pods{waiting}"))
+        Readiness::working(
+            "RollingOut",
+            format!("{updated} of {replicas} claims hold current pods{waiting}"),
+        )
     } else if observed.owned.len() > replicas {
         Readiness::working("ScalingIn", "surplus claims are being deleted")
     } else if let Some(why) = troubled(true) {
         Readiness::working("ClaimsNotReady", why)
     } else {
-        Readiness::done("ClaimsBound", format!("{ready} of {replicas} claims are bound"))
+        Readiness::done(
+            "ClaimsBound",
+            format!("{ready} of {replicas} claims are bound"),
+        )
     }
 }

@@ -13,12 +13,20 @@ const ROOT: &str = "/sys/fs/cgroup";
 fn hierarchies() -> Vec<PathBuf> {
     let is_hierarchy = |path: &PathBuf| path.join("cgroup.procs").exists();
     let root = PathBuf::from(ROOT);
-    if is_hierarchy(&root) { vec![root] } else { children(&root).filter(is_hierarchy).collect() }
+    if is_hierarchy(&root) {
+        vec![root]
+    } else {
+        children(&root).filter(is_hierarchy).collect()
+    }
 }
 
 pub(super) fn is_writable() -> bool {
-    let writable =
-        |hierarchy: &PathBuf| fs::File::options().write(true).open(hierarchy.join("cgroup.procs")).is_ok();
+    let writable = |hierarchy: &PathBuf| {
+        fs::File::options()
+            .write(true)
+            .open(hierarchy.join("cgroup.procs"))
+            .is_ok()
+    };
     hierarchies().first().is_some_and(writable)
 }
 
@@ -27,8 +35,14 @@ pub(super) fn create(name: &str) -> io::Result<()> {
         // In version 2 a group has only the controllers that its parent hands down. The kubelet
         // names any that it still lacks.
         let offered = fs::read_to_string(hierarchy.join("cgroup.controllers")).unwrap_or_default();
-        for controller in offered.split_whitespace().filter(|_| hierarchy == Path::new(ROOT)) {
-            let _ = fs::write(hierarchy.join("cgroup.subtree_control"), format!("+{controller}"));
+        for controller in offered
+            .split_whitespace()
+            .filter(|_| hierarchy == Path::new(ROOT))
+        {
+            let _ = fs::write(
+                hierarchy.join("cgroup.subtree_control"),
+                format!("+{controller}"),
+            );
         }
         fs::create_dir(hierarchy.join(name))?;
     }
@@ -37,7 +51,11 @@ pub(super) fn create(name: &str) -> io::Result<()> {
 
 /// Kills the group's processes, and tells whether the group is gone. They take a moment to die.
 pub(crate) fn try_remove(name: &str) -> bool {
-    hierarchies().iter().filter(|hierarchy| !try_remove_tree(&hierarchy.join(name))).count() == 0
+    hierarchies()
+        .iter()
+        .filter(|hierarchy| !try_remove_tree(&hierarchy.join(name)))
+        .count()
+        == 0
 }
 
 fn try_remove_tree(group: &Path) -> bool {
@@ -50,6 +68,13 @@ fn try_remove_tree(group: &Path) -> bool {
         let _ = fs::write(freezer, "THAWED");
     }
     let members = fs::read_to_string(group.join("cgroup.procs")).unwrap_or_default();
-    members.lines().filter_map(|pid| pid.parse().ok()).for_each(kill);
-    children(group).filter(|child| !try_remove_tree(child)).count() == 0 && fs::remove_dir(group).is_ok()
+    members
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .for_each(kill);
+    children(group)
+        .filter(|child| !try_remove_tree(child))
+        .count()
+        == 0
+        && fs::remove_dir(group).is_ok()
 }

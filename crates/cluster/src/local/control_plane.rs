@@ -33,12 +33,22 @@ pub(super) struct Ports {
 impl Ports {
     /// In a network of its own, a cluster has every port to itself.
     pub(super) fn isolated(outer: u16) -> Self {
-        Self { etcd: 2379, etcd_peer: 2380, secure: SECURE_PORT, outer }
+        Self {
+            etcd: 2379,
+            etcd_peer: 2380,
+            secure: SECURE_PORT,
+            outer,
+        }
     }
 
     pub(super) fn free() -> Result<Self> {
         let secure = free_port()?;
-        Ok(Self { etcd: free_port()?, etcd_peer: free_port()?, secure, outer: secure })
+        Ok(Self {
+            etcd: free_port()?,
+            etcd_peer: free_port()?,
+            secure,
+            outer: secure,
+        })
     }
 }
 
@@ -74,8 +84,8 @@ impl Files {
 
         // Derived from a private key, so as hard to guess.
         let token = |user: &str| sha256(&[accounts.serialized_der(), user.as_bytes()].concat());
-        let users =
-            ["admin", "controller"].map(|user| format!("{},{user},{user},system:masters\n", token(user)));
+        let users = ["admin", "controller"]
+            .map(|user| format!("{},{user},{user},system:masters\n", token(user)));
         state.write("tokens.csv", users.concat())?;
         let policy = json!({
             "apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"],
@@ -84,8 +94,7 @@ impl Files {
         state.write("audit.json", policy.to_string())?;
 
         let kubeconfig = |file: &str, user: &str, port: u16| {
-            let cluster =
-                json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": certificate});
+            let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority": certificate});
             let config = json!({
                 "apiVersion": "v1", "kind": "Config", "current-context": "drover",
                 "clusters": [{"name": "drover", "cluster": cluster}],
@@ -125,12 +134,17 @@ pub(super) async fn start(
         ],
     )?;
 
-    let (advertised, real_node) = (format!("--advertise-address={NODE_IP}"), processes.is_isolated());
+    let (advertised, real_node) = (
+        format!("--advertise-address={NODE_IP}"),
+        processes.is_isolated(),
+    );
     let address: &[&str] = match real_node {
         true => &[&advertised],
-        false => {
-            &["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"]
-        }
+        false => &[
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+        ],
     };
     processes.start(
         API_SERVER,
@@ -169,20 +183,37 @@ pub(super) async fn start(
             "--kube-api-qps=500",
             "--kube-api-burst=1000",
             // A simulated node sends no heartbeats.
-            if real_node { "--controllers=*" } else { "--controllers=*,-nodelifecycle" },
+            if real_node {
+                "--controllers=*"
+            } else {
+                "--controllers=*,-nodelifecycle"
+            },
         ],
     )?;
     Ok(())
 }
 
 pub(super) async fn await_api_server(processes: &mut Processes<'_>, client: &Client) -> Result<()> {
-    let is_ready =
-        || async { client.request_text(http::Request::get("/readyz").body(Vec::new()).ok()?).await.ok() };
-    processes.until(API_SERVER, |_| is_ready().map(|answer| answer.is_some())).await
+    let is_ready = || async {
+        client
+            .request_text(http::Request::get("/readyz").body(Vec::new()).ok()?)
+            .await
+            .ok()
+    };
+    processes
+        .until(API_SERVER, |_| is_ready().map(|answer| answer.is_some()))
+        .await
 }
 
 /// The API server refuses pods until the controller manager has made this account.
-pub(super) async fn await_default_account(processes: &mut Processes<'_>, client: &Client) -> Result<()> {
+pub(super) async fn await_default_account(
+    processes: &mut Processes<'_>,
+    client: &Client,
+) -> Result<()> {
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), "default");
-    processes.until(CONTROLLER_MANAGER, |_| accounts.get("default").map(|account| account.is_ok())).await
+    processes
+        .until(CONTROLLER_MANAGER, |_| {
+            accounts.get("default").map(|account| account.is_ok())
+        })
+        .await
 }

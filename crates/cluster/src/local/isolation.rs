@@ -55,7 +55,10 @@ exec sleep infinity
 pub(super) async fn obstacle() -> Option<&'static str> {
     if !rustix::process::geteuid().is_root() {
         Some("a kubelet needs root")
-    } else if run(command("unshare", ["--net", "--mount", "true"])).await.is_err() {
+    } else if run(command("unshare", ["--net", "--mount", "true"]))
+        .await
+        .is_err()
+    {
         Some("root may not create namespaces here")
     } else if !cgroup::is_writable() {
         Some("the cgroups are read-only here")
@@ -77,20 +80,36 @@ pub(crate) struct Forwarder {
 
 impl Isolation {
     pub(super) async fn create(processes: &mut Processes<'_>) -> Result<Self> {
-        let (directory, ready) =
-            (processes.state.path(""), processes.state.directory().join("scratch/ready"));
+        let (directory, ready) = (
+            processes.state.path(""),
+            processes.state.directory().join("scratch/ready"),
+        );
         let namespaces = ["--net", "--mount", "--propagation=private"];
         let holder = processes.start(
             "unshare",
-            &[&namespaces[..], &["sh", "-ec", SETUP, "sh", &directory, BRIDGE, NODE_IP]].concat(),
+            &[
+                &namespaces[..],
+                &["sh", "-ec", SETUP, "sh", &directory, BRIDGE, NODE_IP],
+            ]
+            .concat(),
         )?;
-        processes.until("unshare", |_| std::future::ready(ready.exists())).await?;
+        processes
+            .until("unshare", |_| std::future::ready(ready.exists()))
+            .await?;
         Ok(Self { holder })
     }
 
     pub(super) fn enter(&self, program: &Path) -> Command {
-        let mut command =
-            command("nsenter", ["--net", "--mount", "--target", &self.holder.to_string(), "--"]);
+        let mut command = command(
+            "nsenter",
+            [
+                "--net",
+                "--mount",
+                "--target",
+                &self.holder.to_string(),
+                "--",
+            ],
+        );
         command.arg(program);
         command
     }
@@ -105,12 +124,15 @@ impl Isolation {
         let (stop, stopped) = oneshot::channel();
         let serve = move || {
             move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
-            tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
-                tokio::select! {
-                    failed = relay(listener, inner_port) => failed,
-                    _ = stopped => Ok(()),
-                }
-            })
+            tokio::runtime::Builder::new_current_thread()
+                .enable_io()
+                .build()?
+                .block_on(async {
+                    tokio::select! {
+                        failed = relay(listener, inner_port) => failed,
+                        _ = stopped => Ok(()),
+                    }
+                })
         };
         std::thread::spawn(|| {
             serve().unwrap_or_else(|error: io::Error| eprintln!("Cannot {ACTION}: {error}"))

@@ -36,10 +36,15 @@ impl Local {
     pub(crate) async fn start(state: &State, prefer_real_node: bool) -> Result<Self> {
         if !cfg!(target_os = "linux") {
             return Err(Error::Prerequisite(
-                "the local cluster needs Linux; install Docker and kind, and run `cargo xtask e2e`".into(),
+                "the local cluster needs Linux; install Docker and kind, and run `cargo xtask e2e`"
+                    .into(),
             ));
         }
-        let obstacle = if prefer_real_node { isolation::obstacle().await } else { None };
+        let obstacle = if prefer_real_node {
+            isolation::obstacle().await
+        } else {
+            None
+        };
         if let Some(obstacle) = obstacle {
             eprintln!("Using a simulated node, so pods will be no real containers: {obstacle}");
         }
@@ -79,7 +84,10 @@ impl Local {
     }
 
     pub(crate) fn enter(&self, program: &Path) -> Command {
-        self.isolation.map_or_else(|| Command::new(program), |isolation| isolation.enter(program))
+        self.isolation.map_or_else(
+            || Command::new(program),
+            |isolation| isolation.enter(program),
+        )
     }
 
     pub(crate) fn tool(&self, state: &State, name: &str) -> Result<Command> {
@@ -93,18 +101,32 @@ impl Local {
         command: &[&str],
         files: &images::Files,
     ) -> Result<()> {
-        node::push_image(&self.processes(state, &Tools::new()?), &[node::public(name)], command, files).await
+        node::push_image(
+            &self.processes(state, &Tools::new()?),
+            &[node::public(name)],
+            command,
+            files,
+        )
+        .await
     }
 
     /// A loopback port that leads to `port` inside, for as long as the guard lives.
     pub(crate) fn forward(&self, port: u16) -> Result<(u16, Option<Forwarder>)> {
-        let forwarder = self.isolation.map(|isolation| isolation.forward(port)).transpose()?;
-        Ok((forwarder.as_ref().map_or(port, |forwarder| forwarder.port), forwarder))
+        let forwarder = self
+            .isolation
+            .map(|isolation| isolation.forward(port))
+            .transpose()?;
+        Ok((
+            forwarder.as_ref().map_or(port, |forwarder| forwarder.port),
+            forwarder,
+        ))
     }
 
     fn processes<'a>(&self, state: &'a State, tools: &'a Tools) -> Processes<'a> {
         let mut processes = Processes::new(state, tools);
-        self.isolation.into_iter().for_each(|isolation| processes.isolate(isolation));
+        self.isolation
+            .into_iter()
+            .for_each(|isolation| processes.isolate(isolation));
         processes
     }
 
@@ -114,9 +136,11 @@ impl Local {
         meanwhile: impl Future<Output = T>,
     ) -> Result<T> {
         let mut components = self.components.lock().await;
-        let manager = components.iter_mut().find(|it| it.program == control_plane::CONTROLLER_MANAGER);
-        let manager =
-            manager.ok_or_else(|| Error::Prerequisite("start the controller manager first".into()))?;
+        let manager = components
+            .iter_mut()
+            .find(|it| it.program == control_plane::CONTROLLER_MANAGER);
+        let manager = manager
+            .ok_or_else(|| Error::Prerequisite("start the controller manager first".into()))?;
         manager.kill().await?;
         let result = meanwhile.await;
         manager.start_again(state)?;
@@ -129,8 +153,9 @@ impl Local {
         meanwhile: impl Future<Output = T>,
     ) -> Result<T> {
         let mut components = self.components.lock().await;
-        let api_server =
-            components.iter_mut().find(|component| component.program == control_plane::API_SERVER);
+        let api_server = components
+            .iter_mut()
+            .find(|component| component.program == control_plane::API_SERVER);
         let api_server =
             api_server.ok_or_else(|| Error::Prerequisite("start the API server first".into()))?;
         api_server.kill().await?;
@@ -139,7 +164,10 @@ impl Local {
         let (tools, client) = (Tools::new()?, connect(&self.kubeconfig).await?);
         control_plane::await_api_server(&mut Processes::new(state, &tools), &client).await?;
         // Its watches have backed off, and could take minutes to notice a Deployment or a Job again.
-        for manager in components.iter_mut().filter(|it| it.program == control_plane::CONTROLLER_MANAGER) {
+        for manager in components
+            .iter_mut()
+            .filter(|it| it.program == control_plane::CONTROLLER_MANAGER)
+        {
             manager.kill().await?;
             manager.start_again(state)?;
         }

@@ -17,7 +17,11 @@ const REGISTRY: &str = "localhost:5000";
 /// In the cluster's own `/run`, so it is short enough for a socket and meets no other containerd's.
 const SOCKET: &str = "/run/containerd/containerd.sock";
 
-pub(super) async fn start(processes: &mut Processes<'_>, kubeconfig: &str, client: &Client) -> Result<()> {
+pub(super) async fn start(
+    processes: &mut Processes<'_>,
+    kubeconfig: &str,
+    client: &Client,
+) -> Result<()> {
     start_runtime(processes).await?;
     push_stand_ins(processes).await?;
 
@@ -35,13 +39,19 @@ pub(super) async fn start(processes: &mut Processes<'_>, kubeconfig: &str, clien
     });
     let kubeconfig = &format!("--kubeconfig={kubeconfig}");
     let name = &format!("--hostname-override={NAME}");
-    processes.start("kube-scheduler", &[kubeconfig, "--leader-elect=false", "--secure-port=0"])?;
+    processes.start(
+        "kube-scheduler",
+        &[kubeconfig, "--leader-elect=false", "--secure-port=0"],
+    )?;
     processes.start(
         "kubelet",
         &[
             kubeconfig,
             name,
-            &format!("--config={}", state.write("kubelet.json", config.to_string())?),
+            &format!(
+                "--config={}",
+                state.write("kubelet.json", config.to_string())?
+            ),
             &format!("--node-ip={NODE_IP}"),
             &format!("--volume-plugin-dir={}", state.path("flex")),
         ],
@@ -62,23 +72,41 @@ pub(super) async fn start(processes: &mut Processes<'_>, kubeconfig: &str, clien
     // A new node is tainted until the controller manager has seen it ready.
     let is_schedulable = |node: Node| node.spec.is_some_and(|spec| spec.taints.is_none());
     let nodes = Api::<Node>::all(client.clone());
-    processes.until("kubelet", |_| nodes.get(NAME).map(|node| node.is_ok_and(is_schedulable))).await
+    processes
+        .until("kubelet", |_| {
+            nodes.get(NAME).map(|node| node.is_ok_and(is_schedulable))
+        })
+        .await
 }
 
 async fn start_runtime(processes: &mut Processes<'_>) -> Result<()> {
     let state = processes.state;
     let registry = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": state.path("registry")}}, "http": {"addr": ":5000"}});
-    processes.start("docker-registry", &["serve", &state.write("registry.json", registry.to_string())?])?;
+    processes.start(
+        "docker-registry",
+        &[
+            "serve",
+            &state.write("registry.json", registry.to_string())?,
+        ],
+    )?;
 
-    let ipam = json!({"type": "host-local", "subnet": POD_NETWORK, "routes": [{"dst": "0.0.0.0/0"}]});
+    let ipam =
+        json!({"type": "host-local", "subnet": POD_NETWORK, "routes": [{"dst": "0.0.0.0/0"}]});
     let bridge = json!({"type": "bridge", "bridge": BRIDGE, "isGateway": true, "ipam": ipam});
     state.write(
         "cni/10-drover.conflist",
         json!({"cniVersion": "1.0.0", "name": NAME, "plugins": [bridge]}).to_string(),
     )?;
     // A JSON string is a TOML string too.
-    let [root, opt, networks] = ["containerd", "opt", "cni"].map(|directory| json!(state.path(directory)));
-    let plugins = json!(processes.tools.get("host-local")?.with_file_name("").to_string_lossy());
+    let [root, opt, networks] =
+        ["containerd", "opt", "cni"].map(|directory| json!(state.path(directory)));
+    let plugins = json!(
+        processes
+            .tools
+            .get("host-local")?
+            .with_file_name("")
+            .to_string_lossy()
+    );
     let config = format!(
         r#"version = 2
 root = {root}
@@ -94,10 +122,19 @@ cni = {{ bin_dir = {plugins}, conf_dir = {networks} }}
 endpoint = ["http://{REGISTRY}"]
 "#
     );
-    processes.start("containerd", &["--config", &state.write("containerd.toml", config)?])?;
-    processes.until_succeeds("containerd", "ctr", &["version"]).await?;
+    processes.start(
+        "containerd",
+        &["--config", &state.write("containerd.toml", config)?],
+    )?;
     processes
-        .until_succeeds("docker-registry", "busybox", &["wget", "-qO-", "http://127.0.0.1:5000/v2/"])
+        .until_succeeds("containerd", "ctr", &["version"])
+        .await?;
+    processes
+        .until_succeeds(
+            "docker-registry",
+            "busybox",
+            &["wget", "-qO-", "http://127.0.0.1:5000/v2/"],
+        )
         .await
 }
 
@@ -108,13 +145,31 @@ pub(super) async fn push_image(
     command: &[&str],
     files: &images::Files,
 ) -> Result<()> {
-    let archive =
-        images::archive(&processes.tools.get("busybox")?, tags, command, files).attempt("build an image")?;
-    let file =
-        processes.state.write(&format!("image-{}.tar", images::sha256(tags.concat().as_bytes())), archive)?;
-    processes.run("ctr", &["--namespace=build", "images", "import", "--no-unpack", &file]).await?;
+    let archive = images::archive(&processes.tools.get("busybox")?, tags, command, files)
+        .attempt("build an image")?;
+    let file = processes.state.write(
+        &format!("image-{}.tar", images::sha256(tags.concat().as_bytes())),
+        archive,
+    )?;
+    processes
+        .run(
+            "ctr",
+            &[
+                "--namespace=build",
+                "images",
+                "import",
+                "--no-unpack",
+                &file,
+            ],
+        )
+        .await?;
     for tag in tags {
-        processes.run("ctr", &["--namespace=build", "images", "push", "--plain-http", tag]).await?;
+        processes
+            .run(
+                "ctr",
+                &["--namespace=build", "images", "push", "--plain-http", tag],
+            )
+            .await?;
     }
     std::fs::remove_file(file).attempt("remove an image's archive")
 }
@@ -126,9 +181,15 @@ pub(super) fn public(name: &str) -> String {
 
 async fn push_stand_ins(processes: &Processes<'_>) -> Result<()> {
     let stand_ins: [(_, &[&str]); 3] = [
-        (vec![format!("{REGISTRY}/pause:1")], &["sh", "-c", "trap exit TERM; sleep inf & wait"]),
+        (
+            vec![format!("{REGISTRY}/pause:1")],
+            &["sh", "-c", "trap exit TERM; sleep inf & wait"],
+        ),
         (vec![public(images::OLD)], &["sh"]),
-        (vec![public(images::NEW), public(images::NEW_ALIAS)], &["sh"]),
+        (
+            vec![public(images::NEW), public(images::NEW_ALIAS)],
+            &["sh"],
+        ),
     ];
     for (tags, command) in stand_ins {
         push_image(processes, &tags, command, &Vec::new()).await?;

@@ -26,7 +26,12 @@ pub(super) struct Processes<'a> {
 
 impl<'a> Processes<'a> {
     pub(super) fn new(state: &'a State, tools: &'a Tools) -> Self {
-        Self { state, tools, isolation: None, children: Vec::new() }
+        Self {
+            state,
+            tools,
+            isolation: None,
+            children: Vec::new(),
+        }
     }
 
     /// Everything that is started from now on runs inside `isolation`.
@@ -49,7 +54,10 @@ impl<'a> Processes<'a> {
             None => Command::new(program),
         };
         // The user's proxies, etcd settings and kubeconfig are not for this cluster.
-        command.args(args).env_clear().env("PATH", self.tools.path_variable());
+        command
+            .args(args)
+            .env_clear()
+            .env("PATH", self.tools.path_variable());
         Ok(command)
     }
 
@@ -61,8 +69,14 @@ impl<'a> Processes<'a> {
         Ok(id)
     }
 
-    pub(super) fn run(&self, program: &str, args: &[&str]) -> impl Future<Output = Result<()>> + use<> {
-        let command = self.command(program, args).map(|command| self.state.mark(command));
+    pub(super) fn run(
+        &self,
+        program: &str,
+        args: &[&str],
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let command = self
+            .command(program, args)
+            .map(|command| self.state.mark(command));
         async { run(command?).await }
     }
 
@@ -73,9 +87,14 @@ impl<'a> Processes<'a> {
         ready: impl Fn(&Self) -> F,
     ) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
-        while !tokio::time::timeout(Duration::from_secs(10), ready(self)).await.unwrap_or(false) {
-            let dead =
-                self.children.iter_mut().find_map(|part| Some((part.program, part.child.try_wait().ok()??)));
+        while !tokio::time::timeout(Duration::from_secs(10), ready(self))
+            .await
+            .unwrap_or(false)
+        {
+            let dead = self
+                .children
+                .iter_mut()
+                .find_map(|part| Some((part.program, part.child.try_wait().ok()??)));
             if let Some((name, status)) = dead {
                 return Err(self.failure(name, &format!("has ended ({status})")));
             }
@@ -88,13 +107,24 @@ impl<'a> Processes<'a> {
     }
 
     /// Waits until a command succeeds, which shows that `program` is ready.
-    pub(super) async fn until_succeeds(&mut self, program: &str, probe: &str, args: &[&str]) -> Result<()> {
-        self.until(program, |processes| processes.run(probe, args).map(|result| result.is_ok())).await
+    pub(super) async fn until_succeeds(
+        &mut self,
+        program: &str,
+        probe: &str,
+        args: &[&str],
+    ) -> Result<()> {
+        self.until(program, |processes| {
+            processes.run(probe, args).map(|result| result.is_ok())
+        })
+        .await
     }
 
     fn failure(&self, program: &str, how: &str) -> Error {
         let output = last_lines(&fs::read(log(self.state, program)).unwrap_or_default());
-        Error::Process { what: format!("{program} {how}"), output }
+        Error::Process {
+            what: format!("{program} {how}"),
+            output,
+        }
     }
 }
 
@@ -107,11 +137,18 @@ pub(super) struct Component {
 
 impl Component {
     fn start(state: &State, program: &'static str, command: Command) -> Result<Self> {
-        Ok(Self { child: Self::spawn(state, program, &command)?, program, command })
+        Ok(Self {
+            child: Self::spawn(state, program, &command)?,
+            program,
+            command,
+        })
     }
 
     pub(super) async fn kill(&mut self) -> Result<()> {
-        self.child.kill().await.attempt(format!("kill {}", self.program))
+        self.child
+            .kill()
+            .await
+            .attempt(format!("kill {}", self.program))
     }
 
     pub(super) fn start_again(&mut self, state: &State) -> Result<()> {
@@ -121,7 +158,11 @@ impl Component {
 
     fn spawn(state: &State, program: &str, original: &Command) -> Result<Child> {
         let mut copy = command(original.get_program(), original.get_args());
-        copy.env_clear().envs(original.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        copy.env_clear().envs(
+            original
+                .get_envs()
+                .filter_map(|(name, value)| Some((name, value?))),
+        );
         state.spawn(copy, log(state, program).as_ref())
     }
 }

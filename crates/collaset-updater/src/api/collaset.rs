@@ -26,17 +26,41 @@ use serde_json::Value;
 ))]
 #[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"))]
 #[kube(printcolumn(name = "Current", type_ = "integer", json_path = ".status.replicas"))]
-#[kube(printcolumn(name = "Available", type_ = "integer", json_path = ".status.availableReplicas"))]
-#[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updatedReplicas"))]
-#[kube(printcolumn(name = "Updated_Ready", type_ = "integer", json_path = ".status.updatedReadyReplicas"))]
+#[kube(printcolumn(
+    name = "Available",
+    type_ = "integer",
+    json_path = ".status.availableReplicas"
+))]
+#[kube(printcolumn(
+    name = "Updated",
+    type_ = "integer",
+    json_path = ".status.updatedReplicas"
+))]
+#[kube(printcolumn(
+    name = "Updated_Ready",
+    type_ = "integer",
+    json_path = ".status.updatedReadyReplicas"
+))]
 #[kube(printcolumn(
     name = "Updated_Available",
     type_ = "integer",
     json_path = ".status.updatedAvailableReplicas"
 ))]
-#[kube(printcolumn(name = "Current_Revision", type_ = "string", json_path = ".status.currentRevision"))]
-#[kube(printcolumn(name = "Updated_Revision", type_ = "string", json_path = ".status.updatedRevision"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Current_Revision",
+    type_ = "string",
+    json_path = ".status.currentRevision"
+))]
+#[kube(printcolumn(
+    name = "Updated_Revision",
+    type_ = "string",
+    json_path = ".status.updatedRevision"
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{
     "rule": "(has(self.scaleStrategy) && has(self.scaleStrategy.context) ? self.scaleStrategy.context : '') == \
@@ -226,11 +250,19 @@ pub struct ClaimRetention {
 
 fn above_zero(share: &mut Schema) {
     let condition = "(type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$'))";
-    rules::require(share, condition, "must be a number or a percentage above 0, such as 1 or 25%");
+    rules::require(
+        share,
+        condition,
+        "must be a number or a percentage above 0, such as 1 or 25%",
+    );
 }
 
 fn name_or_empty(name: &mut Schema) {
-    rules::require(name, &format!("self == '' || {}", rules::IS_NAME), "must be an object's name");
+    rules::require(
+        name,
+        &format!("self == '' || {}", rules::IS_NAME),
+        "must be an object's name",
+    );
 }
 
 impl CollaSet {
@@ -240,15 +272,25 @@ impl CollaSet {
     }
 
     pub(crate) fn retains_claims_when_deleted(&self) -> bool {
-        self.spec.scale_strategy.persistent_volume_claim_retention_policy.when_deleted != "Delete"
+        self.spec
+            .scale_strategy
+            .persistent_volume_claim_retention_policy
+            .when_deleted
+            != "Delete"
     }
 
     pub(crate) fn retains_claims_when_scaled(&self) -> bool {
-        self.spec.scale_strategy.persistent_volume_claim_retention_policy.when_scaled != "Delete"
+        self.spec
+            .scale_strategy
+            .persistent_volume_claim_retention_policy
+            .when_scaled
+            != "Delete"
     }
 
     pub(crate) fn context_name(&self) -> &str {
-        Some(&*self.spec.scale_strategy.context).filter(|name| !name.is_empty()).unwrap_or(self.name())
+        Some(&*self.spec.scale_strategy.context)
+            .filter(|name| !name.is_empty())
+            .unwrap_or(self.name())
     }
 
     pub(crate) fn has_sequence_names(&self) -> bool {
@@ -257,17 +299,27 @@ impl CollaSet {
 
     /// As stored, with whatever is not a label left out.
     pub(crate) fn template_labels(&self) -> BTreeMap<String, String> {
-        let labels =
-            self.spec.template.iter().filter_map(|template| template["metadata"]["labels"].as_object());
-        labels.flatten().filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))).collect()
+        let labels = self
+            .spec
+            .template
+            .iter()
+            .filter_map(|template| template["metadata"]["labels"].as_object());
+        labels
+            .flatten()
+            .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())))
+            .collect()
     }
 
     pub(crate) fn updated_revision(&self) -> &str {
-        self.status.as_ref().map_or("", |status| &status.updated_revision)
+        self.status
+            .as_ref()
+            .map_or("", |status| &status.updated_revision)
     }
 
     pub(crate) fn current_revision(&self) -> &str {
-        self.status.as_ref().map_or("", |status| &status.current_revision)
+        self.status
+            .as_ref()
+            .map_or("", |status| &status.current_revision)
     }
 }
 

@@ -13,16 +13,40 @@ use serde_json::{Value, json};
 
 /// What to add, and to which pods.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[kube(group = "apps.kusionstack.io", version = "v1alpha1", kind = "PodDecoration")]
+#[kube(
+    group = "apps.kusionstack.io",
+    version = "v1alpha1",
+    kind = "PodDecoration"
+)]
 #[kube(namespaced, shortname = "pd", status = "PodDecorationStatus")]
 #[kube(doc = "Containers, volumes and other parts that are added to the pods of CollaSets.")]
 #[kube(printcolumn(name = "Matched", type_ = "integer", json_path = ".status.matchedPods"))]
-#[kube(printcolumn(name = "Injected", type_ = "integer", json_path = ".status.injectedPods"))]
+#[kube(printcolumn(
+    name = "Injected",
+    type_ = "integer",
+    json_path = ".status.injectedPods"
+))]
 #[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updatedPods"))]
-#[kube(printcolumn(name = "Updated_Ready", type_ = "integer", json_path = ".status.updatedReadyPods"))]
-#[kube(printcolumn(name = "Current_Revision", type_ = "string", json_path = ".status.currentRevision"))]
-#[kube(printcolumn(name = "Updated_Revision", type_ = "string", json_path = ".status.updatedRevision"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Updated_Ready",
+    type_ = "integer",
+    json_path = ".status.updatedReadyPods"
+))]
+#[kube(printcolumn(
+    name = "Current_Revision",
+    type_ = "string",
+    json_path = ".status.currentRevision"
+))]
+#[kube(printcolumn(
+    name = "Updated_Revision",
+    type_ = "string",
+    json_path = ".status.updatedRevision"
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct PodDecorationSpec {
     /// Selects the CollaSet pods of this namespace to decorate.

@@ -16,7 +16,11 @@ use serde::{Deserialize, Serialize};
 
 /// The rules, and the pods that they are for.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[kube(group = "apps.kusionstack.io", version = "v1alpha1", kind = "PodTransitionRule")]
+#[kube(
+    group = "apps.kusionstack.io",
+    version = "v1alpha1",
+    kind = "PodTransitionRule"
+)]
 #[kube(namespaced, shortname = "ptr", status = "PodTransitionRuleStatus")]
 #[kube(doc = "Checks that a pod must pass before it is taken out of service, or put back.")]
 pub struct PodTransitionRuleSpec {

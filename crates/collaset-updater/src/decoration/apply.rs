@@ -11,12 +11,21 @@ pub(super) const AFTER: &str = "AfterPrimaryContainer";
 
 /// With the policies that KusionStack's webhook fills in.
 pub(crate) fn with_defaults(mut template: DecorationTemplate) -> DecorationTemplate {
-    let fill =
-        |policy: &mut String, default: &str| policy.push_str(if policy.is_empty() { default } else { "" });
-    template.metadata.iter_mut().for_each(|patch| fill(&mut patch.patch_policy, "Retain"));
-    template.primary_containers.iter_mut().for_each(|patch| fill(&mut patch.target_policy, "All"));
-    for container in
-        template.containers.iter_mut().filter(|container| text(&container.0, INJECT_POLICY).is_empty())
+    let fill = |policy: &mut String, default: &str| {
+        policy.push_str(if policy.is_empty() { default } else { "" })
+    };
+    template
+        .metadata
+        .iter_mut()
+        .for_each(|patch| fill(&mut patch.patch_policy, "Retain"));
+    template
+        .primary_containers
+        .iter_mut()
+        .for_each(|patch| fill(&mut patch.target_policy, "All"));
+    for container in template
+        .containers
+        .iter_mut()
+        .filter(|container| text(&container.0, INJECT_POLICY).is_empty())
     {
         container.0.insert(INJECT_POLICY.into(), BEFORE.into());
     }
@@ -25,41 +34,74 @@ pub(crate) fn with_defaults(mut template: DecorationTemplate) -> DecorationTempl
 
 /// The error says what in `pod` does not suit the decoration.
 pub(crate) fn apply(decor: &DecorationTemplate, pod: &mut PodTemplate) -> Result<(), String> {
-    decor.metadata.iter().try_for_each(|patch| patch_metadata(patch, pod))?;
+    decor
+        .metadata
+        .iter()
+        .try_for_each(|patch| patch_metadata(patch, pod))?;
     for container in &decor.init_containers {
         let containers = list(&mut pod.spec, "initContainers");
-        if !containers.iter().any(|other| other["name"] == text(&container.0, "name")) {
+        if !containers
+            .iter()
+            .any(|other| other["name"] == text(&container.0, "name"))
+        {
             containers.push(json!(container));
         }
     }
-    decor.primary_containers.iter().for_each(|patch| patch_containers(patch, &mut pod.containers));
-    add_containers(decor, &mut pod.containers);
-    decor.volumes.iter().for_each(|volume| put(&mut pod.spec, "volumes", &volume.0, &["name"]));
     decor
-        .tolerations
+        .primary_containers
         .iter()
-        .for_each(|toleration| put(&mut pod.spec, "tolerations", &toleration.0, &["key", "effect"]));
-    decor.affinity.iter().for_each(|patch| patch_affinity(patch, &mut pod.spec));
-    pod.spec.extend(decor.runtime_class_name.iter().map(|class| ("runtimeClassName".into(), json!(class))));
+        .for_each(|patch| patch_containers(patch, &mut pod.containers));
+    add_containers(decor, &mut pod.containers);
+    decor
+        .volumes
+        .iter()
+        .for_each(|volume| put(&mut pod.spec, "volumes", &volume.0, &["name"]));
+    decor.tolerations.iter().for_each(|toleration| {
+        put(
+            &mut pod.spec,
+            "tolerations",
+            &toleration.0,
+            &["key", "effect"],
+        )
+    });
+    decor
+        .affinity
+        .iter()
+        .for_each(|patch| patch_affinity(patch, &mut pod.spec));
+    pod.spec.extend(
+        decor
+            .runtime_class_name
+            .iter()
+            .map(|class| ("runtimeClassName".into(), json!(class))),
+    );
     Ok(())
 }
 
 fn patch_metadata(patch: &MetadataPatch, pod: &mut PodTemplate) -> Result<(), String> {
     if patch.patch_policy == "MergePatchJson" {
         for (key, json) in &patch.annotations {
-            let Some(value) = pod.annotations.get_mut(key).filter(|value| !value.is_empty()) else {
+            let Some(value) = pod
+                .annotations
+                .get_mut(key)
+                .filter(|value| !value.is_empty())
+            else {
                 pod.annotations.insert(key.clone(), json.clone());
                 continue;
             };
-            let parse =
-                |text| serde_json::from_str(text).map_err(|_| format!("the annotation {key:?} is not JSON"));
+            let parse = |text| {
+                serde_json::from_str(text)
+                    .map_err(|_| format!("the annotation {key:?} is not JSON"))
+            };
             let mut merged: Value = parse(value)?;
             json_patch::merge(&mut merged, &parse(json)?);
             *value = merged.to_string();
         }
         return Ok(());
     }
-    for (ours, theirs) in [(&patch.labels, &mut pod.labels), (&patch.annotations, &mut pod.annotations)] {
+    for (ours, theirs) in [
+        (&patch.labels, &mut pod.labels),
+        (&patch.annotations, &mut pod.annotations),
+    ] {
         for (key, value) in ours {
             if patch.patch_policy == "Overwrite" || !theirs.contains_key(key) {
                 theirs.insert(key.clone(), value.clone());
@@ -79,9 +121,20 @@ fn patch_containers(patch: &PrimaryContainerPatch, containers: &mut [Object]) {
             _ => true,
         };
         if is_target {
-            container.extend(patch.image.iter().map(|image| ("image".into(), json!(image))));
-            patch.env.iter().for_each(|variable| put(container, "env", &variable.0, &["name"]));
-            patch.volume_mounts.iter().for_each(|mount| put(container, "volumeMounts", &mount.0, &["name"]));
+            container.extend(
+                patch
+                    .image
+                    .iter()
+                    .map(|image| ("image".into(), json!(image))),
+            );
+            patch
+                .env
+                .iter()
+                .for_each(|variable| put(container, "env", &variable.0, &["name"]));
+            patch
+                .volume_mounts
+                .iter()
+                .for_each(|mount| put(container, "volumeMounts", &mount.0, &["name"]));
         }
     }
 }
@@ -91,7 +144,10 @@ fn add_containers(decor: &DecorationTemplate, containers: &mut Vec<Object>) {
     for container in &decor.containers {
         let mut container = container.0.clone();
         let policy = container.remove(INJECT_POLICY);
-        match containers.iter_mut().find(|other| other.get("name") == container.get("name")) {
+        match containers
+            .iter_mut()
+            .find(|other| other.get("name") == container.get("name"))
+        {
             Some(namesake) => *namesake = container,
             None if policy.is_some_and(|policy| policy == AFTER) => containers.push(container),
             None => in_front.push(container),
@@ -101,12 +157,23 @@ fn add_containers(decor: &DecorationTemplate, containers: &mut Vec<Object>) {
 }
 
 fn patch_affinity(patch: &AffinityPatch, spec: &mut Object) {
-    spec.extend(patch.override_affinity.iter().map(|affinity| ("affinity".into(), json!(affinity))));
+    spec.extend(
+        patch
+            .override_affinity
+            .iter()
+            .map(|affinity| ("affinity".into(), json!(affinity))),
+    );
     if !patch.node_selector_terms.is_empty() {
-        let path = ["affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution"];
-        let required =
-            path.into_iter().fold(spec, |parent, key| object(parent.entry(key).or_insert(Value::Null)));
-        list(required, "nodeSelectorTerms").extend(patch.node_selector_terms.iter().map(|term| json!(term)));
+        let path = [
+            "affinity",
+            "nodeAffinity",
+            "requiredDuringSchedulingIgnoredDuringExecution",
+        ];
+        let required = path.into_iter().fold(spec, |parent, key| {
+            object(parent.entry(key).or_insert(Value::Null))
+        });
+        list(required, "nodeSelectorTerms")
+            .extend(patch.node_selector_terms.iter().map(|term| json!(term)));
     }
 }
 
@@ -114,7 +181,9 @@ fn patch_affinity(patch: &AffinityPatch, spec: &mut Object) {
 pub(crate) fn put(parent: &mut Object, key: &str, item: &Object, identity: &[&str]) {
     let items = list(parent, key);
     let is_same = |other: &&mut Value| {
-        identity.iter().all(|key| other[key].as_str().unwrap_or_default() == text(item, key))
+        identity
+            .iter()
+            .all(|key| other[key].as_str().unwrap_or_default() == text(item, key))
     };
     match items.iter_mut().find(is_same) {
         Some(other) => *other = json!(item),

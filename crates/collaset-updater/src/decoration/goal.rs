@@ -19,18 +19,35 @@ pub(super) enum Pace {
 
 /// `None` if it matches no pod.
 pub(super) fn selector(decoration: &PodDecoration) -> Result<Option<Selector>, Cause> {
-    decoration.spec.selector.as_ref().map(|selector| spec::selector("spec.selector", selector)).transpose()
+    decoration
+        .spec
+        .selector
+        .as_ref()
+        .map(|selector| spec::selector("spec.selector", selector))
+        .transpose()
 }
 
 /// Checks the whole spec.
 pub(super) fn pace(decoration: &PodDecoration) -> Result<Pace, Cause> {
-    spec::within("the length of metadata.name", decoration.name().len(), LONGEST_DECORATION_NAME)?;
+    spec::within(
+        "the length of metadata.name",
+        decoration.name().len(),
+        LONGEST_DECORATION_NAME,
+    )?;
     check_template(&decoration.spec.template)?;
     // Pods would gain and lose the decoration for ever.
     for expression in selector(decoration)?.into_iter().flatten() {
-        let labels = decoration.spec.template.metadata.iter().map(|patch| &patch.labels);
+        let labels = decoration
+            .spec
+            .template
+            .metadata
+            .iter()
+            .map(|patch| &patch.labels);
         let key = spec::key_of(&expression);
-        if labels.filter(|labels| labels.contains_key(key)).any(|labels| !expression.matches(labels)) {
+        if labels
+            .filter(|labels| labels.contains_key(key))
+            .any(|labels| !expression.matches(labels))
+        {
             return Err(spec::invalid(
                 "spec.template.metadata",
                 &format!("the label {key:?} contradicts spec.selector"),
@@ -38,20 +55,32 @@ pub(super) fn pace(decoration: &PodDecoration) -> Result<Pace, Cause> {
         }
     }
     const FIELD: &str = "spec.updateStrategy.rollingUpdate";
-    let rolling = decoration.spec.update_strategy.rolling_update.clone().unwrap_or_default();
+    let rolling = decoration
+        .spec
+        .update_strategy
+        .rolling_update
+        .clone()
+        .unwrap_or_default();
     Ok(match (rolling.selector, rolling.partition) {
-        (Some(selector), _) => Pace::Selected(spec::selector(&format!("{FIELD}.selector"), &selector)?),
-        (None, None | Some(0)) => Pace::All,
-        (None, Some(partition)) => {
-            Pace::AllBut(spec::count(&format!("{FIELD}.partition"), partition, usize::MAX)?)
+        (Some(selector), _) => {
+            Pace::Selected(spec::selector(&format!("{FIELD}.selector"), &selector)?)
         }
+        (None, None | Some(0)) => Pace::All,
+        (None, Some(partition)) => Pace::AllBut(spec::count(
+            &format!("{FIELD}.partition"),
+            partition,
+            usize::MAX,
+        )?),
     })
 }
 
 /// The rest is the API server's to judge, in a dry run of each decorated pod.
 fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
     let fault = |list: &str, position: usize, field: &str, fault: &str| {
-        Err(spec::invalid(&format!("spec.template.{list}[{position}].{field}"), fault))
+        Err(spec::invalid(
+            &format!("spec.template.{list}[{position}].{field}"),
+            fault,
+        ))
     };
     for (position, patch) in template.metadata.iter().enumerate() {
         let is_json = |text: &String| serde_json::from_str::<Value>(text).is_ok();
@@ -76,7 +105,12 @@ fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
         match (&*patch.target_policy, &patch.name) {
             ("" | "All" | "First" | "Last", _) | ("ByName", Some(_)) => {}
             ("ByName", None) => {
-                return fault("primaryContainers", position, "name", "is required for ByName");
+                return fault(
+                    "primaryContainers",
+                    position,
+                    "name",
+                    "is required for ByName",
+                );
             }
             _ => {
                 return fault(
@@ -91,7 +125,12 @@ fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
     let is_misplaced =
         |container: &RawObject| !["", BEFORE, AFTER].contains(&text(&container.0, INJECT_POLICY));
     if let Some(position) = template.containers.iter().position(is_misplaced) {
-        return fault("containers", position, INJECT_POLICY, &format!("must be {BEFORE} or {AFTER}"));
+        return fault(
+            "containers",
+            position,
+            INJECT_POLICY,
+            &format!("must be {BEFORE} or {AFTER}"),
+        );
     }
     let named = [
         ("containers", &template.containers),
@@ -100,8 +139,16 @@ fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
     ];
     for (list, items) in named {
         let mut names = BTreeSet::from([""]);
-        if let Some(position) = items.iter().position(|item| !names.insert(text(&item.0, "name"))) {
-            return fault(list, position, "name", "is required, and must differ from the others");
+        if let Some(position) = items
+            .iter()
+            .position(|item| !names.insert(text(&item.0, "name")))
+        {
+            return fault(
+                list,
+                position,
+                "name",
+                "is required, and must differ from the others",
+            );
         }
     }
     Ok(())

@@ -34,9 +34,13 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
         .control(&caches.decorations, PodDecorations(caches.clone()))
         .wake_controller_of(&caches.revisions)
         .wake_on(&caches.pods, move |pod| {
-            keys_of(for_pods.beside(pod).decorations(), |_| pod.set_name().is_some())
+            keys_of(for_pods.beside(pod).decorations(), |_| {
+                pod.set_name().is_some()
+            })
         })
-        .wake_on(&caches.sets, move |set| keys_of(for_sets.beside(set).decorations(), |_| true));
+        .wake_on(&caches.sets, move |set| {
+            keys_of(for_sets.beside(set).decorations(), |_| true)
+        });
 }
 
 struct PodDecorations(Caches);
@@ -69,13 +73,21 @@ pub(crate) fn observe(decoration: Arc<PodDecoration>, namespace: &impl Namespace
     let (name, is_stored) = match &updated {
         Ok(Updated::Stored(revision)) => (revision.name().to_owned(), true),
         _ => (
-            decoration.status.as_ref().map(|status| status.updated_revision.clone()).unwrap_or_default(),
+            decoration
+                .status
+                .as_ref()
+                .map(|status| status.updated_revision.clone())
+                .unwrap_or_default(),
             false,
         ),
     };
     let members = |set: Arc<CollaSet>| Members {
         context: namespace.context(set.context_name()),
-        pods: namespace.pods_of(set.id()).into_iter().filter(|pod| pod.is_live()).collect(),
+        pods: namespace
+            .pods_of(set.id())
+            .into_iter()
+            .filter(|pod| pod.is_live())
+            .collect(),
         set,
     };
     let sets = namespace.sets().into_iter().map(members).collect();
@@ -101,17 +113,24 @@ fn updated(
     if let Some(stored) = history.find(&content, in_status) {
         return Ok(Updated::Stored(stored.clone()));
     }
-    let (selector, collisions) =
-        (decoration.spec.selector.as_ref(), status.map_or(0, |status| status.collision_count));
+    let (selector, collisions) = (
+        decoration.spec.selector.as_ref(),
+        status.map_or(0, |status| status.collision_count),
+    );
     let mut writes = History::adoptions(decoration, selector, namespace);
     if let (true, Some(decor)) = (writes.is_empty(), content.decor()) {
         // A revision that no pod can have would keep lost pods from coming back.
         let (matcher, others) = (goal::selector(decoration)?, Decorations::of(namespace));
         let is_matched = |pod: &Arc<Pod>| {
-            pod.is_live() && matcher.as_ref().is_some_and(|matcher| matcher.matches(pod.labels()))
+            pod.is_live()
+                && matcher
+                    .as_ref()
+                    .is_some_and(|matcher| matcher.matches(pod.labels()))
         };
         let affected = namespace.sets().into_iter().filter(|set| {
-            matcher.as_ref().is_some_and(|matcher| matcher.matches(&set.template_labels()))
+            matcher
+                .as_ref()
+                .is_some_and(|matcher| matcher.matches(&set.template_labels()))
                 || namespace.pods_of(set.id()).iter().any(is_matched)
         });
         let create = history.create(decoration, selector, fields, collisions, namespace);
@@ -125,22 +144,31 @@ fn updated(
 impl Observed {
     /// The pods that have some revision of the decoration.
     fn bearers(&self) -> impl Iterator<Item = (&CollaSet, &Pod)> {
-        let pods =
-            self.sets.iter().flat_map(|members| members.pods.iter().map(|pod| (&*members.set, &**pod)));
+        let pods = self
+            .sets
+            .iter()
+            .flat_map(|members| members.pods.iter().map(|pod| (&*members.set, &**pod)));
         pods.filter(|(_, pod)| pod.variant.decoration(self.decoration.name()).is_some())
     }
 
     fn revisions_in_use(&self) -> impl Iterator<Item = &str> {
-        let entries =
-            self.sets.iter().flat_map(|members| &members.context).flat_map(|context| context.entries());
-        let variants =
-            self.bearers().map(|(_, pod)| &pod.variant).chain(entries.map(|(_, entry)| &entry.variant));
+        let entries = self
+            .sets
+            .iter()
+            .flat_map(|members| &members.context)
+            .flat_map(|context| context.entries());
+        let variants = self
+            .bearers()
+            .map(|(_, pod)| &pod.variant)
+            .chain(entries.map(|(_, entry)| &entry.variant));
         let in_status = self
             .decoration
             .status
             .iter()
             .flat_map(|status| [&*status.current_revision, &status.updated_revision]);
-        variants.filter_map(|variant| variant.decoration(self.decoration.name())).chain(in_status)
+        variants
+            .filter_map(|variant| variant.decoration(self.decoration.name()))
+            .chain(in_status)
     }
 }
 
@@ -148,11 +176,15 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
     let (decoration, plan) = (&*observed.decoration, Plan::default());
     if decoration.is_terminating() {
         let is_unused = observed.bearers().next().is_none();
-        return plan
-            .write(Write::remove_finalizer(decoration, keys::PROTECTED_FINALIZER).filter(|_| is_unused));
+        return plan.write(
+            Write::remove_finalizer(decoration, keys::PROTECTED_FINALIZER).filter(|_| is_unused),
+        );
     }
     // Its revisions must outlive it while a pod has one, or that pod could only be recreated.
-    match (&observed.updated, Write::add_finalizer(decoration, keys::PROTECTED_FINALIZER)) {
+    match (
+        &observed.updated,
+        Write::add_finalizer(decoration, keys::PROTECTED_FINALIZER),
+    ) {
         (Err(cause), _) => plan.warn([cause.clone()]),
         (Ok(_), Some(finalizer)) => plan.write([finalizer]),
         (Ok(Updated::Missing(writes)), None) => plan.write(writes.clone()),
@@ -177,7 +209,11 @@ impl Controller for PodDecorations {
         plan(observed)
     }
 
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<PodDecorationStatus> {
+    fn status(
+        observed: &Observed,
+        failures: &[Failure],
+        now: Timestamp,
+    ) -> Option<PodDecorationStatus> {
         Some(status(observed, failures, now))
     }
 

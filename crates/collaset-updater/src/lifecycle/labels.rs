@@ -44,7 +44,10 @@ const PREFIXES: [(Step, &str); 14] = [
 
 impl Step {
     pub(super) fn key(self, id: &str) -> String {
-        let prefix = PREFIXES.iter().find(|(step, _)| *step == self).map_or("", |(_, prefix)| prefix);
+        let prefix = PREFIXES
+            .iter()
+            .find(|(step, _)| *step == self)
+            .map_or("", |(_, prefix)| prefix);
         format!("{prefix}{DOMAIN}/{id}")
     }
 
@@ -71,7 +74,9 @@ impl Labels {
     }
 
     pub(super) fn get(&self, step: Step, id: &str) -> Option<&str> {
-        self.at(step).find(|(other, _)| *other == id).map(|(_, value)| value)
+        self.at(step)
+            .find(|(other, _)| *other == id)
+            .map(|(_, value)| value)
     }
 
     pub(super) fn has(&self, step: Step, id: &str) -> bool {
@@ -80,7 +85,10 @@ impl Labels {
 
     /// The ids that have the label of `step`, with its values.
     pub(super) fn at(&self, step: Step) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().filter(move |label| label.0 == step).map(|(_, id, value)| (&**id, &**value))
+        self.0
+            .iter()
+            .filter(move |label| label.0 == step)
+            .map(|(_, id, value)| (&**id, &**value))
     }
 
     pub(super) fn any(&self, step: Step) -> bool {
@@ -89,8 +97,12 @@ impl Labels {
 
     /// The ids of all operations.
     pub(super) fn ids(&self) -> Vec<Box<str>> {
-        let mut ids: Vec<_> =
-            self.0.iter().filter(|label| label.0.is_of_an_operation()).map(|label| label.1.clone()).collect();
+        let mut ids: Vec<_> = self
+            .0
+            .iter()
+            .filter(|label| label.0.is_of_an_operation())
+            .map(|label| label.1.clone())
+            .collect();
         ids.sort();
         ids.dedup();
         ids

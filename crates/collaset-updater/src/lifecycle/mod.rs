@@ -93,7 +93,9 @@ impl Lifecycle {
 
     /// The type of the operation `id`, from its beginning until its work is done.
     pub(crate) fn running(&self, id: &str) -> Option<&str> {
-        self.0.get(Operating, id).map(|_| self.0.get(Type, id).unwrap_or_default())
+        self.0
+            .get(Operating, id)
+            .map(|_| self.0.get(Type, id).unwrap_or_default())
     }
 
     /// The ids of all such operations.
@@ -112,19 +114,36 @@ impl Lifecycle {
     }
 
     pub(crate) fn requests(&self, stage: Stage) -> impl Iterator<Item = Request<'_>> {
-        let (step, type_) = if stage == Stage::PreCheck { (PreCheck, Type) } else { (PostCheck, DoneType) };
+        let (step, type_) = if stage == Stage::PreCheck {
+            (PreCheck, Type)
+        } else {
+            (PostCheck, DoneType)
+        };
         let type_of = move |id| self.0.get(type_, id).unwrap_or_default();
-        self.0.at(step).map(move |(id, stamp)| Request { stage, id, stamp, type_: type_of(id) })
+        self.0.at(step).map(move |(id, stamp)| Request {
+            stage,
+            id,
+            stamp,
+            type_: type_of(id),
+        })
     }
 
     /// Whether some operation needs the pod to be out of service.
     pub(crate) fn is_withdrawn(&self) -> bool {
-        self.0.any(PreChecked) || self.0.at(Operated).any(|(id, _)| !self.0.has(Completing, id))
+        self.0.any(PreChecked)
+            || self
+                .0
+                .at(Operated)
+                .any(|(id, _)| !self.0.has(Completing, id))
     }
 
     /// What the readiness gate should say; `None` leaves it as it is.
     pub(crate) fn gate(&self) -> Option<bool> {
-        if self.is_withdrawn() { Some(false) } else { (!self.stays_offline()).then_some(true) }
+        if self.is_withdrawn() {
+            Some(false)
+        } else {
+            (!self.stays_offline()).then_some(true)
+        }
     }
 
     /// Begins an operation, or gives a running one another type. It keeps what it has passed.
@@ -145,7 +164,8 @@ impl Lifecycle {
 
     /// Ends an operation as if it had never begun.
     pub(crate) fn undo(&mut self, id: &str) {
-        self.0.retain(|step, other| other != id || !step.is_of_an_operation());
+        self.0
+            .retain(|step, other| other != id || !step.is_of_an_operation());
     }
 
     /// Says whether the running operation ends in deletion.
@@ -161,7 +181,10 @@ impl Lifecycle {
         let ids = self.0.ids();
         ids.iter().for_each(|id| self.withdraw(id, facts, stamp));
         // An operation that still waits for its rules has no hold on the pod, so it keeps nobody waiting.
-        let is_worked_on = self.0.at(PreChecked).any(|(id, _)| self.0.has(Operating, id));
+        let is_worked_on = self
+            .0
+            .at(PreChecked)
+            .any(|(id, _)| self.0.has(Operating, id));
         if !is_worked_on {
             ids.iter().for_each(|id| self.wind_up(id, facts, stamp));
         }
@@ -177,14 +200,17 @@ impl Lifecycle {
             self.0.retain(|step, _| !AFTERMATH.contains(&step));
             if !self.stays_offline() {
                 self.0.add(Mark, AVAILABLE, stamp);
-                self.0.retain(|step, id| step != Mark || ![FIRST_BORN, REBORN].contains(&id));
+                self.0
+                    .retain(|step, id| step != Mark || ![FIRST_BORN, REBORN].contains(&id));
             }
         }
     }
 
     /// The steps from the beginning of an operation until its work is allowed.
     fn withdraw(&mut self, id: &str, facts: &Facts<'_>, stamp: &str) {
-        let is_given_up = [Operating, Operate, Operated].iter().all(|step| !self.0.has(*step, id));
+        let is_given_up = [Operating, Operate, Operated]
+            .iter()
+            .all(|step| !self.0.has(*step, id));
         if is_given_up || self.0.has(Undo, id) {
             return self.undo(id);
         }
@@ -214,7 +240,8 @@ impl Lifecycle {
             return;
         }
         let type_ = self.0.get(Type, id).unwrap_or_default().to_owned();
-        self.0.remove(&[Type, PreCheck, PreChecked, Preparing, Operate], id);
+        self.0
+            .remove(&[Type, PreCheck, PreChecked, Preparing, Operate], id);
         self.0.add(Operated, id, stamp);
         self.0.add(DoneType, id, &type_);
         if !self.0.has(PostChecked, id) {
@@ -229,15 +256,26 @@ impl Lifecycle {
     }
 
     fn passes(&self, stage: Stage, id: &str, facts: &Facts<'_>) -> bool {
-        self.requests(stage).filter(|request| request.id == id).all(facts.passes)
+        self.requests(stage)
+            .filter(|request| request.id == id)
+            .all(facts.passes)
     }
 
     /// One for each type of which some operation has passed its rules.
     fn grant_permissions(&mut self, stamp: &str) {
-        let passed = self.0.at(PreChecked).filter_map(|(id, _)| self.0.get(Type, id));
-        let types: Vec<_> = passed.filter(|type_| !type_.is_empty()).map(str::to_owned).collect();
-        self.0.retain(|step, type_| step != Permission || types.iter().any(|passed| passed == type_));
-        types.iter().for_each(|type_| self.0.add(Permission, type_, stamp));
+        let passed = self
+            .0
+            .at(PreChecked)
+            .filter_map(|(id, _)| self.0.get(Type, id));
+        let types: Vec<_> = passed
+            .filter(|type_| !type_.is_empty())
+            .map(str::to_owned)
+            .collect();
+        self.0
+            .retain(|step, type_| step != Permission || types.iter().any(|passed| passed == type_));
+        types
+            .iter()
+            .for_each(|type_| self.0.add(Permission, type_, stamp));
     }
 
     /// The patch of labels that makes this of `old`.

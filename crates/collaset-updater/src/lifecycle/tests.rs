@@ -13,7 +13,13 @@ struct Pod {
 
 impl Pod {
     fn in_service() -> Self {
-        Self { lifecycle: Lifecycle::default(), is_routed: true, held_at: None, clock: 0 }.advanced()
+        Self {
+            lifecycle: Lifecycle::default(),
+            is_routed: true,
+            held_at: None,
+            clock: 0,
+        }
+        .advanced()
     }
 
     fn advanced(mut self) -> Self {
@@ -53,9 +59,13 @@ impl Pod {
 
     /// As `<step>/<id>`.
     fn labels(&self) -> Vec<String> {
-        let keys = self.lifecycle.changes_from(&Lifecycle::default()).into_keys();
+        let keys = self
+            .lifecycle
+            .changes_from(&Lifecycle::default())
+            .into_keys();
         keys.map(|key| {
-            key.replace(".podopslifecycle.kusionstack.io", "").replace("podopslifecycle.kusionstack.io/", "")
+            key.replace(".podopslifecycle.kusionstack.io", "")
+                .replace("podopslifecycle.kusionstack.io/", "")
         })
         .collect()
     }
@@ -64,27 +74,63 @@ impl Pod {
 #[test]
 fn an_operation_takes_the_documented_steps() {
     let pod = Pod::in_service().begun("a").advanced();
-    let passed = ["operating/a", "operation-permission/update", "operation-type/a", "pre-checked/a"];
+    let passed = [
+        "operating/a",
+        "operation-permission/update",
+        "operation-type/a",
+        "pre-checked/a",
+    ];
     assert_eq!(pod.labels(), [&passed[..], &["preparing/a"]].concat());
     let pod = pod.gate_followed().advanced();
     assert_eq!(pod.labels(), [&["operate/a"], &passed[..]].concat());
     let pod = pod.finished("a").advanced();
-    assert_eq!(pod.labels(), ["completing/a", "done-operation-type/a", "operated/a", "post-checked/a"]);
+    assert_eq!(
+        pod.labels(),
+        [
+            "completing/a",
+            "done-operation-type/a",
+            "operated/a",
+            "post-checked/a"
+        ]
+    );
     assert_eq!(pod.gate_followed().advanced().labels(), [AVAILABLE]);
 }
 
 #[test]
 fn a_rule_keeps_the_pod_in_service_before_the_work_and_out_of_it_after() {
-    let pod = Pod { held_at: Some(Stage::PreCheck), ..Pod::in_service() }.begun("a").settled();
+    let pod = Pod {
+        held_at: Some(Stage::PreCheck),
+        ..Pod::in_service()
+    }
+    .begun("a")
+    .settled();
     assert!(pod.is_routed && pod.lifecycle.is_available());
-    let pod = Pod { held_at: Some(Stage::PostCheck), ..pod }.settled().finished("a").settled();
+    let pod = Pod {
+        held_at: Some(Stage::PostCheck),
+        ..pod
+    }
+    .settled()
+    .finished("a")
+    .settled();
     assert!(!pod.is_routed);
-    assert_eq!(Pod { held_at: None, ..pod }.settled().labels(), [AVAILABLE]);
+    assert_eq!(
+        Pod {
+            held_at: None,
+            ..pod
+        }
+        .settled()
+        .labels(),
+        [AVAILABLE]
+    );
 }
 
 #[test]
 fn the_gate_stays_closed_while_any_operation_works() {
-    let completing = Pod::in_service().begun("a").settled().finished("a").advanced();
+    let completing = Pod::in_service()
+        .begun("a")
+        .settled()
+        .finished("a")
+        .advanced();
     let pod = completing.begun("b").advanced();
     assert!(pod.lifecycle.allowed_since("b").is_some());
     assert_eq!(pod.lifecycle.gate(), Some(false));
@@ -93,28 +139,57 @@ fn the_gate_stays_closed_while_any_operation_works() {
 
 #[test]
 fn beginning_again_clears_what_the_last_operation_left() {
-    let pod = Pod::in_service().begun("a").settled().finished("a").advanced().begun("a").advanced();
-    assert_eq!(pod.labels(), Pod::in_service().begun("a").settled().labels());
+    let pod = Pod::in_service()
+        .begun("a")
+        .settled()
+        .finished("a")
+        .advanced()
+        .begun("a")
+        .advanced();
+    assert_eq!(
+        pod.labels(),
+        Pod::in_service().begun("a").settled().labels()
+    );
 }
 
 #[test]
 fn an_undo_leaves_nothing() {
-    let pod = Pod::in_service().begun("a").with(|lifecycle| lifecycle.announce_deletion(Some("0"))).settled();
-    assert_eq!(pod.with(|lifecycle| lifecycle.0.add(Undo, "a", "update")).settled().labels(), [AVAILABLE]);
+    let pod = Pod::in_service()
+        .begun("a")
+        .with(|lifecycle| lifecycle.announce_deletion(Some("0")))
+        .settled();
+    assert_eq!(
+        pod.with(|lifecycle| lifecycle.0.add(Undo, "a", "update"))
+            .settled()
+            .labels(),
+        [AVAILABLE]
+    );
 }
 
 #[test]
 fn a_stamp_is_never_rewritten() {
     let pod = Pod::in_service().begun("a").settled();
-    assert_eq!(pod.clone().begun("a").settled().lifecycle.changes_from(&pod.lifecycle), BTreeMap::new());
+    assert_eq!(
+        pod.clone()
+            .begun("a")
+            .settled()
+            .lifecycle
+            .changes_from(&pod.lifecycle),
+        BTreeMap::new()
+    );
 }
 
 #[test]
 fn a_pod_that_stays_offline_ends_its_operations_out_of_service() {
-    let pod = Pod::in_service().with(|lifecycle| lifecycle.0.add(Mark, STAY_OFFLINE, "")).settled();
+    let pod = Pod::in_service()
+        .with(|lifecycle| lifecycle.0.add(Mark, STAY_OFFLINE, ""))
+        .settled();
     assert!(pod.is_routed && pod.lifecycle.is_available());
     let pod = pod.begun("a").settled().finished("a").settled();
-    assert_eq!((pod.is_routed, pod.labels()), (false, vec![STAY_OFFLINE.to_owned()]));
+    assert_eq!(
+        (pod.is_routed, pod.labels()),
+        (false, vec![STAY_OFFLINE.to_owned()])
+    );
 }
 
 #[derive(Clone, Debug)]

@@ -70,7 +70,10 @@ pub(crate) fn of_decoration(decoration: &PodDecorationSpec) -> Value {
 
 /// The `data` of the revision of such fields.
 pub(super) fn data(mut fields: Value) -> Value {
-    fields.as_object_mut().into_iter().for_each(|fields| typed::rewrite("", fields));
+    fields
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| typed::rewrite("", fields));
     if let Value::Object(template) = &mut fields["template"] {
         template.insert("$patch".into(), json!("replace"));
     }
@@ -84,7 +87,11 @@ impl Content {
         }
         let pod = PodTemplate::parse(&fields["template"])?;
         let written = &fields["volumeClaimTemplates"];
-        spec::within("the size of spec.volumeClaimTemplates in bytes", spec::json_size(written), SIZE_LIMIT)?;
+        spec::within(
+            "the size of spec.volumeClaimTemplates in bytes",
+            spec::json_size(written),
+            SIZE_LIMIT,
+        )?;
         let mut claims = Vec::<ClaimTemplate>::new();
         for (position, written) in written.as_array().into_iter().flatten().enumerate() {
             let claim = ClaimTemplate::new(written.as_object().cloned().unwrap_or_default());
@@ -93,22 +100,39 @@ impl Content {
                 && claim.name.len() <= names::LABEL_LIMIT;
             if !is_legal || claims.iter().any(|other| other.name == claim.name) {
                 let field = format!("spec.volumeClaimTemplates[{position}].metadata.name");
-                return Err(spec::invalid(&field, "must be a volume's name, and differ from the others"));
+                return Err(spec::invalid(
+                    &field,
+                    "must be a volume's name, and differ from the others",
+                ));
             }
             claims.push(claim);
         }
         claims.sort_by(|a, b| a.name.cmp(&b.name));
         let of_claims: Vec<_> = claims.iter().map(|claim| &claim.meaning).collect();
         let meaning = json!([meaning::of_template(pod.clone()).into_json(), of_claims]).to_string();
-        Ok(Self { meaning, parts: Parts::Set(Arc::new(Blueprint { pod, claims })) })
+        Ok(Self {
+            meaning,
+            parts: Parts::Set(Arc::new(Blueprint { pod, claims })),
+        })
     }
 
     pub(crate) fn parse_decoration(fields: &Value) -> Result<Self, Cause> {
-        spec::within("the size of spec.template in bytes", spec::json_size(fields), SIZE_LIMIT)?;
-        let decor = Decor::deserialize(fields).map_err(|error| spec::invalid("spec", &error.to_string()))?;
-        let decor = Decor { template: decoration::with_defaults(decor.template), ..decor };
+        spec::within(
+            "the size of spec.template in bytes",
+            spec::json_size(fields),
+            SIZE_LIMIT,
+        )?;
+        let decor = Decor::deserialize(fields)
+            .map_err(|error| spec::invalid("spec", &error.to_string()))?;
+        let decor = Decor {
+            template: decoration::with_defaults(decor.template),
+            ..decor
+        };
         let mut template = json!(decor.template);
-        template.as_object_mut().into_iter().for_each(|template| meaning::normalize("", template));
+        template
+            .as_object_mut()
+            .into_iter()
+            .for_each(|template| meaning::normalize("", template));
         Ok(Self {
             meaning: json!([template, decor.weight.unwrap_or(0)]).to_string(),
             parts: Parts::Decoration(Box::new(decor)),
@@ -116,11 +140,19 @@ impl Content {
     }
 
     pub(crate) fn decor(&self) -> Option<&Decor> {
-        if let Parts::Decoration(decor) = &self.parts { Some(decor) } else { None }
+        if let Parts::Decoration(decor) = &self.parts {
+            Some(decor)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn blueprint(&self) -> Option<&Arc<Blueprint>> {
-        if let Parts::Set(blueprint) = &self.parts { Some(blueprint) } else { None }
+        if let Parts::Set(blueprint) = &self.parts {
+            Some(blueprint)
+        } else {
+            None
+        }
     }
 }
 
@@ -130,7 +162,10 @@ impl Blueprint {
     }
 
     pub(crate) fn has_the_claim_names_of(&self, other: &Self) -> bool {
-        self.claims.iter().map(|claim| &claim.name).eq(other.claims.iter().map(|claim| &claim.name))
+        self.claims
+            .iter()
+            .map(|claim| &claim.name)
+            .eq(other.claims.iter().map(|claim| &claim.name))
     }
 
     pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
@@ -147,8 +182,16 @@ impl ClaimTemplate {
         meaning::normalize("", &mut meaning);
         meaning.retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
         let written = Value::from(written);
-        let name = written["metadata"]["name"].as_str().unwrap_or_default().to_owned();
-        Self { name, hash: hash(&typed::print_claim(&written)), written, meaning }
+        let name = written["metadata"]["name"]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned();
+        Self {
+            name,
+            hash: hash(&typed::print_claim(&written)),
+            written,
+            meaning,
+        }
     }
 
     pub(crate) fn means(&self, other: &Self) -> bool {

@@ -41,16 +41,24 @@ impl History {
 
     /// Whether another revision has a higher number, as just after a rollback to `revision`.
     pub(crate) fn is_overtaken(&self, revision: &Revision) -> bool {
-        self.0.last().is_some_and(|latest| latest.number > revision.number)
+        self.0
+            .last()
+            .is_some_and(|latest| latest.number > revision.number)
     }
 
     /// Whether `revision` is a name that the revisions of `owner` get.
     pub(crate) fn is_named_after(owner: &impl View, revision: &str) -> bool {
-        revision == name(owner.name(), revision.rsplit('-').next().unwrap_or_default())
+        revision
+            == name(
+                owner.name(),
+                revision.rsplit('-').next().unwrap_or_default(),
+            )
     }
 
     fn next_number(&self) -> i64 {
-        self.0.last().map_or(1, |latest| latest.number.saturating_add(1))
+        self.0
+            .last()
+            .map_or(1, |latest| latest.number.saturating_add(1))
     }
 
     /// Creates the revision of `fields`, under the first of its possible names that is free.
@@ -71,8 +79,13 @@ impl History {
             }
             collisions = collisions.wrapping_add(1);
         };
-        let mut labels = selector.and_then(|selector| selector.match_labels.clone()).unwrap_or_default();
-        labels.extend([(HASH_LABEL.into(), hash.clone()), (COLLISION_LABEL.into(), collisions.to_string())]);
+        let mut labels = selector
+            .and_then(|selector| selector.match_labels.clone())
+            .unwrap_or_default();
+        labels.extend([
+            (HASH_LABEL.into(), hash.clone()),
+            (COLLISION_LABEL.into(), collisions.to_string()),
+        ]);
         let metadata = json!({"labels": labels, "ownerReferences": [controlled_by(owner)]});
         let revision = json!({"metadata": metadata, "revision": self.next_number(), "data": data});
         Write::create::<Revision>(&name(owner.name(), &hash), revision)
@@ -84,17 +97,31 @@ impl History {
         selector: Option<&LabelSelector>,
         namespace: &impl Namespace,
     ) -> Vec<Write> {
-        let wanted = || selector.into_iter().flat_map(|selector| selector.match_labels.iter().flatten());
+        let wanted = || {
+            selector
+                .into_iter()
+                .flat_map(|selector| selector.match_labels.iter().flatten())
+        };
         let is_adoptable = |revision: &&Arc<Revision>| {
             !revision.is_terminating()
-                && revision.name() == name(owner.name(), revision.label(HASH_LABEL).unwrap_or_default())
+                && revision.name()
+                    == name(owner.name(), revision.label(HASH_LABEL).unwrap_or_default())
                 && wanted().all(|(key, value)| revision.label(key) == Some(value))
         };
         let adopt = |revision: &Arc<Revision>| {
             let owners = [revision.owner_references(), &[controlled_by(owner)]].concat();
-            Write::patch(&**revision, json!({"metadata": {"ownerReferences": owners}})).if_alive(owner)
+            Write::patch(
+                &**revision,
+                json!({"metadata": {"ownerReferences": owners}}),
+            )
+            .if_alive(owner)
         };
-        namespace.revisions_of("").iter().filter(is_adoptable).map(adopt).collect()
+        namespace
+            .revisions_of("")
+            .iter()
+            .filter(is_adoptable)
+            .map(adopt)
+            .collect()
     }
 
     /// Makes `updated` the newest, and deletes the oldest of those that are not `in_use`.
@@ -104,11 +131,15 @@ impl History {
         limit: i32,
         in_use: impl Iterator<Item = &'a str>,
     ) -> Vec<Write> {
-        let renumbering =
-            json!({"revision": self.next_number(), "metadata": {"annotations": {UPDATE_CHECKS: null}}});
-        let mut writes =
-            Vec::from_iter(self.is_overtaken(updated).then(|| Write::patch(updated, renumbering)));
-        let limit = usize::try_from(limit).ok().filter(|limit| *limit > 0).unwrap_or(DEFAULT_LIMIT);
+        let renumbering = json!({"revision": self.next_number(), "metadata": {"annotations": {UPDATE_CHECKS: null}}});
+        let mut writes = Vec::from_iter(
+            self.is_overtaken(updated)
+                .then(|| Write::patch(updated, renumbering)),
+        );
+        let limit = usize::try_from(limit)
+            .ok()
+            .filter(|limit| *limit > 0)
+            .unwrap_or(DEFAULT_LIMIT);
         if self.0.len() > limit + 1 {
             let in_use: HashSet<_> = in_use.collect();
             let is_unused = |revision: &&Arc<Revision>| {

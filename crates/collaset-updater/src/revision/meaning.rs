@@ -11,7 +11,10 @@ use super::typed::{self, QUANTITIES, QUANTITY_MAPS, TEXT_MAPS};
 /// `template` without what the API server would fill in, and with one spelling for each quantity. It is
 /// for comparing only, and no longer fit to send.
 pub(crate) fn of_template(mut template: PodTemplate) -> PodTemplate {
-    template.containers.iter_mut().for_each(|container| normalize("containers", container));
+    template
+        .containers
+        .iter_mut()
+        .for_each(|container| normalize("containers", container));
     normalize("spec", &mut template.spec);
     template
 }
@@ -19,7 +22,8 @@ pub(crate) fn of_template(mut template: PodTemplate) -> PodTemplate {
 /// The keys whose values differ.
 pub(crate) fn differing<'a>(old: &'a Object, new: &'a Object) -> impl Iterator<Item = &'a String> {
     let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    keys.into_iter().filter(|key| old.get(*key) != new.get(*key))
+    keys.into_iter()
+        .filter(|key| old.get(*key) != new.get(*key))
 }
 
 /// Like [`of_template`], for any part of a template: `object` is the value of the field `name`.
@@ -44,11 +48,17 @@ fn strip(name: &str, object: &mut Object) {
         let key = &**key;
         match value {
             Value::Object(_) if TEXT_MAPS.contains(&key) => {}
-            Value::Object(fields) if QUANTITY_MAPS.contains(&key) => fields.values_mut().for_each(respell),
+            Value::Object(fields) if QUANTITY_MAPS.contains(&key) => {
+                fields.values_mut().for_each(respell)
+            }
             Value::Object(fields) => strip(key, fields),
             Value::Array(items) => {
-                items.iter_mut().filter_map(Value::as_object_mut).for_each(|item| strip(key, item));
-                items.retain(|item| key != "resizePolicy" || item["restartPolicy"] != "NotRequired");
+                items
+                    .iter_mut()
+                    .filter_map(Value::as_object_mut)
+                    .for_each(|item| strip(key, item));
+                items
+                    .retain(|item| key != "resizePolicy" || item["restartPolicy"] != "NotRequired");
             }
             _ if QUANTITIES.contains(&key) => respell(value),
             _ => {}
@@ -90,8 +100,12 @@ fn default(parent: &str, key: &str) -> Option<Value> {
 
 /// A request that is left out is the limit.
 fn fill_requests(container: &mut Object) {
-    let Some(Value::Object(resources)) = container.get_mut("resources") else { return };
-    let Some(Value::Object(limits)) = resources.get("limits").cloned() else { return };
+    let Some(Value::Object(resources)) = container.get_mut("resources") else {
+        return;
+    };
+    let Some(Value::Object(limits)) = resources.get("limits").cloned() else {
+        return;
+    };
     if let Value::Object(requests) = resources.entry("requests").or_insert(json!({})) {
         for (resource, limit) in limits {
             requests.entry(resource).or_insert(limit);
@@ -106,8 +120,14 @@ pub(crate) fn pull_policy(container: &Object) -> &str {
 }
 
 fn default_pull_policy(image: &str) -> &'static str {
-    let (name, has_digest) = image.split_once('@').map_or((image, false), |(name, _)| (name, true));
-    match name.rsplit('/').next().and_then(|last| last.split_once(':')) {
+    let (name, has_digest) = image
+        .split_once('@')
+        .map_or((image, false), |(name, _)| (name, true));
+    match name
+        .rsplit('/')
+        .next()
+        .and_then(|last| last.split_once(':'))
+    {
         Some((_, "latest")) => "Always",
         None if !has_digest => "Always",
         _ => "IfNotPresent",

@@ -11,7 +11,9 @@ use std::sync::Arc;
 pub(crate) use content::{Blueprint, ClaimTemplate, Content, Decor};
 use drover_core::meta::MetaExt;
 pub(crate) use history::History;
-use k8s_openapi::{api::apps::v1::ControllerRevision, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::{
+    api::apps::v1::ControllerRevision, apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use kube::Resource;
 use serde::Deserialize;
 use serde_json::Value;
@@ -44,14 +46,27 @@ struct Stored {
 }
 
 impl From<Stored> for Revision {
-    fn from(Stored { metadata, revision, data }: Stored) -> Self {
-        let revision = Self { metadata, number: revision, content: None };
+    fn from(
+        Stored {
+            metadata,
+            revision,
+            data,
+        }: Stored,
+    ) -> Self {
+        let revision = Self {
+            metadata,
+            number: revision,
+            content: None,
+        };
         let content = match revision.controller().map(|owner| &*owner.kind) {
             Some("CollaSet") => Content::parse_set(&data["spec"]).ok(),
             Some("PodDecoration") => Content::parse_decoration(&data["spec"]).ok(),
             _ => None,
         };
-        Self { content, ..revision }
+        Self {
+            content,
+            ..revision
+        }
     }
 }
 
@@ -65,17 +80,25 @@ impl Revision {
     }
 
     pub(crate) fn holds(&self, content: &Content) -> bool {
-        self.content.as_ref().is_some_and(|own| own.meaning == content.meaning)
+        self.content
+            .as_ref()
+            .is_some_and(|own| own.meaning == content.meaning)
     }
 
     pub(crate) fn collision_count(&self) -> i32 {
-        self.label(COLLISION_LABEL).and_then(|count| count.parse().ok()).unwrap_or(0)
+        self.label(COLLISION_LABEL)
+            .and_then(|count| count.parse().ok())
+            .unwrap_or(0)
     }
 }
 
 /// 32-bit FNV-1, in Kubernetes' alphabet without vowels.
 fn hash(text: &str) -> String {
-    let hash =
-        text.bytes().fold(0x811c_9dc5_u32, |hash, byte| hash.wrapping_mul(0x0100_0193) ^ u32::from(byte));
-    hash.to_string().bytes().map(|digit| char::from(b"456789bcdf"[usize::from(digit - b'0')])).collect()
+    let hash = text.bytes().fold(0x811c_9dc5_u32, |hash, byte| {
+        hash.wrapping_mul(0x0100_0193) ^ u32::from(byte)
+    });
+    hash.to_string()
+        .bytes()
+        .map(|digit| char::from(b"456789bcdf"[usize::from(digit - b'0')]))
+        .collect()
 }

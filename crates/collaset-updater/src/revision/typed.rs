@@ -8,8 +8,14 @@ use serde_json::{Value, json};
 /// Fields that hold a quantity for each resource.
 pub(super) const QUANTITY_MAPS: [&str; 3] = ["limits", "requests", "overhead"];
 /// Fields whose keys are the user's.
-pub(super) const TEXT_MAPS: [&str; 6] =
-    ["labels", "annotations", "nodeSelector", "matchLabels", "options", "volumeAttributes"];
+pub(super) const TEXT_MAPS: [&str; 6] = [
+    "labels",
+    "annotations",
+    "nodeSelector",
+    "matchLabels",
+    "options",
+    "volumeAttributes",
+];
 pub(super) const QUANTITIES: [&str; 2] = ["sizeLimit", "divisor"];
 
 /// Scalars that Go leaves out when they are false, 0 or empty, wherever they stand.
@@ -71,7 +77,10 @@ pub(super) fn rewrite(name: &str, object: &mut Object) {
                 true
             }
             Value::Array(items) => {
-                items.iter_mut().filter_map(Value::as_object_mut).for_each(|item| rewrite(key, item));
+                items
+                    .iter_mut()
+                    .filter_map(Value::as_object_mut)
+                    .for_each(|item| rewrite(key, item));
                 !items.is_empty()
             }
             _ if QUANTITIES.contains(&key) => {
@@ -113,7 +122,9 @@ fn omits_zero(parent: &str, key: &str) -> bool {
 
 /// The shortest exact spelling in the notation that `quantity` is written in.
 fn canonicalize(quantity: &mut Value) {
-    let Some(nanos) = quantity::of_json(quantity) else { return };
+    let Some(nanos) = quantity::of_json(quantity) else {
+        return;
+    };
     let text = quantity.as_str().unwrap_or_default();
     let reduce = |mut amount: i128, base: i128, most: usize| {
         let mut power = 0;
@@ -128,11 +139,22 @@ fn canonicalize(quantity: &mut Value) {
         "0".into()
     } else if text.ends_with('i') && nanos % ONE == 0 && nanos.abs() >= 1024 * ONE {
         let (amount, power) = reduce(nanos / ONE, 1024, 6);
-        format!("{amount}{}", ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power]).into()
-    } else if text.contains(['e', 'E']) && text.ends_with(|c: char| c.is_ascii_digit()) && power != 3 {
+        format!(
+            "{amount}{}",
+            ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power]
+        )
+        .into()
+    } else if text.contains(['e', 'E'])
+        && text.ends_with(|c: char| c.is_ascii_digit())
+        && power != 3
+    {
         format!("{decimal}e{}", power as i32 * 3 - 9).into()
     } else {
-        format!("{decimal}{}", ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"][power]).into()
+        format!(
+            "{decimal}{}",
+            ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"][power]
+        )
+        .into()
     };
 }
 
@@ -142,15 +164,32 @@ pub(super) fn print_claim(value: &Value) -> String {
         Value::Object(fields) => {
             let mut fields: Vec<_> = fields.iter().collect();
             fields.sort_by_key(|(key, _)| {
-                CLAIM_FIELDS.iter().position(|known| known == key).unwrap_or(usize::MAX)
+                CLAIM_FIELDS
+                    .iter()
+                    .position(|known| known == key)
+                    .unwrap_or(usize::MAX)
             });
             let print = |(key, value): (&String, &Value)| {
                 let is_map = TEXT_MAPS.contains(&&**key);
-                format!("{}:{}", json!(key), if is_map { as_go_prints(value) } else { print_claim(value) })
+                format!(
+                    "{}:{}",
+                    json!(key),
+                    if is_map {
+                        as_go_prints(value)
+                    } else {
+                        print_claim(value)
+                    }
+                )
             };
-            format!("{{{}}}", fields.into_iter().map(print).collect::<Vec<_>>().join(","))
+            format!(
+                "{{{}}}",
+                fields.into_iter().map(print).collect::<Vec<_>>().join(",")
+            )
         }
-        Value::Array(items) => format!("[{}]", items.iter().map(print_claim).collect::<Vec<_>>().join(",")),
+        Value::Array(items) => format!(
+            "[{}]",
+            items.iter().map(print_claim).collect::<Vec<_>>().join(",")
+        ),
         scalar => as_go_prints(scalar),
     }
 }

@@ -29,7 +29,10 @@ impl Variant {
         let mut decorations: Vec<_> = decorations.into_iter().collect();
         decorations.sort();
         decorations.dedup_by(|a, b| a.name == b.name);
-        Self { revision, decorations: decorations.into() }
+        Self {
+            revision,
+            decorations: decorations.into(),
+        }
     }
 
     /// The labels say the same as the annotation, and stand in for one that is corrupt.
@@ -43,11 +46,17 @@ impl Variant {
         let decorations: Vec<_> = pod
             .json_annotation(keys::DECORATIONS)
             .unwrap_or_else(|| pod.labels().iter().filter_map(labelled).collect());
-        Self::new(pod.label(keys::REVISION).unwrap_or_default().into(), decorations)
+        Self::new(
+            pod.label(keys::REVISION).unwrap_or_default().into(),
+            decorations,
+        )
     }
 
     pub(crate) fn on(&self, revision: &Arc<str>) -> Self {
-        Self { revision: revision.clone(), decorations: self.decorations.clone() }
+        Self {
+            revision: revision.clone(),
+            decorations: self.decorations.clone(),
+        }
     }
 
     pub(crate) fn decorations(&self) -> &[Applied] {
@@ -56,7 +65,10 @@ impl Variant {
 
     /// The revision that it has of the decoration called `name`.
     pub(crate) fn decoration(&self, name: &str) -> Option<&str> {
-        self.decorations.iter().find(|applied| applied.name == name).map(|applied| &*applied.revision)
+        self.decorations
+            .iter()
+            .find(|applied| applied.name == name)
+            .map(|applied| &*applied.revision)
     }
 
     pub(crate) fn decorations_as_json(&self) -> String {
@@ -67,6 +79,8 @@ impl Variant {
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.revision)?;
-        self.decorations.iter().try_for_each(|applied| write!(f, "+{}", applied.revision))
+        self.decorations
+            .iter()
+            .try_for_each(|applied| write!(f, "+{}", applied.revision))
     }
 }

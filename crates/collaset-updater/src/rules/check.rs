@@ -47,14 +47,25 @@ enum Limit {
 impl Check {
     pub(super) fn read(position: usize, rule: &TransitionRule) -> Self {
         let field = format!("spec.rules[{position}]");
-        let stage = rule.stage.as_deref().filter(|stage| !stage.is_empty()).unwrap_or(Stage::PreCheck.name());
-        let stage = (Stage::ALL.into_iter().find(|known| known.name() == stage))
-            .ok_or_else(|| spec::invalid(&format!("{field}.stage"), "must be PreCheck or PostCheck"));
-        let filter =
-            rule.filter.as_ref().and_then(|filter| filter.label_selector.clone()).unwrap_or_default();
+        let stage = rule
+            .stage
+            .as_deref()
+            .filter(|stage| !stage.is_empty())
+            .unwrap_or(Stage::PreCheck.name());
+        let stage = (Stage::ALL.into_iter().find(|known| known.name() == stage)).ok_or_else(|| {
+            spec::invalid(&format!("{field}.stage"), "must be PreCheck or PostCheck")
+        });
+        let filter = rule
+            .filter
+            .as_ref()
+            .and_then(|filter| filter.label_selector.clone())
+            .unwrap_or_default();
         let filter = spec::selector(&format!("{field}.filter.labelSelector"), &filter);
         Self {
-            demands: stage.clone().and(filter.clone()).and_then(|_| Demands::read(&field, rule)),
+            demands: stage
+                .clone()
+                .and(filter.clone())
+                .and_then(|_| Demands::read(&field, rule)),
             name: rule.name.clone(),
             stage: stage.unwrap_or(Stage::PreCheck),
             types: rule.conditions.clone(),
@@ -77,7 +88,9 @@ impl Check {
         self.stage == request.stage
             && (self.types.is_empty() || self.types.iter().any(|type_| type_ == request.type_))
             && self.filter.matches(pod.labels())
-            && pod.json_annotation(SKIP).is_none_or(|skip: Skip| !skip.skip_rules.contains(&self.name))
+            && pod
+                .json_annotation(SKIP)
+                .is_none_or(|skip: Skip| !skip.skip_rules.contains(&self.name))
     }
 
     /// Why the pod cannot pass, whatever other pods do.
@@ -91,24 +104,35 @@ impl Check {
     }
 
     pub(super) fn has_quota(&self) -> bool {
-        self.demands
-            .as_ref()
-            .is_ok_and(|demands| demands.most_unavailable.len() + demands.fewest_available.len() > 0)
+        self.demands.as_ref().is_ok_and(|demands| {
+            demands.most_unavailable.len() + demands.fewest_available.len() > 0
+        })
     }
 
     /// Why no more pods may leave service.
     pub(super) fn shortage(&self, available: usize, total: usize) -> Option<String> {
         let demands = self.demands.as_ref().ok()?;
-        let most = demands.most_unavailable.iter().map(|limit| limit.of(total, f64::ceil)).min();
-        let fewest = demands.fewest_available.iter().map(|limit| limit.of(total, f64::floor)).max();
+        let most = demands
+            .most_unavailable
+            .iter()
+            .map(|limit| limit.of(total, f64::ceil))
+            .min();
+        let fewest = demands
+            .fewest_available
+            .iter()
+            .map(|limit| limit.of(total, f64::floor))
+            .max();
         let unavailable = total.saturating_sub(available);
-        match (most.filter(|most| unavailable >= *most), fewest.filter(|fewest| available <= *fewest)) {
-            (Some(most), _) => {
-                Some(format!("{unavailable} of {total} pods are unavailable, and the most allowed is {most}"))
-            }
-            (_, Some(fewest)) => {
-                Some(format!("{available} of {total} pods are available, and the fewest allowed is {fewest}"))
-            }
+        match (
+            most.filter(|most| unavailable >= *most),
+            fewest.filter(|fewest| available <= *fewest),
+        ) {
+            (Some(most), _) => Some(format!(
+                "{unavailable} of {total} pods are unavailable, and the most allowed is {most}"
+            )),
+            (_, Some(fewest)) => Some(format!(
+                "{available} of {total} pods are available, and the fewest allowed is {fewest}"
+            )),
             (None, None) => None,
         }
     }
@@ -147,16 +171,22 @@ impl Limit {
         let number = |name: &str, text: Option<String>| {
             let number = text.map_or(Some(1.0), |text| text.parse::<f64>().ok());
             (number.filter(|number| number.is_finite() && *number >= 0.0)).ok_or_else(|| {
-                spec::invalid(&format!("{field}Policy.expFunc.{name}"), "must be a number, and not negative")
+                spec::invalid(
+                    &format!("{field}Policy.expFunc.{name}"),
+                    "must be a number, and not negative",
+                )
             })
         };
-        let share = value.map(|value| Share::parse(&format!("{field}Value"), &value).map(Self::Share));
-        let power = adaptive.and_then(|adaptive| adaptive.exp_func).map(|function| {
-            Ok(Self::Power {
-                coefficient: number("coeff", function.coeff)?,
-                exponent: number("pow", function.pow)?,
-            })
-        });
+        let share =
+            value.map(|value| Share::parse(&format!("{field}Value"), &value).map(Self::Share));
+        let power = adaptive
+            .and_then(|adaptive| adaptive.exp_func)
+            .map(|function| {
+                Ok(Self::Power {
+                    coefficient: number("coeff", function.coeff)?,
+                    exponent: number("pow", function.pow)?,
+                })
+            });
         share.into_iter().chain(power).collect()
     }
 
@@ -165,7 +195,10 @@ impl Limit {
         match *self {
             Self::Share(Share::Number(number)) => number,
             Self::Share(Share::Percent(percent)) => round(total * percent as f64 / 100.0) as usize,
-            Self::Power { coefficient, exponent } => round(coefficient * total.powf(exponent)) as usize,
+            Self::Power {
+                coefficient,
+                exponent,
+            } => round(coefficient * total.powf(exponent)) as usize,
         }
     }
 }

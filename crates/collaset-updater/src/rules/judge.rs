@@ -23,13 +23,29 @@ pub(crate) fn status(observed: &Observed, now: Timestamp) -> PodTransitionRuleSt
     let (rules, object) = (&observed.rules, &*observed.rules.object);
     let mut status = object.status.clone().unwrap_or_default();
     status.observed_generation = object.metadata.generation;
-    status.targets = observed.targets.iter().take(MOST_LISTED).map(|pod| pod.name().to_owned()).collect();
+    status.targets = observed
+        .targets
+        .iter()
+        .take(MOST_LISTED)
+        .map(|pod| pod.name().to_owned())
+        .collect();
     status.details = verdicts(observed);
 
-    let held = status.details.iter().filter(|verdict| !verdict.passed).count();
-    let readiness = match rules.checks.iter().find_map(|check| check.demands.as_ref().err()) {
+    let held = status
+        .details
+        .iter()
+        .filter(|verdict| !verdict.passed)
+        .count();
+    let readiness = match rules
+        .checks
+        .iter()
+        .find_map(|check| check.demands.as_ref().err())
+    {
         Some(cause) => Readiness::Stalled(cause.clone()),
-        None => Readiness::done("Evaluated", format!("{held} of {} pods are held", observed.targets.len())),
+        None => Readiness::done(
+            "Evaluated",
+            format!("{held} of {} pods are held", observed.targets.len()),
+        ),
     };
     Editor::standard(&mut status.conditions, object.metadata.generation, now).readiness(&readiness);
     status
@@ -39,19 +55,28 @@ fn verdicts(observed: &Observed) -> Vec<PodVerdict> {
     let rules = &observed.rules;
     let mut requests = Vec::new();
     for pod in &observed.targets {
-        let all = Stage::ALL.into_iter().flat_map(|stage| pod.lifecycle.requests(stage));
+        let all = Stage::ALL
+            .into_iter()
+            .flat_map(|stage| pod.lifecycle.requests(stage));
         requests.extend(all.map(|request| (&**pod, request)));
     }
     // First come, first served.
     requests.sort_by_key(|(pod, request)| (request.stamp.len(), request.stamp, pod.name()));
 
     // A pod that has passed may be leaving service at this moment, so that verdict is final.
-    let (passed, waiting): (Vec<_>, Vec<_>) =
-        requests.into_iter().partition(|(pod, request)| rules.has_passed(pod, *request));
-    let mut verdicts: Vec<_> =
-        passed.iter().filter_map(|(pod, request)| rules.verdict(pod, *request).cloned()).collect();
+    let (passed, waiting): (Vec<_>, Vec<_>) = requests
+        .into_iter()
+        .partition(|(pod, request)| rules.has_passed(pod, *request));
+    let mut verdicts: Vec<_> = passed
+        .iter()
+        .filter_map(|(pod, request)| rules.verdict(pod, *request).cloned())
+        .collect();
     let mut census = Census::take(observed, passed.iter().map(|(pod, _)| pod.name()).collect());
-    verdicts.extend(waiting.into_iter().map(|(pod, request)| judge(observed, &mut census, pod, request)));
+    verdicts.extend(
+        waiting
+            .into_iter()
+            .map(|(pod, request)| judge(observed, &mut census, pod, request)),
+    );
     verdicts.sort_by_key(|verdict| !verdict.passed);
     verdicts.truncate(MOST_LISTED);
     verdicts.sort_by(|a, b| (&a.name, &a.stage, &a.stamp).cmp(&(&b.name, &b.stage, &b.stamp)));
@@ -73,11 +98,19 @@ fn judge<'a>(
     for (position, check) in observed.rules.checks(pod, request) {
         let shortage = || {
             let (available, total) = *census.counts.get(position)?;
-            check.shortage(available, total).or_else(|| precedence(observed, pod, request))
+            check
+                .shortage(available, total)
+                .or_else(|| precedence(observed, pod, request))
         };
         // A pod that is out of service anyway costs nothing, and may be waiting for its cure.
-        match check.hold(pod).or_else(|| (check.has_quota() && census.is_serving(pod)).then(shortage)?) {
-            Some(reason) => verdict.reject_info.push(Rejection { rule_name: check.name.clone(), reason }),
+        match check
+            .hold(pod)
+            .or_else(|| (check.has_quota() && census.is_serving(pod)).then(shortage)?)
+        {
+            Some(reason) => verdict.reject_info.push(Rejection {
+                rule_name: check.name.clone(),
+                reason,
+            }),
             None => verdict.passed_rules.push(check.name.clone()),
         }
     }
@@ -97,7 +130,10 @@ fn precedence(observed: &Observed, pod: &Pod, request: Request<'_>) -> Option<St
             && (other.object.name() < name || other.holds(pod, request))
             && other.objection(pod, request).is_some()
     })?;
-    Some(format!("it has yet to pass PodTransitionRule {}", other.object.name()))
+    Some(format!(
+        "it has yet to pass PodTransitionRule {}",
+        other.object.name()
+    ))
 }
 
 struct Census<'a> {
@@ -109,18 +145,33 @@ struct Census<'a> {
 
 impl<'a> Census<'a> {
     fn take(observed: &'a Observed, leaving: HashSet<&'a str>) -> Self {
-        let mut census = Self { leaving, counts: Vec::new() };
+        let mut census = Self {
+            leaving,
+            counts: Vec::new(),
+        };
         let count = |check: &Check| {
-            let pods = || observed.targets.iter().filter(|pod| check.filter.matches(pod.labels()));
+            let pods = || {
+                observed
+                    .targets
+                    .iter()
+                    .filter(|pod| check.filter.matches(pod.labels()))
+            };
             // A pod that is being recreated is as unavailable as one that is being updated in place.
             let is_subject = |labels| {
-                [&check.filter].into_iter().chain(&observed.rules.selector).all(|s| s.matches(labels))
+                [&check.filter]
+                    .into_iter()
+                    .chain(&observed.rules.selector)
+                    .all(|s| s.matches(labels))
             };
             let missing = observed.deficits.iter().filter(|deficit| {
-                is_subject(&deficit.labels) || pods().any(|pod| pod.set_name() == Some(&deficit.set))
+                is_subject(&deficit.labels)
+                    || pods().any(|pod| pod.set_name() == Some(&deficit.set))
             });
             let missing: usize = missing.map(|deficit| deficit.pods).sum();
-            (pods().filter(|pod| census.is_serving(pod)).count(), pods().count() + missing)
+            (
+                pods().filter(|pod| census.is_serving(pod)).count(),
+                pods().count() + missing,
+            )
         };
         census.counts = observed.rules.checks.iter().map(count).collect();
         census
@@ -133,8 +184,10 @@ impl<'a> Census<'a> {
     fn withdraw(&mut self, checks: &[Check], pod: &'a Pod) {
         if self.is_serving(pod) {
             self.leaving.insert(pod.name());
-            let concerned =
-                checks.iter().zip(&mut self.counts).filter(|(check, _)| check.filter.matches(pod.labels()));
+            let concerned = checks
+                .iter()
+                .zip(&mut self.counts)
+                .filter(|(check, _)| check.filter.matches(pod.labels()));
             concerned.for_each(|(_, (available, _))| *available = available.saturating_sub(1));
         }
     }

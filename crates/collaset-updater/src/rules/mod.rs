@@ -23,10 +23,16 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
     let [for_pods, for_sets, for_rules] = [(); 3].map(|()| caches.clone());
     manager
         .control(&caches.rules, TransitionRules(caches.clone()))
-        .wake_on(&caches.pods, move |pod| keys_of(for_pods.beside(pod).rules(), |_| true))
-        .wake_on(&caches.sets, move |set| keys_of(for_sets.beside(set).rules(), |_| true))
+        .wake_on(&caches.pods, move |pod| {
+            keys_of(for_pods.beside(pod).rules(), |_| true)
+        })
+        .wake_on(&caches.sets, move |set| {
+            keys_of(for_sets.beside(set).rules(), |_| true)
+        })
         .wake_on(&caches.rules, move |rule| {
-            keys_of(for_rules.beside(rule).rules(), |other| other.name() != rule.name())
+            keys_of(for_rules.beside(rule).rules(), |other| {
+                other.name() != rule.name()
+            })
         });
 }
 
@@ -50,7 +56,11 @@ struct Deficit {
 pub(crate) fn observe(object: Arc<PodTransitionRule>, namespace: &impl Namespace) -> Observed {
     let rules = Rules::read(object);
     let deficit = |set: &Arc<CollaSet>| {
-        let live = namespace.pods_of(set.id()).iter().filter(|pod| pod.is_live()).count();
+        let live = namespace
+            .pods_of(set.id())
+            .iter()
+            .filter(|pod| pod.is_live())
+            .count();
         let pods = usize::try_from(set.replicas()).ok()?.saturating_sub(live);
         (pods > 0 && !set.is_terminating()).then(|| Deficit {
             set: set.name().into(),
@@ -60,7 +70,11 @@ pub(crate) fn observe(object: Arc<PodTransitionRule>, namespace: &impl Namespace
     };
     Observed {
         others: Verdicts::of(namespace.rules()),
-        targets: namespace.pods().into_iter().filter(|pod| pod.is_live() && rules.selects(pod)).collect(),
+        targets: namespace
+            .pods()
+            .into_iter()
+            .filter(|pod| pod.is_live() && rules.selects(pod))
+            .collect(),
         deficits: namespace.sets().iter().filter_map(deficit).collect(),
         rules,
     }
@@ -72,8 +86,13 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
         // KusionStack's, for annotations on pods that we do not write.
         return Plan::default().write(Write::remove_finalizer(object, keys::PROTECTED_FINALIZER));
     }
-    Plan::default()
-        .warn(observed.rules.checks.iter().filter_map(|check| check.demands.as_ref().err().cloned()))
+    Plan::default().warn(
+        observed
+            .rules
+            .checks
+            .iter()
+            .filter_map(|check| check.demands.as_ref().err().cloned()),
+    )
 }
 
 impl Controller for TransitionRules {
@@ -89,13 +108,20 @@ impl Controller for TransitionRules {
         plan(observed)
     }
 
-    fn status(observed: &Observed, _: &[Failure], now: Timestamp) -> Option<PodTransitionRuleStatus> {
+    fn status(
+        observed: &Observed,
+        _: &[Failure],
+        now: Timestamp,
+    ) -> Option<PodTransitionRuleStatus> {
         (!observed.rules.object.is_terminating()).then(|| status(observed, now))
     }
 
     fn is_milestone(old: &PodTransitionRuleStatus, new: &PodTransitionRuleStatus) -> bool {
         old.observed_generation != new.observed_generation
-            || new.details.iter().any(|verdict| verdict.passed && !old.details.contains(verdict))
+            || new
+                .details
+                .iter()
+                .any(|verdict| verdict.passed && !old.details.contains(verdict))
     }
 
     fn stamp(status: &mut PodTransitionRuleStatus, now: Timestamp) {

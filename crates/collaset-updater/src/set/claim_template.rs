@@ -12,14 +12,19 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{CollaSet, keys},
-    claim::{Claim, EXPANSION_REFUSED, KEPT_BY, SUPERSEDED, TEMPLATE_HASH, TEMPLATE_NAME, requested_size},
+    claim::{
+        Claim, EXPANSION_REFUSED, KEPT_BY, SUPERSEDED, TEMPLATE_HASH, TEMPLATE_NAME, requested_size,
+    },
     revision::ClaimTemplate,
 };
 
 /// A retained claim has no owner, and may carry the label by which Argo CD tracks the set. Without these
 /// options, Argo CD would take the claim for a resource that was removed from Git, and delete it.
 const ARGO_CD_OPTIONS: [(&str, &[&str]); 2] = [
-    ("argocd.argoproj.io/sync-options", &["Prune=false", "Delete=false"]),
+    (
+        "argocd.argoproj.io/sync-options",
+        &["Prune=false", "Delete=false"],
+    ),
     ("argocd.argoproj.io/compare-options", &["IgnoreExtraneous"]),
 ];
 
@@ -28,10 +33,16 @@ const ARGO_CD_OPTIONS: [(&str, &[&str]); 2] = [
 pub(super) fn argo_cd_annotations<'a>(present: impl Fn(&str) -> Option<&'a str>) -> Object {
     let mut annotations = Object::new();
     for (key, wanted) in ARGO_CD_OPTIONS {
-        let mut options: Vec<_> = present(key).into_iter().filter(|options| !options.is_empty()).collect();
+        let mut options: Vec<_> = present(key)
+            .into_iter()
+            .filter(|options| !options.is_empty())
+            .collect();
         let is_set = |option: &str| {
             let name = option.split('=').next();
-            present(key).unwrap_or_default().split(',').any(|set| set.trim().split('=').next() == name)
+            present(key)
+                .unwrap_or_default()
+                .split(',')
+                .any(|set| set.trim().split('=').next() == name)
         };
         let known = options.len();
         options.extend(wanted.iter().filter(|option| !is_set(option)));
@@ -43,15 +54,31 @@ pub(super) fn argo_cd_annotations<'a>(present: impl Fn(&str) -> Option<&'a str>)
 }
 
 /// The claim of `template` for `id`.
-pub(super) fn render(set: &CollaSet, selector: &Selector, template: &ClaimTemplate, id: i64) -> Value {
+pub(super) fn render(
+    set: &CollaSet,
+    selector: &Selector,
+    template: &ClaimTemplate,
+    id: i64,
+) -> Value {
     // Fields that a claim does not have stay in, so that the API server names them.
     let mut claim = without_ignored_fields(template.written.clone());
-    let part = |key: &str| claim["metadata"][key].as_object().cloned().unwrap_or_default();
+    let part = |key: &str| {
+        claim["metadata"][key]
+            .as_object()
+            .cloned()
+            .unwrap_or_default()
+    };
     let (mut labels, mut annotations) = (part("labels"), part("annotations"));
     // Whatever the selector looks at, so that a later set with that selector finds the claim.
-    let selected: HashSet<_> =
-        selector.clone().into_iter().map(|expression| spec::key_of(&expression).to_owned()).collect();
-    let selected = set.template_labels().into_iter().filter(|(key, _)| selected.contains(key));
+    let selected: HashSet<_> = selector
+        .clone()
+        .into_iter()
+        .map(|expression| spec::key_of(&expression).to_owned())
+        .collect();
+    let selected = set
+        .template_labels()
+        .into_iter()
+        .filter(|(key, _)| selected.contains(key));
     labels.extend(selected.map(|(key, value)| (key, value.into())));
     labels.remove(keys::ORPHANED);
     let ours = [
@@ -69,8 +96,9 @@ pub(super) fn render(set: &CollaSet, selector: &Selector, template: &ClaimTempla
     let metadata = &mut claim["metadata"];
     metadata["generateName"] = format!("{}-{}-", set.name(), template.name).into();
     (metadata["labels"], metadata["annotations"]) = (labels.into(), annotations.into());
-    metadata["ownerReferences"] =
-        json!(Vec::from_iter((!set.retains_claims_when_deleted()).then(|| controlled_by(set))));
+    metadata["ownerReferences"] = json!(Vec::from_iter(
+        (!set.retains_claims_when_deleted()).then(|| controlled_by(set))
+    ));
     claim
 }
 
@@ -81,13 +109,25 @@ pub(super) fn patch(claim: &Claim, old: Option<&Value>, new: &Value) -> Option<V
     let mut patch = json!({});
     for part in ["labels", "annotations"] {
         let wanted = &new["metadata"][part];
-        let entries = |claim: &'_ Value| claim["metadata"][part].as_object().cloned().unwrap_or_default();
-        for key in entries(new).keys().chain(old.map(entries).unwrap_or_default().keys()) {
+        let entries = |claim: &'_ Value| {
+            claim["metadata"][part]
+                .as_object()
+                .cloned()
+                .unwrap_or_default()
+        };
+        for key in entries(new)
+            .keys()
+            .chain(old.map(entries).unwrap_or_default().keys())
+        {
             let is_changed = match old {
                 Some(old) => old["metadata"][part][key] != wanted[key],
                 None => key != TEMPLATE_HASH && !is_bookkeeping(key),
             };
-            let present = if part == "labels" { claim.label(key) } else { claim.annotation(key) };
+            let present = if part == "labels" {
+                claim.label(key)
+            } else {
+                claim.annotation(key)
+            };
             if is_changed && present != wanted[key].as_str() {
                 patch["metadata"][part][key] = wanted[key].clone();
             }

@@ -19,8 +19,12 @@ const CLAIM_UPDATE_HELD: &str = "ClaimUpdateHeld";
 
 /// The cause of a held update. The way out comes first, since a long answer from the API server is cut.
 pub(super) fn held(why: &str) -> Cause {
-    let way_out = "revert the change, or set spec.claimUpdatePolicy to Recreate to get new, empty PVCs";
-    Cause::new(CLAIM_UPDATE_HELD, format!("the update is held to keep the data ({way_out}): {why}"))
+    let way_out =
+        "revert the change, or set spec.claimUpdatePolicy to Recreate to get new, empty PVCs";
+    Cause::new(
+        CLAIM_UPDATE_HELD,
+        format!("the update is held to keep the data ({way_out}): {why}"),
+    )
 }
 
 pub(super) enum ClaimUpdate {
@@ -59,7 +63,9 @@ impl ClaimUpdater<'_> {
     pub(super) fn for_pod(&self, id: i64, pod: &Pod, blueprint: &Blueprint) -> ClaimUpdate {
         let (mut writes, mut unused) = (Vec::new(), None);
         for template in &blueprint.claims {
-            let Some(claim) = self.claims.mounted_as(id, pod, &template.name) else { continue };
+            let Some(claim) = self.claims.mounted_as(id, pod, &template.name) else {
+                continue;
+            };
             match self.fit(claim, template) {
                 Fit::Exact => {}
                 Fit::Patchable => writes.extend(self.patch(id, claim, template)),
@@ -79,9 +85,13 @@ impl ClaimUpdater<'_> {
     }
 
     fn patch(&self, id: i64, claim: &Claim, template: &ClaimTemplate) -> Option<Write> {
-        let render = |template| claim_template::render(&self.claims.set, self.selector, template, id);
-        let patch =
-            claim_template::patch(claim, claim.source(self.history).map(render).as_ref(), &render(template))?;
+        let render =
+            |template| claim_template::render(&self.claims.set, self.selector, template, id);
+        let patch = claim_template::patch(
+            claim,
+            claim.source(self.history).map(render).as_ref(),
+            &render(template),
+        )?;
         let expands = !patch["spec"].is_null();
         let message = format!("Patched PVC {} to match its template", claim.name());
         let write = Write::patch(claim, patch).announce("UpdatedPVC", message);
@@ -94,7 +104,13 @@ impl ClaimUpdater<'_> {
 
     /// Whether the next pod of `id` would keep its claims if it were made from `new` rather than `old`.
     pub(super) fn carries_over(&self, id: i64, old: &Blueprint, new: &Blueprint) -> bool {
-        let volumes = old.pod.spec.get("volumes").and_then(Value::as_array).into_iter().flatten();
+        let volumes = old
+            .pod
+            .spec
+            .get("volumes")
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
         let mut by_name = volumes
             .filter(|volume| volume["persistentVolumeClaim"].is_object())
             .filter_map(|volume| volume["name"].as_str());
@@ -102,10 +118,17 @@ impl ClaimUpdater<'_> {
             return false;
         }
         old.claims.iter().all(|template| {
-            let successor = new.claims.iter().find(|successor| successor.name == template.name);
-            self.claims.best(id, template, self.history, |_| true).is_none_or(|claim| {
-                successor.is_some_and(|successor| !matches!(self.fit(claim, successor), Fit::Incompatible(_)))
-            })
+            let successor = new
+                .claims
+                .iter()
+                .find(|successor| successor.name == template.name);
+            self.claims
+                .best(id, template, self.history, |_| true)
+                .is_none_or(|claim| {
+                    successor.is_some_and(|successor| {
+                        !matches!(self.fit(claim, successor), Fit::Incompatible(_))
+                    })
+                })
         })
     }
 
@@ -118,19 +141,32 @@ impl ClaimUpdater<'_> {
         successor: &Rendered,
         id: Option<i64>,
     ) -> Option<&'p str> {
-        let volumes = successor.template.spec.get("volumes").and_then(Value::as_array);
+        let volumes = successor
+            .template
+            .spec
+            .get("volumes")
+            .and_then(Value::as_array);
         let is_left_behind = |volume: &&ClaimVolume| {
             let claim = self.claims.get(&volume.claim_name);
             if claim.is_some_and(Claim::is_terminating) || is_unused(claim, pod) {
                 return false;
             }
             if successor.blueprint.has_claim(&volume.name) {
-                return id.and_then(|id| self.claims.mounted_as(id, pod, &volume.name)).is_none();
+                return id
+                    .and_then(|id| self.claims.mounted_as(id, pod, &volume.name))
+                    .is_none();
             }
             // A claim that the pod template names is the user's to change, as in a Deployment.
-            let names_it = |other: &Value| other["persistentVolumeClaim"]["claimName"] == volume.claim_name;
-            own.is_none_or(|own| own.has_claim(&volume.name)) && !volumes.into_iter().flatten().any(names_it)
+            let names_it =
+                |other: &Value| other["persistentVolumeClaim"]["claimName"] == volume.claim_name;
+            own.is_none_or(|own| own.has_claim(&volume.name))
+                && !volumes.into_iter().flatten().any(names_it)
         };
-        pod.view.spec.claims.iter().find(is_left_behind).map(|volume| &*volume.claim_name)
+        pod.view
+            .spec
+            .claims
+            .iter()
+            .find(is_left_behind)
+            .map(|volume| &*volume.claim_name)
     }
 }

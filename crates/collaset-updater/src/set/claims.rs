@@ -25,7 +25,10 @@ const DELETED_PVC: &str = "DeletedPVC";
 /// Every deletion of a claim is reported, with the `field` of the retention policy that asks for it.
 fn deletion_event(claim: &Claim, field: &str) -> Cause {
     let policy = format!("persistentVolumeClaimRetentionPolicy.{field} is Delete");
-    Cause::new(DELETED_PVC, format!("Deleted PVC {}, because {policy}", claim.name()))
+    Cause::new(
+        DELETED_PVC,
+        format!("Deleted PVC {}, because {policy}", claim.name()),
+    )
 }
 
 fn delete(claim: &Claim, field: &str) -> Write {
@@ -46,17 +49,29 @@ pub(super) struct Claims {
 impl Claims {
     pub(super) fn of(set: &Arc<CollaSet>, namespace: &impl Namespace, options: &Options) -> Self {
         let mut ownerless = namespace.claims_of("");
-        if ownerless.iter().any(|claim| claim.holder().is_some_and(|uid| uid != set.id())) {
+        if ownerless
+            .iter()
+            .any(|claim| claim.holder().is_some_and(|uid| uid != set.id()))
+        {
             let sets = namespace.sets();
-            let others: HashSet<_> = sets.iter().map(|set| set.id()).filter(|uid| *uid != set.id()).collect();
+            let others: HashSet<_> = sets
+                .iter()
+                .map(|set| set.id())
+                .filter(|uid| *uid != set.id())
+                .collect();
             ownerless.retain(|claim| claim.holder().is_none_or(|uid| !others.contains(uid)));
         }
         let all = namespace.claims_of(set.id()).into_iter().chain(ownerless);
         let known: BTreeMap<_, _> = all.map(|claim| (claim.name().to_owned(), claim)).collect();
         let mut by_id = BTreeMap::<_, Vec<_>>::new();
-        let selector = set.spec.selector.as_ref().and_then(|selector| spec::selector("", selector).ok());
-        for claim in
-            known.values().filter(|claim| !claim.is_terminating() && claim.label(keys::ORPHANED).is_none())
+        let selector = set
+            .spec
+            .selector
+            .as_ref()
+            .and_then(|selector| spec::selector("", selector).ok());
+        for claim in known
+            .values()
+            .filter(|claim| !claim.is_terminating() && claim.label(keys::ORPHANED).is_none())
         {
             let is_adoptable = claim.label(TEMPLATE_HASH).is_some()
                 && selector.as_ref().is_some_and(|s| s.matches(claim.labels()));
@@ -68,7 +83,12 @@ impl Claims {
         }
         let policy = Some(&set.spec.claim_update_policy).filter(|policy| !policy.is_empty());
         let may_recreate = policy.unwrap_or(&options.claim_update_policy) == "Recreate";
-        Self { set: set.clone(), may_recreate, known, by_id }
+        Self {
+            set: set.clone(),
+            may_recreate,
+            known,
+            by_id,
+        }
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Claim> {
@@ -90,28 +110,51 @@ impl Claims {
 
     /// The same, not counting the claims that `pods` bring along.
     pub(super) fn ids_but_those_of(&self, pods: &[Arc<Pod>]) -> HashSet<i64> {
-        let brought: HashSet<_> =
-            pods.iter().flat_map(|pod| self.mounted_by(pod)).map(|claim| claim.name()).collect();
-        let has_others = |claims: &[Arc<Claim>]| claims.iter().any(|claim| !brought.contains(claim.name()));
-        self.by_id.iter().filter(|(_, claims)| has_others(claims)).map(|(id, _)| *id).collect()
+        let brought: HashSet<_> = pods
+            .iter()
+            .flat_map(|pod| self.mounted_by(pod))
+            .map(|claim| claim.name())
+            .collect();
+        let has_others =
+            |claims: &[Arc<Claim>]| claims.iter().any(|claim| !brought.contains(claim.name()));
+        self.by_id
+            .iter()
+            .filter(|(_, claims)| has_others(claims))
+            .map(|(id, _)| *id)
+            .collect()
     }
 
     fn of_id(&self, id: i64) -> impl Iterator<Item = &Claim> {
-        self.by_id.get(&id).into_iter().flatten().map(|claim| &**claim)
+        self.by_id
+            .get(&id)
+            .into_iter()
+            .flatten()
+            .map(|claim| &**claim)
     }
 
     fn mounted_by<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Claim> {
-        pod.view.spec.claims.iter().filter_map(|volume| Some(&**self.known.get(&volume.claim_name)?))
+        pod.view
+            .spec
+            .claims
+            .iter()
+            .filter_map(|volume| Some(&**self.known.get(&volume.claim_name)?))
     }
 
     fn of_template<'a>(&'a self, id: i64, template: &str) -> impl Iterator<Item = &'a Claim> {
-        self.of_id(id).filter(move |claim| claim.template_name(self.set.name()) == Some(template))
+        self.of_id(id)
+            .filter(move |claim| claim.template_name(self.set.name()) == Some(template))
     }
 
     /// The set's claim for `id` and `template` that `pod` mounts as the volume of that name.
     pub(super) fn mounted_as(&self, id: i64, pod: &Pod, template: &str) -> Option<&Claim> {
-        let volume = pod.view.spec.claims.iter().find(|volume| volume.name == template)?;
-        self.of_template(id, template).find(|claim| claim.name() == volume.claim_name && self.is_ours(claim))
+        let volume = pod
+            .view
+            .spec
+            .claims
+            .iter()
+            .find(|volume| volume.name == template)?;
+        self.of_template(id, template)
+            .find(|claim| claim.name() == volume.claim_name && self.is_ours(claim))
     }
 
     /// Of the claims for `id` and `template` that are `usable`, the one that has the data.
@@ -122,22 +165,27 @@ impl Claims {
         history: &History,
         usable: impl Fn(&Claim) -> bool,
     ) -> Option<&Claim> {
-        self.of_template(id, &template.name).filter(|claim| usable(claim)).min_by_key(|claim| {
-            let is_exact = claim.fit(template, history, false) == Fit::Exact;
-            // Of one template's claims the oldest was mounted, and of different templates' the newest.
-            let created = claim.creation_timestamp().map_or(0, |time| time.0.as_second());
-            (
-                claim.is_superseded(),
-                !is_exact,
-                !self.is_ours(claim),
-                if is_exact { created } else { -created },
-            )
-        })
+        self.of_template(id, &template.name)
+            .filter(|claim| usable(claim))
+            .min_by_key(|claim| {
+                let is_exact = claim.fit(template, history, false) == Fit::Exact;
+                // Of one template's claims the oldest was mounted, and of different templates' the newest.
+                let created = claim
+                    .creation_timestamp()
+                    .map_or(0, |time| time.0.as_second());
+                (
+                    claim.is_superseded(),
+                    !is_exact,
+                    !self.is_ours(claim),
+                    if is_exact { created } else { -created },
+                )
+            })
     }
 
     /// Those that `whenScaled` lets us delete.
     fn deletable(&self, id: i64) -> impl Iterator<Item = &Claim> {
-        self.of_id(id).filter(|claim| !self.set.retains_claims_when_scaled() && self.is_ours(claim))
+        self.of_id(id)
+            .filter(|claim| !self.set.retains_claims_when_scaled() && self.is_ours(claim))
     }
 
     /// The deletions that are due when `id` is given up.
@@ -149,27 +197,36 @@ impl Claims {
     fn owned(&self) -> impl Iterator<Item = &Claim> {
         let all = self.known.values().map(|claim| &**claim);
         all.filter(|claim| {
-            !self.set.retains_claims_when_deleted() && self.is_ours(claim) && claim.controller().is_some()
+            !self.set.retains_claims_when_deleted()
+                && self.is_ours(claim)
+                && claim.controller().is_some()
         })
     }
 
     /// The deletions that are due when the set is deleted.
     pub(super) fn leaving_with_the_set(&self) -> impl Iterator<Item = Write> {
-        self.owned().filter(|claim| !claim.is_terminating()).map(|claim| delete(claim, "whenDeleted"))
+        self.owned()
+            .filter(|claim| !claim.is_terminating())
+            .map(|claim| delete(claim, "whenDeleted"))
     }
 
     /// The events for those, where the garbage collector deletes them.
     pub(super) fn events_of_the_sets_deletion(&self) -> impl Iterator<Item = Cause> {
-        self.owned().map(|claim| deletion_event(claim, "whenDeleted"))
+        self.owned()
+            .map(|claim| deletion_event(claim, "whenDeleted"))
     }
 
     /// Makes a claim the set's, in the way that `whenDeleted` asks for.
     pub(super) fn hold(&self, claim: &Claim, id: Option<i64>) -> Write {
         let (set, outlives) = (&*self.set, self.set.retains_claims_when_deleted());
         let mut labels = json!({keys::ORPHANED: null});
-        id.into_iter().for_each(|id| labels[keys::INSTANCE_ID] = id.to_string().into());
-        let mut annotations =
-            if outlives { argo_cd_annotations(|key| claim.annotation(key)) } else { Default::default() };
+        id.into_iter()
+            .for_each(|id| labels[keys::INSTANCE_ID] = id.to_string().into());
+        let mut annotations = if outlives {
+            argo_cd_annotations(|key| claim.annotation(key))
+        } else {
+            Default::default()
+        };
         annotations.insert(KEPT_BY.into(), json!(outlives.then(|| set.id())));
         let metadata = json!({"ownerReferences": owners(claim, set, !outlives), "labels": labels, "annotations": annotations});
         let write = Write::patch(claim, json!({"metadata": metadata}));
@@ -180,7 +237,8 @@ impl Claims {
     pub(super) fn policy_changes(&self) -> impl Iterator<Item = Write> {
         let outlives = self.set.retains_claims_when_deleted();
         let has_wrong_ownership = move |claim: &&Arc<Claim>| {
-            let looks_prunable = || outlives && !argo_cd_annotations(|key| claim.annotation(key)).is_empty();
+            let looks_prunable =
+                || outlives && !argo_cd_annotations(|key| claim.annotation(key)).is_empty();
             self.is_ours(claim)
                 && !claim.is_terminating()
                 && (claim.controller().is_some() == outlives || looks_prunable())
@@ -195,7 +253,11 @@ impl Claims {
 
     /// Where `id` has several claims of one template, marks those that its pod does not mount, so that
     /// its next pod gets the same one.
-    pub(super) fn superseded_patches<'a>(&'a self, id: i64, pod: &'a Pod) -> impl Iterator<Item = Write> {
+    pub(super) fn superseded_patches<'a>(
+        &'a self,
+        id: i64,
+        pod: &'a Pod,
+    ) -> impl Iterator<Item = Write> {
         self.of_id(id).filter(|claim| self.is_ours(claim)).filter_map(move |claim| {
             let mounted = self.mounted_as(id, pod, claim.template_name(self.set.name())?)?;
             let is_superseded = mounted.name() != claim.name();
@@ -214,12 +276,14 @@ impl Claims {
     ) -> impl Iterator<Item = Write> {
         let claims = pod.view.spec.claims.iter().filter_map(move |volume| {
             self.known.get(&volume.claim_name).filter(|claim| {
-                is_per_pod(volume, claim) && claim.template_name(self.set.name()) == Some(&volume.name)
+                is_per_pod(volume, claim)
+                    && claim.template_name(self.set.name()) == Some(&volume.name)
             })
         });
         claims
             .filter(move |claim| {
-                !claim.is_terminating() && (!self.is_ours(claim) || instance_id(&***claim) != Some(id))
+                !claim.is_terminating()
+                    && (!self.is_ours(claim) || instance_id(&***claim) != Some(id))
             })
             .map(move |claim| self.hold(claim, Some(id)))
     }
@@ -239,7 +303,9 @@ impl Claims {
             })
         };
         self.deletable(id)
-            .filter(move |claim| self.may_recreate && !mounts.contains_key(claim.name()) && !is_wanted(claim))
+            .filter(move |claim| {
+                self.may_recreate && !mounts.contains_key(claim.name()) && !is_wanted(claim)
+            })
             .map(|claim| delete(claim, "whenScaled"))
     }
 

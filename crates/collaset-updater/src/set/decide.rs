@@ -26,8 +26,14 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
         Stage::Preparing => plan.write(observed.claims.policy_changes()),
         Stage::Invalid(cause) => {
             let mut steps = Steps::new(observed);
-            observed.pods.iter().for_each(|pod| steps.rest(pod, LabelChanges::new()));
-            steps.add_to(plan).write(observed.claims.policy_changes()).warn([cause.clone()])
+            observed
+                .pods
+                .iter()
+                .for_each(|pod| steps.rest(pod, LabelChanges::new()));
+            steps
+                .add_to(plan)
+                .write(observed.claims.policy_changes())
+                .warn([cause.clone()])
         }
         Stage::Running(roster) => run(plan, observed, roster)
             .wake_at(progress_deadline(observed, roster))
@@ -38,8 +44,11 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
 fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
     let (set, changes) = (&*observed.set, roster.changes(observed));
     let mut mounts = HashMap::new();
-    for volume in
-        observed.pods.iter().filter(|pod| !pod.is_terminating()).flat_map(|pod| &pod.view.spec.claims)
+    for volume in observed
+        .pods
+        .iter()
+        .filter(|pod| !pod.is_terminating())
+        .flat_map(|pod| &pod.view.spec.claims)
     {
         *mounts.entry(&*volume.claim_name).or_default() += 1;
     }
@@ -56,7 +65,10 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
                     | Course::Replace
                     | Course::PatchClaims(_)
             );
-            slot.live().filter(|_| is_idle).into_iter().for_each(|pod| steps.rest(pod, LabelChanges::new()));
+            slot.live()
+                .filter(|_| is_idle)
+                .into_iter()
+                .for_each(|pod| steps.rest(pod, LabelChanges::new()));
             continue;
         }
         steps.follow(roster, *id, slot);
@@ -67,7 +79,9 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
             _ if slot.has_departed() => claims.extend(observed.claims.leaving_with(*id)),
             (Course::Fill(rendered), _) => vacancies.push((*id, slot, &**rendered)),
             (Course::Seat | Course::Exclude, _) | (_, None) => {}
-            (_, Some(pod)) => claims.extend(claim_writes(observed, &mounts, *id, pod, &slot.target)),
+            (_, Some(pod)) => {
+                claims.extend(claim_writes(observed, &mounts, *id, pod, &slot.target))
+            }
         }
     }
     for (pod, extra) in &roster.extras {
@@ -75,28 +89,48 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
             Extra::Stray => steps.writes.push(membership::release(pod, set, json!({}))),
             // It is adopted first, so that only the set writes to it while it drains.
             Extra::Double if pod.controller().is_none() && pod.is_live() => {
-                steps.writes.extend(pod.instance.map(|id| membership::seat(pod, set, id)));
+                steps
+                    .writes
+                    .extend(pod.instance.map(|id| membership::seat(pod, set, id)));
             }
             Extra::Double | Extra::Unnumbered => steps.delete(pod),
         }
     }
 
-    let plan = plan.write(Context::store(observed.context.as_deref(), set.context_name(), &changes));
+    let plan = plan.write(Context::store(
+        observed.context.as_deref(),
+        set.context_name(),
+        &changes,
+    ));
     // A second patch of one claim would be for a version that the first has replaced.
     let mut planned = HashSet::new();
     let mut is_first = |write: &Write| planned.insert(write.to_string());
-    let plan = steps
-        .add_to(plan)
-        .write(claims.into_iter().chain(observed.claims.policy_changes()).filter(&mut is_first));
-    let plan = plan.write_alike(claim_updates.into_iter().filter(|write| is_first(write)).cloned());
+    let plan = steps.add_to(plan).write(
+        claims
+            .into_iter()
+            .chain(observed.claims.policy_changes())
+            .filter(&mut is_first),
+    );
+    let plan = plan.write_alike(
+        claim_updates
+            .into_iter()
+            .filter(|write| is_first(write))
+            .cloned(),
+    );
     let pods = observed.pods.iter().map(|pod| &*pod.variant.revision);
     let in_use = pods
-        .chain(roster.slots.values().map(|slot| &*slot.entry.variant.revision))
+        .chain(
+            roster
+                .slots
+                .values()
+                .map(|slot| &*slot.entry.variant.revision),
+        )
         .chain([set.current_revision()]);
-    let pruning = observed
-        .updated
-        .as_ref()
-        .map(|updated| observed.history.tend(updated, set.spec.history_limit, in_use));
+    let pruning = observed.updated.as_ref().map(|updated| {
+        observed
+            .history
+            .tend(updated, set.spec.history_limit, in_use)
+    });
     roster
         .fill(plan, observed, vacancies.into_iter(), changes.is_empty())
         .write(pruning.unwrap_or_default())
@@ -114,17 +148,25 @@ fn claim_writes(
 ) -> Vec<Write> {
     // The revision of a pod that was taken in is another set's.
     let own = observed.history.get(&pod.variant.revision);
-    let Some(blueprint) = own.or(observed.updated.as_ref()).and_then(|revision| revision.blueprint()) else {
+    let Some(blueprint) = own
+        .or(observed.updated.as_ref())
+        .and_then(|revision| revision.blueprint())
+    else {
         return Vec::new();
     };
     let is_per_pod = |volume: &ClaimVolume, claim: &Claim| {
         let came_along = own.is_none() && claim.label(keys::ORPHANED).is_some();
-        mounts.get(&*volume.claim_name) == Some(&1) && (came_along || blueprint.has_claim(&volume.name))
+        mounts.get(&*volume.claim_name) == Some(&1)
+            && (came_along || blueprint.has_claim(&volume.name))
     };
     let mut writes: Vec<_> = observed.claims.followers(id, pod, is_per_pod).collect();
     writes.extend(observed.claims.superseded_patches(id, pod));
     if own.is_some() && pod.variant == *target {
-        writes.extend(observed.claims.outdated(id, blueprint, mounts, &observed.history));
+        writes.extend(
+            observed
+                .claims
+                .outdated(id, blueprint, mounts, &observed.history),
+        );
     }
     writes
 }
@@ -135,7 +177,11 @@ fn progress_deadline(observed: &Observed, roster: &Roster) -> Option<Timestamp> 
     if !matches!(readiness::of(observed, roster), Readiness::Working(_)) {
         return None;
     }
-    let stored = observed.set.status.as_ref().and_then(|status| status.last_progress_time.as_ref());
+    let stored = observed
+        .set
+        .status
+        .as_ref()
+        .and_then(|status| status.last_progress_time.as_ref());
     let ends = stored
         .map(|time| time.0)
         .into_iter()

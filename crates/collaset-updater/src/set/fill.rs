@@ -25,7 +25,11 @@ use crate::{
 };
 
 impl Roster {
-    pub(super) fn prepare_vacancies(&mut self, renderer: &Renderer<'_, impl Namespace>, observed: &Observed) {
+    pub(super) fn prepare_vacancies(
+        &mut self,
+        renderer: &Renderer<'_, impl Namespace>,
+        observed: &Observed,
+    ) {
         let seed = self.seed();
         for (id, slot) in &mut self.slots {
             if slot.pod.as_ref().is_some_and(|pod| !pod.is_terminating()) {
@@ -38,22 +42,31 @@ impl Roster {
             {
                 continue;
             }
-            let is_taken =
-                |suffix: &str| renderer.namespace.pod(&names::join(self.set.name(), suffix)).is_some();
+            let is_taken = |suffix: &str| {
+                renderer
+                    .namespace
+                    .pod(&names::join(self.set.name(), suffix))
+                    .is_some()
+            };
             if slot.entry.suffix.as_deref().is_none_or(is_taken) {
                 slot.entry.suffix = Some(new_suffix(&seed, *id, &slot.entry));
             }
-            slot.course = renderer.target(&slot.entry.variant).map_or_else(Course::Blocked, Course::Fill);
+            slot.course = renderer
+                .target(&slot.entry.variant)
+                .map_or_else(Course::Blocked, Course::Fill);
         }
         self.wait_for_claims_in_use(observed);
     }
 
     /// Two pods never use one claim. A pod that is being deleted may run on, for ever if its node is lost.
     fn wait_for_claims_in_use(&mut self, observed: &Observed) {
-        let vacancies = self.slots.iter().filter_map(|(id, slot)| match &slot.course {
-            Course::Fill(rendered) => Some((*id, slot, rendered)),
-            _ => None,
-        });
+        let vacancies = self
+            .slots
+            .iter()
+            .filter_map(|(id, slot)| match &slot.course {
+                Course::Fill(rendered) => Some((*id, slot, rendered)),
+                _ => None,
+            });
         let mut wanted = HashMap::new();
         for (id, slot, rendered) in vacancies {
             let claims = rendered
@@ -63,12 +76,27 @@ impl Roster {
                 .filter_map(|template| self.existing_claim(observed, id, slot, template));
             wanted.extend(claims.map(|claim| (claim.name(), id)));
         }
-        let running = observed.pods.iter().chain(&observed.ownerless).filter(|pod| !pod.view.is_finished());
+        let running = observed
+            .pods
+            .iter()
+            .chain(&observed.ownerless)
+            .filter(|pod| !pod.view.is_finished());
         for pod in running.take_while(|_| !wanted.is_empty()) {
-            for claim in pod.view.spec.claims.iter().map(|volume| &*volume.claim_name) {
+            for claim in pod
+                .view
+                .spec
+                .claims
+                .iter()
+                .map(|volume| &*volume.claim_name)
+            {
                 if let Some(slot) = wanted.get(claim).and_then(|id| self.slots.get_mut(id)) {
-                    let state = if pod.is_terminating() { "terminating" } else { "ownerless" };
-                    let message = format!("the {state} pod {} still uses its PVC {claim}", pod.name());
+                    let state = if pod.is_terminating() {
+                        "terminating"
+                    } else {
+                        "ownerless"
+                    };
+                    let message =
+                        format!("the {state} pod {} still uses its PVC {claim}", pod.name());
                     slot.course = Course::Wait(Cause::new("PVCInUse", message));
                 }
             }
@@ -86,16 +114,26 @@ impl Roster {
         let updater = observed.claim_updater(&self.goal.selector, &self.revisions);
         let is_updated = slot.entry.variant.revision == self.revisions.updated;
         let is_usable = |claim: &Claim| {
-            let may_be_replaced = is_updated && (observed.claims.may_recreate || !claim.has_been_bound());
+            let may_be_replaced =
+                is_updated && (observed.claims.may_recreate || !claim.has_been_bound());
             !(may_be_replaced && matches!(updater.fit(claim, template), Fit::Incompatible(_)))
         };
-        observed.claims.best(id, template, &observed.history, is_usable)
+        observed
+            .claims
+            .best(id, template, &observed.history, is_usable)
     }
 
     /// Differs each time that an id can have become vacant.
     fn seed(&self) -> String {
-        let context = self.context.as_ref().and_then(|context| context.resource_version());
-        format!("{}/{:?}/{context:?}", self.set.id(), self.set.resource_version())
+        let context = self
+            .context
+            .as_ref()
+            .and_then(|context| context.resource_version());
+        format!(
+            "{}/{:?}/{context:?}",
+            self.set.id(),
+            self.set.resource_version()
+        )
     }
 
     /// Adds the writes for the `vacancies`, whose entries are stored. `is_settled` says that no other
@@ -108,9 +146,15 @@ impl Roster {
         is_settled: bool,
     ) -> Plan {
         let mut by_variant = BTreeMap::<&Variant, Vec<_>>::new();
-        vacancies.for_each(|vacancy| by_variant.entry(&vacancy.1.entry.variant).or_default().push(vacancy));
+        vacancies.for_each(|vacancy| {
+            by_variant
+                .entry(&vacancy.1.entry.variant)
+                .or_default()
+                .push(vacancy)
+        });
         let store = |changes: Changes| {
-            Context::store(self.context.as_deref(), self.set.context_name(), &changes).filter(|_| is_settled)
+            Context::store(self.context.as_deref(), self.set.context_name(), &changes)
+                .filter(|_| is_settled)
         };
 
         for (variant, vacancies) in by_variant {
@@ -123,33 +167,44 @@ impl Roster {
                 group.extend(writes.into_iter().map(|write| (*id, &slot.entry, write)));
             }
             // So that correcting the template helps an id whose revision never worked.
-            let movable = vacancies
-                .iter()
-                .filter(|(_, slot, _)| slot.entry.is_new || slot.entry.is_recreating || slot.in_scope);
-            let moved =
-                |entry: &Entry| Entry { variant: entry.variant.on(&self.revisions.updated), ..entry.clone() };
+            let movable = vacancies.iter().filter(|(_, slot, _)| {
+                slot.entry.is_new || slot.entry.is_recreating || slot.in_scope
+            });
+            let moved = |entry: &Entry| Entry {
+                variant: entry.variant.on(&self.revisions.updated),
+                ..entry.clone()
+            };
             let moves = movable
                 .filter(|(_, slot, _)| slot.entry.origin.is_none() && !slot.keeps_revision)
                 .map(|(id, slot, _)| (*id, Some(moved(&slot.entry))));
             let may_move = variant.revision != self.revisions.updated && !self.revisions.is_frozen;
             let moving = may_move.then(|| store(moves.collect())).flatten();
 
-            for (group, can_be_renamed) in [(claims, true), (pods, !self.set.has_sequence_names())] {
+            for (group, can_be_renamed) in [(claims, true), (pods, !self.set.has_sequence_names())]
+            {
                 // Each of these holds the whole context, and the refusal of the first speaks for the rest.
-                let writes = group.into_iter().enumerate().map(|(position, (id, entry, mut write))| {
-                    let renamed =
-                        || Entry { suffix: Some(new_suffix(&self.seed(), id, entry)), ..entry.clone() };
-                    if let Some(renaming) = (position == 0 && can_be_renamed)
-                        .then(|| store([(id, Some(renamed()))].into()))
-                        .flatten()
-                    {
-                        write = write.if_name_taken(renaming);
-                    }
-                    match &moving {
-                        Some(moving) if position == 0 => write.if_refused(moving.clone(), |_, _| ()),
-                        _ => write,
-                    }
-                });
+                let writes =
+                    group
+                        .into_iter()
+                        .enumerate()
+                        .map(|(position, (id, entry, mut write))| {
+                            let renamed = || Entry {
+                                suffix: Some(new_suffix(&self.seed(), id, entry)),
+                                ..entry.clone()
+                            };
+                            if let Some(renaming) = (position == 0 && can_be_renamed)
+                                .then(|| store([(id, Some(renamed()))].into()))
+                                .flatten()
+                            {
+                                write = write.if_name_taken(renaming);
+                            }
+                            match &moving {
+                                Some(moving) if position == 0 => {
+                                    write.if_refused(moving.clone(), |_, _| ())
+                                }
+                                _ => write,
+                            }
+                        });
                 plan = plan.write_alike(writes);
             }
         }
@@ -170,16 +225,26 @@ impl Roster {
                 Some(claim) if observed.claims.is_ours(claim) => names.push(claim.name()),
                 Some(claim) => writes.push(observed.claims.hold(claim, Some(id))),
                 None => {
-                    let suffix =
-                        names::suffix([slot.entry.suffix.as_deref().unwrap_or_default(), &template.hash]);
-                    let name = names::join(&format!("{}-{}", self.set.name(), template.name), &suffix);
-                    let claim = claim_template::render(&self.set, &self.goal.selector, template, id);
-                    writes
-                        .push(Write::create::<Claim>(&name, claim).validating_fields(FieldValidation::Warn));
+                    let suffix = names::suffix([
+                        slot.entry.suffix.as_deref().unwrap_or_default(),
+                        &template.hash,
+                    ]);
+                    let name =
+                        names::join(&format!("{}-{}", self.set.name(), template.name), &suffix);
+                    let claim =
+                        claim_template::render(&self.set, &self.goal.selector, template, id);
+                    writes.push(
+                        Write::create::<Claim>(&name, claim)
+                            .validating_fields(FieldValidation::Warn),
+                    );
                 }
             }
         }
-        if writes.is_empty() { Ok(names) } else { Err(writes) }
+        if writes.is_empty() {
+            Ok(names)
+        } else {
+            Err(writes)
+        }
     }
 
     fn pod(&self, id: i64, slot: &Slot, rendered: &Rendered, claims: &[&str]) -> Write {
@@ -201,5 +266,10 @@ impl Roster {
 }
 
 fn new_suffix(seed: &str, id: i64, entry: &Entry) -> Arc<str> {
-    names::suffix([seed, &id.to_string(), entry.suffix.as_deref().unwrap_or_default()]).into()
+    names::suffix([
+        seed,
+        &id.to_string(),
+        entry.suffix.as_deref().unwrap_or_default(),
+    ])
+    .into()
 }

@@ -45,7 +45,10 @@ impl Goal {
         let (update, scale) = (&set.spec.update_strategy, &set.spec.scale_strategy);
         let selector = selector(set)?;
         if !scale.context.is_empty() && !names::is_legal(&scale.context) {
-            return Err(spec::invalid("spec.scaleStrategy.context", "must be an object's name"));
+            return Err(spec::invalid(
+                "spec.scaleStrategy.context",
+                "must be an object's name",
+            ));
         }
         if set.spec.naming_strategy.pod_naming_suffix_policy == NamingPolicy::Unknown {
             let field = "spec.namingStrategy.podNamingSuffixPolicy";
@@ -63,10 +66,16 @@ impl Goal {
             update.rolling_update.by_partition.partition,
             usize::MAX,
         ));
-        let max_unavailable = faults.note(max_unavailable(set, options, replicas.unwrap_or(present)));
+        let max_unavailable =
+            faults.note(max_unavailable(set, options, replicas.unwrap_or(present)));
         let update_strategy = faults.note(check_update_strategy(set));
-        let scale_delay = faults.note(check_delay("spec.scaleStrategy", scale.operation_delay_seconds));
-        let has_valid_lists = faults.note(check_lists(scale, set.has_sequence_names())).is_some();
+        let scale_delay = faults.note(check_delay(
+            "spec.scaleStrategy",
+            scale.operation_delay_seconds,
+        ));
+        let has_valid_lists = faults
+            .note(check_lists(scale, set.has_sequence_names()))
+            .is_some();
         // An invalid policy counts as the one that keeps the data, so nothing has to stop.
         faults.note(check_claim_policies(set));
 
@@ -76,7 +85,10 @@ impl Goal {
             partition: partition.unwrap_or(MAX_REPLICAS),
             max_unavailable: max_unavailable.unwrap_or(1),
             faults: faults.0,
-            may_update: partition.and(max_unavailable).and(update_strategy).is_some(),
+            may_update: partition
+                .and(max_unavailable)
+                .and(update_strategy)
+                .is_some(),
             // A pod that was meant to be excluded must not be deleted instead.
             may_scale_in: replicas.and(scale_delay).is_some() && has_valid_lists,
             has_valid_lists,
@@ -95,12 +107,18 @@ impl Faults {
 }
 
 fn selector(set: &CollaSet) -> Result<Selector, Cause> {
-    let selector = spec::selector("spec.selector", &set.spec.selector.clone().unwrap_or_default())?;
+    let selector = spec::selector(
+        "spec.selector",
+        &set.spec.selector.clone().unwrap_or_default(),
+    )?;
     if selector.selects_all() {
         return Err(spec::invalid("spec.selector", "is required"));
     }
     // A pod would be let go as soon as we wrote such a label.
-    let mut keys = selector.clone().into_iter().map(|expression| spec::key_of(&expression).to_owned());
+    let mut keys = selector
+        .clone()
+        .into_iter()
+        .map(|expression| spec::key_of(&expression).to_owned());
     if let Some(key) = keys.find(|key| key != keys::CONTROL && render::is_ours(key)) {
         return Err(spec::invalid(
             "spec.selector",
@@ -112,8 +130,14 @@ fn selector(set: &CollaSet) -> Result<Selector, Cause> {
 
 fn templates(set: &CollaSet, selector: &Selector) -> Result<Content, Cause> {
     let content = Content::parse_set(&content::of_set(&set.spec))?;
-    if !content.blueprint().is_some_and(|blueprint| blueprint.is_selected_by(selector)) {
-        return Err(spec::invalid("spec.selector", "does not match spec.template.metadata.labels"));
+    if !content
+        .blueprint()
+        .is_some_and(|blueprint| blueprint.is_selected_by(selector))
+    {
+        return Err(spec::invalid(
+            "spec.selector",
+            "does not match spec.template.metadata.labels",
+        ));
     }
     Ok(content)
 }
@@ -127,9 +151,10 @@ fn max_unavailable(set: &CollaSet, options: &Options, replicas: usize) -> Result
         });
     };
     match Share::parse(FIELD, limit)? {
-        Share::Number(0) | Share::Percent(0) => {
-            Err(spec::invalid(FIELD, "must not be 0, or no pod could be updated"))
-        }
+        Share::Number(0) | Share::Percent(0) => Err(spec::invalid(
+            FIELD,
+            "must not be 0, or no pod could be updated",
+        )),
         share => Ok(share.of(replicas)),
     }
 }
@@ -144,29 +169,46 @@ fn check_update_strategy(set: &CollaSet) -> Result<(), Cause> {
 }
 
 fn check_delay(strategy: &str, seconds: Option<i32>) -> Result<(), Cause> {
-    spec::count(&format!("{strategy}.operationDelaySeconds"), seconds.unwrap_or(0), usize::MAX).map(drop)
+    spec::count(
+        &format!("{strategy}.operationDelaySeconds"),
+        seconds.unwrap_or(0),
+        usize::MAX,
+    )
+    .map(drop)
 }
 
 fn check_claim_policies(set: &CollaSet) -> Result<(), Cause> {
-    let retention = &set.spec.scale_strategy.persistent_volume_claim_retention_policy;
-    for (field, policy) in [("whenDeleted", &retention.when_deleted), ("whenScaled", &retention.when_scaled)]
-    {
+    let retention = &set
+        .spec
+        .scale_strategy
+        .persistent_volume_claim_retention_policy;
+    for (field, policy) in [
+        ("whenDeleted", &retention.when_deleted),
+        ("whenScaled", &retention.when_scaled),
+    ] {
         if !["", "Retain", "Delete"].contains(&&**policy) {
             let field = format!("spec.scaleStrategy.persistentVolumeClaimRetentionPolicy.{field}");
             return Err(spec::invalid(&field, "must be Retain or Delete"));
         }
     }
     if !["", "Patch", "Recreate"].contains(&&*set.spec.claim_update_policy) {
-        return Err(spec::invalid("spec.claimUpdatePolicy", "must be Patch or Recreate"));
+        return Err(spec::invalid(
+            "spec.claimUpdatePolicy",
+            "must be Patch or Recreate",
+        ));
     }
     Ok(())
 }
 
 fn check_lists(scale: &ScaleStrategy, has_sequence_names: bool) -> Result<(), Cause> {
-    let invalid =
-        |field: &str, fault: &str| Err(spec::invalid(&format!("spec.scaleStrategy.{field}"), fault));
+    let invalid = |field: &str, fault: &str| {
+        Err(spec::invalid(&format!("spec.scaleStrategy.{field}"), fault))
+    };
     let mut listed: HashSet<_> = scale.pod_to_delete.iter().collect();
-    for (field, names) in [("podToExclude", &scale.pod_to_exclude), ("podToInclude", &scale.pod_to_include)] {
+    for (field, names) in [
+        ("podToExclude", &scale.pod_to_exclude),
+        ("podToInclude", &scale.pod_to_include),
+    ] {
         if has_sequence_names && !names.is_empty() {
             return invalid(field, "cannot be used with PersistentSequence");
         }

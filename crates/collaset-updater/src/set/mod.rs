@@ -44,32 +44,50 @@ use crate::{
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
     let by_context = caches.sets.index(|set| Some(set.context_name()));
-    let including =
-        caches.sets.index(|set| (!set.spec.scale_strategy.pod_to_include.is_empty()).then_some(""));
+    let including = caches
+        .sets
+        .index(|set| (!set.spec.scale_strategy.pod_to_include.is_empty()).then_some(""));
     let by_uid = caches.sets.index(|set| Some(set.id()));
     let [for_pods, for_decorations, for_rules, for_services] = [(); 4].map(|()| caches.clone());
     let including_claims = including.clone();
     manager
-        .control(&caches.sets, CollaSets { caches: caches.clone(), options: options.clone() })
+        .control(
+            &caches.sets,
+            CollaSets {
+                caches: caches.clone(),
+                options: options.clone(),
+            },
+        )
         .wake_controller_of(&caches.pods)
         .wake_controller_of(&caches.revisions)
         .wake_referrers_of(&caches.contexts, by_context)
         .wake_on(&caches.pods, move |pod| {
             keys_of(including.all(pod), |set| {
-                set.spec.scale_strategy.pod_to_include.iter().any(|name| name == pod.name())
+                set.spec
+                    .scale_strategy
+                    .pod_to_include
+                    .iter()
+                    .any(|name| name == pod.name())
             })
         })
         .wake_on_difference(&caches.pods, move |old, new| {
             let changed = new.or(old).filter(|_| ownerless_pod_matters(old, new));
-            changed.map(|pod| keys_of(for_pods.beside(&**pod).sets(), |_| true)).unwrap_or_default()
+            changed
+                .map(|pod| keys_of(for_pods.beside(&**pod).sets(), |_| true))
+                .unwrap_or_default()
         })
         .wake_on(&caches.claims, move |claim| {
-            let holders = claim.holder().map(|uid| by_uid.get(claim, uid)).unwrap_or_default();
+            let holders = claim
+                .holder()
+                .map(|uid| by_uid.get(claim, uid))
+                .unwrap_or_default();
             keys_of([holders, including_claims.all(claim)].concat(), |_| true)
         })
         .wake_on(&caches.services, move |service| {
             let is_short = |status: &CollaSetStatus| status.available_replicas < status.replicas;
-            keys_of(for_services.beside(service).sets(), |set| set.status.as_ref().is_none_or(is_short))
+            keys_of(for_services.beside(service).sets(), |set| {
+                set.status.as_ref().is_none_or(is_short)
+            })
         })
         .wake_on_difference(&caches.decorations, move |old, new| {
             let changed = new.or(old).filter(|_| decoration_matters(old, new));
@@ -77,13 +95,17 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
                 .map(|decoration| keys_of(for_decorations.beside(&**decoration).sets(), |_| true))
                 .unwrap_or_default()
         })
-        .wake_on_difference(&caches.rules, move |old, new| concerned_by_rule(&for_rules, old, new));
+        .wake_on_difference(&caches.rules, move |old, new| {
+            concerned_by_rule(&for_rules, old, new)
+        });
 }
 
 /// A set may adopt a pod that has no controller, or wait for it to stop using a claim.
 fn ownerless_pod_matters(old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) -> bool {
     let gist = |pod: &Arc<Pod>| {
-        pod.controller().is_none().then(|| (pod.view.metadata.labels.clone(), pod.view.is_finished()))
+        pod.controller()
+            .is_none()
+            .then(|| (pod.view.metadata.labels.clone(), pod.view.is_finished()))
     };
     old.and_then(gist) != new.and_then(gist)
 }
@@ -92,11 +114,20 @@ fn ownerless_pod_matters(old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) -> bool
 fn decoration_matters(old: Option<&Arc<PodDecoration>>, new: Option<&Arc<PodDecoration>>) -> bool {
     let gist = |decoration: &Arc<PodDecoration>| {
         let revisions = (decoration.status.as_ref()).map(|status| {
-            (status.observed_generation, status.current_revision.clone(), status.updated_revision.clone())
+            (
+                status.observed_generation,
+                status.current_revision.clone(),
+                status.updated_revision.clone(),
+            )
         });
-        (decoration.metadata.generation, decoration.is_terminating(), revisions)
+        (
+            decoration.metadata.generation,
+            decoration.is_terminating(),
+            revisions,
+        )
     };
-    let rolling = new.and_then(|decoration| decoration.spec.update_strategy.rolling_update.as_ref());
+    let rolling =
+        new.and_then(|decoration| decoration.spec.update_strategy.rolling_update.as_ref());
     old.map(gist) != new.map(gist) || rolling.is_some_and(|rolling| rolling.partition.is_some())
 }
 
@@ -105,7 +136,9 @@ fn concerned_by_rule(
     old: Option<&Arc<PodTransitionRule>>,
     new: Option<&Arc<PodTransitionRule>>,
 ) -> Vec<Key> {
-    let Some(rule) = new.or(old).map(|rule| &**rule) else { return Vec::new() };
+    let Some(rule) = new.or(old).map(|rule| &**rule) else {
+        return Vec::new();
+    };
     let namespace = caches.beside(rule);
     let generation = |rule: &Arc<PodTransitionRule>| rule.metadata.generation;
     if old.map(generation) != new.map(generation) {
@@ -116,7 +149,9 @@ fn concerned_by_rule(
         .iter()
         .flat_map(|status| &status.details)
         .filter_map(|verdict| namespace.pod(&verdict.name));
-    judged.filter_map(|pod| Some(Key::beside(rule, pod.set_name()?))).collect()
+    judged
+        .filter_map(|pod| Some(Key::beside(rule, pod.set_name()?)))
+        .collect()
 }
 
 struct CollaSets {
@@ -131,7 +166,12 @@ impl Controller for CollaSets {
 
     // Courses depend on the time, so it is read here, once for the plan and the status.
     fn observe(&self, set: Arc<CollaSet>) -> Observed {
-        observe(set.clone(), &self.caches.beside(&*set), &self.options, Timestamp::now())
+        observe(
+            set.clone(),
+            &self.caches.beside(&*set),
+            &self.options,
+            Timestamp::now(),
+        )
     }
 
     fn decide(observed: &Observed, _: Timestamp) -> Plan {

@@ -76,8 +76,13 @@ pub(crate) fn observe(
         set,
     };
     if !observed.set.is_terminating() {
-        let entries = observed.context.iter().flat_map(|context| context.entries_of(observed.set.name()));
-        let present = entries.filter(|(_, entry)| !entry.is_leaving && entry.origin.is_none()).count();
+        let entries = observed
+            .context
+            .iter()
+            .flat_map(|context| context.entries_of(observed.set.name()));
+        let present = entries
+            .filter(|(_, entry)| !entry.is_leaving && entry.origin.is_none())
+            .count();
         observed.stage = match Goal::of(&observed.set, options, present) {
             Ok((goal, content)) => observed.pursue(goal, content.as_ref(), namespace),
             Err(cause) => Stage::Invalid(cause),
@@ -88,10 +93,16 @@ pub(crate) fn observe(
 
 impl Observed {
     /// `content` is `None` if the templates are invalid.
-    fn pursue(&mut self, goal: Goal, content: Option<&Content>, namespace: &impl Namespace) -> Stage {
+    fn pursue(
+        &mut self,
+        goal: Goal,
+        content: Option<&Content>,
+        namespace: &impl Namespace,
+    ) -> Stage {
         let set = self.set.clone();
-        self.updated =
-            content.and_then(|content| self.history.find(content, set.updated_revision())).cloned();
+        self.updated = content
+            .and_then(|content| self.history.find(content, set.updated_revision()))
+            .cloned();
         // A template that is invalid, or that the API server has refused, must not keep the set from
         // replacing a lost pod.
         let was_tried = content.is_none()
@@ -99,7 +110,10 @@ impl Observed {
                 .status
                 .as_ref()
                 .is_some_and(|status| status.observed_generation == set.metadata.generation);
-        let last_good = self.history.get(set.updated_revision()).filter(|_| was_tried);
+        let last_good = self
+            .history
+            .get(set.updated_revision())
+            .filter(|_| was_tried);
         let updated = self.updated.as_ref().or(last_good).cloned();
         if let (None, None, Some(fault)) = (content, &updated, goal.faults.first()) {
             return Stage::Invalid(fault.clone());
@@ -112,12 +126,17 @@ impl Observed {
         self.preparations = History::adoptions(&*set, set.spec.selector.as_ref(), namespace);
         // Until a revision is adopted it cannot be read, and its pods could only be recreated.
         let is_adopting = !self.preparations.is_empty();
-        let (renderer, decorations) =
-            (Renderer::new(namespace, goal.selector.clone()), Decorations::of(namespace));
+        let (renderer, decorations) = (
+            Renderer::new(namespace, goal.selector.clone()),
+            Decorations::of(namespace),
+        );
         if let (None, Some(content), false) = (&self.updated, content, is_adopting) {
-            self.preparations.extend(self.new_revision(content, &goal, &renderer, &decorations));
+            self.preparations
+                .extend(self.new_revision(content, &goal, &renderer, &decorations));
         }
-        let Some(updated) = updated else { return Stage::Preparing };
+        let Some(updated) = updated else {
+            return Stage::Preparing;
+        };
 
         let current = self.current_revision(updated.name());
         let revisions = Revisions {
@@ -128,7 +147,12 @@ impl Observed {
         };
         let is_outdated = self.updated.is_some() && self.history.is_overtaken(&updated);
         let selector = goal.selector.clone();
-        let mut roster = Roster::gather(self, goal, revisions, UpdateChecks::of(updated, is_outdated));
+        let mut roster = Roster::gather(
+            self,
+            goal,
+            revisions,
+            UpdateChecks::of(updated, is_outdated),
+        );
         let claims = self.claim_updater(&selector, &roster.revisions);
         roster.end_pairs();
         roster.settle_membership(self, namespace);
@@ -157,10 +181,14 @@ impl Observed {
     /// The last revision that all pods were ready on. A set that was restored without its status may be in
     /// the middle of a rollout, so it takes the revision of any pod that is not on `updated`.
     pub(super) fn current_revision<'a>(&'a self, updated: &'a str) -> &'a str {
-        Some(self.set.current_revision()).filter(|stored| !stored.is_empty()).unwrap_or_else(|| {
-            let pods = self.pods.iter().chain(membership::adoptable(self));
-            pods.map(|pod| &*pod.variant.revision).find(|revision| *revision != updated).unwrap_or(updated)
-        })
+        Some(self.set.current_revision())
+            .filter(|stored| !stored.is_empty())
+            .unwrap_or_else(|| {
+                let pods = self.pods.iter().chain(membership::adoptable(self));
+                pods.map(|pod| &*pod.variant.revision)
+                    .find(|revision| *revision != updated)
+                    .unwrap_or(updated)
+            })
     }
 
     /// Only a template that the API server accepts becomes a revision, so no pod is ever deleted for a
@@ -173,7 +201,10 @@ impl Observed {
         decorations: &Decorations,
     ) -> Option<Write> {
         let set = &*self.set;
-        let collisions = set.status.as_ref().map_or(0, |status| status.collision_count);
+        let collisions = set
+            .status
+            .as_ref()
+            .map_or(0, |status| status.collision_count);
         let mut write = self.history.create(
             set,
             set.spec.selector.as_ref(),
@@ -190,8 +221,9 @@ impl Observed {
         }
         // With the decorations, since the template may mount a volume that one of them adds.
         let decorations = decorations.latest_for(&blueprint.pod.labels);
-        let rendered = (renderer.decorate(blueprint, &Variant::new("trial".into(), decorations), None))
-            .or_else(|_| renderer.decorate(blueprint, &Variant::new("trial".into(), []), None));
+        let rendered =
+            (renderer.decorate(blueprint, &Variant::new("trial".into(), decorations), None))
+                .or_else(|_| renderer.decorate(blueprint, &Variant::new("trial".into(), []), None));
         Some(rendered.ok()?.guard(set, write, FieldValidation::Strict))
     }
 }

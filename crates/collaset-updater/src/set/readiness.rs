@@ -21,17 +21,22 @@ pub(super) fn patience(set: &CollaSet) -> Option<SignedDuration> {
 
 pub(super) fn of(observed: &Observed, roster: &Roster) -> Readiness {
     let staying = || roster.slots.values().filter(|slot| slot.stays());
-    let available = || staying().filter_map(Slot::live).filter(|pod| pod.is_available());
-    let updated =
-        available().filter(|pod| pod.variant.revision == roster.revisions.updated && pod.progress.is_none());
+    let available = || {
+        staying()
+            .filter_map(Slot::live)
+            .filter(|pod| pod.is_available())
+    };
+    let updated = available()
+        .filter(|pod| pod.variant.revision == roster.revisions.updated && pod.progress.is_none());
     let count = format!(
         "{} of {} pods are available, {} updated",
         available().count(),
         roster.goal.replicas,
         updated.count()
     );
-    let about =
-        |reason: &str, subject: &str, why: &str| Cause::new(reason, format!("{count}; {subject}: {why}"));
+    let about = |reason: &str, subject: &str, why: &str| {
+        Cause::new(reason, format!("{count}; {subject}: {why}"))
+    };
 
     for (id, slot) in &roster.slots {
         if let Course::Blocked(cause) = &slot.course {
@@ -43,8 +48,17 @@ pub(super) fn of(observed: &Observed, roster: &Roster) -> Readiness {
         .slots
         .values()
         .filter(|slot| matches!(slot.course, Course::Rest | Course::Wait(_)) && !slot.is_doomed());
-    if let Some(FailureSummary { sample, primary: Failure { reason, message, permanent, .. }, .. }) =
-        FailureSummary::of(settled.filter_map(|slot| Some(&*slot.pod.as_ref()?.view)))
+    if let Some(FailureSummary {
+        sample,
+        primary:
+            Failure {
+                reason,
+                message,
+                permanent,
+                ..
+            },
+        ..
+    }) = FailureSummary::of(settled.filter_map(|slot| Some(&*slot.pod.as_ref()?.view)))
     {
         let cause = about(&reason, &format!("pod {}", sample.name()), &message);
         return if permanent && !sample.is_finished() {
@@ -53,14 +67,19 @@ pub(super) fn of(observed: &Observed, roster: &Roster) -> Readiness {
             Readiness::Working(cause)
         };
     }
-    let waits = roster.slots.iter().filter_map(|(id, slot)| Some((awaited(observed, slot)?, *id, slot)));
+    let waits = roster
+        .slots
+        .iter()
+        .filter_map(|(id, slot)| Some((awaited(observed, slot)?, *id, slot)));
     if let Some(((_, reason, why), id, slot)) = waits.min_by_key(|((rank, ..), ..)| *rank) {
         return Readiness::Working(about(reason, &subject(id, slot), &why));
     }
     match roster.extras.first() {
-        Some((pod, _)) => {
-            Readiness::Working(about("Scaling", &format!("pod {}", pod.name()), "it has no place in the set"))
-        }
+        Some((pod, _)) => Readiness::Working(about(
+            "Scaling",
+            &format!("pod {}", pod.name()),
+            "it has no place in the set",
+        )),
         None if staying().count() < roster.goal.replicas => Readiness::working("Scaling", count),
         None if observed.updated.is_none() => {
             Readiness::working("Updating", "the template is not stored as a revision yet")
@@ -70,7 +89,10 @@ pub(super) fn of(observed: &Observed, roster: &Roster) -> Readiness {
 }
 
 fn subject(id: i64, slot: &Slot) -> String {
-    slot.pod.as_ref().map_or_else(|| format!("instance {id}"), |pod| format!("pod {}", pod.name()))
+    slot.pod.as_ref().map_or_else(
+        || format!("instance {id}"),
+        |pod| format!("pod {}", pod.name()),
+    )
 }
 
 /// What others wait for in turn is told first.
@@ -92,7 +114,8 @@ fn awaited<'a>(observed: &Observed, slot: &'a Slot) -> Option<(Rank, &'a str, St
         };
         return Some((Rank::Unavailable, reason, why.into()));
     };
-    let is_updating = slot.operation().is_some() || pod.progress.is_some() || slot.entry.origin.is_some();
+    let is_updating =
+        slot.operation().is_some() || pod.progress.is_some() || slot.entry.origin.is_some();
     let (rank, reason) = match slot.course {
         Course::ScaleIn => (Rank::UnderWay, "Scaling"),
         _ if is_updating => (Rank::UnderWay, "Updating"),

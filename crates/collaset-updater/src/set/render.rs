@@ -61,7 +61,11 @@ pub(super) struct Renderer<'a, N> {
 
 impl<'a, N: Namespace> Renderer<'a, N> {
     pub(super) fn new(namespace: &'a N, selector: Selector) -> Self {
-        Self { namespace, selector, rendered: RefCell::default() }
+        Self {
+            namespace,
+            selector,
+            rendered: RefCell::default(),
+        }
     }
 
     /// The revision may be another set's, for a pod that was taken in.
@@ -70,10 +74,16 @@ impl<'a, N: Namespace> Renderer<'a, N> {
             return known.clone();
         }
         let revision = self.namespace.revision(&variant.revision);
-        let blueprint =
-            revision.as_deref().and_then(Revision::blueprint).ok_or_else(|| not_found(&variant.revision));
-        let rendered = blueprint.and_then(|blueprint| self.decorate(blueprint, variant, None)).map(Arc::new);
-        self.rendered.borrow_mut().insert(variant.clone(), rendered.clone());
+        let blueprint = revision
+            .as_deref()
+            .and_then(Revision::blueprint)
+            .ok_or_else(|| not_found(&variant.revision));
+        let rendered = blueprint
+            .and_then(|blueprint| self.decorate(blueprint, variant, None))
+            .map(Arc::new);
+        self.rendered
+            .borrow_mut()
+            .insert(variant.clone(), rendered.clone());
         rendered
     }
 
@@ -99,15 +109,25 @@ impl<'a, N: Namespace> Renderer<'a, N> {
         let mut revisions = Vec::new();
         for applied in variant.decorations() {
             let is_genuine = |revision: &Arc<Revision>| {
-                revision.controller().is_some_and(|owner| owner.name == applied.name)
+                revision
+                    .controller()
+                    .is_some_and(|owner| owner.name == applied.name)
             };
-            revisions.push((applied, self.namespace.revision(&applied.revision).filter(is_genuine)));
+            revisions.push((
+                applied,
+                self.namespace
+                    .revision(&applied.revision)
+                    .filter(is_genuine),
+            ));
         }
         let mut decors = Vec::from_iter(draft);
         for (applied, revision) in &revisions {
             decors.push((
                 &applied.name,
-                revision.as_deref().and_then(Revision::decor).ok_or_else(|| not_found(&applied.revision))?,
+                revision
+                    .as_deref()
+                    .and_then(Revision::decor)
+                    .ok_or_else(|| not_found(&applied.revision))?,
             ));
         }
         decors.sort_by_key(|(name, decor)| (decor.weight.unwrap_or(0), *name));
@@ -115,18 +135,32 @@ impl<'a, N: Namespace> Renderer<'a, N> {
         let mut template = blueprint.pod.clone();
         for (name, decor) in decors {
             decoration::apply(&decor.template, &mut template).map_err(|why| {
-                Cause::new(INVALID_TEMPLATE, format!("PodDecoration {name} does not apply: {why}"))
+                Cause::new(
+                    INVALID_TEMPLATE,
+                    format!("PodDecoration {name} does not apply: {why}"),
+                )
             })?;
         }
         template.labels.retain(|key, _| !is_ours(key));
-        template.annotations.retain(|key, _| !updater::ANNOTATIONS.contains(&&**key));
+        template
+            .annotations
+            .retain(|key, _| !updater::ANNOTATIONS.contains(&&**key));
         let labels = variant.decorations().iter().map(|applied| {
-            (format!("{}{}", keys::DECORATION_PREFIX, applied.name), applied.revision.clone())
+            (
+                format!("{}{}", keys::DECORATION_PREFIX, applied.name),
+                applied.revision.clone(),
+            )
         });
         template.labels.extend(labels);
-        template.annotations.insert(keys::DECORATIONS.into(), variant.decorations_as_json());
-        let template = template.with_labels([(keys::CONTROL, "true"), (keys::REVISION, &variant.revision)]);
-        Ok(Rendered { template, blueprint: blueprint.clone() })
+        template
+            .annotations
+            .insert(keys::DECORATIONS.into(), variant.decorations_as_json());
+        let template =
+            template.with_labels([(keys::CONTROL, "true"), (keys::REVISION, &variant.revision)]);
+        Ok(Rendered {
+            template,
+            blueprint: blueprint.clone(),
+        })
     }
 }
 
@@ -139,21 +173,40 @@ fn not_found(revision: &str) -> Cause {
 
 impl Rendered {
     /// The pod of `id`. `claims` are the names of those for the blueprint's claim templates.
-    pub(super) fn pod(&self, set: &CollaSet, id: i64, labels: &[(&str, &str)], claims: &[&str]) -> Value {
+    pub(super) fn pod(
+        &self,
+        set: &CollaSet,
+        id: i64,
+        labels: &[(&str, &str)],
+        claims: &[&str],
+    ) -> Value {
         let id = id.to_string();
-        let mut template =
-            self.template.clone().with_labels(labels.iter().copied().chain([(keys::INSTANCE_ID, &*id)]));
+        let mut template = self
+            .template
+            .clone()
+            .with_labels(labels.iter().copied().chain([(keys::INSTANCE_ID, &*id)]));
         let mut put = |list: &str, item: Value, identity: &str| {
             item.as_object()
                 .into_iter()
                 .for_each(|item| decoration::put(&mut template.spec, list, item, &[identity]));
         };
-        put("readinessGates", json!({"conditionType": traffic::GATE}), "conditionType");
+        put(
+            "readinessGates",
+            json!({"conditionType": traffic::GATE}),
+            "conditionType",
+        );
         for (ClaimTemplate { name, .. }, claim) in self.blueprint.claims.iter().zip(claims) {
-            put("volumes", json!({"name": name, "persistentVolumeClaim": {"claimName": claim}}), "name");
+            put(
+                "volumes",
+                json!({"name": name, "persistentVolumeClaim": {"claimName": claim}}),
+                "name",
+            );
         }
         if set.has_sequence_names() {
-            template.spec.insert("hostname".into(), names::join(&set.name().replace('.', "-"), &id).into());
+            template.spec.insert(
+                "hostname".into(),
+                names::join(&set.name().replace('.', "-"), &id).into(),
+            );
         }
         let mut pod = template.into_pod(set);
         if !set.has_sequence_names() {
@@ -165,7 +218,10 @@ impl Rendered {
     /// The creation of such a pod, for a dry run.
     pub(super) fn trial(&self, set: &CollaSet) -> Write {
         let name = trial_name(set);
-        Write::create::<Pod>(&name, self.pod(set, 0, &[], &vec![&*name; self.blueprint.claims.len()]))
+        Write::create::<Pod>(
+            &name,
+            self.pod(set, 0, &[], &vec![&*name; self.blueprint.claims.len()]),
+        )
     }
 
     /// Withholds `write` unless the API server would accept such a pod. Fields are validated strictly when
@@ -184,9 +240,13 @@ pub(crate) fn guard_decoration(
     namespace: &impl Namespace,
 ) -> Write {
     let revision = namespace.revision(set.updated_revision());
-    let Some(blueprint) = revision.as_deref().and_then(Revision::blueprint) else { return write };
-    let others =
-        others.latest_for(&blueprint.pod.labels).into_iter().filter(|applied| applied.name != draft.0);
+    let Some(blueprint) = revision.as_deref().and_then(Revision::blueprint) else {
+        return write;
+    };
+    let others = others
+        .latest_for(&blueprint.pod.labels)
+        .into_iter()
+        .filter(|applied| applied.name != draft.0);
     let variant = Variant::new(set.updated_revision().into(), others);
     match Renderer::new(namespace, Selector::default()).decorate(blueprint, &variant, Some(draft)) {
         Ok(rendered) => rendered.guard(set, write, FieldValidation::Strict),

@@ -12,11 +12,20 @@ use crate::api::keys;
 impl Roster {
     /// Dissolves the pairs that make no sense or whose origin is gone.
     pub(super) fn end_pairs(&mut self) {
-        self.slots.values_mut().for_each(|slot| slot.entry.replacement = None);
+        self.slots
+            .values_mut()
+            .for_each(|slot| slot.entry.replacement = None);
         for (new_id, origin_id) in self.pairs() {
-            let Some(mut new) = self.slots.remove(&new_id) else { continue };
+            let Some(mut new) = self.slots.remove(&new_id) else {
+                continue;
+            };
             let is_origin = |slot: &&mut Slot| slot.counts() && slot.entry.replacement.is_none();
-            match self.slots.get_mut(&origin_id).filter(is_origin).filter(|_| !new.has_departed()) {
+            match self
+                .slots
+                .get_mut(&origin_id)
+                .filter(is_origin)
+                .filter(|_| !new.has_departed())
+            {
                 None => new.entry.origin = None,
                 // Until the new pod works, the origin's claims may be all that there is to go back to.
                 Some(origin) if origin.live().is_none() && new.is_serving() => {
@@ -30,7 +39,10 @@ impl Roster {
 
     /// The new id and the origin's, of each.
     pub(super) fn pairs(&self) -> Vec<(i64, i64)> {
-        self.slots.iter().filter_map(|(id, slot)| Some((*id, slot.entry.origin?))).collect()
+        self.slots
+            .iter()
+            .filter_map(|(id, slot)| Some((*id, slot.entry.origin?)))
+            .collect()
     }
 
     /// Begins the pairs that are wanted, and takes each a step further. `has_claims` are the ids that a
@@ -39,10 +51,17 @@ impl Roster {
         let is_single = |(_, slot): &(&i64, &Slot)| {
             matches!(slot.course, Course::Replace) && slot.entry.replacement.is_none()
         };
-        let singles: Vec<_> =
-            self.slots.iter().filter(is_single).map(|(id, slot)| (*id, slot.target.clone())).collect();
+        let singles: Vec<_> = self
+            .slots
+            .iter()
+            .filter(is_single)
+            .map(|(id, slot)| (*id, slot.target.clone()))
+            .collect();
         for (origin_id, target) in singles {
-            self.allocate(target, |id| !has_claims.contains(&id)).1.entry.origin = Some(origin_id);
+            self.allocate(target, |id| !has_claims.contains(&id))
+                .1
+                .entry
+                .origin = Some(origin_id);
         }
         let stamp = self.stamp();
         for (new_id, origin_id) in self.pairs() {
@@ -69,7 +88,9 @@ fn advance(origin: &mut Slot, new: &mut Slot, new_id: i64, stamp: &str) {
     match new.live().cloned() {
         Some(_) if new.is_doomed() || origin.is_doomed() || origin.live().is_none() => {}
         Some(_) if new.is_serving() => origin.request(keys::TO_DELETE, stamp),
-        Some(pod) if !is_wanted || pod.variant != origin.target => new.request(keys::TO_DELETE, stamp),
+        Some(pod) if !is_wanted || pod.variant != origin.target => {
+            new.request(keys::TO_DELETE, stamp)
+        }
         Some(_) => {}
         None if is_wanted => new.entry.variant.clone_from(&origin.target),
         None => {
@@ -85,7 +106,10 @@ fn mark(slot: &mut Slot, stamp: &str) {
     if slot.is_doomed() {
         return;
     }
-    slot.set_label(keys::PAIR_NEW_ID, slot.entry.replacement.map(|id| id.to_string()).as_deref());
+    slot.set_label(
+        keys::PAIR_NEW_ID,
+        slot.entry.replacement.map(|id| id.to_string()).as_deref(),
+    );
     if slot.entry.origin.is_none() {
         slot.set_label(keys::PAIR_ORIGIN_NAME, None);
     }
@@ -94,9 +118,14 @@ fn mark(slot: &mut Slot, stamp: &str) {
     }
     if matches!(slot.course, Course::Replace) {
         slot.request(keys::TO_REPLACE, stamp);
-        slot.set_label(keys::REPLACED_BY_UPDATE, Some(&slot.target.revision.clone()));
+        slot.set_label(
+            keys::REPLACED_BY_UPDATE,
+            Some(&slot.target.revision.clone()),
+        );
     } else {
-        [keys::TO_REPLACE, keys::REPLACED_BY_UPDATE].into_iter().for_each(|key| slot.set_label(key, None));
+        [keys::TO_REPLACE, keys::REPLACED_BY_UPDATE]
+            .into_iter()
+            .for_each(|key| slot.set_label(key, None));
     }
 }
 

@@ -109,8 +109,12 @@ impl Roster {
         update_checks: UpdateChecks,
     ) -> Self {
         let (set, context) = (observed.set.clone(), observed.context.clone());
-        let entries = context.iter().flat_map(|context| context.entries_of(set.name()));
-        let slots = entries.map(|(id, entry)| (id, Slot::new(entry.clone()))).collect();
+        let entries = context
+            .iter()
+            .flat_map(|context| context.entries_of(set.name()));
+        let slots = entries
+            .map(|(id, entry)| (id, Slot::new(entry.clone())))
+            .collect();
         let (extras, warnings) = (Vec::new(), Vec::new());
         let mut roster = Self {
             set,
@@ -126,7 +130,11 @@ impl Roster {
             next_id: 0,
         };
 
-        let mut pods: Vec<_> = observed.pods.iter().chain(membership::adoptable(observed)).collect();
+        let mut pods: Vec<_> = observed
+            .pods
+            .iter()
+            .chain(membership::adoptable(observed))
+            .collect();
         pods.sort_by_cached_key(|pod| {
             (
                 !pod.is_live(),
@@ -137,7 +145,10 @@ impl Roster {
             )
         });
         for pod in pods {
-            if let Some(extra) = roster.place(pod, observed).filter(|_| !pod.is_terminating()) {
+            if let Some(extra) = roster
+                .place(pod, observed)
+                .filter(|_| !pod.is_terminating())
+            {
                 roster.extras.push((pod.clone(), extra));
             }
         }
@@ -151,14 +162,18 @@ impl Roster {
         }
         // KusionStack's CRD lets the selector change. The pods from before that stay, and are updated.
         let predates_selector = || {
-            let blueprint =
-                observed.history.get(&pod.variant.revision).and_then(|revision| revision.blueprint());
+            let blueprint = observed
+                .history
+                .get(&pod.variant.revision)
+                .and_then(|revision| revision.blueprint());
             blueprint.is_some_and(|blueprint| !blueprint.is_selected_by(&self.goal.selector))
         };
         if !self.goal.selector.matches(pod.labels()) && !predates_selector() {
             return Some(Extra::Stray);
         }
-        let Some(id) = pod.instance.filter(|id| self.slots.contains_key(id) || self.stored(*id).is_none())
+        let Some(id) = pod
+            .instance
+            .filter(|id| self.slots.contains_key(id) || self.stored(*id).is_none())
         else {
             return Some(Extra::Unnumbered);
         };
@@ -187,15 +202,24 @@ impl Roster {
     fn relink_rebuilt(&mut self) {
         let by_new_id: HashMap<i64, _> = (self.slots.iter())
             .filter_map(|(id, slot)| {
-                Some((slot.live()?.label(keys::PAIR_NEW_ID)?.parse().ok()?, (*id, slot.live()?.clone())))
+                Some((
+                    slot.live()?.label(keys::PAIR_NEW_ID)?.parse().ok()?,
+                    (*id, slot.live()?.clone()),
+                ))
             })
             .collect();
         for (new_id, (id, origin)) in by_new_id {
             let is_rebuilt = self.stored(new_id).is_none();
             let names_it = |slot: &&mut Slot| {
-                slot.live().and_then(|pod| pod.label(keys::PAIR_ORIGIN_NAME)) == Some(origin.name())
+                slot.live()
+                    .and_then(|pod| pod.label(keys::PAIR_ORIGIN_NAME))
+                    == Some(origin.name())
             };
-            if let Some(slot) = self.slots.get_mut(&new_id).filter(|slot| is_rebuilt && names_it(slot)) {
+            if let Some(slot) = self
+                .slots
+                .get_mut(&new_id)
+                .filter(|slot| is_rebuilt && names_it(slot))
+            {
                 slot.entry.origin = Some(id);
             }
         }
@@ -211,12 +235,24 @@ impl Roster {
     }
 
     /// Takes the lowest free id that `suits`.
-    pub(super) fn allocate(&mut self, variant: Variant, suits: impl Fn(i64) -> bool) -> (i64, &mut Slot) {
+    pub(super) fn allocate(
+        &mut self,
+        variant: Variant,
+        suits: impl Fn(i64) -> bool,
+    ) -> (i64, &mut Slot) {
         let is_free = |id: &i64| self.is_free(*id);
         let lowest = (self.next_id..).find(is_free).unwrap_or_default();
-        let id = (lowest..).filter(is_free).find(|id| suits(*id)).unwrap_or_default();
+        let id = (lowest..)
+            .filter(is_free)
+            .find(|id| suits(*id))
+            .unwrap_or_default();
         self.next_id = lowest;
-        let entry = Entry { owner: self.set.name().into(), variant, is_new: true, ..Entry::default() };
+        let entry = Entry {
+            owner: self.set.name().into(),
+            variant,
+            is_new: true,
+            ..Entry::default()
+        };
         (id, self.slots.entry(id).or_insert(Slot::new(entry)))
     }
 
@@ -284,7 +320,10 @@ impl Slot {
 
     /// Whether its pod has the label, once it has been written.
     pub(super) fn has(&self, key: &str) -> bool {
-        self.labels.get(key).map_or_else(|| self.live().is_some_and(|pod| pod.has(key)), Option::is_some)
+        self.labels.get(key).map_or_else(
+            || self.live().is_some_and(|pod| pod.has(key)),
+            Option::is_some,
+        )
     }
 
     pub(super) fn is_doomed(&self) -> bool {

@@ -23,12 +23,23 @@ const NOBODY: &str = "-";
 
 impl Roster {
     pub(super) fn scale(&mut self, observed: &Observed, claims: &ClaimUpdater<'_>) {
-        let listed = if self.goal.has_valid_lists { self.listed_for_deletion() } else { HashSet::new() };
+        let listed = if self.goal.has_valid_lists {
+            self.listed_for_deletion()
+        } else {
+            HashSet::new()
+        };
         let counted = self.slots.values().filter(|slot| slot.counts()).count();
         // A sequence name is not to be skipped because its last pod is still there.
-        let lingering = self.slots.values().filter(|slot| slot.has_departed() && slot.pod.is_some()).count();
+        let lingering = self
+            .slots
+            .values()
+            .filter(|slot| slot.has_departed() && slot.pod.is_some())
+            .count();
         if !self.set.spec.paused {
-            self.grow(self.goal.replicas.saturating_sub(counted + lingering), claims);
+            self.grow(
+                self.goal.replicas.saturating_sub(counted + lingering),
+                claims,
+            );
         }
 
         // A pod that is being taken in competes for a place once it has an id.
@@ -42,12 +53,17 @@ impl Roster {
             let has_claims = observed.claims.ids();
             candidates.sort_by(|a, b| deletion_order(*a, *b, self, &listed, &has_claims));
         }
-        let victims =
-            candidates[..surplus].iter().flat_map(|(id, slot)| [Some(**id), slot.entry.replacement]);
+        let victims = candidates[..surplus]
+            .iter()
+            .flat_map(|(id, slot)| [Some(**id), slot.entry.replacement]);
         let victims: HashSet<_> = victims.flatten().collect();
 
         let stamp = self.stamp();
-        for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| !slot.has_departed()) {
+        for (id, slot) in self
+            .slots
+            .iter_mut()
+            .filter(|(_, slot)| !slot.has_departed())
+        {
             slot.is_surplus = victims.contains(id);
             slot.entry.is_leaving = false;
             if matches!(slot.course, Course::Exclude | Course::Seat) {
@@ -59,8 +75,10 @@ impl Roster {
             } else if slot.is_surplus && self.set.spec.paused && !has_begun {
                 slot.course = Course::Wait(Cause::new("Paused", "it is to be scaled in"));
             } else if slot.is_surplus && !self.goal.may_scale_in {
-                slot.course =
-                    Course::Wait(Cause::new("Scaling", "it is to be scaled in once the spec is valid"));
+                slot.course = Course::Wait(Cause::new(
+                    "Scaling",
+                    "it is to be scaled in once the spec is valid",
+                ));
             } else if slot.is_surplus {
                 slot.course = Course::ScaleIn;
                 slot.entry.is_leaving = slot.live().is_none_or(|pod| {
@@ -80,7 +98,10 @@ impl Roster {
         if missing == 0 {
             return;
         }
-        let (updated, current) = (self.revisions.updated.clone(), self.revisions.current.clone());
+        let (updated, current) = (
+            self.revisions.updated.clone(),
+            self.revisions.current.clone(),
+        );
         let recorded = self
             .slots
             .values()
@@ -90,7 +111,10 @@ impl Roster {
         let to_update = match self.set.spec.update_strategy.rolling_update.by_label {
             Some(_) => 0,
             None if self.is_rollout_stuck || self.is_held_for_data(claims) => 0,
-            None => self.goal.replicas.saturating_sub(self.goal.partition + recorded),
+            None => self
+                .goal
+                .replicas
+                .saturating_sub(self.goal.partition + recorded),
         };
         // Retained claims are used again first. With sequence names, the name says which id comes next.
         let mut with_claims: BTreeSet<_> = claims
@@ -100,16 +124,28 @@ impl Roster {
             .filter(|id| !self.set.has_sequence_names() && self.is_free(*id))
             .collect();
         for remaining in (0..missing).rev() {
-            let revision = if remaining < to_update { &updated } else { &current };
+            let revision = if remaining < to_update {
+                &updated
+            } else {
+                &current
+            };
             let wanted = with_claims.pop_first();
-            self.allocate(Variant::new(revision.clone(), []), |id| wanted.is_none_or(|wanted| wanted == id));
+            self.allocate(Variant::new(revision.clone(), []), |id| {
+                wanted.is_none_or(|wanted| wanted == id)
+            });
         }
     }
 
     /// The ids whose pods `podToDelete` means.
     fn listed_for_deletion(&mut self) -> HashSet<i64> {
-        let names: HashSet<_> =
-            self.set.spec.scale_strategy.pod_to_delete.iter().map(String::as_str).collect();
+        let names: HashSet<_> = self
+            .set
+            .spec
+            .scale_strategy
+            .pod_to_delete
+            .iter()
+            .map(String::as_str)
+            .collect();
         let mut ids = HashSet::new();
         for (id, slot) in &mut self.slots {
             let pod = slot.live().cloned();
@@ -122,10 +158,15 @@ impl Roster {
                 .any(|name| names.contains(name));
             // Each pod of the id has this name, and the request is for one.
             let first = || pod.as_ref().map_or(NOBODY, |pod| pod.id()).into();
-            slot.entry.doomed =
-                (is_listed && in_sequence.is_some()).then(|| slot.entry.doomed.take().unwrap_or_else(first));
+            slot.entry.doomed = (is_listed && in_sequence.is_some())
+                .then(|| slot.entry.doomed.take().unwrap_or_else(first));
             if is_listed
-                && pod.is_some_and(|pod| slot.entry.doomed.as_deref().is_none_or(|uid| uid == pod.id()))
+                && pod.is_some_and(|pod| {
+                    slot.entry
+                        .doomed
+                        .as_deref()
+                        .is_none_or(|uid| uid == pod.id())
+                })
             {
                 ids.insert(*id);
             }
@@ -148,21 +189,34 @@ fn deletion_order(
         roster.set.has_sequence_names() || !roster.set.spec.volume_claim_templates.is_empty();
     let grounds = |(id, slot): (&i64, &Slot)| {
         // A pair counts once, under its origin, so a request for its new pod is one for the pair.
-        let new = slot.entry.replacement.and_then(|new| roster.slots.get_key_value(&new));
+        let new = slot
+            .entry
+            .replacement
+            .and_then(|new| roster.slots.get_key_value(&new));
         let pair = || [(id, slot)].into_iter().chain(new);
         [
             pair().any(|(id, _)| listed.contains(id)),
             slot.entry.is_leaving,
-            pair().any(|(_, slot)| matches!(slot.course, Course::Exclude) || slot.held_exclusion.is_some()),
+            pair().any(|(_, slot)| {
+                matches!(slot.course, Course::Exclude) || slot.held_exclusion.is_some()
+            }),
             !roster.set.has_sequence_names() && slot.live().is_none() && !has_claims.contains(id),
             slot.operation() == Some(SCALE_IN),
             !goes_by_ordinal && (slot.live().is_none() || slot.is_doomed()),
         ]
     };
-    grounds(b).cmp(&grounds(a)).then_with(|| match (a.1.live(), b.1.live()) {
-        (Some(a), Some(b)) if !goes_by_ordinal => {
-            pod::compare(&[Criterion::NotReady, Criterion::RecentlyReady, Criterion::Newer], &a.view, &b.view)
-        }
-        _ => b.0.cmp(a.0),
-    })
+    grounds(b)
+        .cmp(&grounds(a))
+        .then_with(|| match (a.1.live(), b.1.live()) {
+            (Some(a), Some(b)) if !goes_by_ordinal => pod::compare(
+                &[
+                    Criterion::NotReady,
+                    Criterion::RecentlyReady,
+                    Criterion::Newer,
+                ],
+                &a.view,
+                &b.view,
+            ),
+            _ => b.0.cmp(a.0),
+        })
 }

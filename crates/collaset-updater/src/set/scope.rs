@@ -53,12 +53,16 @@ impl Roster {
             .map(|(id, slot)| (grounds(slot), slot, *id))
             .collect();
         slots.sort_by(|(a_grounds, a, _), (b_grounds, b, _)| {
-            b_grounds.cmp(a_grounds).then_with(|| match (a.live(), b.live()) {
-                (Some(a), Some(b)) => {
-                    pod::compare(&[Criterion::RecentlyReady, Criterion::Newer], &a.view, &b.view)
-                }
-                _ => Ordering::Equal,
-            })
+            b_grounds
+                .cmp(a_grounds)
+                .then_with(|| match (a.live(), b.live()) {
+                    (Some(a), Some(b)) => pod::compare(
+                        &[Criterion::RecentlyReady, Criterion::Newer],
+                        &a.view,
+                        &b.view,
+                    ),
+                    _ => Ordering::Equal,
+                })
         });
         slots.into_iter().map(|(_, _, id)| id).collect()
     }
@@ -67,18 +71,28 @@ impl Roster {
     /// been rolled out to all pods.
     pub(super) fn has_reached_its_limit(&self, decorations: &Decorations) -> bool {
         let is_failing = |pod: &&Arc<Pod>| {
-            let is_new = pod.variant.revision == self.revisions.updated && !self.revisions.updated_is_current;
+            let is_new = pod.variant.revision == self.revisions.updated
+                && !self.revisions.updated_is_current;
             !pod.is_available() && (is_new || decorations.is_rolling_out(&pod.variant))
         };
-        self.slots.values().filter_map(Slot::live).filter(is_failing).count()
+        self.slots
+            .values()
+            .filter_map(Slot::live)
+            .filter(is_failing)
+            .count()
             >= self.goal.max_unavailable.max(1)
     }
 
     /// Whether some id cannot go to the updated revision without losing a claim.
     pub(super) fn is_held_for_data(&self, claims: &ClaimUpdater<'_>) -> bool {
-        let old = self.slots.iter().filter(|(_, slot)| slot.held().revision != self.revisions.updated);
+        let old = self
+            .slots
+            .iter()
+            .filter(|(_, slot)| slot.held().revision != self.revisions.updated);
         old.filter(|(_, slot)| !slot.entry.is_new)
-            .any(|(id, slot)| !keeps_its_data(claims, *id, &slot.held().revision, &self.revisions.updated))
+            .any(|(id, slot)| {
+                !keeps_its_data(claims, *id, &slot.held().revision, &self.revisions.updated)
+            })
     }
 
     /// Gives each slot its target. Decorations go by their own rollouts, whatever the set's scope.
@@ -101,7 +115,8 @@ impl Roster {
         }
         self.choose_scope(claims.history);
 
-        let is_held = self.slots.values().any(|slot| slot.pod.is_none()) && self.is_held_for_data(claims);
+        let is_held =
+            self.slots.values().any(|slot| slot.pod.is_none()) && self.is_held_for_data(claims);
         let replaces = self.set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::Replace;
         for (id, slot) in self.slots.iter_mut().filter(|(_, slot)| slot.stays()) {
             if slot.live().is_some() {
@@ -113,7 +128,12 @@ impl Roster {
             slot.keeps_revision = if slot.entry.is_new {
                 is_held
             } else {
-                !keeps_its_data(claims, *id, &slot.entry.variant.revision, &self.revisions.updated)
+                !keeps_its_data(
+                    claims,
+                    *id,
+                    &slot.entry.variant.revision,
+                    &self.revisions.updated,
+                )
             };
             // Under Replace, a new revision never runs on an old id's claims.
             let moves = slot.in_scope
@@ -121,12 +141,18 @@ impl Roster {
                 && !self.is_rollout_stuck
                 && !self.revisions.is_frozen
                 && (slot.entry.is_new || !replaces);
-            let is_lost = renderer.target(&Variant::new(slot.entry.variant.revision.clone(), [])).is_err();
-            let revision =
-                if moves || is_lost { &self.revisions.updated } else { &slot.entry.variant.revision };
+            let is_lost = renderer
+                .target(&Variant::new(slot.entry.variant.revision.clone(), []))
+                .is_err();
+            let revision = if moves || is_lost {
+                &self.revisions.updated
+            } else {
+                &slot.entry.variant.revision
+            };
             // The recorded decorations hold if the last pod was deleted to get them, perhaps for a label
             // that admission adds, or if the newer ones have not worked so far.
-            let keeps_decorations = slot.entry.is_recreating || (self.is_rollout_stuck && !slot.entry.is_new);
+            let keeps_decorations =
+                slot.entry.is_recreating || (self.is_rollout_stuck && !slot.entry.is_new);
             let recorded = slot.entry.variant.on(revision);
             let variant = if keeps_decorations && renderer.target(&recorded).is_ok() {
                 Ok(recorded)
@@ -149,10 +175,21 @@ impl Roster {
 
     fn choose_scope(&mut self, history: &History) {
         let reached = self.goal.replicas.saturating_sub(self.goal.partition);
-        if self.set.spec.update_strategy.rolling_update.by_label.is_some() {
-            self.slots.values_mut().for_each(|slot| slot.in_scope = slot.has(keys::UPDATE_INCLUDED));
+        if self
+            .set
+            .spec
+            .update_strategy
+            .rolling_update
+            .by_label
+            .is_some()
+        {
+            self.slots
+                .values_mut()
+                .for_each(|slot| slot.in_scope = slot.has(keys::UPDATE_INCLUDED));
         } else if self.goal.partition == 0 {
-            self.slots.values_mut().for_each(|slot| slot.in_scope = true);
+            self.slots
+                .values_mut()
+                .for_each(|slot| slot.in_scope = true);
         } else {
             for id in self.update_order().into_iter().take(reached) {
                 self.slots.entry(id).and_modify(|slot| slot.in_scope = true);
@@ -169,9 +206,16 @@ impl Roster {
 
 /// Whether `id` may go from the revision `old` to `new`, as far as its claims are concerned.
 fn keeps_its_data(claims: &ClaimUpdater<'_>, id: i64, old: &str, new: &str) -> bool {
-    let [old, new] =
-        [old, new].map(|name| claims.history.get(name).and_then(|revision| revision.blueprint()));
-    claims.claims.may_recreate || old.zip(new).is_none_or(|(old, new)| claims.carries_over(id, old, new))
+    let [old, new] = [old, new].map(|name| {
+        claims
+            .history
+            .get(name)
+            .and_then(|revision| revision.blueprint())
+    });
+    claims.claims.may_recreate
+        || old
+            .zip(new)
+            .is_none_or(|(old, new)| claims.carries_over(id, old, new))
 }
 
 /// The decorations that the next pod of `id` would be found to need as soon as it had them.
@@ -184,14 +228,21 @@ fn decorate_vacancy(
     decorations: &Decorations,
 ) -> Result<Variant, Cause> {
     for _ in (0..DECORATION_ROUNDS).take_while(|_| !decorations.is_empty()) {
-        let Ok(rendered) = renderer.render(&variant) else { break };
+        let Ok(rendered) = renderer.render(&variant) else {
+            break;
+        };
         let mut labels = rendered.template.labels.clone();
         labels.insert(keys::INSTANCE_ID.into(), id.to_string());
         if let Some(cause) = decorations.awaited(&labels).filter(|_| entry.is_new) {
             return Err(cause);
         }
-        let wanted =
-            decorations.wanted(Place { set, id, labels: &labels, held: &entry.variant, is_vacant: true });
+        let wanted = decorations.wanted(Place {
+            set,
+            id,
+            labels: &labels,
+            held: &entry.variant,
+            is_vacant: true,
+        });
         let wanted = Variant::new(variant.revision.clone(), wanted);
         if wanted == variant {
             break;

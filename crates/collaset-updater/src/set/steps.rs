@@ -45,11 +45,17 @@ impl<'a> Steps<'a> {
     }
 
     pub(super) fn add_to(self, plan: Plan) -> Plan {
-        plan.write(self.writes).write_alike(self.after_drain).write_alike(self.alike).wake_at(self.wake_at)
+        plan.write(self.writes)
+            .write_alike(self.after_drain)
+            .write_alike(self.alike)
+            .wake_at(self.wake_at)
     }
 
     fn next(&mut self, pod: &Pod, intent: Intent<'_>, labels: LabelChanges) -> Next {
-        let next = self.observed.surroundings.next(pod, intent, labels, self.observed.now);
+        let next = self
+            .observed
+            .surroundings
+            .next(pod, intent, labels, self.observed.now);
         self.wake_at = self.wake_at.into_iter().chain(next.wake_at).min();
         next
     }
@@ -69,8 +75,12 @@ impl<'a> Steps<'a> {
     /// Drains the pod first, if it is live.
     pub(super) fn delete(&mut self, pod: &Pod) {
         if pod.is_live() {
-            let request = (!pod.has(keys::TO_DELETE))
-                .then(|| (keys::TO_DELETE.into(), Some(crate::lifecycle::stamp(self.observed.now))));
+            let request = (!pod.has(keys::TO_DELETE)).then(|| {
+                (
+                    keys::TO_DELETE.into(),
+                    Some(crate::lifecycle::stamp(self.observed.now)),
+                )
+            });
             self.rest(pod, request.into_iter().collect());
         } else if !pod.is_terminating() {
             self.writes.push(Write::delete(pod));
@@ -78,13 +88,15 @@ impl<'a> Steps<'a> {
     }
 
     pub(super) fn follow(&mut self, roster: &Roster, id: i64, slot: &Slot) {
-        let Some(pod) = slot.pod.as_deref() else { return };
+        let Some(pod) = slot.pod.as_deref() else {
+            return;
+        };
         if !pod.is_live() {
             let created = pod.view.metadata.creation_timestamp.as_ref();
             let old_enough = created.and_then(|created| created.0.checked_add(SHORTEST_LIFE).ok());
-            match old_enough
-                .filter(|time| *time > self.observed.now && !slot.entry.is_leaving && !pod.is_terminating())
-            {
+            match old_enough.filter(|time| {
+                *time > self.observed.now && !slot.entry.is_leaving && !pod.is_terminating()
+            }) {
                 Some(time) => self.wake_at = self.wake_at.into_iter().chain([time]).min(),
                 None => self.delete(pod),
             }
@@ -93,12 +105,25 @@ impl<'a> Steps<'a> {
         let labels = slot.labels.clone();
         match &slot.course {
             Course::Seat => self.writes.push(membership::seat(pod, &roster.set, id)),
-            Course::Exclude => self.writes.extend(membership::exclusion(pod, self.observed)),
-            Course::ScaleIn => {
-                self.pursue(pod, Intent::ScaleIn { is_recorded: slot.entry.is_leaving }, labels)
-            }
+            Course::Exclude => self
+                .writes
+                .extend(membership::exclusion(pod, self.observed)),
+            Course::ScaleIn => self.pursue(
+                pod,
+                Intent::ScaleIn {
+                    is_recorded: slot.entry.is_leaving,
+                },
+                labels,
+            ),
             Course::InPlace(change, None) if !change.restarts() => {
-                self.pursue(pod, Intent::InPlace { change, to: &slot.target }, labels);
+                self.pursue(
+                    pod,
+                    Intent::InPlace {
+                        change,
+                        to: &slot.target,
+                    },
+                    labels,
+                );
             }
             Course::InPlace(..) | Course::Recreate(..)
                 if self.alike.len() >= self.share && slot.operation().is_none() => {}
@@ -127,7 +152,14 @@ impl<'a> Steps<'a> {
         change: &InPlace,
         trial: Option<&Rendered>,
     ) {
-        let next = self.next(pod, Intent::InPlace { change, to: &slot.target }, slot.labels.clone());
+        let next = self.next(
+            pod,
+            Intent::InPlace {
+                change,
+                to: &slot.target,
+            },
+            slot.labels.clone(),
+        );
         let Some(mut write) = next.write else { return };
         if slot.operation() == Some(UPDATE) && change.restarts() {
             if !next.is_update {
@@ -149,16 +181,32 @@ impl<'a> Steps<'a> {
             // Under another policy, a pod whose resize is refused is recreated, and has to drain anyway.
             let is_in_place_only =
                 roster.set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::InPlaceOnly;
-            if let Some(resize) = change.restarting_resize(&pod.view).filter(|_| is_in_place_only) {
-                write = write.if_accepted(Write::strategic_patch(pod, resize).to_subresource("resize"));
+            if let Some(resize) = change
+                .restarting_resize(&pod.view)
+                .filter(|_| is_in_place_only)
+            {
+                write =
+                    write.if_accepted(Write::strategic_patch(pod, resize).to_subresource("resize"));
             }
         }
         self.keep_in_service_if_refused(slot, pod, write);
     }
 
     /// No pod is drained or deleted if the API server refuses its successor or its deletion in a dry run.
-    fn recreate(&mut self, roster: &Roster, slot: &Slot, pod: &Pod, why: &str, successor: &Rendered) {
-        let Some(write) = self.next(pod, Intent::Recreate { why }, slot.labels.clone()).write else { return };
+    fn recreate(
+        &mut self,
+        roster: &Roster,
+        slot: &Slot,
+        pod: &Pod,
+        why: &str,
+        successor: &Rendered,
+    ) {
+        let Some(write) = self
+            .next(pod, Intent::Recreate { why }, slot.labels.clone())
+            .write
+        else {
+            return;
+        };
         let guarded = |write| successor.guard(&roster.set, write, FieldValidation::Ignore);
         if write.verb() == Verb::Delete {
             let checks = &roster.update_checks;
@@ -171,7 +219,11 @@ impl<'a> Steps<'a> {
         } else if slot.operation() == Some(UPDATE) {
             self.writes.push(write);
         } else {
-            self.keep_in_service_if_refused(slot, pod, guarded(write).if_accepted(Write::delete(pod)));
+            self.keep_in_service_if_refused(
+                slot,
+                pod,
+                guarded(write).if_accepted(Write::delete(pod)),
+            );
         }
     }
 

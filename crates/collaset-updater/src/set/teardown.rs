@@ -28,9 +28,16 @@ fn phase(observed: &Observed) -> Phase {
     let set = &*observed.set;
     let releases: Vec<_> = observed.claims.policy_changes().collect();
     let deletions: Vec<_> = observed.claims.leaving_with_the_set().collect();
-    let ids =
-        observed.context.iter().flat_map(|context| context.entries_of(set.name())).map(|(id, _)| (id, None));
-    match Context::store(observed.context.as_deref(), set.context_name(), &ids.collect()) {
+    let ids = observed
+        .context
+        .iter()
+        .flat_map(|context| context.entries_of(set.name()))
+        .map(|(id, _)| (id, None));
+    match Context::store(
+        observed.context.as_deref(),
+        set.context_name(),
+        &ids.collect(),
+    ) {
         _ if set.holds_finalizer(ORPHAN_FINALIZER) => Phase::Orphaning,
         _ if !releases.is_empty() => Phase::Claims(releases),
         _ if !observed.pods.is_empty() => Phase::Pods,
@@ -42,8 +49,10 @@ fn phase(observed: &Observed) -> Phase {
 
 pub(super) fn plan(observed: &Observed) -> Plan {
     let set = &*observed.set;
-    let collected =
-        observed.claims.events_of_the_sets_deletion().filter(|_| set.holds_finalizer(FOREGROUND_FINALIZER));
+    let collected = observed
+        .claims
+        .events_of_the_sets_deletion()
+        .filter(|_| set.holds_finalizer(FOREGROUND_FINALIZER));
     let plan = Plan::default().warn(collected);
     match phase(observed) {
         Phase::Orphaning => plan,
@@ -70,24 +79,47 @@ pub(super) fn plan(observed: &Observed) -> Plan {
 pub(super) fn condition(observed: &Observed, failures: &[Failure]) -> (bool, Cause) {
     let (reason, failed, message) = match phase(observed) {
         Phase::Done => return (true, Cause::new("Deleted", "the pods are gone")),
-        Phase::Orphaning => {
-            ("ReclaimingTargetsDeletion", "", "the garbage collector is orphaning the pods".into())
-        }
+        Phase::Orphaning => (
+            "ReclaimingTargetsDeletion",
+            "",
+            "the garbage collector is orphaning the pods".into(),
+        ),
         Phase::Claims(_) => (
             "ReclaimingTargetsDeletion",
             "ReclaimSubResourcesFailed",
             "PVCs are being released or deleted".into(),
         ),
-        Phase::Ids(_) => {
-            ("ReclaimResourceContext", "ReclaimResourceContext", "the ids are being freed".into())
-        }
+        Phase::Ids(_) => (
+            "ReclaimResourceContext",
+            "ReclaimResourceContext",
+            "the ids are being freed".into(),
+        ),
         Phase::Pods => {
-            let why = observed.pods.iter().max_by_key(|pod| pod.is_live()).map(|pod| {
-                let why = observed.surroundings.awaited(pod, observed.now).filter(|_| pod.is_live());
-                format!("; pod {}: {}", pod.name(), why.as_deref().unwrap_or("it is being deleted"))
-            });
-            let message = format!("{} pods are left{}", observed.pods.len(), why.unwrap_or_default());
-            ("ReclaimingTargetsDeletion", "ReclaimTargetsDeletionFailed", message)
+            let why = observed
+                .pods
+                .iter()
+                .max_by_key(|pod| pod.is_live())
+                .map(|pod| {
+                    let why = observed
+                        .surroundings
+                        .awaited(pod, observed.now)
+                        .filter(|_| pod.is_live());
+                    format!(
+                        "; pod {}: {}",
+                        pod.name(),
+                        why.as_deref().unwrap_or("it is being deleted")
+                    )
+                });
+            let message = format!(
+                "{} pods are left{}",
+                observed.pods.len(),
+                why.unwrap_or_default()
+            );
+            (
+                "ReclaimingTargetsDeletion",
+                "ReclaimTargetsDeletionFailed",
+                message,
+            )
         }
     };
     (

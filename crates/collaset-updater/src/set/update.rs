@@ -27,7 +27,11 @@ impl Roster {
         claims: &ClaimUpdater<'_>,
         surroundings: &Surroundings,
     ) {
-        let mut down = self.slots.values().filter(|slot| slot.stays() && is_down(slot)).count();
+        let mut down = self
+            .slots
+            .values()
+            .filter(|slot| slot.stays() && is_down(slot))
+            .count();
         let is_stale = |slot: &Slot| slot.live().is_some_and(|pod| pod.variant != slot.target);
         let mut order = if self.slots.values().any(is_stale) {
             self.update_order()
@@ -35,8 +39,11 @@ impl Roster {
             self.slots.keys().copied().collect()
         };
         // What has been recorded goes first, or the choice could change between the record and the deed.
-        order
-            .sort_by_cached_key(|id| self.slots.get(id).is_none_or(|slot| slot.entry.variant != slot.target));
+        order.sort_by_cached_key(|id| {
+            self.slots
+                .get(id)
+                .is_none_or(|slot| slot.entry.variant != slot.target)
+        });
         let mut router = Router {
             policy: self.set.spec.update_strategy.pod_upgrade_policy,
             now: self.now,
@@ -48,14 +55,21 @@ impl Roster {
         };
 
         for id in order {
-            let replacement = self.slots.get(&id).and_then(|slot| self.slots.get(&slot.entry.replacement?));
+            let replacement = self
+                .slots
+                .get(&id)
+                .and_then(|slot| self.slots.get(&slot.entry.replacement?));
             let replacement = replacement.map(|new| new.entry.variant.clone());
-            let Some(slot) =
-                self.slots.get_mut(&id).filter(|slot| slot.stays() && matches!(slot.course, Course::Rest))
+            let Some(slot) = self
+                .slots
+                .get_mut(&id)
+                .filter(|slot| slot.stays() && matches!(slot.course, Course::Rest))
             else {
                 continue;
             };
-            let Some(pod) = slot.live().cloned() else { continue };
+            let Some(pod) = slot.live().cloned() else {
+                continue;
+            };
             let is_held_back = self.revisions.is_frozen && slot.target != pod.variant;
             if is_held_back {
                 slot.target = replacement.unwrap_or_else(|| slot.entry.variant.clone());
@@ -75,7 +89,10 @@ impl Roster {
                         } else {
                             "the spec is not accepted"
                         };
-                        Course::Wait(Cause::new("Updating", format!("its update waits, because {why}")))
+                        Course::Wait(Cause::new(
+                            "Updating",
+                            format!("its update waits, because {why}"),
+                        ))
                     }
                     course => course,
                 }
@@ -104,7 +121,11 @@ impl Roster {
 
             let is_under_way = matches!(slot.course, Course::InPlace(..) | Course::Recreate(..));
             if !slot.is_doomed() && !matches!(slot.course, Course::AwaitDryRuns) {
-                slot.entry.variant.clone_from(if is_under_way { &slot.target } else { &pod.variant });
+                slot.entry.variant.clone_from(if is_under_way {
+                    &slot.target
+                } else {
+                    &pod.variant
+                });
                 slot.entry.is_recreating = matches!(slot.course, Course::Recreate(..));
             }
         }
@@ -119,7 +140,8 @@ fn is_withdrawn(slot: &Slot) -> bool {
 
 /// Whether it counts against `maxUnavailable`. A resize or a replacement does, since it may yet fail.
 fn is_down(slot: &Slot) -> bool {
-    slot.live().is_none_or(|pod| !pod.is_available() || pod.progress.is_some())
+    slot.live()
+        .is_none_or(|pod| !pod.is_available() || pod.progress.is_some())
         || (slot.operation() == Some(UPDATE) && is_withdrawn(slot))
         || slot.is_paired()
         || slot.is_doomed()
@@ -143,15 +165,21 @@ impl<N: Namespace> Router<'_, N> {
         // A replacement that is under way has claims of its own.
         let updates_claims =
             updates_claims && !pod.view.spec.claims.is_empty() && slot.entry.replacement.is_none();
-        let target = updates_claims.then(|| self.renderer.render(to).ok()).flatten();
-        let course = match target
-            .map_or(ClaimUpdate::None, |target| self.claims.for_pod(id, pod, &target.blueprint))
-        {
+        let target = updates_claims
+            .then(|| self.renderer.render(to).ok())
+            .flatten();
+        let course = match target.map_or(ClaimUpdate::None, |target| {
+            self.claims.for_pod(id, pod, &target.blueprint)
+        }) {
             ClaimUpdate::None => self.course_of_pod(pod, to),
             ClaimUpdate::Patch(writes) => Course::PatchClaims(writes),
-            ClaimUpdate::NewClaim(why) if !may_recreate => Course::Blocked(claim_update::held(&why)),
+            ClaimUpdate::NewClaim(why) if !may_recreate => {
+                Course::Blocked(claim_update::held(&why))
+            }
             _ if self.policy == UpgradePolicy::Replace => self.replace(to),
-            ClaimUpdate::NewClaim(why) | ClaimUpdate::NewUnusedClaim(why) => self.recreate(&why, to),
+            ClaimUpdate::NewClaim(why) | ClaimUpdate::NewUnusedClaim(why) => {
+                self.recreate(&why, to)
+            }
         };
         self.unless_held(course, id, slot, pod)
     }
@@ -159,9 +187,11 @@ impl<N: Namespace> Router<'_, N> {
     fn course_of_pod(&mut self, pod: &Pod, to: &Variant) -> Course {
         let progress = pod.progress.as_ref();
         let course = match progress.and_then(|progress| progress.refusal(self.now)) {
-            _ if pod.variant != *to => {
-                self.route(&pod.variant, to, progress.is_some_and(|progress| progress.is_unsent()))
-            }
+            _ if pod.variant != *to => self.route(
+                &pod.variant,
+                to,
+                progress.is_some_and(|progress| progress.is_unsent()),
+            ),
             Some(why) => self.recreate(why, to),
             None => Course::Rest,
         };
@@ -184,7 +214,9 @@ impl<N: Namespace> Router<'_, N> {
             _ => None,
         };
         let drains = matches!(course, Course::InPlace(..) | Course::Recreate(..));
-        let refusal = drains.then(|| self.checks.refusal(&pod.variant, to, self.now)).flatten();
+        let refusal = drains
+            .then(|| self.checks.refusal(&pod.variant, to, self.now))
+            .flatten();
         hold.or(refusal).map_or(course, Course::Blocked)
     }
 
@@ -192,9 +224,17 @@ impl<N: Namespace> Router<'_, N> {
     fn held_for_data(&self, pod: &Pod, to: &Variant, id: Option<i64>) -> Option<Cause> {
         let own = self.renderer.render(&pod.variant).ok();
         let own = own.as_ref().map(|own| &*own.blueprint);
-        let claim = self.claims.left_behind(pod, own, &*self.renderer.render(to).ok()?, id)?;
-        let successor = if id.is_some() { "its successor" } else { "its replacement under a new id" };
-        Some(claim_update::held(&format!("{successor} would not mount PVC {claim}")))
+        let claim = self
+            .claims
+            .left_behind(pod, own, &*self.renderer.render(to).ok()?, id)?;
+        let successor = if id.is_some() {
+            "its successor"
+        } else {
+            "its replacement under a new id"
+        };
+        Some(claim_update::held(&format!(
+            "{successor} would not mount PVC {claim}"
+        )))
     }
 
     /// `is_unsent` says that the pod has not got the amounts of `from`.
@@ -207,9 +247,9 @@ impl<N: Namespace> Router<'_, N> {
             UpgradePolicy::Replace => self.replace(to),
             UpgradePolicy::Recreate => self.recreate("the policy is Recreate", to),
             // Under an unknown policy no update starts, and this only ends those that are under way.
-            UpgradePolicy::InPlaceIfPossible | UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown => {
-                self.in_place(from, to, is_unsent)
-            }
+            UpgradePolicy::InPlaceIfPossible
+            | UpgradePolicy::InPlaceOnly
+            | UpgradePolicy::Unknown => self.in_place(from, to, is_unsent),
         };
         self.known.insert(key, course.clone());
         course
@@ -235,17 +275,26 @@ impl<N: Namespace> Router<'_, N> {
             },
             Err(field) => Err(field),
         };
-        let possible = |change: InPlace| change.removal().filter(|_| !is_unsent).map_or(Ok(change), Err);
+        let possible = |change: InPlace| {
+            change
+                .removal()
+                .filter(|_| !is_unsent)
+                .map_or(Ok(change), Err)
+        };
         match change.and_then(possible) {
-            Ok(change) => {
-                Course::InPlace(Arc::new(change), (from.decorations() != to.decorations()).then_some(new))
-            }
+            Ok(change) => Course::InPlace(
+                Arc::new(change),
+                (from.decorations() != to.decorations()).then_some(new),
+            ),
             Err(field) => self.recreate(&format!("the pod's {field} cannot change in place"), to),
         }
     }
 
     fn recreate(&self, why: &str, to: &Variant) -> Course {
-        if matches!(self.policy, UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown) {
+        if matches!(
+            self.policy,
+            UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown
+        ) {
             return Course::Blocked(Cause::new(
                 "NotInPlace",
                 format!("{why}, and the policy is InPlaceOnly"),
@@ -253,10 +302,14 @@ impl<N: Namespace> Router<'_, N> {
         }
         self.renderer
             .target(to)
-            .map_or_else(Course::Blocked, |successor| Course::Recreate(why.into(), successor))
+            .map_or_else(Course::Blocked, |successor| {
+                Course::Recreate(why.into(), successor)
+            })
     }
 
     fn replace(&self, to: &Variant) -> Course {
-        self.renderer.target(to).map_or_else(Course::Blocked, |_| Course::Replace)
+        self.renderer
+            .target(to)
+            .map_or_else(Course::Blocked, |_| Course::Replace)
     }
 }

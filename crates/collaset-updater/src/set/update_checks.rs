@@ -66,8 +66,17 @@ fn patch_of(checks: &Checks) -> Value {
 
 impl UpdateChecks {
     pub(super) fn of(revision: Arc<Revision>, is_outdated: bool) -> Self {
-        let stored = revision.json_annotation(UPDATE_CHECKS).filter(|_| !is_outdated).unwrap_or_default();
-        Self { revision, is_outdated, stored, needed: Checks::new(), missing: None }
+        let stored = revision
+            .json_annotation(UPDATE_CHECKS)
+            .filter(|_| !is_outdated)
+            .unwrap_or_default();
+        Self {
+            revision,
+            is_outdated,
+            stored,
+            needed: Checks::new(),
+            missing: None,
+        }
     }
 
     /// What admission makes of `change`, which leads from the first of `rendered` to the second. `None`
@@ -79,8 +88,13 @@ impl UpdateChecks {
         rendered: [&Arc<Rendered>; 2],
     ) -> Option<&Admission> {
         let key = key(from, to);
-        let Some(check) = self.stored.get(&key).filter(|check| check.admission.is_some()) else {
-            self.missing.get_or_insert_with(|| (key, change.clone(), rendered.map(Arc::clone)));
+        let Some(check) = self
+            .stored
+            .get(&key)
+            .filter(|check| check.admission.is_some())
+        else {
+            self.missing
+                .get_or_insert_with(|| (key, change.clone(), rendered.map(Arc::clone)));
             return None;
         };
         self.needed.insert(key, check.clone());
@@ -88,16 +102,34 @@ impl UpdateChecks {
     }
 
     /// The refusal of this update, until it is due to be tried again.
-    pub(super) fn refusal(&mut self, from: &Variant, to: &Variant, now: Timestamp) -> Option<Cause> {
+    pub(super) fn refusal(
+        &mut self,
+        from: &Variant,
+        to: &Variant,
+        now: Timestamp,
+    ) -> Option<Cause> {
         let key = key(from, to);
         let check = self.stored.get(&key)?;
-        let refusal = self.needed.entry(key).or_insert_with(|| check.clone()).refusal.as_ref()?;
-        let retry = Timestamp::from_second(refusal.retry_at).ok().filter(|retry| *retry > now)?;
-        Some(Cause::new("UpdateRefused", format!("{}; the next attempt is at {retry}", refusal.message)))
+        let refusal = self
+            .needed
+            .entry(key)
+            .or_insert_with(|| check.clone())
+            .refusal
+            .as_ref()?;
+        let retry = Timestamp::from_second(refusal.retry_at)
+            .ok()
+            .filter(|retry| *retry > now)?;
+        Some(Cause::new(
+            "UpdateRefused",
+            format!("{}; the next attempt is at {retry}", refusal.message),
+        ))
     }
 
     pub(super) fn next_retry(&self, now: Timestamp) -> Option<Timestamp> {
-        let refusals = self.needed.values().filter_map(|check| check.refusal.as_ref());
+        let refusals = self
+            .needed
+            .values()
+            .filter_map(|check| check.refusal.as_ref());
         refusals
             .filter_map(|refusal| Timestamp::from_second(refusal.retry_at).ok())
             .filter(|at| *at > now)
@@ -110,14 +142,26 @@ impl UpdateChecks {
         let checks = self.needed.clone();
         let with = move |admission: Admission| {
             let mut checks = checks.clone();
-            checks.insert(key.clone(), Check { admission: Some(admission), refusal: None });
+            checks.insert(
+                key.clone(),
+                Check {
+                    admission: Some(admission),
+                    refusal: None,
+                },
+            );
             patch_of(&checks)
         };
-        let write =
-            Write::patch(&*self.revision, json!({"metadata": {"annotations": with(Admission::default())}}));
-        Some(write.filled_from_dry_runs(&[&old, &new, &new].map(|pod| pod.trial(set)), move |patch, pods| {
-            patch["metadata"]["annotations"] = with(Admission::of(&change, &pods[0], &pods[1], &pods[2]));
-        }))
+        let write = Write::patch(
+            &*self.revision,
+            json!({"metadata": {"annotations": with(Admission::default())}}),
+        );
+        Some(write.filled_from_dry_runs(
+            &[&old, &new, &new].map(|pod| pod.trial(set)),
+            move |patch, pods| {
+                patch["metadata"]["annotations"] =
+                    with(Admission::of(&change, &pods[0], &pods[1], &pods[2]));
+            },
+        ))
     }
 
     /// `update` is the patch or the deletion of a drained pod. If the API server refuses it, the refusal is
@@ -130,17 +174,22 @@ impl UpdateChecks {
         now: Timestamp,
     ) -> Write {
         let (key, checks) = (key(from, to), self.needed.clone());
-        update.if_refused(Write::patch(&*self.revision, json!({})), move |patch, answer| {
-            let mut checks = checks.clone();
-            let refusal = &mut checks.entry(key.clone()).or_default().refusal;
-            let earlier = refusal.as_ref().map_or(0, |refusal| refusal.count);
-            let wait = FIRST_RETRY.saturating_mul(4_i32.saturating_pow(earlier)).min(LONGEST_RETRY);
-            *refusal = Some(Refusal {
-                message: shorten(answer.as_str().unwrap_or_default(), 800),
-                count: earlier.saturating_add(1),
-                retry_at: now.as_second() + wait.as_secs(),
-            });
-            patch["metadata"]["annotations"] = patch_of(&checks);
-        })
+        update.if_refused(
+            Write::patch(&*self.revision, json!({})),
+            move |patch, answer| {
+                let mut checks = checks.clone();
+                let refusal = &mut checks.entry(key.clone()).or_default().refusal;
+                let earlier = refusal.as_ref().map_or(0, |refusal| refusal.count);
+                let wait = FIRST_RETRY
+                    .saturating_mul(4_i32.saturating_pow(earlier))
+                    .min(LONGEST_RETRY);
+                *refusal = Some(Refusal {
+                    message: shorten(answer.as_str().unwrap_or_default(), 800),
+                    count: earlier.saturating_add(1),
+                    retry_at: now.as_second() + wait.as_secs(),
+                });
+                patch["metadata"]["annotations"] = patch_of(&checks);
+            },
+        )
     }
 }

@@ -4,7 +4,12 @@ use crate::claim::TEMPLATE_HASH;
 #[test]
 fn a_claim_has_kusionstacks_labels_and_displaces_a_volume_of_its_name() {
     let mut world = with_claims(1);
-    world.edit("template.spec.volumes", json!([{"name": "www", "emptyDir": {}}])).settle();
+    world
+        .edit(
+            "template.spec.volumes",
+            json!([{"name": "www", "emptyDir": {}}]),
+        )
+        .settle();
     let claim = mounted(&world, 0);
     assert_eq!(
         world.pod(0).list("/spec/volumes"),
@@ -22,7 +27,12 @@ fn a_claim_has_kusionstacks_labels_and_displaces_a_volume_of_its_name() {
 fn a_claim_stays_with_its_id_through_a_loss_and_a_recreate() {
     let mut world = with_claims(1);
     let claim = mounted(world.settle(), 0);
-    world.lose_pod(0).settle().edit(POLICY, json!("Recreate")).image("b").settle();
+    world
+        .lose_pod(0)
+        .settle()
+        .edit(POLICY, json!("Recreate"))
+        .image("b")
+        .settle();
     assert_eq!(mounted(&world, 0), claim);
 }
 
@@ -30,8 +40,18 @@ fn a_claim_stays_with_its_id_through_a_loss_and_a_recreate() {
 fn another_spelling_or_another_controllers_hash_costs_no_claim() {
     let mut world = with_claims(1);
     let name = mounted(world.settle(), 0).named().to_owned();
-    world.patch(CLAIM, &name, json!({"metadata": {"labels": {TEMPLATE_HASH: "other"}}}));
-    assert!(world.edit("volumeClaimTemplates", claim_template("1024Mi")).settle().writes.is_empty());
+    world.patch(
+        CLAIM,
+        &name,
+        json!({"metadata": {"labels": {TEMPLATE_HASH: "other"}}}),
+    );
+    assert!(
+        world
+            .edit("volumeClaimTemplates", claim_template("1024Mi"))
+            .settle()
+            .writes
+            .is_empty()
+    );
     assert_eq!(mounted(world.lose_pod(0).settle(), 0).named(), name);
 }
 
@@ -39,27 +59,51 @@ fn another_spelling_or_another_controllers_hash_costs_no_claim() {
 fn scaling_in_deletes_claims_after_their_pod_unless_they_are_retained() {
     let mut world = with_disposable_claims(1);
     world.settle().edit("replicas", json!(0)).settle();
-    let deletions = world.writes.iter().filter_map(|write| write.strip_prefix("delete ")?.split(' ').next());
+    let deletions = world
+        .writes
+        .iter()
+        .filter_map(|write| write.strip_prefix("delete ")?.split(' ').next());
     assert!(deletions.eq(["Pod", CLAIM, "ResourceContext"]));
 
-    let claim = mounted(world.edit(RETENTION, Value::Null).edit("replicas", json!(1)).settle(), 0);
-    world.edit("replicas", json!(0)).settle().edit("replicas", json!(1)).settle();
+    let claim = mounted(
+        world
+            .edit(RETENTION, Value::Null)
+            .edit("replicas", json!(1))
+            .settle(),
+        0,
+    );
+    world
+        .edit("replicas", json!(0))
+        .settle()
+        .edit("replicas", json!(1))
+        .settle();
     assert_eq!(mounted(&world, 0), claim);
 }
 
 #[test]
 fn claims_that_outlive_a_set_go_to_the_next_with_its_selector_of_any_form() {
-    let selector =
-        json!({"matchLabels": null, "matchExpressions": [{"key": "app", "operator": "In", "values": ["s"]}]});
+    let selector = json!({"matchLabels": null, "matchExpressions": [{"key": "app", "operator": "In", "values": ["s"]}]});
     let mut world = with_disposable_claims(1);
     let spec = world.edit("selector", selector).settle().set()["spec"].clone();
-    let claim = mounted(world.edit(RETENTION, json!({"whenDeleted": "Retain"})).settle(), 0);
+    let claim = mounted(
+        world
+            .edit(RETENTION, json!({"whenDeleted": "Retain"}))
+            .settle(),
+        0,
+    );
     assert_eq!(claim.list("/metadata/ownerReferences").len(), 0);
 
     // Not while the first lives.
     let mut rival = spec.clone();
     rival["scaleStrategy"] = json!({"context": "t"});
-    assert_eq!(world.create("CollaSet", "t", json!({"spec": rival})).settle().all(CLAIM).len(), 2);
+    assert_eq!(
+        world
+            .create("CollaSet", "t", json!({"spec": rival}))
+            .settle()
+            .all(CLAIM)
+            .len(),
+        2
+    );
 
     world
         .delete("CollaSet", "s")
@@ -68,42 +112,76 @@ fn claims_that_outlive_a_set_go_to_the_next_with_its_selector_of_any_form() {
         .settle()
         .assert_clean();
     assert_eq!(mounted(&world, 0).named(), claim.named());
-    assert_eq!(mounted(&world, 0).at("/metadata/ownerReferences/0/uid"), world.set().at("/metadata/uid"));
+    assert_eq!(
+        mounted(&world, 0).at("/metadata/ownerReferences/0/uid"),
+        world.set().at("/metadata/uid")
+    );
 }
 
 #[test]
 fn a_claim_that_a_template_only_mounts_by_name_is_left_alone() {
     let mut world = with_claims(1);
-    let claim = mounted(world.edit(RETENTION, json!({"whenDeleted": "Retain"})).settle(), 0);
+    let claim = mounted(
+        world
+            .edit(RETENTION, json!({"whenDeleted": "Retain"}))
+            .settle(),
+        0,
+    );
     world.delete("CollaSet", "s").settle().add_set("s", 1);
     world.edit(
         "template.spec.volumes",
         json!([{"name": "www", "persistentVolumeClaim": {"claimName": claim.named()}}]),
     );
     for replicas in [1, 2, 0] {
-        assert_eq!(world.edit("replicas", json!(replicas)).settle().get(CLAIM, claim.named()), &claim);
+        assert_eq!(
+            world
+                .edit("replicas", json!(replicas))
+                .settle()
+                .get(CLAIM, claim.named()),
+            &claim
+        );
     }
 }
 
 #[test]
 fn a_pod_that_is_lost_during_a_scale_in_does_not_take_the_place_of_the_one_that_drains() {
     let mut world = with_disposable_claims(2);
-    world.settle().edit("scaleStrategy.operationDelaySeconds", json!(30)).edit("replicas", json!(1)).settle();
+    world
+        .settle()
+        .edit("scaleStrategy.operationDelaySeconds", json!(30))
+        .edit("replicas", json!(1))
+        .settle();
     let staying = usize::from(world.pod(1).is("Ready"));
     let claim = mounted(&world, staying);
-    assert_eq!(world.lose_pod(staying).settle().wait(30).settle().all(CLAIM), [&claim]);
+    assert_eq!(
+        world
+            .lose_pod(staying)
+            .settle()
+            .wait(30)
+            .settle()
+            .all(CLAIM),
+        [&claim]
+    );
 }
 
 #[test]
 fn deleting_the_set_deletes_claims_only_on_request_and_after_their_pods() {
-    for (mut world, deletions) in
-        [(with_claims(1), &["Pod"][..]), (with_disposable_claims(1), &["Pod", CLAIM])]
-    {
+    for (mut world, deletions) in [
+        (with_claims(1), &["Pod"][..]),
+        (with_disposable_claims(1), &["Pod", CLAIM]),
+    ] {
         world.settle().writes.clear();
         world.delete("CollaSet", "s").settle();
-        let deleted =
-            world.writes.iter().filter_map(|write| write.strip_prefix("delete ")?.split(' ').next());
-        assert_eq!(deleted.filter(|kind| *kind != "ResourceContext").collect::<Vec<_>>(), deletions);
+        let deleted = world
+            .writes
+            .iter()
+            .filter_map(|write| write.strip_prefix("delete ")?.split(' ').next());
+        assert_eq!(
+            deleted
+                .filter(|kind| *kind != "ResourceContext")
+                .collect::<Vec<_>>(),
+            deletions
+        );
     }
 }
 
@@ -111,9 +189,16 @@ fn deleting_the_set_deletes_claims_only_on_request_and_after_their_pods() {
 fn a_foreground_deletion_reports_the_claims_that_the_garbage_collector_deletes() {
     let mut world = with_disposable_claims(1);
     let claim = mounted(world.settle(), 0);
-    let finalizers = json!({"metadata": {"finalizers": [keys::SET_FINALIZER, "foregroundDeletion"]}});
-    world.patch("CollaSet", "s", finalizers).delete("CollaSet", "s");
-    assert!(world.warnings().starts_with(&format!("DeletedPVC: Deleted PVC {}", claim.named())));
+    let finalizers =
+        json!({"metadata": {"finalizers": [keys::SET_FINALIZER, "foregroundDeletion"]}});
+    world
+        .patch("CollaSet", "s", finalizers)
+        .delete("CollaSet", "s");
+    assert!(
+        world
+            .warnings()
+            .starts_with(&format!("DeletedPVC: Deleted PVC {}", claim.named()))
+    );
 }
 
 #[test]
@@ -121,25 +206,40 @@ fn a_claim_without_an_owner_tells_argo_cd_to_leave_it_and_keeps_the_users_option
     const OPTIONS: &str = "argocd.argoproj.io/sync-options";
     let mut world = with_disposable_claims(1);
     let name = mounted(world.settle(), 0).named().to_owned();
-    world.patch(CLAIM, &name, json!({"metadata": {"annotations": {OPTIONS: "Replace=true,Delete=confirm"}}}));
+    world.patch(
+        CLAIM,
+        &name,
+        json!({"metadata": {"annotations": {OPTIONS: "Replace=true,Delete=confirm"}}}),
+    );
     // The retention policy takes effect even while no pod can be made.
-    world.edit("selector", Value::Null).edit(RETENTION, Value::Null).settle();
+    world
+        .edit("selector", Value::Null)
+        .edit(RETENTION, Value::Null)
+        .settle();
     let metadata = &world.get(CLAIM, &name)["metadata"];
     assert_eq!(metadata["ownerReferences"], json!([]));
-    assert_eq!(metadata["annotations"][OPTIONS], "Replace=true,Delete=confirm,Prune=false");
+    assert_eq!(
+        metadata["annotations"][OPTIONS],
+        "Replace=true,Delete=confirm,Prune=false"
+    );
 }
 
 #[test]
 fn a_successor_waits_for_any_pod_that_still_uses_its_claim() {
-    let leavings: [fn(&mut World) -> &mut World; 2] =
-        [|world| world.lose_pod(0), |world| world.label(0, "app", Some("debug"))];
+    let leavings: [fn(&mut World) -> &mut World; 2] = [
+        |world| world.lose_pod(0),
+        |world| world.label(0, "app", Some("debug")),
+    ];
     for leave in leavings {
         let mut world = with_claims(1);
         let (old, claim) = (world.settle().pod(0).named().to_owned(), mounted(&world, 0));
         leave(world.finalizers(0, &["example.com/slow"])).settle();
         world.assert_says(&format!("pod {old} still uses its PVC {}", claim.named()));
         assert_eq!(world.all("Pod").len(), 1);
-        world.patch("Pod", &old, json!({"status": {"phase": "Failed"}})).settle().assert_clean();
+        world
+            .patch("Pod", &old, json!({"status": {"phase": "Failed"}}))
+            .settle()
+            .assert_clean();
         assert_eq!(mounted(&world, 0), claim);
     }
 }
@@ -153,7 +253,13 @@ fn the_claims_that_were_in_use_come_back_after_a_scale_to_zero() {
     // Id 0 goes on request, and its claim with it.
     let name = world.pod(0).named().to_owned();
     let claim = mounted(&world, 0);
-    world.edit("scaleStrategy.podToDelete", json!([name])).edit("replicas", json!(1)).settle();
-    world.delete(CLAIM, claim.named()).edit("replicas", json!(0)).settle();
+    world
+        .edit("scaleStrategy.podToDelete", json!([name]))
+        .edit("replicas", json!(1))
+        .settle();
+    world
+        .delete(CLAIM, claim.named())
+        .edit("replicas", json!(0))
+        .settle();
     assert_eq!(world.edit("replicas", json!(1)).settle().ids(), ["1"]);
 }

@@ -22,18 +22,30 @@ fn change(world: &mut World, spec: Value) -> &mut World {
 }
 
 fn sidecars(world: &World) -> Vec<&str> {
-    let mut images: Vec<_> =
-        world.all("Pod").into_iter().map(|pod| pod.text("/spec/containers/0/image")).collect();
+    let mut images: Vec<_> = world
+        .all("Pod")
+        .into_iter()
+        .map(|pod| pod.text("/spec/containers/0/image"))
+        .collect();
     images.sort_unstable();
     images
 }
 
 fn pod_with(template: Value) -> Value {
     let mut world = World::new(1);
-    world.edit("template.metadata.annotations", json!({"kept": "own", "json": r#"{"a":1,"b":1}"#}));
-    world.edit("template.spec.tolerations", json!([{"key": "k", "effect": "NoSchedule", "value": "own"}]));
+    world.edit(
+        "template.metadata.annotations",
+        json!({"kept": "own", "json": r#"{"a":1,"b":1}"#}),
+    );
+    world.edit(
+        "template.spec.tolerations",
+        json!([{"key": "k", "effect": "NoSchedule", "value": "own"}]),
+    );
     world.edit("template.spec.containers", json!([{"name": "c", "image": "a", "env": [{"name": "X", "value": "own"}]}, {"name": "e", "image": "a"}]));
-    decorate(&mut world, "d", json!({"template": template})).settle().pod(0).clone()
+    decorate(&mut world, "d", json!({"template": template}))
+        .settle()
+        .pod(0)
+        .clone()
 }
 
 #[test]
@@ -42,7 +54,10 @@ fn a_first_pod_waits_for_its_decoration_and_the_status_counts_it() {
     let (pod, status) = (world.pod(0), &world.get(KIND, "d")["status"]);
     let revision = status.text("/updatedRevision");
     assert_eq!(
-        (world.writes_like("create Pod"), pod.tag("poddecoration.kusionstack.io/pd-d")),
+        (
+            world.writes_like("create Pod"),
+            pod.tag("poddecoration.kusionstack.io/pd-d")
+        ),
         (1, revision)
     );
     assert_eq!(
@@ -73,7 +88,10 @@ fn metadata_is_retained_overwritten_or_merged() {
         {"patchPolicy": "MergePatchJson", "annotations": {"json": r#"{"b":null,"c":2}"#}},
     ]}));
     let annotations = ["kept", "added", "json"].map(|key| &pod["metadata"]["annotations"][key]);
-    assert_eq!((json!(annotations), pod.tag("tier")), (json!(["own", "theirs", r#"{"a":1,"c":2}"#]), "2"));
+    assert_eq!(
+        (json!(annotations), pod.tag("tier")),
+        (json!(["own", "theirs", r#"{"a":1,"c":2}"#]), "2")
+    );
 }
 
 #[test]
@@ -83,12 +101,12 @@ fn containers_are_patched_added_on_either_side_and_overridden_by_name() {
         "containers": [{"name": "after", "image": "1", "injectPolicy": "AfterPrimaryContainer"}, {"name": "before", "image": "1"}, {"name": "e", "image": "1"}],
     }));
     let containers = pod.list("/spec/containers");
-    assert!(containers.iter().map(|container| [container.text("/name"), container.text("/image")]).eq([
-        ["before", "1"],
-        ["c", "b"],
-        ["e", "1"],
-        ["after", "1"]
-    ]));
+    assert!(
+        containers
+            .iter()
+            .map(|container| [container.text("/name"), container.text("/image")])
+            .eq([["before", "1"], ["c", "b"], ["e", "1"], ["after", "1"]])
+    );
     assert_eq!(
         (&containers[1]["env"], &containers[3]["injectPolicy"]),
         (&json!([{"name": "X", "value": "theirs"}]), &Value::Null)
@@ -102,7 +120,13 @@ fn placement_is_applied_and_tolerations_go_by_key_and_effect_in_a_stable_order()
     let pod = pod_with(
         json!({"tolerations": tolerations, "runtimeClassName": "fast", "affinity": {"nodeSelectorTerms": terms}}),
     );
-    assert_eq!((&pod["spec"]["tolerations"], pod.text("/spec/runtimeClassName")), (&tolerations, "fast"));
+    assert_eq!(
+        (
+            &pod["spec"]["tolerations"],
+            pod.text("/spec/runtimeClassName")
+        ),
+        (&tolerations, "fast")
+    );
     assert_eq!(
         pod.at(
             "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms"
@@ -129,16 +153,28 @@ fn a_new_image_goes_in_place_whatever_the_sets_partition() {
     let mut world = with_sidecar(2);
     let before = world.edit(PARTITION, json!(2)).image("b").settle().uids();
     change(&mut world, sidecar("2")).settle().assert_clean();
-    assert_eq!((sidecars(&world), world.images(), world.uids()), (vec!["2", "2"], vec!["a", "a"], before));
+    assert_eq!(
+        (sidecars(&world), world.images(), world.uids()),
+        (vec!["2", "2"], vec!["a", "a"], before)
+    );
 }
 
 #[test]
 fn a_partition_holds_pods_back_across_sets_and_a_lost_pod_keeps_its_place() {
     let mut world = with_sidecar(2);
     world.add_set("t", 2).settle();
-    change(&mut world, json!({"updateStrategy": {"rollingUpdate": {"partition": 3}}}));
-    assert_eq!(sidecars(change(&mut world, sidecar("2")).settle()), ["1", "1", "1", "2"]);
-    assert_eq!(sidecars(world.lose_pod(0).lose_pod(1).settle()), ["1", "1", "1", "2"]);
+    change(
+        &mut world,
+        json!({"updateStrategy": {"rollingUpdate": {"partition": 3}}}),
+    );
+    assert_eq!(
+        sidecars(change(&mut world, sidecar("2")).settle()),
+        ["1", "1", "1", "2"]
+    );
+    assert_eq!(
+        sidecars(world.lose_pod(0).lose_pod(1).settle()),
+        ["1", "1", "1", "2"]
+    );
     let decoration = world.get(KIND, "d");
     assert!(
         decoration.is("Ready")
@@ -153,23 +189,43 @@ fn a_selector_chooses_the_pods_to_update() {
         &mut world,
         json!({"updateStrategy": {"rollingUpdate": {"selector": {"matchLabels": {keys::INSTANCE_ID: "1"}}}}}),
     );
-    change(&mut world, sidecar("2")).settle().lose_pod(1).settle();
-    assert_eq!([0, 1].map(|id| world.pod(id).text("/spec/containers/0/image")), ["1", "2"]);
+    change(&mut world, sidecar("2"))
+        .settle()
+        .lose_pod(1)
+        .settle();
+    assert_eq!(
+        [0, 1].map(|id| world.pod(id).text("/spec/containers/0/image")),
+        ["1", "2"]
+    );
 }
 
 #[test]
 fn no_selector_matches_no_pod_in_the_status_either() {
     let mut world = World::new(1);
-    world.create(KIND, "d", json!({"spec": sidecar("1")})).settle();
-    assert_eq!((sidecars(&world), world.get(KIND, "d").at("/status/matchedPods")), (vec!["a"], &Value::Null));
+    world
+        .create(KIND, "d", json!({"spec": sidecar("1")}))
+        .settle();
+    assert_eq!(
+        (
+            sidecars(&world),
+            world.get(KIND, "d").at("/status/matchedPods")
+        ),
+        (vec!["a"], &Value::Null)
+    );
 }
 
 #[test]
 fn a_deleted_decoration_stays_until_no_pod_has_it_and_says_which_does() {
     let mut world = with_sidecar(1);
-    world.edit(POLICY, json!("InPlaceOnly")).delete(KIND, "d").settle();
+    world
+        .edit(POLICY, json!("InPlaceOnly"))
+        .delete(KIND, "d")
+        .settle();
     let message = world.get(KIND, "d").condition("Ready").text("/message");
-    assert!(message.contains(world.pod(0).named()) && message.contains("InPlaceOnly"), "{message}");
+    assert!(
+        message.contains(world.pod(0).named()) && message.contains("InPlaceOnly"),
+        "{message}"
+    );
     world.edit(POLICY, Value::Null).settle().assert_clean();
     assert_eq!((world.find(KIND, "d"), sidecars(&world)), (None, vec!["a"]));
 }
@@ -179,31 +235,59 @@ fn a_missing_revision_is_named_and_one_that_a_pod_has_is_not_pruned() {
     let mut world = with_sidecar(2);
     let by_id = |id: &str| json!({"historyLimit": 1, "updateStrategy": {"rollingUpdate": {"selector": {"matchLabels": {keys::INSTANCE_ID: id}}}}});
     change(change(&mut world, by_id("1")), sidecar("2")).settle();
-    let held = world.pod(1).tag("poddecoration.kusionstack.io/pd-d").to_owned();
+    let held = world
+        .pod(1)
+        .tag("poddecoration.kusionstack.io/pd-d")
+        .to_owned();
     change(&mut world, by_id("none"));
-    ["3", "4", "5"].into_iter().for_each(|image| _ = change(&mut world, sidecar(image)).settle());
+    ["3", "4", "5"]
+        .into_iter()
+        .for_each(|image| _ = change(&mut world, sidecar(image)).settle());
     assert_eq!(world.all("ControllerRevision").len(), 1 + 4);
-    world.delete("ControllerRevision", &held).image("b").settle().assert_says(&held);
+    world
+        .delete("ControllerRevision", &held)
+        .image("b")
+        .settle()
+        .assert_says(&held);
 }
 
 #[test]
 fn an_invalid_decoration_changes_no_pod_and_names_its_field() {
     let cases = [
-        (json!({"primaryContainers": [{"targetPolicy": "ByName"}]}), "primaryContainers[0].name"),
+        (
+            json!({"primaryContainers": [{"targetPolicy": "ByName"}]}),
+            "primaryContainers[0].name",
+        ),
         (
             json!({"metadata": [{"patchPolicy": "MergePatchJson", "labels": {"a": "1"}}]}),
             "metadata[0].labels",
         ),
-        (json!({"containers": [{"image": "2"}]}), "containers[0].name"),
+        (
+            json!({"containers": [{"image": "2"}]}),
+            "containers[0].name",
+        ),
     ];
     for (template, field) in cases {
         let mut world = with_sidecar(1);
-        change(world.edit("replicas", json!(2)), json!({"template": template})).settle().assert_clean();
-        assert!(world.get(KIND, "d").condition("Stalled").text("/message").contains(field));
+        change(
+            world.edit("replicas", json!(2)),
+            json!({"template": template}),
+        )
+        .settle()
+        .assert_clean();
+        assert!(
+            world
+                .get(KIND, "d")
+                .condition("Stalled")
+                .text("/message")
+                .contains(field)
+        );
         assert_eq!(sidecars(&world), ["1", "1"]);
 
         let mut world = World::new(1);
-        decorate(&mut world, "d", json!({"template": template})).settle().assert_clean();
+        decorate(&mut world, "d", json!({"template": template}))
+            .settle()
+            .assert_clean();
         assert!(world.get(KIND, "d").is("Stalled"));
         assert_eq!(sidecars(&world), ["a"]);
     }
@@ -214,10 +298,20 @@ fn a_decoration_for_a_label_that_admission_adds_costs_each_pod_once() {
     let mut world = World::settled(1);
     let mut spec = sidecar("1");
     spec["selector"] = json!({"matchLabels": {"admitted": "yes"}});
-    world.create(KIND, "d", json!({"spec": spec})).label(0, "admitted", Some("yes"));
-    world.edit("replicas", json!(1)).run_until(|world| world.writes_like("create Pod") == 1);
-    world.label(0, "admitted", Some("yes")).settle().assert_clean();
-    assert_eq!((sidecars(&world), world.writes_like("create Pod")), (vec!["1"], 1));
+    world
+        .create(KIND, "d", json!({"spec": spec}))
+        .label(0, "admitted", Some("yes"));
+    world
+        .edit("replicas", json!(1))
+        .run_until(|world| world.writes_like("create Pod") == 1);
+    world
+        .label(0, "admitted", Some("yes"))
+        .settle()
+        .assert_clean();
+    assert_eq!(
+        (sidecars(&world), world.writes_like("create Pod")),
+        (vec!["1"], 1)
+    );
 }
 
 #[test]
@@ -233,9 +327,19 @@ fn a_decoration_that_has_never_worked_keeps_no_lost_pod_from_coming_back() {
 #[test]
 fn reverting_a_decoration_reverts_its_canary() {
     let mut world = with_sidecar(3);
-    change(&mut world, json!({"updateStrategy": {"rollingUpdate": {"partition": 2}}})).settle();
-    assert_eq!(sidecars(change(&mut world, sidecar("2")).settle()), ["1", "1", "2"]);
-    assert_eq!(sidecars(change(&mut world, sidecar("1")).settle()), ["1"; 3]);
+    change(
+        &mut world,
+        json!({"updateStrategy": {"rollingUpdate": {"partition": 2}}}),
+    )
+    .settle();
+    assert_eq!(
+        sidecars(change(&mut world, sidecar("2")).settle()),
+        ["1", "1", "2"]
+    );
+    assert_eq!(
+        sidecars(change(&mut world, sidecar("1")).settle()),
+        ["1"; 3]
+    );
 }
 
 #[test]
@@ -243,5 +347,8 @@ fn a_bad_sidecar_does_not_spread_to_a_pod_that_is_lost() {
     let mut world = with_sidecar(4);
     change(&mut world, sidecar("bad")).settle();
     let sound = (0..4).find(|id| world.pod(*id).is("Ready")).unwrap();
-    assert_eq!(sidecars(world.lose_pod(sound).settle()), ["1", "1", "1", "bad"]);
+    assert_eq!(
+        sidecars(world.lose_pod(sound).settle()),
+        ["1", "1", "1", "bad"]
+    );
 }

@@ -6,19 +6,34 @@ use super::*;
 fn a_spec_from_which_no_pod_can_be_made_touches_none_and_names_its_field() {
     let cases = [
         ("selector", Value::Null, "spec.selector: is required"),
-        ("selector.matchExpressions", json!([{"key": "a", "operator": "Near"}]), "spec.selector: "),
+        (
+            "selector.matchExpressions",
+            json!([{"key": "a", "operator": "Near"}]),
+            "spec.selector: ",
+        ),
         (
             "selector.matchExpressions",
             json!([{"key": keys::REVISION, "operator": "DoesNotExist"}]),
             "spec.selector: cannot go by",
         ),
         ("scaleStrategy.context", json!("../x"), "context: must be"),
-        ("namingStrategy.podNamingSuffixPolicy", json!("Sequence"), "podNamingSuffixPolicy: must be"),
+        (
+            "namingStrategy.podNamingSuffixPolicy",
+            json!("Sequence"),
+            "podNamingSuffixPolicy: must be",
+        ),
     ];
     for (field, value, part) in cases {
         let mut world = World::settled(1);
-        world.edit("replicas", json!(0)).edit(field, value).settle().assert_says(part);
-        assert!(world.set().is("Stalled") && world.writes.is_empty(), "{field}");
+        world
+            .edit("replicas", json!(0))
+            .edit(field, value)
+            .settle()
+            .assert_says(part);
+        assert!(
+            world.set().is("Stalled") && world.writes.is_empty(),
+            "{field}"
+        );
     }
 }
 
@@ -27,13 +42,48 @@ fn an_invalid_field_stops_only_what_it_governs() {
     // Whether the set still updates, and whether it still scales in.
     let (no_update, no_scale_in, both) = ((false, true), (true, false), (true, true));
     let cases = [
-        ("template.spec", json!([]), "spec.template.spec: ", no_update),
-        ("template.metadata.labels.app", json!("other"), "spec.selector: does not match", no_update),
-        ("volumeClaimTemplates", json!([{}]), "spec.volumeClaimTemplates[0].metadata.name", no_update),
-        (MAX_UNAVAILABLE, json!(0), "maxUnavailable: must not be 0", no_update),
-        (MAX_UNAVAILABLE, json!("1"), "maxUnavailable: must be a number", no_update),
-        (PARTITION, json!(-1), "partition: must not be negative", no_update),
-        (POLICY, json!("Sometimes"), "podUpgradePolicy: must be", no_update),
+        (
+            "template.spec",
+            json!([]),
+            "spec.template.spec: ",
+            no_update,
+        ),
+        (
+            "template.metadata.labels.app",
+            json!("other"),
+            "spec.selector: does not match",
+            no_update,
+        ),
+        (
+            "volumeClaimTemplates",
+            json!([{}]),
+            "spec.volumeClaimTemplates[0].metadata.name",
+            no_update,
+        ),
+        (
+            MAX_UNAVAILABLE,
+            json!(0),
+            "maxUnavailable: must not be 0",
+            no_update,
+        ),
+        (
+            MAX_UNAVAILABLE,
+            json!("1"),
+            "maxUnavailable: must be a number",
+            no_update,
+        ),
+        (
+            PARTITION,
+            json!(-1),
+            "partition: must not be negative",
+            no_update,
+        ),
+        (
+            POLICY,
+            json!("Sometimes"),
+            "podUpgradePolicy: must be",
+            no_update,
+        ),
         (
             "updateStrategy.operationDelaySeconds",
             json!(-1),
@@ -46,18 +96,52 @@ fn an_invalid_field_stops_only_what_it_governs() {
             "scaleStrategy.operationDelaySeconds",
             no_scale_in,
         ),
-        ("scaleStrategy", json!({"podToDelete": ["p"], "podToInclude": ["p"]}), "\"p\" is also", no_scale_in),
-        (RETENTION, json!({"whenScaled": "delete"}), "whenScaled: must be Retain or Delete", both),
-        (CLAIM_POLICY, json!("recreate"), "claimUpdatePolicy: must be Patch or Recreate", both),
+        (
+            "scaleStrategy",
+            json!({"podToDelete": ["p"], "podToInclude": ["p"]}),
+            "\"p\" is also",
+            no_scale_in,
+        ),
+        (
+            RETENTION,
+            json!({"whenScaled": "delete"}),
+            "whenScaled: must be Retain or Delete",
+            both,
+        ),
+        (
+            CLAIM_POLICY,
+            json!("recreate"),
+            "claimUpdatePolicy: must be Patch or Recreate",
+            both,
+        ),
     ];
     for (field, value, part, (updates, scales_in)) in cases {
         let mut world = with_claims(2);
-        world.settle().image("b").edit(field, value).settle().assert_says(part);
+        world
+            .settle()
+            .image("b")
+            .edit(field, value)
+            .settle()
+            .assert_says(part);
         assert_eq!(world.count("b"), if updates { 2 } else { 0 }, "{field}");
-        assert_eq!(world.lose_pod(0).edit("replicas", json!(3)).settle().ids(), ["0", "1", "2"], "{field}");
-        assert_eq!(world.edit("replicas", json!(1)).settle().members().len() == 1, scales_in, "{field}");
-        assert!(world.set().is("Stalled") && world.all(CLAIM).len() == 3, "{field}");
-        assert_eq!(world.set()["status"]["observedGeneration"], world.set()["metadata"]["generation"]);
+        assert_eq!(
+            world.lose_pod(0).edit("replicas", json!(3)).settle().ids(),
+            ["0", "1", "2"],
+            "{field}"
+        );
+        assert_eq!(
+            world.edit("replicas", json!(1)).settle().members().len() == 1,
+            scales_in,
+            "{field}"
+        );
+        assert!(
+            world.set().is("Stalled") && world.all(CLAIM).len() == 3,
+            "{field}"
+        );
+        assert_eq!(
+            world.set()["status"]["observedGeneration"],
+            world.set()["metadata"]["generation"]
+        );
     }
 }
 
@@ -65,7 +149,12 @@ fn an_invalid_field_stops_only_what_it_governs() {
 fn invalid_replicas_keep_the_pods_that_the_set_has() {
     for (replicas, part) in [(10_001, "spec.replicas is 10001"), (-1, "spec.replicas: ")] {
         let mut world = World::settled(2);
-        world.edit("replicas", json!(replicas)).lose_pod(0).image("b").settle().assert_says(part);
+        world
+            .edit("replicas", json!(replicas))
+            .lose_pod(0)
+            .image("b")
+            .settle()
+            .assert_says(part);
         assert_eq!(world.images(), ["b", "b"]);
     }
 }
@@ -73,7 +162,10 @@ fn invalid_replicas_keep_the_pods_that_the_set_has() {
 #[test]
 fn a_new_set_with_an_invalid_template_is_stalled() {
     let mut world = World::new(1);
-    world.edit("template", Value::Null).settle().assert_says("spec.template: is required");
+    world
+        .edit("template", Value::Null)
+        .settle()
+        .assert_says("spec.template: is required");
     assert!(world.set().is("Stalled") && world.writes.is_empty());
 }
 
@@ -81,15 +173,34 @@ fn a_new_set_with_an_invalid_template_is_stalled() {
 fn a_changed_selector_leaves_no_pod_behind() {
     let mut world = World::settled(2);
     let before = world.uids();
-    world.edit("selector.matchLabels.tier", json!("1")).settle().assert_says("does not match");
-    world.edit("template.metadata.labels.tier", json!("1")).settle().assert_clean();
-    assert_eq!((world.uids(), world.all("Pod").len(), world.pod(0).tag("tier")), (before, 2, "1"));
+    world
+        .edit("selector.matchLabels.tier", json!("1"))
+        .settle()
+        .assert_says("does not match");
+    world
+        .edit("template.metadata.labels.tier", json!("1"))
+        .settle()
+        .assert_clean();
+    assert_eq!(
+        (
+            world.uids(),
+            world.all("Pod").len(),
+            world.pod(0).tag("tier")
+        ),
+        (before, 2, "1")
+    );
 }
 
 #[test]
 fn a_misspelt_field_in_a_stored_revision_changes_nothing_for_its_pods() {
     let mut world = World::new(1);
-    let before = world.edit("template.metadata.lables", json!({"a": "1"})).settle().uids();
-    assert_eq!((world.all("ControllerRevision").len(), world.settle().uids()), (1, before));
+    let before = world
+        .edit("template.metadata.lables", json!({"a": "1"}))
+        .settle()
+        .uids();
+    assert_eq!(
+        (world.all("ControllerRevision").len(), world.settle().uids()),
+        (1, before)
+    );
     world.lose_pod(0).settle().assert_clean();
 }

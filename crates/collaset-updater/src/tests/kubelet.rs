@@ -16,7 +16,9 @@ pub(super) fn status(pod: &Value, now: &Value) -> Value {
         if before["image"] == spec["image"] {
             return before.clone();
         }
-        let restarts = before["restartCount"].as_i64().map_or(0, |restarts| restarts + 1);
+        let restarts = before["restartCount"]
+            .as_i64()
+            .map_or(0, |restarts| restarts + 1);
         let state = if spec["image"] == "bad" {
             json!({"waiting": {"reason": "ImagePullBackOff"}})
         } else {
@@ -37,9 +39,14 @@ pub(super) fn status(pod: &Value, now: &Value) -> Value {
         ready
     }];
     conditions.extend(
-        old.list("/conditions").iter().filter(|condition| condition.text("/type").contains('/')).cloned(),
+        old.list("/conditions")
+            .iter()
+            .filter(|condition| condition.text("/type").contains('/'))
+            .cloned(),
     );
-    if pod.text("/spec/containers/0/resources/limits/memory") == "1Ti" && pod["metadata"]["generation"] != 1 {
+    if pod.text("/spec/containers/0/resources/limits/memory") == "1Ti"
+        && pod["metadata"]["generation"] != 1
+    {
         conditions.push(json!({"type": "PodResizePending", "status": "True", "reason": "Infeasible", "message": "no room"}));
     }
     conditions.sort_by_key(|condition| condition["type"].to_string());

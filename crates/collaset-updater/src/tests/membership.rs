@@ -8,9 +8,19 @@ fn is_orphan(object: &Value) -> bool {
 fn a_pod_that_stops_matching_is_let_go_in_service_and_replaced() {
     let mut world = World::settled(1);
     let name = world.pod(0).named().to_owned();
-    world.finalizers(0, &[HOLD]).image("b").settle().label(0, "app", Some("debug")).settle().assert_clean();
+    world
+        .finalizers(0, &[HOLD])
+        .image("b")
+        .settle()
+        .label(0, "app", Some("debug"))
+        .settle()
+        .assert_clean();
     let stray = world.get("Pod", &name);
-    assert!(stray.is_clean() && stray.list("/metadata/ownerReferences").is_empty() && stray.image() == "a");
+    assert!(
+        stray.is_clean()
+            && stray.list("/metadata/ownerReferences").is_empty()
+            && stray.image() == "a"
+    );
 }
 
 #[test]
@@ -27,9 +37,15 @@ fn an_excluded_pod_keeps_running_with_its_claim_and_the_set_refills_unless_it_sh
         assert!(
             pod.is_clean()
                 && is_orphan(pod)
-                && is_orphan(world.get(CLAIM, pod.text("/spec/volumes/0/persistentVolumeClaim/claimName")))
+                && is_orphan(world.get(
+                    CLAIM,
+                    pod.text("/spec/volumes/0/persistentVolumeClaim/claimName")
+                ))
         );
-        assert_eq!((world.writes_like("delete P"), world.all(CLAIM).len()), (0, claims));
+        assert_eq!(
+            (world.writes_like("delete P"), world.all(CLAIM).len()),
+            (0, claims)
+        );
     }
 }
 
@@ -44,8 +60,14 @@ fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
         .image("b")
         .settle()
         .assert_clean();
-    assert_eq!((world.pod(2).at("/metadata/uid"), world.pod(2).image()), (pod.at("/metadata/uid"), "b"));
-    let claim = world.get(CLAIM, pod.text("/spec/volumes/0/persistentVolumeClaim/claimName"));
+    assert_eq!(
+        (world.pod(2).at("/metadata/uid"), world.pod(2).image()),
+        (pod.at("/metadata/uid"), "b")
+    );
+    let claim = world.get(
+        CLAIM,
+        pod.text("/spec/volumes/0/persistentVolumeClaim/claimName"),
+    );
     assert_eq!(
         [
             claim.tag(keys::INSTANCE_ID),
@@ -54,7 +76,10 @@ fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
         ],
         ["2", "", "s"]
     );
-    assert_eq!((world.writes_like("create P"), world.writes_like("delete")), (0, 0));
+    assert_eq!(
+        (world.writes_like("create P"), world.writes_like("delete")),
+        (0, 0)
+    );
 }
 
 #[test]
@@ -62,14 +87,20 @@ fn a_pod_of_another_set_brings_its_claim_whatever_the_templates_are_called() {
     let mut world = with_claims(1);
     let pod = world.settle().pod(0).clone();
     let claim = pod.text("/spec/volumes/0/persistentVolumeClaim/claimName");
-    world.label(0, keys::TO_EXCLUDE, Some("1")).edit("replicas", json!(0)).settle();
+    world
+        .label(0, keys::TO_EXCLUDE, Some("1"))
+        .edit("replicas", json!(0))
+        .settle();
     world.delete("CollaSet", "s").settle().add_set("s", 1);
     world
         .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
         .edit("scaleStrategy.podToInclude", json!([pod.named()]))
         .settle();
     let annotations = &world.get(CLAIM, claim)["metadata"]["annotations"];
-    assert_eq!(annotations[crate::claim::KEPT_BY], *world.set().at("/metadata/uid"));
+    assert_eq!(
+        annotations[crate::claim::KEPT_BY],
+        *world.set().at("/metadata/uid")
+    );
 
     // No template asks for it, so the pod's successor would not have it.
     world
@@ -95,7 +126,10 @@ fn including_a_pod_in_a_full_set_scales_one_in() {
         .edit("scaleStrategy.podToInclude", json!([name]))
         .settle()
         .assert_clean();
-    assert_eq!((world.all("Pod").len(), world.members()[0].named()), (1, &*name));
+    assert_eq!(
+        (world.all("Pod").len(), world.members()[0].named()),
+        (1, &*name)
+    );
 }
 
 #[test]
@@ -137,21 +171,35 @@ fn a_refusal_says_why_and_changes_nothing() {
 fn another_operators_pod_goes_through_the_lifecycle_and_is_deleted_on_request() {
     let mut world = World::new(0);
     let spec = json!({"containers": [{"name": "c", "image": "a"}], "readinessGates": [{"conditionType": crate::traffic::GATE}]});
-    world.create("Pod", "p", json!({"metadata": {"labels": {keys::CONTROL: "true"}}, "spec": spec})).settle();
+    world
+        .create(
+            "Pod",
+            "p",
+            json!({"metadata": {"labels": {keys::CONTROL: "true"}}, "spec": spec}),
+        )
+        .settle();
     let operating = "operating.podopslifecycle.kusionstack.io/other";
     let begin = json!({"metadata": {"labels": {operating: "1", "operation-type.podopslifecycle.kusionstack.io/other": "repair"}}});
     let pod = world.patch("Pod", "p", begin).settle().get("Pod", "p");
     assert!(pod.steps().contains(&"operate") && !pod.is("Ready"));
     assert!(
         world
-            .patch("Pod", "p", json!({"metadata": {"labels": {operating: null}}}))
+            .patch(
+                "Pod",
+                "p",
+                json!({"metadata": {"labels": {operating: null}}})
+            )
             .settle()
             .get("Pod", "p")
             .is_clean()
     );
     assert!(
         world
-            .patch("Pod", "p", json!({"metadata": {"labels": {keys::TO_DELETE: ""}}}))
+            .patch(
+                "Pod",
+                "p",
+                json!({"metadata": {"labels": {keys::TO_DELETE: ""}}})
+            )
             .settle()
             .all("Pod")
             .is_empty()
@@ -179,8 +227,15 @@ fn a_pod_that_cannot_be_excluded_is_not_scaled_in_instead() {
 fn a_pod_that_is_being_replaced_is_excluded_when_the_set_shrinks() {
     let mut world = World::settled(1);
     let name = world.pod(0).named().to_owned();
-    world.edit(POLICY, json!("Replace")).image("unready").settle().finalizers(1, &[HOLD]);
-    world.edit("scaleStrategy.podToExclude", json!([name])).edit("replicas", json!(0)).settle();
+    world
+        .edit(POLICY, json!("Replace"))
+        .image("unready")
+        .settle()
+        .finalizers(1, &[HOLD]);
+    world
+        .edit("scaleStrategy.podToExclude", json!([name]))
+        .edit("replicas", json!(0))
+        .settle();
     world.finalizers(1, &[]).settle().assert_clean();
     assert!(world.all("Pod").into_iter().map(Object::named).eq([&*name]));
 }
@@ -192,12 +247,27 @@ fn shrinking_by_the_new_pod_of_a_pair_spares_the_other_pods() {
             let mut world = World::settled(2);
             let bystander = world.pod(1 - origin).named().to_owned();
             world.has_node = false;
-            let new = world.label(origin, keys::TO_REPLACE, Some("1")).settle().pod(2).named().to_owned();
-            world.edit(&format!("scaleStrategy.{list}"), json!([new])).edit("replicas", json!(1)).settle();
+            let new = world
+                .label(origin, keys::TO_REPLACE, Some("1"))
+                .settle()
+                .pod(2)
+                .named()
+                .to_owned();
+            world
+                .edit(&format!("scaleStrategy.{list}"), json!([new]))
+                .edit("replicas", json!(1))
+                .settle();
             world.has_node = true;
             world.settle().assert_clean();
-            assert_eq!((world.members()[0].named(), world.all("Pod").len()), (&*bystander, left), "{list}");
-            assert_eq!(world.find("Pod", &new).is_some_and(is_orphan), list == "podToExclude");
+            assert_eq!(
+                (world.members()[0].named(), world.all("Pod").len()),
+                (&*bystander, left),
+                "{list}"
+            );
+            assert_eq!(
+                world.find("Pod", &new).is_some_and(is_orphan),
+                list == "podToExclude"
+            );
         }
     }
 }

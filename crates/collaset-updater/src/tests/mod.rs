@@ -28,7 +28,8 @@ const PARTITION: &str = "updateStrategy.rollingUpdate.byPartition.partition";
 const MAX_UNAVAILABLE: &str = "updateStrategy.rollingUpdate.maxUnavailable";
 
 fn claim_template(size: &str) -> Value {
-    let spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
+    let spec =
+        json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
     json!([{"metadata": {"name": "www"}, "spec": spec}])
 }
 
@@ -39,15 +40,23 @@ fn of_class(class: &str) -> Value {
 }
 
 fn mounted(world: &World, id: usize) -> Value {
-    world.get(CLAIM, world.pod(id).text("/spec/volumes/0/persistentVolumeClaim/claimName")).clone()
+    world
+        .get(
+            CLAIM,
+            world
+                .pod(id)
+                .text("/spec/volumes/0/persistentVolumeClaim/claimName"),
+        )
+        .clone()
 }
 
 /// A set whose pods will have claims that may be recreated and are deleted when they are no longer used.
 fn with_disposable_claims(replicas: usize) -> World {
     let mut world = with_claims(replicas);
-    world
-        .edit(CLAIM_POLICY, json!("Recreate"))
-        .edit(RETENTION, json!({"whenScaled": "Delete", "whenDeleted": "Delete"}));
+    world.edit(CLAIM_POLICY, json!("Recreate")).edit(
+        RETENTION,
+        json!({"whenScaled": "Delete", "whenDeleted": "Delete"}),
+    );
     world
 }
 

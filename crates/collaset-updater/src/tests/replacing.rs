@@ -11,14 +11,22 @@ fn assert_no_pair(world: &World) {
     world.assert_clean();
     let all = json!([world.members(), world.entries()]).to_string();
     assert!(!all.to_lowercase().contains("replace"), "{all}");
-    assert_eq!([world.entries().len(), world.all("PersistentVolumeClaim").len()], [world.members().len(); 2]);
+    assert_eq!(
+        [
+            world.entries().len(),
+            world.all("PersistentVolumeClaim").len()
+        ],
+        [world.members().len(); 2]
+    );
 }
 
 #[test]
 fn the_pair_is_stored_first_and_the_origin_serves_until_the_new_pod_does() {
     let mut world = replacing(1);
     let origin = world.pod(0).named().to_owned();
-    world.image("b").run_until(|world| world.entries().len() == 2);
+    world
+        .image("b")
+        .run_until(|world| world.entries().len() == 2);
     assert_eq!(
         [
             world.entries()[0].text("/data/ReplaceNewPodID"),
@@ -29,13 +37,24 @@ fn the_pair_is_stored_first_and_the_origin_serves_until_the_new_pod_does() {
     assert_eq!(world.writes_like("create P"), 0);
     world.run_until(|world| world.members().len() == 2);
     assert_eq!(
-        [world.pod(0).tag(keys::PAIR_NEW_ID), world.pod(1).tag(keys::PAIR_ORIGIN_NAME)],
+        [
+            world.pod(0).tag(keys::PAIR_NEW_ID),
+            world.pod(1).tag(keys::PAIR_ORIGIN_NAME)
+        ],
         ["1", &origin]
     );
-    assert_eq!(world.pod(0).tag(keys::REPLACED_BY_UPDATE), world.pod(1).tag(keys::REVISION));
+    assert_eq!(
+        world.pod(0).tag(keys::REPLACED_BY_UPDATE),
+        world.pod(1).tag(keys::REVISION)
+    );
     assert_no_pair(world.settle());
     assert_eq!(
-        (world.ids(), world.images(), world.fewest_ready(), world.writes_like("create Pod")),
+        (
+            world.ids(),
+            world.images(),
+            world.fewest_ready(),
+            world.writes_like("create Pod")
+        ),
         (vec!["1"], vec!["b"], 1, 1)
     );
 }
@@ -45,7 +64,11 @@ fn the_limit_bounds_the_pairs() {
     let mut world = replacing(3);
     assert_no_pair(world.edit(MAX_UNAVAILABLE, json!(1)).image("b").settle());
     assert_eq!(
-        (world.moments.iter().map(Vec::len).max(), world.fewest_ready(), world.count("b")),
+        (
+            world.moments.iter().map(Vec::len).max(),
+            world.fewest_ready(),
+            world.count("b")
+        ),
         (Some(4), 3, 3)
     );
 }
@@ -53,15 +76,21 @@ fn the_limit_bounds_the_pairs() {
 #[test]
 fn a_pod_that_is_labelled_is_replaced_on_its_own_revision() {
     let mut world = with_disposable_claims(1);
-    world.settle().edit(PARTITION, json!(1)).image("b").label(0, keys::TO_REPLACE, Some("1"));
+    world
+        .settle()
+        .edit(PARTITION, json!(1))
+        .image("b")
+        .label(0, keys::TO_REPLACE, Some("1"));
     assert_no_pair(world.settle());
     assert_eq!((world.ids(), world.images()), (vec!["1"], vec!["a"]));
 }
 
 #[test]
 fn a_replacement_that_is_not_available_is_cancelled() {
-    let cancellations: [fn(&mut World) -> &mut World; 2] =
-        [|world| world.image("a"), |world| world.edit(PARTITION, json!(1))];
+    let cancellations: [fn(&mut World) -> &mut World; 2] = [
+        |world| world.image("a"),
+        |world| world.edit(PARTITION, json!(1)),
+    ];
     for cancel in cancellations {
         let mut world = replacing(1);
         let before = world.uids();
@@ -73,7 +102,10 @@ fn a_replacement_that_is_not_available_is_cancelled() {
 
     let mut world = with_disposable_claims(1);
     world.settle().has_node = false;
-    assert_eq!(world.label(0, keys::TO_REPLACE, Some("1")).settle().ids(), ["0", "1"]);
+    assert_eq!(
+        world.label(0, keys::TO_REPLACE, Some("1")).settle().ids(),
+        ["0", "1"]
+    );
     world.label(0, keys::TO_REPLACE, None).settle().wait(60);
     assert_no_pair(world.settle());
     assert_eq!(world.ids(), ["0"]);
@@ -91,7 +123,13 @@ fn an_update_retargets_a_replacement_and_a_lost_one_is_made_again() {
 #[test]
 fn scaling_in_an_origin_takes_its_replacement_along() {
     let mut world = replacing(1);
-    assert_no_pair(world.image("unready").settle().edit("replicas", json!(0)).settle());
+    assert_no_pair(
+        world
+            .image("unready")
+            .settle()
+            .edit("replicas", json!(0))
+            .settle(),
+    );
 }
 
 #[test]
@@ -113,7 +151,10 @@ fn retained_claims_outlive_a_replacement_and_no_later_one_gets_them() {
         .image("c")
         .settle()
         .assert_clean();
-    assert_eq!((world.all("PersistentVolumeClaim").len(), world.ids()), (3, vec!["2"]));
+    assert_eq!(
+        (world.all("PersistentVolumeClaim").len(), world.ids()),
+        (3, vec!["2"])
+    );
 }
 
 #[test]

@@ -3,8 +3,11 @@ use super::*;
 const REVISION: &str = "ControllerRevision";
 
 fn numbers(world: &World) -> Vec<i64> {
-    let mut numbers: Vec<_> =
-        world.all(REVISION).iter().map(|revision| revision["revision"].as_i64().unwrap()).collect();
+    let mut numbers: Vec<_> = world
+        .all(REVISION)
+        .iter()
+        .map(|revision| revision["revision"].as_i64().unwrap())
+        .collect();
     numbers.sort_unstable();
     numbers
 }
@@ -27,14 +30,16 @@ fn a_stored_revision_that_means_the_same_keeps_its_name_and_its_pods() {
     let mut world = World::settled(1);
     let mut theirs = world.all(REVISION)[0].clone();
     theirs["data"]["spec"]["template"]["spec"]["dnsPolicy"] = json!("ClusterFirst");
-    world.delete(REVISION, theirs.named()).create(REVISION, "s-theirs", theirs).label(
-        0,
-        keys::REVISION,
-        Some("s-theirs"),
-    );
+    world
+        .delete(REVISION, theirs.named())
+        .create(REVISION, "s-theirs", theirs)
+        .label(0, keys::REVISION, Some("s-theirs"));
     world.edit("replicas", json!(1)).settle().assert_clean();
     assert_eq!(
-        (world.set().text("/status/updatedRevision"), &world.writes[..]),
+        (
+            world.set().text("/status/updatedRevision"),
+            &world.writes[..]
+        ),
         ("s-theirs", &["update ResourceContext s".to_owned()][..])
     );
 }
@@ -42,16 +47,24 @@ fn a_stored_revision_that_means_the_same_keeps_its_name_and_its_pods() {
 #[test]
 fn fields_newer_than_our_types_reach_the_pod_and_make_a_revision() {
     let mut world = World::settled(1);
-    world.container(json!({"image": "a", "future": {"on": true}})).settle();
+    world
+        .container(json!({"image": "a", "future": {"on": true}}))
+        .settle();
     assert_eq!(
-        (world.pod(0).at("/spec/containers/0/future/on"), numbers(&world)),
+        (
+            world.pod(0).at("/spec/containers/0/future/on"),
+            numbers(&world)
+        ),
         (&json!(true), vec![1, 2])
     );
 }
 
 #[test]
 fn an_old_template_gets_its_revision_back_as_the_newest() {
-    assert_eq!(numbers(World::settled(1).image("b").settle().image("a").settle()), [2, 3]);
+    assert_eq!(
+        numbers(World::settled(1).image("b").settle().image("a").settle()),
+        [2, 3]
+    );
 }
 
 #[test]
@@ -62,7 +75,10 @@ fn twenty_unused_revisions_are_kept_by_default_and_any_that_an_id_names() {
 
     let mut world = World::settled(2);
     world
-        .edit("namingStrategy.podNamingSuffixPolicy", json!("PersistentSequence"))
+        .edit(
+            "namingStrategy.podNamingSuffixPolicy",
+            json!("PersistentSequence"),
+        )
         .edit("historyLimit", json!(1));
     world
         .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
@@ -70,8 +86,13 @@ fn twenty_unused_revisions_are_kept_by_default_and_any_that_an_id_names() {
         .label(0, keys::UPDATE_INCLUDED, Some("1"))
         .settle();
     let name = world.pod(0).named().to_owned();
-    world.label(0, keys::REVISION, None).finalizers(0, &["example.com/slow"]).delete("Pod", &name);
-    ["c", "d", "e"].into_iter().for_each(|image| _ = world.image(image).settle());
+    world
+        .label(0, keys::REVISION, None)
+        .finalizers(0, &["example.com/slow"])
+        .delete("Pod", &name);
+    ["c", "d", "e"]
+        .into_iter()
+        .for_each(|image| _ = world.image(image).settle());
     assert_eq!(numbers(&world), [1, 2, 4, 5]);
 }
 
@@ -79,7 +100,9 @@ fn twenty_unused_revisions_are_kept_by_default_and_any_that_an_id_names() {
 fn a_taken_name_raises_the_collision_count() {
     let mut world = World::settled(0);
     let name = world.all(REVISION)[0].named().to_owned();
-    world.patch(REVISION, &name, json!({"data": {"spec": null}})).settle();
+    world
+        .patch(REVISION, &name, json!({"data": {"spec": null}}))
+        .settle();
     assert_ne!(world.set()["status"]["updatedRevision"], name);
     assert_eq!(world.set()["status"]["collisionCount"], 1);
 }
@@ -88,9 +111,20 @@ fn a_taken_name_raises_the_collision_count() {
 fn an_ownerless_revision_of_a_namesake_is_adopted() {
     let mut world = World::settled(0);
     let name = world.all(REVISION)[0].named().to_owned();
-    world.patch(REVISION, &name, json!({"metadata": {"ownerReferences": []}})).settle();
+    world
+        .patch(
+            REVISION,
+            &name,
+            json!({"metadata": {"ownerReferences": []}}),
+        )
+        .settle();
     assert_eq!(
-        (numbers(&world), world.get(REVISION, &name).text("/metadata/ownerReferences/0/name")),
+        (
+            numbers(&world),
+            world
+                .get(REVISION, &name)
+                .text("/metadata/ownerReferences/0/name")
+        ),
         (vec![1], "s")
     );
 }

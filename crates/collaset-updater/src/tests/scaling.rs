@@ -2,7 +2,12 @@ use super::*;
 
 fn in_sequence(replicas: usize) -> World {
     let mut world = World::new(replicas);
-    world.edit("namingStrategy.podNamingSuffixPolicy", json!("PersistentSequence")).settle();
+    world
+        .edit(
+            "namingStrategy.podNamingSuffixPolicy",
+            json!("PersistentSequence"),
+        )
+        .settle();
     world
 }
 
@@ -20,18 +25,37 @@ fn ids_are_stored_before_their_pods_and_the_lowest_free_is_taken() {
     assert_eq!(world.set()["status"]["selector"], "app=s");
 
     let name = world.pod(1).named().to_owned();
-    world.edit("scaleStrategy.podToDelete", json!([name])).edit("replicas", json!(2)).settle();
+    world
+        .edit("scaleStrategy.podToDelete", json!([name]))
+        .edit("replicas", json!(2))
+        .settle();
     assert_eq!(world.ids(), ["0", "2"]);
-    assert_eq!(world.edit("replicas", json!(4)).settle().ids(), ["0", "1", "2", "3"]);
-    assert!(world.edit("replicas", json!(0)).settle().find("ResourceContext", "s").is_none());
+    assert_eq!(
+        world.edit("replicas", json!(4)).settle().ids(),
+        ["0", "1", "2", "3"]
+    );
+    assert!(
+        world
+            .edit("replicas", json!(0))
+            .settle()
+            .find("ResourceContext", "s")
+            .is_none()
+    );
 }
 
 #[test]
 fn a_successor_starts_at_once_under_a_name_that_was_stored_first() {
     let mut world = World::settled(1);
-    world.finalizers(0, &["example.com/slow"]).lose_pod(0).run_until(|world| world.all("Pod").len() == 2);
+    world
+        .finalizers(0, &["example.com/slow"])
+        .lose_pod(0)
+        .run_until(|world| world.all("Pod").len() == 2);
     assert!(
-        world.pod(0).named().ends_with(world.entries()[0]["data"]["drover.dev/suffix"].as_str().unwrap())
+        world.pod(0).named().ends_with(
+            world.entries()[0]["data"]["drover.dev/suffix"]
+                .as_str()
+                .unwrap()
+        )
     );
     assert_eq!(world.pod(0).steps(), ["completing"]);
     world.settle().assert_clean();
@@ -41,9 +65,22 @@ fn a_successor_starts_at_once_under_a_name_that_was_stored_first() {
 #[test]
 fn a_sequence_name_waits_for_its_last_pod() {
     let mut world = in_sequence(2);
-    assert_eq!([world.pod(1).named(), world.pod(1).text("/spec/hostname")], ["s-1"; 2]);
-    assert_eq!(world.finalizers(1, &["example.com/slow"]).lose_pod(1).settle().ids(), ["0"]);
-    world.patch("Pod", "s-1", json!({"metadata": {"finalizers": []}})).settle().assert_clean();
+    assert_eq!(
+        [world.pod(1).named(), world.pod(1).text("/spec/hostname")],
+        ["s-1"; 2]
+    );
+    assert_eq!(
+        world
+            .finalizers(1, &["example.com/slow"])
+            .lose_pod(1)
+            .settle()
+            .ids(),
+        ["0"]
+    );
+    world
+        .patch("Pod", "s-1", json!({"metadata": {"finalizers": []}}))
+        .settle()
+        .assert_clean();
     assert_eq!(world.pod(1).named(), "s-1");
 }
 
@@ -53,7 +90,12 @@ fn the_unready_go_first_and_then_the_newest() {
     for replicas in [2, 3] {
         world.wait(5).edit("replicas", json!(replicas)).settle();
     }
-    world.patch_pod(0, json!({"spec": {"containers": [{"name": "c", "image": "unready"}]}})).settle();
+    world
+        .patch_pod(
+            0,
+            json!({"spec": {"containers": [{"name": "c", "image": "unready"}]}}),
+        )
+        .settle();
     assert_eq!(world.edit("replicas", json!(2)).settle().ids(), ["1", "2"]);
     assert_eq!(world.edit("replicas", json!(1)).settle().ids(), ["1"]);
 }
@@ -67,7 +109,15 @@ fn scaling_in_drains_and_waits_for_its_own_delay() {
     world.edit("replicas", json!(0)).settle().wait(9).settle();
     assert!(!world.pod(0).is("Ready") && world.pod(0).steps().contains(&"preparing-to-delete"));
     world.assert_says("operationDelaySeconds");
-    assert!(world.plan().deadline().unwrap().duration_since(world.now).as_secs_f64() <= 1.0);
+    assert!(
+        world
+            .plan()
+            .deadline()
+            .unwrap()
+            .duration_since(world.now)
+            .as_secs_f64()
+            <= 1.0
+    );
     world.wait(1).run_until(|world| world.members().is_empty());
     assert_eq!(world.entries()[0]["data"]["ScaleIn"], "true");
 }
@@ -92,7 +142,10 @@ fn a_finished_pod_is_reported_and_replaced_once_it_is_old_enough() {
     for mut world in [World::settled(1), in_sequence(1)] {
         let before = world.uids();
         world
-            .patch_pod(0, json!({"status": {"phase": "Failed", "message": "no room", "conditions": []}}))
+            .patch_pod(
+                0,
+                json!({"status": {"phase": "Failed", "message": "no room", "conditions": []}}),
+            )
             .settle();
         world.assert_says("no room");
         assert_eq!(world.uids(), before);
@@ -106,10 +159,21 @@ fn a_finished_pod_is_reported_and_replaced_once_it_is_old_enough() {
 fn a_listed_or_labelled_pod_is_drained_and_deleted_once() {
     for mut world in [World::settled(2), in_sequence(2)] {
         let name = world.pod(0).named().to_owned();
-        world.finalizers(0, &[HOLD]).edit("scaleStrategy.podToDelete", json!([name])).settle();
+        world
+            .finalizers(0, &[HOLD])
+            .edit("scaleStrategy.podToDelete", json!([name]))
+            .settle();
         world.assert_says(HOLD);
-        world.finalizers(0, &[]).settle().label(1, keys::TO_DELETE, Some("")).settle().assert_clean();
-        assert_eq!((world.writes_like("delete Pod"), world.ids()), (2, vec!["0", "1"]));
+        world
+            .finalizers(0, &[])
+            .settle()
+            .label(1, keys::TO_DELETE, Some(""))
+            .settle()
+            .assert_clean();
+        assert_eq!(
+            (world.writes_like("delete Pod"), world.ids()),
+            (2, vec!["0", "1"])
+        );
     }
 }
 
@@ -118,11 +182,23 @@ fn sets_that_share_a_context_change_only_their_own_entries() {
     let mut world = World::settled(2);
     world
         .add_set("t", 2)
-        .patch("CollaSet", "t", json!({"spec": {"scaleStrategy": {"context": "s"}}}))
+        .patch(
+            "CollaSet",
+            "t",
+            json!({"spec": {"scaleStrategy": {"context": "s"}}}),
+        )
         .settle();
     let theirs = world.entries()[2..].to_vec();
-    assert!(theirs.iter().map(|entry| entry.text("/data/Owner")).eq(["t", "t"]));
-    assert_eq!(world.edit("replicas", json!(3)).settle().ids(), ["0", "1", "4"]);
+    assert!(
+        theirs
+            .iter()
+            .map(|entry| entry.text("/data/Owner"))
+            .eq(["t", "t"])
+    );
+    assert_eq!(
+        world.edit("replicas", json!(3)).settle().ids(),
+        ["0", "1", "4"]
+    );
     assert_eq!(world.delete("CollaSet", "s").settle().entries(), theirs);
 }
 
@@ -138,7 +214,11 @@ fn a_lost_context_is_rebuilt_from_the_pods() {
 fn a_second_pod_of_an_id_is_drained_and_deleted() {
     let mut world = World::settled(1);
     let (before, double) = (world.uids(), world.pod(0).clone());
-    world.wait(5).create("Pod", "a-double", double).settle().assert_clean();
+    world
+        .wait(5)
+        .create("Pod", "a-double", double)
+        .settle()
+        .assert_clean();
     assert_eq!(world.uids(), before);
 }
 
@@ -149,12 +229,20 @@ fn a_paused_set_starts_nothing_but_ends_what_runs_and_replaces_a_lost_pod() {
         .edit(MAX_UNAVAILABLE, json!(1))
         .image("b")
         .run_until(|world| world.all("Pod").iter().any(|pod| !pod.is("Ready")));
-    world.edit("paused", json!(true)).edit("replicas", json!(3)).settle();
+    world
+        .edit("paused", json!(true))
+        .edit("replicas", json!(3))
+        .settle();
     assert_eq!((world.count("a"), world.count("b")), (1, 1));
     assert!(world.set().is("Paused") && !world.set().is("Ready") && !world.set().is("Reconciling"));
     assert!(world.members().iter().all(|pod| pod.is_clean()));
 
-    world.lose_pod(0).lose_pod(1).settle().edit("replicas", json!(1)).settle();
+    world
+        .lose_pod(0)
+        .lose_pod(1)
+        .settle()
+        .edit("replicas", json!(1))
+        .settle();
     assert_eq!((world.count("a"), world.count("b")), (1, 1));
     assert_eq!(world.edit("paused", json!(false)).settle().images(), ["b"]);
 }
@@ -162,11 +250,19 @@ fn a_paused_set_starts_nothing_but_ends_what_runs_and_replaces_a_lost_pod() {
 #[test]
 fn a_deleted_set_drains_its_pods_frees_its_ids_and_says_so_before_it_goes() {
     let mut world = World::settled(2);
-    world.finalizers(0, &[HOLD]).delete("CollaSet", "s").settle();
+    world
+        .finalizers(0, &[HOLD])
+        .delete("CollaSet", "s")
+        .settle();
     assert_eq!((world.ids(), world.entries().len()), (vec!["0"], 2));
-    assert_eq!(world.set().condition("Terminating")["reason"], "ReclaimingTargetsDeletion");
+    assert_eq!(
+        world.set().condition("Terminating")["reason"],
+        "ReclaimingTargetsDeletion"
+    );
     world.assert_says(HOLD);
-    world.finalizers(0, &[]).run_until(|world| world.set().is("Terminating"));
+    world
+        .finalizers(0, &[])
+        .run_until(|world| world.set().is("Terminating"));
     assert!(world.entries().is_empty());
     assert!(world.settle().find("CollaSet", "s").is_none());
 }
@@ -175,11 +271,21 @@ fn a_deleted_set_drains_its_pods_frees_its_ids_and_says_so_before_it_goes() {
 fn a_set_that_is_deleted_with_orphaning_touches_no_pod() {
     let mut world = World::settled(1);
     world
-        .patch("CollaSet", "s", json!({"metadata": {"finalizers": [keys::SET_FINALIZER, "orphan"]}}))
+        .patch(
+            "CollaSet",
+            "s",
+            json!({"metadata": {"finalizers": [keys::SET_FINALIZER, "orphan"]}}),
+        )
         .delete("CollaSet", "s");
     assert_eq!(world.plan().writes().count(), 0);
     world.patch_pod(0, json!({"metadata": {"ownerReferences": []}}));
-    world.patch("CollaSet", "s", json!({"metadata": {"finalizers": [keys::SET_FINALIZER]}})).settle();
+    world
+        .patch(
+            "CollaSet",
+            "s",
+            json!({"metadata": {"finalizers": [keys::SET_FINALIZER]}}),
+        )
+        .settle();
     assert!(world.find("CollaSet", "s").is_none() && world.all("Pod")[0].is_clean());
 }
 
@@ -187,13 +293,28 @@ fn a_set_that_is_deleted_with_orphaning_touches_no_pod() {
 fn a_sequence_scales_in_from_the_highest_ordinal_whatever_state_the_pods_are_in() {
     let mut world = in_sequence(4);
     world.wait(5).lose_pod(1).settle();
-    world.patch_pod(0, json!({"spec": {"containers": [{"name": "c", "image": "unready"}]}})).settle();
-    assert_eq!(world.lose_pod(2).edit("replicas", json!(3)).settle().ids(), ["0", "1", "2"]);
+    world
+        .patch_pod(
+            0,
+            json!({"spec": {"containers": [{"name": "c", "image": "unready"}]}}),
+        )
+        .settle();
+    assert_eq!(
+        world.lose_pod(2).edit("replicas", json!(3)).settle().ids(),
+        ["0", "1", "2"]
+    );
 }
 
 #[test]
 fn a_set_without_replicas_has_one_pod() {
-    assert_eq!(World::settled(3).edit("replicas", Value::Null).settle().members().len(), 1);
+    assert_eq!(
+        World::settled(3)
+            .edit("replicas", Value::Null)
+            .settle()
+            .members()
+            .len(),
+        1
+    );
 }
 
 #[test]
@@ -204,5 +325,8 @@ fn requests_that_were_copied_into_a_template_reach_no_pod() {
         json!({keys::TO_DELETE: "1", keys::TO_REPLACE: "1", keys::INSTANCE_ID: "7"}),
     );
     world.settle().assert_clean();
-    assert_eq!((world.ids(), world.writes_like("create Pod")), (vec!["0"], 1));
+    assert_eq!(
+        (world.ids(), world.writes_like("create Pod")),
+        (vec!["0"], 1)
+    );
 }

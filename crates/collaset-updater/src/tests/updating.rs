@@ -8,7 +8,10 @@ fn memory(limit: &str) -> Value {
 }
 
 fn is_allowed(world: &World) -> bool {
-    world.members().iter().any(|pod| pod.steps().contains(&"operate"))
+    world
+        .members()
+        .iter()
+        .any(|pod| pod.steps().contains(&"operate"))
 }
 
 #[test]
@@ -17,7 +20,12 @@ fn an_image_changes_in_four_writes_and_only_once_the_pod_is_unready() {
     let before = world.uids();
     world.image("b").settle().assert_clean();
     assert_eq!((world.uids(), world.writes_like("update Pod")), (before, 4));
-    let written = world.moments.iter().map(|pods| &pods[0]).find(|pod| pod.image() == "b").unwrap();
+    let written = world
+        .moments
+        .iter()
+        .map(|pods| &pods[0])
+        .find(|pod| pod.image() == "b")
+        .unwrap();
     assert!(!written.is("Ready") && !written.is(GATE));
 }
 
@@ -30,19 +38,33 @@ fn a_change_of_metadata_is_one_write_with_no_drain_and_no_limit() {
         .settle()
         .assert_clean();
     assert_eq!(
-        (world.writes_like("update Pod"), world.fewest_ready(), world.pod(2).tag("tier")),
+        (
+            world.writes_like("update Pod"),
+            world.fewest_ready(),
+            world.pod(2).tag("tier")
+        ),
         (3, 3, "1")
     );
 }
 
 #[test]
 fn the_policy_and_the_change_decide_whether_a_pod_survives() {
-    let (image, command) = (json!({"image": "b"}), json!({"image": "b", "command": ["x"]}));
-    for (policy, change, deletions) in
-        [("", &image, 0), ("", &command, 1), ("Recreate", &image, 1), ("InPlaceOnly", &image, 0)]
-    {
+    let (image, command) = (
+        json!({"image": "b"}),
+        json!({"image": "b", "command": ["x"]}),
+    );
+    for (policy, change, deletions) in [
+        ("", &image, 0),
+        ("", &command, 1),
+        ("Recreate", &image, 1),
+        ("InPlaceOnly", &image, 0),
+    ] {
         let mut world = World::settled(1);
-        world.edit(POLICY, json!(policy)).container(change.clone()).settle().assert_clean();
+        world
+            .edit(POLICY, json!(policy))
+            .container(change.clone())
+            .settle()
+            .assert_clean();
         assert_eq!(
             (world.writes_like("delete Pod"), world.ids(), world.images()),
             (deletions, vec!["0"], vec!["b"])
@@ -53,27 +75,45 @@ fn the_policy_and_the_change_decide_whether_a_pod_survives() {
 #[test]
 fn in_place_only_leaves_the_pod_and_names_the_field() {
     let mut world = World::settled(1);
-    world.edit(POLICY, json!("InPlaceOnly")).container(json!({"image": "b", "command": ["x"]})).settle();
+    world
+        .edit(POLICY, json!("InPlaceOnly"))
+        .container(json!({"image": "b", "command": ["x"]}))
+        .settle();
     world.assert_says("spec.containers[0].command cannot change in place");
-    assert!(world.set().is("Stalled") && world.writes_like("update Pod") == 0 && world.images() == ["a"]);
+    assert!(
+        world.set().is("Stalled")
+            && world.writes_like("update Pod") == 0
+            && world.images() == ["a"]
+    );
 }
 
 #[test]
 fn no_more_than_the_limit_are_down() {
-    for (policy, limit, fewest) in
-        [("", json!(1), 4), ("", json!("30%"), 3), ("Recreate", json!(2), 3), ("", json!("100%"), 0)]
-    {
+    for (policy, limit, fewest) in [
+        ("", json!(1), 4),
+        ("", json!("30%"), 3),
+        ("Recreate", json!(2), 3),
+        ("", json!("100%"), 0),
+    ] {
         let mut world = World::settled(5);
-        world.edit(POLICY, json!(policy)).edit(MAX_UNAVAILABLE, limit).image("b").settle().assert_clean();
+        world
+            .edit(POLICY, json!(policy))
+            .edit(MAX_UNAVAILABLE, limit)
+            .image("b")
+            .settle()
+            .assert_clean();
         assert_eq!((world.fewest_ready(), world.count("b")), (fewest, 5));
     }
 }
 
 #[test]
 fn without_a_limit_a_quarter_of_the_pods_is_down_and_at_least_one() {
-    for (replicas, flags, fewest) in
-        [(3, &[][..], 2), (7, &[], 6), (8, &[], 6), (3, &["--default-max-unavailable=2"], 1)]
-    {
+    for (replicas, flags, fewest) in [
+        (3, &[][..], 2),
+        (7, &[], 6),
+        (8, &[], 6),
+        (3, &["--default-max-unavailable=2"], 1),
+    ] {
         let mut world = World::settled(replicas);
         world.options = world::options(flags);
         world.image("b").settle().assert_clean();
@@ -90,17 +130,26 @@ fn a_pod_behind_a_service_drains_for_five_seconds_unless_the_set_says_otherwise(
         |world| world.label(0, keys::TO_DELETE, Some("1")),
     ];
     for operate in operations {
-        for (selected, delay, waits) in
-            [("s", Value::Null, true), ("other", Value::Null, false), ("s", json!(0), false)]
-        {
+        for (selected, delay, waits) in [
+            ("s", Value::Null, true),
+            ("other", Value::Null, false),
+            ("s", json!(0), false),
+        ] {
             let mut world = World::settled(1);
             let before = world.uids();
             let is_untouched = |world: &World| world.uids() == before && world.images() == ["a"];
-            world.create("Service", "web", json!({"spec": {"selector": {"app": selected}}}));
+            world.create(
+                "Service",
+                "web",
+                json!({"spec": {"selector": {"app": selected}}}),
+            );
             world
                 .edit("updateStrategy.operationDelaySeconds", delay.clone())
                 .edit("scaleStrategy.operationDelaySeconds", delay);
-            assert_eq!(is_untouched(operate(&mut world).settle().wait(4).settle()), waits);
+            assert_eq!(
+                is_untouched(operate(&mut world).settle().wait(4).settle()),
+                waits
+            );
             assert!(!is_untouched(world.wait(1).settle()));
         }
     }
@@ -109,26 +158,51 @@ fn a_pod_behind_a_service_drains_for_five_seconds_unless_the_set_says_otherwise(
 #[test]
 fn the_next_template_replaces_a_canary_and_the_old_one_reverts_it() {
     let mut world = World::settled(3);
-    let canary =
-        world.edit(PARTITION, json!(2)).image("b").settle().images().iter().position(|image| *image == "b");
+    let canary = world
+        .edit(PARTITION, json!(2))
+        .image("b")
+        .settle()
+        .images()
+        .iter()
+        .position(|image| *image == "b");
     // Another pod is now the one that became ready last.
-    world.wait(5).lose_pod(usize::from(canary == Some(0))).settle();
+    world
+        .wait(5)
+        .lose_pod(usize::from(canary == Some(0)))
+        .settle();
     world.image("c").settle();
     assert_eq!((world.count("a"), world.count("c")), (2, 1));
     assert_eq!(world.image("a").settle().count("a"), 3);
 
-    world.edit("updateStrategy.rollingUpdate.byLabel", json!({})).image("b").settle();
-    assert_eq!(world.label(0, keys::UPDATE_INCLUDED, Some("1")).settle().count("b"), 1);
+    world
+        .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
+        .image("b")
+        .settle();
+    assert_eq!(
+        world
+            .label(0, keys::UPDATE_INCLUDED, Some("1"))
+            .settle()
+            .count("b"),
+        1
+    );
     assert_eq!(world.image("a").settle().count("a"), 3);
 }
 
 #[test]
 fn a_bad_image_does_not_spread_to_pods_that_are_lost_unready_or_new() {
     let mut world = World::settled(4);
-    let old: Vec<_> = (0..4).filter(|id| world.image("bad").settle().pod(*id).image() == "a").collect();
-    world.lose_pod(old[0]).settle().edit("replicas", json!(5)).settle();
+    let old: Vec<_> = (0..4)
+        .filter(|id| world.image("bad").settle().pod(*id).image() == "a")
+        .collect();
+    world
+        .lose_pod(old[0])
+        .settle()
+        .edit("replicas", json!(5))
+        .settle();
     world.has_node = false;
-    world.patch_pod(old[1], json!({"status": {"conditions": []}})).settle();
+    world
+        .patch_pod(old[1], json!({"status": {"conditions": []}}))
+        .settle();
     assert_eq!((world.count("a"), world.count("bad")), (4, 1));
     world.has_node = true;
     world.image("b").settle().assert_clean();
@@ -144,40 +218,73 @@ fn a_bad_image_stops_at_the_limit_stalls_at_the_deadline_and_is_rolled_back() {
         .edit(MAX_UNAVAILABLE, json!(1))
         .image("bad")
         .settle();
-    let stuck = world.members().into_iter().find(|pod| pod.image() == "bad").unwrap().named().to_owned();
-    world.assert_says(&format!("ImagePullBackOff: 2 of 3 pods are available, 0 updated; pod {stuck}"));
+    let stuck = world
+        .members()
+        .into_iter()
+        .find(|pod| pod.image() == "bad")
+        .unwrap()
+        .named()
+        .to_owned();
+    world.assert_says(&format!(
+        "ImagePullBackOff: 2 of 3 pods are available, 0 updated; pod {stuck}"
+    ));
     let status = &world.set()["status"];
     assert_eq!(
-        json!([status["updatedReplicas"], status["updatedReadyReplicas"], status["availableReplicas"]]),
+        json!([
+            status["updatedReplicas"],
+            status["updatedReadyReplicas"],
+            status["availableReplicas"]
+        ]),
         json!([1, null, 2])
     );
     assert_ne!(status["currentRevision"], status["updatedRevision"]);
 
     assert!(!world.wait(58).settle().set().is("Stalled"));
     world.now = world.plan().deadline().unwrap();
-    assert_eq!(world.settle().set().condition("Stalled")["reason"], "ProgressDeadlineExceeded");
+    assert_eq!(
+        world.settle().set().condition("Stalled")["reason"],
+        "ProgressDeadlineExceeded"
+    );
     world.image("a").settle().assert_clean();
-    assert_eq!((world.uids(), world.set().at("/status/lastProgressTime")), (before, &Value::Null));
+    assert_eq!(
+        (world.uids(), world.set().at("/status/lastProgressTime")),
+        (before, &Value::Null)
+    );
 }
 
 #[test]
 fn a_pod_is_not_counted_as_running_a_revision_before_its_node_does() {
     let mut world = World::settled(1);
     world.edit("template.spec.readinessGates", json!([]));
-    world.patch_pod(0, json!({"spec": {"readinessGates": null}})).settle().has_node = false;
-    world.image("b").settle().assert_says("container \"c\" has not started on its new image");
+    world
+        .patch_pod(0, json!({"spec": {"readinessGates": null}}))
+        .settle()
+        .has_node = false;
+    world
+        .image("b")
+        .settle()
+        .assert_says("container \"c\" has not started on its new image");
     let status = &world.set()["status"];
     assert_eq!(
-        json!([status["readyReplicas"], status["updatedReplicas"], status["updatedReadyReplicas"]]),
+        json!([
+            status["readyReplicas"],
+            status["updatedReplicas"],
+            status["updatedReadyReplicas"]
+        ]),
         json!([1, 1, null])
     );
 }
 
 #[test]
 fn a_rollback_at_any_step_ends_clean() {
-    for (delay, steps) in [0, 30].into_iter().flat_map(|delay| (0..20).map(move |steps| (delay, steps))) {
+    for (delay, steps) in [0, 30]
+        .into_iter()
+        .flat_map(|delay| (0..20).map(move |steps| (delay, steps)))
+    {
         let mut world = World::settled(1);
-        world.edit("updateStrategy.operationDelaySeconds", json!(delay)).image("b");
+        world
+            .edit("updateStrategy.operationDelaySeconds", json!(delay))
+            .image("b");
         (0..steps).for_each(|_| _ = world.step());
         world.image("a").wait(60).settle().assert_clean();
         assert_eq!(world.images(), ["a"]);
@@ -187,7 +294,10 @@ fn a_rollback_at_any_step_ends_clean() {
 
 #[test]
 fn a_pod_that_leaves_scope_is_finished_if_written_and_else_undone() {
-    for (steps_on, image) in [(is_allowed as fn(&World) -> bool, "a"), (|world| world.count("b") == 1, "b")] {
+    for (steps_on, image) in [
+        (is_allowed as fn(&World) -> bool, "a"),
+        (|world| world.count("b") == 1, "b"),
+    ] {
         let mut world = World::settled(1);
         world
             .edit("updateStrategy.operationDelaySeconds", json!(5))
@@ -206,10 +316,20 @@ fn a_pod_that_leaves_scope_is_finished_if_written_and_else_undone() {
 #[test]
 fn a_delay_costs_no_write_and_counts_from_the_stamp() {
     let mut world = World::settled(1);
-    world.edit("updateStrategy.operationDelaySeconds", json!(10)).image("b").settle();
-    let stamp: i128 = world.pod(0).tag("operate.podopslifecycle.kusionstack.io/collaset").parse().unwrap();
+    world
+        .edit("updateStrategy.operationDelaySeconds", json!(10))
+        .image("b")
+        .settle();
+    let stamp: i128 = world
+        .pod(0)
+        .tag("operate.podopslifecycle.kusionstack.io/collaset")
+        .parse()
+        .unwrap();
     assert!(!world.wait(9).step());
-    assert_eq!(world.plan().deadline().unwrap().as_nanosecond(), stamp + 10_000_000_000);
+    assert_eq!(
+        world.plan().deadline().unwrap().as_nanosecond(),
+        stamp + 10_000_000_000
+    );
     assert_eq!(world.wait(1).settle().images(), ["b"]);
 }
 
@@ -217,14 +337,28 @@ fn a_delay_costs_no_write_and_counts_from_the_stamp() {
 fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
     let mut world = World::settled(1);
     world.finalizers(0, &[HOLD]).has_node = false;
-    assert_eq!(world.image("b").settle().finalizers(0, &[]).wait(58).settle().images(), ["a"]);
+    assert_eq!(
+        world
+            .image("b")
+            .settle()
+            .finalizers(0, &[])
+            .wait(58)
+            .settle()
+            .images(),
+        ["a"]
+    );
     world.assert_says("it has yet to turn unready");
     world.now = world.plan().deadline().unwrap();
     assert_eq!(world.settle().images(), ["b"]);
 
     let mut ungated = World::settled(1);
-    ungated.finalizers(0, &[HOLD]).patch_pod(0, json!({"spec": {"readinessGates": null}}));
-    assert_eq!(ungated.image("b").settle().wait(3600).settle().images(), ["a"]);
+    ungated
+        .finalizers(0, &[HOLD])
+        .patch_pod(0, json!({"spec": {"readinessGates": null}}));
+    assert_eq!(
+        ungated.image("b").settle().wait(3600).settle().images(),
+        ["a"]
+    );
     ungated.finalizers(0, &[]).settle().assert_clean();
 }
 
@@ -232,31 +366,70 @@ fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
 fn an_expected_finalizer_is_waited_for_unless_its_service_does_not_select_the_pod() {
     let mut world = World::new(1);
     let expected = json!({"expectedFinalizers": {"Service/n/web": HOLD}}).to_string();
-    world.create("Service", "web", json!({"spec": {"selector": {"app": "s"}}}));
+    world.create(
+        "Service",
+        "web",
+        json!({"spec": {"selector": {"app": "s"}}}),
+    );
     world
-        .edit("template.metadata.annotations", json!({EXPECTATIONS: expected}))
+        .edit(
+            "template.metadata.annotations",
+            json!({EXPECTATIONS: expected}),
+        )
         .settle()
         .assert_says("has yet to add the finalizer");
-    world.patch("Service", "web", json!({"spec": {"selector": {"app": "other"}}})).settle().assert_clean();
+    world
+        .patch(
+            "Service",
+            "web",
+            json!({"spec": {"selector": {"app": "other"}}}),
+        )
+        .settle()
+        .assert_clean();
 }
 
 #[test]
 fn a_partition_leaves_that_many_pods_also_when_they_are_lost_or_new() {
     let mut world = World::settled(3);
-    world.edit(PARTITION, json!(2)).image("b").settle().assert_clean();
+    world
+        .edit(PARTITION, json!(2))
+        .image("b")
+        .settle()
+        .assert_clean();
     let before: Vec<_> = world.images().into_iter().map(str::to_owned).collect();
     assert_eq!(world.count("b"), 1);
-    assert_eq!(world.lose_pod(0).lose_pod(1).lose_pod(2).settle().images(), before);
-    assert_eq!(world.edit(PARTITION, json!(3)).edit("replicas", json!(5)).settle().images()[3..], ["a", "b"]);
+    assert_eq!(
+        world.lose_pod(0).lose_pod(1).lose_pod(2).settle().images(),
+        before
+    );
+    assert_eq!(
+        world
+            .edit(PARTITION, json!(3))
+            .edit("replicas", json!(5))
+            .settle()
+            .images()[3..],
+        ["a", "b"]
+    );
     assert_eq!(world.edit(PARTITION, json!(9)).settle().count("b"), 2);
-    assert_ne!(world.set()["status"]["currentRevision"], world.set()["status"]["updatedRevision"]);
+    assert_ne!(
+        world.set()["status"]["currentRevision"],
+        world.set()["status"]["updatedRevision"]
+    );
 }
 
 #[test]
 fn a_partition_updates_the_unready_first() {
     let mut world = World::settled(3);
-    world.patch_pod(1, json!({"spec": {"containers": [{"name": "c", "image": "unready"}]}})).settle();
-    assert_eq!(world.edit(PARTITION, json!(2)).image("b").settle().images(), ["a", "b", "a"]);
+    world
+        .patch_pod(
+            1,
+            json!({"spec": {"containers": [{"name": "c", "image": "unready"}]}}),
+        )
+        .settle();
+    assert_eq!(
+        world.edit(PARTITION, json!(2)).image("b").settle().images(),
+        ["a", "b", "a"]
+    );
 }
 
 #[test]
@@ -268,8 +441,15 @@ fn by_label_updates_the_labelled_and_takes_the_label_off() {
             .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
             .image("b")
             .settle();
-        world.label(1, keys::UPDATE_INCLUDED, Some("1")).edit("replicas", json!(3)).settle().assert_clean();
-        assert_eq!((world.images(), world.pod(1).tag(keys::UPDATE_INCLUDED)), (vec!["a", "b", "a"], ""));
+        world
+            .label(1, keys::UPDATE_INCLUDED, Some("1"))
+            .edit("replicas", json!(3))
+            .settle()
+            .assert_clean();
+        assert_eq!(
+            (world.images(), world.pod(1).tag(keys::UPDATE_INCLUDED)),
+            (vec!["a", "b", "a"], "")
+        );
     }
 }
 
@@ -299,15 +479,26 @@ fn a_resize_that_the_node_refuses_falls_back_by_policy() {
     world.container(memory("1Gi")).settle().assert_clean();
     assert_eq!(world.uids(), before);
 
-    world.edit(POLICY, Value::Null).container(memory("1Ti")).settle().assert_clean();
-    assert_eq!((world.writes_like("delete Pod"), world.fewest_ready()), (2, 1));
+    world
+        .edit(POLICY, Value::Null)
+        .container(memory("1Ti"))
+        .settle()
+        .assert_clean();
+    assert_eq!(
+        (world.writes_like("delete Pod"), world.fewest_ready()),
+        (2, 1)
+    );
 }
 
 #[test]
 fn a_pod_of_an_unknown_revision_is_recreated() {
     let mut world = World::settled(1);
     world.label(0, keys::REVISION, Some("lost"));
-    assert!(world.warnings().starts_with("TargetCurrentRevisionNotFound"));
+    assert!(
+        world
+            .warnings()
+            .starts_with("TargetCurrentRevisionNotFound")
+    );
     world.edit("replicas", json!(1)).settle().assert_clean();
     assert_eq!(world.writes_like("delete Pod"), 1);
 }
@@ -368,7 +559,12 @@ fn a_first_request_that_was_refused_can_be_rolled_back_in_place() {
         .edit(POLICY, json!("InPlaceOnly"))
         .container(memory("1Gi"))
         .run_until(|world| world.writes_like("update Pod") == 1);
-    world.patch_pod(0, json!({"metadata": {"annotations": {"drover.dev/resize-refused": "no"}}})).settle();
+    world
+        .patch_pod(
+            0,
+            json!({"metadata": {"annotations": {"drover.dev/resize-refused": "no"}}}),
+        )
+        .settle();
     world.assert_says("no, and the policy is InPlaceOnly");
     world.image("a").settle().assert_clean();
 

@@ -42,7 +42,9 @@ pub(super) trait Object {
     }
 
     fn tag(&self, key: &str) -> &str {
-        self.at("/metadata/labels")[key].as_str().unwrap_or_default()
+        self.at("/metadata/labels")[key]
+            .as_str()
+            .unwrap_or_default()
     }
 
     fn image(&self) -> &str {
@@ -74,7 +76,8 @@ pub(super) trait Object {
             .filter(|key| key.contains("podopslifecycle"));
         labels
             .map(|key| {
-                key.strip_prefix("podopslifecycle.kusionstack.io/").unwrap_or(key.split('.').next().unwrap())
+                key.strip_prefix("podopslifecycle.kusionstack.io/")
+                    .unwrap_or(key.split('.').next().unwrap())
             })
             .collect()
     }
@@ -83,7 +86,9 @@ pub(super) trait Object {
     fn is_clean(&self) -> bool {
         let annotations = self.at("/metadata/annotations");
         self.steps() == ["service-available"]
-            && crate::updater::ANNOTATIONS.iter().all(|key| annotations[key].is_null())
+            && crate::updater::ANNOTATIONS
+                .iter()
+                .all(|key| annotations[key].is_null())
     }
 }
 
@@ -135,8 +140,7 @@ impl World {
 
     pub(super) fn add_set(&mut self, name: &str, replicas: usize) -> &mut Self {
         let labels = json!({"app": name});
-        let template =
-            json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "c", "image": "a"}]}});
+        let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "c", "image": "a"}]}});
         self.create("CollaSet", name, json!({"spec": {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}}))
     }
 
@@ -156,15 +160,24 @@ impl World {
     }
 
     pub(super) fn delete(&mut self, kind: &str, name: &str) -> &mut Self {
-        self.patch(kind, name, json!({"metadata": {"deletionTimestamp": stored_time(self.now)}}))
+        self.patch(
+            kind,
+            name,
+            json!({"metadata": {"deletionTimestamp": stored_time(self.now)}}),
+        )
     }
 
     fn store(&mut self, kind: &str, mut object: Value) -> &mut Self {
         self.serial += 1;
         object["metadata"]["resourceVersion"] = self.serial.to_string().into();
         let key = (kind.to_owned(), object.named().to_owned());
-        if self.objects.get(&key).is_some_and(|old| old["spec"] != object["spec"]) {
-            object["metadata"]["generation"] = json!(object["metadata"]["generation"].as_i64().unwrap() + 1);
+        if self
+            .objects
+            .get(&key)
+            .is_some_and(|old| old["spec"] != object["spec"])
+        {
+            object["metadata"]["generation"] =
+                json!(object["metadata"]["generation"].as_i64().unwrap() + 1);
         }
         let is_gone = !object.at("/metadata/deletionTimestamp").is_null()
             && object.list("/metadata/finalizers").is_empty();
@@ -182,7 +195,9 @@ impl World {
         self.patch(
             "CollaSet",
             "s",
-            path.rsplit('.').chain(["spec"]).fold(value, |value, key| json!({key: value})),
+            path.rsplit('.')
+                .chain(["spec"])
+                .fold(value, |value, key| json!({key: value})),
         )
     }
 
@@ -227,7 +242,11 @@ impl World {
     }
 
     pub(super) fn all(&self, kind: &str) -> Vec<&Value> {
-        self.objects.iter().filter(|(key, _)| key.0 == kind).map(|(_, object)| object).collect()
+        self.objects
+            .iter()
+            .filter(|(key, _)| key.0 == kind)
+            .map(|(_, object)| object)
+            .collect()
     }
 
     pub(super) fn set(&self) -> &Value {
@@ -246,11 +265,17 @@ impl World {
     }
 
     pub(super) fn pod(&self, id: usize) -> &Value {
-        self.members().into_iter().find(|pod| pod.tag(keys::INSTANCE_ID) == id.to_string()).unwrap()
+        self.members()
+            .into_iter()
+            .find(|pod| pod.tag(keys::INSTANCE_ID) == id.to_string())
+            .unwrap()
     }
 
     pub(super) fn ids(&self) -> Vec<&str> {
-        self.members().into_iter().map(|pod| pod.tag(keys::INSTANCE_ID)).collect()
+        self.members()
+            .into_iter()
+            .map(|pod| pod.tag(keys::INSTANCE_ID))
+            .collect()
     }
 
     pub(super) fn images(&self) -> Vec<&str> {
@@ -258,25 +283,39 @@ impl World {
     }
 
     pub(super) fn count(&self, image: &str) -> usize {
-        self.images().into_iter().filter(|other| *other == image).count()
+        self.images()
+            .into_iter()
+            .filter(|other| *other == image)
+            .count()
     }
 
     pub(super) fn uids(&self) -> Vec<String> {
-        self.members().into_iter().map(|pod| pod.text("/metadata/uid").to_owned()).collect()
+        self.members()
+            .into_iter()
+            .map(|pod| pod.text("/metadata/uid").to_owned())
+            .collect()
     }
 
     pub(super) fn entries(&self) -> &[Value] {
-        self.find("ResourceContext", "s").map_or(&[], |context| context.list("/spec/contexts"))
+        self.find("ResourceContext", "s")
+            .map_or(&[], |context| context.list("/spec/contexts"))
     }
 
     pub(super) fn writes_like(&self, start: &str) -> usize {
-        self.writes.iter().filter(|write| write.starts_with(start)).count()
+        self.writes
+            .iter()
+            .filter(|write| write.starts_with(start))
+            .count()
     }
 
     pub(super) fn fewest_ready(&self) -> usize {
         self.moments
             .iter()
-            .map(|pods| pods.iter().filter(|pod| pod.is("Ready") && pod.is(traffic::GATE)).count())
+            .map(|pods| {
+                pods.iter()
+                    .filter(|pod| pod.is("Ready") && pod.is(traffic::GATE))
+                    .count()
+            })
             .min()
             .unwrap()
     }
@@ -305,11 +344,20 @@ impl World {
     }
 
     pub(super) fn plan(&self) -> Plan {
-        set::plan(&set::observe(self.decoded("CollaSet", "s").unwrap(), self, &self.options, self.now))
+        set::plan(&set::observe(
+            self.decoded("CollaSet", "s").unwrap(),
+            self,
+            &self.options,
+            self.now,
+        ))
     }
 
     pub(super) fn warnings(&self) -> String {
-        self.plan().warnings().iter().map(|cause| format!("{}: {}\n", cause.reason, cause.message)).collect()
+        self.plan()
+            .warnings()
+            .iter()
+            .map(|cause| format!("{}: {}\n", cause.reason, cause.message))
+            .collect()
     }
 
     pub(super) fn settle(&mut self) -> &mut Self {
@@ -323,7 +371,10 @@ impl World {
                 return self;
             }
         }
-        panic!("it does not fall quiet: {:?}", &self.writes[self.writes.len().saturating_sub(10)..]);
+        panic!(
+            "it does not fall quiet: {:?}",
+            &self.writes[self.writes.len().saturating_sub(10)..]
+        );
     }
 
     /// One write by a controller, or else one by the node.
@@ -357,27 +408,42 @@ impl World {
                 json!(set::status(&observed, &[])),
             ));
         }
-        let loose = self.pods().into_iter().filter_map(|pod| loose::observe(pod, self));
-        turns.extend(loose.map(|observed| ("Pod", String::new(), loose::plan(&observed, now), Value::Null)));
+        let loose = self
+            .pods()
+            .into_iter()
+            .filter_map(|pod| loose::observe(pod, self));
+        turns.extend(loose.map(|observed| {
+            (
+                "Pod",
+                String::new(),
+                loose::plan(&observed, now),
+                Value::Null,
+            )
+        }));
 
         for (kind, name, plan, status) in turns {
             if let Some(write) = plan.writes().next() {
                 self.carry_out(write);
                 return true;
             }
-            if let Some(mut object) =
-                self.find(kind, &name).filter(|object| object["status"] != status).cloned()
+            if let Some(mut object) = self
+                .find(kind, &name)
+                .filter(|object| object["status"] != status)
+                .cloned()
             {
                 object["status"] = status;
                 self.store(kind, object);
                 return true;
             }
         }
-        let running =
-            self.all("Pod").into_iter().filter(|pod| self.has_node && pod["status"]["phase"] != "Failed");
+        let running = self
+            .all("Pod")
+            .into_iter()
+            .filter(|pod| self.has_node && pod["status"]["phase"] != "Failed");
         let mut reports = running.map(|pod| (pod, kubelet::status(pod, &json!(stored_time(now)))));
-        let Some((mut pod, status)) =
-            reports.find(|(pod, status)| pod["status"] != *status).map(|(pod, status)| (pod.clone(), status))
+        let Some((mut pod, status)) = reports
+            .find(|(pod, status)| pod["status"] != *status)
+            .map(|(pod, status)| (pod.clone(), status))
         else {
             return false;
         };
@@ -388,7 +454,9 @@ impl World {
 
     fn carry_out(&mut self, write: &Write) {
         let (said, body) = (write.to_string(), write.body());
-        let [_, kind, path] = said.split(' ').collect::<Vec<_>>()[..] else { panic!("{said}") };
+        let [_, kind, path] = said.split(' ').collect::<Vec<_>>()[..] else {
+            panic!("{said}")
+        };
         let (name, subresource) = path.split_once('/').unwrap_or((path, ""));
         let sets_owners = body
             .at("/metadata/ownerReferences")
@@ -397,7 +465,11 @@ impl World {
         match write.verb() {
             // Every claim gets a volume at once, unless its storage class is mistyped.
             Verb::Create if kind == super::CLAIM && body["spec"]["storageClassName"] != "typo" => {
-                self.create(kind, name, body.clone()).patch(kind, name, json!({"spec": {"volumeName": name}}))
+                self.create(kind, name, body.clone()).patch(
+                    kind,
+                    name,
+                    json!({"spec": {"volumeName": name}}),
+                )
             }
             Verb::Create => self.create(kind, name, body.clone()),
             Verb::Delete => self.delete(kind, name),
@@ -411,21 +483,27 @@ impl World {
                     json!({"metadata": body["metadata"], "status": {"conditions": conditions}}),
                 )
             }
-            Verb::Update if kind == "Pod" && !sets_owners => {
-                self.store(kind, strategic::apply(self.get(kind, name), body, Schema::POD).unwrap())
-            }
+            Verb::Update if kind == "Pod" && !sets_owners => self.store(
+                kind,
+                strategic::apply(self.get(kind, name), body, Schema::POD).unwrap(),
+            ),
             Verb::Update => self.patch(kind, name, body.clone()),
         };
-        self.moments.push(self.all("Pod").into_iter().cloned().collect());
+        self.moments
+            .push(self.all("Pod").into_iter().cloned().collect());
         self.writes.push(said);
     }
 
     fn decoded<V: View>(&self, kind: &str, name: &str) -> Option<Arc<V>> {
-        self.find(kind, name).map(|object| Arc::new(V::deserialize(object).unwrap()))
+        self.find(kind, name)
+            .map(|object| Arc::new(V::deserialize(object).unwrap()))
     }
 
     fn each<V: View>(&self) -> Vec<Arc<V>> {
-        self.all(&V::kind(&())).into_iter().map(|object| Arc::new(V::deserialize(object).unwrap())).collect()
+        self.all(&V::kind(&()))
+            .into_iter()
+            .map(|object| Arc::new(V::deserialize(object).unwrap()))
+            .collect()
     }
 
     fn controlled_by<V: View>(&self, uid: &str) -> Vec<Arc<V>> {

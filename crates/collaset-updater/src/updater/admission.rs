@@ -42,11 +42,17 @@ impl Admission {
         let (Ok(fresh), Ok(second)) = (PodTemplate::parse(new), PodTemplate::parse(again)) else {
             return Self::default();
         };
-        let names = |pod| all_containers(pod).map(|container| text(container, "name").to_owned()).collect();
-        let images =
-            all_containers(&fresh).map(|container| [text(container, "name"), text(container, "image")]);
+        let names = |pod| {
+            all_containers(pod)
+                .map(|container| text(container, "name").to_owned())
+                .collect()
+        };
+        let images = all_containers(&fresh)
+            .map(|container| [text(container, "name"), text(container, "image")]);
         let mut admission = Self {
-            containers: Some(names(&fresh)).filter(|known| *known == names(&second)).unwrap_or_default(),
+            containers: Some(names(&fresh))
+                .filter(|known| *known == names(&second))
+                .unwrap_or_default(),
             images: images
                 .filter(|[name, _]| change.images.contains_key(*name))
                 .map(|[name, image]| (name.to_owned(), image.to_owned()))
@@ -90,7 +96,9 @@ fn ignore_random_parts(old: &mut Value, new: &Value, again: &Value) {
         _ if new == again => {}
         (Value::Object(old), Value::Object(new), Value::Object(_)) => {
             for (key, value) in new {
-                old.get_mut(key).into_iter().for_each(|old| ignore_random_parts(old, value, &again[key]));
+                old.get_mut(key)
+                    .into_iter()
+                    .for_each(|old| ignore_random_parts(old, value, &again[key]));
             }
         }
         (Value::Array(old), Value::Array(new), Value::Array(again)) if new.len() == again.len() => {

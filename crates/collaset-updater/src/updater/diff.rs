@@ -30,12 +30,21 @@ impl InPlace {
     /// only a new pod can take: any but the metadata, and the images, CPU and memory of containers and
     /// native sidecars; or one of those, if a process reads it only at its start.
     pub(crate) fn between(old: &PodTemplate, written: &PodTemplate) -> Result<Self, String> {
-        let (old, new) = (meaning::of_template(old.clone()), meaning::of_template(written.clone()));
-        if let Some(field) = differing(&old.spec, &new.spec).find(|field| *field != "initContainers") {
+        let (old, new) = (
+            meaning::of_template(old.clone()),
+            meaning::of_template(written.clone()),
+        );
+        if let Some(field) =
+            differing(&old.spec, &new.spec).find(|field| *field != "initContainers")
+        {
             return Err(format!("spec.{field}"));
         }
         let only_in = |these: &[String], those: &[String]| {
-            these.iter().filter(|f| !those.contains(f)).cloned().collect()
+            these
+                .iter()
+                .filter(|f| !those.contains(f))
+                .cloned()
+                .collect()
         };
         let mut change = Self {
             labels: changes(&old.labels, &new.labels),
@@ -45,11 +54,14 @@ impl InPlace {
             ..Self::default()
         };
         for list in ["containers", "initContainers"] {
-            let [old, new, written] = [&old, &new, written].map(|template| containers(template, list));
+            let [old, new, written] =
+                [&old, &new, written].map(|template| containers(template, list));
             if old.len() != new.len() {
                 return Err(format!("spec.{list}"));
             }
-            for (position, ((old, new), written)) in old.into_iter().zip(new).zip(written).enumerate() {
+            for (position, ((old, new), written)) in
+                old.into_iter().zip(new).zip(written).enumerate()
+            {
                 let keeps_running = list == "containers" || text(new, "restartPolicy") == "Always";
                 change
                     .add_container(old, new, written, keeps_running)
@@ -62,8 +74,14 @@ impl InPlace {
     /// Whether `pod` has the containers that a new pod would get.
     pub(crate) fn fits_containers_of(&self, pod: &PodView) -> bool {
         let (spec, wanted) = (&pod.spec, &self.containers);
-        let names = || spec.containers.iter().chain(&spec.init_containers).map(|container| &container.name);
-        wanted.is_empty() || (names().count() == wanted.len() && names().all(|name| wanted.contains(name)))
+        let names = || {
+            spec.containers
+                .iter()
+                .chain(&spec.init_containers)
+                .map(|container| &container.name)
+        };
+        wanted.is_empty()
+            || (names().count() == wanted.len() && names().all(|name| wanted.contains(name)))
     }
 
     /// Whether a container is restarted, so that the pod must be drained first.
@@ -73,9 +91,9 @@ impl InPlace {
 
     /// The field of an amount that is taken away, which is possible only if the pod never got it.
     pub(crate) fn removal(&self) -> Option<String> {
-        self.resources
-            .iter()
-            .find_map(|(name, amounts)| Some(format!("spec.containers[{name:?}].{}", amounts.removal()?)))
+        self.resources.iter().find_map(|(name, amounts)| {
+            Some(format!("spec.containers[{name:?}].{}", amounts.removal()?))
+        })
     }
 
     /// Whether it is over with its write.
@@ -97,7 +115,9 @@ impl InPlace {
         }
         for field in differing(old, new) {
             match &**field {
-                "image" if keeps_running => drop(self.images.insert(name.into(), text(new, "image").into())),
+                "image" if keeps_running => {
+                    drop(self.images.insert(name.into(), text(new, "image").into()))
+                }
                 "resources" if keeps_running => {
                     let amounts = Amounts::between(old, new, written)?;
                     self.resize_restarts |= amounts.restart(new);
@@ -127,13 +147,20 @@ pub(super) fn containers<'a>(template: &'a PodTemplate, list: &str) -> Vec<&'a O
 }
 
 pub(super) fn all_containers(template: &PodTemplate) -> impl Iterator<Item = &Object> {
-    ["containers", "initContainers"].into_iter().flat_map(|list| containers(template, list))
+    ["containers", "initContainers"]
+        .into_iter()
+        .flat_map(|list| containers(template, list))
 }
 
 fn changes(
     old: &BTreeMap<String, String>,
     new: &BTreeMap<String, String>,
 ) -> BTreeMap<String, Option<String>> {
-    let changed = old.keys().chain(new.keys()).filter(|key| old.get(*key) != new.get(*key));
-    changed.map(|key| (key.clone(), new.get(key).cloned())).collect()
+    let changed = old
+        .keys()
+        .chain(new.keys())
+        .filter(|key| old.get(*key) != new.get(*key));
+    changed
+        .map(|key| (key.clone(), new.get(key).cloned()))
+        .collect()
 }

@@ -21,14 +21,24 @@ impl InPlace {
     /// recorded here, and is sent when that is stored.
     pub(crate) fn patch(&self, pod: &PodView) -> Value {
         let mut annotations = self.annotations.clone();
-        annotations.extend(progress::records(pod, self).into_iter().map(|(key, json)| (key.into(), json)));
-        let new_finalizers: Vec<_> =
-            self.added_finalizers.iter().filter(|new| !pod.finalizers().contains(new)).collect();
+        annotations.extend(
+            progress::records(pod, self)
+                .into_iter()
+                .map(|(key, json)| (key.into(), json)),
+        );
+        let new_finalizers: Vec<_> = self
+            .added_finalizers
+            .iter()
+            .filter(|new| !pod.finalizers().contains(new))
+            .collect();
         let metadata = [
             ("labels", json!(self.labels)),
             ("annotations", json!(annotations)),
             ("finalizers", json!(new_finalizers)),
-            ("$deleteFromPrimitiveList/finalizers", json!(self.dropped_finalizers)),
+            (
+                "$deleteFromPrimitiveList/finalizers",
+                json!(self.dropped_finalizers),
+            ),
         ];
         let is_needed = |(_, value): &(&str, Value)| *value != json!([]) && *value != json!({});
         json!({
@@ -39,7 +49,8 @@ impl InPlace {
 
     /// The patch of the pod's `resize` subresource, if it restarts a container.
     pub(crate) fn restarting_resize(&self, pod: &PodView) -> Option<Value> {
-        self.resize_restarts.then(|| resize::patch(pod, &self.resources))
+        self.resize_restarts
+            .then(|| resize::patch(pod, &self.resources))
     }
 }
 
@@ -50,15 +61,25 @@ fn container_patch(
     field: impl Fn(&str) -> Option<(&'static str, Value)>,
 ) -> Map<String, Value> {
     let mut patch = Map::new();
-    for (list, containers) in
-        [("containers", &pod.spec.containers), ("initContainers", &pod.spec.init_containers)]
-    {
+    for (list, containers) in [
+        ("containers", &pod.spec.containers),
+        ("initContainers", &pod.spec.init_containers),
+    ] {
         let item = |name: &str| field(name).map(|(key, value)| json!({"name": name, key: value}));
-        let items: Vec<_> = containers.iter().filter_map(|container| item(&container.name)).collect();
+        let items: Vec<_> = containers
+            .iter()
+            .filter_map(|container| item(&container.name))
+            .collect();
         if !items.is_empty() {
             // Without this, the API server moves the containers that a patch names to the front.
-            let order = containers.iter().map(|container| json!({"name": container.name})).collect();
-            patch.extend([(format!("$setElementOrder/{list}"), order), (list.into(), items.into())]);
+            let order = containers
+                .iter()
+                .map(|container| json!({"name": container.name}))
+                .collect();
+            patch.extend([
+                (format!("$setElementOrder/{list}"), order),
+                (list.into(), items.into()),
+            ]);
         }
     }
     patch

@@ -80,20 +80,31 @@ impl Progress {
         ANNOTATIONS.iter().find_map(|key| pod.annotation(key))?;
         let record = Record::of(pod);
         // Until the kubelet has seen the write, a new container is a crash's doing, or an earlier write's.
-        let is_seen = pod.status.observed_generation.is_none_or(|seen| Some(seen) >= pod.metadata.generation);
+        let is_seen = pod
+            .status
+            .observed_generation
+            .is_none_or(|seen| Some(seen) >= pod.metadata.generation);
         let is_awaited = |container: &&Container| {
-            let running =
-                pod.container_status(&container.name).filter(|status| is_seen && status.state.is_running());
-            record.containers.get(&container.name).is_some_and(|before| {
-                // A rollback that the kubelet never had to act on restarts nothing.
-                running.is_none_or(|now| now.container_id == before.id && container.image != before.image)
-            })
+            let running = pod
+                .container_status(&container.name)
+                .filter(|status| is_seen && status.state.is_running());
+            record
+                .containers
+                .get(&container.name)
+                .is_some_and(|before| {
+                    // A rollback that the kubelet never had to act on restarts nothing.
+                    running.is_none_or(|now| {
+                        now.container_id == before.id && container.image != before.image
+                    })
+                })
         };
         let resize = Resize::of(pod, &record.resources, is_seen);
         let is_unsent = matches!(resize, Resize::Due(_));
         let refusal = pod.annotation(REFUSAL).filter(|_| is_unsent);
         Some(Self {
-            container: all_containers(pod).find(is_awaited).map(|container| container.name.clone()),
+            container: all_containers(pod)
+                .find(is_awaited)
+                .map(|container| container.name.clone()),
             resize: refusal.map_or(resize, |answer| Resize::Refused(answer.to_owned())),
             resize_restarts: record.resize_restarts,
             is_unsent,
@@ -120,19 +131,28 @@ impl Progress {
     pub(crate) fn refusal(&self, now: Timestamp) -> Option<&str> {
         match &self.resize {
             Resize::Refused(why) => Some(why),
-            Resize::Awaited { why, deadline: Some(deadline) } if *deadline <= now => Some(why),
+            Resize::Awaited {
+                why,
+                deadline: Some(deadline),
+            } if *deadline <= now => Some(why),
             _ => None,
         }
     }
 
     /// When waiting for the node turns into a refusal.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        if let Resize::Awaited { deadline, .. } = self.resize { deadline } else { None }
+        if let Resize::Awaited { deadline, .. } = self.resize {
+            deadline
+        } else {
+            None
+        }
     }
 
     pub(crate) fn awaited(&self) -> Option<String> {
         match (&self.container, &self.resize) {
-            (Some(name), _) => Some(format!("container {name:?} has not started on its new image")),
+            (Some(name), _) => Some(format!(
+                "container {name:?} has not started on its new image"
+            )),
             (None, Resize::Awaited { why, .. } | Resize::Refused(why)) => Some(why.clone()),
             (None, Resize::Due(_)) => Some("it has yet to be resized".into()),
             (None, Resize::Done) => None,
@@ -141,7 +161,9 @@ impl Progress {
 
     /// The recorded resize, if it has not been sent.
     pub(crate) fn resize(&self, pod: &Pod) -> Option<Write> {
-        let Resize::Due(patch) = &self.resize else { return None };
+        let Resize::Due(patch) = &self.resize else {
+            return None;
+        };
         let note = |patch: &mut Value, answer| patch["metadata"]["annotations"][REFUSAL] = answer;
         let resize = Write::strategic_patch(pod, patch.clone()).to_subresource("resize");
         let resize = resize.if_refused(Write::strategic_patch(pod, json!({})), note);
@@ -149,12 +171,18 @@ impl Progress {
         let mut adjusted = Record::of(&pod.view);
         for container in all_containers(&pod.view) {
             let amounts = adjusted.resources.get_mut(&container.name);
-            amounts.into_iter().for_each(|amounts| amounts.read_from(container.resources.as_deref()));
+            amounts
+                .into_iter()
+                .for_each(|amounts| amounts.read_from(container.resources.as_deref()));
         }
         let adjusted = json!({"metadata": {"annotations": {RECORD: json!(adjusted).to_string()}}});
         let resize = resize.if_no_effect(Write::strategic_patch(pod, adjusted));
         // In service, a pod can wait for room in a quota. Drained, it must not.
-        Some(if self.resize_restarts { resize.even_for_quota() } else { resize })
+        Some(if self.resize_restarts {
+            resize.even_for_quota()
+        } else {
+            resize
+        })
     }
 }
 
@@ -165,23 +193,35 @@ impl Record {
             return record;
         }
         let mut record = Self::default();
-        if pod.annotation(LAST_STATUS).is_none_or(|text| text == "{}") && pod.annotation(RECORD).is_none() {
+        if pod.annotation(LAST_STATUS).is_none_or(|text| text == "{}")
+            && pod.annotation(RECORD).is_none()
+        {
             return record;
         }
         let theirs: LastStatus = pod.json_annotation(LAST_STATUS).unwrap_or_default();
-        let allowed =
-            Lifecycle::of(pod.metadata.labels.iter().flatten()).allowed_since(crate::operation::SET);
+        let allowed = Lifecycle::of(pod.metadata.labels.iter().flatten())
+            .allowed_since(crate::operation::SET);
         for container in &pod.spec.containers {
-            let last =
-                theirs.container_states.get(&container.name).filter(|last| !last.last_image_id.is_empty());
+            let last = theirs
+                .container_states
+                .get(&container.name)
+                .filter(|last| !last.last_image_id.is_empty());
             let unreplaced = pod.container_status(&container.name).filter(|status| {
                 let started = status.state.started_at().map(|time| time.0.as_second());
                 last.is_some_and(|last| last.last_image_id == status.image_id)
                     && allowed.is_none_or(|allowed| started < Some(allowed.as_second()))
             });
             // Any other container only has to run.
-            let id = unreplaced.map(|status| status.container_id.clone()).unwrap_or_else(|| "-".into());
-            record.containers.insert(container.name.clone(), Before { id, image: String::new() });
+            let id = unreplaced
+                .map(|status| status.container_id.clone())
+                .unwrap_or_else(|| "-".into());
+            record.containers.insert(
+                container.name.clone(),
+                Before {
+                    id,
+                    image: String::new(),
+                },
+            );
         }
         record
     }
@@ -198,31 +238,59 @@ pub(super) fn records(pod: &PodView, change: &InPlace) -> Vec<(&'static str, Opt
         return Vec::new();
     }
     let mut ours = Record::of(pod);
-    for container in all_containers(pod).filter(|container| change.images.contains_key(&container.name)) {
+    for container in
+        all_containers(pod).filter(|container| change.images.contains_key(&container.name))
+    {
         let id = pod
             .container_status(&container.name)
             .map(|status| status.container_id.clone())
             .unwrap_or_default();
         // A container that an earlier update has not replaced still runs the image from before that.
-        if ours.containers.get(&container.name).is_none_or(|before| before.id != id) {
-            ours.containers.insert(container.name.clone(), Before { id, image: container.image.clone() });
+        if ours
+            .containers
+            .get(&container.name)
+            .is_none_or(|before| before.id != id)
+        {
+            ours.containers.insert(
+                container.name.clone(),
+                Before {
+                    id,
+                    image: container.image.clone(),
+                },
+            );
         }
     }
     ours.resize_restarts |= change.resize_restarts;
     for (name, amounts) in &change.resources {
-        ours.resources.entry(name.clone()).or_default().overwrite(amounts);
+        ours.resources
+            .entry(name.clone())
+            .or_default()
+            .overwrite(amounts);
     }
     let state = |container: &Container| {
-        let (image, status) = (change.images.get(&container.name), pod.container_status(&container.name));
-        let last_image_id = image.and(status).map(|status| status.image_id.clone()).unwrap_or_default();
+        let (image, status) = (
+            change.images.get(&container.name),
+            pod.container_status(&container.name),
+        );
+        let last_image_id = image
+            .and(status)
+            .map(|status| status.image_id.clone())
+            .unwrap_or_default();
         (
             container.name.clone(),
-            LastState { latest_image: image.unwrap_or(&container.image).clone(), last_image_id },
+            LastState {
+                latest_image: image.unwrap_or(&container.image).clone(),
+                last_image_id,
+            },
         )
     };
-    let theirs = LastStatus { container_states: pod.spec.containers.iter().map(state).collect() };
-    let mut records =
-        vec![(LAST_STATUS, Some(json!(theirs).to_string())), (RECORD, Some(json!(ours).to_string()))];
+    let theirs = LastStatus {
+        container_states: pod.spec.containers.iter().map(state).collect(),
+    };
+    let mut records = vec![
+        (LAST_STATUS, Some(json!(theirs).to_string())),
+        (RECORD, Some(json!(ours).to_string())),
+    ];
     records.extend((!change.resources.is_empty()).then_some((REFUSAL, None)));
     records
 }

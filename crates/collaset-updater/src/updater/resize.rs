@@ -26,7 +26,11 @@ impl Amounts {
     /// What differs between the meanings of two containers, spelled as `written`. The error is a field.
     pub(super) fn between(old: &Object, new: &Object, written: &Object) -> Result<Self, String> {
         let part = |object: &Object, key: &str| {
-            object.get(key).and_then(Value::as_object).cloned().unwrap_or_default()
+            object
+                .get(key)
+                .and_then(Value::as_object)
+                .cloned()
+                .unwrap_or_default()
         };
         let [old, new, written] = [old, new, written].map(|container| part(container, "resources"));
         let mut amounts = Self::default();
@@ -43,7 +47,11 @@ impl Amounts {
                     .into_iter()
                     .find_map(|side| part(&written, side).remove(resource))
                     .unwrap_or_default();
-                amounts.0.entry(side.clone()).or_default().insert(resource.clone(), amount);
+                amounts
+                    .0
+                    .entry(side.clone())
+                    .or_default()
+                    .insert(resource.clone(), amount);
             }
         }
         Ok(amounts)
@@ -51,15 +59,21 @@ impl Amounts {
 
     /// The field of an amount that is taken away.
     pub(super) fn removal(&self) -> Option<String> {
-        let mut all =
-            self.0.iter().flat_map(|(side, amounts)| amounts.iter().map(move |amount| (side, amount)));
+        let mut all = self
+            .0
+            .iter()
+            .flat_map(|(side, amounts)| amounts.iter().map(move |amount| (side, amount)));
         all.find(|(_, (_, amount))| amount.is_null())
             .map(|(side, (resource, _))| format!("resources.{side}.{resource}"))
     }
 
     /// Whether the `resizePolicy` of `container` asks for a restart.
     pub(super) fn restart(&self, container: &Object) -> bool {
-        let mut policies = container.get("resizePolicy").and_then(Value::as_array).into_iter().flatten();
+        let mut policies = container
+            .get("resizePolicy")
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten();
         policies.any(|policy| {
             policy["restartPolicy"] == "RestartContainer"
                 && self
@@ -72,7 +86,11 @@ impl Amounts {
 
     /// Whether it has a `resource` such as `limits.cpu`.
     pub(super) fn has(&self, resource: &str) -> bool {
-        let found = |(side, name)| self.0.get(side).is_some_and(|amounts| amounts.contains_key(name));
+        let found = |(side, name)| {
+            self.0
+                .get(side)
+                .is_some_and(|amounts| amounts.contains_key(name))
+        };
         resource.split_once('.').is_some_and(found)
     }
 
@@ -87,10 +105,12 @@ impl Amounts {
     }
 
     pub(super) fn overwrite(&mut self, newer: &Self) {
-        newer
-            .0
-            .iter()
-            .for_each(|(side, amounts)| self.0.entry(side.clone()).or_default().extend(amounts.clone()));
+        newer.0.iter().for_each(|(side, amounts)| {
+            self.0
+                .entry(side.clone())
+                .or_default()
+                .extend(amounts.clone())
+        });
     }
 
     fn are_those_of(&self, resources: Option<&Resources>) -> bool {
@@ -98,7 +118,9 @@ impl Amounts {
             amounts.iter().all(|(resource, amount)| {
                 // The API server rounds up to thousandths.
                 let thousandths = |nanos: i128| nanos.saturating_add(999_999) / 1_000_000;
-                quantity::of_json(amount).or(amount.is_null().then_some(0)).map(thousandths)
+                quantity::of_json(amount)
+                    .or(amount.is_null().then_some(0))
+                    .map(thousandths)
                     == Some(thousandths(amount_in(resources, side, resource)))
             })
         })
@@ -107,9 +129,20 @@ impl Amounts {
 
 /// In billionths, and 0 if it is unset.
 fn amount_in(resources: Option<&Resources>, side: &str, resource: &str) -> i128 {
-    let side =
-        resources.map(|resources| if side == "limits" { &resources.limits } else { &resources.requests });
-    side.map_or(0, |side| if resource == "cpu" { side.cpu } else { side.memory })
+    let side = resources.map(|resources| {
+        if side == "limits" {
+            &resources.limits
+        } else {
+            &resources.requests
+        }
+    });
+    side.map_or(0, |side| {
+        if resource == "cpu" {
+            side.cpu
+        } else {
+            side.memory
+        }
+    })
 }
 
 /// The patch of the `resize` subresource that gives each container its `wanted` amounts.
@@ -135,14 +168,22 @@ impl Resize {
     /// `is_seen` says that the kubelet has seen the pod's present spec, or does not tell.
     pub(super) fn of(pod: &PodView, wanted: &BTreeMap<String, Amounts>, is_seen: bool) -> Self {
         let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
-        let resized: Vec<_> = containers.filter_map(|spec| Some((spec, wanted.get(&spec.name)?))).collect();
+        let resized: Vec<_> = containers
+            .filter_map(|spec| Some((spec, wanted.get(&spec.name)?)))
+            .collect();
         if resized.is_empty() {
             return Self::Done;
         }
-        if resized.iter().any(|(spec, amounts)| !amounts.are_those_of(spec.resources.as_deref())) {
+        if resized
+            .iter()
+            .any(|(spec, amounts)| !amounts.are_those_of(spec.resources.as_deref()))
+        {
             return Self::Due(patch(pod, wanted));
         }
-        let under_way = Self::Awaited { why: "the node has yet to resize it".into(), deadline: None };
+        let under_way = Self::Awaited {
+            why: "the node has yet to resize it".into(),
+            deadline: None,
+        };
         let report = ["PodResizePending", "PodResizeInProgress"]
             .into_iter()
             .find_map(|type_| conditions::find_true(&pod.status.conditions, type_));
@@ -155,14 +196,20 @@ impl Resize {
         match report {
             _ if !is_seen => under_way,
             Some(report) if !report.reason.is_empty() => {
-                let why = format!("the node has not resized it ({}): {}", report.reason, report.message);
-                let is_current =
-                    report.observed_generation.is_none_or(|seen| Some(seen) >= pod.metadata.generation);
+                let why = format!(
+                    "the node has not resized it ({}): {}",
+                    report.reason, report.message
+                );
+                let is_current = report
+                    .observed_generation
+                    .is_none_or(|seen| Some(seen) >= pod.metadata.generation);
                 if report.reason == "Infeasible" && is_current {
                     return Self::Refused(why);
                 }
-                let deadline =
-                    report.last_transition_time.as_ref().and_then(|since| since.0.checked_add(PATIENCE).ok());
+                let deadline = report
+                    .last_transition_time
+                    .as_ref()
+                    .and_then(|since| since.0.checked_add(PATIENCE).ok());
                 Self::Awaited { why, deadline }
             }
             None if pod.status.observed_generation.is_some() || is_in_status() => Self::Done,

@@ -29,20 +29,35 @@ impl InPlace {
     /// does not restart it.
     pub(super) fn field_needing_restart(&self, template: &PodTemplate) -> Option<String> {
         let is_read_at_start = |key: &&String| {
-            RESTART_WORDS.iter().any(|word| key.to_lowercase().contains(word))
-                || SANDBOX_ANNOTATIONS.iter().any(|prefix| key.starts_with(prefix))
+            RESTART_WORDS
+                .iter()
+                .any(|word| key.to_lowercase().contains(word))
+                || SANDBOX_ANNOTATIONS
+                    .iter()
+                    .any(|prefix| key.starts_with(prefix))
         };
         if let Some(key) = self.annotations.keys().find(is_read_at_start) {
-            return Some(format!("metadata.annotations[{key:?}] (which takes effect when the pod starts)"));
+            return Some(format!(
+                "metadata.annotations[{key:?}] (which takes effect when the pod starts)"
+            ));
         }
-        ["containers", "initContainers"].into_iter().find_map(|list| {
-            containers(template, list).into_iter().find_map(|container| {
-                let runs_once = list == "initContainers" && text(container, "restartPolicy") != "Always";
-                let mut sources = read_at_start(template, container, runs_once);
-                let field = sources.find_map(|source| self.stale_field(container, source))?;
-                Some(format!("{field} (which container {:?} reads at its start)", text(container, "name")))
+        ["containers", "initContainers"]
+            .into_iter()
+            .find_map(|list| {
+                containers(template, list)
+                    .into_iter()
+                    .find_map(|container| {
+                        let runs_once = list == "initContainers"
+                            && text(container, "restartPolicy") != "Always";
+                        let mut sources = read_at_start(template, container, runs_once);
+                        let field =
+                            sources.find_map(|source| self.stale_field(container, source))?;
+                        Some(format!(
+                            "{field} (which container {:?} reads at its start)",
+                            text(container, "name")
+                        ))
+                    })
             })
-        })
     }
 
     /// The field that a downward API `source` of `container` refers to, if it changes and the container
@@ -56,8 +71,13 @@ impl InPlace {
         }
         let reference = source["resourceFieldRef"].as_object()?;
         let resource = text(reference, "resource");
-        let owner = Some(text(reference, "containerName")).filter(|owner| !owner.is_empty()).unwrap_or(name);
-        let amounts = self.resources.get(owner).filter(|amounts| amounts.has(resource))?;
+        let owner = Some(text(reference, "containerName"))
+            .filter(|owner| !owner.is_empty())
+            .unwrap_or(name);
+        let amounts = self
+            .resources
+            .get(owner)
+            .filter(|amounts| amounts.has(resource))?;
         // A new image does not help: the resize is a later write.
         (owner != name || !amounts.restart(container)).then(|| format!("resources.{resource}"))
     }
@@ -67,7 +87,8 @@ impl InPlace {
 /// annotations that record a pod's revisions change in every update, and count only when they are named.
 fn refers_to(path: &str, field: &str, changed: &BTreeMap<String, Option<String>>) -> bool {
     let is_record = |key: &String| {
-        [keys::REVISION, keys::DECORATIONS].contains(&&**key) || key.starts_with(keys::DECORATION_PREFIX)
+        [keys::REVISION, keys::DECORATIONS].contains(&&**key)
+            || key.starts_with(keys::DECORATION_PREFIX)
     };
     match path.strip_prefix(field) {
         Some("") => !changed.keys().all(is_record),
@@ -84,13 +105,22 @@ fn read_at_start<'a>(
     runs_once: bool,
 ) -> impl Iterator<Item = &'a Value> {
     let list = |value: Option<&'a Value>| value.and_then(Value::as_array).into_iter().flatten();
-    let is_fixed =
-        move |mount: &&Value| runs_once || mount["subPath"].is_string() || mount["subPathExpr"].is_string();
-    let volumes = list(container.get("volumeMounts")).filter(is_fixed).filter_map(move |mount| {
-        list(template.spec.get("volumes")).find(|volume| volume["name"] == mount["name"])
-    });
+    let is_fixed = move |mount: &&Value| {
+        runs_once || mount["subPath"].is_string() || mount["subPathExpr"].is_string()
+    };
+    let volumes = list(container.get("volumeMounts"))
+        .filter(is_fixed)
+        .filter_map(move |mount| {
+            list(template.spec.get("volumes")).find(|volume| volume["name"] == mount["name"])
+        });
     let files = volumes
-        .flat_map(move |volume| [volume].into_iter().chain(list(volume["projected"].get("sources"))))
+        .flat_map(move |volume| {
+            [volume]
+                .into_iter()
+                .chain(list(volume["projected"].get("sources")))
+        })
         .flat_map(move |source| list(source["downwardAPI"].get("items")));
-    list(container.get("env")).map(|variable| &variable["valueFrom"]).chain(files)
+    list(container.get("env"))
+        .map(|variable| &variable["valueFrom"])
+        .chain(files)
 }

@@ -12,7 +12,10 @@ const LAST_STATUS: &str = ANNOTATIONS[0];
 const RECORD: &str = ANNOTATIONS[1];
 
 fn diff(old: Value, new: Value) -> Result<InPlace, String> {
-    InPlace::between(&PodTemplate::parse(&old).unwrap(), &PodTemplate::parse(&new).unwrap())
+    InPlace::between(
+        &PodTemplate::parse(&old).unwrap(),
+        &PodTemplate::parse(&new).unwrap(),
+    )
 }
 
 fn template(container: Value) -> Value {
@@ -28,11 +31,11 @@ struct Pod(Value);
 
 impl Pod {
     fn running_a() -> Self {
-        let status =
-            |name| json!({"name": name, "containerID": "1", "imageID": "digest", "state": {"running": {}}});
+        let status = |name| json!({"name": name, "containerID": "1", "imageID": "digest", "state": {"running": {}}});
         let mut pod = on("a");
         pod["metadata"] = json!({"generation": 1, "annotations": {}});
-        pod["status"] = json!({"observedGeneration": 1, "containerStatuses": [status("c"), status("side")]});
+        pod["status"] =
+            json!({"observedGeneration": 1, "containerStatuses": [status("c"), status("side")]});
         Self(pod)
     }
 
@@ -43,7 +46,8 @@ impl Pod {
     fn update(mut self, old: &str, new: &str) -> Self {
         let patch = diff(on(old), on(new)).unwrap().patch(&self.view());
         self.0["metadata"]["annotations"] = patch["metadata"]["annotations"].clone();
-        self.0["metadata"]["generation"] = json!(self.0["metadata"]["generation"].as_i64().unwrap() + 1);
+        self.0["metadata"]["generation"] =
+            json!(self.0["metadata"]["generation"].as_i64().unwrap() + 1);
         self.0["spec"]["containers"][0]["image"] = json!(new);
         self
     }
@@ -71,12 +75,23 @@ fn what_only_a_new_pod_can_take_is_named_by_its_field() {
     let mut with_init = on("a");
     with_init["spec"]["initContainers"] = json!([{"name": "i", "image": "a"}]);
     let cases = [
-        (template(json!({"name": "c", "image": "b", "env": [{"name": "X"}]})), "spec.containers[0].env"),
-        (template(json!({"name": "renamed", "image": "a"})), "spec.containers[0].name"),
-        (json!({"spec": {"containers": [{"name": "c", "image": "a"}]}}), "spec.containers"),
+        (
+            template(json!({"name": "c", "image": "b", "env": [{"name": "X"}]})),
+            "spec.containers[0].env",
+        ),
+        (
+            template(json!({"name": "renamed", "image": "a"})),
+            "spec.containers[0].name",
+        ),
+        (
+            json!({"spec": {"containers": [{"name": "c", "image": "a"}]}}),
+            "spec.containers",
+        ),
         (with_init, "spec.initContainers"),
         (
-            template(json!({"name": "c", "image": "a", "resources": {"limits": {"example.com/gpu": 1}}})),
+            template(
+                json!({"name": "c", "image": "a", "resources": {"limits": {"example.com/gpu": 1}}}),
+            ),
             "spec.containers[0].resources.limits.example.com/gpu",
         ),
     ];
@@ -87,17 +102,29 @@ fn what_only_a_new_pod_can_take_is_named_by_its_field() {
 
 #[test]
 fn another_spelling_is_no_change_but_an_empty_volume_source_is_one() {
-    let old = template(json!({"name": "c", "env": [], "resources": {"limits": {"cpu": 1}, "requests": {}}}));
-    let new = template(json!({"name": "c", "args": null, "resources": {"limits": {"cpu": "1000m"}}}));
+    let old = template(
+        json!({"name": "c", "env": [], "resources": {"limits": {"cpu": 1}, "requests": {}}}),
+    );
+    let new =
+        template(json!({"name": "c", "args": null, "resources": {"limits": {"cpu": "1000m"}}}));
     assert_eq!(diff(old, new), Ok(InPlace::default()));
-    let volume = |volume: Value| json!({"spec": {"containers": [{"name": "c"}], "volumes": [volume]}});
-    assert!(diff(volume(json!({"emptyDir": {}})), volume(json!({"downwardAPI": {}}))).is_err());
+    let volume =
+        |volume: Value| json!({"spec": {"containers": [{"name": "c"}], "volumes": [volume]}});
+    assert!(
+        diff(
+            volume(json!({"emptyDir": {}})),
+            volume(json!({"downwardAPI": {}}))
+        )
+        .is_err()
+    );
 }
 
 #[test]
 fn a_metadata_patch_holds_only_what_the_template_changed() {
     let with = |metadata: Value| json!({"metadata": metadata, "spec": on("a")["spec"]});
-    let old = with(json!({"labels": {"same": "1", "changed": "1", "dropped": "1"}, "finalizers": ["x/old"]}));
+    let old = with(
+        json!({"labels": {"same": "1", "changed": "1", "dropped": "1"}, "finalizers": ["x/old"]}),
+    );
     let new = with(json!({"labels": {"same": "1", "changed": "2"}, "finalizers": ["x/new"]}));
     assert_eq!(
         diff(old, new).unwrap().patch(&Pod::running_a().view()),
@@ -113,8 +140,12 @@ fn a_metadata_patch_holds_only_what_the_template_changed() {
 fn the_last_status_lists_every_container_and_the_image_id_of_changed_ones() {
     let pod = Pod::running_a().update("a", "b");
     assert_eq!(
-        serde_json::from_str::<Value>(pod.0["metadata"]["annotations"][LAST_STATUS].as_str().unwrap())
-            .unwrap(),
+        serde_json::from_str::<Value>(
+            pod.0["metadata"]["annotations"][LAST_STATUS]
+                .as_str()
+                .unwrap()
+        )
+        .unwrap(),
         json!({"containerStates": {"c": {"latestImage": "b", "lastImageID": "digest"}, "side": {"latestImage": "s"}}})
     );
 }
@@ -122,24 +153,47 @@ fn the_last_status_lists_every_container_and_the_image_id_of_changed_ones() {
 #[test]
 fn a_new_running_container_finishes_an_update_though_the_digest_is_the_same() {
     assert_eq!(Progress::of(&Pod::running_a().view()), None);
-    let pod = Pod::running_a().update("a", "a2").is(false).seen().is(false);
-    pod.container("2", "waiting").is(false).container("2", "running").is(true);
+    let pod = Pod::running_a()
+        .update("a", "a2")
+        .is(false)
+        .seen()
+        .is(false);
+    pod.container("2", "waiting")
+        .is(false)
+        .container("2", "running")
+        .is(true);
 }
 
 #[test]
 fn a_restart_from_before_the_kubelet_saw_the_write_does_not_count() {
-    Pod::running_a().update("a", "b").container("2", "running").is(false);
+    Pod::running_a()
+        .update("a", "b")
+        .container("2", "running")
+        .is(false);
 }
 
 #[test]
 fn a_second_update_is_judged_on_its_own() {
-    let first_done = Pod::running_a().update("a", "b").seen().container("2", "running");
-    first_done.update("b", "c").seen().is(false).container("3", "running").is(true);
+    let first_done = Pod::running_a()
+        .update("a", "b")
+        .seen()
+        .container("2", "running");
+    first_done
+        .update("b", "c")
+        .seen()
+        .is(false)
+        .container("3", "running")
+        .is(true);
 }
 
 #[test]
 fn a_rollback_that_restarts_nothing_finishes() {
-    Pod::running_a().update("a", "b").update("b", "a").is(false).seen().is(true);
+    Pod::running_a()
+        .update("a", "b")
+        .update("b", "a")
+        .is(false)
+        .seen()
+        .is(true);
 }
 
 #[test]
@@ -167,26 +221,46 @@ fn spelling_out_a_default_is_no_change() {
 #[test]
 fn the_image_of_a_native_sidecar_goes_in_place_and_that_of_an_init_container_does_not() {
     let with = |image: &str, policy: Option<&str>| json!({"spec": {"containers": [{"name": "c"}], "initContainers": [{"name": "i", "image": image, "restartPolicy": policy}]}});
-    assert_eq!(diff(with("a", None), with("b", None)), Err("spec.initContainers[0].image".into()));
+    assert_eq!(
+        diff(with("a", None), with("b", None)),
+        Err("spec.initContainers[0].image".into())
+    );
     let mut pod = with("a", Some("Always"));
     let change = diff(pod.clone(), with("b", Some("Always"))).unwrap();
     pod["metadata"] = json!({});
     let patch = change.patch(&serde_json::from_value(pod).unwrap());
     assert!(change.restarts());
-    assert_eq!(patch["spec"]["initContainers"], json!([{"name": "i", "image": "b"}]));
+    assert_eq!(
+        patch["spec"]["initContainers"],
+        json!([{"name": "i", "image": "b"}])
+    );
 }
 
 #[test]
 fn a_resize_needs_a_drain_only_if_its_policy_restarts() {
     let with = |memory: &str, policy: &str| {
         let policy = json!([{"resourceName": "memory", "restartPolicy": policy}]);
-        template(json!({"name": "c", "resources": {"limits": {"memory": memory}}, "resizePolicy": policy}))
+        template(
+            json!({"name": "c", "resources": {"limits": {"memory": memory}}, "resizePolicy": policy}),
+        )
     };
-    let restarts = |policy| diff(with("1Gi", policy), with("2Gi", policy)).unwrap().restarts();
-    assert_eq!(["NotRequired", "RestartContainer"].map(restarts), [false, true]);
+    let restarts = |policy| {
+        diff(with("1Gi", policy), with("2Gi", policy))
+            .unwrap()
+            .restarts()
+    };
+    assert_eq!(
+        ["NotRequired", "RestartContainer"].map(restarts),
+        [false, true]
+    );
     let unlimited = template(json!({"name": "c"}));
-    let removal = diff(with("1Gi", "NotRequired"), unlimited).unwrap().removal();
-    assert_eq!(removal.unwrap(), r#"spec.containers["c"].resources.limits.memory"#);
+    let removal = diff(with("1Gi", "NotRequired"), unlimited)
+        .unwrap()
+        .removal();
+    assert_eq!(
+        removal.unwrap(),
+        r#"spec.containers["c"].resources.limits.memory"#
+    );
 }
 
 #[test]
@@ -211,28 +285,73 @@ fn an_image_that_admission_rewrote_is_still_waited_for() {
 fn what_a_process_reads_only_at_its_start_needs_a_new_pod_unless_that_container_restarts() {
     let tier = json!({"fieldRef": {"fieldPath": "metadata.labels['tier']"}});
     let memory = json!({"resourceFieldRef": {"resource": "limits.memory"}});
-    let mount = |sub_path: Option<&str>| json!({"volumeMounts": [{"name": "v", "subPath": sub_path}]});
+    let mount =
+        |sub_path: Option<&str>| json!({"volumeMounts": [{"name": "v", "subPath": sub_path}]});
     let restarts = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
-    let (label, other_label) = (json!({"labels": {"tier": "1"}}), json!({"labels": {"other": "1"}}));
+    let (label, other_label) = (
+        json!({"labels": {"tier": "1"}}),
+        json!({"labels": {"other": "1"}}),
+    );
     let (same, new_image) = (json!({}), json!({"image": "b"}));
     let resized = json!({"resources": {"limits": {"memory": "2Gi"}}});
     let annotation = |key: &str| json!({"annotations": {key: "1"}});
     let cases = [
         (&same, annotation("checksum/config"), &new_image, false),
-        (&same, annotation("kubectl.kubernetes.io/restartedAt"), &same, false),
-        (&same, annotation("k8s.v1.cni.cncf.io/networks"), &same, false),
+        (
+            &same,
+            annotation("kubectl.kubernetes.io/restartedAt"),
+            &same,
+            false,
+        ),
+        (
+            &same,
+            annotation("k8s.v1.cni.cncf.io/networks"),
+            &same,
+            false,
+        ),
         (&same, annotation("prometheus.io/scrape"), &same, true),
-        (&json!({"env": [{"valueFrom": tier}]}), label.clone(), &same, false),
-        (&json!({"env": [{"valueFrom": tier}]}), label.clone(), &new_image, true),
-        (&json!({"env": [{"valueFrom": tier}]}), other_label, &same, true),
+        (
+            &json!({"env": [{"valueFrom": tier}]}),
+            label.clone(),
+            &same,
+            false,
+        ),
+        (
+            &json!({"env": [{"valueFrom": tier}]}),
+            label.clone(),
+            &new_image,
+            true,
+        ),
+        (
+            &json!({"env": [{"valueFrom": tier}]}),
+            other_label,
+            &same,
+            true,
+        ),
         (&mount(Some("tier")), label.clone(), &same, false),
         (&mount(None), label, &same, true),
-        (&json!({"env": [{"valueFrom": memory}]}), json!({}), &resized, false),
-        (&json!({"env": [{"valueFrom": memory}], "resizePolicy": restarts}), json!({}), &resized, true),
-        (&json!({"image": "a:1"}), json!({}), &json!({"image": "a:latest"}), false),
+        (
+            &json!({"env": [{"valueFrom": memory}]}),
+            json!({}),
+            &resized,
+            false,
+        ),
+        (
+            &json!({"env": [{"valueFrom": memory}], "resizePolicy": restarts}),
+            json!({}),
+            &resized,
+            true,
+        ),
+        (
+            &json!({"image": "a:1"}),
+            json!({}),
+            &json!({"image": "a:latest"}),
+            false,
+        ),
     ];
     for (fields, metadata, change, is_in_place) in cases {
-        let mut container = json!({"name": "c", "image": "a", "resources": {"limits": {"memory": "1Gi"}}});
+        let mut container =
+            json!({"name": "c", "image": "a", "resources": {"limits": {"memory": "1Gi"}}});
         json_patch::merge(&mut container, fields);
         let mut old = template(container);
         old["spec"]["volumes"] =
@@ -248,10 +367,16 @@ fn what_a_process_reads_only_at_its_start_needs_a_new_pod_unless_that_container_
 fn admission_decides_the_image_and_the_containers_even_if_it_refuses_the_old_pod() {
     let change = diff(on("a"), on("b")).unwrap();
     let mut new = on("mirror/b");
-    let admitted =
-        |new: &Value| Admission::of(&change, &Value::Null, new, new).apply(change.clone()).unwrap();
+    let admitted = |new: &Value| {
+        Admission::of(&change, &Value::Null, new, new)
+            .apply(change.clone())
+            .unwrap()
+    };
     let pod = Pod::running_a().view();
-    assert_eq!(admitted(&new).patch(&pod)["spec"]["containers"], json!([{"name": "c", "image": "mirror/b"}]));
+    assert_eq!(
+        admitted(&new).patch(&pod)["spec"]["containers"],
+        json!([{"name": "c", "image": "mirror/b"}])
+    );
     assert!(admitted(&new).fits_containers_of(&pod));
     new["spec"]["initContainers"] = json!([{"name": "injected"}]);
     assert!(!admitted(&new).fits_containers_of(&pod));

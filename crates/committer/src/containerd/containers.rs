@@ -7,12 +7,23 @@ use tonic::Code;
 use super::{Containerd, Error, Method, Spec, unless, wire};
 use crate::job::Pod;
 
-const LIST: Method = Method("/containerd.services.containers.v1.Containers/List", "list containers");
-const GET_TASK: Method = Method("/containerd.services.tasks.v1.Tasks/Get", "tell a container's state");
-const CRI_STATUS: Method =
-    Method("/runtime.v1.RuntimeService/ContainerStatus", "tell whether it has started");
+const LIST: Method = Method(
+    "/containerd.services.containers.v1.Containers/List",
+    "list containers",
+);
+const GET_TASK: Method = Method(
+    "/containerd.services.tasks.v1.Tasks/Get",
+    "tell a container's state",
+);
+const CRI_STATUS: Method = Method(
+    "/runtime.v1.RuntimeService/ContainerStatus",
+    "tell whether it has started",
+);
 const PAUSE: Method = Method("/containerd.services.tasks.v1.Tasks/Pause", "pause it");
-const KILL: Method = Method("/containerd.services.tasks.v1.Tasks/Kill", "signal its processes");
+const KILL: Method = Method(
+    "/containerd.services.tasks.v1.Tasks/Kill",
+    "signal its processes",
+);
 const RESUME: Method = Method("/containerd.services.tasks.v1.Tasks/Resume", "resume it");
 
 /// One instance of one of a pod's containers.
@@ -36,21 +47,42 @@ impl Containerd {
     /// All instances of a pod's containers. A restart leaves an exited instance with the same labels.
     pub(crate) async fn containers(&self, pod: &Pod) -> Result<Vec<Container>, Error> {
         let uid = pod.uid.as_deref().map(|uid| ("pod.uid", uid));
-        let labels = [("pod.name", &*pod.name), ("pod.namespace", &pod.namespace)].into_iter().chain(uid);
+        let labels = [("pod.name", &*pod.name), ("pod.namespace", &pod.namespace)]
+            .into_iter()
+            .chain(uid);
         self.labelled(&labels.collect::<Vec<_>>()).await
     }
 
     /// The container called `name` of the pod with this UID, which must be one that never restarts.
-    pub(crate) async fn container(&self, pod_uid: &str, name: &str) -> Result<Option<Container>, Error> {
-        Ok(self.labelled(&[("pod.uid", pod_uid), ("container.name", name)]).await?.pop())
+    pub(crate) async fn container(
+        &self,
+        pod_uid: &str,
+        name: &str,
+    ) -> Result<Option<Container>, Error> {
+        Ok(self
+            .labelled(&[("pod.uid", pod_uid), ("container.name", name)])
+            .await?
+            .pop())
     }
 
     async fn labelled(&self, labels: &[(&str, &str)]) -> Result<Vec<Container>, Error> {
-        let terms: Vec<_> =
-            labels.iter().map(|(key, value)| format!("labels.\"io.kubernetes.{key}\"=={value:?}")).collect();
-        let listed: wire::ListContainersResponse =
-            self.call(LIST, wire::ListRequest { filters: vec![terms.join(",")] }).await?;
-        Ok(listed.containers.into_iter().filter_map(Container::from_wire).collect())
+        let terms: Vec<_> = labels
+            .iter()
+            .map(|(key, value)| format!("labels.\"io.kubernetes.{key}\"=={value:?}"))
+            .collect();
+        let listed: wire::ListContainersResponse = self
+            .call(
+                LIST,
+                wire::ListRequest {
+                    filters: vec![terms.join(",")],
+                },
+            )
+            .await?;
+        Ok(listed
+            .containers
+            .into_iter()
+            .filter_map(Container::from_wire)
+            .collect())
     }
 
     /// Those of `containers` that run or are paused.
@@ -65,14 +97,19 @@ impl Containerd {
     }
 
     pub(crate) async fn is_live(&self, container: &Container) -> Result<bool, Error> {
-        Ok(matches!(self.status(container).await?, Some(wire::RUNNING | wire::PAUSED | wire::PAUSING)))
+        Ok(matches!(
+            self.status(container).await?,
+            Some(wire::RUNNING | wire::PAUSED | wire::PAUSING)
+        ))
     }
 
     /// Whether the kubelet has created it and is yet to start it. Like one that has exited, it has no task.
     pub(crate) async fn is_starting(&self, container: &Container) -> Result<bool, Error> {
         let answer: Option<wire::CriStatusResponse> =
             unless(Code::NotFound, self.call(CRI_STATUS, container.id()).await)?;
-        Ok(answer.and_then(|answer| answer.status).is_some_and(|status| status.state == wire::CRI_CREATED))
+        Ok(answer
+            .and_then(|answer| answer.status)
+            .is_some_and(|status| status.state == wire::CRI_CREATED))
     }
 
     /// Whether none of its processes can run.
@@ -82,7 +119,10 @@ impl Containerd {
 
     /// Whether it is frozen, or on the way there.
     pub(crate) async fn is_paused(&self, container: &Container) -> Result<bool, Error> {
-        Ok(matches!(self.status(container).await?, Some(wire::PAUSED | wire::PAUSING)))
+        Ok(matches!(
+            self.status(container).await?,
+            Some(wire::PAUSED | wire::PAUSING)
+        ))
     }
 
     pub(crate) async fn pause(&self, container: &Container) -> Result<(), Error> {
@@ -94,32 +134,58 @@ impl Containerd {
     }
 
     /// Not for a frozen container, which runc would thaw without containerd knowing.
-    pub(crate) async fn signal_all(&self, container: &Container, signal: Signal) -> Result<(), Error> {
+    pub(crate) async fn signal_all(
+        &self,
+        container: &Container,
+        signal: Signal,
+    ) -> Result<(), Error> {
         let signal = signal.as_raw().unsigned_abs();
-        self.call(KILL, wire::KillRequest { id: container.id.clone(), signal, all: true }).await
+        self.call(
+            KILL,
+            wire::KillRequest {
+                id: container.id.clone(),
+                signal,
+                all: true,
+            },
+        )
+        .await
     }
 
     async fn status(&self, container: &Container) -> Result<Option<i32>, Error> {
         let task: Option<wire::GetTaskResponse> =
             unless(Code::NotFound, self.call(GET_TASK, container.id()).await)?;
-        Ok(task.and_then(|task| task.process).map(|process| process.status))
+        Ok(task
+            .and_then(|task| task.process)
+            .map(|process| process.status))
     }
 }
 
 impl Container {
     /// Nothing for the pod's own sandbox, which has no name.
     fn from_wire(mut container: wire::Container) -> Option<Self> {
-        let metadata = container.extensions.get("io.cri-containerd.container.metadata");
+        let metadata = container
+            .extensions
+            .get("io.cri-containerd.container.metadata");
         let metadata = metadata.and_then(|any| serde_json::from_slice::<Value>(&any.value).ok());
         let runtime = container.runtime.unwrap_or_default();
         let options = runtime.options.unwrap_or_default();
         Some(Self {
-            runtime: [&*runtime.name, &options.type_url, &String::from_utf8_lossy(&options.value)].join(" "),
-            spec: container.spec.and_then(|any| serde_json::from_slice(&any.value).ok()).unwrap_or_default(),
+            runtime: [
+                &*runtime.name,
+                &options.type_url,
+                &String::from_utf8_lossy(&options.value),
+            ]
+            .join(" "),
+            spec: container
+                .spec
+                .and_then(|any| serde_json::from_slice(&any.value).ok())
+                .unwrap_or_default(),
             name: container.labels.remove("io.kubernetes.container.name")?,
             id: container.id,
             image: container.image,
-            image_id: metadata.unwrap_or_default()["Metadata"]["ImageRef"].as_str().map(str::to_owned),
+            image_id: metadata.unwrap_or_default()["Metadata"]["ImageRef"]
+                .as_str()
+                .map(str::to_owned),
             snapshotter: container.snapshotter,
             snapshot_key: container.snapshot_key,
         })
@@ -135,6 +201,8 @@ impl Container {
     }
 
     fn id(&self) -> wire::Id {
-        wire::Id { id: self.id.clone() }
+        wire::Id {
+            id: self.id.clone(),
+        }
     }
 }

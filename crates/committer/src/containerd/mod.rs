@@ -46,9 +46,13 @@ struct Method(&'static str, &'static str);
 
 impl Method {
     fn error(self, status: &Status) -> Error {
-        let message =
-            std::error::Error::source(status).map_or_else(|| status.message().to_owned(), root_cause);
-        Error { action: self.1, code: status.code(), message }
+        let message = std::error::Error::source(status)
+            .map_or_else(|| status.message().to_owned(), root_cause);
+        Error {
+            action: self.1,
+            code: status.code(),
+            message,
+        }
     }
 
     async fn within<T>(
@@ -56,8 +60,16 @@ impl Method {
         limit: Duration,
         call: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Error> {
-        let late = |_| Err(Status::deadline_exceeded(format!("no answer in {} s", limit.as_secs())));
-        tokio::time::timeout(limit, call).await.unwrap_or_else(late).map_err(|status| self.error(&status))
+        let late = |_| {
+            Err(Status::deadline_exceeded(format!(
+                "no answer in {} s",
+                limit.as_secs()
+            )))
+        };
+        tokio::time::timeout(limit, call)
+            .await
+            .unwrap_or_else(late)
+            .map_err(|status| self.error(&status))
     }
 }
 
@@ -76,8 +88,15 @@ impl Containerd {
         let socket = socket.trim_start_matches("unix://").to_owned();
         let endpoint = Endpoint::from_shared(format!("unix://{socket}"))
             .map_err(|_| Cause::Usage("CONTAINERD_SOCKET is not a path"))?;
-        let namespace = namespace.parse().map_err(|_| Cause::Usage("CONTAINERD_NAMESPACE is not a name"))?;
-        Ok(Self { channel: endpoint.connect_lazy(), socket, namespace, lease: String::new() })
+        let namespace = namespace
+            .parse()
+            .map_err(|_| Cause::Usage("CONTAINERD_NAMESPACE is not a name"))?;
+        Ok(Self {
+            channel: endpoint.connect_lazy(),
+            socket,
+            namespace,
+            lease: String::new(),
+        })
     }
 
     async fn call<Q, A>(&self, method: Method, message: Q) -> Result<A, Error>
@@ -88,23 +107,43 @@ impl Containerd {
         self.call_within(PATIENCE, method, message).await
     }
 
-    async fn call_within<Q, A>(&self, limit: Duration, method: Method, message: Q) -> Result<A, Error>
+    async fn call_within<Q, A>(
+        &self,
+        limit: Duration,
+        method: Method,
+        message: Q,
+    ) -> Result<A, Error>
     where
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
         let attempt = || async {
-            let (request, path) = (self.request(message.clone()), PathAndQuery::from_static(method.0));
-            Ok(self.ready().await?.unary(request, path, ProstCodec::default()).await?.into_inner())
+            let (request, path) = (
+                self.request(message.clone()),
+                PathAndQuery::from_static(method.0),
+            );
+            Ok(self
+                .ready()
+                .await?
+                .unary(request, path, ProstCodec::default())
+                .await?
+                .into_inner())
         };
-        let judge =
-            |error: &Error| if error.code == Code::Unavailable { Retry::Briefly } else { Retry::Never };
-        retry(judge, || method.within(limit, attempt())).await.map_err(|mut error| {
+        let judge = |error: &Error| {
             if error.code == Code::Unavailable {
-                error.message = format!("{}: {}", self.socket, error.message);
+                Retry::Briefly
+            } else {
+                Retry::Never
             }
-            error
-        })
+        };
+        retry(judge, || method.within(limit, attempt()))
+            .await
+            .map_err(|mut error| {
+                if error.code == Code::Unavailable {
+                    error.message = format!("{}: {}", self.socket, error.message);
+                }
+                error
+            })
     }
 
     async fn stream<Q, A>(&self, method: Method, message: Q) -> Result<Streaming<A>, Error>
@@ -113,19 +152,29 @@ impl Containerd {
         A: Message + Default + 'static,
     {
         let (request, path) = (self.request(message), PathAndQuery::from_static(method.0));
-        let call = async { self.ready().await?.server_streaming(request, path, ProstCodec::default()).await };
+        let call = async {
+            self.ready()
+                .await?
+                .server_streaming(request, path, ProstCodec::default())
+                .await
+        };
         Ok(method.within(PATIENCE, call).await?.into_inner())
     }
 
     async fn ready(&self) -> Result<Grpc<Channel>, Status> {
         let mut client = Grpc::new(self.channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
-        client.ready().await.map_err(|error| Status::unavailable(root_cause(&error)))?;
+        client
+            .ready()
+            .await
+            .map_err(|error| Status::unavailable(root_cause(&error)))?;
         Ok(client)
     }
 
     fn request<Q>(&self, message: Q) -> Request<Q> {
         let mut request = Request::new(message);
-        request.metadata_mut().insert("containerd-namespace", self.namespace.clone());
+        request
+            .metadata_mut()
+            .insert("containerd-namespace", self.namespace.clone());
         if let Some(lease) = self.lease.parse().ok().filter(|_| !self.lease.is_empty()) {
             request.metadata_mut().insert("containerd-lease", lease);
         }

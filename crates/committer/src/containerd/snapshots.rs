@@ -10,10 +10,22 @@ use crate::{
     image::{Descriptor, Layer, OCI_GZIP_LAYER},
 };
 
-const STAT: Method = Method("/containerd.services.snapshots.v1.Snapshots/Stat", "find its filesystem");
-const MOUNTS: Method = Method("/containerd.services.snapshots.v1.Snapshots/Mounts", "find its filesystem");
-const VIEW: Method = Method("/containerd.services.snapshots.v1.Snapshots/View", "open its image's layers");
-const DIFF: Method = Method("/containerd.services.diff.v1.Diff/Diff", "make a layer of its files");
+const STAT: Method = Method(
+    "/containerd.services.snapshots.v1.Snapshots/Stat",
+    "find its filesystem",
+);
+const MOUNTS: Method = Method(
+    "/containerd.services.snapshots.v1.Snapshots/Mounts",
+    "find its filesystem",
+);
+const VIEW: Method = Method(
+    "/containerd.services.snapshots.v1.Snapshots/View",
+    "open its image's layers",
+);
+const DIFF: Method = Method(
+    "/containerd.services.diff.v1.Diff/Diff",
+    "make a layer of its files",
+);
 
 /// A diff reports no progress, so it can only be given long enough for any size.
 const DIFF_PATIENCE: Duration = Duration::from_hours(1);
@@ -36,7 +48,11 @@ impl Containerd {
         }
         let parent = self.parent(container).await?;
         let before = self.view(&container.snapshotter, &parent).await?;
-        Ok(Filesystem { parent, before, now: now.mounts.into_iter().map(read_only).collect() })
+        Ok(Filesystem {
+            parent,
+            before,
+            now: now.mounts.into_iter().map(read_only).collect(),
+        })
     }
 
     /// What the container has written, changed and deleted.
@@ -45,7 +61,9 @@ impl Containerd {
         container: &Container,
         filesystem: &Filesystem,
     ) -> Result<Layer, Error> {
-        let layer = self.diff(filesystem.before.clone(), filesystem.now.clone()).await?;
+        let layer = self
+            .diff(filesystem.before.clone(), filesystem.now.clone())
+            .await?;
         // If the container was removed meanwhile, the layer may lack files.
         self.parent(container).await?;
         Ok(layer)
@@ -58,14 +76,30 @@ impl Containerd {
         from: &str,
         to: &str,
     ) -> Result<Layer, Error> {
-        self.diff(self.view(snapshotter, from).await?, self.view(snapshotter, to).await?).await
+        self.diff(
+            self.view(snapshotter, from).await?,
+            self.view(snapshotter, to).await?,
+        )
+        .await
     }
 
     /// An archive of all that is in a directory of the node, without what is mounted below it.
-    pub(crate) async fn archive(&self, snapshotter: &str, directory: &str) -> Result<Descriptor, Error> {
+    pub(crate) async fn archive(
+        &self,
+        snapshotter: &str,
+        directory: &str,
+    ) -> Result<Descriptor, Error> {
         let options = vec!["bind".into(), "ro".into()];
-        let mount = wire::Mount { kind: "bind".into(), source: directory.into(), options, ..<_>::default() };
-        Ok(self.diff(self.view(snapshotter, "").await?, vec![mount]).await?.blob)
+        let mount = wire::Mount {
+            kind: "bind".into(),
+            source: directory.into(),
+            options,
+            ..<_>::default()
+        };
+        Ok(self
+            .diff(self.view(snapshotter, "").await?, vec![mount])
+            .await?
+            .blob)
     }
 
     async fn parent(&self, container: &Container) -> Result<String, Error> {
@@ -79,16 +113,33 @@ impl Containerd {
             key: unique_name(),
             parent: parent.into(),
         };
-        Ok(self.call::<_, wire::MountsResponse>(VIEW, request).await?.mounts)
+        Ok(self
+            .call::<_, wire::MountsResponse>(VIEW, request)
+            .await?
+            .mounts)
     }
 
     async fn diff(&self, left: Vec<wire::Mount>, right: Vec<wire::Mount>) -> Result<Layer, Error> {
-        let request = wire::DiffRequest { left, right, media_type: OCI_GZIP_LAYER.into() };
+        let request = wire::DiffRequest {
+            left,
+            right,
+            media_type: OCI_GZIP_LAYER.into(),
+        };
         let response: wire::DiffResponse = self.call_within(DIFF_PATIENCE, DIFF, request).await?;
         let wire::Descriptor { digest, size } = response.diff.unwrap_or_default();
-        let diff_id = self.labels(&digest).await?.unwrap_or_default().remove("containerd.io/uncompressed");
-        let diff_id = diff_id.ok_or_else(|| DIFF.error(&Status::internal("the layer has no diff id")))?;
-        let blob = Descriptor { media_type: OCI_GZIP_LAYER.into(), digest, size, annotations: None };
+        let diff_id = self
+            .labels(&digest)
+            .await?
+            .unwrap_or_default()
+            .remove("containerd.io/uncompressed");
+        let diff_id =
+            diff_id.ok_or_else(|| DIFF.error(&Status::internal("the layer has no diff id")))?;
+        let blob = Descriptor {
+            media_type: OCI_GZIP_LAYER.into(),
+            digest,
+            size,
+            annotations: None,
+        };
         Ok(Layer { blob, diff_id })
     }
 }
@@ -104,10 +155,18 @@ fn snapshot_of(container: &Container) -> wire::SnapshotRequest {
 /// Makes an overlay's upper directory its top lower one. Early releases of 1.6 do not do this themselves,
 /// and a second writable mount clears the work directory that the running container's needs.
 fn read_only(mut mount: wire::Mount) -> wire::Mount {
-    let upper = mount.options.iter().find_map(|option| option.strip_prefix("upperdir=")).map(str::to_owned);
+    let upper = mount
+        .options
+        .iter()
+        .find_map(|option| option.strip_prefix("upperdir="))
+        .map(str::to_owned);
     if let Some(upper) = upper.filter(|_| mount.kind == "overlay") {
-        let is_for_writing =
-            |option: &str| matches!(option.split('=').next(), Some("upperdir" | "workdir" | "volatile"));
+        let is_for_writing = |option: &str| {
+            matches!(
+                option.split('=').next(),
+                Some("upperdir" | "workdir" | "volatile")
+            )
+        };
         mount.options.retain(|option| !is_for_writing(option));
         for option in &mut mount.options {
             if let Some(lower) = option.strip_prefix("lowerdir=") {
@@ -124,7 +183,13 @@ mod tests {
 
     #[test]
     fn never_mounts_an_overlay_for_writing() {
-        let options = ["index=off", "workdir=/w", "upperdir=/u", "lowerdir=/b:/a", "volatile"];
+        let options = [
+            "index=off",
+            "workdir=/w",
+            "upperdir=/u",
+            "lowerdir=/b:/a",
+            "volatile",
+        ];
         let mount = wire::Mount {
             kind: "overlay".into(),
             options: options.map(String::from).into(),

@@ -50,7 +50,10 @@ impl Spec {
     /// there that goes with the container.
     pub(crate) fn image_volume(&self, container_id: &str) -> Option<&str> {
         let directory = format!("/containers/{container_id}/volumes/");
-        self.mounts.iter().find(|mount| mount.source.contains(&directory)).map(|mount| &*mount.destination)
+        self.mounts
+            .iter()
+            .find(|mount| mount.source.contains(&directory))
+            .map(|mount| &*mount.destination)
     }
 
     /// The node's directory of the `emptyDir` called `volume`, if the container may write to it.
@@ -58,8 +61,9 @@ impl Spec {
     /// The path is built of the kubelet's directory, the pod's UID and the volume's name. A `hostPath`
     /// cannot imitate it, since a pod's volumes are fixed before its UID is known.
     pub(crate) fn writable_empty_dir(&self, pod_uid: &str, volume: &str) -> Option<String> {
-        let is_name =
-            |name: &str| !name.is_empty() && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-');
+        let is_name = |name: &str| {
+            !name.is_empty() && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-')
+        };
         if !is_name(pod_uid) || !is_name(volume) {
             return None;
         }
@@ -67,8 +71,10 @@ impl Spec {
         let whole = format!("volumes/kubernetes.io~empty-dir/{volume}");
         // For a `subPath`, the kubelet mounts a bind mount of its own.
         let part = format!("volume-subpaths/{volume}/");
-        let mut writable =
-            self.mounts.iter().filter(|mount| !mount.options.iter().any(|it| it == "ro" || it == "rro"));
+        let mut writable = self
+            .mounts
+            .iter()
+            .filter(|mount| !mount.options.iter().any(|it| it == "ro" || it == "rro"));
         writable.find_map(|mount| {
             let (kubelet, rest) = mount.source.split_once(&pod)?;
             (rest == whole || rest.starts_with(&part)).then(|| format!("{kubelet}{pod}{whole}"))
@@ -97,7 +103,9 @@ mod tests {
             let directory = format!("/k/pods/u/volumes/kubernetes.io~empty-dir/{name}");
             assert_eq!(spec.writable_empty_dir("u", name), Some(directory));
         }
-        for name in ["read", "secret", "theirs", "absent", "", "part/c", "../whole"] {
+        for name in [
+            "read", "secret", "theirs", "absent", "", "part/c", "../whole",
+        ] {
             assert_eq!(spec.writable_empty_dir("u", name), None, "{name}");
         }
     }

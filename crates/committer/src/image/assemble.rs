@@ -23,12 +23,17 @@ pub(crate) struct Image {
 impl Image {
     /// `layers` are those of `base`, of which some may have been rebuilt, and one more.
     pub(crate) fn assemble(base: &Base, layers: &[Layer], now: Timestamp) -> Self {
-        let mut blobs: Vec<_> = layers.iter().map(|layer| in_oci_terms(&layer.blob)).collect();
+        let mut blobs: Vec<_> = layers
+            .iter()
+            .map(|layer| in_oci_terms(&layer.blob))
+            .collect();
         // Docker's format is kept for the registries that know no other, but it has only gzip.
-        let is_docker =
-            base.config_type == DOCKER_CONFIG && blobs.iter().all(|blob| blob.media_type == OCI_GZIP_LAYER);
+        let is_docker = base.config_type == DOCKER_CONFIG
+            && blobs.iter().all(|blob| blob.media_type == OCI_GZIP_LAYER);
         let (media_type, config_type) = if is_docker {
-            blobs.iter_mut().for_each(|blob| blob.media_type = DOCKER_GZIP_LAYER.into());
+            blobs
+                .iter_mut()
+                .for_each(|blob| blob.media_type = DOCKER_GZIP_LAYER.into());
             (DOCKER_MANIFEST, DOCKER_CONFIG)
         } else {
             (OCI_MANIFEST, OCI_CONFIG)
@@ -42,7 +47,13 @@ impl Image {
             "layers": blobs,
         });
         let manifest = Bytes::from(manifest.to_string());
-        Self { digest: digest(&manifest), config, config_digest, manifest, media_type }
+        Self {
+            digest: digest(&manifest),
+            config,
+            config_digest,
+            manifest,
+            media_type,
+        }
     }
 }
 
@@ -50,7 +61,10 @@ fn config(base: &Base, layers: &[Layer], now: Timestamp) -> Value {
     let mut config = Value::Object(base.config.clone());
     let mut history = config["history"].as_array().cloned().unwrap_or_default();
     // History is optional, but tools refuse one that does not account for every layer.
-    let told = history.iter().filter(|entry| entry["empty_layer"] != true).count();
+    let told = history
+        .iter()
+        .filter(|entry| entry["empty_layer"] != true)
+        .count();
     history.extend((told..base.layers.len()).map(|_| json!({})));
     history.push(json!({"created": now.to_string(), "created_by": "drover-image-committer"}));
     let diff_ids: Vec<_> = layers.iter().map(|layer| &layer.diff_id).collect();
@@ -61,14 +75,23 @@ fn config(base: &Base, layers: &[Layer], now: Timestamp) -> Value {
 }
 
 fn in_oci_terms(blob: &Descriptor) -> Descriptor {
-    let plain = blob.media_type.replace(".foreign.", ".").replace(".nondistributable.", ".");
+    let plain = blob
+        .media_type
+        .replace(".foreign.", ".")
+        .replace(".nondistributable.", ".");
     let media_type = match plain.strip_prefix("application/vnd.docker.image.rootfs.diff.tar") {
         Some(compression) => {
-            format!("application/vnd.oci.image.layer.v1.tar{}", compression.replace('.', "+"))
+            format!(
+                "application/vnd.oci.image.layer.v1.tar{}",
+                compression.replace('.', "+")
+            )
         }
         None => plain,
     };
-    Descriptor { media_type, ..blob.clone() }
+    Descriptor {
+        media_type,
+        ..blob.clone()
+    }
 }
 
 #[cfg(test)]
@@ -86,7 +109,12 @@ mod tests {
             },
             diff_id: format!("id{index}"),
         };
-        let layers: Vec<_> = types.iter().chain(&[OCI_GZIP_LAYER]).enumerate().map(layer).collect();
+        let layers: Vec<_> = types
+            .iter()
+            .chain(&[OCI_GZIP_LAYER])
+            .enumerate()
+            .map(layer)
+            .collect();
         let base = Base {
             config: serde_json::from_value(config).unwrap(),
             config_type: config_type.into(),
@@ -94,25 +122,47 @@ mod tests {
             labels: <_>::default(),
         };
         let image = Image::assemble(&base, &layers, Timestamp::UNIX_EPOCH);
-        (serde_json::from_slice(&image.manifest).unwrap(), serde_json::from_slice(&image.config).unwrap())
+        (
+            serde_json::from_slice(&image.manifest).unwrap(),
+            serde_json::from_slice(&image.config).unwrap(),
+        )
     }
 
     #[test]
     fn uses_one_family_of_media_types() {
         let types = |config_type, layer_type| {
             let (manifest, _) = assemble(config_type, &[layer_type], json!({}));
-            [&manifest, &manifest["config"], &manifest["layers"][0], &manifest["layers"][1]]
-                .map(|part| part["mediaType"].as_str().unwrap().to_owned())
+            [
+                &manifest,
+                &manifest["config"],
+                &manifest["layers"][0],
+                &manifest["layers"][1],
+            ]
+            .map(|part| part["mediaType"].as_str().unwrap().to_owned())
         };
-        let docker = [DOCKER_MANIFEST, DOCKER_CONFIG, DOCKER_GZIP_LAYER, DOCKER_GZIP_LAYER];
+        let docker = [
+            DOCKER_MANIFEST,
+            DOCKER_CONFIG,
+            DOCKER_GZIP_LAYER,
+            DOCKER_GZIP_LAYER,
+        ];
         let oci = |base| [OCI_MANIFEST, OCI_CONFIG, base, OCI_GZIP_LAYER];
         let zstd = "application/vnd.oci.image.layer.v1.tar+zstd";
         assert_eq!(types(DOCKER_CONFIG, DOCKER_GZIP_LAYER), docker);
-        assert_eq!(types(DOCKER_CONFIG, "application/vnd.docker.image.rootfs.foreign.diff.tar.gzip"), docker);
+        assert_eq!(
+            types(
+                DOCKER_CONFIG,
+                "application/vnd.docker.image.rootfs.foreign.diff.tar.gzip"
+            ),
+            docker
+        );
         assert_eq!(types(OCI_CONFIG, DOCKER_GZIP_LAYER), oci(OCI_GZIP_LAYER));
         assert_eq!(types(DOCKER_CONFIG, zstd), oci(zstd));
         assert_eq!(
-            types(DOCKER_CONFIG, "application/vnd.docker.image.rootfs.diff.tar"),
+            types(
+                DOCKER_CONFIG,
+                "application/vnd.docker.image.rootfs.diff.tar"
+            ),
             oci("application/vnd.oci.image.layer.v1.tar")
         );
     }
@@ -120,11 +170,16 @@ mod tests {
     #[test]
     fn keeps_the_config_and_accounts_for_every_layer() {
         let settings = json!({"Entrypoint": ["a"], "Healthcheck": {"Test": ["NONE"]}});
-        let base = json!({"config": settings, "history": [{"created_by": "ADD"}, {"empty_layer": true}]});
+        let base =
+            json!({"config": settings, "history": [{"created_by": "ADD"}, {"empty_layer": true}]});
         let (_, config) = assemble(OCI_CONFIG, &[OCI_GZIP_LAYER; 2], base);
-        let ours = json!({"created": "1970-01-01T00:00:00Z", "created_by": "drover-image-committer"});
+        let ours =
+            json!({"created": "1970-01-01T00:00:00Z", "created_by": "drover-image-committer"});
         assert_eq!(config["config"], settings);
         assert_eq!(config["rootfs"]["diff_ids"], json!(["id0", "id1", "id2"]));
-        assert_eq!(config["history"], json!([{"created_by": "ADD"}, {"empty_layer": true}, {}, ours]));
+        assert_eq!(
+            config["history"],
+            json!([{"created_by": "ADD"}, {"empty_layer": true}, {}, ours])
+        );
     }
 }

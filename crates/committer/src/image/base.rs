@@ -41,7 +41,12 @@ impl Base {
     ) -> Result<Self, Cause> {
         let mut images = containerd.images().await?;
         // They are taken from the end, so that the likely ones come first.
-        images.sort_by_key(|(name, _)| (Some(name) == container.image_id.as_ref(), *name == container.image));
+        images.sort_by_key(|(name, _)| {
+            (
+                Some(name) == container.image_id.as_ref(),
+                *name == container.image,
+            )
+        });
         let mut pending: Vec<_> = images.into_iter().map(|(_, digest)| digest).collect();
         let mut seen = HashSet::new();
         while let Some(digest) = pending.pop() {
@@ -49,15 +54,33 @@ impl Base {
                 continue;
             }
             // The other platforms of an index are usually absent.
-            let Some(document) = containerd.read_json::<Document>(&digest).await? else { continue };
-            pending.extend(document.manifests.into_iter().flatten().map(|manifest| manifest.digest));
-            let is_recorded = |config: &Descriptor| container.image_id.iter().all(|id| *id == config.digest);
-            let Some(blob) = document.config.filter(is_recorded) else { continue };
-            let Some(config) = containerd.read_json(&blob.digest).await? else { continue };
+            let Some(document) = containerd.read_json::<Document>(&digest).await? else {
+                continue;
+            };
+            pending.extend(
+                document
+                    .manifests
+                    .into_iter()
+                    .flatten()
+                    .map(|manifest| manifest.digest),
+            );
+            let is_recorded =
+                |config: &Descriptor| container.image_id.iter().all(|id| *id == config.digest);
+            let Some(blob) = document.config.filter(is_recorded) else {
+                continue;
+            };
+            let Some(config) = containerd.read_json(&blob.digest).await? else {
+                continue;
+            };
             let layers = pair(document.layers.unwrap_or_default(), &config);
             if let Some(layers) = layers.filter(|layers| chain_id(layers) == parent) {
                 let labels = containerd.labels(&digest).await?.unwrap_or_default();
-                return Ok(Self { config, config_type: blob.media_type, layers, labels });
+                return Ok(Self {
+                    config,
+                    config_type: blob.media_type,
+                    layers,
+                    labels,
+                });
             }
         }
         Err(Cause::NoBase(container.image.clone()))
@@ -66,19 +89,29 @@ impl Base {
     /// The same image, to be run as `user` and with no environment but `variable`.
     pub(crate) fn running_as(&self, user: &str, variable: &str) -> Self {
         let mut base = self.clone();
-        base.config.insert("config".into(), json!({"User": user, "Env": [variable]}));
+        base.config
+            .insert("config".into(), json!({"User": user, "Env": [variable]}));
         base
     }
 
     /// A repository on `host` that the node pulled this image from.
     pub(crate) fn pulled_from(&self, host: &str) -> Option<&str> {
-        self.labels.get(&format!("containerd.io/distribution.source.{host}"))?.split(',').next()
+        self.labels
+            .get(&format!("containerd.io/distribution.source.{host}"))?
+            .split(',')
+            .next()
     }
 }
 
 fn pair(blobs: Vec<Descriptor>, config: &Map<String, Value>) -> Option<Vec<Layer>> {
-    let ids =
-        Option::<Vec<String>>::deserialize(&config.get("rootfs")?["diff_ids"]).ok()?.unwrap_or_default();
-    (ids.len() == blobs.len())
-        .then(|| blobs.into_iter().zip(ids).map(|(blob, diff_id)| Layer { blob, diff_id }).collect())
+    let ids = Option::<Vec<String>>::deserialize(&config.get("rootfs")?["diff_ids"])
+        .ok()?
+        .unwrap_or_default();
+    (ids.len() == blobs.len()).then(|| {
+        blobs
+            .into_iter()
+            .zip(ids)
+            .map(|(blob, diff_id)| Layer { blob, diff_id })
+            .collect()
+    })
 }

@@ -33,7 +33,8 @@ pub(crate) struct Layer {
 /// The name of the snapshot that holds these layers, or an empty one for none.
 pub(crate) fn chain_id(layers: &[Layer]) -> String {
     let ids = layers.iter().map(|layer| layer.diff_id.clone());
-    ids.reduce(|below, id| digest(format!("{below} {id}").as_bytes())).unwrap_or_default()
+    ids.reduce(|below, id| digest(format!("{below} {id}").as_bytes()))
+        .unwrap_or_default()
 }
 
 pub(crate) fn digest(bytes: &[u8]) -> String {
@@ -42,6 +43,10 @@ pub(crate) fn digest(bytes: &[u8]) -> String {
 
 /// The digest of what `hasher` was given.
 pub(crate) fn digest_of(hasher: Sha256) -> String {
-    let hex: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+    let hex: String = hasher
+        .finalize()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
     format!("sha256:{hex}")
 }

@@ -57,20 +57,30 @@ impl Settings {
     pub(crate) fn load(&self) -> Result<Access, CredentialsError> {
         let path = self.directory.join("config.json");
         let file: File = match fs::read(&path) {
-            Ok(text) => serde_json::from_slice(&text).map_err(|error| CredentialsError::Malformed {
-                line: error.line(),
-                column: error.column(),
-            })?,
+            Ok(text) => {
+                serde_json::from_slice(&text).map_err(|error| CredentialsError::Malformed {
+                    line: error.line(),
+                    column: error.column(),
+                })?
+            }
             Err(error) if self.needs_credentials => {
                 return Err(CredentialsError::Missing(path, root_cause(&error)));
             }
             Err(error) => {
-                tracing::info!("Pushing without credentials: {}: {}", path.display(), root_cause(&error));
+                tracing::info!(
+                    "Pushing without credentials: {}: {}",
+                    path.display(),
+                    root_cause(&error)
+                );
                 File::default()
             }
         };
         let authorities = authorities(&self.directory.join("ca.crt"))?;
-        Ok(Access { insecure: self.insecure, authorities, auths: file.auths.unwrap_or_default() })
+        Ok(Access {
+            insecure: self.insecure,
+            authorities,
+            auths: file.auths.unwrap_or_default(),
+        })
     }
 }
 
@@ -78,30 +88,41 @@ fn authorities(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsE
     if !path.exists() {
         return Ok(Vec::new());
     }
-    let certificates =
-        CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>).ok();
-    certificates.filter(|all| !all.is_empty()).ok_or_else(|| CredentialsError::BadAuthority(path.to_owned()))
+    let certificates = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+        .ok();
+    certificates
+        .filter(|all| !all.is_empty())
+        .ok_or_else(|| CredentialsError::BadAuthority(path.to_owned()))
 }
 
 impl Access {
     /// The `user:password` for a repository: of its host's entries, the one whose path fits best.
     pub(super) fn login(&self, reference: &Reference) -> Result<Option<Vec<u8>>, CredentialsError> {
         let filled = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
-        let entries =
-            self.auths.iter().filter(|(_, entry)| filled(&entry.auth).or(filled(&entry.username)).is_some());
+        let entries = self
+            .auths
+            .iter()
+            .filter(|(_, entry)| filled(&entry.auth).or(filled(&entry.username)).is_some());
         let best = entries
             .filter_map(|(key, entry)| Some((fit(key, reference)?, entry)))
             .max_by_key(|(fit, _)| *fit);
-        let Some((_, entry)) = best else { return Ok(None) };
+        let Some((_, entry)) = best else {
+            return Ok(None);
+        };
         match filled(&entry.auth) {
             Some(auth) => {
-                let login = STANDARD_NO_PAD.decode(auth.replace(['=', '\n', '\r', ' '], "")).ok();
+                let login = STANDARD_NO_PAD
+                    .decode(auth.replace(['=', '\n', '\r', ' '], ""))
+                    .ok();
                 let login = login.filter(|login| login.contains(&b':'));
-                login.map(Some).ok_or_else(|| CredentialsError::BadAuth(reference.host.clone()))
+                login
+                    .map(Some)
+                    .ok_or_else(|| CredentialsError::BadAuth(reference.host.clone()))
             }
             None => {
-                let parts =
-                    [&entry.username, &entry.password].map(|part| part.as_deref().unwrap_or_default());
+                let parts = [&entry.username, &entry.password]
+                    .map(|part| part.as_deref().unwrap_or_default());
                 Ok(Some(parts.join(":").into_bytes()))
             }
         }
@@ -112,11 +133,14 @@ impl Access {
 fn fit(key: &str, reference: &Reference) -> Option<usize> {
     let key = key.split_once("://").map_or(key, |(_, rest)| rest);
     let (host, path) = key.split_once('/').unwrap_or((key, ""));
-    let steps =
-        path.split('/').filter(|step| !step.is_empty()).skip_while(|step| matches!(*step, "v1" | "v2"));
+    let steps = path
+        .split('/')
+        .filter(|step| !step.is_empty())
+        .skip_while(|step| matches!(*step, "v1" | "v2"));
     let prefix: String = steps.map(|step| format!("{step}/")).collect();
     let leads_here = format!("{}/", reference.repository).starts_with(&prefix);
-    let is_same = canonical_host(host).trim_end_matches(":443") == reference.host.trim_end_matches(":443");
+    let is_same =
+        canonical_host(host).trim_end_matches(":443") == reference.host.trim_end_matches(":443");
     is_same.then_some(if leads_here { 1 + prefix.len() } else { 0 })
 }
 
@@ -128,8 +152,14 @@ mod tests {
 
     fn load(files: &[(&str, &str)], needs_credentials: bool) -> Result<Access, String> {
         let directory = tempfile::tempdir().unwrap();
-        files.iter().for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
-        let settings = Settings { directory: directory.path().into(), insecure: false, needs_credentials };
+        files
+            .iter()
+            .for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
+        let settings = Settings {
+            directory: directory.path().into(),
+            insecure: false,
+            needs_credentials,
+        };
         settings.load().map_err(|error| error.to_string())
     }
 
@@ -164,18 +194,46 @@ mod tests {
     fn misses_the_file_only_when_it_is_required() {
         assert!(load(&[], false).is_ok());
         let said = load(&[], true).err().unwrap();
-        assert!(said.starts_with("the push Secret is missing or lacks the key .dockerconfigjson"), "{said}");
+        assert!(
+            said.starts_with("the push Secret is missing or lacks the key .dockerconfigjson"),
+            "{said}"
+        );
     }
 
     #[test]
     fn refuses_broken_files_without_quoting_them() {
-        let said = load(&[("config.json", r#"{"auths": {"r.example": "hunter2"}}"#)], false).err().unwrap();
-        assert!(said.contains("malformed at line 1") && !said.contains("hunter2"), "{said}");
-        assert!(load(&[("ca.crt", "text")], false).err().unwrap().contains("PEM"));
+        let said = load(
+            &[("config.json", r#"{"auths": {"r.example": "hunter2"}}"#)],
+            false,
+        )
+        .err()
+        .unwrap();
+        assert!(
+            said.contains("malformed at line 1") && !said.contains("hunter2"),
+            "{said}"
+        );
+        assert!(
+            load(&[("ca.crt", "text")], false)
+                .err()
+                .unwrap()
+                .contains("PEM")
+        );
 
-        let access =
-            load(&[("config.json", r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#)], false).unwrap();
-        let said = access.login(&Reference::parse("r.example/a").unwrap()).unwrap_err().to_string();
-        assert!(said.contains("not the base64") && !said.contains("hunter2"), "{said}");
+        let access = load(
+            &[(
+                "config.json",
+                r#"{"auths": {"r.example": {"auth": "hunter2"}}}"#,
+            )],
+            false,
+        )
+        .unwrap();
+        let said = access
+            .login(&Reference::parse("r.example/a").unwrap())
+            .unwrap_err()
+            .to_string();
+        assert!(
+            said.contains("not the base64") && !said.contains("hunter2"),
+            "{said}"
+        );
     }
 }

@@ -15,7 +15,9 @@ use crate::{error::root_cause, retry::Retry};
 pub(crate) enum Error {
     #[error("{0}")]
     Connection(String),
-    #[error("the registry does not speak TLS, and plain HTTP needs SNAPSHOT_REGISTRY_INSECURE=true")]
+    #[error(
+        "the registry does not speak TLS, and plain HTTP needs SNAPSHOT_REGISTRY_INSECURE=true"
+    )]
     NotTls,
     #[error("{0}")]
     Certificate(String),
@@ -56,18 +58,31 @@ impl Error {
         let (status, headers) = (response.status(), response.headers().clone());
         let message = json(response).await.ok().and_then(|body| {
             let first = &body["errors"][0];
-            Some(format!(": {}", first["message"].as_str().or(first["code"].as_str())?))
+            Some(format!(
+                ": {}",
+                first["message"].as_str().or(first["code"].as_str())?
+            ))
         });
         Self::Status(status, message.unwrap_or_default()).with_delay_of(&headers)
     }
 
     /// Adds the answer's `Retry-After`, which is a number of seconds or a date, to an error that may pass.
     pub(super) fn with_delay_of(self, headers: &HeaderMap) -> Self {
-        let delay = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()).and_then(|text| {
-            let until = || DateTimeParser::new().parse_timestamp(text).ok();
-            let by_date = || Some(until()?.duration_since(Timestamp::now()).try_into().unwrap_or_default());
-            text.parse().ok().map(Duration::from_secs).or_else(by_date)
-        });
+        let delay = headers
+            .get(RETRY_AFTER)
+            .and_then(|value| value.to_str().ok())
+            .and_then(|text| {
+                let until = || DateTimeParser::new().parse_timestamp(text).ok();
+                let by_date = || {
+                    Some(
+                        until()?
+                            .duration_since(Timestamp::now())
+                            .try_into()
+                            .unwrap_or_default(),
+                    )
+                };
+                text.parse().ok().map(Duration::from_secs).or_else(by_date)
+            });
         match delay {
             Some(delay) if self.retry() == Retry::Briefly => Self::Busy(Box::new(self), delay),
             _ => self,
@@ -88,7 +103,9 @@ impl From<reqwest::Error> for Error {
     fn from(error: reqwest::Error) -> Self {
         match tls_error(&error) {
             Some(rustls::Error::InvalidMessage(_)) if error.is_connect() => Self::NotTls,
-            Some(invalid @ rustls::Error::InvalidCertificate(_)) => Self::Certificate(invalid.to_string()),
+            Some(invalid @ rustls::Error::InvalidCertificate(_)) => {
+                Self::Certificate(invalid.to_string())
+            }
             _ if error.is_timeout() => Self::Silent,
             _ if error.is_builder() || error.is_redirect() => {
                 Self::Protocol("leads to an address that is not HTTPS, or not usable")
@@ -100,7 +117,10 @@ impl From<reqwest::Error> for Error {
 
 fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a rustls::Error> {
     // An I/O error's `source` skips the error that it wraps.
-    match error.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
+    match error
+        .downcast_ref::<std::io::Error>()
+        .and_then(std::io::Error::get_ref)
+    {
         Some(wrapped) => tls_error(wrapped),
         None => error.downcast_ref().or_else(|| tls_error(error.source()?)),
     }

@@ -29,7 +29,8 @@ use tokio::{sync::watch, time::timeout};
 use crate::{error::Cause, retry::retry};
 
 /// A blob's bytes, from the first.
-pub(crate) type Contents = BoxStream<'static, Result<Bytes, Box<dyn std::error::Error + Send + Sync>>>;
+pub(crate) type Contents =
+    BoxStream<'static, Result<Bytes, Box<dyn std::error::Error + Send + Sync>>>;
 
 /// In bytes a second. A registry may hash or copy a blob after its last byte, before it answers.
 const SLOWEST_COMMIT: u64 = 5 << 20;
@@ -48,7 +49,10 @@ impl Repository {
         let login = access.login(reference)?;
         persist(reference, || async {
             let session = Session::open(reference, access, login.as_deref()).await?;
-            let repository = Self { reference: reference.clone(), session };
+            let repository = Self {
+                reference: reference.clone(),
+                session,
+            };
             let upload = repository.begin_upload().await?;
             repository.cancel(&upload).await;
             Ok(repository)
@@ -62,7 +66,9 @@ impl Repository {
 
     pub(crate) async fn has(&self, digest: &str) -> Result<bool, Cause> {
         persist(&self.reference, || async {
-            let response = self.send(Method::HEAD, &self.url(&format!("blobs/{digest}")), |it| it).await?;
+            let response = self
+                .send(Method::HEAD, &self.url(&format!("blobs/{digest}")), |it| it)
+                .await?;
             match response.status() {
                 // Some storage hides what is absent behind a 403.
                 StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => Ok(false),
@@ -75,11 +81,17 @@ impl Repository {
     /// Tries to link a blob from another repository of the registry, which saves uploading the same
     /// base for every sandbox.
     pub(crate) async fn mount(&self, digest: &str, source: Option<&str>) -> bool {
-        let Some(source) = source.filter(|source| *source != self.reference.repository) else { return false };
+        let Some(source) = source.filter(|source| *source != self.reference.repository) else {
+            return false;
+        };
         let mut url = self.url("blobs/uploads/");
-        url.query_pairs_mut().append_pair("mount", digest).append_pair("from", source);
+        url.query_pairs_mut()
+            .append_pair("mount", digest)
+            .append_pair("from", source);
         let scopes = [self.scope(), format!("repository:{source}:pull")];
-        let Ok(response) = self.session.send(Method::POST, &url, &scopes, empty).await else { return false };
+        let Ok(response) = self.session.send(Method::POST, &url, &scopes, empty).await else {
+            return false;
+        };
         // A registry that declines begins an upload instead.
         if let (StatusCode::ACCEPTED, Ok(upload)) = (response.status(), location(&response)) {
             self.cancel(&upload).await;
@@ -116,20 +128,39 @@ impl Repository {
         .await
     }
 
-    pub(crate) async fn put_manifest(&self, media_type: &str, manifest: &Bytes) -> Result<(), Cause> {
-        self.put_manifest_as(&self.reference.tag, media_type, manifest).await
+    pub(crate) async fn put_manifest(
+        &self,
+        media_type: &str,
+        manifest: &Bytes,
+    ) -> Result<(), Cause> {
+        self.put_manifest_as(&self.reference.tag, media_type, manifest)
+            .await
     }
 
-    async fn put_manifest_as(&self, tag: &str, media_type: &str, manifest: &Bytes) -> Result<(), Cause> {
+    async fn put_manifest_as(
+        &self,
+        tag: &str,
+        media_type: &str,
+        manifest: &Bytes,
+    ) -> Result<(), Cause> {
         let url = self.url(&format!("manifests/{tag}"));
-        let with_body =
-            |request: RequestBuilder| request.header(CONTENT_TYPE, media_type).body(manifest.clone());
+        let with_body = |request: RequestBuilder| {
+            request
+                .header(CONTENT_TYPE, media_type)
+                .body(manifest.clone())
+        };
         let attempt = || async { succeeded(self.send(Method::PUT, &url, with_body).await?).await };
         persist(&self.reference, attempt).await.map(drop)
     }
 
     async fn begin_upload(&self) -> Result<Url, Error> {
-        location(&succeeded(self.send(Method::POST, &self.url("blobs/uploads/"), empty).await?).await?)
+        location(
+            &succeeded(
+                self.send(Method::POST, &self.url("blobs/uploads/"), empty)
+                    .await?,
+            )
+            .await?,
+        )
     }
 
     /// A courtesy: not every registry allows it, and all drop abandoned uploads in time.
@@ -143,7 +174,9 @@ impl Repository {
         url: &Url,
         finish: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, Error> {
-        self.session.send(method, url, &[self.scope()], finish).await
+        self.session
+            .send(method, url, &[self.scope()], finish)
+            .await
     }
 
     fn url(&self, path: &str) -> Url {
@@ -163,14 +196,24 @@ async fn persist<T, F: Future<Output = Result<T, Error>>>(
 ) -> Result<T, Cause> {
     retry(Error::retry, attempt)
         .await
-        .map_err(|cause| Cause::Registry { host: reference.host.clone(), cause })
+        .map_err(|cause| Cause::Registry {
+            host: reference.host.clone(),
+            cause,
+        })
 }
 
 /// Completes when an upload of `size` bytes has stood still for too long.
 async fn stalled(mut sent: watch::Receiver<u64>, size: u64) {
     loop {
-        let commit = if *sent.borrow_and_update() >= size { size / SLOWEST_COMMIT } else { 0 };
-        if !matches!(timeout(PATIENCE + Duration::from_secs(commit), sent.changed()).await, Ok(Ok(()))) {
+        let commit = if *sent.borrow_and_update() >= size {
+            size / SLOWEST_COMMIT
+        } else {
+            0
+        };
+        if !matches!(
+            timeout(PATIENCE + Duration::from_secs(commit), sent.changed()).await,
+            Ok(Ok(()))
+        ) {
             return;
         }
     }
@@ -182,10 +225,19 @@ fn empty(request: RequestBuilder) -> RequestBuilder {
 }
 
 async fn succeeded(response: Response) -> Result<Response, Error> {
-    if response.status().is_success() { Ok(response) } else { Err(Error::of_answer(response).await) }
+    if response.status().is_success() {
+        Ok(response)
+    } else {
+        Err(Error::of_answer(response).await)
+    }
 }
 
 fn location(response: &Response) -> Result<Url, Error> {
-    let header = response.headers().get(LOCATION).and_then(|header| header.to_str().ok());
-    header.and_then(|it| response.url().join(it).ok()).ok_or(Error::Protocol("named no place for an upload"))
+    let header = response
+        .headers()
+        .get(LOCATION)
+        .and_then(|header| header.to_str().ok());
+    header
+        .and_then(|it| response.url().join(it).ok())
+        .ok_or(Error::Protocol("named no place for an upload"))
 }

@@ -17,17 +17,26 @@ const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 /// An empty tar archive, and the same compressed with gzip.
 const EMPTY_ARCHIVE: [u8; 1024] = [0; 1024];
 const EMPTY_LAYER: &[u8] = &[
-    31, 139, 8, 0, 0, 0, 0, 0, 2, 3, 99, 96, 24, 5, 163, 96, 20, 140, 84, 0, 0, 46, 175, 181, 239, 0, 4, 0, 0,
+    31, 139, 8, 0, 0, 0, 0, 0, 2, 3, 99, 96, 24, 5, 163, 96, 20, 140, 84, 0, 0, 46, 175, 181, 239,
+    0, 4, 0, 0,
 ];
 
 impl Repository {
     /// Fails if a push needs credentials and a pull does not. A registry that asks nobody for credentials is taken
     /// to be protected by its network.
     pub(crate) async fn ensure_private(&self) -> Result<(), Cause> {
-        let reference = Reference { tag: PROBE_TAG.into(), ..self.reference.clone() };
-        let anonymous = Self { reference: reference.clone(), session: self.session.without_credentials() };
+        let reference = Reference {
+            tag: PROBE_TAG.into(),
+            ..self.reference.clone()
+        };
+        let anonymous = Self {
+            reference: reference.clone(),
+            session: self.session.without_credentials(),
+        };
         let may_push = || async {
-            let Some(upload) = unless_refused(anonymous.begin_upload().await)? else { return Ok(false) };
+            let Some(upload) = unless_refused(anonymous.begin_upload().await)? else {
+                return Ok(false);
+            };
             anonymous.cancel(&upload).await;
             Ok(true)
         };
@@ -39,7 +48,10 @@ impl Repository {
         }
         if persist(&reference, || anonymous.can_pull_probe()).await? {
             let cause = Error::Public(self.reference.repository.clone());
-            return Err(Cause::Registry { host: reference.host, cause });
+            return Err(Cause::Registry {
+                host: reference.host,
+                cause,
+            });
         }
         Ok(())
     }
@@ -49,28 +61,35 @@ impl Repository {
         let scope = [format!("repository:{}:pull", self.reference.repository)];
         let url = self.url(&format!("manifests/{PROBE_TAG}"));
         let pull = async {
-            succeeded(self.session.send(Method::GET, &url, &scope, |it| it.header(ACCEPT, MANIFEST)).await?)
-                .await
+            succeeded(
+                self.session
+                    .send(Method::GET, &url, &scope, |it| it.header(ACCEPT, MANIFEST))
+                    .await?,
+            )
+            .await
         };
         Ok(unless_refused(pull.await)?.is_some())
     }
 
     async fn push_probe(&self) -> Result<(), Cause> {
         let rootfs = json!({"type": "layers", "diff_ids": [digest(&EMPTY_ARCHIVE)]});
-        let config = json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs});
+        let config =
+            json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": rootfs});
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": MANIFEST,
             "config": self.push_blob("application/vnd.oci.image.config.v1+json", config.to_string().into()).await?,
             "layers": [self.push_blob(OCI_GZIP_LAYER, EMPTY_LAYER.into()).await?],
         });
-        self.put_manifest_as(PROBE_TAG, MANIFEST, &manifest.to_string().into()).await
+        self.put_manifest_as(PROBE_TAG, MANIFEST, &manifest.to_string().into())
+            .await
     }
 
     /// Returns the blob's descriptor.
     async fn push_blob(&self, media_type: &str, blob: Bytes) -> Result<Value, Cause> {
         let (digest, size) = (digest(&blob), blob.len() as u64);
-        self.upload(&digest, size, || stream::iter([Ok(blob.clone())]).boxed()).await?;
+        self.upload(&digest, size, || stream::iter([Ok(blob.clone())]).boxed())
+            .await?;
         Ok(json!({"mediaType": media_type, "digest": digest, "size": size}))
     }
 }
@@ -82,7 +101,10 @@ fn unless_refused<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
         Err(
             Error::Anonymous
             | Error::Refused
-            | Error::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND, _),
+            | Error::Status(
+                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND,
+                _,
+            ),
         ) => Ok(None),
         answer => answer.map(Some),
     }

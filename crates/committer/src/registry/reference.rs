@@ -13,17 +13,25 @@ pub(crate) struct Reference {
 impl Reference {
     /// Reads a name as the kubelet will when it pulls the image.
     pub(crate) fn parse(image: &str) -> Option<Self> {
-        let is_host =
-            |first: &str| first == "localhost" || first.contains(['.', ':']) || first != first.to_lowercase();
-        let (host, rest) =
-            image.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or((DOCKER_HUB, image));
+        let is_host = |first: &str| {
+            first == "localhost" || first.contains(['.', ':']) || first != first.to_lowercase()
+        };
+        let (host, rest) = image
+            .split_once('/')
+            .filter(|(first, _)| is_host(first))
+            .unwrap_or((DOCKER_HUB, image));
         let (repository, tag) = rest.split_once(':').unwrap_or((rest, "latest"));
 
         let is_made_of = |text: &str, marks: &str| {
-            !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+            !text.is_empty()
+                && text
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
         };
         let is_step = |step: &str| {
-            is_made_of(step, "._-") && step.starts_with(char::is_alphanumeric) && step == step.to_lowercase()
+            is_made_of(step, "._-")
+                && step.starts_with(char::is_alphanumeric)
+                && step == step.to_lowercase()
         };
         let is_valid = is_made_of(host, ".-:[]")
             && reqwest::Url::parse(&format!("https://{host}")).is_ok()
@@ -31,26 +39,44 @@ impl Reference {
             && is_made_of(tag, "._-")
             && !tag.starts_with(['.', '-']);
         let host = canonical_host(host);
-        let library = if host == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
-        is_valid.then(|| Self { host, repository: format!("{library}{repository}"), tag: tag.to_owned() })
+        let library = if host == DOCKER_HUB && !repository.contains('/') {
+            "library/"
+        } else {
+            ""
+        };
+        is_valid.then(|| Self {
+            host,
+            repository: format!("{library}{repository}"),
+            tag: tag.to_owned(),
+        })
     }
 
     /// Where the registry's API is.
     pub(super) fn address(&self) -> &str {
-        if self.host == DOCKER_HUB { "registry-1.docker.io" } else { &self.host }
+        if self.host == DOCKER_HUB {
+            "registry-1.docker.io"
+        } else {
+            &self.host
+        }
     }
 
     /// The host without its port.
     pub(super) fn host_name(&self) -> &str {
-        let name = self.host.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
-        name.map_or(&*self.host, |(name, _)| name).trim_matches(['[', ']'])
+        let name = self
+            .host
+            .rsplit_once(':')
+            .filter(|(_, port)| !port.ends_with(']'));
+        name.map_or(&*self.host, |(name, _)| name)
+            .trim_matches(['[', ']'])
     }
 }
 
 /// One name for all of Docker Hub's.
 pub(super) fn canonical_host(host: &str) -> String {
     match &*host.to_lowercase() {
-        "index.docker.io" | "registry-1.docker.io" | "registry.hub.docker.com" => DOCKER_HUB.to_owned(),
+        "index.docker.io" | "registry-1.docker.io" | "registry.hub.docker.com" => {
+            DOCKER_HUB.to_owned()
+        }
         other => other.to_owned(),
     }
 }
@@ -62,23 +88,43 @@ mod tests {
     #[test]
     fn reads_names_as_docker_does() {
         for (image, expected) in [
-            ("r.example:5000/a/b-c:snap-1", "r.example:5000 r.example a/b-c snap-1"),
+            (
+                "r.example:5000/a/b-c:snap-1",
+                "r.example:5000 r.example a/b-c snap-1",
+            ),
             ("localhost/a", "localhost localhost a latest"),
             ("[::1]:5000/a:t", "[::1]:5000 ::1 a t"),
             ("[::1]/a:t", "[::1] ::1 a t"),
             ("me/a:t", "registry-1.docker.io docker.io me/a t"),
-            ("index.docker.io/a:t", "registry-1.docker.io docker.io library/a t"),
+            (
+                "index.docker.io/a:t",
+                "registry-1.docker.io docker.io library/a t",
+            ),
         ] {
             let name = Reference::parse(image).unwrap();
-            assert_eq!([name.address(), name.host_name(), &name.repository, &name.tag].join(" "), expected);
+            assert_eq!(
+                [
+                    name.address(),
+                    name.host_name(),
+                    &name.repository,
+                    &name.tag
+                ]
+                .join(" "),
+                expected
+            );
         }
     }
 
     #[test]
     fn refuses_what_cannot_be_pushed() {
-        for image in
-            ["", "https://r.example/a", "r.example/A", "r.example//a", "r.example/../a", "r.example/a:"]
-        {
+        for image in [
+            "",
+            "https://r.example/a",
+            "r.example/A",
+            "r.example//a",
+            "r.example/../a",
+            "r.example/a:",
+        ] {
             assert!(Reference::parse(image).is_none(), "{image}");
         }
         assert!(Reference::parse("r.example/a@sha256:00").is_none());

@@ -38,7 +38,13 @@ impl Session {
             Url::parse(&format!("{scheme}://{}/v2/", reference.address()))
                 .map_err(|_| Error::Protocol("has no usable address"))
         };
-        let is_plain = access.insecure && client.get(root("https")?).timeout(PATIENCE).send().await.is_err();
+        let is_plain = access.insecure
+            && client
+                .get(root("https")?)
+                .timeout(PATIENCE)
+                .send()
+                .await
+                .is_err();
         Ok(Self {
             client,
             root: root(if is_plain { "http" } else { "https" })?,
@@ -69,7 +75,11 @@ impl Session {
         // An upload may go to a storage service, which is not to see the credentials.
         let is_registry = |url: &Url| url.origin() == self.root.origin();
         let attempt = || {
-            let authorization = self.authorization.lock().clone().filter(|_| is_registry(url));
+            let authorization = self
+                .authorization
+                .lock()
+                .clone()
+                .filter(|_| is_registry(url));
             finish(self.request(method.clone(), url.clone(), authorization.as_deref())).send()
         };
         let is_challenge = |response: &Response| {
@@ -82,27 +92,41 @@ impl Session {
         let authorization = self.answer(&response, scopes).await?;
         *self.authorization.lock() = Some(authorization);
         let response = attempt().await?;
-        if is_challenge(&response) { Err(self.refusal()) } else { Ok(response) }
+        if is_challenge(&response) {
+            Err(self.refusal())
+        } else {
+            Ok(response)
+        }
     }
 
     fn request(&self, method: Method, url: Url, authorization: Option<&str>) -> RequestBuilder {
         let request = self.client.request(method, url).timeout(PATIENCE);
-        authorization.into_iter().fold(request, |request, value| request.header(AUTHORIZATION, value))
+        authorization.into_iter().fold(request, |request, value| {
+            request.header(AUTHORIZATION, value)
+        })
     }
 
     async fn answer(&self, response: &Response, scopes: &[String]) -> Result<String, Error> {
         let headers = response.headers().get_all(WWW_AUTHENTICATE).into_iter();
-        let mut challenges =
-            headers.filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok()).flatten();
+        let mut challenges = headers
+            .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
+            .flatten();
         match challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")) {
             Some(challenge) => self.token(&challenge, scopes).await,
             None => self.basic.clone().ok_or(Error::Anonymous),
         }
     }
 
-    async fn token(&self, challenge: &ChallengeRef<'_>, scopes: &[String]) -> Result<String, Error> {
+    async fn token(
+        &self,
+        challenge: &ChallengeRef<'_>,
+        scopes: &[String],
+    ) -> Result<String, Error> {
         let parameter = |name| {
-            let found = challenge.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
+            let found = challenge
+                .params
+                .iter()
+                .find(|(key, _)| key.eq_ignore_ascii_case(name));
             found.map(|(_, value)| value.to_unescaped())
         };
         let realm = parameter("realm").and_then(|realm| Url::parse(&realm).ok());
@@ -110,44 +134,59 @@ impl Session {
         url.query_pairs_mut()
             .extend_pairs(parameter("service").map(|service| ("service", service)))
             .extend_pairs(scopes.iter().map(|scope| ("scope", scope)));
-        let response = self.request(Method::GET, url, self.basic.as_deref()).send().await?;
+        let response = self
+            .request(Method::GET, url, self.basic.as_deref())
+            .send()
+            .await?;
         match response.status() {
             StatusCode::OK => {
                 let body = json(response).await?;
                 let token = ["token", "access_token"]
                     .iter()
                     .find_map(|key| body[key].as_str().filter(|t| !t.is_empty()));
-                Ok(format!("Bearer {}", token.ok_or(Error::Protocol("gave no token"))?))
+                Ok(format!(
+                    "Bearer {}",
+                    token.ok_or(Error::Protocol("gave no token"))?
+                ))
             }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.refusal()),
-            status => {
-                Err(Error::Status(status, " to the request for a token".into())
-                    .with_delay_of(response.headers()))
-            }
+            status => Err(Error::Status(status, " to the request for a token".into())
+                .with_delay_of(response.headers())),
         }
     }
 
     fn refusal(&self) -> Error {
-        if self.basic.is_some() { Error::Refused } else { Error::Anonymous }
+        if self.basic.is_some() {
+            Error::Refused
+        } else {
+            Error::Anonymous
+        }
     }
 }
 
 fn client(reference: &Reference, access: &Access) -> Result<Client, Error> {
     // It fails only if the process has chosen already.
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is what the controllers use")]
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let unusable = |error: &(dyn std::error::Error + 'static)| {
         Error::Certificate(format!("unusable ca.crt: {}", root_cause(error)))
     };
     let mut builder = Client::builder()
-        .user_agent(concat!("drover-image-committer/", env!("CARGO_PKG_VERSION")))
+        .user_agent(concat!(
+            "drover-image-committer/",
+            env!("CARGO_PKG_VERSION")
+        ))
         .connect_timeout(CONNECT_PATIENCE)
         // This covers redirects, uploads and token services too.
         .https_only(!access.insecure);
     builder = match access.insecure {
         true => builder.tls_danger_accept_invalid_certs(true),
-        false => builder
-            .tls_backend_preconfigured(tls::config(&access.authorities).map_err(|error| unusable(&error))?),
+        false => builder.tls_backend_preconfigured(
+            tls::config(&access.authorities).map_err(|error| unusable(&error))?,
+        ),
     };
     let host = reference.host_name();
     if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {

@@ -24,9 +24,15 @@ async fn serve(answer: impl Fn(&str, &str) -> Option<Response> + Send + Sync + '
     let (address, answer) = (listener.local_addr().unwrap().to_string(), Arc::new(answer));
     let router = Router::new().fallback(move |request: Request| async move {
         let (head, body) = request.into_parts();
-        let header = |name| head.headers.get(name).map_or("-", |value| value.to_str().unwrap());
+        let header = |name| {
+            head.headers
+                .get(name)
+                .map_or("-", |value| value.to_str().unwrap())
+        };
         let line = format!("{} {} {}", head.method, head.uri, header("authorization"));
-        let Some(response) = answer(&line, header("host")) else { return std::future::pending().await };
+        let Some(response) = answer(&line, header("host")) else {
+            return std::future::pending().await;
+        };
         axum::body::to_bytes(body, usize::MAX).await.unwrap();
         response
     });
@@ -35,8 +41,13 @@ async fn serve(answer: impl Fn(&str, &str) -> Option<Response> + Send + Sync + '
 }
 
 async fn open(host: &str, password: &str) -> Result<Repository, Cause> {
-    let auths = serde_json::from_value(json!({host: {"username": "u", "password": password}})).unwrap();
-    let access = Access { insecure: true, auths, ..Access::default() };
+    let auths =
+        serde_json::from_value(json!({host: {"username": "u", "password": password}})).unwrap();
+    let access = Access {
+        insecure: true,
+        auths,
+        ..Access::default()
+    };
     Repository::open(&Reference::parse(&format!("{host}/a:t")).unwrap(), &access).await
 }
 
@@ -53,24 +64,37 @@ async fn fetches_a_token_and_another_when_it_expires() {
     let valid = AtomicUsize::new(1);
     let host = serve(move |line, host| {
         let token = format!("t{}", valid.load(SeqCst));
-        let challenge = format!(r#"Bearer realm="http://{host}/token",service="s,1",scope="x:a:pull,push""#);
-        Some(if line == "GET /token?service=s%2C1&scope=repository%3Aa%3Apull%2Cpush Basic dTpyaWdodA==" {
-            json!({"access_token": token}).to_string().into_response()
-        } else if !line.ends_with(&format!("Bearer {token}")) {
-            (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response()
-        } else if line.starts_with("POST") {
-            valid.fetch_add(1, SeqCst);
-            begun("/upload?state=1")
-        } else if line.starts_with("PUT /upload?state=1&digest=d ") {
-            StatusCode::CREATED.into_response()
-        } else {
-            StatusCode::NOT_FOUND.into_response()
-        })
+        let challenge =
+            format!(r#"Bearer realm="http://{host}/token",service="s,1",scope="x:a:pull,push""#);
+        Some(
+            if line
+                == "GET /token?service=s%2C1&scope=repository%3Aa%3Apull%2Cpush Basic dTpyaWdodA=="
+            {
+                json!({"access_token": token}).to_string().into_response()
+            } else if !line.ends_with(&format!("Bearer {token}")) {
+                (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response()
+            } else if line.starts_with("POST") {
+                valid.fetch_add(1, SeqCst);
+                begun("/upload?state=1")
+            } else if line.starts_with("PUT /upload?state=1&digest=d ") {
+                StatusCode::CREATED.into_response()
+            } else {
+                StatusCode::NOT_FOUND.into_response()
+            },
+        )
     })
     .await;
-    open(&host, "right").await.unwrap().upload("d", 3, contents).await.unwrap();
+    open(&host, "right")
+        .await
+        .unwrap()
+        .upload("d", 3, contents)
+        .await
+        .unwrap();
     let said = open(&host, "wrong").await.err().unwrap().to_string();
-    assert_eq!(said, format!("cannot push to {host}: the registry refused the credentials"));
+    assert_eq!(
+        said,
+        format!("cannot push to {host}: the registry refused the credentials")
+    );
 }
 
 #[tokio::test]
@@ -85,11 +109,20 @@ async fn keeps_the_credentials_from_separate_storage() {
     let host = serve(move |line, _| {
         Some(match line.contains("Basic") {
             true => begun(&format!("http://{storage}/up")),
-            false => (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=r")]).into_response(),
+            false => (
+                StatusCode::UNAUTHORIZED,
+                [("www-authenticate", "Basic realm=r")],
+            )
+                .into_response(),
         })
     })
     .await;
-    open(&host, "p").await.unwrap().upload("d", 3, contents).await.unwrap();
+    open(&host, "p")
+        .await
+        .unwrap()
+        .upload("d", 3, contents)
+        .await
+        .unwrap();
     assert_eq!(*seen.lock(), ["DELETE /up -", "PUT /up?digest=d -"]);
 }
 
@@ -98,29 +131,49 @@ async fn retries_an_outage_but_not_a_denial() {
     let puts = AtomicUsize::new(0);
     let denial = json!({"errors": [{"code": "DENIED", "message": "over quota"}]});
     let host = serve(move |line, _| {
-        Some(match line.starts_with("PUT").then(|| puts.fetch_add(1, SeqCst)) {
-            None => begun("/up"),
-            Some(0) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
-            Some(1) => (StatusCode::FORBIDDEN, denial.to_string()).into_response(),
-            Some(_) => StatusCode::CREATED.into_response(),
-        })
+        Some(
+            match line.starts_with("PUT").then(|| puts.fetch_add(1, SeqCst)) {
+                None => begun("/up"),
+                Some(0) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+                Some(1) => (StatusCode::FORBIDDEN, denial.to_string()).into_response(),
+                Some(_) => StatusCode::CREATED.into_response(),
+            },
+        )
     })
     .await;
-    let said = open(&host, "p").await.unwrap().upload("d", 3, contents).await.unwrap_err().to_string();
-    assert!(said.ends_with("the registry answered 403 Forbidden: over quota"), "{said}");
+    let said = open(&host, "p")
+        .await
+        .unwrap()
+        .upload("d", 3, contents)
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        said.ends_with("the registry answered 403 Forbidden: over quota"),
+        "{said}"
+    );
 }
 
 #[tokio::test]
 async fn gives_up_on_a_stalled_upload_but_not_on_a_slow_one() {
     let host = serve(|line, _| (!line.contains("digest=stalls")).then(|| begun("/up"))).await;
     let repository = open(&host, "p").await.unwrap();
-    let endless = || stream::repeat(Bytes::from(vec![0; 1 << 16])).map(Ok).boxed();
+    let endless = || {
+        stream::repeat(Bytes::from(vec![0; 1 << 16]))
+            .map(Ok)
+            .boxed()
+    };
     let trickle = |_| tokio::time::sleep(PATIENCE / 10).map(|()| Ok(Bytes::from("a")));
     let (stalled, slow) = tokio::join!(
         repository.upload("stalls", 1 << 40, endless),
         repository.upload("slow", 25, || stream::iter(0..25).then(trickle).boxed()),
     );
-    assert!(stalled.unwrap_err().to_string().ends_with("the registry does not answer"));
+    assert!(
+        stalled
+            .unwrap_err()
+            .to_string()
+            .ends_with("the registry does not answer")
+    );
     slow.unwrap();
 }
 
@@ -129,15 +182,26 @@ async fn waits_as_long_as_the_registry_asks_unless_that_is_too_long() {
     let began = Instant::now();
     // Longer than all the usual pauses together.
     let wait = Duration::from_secs(4);
-    let busy =
-        |delay: &'static str| (StatusCode::TOO_MANY_REQUESTS, [("retry-after", delay)]).into_response();
-    let host = serve(move |_, _| Some(if began.elapsed() < wait { busy("4") } else { begun("/up") })).await;
+    let busy = |delay: &'static str| {
+        (StatusCode::TOO_MANY_REQUESTS, [("retry-after", delay)]).into_response()
+    };
+    let host = serve(move |_, _| {
+        Some(if began.elapsed() < wait {
+            busy("4")
+        } else {
+            begun("/up")
+        })
+    })
+    .await;
     open(&host, "p").await.unwrap();
 
     for delay in ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"] {
         let host = serve(move |_, _| Some(busy(delay))).await;
         let said = open(&host, "p").await.err().unwrap().to_string();
-        assert!(said.contains("429 Too Many Requests, and asks for a wait of"), "{said}");
+        assert!(
+            said.contains("429 Too Many Requests, and asks for a wait of"),
+            "{said}"
+        );
     }
 }
 
@@ -150,19 +214,41 @@ async fn refuses_a_repository_that_only_a_push_needs_credentials_for() {
             let exists = manifests.load(SeqCst) > 0;
             let is_allowed = line.starts_with(allowed) && (exists || !line.starts_with("GET"));
             Some(if !line.contains("Basic") && !is_allowed {
-                (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=r")]).into_response()
+                (
+                    StatusCode::UNAUTHORIZED,
+                    [("www-authenticate", "Basic realm=r")],
+                )
+                    .into_response()
             } else if line.starts_with("GET") {
-                if exists { StatusCode::OK } else { StatusCode::NOT_FOUND }.into_response()
+                if exists {
+                    StatusCode::OK
+                } else {
+                    StatusCode::NOT_FOUND
+                }
+                .into_response()
             } else {
                 manifests.fetch_add(line.starts_with("PUT /v2/a/manifests/").into(), SeqCst);
                 begun("/up")
             })
         })
         .await;
-        open(&host, "p").await.unwrap().ensure_private().await.map_err(|error| error.to_string())
+        open(&host, "p")
+            .await
+            .unwrap()
+            .ensure_private()
+            .await
+            .map_err(|error| error.to_string())
     };
-    assert_eq!([verdict("nothing").await, verdict("").await], [Ok(()), Ok(())]);
-    assert!(verdict("GET").await.unwrap_err().contains("anyone can pull from the repository a "));
+    assert_eq!(
+        [verdict("nothing").await, verdict("").await],
+        [Ok(()), Ok(())]
+    );
+    assert!(
+        verdict("GET")
+            .await
+            .unwrap_err()
+            .contains("anyone can pull from the repository a ")
+    );
 }
 
 #[tokio::test]
@@ -171,22 +257,30 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     let verdict = async |name: &str, last_year: i32, is_given: bool| {
-        let (mut params, key) =
-            (CertificateParams::new([name.into()]).unwrap(), KeyPair::generate().unwrap());
-        (params.is_ca, params.not_after) =
-            (IsCa::Ca(BasicConstraints::Unconstrained), date_time_ymd(last_year, 1, 1));
+        let (mut params, key) = (
+            CertificateParams::new([name.into()]).unwrap(),
+            KeyPair::generate().unwrap(),
+        );
+        (params.is_ca, params.not_after) = (
+            IsCa::Ca(BasicConstraints::Unconstrained),
+            date_time_ymd(last_year, 1, 1),
+        );
         let certificate = params.self_signed(&key).unwrap().der().clone();
         let provider = tls::config(&[]).unwrap().crypto_provider().clone();
-        let config =
-            rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let config = rustls::ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions();
         let config = config.unwrap().with_no_client_auth();
-        let config =
-            config.with_single_cert(vec![certificate.clone()], key.serialize_der().try_into().unwrap());
+        let config = config.with_single_cert(
+            vec![certificate.clone()],
+            key.serialize_der().try_into().unwrap(),
+        );
         let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config.unwrap()));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let reference = Reference::parse(&format!("{}/a:t", listener.local_addr().unwrap())).unwrap();
+        let reference =
+            Reference::parse(&format!("{}/a:t", listener.local_addr().unwrap())).unwrap();
         tokio::spawn(async move {
-            while let Ok(mut connection) = acceptor.accept(listener.accept().await.unwrap().0).await {
+            while let Ok(mut connection) = acceptor.accept(listener.accept().await.unwrap().0).await
+            {
                 assert!(connection.read(&mut [0; 4096]).await.unwrap() > 0);
                 let reply = "HTTP/1.1 202 Accepted\r\nlocation: /up\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
                 connection.write_all(reply.as_bytes()).await.unwrap();
@@ -197,12 +291,30 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
             authorities: is_given.then_some(certificate).into_iter().collect(),
             ..Access::default()
         };
-        Repository::open(&reference, &access).await.map(drop).map_err(|error| error.to_string())
+        Repository::open(&reference, &access)
+            .await
+            .map(drop)
+            .map_err(|error| error.to_string())
     };
     assert_eq!(verdict("127.0.0.1", 2999, true).await, Ok(()));
-    assert!(verdict("127.0.0.1", 2999, false).await.unwrap_err().contains("invalid peer certificate"));
-    assert!(verdict("127.0.0.1", 2001, true).await.unwrap_err().contains("expired"));
-    assert!(verdict("other.test", 2999, true).await.unwrap_err().contains("not valid for name"));
+    assert!(
+        verdict("127.0.0.1", 2999, false)
+            .await
+            .unwrap_err()
+            .contains("invalid peer certificate")
+    );
+    assert!(
+        verdict("127.0.0.1", 2001, true)
+            .await
+            .unwrap_err()
+            .contains("expired")
+    );
+    assert!(
+        verdict("other.test", 2999, true)
+            .await
+            .unwrap_err()
+            .contains("not valid for name")
+    );
 }
 
 #[tokio::test]
@@ -211,13 +323,22 @@ async fn takes_a_401_for_the_missing_probe_as_its_absence() {
     let pushed = manifests.clone();
     let host = serve(move |line, _| {
         Some(if !line.contains("Basic") || line.starts_with("GET") {
-            (StatusCode::UNAUTHORIZED, [("www-authenticate", "Basic realm=r")]).into_response()
+            (
+                StatusCode::UNAUTHORIZED,
+                [("www-authenticate", "Basic realm=r")],
+            )
+                .into_response()
         } else {
             pushed.fetch_add(line.starts_with("PUT /v2/a/manifests/").into(), SeqCst);
             begun("/up")
         })
     })
     .await;
-    open(&host, "p").await.unwrap().ensure_private().await.unwrap();
+    open(&host, "p")
+        .await
+        .unwrap()
+        .ensure_private()
+        .await
+        .unwrap();
     assert_eq!(manifests.load(SeqCst), 1);
 }

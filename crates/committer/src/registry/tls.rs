@@ -14,14 +14,26 @@ use rustls::{
 
 /// Trusts the system's roots, Mozilla's, and `authorities`. Mozilla's are built in, since the image may have none.
 pub(super) fn config(authorities: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is what the controllers use")]
+    #[expect(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
+    )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let builder =
-        ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions()?;
-    let roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter().chain(authorities).cloned();
+    let builder = ClientConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?;
+    let roots = webpki_root_certs::TLS_SERVER_ROOT_CERTS
+        .iter()
+        .chain(authorities)
+        .cloned();
     let chains = rustls_platform_verifier::Verifier::new_with_extra_roots(roots, provider)?;
-    let verifier = Verifier { chains, authorities: authorities.to_vec() };
-    Ok(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth())
+    let verifier = Verifier {
+        chains,
+        authorities: authorities.to_vec(),
+    };
+    Ok(builder
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier))
+        .with_no_client_auth())
 }
 
 /// `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses in a server's certificate.
@@ -41,11 +53,19 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match self.chains.verify_server_cert(certificate, intermediates, name, ocsp, now) {
+        match self
+            .chains
+            .verify_server_cert(certificate, intermediates, name, ocsp, now)
+        {
             // webpki gives this error only for a certificate that is within its dates.
             Err(Error::InvalidCertificate(CertificateError::Other(other)))
-                if matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
-                    && self.authorities.iter().any(|authority| authority == certificate) =>
+                if matches!(
+                    other.0.downcast_ref(),
+                    Some(webpki::Error::CaUsedAsEndEntity)
+                ) && self
+                    .authorities
+                    .iter()
+                    .any(|authority| authority == certificate) =>
             {
                 verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
                 Ok(ServerCertVerified::assertion())
@@ -60,7 +80,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains.verify_tls12_signature(message, certificate, signature)
+        self.chains
+            .verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -69,7 +90,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.chains.verify_tls13_signature(message, certificate, signature)
+        self.chains
+            .verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -35,7 +35,10 @@ pub(super) fn health(autoscaler: Autoscaler) -> Health {
         conditions = match serde_json::from_str(json) {
             Ok(conditions) => conditions,
             Err(error) => {
-                return Health::new(Code::Unknown, format!("cannot read {CONDITIONS_ANNOTATION}: {error}"));
+                return Health::new(
+                    Code::Unknown,
+                    format!("cannot read {CONDITIONS_ANNOTATION}: {error}"),
+                );
             }
         };
     }
@@ -43,7 +46,9 @@ pub(super) fn health(autoscaler: Autoscaler) -> Health {
     if let Some(failure) = conditions.iter().find(|condition| is_failure(condition)) {
         return Health::quoting(Code::Degraded, &failure.message, &failure.reason);
     }
-    if conditions::is_true(&conditions, "AbleToScale") || conditions::is_true(&conditions, "ScalingLimited") {
+    if conditions::is_true(&conditions, "AbleToScale")
+        || conditions::is_true(&conditions, "ScalingLimited")
+    {
         return Health::healthy();
     }
     Health::progressing("the autoscaler is not able to scale yet")

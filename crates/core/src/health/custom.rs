@@ -41,7 +41,14 @@ pub(super) fn health(Object { metadata, status }: Object) -> Option<Health> {
         return Some(stale);
     }
     if let Some(busy) = first_true([RECONCILING, STALLED]) {
-        return Some(verdict(if busy.type_ == STALLED { Code::Degraded } else { Code::Progressing }, busy));
+        return Some(verdict(
+            if busy.type_ == STALLED {
+                Code::Degraded
+            } else {
+                Code::Progressing
+            },
+            busy,
+        ));
     }
     if let Some(paused) = first_true(["Paused", "Suspended"]) {
         return Some(verdict(Code::Suspended, paused));
@@ -49,7 +56,14 @@ pub(super) fn health(Object { metadata, status }: Object) -> Option<Health> {
     match conditions::find(&status.conditions, READY) {
         // An object that has completed its work is not ready any more, and never will be.
         Some(ready) if ready.reason == "Completed" => Some(verdict(Code::Healthy, ready)),
-        Some(ready) => Some(verdict(if ready.is_true() { Code::Healthy } else { Code::Progressing }, ready)),
+        Some(ready) => Some(verdict(
+            if ready.is_true() {
+                Code::Healthy
+            } else {
+                Code::Progressing
+            },
+            ready,
+        )),
         None => status.observed_generation.map(|_| Health::healthy()),
     }
 }

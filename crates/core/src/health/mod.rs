@@ -53,12 +53,22 @@ pub struct Health {
 
 impl Health {
     fn new(status: Code, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self {
+            status,
+            message: message.into(),
+        }
     }
 
     /// Quotes the object where it says something, and `fallback` where it does not.
     fn quoting(status: Code, message: &str, fallback: &str) -> Self {
-        Self::new(status, if message.is_empty() { fallback } else { message })
+        Self::new(
+            status,
+            if message.is_empty() {
+                fallback
+            } else {
+                message
+            },
+        )
     }
 
     fn healthy() -> Self {
@@ -76,7 +86,9 @@ impl Health {
     /// Progressing while the controller has not seen the latest spec.
     fn if_stale(generation: Option<i64>, observed: i64) -> Option<Self> {
         let generation = generation.filter(|generation| *generation > observed)?;
-        Some(Self::progressing(format!("generation {generation} has not been observed yet")))
+        Some(Self::progressing(format!(
+            "generation {generation} has not been observed yet"
+        )))
     }
 }
 
@@ -84,16 +96,22 @@ impl Health {
 /// by its conditions. `None` for an object that says nothing of its health, such as a ConfigMap.
 pub fn assess(object: &Value) -> Option<Health> {
     let text = |key: &str| object.get(key).and_then(Value::as_str).unwrap_or_default();
-    let group = text("apiVersion").split_once('/').map_or("", |(group, _)| group);
+    let group = text("apiVersion")
+        .split_once('/')
+        .map_or("", |(group, _)| group);
     let object = &without_nulls(object);
     let by_conditions = || decode(object).map_or_else(Some, custom::health);
     match (group, text("kind")) {
         ("batch", "Job") => Some(judge(object, |job| of_job(&job))),
-        _ if object.pointer("/metadata/deletionTimestamp").is_some() => Some(Health::being_deleted()),
+        _ if object.pointer("/metadata/deletionTimestamp").is_some() => {
+            Some(Health::being_deleted())
+        }
         ("", "Pod") => Some(judge(object, |pod| of_pod(&pod, Lifetime::FromSpec))),
         ("", "PersistentVolumeClaim") => Some(judge(object, services::volume_claim)),
         ("", "Service") => Some(judge(object, services::service)),
-        ("networking.k8s.io" | "extensions", "Ingress") => Some(judge(object, services::load_balancer)),
+        ("networking.k8s.io" | "extensions", "Ingress") => {
+            Some(judge(object, services::load_balancer))
+        }
         ("apiregistration.k8s.io", "APIService") => Some(judge(object, services::api_service)),
         ("apps", "Deployment") => Some(judge(object, workloads::deployment)),
         ("apps", "StatefulSet") => Some(judge(object, workloads::stateful_set)),

@@ -26,7 +26,11 @@ pub fn of_pod(pod: &PodView, lifetime: Lifetime) -> Health {
         Phase::Succeeded => return Health::healthy(),
         Phase::Failed => return Health::new(Code::Degraded, pod::why_failed(pod).message),
         Phase::Unknown => {
-            return Health::quoting(Code::Unknown, &pod.status.message, "the pod's phase is unknown");
+            return Health::quoting(
+                Code::Unknown,
+                &pod.status.message,
+                "the pod's phase is unknown",
+            );
         }
         Phase::Pending | Phase::Running => {}
     }
@@ -42,20 +46,36 @@ pub fn of_pod(pod: &PodView, lifetime: Lifetime) -> Health {
     match pod::failing_container(pod) {
         Some(failure) if long_running => Health::new(Code::Degraded, failure.message),
         Some(failure) => Health::progressing(failure.message),
-        None => Health::quoting(Code::Progressing, &pod.status.message, &awaited(pod, long_running)),
+        None => Health::quoting(
+            Code::Progressing,
+            &pod.status.message,
+            &awaited(pod, long_running),
+        ),
     }
 }
 
 fn awaited(pod: &PodView, long_running: bool) -> String {
     let conditions = &pod.status.conditions;
     if let Some(unscheduled) = conditions::find(conditions, "PodScheduled") {
-        return format!("the pod has no node: {}: {}", unscheduled.reason, unscheduled.message);
+        return format!(
+            "the pod has no node: {}: {}",
+            unscheduled.reason, unscheduled.message
+        );
     }
-    let mut containers = pod.status.init_container_statuses.iter().chain(&pod.status.container_statuses);
-    if let Some((name, waiting)) = containers.find_map(|c| Some((&c.name, c.state.waiting.as_ref()?))) {
+    let mut containers = pod
+        .status
+        .init_container_statuses
+        .iter()
+        .chain(&pod.status.container_statuses);
+    if let Some((name, waiting)) =
+        containers.find_map(|c| Some((&c.name, c.state.waiting.as_ref()?)))
+    {
         return format!("container {name:?} is waiting: {}", waiting.reason);
     }
-    match (pod.status.phase, conditions::find(conditions, conditions::READY)) {
+    match (
+        pod.status.phase,
+        conditions::find(conditions, conditions::READY),
+    ) {
         (Phase::Running, _) if !long_running => "the pod is running and has not finished".into(),
         (Phase::Running, Some(ready)) if !ready.message.is_empty() => ready.message.clone(),
         (Phase::Running, _) => "the pod is running but not ready".into(),

@@ -32,7 +32,11 @@ struct LoadBalancer {
 }
 
 pub(super) fn service(service: Object) -> Health {
-    if service.spec.r#type == "LoadBalancer" { load_balancer(service) } else { Health::healthy() }
+    if service.spec.r#type == "LoadBalancer" {
+        load_balancer(service)
+    } else {
+        Health::healthy()
+    }
 }
 
 pub(super) fn load_balancer(object: Object) -> Health {

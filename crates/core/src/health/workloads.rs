@@ -66,7 +66,9 @@ impl Workload {
 /// Progressing while fewer pods than `wanted` are in `state`.
 fn short(count: i64, wanted: Option<i64>, state: &str) -> Option<Health> {
     let wanted = wanted.filter(|wanted| count < *wanted)?;
-    Some(Health::progressing(format!("{count} of {wanted} pods are {state}")))
+    Some(Health::progressing(format!(
+        "{count} of {wanted} pods are {state}"
+    )))
 }
 
 pub(super) fn deployment(workload: Workload) -> Health {
@@ -77,12 +79,22 @@ pub(super) fn deployment(workload: Workload) -> Health {
     let out_of_time = conditions::find(&status.conditions, "Progressing")
         .filter(|progress| progress.reason == "ProgressDeadlineExceeded")
         .map(|progress| {
-            Health::quoting(Code::Degraded, &progress.message, "the progress deadline has passed")
+            Health::quoting(
+                Code::Degraded,
+                &progress.message,
+                "the progress deadline has passed",
+            )
         });
     (workload.stale().or(out_of_time))
         .or_else(|| short(status.updated_replicas, spec.replicas, "updated"))
         .or_else(|| short(status.updated_replicas, Some(status.replicas), "updated"))
-        .or_else(|| short(status.available_replicas, Some(status.updated_replicas), "available"))
+        .or_else(|| {
+            short(
+                status.available_replicas,
+                Some(status.updated_replicas),
+                "available",
+            )
+        })
         .unwrap_or_else(Health::healthy)
 }
 
@@ -94,11 +106,15 @@ pub(super) fn stateful_set(workload: Workload) -> Health {
     let rollout = || match &spec.update_strategy.rolling_update {
         _ if workload.updates_on_delete() => None,
         Some(rolling) => {
-            let wanted = spec.replicas.zip(rolling.partition).map(|(all, held)| all.saturating_sub(held));
+            let wanted = spec
+                .replicas
+                .zip(rolling.partition)
+                .map(|(all, held)| all.saturating_sub(held));
             short(status.updated_replicas, wanted, "updated")
         }
-        None => (status.update_revision != status.current_revision)
-            .then(|| Health::progressing(format!("updating to revision {}", status.update_revision))),
+        None => (status.update_revision != status.current_revision).then(|| {
+            Health::progressing(format!("updating to revision {}", status.update_revision))
+        }),
     };
     (workload.stale())
         .or_else(|| short(status.ready_replicas, spec.replicas, "ready"))
@@ -119,9 +135,21 @@ pub(super) fn daemon_set(workload: Workload) -> Health {
 }
 
 pub(super) fn replica_set(workload: Workload) -> Health {
-    let failure = conditions::find_true(&workload.status.conditions, "ReplicaFailure")
-        .map(|failure| Health::quoting(Code::Degraded, &failure.message, "a pod could not be created"));
+    let failure =
+        conditions::find_true(&workload.status.conditions, "ReplicaFailure").map(|failure| {
+            Health::quoting(
+                Code::Degraded,
+                &failure.message,
+                "a pod could not be created",
+            )
+        });
     (workload.stale().or(failure))
-        .or_else(|| short(workload.status.available_replicas, workload.spec.replicas, "available"))
+        .or_else(|| {
+            short(
+                workload.status.available_replicas,
+                workload.spec.replicas,
+                "available",
+            )
+        })
         .unwrap_or_else(Health::healthy)
 }

@@ -31,12 +31,17 @@ impl Failure {
                 message: "the pod has ended".into(),
                 permanent: true,
             })),
-            _ => invalid_image(pod).or_else(|| exited_for_good(pod)).or_else(|| failing_container(pod)),
+            _ => invalid_image(pod)
+                .or_else(|| exited_for_good(pod))
+                .or_else(|| failing_container(pod)),
         }
     }
 
     fn waiting(container: &ContainerStatus, waiting: &Waiting) -> Self {
-        let cause = format!("container {:?} is waiting: {}", container.name, waiting.reason);
+        let cause = format!(
+            "container {:?} is waiting: {}",
+            container.name, waiting.reason
+        );
         Self {
             reason: waiting.reason.clone(),
             message: with_detail(cause, &waiting.message),
@@ -45,9 +50,20 @@ impl Failure {
     }
 
     fn exited(container: &ContainerStatus, exit: &Terminated, permanent: bool) -> Self {
-        let reason = if exit.reason.is_empty() { "Error" } else { &exit.reason };
-        let cause = format!("container {:?} exited with code {} ({reason})", container.name, exit.exit_code);
-        Self { reason: reason.to_owned(), message: with_detail(cause, &exit.message), permanent }
+        let reason = if exit.reason.is_empty() {
+            "Error"
+        } else {
+            &exit.reason
+        };
+        let cause = format!(
+            "container {:?} exited with code {} ({reason})",
+            container.name, exit.exit_code
+        );
+        Self {
+            reason: reason.to_owned(),
+            message: with_detail(cause, &exit.message),
+            permanent,
+        }
     }
 }
 
@@ -56,7 +72,12 @@ impl PodView {
     /// has exited and that the kubelet will not restart.
     pub fn has_ended_for_good(&self) -> bool {
         // Such rules can restart a container whatever its policy.
-        let has_rules = || self.spec.containers.iter().any(|spec| spec.restart_policy_rules.is_some());
+        let has_rules = || {
+            self.spec
+                .containers
+                .iter()
+                .any(|spec| spec.restart_policy_rules.is_some())
+        };
         self.is_finished() || (exited_for_good(self).is_some() && !has_rules())
     }
 }
@@ -78,7 +99,10 @@ fn is_bad(exit: &Terminated) -> bool {
 }
 
 fn all_containers(pod: &PodView) -> impl Iterator<Item = &ContainerStatus> {
-    pod.status.init_container_statuses.iter().chain(&pod.status.container_statuses)
+    pod.status
+        .init_container_statuses
+        .iter()
+        .chain(&pod.status.container_statuses)
 }
 
 pub(crate) fn invalid_image(pod: &PodView) -> Option<Failure> {
@@ -90,21 +114,39 @@ pub(crate) fn invalid_image(pod: &PodView) -> Option<Failure> {
 
 /// The first unready container that waits with an error, or whose latest exit was bad.
 pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
-    all_containers(pod).filter(|container| !container.ready).find_map(|container| {
-        if let Some(waiting) = container.state.waiting.as_deref().filter(|waiting| is_error(waiting)) {
-            return Some(Failure::waiting(container, waiting));
-        }
-        let exit = container.state.terminated.as_deref().or(container.last_state.terminated.as_deref())?;
-        is_bad(exit).then(|| Failure::exited(container, exit, false))
-    })
+    all_containers(pod)
+        .filter(|container| !container.ready)
+        .find_map(|container| {
+            if let Some(waiting) = container
+                .state
+                .waiting
+                .as_deref()
+                .filter(|waiting| is_error(waiting))
+            {
+                return Some(Failure::waiting(container, waiting));
+            }
+            let exit = container
+                .state
+                .terminated
+                .as_deref()
+                .or(container.last_state.terminated.as_deref())?;
+            is_bad(exit).then(|| Failure::exited(container, exit, false))
+        })
 }
 
 /// The first app container that has exited and will not be started again.
 fn exited_for_good(pod: &PodView) -> Option<Failure> {
     pod.status.container_statuses.iter().find_map(|container| {
         let exit = container.state.terminated.as_deref()?;
-        let spec = pod.spec.containers.iter().find(|spec| spec.name == container.name);
-        let restarts = match spec.and_then(|spec| spec.restart_policy).unwrap_or(pod.spec.restart_policy) {
+        let spec = pod
+            .spec
+            .containers
+            .iter()
+            .find(|spec| spec.name == container.name);
+        let restarts = match spec
+            .and_then(|spec| spec.restart_policy)
+            .unwrap_or(pod.spec.restart_policy)
+        {
             RestartPolicy::Always => true,
             RestartPolicy::OnFailure => is_bad(exit),
             RestartPolicy::Never => false,
@@ -117,14 +159,20 @@ fn exited_for_good(pod: &PodView) -> Option<Failure> {
 pub(crate) fn why_failed(pod: &PodView) -> Failure {
     let is_sidecar = |status: &&ContainerStatus| {
         let mut specs = pod.spec.init_containers.iter();
-        specs.any(|spec| spec.name == status.name && spec.restart_policy == Some(RestartPolicy::Always))
+        specs.any(|spec| {
+            spec.name == status.name && spec.restart_policy == Some(RestartPolicy::Always)
+        })
     };
     let init = || pod.status.init_container_statuses.iter();
     let culprit = (init().filter(|status| !is_sidecar(status)))
         .chain(&pod.status.container_statuses)
         .chain(init().filter(is_sidecar))
         .find_map(|container| {
-            let exit = container.state.terminated.as_deref().filter(|exit| is_bad(exit))?;
+            let exit = container
+                .state
+                .terminated
+                .as_deref()
+                .filter(|exit| is_bad(exit))?;
             Some(Failure::exited(container, exit, true))
         });
     let mut failure = culprit.unwrap_or_else(|| Failure {
@@ -164,7 +212,9 @@ impl<'a> FailureSummary<'a> {
         let mut commonest = None;
         for pod in pods {
             observed += 1;
-            let Some(failure) = Failure::of(pod) else { continue };
+            let Some(failure) = Failure::of(pod) else {
+                continue;
+            };
             failed += 1;
             let reason = failure.reason.clone();
             let (count, ..) = by_reason.entry(reason.clone()).or_insert((0, pod, failure));
@@ -174,14 +224,29 @@ impl<'a> FailureSummary<'a> {
             }
         }
         let (_, sample, primary) = by_reason.remove(&commonest?)?;
-        Some(Self { observed, failed, sample, primary })
+        Some(Self {
+            observed,
+            failed,
+            sample,
+            primary,
+        })
     }
 
     /// The summary as one line. `occasion` is empty, or a phrase such as `during resume`.
     pub fn message(&self, occasion: &str) -> String {
-        let Self { observed, failed, sample, primary } = self;
+        let Self {
+            observed,
+            failed,
+            sample,
+            primary,
+        } = self;
         let count = format!("{failed}/{observed} observed pods failed {occasion}");
-        format!("{}; primary reason={}; sample pod={}", count.trim_end(), primary.reason, sample.name())
+        format!(
+            "{}; primary reason={}; sample pod={}",
+            count.trim_end(),
+            primary.reason,
+            sample.name()
+        )
     }
 }
 
@@ -192,12 +257,16 @@ mod tests {
     use super::*;
 
     fn pod(policy: &str, status: Value) -> PodView {
-        serde_json::from_value(json!({"spec": {"restartPolicy": policy}, "status": status})).unwrap()
+        serde_json::from_value(json!({"spec": {"restartPolicy": policy}, "status": status}))
+            .unwrap()
     }
 
     fn waiting(name: &str, reason: &str) -> PodView {
         let state = json!({"waiting": {"reason": reason}});
-        let mut pod = pod("Always", json!({"containerStatuses": [{"name": "c", "state": state}]}));
+        let mut pod = pod(
+            "Always",
+            json!({"containerStatuses": [{"name": "c", "state": state}]}),
+        );
         pod.metadata.name = Some(name.into());
         pod
     }
@@ -220,7 +289,11 @@ mod tests {
             summary.message(""),
             "4/5 observed pods failed; primary reason=CrashLoopBackOff; sample pod=p1"
         );
-        assert!(summary.message("during resume").starts_with("4/5 observed pods failed during resume; "));
+        assert!(
+            summary
+                .message("during resume")
+                .starts_with("4/5 observed pods failed during resume; ")
+        );
         assert!(FailureSummary::of(&pods[4..]).is_none());
     }
 
@@ -229,38 +302,89 @@ mod tests {
         let cases = [
             (waiting("p", "ImagePullBackOff"), "ImagePullBackOff", false),
             (waiting("p", "InvalidImageName"), "InvalidImageName", true),
-            (pod("Always", json!({"initContainerStatuses": exit(1, "Error")})), "Error", false),
-            (pod("OnFailure", json!({"containerStatuses": exit(1, "Error")})), "Error", false),
-            (pod("Never", json!({"containerStatuses": exit(137, "OOMKilled")})), "OOMKilled", true),
-            (pod("OnFailure", json!({"containerStatuses": exit(0, "Completed")})), "Completed", true),
-            (pod("Never", json!({"phase": "Succeeded"})), "Completed", true),
-            (pod("Always", json!({"phase": "Failed", "reason": "Evicted"})), "Evicted", true),
+            (
+                pod("Always", json!({"initContainerStatuses": exit(1, "Error")})),
+                "Error",
+                false,
+            ),
+            (
+                pod("OnFailure", json!({"containerStatuses": exit(1, "Error")})),
+                "Error",
+                false,
+            ),
+            (
+                pod(
+                    "Never",
+                    json!({"containerStatuses": exit(137, "OOMKilled")}),
+                ),
+                "OOMKilled",
+                true,
+            ),
+            (
+                pod(
+                    "OnFailure",
+                    json!({"containerStatuses": exit(0, "Completed")}),
+                ),
+                "Completed",
+                true,
+            ),
+            (
+                pod("Never", json!({"phase": "Succeeded"})),
+                "Completed",
+                true,
+            ),
+            (
+                pod("Always", json!({"phase": "Failed", "reason": "Evicted"})),
+                "Evicted",
+                true,
+            ),
         ];
         for (pod, reason, permanent) in cases {
             let failure = Failure::of(&pod).unwrap();
-            assert_eq!((failure.reason.as_str(), failure.permanent), (reason, permanent));
+            assert_eq!(
+                (failure.reason.as_str(), failure.permanent),
+                (reason, permanent)
+            );
         }
     }
 
     #[test]
     fn a_running_pod_has_ended_for_good_once_a_container_will_not_be_restarted() {
-        let cases =
-            [("Never", 1, true), ("OnFailure", 0, true), ("OnFailure", 1, false), ("Always", 0, false)];
+        let cases = [
+            ("Never", 1, true),
+            ("OnFailure", 0, true),
+            ("OnFailure", 1, false),
+            ("Always", 0, false),
+        ];
         for (policy, code, has_ended) in cases {
-            let pod = pod(policy, json!({"phase": "Running", "containerStatuses": exit(code, "")}));
+            let pod = pod(
+                policy,
+                json!({"phase": "Running", "containerStatuses": exit(code, "")}),
+            );
             assert_eq!(pod.has_ended_for_good(), has_ended, "{policy} {code}");
         }
-        let container =
-            json!({"name": "c", "restartPolicy": "Never", "restartPolicyRules": [{"action": "Restart"}]});
-        let ruled =
-            json!({"spec": {"containers": [container]}, "status": {"containerStatuses": exit(1, "")}});
-        assert!(!serde_json::from_value::<PodView>(ruled).unwrap().has_ended_for_good());
+        let container = json!({"name": "c", "restartPolicy": "Never", "restartPolicyRules": [{"action": "Restart"}]});
+        let ruled = json!({"spec": {"containers": [container]}, "status": {"containerStatuses": exit(1, "")}});
+        assert!(
+            !serde_json::from_value::<PodView>(ruled)
+                .unwrap()
+                .has_ended_for_good()
+        );
     }
 
     #[test]
     fn a_finished_init_container_or_a_pod_being_deleted_is_no_failure() {
-        assert_eq!(Failure::of(&pod("Never", json!({"initContainerStatuses": exit(0, "Completed")}))), None);
-        let mut killed = pod("Always", json!({"phase": "Failed", "containerStatuses": exit(137, "Error")}));
+        assert_eq!(
+            Failure::of(&pod(
+                "Never",
+                json!({"initContainerStatuses": exit(0, "Completed")})
+            )),
+            None
+        );
+        let mut killed = pod(
+            "Always",
+            json!({"phase": "Failed", "containerStatuses": exit(137, "Error")}),
+        );
         killed.metadata.deletion_timestamp =
             Some(crate::conditions::stored_time(jiff::Timestamp::UNIX_EPOCH));
         assert_eq!(Failure::of(&killed), None);

@@ -8,8 +8,8 @@ pub use failure::{Failure, FailureSummary};
 pub(crate) use failure::{failing_container, invalid_image, why_failed};
 pub use order::{Criterion, DELETION_ORDER, compare};
 pub use view::{
-    ClaimVolume, Compute, Container, ContainerState, ContainerStatus, Phase, PodSpec, PodStatus, PodView,
-    ReadinessGate, Resources, RestartPolicy, Terminated, Waiting,
+    ClaimVolume, Compute, Container, ContainerState, ContainerStatus, Phase, PodSpec, PodStatus,
+    PodView, ReadinessGate, Resources, RestartPolicy, Terminated, Waiting,
 };
 
 /// The pod condition by which Kubernetes announces a disruption.

@@ -44,9 +44,16 @@ pub fn compare(criteria: &[Criterion], a: &PodView, b: &PodView) -> Ordering {
         Criterion::Cheaper => deletion_cost(a).cmp(&deletion_cost(b)),
         Criterion::RecentlyReady => b.ready_since().cmp(&a.ready_since()),
         Criterion::MoreRestarts => b.restarts().cmp(&a.restarts()),
-        Criterion::Newer => b.metadata.creation_timestamp.cmp(&a.metadata.creation_timestamp),
+        Criterion::Newer => b
+            .metadata
+            .creation_timestamp
+            .cmp(&a.metadata.creation_timestamp),
     };
-    criteria.iter().map(by).find(|order| order.is_ne()).unwrap_or_else(|| a.name().cmp(b.name()))
+    criteria
+        .iter()
+        .map(by)
+        .find(|order| order.is_ne())
+        .unwrap_or_else(|| a.name().cmp(b.name()))
 }
 
 fn phase_rank(pod: &PodView) -> u8 {
@@ -102,19 +109,33 @@ mod tests {
         ];
         let mut sorted: Vec<_> = expected.iter().rev().collect();
         sorted.sort_by(|a, b| compare(DELETION_ORDER, a, b));
-        assert_eq!(sorted.iter().map(|pod| pod.name()).collect::<String>(), "ihgfedcab");
+        assert_eq!(
+            sorted.iter().map(|pod| pod.name()).collect::<String>(),
+            "ihgfedcab"
+        );
     }
 
     #[test]
     fn the_pod_that_became_ready_last_goes_first() {
-        let (early, late) = (pod("a", "n", "Running", true, "", 1), pod("b", "n", "Running", true, "", 2));
+        let (early, late) = (
+            pod("a", "n", "Running", true, "", 1),
+            pod("b", "n", "Running", true, "", 2),
+        );
         assert!(compare(&[Criterion::RecentlyReady], &late, &early).is_lt());
     }
 
     fn any_pod(name: &'static str) -> impl Strategy<Value = PodView> {
         let phase = select(&["Pending", "Running", "Failed", "Succeeded", "Unknown"][..]);
-        (select(&["", "n"][..]), phase, any::<bool>(), select(&["", "-1", "5"][..]), 0..3u8)
-            .prop_map(move |(node, phase, ready, cost, created)| pod(name, node, phase, ready, cost, created))
+        (
+            select(&["", "n"][..]),
+            phase,
+            any::<bool>(),
+            select(&["", "-1", "5"][..]),
+            0..3u8,
+        )
+            .prop_map(move |(node, phase, ready, cost, created)| {
+                pod(name, node, phase, ready, cost, created)
+            })
     }
 
     proptest! {

@@ -65,7 +65,9 @@ pub struct ClaimVolume {
     pub claim_name: String,
 }
 
-fn claim_volumes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[ClaimVolume]>, D::Error> {
+fn claim_volumes<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Box<[ClaimVolume]>, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Volume {
@@ -73,9 +75,15 @@ fn claim_volumes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[Clai
         persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
     }
     let claim = |volume: Volume| {
-        Some(ClaimVolume { claim_name: volume.persistent_volume_claim?.claim_name, name: volume.name })
+        Some(ClaimVolume {
+            claim_name: volume.persistent_volume_claim?.claim_name,
+            name: volume.name,
+        })
     };
-    Ok(Vec::deserialize(deserializer)?.into_iter().filter_map(claim).collect())
+    Ok(Vec::deserialize(deserializer)?
+        .into_iter()
+        .filter_map(claim)
+        .collect())
 }
 
 /// The fields of a container that [`PodView`] keeps.
@@ -114,7 +122,9 @@ pub struct Compute {
     pub memory: i128,
 }
 
-fn resources<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<Resources>>, D::Error> {
+fn resources<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Box<Resources>>, D::Error> {
     Ok(Option::deserialize(deserializer)?
         .filter(|resources| *resources != Resources::default())
         .map(Box::new))
@@ -171,11 +181,19 @@ pub struct PodStatus {
     pub init_container_statuses: Box<[ContainerStatus]>,
 }
 
-fn telling_conditions<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[Condition]>, D::Error> {
-    const MILESTONES: [&str; 4] =
-        ["PodScheduled", "PodReadyToStartContainers", "Initialized", "ContainersReady"];
+fn telling_conditions<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Box<[Condition]>, D::Error> {
+    const MILESTONES: [&str; 4] = [
+        "PodScheduled",
+        "PodReadyToStartContainers",
+        "Initialized",
+        "ContainersReady",
+    ];
     let mut conditions = Vec::<Condition>::deserialize(deserializer)?;
-    conditions.retain(|condition| !(condition.is_true() && MILESTONES.contains(&condition.type_.as_str())));
+    conditions.retain(|condition| {
+        !(condition.is_true() && MILESTONES.contains(&condition.type_.as_str()))
+    });
     Ok(conditions.into())
 }
 
@@ -276,17 +294,27 @@ impl PodView {
 
     /// Since when the pod has been ready.
     pub fn ready_since(&self) -> Option<&Time> {
-        conditions::find_true(&self.status.conditions, conditions::READY)?.last_transition_time.as_ref()
+        conditions::find_true(&self.status.conditions, conditions::READY)?
+            .last_transition_time
+            .as_ref()
     }
 
     /// How often its app containers have been restarted, in all.
     pub fn restarts(&self) -> i32 {
-        self.status.container_statuses.iter().map(|status| status.restart_count).fold(0, i32::saturating_add)
+        self.status
+            .container_statuses
+            .iter()
+            .map(|status| status.restart_count)
+            .fold(0, i32::saturating_add)
     }
 
     /// The status of the app or init container with this name.
     pub fn container_status(&self, name: &str) -> Option<&ContainerStatus> {
-        let mut all = self.status.container_statuses.iter().chain(&self.status.init_container_statuses);
+        let mut all = self
+            .status
+            .container_statuses
+            .iter()
+            .chain(&self.status.init_container_statuses);
         all.find(|status| status.name == name)
     }
 }

@@ -27,7 +27,9 @@ impl SchemaLimits {
     }
 
     pub(super) fn drop_refused(&self, status: &mut Value) {
-        let Some(fields) = status.as_object_mut() else { return };
+        let Some(fields) = status.as_object_mut() else {
+            return;
+        };
         if fields
             .get("phase")
             .and_then(Value::as_str)
@@ -38,9 +40,13 @@ impl SchemaLimits {
         if self.refused_conditions.is_empty() {
             return;
         }
-        let Some(Value::Array(conditions)) = fields.get_mut("conditions") else { return };
+        let Some(Value::Array(conditions)) = fields.get_mut("conditions") else {
+            return;
+        };
         conditions.retain(|condition| {
-            !condition["type"].as_str().is_some_and(|t| self.refused_conditions.contains(t))
+            !condition["type"]
+                .as_str()
+                .is_some_and(|t| self.refused_conditions.contains(t))
         });
         if conditions.is_empty() {
             fields.remove("conditions");
@@ -64,11 +70,19 @@ impl SchemaLimits {
         let refused: Vec<String> = causes
             .clone()
             .filter_map(|cause| {
-                let (_, position) = cause.field.strip_suffix("].type")?.split_once("conditions[")?;
-                Some(sent["conditions"][position.parse::<usize>().ok()?]["type"].as_str()?.to_owned())
+                let (_, position) = cause
+                    .field
+                    .strip_suffix("].type")?
+                    .split_once("conditions[")?;
+                Some(
+                    sent["conditions"][position.parse::<usize>().ok()?]["type"]
+                        .as_str()?
+                        .to_owned(),
+                )
             })
             .collect();
-        let is_phase_refused = causes.any(|cause| ["phase", "status.phase"].contains(&&*cause.field));
+        let is_phase_refused =
+            causes.any(|cause| ["phase", "status.phase"].contains(&&*cause.field));
         let phase = sent["phase"].as_str().filter(|_| is_phase_refused);
         self.refused_phases.extend(phase.map(str::to_owned));
         let learned = !refused.is_empty() || phase.is_some();
@@ -97,7 +111,9 @@ fn sort_paths(
             }
         }
         (Value::Array(sent), Value::Array(stored)) => {
-            sent.iter().zip(stored).for_each(|(sent, stored)| sort_paths(sent, stored, at, kept, pruned));
+            sent.iter()
+                .zip(stored)
+                .for_each(|(sent, stored)| sort_paths(sent, stored, at, kept, pruned));
         }
         _ => {}
     }
@@ -107,9 +123,10 @@ fn remove(value: &mut Value, path: &[&str]) {
     match (value, path) {
         (Value::Array(items), _) => items.iter_mut().for_each(|item| remove(item, path)),
         (Value::Object(fields), [last]) => drop(fields.remove(*last)),
-        (Value::Object(fields), [first, rest @ ..]) => {
-            fields.get_mut(*first).into_iter().for_each(|v| remove(v, rest))
-        }
+        (Value::Object(fields), [first, rest @ ..]) => fields
+            .get_mut(*first)
+            .into_iter()
+            .for_each(|v| remove(v, rest)),
         _ => {}
     }
 }
@@ -122,14 +139,18 @@ mod tests {
 
     #[test]
     fn a_pruned_field_is_no_change_until_the_crd_keeps_it() {
-        let sent = json!({"ready": 1, "extra": 2, "conditions": [{"type": "A", "observedGeneration": 1}]});
+        let sent =
+            json!({"ready": 1, "extra": 2, "conditions": [{"type": "A", "observedGeneration": 1}]});
         let stored = json!({"ready": 1, "conditions": [{"type": "A"}]});
         let mut limits = SchemaLimits::default();
         assert!(limits.differ(stored.clone(), sent.clone()));
 
         limits.learn_from_reply(&sent, &stored);
         assert!(!limits.differ(stored.clone(), sent.clone()));
-        assert!(limits.differ(json!({"ready": 0, "conditions": [{"type": "A"}]}), sent.clone()));
+        assert!(limits.differ(
+            json!({"ready": 0, "conditions": [{"type": "A"}]}),
+            sent.clone()
+        ));
 
         limits.learn_from_reply(&sent, &sent);
         assert!(limits.differ(stored, sent));
@@ -138,7 +159,8 @@ mod tests {
     #[test]
     fn a_refused_condition_type_or_phase_is_left_out() {
         let refusal = |field: &str| -> Status {
-            let causes = json!([{"reason": "FieldValueNotSupported", "field": field, "message": ""}]);
+            let causes =
+                json!([{"reason": "FieldValueNotSupported", "field": field, "message": ""}]);
             serde_json::from_value(json!({"code": 422, "details": {"causes": causes}})).unwrap()
         };
         let mut status = json!({"conditions": [{"type": "Ready"}, {"type": "AllReady"}]});
@@ -150,7 +172,9 @@ mod tests {
 
         let mut statuses = [json!({"phase": "New"}), json!({"phase": "Old"})];
         assert!(limits.learn_from_refusal(&statuses[0], &refusal("status.phase")));
-        statuses.iter_mut().for_each(|status| limits.drop_refused(status));
+        statuses
+            .iter_mut()
+            .for_each(|status| limits.drop_refused(status));
         assert_eq!(statuses, [json!({}), json!({"phase": "Old"})]);
     }
 }

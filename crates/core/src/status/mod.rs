@@ -64,7 +64,10 @@ pub struct StatusWriter {
 impl StatusWriter {
     /// Whether storing `new` over `old` would change anything.
     pub fn would_change<S: Serialize>(&self, old: Option<&S>, new: &S) -> Result<bool, Error> {
-        Ok(self.limits.lock().differ(serde_json::to_value(old)?, serde_json::to_value(new)?))
+        Ok(self
+            .limits
+            .lock()
+            .differ(serde_json::to_value(old)?, serde_json::to_value(new)?))
     }
 
     /// Stores the status that `edit` gives for `object`, unless that changes nothing or is `None`.
@@ -99,28 +102,48 @@ impl StatusWriter {
         let mut attempt = 1;
         loop {
             let Some(wanted) = edit(&current) else {
-                return Ok(Stored { object: current, written: false });
+                return Ok(Stored {
+                    object: current,
+                    written: false,
+                });
             };
             let old = serde_json::to_value(current.status())?;
             let mut new = serde_json::to_value(wanted)?;
             {
                 let limits = self.limits.lock();
                 if !limits.differ(old.clone(), new.clone()) {
-                    return Ok(Stored { object: current, written: false });
+                    return Ok(Stored {
+                        object: current,
+                        written: false,
+                    });
                 }
                 limits.drop_refused(&mut new);
             }
-            let version = current.meta().resource_version.as_ref().ok_or(Error::NeverStored)?;
-            let patch = json!({"metadata": {"resourceVersion": version}, "status": replacing(&old, &new)});
-            let error =
-                match api.patch_status(object.name(), &PatchParams::default(), &Patch::Merge(patch)).await {
-                    Ok(stored) => {
-                        self.limits.lock().learn_from_reply(&new, &serde_json::to_value(stored.status())?);
-                        return Ok(Stored { object: Cow::Owned(stored), written: true });
-                    }
-                    Err(error) => error,
-                };
-            let kube::Error::Api(refusal) = &error else { return Err(Error::Write(error)) };
+            let version = current
+                .meta()
+                .resource_version
+                .as_ref()
+                .ok_or(Error::NeverStored)?;
+            let patch =
+                json!({"metadata": {"resourceVersion": version}, "status": replacing(&old, &new)});
+            let error = match api
+                .patch_status(object.name(), &PatchParams::default(), &Patch::Merge(patch))
+                .await
+            {
+                Ok(stored) => {
+                    self.limits
+                        .lock()
+                        .learn_from_reply(&new, &serde_json::to_value(stored.status())?);
+                    return Ok(Stored {
+                        object: Cow::Owned(stored),
+                        written: true,
+                    });
+                }
+                Err(error) => error,
+            };
+            let kube::Error::Api(refusal) = &error else {
+                return Err(Error::Write(error));
+            };
             if refusal.is_conflict() && attempt < ATTEMPTS {
                 tokio::time::sleep(PAUSE * (attempt - 1)).await;
                 current = Cow::Owned(reread(api, object).await?);
@@ -150,16 +173,31 @@ async fn reread<K: Resource + Clone + Debug + DeserializeOwned>(
 /// Whether `error` says that the object does not exist. A 404 that names no object says only that
 /// its kind is not served just now, as by an API server that is starting.
 pub fn is_object_missing(error: &kube::Error) -> bool {
-    let kube::Error::Api(status) = error else { return false };
-    status.is_not_found() && status.details.as_ref().is_some_and(|details| !details.name.is_empty())
+    let kube::Error::Api(status) = error else {
+        return false;
+    };
+    status.is_not_found()
+        && status
+            .details
+            .as_ref()
+            .is_some_and(|details| !details.name.is_empty())
 }
 
 /// A merge patch that turns `old` into `new`: all of `new`, and a null for what it lacks.
 pub fn replacing(old: &Value, new: &Value) -> Value {
-    let (Value::Object(old), Value::Object(new)) = (old, new) else { return new.clone() };
-    let cleared = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), Value::Null));
-    let set =
-        new.iter().map(|(key, value)| (key.clone(), replacing(old.get(key).unwrap_or(&Value::Null), value)));
+    let (Value::Object(old), Value::Object(new)) = (old, new) else {
+        return new.clone();
+    };
+    let cleared = old
+        .keys()
+        .filter(|key| !new.contains_key(*key))
+        .map(|key| (key.clone(), Value::Null));
+    let set = new.iter().map(|(key, value)| {
+        (
+            key.clone(),
+            replacing(old.get(key).unwrap_or(&Value::Null), value),
+        )
+    });
     cleared.chain(set).collect()
 }
 

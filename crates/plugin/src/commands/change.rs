@@ -32,7 +32,10 @@ pub(super) async fn run(
 async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Object, String), Error> {
     let mut object = cluster.get(target).await?;
     for _ in 0..MOST_PATCHES {
-        let (patch, words) = match verb.edit(&object).map_err(|refusal| refused(verb, target, refusal))? {
+        let (patch, words) = match verb
+            .edit(&object)
+            .map_err(|refusal| refused(verb, target, refusal))?
+        {
             Edit::Unneeded(why) => return Ok((object, format!("unchanged: {why}"))),
             Edit::Withdraw(patch) => (patch, None),
             Edit::Request(patch, words) => (patch, Some(words)),
@@ -60,5 +63,9 @@ async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Objec
 }
 
 fn refused(verb: &Verb, target: &Target, source: Refusal) -> Error {
-    Error::Refused { verb: verb.name(), target: target.clone(), source }
+    Error::Refused {
+        verb: verb.name(),
+        target: target.clone(),
+        source,
+    }
 }

@@ -43,8 +43,19 @@ pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error
     }
     let mut table = Table::default();
     table.row(["KIND", "NAME", "HEALTH", "MESSAGE"].map(Cell::from));
-    for Verdict { kind, name, status, message } in verdicts {
-        table.row([kind.into(), name.into(), Cell::health(status), message.into()]);
+    for Verdict {
+        kind,
+        name,
+        status,
+        message,
+    } in verdicts
+    {
+        table.row([
+            kind.into(),
+            name.into(),
+            Cell::health(status),
+            message.into(),
+        ]);
     }
     terminal::print(&table.finish()?)
 }
@@ -52,13 +63,21 @@ pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error
 fn read(path: &Path) -> Result<Vec<Value>, Error> {
     let (file, bytes) = if path == "-" {
         let mut bytes = Vec::new();
-        ("standard input".to_owned(), io::stdin().read_to_end(&mut bytes).map(|_| bytes))
+        (
+            "standard input".to_owned(),
+            io::stdin().read_to_end(&mut bytes).map(|_| bytes),
+        )
     } else {
         (path.display().to_string(), fs::read(path))
     };
-    let bytes = bytes.map_err(|source| Error::Input { file: file.clone(), source })?;
-    let (objects, overlooked) =
-        manifests::parse(&bytes).map_err(|source| Error::Manifest { file: file.clone(), source })?;
+    let bytes = bytes.map_err(|source| Error::Input {
+        file: file.clone(),
+        source,
+    })?;
+    let (objects, overlooked) = manifests::parse(&bytes).map_err(|source| Error::Manifest {
+        file: file.clone(),
+        source,
+    })?;
     if let Some(flaw) = overlooked {
         terminal::warn(&format!("{file}: {flaw}; the last value is used"));
     }
@@ -71,6 +90,13 @@ fn judge(object: &Value) -> Verdict {
         Value::String(name) => name.clone(),
         unquoted => unquoted.to_string(),
     };
-    let (status, message) = health::assess(object).map(|health| (health.status, health.message)).unzip();
-    Verdict { kind: object.text("/kind").to_owned(), name, status, message: message.unwrap_or_default() }
+    let (status, message) = health::assess(object)
+        .map(|health| (health.status, health.message))
+        .unzip();
+    Verdict {
+        kind: object.text("/kind").to_owned(),
+        name,
+        status,
+        message: message.unwrap_or_default(),
+    }
 }

@@ -16,33 +16,68 @@ use crate::{
     target::{self, Target},
 };
 
-pub(crate) async fn run(Cli { command, output, all_namespaces, connection }: Cli) -> Result<(), Error> {
-    let one = |target: Target| if all_namespaces { Err(Error::NameInAllNamespaces) } else { Ok(target) };
+pub(crate) async fn run(
+    Cli {
+        command,
+        output,
+        all_namespaces,
+        connection,
+    }: Cli,
+) -> Result<(), Error> {
+    let one = |target: Target| {
+        if all_namespaces {
+            Err(Error::NameInAllNamespaces)
+        } else {
+            Ok(target)
+        }
+    };
     let (verb, named) = match command {
         Command::Health { filename } => return health::run(&filename, output),
         Command::Completion { shell } => return complete::script(shell),
         Command::Status { kind, name } => {
-            return match kind.map(|kind| target::parse(&kind, name.as_deref())).transpose()? {
+            return match kind
+                .map(|kind| target::parse(&kind, name.as_deref()))
+                .transpose()?
+            {
                 Some((kind, Some(name))) => {
                     let target = one(Target { kind, name })?;
                     status::show(&Cluster::connect(&connection).await?, &target, output).await
                 }
                 listed => {
                     let kind = listed.map(|(kind, _)| kind);
-                    status::list(&Cluster::connect(&connection).await?, kind, all_namespaces, output).await
+                    status::list(
+                        &Cluster::connect(&connection).await?,
+                        kind,
+                        all_namespaces,
+                        output,
+                    )
+                    .await
                 }
             };
         }
         Command::Wait { object, timeout } => {
             let target = one(Target::try_from(&object)?)?;
-            return wait::run(&Cluster::connect(&connection).await?, &target, timeout, output).await;
+            return wait::run(
+                &Cluster::connect(&connection).await?,
+                &target,
+                timeout,
+                output,
+            )
+            .await;
         }
         Command::Pause(named) => (Verb::Pause, named),
         Command::Resume(named) => (Verb::Resume, named),
         Command::Stop(jobs) => (Verb::Stop { jobs: jobs.names }, jobs.batch),
         Command::Restart { jobs, failed } => {
             let run = Timestamp::now().to_string();
-            (Verb::Restart { jobs: jobs.names, only_failed: failed, run }, jobs.batch)
+            (
+                Verb::Restart {
+                    jobs: jobs.names,
+                    only_failed: failed,
+                    run,
+                },
+                jobs.batch,
+            )
         }
     };
     change::run(&connection, &verb, &one(Target::try_from(&named)?)?, output).await

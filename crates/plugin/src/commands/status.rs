@@ -20,7 +20,11 @@ use crate::{
 
 const NAMESPACES_AT_ONCE: usize = 4;
 
-pub(super) async fn show(cluster: &Cluster, target: &Target, output: Option<Format>) -> Result<(), Error> {
+pub(super) async fn show(
+    cluster: &Cluster,
+    target: &Target,
+    output: Option<Format>,
+) -> Result<(), Error> {
     let tree = tree(cluster, &cluster.get(target).await?).await;
     match output {
         Some(Format::Json) => terminal::print_json(&tree),
@@ -29,7 +33,14 @@ pub(super) async fn show(cluster: &Cluster, target: &Target, output: Option<Form
 }
 
 pub(super) async fn tree(cluster: &Cluster, root: &Object) -> Node {
-    Node::of(root, &Family::new(&cluster.list_readable(root.kind.parts(), root.namespace()).await))
+    Node::of(
+        root,
+        &Family::new(
+            &cluster
+                .list_readable(root.kind.parts(), root.namespace())
+                .await,
+        ),
+    )
 }
 
 pub(super) async fn list(
@@ -43,16 +54,28 @@ pub(super) async fn list(
         Some(kind) => cluster.list(kind, namespace).await?,
         None => everything(cluster, namespace).await?,
     };
-    objects
-        .sort_by_cached_key(|object| (object.namespace().to_owned(), object.kind, object.name().to_owned()));
-    let by_namespace = stream::iter(objects.chunk_by(|left, right| left.namespace() == right.namespace()));
-    let rows = by_namespace.map(|objects| rows(cluster, objects)).buffered(NAMESPACES_AT_ONCE).concat().await;
+    objects.sort_by_cached_key(|object| {
+        (
+            object.namespace().to_owned(),
+            object.kind,
+            object.name().to_owned(),
+        )
+    });
+    let by_namespace =
+        stream::iter(objects.chunk_by(|left, right| left.namespace() == right.namespace()));
+    let rows = by_namespace
+        .map(|objects| rows(cluster, objects))
+        .buffered(NAMESPACES_AT_ONCE)
+        .concat()
+        .await;
     match (output, namespace) {
         (Some(Format::Json), _) => return terminal::print_json(&rows),
         _ if !rows.is_empty() => {
             return terminal::print(&render::list(&rows, all_namespaces, Timestamp::now())?);
         }
-        (None, Some(namespace)) => terminal::note(&format!("No objects found in namespace {namespace}.")),
+        (None, Some(namespace)) => {
+            terminal::note(&format!("No objects found in namespace {namespace}."))
+        }
         (None, None) => terminal::note("No objects found."),
     }
     Ok(())
@@ -70,18 +93,37 @@ async fn everything(cluster: &Cluster, namespace: Option<&str>) -> Result<Vec<Ob
         }
     }
     if lists.is_empty() {
-        return Err(refusals.into_iter().next().unwrap_or(Error::NothingInstalled));
+        return Err(refusals
+            .into_iter()
+            .next()
+            .unwrap_or(Error::NothingInstalled));
     }
-    refusals.iter().for_each(|refusal| terminal::warn(&error_chain(refusal)));
+    refusals
+        .iter()
+        .for_each(|refusal| terminal::warn(&error_chain(refusal)));
     Ok(lists.into_iter().flatten().collect())
 }
 
 /// A node without children for each of the objects of one namespace. Pods are read only to find a cause.
 async fn rows(cluster: &Cluster, objects: &[Object]) -> Vec<Node> {
-    let unhealthy = objects.iter().filter(|object| report::health(object).status != Code::Healthy);
-    let kinds =
-        Vec::from_iter(unhealthy.flat_map(|object| object.kind.parts()).copied().collect::<BTreeSet<_>>());
-    let parts = cluster.list_readable(&kinds, objects.first().map_or("", Object::namespace)).await;
+    let unhealthy = objects
+        .iter()
+        .filter(|object| report::health(object).status != Code::Healthy);
+    let kinds = Vec::from_iter(
+        unhealthy
+            .flat_map(|object| object.kind.parts())
+            .copied()
+            .collect::<BTreeSet<_>>(),
+    );
+    let parts = cluster
+        .list_readable(&kinds, objects.first().map_or("", Object::namespace))
+        .await;
     let family = Family::new(&parts);
-    objects.iter().map(|object| Node { children: Vec::new(), ..Node::of(object, &family) }).collect()
+    objects
+        .iter()
+        .map(|object| Node {
+            children: Vec::new(),
+            ..Node::of(object, &family)
+        })
+        .collect()
 }

@@ -29,29 +29,36 @@ pub(super) async fn run(
     let (mut latest, mut meter) = (None, Meter::new());
     let outcome = within(timeout, follow(cluster, target, &mut latest, &mut meter)).await;
     meter.bar.finish_and_clear();
-    let timed_out =
-        |cause: &str| Error::TimedOut { target: target.clone(), timeout, cause: cause.to_owned() };
+    let timed_out = |cause: &str| Error::TimedOut {
+        target: target.clone(),
+        timeout,
+        cause: cause.to_owned(),
+    };
     let (outcome, Some(object)) = (outcome.transpose()?, latest) else {
         return Err(timed_out("the API server has not answered"));
     };
 
     let mut node = Node::of(&object, &Family::default());
     if outcome != Some(Outcome::Done) {
-        node = within(DIAGNOSIS_LIMIT, status::tree(cluster, &object)).await.unwrap_or(node);
+        node = within(DIAGNOSIS_LIMIT, status::tree(cluster, &object))
+            .await
+            .unwrap_or(node);
     }
     node.children.clear();
     let printed = match output {
         Some(Format::Json) => terminal::print_json(&node),
-        None if outcome == Some(Outcome::Done) => {
-            terminal::print(&format!("{target} is done: {}\n", terminal::inert(&summary(&node))))
-        }
+        None if outcome == Some(Outcome::Done) => terminal::print(&format!(
+            "{target} is done: {}\n",
+            terminal::inert(&summary(&node))
+        )),
         None => Ok(()),
     };
     match outcome {
         Some(Outcome::Done) => printed,
-        Some(Outcome::Failed) => {
-            Err(Error::Failed { target: target.clone(), cause: node.explanation().into() })
-        }
+        Some(Outcome::Failed) => Err(Error::Failed {
+            target: target.clone(),
+            cause: node.explanation().into(),
+        }),
         None => Err(timed_out(&summary(&node))),
     }
 }
@@ -87,13 +94,19 @@ async fn follow(
 fn summary(node: &Node) -> String {
     let words = node.explanation();
     let is_said = |progress: &Progress| {
-        [progress.to_string(), format!("{} of {} ", progress.done, progress.total)]
-            .iter()
-            .any(|count| words.starts_with(count))
+        [
+            progress.to_string(),
+            format!("{} of {} ", progress.done, progress.total),
+        ]
+        .iter()
+        .any(|count| words.starts_with(count))
     };
     node.progress
         .filter(|progress| !is_said(progress))
-        .map_or_else(|| words.to_owned(), |progress| format!("{progress}; {words}"))
+        .map_or_else(
+            || words.to_owned(),
+            |progress| format!("{progress}; {words}"),
+        )
 }
 
 /// Shows progress on standard error: a bar on a terminal, and elsewhere a line for each change.
@@ -107,13 +120,20 @@ struct Meter {
 impl Meter {
     fn new() -> Self {
         let style = ProgressStyle::with_template("[{bar:24}] {elapsed:>3} {wide_msg}");
-        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
-        Self { bar: ProgressBar::new(1).with_style(style), shown: String::new(), outage: None }
+        let style = style
+            .unwrap_or_else(|_| ProgressStyle::default_bar())
+            .progress_chars("=> ");
+        Self {
+            bar: ProgressBar::new(1).with_style(style),
+            shown: String::new(),
+            outage: None,
+        }
     }
 
     fn report(&mut self, error: String) {
         if self.outage.as_ref() != Some(&error) {
-            self.bar.suspend(|| terminal::warn(&format!("{error}; trying again")));
+            self.bar
+                .suspend(|| terminal::warn(&format!("{error}; trying again")));
         }
         self.outage = Some(error);
     }
@@ -121,7 +141,9 @@ impl Meter {
     fn show(&mut self, node: &Node) {
         let line = summary(node);
         if !self.bar.is_hidden() {
-            let (done, total) = node.progress.map_or((0, 1), |progress| (progress.done, progress.total));
+            let (done, total) = node
+                .progress
+                .map_or((0, 1), |progress| (progress.done, progress.total));
             self.bar.set_length(total);
             self.bar.set_position(done);
             self.bar.set_message(terminal::inert(&line));

@@ -1,6 +1,8 @@
 //! The patch that each verb stands for.
 
-use json_patch::{AddOperation, Patch, PatchOperation, RemoveOperation, TestOperation, jsonptr::PointerBuf};
+use json_patch::{
+    AddOperation, Patch, PatchOperation, RemoveOperation, TestOperation, jsonptr::PointerBuf,
+};
 use serde_json::Value;
 
 use crate::{
@@ -71,10 +73,16 @@ impl Verb {
         let pause = matches!(self, Self::Pause);
         match self {
             _ if object.is_terminating() => Err(Refusal::Terminating),
-            Self::Pause | Self::Resume if object.kind == Kind::CollaSet => Ok(pause_set(object, pause)),
+            Self::Pause | Self::Resume if object.kind == Kind::CollaSet => {
+                Ok(pause_set(object, pause))
+            }
             Self::Pause | Self::Resume => pause_sandbox(object, pause),
             Self::Stop { jobs } => Ok(stop(object, chosen(object, jobs)?)),
-            Self::Restart { jobs, only_failed, run } => {
+            Self::Restart {
+                jobs,
+                only_failed,
+                run,
+            } => {
                 let mut jobs = chosen(object, jobs)?;
                 jobs.retain(|job| !only_failed || job.phase() == "Failed");
                 Ok(restart(object, &jobs, run))
@@ -95,7 +103,10 @@ fn pause_set(set: &Object, pause: bool) -> Edit {
 }
 
 fn pause_sandbox(sandbox: &Object, pause: bool) -> Result<Edit, Refusal> {
-    let (asked, replicas) = (sandbox.at("/spec/pause").as_bool(), sandbox.count("/spec/replicas"));
+    let (asked, replicas) = (
+        sandbox.at("/spec/pause").as_bool(),
+        sandbox.count("/spec/replicas"),
+    );
     let is_paused = matches!(sandbox.text("/status/phase"), "Pausing" | "Paused");
     let has_failed = sandbox.holds(if pause { "PauseFailed" } else { "ResumeFailed" });
     Ok(match asked {
@@ -108,8 +119,15 @@ fn pause_sandbox(sandbox: &Object, pause: bool) -> Result<Edit, Refusal> {
         Some(false) if !pause => Edit::Unneeded("it is not paused"),
         None if !pause && !is_paused && !has_failed => Edit::Unneeded("it is not paused"),
         _ => {
-            let words = if pause { "pause requested" } else { "resume requested" };
-            Edit::Request(guarded(sandbox, [add(["spec", "pause"], pause)]), words.into())
+            let words = if pause {
+                "pause requested"
+            } else {
+                "resume requested"
+            };
+            Edit::Request(
+                guarded(sandbox, [add(["spec", "pause"], pause)]),
+                words.into(),
+            )
         }
     })
 }
@@ -120,7 +138,8 @@ fn chosen<'a>(batch: &'a Object, names: &[String]) -> Result<Vec<BatchJob<'a>>, 
     let index = |name: &String| {
         let named = jobs.iter().find(|job| job.name() == name);
         let job = named.or_else(|| jobs.iter().find(|job| job.full_name() == *name));
-        job.map(|job| job.index).ok_or_else(|| Refusal::NoSuchJob(name.clone()))
+        job.map(|job| job.index)
+            .ok_or_else(|| Refusal::NoSuchJob(name.clone()))
     };
     let indexes = names.iter().map(index).collect::<Result<Vec<_>, _>>()?;
     jobs.retain(|job| names.is_empty() || indexes.contains(&job.index));
@@ -132,8 +151,13 @@ fn stop(batch: &Object, mut jobs: Vec<BatchJob<'_>>) -> Edit {
     if jobs.is_empty() {
         return Edit::Unneeded("no job is left to stop");
     }
-    let changes = jobs.iter().map(|job| add(["spec", "jobs", &job.index.to_string(), "stop"], true));
-    Edit::Request(guarded(batch, changes), format!("stop requested for {}", counted(&jobs)))
+    let changes = jobs
+        .iter()
+        .map(|job| add(["spec", "jobs", &job.index.to_string(), "stop"], true));
+    Edit::Request(
+        guarded(batch, changes),
+        format!("stop requested for {}", counted(&jobs)),
+    )
 }
 
 fn restart(batch: &Object, jobs: &[BatchJob<'_>], run: &str) -> Edit {
@@ -143,10 +167,17 @@ fn restart(batch: &Object, jobs: &[BatchJob<'_>], run: &str) -> Edit {
     let changes = jobs.iter().flat_map(|job| {
         let index = job.index.to_string();
         // While `stop` is true, a restart would only wait.
-        let unstop = job.is_told_to_stop().then(|| remove(["spec", "jobs", &index, "stop"]));
-        unstop.into_iter().chain([add(["spec", "jobs", &index, "restart"], run)])
+        let unstop = job
+            .is_told_to_stop()
+            .then(|| remove(["spec", "jobs", &index, "stop"]));
+        unstop
+            .into_iter()
+            .chain([add(["spec", "jobs", &index, "restart"], run)])
     });
-    Edit::Request(guarded(batch, changes), format!("restart requested for {}", counted(jobs)))
+    Edit::Request(
+        guarded(batch, changes),
+        format!("restart requested for {}", counted(jobs)),
+    )
 }
 
 fn counted(jobs: &[BatchJob<'_>]) -> String {
@@ -159,19 +190,32 @@ fn counted(jobs: &[BatchJob<'_>]) -> String {
 /// Applies only to the spec that was read. A `resourceVersion` would also fail on each write of the status.
 fn guarded(object: &Object, changes: impl IntoIterator<Item = PatchOperation>) -> Patch {
     let unchanged = |field| {
-        let (path, value) =
-            (PointerBuf::from_tokens(["metadata", field]), object.json["metadata"][field].clone());
+        let (path, value) = (
+            PointerBuf::from_tokens(["metadata", field]),
+            object.json["metadata"][field].clone(),
+        );
         PatchOperation::Test(TestOperation { path, value })
     };
-    Patch(["uid", "generation"].map(unchanged).into_iter().chain(changes).collect())
+    Patch(
+        ["uid", "generation"]
+            .map(unchanged)
+            .into_iter()
+            .chain(changes)
+            .collect(),
+    )
 }
 
 fn add<const N: usize>(path: [&str; N], value: impl Into<Value>) -> PatchOperation {
-    PatchOperation::Add(AddOperation { path: PointerBuf::from_tokens(path), value: value.into() })
+    PatchOperation::Add(AddOperation {
+        path: PointerBuf::from_tokens(path),
+        value: value.into(),
+    })
 }
 
 fn remove<const N: usize>(path: [&str; N]) -> PatchOperation {
-    PatchOperation::Remove(RemoveOperation { path: PointerBuf::from_tokens(path) })
+    PatchOperation::Remove(RemoveOperation {
+        path: PointerBuf::from_tokens(path),
+    })
 }
 
 #[cfg(test)]

@@ -19,7 +19,11 @@ fn spec_after(verb: &Verb, object: &Object) -> Value {
 
 fn sandbox(pause: Option<bool>, phase: &str, condition: &str) -> Object {
     let status = json!({"observedGeneration": 2, "phase": phase, "conditions": [{"type": condition, "status": "True"}]});
-    Object::fake(Kind::BatchSandbox, "s", json!({"spec": {"replicas": 1, "pause": pause}, "status": status}))
+    Object::fake(
+        Kind::BatchSandbox,
+        "s",
+        json!({"spec": {"replicas": 1, "pause": pause}, "status": status}),
+    )
 }
 
 fn batch() -> Object {
@@ -35,32 +39,73 @@ fn batch() -> Object {
         ("good", "Succeeded"),
     ];
     let entries = phases.map(|(name, phase)| json!({"name": name, "phase": phase}));
-    Object::fake(Kind::RadixBatch, "b", json!({"spec": {"jobs": jobs}, "status": {"jobStatuses": entries}}))
+    Object::fake(
+        Kind::RadixBatch,
+        "b",
+        json!({"spec": {"jobs": jobs}, "status": {"jobStatuses": entries}}),
+    )
 }
 
 fn restart(jobs: &[&str], only_failed: bool) -> Verb {
-    Verb::Restart { jobs: jobs.iter().map(|job| job.to_string()).collect(), only_failed, run: "now".into() }
+    Verb::Restart {
+        jobs: jobs.iter().map(|job| job.to_string()).collect(),
+        only_failed,
+        run: "now".into(),
+    }
 }
 
 fn jobs_with(spec: &Value, field: &str, value: Value) -> Vec<String> {
-    spec.list("/jobs").iter().filter(|job| job[field] == value).map(|job| job.text("/name").into()).collect()
+    spec.list("/jobs")
+        .iter()
+        .filter(|job| job[field] == value)
+        .map(|job| job.text("/name").into())
+        .collect()
 }
 
 #[test]
 fn a_sandbox_is_asked_only_for_what_is_new_or_has_failed() {
     for (verb, asked, phase, condition, expected) in [
         (Verb::Pause, None, "Succeed", "Ready", json!(true)),
-        (Verb::Pause, Some(false), "Resuming", "Progressing", json!(true)),
+        (
+            Verb::Pause,
+            Some(false),
+            "Resuming",
+            "Progressing",
+            json!(true),
+        ),
         (Verb::Pause, Some(true), "Paused", "Paused", Value::Null),
-        (Verb::Pause, Some(true), "Succeed", "PauseFailed", json!(true)),
+        (
+            Verb::Pause,
+            Some(true),
+            "Succeed",
+            "PauseFailed",
+            json!(true),
+        ),
         (Verb::Resume, Some(true), "Paused", "Paused", json!(false)),
         (Verb::Resume, None, "Paused", "Paused", json!(false)),
         (Verb::Resume, None, "Succeed", "Ready", Value::Null),
-        (Verb::Resume, Some(false), "Succeed", "PauseFailed", Value::Null),
-        (Verb::Resume, Some(false), "Failed", "ResumeFailed", json!(false)),
+        (
+            Verb::Resume,
+            Some(false),
+            "Succeed",
+            "PauseFailed",
+            Value::Null,
+        ),
+        (
+            Verb::Resume,
+            Some(false),
+            "Failed",
+            "ResumeFailed",
+            json!(false),
+        ),
     ] {
         let spec = spec_after(&verb, &sandbox(asked, phase, condition));
-        assert_eq!(spec["pause"], expected, "{} with {asked:?} in {phase}, {condition}", verb.name());
+        assert_eq!(
+            spec["pause"],
+            expected,
+            "{} with {asked:?} in {phase}, {condition}",
+            verb.name()
+        );
     }
 }
 
@@ -78,7 +123,10 @@ fn what_cannot_work_is_refused() {
     object.json["spec"]["replicas"] = 3.into();
     assert_eq!(Verb::Pause.edit(&object).unwrap_err(), Refusal::Replicas(3));
     object.json["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
-    assert_eq!(Verb::Resume.edit(&object).unwrap_err(), Refusal::Terminating);
+    assert_eq!(
+        Verb::Resume.edit(&object).unwrap_err(),
+        Refusal::Terminating
+    );
     assert_eq!(
         restart(&["bad", "nope"], false).edit(&batch()).unwrap_err(),
         Refusal::NoSuchJob("nope".into())
@@ -88,31 +136,56 @@ fn what_cannot_work_is_refused() {
 #[test]
 fn a_stop_spares_finished_jobs_but_not_one_that_is_about_to_run_again() {
     let spec = spec_after(&Verb::Stop { jobs: Vec::new() }, &batch());
-    assert_eq!(jobs_with(&spec, "stop", json!(true)), ["halted", "busy", "again", "new"]);
-    assert_eq!(spec_after(&Verb::Stop { jobs: vec!["good".into(), "halted".into()] }, &batch()), Value::Null);
+    assert_eq!(
+        jobs_with(&spec, "stop", json!(true)),
+        ["halted", "busy", "again", "new"]
+    );
+    assert_eq!(
+        spec_after(
+            &Verb::Stop {
+                jobs: vec!["good".into(), "halted".into()]
+            },
+            &batch()
+        ),
+        Value::Null
+    );
 }
 
 #[test]
 fn a_restart_reaches_the_chosen_jobs_and_lifts_their_stop() {
     let restarted = |verb| jobs_with(&spec_after(&verb, &batch()), "restart", json!("now"));
     assert_eq!(restarted(restart(&[], true)), ["bad"]);
-    assert_eq!(restarted(restart(&["b-busy", "good", "good"], false)), ["good", "busy"]);
+    assert_eq!(
+        restarted(restart(&["b-busy", "good", "good"], false)),
+        ["good", "busy"]
+    );
     assert!(restarted(restart(&["good"], true)).is_empty());
     let all = spec_after(&restart(&[], false), &batch());
     assert_eq!(
-        (jobs_with(&all, "restart", json!("now")).len(), jobs_with(&all, "stop", json!(true)).len()),
+        (
+            jobs_with(&all, "restart", json!("now")).len(),
+            jobs_with(&all, "stop", json!(true)).len()
+        ),
         (6, 0)
     );
 }
 
 #[test]
 fn a_patch_survives_a_new_status_but_not_a_new_spec_or_object() {
-    let Ok(Edit::Request(patch, _)) = restart(&[], true).edit(&batch()) else { panic!("no patch") };
-    for (field, value, applies) in
-        [("resourceVersion", json!("9"), true), ("generation", json!(3), false), ("uid", json!("x"), false)]
-    {
+    let Ok(Edit::Request(patch, _)) = restart(&[], true).edit(&batch()) else {
+        panic!("no patch")
+    };
+    for (field, value, applies) in [
+        ("resourceVersion", json!("9"), true),
+        ("generation", json!(3), false),
+        ("uid", json!("x"), false),
+    ] {
         let mut changed = batch().json;
         changed["metadata"][field] = value;
-        assert_eq!(json_patch::patch(&mut changed, &patch).is_ok(), applies, "{field}");
+        assert_eq!(
+            json_patch::patch(&mut changed, &patch).is_ok(),
+            applies,
+            "{field}"
+        );
     }
 }

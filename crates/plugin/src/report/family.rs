@@ -24,7 +24,9 @@ pub(crate) struct Family<'a> {
 
 /// The UID of the sandbox that has a pool's pod.
 pub(super) fn holder(pod: &Object) -> Option<String> {
-    pod.json_annotation(HOLDER)["uid"].as_str().map(str::to_owned)
+    pod.json_annotation(HOLDER)["uid"]
+        .as_str()
+        .map(str::to_owned)
 }
 
 impl<'a> Family<'a> {
@@ -32,10 +34,14 @@ impl<'a> Family<'a> {
         let mut family = Self::default();
         for object in objects {
             family.by_name.insert((object.kind, object.name()), object);
-            let controller =
-                object.list("/metadata/ownerReferences").iter().find(|owner| owner["controller"] == true);
-            for parent in
-                controller.map(|owner| owner.text("/uid").to_owned()).into_iter().chain(holder(object))
+            let controller = object
+                .list("/metadata/ownerReferences")
+                .iter()
+                .find(|owner| owner["controller"] == true);
+            for parent in controller
+                .map(|owner| owner.text("/uid").to_owned())
+                .into_iter()
+                .chain(holder(object))
             {
                 family.by_parent.entry(parent).or_default().push(object);
             }
@@ -44,15 +50,26 @@ impl<'a> Family<'a> {
     }
 
     pub(super) fn children(&self, parent: &Object) -> Vec<&'a Object> {
-        let mut children = self.by_parent.get(parent.uid()).cloned().unwrap_or_default();
+        let mut children = self
+            .by_parent
+            .get(parent.uid())
+            .cloned()
+            .unwrap_or_default();
         match parent.kind {
             Kind::BatchSandbox => {
                 // A pod is marked only a moment after its delivery.
-                let (granted, released) =
-                    (parent.json_annotation(ALLOCATED), parent.json_annotation(RELEASED));
-                let kept = granted.list("/pods").iter().filter(|name| !released.list("/pods").contains(name));
+                let (granted, released) = (
+                    parent.json_annotation(ALLOCATED),
+                    parent.json_annotation(RELEASED),
+                );
+                let kept = granted
+                    .list("/pods")
+                    .iter()
+                    .filter(|name| !released.list("/pods").contains(name));
                 children.extend(self.pods(kept).filter(|pod| holder(pod).is_none()));
-                let pool = self.by_name.get(&(Kind::Pool, parent.text("/spec/poolRef")));
+                let pool = self
+                    .by_name
+                    .get(&(Kind::Pool, parent.text("/spec/poolRef")));
                 let waits = |busy: &Value| busy["reason"] == "WaitingForPool";
                 let needs_pool = parent.holds("PoolAllocationPending")
                     || parent.condition("Reconciling").is_some_and(waits);
@@ -61,11 +78,20 @@ impl<'a> Family<'a> {
             // It controls its claims' pods, which are shown below those claims.
             Kind::CNClaimSet => children.retain(|child| child.kind != Kind::Pod),
             Kind::CNClaim => {
-                let named = [parent.at("/spec/podName"), parent.at("/spec/sourcePod/podName")];
-                children.extend(self.pods(named).filter(|pod| pod.label(CLAIMED_BY) == parent.name()));
+                let named = [
+                    parent.at("/spec/podName"),
+                    parent.at("/spec/sourcePod/podName"),
+                ];
+                children.extend(
+                    self.pods(named)
+                        .filter(|pod| pod.label(CLAIMED_BY) == parent.name()),
+                );
             }
             Kind::PodDecoration => {
-                let pods = parent.list("/status/details").iter().flat_map(|set| set.list("/pods"));
+                let pods = parent
+                    .list("/status/details")
+                    .iter()
+                    .flat_map(|set| set.list("/pods"));
                 children.extend(self.pods(pods.map(|pod| &pod["name"])));
             }
             _ => {}
@@ -78,7 +104,12 @@ impl<'a> Family<'a> {
         children
     }
 
-    fn pods<'b>(&self, names: impl IntoIterator<Item = &'b Value>) -> impl Iterator<Item = &'a Object> {
-        names.into_iter().filter_map(|name| self.by_name.get(&(Kind::Pod, name.as_str()?)).copied())
+    fn pods<'b>(
+        &self,
+        names: impl IntoIterator<Item = &'b Value>,
+    ) -> impl Iterator<Item = &'a Object> {
+        names
+            .into_iter()
+            .filter_map(|name| self.by_name.get(&(Kind::Pod, name.as_str()?)).copied())
     }
 }

@@ -70,26 +70,35 @@ impl Node {
         if object.kind == Kind::RadixBatch {
             return Self::own(object).above(batch::jobs(object, family), object);
         }
-        let lifetime = if object.kind == Kind::Job { Lifetime::FromSpec } else { Lifetime::LongRunning };
+        let lifetime = if object.kind == Kind::Job {
+            Lifetime::FromSpec
+        } else {
+            Lifetime::LongRunning
+        };
         let node = |child: &Object| match child.kind {
             Kind::Pod if object.kind == Kind::Pool && family::holder(child).is_some() => {
                 // What happens to a pod that a sandbox holds is not the pool's trouble.
                 let mut held = pod::node(child, lifetime);
-                held.cause.iter_mut().for_each(|cause| cause.weight = Weight::Routine);
+                held.cause
+                    .iter_mut()
+                    .for_each(|cause| cause.weight = Weight::Routine);
                 held
             }
             Kind::Pod => pod::node(child, lifetime),
             _ => Self::of(child, family),
         };
-        Self::own(object).above(family.children(object).into_iter().map(node).collect(), object)
+        Self::own(object).above(
+            family.children(object).into_iter().map(node).collect(),
+            object,
+        )
     }
 
     /// The deepest cause, or what a healthy object says of itself.
     pub(crate) fn explanation(&self) -> &str {
         let own = format!("{} {}: ", self.kind, self.name);
-        self.cause
-            .as_ref()
-            .map_or(&self.message, |cause| cause.words.strip_prefix(&own).unwrap_or(&cause.words))
+        self.cause.as_ref().map_or(&self.message, |cause| {
+            cause.words.strip_prefix(&own).unwrap_or(&cause.words)
+        })
     }
 
     /// A node that is its own cause. `beside` is any object of its namespace.
@@ -100,8 +109,16 @@ impl Node {
         Health { status, message }: Health,
         reason: &str,
     ) -> Self {
-        let weight = if status >= Code::Degraded { Weight::Failure } else { Weight::Routine };
-        let cause = Cause { words: format!("{kind} {name}: {message}"), reason: reason.to_owned(), weight };
+        let weight = if status >= Code::Degraded {
+            Weight::Failure
+        } else {
+            Weight::Routine
+        };
+        let cause = Cause {
+            words: format!("{kind} {name}: {message}"),
+            reason: reason.to_owned(),
+            weight,
+        };
         Self {
             kind,
             namespace: beside.namespace().to_owned(),
@@ -116,14 +133,21 @@ impl Node {
     }
 
     fn own(object: &Object) -> Self {
-        let busy = ["Stalled", "Reconciling"].into_iter().find(|type_| object.holds(type_));
-        let reason = busy.and_then(|type_| object.condition(type_)).map_or("", |busy| busy.text("/reason"));
+        let busy = ["Stalled", "Reconciling"]
+            .into_iter()
+            .find(|type_| object.holds(type_));
+        let reason = busy
+            .and_then(|type_| object.condition(type_))
+            .map_or("", |busy| busy.text("/reason"));
         let node = Self {
             progress: Progress::of(object),
             created: object.text("/metadata/creationTimestamp").parse().ok(),
             ..Self::new(object.kind, object.name(), object, health(object), reason)
         };
-        node.obstructed_if(matches!(reason, "FailedCreate" | "FailedUpdate" | "FailedDelete" | "BindRefused"))
+        node.obstructed_if(matches!(
+            reason,
+            "FailedCreate" | "FailedUpdate" | "FailedDelete" | "BindRefused"
+        ))
     }
 
     fn obstructed_if(mut self, is_obstructed: bool) -> Self {
@@ -135,8 +159,11 @@ impl Node {
 
     /// Adds the children, and takes the first of their weightiest causes if it explains the object's own.
     fn above(mut self, children: Vec<Self>, object: &Object) -> Self {
-        let deepest =
-            children.iter().filter_map(|child| child.cause.as_ref()).rev().max_by_key(|cause| cause.weight);
+        let deepest = children
+            .iter()
+            .filter_map(|child| child.cause.as_ref())
+            .rev()
+            .max_by_key(|cause| cause.weight);
         if let (Some(own), Some(deepest)) = (&mut self.cause, deepest)
             && explains(deepest, own, object)
         {
@@ -153,7 +180,10 @@ fn explains(deeper: &Cause, own: &Cause, object: &Object) -> bool {
         // A CollaSet knows more of a pod's lifecycle than the pod shows.
         (Weight::Routine, Weight::Routine) => {
             object.kind != Kind::CollaSet
-                && matches!(&*own.reason, "PodsNotReady" | "PodNotReady" | "ClaimsNotReady")
+                && matches!(
+                    &*own.reason,
+                    "PodsNotReady" | "PodNotReady" | "ClaimsNotReady"
+                )
         }
         (Weight::Routine, _) => true,
         // A refused write or a bad spec would remain if every pod were well.

@@ -11,12 +11,17 @@ use super::Node;
 use crate::{kind::Kind, object::Object};
 
 pub(super) fn node(object: &Object, lifetime: Lifetime) -> Node {
-    let Ok(pod) = PodView::deserialize(&object.json) else { return Node::own(object) };
+    let Ok(pod) = PodView::deserialize(&object.json) else {
+        return Node::own(object);
+    };
     let serves = lifetime == Lifetime::LongRunning;
     let failure = Failure::of(&pod).filter(|failure| serves || failure.reason != "Completed");
     let mut health = match &failure {
         // Even a clean exit fails a pod that is meant to serve.
-        Some(failure) if serves => Health { status: Code::Degraded, message: failure.message.clone() },
+        Some(failure) if serves => Health {
+            status: Code::Degraded,
+            message: failure.message.clone(),
+        },
         _ => health::of_pod(&pod, lifetime),
     };
     let plain = plain_words(&pod, &health.message);
@@ -32,7 +37,11 @@ pub(super) fn node(object: &Object, lifetime: Lifetime) -> Node {
 
 /// Rewords a verdict that blames a container. Which one to blame is left to the core.
 fn plain_words(pod: &PodView, verdict: &str) -> Option<String> {
-    let mut containers = pod.status.init_container_statuses.iter().chain(&pod.status.container_statuses);
+    let mut containers = pod
+        .status
+        .init_container_statuses
+        .iter()
+        .chain(&pod.status.container_statuses);
     containers.find_map(|container| {
         let said = verdict.strip_prefix(&format!("container {:?} ", container.name))?;
         Some(format!(
@@ -44,11 +53,19 @@ fn plain_words(pod: &PodView, verdict: &str) -> Option<String> {
 }
 
 fn trouble(pod: &PodView, container: &ContainerStatus) -> Option<String> {
-    let last_exit = container.state.terminated.as_deref().or(container.last_state.terminated.as_deref());
-    let Some(waiting) = container.state.waiting.as_deref() else { return last_exit.map(exit) };
+    let last_exit = container
+        .state
+        .terminated
+        .as_deref()
+        .or(container.last_state.terminated.as_deref());
+    let Some(waiting) = container.state.waiting.as_deref() else {
+        return last_exit.map(exit);
+    };
     let mut specs = pod.spec.containers.iter().chain(&pod.spec.init_containers);
     let image = &specs.find(|spec| spec.name == container.name)?.image;
-    let is_missing = [": not found", "manifest unknown"].iter().any(|words| waiting.message.contains(words));
+    let is_missing = [": not found", "manifest unknown"]
+        .iter()
+        .any(|words| waiting.message.contains(words));
     Some(match &*waiting.reason {
         "ErrImagePull" | "ImagePullBackOff" if is_missing => format!("image not found: {image}"),
         "ErrImagePull" | "ImagePullBackOff" => {
@@ -77,5 +94,9 @@ pub(super) fn ending(code: i64, reason: &str, message: &str) -> String {
 }
 
 pub(super) fn detailed(words: String, detail: &str) -> String {
-    if detail.trim().is_empty() { words } else { format!("{words}: {}", detail.trim()) }
+    if detail.trim().is_empty() {
+        words
+    } else {
+        format!("{words}: {}", detail.trim())
+    }
 }

@@ -22,21 +22,35 @@ impl Progress {
         let status = |field: &str| object.count(&format!("/status/{field}"));
         let replicas = object.count("/spec/replicas");
         let (done, total, unit) = match object.kind {
-            Kind::BatchSandbox if object.at("/spec/taskTemplate").is_object() => {
-                (status("taskSucceed").saturating_add(status("taskFailed")), replicas, "tasks")
-            }
+            Kind::BatchSandbox if object.at("/spec/taskTemplate").is_object() => (
+                status("taskSucceed").saturating_add(status("taskFailed")),
+                replicas,
+                "tasks",
+            ),
             Kind::BatchSandbox => (status("ready"), replicas, "pods"),
             Kind::Pool => (status("available"), idle_wanted(object), "pods"),
             Kind::RadixBatch => {
                 let done = object.jobs().filter(|job| job.is_done());
-                (done.count() as u64, object.list("/spec/jobs").len() as u64, "jobs")
+                (
+                    done.count() as u64,
+                    object.list("/spec/jobs").len() as u64,
+                    "jobs",
+                )
             }
             Kind::CollaSet => (status("updatedAvailableReplicas"), replicas, "pods"),
-            Kind::PodDecoration => (status("updatedAvailablePods"), status("matchedPods"), "pods"),
+            Kind::PodDecoration => (
+                status("updatedAvailablePods"),
+                status("matchedPods"),
+                "pods",
+            ),
             Kind::CNClaimSet => {
                 // MatrixOne's own CRD has no count of the updated ones.
                 let updated = object.at("/status/updatedReplicas").as_u64();
-                (updated.unwrap_or_else(|| status("readyReplicas")), replicas, "claims")
+                (
+                    updated.unwrap_or_else(|| status("readyReplicas")),
+                    replicas,
+                    "claims",
+                )
             }
             _ => return None,
         };
@@ -48,7 +62,9 @@ impl Progress {
 fn idle_wanted(pool: &Object) -> u64 {
     let bound = |field: &str| pool.count(&format!("/spec/capacitySpec/{field}"));
     let idle = |all: u64| all.saturating_sub(pool.count("/status/allocated"));
-    let fewest = bound("bufferMin").max(idle(bound("poolMin"))).min(idle(bound("poolMax")));
+    let fewest = bound("bufferMin")
+        .max(idle(bound("poolMin")))
+        .min(idle(bound("poolMax")));
     idle(pool.count("/status/total")).max(fewest)
 }
 

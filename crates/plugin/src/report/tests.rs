@@ -3,7 +3,13 @@ use serde_json::{Value, json};
 use super::*;
 use crate::render;
 
-fn object(kind: Kind, name: &str, spec: Value, mut status: Value, (type_, reason): (&str, &str)) -> Object {
+fn object(
+    kind: Kind,
+    name: &str,
+    spec: Value,
+    mut status: Value,
+    (type_, reason): (&str, &str),
+) -> Object {
     status["observedGeneration"] = 2.into();
     status["conditions"] =
         json!([{"type": type_, "status": "True", "reason": reason, "message": "its own words"}]);
@@ -21,7 +27,11 @@ fn under(owner: &str, mut object: Object) -> Object {
 
 fn pod(name: &str, phase: &str, mut container: Value) -> Object {
     container["name"] = "app".into();
-    let ready = if container["ready"] == true { "True" } else { "False" };
+    let ready = if container["ready"] == true {
+        "True"
+    } else {
+        "False"
+    };
     let status = json!({"phase": phase, "containerStatuses": [container], "conditions": [{"type": "Ready", "status": ready}]});
     Object::fake(
         Kind::Pod,
@@ -35,19 +45,33 @@ fn serving(name: &str) -> Object {
 }
 
 fn waiting(name: &str, reason: &str, message: &str) -> Object {
-    pod(name, "Pending", json!({"state": {"waiting": {"reason": reason, "message": message}}}))
+    pod(
+        name,
+        "Pending",
+        json!({"state": {"waiting": {"reason": reason, "message": message}}}),
+    )
 }
 
 fn imageless(name: &str) -> Object {
-    waiting(name, "ErrImagePull", "failed to resolve reference \"shop:2\": shop:2: not found")
+    waiting(
+        name,
+        "ErrImagePull",
+        "failed to resolve reference \"shop:2\": shop:2: not found",
+    )
 }
 
 fn ended(name: &str, phase: &str, code: i32, reason: &str) -> Object {
-    pod(name, phase, json!({"state": {"terminated": {"exitCode": code, "reason": reason}}}))
+    pod(
+        name,
+        phase,
+        json!({"state": {"terminated": {"exitCode": code, "reason": reason}}}),
+    )
 }
 
 fn cause(root: &Object, others: &[Object]) -> String {
-    Node::of(root, &Family::new(others)).explanation().to_owned()
+    Node::of(root, &Family::new(others))
+        .explanation()
+        .to_owned()
 }
 
 const STARTING: (&str, &str) = ("Reconciling", "PodsNotReady");
@@ -61,7 +85,10 @@ fn a_tree_has_its_cause_first_and_only_its_own_pods_in_order() {
         under("web", imageless("web-2")),
         under("other", imageless("web-0")),
     ];
-    let tree = Node::of(&in_state(Kind::CollaSet, "web", STARTING), &Family::new(&pods));
+    let tree = Node::of(
+        &in_state(Kind::CollaSet, "web", STARTING),
+        &Family::new(&pods),
+    );
     let expected = "\
 pod web-2, container app: image not found: shop:2
 
@@ -71,27 +98,57 @@ collaset/web    Progressing   its own words
 ├─ pod/web-2    Degraded      container app: image not found: shop:2
 └─ pod/web-10   Healthy
 ";
-    assert_eq!(anstream::adapter::strip_str(&render::tree(&tree).unwrap()).to_string(), expected);
+    assert_eq!(
+        anstream::adapter::strip_str(&render::tree(&tree).unwrap()).to_string(),
+        expected
+    );
 }
 
 #[test]
 fn a_pods_trouble_is_put_in_plain_words() {
     let crashing = json!({"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": {"terminated": {"exitCode": 3}}});
-    let unscheduled =
-        json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no cpu"}]);
+    let unscheduled = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no cpu"}]);
     for (pod, expected) in [
-        (waiting("p", "ImagePullBackOff", "401"), "pod p, container app: cannot pull image shop:2: 401"),
-        (waiting("p", "InvalidImageName", ""), "pod p, container app: invalid image name: shop:2"),
-        (pod("p", "Running", crashing), "pod p, container app: keeps crashing; last exited with code 3"),
-        (ended("p", "Failed", 137, "OOMKilled"), "pod p, container app: ran out of memory"),
-        (ended("p", "Succeeded", 0, "Completed"), "pod p, container app: exited with code 0"),
-        (waiting("p", "ContainerCreating", ""), "pod p, container app: has not started yet"),
         (
-            Object::fake(Kind::Pod, "p", json!({"status": {"conditions": unscheduled}})),
+            waiting("p", "ImagePullBackOff", "401"),
+            "pod p, container app: cannot pull image shop:2: 401",
+        ),
+        (
+            waiting("p", "InvalidImageName", ""),
+            "pod p, container app: invalid image name: shop:2",
+        ),
+        (
+            pod("p", "Running", crashing),
+            "pod p, container app: keeps crashing; last exited with code 3",
+        ),
+        (
+            ended("p", "Failed", 137, "OOMKilled"),
+            "pod p, container app: ran out of memory",
+        ),
+        (
+            ended("p", "Succeeded", 0, "Completed"),
+            "pod p, container app: exited with code 0",
+        ),
+        (
+            waiting("p", "ContainerCreating", ""),
+            "pod p, container app: has not started yet",
+        ),
+        (
+            Object::fake(
+                Kind::Pod,
+                "p",
+                json!({"status": {"conditions": unscheduled}}),
+            ),
             "pod p: the pod has no node: Unschedulable: no cpu",
         ),
     ] {
-        assert_eq!(cause(&in_state(Kind::BatchSandbox, "s", STARTING), &[under("s", pod)]), expected);
+        assert_eq!(
+            cause(
+                &in_state(Kind::BatchSandbox, "s", STARTING),
+                &[under("s", pod)]
+            ),
+            expected
+        );
     }
 }
 
@@ -105,11 +162,18 @@ fn a_pod_is_blamed_only_for_what_it_explains() {
         (("Reconciling", "FailedCreate"), "its own words"),
         (("Ready", "PodsAvailable"), "its own words"),
     ] {
-        assert_eq!(cause(&in_state(Kind::CollaSet, "web", condition), &pods), expected, "{condition:?}");
+        assert_eq!(
+            cause(&in_state(Kind::CollaSet, "web", condition), &pods),
+            expected,
+            "{condition:?}"
+        );
     }
     let mut stale = in_state(Kind::CollaSet, "web", STARTING);
     stale.json["metadata"]["generation"] = 3.into();
-    assert_eq!(cause(&stale, &pods), "generation 3 has not been observed yet");
+    assert_eq!(
+        cause(&stale, &pods),
+        "generation 3 has not been observed yet"
+    );
 }
 
 #[test]
@@ -123,7 +187,11 @@ fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_anothers() {
     );
     let mut held = under("p", imageless("web-1"));
     held.json["metadata"]["annotations"] = json!({"drover.dev/holder": r#"{"uid": "t"}"#});
-    let others = [in_state(Kind::Pool, "p", STARTING), held, under("p", imageless("web-2"))];
+    let others = [
+        in_state(Kind::Pool, "p", STARTING),
+        held,
+        under("p", imageless("web-2")),
+    ];
     assert_eq!(cause(&sandbox, &others), NO_IMAGE);
     assert_eq!(cause(&sandbox, &others[..2]), "its own words");
     assert!(cause(&in_state(Kind::BatchSandbox, "t", STARTING), &others).starts_with("pod web-1"));
@@ -137,8 +205,13 @@ fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_anothers() {
 
 #[test]
 fn a_claim_set_reaches_a_pod_that_its_claim_holds_but_does_not_own() {
-    let claim =
-        object(Kind::CNClaim, "c", json!({"podName": "web-2"}), json!({}), ("Reconciling", "PodNotReady"));
+    let claim = object(
+        Kind::CNClaim,
+        "c",
+        json!({"podName": "web-2"}),
+        json!({}),
+        ("Reconciling", "PodNotReady"),
+    );
     let mut others = [under("set", claim), imageless("web-2")];
     let set = in_state(Kind::CNClaimSet, "set", ("Reconciling", "ClaimsNotReady"));
     assert_eq!(cause(&set, &others), "cnclaim c: its own words");
@@ -161,22 +234,43 @@ fn a_job_is_explained_by_its_latest_pod_or_by_what_the_status_remembers() {
     };
     let job = under(
         "b",
-        Object::fake(Kind::Job, "b-x", json!({"metadata": {"labels": {"radix-batch-job-name": "x"}}})),
+        Object::fake(
+            Kind::Job,
+            "b-x",
+            json!({"metadata": {"labels": {"radix-batch-job-name": "x"}}}),
+        ),
     );
-    let others = [job, under("b-x", ended("b-x-1", "Failed", 2, "Error")), under("b-x", serving("b-x-2"))];
+    let others = [
+        job,
+        under("b-x", ended("b-x-1", "Failed", 2, "Error")),
+        under("b-x", serving("b-x-2")),
+    ];
     let failed = batch(
         json!({"phase": "Failed", "podStatuses": [{"name": "gone", "phase": "Failed", "exitCode": 7}]}),
     );
-    assert_eq!(cause(&failed, &others[..2]), "pod b-x-1, container app: exited with code 2");
+    assert_eq!(
+        cause(&failed, &others[..2]),
+        "pod b-x-1, container app: exited with code 2"
+    );
     assert_eq!(cause(&failed, &[]), "pod gone: exited with code 7");
-    assert_eq!(cause(&batch(json!({"phase": "Running"})), &others), "its own words");
-    let late = batch(json!({"phase": "Failed", "reason": "DeadlineExceeded", "message": "time is up"}));
+    assert_eq!(
+        cause(&batch(json!({"phase": "Running"})), &others),
+        "its own words"
+    );
+    let late =
+        batch(json!({"phase": "Failed", "reason": "DeadlineExceeded", "message": "time is up"}));
     assert_eq!(cause(&late, &others[..2]), "job b-x: failed: time is up");
     assert_eq!(
-        cause(&batch(json!({"phase": "Waiting", "reason": "JobRefused"})), &[]),
+        cause(
+            &batch(json!({"phase": "Waiting", "reason": "JobRefused"})),
+            &[]
+        ),
         "job b-x: waiting: JobRefused"
     );
-    assert_eq!(cause(&batch(json!({"phase": "Waiting", "reason": "Queued"})), &[]), "its own words");
+    assert_eq!(
+        cause(&batch(json!({"phase": "Waiting", "reason": "Queued"})), &[]),
+        "its own words"
+    );
 }
 
 #[test]
@@ -186,17 +280,40 @@ fn owners_in_a_circle_end() {
         under("a", in_state(Kind::CNClaim, "b", STARTING)),
     ];
     let tree = Node::of(&objects[0], &Family::new(&objects));
-    assert_eq!((tree.children.len(), tree.children[0].children.len()), (1, 0));
+    assert_eq!(
+        (tree.children.len(), tree.children[0].children.len()),
+        (1, 0)
+    );
 }
 
 #[test]
 fn a_wait_goes_on_while_tasks_run_or_a_resume_is_unanswered() {
-    let sandbox = |spec, status, type_| outcome(&object(Kind::BatchSandbox, "s", spec, status, (type_, "")));
-    assert_eq!(sandbox(json!({}), json!({"taskRunning": 1}), "AllReady"), None);
-    assert_eq!(sandbox(json!({}), json!({"taskSucceed": 1}), "AllReady"), Some(Outcome::Done));
-    assert_eq!(sandbox(json!({}), json!({"taskRunning": 1}), "Stalled"), Some(Outcome::Failed));
-    assert_eq!(sandbox(json!({"pause": true}), json!({"phase": "Paused"}), "Paused"), Some(Outcome::Done));
-    assert_eq!(sandbox(json!({"pause": false}), json!({"phase": "Paused"}), "Paused"), None);
+    let sandbox =
+        |spec, status, type_| outcome(&object(Kind::BatchSandbox, "s", spec, status, (type_, "")));
+    assert_eq!(
+        sandbox(json!({}), json!({"taskRunning": 1}), "AllReady"),
+        None
+    );
+    assert_eq!(
+        sandbox(json!({}), json!({"taskSucceed": 1}), "AllReady"),
+        Some(Outcome::Done)
+    );
+    assert_eq!(
+        sandbox(json!({}), json!({"taskRunning": 1}), "Stalled"),
+        Some(Outcome::Failed)
+    );
+    assert_eq!(
+        sandbox(json!({"pause": true}), json!({"phase": "Paused"}), "Paused"),
+        Some(Outcome::Done)
+    );
+    assert_eq!(
+        sandbox(
+            json!({"pause": false}),
+            json!({"phase": "Paused"}),
+            "Paused"
+        ),
+        None
+    );
 
     let mut set = in_state(Kind::CollaSet, "web", ("Paused", "Paused"));
     for (ready, expected) in [("False", None), ("True", Some(Outcome::Done))] {
@@ -218,7 +335,12 @@ fn without_conditions_the_phase_and_the_counts_decide() {
             json!({"observedGeneration": 2, "total": 1, "available": 1}),
             Code::Progressing,
         ),
-        (Kind::Pool, &capacity, json!({"total": 3, "allocated": 2, "available": 1}), Code::Healthy),
+        (
+            Kind::Pool,
+            &capacity,
+            json!({"total": 3, "allocated": 2, "available": 1}),
+            Code::Healthy,
+        ),
         (Kind::Pool, &json!({}), Value::Null, Code::Progressing),
         (
             Kind::BatchSandbox,
@@ -226,13 +348,33 @@ fn without_conditions_the_phase_and_the_counts_decide() {
             json!({"observedGeneration": 2, "phase": "Succeed", "ready": 1}),
             Code::Progressing,
         ),
-        (Kind::BatchSandbox, &two, json!({"observedGeneration": 2, "phase": "Failed"}), Code::Degraded),
-        (Kind::RadixBatch, &one_job, jobs("Running"), Code::Progressing),
+        (
+            Kind::BatchSandbox,
+            &two,
+            json!({"observedGeneration": 2, "phase": "Failed"}),
+            Code::Degraded,
+        ),
+        (
+            Kind::RadixBatch,
+            &one_job,
+            jobs("Running"),
+            Code::Progressing,
+        ),
         (Kind::RadixBatch, &one_job, jobs("Failed"), Code::Degraded),
         (Kind::RadixBatch, &one_job, jobs("Stopped"), Code::Degraded),
         (Kind::RadixBatch, &one_job, jobs("Succeeded"), Code::Healthy),
-        (Kind::CNClaimSet, &two, json!({"readyReplicas": 2}), Code::Healthy),
-        (Kind::CNClaim, &two, json!({"phase": "Lost"}), Code::Degraded),
+        (
+            Kind::CNClaimSet,
+            &two,
+            json!({"readyReplicas": 2}),
+            Code::Healthy,
+        ),
+        (
+            Kind::CNClaim,
+            &two,
+            json!({"phase": "Lost"}),
+            Code::Degraded,
+        ),
     ] {
         let object = Object::fake(kind, "o", json!({"spec": spec, "status": status}));
         assert_eq!(health(&object).status, expected, "{kind} with {status}");

@@ -16,18 +16,31 @@ pub(crate) enum Outcome {
 
 /// The core's verdict, wherever the status has the conditions that it goes by.
 pub(crate) fn health(object: &Object) -> Health {
-    let ready = if object.kind == Kind::BatchSandbox { "AllReady" } else { "Ready" };
-    let has_conditions =
-        [ready, "Reconciling", "Stalled"].iter().any(|type_| object.condition(type_).is_some());
+    let ready = if object.kind == Kind::BatchSandbox {
+        "AllReady"
+    } else {
+        "Ready"
+    };
+    let has_conditions = [ready, "Reconciling", "Stalled"]
+        .iter()
+        .any(|type_| object.condition(type_).is_some());
     let is_built_in = !Kind::OURS.contains(&object.kind);
-    let is_unseen = object.at("/status").is_null() || *object.at("/status/observedGeneration") == -1;
+    let is_unseen =
+        object.at("/status").is_null() || *object.at("/status/observedGeneration") == -1;
     if is_unseen && !is_built_in && !object.is_terminating() {
-        return Health { status: Code::Progressing, message: "no controller has reported on it yet".into() };
+        return Health {
+            status: Code::Progressing,
+            message: "no controller has reported on it yet".into(),
+        };
     }
     let is_readable = has_conditions || is_built_in || object.is_terminating() || object.is_stale();
-    let mut health = health::assess(&object.json).filter(|_| is_readable).unwrap_or_else(|| by_phase(object));
+    let mut health = health::assess(&object.json)
+        .filter(|_| is_readable)
+        .unwrap_or_else(|| by_phase(object));
     // What the object has reached, or what a paused one is short of.
-    let summary = object.condition(ready).map_or("", |ready| ready.text("/message"));
+    let summary = object
+        .condition(ready)
+        .map_or("", |ready| ready.text("/message"));
     match health.status {
         Code::Healthy if !summary.is_empty() => health.message = summary.to_owned(),
         Code::Suspended if !summary.is_empty() => health.message += &format!("; {summary}"),
@@ -59,7 +72,9 @@ fn by_phase(object: &Object) -> Health {
         _ if failed > 0 || stopped > 0 => Code::Degraded,
         _ => Code::Healthy,
     };
-    let telling = ["PodFailed", "Failed", "Paused"].into_iter().find(|type_| object.holds(type_));
+    let telling = ["PodFailed", "Failed", "Paused"]
+        .into_iter()
+        .find(|type_| object.holds(type_));
     let message = match (telling.and_then(|type_| object.condition(type_)), progress) {
         (Some(condition), _) => condition.text("/message").to_owned(),
         (None, Some(progress)) if failed > 0 => format!("{progress}, {failed} failed"),

@@ -39,21 +39,32 @@ impl<V: View> Decoded<V> {
     /// Fails only if not even the metadata can be read.
     pub(super) fn from_json(json: &str) -> serde_json::Result<Self> {
         // Tracking the path costs time, so it waits for the rare second attempt.
-        let decoded = serde_json::from_str(json)
-            .or_else(|_| serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)));
+        let decoded = serde_json::from_str(json).or_else(|_| {
+            serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
+        });
         match decoded {
             Ok(view) => Ok(Self::new(view)),
             Err(error) => {
                 let text = error.to_string();
                 // A position in the API server's reply means nothing to the user.
-                let fault = text.rsplit_once(" at line ").map_or(&*text, |(fault, _)| fault).to_owned();
-                Ok(Self(Err(Arc::new(Undecodable { fault, ..serde_json::from_str(json)? }))))
+                let fault = text
+                    .rsplit_once(" at line ")
+                    .map_or(&*text, |(fault, _)| fault)
+                    .to_owned();
+                Ok(Self(Err(Arc::new(Undecodable {
+                    fault,
+                    ..serde_json::from_str(json)?
+                }))))
             }
         }
     }
 
     pub(super) fn revision(&self) -> u64 {
-        self.meta().resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
+        self.meta()
+            .resource_version
+            .as_deref()
+            .and_then(|version| version.parse().ok())
+            .unwrap_or(0)
     }
 }
 
@@ -84,7 +95,9 @@ impl<V: View> Resource for Decoded<V> {
     }
 
     fn meta(&self) -> &ObjectMeta {
-        self.0.as_ref().map_or_else(|undecodable| &undecodable.metadata, |view| view.meta())
+        self.0
+            .as_ref()
+            .map_or_else(|undecodable| &undecodable.metadata, |view| view.meta())
     }
 
     fn meta_mut(&mut self) -> &mut ObjectMeta {
@@ -108,7 +121,9 @@ mod tests {
             {"metadata": {"name": "bad"}, "spec": {"containers": [{"name": 7}]}},
             {"metadata": {"name": "good"}}
         ]}"#;
-        let items = serde_json::from_str::<ObjectList<Decoded<PodView>>>(list).unwrap().items;
+        let items = serde_json::from_str::<ObjectList<Decoded<PodView>>>(list)
+            .unwrap()
+            .items;
         assert_eq!(items[0].name(), "bad");
         assert_eq!(
             items[0].0.as_ref().unwrap_err().fault,

@@ -54,7 +54,10 @@ pub struct Key {
 impl Key {
     /// The key of `name` in `namespace`.
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     /// The key of `object`.
@@ -78,7 +81,10 @@ impl Key {
     }
 
     pub(crate) fn sibling(&self, name: &str) -> Self {
-        Self { namespace: self.namespace.clone(), name: name.into() }
+        Self {
+            namespace: self.namespace.clone(),
+            name: name.into(),
+        }
     }
 }
 
@@ -106,7 +112,10 @@ impl Watch {
 
     /// The objects that have this label.
     pub fn labelled(key: &str) -> Self {
-        Self { selector: Expression::Exists(key.to_owned()).into(), ..Self::default() }
+        Self {
+            selector: Expression::Exists(key.to_owned()).into(),
+            ..Self::default()
+        }
     }
 
     /// The object with this name. Such a cache is for reading only.
@@ -116,17 +125,26 @@ impl Watch {
 
     /// The objects whose `field` has this value. Such a cache is for reading only.
     pub fn with_field(field: &str, value: &str) -> Self {
-        Self { fields: Some(format!("{field}={value}")), ..Self::default() }
+        Self {
+            fields: Some(format!("{field}={value}")),
+            ..Self::default()
+        }
     }
 
     /// Looks in `namespace`, if one is given, instead of those that the process serves.
     pub fn in_namespace(self, namespace: Option<&str>) -> Self {
-        Self { namespace: namespace.map(str::to_owned), ..self }
+        Self {
+            namespace: namespace.map(str::to_owned),
+            ..self
+        }
     }
 
     /// Takes a kind that is not installed as having no objects, until it arrives.
     pub fn if_installed(self) -> Self {
-        Self { optional: true, ..self }
+        Self {
+            optional: true,
+            ..self
+        }
     }
 }
 
@@ -148,8 +166,18 @@ struct Shared<V> {
 
 impl<V: View> Cache<V> {
     pub(crate) fn new(client: Client, watch: Watch) -> Self {
-        let (store, listeners, relist) = (RwLock::new(Store::new()), RwLock::default(), Default::default());
-        Self(Arc::new(Shared { client, watch, store, listeners, relist }))
+        let (store, listeners, relist) = (
+            RwLock::new(Store::new()),
+            RwLock::default(),
+            Default::default(),
+        );
+        Self(Arc::new(Shared {
+            client,
+            watch,
+            store,
+            listeners,
+            relist,
+        }))
     }
 
     /// The object at `key`, or why it cannot be read.
@@ -169,7 +197,10 @@ impl<V: View> Cache<V> {
 
     /// Indexes the objects by the value that `indexer` finds in them. Call it before the manager runs.
     pub fn index(&self, indexer: impl Fn(&V) -> Option<&str> + Send + Sync + 'static) -> Index<V> {
-        Index { cache: self.clone(), position: self.0.store.write().add_index(Box::new(indexer)) }
+        Index {
+            cache: self.clone(),
+            position: self.0.store.write().add_index(Box::new(indexer)),
+        }
     }
 
     /// Indexes the objects by the UID of their controller.
@@ -203,7 +234,9 @@ impl<V: View> Cache<V> {
         let changes = edit(&mut self.0.store.write());
         let listeners = self.0.listeners.read();
         for Change { old, new } in changes {
-            listeners.iter().for_each(|listener| listener(old.as_ref(), new.as_ref()));
+            listeners
+                .iter()
+                .for_each(|listener| listener(old.as_ref(), new.as_ref()));
         }
     }
 }
@@ -218,7 +251,11 @@ pub struct Index<V> {
 impl<V: View> Index<V> {
     /// The objects with this `value` in the namespace of `neighbour`, in order of name.
     pub fn get(&self, neighbour: &impl Resource, value: &str) -> Vec<Arc<V>> {
-        self.cache.0.store.read().indexed(self.position, &Key::beside(neighbour, value))
+        self.cache
+            .0
+            .store
+            .read()
+            .indexed(self.position, &Key::beside(neighbour, value))
     }
 
     /// The objects with the empty value in the namespace of `neighbour`, in order of name.

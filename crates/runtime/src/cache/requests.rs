@@ -40,8 +40,8 @@ pub(crate) trait Writable: Send + Sync {
 impl<V: View> Writable for Cache<V> {
     fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<String>> {
         async move {
-            let request =
-                http_request(Self::collection(key), key, write).map_err(kube::Error::BuildRequest)?;
+            let request = http_request(Self::collection(key), key, write)
+                .map_err(kube::Error::BuildRequest)?;
             let _no_relist = self.0.relist.read().await;
             let json = in_time(TIMEOUT, self.0.client.request_text(request)).await?;
             if write.is_dry_run {
@@ -53,7 +53,9 @@ impl<V: View> Writable for Cache<V> {
                 Method::Delete => match reply {
                     Ok(lingering) if lingering.is_terminating() => self.take_in(lingering),
                     _ => {
-                        let uid = write.body["preconditions"]["uid"].as_str().unwrap_or_default();
+                        let uid = write.body["preconditions"]["uid"]
+                            .as_str()
+                            .unwrap_or_default();
                         self.change(|store| store.replied_gone(key, uid));
                     }
                 },
@@ -71,23 +73,33 @@ impl<V: View> Writable for Cache<V> {
             let known = self.decoded(key);
             let live = match in_time(
                 TIMEOUT,
-                self.0.client.request_text(request.map_err(kube::Error::BuildRequest)?),
+                self.0
+                    .client
+                    .request_text(request.map_err(kube::Error::BuildRequest)?),
             )
             .await
             {
-                Ok(json) => Some((Decoded::<V>::from_json(&json).map_err(kube::Error::SerdeError)?, json)),
+                Ok(json) => Some((
+                    Decoded::<V>::from_json(&json).map_err(kube::Error::SerdeError)?,
+                    json,
+                )),
                 Err(error) if is_object_missing(&error) => None,
                 Err(error) => return Err(error),
             };
-            if let Some(known) =
-                known.filter(|known| live.as_ref().is_none_or(|(live, _)| live.id() != known.id()))
-            {
+            if let Some(known) = known.filter(|known| {
+                live.as_ref()
+                    .is_none_or(|(live, _)| live.id() != known.id())
+            }) {
                 self.change(|store| store.replied_gone(key, known.id()));
             }
             Ok(live.map(|(object, json)| {
                 let (uid, is_terminating) = (object.id().to_owned(), object.is_terminating());
                 self.take_in(object);
-                Live { uid, is_terminating, json }
+                Live {
+                    uid,
+                    is_terminating,
+                    json,
+                }
             }))
         }
         .boxed()
@@ -115,9 +127,15 @@ impl<V: View> Cache<V> {
             versions_seen += 1;
             (fresh.status() == object.status()).then(|| status.clone())
         });
-        match in_time(TIMEOUT, update.map(Ok)).await.map_err(status::Error::Write)? {
+        match in_time(TIMEOUT, update.map(Ok))
+            .await
+            .map_err(status::Error::Write)?
+        {
             Ok(stored) => {
-                let version = stored.object.resource_version().filter(|_| versions_seen == 1);
+                let version = stored
+                    .object
+                    .resource_version()
+                    .filter(|_| versions_seen == 1);
                 self.take_in(Decoded::new(stored.object.into_owned()));
                 Ok(version)
             }
@@ -151,22 +169,36 @@ impl<V: View> Cache<V> {
     }
 }
 
-fn http_request(collection: Request, key: &Key, write: &Write) -> Result<http::Request<Vec<u8>>, Error> {
+fn http_request(
+    collection: Request,
+    key: &Key,
+    write: &Write,
+) -> Result<http::Request<Vec<u8>>, Error> {
     let body = || json::as_go_prints(&write.body).into_bytes();
     let dry_run = write.is_dry_run;
-    let params = PatchParams { dry_run, ..PatchParams::default() };
+    let params = PatchParams {
+        dry_run,
+        ..PatchParams::default()
+    };
     let patch = |patch| match write.subresource {
         Some(name) => collection.patch_subresource(name, &key.name, &params, &patch),
         None => collection.patch(&key.name, &params, &patch),
     };
     match write.method {
         Method::Create => {
-            let mut request = collection.create(&PostParams { dry_run, field_manager: None }, body())?;
+            let mut request = collection.create(
+                &PostParams {
+                    dry_run,
+                    field_manager: None,
+                },
+                body(),
+            )?;
             // `PostParams` has no field for this. kube always ends the path with a `?`.
             if write.field_validation != FieldValidation::Ignore {
                 let uri = format!("{}&fieldValidation=Strict", request.uri());
-                *request.uri_mut() =
-                    uri.try_into().map_err(|error| Error::BuildRequest(http::Error::from(error)))?;
+                *request.uri_mut() = uri
+                    .try_into()
+                    .map_err(|error| Error::BuildRequest(http::Error::from(error)))?;
             }
             Ok(request)
         }

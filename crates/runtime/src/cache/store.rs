@@ -41,26 +41,45 @@ pub(super) struct Change<V> {
 
 impl<V: View> Store<V> {
     pub(super) fn new() -> Self {
-        Self { entries: HashMap::new(), indexes: Vec::new(), watched: 0 }
+        Self {
+            entries: HashMap::new(),
+            indexes: Vec::new(),
+            watched: 0,
+        }
     }
 
     /// For an empty store only.
     pub(super) fn add_index(&mut self, indexer: Indexer<V>) -> usize {
-        self.indexes.push(Index { indexer, members: HashMap::new() });
+        self.indexes.push(Index {
+            indexer,
+            members: HashMap::new(),
+        });
         self.indexes.len() - 1
     }
 
     pub(super) fn get(&self, key: &Key) -> Option<&Decoded<V>> {
-        self.entries.get(key).filter(|entry| !entry.gone).map(|entry| &entry.object)
+        self.entries
+            .get(key)
+            .filter(|entry| !entry.gone)
+            .map(|entry| &entry.object)
     }
 
     /// The objects that have `value` in an index, by name.
     pub(super) fn indexed(&self, index: usize, value: &Key) -> Vec<Arc<V>> {
-        self.indexes[index].members.get(value).into_iter().flat_map(BTreeMap::values).cloned().collect()
+        self.indexes[index]
+            .members
+            .get(value)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .cloned()
+            .collect()
     }
 
     pub(super) fn scan(&self, test: impl Fn(&V) -> bool) -> Vec<Key> {
-        let passes = |key: &&Key| self.get(key).is_some_and(|object| object.0.as_deref().is_ok_and(&test));
+        let passes = |key: &&Key| {
+            self.get(key)
+                .is_some_and(|object| object.0.as_deref().is_ok_and(&test))
+        };
         self.entries.keys().filter(passes).cloned().collect()
     }
 
@@ -89,8 +108,17 @@ impl<V: View> Store<V> {
         for object in objects {
             let key = Key::of(&object);
             vanished.remove(&key);
-            if self.get(&key).is_none_or(|known| known.revision() != object.revision()) {
-                changes.extend(self.set(key, Some(Entry { object, gone: false })));
+            if self
+                .get(&key)
+                .is_none_or(|known| known.revision() != object.revision())
+            {
+                changes.extend(self.set(
+                    key,
+                    Some(Entry {
+                        object,
+                        gone: false,
+                    }),
+                ));
             }
         }
         changes.extend(vanished.into_iter().filter_map(|key| self.set(key, None)));
@@ -110,15 +138,25 @@ impl<V: View> Store<V> {
     /// A reply has shown a version that is outside the watch. A later one may be inside again.
     pub(super) fn replied_outside(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(object);
-        (self.get(&key)?.revision() <= object.revision()).then(|| self.replied_gone(&key, object.id()))?
+        (self.get(&key)?.revision() <= object.revision())
+            .then(|| self.replied_gone(&key, object.id()))?
     }
 
     fn put_if_newer(&mut self, object: Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(&object);
         let outdated = self.entries.get(&key).is_some_and(|known| {
-            known.object.revision() >= object.revision() || (known.gone && known.object.id() == object.id())
+            known.object.revision() >= object.revision()
+                || (known.gone && known.object.id() == object.id())
         });
-        (!outdated).then(|| self.set(key, Some(Entry { object, gone: false })))?
+        (!outdated).then(|| {
+            self.set(
+                key,
+                Some(Entry {
+                    object,
+                    gone: false,
+                }),
+            )
+        })?
     }
 
     fn set(&mut self, key: Key, entry: Option<Entry<V>>) -> Option<Change<V>> {
@@ -143,9 +181,14 @@ impl<V> Index<V> {
             Some(((self.indexer)(object)?, object))
         });
         if let Some((value, object)) = new {
-            self.members.entry(key.sibling(value)).or_default().insert(key.name.clone(), object.clone());
+            self.members
+                .entry(key.sibling(value))
+                .or_default()
+                .insert(key.name.clone(), object.clone());
         }
-        let left = old.map(|(value, _)| value).filter(|old| new.is_none_or(|(new, _)| new != *old));
+        let left = old
+            .map(|(value, _)| value)
+            .filter(|old| new.is_none_or(|(new, _)| new != *old));
         if let Some(value) = left.map(|value| key.sibling(value))
             && let Some(members) = self.members.get_mut(&value)
         {
@@ -166,9 +209,9 @@ mod tests {
     use super::*;
 
     fn pod(name: &str, uid: &str, version: u64, node: &str) -> Decoded<PodView> {
-        let metadata =
-            json!({"namespace": "ns", "name": name, "uid": uid, "resourceVersion": version.to_string()});
-        Decoded::from_json(&json!({"metadata": metadata, "spec": {"nodeName": node}}).to_string()).unwrap()
+        let metadata = json!({"namespace": "ns", "name": name, "uid": uid, "resourceVersion": version.to_string()});
+        Decoded::from_json(&json!({"metadata": metadata, "spec": {"nodeName": node}}).to_string())
+            .unwrap()
     }
 
     fn by_node() -> Store<PodView> {
@@ -212,10 +255,16 @@ mod tests {
     #[test]
     fn a_relist_reports_what_changed_or_vanished_and_nothing_else() {
         let mut store = by_node();
-        store.relisted(vec![pod("same", "1", 1, "a"), pod("moved", "2", 2, "a"), pod("gone", "3", 3, "a")]);
+        store.relisted(vec![
+            pod("same", "1", 1, "a"),
+            pod("moved", "2", 2, "a"),
+            pod("gone", "3", 3, "a"),
+        ]);
         let changes = store.relisted(vec![pod("same", "1", 1, "a"), pod("moved", "2", 7, "b")]);
-        let summary: Vec<_> =
-            changes.iter().map(|c| (c.old.as_ref().unwrap().name(), c.new.is_some())).collect();
+        let summary: Vec<_> = changes
+            .iter()
+            .map(|c| (c.old.as_ref().unwrap().name(), c.new.is_some()))
+            .collect();
         assert_eq!(summary, [("moved", true), ("gone", false)]);
         assert_eq!(store.indexed(0, &Key::new("ns", "a")).len(), 1);
         assert_eq!(store.indexed(0, &Key::new("ns", "b"))[0].name(), "moved");
@@ -229,7 +278,11 @@ mod tests {
         store.watch_applied(pod("p", "u", 2, "a"));
         let found = store.indexed(0, &Key::new("ns", "a"));
         assert_eq!(
-            Vec::from_iter(found.iter().map(|pod| pod.metadata.resource_version.as_deref())),
+            Vec::from_iter(
+                found
+                    .iter()
+                    .map(|pod| pod.metadata.resource_version.as_deref())
+            ),
             [Some("2")]
         );
     }

@@ -19,9 +19,15 @@ use crate::{
 };
 
 /// Short, because nothing is noticed until the watch is back.
-const RETRY: Backoff = Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
+const RETRY: Backoff = Backoff {
+    first: Duration::from_millis(100),
+    longest: Duration::from_secs(5),
+};
 /// Long, because an optional kind may never be installed.
-const RETRY_MISSING: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(30) };
+const RETRY_MISSING: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    longest: Duration::from_secs(30),
+};
 /// The API server gives up on a list after a minute; a connection that has died does not.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(70);
 /// A watch that comes back with nothing to report is silent, so only time tells two outages apart.
@@ -45,7 +51,9 @@ impl<V: View> Cache<V> {
         };
         let mut config = watcher::Config::default().labels_from(&self.0.watch.selector);
         config.field_selector.clone_from(&self.0.watch.fields);
-        let resource = format!("{}.{}", V::plural(&()), V::group(&())).trim_end_matches('.').to_owned();
+        let resource = format!("{}.{}", V::plural(&()), V::group(&()))
+            .trim_end_matches('.')
+            .to_owned();
         let start = || watcher::watcher(api.clone(), config.clone()).boxed();
 
         let (mut events, mut synced, mut outage) = (start(), Some(synced), Outage::default());
@@ -54,7 +62,10 @@ impl<V: View> Cache<V> {
         let mut first_listed: Option<Instant> = None;
         loop {
             let next = match listing {
-                Some(_) => tokio::time::timeout(PAGE_TIMEOUT, events.next()).await.ok().flatten(),
+                Some(_) => tokio::time::timeout(PAGE_TIMEOUT, events.next())
+                    .await
+                    .ok()
+                    .flatten(),
                 None => events.next().await,
             };
             match next {
@@ -65,7 +76,9 @@ impl<V: View> Cache<V> {
                     continue;
                 }
                 Some(Ok(Event::InitApply(object))) => {
-                    listing.iter_mut().for_each(|(_, objects)| objects.push(object.clone()));
+                    listing
+                        .iter_mut()
+                        .for_each(|(_, objects)| objects.push(object.clone()));
                     continue;
                 }
                 Some(Ok(Event::InitDone)) => {
@@ -76,26 +89,32 @@ impl<V: View> Cache<V> {
                     synced.take().map(|synced| synced.send(()));
                 }
                 Some(Ok(Event::Apply(object))) => self.change(|store| store.watch_applied(object)),
-                Some(Ok(Event::Delete(object))) => self.change(|store| store.watch_deleted(&object)),
+                Some(Ok(Event::Delete(object))) => {
+                    self.change(|store| store.watch_deleted(&object))
+                }
                 Some(Err(error)) => {
                     listing = None;
                     let error = from_watcher(error);
-                    let starting =
-                        synced.is_some() || first_listed.is_some_and(|at| at.elapsed() < FIRST_WATCH);
+                    let starting = synced.is_some()
+                        || first_listed.is_some_and(|at| at.elapsed() < FIRST_WATCH);
                     match status_code(&error) {
                         Some(404) if self.0.watch.optional => {
                             synced.take().map(|synced| synced.send(()));
                         }
                         Some(404) if synced.is_some() => {
-                            return Error::MissingCrd { name: resource, directory: crds };
+                            return Error::MissingCrd {
+                                name: resource,
+                                directory: crds,
+                            };
                         }
                         Some(401 | 403) if starting => {
                             return Error::refused(format!("watch {resource}"), error);
                         }
                         _ => {}
                     }
-                    let awaited =
-                        self.0.watch.optional && first_listed.is_none() && status_code(&error) == Some(404);
+                    let awaited = self.0.watch.optional
+                        && first_listed.is_none()
+                        && status_code(&error) == Some(404);
                     outage.wait(&resource, &error, awaited).await;
                     continue;
                 }
@@ -121,7 +140,10 @@ struct Outage {
 impl Outage {
     /// `awaited` is for an optional kind that has not been installed yet.
     async fn wait(&mut self, resource: &str, error: &kube::Error, awaited: bool) {
-        if self.latest.is_some_and(|latest| latest.elapsed() > OUTAGE_GAP) {
+        if self
+            .latest
+            .is_some_and(|latest| latest.elapsed() > OUTAGE_GAP)
+        {
             *self = Self::default();
         }
         let (code, error) = (status_code(error), error_chain(error));

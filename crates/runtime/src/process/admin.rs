@@ -24,7 +24,10 @@ pub(crate) struct Admin {
 
 impl Admin {
     pub(crate) async fn serve(flags: &Flags, metrics: Metrics) -> Result<Self, Error> {
-        let mut admin = Self { ready: Arc::default(), servers: JoinSet::new() };
+        let mut admin = Self {
+            ready: Arc::default(),
+            servers: JoinSet::new(),
+        };
         let render = async move || match metrics.render() {
             Ok(text) => Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
             Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
@@ -32,12 +35,29 @@ impl Admin {
         let ready = admin.ready.clone();
         let readiness = async move || match ready.load(Ordering::Relaxed) {
             true => (StatusCode::OK, "ok\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "the caches have not synced\n"),
+            false => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the caches have not synced\n",
+            ),
         };
         let metrics = Router::new().route("/metrics", get(render));
-        let probes = Router::new().route("/healthz", get("ok\n")).route("/readyz", get(readiness));
-        admin.listen("--metrics-bind-address", &flags.metrics_bind_address, metrics).await?;
-        admin.listen("--health-probe-bind-address", &flags.health_probe_bind_address, probes).await?;
+        let probes = Router::new()
+            .route("/healthz", get("ok\n"))
+            .route("/readyz", get(readiness));
+        admin
+            .listen(
+                "--metrics-bind-address",
+                &flags.metrics_bind_address,
+                metrics,
+            )
+            .await?;
+        admin
+            .listen(
+                "--health-probe-bind-address",
+                &flags.health_probe_bind_address,
+                probes,
+            )
+            .await?;
         Ok(admin)
     }
 
@@ -63,7 +83,8 @@ impl Admin {
         if let Ok(address) = listener.local_addr() {
             debug!(flag, %address, "listening");
         }
-        self.servers.spawn(axum::serve(listener, routes).into_future());
+        self.servers
+            .spawn(axum::serve(listener, routes).into_future());
         Ok(())
     }
 }

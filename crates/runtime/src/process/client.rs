@@ -34,7 +34,10 @@ pub struct Fence {
 
 impl Fence {
     pub(crate) fn new(flags: &Flags) -> Self {
-        Self { is_dry_run: flags.dry_run, ..Self::default() }
+        Self {
+            is_dry_run: flags.dry_run,
+            ..Self::default()
+        }
     }
 
     pub(super) fn move_to(&self, deadline: Instant) {
@@ -43,7 +46,9 @@ impl Fence {
 
     /// Whether another replica may lead now.
     pub fn is_passed(&self) -> bool {
-        self.deadline.lock().is_some_and(|deadline| deadline <= Instant::now())
+        self.deadline
+            .lock()
+            .is_some_and(|deadline| deadline <= Instant::now())
     }
 
     /// Whether this process may only look.
@@ -58,11 +63,19 @@ pub(crate) async fn connect(
     metrics: &Metrics,
     fence: Fence,
 ) -> Result<Client, Error> {
-    let mut config = configuration(flags).await.map_err(|error| Error::NoCluster(error_chain(&*error)))?;
+    let mut config = configuration(flags)
+        .await
+        .map_err(|error| Error::NoCluster(error_chain(&*error)))?;
     let agent = HeaderValue::try_from(format!("{}/{}", program.name, env!("CARGO_PKG_VERSION")));
-    config.headers.extend(agent.map(|agent| (USER_AGENT, agent)));
+    config
+        .headers
+        .extend(agent.map(|agent| (USER_AGENT, agent)));
     let url = config.cluster_url.to_string();
-    let host: Arc<str> = config.cluster_url.authority().map_or("", |authority| authority.as_str()).into();
+    let host: Arc<str> = config
+        .cluster_url
+        .authority()
+        .map_or("", |authority| authority.as_str())
+        .into();
 
     let requests = metrics.requests.clone();
     let observe = tower::layer::layer_fn(|inner| Observed {
@@ -71,7 +84,8 @@ pub(crate) async fn connect(
         requests: requests.clone(),
         host: host.clone(),
     });
-    let builder = transport::builder(config).map_err(|error| Error::NoCluster(error_chain(&error)))?;
+    let builder =
+        transport::builder(config).map_err(|error| Error::NoCluster(error_chain(&error)))?;
     let client = builder.with_layer(&observe).build();
 
     match in_time(GREETING_TIMEOUT, client.apiserver_version()).await {
@@ -80,24 +94,37 @@ pub(crate) async fn connect(
         Err(error) if matches!(status_code(&error), Some(401 | 403)) => {
             Err(Error::refused(format!("log in to {url}"), error))
         }
-        Err(error) => Err(Error::Unreachable { url, cause: error_chain(&error) }),
+        Err(error) => Err(Error::Unreachable {
+            url,
+            cause: error_chain(&error),
+        }),
     }
 }
 
 /// Gives a request a time limit: kube waits for ever by default.
-pub async fn in_time<T>(limit: Duration, request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+pub async fn in_time<T>(
+    limit: Duration,
+    request: impl Future<Output = kube::Result<T>>,
+) -> kube::Result<T> {
     let late = |_| kube::Error::Service(format!("no answer in {limit:?}").into());
     tokio::time::timeout(limit, request).await.map_err(late)?
 }
 
 async fn configuration(flags: &Flags) -> Result<Config, BoxError> {
-    let options = KubeConfigOptions { context: flags.context.clone(), ..KubeConfigOptions::default() };
-    let named =
-        flags.context.is_some() || std::env::var_os("KUBECONFIG").is_some_and(|path| !path.is_empty());
+    let options = KubeConfigOptions {
+        context: flags.context.clone(),
+        ..KubeConfigOptions::default()
+    };
+    let named = flags.context.is_some()
+        || std::env::var_os("KUBECONFIG").is_some_and(|path| !path.is_empty());
     Ok(match &flags.kubeconfig {
-        Some(path) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+        Some(path) => {
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
+        }
         // A kubeconfig that was asked for and is broken must not fall back to another cluster.
-        None if !named && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => Config::incluster()?,
+        None if !named && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
+            Config::incluster()?
+        }
         None => Config::from_kubeconfig(&options).await?,
     })
 }
@@ -124,7 +151,8 @@ where
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let (fence, requests, host) = (self.fence.clone(), self.requests.clone(), self.host.clone());
+        let (fence, requests, host) =
+            (self.fence.clone(), self.requests.clone(), self.host.clone());
         let (method, uri) = (request.method().clone(), request.uri().clone());
         let response = self.inner.call(request);
         async move {
@@ -152,14 +180,23 @@ mod tests {
     #[tokio::test]
     async fn a_request_that_was_queued_before_the_deadline_is_not_sent_after_it() {
         let fence = Fence::default();
-        let inner = tower::service_fn(|_: Request<Body>| async { Ok::<_, BoxError>(Response::new(())) });
+        let inner =
+            tower::service_fn(|_: Request<Body>| async { Ok::<_, BoxError>(Response::new(())) });
         let requests = Metrics::new().unwrap().requests;
-        let mut client = Observed { inner, fence: fence.clone(), requests, host: "host".into() };
+        let mut client = Observed {
+            inner,
+            fence: fence.clone(),
+            requests,
+            host: "host".into(),
+        };
 
         fence.move_to(Instant::now() + Duration::from_secs(3600));
         assert!(client.call(Request::new(Body::empty())).await.is_ok());
         let queued = client.call(Request::new(Body::empty()));
         fence.move_to(Instant::now());
-        assert_eq!(queued.await.unwrap_err().to_string(), "this replica no longer holds the Lease");
+        assert_eq!(
+            queued.await.unwrap_err().to_string(),
+            "this replica no longer holds the Lease"
+        );
     }
 }

@@ -33,7 +33,11 @@ const FIRST_VERSION: u64 = 1 << 62;
 /// Wraps `cluster`. Only plain reads reach it.
 pub(super) fn client(cluster: Client) -> Client {
     let namespace = cluster.default_namespace().to_owned();
-    let pretence = Arc::new(Pretence { cluster, written: Mutex::default(), version: FIRST_VERSION.into() });
+    let pretence = Arc::new(Pretence {
+        cluster,
+        written: Mutex::default(),
+        version: FIRST_VERSION.into(),
+    });
     let answer = move |request| {
         let pretence = pretence.clone();
         async move { pretence.answer(request).await }
@@ -64,11 +68,23 @@ impl<'a> Address<'a> {
         let (namespace, resource) = (segments.next()?, segments.next()?);
         let name = segments.next().or(body["metadata"]["name"].as_str())?;
         let path = format!("{group}/namespaces/{namespace}/{resource}/{name}");
-        Some(Self { path, resource, namespace, name, subresource: segments.next() })
+        Some(Self {
+            path,
+            resource,
+            namespace,
+            name,
+            subresource: segments.next(),
+        })
     }
 
     fn log(&self, verb: &str, body: Option<&Value>) {
-        let Self { resource, namespace, name, subresource, .. } = self;
+        let Self {
+            resource,
+            namespace,
+            name,
+            subresource,
+            ..
+        } = self;
         let body = body.map(tracing::field::display);
         info!(resource, subresource, namespace, name, body, "would {verb}");
     }
@@ -92,7 +108,10 @@ impl Pretence {
             return match (known, Address::of(&request, &Value::Null)) {
                 (Some(Some(object)), _) => reply(StatusCode::OK, &object),
                 (Some(None), Some(address)) => address.refusal(StatusCode::NOT_FOUND, "NotFound"),
-                _ => Ok(self.cluster.send(Request::from_parts(request, body)).await?),
+                _ => Ok(self
+                    .cluster
+                    .send(Request::from_parts(request, body))
+                    .await?),
             };
         }
         let body: Value = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
@@ -102,8 +121,11 @@ impl Pretence {
             return address.refusal(StatusCode::FORBIDDEN, "DryRun");
         }
         // An event repeats a write or a warning, which the log has. A trial would store nothing.
-        let is_trial =
-            request.uri.query().is_some_and(|query| query.contains("dryRun")) || body["dryRun"].is_array();
+        let is_trial = request
+            .uri
+            .query()
+            .is_some_and(|query| query.contains("dryRun"))
+            || body["dryRun"].is_array();
         if address.resource == "events" || is_trial {
             debug!(address.resource, address.name, "not sent");
             return reply(StatusCode::CREATED, &body);
@@ -120,7 +142,9 @@ impl Pretence {
         let now = json!(Time(Timestamp::now()));
         let version = self.version.fetch_add(1, Ordering::Relaxed);
         let mut object = match (&request.method, self.read(address).await?) {
-            (&Method::POST, Some(_)) => return address.refusal(StatusCode::CONFLICT, "AlreadyExists"),
+            (&Method::POST, Some(_)) => {
+                return address.refusal(StatusCode::CONFLICT, "AlreadyExists");
+            }
             (&Method::POST, None) => {
                 address.log("create", Some(body));
                 let metadata = json!({
@@ -139,15 +163,23 @@ impl Pretence {
             }
             (&Method::DELETE, Some(mut object)) => {
                 address.log("delete", None);
-                json_patch::merge(&mut object, &json!({"metadata": {"deletionTimestamp": now}}));
+                json_patch::merge(
+                    &mut object,
+                    &json!({"metadata": {"deletionTimestamp": now}}),
+                );
                 object
             }
             (method, _) => return Err(format!("a dry run sends no {method}").into()),
         };
-        json_patch::merge(&mut object, &json!({"metadata": {"resourceVersion": version.to_string()}}));
+        json_patch::merge(
+            &mut object,
+            &json!({"metadata": {"resourceVersion": version.to_string()}}),
+        );
         let metadata = &object["metadata"];
         let stays = metadata["deletionTimestamp"].is_null() || !metadata["finalizers"][0].is_null();
-        self.written.lock().insert(address.path.clone(), stays.then(|| object.clone()));
+        self.written
+            .lock()
+            .insert(address.path.clone(), stays.then(|| object.clone()));
         reply(StatusCode::OK, &object)
     }
 
@@ -155,7 +187,11 @@ impl Pretence {
         if let Some(known) = self.written.lock().get(&address.path) {
             return Ok(known.clone());
         }
-        match self.cluster.request(Request::get(&address.path).body(Vec::new())?).await {
+        match self
+            .cluster
+            .request(Request::get(&address.path).body(Vec::new())?)
+            .await
+        {
             Err(error) if is_object_missing(&error) => Ok(None),
             answer => Ok(Some(answer?)),
         }
@@ -170,20 +206,31 @@ fn patched(old: &Value, patch: &Value, request: &Parts) -> Result<Value, BoxErro
         }
         _ => json_patch::merge(&mut new, patch),
     }
-    let generation =
-        old["metadata"]["generation"].as_i64().map(|it| it + i64::from(new["spec"] != old["spec"]));
-    let metadata = json!({"generation": generation, "resourceVersion": old["metadata"]["resourceVersion"]});
+    let generation = old["metadata"]["generation"]
+        .as_i64()
+        .map(|it| it + i64::from(new["spec"] != old["spec"]));
+    let metadata =
+        json!({"generation": generation, "resourceVersion": old["metadata"]["resourceVersion"]});
     json_patch::merge(&mut new, &json!({"metadata": metadata}));
     Ok(new)
 }
 
 /// The least merge patch from `old` to `new`.
 fn changes(old: &Value, new: &Value) -> Value {
-    let (Value::Object(before), Value::Object(after)) = (old, new) else { return new.clone() };
-    let differing = before.keys().chain(after.keys()).filter(|key| old[key] != new[key]);
-    differing.map(|key| (key.clone(), changes(&old[key], &new[key]))).collect()
+    let (Value::Object(before), Value::Object(after)) = (old, new) else {
+        return new.clone();
+    };
+    let differing = before
+        .keys()
+        .chain(after.keys())
+        .filter(|key| old[key] != new[key]);
+    differing
+        .map(|key| (key.clone(), changes(&old[key], &new[key])))
+        .collect()
 }
 
 fn reply(code: StatusCode, body: &Value) -> Result<Response<Body>, BoxError> {
-    Ok(Response::builder().status(code).body(serde_json::to_vec(body)?.into())?)
+    Ok(Response::builder()
+        .status(code)
+        .body(serde_json::to_vec(body)?.into())?)
 }

@@ -30,7 +30,12 @@ pub struct Flags {
     pub(crate) watch_label_selector: Option<Selector>,
 
     /// Log what would be written, and write nothing. No Lease is taken
-    #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set, help_heading = "Cluster")]
     pub(crate) dry_run: bool,
 
@@ -39,11 +44,21 @@ pub struct Flags {
     pub(crate) max_concurrent_reconciles: NonZeroUsize,
 
     /// Where to serve /metrics; 0 turns it off
-    #[arg(long, value_name = "[HOST]:PORT", default_value = ":8080", help_heading = "Process")]
+    #[arg(
+        long,
+        value_name = "[HOST]:PORT",
+        default_value = ":8080",
+        help_heading = "Process"
+    )]
     pub(crate) metrics_bind_address: String,
 
     /// Where to serve /healthz and /readyz; 0 turns them off
-    #[arg(long, value_name = "[HOST]:PORT", default_value = ":8081", help_heading = "Process")]
+    #[arg(
+        long,
+        value_name = "[HOST]:PORT",
+        default_value = ":8081",
+        help_heading = "Process"
+    )]
     pub(crate) health_probe_bind_address: String,
 
     /// error, warn, info, debug or trace; or a verbosity, where 0 is info
@@ -65,7 +80,12 @@ pub struct Flags {
     pub(crate) graceful_shutdown_timeout: Duration,
 
     /// Act only while holding a Lease, so that several replicas can run
-    #[arg(long, value_name = "BOOL", default_value = "false", default_missing_value = "true")]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set, help_heading = "Leader election")]
     pub(crate) leader_elect: bool,
 
@@ -116,7 +136,10 @@ impl Flags {
 
 /// Reads a duration as Go writes it. For clap's `value_parser`.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text.parse::<SignedDuration>().ok().filter(|duration| duration.as_hours() < 24);
+    let parsed = text
+        .parse::<SignedDuration>()
+        .ok()
+        .filter(|duration| duration.as_hours() < 24);
     parsed
         .and_then(|duration| duration.try_into().ok())
         .ok_or("expected a duration under a day, such as 500ms, 15s or 1m30s")
@@ -163,18 +186,38 @@ mod tests {
         assert!(!parse(&[]).unwrap().leader_elect);
         assert!(parse(&["--leader-elect"]).unwrap().leader_elect);
         assert!(!parse(&["--leader-elect=false"]).unwrap().leader_elect);
-        assert!(!parse(&["--leader-elect", "--leader-elect=false"]).unwrap().leader_elect);
-        let flags = parse(&["--zap-log-level=3", "--leader-election-lease-duration=1m30s"]).unwrap();
+        assert!(
+            !parse(&["--leader-elect", "--leader-elect=false"])
+                .unwrap()
+                .leader_elect
+        );
+        let flags = parse(&[
+            "--zap-log-level=3",
+            "--leader-election-lease-duration=1m30s",
+        ])
+        .unwrap();
         assert_eq!(flags.zap_log_level, LevelFilter::DEBUG);
-        assert_eq!(flags.leader_election_lease_duration, Duration::from_secs(90));
+        assert_eq!(
+            flags.leader_election_lease_duration,
+            Duration::from_secs(90)
+        );
     }
 
     #[test]
     fn values_that_cannot_work_are_refused() {
-        for bad in ["--namespace=a,b", "--graceful-shutdown-timeout=-1s", "--max-concurrent-reconciles=0"] {
+        for bad in [
+            "--namespace=a,b",
+            "--graceful-shutdown-timeout=-1s",
+            "--max-concurrent-reconciles=0",
+        ] {
             assert!(parse(&[bad]).is_err(), "{bad}");
         }
         assert!(parse(&[]).unwrap().check().is_ok());
-        assert!(parse(&["--leader-election-renew-deadline=15s"]).unwrap().check().is_err());
+        assert!(
+            parse(&["--leader-election-renew-deadline=15s"])
+                .unwrap()
+                .check()
+                .is_err()
+        );
     }
 }

@@ -57,10 +57,15 @@ impl Elector {
         fence: Fence,
         metrics: &Metrics,
     ) -> Self {
-        let namespace = flags.leader_election_namespace.as_deref().or(flags.namespace.as_deref());
+        let namespace = flags
+            .leader_election_namespace
+            .as_deref()
+            .or(flags.namespace.as_deref());
         let namespace = namespace.unwrap_or(client.default_namespace());
-        let name =
-            flags.leader_election_id.clone().unwrap_or_else(|| default_name(program, flags, namespace));
+        let name = flags
+            .leader_election_id
+            .clone()
+            .unwrap_or_else(|| default_name(program, flags, namespace));
         Self {
             api: Api::namespaced(client.clone(), namespace),
             label: format!("{namespace}/{name}"),
@@ -124,10 +129,16 @@ impl Elector {
             match status_code(&error) {
                 // Later on, that may be an API server that is starting.
                 Some(401 | 403 | 422) if began.elapsed() < self.renew_deadline => {
-                    return Err(Error::refused(format!("use the Lease {}", self.label), error));
+                    return Err(Error::refused(
+                        format!("use the Lease {}", self.label),
+                        error,
+                    ));
                 }
                 Some(404) if self.lease.spec.is_none() && began.elapsed() < self.renew_deadline => {
-                    return Err(Error::refused(format!("create the Lease {}", self.label), error));
+                    return Err(Error::refused(
+                        format!("create the Lease {}", self.label),
+                        error,
+                    ));
                 }
                 // Routine, so not worth a warning.
                 Some(409 | 410) => {}
@@ -135,7 +146,11 @@ impl Elector {
                     debug!(error = error_chain(&error), "cannot reach the Lease")
                 }
                 _ => {
-                    warn!(lease = self.label, error = error_chain(&error), "cannot reach the Lease; retrying")
+                    warn!(
+                        lease = self.label,
+                        error = error_chain(&error),
+                        "cannot reach the Lease; retrying"
+                    )
                 }
             }
             sleep(self.retry_period).await;
@@ -159,8 +174,11 @@ impl Elector {
         if holder(&old) != Some(other) {
             info!(lease = self.label, leader = other, "standing by");
         }
-        let seconds =
-            self.lease.spec.as_ref().and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
+        let seconds = self
+            .lease
+            .spec
+            .as_ref()
+            .and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
         Instant::now() + seconds.map_or(self.lease_duration, Duration::from_secs)
     }
 
@@ -175,17 +193,31 @@ impl Elector {
             };
             match timeout_at(deadline, renewal).await {
                 Ok(Ok(true)) => continue,
-                Ok(Ok(false)) => cause = format!("it is held by {}", holder(&self.lease).unwrap_or("nobody")),
+                Ok(Ok(false)) => {
+                    cause = format!("it is held by {}", holder(&self.lease).unwrap_or("nobody"))
+                }
                 Ok(Err(error)) => {
                     cause = error_chain(&error);
-                    warn!(lease = self.label, error = cause, "cannot renew the Lease; retrying");
+                    warn!(
+                        lease = self.label,
+                        error = cause,
+                        "cannot renew the Lease; retrying"
+                    );
                     continue;
                 }
-                Err(_) => cause = format!("it was not renewed within {:?}: {cause}", self.renew_deadline),
+                Err(_) => {
+                    cause = format!(
+                        "it was not renewed within {:?}: {cause}",
+                        self.renew_deadline
+                    )
+                }
             }
             self.fence.move_to(Instant::now());
             self.leading.set(0);
-            return Error::LeadershipLost { lease: self.label.clone(), cause };
+            return Error::LeadershipLost {
+                lease: self.label.clone(),
+                cause,
+            };
         }
     }
 
@@ -196,12 +228,18 @@ impl Elector {
             let mut lease = self.api.get(&self.name).await?;
             if holder(&lease) == Some(&self.identity) {
                 lease.spec.get_or_insert_default().holder_identity = Some(String::new());
-                self.api.replace(&self.name, &PostParams::default(), &lease).await?;
+                self.api
+                    .replace(&self.name, &PostParams::default(), &lease)
+                    .await?;
             }
             kube::Result::Ok(())
         };
         if let Err(error) = in_time(self.retry_period, release).await {
-            warn!(lease = self.label, error = error_chain(&error), "cannot release the Lease");
+            warn!(
+                lease = self.label,
+                error = error_chain(&error),
+                "cannot release the Lease"
+            );
         }
     }
 
@@ -229,7 +267,10 @@ impl Elector {
         if spec.holder_identity.as_ref() != Some(&self.identity) {
             spec.holder_identity = Some(self.identity.clone());
             spec.acquire_time.clone_from(&now);
-            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+            spec.lease_transitions = Some(
+                spec.lease_transitions
+                    .map_or(0, |count| count.saturating_add(1)),
+            );
         }
         spec.renew_time = now;
         spec.lease_duration_seconds = Some(self.lease_duration.as_secs_f64().ceil() as i32);
@@ -237,7 +278,11 @@ impl Elector {
         let sent = Instant::now();
         let write = async {
             match lease.metadata.resource_version {
-                Some(_) => self.api.replace(&self.name, &PostParams::default(), &lease).await,
+                Some(_) => {
+                    self.api
+                        .replace(&self.name, &PostParams::default(), &lease)
+                        .await
+                }
                 None => self.api.create(&PostParams::default(), &lease).await,
             }
         };
@@ -250,14 +295,26 @@ impl Elector {
 }
 
 fn holder(lease: &Lease) -> Option<&str> {
-    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+    lease
+        .spec
+        .as_ref()?
+        .holder_identity
+        .as_deref()
+        .filter(|holder| !holder.is_empty())
 }
 
 /// Replicas that act on different objects must not wait for each other.
 fn default_name(program: &Program, flags: &Flags, lease_namespace: &str) -> String {
-    let elsewhere =
-        flags.namespace.as_deref().filter(|watched| *watched != lease_namespace).unwrap_or_default();
-    let selector = flags.watch_label_selector.as_ref().map(ToString::to_string).unwrap_or_default();
+    let elsewhere = flags
+        .namespace
+        .as_deref()
+        .filter(|watched| *watched != lease_namespace)
+        .unwrap_or_default();
+    let selector = flags
+        .watch_label_selector
+        .as_ref()
+        .map(ToString::to_string)
+        .unwrap_or_default();
     if elsewhere.is_empty() && selector.is_empty() {
         return program.lease.to_owned();
     }

@@ -9,15 +9,32 @@ use super::flags::{Encoder, Flags};
 pub(super) fn init(flags: &Flags) {
     let level = flags.zap_log_level;
     // The libraries log each error that they also return to us, on every retry.
-    let libraries = if level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
-    let filter = Targets::new().with_default(libraries).with_target("drover", level);
-    let lines = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
+    let libraries = if level == LevelFilter::TRACE {
+        LevelFilter::DEBUG
+    } else {
+        LevelFilter::OFF
+    };
+    let filter = Targets::new()
+        .with_default(libraries)
+        .with_target("drover", level);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(stderr)
+        .with_target(false);
     let lines = match flags.zap_encoder {
         Encoder::Console => lines.with_ansi(stderr().is_terminal()).boxed(),
-        Encoder::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        Encoder::Json => lines
+            .json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .boxed(),
     };
     // A program that has set up its own logging keeps it.
-    if tracing_subscriber::registry().with(lines).with(filter).try_init().is_ok() {
+    if tracing_subscriber::registry()
+        .with(lines)
+        .with(filter)
+        .try_init()
+        .is_ok()
+    {
         std::panic::set_hook(Box::new(|panic| tracing::error!(%panic, "panicked")));
     }
 }

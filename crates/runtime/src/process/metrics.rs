@@ -1,8 +1,8 @@
 //! Prometheus metrics, under controller-runtime's names so that its dashboards work.
 
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    Result, TextEncoder, core::Collector, exponential_buckets,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, Result, TextEncoder, core::Collector, exponential_buckets,
 };
 
 /// The metrics of one process.
@@ -46,9 +46,17 @@ impl Metrics {
         const QUEUE: &[&str] = &["name", "controller"];
         let registry = Registry::new();
         #[cfg(target_os = "linux")]
-        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
-        let counter = |name, help, labels| add(&registry, IntCounterVec::new(Opts::new(name, help), labels)?);
-        let gauge = |name, help, labels| add(&registry, IntGaugeVec::new(Opts::new(name, help), labels)?);
+        registry.register(Box::new(
+            prometheus::process_collector::ProcessCollector::for_self(),
+        ))?;
+        let counter = |name, help, labels| {
+            add(
+                &registry,
+                IntCounterVec::new(Opts::new(name, help), labels)?,
+            )
+        };
+        let gauge =
+            |name, help, labels| add(&registry, IntGaugeVec::new(Opts::new(name, help), labels)?);
         let seconds = |name, help, labels| {
             let opts = HistogramOpts::new(name, help).buckets(exponential_buckets(0.001, 2.0, 16)?);
             add(&registry, HistogramVec::new(opts, labels)?)
@@ -73,22 +81,42 @@ impl Metrics {
                 "Passes, by result",
                 &["controller", "result"],
             )?,
-            errors: counter("controller_runtime_reconcile_errors_total", "Passes that failed", CONTROLLER)?,
-            panics: counter("controller_runtime_reconcile_panics_total", "Passes that panicked", CONTROLLER)?,
+            errors: counter(
+                "controller_runtime_reconcile_errors_total",
+                "Passes that failed",
+                CONTROLLER,
+            )?,
+            panics: counter(
+                "controller_runtime_reconcile_panics_total",
+                "Passes that panicked",
+                CONTROLLER,
+            )?,
             reconcile_time: seconds(
                 "controller_runtime_reconcile_time_seconds",
                 "Length of a pass",
                 CONTROLLER,
             )?,
-            active_workers: gauge("controller_runtime_active_workers", "Passes running now", CONTROLLER)?,
+            active_workers: gauge(
+                "controller_runtime_active_workers",
+                "Passes running now",
+                CONTROLLER,
+            )?,
             max_workers: gauge(
                 "controller_runtime_max_concurrent_reconciles",
                 "Limit on running passes",
                 CONTROLLER,
             )?,
-            depth: gauge("workqueue_depth", "Objects that have changed and wait for a pass", QUEUE)?,
+            depth: gauge(
+                "workqueue_depth",
+                "Objects that have changed and wait for a pass",
+                QUEUE,
+            )?,
             adds: counter("workqueue_adds_total", "Objects queued by a change", QUEUE)?,
-            retries: counter("workqueue_retries_total", "Objects queued by a failure", QUEUE)?,
+            retries: counter(
+                "workqueue_retries_total",
+                "Objects queued by a failure",
+                QUEUE,
+            )?,
             queue_duration: seconds(
                 "workqueue_queue_duration_seconds",
                 "Time from a change to its pass",

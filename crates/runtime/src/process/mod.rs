@@ -32,11 +32,15 @@ pub fn main(program: Program, flags: Flags, register: impl FnOnce(&mut Manager))
 
 fn run(program: Program, flags: Flags, register: impl FnOnce(&mut Manager)) -> Result<(), Error> {
     // A controller waits far more than it computes, and handing work between threads would cost more than it gains.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
     let runtime = runtime.map_err(Error::system("start threads"))?;
     let result = runtime.block_on(async {
-        let mut terminate = signal(SignalKind::terminate()).map_err(Error::system("handle SIGTERM"))?;
-        let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::system("handle SIGINT"))?;
+        let mut terminate =
+            signal(SignalKind::terminate()).map_err(Error::system("handle SIGTERM"))?;
+        let mut interrupt =
+            signal(SignalKind::interrupt()).map_err(Error::system("handle SIGINT"))?;
         let mut shutdown = pin!(async {
             tokio::select! {
                 _ = terminate.recv() => {}

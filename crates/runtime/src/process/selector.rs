@@ -10,13 +10,21 @@ pub(super) fn parse(text: &str) -> Result<Selector, String> {
         in_set = (in_set || c == '(') && c != ')';
         c == ',' && !in_set
     };
-    let terms = text.split(between_terms).map(str::trim).filter(|_| !text.trim().is_empty());
-    terms.map(|term| expression(term).ok_or_else(|| format!("{term:?} is not a label requirement"))).collect()
+    let terms = text
+        .split(between_terms)
+        .map(str::trim)
+        .filter(|_| !text.trim().is_empty());
+    terms
+        .map(|term| expression(term).ok_or_else(|| format!("{term:?} is not a label requirement")))
+        .collect()
 }
 
 fn expression(term: &str) -> Option<Expression> {
     if let Some((left, values)) = term.strip_suffix(')').and_then(|term| term.split_once('(')) {
-        let values = values.split(',').map(value).collect::<Option<BTreeSet<_>>>()?;
+        let values = values
+            .split(',')
+            .map(value)
+            .collect::<Option<BTreeSet<_>>>()?;
         return match left.split_whitespace().collect::<Vec<_>>()[..] {
             [name, "in"] => Some(Expression::In(key(name)?, values)),
             [name, "notin"] => Some(Expression::NotIn(key(name)?, values)),
@@ -37,7 +45,9 @@ fn expression(term: &str) -> Option<Expression> {
 
 fn key(text: &str) -> Option<String> {
     let key = text.trim();
-    key.splitn(2, '/').all(|part| !part.is_empty() && is_word(part)).then(|| key.to_owned())
+    key.splitn(2, '/')
+        .all(|part| !part.is_empty() && is_word(part))
+        .then(|| key.to_owned())
 }
 
 fn value(text: &str) -> Option<String> {
@@ -45,7 +55,8 @@ fn value(text: &str) -> Option<String> {
 }
 
 fn is_word(text: &str) -> bool {
-    text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    text.chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 #[cfg(test)]
@@ -55,7 +66,10 @@ mod tests {
     #[test]
     fn every_operator_is_read() {
         let selector = parse("a=1, b==2,c != 3,x.io/d in (4, 5),e notin (6),f,!g,h=").unwrap();
-        assert_eq!(selector.to_string(), "a=1,b=2,c!=3,x.io/d in (4,5),e notin (6),f,!g,h=");
+        assert_eq!(
+            selector.to_string(),
+            "a=1,b=2,c!=3,x.io/d in (4,5),e notin (6),f,!g,h="
+        );
         assert!(parse(" ").unwrap().selects_all());
     }
 

@@ -25,14 +25,18 @@ pub(super) fn builder(mut config: Config) -> kube::Result<ClientBuilder<Stack>> 
     let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp())?);
     connector.set_connect_timeout(config.connect_timeout);
     connector.set_write_timeout(config.write_timeout);
-    let pool = legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+    let pool = legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build(connector);
     let stack = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
         .service(pool)
-        .map_response(|response| response.map(|body| Box::new(body.map_err(BoxError::from)) as Box<DynBody>));
+        .map_response(|response| {
+            response.map(|body| Box::new(body.map_err(BoxError::from)) as Box<DynBody>)
+        });
     Ok(ClientBuilder::new(stack.boxed(), config.default_namespace))
 }
 
@@ -59,12 +63,18 @@ mod tests {
     /// A server that is too busy for its first request, and the number of requests that it has had.
     async fn busy_server() -> (Uri, Arc<AtomicUsize>) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap()).parse().unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap())
+            .parse()
+            .unwrap();
         let requests = Arc::<AtomicUsize>::default();
         let counter = requests.clone();
         let answer = move || async move {
             let is_first = counter.fetch_add(1, Ordering::Relaxed) == 0;
-            if is_first { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK }
+            if is_first {
+                StatusCode::TOO_MANY_REQUESTS
+            } else {
+                StatusCode::OK
+            }
         };
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
         (url, requests)
@@ -85,7 +95,10 @@ mod tests {
     #[tokio::test]
     async fn a_request_is_sent_once() {
         let (url, _) = busy_server().await;
-        assert_eq!(post(Config::new(url)).await.unwrap(), StatusCode::TOO_MANY_REQUESTS);
+        assert_eq!(
+            post(Config::new(url)).await.unwrap(),
+            StatusCode::TOO_MANY_REQUESTS
+        );
     }
 
     #[tokio::test]

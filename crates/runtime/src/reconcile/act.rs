@@ -69,7 +69,15 @@ enum Reply {
 
 impl<'a> Actor<'a> {
     pub(super) fn new(caches: &'a Caches, object: &'a Key, doubts: &'a mut Vec<Target>) -> Self {
-        Self { caches, object, doubts, sent: HashMap::new(), writes: 0, rounds: 0, failures: Vec::new() }
+        Self {
+            caches,
+            object,
+            doubts,
+            sent: HashMap::new(),
+            writes: 0,
+            rounds: 0,
+            failures: Vec::new(),
+        }
     }
 
     pub(super) async fn resolve_doubts(&mut self) -> kube::Result<()> {
@@ -81,7 +89,9 @@ impl<'a> Actor<'a> {
     }
 
     pub(super) fn must_stop(&self) -> bool {
-        !self.failures.is_empty() || self.writes >= WRITES_PER_PASS || self.rounds >= ROUNDS_PER_PASS
+        !self.failures.is_empty()
+            || self.writes >= WRITES_PER_PASS
+            || self.rounds >= ROUNDS_PER_PASS
     }
 
     pub(super) fn into_failures(self) -> Vec<Failure> {
@@ -108,24 +118,39 @@ impl<'a> Actor<'a> {
                     match reply {
                         Reply::Done(warning) => {
                             let warning = warning.map(|warning| (Severity::Warning, warning));
-                            announcements.extend(warning.filter(|warning| !announcements.contains(warning)));
+                            announcements
+                                .extend(warning.filter(|warning| !announcements.contains(warning)));
                             announcements.extend(write.announcement.clone());
-                            let failure =
-                                Failure::new(&write, "the write had no lasting effect", Refusal::Transient);
+                            let failure = Failure::new(
+                                &write,
+                                "the write had no lasting effect",
+                                Refusal::Transient,
+                            );
                             self.sent.insert(
                                 write.target.clone(),
-                                Sent { write, failure, is_conclusive: true, was_accepted: true },
+                                Sent {
+                                    write,
+                                    failure,
+                                    is_conclusive: true,
+                                    was_accepted: true,
+                                },
                             );
                         }
                         Reply::Stale(failure) => {
                             let is_conclusive = failure.refusal == Refusal::NameTaken;
                             self.sent.insert(
                                 write.target.clone(),
-                                Sent { write, failure, is_conclusive, was_accepted: false },
+                                Sent {
+                                    write,
+                                    failure,
+                                    is_conclusive,
+                                    was_accepted: false,
+                                },
                             );
                         }
                         Reply::Refused(failure)
-                            if failure.refusal == Refusal::NameTaken && write.renaming.is_some() =>
+                            if failure.refusal == Refusal::NameTaken
+                                && write.renaming.is_some() =>
                         {
                             renaming = write.renaming;
                         }
@@ -134,16 +159,19 @@ impl<'a> Actor<'a> {
                             if alike && !self.sent.contains_key(&write.target) {
                                 writes.clear();
                             }
-                            let had_no_effect = (self.sent.get(&write.target))
-                                .is_some_and(|sent| sent.was_accepted && sent.is_repeated_by(&write));
+                            let had_no_effect =
+                                (self.sent.get(&write.target)).is_some_and(|sent| {
+                                    sent.was_accepted && sent.is_repeated_by(&write)
+                                });
                             let fallback = match had_no_effect {
                                 true => write.no_effect_fallback.map(|fallback| *fallback),
                                 false => fallback(write, &failure),
                             };
                             match fallback {
-                                Some(fallback) => {
-                                    groups.push_front(Group { writes: vec![fallback], alike: false })
-                                }
+                                Some(fallback) => groups.push_front(Group {
+                                    writes: vec![fallback],
+                                    alike: false,
+                                }),
                                 None => self.failures.push(failure),
                             }
                         }
@@ -162,7 +190,11 @@ impl<'a> Actor<'a> {
                 }
                 // The rest of the plan has names that no longer hold.
                 if let Some(renaming) = renaming.take() {
-                    groups = [Group { writes: vec![*renaming], alike: false }].into();
+                    groups = [Group {
+                        writes: vec![*renaming],
+                        alike: false,
+                    }]
+                    .into();
                     break;
                 }
                 size = (size * 2).min(LARGEST_BATCH);
@@ -173,7 +205,11 @@ impl<'a> Actor<'a> {
 
     async fn send(&self, write: &Write) -> Reply {
         // The same write on a cache that has seen its outcome would have the same outcome, for ever.
-        if let Some(sent) = self.sent.get(&write.target).filter(|sent| sent.is_repeated_by(write)) {
+        if let Some(sent) = self
+            .sent
+            .get(&write.target)
+            .filter(|sent| sent.is_repeated_by(write))
+        {
             return Reply::Refused(sent.failure.clone());
         }
         let write = &*match self.pass_guards(write).await {
@@ -184,9 +220,14 @@ impl<'a> Actor<'a> {
         if write.field_validation == FieldValidation::Warn
             && let Some(fields) = result.as_ref().err().and_then(unknown_fields)
         {
-            let message = format!("the {} template has fields that are ignored: {fields}", write.target.kind);
+            let message = format!(
+                "the {} template has fields that are ignored: {fields}",
+                write.target.kind
+            );
             warning = Some(Cause::new(UNKNOWN_FIELD, message));
-            result = self.request(&write.clone().validating_fields(FieldValidation::Ignore)).await;
+            result = self
+                .request(&write.clone().validating_fields(FieldValidation::Ignore))
+                .await;
         }
         match result {
             Ok(_) => {
@@ -201,10 +242,16 @@ impl<'a> Actor<'a> {
         let failed = failure(write, error);
         debug!(error = failed.cause.message, "not sent");
         match (status_code(error), failed.refusal) {
-            (Some(404), Refusal::Forbidden) if write.subresource.is_some() => Reply::Refused(failed),
+            (Some(404), Refusal::Forbidden) if write.subresource.is_some() => {
+                Reply::Refused(failed)
+            }
             (Some(404 | 409), _) => match self.refresh(&write.target).await {
                 Ok(_) => Reply::Stale(failed),
-                Err(error) => Reply::Unknown(Failure::new(write, &error_chain(&error), Refusal::Transient)),
+                Err(error) => Reply::Unknown(Failure::new(
+                    write,
+                    &error_chain(&error),
+                    Refusal::Transient,
+                )),
             },
             (_, Refusal::Transient) => Reply::Unknown(failed),
             _ => Reply::Refused(failed),
@@ -222,7 +269,9 @@ impl<'a> Actor<'a> {
         for guard in &write.guards {
             match guard {
                 Guard::Trial(trial) => {
-                    let Err(error) = self.request(trial).await else { continue };
+                    let Err(error) = self.request(trial).await else {
+                        continue;
+                    };
                     let failure = failure(trial, &error);
                     // The object's predecessors may be what fills the quota.
                     if failure.refusal != Refusal::NameTaken && !is_over_quota(&failure) {
@@ -236,7 +285,11 @@ impl<'a> Actor<'a> {
                     let mut objects = Vec::new();
                     for trial in trials {
                         objects.push(
-                            match self.request(trial).await.map_err(|error| failure(trial, &error)) {
+                            match self
+                                .request(trial)
+                                .await
+                                .map_err(|error| failure(trial, &error))
+                            {
                                 Ok(json) => serde_json::from_str(&json).unwrap_or_default(),
                                 Err(failure)
                                     if matches!(
@@ -254,19 +307,30 @@ impl<'a> Actor<'a> {
                 }
                 Guard::Gone(target, uid) => {
                     if read(target, uid).await?.is_some() {
-                        return Err(Reply::Stale(transient(&format!("{} still exists", target.name))));
+                        return Err(Reply::Stale(transient(&format!(
+                            "{} still exists",
+                            target.name
+                        ))));
                     }
                 }
                 Guard::Alive(target, uid) => {
-                    if read(target, uid).await?.is_none_or(|live| live.is_terminating) {
-                        return Err(Reply::Stale(transient(&format!("{} is being deleted", target.name))));
+                    if read(target, uid)
+                        .await?
+                        .is_none_or(|live| live.is_terminating)
+                    {
+                        return Err(Reply::Stale(transient(&format!(
+                            "{} is being deleted",
+                            target.name
+                        ))));
                     }
                 }
                 Guard::Source(target, uid, fill) => {
-                    let source =
-                        read(target, uid).await?.and_then(|live| serde_json::from_str(&live.json).ok());
-                    let source =
-                        source.ok_or_else(|| Reply::Stale(transient(&format!("{} is gone", target.name))))?;
+                    let source = read(target, uid)
+                        .await?
+                        .and_then(|live| serde_json::from_str(&live.json).ok());
+                    let source = source.ok_or_else(|| {
+                        Reply::Stale(transient(&format!("{} is gone", target.name)))
+                    })?;
                     fill.0(&mut passed.to_mut().body, source);
                 }
             }
@@ -275,7 +339,9 @@ impl<'a> Actor<'a> {
     }
 
     async fn request(&self, write: &Write) -> kube::Result<String> {
-        self.cache(&write.target)?.send(&write.target.key(self.object), write).await
+        self.cache(&write.target)?
+            .send(&write.target.key(self.object), write)
+            .await
     }
 
     async fn refresh(&self, target: &Target) -> kube::Result<Option<Live>> {
@@ -283,9 +349,14 @@ impl<'a> Actor<'a> {
     }
 
     fn cache(&self, target: &Target) -> kube::Result<Arc<dyn Writable>> {
-        let unwatched =
-            || kube::Error::Service(format!("the controller does not watch {}", target.kind).into());
-        self.caches.read().get(&target.view).cloned().ok_or_else(unwatched)
+        let unwatched = || {
+            kube::Error::Service(format!("the controller does not watch {}", target.kind).into())
+        };
+        self.caches
+            .read()
+            .get(&target.view)
+            .cloned()
+            .ok_or_else(unwatched)
     }
 }
 
@@ -295,8 +366,13 @@ fn is_over_quota(failure: &Failure) -> bool {
 
 /// The part of a refusal by strict field validation that names the fields.
 fn unknown_fields(error: &kube::Error) -> Option<&str> {
-    let kube::Error::Api(status) = error else { return None };
-    status.message.split_once("strict decoding error: ").map(|(_, fields)| fields)
+    let kube::Error::Api(status) = error else {
+        return None;
+    };
+    status
+        .message
+        .split_once("strict decoding error: ")
+        .map(|(_, fields)| fields)
 }
 
 /// What to send in place of `write`, after `failure`.
@@ -316,17 +392,24 @@ fn failure(write: &Write, error: &kube::Error) -> Failure {
         kube::Error::Api(status) if status.is_already_exists() => Refusal::NameTaken,
         kube::Error::Api(status)
             if status.is_not_found()
-                && status.details.as_ref().is_some_and(|details| details.kind == "namespaces") =>
+                && status
+                    .details
+                    .as_ref()
+                    .is_some_and(|details| details.kind == "namespaces") =>
         {
             Refusal::Forbidden
         }
         // The authorizer's answer. Admission's is a 403 too, and does not name the user.
-        kube::Error::Api(status) if status.code == 403 && status.message.contains("forbidden: User \"") => {
+        kube::Error::Api(status)
+            if status.code == 403 && status.message.contains("forbidden: User \"") =>
+        {
             Refusal::Unauthorized
         }
         _ => match status_code(error) {
             // This version of Kubernetes has no such subresource.
-            Some(404) if write.subresource.is_some() && !is_object_missing(error) => Refusal::Forbidden,
+            Some(404) if write.subresource.is_some() && !is_object_missing(error) => {
+                Refusal::Forbidden
+            }
             Some(400 | 413 | 422) => Refusal::Invalid,
             Some(401) => Refusal::Unauthorized,
             Some(403 | 405) => Refusal::Forbidden,

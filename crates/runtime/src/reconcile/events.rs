@@ -48,14 +48,20 @@ impl Events {
         pending: IntGauge,
     ) -> (Self, impl Future<Output = ()> + use<>) {
         let (sender, mut receiver) = mpsc::channel::<Box<Event>>(BACKLOG);
-        let events = Self { sender, instance: shorten(instance, 128), pending: pending.clone() };
+        let events = Self {
+            sender,
+            instance: shorten(instance, 128),
+            pending: pending.clone(),
+        };
         let send = async move {
             while let Some(event) = receiver.recv().await {
                 let api = Api::<Event>::namespaced(
                     client.clone(),
                     event.metadata.namespace.as_deref().unwrap_or_default(),
                 );
-                if let Err(error) = in_time(TIMEOUT, api.create(&PostParams::default(), &event)).await {
+                if let Err(error) =
+                    in_time(TIMEOUT, api.create(&PostParams::default(), &event)).await
+                {
                     debug!(error = error_chain(&error), "an event was not published");
                 }
                 pending.dec();
@@ -71,9 +77,13 @@ impl Events {
         severity: Severity,
         cause: Cause,
     ) {
-        let Ok(slot) = self.sender.try_reserve() else { return debug!("too many events; one was dropped") };
-        let name =
-            names::join(object.name.as_deref().unwrap_or_default(), &format!("{:016x}", fastrand::u64(..)));
+        let Ok(slot) = self.sender.try_reserve() else {
+            return debug!("too many events; one was dropped");
+        };
+        let name = names::join(
+            object.name.as_deref().unwrap_or_default(),
+            &format!("{:016x}", fastrand::u64(..)),
+        );
         self.pending.inc();
         slot.send(Box::new(Event {
             metadata: ObjectMeta {

@@ -58,7 +58,11 @@ pub trait Controller: Send + Sync + 'static {
     fn decide(observed: &Self::Observed, now: Timestamp) -> Plan;
 
     /// The status to store; `None` leaves the stored one. `failures` are this pass's failed writes.
-    fn status(observed: &Self::Observed, failures: &[Failure], now: Timestamp) -> Option<Status<Self>>;
+    fn status(
+        observed: &Self::Observed,
+        failures: &[Failure],
+        now: Timestamp,
+    ) -> Option<Status<Self>>;
 
     /// Adds the parts of the status that are costly to build and make no milestone, such as an entry for
     /// each child. It is not called for a status that waits to be merged anyway.

@@ -94,9 +94,11 @@ mod tests {
         let (windows, start) = (MergeWindows::default(), Instant::now());
         let window = |name: &str, bytes, second| {
             let now = start + Duration::from_secs(second);
-            (windows.open(&Key::new("ns", name), bytes, Duration::from_secs(1), now) - now).as_secs()
+            (windows.open(&Key::new("ns", name), bytes, Duration::from_secs(1), now) - now)
+                .as_secs()
         };
-        let large = ["a", "a", "b", "c", "d", "e", "f", "g"].map(|name| window(name, LARGE_STATUS_BYTES, 0));
+        let large = ["a", "a", "b", "c", "d", "e", "f", "g"]
+            .map(|name| window(name, LARGE_STATUS_BYTES, 0));
         assert_eq!(large, [5, 5, 10, 15, 20, 25, 30, 30]);
         assert_eq!(window("small", LARGE_STATUS_BYTES - 1, 0), 5);
         assert_eq!(window("a", LARGE_STATUS_BYTES, 30), 5);
@@ -105,8 +107,11 @@ mod tests {
     #[test]
     fn events_come_in_a_burst_and_then_in_a_trickle() {
         let (mut budget, start) = (EventBudget::default(), Instant::now());
-        let allowed = [0, 9, 35, 9000]
-            .map(|second| (0..100).filter(|_| budget.spend(start + Duration::from_secs(second))).count());
+        let allowed = [0, 9, 35, 9000].map(|second| {
+            (0..100)
+                .filter(|_| budget.spend(start + Duration::from_secs(second)))
+                .count()
+        });
         assert_eq!(allowed, [25, 0, 3, 25]);
     }
 }

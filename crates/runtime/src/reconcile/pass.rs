@@ -25,7 +25,8 @@ use super::{
     queue::Lane,
 };
 use crate::{
-    Cache, Key, Verb, cache::Decoded, process::metrics::ControllerMetrics, spec::json_size, write::Target,
+    Cache, Key, Verb, cache::Decoded, process::metrics::ControllerMetrics, spec::json_size,
+    write::Target,
 };
 
 /// A farther deadline is approached in steps, which also bounds the effect of a changed clock.
@@ -89,9 +90,14 @@ impl<C: Controller> Reconciler<C> {
         lane: Lane,
         memory: &mut Memory,
     ) -> Outcome {
-        let Some(first) = self.current(key) else { return Outcome::Gone };
+        let Some(first) = self.current(key) else {
+            return Outcome::Gone;
+        };
         if memory.uid != first.id() {
-            *memory = Memory { uid: first.id().to_owned(), ..Memory::default() };
+            *memory = Memory {
+                uid: first.id().to_owned(),
+                ..Memory::default()
+            };
         }
         let reference = first.object_ref(&());
         let mut actor = Actor::new(&self.caches, key, &mut memory.doubts);
@@ -106,25 +112,31 @@ impl<C: Controller> Reconciler<C> {
             // Most is the echo of our own writes, which needs no further pass.
             let news = queue.take(key);
             is_hurried |= news.as_ref().is_some_and(|news| news.lane == Lane::Fast);
-            let object =
-                match self.current(key).filter(|current| current.id() == first.id()).map(|current| current.0)
-                {
-                    Some(Ok(object)) => object,
-                    Some(Err(undecodable)) => {
-                        let message = format!(
-                            "the object cannot be read, and is left alone until this is corrected: {}",
-                            undecodable.fault
-                        );
-                        self.warn(&reference, memory, vec![Cause::new("InvalidObject", message)]);
-                        self.controller.forget(key);
-                        return Outcome::Settled(None);
-                    }
-                    None => {
-                        // Another may have its name now.
-                        queue.put_back(key, news);
-                        return Outcome::Gone;
-                    }
-                };
+            let object = match self
+                .current(key)
+                .filter(|current| current.id() == first.id())
+                .map(|current| current.0)
+            {
+                Some(Ok(object)) => object,
+                Some(Err(undecodable)) => {
+                    let message = format!(
+                        "the object cannot be read, and is left alone until this is corrected: {}",
+                        undecodable.fault
+                    );
+                    self.warn(
+                        &reference,
+                        memory,
+                        vec![Cause::new("InvalidObject", message)],
+                    );
+                    self.controller.forget(key);
+                    return Outcome::Settled(None);
+                }
+                None => {
+                    // Another may have its name now.
+                    queue.put_back(key, news);
+                    return Outcome::Gone;
+                }
+            };
             let now = Timestamp::now();
             let (observed, plan) = metered(&mut computing, || {
                 let observed = self.controller.observe(Arc::clone(&object));
@@ -146,7 +158,8 @@ impl<C: Controller> Reconciler<C> {
             };
             for (severity, announcement) in actor.act(plan.groups, still_holds).await {
                 if severity == Severity::Warning || memory.event_budget.spend(Instant::now()) {
-                    self.events.publish(C::NAME, &reference, severity, announcement);
+                    self.events
+                        .publish(C::NAME, &reference, severity, announcement);
                 }
             }
         };
@@ -173,8 +186,13 @@ impl<C: Controller> Reconciler<C> {
             && !gives_way
             && let Some(status) = metered(&mut computing, || C::status(&observed, &failures, now))
         {
-            let has_new_failure = failures.iter().any(|failure| !memory.warned.contains(&failure.cause));
-            match self.store_status(&object, &observed, status, has_new_failure, now, memory).await {
+            let has_new_failure = failures
+                .iter()
+                .any(|failure| !memory.warned.contains(&failure.cause));
+            match self
+                .store_status(&object, &observed, status, has_new_failure, now, memory)
+                .await
+            {
                 Ok(postponed) => deadline = deadline.into_iter().chain(postponed).min(),
                 Err(error) => {
                     memory.doubts.push(Target::of::<C::Object>(object.name()));
@@ -183,7 +201,10 @@ impl<C: Controller> Reconciler<C> {
                 }
             }
         }
-        let warnings = plan.warnings.into_iter().chain(failures.into_iter().map(|failure| failure.cause));
+        let warnings = plan
+            .warnings
+            .into_iter()
+            .chain(failures.into_iter().map(|failure| failure.cause));
         self.warn(&reference, memory, warnings.collect());
 
         let was_in_vain = acted_on.is_none() && !failed && memory.merges_until == last_write;
@@ -207,7 +228,9 @@ impl<C: Controller> Reconciler<C> {
     }
 
     fn current(&self, key: &Key) -> Option<Decoded<C::Object>> {
-        self.objects.decoded(key).filter(|object| self.shard.matches(object.labels()))
+        self.objects
+            .decoded(key)
+            .filter(|object| self.shard.matches(object.labels()))
     }
 
     /// Returns when to try again, if the write was put off to be merged with later changes.
@@ -223,7 +246,9 @@ impl<C: Controller> Reconciler<C> {
         let stored = object.status();
         let was_put_off = std::mem::take(&mut memory.has_put_off_status);
         let may_wait = !is_urgent && stored.is_some_and(|stored| !C::is_milestone(stored, &status));
-        let window_end = memory.merges_until.filter(|end| may_wait && *end > Instant::now());
+        let window_end = memory
+            .merges_until
+            .filter(|end| may_wait && *end > Instant::now());
         // The details and the comparison are slow for a large status, so a window has them once.
         let is_known = was_put_off && window_end.is_some();
         if !is_known {
@@ -238,16 +263,31 @@ impl<C: Controller> Reconciler<C> {
         }
         C::stamp(&mut status, now);
         let start = Instant::now();
-        memory.own_version = self.objects.store_status(&self.writer, object, &status).await?;
+        memory.own_version = self
+            .objects
+            .store_status(&self.writer, object, &status)
+            .await?;
         let (took, bytes) = (start.elapsed(), json_size(&status));
-        memory.merges_until = Some(self.windows.open(&Key::of(object), bytes, took, Instant::now()));
+        memory.merges_until =
+            Some(
+                self.windows
+                    .open(&Key::of(object), bytes, took, Instant::now()),
+            );
         Ok(None)
     }
 
     fn warn(&self, object: &ObjectReference, memory: &mut Memory, warnings: Vec<Cause>) {
-        for cause in warnings.iter().filter(|cause| !memory.warned.contains(cause)) {
-            warn!(reason = cause.reason, detail = cause.message, "the object has a problem");
-            self.events.publish(C::NAME, object, Severity::Warning, cause.clone());
+        for cause in warnings
+            .iter()
+            .filter(|cause| !memory.warned.contains(cause))
+        {
+            warn!(
+                reason = cause.reason,
+                detail = cause.message,
+                "the object has a problem"
+            );
+            self.events
+                .publish(C::NAME, object, Severity::Warning, cause.clone());
         }
         memory.warned = warnings;
     }

@@ -52,10 +52,20 @@ impl<K: View> Queue<K> {
         let [(slow, slow_turns), (fast, fast_turns)] = [mpsc::unbounded(), mpsc::unbounded()];
         let turns = select_with_strategy(slow_turns, fast_turns, |turn: &mut u8| {
             *turn = (*turn + 1) % TURNS_PER_ROUND;
-            if *turn == 0 { PollNext::Left } else { PollNext::Right }
+            if *turn == 0 {
+                PollNext::Left
+            } else {
+                PollNext::Right
+            }
         });
         let lines = [slow, fast];
-        let queue = Self { lines, in_line: Arc::default(), due: Arc::default(), metrics, kind: PhantomData };
+        let queue = Self {
+            lines,
+            in_line: Arc::default(),
+            due: Arc::default(),
+            metrics,
+            kind: PhantomData,
+        };
         let waker = queue.clone();
         objects.listen(move |object| waker.enqueue(Key::of(object), true, Lane::Slow));
         (queue, turns)
@@ -64,7 +74,11 @@ impl<K: View> Queue<K> {
     /// Wakes an object when one of `children` that it controls changes.
     pub fn wake_controller_of<V: View>(&self, children: &Cache<V>) -> &Self {
         let queue = self.clone();
-        children.listen(move |child| Self::controller_of(child).into_iter().for_each(|key| queue.wake(key)));
+        children.listen(move |child| {
+            Self::controller_of(child)
+                .into_iter()
+                .for_each(|key| queue.wake(key))
+        });
         self
     }
 
@@ -89,7 +103,9 @@ impl<K: View> Queue<K> {
     }
 
     fn controller_of<V: View>(child: &Decoded<V>) -> Option<Key> {
-        let owner = child.controller().filter(|owner| owner.kind == K::kind(&()))?;
+        let owner = child
+            .controller()
+            .filter(|owner| owner.kind == K::kind(&()))?;
         Some(Key::beside(child, &owner.name))
     }
 
@@ -97,7 +113,10 @@ impl<K: View> Queue<K> {
     pub fn wake_referrers_of<V: View>(&self, referents: &Cache<V>, referrers: Index<K>) -> &Self {
         let queue = self.clone();
         referents.listen(move |referent| {
-            referrers.get(referent, referent.name()).iter().for_each(|object| queue.wake(Key::of(&**object)));
+            referrers
+                .get(referent, referent.name())
+                .iter()
+                .for_each(|object| queue.wake(Key::of(&**object)));
         });
         self
     }
@@ -110,7 +129,11 @@ impl<K: View> Queue<K> {
     ) -> &Self {
         let queue = self.clone();
         cache.listen(move |changed| {
-            changed.0.iter().flat_map(|view| concerned(view)).for_each(|key| queue.wake(key))
+            changed
+                .0
+                .iter()
+                .flat_map(|view| concerned(view))
+                .for_each(|key| queue.wake(key))
         });
         self
     }
@@ -124,7 +147,9 @@ impl<K: View> Queue<K> {
         let queue = self.clone();
         cache.listen_to_both(move |old, new| {
             let [old, new] = [old, new].map(|version| version?.0.as_ref().ok());
-            concerned(old, new).into_iter().for_each(|key| queue.wake(key));
+            concerned(old, new)
+                .into_iter()
+                .for_each(|key| queue.wake(key));
         });
         self
     }
@@ -145,7 +170,14 @@ impl<K: View> Queue<K> {
             }
             return;
         }
-        due.insert(key.clone(), News { since, by_itself, lane });
+        due.insert(
+            key.clone(),
+            News {
+                since,
+                by_itself,
+                lane,
+            },
+        );
         self.metrics.depth.inc();
         self.metrics.adds.inc();
         self.line_up(lane, key);
@@ -179,12 +211,15 @@ impl<K: View> Queue<K> {
     pub(super) fn take(&self, key: &Key) -> Option<News> {
         let news = self.due.lock().remove(key)?;
         self.metrics.depth.dec();
-        self.metrics.queue_duration.observe(news.since.elapsed().as_secs_f64());
+        self.metrics
+            .queue_duration
+            .observe(news.since.elapsed().as_secs_f64());
         Some(news)
     }
 
     /// For news that has been seen, but not acted on.
     pub(super) fn put_back(&self, key: &Key, news: Option<News>) {
-        news.into_iter().for_each(|news| self.enqueue(key.clone(), news.by_itself, news.lane));
+        news.into_iter()
+            .for_each(|news| self.enqueue(key.clone(), news.by_itself, news.lane));
     }
 }

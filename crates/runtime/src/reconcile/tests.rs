@@ -18,7 +18,13 @@ use super::{events::Events, *};
 use crate::{Cache, Watch, Write, cache::Writable, process::metrics::Metrics};
 
 #[derive(Clone, CustomResource, Debug, Deserialize, schemars::JsonSchema, Serialize)]
-#[kube(group = "example.com", version = "v1", kind = "Chore", status = "Value", namespaced)]
+#[kube(
+    group = "example.com",
+    version = "v1",
+    kind = "Chore",
+    status = "Value",
+    namespaced
+)]
 struct ChoreSpec {
     /// The writes that it still needs.
     left: u32,
@@ -39,8 +45,11 @@ impl Controller for Chores {
     fn decide((chore, _): &Self::Observed, _: Timestamp) -> Plan {
         let step = |left| Write::patch(&**chore, json!({"spec": {"left": left}}));
         let is_parent = chore.name() == "parent" && chore.spec.left > 0;
-        let child = is_parent.then(|| Write::create::<Chore>("offspring", json!({"spec": {"left": 0}})));
-        Plan::default().write(child).write(chore.spec.left.checked_sub(1).map(step))
+        let child =
+            is_parent.then(|| Write::create::<Chore>("offspring", json!({"spec": {"left": 0}})));
+        Plan::default()
+            .write(child)
+            .write(chore.spec.left.checked_sub(1).map(step))
     }
 
     fn status((chore, passes): &Self::Observed, _: &[Failure], _: Timestamp) -> Option<Value> {
@@ -61,17 +70,31 @@ async fn serve(request: Request<Body>) -> Result<Response<Body>, kube::Error> {
     let (uid, left) = if request.method() == Method::GET {
         (&*name, json!(name.parse().unwrap_or(1)))
     } else {
-        let mut patch: Value = serde_json::from_slice(&request.into_body().collect_bytes().await?).unwrap();
-        (if name == "replaced" { "successor" } else { &name }, patch["spec"]["left"].take())
+        let mut patch: Value =
+            serde_json::from_slice(&request.into_body().collect_bytes().await?).unwrap();
+        (
+            if name == "replaced" {
+                "successor"
+            } else {
+                &name
+            },
+            patch["spec"]["left"].take(),
+        )
     };
     let version = VERSION.fetch_add(1, Ordering::Relaxed).to_string();
-    let mut metadata = json!({"namespace": "ns", "name": name, "uid": uid, "resourceVersion": version});
+    let mut metadata =
+        json!({"namespace": "ns", "name": name, "uid": uid, "resourceVersion": version});
     if let Some(owner) = name.strip_prefix("child-of-") {
         metadata["ownerReferences"] = json!([
             {"apiVersion": "example.com/v1", "kind": "Chore", "name": owner, "uid": owner, "controller": true}
         ]);
     }
-    Ok(Response::new(json!({"metadata": metadata, "spec": {"left": left}}).to_string().into_bytes().into()))
+    Ok(Response::new(
+        json!({"metadata": metadata, "spec": {"left": left}})
+            .to_string()
+            .into_bytes()
+            .into(),
+    ))
 }
 
 struct Scene {
@@ -88,9 +111,14 @@ impl Scene {
     }
 
     fn before_its_start() -> (Self, Queue<Chore>, impl Future<Output = ()>) {
-        let (client, metrics) = (Client::new(tower::service_fn(serve), "ns"), Metrics::new().unwrap());
+        let (client, metrics) = (
+            Client::new(tower::service_fn(serve), "ns"),
+            Metrics::new().unwrap(),
+        );
         let (chores, caches) = (Cache::new(client.clone(), Watch::all()), Caches::default());
-        caches.write().insert(TypeId::of::<Chore>(), Arc::new(chores.clone()));
+        caches
+            .write()
+            .insert(TypeId::of::<Chore>(), Arc::new(chores.clone()));
         let (sender, passes) = mpsc::unbounded();
         let reconciler = Reconciler {
             controller: Chores(sender),
@@ -104,7 +132,15 @@ impl Scene {
             metrics: metrics.controller(Chores::NAME),
         };
         let (queue, run) = reconciler.into_loop(Default::default());
-        (Self { chores, passes, running: JoinSet::new() }, queue, run)
+        (
+            Self {
+                chores,
+                passes,
+                running: JoinSet::new(),
+            },
+            queue,
+            run,
+        )
     }
 
     async fn add(&self, name: &str) {
@@ -112,7 +148,10 @@ impl Scene {
     }
 
     async fn next_pass(&mut self) -> String {
-        tokio::time::timeout(Duration::from_secs(30), self.passes.next()).await.unwrap().unwrap()
+        tokio::time::timeout(Duration::from_secs(30), self.passes.next())
+            .await
+            .unwrap()
+            .unwrap()
     }
 }
 
@@ -155,7 +194,10 @@ async fn turns_after_changes(hurried: &str, state: fn(&Chore) -> Option<String>)
     queue.hurry_controller_of(&children, state);
     ('a'..='h').for_each(|name| queue.wake(Key::new("ns", &name.to_string())));
     for owner in hurried.chars() {
-        children.refresh(&Key::new("ns", &format!("child-of-{owner}"))).await.unwrap();
+        children
+            .refresh(&Key::new("ns", &format!("child-of-{owner}")))
+            .await
+            .unwrap();
     }
     let mut order = String::new();
     while let Some(turn) = turns.next().now_or_never().flatten() {
@@ -177,20 +219,27 @@ async fn only_a_change_of_a_known_childs_state_hurries_its_controller() {
 #[tokio::test]
 async fn hurried_objects_leave_every_fourth_turn_to_the_others() {
     let version = |chore: &Chore| chore.metadata.resource_version.clone();
-    assert_eq!(turns_after_changes("hhhggffeedd", version).await, "hgfaedbc");
+    assert_eq!(
+        turns_after_changes("hhhggffeedd", version).await,
+        "hgfaedbc"
+    );
 }
 
 #[tokio::test]
 async fn in_a_burst_only_a_hurried_object_has_its_status_in_the_turn_in_which_it_creates() {
     for (changes_of_child, first_status) in [(0, "a"), (1, "parent")] {
         let (mut scene, queue, run) = Scene::before_its_start();
-        let children = Cache::<Chore>::new(Client::new(tower::service_fn(serve), "ns"), Watch::all());
+        let children =
+            Cache::<Chore>::new(Client::new(tower::service_fn(serve), "ns"), Watch::all());
         queue.hurry_controller_of(&children, |child| child.metadata.resource_version.clone());
         for name in ["parent", "a", "b"] {
             scene.add(name).await;
         }
         for _ in 0..=changes_of_child {
-            children.refresh(&Key::new("ns", "child-of-parent")).await.unwrap();
+            children
+                .refresh(&Key::new("ns", "child-of-parent"))
+                .await
+                .unwrap();
         }
         scene.running.spawn(run);
         assert_eq!(scene.next_pass().await, first_status);

@@ -23,7 +23,10 @@ use super::{
 use crate::{Key, backoff::Backoff};
 
 /// Some cures wake nothing, such as a raised quota, so the delay stays within a user's patience.
-const RETRY: Backoff = Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(60) };
+const RETRY: Backoff = Backoff {
+    first: Duration::from_millis(50),
+    longest: Duration::from_secs(60),
+};
 
 struct Workers<C: Controller> {
     reconciler: Arc<Reconciler<C>>,
@@ -38,9 +41,14 @@ struct Workers<C: Controller> {
 impl<C: Controller> Reconciler<C> {
     /// The queue to register wake-ups with, and the loop. Once `stop` is cancelled, the loop starts
     /// no pass and ends with the last running one.
-    pub(crate) fn into_loop(self, stop: CancellationToken) -> (Queue<C::Object>, impl Future<Output = ()>) {
+    pub(crate) fn into_loop(
+        self,
+        stop: CancellationToken,
+    ) -> (Queue<C::Object>, impl Future<Output = ()>) {
         let limit = self.workers;
-        self.metrics.max_workers.set(limit.try_into().unwrap_or(i64::MAX));
+        self.metrics
+            .max_workers
+            .set(limit.try_into().unwrap_or(i64::MAX));
         let (queue, mut turns) = Queue::new(&self.objects, self.metrics.clone());
         let mut workers = Workers {
             reconciler: Arc::new(self),
@@ -80,7 +88,9 @@ impl<C: Controller> Reconciler<C> {
         mut memory: Memory,
     ) -> (Key, Memory, Outcome) {
         let _timer = self.metrics.reconcile_time.start_timer();
-        let result = AssertUnwindSafe(self.pass(&queue, &key, lane, &mut memory)).catch_unwind().await;
+        let result = AssertUnwindSafe(self.pass(&queue, &key, lane, &mut memory))
+            .catch_unwind()
+            .await;
         let outcome = result.unwrap_or_else(|panic| {
             self.metrics.panics.inc();
             self.report_panic(&key, &mut memory, panic_message(&*panic));
@@ -96,7 +106,10 @@ impl<C: Controller> Workers<C> {
             return;
         }
         let memory = self.memories.get(&key);
-        if let Some(end) = memory.and_then(|memory| memory.rests_until).filter(|end| *end > Instant::now()) {
+        if let Some(end) = memory
+            .and_then(|memory| memory.rests_until)
+            .filter(|end| *end > Instant::now())
+        {
             return self.alarms.set(&key, Some(end));
         }
         let active = &self.reconciler.metrics.active_workers;
@@ -112,7 +125,10 @@ impl<C: Controller> Workers<C> {
         let memory = self.memories.remove(&key).unwrap_or_default();
         let span = error_span!("reconcile", controller = C::NAME, object = %key);
         let lane = news.map_or(Lane::Slow, |news| news.lane);
-        let pass = self.reconciler.clone().guarded_pass(self.queue.clone(), key, lane, memory);
+        let pass = self
+            .reconciler
+            .clone()
+            .guarded_pass(self.queue.clone(), key, lane, memory);
         self.passes.spawn(pass.instrument(span));
     }
 
@@ -120,12 +136,19 @@ impl<C: Controller> Workers<C> {
     /// short, or a failure that is worded differently each time would be retried without pause.
     fn is_backing_off(&self, key: &Key, memory: &Memory) -> bool {
         memory.failures > 0
-            && self.reconciler.objects.get(key).is_some_and(|it| it.resource_version() == memory.own_version)
+            && self
+                .reconciler
+                .objects
+                .get(key)
+                .is_some_and(|it| it.resource_version() == memory.own_version)
     }
 
     /// Schedules the next pass.
     fn follow_up(&mut self, key: Key, mut memory: Memory, outcome: Outcome) {
-        let (metrics, failures) = (&self.reconciler.metrics, std::mem::take(&mut memory.failures));
+        let (metrics, failures) = (
+            &self.reconciler.metrics,
+            std::mem::take(&mut memory.failures),
+        );
         self.running.remove(&key);
         self.queue.line_up_again(&key);
         match outcome {
@@ -143,7 +166,8 @@ impl<C: Controller> Workers<C> {
                 metrics.count_failure();
                 memory.failures = failures.saturating_add(1);
                 let retry = Instant::now() + RETRY.delay(failures);
-                self.alarms.set(&key, deadline.into_iter().chain([retry]).min());
+                self.alarms
+                    .set(&key, deadline.into_iter().chain([retry]).min());
             }
         }
         if !matches!(outcome, Outcome::Gone) {
@@ -172,7 +196,9 @@ impl Alarms {
     }
 
     async fn next(&mut self) -> Key {
-        let Some((time, key)) = self.by_time.first().cloned() else { return pending().await };
+        let Some((time, key)) = self.by_time.first().cloned() else {
+            return pending().await;
+        };
         tokio::time::sleep_until(time).await;
         self.set(&key, None);
         key
@@ -181,7 +207,11 @@ impl Alarms {
 
 fn panic_message(panic: &(dyn Any + Send)) -> &str {
     let owned = || panic.downcast_ref::<String>().map(String::as_str);
-    panic.downcast_ref::<&str>().copied().or_else(owned).unwrap_or("no message")
+    panic
+        .downcast_ref::<&str>()
+        .copied()
+        .or_else(owned)
+        .unwrap_or("no message")
 }
 
 #[cfg(test)]
@@ -192,8 +222,17 @@ mod tests {
     async fn an_alarm_replaces_the_one_before_it_and_rings_once() {
         let (mut alarms, now) = (Alarms::default(), Instant::now());
         let [a, b, c] = ["a", "b", "c"].map(|name| Key::new("ns", name));
-        for (key, millis) in [(&a, Some(0)), (&b, Some(1)), (&c, Some(1)), (&a, Some(2)), (&c, None)] {
-            alarms.set(key, millis.map(|millis| now + Duration::from_millis(millis)));
+        for (key, millis) in [
+            (&a, Some(0)),
+            (&b, Some(1)),
+            (&c, Some(1)),
+            (&a, Some(2)),
+            (&c, None),
+        ] {
+            alarms.set(
+                key,
+                millis.map(|millis| now + Duration::from_millis(millis)),
+            );
         }
         assert_eq!([alarms.next().await, alarms.next().await], [b, a]);
         assert!(alarms.by_key.is_empty() && alarms.by_time.is_empty());

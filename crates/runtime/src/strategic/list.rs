@@ -18,7 +18,11 @@ use crate::template::Object;
 type Places = HashMap<Value, usize>;
 
 /// Merges `patch` into `items`. Returns the places that a `$setElementOrder` takes for the original's.
-pub fn merge(items: &mut Vec<Value>, patch: &[Value], strategy: Option<Strategy>) -> Result<Places, Error> {
+pub fn merge(
+    items: &mut Vec<Value>,
+    patch: &[Value],
+    strategy: Option<Strategy>,
+) -> Result<Places, Error> {
     match strategy {
         Some(Strategy::Keyed(key, fields) | Strategy::KeyedUnions(key, fields)) => {
             merge_keyed(items, patch, key, fields)
@@ -27,7 +31,12 @@ pub fn merge(items: &mut Vec<Value>, patch: &[Value], strategy: Option<Strategy>
             check_scalars(items, patch)?;
             let before = places(&*items);
             let mut seen = HashSet::new();
-            *items = items.iter().chain(patch).filter(|item| seen.insert(*item)).cloned().collect();
+            *items = items
+                .iter()
+                .chain(patch)
+                .filter(|item| seen.insert(*item))
+                .cloned()
+                .collect();
             arrange(items, None, &places(patch), &before)?;
             Ok(before)
         }
@@ -38,11 +47,21 @@ pub fn merge(items: &mut Vec<Value>, patch: &[Value], strategy: Option<Strategy>
     }
 }
 
-fn merge_keyed(items: &mut Vec<Value>, patch: &[Value], key: &str, fields: Fields) -> Result<Places, Error> {
+fn merge_keyed(
+    items: &mut Vec<Value>,
+    patch: &[Value],
+    key: &str,
+    fields: Fields,
+) -> Result<Places, Error> {
     let (mut changes, mut deleted, mut replace) = (Vec::new(), HashSet::new(), false);
     for (index, item) in patch.iter().enumerate() {
         let here = |error: Error| error.in_item(index);
-        match item.get(PATCH).map(Directive::parse).transpose().map_err(here)? {
+        match item
+            .get(PATCH)
+            .map(Directive::parse)
+            .transpose()
+            .map_err(here)?
+        {
             None => changes.push((index, key_of(item, Some(key)).map_err(here)?, item)),
             Some(Directive::Delete) => _ = deleted.insert(key_of(item, Some(key)).map_err(here)?),
             Some(Directive::Replace) => replace = true,
@@ -91,8 +110,8 @@ pub fn merge_in_order(
     }
     let key = strategy.and_then(Strategy::merge_key);
     let order = keys(order, key).map_err(|error| error.in_field(&format!("{SET_ORDER}/{name}")))?;
-    let items =
-        ordered(target.remove(name), patch, &order, strategy).map_err(|error| error.in_field(name))?;
+    let items = ordered(target.remove(name), patch, &order, strategy)
+        .map_err(|error| error.in_field(name))?;
     target.insert(name.into(), items.into());
     Ok(())
 }
@@ -119,7 +138,11 @@ fn ordered(
     }
     check_order(changes, order, key)?;
     let before = if is_new {
-        items.extend(changes.iter().filter_map(|item| without_directives(item, Nulls::Keep)));
+        items.extend(
+            changes
+                .iter()
+                .filter_map(|item| without_directives(item, Nulls::Keep)),
+        );
         Places::new()
     } else if patch.is_some() {
         merge(&mut items, changes, strategy)?
@@ -147,7 +170,9 @@ fn check_order(patch: &[Value], order: &[&Value], key: Option<&str>) -> Result<(
             }
         };
         if !fits {
-            return Err(Error::new(format!("{SET_ORDER} omits this item or has it earlier")).in_item(index));
+            return Err(
+                Error::new(format!("{SET_ORDER} omits this item or has it earlier")).in_item(index),
+            );
         }
     }
     Ok(())
@@ -155,7 +180,12 @@ fn check_order(patch: &[Value], order: &[&Value], key: Option<&str>) -> Result<(
 
 /// Puts the items that `wanted` names in its order, and weaves the others in by their old places.
 /// A new item has no old place, and so overtakes whatever has not been woven in yet.
-fn arrange(items: &mut Vec<Value>, key: Option<&str>, wanted: &Places, before: &Places) -> Result<(), Error> {
+fn arrange(
+    items: &mut Vec<Value>,
+    key: Option<&str>,
+    wanted: &Places,
+    before: &Places,
+) -> Result<(), Error> {
     let (mut named, mut others) = (Vec::new(), Vec::new());
     for (index, item) in take(items).into_iter().enumerate() {
         let id = key_of(&item, key).map_err(|error| error.in_item(index))?;
@@ -183,7 +213,11 @@ pub fn check_scalars(original: &[Value], patch: &[Value]) -> Result<(), Error> {
     keys(original, None).map_err(Error::in_original)?;
     keys(patch, None)?;
     let types: HashSet<_> = original.iter().chain(patch).map(discriminant).collect();
-    if types.len() > 1 { Err(Error::new("the items differ in type")) } else { Ok(()) }
+    if types.len() > 1 {
+        Err(Error::new("the items differ in type"))
+    } else {
+        Ok(())
+    }
 }
 
 /// What identifies each item: its field `key`, or the item itself if there is no key.
@@ -193,7 +227,8 @@ pub fn keys<'a>(items: &'a [Value], key: Option<&str>) -> Result<Vec<&'a Value>,
 }
 
 fn key_of<'a>(item: &'a Value, key: Option<&str>) -> Result<&'a Value, Error> {
-    let is_scalar = |value: &Value| matches!(value, Value::Bool(_) | Value::Number(_) | Value::String(_));
+    let is_scalar =
+        |value: &Value| matches!(value, Value::Bool(_) | Value::Number(_) | Value::String(_));
     let fault = match key {
         None if is_scalar(item) => return Ok(item),
         None => "a string, number or boolean is required".into(),

@@ -39,7 +39,10 @@ impl Schema {
     pub(crate) const POD_WITH_STATUS: Self = Self(&[
         table::POD[0],
         table::POD[1],
-        ("status", Strategy::Object(&[("conditions", Strategy::Keyed("type", &[]))])),
+        (
+            "status",
+            Strategy::Object(&[("conditions", Strategy::Keyed("type", &[]))]),
+        ),
     ]);
     /// A sandbox's task template, in which only `spec.process.env` merges.
     pub const TASK: Self = Self(table::TASK);
@@ -57,19 +60,31 @@ pub struct Error {
 
 impl Error {
     fn new(fault: impl Into<String>) -> Self {
-        Self { path: String::new(), fault: fault.into() }
+        Self {
+            path: String::new(),
+            fault: fault.into(),
+        }
     }
 
     fn in_field(self, name: &str) -> Self {
-        Self { path: format!(".{}{}", name.escape_debug(), self.path), ..self }
+        Self {
+            path: format!(".{}{}", name.escape_debug(), self.path),
+            ..self
+        }
     }
 
     fn in_item(self, index: usize) -> Self {
-        Self { path: format!("[{index}]{}", self.path), ..self }
+        Self {
+            path: format!("[{index}]{}", self.path),
+            ..self
+        }
     }
 
     fn in_original(self) -> Self {
-        Self { fault: format!("in the original, {}", self.fault), ..self }
+        Self {
+            fault: format!("in the original, {}", self.fault),
+            ..self
+        }
     }
 }
 
@@ -100,8 +115,17 @@ fn merge_object(target: &mut Object, patch: &Object, fields: Fields) -> Result<(
     }
     let mut ordered = HashSet::new();
     for (directive, name, order) in list_directives(patch, SET_ORDER) {
-        let (name, order) = (name?, as_list(order).map_err(|error| error.in_field(directive))?);
-        list::merge_in_order(target, name, patch.get(name), order, Strategy::of(fields, name))?;
+        let (name, order) = (
+            name?,
+            as_list(order).map_err(|error| error.in_field(directive))?,
+        );
+        list::merge_in_order(
+            target,
+            name,
+            patch.get(name),
+            order,
+            Strategy::of(fields, name),
+        )?;
         ordered.insert(name);
     }
     for (name, value) in patch {
@@ -131,7 +155,11 @@ fn merge_field(
 ) -> Result<(), Error> {
     match (target.get_mut(name), patch) {
         (Some(Value::Object(object)), Value::Object(patch)) => {
-            let fields = if let Some(Strategy::Object(fields)) = strategy { fields } else { &[] };
+            let fields = if let Some(Strategy::Object(fields)) = strategy {
+                fields
+            } else {
+                &[]
+            };
             merge_object(object, patch, fields)?;
         }
         (Some(Value::Array(items)), Value::Array(patch)) => {
@@ -150,9 +178,13 @@ fn merge_field(
 fn retain_keys(target: &mut Object, patch: &Object, names: &Value) -> Result<(), Error> {
     let names = as_list(names).map_err(|error| error.in_field(RETAIN_KEYS))?;
     let names: HashSet<_> = names.iter().filter_map(Value::as_str).collect();
-    let mut set = patch.iter().filter(|(name, value)| !value.is_null() && !is_directive(name));
+    let mut set = patch
+        .iter()
+        .filter(|(name, value)| !value.is_null() && !is_directive(name));
     if let Some((name, _)) = set.find(|(name, _)| !names.contains(name.as_str())) {
-        return Err(Error::new(format!("the field is set, but {RETAIN_KEYS} leaves it out")).in_field(name));
+        return Err(
+            Error::new(format!("the field is set, but {RETAIN_KEYS} leaves it out")).in_field(name),
+        );
     }
     target.retain(|name, _| names.contains(name.as_str()));
     Ok(())
@@ -169,7 +201,9 @@ impl Directive {
         match value.as_str() {
             Some("delete") => Ok(Self::Delete),
             Some("replace") => Ok(Self::Replace),
-            _ => Err(Error::new(format!(r#"{PATCH} must be "delete" or "replace""#))),
+            _ => Err(Error::new(format!(
+                r#"{PATCH} must be "delete" or "replace""#
+            ))),
         }
     }
 }
@@ -185,13 +219,19 @@ fn list_directives<'a>(
 ) -> impl Iterator<Item = (&'a str, Result<&'a str, Error>, &'a Value)> {
     patch.iter().filter_map(move |(directive, value)| {
         let malformed = || Error::new(format!("the form is {prefix}/LIST")).in_field(directive);
-        let name = directive.strip_prefix(prefix)?.strip_prefix('/').ok_or_else(malformed);
+        let name = directive
+            .strip_prefix(prefix)?
+            .strip_prefix('/')
+            .ok_or_else(malformed);
         Some((directive.as_str(), name, value))
     })
 }
 
 fn as_list(value: &Value) -> Result<&[Value], Error> {
-    value.as_array().map(Vec::as_slice).ok_or_else(|| Error::new("a list is required"))
+    value
+        .as_array()
+        .map(Vec::as_slice)
+        .ok_or_else(|| Error::new("a list is required"))
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -205,15 +245,24 @@ enum Nulls {
 fn without_directives(value: &Value, nulls: Nulls) -> Option<Value> {
     match value {
         Value::Object(object) => {
-            let fields = object.iter().filter(|(_, value)| nulls == Nulls::Keep || !value.is_null());
+            let fields = object
+                .iter()
+                .filter(|(_, value)| nulls == Nulls::Keep || !value.is_null());
             if fields.clone().any(|(name, _)| name == PATCH) {
                 return None;
             }
-            Some(fields.filter_map(|(name, value)| Some((name, without_directives(value, nulls)?))).collect())
+            Some(
+                fields
+                    .filter_map(|(name, value)| Some((name, without_directives(value, nulls)?)))
+                    .collect(),
+            )
         }
-        Value::Array(items) => {
-            Some(items.iter().filter_map(|item| without_directives(item, nulls)).collect())
-        }
+        Value::Array(items) => Some(
+            items
+                .iter()
+                .filter_map(|item| without_directives(item, nulls))
+                .collect(),
+        ),
         scalar => Some(scalar.clone()),
     }
 }

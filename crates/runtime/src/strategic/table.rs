@@ -25,7 +25,10 @@ pub enum Strategy {
 pub const POD: Fields = &[("metadata", Object(METADATA)), ("spec", Object(POD_SPEC))];
 
 /// A sandbox's task template.
-pub const TASK: Fields = &[("spec", Object(&[("process", Object(&[("env", Keyed("name", &[]))]))]))];
+pub const TASK: Fields = &[(
+    "spec",
+    Object(&[("process", Object(&[("env", Keyed("name", &[]))]))]),
+)];
 
 const METADATA: Fields = &[("finalizers", Set), ("ownerReferences", Keyed("uid", &[]))];
 
@@ -48,13 +51,21 @@ const CONTAINER: Fields = &[
     ("volumeMounts", Keyed("mountPath", &[])),
 ];
 
-const VOLUME: Fields =
-    &[("ephemeral", Object(&[("volumeClaimTemplate", Object(&[("metadata", Object(METADATA))]))]))];
+const VOLUME: Fields = &[(
+    "ephemeral",
+    Object(&[(
+        "volumeClaimTemplate",
+        Object(&[("metadata", Object(METADATA))]),
+    )]),
+)];
 
 impl Strategy {
     /// The strategy of the field `name`, if `fields` has one.
     pub fn of(fields: Fields, name: &str) -> Option<Self> {
-        fields.iter().find(|(field, _)| *field == name).map(|(_, strategy)| *strategy)
+        fields
+            .iter()
+            .find(|(field, _)| *field == name)
+            .map(|(_, strategy)| *strategy)
     }
 
     /// The field that identifies an item of this list.

@@ -15,23 +15,64 @@ fn env(names: &str) -> Value {
 
 #[test]
 fn a_task_takes_each_kind_of_patch() {
-    let original = json!({"args": ["x", "y"], "env": env("abc"), "future": {"a": 1, "b": [{"name": "a"}]}});
+    let original =
+        json!({"args": ["x", "y"], "env": env("abc"), "future": {"a": 1, "b": [{"name": "a"}]}});
     let cases = [
         (json!({"args": ["z"]}), "args", json!(["z"])),
         (json!({"args": null}), "args", Value::Null),
-        (json!({"$deleteFromPrimitiveList/args": ["x"]}), "args", json!(["y"])),
-        (json!({"args": ["x", "z"], "$deleteFromPrimitiveList/args": ["x"]}), "args", json!(["z"])),
+        (
+            json!({"$deleteFromPrimitiveList/args": ["x"]}),
+            "args",
+            json!(["y"]),
+        ),
+        (
+            json!({"args": ["x", "z"], "$deleteFromPrimitiveList/args": ["x"]}),
+            "args",
+            json!(["z"]),
+        ),
         (json!({"env": env("d")}), "env", env("dabc")),
         (json!({"env": env("bd")}), "env", env("abdc")),
-        (json!({"env": [{"name": "b", "$patch": "delete"}]}), "env", env("ac")),
-        (json!({"env": [{"name": "d"}, {"$patch": "replace"}]}), "env", env("d")),
-        (json!({"$setElementOrder/env": env("cab")}), "env", env("cab")),
-        (json!({"$setElementOrder/env": [], "env": env("bd")}), "env", env("abdc")),
-        (json!({"future": {"a": null, "b": env("d")}}), "future", json!({"b": env("d")})),
-        (json!({"future": {"$retainKeys": ["a"]}}), "future", json!({"a": 1})),
-        (json!({"future": {"$patch": "replace", "c": 1}}), "future", json!({"c": 1})),
+        (
+            json!({"env": [{"name": "b", "$patch": "delete"}]}),
+            "env",
+            env("ac"),
+        ),
+        (
+            json!({"env": [{"name": "d"}, {"$patch": "replace"}]}),
+            "env",
+            env("d"),
+        ),
+        (
+            json!({"$setElementOrder/env": env("cab")}),
+            "env",
+            env("cab"),
+        ),
+        (
+            json!({"$setElementOrder/env": [], "env": env("bd")}),
+            "env",
+            env("abdc"),
+        ),
+        (
+            json!({"future": {"a": null, "b": env("d")}}),
+            "future",
+            json!({"b": env("d")}),
+        ),
+        (
+            json!({"future": {"$retainKeys": ["a"]}}),
+            "future",
+            json!({"a": 1}),
+        ),
+        (
+            json!({"future": {"$patch": "replace", "c": 1}}),
+            "future",
+            json!({"c": 1}),
+        ),
         (json!({"future": {"$patch": "delete"}}), "future", json!({})),
-        (json!({"new": {"a": null, "b": {"$patch": "delete"}, "c": 1}}), "new", json!({"c": 1})),
+        (
+            json!({"new": {"a": null, "b": {"$patch": "delete"}, "c": 1}}),
+            "new",
+            json!({"c": 1}),
+        ),
     ];
     for (patch, field, value) in cases {
         let mut expected = original.as_object().unwrap().clone();
@@ -49,24 +90,52 @@ fn a_task_takes_each_kind_of_patch() {
 fn a_fault_is_named_by_its_path() {
     let original = json!({"spec": {"containers": env("a"), "volumes": [{}], "a\nb": {}}});
     let cases = [
-        (json!({"containers": [{"name": "a"}, {}]}), r#"containers[1]: the merge key "name" is missing"#),
-        (json!({"containers": [{"name": []}]}), r#"containers[0]: the merge key "name" must be a string"#),
-        (json!({"containers": [null]}), "containers[0]: an object is required"),
-        (json!({"volumes": env("a")}), "volumes[0]: in the original, the merge key"),
-        (json!({"a\nb": {"$patch": "merge"}}), r"a\nb: $patch must be"),
-        (json!({"$retainKeys": [], "x": 1}), "x: the field is set, but $retainKeys leaves it out"),
-        (json!({"$deleteFromPrimitiveList/x": null}), "$deleteFromPrimitiveList/x: a list is required"),
-        (json!({"$setElementOrder/containers": [{}]}), "$setElementOrder/containers[0]: the merge key"),
+        (
+            json!({"containers": [{"name": "a"}, {}]}),
+            r#"containers[1]: the merge key "name" is missing"#,
+        ),
+        (
+            json!({"containers": [{"name": []}]}),
+            r#"containers[0]: the merge key "name" must be a string"#,
+        ),
+        (
+            json!({"containers": [null]}),
+            "containers[0]: an object is required",
+        ),
+        (
+            json!({"volumes": env("a")}),
+            "volumes[0]: in the original, the merge key",
+        ),
+        (
+            json!({"a\nb": {"$patch": "merge"}}),
+            r"a\nb: $patch must be",
+        ),
+        (
+            json!({"$retainKeys": [], "x": 1}),
+            "x: the field is set, but $retainKeys leaves it out",
+        ),
+        (
+            json!({"$deleteFromPrimitiveList/x": null}),
+            "$deleteFromPrimitiveList/x: a list is required",
+        ),
+        (
+            json!({"$setElementOrder/containers": [{}]}),
+            "$setElementOrder/containers[0]: the merge key",
+        ),
         (
             json!({"$setElementOrder/containers": env("ab"), "containers": env("ba")}),
             "containers[1]: $setElementOrder omits",
         ),
     ];
     for (patch, start) in cases {
-        let message = apply(&original, &json!({"spec": patch}), Schema::POD).unwrap_err().to_string();
+        let message = apply(&original, &json!({"spec": patch}), Schema::POD)
+            .unwrap_err()
+            .to_string();
         assert!(message.starts_with(&format!("spec.{start}")), "{message}");
     }
-    let message = apply(&original, &json!([]), Schema::POD).unwrap_err().to_string();
+    let message = apply(&original, &json!([]), Schema::POD)
+        .unwrap_err()
+        .to_string();
     assert_eq!(message, "the top level: an object is required");
     assert_eq!(apply(&original, &Value::Null, Schema::POD), Ok(original));
 }
@@ -92,7 +161,14 @@ fn nonsense() -> impl Strategy<Value = Value> {
         "$setElementOrder/finalizers",
         "$deleteFromPrimitiveList/finalizers",
     ];
-    let leaves = vec![json!(null), json!(1), json!("name"), json!("delete"), json!("replace"), env("ab")];
+    let leaves = vec![
+        json!(null),
+        json!(1),
+        json!("name"),
+        json!("delete"),
+        json!("replace"),
+        env("ab"),
+    ];
     let object = |values| prop::collection::vec((prop::sample::select(NAMES), values), 0..4);
     let value = prop::sample::select(leaves).prop_recursive(3, 24, 3, move |inner| {
         let list = prop::collection::vec(inner.clone(), 0..4).prop_map(Value::from);

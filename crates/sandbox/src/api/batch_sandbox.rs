@@ -40,7 +40,12 @@ use serde_json::Value;
     json_path = ".status.taskSucceed",
     priority = 1
 ))]
-#[kube(printcolumn(name = "Task_Failed", type_ = "integer", json_path = ".status.taskFailed", priority = 1))]
+#[kube(printcolumn(
+    name = "Task_Failed",
+    type_ = "integer",
+    json_path = ".status.taskFailed",
+    priority = 1
+))]
 #[kube(printcolumn(
     name = "Task_Unknown",
     type_ = "integer",
@@ -48,7 +53,11 @@ use serde_json::Value;
     priority = 1
 ))]
 #[kube(printcolumn(name = "Expire", type_ = "string", json_path = ".spec.expireTime"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
     {
@@ -107,12 +116,19 @@ pub struct BatchSandboxSpec {
 }
 
 fn pool_reference(field: &mut Schema) {
-    let condition = format!("self in ['', '*'] || (size(self) <= 63 && {})", rules::IS_NAME);
+    let condition = format!(
+        "self in ['', '*'] || (size(self) <= 63 && {})",
+        rules::IS_NAME
+    );
     rules::require(field, &condition, "must be the name of a Pool, or '*'");
 }
 
 fn retain_or_release(field: &mut Schema) {
-    rules::require(field, "self in ['', 'Retain', 'Release']", "must be Retain or Release");
+    rules::require(
+        field,
+        "self in ['', 'Retain', 'Release']",
+        "must be Retain or Release",
+    );
 }
 
 fn one() -> i32 {
@@ -166,7 +182,10 @@ pub struct BatchSandboxStatus {
 
 impl BatchSandboxStatus {
     fn unobserved() -> Self {
-        Self { observed_generation: Some(-1), ..Self::default() }
+        Self {
+            observed_generation: Some(-1),
+            ..Self::default()
+        }
     }
 }
 
@@ -231,10 +250,16 @@ impl BatchSandbox {
     }
 
     pub(crate) fn is_suspended(&self) -> bool {
-        matches!(self.stored_phase(), Some(SandboxPhase::Pausing | SandboxPhase::Paused))
+        matches!(
+            self.stored_phase(),
+            Some(SandboxPhase::Pausing | SandboxPhase::Paused)
+        )
     }
 
     pub(crate) fn has_expired(&self, now: jiff::Timestamp) -> bool {
-        self.spec.expire_time.as_ref().is_some_and(|expiry| expiry.0 <= now)
+        self.spec
+            .expire_time
+            .as_ref()
+            .is_some_and(|expiry| expiry.0 <= now)
     }
 }

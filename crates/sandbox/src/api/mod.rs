@@ -36,11 +36,17 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
     let (mut sandbox, mut pool) = (crd::<BatchSandbox>(), crd::<Pool>());
     rules::require_at_creation(
         &mut sandbox,
-        &format!("size(self.metadata.name) <= {LABEL_LIMIT} || self.?spec.?poolRef.orValue('') != ''"),
+        &format!(
+            "size(self.metadata.name) <= {LABEL_LIMIT} || self.?spec.?poolRef.orValue('') != ''"
+        ),
         &format!(
             "without a poolRef, metadata.name must have at most {LABEL_LIMIT} characters, since it goes into a label on the pods"
         ),
     );
-    rules::limit_name(&mut pool, LABEL_LIMIT, "since it goes into a label on the pods");
+    rules::limit_name(
+        &mut pool,
+        LABEL_LIMIT,
+        "since it goes into a label on the pods",
+    );
     vec![sandbox, pool, crd::<SandboxSnapshot>()]
 }

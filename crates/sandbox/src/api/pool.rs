@@ -23,8 +23,17 @@ use serde_json::Value;
 #[kube(printcolumn(name = "Allocated", type_ = "integer", json_path = ".status.allocated"))]
 #[kube(printcolumn(name = "Available", type_ = "integer", json_path = ".status.available"))]
 #[kube(printcolumn(name = "Updated", type_ = "integer", json_path = ".status.updated"))]
-#[kube(printcolumn(name = "Waiting", type_ = "integer", json_path = ".status.waiting", priority = 1))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Waiting",
+    type_ = "integer",
+    json_path = ".status.waiting",
+    priority = 1
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct PoolSpec {
     /// The pod template. An edit replaces idle pods, and never those in use.
@@ -75,7 +84,11 @@ pub struct Pace {
 
 fn number_or_percentage(field: &mut Schema) {
     let condition = "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$'))";
-    rules::require(field, condition, "must be a number or a percentage such as 25%, and not negative");
+    rules::require(
+        field,
+        condition,
+        "must be a number or a percentage such as 25%, and not negative",
+    );
 }
 
 /// What happens to a pod that is given back.

@@ -9,12 +9,20 @@ use serde::{Deserialize, Serialize};
 
 /// The sandbox to save.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
-#[kube(group = "sandbox.opensandbox.io", version = "v1alpha1", kind = "SandboxSnapshot")]
+#[kube(
+    group = "sandbox.opensandbox.io",
+    version = "v1alpha1",
+    kind = "SandboxSnapshot"
+)]
 #[kube(namespaced, shortname = "sbxsnap", status = "SandboxSnapshotStatus")]
 #[kube(doc = "The root filesystems of a sandbox's containers, saved as images.")]
 #[kube(printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"))]
 #[kube(printcolumn(name = "Sandbox", type_ = "string", json_path = ".spec.sandboxName"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxSnapshotSpec {
     /// The name of a BatchSandbox in the same namespace.
@@ -84,6 +92,8 @@ impl SandboxSnapshot {
     }
 
     pub(crate) fn containers(&self) -> &[ContainerSnapshot] {
-        self.status.as_ref().map_or(&[], |status| &status.containers)
+        self.status
+            .as_ref()
+            .map_or(&[], |status| &status.containers)
     }
 }

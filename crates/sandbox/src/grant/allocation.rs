@@ -37,7 +37,14 @@ impl Allocation {
     /// The sandbox's lists and notes. A copy of another's manifest has neither.
     pub(crate) fn of(sandbox: &BatchSandbox) -> (Result<Self, Cause>, Notes) {
         let (notes, is_copy) = Notes::of(sandbox);
-        (if is_copy { Ok(Self::default()) } else { Self::parse(sandbox) }, notes)
+        (
+            if is_copy {
+                Ok(Self::default())
+            } else {
+                Self::parse(sandbox)
+            },
+            notes,
+        )
     }
 
     fn parse(sandbox: &BatchSandbox) -> Result<Self, Cause> {
@@ -53,8 +60,13 @@ impl Allocation {
                 format!(r#"the annotation {key} must have the form {{"pods":["name"]}}: {error}"#),
             )),
         };
-        let set = |key| list(key).map(|pods| pods.into_iter().filter(|pod| !pod.is_empty()).collect());
-        Ok(Self { pods: list(STATUS)?, release: set(RELEASE)?, released: set(RELEASED)? })
+        let set =
+            |key| list(key).map(|pods| pods.into_iter().filter(|pod| !pod.is_empty()).collect());
+        Ok(Self {
+            pods: list(STATUS)?,
+            release: set(RELEASE)?,
+            released: set(RELEASED)?,
+        })
     }
 
     /// For a sandbox whose lists cannot be read: whether anything on it speaks of `pod`.
@@ -75,13 +87,25 @@ impl Allocation {
 
     /// How many pods a sandbox of `replicas` is to have. One that was given back is not replaced.
     pub(crate) fn wanted(&self, replicas: usize) -> usize {
-        replicas - self.pods.iter().take(replicas).filter(|pod| self.gives_back(pod)).count()
+        replicas
+            - self
+                .pods
+                .iter()
+                .take(replicas)
+                .filter(|pod| self.gives_back(pod))
+                .count()
     }
 
     /// The value of each annotation. OpenSandbox's server trusts the first only if it names the pool.
     pub(crate) fn annotations(&self, pool: &str) -> [(&'static str, Option<String>); 3] {
-        let list = |pods: &BTreeSet<String>| (!pods.is_empty()).then(|| json!({"pods": pods}).to_string());
-        let status = (!self.pods.is_empty()).then(|| json!({"pods": self.pods, "poolRef": pool}).to_string());
-        [(STATUS, status), (RELEASE, list(&self.release)), (RELEASED, list(&self.released))]
+        let list =
+            |pods: &BTreeSet<String>| (!pods.is_empty()).then(|| json!({"pods": pods}).to_string());
+        let status = (!self.pods.is_empty())
+            .then(|| json!({"pods": self.pods, "poolRef": pool}).to_string());
+        [
+            (STATUS, status),
+            (RELEASE, list(&self.release)),
+            (RELEASED, list(&self.released)),
+        ]
     }
 }

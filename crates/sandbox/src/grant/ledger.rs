@@ -54,9 +54,18 @@ pub(crate) struct Alias {
 impl Entries {
     pub(crate) fn store(&self, pool: &Pool) -> Write {
         let annotations = json!({ANNOTATION: json!(self).to_string()});
-        let others = pool.finalizers().iter().map(String::as_str).filter(|held| *held != FINALIZER);
-        let finalizers: Vec<_> = others.chain(self.needs_finalizer(pool).then_some(FINALIZER)).collect();
-        Write::patch(pool, json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}))
+        let others = pool
+            .finalizers()
+            .iter()
+            .map(String::as_str)
+            .filter(|held| *held != FINALIZER);
+        let finalizers: Vec<_> = others
+            .chain(self.needs_finalizer(pool).then_some(FINALIZER))
+            .collect();
+        Write::patch(
+            pool,
+            json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}),
+        )
     }
 
     /// Whether `pool` still has the finalizer, though these entries no longer need it.
@@ -81,10 +90,20 @@ impl Ledger {
     pub(crate) fn of(pool: &Pool) -> Self {
         let entries: Entries = pool.json_annotation(ANNOTATION).unwrap_or_default();
         let holders = entries.grants.iter().flat_map(|(uid, grant)| {
-            let holder = |restarts| Holder { name: grant.name.clone(), uid: uid.clone(), restarts };
-            grant.pods.iter().map(move |(pod, restarts)| (pod.clone(), holder(*restarts)))
+            let holder = |restarts| Holder {
+                name: grant.name.clone(),
+                uid: uid.clone(),
+                restarts,
+            };
+            grant
+                .pods
+                .iter()
+                .map(move |(pod, restarts)| (pod.clone(), holder(*restarts)))
         });
-        Self { holders: holders.collect(), entries }
+        Self {
+            holders: holders.collect(),
+            entries,
+        }
     }
 
     pub(crate) fn holder_of<'a>(&'a self, pod: &'a PoolPod) -> Option<&'a Holder> {
@@ -108,11 +127,17 @@ impl Ledgers {
     pub(crate) fn of(&self, pool: &Arc<Pool>) -> Arc<Ledger> {
         let parsed = {
             let mut versions = self.0.lock();
-            match versions.iter().rfind(|(version, _)| version.as_ptr() == Arc::as_ptr(pool)) {
+            match versions
+                .iter()
+                .rfind(|(version, _)| version.as_ptr() == Arc::as_ptr(pool))
+            {
                 Some((_, parsed)) => parsed.clone(),
                 None => {
                     versions.retain(|(version, _)| version.strong_count() > 0);
-                    versions.push_mut((Arc::downgrade(pool), Parsed::default())).1.clone()
+                    versions
+                        .push_mut((Arc::downgrade(pool), Parsed::default()))
+                        .1
+                        .clone()
                 }
             }
         };

@@ -64,7 +64,10 @@ impl From<PodView> for PoolPod {
                 .filter(|holder: &Holder| names::is_legal(&holder.name))
                 .unwrap_or_default()
         };
-        Self { mark: view.annotation(HOLDER).map(read), view: Arc::new(view) }
+        Self {
+            mark: view.annotation(HOLDER).map(read),
+            view: Arc::new(view),
+        }
     }
 }
 
@@ -75,7 +78,8 @@ impl PoolPod {
     }
 
     pub(crate) fn is_of(&self, pool: &Pool) -> bool {
-        self.controller().is_some_and(|owner| owner.uid == pool.id())
+        self.controller()
+            .is_some_and(|owner| owner.uid == pool.id())
     }
 
     /// Whether a sandbox may have it just by listing it, if nobody else does. That is how the grants of
@@ -86,7 +90,8 @@ impl PoolPod {
 
     /// The record of its restart after the holder with this UID.
     pub(crate) fn restart_record(&self, holder_uid: &str) -> Option<RestartRecord> {
-        self.json_annotation(RESTART_RECORD).filter(|record: &RestartRecord| record.uid == holder_uid)
+        self.json_annotation(RESTART_RECORD)
+            .filter(|record: &RestartRecord| record.uid == holder_uid)
     }
 
     pub(crate) fn mark(&self, holder: &Holder) -> Write {
@@ -97,15 +102,25 @@ impl PoolPod {
             uid: holder.uid.clone(),
             ..OwnerReference::default()
         };
-        self.set_holder(holder, Some(&owner), json!({HOLDER: json!(holder).to_string(), LAST_HOLDER: null}))
+        self.set_holder(
+            holder,
+            Some(&owner),
+            json!({HOLDER: json!(holder).to_string(), LAST_HOLDER: null}),
+        )
     }
 
     pub(crate) fn is_owned_by(&self, holder: &Holder) -> bool {
-        self.owner_references().iter().any(|owner| owner.uid == holder.uid)
+        self.owner_references()
+            .iter()
+            .any(|owner| owner.uid == holder.uid)
     }
 
     pub(crate) fn free(&self, holder: &Holder) -> Write {
-        self.set_holder(holder, None, json!({HOLDER: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null}))
+        self.set_holder(
+            holder,
+            None,
+            json!({HOLDER: null, LAST_HOLDER: holder.uid, RESTART_RECORD: null}),
+        )
     }
 
     fn set_holder(
@@ -114,9 +129,15 @@ impl PoolPod {
         owner: Option<&OwnerReference>,
         annotations: serde_json::Value,
     ) -> Write {
-        let others = self.owner_references().iter().filter(|other| other.uid != holder.uid);
+        let others = self
+            .owner_references()
+            .iter()
+            .filter(|other| other.uid != holder.uid);
         let owners: Vec<_> = others.chain(owner).collect();
-        Write::patch(self, json!({"metadata": {"annotations": annotations, "ownerReferences": owners}}))
+        Write::patch(
+            self,
+            json!({"metadata": {"annotations": annotations, "ownerReferences": owners}}),
+        )
     }
 
     pub(crate) fn is_snapshotted(&self) -> bool {
@@ -142,7 +163,9 @@ impl PoolPod {
             containers::ANNOTATION,
             containers::VOLUMES_ANNOTATION,
         ];
-        template.annotations.retain(|key, _| !marks.contains(&&**key));
+        template
+            .annotations
+            .retain(|key, _| !marks.contains(&&**key));
     }
 }
 

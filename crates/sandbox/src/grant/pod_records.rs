@@ -29,11 +29,24 @@ impl From<String> for PodRecords {
     fn from(text: String) -> Self {
         let record = |entry: &str| match entry.split_once(':') {
             None if entry == COMPLETED => PodRecord::Completed,
-            None => PodRecord::Started { uid: entry.into(), exits: Some(0) },
-            Some((uid, exits)) => PodRecord::Started { uid: uid.into(), exits: exits.parse().ok() },
+            None => PodRecord::Started {
+                uid: entry.into(),
+                exits: Some(0),
+            },
+            Some((uid, exits)) => PodRecord::Started {
+                uid: uid.into(),
+                exits: exits.parse().ok(),
+            },
         };
-        let entries = text.split(',').enumerate().filter(|(_, entry)| !entry.is_empty());
-        Self(entries.map(|(index, entry)| (index, record(entry))).collect())
+        let entries = text
+            .split(',')
+            .enumerate()
+            .filter(|(_, entry)| !entry.is_empty());
+        Self(
+            entries
+                .map(|(index, entry)| (index, record(entry)))
+                .collect(),
+        )
     }
 }
 
@@ -42,8 +55,14 @@ impl From<PodRecords> for String {
         let entry = |index| match records.get(&index) {
             None => String::new(),
             Some(PodRecord::Completed) => COMPLETED.into(),
-            Some(PodRecord::Started { uid, exits: Some(0) }) => uid.clone(),
-            Some(PodRecord::Started { uid, exits: Some(exits) }) => format!("{uid}:{exits}"),
+            Some(PodRecord::Started {
+                uid,
+                exits: Some(0),
+            }) => uid.clone(),
+            Some(PodRecord::Started {
+                uid,
+                exits: Some(exits),
+            }) => format!("{uid}:{exits}"),
             Some(PodRecord::Started { uid, exits: None }) => format!("{uid}:"),
         };
         let length = records.keys().next_back().map_or(0, |last| last + 1);
@@ -59,7 +78,10 @@ mod tests {
     fn each_kind_of_entry_is_read_and_written_back() {
         let text = "3fa9c1,,done,07b2e4:2,9c01d5:";
         let records = PodRecords::from(text.to_owned());
-        let started = |uid: &str, exits| PodRecord::Started { uid: uid.into(), exits };
+        let started = |uid: &str, exits| PodRecord::Started {
+            uid: uid.into(),
+            exits,
+        };
         let expected = [
             (0, started("3fa9c1", Some(0))),
             (2, PodRecord::Completed),

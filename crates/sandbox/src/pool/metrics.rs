@@ -11,7 +11,13 @@ use prometheus::{
 
 use super::observe::{Observed, Standing, version};
 
-const STATES: [&str; 5] = ["available", "unready", "allocated", "recycling", "terminating"];
+const STATES: [&str; 5] = [
+    "available",
+    "unready",
+    "allocated",
+    "recycling",
+    "terminating",
+];
 
 pub(super) struct Metrics {
     pods: IntGaugeVec,
@@ -28,7 +34,10 @@ struct Arrival {
 }
 
 impl Metrics {
-    #[expect(clippy::expect_used, reason = "only their definitions, which are constant, could be at fault")]
+    #[expect(
+        clippy::expect_used,
+        reason = "only their definitions, which are constant, could be at fault"
+    )]
     pub(super) fn new(registry: &Registry) -> Self {
         let define = || {
             let time = HistogramOpts::new(
@@ -55,7 +64,9 @@ impl Metrics {
                 Box::new(metrics.waiting.clone()),
                 Box::new(metrics.time_to_grant.clone()),
             ];
-            all.into_iter().try_for_each(|collector| registry.register(collector)).map(|()| metrics)
+            all.into_iter()
+                .try_for_each(|collector| registry.register(collector))
+                .map(|()| metrics)
         };
         define().expect("the pool metrics are well defined")
     }
@@ -81,23 +92,41 @@ impl Metrics {
             .filter(|held| matches!(held.standing, Standing::Granted | Standing::InUse))
             .count();
         let unready = observed.present().count() - observed.held.len() - available;
-        let counts = [available, unready, in_use, observed.held.len() - in_use, observed.terminating.len()];
+        let counts = [
+            available,
+            unready,
+            in_use,
+            observed.held.len() - in_use,
+            observed.terminating.len(),
+        ];
         let gauge = |count: usize| count.try_into().unwrap_or(i64::MAX);
         for (state, count) in STATES.into_iter().zip(counts) {
-            self.pods.with_label_values(&[labels[0], labels[1], state]).set(gauge(count));
+            self.pods
+                .with_label_values(&[labels[0], labels[1], state])
+                .set(gauge(count));
         }
-        self.waiting.with_label_values(&labels).set(gauge(observed.waiters.len()));
+        self.waiting
+            .with_label_values(&labels)
+            .set(gauge(observed.waiters.len()));
 
         let mut queues = self.queues.lock();
         let mut before = queues.remove(&key).unwrap_or_default();
         let still = observed.waiters.iter().map(|waiter| {
-            let new = || Arrival { at: Instant::now(), version: version(&waiter.sandbox) };
-            (waiter.sandbox.id().to_owned(), before.remove(waiter.sandbox.id()).unwrap_or_else(new))
+            let new = || Arrival {
+                at: Instant::now(),
+                version: version(&waiter.sandbox),
+            };
+            (
+                waiter.sandbox.id().to_owned(),
+                before.remove(waiter.sandbox.id()).unwrap_or_else(new),
+            )
         });
         queues.insert(key.clone(), still.collect());
         let histogram = self.time_to_grant.with_label_values(&labels);
         // The others have given up.
-        for (_, served) in before.iter().filter(|(uid, _)| observed.ledger.entries.grants.contains_key(*uid))
+        for (_, served) in before
+            .iter()
+            .filter(|(uid, _)| observed.ledger.entries.grants.contains_key(*uid))
         {
             histogram.observe(served.at.elapsed().as_secs_f64());
         }
@@ -107,9 +136,14 @@ impl Metrics {
         self.queues.lock().remove(key);
         let labels = [key.namespace(), key.name()];
         // A pool that never was has no series.
-        let _ = (self.waiting.remove_label_values(&labels), self.time_to_grant.remove_label_values(&labels));
+        let _ = (
+            self.waiting.remove_label_values(&labels),
+            self.time_to_grant.remove_label_values(&labels),
+        );
         for state in STATES {
-            let _ = self.pods.remove_label_values(&[labels[0], labels[1], state]);
+            let _ = self
+                .pods
+                .remove_label_values(&[labels[0], labels[1], state]);
         }
     }
 }

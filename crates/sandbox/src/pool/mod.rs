@@ -36,13 +36,21 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
     };
     let queue = manager.control(&caches.pools, pools);
     let by_holder = caches.by_holder.clone();
-    queue.wake_controller_of(&caches.pool_pods).wake_on(&caches.sandboxes, move |sandbox| {
-        // After an edit of `poolRef`, it also has pods of other pools.
-        let held = by_holder.get(sandbox, sandbox.id());
-        let pools = held.iter().filter_map(|pod| Some(&*pod.controller()?.name)).chain([sandbox.pool()]);
-        let pools: BTreeSet<_> = pools.filter(|pool| !pool.is_empty()).collect();
-        pools.into_iter().map(|pool| Key::beside(sandbox, pool)).collect()
-    });
+    queue
+        .wake_controller_of(&caches.pool_pods)
+        .wake_on(&caches.sandboxes, move |sandbox| {
+            // After an edit of `poolRef`, it also has pods of other pools.
+            let held = by_holder.get(sandbox, sandbox.id());
+            let pools = held
+                .iter()
+                .filter_map(|pod| Some(&*pod.controller()?.name))
+                .chain([sandbox.pool()]);
+            let pools: BTreeSet<_> = pools.filter(|pool| !pool.is_empty()).collect();
+            pools
+                .into_iter()
+                .map(|pool| Key::beside(sandbox, pool))
+                .collect()
+        });
     caches.keys.wake_all_on_change(&queue, &caches.pools);
     restarter.report_to(queue);
 }
@@ -76,7 +84,8 @@ impl Controller for Pools {
     }
 
     fn direct(&self, observed: &Observed) {
-        self.restarter.direct(Key::of(&*observed.pool), recycle::attempts(observed));
+        self.restarter
+            .direct(Key::of(&*observed.pool), recycle::attempts(observed));
         self.metrics.record(observed);
     }
 
@@ -97,6 +106,7 @@ impl Controller for Pools {
         // Waiting sandboxes go by whether any pod is available. Another CRD may store no conditions.
         (old.available == 0) != (new.available == 0)
             || old.observed_generation != new.observed_generation
-            || !(old.conditions.is_empty() || conditions::same_verdicts(&old.conditions, &new.conditions))
+            || !(old.conditions.is_empty()
+                || conditions::same_verdicts(&old.conditions, &new.conditions))
     }
 }

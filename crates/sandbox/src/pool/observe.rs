@@ -18,8 +18,8 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     api::{
-        BatchSandbox, ENDPOINTS_ANNOTATION, EVICT_LABEL, Pace, Pool, PoolSpec, REVISION_LABEL, SandboxPhase,
-        TASK_FINALIZER,
+        BatchSandbox, ENDPOINTS_ANNOTATION, EVICT_LABEL, Pace, Pool, PoolSpec, REVISION_LABEL,
+        SandboxPhase, TASK_FINALIZER,
     },
     containers,
     grant::{Alias, Allocation, Holder, Ledger, MAX_POOLED, Notes, PoolPod},
@@ -123,45 +123,79 @@ struct Tenant {
 
 impl Observed {
     pub(super) fn new(pool: Arc<Pool>, surroundings: Surroundings<'_>) -> Self {
-        let Surroundings { ledger, pods, mut sandboxes, restarting, arrivals, find_sandbox, find_pod, keys } =
-            surroundings;
+        let Surroundings {
+            ledger,
+            pods,
+            mut sandboxes,
+            restarting,
+            arrivals,
+            find_sandbox,
+            find_pod,
+            keys,
+        } = surroundings;
         // Creation times are whole seconds, so within one the order of arrival decides.
         sandboxes.sort_by_cached_key(|sandbox| {
-            let arrival = arrivals.get(sandbox.id()).copied().unwrap_or_else(|| version(sandbox));
+            let arrival = arrivals
+                .get(sandbox.id())
+                .copied()
+                .unwrap_or_else(|| version(sandbox));
             (sandbox.metadata.creation_timestamp.clone(), arrival)
         });
         let mut tenants: Vec<_> = sandboxes.iter().cloned().map(Tenant::new).collect();
-        let mut by_uid: HashMap<_, _> =
-            sandboxes.iter().map(|sandbox| sandbox.id().to_owned()).zip(0..).collect();
+        let mut by_uid: HashMap<_, _> = sandboxes
+            .iter()
+            .map(|sandbox| sandbox.id().to_owned())
+            .zip(0..)
+            .collect();
         let mut adopted = adoptions(&tenants, &pods, &ledger);
 
         let recipe = recipe(&pool.spec);
-        let (revision, alias) = revision(&pool, recipe.template.is_ok(), ledger.entries.alias.as_ref());
+        let (revision, alias) = revision(
+            &pool,
+            recipe.template.is_ok(),
+            ledger.entries.alias.as_ref(),
+        );
         let [mut idle, mut evicted, mut finished, mut terminating] = [const { Vec::new() }; 4];
         let mut held = Vec::new();
         for pod in pods {
-            match ledger.holder_of(&pod).cloned().or_else(|| adopted.remove(pod.name())) {
+            match ledger
+                .holder_of(&pod)
+                .cloned()
+                .or_else(|| adopted.remove(pod.name()))
+            {
                 _ if pod.is_terminating() => terminating.push(pod),
                 Some(holder) => {
                     let position = by_uid.get(&holder.uid).copied().map_or_else(
                         || {
-                            tenants.push(Tenant::new(former_tenant(&holder, find_sandbox(&holder.name))?));
+                            tenants.push(Tenant::new(former_tenant(
+                                &holder,
+                                find_sandbox(&holder.name),
+                            )?));
                             by_uid.insert(holder.uid.clone(), tenants.len() - 1);
                             Ok(tenants.len() - 1)
                         },
                         Ok,
                     );
-                    let standing = position.map_or_else(|standing| standing, |at| tenants[at].take(&pod));
-                    held.push(Held { pod, holder, standing });
+                    let standing =
+                        position.map_or_else(|standing| standing, |at| tenants[at].take(&pod));
+                    held.push(Held {
+                        pod,
+                        holder,
+                        standing,
+                    });
                 }
                 None if pod.label(EVICT_LABEL).is_some() => evicted.push(pod),
                 None if pod.view.has_ended_for_good() => finished.push(pod),
                 None => idle.push(pod),
             }
         }
-        let is_elsewhere = |name: &str| find_pod(name).is_some_and(|pod| pod.is_alive() && !pod.is_of(&pool));
+        let is_elsewhere =
+            |name: &str| find_pod(name).is_some_and(|pod| pod.is_alive() && !pod.is_of(&pool));
         tenants.truncate(sandboxes.len());
-        let waiters = tenants.into_iter().filter_map(|tenant| tenant.into_waiter(is_elsewhere)).collect();
+        let waiters = tenants
+            .into_iter()
+            .filter_map(|tenant| tenant.into_waiter(is_elsewhere))
+            .collect();
         Self {
             pool,
             ledger,
@@ -191,7 +225,12 @@ impl Observed {
 
     /// The pods that are not being deleted.
     pub(super) fn present(&self) -> impl Iterator<Item = &Arc<PoolPod>> {
-        self.held.iter().map(|held| &held.pod).chain(&self.idle).chain(&self.evicted).chain(&self.finished)
+        self.held
+            .iter()
+            .map(|held| &held.pod)
+            .chain(&self.idle)
+            .chain(&self.evicted)
+            .chain(&self.finished)
     }
 
     pub(super) fn is_outdated(&self, pod: &PoolPod) -> bool {
@@ -213,17 +252,31 @@ impl Observed {
         if self.pool.annotation(TemplateRecord::ANNOTATION).is_some() {
             return None;
         }
-        let stored = self.pool.status.as_ref().filter(|status| !status.revision.is_empty());
+        let stored = self
+            .pool
+            .status
+            .as_ref()
+            .filter(|status| !status.revision.is_empty());
         let has_pod = self.present().any(|pod| self.has_present_template(pod));
         let was_in_use = stored.is_some_and(|status| {
-            status.revision == self.revision && (has_pod || !conditions::is_true(&status.conditions, STALLED))
+            status.revision == self.revision
+                && (has_pod || !conditions::is_true(&status.conditions, STALLED))
         });
-        let exempt_pod_template_hash = if was_in_use { self.template_hash() } else { String::new() };
-        Some(TemplateRecord { exempt_pod_template_hash, ..TemplateRecord::default() })
+        let exempt_pod_template_hash = if was_in_use {
+            self.template_hash()
+        } else {
+            String::new()
+        };
+        Some(TemplateRecord {
+            exempt_pod_template_hash,
+            ..TemplateRecord::default()
+        })
     }
 
     pub(super) fn field_validation(&self) -> FieldValidation {
-        TemplateRecord::stored(&*self.pool).unwrap_or_default().validation(&self.template_hash())
+        TemplateRecord::stored(&*self.pool)
+            .unwrap_or_default()
+            .validation(&self.template_hash())
     }
 
     pub(super) fn shortfall(&self) -> usize {
@@ -232,14 +285,24 @@ impl Observed {
 }
 
 pub(super) fn version(sandbox: &BatchSandbox) -> u64 {
-    sandbox.metadata.resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or(0)
+    sandbox
+        .metadata
+        .resource_version
+        .as_deref()
+        .and_then(|version| version.parse().ok())
+        .unwrap_or(0)
 }
 
 /// The holder of a pod, whose `poolRef` no longer names this pool. The error is the pod's standing without it.
-fn former_tenant(holder: &Holder, found: Option<FoundSandbox>) -> Result<Arc<BatchSandbox>, Standing> {
+fn former_tenant(
+    holder: &Holder,
+    found: Option<FoundSandbox>,
+) -> Result<Arc<BatchSandbox>, Standing> {
     match found {
         Some(Err(unreadable)) if unreadable.uid() == holder.uid => Err(Standing::InUse),
-        Some(Ok(sandbox)) if sandbox.id() == holder.uid && sandbox.has_left_pool() => Err(Standing::Spent),
+        Some(Ok(sandbox)) if sandbox.id() == holder.uid && sandbox.has_left_pool() => {
+            Err(Standing::Spent)
+        }
         Some(Ok(sandbox)) if sandbox.id() == holder.uid => Ok(sandbox),
         _ => Err(Standing::Orphaned),
     }
@@ -248,23 +311,38 @@ fn former_tenant(holder: &Holder, found: Option<FoundSandbox>) -> Result<Arc<Bat
 impl Tenant {
     fn new(sandbox: Arc<BatchSandbox>) -> Self {
         let (allocation, notes) = Allocation::of(&sandbox);
-        let indexes = allocation.iter().flat_map(|lists| lists.pods.iter().cloned().enumerate().rev());
+        let indexes = allocation
+            .iter()
+            .flat_map(|lists| lists.pods.iter().cloned().enumerate().rev());
         let indexes = indexes.map(|(index, pod)| (pod, index)).collect();
-        Self { sandbox, indexes, allocation: allocation.ok(), notes, pods_in_use: 0 }
+        Self {
+            sandbox,
+            indexes,
+            allocation: allocation.ok(),
+            notes,
+            pods_in_use: 0,
+        }
     }
 
     /// Counts `pod` as this tenant's, and says what it is to it.
     fn take(&mut self, pod: &PoolPod) -> Standing {
         let sandbox = &*self.sandbox;
         let index = self.indexes.get(pod.name());
-        let given_back = self.allocation.as_ref().is_some_and(|lists| lists.gives_back(pod.name()));
+        let given_back = self
+            .allocation
+            .as_ref()
+            .is_some_and(|lists| lists.gives_back(pod.name()));
         if pod.view.is_finished() {
             // Its status says how the task has died, which the sandbox stores as it takes the pod off its list.
             let is_evidence = sandbox.holds_finalizer(TASK_FINALIZER)
                 && !sandbox.is_terminating()
                 && index.is_some()
                 && !given_back;
-            return if is_evidence { Standing::Stopping } else { Standing::Spent };
+            return if is_evidence {
+                Standing::Stopping
+            } else {
+                Standing::Spent
+            };
         }
         if pod.restart_record(sandbox.id()).is_some() {
             return Standing::Returned;
@@ -272,49 +350,98 @@ impl Tenant {
         if sandbox.is_terminating() {
             let let_go = !sandbox.holds_finalizer(TASK_FINALIZER)
                 && sandbox.annotation(ENDPOINTS_ANNOTATION).is_none();
-            return if let_go { Standing::Returned } else { Standing::Stopping };
+            return if let_go {
+                Standing::Returned
+            } else {
+                Standing::Stopping
+            };
         }
         if given_back {
             // A pod that is not listed has neither a task nor an endpoint.
             let let_go = index.is_none_or(|index| self.notes.stopped.contains(index));
-            return if let_go { Standing::Returned } else { Standing::Stopping };
+            return if let_go {
+                Standing::Returned
+            } else {
+                Standing::Stopping
+            };
         }
         self.pods_in_use += 1;
-        let shown = index.is_some() && !matches!(sandbox.stored_phase(), None | Some(SandboxPhase::Pending));
-        if shown || pod.mark.is_some() { Standing::InUse } else { Standing::Granted }
+        let shown = index.is_some()
+            && !matches!(sandbox.stored_phase(), None | Some(SandboxPhase::Pending));
+        if shown || pod.mark.is_some() {
+            Standing::InUse
+        } else {
+            Standing::Granted
+        }
     }
 
     fn into_waiter(self, is_elsewhere: impl Fn(&str) -> bool) -> Option<Waiter> {
-        let Self { sandbox, allocation, pods_in_use, .. } = self;
-        let replicas =
-            usize::try_from(sandbox.spec.replicas).ok().filter(|replicas| *replicas <= MAX_POOLED)?;
+        let Self {
+            sandbox,
+            allocation,
+            pods_in_use,
+            ..
+        } = self;
+        let replicas = usize::try_from(sandbox.spec.replicas)
+            .ok()
+            .filter(|replicas| *replicas <= MAX_POOLED)?;
         let allocation = allocation?;
         let mut short = allocation.wanted(replicas).saturating_sub(pods_in_use);
         if short > 0 {
-            let kept = allocation.pods.iter().take(replicas).filter(|pod| !allocation.gives_back(pod));
+            let kept = allocation
+                .pods
+                .iter()
+                .take(replicas)
+                .filter(|pod| !allocation.gives_back(pod));
             short = short.saturating_sub(kept.filter(|pod| is_elsewhere(pod)).count());
         }
-        (short > 0 && sandbox.wants_pods()).then_some(Waiter { sandbox, allocation, short })
+        (short > 0 && sandbox.wants_pods()).then_some(Waiter {
+            sandbox,
+            allocation,
+            short,
+        })
     }
 }
 
 /// The holders of the pods that only a sandbox's own word gives to it. Of two, the older is
 /// believed, and a list before a hint.
-fn adoptions(tenants: &[Tenant], pods: &[Arc<PoolPod>], ledger: &Ledger) -> HashMap<String, Holder> {
-    let unheld: HashMap<_, _> =
-        pods.iter().filter(|pod| ledger.holder_of(pod).is_none()).map(|pod| (pod.name(), pod)).collect();
+fn adoptions(
+    tenants: &[Tenant],
+    pods: &[Arc<PoolPod>],
+    ledger: &Ledger,
+) -> HashMap<String, Holder> {
+    let unheld: HashMap<_, _> = pods
+        .iter()
+        .filter(|pod| ledger.holder_of(pod).is_none())
+        .map(|pod| (pod.name(), pod))
+        .collect();
     let mut adopted = HashMap::new();
-    let (readable, garbled): (Vec<_>, Vec<_>) =
-        tenants.iter().partition(|tenant| tenant.allocation.is_some());
-    for Tenant { sandbox, allocation, .. } in readable.into_iter().chain(garbled) {
+    let (readable, garbled): (Vec<_>, Vec<_>) = tenants
+        .iter()
+        .partition(|tenant| tenant.allocation.is_some());
+    for Tenant {
+        sandbox,
+        allocation,
+        ..
+    } in readable.into_iter().chain(garbled)
+    {
         let claimed: Vec<_> = match allocation {
             Some(lists) => {
-                let listed = lists.pods.iter().filter(|pod| !lists.released.contains(*pod));
+                let listed = lists
+                    .pods
+                    .iter()
+                    .filter(|pod| !lists.released.contains(*pod));
                 listed.filter_map(|pod| unheld.get(&**pod)).collect()
             }
-            None => unheld.values().filter(|pod| Allocation::hints_at(sandbox, pod)).collect(),
+            None => unheld
+                .values()
+                .filter(|pod| Allocation::hints_at(sandbox, pod))
+                .collect(),
         };
-        for pod in claimed.into_iter().filter(|pod| pod.is_open_to(sandbox.id())) {
+        for pod in claimed
+            .into_iter()
+            .filter(|pod| pod.is_open_to(sandbox.id()))
+        {
             let holder = || Holder {
                 name: sandbox.name().into(),
                 uid: sandbox.id().into(),
@@ -336,14 +463,17 @@ fn recipe(pool: &PoolSpec) -> Recipe {
     Recipe {
         template: template(pool),
         scale_pace: scale_pace.map(|share| share.unwrap_or(Share::Percent(25))),
-        max_unavailable: max_unavailable
-            .map(|share| share.filter(|share| !matches!(share, Share::Number(0) | Share::Percent(0)))),
+        max_unavailable: max_unavailable.map(|share| {
+            share.filter(|share| !matches!(share, Share::Number(0) | Share::Percent(0)))
+        }),
     }
 }
 
 fn template(pool: &PoolSpec) -> Result<PodTemplate, Cause> {
     let mut template = PodTemplate::parse(
-        pool.template.as_ref().ok_or_else(|| spec::invalid("spec.template", "is required"))?,
+        pool.template
+            .as_ref()
+            .ok_or_else(|| spec::invalid("spec.template", "is required"))?,
     )?;
     PoolPod::strip_marks(&mut template);
     // Each pod would be evicted at birth, for ever.
@@ -354,12 +484,30 @@ fn template(pool: &PoolSpec) -> Result<PodTemplate, Cause> {
 /// The name of the present template, and the alias to keep. A name that another controller has given
 /// to this very spec stays, or a takeover would replace every idle pod.
 fn revision(pool: &Pool, is_valid: bool, alias: Option<&Alias>) -> (String, Option<Alias>) {
-    let stored = pool.status.as_ref().filter(|status| !status.revision.is_empty());
+    let stored = pool
+        .status
+        .as_ref()
+        .filter(|status| !status.revision.is_empty());
     if !is_valid {
-        return (stored.map(|status| status.revision.clone()).unwrap_or_default(), alias.cloned());
+        return (
+            stored
+                .map(|status| status.revision.clone())
+                .unwrap_or_default(),
+            alias.cloned(),
+        );
     }
-    let digest = Sha256::digest(pool.spec.template.as_ref().map(ToString::to_string).unwrap_or_default());
-    let ours: String = digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+    let digest = Sha256::digest(
+        pool.spec
+            .template
+            .as_ref()
+            .map(ToString::to_string)
+            .unwrap_or_default(),
+    );
+    let ours: String = digest
+        .iter()
+        .take(8)
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
     // The revision in a status that reports an invalid spec may be that of an earlier template.
     let current = stored.filter(|status| {
         let stalled = conditions::find_true(&status.conditions, STALLED);
@@ -367,10 +515,14 @@ fn revision(pool: &Pool, is_valid: bool, alias: Option<&Alias>) -> (String, Opti
             && stalled.is_none_or(|it| it.reason != spec::INVALID_SPEC)
     });
     let alias = match current {
-        Some(status) => {
-            (status.revision != ours).then(|| Alias { ours: ours.clone(), theirs: status.revision.clone() })
-        }
+        Some(status) => (status.revision != ours).then(|| Alias {
+            ours: ours.clone(),
+            theirs: status.revision.clone(),
+        }),
         None => alias.filter(|alias| alias.ours == ours).cloned(),
     };
-    (alias.as_ref().map_or(ours, |alias| alias.theirs.clone()), alias)
+    (
+        alias.as_ref().map_or(ours, |alias| alias.theirs.clone()),
+        alias,
+    )
 }

@@ -30,13 +30,21 @@ impl Config {
     fn of(pool: &Pool) -> Self {
         let given: Value = pool.json_annotation(CONFIG_ANNOTATION).unwrap_or_default();
         let words = |key: &str| {
-            serde_json::from_value::<Vec<String>>(given[key].clone()).ok().filter(|words| !words.is_empty())
+            serde_json::from_value::<Vec<String>>(given[key].clone())
+                .ok()
+                .filter(|words| !words.is_empty())
         };
-        let interval = given["retryInterval"].as_str().and_then(|text| parse_duration(text).ok());
-        let attempts = given["maxRetries"].as_u64().and_then(|attempts| attempts.try_into().ok());
+        let interval = given["retryInterval"]
+            .as_str()
+            .and_then(|text| parse_duration(text).ok());
+        let attempts = given["maxRetries"]
+            .as_u64()
+            .and_then(|attempts| attempts.try_into().ok());
         Self {
             blacklist: words("blacklist").unwrap_or_default(),
-            interval: interval.filter(|interval| !interval.is_zero()).unwrap_or(Duration::from_secs(30)),
+            interval: interval
+                .filter(|interval| !interval.is_zero())
+                .unwrap_or(Duration::from_secs(30)),
             attempts: attempts.filter(|attempts| *attempts > 0).unwrap_or(3),
             command: words("restartCommand").unwrap_or_else(|| vec!["kill".into(), "1".into()]),
         }
@@ -44,7 +52,13 @@ impl Config {
 }
 
 fn strategy(observed: &Observed) -> Recycle {
-    observed.pool.spec.recycle_strategy.as_ref().map(|strategy| strategy.type_).unwrap_or_default()
+    observed
+        .pool
+        .spec
+        .recycle_strategy
+        .as_ref()
+        .map(|strategy| strategy.type_)
+        .unwrap_or_default()
 }
 
 /// Whether the pod is to be deleted now.
@@ -73,13 +87,23 @@ fn reusable(observed: &Observed) -> impl Iterator<Item = &Held> {
 }
 
 pub(super) fn plan(plan: Plan, observed: &Observed, now: Timestamp) -> Plan {
-    let delete = |Held { pod, holder, standing }: &Held| match standing {
+    let delete = |Held {
+                      pod,
+                      holder,
+                      standing,
+                  }: &Held| match standing {
         Standing::Orphaned if !holder.name.is_empty() => {
             Write::delete(&**pod).if_gone::<BatchSandbox>(&holder.name, &holder.uid)
         }
         _ => Write::delete(&**pod),
     };
-    let mut plan = plan.write(observed.held.iter().filter(|held| is_doomed(observed, held)).map(delete));
+    let mut plan = plan.write(
+        observed
+            .held
+            .iter()
+            .filter(|held| is_doomed(observed, held))
+            .map(delete),
+    );
     let config = Config::of(&observed.pool);
     let mut writes = Vec::new();
     for held in reusable(observed).filter(|held| !observed.restarting.contains(held.pod.id())) {
@@ -105,7 +129,8 @@ fn restart(
     now: Timestamp,
 ) -> Result<Write, Timestamp> {
     let Held { pod, holder, .. } = held;
-    let store = |record: RestartRecord| pod.annotate(json!({RESTART_RECORD: json!(record).to_string()}));
+    let store =
+        |record: RestartRecord| pod.annotate(json!({RESTART_RECORD: json!(record).to_string()}));
     let Some(record) = record else {
         let containers = pod
             .view
@@ -117,7 +142,9 @@ fn restart(
             id: holder.name.clone(),
             uid: holder.uid.clone(),
             start_time: stored_time(now),
-            containers: containers.map(|status| (status.name.clone(), status.container_id.clone())).collect(),
+            containers: containers
+                .map(|status| (status.name.clone(), status.container_id.clone()))
+                .collect(),
             last_retry_time: stored_time(now),
             retry_count: 1,
         }));
@@ -127,7 +154,11 @@ fn restart(
             .container_status(name)
             .is_some_and(|status| status.state.is_running() && status.container_id != *old)
     };
-    let due = record.last_retry_time.0.checked_add(config.interval).unwrap_or(Timestamp::MAX);
+    let due = record
+        .last_retry_time
+        .0
+        .checked_add(config.interval)
+        .unwrap_or(Timestamp::MAX);
     if record.containers.iter().all(is_new) {
         Ok(pod.free(holder))
     } else if now < due {
@@ -166,7 +197,12 @@ pub(super) fn attempts(observed: &Observed) -> Vec<Attempt> {
 }
 
 fn still_running(pod: &PoolPod, record: &RestartRecord) -> Vec<String> {
-    let statuses = pod.view.status.container_statuses.iter().filter(|status| status.state.is_running());
+    let statuses = pod
+        .view
+        .status
+        .container_statuses
+        .iter()
+        .filter(|status| status.state.is_running());
     statuses
         .filter(|status| record.containers.get(&status.name) == Some(&status.container_id))
         .map(|status| status.name.clone())

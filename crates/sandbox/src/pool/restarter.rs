@@ -43,7 +43,11 @@ pub(super) struct Restarter {
 
 impl Restarter {
     pub(super) fn new(client: Client) -> Self {
-        Self { client, made: Arc::default(), queue: Arc::default() }
+        Self {
+            client,
+            made: Arc::default(),
+            queue: Arc::default(),
+        }
     }
 
     pub(super) fn report_to(&self, queue: Queue<Pool>) {
@@ -68,8 +72,17 @@ impl Restarter {
         let wanted: HashSet<_> = attempts.iter().map(|attempt| &attempt.uid).collect();
         made.retain(|uid, made| made.is_running || wanted.contains(uid));
         for attempt in attempts {
-            if made.get(&attempt.uid).is_none_or(|made| !made.is_running && made.id != attempt.id) {
-                made.insert(attempt.uid.clone(), Made { id: attempt.id.clone(), is_running: true });
+            if made
+                .get(&attempt.uid)
+                .is_none_or(|made| !made.is_running && made.id != attempt.id)
+            {
+                made.insert(
+                    attempt.uid.clone(),
+                    Made {
+                        id: attempt.id.clone(),
+                        is_running: true,
+                    },
+                );
                 tokio::spawn(self.clone().make(pool.clone(), attempt).in_current_span());
             }
         }
@@ -84,11 +97,19 @@ impl Restarter {
             let exec = tokio::time::timeout(TIMEOUT, exec(&pods, &attempt, container)).await;
             // Whether the container restarts is what counts, and the next attempt follows if it does not.
             if let Err(error) = exec.unwrap_or_else(|_| Err(format!("no answer in {TIMEOUT:?}"))) {
-                warn!(pod = attempt.pod, container, error, "the restart command failed");
+                warn!(
+                    pod = attempt.pod,
+                    container, error, "the restart command failed"
+                );
             }
         };
         join_all(attempt.containers.iter().map(run)).await;
-        if let Some(made) = self.made.lock().get_mut(&pool).and_then(|made| made.get_mut(&attempt.uid)) {
+        if let Some(made) = self
+            .made
+            .lock()
+            .get_mut(&pool)
+            .and_then(|made| made.get_mut(&attempt.uid))
+        {
             made.is_running = false;
         }
         self.queue.get().inspect(|queue| queue.wake(pool));
@@ -98,12 +119,18 @@ impl Restarter {
 async fn exec(pods: &Api<Pod>, attempt: &Attempt, container: &str) -> Result<(), String> {
     // The API server insists on one stream.
     let params = AttachParams::default().container(container).stdout(false);
-    let mut process =
-        pods.exec(&attempt.pod, &attempt.command, &params).await.map_err(|error| error_chain(&error))?;
+    let mut process = pods
+        .exec(&attempt.pod, &attempt.command, &params)
+        .await
+        .map_err(|error| error_chain(&error))?;
     if let Some(mut stderr) = process.stderr() {
         let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
     }
-    let Some(status) = process.take_status() else { return Ok(()) };
-    let failure = status.await.filter(|status| status.status.as_deref() == Some("Failure"));
+    let Some(status) = process.take_status() else {
+        return Ok(());
+    };
+    let failure = status
+        .await
+        .filter(|status| status.status.as_deref() == Some("Failure"));
     failure.map_or(Ok(()), |status| Err(status.message.unwrap_or_default()))
 }

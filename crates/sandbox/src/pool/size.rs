@@ -25,9 +25,14 @@ impl Census {
     /// Within its bounds the buffer is left alone, so that not every grant costs a pod.
     pub(super) fn target(&self, capacity: &Capacity) -> usize {
         let (least, most) = (bound(capacity.buffer_min), bound(capacity.buffer_max));
-        let buffer = self.idle.checked_sub(self.shortfall).filter(|spare| (least..=most).contains(spare));
+        let buffer = self
+            .idle
+            .checked_sub(self.shortfall)
+            .filter(|spare| (least..=most).contains(spare));
         let wanted = self.held + self.shortfall + buffer.unwrap_or(least.midpoint(most));
-        wanted.max(bound(capacity.pool_min)).min(bound(capacity.pool_max))
+        wanted
+            .max(bound(capacity.pool_min))
+            .min(bound(capacity.pool_max))
     }
 
     pub(super) fn size(&self) -> usize {
@@ -42,12 +47,19 @@ impl Census {
     /// How many pods to create now, on the way to `target`.
     pub(super) fn growth(&self, target: usize, capacity: &Capacity, pace: Share) -> usize {
         let room = self.room(capacity);
-        target.saturating_sub(self.size()).min(room).min(pace.of(target).max(1).saturating_sub(self.unready))
+        target
+            .saturating_sub(self.size())
+            .min(room)
+            .min(pace.of(target).max(1).saturating_sub(self.unready))
     }
 
     /// How many idle pods are too many. While a sandbox waits, only those beyond `poolMax` are.
     pub(super) fn surplus(&self, capacity: &Capacity) -> usize {
-        let limit = if self.shortfall > 0 { bound(capacity.pool_max) } else { self.target(capacity) };
+        let limit = if self.shortfall > 0 {
+            bound(capacity.pool_max)
+        } else {
+            self.target(capacity)
+        };
         self.size().saturating_sub(limit).min(self.idle)
     }
 }

@@ -29,7 +29,12 @@ fn observe(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Observed {
         Observed::new(decode(pool), surroundings)
     };
     let current = json!({"metadata": {"labels": {REVISION_LABEL: with(&[]).revision}}});
-    with(&pods.iter().map(|pod| merged(current.clone(), pod.clone())).collect::<Vec<_>>())
+    with(
+        &pods
+            .iter()
+            .map(|pod| merged(current.clone(), pod.clone()))
+            .collect::<Vec<_>>(),
+    )
 }
 
 fn plan(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Plan {
@@ -38,8 +43,17 @@ fn plan(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Plan {
 
 /// The writes, with each new pod called `*`.
 fn writes(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Vec<String> {
-    let hide = |write: String| if write.starts_with("create Pod p-") { "create *".into() } else { write };
-    described(&plan(pool, pods, sandboxes)).into_iter().map(hide).collect()
+    let hide = |write: String| {
+        if write.starts_with("create Pod p-") {
+            "create *".into()
+        } else {
+            write
+        }
+    };
+    described(&plan(pool, pods, sandboxes))
+        .into_iter()
+        .map(hide)
+        .collect()
 }
 
 fn written(plan: &Plan, annotation: &str) -> Value {
@@ -52,18 +66,27 @@ fn unready(name: &str) -> Value {
 }
 
 fn unpaced(capacity: [i32; 4]) -> Value {
-    merged(pool(capacity), json!({"spec": {"scaleStrategy": {"maxUnavailable": "100%"}}}))
+    merged(
+        pool(capacity),
+        json!({"spec": {"scaleStrategy": {"maxUnavailable": "100%"}}}),
+    )
 }
 
 fn recycling(strategy: &str) -> Value {
-    merged(pool([0, 9, 0, 9]), json!({"spec": {"recycleStrategy": {"type": strategy}}}))
+    merged(
+        pool([0, 9, 0, 9]),
+        json!({"spec": {"recycleStrategy": {"type": strategy}}}),
+    )
 }
 
 #[test]
 fn the_buffer_is_refilled_only_from_outside_its_bounds_and_at_its_pace() {
     assert_eq!(writes(&pool([1, 3, 0, 5]), &[], &[]), ["create *"]);
     assert_eq!(writes(&pool([1, 3, 0, 5]), &[unready("a")], &[]), [""; 0]);
-    assert_eq!(writes(&unpaced([2, 6, 0, 9]), &[pool_pod("a")], &[]), ["create *"; 3]);
+    assert_eq!(
+        writes(&unpaced([2, 6, 0, 9]), &[pool_pod("a")], &[]),
+        ["create *"; 3]
+    );
     assert_eq!(writes(&unpaced([0, 0, 3, 2]), &[], &[]), ["create *"; 2]);
 }
 
@@ -71,18 +94,34 @@ fn the_buffer_is_refilled_only_from_outside_its_bounds_and_at_its_pace() {
 fn pods_in_flight_count_against_the_shortfall_and_leaving_ones_against_the_most() {
     let (starting, waiter) = (["a", "b", "c", "d"].map(unready), [pooled("s", 3)]);
     assert_eq!(writes(&unpaced([1, 1, 0, 9]), &starting, &waiter), [""; 0]);
-    assert_eq!(writes(&unpaced([0, 0, 0, 9]), &starting, &waiter), [""; 0], "none goes while one waits");
     assert_eq!(
-        writes(&unpaced([0, 0, 0, 3]), &[terminating(pool_pod("a")), unready("b")], &waiter),
+        writes(&unpaced([0, 0, 0, 9]), &starting, &waiter),
+        [""; 0],
+        "none goes while one waits"
+    );
+    assert_eq!(
+        writes(
+            &unpaced([0, 0, 0, 3]),
+            &[terminating(pool_pod("a")), unready("b")],
+            &waiter
+        ),
         ["create *"]
     );
 }
 
 #[test]
 fn a_lowered_most_takes_unready_pods_first_at_the_pace_and_never_held_ones() {
-    let pods = [held_pod("a", "s"), pool_pod("b"), pool_pod("c"), unready("d")];
+    let pods = [
+        held_pod("a", "s"),
+        pool_pod("b"),
+        pool_pod("c"),
+        unready("d"),
+    ];
     let holder = [listing(pooled("s", 1), STATUS, &["a"])];
-    assert_eq!(writes(&pool([0, 9, 0, 0]), &pods, &holder), ["delete Pod d"]);
+    assert_eq!(
+        writes(&pool([0, 9, 0, 0]), &pods, &holder),
+        ["delete Pod d"]
+    );
     assert_eq!(
         writes(&unpaced([0, 9, 0, 0]), &pods, &holder),
         ["delete Pod d", "delete Pod b", "delete Pod c"]
@@ -91,11 +130,26 @@ fn a_lowered_most_takes_unready_pods_first_at_the_pace_and_never_held_ones() {
 
 #[test]
 fn the_oldest_waiter_is_served_first_and_as_fully_as_can_be() {
-    let older = merged(pooled("z", 2), json!({"metadata": {"creationTimestamp": "1970-01-01T00:00:00Z"}}));
-    let expired = merged(pooled("e", 1), json!({"spec": {"expireTime": NOW.to_string()}}));
-    let pods = [pool_pod("a"), pool_pod("b"), pool_pod("c"), unready("d"), held_pod("e", "gone")];
-    let plan =
-        plan(&pool([0, 9, 0, 9]), &pods, &[expired, terminating(pooled("t", 1)), pooled("n", 2), older]);
+    let older = merged(
+        pooled("z", 2),
+        json!({"metadata": {"creationTimestamp": "1970-01-01T00:00:00Z"}}),
+    );
+    let expired = merged(
+        pooled("e", 1),
+        json!({"spec": {"expireTime": NOW.to_string()}}),
+    );
+    let pods = [
+        pool_pod("a"),
+        pool_pod("b"),
+        pool_pod("c"),
+        unready("d"),
+        held_pod("e", "gone"),
+    ];
+    let plan = plan(
+        &pool([0, 9, 0, 9]),
+        &pods,
+        &[expired, terminating(pooled("t", 1)), pooled("n", 2), older],
+    );
     assert_eq!(described(&plan), ["update Pool p"]);
     let grants = &written(&plan, LEDGER)["grants"];
     assert_eq!(
@@ -106,19 +160,32 @@ fn the_oldest_waiter_is_served_first_and_as_fully_as_can_be() {
 
 #[test]
 fn a_grant_is_marked_after_its_delivery_and_forgotten_after_its_mark() {
-    let grants = json!({"grants": {"s-uid": {"name": "s", "at": NOW.as_second(), "pods": {"a": 0}}}});
-    let (pool, pod) = (annotated(pool([0, 9, 0, 9]), LEDGER, grants), [pool_pod("a")]);
+    let grants =
+        json!({"grants": {"s-uid": {"name": "s", "at": NOW.as_second(), "pods": {"a": 0}}}});
+    let (pool, pod) = (
+        annotated(pool([0, 9, 0, 9]), LEDGER, grants),
+        [pool_pod("a")],
+    );
     let undelivered = observe(&pool, &pod, &[pooled("s", 1), pooled("next", 0)]);
     let waiting = decide::plan(&undelivered, NOW);
     assert_eq!(described(&waiting), [""; 0]);
-    assert_eq!(described(&decide::plan(&undelivered, waiting.deadline().unwrap())), ["update Pod a"]);
+    assert_eq!(
+        described(&decide::plan(&undelivered, waiting.deadline().unwrap())),
+        ["update Pod a"]
+    );
 
     assert_eq!(
         writes(&pool, &pod, &[]),
         ["delete Pod a"],
         "a holder that vanished before the mark has used it"
     );
-    assert_eq!(written(&plan(&pool, &[held_pod("a", "s")], &[pooled("s", 1)]), LEDGER), json!({"epoch": 0}));
+    assert_eq!(
+        written(
+            &plan(&pool, &[held_pod("a", "s")], &[pooled("s", 1)]),
+            LEDGER
+        ),
+        json!({"epoch": 0})
+    );
 }
 
 #[test]
@@ -128,12 +195,18 @@ fn marks_make_way_for_the_deliveries_of_others_for_a_while() {
         phase: Some(crate::api::SandboxPhase::Succeed),
         ..Default::default()
     };
-    let served = merged(listing(pooled("s", 1), STATUS, &["a"]), json!({"status": counts}));
+    let served = merged(
+        listing(pooled("s", 1), STATUS, &["a"]),
+        json!({"status": counts}),
+    );
     let writes = |ages: [i64; 2]| {
-        let grants =
-            json!({"grants": {"s-uid": grant("s", "a", ages[0]), "t-uid": grant("t", "b", ages[1])}});
+        let grants = json!({"grants": {"s-uid": grant("s", "a", ages[0]), "t-uid": grant("t", "b", ages[1])}});
         let pool = annotated(pool([0, 9, 0, 9]), LEDGER, grants);
-        writes(&pool, &[pool_pod("a"), pool_pod("b")], &[served.clone(), pooled("t", 1)])
+        writes(
+            &pool,
+            &[pool_pod("a"), pool_pod("b")],
+            &[served.clone(), pooled("t", 1)],
+        )
     };
     assert_eq!(writes([0, 0]), [""; 0]);
     assert_eq!(writes([10, 0]), ["update Pod a"]);
@@ -143,18 +216,42 @@ fn marks_make_way_for_the_deliveries_of_others_for_a_while() {
 #[test]
 fn of_two_that_list_an_unmarked_pod_the_older_has_it_unless_it_has_given_it_up() {
     let lists = |name, created: &str| {
-        listing(merged(pooled(name, 1), json!({"metadata": {"creationTimestamp": created}})), STATUS, &["a"])
+        listing(
+            merged(
+                pooled(name, 1),
+                json!({"metadata": {"creationTimestamp": created}}),
+            ),
+            STATUS,
+            &["a"],
+        )
     };
-    let (newer, older) = (lists("newer", "1970-01-01T00:00:02Z"), lists("older", "1970-01-01T00:00:01Z"));
+    let (newer, older) = (
+        lists("newer", "1970-01-01T00:00:02Z"),
+        lists("older", "1970-01-01T00:00:01Z"),
+    );
     let holder = |pod: Value, older: Value| {
-        written(&plan(&pool([0, 9, 0, 1]), &[pod], &[newer.clone(), older]), "drover.dev/holder")["name"]
+        written(
+            &plan(&pool([0, 9, 0, 1]), &[pod], &[newer.clone(), older]),
+            "drover.dev/holder",
+        )["name"]
             .take()
     };
     assert_eq!(holder(pool_pod("a"), older.clone()), "older");
-    assert_eq!(holder(pool_pod("a"), listing(older.clone(), RELEASED, &["a"])), "newer");
-    assert_eq!(holder(pool_pod("a"), annotated(older.clone(), RELEASE, json!("garbled"))), "newer");
-    let recycled =
-        merged(pool_pod("a"), json!({"metadata": {"annotations": {"drover.dev/last-holder": "older-uid"}}}));
+    assert_eq!(
+        holder(pool_pod("a"), listing(older.clone(), RELEASED, &["a"])),
+        "newer"
+    );
+    assert_eq!(
+        holder(
+            pool_pod("a"),
+            annotated(older.clone(), RELEASE, json!("garbled"))
+        ),
+        "newer"
+    );
+    let recycled = merged(
+        pool_pod("a"),
+        json!({"metadata": {"annotations": {"drover.dev/last-holder": "older-uid"}}}),
+    );
     assert_eq!(holder(recycled, older), "newer");
 }
 
@@ -173,15 +270,27 @@ fn a_pod_is_recycled_only_for_its_holder_and_once_that_has_let_go() {
         json!({"metadata": {"finalizers": [crate::api::TASK_FINALIZER]}}),
     );
     let pod = [held_pod("a", "s")];
-    let published =
-        annotated(terminating(pooled("s", 1)), crate::api::ENDPOINTS_ANNOTATION, json!(["10.0.0.97"]));
-    for sandboxes in
-        [&[giving_back("s")][..], &[with_tasks], &[published], &[pooled("s", 1), let_go("other")]]
-    {
+    let published = annotated(
+        terminating(pooled("s", 1)),
+        crate::api::ENDPOINTS_ANNOTATION,
+        json!(["10.0.0.97"]),
+    );
+    for sandboxes in [
+        &[giving_back("s")][..],
+        &[with_tasks],
+        &[published],
+        &[pooled("s", 1), let_go("other")],
+    ] {
         assert_eq!(writes(&recycling("Delete"), &pod, sandboxes), [""; 0]);
     }
-    assert_eq!(writes(&recycling("Delete"), &pod, &[let_go("s")]), ["delete Pod a"]);
-    assert_eq!(writes(&recycling("Noop"), &pod, &[let_go("s")]), ["update Pod a"]);
+    assert_eq!(
+        writes(&recycling("Delete"), &pod, &[let_go("s")]),
+        ["delete Pod a"]
+    );
+    assert_eq!(
+        writes(&recycling("Noop"), &pod, &[let_go("s")]),
+        ["update Pod a"]
+    );
     assert_eq!(writes(&recycling("Noop"), &pod, &[]), ["delete Pod a"]);
 }
 
@@ -191,10 +300,17 @@ fn a_restart_is_keyed_by_uid_waits_for_each_attempt_and_gives_up() {
     let (pool, leaver) = (recycling("Restart"), [terminating(pooled("s", 1))]);
     let recorded = |uid: &str, container: &str, attempt: i32| {
         let record = json!({"id": "s", "uid": uid, "startTime": NOW.to_string(), "lastRetryTime": NOW.to_string(), "containers": {"c": container}, "retryCount": attempt});
-        observe(&pool, &[annotated(held_pod("a", "s"), RECORD, record)], &leaver)
+        observe(
+            &pool,
+            &[annotated(held_pod("a", "s"), RECORD, record)],
+            &leaver,
+        )
     };
     let anothers = recorded("earlier-uid", "0", 1);
-    assert_eq!(written(&decide::plan(&anothers, NOW), RECORD)["containers"], json!({"c": "1"}));
+    assert_eq!(
+        written(&decide::plan(&anothers, NOW), RECORD)["containers"],
+        json!({"c": "1"})
+    );
     assert_eq!(recycle::attempts(&anothers), []);
 
     let due = NOW + SignedDuration::from_secs(30);
@@ -202,56 +318,108 @@ fn a_restart_is_keyed_by_uid_waits_for_each_attempt_and_gives_up() {
         let observed = recorded("s-uid", "1", attempt);
         assert_eq!(recycle::attempts(&observed)[0].command, ["kill", "1"]);
         assert_eq!(
-            (decide::plan(&observed, NOW).deadline(), described(&decide::plan(&observed, due))),
+            (
+                decide::plan(&observed, NOW).deadline(),
+                described(&decide::plan(&observed, due))
+            ),
             (Some(due), vec![then.into()])
         );
     }
     let mut restarted = recorded("s-uid", "0", 1);
-    assert_eq!(written(&decide::plan(&restarted, NOW), "drover.dev/holder"), Value::Null);
+    assert_eq!(
+        written(&decide::plan(&restarted, NOW), "drover.dev/holder"),
+        Value::Null
+    );
     restarted.restarting.insert("a-uid".into());
     assert_eq!(described(&decide::plan(&restarted, NOW)), [""; 0]);
     assert_eq!(
-        writes(&pool, &[merged(held_pod("a", "s"), json!({"status": {"phase": "Pending"}}))], &leaver),
+        writes(
+            &pool,
+            &[merged(
+                held_pod("a", "s"),
+                json!({"status": {"phase": "Pending"}})
+            )],
+            &leaver
+        ),
         ["delete Pod a"]
     );
 }
 
 #[test]
 fn an_update_takes_all_unready_pods_and_ready_ones_within_its_budget() {
-    let old = |pod| merged(pod, json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}));
-    let pool = merged(unpaced([0, 9, 0, 9]), json!({"spec": {"updateStrategy": {"maxUnavailable": 2}}}));
-    let pods = [old(pool_pod("a")), old(pool_pod("b")), old(unready("c")), old(held_pod("d", "s"))];
+    let old = |pod| {
+        merged(
+            pod,
+            json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}),
+        )
+    };
+    let pool = merged(
+        unpaced([0, 9, 0, 9]),
+        json!({"spec": {"updateStrategy": {"maxUnavailable": 2}}}),
+    );
+    let pods = [
+        old(pool_pod("a")),
+        old(pool_pod("b")),
+        old(unready("c")),
+        old(held_pod("d", "s")),
+    ];
     assert_eq!(
         writes(&pool, &pods, &[pooled("s", 1)]),
         ["delete Pod c", "delete Pod a", "create *", "create *"]
     );
-    let broken = merged(pool, json!({"spec": {"template": {"spec": {"containers": []}}}}));
+    let broken = merged(
+        pool,
+        json!({"spec": {"template": {"spec": {"containers": []}}}}),
+    );
     assert_eq!(writes(&broken, &pods, &[pooled("s", 1)]), [""; 0]);
 }
 
 #[test]
 fn a_new_pod_keeps_its_name_across_retries_and_takes_none_that_is_leaving() {
-    let marked = json!({"spec": {"template": {"metadata": {"annotations": {"drover.dev/holder": "x"}}}}});
+    let marked =
+        json!({"spec": {"template": {"metadata": {"annotations": {"drover.dev/holder": "x"}}}}});
     let pool = merged(unpaced([2, 2, 0, 9]), marked);
     let first = plan(&pool, &[], &[]);
-    let made: Vec<_> = first.writes().map(|write| &write.body()["metadata"]).collect();
+    let made: Vec<_> = first
+        .writes()
+        .map(|write| &write.body()["metadata"])
+        .collect();
     assert_eq!(made[0]["annotations"].get("drover.dev/holder"), None);
     let name = |position: usize| made[position]["name"].as_str().unwrap();
-    assert_eq!(described(&plan(&pool, &[unready(name(1))], &[])), [format!("create Pod {}", name(0))]);
-    assert_eq!(written(&plan(&pool, &[terminating(unready(name(0)))], &[]), LEDGER), json!({"epoch": 1}));
+    assert_eq!(
+        described(&plan(&pool, &[unready(name(1))], &[])),
+        [format!("create Pod {}", name(0))]
+    );
+    assert_eq!(
+        written(&plan(&pool, &[terminating(unready(name(0)))], &[]), LEDGER),
+        json!({"epoch": 1})
+    );
 }
 
 #[test]
 fn a_stalled_template_without_a_pod_is_not_exempt_when_the_record_is_lost() {
     let is_exempt = |conditions: &Value, pods: &[Value]| {
-        let mut pool = merged(pool([1, 1, 0, 9]), json!({"metadata": {"annotations": null}}));
+        let mut pool = merged(
+            pool([1, 1, 0, 9]),
+            json!({"metadata": {"annotations": null}}),
+        );
         let revision = observe(&pool, &[], &[]).revision;
-        pool["status"] = json!(crate::api::PoolStatus { revision, ..Default::default() });
+        pool["status"] = json!(crate::api::PoolStatus {
+            revision,
+            ..Default::default()
+        });
         pool["status"]["conditions"] = conditions.clone();
-        !observe(&pool, pods, &[]).missing_template_record().unwrap().exempt_pod_template_hash.is_empty()
+        !observe(&pool, pods, &[])
+            .missing_template_record()
+            .unwrap()
+            .exempt_pod_template_hash
+            .is_empty()
     };
     let stalled = json!([{"type": "Stalled", "status": "True", "reason": "UnknownField"}]);
-    let old = merged(pool_pod("a"), json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}));
+    let old = merged(
+        pool_pod("a"),
+        json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}),
+    );
     assert!(!is_exempt(&stalled, &[old]));
     assert!(is_exempt(&stalled, &[pool_pod("a")]));
     assert!(is_exempt(&json!([]), &[]));
@@ -267,41 +435,71 @@ fn an_ended_pod_that_still_runs_counts_against_the_most_and_passes_on_its_failur
     });
     let ended = [annotated(merged(unready("a"), ended), FAILURES, json!(2))];
     let pool = unpaced([1, 1, 0, 1]);
-    let pool = annotated(pool.clone(), LEDGER, written(&plan(&pool, &ended, &[]), LEDGER));
+    let pool = annotated(
+        pool.clone(),
+        LEDGER,
+        written(&plan(&pool, &ended, &[]), LEDGER),
+    );
     assert_eq!(writes(&pool, &ended, &[]), ["delete Pod a"]);
     assert!(!writes(&pool, &ended.map(terminating), &[]).contains(&"create *".into()));
     assert_eq!(written(&plan(&pool, &[], &[]), FAILURES), 3);
-    assert_eq!(written(&plan(&pool, &[unready("b")], &[]), LEDGER), json!({"epoch": 0}));
+    assert_eq!(
+        written(&plan(&pool, &[unready("b")], &[]), LEDGER),
+        json!({"epoch": 0})
+    );
 }
 
 #[test]
 fn by_default_an_outdated_pod_goes_only_once_its_replacement_is_ready() {
     const REPLACES: &str = "drover.dev/replaces";
-    let old = merged(pool_pod("a"), json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}));
+    let old = merged(
+        pool_pod("a"),
+        json!({"metadata": {"labels": {REVISION_LABEL: "old"}}}),
+    );
     let pool = pool([1, 1, 0, 9]);
     let first = plan(&pool, std::slice::from_ref(&old), &[]);
-    let made: Vec<_> =
-        first.writes().map(|write| &write.body()["metadata"]["annotations"][REPLACES]).collect();
+    let made: Vec<_> = first
+        .writes()
+        .map(|write| &write.body()["metadata"]["annotations"][REPLACES])
+        .collect();
     assert_eq!(made, ["a"]);
 
-    let beside =
-        |new: Value| [old.clone(), merged(new, json!({"metadata": {"annotations": {REPLACES: "a"}}}))];
+    let beside = |new: Value| {
+        [
+            old.clone(),
+            merged(new, json!({"metadata": {"annotations": {REPLACES: "a"}}})),
+        ]
+    };
     assert_eq!(writes(&pool, &beside(unready("b")), &[]), [""; 0]);
     assert_eq!(writes(&pool, &beside(pool_pod("b")), &[]), ["delete Pod a"]);
 
     // A replacement that ends is made again, and the next one waits longer.
     let ended = beside(merged(unready("b"), json!({"status": {"phase": "Failed"}})));
-    let pool = annotated(pool.clone(), LEDGER, written(&plan(&pool, &ended, &[]), LEDGER));
+    let pool = annotated(
+        pool.clone(),
+        LEDGER,
+        written(&plan(&pool, &ended, &[]), LEDGER),
+    );
     assert_eq!(writes(&pool, &ended, &[]), ["delete Pod b"]);
-    assert_eq!(written(&plan(&pool, &[old], &[]), "drover.dev/failed-predecessors"), 1);
+    assert_eq!(
+        written(&plan(&pool, &[old], &[]), "drover.dev/failed-predecessors"),
+        1
+    );
 }
 
 #[test]
 fn an_ended_pod_stays_until_its_holder_has_stored_how_its_task_died() {
-    let ended = [merged(held_pod("a", "s"), json!({"status": {"phase": "Failed"}}))];
-    let with_task = merged(pooled("s", 1), json!({"metadata": {"finalizers": [crate::api::TASK_FINALIZER]}}));
-    let deletes =
-        |sandbox: Value| writes(&pool([0, 0, 0, 9]), &ended, &[sandbox]).contains(&"delete Pod a".into());
+    let ended = [merged(
+        held_pod("a", "s"),
+        json!({"status": {"phase": "Failed"}}),
+    )];
+    let with_task = merged(
+        pooled("s", 1),
+        json!({"metadata": {"finalizers": [crate::api::TASK_FINALIZER]}}),
+    );
+    let deletes = |sandbox: Value| {
+        writes(&pool([0, 0, 0, 9]), &ended, &[sandbox]).contains(&"delete Pod a".into())
+    };
     assert!(!deletes(listing(with_task.clone(), STATUS, &["a"])));
     assert!(deletes(with_task) && deletes(listing(pooled("s", 1), STATUS, &["a"])));
 }

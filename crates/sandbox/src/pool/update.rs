@@ -34,36 +34,69 @@ fn ready_and_outdated(observed: &Observed) -> impl Iterator<Item = &Arc<PoolPod>
 /// The new pods whose old pod is still ready and idle.
 pub(super) fn replacements(observed: &Observed) -> Vec<&Arc<PoolPod>> {
     let old: HashSet<_> = ready_and_outdated(observed).map(|pod| pod.name()).collect();
-    let new = observed.idle.iter().chain(&observed.finished).filter(|pod| !observed.is_outdated(pod));
-    new.filter(|pod| pod.annotation(REPLACES_ANNOTATION).is_some_and(|name| old.contains(name))).collect()
+    let new = observed
+        .idle
+        .iter()
+        .chain(&observed.finished)
+        .filter(|pod| !observed.is_outdated(pod));
+    new.filter(|pod| {
+        pod.annotation(REPLACES_ANNOTATION)
+            .is_some_and(|name| old.contains(name))
+    })
+    .collect()
 }
 
 /// `retiring` is the number of idle pods that are being deleted.
-pub(super) fn next_step<'a>(observed: &'a Observed, census: &Census, retiring: usize) -> Update<'a> {
-    let Ok(max_unavailable) = &observed.recipe.max_unavailable else { return Update::default() };
-    let (ready, starting): (Vec<_>, Vec<_>) =
-        replacements(observed).into_iter().partition(|pod| observed.is_available(pod));
+pub(super) fn next_step<'a>(
+    observed: &'a Observed,
+    census: &Census,
+    retiring: usize,
+) -> Update<'a> {
+    let Ok(max_unavailable) = &observed.recipe.max_unavailable else {
+        return Update::default();
+    };
+    let (ready, starting): (Vec<_>, Vec<_>) = replacements(observed)
+        .into_iter()
+        .partition(|pod| observed.is_available(pod));
     let is_named_by = |new: &[&Arc<PoolPod>], old: &PoolPod| {
-        new.iter().any(|new| new.annotation(REPLACES_ANNOTATION) == Some(old.name()))
+        new.iter()
+            .any(|new| new.annotation(REPLACES_ANNOTATION) == Some(old.name()))
     };
     let (replaced, mut old): (Vec<_>, Vec<_>) =
         ready_and_outdated(observed).partition(|pod| is_named_by(&ready, pod));
     old.retain(|pod| !is_named_by(&starting, pod));
     old.sort_by(|a, b| pod::compare(LEAST_USEFUL, &a.view, &b.view));
 
-    let unready = observed.idle.iter().filter(|pod| observed.is_outdated(pod) && !observed.is_available(pod));
-    let mut update = Update { replaced, to_delete: unready.collect(), ..Update::default() };
-    let budget =
-        |share: &Share, busy: usize| share.of(census.size()).max(1).saturating_sub(census.unready + busy);
+    let unready = observed
+        .idle
+        .iter()
+        .filter(|pod| observed.is_outdated(pod) && !observed.is_available(pod));
+    let mut update = Update {
+        replaced,
+        to_delete: unready.collect(),
+        ..Update::default()
+    };
+    let budget = |share: &Share, busy: usize| {
+        share
+            .of(census.size())
+            .max(1)
+            .saturating_sub(census.unready + busy)
+    };
     let room = census.room(&observed.pool.spec.capacity_spec);
     if let Some(share) = max_unavailable {
-        update.to_delete.extend(old.into_iter().take(budget(share, retiring)));
+        update
+            .to_delete
+            .extend(old.into_iter().take(budget(share, retiring)));
     } else if room > 0 {
-        update.to_replace.extend(old.into_iter().take(budget(&DEFAULT_SURGE, starting.len()).min(room)));
+        update.to_replace.extend(
+            old.into_iter()
+                .take(budget(&DEFAULT_SURGE, starting.len()).min(room)),
+        );
     } else if census.leaving == 0 && census.unready == 0 {
         // At poolMax one old pod has to go first, but never the last ready one before the new template has worked.
-        let has_worked =
-            observed.present().any(|pod| !observed.is_outdated(pod) && observed.is_available(pod));
+        let has_worked = observed
+            .present()
+            .any(|pod| !observed.is_outdated(pod) && observed.is_available(pod));
         update.lacks_room = !old.is_empty() && !has_worked && observed.available().count() == 1;
         if !update.lacks_room {
             update.to_delete.extend(old.first());

@@ -22,11 +22,20 @@ pub(super) fn main_exit(pod: &PodView) -> Option<(&str, &Terminated)> {
 
 /// How the last pod has completed, while a completed pod exists.
 pub(super) fn cause(observed: &Observed) -> Option<Cause> {
-    let exits = observed.views().filter_map(|pod| Some((pod, main_exit(pod)?)));
+    let exits = observed
+        .views()
+        .filter_map(|pod| Some((pod, main_exit(pod)?)));
     let (pod, (container, exit)) = exits.max_by_key(|(_, (_, exit))| &exit.finished_at)?;
-    let when = exit.finished_at.as_ref().map(|time| format!(" at {}", time.0)).unwrap_or_default();
+    let when = exit
+        .finished_at
+        .as_ref()
+        .map(|time| format!(" at {}", time.0))
+        .unwrap_or_default();
     Some(Cause::new(
         COMPLETED,
-        format!("pod {}: container {container:?} exited with code 0{when}", pod.name()),
+        format!(
+            "pod {}: container {container:?} exited with code 0{when}",
+            pod.name()
+        ),
     ))
 }

@@ -47,28 +47,48 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             .warn(observed.unsaved_volumes.clone())
             .warn(protection::warnings(observed))
             .wake_at(status::next_check(observed, now))
-            .warn(waiting::cause(observed, now).filter(|wait| wait.needs_a_person).map(|wait| wait.cause));
+            .warn(
+                waiting::cause(observed, now)
+                    .filter(|wait| wait.needs_a_person)
+                    .map(|wait| wait.cause),
+            );
     }
     // Nothing links the sandbox to a pod that the pool deletes or gives to another, so no change wakes it.
     if observed.is_undecided() {
         return plan.wake_at(now.checked_add(SignedDuration::from_secs(1)).ok());
     }
-    let pausing = if sandbox.is_terminating() { Vec::new() } else { pause::writes(observed) };
+    let pausing = if sandbox.is_terminating() {
+        Vec::new()
+    } else {
+        pause::writes(observed)
+    };
     if pausing.iter().any(|write| write.verb() == Verb::Update) {
         return plan.write(pausing);
     }
     let plan = plan
         .write(pausing)
         .write(metadata::update(observed).or_else(|| field_checks::dry_run(observed)))
-        .write(observed.pods.iter().rev().filter_map(|member| deletion(observed, member)));
+        .write(
+            observed
+                .pods
+                .iter()
+                .rev()
+                .filter_map(|member| deletion(observed, member)),
+        );
     if observed.vacancies().next().is_none() {
         return plan;
     }
-    let validation = field_checks::record(sandbox).validation(&field_checks::pod_hash(&sandbox.spec));
+    let validation =
+        field_checks::record(sandbox).validation(&field_checks::pod_hash(&sandbox.spec));
     let create = |index| creation(observed, index, validation);
     // The refusal of a patched pod does not speak for the others.
     plan.write(observed.patched_vacancies().filter_map(create))
-        .write_alike(observed.vacancies().skip(observed.patched_vacancies().count()).filter_map(create))
+        .write_alike(
+            observed
+                .vacancies()
+                .skip(observed.patched_vacancies().count())
+                .filter_map(create),
+        )
 }
 
 fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
@@ -84,11 +104,16 @@ fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
     let is_recorded = observed.notes.pod_record(member.index).is_some();
     let (write, why) = match (&member.grant, stop) {
         (_, Stop::Awaited) => return None,
-        (Some(pod), Stop::GivenUp) => (Write::delete(&**pod), ": its task could not be seen to stop"),
+        (Some(pod), Stop::GivenUp) => (
+            Write::delete(&**pod),
+            ": its task could not be seen to stop",
+        ),
         (Some(pod), Stop::Confirmed) if member.pool.is_none() => {
             (Write::delete(&**pod), ": it has no pool to go back to")
         }
-        (None, _) if !observed.sandbox.is_terminating() && !is_recorded => (Write::delete(&*member.pod), ""),
+        (None, _) if !observed.sandbox.is_terminating() && !is_recorded => {
+            (Write::delete(&*member.pod), "")
+        }
         _ => return None,
     };
     Some(write.announce("SuccessfulDelete", format!("Deleted pod {name}{why}")))

@@ -20,7 +20,18 @@ pub(super) const UNKNOWN_TASK_FIELD: &str = "unknown field";
 const TASK_FIELDS: [(&str, &[&str]); 3] = [
     ("", &["metadata", "spec"]),
     ("/spec", &["process", "timeoutSeconds", "execMode"]),
-    ("/spec/process", &["command", "args", "env", "workingDir", "timeoutSeconds", "execMode", "lifecycle"]),
+    (
+        "/spec/process",
+        &[
+            "command",
+            "args",
+            "env",
+            "workingDir",
+            "timeoutSeconds",
+            "execMode",
+            "lifecycle",
+        ],
+    ),
 ];
 const VARIABLE_FIELDS: &[&str] = &["name", "value", "valueFrom"];
 
@@ -29,7 +40,10 @@ pub(super) fn pod_hash(spec: &BatchSandboxSpec) -> String {
 }
 
 fn task_hash(spec: &BatchSandboxSpec) -> String {
-    hash(spec.task_template.as_ref(), spec.shard_task_patches.as_ref())
+    hash(
+        spec.task_template.as_ref(),
+        spec.shard_task_patches.as_ref(),
+    )
 }
 
 /// The stored record, or else the one to store.
@@ -43,15 +57,24 @@ fn first_record(sandbox: &BatchSandbox) -> TemplateRecord {
     let was_in_use = sandbox.annotation(ENDPOINTS_ANNOTATION).is_some()
         && status.is_some_and(|status| status.observed_generation >= Some(1));
     // `kubectl replace` can drop the record and keep the status, which then tells what was refused.
-    let reported = || status.iter().flat_map(|status| &status.conditions).filter(|it| it.is_true());
+    let reported = || {
+        status
+            .iter()
+            .flat_map(|status| &status.conditions)
+            .filter(|it| it.is_true())
+    };
     let pod_was_refused = reported().any(|it| it.reason == UNKNOWN_FIELD);
-    let task_was_refused =
-        reported().any(|it| it.reason == blueprint::INVALID_TASK && it.message.contains(UNKNOWN_TASK_FIELD));
+    let task_was_refused = reported()
+        .any(|it| it.reason == blueprint::INVALID_TASK && it.message.contains(UNKNOWN_TASK_FIELD));
     let is_unedited = sandbox.metadata.generation <= Some(1);
     let has_made_pods =
         is_unedited && spec.shard_patches.is_none() && status.is_some_and(|it| it.replicas > 0);
     let pod_hash_if = |holds: bool| {
-        if holds && !pod_was_refused && !sandbox.is_pooled() { pod_hash(spec) } else { String::new() }
+        if holds && !pod_was_refused && !sandbox.is_pooled() {
+            pod_hash(spec)
+        } else {
+            String::new()
+        }
     };
     TemplateRecord {
         exempt_pod_template_hash: pod_hash_if(was_in_use || has_made_pods),
@@ -68,7 +91,10 @@ fn first_record(sandbox: &BatchSandbox) -> TemplateRecord {
 }
 
 /// The record for after the controller's own change of the pod template to that of `edited`.
-pub(super) fn record_after_edit(sandbox: &BatchSandbox, edited: &BatchSandboxSpec) -> TemplateRecord {
+pub(super) fn record_after_edit(
+    sandbox: &BatchSandbox,
+    edited: &BatchSandboxSpec,
+) -> TemplateRecord {
     let (mut record, before) = (record(sandbox), pod_hash(&sandbox.spec));
     for hash in [&mut record.exempt_pod_template_hash, &mut record.checked]
         .into_iter()
@@ -90,18 +116,29 @@ pub(super) fn dry_run(observed: &Observed) -> Option<Write> {
         && observed.vacancies().next().is_none();
     // The record is stored with the first endpoints, which a sandbox with no replicas does not get.
     let record = || {
-        TemplateRecord::stored(sandbox).or_else(|| (sandbox.replicas() == 0).then(|| first_record(sandbox)))
+        TemplateRecord::stored(sandbox)
+            .or_else(|| (sandbox.replicas() == 0).then(|| first_record(sandbox)))
     };
     let record = is_at_rest.then(record).flatten()?;
     let checked = pod_hash(&sandbox.spec);
     if [&record.checked, &record.exempt_pod_template_hash].contains(&&checked) {
         return None;
     }
-    let patches = sandbox.spec.shard_patches.as_ref().and_then(Value::as_array).map_or(0, Vec::len);
-    let distinct_pods = (patches + 1).min(sandbox.replicas().max(1)).min(DRY_RUN_LIMIT);
-    let pods = (0..distinct_pods).filter_map(|index| blueprint::pod_object(sandbox, index, &observed.keys));
+    let patches = sandbox
+        .spec
+        .shard_patches
+        .as_ref()
+        .and_then(Value::as_array)
+        .map_or(0, Vec::len);
+    let distinct_pods = (patches + 1)
+        .min(sandbox.replicas().max(1))
+        .min(DRY_RUN_LIMIT);
+    let pods = (0..distinct_pods)
+        .filter_map(|index| blueprint::pod_object(sandbox, index, &observed.keys));
     let store = TemplateRecord { checked, ..record }.store(sandbox);
-    Some(pods.fold(store, |store, (name, pod)| store.if_valid::<PodView>(&name, pod)))
+    Some(pods.fold(store, |store, (name, pod)| {
+        store.if_valid::<PodView>(&name, pod)
+    }))
 }
 
 /// The path of the first field that a task template, or a patch of one, cannot have.
@@ -112,12 +149,25 @@ pub(super) fn unknown_task_field(task: &Value) -> Option<String> {
             .as_object()?
             .keys()
             .find(|field| !known.contains(&field.as_str()) && !is_directive(field))?;
-        Some(format!("{path}.{field}").replace('/', ".").trim_start_matches('.').to_owned())
+        Some(
+            format!("{path}.{field}")
+                .replace('/', ".")
+                .trim_start_matches('.')
+                .to_owned(),
+        )
     };
     let in_variables = || {
-        let mut variables = task.pointer("/spec/process/env")?.as_array()?.iter().enumerate();
+        let mut variables = task
+            .pointer("/spec/process/env")?
+            .as_array()?
+            .iter()
+            .enumerate();
         variables.find_map(|(at, variable)| {
-            unknown_in(variable, &format!("/spec/process/env[{at}]"), VARIABLE_FIELDS)
+            unknown_in(
+                variable,
+                &format!("/spec/process/env[{at}]"),
+                VARIABLE_FIELDS,
+            )
         })
     };
     TASK_FIELDS
@@ -127,13 +177,25 @@ pub(super) fn unknown_task_field(task: &Value) -> Option<String> {
 }
 
 fn first_unknown_task_field(spec: &BatchSandboxSpec) -> Option<String> {
-    let patches = spec.shard_task_patches.as_ref().and_then(Value::as_array).into_iter().flatten();
-    spec.task_template.iter().chain(patches).find_map(unknown_task_field)
+    let patches = spec
+        .shard_task_patches
+        .as_ref()
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten();
+    spec.task_template
+        .iter()
+        .chain(patches)
+        .find_map(unknown_task_field)
 }
 
 /// A warning, if the sandbox's tasks run despite an unknown field.
 pub(super) fn ignored_task_field(sandbox: &BatchSandbox) -> Option<Cause> {
     let field = first_unknown_task_field(&sandbox.spec)?;
-    (record(sandbox).exempt_task_template_hash == task_hash(&sandbox.spec))
-        .then(|| Cause::new(UNKNOWN_FIELD, format!("the task template has a field that is ignored: {field}")))
+    (record(sandbox).exempt_task_template_hash == task_hash(&sandbox.spec)).then(|| {
+        Cause::new(
+            UNKNOWN_FIELD,
+            format!("the task template has a field that is ignored: {field}"),
+        )
+    })
 }

@@ -65,7 +65,8 @@ impl Holdings {
             index,
             pod: containers::without_injected(pod.view.clone()),
             is_listed,
-            is_given_back: lists.gives_back(pod.name()) || pod.restart_record(sandbox.id()).is_some(),
+            is_given_back: lists.gives_back(pod.name())
+                || pod.restart_record(sandbox.id()).is_some(),
             exits_at_handover: Some(exits),
             grant: Some(pod),
             pool,
@@ -80,18 +81,29 @@ impl Holdings {
                 continue;
             }
             let found = (sight.find_pod)(&name);
-            undecided |= !current.released.contains(&name) && found.as_deref().is_some_and(is_undecided);
+            undecided |=
+                !current.released.contains(&name) && found.as_deref().is_some_and(is_undecided);
             if current.gives_back(&name) && index < replicas {
-                current.released.extend((!names.contains(&name)).then_some(name));
+                current
+                    .released
+                    .extend((!names.contains(&name)).then_some(name));
                 continue;
             }
             current.pods[index].clear();
             let is_gone = found.as_ref().is_none_or(|pod| !pod.is_alive());
-            if name.is_empty() || names.contains(&name) || index >= replicas || !(has_notes || is_gone) {
+            if name.is_empty()
+                || names.contains(&name)
+                || index >= replicas
+                || !(has_notes || is_gone)
+            {
                 continue;
             }
-            let was_held =
-                |pod: &Arc<PoolPod>| sight.ledger.holder_of(pod).is_some_and(|it| it.uid == sandbox.id());
+            let was_held = |pod: &Arc<PoolPod>| {
+                sight
+                    .ledger
+                    .holder_of(pod)
+                    .is_some_and(|it| it.uid == sandbox.id())
+            };
             if let Some(pod) = found.filter(|pod| pod.view.is_finished() && was_held(pod)) {
                 ended.insert(index, containers::without_injected(pod.view.clone()));
             }
@@ -100,31 +112,58 @@ impl Holdings {
 
         let mut vacancies =
             (0..replicas).filter(|index| current.pods.get(*index).is_none_or(String::is_empty));
-        let mut fresh: Vec<_> =
-            held.into_values().map(|pod| member(usize::MAX, false, &current, pod)).collect();
+        let mut fresh: Vec<_> = held
+            .into_values()
+            .map(|pod| member(usize::MAX, false, &current, pod))
+            .collect();
         // If the lists were removed, the pods that are marked already are the ones in use.
         fresh.sort_by_key(|member| member.grant.as_ref().is_some_and(|pod| pod.mark.is_none()));
         let first_fresh = members.len();
         for mut member in fresh {
-            member.index = if member.is_given_back { None } else { vacancies.next() }.unwrap_or(usize::MAX);
+            member.index = if member.is_given_back {
+                None
+            } else {
+                vacancies.next()
+            }
+            .unwrap_or(usize::MAX);
             member.is_given_back |= member.index == usize::MAX;
             members.push(member);
         }
-        for member in members[first_fresh..].iter().filter(|member| !member.is_given_back) {
-            current.pods.resize(current.pods.len().max(member.index + 1), String::new());
+        for member in members[first_fresh..]
+            .iter()
+            .filter(|member| !member.is_given_back)
+        {
+            current
+                .pods
+                .resize(current.pods.len().max(member.index + 1), String::new());
             current.pods[member.index] = member.pod.name().to_owned();
         }
         let given_back = members.iter().filter(|member| member.is_given_back);
-        current.release.extend(given_back.map(|member| member.pod.name().to_owned()));
+        current
+            .release
+            .extend(given_back.map(|member| member.pod.name().to_owned()));
         let listed: HashSet<_> = current.pods.iter().collect();
         for list in [&mut current.release, &mut current.released] {
             list.retain(|pod| listed.contains(pod) || names.contains(pod));
         }
-        (Self { pool, stored, current, lost, ended, undecided }, members)
+        (
+            Self {
+                pool,
+                stored,
+                current,
+                lost,
+                ended,
+                undecided,
+            },
+            members,
+        )
     }
 
     pub(super) fn has_given_back(&self, index: usize) -> bool {
-        self.current.pods.get(index).is_some_and(|pod| self.current.gives_back(pod))
+        self.current
+            .pods
+            .get(index)
+            .is_some_and(|pod| self.current.gives_back(pod))
     }
 }
 
@@ -137,7 +176,11 @@ struct Held {
 }
 
 /// The living pods that pools have given to the sandbox, by name.
-fn held_pods(sandbox: &BatchSandbox, lists: &Allocation, sight: &PoolSight<'_>) -> BTreeMap<String, Held> {
+fn held_pods(
+    sandbox: &BatchSandbox,
+    lists: &Allocation,
+    sight: &PoolSight<'_>,
+) -> BTreeMap<String, Held> {
     let held = |pod: Arc<PoolPod>| {
         let (pool, ledger, pod) = match pod.controller() {
             // Anyone can make a pod with a mark, but only a pool's controller one that a pool controls.
@@ -146,17 +189,30 @@ fn held_pods(sandbox: &BatchSandbox, lists: &Allocation, sight: &PoolSight<'_>) 
             Some(owner) if owner.name != sandbox.pool() => {
                 let (pool, ledger) = (sight.find_pool)(&owner.name).unzip();
                 // A grant leaves the ledger only once its pod is marked, so the pod is read after the ledger.
-                (pool, ledger.unwrap_or_default(), (sight.find_pod)(pod.name())?)
+                (
+                    pool,
+                    ledger.unwrap_or_default(),
+                    (sight.find_pod)(pod.name())?,
+                )
             }
             _ => (sight.pool.clone(), sight.ledger.clone(), pod),
         };
-        let exits = ledger.holder_of(&pod).filter(|holder| holder.uid == sandbox.id())?.restarts;
+        let exits = ledger
+            .holder_of(&pod)
+            .filter(|holder| holder.uid == sandbox.id())?
+            .restarts;
         let pool = pool.filter(|pool| pod.is_of(pool) && !pool.is_terminating());
-        pod.is_alive().then(|| (pod.name().to_owned(), Held { pod, pool, exits }))
+        pod.is_alive()
+            .then(|| (pod.name().to_owned(), Held { pod, pool, exits }))
     };
     let mut all: BTreeMap<_, _> = sight.marked.iter().cloned().filter_map(held).collect();
-    let granted =
-        sight.ledger.entries.grants.get(sandbox.id()).into_iter().flat_map(|grant| grant.pods.keys());
+    let granted = sight
+        .ledger
+        .entries
+        .grants
+        .get(sandbox.id())
+        .into_iter()
+        .flat_map(|grant| grant.pods.keys());
     for name in granted.chain(&lists.pods) {
         if !all.contains_key(name) {
             all.extend((sight.find_pod)(name).and_then(held));

@@ -31,7 +31,8 @@ pub(super) fn compare(
     let living: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
     // The stored status is all that there is to go by after an upgrade, a takeover or `kubectl replace`.
     let had_all_pods = notes.pods.is_none() && was_all_ready(sandbox);
-    let completed = (notes.pods.is_none() && status::was_completed(sandbox)).then_some(&PodRecord::Completed);
+    let completed =
+        (notes.pods.is_none() && status::was_completed(sandbox)).then_some(&PodRecord::Completed);
     let (mut records, mut lost) = (BTreeMap::new(), Vec::new());
     for index in 0..sandbox.replicas().min(super::observe::MAX_REPLICAS) {
         if notes.outcomes.get(&index).is_some_and(Outcome::is_released) {
@@ -39,13 +40,20 @@ pub(super) fn compare(
         }
         let (stored, member) = (notes.pod_record(index).or(completed), living.get(&index));
         let is_gone = match stored {
-            Some(PodRecord::Started { uid, .. }) => member.is_none_or(|it| short_uid(&it.pod) != uid),
+            Some(PodRecord::Started { uid, .. }) => {
+                member.is_none_or(|it| short_uid(&it.pod) != uid)
+            }
             Some(PodRecord::Completed) => false,
             None => had_all_pods && member.is_none(),
         };
         // A snapshot that is under way may yet have saved the pod that is gone.
-        let is_kept = stored == Some(&PodRecord::Completed) || (is_gone && matches!(step, Step::Saving));
-        let record = if is_kept { stored.cloned() } else { member.and_then(|member| record(member)) };
+        let is_kept =
+            stored == Some(&PodRecord::Completed) || (is_gone && matches!(step, Step::Saving));
+        let record = if is_kept {
+            stored.cloned()
+        } else {
+            member.and_then(|member| record(member))
+        };
         records.extend(record.map(|record| (index, record)));
         if is_gone && !is_kept && !step.is_saved() {
             lost.push(blueprint::pod_name(sandbox, index));
@@ -68,9 +76,16 @@ fn record(member: &Member) -> Option<PodRecord> {
     }
     let has_run = member.pod.status.phase == Phase::Running
         || member.exits_at_handover.is_some()
-        || member.pod.status.container_statuses.iter().any(|container| !container.container_id.is_empty());
-    has_run
-        .then(|| PodRecord::Started { uid: short_uid(&member.pod).into(), exits: member.exits_at_handover })
+        || member
+            .pod
+            .status
+            .container_statuses
+            .iter()
+            .any(|container| !container.container_id.is_empty());
+    has_run.then(|| PodRecord::Started {
+        uid: short_uid(&member.pod).into(),
+        exits: member.exits_at_handover,
+    })
 }
 
 pub(super) fn short_uid(pod: &PodView) -> &str {
@@ -89,26 +104,39 @@ pub(super) fn is_evicted(observed: &Observed, member: &Member) -> bool {
 
 /// A warning of the first pod in use that has ended for good, and so has lost its files.
 pub(super) fn first_ended(observed: &Observed) -> Option<Cause> {
-    let in_use =
-        observed.members().filter(|it| it.exits_at_handover.is_some() && !observed.has_completed(it.index));
-    in_use.filter(|member| member.pod.has_ended_for_good()).find_map(|member| {
-        let failure = pod::Failure::of(&member.pod)?;
-        Some(Cause::new(
-            failure.reason,
-            format!("pod {}: {}; its files are lost", member.pod.name(), failure.message),
-        ))
-    })
+    let in_use = observed
+        .members()
+        .filter(|it| it.exits_at_handover.is_some() && !observed.has_completed(it.index));
+    in_use
+        .filter(|member| member.pod.has_ended_for_good())
+        .find_map(|member| {
+            let failure = pod::Failure::of(&member.pod)?;
+            Some(Cause::new(
+                failure.reason,
+                format!(
+                    "pod {}: {}; its files are lost",
+                    member.pod.name(),
+                    failure.message
+                ),
+            ))
+        })
 }
 
 /// The stored losses together with the new ones.
 pub(super) fn total(observed: &Observed) -> Option<Loss> {
     let stored = observed.notes.lost.as_ref();
-    let Some(last) = observed.lost.last() else { return stored.cloned() };
+    let Some(last) = observed.lost.last() else {
+        return stored.cloned();
+    };
     let restore = Restore::of(&observed.sandbox).ok().flatten();
     Some(Loss {
-        count: stored.map_or(0, |loss| loss.count).saturating_add(observed.lost.len()),
+        count: stored
+            .map_or(0, |loss| loss.count)
+            .saturating_add(observed.lost.len()),
         last: last.clone(),
-        snapshot: restore.map(|restore| restore.describe()).unwrap_or_default(),
+        snapshot: restore
+            .map(|restore| restore.describe())
+            .unwrap_or_default(),
     })
 }
 
@@ -117,7 +145,10 @@ pub(super) fn cause(loss: &Loss) -> Cause {
     let Loss { count, last, .. } = loss;
     Cause::new(
         "PodLost",
-        format!("pods lost with their files: {count}; the last was {last}{}", rollback(loss)),
+        format!(
+            "pods lost with their files: {count}; the last was {last}{}",
+            rollback(loss)
+        ),
     )
 }
 
@@ -129,7 +160,10 @@ pub(super) fn event(observed: &Observed) -> Option<String> {
     if observed.lost.len() > NAMED {
         names += &format!(" and {} more", observed.lost.len() - NAMED);
     }
-    Some(format!("Lost pod {names} with its files{}", rollback(&loss)))
+    Some(format!(
+        "Lost pod {names} with its files{}",
+        rollback(&loss)
+    ))
 }
 
 fn rollback(loss: &Loss) -> String {

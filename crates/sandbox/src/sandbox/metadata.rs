@@ -22,10 +22,16 @@ use crate::{
 
 pub(super) fn update(observed: &Observed) -> Option<Write> {
     let sandbox = &*observed.sandbox;
-    let is_readable = observed.holdings.as_ref().is_none_or(|holdings| holdings.stored.is_ok());
+    let is_readable = observed
+        .holdings
+        .as_ref()
+        .is_none_or(|holdings| holdings.stored.is_ok());
     // Until the snapshot has ended, it is not known whether a pool pod that is gone has lost its files.
     let is_pending = matches!(observed.step, Step::Saving)
-        && observed.holdings.as_ref().is_some_and(|it| !it.lost.is_empty());
+        && observed
+            .holdings
+            .as_ref()
+            .is_some_and(|it| !it.lost.is_empty());
     let mut patch = Map::new();
     if !sandbox.is_terminating() && is_readable && !is_pending {
         let mut annotations = annotations(observed);
@@ -36,14 +42,19 @@ pub(super) fn update(observed: &Observed) -> Option<Write> {
     // Its pods become another sandbox's one by one, while it is still there.
     if sandbox.is_terminating() && sandbox.is_pooled() {
         let has_none = !finalizers.iter().any(|held| held == POOL_FINALIZER);
-        let stale = Allocation::ANNOTATIONS.into_iter().filter(|_| has_none).chain([ENDPOINTS_ANNOTATION]);
+        let stale = Allocation::ANNOTATIONS
+            .into_iter()
+            .filter(|_| has_none)
+            .chain([ENDPOINTS_ANNOTATION]);
         let cleared: Map<_, _> = stale
             .filter(|key| sandbox.annotation(key).is_some())
             .map(|key| (key.into(), Value::Null))
             .collect();
         patch.extend((!cleared.is_empty()).then(|| ("annotations".into(), cleared.into())));
     }
-    patch.extend((finalizers != sandbox.finalizers()).then(|| ("finalizers".into(), json!(finalizers))));
+    patch.extend(
+        (finalizers != sandbox.finalizers()).then(|| ("finalizers".into(), json!(finalizers))),
+    );
 
     let write = (!patch.is_empty()).then(|| Write::patch(sandbox, json!({"metadata": patch})))?;
     Some(match losses::event(observed) {
@@ -57,9 +68,11 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
     let mut notes = Notes {
         uid: String::new(),
         lost: losses::total(observed),
-        pods: (observed.notes.pods.is_some() || !observed.records.0.is_empty() || !observed.lost.is_empty())
-            .then(|| observed.records.clone())
-            .filter(|_| !sandbox.is_pooled()),
+        pods: (observed.notes.pods.is_some()
+            || !observed.records.0.is_empty()
+            || !observed.lost.is_empty())
+        .then(|| observed.records.clone())
+        .filter(|_| !sandbox.is_pooled()),
         pause: observed.pause_request.clone(),
         stopped: Default::default(),
         outcomes: observed.tasks.outcomes.clone(),
@@ -69,17 +82,30 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
     if let Some(holdings) = &observed.holdings {
         let lists = allocation(observed, holdings, &mut notes);
         has_pool_pods = lists != Allocation::default();
-        annotations.extend(lists.annotations(sandbox.pool()).map(|(key, value)| (key.into(), json!(value))));
+        annotations.extend(
+            lists
+                .annotations(sandbox.pool())
+                .map(|(key, value)| (key.into(), json!(value))),
+        );
     }
     if !has_pool_pods || sandbox.kept_pool().is_none() {
         annotations.insert(KEPT_POOL_ANNOTATION.into(), Value::Null);
     }
-    let first_pod = observed.pods.first().filter(|member| member.index == 0 && member.grant.is_none());
+    let first_pod = observed
+        .pods
+        .first()
+        .filter(|member| member.index == 0 && member.grant.is_none());
     if let Some(restore) = first_pod.and_then(|member| Restore::recovered(sandbox, &member.pod)) {
         annotations.insert(Restore::ANNOTATION.into(), restore.into());
     }
     let has_notes = has_pool_pods || notes != Notes::default();
-    let notes = has_notes.then(|| json!(Notes { uid: sandbox.id().into(), ..notes }).to_string());
+    let notes = has_notes.then(|| {
+        json!(Notes {
+            uid: sandbox.id().into(),
+            ..notes
+        })
+        .to_string()
+    });
     annotations.insert(Notes::ANNOTATION.into(), json!(notes));
     annotations.extend(
         observed
@@ -87,10 +113,13 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
             .as_ref()
             .map(|endpoints| (ENDPOINTS_ANNOTATION.into(), json!(endpoints))),
     );
-    let has_endpoints =
-        observed.unpublished_endpoints.is_some() || sandbox.annotation(ENDPOINTS_ANNOTATION).is_some();
+    let has_endpoints = observed.unpublished_endpoints.is_some()
+        || sandbox.annotation(ENDPOINTS_ANNOTATION).is_some();
     if has_endpoints && sandbox.annotation(TemplateRecord::ANNOTATION).is_none() {
-        annotations.insert(TemplateRecord::ANNOTATION.into(), field_checks::record(sandbox).as_annotation());
+        annotations.insert(
+            TemplateRecord::ANNOTATION.into(),
+            field_checks::record(sandbox).as_annotation(),
+        );
     }
     annotations
 }
@@ -98,16 +127,26 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
 /// The lists with the pods that are given back now, of which `notes` is told.
 fn allocation(observed: &Observed, holdings: &Holdings, notes: &mut Notes) -> Allocation {
     let mut lists = holdings.current.clone();
-    for member in observed.pods.iter().filter(|member| member.grant.is_some() && member.is_listed) {
+    for member in observed
+        .pods
+        .iter()
+        .filter(|member| member.grant.is_some() && member.is_listed)
+    {
         let has_stopped = tasks::stop(observed, member) == Stop::Confirmed;
         if member.index >= observed.sandbox.replicas() {
             // Its index is free at once, for when the replicas are raised again.
             if has_stopped {
-                lists.release.insert(std::mem::take(&mut lists.pods[member.index]));
+                lists
+                    .release
+                    .insert(std::mem::take(&mut lists.pods[member.index]));
             }
         } else if member.is_given_back {
             notes.stopped.extend(has_stopped.then_some(member.index));
-        } else if notes.outcomes.get(&member.index).is_some_and(|outcome| outcome.is_released()) {
+        } else if notes
+            .outcomes
+            .get(&member.index)
+            .is_some_and(|outcome| outcome.is_released())
+        {
             lists.release.insert(member.pod.name().to_owned());
         }
     }
@@ -126,7 +165,8 @@ fn finalizers(observed: &Observed) -> Vec<String> {
         };
         (observed.pods.iter().any(may_run), holds_pool_pods)
     } else {
-        let has_tasks = sandbox.spec.task_template.is_some() && (holds_pool_pods || !sandbox.is_pooled());
+        let has_tasks =
+            sandbox.spec.task_template.is_some() && (holds_pool_pods || !sandbox.is_pooled());
         (
             has_tasks || sandbox.holds_finalizer(TASK_FINALIZER),
             holds_pool_pods || (sandbox.is_pooled() && sandbox.holds_finalizer(POOL_FINALIZER)),

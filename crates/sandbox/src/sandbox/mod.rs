@@ -59,22 +59,29 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         options: Arc::new(options.snapshots.clone()),
     };
     let queue = manager.control(&caches.sandboxes, sandboxes.clone());
-    queue.wake_controller_of(&own_pods).wake_on(&caches.snapshots, |snapshot| {
-        snapshot
-            .name()
-            .strip_suffix("-pause")
-            .map(|sandbox| Key::beside(snapshot, sandbox))
+    queue
+        .wake_controller_of(&own_pods)
+        .wake_on(&caches.snapshots, |snapshot| {
+            snapshot
+                .name()
+                .strip_suffix("-pause")
+                .map(|sandbox| Key::beside(snapshot, sandbox))
+                .into_iter()
+                .collect()
+        });
+    queue.wake_on(&own_pods, |pod| {
+        orphan_of(pod)
+            .map(|sandbox| Key::beside(pod, sandbox))
             .into_iter()
             .collect()
-    });
-    queue.wake_on(&own_pods, |pod| {
-        orphan_of(pod).map(|sandbox| Key::beside(pod, sandbox)).into_iter().collect()
     });
     queue.hurry_controller_of(&own_pods, PodView::is_serving);
     wake_on_pools(&queue, caches);
     if let Some((profiles, _)) = profiles {
         let sandboxes = caches.sandboxes.clone();
-        queue.wake_on(&profiles, move |_| sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL));
+        queue.wake_on(&profiles, move |_| {
+            sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL)
+        });
     }
     caches.keys.wake_all_on_change(&queue, &caches.sandboxes);
     executors.report_to(queue);
@@ -87,9 +94,16 @@ fn orphan_of(pod: &PodView) -> Option<&str> {
 
 /// A pool has thousands of sandboxes, and each grant changes it, so only those that it concerns are woken.
 fn wake_on_pools(queue: &Queue<BatchSandbox>, caches: &Caches) {
-    let Caches { by_pool, ledgers, pools, .. } = caches.clone();
+    let Caches {
+        by_pool,
+        ledgers,
+        pools,
+        ..
+    } = caches.clone();
     queue.wake_on_difference(&caches.pools, move |old, new| {
-        let Some(pool) = new.or(old) else { return Vec::new() };
+        let Some(pool) = new.or(old) else {
+            return Vec::new();
+        };
         let mut sandboxes = by_pool.get(&**pool, ANY_POOL);
         let [before, after] = [old, new].map(|pool| Supply::of(pool.map(Arc::as_ref)));
         if before != after {
@@ -101,17 +115,31 @@ fn wake_on_pools(queue: &Queue<BatchSandbox>, caches: &Caches) {
                     .filter(|sandbox| all || waiting::may_wait(sandbox)),
             );
         }
-        let [before, after] = [old, new].map(|pool| pool.map(|pool| ledgers.of(pool)).unwrap_or_default());
+        let [before, after] =
+            [old, new].map(|pool| pool.map(|pool| ledgers.of(pool)).unwrap_or_default());
         let (before, after) = (&before.entries.grants, &after.entries.grants);
-        let changed = after.iter().chain(before).filter(|(uid, _)| before.get(*uid) != after.get(*uid));
+        let changed = after
+            .iter()
+            .chain(before)
+            .filter(|(uid, _)| before.get(*uid) != after.get(*uid));
         let holders = changed.map(|(_, grant)| Key::beside(&**pool, &grant.name));
-        sandboxes.iter().map(|sandbox| Key::of(&**sandbox)).chain(holders).collect()
+        sandboxes
+            .iter()
+            .map(|sandbox| Key::of(&**sandbox))
+            .chain(holders)
+            .collect()
     });
     let ledgers = caches.ledgers.clone();
     queue.wake_on(&caches.pool_pods, move |pod| {
-        let pool = pod.controller().and_then(|pool| pools.get(&Key::beside(pod, &pool.name)));
+        let pool = pod
+            .controller()
+            .and_then(|pool| pools.get(&Key::beside(pod, &pool.name)));
         let ledger = pool.map(|pool| ledgers.of(&pool)).unwrap_or_default();
-        ledger.holder_of(pod).map(|holder| Key::beside(pod, &holder.name)).into_iter().collect()
+        ledger
+            .holder_of(pod)
+            .map(|holder| Key::beside(pod, &holder.name))
+            .into_iter()
+            .collect()
     });
 }
 
@@ -145,7 +173,10 @@ impl Controller for Sandboxes {
         let pool = self.caches.pools.get(&Key::beside(this, this.pool()));
         let surroundings = Surroundings {
             pool: PoolSight {
-                ledger: pool.as_ref().map(|pool| self.caches.ledgers.of(pool)).unwrap_or_default(),
+                ledger: pool
+                    .as_ref()
+                    .map(|pool| self.caches.ledgers.of(pool))
+                    .unwrap_or_default(),
                 pool,
                 marked: self.caches.by_holder.get(this, this.id()),
                 find_pod: &|name| self.caches.pool_pods.get(&Key::beside(this, name)),
@@ -156,9 +187,19 @@ impl Controller for Sandboxes {
             },
             orphans: self.orphans.get(this, this.name()),
             own_pods: self.own_pods.get(this, this.id()),
-            candidates: if this.pool() == ANY_POOL { self.all_pools.all(this) } else { Vec::new() },
-            profiles: self.profiles.as_ref().and_then(|(cache, key)| cache.get(key)),
-            snapshot: self.caches.snapshots.get(&Key::beside(this, &pause::snapshot_name(this))),
+            candidates: if this.pool() == ANY_POOL {
+                self.all_pools.all(this)
+            } else {
+                Vec::new()
+            },
+            profiles: self
+                .profiles
+                .as_ref()
+                .and_then(|(cache, key)| cache.get(key)),
+            snapshot: self
+                .caches
+                .snapshots
+                .get(&Key::beside(this, &pause::snapshot_name(this))),
             options: &self.options,
             reports: self.executors.reports(&Key::of(this)),
             executor_access: self.executors.access(&Key::of(this)),
@@ -168,8 +209,10 @@ impl Controller for Sandboxes {
     }
 
     fn direct(&self, observed: &Observed) {
-        self.executors.direct(Key::of(&*observed.sandbox), tasks::errands(observed));
-        self.executors.check(Key::of(&*observed.sandbox), protection::targets(observed));
+        self.executors
+            .direct(Key::of(&*observed.sandbox), tasks::errands(observed));
+        self.executors
+            .check(Key::of(&*observed.sandbox), protection::targets(observed));
     }
 
     fn forget(&self, key: &Key) {
@@ -181,7 +224,11 @@ impl Controller for Sandboxes {
         decide::plan(observed, now)
     }
 
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<BatchSandboxStatus> {
+    fn status(
+        observed: &Observed,
+        failures: &[Failure],
+        now: Timestamp,
+    ) -> Option<BatchSandboxStatus> {
         status::status(observed, failures, now)
     }
 

@@ -102,30 +102,70 @@ impl Member {
         pod: Arc<PodView>,
         reports: &HashMap<String, Report>,
     ) -> Self {
-        let index = if sandbox.is_pooled() { usize::MAX } else { index_of(&pod) };
+        let index = if sandbox.is_pooled() {
+            usize::MAX
+        } else {
+            index_of(&pod)
+        };
         let pod = containers::without_injected(pod);
-        let has_task = reports.get(pod.id()).is_some_and(|report| report.seen.task().is_some());
+        let has_task = reports
+            .get(pod.id())
+            .is_some_and(|report| report.seen.task().is_some());
         let exits_at_handover = restarts::exits_at_handover(sandbox, notes, index, &pod, has_task);
-        Self { index, pod, exits_at_handover, grant: None, pool: None, is_listed: true, is_given_back: false }
+        Self {
+            index,
+            pod,
+            exits_at_handover,
+            grant: None,
+            pool: None,
+            is_listed: true,
+            is_given_back: false,
+        }
     }
 }
 
 impl Observed {
     pub(super) fn new(sandbox: Arc<BatchSandbox>, surroundings: Surroundings<'_>) -> Self {
         let Surroundings {
-            own_pods, orphans, pool, candidates, profiles, reports, snapshot, options, ..
+            own_pods,
+            orphans,
+            pool,
+            candidates,
+            profiles,
+            reports,
+            snapshot,
+            options,
+            ..
         } = surroundings;
         let (allocation, notes) = Allocation::of(&sandbox);
-        let (holdings, pool_pods) = Holdings::new(&sandbox, allocation, !notes.uid.is_empty(), &pool);
-        let ownership = ownership::writes(&sandbox, &own_pods, &pool_pods, &orphans, snapshot.as_deref());
-        let has_containers =
-            own_pods.iter().chain(pool.marked.iter().map(|pod| &pod.view)).any(|pod| !pod.is_finished());
-        let (holdings, mut pods) =
-            if sandbox.is_pooled() { (Some(holdings), pool_pods) } else { (None, Vec::new()) };
-        pods.extend(own_pods.into_iter().map(|pod| Member::own(&sandbox, &notes, pod, &reports)));
+        let (holdings, pool_pods) =
+            Holdings::new(&sandbox, allocation, !notes.uid.is_empty(), &pool);
+        let ownership = ownership::writes(
+            &sandbox,
+            &own_pods,
+            &pool_pods,
+            &orphans,
+            snapshot.as_deref(),
+        );
+        let has_containers = own_pods
+            .iter()
+            .chain(pool.marked.iter().map(|pod| &pod.view))
+            .any(|pod| !pod.is_finished());
+        let (holdings, mut pods) = if sandbox.is_pooled() {
+            (Some(holdings), pool_pods)
+        } else {
+            (None, Vec::new())
+        };
+        pods.extend(
+            own_pods
+                .into_iter()
+                .map(|pod| Member::own(&sandbox, &notes, pod, &reports)),
+        );
         pods.sort_by(|a, b| (a.index, a.pod.name()).cmp(&(b.index, b.pod.name())));
 
-        let unsaved_volumes = snapshot.as_deref().and_then(crate::snapshot::unsaved_volumes);
+        let unsaved_volumes = snapshot
+            .as_deref()
+            .and_then(crate::snapshot::unsaved_volumes);
         let pause_request = pause::request::record(&sandbox, &notes);
         let inputs = pause::Inputs {
             sandbox: &sandbox,
@@ -179,8 +219,15 @@ impl Observed {
         };
         // The address of a pod that has ended may be another tenant's by now.
         let offered = self.members().filter(is_offered).map(|member| &member.pod);
-        let addresses: Vec<_> =
-            offered.map(|pod| if pod.is_finished() { "" } else { &pod.status.pod_ip }).collect();
+        let addresses: Vec<_> = offered
+            .map(|pod| {
+                if pod.is_finished() {
+                    ""
+                } else {
+                    &pod.status.pod_ip
+                }
+            })
+            .collect();
         let endpoints = json!(addresses).to_string();
         let is_news = match self.sandbox.annotation(ENDPOINTS_ANNOTATION) {
             Some(published) => published != endpoints,
@@ -204,7 +251,12 @@ impl Observed {
 
     /// Whether the sandbox needs no more of a pod of its own at `index`.
     fn is_done(&self, index: usize) -> bool {
-        self.has_completed(index) || self.tasks.outcomes.get(&index).is_some_and(Outcome::is_released)
+        self.has_completed(index)
+            || self
+                .tasks
+                .outcomes
+                .get(&index)
+                .is_some_and(Outcome::is_released)
     }
 
     /// How many ready pods it is to have: its replicas, less those that it is done with.
@@ -212,7 +264,12 @@ impl Observed {
         let replicas = self.sandbox.replicas();
         match &self.holdings {
             Some(holdings) => holdings.current.wanted(replicas),
-            None => replicas - (0..replicas.min(MAX_REPLICAS)).filter(|index| self.is_done(*index)).count(),
+            None => {
+                replicas
+                    - (0..replicas.min(MAX_REPLICAS))
+                        .filter(|index| self.is_done(*index))
+                        .count()
+            }
         }
     }
 
@@ -223,7 +280,11 @@ impl Observed {
             && self.sandbox.wants_pods()
             && self.step.allows_new_pods();
         let taken: HashSet<_> = self.pods.iter().map(|member| member.index).collect();
-        (0..if may_create { self.sandbox.replicas() } else { 0 })
+        (0..if may_create {
+            self.sandbox.replicas()
+        } else {
+            0
+        })
             .filter(move |index| !taken.contains(index) && !self.is_done(*index))
     }
 
@@ -237,29 +298,47 @@ impl Observed {
             .and_then(|patches| patches.as_array())
             .map_or(0, Vec::len);
         let restored = usize::from(self.sandbox.annotation(Restore::ANNOTATION).is_some());
-        self.vacancies().take_while(move |index| *index < shards.max(restored))
+        self.vacancies()
+            .take_while(move |index| *index < shards.max(restored))
     }
 
     /// Whether nothing may be concluded yet from the pods that it seems to lack.
     pub(super) fn is_undecided(&self) -> bool {
-        self.holdings.as_ref().is_some_and(|holdings| holdings.undecided)
+        self.holdings
+            .as_ref()
+            .is_some_and(|holdings| holdings.undecided)
     }
 
     /// Whether a client that reads the annotation finds a pod that is ready.
     pub(super) fn is_reachable(&self) -> bool {
-        let published: HashSet<&str> = self.sandbox.json_annotation(ENDPOINTS_ANNOTATION).unwrap_or_default();
-        self.views().any(|pod| pod.is_serving() && published.contains(&*pod.status.pod_ip))
+        let published: HashSet<&str> = self
+            .sandbox
+            .json_annotation(ENDPOINTS_ANNOTATION)
+            .unwrap_or_default();
+        self.views()
+            .any(|pod| pod.is_serving() && published.contains(&*pod.status.pod_ip))
     }
 }
 
 pub(super) fn index_of(pod: &PodView) -> usize {
     let from_name = || pod.name().rsplit_once('-')?.1.parse().ok();
-    pod.label(INDEX_LABEL).and_then(|index| index.parse().ok()).or_else(from_name).unwrap_or(usize::MAX)
+    pod.label(INDEX_LABEL)
+        .and_then(|index| index.parse().ok())
+        .or_else(from_name)
+        .unwrap_or(usize::MAX)
 }
 
 fn check(sandbox: &BatchSandbox, holdings: Option<&Holdings>) -> Result<(), Cause> {
     let keeps_notes = sandbox.is_pooled() || sandbox.spec.task_template.is_some();
-    spec::count("spec.replicas", sandbox.spec.replicas, if keeps_notes { MAX_POOLED } else { MAX_REPLICAS })?;
+    spec::count(
+        "spec.replicas",
+        sandbox.spec.replicas,
+        if keeps_notes {
+            MAX_POOLED
+        } else {
+            MAX_REPLICAS
+        },
+    )?;
     match holdings {
         Some(holdings) => holdings.stored.as_ref().map(drop).map_err(Cause::clone),
         None => blueprint::check(sandbox),

@@ -33,7 +33,9 @@ pub(super) fn writes(
         return vec![adopt(sandbox, snapshot, "SandboxSnapshot")];
     }
     // A pod beyond `replicas` is left alone, since the sandbox would delete it.
-    let wanted = orphans.iter().filter(|pod| !pod.is_terminating() && index_of(pod) < sandbox.replicas());
+    let wanted = orphans
+        .iter()
+        .filter(|pod| !pod.is_terminating() && index_of(pod) < sandbox.replicas());
     match keep_source(sandbox, own_pods, pool_pods) {
         Some(write) => vec![write],
         None if sandbox.is_pooled() => Vec::new(),
@@ -42,27 +44,38 @@ pub(super) fn writes(
 }
 
 /// A sandbox has pods from pools or pods of its own, and never both. This stores which, if `poolRef` disagrees.
-fn keep_source(sandbox: &BatchSandbox, own_pods: &[Arc<PodView>], pool_pods: &[Member]) -> Option<Write> {
-    let annotate =
-        |key: &str, value: &str| Write::patch(sandbox, json!({"metadata": {"annotations": {key: value}}}));
+fn keep_source(
+    sandbox: &BatchSandbox,
+    own_pods: &[Arc<PodView>],
+    pool_pods: &[Member],
+) -> Option<Write> {
+    let annotate = |key: &str, value: &str| {
+        Write::patch(sandbox, json!({"metadata": {"annotations": {key: value}}}))
+    };
     if sandbox.has_left_pool() {
         return None;
     }
-    let uses_own_pods =
-        own_pods.iter().any(|pod| !pod.is_terminating()) && !pool_pods.iter().any(|member| member.is_listed);
+    let uses_own_pods = own_pods.iter().any(|pod| !pod.is_terminating())
+        && !pool_pods.iter().any(|member| member.is_listed);
     if uses_own_pods {
-        let message = "spec.poolRef is ignored, since the sandbox already has pods from its template";
+        let message =
+            "spec.poolRef is ignored, since the sandbox already has pods from its template";
         return (sandbox.is_pooled() || !pool_pods.is_empty()).then(|| {
-            annotate(LEFT_POOL_ANNOTATION, sandbox.id()).announce_as_warning("PoolRefIgnored", message)
+            annotate(LEFT_POOL_ANNOTATION, sandbox.id())
+                .announce_as_warning("PoolRefIgnored", message)
         });
     }
     if !["", ANY_POOL].contains(&sandbox.pool()) {
         return None;
     }
-    let pool =
-        pool_pods.iter().find_map(|member| member.pod.label(POOL_LABEL).filter(|pool| !pool.is_empty()))?;
+    let pool = pool_pods
+        .iter()
+        .find_map(|member| member.pod.label(POOL_LABEL).filter(|pool| !pool.is_empty()))?;
     let message = format!("The sandbox stays with pool {pool}, whose pods it has");
-    Some(annotate(KEPT_POOL_ANNOTATION, &format!("{}/{pool}", sandbox.id())).announce("PoolKept", message))
+    Some(
+        annotate(KEPT_POOL_ANNOTATION, &format!("{}/{pool}", sandbox.id()))
+            .announce("PoolKept", message),
+    )
 }
 
 /// Whether a sandbox of this name has left `snapshot` behind, while it was paused or pausing.
@@ -70,11 +83,21 @@ fn is_orphaned_pause(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool
     sandbox.stored_phase().is_none()
         && (snapshot.controller().is_none() && !snapshot.is_terminating())
         && snapshot.spec.sandbox_name == sandbox.name()
-        && snapshot.containers().iter().any(|container| container.image_uri.contains(PAUSE_TAG))
+        && snapshot
+            .containers()
+            .iter()
+            .any(|container| container.image_uri.contains(PAUSE_TAG))
 }
 
 fn adopt(sandbox: &BatchSandbox, orphan: &impl View, kind: &str) -> Write {
-    let owners: Vec<_> = orphan.owner_references().iter().cloned().chain([controlled_by(sandbox)]).collect();
+    let owners: Vec<_> = orphan
+        .owner_references()
+        .iter()
+        .cloned()
+        .chain([controlled_by(sandbox)])
+        .collect();
     let patch = Write::patch(orphan, json!({"metadata": {"ownerReferences": owners}}));
-    patch.if_alive(sandbox).announce("Adopted", format!("Adopted {kind} {}", orphan.name()))
+    patch
+        .if_alive(sandbox)
+        .announce("Adopted", format!("Adopted {kind} {}", orphan.name()))
 }

@@ -37,10 +37,17 @@ impl<'a> Problems<'a> {
         now: Timestamp,
     ) -> Self {
         let fault = observed.fault.as_ref().or(observed.bad_shard.as_ref());
-        let open = observed.members().filter(|member| !observed.has_completed(member.index));
-        let pods = open.map(|member| &*member.pod).filter(|pod| !image_pulls::is_failing(observed, pod));
+        let open = observed
+            .members()
+            .filter(|member| !observed.has_completed(member.index));
+        let pods = open
+            .map(|member| &*member.pod)
+            .filter(|pod| !image_pulls::is_failing(observed, pod));
         Self {
-            obstacle: fault.cloned().map(Readiness::Stalled).or_else(|| Failure::readiness(failures)),
+            obstacle: fault
+                .cloned()
+                .map(Readiness::Stalled)
+                .or_else(|| Failure::readiness(failures)),
             wait: waiting::cause(observed, now),
             failed_pods: FailureSummary::of(pods),
             failing_pull: image_pulls::cause(observed, &stored.conditions),
@@ -57,25 +64,38 @@ pub(super) fn unreadiness(
     problems: Problems<'_>,
     task_failure: Option<Cause>,
 ) -> Option<Readiness> {
-    (problems.lost_unsaved.or(problems.restart).map(Readiness::Stalled).or(problems.obstacle))
-        .or_else(|| problems.failed_pods.as_ref().map(|summary| failure_readiness(observed, summary)))
-        .or(task_failure.map(Readiness::Stalled))
-        .or(problems.failing_pull.map(Readiness::Working))
-        .or(problems.wait.map(|wait| Readiness::Working(wait.cause)))
+    (problems
+        .lost_unsaved
+        .or(problems.restart)
+        .map(Readiness::Stalled)
+        .or(problems.obstacle))
+    .or_else(|| {
+        problems
+            .failed_pods
+            .as_ref()
+            .map(|summary| failure_readiness(observed, summary))
+    })
+    .or(task_failure.map(Readiness::Stalled))
+    .or(problems.failing_pull.map(Readiness::Working))
+    .or(problems.wait.map(|wait| Readiness::Working(wait.cause)))
 }
 
 /// Why the pause that was asked for ends here. A refused write is stored first, and ends it in the next pass.
 fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
     let is_final = |failure: &&Failure| {
-        failure.verb == Verb::Create && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
+        failure.verb == Verb::Create
+            && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
     };
     match step {
         Step::Refused(cause) => Some(cause.clone()),
         Step::Quiescing | Step::Saved(Some(_)) => {
-            failures.iter().find(is_final).map(|failure| match &*failure.kind {
-                "Pod" => pause::not_resumable(&failure.cause),
-                _ => Cause::new(SNAPSHOT_FAILED, &failure.cause.message),
-            })
+            failures
+                .iter()
+                .find(is_final)
+                .map(|failure| match &*failure.kind {
+                    "Pod" => pause::not_resumable(&failure.cause),
+                    _ => Cause::new(SNAPSHOT_FAILED, &failure.cause.message),
+                })
         }
         _ => None,
     }
@@ -85,17 +105,31 @@ fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
 fn lost_state(stored: &BatchSandboxStatus, step: &Step) -> Option<Cause> {
     let earlier = conditions::find_true(&stored.conditions, PAUSE_FAILED)
         .map(|failed| Cause::new(&failed.reason, &failed.message));
-    let latest = if let Step::Refused(cause) = step { Some(cause.clone()) } else { earlier };
+    let latest = if let Step::Refused(cause) = step {
+        Some(cause.clone())
+    } else {
+        earlier
+    };
     latest.filter(|cause| cause.reason == POD_NOT_FOUND)
 }
 
 fn failure_readiness(observed: &Observed, summary: &FailureSummary<'_>) -> Readiness {
     let blame = |pod: &pod::PodView, failure: &pod::Failure| {
-        Cause::new(&failure.reason, format!("pod {}: {}", pod.name(), failure.message))
+        Cause::new(
+            &failure.reason,
+            format!("pod {}: {}", pod.name(), failure.message),
+        )
     };
-    let lost =
-        |pod| pod::Failure::of(pod).filter(|failure| failure.permanent).map(|failure| blame(pod, &failure));
+    let lost = |pod| {
+        pod::Failure::of(pod)
+            .filter(|failure| failure.permanent)
+            .map(|failure| blame(pod, &failure))
+    };
     let retrying = || Readiness::Working(blame(summary.sample, &summary.primary));
-    let open = observed.members().filter(|member| !observed.has_completed(member.index));
-    open.map(|member| &*member.pod).find_map(lost).map_or_else(retrying, Readiness::Stalled)
+    let open = observed
+        .members()
+        .filter(|member| !observed.has_completed(member.index));
+    open.map(|member| &*member.pod)
+        .find_map(lost)
+        .map_or_else(retrying, Readiness::Stalled)
 }

@@ -35,9 +35,17 @@ pub(super) fn exits_at_handover(
     has_task: bool,
 ) -> Option<i32> {
     match notes.pod_record(index) {
-        Some(PodRecord::Started { uid, exits: Some(exits) }) if uid == losses::short_uid(pod) => Some(*exits),
-        _ if notes.pods.is_none() && has_exited_in_use(sandbox, pod) => Some(containers::exits(pod) - 1),
-        _ if pod.is_serving() || has_task || sandbox.stored_phase() == Some(SandboxPhase::Pausing) => {
+        Some(PodRecord::Started {
+            uid,
+            exits: Some(exits),
+        }) if uid == losses::short_uid(pod) => Some(*exits),
+        _ if notes.pods.is_none() && has_exited_in_use(sandbox, pod) => {
+            Some(containers::exits(pod) - 1)
+        }
+        _ if pod.is_serving()
+            || has_task
+            || sandbox.stored_phase() == Some(SandboxPhase::Pausing) =>
+        {
             Some(containers::exits(pod))
         }
         _ => None,
@@ -46,12 +54,22 @@ pub(super) fn exits_at_handover(
 
 /// For a sandbox without pod records, as after an upgrade, a takeover or `kubectl replace`.
 fn has_exited_in_use(sandbox: &BatchSandbox, pod: &PodView) -> bool {
-    let stored = sandbox.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    let is_reported = conditions::find_true(stored, POD_FAILED)
-        .is_some_and(|failed| failed.message.starts_with(&format!("pod {}: container", pod.name())));
+    let stored = sandbox
+        .status
+        .as_ref()
+        .map_or(&[][..], |status| &status.conditions);
+    let is_reported = conditions::find_true(stored, POD_FAILED).is_some_and(|failed| {
+        failed
+            .message
+            .starts_with(&format!("pod {}: container", pod.name()))
+    });
     let ready_since =
         conditions::find_true(stored, ALL_READY).and_then(|it| it.last_transition_time.as_ref());
-    let mut exits = pod.status.container_statuses.iter().filter_map(containers::last_exit);
+    let mut exits = pod
+        .status
+        .container_statuses
+        .iter()
+        .filter_map(containers::last_exit);
     pod.annotation(RESTARTED_ANNOTATION).is_some()
         || exits.any(|exit| {
             is_reported || ready_since.is_some_and(|since| exit.finished_at.as_ref() > Some(since))
@@ -66,7 +84,8 @@ pub(super) fn is_disrupted(pod: &PodView) -> bool {
 /// The name of the app container that has exited last, and how, if the kubelet still knows.
 pub(super) fn latest_exit(pod: &PodView) -> Option<(&str, Option<&Terminated>)> {
     let all = pod.status.container_statuses.iter();
-    let exited = all.filter(|status| status.restart_count > 0 || containers::last_exit(status).is_some());
+    let exited =
+        all.filter(|status| status.restart_count > 0 || containers::last_exit(status).is_some());
     let exits = exited.map(|status| (&*status.name, containers::last_exit(status)));
     exits.max_by_key(|(_, exit)| exit.map(|exit| &exit.finished_at))
 }
@@ -74,7 +93,8 @@ pub(super) fn latest_exit(pod: &PodView) -> Option<(&str, Option<&Terminated>)> 
 impl Member {
     /// Whether one of the template's containers has exited since the pod was handed over.
     pub(super) fn has_lost_a_container(&self) -> bool {
-        self.exits_at_handover.is_some_and(|before| containers::exits(&self.pod) > before)
+        self.exits_at_handover
+            .is_some_and(|before| containers::exits(&self.pod) > before)
     }
 
     /// That loss in words.
@@ -87,7 +107,11 @@ impl Member {
         let how = exit.map(|exit| format!(" after exit code {} ({})", exit.exit_code, exit.reason));
         let (pod, how) = (self.pod.name(), how.unwrap_or_default());
         Some(Cause::new(
-            if is_oom { OOM_KILLED } else { CONTAINER_RESTARTED },
+            if is_oom {
+                OOM_KILLED
+            } else {
+                CONTAINER_RESTARTED
+            },
             format!(
                 "pod {pod}: container {container:?} was restarted{how}, and has lost its files and memory"
             ),
@@ -105,5 +129,8 @@ pub(super) fn first(observed: &Observed) -> Option<Cause> {
             && !member.pod.is_terminating()
             && pod::Failure::of(&member.pod).is_none_or(|failure| !failure.permanent)
     };
-    observed.members().filter(is_restarted).find_map(Member::lost_container)
+    observed
+        .members()
+        .filter(is_restarted)
+        .find_map(Member::lost_container)
 }

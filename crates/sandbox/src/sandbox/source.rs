@@ -51,9 +51,12 @@ impl Source {
                     .or_else(|| template.as_ref().map(snapshot::empty_dirs)),
             }
         };
-        let pods =
-            (!observed.is_undecided()).then(|| observed.pods.iter().filter(is_usable).map(pod).collect());
-        Self { sandbox: observed.sandbox.clone(), pods }
+        let pods = (!observed.is_undecided())
+            .then(|| observed.pods.iter().filter(is_usable).map(pod).collect());
+        Self {
+            sandbox: observed.sandbox.clone(),
+            pods,
+        }
     }
 }
 
@@ -61,10 +64,14 @@ impl Source {
 /// A pause deletes that task first.
 fn check_executor(observed: &Observed, member: &Member) -> Result<(), Cause> {
     let has_environment = || {
-        let process = Processes::of(&observed.sandbox).and_then(|processes| processes.get(member.index).ok());
+        let process =
+            Processes::of(&observed.sandbox).and_then(|processes| processes.get(member.index).ok());
         process.is_some_and(|process| !process.env.is_empty())
     };
-    if observed.sandbox.is_suspended() || !protection::is_open(observed, &member.pod) || !has_environment() {
+    if observed.sandbox.is_suspended()
+        || !protection::is_open(observed, &member.pod)
+        || !has_environment()
+    {
         return Ok(());
     }
     let message = format!(
@@ -88,10 +95,23 @@ fn template(observed: &Observed, member: &Member) -> Option<PodTemplate> {
 }
 
 fn containers(pod: &PodView, template: Option<&PodTemplate>) -> Result<Vec<String>, Cause> {
-    let running: Vec<_> = pod.spec.containers.iter().map(|container| container.name.clone()).collect();
-    let Some(template) = template else { return Ok(running) };
-    let wanted: Vec<_> = template.containers.iter().map(|container| text(container, "name")).collect();
-    let (own, others): (Vec<_>, Vec<_>) = running.into_iter().partition(|name| wanted.contains(&&**name));
+    let running: Vec<_> = pod
+        .spec
+        .containers
+        .iter()
+        .map(|container| container.name.clone())
+        .collect();
+    let Some(template) = template else {
+        return Ok(running);
+    };
+    let wanted: Vec<_> = template
+        .containers
+        .iter()
+        .map(|container| text(container, "name"))
+        .collect();
+    let (own, others): (Vec<_>, Vec<_>) = running
+        .into_iter()
+        .partition(|name| wanted.contains(&&**name));
     match others.first().filter(|_| own.len() < wanted.len()) {
         Some(renamed) => Err(Cause::new(
             "NoContainers",

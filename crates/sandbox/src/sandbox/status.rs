@@ -30,8 +30,12 @@ const TASK_PATCHES_IGNORED: &str = "TaskPatchesIgnored";
 const POOL_ALLOCATION_PENDING: &str = "PoolAllocationPending";
 
 /// The reasons whose summary OpenSandbox's clients know word for word. Any other gets its detail.
-const FAMILIAR_REASONS: [&str; 4] =
-    ["CrashLoopBackOff", "ImagePullBackOff", "ErrImagePull", "CreateContainerConfigError"];
+const FAMILIAR_REASONS: [&str; 4] = [
+    "CrashLoopBackOff",
+    "ImagePullBackOff",
+    "ErrImagePull",
+    "CreateContainerConfigError",
+];
 
 pub(super) fn status(
     observed: &Observed,
@@ -46,12 +50,18 @@ pub(super) fn status(
         return None;
     }
     status.observed_generation = generation;
-    status.selector =
-        if sandbox.is_pooled() { String::new() } else { format!("{NAME_LABEL}={}", sandbox.name()) };
+    status.selector = if sandbox.is_pooled() {
+        String::new()
+    } else {
+        format!("{NAME_LABEL}={}", sandbox.name())
+    };
     count_tasks(&mut status, &observed.tasks.states);
     status.replicas = tally(observed.views());
-    status.allocated =
-        tally(observed.views().filter(|pod| pod.is_scheduled() || !pod.status.pod_ip.is_empty()));
+    status.allocated = tally(
+        observed
+            .views()
+            .filter(|pod| pod.is_scheduled() || !pod.status.pod_ip.is_empty()),
+    );
     status.ready = tally(observed.views().filter(|pod| pod.is_serving()));
     let phase = phase(observed, &status, &problems);
     let is_answered = is_answered(observed);
@@ -61,15 +71,21 @@ pub(super) fn status(
 
     let earlier_completion = stored_completion(&status);
     // A CRD that does not know the phase Completed has dropped it, and its clients know only Failed as an end.
-    let is_refused = phase == Phase::Completed && earlier_completion.is_some() && status.phase != Some(phase);
+    let is_refused =
+        phase == Phase::Completed && earlier_completion.is_some() && status.phase != Some(phase);
     status.phase = Some(if is_refused { Phase::Failed } else { phase });
     let completion = (phase == Phase::Completed).then(|| {
         let unexplained = || Cause::new(COMPLETED, "every pod has completed");
-        earlier_completion.or_else(|| completion::cause(observed)).unwrap_or_else(unexplained)
+        earlier_completion
+            .or_else(|| completion::cause(observed))
+            .unwrap_or_else(unexplained)
     });
     let task_failure = observed.tasks.first_failure().map(|first| {
         let (failed, all) = (status.task_failed, observed.tasks.states.len());
-        Cause::new(&first.reason, format!("{failed} of {all} tasks failed; {}", first.message))
+        Cause::new(
+            &first.reason,
+            format!("{failed} of {all} tasks failed; {}", first.message),
+        )
     });
 
     let mut conditions = Editor::sparse(&mut status.conditions, generation, now);
@@ -78,23 +94,34 @@ pub(super) fn status(
     let blocked = problems.wait.as_ref().filter(|wait| wait.is_blocked);
     conditions.set_while(POOL_ALLOCATION_PENDING, blocked.map(|wait| &wait.cause));
     conditions.set_while(TASK_FAILED, task_failure.as_ref());
-    conditions.set_while(TASK_PATCHES_IGNORED, blueprint::ignored_task_patches(sandbox).as_ref());
-    conditions.set_while(POD_REPLACED, losses::total(observed).as_ref().map(losses::cause).as_ref());
+    conditions.set_while(
+        TASK_PATCHES_IGNORED,
+        blueprint::ignored_task_patches(sandbox).as_ref(),
+    );
+    conditions.set_while(
+        POD_REPLACED,
+        losses::total(observed).as_ref().map(losses::cause).as_ref(),
+    );
     protection::set_conditions(&mut conditions, observed);
     match phase {
         Phase::Paused => {
             conditions.remove(ALL_READY);
             conditions.remove(RECONCILING);
-            let refused = conditions.get(RESUME_FAILED).filter(|_| sandbox.spec.pause == Some(false));
+            let refused = conditions
+                .get(RESUME_FAILED)
+                .filter(|_| sandbox.spec.pause == Some(false));
             conditions.set_while(STALLED, refused.as_ref());
         }
         Phase::Pausing => conditions.readiness_as(ALL_READY, &pausing(observed, problems)),
         _ => {
             let pause = match conditions.get(PAUSE_FAILED) {
-                _ if !is_answered => {
-                    Some(Readiness::working("PauseRequested", "the sandbox is about to be paused"))
-                }
-                failure => failure.filter(|_| sandbox.spec.pause == Some(true)).map(Readiness::Stalled),
+                _ if !is_answered => Some(Readiness::working(
+                    "PauseRequested",
+                    "the sandbox is about to be paused",
+                )),
+                failure => failure
+                    .filter(|_| sandbox.spec.pause == Some(true))
+                    .map(Readiness::Stalled),
             };
             let readiness = (unreadiness(observed, problems, task_failure).or(pause))
                 .or(completion.clone().map(Readiness::Done))
@@ -108,7 +135,11 @@ pub(super) fn status(
     Some(status)
 }
 
-fn has_something_to_say(observed: &Observed, problems: &Problems<'_>, failures: &[Failure]) -> bool {
+fn has_something_to_say(
+    observed: &Observed,
+    problems: &Problems<'_>,
+    failures: &[Failure],
+) -> bool {
     let sandbox = &*observed.sandbox;
     let is_untouched = sandbox.stored_phase().is_none()
         && observed.pods.is_empty()
@@ -134,13 +165,23 @@ fn is_over(observed: &Observed) -> bool {
 }
 
 fn has_completed(observed: &Observed) -> bool {
-    is_over(observed) && observed.records.0.keys().any(|index| observed.has_completed(*index))
+    is_over(observed)
+        && observed
+            .records
+            .0
+            .keys()
+            .any(|index| observed.has_completed(*index))
 }
 
 /// When to see whether the installed CRD has kept the phase `Completed`.
 pub(super) fn next_check(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
-    let is_stored = matches!(observed.sandbox.stored_phase(), Some(Phase::Completed | Phase::Failed));
-    now.checked_add(SignedDuration::from_secs(1)).ok().filter(|_| !is_stored && has_completed(observed))
+    let is_stored = matches!(
+        observed.sandbox.stored_phase(),
+        Some(Phase::Completed | Phase::Failed)
+    );
+    now.checked_add(SignedDuration::from_secs(1))
+        .ok()
+        .filter(|_| !is_stored && has_completed(observed))
 }
 
 pub(super) fn was_completed(sandbox: &BatchSandbox) -> bool {
@@ -151,14 +192,16 @@ pub(super) fn was_completed(sandbox: &BatchSandbox) -> bool {
 }
 
 fn stored_completion(status: &BatchSandboxStatus) -> Option<Cause> {
-    let ready = conditions::find(&status.conditions, READY).filter(|ready| ready.reason == COMPLETED)?;
+    let ready =
+        conditions::find(&status.conditions, READY).filter(|ready| ready.reason == COMPLETED)?;
     Some(Cause::new(COMPLETED, &ready.message))
 }
 
 /// `status` has the present counts, and still the stored phase.
 fn phase(observed: &Observed, status: &BatchSandboxStatus, problems: &Problems<'_>) -> Phase {
-    let has_failed =
-        problems.failed_pods.is_some() || problems.lost_unsaved.is_some() || problems.restart.is_some();
+    let has_failed = problems.failed_pods.is_some()
+        || problems.lost_unsaved.is_some()
+        || problems.restart.is_some();
     match &observed.step {
         Step::Accepted | Step::Quiescing | Step::Saving | Step::Detaching(_) => Phase::Pausing,
         Step::Saved(_) => status.phase.unwrap_or(Phase::Pausing),
@@ -168,7 +211,9 @@ fn phase(observed: &Observed, status: &BatchSandboxStatus, problems: &Problems<'
         _ if has_completed(observed) => Phase::Completed,
         _ if is_over(observed) && !observed.tasks.outcomes.is_empty() => Phase::Succeed,
         // A client that sees this phase connects at once, so the address must be there first.
-        _ if status.ready > 0 && (status.phase == Some(Phase::Succeed) || observed.is_reachable()) => {
+        _ if status.ready > 0
+            && (status.phase == Some(Phase::Succeed) || observed.is_reachable()) =>
+        {
             Phase::Succeed
         }
         Step::Resuming(None) => Phase::Resuming,
@@ -188,7 +233,9 @@ fn is_answered(observed: &Observed) -> bool {
         | Step::Accepted
         | Step::ResumeAccepted
         | Step::Paused(Some(_)) => true,
-        Step::Asked(_) | Step::Quiescing | Step::Saving | Step::Saved(_) | Step::Detaching(_) => false,
+        Step::Asked(_) | Step::Quiescing | Step::Saving | Step::Saved(_) | Step::Detaching(_) => {
+            false
+        }
         Step::Paused(None) => pause != Some(false),
         Step::Resuming(_) => pause != Some(true),
     }
@@ -200,25 +247,40 @@ fn set_failure_conditions(
     problems: &Problems<'_>,
     phase: Phase,
 ) {
-    let summary = problems.failed_pods.as_ref().filter(|_| phase == Phase::Failed);
+    let summary = problems
+        .failed_pods
+        .as_ref()
+        .filter(|_| phase == Phase::Failed);
     match (&observed.step, &problems.pause_refusal) {
         (_, Some(cause)) => conditions.set(PAUSE_FAILED, true, cause),
-        (Step::Accepted, _) => {
-            [PAUSE_FAILED, RESUME_FAILED].into_iter().for_each(|type_| conditions.remove(type_))
-        }
+        (Step::Accepted, _) => [PAUSE_FAILED, RESUME_FAILED]
+            .into_iter()
+            .for_each(|type_| conditions.remove(type_)),
         (Step::Paused(Some(cause)), _) => conditions.set(RESUME_FAILED, true, cause),
         (Step::ResumeAccepted | Step::Resuming(_), _) => {
-            conditions
-                .set_while(RESUME_FAILED, summary.map(|it| failure_cause(it, "during resume")).as_ref());
+            conditions.set_while(
+                RESUME_FAILED,
+                summary
+                    .map(|it| failure_cause(it, "during resume"))
+                    .as_ref(),
+            );
         }
         _ => {}
     }
     // OpenSandbox's server looks for the cause of the phase Failed here, also when no pod could be made.
-    let no_pod =
-        problems.obstacle.as_ref().filter(|it| matches!(it, Readiness::Stalled(_))).map(Readiness::cause);
-    let pod_failure =
-        summary.map(|it| failure_cause(it, "")).or(problems.restart.clone()).or(no_pod.cloned());
-    conditions.set_while(POD_FAILED, pod_failure.as_ref().filter(|_| phase == Phase::Failed));
+    let no_pod = problems
+        .obstacle
+        .as_ref()
+        .filter(|it| matches!(it, Readiness::Stalled(_)))
+        .map(Readiness::cause);
+    let pod_failure = summary
+        .map(|it| failure_cause(it, ""))
+        .or(problems.restart.clone())
+        .or(no_pod.cloned());
+    conditions.set_while(
+        POD_FAILED,
+        pod_failure.as_ref().filter(|_| phase == Phase::Failed),
+    );
 }
 
 fn set_phase_conditions(
@@ -230,22 +292,38 @@ fn set_phase_conditions(
     let holding = match phase {
         // Its condition Ready is false, and keeps the time of the completion.
         Phase::Completed => {
-            return [PROGRESSING, PAUSED].into_iter().for_each(|type_| conditions.remove(type_));
+            return [PROGRESSING, PAUSED]
+                .into_iter()
+                .for_each(|type_| conditions.remove(type_));
         }
         _ if is_over(observed) => None,
         Phase::Pending => {
             let creating = || Cause::new("Creating", "Sandbox is being created");
-            Some((PROGRESSING, problems.failing_pull.clone().unwrap_or_else(creating)))
+            Some((
+                PROGRESSING,
+                problems.failing_pull.clone().unwrap_or_else(creating),
+            ))
         }
         Phase::Succeed => Some((READY, Cause::new("PodsReady", "Sandbox is running"))),
-        Phase::Pausing => Some((PROGRESSING, Cause::new("PauseInProgress", "Pausing sandbox"))),
+        Phase::Pausing => Some((
+            PROGRESSING,
+            Cause::new("PauseInProgress", "Pausing sandbox"),
+        )),
         Phase::Paused => Some((PAUSED, Cause::new("Paused", "Sandbox is paused"))),
-        Phase::Resuming => Some((PROGRESSING, Cause::new("ResumeInProgress", "Resuming sandbox"))),
+        Phase::Resuming => Some((
+            PROGRESSING,
+            Cause::new("ResumeInProgress", "Resuming sandbox"),
+        )),
         Phase::Failed => None,
     };
     for type_ in [READY, PROGRESSING, PAUSED] {
-        conditions
-            .set_while(type_, holding.as_ref().filter(|(held, _)| *held == type_).map(|(_, cause)| cause));
+        conditions.set_while(
+            type_,
+            holding
+                .as_ref()
+                .filter(|(held, _)| *held == type_)
+                .map(|(_, cause)| cause),
+        );
     }
 }
 
@@ -254,7 +332,9 @@ fn pausing(observed: &Observed, problems: Problems<'_>) -> Readiness {
         Step::Saved(None) => "the files are saved, and the pod has yet to stop",
         _ => "Pausing sandbox",
     };
-    problems.obstacle.unwrap_or_else(|| Readiness::working("PauseInProgress", message))
+    problems
+        .obstacle
+        .unwrap_or_else(|| Readiness::working("PauseInProgress", message))
 }
 
 /// An executor that has not been heard since this process started is taken to be as it was.
@@ -266,7 +346,8 @@ fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
         unheard -= kept;
         known + kept
     };
-    status.task_running = with_unheard(count(|state| *state == State::Running), status.task_running);
+    status.task_running =
+        with_unheard(count(|state| *state == State::Running), status.task_running);
     status.task_unknown = with_unheard(
         count(|state| matches!(state, State::Unreachable(_) | State::Unknown)),
         status.task_unknown,
@@ -277,37 +358,68 @@ fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
 }
 
 fn failure_cause(summary: &FailureSummary<'_>, occasion: &str) -> Cause {
-    let FailureSummary { primary, sample, .. } = summary;
-    let mut app_waits =
-        sample.status.container_statuses.iter().filter_map(|container| container.state.waiting.as_ref());
-    let familiar =
-        FAMILIAR_REASONS.contains(&&*primary.reason) && app_waits.any(|wait| wait.reason == primary.reason);
+    let FailureSummary {
+        primary, sample, ..
+    } = summary;
+    let mut app_waits = sample
+        .status
+        .container_statuses
+        .iter()
+        .filter_map(|container| container.state.waiting.as_ref());
+    let familiar = FAMILIAR_REASONS.contains(&&*primary.reason)
+        && app_waits.any(|wait| wait.reason == primary.reason);
     let line = summary.message(occasion);
-    Cause::new(&primary.reason, if familiar { line } else { format!("{line}; {}", primary.message) })
+    Cause::new(
+        &primary.reason,
+        if familiar {
+            line
+        } else {
+            format!("{line}; {}", primary.message)
+        },
+    )
 }
 
 fn progress(observed: &Observed, pending_tasks: i32) -> Readiness {
     let wanted = observed.wanted();
-    let staying = observed.members().filter(|member| !tasks::is_leaving(observed, member));
+    let staying = observed
+        .members()
+        .filter(|member| !tasks::is_leaving(observed, member));
     let ready = staying.filter(|member| member.pod.is_serving()).count();
     let count = format!("{ready} of {wanted} pods are ready");
-    let unreachable = observed
-        .tasks
-        .states
-        .iter()
-        .find_map(|state| if let State::Unreachable(cause) = state { Some(cause) } else { None });
+    let unreachable = observed.tasks.states.iter().find_map(|state| {
+        if let State::Unreachable(cause) = state {
+            Some(cause)
+        } else {
+            None
+        }
+    });
     if ready < wanted {
         Readiness::working("PodsNotReady", count)
-    } else if observed.pods.iter().filter(|member| !observed.has_completed(member.index)).count() > wanted {
-        Readiness::working("ScalingIn", "pods that are no longer needed are being given up")
+    } else if observed
+        .pods
+        .iter()
+        .filter(|member| !observed.has_completed(member.index))
+        .count()
+        > wanted
+    {
+        Readiness::working(
+            "ScalingIn",
+            "pods that are no longer needed are being given up",
+        )
     } else if observed.unpublished_endpoints.is_some() {
         Readiness::working("PublishingEndpoints", count)
     } else if let Some(cause) = unreachable {
         Readiness::Working(cause.clone())
     } else if pending_tasks > 0 {
-        Readiness::working("TasksPending", format!("{pending_tasks} tasks have not started"))
+        Readiness::working(
+            "TasksPending",
+            format!("{pending_tasks} tasks have not started"),
+        )
     } else if wanted == 0 && !observed.tasks.outcomes.is_empty() {
-        Readiness::done("TasksFinished", "every task has ended, and its pod was given up")
+        Readiness::done(
+            "TasksFinished",
+            "every task has ended, and its pod was given up",
+        )
     } else {
         Readiness::done("AllPodsReady", count)
     }

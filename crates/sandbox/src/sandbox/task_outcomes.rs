@@ -29,10 +29,9 @@ const KILLED: i32 = 137;
 
 /// The running, succeeded and failed tasks of the stored status.
 pub(super) fn counted(sandbox: &BatchSandbox) -> [i32; 3] {
-    sandbox
-        .status
-        .as_ref()
-        .map_or([0; 3], |status| [status.task_running, status.task_succeed, status.task_failed])
+    sandbox.status.as_ref().map_or([0; 3], |status| {
+        [status.task_running, status.task_succeed, status.task_failed]
+    })
 }
 
 /// The outcome of each index that has one. `pods` are those that are not being deleted.
@@ -44,8 +43,13 @@ pub(super) fn collect(
     reports: &HashMap<String, Report>,
 ) -> BTreeMap<usize, Outcome> {
     // A pod that is being saved is not given up.
-    let releases = sandbox.spec.task_resource_policy_when_completed == "Release" && !sandbox.is_suspended();
-    let mut inherited = inherited(if notes.uid.is_empty() { counted(sandbox) } else { [0; 3] });
+    let releases =
+        sandbox.spec.task_resource_policy_when_completed == "Release" && !sandbox.is_suspended();
+    let mut inherited = inherited(if notes.uid.is_empty() {
+        counted(sandbox)
+    } else {
+        [0; 3]
+    });
     // `kubectl replace` drops the notes, and keeps the status.
     let was_over = releases
         && notes.uid.is_empty()
@@ -88,17 +92,29 @@ pub(super) fn collect(
 
 fn reported(index: usize, member: &Member, report: &Report) -> Option<Outcome> {
     let (task, outcome) = match &report.seen {
-        Seen::Ended(task, end) => (task, outcome(&member.pod, end.exit_code, &end.reason, &end.message)),
-        Seen::Lost(task) => {
-            (task, outcome(&member.pod, KILLED, "TaskLost", "its executor no longer lists it"))
-        }
+        Seen::Ended(task, end) => (
+            task,
+            outcome(&member.pod, end.exit_code, &end.reason, &end.message),
+        ),
+        Seen::Lost(task) => (
+            task,
+            outcome(
+                &member.pod,
+                KILLED,
+                "TaskLost",
+                "its executor no longer lists it",
+            ),
+        ),
         // Until the pod is ready, a sidecar's main container may just be late.
         Seen::Refusing(task, message) if member.pod.is_serving() => {
             (task, outcome(&member.pod, 128, START_ERROR, message))
         }
         _ => return None,
     };
-    Some(Outcome { task: Some(*task).filter(|task| *task != index), ..outcome })
+    Some(Outcome {
+        task: Some(*task).filter(|task| *task != index),
+        ..outcome
+    })
 }
 
 /// Whether the task has died with a container. On cgroup v2, the OOM killer ends the executor together with it.
@@ -108,10 +124,19 @@ fn is_killed(sandbox: &BatchSandbox, member: &Member, report: Option<&Report>) -
         return member.exits_at_handover.is_some()
             && report.is_none_or(|it| !matches!(it.seen, Seen::Ended(..)));
     }
-    let is_down = || member.pod.status.container_statuses.iter().any(containers::is_down);
+    let is_down = || {
+        member
+            .pod
+            .status
+            .container_statuses
+            .iter()
+            .any(containers::is_down)
+    };
     // A controller that has just started knows only from the stored counts that tasks were sent.
-    let was_running =
-        sandbox.status.as_ref().is_some_and(|status| status.task_running > 0 || status.task_unknown > 0);
+    let was_running = sandbox
+        .status
+        .as_ref()
+        .is_some_and(|status| status.task_running > 0 || status.task_unknown > 0);
     let is_gone = |report: &Report| match report.seen {
         Seen::Missing(_) | Seen::Lost(_) => true,
         Seen::Ended(..) => false,
@@ -127,38 +152,66 @@ fn killed(pod: &PodView) -> Option<Outcome> {
         return None;
     }
     if let Some(failure) = pod::Failure::of(pod).filter(|failure| failure.permanent) {
-        let reason = if failure.reason == OOM_KILLED { OOM_KILLED } else { "PodFailed" };
+        let reason = if failure.reason == OOM_KILLED {
+            OOM_KILLED
+        } else {
+            "PodFailed"
+        };
         return Some(outcome(pod, KILLED, reason, &failure.message));
     }
     let (container, exit) = restarts::latest_exit(pod)?;
     Some(match exit {
-        Some(exit) if exit.reason == OOM_KILLED => {
-            outcome(pod, KILLED, OOM_KILLED, &format!("container {container:?} ran out of memory"))
-        }
-        _ => outcome(pod, KILLED, CONTAINER_RESTARTED, &format!("container {container:?} was restarted")),
+        Some(exit) if exit.reason == OOM_KILLED => outcome(
+            pod,
+            KILLED,
+            OOM_KILLED,
+            &format!("container {container:?} ran out of memory"),
+        ),
+        _ => outcome(
+            pod,
+            KILLED,
+            CONTAINER_RESTARTED,
+            &format!("container {container:?} was restarted"),
+        ),
     })
 }
 
 /// OpenSandbox's controller stores only counts, so these stand for the tasks whose pods it has released.
 fn inherited([_, succeeded, failed]: [i32; 3]) -> impl Iterator<Item = Outcome> {
-    let failure =
-        Outcome { code: 1, message: "its true code and index were not stored".into(), ..Outcome::default() };
-    (0..succeeded).map(|_| Outcome::default()).chain((0..failed).map(move |_| failure.clone()))
+    let failure = Outcome {
+        code: 1,
+        message: "its true code and index were not stored".into(),
+        ..Outcome::default()
+    };
+    (0..succeeded)
+        .map(|_| Outcome::default())
+        .chain((0..failed).map(move |_| failure.clone()))
 }
 
 fn outcome(pod: &PodView, code: i32, reason: &str, message: &str) -> Outcome {
-    let mut outcome =
-        Outcome { pod: pod.id().get(..8).unwrap_or(pod.id()).into(), code, ..Outcome::default() };
+    let mut outcome = Outcome {
+        pod: pod.id().get(..8).unwrap_or(pod.id()).into(),
+        code,
+        ..Outcome::default()
+    };
     // The pod's user can make its executor say anything.
     if code != 0 {
-        outcome.reason = reason.chars().filter(char::is_ascii_alphanumeric).take(40).collect();
+        outcome.reason = reason
+            .chars()
+            .filter(char::is_ascii_alphanumeric)
+            .take(40)
+            .collect();
         outcome.message = shorten(&message.replace(char::is_control, " "), 300);
     }
     outcome
 }
 
 pub(super) fn failure(sandbox: &BatchSandbox, index: usize, outcome: &Outcome) -> Cause {
-    let reason = if outcome.reason.is_empty() { "Failed" } else { &outcome.reason };
+    let reason = if outcome.reason.is_empty() {
+        "Failed"
+    } else {
+        &outcome.reason
+    };
     let message = format!(
         "task {}-{} ended with code {} ({reason}): {}",
         sandbox.name(),

@@ -61,9 +61,12 @@ impl Tasks {
             return Self::default();
         }
         let count = sandbox.replicas().min(MAX_POOLED);
-        let living = pods.iter().filter(|member| member.index < count && !member.pod.is_terminating());
+        let living = pods
+            .iter()
+            .filter(|member| member.index < count && !member.pod.is_terminating());
         let pods: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
-        let is_given_back = |index: usize| holdings.is_some_and(|holdings| holdings.has_given_back(index));
+        let is_given_back =
+            |index: usize| holdings.is_some_and(|holdings| holdings.has_given_back(index));
         let report = |index| reports.get(pods.get(&index)?.pod.id());
         let counted = task_outcomes::counted(sandbox);
         let outcomes = task_outcomes::collect(sandbox, notes, &pods, holdings, &reports);
@@ -73,7 +76,9 @@ impl Tasks {
             Some(outcome) => Some(outcome.task.unwrap_or(index)),
             None => report(index)?.seen.task(),
         };
-        let places: HashMap<_, _> = (0..count).filter_map(|index| Some((task_at(index)?, index))).collect();
+        let places: HashMap<_, _> = (0..count)
+            .filter_map(|index| Some((task_at(index)?, index)))
+            .collect();
         let task_for = |index| {
             std::iter::successors(Some(index), |task| places.get(task).copied())
                 .take(count + 1)
@@ -86,7 +91,8 @@ impl Tasks {
                 && !outcomes.contains_key(index)
                 && report(*index).is_none_or(|report| {
                     // Where tasks have run, one missed answer must not pass for an empty pod.
-                    let may_answer = counted != [0; 3] && report.trouble.is_none() && member.pod.is_serving();
+                    let may_answer =
+                        counted != [0; 3] && report.trouble.is_none() && member.pod.is_serving();
                     report.seen == Seen::Unasked || (report.seen == Seen::Silent && may_answer)
                 })
         };
@@ -112,8 +118,10 @@ impl Tasks {
                 .filter(|member| member.pod.is_serving())
                 .zip(report(index).and_then(|report| report.trouble.as_ref()))
             {
-                let message =
-                    format!("the task executor of pod {} does not answer: {trouble}", member.pod.name());
+                let message = format!(
+                    "the task executor of pod {} does not answer: {trouble}",
+                    member.pod.name()
+                );
                 return State::Unreachable(Cause::new("ExecutorUnreachable", message));
             }
             let seen = member.map(|_| report(index).map_or(&Seen::Unasked, |report| &report.seen));
@@ -128,18 +136,30 @@ impl Tasks {
                 (Some(Seen::Running(_) | Seen::Missing(_)), _) => State::Running,
                 (_, Some(Err(invalid))) => State::Failed(invalid),
                 (Some(Seen::Unasked | Seen::Silent), _) => State::Unheard,
-                (Some(Seen::Nothing | Seen::Refusing(..)), Some(Ok(process))) if all_have_been_asked => {
+                (Some(Seen::Nothing | Seen::Refusing(..)), Some(Ok(process)))
+                    if all_have_been_asked =>
+                {
                     State::Due(task, process)
                 }
                 (Some(Seen::Nothing) | None, None) => State::Unknown,
                 _ => State::Pending,
             }
         };
-        Self { states: (0..count).map(state).collect(), outcomes, reports }
+        Self {
+            states: (0..count).map(state).collect(),
+            outcomes,
+            reports,
+        }
     }
 
     pub(super) fn first_failure(&self) -> Option<&Cause> {
-        self.states.iter().find_map(|state| if let State::Failed(cause) = state { Some(cause) } else { None })
+        self.states.iter().find_map(|state| {
+            if let State::Failed(cause) = state {
+                Some(cause)
+            } else {
+                None
+            }
+        })
     }
 }
 
@@ -151,7 +171,13 @@ fn address(member: &Member) -> Option<SocketAddr> {
 
 /// Whether the sandbox is giving up this pod, by what is stored.
 pub(super) fn is_leaving(observed: &Observed, member: &Member) -> bool {
-    let is_done = || observed.notes.outcomes.get(&member.index).is_some_and(Outcome::is_released);
+    let is_done = || {
+        observed
+            .notes
+            .outcomes
+            .get(&member.index)
+            .is_some_and(Outcome::is_released)
+    };
     observed.sandbox.is_terminating()
         || member.is_given_back
         || member.index >= observed.sandbox.replicas()
@@ -189,7 +215,10 @@ pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
 /// A task is started only after the finalizer and the pod's place are stored. A place that a user has
 /// removed is stored again, unless the sandbox is being deleted.
 fn may_have_task(observed: &Observed, member: &Member) -> bool {
-    let lists_are_unreadable = observed.holdings.as_ref().is_some_and(|holdings| holdings.stored.is_err());
+    let lists_are_unreadable = observed
+        .holdings
+        .as_ref()
+        .is_some_and(|holdings| holdings.stored.is_err());
     // `--cascade=orphan` leaves the sandbox's own pods running, and so their tasks.
     let is_orphaned = member.grant.is_none()
         && observed.sandbox.holds_finalizer("orphan")
@@ -221,26 +250,47 @@ fn order_for_pause(observed: &Observed, member: &Member) -> Order {
 /// What to ask of each executor. One whose task has a stored outcome is left in peace.
 pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
     let errand = |member: &Member| {
-        let is_recorded = |outcome: &Outcome| observed.notes.outcomes.get(&member.index) == Some(outcome);
+        let is_recorded =
+            |outcome: &Outcome| observed.notes.outcomes.get(&member.index) == Some(outcome);
         let order = if !member.is_listed && !observed.sandbox.is_terminating() {
             Order::Look
         } else if is_leaving(observed, member) {
             (!(member.is_given_back && observed.notes.stopped.contains(&member.index)))
                 .then_some(Order::Stop)?
-        } else if observed.tasks.outcomes.get(&member.index).is_some_and(is_recorded) {
+        } else if observed
+            .tasks
+            .outcomes
+            .get(&member.index)
+            .is_some_and(is_recorded)
+        {
             must_delete_for_pause(observed, member).then_some(Order::Stop)?
         } else if observed.sandbox.is_suspended() {
             matches!(observed.step, Step::Quiescing).then(|| order_for_pause(observed, member))?
-        } else if let Some(State::Due(task, process)) =
-            observed.tasks.states.get(member.index).filter(|_| !observed.is_undecided())
+        } else if let Some(State::Due(task, process)) = observed
+            .tasks
+            .states
+            .get(member.index)
+            .filter(|_| !observed.is_undecided())
         {
             Order::Run(*task, process.clone())
-        } else if matches!(observed.tasks.states.get(member.index), Some(State::Failed(_) | State::Unknown)) {
+        } else if matches!(
+            observed.tasks.states.get(member.index),
+            Some(State::Failed(_) | State::Unknown)
+        ) {
             Order::Rest
         } else {
             Order::Look
         };
-        Some(Errand { pod: member.pod.id().to_owned(), address: address(member)?, order })
+        Some(Errand {
+            pod: member.pod.id().to_owned(),
+            address: address(member)?,
+            order,
+        })
     };
-    observed.pods.iter().filter(|member| may_have_task(observed, member)).filter_map(errand).collect()
+    observed
+        .pods
+        .iter()
+        .filter(|member| may_have_task(observed, member))
+        .filter_map(errand)
+        .collect()
 }

@@ -38,7 +38,10 @@ pub(crate) struct Keyring {
 impl Keyring {
     /// The last of `keys` is the current one.
     pub(crate) fn new(secret: String, keys: impl IntoIterator<Item = SigningKey>) -> Self {
-        let mut keyring = Self { secret, ..Self::default() };
+        let mut keyring = Self {
+            secret,
+            ..Self::default()
+        };
         for key in keys {
             keyring.current = key.public_key();
             keyring.by_public_key.insert(key.public_key(), key);
@@ -57,7 +60,10 @@ impl Keyring {
 
     /// Whether `pod` was given a key, and the controller can still sign for it.
     pub(crate) fn protects(&self, pod: &PodView) -> bool {
-        self.is_current_in(pod) || pod.annotation(KEY_ANNOTATION).is_some_and(|key| self.get(key).is_some())
+        self.is_current_in(pod)
+            || pod
+                .annotation(KEY_ANNOTATION)
+                .is_some_and(|key| self.get(key).is_some())
     }
 }
 
@@ -74,7 +80,10 @@ impl SigningKeys {
     /// Follows the Secret. No pass starts before it has been read, and the process ends if it cannot be.
     pub(crate) fn watch(manager: &mut Manager, options: &KeyOptions) -> Self {
         let (keys, client) = (Self::default(), manager.client());
-        let namespace = options.executor_key_namespace.as_deref().unwrap_or(client.default_namespace());
+        let namespace = options
+            .executor_key_namespace
+            .as_deref()
+            .unwrap_or(client.default_namespace());
         let secret = Key::new(namespace, &options.executor_key_secret);
         let is_dry_run = manager.fence().is_dry_run();
         manager.before_reconciling(secret::follow(client, secret, is_dry_run, keys.clone()));
@@ -88,7 +97,12 @@ impl SigningKeys {
     /// Wakes every one of `objects` after a key was added or removed.
     pub(crate) fn wake_all_on_change<K: View>(&self, queue: &Queue<K>, objects: &Cache<K>) {
         let (queue, objects) = (queue.clone(), objects.clone());
-        let wake_all = move || objects.scan(|_| true).into_iter().for_each(|key| queue.wake(key));
+        let wake_all = move || {
+            objects
+                .scan(|_| true)
+                .into_iter()
+                .for_each(|key| queue.wake(key))
+        };
         self.listeners.lock().push(Box::new(wake_all));
     }
 

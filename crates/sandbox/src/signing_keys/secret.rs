@@ -10,7 +10,9 @@ use drover_core::text::error_chain;
 use drover_executor::signature::{self, KEY_LENGTH, SigningKey};
 use drover_runtime::{Error, Key, from_watcher, in_time};
 use futures::{FutureExt, StreamExt, stream::BoxStream};
-use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use k8s_openapi::{
+    ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
 use kube::{Api, Client, api::PostParams, runtime::watcher};
 use tracing::{debug, info, warn};
 
@@ -31,8 +33,16 @@ pub(super) async fn follow(
 ) -> Result<(), Error> {
     let api = Api::namespaced(client, name.namespace());
     let versions = watcher::watch_object(api.clone(), name.name()).boxed();
-    let mut watch =
-        SecretWatch { api, name, is_dry_run, versions, is_missing: false, entries: None, failures: 0, keys };
+    let mut watch = SecretWatch {
+        api,
+        name,
+        is_dry_run,
+        versions,
+        is_missing: false,
+        entries: None,
+        failures: 0,
+        keys,
+    };
     while let Err(error) = watch.load_next_version().await {
         if is_lasting(&error) {
             return Err(error);
@@ -51,7 +61,9 @@ pub(super) async fn follow(
 
 /// Whether trying again will not help.
 fn is_lasting(error: &Error) -> bool {
-    let Error::Refused { cause, .. } = error else { return true };
+    let Error::Refused { cause, .. } = error else {
+        return true;
+    };
     matches!(&**cause, kube::Error::Api(status) if matches!(status.code, 400..=405 | 422))
 }
 
@@ -92,7 +104,8 @@ impl SecretWatch {
             };
             if let Some(version) = version {
                 let version = version.ok_or_else(|| Error::Internal("a watch has ended".into()))?;
-                let secret = version.map_err(|error| self.refused("list and watch", from_watcher(error)))?;
+                let secret =
+                    version.map_err(|error| self.refused("list and watch", from_watcher(error)))?;
                 self.is_missing = secret.is_none();
                 if let Some(secret) = secret {
                     return Ok(secret);
@@ -120,9 +133,16 @@ impl SecretWatch {
     }
 
     async fn create(&mut self, secret: &Secret) -> Result<(), Error> {
-        match in_time(CREATE_TIMEOUT, self.api.create(&PostParams::default(), secret)).await {
+        match in_time(
+            CREATE_TIMEOUT,
+            self.api.create(&PostParams::default(), secret),
+        )
+        .await
+        {
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
-            answer => answer.map(drop).map_err(|error| self.refused("create", error)),
+            answer => answer
+                .map(drop)
+                .map_err(|error| self.refused("create", error)),
         }
     }
 
@@ -131,16 +151,25 @@ impl SecretWatch {
             "{verb} the Secret {}, whose keys sign calls to task executors (see --executor-key-namespace)",
             self.name
         );
-        Error::Refused { action, cause: Box::new(cause) }
+        Error::Refused {
+            action,
+            cause: Box::new(cause),
+        }
     }
 
     /// The keys that were read last stay in use meanwhile.
     async fn wait_after(&mut self, error: &Error) {
         // A watch breaks now and then, and comes back with nothing to report.
         if is_lasting(error) || self.failures == QUIET_FAILURES {
-            warn!(error = error_chain(error), "cannot read the signing keys; any that were read stay in use");
+            warn!(
+                error = error_chain(error),
+                "cannot read the signing keys; any that were read stay in use"
+            );
         } else {
-            debug!(error = error_chain(error), "cannot read the signing keys; retrying");
+            debug!(
+                error = error_chain(error),
+                "cannot read the signing keys; retrying"
+            );
         }
         tokio::time::sleep((FIRST_RETRY * (1 << self.failures.min(6))).min(LONGEST_RETRY)).await;
         self.failures = self.failures.saturating_add(1);
@@ -148,10 +177,15 @@ impl SecretWatch {
 }
 
 fn new_secret(name: &Key, entries: Option<Entries>) -> Result<Secret, Error> {
-    let key = signature::random::<KEY_LENGTH>().map_err(|error| Error::Internal(error.to_string()))?;
+    let key =
+        signature::random::<KEY_LENGTH>().map_err(|error| Error::Internal(error.to_string()))?;
     Ok(Secret {
-        metadata: ObjectMeta { name: Some(name.name().to_owned()), ..ObjectMeta::default() },
-        data: entries.or_else(|| Some([(format!("{ENTRY_PREFIX}1"), ByteString(key.into()))].into())),
+        metadata: ObjectMeta {
+            name: Some(name.name().to_owned()),
+            ..ObjectMeta::default()
+        },
+        data: entries
+            .or_else(|| Some([(format!("{ENTRY_PREFIX}1"), ByteString(key.into()))].into())),
         ..Secret::default()
     })
 }
@@ -161,14 +195,18 @@ fn keyring(name: &Key, secret: &Secret) -> Result<Keyring, Error> {
     let rule = format!("an entry must be named {ENTRY_PREFIX}<number> and hold {KEY_LENGTH} bytes");
     let (mut keys, mut malformed) = (BTreeMap::new(), Vec::new());
     for (entry, bytes) in secret.data.iter().flatten() {
-        let number = entry.strip_prefix(ENTRY_PREFIX).and_then(|number| number.parse::<u64>().ok());
+        let number = entry
+            .strip_prefix(ENTRY_PREFIX)
+            .and_then(|number| number.parse::<u64>().ok());
         match number.zip(SigningKey::new(&bytes.0)) {
             Some((number, key)) => drop(keys.insert((number, entry), key)),
             None => malformed.push(entry),
         }
     }
     if keys.is_empty() {
-        return Err(Error::Configuration(format!("the Secret {name} has no key: {rule}")));
+        return Err(Error::Configuration(format!(
+            "the Secret {name} has no key: {rule}"
+        )));
     }
     if !malformed.is_empty() {
         warn!(secret = %name, entries = ?malformed, "ignoring entries: {rule}");
@@ -181,17 +219,38 @@ mod tests {
     use super::*;
 
     fn read(entries: &[(&str, &[u8])]) -> Result<Keyring, Error> {
-        let data = entries.iter().map(|(entry, bytes)| (entry.to_string(), ByteString(bytes.to_vec())));
-        keyring(&Key::new("ns", "keys"), &Secret { data: Some(data.collect()), ..Secret::default() })
+        let data = entries
+            .iter()
+            .map(|(entry, bytes)| (entry.to_string(), ByteString(bytes.to_vec())));
+        keyring(
+            &Key::new("ns", "keys"),
+            &Secret {
+                data: Some(data.collect()),
+                ..Secret::default()
+            },
+        )
     }
 
     #[test]
     fn the_well_formed_entry_with_the_highest_number_is_current() {
-        let entries: [(_, &[u8]); 4] =
-            [("key-9", &[1; 32]), ("key-10", &[2; 32]), ("key-11", &[3; 31]), ("other", &[4; 32])];
+        let entries: [(_, &[u8]); 4] = [
+            ("key-9", &[1; 32]),
+            ("key-10", &[2; 32]),
+            ("key-11", &[3; 31]),
+            ("other", &[4; 32]),
+        ];
         let keyring = read(&entries).unwrap();
-        assert_eq!(keyring.current, SigningKey::new(&[2; 32]).unwrap().public_key());
+        assert_eq!(
+            keyring.current,
+            SigningKey::new(&[2; 32]).unwrap().public_key()
+        );
         assert_eq!(keyring.by_public_key.len(), 2);
-        assert!(read(&entries[2..]).err().unwrap().to_string().starts_with("the Secret ns/keys has no key"));
+        assert!(
+            read(&entries[2..])
+                .err()
+                .unwrap()
+                .to_string()
+                .starts_with("the Secret ns/keys has no key")
+        );
     }
 }

@@ -52,7 +52,9 @@ pub(super) struct EarlierPod {
 
 impl From<CommitPod> for EarlierPod {
     fn from(pod: CommitPod) -> Self {
-        Self { view: Arc::new(pod) }
+        Self {
+            view: Arc::new(pod),
+        }
     }
 }
 
@@ -67,12 +69,19 @@ pub(super) enum Role {
 
 /// OpenSandbox's name where that is unique: in the snapshot's own namespace, and if it need not be cut.
 pub(super) fn name(snapshot: &SandboxSnapshot, role: Role, options: &SnapshotOptions) -> String {
-    let role = if role == Role::Commit { "commit" } else { "unpause" };
+    let role = if role == Role::Commit {
+        "commit"
+    } else {
+        "unpause"
+    };
     let plain = format!("{}-{role}", snapshot.name());
     if options.job_namespace.is_none() && plain.len() <= names::LABEL_LIMIT {
         return plain;
     }
-    names::join(snapshot.name(), &format!("{}-{role}", hash(snapshot.id(), 12)))
+    names::join(
+        snapshot.name(),
+        &format!("{}-{role}", hash(snapshot.id(), 12)),
+    )
 }
 
 pub(super) fn delete(job: &JobView, options: &SnapshotOptions) -> Write {
@@ -116,16 +125,35 @@ pub(super) fn commit(
     options: &SnapshotOptions,
 ) -> Write {
     let mut inputs = Inputs::new(snapshot, pod, options);
+    inputs.args.extend(
+        snapshot
+            .containers()
+            .iter()
+            .map(|it| format!("{}:{}", it.container_name, it.image_uri)),
+    );
+    let ids = ids
+        .iter()
+        .map(|(name, id)| format!("{name}:{}", id.trim_start_matches(pin::CONTAINERD)));
     inputs
-        .args
-        .extend(snapshot.containers().iter().map(|it| format!("{}:{}", it.container_name, it.image_uri)));
-    let ids = ids.iter().map(|(name, id)| format!("{name}:{}", id.trim_start_matches(pin::CONTAINERD)));
-    inputs.env.push(("SOURCE_CONTAINER_IDS", ids.collect::<Vec<_>>().join(" ")));
-    let volumes: Vec<_> =
-        volumes::chosen(snapshot).iter().map(|(name, image)| format!("{name}:{image}")).collect();
-    inputs.env.extend((!volumes.is_empty()).then(|| ("SNAPSHOT_VOLUMES", volumes.join(" "))));
-    inputs.env.extend(options.is_insecure.then(|| ("SNAPSHOT_REGISTRY_INSECURE", "true".into())));
-    inputs.env.extend(options.allows_public.then(|| ("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true".into())));
+        .env
+        .push(("SOURCE_CONTAINER_IDS", ids.collect::<Vec<_>>().join(" ")));
+    let volumes: Vec<_> = volumes::chosen(snapshot)
+        .iter()
+        .map(|(name, image)| format!("{name}:{image}"))
+        .collect();
+    inputs
+        .env
+        .extend((!volumes.is_empty()).then(|| ("SNAPSHOT_VOLUMES", volumes.join(" "))));
+    inputs.env.extend(
+        options
+            .is_insecure
+            .then(|| ("SNAPSHOT_REGISTRY_INSECURE", "true".into())),
+    );
+    inputs.env.extend(
+        options
+            .allows_public
+            .then(|| ("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true".into())),
+    );
     inputs.push_secret = Some(&*options.push_secret).filter(|secret| !secret.is_empty());
     let spec = json!({
         "backoffLimit": 3,
@@ -138,10 +166,19 @@ pub(super) fn commit(
 }
 
 /// Creates the Job that thaws the pod.
-pub(super) fn unpause(snapshot: &SandboxSnapshot, pod: &PodView, options: &SnapshotOptions) -> Write {
+pub(super) fn unpause(
+    snapshot: &SandboxSnapshot,
+    pod: &PodView,
+    options: &SnapshotOptions,
+) -> Write {
     let mut inputs = Inputs::new(snapshot, pod, options);
     inputs.args.insert(0, "unpause".into());
-    inputs.args.extend(snapshot.containers().iter().map(|container| container.container_name.clone()));
+    inputs.args.extend(
+        snapshot
+            .containers()
+            .iter()
+            .map(|container| container.container_name.clone()),
+    );
     let spec = json!({"backoffLimit": 0, "activeDeadlineSeconds": UNPAUSE_SECONDS});
     create(snapshot, Role::Unpause, spec, &inputs, options)
 }
@@ -154,30 +191,52 @@ fn create(
     options: &SnapshotOptions,
 ) -> Write {
     let (name, plain) = (name(snapshot, role, options), template(inputs));
-    let template = options.pod_patch.iter().fold(plain, |template, patch| patch.apply(template));
+    let template = options
+        .pod_patch
+        .iter()
+        .fold(plain, |template, patch| patch.apply(template));
     spec["template"] = template.clone();
     // With the deadline, this removes a Job that has no owner even if the snapshot loses its finalizer.
     spec["ttlSecondsAfterFinished"] = json!(300);
-    let label =
-        snapshot.name().get(..names::LABEL_LIMIT).unwrap_or(snapshot.name()).trim_end_matches(['-', '.']);
+    let label = snapshot
+        .name()
+        .get(..names::LABEL_LIMIT)
+        .unwrap_or(snapshot.name())
+        .trim_end_matches(['-', '.']);
     let metadata = json!({
         "labels": {SNAPSHOT_LABEL: label, PRIVILEGE_LABEL: "true"},
         "annotations": {SNAPSHOT_ANNOTATION: inputs.snapshot},
         "ownerReferences": options.job_namespace.is_none().then(|| [controlled_by(snapshot)]),
     });
-    let place = options.job_namespace.as_ref().map(|namespace| format!(" in namespace {namespace}"));
+    let place = options
+        .job_namespace
+        .as_ref()
+        .map(|namespace| format!(" in namespace {namespace}"));
     // A Job whose pod admission refuses is accepted, and then idles until its deadline.
     Write::create::<JobView>(&name, json!({"metadata": metadata, "spec": spec}))
         .if_valid::<CommitPod>(&name, template)
         .in_namespace(options.job_namespace.as_deref())
-        .announce("CreatedJob", format!("Created Job {name}{}", place.unwrap_or_default()))
+        .announce(
+            "CreatedJob",
+            format!("Created Job {name}{}", place.unwrap_or_default()),
+        )
 }
 
 /// A template with every part that a Job's may have, to try a patch on.
 pub(super) fn sample_template() -> Value {
-    let names = ["SOURCE_POD_UID", "SOURCE_CONTAINER_IDS", "SNAPSHOT_FOR_PAUSE", "SNAPSHOT_VOLUMES"];
+    let names = [
+        "SOURCE_POD_UID",
+        "SOURCE_CONTAINER_IDS",
+        "SNAPSHOT_FOR_PAUSE",
+        "SNAPSHOT_VOLUMES",
+    ];
     let env = names.map(|name| (name, "sample".to_owned())).into();
-    template(&Inputs { push_secret: Some("sample"), args: vec!["sample".into()], env, ..Inputs::default() })
+    template(&Inputs {
+        push_secret: Some("sample"),
+        args: vec!["sample".into()],
+        env,
+        ..Inputs::default()
+    })
 }
 
 fn template(inputs: &Inputs<'_>) -> Value {
@@ -190,8 +249,7 @@ fn template(inputs: &Inputs<'_>) -> Value {
     let mut mounts = vec![json!({"name": SOCKET_VOLUME, "mountPath": SOCKET})];
     if let Some(secret) = inputs.push_secret {
         // Optional, so that the committer can say that it is missing. The kubelet would only wait.
-        let items =
-            json!([{"key": ".dockerconfigjson", "path": "config.json"}, {"key": "ca.crt", "path": "ca.crt"}]);
+        let items = json!([{"key": ".dockerconfigjson", "path": "config.json"}, {"key": "ca.crt", "path": "ca.crt"}]);
         volumes.push(json!({"name": "registry-creds", "secret": {"secretName": secret, "optional": true, "items": items}}));
         mounts.push(
             json!({"name": "registry-creds", "mountPath": "/var/run/opensandbox/registry", "readOnly": true}),

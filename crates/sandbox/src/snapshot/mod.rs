@@ -41,14 +41,19 @@ const PULLABLE_ANNOTATION: &str = "drover.dev/pullable-digests";
 
 /// The name by which a node is to pull the saved `container`.
 pub(crate) fn pinned_image(snapshot: &SandboxSnapshot, container: &ContainerSnapshot) -> String {
-    match snapshot.annotation(PULLABLE_ANNOTATION) == Some("true") && !container.image_digest.is_empty() {
+    match snapshot.annotation(PULLABLE_ANNOTATION) == Some("true")
+        && !container.image_digest.is_empty()
+    {
         true => format!("{}@{}", container.image_uri, container.image_digest),
         false => container.image_uri.clone(),
     }
 }
 
 pub(crate) fn not_configured() -> Cause {
-    Cause::new("RegistryNotConfigured", "the controller was started without --snapshot-registry")
+    Cause::new(
+        "RegistryNotConfigured",
+        "the controller was started without --snapshot-registry",
+    )
 }
 
 pub(crate) fn register(
@@ -57,11 +62,16 @@ pub(crate) fn register(
     sandboxes: Sandboxes,
     options: &SnapshotOptions,
 ) {
-    let options = options.clone().with_own_namespace(manager.client().default_namespace());
+    let options = options
+        .clone()
+        .with_own_namespace(manager.client().default_namespace());
     // Without a registry, the controller needs no permission on Jobs.
-    let children =
-        options.is_configured().then(|| Children::watch(manager, options.job_namespace.as_deref()));
-    let by_sandbox = caches.snapshots.index(|snapshot| Some(&snapshot.spec.sandbox_name));
+    let children = options
+        .is_configured()
+        .then(|| Children::watch(manager, options.job_namespace.as_deref()));
+    let by_sandbox = caches
+        .snapshots
+        .index(|snapshot| Some(&snapshot.spec.sandbox_name));
     let snapshots = Snapshots {
         options: Arc::new(options),
         sandboxes,
@@ -69,18 +79,32 @@ pub(crate) fn register(
         children: children.clone(),
     };
     let queue = manager.control(&caches.snapshots, snapshots);
-    queue.wake_referrers_of(&caches.sandboxes, by_sandbox.clone()).wake_on(
-        &caches.snapshots,
-        move |changed| {
+    queue
+        .wake_referrers_of(&caches.sandboxes, by_sandbox.clone())
+        .wake_on(&caches.snapshots, move |changed| {
             let siblings = by_sandbox.get(changed, &changed.spec.sandbox_name);
             let waits = |sibling: &&Arc<SandboxSnapshot>| {
-                sibling.stored_phase() == Some(SnapshotPhase::Pending) && sibling.id() != changed.id()
+                sibling.stored_phase() == Some(SnapshotPhase::Pending)
+                    && sibling.id() != changed.id()
             };
-            siblings.iter().filter(waits).map(|sibling| Key::of(&**sibling)).collect()
-        },
-    );
-    if let Some(Children { jobs, pods, warnings, earlier, .. }) = children {
-        queue.wake_controller_of(&jobs).wake_on(&jobs, snapshot_of).wake_on(&pods, snapshot_of);
+            siblings
+                .iter()
+                .filter(waits)
+                .map(|sibling| Key::of(&**sibling))
+                .collect()
+        });
+    if let Some(Children {
+        jobs,
+        pods,
+        warnings,
+        earlier,
+        ..
+    }) = children
+    {
+        queue
+            .wake_controller_of(&jobs)
+            .wake_on(&jobs, snapshot_of)
+            .wake_on(&pods, snapshot_of);
         queue.wake_on(&warnings, move |warning| {
             let pod = pods.get(&Key::beside(warning, &warning.involved_object.name));
             pod.map(|pod| snapshot_of(&*pod)).unwrap_or_default()
@@ -105,54 +129,87 @@ struct Children {
 
 impl Children {
     fn watch(manager: &mut Manager, namespace: Option<&str>) -> Self {
-        let pods = manager.watch::<CommitPod>(Watch::labelled(job::POD_LABEL).in_namespace(namespace));
-        let warnings = manager.watch::<Warning>(Watch::with_field("type", "Warning").in_namespace(namespace));
-        let earlier = namespace.map(|_| manager.watch::<EarlierPod>(Watch::labelled(job::POD_LABEL)));
+        let pods =
+            manager.watch::<CommitPod>(Watch::labelled(job::POD_LABEL).in_namespace(namespace));
+        let warnings =
+            manager.watch::<Warning>(Watch::with_field("type", "Warning").in_namespace(namespace));
+        let earlier =
+            namespace.map(|_| manager.watch::<EarlierPod>(Watch::labelled(job::POD_LABEL)));
         Self {
             jobs: manager.watch(Watch::labelled(job::SNAPSHOT_LABEL).in_namespace(namespace)),
             pods_by_job: pods.index_by_controller(),
             pods,
             warnings_by_uid: warnings.index(|warning| Some(&warning.involved_object.uid)),
             warnings,
-            earlier: earlier
-                .map(|pods| (pods.clone(), pods.index(|pod| pod.annotation(job::SNAPSHOT_ANNOTATION)))),
+            earlier: earlier.map(|pods| {
+                (
+                    pods.clone(),
+                    pods.index(|pod| pod.annotation(job::SNAPSHOT_ANNOTATION)),
+                )
+            }),
         }
     }
 
-    fn job(&self, snapshot: &SandboxSnapshot, role: Role, options: &SnapshotOptions) -> Option<Arc<JobView>> {
+    fn job(
+        &self,
+        snapshot: &SandboxSnapshot,
+        role: Role,
+        options: &SnapshotOptions,
+    ) -> Option<Arc<JobView>> {
         let name = job::name(snapshot, role, options);
         match &options.job_namespace {
             Some(namespace) => self.jobs.get(&Key::new(namespace, &name)),
-            None => (self.jobs.get(&Key::beside(snapshot, &name)))
-                .filter(|job| job.controller().is_some_and(|owner| owner.uid == snapshot.id())),
+            None => (self.jobs.get(&Key::beside(snapshot, &name))).filter(|job| {
+                job.controller()
+                    .is_some_and(|owner| owner.uid == snapshot.id())
+            }),
         }
     }
 
     fn run_of(&self, job: Arc<JobView>) -> JobRun {
         let pods = self.pods_by_job.get(&*job, job.id());
         let uids = pods.iter().map(|pod| pod.id()).chain([job.id()]);
-        let warnings = uids.flat_map(|uid| self.warnings_by_uid.get(&*job, uid)).collect();
-        JobRun { job, pods, warnings }
+        let warnings = uids
+            .flat_map(|uid| self.warnings_by_uid.get(&*job, uid))
+            .collect();
+        JobRun {
+            job,
+            pods,
+            warnings,
+        }
     }
 
     /// The pods of a commit Job that an earlier release has made. Older pods are of another snapshot of this name.
     fn earlier_pods(&self, snapshot: &SandboxSnapshot) -> Vec<Arc<CommitPod>> {
-        let Some((_, index)) = self.earlier.as_ref().filter(|_| pin::stored_ids(snapshot).is_none()) else {
+        let Some((_, index)) = self
+            .earlier
+            .as_ref()
+            .filter(|_| pin::stored_ids(snapshot).is_none())
+        else {
             return Vec::new();
         };
         let is_its_commit = |pod: &&Arc<EarlierPod>| {
-            pod.controller().is_some_and(|job| job.name.ends_with("-commit"))
+            pod.controller()
+                .is_some_and(|job| job.name.ends_with("-commit"))
                 && pod.view.metadata.creation_timestamp >= snapshot.metadata.creation_timestamp
         };
         let pods = index.get(snapshot, &Key::of(snapshot).to_string());
-        pods.iter().filter(is_its_commit).map(|pod| pod.view.clone()).collect()
+        pods.iter()
+            .filter(is_its_commit)
+            .map(|pod| pod.view.clone())
+            .collect()
     }
 }
 
 /// An owner reference cannot cross namespaces.
 fn snapshot_of(child: &impl View) -> Vec<Key> {
-    let named = child.annotation(job::SNAPSHOT_ANNOTATION).and_then(|key| key.split_once('/'));
-    named.map(|(namespace, name)| Key::new(namespace, name)).into_iter().collect()
+    let named = child
+        .annotation(job::SNAPSHOT_ANNOTATION)
+        .and_then(|key| key.split_once('/'));
+    named
+        .map(|(namespace, name)| Key::new(namespace, name))
+        .into_iter()
+        .collect()
 }
 
 struct Snapshots {
@@ -173,8 +230,11 @@ impl Controller for Snapshots {
         let children = self.children.as_ref();
         let job = |snapshot: &SandboxSnapshot, role| children?.job(snapshot, role, &self.options);
         let run = |role| Some(children?.run_of(job(&snapshot, role)?));
-        let earlier_pods =
-            |snapshot: &SandboxSnapshot| children.map(|it| it.earlier_pods(snapshot)).unwrap_or_default();
+        let earlier_pods = |snapshot: &SandboxSnapshot| {
+            children
+                .map(|it| it.earlier_pods(snapshot))
+                .unwrap_or_default()
+        };
         let is_committing = |other: &Arc<SandboxSnapshot>| match other.stored_phase() {
             // The phase is stored some time after the Job.
             Some(SnapshotPhase::Pending) => {
@@ -190,21 +250,31 @@ impl Controller for Snapshots {
         let mut others = self.by_sandbox.get(&*snapshot, &snapshot.spec.sandbox_name);
         others.retain(|other| other.id() != snapshot.id());
         let surroundings = Surroundings {
-            source: self.sandboxes.source(&Key::beside(&*snapshot, &snapshot.spec.sandbox_name)),
+            source: self
+                .sandboxes
+                .source(&Key::beside(&*snapshot, &snapshot.spec.sandbox_name)),
             commit: run(Role::Commit),
             unpause: run(Role::Unpause),
             earlier_pods: earlier_pods(&snapshot),
             is_behind_another: others.iter().any(is_committing),
             is_held_by_pause: others.iter().any(holds_the_pod),
         };
-        Observed { snapshot: snapshot.clone(), options: self.options.clone(), surroundings }
+        Observed {
+            snapshot: snapshot.clone(),
+            options: self.options.clone(),
+            surroundings,
+        }
     }
 
     fn decide(observed: &Observed, now: Timestamp) -> Plan {
         decide::plan(observed, now)
     }
 
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<SandboxSnapshotStatus> {
+    fn status(
+        observed: &Observed,
+        failures: &[Failure],
+        now: Timestamp,
+    ) -> Option<SandboxSnapshotStatus> {
         status::status(observed, failures, now)
     }
 }

@@ -121,14 +121,20 @@ pub(super) fn unthawed(cause: Cause) -> Cause {
 
 impl Observed {
     pub(super) fn stage(&self, now: Timestamp) -> Stage<'_> {
-        if matches!(self.snapshot.stored_phase(), Some(SnapshotPhase::Succeed | SnapshotPhase::Failed)) {
+        if matches!(
+            self.snapshot.stored_phase(),
+            Some(SnapshotPhase::Succeed | SnapshotPhase::Failed)
+        ) {
             return Stage::Over;
         }
         if !self.options.is_configured() {
             return Stage::Failed(not_configured());
         }
         let (snapshot, surroundings) = (&*self.snapshot, &self.surroundings);
-        let (is_chosen, is_pinned) = (!snapshot.containers().is_empty(), pin::stored_ids(snapshot).is_some());
+        let (is_chosen, is_pinned) = (
+            !snapshot.containers().is_empty(),
+            pin::stored_ids(snapshot).is_some(),
+        );
         let had_job = snapshot.stored_phase() == Some(SnapshotPhase::Committing);
         // The push needs no pod, so a Job may succeed even if that is gone.
         if let Some(run) = surroundings.commit.as_ref().filter(|_| is_chosen) {
@@ -144,19 +150,30 @@ impl Observed {
             None => Ok(Stage::Waiting),
             Some((source, pod)) if !is_chosen || !is_pinned => self.choose(source, pod),
             Some((source, pod)) => {
-                let names = snapshot.containers().iter().map(|container| &container.container_name);
+                let names = snapshot
+                    .containers()
+                    .iter()
+                    .map(|container| &container.container_name);
                 let ids = pin::container_ids(snapshot, &pod.view, names)?;
                 volumes::Unsaved::of(snapshot).check()?;
                 let has_its_turn = had_job || pin::holds_frozen(snapshot);
-                let waits =
-                    surroundings.is_held_by_pause || (surroundings.is_behind_another && !has_its_turn);
-                Ok(if waits { Stage::Waiting } else { Stage::Due { source, pod, ids } })
+                let waits = surroundings.is_held_by_pause
+                    || (surroundings.is_behind_another && !has_its_turn);
+                Ok(if waits {
+                    Stage::Waiting
+                } else {
+                    Stage::Due { source, pod, ids }
+                })
             }
         });
         // A Job that somebody has deleted may have left the pod frozen.
-        stage.unwrap_or_else(
-            |cause| if had_job { self.fail_after_thaw(cause, now) } else { Stage::Failed(cause) },
-        )
+        stage.unwrap_or_else(|cause| {
+            if had_job {
+                self.fail_after_thaw(cause, now)
+            } else {
+                Stage::Failed(cause)
+            }
+        })
     }
 
     fn choose<'a>(&self, source: &Source, pod: &'a SourcePod) -> Result<Stage<'a>, Cause> {
@@ -168,7 +185,11 @@ impl Observed {
             image_digest: String::new(),
         };
         let store = pin::store(&self.snapshot, &source.sandbox, pod, &ids);
-        Ok(Stage::Chosen { pod, containers: names.iter().map(saved).collect(), store })
+        Ok(Stage::Chosen {
+            pod,
+            containers: names.iter().map(saved).collect(),
+            store,
+        })
     }
 
     /// Whether a Job may be made to thaw the pod.
@@ -180,15 +201,20 @@ impl Observed {
     pub(super) fn pod(&self) -> Result<Option<(&Source, &SourcePod)>, Cause> {
         let (snapshot, name) = (&*self.snapshot, &self.snapshot.spec.sandbox_name);
         let is_meant = |source: &&Source| {
-            snapshot
-                .controller()
-                .is_none_or(|owner| owner.kind != "BatchSandbox" || owner.uid == source.sandbox.id())
+            snapshot.controller().is_none_or(|owner| {
+                owner.kind != "BatchSandbox" || owner.uid == source.sandbox.id()
+            })
         };
         let source = self.surroundings.source.as_ref().filter(is_meant);
         let source = source.ok_or_else(|| {
-            Cause::new("BatchSandboxLookupFailed", format!("there is no sandbox {name:?} in this namespace"))
+            Cause::new(
+                "BatchSandboxLookupFailed",
+                format!("there is no sandbox {name:?} in this namespace"),
+            )
         })?;
-        let Some(pods) = &source.pods else { return Ok(None) };
+        let Some(pods) = &source.pods else {
+            return Ok(None);
+        };
         let chosen = snapshot
             .status
             .as_ref()
@@ -196,7 +222,8 @@ impl Observed {
             .filter(|_| !snapshot.containers().is_empty());
         let pinned = snapshot.annotation(pin::POD_ANNOTATION);
         let is_it = |pod: &&SourcePod| {
-            chosen.is_none_or(|name| pod.view.name() == name) && pinned.is_none_or(|uid| uid == pod.view.id())
+            chosen.is_none_or(|name| pod.view.name() == name)
+                && pinned.is_none_or(|uid| uid == pod.view.id())
         };
         let missing = || match (chosen, pinned) {
             (Some(pod), _) => format!("sandbox {name} no longer runs pod {pod}"),
@@ -238,16 +265,26 @@ impl Observed {
     /// The controller has no permission on Jobs outside their present namespace, but it sees their pods.
     fn stage_of_earlier_job(&self, now: Timestamp) -> Stage<'_> {
         let pods = &self.surroundings.earlier_pods;
-        if let Some(exit) = pods.iter().filter_map(|pod| pod.exit()).find(|exit| exit.exit_code == 0) {
+        if let Some(exit) = pods
+            .iter()
+            .filter_map(|pod| pod.exit())
+            .find(|exit| exit.exit_code == 0)
+        {
             return self.stage_of_success(&exit.message, now);
         }
-        let patience = SignedDuration::try_from(self.options.timeout).unwrap_or_default() + END_PATIENCE;
+        let patience =
+            SignedDuration::try_from(self.options.timeout).unwrap_or_default() + END_PATIENCE;
         let open = pods.iter().filter(|pod| !pod.has_ended());
-        match open.filter_map(|pod| after(pod.metadata.creation_timestamp.as_ref(), patience)).max() {
+        match open
+            .filter_map(|pod| after(pod.metadata.creation_timestamp.as_ref(), patience))
+            .max()
+        {
             Some(end) if end > now => Stage::Committing(Some(end)),
             _ => {
-                let words =
-                    pods.iter().filter_map(|pod| Some(pod.exit()?.message.trim())).find(|it| !it.is_empty());
+                let words = pods
+                    .iter()
+                    .filter_map(|pod| Some(pod.exit()?.message.trim()))
+                    .find(|it| !it.is_empty());
                 let lost = "the commit Job from before the controller's upgrade has not succeeded";
                 self.fail_after_thaw(commit_failed(words.unwrap_or(lost)), now)
             }
@@ -263,25 +300,42 @@ impl Observed {
     fn fail_after_thaw(&self, cause: Cause, now: Timestamp) -> Stage<'_> {
         let pod = match self.pod() {
             Ok(Some((_, pod))) if self.may_thaw() => pod,
-            Ok(None) => return Stage::Committing(now.checked_add(SignedDuration::from_secs(1)).ok()),
+            Ok(None) => {
+                return Stage::Committing(now.checked_add(SignedDuration::from_secs(1)).ok());
+            }
             _ => return Stage::Failed(cause),
         };
         let earlier = &self.surroundings.earlier_pods;
         let is_needed = match self.surroundings.commit {
             Some(_) => thaw::is_needed(self, now),
-            None => earlier.is_empty() || earlier.iter().any(|pod| !pod.has_ended() || pod.has_left_frozen()),
+            None => {
+                earlier.is_empty()
+                    || earlier
+                        .iter()
+                        .any(|pod| !pod.has_ended() || pod.has_left_frozen())
+            }
         };
         // A committer that cannot run at all cannot thaw either. The failed snapshot goes on trying.
         let created = self.snapshot.metadata.creation_timestamp.as_ref();
-        let is_late =
-            created.is_some_and(|time| now.duration_since(time.0).unsigned_abs() > self.options.timeout);
-        let deadline = match self.surroundings.unpause.as_ref().map(|run| run.outcome(&self.options, now)) {
+        let is_late = created
+            .is_some_and(|time| now.duration_since(time.0).unsigned_abs() > self.options.timeout);
+        let deadline = match self
+            .surroundings
+            .unpause
+            .as_ref()
+            .map(|run| run.outcome(&self.options, now))
+        {
             Some(Outcome::Succeeded(_)) => return Stage::Failed(cause),
             Some(Outcome::Open(deadline)) => deadline,
             Some(_) if !is_needed || is_late => return Stage::Failed(unthawed(cause)),
             _ => None,
         };
-        Stage::Thawing { pod, cause, is_needed, deadline }
+        Stage::Thawing {
+            pod,
+            cause,
+            is_needed,
+            deadline,
+        }
     }
 }
 

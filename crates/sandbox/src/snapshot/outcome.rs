@@ -80,7 +80,10 @@ pub(super) fn after(time: Option<&Time>, wait: SignedDuration) -> Option<Timesta
 impl CommitPod {
     /// Admission may add other containers, whose ends say nothing.
     fn committer(&self) -> Option<&ContainerStatus> {
-        self.status.container_statuses.iter().find(|container| container.name == job::CONTAINER)
+        self.status
+            .container_statuses
+            .iter()
+            .find(|container| container.name == job::CONTAINER)
     }
 
     pub(super) fn exit(&self) -> Option<&Terminated> {
@@ -95,24 +98,33 @@ impl CommitPod {
     pub(super) fn has_left_frozen(&self) -> bool {
         match self.exit() {
             Some(exit) if exit.reason == "StartError" => false,
-            Some(exit) => !OWN_EXIT_CODES.contains(&exit.exit_code) || exit.message.contains(STILL_FROZEN),
+            Some(exit) => {
+                !OWN_EXIT_CODES.contains(&exit.exit_code) || exit.message.contains(STILL_FROZEN)
+            }
             None => self.has_started() && self.has_ended(),
         }
     }
 
     fn has_started(&self) -> bool {
-        self.committer().is_some_and(|it| it.state.is_running() || !it.container_id.is_empty())
+        self.committer()
+            .is_some_and(|it| it.state.is_running() || !it.container_id.is_empty())
     }
 }
 
 impl JobRun {
     pub(super) fn outcome(&self, options: &SnapshotOptions, now: Timestamp) -> Outcome<'_> {
         let job = &*self.job;
-        if let Some(exit) = self.pods.iter().filter_map(|pod| pod.exit()).find(|exit| exit.exit_code == 0) {
+        if let Some(exit) = self
+            .pods
+            .iter()
+            .filter_map(|pod| pod.exit())
+            .find(|exit| exit.exit_code == 0)
+        {
             return Outcome::Succeeded(&exit.message);
         }
         if let Some(success) = job.success() {
-            let end = after(success.last_transition_time.as_ref(), POD_PATIENCE).filter(|end| *end > now);
+            let end =
+                after(success.last_transition_time.as_ref(), POD_PATIENCE).filter(|end| *end > now);
             return end.map_or(Outcome::Succeeded(""), |end| Outcome::Open(Some(end)));
         }
         if let Some(failure) = job.failure() {
@@ -131,13 +143,30 @@ impl JobRun {
         }
         // The Job does not fail while an injected sidecar keeps its pod alive.
         let is_kept_alive = |pod: &&Arc<CommitPod>| {
-            !pod.is_terminating() && pod.status.container_statuses.iter().any(|it| it.state.is_running())
+            !pod.is_terminating()
+                && pod
+                    .status
+                    .container_statuses
+                    .iter()
+                    .any(|it| it.state.is_running())
         };
-        if let Some(exit) = self.pods.iter().filter(is_kept_alive).find_map(|pod| pod.exit()) {
-            let code = || format!("the committer exited with code {} ({})", exit.exit_code, exit.reason);
+        if let Some(exit) = self
+            .pods
+            .iter()
+            .filter(is_kept_alive)
+            .find_map(|pod| pod.exit())
+        {
+            let code = || {
+                format!(
+                    "the committer exited with code {} ({})",
+                    exit.exit_code, exit.reason
+                )
+            };
             return Outcome::Failed(self.last_words().map_or_else(code, str::to_owned));
         }
-        let Some((why, patience)) = self.obstacle(options) else { return Outcome::Open(None) };
+        let Some((why, patience)) = self.obstacle(options) else {
+            return Outcome::Open(None);
+        };
         match patience {
             Some(end) if end > now => Outcome::Open(Some(end)),
             _ if self.may_have_run() => Outcome::Failed(why),
@@ -146,9 +175,14 @@ impl JobRun {
     }
 
     fn last_words(&self) -> Option<&str> {
-        let exits =
-            self.pods.iter().filter_map(|pod| pod.exit()).filter(|exit| !exit.message.trim().is_empty());
-        exits.max_by_key(|exit| &exit.finished_at).map(|exit| exit.message.trim())
+        let exits = self
+            .pods
+            .iter()
+            .filter_map(|pod| pod.exit())
+            .filter(|exit| !exit.message.trim().is_empty());
+        exits
+            .max_by_key(|exit| &exit.finished_at)
+            .map(|exit| exit.message.trim())
     }
 
     fn may_have_run(&self) -> bool {
@@ -162,7 +196,9 @@ impl JobRun {
     }
 
     pub(super) fn is_running(&self) -> bool {
-        self.pods.iter().any(|pod| pod.has_started() && !pod.has_ended())
+        self.pods
+            .iter()
+            .any(|pod| pod.has_started() && !pod.has_ended())
     }
 
     /// Whether a committer of this commit Job has ended, and may have left the pod frozen.
@@ -179,11 +215,20 @@ impl JobRun {
     fn obstacle(&self, options: &SnapshotOptions) -> Option<(String, Option<Timestamp>)> {
         let (job, created) = (&*self.job, self.job.metadata.creation_timestamp.as_ref());
         if job.spec.suspend {
-            let why = format!("Job {} is suspended; a queue such as Kueue must admit it at once", job.name());
+            let why = format!(
+                "Job {} is suspended; a queue such as Kueue must admit it at once",
+                job.name()
+            );
             return Some((why, Some(after(created, START_PATIENCE)?)));
         }
-        let Some(pod) = self.pods.iter().max_by_key(|pod| &pod.meta().creation_timestamp) else {
-            let why = self.latest_warning(job.id()).unwrap_or_else(|| "its events say why".into());
+        let Some(pod) = self
+            .pods
+            .iter()
+            .max_by_key(|pod| &pod.meta().creation_timestamp)
+        else {
+            let why = self
+                .latest_warning(job.id())
+                .unwrap_or_else(|| "its events say why".into());
             // A Job's start time is reset when it is resumed.
             let end = after(job.status.start_time.as_ref().or(created), POD_PATIENCE)?;
             let why = format!("Job {} has made no pod: {why}", job.name());
@@ -193,17 +238,25 @@ impl JobRun {
             return None;
         }
         let cannot_start = |why: String| format!("the committer cannot start: {why}");
-        let wait = pod.committer().and_then(|committer| committer.state.waiting.as_deref());
+        let wait = pod
+            .committer()
+            .and_then(|committer| committer.state.waiting.as_deref());
         let lacks_socket = |warning: &Arc<Warning>| {
             warning.involved_object.uid == pod.id()
                 && warning.message.contains(job::SOCKET_VOLUME)
                 && warning.message.contains("hostPath type check failed")
         };
         if pod.status.phase == Phase::Failed && !pod.status.reason.is_empty() {
-            return Some((cannot_start(format!("{}: {}", pod.status.reason, pod.status.message)), None));
+            return Some((
+                cannot_start(format!("{}: {}", pod.status.reason, pod.status.message)),
+                None,
+            ));
         }
         if let Some(wait) = wait.filter(|wait| HOPELESS_WAITS.contains(&&*wait.reason)) {
-            return Some((cannot_start(format!("{}: {}", wait.reason, wait.message)), None));
+            return Some((
+                cannot_start(format!("{}: {}", wait.reason, wait.message)),
+                None,
+            ));
         }
         if self.warnings.iter().any(lacks_socket) {
             let why = format!(
@@ -213,13 +266,28 @@ impl JobRun {
             return Some((cannot_start(why), None));
         }
         let state = wait.map_or("Pending", |wait| &wait.reason);
-        let why = self.latest_warning(pod.id()).unwrap_or_else(|| "its events may say why".into());
-        let why = format!("pod {} is still {state} after {} s: {why}", pod.name(), START_PATIENCE.as_secs());
-        Some((cannot_start(why), Some(after(pod.meta().creation_timestamp.as_ref(), START_PATIENCE)?)))
+        let why = self
+            .latest_warning(pod.id())
+            .unwrap_or_else(|| "its events may say why".into());
+        let why = format!(
+            "pod {} is still {state} after {} s: {why}",
+            pod.name(),
+            START_PATIENCE.as_secs()
+        );
+        Some((
+            cannot_start(why),
+            Some(after(
+                pod.meta().creation_timestamp.as_ref(),
+                START_PATIENCE,
+            )?),
+        ))
     }
 
     fn latest_warning(&self, uid: &str) -> Option<String> {
-        let warnings = self.warnings.iter().filter(|warning| warning.involved_object.uid == uid);
+        let warnings = self
+            .warnings
+            .iter()
+            .filter(|warning| warning.involved_object.uid == uid);
         let latest = warnings.max_by_key(|warning| &warning.metadata.creation_timestamp)?;
         Some(format!("{}: {}", latest.reason, latest.message))
     }

@@ -31,13 +31,23 @@ pub(super) type ContainerIds = BTreeMap<String, String>;
 
 /// Refuses a pod whose object shows that its files cannot be saved. The committer checks the rest.
 pub(crate) fn check_pod(pod: &PodView) -> Result<(), Cause> {
-    let refuse =
-        |why: String| Err(Cause::new(UNSUPPORTED, format!("pod {} cannot be saved: {why}", pod.name())));
-    let mut ids = pod.status.container_statuses.iter().map(|container| &container.container_id);
+    let refuse = |why: String| {
+        Err(Cause::new(
+            UNSUPPORTED,
+            format!("pod {} cannot be saved: {why}", pod.name()),
+        ))
+    };
+    let mut ids = pod
+        .status
+        .container_statuses
+        .iter()
+        .map(|container| &container.container_id);
     if let Some((runtime, _)) =
         ids.find_map(|id| id.split_once("://").filter(|_| !id.starts_with(CONTAINERD)))
     {
-        return refuse(format!("its node runs {runtime}, and snapshots need containerd"));
+        return refuse(format!(
+            "its node runs {runtime}, and snapshots need containerd"
+        ));
     }
     let is_gvisor = |class: &&str| class.contains("gvisor") || class.contains("runsc");
     if let Some(class) = pod.spec.runtime_class_name.as_deref().filter(is_gvisor) {
@@ -47,7 +57,8 @@ pub(crate) fn check_pod(pod: &PodView) -> Result<(), Cause> {
     }
     if pod.spec.host_users == Some(false) {
         return refuse(
-            "it runs in a user namespace (hostUsers: false), so its files would get wrong owners".into(),
+            "it runs in a user namespace (hostUsers: false), so its files would get wrong owners"
+                .into(),
         );
     }
     Ok(())
@@ -62,14 +73,20 @@ pub(super) fn container_ids<'a>(
     check_pod(pod)?;
     let stored = stored_ids(snapshot).unwrap_or_default();
     let id = |name: &String| {
-        let running = pod.container_status(name).filter(|status| status.state.is_running());
-        let lost =
-            |what| Cause::new("ContainerEnded", format!("container {name:?} of pod {} {what}", pod.name()));
+        let running = pod
+            .container_status(name)
+            .filter(|status| status.state.is_running());
+        let lost = |what| {
+            Cause::new(
+                "ContainerEnded",
+                format!("container {name:?} of pod {} {what}", pod.name()),
+            )
+        };
         match running.map(|status| &status.container_id) {
             None => Err(lost("is not running")),
-            Some(id) if stored.get(name).is_some_and(|stored| stored != id) => {
-                Err(lost("has been replaced since the snapshot was requested, so its files are gone"))
-            }
+            Some(id) if stored.get(name).is_some_and(|stored| stored != id) => Err(lost(
+                "has been replaced since the snapshot was requested, so its files are gone",
+            )),
             Some(id) => Ok((name.clone(), id.clone())),
         }
     };
@@ -78,7 +95,11 @@ pub(super) fn container_ids<'a>(
 
 /// The annotations with which a new snapshot saves the containers that `pod` has now, or fails.
 pub(crate) fn pinning(pod: &PodView) -> Value {
-    let ids = pod.status.container_statuses.iter().map(|it| (it.name.clone(), it.container_id.clone()));
+    let ids = pod
+        .status
+        .container_statuses
+        .iter()
+        .map(|it| (it.name.clone(), it.container_id.clone()));
     json!({POD_ANNOTATION: pod.id(), CONTAINERS_ANNOTATION: json!(ids.collect::<ContainerIds>()).to_string()})
 }
 
@@ -102,7 +123,11 @@ pub(super) fn store(
     {
         return None;
     }
-    let others = snapshot.finalizers().iter().map(String::as_str).filter(|held| *held != FINALIZER);
+    let others = snapshot
+        .finalizers()
+        .iter()
+        .map(String::as_str)
+        .filter(|held| *held != FINALIZER);
     let annotations = json!({
         POD_ANNOTATION: pod.view.id(),
         CONTAINERS_ANNOTATION: json!(ids).to_string(),
@@ -111,8 +136,10 @@ pub(super) fn store(
         volumes::CHOSEN_ANNOTATION: is_pause.then(|| volumes::criteria(ids, pod)),
     });
     let finalizers: Vec<_> = others.chain([FINALIZER]).collect();
-    let write =
-        Write::patch(snapshot, json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}));
+    let write = Write::patch(
+        snapshot,
+        json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}),
+    );
     // The caches do not hold a pod's volumes.
     Some(match &pod.pool_pod {
         _ if !is_pause => write,
@@ -122,7 +149,9 @@ pub(super) fn store(
 }
 
 pub(super) fn is_for_pause(snapshot: &SandboxSnapshot, sandbox: &BatchSandbox) -> bool {
-    snapshot.controller().is_some_and(|owner| owner.uid == sandbox.id())
+    snapshot
+        .controller()
+        .is_some_and(|owner| owner.uid == sandbox.id())
 }
 
 /// Whether its commit Job is to leave the pod frozen.
@@ -138,5 +167,8 @@ pub(super) fn holds_frozen(snapshot: &SandboxSnapshot) -> bool {
 }
 
 pub(super) fn set_keeps_frozen(snapshot: &SandboxSnapshot, keeps: bool) -> Write {
-    Write::patch(snapshot, json!({"metadata": {"annotations": {FROZEN_ANNOTATION: keeps.then_some("true")}}}))
+    Write::patch(
+        snapshot,
+        json!({"metadata": {"annotations": {FROZEN_ANNOTATION: keeps.then_some("true")}}}),
+    )
 }

@@ -14,7 +14,8 @@ pub(crate) struct PodPatch(Value);
 impl PodPatch {
     /// For clap's `value_parser`.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let patch = serde_json::from_str(text).map_err(|error| format!("expected JSON: {error}"))?;
+        let patch =
+            serde_json::from_str(text).map_err(|error| format!("expected JSON: {error}"))?;
         let sample = job::sample_template();
         let mut patched =
             strategic::apply(&sample, &patch, Schema::POD).map_err(|error| error.to_string())?;
@@ -23,7 +24,10 @@ impl PodPatch {
         let typed: PodTemplateSpec =
             serde_path_to_error::deserialize(&patched).map_err(|error| error.to_string())?;
         match unknown_field(&patched, &json!(typed)) {
-            Some(path) => Err(format!("a pod has no field {}", path.trim_start_matches('.'))),
+            Some(path) => Err(format!(
+                "a pod has no field {}",
+                path.trim_start_matches('.')
+            )),
             None => Ok(Self(patch)),
         }
     }
@@ -53,7 +57,10 @@ fn check_needs(sample: &Value, patched: &Value) -> Result<(), String> {
     ];
     if !matches!(patched["spec"]["containers"].as_array().map(Vec::as_slice), Some([only]) if only["name"] == job::CONTAINER)
     {
-        return Err(format!("spec.containers must have just the container {:?}", job::CONTAINER));
+        return Err(format!(
+            "spec.containers must have just the container {:?}",
+            job::CONTAINER
+        ));
     }
     let is_kept = |pointer: &&&str| match (sample.pointer(pointer), patched.pointer(pointer)) {
         (Some(Value::Array(needed)), Some(Value::Array(all)))
@@ -63,9 +70,15 @@ fn check_needs(sample: &Value, patched: &Value) -> Result<(), String> {
         }
         (needed, found) => needed == found,
     };
-    NEEDS.iter().find(|pointer| !is_kept(pointer)).map_or(Ok(()), |pointer| {
-        Err(format!("the controller sets {}", pointer[1..].replace('/', ".").replace("~1", "/")))
-    })
+    NEEDS
+        .iter()
+        .find(|pointer| !is_kept(pointer))
+        .map_or(Ok(()), |pointer| {
+            Err(format!(
+                "the controller sets {}",
+                pointer[1..].replace('/', ".").replace("~1", "/")
+            ))
+        })
 }
 
 /// The API server takes a number for a quantity, and our types only a string.
@@ -86,16 +99,18 @@ fn quote_amounts(template: &mut Value) -> Result<(), String> {
 /// The path of a field that `given` has and `known` lacks.
 fn unknown_field(given: &Value, known: &Value) -> Option<String> {
     match given {
-        Value::Object(fields) => {
-            fields.iter().filter(|(_, value)| !value.is_null()).find_map(|(name, value)| {
-                let rest = known.get(name).map_or(Some(String::new()), |known| unknown_field(value, known));
-                Some(format!(".{name}{}", rest?))
-            })
-        }
-        Value::Array(items) => items
+        Value::Object(fields) => fields
             .iter()
-            .enumerate()
-            .find_map(|(index, item)| Some(format!("[{index}]{}", unknown_field(item, &known[index])?))),
+            .filter(|(_, value)| !value.is_null())
+            .find_map(|(name, value)| {
+                let rest = known
+                    .get(name)
+                    .map_or(Some(String::new()), |known| unknown_field(value, known));
+                Some(format!(".{name}{}", rest?))
+            }),
+        Value::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
+            Some(format!("[{index}]{}", unknown_field(item, &known[index])?))
+        }),
         _ => None,
     }
 }
@@ -106,18 +121,37 @@ mod tests {
 
     #[test]
     fn a_patch_that_cannot_work_is_refused_with_its_field() {
-        let container =
-            |fields: &str| format!(r#"{{"spec": {{"containers": [{{"name": "commit", {fields}}}]}}}}"#);
+        let container = |fields: &str| {
+            format!(r#"{{"spec": {{"containers": [{{"name": "commit", {fields}}}]}}}}"#)
+        };
         for (patch, fault) in [
             ("spec: {}".to_owned(), "expected JSON"),
             ("[]".into(), "an object is required"),
-            (r#"{"spec": {"tolerations": "all"}}"#.into(), "spec.tolerations"),
-            (r#"{"spec": {"serviceAcount": "a"}}"#.into(), "no field spec.serviceAcount"),
-            (r#"{"spec": {"nodeName": "other"}}"#.into(), "sets spec.nodeName"),
-            (r#"{"metadata": {"labels": null}}"#.into(), "sets metadata.labels"),
-            (r#"{"spec": {"containers": [{"name": "committer"}]}}"#.into(), "just the container"),
+            (
+                r#"{"spec": {"tolerations": "all"}}"#.into(),
+                "spec.tolerations",
+            ),
+            (
+                r#"{"spec": {"serviceAcount": "a"}}"#.into(),
+                "no field spec.serviceAcount",
+            ),
+            (
+                r#"{"spec": {"nodeName": "other"}}"#.into(),
+                "sets spec.nodeName",
+            ),
+            (
+                r#"{"metadata": {"labels": null}}"#.into(),
+                "sets metadata.labels",
+            ),
+            (
+                r#"{"spec": {"containers": [{"name": "committer"}]}}"#.into(),
+                "just the container",
+            ),
             (container(r#""args": ["x"]"#), "sets spec.containers.0.args"),
-            (container(r#""resources": {"limits": {"memory": "1 GB"}}"#), "not a quantity"),
+            (
+                container(r#""resources": {"limits": {"memory": "1 GB"}}"#),
+                "not a quantity",
+            ),
         ] {
             let error = PodPatch::parse(&patch).unwrap_err();
             assert!(error.contains(fault), "{patch}: {error}");

@@ -26,9 +26,15 @@ fn snapshot(name: &str, uid: &str) -> Value {
 fn chosen() -> Value {
     let mut observed = observe(snapshot("n", "u"), held_pod("a", "s"), &[]);
     let plan = decide::plan(&observed, NOW);
-    let patched = merged(snapshot("n", "u"), plan.writes().next().unwrap().body().clone());
+    let patched = merged(
+        snapshot("n", "u"),
+        plan.writes().next().unwrap().body().clone(),
+    );
     observed.snapshot = decode(&patched);
-    merged(patched, json!({"status": status::status(&observed, &[], NOW)}))
+    merged(
+        patched,
+        json!({"status": status::status(&observed, &[], NOW)}),
+    )
 }
 
 fn observe(snapshot: Value, pod: Value, flags: &[&str]) -> Observed {
@@ -39,11 +45,17 @@ fn observe(snapshot: Value, pod: Value, flags: &[&str]) -> Observed {
         containers: Ok(vec!["c".into()]),
         template_volumes: None,
     };
-    let source = Some(Source { sandbox: decode(&pooled("s", 1)), pods: Some(vec![pod]) });
+    let source = Some(Source {
+        sandbox: decode(&pooled("s", 1)),
+        pods: Some(vec![pod]),
+    });
     Observed {
         snapshot: decode(&snapshot),
         options: Arc::new(options(flags)),
-        surroundings: Surroundings { source, ..Surroundings::default() },
+        surroundings: Surroundings {
+            source,
+            ..Surroundings::default()
+        },
     }
 }
 
@@ -67,7 +79,11 @@ fn run(job: Value, pods: &[Value]) -> Option<JobRun> {
         )
     };
     let pods = pods.iter().map(|pod| decode(&named("pod", pod))).collect();
-    Some(JobRun { job: decode(&named("n-commit", &job)), pods, warnings: Vec::new() })
+    Some(JobRun {
+        job: decode(&named("n-commit", &job)),
+        pods,
+        warnings: Vec::new(),
+    })
 }
 
 fn ended(type_: &str, reason: &str) -> Value {
@@ -77,8 +93,16 @@ fn ended(type_: &str, reason: &str) -> Value {
 /// Applies the first write of the plan, which must store that the pod needs a thaw.
 #[track_caller]
 fn store_the_need_to_thaw(observed: &mut Observed, now: jiff::Timestamp) {
-    let patch = decide::plan(observed, now).writes().next().unwrap().body().clone();
-    assert!(patch["metadata"]["annotations"]["drover.dev/needs-thaw"].is_string(), "{patch}");
+    let patch = decide::plan(observed, now)
+        .writes()
+        .next()
+        .unwrap()
+        .body()
+        .clone();
+    assert!(
+        patch["metadata"]["annotations"]["drover.dev/needs-thaw"].is_string(),
+        "{patch}"
+    );
     observed.snapshot = decode(&merged(json!(*observed.snapshot), patch));
 }
 
@@ -92,19 +116,35 @@ fn failure(status: Option<SandboxSnapshotStatus>) -> String {
 #[test]
 fn no_two_snapshots_share_an_image_or_a_job() {
     let image = |name: &str, uid| {
-        image::of_container(&decode(&snapshot(name, uid)), &decode(&pooled("s", 1)), "c", &options(&[]))
+        image::of_container(
+            &decode(&snapshot(name, uid)),
+            &decode(&pooled("s", 1)),
+            "c",
+            &options(&[]),
+        )
     };
     let id = "0123456789abcdef".repeat(2);
-    assert!(image(&format!("osb-snap-{id}"), "u").starts_with(&format!("r.example/s/ns:snap-{id}-s-c-")));
+    assert!(
+        image(&format!("osb-snap-{id}"), "u")
+            .starts_with(&format!("r.example/s/ns:snap-{id}-s-c-"))
+    );
     assert_ne!(image("n", "one"), image("n", "other"));
 
     let job = |name: &str, uid, flags: &[&str]| {
-        job::name(&decode(&snapshot(name, uid)), job::Role::Commit, &options(flags))
+        job::name(
+            &decode(&snapshot(name, uid)),
+            job::Role::Commit,
+            &options(flags),
+        )
     };
     assert_eq!(job("n", "u", &[]), "n-commit");
-    for (name, flags) in [("n".to_owned(), &["--commit-job-namespace=jobs"][..]), ("n".repeat(99), &[])] {
+    for (name, flags) in [
+        ("n".to_owned(), &["--commit-job-namespace=jobs"][..]),
+        ("n".repeat(99), &[]),
+    ] {
         assert!(
-            job(&name, "one", flags) != job(&name, "other", flags) && job(&name, "one", flags).len() <= 63
+            job(&name, "one", flags) != job(&name, "other", flags)
+                && job(&name, "one", flags).len() <= 63
         );
     }
 }
@@ -112,10 +152,14 @@ fn no_two_snapshots_share_an_image_or_a_job() {
 #[test]
 fn a_pool_pod_is_barred_from_reuse_before_a_job_may_read_it() {
     let writes = |pod| described(&decide::plan(&observe(chosen(), pod, &[]), NOW));
-    assert_eq!([writes(held_pod("a", "s")), writes(flagged())], [["update Pod a"], ["create Job n-commit"]]);
+    assert_eq!(
+        [writes(held_pod("a", "s")), writes(flagged())],
+        [["update Pod a"], ["create Job n-commit"]]
+    );
     let namesake = merged(flagged(), json!({"metadata": {"uid": "another"}}));
     assert!(
-        failure(status::status(&observe(chosen(), namesake, &[]), &[], NOW)).starts_with("SourcePodNotFound")
+        failure(status::status(&observe(chosen(), namesake, &[]), &[], NOW))
+            .starts_with("SourcePodNotFound")
     );
 
     let mut second = observe(chosen(), flagged(), &[]);
@@ -129,31 +173,62 @@ fn the_job_is_insecure_only_on_request_and_gets_its_secret_as_a_file() {
         let plan = decide::plan(&observe(chosen(), flagged(), flags), NOW);
         plan.writes().next().unwrap().body()["spec"]["template"]["spec"]["containers"][0].clone()
     };
-    let private = container(&["--snapshot-registry=10.0.0.1:5000/local", "--snapshot-push-secret=push"]);
+    let private = container(&[
+        "--snapshot-registry=10.0.0.1:5000/local",
+        "--snapshot-push-secret=push",
+    ]);
     assert!(!private.to_string().contains("INSECURE") && !private.to_string().contains("push"));
-    assert_eq!(private["volumeMounts"][1]["mountPath"], "/var/run/opensandbox/registry");
     assert_eq!(
-        (&private["args"][0], &private["args"][1], &private["env"][1]["value"]),
+        private["volumeMounts"][1]["mountPath"],
+        "/var/run/opensandbox/registry"
+    );
+    assert_eq!(
+        (
+            &private["args"][0],
+            &private["args"][1],
+            &private["env"][1]["value"]
+        ),
         (&json!("a"), &json!("ns"), &json!("a-uid"))
     );
-    assert!(container(&["--snapshot-registry-insecure"]).to_string().contains("SNAPSHOT_REGISTRY_INSECURE"));
+    assert!(
+        container(&["--snapshot-registry-insecure"])
+            .to_string()
+            .contains("SNAPSHOT_REGISTRY_INSECURE")
+    );
 }
 
 #[test]
 fn it_succeeds_with_the_digests_and_waits_a_while_for_them() {
-    let message = json!({"containers": [{"name": "c", "digest": "sha256:d"}], "pullable": true}).to_string();
-    let mut observed = with_job(json!({}), Some(json!({"terminated": {"exitCode": 0, "message": message}})));
+    let message =
+        json!({"containers": [{"name": "c", "digest": "sha256:d"}], "pullable": true}).to_string();
+    let mut observed = with_job(
+        json!({}),
+        Some(json!({"terminated": {"exitCode": 0, "message": message}})),
+    );
     observed.surroundings.source = None;
-    assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Committing));
-    observed.snapshot =
-        decode(&merged(chosen(), decide::plan(&observed, NOW).writes().next().unwrap().body().clone()));
+    assert_eq!(
+        status::status(&observed, &[], NOW).unwrap().phase,
+        Some(Committing)
+    );
+    observed.snapshot = decode(&merged(
+        chosen(),
+        decide::plan(&observed, NOW)
+            .writes()
+            .next()
+            .unwrap()
+            .body()
+            .clone(),
+    ));
     let status = status::status(&observed, &[], NOW).unwrap();
     assert_eq!(status.phase, Some(Succeed));
     assert!(super::pinned_image(&observed.snapshot, &status.containers[0]).ends_with("@sha256:d"));
 
     let podless = with_job(ended("Complete", ""), None);
     let later = decide::plan(&podless, NOW).deadline().unwrap();
-    assert_eq!(described(&decide::plan(&podless, later)), ["update SandboxSnapshot n"]);
+    assert_eq!(
+        described(&decide::plan(&podless, later)),
+        ["update SandboxSnapshot n"]
+    );
 }
 
 #[test]
@@ -162,64 +237,123 @@ fn it_fails_with_the_committers_words_once_the_pod_is_thawed() {
         ended("Failed", "PodFailurePolicy"),
         Some(json!({"terminated": {"exitCode": 1, "message": "no route\n"}})),
     );
-    assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
+    assert_eq!(
+        described(&decide::plan(&observed, NOW)),
+        ["create Job n-unpause"]
+    );
     assert_eq!(failure(status::status(&observed, &[], NOW)), "");
     observed.surroundings.unpause = run(json!({"status": ended("Complete", "")}), &[exited(0)]);
-    assert_eq!(failure(status::status(&observed, &[], NOW)), "CommitJobFailed: no route");
+    assert_eq!(
+        failure(status::status(&observed, &[], NOW)),
+        "CommitJobFailed: no route"
+    );
 }
 
 #[test]
 fn a_job_that_cannot_start_does_not_wait_for_its_deadline() {
-    let unpullable = with_job(json!({"active": 1}), Some(json!({"waiting": {"reason": "ImagePullBackOff"}})));
+    let unpullable = with_job(
+        json!({"active": 1}),
+        Some(json!({"waiting": {"reason": "ImagePullBackOff"}})),
+    );
     assert!(
         failure(status::status(&unpullable, &[], NOW))
             .contains("the committer cannot start: ImagePullBackOff")
     );
     let podless = with_job(json!({}), None);
     assert!(
-        failure(status::status(&podless, &[], NOW + SignedDuration::from_mins(1)))
-            .contains("has made no pod")
+        failure(status::status(
+            &podless,
+            &[],
+            NOW + SignedDuration::from_mins(1)
+        ))
+        .contains("has made no pod")
     );
 
     let due = observe(chosen(), flagged(), &[]);
-    let refused = |refusal| [Failure::new(decide::plan(&due, NOW).writes().next().unwrap(), "no", refusal)];
+    let refused = |refusal| {
+        [Failure::new(
+            decide::plan(&due, NOW).writes().next().unwrap(),
+            "no",
+            refusal,
+        )]
+    };
     assert!(
-        failure(status::status(&due, &refused(Refusal::Forbidden), NOW)).starts_with("BuildCommitJobFailed")
+        failure(status::status(&due, &refused(Refusal::Forbidden), NOW))
+            .starts_with("BuildCommitJobFailed")
     );
-    assert_eq!(failure(status::status(&due, &refused(Refusal::Transient), NOW)), "");
+    assert_eq!(
+        failure(status::status(&due, &refused(Refusal::Transient), NOW)),
+        ""
+    );
 }
 
 #[test]
 fn no_wait_is_endless() {
-    let mut stuck = with_job(ended("FailureTarget", "DeadlineExceeded"), Some(json!({"running": {}})));
+    let mut stuck = with_job(
+        ended("FailureTarget", "DeadlineExceeded"),
+        Some(json!({"running": {}})),
+    );
     let later = decide::plan(&stuck, NOW).deadline().unwrap();
     store_the_need_to_thaw(&mut stuck, later);
-    assert_eq!(described(&decide::plan(&stuck, later)), ["create Job n-unpause"]);
+    assert_eq!(
+        described(&decide::plan(&stuck, later)),
+        ["create Job n-unpause"]
+    );
 
     let due = observe(
-        merged(chosen(), json!({"metadata": {"creationTimestamp": NOW.to_string()}})),
+        merged(
+            chosen(),
+            json!({"metadata": {"creationTimestamp": NOW.to_string()}}),
+        ),
         flagged(),
         &[],
     );
-    let taken = [Failure::new(decide::plan(&due, NOW).writes().next().unwrap(), "taken", Refusal::NameTaken)];
+    let taken = [Failure::new(
+        decide::plan(&due, NOW).writes().next().unwrap(),
+        "taken",
+        Refusal::NameTaken,
+    )];
     assert_eq!(failure(status::status(&due, &taken, NOW)), "");
-    assert!(failure(status::status(&due, &taken, NOW + SignedDuration::from_mins(11))).ends_with("taken"));
+    assert!(
+        failure(status::status(
+            &due,
+            &taken,
+            NOW + SignedDuration::from_mins(11)
+        ))
+        .ends_with("taken")
+    );
 }
 
 #[test]
 fn a_brief_401_or_outage_does_not_fail_a_snapshot_that_is_late() {
     let (snapshot, late) = (
-        merged(chosen(), json!({"metadata": {"creationTimestamp": NOW.to_string()}})),
+        merged(
+            chosen(),
+            json!({"metadata": {"creationTimestamp": NOW.to_string()}}),
+        ),
         NOW + SignedDuration::from_mins(11),
     );
     for refusal in [Refusal::Unauthorized, Refusal::Transient] {
         let due = observe(snapshot.clone(), flagged(), &[]);
-        let refused = [Failure::new(decide::plan(&due, late).writes().next().unwrap(), "no", refusal)];
+        let refused = [Failure::new(
+            decide::plan(&due, late).writes().next().unwrap(),
+            "no",
+            refusal,
+        )];
         let first = status::status(&due, &refused, late);
         assert_eq!(failure(first.clone()), "");
-        let still = observe(merged(snapshot.clone(), json!({"status": first})), flagged(), &[]);
-        let after =
-            |seconds| failure(status::status(&still, &refused, late + SignedDuration::from_secs(seconds)));
+        let still = observe(
+            merged(snapshot.clone(), json!({"status": first})),
+            flagged(),
+            &[],
+        );
+        let after = |seconds| {
+            failure(status::status(
+                &still,
+                &refused,
+                late + SignedDuration::from_secs(seconds),
+            ))
+        };
         assert_eq!(after(59), "");
         assert!(after(60).starts_with("BuildCommitJobFailed"));
     }
@@ -228,23 +362,40 @@ fn a_brief_401_or_outage_does_not_fail_a_snapshot_that_is_late() {
 #[test]
 fn a_deletion_waits_for_the_thaw_that_a_killed_committer_owes() {
     let mut observed = with_job(json!({"failed": 1}), None);
-    let deleted =
-        json!({"metadata": {"deletionTimestamp": NOW.to_string()}, "status": {"phase": "Committing"}});
+    let deleted = json!({"metadata": {"deletionTimestamp": NOW.to_string()}, "status": {"phase": "Committing"}});
     observed.snapshot = decode(&merged(chosen(), deleted));
     store_the_need_to_thaw(&mut observed, NOW);
-    assert_eq!(described(&decide::plan(&observed, NOW)), ["delete Job n-commit"]);
+    assert_eq!(
+        described(&decide::plan(&observed, NOW)),
+        ["delete Job n-commit"]
+    );
     observed.surroundings.commit = None;
     let later = NOW + SignedDuration::from_hours(1);
-    assert_eq!(described(&decide::plan(&observed, later)), ["create Job n-unpause"]);
+    assert_eq!(
+        described(&decide::plan(&observed, later)),
+        ["create Job n-unpause"]
+    );
     observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
-    assert_eq!(decide::plan(&observed, later).warnings()[0].reason, "ThawFailed");
+    assert_eq!(
+        decide::plan(&observed, later).warnings()[0].reason,
+        "ThawFailed"
+    );
 
     observed.surroundings.unpause = run(json!({}), &[exited(0)]);
-    let patch = decide::plan(&observed, later).writes().next().unwrap().body().clone();
+    let patch = decide::plan(&observed, later)
+        .writes()
+        .next()
+        .unwrap()
+        .body()
+        .clone();
     observed.snapshot = decode(&merged(json!(*observed.snapshot), patch));
     observed.surroundings.unpause = None;
     assert_eq!(
-        decide::plan(&observed, later).writes().next().unwrap().body()["metadata"]["finalizers"],
+        decide::plan(&observed, later)
+            .writes()
+            .next()
+            .unwrap()
+            .body()["metadata"]["finalizers"],
         json!([])
     );
 }
@@ -256,24 +407,45 @@ fn exited(code: i32) -> Value {
 
 /// A pause's snapshot in `phase`, whose commit Job has been made.
 fn pausing(phase: &str) -> Value {
-    let owner =
-        json!({"apiVersion": "v", "kind": "BatchSandbox", "name": "s", "uid": "s-uid", "controller": true});
-    let metadata = json!({"ownerReferences": [owner], "annotations": {"drover.dev/keeps-frozen": "true"}});
-    merged(chosen(), json!({"metadata": metadata, "status": {"phase": phase}}))
+    let owner = json!({"apiVersion": "v", "kind": "BatchSandbox", "name": "s", "uid": "s-uid", "controller": true});
+    let metadata =
+        json!({"ownerReferences": [owner], "annotations": {"drover.dev/keeps-frozen": "true"}});
+    merged(
+        chosen(),
+        json!({"metadata": metadata, "status": {"phase": phase}}),
+    )
 }
 
 #[test]
 fn a_tag_is_legal_and_unique_however_long_the_names() {
-    let long = merged(snapshot("n", "u"), json!({"spec": {"sandboxName": "s".repeat(253)}}));
+    let long = merged(
+        snapshot("n", "u"),
+        json!({"spec": {"sandboxName": "s".repeat(253)}}),
+    );
     let tags = ["a", "b"].map(|end| {
         let name = format!("{}{end}", "c".repeat(62));
-        let image = image::of_container(&decode(&long), &decode(&pooled("s", 1)), &name, &options(&[]));
+        let image = image::of_container(
+            &decode(&long),
+            &decode(&pooled("s", 1)),
+            &name,
+            &options(&[]),
+        );
         image.strip_prefix("r.example/s/ns:").unwrap().to_owned()
     });
-    assert!(tags[0] != tags[1] && tags[0].len() == 128 && tags[0].contains("sss-ccc"), "{tags:?}");
-    let pause =
-        image::of_container(&decode(&pausing("Pending")), &decode(&pooled("s", 1)), "c", &options(&[]));
-    assert!(pause.starts_with("r.example/s/ns:snap-gen1-s-c-"), "{pause}");
+    assert!(
+        tags[0] != tags[1] && tags[0].len() == 128 && tags[0].contains("sss-ccc"),
+        "{tags:?}"
+    );
+    let pause = image::of_container(
+        &decode(&pausing("Pending")),
+        &decode(&pooled("s", 1)),
+        "c",
+        &options(&[]),
+    );
+    assert!(
+        pause.starts_with("r.example/s/ns:snap-gen1-s-c-"),
+        "{pause}"
+    );
 }
 
 #[test]
@@ -283,41 +455,71 @@ fn annotations_only_narrow_the_choice() {
         json!({"status": {"containerStatuses": [{"name": "c", "containerID": "2", "state": {"running": {}}}]}}),
     );
     assert!(
-        failure(status::status(&observe(chosen(), replaced, &[]), &[], NOW)).contains("has been replaced")
+        failure(status::status(&observe(chosen(), replaced, &[]), &[], NOW))
+            .contains("has been replaced")
     );
     for (key, value, reason) in [
         ("drover.dev/source-pod-uid", "another", "SourcePodNotFound"),
-        ("drover.dev/source-containers", r#"{"c": "containerd://another"}"#, "ContainerEnded"),
+        (
+            "drover.dev/source-containers",
+            r#"{"c": "containerd://another"}"#,
+            "ContainerEnded",
+        ),
     ] {
-        let written = merged(snapshot("n", "u"), json!({"metadata": {"annotations": {key: value}}}));
-        assert!(failure(status::status(&observe(written, flagged(), &[]), &[], NOW)).starts_with(reason));
+        let written = merged(
+            snapshot("n", "u"),
+            json!({"metadata": {"annotations": {key: value}}}),
+        );
+        assert!(
+            failure(status::status(&observe(written, flagged(), &[]), &[], NOW))
+                .starts_with(reason)
+        );
     }
 }
 
 #[test]
 fn a_pod_that_cannot_be_saved_is_told_by_its_object() {
     for (patch, word) in [
-        (json!({"status": {"containerStatuses": [{"containerID": "cri-o://1"}]}}), "cri-o"),
+        (
+            json!({"status": {"containerStatuses": [{"containerID": "cri-o://1"}]}}),
+            "cri-o",
+        ),
         (json!({"spec": {"runtimeClassName": "gvisor"}}), "gVisor"),
         (json!({"spec": {"hostUsers": false}}), "user namespace"),
     ] {
-        assert!(check_pod(&decode(&merged(pool_pod("a"), patch))).unwrap_err().message.contains(word));
+        assert!(
+            check_pod(&decode(&merged(pool_pod("a"), patch)))
+                .unwrap_err()
+                .message
+                .contains(word)
+        );
     }
-    assert_eq!(check_pod(&decode(&merged(pool_pod("a"), json!({"spec": {"hostUsers": true}})))), Ok(()));
+    assert_eq!(
+        check_pod(&decode(&merged(
+            pool_pod("a"),
+            json!({"spec": {"hostUsers": true}})
+        ))),
+        Ok(())
+    );
 }
 
 #[test]
 fn a_pod_that_is_stuck_or_a_job_that_is_suspended_fails_after_a_minute() {
     let creating = json!({"status": {"containerStatuses": [{"name": "commit", "state": {"waiting": {"reason": "ContainerCreating"}}}]}});
-    let warning =
-        json!({"involvedObject": {"uid": "pod"}, "reason": "FailedCreatePodSandBox", "message": "no IP"});
+    let warning = json!({"involvedObject": {"uid": "pod"}, "reason": "FailedCreatePodSandBox", "message": "no IP"});
     for (job, pods, words) in [
         (json!({"spec": {"suspend": true}}), vec![], "is suspended"),
-        (json!({}), vec![creating], "still ContainerCreating after 60 s: FailedCreatePodSandBox: no IP"),
+        (
+            json!({}),
+            vec![creating],
+            "still ContainerCreating after 60 s: FailedCreatePodSandBox: no IP",
+        ),
     ] {
         let mut observed = observe(chosen(), flagged(), &[]);
-        observed.surroundings.commit =
-            run(job, &pods).map(|run| JobRun { warnings: vec![decode(&warning)], ..run });
+        observed.surroundings.commit = run(job, &pods).map(|run| JobRun {
+            warnings: vec![decode(&warning)],
+            ..run
+        });
         assert_eq!(failure(status::status(&observed, &[], NOW)), "");
         let end = decide::plan(&observed, NOW).deadline().unwrap();
         assert_eq!(end, NOW + SignedDuration::from_mins(1));
@@ -328,15 +530,27 @@ fn a_pod_that_is_stuck_or_a_job_that_is_suspended_fails_after_a_minute() {
 #[test]
 fn a_deleted_pause_stays_until_its_pod_is_thawed() {
     let mut observed = observe(terminating(pausing("Succeed")), flagged(), &[]);
-    assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
+    assert_eq!(
+        described(&decide::plan(&observed, NOW)),
+        ["create Job n-unpause"]
+    );
     observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
     let waiting = decide::plan(&observed, NOW);
-    assert_eq!((waiting.writes().count(), &*waiting.warnings()[0].reason), (0, "ThawFailed"));
-    assert!(described(&decide::plan(&observed, waiting.deadline().unwrap()))[0].starts_with("delete Job"));
+    assert_eq!(
+        (waiting.writes().count(), &*waiting.warnings()[0].reason),
+        (0, "ThawFailed")
+    );
+    assert!(
+        described(&decide::plan(&observed, waiting.deadline().unwrap()))[0]
+            .starts_with("delete Job")
+    );
 
     let replaced = merged(flagged(), json!({"metadata": {"uid": "resumed"}}));
     let resumed = observe(terminating(pausing("Succeed")), replaced, &[]);
-    assert_eq!(described(&decide::plan(&resumed, NOW)), ["update SandboxSnapshot n"]);
+    assert_eq!(
+        described(&decide::plan(&resumed, NOW)),
+        ["update SandboxSnapshot n"]
+    );
 }
 
 #[test]
@@ -344,7 +558,10 @@ fn a_pause_that_succeeds_after_it_was_given_up_is_thawed() {
     let mut observed = observe(pausing("Failed"), flagged(), &[]);
     observed.surroundings.commit = run(json!({}), &[exited(0)]);
     store_the_need_to_thaw(&mut observed, NOW);
-    assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
+    assert_eq!(
+        described(&decide::plan(&observed, NOW)),
+        ["create Job n-unpause"]
+    );
 }
 
 #[test]
@@ -356,22 +573,31 @@ fn no_other_snapshot_thaws_a_pod_that_a_pause_holds() {
 
 #[test]
 fn a_committer_that_ignores_the_volumes_fails_the_pause() {
-    let snapshot = annotated(pausing("Committing"), "drover.dev/source-volumes", json!(["work"]));
+    let snapshot = annotated(
+        pausing("Committing"),
+        "drover.dev/source-volumes",
+        json!(["work"]),
+    );
     let mut observed = observe(snapshot, flagged(), &[]);
     let mut pod = exited(0);
     pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"] =
         json!({"containers": [{"name": "c"}]}).to_string().into();
     observed.surroundings.commit = run(json!({}), &[pod]);
     observed.surroundings.unpause = run(json!({}), &[exited(0)]);
-    assert!(failure(status::status(&observed, &[], NOW)).contains("has not saved the emptyDir volumes"));
+    assert!(
+        failure(status::status(&observed, &[], NOW)).contains("has not saved the emptyDir volumes")
+    );
 }
 
 #[test]
 fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
     let unpinned = json!({"metadata": {"annotations": {"drover.dev/source-containers": null}}, "status": {"phase": "Committing"}});
     let next = |pods: &[Value]| {
-        let mut observed =
-            observe(merged(chosen(), unpinned.clone()), flagged(), &["--commit-job-namespace=jobs"]);
+        let mut observed = observe(
+            merged(chosen(), unpinned.clone()),
+            flagged(),
+            &["--commit-job-namespace=jobs"],
+        );
         observed.surroundings.earlier_pods = run(json!({}), pods).unwrap().pods;
         if matches!(observed.stage(NOW), super::observe::Stage::Thawing { .. }) {
             store_the_need_to_thaw(&mut observed, NOW);
@@ -387,7 +613,12 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
 fn only_a_pause_saves_volumes() {
     let next = |snapshot| {
         let snapshot = annotated(snapshot, "drover.dev/source-volumes", json!(["work"]));
-        decide::plan(&observe(snapshot, flagged(), &[]), NOW).writes().next().unwrap().body().to_string()
+        decide::plan(&observe(snapshot, flagged(), &[]), NOW)
+            .writes()
+            .next()
+            .unwrap()
+            .body()
+            .to_string()
     };
     assert!(next(pausing("Pending")).contains("SNAPSHOT_VOLUMES"));
     assert!(!next(chosen()).contains("SNAPSHOT_VOLUMES"));
@@ -397,7 +628,11 @@ fn only_a_pause_saves_volumes() {
 
 /// A pause's snapshot that has chosen among `volumes`, of which its container has `mounts`.
 fn pausing_with(volumes: Value, mounts: Value) -> Observed {
-    let mut patch = annotated(json!({}), "drover.dev/source-volumes", json!({"containers": ["c"]}));
+    let mut patch = annotated(
+        json!({}),
+        "drover.dev/source-volumes",
+        json!({"containers": ["c"]}),
+    );
     let spec = json!({"volumes": volumes, "containers": [{"name": "c", "volumeMounts": mounts}]});
     super::volumes::choose(&mut patch, json!({"spec": spec}));
     observe(merged(pausing("Pending"), patch), flagged(), &[])
@@ -405,20 +640,29 @@ fn pausing_with(volumes: Value, mounts: Value) -> Observed {
 
 #[test]
 fn a_writable_ephemeral_volume_fails_a_pause_before_its_job() {
-    let with = |mount| pausing_with(json!([{"name": "scratch", "ephemeral": {}}]), json!([mount]));
+    let with = |mount| {
+        pausing_with(
+            json!([{"name": "scratch", "ephemeral": {}}]),
+            json!([mount]),
+        )
+    };
     let writable = with(json!({"name": "scratch"}));
     assert!(
-        failure(status::status(&writable, &[], NOW)).starts_with(r#"UnsupportedVolume: volume "scratch""#)
+        failure(status::status(&writable, &[], NOW))
+            .starts_with(r#"UnsupportedVolume: volume "scratch""#)
     );
     assert_eq!(decide::plan(&writable, NOW).writes().count(), 0);
     let read_only = with(json!({"name": "scratch", "readOnly": true}));
-    assert_eq!(described(&decide::plan(&read_only, NOW)), ["create Job n-commit"]);
+    assert_eq!(
+        described(&decide::plan(&read_only, NOW)),
+        ["create Job n-commit"]
+    );
 }
 
 #[test]
 fn a_pause_names_the_volumes_in_memory_that_it_drops() {
-    let volumes =
-        ["cache", "shm", "read"].map(|name| json!({"name": name, "emptyDir": {"medium": "Memory"}}));
+    let volumes = ["cache", "shm", "read"]
+        .map(|name| json!({"name": name, "emptyDir": {"medium": "Memory"}}));
     let mounts = json!([
         {"name": "cache", "mountPath": "/cache"},
         {"name": "shm", "mountPath": "/dev/shm"},
@@ -427,13 +671,21 @@ fn a_pause_names_the_volumes_in_memory_that_it_drops() {
     let mut observed = pausing_with(json!(volumes), mounts);
     observed.surroundings.commit = run(json!({}), &[]);
     let plan = decide::plan(&observed, NOW);
-    let [warning] = plan.warnings() else { panic!("{:?}", plan.warnings()) };
-    assert!(warning.reason == "VolumeNotSaved" && warning.message.ends_with(": cache"), "{warning:?}");
+    let [warning] = plan.warnings() else {
+        panic!("{:?}", plan.warnings())
+    };
+    assert!(
+        warning.reason == "VolumeNotSaved" && warning.message.ends_with(": cache"),
+        "{warning:?}"
+    );
 }
 
 /// A pause whose commit Job has failed with these pods.
 fn failed_pause(pods: &[Value]) -> Observed {
-    let snapshot = merged(pausing("Committing"), json!({"metadata": {"creationTimestamp": NOW.to_string()}}));
+    let snapshot = merged(
+        pausing("Committing"),
+        json!({"metadata": {"creationTimestamp": NOW.to_string()}}),
+    );
     let mut observed = observe(snapshot, flagged(), &[]);
     observed.surroundings.commit = run(json!({"status": ended("Failed", "")}), pods);
     observed
@@ -444,31 +696,52 @@ fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
     let mut unthawed = exited(1);
     unthawed["status"]["containerStatuses"][0]["state"]["terminated"]["message"] =
         json!("container \"c\": it is still frozen");
-    for pods in [vec![exited(137)], vec![exited(137), exited(1)], vec![unthawed]] {
+    for pods in [
+        vec![exited(137)],
+        vec![exited(137), exited(1)],
+        vec![unthawed],
+    ] {
         let mut observed = failed_pause(&pods);
         store_the_need_to_thaw(&mut observed, NOW);
         let plan = decide::plan(&observed, NOW);
-        let refused = [Failure::new(plan.writes().next().unwrap(), "no", Refusal::Forbidden)];
-        assert_eq!(status::status(&observed, &refused, NOW).unwrap().phase, Some(Committing));
+        let refused = [Failure::new(
+            plan.writes().next().unwrap(),
+            "no",
+            Refusal::Forbidden,
+        )];
+        assert_eq!(
+            status::status(&observed, &refused, NOW).unwrap().phase,
+            Some(Committing)
+        );
 
         observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
-        assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Committing));
+        assert_eq!(
+            status::status(&observed, &[], NOW).unwrap().phase,
+            Some(Committing)
+        );
         let late = NOW + jiff::SignedDuration::from_hours(1);
         assert!(failure(status::status(&observed, &[], late)).contains("thawed did not succeed"));
         let waiting = decide::plan(&observed, NOW);
         assert_eq!(waiting.warnings()[0].reason, "ThawFailed");
         assert!(
-            described(&decide::plan(&observed, waiting.deadline().unwrap()))[0].starts_with("delete Job")
+            described(&decide::plan(&observed, waiting.deadline().unwrap()))[0]
+                .starts_with("delete Job")
         );
 
         // The commit Job's time to live is over too.
         (observed.surroundings.commit, observed.surroundings.unpause) = (None, None);
-        assert_eq!(described(&decide::plan(&observed, NOW)), ["create Job n-unpause"]);
+        assert_eq!(
+            described(&decide::plan(&observed, NOW)),
+            ["create Job n-unpause"]
+        );
         observed.surroundings.unpause = run(json!({}), &[exited(0)]);
         assert!(failure(status::status(&observed, &[], NOW)).starts_with("CommitJobFailed"));
 
         (observed.surroundings.source, observed.surroundings.unpause) = (None, None);
-        assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Failed));
+        assert_eq!(
+            status::status(&observed, &[], NOW).unwrap().phase,
+            Some(Failed)
+        );
     }
 }
 
@@ -476,5 +749,8 @@ fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
 fn a_committer_that_has_thawed_the_pod_itself_needs_no_second_job_to_succeed() {
     let mut observed = failed_pause(&[exited(1)]);
     observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
-    assert_eq!(status::status(&observed, &[], NOW).unwrap().phase, Some(Failed));
+    assert_eq!(
+        status::status(&observed, &[], NOW).unwrap().phase,
+        Some(Failed)
+    );
 }

@@ -25,23 +25,36 @@ pub(super) fn stored(snapshot: &SandboxSnapshot) -> Option<&str> {
 }
 
 pub(super) fn store(snapshot: &SandboxSnapshot, why: Option<&str>) -> Write {
-    Write::patch(snapshot, json!({"metadata": {"annotations": {ANNOTATION: why}}}))
+    Write::patch(
+        snapshot,
+        json!({"metadata": {"annotations": {ANNOTATION: why}}}),
+    )
 }
 
 /// Whether a committer may have left the pod frozen, and no Job has thawed it since.
 pub(super) fn is_needed(observed: &Observed, now: Timestamp) -> bool {
     let snapshot = &*observed.snapshot;
     let (is_stored, is_for_pause) = (stored(snapshot).is_some(), pin::keeps_frozen(snapshot));
-    let may_be_frozen = observed.surroundings.commit.as_ref().map_or(is_stored, |run| {
-        // A deletion stops the committer of an ordinary snapshot, which then thaws the pod itself.
-        let may_freeze = run.is_running() && (is_for_pause || !snapshot.is_terminating());
-        may_freeze || run.has_left_frozen(is_for_pause) || (is_stored && run.job.is_terminating())
-    });
+    let may_be_frozen = observed
+        .surroundings
+        .commit
+        .as_ref()
+        .map_or(is_stored, |run| {
+            // A deletion stops the committer of an ordinary snapshot, which then thaws the pod itself.
+            let may_freeze = run.is_running() && (is_for_pause || !snapshot.is_terminating());
+            may_freeze
+                || run.has_left_frozen(is_for_pause)
+                || (is_stored && run.job.is_terminating())
+        });
     may_be_frozen && !has_succeeded(observed, now)
 }
 
 fn has_succeeded(observed: &Observed, now: Timestamp) -> bool {
-    let outcome = observed.surroundings.unpause.as_ref().map(|run| run.outcome(&observed.options, now));
+    let outcome = observed
+        .surroundings
+        .unpause
+        .as_ref()
+        .map(|run| run.outcome(&observed.options, now));
     matches!(outcome, Some(Outcome::Succeeded(_)))
 }
 
@@ -55,7 +68,11 @@ pub(super) fn plan(observed: &Observed, pod: &SourcePod, why: &str, now: Timesta
 
 /// Makes a Job that thaws `pod`, and replaces one that has failed.
 pub(super) fn keep_trying(observed: &Observed, pod: &SourcePod, now: Timestamp) -> Plan {
-    let Observed { snapshot, surroundings, options } = observed;
+    let Observed {
+        snapshot,
+        surroundings,
+        options,
+    } = observed;
     let plan = Plan::default();
     let Some(run) = &surroundings.unpause else {
         return plan.write([job::unpause(snapshot, &pod.view, options)]);
@@ -66,9 +83,13 @@ pub(super) fn keep_trying(observed: &Observed, pod: &SourcePod, now: Timestamp) 
         Outcome::Failed(why) | Outcome::NotStarted(why) => {
             let message = format!("pod {} may still be frozen: {why}", pod.view.name());
             let plan = plan.warn([Cause::new("ThawFailed", message)]);
-            match after(run.job.metadata.creation_timestamp.as_ref(), INTERVAL).filter(|next| *next > now) {
+            match after(run.job.metadata.creation_timestamp.as_ref(), INTERVAL)
+                .filter(|next| *next > now)
+            {
                 Some(next) => plan.wake_at(Some(next)),
-                None => plan.write((!run.job.is_terminating()).then(|| job::delete(&run.job, options))),
+                None => {
+                    plan.write((!run.job.is_terminating()).then(|| job::delete(&run.job, options)))
+                }
             }
         }
     }

@@ -47,20 +47,31 @@ struct SavedVolume {
 /// `None` unless the snapshot has succeeded and has saved a volume.
 pub(crate) fn saved_volumes(snapshot: &SandboxSnapshot) -> Option<SavedVolumes> {
     let has_succeeded = snapshot.stored_phase() == Some(SnapshotPhase::Succeed);
-    snapshot.json_annotation(SAVED_ANNOTATION).filter(|_| has_succeeded)
+    snapshot
+        .json_annotation(SAVED_ANNOTATION)
+        .filter(|_| has_succeeded)
 }
 
 impl SavedVolumes {
     /// What the committer has saved of the chosen volumes; `None` if none was chosen.
     pub(super) fn reported(snapshot: &SandboxSnapshot, report: &Report) -> Option<Self> {
         let saved = chosen(snapshot).into_iter().map(|(name, image)| {
-            match report.volumes.iter().flatten().find(|pushed| pushed.name == name) {
+            match report
+                .volumes
+                .iter()
+                .flatten()
+                .find(|pushed| pushed.name == name)
+            {
                 Some(pushed) => SavedVolume {
                     name,
                     image: format!("{image}@{}", pushed.digest),
                     container: pushed.container.clone(),
                 },
-                None => SavedVolume { name, image, container: String::new() },
+                None => SavedVolume {
+                    name,
+                    image,
+                    container: String::new(),
+                },
             }
         });
         Some(Self(saved.collect())).filter(|saved| !saved.0.is_empty())
@@ -74,7 +85,10 @@ impl SavedVolumes {
         inits.retain(|container| !text(container, "name").starts_with(RESTORER_PREFIX));
         for (index, saved) in self.0.iter().enumerate() {
             // Another kind of volume has files of its own, which the restore would delete.
-            if !volumes.iter().any(|volume| text(volume, "name") == saved.name && is_empty_dir(volume)) {
+            if !volumes
+                .iter()
+                .any(|volume| text(volume, "name") == saved.name && is_empty_dir(volume))
+            {
                 let message = format!(
                     "the template no longer has the emptyDir {:?}, whose files are saved",
                     saved.name
@@ -82,15 +96,19 @@ impl SavedVolumes {
                 return Err(Cause::new("VolumeNotFound", message));
             }
             // It follows the init containers that fill the volume, since they expect it to be empty.
-            let fills =
-                |init: &Object| text(init, "restartPolicy") != "Always" && writes_to(init, &saved.name);
+            let fills = |init: &Object| {
+                text(init, "restartPolicy") != "Always" && writes_to(init, &saved.name)
+            };
             let position = inits.iter().rposition(fills).map_or(0, |last| last + 1);
             let containers = || template.containers.iter();
             let model = containers()
                 .find(|container| text(container, "name") == saved.container)
                 .or_else(|| containers().find(|container| writes_to(container, &saved.name)))
                 .or_else(|| containers().next());
-            inits.insert(position, saved.restorer(index, model.unwrap_or(&Object::new())));
+            inits.insert(
+                position,
+                saved.restorer(index, model.unwrap_or(&Object::new())),
+            );
         }
         volumes.push(object(json!({"name": RESTORED_VOLUME, "emptyDir": {}})));
         template.spec.insert("volumes".into(), volumes.into());
@@ -104,13 +122,19 @@ impl SavedVolume {
     /// the policies that `model` passes, and adds nothing to what the pod takes of a quota.
     fn restorer(&self, index: usize, model: &Object) -> Object {
         let part = |parent: &Object, field| {
-            parent.get(field).and_then(Value::as_object).cloned().unwrap_or_default()
+            parent
+                .get(field)
+                .and_then(Value::as_object)
+                .cloned()
+                .unwrap_or_default()
         };
         let mut security = part(model, "securityContext");
         security.retain(|field, _| !["privileged", "procMount"].contains(&&**field));
         let [requests, limits] = ["requests", "limits"].map(|field| {
             let mut amounts = part(&part(model, "resources"), field);
-            amounts.retain(|resource, _| ["cpu", "memory", "ephemeral-storage"].contains(&&**resource));
+            amounts.retain(|resource, _| {
+                ["cpu", "memory", "ephemeral-storage"].contains(&&**resource)
+            });
             amounts
         });
         object(json!({
@@ -134,7 +158,9 @@ pub(super) fn chosen(snapshot: &SandboxSnapshot) -> Vec<(String, String)> {
     if !pin::keeps_frozen(snapshot) {
         return Vec::new();
     }
-    let names: Vec<String> = snapshot.json_annotation(CHOSEN_ANNOTATION).unwrap_or_default();
+    let names: Vec<String> = snapshot
+        .json_annotation(CHOSEN_ANNOTATION)
+        .unwrap_or_default();
     let is_name = |name: &String| drover_runtime::names::is_legal(name);
     names
         .into_iter()
@@ -165,12 +191,16 @@ pub(super) struct Unsaved {
 
 impl Unsaved {
     pub(super) fn of(snapshot: &SandboxSnapshot) -> Self {
-        snapshot.json_annotation(UNSAVED_ANNOTATION).unwrap_or_default()
+        snapshot
+            .json_annotation(UNSAVED_ANNOTATION)
+            .unwrap_or_default()
     }
 
     /// Refuses a pause that would delete files on a disk.
     pub(super) fn check(&self) -> Result<(), Cause> {
-        let Some(name) = self.ephemeral.first() else { return Ok(()) };
+        let Some(name) = self.ephemeral.first() else {
+            return Ok(());
+        };
         let message = format!(
             "volume {name:?} is a generic ephemeral volume, which is deleted with its pod and cannot be saved; \
              use an emptyDir or a PersistentVolumeClaim"
@@ -180,8 +210,9 @@ impl Unsaved {
 
     pub(super) fn warning(&self) -> Option<Cause> {
         let names = self.memory.join(", ");
-        let message =
-            format!("these emptyDir volumes are in memory, and will be empty after the resume: {names}");
+        let message = format!(
+            "these emptyDir volumes are in memory, and will be empty after the resume: {names}"
+        );
         (!names.is_empty()).then(|| Cause::new("VolumeNotSaved", message))
     }
 }
@@ -210,25 +241,44 @@ pub(super) fn choose(patch: &mut Value, pod: Value) {
         serde_json::from_str(annotation.as_str().unwrap_or_default()).unwrap_or_default();
     let spec = pod["spec"].as_object().cloned().unwrap_or_default();
     let (volumes, mut containers) = (objects(&spec, "volumes"), objects(&spec, "containers"));
-    containers.retain(|container| criteria.containers.iter().any(|saved| saved == text(container, "name")));
+    containers.retain(|container| {
+        criteria
+            .containers
+            .iter()
+            .any(|saved| saved == text(container, "name"))
+    });
     // A volume that admission has added is added again at a resume. But if the template has a volume that
     // the pod lacks, one may have been renamed, and its files must not be dropped unnoticed.
     let is_in_pod = |name: &String| volumes.iter().any(|volume| text(volume, "name") == name);
-    let own = criteria.template_volumes.filter(|own| own.iter().all(is_in_pod));
-    let uses = containers.iter().flat_map(|it| [objects(it, "volumeMounts"), objects(it, "volumeDevices")]);
+    let own = criteria
+        .template_volumes
+        .filter(|own| own.iter().all(is_in_pod));
+    let uses = containers
+        .iter()
+        .flat_map(|it| [objects(it, "volumeMounts"), objects(it, "volumeDevices")]);
     let writable: Vec<_> = uses.flatten().filter(is_writable).collect();
     let (mut names, mut unsaved) = (Vec::new(), Unsaved::default());
     for volume in &volumes {
         let name = text(volume, "name").to_owned();
-        let mounts: Vec<_> = writable.iter().filter(|mount| text(mount, "name") == name).collect();
+        let mounts: Vec<_> = writable
+            .iter()
+            .filter(|mount| text(mount, "name") == name)
+            .collect();
         let is_own = own.as_ref().is_none_or(|own| own.contains(&name));
-        let is_shared_memory =
-            mounts.iter().all(|it| text(it, "mountPath").trim_end_matches('/') == "/dev/shm");
-        match volume.get("emptyDir").and_then(Value::as_object).map(|source| text(source, "medium")) {
+        let is_shared_memory = mounts
+            .iter()
+            .all(|it| text(it, "mountPath").trim_end_matches('/') == "/dev/shm");
+        match volume
+            .get("emptyDir")
+            .and_then(Value::as_object)
+            .map(|source| text(source, "medium"))
+        {
             _ if mounts.is_empty() => {}
             Some("") if is_own => names.push(name),
             Some(_) if is_own && !is_shared_memory => unsaved.memory.push(name),
-            None if volume.get("ephemeral").is_some_and(Value::is_object) => unsaved.ephemeral.push(name),
+            None if volume.get("ephemeral").is_some_and(Value::is_object) => {
+                unsaved.ephemeral.push(name)
+            }
             _ => {}
         }
     }
@@ -240,7 +290,9 @@ pub(super) fn choose(patch: &mut Value, pod: Value) {
 
 /// A volume that names no source is an `emptyDir` too.
 fn is_empty_dir(volume: &Object) -> bool {
-    volume.iter().all(|(field, value)| field == "name" || field == "emptyDir" || value.is_null())
+    volume
+        .iter()
+        .all(|(field, value)| field == "name" || field == "emptyDir" || value.is_null())
 }
 
 fn is_writable(mount: &Object) -> bool {
@@ -248,16 +300,26 @@ fn is_writable(mount: &Object) -> bool {
 }
 
 fn writes_to(container: &Object, volume: &str) -> bool {
-    objects(container, "volumeMounts").iter().any(|mount| text(mount, "name") == volume && is_writable(mount))
+    objects(container, "volumeMounts")
+        .iter()
+        .any(|mount| text(mount, "name") == volume && is_writable(mount))
 }
 
 fn objects(parent: &Object, field: &str) -> Vec<Object> {
     let list = parent.get(field).and_then(Value::as_array);
-    list.into_iter().flatten().filter_map(Value::as_object).cloned().collect()
+    list.into_iter()
+        .flatten()
+        .filter_map(Value::as_object)
+        .cloned()
+        .collect()
 }
 
 fn object(value: Value) -> Object {
-    if let Value::Object(object) = value { object } else { Object::new() }
+    if let Value::Object(object) = value {
+        object
+    } else {
+        Object::new()
+    }
 }
 
 #[cfg(test)]
@@ -283,16 +345,21 @@ mod tests {
             (json!(null), json!(["work", "injected"])),
         ] {
             let criteria = json!({"containers": ["c"], "template_volumes": template_volumes});
-            let mut patch = json!({"metadata": {"annotations": {CHOSEN_ANNOTATION: criteria.to_string()}}});
+            let mut patch =
+                json!({"metadata": {"annotations": {CHOSEN_ANNOTATION: criteria.to_string()}}});
             choose(&mut patch, pod.clone());
-            assert_eq!(patch["metadata"]["annotations"][CHOSEN_ANNOTATION], expected.to_string());
+            assert_eq!(
+                patch["metadata"]["annotations"][CHOSEN_ANNOTATION],
+                expected.to_string()
+            );
         }
     }
 
     #[test]
     fn restores_after_the_init_containers_that_fill_the_volume_and_only_into_an_empty_dir() {
         let saved: SavedVolumes =
-            serde_json::from_value(json!([{"name": "work", "image": "i", "container": "c"}])).unwrap();
+            serde_json::from_value(json!([{"name": "work", "image": "i", "container": "c"}]))
+                .unwrap();
         let mounts = json!([{"name": "work"}]);
         let template = |volume: Value| {
             let inits = json!([{"name": "fill", "volumeMounts": mounts}, {"name": "side", "restartPolicy": "Always", "volumeMounts": mounts}]);
@@ -301,7 +368,8 @@ mod tests {
                 "securityContext": {"runAsUser": 7, "privileged": true},
                 "resources": {"limits": {"cpu": "1", "nvidia.com/gpu": 1}},
             });
-            let spec = json!({"initContainers": inits, "containers": [container], "volumes": [volume]});
+            let spec =
+                json!({"initContainers": inits, "containers": [container], "volumes": [volume]});
             PodTemplate::parse(json!({"spec": spec})).unwrap()
         };
         let mut pod = template(json!({"name": "work", "emptyDir": {}}));
@@ -317,8 +385,17 @@ mod tests {
         assert_eq!(inits[1]["securityContext"], json!({"runAsUser": 7}));
         assert_eq!(inits[1]["resources"]["limits"], json!({"cpu": "1"}));
 
-        for volume in [json!({"name": "other"}), json!({"name": "work", "persistentVolumeClaim": {}})] {
-            assert_eq!(saved.restore_into(&mut template(volume)).unwrap_err().reason, "VolumeNotFound");
+        for volume in [
+            json!({"name": "other"}),
+            json!({"name": "work", "persistentVolumeClaim": {}}),
+        ] {
+            assert_eq!(
+                saved
+                    .restore_into(&mut template(volume))
+                    .unwrap_err()
+                    .reason,
+                "VolumeNotFound"
+            );
         }
     }
 }

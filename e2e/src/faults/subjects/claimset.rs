@@ -26,22 +26,36 @@ pub(super) const SUBJECT: Subject = Subject {
     recorded: &[DEPLOYMENT],
     lull: Duration::from_millis(400),
     invariants: &[
-        Invariant { name: "one claim per pod", holds: has_one_claim_per_pod },
+        Invariant {
+            name: "one claim per pod",
+            holds: has_one_claim_per_pod,
+        },
         Invariant {
             name: "one pod per claim, outside a migration",
             holds: |moment| {
-                let name = moment.updated(POD).or(moment.updated(CLAIM)).map(|(_, new)| {
-                    match new.label(CLAIMED_BY) {
-                        "" => new.name(),
-                        holder => holder,
-                    }
-                })?;
-                let is_moving = moment.world.get(CLAIM, name)?.at("/spec/sourcePod").is_object();
-                let held = bound_pods(moment.world).into_iter().filter(|pod| pod.label(CLAIMED_BY) == name);
+                let name =
+                    moment
+                        .updated(POD)
+                        .or(moment.updated(CLAIM))
+                        .map(|(_, new)| match new.label(CLAIMED_BY) {
+                            "" => new.name(),
+                            holder => holder,
+                        })?;
+                let is_moving = moment
+                    .world
+                    .get(CLAIM, name)?
+                    .at("/spec/sourcePod")
+                    .is_object();
+                let held = bound_pods(moment.world)
+                    .into_iter()
+                    .filter(|pod| pod.label(CLAIMED_BY) == name);
                 Some(held.count() <= 1 + usize::from(is_moving))
             },
         },
-        Invariant { name: "ready never falls below the target by our doing", holds: keeps_its_ready_claims },
+        Invariant {
+            name: "ready never falls below the target by our doing",
+            holds: keeps_its_ready_claims,
+        },
         Invariant {
             name: "no claim beyond the replicas, but one in a rollout",
             holds: |moment| {
@@ -51,20 +65,25 @@ pub(super) const SUBJECT: Subject = Subject {
                     .live(CLAIM)
                     .into_iter()
                     .filter(|claim| claim.text("/status/phase") != "Lost");
-                let surge = moment.earlier(CLAIM).any(|claim| claim.text("/status/phase") == "Outdated");
+                let surge = moment
+                    .earlier(CLAIM)
+                    .any(|claim| claim.text("/status/phase") == "Outdated");
                 Some(counted.count() <= moment.replicas().max()? + usize::from(surge))
             },
         },
         Invariant {
             name: "a Deployment's pod serves one claim only, which owns it meanwhile",
             holds: |moment| {
-                let (old, new) =
-                    moment.updated(POD).filter(|(_, new)| !new.annotation(VERSION).is_empty())?;
+                let (old, new) = moment
+                    .updated(POD)
+                    .filter(|(_, new)| !new.annotation(VERSION).is_empty())?;
                 Some(match new.label(PHASE) {
                     "Idle" => old.label(PHASE) == "Idle",
                     "Bound" => {
                         let owners = new.list("/metadata/ownerReferences");
-                        owners.iter().any(|owner| owner["name"] == new.label(CLAIMED_BY))
+                        owners
+                            .iter()
+                            .any(|owner| owner["name"] == new.label(CLAIMED_BY))
                     }
                     _ => true,
                 })
@@ -76,11 +95,21 @@ pub(super) const SUBJECT: Subject = Subject {
     traces: |world| json!(pods_in(world, "Idle").len()),
     scenarios: || {
         let pool = || vec![Edit::Create(DEPLOYMENT, POOL.into(), deployment())];
-        let loose_pods =
-            || ["p1", "p2"].map(|name| Edit::Create(POD, name.into(), fixtures::idle_pool_pod())).into();
-        let delete_all =
-            |_: &World| vec![Edit::Delete(CLAIM_SET, MAIN.into()), Edit::Delete(DEPLOYMENT, POOL.into())];
-        let scenario = |name: &str, steps| Scenario { name: format!("claimset/{name}"), steps };
+        let loose_pods = || {
+            ["p1", "p2"]
+                .map(|name| Edit::Create(POD, name.into(), fixtures::idle_pool_pod()))
+                .into()
+        };
+        let delete_all = |_: &World| {
+            vec![
+                Edit::Delete(CLAIM_SET, MAIN.into()),
+                Edit::Delete(DEPLOYMENT, POOL.into()),
+            ]
+        };
+        let scenario = |name: &str, steps| Scenario {
+            name: format!("claimset/{name}"),
+            steps,
+        };
         vec![
             scenario("rollout", vec![create(pool), change_template(), scale(0)]),
             scenario("migrate", vec![create(loose_pods), migrate(0)]),
@@ -110,7 +139,12 @@ fn has_one_claim_per_pod(moment: &Moment<'_>) -> Option<bool> {
             && old.label(CLAIMED_BY) != new.label(CLAIMED_BY)
     });
     let mut pods = HashSet::new();
-    Some(!taken_over && ready_claims(moment.world).iter().all(|claim| pods.insert(claim.text(BOUND_POD))))
+    Some(
+        !taken_over
+            && ready_claims(moment.world)
+                .iter()
+                .all(|claim| pods.insert(claim.text(BOUND_POD))),
+    )
 }
 
 /// We could delete a claim, take its pod away, or call it pending. Only the loss of its pod is not ours.
@@ -118,12 +152,18 @@ fn keeps_its_ready_claims(moment: &Moment<'_>) -> Option<bool> {
     let ready = ready_claims(moment.world);
     if let Some((old, new)) = moment.updated(POD) {
         let is_released = old.label(PHASE) == "Bound" && new.label(PHASE) != "Bound";
-        return is_released.then(|| ready.iter().all(|claim| claim.text(BOUND_POD) != new.name()));
+        return is_released.then(|| {
+            ready
+                .iter()
+                .all(|claim| claim.text(BOUND_POD) != new.name())
+        });
     }
     if moment.deleted(CLAIM).is_some_and(is_ready) {
         return Some(ready.len() >= moment.replicas().min()?);
     }
-    let (old, _) = moment.updated(CLAIM).filter(|(old, new)| is_ready(old) && !is_ready(new))?;
+    let (old, _) = moment
+        .updated(CLAIM)
+        .filter(|(old, new)| is_ready(old) && !is_ready(new))?;
     // A deleted claim was judged at its deletion. It says that it is lost once it has released its pod.
     let has_released = |pod: &Value| {
         old.is_terminating() && (pod.label(PHASE), pod.label(CLAIMED_BY)) != ("Bound", old.name())
@@ -142,7 +182,9 @@ fn deployment() -> Value {
 /// A set of one, and the pool that `pool` makes.
 fn create(pool: fn() -> Vec<Edit>) -> Step {
     let set = Edit::Create(CLAIM_SET, MAIN.into(), fixtures::claim_set(1));
-    Step::new("create it and its pool", move |_| pool().into_iter().chain([set.clone()]).collect())
+    Step::new("create it and its pool", move |_| {
+        pool().into_iter().chain([set.clone()]).collect()
+    })
 }
 
 fn scale(replicas: usize) -> Step {
@@ -151,35 +193,59 @@ fn scale(replicas: usize) -> Step {
 
 fn change_template() -> Step {
     let change = |pool: &Value| {
-        let template =
-            json!({"metadata": {"annotations": {VERSION: pool.at("/metadata/generation").to_string()}}});
-        Edit::Patch(DEPLOYMENT, POOL.into(), fixtures::spec(json!({"template": template})))
+        let template = json!({"metadata": {"annotations": {VERSION: pool.at("/metadata/generation").to_string()}}});
+        Edit::Patch(
+            DEPLOYMENT,
+            POOL.into(),
+            fixtures::spec(json!({"template": template})),
+        )
     };
     Step::new("change the pool's template", move |world| {
-        world.get(DEPLOYMENT, POOL).map(change).into_iter().collect()
+        world
+            .get(DEPLOYMENT, POOL)
+            .map(change)
+            .into_iter()
+            .collect()
     })
 }
 
 fn outdate(position: usize) -> Step {
-    let label =
-        |pod: &Value| Edit::Patch(POD, pod.name().into(), json!({"metadata": {"labels": {OUTDATED: "y"}}}));
+    let label = |pod: &Value| {
+        Edit::Patch(
+            POD,
+            pod.name().into(),
+            json!({"metadata": {"labels": {OUTDATED: "y"}}}),
+        )
+    };
     Step::new("outdate a bound pod", move |world| {
-        pick(bound_pods(world), position).map(label).into_iter().collect()
+        pick(bound_pods(world), position)
+            .map(label)
+            .into_iter()
+            .collect()
     })
 }
 
 fn migrate(position: usize) -> Step {
     let edit = |(claim, target): (&Value, &Value)| {
-        let spec = json!({"podName": target.name(), "sourcePod": {"podName": claim.at("/spec/podName")}});
+        let spec =
+            json!({"podName": target.name(), "sourcePod": {"podName": claim.at("/spec/podName")}});
         Edit::Patch(CLAIM, claim.name().into(), fixtures::spec(spec))
     };
     Step::new("move a claim to an idle pod", move |world| {
-        pick(world.all(CLAIM), position).zip(pods_in(world, "Idle").pop()).map(edit).into_iter().collect()
+        pick(world.all(CLAIM), position)
+            .zip(pods_in(world, "Idle").pop())
+            .map(edit)
+            .into_iter()
+            .collect()
     })
 }
 
 fn pods_in<'a>(world: &'a World, phase: &str) -> Vec<&'a Value> {
-    world.all(POD).into_iter().filter(|pod| pod.label(PHASE) == phase).collect()
+    world
+        .all(POD)
+        .into_iter()
+        .filter(|pod| pod.label(PHASE) == phase)
+        .collect()
 }
 
 fn bound_pods(world: &World) -> Vec<&Value> {
@@ -191,12 +257,18 @@ fn is_ready(claim: &Value) -> bool {
 }
 
 fn ready_claims(world: &World) -> Vec<&Value> {
-    world.live(CLAIM).into_iter().filter(|claim| is_ready(claim)).collect()
+    world
+        .live(CLAIM)
+        .into_iter()
+        .filter(|claim| is_ready(claim))
+        .collect()
 }
 
 fn is_settled(world: &World) -> bool {
     let (claims, pods, bound) = (world.all(CLAIM), world.all(POD), bound_pods(world));
-    let Some(set) = world.get(CLAIM_SET, MAIN) else { return claims.is_empty() && pods.is_empty() };
+    let Some(set) = world.get(CLAIM_SET, MAIN) else {
+        return claims.is_empty() && pods.is_empty();
+    };
     let is_held = |pod: &&Value| {
         let holds = |claim: &Value| {
             [claim.text("/spec/podName"), claim.text(BOUND_POD)] == [pod.name(); 2]
@@ -205,8 +277,13 @@ fn is_settled(world: &World) -> bool {
                 && claim.at("/spec/sourcePod").is_null()
                 && claim.at("/status/migrate").is_null()
         };
-        let listed = set.list("/status/claims").iter().any(|claim| claim.text("/store/string") == pod.name());
-        listed && world.get(CLAIM, pod.label(CLAIMED_BY)).is_some_and(holds) && pod.label(OUTDATED).is_empty()
+        let listed = set
+            .list("/status/claims")
+            .iter()
+            .any(|claim| claim.text("/store/string") == pod.name());
+        listed
+            && world.get(CLAIM, pod.label(CLAIMED_BY)).is_some_and(holds)
+            && pod.label(OUTDATED).is_empty()
     };
     let idle = pods_in(world, "Idle").len();
     let is_full = |pool: &Value| {
@@ -221,12 +298,20 @@ fn is_settled(world: &World) -> bool {
         && pods.len() == bound.len() + idle
         && pods.iter().all(|pod| pod.is("Ready"))
         && world.get(DEPLOYMENT, POOL).is_none_or(is_full)
-        && !pods.iter().chain(&claims).chain([&set]).any(|object| object.is_terminating())
+        && !pods
+            .iter()
+            .chain(&claims)
+            .chain([&set])
+            .any(|object| object.is_terminating())
 }
 
 fn state(world: &World) -> Value {
     let counts = ["replicas", "readyReplicas", "updatedReplicas"];
-    json!(world.get(CLAIM_SET, MAIN).map(|set| [figures(set, &counts), verdicts(set)]))
+    json!(
+        world
+            .get(CLAIM_SET, MAIN)
+            .map(|set| [figures(set, &counts), verdicts(set)])
+    )
 }
 
 #[cfg(test)]
@@ -245,8 +330,13 @@ mod tests {
                 let status = json!({"phase": phase, "store": {"string": "p"}});
                 json!({"metadata": {"name": "c", "deletionTimestamp": deleted}, "status": status})
             };
-            let changes = [(POD, pod), (CLAIM, claim("Bound")), (CLAIM, claim("Lost"))]
-                .map(|(kind, object)| Change { kind, object: object.into(), removed: false });
+            let changes = [(POD, pod), (CLAIM, claim("Bound")), (CLAIM, claim("Lost"))].map(
+                |(kind, object)| Change {
+                    kind,
+                    object: object.into(),
+                    removed: false,
+                },
+            );
             check(&SUBJECT, &changes, &HashSet::new()).is_ok()
         };
         let deleted = Some("2026-01-01T00:00:00Z");

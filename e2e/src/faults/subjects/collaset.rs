@@ -29,7 +29,9 @@ pub(super) const SUBJECT: Subject = Subject {
         Invariant {
             name: "an in-place update deletes no pod",
             holds: |moment| {
-                let pod = moment.deleted(POD).filter(|pod| pod.text("/status/phase") != "Failed")?;
+                let pod = moment
+                    .deleted(POD)
+                    .filter(|pod| pod.text("/status/phase") != "Failed")?;
                 let must_be_recreated = moment.specs().any(|spec| {
                     spec["template"].at(DIRECTORY) != pod.at(DIRECTORY)
                         || asks_for_new_claim(spec, moment.world, pod)
@@ -40,7 +42,9 @@ pub(super) const SUBJECT: Subject = Subject {
         Invariant {
             name: "no image changes, and no pod is deleted, while the pod takes traffic",
             holds: |moment| {
-                let changed = moment.updated(POD).filter(|(old, new)| old.at(IMAGE) != new.at(IMAGE));
+                let changed = moment
+                    .updated(POD)
+                    .filter(|(old, new)| old.at(IMAGE) != new.at(IMAGE));
                 let pod = changed.map(|(old, _)| old).or(moment.deleted(POD))?;
                 Some(pod.condition("Ready")["status"] != "True")
             },
@@ -48,19 +52,26 @@ pub(super) const SUBJECT: Subject = Subject {
         Invariant {
             name: "never more than maxUnavailable are down by our doing",
             holds: |moment| {
-                moment
-                    .updated(POD)
-                    .filter(|(old, new)| is_in_service(old) && new.is("Ready") && !is_in_service(new))?;
-                let in_service = counted(moment.world).into_iter().filter(|pod| is_in_service(pod)).count();
+                moment.updated(POD).filter(|(old, new)| {
+                    is_in_service(old) && new.is("Ready") && !is_in_service(new)
+                })?;
+                let in_service = counted(moment.world)
+                    .into_iter()
+                    .filter(|pod| is_in_service(pod))
+                    .count();
                 Some(in_service + MAX_UNAVAILABLE >= moment.replicas().min()?)
             },
         },
-        Invariant { name: "no PVC is deleted unless the spec asks for it", holds: may_delete_claim },
+        Invariant {
+            name: "no PVC is deleted unless the spec asks for it",
+            holds: may_delete_claim,
+        },
         Invariant {
             name: "two pods never use one PVC",
             holds: |moment| {
                 let claim = moment.created(POD)?.text(MOUNTED);
-                let has_ended = |pod: &Value| ["Failed", "Succeeded"].contains(&pod.text("/status/phase"));
+                let has_ended =
+                    |pod: &Value| ["Failed", "Succeeded"].contains(&pod.text("/status/phase"));
                 let users = moment
                     .world
                     .all(POD)
@@ -77,15 +88,24 @@ pub(super) const SUBJECT: Subject = Subject {
                     .label("collaset.kusionstack.io/replace-pair-origin-name")
                     .is_empty();
                 let is_replacing = is_replacement
-                    || moment.earlier(COLLASET).any(|set| set["spec"].to_string().contains("Replace"));
-                Some(counted(moment.world).len() <= moment.replicas().max()? + usize::from(is_replacing))
+                    || moment
+                        .earlier(COLLASET)
+                        .any(|set| set["spec"].to_string().contains("Replace"));
+                Some(
+                    counted(moment.world).len()
+                        <= moment.replicas().max()? + usize::from(is_replacing),
+                )
             },
         },
         Invariant {
             name: "an instance id never has two pods",
             holds: |moment| {
                 let mut ids = HashSet::new();
-                Some(counted(moment.world).iter().all(|pod| ids.insert(pod.label(ID))))
+                Some(
+                    counted(moment.world)
+                        .iter()
+                        .all(|pod| ids.insert(pod.label(ID))),
+                )
             },
         },
         Invariant {
@@ -99,7 +119,12 @@ pub(super) const SUBJECT: Subject = Subject {
     is_settled,
     state,
     traces: |world| {
-        sorted(world.all(REVISION).iter().map(|revision| json!([revision.name(), revision["revision"]])))
+        sorted(
+            world
+                .all(REVISION)
+                .iter()
+                .map(|revision| json!([revision.name(), revision["revision"]])),
+        )
     },
     scenarios: || {
         let scenario = |name: &str, first: Step, steps: Vec<Step>| Scenario {
@@ -108,21 +133,41 @@ pub(super) const SUBJECT: Subject = Subject {
         };
         let given = |replicas| create(replicas).swept_elsewhere();
         vec![
-            scenario("update", create(2), vec![set_container("image", NEW_ALIAS), set_label(1)]),
+            scenario(
+                "update",
+                create(2),
+                vec![set_container("image", NEW_ALIAS), set_label(1)],
+            ),
             scenario(
                 "rollback",
                 given(2),
                 vec![set_container("image", MISSING), set_container("image", NEW)],
             ),
-            scenario("scale", given(2), vec![allow_new_claims(), scale(1), scale(2)]),
+            scenario(
+                "scale",
+                given(2),
+                vec![allow_new_claims(), scale(1), scale(2)],
+            ),
             scenario("retain", given(1), vec![scale(0), scale(1)]),
             scenario(
                 "claims",
                 given(1),
-                vec![set_claim(1, None), set_claim(1, Some("fast")), allow_new_claims()],
+                vec![
+                    set_claim(1, None),
+                    set_claim(1, Some("fast")),
+                    allow_new_claims(),
+                ],
             ),
-            scenario("recreate", given(1), vec![set_container("workingDir", "/tmp")]),
-            scenario("replace", given(1), vec![set_policy("Replace"), set_container("image", OLD)]),
+            scenario(
+                "recreate",
+                given(1),
+                vec![set_container("workingDir", "/tmp")],
+            ),
+            scenario(
+                "replace",
+                given(1),
+                vec![set_policy("Replace"), set_container("image", OLD)],
+            ),
         ]
     },
     random_step: |rng| match rng.u8(..8) {
@@ -148,7 +193,11 @@ fn scale(replicas: usize) -> Step {
 }
 
 fn set_policy(policy: &str) -> Step {
-    let mut change = if policy == "Replace" { disposable_claims() } else { json!({}) };
+    let mut change = if policy == "Replace" {
+        disposable_claims()
+    } else {
+        json!({})
+    };
     change["updateStrategy"] = json!({"podUpgradePolicy": policy});
     Step::patch(COLLASET, change)
 }
@@ -167,12 +216,17 @@ fn allow_new_claims() -> Step {
 fn set_claim(backup: u8, class: Option<&str>) -> Step {
     let mut templates = claim_templates("1Gi");
     templates[0]["metadata"]["labels"] = json!({"backup": backup.to_string()});
-    class.into_iter().for_each(|class| templates[0]["spec"]["storageClassName"] = json!(class));
+    class
+        .into_iter()
+        .for_each(|class| templates[0]["spec"]["storageClassName"] = json!(class));
     Step::patch(COLLASET, json!({"volumeClaimTemplates": templates}))
 }
 
 fn set_label(value: u8) -> Step {
-    Step::patch(COLLASET, json!({"template": {"metadata": {"labels": {"tier": value.to_string()}}}}))
+    Step::patch(
+        COLLASET,
+        json!({"template": {"metadata": {"labels": {"tier": value.to_string()}}}}),
+    )
 }
 
 fn set_container(field: &'static str, value: &'static str) -> Step {
@@ -196,10 +250,15 @@ fn may_delete_claim(moment: &Moment<'_>) -> Option<bool> {
     let claim = moment.deleted(VOLUME_CLAIM)?;
     let versions: Vec<_> = moment.earlier(COLLASET).collect();
     let since_rest = &versions[versions.iter().rposition(|set| set.is("Ready"))?..];
-    let fewest = since_rest.iter().filter_map(|set| set.at("/spec/replicas").as_u64()).min()?;
+    let fewest = since_rest
+        .iter()
+        .filter_map(|set| set.at("/spec/replicas").as_u64())
+        .min()?;
     Some(
         !moment.specs().all(retains)
-            && counted(moment.world).iter().all(|pod| pod.text(MOUNTED) != claim.name())
+            && counted(moment.world)
+                .iter()
+                .all(|pod| pod.text(MOUNTED) != claim.name())
             && moment.world.live(VOLUME_CLAIM).len() as u64 >= fewest,
     )
 }
@@ -216,7 +275,11 @@ fn asks_for_new_claim(spec: &Value, world: &World, pod: &Value) -> bool {
 }
 
 fn counted(world: &World) -> Vec<&Value> {
-    world.live(POD).into_iter().filter(|pod| pod.text("/status/phase") != "Failed").collect()
+    world
+        .live(POD)
+        .into_iter()
+        .filter(|pod| pod.text("/status/phase") != "Failed")
+        .collect()
 }
 
 fn is_in_service(pod: &Value) -> bool {
@@ -233,7 +296,9 @@ fn runs_its_image(pod: &Value) -> bool {
 }
 
 fn is_settled(world: &World) -> bool {
-    let (Some(set), pods) = (world.get(COLLASET, MAIN), world.all(POD)) else { return false };
+    let (Some(set), pods) = (world.get(COLLASET, MAIN), world.all(POD)) else {
+        return false;
+    };
     let template = set.at("/spec/template");
     if template.text(IMAGE) == MISSING {
         let is_stuck = |pod: &&&Value| pod.text(IMAGE) == MISSING && !pod.is(GATE);
@@ -241,14 +306,19 @@ fn is_settled(world: &World) -> bool {
             && set.condition("Reconciling")["reason"] == "ImagePullBackOff"
             && pods.iter().filter(is_stuck).count() == MAX_UNAVAILABLE;
     }
-    if pods.iter().any(|pod| has_wrong_class(&set["spec"], world, pod)) {
+    if pods
+        .iter()
+        .any(|pod| has_wrong_class(&set["spec"], world, pod))
+    {
         return set.at("/spec/claimUpdatePolicy").is_null()
             && set.is("Stalled")
             && pods.iter().all(|pod| is_clean(pod));
     }
     let backup = set.at("/spec/volumeClaimTemplates/0").label("backup");
     let is_current = |pod: &&Value| {
-        [IMAGE, DIRECTORY, "/metadata/labels/tier"].iter().all(|field| pod.at(field) == template.at(field))
+        [IMAGE, DIRECTORY, "/metadata/labels/tier"]
+            .iter()
+            .all(|field| pod.at(field) == template.at(field))
             && pod.label("controller-revision-hash") == set.text("/status/updatedRevision")
             && pod.is("Ready")
             && runs_its_image(pod)
@@ -256,9 +326,13 @@ fn is_settled(world: &World) -> bool {
             && !pod.is_terminating()
             && world
                 .get(VOLUME_CLAIM, pod.text(MOUNTED))
-                .is_some_and(|claim| claim.label(ID) == pod.label(ID) && claim.label("backup") == backup)
+                .is_some_and(|claim| {
+                    claim.label(ID) == pod.label(ID) && claim.label("backup") == backup
+                })
     };
-    let entries = world.get(CONTEXT, MAIN).map_or(&[][..], |context| context.list("/spec/contexts"));
+    let entries = world
+        .get(CONTEXT, MAIN)
+        .map_or(&[][..], |context| context.list("/spec/contexts"));
     let is_at_rest = |entry: &Value| {
         entry["data"] == json!({"Owner": MAIN, "Revision": set.at("/status/updatedRevision")})
     };
@@ -272,10 +346,18 @@ fn is_settled(world: &World) -> bool {
 
 fn state(world: &World) -> Value {
     let set = world.get(COLLASET, MAIN).unwrap_or(&Value::Null);
-    let counts = ["replicas", "availableReplicas", "updatedAvailableReplicas", "operatingReplicas"];
+    let counts = [
+        "replicas",
+        "availableReplicas",
+        "updatedAvailableReplicas",
+        "operatingReplicas",
+    ];
     json!([
         figures(set, &counts),
-        figures(set, &["currentRevision", "updatedRevision", "collisionCount"]),
+        figures(
+            set,
+            &["currentRevision", "updatedRevision", "collisionCount"]
+        ),
         verdicts(set),
         world.live(VOLUME_CLAIM).len(),
     ])
@@ -288,7 +370,11 @@ mod tests {
 
     /// Checks a history in which a set is scaled to 0 under `policy`, and its PVC is deleted.
     fn check(policy: Value) -> anyhow::Result<()> {
-        let change = |kind, object: Value, removed| Change { kind, object: object.into(), removed };
+        let change = |kind, object: Value, removed| Change {
+            kind,
+            object: object.into(),
+            removed,
+        };
         let retention = json!({"persistentVolumeClaimRetentionPolicy": {"whenScaled": policy}});
         let set = json!({
             "metadata": {"name": MAIN},
@@ -307,7 +393,10 @@ mod tests {
     #[test]
     fn a_deleted_pvc_breaks_the_invariant_unless_the_policy_is_delete() {
         let broken = check(Value::Null).unwrap_err().to_string();
-        assert!(broken.contains("no PVC is deleted unless the spec asks for it"), "{broken}");
+        assert!(
+            broken.contains("no PVC is deleted unless the spec asks for it"),
+            "{broken}"
+        );
         check(json!("Delete")).unwrap();
     }
 }

@@ -13,8 +13,15 @@ use super::{Edit, Step, Subject, World};
 use crate::{Binary, Json, kinds::POD};
 
 /// Every subject.
-pub const ALL: [Subject; 7] =
-    [sandbox::SUBJECT, POOLS, PAUSES, pause::FAILING, batch::SUBJECT, collaset::SUBJECT, claimset::SUBJECT];
+pub const ALL: [Subject; 7] = [
+    sandbox::SUBJECT,
+    POOLS,
+    PAUSES,
+    pause::FAILING,
+    batch::SUBJECT,
+    collaset::SUBJECT,
+    claimset::SUBJECT,
+];
 
 /// Pools and tasks.
 pub const POOLS: Subject = pool::SUBJECT;
@@ -36,13 +43,21 @@ pub fn of(binary: Binary) -> Subject {
 fn verdicts(object: &Value) -> Value {
     let conditions = object.list("/status/conditions").iter();
     conditions
-        .map(|condition| (condition.text("/type"), json!([condition["status"], condition["reason"]])))
+        .map(|condition| {
+            (
+                condition.text("/type"),
+                json!([condition["status"], condition["reason"]]),
+            )
+        })
         .collect()
 }
 
 /// The values of `fields` in an object's status.
 fn figures(object: &Value, fields: &[&str]) -> Value {
-    fields.iter().map(|field| (*field, object["status"][field].clone())).collect()
+    fields
+        .iter()
+        .map(|field| (*field, object["status"][field].clone()))
+        .collect()
 }
 
 fn is_observed(object: &Value) -> bool {
@@ -71,10 +86,17 @@ fn end_pod(pod: &Value, phase: &str) -> Edit {
 
 /// Deletes, or else fails, one of the pods that `among` lists.
 fn harm_pod(delete: bool, position: usize, among: fn(&World) -> Vec<&Value>) -> Step {
-    let harm =
-        move |pod: &Value| if delete { Edit::Delete(POD, pod.name().into()) } else { end_pod(pod, "Failed") };
+    let harm = move |pod: &Value| {
+        if delete {
+            Edit::Delete(POD, pod.name().into())
+        } else {
+            end_pod(pod, "Failed")
+        }
+    };
     let says = if delete { "delete a pod" } else { "fail a pod" };
-    Step::new(says, move |world| pick(among(world), position).map(harm).into_iter().collect())
+    Step::new(says, move |world| {
+        pick(among(world), position).map(harm).into_iter().collect()
+    })
 }
 
 fn all_pods(world: &World) -> Vec<&Value> {

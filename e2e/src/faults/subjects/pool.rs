@@ -27,7 +27,11 @@ pub(super) const SUBJECT: Subject = Subject {
                     .into_iter()
                     .flat_map(held)
                     .chain(world.all(SANDBOX).into_iter().flat_map(endpoints));
-                Some(shown.filter(|pod| !pod.is_empty()).all(|pod| seen.insert(pod)))
+                Some(
+                    shown
+                        .filter(|pod| !pod.is_empty())
+                        .all(|pod| seen.insert(pod)),
+                )
             },
         },
         Invariant {
@@ -46,7 +50,13 @@ pub(super) const SUBJECT: Subject = Subject {
             name: "a pod in use is never deleted",
             holds: |moment| {
                 let pod = moment.deleted(POD)?.name().to_owned();
-                Some(moment.world.live(SANDBOX).iter().all(|sandbox| !held(sandbox).contains(&pod)))
+                Some(
+                    moment
+                        .world
+                        .live(SANDBOX)
+                        .iter()
+                        .all(|sandbox| !held(sandbox).contains(&pod)),
+                )
             },
         },
     ],
@@ -59,9 +69,11 @@ pub(super) const SUBJECT: Subject = Subject {
             let held = world.get(SANDBOX, MAIN).map(held).unwrap_or_default();
             held.iter().filter_map(|pod| world.get(POD, pod)).collect()
         }),
-        1 => Step::new("create or delete another", |world| match world.get(SANDBOX, "y") {
-            Some(_) => vec![Edit::Delete(SANDBOX, "y".into())],
-            None => vec![Edit::Create(SANDBOX, "y".into(), pooled(1))],
+        1 => Step::new("create or delete another", |world| {
+            match world.get(SANDBOX, "y") {
+                Some(_) => vec![Edit::Delete(SANDBOX, "y".into())],
+                None => vec![Edit::Create(SANDBOX, "y".into(), pooled(1))],
+            }
         }),
         _ => scale(rng.usize(..4)),
     },
@@ -69,7 +81,9 @@ pub(super) const SUBJECT: Subject = Subject {
 
 /// Fails if it has run in this pod before, or if an earlier tenant's task still runs there.
 fn checked_task(name: &str, end: &str) -> Value {
-    task(&format!("mkdir {name} || exit 8; kill -0 \"$(cat pid)\" && exit 9; echo $$ >pid; {end}"))
+    task(&format!(
+        "mkdir {name} || exit 8; kill -0 \"$(cat pid)\" && exit 9; echo $$ >pid; {end}"
+    ))
 }
 
 fn scenarios() -> Vec<Scenario> {
@@ -82,19 +96,33 @@ fn scenarios() -> Vec<Scenario> {
         })
     };
     let next = |sandbox: Value| {
-        Step::new("create the next", move |_| vec![Edit::Create(SANDBOX, "y".into(), sandbox.clone())])
+        Step::new("create the next", move |_| {
+            vec![Edit::Create(SANDBOX, "y".into(), sandbox.clone())]
+        })
     };
-    let delete = || Step::new("delete it", |_| vec![Edit::Delete(SANDBOX, MAIN.into())]).ending_main();
+    let delete =
+        || Step::new("delete it", |_| vec![Edit::Delete(SANDBOX, MAIN.into())]).ending_main();
     let vanish = |name: &'static str| {
         let edits = move |_: &World| {
-            let strip = Edit::Patch(SANDBOX, name.into(), json!({"metadata": {"finalizers": null}}));
-            vec![strip, Edit::Delete(SANDBOX, name.into()), Edit::Create(SANDBOX, "z".into(), pooled(1))]
+            let strip = Edit::Patch(
+                SANDBOX,
+                name.into(),
+                json!({"metadata": {"finalizers": null}}),
+            );
+            vec![
+                strip,
+                Edit::Delete(SANDBOX, name.into()),
+                Edit::Create(SANDBOX, "z".into(), pooled(1)),
+            ]
         };
         Step::new("force its deletion and create another", edits).unattended()
     };
     let with_executors = |recycle| with(pool(1, 1, recycle), json!({"template": executor()}));
     let capacity = |most: usize| json!({"capacitySpec": pool(0, most, "")["spec"]["capacitySpec"]});
-    let running = with(pooled(1), json!({"taskTemplate": checked_task("x", "exec sleep 300")}));
+    let running = with(
+        pooled(1),
+        json!({"taskTemplate": checked_task("x", "exec sleep 300")}),
+    );
     let releasing = |name| json!({"taskTemplate": checked_task(name, "exit 0"), "taskResourcePolicyWhenCompleted": "Release"});
     let own_pods = with(
         json!({"spec": {"replicas": 2, "template": executor(), "shardTaskPatches": [task("exit 3")]}}),
@@ -121,59 +149,95 @@ fn scenarios() -> Vec<Scenario> {
         (
             "vanish",
             vec![
-                begin(with(with_executors("Noop"), capacity(2)), with(running, json!({"replicas": 2}))),
+                begin(
+                    with(with_executors("Noop"), capacity(2)),
+                    with(running, json!({"replicas": 2})),
+                ),
                 next(pooled(1)),
                 scale(1),
                 vanish(MAIN).ending_main(),
             ],
         ),
-        ("restart", vec![begin(pool(1, 1, "Restart"), pooled(1)), next(pooled(1)), delete(), vanish("y")]),
+        (
+            "restart",
+            vec![
+                begin(pool(1, 1, "Restart"), pooled(1)),
+                next(pooled(1)),
+                delete(),
+                vanish("y"),
+            ],
+        ),
         ("own-tasks", vec![Step::create(SANDBOX, own_pods), delete()]),
     ]
-    .map(|(name, steps)| Scenario { name: format!("pool/{name}"), steps })
+    .map(|(name, steps)| Scenario {
+        name: format!("pool/{name}"),
+        steps,
+    })
     .into()
 }
 
 fn held_pods(world: &World) -> Vec<&Value> {
-    world.all(POD).into_iter().filter(|pod| !pod.annotation(HOLDER).is_empty()).collect()
+    world
+        .all(POD)
+        .into_iter()
+        .filter(|pod| !pod.annotation(HOLDER).is_empty())
+        .collect()
 }
 
 /// Whether the pool has done for `pod` what it owes since the last sandbox that had it; `None` if none had.
 fn is_clean(moment: &Moment<'_>, pod: &String) -> Option<bool> {
-    let used = moment.earlier(SANDBOX).filter(|sandbox| held(sandbox).contains(pod)).last()?;
-    let tenant_at_last = moment.earlier(SANDBOX).filter(|sandbox| sandbox.uid() == used.uid()).last()?;
+    let used = moment
+        .earlier(SANDBOX)
+        .filter(|sandbox| held(sandbox).contains(pod))
+        .last()?;
+    let tenant_at_last = moment
+        .earlier(SANDBOX)
+        .filter(|sandbox| sandbox.uid() == used.uid())
+        .last()?;
     let left_in_order = tenant_at_last.is_terminating() || !held(tenant_at_last).contains(pod);
-    let taken =
-        moment.earlier(SANDBOX).find(|sandbox| sandbox.uid() == used.uid() && held(sandbox).contains(pod))?;
+    let taken = moment
+        .earlier(SANDBOX)
+        .find(|sandbox| sandbox.uid() == used.uid() && held(sandbox).contains(pod))?;
     let then = moment
         .earlier(POD)
         .filter(|earlier| earlier.name() == pod && version(earlier) < version(taken))
         .last()?;
     let now = moment.world.get(POD, pod)?;
     let container = "/status/containerStatuses/0/containerID";
-    Some(match moment.world.get(POOL, POOL_NAME)?.text("/spec/recycleStrategy/type") {
-        "Noop" => left_in_order,
-        "Restart" => left_in_order && then.at(container) != now.at(container),
-        _ => then.uid() != now.uid(),
-    })
+    Some(
+        match moment
+            .world
+            .get(POOL, POOL_NAME)?
+            .text("/spec/recycleStrategy/type")
+        {
+            "Noop" => left_in_order,
+            "Restart" => left_in_order && then.at(container) != now.at(container),
+            _ => then.uid() != now.uid(),
+        },
+    )
 }
 
 fn is_settled(world: &World) -> bool {
     let (pods, sandboxes) = (world.all(POD), world.all(SANDBOX));
     let is_served = |sandbox: &&Value| {
         let addresses = held(sandbox).into_iter().map(|name| {
-            let pod = world.get(POD, &name).filter(|pod| pod.annotation(HOLDER).contains(sandbox.uid()));
+            let pod = world
+                .get(POD, &name)
+                .filter(|pod| pod.annotation(HOLDER).contains(sandbox.uid()));
             pod.map_or("none", |pod| pod.text("/status/podIP"))
         });
         let [running, succeeded, failed, ..] = task_counts(sandbox);
         let replicas = sandbox.at("/spec/replicas");
-        let is_complete =
-            match (sandbox.text("/spec/taskResourcePolicyWhenCompleted"), sandbox.at("/spec/taskTemplate")) {
-                ("Release", _) => *replicas == succeeded + failed && held(sandbox).is_empty(),
-                (_, task) => {
-                    *replicas == held(sandbox).len() && (task.is_null() || *replicas == running + failed)
-                }
-            };
+        let is_complete = match (
+            sandbox.text("/spec/taskResourcePolicyWhenCompleted"),
+            sandbox.at("/spec/taskTemplate"),
+        ) {
+            ("Release", _) => *replicas == succeeded + failed && held(sandbox).is_empty(),
+            (_, task) => {
+                *replicas == held(sandbox).len()
+                    && (task.is_null() || *replicas == running + failed)
+            }
+        };
         is_observed(sandbox)
             && !sandbox.is_terminating()
             && addresses.eq(endpoints(sandbox))
@@ -182,7 +246,10 @@ fn is_settled(world: &World) -> bool {
             && (sandbox.is("PoolAllocationPending") || (is_complete && !sandbox.is("Reconciling")))
     };
     let in_use: usize = sandboxes.iter().map(|sandbox| held(sandbox).len()).sum();
-    let waiting = sandboxes.iter().filter(|sandbox| sandbox.is("PoolAllocationPending")).count();
+    let waiting = sandboxes
+        .iter()
+        .filter(|sandbox| sandbox.is("PoolAllocationPending"))
+        .count();
     let is_full = |pool: &Value| {
         let [buffer, most] = ["bufferMin", "poolMax"]
             .map(|bound| pool["spec"]["capacitySpec"][bound].as_u64().unwrap_or(0) as usize);
@@ -195,7 +262,9 @@ fn is_settled(world: &World) -> bool {
             && (waiting == 0 || in_use == most)
     };
     sandboxes.iter().all(is_served)
-        && pods.iter().all(|pod| pod.is("Ready") && !pod.is_terminating())
+        && pods
+            .iter()
+            .all(|pod| pod.is("Ready") && !pod.is_terminating())
         && held_pods(world).len() == in_use
         && world.get(POOL, POOL_NAME).map_or(pods.is_empty(), is_full)
 }
@@ -209,8 +278,14 @@ fn state(world: &World) -> Value {
             verdicts(sandbox)
         ])
     };
-    let pool = world
-        .get(POOL, POOL_NAME)
-        .map(|pool| [figures(pool, &["total", "allocated", "available"]), verdicts(pool)]);
-    json!([world.all(SANDBOX).iter().map(sandbox).collect::<Value>(), pool])
+    let pool = world.get(POOL, POOL_NAME).map(|pool| {
+        [
+            figures(pool, &["total", "allocated", "available"]),
+            verdicts(pool),
+        ]
+    });
+    json!([
+        world.all(SANDBOX).iter().map(sandbox).collect::<Value>(),
+        pool
+    ])
 }

@@ -31,7 +31,8 @@ pub(super) const SUBJECT: Subject = Subject {
             name: "a sandbox does not start to run before it has an endpoint",
             holds: |moment| {
                 let (old, new) = moment.updated(SANDBOX)?;
-                let starts = old.text("/status/phase") != "Succeed" && new.text("/status/phase") == "Succeed";
+                let starts = old.text("/status/phase") != "Succeed"
+                    && new.text("/status/phase") == "Succeed";
                 starts.then(|| new.annotation(ENDPOINTS).contains('.'))
             },
         },
@@ -48,11 +49,18 @@ pub(super) const SUBJECT: Subject = Subject {
             scale(1),
             Step::patch(SANDBOX, json!({"expireTime": "2000-01-01T00:00:00Z"})).ending_main(),
         ];
-        vec![Scenario { name: "sandbox/life".into(), steps }]
+        vec![Scenario {
+            name: "sandbox/life".into(),
+            steps,
+        }]
     },
     random_step: |rng| {
         // No pod fails: whether it outlives a hurried dip in the replicas would depend on timing.
-        if rng.bool() { scale(rng.usize(..5)) } else { harm_pod(true, rng.usize(..9), all_pods) }
+        if rng.bool() {
+            scale(rng.usize(..5))
+        } else {
+            harm_pod(true, rng.usize(..9), all_pods)
+        }
     },
 };
 
@@ -66,11 +74,24 @@ fn index(pod: &Value) -> Option<usize> {
 
 fn is_settled(world: &World) -> bool {
     let pods = world.all(POD);
-    let Some(sandbox) = world.get(SANDBOX, MAIN) else { return pods.is_empty() };
+    let Some(sandbox) = world.get(SANDBOX, MAIN) else {
+        return pods.is_empty();
+    };
     let ready = pods.iter().filter(|pod| pod.is("Ready")).count();
-    let failed = pods.iter().filter(|pod| pod.text("/status/phase") == "Failed").count();
-    let addresses: Value =
-        pods.iter().map(|pod| if pod.is("Ready") { pod.text("/status/podIP") } else { "" }).collect();
+    let failed = pods
+        .iter()
+        .filter(|pod| pod.text("/status/phase") == "Failed")
+        .count();
+    let addresses: Value = pods
+        .iter()
+        .map(|pod| {
+            if pod.is("Ready") {
+                pod.text("/status/podIP")
+            } else {
+                ""
+            }
+        })
+        .collect();
     is_observed(sandbox)
         && sandbox.at("/spec/expireTime").is_null()
         && pods
@@ -85,9 +106,16 @@ fn is_settled(world: &World) -> bool {
 }
 
 fn state(world: &World) -> Value {
-    let status = world
-        .get(SANDBOX, MAIN)
-        .map(|sandbox| [figures(sandbox, &["phase", "replicas", "allocated", "ready"]), verdicts(sandbox)]);
-    let pods: Value = world.all(POD).iter().map(|pod| (pod.name(), pod.text("/status/phase"))).collect();
+    let status = world.get(SANDBOX, MAIN).map(|sandbox| {
+        [
+            figures(sandbox, &["phase", "replicas", "allocated", "ready"]),
+            verdicts(sandbox),
+        ]
+    });
+    let pods: Value = world
+        .all(POD)
+        .iter()
+        .map(|pod| (pod.name(), pod.text("/status/phase")))
+        .collect();
     json!([status, pods])
 }

@@ -26,42 +26,101 @@ pub(super) async fn leave_mid_run(stage: &mut Stage) -> Result<()> {
         job("queued-1", "exit 0"),
         with_payload,
     ]);
-    lab.of(BATCH).create("b", with(batch(jobs), json!({"maxParallel": 1}))).await?;
-    let is_midway =
-        |b: &Value| phases(b) == ["Succeeded", "Succeeded", "Failed", "Running", "Waiting", "Waiting"];
-    lab.of(BATCH).until("b", "runs its fourth job", is_midway).await?;
+    lab.of(BATCH)
+        .create("b", with(batch(jobs), json!({"maxParallel": 1})))
+        .await?;
+    let is_midway = |b: &Value| {
+        phases(b)
+            == [
+                "Succeeded",
+                "Succeeded",
+                "Failed",
+                "Running",
+                "Waiting",
+                "Waiting",
+            ]
+    };
+    lab.of(BATCH)
+        .until("b", "runs its fourth job", is_midway)
+        .await?;
     lab.of(JOB).delete("b-expired").await?;
     let is_its_pod = |pod: &Value| pod.name().starts_with("b-expired-");
-    lab.of(POD).until_all("the expired Job's is gone", |all| !all.iter().any(is_its_pod)).await.map(drop)
+    lab.of(POD)
+        .until_all("the expired Job's is gone", |all| {
+            !all.iter().any(is_its_pod)
+        })
+        .await
+        .map(drop)
 }
 
 pub(super) async fn runs_each_job_once(stage: &mut Stage) -> Result<()> {
     let lab = &stage.lab;
     let mut jobs = lab.of(JOB).history().await?;
     stage.check_undisturbed().await?;
-    let running =
-        lab.of(POD).until_any("the running job's", |pod| pod.name().starts_with("b-running-")).await?;
+    let running = lab
+        .of(POD)
+        .until_any("the running job's", |pod| {
+            pod.name().starts_with("b-running-")
+        })
+        .await?;
     let_succeed(lab, &running).await?;
     let finished = lab.of(BATCH).until_is("b", "Finished").await?;
     let results = phases(&finished);
-    let expected = ["Succeeded", "Succeeded", "Failed", "Succeeded", "Succeeded", "Succeeded"];
-    ensure!(results == expected && finished.is("Failed"), "the batch ended as {}", finished["status"]);
+    let expected = [
+        "Succeeded",
+        "Succeeded",
+        "Failed",
+        "Succeeded",
+        "Succeeded",
+        "Succeeded",
+    ];
+    ensure!(
+        results == expected && finished.is("Failed"),
+        "the batch ended as {}",
+        finished["status"]
+    );
 
     // The history also has a Job that was made and deleted again.
-    let last_is_done = |all: &[Value]| all.iter().any(|job| job.name() == "b-queued-2" && job.is("Complete"));
+    let last_is_done = |all: &[Value]| {
+        all.iter()
+            .any(|job| job.name() == "b-queued-2" && job.is("Complete"))
+    };
     let states = jobs.until("the last is done", last_is_done).await?;
-    let seen: BTreeSet<_> = states.iter().flatten().map(|job| (job.name(), job.uid())).collect();
+    let seen: BTreeSet<_> = states
+        .iter()
+        .flatten()
+        .map(|job| (job.name(), job.uid()))
+        .collect();
     let seen: Vec<_> = seen.into_iter().map(|(name, _)| name).collect();
-    let expected = ["b-failed", "b-queued-1", "b-queued-2", "b-running", "b-succeeded"];
-    ensure!(seen == expected, "a job ran again: the Jobs since the upgrade are {seen:?}");
+    let expected = [
+        "b-failed",
+        "b-queued-1",
+        "b-queued-2",
+        "b-running",
+        "b-succeeded",
+    ];
+    ensure!(
+        seen == expected,
+        "a job ran again: the Jobs since the upgrade are {seen:?}"
+    );
     let pods = lab.of(POD).all().await?;
-    let runs: Vec<_> = pods.iter().map(|pod| pod.label("radix-batch-job-name")).collect();
-    ensure!(runs == ["failed", "queued-1", "queued-2", "running", "succeeded"], "the pods are of {runs:?}");
+    let runs: Vec<_> = pods
+        .iter()
+        .map(|pod| pod.label("radix-batch-job-name"))
+        .collect();
+    ensure!(
+        runs == ["failed", "queued-1", "queued-2", "running", "succeeded"],
+        "the pods are of {runs:?}"
+    );
     Ok(())
 }
 
 fn phases(batch: &Value) -> Vec<&str> {
-    batch.list("/status/jobStatuses").iter().map(|entry| entry.text("/phase")).collect()
+    batch
+        .list("/status/jobStatuses")
+        .iter()
+        .map(|entry| entry.text("/phase"))
+        .collect()
 }
 
 /// Makes the only container of a pod exit with 0.
@@ -73,6 +132,10 @@ async fn let_succeed(lab: &Lab, pod: &Value) -> Result<()> {
     container["ready"] = false.into();
     container["state"] = json!({"terminated": {"exitCode": 0, "reason": "Completed"}});
     let unready = json!({"type": "Ready", "status": "False"});
-    let status = json!({"phase": "Succeeded", "conditions": [unready], "containerStatuses": [container]});
-    lab.of(POD).patch_subresource(pod.name(), "status", json!({"status": status})).await.map(drop)
+    let status =
+        json!({"phase": "Succeeded", "conditions": [unready], "containerStatuses": [container]});
+    lab.of(POD)
+        .patch_subresource(pod.name(), "status", json!({"status": status}))
+        .await
+        .map(drop)
 }

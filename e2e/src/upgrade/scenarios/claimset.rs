@@ -30,18 +30,33 @@ pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
 
 pub(super) async fn keeps_the_bindings(stage: &mut Stage) -> Result<()> {
     let lab = stage.lab.clone();
-    lab.of(CLAIM_SET).patch("s", spec(json!({"replicas": 3}))).await?;
+    lab.of(CLAIM_SET)
+        .patch("s", spec(json!({"replicas": 3})))
+        .await?;
     lab.of(CLAIM_SET).until_is("s", "Ready").await?;
     until_pods_are(&lab, &["Bound", "Bound", "Bound", "Bound", "Idle"]).await?;
     stage.check_undisturbed().await?;
     for old in stage.baseline.all(CLAIM) {
         let new = lab.of(CLAIM).get(old.name()).await?;
         let is_kept = new.text("/status/phase") == "Bound" && pod_of(&new) == pod_of(&old);
-        ensure!(is_kept, "{} held {}, and is now {}", old.name(), pod_of(&old), new["status"]);
+        ensure!(
+            is_kept,
+            "{} held {}, and is now {}",
+            old.name(),
+            pod_of(&old),
+            new["status"]
+        );
     }
 
-    let pod = lab.of(POD).get(pod_of(&stage.baseline.get(CLAIM, "single")?)).await?;
-    ensure!(pod.label("tenant") == "single", "{} has lost its claim's label", pod.name());
+    let pod = lab
+        .of(POD)
+        .get(pod_of(&stage.baseline.get(CLAIM, "single")?))
+        .await?;
+    ensure!(
+        pod.label("tenant") == "single",
+        "{} has lost its claim's label",
+        pod.name()
+    );
     stage.allow_changes(CLAIM, "single");
     stage.allow_changes(POD, pod.name());
     lab.of(CLAIM).delete("single").await?;
@@ -56,20 +71,33 @@ pub(super) async fn leave_mid_rollout(stage: &mut Stage) -> Result<()> {
     create_pool_and_set(lab, 3, "1").await?;
     until_pods_are(lab, &["Bound", "Bound", "Bound", "Idle"]).await?;
     let changed = json!({"containers": on(NEW), "readinessGates": [{"conditionType": GATE}]});
-    lab.of(DEPLOYMENT).patch("pool", spec(json!({"template": {"spec": changed}}))).await?;
+    lab.of(DEPLOYMENT)
+        .patch("pool", spec(json!({"template": {"spec": changed}})))
+        .await?;
     make_next_pod_ready(lab).await?;
     next_pod(lab).await?;
-    lab.of(POD).until_any("one drains", |pod| pod.label(PHASE) == "Draining").await?;
+    lab.of(POD)
+        .until_any("one drains", |pod| pod.label(PHASE) == "Draining")
+        .await?;
     let is_midway = |all: &[Value]| {
-        sorted(all, |claim| claim.text("/status/phase")) == ["Bound", "Outdated", "Outdated", "Pending"]
+        sorted(all, |claim| claim.text("/status/phase"))
+            == ["Bound", "Outdated", "Outdated", "Pending"]
     };
-    lab.of(CLAIM).until_all("one is replaced", is_midway).await.map(drop)
+    lab.of(CLAIM)
+        .until_all("one is replaced", is_midway)
+        .await
+        .map(drop)
 }
 
 pub(super) async fn finishes_the_rollout(stage: &mut Stage) -> Result<()> {
     let lab = stage.lab.clone();
     stage.check_undisturbed().await?;
-    for claim in stage.baseline.all(CLAIM).iter().filter(|claim| claim.text("/status/phase") == "Outdated") {
+    for claim in stage
+        .baseline
+        .all(CLAIM)
+        .iter()
+        .filter(|claim| claim.text("/status/phase") == "Outdated")
+    {
         stage.allow_changes(CLAIM, claim.name());
     }
     let mut history = lab.of(CLAIM_SET).history().await?;
@@ -77,16 +105,40 @@ pub(super) async fn finishes_the_rollout(stage: &mut Stage) -> Result<()> {
     for _ in 0..3 {
         make_next_pod_ready(&lab).await?;
     }
-    for set in history.until("s is Ready", |all| all.iter().any(|set| set.is("Ready"))).await?.concat() {
-        ensure!(set.at("/status/readyReplicas").as_u64() >= Some(3), "the set fell short: {}", set["status"]);
+    for set in history
+        .until("s is Ready", |all| all.iter().any(|set| set.is("Ready")))
+        .await?
+        .concat()
+    {
+        ensure!(
+            set.at("/status/readyReplicas").as_u64() >= Some(3),
+            "the set fell short: {}",
+            set["status"]
+        );
     }
 
     // The old pods have work, so they must all still run.
-    until_pods_are(&lab, &["Bound", "Bound", "Bound", "Draining", "Draining", "Draining", "Idle"]).await?;
+    until_pods_are(
+        &lab,
+        &[
+            "Bound", "Bound", "Bound", "Draining", "Draining", "Draining", "Idle",
+        ],
+    )
+    .await?;
     stage.check_undisturbed().await?;
-    for pod in stage.baseline.all(POD).iter().filter(|pod| pod.text("/spec/containers/0/image") == OLD) {
+    for pod in stage
+        .baseline
+        .all(POD)
+        .iter()
+        .filter(|pod| pod.text("/spec/containers/0/image") == OLD)
+    {
         stage.allow_changes(POD, pod.name());
-        lab.of(POD).patch(pod.name(), json!({"metadata": {"annotations": {SCORE: "0"}}})).await?;
+        lab.of(POD)
+            .patch(
+                pod.name(),
+                json!({"metadata": {"annotations": {SCORE: "0"}}}),
+            )
+            .await?;
         lab.of(POD).until_gone(pod.name()).await?;
     }
     until_pods_are(&lab, &["Bound", "Bound", "Bound", "Idle"]).await
@@ -99,14 +151,18 @@ async fn next_pod(lab: &Lab) -> Result<Value> {
             && !pod.list("/spec/readinessGates").is_empty()
             && !pod.is(GATE)
     };
-    lab.of(POD).until_any("one waits for its readiness gate", is_gated).await
+    lab.of(POD)
+        .until_any("one waits for its readiness gate", is_gated)
+        .await
 }
 
 async fn make_next_pod_ready(lab: &Lab) -> Result<()> {
     let pod = next_pod(lab).await?;
-    let open = Patch::Strategic(json!({"status": {"conditions": [{"type": GATE, "status": "True"}]}}));
+    let open =
+        Patch::Strategic(json!({"status": {"conditions": [{"type": GATE, "status": "True"}]}}));
     let pods = Api::<Pod>::namespaced(lab.cluster.client(), &lab.namespace);
-    pods.patch_status(pod.name(), &PatchParams::default(), &open).await?;
+    pods.patch_status(pod.name(), &PatchParams::default(), &open)
+        .await?;
     lab.of(POD).until_is(pod.name(), "Ready").await.map(drop)
 }
 
@@ -130,7 +186,10 @@ async fn until_pods_are(lab: &Lab, phases: &[&str]) -> Result<()> {
     let have_them = |all: &[Value]| {
         all.iter().all(|pod| pod.is("Ready")) && sorted(all, |pod| pod.label(PHASE)) == phases
     };
-    lab.of(POD).until_all(&format!("they are {phases:?}"), have_them).await.map(drop)
+    lab.of(POD)
+        .until_all(&format!("they are {phases:?}"), have_them)
+        .await
+        .map(drop)
 }
 
 fn sorted(objects: &[Value], field: fn(&Value) -> &str) -> Vec<&str> {

@@ -32,13 +32,25 @@ pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
     lab.of(DECORATION).until_is("d", "Ready").await?;
     let mut containers = on(OLD);
     containers[0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
-    let set = with(collaset(2, containers), json!({"volumeClaimTemplates": claim_templates("1Mi")}));
+    let set = with(
+        collaset(2, containers),
+        json!({"volumeClaimTemplates": claim_templates("1Mi")}),
+    );
     for pod in create_set(lab, set).await? {
         if has_real_node(lab) {
-            lab.exec(pod.name(), "c", &format!("echo {} >/data/id", pod.label(ID))).await?;
+            lab.exec(
+                pod.name(),
+                "c",
+                &format!("echo {} >/data/id", pod.label(ID)),
+            )
+            .await?;
         }
     }
-    lab.of(DECORATION).until("d", "is on both pods", |d| d.at("/status/updatedAvailablePods") == 2).await?;
+    lab.of(DECORATION)
+        .until("d", "is on both pods", |d| {
+            d.at("/status/updatedAvailablePods") == 2
+        })
+        .await?;
     Ok(())
 }
 
@@ -50,11 +62,23 @@ pub(super) async fn keeps_pods_and_pvcs(stage: &mut Stage) -> Result<()> {
     stage.check_undisturbed().await?;
 
     let successor = replace(stage, &lost).await?;
-    ensure!(pvc_of(&successor)? == pvc_of(&lost)?, "the new pod has another PVC: {successor}");
-    ensure!(status_of(&successor, "side")["ready"] == true, "the new pod has no sidecar: {successor}");
+    ensure!(
+        pvc_of(&successor)? == pvc_of(&lost)?,
+        "the new pod has another PVC: {successor}"
+    );
+    ensure!(
+        status_of(&successor, "side")["ready"] == true,
+        "the new pod has no sidecar: {successor}"
+    );
     if has_real_node(&stage.lab) {
-        let data = stage.lab.exec(successor.name(), "c", "cat /data/id").await?;
-        ensure!(data == lost.label(ID), "the volume has lost its file: {data}");
+        let data = stage
+            .lab
+            .exec(successor.name(), "c", "cat /data/id")
+            .await?;
+        ensure!(
+            data == lost.label(ID),
+            "the volume has lost its file: {data}"
+        );
     }
 
     // The release gave the PVCs an owner, and would have deleted them here.
@@ -62,7 +86,9 @@ pub(super) async fn keeps_pods_and_pvcs(stage: &mut Stage) -> Result<()> {
     stage.allow_changes(POD, "");
     edit(&lab, json!({"replicas": 1})).await?;
     rolled_out(&lab).await?;
-    lab.of(COLLASET).delete_with("s", &DeleteParams::foreground()).await?;
+    lab.of(COLLASET)
+        .delete_with("s", &DeleteParams::foreground())
+        .await?;
     lab.of(COLLASET).until_gone("s").await
 }
 
@@ -85,7 +111,10 @@ pub(super) async fn replaces_a_lost_pod(stage: &mut Stage) -> Result<()> {
     let lost = live_pods(&stage.lab).await?.remove(0);
     replace(stage, &lost).await?;
     let warning = stage.lab.until_event("s", "UnknownField").await?;
-    ensure!(warning.contains("imagePullPolcy"), "the warning does not name the field: {warning}");
+    ensure!(
+        warning.contains("imagePullPolcy"),
+        "the warning does not name the field: {warning}"
+    );
     Ok(())
 }
 
@@ -101,7 +130,11 @@ pub(super) async fn leave_mid_update(stage: &mut Stage) -> Result<()> {
     set_containers(&lab, on(NEW)).await?;
     let two_wait = async || {
         let waits = |pod: &Value| !pod.is("Ready") && !pod.list("/metadata/finalizers").is_empty();
-        let all = pods.until_all("two wait", |all| all.iter().filter(|pod| waits(pod)).count() == 2).await?;
+        let all = pods
+            .until_all("two wait", |all| {
+                all.iter().filter(|pod| waits(pod)).count() == 2
+            })
+            .await?;
         all.into_iter().find(waits).context("no pod waits")
     };
     let done = two_wait().await?;
@@ -113,13 +146,23 @@ pub(super) async fn leave_mid_update(stage: &mut Stage) -> Result<()> {
     stage.stop_controller().await?;
     pods.patch(written.name(), finalizers(&[])).await?;
     let proxy = Proxy::start(&lab).await?;
-    while pods.get(written.name()).await?.text("/spec/containers/0/image") != NEW {
+    while pods
+        .get(written.name())
+        .await?
+        .text("/spec/containers/0/image")
+        != NEW
+    {
         proxy.schedule(&[(0, Fault::KillAfter)]);
         proxy.spawn(Binary::CollaSet, &[])?.exit().await?;
-        ensure!(proxy.has_killed(), "the controller ended before it made a write");
+        ensure!(
+            proxy.has_killed(),
+            "the controller ended before it made a write"
+        );
     }
     let has_restarted = |pod: &Value| status_of(pod, "c")["restartCount"] == 1;
-    pods.until(written.name(), "has restarted", has_restarted).await.map(drop)
+    pods.until(written.name(), "has restarted", has_restarted)
+        .await
+        .map(drop)
 }
 
 pub(super) async fn finishes_the_update(stage: &mut Stage) -> Result<()> {
@@ -136,7 +179,11 @@ pub(super) async fn leave_partitioned(stage: &mut Stage) -> Result<()> {
     set_containers(lab, on(NEW)).await?;
     let is_canary = |pod: &Value| is_updated(pod) && pod.is("Ready");
     lab.of(POD).until_any("one is updated", is_canary).await?;
-    lab.of(COLLASET).until("s", "counts it", |set| set.at("/status/updatedAvailableReplicas") == 1).await?;
+    lab.of(COLLASET)
+        .until("s", "counts it", |set| {
+            set.at("/status/updatedAvailableReplicas") == 1
+        })
+        .await?;
     Ok(())
 }
 
@@ -152,8 +199,12 @@ pub(super) async fn leave_paused(stage: &mut Stage) -> Result<()> {
     create_set(lab, collaset(2, on(OLD))).await?;
     edit(lab, json!({"paused": true})).await?;
     let edited = set_containers(lab, on(NEW)).await?;
-    let has_seen = |set: &Value| set.at("/status/observedGeneration") == edited.at("/metadata/generation");
-    lab.of(COLLASET).until("s", "has seen the new image", has_seen).await.map(drop)
+    let has_seen =
+        |set: &Value| set.at("/status/observedGeneration") == edited.at("/metadata/generation");
+    lab.of(COLLASET)
+        .until("s", "has seen the new image", has_seen)
+        .await
+        .map(drop)
 }
 
 pub(super) async fn stays_paused(stage: &mut Stage) -> Result<()> {
@@ -166,9 +217,18 @@ pub(super) async fn stays_paused(stage: &mut Stage) -> Result<()> {
 async fn check_nothing_starts(stage: &Stage) -> Result<()> {
     stage.check_undisturbed().await?;
     let pods = stage.lab.of(POD).all().await?;
-    ensure!(names(&pods) == names(&stage.baseline.all(POD)), "the pods are now {:?}", names(&pods));
+    ensure!(
+        names(&pods) == names(&stage.baseline.all(POD)),
+        "the pods are now {:?}",
+        names(&pods)
+    );
     for pod in pods {
-        ensure!(is_clean(&pod), "an operation has begun on {}: {}", pod.name(), pod.at("/metadata/labels"));
+        ensure!(
+            is_clean(&pod),
+            "an operation has begun on {}: {}",
+            pod.name(),
+            pod.at("/metadata/labels")
+        );
     }
     Ok(())
 }
@@ -181,11 +241,18 @@ async fn check_each_pod_is_updated_once(stage: &mut Stage) -> Result<()> {
     }
     rolled_out(&stage.lab).await?;
     let after = stage.lab.of(POD).all().await?;
-    ensure!(each(&after, "/metadata/uid") == each(&before, "/metadata/uid"), "a pod was replaced");
+    ensure!(
+        each(&after, "/metadata/uid") == each(&before, "/metadata/uid"),
+        "a pod was replaced"
+    );
     for pod in after {
         let restarts = &status_of(&pod, "c")["restartCount"];
         ensure!(is_updated(&pod), "{} is not updated: {pod}", pod.name());
-        ensure!(restarts == 1, "{} has restarted {restarts} times for one update", pod.name());
+        ensure!(
+            restarts == 1,
+            "{} has restarted {restarts} times for one update",
+            pod.name()
+        );
     }
     Ok(())
 }
@@ -196,7 +263,11 @@ async fn replace(stage: &mut Stage, lost: &Value) -> Result<Value> {
     stage.lab.of(POD).delete(lost.name()).await?;
     let succeeds =
         |pod: &Value| pod.label(ID) == lost.label(ID) && pod.uid() != lost.uid() && pod.is("Ready");
-    stage.lab.of(POD).until_any(&format!("{} is replaced", lost.name()), succeeds).await
+    stage
+        .lab
+        .of(POD)
+        .until_any(&format!("{} is replaced", lost.name()), succeeds)
+        .await
 }
 
 async fn create_set(lab: &Lab, set: Value) -> Result<Vec<Value>> {
@@ -205,7 +276,12 @@ async fn create_set(lab: &Lab, set: Value) -> Result<Vec<Value>> {
 }
 
 async fn create_service(lab: &Lab) -> Result<Value> {
-    lab.of(SERVICE).create("s", spec(json!({"selector": {"app": "s"}, "ports": [{"port": 8080}]}))).await
+    lab.of(SERVICE)
+        .create(
+            "s",
+            spec(json!({"selector": {"app": "s"}, "ports": [{"port": 8080}]})),
+        )
+        .await
 }
 
 /// The local cluster has no provisioner.
@@ -217,7 +293,9 @@ async fn create_volumes(lab: &Lab, count: usize) -> Result<()> {
             "hostPath": {"path": lab.cluster.directory().join(&name), "type": "DirectoryOrCreate"},
         }});
         let volumes = Api::<PersistentVolume>::all(lab.cluster.client());
-        volumes.create(&PostParams::default(), &serde_json::from_value(volume)?).await?;
+        volumes
+            .create(&PostParams::default(), &serde_json::from_value(volume)?)
+            .await?;
     }
     Ok(())
 }

@@ -38,16 +38,76 @@ macro_rules! scenario {
 }
 
 pub(super) const ALL: &[Scenario] = &[
-    scenario!("collaset-at-rest", CollaSet, collaset::leave_at_rest, collaset::keeps_pods_and_pvcs),
-    scenario!("collaset-misspelt", CollaSet, collaset::leave_misspelt, collaset::replaces_a_lost_pod),
-    scenario!("collaset-mid-update", CollaSet, collaset::leave_mid_update, collaset::finishes_the_update),
-    scenario!("collaset-partition", CollaSet, collaset::leave_partitioned, collaset::keeps_the_partition),
-    scenario!("collaset-paused", CollaSet, collaset::leave_paused, collaset::stays_paused),
-    scenario!("batch-mid-run", Batch, batch::leave_mid_run, batch::runs_each_job_once),
-    scenario!("claims-at-rest", ClaimSet, claimset::leave_at_rest, claimset::keeps_the_bindings),
-    scenario!("claims-mid-rollout", ClaimSet, claimset::leave_mid_rollout, claimset::finishes_the_rollout),
-    scenario!("sandbox-own-pods", Sandbox, sandbox::leave_own_pods, sandbox::keeps_the_endpoints),
-    scenario!("sandbox-pool", Sandbox, sandbox::leave_pool, sandbox::keeps_the_grants),
-    scenario!("sandbox-paused", Sandbox, sandbox::leave_paused, sandbox::resumes_from_the_snapshot),
-    scenario!("sandbox-tasks", Sandbox, sandbox::leave_tasks, sandbox::runs_each_task_once),
+    scenario!(
+        "collaset-at-rest",
+        CollaSet,
+        collaset::leave_at_rest,
+        collaset::keeps_pods_and_pvcs
+    ),
+    scenario!(
+        "collaset-misspelt",
+        CollaSet,
+        collaset::leave_misspelt,
+        collaset::replaces_a_lost_pod
+    ),
+    scenario!(
+        "collaset-mid-update",
+        CollaSet,
+        collaset::leave_mid_update,
+        collaset::finishes_the_update
+    ),
+    scenario!(
+        "collaset-partition",
+        CollaSet,
+        collaset::leave_partitioned,
+        collaset::keeps_the_partition
+    ),
+    scenario!(
+        "collaset-paused",
+        CollaSet,
+        collaset::leave_paused,
+        collaset::stays_paused
+    ),
+    scenario!(
+        "batch-mid-run",
+        Batch,
+        batch::leave_mid_run,
+        batch::runs_each_job_once
+    ),
+    scenario!(
+        "claims-at-rest",
+        ClaimSet,
+        claimset::leave_at_rest,
+        claimset::keeps_the_bindings
+    ),
+    scenario!(
+        "claims-mid-rollout",
+        ClaimSet,
+        claimset::leave_mid_rollout,
+        claimset::finishes_the_rollout
+    ),
+    scenario!(
+        "sandbox-own-pods",
+        Sandbox,
+        sandbox::leave_own_pods,
+        sandbox::keeps_the_endpoints
+    ),
+    scenario!(
+        "sandbox-pool",
+        Sandbox,
+        sandbox::leave_pool,
+        sandbox::keeps_the_grants
+    ),
+    scenario!(
+        "sandbox-paused",
+        Sandbox,
+        sandbox::leave_paused,
+        sandbox::resumes_from_the_snapshot
+    ),
+    scenario!(
+        "sandbox-tasks",
+        Sandbox,
+        sandbox::leave_tasks,
+        sandbox::runs_each_task_once
+    ),
 ];

@@ -23,10 +23,17 @@ pub(super) async fn leave_own_pods(stage: &mut Stage) -> Result<()> {
 }
 
 pub(super) async fn keeps_the_endpoints(stage: &mut Stage) -> Result<()> {
-    stage.lab.of(SANDBOX).patch("s", spec(json!({"replicas": 3}))).await?;
+    stage
+        .lab
+        .of(SANDBOX)
+        .patch("s", spec(json!({"replicas": 3})))
+        .await?;
     let after = endpoints(&stage.lab.of(SANDBOX).until_is("s", "AllReady").await?);
     let before = endpoints(&stage.baseline.get(SANDBOX, "s")?);
-    ensure!(after.len() == 3 && after[..2] == before, "the endpoints were {before:?} and are {after:?}");
+    ensure!(
+        after.len() == 3 && after[..2] == before,
+        "the endpoints were {before:?} and are {after:?}"
+    );
     Ok(())
 }
 
@@ -35,9 +42,20 @@ pub(super) async fn leave_pool(stage: &mut Stage) -> Result<()> {
     let lab = &stage.lab;
     lab.of(POOL).create(POOL_NAME, pool(1, 3, "Delete")).await?;
     create_sandbox(lab, "s", pooled(2)).await?;
-    let marked = |all: &[Value]| all.iter().filter(|pod| !pod.annotation(HOLDER).is_empty()).count();
-    lab.of(POD).until_all("two name their holder", |all| marked(all) == 2).await?;
-    lab.of(POOL).until(POOL_NAME, "has an idle pod", |pool| pool.at("/status/available") == 1).await.map(drop)
+    let marked = |all: &[Value]| {
+        all.iter()
+            .filter(|pod| !pod.annotation(HOLDER).is_empty())
+            .count()
+    };
+    lab.of(POD)
+        .until_all("two name their holder", |all| marked(all) == 2)
+        .await?;
+    lab.of(POOL)
+        .until(POOL_NAME, "has an idle pod", |pool| {
+            pool.at("/status/available") == 1
+        })
+        .await
+        .map(drop)
 }
 
 pub(super) async fn keeps_the_grants(stage: &mut Stage) -> Result<()> {
@@ -48,11 +66,17 @@ pub(super) async fn keeps_the_grants(stage: &mut Stage) -> Result<()> {
     // The release's idle pod has no executor key, so it is replaced.
     idle.iter().for_each(|pod| stage.allow_changes(POD, pod));
     let next = held(&create_sandbox(&lab, "next", pooled(1)).await?);
-    ensure!(names(&pods).iter().all(|old| *old != next[0]), "a new sandbox got the release's pod {next:?}");
+    ensure!(
+        names(&pods).iter().all(|old| *old != next[0]),
+        "a new sandbox got the release's pod {next:?}"
+    );
     lab.of(POD).until_gone(idle[0]).await?;
     stage.check_undisturbed().await?;
     let after = lab.of(SANDBOX).until_is("s", "AllReady").await?;
-    ensure!(held(&after) == granted && endpoints(&after) == endpoints(&before), "its pods changed: {after}");
+    ensure!(
+        held(&after) == granted && endpoints(&after) == endpoints(&before),
+        "its pods changed: {after}"
+    );
 
     stage.allow_changes(SANDBOX, "s");
     lab.of(SANDBOX).delete("s").await?;
@@ -71,7 +95,9 @@ pub(super) async fn leave_paused(stage: &mut Stage) -> Result<()> {
         images::push_committer(lab).await?;
         lab.exec("s-0", "c", "echo kept >/file").await?;
     }
-    lab.of(SANDBOX).patch("s", spec(json!({"pause": true}))).await?;
+    lab.of(SANDBOX)
+        .patch("s", spec(json!({"pause": true})))
+        .await?;
     lab.of(SANDBOX).until_is("s", "Paused").await?;
     lab.of(POD).until_gone("s-0").await
 }
@@ -80,18 +106,28 @@ pub(super) async fn resumes_from_the_snapshot(stage: &mut Stage) -> Result<()> {
     let (lab, snapshot) = (stage.lab.clone(), stage.baseline.get(SNAPSHOT, "s-pause")?);
     stage.check_undisturbed().await?;
     lab.of(SANDBOX).until_is("s", "Paused").await?;
-    ensure!(lab.of(POD).get("s-0").await.is_err(), "the paused sandbox has a pod");
+    ensure!(
+        lab.of(POD).get("s-0").await.is_err(),
+        "the paused sandbox has a pod"
+    );
 
     // A resume deletes the snapshot, with its Job and that Job's pod.
     for kind in [SNAPSHOT, JOB, POD] {
         stage.allow_changes(kind, "s-pause");
     }
-    lab.of(SANDBOX).patch("s", spec(json!({"pause": false}))).await?;
+    lab.of(SANDBOX)
+        .patch("s", spec(json!({"pause": false})))
+        .await?;
     lab.of(SANDBOX).until_is("s", "AllReady").await?;
     let pod = lab.of(POD).get("s-0").await?;
-    let (image, saved) =
-        (pod.text("/spec/containers/0/image"), snapshot.text("/status/containers/0/imageUri"));
-    ensure!(!saved.is_empty() && image.starts_with(saved), "it resumed from {image}, and not from {saved}");
+    let (image, saved) = (
+        pod.text("/spec/containers/0/image"),
+        snapshot.text("/status/containers/0/imageUri"),
+    );
+    ensure!(
+        !saved.is_empty() && image.starts_with(saved),
+        "it resumed from {image}, and not from {saved}"
+    );
     if has_real_node(&lab) {
         let file = lab.exec("s-0", "c", "cat /file").await?;
         ensure!(file == "kept", "the resumed pod has lost its file: {file}");
@@ -115,9 +151,14 @@ pub(super) async fn leave_tasks(stage: &mut Stage) -> Result<()> {
     for pod in TASK_PODS {
         executors::start(lab, pod).await?;
     }
-    lab.of(SANDBOX).until("s", "runs two tasks", |s| task_counts(s) == [2, 1, 1, 0, 0]).await?;
+    lab.of(SANDBOX)
+        .until("s", "runs two tasks", |s| task_counts(s) == [2, 1, 1, 0, 0])
+        .await?;
     let has_begun = |pod: &&str| executors::directory(lab, pod).join("runs").exists();
-    crate::poll("all tasks to begin", || async { Ok(TASK_PODS.iter().all(has_begun).then_some(())) }).await
+    crate::poll("all tasks to begin", || async {
+        Ok(TASK_PODS.iter().all(has_begun).then_some(()))
+    })
+    .await
 }
 
 /// The current executor opens the data directories of three pods. The last pod keeps the executor that it
@@ -131,19 +172,34 @@ pub(super) async fn runs_each_task_once(stage: &mut Stage) -> Result<()> {
         let is_kept = status["terminated"]["exitCode"].as_i64() == exit_code
             && status["running"].is_object() == exit_code.is_none();
         ensure!(is_kept, "the executor of {pod} now has the tasks {tasks}");
-        let record =
-            fs::read_to_string(executors::directory(lab, pod).join(format!("tasks/{pod}/task.json")))?;
-        ensure!(!record.contains("echo run"), "the record of {pod} still has the task's arguments: {record}");
+        let record = fs::read_to_string(
+            executors::directory(lab, pod).join(format!("tasks/{pod}/task.json")),
+        )?;
+        ensure!(
+            !record.contains("echo run"),
+            "the record of {pod} still has the task's arguments: {record}"
+        );
     }
-    let is_reported =
-        |s: &Value| s.condition("ExecutorUnprotected").text("/message").contains("and of 3 more");
-    lab.of(SANDBOX).until("s", "says that its four executors have no key", is_reported).await?;
+    let is_reported = |s: &Value| {
+        s.condition("ExecutorUnprotected")
+            .text("/message")
+            .contains("and of 3 more")
+    };
+    lab.of(SANDBOX)
+        .until("s", "says that its four executors have no key", is_reported)
+        .await?;
     for pod in &TASK_PODS[2..] {
         fs::remove_file(executors::directory(lab, pod).join("busy"))?;
     }
-    lab.of(SANDBOX).until("s", "has finished its tasks", |s| task_counts(s) == [0, 3, 1, 0, 0]).await?;
+    lab.of(SANDBOX)
+        .until("s", "has finished its tasks", |s| {
+            task_counts(s) == [0, 3, 1, 0, 0]
+        })
+        .await?;
     for pod in TASK_PODS {
-        let runs = fs::read_to_string(executors::directory(lab, pod).join("runs"))?.lines().count();
+        let runs = fs::read_to_string(executors::directory(lab, pod).join("runs"))?
+            .lines()
+            .count();
         ensure!(runs == 1, "the task of {pod} ran {runs} times");
     }
     Ok(())

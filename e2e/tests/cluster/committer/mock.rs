@@ -105,26 +105,43 @@ impl Mock {
     ) -> Result<(Result<String, String>, Self)> {
         let (directory, mock) = (tempfile::tempdir()?, Arc::new(Mutex::new(self)));
         let [socket, message] = ["socket", "message"].map(|name| directory.path().join(name));
-        let (containerd, registry) = (UnixListener::bind(&socket)?, TcpListener::bind("127.0.0.1:0").await?);
+        let (containerd, registry) = (
+            UnixListener::bind(&socket)?,
+            TcpListener::bind("127.0.0.1:0").await?,
+        );
         let target = format!("c:{}/saved/ns:tag", registry.local_addr()?);
         let address = registry.local_addr()?.to_string();
-        let variables = variables.iter().map(|(name, value)| (name, value.replace("REGISTRY", &address)));
-        let login =
-            json!({"auths": {registry.local_addr()?.to_string(): {"username": "u", "password": "p"}}});
+        let variables = variables
+            .iter()
+            .map(|(name, value)| (name, value.replace("REGISTRY", &address)));
+        let login = json!({"auths": {registry.local_addr()?.to_string(): {"username": "u", "password": "p"}}});
         fs::write(directory.path().join("config.json"), login.to_string())?;
         let mut servers = JoinSet::new();
         servers.spawn(serve_containerd(containerd, mock.clone()));
         servers.spawn(serve_registry(registry, mock.clone()));
 
         let mut command = Command::new(lab.binaries.join(COMMITTER));
-        command.args(["p", "ns", &target]).env_clear().envs(variables).kill_on_drop(true);
-        command.env("CONTAINERD_SOCKET", socket).env("TERMINATION_LOG", &message);
+        command
+            .args(["p", "ns", &target])
+            .env_clear()
+            .envs(variables)
+            .kill_on_drop(true);
+        command
+            .env("CONTAINERD_SOCKET", socket)
+            .env("TERMINATION_LOG", &message);
         command
             .env("SNAPSHOT_REGISTRY_CONFIG_DIR", directory.path())
             .env("SNAPSHOT_REGISTRY_INSECURE", "true");
         let has_succeeded = timeout(PATIENCE, command.output()).await??.status.success();
         let (message, after) = (fs::read_to_string(message)?, mock.lock().clone());
-        Ok((if has_succeeded { Ok(message) } else { Err(message) }, after))
+        Ok((
+            if has_succeeded {
+                Ok(message)
+            } else {
+                Err(message)
+            },
+            after,
+        ))
     }
 
     /// The position of the first call that starts with `start`.
@@ -147,37 +164,64 @@ impl Mock {
     /// `None` for an error.
     fn answer(&mut self, call: &str, request: &[u8]) -> Option<Vec<u8>> {
         self.record(call);
-        let runtime = [field(1, self.runtime), field(2, field(2, field(6, self.binary)))].concat();
+        let runtime = [
+            field(1, self.runtime),
+            field(2, field(2, field(6, self.binary))),
+        ]
+        .concat();
         let container = |id: &str, name, oci_spec: &Value| {
             let name = map_entry(2, "io.kubernetes.container.name", name);
             let spec = field(5, field(2, oci_spec.to_string()));
             field(1, [field(1, id), name, field(4, &runtime), spec].concat())
         };
         let mut listed = container("one", "c", &self.oci_spec);
-        if let Some(sidecar) = self.sidecar.as_ref().filter(|sidecar| sidecar.state.is_some()) {
+        if let Some(sidecar) = self
+            .sidecar
+            .as_ref()
+            .filter(|sidecar| sidecar.state.is_some())
+        {
             listed.extend(container("side", "side", &sidecar.oci_spec));
         }
-        let state = match self.sidecar.as_mut().and_then(|sidecar| sidecar.state.as_mut()) {
+        let state = match self
+            .sidecar
+            .as_mut()
+            .and_then(|sidecar| sidecar.state.as_mut())
+        {
             Some(state) if request.ends_with(b"side") => state,
             _ => &mut self.state,
         };
         Some(match call {
-            "Containers/List" if request.ends_with(b"\"commit\"") => container("own", "commit", &json!({})),
+            "Containers/List" if request.ends_with(b"\"commit\"") => {
+                container("own", "commit", &json!({}))
+            }
             "Containers/List" => listed,
             "RuntimeService/ContainerStatus" => field(1, [3 << 3, u8::from(*state != CREATED)]),
             "Tasks/Get" => field(1, [4 << 3, *state]),
             "Tasks/Resume" if !self.can_thaw => return None,
             "Tasks/Pause" | "Tasks/Resume" => {
-                let (from, to) = if call == "Tasks/Pause" { (RUNNING, PAUSED) } else { (PAUSED, RUNNING) };
+                let (from, to) = if call == "Tasks/Pause" {
+                    (RUNNING, PAUSED)
+                } else {
+                    (PAUSED, RUNNING)
+                };
                 *state = (self.can_freeze && *state == from).then_some(to)?;
                 Vec::new()
             }
             "Snapshots/Stat" => field(1, field(2, "unpacked")),
-            "Snapshots/Mounts" => field(1, [field(1, "overlay"), field(4, self.mount_option)].concat()),
-            "Images/List" => field(1, [field(1, "base"), field(3, field(2, "manifest"))].concat()),
+            "Snapshots/Mounts" => field(
+                1,
+                [field(1, "overlay"), field(4, self.mount_option)].concat(),
+            ),
+            "Images/List" => field(
+                1,
+                [field(1, "base"), field(3, field(2, "manifest"))].concat(),
+            ),
             "Content/Read" if request.ends_with(b"manifest") => {
                 let blob = |digest| json!({"digest": digest, "size": 1});
-                field(2, json!({"config": blob("config"), "layers": [blob("base-layer")]}).to_string())
+                field(
+                    2,
+                    json!({"config": blob("config"), "layers": [blob("base-layer")]}).to_string(),
+                )
             }
             "Content/Read" => field(2, json!({"rootfs": {"diff_ids": ["unpacked"]}}).to_string()),
             "Content/Info" => field(1, map_entry(5, "containerd.io/uncompressed", "changes")),
@@ -198,17 +242,23 @@ async fn serve_containerd(listener: UnixListener, mock: Arc<Mutex<Mock>>) {
                 let answer = mock.lock().answer(&call, &body);
                 let mut trailers = HeaderMap::new();
                 trailers.insert("grpc-status", if answer.is_some() { 0 } else { 2 }.into());
-                let framed = answer.map(|it| [&[0][..], &(it.len() as u32).to_be_bytes(), &it].concat());
+                let framed =
+                    answer.map(|it| [&[0][..], &(it.len() as u32).to_be_bytes(), &it].concat());
                 let frames = framed
                     .map(|it| Frame::data(Bytes::from(it)))
                     .into_iter()
                     .chain([Frame::trailers(trailers)]);
                 let body = StreamBody::new(stream::iter(frames.map(Ok::<_, Infallible>)));
-                anyhow::Ok(Response::builder().header("content-type", "application/grpc").body(body)?)
+                anyhow::Ok(
+                    Response::builder()
+                        .header("content-type", "application/grpc")
+                        .body(body)?,
+                )
             }
         });
         tokio::spawn(
-            http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service),
+            http2::Builder::new(TokioExecutor::new())
+                .serve_connection(TokioIo::new(stream), service),
         );
     }
 }
@@ -225,11 +275,18 @@ async fn serve_registry(listener: TcpListener, mock: Arc<Mutex<Mock>>) {
                     request.method(),
                     request.uri().path().trim_start_matches("/v2/saved/ns/")
                 );
-                let status = if request.method() == Method::POST { 202 } else { 200 };
-                let is_anonymous_push =
-                    request.method() != Method::GET && !request.headers().contains_key("authorization");
+                let status = if request.method() == Method::POST {
+                    202
+                } else {
+                    200
+                };
+                let is_anonymous_push = request.method() != Method::GET
+                    && !request.headers().contains_key("authorization");
                 request.collect().await?;
-                let stalls = mock.lock().stalls_at.is_some_and(|start| call.starts_with(start));
+                let stalls = mock
+                    .lock()
+                    .stalls_at
+                    .is_some_and(|start| call.starts_with(start));
                 if stalls {
                     std::future::pending::<()>().await;
                 }
@@ -238,8 +295,12 @@ async fn serve_registry(listener: TcpListener, mock: Arc<Mutex<Mock>>) {
                     return Ok(Response::builder().status(401).body(String::new())?);
                 }
                 mock.record(&call);
-                let (status, body) = match mock.refuses.is_some_and(|start| call.starts_with(start)) {
-                    true => (404, json!({"errors": [{"code": "NAME_UNKNOWN"}]}).to_string()),
+                let (status, body) = match mock.refuses.is_some_and(|start| call.starts_with(start))
+                {
+                    true => (
+                        404,
+                        json!({"errors": [{"code": "NAME_UNKNOWN"}]}).to_string(),
+                    ),
                     false => (status, String::new()),
                 };
                 anyhow::Ok(

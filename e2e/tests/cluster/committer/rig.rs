@@ -43,12 +43,17 @@ impl Run {
     ) -> Result<Self> {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
         let directory = tempfile::tempdir()?;
-        files.iter().try_for_each(|(name, text)| fs::write(directory.path().join(name), text))?;
+        files
+            .iter()
+            .try_for_each(|(name, text)| fs::write(directory.path().join(name), text))?;
         let mut command = lab.cluster.inside(Path::new("setpriv"))?;
         command
             .args(["--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"])
             .arg(lab.binaries.join(COMMITTER))
-            .args(args.iter().map(|arg| if *arg == "NS" { &lab.namespace } else { *arg }))
+            .args(
+                args.iter()
+                    .map(|arg| if *arg == "NS" { &lab.namespace } else { *arg }),
+            )
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
             .env("SSL_CERT_FILE", "/dev/null")
@@ -56,9 +61,17 @@ impl Run {
             .env("SNAPSHOT_REGISTRY_CONFIG_DIR", directory.path())
             .env("TERMINATION_LOG", directory.path().join("message"))
             .envs(variables.iter().copied());
-        let log = format!("{}.committer.{}.log", lab.namespace, SERIAL.fetch_add(1, Ordering::Relaxed));
+        let log = format!(
+            "{}.committer.{}.log",
+            lab.namespace,
+            SERIAL.fetch_add(1, Ordering::Relaxed)
+        );
         let log = lab.cluster.directory().join(log);
-        Ok(Self { process: lab.cluster.spawn(command, &log)?, directory, log })
+        Ok(Self {
+            process: lab.cluster.spawn(command, &log)?,
+            directory,
+            log,
+        })
     }
 
     pub fn log(&self) -> Result<String> {
@@ -66,9 +79,16 @@ impl Run {
     }
 
     pub async fn end(mut self) -> Result<Outcome> {
-        let code = timeout(PATIENCE, self.process.wait()).await.context("the committer hangs")??.code();
+        let code = timeout(PATIENCE, self.process.wait())
+            .await
+            .context("the committer hangs")??
+            .code();
         let message = fs::read_to_string(self.directory.path().join("message")).unwrap_or_default();
-        Ok(Outcome { code, message, log: self.log()? })
+        Ok(Outcome {
+            code,
+            message,
+            log: self.log()?,
+        })
     }
 }
 
@@ -80,7 +100,11 @@ impl Outcome {
         let result: Value = serde_json::from_str(&self.message).unwrap();
         assert_eq!(result["pullable"], true);
         let by_digest = |pushed: &Value| {
-            format!("{}@{}", pushed.text("/image").rsplit_once(':').unwrap().0, pushed.text("/digest"))
+            format!(
+                "{}@{}",
+                pushed.text("/image").rsplit_once(':').unwrap().0,
+                pushed.text("/digest")
+            )
         };
         result.list("/containers").iter().map(by_digest).collect()
     }
@@ -88,7 +112,10 @@ impl Outcome {
     /// Its message. It must have failed before it froze anything.
     #[track_caller]
     pub fn early_failure(&self) -> &str {
-        assert!(self.code == Some(1) && !self.log.contains("frozen"), "{self:#?}");
+        assert!(
+            self.code == Some(1) && !self.log.contains("frozen"),
+            "{self:#?}"
+        );
         &self.message
     }
 }
@@ -103,7 +130,10 @@ impl Container {
     /// The one at `index` in a pod's status.
     pub fn of(lab: &Lab, pod: &Value, index: usize) -> Self {
         let id = pod.list("/status/containerStatuses")[index].text("/containerID");
-        Self { lab: lab.clone(), id: id.trim_start_matches("containerd://").to_owned() }
+        Self {
+            lab: lab.clone(),
+            id: id.trim_start_matches("containerd://").to_owned(),
+        }
     }
 
     /// Starts a pod with one idle container `c`.
@@ -115,66 +145,118 @@ impl Container {
     }
 
     pub async fn sh(&self, script: &str) -> Result<String> {
-        ctr(&self.lab, &["tasks", "exec", "--exec-id=test", &self.id, "sh", "-ec", script]).await
+        ctr(
+            &self.lab,
+            &[
+                "tasks",
+                "exec",
+                "--exec-id=test",
+                &self.id,
+                "sh",
+                "-ec",
+                script,
+            ],
+        )
+        .await
     }
 
     pub async fn pause(&self) -> Result<()> {
-        ctr(&self.lab, &["tasks", "pause", &self.id]).await.map(drop)
+        ctr(&self.lab, &["tasks", "pause", &self.id])
+            .await
+            .map(drop)
     }
 
     pub async fn state(&self) -> Result<String> {
         let tasks = ctr(&self.lab, &["tasks", "list"]).await?;
-        let state =
-            tasks.lines().find(|line| line.starts_with(&self.id)).and_then(|it| it.split_whitespace().last());
+        let state = tasks
+            .lines()
+            .find(|line| line.starts_with(&self.id))
+            .and_then(|it| it.split_whitespace().last());
         Ok(state.context("the container has no task")?.to_owned())
     }
 
     /// How many views there are of its image's snapshot, which must be the test's own.
     pub async fn views(&self) -> Result<usize> {
-        let info: Value = serde_json::from_str(&ctr(&self.lab, &["snapshots", "info", &self.id]).await?)?;
+        let info: Value =
+            serde_json::from_str(&ctr(&self.lab, &["snapshots", "info", &self.id]).await?)?;
         let snapshots = ctr(&self.lab, &["snapshots", "list"]).await?;
         Ok(snapshots
             .lines()
-            .filter(|line| line.split_whitespace().skip(1).eq([info.text("/Parent"), "View"]))
+            .filter(|line| {
+                line.split_whitespace()
+                    .skip(1)
+                    .eq([info.text("/Parent"), "View"])
+            })
             .count())
     }
 }
 
 pub async fn ctr(lab: &Lab, args: &[&str]) -> Result<String> {
     let mut command = tokio::process::Command::from(lab.cluster.tool("ctr")?);
-    command.arg("--namespace=k8s.io").args(args).stdin(std::process::Stdio::null()).kill_on_drop(true);
+    command
+        .arg("--namespace=k8s.io")
+        .args(args)
+        .stdin(std::process::Stdio::null())
+        .kill_on_drop(true);
     let output = timeout(PATIENCE, command.output()).await??;
-    ensure!(output.status.success(), "ctr {args:?}: {}", String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        output.status.success(),
+        "ctr {args:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Pushes an image whose layer no other test shares, and returns its name.
 pub async fn own_image(lab: &Lab, tag: &str) -> Result<String> {
     let name = format!("{}:{tag}", lab.namespace);
-    let files =
-        ["etc/changed", "etc/deleted", "opt/replaced/old"].map(|path| (path.into(), b"base\n".into()));
-    lab.cluster.push_image(&name, &["sh"], &files.into()).await?;
+    let files = ["etc/changed", "etc/deleted", "opt/replaced/old"]
+        .map(|path| (path.into(), b"base\n".into()));
+    lab.cluster
+        .push_image(&name, &["sh"], &files.into())
+        .await?;
     Ok(name)
 }
 
 /// The manifest of `host/repository@digest`.
 pub async fn manifest(lab: &Lab, image: &str) -> Result<Value> {
-    let path = image.split_once('/').context("no host")?.1.replace('@', "/manifests/");
-    Ok(serde_json::from_str(&registry(lab, Method::GET, &path, &Value::Null).await?.1)?)
+    let path = image
+        .split_once('/')
+        .context("no host")?
+        .1
+        .replace('@', "/manifests/");
+    Ok(serde_json::from_str(
+        &registry(lab, Method::GET, &path, &Value::Null).await?.1,
+    )?)
 }
 
 /// Asks the cluster's own registry about a manifest, and returns its digest and the answer.
-pub async fn registry(lab: &Lab, method: Method, path: &str, document: &Value) -> Result<(String, String)> {
+pub async fn registry(
+    lab: &Lab,
+    method: Method,
+    path: &str,
+    document: &Value,
+) -> Result<(String, String)> {
     let (port, _open) = lab.cluster.forward(5000)?;
     let request = Request::builder()
         .method(method)
         .uri(format!("http://127.0.0.1:{port}/v2/{path}"))
         .header("accept", format!("{OCI_MANIFEST}, {DOCKER_MANIFEST}"))
         .header("content-type", document.text("/mediaType"))
-        .body(if document.is_null() { String::new() } else { document.to_string() })?;
-    let (head, body) =
-        Client::builder(TokioExecutor::new()).build_http().request(request).await?.into_parts();
+        .body(if document.is_null() {
+            String::new()
+        } else {
+            document.to_string()
+        })?;
+    let (head, body) = Client::builder(TokioExecutor::new())
+        .build_http()
+        .request(request)
+        .await?
+        .into_parts();
     let body = String::from_utf8(body.collect().await?.to_bytes().into())?;
     ensure!(head.status.is_success(), "{path}: {body}");
-    Ok((head.headers["docker-content-digest"].to_str()?.to_owned(), body))
+    Ok((
+        head.headers["docker-content-digest"].to_str()?.to_owned(),
+        body,
+    ))
 }

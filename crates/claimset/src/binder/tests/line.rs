@@ -49,22 +49,33 @@ fn claims_of_one_second_keep_the_order_in_which_they_came() {
 fn a_pod_is_offered_once_and_as_it_is_now_also_to_its_last_owner() {
     let used = |name: &str, owner: &str, year: u32| {
         let created = format!("{year}-01-01T00:00:00Z");
-        let metadata =
-            json!({"name": name, "creationTimestamp": created, "labels": {keys::LAST_OWNER: owner}});
-        Some(Spare { pod: view(&json!({"metadata": metadata})), is_outdated: false })
+        let metadata = json!({"name": name, "creationTimestamp": created, "labels": {keys::LAST_OWNER: owner}});
+        Some(Spare {
+            pod: view(&json!({"metadata": metadata})),
+            is_outdated: false,
+        })
     };
     let mut line = Line::default();
     line.set_pod("changed", used("changed", "me", 2000));
-    for (name, owner, year) in [("changed", "other", 2003), ("mine", "me", 2002), ("oldest", "other", 2001)] {
+    for (name, owner, year) in [
+        ("changed", "other", 2003),
+        ("mine", "me", 2002),
+        ("oldest", "other", 2001),
+    ] {
         line.set_pod(name, used(name, owner, year));
     }
     let offers = [0, 1, 2, 3].map(|second| {
         line.set_claim(
             &second.to_string(),
-            Some(Waiter { owner: Some("me".into()), ..waiter(second, 0, 0) }),
+            Some(Waiter {
+                owner: Some("me".into()),
+                ..waiter(second, 0, 0)
+            }),
         );
         line.pair();
-        line.offer(&second.to_string()).map(|pod| pod.name().to_owned()).unwrap_or_default()
+        line.offer(&second.to_string())
+            .map(|pod| pod.name().to_owned())
+            .unwrap_or_default()
     });
     assert_eq!(offers, ["mine", "oldest", "changed", ""]);
 }

@@ -35,14 +35,20 @@ struct Container {
 
 impl Spec {
     fn read(template: Option<&Value>) -> Result<Self, Cause> {
-        let template = template.map(serde_path_to_error::deserialize::<_, Template>).transpose();
+        let template = template
+            .map(serde_path_to_error::deserialize::<_, Template>)
+            .transpose();
         template
             .map(|template| template.unwrap_or_default().spec)
             .map_err(|error| Cause::new(INVALID_TEMPLATE, format!("spec.template: {error}")))
     }
 
     fn images(&self) -> impl Iterator<Item = &String> {
-        self.containers.iter().flatten().map(|container| &container.image).filter(|image| !image.is_empty())
+        self.containers
+            .iter()
+            .flatten()
+            .map(|container| &container.image)
+            .filter(|image| !image.is_empty())
     }
 
     /// `None` if an amount cannot be read.
@@ -55,8 +61,9 @@ impl Spec {
             .filter_map(|container| container.resources["requests"].as_object())
             .flatten()
         {
-            let amount =
-                amount.as_str().map_or_else(|| quantity::nanos(&amount.to_string()), quantity::nanos)?;
+            let amount = amount
+                .as_str()
+                .map_or_else(|| quantity::nanos(&amount.to_string()), quantity::nanos)?;
             let sum: &mut i128 = sums.entry(&**resource).or_default();
             *sum = sum.saturating_add(amount);
         }
@@ -83,33 +90,57 @@ pub(super) struct Needs<'a> {
 
 impl<'a> Needs<'a> {
     pub(super) fn of(sandbox: &'a BatchSandbox) -> Result<Self, Cause> {
-        Ok(Self { sandbox, spec: Spec::read(sandbox.spec.template.as_ref())? })
+        Ok(Self {
+            sandbox,
+            spec: Spec::read(sandbox.spec.template.as_ref())?,
+        })
     }
 
     /// A filter that is not known passes every pool.
     pub(super) fn passes(&self, filter: &str, arguments: &Value, pool: &Pool) -> bool {
-        let (wanted, offered) = (&self.spec, Spec::read(pool.spec.template.as_ref()).unwrap_or_default());
+        let (wanted, offered) = (
+            &self.spec,
+            Spec::read(pool.spec.template.as_ref()).unwrap_or_default(),
+        );
         match filter {
             "image" => {
                 wanted.images().next().is_none()
-                    || wanted.images().any(|image| offered.images().any(|other| other == image))
+                    || wanted
+                        .images()
+                        .any(|image| offered.images().any(|other| other == image))
             }
             "resource" => wanted.requests().is_some_and(|wanted| {
                 let offered = offered.requests().unwrap_or_default();
-                wanted.iter().all(|(resource, amount)| offered.get(resource).unwrap_or(&0) >= amount)
+                wanted
+                    .iter()
+                    .all(|(resource, amount)| offered.get(resource).unwrap_or(&0) >= amount)
             }),
             "nodeselector" => {
                 let mut labels = pool.labels().clone();
                 labels.extend(offered.node_selector.unwrap_or_default());
                 let holds = |term: &NodeSelectorTerm| {
-                    term.match_expressions.iter().flatten().all(|rule| holds(rule, labels.get(&rule.key)))
+                    term.match_expressions
+                        .iter()
+                        .flatten()
+                        .all(|rule| holds(rule, labels.get(&rule.key)))
                 };
-                wanted.node_selector.iter().flatten().all(|(key, value)| labels.get(key) == Some(value))
-                    && (wanted.required_terms().is_empty() || wanted.required_terms().iter().any(holds))
+                wanted
+                    .node_selector
+                    .iter()
+                    .flatten()
+                    .all(|(key, value)| labels.get(key) == Some(value))
+                    && (wanted.required_terms().is_empty()
+                        || wanted.required_terms().iter().any(holds))
             }
             "labelselector" => {
-                let mut keys = arguments["keys"].as_array().into_iter().flatten().filter_map(Value::as_str);
-                keys.all(|key| pool.label(key).is_some() && pool.label(key) == self.sandbox.label(key))
+                let mut keys = arguments["keys"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(Value::as_str);
+                keys.all(|key| {
+                    pool.label(key).is_some() && pool.label(key) == self.sandbox.label(key)
+                })
             }
             _ => true,
         }
@@ -118,7 +149,14 @@ impl<'a> Needs<'a> {
 
 fn holds(rule: &NodeSelectorRequirement, label: Option<&String>) -> bool {
     let values = rule.values.as_deref().unwrap_or_default();
-    let order = || Some(label?.parse::<i64>().ok()?.cmp(&values.first()?.parse().ok()?));
+    let order = || {
+        Some(
+            label?
+                .parse::<i64>()
+                .ok()?
+                .cmp(&values.first()?.parse().ok()?),
+        )
+    };
     match &*rule.operator {
         "In" => label.is_some_and(|label| values.contains(label)),
         "NotIn" => label.is_none_or(|label| !values.contains(label)),

@@ -49,14 +49,27 @@ impl Profile {
     /// The one called `default`, or else the built-in one.
     fn of(config: Option<&ConfigMap>) -> Self {
         let configured = || {
-            let profiles: Vec<Self> = serde_json::from_str(config?.data.as_ref()?.get("profiles")?).ok()?;
-            profiles.into_iter().find(|profile| profile.name == "default")
+            let profiles: Vec<Self> =
+                serde_json::from_str(config?.data.as_ref()?.get("profiles")?).ok()?;
+            profiles
+                .into_iter()
+                .find(|profile| profile.name == "default")
         };
         let plugins = || Plugins {
-            predicate: Some(["image", "resource", "nodeselector"].map(String::from).into()),
-            score: Some(vec![Weight { name: "resbalance".into(), weight: 100.0 }]),
+            predicate: Some(
+                ["image", "resource", "nodeselector"]
+                    .map(String::from)
+                    .into(),
+            ),
+            score: Some(vec![Weight {
+                name: "resbalance".into(),
+                weight: 100.0,
+            }]),
         };
-        configured().unwrap_or_else(|| Self { plugins: plugins(), ..Self::default() })
+        configured().unwrap_or_else(|| Self {
+            plugins: plugins(),
+            ..Self::default()
+        })
     }
 
     fn arguments(&self, plugin: &str) -> &Value {
@@ -68,10 +81,15 @@ impl Profile {
     }
 
     fn score(&self, pool: &Pool) -> f64 {
-        let Some(status) = pool.status.as_ref().filter(|status| status.total > 0) else { return 0.0 };
+        let Some(status) = pool.status.as_ref().filter(|status| status.total > 0) else {
+            return 0.0;
+        };
         let used = f64::from(status.allocated) / f64::from(status.total);
-        let balance =
-            if self.arguments("resbalance")["strategy"] == "MostAllocated" { used } else { 1.0 - used };
+        let balance = if self.arguments("resbalance")["strategy"] == "MostAllocated" {
+            used
+        } else {
+            1.0 - used
+        };
         self.plugins
             .score
             .iter()
@@ -107,7 +125,11 @@ pub(super) fn choose(
             }
         }
     }
-    let why = if refusals.is_empty() { "this namespace has none".into() } else { refusals.join("; ") };
+    let why = if refusals.is_empty() {
+        "this namespace has none".into()
+    } else {
+        refusals.join("; ")
+    };
     best.map(|(_, pool)| pool.name().to_owned())
         .ok_or_else(|| Cause::new("NoMatchingPool", format!("no pool fits: {why}")))
 }

@@ -6,8 +6,12 @@ fn choose(sandbox: Value, pools: &[Value], profile: Value) -> Result<String, Str
     let config = decode(
         &json!({"data": {"profiles": json!([merged(json!({"name": "default"}), profile)]).to_string()}}),
     );
-    super::choose(&decode(&merged(pooled("s", 1), sandbox)), &decode_all(pools), Some(&config))
-        .map_err(|cause| cause.message)
+    super::choose(
+        &decode(&merged(pooled("s", 1), sandbox)),
+        &decode_all(pools),
+        Some(&config),
+    )
+    .map_err(|cause| cause.message)
 }
 
 fn template(spec: Value) -> Value {
@@ -16,7 +20,8 @@ fn template(spec: Value) -> Value {
 
 #[test]
 fn each_filter_passes_what_it_should() {
-    let requests = |cpu: Value| json!({"name": "c", "image": "i", "resources": {"requests": {"cpu": cpu}}});
+    let requests =
+        |cpu: Value| json!({"name": "c", "image": "i", "resources": {"requests": {"cpu": cpu}}});
     let offer = template(
         json!({"containers": [requests(json!("500m")), requests(json!(1))], "nodeSelector": {"zone": "a"}}),
     );
@@ -26,8 +31,7 @@ fn each_filter_passes_what_it_should() {
     );
     let required = |operator: &str, key: &str, value: &str| {
         let never = json!({"matchExpressions": [{"key": "absent", "operator": "Exists"}]});
-        let terms =
-            json!([never, {"matchExpressions": [{"key": key, "operator": operator, "values": [value]}]}]);
+        let terms = json!([never, {"matchExpressions": [{"key": key, "operator": operator, "values": [value]}]}]);
         template(
             json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}}),
         )
@@ -49,9 +53,21 @@ fn each_filter_passes_what_it_should() {
             template(json!({"nodeSelector": {"zone": "a", "cores": "8"}})),
             template(json!({"nodeSelector": {"zone": "hidden"}})),
         ),
-        ("nodeselector", required("In", "zone", "a"), required("NotIn", "zone", "a")),
-        ("nodeselector", required("Exists", "zone", ""), required("DoesNotExist", "zone", "")),
-        ("nodeselector", required("Gt", "cores", "7"), required("Lt", "cores", "8")),
+        (
+            "nodeselector",
+            required("In", "zone", "a"),
+            required("NotIn", "zone", "a"),
+        ),
+        (
+            "nodeselector",
+            required("Exists", "zone", ""),
+            required("DoesNotExist", "zone", ""),
+        ),
+        (
+            "nodeselector",
+            required("Gt", "cores", "7"),
+            required("Lt", "cores", "8"),
+        ),
         ("labelselector", labelled("8"), labelled("4")),
     ];
     for (filter, fits, does_not) in cases {
@@ -59,7 +75,10 @@ fn each_filter_passes_what_it_should() {
         let choose = |sandbox| choose(sandbox, std::slice::from_ref(&pool), profile.clone());
         assert_eq!(
             [choose(fits), choose(does_not)],
-            [Ok("p".into()), Err(format!("no pool fits: p fails the filter {filter}"))]
+            [
+                Ok("p".into()),
+                Err(format!("no pool fits: p fails the filter {filter}"))
+            ]
         );
         assert_eq!(choose(json!({})).is_ok(), filter != "labelselector");
     }
@@ -67,17 +86,27 @@ fn each_filter_passes_what_it_should() {
 
 #[test]
 fn the_highest_score_wins_and_then_the_lowest_name() {
-    let pools = [("a", 0, 0), ("b", 4, 1), ("c", 4, 1), ("d", 4, 3)].map(|(name, total, allocated)| {
-        let status = json!({"revision": "", "total": total, "allocated": allocated, "available": 0});
-        merged(pool([0; 4]), json!({"metadata": {"name": name}, "status": status}))
-    });
+    let pools =
+        [("a", 0, 0), ("b", 4, 1), ("c", 4, 1), ("d", 4, 3)].map(|(name, total, allocated)| {
+            let status =
+                json!({"revision": "", "total": total, "allocated": allocated, "available": 0});
+            merged(
+                pool([0; 4]),
+                json!({"metadata": {"name": name}, "status": status}),
+            )
+        });
     let packing = json!({
         "plugins": {"score": [{"name": "resbalance", "weight": 1}]},
         "pluginConf": [{"name": "resbalance", "args": {"strategy": "MostAllocated"}}],
     });
     assert_eq!(choose(json!({}), &pools, packing).unwrap(), "d");
     assert_eq!(
-        choose(json!({}), &pools, json!({"plugins": "unreadable, so the built-in profile"})).unwrap(),
+        choose(
+            json!({}),
+            &pools,
+            json!({"plugins": "unreadable, so the built-in profile"})
+        )
+        .unwrap(),
         "b"
     );
 }

@@ -63,7 +63,12 @@ impl AccessCheck {
             slot.get_or_init(|| access.unwrap_or(Access::NoAnswer));
             wake();
         };
-        Self { target, was_heard, result, _calls: JoinSet::from_iter([calls]) }
+        Self {
+            target,
+            was_heard,
+            result,
+            _calls: JoinSet::from_iter([calls]),
+        }
     }
 
     pub(super) fn result(&self) -> Option<&Access> {
@@ -72,7 +77,9 @@ impl AccessCheck {
 
     /// Whether it still stands for `target`. An executor that has come up late is asked again at once.
     pub(super) fn holds_for(&self, target: &Target, is_heard: bool) -> bool {
-        let has_answer = self.result().is_some_and(|access| *access != Access::NoAnswer);
+        let has_answer = self
+            .result()
+            .is_some_and(|access| *access != Access::NoAnswer);
         self.target == *target && (has_answer || self.was_heard || !is_heard)
     }
 }

@@ -69,35 +69,61 @@ struct Reply {
 impl Client {
     pub(super) fn new(fence: Fence, keys: SigningKeys) -> Self {
         // A connection kept for each of thousands of pods would cost more than it saves.
-        let http = legacy::Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0).build_http();
+        let http = legacy::Client::builder(TokioExecutor::new())
+            .pool_max_idle_per_host(0)
+            .build_http();
         let calls = Arc::new(Semaphore::new(CALLS_AT_ONCE));
-        Self { http, calls, fence, keys, pod: Arc::default(), challenge: Arc::default() }
+        Self {
+            http,
+            calls,
+            fence,
+            keys,
+            pod: Arc::default(),
+            challenge: Arc::default(),
+        }
     }
 
     /// A client whose calls only the pod with this UID accepts.
     pub(super) fn for_pod(&self, uid: &str) -> Self {
-        Self { pod: uid.into(), challenge: Arc::default(), ..self.clone() }
+        Self {
+            pod: uid.into(),
+            challenge: Arc::default(),
+            ..self.clone()
+        }
     }
 
     pub(super) async fn get_tasks(&self, address: SocketAddr) -> Result<Vec<Task>, Error> {
-        self.call(address, Method::GET, GET_TASKS, Bytes::new()).await
+        self.call(address, Method::GET, GET_TASKS, Bytes::new())
+            .await
     }
 
-    pub(super) async fn set_tasks(&self, address: SocketAddr, tasks: &[Task]) -> Result<Vec<Task>, Error> {
+    pub(super) async fn set_tasks(
+        &self,
+        address: SocketAddr,
+        tasks: &[Task],
+    ) -> Result<Vec<Task>, Error> {
         if self.fence.is_dry_run() {
             // A task's environment and arguments may hold secrets.
             let names: Vec<_> = tasks.iter().map(|task| &*task.name).collect();
             info!(%address, tasks = names.join(" "), "would set the tasks");
             // A stop is taken as done, for the writes that follow it. What a start leads to cannot be known.
-            return if tasks.is_empty() { Ok(Vec::new()) } else { std::future::pending().await };
+            return if tasks.is_empty() {
+                Ok(Vec::new())
+            } else {
+                std::future::pending().await
+            };
         }
         let body = serde_json::to_vec(tasks).map_err(unanswered)?;
-        self.call(address, Method::POST, "/setTasks", body.into()).await
+        self.call(address, Method::POST, "/setTasks", body.into())
+            .await
     }
 
     /// Whom the executor serves, by its answer to an unsigned call. None if no executor answers.
     pub(super) async fn access(&self, address: SocketAddr) -> Option<Access> {
-        let reply = self.send(address, &Method::GET, GET_TASKS, Bytes::new(), None).await.ok()?;
+        let reply = self
+            .send(address, &Method::GET, GET_TASKS, Bytes::new(), None)
+            .await
+            .ok()?;
         match &reply.challenge {
             Some(challenge) => Some(Access::SignedWith(challenge.public_key().to_owned())),
             None => reply.into_tasks().ok().map(|_| Access::Anyone),
@@ -113,11 +139,15 @@ impl Client {
     ) -> Result<Vec<Task>, Error> {
         // It is put back only after a reply, since the executor may have been replaced otherwise.
         let mut challenge = self.challenge.lock().take();
-        let mut reply = self.send(address, &method, path, body.clone(), challenge.as_ref()).await?;
+        let mut reply = self
+            .send(address, &method, path, body.clone(), challenge.as_ref())
+            .await?;
         // The executor is new to this client, or has restarted.
         if reply.challenge.is_some() && reply.challenge != challenge {
             challenge = reply.challenge;
-            reply = self.send(address, &method, path, body, challenge.as_ref()).await?;
+            reply = self
+                .send(address, &method, path, body, challenge.as_ref())
+                .await?;
         }
         *self.challenge.lock() = challenge;
         reply.into_tasks()
@@ -133,37 +163,65 @@ impl Client {
     ) -> Result<Reply, Error> {
         let _turn = self.calls.acquire().await.map_err(unanswered)?;
         if self.fence.is_passed() {
-            return Err(Error::Unsent("this replica no longer holds the Lease".into()));
+            return Err(Error::Unsent(
+                "this replica no longer holds the Lease".into(),
+            ));
         }
-        let request = Request::builder().method(method).uri(format!("http://{address}{path}"));
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("http://{address}{path}"));
         let mut request = request.header(CONTENT_TYPE, "application/json");
         if let Some(challenge) = challenge {
-            let call = Call { pod: &self.pod, method: method.as_str(), path, body: &body };
+            let call = Call {
+                pod: &self.pod,
+                method: method.as_str(),
+                path,
+                body: &body,
+            };
             request = request.header(AUTHORIZATION, self.sign(call, challenge)?);
         }
         let exchange = async {
-            let reply = self.http.request(request.body(body.into()).map_err(unanswered)?).await;
+            let reply = self
+                .http
+                .request(request.body(body.into()).map_err(unanswered)?)
+                .await;
             let reply = reply.map_err(|error| {
-                if error.is_connect() { Error::Unsent(error_chain(&error)) } else { unanswered(error) }
+                if error.is_connect() {
+                    Error::Unsent(error_chain(&error))
+                } else {
+                    unanswered(error)
+                }
             })?;
             let status = reply.status();
-            let challenge =
-                reply.headers().get(WWW_AUTHENTICATE).filter(|_| status == StatusCode::UNAUTHORIZED);
+            let challenge = reply
+                .headers()
+                .get(WWW_AUTHENTICATE)
+                .filter(|_| status == StatusCode::UNAUTHORIZED);
             let challenge = challenge.and_then(|header| Challenge::parse(header.to_str().ok()?));
             let body = Limited::new(reply.into_body(), REPLY_LIMIT).collect().await;
-            let body = body.map_err(|error| Error::Unanswered(error_chain(&*error)))?.to_bytes();
-            Ok(Reply { status, challenge, body })
+            let body = body
+                .map_err(|error| Error::Unanswered(error_chain(&*error)))?
+                .to_bytes();
+            Ok(Reply {
+                status,
+                challenge,
+                body,
+            })
         };
         let late = |_| Error::Unanswered(format!("no answer in {TIMEOUT:?}"));
-        tokio::time::timeout(TIMEOUT, exchange).await.map_err(late)?
+        tokio::time::timeout(TIMEOUT, exchange)
+            .await
+            .map_err(late)?
     }
 
     fn sign(&self, call: Call<'_>, challenge: &Challenge) -> Result<String, Error> {
         let keys = self.keys.get();
         let key = keys.get(challenge.public_key());
-        let key =
-            key.ok_or_else(|| Error::Unsent(format!("its key is not in the Secret {}", keys.secret)))?;
-        key.sign(call, challenge, Timestamp::now()).map_err(|error| Error::Unsent(error.to_string()))
+        let key = key.ok_or_else(|| {
+            Error::Unsent(format!("its key is not in the Secret {}", keys.secret))
+        })?;
+        key.sign(call, challenge, Timestamp::now())
+            .map_err(|error| Error::Unsent(error.to_string()))
     }
 }
 
@@ -171,16 +229,31 @@ impl Reply {
     fn into_tasks(self) -> Result<Vec<Task>, Error> {
         if self.status == StatusCode::OK {
             let tasks = api::parse::<Option<Vec<Task>>>(&self.body).map(Option::unwrap_or_default);
-            let mut tasks = tasks.map_err(|_| Error::Unanswered("the reply is no list of tasks".into()))?;
-            for end in tasks.iter_mut().filter_map(|task| task.process_status.as_mut()?.terminated.as_mut()) {
-                let [reason, message] = [&end.reason, &end.message].map(|text| shorten(text, TEXT_LIMIT));
-                *end = Terminated { exit_code: end.exit_code, reason, message, ..Terminated::default() };
+            let mut tasks =
+                tasks.map_err(|_| Error::Unanswered("the reply is no list of tasks".into()))?;
+            for end in tasks
+                .iter_mut()
+                .filter_map(|task| task.process_status.as_mut()?.terminated.as_mut())
+            {
+                let [reason, message] =
+                    [&end.reason, &end.message].map(|text| shorten(text, TEXT_LIMIT));
+                *end = Terminated {
+                    exit_code: end.exit_code,
+                    reason,
+                    message,
+                    ..Terminated::default()
+                };
             }
             return Ok(tasks);
         }
         Err(match api::parse::<ErrorReply>(&self.body) {
             // Neither says anything of the task, so neither may become its outcome.
-            Ok(reply) if matches!(self.status, StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT) => {
+            Ok(reply)
+                if matches!(
+                    self.status,
+                    StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT
+                ) =>
+            {
                 Error::Unsent(reply.message)
             }
             Ok(reply) => Error::Refused(shorten(&reply.message, TEXT_LIMIT)),
@@ -208,14 +281,24 @@ mod tests {
     fn no_long_text_of_a_reply_is_kept() {
         let long = "x".repeat(100_000);
         let read = |status, body: serde_json::Value| {
-            Reply { status, challenge: None, body: body.to_string().into() }.into_tasks()
+            Reply {
+                status,
+                challenge: None,
+                body: body.to_string().into(),
+            }
+            .into_tasks()
         };
-        let refusal =
-            read(StatusCode::INTERNAL_SERVER_ERROR, serde_json::json!({"code": "", "message": long}));
+        let refusal = read(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            serde_json::json!({"code": "", "message": long}),
+        );
         assert!(matches!(refusal, Err(Error::Refused(cause)) if cause.len() < 400));
-        let end = serde_json::json!({"terminated": {"exitCode": 1, "reason": long, "message": long}});
-        let Ok(tasks) = read(StatusCode::OK, serde_json::json!([{"name": "s-0", "processStatus": end}]))
-        else {
+        let end =
+            serde_json::json!({"terminated": {"exitCode": 1, "reason": long, "message": long}});
+        let Ok(tasks) = read(
+            StatusCode::OK,
+            serde_json::json!([{"name": "s-0", "processStatus": end}]),
+        ) else {
             panic!()
         };
         assert!(format!("{tasks:?}").len() < 1000);
@@ -231,25 +314,44 @@ mod tests {
         let address = listener.local_addr().unwrap();
 
         // For each request: the instance that it must be signed for, and the instance that denies it.
-        let exchanges =
-            [(None, Some("a")), (Some("a"), None), (Some("a"), Some("b")), (Some("b"), Some("b"))];
+        let exchanges = [
+            (None, Some("a")),
+            (Some("a"), None),
+            (Some("a"), Some("b")),
+            (Some("b"), Some("b")),
+        ];
         let executor = async {
             for (signed_for, denied_by) in exchanges {
                 let (mut connection, _) = listener.accept().await.unwrap();
                 let mut request = [0; 4096];
                 let size = connection.read(&mut request).await.unwrap();
                 let request = str::from_utf8(&request[..size]).unwrap();
-                assert_eq!(request.split_once("pod=uid,instance=").map(|(_, rest)| &rest[..1]), signed_for);
+                assert_eq!(
+                    request
+                        .split_once("pod=uid,instance=")
+                        .map(|(_, rest)| &rest[..1]),
+                    signed_for
+                );
                 let reply = denied_by.map_or("200 OK\r\n\r\n[]".to_owned(), |instance| {
                     let challenge = format!("Drover-Ed25519 key={public_key},instance={instance}");
                     let body = r#"{"code": "Unauthorized", "message": "the clocks differ"}"#;
                     format!("401 Unauthorized\r\nwww-authenticate: {challenge}\r\n\r\n{body}")
                 });
-                connection.write_all(format!("HTTP/1.1 {reply}").as_bytes()).await.unwrap();
+                connection
+                    .write_all(format!("HTTP/1.1 {reply}").as_bytes())
+                    .await
+                    .unwrap();
             }
         };
-        let calls = async { [client.get_tasks(address).await, client.get_tasks(address).await] };
+        let calls = async {
+            [
+                client.get_tasks(address).await,
+                client.get_tasks(address).await,
+            ]
+        };
         let ((), answers) = tokio::join!(executor, calls);
-        assert!(matches!(answers, [Ok(_), Err(Error::Unsent(cause))] if cause == "the clocks differ"));
+        assert!(
+            matches!(answers, [Ok(_), Err(Error::Unsent(cause))] if cause == "the clocks differ")
+        );
     }
 }

@@ -44,8 +44,10 @@ impl Line {
         order: Order,
         wake: impl Fn() + Send + 'static,
     ) -> Self {
-        let shared =
-            Arc::new(Shared { state: Mutex::new((order, Report::default())), ordered: Notify::new() });
+        let shared = Arc::new(Shared {
+            state: Mutex::new((order, Report::default())),
+            ordered: Notify::new(),
+        });
         let talk = Talk {
             client,
             address,
@@ -55,7 +57,11 @@ impl Line {
             missing_since: None,
             start_in_doubt: false,
         };
-        Self { address, shared, _talk: JoinSet::from_iter([talk.run(wake).in_current_span()]) }
+        Self {
+            address,
+            shared,
+            _talk: JoinSet::from_iter([talk.run(wake).in_current_span()]),
+        }
     }
 
     pub(super) fn report(&self) -> Report {
@@ -111,18 +117,23 @@ impl Talk {
             if order == Order::Stop && stopping_since.is_none() {
                 (silent_since, last_news) = (None, Instant::now());
             }
-            stopping_since = (order == Order::Stop).then(|| stopping_since.unwrap_or_else(Instant::now));
+            stopping_since =
+                (order == Order::Stop).then(|| stopping_since.unwrap_or_else(Instant::now));
             let answer = match (&order, &seen) {
-                (_, Seen::Stopped | Seen::Ended(..) | Seen::Lost(_)) | (Order::Rest, Seen::Nothing) => {
+                (_, Seen::Stopped | Seen::Ended(..) | Seen::Lost(_))
+                | (Order::Rest, Seen::Nothing) => {
                     self.shared.ordered.notified().await;
                     continue;
                 }
                 _ => self.ask(&order, &seen).await,
             };
-            silent_since = answer.is_err().then(|| silent_since.unwrap_or_else(Instant::now));
+            silent_since = answer
+                .is_err()
+                .then(|| silent_since.unwrap_or_else(Instant::now));
             let is_silent = silent_since.is_some_and(|since| since.elapsed() >= PATIENCE);
-            let is_overdue = stopping_since
-                .is_some_and(|since| is_silent || self.start_in_doubt || since.elapsed() >= STOP_PATIENCE);
+            let is_overdue = stopping_since.is_some_and(|since| {
+                is_silent || self.start_in_doubt || since.elapsed() >= STOP_PATIENCE
+            });
             if self.publish(answer, &order, is_silent, is_overdue) {
                 last_news = Instant::now();
                 wake();
@@ -137,20 +148,32 @@ impl Talk {
             (_, Seen::Stopping) => {
                 let is_trusted = !(self.start_in_doubt && *order == Order::Stop);
                 let left = self.client.set_tasks(self.address, &[]).await;
-                left.map(|left| if left.is_empty() && is_trusted { Seen::Stopped } else { Seen::Stopping })
+                left.map(|left| {
+                    if left.is_empty() && is_trusted {
+                        Seen::Stopped
+                    } else {
+                        Seen::Stopping
+                    }
+                })
             }
             (Order::Run(index, process), Seen::Nothing | Seen::Refusing(..)) => {
                 self.start(*index, process).await
             }
             _ => {
-                let listed = self.client.get_tasks(self.address).await.map(|tasks| self.read(tasks));
+                let listed = self
+                    .client
+                    .get_tasks(self.address)
+                    .await
+                    .map(|tasks| self.read(tasks));
                 listed.map(|listed| self.unless_missing(listed, seen))
             }
         };
         self.start_in_doubt &= !answer.as_ref().is_ok_and(|seen| seen.task().is_some());
-        answer.map_err(|(Error::Refused(cause) | Error::Unsent(cause) | Error::Unanswered(cause))| {
-            shorten(&cause, 300)
-        })
+        answer.map_err(
+            |(Error::Refused(cause) | Error::Unsent(cause) | Error::Unanswered(cause))| {
+                shorten(&cause, 300)
+            },
+        )
     }
 
     async fn start(&mut self, index: usize, process: &Process) -> Result<Seen, Error> {
@@ -161,9 +184,15 @@ impl Talk {
         };
         let answer = self.client.set_tasks(self.address, &[task]).await;
         self.start_in_doubt |= matches!(answer, Err(Error::Unanswered(_)));
-        let Err(Error::Refused(cause)) = answer else { return answer.map(|tasks| self.read(tasks)) };
+        let Err(Error::Refused(cause)) = answer else {
+            return answer.map(|tasks| self.read(tasks));
+        };
         // Our executor lists a task that can never start. OpenSandbox's does not tell that from a passing refusal.
-        let is_lasting = self.refused_since.get_or_insert_with(Instant::now).elapsed() >= PATIENCE;
+        let is_lasting = self
+            .refused_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            >= PATIENCE;
         let listed = self.client.get_tasks(self.address).await?;
         Ok(match self.read(listed) {
             Seen::Nothing if is_lasting => Seen::Refusing(index, cause),
@@ -177,8 +206,16 @@ impl Talk {
             self.missing_since = None;
             return listed;
         };
-        let is_lasting = self.missing_since.get_or_insert_with(Instant::now).elapsed() >= MISSING_PATIENCE;
-        if is_lasting { Seen::Lost(task) } else { Seen::Missing(task) }
+        let is_lasting = self
+            .missing_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            >= MISSING_PATIENCE;
+        if is_lasting {
+            Seen::Lost(task)
+        } else {
+            Seen::Missing(task)
+        }
     }
 
     fn read(&self, tasks: Vec<Task>) -> Seen {
@@ -215,9 +252,17 @@ impl Talk {
             Err(_) => report.seen.clone(),
         };
         let is_checked = *asked_for == Order::Check && (answer.is_ok() || is_silent);
-        let trouble = answer.err().filter(|_| is_silent).map(|cause| report.trouble.clone().unwrap_or(cause));
+        let trouble = answer
+            .err()
+            .filter(|_| is_silent)
+            .map(|cause| report.trouble.clone().unwrap_or(cause));
         let has_given_up = is_overdue && *order == Order::Stop;
-        let new = Report { seen, trouble, has_given_up, is_checked };
+        let new = Report {
+            seen,
+            trouble,
+            has_given_up,
+            is_checked,
+        };
         std::mem::replace(report, new.clone()) != new
     }
 }
@@ -248,7 +293,10 @@ mod tests {
             let (mut connection, _) = listener.accept().await.unwrap();
             assert!(connection.read(&mut [0; 4096]).await.unwrap() > 0);
             if is_answered {
-                connection.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n[]").await.unwrap();
+                connection
+                    .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n[]")
+                    .await
+                    .unwrap();
             }
             connection
         };

@@ -127,11 +127,18 @@ impl Executors {
         let mut all = self.lines.lock();
         let mut old = all.remove(&sandbox).unwrap_or_default();
         let open =
-            |Errand { pod, address, order }| match old.remove(&pod).filter(|line| line.address == address) {
+            |Errand {
+                 pod,
+                 address,
+                 order,
+             }| match old.remove(&pod).filter(|line| line.address == address) {
                 Some(line) => (pod, line.with_order(order)),
                 None => {
                     let client = self.client.for_pod(&pod);
-                    (pod, Line::open(client, address, sandbox.name(), order, self.waker(&sandbox)))
+                    (
+                        pod,
+                        Line::open(client, address, sandbox.name(), order, self.waker(&sandbox)),
+                    )
                 }
             };
         let lines: HashMap<_, _> = errands.into_iter().map(open).collect();
@@ -144,7 +151,9 @@ impl Executors {
     pub(super) fn access(&self, sandbox: &Key) -> HashMap<String, Access> {
         let all = self.checks.lock();
         let checks = all.get(sandbox).into_iter().flatten();
-        checks.filter_map(|(pod, check)| Some((pod.clone(), check.result()?.clone()))).collect()
+        checks
+            .filter_map(|(pod, check)| Some((pod.clone(), check.result()?.clone())))
+            .collect()
     }
 
     /// Replaces the pods of `sandbox` whose [`access`](Self::access) is to be known.
@@ -153,10 +162,13 @@ impl Executors {
         let mut old = all.remove(&sandbox).unwrap_or_default();
         let check = |target: Target| {
             let line = lines.get(&sandbox).and_then(|lines| lines.get(&target.pod));
-            let is_heard =
-                line.is_some_and(|line| !matches!(line.report().seen, Seen::Unasked | Seen::Silent));
-            let (pod, kept) =
-                (target.pod.clone(), old.remove(&target.pod).filter(|old| old.holds_for(&target, is_heard)));
+            let is_heard = line
+                .is_some_and(|line| !matches!(line.report().seen, Seen::Unasked | Seen::Silent));
+            let (pod, kept) = (
+                target.pod.clone(),
+                old.remove(&target.pod)
+                    .filter(|old| old.holds_for(&target, is_heard)),
+            );
             (
                 pod,
                 kept.unwrap_or_else(|| {
@@ -172,6 +184,11 @@ impl Executors {
 
     fn waker(&self, sandbox: &Key) -> impl Fn() + Send + use<> {
         let (queue, key) = (self.queue.clone(), sandbox.clone());
-        move || queue.get().into_iter().for_each(|queue| queue.wake(key.clone()))
+        move || {
+            queue
+                .get()
+                .into_iter()
+                .for_each(|queue| queue.wake(key.clone()))
+        }
     }
 }

@@ -26,9 +26,14 @@ const KEY_MISSING: &str = "ExecutorKeyMissing";
 fn pods_with_executors(observed: &Observed) -> impl Iterator<Item = &PodView> {
     let sandbox = &*observed.sandbox;
     let has_tasks = sandbox.spec.task_template.is_some() || sandbox.holds_finalizer(TASK_FINALIZER);
-    let pool = observed.holdings.as_ref().and_then(|holdings| holdings.pool.as_ref());
+    let pool = observed
+        .holdings
+        .as_ref()
+        .and_then(|holdings| holdings.pool.as_ref());
     let template_names_one = LazyCell::new(move || {
-        let template = pool.map_or(&sandbox.spec.template, |pool| &pool.spec.template).as_ref();
+        let template = pool
+            .map_or(&sandbox.spec.template, |pool| &pool.spec.template)
+            .as_ref();
         template
             .and_then(|it| PodTemplate::parse(it).ok())
             .is_some_and(|it| pod_defaults::names_executor(&it))
@@ -50,14 +55,23 @@ fn pods_with_executors(observed: &Observed) -> impl Iterator<Item = &PodView> {
 
 pub(in crate::sandbox) fn targets(observed: &Observed) -> Vec<Target> {
     let target = |pod: &PodView| {
-        let statuses = pod.status.container_statuses.iter().chain(&pod.status.init_container_statuses);
+        let statuses = pod
+            .status
+            .container_statuses
+            .iter()
+            .chain(&pod.status.init_container_statuses);
         Some(Target {
             pod: pod.id().to_owned(),
             address: (pod.status.pod_ip.parse::<IpAddr>().ok()?, PORT).into(),
-            restarts: statuses.map(|status| status.restart_count).fold(0, i32::saturating_add),
+            restarts: statuses
+                .map(|status| status.restart_count)
+                .fold(0, i32::saturating_add),
         })
     };
-    pods_with_executors(observed).filter(|_| !observed.sandbox.is_terminating()).filter_map(target).collect()
+    pods_with_executors(observed)
+        .filter(|_| !observed.sandbox.is_terminating())
+        .filter_map(target)
+        .collect()
 }
 
 /// Whether the executor of `pod` accepts unsigned calls. Until it has answered, the stored condition decides.
@@ -75,7 +89,9 @@ pub(in crate::sandbox) fn is_open(observed: &Observed, pod: &PodView) -> bool {
 
 /// The standing warnings, which have the reasons and the messages of the conditions.
 pub(in crate::sandbox) fn warnings(observed: &Observed) -> impl Iterator<Item = Cause> {
-    findings(observed).into_iter().filter_map(|(_, cause)| cause)
+    findings(observed)
+        .into_iter()
+        .filter_map(|(_, cause)| cause)
 }
 
 pub(in crate::sandbox) fn set_conditions(conditions: &mut Editor<'_>, observed: &Observed) {
@@ -89,7 +105,9 @@ fn findings(observed: &Observed) -> [(&'static str, Option<Cause>); 2] {
     for pod in pods_with_executors(observed) {
         match observed.executor_access.get(pod.id()) {
             Some(Access::Anyone) => open.push(pod.name()),
-            Some(Access::SignedWith(key)) if observed.keys.get(key).is_none() => unreachable.push(pod.name()),
+            Some(Access::SignedWith(key)) if observed.keys.get(key).is_none() => {
+                unreachable.push(pod.name())
+            }
             Some(Access::SignedWith(_)) => {}
             Some(Access::NoAnswer) | None => is_incomplete = true,
         }
@@ -97,12 +115,22 @@ fn findings(observed: &Observed) -> [(&'static str, Option<Cause>); 2] {
     let finding = |type_: &'static str, pods: &[&str], fault: &str| {
         // What is stored stands until every executor has answered. They are asked anew after a restart.
         let stored = observed.sandbox.status.as_ref().filter(|_| is_incomplete);
-        if let Some(stored) = stored.and_then(|status| conditions::find_true(&status.conditions, type_)) {
+        if let Some(stored) =
+            stored.and_then(|status| conditions::find_true(&status.conditions, type_))
+        {
             return (type_, Some(Cause::new(&stored.reason, &stored.message)));
         }
-        let others =
-            if pods.len() > 1 { format!(" (and of {} more)", pods.len() - 1) } else { String::new() };
-        let cause = |pod| Cause::new(type_, format!("the task executor of pod {pod}{others} {fault}"));
+        let others = if pods.len() > 1 {
+            format!(" (and of {} more)", pods.len() - 1)
+        } else {
+            String::new()
+        };
+        let cause = |pod| {
+            Cause::new(
+                type_,
+                format!("the task executor of pod {pod}{others} {fault}"),
+            )
+        };
         (type_, pods.first().map(cause))
     };
     [

@@ -71,19 +71,24 @@ pub(super) fn snapshot_name(sandbox: &BatchSandbox) -> String {
 
 /// Why a pause does not go on, given why the pod of its resume could not be made.
 pub(super) fn not_resumable(cause: &Cause) -> Cause {
-    Cause::new(NOT_RESUMABLE, format!("the sandbox could not be resumed: {}", cause.message))
+    Cause::new(
+        NOT_RESUMABLE,
+        format!("the sandbox could not be resumed: {}", cause.message),
+    )
 }
 
 /// Whether `snapshot` may hold the only copy of the files of `sandbox`.
 pub(crate) fn depends_on(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
-    let is_paused =
-        matches!(sandbox.stored_phase(), Some(Phase::Pausing | Phase::Paused)) || is_resuming(sandbox);
+    let is_paused = matches!(sandbox.stored_phase(), Some(Phase::Pausing | Phase::Paused))
+        || is_resuming(sandbox);
     is_paused && !sandbox.is_terminating() && is_own(sandbox, snapshot) && has_succeeded(snapshot)
 }
 
 /// Anyone may create a snapshot of that name, of any sandbox.
 fn is_own(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
-    snapshot.controller().is_some_and(|owner| owner.uid == sandbox.id())
+    snapshot
+        .controller()
+        .is_some_and(|owner| owner.uid == sandbox.id())
         && snapshot.spec.sandbox_name == sandbox.name()
 }
 
@@ -123,7 +128,9 @@ impl Inputs<'_> {
             Some(Phase::Pausing) => self.pausing(),
             Some(Phase::Paused) => self.paused(request),
             // A new sandbox has a snapshot only by adoption. With an adopted pod beside it, the pause is given up.
-            None if self.saved().is_some() && (self.sandbox.is_pooled() || !self.has_pod()) => self.adopted(),
+            None if self.saved().is_some() && (self.sandbox.is_pooled() || !self.has_pod()) => {
+                self.adopted()
+            }
             _ if is_resuming(self.sandbox) => self.resuming(request),
             _ if request == Some(true) => self.asked(),
             phase => {
@@ -132,7 +139,9 @@ impl Inputs<'_> {
                 let is_running = self.has_pod()
                     && (matches!(phase, Some(Phase::Succeed | Phase::Pending))
                         || self.pause_failure().is_some());
-                let unused = self.present().filter(|snapshot| failure(snapshot).is_none());
+                let unused = self
+                    .present()
+                    .filter(|snapshot| failure(snapshot).is_none());
                 Step::Running(unused.filter(|_| is_running).cloned())
             }
         }
@@ -146,14 +155,21 @@ impl Inputs<'_> {
     }
 
     fn detaching(&self, snapshot: &SandboxSnapshot) -> Step {
-        Step::Detaching(Box::new(edits::detached(self.sandbox, pool_template::saved(snapshot, self.pool))))
+        Step::Detaching(Box::new(edits::detached(
+            self.sandbox,
+            pool_template::saved(snapshot, self.pool),
+        )))
     }
 
     fn asked(&self) -> Step {
-        let (sandbox, refused) =
-            (self.sandbox, |message: &str| Step::Refused(Cause::new(SNAPSHOT_FAILED, message)));
+        let (sandbox, refused) = (self.sandbox, |message: &str| {
+            Step::Refused(Cause::new(SNAPSHOT_FAILED, message))
+        });
         // A blank pod must not pass for the lost one by being saved.
-        if let Some(loss) = self.pause_failure().filter(|failure| failure.reason == POD_NOT_FOUND) {
+        if let Some(loss) = self
+            .pause_failure()
+            .filter(|failure| failure.reason == POD_NOT_FOUND)
+        {
             return Step::Refused(loss);
         }
         if sandbox.spec.replicas != 1 {
@@ -169,7 +185,10 @@ impl Inputs<'_> {
         if matches!(sandbox.stored_phase(), None | Some(Phase::Pending)) {
             return Step::Asked(None);
         }
-        if !self.living().any(|member| member.pod.status.phase == pod::Phase::Running) {
+        if !self
+            .living()
+            .any(|member| member.pod.status.phase == pod::Phase::Running)
+        {
             return refused("the sandbox has no running pod");
         }
         match self.obstacle() {
@@ -187,14 +206,29 @@ impl Inputs<'_> {
             return Some(Cause::new(SNAPSHOT_FAILED, message));
         }
         let of_pod = |member: &Member| {
-            let down = member.pod.status.container_statuses.iter().find(|status| containers::is_down(status));
-            let down =
-                down.map(|it| Cause::new(SNAPSHOT_FAILED, format!("container {:?} is not running", it.name)));
-            down.or_else(|| member.lost_container()).or_else(|| snapshot::check_pod(&member.pod).err())
+            let down = member
+                .pod
+                .status
+                .container_statuses
+                .iter()
+                .find(|status| containers::is_down(status));
+            let down = down.map(|it| {
+                Cause::new(
+                    SNAPSHOT_FAILED,
+                    format!("container {:?} is not running", it.name),
+                )
+            });
+            down.or_else(|| member.lost_container())
+                .or_else(|| snapshot::check_pod(&member.pod).err())
         };
-        let of_template =
-            || (!sandbox.is_pooled()).then(|| blueprint::full_template(sandbox, 0).err()).flatten();
-        self.living().find_map(of_pod).or_else(|| of_template().as_ref().map(not_resumable))
+        let of_template = || {
+            (!sandbox.is_pooled())
+                .then(|| blueprint::full_template(sandbox, 0).err())
+                .flatten()
+        };
+        self.living()
+            .find_map(of_pod)
+            .or_else(|| of_template().as_ref().map(not_resumable))
     }
 
     fn pausing(&self) -> Step {
@@ -202,23 +236,33 @@ impl Inputs<'_> {
             return self.after_saving(snapshot);
         }
         let lost = |cause: &str| {
-            Step::Refused(Cause::new(POD_NOT_FOUND, format!("the pod was lost before it was saved: {cause}")))
+            Step::Refused(Cause::new(
+                POD_NOT_FOUND,
+                format!("the pod was lost before it was saved: {cause}"),
+            ))
         };
-        match (self.present().and_then(|snapshot| failure(snapshot)), self.own()) {
+        match (
+            self.present().and_then(|snapshot| failure(snapshot)),
+            self.own(),
+        ) {
             (Some(cause), _) if !self.has_pod() => lost(&cause.message),
             (Some(cause), _) => Step::Refused(cause),
             (None, Some(_)) => Step::Saving,
             (None, None) if !self.has_pod() => lost("there is no snapshot"),
-            (None, None) => {
-                self.pause_failure().or_else(|| self.obstacle()).map_or(Step::Quiescing, Step::Refused)
-            }
+            (None, None) => self
+                .pause_failure()
+                .or_else(|| self.obstacle())
+                .map_or(Step::Quiescing, Step::Refused),
         }
     }
 
     fn after_saving(&self, snapshot: &SandboxSnapshot) -> Step {
         if self.has_pod() {
             let pool = self.living().find_map(|member| member.pool.as_deref());
-            return match (self.pause_failure(), edits::resumed(self.sandbox, snapshot, pool, self.options)) {
+            return match (
+                self.pause_failure(),
+                edits::resumed(self.sandbox, snapshot, pool, self.options),
+            ) {
                 (Some(refusal), _) => Step::Refused(refusal),
                 (None, Err(cause)) => Step::Refused(not_resumable(&cause)),
                 (None, Ok(resumed)) => Step::Saved(Some(Box::new(resumed))),
@@ -227,7 +271,11 @@ impl Inputs<'_> {
         if self.sandbox.is_pooled() {
             return self.detaching(snapshot);
         }
-        if self.has_containers { Step::Saved(None) } else { Step::Paused(None) }
+        if self.has_containers {
+            Step::Saved(None)
+        } else {
+            Step::Paused(None)
+        }
     }
 
     fn paused(&self, request: Option<bool>) -> Step {
@@ -246,11 +294,13 @@ impl Inputs<'_> {
 
     fn resuming(&self, request: Option<bool>) -> Step {
         let (sandbox, saved) = (self.sandbox, self.saved());
-        let has_failed =
-            sandbox.stored_phase() == Some(Phase::Failed) && !self.living().any(|it| it.pod.is_serving());
+        let has_failed = sandbox.stored_phase() == Some(Phase::Failed)
+            && !self.living().any(|it| it.pod.is_serving());
         if has_failed && request == Some(true) && saved.is_some() {
             // It can go back to the same snapshot only from a pod in which nothing has run.
-            let mut containers = self.living().flat_map(|member| &member.pod.status.container_statuses);
+            let mut containers = self
+                .living()
+                .flat_map(|member| &member.pod.status.container_statuses);
             if containers.all(|container| container.container_id.is_empty()) {
                 return Step::Accepted;
             }
@@ -261,9 +311,12 @@ impl Inputs<'_> {
         let pool = self.pool.filter(|_| sandbox.spec.template.is_none());
         match saved.map(|snapshot| edits::resumed(sandbox, snapshot, pool, self.options)) {
             Some(Ok(resumed)) => {
-                let dead = self.living().find(|member| request == Some(false) && member.pod.is_finished());
+                let dead = self
+                    .living()
+                    .find(|member| request == Some(false) && member.pod.is_finished());
                 Step::Resuming(
-                    edits::patch(sandbox, &resumed).or(dead.map(|member| Write::delete(&*member.pod))),
+                    edits::patch(sandbox, &resumed)
+                        .or(dead.map(|member| Write::delete(&*member.pod))),
                 )
             }
             Some(Err(cause)) if !self.has_pod() => Step::Paused(Some(cause)),
@@ -275,7 +328,10 @@ impl Inputs<'_> {
     fn unusable_snapshot(&self) -> Cause {
         let name = snapshot_name(self.sandbox);
         match self.present() {
-            Some(_) => Cause::new("SnapshotNotReady", format!("SandboxSnapshot {name} has not succeeded")),
+            Some(_) => Cause::new(
+                "SnapshotNotReady",
+                format!("SandboxSnapshot {name} has not succeeded"),
+            ),
             None => Cause::new(
                 "SnapshotNotFound",
                 format!("SandboxSnapshot {name}, which names the saved images, is gone"),
@@ -284,7 +340,9 @@ impl Inputs<'_> {
     }
 
     fn living(&self) -> impl Iterator<Item = &Member> {
-        self.pods.iter().filter(|member| !member.is_given_back && !member.pod.is_terminating())
+        self.pods
+            .iter()
+            .filter(|member| !member.is_given_back && !member.pod.is_terminating())
     }
 
     fn has_pod(&self) -> bool {
@@ -296,7 +354,9 @@ impl Inputs<'_> {
     }
 
     fn own(&self) -> Option<&Arc<SandboxSnapshot>> {
-        self.snapshot.as_ref().filter(|snapshot| is_own(self.sandbox, snapshot))
+        self.snapshot
+            .as_ref()
+            .filter(|snapshot| is_own(self.sandbox, snapshot))
     }
 
     fn present(&self) -> Option<&Arc<SandboxSnapshot>> {
@@ -312,7 +372,10 @@ impl Inputs<'_> {
 impl Step {
     /// Whether the sandbox's files are in its snapshot, so that it no longer needs the pod that it had.
     pub(super) fn is_saved(&self) -> bool {
-        matches!(self, Self::Saved(_) | Self::Detaching(_) | Self::Paused(_) | Self::ResumeAccepted)
+        matches!(
+            self,
+            Self::Saved(_) | Self::Detaching(_) | Self::Paused(_) | Self::ResumeAccepted
+        )
     }
 
     /// Whether clients are to be kept away from the pod.
@@ -322,12 +385,18 @@ impl Step {
 
     /// Whether a pod that is made now has the files that it should.
     pub(super) fn allows_new_pods(&self) -> bool {
-        !matches!(self, Self::Accepted | Self::Paused(_) | Self::Resuming(Some(_)))
+        !matches!(
+            self,
+            Self::Accepted | Self::Paused(_) | Self::Resuming(Some(_))
+        )
     }
 }
 
 fn failure(snapshot: &SandboxSnapshot) -> Option<Cause> {
-    let status = snapshot.status.as_ref().filter(|status| status.phase == Some(SnapshotPhase::Failed))?;
+    let status = snapshot
+        .status
+        .as_ref()
+        .filter(|status| status.phase == Some(SnapshotPhase::Failed))?;
     let message = conditions::find_true(&status.conditions, snapshot::FAILED)
         .map_or("snapshot failed", |failed| &failed.message);
     Some(Cause::new(SNAPSHOT_FAILED, message))

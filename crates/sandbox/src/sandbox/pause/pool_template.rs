@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{
-        BatchSandbox, EVICT_LABEL, INDEX_LABEL, NAME_LABEL, POOL_LABEL, Pool, REVISION_LABEL, SandboxSnapshot,
+        BatchSandbox, EVICT_LABEL, INDEX_LABEL, NAME_LABEL, POOL_LABEL, Pool, REVISION_LABEL,
+        SandboxSnapshot,
     },
     containers,
     grant::{PoolPod, TEMPLATE_ANNOTATIONS},
@@ -24,78 +25,136 @@ const ANNOTATION: &str = "drover.dev/pod-template";
 /// OpenSandbox's server finds a pod that is not a pool's by this label.
 const ID_LABEL: &str = "opensandbox.io/id";
 /// The fields of a pod's spec that the scheduler, admission or `kubectl debug` fill in.
-const FILLED_IN: [&str; 5] = ["nodeName", "ephemeralContainers", "overhead", "priority", "preemptionPolicy"];
+const FILLED_IN: [&str; 5] = [
+    "nodeName",
+    "ephemeralContainers",
+    "overhead",
+    "priority",
+    "preemptionPolicy",
+];
 
 /// The Pool's template, if `member` was made from it as it is now.
 pub(in crate::sandbox) fn unchanged(member: &Member) -> Option<Value> {
     let pool = member.pool.as_deref()?;
-    let status =
-        pool.status.as_ref().filter(|status| status.observed_generation == pool.metadata.generation)?;
+    let status = pool
+        .status
+        .as_ref()
+        .filter(|status| status.observed_generation == pool.metadata.generation)?;
     of_pool(pool).filter(|_| member.pod.label(REVISION_LABEL) == Some(&status.revision))
 }
 
 fn of_pool(pool: &Pool) -> Option<Value> {
-    PodTemplate::parse(pool.spec.template.as_ref()?).ok().map(clean)
+    PodTemplate::parse(pool.spec.template.as_ref()?)
+        .ok()
+        .map(clean)
 }
 
 /// Creates `snapshot` together with the template of `member`, which is one of a pool's pods.
-pub(super) fn create_with(name: &str, mut snapshot: Value, member: &Member, pod: &PoolPod) -> Write {
+pub(super) fn create_with(
+    name: &str,
+    mut snapshot: Value,
+    member: &Member,
+    pod: &PoolPod,
+) -> Write {
     let unchanged = unchanged(member);
-    let template = unchanged.clone().or_else(|| of_pool(member.pool.as_deref()?)).unwrap_or_default();
+    let template = unchanged
+        .clone()
+        .or_else(|| of_pool(member.pool.as_deref()?))
+        .unwrap_or_default();
     snapshot["metadata"]["annotations"][ANNOTATION] = json!(template.to_string());
     let create = Write::create::<SandboxSnapshot>(name, snapshot);
-    if unchanged.is_some() { create } else { create.filled_from(pod, take_from_pod) }
+    if unchanged.is_some() {
+        create
+    } else {
+        create.filled_from(pod, take_from_pod)
+    }
 }
 
 /// Replaces the Pool's present template in `snapshot` with what `pod` shows of the template that it was made from.
 fn take_from_pod(snapshot: &mut Value, pod: Value) {
-    let Ok(mut template) = PodTemplate::parse(pod) else { return };
+    let Ok(mut template) = PodTemplate::parse(pod) else {
+        return;
+    };
     let stored = &mut snapshot["metadata"]["annotations"][ANNOTATION];
-    let present: Value = serde_json::from_str(stored.as_str().unwrap_or_default()).unwrap_or_default();
-    let recorded =
-        |key: &str| Some(template.annotations.get(key)?.split(',').map(String::from).collect::<Vec<_>>());
-    let (names, keys) =
-        (recorded(containers::ANNOTATION), recorded(TEMPLATE_ANNOTATIONS).unwrap_or_default());
+    let present: Value =
+        serde_json::from_str(stored.as_str().unwrap_or_default()).unwrap_or_default();
+    let recorded = |key: &str| {
+        Some(
+            template
+                .annotations
+                .get(key)?
+                .split(',')
+                .map(String::from)
+                .collect::<Vec<_>>(),
+        )
+    };
+    let (names, keys) = (
+        recorded(containers::ANNOTATION),
+        recorded(TEMPLATE_ANNOTATIONS).unwrap_or_default(),
+    );
     match names {
         Some(names) => {
             template.annotations.retain(|key, _| keys.contains(key));
-            template.containers.retain(|container| names.iter().any(|name| name == text(container, "name")));
+            template
+                .containers
+                .retain(|container| names.iter().any(|name| name == text(container, "name")));
             if let Some(Value::Array(init)) = template.spec.get_mut("initContainers") {
                 init.retain(|container| names.iter().any(|name| container["name"] == *name));
             }
         }
         None => {
-            template.annotations.retain(|key, _| present["metadata"]["annotations"].get(key).is_some());
-            // Admission names this account in a pod whose template names none, and naming one asks for a token.
-            let is_added =
-                |field: &str, name: &Value| *name == "default" && present["spec"].get(field).is_none();
             template
-                .spec
-                .retain(|field, value| !(field.starts_with("serviceAccount") && is_added(field, value)));
+                .annotations
+                .retain(|key, _| present["metadata"]["annotations"].get(key).is_some());
+            // Admission names this account in a pod whose template names none, and naming one asks for a token.
+            let is_added = |field: &str, name: &Value| {
+                *name == "default" && present["spec"].get(field).is_none()
+            };
+            template.spec.retain(|field, value| {
+                !(field.starts_with("serviceAccount") && is_added(field, value))
+            });
         }
     }
     drop_token_mounts(&mut template);
     template.finalizers.clear();
-    template.spec.retain(|field, _| !FILLED_IN.contains(&&**field));
+    template
+        .spec
+        .retain(|field, _| !FILLED_IN.contains(&&**field));
     drop_unused_volumes(&mut template);
     *stored = json!(clean(template).to_string());
 }
 
 /// Admission mounts the service account's token again, if the pod is to have it.
 fn drop_token_mounts(template: &mut PodTemplate) {
-    let init = template.spec.get_mut("initContainers").and_then(Value::as_array_mut).into_iter().flatten();
-    let all = template.containers.iter_mut().chain(init.filter_map(Value::as_object_mut));
+    let init = template
+        .spec
+        .get_mut("initContainers")
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten();
+    let all = template
+        .containers
+        .iter_mut()
+        .chain(init.filter_map(Value::as_object_mut));
     for mounts in all.filter_map(|container| container.get_mut("volumeMounts")?.as_array_mut()) {
-        mounts
-            .retain(|mount| !mount["name"].as_str().is_some_and(|name| name.starts_with("kube-api-access-")));
+        mounts.retain(|mount| {
+            !mount["name"]
+                .as_str()
+                .is_some_and(|name| name.starts_with("kube-api-access-"))
+        });
     }
 }
 
 /// Admission adds the volumes of an injected container again.
 fn drop_unused_volumes(template: &mut PodTemplate) {
     let all = template.all_containers();
-    let uses = all.flat_map(|it| ["volumeMounts", "volumeDevices"].map(|list| it.get(list)?.as_array()));
-    let used: Vec<_> = uses.flatten().flatten().map(|mount| mount["name"].clone()).collect();
+    let uses =
+        all.flat_map(|it| ["volumeMounts", "volumeDevices"].map(|list| it.get(list)?.as_array()));
+    let used: Vec<_> = uses
+        .flatten()
+        .flatten()
+        .map(|mount| mount["name"].clone())
+        .collect();
     if let Some(Value::Array(volumes)) = template.spec.get_mut("volumes") {
         volumes.retain(|volume| used.contains(&volume["name"]));
     }
@@ -104,7 +163,14 @@ fn drop_unused_volumes(template: &mut PodTemplate) {
 fn clean(mut template: PodTemplate) -> Value {
     PoolPod::strip_marks(&mut template);
     template.labels.retain(|key, _| {
-        ![POOL_LABEL, REVISION_LABEL, EVICT_LABEL, NAME_LABEL, INDEX_LABEL].contains(&&**key)
+        ![
+            POOL_LABEL,
+            REVISION_LABEL,
+            EVICT_LABEL,
+            NAME_LABEL,
+            INDEX_LABEL,
+        ]
+        .contains(&&**key)
     });
     template.into_json()
 }
@@ -112,13 +178,18 @@ fn clean(mut template: PodTemplate) -> Value {
 /// The template that `snapshot` keeps. One that another controller or format version 1 has made keeps none, and
 /// the Pool's template is then the nearest.
 pub(super) fn saved(snapshot: &SandboxSnapshot, pool: Option<&Pool>) -> Option<Value> {
-    snapshot.json_annotation(ANNOTATION).filter(Value::is_object).or_else(|| of_pool(pool?))
+    snapshot
+        .json_annotation(ANNOTATION)
+        .filter(Value::is_object)
+        .or_else(|| of_pool(pool?))
 }
 
 /// `template` as the sandbox's own.
 pub(super) fn for_sandbox(sandbox: &BatchSandbox, template: Value) -> Value {
     match PodTemplate::parse(&template) {
-        Ok(parsed) => parsed.with_labels(sandbox.label(ID_LABEL).map(|id| (ID_LABEL, id))).into_json(),
+        Ok(parsed) => parsed
+            .with_labels(sandbox.label(ID_LABEL).map(|id| (ID_LABEL, id)))
+            .into_json(),
         Err(_) => template,
     }
 }
@@ -142,8 +213,12 @@ mod tests {
             &mut snapshot,
             json!({"metadata": {"annotations": {"own": "old", "cni": "1"}}, "spec": spec}),
         );
-        let template: Value =
-            serde_json::from_str(snapshot["metadata"]["annotations"][ANNOTATION].as_str().unwrap()).unwrap();
+        let template: Value = serde_json::from_str(
+            snapshot["metadata"]["annotations"][ANNOTATION]
+                .as_str()
+                .unwrap(),
+        )
+        .unwrap();
         assert_eq!(template["metadata"]["annotations"], json!({"own": "old"}));
         let work = json!([{"name": "work"}]);
         assert_eq!(

@@ -22,27 +22,49 @@ pub(in crate::sandbox) fn record(sandbox: &BatchSandbox, notes: &Notes) -> Optio
         _ => {}
     }
     // The spec's JSON has whole seconds only.
-    let expiry = json!(sandbox.spec.expire_time.as_ref().map(|time| time.0.to_string()));
+    let expiry = json!(
+        sandbox
+            .spec
+            .expire_time
+            .as_ref()
+            .map(|time| time.0.to_string())
+    );
     let spec_hash = template_record::hash(Some(&json!(sandbox.spec)), Some(&expiry));
-    let has_failed =
-        sandbox.status.as_ref().is_some_and(|it| conditions::is_true(&it.conditions, PAUSE_FAILED));
+    let has_failed = sandbox
+        .status
+        .as_ref()
+        .is_some_and(|it| conditions::is_true(&it.conditions, PAUSE_FAILED));
     let since = match &notes.pause {
         Some(stored) if stored.pause != pause => generation,
-        Some(stored) if stored.spec_hash == spec_hash && generation > stored.generation.saturating_add(1) => {
+        Some(stored)
+            if stored.spec_hash == spec_hash
+                && generation > stored.generation.saturating_add(1) =>
+        {
             generation
         }
         Some(stored) => stored.since,
         None if has_failed && pause == Some(true) => answered(sandbox),
         None => generation,
     };
-    Some(PauseRequest { pause, since, generation, spec_hash })
+    Some(PauseRequest {
+        pause,
+        since,
+        generation,
+        spec_hash,
+    })
 }
 
 /// The request that the status has not answered yet: `true` to pause, and `false` to resume.
 pub(super) fn open(sandbox: &BatchSandbox, record: Option<&PauseRequest>) -> Option<bool> {
-    record.filter(|record| record.since > answered(sandbox))?.pause
+    record
+        .filter(|record| record.since > answered(sandbox))?
+        .pause
 }
 
 fn answered(sandbox: &BatchSandbox) -> i64 {
-    sandbox.status.as_ref().and_then(|status| status.pause_observed_generation).unwrap_or(0)
+    sandbox
+        .status
+        .as_ref()
+        .and_then(|status| status.pause_observed_generation)
+        .unwrap_or(0)
 }

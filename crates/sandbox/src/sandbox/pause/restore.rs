@@ -25,8 +25,13 @@ const PULL_SECRETS_ANNOTATION: &str = "drover.dev/pull-secrets";
 
 /// Completes a new snapshot with the pull Secrets of `pod`.
 pub(super) fn note_pull_secrets(snapshot: &mut Value, pod: Value) {
-    let secrets = pod["spec"]["imagePullSecrets"].as_array().into_iter().flatten();
-    let names: Vec<_> = secrets.filter_map(|secret| secret["name"].as_str()).collect();
+    let secrets = pod["spec"]["imagePullSecrets"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let names: Vec<_> = secrets
+        .filter_map(|secret| secret["name"].as_str())
+        .collect();
     snapshot["metadata"]["annotations"][PULL_SECRETS_ANNOTATION] = json!(names).to_string().into();
 }
 
@@ -36,8 +41,13 @@ fn pull_secrets(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Vec<St
     if options.pull_secret.is_empty() {
         return Vec::new();
     }
-    let earlier: Vec<String> = snapshot.json_annotation(PULL_SECRETS_ANNOTATION).unwrap_or_default();
-    earlier.into_iter().chain([options.pull_secret.clone()]).collect()
+    let earlier: Vec<String> = snapshot
+        .json_annotation(PULL_SECRETS_ANNOTATION)
+        .unwrap_or_default();
+    earlier
+        .into_iter()
+        .chain([options.pull_secret.clone()])
+        .collect()
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -59,16 +69,23 @@ impl Restore {
     pub(in crate::sandbox) const ANNOTATION: &str = "drover.dev/restore";
 
     pub(in crate::sandbox) fn of(sandbox: &BatchSandbox) -> Result<Option<Self>, Cause> {
-        let Some(text) = sandbox.annotation(Self::ANNOTATION) else { return Ok(None) };
+        let Some(text) = sandbox.annotation(Self::ANNOTATION) else {
+            return Ok(None);
+        };
         let restore: Self = serde_json::from_str(text).map_err(|error| {
-            spec::invalid(&format!("the annotation {}", Self::ANNOTATION), &error.to_string())
+            spec::invalid(
+                &format!("the annotation {}", Self::ANNOTATION),
+                &error.to_string(),
+            )
         })?;
         Ok((!restore.images.is_empty()).then_some(restore))
     }
 
     pub(super) fn from_snapshot(snapshot: &SandboxSnapshot, options: &SnapshotOptions) -> Self {
-        let images =
-            snapshot.containers().iter().map(|it| (it.container_name.clone(), pinned_image(snapshot, it)));
+        let images = snapshot
+            .containers()
+            .iter()
+            .map(|it| (it.container_name.clone(), pinned_image(snapshot, it)));
         Self {
             time: snapshot
                 .metadata
@@ -91,11 +108,22 @@ impl Restore {
         if let Some(copy) = pod.annotation(Self::ANNOTATION) {
             return Some(copy.to_owned());
         }
-        let saved = pod.spec.containers.iter().filter(|container| container.image.contains(PAUSE_TAG));
-        let images: BTreeMap<_, _> = saved.map(|it| (it.name.clone(), it.image.clone())).collect();
+        let saved = pod
+            .spec
+            .containers
+            .iter()
+            .filter(|container| container.image.contains(PAUSE_TAG));
+        let images: BTreeMap<_, _> = saved
+            .map(|it| (it.name.clone(), it.image.clone()))
+            .collect();
         // A sandbox that was never paused has such an image only because its user has chosen it.
-        (sandbox.spec.pause.is_some() && !images.is_empty())
-            .then(|| Self { images, ..Self::default() }.to_text())
+        (sandbox.spec.pause.is_some() && !images.is_empty()).then(|| {
+            Self {
+                images,
+                ..Self::default()
+            }
+            .to_text()
+        })
     }
 
     pub(super) fn to_text(&self) -> String {
@@ -111,19 +139,34 @@ impl Restore {
 
     /// Has the pod of `template` start with the saved files, or says why it cannot.
     pub(in crate::sandbox) fn apply(&self, template: &mut PodTemplate) -> Result<(), Cause> {
-        let has = |name: &String| template.containers.iter().any(|container| text(container, "name") == name);
+        let has = |name: &String| {
+            template
+                .containers
+                .iter()
+                .any(|container| text(container, "name") == name)
+        };
         if let Some(name) = self.images.keys().find(|name| !has(name)) {
-            let message = format!("the template no longer has the container {name:?}, whose files are saved");
+            let message =
+                format!("the template no longer has the container {name:?}, whose files are saved");
             return Err(Cause::new("ContainerNotFound", message));
         }
-        template.containers.iter_mut().for_each(|container| self.set_image(container));
+        template
+            .containers
+            .iter_mut()
+            .for_each(|container| self.set_image(container));
         self.add_pull_secret(&mut template.spec);
-        template.annotations.insert(Self::ANNOTATION.into(), self.to_text());
-        self.volumes.iter().try_for_each(|volumes| volumes.restore_into(template))
+        template
+            .annotations
+            .insert(Self::ANNOTATION.into(), self.to_text());
+        self.volumes
+            .iter()
+            .try_for_each(|volumes| volumes.restore_into(template))
     }
 
     pub(super) fn set_image(&self, container: &mut Object) {
-        let Some(image) = self.images.get(text(container, "name")) else { return };
+        let Some(image) = self.images.get(text(container, "name")) else {
+            return;
+        };
         container.insert("image".into(), json!(image));
         if text(container, "imagePullPolicy") == "Never" {
             container.insert("imagePullPolicy".into(), json!("IfNotPresent"));
@@ -131,8 +174,11 @@ impl Restore {
     }
 
     pub(super) fn add_pull_secret(&self, pod_spec: &mut Object) {
-        let mut secrets =
-            pod_spec.get("imagePullSecrets").and_then(Value::as_array).cloned().unwrap_or_default();
+        let mut secrets = pod_spec
+            .get("imagePullSecrets")
+            .and_then(Value::as_array)
+            .cloned()
+            .unwrap_or_default();
         for name in &self.pull_secrets {
             if secrets.iter().all(|secret| secret["name"] != *name) {
                 secrets.push(json!({"name": name}));

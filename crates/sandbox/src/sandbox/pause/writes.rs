@@ -22,16 +22,26 @@ const GRACE_SECONDS: u32 = 1;
 /// The writes of the present step. One that changes the sandbox must be the only one of its round.
 pub(in crate::sandbox) fn writes(observed: &Observed) -> Vec<Write> {
     let sandbox = &*observed.sandbox;
-    let living: Vec<_> = observed.members().filter(|member| !member.pod.is_terminating()).collect();
+    let living: Vec<_> = observed
+        .members()
+        .filter(|member| !member.pod.is_terminating())
+        .collect();
     match &observed.step {
-        Step::Running(Some(snapshot)) | Step::Asked(Some(snapshot)) => vec![Write::delete(&**snapshot)],
-        Step::Quiescing if is_quiet(observed, &living) => {
-            living.first().map(|member| create_snapshot(observed, member)).into_iter().collect()
+        Step::Running(Some(snapshot)) | Step::Asked(Some(snapshot)) => {
+            vec![Write::delete(&**snapshot)]
         }
+        Step::Quiescing if is_quiet(observed, &living) => living
+            .first()
+            .map(|member| create_snapshot(observed, member))
+            .into_iter()
+            .collect(),
         Step::Saved(resumed) if !living.is_empty() => {
             let is_needed = sandbox.stored_phase() == Some(SandboxPhase::Pausing);
             let resumed = resumed.as_deref().filter(|_| is_needed);
-            living.iter().map(|member| if_resumable(observed, delete(member), resumed)).collect()
+            living
+                .iter()
+                .map(|member| if_resumable(observed, delete(member), resumed))
+                .collect()
         }
         Step::Detaching(edited) => edits::patch(sandbox, edited).into_iter().collect(),
         Step::Resuming(Some(write)) => vec![write.clone()],
@@ -57,8 +67,10 @@ fn create_snapshot(observed: &Observed, member: &Member) -> Write {
             .contains(&key.trim_start_matches("opensandbox.io/"))
     });
     let metadata = json!({"labels": labels, "annotations": pinning(&member.pod), "ownerReferences": [controlled_by(sandbox)]});
-    let (name, snapshot) =
-        (snapshot_name(sandbox), json!({"metadata": metadata, "spec": {"sandboxName": sandbox.name()}}));
+    let (name, snapshot) = (
+        snapshot_name(sandbox),
+        json!({"metadata": metadata, "spec": {"sandboxName": sandbox.name()}}),
+    );
     match &member.grant {
         None => {
             let create = Write::create::<SandboxSnapshot>(&name, snapshot)
@@ -66,8 +78,8 @@ fn create_snapshot(observed: &Observed, member: &Member) -> Write {
             if_resumable(observed, create, Some(sandbox))
         }
         Some(pod) => {
-            let detached =
-                pool_template::unchanged(member).map(|template| edits::detached(sandbox, Some(template)));
+            let detached = pool_template::unchanged(member)
+                .map(|template| edits::detached(sandbox, Some(template)));
             if_resumable(
                 observed,
                 pool_template::create_with(&name, snapshot, member, pod)
@@ -79,16 +91,23 @@ fn create_snapshot(observed: &Observed, member: &Member) -> Write {
 }
 
 fn delete(member: &Member) -> Write {
-    let delete = member.grant.as_deref().map_or_else(|| Write::delete(&*member.pod), Write::delete);
-    delete
-        .with_grace_period(GRACE_SECONDS)
-        .announce("SuccessfulDelete", format!("Deleted pod {}: it is saved", member.pod.name()))
+    let delete = member
+        .grant
+        .as_deref()
+        .map_or_else(|| Write::delete(&*member.pod), Write::delete);
+    delete.with_grace_period(GRACE_SECONDS).announce(
+        "SuccessfulDelete",
+        format!("Deleted pod {}: it is saved", member.pod.name()),
+    )
 }
 
 /// Withholds `write` if the API server would refuse the pod of `resumed`.
 fn if_resumable(observed: &Observed, write: Write, resumed: Option<&BatchSandbox>) -> Write {
     let Some(resumed) = resumed else { return write };
-    let Some((name, pod)) = blueprint::pod_object(resumed, 0, &observed.keys) else { return write };
-    let validation = field_checks::record(resumed).validation(&field_checks::pod_hash(&resumed.spec));
+    let Some((name, pod)) = blueprint::pod_object(resumed, 0, &observed.keys) else {
+        return write;
+    };
+    let validation =
+        field_checks::record(resumed).validation(&field_checks::pod_hash(&resumed.spec));
     write.if_accepted(Write::create::<PodView>(&name, pod).validating_fields(validation))
 }

@@ -37,11 +37,19 @@ struct Scene {
 
 impl Scene {
     fn pooled(sandbox: Value, pool_pods: &[Value]) -> Self {
-        Self { sandbox, pool: Some(pool([0, 0, 0, 9])), pool_pods: pool_pods.to_vec(), ..Self::default() }
+        Self {
+            sandbox,
+            pool: Some(pool([0, 0, 0, 9])),
+            pool_pods: pool_pods.to_vec(),
+            ..Self::default()
+        }
     }
 
     fn observe(&self) -> Observed {
-        let (pool, pods) = (self.pool.as_ref().map(decode::<Pool>), decode_all::<PoolPod>(&self.pool_pods));
+        let (pool, pods) = (
+            self.pool.as_ref().map(decode::<Pool>),
+            decode_all::<PoolPod>(&self.pool_pods),
+        );
         let pool = PoolSight {
             ledger: Arc::new(pool.as_deref().map(Ledger::of).unwrap_or_default()),
             pool: pool.clone(),
@@ -53,7 +61,9 @@ impl Scene {
             marked: pods
                 .iter()
                 .filter(|pod| {
-                    pod.mark.as_ref().is_some_and(|mark| mark.uid == self.sandbox["metadata"]["uid"])
+                    pod.mark
+                        .as_ref()
+                        .is_some_and(|mark| mark.uid == self.sandbox["metadata"]["uid"])
                 })
                 .cloned()
                 .collect(),
@@ -79,8 +89,9 @@ impl Scene {
         for _ in 0..4 {
             let observed = self.observe();
             let plan = decide::plan(&observed, NOW);
-            if let Some(own) =
-                plan.writes().find(|write| write.to_string().starts_with("update BatchSandbox"))
+            if let Some(own) = plan
+                .writes()
+                .find(|write| write.to_string().starts_with("update BatchSandbox"))
             {
                 self.edit(own.body().clone());
                 continue;
@@ -104,7 +115,12 @@ impl Scene {
     }
 
     fn annotation(&self, key: &str) -> Value {
-        serde_json::from_str(self.sandbox["metadata"]["annotations"][key].as_str().unwrap_or("null")).unwrap()
+        serde_json::from_str(
+            self.sandbox["metadata"]["annotations"][key]
+                .as_str()
+                .unwrap_or("null"),
+        )
+        .unwrap()
     }
 
     /// The three lists.
@@ -118,7 +134,11 @@ impl Scene {
 }
 
 fn types(status: &BatchSandboxStatus) -> Vec<&str> {
-    status.conditions.iter().map(|condition| &*condition.type_).collect()
+    status
+        .conditions
+        .iter()
+        .map(|condition| &*condition.type_)
+        .collect()
 }
 
 fn message<'a>(status: &'a BatchSandboxStatus, type_: &str) -> &'a str {

@@ -18,7 +18,13 @@ fn stored(mut sandbox: Value, status: &BatchSandboxStatus) -> Value {
 }
 
 fn in_phase(phase: crate::api::SandboxPhase) -> Value {
-    stored(sandbox(1), &BatchSandboxStatus { phase: Some(phase), ..Default::default() })
+    stored(
+        sandbox(1),
+        &BatchSandboxStatus {
+            phase: Some(phase),
+            ..Default::default()
+        },
+    )
 }
 
 fn pod(index: usize, status: Value) -> Value {
@@ -27,15 +33,26 @@ fn pod(index: usize, status: Value) -> Value {
 
 pub(super) fn ready(index: usize) -> Value {
     let ready = json!([{"type": "Ready", "status": "True"}]);
-    pod(index, json!({"phase": "Running", "podIP": format!("ip{index}"), "conditions": ready}))
+    pod(
+        index,
+        json!({"phase": "Running", "podIP": format!("ip{index}"), "conditions": ready}),
+    )
 }
 
 pub(super) fn waiting(index: usize, list: &str, reason: &str) -> Value {
-    pod(index, json!({list: [{"name": "c", "state": {"waiting": {"reason": reason}}}]}))
+    pod(
+        index,
+        json!({list: [{"name": "c", "state": {"waiting": {"reason": reason}}}]}),
+    )
 }
 
 fn observe(sandbox: Value, pods: &[Value]) -> Observed {
-    Scene { sandbox, own_pods: pods.to_vec(), ..Scene::default() }.observe()
+    Scene {
+        sandbox,
+        own_pods: pods.to_vec(),
+        ..Scene::default()
+    }
+    .observe()
 }
 
 fn plan(sandbox: Value, pods: &[Value]) -> Plan {
@@ -56,10 +73,21 @@ fn status(mut sandbox: Value, pods: &[Value]) -> BatchSandboxStatus {
 
 #[test]
 fn gaps_are_filled_and_the_highest_indexes_go_first() {
-    let pods = [terminating(ready(0)), ready(2), ready(3), ready(10), terminating(ready(4))];
+    let pods = [
+        terminating(ready(0)),
+        ready(2),
+        ready(3),
+        ready(10),
+        terminating(ready(4)),
+    ];
     assert_eq!(
         writes(sandbox(3), &pods),
-        ["update BatchSandbox s", "delete Pod s-10", "delete Pod s-3", "create Pod s-1"]
+        [
+            "update BatchSandbox s",
+            "delete Pod s-10",
+            "delete Pod s-3",
+            "create Pod s-1"
+        ]
     );
 }
 
@@ -69,8 +97,14 @@ fn a_pod_has_the_labels_and_the_owner_whatever_the_template_says() {
     sandbox["spec"]["template"]["metadata"] =
         json!({"name": "x", "namespace": "y", "labels": {INDEX_LABEL: "9"}});
     let metadata = plan(sandbox, &[]).writes().next().unwrap().body()["metadata"].clone();
-    assert_eq!((&metadata["name"], &metadata["namespace"]), (&json!("s-0"), &Value::Null));
-    assert_eq!(metadata["labels"], json!({NAME_LABEL: "s", INDEX_LABEL: "0"}));
+    assert_eq!(
+        (&metadata["name"], &metadata["namespace"]),
+        (&json!("s-0"), &Value::Null)
+    );
+    assert_eq!(
+        metadata["labels"],
+        json!({NAME_LABEL: "s", INDEX_LABEL: "0"})
+    );
     assert_eq!(metadata["ownerReferences"][0]["uid"], "u");
     assert_eq!(metadata["ownerReferences"][0]["blockOwnerDeletion"], true);
 }
@@ -87,9 +121,15 @@ fn nothing_is_created_once_deletion_is_due_or_while_paused() {
         sandbox["spec"]["expireTime"] = json!(time);
         sandbox
     };
-    assert_eq!(writes(expiring("1970-01-01T00:00:00Z"), &[]), ["delete BatchSandbox s"]);
+    assert_eq!(
+        writes(expiring("1970-01-01T00:00:00Z"), &[]),
+        ["delete BatchSandbox s"]
+    );
     let later = plan(expiring("1970-01-01T01:00:00.500000+00:00"), &[]);
-    assert_eq!(later.deadline(), jiff::Timestamp::from_millisecond(3_600_500).ok());
+    assert_eq!(
+        later.deadline(),
+        jiff::Timestamp::from_millisecond(3_600_500).ok()
+    );
     assert!(writes(terminating(sandbox(1)), &[]).is_empty());
     assert!(writes(in_phase(Paused), &[]).is_empty());
 }
@@ -98,12 +138,17 @@ fn nothing_is_created_once_deletion_is_due_or_while_paused() {
 fn endpoints_follow_the_index_and_are_cleared_only_if_they_were_set() {
     let annotation = |sandbox, pods| {
         let plan = plan(sandbox, pods);
-        plan.writes()
-            .next()
-            .and_then(|write| write.body()["metadata"]["annotations"].get(ENDPOINTS_ANNOTATION).cloned())
+        plan.writes().next().and_then(|write| {
+            write.body()["metadata"]["annotations"]
+                .get(ENDPOINTS_ANNOTATION)
+                .cloned()
+        })
     };
     let pods = [ready(10), pod(0, json!({})), ready(2)];
-    assert_eq!(annotation(sandbox(11), &pods), Some(json!(r#"["","ip2","ip10"]"#)));
+    assert_eq!(
+        annotation(sandbox(11), &pods),
+        Some(json!(r#"["","ip2","ip10"]"#))
+    );
     assert_eq!(annotation(sandbox(0), &[]), None);
     let mut emptied = sandbox(0);
     emptied["metadata"]["annotations"] = json!({ENDPOINTS_ANNOTATION: r#"["ip0"]"#});
@@ -114,44 +159,87 @@ fn endpoints_follow_the_index_and_are_cleared_only_if_they_were_set() {
 fn one_ready_pod_makes_it_ready_and_all_make_it_done() {
     assert_eq!(status::status(&observe(sandbox(2), &[]), &[], NOW), None);
     let starting = status(sandbox(2), &[pod(0, json!({}))]);
-    assert_eq!((starting.phase, types(&starting)), (Some(Pending), vec!["Progressing", "Reconciling"]));
-    let half = status(stored(sandbox(2), &starting), &[ready(0), terminating(ready(1))]);
-    assert_eq!((half.phase, types(&half)), (Some(Succeed), vec!["Reconciling", "Ready"]));
+    assert_eq!(
+        (starting.phase, types(&starting)),
+        (Some(Pending), vec!["Progressing", "Reconciling"])
+    );
+    let half = status(
+        stored(sandbox(2), &starting),
+        &[ready(0), terminating(ready(1))],
+    );
+    assert_eq!(
+        (half.phase, types(&half)),
+        (Some(Succeed), vec!["Reconciling", "Ready"])
+    );
     assert_eq!((half.replicas, half.allocated, half.ready), (2, 2, 1));
     let all = status(stored(sandbox(2), &half), &[ready(0), ready(1)]);
     assert_eq!(types(&all), ["Ready", "AllReady"]);
-    assert_eq!((all.observed_generation, all.pause_observed_generation), (Some(3), Some(3)));
+    assert_eq!(
+        (all.observed_generation, all.pause_observed_generation),
+        (Some(3), Some(3))
+    );
 }
 
 #[test]
 fn it_does_not_run_before_its_endpoint_is_published() {
     let unpublished = status::status(&observe(sandbox(1), &[ready(0)]), &[], NOW).unwrap();
-    assert_eq!((unpublished.phase, types(&unpublished)), (Some(Pending), vec!["Progressing", "Reconciling"]));
+    assert_eq!(
+        (unpublished.phase, types(&unpublished)),
+        (Some(Pending), vec!["Progressing", "Reconciling"])
+    );
 }
 
 #[test]
 fn a_failure_is_recomputed_and_ends_when_the_pod_recovers() {
-    let failed =
-        status(sandbox(2), &[ready(0), waiting(1, "containerStatuses", "CreateContainerConfigError")]);
-    assert_eq!((failed.phase, types(&failed)), (Some(Failed), vec!["PodFailed", "Reconciling"]));
+    let failed = status(
+        sandbox(2),
+        &[
+            ready(0),
+            waiting(1, "containerStatuses", "CreateContainerConfigError"),
+        ],
+    );
+    assert_eq!(
+        (failed.phase, types(&failed)),
+        (Some(Failed), vec!["PodFailed", "Reconciling"])
+    );
     assert_eq!(
         message(&failed, "PodFailed"),
         "1/2 observed pods failed; primary reason=CreateContainerConfigError; sample pod=s-1"
     );
-    let still =
-        status(stored(sandbox(2), &failed), &[ready(0), waiting(1, "containerStatuses", "CrashLoopBackOff")]);
+    let still = status(
+        stored(sandbox(2), &failed),
+        &[
+            ready(0),
+            waiting(1, "containerStatuses", "CrashLoopBackOff"),
+        ],
+    );
     assert!(message(&still, "PodFailed").contains("CrashLoopBackOff"));
     let recovered = status(stored(sandbox(2), &still), &[ready(0), ready(1)]);
-    assert_eq!((recovered.phase, types(&recovered)), (Some(Succeed), vec!["Ready", "AllReady"]));
+    assert_eq!(
+        (recovered.phase, types(&recovered)),
+        (Some(Succeed), vec!["Ready", "AllReady"])
+    );
 }
 
 #[test]
 fn init_containers_and_dead_pods_fail_it_by_name() {
-    let init = status(sandbox(1), &[waiting(0, "initContainerStatuses", "CrashLoopBackOff")]);
+    let init = status(
+        sandbox(1),
+        &[waiting(0, "initContainerStatuses", "CrashLoopBackOff")],
+    );
     assert!(message(&init, "PodFailed").ends_with("container \"c\" is waiting: CrashLoopBackOff"));
     let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 7, "reason": "Error"}}}]);
-    let dead = status(sandbox(1), &[pod(0, json!({"phase": "Failed", "containerStatuses": exit}))]);
-    assert_eq!((dead.phase, types(&dead)), (Some(Failed), vec!["PodFailed", "Stalled"]));
+    let dead = status(
+        sandbox(1),
+        &[pod(
+            0,
+            json!({"phase": "Failed", "containerStatuses": exit}),
+        )],
+    );
+    assert_eq!(
+        (dead.phase, types(&dead)),
+        (Some(Failed), vec!["PodFailed", "Stalled"])
+    );
     assert!(message(&dead, "PodFailed").ends_with("container \"c\" exited with code 7 (Error)"));
 }
 
@@ -159,8 +247,16 @@ fn init_containers_and_dead_pods_fail_it_by_name() {
 fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
     let cases = [
         ("template", Value::Null, "either template or poolRef"),
-        ("template", json!({"spec": {"containers": 1}}), "spec.template.spec.containers"),
-        ("replicas", json!(5001), "spec.replicas is 5001, and the limit is 5000"),
+        (
+            "template",
+            json!({"spec": {"containers": 1}}),
+            "spec.template.spec.containers",
+        ),
+        (
+            "replicas",
+            json!(5001),
+            "spec.replicas is 5001, and the limit is 5000",
+        ),
         (
             "shardPatches",
             json!([{"spec": {"containers": null}}]),
@@ -179,7 +275,10 @@ fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
 fn a_refused_create_shows_in_the_status() {
     let observed = observe(sandbox(1), &[]);
     let plan = decide::plan(&observed, NOW);
-    for (refusal, type_) in [(Refusal::Forbidden, "Reconciling"), (Refusal::Invalid, "Stalled")] {
+    for (refusal, type_) in [
+        (Refusal::Forbidden, "Reconciling"),
+        (Refusal::Invalid, "Stalled"),
+    ] {
         let failure = Failure::new(plan.writes().next().unwrap(), "no", refusal);
         assert_eq!(
             message(&status::status(&observed, &[failure], NOW).unwrap(), type_),
@@ -197,7 +296,11 @@ pub(super) fn restarted(count: i32, second: i64) -> Value {
 }
 
 fn scene(pod: Value) -> Scene {
-    let mut scene = Scene { sandbox: sandbox(1), own_pods: vec![pod], ..Scene::default() };
+    let mut scene = Scene {
+        sandbox: sandbox(1),
+        own_pods: vec![pod],
+        ..Scene::default()
+    };
     scene.pass();
     scene
 }
@@ -211,7 +314,9 @@ fn a_restart_counts_only_after_the_pod_was_first_ready_whatever_the_clocks_say()
         assert_eq!(scene.status().phase, Some(phase));
     }
     // `kubectl replace` drops the records.
-    scene.edit(json!({"metadata": {"annotations": null}})).pass();
+    scene
+        .edit(json!({"metadata": {"annotations": null}}))
+        .pass();
     assert_eq!(scene.status().phase, Some(Failed));
 }
 
@@ -219,12 +324,20 @@ fn a_restart_counts_only_after_the_pod_was_first_ready_whatever_the_clocks_say()
 fn a_sandbox_of_format_version_1_is_judged_by_its_status() {
     let upgraded = |pods: Vec<Value>| {
         let mut scene = scene(ready(0));
-        scene.edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}})).own_pods = pods;
+        scene
+            .edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}}))
+            .own_pods = pods;
         scene
     };
-    let marked =
-        merged(restarted(1, -9), json!({"metadata": {"annotations": {"drover.dev/restarted": "true"}}}));
-    for (pod, phase) in [(restarted(1, -1), Succeed), (restarted(1, 1), Failed), (marked, Failed)] {
+    let marked = merged(
+        restarted(1, -9),
+        json!({"metadata": {"annotations": {"drover.dev/restarted": "true"}}}),
+    );
+    for (pod, phase) in [
+        (restarted(1, -1), Succeed),
+        (restarted(1, 1), Failed),
+        (marked, Failed),
+    ] {
         let mut scene = upgraded(vec![pod]);
         scene.pass();
         scene.pass();
@@ -232,12 +345,19 @@ fn a_sandbox_of_format_version_1_is_judged_by_its_status() {
     }
     let mut scene = upgraded(Vec::new());
     scene.pass();
-    assert_eq!(message(&scene.status(), "PodReplaced"), "pods lost with their files: 1; the last was s-0");
+    assert_eq!(
+        message(&scene.status(), "PodReplaced"),
+        "pods lost with their files: 1; the last was s-0"
+    );
 
     // The stored status is the only evidence until the records are written.
     let observed = upgraded(vec![restarted(1, 1)]).observe();
     for refusal in [Refusal::Transient, Refusal::Unauthorized] {
-        let failure = Failure::new(decide::plan(&observed, NOW).writes().next().unwrap(), "no", refusal);
+        let failure = Failure::new(
+            decide::plan(&observed, NOW).writes().next().unwrap(),
+            "no",
+            refusal,
+        );
         assert_eq!(status::status(&observed, &[failure], NOW), None);
     }
 }
@@ -255,9 +375,11 @@ fn an_exit_with_code_0_is_no_completion_if_the_kubelet_has_asked_for_it() {
     let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 0}}}]);
     let ended = json!({"spec": {"containers": [{"name": "c"}]}, "status": {"phase": "Succeeded", "containerStatuses": exit}});
     let disrupted = json!({"conditions": [{"type": "DisruptionTarget", "status": "True"}]});
-    for (status, phase) in
-        [(json!({}), Completed), (disrupted, Failed), (json!({"reason": "DeadlineExceeded"}), Failed)]
-    {
+    for (status, phase) in [
+        (json!({}), Completed),
+        (disrupted, Failed),
+        (json!({"reason": "DeadlineExceeded"}), Failed),
+    ] {
         let pod = merged(merged(ready(0), ended.clone()), json!({"status": status}));
         assert_eq!(scene(pod).status().phase, Some(phase));
     }
@@ -285,12 +407,20 @@ fn a_pod_that_the_kubelet_has_evicted_is_replaced_and_one_that_has_failed_is_lef
     let mut scene = scene(ready(0));
     scene.own_pods[0]["status"] = json!({"phase": "Failed", "reason": "Evicted"});
     assert_eq!(scene.pass(), [""; 0]);
-    assert!(decide::plan(&scene.observe(), NOW).warnings()[0].message.ends_with("its files are lost"));
-    scene.own_pods[0]["status"]["conditions"] = json!([{"type": "DisruptionTarget", "status": "True"}]);
+    assert!(
+        decide::plan(&scene.observe(), NOW).warnings()[0]
+            .message
+            .ends_with("its files are lost")
+    );
+    scene.own_pods[0]["status"]["conditions"] =
+        json!([{"type": "DisruptionTarget", "status": "True"}]);
     assert_eq!(scene.pass(), ["delete Pod s-0"]);
     scene.own_pods.clear();
     assert_eq!(
-        (scene.pass(), types(&scene.status()).contains(&"PodReplaced")),
+        (
+            scene.pass(),
+            types(&scene.status()).contains(&"PodReplaced")
+        ),
         (vec!["create Pod s-0".into()], true)
     );
 }
@@ -305,6 +435,12 @@ fn a_pod_in_which_nothing_has_run_is_no_loss() {
 
 #[test]
 fn a_completed_sandbox_stays_so_without_its_annotations() {
-    let mut scene = Scene { sandbox: in_phase(Completed), ..Scene::default() };
-    assert_eq!((scene.pass(), scene.status().phase), (vec![], Some(Completed)));
+    let mut scene = Scene {
+        sandbox: in_phase(Completed),
+        ..Scene::default()
+    };
+    assert_eq!(
+        (scene.pass(), scene.status().phase),
+        (vec![], Some(Completed))
+    );
 }

@@ -13,23 +13,42 @@ fn scene(replicas: usize, policy: &str) -> Scene {
         pooled("s", replicas.try_into().unwrap()),
         json!({"spec": {"taskTemplate": task, "taskResourcePolicyWhenCompleted": policy}}),
     );
-    let mut scene = Scene::pooled(sandbox, &["a", "b", "c"].map(|pod| held_pod(pod, "s"))[..replicas]);
-    assert!(tasks::errands(&scene.observe()).is_empty(), "nothing starts before the finalizer is stored");
+    let mut scene = Scene::pooled(
+        sandbox,
+        &["a", "b", "c"].map(|pod| held_pod(pod, "s"))[..replicas],
+    );
+    assert!(
+        tasks::errands(&scene.observe()).is_empty(),
+        "nothing starts before the finalizer is stored"
+    );
     scene.pass();
     scene
 }
 
 impl Scene {
     pub(super) fn hears(&mut self, pod: &str, seen: Seen) -> &mut Self {
-        self.reports.insert(format!("{pod}-uid"), Report { seen, ..Report::default() });
+        self.reports.insert(
+            format!("{pod}-uid"),
+            Report {
+                seen,
+                ..Report::default()
+            },
+        );
         self
     }
 
     fn orders(&self) -> Vec<String> {
         let describe = |order: Order| {
-            if let Order::Run(task, _) = order { format!("Run {task}") } else { format!("{order:?}") }
+            if let Order::Run(task, _) = order {
+                format!("Run {task}")
+            } else {
+                format!("{order:?}")
+            }
         };
-        tasks::errands(&self.observe()).into_iter().map(|errand| describe(errand.order)).collect()
+        tasks::errands(&self.observe())
+            .into_iter()
+            .map(|errand| describe(errand.order))
+            .collect()
     }
 
     fn counts(&self) -> [i32; 5] {
@@ -45,24 +64,45 @@ impl Scene {
 }
 
 fn ended(task: usize, exit_code: i32) -> Seen {
-    Seen::Ended(task, Terminated { exit_code, ..Terminated::default() })
+    Seen::Ended(
+        task,
+        Terminated {
+            exit_code,
+            ..Terminated::default()
+        },
+    )
 }
 
 #[test]
 fn an_unknown_field_fails_a_task_unless_the_template_is_from_before_the_check() {
-    let misspelt = json!({"spec": {"process": {"command": ["true"], "env": [{"name": "A", "vaule": "1"}]}}});
+    let misspelt =
+        json!({"spec": {"process": {"command": ["true"], "env": [{"name": "A", "vaule": "1"}]}}});
     let new = merged(pooled("s", 1), json!({"spec": {"taskTemplate": misspelt}}));
     let mut scene = Scene::pooled(new.clone(), &[held_pod("a", "s")]);
     scene.pass();
-    assert!(message(&scene.status(), "Stalled").ends_with(r#"unknown field "spec.process.env[0].vaule""#));
+    assert!(
+        message(&scene.status(), "Stalled")
+            .ends_with(r#"unknown field "spec.process.env[0].vaule""#)
+    );
 
-    let status = BatchSandboxStatus { observed_generation: Some(1), ..Default::default() };
-    let stored = merged(annotated(new, ENDPOINTS_ANNOTATION, json!([])), json!({"status": status}));
+    let status = BatchSandboxStatus {
+        observed_generation: Some(1),
+        ..Default::default()
+    };
+    let stored = merged(
+        annotated(new, ENDPOINTS_ANNOTATION, json!([])),
+        json!({"status": status}),
+    );
     let mut scene = Scene::pooled(stored, &[held_pod("a", "s")]);
     scene.pass();
     assert_eq!(scene.status().task_failed, 0);
-    assert_eq!(decide::plan(&scene.observe(), NOW).warnings()[0].reason, "UnknownField");
-    scene.edit(json!({"spec": {"taskTemplate": {"spec": {"timeoutSeconds": 1}}}})).pass();
+    assert_eq!(
+        decide::plan(&scene.observe(), NOW).warnings()[0].reason,
+        "UnknownField"
+    );
+    scene
+        .edit(json!({"spec": {"taskTemplate": {"spec": {"timeoutSeconds": 1}}}}))
+        .pass();
     assert_eq!(scene.status().task_failed, 1);
 }
 
@@ -75,11 +115,16 @@ fn a_shard_patch_is_applied_whole_and_harms_only_its_own_task() {
         {"spec": {"process": {"env": [{"name": "B", "valueFrom": {}}]}}},
     ]);
     scene.pool_pods[0]["status"]["podIP"] = json!("fd00::1");
-    ["a", "b", "c"].into_iter().for_each(|pod| _ = scene.hears(pod, Seen::Nothing));
+    ["a", "b", "c"]
+        .into_iter()
+        .for_each(|pod| _ = scene.hears(pod, Seen::Nothing));
     scene.pass();
     assert_eq!(
         (scene.orders(), scene.counts()),
-        (["Run 0", "Rest", "Rest"].map(String::from).into(), [0, 0, 2, 1, 0])
+        (
+            ["Run 0", "Rest", "Rest"].map(String::from).into(),
+            [0, 0, 2, 1, 0]
+        )
     );
     let errand = tasks::errands(&scene.observe()).remove(0);
     assert_eq!(errand.address.to_string(), "[fd00::1]:5758");
@@ -119,11 +164,18 @@ fn an_outcome_ends_the_polling_and_outlasts_its_pod() {
 
 #[test]
 fn a_task_that_its_executor_has_forgotten_is_not_sent_again() {
-    let reason =
-        |scene: &Scene| conditions::find(&scene.status().conditions, "TaskFailed").unwrap().reason.clone();
+    let reason = |scene: &Scene| {
+        conditions::find(&scene.status().conditions, "TaskFailed")
+            .unwrap()
+            .reason
+            .clone()
+    };
     let mut scene = scene(1, "Retain");
     scene.hears("a", Seen::Missing(0)).pass();
-    assert_eq!((scene.orders(), scene.counts()), (vec!["Look".into()], [1, 0, 0, 0, 0]));
+    assert_eq!(
+        (scene.orders(), scene.counts()),
+        (vec!["Look".into()], [1, 0, 0, 0, 0])
+    );
     let mut unexplained = scene.clone();
     unexplained.hears("a", Seen::Lost(0)).pass();
     assert_eq!(reason(&unexplained), "TaskLost");
@@ -156,7 +208,10 @@ fn a_task_runs_again_only_if_its_pod_has_ended_by_a_disruption() {
 #[test]
 fn a_restarted_controller_keeps_the_counts_until_it_hears_otherwise() {
     let mut scene = scene(2, "Retain");
-    scene.hears("a", Seen::Running(0)).hears("b", Seen::Running(1)).pass();
+    scene
+        .hears("a", Seen::Running(0))
+        .hears("b", Seen::Running(1))
+        .pass();
     let running = scene.status();
     scene.reports.clear();
     scene.hears("a", Seen::Silent).pass();
@@ -169,14 +224,20 @@ fn a_pod_is_let_go_only_after_a_confirmed_stop_and_else_deleted() {
     scene.hears("a", ended(0, 0)).hears("b", ended(1, 0)).pass();
     assert_eq!(
         (scene.lists(), scene.orders()),
-        (json!([["a", "b"], ["a", "b"], null]), vec!["Stop".to_owned(); 2])
+        (
+            json!([["a", "b"], ["a", "b"], null]),
+            vec!["Stop".to_owned(); 2]
+        )
     );
     assert_eq!(scene.annotation("drover.dev/state")["stopped"], Value::Null);
 
-    scene
-        .hears("a", Seen::Stopped)
-        .reports
-        .insert("b-uid".into(), Report { has_given_up: true, ..Report::default() });
+    scene.hears("a", Seen::Stopped).reports.insert(
+        "b-uid".into(),
+        Report {
+            has_given_up: true,
+            ..Report::default()
+        },
+    );
     assert_eq!(scene.pass(), ["delete Pod b"]);
     assert_eq!(scene.annotation("drover.dev/state")["stopped"], json!([0]));
     scene.pool_pods.clear();
@@ -192,16 +253,28 @@ fn a_surplus_pod_keeps_its_place_until_its_task_has_stopped() {
     let mut scene = scene(2, "Retain");
     scene.sandbox["spec"]["replicas"] = json!(1);
     scene.pass();
-    assert_eq!((scene.lists(), &*scene.orders()[1]), (json!([["a", "b"], null, null]), "Stop"));
+    assert_eq!(
+        (scene.lists(), &*scene.orders()[1]),
+        (json!([["a", "b"], null, null]), "Stop")
+    );
     scene.hears("b", Seen::Stopped).pass();
-    assert_eq!((scene.lists(), scene.orders().len()), (json!([["a"], ["b"], null]), 1));
+    assert_eq!(
+        (scene.lists(), scene.orders().len()),
+        (json!([["a"], ["b"], null]), 1)
+    );
 }
 
 #[test]
 fn one_missed_answer_at_a_takeover_starts_nothing() {
     let mut scene = scene(2, "Retain");
     scene.sandbox["status"]["taskRunning"] = json!(1);
-    assert_eq!(scene.hears("a", Seen::Nothing).hears("b", Seen::Silent).orders(), ["Look"; 2]);
+    assert_eq!(
+        scene
+            .hears("a", Seen::Nothing)
+            .hears("b", Seen::Silent)
+            .orders(),
+        ["Look"; 2]
+    );
 }
 
 #[test]
@@ -209,7 +282,9 @@ fn the_counts_of_tasks_that_another_controller_has_released_are_kept() {
     let mut scene = scene(2, "Release");
     let released = [RELEASE, RELEASED]
         .into_iter()
-        .fold(scene.sandbox.take(), |sandbox, list| listing(sandbox, list, &["a", "b"]));
+        .fold(scene.sandbox.take(), |sandbox, list| {
+            listing(sandbox, list, &["a", "b"])
+        });
     scene.sandbox = merged(
         released,
         json!({"metadata": {"annotations": {"drover.dev/state": null}}, "status": {"taskSucceed": 1, "taskFailed": 1}}),
@@ -217,13 +292,18 @@ fn the_counts_of_tasks_that_another_controller_has_released_are_kept() {
     scene.pool_pods.clear();
     scene.pass();
     scene.pass();
-    assert_eq!((scene.status().phase, scene.counts()), (Some(Succeed), [0, 1, 1, 0, 0]));
+    assert_eq!(
+        (scene.status().phase, scene.counts()),
+        (Some(Succeed), [0, 1, 1, 0, 0])
+    );
 }
 
 #[test]
 fn a_lasting_refusal_fails_the_task_only_once_its_pod_is_ready() {
     let mut scene = scene(1, "Retain");
-    let mut starting = scene.hears("a", Seen::Refusing(0, "no main process".into())).clone();
+    let mut starting = scene
+        .hears("a", Seen::Refusing(0, "no main process".into()))
+        .clone();
     starting.pool_pods[0]["status"]["conditions"] = json!([]);
     assert_eq!(starting.orders(), ["Run 0"]);
     scene.pass();
@@ -235,8 +315,17 @@ fn a_deletion_withdraws_the_endpoints_and_stops_even_a_pod_that_is_no_longer_lis
     let mut scene = scene(1, "Retain");
     scene.sandbox = terminating(listing(scene.sandbox.take(), STATUS, &[]));
     scene.pass();
-    assert_eq!((scene.orders(), scene.annotation(ENDPOINTS_ANNOTATION)), (vec!["Stop".into()], Value::Null));
-    assert_eq!(scene.sandbox["metadata"]["finalizers"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        (scene.orders(), scene.annotation(ENDPOINTS_ANNOTATION)),
+        (vec!["Stop".into()], Value::Null)
+    );
+    assert_eq!(
+        scene.sandbox["metadata"]["finalizers"]
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
 }
 
 #[test]
@@ -250,8 +339,11 @@ fn a_task_that_was_never_sent_does_not_die_with_a_container() {
 fn a_task_dies_with_a_pod_that_was_never_ready() {
     let task = json!({"spec": {"taskTemplate": {"spec": {"process": {"command": ["run"]}}}}});
     let pod = json!({"metadata": {"name": "s-0", "uid": "a-uid"}, "status": {"phase": "Running", "podIP": "10.0.0.1"}});
-    let mut scene =
-        Scene { sandbox: merged(own_pods::sandbox(1), task), own_pods: vec![pod], ..Scene::default() };
+    let mut scene = Scene {
+        sandbox: merged(own_pods::sandbox(1), task),
+        own_pods: vec![pod],
+        ..Scene::default()
+    };
     scene.hears("a", Seen::Running(0)).pass();
     scene.reports.clear();
     scene.own_pods[0]["status"]["phase"] = json!("Failed");
@@ -265,9 +357,14 @@ fn released_tasks_do_not_run_again_after_their_annotations_are_dropped() {
     scene.hears("a", ended(0, 0)).pass();
     scene.pool_pods.clear();
     scene.pass();
-    scene.edit(json!({"metadata": {"annotations": null}})).pass();
+    scene
+        .edit(json!({"metadata": {"annotations": null}}))
+        .pass();
     scene.pool_pods = vec![held_pod("b", "s")];
     scene.hears("b", Seen::Nothing).pass();
     scene.pass();
-    assert_eq!((scene.orders(), scene.counts()), (vec!["Stop".into()], [0, 1, 0, 0, 0]));
+    assert_eq!(
+        (scene.orders(), scene.counts()),
+        (vec!["Stop".into()], [0, 1, 0, 0, 0])
+    );
 }
