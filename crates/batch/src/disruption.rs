@@ -132,12 +132,12 @@ pub(crate) struct CleanEnds(Arc<Mutex<HashSet<String>>>);
 impl CleanEnds {
     pub(crate) fn note(&self, old: Option<&JobPod>, new: Option<&JobPod>) {
         let mut uids = self.0.lock();
-        if let Some(gone) = old.filter(|old| new.is_none_or(|new| new.id() != old.id())) {
-            uids.remove(gone.id());
+        if let Some(gone) = old.filter(|old| new.is_none_or(|new| new.uid_str() != old.uid_str())) {
+            uids.remove(gone.uid_str());
         }
         let ended =
             new.filter(|pod| pod.is_finished() && !pod.is_terminating() && target(pod).is_none());
-        uids.extend(ended.map(|pod| pod.id().to_owned()));
+        uids.extend(ended.map(|pod| pod.uid_str().to_owned()));
     }
 
     /// Those among `pods` that are being deleted, or are about to be. For the others it makes no difference.
@@ -147,7 +147,7 @@ impl CleanEnds {
             .iter()
             .filter(|pod| pod.is_terminating() || target(pod).is_some());
         deleted
-            .filter_map(|pod| uids.get(pod.id()).cloned())
+            .filter_map(|pod| uids.get(pod.uid_str()).cloned())
             .collect()
     }
 }

@@ -50,7 +50,7 @@ fn add(pod: &JobPod, batch: &RadixBatch) -> Option<Write> {
             .map(String::as_str)
             .chain([POD_FINALIZER])
             .collect();
-        let annotations = json!({BATCH_UID_ANNOTATION: batch.id()});
+        let annotations = json!({BATCH_UID_ANNOTATION: batch.uid_str()});
         Write::patch(
             pod,
             json!({"metadata": {"finalizers": finalizers, "annotations": annotations}}),
@@ -88,7 +88,8 @@ pub(crate) fn register(
     manager
         .control(pods, controller)
         .wake_on_difference(batches, move |old, new| {
-            let is_same = |new: &&Arc<RadixBatch>| old.is_some_and(|old| old.id() == new.id());
+            let is_same =
+                |new: &&Arc<RadixBatch>| old.is_some_and(|old| old.uid_str() == new.uid_str());
             let remains = new
                 .filter(is_same)
                 .is_some_and(|batch| !batch.is_terminating());
@@ -118,7 +119,7 @@ impl Owner {
     pub(crate) fn of(pod: &JobPod, batch: &RadixBatch) -> Self {
         if pod
             .annotation(BATCH_UID_ANNOTATION)
-            .is_some_and(|uid| uid != batch.id())
+            .is_some_and(|uid| uid != batch.uid_str())
         {
             Self::Missing
         } else if batch.is_terminating() {

@@ -99,10 +99,10 @@ impl<'a> Item<'a> {
         &self,
         job: &'a JobView,
     ) -> impl DoubleEndedIterator<Item = &'a JobPod> + use<'a> {
-        self.pods
-            .iter()
-            .map(|pod| &**pod)
-            .filter(|pod| pod.controller().is_some_and(|owner| owner.uid == job.id()))
+        self.pods.iter().map(|pod| &**pod).filter(|pod| {
+            pod.controller()
+                .is_some_and(|owner| owner.uid == job.uid_str())
+        })
     }
 
     /// The pods of the present run's Job, or if that is gone, those that name the run.
@@ -112,7 +112,9 @@ impl<'a> Item<'a> {
             .iter()
             .map(|pod| &**pod)
             .filter(move |pod| match job {
-                Some(job) => pod.controller().is_some_and(|owner| owner.uid == job.id()),
+                Some(job) => pod
+                    .controller()
+                    .is_some_and(|owner| owner.uid == job.uid_str()),
                 None => {
                     pod.annotation(BATCH_UID_ANNOTATION) == Some(batch)
                         && pod.annotation(RUN_ANNOTATION) == Some(run)
@@ -123,7 +125,8 @@ impl<'a> Item<'a> {
     /// What has disrupted `pod`, as far as the pod shows it.
     pub(crate) fn disruption(&self, pod: &JobPod) -> Option<Cause> {
         let is_suspended = self.live_job().is_some_and(|job| job.spec.suspend);
-        let was_seen_to_end = self.clean_ends.contains(pod.id()) || self.is_stored_as_ended(pod);
+        let was_seen_to_end =
+            self.clean_ends.contains(pod.uid_str()) || self.is_stored_as_ended(pod);
         disruption::of(pod, was_seen_to_end, is_suspended)
     }
 

@@ -5,7 +5,6 @@
 //!     └──may refer to──▶ RadixDeployment
 //! ```
 
-pub mod api;
 mod attempts;
 mod decide;
 mod deployment;
@@ -28,6 +27,7 @@ use std::{collections::HashSet, sync::Arc};
 use api::{BATCH_LABEL, RadixBatch, RadixBatchStatus};
 use deployment::RadixDeployment;
 use disruption::{CleanEnds, is_disruption};
+use drover_api::batch as api;
 use drover_core::{
     conditions::{same_verdicts, stored_time},
     job::JobView,
@@ -102,16 +102,18 @@ impl Batches {
         own: &[Arc<JobView>],
         pods: &[Arc<JobPod>],
     ) -> HashSet<String> {
-        let own: HashSet<_> = own.iter().map(|job| job.id()).collect();
+        let own: HashSet<_> = own.iter().map(|job| job.uid_str()).collect();
         let others = pods
             .iter()
             .filter_map(|pod| pod.controller())
             .filter(|owner| !own.contains(&*owner.uid));
         let jobs = others.filter_map(|owner| self.all_jobs.get(&Key::beside(batch, &owner.name)));
-        let is_foreign =
-            |job: &Arc<JobView>| job.controller().is_none_or(|owner| owner.uid != batch.id());
+        let is_foreign = |job: &Arc<JobView>| {
+            job.controller()
+                .is_none_or(|owner| owner.uid != batch.uid_str())
+        };
         jobs.filter(is_foreign)
-            .map(|job| job.id().to_owned())
+            .map(|job| job.uid_str().to_owned())
             .collect()
     }
 }
@@ -125,7 +127,7 @@ impl Controller for Batches {
     fn observe(&self, batch: Arc<RadixBatch>) -> Option<Observed> {
         let this = Some(&*batch).filter(|batch| self.options.should_reconcile(batch))?;
         let (jobs, pods) = (
-            self.jobs.get(this, this.id()),
+            self.jobs.get(this, this.uid_str()),
             self.pods.get(this, this.name()),
         );
         let reference = this.spec.radix_deployment_job_ref.as_ref();
@@ -133,7 +135,7 @@ impl Controller for Batches {
             foreign_jobs: self.foreign_jobs(this, &jobs, &pods),
             clean_ends: self.clean_ends.among(&pods),
             jobs,
-            services: self.services.get(this, this.id()),
+            services: self.services.get(this, this.uid_str()),
             pods,
             deployment: reference
                 .and_then(|reference| self.deployments.lookup(&Key::beside(this, &reference.name))),

@@ -219,7 +219,7 @@ impl Observed {
                     .failure_policy
                     .as_ref()
                     .or_else(|| self.component()?.failure_policy.as_ref()),
-                batch_uid: self.batch.id(),
+                batch_uid: self.batch.uid_str(),
                 clean_ends: &self.clean_ends,
                 child_name,
             }

@@ -218,7 +218,7 @@ fn has_seen_every_pod<'a>(
                 .entry()
                 .is_some_and(|entry| entry.pod_statuses.iter().any(|known| known.name == name))
     };
-    let found = inputs.get(Query::PodsOfJob(job.id().to_owned()))?;
+    let found = inputs.get(Query::PodsOfJob(job.uid_str().to_owned()))?;
     Ok(found.iter().all(|pod| is_seen(pod.name())))
 }
 

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use drover_core::names::{LABEL_LIMIT, is_dns_subdomain};
 use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
-use drover_runtime::{WRITES_PER_PASS, names};
+use drover_runtime::WRITES_PER_PASS;
 use kube::ResourceExt;
 
 use crate::{
@@ -134,8 +135,7 @@ fn goes_soon(job: &JobView) -> bool {
 
 fn check_name(item: &Item<'_>) -> Result<(), Cause> {
     let name = &item.child_name;
-    if name.len() <= names::LABEL_LIMIT && names::is_legal(name) && names::is_legal(&item.spec.name)
-    {
+    if name.len() <= LABEL_LIMIT && is_dns_subdomain(name) && is_dns_subdomain(&item.spec.name) {
         return Ok(());
     }
     let rule = "up to 63 lower-case letters, digits, dashes and dots, with a letter or digit at each end of the job's name";

@@ -105,7 +105,7 @@ impl<R: Resource> Neighbours for Beside<'_, R> {
     fn claim_uid(&self, name: &str) -> Option<String> {
         Some(
             match self.caches.claims.lookup(&Key::beside(self.object, name))? {
-                Ok(claim) => claim.id().to_owned(),
+                Ok(claim) => claim.uid_str().to_owned(),
                 Err(unreadable) => unreadable.uid().to_owned(),
             },
         )

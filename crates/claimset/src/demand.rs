@@ -2,11 +2,9 @@
 
 use std::fmt;
 
+use drover_core::names::{LABEL_LIMIT, is_label_key, is_label_value};
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{
-    names::{LABEL_LIMIT, is_label_key, is_label_value},
-    spec,
-};
+use drover_runtime::spec;
 use kube::{
     ResourceExt,
     core::{Expression, Selector, SelectorExt},

@@ -66,7 +66,9 @@ impl ReplicaSetView {
             Some(origin) => self
                 .deployment()
                 .is_some_and(|deployment| deployment.uid == origin.uid),
-            None => pod.controller().is_some_and(|owner| owner.uid == self.id()),
+            None => pod
+                .controller()
+                .is_some_and(|owner| owner.uid == self.uid_str()),
         };
         neighbours
             .ready_pods(self.label(TEMPLATE_HASH).unwrap_or_default())
@@ -84,8 +86,8 @@ impl ReplicaSetView {
 
     /// Whether a change matters to the pods that have left it. Most are of the counts in its status, which each binding moves.
     pub(crate) fn differs(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
-        let [old, new] =
-            [old, new].map(|set| set.map(|set| (set.id(), set.origin(), set.is_terminating())));
+        let [old, new] = [old, new]
+            .map(|set| set.map(|set| (set.uid_str(), set.origin(), set.is_terminating())));
         old != new
     }
 }
@@ -121,7 +123,7 @@ impl Origin {
         let newest = newest(&self.deployment, neighbours)?;
         let is_its = |pod: &&Arc<PoolPod>| {
             pod.controller()
-                .is_some_and(|owner| owner.uid == newest.id())
+                .is_some_and(|owner| owner.uid == newest.uid_str())
         };
         neighbours.failing_pods().iter().find(is_its)?.start_error()
     }
@@ -185,7 +187,7 @@ impl Keeper {
         };
         let is_kept = !set.is_terminating() && !set.is_scaling_in();
         match newest(&origin.deployment, neighbours) {
-            Some(newest) if newest.id() == set.id() => Self::Newest(origin),
+            Some(newest) if newest.uid_str() == set.uid_str() => Self::Newest(origin),
             Some(newest)
                 if is_kept
                     && newest.deployment() == set.deployment()
@@ -205,7 +207,7 @@ pub(crate) fn replica_set_of(
     let owner = pod.controller()?;
     neighbours
         .replica_set(&owner.name)
-        .filter(|set| set.id() == owner.uid)
+        .filter(|set| set.uid_str() == owner.uid)
 }
 
 /// Whether the pod looks like a Deployment's, so that nothing is known of it without its ReplicaSet.

@@ -6,7 +6,6 @@
 //! Unknown ──recycler──▶ Idle ──binder──▶ Bound ──binder──▶ Draining ──recycler──▶ Idle, or deleted
 //! ```
 
-pub mod api;
 mod binder;
 mod caches;
 mod demand;
@@ -20,6 +19,7 @@ mod testing;
 
 use api::{CNClaimSet, keys};
 use caches::Caches;
+use drover_api::claimset as api;
 use drover_runtime::{Manager, Program, Watch};
 pub use options::Options;
 

@@ -181,7 +181,11 @@ impl Neighbours for World {
     }
 
     fn claim_uid(&self, name: &str) -> Option<String> {
-        Some(view::<CNClaim>(self.objects.get(name)?).id().to_owned())
+        Some(
+            view::<CNClaim>(self.objects.get(name)?)
+                .uid_str()
+                .to_owned(),
+        )
     }
 
     fn replica_set(&self, name: &str) -> Option<Arc<ReplicaSetView>> {

@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use drover_runtime::{Write, names};
+use drover_core::names::{SUFFIX_LENGTH, is_dns_subdomain};
+use drover_runtime::Write;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 use serde::Deserialize;
@@ -96,7 +97,7 @@ impl Entry {
             origin: id(ORIGIN),
             // It goes into names.
             suffix: text(SUFFIX)
-                .filter(|suffix| suffix.len() == names::SUFFIX_LENGTH && names::is_legal(suffix)),
+                .filter(|suffix| suffix.len() == SUFFIX_LENGTH && is_dns_subdomain(suffix)),
             doomed: text(DOOMED),
         }
     }

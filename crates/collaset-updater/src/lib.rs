@@ -10,7 +10,6 @@
 //!
 //! Each pod has one writer: its set, or for any other pod with the control label, the controller in `loose`.
 
-pub mod api;
 mod caches;
 mod claim;
 mod context;
@@ -29,6 +28,7 @@ mod tests;
 mod traffic;
 mod updater;
 
+use drover_api::collaset as api;
 use drover_runtime::{Manager, Program};
 pub use options::Options;
 

@@ -14,6 +14,7 @@ pub mod conditions;
 pub mod health;
 pub mod job;
 pub mod meta;
+pub mod names;
 pub mod pod;
 pub mod quantity;
 pub mod status;

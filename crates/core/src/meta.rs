@@ -14,7 +14,7 @@ pub trait MetaExt: Resource + Sized {
     }
 
     /// The UID; empty for an object that was never stored.
-    fn id(&self) -> &str {
+    fn uid_str(&self) -> &str {
         self.meta().uid.as_deref().unwrap_or_default()
     }
 

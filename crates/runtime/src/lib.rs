@@ -18,8 +18,6 @@ pub mod names;
 mod plan;
 mod process;
 mod reconcile;
-pub mod rules;
-pub mod schema;
 pub mod spec;
 pub mod strategic;
 pub mod template;

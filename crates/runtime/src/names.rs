@@ -2,19 +2,16 @@
 
 use std::hash::Hasher;
 
-use drover_core::meta::MetaExt;
+use drover_core::{
+    meta::MetaExt,
+    names::{LABEL_LIMIT, SUFFIX_LENGTH},
+};
 use fnv::FnvHasher;
 use serde_json::json;
 
 use crate::{View, Write};
 
 const SALT_ANNOTATION: &str = "drover.dev/name-salt";
-
-/// The longest label value, and so the longest name of an object that a label refers to.
-pub const LABEL_LIMIT: usize = 63;
-
-/// The length of a [`suffix`].
-pub const SUFFIX_LENGTH: usize = 5;
 
 /// A suffix like those of `generateName`, but the same for the same `parts`, so that a create that
 /// is sent twice makes one object.
@@ -48,34 +45,6 @@ pub fn renew_salt(owner: &impl View) -> Write {
     )
 }
 
-/// Whether most kinds allow `name`. One that they allow is also safe in a URL and in a selector.
-pub fn is_legal(name: &str) -> bool {
-    let is_part = |part: &str| {
-        !(part.is_empty() || part.starts_with('-') || part.ends_with('-'))
-            && part
-                .bytes()
-                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-    };
-    name.len() <= 253 && name.split('.').all(is_part)
-}
-
-/// Whether `value` can be a label's value.
-pub fn is_label_value(value: &str) -> bool {
-    value.len() <= LABEL_LIMIT
-        && value
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        && value.trim_matches(['-', '_', '.']) == value
-}
-
-/// Whether `key` can be a label's key.
-pub fn is_label_key(key: &str) -> bool {
-    let (prefix, name) = key
-        .split_once('/')
-        .map_or((None, key), |(prefix, name)| (Some(prefix), name));
-    prefix.is_none_or(is_legal) && !name.is_empty() && is_label_value(name)
-}
-
 /// `<prefix>-<suffix>`, with the prefix cut so that the whole fits [`LABEL_LIMIT`].
 pub fn join(prefix: &str, suffix: &str) -> String {
     let room = LABEL_LIMIT.saturating_sub(suffix.len() + 1);
@@ -97,40 +66,6 @@ mod tests {
         assert_ne!(suffix(["a", "bc"]), suffix(["ab", "c"]));
         let distinct: HashSet<_> = (0..500).map(|i| suffix(["uid", &i.to_string()])).collect();
         assert_eq!(distinct.len(), 500);
-    }
-
-    #[test]
-    fn a_legal_name_has_nothing_that_a_url_or_a_selector_would_read() {
-        assert!(is_legal("a-1.b"));
-        for illegal in [
-            "",
-            "..",
-            "a/b",
-            "a?b",
-            "a,b",
-            "A",
-            "a-",
-            "a..b",
-            &"a".repeat(254),
-        ] {
-            assert!(!is_legal(illegal), "{illegal}");
-        }
-    }
-
-    #[test]
-    fn labels_follow_the_api_servers_rules() {
-        assert!(["", "A_b.c-1"].into_iter().all(is_label_value));
-        assert!(
-            !["a b", "-a", "a.", "a/b", "é", &"a".repeat(64)]
-                .into_iter()
-                .any(is_label_value)
-        );
-        assert!(["A", "x.io/A_b"].into_iter().all(is_label_key));
-        assert!(
-            !["", "x.io/", "/a", "X.io/a", "a/b/c"]
-                .into_iter()
-                .any(is_label_key)
-        );
     }
 
     #[test]

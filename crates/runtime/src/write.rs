@@ -203,7 +203,7 @@ impl Write {
 
     fn deletion<V: View>(object: &V, propagation: &str) -> Self {
         let preconditions =
-            json!({"uid": object.id(), "resourceVersion": object.meta().resource_version});
+            json!({"uid": object.uid_str(), "resourceVersion": object.meta().resource_version});
         let options = json!({"preconditions": preconditions, "propagationPolicy": propagation});
         Self::new::<V>(object.name(), Method::Delete, options)
     }
@@ -289,7 +289,7 @@ impl Write {
     pub fn if_alive<V: View>(self, owner: &V) -> Self {
         self.guarded(Guard::Alive(
             Target::of::<V>(owner.name()),
-            owner.id().to_owned(),
+            owner.uid_str().to_owned(),
         ))
     }
 
@@ -333,7 +333,7 @@ impl Write {
         let target = Target::of::<V>(source.name());
         self.guarded(Guard::Source(
             target,
-            source.id().to_owned(),
+            source.uid_str().to_owned(),
             Fill(Arc::new(fill)),
         ))
     }

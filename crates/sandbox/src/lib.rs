@@ -7,7 +7,6 @@
 //! BatchSandbox ──controls──▶ SandboxSnapshot <sandbox>-pause ──▶ Job ──▶ an image for each container
 //! ```
 
-pub mod api;
 mod containers;
 mod grant;
 mod options;
@@ -21,6 +20,7 @@ mod template_record;
 mod testing;
 
 use api::{BatchSandbox, Pool, SandboxSnapshot};
+use drover_api::sandbox as api;
 use drover_runtime::{Cache, Index, Manager, Program, Watch};
 use grant::{Ledgers, PoolPod};
 pub use options::Options;

@@ -4,8 +4,9 @@
 //! lost pods are still replaced. Such an object is known by having no record: this controller stores one
 //! before a pool's first status, and together with a sandbox's first endpoints.
 
+use drover_api::schema::is_default;
 use drover_core::meta::MetaExt;
-use drover_runtime::{FieldValidation, View, Write, schema::is_default};
+use drover_runtime::{FieldValidation, View, Write};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

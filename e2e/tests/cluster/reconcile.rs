@@ -4,19 +4,22 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
+use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus};
 use drover_core::meta::MetaExt;
 use drover_e2e::{Json, Lab, cases, fixtures::sandbox, kinds::SANDBOX};
-use drover_runtime::{Controller, Failure, Flags, Manager, Plan, Watch, Write};
-use drover_sandbox_controller::{
-    PROGRAM,
-    api::{BatchSandbox, BatchSandboxStatus},
-};
+use drover_runtime::{Controller, Failure, Flags, Manager, Plan, Program, Watch, Write};
 use jiff::Timestamp;
 use serde_json::json;
 
 cases! {
     Namespace: [a_panic_harms_only_its_object_and_only_until_it_is_cured, a_write_without_effect_does_not_spin],
 }
+
+const PROGRAM: Program = Program {
+    name: "drover-test",
+    lease: "drover-test",
+    crds: "crds/sandbox/",
+};
 
 struct Unruly;
 

@@ -1,12 +1,12 @@
 //! The core's status writer against a real API server. No controller runs here.
 
 use anyhow::Result;
+use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus, SandboxPhase};
 use drover_core::{
     conditions::{Cause, Editor},
     status::{Error, StatusWriter},
 };
 use drover_e2e::{Json, Lab, cases, fixtures::sandbox, kinds::SANDBOX};
-use drover_sandbox_controller::api::{BatchSandbox, BatchSandboxStatus, SandboxPhase};
 use kube::Api;
 use serde_json::json;
 

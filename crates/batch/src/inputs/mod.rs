@@ -28,7 +28,7 @@ pub(crate) enum Kind {
     SecretProviderClass,
 }
 
-/// The text in it must be a [legal name](drover_runtime::names::is_legal).
+/// The text in it must be a [legal name](drover_core::names::is_dns_subdomain).
 #[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Query {
     Named(Kind, String),

@@ -46,7 +46,7 @@ pub(crate) struct Reader {
 }
 
 fn version(batch: &RadixBatch) -> Version {
-    (batch.id().to_owned(), batch.metadata.generation)
+    (batch.uid_str().to_owned(), batch.metadata.generation)
 }
 
 impl Entry {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use drover_core::conditions::Cause;
-use drover_runtime::{names, template::PodTemplate};
+use drover_core::names::is_dns_subdomain;
+use drover_runtime::template::PodTemplate;
 use serde_json::{Value, json};
 
 use super::{Blueprint, mounts::Mounts, overrides};
@@ -23,7 +24,7 @@ pub(super) fn blueprint(
 ) -> Result<Blueprint, Hold> {
     // Each is asked before any is judged, so that they are read together.
     let app = &deployment.spec.appname;
-    let registration = if names::is_legal(app) {
+    let registration = if is_dns_subdomain(app) {
         inputs.get(Query::Named(Kind::RadixRegistration, app.clone()))
     } else {
         Ok(&[][..])

@@ -63,7 +63,7 @@ impl Blueprint {
         let mut pod = self.pod.clone();
         pod.labels.extend(labels.clone());
         pod.annotations
-            .insert(BATCH_UID_ANNOTATION.into(), batch.id().into());
+            .insert(BATCH_UID_ANNOTATION.into(), batch.uid_str().into());
         pod.annotations
             .insert(RUN_ANNOTATION.into(), item.run().into());
         pod.finalizers.push(POD_FINALIZER.into());

@@ -1,5 +1,6 @@
 //! A component's volumes. Radix provisions what is behind them; a job waits until all of that is there.
 
+use drover_core::names::LABEL_LIMIT;
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::names;
 use serde_json::{Value, json};
@@ -23,7 +24,7 @@ fn wait(reason: &str, message: String) -> Hold {
 }
 
 fn volume_name(name: &str) -> String {
-    if name.len() <= names::LABEL_LIMIT {
+    if name.len() <= LABEL_LIMIT {
         name.to_owned()
     } else {
         names::join(name, &names::suffix([name]))

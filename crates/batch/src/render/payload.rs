@@ -1,7 +1,8 @@
 //! A job's input, which its pod finds as the file `payload`.
 
 use drover_core::conditions::Cause;
-use drover_runtime::{names, template::PodTemplate};
+use drover_core::names::is_dns_subdomain;
+use drover_runtime::template::PodTemplate;
 use serde_json::json;
 
 use super::overrides::list_at;
@@ -32,7 +33,7 @@ pub(super) fn check(
         return Ok(());
     };
     let name = &reference.name;
-    if !names::is_legal(name) {
+    if !is_dns_subdomain(name) {
         return Err(Hold::Hopeless(Cause::new(
             INVALID,
             format!("payloadSecretRef.name: no Secret can be called {name:?}"),

@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use drover_core::conditions::Cause;
+use drover_core::names::{LABEL_LIMIT, is_dns_subdomain};
 use drover_runtime::{
-    Undecodable, names, spec,
+    Undecodable, spec,
     template::{INVALID_TEMPLATE, PodTemplate, text},
 };
 use kube::Resource;
@@ -77,7 +78,7 @@ impl Source {
                         ))
                     })?;
                 let name = &deployment.spec.jobs[position].name;
-                if !names::is_legal(name) || name.len() > names::LABEL_LIMIT {
+                if !is_dns_subdomain(name) || name.len() > LABEL_LIMIT {
                     return Err(invalid(format!(
                         "calls its job {name:?}, which no container can be called"
                     )));

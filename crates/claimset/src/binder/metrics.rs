@@ -70,7 +70,7 @@ impl Metrics {
             .for_each(|before| self.gauge(&key, before.phase).dec());
         self.gauge(&key, claim.phase()).inc();
 
-        let before = before.filter(|before| before.uid == claim.id());
+        let before = before.filter(|before| before.uid == claim.uid_str());
         let mut waiting_since =
             before.map_or_else(|| start_of_wait(claim, now), |before| before.waiting_since);
         if let Some(since) = waiting_since.take_if(|_| observed.serving.is_some()) {
@@ -80,7 +80,7 @@ impl Metrics {
         counted.insert(
             key,
             Counted {
-                uid: claim.id().to_owned(),
+                uid: claim.uid_str().to_owned(),
                 phase: claim.phase(),
                 waiting_since,
             },

@@ -161,7 +161,7 @@ pub(super) fn waiter(claim: &CNClaim, neighbours: &impl Neighbours) -> Option<Wa
         && held_pods(claim, neighbours).is_empty();
     Some(Waiter {
         demand: is_looking.then(|| Demand::of(claim).ok())??,
-        uid: claim.id().to_owned(),
+        uid: claim.uid_str().to_owned(),
         created: claim
             .metadata
             .creation_timestamp
@@ -308,7 +308,7 @@ fn heir(pod: &PoolPod, holder: &CNClaim, neighbours: &impl Neighbours) -> Option
             .is_none_or(|origin| origin.home(neighbours).is_some());
     let rivals = neighbours.claims_wanting(pod.name()).into_iter();
     rivals
-        .filter(|rival| rival.id() != holder.id() && Demand::of(rival).is_ok())
+        .filter(|rival| rival.uid_str() != holder.uid_str() && Demand::of(rival).is_ok())
         .min_by_key(|rival| rival.metadata.creation_timestamp.clone())
         .filter(|_| pod.is_alive() && pod.is_reusable() && is_current)
 }

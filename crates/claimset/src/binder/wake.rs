@@ -56,7 +56,10 @@ pub(super) fn register(queue: &Queue<CNClaim>, caches: &Caches, offers: Arc<Offe
                 .flat_map(|set| for_sets.replica_set_changed(set))
                 .collect(),
             (Some(old), Some(new)) if old.is_scaling_in() != new.is_scaling_in() => {
-                let pods = for_sets.caches.pods_by_controller.get(&**new, new.id());
+                let pods = for_sets
+                    .caches
+                    .pods_by_controller
+                    .get(&**new, new.uid_str());
                 pods.iter()
                     .flat_map(|pod| for_sets.pod_changed(pod))
                     .collect()
@@ -129,28 +132,31 @@ impl Waker {
             return Vec::new();
         };
         let mut older = neighbours.replica_sets_of(name);
-        older.retain(|set| set.id() != newest.id() && !set.is_scaling_in());
+        older.retain(|set| set.uid_str() != newest.uid_str() && !set.is_scaling_in());
         // If several turn ready at once, each old spare is still checked before its binding.
         if older.is_empty() || newest.ready_pod_count(&neighbours) > 1 {
             return Vec::new();
         }
         let spares = older
             .iter()
-            .flat_map(|set| self.caches.pods_by_controller.get(pod, set.id()));
+            .flat_map(|set| self.caches.pods_by_controller.get(pod, set.uid_str()));
         spares.flat_map(|spare| self.pod_changed(&spare)).collect()
     }
 
     /// Any pod of its Deployment may have become outdated, or current again.
     fn replica_set_changed(&self, set: &ReplicaSetView) -> Vec<Key> {
-        let mut pods = self.caches.pods_by_controller.get(set, set.id());
+        let mut pods = self.caches.pods_by_controller.get(set, set.uid_str());
         if let Some(deployment) = set.deployment() {
             pods.extend(self.pods_by_deployment.get(set, &deployment.name));
             let siblings = self
                 .caches
                 .replica_sets_by_deployment
                 .get(set, &deployment.name);
-            for sibling in siblings.iter().filter(|sibling| sibling.id() != set.id()) {
-                pods.extend(self.caches.pods_by_controller.get(set, sibling.id()));
+            for sibling in siblings
+                .iter()
+                .filter(|sibling| sibling.uid_str() != set.uid_str())
+            {
+                pods.extend(self.caches.pods_by_controller.get(set, sibling.uid_str()));
             }
         }
         pods.iter().flat_map(|pod| self.pod_changed(pod)).collect()

@@ -5,12 +5,12 @@ pub(crate) mod patch;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use drover_api::schema::is_default;
 use drover_core::{
     conditions,
     meta::MetaExt,
     pod::{Failure, Phase, PodView},
 };
-use drover_runtime::schema::is_default;
 use kube::core::object::HasStatus;
 use serde::{Deserialize, Serialize};
 
@@ -152,7 +152,7 @@ impl PoolPod {
             && self
                 .record
                 .as_ref()
-                .is_none_or(|it| it.claim_uid == claim.id())
+                .is_none_or(|it| it.claim_uid == claim.uid_str())
     }
 
     /// The Deployment that a binding has taken it from.

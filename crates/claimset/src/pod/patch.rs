@@ -141,7 +141,7 @@ fn bind(pod: &PoolPod, claim: &CNClaim, earlier: Labels, origin: Option<&Origin>
     Change {
         labels,
         record: Record {
-            claim_uid: claim.id().to_owned(),
+            claim_uid: claim.uid_str().to_owned(),
             replaced_labels,
             claim_holds_another_pod: false,
             origin: origin.cloned(),

@@ -30,14 +30,14 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: Drain) {
             },
         )
         .wake_on_difference(&caches.claims, move |old, new| {
-            let gone = old.filter(|old| new.is_none_or(|new| new.id() != old.id()));
+            let gone = old.filter(|old| new.is_none_or(|new| new.uid_str() != old.uid_str()));
             gone.map(|claim| keys(by_claim.get(&**claim, claim.name())))
                 .unwrap_or_default()
         })
         .wake_on_difference(&caches.replica_sets, move |old, new| {
             let changed = new.filter(|_| ReplicaSetView::differs(old, new));
             changed
-                .map(|set| keys(by_controller.get(&**set, set.id())))
+                .map(|set| keys(by_controller.get(&**set, set.uid_str())))
                 .unwrap_or_default()
         });
 }

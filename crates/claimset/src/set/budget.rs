@@ -41,7 +41,7 @@ pub(super) fn recount(observed: &Observed) -> Option<Write> {
     let claims: String = observed
         .owned
         .iter()
-        .map(|member| member.claim.id())
+        .map(|member| member.claim.uid_str())
         .collect();
     let hash = names::suffix([&*generation, &*claims]);
     (pod.annotation(keys::CLAIMS_HASH) != Some(&*hash)).then(|| {

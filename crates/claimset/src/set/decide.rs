@@ -111,7 +111,7 @@ fn finalize(observed: &Observed) -> Plan {
         let owners: Vec<_> = claim
             .owner_references()
             .iter()
-            .filter(|owner| owner.uid != set.id())
+            .filter(|owner| owner.uid != set.uid_str())
             .collect();
         Write::patch(claim, json!({"metadata": {"ownerReferences": owners}}))
     }))
@@ -137,7 +137,7 @@ fn creations<'a>(observed: &'a Observed, goal: &Goal, count: usize) -> Vec<Write
     };
     let (mut taken, leaving) = (names_of(&observed.owned), names_of(&observed.lost));
     let ids = (0_u64..)
-        .map(|position| names::suffix([set.id(), names::salt(set), &position.to_string()]));
+        .map(|position| names::suffix([set.uid_str(), names::salt(set), &position.to_string()]));
     let named = ids.map(|id| (format!("{}-{id}", set.name()), id));
     let free = named
         .filter(|(name, _)| !taken.contains(&**name) && taken.insert(name.clone().into()))

@@ -67,7 +67,7 @@ pub(crate) fn register(
 fn gist(claim: Option<&CNClaim>) -> Option<impl PartialEq> {
     let claim = claim.filter(|claim| !claim.is_terminating())?;
     let identity = (
-        claim.id(),
+        claim.uid_str(),
         claim.controller(),
         claim.label(keys::INSTANCE_ID),
     );
@@ -92,7 +92,7 @@ impl Controller for ClaimSets {
     const NAME: &'static str = "cnclaimset";
 
     fn observe(&self, set: Arc<CNClaimSet>) -> Observed {
-        let claims = self.claims.get(&*set, set.id());
+        let claims = self.claims.get(&*set, set.uid_str());
         let members = claims
             .into_iter()
             .map(|claim| Member { claim, pod: None })

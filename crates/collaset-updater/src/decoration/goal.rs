@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use drover_api::schema::RawObject;
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{schema::RawObject, spec, template::text};
+use drover_runtime::{spec, template::text};
 use kube::core::{Selector, SelectorExt};
 use serde_json::Value;
 

@@ -84,7 +84,7 @@ pub(crate) fn observe(decoration: Arc<PodDecoration>, namespace: &impl Namespace
     let members = |set: Arc<CollaSet>| Members {
         context: namespace.context(set.context_name()),
         pods: namespace
-            .pods_of(set.id())
+            .pods_of(set.uid_str())
             .into_iter()
             .filter(|pod| pod.is_live())
             .collect(),
@@ -131,7 +131,7 @@ fn updated(
             matcher
                 .as_ref()
                 .is_some_and(|matcher| matcher.matches(&set.template_labels()))
-                || namespace.pods_of(set.id()).iter().any(is_matched)
+                || namespace.pods_of(set.uid_str()).iter().any(is_matched)
         });
         let create = history.create(decoration, selector, fields, collisions, namespace);
         writes.push(affected.fold(create, |write, set| {

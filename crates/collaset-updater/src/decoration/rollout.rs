@@ -222,7 +222,7 @@ impl Rollout {
             return Vec::new();
         };
         let live = namespace
-            .pods_of(set.id())
+            .pods_of(set.uid_str())
             .into_iter()
             .filter(|pod| pod.is_live());
         let mut pods: HashMap<_, _> = live.filter_map(|pod| Some((pod.instance?, pod))).collect();

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use drover_core::conditions::Cause;
+use drover_core::names::{LABEL_LIMIT, is_dns_subdomain};
 use drover_runtime::{
-    names, spec,
+    spec,
     template::{Object, PodTemplate},
 };
 use kube::core::{Selector, SelectorExt};
@@ -95,9 +96,9 @@ impl Content {
         let mut claims = Vec::<ClaimTemplate>::new();
         for (position, written) in written.as_array().into_iter().flatten().enumerate() {
             let claim = ClaimTemplate::new(written.as_object().cloned().unwrap_or_default());
-            let is_legal = names::is_legal(&claim.name)
+            let is_legal = is_dns_subdomain(&claim.name)
                 && !claim.name.contains('.')
-                && claim.name.len() <= names::LABEL_LIMIT;
+                && claim.name.len() <= LABEL_LIMIT;
             if !is_legal || claims.iter().any(|other| other.name == claim.name) {
                 let field = format!("spec.volumeClaimTemplates[{position}].metadata.name");
                 return Err(spec::invalid(

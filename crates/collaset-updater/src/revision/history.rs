@@ -18,7 +18,7 @@ pub(crate) struct History(Vec<Arc<Revision>>);
 
 impl History {
     pub(crate) fn of(owner: &impl View, namespace: &impl Namespace) -> Self {
-        let mut revisions = namespace.revisions_of(owner.id());
+        let mut revisions = namespace.revisions_of(owner.uid_str());
         revisions.sort_by_key(|revision| revision.number);
         Self(revisions)
     }

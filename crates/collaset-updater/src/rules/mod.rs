@@ -57,7 +57,7 @@ pub(crate) fn observe(object: Arc<PodTransitionRule>, namespace: &impl Namespace
     let rules = Rules::read(object);
     let deficit = |set: &Arc<CollaSet>| {
         let live = namespace
-            .pods_of(set.id())
+            .pods_of(set.uid_str())
             .iter()
             .filter(|pod| pod.is_live())
             .count();

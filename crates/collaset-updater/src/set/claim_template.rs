@@ -91,7 +91,7 @@ pub(super) fn render(
     annotations.retain(|key, _| ![KEPT_BY, SUPERSEDED, EXPANSION_REFUSED].contains(&&**key));
     if set.retains_claims_when_deleted() {
         annotations.extend(argo_cd_annotations(|key| annotations.get(key)?.as_str()));
-        annotations.insert(KEPT_BY.into(), set.id().into());
+        annotations.insert(KEPT_BY.into(), set.uid_str().into());
     }
     let metadata = &mut claim["metadata"];
     metadata["generateName"] = format!("{}-{}-", set.name(), template.name).into();

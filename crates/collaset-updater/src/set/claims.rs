@@ -51,17 +51,20 @@ impl Claims {
         let mut ownerless = namespace.claims_of("");
         if ownerless
             .iter()
-            .any(|claim| claim.holder().is_some_and(|uid| uid != set.id()))
+            .any(|claim| claim.holder().is_some_and(|uid| uid != set.uid_str()))
         {
             let sets = namespace.sets();
             let others: HashSet<_> = sets
                 .iter()
-                .map(|set| set.id())
-                .filter(|uid| *uid != set.id())
+                .map(|set| set.uid_str())
+                .filter(|uid| *uid != set.uid_str())
                 .collect();
             ownerless.retain(|claim| claim.holder().is_none_or(|uid| !others.contains(uid)));
         }
-        let all = namespace.claims_of(set.id()).into_iter().chain(ownerless);
+        let all = namespace
+            .claims_of(set.uid_str())
+            .into_iter()
+            .chain(ownerless);
         let known: BTreeMap<_, _> = all.map(|claim| (claim.name().to_owned(), claim)).collect();
         let mut by_id = BTreeMap::<_, Vec<_>>::new();
         let selector = set
@@ -75,8 +78,8 @@ impl Claims {
         {
             let is_adoptable = claim.label(TEMPLATE_HASH).is_some()
                 && selector.as_ref().is_some_and(|s| s.matches(claim.labels()));
-            if let Some(id) =
-                instance_id(&**claim).filter(|_| claim.holder() == Some(set.id()) || is_adoptable)
+            if let Some(id) = instance_id(&**claim)
+                .filter(|_| claim.holder() == Some(set.uid_str()) || is_adoptable)
             {
                 by_id.entry(id).or_default().push(claim.clone());
             }
@@ -96,7 +99,7 @@ impl Claims {
     }
 
     pub(super) fn is_ours(&self, claim: &Claim) -> bool {
-        claim.holder() == Some(self.set.id())
+        claim.holder() == Some(self.set.uid_str())
     }
 
     pub(super) fn is_ours_or_unheld(&self, claim: &Claim) -> bool {
@@ -227,7 +230,7 @@ impl Claims {
         } else {
             Default::default()
         };
-        annotations.insert(KEPT_BY.into(), json!(outlives.then(|| set.id())));
+        annotations.insert(KEPT_BY.into(), json!(outlives.then(|| set.uid_str())));
         let metadata = json!({"ownerReferences": owners(claim, set, !outlives), "labels": labels, "annotations": annotations});
         let write = Write::patch(claim, json!({"metadata": metadata}));
         if outlives { write } else { write.if_alive(set) }

@@ -131,7 +131,7 @@ impl Roster {
             .and_then(|context| context.resource_version());
         format!(
             "{}/{:?}/{context:?}",
-            self.set.id(),
+            self.set.uid_str(),
             self.set.resource_version()
         )
     }

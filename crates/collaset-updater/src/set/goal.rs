@@ -3,10 +3,8 @@
 use std::collections::HashSet;
 
 use drover_core::conditions::Cause;
-use drover_runtime::{
-    names,
-    spec::{self, Share},
-};
+use drover_core::names::is_dns_subdomain;
+use drover_runtime::spec::{self, Share};
 use kube::core::Selector;
 
 use super::render;
@@ -44,7 +42,7 @@ impl Goal {
     ) -> Result<(Self, Option<Content>), Cause> {
         let (update, scale) = (&set.spec.update_strategy, &set.spec.scale_strategy);
         let selector = selector(set)?;
-        if !scale.context.is_empty() && !names::is_legal(&scale.context) {
+        if !scale.context.is_empty() && !is_dns_subdomain(&scale.context) {
             return Err(spec::invalid(
                 "spec.scaleStrategy.context",
                 "must be an object's name",

@@ -28,11 +28,11 @@ impl Roster {
         let mut newcomers: Vec<_> = unnumbered.map(|(pod, _)| pod).collect();
         if !self.set.spec.paused && self.goal.has_valid_lists {
             self.exclude(namespace);
-            let adopted: HashSet<_> = adoptable(observed).map(|pod| pod.id()).collect();
+            let adopted: HashSet<_> = adoptable(observed).map(|pod| pod.uid_str()).collect();
             newcomers.extend(
                 self.included(observed, namespace)
                     .into_iter()
-                    .filter(|pod| !adopted.contains(pod.id())),
+                    .filter(|pod| !adopted.contains(pod.uid_str())),
             );
         }
         if newcomers.is_empty() {
@@ -80,7 +80,9 @@ impl Roster {
             let may_go = |claim: Arc<Claim>| {
                 claim
                     .holder()
-                    .map_or(claim.label(keys::ORPHANED).is_some(), |uid| uid == set.id())
+                    .map_or(claim.label(keys::ORPHANED).is_some(), |uid| {
+                        uid == set.uid_str()
+                    })
             };
             let foreign = pod
                 .view
@@ -132,7 +134,7 @@ impl Roster {
             if pod
                 .as_ref()
                 .and_then(|pod| pod.controller())
-                .is_some_and(|owner| owner.uid == self.set.id())
+                .is_some_and(|owner| owner.uid == self.set.uid_str())
             {
                 continue;
             }
@@ -199,7 +201,7 @@ pub(super) fn owners(object: &impl View, set: &CollaSet, is_owned: bool) -> Vec<
     let others = object
         .owner_references()
         .iter()
-        .filter(|owner| owner.uid != set.id());
+        .filter(|owner| owner.uid != set.uid_str());
     others
         .cloned()
         .chain(is_owned.then(|| controlled_by(set)))

@@ -47,7 +47,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     let including = caches
         .sets
         .index(|set| (!set.spec.scale_strategy.pod_to_include.is_empty()).then_some(""));
-    let by_uid = caches.sets.index(|set| Some(set.id()));
+    let by_uid = caches.sets.index(|set| Some(set.uid_str()));
     let [for_pods, for_decorations, for_rules, for_services] = [(); 4].map(|()| caches.clone());
     let including_claims = including.clone();
     manager

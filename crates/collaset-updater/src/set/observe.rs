@@ -64,7 +64,7 @@ pub(crate) fn observe(
 ) -> Observed {
     let mut observed = Observed {
         now,
-        pods: namespace.pods_of(set.id()),
+        pods: namespace.pods_of(set.uid_str()),
         ownerless: namespace.pods_of(""),
         context: namespace.context(set.context_name()),
         claims: Claims::of(&set, namespace, options),

@@ -157,7 +157,7 @@ impl Roster {
                 .chain(in_sequence.as_deref())
                 .any(|name| names.contains(name));
             // Each pod of the id has this name, and the request is for one.
-            let first = || pod.as_ref().map_or(NOBODY, |pod| pod.id()).into();
+            let first = || pod.as_ref().map_or(NOBODY, |pod| pod.uid_str()).into();
             slot.entry.doomed = (is_listed && in_sequence.is_some())
                 .then(|| slot.entry.doomed.take().unwrap_or_else(first));
             if is_listed
@@ -165,7 +165,7 @@ impl Roster {
                     slot.entry
                         .doomed
                         .as_deref()
-                        .is_none_or(|uid| uid == pod.id())
+                        .is_none_or(|uid| uid == pod.uid_str())
                 })
             {
                 ids.insert(*id);

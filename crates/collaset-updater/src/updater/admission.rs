@@ -5,10 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use drover_runtime::{
-    schema::is_default,
-    template::{PodTemplate, text},
-};
+use drover_api::schema::is_default;
+use drover_runtime::template::{PodTemplate, text};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -5,11 +5,12 @@
 
 use std::collections::BTreeMap;
 
+use drover_api::schema::is_default;
 use drover_core::{
     meta::MetaExt,
     pod::{Container, PodView},
 };
-use drover_runtime::{Write, schema::is_default};
+use drover_runtime::Write;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

@@ -164,7 +164,7 @@ async fn reread<K: Resource + Clone + Debug + DeserializeOwned>(
     object: &K,
 ) -> Result<K, Error> {
     match api.get(object.name()).await {
-        Ok(fresh) if fresh.id() == object.id() => Ok(fresh),
+        Ok(fresh) if fresh.uid_str() == object.uid_str() => Ok(fresh),
         Err(error) if !is_object_missing(&error) => Err(Error::Read(error)),
         _ => Err(Error::Gone),
     }

@@ -88,12 +88,12 @@ impl<V: View> Writable for Cache<V> {
             };
             if let Some(known) = known.filter(|known| {
                 live.as_ref()
-                    .is_none_or(|(live, _)| live.id() != known.id())
+                    .is_none_or(|(live, _)| live.uid_str() != known.uid_str())
             }) {
-                self.change(|store| store.replied_gone(key, known.id()));
+                self.change(|store| store.replied_gone(key, known.uid_str()));
             }
             Ok(live.map(|(object, json)| {
-                let (uid, is_terminating) = (object.id().to_owned(), object.is_terminating());
+                let (uid, is_terminating) = (object.uid_str().to_owned(), object.is_terminating());
                 self.take_in(object);
                 Live {
                     uid,
@@ -140,7 +140,7 @@ impl<V: View> Cache<V> {
                 Ok(version)
             }
             Err(status::Error::Gone) => {
-                self.change(|store| store.replied_gone(&key, object.id()));
+                self.change(|store| store.replied_gone(&key, object.uid_str()));
                 Ok(None)
             }
             Err(error) => Err(error),
@@ -158,7 +158,7 @@ impl<V: View> Cache<V> {
             && object.meta().deletion_grace_period_seconds.unwrap_or(0) == 0;
         self.change(|store| {
             if finalized {
-                store.replied_gone(&Key::of(&object), object.id())
+                store.replied_gone(&Key::of(&object), object.uid_str())
             } else if self.0.watch.selector.matches(object.labels()) {
                 store.replied(object)
             } else {

@@ -93,7 +93,7 @@ impl<V: View> Store<V> {
         let key = Key::of(object);
         let entry = self.entries.get(&key)?;
         let ends_entry = if entry.gone {
-            entry.object.id() == object.id()
+            entry.object.uid_str() == object.uid_str()
         } else {
             entry.object.revision() <= object.revision()
         };
@@ -131,7 +131,10 @@ impl<V: View> Store<V> {
 
     /// A reply has shown that the object with this UID is gone.
     pub(super) fn replied_gone(&mut self, key: &Key, uid: &str) -> Option<Change<V>> {
-        let object = self.get(key).filter(|object| object.id() == uid)?.clone();
+        let object = self
+            .get(key)
+            .filter(|object| object.uid_str() == uid)?
+            .clone();
         self.set(key.clone(), Some(Entry { object, gone: true }))
     }
 
@@ -139,14 +142,14 @@ impl<V: View> Store<V> {
     pub(super) fn replied_outside(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(object);
         (self.get(&key)?.revision() <= object.revision())
-            .then(|| self.replied_gone(&key, object.id()))?
+            .then(|| self.replied_gone(&key, object.uid_str()))?
     }
 
     fn put_if_newer(&mut self, object: Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(&object);
         let outdated = self.entries.get(&key).is_some_and(|known| {
             known.object.revision() >= object.revision()
-                || (known.gone && known.object.id() == object.id())
+                || (known.gone && known.object.uid_str() == object.uid_str())
         });
         (!outdated).then(|| {
             self.set(
@@ -314,7 +317,7 @@ mod tests {
             let mut own_version = 0;
             let drain = [Step::Deliver; 30];
             for (version, step) in (1..).zip(steps.into_iter().chain(drain)) {
-                let uid = live.as_ref().map_or(version.to_string(), |live| live.id().to_owned());
+                let uid = live.as_ref().map_or(version.to_string(), |live| live.uid_str().to_owned());
                 let object = pod("p", &uid, version, &format!("n{}", version % 2));
                 match step {
                     Step::Put { ours } => {

@@ -93,9 +93,9 @@ impl<C: Controller> Reconciler<C> {
         let Some(first) = self.current(key) else {
             return Outcome::Gone;
         };
-        if memory.uid != first.id() {
+        if memory.uid != first.uid_str() {
             *memory = Memory {
-                uid: first.id().to_owned(),
+                uid: first.uid_str().to_owned(),
                 ..Memory::default()
             };
         }
@@ -114,7 +114,7 @@ impl<C: Controller> Reconciler<C> {
             is_hurried |= news.as_ref().is_some_and(|news| news.lane == Lane::Fast);
             let object = match self
                 .current(key)
-                .filter(|current| current.id() == first.id())
+                .filter(|current| current.uid_str() == first.uid_str())
                 .map(|current| current.0)
             {
                 Some(Ok(object)) => object,
@@ -152,7 +152,8 @@ impl<C: Controller> Reconciler<C> {
             has_created |= plan.writes().any(|write| write.verb() == Verb::Create);
             let still_holds = || {
                 let is_same = |it: Decoded<_>| {
-                    it.id() == object.id() && it.meta().generation == object.meta().generation
+                    it.uid_str() == object.uid_str()
+                        && it.meta().generation == object.meta().generation
                 };
                 self.current(key).is_some_and(is_same)
             };

@@ -53,7 +53,7 @@ impl Controller for Chores {
     }
 
     fn status((chore, passes): &Self::Observed, _: &[Failure], _: Timestamp) -> Option<Value> {
-        passes.unbounded_send(chore.id().to_owned()).unwrap();
+        passes.unbounded_send(chore.uid_str().to_owned()).unwrap();
         None
     }
 }

@@ -5,8 +5,9 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
+use drover_api::schema::is_default;
 use drover_core::meta::MetaExt;
-use drover_runtime::{Write, schema::is_default};
+use drover_runtime::Write;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

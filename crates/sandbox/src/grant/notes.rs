@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use drover_api::schema::is_default;
 use drover_core::meta::MetaExt;
-use drover_runtime::schema::is_default;
 use serde::{Deserialize, Serialize};
 
 use super::{PodRecord, PodRecords};
@@ -84,7 +84,7 @@ impl Notes {
     /// The sandbox's own notes, and whether it carries another's.
     pub(crate) fn of(sandbox: &BatchSandbox) -> (Self, bool) {
         match sandbox.json_annotation::<Self>(Self::ANNOTATION) {
-            Some(notes) if notes.uid != sandbox.id() => (Self::default(), true),
+            Some(notes) if notes.uid != sandbox.uid_str() => (Self::default(), true),
             own => (own.unwrap_or_default(), false),
         }
     }

@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use drover_api::schema::is_default;
+use drover_core::names::is_dns_subdomain;
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{Write, names, schema::is_default, template::PodTemplate};
+use drover_runtime::{Write, template::PodTemplate};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
@@ -61,7 +63,7 @@ impl From<PodView> for PoolPod {
         // The name goes into a URL.
         let read = |_| {
             view.json_annotation(HOLDER)
-                .filter(|holder: &Holder| names::is_legal(&holder.name))
+                .filter(|holder: &Holder| is_dns_subdomain(&holder.name))
                 .unwrap_or_default()
         };
         Self {
@@ -79,7 +81,7 @@ impl PoolPod {
 
     pub(crate) fn is_of(&self, pool: &Pool) -> bool {
         self.controller()
-            .is_some_and(|owner| owner.uid == pool.id())
+            .is_some_and(|owner| owner.uid == pool.uid_str())
     }
 
     /// Whether a sandbox may have it just by listing it, if nobody else does. That is how the grants of

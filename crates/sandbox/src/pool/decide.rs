@@ -157,7 +157,10 @@ fn ledger(observed: &Observed, now: Timestamp) -> Entries {
             let Some(pod) = next.and_then(|position| free.remove(position)) else {
                 break;
             };
-            let grant = entries.grants.entry(sandbox.id().to_owned()).or_default();
+            let grant = entries
+                .grants
+                .entry(sandbox.uid_str().to_owned())
+                .or_default();
             size += pod.name().len()
                 + 8
                 + if grant.pods.is_empty() {
@@ -303,7 +306,11 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
     let replacements = update::replacements(observed);
     let counted = ended
         .iter()
-        .filter(|pod| replacements.iter().all(|other| other.id() != pod.id()))
+        .filter(|pod| {
+            replacements
+                .iter()
+                .all(|other| other.uid_str() != pod.uid_str())
+        })
         .count();
     census.idle -= counted + outdated.len();
     census.unready -= counted
@@ -467,7 +474,7 @@ fn free_names<'a>(
         .map(|serial| {
             names::join(
                 pool.name(),
-                &names::suffix([pool.id(), &epoch, &serial.to_string()]),
+                &names::suffix([pool.uid_str(), &epoch, &serial.to_string()]),
             )
         })
         .filter(|name| stays.get(&**name) != Some(&true) && seen.insert(name.clone()))

@@ -117,8 +117,8 @@ impl Metrics {
                 version: version(&waiter.sandbox),
             };
             (
-                waiter.sandbox.id().to_owned(),
-                before.remove(waiter.sandbox.id()).unwrap_or_else(new),
+                waiter.sandbox.uid_str().to_owned(),
+                before.remove(waiter.sandbox.uid_str()).unwrap_or_else(new),
             )
         });
         queues.insert(key.clone(), still.collect());

@@ -40,7 +40,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
         .wake_controller_of(&caches.pool_pods)
         .wake_on(&caches.sandboxes, move |sandbox| {
             // After an edit of `poolRef`, it also has pods of other pools.
-            let held = by_holder.get(sandbox, sandbox.id());
+            let held = by_holder.get(sandbox, sandbox.uid_str());
             let pools = held
                 .iter()
                 .filter_map(|pod| Some(&*pod.controller()?.name))
@@ -73,7 +73,7 @@ impl Controller for Pools {
             ledger: self.caches.ledgers.of(&pool),
             // Before the pods: an attempt that ends in between must not look as if it had no effect.
             restarting: self.restarter.busy(&key),
-            pods: self.pods.get(&*pool, pool.id()),
+            pods: self.pods.get(&*pool, pool.uid_str()),
             sandboxes: self.caches.by_pool.get(&*pool, pool.name()),
             arrivals: self.metrics.arrivals(&key),
             find_sandbox: &|name| self.caches.sandboxes.lookup(&Key::beside(&*pool, name)),

@@ -136,7 +136,7 @@ impl Observed {
         // Creation times are whole seconds, so within one the order of arrival decides.
         sandboxes.sort_by_cached_key(|sandbox| {
             let arrival = arrivals
-                .get(sandbox.id())
+                .get(sandbox.uid_str())
                 .copied()
                 .unwrap_or_else(|| version(sandbox));
             (sandbox.metadata.creation_timestamp.clone(), arrival)
@@ -144,7 +144,7 @@ impl Observed {
         let mut tenants: Vec<_> = sandboxes.iter().cloned().map(Tenant::new).collect();
         let mut by_uid: HashMap<_, _> = sandboxes
             .iter()
-            .map(|sandbox| sandbox.id().to_owned())
+            .map(|sandbox| sandbox.uid_str().to_owned())
             .zip(0..)
             .collect();
         let mut adopted = adoptions(&tenants, &pods, &ledger);
@@ -300,10 +300,10 @@ fn former_tenant(
 ) -> Result<Arc<BatchSandbox>, Standing> {
     match found {
         Some(Err(unreadable)) if unreadable.uid() == holder.uid => Err(Standing::InUse),
-        Some(Ok(sandbox)) if sandbox.id() == holder.uid && sandbox.has_left_pool() => {
+        Some(Ok(sandbox)) if sandbox.uid_str() == holder.uid && sandbox.has_left_pool() => {
             Err(Standing::Spent)
         }
-        Some(Ok(sandbox)) if sandbox.id() == holder.uid => Ok(sandbox),
+        Some(Ok(sandbox)) if sandbox.uid_str() == holder.uid => Ok(sandbox),
         _ => Err(Standing::Orphaned),
     }
 }
@@ -344,7 +344,7 @@ impl Tenant {
                 Standing::Spent
             };
         }
-        if pod.restart_record(sandbox.id()).is_some() {
+        if pod.restart_record(sandbox.uid_str()).is_some() {
             return Standing::Returned;
         }
         if sandbox.is_terminating() {
@@ -440,11 +440,11 @@ fn adoptions(
         };
         for pod in claimed
             .into_iter()
-            .filter(|pod| pod.is_open_to(sandbox.id()))
+            .filter(|pod| pod.is_open_to(sandbox.uid_str()))
         {
             let holder = || Holder {
                 name: sandbox.name().into(),
-                uid: sandbox.id().into(),
+                uid: sandbox.uid_str().into(),
                 restarts: containers::exits(&pod.view),
             };
             adopted.entry(pod.name().to_owned()).or_insert_with(holder);

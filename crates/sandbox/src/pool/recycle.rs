@@ -106,7 +106,8 @@ pub(super) fn plan(plan: Plan, observed: &Observed, now: Timestamp) -> Plan {
     );
     let config = Config::of(&observed.pool);
     let mut writes = Vec::new();
-    for held in reusable(observed).filter(|held| !observed.restarting.contains(held.pod.id())) {
+    for held in reusable(observed).filter(|held| !observed.restarting.contains(held.pod.uid_str()))
+    {
         // A restart that has begun is seen through, even if the strategy has changed since.
         let record = held.pod.restart_record(&held.holder.uid);
         if record.is_none() && strategy(observed) == Recycle::Noop {
@@ -187,7 +188,7 @@ pub(super) fn attempts(observed: &Observed) -> Vec<Attempt> {
         let containers = still_running(pod, &record);
         (!containers.is_empty()).then(|| Attempt {
             pod: pod.name().to_owned(),
-            uid: pod.id().to_owned(),
+            uid: pod.uid_str().to_owned(),
             id: (record.uid, record.retry_count),
             containers,
             command: Config::of(&observed.pool).command,

@@ -58,7 +58,7 @@ impl Holdings {
         let is_undecided = |pod: &PoolPod| {
             pod.is_alive()
                 && pool.as_ref().is_some_and(|pool| pod.is_of(pool))
-                && pod.is_open_to(sandbox.id())
+                && pod.is_open_to(sandbox.uid_str())
                 && !sight.ledger.mentions(pod)
         };
         let member = |index, is_listed, lists: &Allocation, Held { pod, pool, exits }| Member {
@@ -66,7 +66,7 @@ impl Holdings {
             pod: containers::without_injected(pod.view.clone()),
             is_listed,
             is_given_back: lists.gives_back(pod.name())
-                || pod.restart_record(sandbox.id()).is_some(),
+                || pod.restart_record(sandbox.uid_str()).is_some(),
             exits_at_handover: Some(exits),
             grant: Some(pod),
             pool,
@@ -102,7 +102,7 @@ impl Holdings {
                 sight
                     .ledger
                     .holder_of(pod)
-                    .is_some_and(|it| it.uid == sandbox.id())
+                    .is_some_and(|it| it.uid == sandbox.uid_str())
             };
             if let Some(pod) = found.filter(|pod| pod.view.is_finished() && was_held(pod)) {
                 ended.insert(index, containers::without_injected(pod.view.clone()));
@@ -199,7 +199,7 @@ fn held_pods(
         };
         let exits = ledger
             .holder_of(&pod)
-            .filter(|holder| holder.uid == sandbox.id())?
+            .filter(|holder| holder.uid == sandbox.uid_str())?
             .restarts;
         let pool = pool.filter(|pool| pod.is_of(pool) && !pool.is_terminating());
         pod.is_alive()
@@ -210,7 +210,7 @@ fn held_pods(
         .ledger
         .entries
         .grants
-        .get(sandbox.id())
+        .get(sandbox.uid_str())
         .into_iter()
         .flat_map(|grant| grant.pods.keys());
     for name in granted.chain(&lists.pods) {

@@ -89,7 +89,7 @@ fn record(member: &Member) -> Option<PodRecord> {
 }
 
 pub(super) fn short_uid(pod: &PodView) -> &str {
-    pod.id().get(..6).unwrap_or(pod.id())
+    pod.uid_str().get(..6).unwrap_or(pod.uid_str())
 }
 
 /// Whether the kubelet has stopped one of the sandbox's own pods, for node pressure or a shutdown. Such a pod stays

@@ -101,7 +101,7 @@ fn annotations(observed: &Observed) -> Map<String, Value> {
     let has_notes = has_pool_pods || notes != Notes::default();
     let notes = has_notes.then(|| {
         json!(Notes {
-            uid: sandbox.id().into(),
+            uid: sandbox.uid_str().into(),
             ..notes
         })
         .to_string()

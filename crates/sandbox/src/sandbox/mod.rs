@@ -178,7 +178,7 @@ impl Controller for Sandboxes {
                     .map(|pool| self.caches.ledgers.of(pool))
                     .unwrap_or_default(),
                 pool,
-                marked: self.caches.by_holder.get(this, this.id()),
+                marked: self.caches.by_holder.get(this, this.uid_str()),
                 find_pod: &|name| self.caches.pool_pods.get(&Key::beside(this, name)),
                 find_pool: &|name| {
                     let pool = self.caches.pools.get(&Key::beside(this, name))?;
@@ -186,7 +186,7 @@ impl Controller for Sandboxes {
                 },
             },
             orphans: self.orphans.get(this, this.name()),
-            own_pods: self.own_pods.get(this, this.id()),
+            own_pods: self.own_pods.get(this, this.uid_str()),
             candidates: if this.pool() == ANY_POOL {
                 self.all_pools.all(this)
             } else {

@@ -109,7 +109,7 @@ impl Member {
         };
         let pod = containers::without_injected(pod);
         let has_task = reports
-            .get(pod.id())
+            .get(pod.uid_str())
             .is_some_and(|report| report.seen.task().is_some());
         let exits_at_handover = restarts::exits_at_handover(sandbox, notes, index, &pod, has_task);
         Self {

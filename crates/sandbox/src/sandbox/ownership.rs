@@ -61,7 +61,7 @@ fn keep_source(
         let message =
             "spec.poolRef is ignored, since the sandbox already has pods from its template";
         return (sandbox.is_pooled() || !pool_pods.is_empty()).then(|| {
-            annotate(LEFT_POOL_ANNOTATION, sandbox.id())
+            annotate(LEFT_POOL_ANNOTATION, sandbox.uid_str())
                 .announce_as_warning("PoolRefIgnored", message)
         });
     }
@@ -73,8 +73,11 @@ fn keep_source(
         .find_map(|member| member.pod.label(POOL_LABEL).filter(|pool| !pool.is_empty()))?;
     let message = format!("The sandbox stays with pool {pool}, whose pods it has");
     Some(
-        annotate(KEPT_POOL_ANNOTATION, &format!("{}/{pool}", sandbox.id()))
-            .announce("PoolKept", message),
+        annotate(
+            KEPT_POOL_ANNOTATION,
+            &format!("{}/{pool}", sandbox.uid_str()),
+        )
+        .announce("PoolKept", message),
     )
 }
 

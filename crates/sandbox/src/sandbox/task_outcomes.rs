@@ -61,7 +61,7 @@ pub(super) fn collect(
     for index in 0..sandbox.replicas().min(MAX_POOLED) {
         let is_given_back = holdings.is_some_and(|holdings| holdings.has_given_back(index));
         let member = pods.get(&index).copied();
-        let report = member.and_then(|member| reports.get(member.pod.id()));
+        let report = member.and_then(|member| reports.get(member.pod.uid_str()));
         let ended_with_container = || {
             if sandbox.is_suspended() || is_given_back {
                 return None;
@@ -190,7 +190,7 @@ fn inherited([_, succeeded, failed]: [i32; 3]) -> impl Iterator<Item = Outcome> 
 
 fn outcome(pod: &PodView, code: i32, reason: &str, message: &str) -> Outcome {
     let mut outcome = Outcome {
-        pod: pod.id().get(..8).unwrap_or(pod.id()).into(),
+        pod: pod.uid_str().get(..8).unwrap_or(pod.uid_str()).into(),
         code,
         ..Outcome::default()
     };

@@ -67,7 +67,7 @@ impl Tasks {
         let pods: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
         let is_given_back =
             |index: usize| holdings.is_some_and(|holdings| holdings.has_given_back(index));
-        let report = |index| reports.get(pods.get(&index)?.pod.id());
+        let report = |index| reports.get(pods.get(&index)?.pod.uid_str());
         let counted = task_outcomes::counted(sandbox);
         let outcomes = task_outcomes::collect(sandbox, notes, &pods, holdings, &reports);
 
@@ -194,7 +194,7 @@ pub(super) enum Stop {
 }
 
 pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
-    let report = observed.tasks.reports.get(member.pod.id());
+    let report = observed.tasks.reports.get(member.pod.uid_str());
     let is_noted = member.is_given_back && observed.notes.stopped.contains(&member.index);
     let has_ended = observed.notes.outcomes.contains_key(&member.index)
         && !is_leaving(observed, member)
@@ -237,7 +237,7 @@ fn must_delete_for_pause(observed: &Observed, member: &Member) -> bool {
 
 /// A stop deletes the task, so a task that has ended since the last poll must first have its outcome stored.
 fn order_for_pause(observed: &Observed, member: &Member) -> Order {
-    let report = observed.tasks.reports.get(member.pod.id());
+    let report = observed.tasks.reports.get(member.pod.uid_str());
     let is_checked =
         report.is_some_and(|it| it.is_checked || matches!(it.seen, Seen::Stopping | Seen::Stopped));
     if is_checked && !observed.tasks.outcomes.contains_key(&member.index) {
@@ -282,7 +282,7 @@ pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
             Order::Look
         };
         Some(Errand {
-            pod: member.pod.id().to_owned(),
+            pod: member.pod.uid_str().to_owned(),
             address: address(member)?,
             order,
         })

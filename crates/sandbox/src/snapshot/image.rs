@@ -66,7 +66,7 @@ pub(super) fn of_volume(snapshot: &SandboxSnapshot, volume: &str) -> Option<Stri
 fn tag(snapshot: &SandboxSnapshot, label: &str, part: &str) -> String {
     let (start, end) = (
         format!("snap-{label}"),
-        hash(&format!("{}/{part}", snapshot.id()), 12),
+        hash(&format!("{}/{part}", snapshot.uid_str()), 12),
     );
     let (room, sandbox) = (
         TAG_LIMIT.saturating_sub(start.len() + end.len() + 3),

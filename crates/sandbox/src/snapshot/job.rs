@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use drover_core::names::LABEL_LIMIT;
 use drover_core::{
     job::JobView,
     meta::MetaExt,
@@ -75,12 +76,12 @@ pub(super) fn name(snapshot: &SandboxSnapshot, role: Role, options: &SnapshotOpt
         "unpause"
     };
     let plain = format!("{}-{role}", snapshot.name());
-    if options.job_namespace.is_none() && plain.len() <= names::LABEL_LIMIT {
+    if options.job_namespace.is_none() && plain.len() <= LABEL_LIMIT {
         return plain;
     }
     names::join(
         snapshot.name(),
-        &format!("{}-{role}", hash(snapshot.id(), 12)),
+        &format!("{}-{role}", hash(snapshot.uid_str(), 12)),
     )
 }
 
@@ -103,7 +104,7 @@ struct Inputs<'a> {
 impl<'a> Inputs<'a> {
     fn new(snapshot: &SandboxSnapshot, pod: &'a PodView, options: &'a SnapshotOptions) -> Self {
         let key = Key::of(snapshot);
-        let mut env = vec![("SOURCE_POD_UID", pod.id().to_owned())];
+        let mut env = vec![("SOURCE_POD_UID", pod.uid_str().to_owned())];
         env.extend(pin::keeps_frozen(snapshot).then(|| ("SNAPSHOT_FOR_PAUSE", "true".into())));
         Self {
             snapshot: key.to_string(),
@@ -200,7 +201,7 @@ fn create(
     spec["ttlSecondsAfterFinished"] = json!(300);
     let label = snapshot
         .name()
-        .get(..names::LABEL_LIMIT)
+        .get(..LABEL_LIMIT)
         .unwrap_or(snapshot.name())
         .trim_end_matches(['-', '.']);
     let metadata = json!({

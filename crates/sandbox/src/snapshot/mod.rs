@@ -85,7 +85,7 @@ pub(crate) fn register(
             let siblings = by_sandbox.get(changed, &changed.spec.sandbox_name);
             let waits = |sibling: &&Arc<SandboxSnapshot>| {
                 sibling.stored_phase() == Some(SnapshotPhase::Pending)
-                    && sibling.id() != changed.id()
+                    && sibling.uid_str() != changed.uid_str()
             };
             siblings
                 .iter()
@@ -161,14 +161,14 @@ impl Children {
             Some(namespace) => self.jobs.get(&Key::new(namespace, &name)),
             None => (self.jobs.get(&Key::beside(snapshot, &name))).filter(|job| {
                 job.controller()
-                    .is_some_and(|owner| owner.uid == snapshot.id())
+                    .is_some_and(|owner| owner.uid == snapshot.uid_str())
             }),
         }
     }
 
     fn run_of(&self, job: Arc<JobView>) -> JobRun {
-        let pods = self.pods_by_job.get(&*job, job.id());
-        let uids = pods.iter().map(|pod| pod.id()).chain([job.id()]);
+        let pods = self.pods_by_job.get(&*job, job.uid_str());
+        let uids = pods.iter().map(|pod| pod.uid_str()).chain([job.uid_str()]);
         let warnings = uids
             .flat_map(|uid| self.warnings_by_uid.get(&*job, uid))
             .collect();
@@ -248,7 +248,7 @@ impl Controller for Snapshots {
                 && other.annotation(pin::POD_ANNOTATION) == snapshot.annotation(pin::POD_ANNOTATION)
         };
         let mut others = self.by_sandbox.get(&*snapshot, &snapshot.spec.sandbox_name);
-        others.retain(|other| other.id() != snapshot.id());
+        others.retain(|other| other.uid_str() != snapshot.uid_str());
         let surroundings = Surroundings {
             source: self
                 .sandboxes

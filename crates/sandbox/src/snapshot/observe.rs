@@ -202,7 +202,7 @@ impl Observed {
         let (snapshot, name) = (&*self.snapshot, &self.snapshot.spec.sandbox_name);
         let is_meant = |source: &&Source| {
             snapshot.controller().is_none_or(|owner| {
-                owner.kind != "BatchSandbox" || owner.uid == source.sandbox.id()
+                owner.kind != "BatchSandbox" || owner.uid == source.sandbox.uid_str()
             })
         };
         let source = self.surroundings.source.as_ref().filter(is_meant);
@@ -223,7 +223,7 @@ impl Observed {
         let pinned = snapshot.annotation(pin::POD_ANNOTATION);
         let is_it = |pod: &&SourcePod| {
             chosen.is_none_or(|name| pod.view.name() == name)
-                && pinned.is_none_or(|uid| uid == pod.view.id())
+                && pinned.is_none_or(|uid| uid == pod.view.uid_str())
         };
         let missing = || match (chosen, pinned) {
             (Some(pod), _) => format!("sandbox {name} no longer runs pod {pod}"),

@@ -227,7 +227,7 @@ impl JobRun {
             .max_by_key(|pod| &pod.meta().creation_timestamp)
         else {
             let why = self
-                .latest_warning(job.id())
+                .latest_warning(job.uid_str())
                 .unwrap_or_else(|| "its events say why".into());
             // A Job's start time is reset when it is resumed.
             let end = after(job.status.start_time.as_ref().or(created), POD_PATIENCE)?;
@@ -242,7 +242,7 @@ impl JobRun {
             .committer()
             .and_then(|committer| committer.state.waiting.as_deref());
         let lacks_socket = |warning: &Arc<Warning>| {
-            warning.involved_object.uid == pod.id()
+            warning.involved_object.uid == pod.uid_str()
                 && warning.message.contains(job::SOCKET_VOLUME)
                 && warning.message.contains("hostPath type check failed")
         };
@@ -267,7 +267,7 @@ impl JobRun {
         }
         let state = wait.map_or("Pending", |wait| &wait.reason);
         let why = self
-            .latest_warning(pod.id())
+            .latest_warning(pod.uid_str())
             .unwrap_or_else(|| "its events may say why".into());
         let why = format!(
             "pod {} is still {state} after {} s: {why}",

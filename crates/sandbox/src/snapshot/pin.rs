@@ -100,7 +100,7 @@ pub(crate) fn pinning(pod: &PodView) -> Value {
         .container_statuses
         .iter()
         .map(|it| (it.name.clone(), it.container_id.clone()));
-    json!({POD_ANNOTATION: pod.id(), CONTAINERS_ANNOTATION: json!(ids.collect::<ContainerIds>()).to_string()})
+    json!({POD_ANNOTATION: pod.uid_str(), CONTAINERS_ANNOTATION: json!(ids.collect::<ContainerIds>()).to_string()})
 }
 
 /// `None` until they are stored. A snapshot that an earlier release began has none.
@@ -116,7 +116,7 @@ pub(super) fn store(
     ids: &ContainerIds,
 ) -> Option<Write> {
     let is_pause = is_for_pause(snapshot, sandbox);
-    if snapshot.annotation(POD_ANNOTATION) == Some(pod.view.id())
+    if snapshot.annotation(POD_ANNOTATION) == Some(pod.view.uid_str())
         && stored_ids(snapshot).as_ref() == Some(ids)
         && snapshot.annotation(volumes::CHOSEN_ANNOTATION).is_some() == is_pause
         && !keeps_frozen(snapshot)
@@ -129,7 +129,7 @@ pub(super) fn store(
         .map(String::as_str)
         .filter(|held| *held != FINALIZER);
     let annotations = json!({
-        POD_ANNOTATION: pod.view.id(),
+        POD_ANNOTATION: pod.view.uid_str(),
         CONTAINERS_ANNOTATION: json!(ids).to_string(),
         FROZEN_ANNOTATION: null,
         volumes::UNSAVED_ANNOTATION: null,
@@ -151,7 +151,7 @@ pub(super) fn store(
 pub(super) fn is_for_pause(snapshot: &SandboxSnapshot, sandbox: &BatchSandbox) -> bool {
     snapshot
         .controller()
-        .is_some_and(|owner| owner.uid == sandbox.id())
+        .is_some_and(|owner| owner.uid == sandbox.uid_str())
 }
 
 /// Whether its commit Job is to leave the pod frozen.

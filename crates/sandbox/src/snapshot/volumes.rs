@@ -161,7 +161,7 @@ pub(super) fn chosen(snapshot: &SandboxSnapshot) -> Vec<(String, String)> {
     let names: Vec<String> = snapshot
         .json_annotation(CHOSEN_ANNOTATION)
         .unwrap_or_default();
-    let is_name = |name: &String| drover_runtime::names::is_legal(name);
+    let is_name = |name: &String| drover_core::names::is_dns_subdomain(name);
     names
         .into_iter()
         .filter(is_name)

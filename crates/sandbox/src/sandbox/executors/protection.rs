@@ -61,7 +61,7 @@ pub(in crate::sandbox) fn targets(observed: &Observed) -> Vec<Target> {
             .iter()
             .chain(&pod.status.init_container_statuses);
         Some(Target {
-            pod: pod.id().to_owned(),
+            pod: pod.uid_str().to_owned(),
             address: (pod.status.pod_ip.parse::<IpAddr>().ok()?, PORT).into(),
             restarts: statuses
                 .map(|status| status.restart_count)
@@ -76,7 +76,7 @@ pub(in crate::sandbox) fn targets(observed: &Observed) -> Vec<Target> {
 
 /// Whether the executor of `pod` accepts unsigned calls. Until it has answered, the stored condition decides.
 pub(in crate::sandbox) fn is_open(observed: &Observed, pod: &PodView) -> bool {
-    match observed.executor_access.get(pod.id()) {
+    match observed.executor_access.get(pod.uid_str()) {
         Some(Access::Anyone) => true,
         Some(Access::SignedWith(_)) => false,
         _ => observed
@@ -103,7 +103,7 @@ pub(in crate::sandbox) fn set_conditions(conditions: &mut Editor<'_>, observed: 
 fn findings(observed: &Observed) -> [(&'static str, Option<Cause>); 2] {
     let (mut open, mut unreachable, mut is_incomplete) = (Vec::new(), Vec::new(), false);
     for pod in pods_with_executors(observed) {
-        match observed.executor_access.get(pod.id()) {
+        match observed.executor_access.get(pod.uid_str()) {
             Some(Access::Anyone) => open.push(pod.name()),
             Some(Access::SignedWith(key)) if observed.keys.get(key).is_none() => {
                 unreachable.push(pod.name())

@@ -27,7 +27,7 @@ pub(super) fn detached(sandbox: &BatchSandbox, template: Option<Value>) -> Batch
     let annotations = edited.annotations_mut();
     annotations
         .retain(|key, _| !Allocation::ANNOTATIONS.contains(&&**key) && key != KEPT_POOL_ANNOTATION);
-    annotations.insert(LEFT_POOL_ANNOTATION.into(), sandbox.id().into());
+    annotations.insert(LEFT_POOL_ANNOTATION.into(), sandbox.uid_str().into());
     edited.spec.pool_ref.clear();
     if let Some(template) = template {
         // The shard patches were without effect, and must stay so.

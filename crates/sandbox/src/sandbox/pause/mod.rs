@@ -88,7 +88,7 @@ pub(crate) fn depends_on(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> 
 fn is_own(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
     snapshot
         .controller()
-        .is_some_and(|owner| owner.uid == sandbox.id())
+        .is_some_and(|owner| owner.uid == sandbox.uid_str())
         && snapshot.spec.sandbox_name == sandbox.name()
 }
 

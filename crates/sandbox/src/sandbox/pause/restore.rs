@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use drover_api::schema::is_default;
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
 use drover_runtime::{
-    schema::is_default,
     spec,
     template::{Object, PodTemplate, text},
 };

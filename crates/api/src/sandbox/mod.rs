@@ -4,8 +4,9 @@ mod batch_sandbox;
 mod pool;
 mod snapshot;
 
+use crate::{cel, schema::crd_with_optional_spec as crd};
 pub use batch_sandbox::*;
-use drover_runtime::{names::LABEL_LIMIT, rules, schema::crd_with_optional_spec as crd};
+use drover_core::names::LABEL_LIMIT;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 pub use pool::*;
 pub use snapshot::*;
@@ -34,7 +35,7 @@ pub const ANY_POOL: &str = "*";
 /// The CRDs of this API group.
 pub fn crds() -> Vec<CustomResourceDefinition> {
     let (mut sandbox, mut pool) = (crd::<BatchSandbox>(), crd::<Pool>());
-    rules::require_at_creation(
+    cel::require_at_creation(
         &mut sandbox,
         &format!(
             "size(self.metadata.name) <= {LABEL_LIMIT} || self.?spec.?poolRef.orValue('') != ''"
@@ -43,7 +44,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
             "without a poolRef, metadata.name must have at most {LABEL_LIMIT} characters, since it goes into a label on the pods"
         ),
     );
-    rules::limit_name(
+    cel::limit_name(
         &mut pool,
         LABEL_LIMIT,
         "since it goes into a label on the pods",

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use drover_runtime::schema::{RawObject, is_default};
+use crate::schema::{RawObject, is_default};
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
@@ -198,7 +198,7 @@ pub struct BatchJob {
 
 /// For a string that is the name of an object, or the end of one.
 fn object_name(name: &mut Schema) {
-    drover_runtime::rules::require(
+    crate::cel::require(
         name,
         "self.matches('^[a-z0-9]+((-+|[.])[a-z0-9]+)*$')",
         "must be lower-case letters and digits, with dashes or a dot between them",

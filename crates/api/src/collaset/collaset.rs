@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
-use drover_core::{conditions::Condition, meta::MetaExt};
-use drover_runtime::{
-    rules::{self, one_of},
+use crate::{
+    cel::{self, one_of},
     schema::{RawObject, is_default, not_negative, unchecked},
 };
+use drover_core::{conditions::Condition, meta::MetaExt};
 use k8s_openapi::apimachinery::pkg::{
     apis::meta::v1::{LabelSelector, Time},
     util::intstr::IntOrString,
@@ -250,7 +250,7 @@ pub struct ClaimRetention {
 
 fn above_zero(share: &mut Schema) {
     let condition = "(type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$'))";
-    rules::require(
+    cel::require(
         share,
         condition,
         "must be a number or a percentage above 0, such as 1 or 25%",
@@ -258,20 +258,20 @@ fn above_zero(share: &mut Schema) {
 }
 
 fn name_or_empty(name: &mut Schema) {
-    rules::require(
+    cel::require(
         name,
-        &format!("self == '' || {}", rules::IS_NAME),
+        &format!("self == '' || {}", cel::IS_NAME),
         "must be an object's name",
     );
 }
 
 impl CollaSet {
     /// KusionStack's CRD stores no default.
-    pub(crate) fn replicas(&self) -> i32 {
+    pub fn replicas(&self) -> i32 {
         self.spec.replicas.unwrap_or(1)
     }
 
-    pub(crate) fn retains_claims_when_deleted(&self) -> bool {
+    pub fn retains_claims_when_deleted(&self) -> bool {
         self.spec
             .scale_strategy
             .persistent_volume_claim_retention_policy
@@ -279,7 +279,7 @@ impl CollaSet {
             != "Delete"
     }
 
-    pub(crate) fn retains_claims_when_scaled(&self) -> bool {
+    pub fn retains_claims_when_scaled(&self) -> bool {
         self.spec
             .scale_strategy
             .persistent_volume_claim_retention_policy
@@ -287,18 +287,18 @@ impl CollaSet {
             != "Delete"
     }
 
-    pub(crate) fn context_name(&self) -> &str {
+    pub fn context_name(&self) -> &str {
         Some(&*self.spec.scale_strategy.context)
             .filter(|name| !name.is_empty())
             .unwrap_or(self.name())
     }
 
-    pub(crate) fn has_sequence_names(&self) -> bool {
+    pub fn has_sequence_names(&self) -> bool {
         self.spec.naming_strategy.pod_naming_suffix_policy == NamingPolicy::PersistentSequence
     }
 
     /// As stored, with whatever is not a label left out.
-    pub(crate) fn template_labels(&self) -> BTreeMap<String, String> {
+    pub fn template_labels(&self) -> BTreeMap<String, String> {
         let labels = self
             .spec
             .template
@@ -310,13 +310,13 @@ impl CollaSet {
             .collect()
     }
 
-    pub(crate) fn updated_revision(&self) -> &str {
+    pub fn updated_revision(&self) -> &str {
         self.status
             .as_ref()
             .map_or("", |status| &status.updated_revision)
     }
 
-    pub(crate) fn current_revision(&self) -> &str {
+    pub fn current_revision(&self) -> &str {
         self.status
             .as_ref()
             .map_or("", |status| &status.current_revision)

@@ -28,8 +28,8 @@ pub const RESTORED_STATUS_ANNOTATION: &str = "equinor.com/velero-restored-status
 
 /// The CRDs that the controller serves.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    let mut crd = drover_runtime::schema::crd::<RadixBatch>();
-    for root in drover_runtime::rules::roots(&mut crd) {
+    let mut crd = crate::schema::crd::<RadixBatch>();
+    for root in crate::cel::roots(&mut crd) {
         root.x_kubernetes_validations = Some(job_name_length_rules());
     }
     vec![crd]

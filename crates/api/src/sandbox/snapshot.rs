@@ -1,8 +1,8 @@
-use drover_core::conditions::Condition;
-use drover_runtime::{
-    rules,
+use crate::{
+    cel,
     schema::{is_default, keyed_by_type},
 };
+use drover_core::conditions::Condition;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
@@ -31,7 +31,7 @@ pub struct SandboxSnapshotSpec {
 }
 
 fn sandbox_name(field: &mut Schema) {
-    rules::require(field, rules::IS_NAME, "must be the name of a BatchSandbox");
+    cel::require(field, cel::IS_NAME, "must be the name of a BatchSandbox");
 }
 
 /// What the controller last observed.
@@ -87,11 +87,11 @@ pub struct ContainerSnapshot {
 }
 
 impl SandboxSnapshot {
-    pub(crate) fn stored_phase(&self) -> Option<SnapshotPhase> {
+    pub fn stored_phase(&self) -> Option<SnapshotPhase> {
         self.status.as_ref()?.phase
     }
 
-    pub(crate) fn containers(&self) -> &[ContainerSnapshot] {
+    pub fn containers(&self) -> &[ContainerSnapshot] {
         self.status
             .as_ref()
             .map_or(&[], |status| &status.containers)

@@ -1,8 +1,8 @@
-use drover_core::conditions::Condition;
-use drover_runtime::{
-    rules,
+use crate::{
+    cel,
     schema::{is_default, keyed_by_type, unchecked},
 };
+use drover_core::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
@@ -84,7 +84,7 @@ pub struct Pace {
 
 fn number_or_percentage(field: &mut Schema) {
     let condition = "(type(self) == int ? self >= 0 : self.matches('^[0-9]+%$'))";
-    rules::require(
+    cel::require(
         field,
         condition,
         "must be a number or a percentage such as 25%, and not negative",

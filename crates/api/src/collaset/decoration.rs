@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
-use drover_core::conditions::Condition;
-use drover_runtime::{
-    rules::one_of_in_list,
+use crate::{
+    cel::one_of_in_list,
     schema::{RawObject, is_default, keyed_by_type, not_negative},
 };
+use drover_core::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema, json_schema};

@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
-use drover_core::conditions::Condition;
-use drover_runtime::{
-    rules,
+use crate::{
+    cel,
     schema::{is_default, keyed_by_type, not_negative},
 };
+use drover_core::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
@@ -65,7 +65,7 @@ fn without_named_pods(claim: &mut Schema) {
     for (name, condition) in [("podName", "self == ''"), ("sourcePod", "false")] {
         let field = claim.pointer_mut(&format!("/properties/{name}"));
         if let Some(field) = field.and_then(|field| <&mut Schema>::try_from(field).ok()) {
-            rules::require(field, condition, "cannot be shared by the claims of a set");
+            cel::require(field, condition, "cannot be shared by the claims of a set");
         }
     }
 }

@@ -4,19 +4,16 @@
 mod claim;
 mod claim_set;
 
+use crate::{cel, schema::crd_with_optional_spec as crd};
 pub use claim::*;
 pub use claim_set::*;
-use drover_runtime::{
-    names::{LABEL_LIMIT, SUFFIX_LENGTH},
-    rules,
-    schema::crd_with_optional_spec as crd,
-};
+use drover_core::names::{LABEL_LIMIT, SUFFIX_LENGTH};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON, JSONSchemaProps, ValidationRule,
 };
 
 /// A set's name starts those of its claims, which go into a label on their pods.
-pub(crate) const LONGEST_SET_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
+pub const LONGEST_SET_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
 
 /// The labels and annotations on claims and on the pods of pools.
 pub mod keys {
@@ -57,18 +54,17 @@ pub mod keys {
 /// The CRDs that the controllers serve.
 pub fn crds() -> Vec<CustomResourceDefinition> {
     let (mut claim, mut set) = (crd::<CNClaim>(), crd::<CNClaimSet>());
-    rules::limit_name(
+    cel::limit_name(
         &mut claim,
         LABEL_LIMIT,
         "since it goes into a label on the pod",
     );
-    rules::limit_name(
+    cel::limit_name(
         &mut set,
         LONGEST_SET_NAME,
         "since its claims' names go into a label on their pods",
     );
-    for spec in
-        rules::roots(&mut claim).filter_map(|root| root.properties.as_mut()?.get_mut("spec"))
+    for spec in cel::roots(&mut claim).filter_map(|root| root.properties.as_mut()?.get_mut("spec"))
     {
         spec.properties
             .get_or_insert_default()

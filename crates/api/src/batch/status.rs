@@ -1,5 +1,5 @@
+use crate::schema::{is_default, keyed_by_type};
 use drover_core::conditions::Condition;
-use drover_runtime::schema::{is_default, keyed_by_type};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

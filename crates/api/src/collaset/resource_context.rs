@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use drover_runtime::schema::is_default;
+use crate::schema::is_default;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

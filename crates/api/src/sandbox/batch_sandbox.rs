@@ -1,8 +1,8 @@
-use drover_core::{conditions::Condition, meta::MetaExt};
-use drover_runtime::{
-    rules,
+use crate::{
+    cel,
     schema::{is_default, keyed_by_type, unchecked},
 };
+use drover_core::{conditions::Condition, meta::MetaExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
@@ -118,13 +118,13 @@ pub struct BatchSandboxSpec {
 fn pool_reference(field: &mut Schema) {
     let condition = format!(
         "self in ['', '*'] || (size(self) <= 63 && {})",
-        rules::IS_NAME
+        cel::IS_NAME
     );
-    rules::require(field, &condition, "must be the name of a Pool, or '*'");
+    cel::require(field, &condition, "must be the name of a Pool, or '*'");
 }
 
 fn retain_or_release(field: &mut Schema) {
-    rules::require(
+    cel::require(
         field,
         "self in ['', 'Retain', 'Release']",
         "must be Retain or Release",
@@ -210,53 +210,54 @@ pub enum SandboxPhase {
 
 /// Says that the sandbox has pods of its own, whatever its `poolRef`. It holds the sandbox's UID, so that it means
 /// nothing in a copy.
-pub(crate) const LEFT_POOL_ANNOTATION: &str = "drover.dev/left-pool";
+pub const LEFT_POOL_ANNOTATION: &str = "drover.dev/left-pool";
 /// Names the pool whose pods the sandbox has, while its `poolRef` names none. It has the form `<UID>/<pool>`.
-pub(crate) const KEPT_POOL_ANNOTATION: &str = "drover.dev/kept-pool";
+pub const KEPT_POOL_ANNOTATION: &str = "drover.dev/kept-pool";
 
 impl BatchSandbox {
-    pub(crate) fn replicas(&self) -> usize {
+    pub fn replicas(&self) -> usize {
         self.spec.replicas.try_into().unwrap_or(0)
     }
 
     /// The pool that it takes pods from. That is its `poolRef`, unless following that would cost it a pod.
-    pub(crate) fn pool(&self) -> &str {
+    pub fn pool(&self) -> &str {
         if self.has_left_pool() {
             return "";
         }
         self.kept_pool().unwrap_or(&self.spec.pool_ref)
     }
 
-    pub(crate) fn has_left_pool(&self) -> bool {
-        self.annotation(LEFT_POOL_ANNOTATION) == Some(self.id())
+    pub fn has_left_pool(&self) -> bool {
+        self.annotation(LEFT_POOL_ANNOTATION) == Some(self.uid_str())
     }
 
-    pub(crate) fn kept_pool(&self) -> Option<&str> {
+    pub fn kept_pool(&self) -> Option<&str> {
         let (uid, pool) = self.annotation(KEPT_POOL_ANNOTATION)?.split_once('/')?;
-        (uid == self.id() && ["", super::ANY_POOL].contains(&&*self.spec.pool_ref)).then_some(pool)
+        (uid == self.uid_str() && ["", super::ANY_POOL].contains(&&*self.spec.pool_ref))
+            .then_some(pool)
     }
 
-    pub(crate) fn is_pooled(&self) -> bool {
+    pub fn is_pooled(&self) -> bool {
         !self.pool().is_empty()
     }
 
-    pub(crate) fn stored_phase(&self) -> Option<SandboxPhase> {
+    pub fn stored_phase(&self) -> Option<SandboxPhase> {
         self.status.as_ref()?.phase
     }
 
     /// Whether a pod that it lacks is to be made or granted.
-    pub(crate) fn wants_pods(&self) -> bool {
+    pub fn wants_pods(&self) -> bool {
         self.metadata.deletion_timestamp.is_none() && !self.is_suspended()
     }
 
-    pub(crate) fn is_suspended(&self) -> bool {
+    pub fn is_suspended(&self) -> bool {
         matches!(
             self.stored_phase(),
             Some(SandboxPhase::Pausing | SandboxPhase::Paused)
         )
     }
 
-    pub(crate) fn has_expired(&self, now: jiff::Timestamp) -> bool {
+    pub fn has_expired(&self, now: jiff::Timestamp) -> bool {
         self.spec
             .expire_time
             .as_ref()

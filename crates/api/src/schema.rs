@@ -81,7 +81,7 @@ pub fn crd<K: CustomResourceExt>() -> CustomResourceDefinition {
 /// Like [`crd`], for a kind whose objects may have no spec.
 pub fn crd_with_optional_spec<K: CustomResourceExt>() -> CustomResourceDefinition {
     let mut crd = crd::<K>();
-    crate::rules::roots(&mut crd).for_each(|root| root.required = None);
+    crate::cel::roots(&mut crd).for_each(|root| root.required = None);
     crd
 }
 

@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
 
+use crate::{
+    cel,
+    schema::{is_default, keyed_by_type},
+};
 use drover_core::{
     conditions::{self, Condition},
     meta::MetaExt,
-};
-use drover_runtime::{
-    rules,
-    schema::{is_default, keyed_by_type},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference, Time};
 use kube::{CustomResource, Resource};
@@ -43,7 +43,7 @@ pub struct CNClaimSpec {
     pub selector: LabelSelector,
     /// The pool to take a pod from. Filled in on binding if empty.
     #[serde(default, skip_serializing_if = "is_default")]
-    #[schemars(transform = rules::label_value)]
+    #[schemars(transform = cel::label_value)]
     pub pool_name: String,
     /// The pod. Filled in on binding if empty.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -57,7 +57,7 @@ pub struct CNClaimSpec {
     pub source_pod: Option<SourcePod>,
     /// Who the pod is for, as a label value. A pod that last served the same owner is preferred.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = rules::label_value)]
+    #[schemars(transform = cel::label_value)]
     pub owner_name: Option<String>,
     /// Labels that the pod has for as long as the claim holds it.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -68,9 +68,9 @@ pub struct CNClaimSpec {
 }
 
 fn pod_name_or_empty(field: &mut Schema) {
-    rules::require(
+    cel::require(
         field,
-        &format!("self == '' || {}", rules::IS_NAME),
+        &format!("self == '' || {}", cel::IS_NAME),
         "must be the name of a pod",
     );
 }
@@ -228,14 +228,14 @@ impl CNClaim {
     }
 
     /// The set that controls it.
-    pub(crate) fn set(&self) -> Option<&OwnerReference> {
+    pub fn set(&self) -> Option<&OwnerReference> {
         self.controller()
             .filter(|owner| owner.kind == CNClaimSet::kind(&()))
     }
 
     /// Whether it takes a pod of an older template when no current one is free. A set decides that for its
     /// claims, since the claim that it adds in a rollout must not.
-    pub(crate) fn accepts_outdated_pod(&self) -> bool {
+    pub fn accepts_outdated_pod(&self) -> bool {
         self.set().is_none() || self.annotation(keys::ACCEPTS_OUTDATED) == Some("true")
     }
 

@@ -2,21 +2,20 @@
 
 mod collaset;
 mod decoration;
-pub(crate) mod keys;
+pub mod keys;
 mod resource_context;
 mod transition_rule;
 
+use crate::{cel::limit_name, schema::crd_with_optional_spec as crd};
 pub use collaset::*;
 pub use decoration::*;
-use drover_runtime::{
-    names::LABEL_LIMIT, rules::limit_name, schema::crd_with_optional_spec as crd,
-};
+use drover_core::names::LABEL_LIMIT;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 pub use resource_context::*;
 pub use transition_rule::*;
 
 /// The name goes into the key of a label, after `pd-`.
-pub(crate) const LONGEST_DECORATION_NAME: usize = LABEL_LIMIT - 3;
+pub const LONGEST_DECORATION_NAME: usize = LABEL_LIMIT - 3;
 
 /// The CRDs of this API group.
 pub fn crds() -> Vec<CustomResourceDefinition> {

@@ -1,8 +1,8 @@
-use drover_core::conditions::Condition;
-use drover_runtime::{
-    rules::one_of_in_list,
+use crate::{
+    cel::one_of_in_list,
     schema::{is_default, keyed_by_type},
 };
+use drover_core::conditions::Condition;
 use k8s_openapi::{
     api::core::v1::ObjectFieldSelector,
     apimachinery::pkg::{
