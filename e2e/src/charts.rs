@@ -19,7 +19,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use crate::{
-    Binary, Json, Lab, Objects, PATIENCE, binaries, images,
+    Binary, Json, Lab, Objects, TIMEOUT, binaries, images,
     kinds::{DEPLOYMENT, POD},
     root,
 };
@@ -249,7 +249,7 @@ impl Drop for Release {
         if self.is_installed {
             let runtime = tokio::runtime::Handle::current();
             let uninstall = || {
-                runtime.block_on(async { tokio::time::timeout(PATIENCE, self.uninstall()).await })
+                runtime.block_on(async { tokio::time::timeout(TIMEOUT, self.uninstall()).await })
             };
             std::thread::scope(|scope| drop(scope.spawn(uninstall).join()));
         }

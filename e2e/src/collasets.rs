@@ -29,7 +29,7 @@ pub fn on(image: &str) -> Value {
 }
 
 /// One claim template `data`.
-pub fn claim_templates(size: &str) -> Value {
+pub fn pvc_templates(size: &str) -> Value {
     let spec =
         json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
     json!([{"metadata": {"name": "data"}, "spec": spec}])
@@ -102,7 +102,7 @@ pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
 }
 
 /// Waits until the set's `Ready` has `part` in its message, and returns the set.
-pub async fn until_it_says(lab: &Lab, part: &str) -> Result<Value> {
+pub async fn until_ready_message(lab: &Lab, part: &str) -> Result<Value> {
     let says = |set: &Value| set.condition("Ready").text("/message").contains(part);
     lab.of(COLLASET)
         .until("s", &format!("says {part:?}"), says)

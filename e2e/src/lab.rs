@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
 use crate::{
-    Binary, Json, Objects, PATIENCE, Process,
+    Binary, Json, Objects, Process, TIMEOUT,
     kinds::{
         CLAIM, CLAIM_SET, COLLASET, DECORATION, EVENT, Kind, POD, SANDBOX, SERVICE_ACCOUNT,
         SNAPSHOT,
@@ -208,7 +208,7 @@ impl Lab {
             .await?;
         let mut output = String::new();
         let mut stdout = process.stdout().context("no output stream")?;
-        tokio::time::timeout(PATIENCE, stdout.read_to_string(&mut output))
+        tokio::time::timeout(TIMEOUT, stdout.read_to_string(&mut output))
             .await
             .context("the script did not end")??;
         Ok(output.trim_end().to_owned())

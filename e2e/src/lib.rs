@@ -27,10 +27,10 @@ use anyhow::{Result, bail};
 pub use binaries::Binary;
 pub use lab::Lab;
 pub use objects::{History, Json, Objects};
-pub use process::{Passes, Process, memory_mib};
+pub use process::{Process, Reconciles, memory_mib};
 
 /// How long any wait may take. Only a failing test gets near it.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The repository's root.
 pub fn root() -> &'static Path {
@@ -43,7 +43,7 @@ pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(
     awaited: &str,
     mut ask: impl FnMut() -> F,
 ) -> Result<T> {
-    let deadline = tokio::time::Instant::now() + PATIENCE;
+    let deadline = tokio::time::Instant::now() + TIMEOUT;
     while tokio::time::Instant::now() < deadline {
         if let Some(answer) = ask().await? {
             return Ok(answer);

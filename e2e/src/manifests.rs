@@ -11,7 +11,7 @@ use kube::{
 };
 use serde_json::Value;
 
-use crate::{Binary, Json, Objects, PATIENCE, kinds::RADIX_DEPLOYMENT, root};
+use crate::{Binary, Json, Objects, TIMEOUT, kinds::RADIX_DEPLOYMENT, root};
 
 const MANAGER: &str = "drover-e2e";
 
@@ -63,7 +63,7 @@ pub async fn install_crds(client: &Client, path: &Path) -> Result<()> {
             crd.name(),
             is_crd_established()
         ));
-        tokio::time::timeout(PATIENCE, established)
+        tokio::time::timeout(TIMEOUT, established)
             .await
             .with_context(|| format!("{} is not served", crd.name()))??;
     }

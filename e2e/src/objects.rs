@@ -11,7 +11,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::{PATIENCE, kinds::Kind};
+use crate::{TIMEOUT, kinds::Kind};
 
 /// Shorthands for reading an object. What is not there reads as null or empty.
 pub trait Json {
@@ -286,7 +286,7 @@ impl History {
                 self.advance().await;
             }
         };
-        if tokio::time::timeout(PATIENCE, read).await.is_err() {
+        if tokio::time::timeout(TIMEOUT, read).await.is_err() {
             let brief = |object: &Value| {
                 format!(
                     "\n  {}: {}",

@@ -9,7 +9,7 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use serde_json::{Value, json};
 use tokio::{process::Child, sync::Mutex};
 
-use crate::{Lab, PATIENCE, images, poll, root};
+use crate::{Lab, TIMEOUT, images, poll, root};
 
 const API_KEY: &str = "for-this-test-only";
 
@@ -82,7 +82,7 @@ impl Server {
             .header("OPEN-SANDBOX-API-KEY", API_KEY)
             .body(body)?;
         let reply = tokio::time::timeout(
-            PATIENCE,
+            TIMEOUT,
             Client::builder(TokioExecutor::new())
                 .build_http()
                 .request(message),

@@ -19,19 +19,19 @@ use tokio::{
     process::Child,
 };
 
-use crate::{Binary, Json, Lab, PATIENCE, charts::Release, poll};
+use crate::{Binary, Json, Lab, TIMEOUT, charts::Release, poll};
 
-const PASSES: &str = "controller_runtime_reconcile_total";
+const RECONCILES: &str = "controller_runtime_reconcile_total";
 const METRICS: &str = "--metrics-bind-address";
 const PROBES: &str = "--health-probe-bind-address";
 
 /// Counts of passes.
 #[derive(Clone, Copy, Debug)]
-pub struct Passes {
+pub struct Reconciles {
     /// All of them.
     pub all: f64,
     /// Those that asked for another: they failed, had more to do, or set a timer.
-    pub unsettled: f64,
+    pub requeued: f64,
 }
 
 /// One of the kernel's figures for the memory of a process, such as `VmHWM`.
@@ -199,17 +199,17 @@ impl Process {
     }
 
     /// How many passes the controller has made.
-    pub async fn passes(&self) -> Result<Passes> {
+    pub async fn reconciles(&self) -> Result<Reconciles> {
         let metrics = self.metrics().await?;
-        let all = sum(&metrics, PASSES)?;
-        Ok(Passes {
+        let all = sum(&metrics, RECONCILES)?;
+        Ok(Reconciles {
             all,
-            unsettled: all - sum(&metrics, r#"result="success""#)?,
+            requeued: all - sum(&metrics, r#"result="success""#)?,
         })
     }
 
     /// Waits until the controller has made at least `passes` passes, and has nothing left to do now.
-    pub async fn until_idle(&self, passes: f64) -> Result<()> {
+    pub async fn until_idle(&self, reconciles: f64) -> Result<()> {
         let is_idle = || async {
             let metrics = self.metrics().await?;
             let work = [
@@ -221,7 +221,7 @@ impl Process {
                 .iter()
                 .map(|name| sum(&metrics, name))
                 .sum::<Result<_>>()?;
-            Ok((busy == 0.0 && sum(&metrics, PASSES)? >= passes).then_some(()))
+            Ok((busy == 0.0 && sum(&metrics, RECONCILES)? >= reconciles).then_some(()))
         };
         poll("the controller to be idle", is_idle).await
     }
@@ -248,7 +248,7 @@ impl Process {
 
     /// Waits for the process to end.
     pub async fn exit(&mut self) -> Result<ExitStatus> {
-        Ok(tokio::time::timeout(PATIENCE, self.child()?.wait())
+        Ok(tokio::time::timeout(TIMEOUT, self.child()?.wait())
             .await
             .context("the controller did not exit")??)
     }

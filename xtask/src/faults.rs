@@ -7,7 +7,7 @@ use clap::Args;
 use drover_cluster::{Cluster, Provider};
 use drover_e2e::{
     Lab, binaries,
-    faults::{self, Fault, Tally, subjects},
+    faults::{self, Fault, Summary, subjects},
     manifests,
 };
 
@@ -66,15 +66,15 @@ impl Faults {
             "{:<20} {:>7} {:>6} {:>16} {:>11}",
             "Scenario", "Writes", "Runs", "Faults injected", "Violations"
         );
-        let mut total = Tally::default();
-        let mut report = |name: &str, tally: Tally| {
-            print_row(name, &tally);
-            tally
+        let mut total = Summary::default();
+        let mut report = |name: &str, summary: Summary| {
+            print_row(name, &summary);
+            summary
                 .violations
                 .iter()
                 .take(3)
                 .for_each(|violation| eprintln!("  {violation}"));
-            total += tally;
+            total += summary;
         };
         for subject in subjects::ALL {
             for scenario in (subject.scenarios)()
@@ -131,12 +131,12 @@ impl Faults {
 
 fn print_row(
     name: &str,
-    Tally {
+    Summary {
         writes,
         runs,
         injected,
         violations,
-    }: &Tally,
+    }: &Summary,
 ) {
     println!(
         "{name:<20} {writes:>7} {runs:>6} {injected:>16} {:>11}",

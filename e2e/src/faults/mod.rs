@@ -20,6 +20,6 @@ mod sweep;
 pub use invariant::{Invariant, Moment};
 pub use proxy::{Fault, Proxy, Request};
 pub use recorder::{Recorder, World};
-pub use run::Stage;
+pub use run::Driver;
 pub use scenario::{Edit, MAIN, Scenario, Step, Subject};
-pub use sweep::{Tally, random, sweep};
+pub use sweep::{Summary, random, sweep};

@@ -21,10 +21,10 @@ use crate::{
 };
 
 /// A run takes a few seconds, and a sweep may have many that fail.
-const PATIENCE: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
 
 /// A namespace in which steps are taken and recorded. The controller is the caller's to run.
-pub struct Stage {
+pub struct Driver {
     subject: Subject,
     lab: Lab,
     recorder: Recorder,
@@ -32,7 +32,7 @@ pub struct Stage {
     _containers: Option<JoinSet<()>>,
 }
 
-impl Stage {
+impl Driver {
     /// Starts to record an empty lab.
     pub async fn new(lab: &Lab, subject: &Subject) -> Result<Self> {
         let recorder = Recorder::start(lab, [subject.watched, subject.recorded].concat()).await?;
@@ -119,7 +119,7 @@ pub(super) struct Outcome {
 
 pub(super) struct Run<'a> {
     scenario: &'a Scenario,
-    stage: Stage,
+    driver: Driver,
     proxy: Proxy,
     controller: Process,
     sights: Vec<Value>,
@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
         let is_comparable = !faults.iter().any(|(_, fault)| fault.changes_the_outcome());
         let ended = run.take_steps(undisturbed.filter(|_| is_comparable)).await;
         // A broken invariant comes first, as it is usually why a run went astray.
-        let verdict = run.stage.check_invariants().await.and(ended);
+        let verdict = run.driver.check_invariants().await.and(ended);
         let requests = run.proxy.requests();
         let story = || {
             requests
@@ -169,11 +169,11 @@ impl<'a> Run<'a> {
 
     async fn prepare(lab: &Lab, subject: &Subject, scenario: &'a Scenario) -> Result<Self> {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-        let (stage, proxy) = (Stage::new(&lab, subject).await?, Proxy::start(&lab).await?);
+        let (driver, proxy) = (Driver::new(&lab, subject).await?, Proxy::start(&lab).await?);
         let controller = proxy.spawn(subject.binary, subject.flags)?.ready().await?;
         Ok(Self {
             scenario,
-            stage,
+            driver,
             proxy,
             controller,
             sights: Vec::new(),
@@ -188,12 +188,12 @@ impl<'a> Run<'a> {
                 self.proxy.kill();
                 self.controller.exit().await?;
             }
-            self.stage
+            self.driver
                 .take(step)
                 .await
-                .with_context(|| format!("cannot {}", step.says))?;
+                .with_context(|| format!("cannot {}", step.description))?;
             let next = steps.get(position + 1);
-            if next.is_some_and(|next| next.hurried) {
+            if next.is_some_and(|next| next.immediate) {
                 continue;
             }
             let expected = undisturbed.map(|undisturbed| &undisturbed.sights[self.sights.len()]);
@@ -204,8 +204,9 @@ impl<'a> Run<'a> {
                     next.is_none_or(|next| next.ends_main) || undisturbed.is_none(),
                 )
                 .await;
-            self.sights
-                .push(sight.with_context(|| format!("after step {position} ({})", step.says))?);
+            self.sights.push(
+                sight.with_context(|| format!("after step {position} ({})", step.description))?,
+            );
             if step.prelude {
                 self.prelude_writes = self.proxy.writes();
             }
@@ -225,12 +226,12 @@ impl<'a> Run<'a> {
             .await?;
         }
         if !self.proxy.deliver_withheld().await?.is_empty() || wholly {
-            self.stage.recorder.changes().await?;
+            self.driver.recorder.changes().await?;
             sight = self.settle(expected).await?;
         }
         if wholly {
             self.fall_quiet().await?;
-            self.stage.recorder.changes().await?;
+            self.driver.recorder.changes().await?;
             sight = self.settle(expected).await?;
         }
         self.proxy.suspend(false);
@@ -240,7 +241,7 @@ impl<'a> Run<'a> {
     /// Plays the kubelet for the controller, which it restarts, and ends a lasting fault once nothing
     /// more happens under it. Until then the fault goes on, also into the next step.
     async fn settle(&mut self, expected: Option<&Value>) -> Result<Value> {
-        let subject = &self.stage.subject;
+        let subject = &self.driver.subject;
         let (began, mut healthy_at) = (Instant::now(), Instant::now());
         let mut judged = None;
         loop {
@@ -252,9 +253,9 @@ impl<'a> Run<'a> {
                 !self.controller.has_exited()? || self.proxy.has_killed(),
                 "the controller has exited"
             );
-            let length = self.stage.recorder.length();
+            let length = self.driver.recorder.length();
             if judged.replace(length) != Some(length) {
-                let world = self.stage.recorder.world();
+                let world = self.driver.recorder.world();
                 let sight = (subject.is_settled)(&world).then(|| self.sight(&world));
                 if let Some(sight) =
                     sight.filter(|sight| expected.is_none_or(|expected| sight == expected))
@@ -264,11 +265,11 @@ impl<'a> Run<'a> {
             }
             if !self.proxy.is_impaired() {
                 healthy_at = Instant::now();
-            } else if healthy_at.elapsed().min(self.stage.recorder.stillness()) > subject.lull {
+            } else if healthy_at.elapsed().min(self.driver.recorder.stillness()) > subject.lull {
                 self.proxy.heal();
             }
-            if began.elapsed() > PATIENCE {
-                let world = self.stage.recorder.world();
+            if began.elapsed() > TIMEOUT {
+                let world = self.driver.recorder.world();
                 let how = if (subject.is_settled)(&world) {
                     "it settled differently"
                 } else {
@@ -285,25 +286,25 @@ impl<'a> Run<'a> {
     }
 
     fn sight(&self, world: &World) -> Value {
-        let subject = &self.stage.subject;
-        let hurried = self.scenario.steps.iter().any(|step| step.hurried);
+        let subject = &self.driver.subject;
+        let immediate = self.scenario.steps.iter().any(|step| step.immediate);
         json!([
             (subject.state)(world),
-            (!hurried).then(|| (subject.traces)(world))
+            (!immediate).then(|| (subject.traces)(world))
         ])
     }
 
     /// Waits for a pass that, though provoked, writes nothing and asks for no other.
     async fn fall_quiet(&mut self) -> Result<()> {
-        let kind = self.stage.subject.watched[0];
+        let kind = self.driver.subject.watched[0];
         let began = Instant::now();
         for poke in 0_u32.. {
             self.controller.until_idle(0.0).await?;
-            let (writes, before) = (self.proxy.writes(), self.controller.passes().await?);
-            let exists = self.stage.recorder.world().get(kind, MAIN).is_some();
+            let (writes, before) = (self.proxy.writes(), self.controller.reconciles().await?);
+            let exists = self.driver.recorder.world().get(kind, MAIN).is_some();
             if exists {
                 let poke = format!("{}.{poke}", self.sights.len());
-                self.stage
+                self.driver
                     .lab
                     .of(kind)
                     .patch(MAIN, json!({"metadata": {"annotations": {"poked": poke}}}))
@@ -313,12 +314,12 @@ impl<'a> Run<'a> {
                 .until_idle(before.all + f64::from(exists))
                 .await?;
             if self.proxy.writes() == writes
-                && self.controller.passes().await?.unsettled == before.unsettled
+                && self.controller.reconciles().await?.requeued == before.requeued
             {
                 break;
             }
             ensure!(
-                began.elapsed() < PATIENCE / 3,
+                began.elapsed() < TIMEOUT / 3,
                 "the controller does not fall quiet"
             );
         }

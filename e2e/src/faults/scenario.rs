@@ -31,7 +31,7 @@ pub struct Subject {
     pub is_settled: fn(&World) -> bool,
     /// What users can see of a settled state, without names, addresses and times that vary.
     pub state: fn(&World) -> Value,
-    /// What they can see of the way there, such as restarts. It varies if steps are hurried.
+    /// What they can see of the way there, such as restarts. It varies if steps are immediate.
     pub traces: fn(&World) -> Value,
     /// The scenarios to sweep. Random runs begin with the first step of the first.
     pub scenarios: fn() -> Vec<Scenario>,
@@ -39,7 +39,7 @@ pub struct Subject {
     pub random_step: fn(&mut fastrand::Rng) -> Step,
 }
 
-/// A user's steps. The controller settles before each that is not hurried, and after the last.
+/// A user's steps. The controller settles before each that is not immediate, and after the last.
 pub struct Scenario {
     /// Its name in reports.
     pub name: String,
@@ -52,11 +52,11 @@ type Edits = Box<dyn Fn(&World) -> Vec<Edit> + Send + Sync>;
 /// One thing that a user, or fate, does.
 pub struct Step {
     /// What it is, in words.
-    pub says: String,
+    pub description: String,
     /// Whether it touches nothing but the spec, so that its effect does not depend on when it comes.
     pub spec_only: bool,
     /// Whether it comes without waiting for the step before it.
-    pub hurried: bool,
+    pub immediate: bool,
     /// Whether it ends [`MAIN`], so that the controller has to be seen to fall quiet before it.
     pub ends_main: bool,
     /// Whether the controller is killed before it, and started again after it.
@@ -70,13 +70,13 @@ pub struct Step {
 impl Step {
     /// A step that looks at a settled cluster to choose its writes.
     pub fn new(
-        says: impl Into<String>,
+        description: impl Into<String>,
         edits: impl Fn(&World) -> Vec<Edit> + Send + Sync + 'static,
     ) -> Self {
         Self {
-            says: says.into(),
+            description: description.into(),
             spec_only: false,
-            hurried: false,
+            immediate: false,
             ends_main: false,
             unattended: false,
             prelude: false,
@@ -123,7 +123,7 @@ impl Step {
         }
     }
 
-    /// Marks the step as one that can be hurried.
+    /// Marks the step as one that can be immediate.
     pub fn of_spec_only(self) -> Self {
         Self {
             spec_only: true,

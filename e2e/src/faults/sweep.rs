@@ -15,7 +15,7 @@ const RANDOM_FAULTS: usize = 5;
 
 /// What some runs have shown.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct Summary {
     /// The writes of the undisturbed runs.
     pub writes: usize,
     /// The runs with faults.
@@ -26,7 +26,7 @@ pub struct Tally {
     pub violations: Vec<String>,
 }
 
-impl AddAssign for Tally {
+impl AddAssign for Summary {
     fn add_assign(&mut self, other: Self) {
         self.writes += other.writes;
         self.runs += other.runs;
@@ -71,7 +71,7 @@ pub async fn sweep(
     subject: &Subject,
     scenario: &Scenario,
     choose: impl FnOnce(&mut Vec<(usize, Fault)>),
-) -> Tally {
+) -> Summary {
     let replay = |(write, fault): (usize, Fault)| {
         format!("--only {} --fault {fault} --write {write}", scenario.name)
     };
@@ -100,7 +100,7 @@ pub async fn sweep(
 }
 
 /// For each seed, runs random steps undisturbed, and then with random faults.
-pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Tally {
+pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Summary {
     let run = async |seed| {
         let mut rng = Rng::with_seed(seed);
         let scenario = random_scenario(subject, &mut rng);
@@ -108,7 +108,7 @@ pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Tally {
         let mut faults = subject.faults();
         // A create that lands after a later edit can be neither guarded against nor wanted.
         faults.retain(|fault| {
-            *fault != Fault::LandLate || scenario.steps.iter().all(|step| !step.hurried)
+            *fault != Fault::LandLate || scenario.steps.iter().all(|step| !step.immediate)
         });
         // As fractions of the number of writes, which can vary, so that the same seed draws the same.
         let draws: Vec<_> = (0..RANDOM_FAULTS)
@@ -140,7 +140,7 @@ fn random_scenario(subject: &Subject, rng: &mut Rng) -> Scenario {
         .collect();
     for _ in 0..RANDOM_STEPS {
         let mut step = (subject.random_step)(rng);
-        step.hurried =
+        step.immediate =
             rng.bool() && step.spec_only && steps.last().is_some_and(|last| last.spec_only);
         steps.push(step);
     }
@@ -159,22 +159,22 @@ async fn compare(
     scenario: &Scenario,
     replay: &str,
     trials: impl FnOnce(Range<usize>) -> Vec<Trial>,
-) -> Tally {
+) -> Summary {
     let violation =
         |replay: &str, error: anyhow::Error| format!("cargo xtask faults {replay}\n    {error:#}");
     let undisturbed = match Run::play(lab, subject, scenario, &[], None).await.0 {
         Ok(outcome) => outcome,
         Err(error) => {
-            return Tally {
+            return Summary {
                 violations: vec![violation(replay, error.context("with no fault"))],
-                ..Tally::default()
+                ..Summary::default()
             };
         }
     };
     let run = async |(replay, faults): Trial| {
         let (outcome, injected) =
             Run::play(lab, subject, scenario, &faults, Some(&undisturbed)).await;
-        Tally {
+        Summary {
             writes: 0,
             runs: 1,
             injected,
@@ -188,14 +188,14 @@ async fn compare(
     let runs = stream::iter(trials(undisturbed.writes.clone()))
         .map(run)
         .buffer_unordered(RUNS_AT_ONCE);
-    Tally {
+    Summary {
         writes: undisturbed.writes.len(),
         ..sum(runs.collect().await)
     }
 }
 
-fn sum(tallies: Vec<Tally>) -> Tally {
-    let mut sum = Tally::default();
-    tallies.into_iter().for_each(|tally| sum += tally);
+fn sum(summaries: Vec<Summary>) -> Summary {
+    let mut sum = Summary::default();
+    summaries.into_iter().for_each(|summary| sum += summary);
     sum
 }

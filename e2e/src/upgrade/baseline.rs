@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{Json, Lab, kinds::*};
 
-const PROTECTED: [Kind; 6] = [POD, JOB, VOLUME_CLAIM, SANDBOX, SNAPSHOT, CLAIM];
+const PROTECTED: [Kind; 6] = [POD, JOB, PVC, SANDBOX, SNAPSHOT, CLAIM];
 
 /// The protected objects of a namespace at one moment.
 pub(super) struct Baseline(Vec<(Kind, Value)>);

@@ -22,7 +22,7 @@ use kube::{Api, api::PostParams};
 pub use recording::last_release;
 use scenarios::Scenario;
 use serde_json::json;
-use stage::Stage;
+use stage::Driver;
 
 use crate::{Lab, kinds::SERVICE_ACCOUNT, manifests, root};
 
@@ -60,7 +60,7 @@ pub async fn from_release(
     manifests::install_crds(&cluster.client(), &release.crds).await?;
     let labs = create_labs(cluster, &release.binaries).await?;
     for_each(&labs, "under the release", async |scenario, lab| {
-        let mut stage = Stage::start(lab, scenario.controller).await?;
+        let mut stage = Driver::start(lab, scenario.controller).await?;
         (scenario.before)(&mut stage).await?;
         stage.stop_controller().await
     })
@@ -81,7 +81,7 @@ async fn upgrade(cluster: &Cluster, labs: Vec<Lab>, current: &Path) -> Result<()
         })
         .collect();
     for_each(&labs, "after the upgrade", async |scenario, lab| {
-        let mut stage = Stage::start(lab, scenario.controller).await?;
+        let mut stage = Driver::start(lab, scenario.controller).await?;
         (scenario.after)(&mut stage).await?;
         stage.check_undisturbed().await
     })

@@ -16,7 +16,7 @@ const RECORDED: [Kind; 17] = [
     POD,
     JOB,
     SERVICE,
-    VOLUME_CLAIM,
+    PVC,
     REVISION,
     DEPLOYMENT,
     REPLICA_SET,

@@ -7,14 +7,14 @@ use super::baseline::Baseline;
 use crate::{Binary, Lab, Process, kinds::Kind};
 
 /// A scenario's namespace, and its controller: the release's in the first half, the current in the second.
-pub(super) struct Stage {
+pub(super) struct Driver {
     pub(super) lab: Lab,
     /// The namespace as it was just before the controller started.
     pub(super) baseline: Baseline,
     controller: Process,
 }
 
-impl Stage {
+impl Driver {
     pub(super) async fn start(lab: &Lab, binary: Binary) -> Result<Self> {
         let baseline = Baseline::read(lab).await?;
         let controller = match binary {

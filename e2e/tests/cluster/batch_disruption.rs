@@ -1,4 +1,4 @@
-//! Jobs whose pods are evicted, preempted or deleted.
+//! Tests of jobs whose pods are evicted, preempted or deleted.
 
 use anyhow::Result;
 use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, root};
@@ -245,7 +245,7 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: L
     Ok(())
 }
 
-/// Starts a job, and lets it succeed while the controller is down.
+/// Starts a job, and lets the job succeed while the controller is down.
 async fn succeed_unobserved(lab: &Lab) -> Result<Value> {
     let mut controller = lab.start(Batch).await?;
     let quota = spec(json!({"hard": {"pods": "0"}}));
@@ -296,7 +296,7 @@ async fn a_job_that_is_deleted_before_its_result_is_recorded_does_not_run_again(
     assert_succeeds_with(&lab, &pod).await
 }
 
-/// Creates the batch `b`, and its Jobs as the last release made them.
+/// Creates the batch `b`, and creates its Jobs as the last release did.
 async fn create_as_the_last_release(lab: &Lab, template: Value, jobs: Value) -> Result<()> {
     let batch = lab
         .of(BATCH)
@@ -391,7 +391,8 @@ async fn a_preempted_job_says_so(lab: Lab) -> Result<()> {
         .create("b", batch(json!([job("x", EXITS_WITH_0)])))
         .await?;
     let pod = running_pod(&lab, "x").await?;
-    // The scheduler's two steps. A real preemption would need a full node, which other tests share.
+    // The test takes the scheduler's two steps itself. A real preemption would need a full node,
+    // and other tests share the node.
     let mut conditions = pod.list("/status/conditions").to_vec();
     conditions.push(json!({"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": "to make room", "lastTransitionTime": Timestamp::now().to_string()}));
     lab.of(POD)

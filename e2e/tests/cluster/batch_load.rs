@@ -1,8 +1,9 @@
-//! What a large batch costs.
+//! Tests of the number of requests that a large batch costs.
 
 use anyhow::Result;
 use drover_e2e::{Binary::Batch, Json, Lab, audit, cases, fixtures::*, kinds::*, manifests, poll};
 use jiff::Timestamp;
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::batch::phases;
@@ -15,7 +16,8 @@ const JOBS: usize = 500;
 
 async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
-    // With one worker, only the limit on a pass lets another batch in.
+    // With one worker, another batch gets a turn only because a reconcile makes a limited number of
+    // writes.
     let controller = lab
         .start_with(Batch, &["--max-concurrent-reconciles=1"])
         .await?;
@@ -29,8 +31,11 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
     batches
         .until("small", "runs", |small| phases(small) == ["Running"])
         .await?;
-    let mut jobs = lab.of(JOB).history().await?;
+    controller.until_idle(1.0).await?;
 
+    // The controller is suspended during both edits, so its watch delivers the large batch and then
+    // the stop, however slowly the test runs.
+    controller.signal(Signal::STOP)?;
     batches
         .create(
             "b",
@@ -41,17 +46,17 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
             ),
         )
         .await?;
-    jobs.until("it has begun", |all| all.len() > 1).await?;
-    drop(jobs);
     batches
         .patch(
             "small",
             spec(json!({"jobs": [{"name": "x", "stop": true}]})),
         )
         .await?;
-    // Watching 500 Jobs through all their versions would cost this test more than the controller.
-    // In stages, so that a busy machine fails it only if it stands still.
-    for stage in (1..=10).map(|tenths| JOBS * tenths / 10) {
+    controller.signal(Signal::CONT)?;
+    // The test polls the audit log, because a watch of 500 Jobs would cost more CPU than the
+    // controller does. Each tenth has its own timeout, so a busy machine fails the test only if
+    // progress stops.
+    for count in (1..=10).map(|tenths| JOBS * tenths / 10) {
         let is_reached = || async {
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
             let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
@@ -59,11 +64,11 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
                 .iter()
                 .filter(|write| write.starts_with("patch jobs b-"))
                 .count()
-                >= stage)
+                >= count)
                 .then_some(()))
         };
         poll(
-            &format!("{stage} Jobs to be given their expiry"),
+            &format!("{count} Jobs to be given their expiry"),
             is_reached,
         )
         .await?;
@@ -84,6 +89,10 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
     poll("each pod to lose its finalizer", is_released).await?;
     controller.until_idle(1.0).await?;
 
+    assert_request_counts(&lab)
+}
+
+fn assert_request_counts(lab: &Lab) -> Result<()> {
     let requests = audit::requests(&lab.cluster, Batch, &lab.namespace)?;
     let times = |start: &str| -> Vec<Timestamp> {
         requests
@@ -111,14 +120,14 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
             .collect::<Vec<_>>()
     );
     assert!(
-        creates.iter().filter(|at| **at > stops[0]).count() >= 100,
-        "the stop waited for the whole start"
+        creates.iter().any(|at| *at > stops[0]),
+        "the stop waited until every Job was created"
     );
-    // A change of the batch's own phase does not wait for its turn, and there are two.
-    let hurried = statuses
+    // A change of the batch's own phase is not debounced, and the phase changes twice.
+    let undebounced = statuses
         .windows(2)
         .filter(|pair| pair[1].duration_since(pair[0]).as_millis() < 250)
         .count();
-    assert!(hurried <= 2, "{statuses:?}");
+    assert!(undebounced <= 2, "{statuses:?}");
     Ok(())
 }

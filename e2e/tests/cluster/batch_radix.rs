@@ -1,4 +1,5 @@
-//! Batches that are made from a RadixDeployment, and what they need of the platform.
+//! Tests of batches that are made from a RadixDeployment, and of what they need from Radix's
+//! platform.
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use serde_json::{Value, json};
 use crate::batch::phases;
 
 cases! {
-    Namespace: [leaves_radixs_own_batches_to_its_operator_on_request, a_job_waits_for_its_claim_and_its_key_vault],
+    Namespace: [leaves_radixs_own_batches_to_its_operator_on_request, a_job_waits_for_its_pvc_and_its_key_vault],
     LocalKubelet: [a_job_gets_its_secret_payload_edits_and_service],
     OwnControlPlane: [waits_for_kinds_that_are_not_installed_yet],
 }
@@ -125,19 +126,19 @@ async fn a_job_gets_its_secret_payload_edits_and_service(lab: Lab) -> Result<()>
     lab.of(SERVICE).until_gone("b-x").await
 }
 
-async fn a_job_waits_for_its_claim_and_its_key_vault(lab: Lab) -> Result<()> {
+async fn a_job_waits_for_its_pvc_and_its_key_vault(lab: Lab) -> Result<()> {
     let _controller = lab.start(Batch).await?;
     let mut deployment = deployment("true");
     let component = &mut deployment["spec"]["jobs"][0];
     component["volumeMounts"] =
         json!([{"name": "data", "path": "/data", "blobFuse2": {"container": "c"}}]);
     component["secretRefs"] = json!({"azureKeyVaults": [{"name": "vault"}]});
-    // With two, the auxiliary Deployment is asked which is the present one.
+    // With two PVCs, the auxiliary Deployment's volume tells the controller which one is current.
     for name in ["old", "new"] {
-        let mut claim = drover_e2e::collasets::claim_templates("1Gi")[0].take();
-        claim["metadata"]["labels"] =
+        let mut pvc = drover_e2e::collasets::pvc_templates("1Gi")[0].take();
+        pvc["metadata"]["labels"] =
             json!({"radix-component": "compute", "radix-volume-mount-name": "data"});
-        lab.of(VOLUME_CLAIM).create(name, claim).await?;
+        lab.of(PVC).create(name, pvc).await?;
     }
     let mut template = idle();
     template["metadata"] = json!({"labels": {"app": "aux"}});
@@ -167,12 +168,12 @@ async fn waits_for_kinds_that_are_not_installed_yet(lab: Lab) -> Result<()> {
     deployment["spec"]["jobs"][0]["volumeMounts"] =
         json!([{"name": "blob", "path": "/b", "type": "azure-blob", "storage": "data"}]);
     lab.of(RADIX_DEPLOYMENT).create("d", deployment).await?;
-    let claim = json!({
+    let pvc = json!({
         "apiVersion": "v1", "kind": "PersistentVolumeClaim",
         "metadata": {"name": "claim", "labels": {"radix-component": "compute", "radix-volume-mount-name": "blob"}},
         "spec": {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Mi"}}},
     });
-    lab.apply(vec![claim]).await?;
+    lab.apply(vec![pvc]).await?;
     lab.of(BATCH)
         .create("b", referring(json!([{"name": "x"}])))
         .await?;

@@ -1,4 +1,4 @@
-//! Stopping and restarting single jobs.
+//! Tests of stopping and restarting single jobs.
 
 use std::{collections::HashSet, process::Stdio};
 
@@ -19,7 +19,7 @@ use crate::batch::phases;
 cases! {
     Namespace: [a_corrected_image_and_a_restart_recover_a_job],
     Kubelet: [a_new_run_waits_for_the_old_pod],
-    Local: [one_value_gives_one_run_whatever_fails, a_stop_that_beats_the_job_watch_leaves_nothing],
+    Local: [one_value_gives_one_run_whatever_fails, a_stop_that_precedes_the_jobs_watch_event_leaves_nothing],
     LocalKubelet: [the_example_fails_until_its_one_bad_job_is_restarted],
 }
 
@@ -56,7 +56,7 @@ async fn a_corrected_image_and_a_restart_recover_a_job(lab: Lab) -> Result<()> {
 
 async fn a_new_run_waits_for_the_old_pod(lab: Lab) -> Result<()> {
     let _controller = lab.start(Batch).await?;
-    // It ignores SIGTERM, so it takes its whole grace period, and then fails.
+    // The job ignores SIGTERM, so its pod takes the whole grace period and then fails.
     let mut slow = batch(json!([job("x", "sleep inf")]));
     slow["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = json!(5);
     lab.of(BATCH).create("b", slow).await?;
@@ -175,7 +175,7 @@ async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn a_stop_that_beats_the_job_watch_leaves_nothing(lab: Lab) -> Result<()> {
+async fn a_stop_that_precedes_the_jobs_watch_event_leaves_nothing(lab: Lab) -> Result<()> {
     let proxy = Proxy::start(&lab).await?;
     proxy.schedule(&[(0, Fault::HoldWatch("jobs"))]);
     let _controller = proxy.spawn(Batch, &[])?;

@@ -1,4 +1,4 @@
-//! Mistakes in a batch's spec.
+//! Tests of mistakes in a batch's spec.
 
 use anyhow::Result;
 use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, poll, root};

@@ -1,4 +1,4 @@
-//! What a job says while it neither runs nor has ended, and what its waiting costs it.
+//! Tests of what a pending job reports, and of which waits count towards its timeouts.
 
 use anyhow::Result;
 use drover_cluster::images;
@@ -33,7 +33,8 @@ async fn forbid_pods(lab: &Lab) -> Result<()> {
         .map(drop)
 }
 
-/// Lets time pass for the controller: a new batch with no slots ends at its deadline.
+/// Waits until the controller's clock has advanced, by creating a batch that can run no job and
+/// ends at its deadline.
 async fn until_seconds_have_passed(lab: &Lab, seconds: u32) -> Result<()> {
     let mut timer = batch(json!([{"name": "x"}]));
     timer["spec"]["maxParallel"] = json!(0);
@@ -132,7 +133,7 @@ async fn time_spent_suspended_is_no_start_timeout(lab: Lab) -> Result<()> {
         (vec!["Waiting"], "Suspended")
     );
 
-    // Its pod never starts, so the time of its failure shows from when the timeout counted.
+    // The job's pod never starts, so the time of the failure shows when the timeout began to count.
     let resumed = Timestamp::now().as_second();
     lab.of(JOB)
         .patch("b-x", spec(json!({"suspend": false})))
@@ -219,7 +220,7 @@ async fn a_batch_with_a_stopped_job_is_finished_but_not_complete(lab: Lab) -> Re
         [false, false, false, true]
     );
     assert_eq!(done.condition("Stalled")["reason"], "JobsStopped");
-    // Radix's scheduler reads this one, and it means only that no job is left.
+    // Radix's scheduler reads this condition, which means only that no job is left.
     assert_eq!(done.text("/status/condition/type"), "Completed");
     Ok(())
 }

@@ -33,7 +33,7 @@ async fn the_batch_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()>
         "batch::a_finished_job_does_not_run_again",
         "batch::gives_up_at_its_time_limits_and_is_then_deleted",
         "batch_radix::a_job_gets_its_secret_payload_edits_and_service",
-        "batch_radix::a_job_waits_for_its_claim_and_its_key_vault",
+        "batch_radix::a_job_waits_for_its_pvc_and_its_key_vault",
     ];
     check(&lab, Binary::Batch, charts::switches(Binary::Batch), &tests).await
 }
@@ -41,7 +41,7 @@ async fn the_batch_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()>
 async fn the_collaset_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()> {
     let tests = [
         "collaset::a_resize_that_the_node_refuses_says_why_and_is_rolled_back",
-        "collaset_members::claims_and_revisions_that_nothing_uses_are_deleted",
+        "collaset_members::pvcs_and_revisions_that_nothing_uses_are_deleted",
         "collaset_decorations::the_example_adds_a_sidecar_one_pod_at_a_time_and_takes_it_away",
     ];
     check(&lab, Binary::CollaSet, json!({}), &tests).await

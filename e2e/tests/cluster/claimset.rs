@@ -1,4 +1,5 @@
-//! Sets of claims on loose pods, and what the other claim tests share.
+//! Tests of claim sets on pods that have no owner, and the helpers that the other claim tests
+//! share.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -57,7 +58,7 @@ pub async fn add_pods(lab: &Lab, names: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// A running controller, and a ready set `s` that holds all of `pods`.
+/// Starts a controller, and creates a ready set `s` whose claims are bound to all of `pods`.
 pub async fn holding(lab: &Lab, pods: &[&str]) -> Result<Process> {
     let controller = lab.start_with(ClaimSet, &["--migration-delay=0s"]).await?;
     add_pods(lab, pods).await?;
@@ -191,7 +192,8 @@ async fn replaces_outdated_claims_without_dropping_below_its_replicas(lab: Lab) 
 
 async fn deletes_the_claim_of_the_cheapest_pod_first(lab: Lab) -> Result<()> {
     let controller = holding(&lab, &["p1", "p2", "p3"]).await?;
-    // A restart shows it the costs for certain; a watch might bring them after the new replicas.
+    // A restarted controller is certain to see the deletion costs. A watch might deliver them after
+    // the new replica count.
     drop(controller);
     for (pod, cost) in [("p1", "5"), ("p2", "-5")] {
         lab.of(POD)
@@ -219,7 +221,7 @@ async fn scales_in_around_a_claim_that_is_moving(lab: Lab) -> Result<()> {
         .await?
         .label(CLAIMED_BY)
         .to_owned();
-    // By its pod alone, it would be the first to go.
+    // If only its pod counted, this claim would be deleted first.
     add_pods(&lab, &["p3"]).await?;
     lab.of(POD)
         .patch(
@@ -279,14 +281,14 @@ async fn orphans_its_claims_when_told_to_and_another_set_adopts_them(lab: Lab) -
     lab.orphan(CLAIM_SET, "s", CLAIM).await?;
     assert_eq!(names(&claims.all().await?), names(&before));
 
-    let heir = sets
+    let new_set = sets
         .create("t", selecting(1, json!({"matchLabels": {"app": "x"}})))
         .await?;
     sets.until_is("t", "Ready").await?;
     let [after] = claims.all().await?.try_into().unwrap();
     assert_eq!(
         [after.uid(), after.text("/metadata/ownerReferences/0/uid")],
-        [before[0].uid(), heir.uid()]
+        [before[0].uid(), new_set.uid()]
     );
     lab.of(POD)
         .until("p1", "is the new set's", |pod| {
@@ -324,7 +326,8 @@ async fn touches_no_claim_but_its_own_whatever_its_selector_matches(lab: Lab) ->
 async fn makes_and_deletes_each_claim_once_while_its_watch_of_them_lags(lab: Lab) -> Result<()> {
     let proxy = Proxy::start(&lab).await?;
     let _controller = proxy.spawn(ClaimSet, &[])?.ready().await?;
-    // The first create is applied, and neither its reply nor the watch says so.
+    // The first create is applied, but the controller gets neither the response nor the watch
+    // event.
     proxy.schedule(&[(0, Fault::HoldWatch("cnclaims")), (1, Fault::LoseReply)]);
     lab.of(CLAIM_SET).create("s", claim_set(4)).await?;
     lab.of(CLAIM_SET)
@@ -394,7 +397,8 @@ async fn lists_the_last_of_quick_changes_to_a_claim_that_alter_no_count(lab: Lab
     let _controller = lab.start_with(ClaimSet, &["--binder=false"]).await?;
     lab.of(CLAIM_SET).create("s", claim_set(1)).await?;
     let claim = lab.of(CLAIM).until_any("the claim", |_| true).await?;
-    // The second round begins just after a write of the set's status, so all of it is put off.
+    // The second change comes just after an update of the set's status, so its own update is
+    // debounced.
     for addresses in [
         &["127.64.0.1"][..],
         &["127.64.0.2", "127.64.0.3", "127.64.0.4"],

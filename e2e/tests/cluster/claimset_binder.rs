@@ -1,4 +1,4 @@
-//! Single claims on loose pods: binding, moving, releasing and draining.
+//! Tests of how single claims bind, move between, release and drain pods that have no owner.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -38,7 +38,7 @@ fn naming(pod: &str) -> Value {
     spec(json!({"selector": {"matchLabels": {"pool": "a"}}, "podName": pod}))
 }
 
-/// A running controller, and for each pair a claim that holds the pod.
+/// Starts a controller, and for each pair creates a claim that is bound to the pod.
 async fn bound(lab: &Lab, flags: &[&str], pairs: &[(&str, &str)]) -> Result<Process> {
     let controller = lab.start_with(ClaimSet, flags).await?;
     for (claim, pod) in pairs {
@@ -144,7 +144,7 @@ async fn a_move_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own(
 }
 
 async fn every_claim_that_names_a_deleted_pod_is_lost(lab: Lab) -> Result<()> {
-    // As another binder can leave them.
+    // Another binder can leave the claims in this state.
     add_pods(&lab, &["p1"]).await?;
     lab.of(POD)
         .patch(
@@ -199,7 +199,8 @@ async fn a_binding_that_is_repeated_on_a_stale_cache_takes_one_pod(lab: Lab) -> 
         .await?;
     let proxy = Proxy::start(&lab).await?;
     let controller = proxy.spawn(ClaimSet, &[])?.ready().await?;
-    // Neither the watch nor the reply shows it that the pod was taken, and then the claim's write fails.
+    // Neither the watch nor the response tells the controller that the pod was bound, and then the
+    // write to the claim fails.
     proxy.schedule(&[
         (0, Fault::HoldWatch("pods")),
         (1, Fault::LoseReply),

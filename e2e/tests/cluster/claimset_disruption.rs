@@ -1,4 +1,5 @@
-//! Claimed pods under disruption budgets, the garbage collector and their former ReplicaSet, and pods that end.
+//! Tests of claimed pods that end, or that a PodDisruptionBudget, the garbage collector or their
+//! former ReplicaSet acts on.
 
 use anyhow::Result;
 use drover_cluster::images;
@@ -74,7 +75,8 @@ async fn bind(lab: &Lab, name: &str) -> Result<String> {
 async fn add_budget(lab: &Lab) -> Result<()> {
     let budget = json!({"maxUnavailable": 1, "selector": {"matchLabels": {PHASE: "Bound"}}});
     lab.of(DISRUPTION_BUDGET).create("b", spec(budget)).await?;
-    // Kubernetes learns of a new CRD within 30 s, and tries a budget again only when that is changed.
+    // The disruption controller discovers a new CRD within 30 s, and syncs a budget again only when
+    // the budget changes.
     let is_counted = || async {
         let second = jiff::Timestamp::now().as_second().to_string();
         let touch = json!({"metadata": {"annotations": {"test.drover.dev/second": second}}});
@@ -286,7 +288,7 @@ async fn a_deployment_whose_selector_lacks_the_phase_does_not_take_back_a_draini
     lab.of(CLAIM).delete("a").await?;
     until_phase(&lab, &name, "Draining").await?;
 
-    // The ReplicaSet then deletes every pod that it has.
+    // The ReplicaSet then deletes every pod that it owns.
     scale_pool(&lab, 0).await?;
     lab.of(REPLICA_SET)
         .until_any("it is empty", |set| set.at("/status/replicas") == 0)
@@ -374,7 +376,8 @@ async fn an_idle_pod_whose_container_has_ended_for_good_is_deleted_after_a_delay
     lab: Lab,
 ) -> Result<()> {
     let _controller = lab.start(ClaimSet).await?;
-    // Of Kubernetes' own workloads only a Job allows this restart policy, so a ConfigMap stands in for another.
+    // Among the built-in workloads only a Job allows this restart policy, so a ConfigMap plays the
+    // owner.
     let workload = lab.of(CONFIG_MAP).create(POOL_NAME, json!({})).await?;
     let mut pod = pod_with_worker("exit 3");
     pod["metadata"]["ownerReferences"] = json!([

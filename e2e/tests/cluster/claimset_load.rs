@@ -1,4 +1,5 @@
-//! The line of waiting claims, on a simulated node: its order, its cost, and a claim that would block it.
+//! Tests of the queue of pending claims on a simulated node: its order, its cost, and a claim that
+//! cannot be bound.
 
 use std::collections::HashSet;
 
@@ -32,7 +33,7 @@ async fn until_metric(controller: &Process, series: &str, value: f64) -> Result<
     controller.until_idle(1.0).await
 }
 
-async fn binder_passes(controller: &Process) -> Result<f64> {
+async fn binder_reconciles(controller: &Process) -> Result<f64> {
     controller
         .metric(r#"reconcile_time_seconds_count{controller="cnclaim"}"#)
         .await
@@ -62,35 +63,7 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
         ]
     );
 
-    // Their names are in no order of age, and they ask for the same pods in two ways.
-    let by_age: Vec<_> = (0..500)
-        .map(|age| format!("c{:03}", age * 77 % 500))
-        .collect();
-    for (position, name) in by_age.iter().enumerate() {
-        claims
-            .create(
-                name,
-                if position % 3 == 0 {
-                    spec(json!({"selector": {}}))
-                } else {
-                    claim()
-                },
-            )
-            .await?;
-    }
-    until_metric(&controller, r#"phase="Pending""#, 500.0).await?;
-    poll("all to say why they wait", || async {
-        Ok((claims
-            .all()
-            .await?
-            .iter()
-            .filter(|claim| claim.is("Reconciling"))
-            .count()
-            == 500)
-            .then_some(()))
-    })
-    .await?;
-    controller.until_idle(1.0).await?;
+    let by_age = create_pending_claims(&lab, &controller).await?;
     // The API server logs a request after it has answered.
     let is_logged =
         |write: &&String| write.starts_with("patch cnclaims") && write.ends_with(" 200");
@@ -98,7 +71,8 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
         Ok((writes()?.iter().filter(is_logged).count() >= 3 + 2 * 500).then_some(()))
     })
     .await?;
-    let (writes_before, passes_before) = (writes()?.len(), binder_passes(&controller).await?);
+    let (writes_before, reconciles_before) =
+        (writes()?.len(), binder_reconciles(&controller).await?);
 
     let create = async |number| {
         pods.create(&format!("p{number}"), idle_pool_pod())
@@ -127,13 +101,13 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
     );
 
     let writes = writes()?.split_off(writes_before);
-    let passes = binder_passes(&controller).await? - passes_before;
+    let reconciles = binder_reconciles(&controller).await? - reconciles_before;
     let unusual: Vec<_> = writes
         .iter()
         .filter(|write| !write.ends_with(" 200"))
         .collect();
     eprintln!(
-        "250 bindings took {} writes and {passes} passes; not 200: {unusual:?}",
+        "250 bindings took {} writes and {reconciles} reconciles; not 200: {unusual:?}",
         writes.len()
     );
     assert!(writes.len() <= 4 * 250, "{writes:?}");
@@ -145,9 +119,9 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
         .filter(|write| !oldest.contains(write.split(' ').nth(2).unwrap()))
         .collect();
     assert!(to_others.is_empty(), "{to_others:?}");
-    // Its offer wakes a claim, and so may the echo of each of its writes. Were the others woken too, one
-    // pod alone could cost 500.
-    assert!(passes <= 5.0 * 250.0);
+    // A claim is enqueued when a pod is offered to it, and may be enqueued by the watch event of
+    // each of its writes. If the other claims were enqueued too, one pod could cost 500 reconciles.
+    assert!(reconciles <= 5.0 * 250.0);
     Ok(())
 }
 
@@ -207,4 +181,39 @@ async fn a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones(lab: La
         .await?;
     add_pods(&lab, &["p2"]).await?;
     claims.until_is("older", "Ready").await.map(drop)
+}
+
+/// Creates 500 claims, waits until all are pending, and returns their names with the oldest first.
+async fn create_pending_claims(lab: &Lab, controller: &drover_e2e::Process) -> Result<Vec<String>> {
+    let claims = lab.of(CLAIM);
+    // The claims' names are not in order of age, and two different selectors match the same pods.
+    let by_age: Vec<_> = (0..500)
+        .map(|age| format!("c{:03}", age * 77 % 500))
+        .collect();
+    for (position, name) in by_age.iter().enumerate() {
+        claims
+            .create(
+                name,
+                if position % 3 == 0 {
+                    spec(json!({"selector": {}}))
+                } else {
+                    claim()
+                },
+            )
+            .await?;
+    }
+    until_metric(controller, r#"phase="Pending""#, 500.0).await?;
+    poll("all to say why they wait", || async {
+        Ok((claims
+            .all()
+            .await?
+            .iter()
+            .filter(|claim| claim.is("Reconciling"))
+            .count()
+            == 500)
+            .then_some(()))
+    })
+    .await?;
+    controller.until_idle(1.0).await?;
+    Ok(by_age)
 }

@@ -1,4 +1,4 @@
-//! A Deployment as the pool.
+//! Tests of claims whose pool is a Deployment.
 
 use anyhow::{Context, Result, ensure};
 use drover_cluster::images;
@@ -128,7 +128,7 @@ async fn the_example_rolls_to_a_new_image_without_dropping_below_three_and_scale
         assert_eq!(selected.lines().count(), replicas);
     }
 
-    // It would refuse a pod that has no controller.
+    // The API server would refuse a pod that has no controller.
     let pod = pods
         .until_any("one is bound", |pod| pod.label(PHASE) == "Bound")
         .await?;
@@ -215,7 +215,7 @@ async fn claims_take_old_spares_while_the_new_template_cannot_start_and_say_why(
     sets.until("tenant", "names the error", names_the_error)
         .await?;
 
-    // More than the pool had, since the old ReplicaSet goes on refilling it.
+    // The count exceeds the pool's size, because the old ReplicaSet keeps refilling the pool.
     for name in ["u1", "u2", "u3"] {
         claims
             .create(name, spec(json!({"selector": {}, "poolName": "warm"})))
@@ -243,7 +243,7 @@ async fn claims_take_old_spares_while_the_new_template_cannot_start_and_say_why(
         "the set's fourth claim waits for a current pod"
     );
 
-    // The set makes up for a loss, and grows, with old spares.
+    // The set uses idle pods of the old template to replace a lost pod and to scale out.
     let lost = held_pods(&before)[0];
     lab.of(POD).delete(lost).await?;
     claims
@@ -327,7 +327,8 @@ async fn a_pool_that_opts_into_reuse_gets_its_pod_back_until_it_is_deleted(lab: 
     lab.apply(example.clone()).await?;
     let first = claims.until_is("alice", "Ready").await?;
     let name = first.text("/spec/podName");
-    // The ReplicaSet then has one pod too many, and this keeps it from choosing ours.
+    // The ReplicaSet then has one pod too many, and this keeps the ReplicaSet from deleting the pod
+    // under test.
     let cost = json!({"controller.kubernetes.io/pod-deletion-cost": "1"});
     assert_eq!(
         pods.patch(name, json!({"metadata": {"annotations": cost}}))

@@ -12,7 +12,7 @@ cases! {
         any_other_change_recreates,
         a_bad_image_says_why_and_a_rollback_ends_clean,
         an_invalid_template_costs_no_pod,
-        a_pod_that_was_let_go_does_not_block_its_name,
+        a_released_pod_does_not_block_its_name,
         an_invalid_scalar_is_refused_at_once,
         a_resize_that_the_api_server_refuses_recreates,
         a_resize_beyond_a_quota_keeps_no_pod_out_of_service,
@@ -203,7 +203,7 @@ async fn an_invalid_template_costs_no_pod(lab: Lab) -> Result<()> {
     );
     assert_eq!(stalled.condition("Update")["reason"], "UpdateFailed");
 
-    // Admission refuses this one, and could stop doing so.
+    // Admission refuses this pod, and a later attempt could succeed.
     let account = |name: Value| {
         spec(json!({"template": {"spec": {"serviceAccountName": name, "containers": on(NEW)}}}))
     };
@@ -223,7 +223,7 @@ async fn an_invalid_template_costs_no_pod(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn a_pod_that_was_let_go_does_not_block_its_name(lab: Lab) -> Result<()> {
+async fn a_released_pod_does_not_block_its_name(lab: Lab) -> Result<()> {
     let (_controller, _) = settled(&lab, collaset(1, on(NEW))).await?;
     let is_member = |pod: &Value| pod.label("app") == "s";
     for count in [2, 3] {
@@ -271,7 +271,7 @@ fn requesting(cpu: &str) -> Value {
 }
 
 async fn a_resize_that_the_api_server_refuses_recreates(lab: Lab) -> Result<()> {
-    // A first request changes the pod's class of service.
+    // A pod's first resource request changes its QoS class.
     let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
     set_containers(&lab, requesting("10m")).await?;
     let after = rolled_out(&lab).await?;
@@ -293,7 +293,7 @@ async fn a_resize_that_the_node_refuses_says_why_and_is_rolled_back(lab: Lab) ->
     let (_controller, before) = settled(&lab, set).await?;
     set_containers(&lab, requesting("9000")).await?;
     assert!(
-        until_it_says(&lab, "the policy is InPlaceOnly")
+        until_ready_message(&lab, "the policy is InPlaceOnly")
             .await?
             .is("Stalled")
     );
@@ -411,7 +411,7 @@ async fn a_successor_that_admission_refuses_puts_a_draining_pod_back(lab: Lab) -
         json!({"template": template, "updateStrategy": {"operationDelaySeconds": 300}}),
     )
     .await?;
-    until_it_says(&lab, "operationDelaySeconds").await?;
+    until_ready_message(&lab, "operationDelaySeconds").await?;
     lab.of(SERVICE_ACCOUNT).delete("next").await?;
     let is_refused = || async {
         let trial = lab
@@ -429,7 +429,7 @@ async fn a_successor_that_admission_refuses_puts_a_draining_pod_back(lab: Lab) -
         json!({"updateStrategy": {"operationDelaySeconds": 0}}),
     )
     .await?;
-    until_it_says(&lab, "serviceaccount \"next\" not found").await?;
+    until_ready_message(&lab, "serviceaccount \"next\" not found").await?;
     lab.of(POD)
         .until(before[0].name(), "is back in service", is_clean)
         .await

@@ -1,4 +1,4 @@
-//! A CollaSet's updates under policies, webhooks and missing permissions.
+//! Tests of a CollaSet's updates under admission policies, webhooks and missing permissions.
 
 use std::fs;
 
@@ -22,7 +22,7 @@ cases! {
         a_pod_is_put_back_when_only_the_real_patch_is_refused,
         no_pod_leaves_service_for_a_deletion_that_a_policy_refuses,
         a_pod_is_put_back_when_only_the_real_deletion_is_refused,
-        a_missing_permission_is_no_verdict_on_a_resize,
+        a_missing_permission_does_not_count_as_a_refused_resize,
     ],
     OwnControlPlane: [an_updated_pod_is_what_admission_makes_of_a_new_one, a_webhook_may_adjust_a_resize],
 }
@@ -42,7 +42,8 @@ fn times_out_of_service(states: &[Vec<Value>]) -> usize {
     closed.into_iter().filter(|is_closed| *is_closed).count()
 }
 
-/// Sets an image that takes the refused `operation`, and returns how often pods left service until the set reported the refusal.
+/// Sets an image whose rollout needs the refused `operation`. Returns how often pods left service
+/// before the set reported the refusal.
 async fn drains_until_refused(lab: &Lab, operation: &str, refuses: &str) -> Result<usize> {
     let (controller, before) = settled(lab, collaset(2, on(OLD))).await?;
     refuse(lab, operation, refuses, "that image is not approved").await?;
@@ -130,7 +131,7 @@ fn requesting(cpu: &str) -> Value {
 
 const CPU: &str = "/spec/containers/0/resources/requests/cpu";
 
-async fn a_missing_permission_is_no_verdict_on_a_resize(lab: Lab) -> Result<()> {
+async fn a_missing_permission_does_not_count_as_a_refused_resize(lab: Lab) -> Result<()> {
     let allow = async |pod_resources: &[&str]| {
         let rule = |groups: &[&str], resources: &[&str]| json!({"apiGroups": groups, "resources": resources, "verbs": ["*"]});
         let rules = [
@@ -164,7 +165,7 @@ async fn a_missing_permission_is_no_verdict_on_a_resize(lab: Lab) -> Result<()> 
     let before = rolled_out(&lab).await?;
 
     set_containers(&lab, requesting("20m")).await?;
-    until_it_says(&lab, "cannot patch resource \"pods/resize\"").await?;
+    until_ready_message(&lab, "cannot patch resource \"pods/resize\"").await?;
     allow(&["*"]).await?;
     let after = rolled_out(&lab).await?;
     assert_eq!(
@@ -174,7 +175,8 @@ async fn a_missing_permission_is_no_verdict_on_a_resize(lab: Lab) -> Result<()> 
     Ok(())
 }
 
-/// Pulls through a mirror, and injects a sidecar on request, with a value that is new each time.
+/// Rewrites images to a mirror, and on request injects a sidecar with a value that is new each
+/// time.
 fn mirror_and_inject(pod: &mut Value) {
     if pod.label("inject") == "true" {
         let mut sidecar = container("proxy", OLD, IDLE);
@@ -244,7 +246,7 @@ async fn a_webhook_may_adjust_a_resize(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let _webhook = Webhook::start(&lab, &["UPDATE"], &["pods/resize"], round_cpu_up).await?;
     let (_controller, before) = settled(&lab, collaset(3, requesting("50m"))).await?;
-    // The webhook turns the second into no change at all.
+    // The webhook rewrites the second image so that the pod does not change.
     for cpu in ["70m", "80m"] {
         set_containers(&lab, requesting(cpu)).await?;
         let after = rolled_out(&lab).await?;

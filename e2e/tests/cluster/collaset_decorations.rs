@@ -1,4 +1,4 @@
-//! PodDecorations and PodTransitionRules.
+//! Tests of PodDecorations and PodTransitionRules.
 
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
@@ -61,7 +61,7 @@ async fn the_example_adds_a_sidecar_one_pod_at_a_time_and_takes_it_away(lab: Lab
             .all(|pod| pod.list("/spec/containers").len() == 1)
     );
 
-    // As KusionStack leaves it.
+    // KusionStack's controller leaves the object in this state.
     let finalizers =
         json!({"metadata": {"finalizers": ["finalizer.operating.kusionstack.io/protected"]}});
     lab.of(RULE).patch("one-at-a-time", finalizers).await?;
@@ -150,7 +150,8 @@ async fn a_webhook_rule_holds_the_pod_and_says_so(lab: Lab) -> Result<()> {
         "NotSupported"
     );
     set_containers(&lab, on(NEW)).await?;
-    let held = until_it_says(&lab, "the rule \"ask\" of PodTransitionRule r holds it").await?;
+    let held =
+        until_ready_message(&lab, "the rule \"ask\" of PodTransitionRule r holds it").await?;
     assert!(
         held.condition("Ready")
             .text("/message")

@@ -1,4 +1,4 @@
-//! What a CollaSet does with no optional field set, and with ordinary mistakes.
+//! Tests of a CollaSet with no optional field set, and with ordinary mistakes.
 
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, OLD};
@@ -62,7 +62,7 @@ async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
 
         let mut history = lab.of(POD).history().await?;
         set_containers(&lab, server(MISSING, env.clone())).await?;
-        until_it_says(&lab, "ImagePull").await?;
+        until_ready_message(&lab, "ImagePull").await?;
         set_containers(&lab, server(NEW, env.clone())).await?;
         let after = rolled_out(&lab).await?;
         let is_last = |all: &[Value]| {
@@ -166,7 +166,7 @@ async fn reverting_the_template_reverts_the_canary(lab: Lab) -> Result<()> {
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"byPartition": {"partition": 2}}});
     let (_controller, before) = settled(&lab, set).await?;
     set_containers(&lab, on(MISSING)).await?;
-    until_it_says(&lab, "ImagePull").await?;
+    until_ready_message(&lab, "ImagePull").await?;
     set_containers(&lab, on(OLD)).await?;
     let after = rolled_out(&lab).await?;
     assert_eq!(
@@ -179,7 +179,7 @@ async fn reverting_the_template_reverts_the_canary(lab: Lab) -> Result<()> {
 async fn a_misspelt_field_is_named_and_nothing_runs_from_it(lab: Lab) -> Result<()> {
     let _controller = lab.start(CollaSet).await?;
     let mut set = collaset(1, on(NEW));
-    set["spec"]["volumeClaimTemplates"] = claim_templates("1Gi");
+    set["spec"]["volumeClaimTemplates"] = pvc_templates("1Gi");
     for (name, parent, field) in [
         ("probe", "/template/spec/containers/0", "readynessProbe"),
         ("labels", "/template/metadata", "lables"),
@@ -200,7 +200,7 @@ async fn a_misspelt_field_is_named_and_nothing_runs_from_it(lab: Lab) -> Result<
     assert_eq!(
         (
             lab.of(POD).all().await?.len(),
-            lab.of(VOLUME_CLAIM).all().await?.len()
+            lab.of(PVC).all().await?.len()
         ),
         (0, 0)
     );

@@ -1,4 +1,4 @@
-//! Taking a pod out of service for an update, and putting it back.
+//! Tests of how a pod is taken out of service for an update and put back.
 
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, OLD};
@@ -48,7 +48,8 @@ fn assert_untouched(before: &Value, after: &Value) {
     assert_eq!(status_of(after, "c")["restartCount"], 0);
 }
 
-/// Each value that the gate has had in turn, and whether the pod then ran its spec's image.
+/// Returns each value that the readiness gate has had, and whether the pod then ran the image in
+/// its spec.
 fn gate_moves(states: &[Vec<Value>]) -> Vec<(&str, bool)> {
     let is_restarted = |pod: &Value| status_of(pod, "c")["restartCount"] == 1;
     let mut moves: Vec<_> = states
@@ -104,7 +105,7 @@ async fn the_gate_moves_once_each_way_under_two_operations(lab: Lab) -> Result<(
     )
     .await?;
     until_step(&lab, "completing", "other").await?;
-    until_it_says(&lab, HOLD).await?;
+    until_ready_message(&lab, HOLD).await?;
 
     let mut history = pods.history().await?;
     set_containers(&lab, on(NEW)).await?;
@@ -167,7 +168,7 @@ async fn a_delay_costs_no_write_and_survives_a_restart(lab: Lab) -> Result<()> {
     let (mut controller, before) = settled(&lab, delayed(10)).await?;
     let mut history = lab.of(POD).history().await?;
     set_containers(&lab, on(NEW)).await?;
-    until_it_says(&lab, "operationDelaySeconds").await?;
+    until_ready_message(&lab, "operationDelaySeconds").await?;
     controller.until_idle(1.0).await?;
     let waiting = audit::writes(&lab.cluster, CollaSet, &lab.namespace)?.len();
     controller.stop().await?;
@@ -207,9 +208,10 @@ async fn a_failed_write_on_a_lagging_cache_lets_no_traffic_back(lab: Lab) -> Res
     rolled_out(&lab).await?;
     let mut history = lab.of(POD).history().await?;
     set_containers(&lab, on(NEW)).await?;
-    until_it_says(&lab, "operationDelaySeconds").await?;
+    until_ready_message(&lab, "operationDelaySeconds").await?;
 
-    // The next write is the image's. It is refused, and its retry stops the watch.
+    // The next write is the patch of the image. The proxy refuses that patch, and holds the watch
+    // from its retry on.
     proxy.schedule(&[(0, Fault::Answer(409)), (1, Fault::HoldWatch("pods"))]);
     edit(
         &lab,
@@ -256,7 +258,8 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
     let set = example.remove(0);
     lab.apply(example).await?;
     let (_controller, before) = settled(&lab, set.clone()).await?;
-    // The limit only rises: to lower one, the kubelet needs the container's usage, which it can lack for minutes.
+    // The test only raises the limit. To lower a limit, the kubelet needs the container's usage,
+    // which can be unknown for minutes.
     let with = |image: &str, mebibytes: u32| {
         let mut containers = set.at("/spec/template/spec/containers").clone();
         containers[0]["image"] = json!(image);
@@ -291,7 +294,7 @@ async fn a_rollout_fails_no_request_and_a_bad_image_stops_at_the_limit(lab: Lab)
 
         let mut history = lab.of(POD).history().await?;
         with(MISSING, 128).await?;
-        let stuck = until_it_says(&lab, "ImagePull").await?;
+        let stuck = until_ready_message(&lab, "ImagePull").await?;
         assert_eq!(stuck.at("/status/availableReplicas"), 2);
         with(NEW, 128).await?;
         let after = rolled_out(&lab).await?;

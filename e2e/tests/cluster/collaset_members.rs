@@ -1,4 +1,4 @@
-//! A set's ids, claims and pods, as they come and go.
+//! Tests of how a set's instance IDs, PVCs and pods are created and deleted.
 
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
@@ -12,12 +12,12 @@ cases! {
     Namespace: [
         a_replacement_by_hand_that_meets_an_update_ends_in_one_pod,
         a_pod_is_excluded_and_included_again,
-        claims_and_revisions_that_nothing_uses_are_deleted,
+        pvcs_and_revisions_that_nothing_uses_are_deleted,
         a_deleted_set_takes_its_pods_along_unless_it_orphans_them,
-        a_strangers_pod_under_a_sequence_name_is_reported_and_left,
+        a_foreign_pod_under_a_sequence_name_is_reported_and_left,
     ],
-    // Its node runs a pod whose claims have no volumes, and so cannot be expanded.
-    OwnControlPlane: [claims_change_with_an_image_and_outlive_their_set_by_policy],
+    // The simulated node runs a pod whose PVCs are unbound and so cannot be expanded.
+    OwnControlPlane: [pvcs_change_with_an_image_and_outlive_their_set_by_policy],
 }
 
 async fn a_replacement_by_hand_that_meets_an_update_ends_in_one_pod(lab: Lab) -> Result<()> {
@@ -120,7 +120,7 @@ async fn a_pod_is_excluded_and_included_again(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn claims_and_revisions_that_nothing_uses_are_deleted(lab: Lab) -> Result<()> {
+async fn pvcs_and_revisions_that_nothing_uses_are_deleted(lab: Lab) -> Result<()> {
     let (_controller, _) = settled(&lab, collaset(0, on(NEW))).await?;
     for image in [OLD, NEW, MISSING, NEW_ALIAS] {
         edit(
@@ -145,18 +145,18 @@ async fn claims_and_revisions_that_nothing_uses_are_deleted(lab: Lab) -> Result<
     .await?;
     edit(
         &lab,
-        json!({"replicas": 1, "volumeClaimTemplates": claim_templates("1Gi")}),
+        json!({"replicas": 1, "volumeClaimTemplates": pvc_templates("1Gi")}),
     )
     .await?;
     lab.of(POD).until_any("exists", |_| true).await?;
     edit(&lab, retention(json!({"whenDeleted": null}))).await?;
-    lab.of(VOLUME_CLAIM)
-        .until_any("has no owner", |claim| {
-            claim.list("/metadata/ownerReferences").is_empty()
+    lab.of(PVC)
+        .until_any("has no owner", |pvc| {
+            pvc.list("/metadata/ownerReferences").is_empty()
         })
         .await?;
     edit(&lab, json!({"replicas": 0})).await?;
-    lab.of(VOLUME_CLAIM)
+    lab.of(PVC)
         .until_all("it is deleted", <[_]>::is_empty)
         .await
         .map(drop)
@@ -186,8 +186,8 @@ async fn a_deleted_set_takes_its_pods_along_unless_it_orphans_them(lab: Lab) -> 
     Ok(())
 }
 
-async fn a_strangers_pod_under_a_sequence_name_is_reported_and_left(lab: Lab) -> Result<()> {
-    let stranger = lab
+async fn a_foreign_pod_under_a_sequence_name_is_reported_and_left(lab: Lab) -> Result<()> {
+    let foreign = lab
         .of(POD)
         .create("s-0", json!({"spec": {"containers": on(MISSING)}}))
         .await?;
@@ -196,11 +196,11 @@ async fn a_strangers_pod_under_a_sequence_name_is_reported_and_left(lab: Lab) ->
     set["spec"]["namingStrategy"] = json!({"podNamingSuffixPolicy": "PersistentSequence"});
     lab.of(COLLASET).create("s", set).await?;
     assert_eq!(
-        until_it_says(&lab, "s-0").await?.condition("Scale")["reason"],
+        until_ready_message(&lab, "s-0").await?.condition("Scale")["reason"],
         "ScaleOutFailed"
     );
     lab.of(POD).until("s-1", "is in service", is_clean).await?;
-    assert_eq!(lab.of(POD).get("s-0").await?.uid(), stranger.uid());
+    assert_eq!(lab.of(POD).get("s-0").await?.uid(), foreign.uid());
     lab.of(POD)
         .delete_with("s-0", &DeleteParams::default().grace_period(0))
         .await?;
@@ -208,15 +208,15 @@ async fn a_strangers_pod_under_a_sequence_name_is_reported_and_left(lab: Lab) ->
     Ok(())
 }
 
-async fn with_claims(lab: &Lab, retention: Value) -> Result<(Process, Vec<Value>)> {
+async fn with_pvcs(lab: &Lab, retention: Value) -> Result<(Process, Vec<Value>)> {
     let mut set = collaset(2, on(OLD));
-    set["spec"]["volumeClaimTemplates"] = claim_templates("1Gi");
+    set["spec"]["volumeClaimTemplates"] = pvc_templates("1Gi");
     set["spec"]["claimUpdatePolicy"] = json!("Recreate");
     set["spec"]["scaleStrategy"] = json!({"persistentVolumeClaimRetentionPolicy": retention});
     settled(lab, set).await
 }
 
-async fn claims_change_with_an_image_and_outlive_their_set_by_policy(lab: Lab) -> Result<()> {
+async fn pvcs_change_with_an_image_and_outlive_their_set_by_policy(lab: Lab) -> Result<()> {
     const MOUNTED: &str = "/spec/volumes/0/persistentVolumeClaim/claimName";
     const SIZE: &str = "/spec/resources/requests/storage";
     manifests::install_all_crds(&lab.cluster.client()).await?;
@@ -226,28 +226,23 @@ async fn claims_change_with_an_image_and_outlive_their_set_by_policy(lab: Lab) -
     ] {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
         let (mut controller, before) =
-            with_claims(&lab, json!({"whenScaled": policy, "whenDeleted": policy})).await?;
-        edit(&lab, json!({"volumeClaimTemplates": claim_templates("2Gi"), "template": {"spec": {"containers": on(NEW)}}})).await?;
+            with_pvcs(&lab, json!({"whenScaled": policy, "whenDeleted": policy})).await?;
+        edit(&lab, json!({"volumeClaimTemplates": pvc_templates("2Gi"), "template": {"spec": {"containers": on(NEW)}}})).await?;
         let after = rolled_out(&lab).await?;
         for (old, new) in before.iter().zip(&after) {
             assert!(new.label(ID) == old.label(ID) && new.uid() != old.uid());
-            assert_eq!(
-                lab.of(VOLUME_CLAIM)
-                    .get(new.text(MOUNTED))
-                    .await?
-                    .text(SIZE),
-                "2Gi"
-            );
+            assert_eq!(lab.of(PVC).get(new.text(MOUNTED)).await?.text(SIZE), "2Gi");
         }
         controller.until_idle(1.0).await?;
-        let mut claims = lab
-            .of(VOLUME_CLAIM)
+        let mut pvcs = lab
+            .of(PVC)
             .until_all("the old go by policy", |all| all.len() == sizes.len())
             .await?;
-        claims.sort_by_key(|claim| claim.text(SIZE).to_owned());
-        assert_eq!(each(&claims, SIZE), sizes);
+        pvcs.sort_by_key(|pvc| pvc.text(SIZE).to_owned());
+        assert_eq!(each(&pvcs, SIZE), sizes);
 
-        // The garbage collector acts at once, so that nothing could be released in time.
+        // The garbage collector deletes dependents at once, so the controller could not remove an
+        // owner reference in time.
         let set = lab.of(COLLASET).get("s").await?;
         controller.stop().await?;
         lab.of(COLLASET)

@@ -1,4 +1,4 @@
-//! No ordinary edit or event costs a CollaSet its data.
+//! Tests that no ordinary edit or event deletes a CollaSet's data.
 
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
@@ -24,7 +24,7 @@ const MOUNTED: &str = "/spec/volumes/0/persistentVolumeClaim/claimName";
 const SIZE: &str = "/spec/resources/requests/storage";
 const UID: &str = "/metadata/uid";
 
-/// A StorageClass with four volumes. Returns its name.
+/// Creates a StorageClass with four PersistentVolumes, and returns its name.
 async fn storage_class(lab: &Lab, suffix: &str, allows_expansion: bool) -> Result<String> {
     let class = format!("{}-{suffix}", lab.namespace);
     let fields =
@@ -46,7 +46,7 @@ async fn storage_class(lab: &Lab, suffix: &str, allows_expansion: bool) -> Resul
 }
 
 fn of_class(class: &str, size: &str) -> Value {
-    let mut templates = claim_templates(size);
+    let mut templates = pvc_templates(size);
     templates[0]["spec"]["storageClassName"] = json!(class);
     templates
 }
@@ -93,7 +93,7 @@ async fn labels_annotations_and_size_are_patched_onto_the_pvcs(lab: Lab) -> Resu
     let mut set = database(&class);
     set["spec"]["volumeClaimTemplates"][0]["metadata"]["labels"] = json!({"dropped": "1"});
     let (_controller, before) = with_data(&lab, set).await?;
-    let claims = lab.of(VOLUME_CLAIM).all().await?;
+    let pvcs = lab.of(PVC).all().await?;
 
     let mut templates = of_class(&class, "2Gi");
     templates[0]["metadata"] =
@@ -103,15 +103,15 @@ async fn labels_annotations_and_size_are_patched_onto_the_pvcs(lab: Lab) -> Resu
     assert_eq!(data(&lab, &after).await?, ["0", "1"]);
     let container = "/status/containerStatuses/0/containerID";
     assert_eq!(each(&after, container), each(&before, container));
-    let patched = lab.of(VOLUME_CLAIM).all().await?;
-    assert_eq!(each(&patched, UID), each(&claims, UID));
-    for claim in &patched {
+    let patched = lab.of(PVC).all().await?;
+    assert_eq!(each(&patched, UID), each(&pvcs, UID));
+    for pvc in &patched {
         assert_eq!(
             [
-                claim.label("backup"),
-                claim.label("dropped"),
-                claim.annotation("a"),
-                claim.text(SIZE)
+                pvc.label("backup"),
+                pvc.label("dropped"),
+                pvc.annotation("a"),
+                pvc.text(SIZE)
             ],
             ["daily", "", "1", "2Gi"]
         );
@@ -148,7 +148,7 @@ async fn a_refused_expansion_holds_the_update_until_it_is_allowed(lab: Lab) -> R
         (each(&after, UID), data(&lab, &after).await?),
         (each(&before, UID), vec!["0".into(), "1".into()])
     );
-    assert_eq!(each(&lab.of(VOLUME_CLAIM).all().await?, SIZE), ["2Gi"; 2]);
+    assert_eq!(each(&lab.of(PVC).all().await?, SIZE), ["2Gi"; 2]);
     Ok(())
 }
 
@@ -185,11 +185,11 @@ async fn another_storage_class_holds_the_update_until_new_pvcs_are_asked_for(
 
     edit(&lab, json!({"claimUpdatePolicy": "Recreate"})).await?;
     assert_eq!(data(&lab, &rolled_out(&lab).await?).await?, ["", ""]);
-    let claims = lab
-        .of(VOLUME_CLAIM)
+    let pvcs = lab
+        .of(PVC)
         .until_all("the old ones are gone", |all| all.len() == 2)
         .await?;
-    assert_eq!(each(&claims, "/spec/storageClassName"), [&*fast; 2]);
+    assert_eq!(each(&pvcs, "/spec/storageClassName"), [&*fast; 2]);
     for old in before.iter().map(|pod| pod.text(MOUNTED)) {
         let names_it =
             |event: &Value| event["reason"] == "DeletedPVC" && event.text("/message").contains(old);
@@ -225,12 +225,11 @@ async fn data_outlives_a_scale_in_and_the_set(lab: Lab) -> Result<()> {
     edit(&lab, json!({"replicas": 2})).await?;
     assert_eq!(data(&lab, &rolled_out(&lab).await?).await?, ["0", "1"]);
 
-    for claim in lab.of(VOLUME_CLAIM).all().await? {
+    for pvc in lab.of(PVC).all().await? {
         assert!(
-            claim
-                .annotation("argocd.argoproj.io/sync-options")
+            pvc.annotation("argocd.argoproj.io/sync-options")
                 .contains("Prune=false"),
-            "{claim}"
+            "{pvc}"
         );
     }
     lab.of(COLLASET)
@@ -290,14 +289,14 @@ async fn a_restored_set_adopts_its_pods(lab: Lab) -> Result<()> {
 async fn a_successor_waits_for_the_terminating_pod_that_uses_its_pvc(lab: Lab) -> Result<()> {
     let mut set = database(&storage_class(&lab, "a", true).await?);
     set["spec"]["replicas"] = json!(1);
-    // As the first process, it ignores SIGTERM.
+    // The shell is the container's first process, so it ignores SIGTERM.
     set["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["sleep", "inf"]);
     let (controller, before) = with_data(&lab, set).await?;
     let stuck = before[0].name();
     lab.of(POD)
         .delete_with(stuck, &DeleteParams::default().grace_period(600))
         .await?;
-    until_it_says(&lab, &format!("pod {stuck} still uses its PVC")).await?;
+    until_ready_message(&lab, &format!("pod {stuck} still uses its PVC")).await?;
     controller.until_idle(1.0).await?;
     assert_eq!(names(&lab.of(POD).all().await?), [stuck]);
 

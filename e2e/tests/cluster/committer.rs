@@ -1,7 +1,7 @@
 //! The image committer, against real pods, containerd and registries.
 
+pub mod harness;
 pub mod mock;
-pub mod rig;
 
 use std::{
     fs,
@@ -11,14 +11,14 @@ use std::{
 use anyhow::Result;
 use drover_cluster::{NODE_IP, images};
 use drover_e2e::{
-    Json, Lab, PATIENCE, cases,
+    Json, Lab, TIMEOUT, cases,
     fixtures::*,
     kinds::POD,
     poll,
     registry::{PASSWORD, Registry},
 };
+use harness::*;
 use http::Method;
-use rig::*;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
@@ -210,7 +210,7 @@ async fn streams_a_gibibyte_in_little_memory(lab: Lab) -> Result<()> {
         .find_map(|line| line.strip_prefix("VmHWM:"))
     {
         peak_kib = line.trim_end_matches("kB").trim().parse()?;
-        assert!(began.elapsed() < 3 * PATIENCE, "the committer hangs");
+        assert!(began.elapsed() < 3 * TIMEOUT, "the committer hangs");
         ticks.tick().await;
     }
     let outcome = run.end().await?;

@@ -21,7 +21,7 @@ async fn until_it_would(controller: &Process, verb: &str, resource: &str) -> Res
         .await
 }
 
-fn intentions(controller: &Process) -> Result<Vec<Value>> {
+fn logged_writes(controller: &Process) -> Result<Vec<Value>> {
     Ok(controller
         .log()?
         .into_iter()
@@ -73,7 +73,7 @@ async fn it_is_silent_at_rest_and_shows_what_an_edit_would_do(lab: Lab) -> Resul
 
     let controller = lab.start_with(Binary::CollaSet, &FLAGS).await?;
     controller.until_idle(1.0).await?;
-    assert_eq!(intentions(&controller)?, [Value::Null; 0]);
+    assert_eq!(logged_writes(&controller)?, [Value::Null; 0]);
 
     // The deletion comes after the writes that drain the pod.
     lab.of(COLLASET)

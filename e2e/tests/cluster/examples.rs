@@ -12,7 +12,7 @@ use kube::api::{Api, Patch, PatchParams};
 use serde_json::{Value, json};
 
 cases! {
-    Local: [sandbox_falls_quiet, batch_falls_quiet, collaset_falls_quiet, claimset_falls_quiet],
+    Local: [sandbox_stops_writing, batch_stops_writing, collaset_stops_writing, claimset_stops_writing],
     LocalKubelet: [the_sandbox_examples_run_at_the_restricted_level],
 }
 
@@ -72,23 +72,23 @@ async fn the_sandbox_examples_run_at_the_restricted_level(lab: Lab) -> Result<()
     Ok(())
 }
 
-async fn sandbox_falls_quiet(lab: Lab) -> Result<()> {
-    falls_quiet(&lab, Binary::Sandbox).await
+async fn sandbox_stops_writing(lab: Lab) -> Result<()> {
+    stops_writing(&lab, Binary::Sandbox).await
 }
 
-async fn batch_falls_quiet(lab: Lab) -> Result<()> {
-    falls_quiet(&lab, Binary::Batch).await
+async fn batch_stops_writing(lab: Lab) -> Result<()> {
+    stops_writing(&lab, Binary::Batch).await
 }
 
-async fn collaset_falls_quiet(lab: Lab) -> Result<()> {
-    falls_quiet(&lab, Binary::CollaSet).await
+async fn collaset_stops_writing(lab: Lab) -> Result<()> {
+    stops_writing(&lab, Binary::CollaSet).await
 }
 
-async fn claimset_falls_quiet(lab: Lab) -> Result<()> {
-    falls_quiet(&lab, Binary::ClaimSet).await
+async fn claimset_stops_writing(lab: Lab) -> Result<()> {
+    stops_writing(&lab, Binary::ClaimSet).await
 }
 
-async fn falls_quiet(lab: &Lab, binary: Binary) -> Result<()> {
+async fn stops_writing(lab: &Lab, binary: Binary) -> Result<()> {
     let mut controller = lab.start(binary).await?;
     let (kind, name, done) = binary.example();
     lab.apply(manifests::example(binary)?).await?;
@@ -99,20 +99,20 @@ async fn falls_quiet(lab: &Lab, binary: Binary) -> Result<()> {
                 .all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
         })
         .await?;
-    let settled = assert_passes_write_nothing(lab, binary, &controller).await?;
+    let settled = assert_reconciles_write_nothing(lab, binary, &controller).await?;
 
     // A new process remembers nothing, and looks at every object afresh.
     controller.stop().await?;
     let restarted = lab.start(binary).await?;
     assert_eq!(
-        assert_passes_write_nothing(lab, binary, &restarted).await?,
+        assert_reconciles_write_nothing(lab, binary, &restarted).await?,
         settled
     );
     Ok(())
 }
 
-/// Provokes passes over the example's object, and returns the controller's writes so far.
-pub async fn assert_passes_write_nothing(
+/// Provokes reconciles over the example's object, and returns the controller's writes so far.
+pub async fn assert_reconciles_write_nothing(
     lab: &Lab,
     binary: Binary,
     controller: &Process,
@@ -124,21 +124,21 @@ pub async fn assert_passes_write_nothing(
         settled.iter().any(|write| write.contains("/status")),
         "the audit log shows its work: {settled:?}"
     );
-    let unsettled = controller.passes().await?.unsettled;
+    let requeued = controller.reconciles().await?.requeued;
     for _ in 0..3 {
-        let passes = controller.passes().await?.all;
-        let poke =
-            json!({"metadata": {"annotations": {"poked": jiff::Timestamp::now().to_string()}}});
-        lab.of(kind).patch(name, poke).await?;
-        controller.until_idle(passes + 1.0).await?;
+        let reconciles = controller.reconciles().await?.all;
+        let touch =
+            json!({"metadata": {"annotations": {"touched": jiff::Timestamp::now().to_string()}}});
+        lab.of(kind).patch(name, touch).await?;
+        controller.until_idle(reconciles + 1.0).await?;
     }
     assert_eq!(
         audit::writes(&lab.cluster, binary, &lab.namespace)?,
         settled
     );
     assert_eq!(
-        controller.passes().await?.unsettled,
-        unsettled,
+        controller.reconciles().await?.requeued,
+        requeued,
         "no pass has put off a write, or set itself a timer"
     );
     Ok(settled)

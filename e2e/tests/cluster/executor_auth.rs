@@ -1,4 +1,5 @@
-//! Only the controller can call a pod's task executor, and a sandbox says when that is not so.
+//! Tests that only the controller can call a pod's task executor, and that a sandbox reports an
+//! unprotected executor.
 
 use std::fs;
 
@@ -46,7 +47,7 @@ fn own_keys(lab: &Lab) -> String {
     format!("--executor-key-namespace={}", lab.namespace)
 }
 
-/// A controller that reaches the pods.
+/// Starts a controller that can reach the pods.
 async fn start(lab: &Lab) -> Result<Process> {
     images::push_executor(lab).await?;
     lab.start_inside(Sandbox, &[&own_keys(lab)]).await
@@ -120,76 +121,7 @@ async fn a_neighbours_calls_are_refused_while_the_task_runs(lab: Lab) -> Result<
     other.of(POD).until_is("neighbour", "Ready").await?;
 
     let pods = lab.of(POD).all().await?;
-    let visit = br#"[{"name": "x", "process": {"command": ["touch", "/visited"]}}]"#;
-    for (target, another) in [(&pods[0], &pods[1]), (&pods[1], &pods[0])] {
-        let from_neighbour =
-            async |call, headers: &str| send(&other, "neighbour", target, call, headers).await;
-        let read = Call {
-            pod: target.uid(),
-            method: "GET",
-            path: "/getTasks",
-            body: b"",
-        };
-        let write = Call {
-            method: "POST",
-            path: "/setTasks",
-            body: visit,
-            ..read
-        };
-        let refusal = from_neighbour(read, "").await?;
-        assert!(refusal.contains("401 Unauthorized"), "{refusal}");
-        assert!(
-            from_neighbour(write, "")
-                .await?
-                .contains("401 Unauthorized")
-        );
-        assert!(
-            from_neighbour(
-                Call {
-                    path: "/health",
-                    ..read
-                },
-                ""
-            )
-            .await?
-            .contains("200 OK")
-        );
-
-        let key = stored_key(&lab, "key-1").await?;
-        let challenge = refusal
-            .lines()
-            .find_map(|line| Challenge::parse(line.strip_prefix("www-authenticate: ")?));
-        let challenge = challenge.context("the refusal has no challenge")?;
-        let sign = |call| {
-            format!(
-                "Authorization: {}\r\n",
-                key.sign(call, &challenge, Timestamp::now()).unwrap()
-            )
-        };
-        let misdirected = from_neighbour(
-            write,
-            &sign(Call {
-                pod: another.uid(),
-                ..write
-            }),
-        )
-        .await?;
-        assert!(
-            misdirected.contains("401") && misdirected.contains("signed for another pod"),
-            "{misdirected}"
-        );
-        let signed = sign(read);
-        assert!(
-            from_neighbour(read, &signed)
-                .await?
-                .contains(r#""running""#)
-        );
-        assert!(
-            from_neighbour(read, &signed)
-                .await?
-                .contains("served before")
-        );
-    }
+    assert_only_signed_calls_are_served(&lab, &other, &pods).await?;
     other.remove().await?;
 
     // The next process signs with the same key.
@@ -323,7 +255,7 @@ async fn a_rotation_replaces_idle_pods_and_a_removed_key_is_reported(lab: Lab) -
 
 async fn an_executor_that_serves_anyone_is_reported(lab: Lab) -> Result<()> {
     let mut controller = start(&lab).await?;
-    // As one that knows nothing of keys.
+    // The executor behaves like one that does not support keys.
     let mut open = executor();
     open["spec"]["containers"][0]["command"] =
         json!(["env", "-u", PUBLIC_KEY_VARIABLE, "/workspace/server"]);
@@ -364,7 +296,7 @@ async fn an_executor_that_serves_anyone_is_reported(lab: Lab) -> Result<()> {
     start(&lab).await?.until_idle(7.0).await?;
     assert_eq!(lab.of(SANDBOX).all().await?, before);
 
-    // A controller finds it out by itself, as after an upgrade.
+    // A new controller finds the unprotected executor by itself, as it must after an upgrade.
     lab.of(SANDBOX)
         .patch_subresource("finished", "status", json!({"status": {"conditions": []}}))
         .await?;
@@ -385,7 +317,8 @@ async fn an_executor_that_serves_anyone_is_reported(lab: Lab) -> Result<()> {
 
 async fn only_a_pod_that_names_an_executor_is_called_and_only_once(lab: Lab) -> Result<()> {
     let controller = start(&lab).await?;
-    // It lists no task to anyone, and counts the calls. Nothing in its spec has the port's number.
+    // The server lists no task to any caller, and counts the calls. The pod's spec does not mention
+    // the port's number.
     let mut unnamed = running(
         "mkdir -p /www; echo [] >/www/getTasks; httpd -f -vv -p $((5700 + 58)) -h /www 2>/calls & \
          trap exit TERM; wait",
@@ -401,7 +334,8 @@ async fn only_a_pod_that_names_an_executor_is_called_and_only_once(lab: Lab) -> 
     lab.of(SANDBOX).until_is("named", UNPROTECTED).await?;
 
     for name in ["unnamed", "named", "unnamed", "named"] {
-        // Without these it is a pod of an earlier controller, and only its template tells.
+        // Without these the pod looks like one from an earlier controller, and only its template
+        // shows whether it has an executor.
         let unmarked = json!({"drover.dev/executor-key": null, "drover.dev/runs-executor": null});
         lab.of(POD)
             .patch(
@@ -409,14 +343,14 @@ async fn only_a_pod_that_names_an_executor_is_called_and_only_once(lab: Lab) -> 
                 json!({"metadata": {"annotations": unmarked}}),
             )
             .await?;
-        let passes = controller.passes().await?.all;
+        let reconciles = controller.reconciles().await?.all;
         lab.of(SANDBOX)
             .patch(
                 name,
-                json!({"metadata": {"annotations": {"poked": passes.to_string()}}}),
+                json!({"metadata": {"annotations": {"touched": reconciles.to_string()}}}),
             )
             .await?;
-        controller.until_idle(passes + 1.0).await?;
+        controller.until_idle(reconciles + 1.0).await?;
     }
     for (pod, calls) in [("unnamed-0", "0"), ("named-0", "1")] {
         assert_eq!(
@@ -549,7 +483,7 @@ async fn controllers_that_start_together_share_one_key_and_keep_it(lab: Lab) -> 
         );
     }
 
-    // A deleted Secret is made again, with the key that the pods in use have.
+    // The controller recreates a deleted Secret with the key that the pods in use have.
     lab.of(SECRET).delete(KEYS).await?;
     let again = poll("the Secret", || async {
         Ok(stored_key(&lab, "key-1").await.ok())
@@ -575,7 +509,7 @@ async fn a_dry_run_stores_and_logs_no_key(lab: Lab) -> Result<()> {
 
 async fn a_controller_without_its_keys_does_not_start(lab: Lab) -> Result<()> {
     lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    let last_words = async |flags: &[&str]| {
+    let fatal_error = async |flags: &[&str]| {
         let mut controller =
             lab.spawn(Sandbox, &[&["--namespace", &lab.namespace], flags].concat())?;
         assert_eq!(controller.exit().await?.code(), Some(1));
@@ -589,7 +523,7 @@ async fn a_controller_without_its_keys_does_not_start(lab: Lab) -> Result<()> {
         )
     };
 
-    // A user who has every permission that it needs, but none for Secrets.
+    // This user has every permission that the controller needs, except those for Secrets.
     let (user, group) = (&lab.namespace, "rbac.authorization.k8s.io");
     let resources = ["pods", "batchsandboxes", "pools", "sandboxsnapshots"];
     let object = |kind: &str| json!({"apiVersion": format!("{group}/v1"), "kind": kind, "metadata": {"name": "r"}});
@@ -602,13 +536,13 @@ async fn a_controller_without_its_keys_does_not_start(lab: Lab) -> Result<()> {
     kubeconfig["users"][0]["user"]["as"] = json!(user);
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, kubeconfig.to_string())?;
-    let said = last_words(&[&format!("--kubeconfig={}", file.path().display())]).await?;
+    let said = fatal_error(&[&format!("--kubeconfig={}", file.path().display())]).await?;
     assert!(
         said.contains(&format!("cannot list and watch the Secret default/{KEYS}")),
         "{said}"
     );
 
-    let said = last_words(&["--executor-key-namespace=absent"]).await?;
+    let said = fatal_error(&["--executor-key-namespace=absent"]).await?;
     assert!(
         said.contains(&format!("cannot create the Secret absent/{KEYS}")),
         "{said}"
@@ -616,7 +550,7 @@ async fn a_controller_without_its_keys_does_not_start(lab: Lab) -> Result<()> {
     lab.of(SECRET)
         .create(KEYS, json!({"stringData": {"key-1": "too short"}}))
         .await?;
-    let said = last_words(&[&own_keys(&lab)]).await?;
+    let said = fatal_error(&[&own_keys(&lab)]).await?;
     assert!(
         said.contains("has no key") && !said.contains("too short"),
         "{said}"
@@ -653,5 +587,80 @@ async fn an_idle_pod_without_a_key_is_not_granted_and_is_replaced(lab: Lab) -> R
         lab.until_event(POOL_NAME, "SuccessfulDelete").await?,
         "Deleted pod p-old: it lacks the current executor key"
     );
+    Ok(())
+}
+
+/// Calls the executors of both `pods` from the pod `neighbour` in `other`.
+async fn assert_only_signed_calls_are_served(lab: &Lab, other: &Lab, pods: &[Value]) -> Result<()> {
+    let visit = br#"[{"name": "x", "process": {"command": ["touch", "/visited"]}}]"#;
+    for (target, another) in [(&pods[0], &pods[1]), (&pods[1], &pods[0])] {
+        let from_neighbour =
+            async |call, headers: &str| send(other, "neighbour", target, call, headers).await;
+        let read = Call {
+            pod: target.uid(),
+            method: "GET",
+            path: "/getTasks",
+            body: b"",
+        };
+        let write = Call {
+            method: "POST",
+            path: "/setTasks",
+            body: visit,
+            ..read
+        };
+        let refusal = from_neighbour(read, "").await?;
+        assert!(refusal.contains("401 Unauthorized"), "{refusal}");
+        assert!(
+            from_neighbour(write, "")
+                .await?
+                .contains("401 Unauthorized")
+        );
+        assert!(
+            from_neighbour(
+                Call {
+                    path: "/health",
+                    ..read
+                },
+                ""
+            )
+            .await?
+            .contains("200 OK")
+        );
+
+        let key = stored_key(lab, "key-1").await?;
+        let challenge = refusal
+            .lines()
+            .find_map(|line| Challenge::parse(line.strip_prefix("www-authenticate: ")?));
+        let challenge = challenge.context("the refusal has no challenge")?;
+        let sign = |call| {
+            format!(
+                "Authorization: {}\r\n",
+                key.sign(call, &challenge, Timestamp::now()).unwrap()
+            )
+        };
+        let misdirected = from_neighbour(
+            write,
+            &sign(Call {
+                pod: another.uid(),
+                ..write
+            }),
+        )
+        .await?;
+        assert!(
+            misdirected.contains("401") && misdirected.contains("signed for another pod"),
+            "{misdirected}"
+        );
+        let signed = sign(read);
+        assert!(
+            from_neighbour(read, &signed)
+                .await?
+                .contains(r#""running""#)
+        );
+        assert!(
+            from_neighbour(read, &signed)
+                .await?
+                .contains("served before")
+        );
+    }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use drover_e2e::{
     Binary, Json, Lab, cases,
-    faults::{self, Fault, Invariant, MAIN, Proxy, Stage, Subject, subjects},
+    faults::{self, Driver, Fault, Invariant, MAIN, Proxy, Subject, subjects},
     fixtures::*,
     kinds::*,
     manifests, poll,
@@ -30,7 +30,7 @@ cases! {
         a_deletion_that_the_watch_missed_is_noticed_after_the_relist,
         a_held_watch_hides_others_writes_but_not_our_own,
         a_404_that_is_not_about_the_object_does_not_hide_it,
-        a_failure_in_new_words_each_time_still_backs_off,
+        a_failure_with_a_new_message_each_time_still_backs_off,
     ],
 }
 
@@ -63,7 +63,7 @@ async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let mut rng = fastrand::Rng::with_seed(1);
     let scenarios = (subject.scenarios)();
-    let mut tally = faults::random(lab, &subject, 0..2).await;
+    let mut summary = faults::random(lab, &subject, 0..2).await;
     for (position, scenario) in scenarios.iter().enumerate() {
         let sample = |points: &mut Vec<(usize, Fault)>| {
             let (first, writes) = (points[0].0, points.len() / subject.faults().len());
@@ -76,14 +76,14 @@ async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
                 .map(|fault| (first + writes * rng.usize(..100) / 100, fault))
                 .collect();
         };
-        tally += faults::sweep(lab, &subject, scenario, sample).await;
+        summary += faults::sweep(lab, &subject, scenario, sample).await;
     }
     assert!(
-        tally.violations.is_empty(),
+        summary.violations.is_empty(),
         "{}",
-        tally.violations.join("\n")
+        summary.violations.join("\n")
     );
-    assert!(tally.injected >= subject.faults().len(), "{tally:?}");
+    assert!(summary.injected >= subject.faults().len(), "{summary:?}");
     Ok(())
 }
 
@@ -101,7 +101,7 @@ async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Re
             Some(moment.updated(SANDBOX)?.1.condition("Reconciling")["reason"] != "FailedCreate")
         },
     }];
-    let tally = faults::sweep(
+    let summary = faults::sweep(
         &lab,
         &Subject {
             invariants: never_fails,
@@ -113,18 +113,18 @@ async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Re
     .await;
     let report = "cargo xtask faults --only sandbox/life --fault Answer500 --write 0\n    \"no create fails\" is broken";
     assert!(
-        matches!(&tally.violations[..], [only] if only.starts_with(report)),
-        "{tally:?}"
+        matches!(&summary.violations[..], [only] if only.starts_with(report)),
+        "{summary:?}"
     );
 
     let by_uid = Subject {
         state: |world| json!(world.get(SANDBOX, MAIN).map(Json::uid)),
         ..sound
     };
-    let tally = faults::sweep(&lab, &by_uid, &scenario, fail_the_first_write).await;
+    let summary = faults::sweep(&lab, &by_uid, &scenario, fail_the_first_write).await;
     assert!(
-        matches!(&tally.violations[..], [only] if only.contains("it settled differently")),
-        "{tally:?}"
+        matches!(&summary.violations[..], [only] if only.contains("it settled differently")),
+        "{summary:?}"
     );
     Ok(())
 }
@@ -134,14 +134,14 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
     let mut running = Vec::new();
     for subject in Binary::ALL.map(subjects::of) {
         let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-        let (mut stage, controller) = (
-            Stage::new(&lab, &subject).await?,
+        let (mut driver, controller) = (
+            Driver::new(&lab, &subject).await?,
             lab.start_with(subject.binary, subject.flags).await?,
         );
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
-        stage.take(&steps.next().unwrap()).await?;
-        stage.until_settled().await?;
-        running.push((stage, controller, steps));
+        driver.take(&steps.next().unwrap()).await?;
+        driver.until_settled().await?;
+        running.push((driver, controller, steps));
     }
     // Work that falls due in the outage.
     let mut expiring = sandbox(0);
@@ -187,12 +187,12 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
     }
 
     lab.of(SANDBOX).until_gone("expiring").await?;
-    let go_on = running.iter_mut().map(|(stage, _, steps)| async move {
+    let go_on = running.iter_mut().map(|(driver, _, steps)| async move {
         for step in steps {
-            stage.take(&step).await?;
-            stage.until_settled().await?;
+            driver.take(&step).await?;
+            driver.until_settled().await?;
         }
-        stage.check_invariants().await
+        driver.check_invariants().await
     });
     try_join_all(go_on).await.map(drop)
 }
@@ -274,7 +274,7 @@ async fn a_404_that_is_not_about_the_object_does_not_hide_it(lab: Lab) -> Result
     lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }
 
-async fn a_failure_in_new_words_each_time_still_backs_off(lab: Lab) -> Result<()> {
+async fn a_failure_with_a_new_message_each_time_still_backs_off(lab: Lab) -> Result<()> {
     let proxy = Proxy::start(&lab).await?;
     let controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
     // Each pass makes a create and then a status write. Five creates fail, never twice alike.

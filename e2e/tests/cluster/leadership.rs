@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use drover_e2e::{
     Binary, Json, Lab, Process, cases,
-    faults::{Fault, Proxy, Request, Stage, subjects},
+    faults::{Driver, Fault, Proxy, Request, subjects},
     fixtures::*,
     kinds::*,
     poll,
@@ -161,20 +161,20 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
             Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?,
             subjects::of(binary),
         );
-        let (mut stage, (mut leader, _standby)) = (
-            Stage::new(&lab, &subject).await?,
+        let (mut driver, (mut leader, _standby)) = (
+            Driver::new(&lab, &subject).await?,
             pair(&lab, binary, subject.flags).await?,
         );
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
-        stage.take(&steps.next().unwrap()).await?;
-        stage.until_settled().await?;
+        driver.take(&steps.next().unwrap()).await?;
+        driver.until_settled().await?;
 
         // It freezes with a write on its way, and wakes to a backlog of events.
         // For a CollaSet, that of an id's entry follows five dry runs and two writes of a revision.
         leader
             .proxy
             .schedule(&[(if binary == Binary::CollaSet { 7 } else { 0 }, Fault::Hang)]);
-        stage.take(&steps.next().unwrap()).await?;
+        driver.take(&steps.next().unwrap()).await?;
         poll("the write", || async {
             Ok(leader
                 .proxy
@@ -184,9 +184,9 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
         })
         .await?;
         leader.process.signal(Signal::STOP)?;
-        stage.until_settled().await?;
-        stage.take(&steps.next().unwrap()).await?;
-        stage.until_settled().await?;
+        driver.until_settled().await?;
+        driver.take(&steps.next().unwrap()).await?;
+        driver.until_settled().await?;
 
         let sent = leader.proxy.requests().len();
         leader.process.signal(Signal::CONT)?;
@@ -200,7 +200,7 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
             matches!(leader.proxy.deliver_withheld().await?[..], [404 | 409]),
             "{binary:?}"
         );
-        stage.check_invariants().await
+        driver.check_invariants().await
     };
     try_join_all(Binary::ALL.map(freeze)).await.map(drop)
 }

@@ -1,4 +1,4 @@
-//! An object that asks for too much is refused, and costs next to nothing.
+//! Tests that an object beyond a limit is refused, and costs almost no memory or requests.
 
 use anyhow::Result;
 use drover_cluster::images;
@@ -34,7 +34,7 @@ async fn the_largest_count_costs_neither_memory_nor_writes(lab: Lab) -> Result<(
         );
         controller.until_idle(1.0).await?;
 
-        // The status, the event, and a claim set's finalizer.
+        // The writes are the status, the event, and a claim set's finalizer.
         let writes = audit::writes(&lab.cluster, binary, &lab.namespace)?;
         assert!(writes.len() <= 3, "{writes:?}");
         assert!(controller.metric(RESIDENT).await? < before + f64::from(16 << 20));

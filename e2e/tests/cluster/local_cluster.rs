@@ -61,7 +61,7 @@ async fn interrupt_a_cluster(signal: Signal) -> Result<String> {
         .to_string_lossy()
         .into_owned();
 
-    let found = remains(&name)?;
+    let found = leftovers(&name)?;
     assert!(
         found.iter().any(|path| path.ends_with("cgroup")),
         "the pod is a real container: {found:?}"
@@ -86,7 +86,7 @@ fn processes() -> impl Iterator<Item = PathBuf> {
 
 /// The processes, mounts, cgroups and files that bear the cluster's name. Its namespaces have no
 /// name, and last only as long as those processes and mounts.
-fn remains(name: &str) -> Result<Vec<PathBuf>> {
+fn leftovers(name: &str) -> Result<Vec<PathBuf>> {
     let mentions = |file: &PathBuf| {
         fs::read(file).is_ok_and(|text| String::from_utf8_lossy(&text).contains(name))
     };
@@ -113,7 +113,7 @@ fn remains(name: &str) -> Result<Vec<PathBuf>> {
 
 async fn leaves_nothing_behind_on_ctrl_c(_: Lab) -> Result<()> {
     assert_eq!(
-        remains(&interrupt_a_cluster(Signal::INT).await?)?,
+        leftovers(&interrupt_a_cluster(Signal::INT).await?)?,
         Vec::<PathBuf>::new()
     );
     Ok(())
@@ -122,7 +122,7 @@ async fn leaves_nothing_behind_on_ctrl_c(_: Lab) -> Result<()> {
 async fn is_removed_by_the_next_run_after_a_crash(_: Lab) -> Result<()> {
     let name = interrupt_a_cluster(Signal::KILL).await?;
     let _next = Cluster::start(&Provider::Simulated).await?;
-    assert_eq!(remains(&name)?, Vec::<PathBuf>::new());
+    assert_eq!(leftovers(&name)?, Vec::<PathBuf>::new());
     Ok(())
 }
 
@@ -132,13 +132,13 @@ async fn the_simulated_node_reports_what_a_real_one_does(real: Lab) -> Result<()
         real.binaries.clone(),
     )
     .await?;
-    let (real, simulated) = tokio::try_join!(pod_stories(&real), pod_stories(&simulated))?;
+    let (real, simulated) = tokio::try_join!(pod_cases(&real), pod_cases(&simulated))?;
     assert_eq!(simulated, real);
     Ok(())
 }
 
 /// What controllers read of some pods, each time that they have come to rest.
-async fn pod_stories(lab: &Lab) -> Result<Vec<Value>> {
+async fn pod_cases(lab: &Lab) -> Result<Vec<Value>> {
     let pods = lab.of(POD);
     let never = |mut pod: Value| {
         pod["spec"]["restartPolicy"] = json!("Never");
@@ -147,7 +147,7 @@ async fn pod_stories(lab: &Lab) -> Result<Vec<Value>> {
     let (mut bad_init, mut unpullable) = (never(idle()), idle());
     bad_init["spec"]["initContainers"] = json!([container("setup", images::NEW, "exit 2")]);
     unpullable["spec"]["containers"][0]["image"] = json!(images::MISSING);
-    let stories = [
+    let cases = [
         ("serves", idle(), "/status/phase", "Running"),
         (
             "succeeds",
@@ -164,11 +164,11 @@ async fn pod_stories(lab: &Lab) -> Result<Vec<Value>> {
             "ImagePullBackOff",
         ),
     ];
-    for (name, pod, ..) in &stories {
+    for (name, pod, ..) in &cases {
         pods.create(name, pod.clone()).await?;
     }
     let mut seen = Vec::new();
-    for (name, _, pointer, rest) in stories {
+    for (name, _, pointer, rest) in cases {
         seen.push(reading(
             &pods
                 .until(name, rest, |pod| pod.at(pointer) == rest)

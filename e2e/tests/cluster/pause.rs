@@ -1,4 +1,5 @@
-//! Pause, resume and snapshots, on real containerd and a registry that wants a password.
+//! Tests of pause, resume and snapshots, on real containerd and a registry that requires a
+//! password.
 
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
@@ -21,8 +22,8 @@ use serde_json::{Value, json};
 
 use crate::{
     committer::{
+        harness::{Container, ctr},
         multi_platform_image,
-        rig::{Container, ctr},
     },
     pool::{take, until_counts},
 };
@@ -40,14 +41,14 @@ cases! {
     OwnControlPlane: [snapshots_of_one_sandbox_take_turns],
 }
 
-/// A registry, and what a controller needs to push to it.
-pub struct Rig {
+/// A registry, and the flags with which a controller pushes snapshots to it.
+pub struct SnapshotRegistry {
     registry: Registry,
     flags: Vec<String>,
 }
 
-impl Rig {
-    /// The push Secret goes into `lab`.
+impl SnapshotRegistry {
+    /// Starts the registry, and creates the push Secret in `lab`.
     pub async fn new(lab: &Lab) -> Result<Self> {
         images::push_committer(lab).await?;
         images::push_executor(lab).await?;
@@ -67,7 +68,7 @@ impl Rig {
         })
     }
 
-    /// Its Jobs are in `lab`, unless `more` names another namespace.
+    /// Starts a controller that creates its Jobs in `lab`, unless `more` names another namespace.
     pub async fn controller(&self, lab: &Lab, more: &[&str]) -> Result<Process> {
         let mut flags: Vec<_> = self
             .flags
@@ -85,7 +86,8 @@ impl Rig {
     }
 }
 
-/// Asks for a pause or a resume as OpenSandbox's server does, and returns the sandbox once it has an answer.
+/// Asks for a pause or a resume as OpenSandbox's server does, and returns the sandbox once its
+/// status has the result.
 pub async fn ask(lab: &Lab, pause: bool) -> Result<Value> {
     lab.of(SANDBOX)
         .patch("s", spec(json!({"pause": null})))
@@ -146,7 +148,8 @@ async fn pool_pods_come_back_with_exactly_their_files(lab: Lab) -> Result<()> {
             with(pool(0, 1, "Noop"), json!({"template": two_containers()})),
         )
         .await?;
-    // A template beside a pool only guides the choice of one, and nothing of it may stay.
+    // In a pooled sandbox the template only guides the choice of a pool, so the resumed pod must
+    // keep nothing from it.
     come_back_twice(
         &lab,
         with(
@@ -171,8 +174,8 @@ async fn come_back_twice(lab: &Lab, sandbox: Value) -> Result<()> {
         "mkdir -p /work/dir; echo one >/work/a.txt; echo $RANDOM >/work/b.txt; touch /work/dir/f; chown 7 /work/dir/f; rm /bin/vi",
         "echo two >>/work/a.txt; chmod 600 /work/a.txt; rm -r /work/dir /etc/version; echo $RANDOM >/work/c.txt",
     ];
-    let rig = Rig::new(lab).await?;
-    let mut controller = rig.controller(lab, &[]).await?;
+    let snapshots = SnapshotRegistry::new(lab).await?;
+    let mut controller = snapshots.controller(lab, &[]).await?;
     let granted = take(
         lab,
         "s",
@@ -202,7 +205,7 @@ async fn come_back_twice(lab: &Lab, sandbox: Value) -> Result<()> {
 
         let saved = lab.of(SNAPSHOT).get("s-pause").await?;
         controller.stop().await?;
-        controller = rig.controller(lab, &[]).await?;
+        controller = snapshots.controller(lab, &[]).await?;
         let renewal = json!({"metadata": {"labels": {"edited": saved.uid()}}, "spec": {"expireTime": format!("{}-01-01T00:00:00Z", 2900 + edit.len() % 99)}});
         lab.of(SANDBOX).patch("s", renewal).await?;
         let renewed = lab.of(SANDBOX).until_is("s", "Paused").await?;
@@ -236,7 +239,7 @@ async fn come_back_twice(lab: &Lab, sandbox: Value) -> Result<()> {
     Ok(())
 }
 
-/// Starts the sandbox `s`, with a task that goes on.
+/// Starts the sandbox `s`, with a task that keeps running.
 pub async fn start_busy(lab: &Lab) -> Result<Value> {
     take(
         lab,
@@ -247,7 +250,8 @@ pub async fn start_busy(lab: &Lab) -> Result<Value> {
     lab.of(POD).get("s-0").await
 }
 
-/// Asks for a pause, and returns the cause of its failure once the sandbox is seen to be as it was.
+/// Asks for a pause that must fail, checks that the sandbox is unchanged, and returns the cause of
+/// the failure.
 pub async fn fail_to_pause(lab: &Lab, pod: &Value) -> Result<String> {
     let refused = ask(lab, true).await?;
     assert!(
@@ -280,41 +284,50 @@ pub async fn fail_to_pause(lab: &Lab, pod: &Value) -> Result<String> {
 }
 
 async fn a_pause_that_fails_leaves_the_sandbox_running_and_can_be_retried(lab: Lab) -> Result<()> {
-    let mut rig = Rig::new(&lab).await?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let mut snapshots = SnapshotRegistry::new(&lab).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     let pod = start_busy(&lab).await?;
-    rig.registry.stop().await?;
+    snapshots.registry.stop().await?;
     let down = fail_to_pause(&lab, &pod).await?;
     assert!(
         down.contains(r#"container "c""#) && down.to_lowercase().contains("connection refused"),
         "{down}"
     );
-    rig.registry.start_again().await?;
+    snapshots.registry.start_again().await?;
 
     let store = async |config: String| {
         lab.of(SECRET)
             .patch("push", json!({"stringData": {".dockerconfigjson": config}}))
             .await
     };
-    store(rig.registry.pull_secret().replace(PASSWORD, "wrong-word")).await?;
+    store(
+        snapshots
+            .registry
+            .pull_secret()
+            .replace(PASSWORD, "wrong-word"),
+    )
+    .await?;
     let wrong = fail_to_pause(&lab, &pod).await?;
     assert!(
         wrong.contains("refused the credentials") && !wrong.contains("wrong-word"),
         "{wrong}"
     );
-    store(rig.registry.pull_secret()).await?;
+    store(snapshots.registry.pull_secret()).await?;
     pause(&lab, "s-0").await?;
     assert!(!lab.of(SANDBOX).get("s").await?.is("PauseFailed"));
     Ok(())
 }
 
 async fn a_pause_that_times_out_thaws_the_pod(lab: Lab) -> Result<()> {
-    let rig = Rig::new(&lab).await?;
-    let mut controller = rig.controller(&lab, &["--commit-job-timeout=12s"]).await?;
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let mut controller = snapshots
+        .controller(&lab, &["--commit-job-timeout=12s"])
+        .await?;
     let pod = start_busy(&lab).await?;
-    // It takes no room, and minutes to compress.
+    // The sparse file takes no disk space, but takes minutes to compress.
     lab.exec("s-0", "c", "truncate -s 200G /hole").await?;
-    // Its end gives it no time to thaw, so only the controller's second Job can.
+    // The committer is killed with no time to thaw the pod, so only the controller's second Job can
+    // thaw it.
     let kill_the_committer = async {
         let container = Container::of(&lab, &pod, 0);
         poll("the freeze", || async {
@@ -335,12 +348,12 @@ async fn a_pause_that_times_out_thaws_the_pod(lab: Lab) -> Result<()> {
 
     lab.exec("s-0", "c", "rm /hole").await?;
     controller.stop().await?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     pause(&lab, "s-0").await
 }
 
 async fn tenants_at_baseline_pause_through_the_job_namespace(jobs: Lab) -> Result<()> {
-    let rig = Rig::new(&jobs).await?;
+    let snapshots = SnapshotRegistry::new(&jobs).await?;
     let tenant = async || {
         let lab = Lab::create(jobs.cluster.clone(), jobs.binaries.clone()).await?;
         let baseline =
@@ -352,7 +365,7 @@ async fn tenants_at_baseline_pause_through_the_job_namespace(jobs: Lab) -> Resul
                 &Patch::Merge(baseline),
             )
             .await?;
-        let mut controller = rig.controller(&lab, &[]).await?;
+        let mut controller = snapshots.controller(&lab, &[]).await?;
         let pod = start_busy(&lab).await?;
         let refusal = fail_to_pause(&lab, &pod).await?;
         assert!(
@@ -361,7 +374,7 @@ async fn tenants_at_baseline_pause_through_the_job_namespace(jobs: Lab) -> Resul
         );
         controller.stop().await?;
 
-        let controller = rig
+        let controller = snapshots
             .controller(&lab, &["--commit-job-namespace", &jobs.namespace])
             .await?;
         lab.exec("s-0", "c", &format!("echo {} >/whose", lab.namespace))
@@ -397,8 +410,8 @@ async fn tenants_at_baseline_pause_through_the_job_namespace(jobs: Lab) -> Resul
 }
 
 async fn a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused(lab: Lab) -> Result<()> {
-    let rig = Rig::new(&lab).await?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     let snapshots = lab.of(SNAPSHOT);
     lab.of(POOL).create(POOL_NAME, pool(0, 1, "Noop")).await?;
     let pod = take(&lab, "s", pooled(1)).await?.remove(0);
@@ -469,8 +482,8 @@ async fn a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused(lab: Lab) -
 }
 
 async fn a_sidecar_of_many_platforms_is_saved_or_named(lab: Lab) -> Result<()> {
-    let rig = Rig::new(&lab).await?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     let mut template = executor();
     let (many, _) = multi_platform_image(&lab).await?;
     template["spec"]["containers"]
@@ -485,7 +498,7 @@ async fn a_sidecar_of_many_platforms_is_saved_or_named(lab: Lab) -> Result<()> {
     .await?;
     lab.exec("s-0", "many", "echo kept >/file").await?;
 
-    // The node keeps the sidecar's image, but loses the index that says what it is made of.
+    // The node keeps the sidecar's image, but loses the index that lists the image's manifests.
     let image = format!("docker.io/library/{many}");
     let listed = ctr(&lab, &["images", "list", &format!("name=={image}")]).await?;
     let index = listed
@@ -522,7 +535,7 @@ async fn snapshots_of_one_sandbox_take_turns(lab: Lab) -> Result<()> {
     let mut controller = start().await?;
     take(&lab, "s", sandbox(1)).await?;
     controller.stop().await?;
-    // So that no Job ends.
+    // This keeps every Job from ending.
     lab.of(QUOTA)
         .create("q", spec(json!({"hard": {"pods": 0}})))
         .await?;

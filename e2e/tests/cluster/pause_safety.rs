@@ -1,4 +1,5 @@
-//! A pause saves the user's files or leaves the pod running, and no later edit discards them.
+//! Tests that a pause saves the user's files or leaves the pod running, and that no later edit
+//! discards the files.
 
 use anyhow::Result;
 use drover_cluster::images::NEW;
@@ -10,7 +11,7 @@ use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
 use crate::{
-    pause::Rig,
+    pause::SnapshotRegistry,
     pool::{annotations, take},
     sandbox_files::until_warning,
 };
@@ -41,7 +42,7 @@ async fn start_simulated(lab: &Lab, more: &[&str]) -> Result<Process> {
     .await
 }
 
-/// Sets `spec.pause`, and returns the sandbox once it has an answer.
+/// Sets `spec.pause`, and returns the sandbox once its status has the result.
 async fn ask(lab: &Lab, name: &str, pause: bool) -> Result<Value> {
     let asked = lab
         .of(SANDBOX)
@@ -58,9 +59,9 @@ async fn ask(lab: &Lab, name: &str, pause: bool) -> Result<Value> {
 }
 
 async fn a_crash_at_the_moment_of_a_pause_is_never_saved_as_whole(lab: Lab) -> Result<()> {
-    let rig = Rig::new(&lab).await?;
-    let _controller = rig.controller(&lab, &[]).await?;
-    // The signal is in memory, so that a snapshot never holds it.
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
+    // The trigger file is in memory, so that a snapshot never contains it.
     let template = running("until rm /dev/shm/die 2>&-; do usleep 50000; done; exit 1");
     for (name, delay) in [("a", "0"), ("b", "0.1"), ("c", "1")] {
         let pod = format!("{name}-0");
@@ -73,7 +74,7 @@ async fn a_crash_at_the_moment_of_a_pause_is_never_saved_as_whole(lab: Lab) -> R
         .await?;
         let answered = ask(&lab, name, true).await?;
         if answered.is("Paused") {
-            // The freeze came first.
+            // In this case the container was frozen before it crashed.
             ask(&lab, name, false).await?;
             assert_eq!(lab.exec(&pod, "c", "cat /file").await?, "precious");
         } else {
@@ -85,9 +86,10 @@ async fn a_crash_at_the_moment_of_a_pause_is_never_saved_as_whole(lab: Lab) -> R
 }
 
 async fn nothing_runs_once_it_is_paused(lab: Lab) -> Result<()> {
-    let rig = Rig::new(&lab).await?;
-    let _controller = rig.controller(&lab, &[]).await?;
-    // It ignores SIGTERM, and counts in a file that is saved and in one on the node.
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
+    // The script ignores SIGTERM, and writes a counter both to a file that is saved and to a file
+    // on the node.
     let mut template = running(
         "[ -e /saved ] && sleep inf; while :; do echo >>/saved; echo >>/node/$HOSTNAME; usleep 20000; done",
     );
@@ -138,8 +140,8 @@ async fn nothing_runs_once_it_is_paused(lab: Lab) -> Result<()> {
 }
 
 async fn a_lost_pod_goes_back_to_the_snapshot_whatever_the_manifest_says(lab: Lab) -> Result<()> {
-    let rig = Rig::new(&lab).await?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     take(&lab, "s", sandbox(1)).await?;
     lab.exec("s-0", "c", "echo v1 >/file").await?;
     ask(&lab, "s", true).await?;
@@ -167,7 +169,7 @@ async fn a_lost_pod_goes_back_to_the_snapshot_whatever_the_manifest_says(lab: La
             .contains("went back to the snapshot of 20");
         anyhow::Ok((has_gone_back, lab.exec("s-0", "c", "cat /file 2>&-").await?))
     };
-    // As `kubectl apply` does it, and then as `kubectl replace` does.
+    // The first edit is what `kubectl apply` sends, and the second is what `kubectl replace` sends.
     lab.of(SANDBOX)
         .patch("s", with(sandbox(1), json!({"pause": null})))
         .await?;
@@ -215,7 +217,7 @@ async fn a_renewal_does_not_retry_a_failed_pause(lab: Lab) -> Result<()> {
     renew(2999).await?;
     assert_eq!(ask(&lab, "s", true).await?.text("/status/phase"), "Succeed");
 
-    // A retry, as OpenSandbox's server sends it.
+    // OpenSandbox's server retries a pause in this way.
     controller.stop().await?;
     lab.of(SANDBOX)
         .patch("s", spec(json!({"pause": null})))

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use drover_cluster::images::NEW;
 use drover_e2e::{
     Binary::*,
-    Json, Lab, PATIENCE,
+    Json, Lab, TIMEOUT,
     binaries::PLUGIN,
     cases,
     faults::{Fault, Proxy},
@@ -22,7 +22,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{batch::phases, pause::Rig};
+use crate::{batch::phases, pause::SnapshotRegistry};
 
 cases! {
     Namespace: [a_batch_is_stopped_and_its_failed_job_restarted, trees_reach_the_pods_of_pools_and_claims],
@@ -48,7 +48,7 @@ fn plugin(lab: &Lab, line: &str) -> Command {
 
 /// What it prints to standard output and to standard error. It must exit with `code`.
 async fn output(command: &mut Command, code: i32) -> Result<(String, String)> {
-    let output = timeout(PATIENCE, command.output())
+    let output = timeout(TIMEOUT, command.output())
         .await
         .with_context(|| format!("{command:?} did not end"))??;
     let (out, err) = (
@@ -99,10 +99,10 @@ async fn wait_during(
         BufReader::new(child.stderr.take().context("no stderr")?),
         String::new(),
     );
-    timeout(PATIENCE, stderr.read_line(&mut err)).await??;
+    timeout(TIMEOUT, stderr.read_line(&mut err)).await??;
     ensure!(err.starts_with("waiting: "), "{err}");
     change.await?;
-    timeout(PATIENCE, stderr.read_to_string(&mut err)).await??;
+    timeout(TIMEOUT, stderr.read_to_string(&mut err)).await??;
     ensure!(child.wait().await?.code() == Some(code), "{err}");
     Ok(err)
 }
@@ -283,8 +283,8 @@ async fn a_sandbox_is_paused_at_the_second_try_and_resumed(lab: Lab) -> Result<(
     assert_has(&fails(&lab, "wait bsbx/s").await?, "registry");
     drop(without_registry);
 
-    let rig = Rig::new(&lab).await?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     assert_eq!(
         succeeds(&lab, "pause bsbx/s").await?,
         "batchsandbox/s pause requested\n"

@@ -1,4 +1,4 @@
-//! Pools, as their users see them.
+//! Tests of pools, as their users see them.
 
 use anyhow::Result;
 use drover_cluster::images;
@@ -10,7 +10,7 @@ cases! {
     Namespace: [
         grants_scales_and_replaces_what_is_given_back,
         replaces_a_lost_pod_and_says_so,
-        says_why_a_sandbox_waits_and_serves_the_oldest_first,
+        reports_why_a_sandbox_waits_and_serves_the_oldest_first,
         assigns_the_pool_that_fits_by_the_profile,
         updates_and_evicts_only_idle_pods,
         goes_on_when_a_pod_is_taken_out_of_it,
@@ -26,7 +26,7 @@ cases! {
 
 const EVICT: &str = "pool.opensandbox.io/evict";
 
-/// Waits until the pool is ready with this many pods in all, held and available.
+/// Waits until the pool is ready with these counts of total, allocated and available pods.
 pub async fn until_counts(lab: &Lab, counts: [usize; 3]) -> Result<Value> {
     let has_them = |pool: &Value| {
         pool.is("Ready")
@@ -100,7 +100,7 @@ async fn grants_scales_and_replaces_what_is_given_back(lab: Lab) -> Result<()> {
         "{second:?}"
     );
 
-    // What a client gives back is not replaced.
+    // A pod that a client releases is not replaced.
     sandboxes
         .patch(
             "s",
@@ -165,7 +165,7 @@ async fn until_blocked(lab: &Lab, name: &str, reason: &str) -> Result<Value> {
         .await
 }
 
-async fn says_why_a_sandbox_waits_and_serves_the_oldest_first(lab: Lab) -> Result<()> {
+async fn reports_why_a_sandbox_waits_and_serves_the_oldest_first(lab: Lab) -> Result<()> {
     let controller = lab.start(Sandbox).await?;
     let sandboxes = lab.of(SANDBOX);
     sandboxes.create("c", pooled(1)).await?;
@@ -312,7 +312,7 @@ async fn updates_and_evicts_only_idle_pods(lab: Lab) -> Result<()> {
         );
     }
 
-    // The pool would reuse it, but for the label.
+    // Without the label, the pool would reuse the pod.
     lab.of(SANDBOX).delete("s").await?;
     pods.until_gone(&used).await
 }
@@ -421,7 +421,8 @@ async fn restarts_a_pod_for_each_tenant_or_deletes_it(lab: Lab) -> Result<()> {
     }
     leave().await?;
 
-    // The same name, and a restart before its grant, which is none of its loss.
+    // The new sandbox has the same name. Its pod restarted before the allocation, so the sandbox
+    // has lost nothing.
     assert_eq!(take(&lab, "s", pooled(1)).await?, [&*pod]);
     assert!(
         lab.exec(&pod, "c", "cat /left")

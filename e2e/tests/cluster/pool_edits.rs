@@ -1,4 +1,4 @@
-//! A pool's pod that is in use outlives edits to everything else.
+//! Tests that an allocated pod of a pool survives edits to all other objects.
 
 use anyhow::Result;
 use drover_cluster::images;
@@ -90,7 +90,8 @@ async fn a_pool_ref_that_is_added_keeps_the_sandboxs_own_pods(lab: Lab) -> Resul
     Ok(())
 }
 
-/// Waits until the garbage collector has done with the Pool's pods, and checks that `pod` is still in use.
+/// Waits until the garbage collector has dealt with the Pool's pods, and checks that `pod` is still
+/// in use.
 async fn outlives_its_pool(lab: &Lab, pod: &str) -> Result<()> {
     lab.of(POOL).until_gone(POOL_NAME).await?;
     let is_collected = |all: &[Value]| {
@@ -137,7 +138,7 @@ async fn a_pool_that_is_deleted_before_a_grant_is_marked_waits_for_the_mark(
     until_counts(&lab, [2, 0, 2]).await?;
     controller.stop().await?;
 
-    // The first write is the grant.
+    // The first write allocates the pod.
     let proxy = Proxy::start(&lab).await?;
     proxy.schedule(&[(0, Fault::KillAfter)]);
     let mut controller = proxy.spawn(Sandbox, &[])?.ready().await?;

@@ -1,4 +1,5 @@
-//! Pools on a simulated node: what they cost, and what only a kubelet's stand-in can be made to report.
+//! Tests of pools on a simulated node: their cost in requests, and pod states that only a simulated
+//! kubelet can report.
 
 use std::collections::HashSet;
 
@@ -14,7 +15,7 @@ use crate::pool::{annotations, take, until_counts};
 cases! {
     OwnControlPlane: [
         a_delivery_takes_three_writes_for_one_pod_or_500,
-        slow_pods_and_impatient_waiters_cause_no_storm,
+        slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn,
         an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant,
     ],
 }
@@ -32,7 +33,7 @@ async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()
         until_counts(&lab, [502, held, 502 - held]).await?;
         let is_marked = |pool: &Value| !pool.annotation("drover.dev/ledger").contains("grants");
         lab.of(POOL)
-            .until(pool.name(), "has marked all", is_marked)
+            .until(pool.name(), "has annotated all pods", is_marked)
             .await?;
         controller.until_idle(1.0).await?;
         let (before, mut history) = (
@@ -54,7 +55,9 @@ async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()
             .await?;
         ledgers.push(history.latest()[0].annotation("drover.dev/ledger").len());
         held += replicas;
-        history.until("its marks", |all| is_marked(&all[0])).await?;
+        history
+            .until("the holder annotations", |all| is_marked(&all[0]))
+            .await?;
 
         let mut writes = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.split_off(before);
         writes.retain(|write| !write.starts_with("patch pools/status"));
@@ -63,14 +66,15 @@ async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()
             format!("patch batchsandboxes {name} 200"),
             format!("patch batchsandboxes/status {name} 200"),
         ];
-        // The log has them in the order of their replies, and a mark may be answered before the status.
-        let marks_aside: Vec<_> = writes
+        // The audit log is in order of response, and the patch of a pod's holder annotation may be
+        // answered before the status update.
+        let others: Vec<_> = writes
             .iter()
             .filter(|write| !write.starts_with("patch pods"))
             .take(3)
             .cloned()
             .collect();
-        assert_eq!(marks_aside, expected);
+        assert_eq!(others, expected);
         let pods = lab.of(POD).all().await?;
         let version = |object: &Value| {
             object
@@ -101,24 +105,9 @@ async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()
     Ok(())
 }
 
-async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> {
+async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(lab: Lab) -> Result<()> {
     const WAITERS: usize = 40;
-    // As the Go controller's chart has it.
-    let mut crds = manifests::read(&root().join("crds/sandbox"))?;
-    let status = crds[1]
-        .pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties")
-        .unwrap();
-    for pruned in ["updated", "waiting", "conditions"] {
-        status.as_object_mut().unwrap().remove(pruned).unwrap();
-    }
-    let file = lab.cluster.directory().join("crds.yaml");
-    std::fs::write(
-        &file,
-        crds.iter()
-            .map(|crd| format!("---\n{crd}\n"))
-            .collect::<String>(),
-    )?;
-    manifests::install_crds(&lab.cluster.client(), &file).await?;
+    install_crds_with_fewer_status_fields(&lab).await?;
 
     let controller = lab.start(Sandbox).await?;
     let (sandboxes, pods) = (lab.of(SANDBOX), lab.of(POD));
@@ -136,7 +125,8 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
         sandboxes.create(&format!("s{serial}"), pooled(1)).await?;
     }
 
-    // In each round five waiters give up and are replaced, and then the pods that are starting turn ready.
+    // In each round five pending sandboxes are deleted and replaced, and then the starting pods
+    // turn ready.
     let (mut serial, mut opened) = (WAITERS, HashSet::new());
     loop {
         let all = sandboxes
@@ -145,8 +135,8 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
             })
             .await?;
         let waiting: Vec<_> = all.iter().filter(|s| held(s).is_empty()).collect();
-        for impatient in waiting.iter().rev().take(5).filter(|_| waiting.len() > 20) {
-            sandboxes.delete(impatient.name()).await?;
+        for pending in waiting.iter().rev().take(5).filter(|_| waiting.len() > 20) {
+            sandboxes.delete(pending.name()).await?;
             sandboxes.create(&format!("s{serial}"), pooled(1)).await?;
             serial += 1;
         }
@@ -206,19 +196,7 @@ async fn slow_pods_and_impatient_waiters_cause_no_storm(lab: Lab) -> Result<()> 
     lab.of(POOL)
         .until(POOL_NAME, "is counted", is_counted)
         .await?;
-    controller.until_idle(1.0).await?;
-    let at_rest = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?;
-    let passes = controller.passes().await?;
-    lab.of(POOL)
-        .patch(POOL_NAME, annotations(json!({"poked": "1"})))
-        .await?;
-    controller.until_idle(passes.all + 1.0).await?;
-    assert_eq!(
-        audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
-        at_rest.len()
-    );
-    assert_eq!(controller.passes().await?.unsettled, passes.unsettled);
-    Ok(())
+    assert_a_reconcile_writes_nothing(&lab, &controller).await
 }
 
 async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
@@ -264,5 +242,44 @@ async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
             ("Failed", "OOMKilled")
         );
     }
+    Ok(())
+}
+
+async fn install_crds_with_fewer_status_fields(lab: &Lab) -> Result<()> {
+    // The CRD lacks these fields, as the one in the Go controller's chart does.
+    let mut crds = manifests::read(&root().join("crds/sandbox"))?;
+    let status = crds[1]
+        .pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties")
+        .unwrap();
+    for pruned in ["updated", "waiting", "conditions"] {
+        status.as_object_mut().unwrap().remove(pruned).unwrap();
+    }
+    let file = lab.cluster.directory().join("crds.yaml");
+    std::fs::write(
+        &file,
+        crds.iter()
+            .map(|crd| format!("---\n{crd}\n"))
+            .collect::<String>(),
+    )?;
+    manifests::install_crds(&lab.cluster.client(), &file).await?;
+    Ok(())
+}
+
+async fn assert_a_reconcile_writes_nothing(
+    lab: &Lab,
+    controller: &drover_e2e::Process,
+) -> Result<()> {
+    controller.until_idle(1.0).await?;
+    let at_rest = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?;
+    let reconciles = controller.reconciles().await?;
+    lab.of(POOL)
+        .patch(POOL_NAME, annotations(json!({"touched": "1"})))
+        .await?;
+    controller.until_idle(reconciles.all + 1.0).await?;
+    assert_eq!(
+        audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
+        at_rest.len()
+    );
+    assert_eq!(controller.reconciles().await?.requeued, reconciles.requeued);
     Ok(())
 }

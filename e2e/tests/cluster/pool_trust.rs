@@ -1,4 +1,4 @@
-//! No sandbox gets a pod that another has used or holds.
+//! Tests that no sandbox gets a pod that another sandbox has used or is using.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ cases! {
     Namespace: [
         a_pod_whose_holder_went_while_the_controller_was_down_is_not_granted,
         a_copied_manifest_neither_gets_nor_releases_the_pod,
-        takes_over_unmarked_grants_and_isolates_unreadable_ones,
+        takes_over_unannotated_allocations_and_isolates_unreadable_ones,
         two_shards_share_a_pool,
     ],
 }
@@ -85,63 +85,17 @@ async fn a_copied_manifest_neither_gets_nor_releases_the_pod(lab: Lab) -> Result
     Ok(())
 }
 
-/// The state that OpenSandbox's controller leaves: its own revision, and no mark on any pod.
-async fn takes_over_unmarked_grants_and_isolates_unreadable_ones(lab: Lab) -> Result<()> {
-    const REVISION: &str = "0123456789abcdef";
+/// Starts from the state that OpenSandbox's controller leaves: its own revision hash, and no holder
+/// annotation on any pod.
+async fn takes_over_unannotated_allocations_and_isolates_unreadable_ones(lab: Lab) -> Result<()> {
     let (sandboxes, pods) = (lab.of(SANDBOX), lab.of(POD));
-    let pool = lab.of(POOL).create(POOL_NAME, pool(1, 9, "Delete")).await?;
-    let status = json!({"observedGeneration": 1, "revision": REVISION, "total": 4, "allocated": 3, "available": 1});
-    lab.of(POOL)
-        .patch_subresource(POOL_NAME, "status", json!({"status": status}))
-        .await?;
-    for name in ["p-evict", "p-garbled", "p-idle", "p-left", "p-returned"] {
-        let mut pod = idle();
-        let owner = json!({"apiVersion": POOL.api_version, "kind": "Pool", "name": POOL_NAME, "uid": pool.uid(), "controller": true});
-        let labels = json!({"sandbox.opensandbox.io/pool-name": POOL_NAME, "sandbox.opensandbox.io/pool-revision": REVISION});
-        pod["metadata"] = json!({"ownerReferences": [owner], "labels": labels});
-        pods.create(name, pod).await?;
-    }
-    pods.patch(
-        "p-evict",
-        json!({"metadata": {"labels": {"pool.opensandbox.io/evict": ""}}}),
-    )
-    .await?;
-    let before = pods
-        .until_all("all are ready", |all| {
-            all.iter()
-                .all(|pod| pod.condition("Ready")["status"] == "True")
-        })
-        .await?;
-    let list = |pod: &str| json!({"pods": [pod]}).to_string();
-    let address = json!([before[0].at("/status/podIP")]).to_string();
-    for (name, annotations) in [
-        // It once had the pod that the next one holds now.
-        (
-            "earlier",
-            json!({ALLOC_STATUS: list("p-evict"), ALLOC_RELEASE: list("p-evict"), ALLOC_RELEASED: list("p-evict")}),
-        ),
-        (
-            "holder",
-            json!({ALLOC_STATUS: list("p-evict"), ENDPOINTS: address}),
-        ),
-        ("garbled", json!({ALLOC_STATUS: r#"{"pods":["p-garbled""#})),
-        ("deleted", json!({ALLOC_STATUS: list("p-left")})),
-        (
-            "returning",
-            json!({ALLOC_STATUS: list("p-returned"), ALLOC_RELEASE: list("p-returned")}),
-        ),
-    ] {
-        let mut sandbox = pooled(1);
-        sandbox["metadata"] = json!({"annotations": annotations, "finalizers": ["pool.sandbox.opensandbox.io/pool-allocation"]});
-        sandboxes.create(name, sandbox).await?;
-    }
-    sandboxes.delete("deleted").await?;
+    let (before, address) = create_as_opensandbox(&lab).await?;
     let mut history = sandboxes.history().await?;
 
     let _controller = lab.start(Sandbox).await?;
     assert_eq!(
         until_counts(&lab, [3, 2, 1]).await?.at("/status/revision"),
-        REVISION
+        GO_REVISION
     );
     let holder = |all: &[Value]| {
         all.iter()
@@ -180,7 +134,7 @@ async fn takes_over_unmarked_grants_and_isolates_unreadable_ones(lab: Lab) -> Re
         .await?;
     assert_eq!(
         until_counts(&lab, [3, 2, 1]).await?.at("/status/revision"),
-        REVISION
+        GO_REVISION
     );
     assert_eq!(take(&lab, "new", pooled(1)).await?, [replacement.name()]);
     let now: BTreeSet<_> = pods
@@ -221,4 +175,60 @@ async fn two_shards_share_a_pool(lab: Lab) -> Result<()> {
         .await?;
     assert_eq!(take(&lab, "c", sharded).await?, theirs);
     Ok(())
+}
+
+const GO_REVISION: &str = "0123456789abcdef";
+
+/// Creates a pool, its pods and its sandboxes as OpenSandbox's controller leaves them. Returns the pods
+/// and the endpoints of the sandbox `holder`.
+async fn create_as_opensandbox(lab: &Lab) -> Result<(Vec<Value>, String)> {
+    let (sandboxes, pods) = (lab.of(SANDBOX), lab.of(POD));
+    let pool = lab.of(POOL).create(POOL_NAME, pool(1, 9, "Delete")).await?;
+    let status = json!({"observedGeneration": 1, "revision": GO_REVISION, "total": 4, "allocated": 3, "available": 1});
+    lab.of(POOL)
+        .patch_subresource(POOL_NAME, "status", json!({"status": status}))
+        .await?;
+    for name in ["p-evict", "p-garbled", "p-idle", "p-left", "p-returned"] {
+        let mut pod = idle();
+        let owner = json!({"apiVersion": POOL.api_version, "kind": "Pool", "name": POOL_NAME, "uid": pool.uid(), "controller": true});
+        let labels = json!({"sandbox.opensandbox.io/pool-name": POOL_NAME, "sandbox.opensandbox.io/pool-revision": GO_REVISION});
+        pod["metadata"] = json!({"ownerReferences": [owner], "labels": labels});
+        pods.create(name, pod).await?;
+    }
+    pods.patch(
+        "p-evict",
+        json!({"metadata": {"labels": {"pool.opensandbox.io/evict": ""}}}),
+    )
+    .await?;
+    let before = pods
+        .until_all("all are ready", |all| {
+            all.iter()
+                .all(|pod| pod.condition("Ready")["status"] == "True")
+        })
+        .await?;
+    let list = |pod: &str| json!({"pods": [pod]}).to_string();
+    let address = json!([before[0].at("/status/podIP")]).to_string();
+    for (name, annotations) in [
+        // This sandbox has released the pod that the next sandbox now has.
+        (
+            "earlier",
+            json!({ALLOC_STATUS: list("p-evict"), ALLOC_RELEASE: list("p-evict"), ALLOC_RELEASED: list("p-evict")}),
+        ),
+        (
+            "holder",
+            json!({ALLOC_STATUS: list("p-evict"), ENDPOINTS: address}),
+        ),
+        ("garbled", json!({ALLOC_STATUS: r#"{"pods":["p-garbled""#})),
+        ("deleted", json!({ALLOC_STATUS: list("p-left")})),
+        (
+            "returning",
+            json!({ALLOC_STATUS: list("p-returned"), ALLOC_RELEASE: list("p-returned")}),
+        ),
+    ] {
+        let mut sandbox = pooled(1);
+        sandbox["metadata"] = json!({"annotations": annotations, "finalizers": ["pool.sandbox.opensandbox.io/pool-allocation"]});
+        sandboxes.create(name, sandbox).await?;
+    }
+    sandboxes.delete("deleted").await?;
+    Ok((before, address))
 }

@@ -3,7 +3,7 @@
 use std::{fs, net::TcpListener, path::Path};
 
 use anyhow::Result;
-use drover_e2e::{Binary, Lab, PATIENCE, cases, fixtures::*, kinds::*};
+use drover_e2e::{Binary, Lab, TIMEOUT, cases, fixtures::*, kinds::*};
 use serde_json::json;
 
 cases! {
@@ -19,7 +19,7 @@ cases! {
 const NO_PORTS: [&str; 2] = ["--metrics-bind-address=0", "--health-probe-bind-address=0"];
 
 /// Runs a controller that is to fail, and returns the one line that it prints.
-async fn last_words(
+async fn fatal_error(
     lab: &Lab,
     binary: Binary,
     kubeconfig: Option<&Path>,
@@ -31,7 +31,7 @@ async fn last_words(
         .env_clear()
         .env("HOME", lab.cluster.directory())
         .envs(kubeconfig.map(|path| ("KUBECONFIG", path)));
-    let output = tokio::time::timeout(PATIENCE, command.kill_on_drop(true).output()).await??;
+    let output = tokio::time::timeout(TIMEOUT, command.kill_on_drop(true).output()).await??;
     let said = String::from_utf8([output.stdout, output.stderr].concat())?;
     assert_eq!(
         (output.status.code(), said.lines().count()),
@@ -54,11 +54,11 @@ async fn says_in_one_line_that_there_is_no_cluster(lab: Lab) -> Result<()> {
 
     for binary in Binary::ALL {
         assert!(
-            last_words(&lab, binary, None, &[])
+            fatal_error(&lab, binary, None, &[])
                 .await?
                 .contains("no cluster to connect to: pass --kubeconfig")
         );
-        let said = last_words(&lab, binary, Some(kubeconfig.path()), &[]).await?;
+        let said = fatal_error(&lab, binary, Some(kubeconfig.path()), &[]).await?;
         assert!(
             said.contains(&format!("cannot reach the API server at {server}"))
                 && said.contains("refused"),
@@ -70,7 +70,7 @@ async fn says_in_one_line_that_there_is_no_cluster(lab: Lab) -> Result<()> {
 
 async fn says_in_one_line_that_its_crds_are_missing(lab: Lab) -> Result<()> {
     for binary in Binary::ALL {
-        let said = last_words(&lab, binary, Some(lab.cluster.kubeconfig()), &NO_PORTS).await?;
+        let said = fatal_error(&lab, binary, Some(lab.cluster.kubeconfig()), &NO_PORTS).await?;
         assert!(
             said.contains("is not installed")
                 && said.ends_with(&format!("-f crds/{}/\n", binary.topic())),
@@ -89,7 +89,7 @@ async fn says_in_one_line_that_its_port_is_taken(lab: Lab) -> Result<()> {
         &lab.namespace,
     ];
     assert!(
-        last_words(&lab, Binary::Sandbox, Some(lab.cluster.kubeconfig()), &args)
+        fatal_error(&lab, Binary::Sandbox, Some(lab.cluster.kubeconfig()), &args)
             .await?
             .contains("set --metrics-bind-address")
     );

@@ -162,7 +162,7 @@ async fn names_the_container_that_died(lab: Lab) -> Result<()> {
 
 async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> {
     let sandboxes = lab.of(SANDBOX);
-    // Before the controller starts, so that it is in the first list.
+    // The object is created before the controller starts, so that the initial list includes it.
     sandboxes.create("undecodable", json!({})).await?;
     let _controller = lab.start(Sandbox).await?;
     let mut refused = idle();
@@ -234,7 +234,7 @@ async fn reports_a_full_quota_and_goes_on_when_it_is_lifted(lab: Lab) -> Result<
         .until("s", "names the quota", says_why)
         .await?;
     lab.until_event("s", "FailedCreate").await?;
-    // Nothing that the controller watches changes, so only its retry can notice.
+    // No watched object changes, so only a retry can find that the quota is gone.
     lab.of(QUOTA).delete("q").await?;
     lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }

@@ -1,4 +1,4 @@
-//! A sandbox from a template keeps its pods, and says when it has lost one.
+//! Tests that a sandbox with a template keeps its pods, and reports the loss of one.
 
 use anyhow::Result;
 use drover_cluster::images;
@@ -86,7 +86,7 @@ async fn a_recreated_sandbox_adopts_its_pods(lab: Lab) -> Result<()> {
         .await?;
     lab.of(SANDBOX).until_gone("s").await?;
 
-    // The second pod is not adopted only to be deleted.
+    // The controller does not adopt the second pod, which it would only have to delete.
     for replicas in [1, 2] {
         match replicas {
             1 => lab.of(SANDBOX).create("s", sandbox(1)).await?,
@@ -290,7 +290,7 @@ async fn a_prefix_and_label_overrides_reach_new_pods(lab: Lab) -> Result<()> {
 
 async fn surplus_task_patches_are_reported(lab: Lab) -> Result<()> {
     let _controller = lab.start(Sandbox).await?;
-    // It gets no pod, so no executor is called.
+    // The sandbox gets no pod, so the controller calls no executor.
     let tasks = json!({"taskTemplate": task("true"), "shardTaskPatches": [task("a"), task("b"), task("c")]});
     lab.of(SANDBOX).create("s", with(pooled(2), tasks)).await?;
     let message =

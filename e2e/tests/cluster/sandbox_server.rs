@@ -1,4 +1,4 @@
-//! OpenSandbox's published server, on top of our controller.
+//! Tests of OpenSandbox's published server on top of the sandbox controller.
 
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW};
@@ -9,7 +9,7 @@ use drover_e2e::{
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::pause::Rig;
+use crate::pause::SnapshotRegistry;
 
 cases! {
     LocalKubelet: [
@@ -113,24 +113,7 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
     until_pool([3, 1, 2]).await?;
 
     for (id, pod) in &ids {
-        let later =
-            Timestamp::from_second(Timestamp::now().as_second())? + SignedDuration::from_hours(1);
-        server
-            .call(
-                &format!("POST /v1/sandboxes/{id}/renew-expiration"),
-                json!({"expiresAt": later.to_string()}),
-            )
-            .await?;
-        let renewed = lab.of(SANDBOX).until_is(id, "AllReady").await?;
-        assert_eq!(
-            renewed.text("/spec/expireTime").parse::<Timestamp>()?,
-            later
-        );
-        server
-            .call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING)
-            .await?;
-        lab.of(SANDBOX).until_gone(id).await?;
-        lab.of(POD).until_gone(pod).await?;
+        renew_and_delete(&lab, &server, id, pod).await?;
     }
     assert_eq!(
         server
@@ -147,8 +130,8 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
 }
 
 async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
-    let (server, rig) = tokio::try_join!(Server::start(&lab), Rig::new(&lab))?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let (server, snapshots) = tokio::try_join!(Server::start(&lab), SnapshotRegistry::new(&lab))?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     let id = server
         .call("POST /v1/sandboxes", request(None))
         .await?
@@ -293,5 +276,27 @@ async fn names_and_labels_the_pods_that_are_made_again(lab: Lab) -> Result<()> {
         .until(old.name(), "is made again", |pod| pod.uid() != old.uid())
         .await?;
     assert_eq!([new.label("changed"), new.label("removed")], ["2", ""]);
+    Ok(())
+}
+
+async fn renew_and_delete(lab: &Lab, server: &Server, id: &str, pod: &str) -> Result<()> {
+    let later =
+        Timestamp::from_second(Timestamp::now().as_second())? + SignedDuration::from_hours(1);
+    server
+        .call(
+            &format!("POST /v1/sandboxes/{id}/renew-expiration"),
+            json!({"expiresAt": later.to_string()}),
+        )
+        .await?;
+    let renewed = lab.of(SANDBOX).until_is(id, "AllReady").await?;
+    assert_eq!(
+        renewed.text("/spec/expireTime").parse::<Timestamp>()?,
+        later
+    );
+    server
+        .call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING)
+        .await?;
+    lab.of(SANDBOX).until_gone(id).await?;
+    lab.of(POD).until_gone(pod).await?;
     Ok(())
 }

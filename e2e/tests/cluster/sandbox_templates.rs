@@ -1,4 +1,4 @@
-//! Misspelt fields in the templates of sandboxes and pools.
+//! Tests of misspelt fields in the templates of sandboxes and pools.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -116,7 +116,7 @@ async fn a_misspelt_edit_is_named_before_any_pod_is_needed(lab: Lab) -> Result<(
 }
 
 async fn a_misspelt_task_is_named(lab: Lab) -> Result<()> {
-    // It calls the pod's address, which exists only in the cluster's network.
+    // The controller calls the pod's address, which exists only in the cluster's network.
     let _controller = lab.start_inside(Sandbox, &[]).await?;
     let mut task = task("exit 0");
     task["spec"]["process"]["workingdir"] = json!("/tmp");
@@ -172,7 +172,8 @@ async fn lose_pod(lab: &Lab) -> Result<()> {
 async fn a_sandbox_from_before_the_check_keeps_replacing_its_pods_until_its_template_is_edited(
     lab: Lab,
 ) -> Result<()> {
-    // As a controller without the check leaves it. Its pod was lost while no controller ran.
+    // A controller without the check leaves this status. The sandbox's pod was lost while no
+    // controller ran.
     let mut stored = annotations(json!({ENDPOINTS: r#"["127.0.0.9"]"#}));
     stored["spec"] = json!({"template": misspelt(TYPO)});
     lab.of(SANDBOX).create("s", stored).await?;

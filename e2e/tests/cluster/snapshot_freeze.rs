@@ -1,4 +1,4 @@
-//! Which containers a snapshot saves, and for how long they stay frozen, on a real node.
+//! Tests of which containers a snapshot saves, and of how long they stay frozen, on a real node.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use drover_e2e::{Json, Lab, Process, cases, fixtures::*, kinds::*};
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
-use crate::{committer::rig::Container, pause::Rig, pool::take};
+use crate::{committer::harness::Container, pause::SnapshotRegistry, pool::take};
 
 cases! {
     LocalKubelet: [
@@ -20,16 +20,16 @@ cases! {
     ],
 }
 
-/// A controller whose Jobs are in the lab's namespace and have no owner, as they are by default.
-pub async fn start(lab: &Lab, more: &[&str]) -> Result<(Rig, Process)> {
-    let rig = Rig::new(lab).await?;
-    let controller = rig
+/// Starts a controller whose Jobs are in the lab's namespace and, as by default, have no owner.
+pub async fn start(lab: &Lab, more: &[&str]) -> Result<(SnapshotRegistry, Process)> {
+    let snapshots = SnapshotRegistry::new(lab).await?;
+    let controller = snapshots
         .controller(
             lab,
             &[&["--commit-job-namespace", &lab.namespace], more].concat(),
         )
         .await?;
-    Ok((rig, controller))
+    Ok((snapshots, controller))
 }
 
 pub async fn set_quota(lab: &Lab, hard: Value) -> Result<()> {
@@ -146,7 +146,8 @@ async fn a_frozen_pod_goes_promptly_and_writes_nothing_more(lab: Lab) -> Result<
         .directory()
         .join(format!("outside-{}", lab.namespace));
     fs::create_dir(&outside)?;
-    // The first process ignores SIGTERM, and it and its children all write to the node without a break.
+    // The first process ignores SIGTERM. That process and its children all write to the node
+    // continuously.
     let count = |file| format!("while :; do echo . >>/outside/{file}; done");
     let mut template = running(&format!(
         "trap '' TERM; for n in 1 2 3; do ({}) & done; {}",
@@ -164,7 +165,7 @@ async fn a_frozen_pod_goes_promptly_and_writes_nothing_more(lab: Lab) -> Result<
 
     let sizes = || ["first", "child"].map(|file| fs::metadata(outside.join(file)).unwrap().len());
     let at_the_cut_off = sizes();
-    // Or the sandbox would make another pod.
+    // Otherwise the controller would create another pod for the sandbox.
     set_quota(&lab, json!({"pods": 0})).await?;
     lab.of(POD)
         .delete_with("s-0", &DeleteParams::default().grace_period(1))
@@ -178,16 +179,16 @@ async fn a_frozen_pod_goes_promptly_and_writes_nothing_more(lab: Lab) -> Result<
     Ok(())
 }
 
-/// The last release made its Jobs there, and stored no container IDs.
+/// The last release created its Jobs in the sandbox's namespace, and stored no container IDs.
 async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade(
     lab: Lab,
 ) -> Result<()> {
-    let (rig, jobs) = (
-        Rig::new(&lab).await?,
+    let (snapshots, jobs) = (
+        SnapshotRegistry::new(&lab).await?,
         Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?,
     );
     for (name, is_killed) in [("pushed", false), ("killed", true)] {
-        let mut controller = rig.controller(&lab, &[]).await?;
+        let mut controller = snapshots.controller(&lab, &[]).await?;
         if !is_killed {
             take(&lab, "s", sandbox(1)).await?;
         }
@@ -218,7 +219,7 @@ async fn a_snapshot_whose_job_is_in_the_sandboxs_namespace_ends_after_an_upgrade
                 .await?;
         }
 
-        let mut controller = rig
+        let mut controller = snapshots
             .controller(&lab, &["--commit-job-namespace", &jobs.namespace])
             .await?;
         let message = failure(&lab, name).await?;

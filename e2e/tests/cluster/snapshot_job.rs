@@ -1,4 +1,5 @@
-//! Where the commit Job runs, what its pod looks like, and what a snapshot says when that cannot start.
+//! Tests of where the commit Job runs, what its pod looks like, and what a snapshot reports when
+//! the pod cannot start.
 
 use anyhow::Result;
 use drover_cluster::{NODE_IP, images::NEW};
@@ -165,7 +166,8 @@ async fn a_patch_shapes_the_jobs_pod(lab: Lab) -> Result<()> {
 }
 
 async fn the_chart_keeps_the_job_out_of_tenants_namespaces(lab: Lab) -> Result<()> {
-    // The controller's arguments, its namespace, and the namespace in which it may create Jobs.
+    // The result has the controller's arguments, its namespace, and the namespace in which it may
+    // create Jobs.
     let install = async |mut snapshots: Value| {
         snapshots["registry"] = json!("saved.test");
         let values = json!({"watchNamespace": "tenant", "imagePullSecrets": [{"name": "pull"}], "snapshots": snapshots});
@@ -224,7 +226,7 @@ async fn the_chart_refuses_a_registry_on_loopback(lab: Lab) -> Result<()> {
     render(&lab, Sandbox, &values).await.map(drop)
 }
 
-/// A controller and the sandbox `s`, on a simulated node.
+/// Starts a controller and the sandbox `s` on a simulated node.
 async fn start_simulated(lab: &Lab, committer: &str) -> Result<Process> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let flags = [
@@ -273,7 +275,7 @@ async fn another_runtime_than_containerd_is_refused_without_a_job(lab: Lab) -> R
 
 async fn a_full_node_is_named(lab: Lab) -> Result<()> {
     let _controller = start_simulated(&lab, "committer").await?;
-    // The test is that node's kubelet.
+    // The test acts as that node's kubelet.
     let _webhook = Webhook::start(&lab, &["CREATE"], &["pods"], |pod| {
         pod["spec"]["nodeName"] = json!("full")
     })

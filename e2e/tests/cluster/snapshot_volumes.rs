@@ -1,4 +1,4 @@
-//! `emptyDir` volumes across a pause and a resume, on a real node.
+//! Tests of `emptyDir` volumes across a pause and a resume, on a real node.
 
 use anyhow::Result;
 use drover_cluster::images::NEW;
@@ -6,8 +6,8 @@ use drover_e2e::{Json, Lab, cases, fixtures::*, kinds::*, sandboxes::*};
 use serde_json::{Value, json};
 
 use crate::{
-    committer::rig::ctr,
-    pause::{Rig, pause, resume},
+    committer::harness::ctr,
+    pause::{SnapshotRegistry, pause, resume},
     pool::take,
     snapshot_freeze::{set_quota, start},
     snapshot_job::enforce,
@@ -20,7 +20,7 @@ cases! {
     ],
 }
 
-/// All about the files below `directory`, but for their times of access.
+/// Describes the files below `directory` completely, except for their access times.
 fn list(directory: &str) -> String {
     format!(
         "cd {directory}; find . -mindepth 1 | sort | xargs stat -c '%N %F %a %u:%g %h %Y'; find . -type f | sort | xargs md5sum"
@@ -87,11 +87,11 @@ async fn a_pool_pods_volumes_come_back_with_their_owners(lab: Lab) -> Result<()>
 async fn a_restricted_pods_volume_is_restored_once_after_its_init_container(
     jobs: Lab,
 ) -> Result<()> {
-    let (rig, lab) = (
-        Rig::new(&jobs).await?,
+    let (snapshots, lab) = (
+        SnapshotRegistry::new(&jobs).await?,
         Lab::create(jobs.cluster.clone(), jobs.binaries.clone()).await?,
     );
-    let _controller = rig
+    let _controller = snapshots
         .controller(&lab, &["--commit-job-namespace", &jobs.namespace])
         .await?;
     enforce(&lab, "restricted").await?;
@@ -108,7 +108,8 @@ async fn a_restricted_pods_volume_is_restored_once_after_its_init_container(
         container["volumeMounts"] = json!([{"name": "work", "mountPath": "/work"}]);
         container
     };
-    // Like a clone of a repository, it fails where its directories exist. Its user is not the container's.
+    // Like `git clone`, the init container fails if its directories exist. It runs as another user
+    // than the main container.
     let fill = "cd /work; [ -e newer ] || { mkdir tools open && chmod 777 open && echo seed | tee tools/t open/edited open/deleted; }";
     let template = spec(json!({
         "terminationGracePeriodSeconds": 2,
@@ -141,7 +142,7 @@ async fn a_restricted_pods_volume_is_restored_once_after_its_init_container(
     lab.remove().await
 }
 
-/// The kubelet does so when it has to recreate a pod's sandbox, as after a reboot.
+/// The kubelet reruns init containers when it has to recreate a pod's sandbox, as after a reboot.
 async fn run_the_init_containers_again(lab: &Lab) -> Result<()> {
     let before = lab.of(POD).get("s-0").await?;
     let uid = before.uid();

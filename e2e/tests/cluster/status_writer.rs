@@ -16,7 +16,7 @@ cases! {
         concurrent_writers_lose_nothing,
         an_unchanged_status_is_not_written,
         every_optional_field_can_be_cleared,
-        a_namesake_does_not_get_the_status_of_a_deleted_object,
+        a_recreated_object_does_not_get_the_status_of_the_deleted_one,
     ],
 }
 
@@ -112,7 +112,7 @@ async fn every_optional_field_can_be_cleared(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn a_namesake_does_not_get_the_status_of_a_deleted_object(lab: Lab) -> Result<()> {
+async fn a_recreated_object_does_not_get_the_status_of_the_deleted_one(lab: Lab) -> Result<()> {
     let ((api, deleted), writer) = (created(&lab).await?, StatusWriter::default());
     lab.of(SANDBOX).delete("s").await?;
     assert!(matches!(

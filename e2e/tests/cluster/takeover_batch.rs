@@ -1,4 +1,5 @@
-//! Batches as Radix's operator leaves them, and as it needs to find them.
+//! Tests of taking batches over from Radix's operator, and of leaving them so that the operator can
+//! take them back.
 
 use anyhow::Result;
 use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*};
@@ -12,7 +13,7 @@ cases! {
 
 const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 
-/// By these Radix finds a job's Job, Service and pods.
+/// Radix finds a job's Job, Service and pods by these labels.
 fn labels(job: &str) -> Value {
     json!({
         "radix-app": "app", "radix-component": "compute", "radix-job-type": "job-scheduler",
@@ -20,7 +21,7 @@ fn labels(job: &str) -> Value {
     })
 }
 
-/// Radix's Jobs name no run, and may expire from the start.
+/// Radix's Jobs do not say which run they belong to, and may have a TTL from the start.
 async fn add_children(lab: &Lab, batch: &Value, job: &str, script: &str) -> Result<()> {
     let owner = json!({"apiVersion": BATCH.api_version, "kind": BATCH.name, "name": "b", "uid": batch.uid(), "controller": true});
     let (name, metadata) = (
@@ -68,9 +69,9 @@ async fn goes_on_with_radixs_jobs_and_runs_none_again(lab: Lab) -> Result<()> {
     }
     let earlier_pod = json!({"name": "earlier", "phase": "Running", "creationTime": LONG_AGO, "exitCode": 0, "restartCount": 0, "podIndex": 0});
     let entries = json!([
-        // Radix lists pods by label, and so also those of the run before.
+        // Radix lists pods by label, so its status includes the pods of the previous run.
         {"name": "restarted", "phase": "Active", "restart": "t1", "podStatuses": [earlier_pod]},
-        // It has read the Job that it had just deleted.
+        // Radix has read the Job that it had just deleted.
         {"name": "misreported", "phase": "Failed", "restart": "t1", "creationTime": LONG_AGO, "endTime": LONG_AGO},
         {"name": "unseen", "phase": "Running"},
         {"name": "expired", "phase": "Succeeded", "creationTime": LONG_AGO, "endTime": LONG_AGO},
@@ -142,7 +143,8 @@ async fn leaves_a_restarted_job_as_radix_looks_for_it(lab: Lab) -> Result<()> {
         .of(BATCH)
         .until("b", "runs again", |b| phases(b) == ["Running"])
         .await?;
-    // With any other value Radix would restart it once more, and it skips a batch that is Completed.
+    // With any other value Radix would restart the job once more. Radix also skips a batch that is
+    // Completed.
     assert_eq!(
         (
             left.text("/status/jobStatuses/0/restart"),
@@ -168,7 +170,8 @@ async fn leaves_a_restarted_job_as_radix_looks_for_it(lab: Lab) -> Result<()> {
             "{key}"
         );
     }
-    // Radix is woken only by a Job that the batch controls, and reads the container of the component's name.
+    // Radix enqueues a batch only for a Job that the batch controls, and reads the container that
+    // has the component's name.
     assert_eq!(
         (
             job.text("/metadata/ownerReferences/0/uid"),

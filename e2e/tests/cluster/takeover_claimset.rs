@@ -1,4 +1,5 @@
-//! Sets, claims and pods as MatrixOne's operator leaves them, and as it needs to find them.
+//! Tests of taking sets, claims and pods over from MatrixOne's operator, and of leaving them so
+//! that the operator can take them back.
 
 use anyhow::Result;
 use drover_e2e::{Binary::ClaimSet, Json, Lab, cases, fixtures::*, kinds::*};
@@ -22,7 +23,8 @@ async fn add_set(lab: &Lab, replicas: usize) -> Result<Value> {
     lab.of(CLAIM_SET).create("s", set).await
 }
 
-/// A claim of `set`, and the pod `id` that is labelled as its own, with no record of ours.
+/// Creates a claim of `set` and the pod `id`, which is labelled as bound but has none of Drover's
+/// annotations.
 async fn add_claim(lab: &Lab, set: &Value, id: &str, is_database: bool) -> Result<()> {
     let (name, mut claim, mut pod) = (format!("s-{id}"), claim(), idle());
     pod["metadata"]["labels"] = json!({
@@ -94,7 +96,8 @@ async fn finishes_a_binding_that_matrixone_could_not(lab: Lab) -> Result<()> {
         (vec!["s-hjklm"], vec!["hjklm"])
     );
 
-    // Both finalizers are the operator's, and so is the label that the release takes off.
+    // Both finalizers belong to the operator, and so does the label that is removed when the pod is
+    // released.
     lab.of(CLAIM_SET).delete("s").await?;
     lab.of(CLAIM_SET).until_gone("s").await?;
     let released = until_phase(&lab, "hjklm", "Idle").await?;

@@ -1,4 +1,5 @@
-//! Taking CollaSets over from KusionStack's controller, and leaving them so that it can take them back.
+//! Tests of taking CollaSets over from KusionStack's controller, and of leaving them so that the
+//! controller can take them back.
 
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
@@ -55,7 +56,8 @@ async fn a_rollout_left_at_three_steps_ends_with_one_restart_each(lab: Lab) -> R
     controller.stop().await?;
     edit(&lab, partition(0)).await?;
 
-    // One pod has its new image, with only the record that goes by image IDs.
+    // One pod has its new image, and only KusionStack's record of the update, which compares image
+    // IDs.
     let mut written = in_update(&["pre-checked", "operate"]);
     let last = json!({"latestImage": NEW, "lastImageID": status_of(&before[0], "c")["imageID"]});
     let record = json!({"containerStates": {"c": last, "side": {"latestImage": OLD}}});
@@ -64,7 +66,8 @@ async fn a_rollout_left_at_three_steps_ends_with_one_restart_each(lab: Lab) -> R
         set["status"]["updatedRevision"].clone();
     written["spec"] = json!({"containers": before[0]["spec"]["containers"]});
     written["spec"]["containers"][1]["image"] = json!(NEW);
-    // One waits for a load balancer, and one for a rule, whose verdict has no stamp.
+    // One pod waits for a load balancer, and one for a PodTransitionRule whose verdict has no
+    // timestamp.
     let mut draining = in_update(&["pre-checked", "preparing"]);
     draining["metadata"]["finalizers"] = json!([HOLD]);
     let rules = json!([{"name": "one", "availablePolicy": {"maxUnavailableValue": 1}}]);
@@ -109,7 +112,7 @@ async fn a_rollout_left_at_three_steps_ends_with_one_restart_each(lab: Lab) -> R
     Ok(())
 }
 
-/// Under another name it would be a new revision to that controller, and every pod would be updated.
+/// KusionStack's controller would take another name for a new revision, and would update every pod.
 async fn a_set_gets_the_revision_name_that_kusionstack_gives_it(lab: Lab) -> Result<()> {
     let probe =
         json!({"port": 80, "path": "", "host": "", "scheme": "", "httpHeaders": [{"name": "A"}]});
@@ -141,7 +144,8 @@ async fn a_set_gets_the_revision_name_that_kusionstack_gives_it(lab: Lab) -> Res
     Ok(())
 }
 
-/// That controller hashes and applies a decoration as it is stored, and relies on a webhook for defaults.
+/// KusionStack's controller hashes and applies a decoration as it is stored, and relies on a
+/// webhook for defaults.
 async fn a_decoration_is_stored_and_named_as_kusionstack_reads_it(lab: Lab) -> Result<()> {
     let template = json!({
         "containers": [{"name": "side", "image": "side:1"}],

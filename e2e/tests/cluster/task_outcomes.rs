@@ -1,11 +1,12 @@
-//! A task's outcome is final, and a task that dies with its container has one.
+//! Tests that a task's outcome is final, and that a task that dies with its container gets an
+//! outcome.
 
 use anyhow::Result;
 use drover_e2e::{Binary::Sandbox, Json, Lab, cases, fixtures::*, images, kinds::*, sandboxes::*};
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
-use crate::{pause::Rig, pool::take};
+use crate::{pause::SnapshotRegistry, pool::take};
 
 cases! {
     LocalKubelet: [
@@ -84,8 +85,8 @@ async fn a_finished_task_does_not_run_again_in_a_new_pod(lab: Lab) -> Result<()>
 }
 
 async fn a_finished_task_does_not_run_again_after_a_resume(lab: Lab) -> Result<()> {
-    let rig = Rig::new(&lab).await?;
-    let mut controller = rig.controller(&lab, &[]).await?;
+    let snapshots = SnapshotRegistry::new(&lab).await?;
+    let mut controller = snapshots.controller(&lab, &[]).await?;
     let script = "echo run >>/runs; until [ -e /end ]; do usleep 50000; done";
     take(
         &lab,
@@ -93,7 +94,8 @@ async fn a_finished_task_does_not_run_again_after_a_resume(lab: Lab) -> Result<(
         spec(json!({"template": executor(), "taskTemplate": task(script)})),
     )
     .await?;
-    // The task ends after the last poll, so only the pause itself can learn of it.
+    // The task ends after the last poll, so the controller can learn the outcome only as part of
+    // the pause.
     controller.stop().await?;
     lab.exec(
         "s-0",
@@ -104,7 +106,7 @@ async fn a_finished_task_does_not_run_again_after_a_resume(lab: Lab) -> Result<(
     lab.of(SANDBOX)
         .patch("s", spec(json!({"pause": true})))
         .await?;
-    let _controller = rig.controller(&lab, &[]).await?;
+    let _controller = snapshots.controller(&lab, &[]).await?;
     assert_eq!(
         task_counts(&lab.of(SANDBOX).until_is("s", "Paused").await?),
         [0, 1, 0, 0, 0]

@@ -1,4 +1,4 @@
-//! Tasks, in real pods under the real executor.
+//! Tests of tasks, in real pods under the real executor.
 
 use std::collections::BTreeSet;
 
@@ -20,7 +20,7 @@ cases! {
     ],
 }
 
-/// The controller, and a pool of executors.
+/// Starts the controller, and creates a pool of executor pods.
 async fn start(lab: &Lab, most: usize, recycle: &str) -> Result<Process> {
     images::push_executor(lab).await?;
     lab.of(POOL)
@@ -131,7 +131,7 @@ async fn each_way_to_end_shows_in_status(lab: Lab) -> Result<()> {
 }
 
 async fn a_finished_task_frees_its_pod_and_is_remembered(lab: Lab) -> Result<()> {
-    // Its one pod comes back to it, and cannot serve the same sandbox again.
+    // The pool's only pod returns to the pool, and cannot serve the same sandbox again.
     let mut controller = start(&lab, 1, "Noop").await?;
     let tasks = json!({"taskTemplate": task("true"), "shardTaskPatches": [null, task("exit 4")], "taskResourcePolicyWhenCompleted": "Release"});
     lab.of(SANDBOX)
@@ -164,7 +164,7 @@ async fn a_finished_task_frees_its_pod_and_is_remembered(lab: Lab) -> Result<()>
     let mut since = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.split_off(writes.len());
     since.retain(|write| !write.starts_with("create events"));
     assert_eq!(
-        (since, controller.passes().await?.unsettled),
+        (since, controller.reconciles().await?.requeued),
         (Vec::new(), 0.0)
     );
     Ok(())
@@ -210,7 +210,8 @@ async fn a_task_follows_its_index_to_a_new_pod_and_never_to_a_copy(lab: Lab) -> 
 
 async fn a_pod_is_reused_only_once_its_task_is_seen_to_stop(lab: Lab) -> Result<()> {
     images::push_executor(&lab).await?;
-    // Not the first process, which no signal from inside can stop.
+    // The executor is not the first process, because no signal from inside a container can stop
+    // that one.
     let mut template = executor();
     template["spec"]["containers"][0]["command"] =
         json!(["sh", "-c", &format!("/workspace/server & {IDLE}")]);

@@ -15,11 +15,11 @@ use drover_e2e::{
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use crate::{batch, examples::assert_passes_write_nothing};
+use crate::{batch, examples::assert_reconciles_write_nothing};
 
 cases! {
     Namespace: [every_health_manifest_gets_its_code, every_sample_is_stored_whole, the_collaset_sample_gets_the_revision_name_of_its_manual],
-    OwnControlPlane: [the_samples_run_and_the_controllers_fall_quiet_on_stock_crds, pools_and_pauses_work_on_stock_crds, jobs_stop_and_restart_on_the_stock_crd, a_bad_update_strategy_stops_only_updates_on_the_stock_crd],
+    OwnControlPlane: [the_samples_run_and_the_controllers_stop_writing_on_stock_crds, pools_and_pauses_work_on_stock_crds, jobs_stop_and_restart_on_the_stock_crd, a_bad_update_strategy_stops_only_updates_on_the_stock_crd],
 }
 
 const DIRECTORY: &str = "DROVER_UPSTREAM";
@@ -112,7 +112,7 @@ async fn the_collaset_sample_gets_the_revision_name_of_its_manual(lab: Lab) -> R
     Ok(())
 }
 
-async fn the_samples_run_and_the_controllers_fall_quiet_on_stock_crds(lab: Lab) -> Result<()> {
+async fn the_samples_run_and_the_controllers_stop_writing_on_stock_crds(lab: Lab) -> Result<()> {
     let client = lab.cluster.client();
     manifests::install_crds(&client, &upstream("batch/foreign")).await?;
     let sample = |path: &str, name: &str| -> Result<Value> {
@@ -155,7 +155,7 @@ async fn the_samples_run_and_the_controllers_fall_quiet_on_stock_crds(lab: Lab) 
                     .all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
             })
             .await?;
-        assert_passes_write_nothing(&lab, binary, &controller).await?;
+        assert_reconciles_write_nothing(&lab, binary, &controller).await?;
     }
 
     // What upstream's CRD has stored, ours must still let its owner edit and delete.
@@ -224,7 +224,7 @@ async fn pools_and_pauses_work_on_stock_crds(lab: Lab) -> Result<()> {
             pool.at("/status/total") == 0
         })
         .await?;
-    assert_passes_write_nothing(&lab, Binary::Sandbox, &controller)
+    assert_reconciles_write_nothing(&lab, Binary::Sandbox, &controller)
         .await
         .map(drop)
 }
@@ -268,7 +268,7 @@ async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
             .until_all("none is left", <[Value]>::is_empty)
             .await?;
     }
-    assert_passes_write_nothing(&lab, Binary::Batch, &controller).await?;
+    assert_reconciles_write_nothing(&lab, Binary::Batch, &controller).await?;
 
     // A new process does not know yet what this CRD prunes. Its first write must change nothing.
     controller.stop().await?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use drover_bench::{Contender, WORKLOADS};
-use drover_e2e::{Lab, PATIENCE, cases, manifests};
+use drover_e2e::{Lab, TIMEOUT, cases, manifests};
 
 cases! {
     OwnControlPlane: [each_costs_no_more_requests_than_it_must],
@@ -10,7 +10,7 @@ cases! {
 
 const SIZE: u32 = 10;
 /// On a busy machine, the last writes of a warm-up can come late enough to be counted.
-const STRAGGLERS: u32 = 3;
+const LATE_REQUESTS: u32 = 3;
 
 /// The floor's requests, and the most that Drover may send of those that do not depend on timing.
 fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
@@ -68,7 +68,7 @@ async fn each_costs_no_more_requests_than_it_must(first: Lab) -> Result<()> {
         let run = async |contender| {
             let lab = Lab::create(first.cluster.clone(), first.binaries.clone()).await?;
             let sample = workload
-                .run(lab.clone(), &contender, SIZE as usize, PATIENCE * 2)
+                .run(lab.clone(), &contender, SIZE as usize, TIMEOUT * 2)
                 .await?;
             lab.remove().await?;
             sample.with_context(|| format!("{} did not end", workload.name))
@@ -84,7 +84,7 @@ async fn each_costs_no_more_requests_than_it_must(first: Lab) -> Result<()> {
         assert!(ours.request_count() >= least, "{}: {ours:?}", workload.name);
         for (request, most) in limits {
             let sent = ours.requests.get(request).copied().unwrap_or(0);
-            assert!(sent <= most + STRAGGLERS, "{}: {ours:?}", workload.name);
+            assert!(sent <= most + LATE_REQUESTS, "{}: {ours:?}", workload.name);
         }
     }
     Ok(())

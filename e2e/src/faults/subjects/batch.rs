@@ -192,7 +192,7 @@ fn restart_twice() -> Scenario {
     }
 }
 
-/// As Radix's scheduler does it. It is never hurried: a run that is passed over leaves its slot to another.
+/// As Radix's scheduler does it. It is never immediate: a run that is passed over leaves its slot to another.
 fn restart(position: usize, value: u32) -> Step {
     let restart = move |_: &Value, jobs: &mut Vec<Value>| {
         pick(jobs.iter_mut().collect(), position)

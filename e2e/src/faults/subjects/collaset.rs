@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 use super::{all_pods, figures, harm_pod, is_observed, sorted, verdicts};
 use crate::{
     Binary, Json,
-    collasets::{AVAILABLE, GATE, ID, LAST_STATUS, claim_templates, is_clean, on},
+    collasets::{AVAILABLE, GATE, ID, LAST_STATUS, is_clean, on, pvc_templates},
     faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
     fixtures,
-    kinds::{COLLASET, CONTEXT, POD, REVISION, VOLUME_CLAIM},
+    kinds::{COLLASET, CONTEXT, POD, PVC, REVISION},
 };
 
 const IMAGE: &str = "/spec/containers/0/image";
@@ -22,7 +22,7 @@ pub(super) const SUBJECT: Subject = Subject {
     name: "collaset",
     binary: Binary::CollaSet,
     flags: &[],
-    watched: &[COLLASET, POD, REVISION, CONTEXT, VOLUME_CLAIM],
+    watched: &[COLLASET, POD, REVISION, CONTEXT, PVC],
     recorded: &[],
     lull: Duration::from_millis(400),
     invariants: &[
@@ -183,7 +183,7 @@ pub(super) const SUBJECT: Subject = Subject {
 
 fn create(replicas: usize) -> Step {
     let mut set = fixtures::collaset(replicas, on(NEW));
-    set["spec"]["volumeClaimTemplates"] = claim_templates("1Gi");
+    set["spec"]["volumeClaimTemplates"] = pvc_templates("1Gi");
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": MAX_UNAVAILABLE}});
     Step::create(COLLASET, set)
 }
@@ -214,7 +214,7 @@ fn allow_new_claims() -> Step {
 
 /// A claim template with a label, which can be patched, and with a storage class, which cannot.
 fn set_claim(backup: u8, class: Option<&str>) -> Step {
-    let mut templates = claim_templates("1Gi");
+    let mut templates = pvc_templates("1Gi");
     templates[0]["metadata"]["labels"] = json!({"backup": backup.to_string()});
     class
         .into_iter()
@@ -247,7 +247,7 @@ fn retains(spec: &Value) -> bool {
 
 /// Only under `whenScaled: Delete`, and only one that no pod mounts, and that is more than the set has needed since it was last at rest.
 fn may_delete_claim(moment: &Moment<'_>) -> Option<bool> {
-    let claim = moment.deleted(VOLUME_CLAIM)?;
+    let claim = moment.deleted(PVC)?;
     let versions: Vec<_> = moment.earlier(COLLASET).collect();
     let since_rest = &versions[versions.iter().rposition(|set| set.is("Ready"))?..];
     let fewest = since_rest
@@ -259,14 +259,14 @@ fn may_delete_claim(moment: &Moment<'_>) -> Option<bool> {
             && counted(moment.world)
                 .iter()
                 .all(|pod| pod.text(MOUNTED) != claim.name())
-            && moment.world.live(VOLUME_CLAIM).len() as u64 >= fewest,
+            && moment.world.live(PVC).len() as u64 >= fewest,
     )
 }
 
 const CLASS: &str = "/spec/storageClassName";
 
 fn has_wrong_class(spec: &Value, world: &World, pod: &Value) -> bool {
-    let claim = world.get(VOLUME_CLAIM, pod.text(MOUNTED));
+    let claim = world.get(PVC, pod.text(MOUNTED));
     claim.is_some_and(|claim| claim.at(CLASS) != spec.at("/volumeClaimTemplates/0").at(CLASS))
 }
 
@@ -324,11 +324,9 @@ fn is_settled(world: &World) -> bool {
             && runs_its_image(pod)
             && is_clean(pod)
             && !pod.is_terminating()
-            && world
-                .get(VOLUME_CLAIM, pod.text(MOUNTED))
-                .is_some_and(|claim| {
-                    claim.label(ID) == pod.label(ID) && claim.label("backup") == backup
-                })
+            && world.get(PVC, pod.text(MOUNTED)).is_some_and(|claim| {
+                claim.label(ID) == pod.label(ID) && claim.label("backup") == backup
+            })
     };
     let entries = world
         .get(CONTEXT, MAIN)
@@ -359,7 +357,7 @@ fn state(world: &World) -> Value {
             &["currentRevision", "updatedRevision", "collisionCount"]
         ),
         verdicts(set),
-        world.live(VOLUME_CLAIM).len(),
+        world.live(PVC).len(),
     ])
 }
 
@@ -384,8 +382,8 @@ mod tests {
         let claim = json!({"metadata": {"name": "c", "uid": "c"}});
         let changes = [
             change(COLLASET, set, false),
-            change(VOLUME_CLAIM, claim.clone(), false),
-            change(VOLUME_CLAIM, claim, true),
+            change(PVC, claim.clone(), false),
+            change(PVC, claim, true),
         ];
         invariant::check(&SUBJECT, &changes, &HashSet::new())
     }

@@ -127,7 +127,7 @@ pub(super) const FAILING: Subject = Subject {
             steps: vec![from_a_pool(), pause(true)],
         }]
     },
-    // Whether a hurried request is ever seen, and so fails, would depend on timing.
+    // Whether a immediate request is ever seen, and so fails, would depend on timing.
     random_step: |rng| Step {
         spec_only: false,
         ..pause(rng.bool())

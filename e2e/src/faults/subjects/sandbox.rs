@@ -55,7 +55,7 @@ pub(super) const SUBJECT: Subject = Subject {
         }]
     },
     random_step: |rng| {
-        // No pod fails: whether it outlives a hurried dip in the replicas would depend on timing.
+        // No pod fails: whether it outlives a immediate dip in the replicas would depend on timing.
         if rng.bool() {
             scale(rng.usize(..5))
         } else {

@@ -10,11 +10,11 @@ use crate::{
     fixtures::*,
     kinds::*,
     sandboxes::with,
-    upgrade::stage::{Stage, has_real_node},
+    upgrade::stage::{Driver, has_real_node},
 };
 
 /// One job at a time: three have finished, one runs and two are queued. The first one's Job has expired.
-pub(super) async fn leave_mid_run(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_mid_run(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     let mut with_payload = job("queued-2", "grep -q input /mnt/payload/payload");
     with_payload["payload"] = "input".into();
@@ -53,7 +53,7 @@ pub(super) async fn leave_mid_run(stage: &mut Stage) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn runs_each_job_once(stage: &mut Stage) -> Result<()> {
+pub(super) async fn runs_each_job_once(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     let mut jobs = lab.of(JOB).history().await?;
     stage.check_undisturbed().await?;

@@ -9,7 +9,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::{Json, Lab, collasets::on, fixtures::*, kinds::*, upgrade::Stage};
+use crate::{Json, Lab, collasets::on, fixtures::*, kinds::*, upgrade::Driver};
 
 const PHASE: &str = "pool.matrixorigin.io/phase";
 /// How much work a pod has. A released pod drains until this is 0.
@@ -18,7 +18,7 @@ const SCORE: &str = "matrixorigin.io/score";
 const GATE: &str = "drover.dev/test-gate";
 
 /// A set of two claims, a claim `single` with a label for its pod, and one spare pod.
-pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_at_rest(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     create_pool_and_set(lab, 2, "0").await?;
     let mut single = claim();
@@ -28,7 +28,7 @@ pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
     until_pods_are(lab, &["Bound", "Bound", "Bound", "Idle"]).await
 }
 
-pub(super) async fn keeps_the_bindings(stage: &mut Stage) -> Result<()> {
+pub(super) async fn keeps_the_bindings(stage: &mut Driver) -> Result<()> {
     let lab = stage.lab.clone();
     lab.of(CLAIM_SET)
         .patch("s", spec(json!({"replicas": 3})))
@@ -66,7 +66,7 @@ pub(super) async fn keeps_the_bindings(stage: &mut Stage) -> Result<()> {
 
 /// A set of three claims that moves to a new image. One claim has been replaced, and its pod still
 /// drains. Two are outdated, and a further one is pending because the pool's next pod is not ready.
-pub(super) async fn leave_mid_rollout(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_mid_rollout(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     create_pool_and_set(lab, 3, "1").await?;
     until_pods_are(lab, &["Bound", "Bound", "Bound", "Idle"]).await?;
@@ -89,7 +89,7 @@ pub(super) async fn leave_mid_rollout(stage: &mut Stage) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn finishes_the_rollout(stage: &mut Stage) -> Result<()> {
+pub(super) async fn finishes_the_rollout(stage: &mut Driver) -> Result<()> {
     let lab = stage.lab.clone();
     stage.check_undisturbed().await?;
     for claim in stage

@@ -16,11 +16,11 @@ use crate::{
     fixtures::*,
     kinds::*,
     sandboxes::with,
-    upgrade::stage::{Stage, has_real_node},
+    upgrade::stage::{Driver, has_real_node},
 };
 
 /// Two pods behind a Service, each with a PVC and a decoration's sidecar. There is no retention policy.
-pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_at_rest(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     if has_real_node(lab) {
         create_volumes(lab, 3).await?;
@@ -34,7 +34,7 @@ pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
     containers[0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
     let set = with(
         collaset(2, containers),
-        json!({"volumeClaimTemplates": claim_templates("1Mi")}),
+        json!({"volumeClaimTemplates": pvc_templates("1Mi")}),
     );
     for pod in create_set(lab, set).await? {
         if has_real_node(lab) {
@@ -54,7 +54,7 @@ pub(super) async fn leave_at_rest(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn keeps_pods_and_pvcs(stage: &mut Stage) -> Result<()> {
+pub(super) async fn keeps_pods_and_pvcs(stage: &mut Driver) -> Result<()> {
     check_nothing_starts(stage).await?;
     edit(&stage.lab, json!({"replicas": 3})).await?;
     let lost = rolled_out(&stage.lab).await?.remove(0);
@@ -93,7 +93,7 @@ pub(super) async fn keeps_pods_and_pvcs(stage: &mut Stage) -> Result<()> {
 }
 
 /// Two pods from a template with misspelt fields, which the release accepts.
-pub(super) async fn leave_misspelt(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_misspelt(stage: &mut Driver) -> Result<()> {
     let mut set = collaset(2, on(OLD));
     let template = &mut set["spec"]["template"];
     template["spec"]["containers"][0]["imagePullPolcy"] = "Always".into();
@@ -101,7 +101,7 @@ pub(super) async fn leave_misspelt(stage: &mut Stage) -> Result<()> {
     create_set(&stage.lab, set).await.map(drop)
 }
 
-pub(super) async fn replaces_a_lost_pod(stage: &mut Stage) -> Result<()> {
+pub(super) async fn replaces_a_lost_pod(stage: &mut Driver) -> Result<()> {
     check_nothing_starts(stage).await?;
     let set = stage.lab.of(COLLASET).get("s").await?;
     ensure!(
@@ -120,7 +120,7 @@ pub(super) async fn replaces_a_lost_pod(stage: &mut Stage) -> Result<()> {
 
 /// Four pods in an in-place update: one is done, one has just got its new image, one is out of service and
 /// waits for a load balancer's finalizer, and one has not started.
-pub(super) async fn leave_mid_update(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_mid_update(stage: &mut Driver) -> Result<()> {
     let (lab, pods) = (stage.lab.clone(), stage.lab.of(POD));
     create_service(&lab).await?;
     let strategy = json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 2}}});
@@ -165,7 +165,7 @@ pub(super) async fn leave_mid_update(stage: &mut Stage) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn finishes_the_update(stage: &mut Stage) -> Result<()> {
+pub(super) async fn finishes_the_update(stage: &mut Driver) -> Result<()> {
     for pod in stage.baseline.all(POD) {
         stage.lab.of(POD).patch(pod.name(), finalizers(&[])).await?;
     }
@@ -173,7 +173,7 @@ pub(super) async fn finishes_the_update(stage: &mut Stage) -> Result<()> {
 }
 
 /// Three pods, of which a partition holds two on the old image.
-pub(super) async fn leave_partitioned(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_partitioned(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     create_set(lab, with(collaset(3, on(OLD)), partition(2))).await?;
     set_containers(lab, on(NEW)).await?;
@@ -187,14 +187,14 @@ pub(super) async fn leave_partitioned(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn keeps_the_partition(stage: &mut Stage) -> Result<()> {
+pub(super) async fn keeps_the_partition(stage: &mut Driver) -> Result<()> {
     check_nothing_starts(stage).await?;
     edit(&stage.lab, partition(0)).await?;
     check_each_pod_is_updated_once(stage).await
 }
 
 /// Two pods of a paused set whose template has a new image.
-pub(super) async fn leave_paused(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_paused(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     create_set(lab, collaset(2, on(OLD))).await?;
     edit(lab, json!({"paused": true})).await?;
@@ -207,14 +207,14 @@ pub(super) async fn leave_paused(stage: &mut Stage) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn stays_paused(stage: &mut Stage) -> Result<()> {
+pub(super) async fn stays_paused(stage: &mut Driver) -> Result<()> {
     check_nothing_starts(stage).await?;
     edit(&stage.lab, json!({"paused": false})).await?;
     check_each_pod_is_updated_once(stage).await
 }
 
 /// Also catches an update or a deletion that has begun and has not reached the containers yet.
-async fn check_nothing_starts(stage: &Stage) -> Result<()> {
+async fn check_nothing_starts(stage: &Driver) -> Result<()> {
     stage.check_undisturbed().await?;
     let pods = stage.lab.of(POD).all().await?;
     ensure!(
@@ -234,7 +234,7 @@ async fn check_nothing_starts(stage: &Stage) -> Result<()> {
 }
 
 /// Waits for the rollout's end. A pod that the release had finished must stay undisturbed.
-async fn check_each_pod_is_updated_once(stage: &mut Stage) -> Result<()> {
+async fn check_each_pod_is_updated_once(stage: &mut Driver) -> Result<()> {
     let before = stage.baseline.all(POD);
     for pod in before.iter().filter(|pod| !is_updated(pod)) {
         stage.allow_changes(POD, pod.name());
@@ -258,7 +258,7 @@ async fn check_each_pod_is_updated_once(stage: &mut Stage) -> Result<()> {
 }
 
 /// Deletes a pod, and returns its successor once that is ready.
-async fn replace(stage: &mut Stage, lost: &Value) -> Result<Value> {
+async fn replace(stage: &mut Driver, lost: &Value) -> Result<Value> {
     stage.allow_changes(POD, lost.name());
     stage.lab.of(POD).delete(lost.name()).await?;
     let succeeds =

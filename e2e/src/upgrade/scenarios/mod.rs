@@ -11,10 +11,10 @@ mod sandbox;
 use anyhow::Result;
 use futures::future::LocalBoxFuture;
 
-use super::Stage;
+use super::Driver;
 use crate::Binary;
 
-type Half = fn(&mut Stage) -> LocalBoxFuture<'_, Result<()>>;
+type Half = fn(&mut Driver) -> LocalBoxFuture<'_, Result<()>>;
 
 pub(super) struct Scenario {
     /// Also the name of its namespace and of its recording.

@@ -13,16 +13,16 @@ use crate::{
     sandboxes::*,
     upgrade::{
         executors,
-        stage::{Stage, has_real_node},
+        stage::{Driver, has_real_node},
     },
 };
 
 /// A sandbox with two pods of its own.
-pub(super) async fn leave_own_pods(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_own_pods(stage: &mut Driver) -> Result<()> {
     create_sandbox(&stage.lab, "s", sandbox(2)).await.map(drop)
 }
 
-pub(super) async fn keeps_the_endpoints(stage: &mut Stage) -> Result<()> {
+pub(super) async fn keeps_the_endpoints(stage: &mut Driver) -> Result<()> {
     stage
         .lab
         .of(SANDBOX)
@@ -38,7 +38,7 @@ pub(super) async fn keeps_the_endpoints(stage: &mut Stage) -> Result<()> {
 }
 
 /// A pool with two pods that a sandbox holds, and one that is idle.
-pub(super) async fn leave_pool(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_pool(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     lab.of(POOL).create(POOL_NAME, pool(1, 3, "Delete")).await?;
     create_sandbox(lab, "s", pooled(2)).await?;
@@ -58,7 +58,7 @@ pub(super) async fn leave_pool(stage: &mut Stage) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn keeps_the_grants(stage: &mut Stage) -> Result<()> {
+pub(super) async fn keeps_the_grants(stage: &mut Driver) -> Result<()> {
     let (lab, before) = (stage.lab.clone(), stage.baseline.get(SANDBOX, "s")?);
     let (granted, pods) = (held(&before), stage.baseline.all(POD));
     let mut idle = names(&pods);
@@ -88,7 +88,7 @@ pub(super) async fn keeps_the_grants(stage: &mut Stage) -> Result<()> {
 }
 
 /// A paused sandbox, whose files are only in its snapshot.
-pub(super) async fn leave_paused(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_paused(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     create_sandbox(lab, "s", sandbox(1)).await?;
     if has_real_node(lab) {
@@ -102,7 +102,7 @@ pub(super) async fn leave_paused(stage: &mut Stage) -> Result<()> {
     lab.of(POD).until_gone("s-0").await
 }
 
-pub(super) async fn resumes_from_the_snapshot(stage: &mut Stage) -> Result<()> {
+pub(super) async fn resumes_from_the_snapshot(stage: &mut Driver) -> Result<()> {
     let (lab, snapshot) = (stage.lab.clone(), stage.baseline.get(SNAPSHOT, "s-pause")?);
     stage.check_undisturbed().await?;
     lab.of(SANDBOX).until_is("s", "Paused").await?;
@@ -138,7 +138,7 @@ pub(super) async fn resumes_from_the_snapshot(stage: &mut Stage) -> Result<()> {
 const TASK_PODS: [&str; 4] = ["s-0", "s-1", "s-2", "s-3"];
 
 /// Four tasks: the first has succeeded, the second has failed, and the others run.
-pub(super) async fn leave_tasks(stage: &mut Stage) -> Result<()> {
+pub(super) async fn leave_tasks(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     let long = format!("touch busy; echo run >>runs; {}", executors::WHILE_BUSY);
     let tasks = json!({
@@ -163,7 +163,7 @@ pub(super) async fn leave_tasks(stage: &mut Stage) -> Result<()> {
 
 /// The current executor opens the data directories of three pods. The last pod keeps the executor that it
 /// has, as a pod does that is not restarted.
-pub(super) async fn runs_each_task_once(stage: &mut Stage) -> Result<()> {
+pub(super) async fn runs_each_task_once(stage: &mut Driver) -> Result<()> {
     let lab = &stage.lab;
     for (pod, exit_code) in TASK_PODS.into_iter().zip([Some(0), Some(3), None]) {
         executors::stop(lab, pod).await?;

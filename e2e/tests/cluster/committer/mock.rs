@@ -3,7 +3,7 @@
 use std::{convert::Infallible, fs, sync::Arc};
 
 use anyhow::Result;
-use drover_e2e::{Lab, PATIENCE, binaries::COMMITTER};
+use drover_e2e::{Lab, TIMEOUT, binaries::COMMITTER};
 use futures::stream;
 use http::{HeaderMap, Method, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
@@ -132,7 +132,7 @@ impl Mock {
         command
             .env("SNAPSHOT_REGISTRY_CONFIG_DIR", directory.path())
             .env("SNAPSHOT_REGISTRY_INSECURE", "true");
-        let has_succeeded = timeout(PATIENCE, command.output()).await??.status.success();
+        let has_succeeded = timeout(TIMEOUT, command.output()).await??.status.success();
         let (message, after) = (fs::read_to_string(message)?, mock.lock().clone());
         Ok((
             if has_succeeded {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use drover_e2e::{Json, Lab, PATIENCE, binaries::COMMITTER, fixtures::*, kinds::POD};
+use drover_e2e::{Json, Lab, TIMEOUT, binaries::COMMITTER, fixtures::*, kinds::POD};
 use http::{Method, Request};
 use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
@@ -79,7 +79,7 @@ impl Run {
     }
 
     pub async fn end(mut self) -> Result<Outcome> {
-        let code = timeout(PATIENCE, self.process.wait())
+        let code = timeout(TIMEOUT, self.process.wait())
             .await
             .context("the committer hangs")??
             .code();
@@ -198,7 +198,7 @@ pub async fn ctr(lab: &Lab, args: &[&str]) -> Result<String> {
         .args(args)
         .stdin(std::process::Stdio::null())
         .kill_on_drop(true);
-    let output = timeout(PATIENCE, command.output()).await??;
+    let output = timeout(TIMEOUT, command.output()).await??;
     ensure!(
         output.status.success(),
         "ctr {args:?}: {}",
