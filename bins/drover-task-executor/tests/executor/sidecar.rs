@@ -170,8 +170,15 @@ fn with_busybox() {
         .map(|directory| directory.join("busybox"))
         .find(|file| file.exists())
     {
-        Some(busybox) if can_unshare() => tasks_run_in_the_main_container(Some(&busybox)),
-        _ => eprintln!("skipped: it needs busybox and root"),
+        Some(busybox) => {
+            if can_unshare() {
+                tasks_run_in_the_main_container(Some(&busybox));
+            }
+        }
+        None => {
+            assert!(env::var_os("CI").is_none(), "CI must have busybox");
+            eprintln!("skipped: busybox is not installed");
+        }
     }
 }
 
