@@ -19,10 +19,10 @@ use kube::{
 };
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use crate::{Binary, Lab, Process};
+use crate::{Binary, Json, Lab, Process};
 
 /// What happens to one write.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -47,6 +47,16 @@ pub enum Fault {
     Outage,
     /// From this write until [`Proxy::heal`], requests get the bare 404 of a server that is starting.
     Unrouted,
+    /// From this write until [`Proxy::heal`], RBAC denies every write to the same resource.
+    Lasting403,
+    /// From this write until [`Proxy::heal`], every write to the same resource is throttled.
+    Lasting429 {
+        /// The seconds in the `Retry-After` header.
+        retry_after: u64,
+    },
+    /// From this write until [`Proxy::heal`], no write to the same resource is answered. The
+    /// connections of those writes are then closed, and the writes are never applied.
+    LastingHang,
     /// Just before this write, the container of each sandbox pod crashes and is restarted.
     Restart,
     /// The same, but the kubelet reports it only once a committer has come for that container.
@@ -64,6 +74,7 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Answer(code) => write!(f, "Answer{code}"),
+            Self::Lasting429 { .. } => write!(f, "Lasting429"),
             Self::HoldWatch(resource) => write!(f, "Hold-{resource}"),
             Self::CutWatch(resource) => write!(f, "Cut-{resource}"),
             plain => write!(f, "{plain:?}"),
@@ -82,7 +93,11 @@ pub struct Request {
     pub uri: String,
     /// The fault that it met.
     pub fault: Option<Fault>,
-    /// The API server's status, if it got that far.
+    /// The lasting fault that kept it from the API server. That fault may have begun earlier.
+    pub blocked_by: Option<Fault>,
+    /// The name in the body of a create, which the path does not have.
+    pub created_name: Option<String>,
+    /// The API server's status code, if the request reached the API server.
     pub code: Option<u16>,
 }
 
@@ -98,6 +113,12 @@ impl Request {
     /// Whether it is a write of a pass. Events, the Lease and the signing keys are written beside the passes.
     pub fn is_write(&self) -> bool {
         self.method != Method::GET && !matches!(self.resource(), "events" | "leases" | "secrets")
+    }
+
+    /// Whether both requests have the same method, URI and object.
+    pub fn is_repeat_of(&self, other: &Self) -> bool {
+        (&self.method, &self.uri, &self.created_name)
+            == (&other.method, &other.uri, &other.created_name)
     }
 
     /// What tells a watch from the controller's others, also of the same resource.
@@ -136,6 +157,7 @@ impl fmt::Display for Request {
         )?;
         self.code.iter().try_for_each(|code| write!(f, " {code}"))?;
         self.fault
+            .or(self.blocked_by)
             .iter()
             .try_for_each(|fault| write!(f, " <-- {fault}"))
     }
@@ -150,6 +172,10 @@ struct Link {
     held: BTreeMap<&'static str, bool>,
     /// The subjects whose next watch gets a 410.
     expired: BTreeSet<(String, String)>,
+    /// The resources whose writes are blocked, each with the fault that blocks them.
+    blocked: BTreeMap<String, Fault>,
+    /// A watch that was opened under a lower number has gone silent.
+    watch_epoch: usize,
 }
 
 #[derive(Default)]
@@ -284,10 +310,39 @@ impl Proxy {
         self.shared.link.send_modify(|link| link.down = true);
     }
 
+    /// Makes every open watch go silent for good, as when a load balancer drops a connection without
+    /// closing it. Watches that are opened later work.
+    pub fn silence_watches(&self) {
+        self.shared.link.send_modify(|link| link.watch_epoch += 1);
+    }
+
+    /// Whether a lasting 403 or 429 is in force under which no write has been retried yet.
+    pub(super) fn awaits_retry(&self) -> bool {
+        let log = self.shared.log.lock();
+        let has_been_retried = |resource: &str| {
+            let blocked: Vec<_> = log
+                .requests
+                .iter()
+                .filter(|request| request.blocked_by.is_some() && request.resource() == resource)
+                .collect();
+            let since = blocked.iter().rposition(|request| request.fault.is_some());
+            let blocked = &blocked[since.unwrap_or(0)..];
+            (1..blocked.len()).any(|later| {
+                blocked[..later]
+                    .iter()
+                    .any(|earlier| blocked[later].is_repeat_of(earlier))
+            })
+        };
+        let link = self.shared.link.borrow();
+        link.blocked
+            .iter()
+            .any(|(resource, fault)| *fault != Fault::LastingHang && !has_been_retried(resource))
+    }
+
     /// Whether a fault that lasts is in force.
     pub fn is_impaired(&self) -> bool {
         let link = self.shared.link.borrow();
-        link.down || link.unrouted || !link.held.is_empty()
+        link.down || link.unrouted || !link.held.is_empty() || !link.blocked.is_empty()
     }
 
     /// Ends the faults that last.
@@ -300,6 +355,7 @@ impl Proxy {
             .collect();
         self.shared.link.send_modify(|link| {
             (link.down, link.unrouted) = (false, false);
+            link.blocked.clear();
             let held = std::mem::take(&mut link.held);
             link.expired.extend(
                 watches
@@ -366,6 +422,9 @@ impl Shared {
             }
             _ => {}
         }
+        if let Some(fault) = entry.blocked_by {
+            return self.block(&entry, fault).await;
+        }
         if entry.is_watch()
             && self
                 .link
@@ -384,14 +443,52 @@ impl Shared {
         }
     }
 
+    /// Treats a write as the lasting `fault` requires, without sending it to the API server.
+    async fn block(&self, write: &Request, fault: Fault) -> Result<Response<Body>> {
+        let resource = write.resource();
+        match fault {
+            Fault::Lasting403 => {
+                // Only the message tells an RBAC denial from a refusal by admission.
+                let mut denial = status(403);
+                denial["message"] = json!(format!(
+                    r#"{resource} is forbidden: User "controller" cannot write resource "{resource}""#
+                ));
+                answer(403, denial)
+            }
+            Fault::Lasting429 { retry_after } => {
+                let mut throttled = status(429);
+                throttled["details"] = json!({"retryAfterSeconds": retry_after});
+                let mut response = answer(429, throttled)?;
+                response
+                    .headers_mut()
+                    .insert(header::RETRY_AFTER, retry_after.into());
+                Ok(response)
+            }
+            _ => {
+                let mut link = self.link.subscribe();
+                link.wait_for(|link| !link.blocked.contains_key(resource))
+                    .await?;
+                bail!("the write is dropped")
+            }
+        }
+    }
+
     /// Records a request, and starts the fault that is due for it.
     fn admit(&self, request: &http::Request<Bytes>) -> (usize, Request) {
         let (method, uri) = (request.method().clone(), request.uri().to_string());
+        let created_name = if method == Method::POST {
+            let object: Value = serde_json::from_slice(request.body()).unwrap_or_default();
+            Some(object.name().to_owned())
+        } else {
+            None
+        };
         let mut entry = Request {
             at: Instant::now(),
             method,
             uri,
             fault: None,
+            blocked_by: None,
+            created_name,
             code: None,
         };
         let mut log = self.log.lock();
@@ -410,7 +507,15 @@ impl Shared {
                 .send_modify(|link| _ = link.held.insert(resource, true)),
             Some(Fault::Outage) => self.link.send_modify(|link| link.down = true),
             Some(Fault::Unrouted) => self.link.send_modify(|link| link.unrouted = true),
+            Some(fault @ (Fault::Lasting403 | Fault::Lasting429 { .. } | Fault::LastingHang)) => {
+                self.link
+                    .send_modify(|link| _ = link.blocked.insert(entry.resource().to_owned(), fault))
+            }
             _ => {}
+        }
+        // A fault that needs its write to be applied takes precedence over a lasting fault.
+        if entry.is_write() && !matches!(entry.fault, Some(Fault::KillAfter | Fault::LoseReply)) {
+            entry.blocked_by = self.link.borrow().blocked.get(entry.resource()).copied();
         }
         log.requests.push(entry.clone());
         (log.requests.len() - 1, entry)
@@ -426,40 +531,47 @@ impl Shared {
 
     /// Passes on a watch's events while the link allows it.
     fn gate(&self, subject: (String, String), events: kube::client::Body) -> Body {
+        let epoch = self.link.borrow().watch_epoch;
         let frames = stream::unfold(
-            (events, self.link.subscribe(), subject),
-            async |(mut events, mut link, subject)| {
+            (events, self.link.subscribe(), subject, epoch),
+            async |(mut events, mut link, subject, epoch)| {
                 let is_cut = |link: &Link| link.down || link.expired.contains(&subject);
                 let frame = tokio::select! {
-                    frame = events.frame() => frame?,
+                    frame = events.frame() => frame,
                     _ = link.wait_for(is_cut) => return None,
                 };
+                if link.borrow().watch_epoch != epoch {
+                    std::future::pending::<()>().await;
+                }
+                let frame = frame?;
                 let cut = is_cut(
                     &*link
                         .wait_for(|link| is_cut(link) || !link.held.contains_key(&*subject.0))
                         .await
                         .ok()?,
                 );
-                (!cut).then_some((frame, (events, link, subject)))
+                (!cut).then_some((frame, (events, link, subject, epoch)))
             },
         );
         BodyExt::boxed_unsync(StreamBody::new(frames))
     }
 }
 
-fn status(code: u16) -> serde_json::Value {
+fn status(code: u16) -> Value {
     let reason = match code {
+        403 => "Forbidden",
         404 => "NotFound",
         409 => "Conflict",
         410 => "Expired",
         429 => "TooManyRequests",
+        503 => "ServiceUnavailable",
         504 => "Timeout",
         _ => "InternalError",
     };
     json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "reason": reason, "message": format!("injected {reason}")})
 }
 
-fn answer(code: u16, body: serde_json::Value) -> Result<Response<Body>> {
+fn answer(code: u16, body: Value) -> Result<Response<Body>> {
     let body = Full::from(format!("{body}\n"))
         .map_err(|never| match never {})
         .boxed_unsync();

@@ -23,6 +23,9 @@ use crate::{
 /// A run takes a few seconds, and a sweep may have many that fail.
 const TIMEOUT: Duration = Duration::from_secs(45);
 
+/// How long a lasting 403 or 429 waits for a retry. None comes if the write is no longer needed.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// A namespace in which steps are taken and recorded. The controller is the caller's to run.
 pub struct Driver {
     subject: Subject,
@@ -263,9 +266,13 @@ impl<'a> Run<'a> {
                     return Ok(sight);
                 }
             }
+            let mut limit = subject.lull;
+            if self.proxy.awaits_retry() {
+                limit += RETRY_TIMEOUT;
+            }
             if !self.proxy.is_impaired() {
                 healthy_at = Instant::now();
-            } else if healthy_at.elapsed().min(self.driver.recorder.stillness()) > subject.lull {
+            } else if healthy_at.elapsed().min(self.driver.recorder.stillness()) > limit {
                 self.proxy.heal();
             }
             if began.elapsed() > TIMEOUT {

@@ -52,6 +52,9 @@ impl Subject {
             Answer(500),
             LandLate,
             Outage,
+            Lasting403,
+            Lasting429 { retry_after: 1 },
+            LastingHang,
         ];
         let of_containers = self
             .watched

@@ -280,7 +280,7 @@ async fn a_failure_with_a_new_message_each_time_still_backs_off(lab: Lab) -> Res
     // Each pass makes a create and then a status write. Five creates fail, never twice alike.
     proxy.schedule(
         &[0, 2, 4, 6, 8]
-            .map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 429 }))),
+            .map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 503 }))),
     );
     lab.of(SANDBOX).create("s", sandbox(1)).await?;
     poll("five failures", || async {

@@ -150,7 +150,7 @@ pub(super) const SUBJECT: Subject = Subject {
             ),
             scenario("retain", given(1), vec![scale(0), scale(1)]),
             scenario(
-                "claims",
+                "pvcs",
                 given(1),
                 vec![
                     set_claim(1, None),
