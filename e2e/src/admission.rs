@@ -2,9 +2,12 @@
 //!
 //! They are cluster-scoped and outlive the namespace, so only tests on a local cluster may use them.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
@@ -24,17 +27,17 @@ use tokio_rustls::{
 use crate::{
     Lab,
     fixtures::spec,
-    kinds::{ADMISSION_POLICY, ADMISSION_POLICY_BINDING, CONFIG_MAP, MUTATING_WEBHOOK},
+    kinds::{ADMISSION_POLICY, ADMISSION_POLICY_BINDING, CONFIG_MAP, Kind, MUTATING_WEBHOOK},
     poll,
 };
 
-/// Matches `operations` on `resources` of the core group, and the creation of a ConfigMap, by which a
-/// caller sees that the API server has loaded the configuration.
-fn rules(operations: &[&str], resources: &[&str]) -> Value {
-    let rule = |operations: &[&str], resources: &[&str]| json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": operations, "resources": resources});
+/// Returns rules that match `operations` on `resources` of `group`. They also match the creation of a
+/// ConfigMap, by which a caller sees that the API server has loaded the configuration.
+fn rules(group: &str, operations: &[&str], resources: &[&str]) -> Value {
+    let rule = |group: &str, operations: &[&str], resources: &[&str]| json!({"apiGroups": [group], "apiVersions": ["v1"], "operations": operations, "resources": resources});
     json!([
-        rule(operations, resources),
-        rule(&["CREATE"], &["configmaps"])
+        rule(group, operations, resources),
+        rule("", &["CREATE"], &["configmaps"])
     ])
 }
 
@@ -47,7 +50,7 @@ pub async fn refuse(lab: &Lab, operation: &str, refuses: &str, message: &str) ->
     let expression =
         format!("request.name != 'probe' && !(request.kind.kind == 'Pod' && ({refuses}))");
     let policy = json!({
-        "matchConstraints": {"resourceRules": rules(&[operation], &["pods"]), "namespaceSelector": namespace_selector(lab)},
+        "matchConstraints": {"resourceRules": rules("", &[operation], &["pods"]), "namespaceSelector": namespace_selector(lab)},
         "validations": [{"expression": expression, "message": message}],
     });
     lab.cluster_wide(ADMISSION_POLICY)
@@ -74,20 +77,83 @@ pub async fn stop_refusing(lab: &Lab) -> Result<()> {
         .await
 }
 
-/// A mutating webhook for pods, which serves until it is dropped. It listens on loopback, so it needs a
-/// control plane without a real node.
+/// What a webhook does with the requests that it matches.
+#[derive(Clone, Copy)]
+enum Behaviour {
+    /// The webhook changes the spec of each pod with this function.
+    Mutate(fn(&mut Value)),
+    /// The webhook closes each connection without a response.
+    Fail,
+    /// The webhook holds this many requests open, and allows the later ones.
+    Hang(usize),
+}
+
+/// The counts of the requests that a webhook has matched.
+#[derive(Default)]
+struct Calls {
+    received: AtomicUsize,
+    abandoned: AtomicUsize,
+}
+
+/// Counts a held request as abandoned when the closing of its connection drops the handler.
+struct HeldRequest(Arc<Calls>);
+
+impl Drop for HeldRequest {
+    fn drop(&mut self) {
+        self.0.abandoned.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+/// A mutating webhook, which serves until it is dropped. It listens on loopback, so it needs a control
+/// plane without a real node.
 pub struct Webhook {
+    calls: Arc<Calls>,
     _server: JoinSet<()>,
 }
 
 impl Webhook {
-    /// `mutate` changes the pod of each of `operations` on one of `resources`, such as `pods/resize`.
+    /// Starts a webhook that calls `mutate` on the pod of each of `operations` on one of `resources`,
+    /// such as `pods/resize`.
     pub async fn start(
         lab: &Lab,
         operations: &[&str],
         resources: &[&str],
         mutate: fn(&mut Value),
     ) -> Result<Self> {
+        Self::register(
+            lab,
+            rules("", operations, resources),
+            Behaviour::Mutate(mutate),
+        )
+        .await
+    }
+
+    /// Starts a webhook that is down, so that every create of `kind` fails.
+    pub async fn failing(lab: &Lab, kind: Kind) -> Result<Self> {
+        let rules = rules(&kind.resource().group, &["CREATE"], &[kind.plural]);
+        Self::register(lab, rules, Behaviour::Fail).await
+    }
+
+    /// Starts a webhook that never answers the first `count` creates of `kind`. The API server
+    /// abandons each of them after 30 s.
+    pub async fn hanging(lab: &Lab, kind: Kind, count: usize) -> Result<Self> {
+        let rules = rules(&kind.resource().group, &["CREATE"], &[kind.plural]);
+        Self::register(lab, rules, Behaviour::Hang(count)).await
+    }
+
+    /// Waits until the webhook has received a request.
+    pub async fn until_called(&self) -> Result<()> {
+        let is_called =
+            || async { Ok((self.calls.received.load(Ordering::Relaxed) > 0).then_some(())) };
+        poll("a request to the webhook", is_called).await
+    }
+
+    /// Returns how many of the held requests the API server has abandoned.
+    pub fn abandoned(&self) -> usize {
+        self.calls.abandoned.load(Ordering::Relaxed)
+    }
+
+    async fn register(lab: &Lab, rules: Value, behaviour: Behaviour) -> Result<Self> {
         let serving = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
         let key = PrivatePkcs8KeyDer::from(serving.signing_key.serialize_der());
         #[expect(
@@ -108,9 +174,16 @@ impl Webhook {
                 "caBundle": BASE64_STANDARD.encode(serving.cert.pem()),
             },
             "namespaceSelector": namespace_selector(lab),
-            "rules": rules(operations, resources),
+            "rules": rules,
+            "timeoutSeconds": 30,
         });
-        let server = JoinSet::from_iter([serve(listener, Arc::new(tls).into(), mutate)]);
+        let calls = Arc::<Calls>::default();
+        let server = JoinSet::from_iter([serve(
+            listener,
+            Arc::new(tls).into(),
+            behaviour,
+            calls.clone(),
+        )]);
         lab.cluster_wide(MUTATING_WEBHOOK)
             .create(&lab.namespace, json!({"webhooks": [webhook]}))
             .await?;
@@ -123,16 +196,19 @@ impl Webhook {
                 .map(drop))
         };
         poll("the webhook to be called", is_called).await?;
-        Ok(Self { _server: server })
+        Ok(Self {
+            calls,
+            _server: server,
+        })
     }
 }
 
-async fn serve(listener: TcpListener, tls: TlsAcceptor, mutate: fn(&mut Value)) {
+async fn serve(listener: TcpListener, tls: TlsAcceptor, behaviour: Behaviour, calls: Arc<Calls>) {
     let mut connections = JoinSet::new();
     while let Ok((connection, _)) = listener.accept().await {
-        let handshake = tls.accept(connection);
+        let (handshake, calls) = (tls.accept(connection), calls.clone());
         connections.spawn(async move {
-            let service = service_fn(move |request| review(request, mutate));
+            let service = service_fn(move |request| review(request, behaviour, calls.clone()));
             anyhow::Ok(
                 http1::Builder::new()
                     .serve_connection(TokioIo::new(handshake.await?), service)
@@ -144,7 +220,8 @@ async fn serve(listener: TcpListener, tls: TlsAcceptor, mutate: fn(&mut Value)) 
 
 async fn review(
     request: Request<Incoming>,
-    mutate: fn(&mut Value),
+    behaviour: Behaviour,
+    calls: Arc<Calls>,
 ) -> Result<Response<Full<Bytes>>> {
     let mut review: Value =
         serde_json::from_slice(&request.into_body().collect().await?.to_bytes())?;
@@ -153,11 +230,20 @@ async fn review(
         .and_then(|review| review.remove("request"))
         .context("no request")?;
     let mut object = request["object"].clone();
-    let patch = if object["kind"] == "Pod" {
-        mutate(&mut object);
-        json!([{"op": "replace", "path": "/spec", "value": object["spec"]}])
-    } else {
+    let patch = if object["kind"] == "ConfigMap" {
         json!([{"op": "add", "path": "/data", "value": {"mutated": "true"}}])
+    } else {
+        let earlier = calls.received.fetch_add(1, Ordering::Relaxed);
+        match behaviour {
+            Behaviour::Mutate(mutate) => mutate(&mut object),
+            Behaviour::Fail => bail!("the webhook is down"),
+            Behaviour::Hang(count) if earlier < count => {
+                let _held = HeldRequest(calls);
+                std::future::pending::<()>().await;
+            }
+            Behaviour::Hang(_) => {}
+        }
+        json!([{"op": "replace", "path": "/spec", "value": object["spec"]}])
     };
     let patch = BASE64_STANDARD.encode(patch.to_string());
     review["response"] =

@@ -5,6 +5,7 @@
     reason = "these are tests, though not libtest's"
 )]
 
+mod api_throttling;
 mod batch;
 mod batch_disruption;
 mod batch_load;
@@ -12,6 +13,8 @@ mod batch_radix;
 mod batch_restart;
 mod batch_validation;
 mod batch_waiting;
+mod blocked_names;
+mod cache_memory;
 mod chart_monitoring;
 mod chart_permissions;
 mod charts;
@@ -32,12 +35,14 @@ mod committer_refusals;
 mod dry_run;
 mod examples;
 mod executor_auth;
+mod failing_writes;
 mod faults;
 mod invalid_scalars;
 mod leadership;
 mod limits;
 mod local_cluster;
 mod migration;
+mod object_size;
 mod pause;
 mod pause_safety;
 mod plugin;
@@ -52,9 +57,11 @@ mod sandbox_files;
 mod sandbox_server;
 mod sandbox_templates;
 mod shards;
+mod silent_watch;
 mod snapshot_freeze;
 mod snapshot_job;
 mod snapshot_volumes;
+mod status_debounce;
 mod status_writer;
 mod strategic;
 mod takeover_batch;
@@ -78,6 +85,13 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         charts::cases(),
         chart_permissions::cases(),
         faults::cases(),
+        silent_watch::cases(),
+        object_size::cases(),
+        cache_memory::cases(),
+        failing_writes::cases(),
+        blocked_names::cases(),
+        api_throttling::cases(),
+        upstream::if_given(status_debounce::cases()),
         workloads::cases(),
         local_cluster::cases(),
         migration::cases(),
@@ -133,7 +147,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         limits::cases(),
         examples::cases(),
         plugin::cases(),
-        upstream::cases_if_given(),
+        upstream::if_given(upstream::cases()),
     ];
     modules.into_iter().flatten().collect()
 }

@@ -24,15 +24,16 @@ cases! {
 
 const DIRECTORY: &str = "DROVER_UPSTREAM";
 
-pub fn cases_if_given() -> Vec<Case> {
+/// Returns `cases` if the other projects' files are available, and no tests otherwise.
+pub fn if_given(cases: Vec<Case>) -> Vec<Case> {
     if env::var_os(DIRECTORY).is_some() {
-        cases()
+        cases
     } else {
         Vec::new()
     }
 }
 
-fn upstream(path: &str) -> PathBuf {
+pub fn upstream(path: &str) -> PathBuf {
     root().join(env::var_os(DIRECTORY).unwrap()).join(path)
 }
 

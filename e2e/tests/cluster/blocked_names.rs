@@ -1,0 +1,215 @@
+//! Tests of a child whose name another object has taken.
+//!
+//! A blocker with the controller's labels is in the controller's cache. A blocker without them is not.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use drover_cluster::images::NEW;
+use drover_e2e::{Binary, Json, Lab, cases, collasets, faults::Proxy, fixtures::*, kinds::*, poll};
+use serde_json::{Value, json};
+
+cases! {
+    Local: [
+        a_sandbox_creates_its_pod_as_soon_as_the_name_is_free,
+        a_batch_creates_its_job_as_soon_as_the_name_is_free,
+        a_collaset_creates_its_pod_as_soon_as_the_name_is_free,
+        a_claim_set_does_not_wait_for_a_name,
+    ],
+}
+
+/// An object `x` with one child, and the patch that gives it a second child.
+struct Workload {
+    binary: Binary,
+    kind: Kind,
+    object: Value,
+    scale_out: Value,
+    child_kind: Kind,
+    /// The names of the two children end in 0 and in 1.
+    name_prefix: &'static str,
+    blocker: Value,
+}
+
+/// Keeps the pods of `object` from being scheduled, so that they cost the node nothing.
+fn unscheduled(mut object: Value) -> Value {
+    object["spec"]["template"]["spec"]["schedulerName"] = json!("none");
+    object
+}
+
+fn unscheduled_pod() -> Value {
+    unscheduled(sandbox(1))["spec"]["template"].take()
+}
+
+async fn a_sandbox_creates_its_pod_as_soon_as_the_name_is_free(lab: Lab) -> Result<()> {
+    let workload = Workload {
+        binary: Binary::Sandbox,
+        kind: SANDBOX,
+        object: unscheduled(sandbox(1)),
+        scale_out: json!({"replicas": 2}),
+        child_kind: POD,
+        name_prefix: "x-",
+        blocker: unscheduled_pod(),
+    };
+    with_both_blockers(&lab, async |lab, is_labelled| {
+        block_and_free(lab, &workload, is_labelled).await
+    })
+    .await
+}
+
+async fn a_batch_creates_its_job_as_soon_as_the_name_is_free(lab: Lab) -> Result<()> {
+    let mut template = idle();
+    template["spec"]["restartPolicy"] = json!("Never");
+    let workload = Workload {
+        binary: Binary::Batch,
+        kind: BATCH,
+        object: unscheduled(batch(json!([{"name": "j0"}]))),
+        scale_out: json!({"jobs": [{"name": "j0"}, {"name": "j1"}]}),
+        child_kind: JOB,
+        name_prefix: "x-j",
+        blocker: spec(json!({"suspend": true, "template": template})),
+    };
+    with_both_blockers(&lab, async |lab, is_labelled| {
+        block_and_free(lab, &workload, is_labelled).await
+    })
+    .await
+}
+
+async fn a_collaset_creates_its_pod_as_soon_as_the_name_is_free(lab: Lab) -> Result<()> {
+    let mut set = unscheduled(collaset(1, collasets::on(NEW)));
+    set["spec"]["namingStrategy"] = json!({"podNamingSuffixPolicy": "PersistentSequence"});
+    let workload = Workload {
+        binary: Binary::CollaSet,
+        kind: COLLASET,
+        object: set,
+        scale_out: json!({"replicas": 2}),
+        child_kind: POD,
+        name_prefix: "x-",
+        blocker: unscheduled_pod(),
+    };
+    with_both_blockers(&lab, async |lab, is_labelled| {
+        block_and_free(lab, &workload, is_labelled).await
+    })
+    .await
+}
+
+/// A claim's name has a generated suffix, so the set chooses another suffix instead of waiting.
+async fn a_claim_set_does_not_wait_for_a_name(lab: Lab) -> Result<()> {
+    with_both_blockers(&lab, async |lab, is_labelled| {
+        let _controller = lab.start(Binary::ClaimSet).await?;
+        let (sets, claims) = (lab.of(CLAIM_SET), lab.of(CLAIM));
+        let set = sets.create("x", claim_set(1)).await?;
+        // The set reuses the name of this claim for its next one.
+        let first = claims.until_any("the set has a claim", |_| true).await?;
+        sets.patch("x", spec(json!({"replicas": 0}))).await?;
+        claims.until_gone(first.name()).await?;
+
+        let mut blocker = claim();
+        if is_labelled {
+            blocker["metadata"] = foreign_metadata(lab, first.at("/metadata/labels")).await?;
+        }
+        let blocker = claims.create(first.name(), blocker).await?;
+        sets.patch("x", spec(json!({"replicas": 1}))).await?;
+        let is_owned = |claim: &Value| claim.text("/metadata/ownerReferences/0/uid") == set.uid();
+        let second = claims
+            .until_any("the set has a claim again", is_owned)
+            .await?;
+        ensure!(
+            second.name() != first.name() && claims.get(first.name()).await?.uid() == blocker.uid()
+        );
+        Ok(())
+    })
+    .await
+}
+
+/// Runs `test` with a labelled and with an unlabelled blocker, each in its own namespace.
+async fn with_both_blockers(lab: &Lab, test: impl AsyncFn(&Lab, bool) -> Result<()>) -> Result<()> {
+    let other = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
+    let (labelled, unlabelled) = tokio::join!(test(lab, true), test(&other, false));
+    other.remove().await?;
+    let describe = |result: &Result<()>| {
+        result
+            .as_ref()
+            .map_or_else(|error| format!("{error:#}"), |()| "ok".into())
+    };
+    ensure!(
+        labelled.is_ok() && unlabelled.is_ok(),
+        "with the controller's labels: {}\nwithout them: {}",
+        describe(&labelled),
+        describe(&unlabelled)
+    );
+    Ok(())
+}
+
+/// Returns metadata with `labels` and with a controller reference that prevents adoption.
+async fn foreign_metadata(lab: &Lab, labels: &Value) -> Result<Value> {
+    let owner = lab.of(CONFIG_MAP).create("owner", json!({})).await?;
+    let reference = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner.uid(), "controller": true});
+    Ok(json!({"labels": labels, "ownerReferences": [reference]}))
+}
+
+/// Blocks the name of the second child, frees the name, and checks that no timer led to the create.
+async fn block_and_free(lab: &Lab, workload: &Workload, is_labelled: bool) -> Result<()> {
+    let proxy = Proxy::start(lab).await?;
+    let _controller = proxy.spawn(workload.binary, &[])?.ready().await?;
+    let (parents, children) = (lab.of(workload.kind), lab.of(workload.child_kind));
+    let [first, second] = [0, 1].map(|index| format!("{}{index}", workload.name_prefix));
+    parents.create("x", workload.object.clone()).await?;
+    let sibling = children.until(&first, "exists", |_| true).await?;
+
+    let mut blocker = workload.blocker.clone();
+    if is_labelled {
+        // The labels that hold the first child's name or index get those of the second child.
+        let mut labels = sibling.at("/metadata/labels").clone();
+        for value in labels.as_object_mut().unwrap().values_mut() {
+            if let Some(start) = value.text("").strip_suffix('0')
+                && workload.name_prefix.ends_with(start)
+            {
+                *value = json!(format!("{start}1"));
+            }
+        }
+        blocker["metadata"] = foreign_metadata(lab, &labels).await?;
+    }
+    let blocker = children.create(&second, blocker).await?;
+    let blocked_at = Instant::now();
+    parents.patch("x", spec(workload.scale_out.clone())).await?;
+
+    let creates = || -> Vec<Instant> {
+        let requests = proxy.requests().into_iter();
+        requests
+            .filter(|request| request.resource() == workload.child_kind.plural)
+            .filter(|request| request.created_name.as_ref() == Some(&second))
+            .map(|request| request.at)
+            .collect()
+    };
+    let backoff = poll("the backoff to grow", || async {
+        Ok(grown_backoff(blocked_at, &creates()))
+    })
+    .await?;
+    children.delete(&second).await?;
+    let freed_at = Instant::now();
+    children
+        .until(&second, "is created", |child| child.uid() != blocker.uid())
+        .await?;
+
+    let delay = creates()
+        .last()
+        .unwrap()
+        .saturating_duration_since(freed_at);
+    ensure!(
+        delay < backoff,
+        "the create waited {delay:.1?} for its retry, after a backoff of {backoff:.1?}"
+    );
+    Ok(())
+}
+
+/// Returns a time that the next retry by a timer is further away than, once that time is long.
+///
+/// A backoff only grows, so just after a retry the next one is further away than the last delay. A
+/// controller that has sent no create for several such delays has no short timer either.
+fn grown_backoff(blocked_at: Instant, creates: &[Instant]) -> Option<Duration> {
+    const LONG: Duration = Duration::from_secs(4);
+    match creates {
+        [.., earlier, last] if *last - *earlier >= LONG => Some(*last - *earlier),
+        _ => (creates.last().unwrap_or(&blocked_at).elapsed() >= 3 * LONG).then_some(LONG),
+    }
+}

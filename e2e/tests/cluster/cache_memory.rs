@@ -1,0 +1,98 @@
+//! Tests of the memory that cached templates and revisions take.
+
+use anyhow::Result;
+use drover_cluster::images::NEW;
+use drover_e2e::{Binary, Json, Lab, Process, cases, fixtures::*, kinds::*, manifests, poll};
+use serde_json::{Value, json};
+
+cases! {
+    OwnControlPlane: [cached_templates_and_revisions_take_at_most_twice_their_json],
+}
+
+/// Each controller gets this many templates of 100 KB, so that the allocator's noise is small.
+const TEMPLATES: usize = 160;
+/// A CollaSet holds one template, and each of its revisions holds another.
+const REVISIONS_PER_SET: usize = 4;
+
+async fn cached_templates_and_revisions_take_at_most_twice_their_json(lab: Lab) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let mut report = Vec::new();
+    for (binary, kind, count) in [
+        (
+            Binary::CollaSet,
+            COLLASET,
+            TEMPLATES / (1 + REVISIONS_PER_SET),
+        ),
+        (Binary::Sandbox, SANDBOX, TEMPLATES),
+        (Binary::Batch, BATCH, TEMPLATES),
+    ] {
+        let controller = lab.start(binary).await?;
+        // The first object allocates what a reconcile needs regardless of the number of objects.
+        add_object(&lab, &controller, kind, "first").await?;
+        let before = controller.anonymous_mib()?;
+        let mut bytes = 0;
+        for number in 0..count {
+            bytes += add_object(&lab, &controller, kind, &format!("x{number}")).await?;
+        }
+        let growth = controller.anonymous_mib()? - before;
+        let json = f64::from(u32::try_from(bytes)?) / f64::from(1 << 20);
+        eprintln!(
+            "{} grew by {growth:.1} MiB for {json:.1} MiB of JSON",
+            binary.name()
+        );
+        report.push((binary.name(), growth / json));
+    }
+    assert!(
+        report.iter().all(|(_, ratio)| *ratio <= 2.0),
+        "the ratios of memory to JSON are {report:.1?}"
+    );
+    Ok(())
+}
+
+/// Returns a container with many small fields, which is the shape that costs most as a parsed tree.
+fn large_container(version: usize) -> Value {
+    let variable = |number| json!({"name": format!("VARIABLE_{number:04}"), "value": format!("{version:040}")});
+    let mut container = container("c", NEW, IDLE);
+    container["env"] = (0..1300).map(variable).collect();
+    container
+}
+
+/// Creates an object that needs no pod, and returns the size of its templates as JSON.
+async fn add_object(lab: &Lab, controller: &Process, kind: Kind, name: &str) -> Result<usize> {
+    let containers = |version| json!([large_container(version)]);
+    let mut object = match kind {
+        COLLASET => collaset(0, Value::Null),
+        SANDBOX => sandbox(0),
+        _ => batch(json!([{"name": "j", "stop": true}])),
+    };
+    object["spec"]["template"]["spec"]["containers"] = containers(0);
+    let size = object["spec"]["template"].to_string().len();
+    lab.of(kind).create(name, object).await?;
+    until_observed(lab, controller, kind, name).await?;
+    if kind != COLLASET {
+        return Ok(size);
+    }
+    for version in 1..REVISIONS_PER_SET {
+        let template = json!({"template": {"spec": {"containers": containers(version)}}});
+        lab.of(kind).patch(name, spec(template)).await?;
+        until_observed(lab, controller, kind, name).await?;
+    }
+    Ok(size * (1 + REVISIONS_PER_SET))
+}
+
+/// Polls one object, because a watch would begin with a list of all of them.
+async fn until_observed(lab: &Lab, controller: &Process, kind: Kind, name: &str) -> Result<()> {
+    poll(&format!("{name} to be reconciled"), || async {
+        controller.until_idle(1.0).await?;
+        let object = lab.of(kind).get(name).await?;
+        let is_observed =
+            object.at("/status/observedGeneration") == object.at("/metadata/generation");
+        assert!(
+            !object.is("Stalled") || kind == BATCH,
+            "{}",
+            object["status"]
+        );
+        Ok(is_observed.then_some(()))
+    })
+    .await
+}

@@ -1,0 +1,164 @@
+//! Tests that a write which keeps hanging or failing delays only the work that depends on it.
+
+use anyhow::Result;
+use drover_e2e::{
+    Binary, Json, Lab,
+    admission::Webhook,
+    audit, cases,
+    fixtures::*,
+    kinds::*,
+    manifests, poll,
+    sandboxes::{POOL_NAME, held, pool, pooled},
+};
+use serde_json::{Value, json};
+
+use crate::snapshot_freeze::set_quota;
+
+cases! {
+    OwnControlPlane: [
+        a_hanging_webhook_delays_no_sandbox_in_another_namespace,
+        a_hanging_job_create_delays_no_other_snapshot,
+        a_pool_reuses_its_pods_while_the_pod_webhook_is_down,
+    ],
+    Local: [events_do_not_shorten_the_backoff_of_creates_that_a_quota_refuses],
+}
+
+/// Installs the CRDs, and creates a second namespace.
+async fn second_namespace(lab: &Lab) -> Result<Lab> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    Lab::create(lab.cluster.clone(), lab.binaries.clone()).await
+}
+
+async fn a_hanging_webhook_delays_no_sandbox_in_another_namespace(lab: Lab) -> Result<()> {
+    const WORKERS: usize = 8;
+    let other = second_namespace(&lab).await?;
+    let workers = format!("--max-concurrent-reconciles={WORKERS}");
+    let _controller = lab.spawn(Binary::Sandbox, &[&workers])?.ready().await?;
+    let webhook = Webhook::hanging(&lab, POD, usize::MAX).await?;
+
+    // These sandboxes are enqueued first, and there are enough of them to occupy every worker.
+    for number in 0..WORKERS + 4 {
+        lab.of(SANDBOX)
+            .create(&format!("s{number}"), sandbox(1))
+            .await?;
+    }
+    webhook.until_called().await?;
+    other.of(SANDBOX).create("s", sandbox(1)).await?;
+    other.of(SANDBOX).until_is("s", "AllReady").await?;
+    assert_eq!(
+        webhook.abandoned(),
+        0,
+        "the sandbox waited until creates in another namespace timed out"
+    );
+    Ok(())
+}
+
+async fn a_hanging_job_create_delays_no_other_snapshot(lab: Lab) -> Result<()> {
+    let other = second_namespace(&lab).await?;
+    // As by default, the Jobs of all snapshots are in one namespace.
+    let flags = [
+        "--snapshot-registry=saved.test",
+        "--commit-job-namespace",
+        &lab.namespace,
+    ];
+    let _controller = lab.spawn(Binary::Sandbox, &flags)?.ready().await?;
+    for tenant in [&lab, &other] {
+        tenant.of(SANDBOX).create("s", sandbox(1)).await?;
+        tenant.of(SANDBOX).until_is("s", "AllReady").await?;
+    }
+    let webhook = Webhook::hanging(&lab, JOB, 1).await?;
+
+    let snapshot = spec(json!({"sandboxName": "s"}));
+    lab.of(SNAPSHOT).create("n", snapshot.clone()).await?;
+    webhook.until_called().await?;
+    other.of(SNAPSHOT).create("n", snapshot).await?;
+    let names_the_other_namespace = |job: &Value| job.to_string().contains(&other.namespace);
+    lab.of(JOB)
+        .until_any("the second snapshot has a Job", names_the_other_namespace)
+        .await?;
+    assert_eq!(
+        webhook.abandoned(),
+        0,
+        "the snapshot waited until another snapshot's create timed out"
+    );
+    Ok(())
+}
+
+async fn a_pool_reuses_its_pods_while_the_pod_webhook_is_down(lab: Lab) -> Result<()> {
+    manifests::install_all_crds(&lab.cluster.client()).await?;
+    let _controller = lab.start(Binary::Sandbox).await?;
+    let (pools, sandboxes) = (lab.of(POOL), lab.of(SANDBOX));
+    pools.create(POOL_NAME, pool(2, 9, "Noop")).await?;
+    pools
+        .until(POOL_NAME, "has two idle pods", |pool| {
+            pool.at("/status/available") == 2
+        })
+        .await?;
+    let pods = lab.of(POD).all().await?;
+
+    // From here on the pool always needs more pods than it has, and cannot create them.
+    let webhook = Webhook::failing(&lab, POD).await?;
+    let capacity = json!({"capacitySpec": {"bufferMin": 4, "bufferMax": 4}});
+    pools.patch(POOL_NAME, spec(capacity)).await?;
+    webhook.until_called().await?;
+
+    // There are more sandboxes than pods, so the later sandboxes need a recycled pod.
+    for name in ["a", "b", "c", "d"] {
+        sandboxes.create(name, pooled(1)).await?;
+        let allocated = held(&sandboxes.until_is(name, "AllReady").await?);
+        assert!(names(&pods).contains(&&*allocated[0]), "{allocated:?}");
+        sandboxes.delete(name).await?;
+        sandboxes.until_gone(name).await?;
+    }
+    assert_eq!(names(&lab.of(POD).all().await?), names(&pods));
+    Ok(())
+}
+
+async fn events_do_not_shorten_the_backoff_of_creates_that_a_quota_refuses(lab: Lab) -> Result<()> {
+    const REFUSED_JOBS: usize = 4;
+    // A backoff that doubles from 50 ms to 60 s needs more than five minutes for this many attempts.
+    const MOST_ATTEMPTS: usize = 16;
+    const WARNING_BUDGET: usize = 25;
+    set_quota(&lab, json!({"count/jobs.batch": 1})).await?;
+    let controller = lab.start(Binary::Batch).await?;
+    let jobs = (0..=REFUSED_JOBS).map(|number| job(&format!("j{number}"), IDLE));
+    lab.of(BATCH).create("b", batch(jobs.collect())).await?;
+    let pod = lab
+        .of(POD)
+        .until_any("one job runs", |pod| pod.is("Ready"))
+        .await?;
+    let count = |start: &str, code: &str| {
+        let writes = audit::writes(&lab.cluster, Binary::Batch, &lab.namespace)?;
+        let matching = writes
+            .iter()
+            .filter(|write| write.starts_with(start) && write.ends_with(code));
+        anyhow::Ok(matching.count())
+    };
+    poll("a refused create", || async {
+        Ok((count("create jobs", " 403")? > 0).then_some(()))
+    })
+    .await?;
+
+    // Each edit enqueues the batch, and none changes its spec.
+    for edit in 0..50 {
+        for (kind, name) in [(POD, pod.name()), (BATCH, "b")] {
+            let annotations = json!({"metadata": {"annotations": {"edit": edit.to_string()}}});
+            lab.of(kind).patch(name, annotations).await?;
+            controller.until_idle(1.0).await?;
+        }
+    }
+
+    let refused = count("create jobs", " 403")?;
+    let events = lab.of(EVENT).all().await?;
+    let warnings = events
+        .iter()
+        .filter(|event| {
+            event["type"] == "Warning" && event.text("/involvedObject/kind") == BATCH.name
+        })
+        .count();
+    assert!(
+        refused <= REFUSED_JOBS * MOST_ATTEMPTS && (1..=WARNING_BUDGET).contains(&warnings),
+        "{refused} refused creates and {warnings} Warning events for 100 edits"
+    );
+    Ok(())
+}
