@@ -1,6 +1,7 @@
-//! Admission policies and webhooks that apply to one lab's namespace.
+//! Admission policies and webhooks that apply to one test's namespace.
 //!
-//! They are cluster-scoped and outlive the namespace, so only tests on a local cluster may use them.
+//! These objects are cluster-scoped and outlive the namespace, so only tests on a local cluster may
+//! use them.
 
 use std::sync::{
     Arc,
@@ -70,7 +71,7 @@ pub async fn refuse(lab: &Lab, operation: &str, refuses: &str, message: &str) ->
     poll("the policy to apply", is_refused).await.map(drop)
 }
 
-/// Ends [`refuse`].
+/// Removes the policy binding that [`refuse`] created.
 pub async fn stop_refusing(lab: &Lab) -> Result<()> {
     lab.cluster_wide(ADMISSION_POLICY_BINDING)
         .delete(&lab.namespace)

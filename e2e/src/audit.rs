@@ -1,4 +1,4 @@
-//! What the controllers asked of the API server, in its own words.
+//! Reads the controllers' requests from the API server's audit log.
 
 use std::fs;
 
@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use crate::{Binary, Json};
 
-/// The writes that `binary` has sent to `namespace`, refused ones included, each as a line such as
-/// `patch pods/status web-0 200`.
+/// Returns the writes that `binary` has sent to `namespace`, including refused ones. Each write is
+/// a line such as `patch pods/status web-0 200`.
 pub fn writes(cluster: &Cluster, binary: Binary, namespace: &str) -> Result<Vec<String>> {
     let is_write = |line: &String| {
         !["get ", "list ", "watch "]
@@ -23,7 +23,8 @@ pub fn writes(cluster: &Cluster, binary: Binary, namespace: &str) -> Result<Vec<
         .collect())
 }
 
-/// Its reads too, each with the time at which the API server received it.
+/// Returns the reads and writes that `binary` has sent to `namespace`, each with the time at which
+/// the API server received it.
 pub fn requests(
     cluster: &Cluster,
     binary: Binary,

@@ -1,4 +1,4 @@
-//! Drover's binaries, and building them.
+//! Names and builds Drover's binaries.
 
 use std::{
     env,
@@ -28,10 +28,10 @@ pub enum Binary {
 }
 
 impl Binary {
-    /// All four.
+    /// All four controllers.
     pub const ALL: [Self; 4] = [Self::Sandbox, Self::Batch, Self::CollaSet, Self::ClaimSet];
 
-    /// The file's name.
+    /// Returns the binary's file name.
     pub fn name(self) -> &'static str {
         match self {
             Self::Sandbox => "drover-sandbox",
@@ -41,7 +41,8 @@ impl Binary {
         }
     }
 
-    /// The name of its directory under `crds/`, and of its file under `examples/`.
+    /// Returns the name of the controller's directory under `crds/`, and of its file under
+    /// `examples/`.
     pub fn topic(self) -> &'static str {
         match self {
             Self::Sandbox => "sandbox",
@@ -51,7 +52,8 @@ impl Binary {
         }
     }
 
-    /// The kind and name of the object in its example, and the condition that says it has settled.
+    /// Returns the kind and name of the object in the controller's example, and the condition that
+    /// is true once the object is done.
     pub fn example(self) -> (Kind, &'static str, &'static str) {
         match self {
             Self::Sandbox => (kinds::SANDBOX, "agents", "AllReady"),
@@ -62,11 +64,12 @@ impl Binary {
     }
 }
 
-/// cargo, in the repository's root.
+/// Returns a cargo command that runs in the repository's root.
 pub fn cargo(args: &[&str]) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.args(args).current_dir(crate::root());
-    // Those that cargo gave to this process: build scripts watch them, and would run again.
+    // Build scripts watch the variables that cargo gave to this process, and would run again if the
+    // child inherited them.
     for (name, _) in env::vars_os() {
         if name.to_str().is_some_and(|name| {
             name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")

@@ -27,7 +27,7 @@ use crate::{
 /// The namespace of all releases. It enforces the `restricted` level of Pod Security.
 pub const NAMESPACE: &str = "drover-system";
 
-/// Flags that the charts have values for, since permissions depend on some.
+/// The flags that are set through chart values, because some permissions depend on those values.
 const VALUES: [(&str, &str); 16] = [
     ("watch-label-selector", "watchLabelSelector"),
     ("profiles-namespace", "profilesNamespace"),
@@ -50,7 +50,7 @@ const VALUES: [(&str, &str); 16] = [
     ("drain-timeout", "binder.drainTimeout"),
 ];
 
-/// A controller's chart.
+/// Returns the path of a controller's chart.
 pub fn path(binary: Binary) -> PathBuf {
     root().join("charts").join(binary.name())
 }
@@ -87,7 +87,7 @@ pub async fn helm(cluster: &Cluster, args: &[&str], values: &Value) -> Result<St
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// Makes [`NAMESPACE`], and loads the images that the chart of `binary` names.
+/// Creates [`NAMESPACE`], and loads the images that the chart of `binary` names.
 pub async fn prepare(lab: &Lab, binary: Binary) -> Result<()> {
     let metadata =
         json!({"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
@@ -114,7 +114,8 @@ pub fn switches(binary: Binary) -> Value {
     }
 }
 
-/// A release that serves one lab. It is uninstalled when this is dropped.
+/// A Helm release that serves one test's namespace. The release is uninstalled when this value is
+/// dropped.
 pub(crate) struct Release {
     cluster: Arc<Cluster>,
     name: String,
@@ -123,7 +124,8 @@ pub(crate) struct Release {
 }
 
 impl Release {
-    /// With the values that stand for `flags`, once its pod is ready.
+    /// Installs the chart with the values that correspond to `flags`, and waits until its pod is
+    /// ready.
     pub(crate) async fn install(lab: &Lab, binary: Binary, flags: &[&str]) -> Result<Self> {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
         prepare(lab, binary).await?;
@@ -190,14 +192,15 @@ impl Release {
         Objects::new(self.cluster.client(), NAMESPACE, POD)
     }
 
-    /// Its output so far.
+    /// Returns the pod's log.
     pub(crate) async fn log(&self) -> Result<String> {
         Ok(Api::<Pod>::namespaced(self.cluster.client(), NAMESPACE)
             .logs(&self.pod, &LogParams::default())
             .await?)
     }
 
-    /// The status and the body of its answer, through the API server's proxy.
+    /// Sends a GET to the pod through the API server's proxy, and returns the status code and the
+    /// body.
     pub(crate) async fn get(&self, port: u16, path: &str) -> Result<(u16, String)> {
         let uri = format!(
             "/api/v1/namespaces/{NAMESPACE}/pods/{}:{port}/proxy{path}",
@@ -214,7 +217,8 @@ impl Release {
         ))
     }
 
-    /// The pod ends first, while it still has its permissions. Returns its exit code.
+    /// Stops the pod while it still has its permissions, uninstalls the release, and returns the
+    /// pod's exit code.
     pub(crate) async fn uninstall(&mut self) -> Result<i64> {
         self.is_installed = false;
         let is_ours = |pod: &&Value| pod.label("app.kubernetes.io/instance") == self.name;
@@ -245,7 +249,7 @@ impl Release {
 
 impl Drop for Release {
     fn drop(&mut self) {
-        // A test may rely on the controller being gone once it has let go of it.
+        // A test may rely on the controller being gone once this value has been dropped.
         if self.is_installed {
             let runtime = tokio::runtime::Handle::current();
             let uninstall = || {

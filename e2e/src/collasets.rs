@@ -1,4 +1,4 @@
-//! What the tests of CollaSets share. Their set is called `s`.
+//! Helpers for the tests of CollaSets. The set under test is called `s`.
 
 use std::{cell::Cell, time::Duration};
 
@@ -23,12 +23,12 @@ pub const AVAILABLE: &str = "podopslifecycle.kusionstack.io/service-available";
 /// A traffic controller's finalizer.
 pub const HOLD: &str = "prot.podopslifecycle.kusionstack.io/test";
 
-/// One idle container `c`.
+/// Returns a list with one idle container `c` that runs `image`.
 pub fn on(image: &str) -> Value {
     json!([container("c", image, IDLE)])
 }
 
-/// One claim template `data`.
+/// Returns a list with one PVC template, `data`.
 pub fn pvc_templates(size: &str) -> Value {
     let spec =
         json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
@@ -40,7 +40,7 @@ pub fn step(step: &str, id: &str) -> String {
     format!("{step}.podopslifecycle.kusionstack.io/{id}")
 }
 
-/// Whether a pod is in service, with no trace of an operation.
+/// Whether a pod is in service, with no label or annotation left from a lifecycle operation.
 pub fn is_clean(pod: &Value) -> bool {
     let labels = pod.at("/metadata/labels").as_object().into_iter().flatten();
     labels
@@ -51,14 +51,15 @@ pub fn is_clean(pod: &Value) -> bool {
         && pod.annotation(LAST_STATUS).is_empty()
 }
 
-/// A running controller, and the pods of a ready set.
+/// Starts a controller, creates `set`, waits until the set is ready, and returns the controller and
+/// the pods.
 pub async fn settled(lab: &Lab, set: Value) -> Result<(Process, Vec<Value>)> {
     let controller = lab.start(Binary::CollaSet).await?;
     lab.of(COLLASET).create("s", set).await?;
     Ok((controller, rolled_out(lab).await?))
 }
 
-/// In order of id.
+/// Returns the pods that have an owner and are not terminating, in order of instance ID.
 pub async fn live_pods(lab: &Lab) -> Result<Vec<Value>> {
     let mut pods = lab.of(POD).all().await?;
     pods.retain(|pod| !pod.is_terminating() && !pod.list("/metadata/ownerReferences").is_empty());
@@ -80,7 +81,8 @@ pub async fn set_containers(lab: &Lab, containers: Value) -> Result<Value> {
     .await
 }
 
-/// Waits for the rollout's end, checks that it is clean, and returns the pods.
+/// Waits for the rollout to end, checks that every pod is updated and in service, and returns the
+/// pods.
 pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
     let set = lab.of(COLLASET).until_is("s", "Ready").await?;
     let (status, pods) = (&set["status"], live_pods(lab).await?);
@@ -124,7 +126,7 @@ pub fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
         .unwrap_or(&Value::Null)
 }
 
-/// The name of the pod that answers.
+/// Requests `url`, and returns the name of the pod that answered.
 async fn call(lab: &Lab, url: &str) -> Result<Option<String>> {
     let mut wget = tokio::process::Command::from(lab.cluster.tool("busybox")?);
     let request = wget.args(["wget", "-qO-", url]).kill_on_drop(true).output();
@@ -137,8 +139,8 @@ async fn call(lab: &Lab, url: &str) -> Result<Option<String>> {
         .map(|output| String::from_utf8_lossy(&output.stdout).into()))
 }
 
-/// Runs `work` while a client calls port 8080 of `service`, and fails if any request does. It starts once
-/// each of `pods` has answered with its name.
+/// Runs `work` while a client calls port 8080 of `service`, and fails if any request fails. The
+/// work starts once each of `pods` has answered with its name.
 pub async fn without_a_failed_request<T>(
     lab: &Lab,
     service: &str,
@@ -162,7 +164,7 @@ pub async fn without_a_failed_request<T>(
         let mut answers = Vec::new();
         while !is_over.get() {
             answers.push(call(lab, &url).await?.is_some());
-            // Leaves the node its share of a small machine.
+            // The pause leaves the node enough CPU on a small machine.
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         anyhow::Ok(answers)

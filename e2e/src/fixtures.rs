@@ -10,12 +10,12 @@ pub fn container(name: &str, image: &str, script: &str) -> Value {
     json!({"name": name, "image": image, "command": ["sh", "-c", script]})
 }
 
-/// A pod, or a template, with one container `c` that runs `script`.
+/// Returns a pod, or a template, with one container `c` that runs `script`.
 pub fn running(script: &str) -> Value {
     json!({"spec": {"terminationGracePeriodSeconds": 2, "containers": [container("c", images::NEW, script)]}})
 }
 
-/// The same, with a container that runs until it is stopped.
+/// Returns a pod, or a template, whose container runs until it is stopped.
 pub fn idle() -> Value {
     running(IDLE)
 }
@@ -28,7 +28,7 @@ pub fn batch(jobs: Value) -> Value {
     json!({"spec": {"template": running("exit 0"), "jobs": jobs}})
 }
 
-/// A job of a batch that runs `script`.
+/// Returns a batch's job that runs `script`.
 pub fn job(name: &str, script: &str) -> Value {
     json!({"name": name, "command": ["sh", "-c", script]})
 }

@@ -1,4 +1,4 @@
-//! Images of Drover's programs: those that are shipped, and stand-ins with more in them.
+//! Builds the images of Drover's programs: those that are shipped, and variants for tests.
 
 use std::{
     collections::BTreeSet,
@@ -20,10 +20,10 @@ pub fn shipped() -> impl Iterator<Item = &'static str> {
         .chain([binaries::EXECUTOR, binaries::COMMITTER])
 }
 
-/// The image of `program`, which is in `directory`.
+/// Returns the image of `program`, whose binary is in `directory`.
 pub async fn ship(directory: &Path, program: &str) -> Result<Image> {
     let (entrypoint, busybox) = match program {
-        // A pod copies it with `cp`, and its tasks need a shell.
+        // A pod copies the executor with `cp`, and the executor's tasks need a shell.
         binaries::EXECUTOR => (
             "/workspace/server".into(),
             Some(drover_cluster::busybox().await?),
@@ -31,7 +31,7 @@ pub async fn ship(directory: &Path, program: &str) -> Result<Image> {
         binaries::COMMITTER => ("/usr/local/bin/image-committer".into(), None),
         _ => (format!("/usr/local/bin/{program}"), None),
     };
-    // Where the executor keeps its tasks by default.
+    // The executor keeps its tasks in this directory by default.
     let (file, scratch) = (
         directory.join(program),
         (program == binaries::EXECUTOR).then_some("/var/lib/sandbox"),
@@ -42,7 +42,7 @@ pub async fn ship(directory: &Path, program: &str) -> Result<Image> {
     .await??)
 }
 
-/// The same, without the symbols that are most of a development build.
+/// Returns the image of `program` without the debug symbols, which are most of a development build.
 pub async fn ship_stripped(lab: &Lab, program: &str) -> Result<Image> {
     let directory = lab.cluster.directory().join(&lab.namespace);
     fs::create_dir_all(&directory)?;
@@ -74,7 +74,8 @@ async fn load_as(lab: &Lab, program: &str, name: &str) -> Result<()> {
     .await
 }
 
-/// busybox with the task executor at `/workspace/server`, and a stand-in for OpenSandbox's in-pod agent.
+/// A busybox image with the task executor at `/workspace/server`, and a stub of OpenSandbox's
+/// in-pod agent.
 pub const EXECUTOR: &str = "drover-task-executor:dev";
 
 /// Makes [`EXECUTOR`] available to the lab's pods.

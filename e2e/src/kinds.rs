@@ -1,4 +1,4 @@
-//! The kinds that tests deal in.
+//! The kinds that the tests use.
 #![expect(missing_docs, reason = "each constant is the kind that it names")]
 
 use kube::api::ApiResource;

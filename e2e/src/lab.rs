@@ -28,7 +28,8 @@ use crate::{
     manifests,
 };
 
-/// Where one test, or the demo, does its work.
+/// The environment of one test or of the demo: a cluster, a namespace in it, and the binaries to
+/// run.
 #[derive(Clone)]
 pub struct Lab {
     /// The cluster, which other labs may share.
@@ -37,12 +38,13 @@ pub struct Lab {
     pub namespace: String,
     /// The directory that holds the controllers' binaries.
     pub binaries: PathBuf,
-    /// Whether the controllers that it starts are installed from their charts.
+    /// Whether the controllers are installed from their charts instead of running as child
+    /// processes.
     pub uses_charts: bool,
 }
 
 impl Lab {
-    /// A lab in a new namespace of `cluster`.
+    /// Creates a lab in a new namespace of `cluster`.
     pub async fn create(cluster: Arc<Cluster>, binaries: PathBuf) -> Result<Self> {
         let namespace =
             serde_json::from_value(json!({"metadata": {"generateName": "drover-test-"}}))?;
@@ -61,13 +63,14 @@ impl Lab {
         Ok(lab)
     }
 
-    /// Deletes the namespace. The controllers have stopped, so their finalizers are taken off.
+    /// Deletes the namespace. The controllers have stopped, so this method removes their
+    /// finalizers.
     pub async fn remove(&self) -> Result<()> {
         for objects in
             [CLAIM_SET, CLAIM, SANDBOX, SNAPSHOT, COLLASET, DECORATION].map(|kind| self.of(kind))
         {
             for object in objects.all().await.unwrap_or_default() {
-                // The garbage collector may have been faster.
+                // The garbage collector may already have deleted the object.
                 let _ = objects
                     .patch(object.name(), json!({"metadata": {"finalizers": null}}))
                     .await;
@@ -96,7 +99,8 @@ impl Lab {
         Objects::new(self.cluster.client(), &self.namespace, kind)
     }
 
-    /// The objects of a `kind` that has no namespaces. [`remove`](Self::remove) leaves them.
+    /// Returns the objects of a cluster-scoped `kind`. [`remove`](Self::remove) does not delete
+    /// them.
     pub fn cluster_wide(&self, kind: Kind) -> Objects {
         Objects::cluster_wide(self.cluster.client(), kind)
     }
@@ -111,9 +115,10 @@ impl Lab {
 
     /// Deletes an object with `--cascade=orphan`, and waits until it is gone.
     ///
-    /// The garbage collector orphans only the dependents that it has seen, and later deletes the others. It
-    /// starts to watch a new CRD up to 30 s late, so this first waits until it has seen each of `dependents`:
-    /// it then removes a reference to an owner that does not exist.
+    /// The garbage collector orphans only the dependents that it has seen, and later deletes the
+    /// others. It starts to watch a new CRD up to 30 s late. This method therefore gives each of
+    /// `dependents` a reference to an owner that does not exist, and waits until the garbage
+    /// collector has removed that reference.
     pub async fn orphan(&self, kind: Kind, name: &str, dependents: Kind) -> Result<()> {
         const OWNERS: &str = "/metadata/ownerReferences";
         let (owner, dependents) = (self.of(kind).get(name).await?, self.of(dependents));
@@ -153,7 +158,7 @@ impl Lab {
         self.start_with(binary, &[]).await
     }
 
-    /// Like [`start`](Self::start), with further flags.
+    /// Starts a controller as [`start`](Self::start) does, with further flags.
     pub async fn start_with(&self, binary: Binary, args: &[&str]) -> Result<Process> {
         if self.uses_charts {
             return Process::install(self, binary, args).await;
@@ -163,7 +168,8 @@ impl Lab {
             .await
     }
 
-    /// Starts a controller with no flags but `args`, so for all namespaces unless they say otherwise.
+    /// Starts a controller with only `args` as flags. The controller watches all namespaces unless
+    /// `args` name one.
     pub fn spawn(&self, binary: Binary, args: &[&str]) -> Result<Process> {
         Process::spawn(
             &self.cluster,
@@ -173,7 +179,8 @@ impl Lab {
         )
     }
 
-    /// Like [`start_with`](Self::start_with), where it reaches the pods of a local cluster.
+    /// Starts a controller as [`start_with`](Self::start_with) does, but inside a local cluster's
+    /// network, where it can reach pods.
     pub async fn start_inside(&self, binary: Binary, args: &[&str]) -> Result<Process> {
         if self.uses_charts {
             return Process::install(self, binary, args).await;
@@ -189,7 +196,8 @@ impl Lab {
         .await
     }
 
-    /// A new file for the output of `program`, whose end is shown if the test fails.
+    /// Returns the path of a new log file for `program`. The end of that file is shown if the test
+    /// fails.
     pub fn new_log(&self, program: &str) -> PathBuf {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
         self.cluster.directory().join(format!(
@@ -226,7 +234,7 @@ impl Lab {
             .to_owned())
     }
 
-    /// Waits until the only container of a pod has printed a line, and returns that.
+    /// Waits until the only container of a pod has printed a line, and returns that line.
     pub async fn first_line(&self, pod: &str) -> Result<String> {
         let pods = Api::<Pod>::namespaced(self.cluster.client(), &self.namespace);
         let read = || async {
@@ -240,7 +248,7 @@ impl Lab {
         crate::poll(&format!("output from {pod}"), read).await
     }
 
-    /// The end of each controller's log, for the report of a failure.
+    /// Returns the end of each controller's log, for the report of a failure.
     pub fn controller_logs(&self) -> String {
         let files = fs::read_dir(self.cluster.directory())
             .into_iter()

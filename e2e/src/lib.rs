@@ -29,7 +29,7 @@ pub use lab::Lab;
 pub use objects::{History, Json, Objects};
 pub use process::{Process, Reconciles, memory_mib};
 
-/// How long any wait may take. Only a failing test gets near it.
+/// The timeout of every wait. Only a failing test gets near it.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The repository's root.
@@ -38,7 +38,8 @@ pub fn root() -> &'static Path {
     e2e.parent().unwrap_or(e2e)
 }
 
-/// Asks until there is an answer. For what cannot be watched, such as a log or a metric.
+/// Calls `ask` until it returns a value. This is for state that cannot be watched, such as a log or
+/// a metric.
 pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(
     awaited: &str,
     mut ask: impl FnMut() -> F,

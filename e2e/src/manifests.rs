@@ -1,4 +1,4 @@
-//! Reading YAML, and applying it.
+//! Reads and applies YAML manifests.
 
 use std::{fs, path::Path, pin::pin};
 
@@ -15,7 +15,7 @@ use crate::{Binary, Json, Objects, TIMEOUT, kinds::RADIX_DEPLOYMENT, root};
 
 const MANAGER: &str = "drover-e2e";
 
-/// The documents of a YAML file, or of all in a directory.
+/// Returns the documents of a YAML file, or of all files in a directory.
 pub fn read(path: &Path) -> Result<Vec<Value>> {
     if !path.is_dir() {
         let text =
@@ -46,8 +46,9 @@ pub fn example(binary: Binary) -> Result<Vec<Value>> {
     read(&root().join(format!("examples/{}.yaml", binary.topic())))
 }
 
-/// Installs the CRDs under `path`, and waits until they are served. A field that another has set
-/// differently is a conflict, so CRDs that a user has installed are never overwritten.
+/// Installs the CRDs under `path`, and waits until they are served. A field that another field
+/// manager has set differently is a conflict, so CRDs that a user has installed are never
+/// overwritten.
 pub async fn install_crds(client: &Client, path: &Path) -> Result<()> {
     let api = Api::<CustomResourceDefinition>::all(client.clone());
     let crds = read(path)?;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{TIMEOUT, kinds::Kind};
 
-/// Shorthands for reading an object. What is not there reads as null or empty.
+/// Shorthands for reading an object. A missing field reads as null or empty.
 pub trait Json {
     /// The value at a JSON pointer such as `/status/phase`.
     fn at(&self, pointer: &str) -> &Value;
@@ -65,7 +65,8 @@ pub trait Json {
             .unwrap_or(&Value::Null)
     }
 
-    /// Whether a condition is true of the present spec, as `kubectl wait` judges it.
+    /// Whether a condition is true and the status has observed the current generation, as `kubectl
+    /// wait` requires.
     fn is(&self, type_: &str) -> bool {
         let observed = self.at("/status/observedGeneration");
         self.condition(type_)["status"] == "True"
@@ -75,7 +76,8 @@ pub trait Json {
 
 impl Json for Value {
     fn at(&self, pointer: &str) -> &Value {
-        // `Value::pointer` allocates for each step, which a sweep's many checks feel.
+        // `Value::pointer` allocates for each step, which slows down the many checks of a fault
+        // sweep.
         pointer
             .split('/')
             .skip(1)
@@ -98,7 +100,7 @@ pub struct Objects {
 }
 
 impl Objects {
-    /// Those of `kind` in `namespace`.
+    /// Returns a client for the objects of `kind` in `namespace`.
     pub fn new(client: Client, namespace: &str, kind: Kind) -> Self {
         Self {
             api: Api::namespaced_with(client, namespace, &kind.resource()),
@@ -106,7 +108,7 @@ impl Objects {
         }
     }
 
-    /// Those of a `kind` that has no namespaces.
+    /// Returns a client for the objects of a cluster-scoped `kind`.
     pub fn cluster_wide(client: Client, kind: Kind) -> Self {
         Self {
             api: Api::all_with(client, &kind.resource()),
@@ -119,7 +121,7 @@ impl Objects {
         self.post(name, object, false).await
     }
 
-    /// The same, as a dry run.
+    /// Sends a create of `object` as a dry run.
     pub async fn try_create(&self, name: &str, object: Value) -> Result<Value> {
         self.post(name, object, true).await
     }
@@ -195,7 +197,8 @@ impl Objects {
         Ok(())
     }
 
-    /// Deletes an object whatever its finalizers. Its controller must not be running, or it puts them back.
+    /// Removes an object's finalizers and deletes it. The object's controller must not be running,
+    /// or it restores the finalizers.
     pub async fn force_delete(&self, name: &str) -> Result<()> {
         self.patch(name, json!({"metadata": {"finalizers": null}}))
             .await?;
@@ -213,7 +216,7 @@ impl Objects {
         self.until_any(&format!("{name} {awaited}"), passes).await
     }
 
-    /// Waits until a condition of the object called `name` is true of its present spec.
+    /// Waits until a condition of the object called `name` is true for its current generation.
     pub async fn until_is(&self, name: &str, condition: &str) -> Result<Value> {
         self.until(name, &format!("is {condition}"), |object| {
             object.is(condition)
@@ -275,7 +278,7 @@ pub struct History {
 }
 
 impl History {
-    /// Reads on until the objects pass `test`, and returns all states up to that one.
+    /// Reads watch events until the objects pass `test`, and returns all states up to that one.
     pub async fn until(
         &mut self,
         awaited: &str,

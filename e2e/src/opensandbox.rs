@@ -13,7 +13,7 @@ use crate::{Lab, TIMEOUT, images, poll, root};
 
 const API_KEY: &str = "for-this-test-only";
 
-/// It serves the lab's namespace until it is dropped.
+/// A running server, which serves the lab's namespace until this value is dropped.
 pub struct Server {
     port: u16,
     _process: Child,
@@ -111,7 +111,8 @@ impl Server {
     }
 }
 
-/// Into a virtual environment beside the cluster's tools. Returns the server's program.
+/// Installs the server into a virtual environment beside the cluster's tools, and returns the
+/// server's program.
 async fn install() -> Result<PathBuf> {
     static ALONE: Mutex<()> = Mutex::const_new(());
     let _alone = ALONE.lock().await;

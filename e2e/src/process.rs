@@ -25,16 +25,17 @@ const RECONCILES: &str = "controller_runtime_reconcile_total";
 const METRICS: &str = "--metrics-bind-address";
 const PROBES: &str = "--health-probe-bind-address";
 
-/// Counts of passes.
+/// Counts of a controller's reconciles.
 #[derive(Clone, Copy, Debug)]
 pub struct Reconciles {
-    /// All of them.
+    /// The number of all reconciles.
     pub all: f64,
-    /// Those that asked for another: they failed, had more to do, or set a timer.
+    /// The number of reconciles that were requeued because they failed, had more to do, or set a
+    /// timer.
     pub requeued: f64,
 }
 
-/// One of the kernel's figures for the memory of a process, such as `VmHWM`.
+/// Reads one of the kernel's figures for the memory of a process, such as `VmHWM`.
 pub fn memory_mib(pid: u32, figure: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let kib = status.lines().find_map(|line| {
@@ -58,7 +59,7 @@ enum Runner {
 pub struct Process {
     runner: Runner,
     log: PathBuf,
-    /// The cluster in whose network it listens, if it does.
+    /// The cluster in whose network namespace the process runs, if it does not run in the test's.
     inside: Option<Arc<Cluster>>,
 }
 
@@ -70,7 +71,7 @@ impl Process {
         Self::run(cluster, command, args, log)
     }
 
-    /// The same, where it reaches the pods of a local cluster.
+    /// Starts `program` inside a local cluster's network, where it can reach pods.
     pub fn spawn_inside(
         cluster: &Arc<Cluster>,
         program: &Path,
@@ -100,7 +101,7 @@ impl Process {
         })
     }
 
-    /// Installs the chart of `binary` for `lab`, and waits until its pod leads.
+    /// Installs the chart of `binary` for `lab`, and waits until its pod is the leader.
     pub(crate) async fn install(lab: &Lab, binary: Binary, args: &[&str]) -> Result<Self> {
         let runner = Runner::Pod(Release::install(lab, binary, args).await?);
         let process = Self {
@@ -145,7 +146,8 @@ impl Process {
             .collect()
     }
 
-    /// Waits for a log line that passes `test`. A fatal error that does not pass it ends the wait.
+    /// Waits for a log line that passes `test`. Fails early if the controller logs another line at
+    /// the level ERROR.
     pub async fn until_logged(
         &self,
         awaited: &str,
@@ -177,7 +179,7 @@ impl Process {
         sum(&self.metrics().await?, part)
     }
 
-    /// How many series it serves.
+    /// Returns how many metric series the controller serves.
     pub async fn series(&self) -> Result<usize> {
         Ok(self
             .metrics()
@@ -187,7 +189,7 @@ impl Process {
             .count())
     }
 
-    /// Its resident memory that no file backs: the heap and the stacks.
+    /// Returns the process's anonymous resident memory, which is its heap and its stacks.
     pub fn anonymous_mib(&self) -> Result<f64> {
         memory_mib(
             self.pid()
@@ -198,7 +200,7 @@ impl Process {
         )
     }
 
-    /// How many passes the controller has made.
+    /// Returns the counts of the controller's reconciles.
     pub async fn reconciles(&self) -> Result<Reconciles> {
         let metrics = self.metrics().await?;
         let all = sum(&metrics, RECONCILES)?;
@@ -208,7 +210,8 @@ impl Process {
         })
     }
 
-    /// Waits until the controller has made at least `passes` passes, and has nothing left to do now.
+    /// Waits until the controller has run at least `reconciles` reconciles, and has no queued work,
+    /// active worker or pending event.
     pub async fn until_idle(&self, reconciles: f64) -> Result<()> {
         let is_idle = || async {
             let metrics = self.metrics().await?;
@@ -264,7 +267,7 @@ impl Process {
         self.exit().await
     }
 
-    /// The status and the body of the answer at the address of `flag`.
+    /// Sends a GET to the address of `flag`, and returns the status code and the body.
     async fn get(&self, flag: &str, path: &str) -> Result<(u16, String)> {
         let listening = self
             .until_logged("the controller to listen", |line| line["flag"] == flag)

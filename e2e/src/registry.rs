@@ -1,7 +1,7 @@
-//! A second registry in a local cluster's network, which wants a password.
+//! A second registry in a local cluster's network, which requires a password.
 //!
-//! It shares the storage of the cluster's own, which the node uses as a mirror of every host. So pods
-//! can pull what was pushed here, and need no password for it.
+//! This registry shares its storage with the cluster's own registry, which the node uses as a
+//! mirror of every host. Pods can therefore pull what was pushed here, and need no password.
 
 use std::{
     fs,
@@ -20,7 +20,7 @@ use crate::{Lab, poll};
 /// The password that [`Registry::pull_secret`] holds.
 pub const PASSWORD: &str = "open-sesame";
 const USER: &str = "drover";
-/// bcrypt of the password, at the lowest cost.
+/// The bcrypt hash of the password, at the lowest cost.
 const HASH: &str = "$2b$04$DroverTestRegistrySalePROCjWBKjIod0ivQI4hdLbJ6LNrWuvW";
 
 /// A registry that runs until it is stopped or dropped. It needs a real node.
@@ -31,12 +31,13 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Starts one that speaks plain HTTP.
+    /// Starts a registry that serves plain HTTP.
     pub async fn start(lab: &Lab) -> Result<Self> {
         Self::new(lab).configure(Value::Null).await
     }
 
-    /// Starts one that speaks TLS. The second value is the certificate of its private CA, as PEM.
+    /// Starts a registry that serves TLS. The second value is the certificate of its private CA, as
+    /// PEM.
     pub async fn start_with_tls(lab: &Lab) -> Result<(Self, String)> {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -55,22 +56,22 @@ impl Registry {
         Ok((registry.configure(tls).await?, authority.pem()))
     }
 
-    /// Its port inside the cluster's network.
+    /// Returns the registry's port inside the cluster's network.
     pub fn port(&self) -> u16 {
         self.port
     }
 
-    /// Its host and port, as pods reach it.
+    /// Returns the host and port at which pods reach the registry.
     pub fn address(&self) -> String {
         format!("{NODE_IP}:{}", self.port)
     }
 
-    /// The `.dockerconfigjson` that it accepts.
+    /// Returns a `.dockerconfigjson` that the registry accepts.
     pub fn pull_secret(&self) -> String {
         json!({"auths": {self.address(): {"username": USER, "password": PASSWORD}}}).to_string()
     }
 
-    /// Kills it, so that its port refuses connections.
+    /// Kills the registry, so that its port refuses connections.
     pub async fn stop(&mut self) -> Result<()> {
         Ok(self
             .process
@@ -80,7 +81,7 @@ impl Registry {
             .await?)
     }
 
-    /// Starts it at the same address, and waits until it listens.
+    /// Starts the registry at the same address, and waits until it listens.
     pub async fn start_again(&mut self) -> Result<()> {
         ensure!(self.process.is_none(), "the registry is running");
         let log = self.file("log");
@@ -99,7 +100,7 @@ impl Registry {
     }
 
     fn new(lab: &Lab) -> Self {
-        // The network is the cluster's alone, and nothing else in it uses these ports.
+        // Each cluster has its own network namespace, in which nothing else uses these ports.
         static PORT: AtomicU16 = AtomicU16::new(5001);
         Self {
             lab: lab.clone(),

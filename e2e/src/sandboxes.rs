@@ -13,10 +13,10 @@ pub const ALLOC_RELEASE: &str = "sandbox.opensandbox.io/alloc-release";
 pub const ALLOC_RELEASED: &str = "sandbox.opensandbox.io/alloc-released";
 pub const HOLDER: &str = "drover.dev/holder";
 pub const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
-/// The name of the pool that [`pooled`] sandboxes take from.
+/// The name of the pool that [`pooled`] sandboxes get their pods from.
 pub const POOL_NAME: &str = "p";
 
-/// A pool of idle pods that keeps `buffer` of them, within `most`.
+/// Returns a pool that keeps `buffer` idle pods, and has at most `most` pods.
 pub fn pool(buffer: usize, most: usize, recycle: &str) -> Value {
     json!({"spec": {
         "template": fixtures::idle(),
@@ -41,7 +41,7 @@ pub fn task(script: &str) -> Value {
     json!({"spec": {"process": {"command": ["sh", "-c", script]}}})
 }
 
-/// `object` with these fields of its spec set.
+/// Returns `object` with these fields of its spec set.
 pub fn with(mut object: Value, spec: Value) -> Value {
     spec.as_object()
         .into_iter()
@@ -50,13 +50,13 @@ pub fn with(mut object: Value, spec: Value) -> Value {
     object
 }
 
-/// The pods in one of a sandbox's three lists.
+/// Returns the pods in one of a sandbox's three allocation annotations.
 pub fn listed(sandbox: &Value, annotation: &str) -> Vec<String> {
     let list: Value = serde_json::from_str(sandbox.annotation(annotation)).unwrap_or_default();
     serde_json::from_value(list["pods"].clone()).unwrap_or_default()
 }
 
-/// The pool pods that a sandbox shows as its own.
+/// Returns the pool pods that are allocated to a sandbox and not released.
 pub fn held(sandbox: &Value) -> Vec<String> {
     let given_back = [
         listed(sandbox, ALLOC_RELEASE),
@@ -99,7 +99,7 @@ pub fn restarted(pod: &Value, container: &str) -> Option<Value> {
     Some(json!({"containerStatuses": statuses}))
 }
 
-/// Reports such a restart for a pod on a simulated node.
+/// Reports a crash and a restart of a container, for a pod on a simulated node.
 pub async fn restart_container(lab: &Lab, pod: &str, container: &str) -> Result<()> {
     let report = || async {
         let stored = lab.of(POD).get(pod).await?;

@@ -57,27 +57,27 @@ fn chosen_provider() -> Result<Provider> {
 /// What a test needs of its cluster.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Needs {
-    /// Only its namespace. It is portable.
+    /// The test needs only its namespace, and is portable.
     Namespace,
-    /// Its namespace, and pods that really run. It is portable.
+    /// The test needs its namespace and pods that really run, and is portable.
     Kubelet,
-    /// The shared local cluster, for its audit log or to watch all namespaces.
+    /// The test needs the shared local cluster, for its audit log or to watch all namespaces.
     Local,
-    /// The same, on a machine that allows a real node.
+    /// The test needs the shared local cluster with a real node.
     LocalKubelet,
-    /// A control plane of its own, with a simulated node and no CRDs.
+    /// The test needs a control plane of its own, with a simulated node and no CRDs.
     OwnControlPlane,
-    /// A local cluster of its own, with a real node and no CRDs.
+    /// The test needs a local cluster of its own, with a real node and no CRDs.
     OwnNode,
 }
 
 /// One test.
 pub struct Case {
-    /// Its path, such as `sandbox::expires`.
+    /// The test's path, such as `sandbox::expires`.
     pub name: String,
-    /// What it needs.
+    /// What the test needs of its cluster.
     pub needs: Needs,
-    /// Its body.
+    /// The test's body.
     pub run: fn(Lab) -> LocalBoxFuture<'static, Result<()>>,
 }
 
@@ -100,7 +100,8 @@ macro_rules! cases {
 struct Suite {
     provider: Provider,
     binaries: PathBuf,
-    /// Started by the first test that needs it. A failure to start is every test's.
+    /// The first test that needs the shared cluster starts it. If the start fails, every such test
+    /// fails.
     shared: OnceCell<Result<Arc<Cluster>, String>>,
 }
 

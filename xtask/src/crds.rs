@@ -18,7 +18,7 @@ fn crds(binary: Binary) -> Vec<CustomResourceDefinition> {
 }
 
 pub(crate) fn run(check: bool) -> Result<()> {
-    // `None` for a generated file that no type accounts for any more.
+    // The content is `None` for a generated file whose type no longer exists.
     let mut wanted = BTreeMap::<PathBuf, Option<String>>::new();
     for binary in Binary::ALL {
         let directory = root().join("crds").join(binary.topic());

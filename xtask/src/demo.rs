@@ -38,7 +38,7 @@ pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<Lab
     })
 }
 
-/// Returns the controllers, which run for as long as they are kept.
+/// Returns the controllers, which run until they are dropped.
 pub(crate) async fn show(lab: &Lab) -> Result<Vec<Process>> {
     let mut controllers = Vec::new();
     for binary in Binary::ALL {
@@ -67,7 +67,7 @@ struct Example<'a> {
 }
 
 impl Example<'_> {
-    /// Prints what the object says of itself, each time that changes, until it is done.
+    /// Prints the object's health each time that it changes, until the object is done.
     async fn settle(&self) -> Result<Value> {
         let (kind, name, done) = self.binary.example();
         let said = std::cell::RefCell::new(String::new());

@@ -43,7 +43,8 @@ pub(crate) struct Faults {
 impl Faults {
     pub(crate) async fn run(self) -> Result<()> {
         let binaries = binaries::build(false)?;
-        // A cluster for each row, since deleting a namespace for each run costs more than the run.
+        // Each row gets a new cluster, because deleting a namespace for each run would cost more
+        // than the run.
         let new_lab = async || {
             let cluster = Cluster::start(&Provider::Simulated).await?;
             manifests::install_all_crds(&cluster.client()).await?;

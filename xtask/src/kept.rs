@@ -1,7 +1,8 @@
 //! A cluster that outlives the command that started it.
 //!
-//! A cluster needs its owner, which forwards its port and simulates its node. So the command starts a
-//! second xtask as the keeper, passes on what that prints until it is ready, and leaves it running.
+//! A cluster needs an owning process, which forwards its port and simulates its node. The command
+//! therefore starts a second xtask, the `keeper` subcommand, relays its output until the cluster is
+//! ready, and leaves it running.
 
 use std::{
     env,
@@ -18,7 +19,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{Local, demo};
 
-/// The keeper's last line.
+/// The `keeper` process prints this line last.
 const READY: &str = "Stop it with: cargo xtask cluster down";
 
 #[derive(Args)]
@@ -30,7 +31,7 @@ pub(crate) struct Keeper {
     local: Local,
 }
 
-/// Holds the keeper's process id, and is locked for as long as that lives.
+/// Opens the file with the ID of the `keeper` process, which locks the file for as long as it runs.
 fn pid_file() -> Result<(PathBuf, File)> {
     let home = drover_cluster::home()?;
     fs::create_dir_all(&home)?;
@@ -47,7 +48,8 @@ pub(crate) async fn up(local: Local, with_demo: bool) -> Result<()> {
     if with_demo {
         keeper.arg("--demo").arg(binaries::build(false)?);
     }
-    // The keeper must not hold our own output open, or a pipe from this command would never end.
+    // The child must not hold this process's output open, or a pipe from this command would never
+    // end.
     let (output, input) = std::io::pipe()?;
     let mut child = keeper
         .stdin(Stdio::null())
@@ -81,7 +83,7 @@ impl Keeper {
         } else {
             Vec::new()
         };
-        // Until here Ctrl-C in the terminal reaches us, and takes the cluster down.
+        // Until this point, Ctrl-C in the terminal reaches this process and stops the cluster.
         rustix::process::setsid()?;
         let nowhere = File::options().write(true).open("/dev/null")?;
         rustix::stdio::dup2_stderr(nowhere)?;

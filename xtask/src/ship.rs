@@ -65,7 +65,7 @@ impl Images {
     }
 }
 
-/// All programs, charts, CRDs, examples and docs, for this machine's platform.
+/// Builds an archive of all programs, charts, CRDs, examples and docs, for this machine's platform.
 pub(crate) async fn archive() -> Result<()> {
     let built = binaries::build(true)?;
     let name = format!("drover-{VERSION}-{}-{}", env::consts::OS, env::consts::ARCH);
@@ -110,7 +110,7 @@ pub(crate) async fn archive() -> Result<()> {
     Ok(())
 }
 
-/// Beside cargo's own, wherever those are.
+/// Returns an output directory inside cargo's target directory.
 fn new_directory(built: &Path, name: &str) -> Result<PathBuf> {
     let directory = built.with_file_name(name);
     fs::create_dir_all(&directory)?;

@@ -1,13 +1,16 @@
-//! A stand-in for the committer on a simulated node, and for containers that crash while it works.
+//! Simulates the committer on a simulated node, and containers that crash while the committer
+//! works.
 //!
-//! Like the real one, it goes by what runs on the node, which the pod's status may not show yet.
+//! Like the real committer, the simulation acts on the container that runs on the node, which the
+//! pod's status may not show yet.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::{Json, Lab, kinds::POD, sandboxes::restart_container};
 
-/// On a pod: the ID of a container that has crashed, while the pod's status may still show it.
+/// This annotation of a pod holds the ID of a container that has crashed, which the pod's status
+/// may still show as running.
 const CRASHED: &str = "test.drover.dev/crashed";
 const CONTAINER_ID: &str = "/status/containerStatuses/0/containerID";
 
@@ -29,7 +32,8 @@ pub(super) async fn crash(lab: &Lab, is_reported: bool) -> Result<()> {
     Ok(())
 }
 
-/// Ends `pod` if it is a committer that waits. Its termination message has the ID of the container that it saved.
+/// Ends `pod` if it is a waiting committer. The termination message has the ID of the container
+/// that was saved.
 pub(super) async fn finish(lab: &Lab, pod: &Value) -> Result<()> {
     let committer = pod.at("/spec/containers/0");
     if !committer.text("/image").ends_with(":waiting")

@@ -1,4 +1,5 @@
-//! What a simulated node lacks for sandboxes: executors, committers, and containers that restart when asked.
+//! Adds what a simulated node lacks for sandboxes: executors, committers, and containers that
+//! restart on request.
 
 use std::{collections::HashMap, fs, process::Command};
 
@@ -13,7 +14,7 @@ use crate::{
     sandboxes::{RESTART_RECORD, restarted},
 };
 
-/// Serves the lab's pods until it is dropped.
+/// Serves the lab's pods until the returned task set is dropped.
 pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
     let (lab, mut pods) = (lab.clone(), lab.of(POD).history().await?);
     let serve = async move {
@@ -30,7 +31,8 @@ pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
                             .inspect_err(|error| eprintln!("No executor: {error:#}")),
                     );
                 }
-                // A refusal means that the pod has changed, so its next version is on its way here.
+                // An error means that the pod has changed, so the watch will deliver its next
+                // version.
                 let _ = restart_if_asked(&lab, &pod).await;
                 let _ = committer::finish(&lab, &pod).await;
             }
@@ -39,7 +41,8 @@ pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
     Ok(JoinSet::from_iter([serve]))
 }
 
-/// The real executor, on the pod's loopback address. Its tasks start in a directory of the pod's own.
+/// Starts the real executor on the pod's loopback address. Tasks start in a directory that belongs
+/// to the pod.
 fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
     let directory = lab.cluster.directory().join("pods").join(pod.uid());
     fs::create_dir_all(&directory)?;
@@ -59,7 +62,8 @@ fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
     Ok(lab.cluster.spawn(command, &directory.join("log"))?)
 }
 
-/// No command can be run there, so the record of an attempt stands for the attempt.
+/// Reports a container's restart once the controller has recorded an attempt, because a simulated
+/// node cannot run the restart command.
 async fn restart_if_asked(lab: &Lab, pod: &Value) -> Result<()> {
     let record: Value = serde_json::from_str(pod.annotation(RESTART_RECORD))?;
     let container = pod.at("/status/containerStatuses/0");

@@ -1,4 +1,4 @@
-//! What must hold on every stored version, and not only at the end.
+//! Invariants, which must hold on every stored version and not only at the end of a run.
 
 use std::collections::HashSet;
 
@@ -15,16 +15,17 @@ use crate::{Json, kinds::Kind};
 pub struct Invariant {
     /// The rule, as a sentence.
     pub name: &'static str,
-    /// Whether this change keeps it. `None` if the rule has nothing to say of it.
-    pub holds: fn(&Moment<'_>) -> Option<bool>,
+    /// Whether a change keeps the rule. The result is `None` if the rule does not apply to the
+    /// change.
+    pub holds: fn(&Transition<'_>) -> Option<bool>,
 }
 
 /// The rules for every kind that has a status.
 const SHARED: &[Invariant] = &[
     Invariant {
         name: "observedGeneration never goes back",
-        holds: |moment| {
-            let (old, new) = moment.updated(moment.change.kind)?;
+        holds: |transition| {
+            let (old, new) = transition.updated(transition.change.kind)?;
             Some(
                 old.at("/status/observedGeneration").as_i64()
                     <= new.at("/status/observedGeneration").as_i64(),
@@ -33,28 +34,28 @@ const SHARED: &[Invariant] = &[
     },
     Invariant {
         name: "Reconciling and Stalled are never both true",
-        holds: |moment| {
+        holds: |transition| {
             Some(
                 ["Reconciling", "Stalled"]
                     .iter()
-                    .any(|type_| moment.change.object.condition(type_)["status"] != "True"),
+                    .any(|type_| transition.change.object.condition(type_)["status"] != "True"),
             )
         },
     },
 ];
 
 /// One stored change, and the state just after it.
-pub struct Moment<'a> {
+pub struct Transition<'a> {
     /// The state just after the change.
     pub world: &'a World,
     main: Kind,
     change: &'a Change,
     old: Option<&'a Value>,
     past: &'a [Change],
-    harmed: &'a HashSet<String>,
+    deleted_by_scenario: &'a HashSet<String>,
 }
 
-impl Moment<'_> {
+impl Transition<'_> {
     /// The new object, if the change creates one of `kind`.
     pub fn created(&self, kind: Kind) -> Option<&Value> {
         (self.change.kind == kind && self.old.is_none()).then_some(&self.change.object)
@@ -67,8 +68,8 @@ impl Moment<'_> {
             .zip(Some(&*self.change.object))
     }
 
-    /// The object as it was, if the change starts the deletion of one of `kind` that neither the
-    /// scenario nor the deletion of [`MAIN`] is to blame for.
+    /// Returns the old version if the change starts the deletion of an object of `kind`, unless the
+    /// scenario or the deletion of [`MAIN`] caused that deletion.
     pub fn deleted(&self, kind: Kind) -> Option<&Value> {
         let going = self.change.kind == kind
             && (self.change.removed || self.change.object.is_terminating());
@@ -77,7 +78,10 @@ impl Moment<'_> {
             .get(self.main, MAIN)
             .is_some_and(|main| !main.is_terminating());
         self.old.filter(|old| {
-            going && main_lives && !old.is_terminating() && !self.harmed.contains(old.uid())
+            going
+                && main_lives
+                && !old.is_terminating()
+                && !self.deleted_by_scenario.contains(old.uid())
         })
     }
 
@@ -89,8 +93,8 @@ impl Moment<'_> {
             .map(|change| &*change.object)
     }
 
-    /// The specs of [`MAIN`] that the controller may be acting on: the one that its status last
-    /// acknowledged, and all since. No controller can know of an edit at once.
+    /// Returns the specs of [`MAIN`] that the controller may be acting on: the one that its status
+    /// last observed, and all later ones. A controller learns of an edit only after a delay.
     pub fn specs(&self) -> impl Iterator<Item = &Value> {
         let acknowledged = self
             .earlier(self.main)
@@ -108,25 +112,29 @@ impl Moment<'_> {
     }
 }
 
-/// Replays `changes`, and fails at the first that breaks a rule. `harmed` holds the UIDs of the
-/// objects that the scenario itself has deleted.
-pub(super) fn check(subject: &Subject, changes: &[Change], harmed: &HashSet<String>) -> Result<()> {
+/// Replays `changes`, and fails at the first one that breaks a rule. `deleted_by_scenario` holds
+/// the UIDs of the objects that the scenario itself has deleted.
+pub(super) fn check(
+    subject: &Subject,
+    changes: &[Change],
+    deleted_by_scenario: &HashSet<String>,
+) -> Result<()> {
     let mut world = World::default();
     for (position, change) in changes.iter().enumerate() {
         let old = world.apply(change);
-        let moment = Moment {
+        let transition = Transition {
             world: &world,
             main: subject.watched[0],
             change,
             old: old.as_deref(),
             past: &changes[..position],
-            harmed,
+            deleted_by_scenario,
         };
         if let Some(broken) = subject
             .invariants
             .iter()
             .chain(SHARED)
-            .find(|rule| (rule.holds)(&moment) == Some(false))
+            .find(|rule| (rule.holds)(&transition) == Some(false))
         {
             bail!(
                 "\"{}\" is broken by {} {} at version {}",

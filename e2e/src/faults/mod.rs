@@ -1,11 +1,11 @@
-//! Interrupts a real controller at every write, and checks that nothing comes of it.
+//! Injects a fault at each write of a real controller, and checks that the result is unchanged.
 //!
 //! ```text
 //! controller ──▶ Proxy ──▶ API server ──▶ Recorder ──▶ invariants, end state
 //! ```
 //!
-//! A [`Subject`] says what is true of one controller, and a [`Scenario`] what its user does. The
-//! product has no hook for any of this.
+//! A [`Subject`] describes one controller and its invariants, and a [`Scenario`] lists a user's
+//! steps. The controllers contain no code for fault injection.
 
 mod committer;
 mod containers;
@@ -17,7 +17,7 @@ mod scenario;
 pub mod subjects;
 mod sweep;
 
-pub use invariant::{Invariant, Moment};
+pub use invariant::{Invariant, Transition};
 pub use proxy::{Fault, Proxy, Request};
 pub use recorder::{Recorder, World};
 pub use run::Driver;

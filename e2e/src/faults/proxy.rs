@@ -1,4 +1,4 @@
-//! Stands between a controller and the API server, records every request, and injects faults.
+//! A proxy between a controller and the API server, which records every request and injects faults.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,7 +29,7 @@ use crate::{Binary, Json, Lab, Process};
 pub enum Fault {
     /// The controller is killed, and the write is not applied.
     KillBefore,
-    /// The write is applied, and the controller is killed before it hears of that.
+    /// The write is applied, and the controller is killed before it gets the response.
     KillAfter,
     /// The write is applied, and the connection is closed without a reply.
     LoseReply,
@@ -41,7 +41,8 @@ pub enum Fault {
     Hang,
     /// From this write until [`Proxy::heal`], the events of this resource are held back.
     HoldWatch(&'static str),
-    /// The same, but they are then lost, and the next watch is told to list again.
+    /// From this write until [`Proxy::heal`], the events of this resource are dropped. The next
+    /// watch then gets a 410.
     CutWatch(&'static str),
     /// From this write until [`Proxy::heal`], every connection is closed.
     Outage,
@@ -59,12 +60,14 @@ pub enum Fault {
     LastingHang,
     /// Just before this write, the container of each sandbox pod crashes and is restarted.
     Restart,
-    /// The same, but the kubelet reports it only once a committer has come for that container.
+    /// The container crashes as for `Restart`, but the pod's status shows that only once a
+    /// committer has looked for the container.
     RestartUnreported,
 }
 
 impl Fault {
-    /// Whether it costs the user something, so that a run with it rightly ends differently.
+    /// Whether the fault destroys a user's data, so that a run with the fault is expected to end
+    /// differently.
     pub(super) fn changes_the_outcome(self) -> bool {
         matches!(self, Self::Restart | Self::RestartUnreported)
     }
@@ -85,15 +88,16 @@ impl fmt::Display for Fault {
 /// One request of the controller.
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// When it arrived.
+    /// When the request arrived.
     pub at: Instant,
-    /// Its method.
+    /// The HTTP method.
     pub method: Method,
-    /// Its path and query.
+    /// The path and the query.
     pub uri: String,
-    /// The fault that it met.
+    /// The fault that was scheduled for this request.
     pub fault: Option<Fault>,
-    /// The lasting fault that kept it from the API server. That fault may have begun earlier.
+    /// The lasting fault that kept the request from the API server. That fault may have begun at an
+    /// earlier request.
     pub blocked_by: Option<Fault>,
     /// The name in the body of a create, which the path does not have.
     pub created_name: Option<String>,
@@ -102,7 +106,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// The plural that it is about; empty for a path such as `/version`.
+    /// Returns the plural name of the resource, which is empty for a path such as `/version`.
     pub fn resource(&self) -> &str {
         let path = self.uri.split('?').next().unwrap_or_default();
         path.split_once("/namespaces/")
@@ -110,7 +114,8 @@ impl Request {
             .unwrap_or_default()
     }
 
-    /// Whether it is a write of a pass. Events, the Lease and the signing keys are written beside the passes.
+    /// Whether a reconcile sent this write. Events, the Lease and the signing keys are written
+    /// outside reconciles.
     pub fn is_write(&self) -> bool {
         self.method != Method::GET && !matches!(self.resource(), "events" | "leases" | "secrets")
     }
@@ -121,8 +126,8 @@ impl Request {
             == (&other.method, &other.uri, &other.created_name)
     }
 
-    /// What tells a watch from the controller's others, also of the same resource.
-    fn subject(&self) -> (String, String) {
+    /// Returns the resource and the label selector, which together identify a watch.
+    fn watch_key(&self) -> (String, String) {
         let selector = self
             .uri
             .split(['?', '&'])
@@ -133,7 +138,7 @@ impl Request {
         )
     }
 
-    /// Whether it opens a watch.
+    /// Whether the request opens a watch.
     pub fn is_watch(&self) -> bool {
         self.uri.contains("watch=true")
     }
@@ -163,14 +168,14 @@ impl fmt::Display for Request {
     }
 }
 
-/// The faults that last a while.
+/// The state of the faults that last beyond one request.
 #[derive(Default)]
 struct Link {
     down: bool,
     unrouted: bool,
     /// For each resource whose events are held back, whether they will be lost.
     held: BTreeMap<&'static str, bool>,
-    /// The subjects whose next watch gets a 410.
+    /// The watches that get a 410 when they are next opened.
     expired: BTreeSet<(String, String)>,
     /// The resources whose writes are blocked, each with the fault that blocks them.
     blocked: BTreeMap<String, Fault>,
@@ -259,7 +264,8 @@ impl Proxy {
         Ok(process)
     }
 
-    /// Replaces the faults to come. Each meets the write of its number; the next write is number 0.
+    /// Replaces the scheduled faults. Each fault is injected at the write with its number, and the
+    /// next write has the number 0.
     pub fn schedule(&self, faults: &[(usize, Fault)]) {
         let mut log = self.shared.log.lock();
         log.schedule = faults
@@ -268,29 +274,29 @@ impl Proxy {
             .collect();
     }
 
-    /// While suspended, a write meets no fault.
+    /// Turns the injection of scheduled faults off or on.
     pub(super) fn suspend(&self, suspended: bool) {
         self.shared.log.lock().suspended = suspended;
     }
 
-    /// Whether a watch that was cut has yet to get its 410, list again and start anew.
+    /// Whether a watch that was cut has yet to get its 410, list again and reopen.
     pub(super) fn awaits_relist(&self) -> bool {
         let log = self.shared.log.lock();
         let last_watches: BTreeMap<_, _> = log
             .requests
             .iter()
             .filter(|request| request.is_watch())
-            .map(|watch| (watch.subject(), watch.code))
+            .map(|watch| (watch.watch_key(), watch.code))
             .collect();
         !self.shared.link.borrow().expired.is_empty() || last_watches.values().any(Option::is_none)
     }
 
-    /// Every request so far.
+    /// Returns every request so far.
     pub fn requests(&self) -> Vec<Request> {
         self.shared.log.lock().requests.clone()
     }
 
-    /// How many writes have arrived.
+    /// Returns how many writes have arrived.
     pub fn writes(&self) -> usize {
         self.shared.log.lock().writes
     }
@@ -351,7 +357,7 @@ impl Proxy {
             .requests()
             .iter()
             .filter(|request| request.is_watch())
-            .map(Request::subject)
+            .map(Request::watch_key)
             .collect();
         self.shared.link.send_modify(|link| {
             (link.down, link.unrouted) = (false, false);
@@ -365,8 +371,9 @@ impl Proxy {
         });
     }
 
-    /// Sends the writes that were kept back, and returns the API server's status for each. An update or
-    /// a delete is sent again on each later call, since its precondition must make it safe at any time.
+    /// Sends the withheld writes, and returns the API server's status code for each. An update or a
+    /// delete is sent again on each later call, because its precondition must make it safe at any
+    /// time.
     pub async fn deliver_withheld(&self) -> Result<Vec<u16>> {
         let withheld = {
             let mut log = self.shared.log.lock();
@@ -428,7 +435,7 @@ impl Shared {
         if entry.is_watch()
             && self
                 .link
-                .send_if_modified(|link| link.expired.remove(&entry.subject()))
+                .send_if_modified(|link| link.expired.remove(&entry.watch_key()))
         {
             return answer(200, json!({"type": "ERROR", "object": status(410)}));
         }
@@ -438,7 +445,9 @@ impl Shared {
         match entry.fault {
             Some(Fault::KillAfter) => Err(self.kill()),
             Some(Fault::LoseReply) => bail!("the reply is lost"),
-            _ if entry.is_watch() => Ok(response.map(|events| self.gate(entry.subject(), events))),
+            _ if entry.is_watch() => {
+                Ok(response.map(|events| self.gate(entry.watch_key(), events)))
+            }
             _ => Ok(response.map(BodyExt::boxed_unsync)),
         }
     }
@@ -529,13 +538,13 @@ impl Shared {
         anyhow!("the controller is killed")
     }
 
-    /// Passes on a watch's events while the link allows it.
-    fn gate(&self, subject: (String, String), events: kube::client::Body) -> Body {
+    /// Forwards a watch's events, unless a fault holds, cuts or silences the watch.
+    fn gate(&self, key: (String, String), events: kube::client::Body) -> Body {
         let epoch = self.link.borrow().watch_epoch;
         let frames = stream::unfold(
-            (events, self.link.subscribe(), subject, epoch),
-            async |(mut events, mut link, subject, epoch)| {
-                let is_cut = |link: &Link| link.down || link.expired.contains(&subject);
+            (events, self.link.subscribe(), key, epoch),
+            async |(mut events, mut link, key, epoch)| {
+                let is_cut = |link: &Link| link.down || link.expired.contains(&key);
                 let frame = tokio::select! {
                     frame = events.frame() => frame,
                     _ = link.wait_for(is_cut) => return None,
@@ -546,11 +555,11 @@ impl Shared {
                 let frame = frame?;
                 let cut = is_cut(
                     &*link
-                        .wait_for(|link| is_cut(link) || !link.held.contains_key(&*subject.0))
+                        .wait_for(|link| is_cut(link) || !link.held.contains_key(&*key.0))
                         .await
                         .ok()?,
                 );
-                (!cut).then_some((frame, (events, link, subject, epoch)))
+                (!cut).then_some((frame, (events, link, key, epoch)))
             },
         );
         BodyExt::boxed_unsync(StreamBody::new(frames))

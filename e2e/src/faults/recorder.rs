@@ -27,7 +27,7 @@ impl World {
             .collect()
     }
 
-    /// Those of them that are not being deleted.
+    /// Returns the objects of `kind` that are not terminating.
     pub fn live(&self, kind: Kind) -> Vec<&Value> {
         self.all(kind)
             .into_iter()
@@ -66,31 +66,31 @@ pub(super) fn version(object: &Value) -> u64 {
         .unwrap_or(0)
 }
 
-struct Tape {
+struct Recording {
     world: World,
     changes: Vec<Change>,
     last_change: Instant,
 }
 
-/// Records until it is dropped.
+/// Records changes until it is dropped.
 pub struct Recorder {
     lab: Lab,
     kinds: Vec<Kind>,
-    tape: Arc<Mutex<Tape>>,
+    recording: Arc<Mutex<Recording>>,
     _watches: JoinSet<()>,
 }
 
 impl Recorder {
     /// Starts to record `kinds`, of which the lab must have no objects yet.
     pub async fn start(lab: &Lab, kinds: Vec<Kind>) -> Result<Self> {
-        let tape = Arc::new(Mutex::new(Tape {
+        let recording = Arc::new(Mutex::new(Recording {
             world: World::default(),
             changes: Vec::new(),
             last_change: Instant::now(),
         }));
         let mut watches = JoinSet::new();
         for &kind in &kinds {
-            let (mut history, tape) = (lab.of(kind).history().await?, tape.clone());
+            let (mut history, recording) = (lab.of(kind).history().await?, recording.clone());
             watches.spawn(async move {
                 loop {
                     for (object, removed) in history.next_changes().await {
@@ -99,10 +99,10 @@ impl Recorder {
                             object: Arc::new(object),
                             removed,
                         };
-                        let mut tape = tape.lock();
-                        tape.world.apply(&change);
-                        tape.changes.push(change);
-                        tape.last_change = Instant::now();
+                        let mut recording = recording.lock();
+                        recording.world.apply(&change);
+                        recording.changes.push(change);
+                        recording.last_change = Instant::now();
                     }
                 }
             });
@@ -110,24 +110,24 @@ impl Recorder {
         Ok(Self {
             lab: lab.clone(),
             kinds,
-            tape,
+            recording,
             _watches: watches,
         })
     }
 
-    /// The latest state. One kind's may be a moment older than another's.
+    /// Returns the latest state. Each kind has its own watch, so one kind may lag behind another.
     pub fn world(&self) -> World {
-        self.tape.lock().world.clone()
+        self.recording.lock().world.clone()
     }
 
-    /// How many changes are on record.
+    /// Returns how many changes have been recorded.
     pub(super) fn length(&self) -> usize {
-        self.tape.lock().changes.len()
+        self.recording.lock().changes.len()
     }
 
-    /// For how long nothing has changed.
-    pub(super) fn stillness(&self) -> Duration {
-        self.tape.lock().last_change.elapsed()
+    /// Returns the time since the last change.
+    pub(super) fn since_last_change(&self) -> Duration {
+        self.recording.lock().last_change.elapsed()
     }
 
     /// Waits until a version of the object called `name` that passes `test` has been recorded.
@@ -140,12 +140,19 @@ impl Recorder {
         let is_it =
             |change: &Change| change.kind == kind && change.object.name() == name && test(change);
         poll("an edit to be recorded", || async {
-            Ok(self.tape.lock().changes.iter().any(is_it).then_some(()))
+            Ok(self
+                .recording
+                .lock()
+                .changes
+                .iter()
+                .any(is_it)
+                .then_some(()))
         })
         .await
     }
 
-    /// Everything up to now, in the order in which it was stored. One etcd numbers all kinds' versions.
+    /// Returns all changes so far, in the order in which they were stored. All kinds share one
+    /// etcd, so their resource versions are comparable.
     pub(super) async fn changes(&self) -> Result<Vec<Change>> {
         for &kind in &self.kinds {
             let has_caught_up = || async {
@@ -158,7 +165,7 @@ impl Recorder {
             };
             poll("the recording to catch up", has_caught_up).await?;
         }
-        let mut changes = self.tape.lock().changes.clone();
+        let mut changes = self.recording.lock().changes.clone();
         changes.sort_by_key(|change| version(&change.object));
         Ok(changes)
     }

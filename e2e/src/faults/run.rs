@@ -20,18 +20,20 @@ use crate::{
     poll,
 };
 
-/// A run takes a few seconds, and a sweep may have many that fail.
+/// The timeout for settling. It is short, because a run takes a few seconds and a sweep may have
+/// many runs that fail.
 const TIMEOUT: Duration = Duration::from_secs(45);
 
 /// How long a lasting 403 or 429 waits for a retry. None comes if the write is no longer needed.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A namespace in which steps are taken and recorded. The controller is the caller's to run.
+/// Takes a scenario's steps in a namespace, and records the objects there. The caller runs the
+/// controller.
 pub struct Driver {
     subject: Subject,
     lab: Lab,
     recorder: Recorder,
-    harmed: HashSet<String>,
+    deleted_by_scenario: HashSet<String>,
     _containers: Option<JoinSet<()>>,
 }
 
@@ -50,12 +52,12 @@ impl Driver {
             subject: subject.clone(),
             lab: lab.clone(),
             recorder,
-            harmed: HashSet::new(),
+            deleted_by_scenario: HashSet::new(),
             _containers,
         })
     }
 
-    /// Makes a step's writes, and waits until they are on record.
+    /// Sends a step's writes, and waits until the recorder has seen them.
     pub async fn take(&mut self, step: &Step) -> Result<()> {
         let world = self.recorder.world();
         for edit in (step.edits)(&world) {
@@ -78,7 +80,7 @@ impl Driver {
                         .get(kind, &name)
                         .with_context(|| format!("there is no {name} to delete"))?
                         .uid();
-                    self.harmed.insert(uid.to_owned());
+                    self.deleted_by_scenario.insert(uid.to_owned());
                     self.lab.of(kind).delete(&name).await?;
                     self.recorder
                         .until_seen(kind, &name, |seen| {
@@ -108,15 +110,19 @@ impl Driver {
 
     /// Checks the invariants on every version that has been stored so far.
     pub async fn check_invariants(&self) -> Result<()> {
-        invariant::check(&self.subject, &self.recorder.changes().await?, &self.harmed)
+        invariant::check(
+            &self.subject,
+            &self.recorder.changes().await?,
+            &self.deleted_by_scenario,
+        )
     }
 }
 
-/// What a run that passed has shown.
+/// The result of a run that passed.
 pub(super) struct Outcome {
-    /// What users could see at each point of rest.
-    pub(super) sights: Vec<Value>,
-    /// The numbers of its writes, after those of a prelude.
+    /// What users could see each time that the controller had settled.
+    pub(super) states: Vec<Value>,
+    /// The numbers of the run's writes, without those of a setup step.
     pub(super) writes: Range<usize>,
 }
 
@@ -125,14 +131,15 @@ pub(super) struct Run<'a> {
     driver: Driver,
     proxy: Proxy,
     controller: Process,
-    sights: Vec<Value>,
-    prelude_writes: usize,
+    states: Vec<Value>,
+    setup_writes: usize,
 }
 
 impl<'a> Run<'a> {
-    /// Runs `scenario` in a new namespace beside `lab`, with `faults`. Each point of rest must look as
-    /// in `undisturbed`, if that is given. Also returns how many of the faults met their write.
-    pub(super) async fn play(
+    /// Runs `scenario` with `faults` in a new namespace of `lab`'s cluster. Each settled state must
+    /// equal the one in `undisturbed`, if that is given. Also returns how many of the faults were
+    /// injected.
+    pub(super) async fn execute(
         lab: &Lab,
         subject: &Subject,
         scenario: &'a Scenario,
@@ -146,26 +153,27 @@ impl<'a> Run<'a> {
         run.proxy.schedule(faults);
         let is_comparable = !faults.iter().any(|(_, fault)| fault.changes_the_outcome());
         let ended = run.take_steps(undisturbed.filter(|_| is_comparable)).await;
-        // A broken invariant comes first, as it is usually why a run went astray.
-        let verdict = run.driver.check_invariants().await.and(ended);
+        // A broken invariant is reported first, because it is usually the cause of a wrong end
+        // state.
+        let result = run.driver.check_invariants().await.and(ended);
         let requests = run.proxy.requests();
-        let story = || {
+        let request_log = || {
             requests
                 .iter()
                 .take(150)
                 .map(|request| format!("\n      {request}"))
                 .collect::<String>()
         };
-        let outcome = verdict.map(|()| Outcome {
-            writes: run.prelude_writes..run.proxy.writes(),
-            sights: run.sights,
+        let outcome = result.map(|()| Outcome {
+            writes: run.setup_writes..run.proxy.writes(),
+            states: run.states,
         });
         let injected = requests
             .iter()
             .filter(|request| request.fault.is_some())
             .count();
         (
-            outcome.map_err(|error| anyhow!("{error:#}\n    Its requests:{}", story())),
+            outcome.map_err(|error| anyhow!("{error:#}\n    Its requests:{}", request_log())),
             injected,
         )
     }
@@ -179,15 +187,15 @@ impl<'a> Run<'a> {
             driver,
             proxy,
             controller,
-            sights: Vec::new(),
-            prelude_writes: 0,
+            states: Vec::new(),
+            setup_writes: 0,
         })
     }
 
     async fn take_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
         let steps = &self.scenario.steps;
         for (position, step) in steps.iter().enumerate() {
-            if step.unattended {
+            if step.while_down {
                 self.proxy.kill();
                 self.controller.exit().await?;
             }
@@ -199,54 +207,56 @@ impl<'a> Run<'a> {
             if next.is_some_and(|next| next.immediate) {
                 continue;
             }
-            let expected = undisturbed.map(|undisturbed| &undisturbed.sights[self.sights.len()]);
-            // The undisturbed run sets the standard, so it must be at rest whenever it is looked at.
-            let sight = self
-                .rest(
+            let expected = undisturbed.map(|undisturbed| &undisturbed.states[self.states.len()]);
+            // The undisturbed run provides the expected states, so its controller must be idle
+            // whenever a state is read.
+            let state = self
+                .finish_step(
                     expected,
                     next.is_none_or(|next| next.ends_main) || undisturbed.is_none(),
                 )
                 .await;
-            self.sights.push(
-                sight.with_context(|| format!("after step {position} ({})", step.description))?,
+            self.states.push(
+                state.with_context(|| format!("after step {position} ({})", step.description))?,
             );
-            if step.prelude {
-                self.prelude_writes = self.proxy.writes();
+            if step.is_setup {
+                self.setup_writes = self.proxy.writes();
             }
         }
         Ok(())
     }
 
-    async fn rest(&mut self, expected: Option<&Value>, wholly: bool) -> Result<Value> {
-        let mut sight = self.settle(expected).await?;
-        // A fault now would be mistaken for restlessness.
-        self.proxy.suspend(wholly);
-        if wholly {
+    async fn finish_step(&mut self, expected: Option<&Value>, until_idle: bool) -> Result<Value> {
+        let mut state = self.settle(expected).await?;
+        // The retries after a fault would look like a controller that never stops writing.
+        self.proxy.suspend(until_idle);
+        if until_idle {
             self.proxy.heal();
             poll("a relist after the cut", || async {
                 Ok((!self.proxy.awaits_relist() || self.proxy.has_killed()).then_some(()))
             })
             .await?;
         }
-        if !self.proxy.deliver_withheld().await?.is_empty() || wholly {
+        if !self.proxy.deliver_withheld().await?.is_empty() || until_idle {
             self.driver.recorder.changes().await?;
-            sight = self.settle(expected).await?;
+            state = self.settle(expected).await?;
         }
-        if wholly {
-            self.fall_quiet().await?;
+        if until_idle {
+            self.until_no_writes().await?;
             self.driver.recorder.changes().await?;
-            sight = self.settle(expected).await?;
+            state = self.settle(expected).await?;
         }
         self.proxy.suspend(false);
-        Ok(sight)
+        Ok(state)
     }
 
-    /// Plays the kubelet for the controller, which it restarts, and ends a lasting fault once nothing
-    /// more happens under it. Until then the fault goes on, also into the next step.
+    /// Waits until the state is settled and as `expected`. Restarts a killed controller, and ends a
+    /// lasting fault once no object changes under it. A fault that does not keep the state from
+    /// settling continues into the next step.
     async fn settle(&mut self, expected: Option<&Value>) -> Result<Value> {
         let subject = &self.driver.subject;
         let (began, mut healthy_at) = (Instant::now(), Instant::now());
-        let mut judged = None;
+        let mut checked_changes = None;
         loop {
             if self.proxy.has_killed() {
                 self.controller.exit().await?;
@@ -257,22 +267,26 @@ impl<'a> Run<'a> {
                 "the controller has exited"
             );
             let length = self.driver.recorder.length();
-            if judged.replace(length) != Some(length) {
+            if checked_changes.replace(length) != Some(length) {
                 let world = self.driver.recorder.world();
-                let sight = (subject.is_settled)(&world).then(|| self.sight(&world));
-                if let Some(sight) =
-                    sight.filter(|sight| expected.is_none_or(|expected| sight == expected))
+                let state = (subject.is_settled)(&world).then(|| self.visible_state(&world));
+                if let Some(state) =
+                    state.filter(|state| expected.is_none_or(|expected| state == expected))
                 {
-                    return Ok(sight);
+                    return Ok(state);
                 }
             }
-            let mut limit = subject.lull;
+            let mut limit = subject.quiet_period;
             if self.proxy.awaits_retry() {
                 limit += RETRY_TIMEOUT;
             }
             if !self.proxy.is_impaired() {
                 healthy_at = Instant::now();
-            } else if healthy_at.elapsed().min(self.driver.recorder.stillness()) > limit {
+            } else if healthy_at
+                .elapsed()
+                .min(self.driver.recorder.since_last_change())
+                > limit
+            {
                 self.proxy.heal();
             }
             if began.elapsed() > TIMEOUT {
@@ -284,7 +298,7 @@ impl<'a> Run<'a> {
                 };
                 bail!(
                     "{how}\n    seen:     {}\n    expected: {}",
-                    self.sight(&world),
+                    self.visible_state(&world),
                     expected.unwrap_or(&Value::Null)
                 );
             }
@@ -292,29 +306,32 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn sight(&self, world: &World) -> Value {
+    fn visible_state(&self, world: &World) -> Value {
         let subject = &self.driver.subject;
         let immediate = self.scenario.steps.iter().any(|step| step.immediate);
         json!([
             (subject.state)(world),
-            (!immediate).then(|| (subject.traces)(world))
+            (!immediate).then(|| (subject.side_effects)(world))
         ])
     }
 
-    /// Waits for a pass that, though provoked, writes nothing and asks for no other.
-    async fn fall_quiet(&mut self) -> Result<()> {
+    /// Triggers reconciles until one of them writes nothing and is not requeued.
+    async fn until_no_writes(&mut self) -> Result<()> {
         let kind = self.driver.subject.watched[0];
         let began = Instant::now();
-        for poke in 0_u32.. {
+        for attempt in 0_u32.. {
             self.controller.until_idle(0.0).await?;
             let (writes, before) = (self.proxy.writes(), self.controller.reconciles().await?);
             let exists = self.driver.recorder.world().get(kind, MAIN).is_some();
             if exists {
-                let poke = format!("{}.{poke}", self.sights.len());
+                let attempt = format!("{}.{attempt}", self.states.len());
                 self.driver
                     .lab
                     .of(kind)
-                    .patch(MAIN, json!({"metadata": {"annotations": {"poked": poke}}}))
+                    .patch(
+                        MAIN,
+                        json!({"metadata": {"annotations": {"touched": attempt}}}),
+                    )
                     .await?;
             }
             self.controller
@@ -327,7 +344,7 @@ impl<'a> Run<'a> {
             }
             ensure!(
                 began.elapsed() < TIMEOUT / 3,
-                "the controller does not fall quiet"
+                "the controller does not stop writing"
             );
         }
         Ok(())

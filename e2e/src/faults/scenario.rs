@@ -1,4 +1,4 @@
-//! What a user does, and what is to come of it.
+//! Describes a user's steps and the states that must result from them.
 
 use std::time::Duration;
 
@@ -10,38 +10,41 @@ use crate::{Binary, kinds::Kind};
 /// The name of the object that a scenario is about.
 pub const MAIN: &str = "x";
 
-/// All that the harness knows of one controller, or of one part of its work.
+/// Describes one controller, or one part of a controller's work, to the harness.
 #[derive(Clone)]
 pub struct Subject {
-    /// The first part of its scenarios' names.
+    /// The first part of the scenarios' names.
     pub name: &'static str,
     /// The controller.
     pub binary: Binary,
-    /// Its flags.
+    /// The controller's flags.
     pub flags: &'static [&'static str],
-    /// The kinds that it watches. The first is that of [`MAIN`].
+    /// The kinds that the controller watches. The first is the kind of [`MAIN`].
     pub watched: &'static [Kind],
     /// Further kinds to record.
     pub recorded: &'static [Kind],
-    /// How long the cluster may stand still by itself. A held watch or an outage outlasts that.
-    pub lull: Duration,
+    /// The longest time that a healthy run may go without a change. A lasting fault ends after this
+    /// time without a change.
+    pub quiet_period: Duration,
     /// What must hold on every stored version.
     pub invariants: &'static [Invariant],
-    /// Whether the children are as the spec asks and the status tells the truth about them.
+    /// Whether the children match the spec and the status describes them correctly.
     pub is_settled: fn(&World) -> bool,
     /// What users can see of a settled state, without names, addresses and times that vary.
     pub state: fn(&World) -> Value,
-    /// What they can see of the way there, such as restarts. It varies if steps are immediate.
-    pub traces: fn(&World) -> Value,
+    /// What users can see of how the state was reached, such as restart counts. The value varies if
+    /// steps are immediate.
+    pub side_effects: fn(&World) -> Value,
     /// The scenarios to sweep. Random runs begin with the first step of the first.
     pub scenarios: fn() -> Vec<Scenario>,
     /// A step for a random run.
     pub random_step: fn(&mut fastrand::Rng) -> Step,
 }
 
-/// A user's steps. The controller settles before each that is not immediate, and after the last.
+/// A user's steps. The controller settles before each step that is not immediate, and after the
+/// last step.
 pub struct Scenario {
-    /// Its name in reports.
+    /// The scenario's name in reports.
     pub name: String,
     /// The steps.
     pub steps: Vec<Step>,
@@ -49,26 +52,27 @@ pub struct Scenario {
 
 type Edits = Box<dyn Fn(&World) -> Vec<Edit> + Send + Sync>;
 
-/// One thing that a user, or fate, does.
+/// One action of a user, or one failure in the cluster.
 pub struct Step {
-    /// What it is, in words.
+    /// A description of the step for reports.
     pub description: String,
-    /// Whether it touches nothing but the spec, so that its effect does not depend on when it comes.
+    /// Whether the step changes only the spec, so that its effect does not depend on its timing.
     pub spec_only: bool,
-    /// Whether it comes without waiting for the step before it.
+    /// Whether the step is taken without waiting for the previous step to settle.
     pub immediate: bool,
-    /// Whether it ends [`MAIN`], so that the controller has to be seen to fall quiet before it.
+    /// Whether the step deletes [`MAIN`], so that the harness must first check that the controller
+    /// has stopped writing.
     pub ends_main: bool,
-    /// Whether the controller is killed before it, and started again after it.
-    pub unattended: bool,
-    /// Whether it only sets the scene, so that a sweep begins after it.
-    pub prelude: bool,
-    /// Its writes.
+    /// Whether the controller is killed before the step, and started again after the step.
+    pub while_down: bool,
+    /// Whether the step only sets up the scenario, so that a sweep begins after the step.
+    pub is_setup: bool,
+    /// Computes the step's writes.
     pub edits: Edits,
 }
 
 impl Step {
-    /// A step that looks at a settled cluster to choose its writes.
+    /// Returns a step that chooses its writes from the settled state.
     pub fn new(
         description: impl Into<String>,
         edits: impl Fn(&World) -> Vec<Edit> + Send + Sync + 'static,
@@ -78,8 +82,8 @@ impl Step {
             spec_only: false,
             immediate: false,
             ends_main: false,
-            unattended: false,
-            prelude: false,
+            while_down: false,
+            is_setup: false,
             edits: Box::new(edits),
         }
     }
@@ -108,9 +112,9 @@ impl Step {
     }
 
     /// Marks the step as one that is taken while the controller is down.
-    pub fn unattended(self) -> Self {
+    pub fn while_down(self) -> Self {
         Self {
-            unattended: true,
+            while_down: true,
             ..self
         }
     }
@@ -118,12 +122,13 @@ impl Step {
     /// Marks a first step as one that another scenario sweeps.
     pub fn swept_elsewhere(self) -> Self {
         Self {
-            prelude: true,
+            is_setup: true,
             ..self
         }
     }
 
-    /// Marks the step as one that can be immediate.
+    /// Marks the step as one that changes only the spec, so that a random run may take it
+    /// immediately.
     pub fn of_spec_only(self) -> Self {
         Self {
             spec_only: true,

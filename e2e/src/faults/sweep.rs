@@ -1,4 +1,4 @@
-//! Many runs: each fault at each write of a scenario, or random steps with random faults.
+//! Runs a scenario with each fault at each write, or runs random steps with random faults.
 
 use std::ops::{AddAssign, Range};
 
@@ -13,16 +13,17 @@ const RUNS_AT_ONCE: usize = 8;
 const RANDOM_STEPS: usize = 7;
 const RANDOM_FAULTS: usize = 5;
 
-/// What some runs have shown.
+/// The totals of some runs.
 #[derive(Debug, Default)]
 pub struct Summary {
     /// The writes of the undisturbed runs.
     pub writes: usize,
     /// The runs with faults.
     pub runs: usize,
-    /// The faults that met their write. A run can take fewer writes than the undisturbed one did.
+    /// The faults that were injected. A run that takes fewer writes than the undisturbed one may
+    /// miss its fault.
     pub injected: usize,
-    /// For each run that failed: how to repeat it, and what went wrong.
+    /// For each run that failed, the command that repeats the run and the error.
     pub violations: Vec<String>,
 }
 
@@ -109,11 +110,13 @@ pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Summary 
         let scenario = random_scenario(subject, &mut rng);
         let replay = format!("--only {} --seed {seed} --seeds 1", scenario.name);
         let mut faults = subject.faults();
-        // A create that lands after a later edit can be neither guarded against nor wanted.
+        // No precondition can stop a create that is applied after a later edit, so such a run may
+        // end differently.
         faults.retain(|fault| {
             *fault != Fault::LandLate || scenario.steps.iter().all(|step| !step.immediate)
         });
-        // As fractions of the number of writes, which can vary, so that the same seed draws the same.
+        // The positions are percentages of the number of writes. That number can vary, and the same
+        // seed must draw the same faults.
         let draws: Vec<_> = (0..RANDOM_FAULTS)
             .map(|_| (rng.usize(..100), faults[rng.usize(..faults.len())]))
             .collect();
@@ -165,7 +168,7 @@ async fn compare(
 ) -> Summary {
     let violation =
         |replay: &str, error: anyhow::Error| format!("cargo xtask faults {replay}\n    {error:#}");
-    let undisturbed = match Run::play(lab, subject, scenario, &[], None).await.0 {
+    let undisturbed = match Run::execute(lab, subject, scenario, &[], None).await.0 {
         Ok(outcome) => outcome,
         Err(error) => {
             return Summary {
@@ -176,7 +179,7 @@ async fn compare(
     };
     let run = async |(replay, faults): Trial| {
         let (outcome, injected) =
-            Run::play(lab, subject, scenario, &faults, Some(&undisturbed)).await;
+            Run::execute(lab, subject, scenario, &faults, Some(&undisturbed)).await;
         Summary {
             writes: 0,
             runs: 1,

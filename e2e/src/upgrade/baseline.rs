@@ -1,4 +1,4 @@
-//! What an upgrade must leave as it is.
+//! Records the objects that an upgrade must not change.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};

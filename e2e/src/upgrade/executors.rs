@@ -14,13 +14,14 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 use tokio::process::Child;
 
-use super::stage::has_real_node;
+use super::driver::has_real_node;
 use crate::{Json, Lab, binaries::EXECUTOR, fixtures, kinds::POD, poll};
 
-/// A task's script: it runs for as long as its directory has the file `busy`.
+/// This script of a task runs for as long as its directory has the file `busy`.
 pub(super) const WHILE_BUSY: &str = "while [ -e busy ]; do sleep 0.2; done";
 
-/// Holds the executor's program, its logs, and under `pods` what is recorded.
+/// Returns the directory with the executor's program, its logs, and under `pods` the files that are
+/// recorded.
 fn shared(lab: &Lab) -> PathBuf {
     lab.cluster.directory().join(&lab.namespace)
 }
@@ -67,7 +68,7 @@ pub(super) async fn stop(lab: &Lab, pod: &str) -> Result<()> {
     poll(&format!("the executor of {pod} to stop"), has_stopped).await
 }
 
-/// None while the executor does not answer.
+/// Returns the executor's tasks, or `None` while the executor does not answer.
 async fn tasks(lab: &Lab, pod: &str) -> Result<Option<Value>> {
     Ok(
         serde_json::from_str(&run(lab, pod, "wget -Y off -qO- http://$ADDRESS/getTasks").await?)
@@ -89,7 +90,7 @@ async fn run(lab: &Lab, pod: &str, script: &str) -> Result<String> {
     Ok(fs::read_to_string(output)?)
 }
 
-/// A process that leads a group of its own, and ends with the cluster at the latest.
+/// Starts a process in its own process group, which ends with the cluster at the latest.
 async fn shell(lab: &Lab, script: &str, output: &Path) -> Result<Child> {
     let mut shell = Command::new(drover_cluster::busybox().await?);
     shell.args(["sh", "-c", script]);
@@ -142,8 +143,8 @@ pub(super) async fn restore(lab: &Lab, pods: &Value) -> Result<()> {
     Ok(())
 }
 
-/// A process cannot be recorded. So this starts one that ends as the running task would have, and names
-/// it in the task's record the way the release does.
+/// A running process cannot be recorded. This function therefore starts a process that ends as the
+/// task would have, and writes its identity into the task's record in the release's format.
 async fn stand_in_for_running_task(lab: &Lab, pod: &str, task: &str) -> Result<()> {
     let directory = directory(lab, pod);
     let script = format!(
@@ -163,7 +164,8 @@ async fn stand_in_for_running_task(lab: &Lab, pod: &str, task: &str) -> Result<(
     Ok(fs::write(file, record.to_string())?)
 }
 
-/// How the release identifies the boot and the PID namespace in which a stored pid is valid.
+/// Returns the identity of the boot and of the PID namespace in which a stored PID is valid, in the
+/// release's format.
 fn pid_space() -> Result<String> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let namespace = fs::read_link("/proc/self/ns/pid")?;

@@ -4,10 +4,10 @@
 //! result is restored. Then the current CRDs are installed, and the current build runs the second.
 
 mod baseline;
+mod driver;
 mod executors;
 mod recording;
 mod scenarios;
-mod stage;
 
 use std::{
     path::{Path, PathBuf},
@@ -15,6 +15,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use driver::Driver;
 use drover_cluster::Cluster;
 use futures::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::Namespace;
@@ -22,7 +23,6 @@ use kube::{Api, api::PostParams};
 pub use recording::last_release;
 use scenarios::Scenario;
 use serde_json::json;
-use stage::Driver;
 
 use crate::{Lab, kinds::SERVICE_ACCOUNT, manifests, root};
 
@@ -60,9 +60,9 @@ pub async fn from_release(
     manifests::install_crds(&cluster.client(), &release.crds).await?;
     let labs = create_labs(cluster, &release.binaries).await?;
     for_each(&labs, "under the release", async |scenario, lab| {
-        let mut stage = Driver::start(lab, scenario.controller).await?;
-        (scenario.before)(&mut stage).await?;
-        stage.stop_controller().await
+        let mut driver = Driver::start(lab, scenario.controller).await?;
+        (scenario.before)(&mut driver).await?;
+        driver.stop_controller().await
     })
     .await?;
     if record {
@@ -81,14 +81,15 @@ async fn upgrade(cluster: &Cluster, labs: Vec<Lab>, current: &Path) -> Result<()
         })
         .collect();
     for_each(&labs, "after the upgrade", async |scenario, lab| {
-        let mut stage = Driver::start(lab, scenario.controller).await?;
-        (scenario.after)(&mut stage).await?;
-        stage.check_undisturbed().await
+        let mut driver = Driver::start(lab, scenario.controller).await?;
+        (scenario.after)(&mut driver).await?;
+        driver.check_undisturbed().await
     })
     .await
 }
 
-/// A lab for each scenario, in their order. A recording names its namespace, so that is the scenario's name.
+/// Creates a lab for each scenario. A recording contains its namespace, so each namespace is named
+/// after its scenario.
 async fn create_labs(cluster: &Arc<Cluster>, binaries: &Path) -> Result<Vec<Lab>> {
     let create = async |scenario: &Scenario| {
         let namespace = serde_json::from_value(json!({"metadata": {"name": scenario.name}}))?;

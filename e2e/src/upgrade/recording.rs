@@ -1,4 +1,4 @@
-//! The recorded states in `e2e/fixtures/upgrade`: making them, and restoring them.
+//! Records and restores the states in `e2e/fixtures/upgrade`.
 
 use std::{fs, path::PathBuf};
 
@@ -85,7 +85,7 @@ fn remove_descriptions(schema: &mut Value) {
     }
 }
 
-/// JSON with one object on each line.
+/// Writes JSON with one object on each line.
 async fn read_state(lab: &Lab) -> Result<String> {
     let mut objects = Vec::new();
     for kind in RECORDED {
@@ -125,7 +125,8 @@ pub(super) async fn restore(lab: &Lab) -> Result<()> {
     let (port, _forwarder) = lab.cluster.forward(lab.cluster.etcd_port()?)?;
     let etcd = Client::try_from(Config::new(format!("http://127.0.0.1:{port}").parse()?))?;
     for object in state.list("/objects") {
-        // In any other spelling, a ControllerRevision's data would make the API server refuse each patch.
+        // If a ControllerRevision's data were serialized differently, the API server would refuse
+        // each patch of the revision.
         let [key, value] =
             [etcd_key(object)?, as_go_prints(object)].map(|text| ByteString(text.into()));
         let put = json!({"key": key, "value": value}).to_string();
@@ -175,7 +176,7 @@ fn as_if_just_recorded(text: &str) -> Result<String> {
             return Some(format!("{network}.{}", index + 1));
         }
         match word.parse::<i128>() {
-            // The values of the lifecycle labels.
+            // These numbers are the timestamps in the lifecycle labels.
             Ok(nanoseconds) => Timestamp::from_nanosecond(nanoseconds)
                 .ok()
                 .filter(is_recent)
@@ -186,7 +187,8 @@ fn as_if_just_recorded(text: &str) -> Result<String> {
                 .map(|time| format!("{:.0}", time + age)),
         }
     };
-    // Between the quotes of any string, also of JSON inside an annotation.
+    // A value can stand between the quotes of any string, including the strings of JSON inside an
+    // annotation.
     let pieces = text.split_inclusive(['"', '\\']).map(|piece| {
         let word = piece.trim_end_matches(['"', '\\']);
         rewrite(word).map_or_else(|| piece.to_owned(), |new| new + &piece[word.len()..])

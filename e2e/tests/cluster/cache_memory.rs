@@ -10,43 +10,46 @@ cases! {
 }
 
 /// Each controller gets this many templates of 100 KB, so that the allocator's noise is small.
-const TEMPLATES: usize = 160;
+const TEMPLATES: usize = 100;
 /// A CollaSet holds one template, and each of its revisions holds another.
 const REVISIONS_PER_SET: usize = 4;
 
 async fn cached_templates_and_revisions_take_at_most_twice_their_json(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
-    let mut report = Vec::new();
-    for (binary, kind, count) in [
-        (
+    let (sets, sandboxes, batches) = tokio::try_join!(
+        memory_per_json(
+            &lab,
             Binary::CollaSet,
             COLLASET,
-            TEMPLATES / (1 + REVISIONS_PER_SET),
+            TEMPLATES / (1 + REVISIONS_PER_SET)
         ),
-        (Binary::Sandbox, SANDBOX, TEMPLATES),
-        (Binary::Batch, BATCH, TEMPLATES),
-    ] {
-        let controller = lab.start(binary).await?;
-        // The first object allocates what a reconcile needs regardless of the number of objects.
-        add_object(&lab, &controller, kind, "first").await?;
-        let before = controller.anonymous_mib()?;
-        let mut bytes = 0;
-        for number in 0..count {
-            bytes += add_object(&lab, &controller, kind, &format!("x{number}")).await?;
-        }
-        let growth = controller.anonymous_mib()? - before;
-        let json = f64::from(u32::try_from(bytes)?) / f64::from(1 << 20);
-        eprintln!(
-            "{} grew by {growth:.1} MiB for {json:.1} MiB of JSON",
-            binary.name()
-        );
-        report.push((binary.name(), growth / json));
-    }
+        memory_per_json(&lab, Binary::Sandbox, SANDBOX, TEMPLATES),
+        memory_per_json(&lab, Binary::Batch, BATCH, TEMPLATES),
+    )?;
     assert!(
-        report.iter().all(|(_, ratio)| *ratio <= 2.0),
-        "the ratios of memory to JSON are {report:.1?}"
+        sets.max(sandboxes).max(batches) <= 2.0,
+        "the ratio of memory to JSON is {sets:.1} for CollaSets, {sandboxes:.1} for sandboxes and {batches:.1} for batches"
     );
     Ok(())
+}
+
+/// Creates `count` objects, and divides the controller's growth by the size of their templates.
+async fn memory_per_json(lab: &Lab, binary: Binary, kind: Kind, count: usize) -> Result<f64> {
+    let controller = lab.start(binary).await?;
+    // The first object allocates what a reconcile needs regardless of the number of objects.
+    add_object(lab, &controller, kind, "first").await?;
+    let before = controller.anonymous_mib()?;
+    let mut bytes = 0;
+    for number in 0..count {
+        bytes += add_object(lab, &controller, kind, &format!("x{number}")).await?;
+    }
+    let growth = controller.anonymous_mib()? - before;
+    let json = f64::from(u32::try_from(bytes)?) / f64::from(1 << 20);
+    eprintln!(
+        "{} grew by {growth:.1} MiB for {json:.1} MiB of JSON",
+        binary.name()
+    );
+    Ok(growth / json)
 }
 
 /// Returns a container with many small fields, which is the shape that costs most as a parsed tree.

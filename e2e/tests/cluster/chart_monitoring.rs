@@ -1,4 +1,4 @@
-//! The charts' alerts and dashboards, against a real Prometheus.
+//! Tests of the charts' alerts and dashboards against a real Prometheus.
 
 use std::fs;
 
@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use crate::charts::render;
 
-/// For a cluster in which all four charts are installed under their own names, and have served their examples.
+/// Checks a cluster in which all four charts are installed under their own names and have
+/// reconciled their examples.
 pub async fn check(lab: &Lab) -> Result<()> {
-    // A pool's series appear with its first grant.
+    // A pool's series appear with its first allocation.
     lab.of(POOL)
         .create(sandboxes::POOL_NAME, sandboxes::pool(0, 1, "Delete"))
         .await?;
@@ -95,6 +96,10 @@ pub async fn check(lab: &Lab) -> Result<()> {
             .filter(|series| series.len() == Binary::ALL.len()))
     };
     poll("Prometheus to scrape all four", are_all_up).await?;
+    assert_queries_have_series(lab, queries).await
+}
+
+async fn assert_queries_have_series(lab: &Lab, queries: Vec<String>) -> Result<()> {
     assert!(queries.len() > 40);
     for query in queries {
         let (answer, open) = (ask(lab, &query).await?, query.find('{').unwrap());
@@ -112,7 +117,7 @@ pub async fn check(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// What the Prometheus operator makes of a ServiceMonitor.
+/// Returns the scrape configuration that the Prometheus operator generates from a ServiceMonitor.
 fn job(monitor: &Value, service: &Value, pods: &[Value]) -> Value {
     let selects = |selector: &Value, object: &Value| {
         selector

@@ -1,4 +1,5 @@
-//! Other modules' tests, run against each chart's pod. Between them they need all that it may do.
+//! Runs other modules' tests against each chart's pod. Together those tests need every permission
+//! that the chart grants.
 
 use std::{collections::BTreeSet, fs};
 
@@ -112,7 +113,8 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
     );
 
     let used: BTreeSet<_> = requests.iter().map(permission).collect();
-    // A get follows a conflict, and shows no more than a list. From Kubernetes 1.35, a WebSocket is also a create.
+    // A get is sent only after a conflict, and reveals no more than a list. From Kubernetes 1.35, a
+    // WebSocket also needs the verb create.
     let is_used = |granted: &String| {
         let equivalent = granted
             .replace("get ", "list ")

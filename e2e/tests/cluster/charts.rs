@@ -1,4 +1,4 @@
-//! The images and the charts, from a push to an uninstall.
+//! Tests of the images and the charts, from a push to an uninstall.
 
 use std::fs;
 
@@ -123,7 +123,7 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-/// As in `helm upgrade --reuse-values`. A null removes a default.
+/// The values are missing as after `helm upgrade --reuse-values`. A null removes a default.
 async fn they_render_without_the_values_that_an_earlier_release_lacked(lab: Lab) -> Result<()> {
     for registry in ["", "saved.test"] {
         let snapshots = json!({"registry": registry, "allowPublic": null, "jobInSandboxNamespace": null, "jobPodPatch": null});
@@ -178,7 +178,7 @@ async fn one_value_moves_the_executors_keys_and_their_role(lab: Lab) -> Result<(
 }
 
 async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Result<()> {
-    // Any job with a port needs these.
+    // Any job with a port needs these permissions.
     let services = json!({"apiGroups": [""], "resources": ["services"], "verbs": ["get", "list", "watch", "create", "delete"]});
     assert!(
         render(&lab, Binary::Batch, &Value::Null)
@@ -275,7 +275,7 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
         assert_eq!(health::assess(&batch).unwrap().status, code);
         objects.push(batch);
     }
-    // As in Argo CD: Lua 5.1, with no libraries but the basic one.
+    // The script runs as in Argo CD: on Lua 5.1, with only the basic library.
     let program = format!(
         "for _, obj in ipairs({}) do local it = setfenv(loadfile(arg[1]), {{obj = obj, ipairs = ipairs}})() print(it.status .. ' ' .. it.message) end",
         as_lua(&json!(objects))
@@ -342,8 +342,9 @@ async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(
     Ok(())
 }
 
-/// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does. Each must stay ready
-/// once it is, which a pool does not: Helm may see a change after its wait has ended, and then fails.
+/// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does. Each object
+/// must stay ready once it is ready, which a pool does not. Helm may see a change after its wait
+/// has ended, and then fails.
 pub async fn install_and_wait(
     lab: &Lab,
     name: &str,
@@ -429,38 +430,8 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
 
     chart_monitoring::check(&lab).await?;
 
-    // A CRD that is behind is brought up to date.
     let before = lab.of(POD).all().await?;
-    let crds =
-        kube::Api::<kube::api::DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
-    let behind = json!({"spec": {"names": {"shortNames": ["old"]}}});
-    let as_helm = kube::api::PatchParams {
-        field_manager: Some("helm".into()),
-        ..Default::default()
-    };
-    crds.patch(
-        "collasets.apps.kusionstack.io",
-        &as_helm,
-        &kube::api::Patch::Merge(behind),
-    )
-    .await?;
-    let args = [
-        "upgrade",
-        Binary::CollaSet.name(),
-        &chart(Binary::CollaSet),
-        "--namespace",
-        NAMESPACE,
-        "--wait",
-        "--force-conflicts",
-    ];
-    helm(&lab.cluster, &args, &json!({"replicas": 2})).await?;
-    assert_eq!(
-        crds.get("collasets.apps.kusionstack.io")
-            .await?
-            .data
-            .at("/spec/names/shortNames"),
-        &json!(["cls"])
-    );
+    upgrade_over_an_outdated_crd(&lab).await?;
     system(DISRUPTION_BUDGET)
         .until(Binary::CollaSet.name(), "allows one", |budget| {
             budget.at("/status/disruptionsAllowed") == 1
@@ -486,9 +457,44 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
         collasets::each(&before, "/metadata/uid")
     );
 
-    // It takes its CRDs back, and its objects.
+    // A new release adopts the CRDs, and its controller resumes work on the existing objects.
     deploy(Binary::CollaSet, Value::Null).await?;
     let change = json!({"spec": {"template": {"spec": {"containers": collasets::on(NEW)}}}});
     lab.of(COLLASET).patch("web", change).await?;
     lab.of(COLLASET).until_is("web", "Ready").await.map(drop)
+}
+
+/// Upgrades the CollaSet chart to two replicas, and checks that an outdated CRD is brought up to date.
+async fn upgrade_over_an_outdated_crd(lab: &Lab) -> Result<()> {
+    let crds =
+        kube::Api::<kube::api::DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
+    let outdated = json!({"spec": {"names": {"shortNames": ["old"]}}});
+    let as_helm = kube::api::PatchParams {
+        field_manager: Some("helm".into()),
+        ..Default::default()
+    };
+    crds.patch(
+        "collasets.apps.kusionstack.io",
+        &as_helm,
+        &kube::api::Patch::Merge(outdated),
+    )
+    .await?;
+    let args = [
+        "upgrade",
+        Binary::CollaSet.name(),
+        &chart(Binary::CollaSet),
+        "--namespace",
+        NAMESPACE,
+        "--wait",
+        "--force-conflicts",
+    ];
+    helm(&lab.cluster, &args, &json!({"replicas": 2})).await?;
+    assert_eq!(
+        crds.get("collasets.apps.kusionstack.io")
+            .await?
+            .data
+            .at("/spec/names/shortNames"),
+        &json!(["cls"])
+    );
+    Ok(())
 }

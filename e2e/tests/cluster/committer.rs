@@ -1,4 +1,4 @@
-//! The image committer, against real pods, containerd and registries.
+//! Tests of the image committer against real pods, containerd and registries.
 
 pub mod harness;
 pub mod mock;
@@ -55,7 +55,8 @@ fn layers(manifest: &Value) -> Vec<&str> {
         .collect()
 }
 
-/// An OCI index of two platforms. Returns its name, and the digest of the manifest that is not the node's.
+/// Pushes an OCI index of two platforms. Returns its name, and the digest of the manifest for the
+/// platform that is not the node's.
 pub async fn multi_platform_image(lab: &Lab) -> Result<(String, String)> {
     let path = |tag| format!("library/{}/manifests/{tag}", lab.namespace);
     let native = std::env::consts::ARCH
@@ -88,7 +89,7 @@ pub async fn multi_platform_image(lab: &Lab) -> Result<(String, String)> {
 async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
     let plain = own_image(&lab, "plain").await?;
     let (multi, foreign) = multi_platform_image(&lab).await?;
-    // It fails once, which leaves an exited instance with the same labels.
+    // The container fails once, which leaves an exited instance with the same labels.
     let mut main = container(
         "main",
         &plain,
@@ -175,7 +176,8 @@ async fn does_without_base_layers_that_the_node_discarded(lab: Lab) -> Result<()
     let base = manifest(&lab, &snapshot).await?;
     ctr(&lab, &[&["content", "remove"], &layers(&base)[..]].concat()).await?;
 
-    // The first repository has the layers, and the second can link them. The third looks like another host's.
+    // The first repository has the layers, and the second can mount them. The third appears to be
+    // on another host.
     let mut image = String::new();
     for (host, repository, rebuilt) in [(NODE_IP, "a", 0), (NODE_IP, "b", 0), ("localhost", "c", 2)]
     {
@@ -203,7 +205,8 @@ async fn streams_a_gibibyte_in_little_memory(lab: Lab) -> Result<()> {
         .await?;
     let (began, run) = (Instant::now(), start(&lab, "p", NODE_IP, "big")?);
     let status = format!("/proc/{}/status", run.process.id().unwrap());
-    // The kernel keeps the peak until the process ends. On a busy machine, that outlasts a `poll`.
+    // The kernel reports the peak only until the process ends. On a busy machine the commit takes
+    // longer than the timeout of `poll`.
     let (mut peak_kib, mut ticks) = (0, tokio::time::interval(Duration::from_millis(25)));
     while let Some(line) = fs::read_to_string(&status)?
         .lines()
@@ -330,7 +333,7 @@ async fn trusts_a_private_authority_only_when_told(lab: Lab) -> Result<()> {
 
 async fn thaws_and_cleans_up_on_sigterm(lab: Lab) -> Result<()> {
     let container = Container::start(&lab, "p", &own_image(&lab, "base").await?).await?;
-    // Minutes of compressing, and no disk.
+    // The sparse file takes minutes to compress, and no disk space.
     container.sh("cd /tmp; truncate -s 32M $(seq 2000)").await?;
     let run = start(&lab, "p", NODE_IP, "a")?;
     poll("the freeze", || async {
@@ -391,7 +394,7 @@ async fn touches_only_the_pod_with_the_given_uid(lab: Lab) -> Result<()> {
         );
     }
 
-    // As a killed commit leaves it.
+    // A killed commit leaves the container in this state.
     container.pause().await?;
     assert_eq!(run(&commit, pod.uid()).await?.images().len(), 1);
     assert_eq!(container.state().await?, "RUNNING");

@@ -1,4 +1,5 @@
-//! What the committer refuses, and when it freezes and thaws, against a mock containerd and a mock registry.
+//! Tests of what the committer refuses, and of when it freezes and thaws, against a mock containerd
+//! and a mock registry.
 
 use anyhow::Result;
 use drover_e2e::{Lab, cases};
@@ -135,7 +136,8 @@ async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(lab: Lab) -> 
             "{ends_at}: {result:?}"
         );
     }
-    // Its files are read by then, and a failure would leave the sandbox with a blank container.
+    // The container's files have been read by then, and a failure would leave the sandbox with an
+    // empty container.
     let (result, _) = Mock {
         ends_at: Some("PUT manifests/tag"),
         ..Mock::default()

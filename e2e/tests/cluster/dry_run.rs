@@ -1,4 +1,4 @@
-//! `--dry-run`: the log says what would be written, and nothing is.
+//! Tests of `--dry-run`, with which a controller logs each write and sends none.
 
 use anyhow::Result;
 use drover_e2e::{

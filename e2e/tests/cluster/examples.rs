@@ -1,4 +1,5 @@
-//! Each example settles, and then costs the API server no write. Those of sandboxes are fit for untrusted code.
+//! Tests that each example settles and then causes no write, and that the sandbox examples are safe
+//! for untrusted code.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -27,7 +28,7 @@ async fn the_sandbox_examples_run_at_the_restricted_level(lab: Lab) -> Result<()
             &Patch::Merge(level),
         )
         .await?;
-    // The image as it is shipped, under the name and the tag that it gets by default.
+    // The test uses the image as it is shipped, under its default name and tag.
     images::load(&lab, binaries::EXECUTOR).await?;
     let _controller = lab.start_inside(Binary::Sandbox, &[]).await?;
     for file in ["sandbox.yaml", "sandbox-pool.yaml"] {
@@ -101,7 +102,7 @@ async fn stops_writing(lab: &Lab, binary: Binary) -> Result<()> {
         .await?;
     let settled = assert_reconciles_write_nothing(lab, binary, &controller).await?;
 
-    // A new process remembers nothing, and looks at every object afresh.
+    // A new process has no state in memory, and reconciles every object again.
     controller.stop().await?;
     let restarted = lab.start(binary).await?;
     assert_eq!(
@@ -111,7 +112,7 @@ async fn stops_writing(lab: &Lab, binary: Binary) -> Result<()> {
     Ok(())
 }
 
-/// Provokes reconciles over the example's object, and returns the controller's writes so far.
+/// Triggers reconciles of the example's object, and returns the controller's writes so far.
 pub async fn assert_reconciles_write_nothing(
     lab: &Lab,
     binary: Binary,

@@ -115,7 +115,7 @@ async fn a_pool_reuses_its_pods_while_the_pod_webhook_is_down(lab: Lab) -> Resul
 }
 
 async fn events_do_not_shorten_the_backoff_of_creates_that_a_quota_refuses(lab: Lab) -> Result<()> {
-    const REFUSED_JOBS: usize = 4;
+    const REFUSED_JOBS: usize = 8;
     // A backoff that doubles from 50 ms to 60 s needs more than five minutes for this many attempts.
     const MOST_ATTEMPTS: usize = 16;
     const WARNING_BUDGET: usize = 25;

@@ -58,7 +58,7 @@ async fn claimset_passes_a_sample(lab: Lab) -> Result<()> {
     passes_a_sample(&lab, subjects::of(Binary::ClaimSet)).await
 }
 
-/// Each fault once, in one of the scenarios at one of the writes, and two random runs.
+/// Injects each fault once, at one write of one of the scenarios, and makes two random runs.
 async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let mut rng = fastrand::Rng::with_seed(1);
@@ -94,11 +94,14 @@ async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Re
     scenario.steps.truncate(1);
     let fail_the_first_write = |points: &mut Vec<_>| *points = vec![(0, Fault::Answer(500))];
 
-    // True only from that failure to the retry, and so never of an undisturbed run or of the end.
+    // This invariant is broken only between the failure and its retry, and so never in an
+    // undisturbed run or at the end.
     let never_fails = &[Invariant {
         name: "no create fails",
-        holds: |moment| {
-            Some(moment.updated(SANDBOX)?.1.condition("Reconciling")["reason"] != "FailedCreate")
+        holds: |transition| {
+            Some(
+                transition.updated(SANDBOX)?.1.condition("Reconciling")["reason"] != "FailedCreate",
+            )
         },
     }];
     let summary = faults::sweep(
@@ -143,7 +146,7 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
         driver.until_settled().await?;
         running.push((driver, controller, steps));
     }
-    // Work that falls due in the outage.
+    // This sandbox expires during the outage.
     let mut expiring = sandbox(0);
     expiring["spec"]["expireTime"] =
         json!((Timestamp::now() + SignedDuration::from_secs(15)).to_string());
@@ -176,13 +179,13 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
             .iter()
             .filter(|line| line["message"] == "the watch failed; retrying")
             .count();
-        // Back-off leaves a watch 22 attempts in a minute, and the expired sandbox 11.
+        // With backoff, a watch makes 22 attempts in a minute, and the expired sandbox makes 11.
         let allowed = 24 * watches + 20;
         assert!(
             requests < allowed as f64,
             "{requests} requests for {watches} watches"
         );
-        // Each watch says that it failed, and that it works again.
+        // Each watch logs that it failed, and that it works again.
         assert!(log.len() <= 2 * watches + 8, "{log:?}");
     }
 
@@ -277,7 +280,8 @@ async fn a_404_that_is_not_about_the_object_does_not_hide_it(lab: Lab) -> Result
 async fn a_failure_with_a_new_message_each_time_still_backs_off(lab: Lab) -> Result<()> {
     let proxy = Proxy::start(&lab).await?;
     let controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
-    // Each pass makes a create and then a status write. Five creates fail, never twice alike.
+    // Each reconcile sends a create and then a status update. Five creates fail, each with another
+    // message than the one before.
     proxy.schedule(
         &[0, 2, 4, 6, 8]
             .map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 503 }))),

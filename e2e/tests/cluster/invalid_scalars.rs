@@ -1,5 +1,5 @@
-//! The values of sandboxes, pools, snapshots and claims that can never work: new ones are refused, and stored
-//! ones stop only what they govern.
+//! Tests of values in sandboxes, pools, snapshots and claims that can never work. New values are
+//! refused, and stored values stop only the work that they govern.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -29,7 +29,7 @@ cases! {
     ],
 }
 
-/// The kind, the name, the object, and a part of the refusal.
+/// Returns each invalid object with its kind, its name and a part of the expected error.
 fn invalid_objects() -> Vec<(Kind, String, Value, &'static str)> {
     let pool_with = |fields| with(pool(0, 1, "Delete"), fields);
     let set_with = |fields| spec(json!({"replicas": 0, "template": with(claim(), fields)}));
@@ -250,7 +250,7 @@ async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) ->
         })
         .await?;
 
-    // The update alone is held.
+    // Only the rolling update is blocked.
     let edit = json!({"template": {"metadata": {"labels": {"v": "2"}}}, "capacitySpec": {"bufferMin": 2, "bufferMax": 2}});
     pools.patch(POOL_NAME, spec(edit)).await?;
     assert_eq!(until_available(2).await?.at("/status/updated"), 1);

@@ -1,4 +1,4 @@
-//! Two replicas and one Lease.
+//! Tests of leader election between two replicas.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ struct Replica {
     process: Process,
 }
 
-/// A leader and a standby.
+/// Starts a leader and a standby.
 async fn pair(lab: &Lab, binary: Binary, args: &[&str]) -> Result<(Replica, Replica)> {
     let start = async |role: &str| {
         let proxy = Proxy::start(lab).await?;
@@ -58,7 +58,8 @@ async fn assert_is_served(lab: &Lab) -> Result<()> {
 async fn a_standby_touches_only_the_lease_and_takes_over_at_once_after_sigterm(
     lab: Lab,
 ) -> Result<()> {
-    // Far longer than the test may take, so only a release can hand it over.
+    // The Lease lasts far longer than the test may take, so the standby can get it only if the
+    // leader releases it.
     let (mut leader, standby) = pair(
         &lab,
         Binary::Sandbox,
@@ -118,7 +119,8 @@ async fn a_standby_takes_over_when_a_killed_leaders_lease_runs_out(lab: Lab) -> 
     let waited = time(taken, "/spec/acquireTime")?
         .duration_since(time(last_renewed, "/spec/renewTime")?)
         .unsigned_abs();
-    // Never early, and not a second Lease later. How promptly is a matter for a benchmark.
+    // The takeover must not be early, and must not take a second Lease duration. The exact delay is
+    // a matter for a benchmark.
     assert!(
         (LEASE_DURATION..LEASE_DURATION * 3 / 2).contains(&waited),
         "{waited:?}"
@@ -145,7 +147,7 @@ async fn a_leader_that_is_cut_off_exits_by_its_deadline(lab: Lab) -> Result<()> 
     let renewal = requests.iter().rfind(|request| {
         request.resource() == "leases" && request.method != "GET" && request.code.is_some()
     });
-    // The allowance is for the way from the controller to the proxy.
+    // The margin allows for the time that a request takes from the controller to the proxy.
     assert!(
         requests.last().unwrap().at < renewal.unwrap().at + RENEW_DEADLINE + Duration::from_secs(1)
     );
@@ -169,8 +171,9 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
         driver.take(&steps.next().unwrap()).await?;
         driver.until_settled().await?;
 
-        // It freezes with a write on its way, and wakes to a backlog of events.
-        // For a CollaSet, that of an id's entry follows five dry runs and two writes of a revision.
+        // The leader is suspended with a write in flight, and resumes to a backlog of events.
+        // For a CollaSet, the write of an instance ID's entry follows five dry runs and two writes
+        // of a revision.
         leader
             .proxy
             .schedule(&[(if binary == Binary::CollaSet { 7 } else { 0 }, Fault::Hang)]);

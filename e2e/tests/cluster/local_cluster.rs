@@ -1,4 +1,4 @@
-//! The test equipment itself.
+//! Tests of the local cluster that the other tests run on.
 
 use std::{
     env, fs,
@@ -24,7 +24,8 @@ cases! {
 
 const HOLD: &str = "DROVER_E2E_HOLD_A_CLUSTER";
 
-/// In a child of the tests below: runs a pod in a cluster, prints the cluster's directory and waits.
+/// In a child process of the tests below, runs a pod in a cluster, prints the cluster's directory
+/// and waits.
 pub fn hold_a_cluster_if_asked() -> Result<()> {
     if env::var_os(HOLD).is_none() {
         return Ok(());
@@ -36,13 +37,14 @@ pub fn hold_a_cluster_if_asked() -> Result<()> {
         pods.create("p", idle()).await?;
         pods.until_is("p", "Ready").await?;
         println!("{}", cluster.directory().display());
-        // Ends with its parent, which holds the other end.
+        // The read ends when the parent does, because the parent holds the other end of the pipe.
         tokio::task::spawn_blocking(|| std::io::stdin().read_line(&mut String::new())).await??;
         anyhow::bail!("the test has ended")
     })
 }
 
-/// Starts a cluster in another process and sends that `signal`. Returns the cluster's name.
+/// Starts a cluster in another process and sends `signal` to that process. Returns the cluster's
+/// name.
 async fn interrupt_a_cluster(signal: Signal) -> Result<String> {
     let mut holder = tokio::process::Command::new(env::current_exe()?);
     let mut holder = holder
@@ -84,8 +86,8 @@ fn processes() -> impl Iterator<Item = PathBuf> {
         .filter(|path| path.join("cmdline").exists())
 }
 
-/// The processes, mounts, cgroups and files that bear the cluster's name. Its namespaces have no
-/// name, and last only as long as those processes and mounts.
+/// Returns the processes, mounts, cgroups and files that have the cluster's name. The cluster's
+/// Linux namespaces have no name, and last only as long as those processes and mounts.
 fn leftovers(name: &str) -> Result<Vec<PathBuf>> {
     let mentions = |file: &PathBuf| {
         fs::read(file).is_ok_and(|text| String::from_utf8_lossy(&text).contains(name))
@@ -137,7 +139,8 @@ async fn the_simulated_node_reports_what_a_real_one_does(real: Lab) -> Result<()
     Ok(())
 }
 
-/// What controllers read of some pods, each time that they have come to rest.
+/// Runs some pods, and returns the fields that controllers read from each pod once its status has
+/// settled.
 async fn pod_cases(lab: &Lab) -> Result<Vec<Value>> {
     let pods = lab.of(POD);
     let never = |mut pod: Value| {

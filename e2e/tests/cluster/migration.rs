@@ -1,4 +1,4 @@
-//! The steps of docs/compatibility.md, as they are written there.
+//! Tests of the steps in docs/compatibility.md, as they are written there.
 
 use std::{env, fs};
 
@@ -20,7 +20,8 @@ cases! {
 }
 
 async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<()> {
-    // Its CRDs are plain templates, which an uninstall deletes, and have no scale subresource.
+    // The old chart's CRDs are plain templates, which an uninstall deletes, and have no scale
+    // subresource.
     let mut objects = manifests::read(&root().join("crds/sandbox"))?;
     for crd in &mut objects {
         crd["spec"]["versions"][0]["subresources"] = json!({"status": {}});

@@ -1,4 +1,4 @@
-//! `kubectl drover`, against the controllers.
+//! Tests of `kubectl drover` against the controllers.
 
 use std::{ffi::OsStr, fs, os::unix::fs::symlink, process::Stdio};
 
@@ -46,7 +46,7 @@ fn plugin(lab: &Lab, line: &str) -> Command {
     command
 }
 
-/// What it prints to standard output and to standard error. It must exit with `code`.
+/// Checks that the plugin exits with `code`, and returns its standard output and standard error.
 async fn output(command: &mut Command, code: i32) -> Result<(String, String)> {
     let output = timeout(TIMEOUT, command.output())
         .await
@@ -67,7 +67,7 @@ async fn succeeds(lab: &Lab, line: &str) -> Result<String> {
     Ok(output(&mut plugin(lab, line), 0).await?.0)
 }
 
-/// Its last line of standard error.
+/// Returns the last line of the plugin's standard error.
 async fn fails(lab: &Lab, line: &str) -> Result<String> {
     Ok(output(&mut plugin(lab, line), 1)
         .await?
@@ -84,7 +84,7 @@ async fn json_of(lab: &Lab, line: &str) -> Result<Value> {
     )?)
 }
 
-/// Like [`output`] for a `wait`, with `change` made only once it waits.
+/// Runs a `wait` as [`output`] does, and makes `change` only once the plugin is waiting.
 async fn wait_during(
     lab: &Lab,
     target: &str,
@@ -186,7 +186,7 @@ async fn a_batch_is_stopped_and_its_failed_job_restarted(lab: Lab) -> Result<()>
 }
 
 async fn a_stuck_rollout_is_explained_paused_and_awaited(lab: Lab) -> Result<()> {
-    // Of the node's own registry, which answers that it has no such image.
+    // The image is on the node's own registry, which answers that it has no such image.
     const MISSING: &str = "localhost:5000/absent:1";
     let _controller = lab.start(CollaSet).await?;
     let web = |image| collaset(1, json!([container("app", image, IDLE)]));
@@ -384,7 +384,7 @@ async fn one_crd_is_enough_and_a_patch_is_for_the_spec_that_was_read(lab: Lab) -
         "cannot change radixbatch/b",
     );
 
-    // The proxy keeps the patch back, so that other writes come between the read and the patch.
+    // The proxy withholds the patch, so that other writes come between the read and the patch.
     let proxy = Proxy::start(&lab).await?;
     let mut files = fs::read_dir(lab.cluster.directory())?.flatten();
     let kubeconfig = files

@@ -1,4 +1,4 @@
-//! What every controller does as a process.
+//! Tests of what every controller does as a process.
 
 use std::{fs, net::TcpListener, path::Path};
 
@@ -42,7 +42,8 @@ async fn fatal_error(
 }
 
 async fn says_in_one_line_that_there_is_no_cluster(lab: Lab) -> Result<()> {
-    // Bound but not listening, so the port is ours and refuses connections.
+    // The socket is bound but not listening, so no other process can take the port and connections
+    // are refused.
     let deaf = tokio::net::TcpSocket::new_v4()?;
     deaf.bind("127.0.0.1:0".parse()?)?;
     let server = format!("https://{}", deaf.local_addr()?);

@@ -1,4 +1,4 @@
-//! Two replicas of a controller that split its objects by label.
+//! Tests of two replicas of a controller that split its objects by label.
 
 use anyhow::Result;
 use drover_e2e::{Binary, Json, Lab, cases, faults::Proxy, manifests};
@@ -33,7 +33,8 @@ async fn each_object_is_served_by_one_of_two(lab: Lab) -> Result<()> {
         };
         let served = try_join_all(SHARDS.map(serve)).await?;
 
-        // A child's name starts with its parent's, and a second create of one would be refused.
+        // A child's name starts with its parent's name, and a second create of the same child would
+        // be refused.
         for (((controller, proxy), own), other) in
             shards.iter().zip(&served).zip(SHARDS.iter().rev())
         {

@@ -1,4 +1,4 @@
-//! The core's status writer against a real API server. No controller runs here.
+//! Tests of the core's status writer against a real API server. No controller runs here.
 
 use anyhow::Result;
 use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus, SandboxPhase};
@@ -64,7 +64,7 @@ async fn a_write_that_meets_a_conflict_is_not_lost_and_loses_no_other(lab: Lab) 
 
 async fn concurrent_writers_lose_nothing(lab: Lab) -> Result<()> {
     let ((api, stale), writer) = (created(&lab).await?, StatusWriter::default());
-    // Each round has a winner, so four writers are through within the five attempts.
+    // One writer succeeds in each round, so four writers finish within the five attempts.
     futures::future::try_join_all((0..4).map(|_| writer.update(&api, &stale, one_more_ready)))
         .await?;
     assert_eq!(lab.of(SANDBOX).get("s").await?.at("/status/ready"), 4);

@@ -1,6 +1,7 @@
-//! The local strategic merge patch, held against kubectl and the API server's OpenAPI.
+//! Compares the local strategic merge patch with kubectl and with the API server's OpenAPI.
 
-/// The table is private to its crate, and what it says of `$retainKeys` cannot be seen from outside.
+/// The table is private to its crate, and its `$retainKeys` entries cannot be observed from
+/// outside.
 #[allow(dead_code, reason = "only the Pod's entries are read")]
 #[path = "../../../crates/runtime/src/strategic/table.rs"]
 mod table;
@@ -75,7 +76,7 @@ async fn generated_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
             shape.meet(&pods[index], &patch, &mut met);
         }
     }
-    // Agreement means little unless the patches got as far as each list and directive.
+    // Agreement with kubectl means little unless the patches reached each list and directive.
     let directives = [
         "delete",
         "replace",
@@ -132,7 +133,8 @@ async fn odd_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
         json!({"$deleteFromPrimitiveList/args": [1]}),
         json!({"$deleteFromPrimitiveList/env": ["a"]}),
     ];
-    // One call serves them all: each pod has one of the containers, and takes the rest unread.
+    // One kubectl call covers all cases: each pod has one of the containers, and the others are
+    // added to it without being interpreted.
     let (mut pods, mut containers) = (Vec::new(), Vec::new());
     for (index, mut patch) in accepted.iter().chain(&refused).cloned().enumerate() {
         patch["name"] = format!("c{index}").into();
@@ -149,7 +151,8 @@ async fn odd_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-/// Fails unless `apply` and kubectl treat each pod alike. Returns the indices of those they patched.
+/// Fails unless `apply` and kubectl treat each pod alike. Returns the indices of the pods that both
+/// patched.
 async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>> {
     let mut pods = pods.to_vec();
     for (index, pod) in pods.iter_mut().enumerate() {
@@ -225,7 +228,8 @@ fn first_difference(ours: &Value, theirs: &Value) -> Option<String> {
     }
 }
 
-/// The part of a Pod worth generating. It is read from the OpenAPI, so it owes nothing to the table.
+/// The part of a Pod that the test generates. The shape is read from the OpenAPI, so it is
+/// independent of the table.
 #[derive(Default)]
 struct Shape {
     /// The path, strategy and merge key, if the OpenAPI gives a strategy.
@@ -340,7 +344,8 @@ impl Shape {
 
 struct Generator {
     rng: Rng,
-    /// Whether the patch may have faults. One fault hides all else, so most patches have none.
+    /// Whether the patch may have errors. One error hides every other effect, so most patches have
+    /// none.
     may_err: bool,
 }
 
@@ -353,7 +358,7 @@ impl Generator {
         self.may_err && self.one_in(40)
     }
 
-    /// Some of a few identities, so that the original and the patch often share one.
+    /// Picks from a few merge key values, so that the original and the patch often share one.
     fn ids(&mut self, shape: &Shape) -> Vec<Value> {
         let is_port = shape.key.as_deref() == Some("containerPort");
         let id = |n| {

@@ -1,4 +1,4 @@
-//! Compatibility with other projects' own files, which are not in this repository.
+//! Tests of compatibility with other projects' own files, which are not in this repository.
 //!
 //! These tests exist only if `DROVER_UPSTREAM` names a directory that holds `<topic>/crds` and
 //! `<topic>/samples` for each controller, and Argo's health manifests in `health`.
@@ -84,7 +84,7 @@ async fn every_sample_is_stored_whole(lab: Lab) -> Result<()> {
 }
 
 async fn the_collaset_sample_gets_the_revision_name_of_its_manual(lab: Lab) -> Result<()> {
-    // With the defaults that KusionStack's webhook stored when the manual was written.
+    // The test adds the defaults that KusionStack's webhook stored when the manual was written.
     let mut set = manifests::read(&upstream("collaset/samples"))?.remove(0);
     set["spec"]["replicas"] = json!(0);
     let pod = &mut set["spec"]["template"]["spec"];
@@ -159,7 +159,8 @@ async fn the_samples_run_and_the_controllers_stop_writing_on_stock_crds(lab: Lab
         assert_reconciles_write_nothing(&lab, binary, &controller).await?;
     }
 
-    // What upstream's CRD has stored, ours must still let its owner edit and delete.
+    // Drover's CRD must let the owner edit and delete an object that was stored under the original
+    // CRD.
     let legacy = spec(
         json!({"updateStrategy": {"podUpgradePolicy": "Sometimes", "operationDelaySeconds": -1}}),
     );

@@ -1,4 +1,5 @@
-//! The benchmark's workloads at a small size: they run to their end, at a known cost in requests.
+//! Tests that the benchmark's workloads, at a small size, run to their end at a known cost in
+//! requests.
 
 use anyhow::{Context, Result};
 use drover_bench::{Contender, WORKLOADS};
@@ -12,7 +13,8 @@ const SIZE: u32 = 10;
 /// On a busy machine, the last writes of a warm-up can come late enough to be counted.
 const LATE_REQUESTS: u32 = 3;
 
-/// The floor's requests, and the most that Drover may send of those that do not depend on timing.
+/// Returns the requests of the benchmark's bare client, and the most that Drover may send of those
+/// that do not depend on timing.
 fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
     match workload {
         "sandbox/one-pooled" => (2, vec![("patch batchsandboxes", 1), ("patch pods", SIZE)]),

@@ -4,10 +4,10 @@ use drover_cluster::images;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{end_pod, figures, is_observed, pick, verdicts};
+use super::{condition_summary, end_pod, is_observed, pick, status_fields};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
+    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World},
     fixtures::{self, IDLE},
     kinds::{BATCH, JOB, POD, RADIX_DEPLOYMENT},
 };
@@ -15,147 +15,146 @@ use crate::{
 const RUN: &str = "drover.dev/restart";
 const JOB_LABEL: &str = "radix-batch-job-name";
 
-pub(super) const SUBJECT: Subject =
-    Subject {
-        name: "batch",
-        binary: Binary::Batch,
-        flags: &[],
-        watched: &[BATCH, JOB, POD, RADIX_DEPLOYMENT],
-        recorded: &[],
-        // The Job controller waits a second before it looks at a pod's change.
-        lull: Duration::from_millis(1400),
-        invariants: &[
-            Invariant {
-                name: "a finished job never runs again",
-                holds: |moment| {
-                    let job = moment.created(JOB)?;
-                    let recorded = moment
-                        .world
-                        .get(BATCH, MAIN)
-                        .map(|batch| entry(batch, job.label(JOB_LABEL)))
-                        .is_some_and(|entry| {
-                            is_final(entry) && entry.text("/restart") == job.annotation(RUN)
-                        });
-                    Some(!recorded && !earlier_jobs_of_run(moment, job).any(has_ended))
-                },
+pub(super) const SUBJECT: Subject = Subject {
+    name: "batch",
+    binary: Binary::Batch,
+    flags: &[],
+    watched: &[BATCH, JOB, POD, RADIX_DEPLOYMENT],
+    recorded: &[],
+    // The Job controller waits a second before it looks at a pod's change.
+    quiet_period: Duration::from_millis(1400),
+    invariants: &[
+        Invariant {
+            name: "a finished job never runs again",
+            holds: |transition| {
+                let job = transition.created(JOB)?;
+                let recorded = transition
+                    .world
+                    .get(BATCH, MAIN)
+                    .map(|batch| entry(batch, job.label(JOB_LABEL)))
+                    .is_some_and(|entry| {
+                        is_final(entry) && entry.text("/restart") == job.annotation(RUN)
+                    });
+                Some(!recorded && !earlier_jobs_of_run(transition, job).any(has_ended))
             },
-            Invariant {
-                name: "a final entry changes only by a restart",
-                holds: |moment| {
-                    let (old, new) = moment.updated(BATCH)?;
-                    Some(
-                        old.list("/status/jobStatuses")
-                            .iter()
-                            .filter(|old| is_final(old))
-                            .map(|old| (old, entry(new, old.text("/name"))))
-                            .all(|(old, new)| {
-                                old["restart"] != new["restart"]
-                                    || ["phase", "reason", "endTime"]
-                                        .iter()
-                                        .all(|field| old[field] == new[field])
-                            }),
-                    )
-                },
-            },
-            Invariant {
-                name: "a job is not Stopped while its Job exists",
-                holds: |moment| {
-                    let (_, batch) = moment.updated(BATCH)?;
-                    Some(
-                        moment
-                            .world
-                            .live(JOB)
-                            .iter()
-                            .all(|job| entry(batch, job.label(JOB_LABEL))["phase"] != "Stopped"),
-                    )
-                },
-            },
-            Invariant {
-                name: "one restart value gives one run",
-                holds: |moment| {
-                    let job = moment.created(JOB)?;
-                    Some(
-                        !earlier_jobs_of_run(moment, job)
-                            .any(|earlier| earlier.at("/status/startTime").is_string()),
-                    )
-                },
-            },
-            Invariant {
-                name: "a disrupted job is never Succeeded",
-                holds: |moment| {
-                    let (old, new) = moment.updated(BATCH)?;
-                    let has_succeeded = |batch, job| entry(batch, job)["phase"] == "Succeeded";
-                    let jobs = new
-                        .list("/status/jobStatuses")
+        },
+        Invariant {
+            name: "a final entry changes only by a restart",
+            holds: |transition| {
+                let (old, new) = transition.updated(BATCH)?;
+                Some(
+                    old.list("/status/jobStatuses")
                         .iter()
-                        .map(|entry| entry.text("/name"));
-                    let mut succeeded =
-                        jobs.filter(|job| has_succeeded(new, job) && !has_succeeded(old, job));
-                    Some(succeeded.all(|job| {
-                        !was_last_pod_disrupted(moment, |pod| pod.label(JOB_LABEL) == job)
-                    }))
-                },
+                        .filter(|old| is_final(old))
+                        .map(|old| (old, entry(new, old.text("/name"))))
+                        .all(|(old, new)| {
+                            old["restart"] != new["restart"]
+                                || ["phase", "reason", "endTime"]
+                                    .iter()
+                                    .all(|field| old[field] == new[field])
+                        }),
+                )
             },
-            Invariant {
-                name: "one live pod per job",
-                holds: |moment| {
-                    let job = moment.created(POD)?.label(JOB_LABEL);
-                    Some(
-                        running_pods(moment.world)
-                            .filter(|pod| pod.label(JOB_LABEL) == job)
-                            .count()
-                            <= 1,
-                    )
-                },
-            },
-            Invariant {
-                name: "never more than maxParallel",
-                holds: |moment| {
-                    moment.created(JOB)?;
-                    let limit = moment
-                        .specs()
-                        .filter_map(|spec| spec["maxParallel"].as_u64())
-                        .max()?;
-                    let busy = moment
+        },
+        Invariant {
+            name: "a job is not Stopped while its Job exists",
+            holds: |transition| {
+                let (_, batch) = transition.updated(BATCH)?;
+                Some(
+                    transition
                         .world
-                        .all(JOB)
-                        .into_iter()
-                        .filter(|job| !has_ended(job))
-                        .chain(running_pods(moment.world));
-                    Some(
-                        busy.map(|object| object.label(JOB_LABEL))
-                            .collect::<HashSet<_>>()
-                            .len() as u64
-                            <= limit,
-                    )
-                },
+                        .live(JOB)
+                        .iter()
+                        .all(|job| entry(batch, job.label(JOB_LABEL))["phase"] != "Stopped"),
+                )
             },
-        ],
-        is_settled,
-        state,
-        traces: |_| Value::Null,
-        scenarios: || {
-            vec![
-                run_and_stop(),
-                restart_twice(),
-                restore_by_reference(),
-                disrupt(),
-            ]
         },
-        random_step: |rng| match rng.u8(..7) {
-            0 | 1 => end_job(
-                rng.usize(..9),
-                if rng.bool() { "Succeeded" } else { "Failed" },
-            ),
-            2 => stop(rng.usize(..9)),
-            3 => expire_a_job(),
-            4 => restart(rng.usize(..9), rng.u32(..)),
-            5 => disrupt_job(rng.usize(..9), Disruption::Eviction),
-            _ => edit_jobs("add a job", |_, jobs| {
-                jobs.push(json!({"name": format!("j{}", jobs.len())}))
-            }),
+        Invariant {
+            name: "one restart value gives one run",
+            holds: |transition| {
+                let job = transition.created(JOB)?;
+                Some(
+                    !earlier_jobs_of_run(transition, job)
+                        .any(|earlier| earlier.at("/status/startTime").is_string()),
+                )
+            },
         },
-    };
+        Invariant {
+            name: "a disrupted job is never Succeeded",
+            holds: |transition| {
+                let (old, new) = transition.updated(BATCH)?;
+                let has_succeeded = |batch, job| entry(batch, job)["phase"] == "Succeeded";
+                let jobs = new
+                    .list("/status/jobStatuses")
+                    .iter()
+                    .map(|entry| entry.text("/name"));
+                let mut succeeded =
+                    jobs.filter(|job| has_succeeded(new, job) && !has_succeeded(old, job));
+                Some(succeeded.all(|job| {
+                    !was_last_pod_disrupted(transition, |pod| pod.label(JOB_LABEL) == job)
+                }))
+            },
+        },
+        Invariant {
+            name: "one live pod per job",
+            holds: |transition| {
+                let job = transition.created(POD)?.label(JOB_LABEL);
+                Some(
+                    running_pods(transition.world)
+                        .filter(|pod| pod.label(JOB_LABEL) == job)
+                        .count()
+                        <= 1,
+                )
+            },
+        },
+        Invariant {
+            name: "never more than maxParallel",
+            holds: |transition| {
+                transition.created(JOB)?;
+                let limit = transition
+                    .specs()
+                    .filter_map(|spec| spec["maxParallel"].as_u64())
+                    .max()?;
+                let busy = transition
+                    .world
+                    .all(JOB)
+                    .into_iter()
+                    .filter(|job| !has_ended(job))
+                    .chain(running_pods(transition.world));
+                Some(
+                    busy.map(|object| object.label(JOB_LABEL))
+                        .collect::<HashSet<_>>()
+                        .len() as u64
+                        <= limit,
+                )
+            },
+        },
+    ],
+    is_settled,
+    state,
+    side_effects: |_| Value::Null,
+    scenarios: || {
+        vec![
+            run_and_stop(),
+            restart_twice(),
+            restore_by_reference(),
+            disrupt(),
+        ]
+    },
+    random_step: |rng| match rng.u8(..7) {
+        0 | 1 => end_job(
+            rng.usize(..9),
+            if rng.bool() { "Succeeded" } else { "Failed" },
+        ),
+        2 => stop(rng.usize(..9)),
+        3 => expire_a_job(),
+        4 => restart(rng.usize(..9), rng.u32(..)),
+        5 => disrupt_job(rng.usize(..9), Disruption::Eviction),
+        _ => edit_jobs("add a job", |_, jobs| {
+            jobs.push(json!({"name": format!("j{}", jobs.len())}))
+        }),
+    },
+};
 
 fn run_and_stop() -> Scenario {
     let jobs = json!([{"name": "j0"}, {"name": "j1"}, {"name": "j2"}]);
@@ -174,7 +173,8 @@ fn run_and_stop() -> Scenario {
     }
 }
 
-/// The first restart ends a run and keeps its slot, and the second has to wait for it.
+/// The first restart ends a run and keeps its slot, so the second restart has to wait for that
+/// slot.
 fn restart_twice() -> Scenario {
     let jobs = json!([{"name": "j0"}, {"name": "j1"}]);
     let batch =
@@ -192,7 +192,8 @@ fn restart_twice() -> Scenario {
     }
 }
 
-/// As Radix's scheduler does it. It is never immediate: a run that is passed over leaves its slot to another.
+/// Restarts a job as Radix's scheduler does. The step is never immediate, because a run that is
+/// skipped would leave its slot to another job.
 fn restart(position: usize, value: u32) -> Step {
     let restart = move |_: &Value, jobs: &mut Vec<Value>| {
         pick(jobs.iter_mut().collect(), position)
@@ -215,7 +216,7 @@ fn disrupt() -> Scenario {
     let steps = vec![
         Step::create(BATCH, batch).swept_elsewhere(),
         disrupt_job(0, Disruption::Eviction),
-        disrupt_job(1, Disruption::Deletion).unattended(),
+        disrupt_job(1, Disruption::Deletion).while_down(),
         disrupt_job(1, Disruption::NodeShutdown),
         end_job(0, "Succeeded"),
     ];
@@ -260,15 +261,15 @@ fn disrupt_job(position: usize, disruption: Disruption) -> Step {
 }
 
 /// Whether the newest of the pods that `among` picks was deleted or marked for disruption before it had ended.
-fn was_last_pod_disrupted(moment: &Moment<'_>, among: impl Fn(&Value) -> bool) -> bool {
+fn was_last_pod_disrupted(transition: &Transition<'_>, among: impl Fn(&Value) -> bool) -> bool {
     let mut seen = HashSet::new();
-    let newest = moment
+    let newest = transition
         .earlier(POD)
         .filter(|pod| among(pod) && seen.insert(pod.uid()))
         .last();
     let is_disrupted =
         |pod: &Value| pod.is_terminating() || pod.condition("DisruptionTarget")["status"] == "True";
-    let mut versions = moment
+    let mut versions = transition
         .earlier(POD)
         .filter(|pod| newest.is_some_and(|newest| newest.uid() == pod.uid()));
     versions
@@ -276,23 +277,24 @@ fn was_last_pod_disrupted(moment: &Moment<'_>, among: impl Fn(&Value) -> bool) -
         .is_some_and(is_disrupted)
 }
 
-/// The earlier versions of the Jobs of `job`'s run, but for those that a disruption allows it to replace.
+/// Returns the earlier versions of the Jobs of `job`'s run, except the Jobs that a disruption
+/// allows `job` to replace.
 fn earlier_jobs_of_run<'a>(
-    moment: &'a Moment<'_>,
+    transition: &'a Transition<'_>,
     job: &'a Value,
 ) -> impl Iterator<Item = &'a Value> {
     let is_this_job = |spec: &&Value| spec["name"] == job.label(JOB_LABEL);
-    let spec = moment
+    let spec = transition
         .world
         .get(BATCH, MAIN)
         .and_then(|batch| batch.list("/spec/jobs").iter().find(is_this_job));
     let may_run_again = spec.is_some_and(|spec| spec["safeToRestart"] == true);
     let was_disrupted = move |earlier: &Value| {
-        was_last_pod_disrupted(moment, |pod| {
+        was_last_pod_disrupted(transition, |pod| {
             pod.text("/metadata/ownerReferences/0/uid") == earlier.uid()
         })
     };
-    moment
+    transition
         .earlier(JOB)
         .filter(move |earlier| {
             earlier.name() == job.name() && earlier.annotation(RUN) == job.annotation(RUN)
@@ -378,13 +380,16 @@ fn stop(position: usize) -> Step {
     })
 }
 
-fn edit_jobs(says: &str, edit: impl Fn(&Value, &mut Vec<Value>) + Send + Sync + 'static) -> Step {
+fn edit_jobs(
+    description: &str,
+    edit: impl Fn(&Value, &mut Vec<Value>) + Send + Sync + 'static,
+) -> Step {
     let edited = move |batch: &Value| {
         let mut jobs = batch.list("/spec/jobs").to_vec();
         edit(batch, &mut jobs);
         Edit::spec(BATCH, json!({"jobs": jobs}))
     };
-    Step::new(says, move |world| {
+    Step::new(description, move |world| {
         world.get(BATCH, MAIN).map(&edited).into_iter().collect()
     })
     .of_spec_only()
@@ -482,8 +487,8 @@ fn state(world: &World) -> Value {
     let jobs: Vec<_> = world.all(JOB).into_iter().map(Json::name).collect();
     json!([
         batch.at("/status/condition/type"),
-        figures(batch, &["counts", "reconcileStatus"]),
-        verdicts(batch),
+        status_fields(batch, &["counts", "reconcileStatus"]),
+        condition_summary(batch),
         entries,
         jobs
     ])

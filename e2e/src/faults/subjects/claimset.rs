@@ -2,10 +2,10 @@ use std::{collections::HashSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{figures, harm_pod, is_observed, pick, verdicts};
+use super::{condition_summary, disrupt_pod, is_observed, pick, status_fields};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
+    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World},
     fixtures,
     kinds::{CLAIM, CLAIM_SET, DEPLOYMENT, POD, REPLICA_SET},
 };
@@ -15,7 +15,7 @@ const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
 const OUTDATED: &str = "matrixorigin.io/outdated";
 const BOUND_POD: &str = "/status/store/string";
 const POOL: &str = "warm";
-/// An annotation of the pool's template, by which it is changed.
+/// Scenarios change the pool's template through this annotation.
 const VERSION: &str = "version";
 
 pub(super) const SUBJECT: Subject = Subject {
@@ -24,7 +24,7 @@ pub(super) const SUBJECT: Subject = Subject {
     flags: &["--drain-min-delay=0s", "--migration-delay=0s"],
     watched: &[CLAIM_SET, CLAIM, POD, REPLICA_SET],
     recorded: &[DEPLOYMENT],
-    lull: Duration::from_millis(400),
+    quiet_period: Duration::from_millis(400),
     invariants: &[
         Invariant {
             name: "one claim per pod",
@@ -32,21 +32,19 @@ pub(super) const SUBJECT: Subject = Subject {
         },
         Invariant {
             name: "one pod per claim, outside a migration",
-            holds: |moment| {
-                let name =
-                    moment
-                        .updated(POD)
-                        .or(moment.updated(CLAIM))
-                        .map(|(_, new)| match new.label(CLAIMED_BY) {
-                            "" => new.name(),
-                            holder => holder,
-                        })?;
-                let is_moving = moment
+            holds: |transition| {
+                let name = transition.updated(POD).or(transition.updated(CLAIM)).map(
+                    |(_, new)| match new.label(CLAIMED_BY) {
+                        "" => new.name(),
+                        holder => holder,
+                    },
+                )?;
+                let is_moving = transition
                     .world
                     .get(CLAIM, name)?
                     .at("/spec/sourcePod")
                     .is_object();
-                let held = bound_pods(moment.world)
+                let held = bound_pods(transition.world)
                     .into_iter()
                     .filter(|pod| pod.label(CLAIMED_BY) == name);
                 Some(held.count() <= 1 + usize::from(is_moving))
@@ -58,23 +56,23 @@ pub(super) const SUBJECT: Subject = Subject {
         },
         Invariant {
             name: "no claim beyond the replicas, but one in a rollout",
-            holds: |moment| {
-                moment.created(CLAIM)?;
-                let counted = moment
+            holds: |transition| {
+                transition.created(CLAIM)?;
+                let counted = transition
                     .world
                     .live(CLAIM)
                     .into_iter()
                     .filter(|claim| claim.text("/status/phase") != "Lost");
-                let surge = moment
+                let surge = transition
                     .earlier(CLAIM)
                     .any(|claim| claim.text("/status/phase") == "Outdated");
-                Some(counted.count() <= moment.replicas().max()? + usize::from(surge))
+                Some(counted.count() <= transition.replicas().max()? + usize::from(surge))
             },
         },
         Invariant {
             name: "a Deployment's pod serves one claim only, which owns it meanwhile",
-            holds: |moment| {
-                let (old, new) = moment
+            holds: |transition| {
+                let (old, new) = transition
                     .updated(POD)
                     .filter(|(_, new)| !new.annotation(VERSION).is_empty())?;
                 Some(match new.label(PHASE) {
@@ -92,7 +90,7 @@ pub(super) const SUBJECT: Subject = Subject {
     ],
     is_settled,
     state,
-    traces: |world| json!(pods_in(world, "Idle").len()),
+    side_effects: |world| json!(pods_in(world, "Idle").len()),
     scenarios: || {
         let pool = || vec![Edit::Create(DEPLOYMENT, POOL.into(), deployment())];
         let loose_pods = || {
@@ -117,7 +115,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 "loss",
                 vec![
                     create(pool),
-                    harm_pod(true, 0, bound_pods),
+                    disrupt_pod(true, 0, bound_pods),
                     Step::new("delete it all", delete_all).ending_main(),
                 ],
             ),
@@ -128,12 +126,12 @@ pub(super) const SUBJECT: Subject = Subject {
         4 | 5 => change_template(),
         6 => outdate(rng.usize(..9)),
         7 => migrate(rng.usize(..9)),
-        _ => harm_pod(rng.bool(), rng.usize(..9), bound_pods),
+        _ => disrupt_pod(rng.bool(), rng.usize(..9), bound_pods),
     },
 };
 
-fn has_one_claim_per_pod(moment: &Moment<'_>) -> Option<bool> {
-    let taken_over = moment.updated(POD).is_some_and(|(old, new)| {
+fn has_one_claim_per_pod(transition: &Transition<'_>) -> Option<bool> {
+    let taken_over = transition.updated(POD).is_some_and(|(old, new)| {
         old.label(PHASE) != "Idle"
             && new.label(PHASE) == "Bound"
             && old.label(CLAIMED_BY) != new.label(CLAIMED_BY)
@@ -141,16 +139,17 @@ fn has_one_claim_per_pod(moment: &Moment<'_>) -> Option<bool> {
     let mut pods = HashSet::new();
     Some(
         !taken_over
-            && ready_claims(moment.world)
+            && ready_claims(transition.world)
                 .iter()
                 .all(|claim| pods.insert(claim.text(BOUND_POD))),
     )
 }
 
-/// We could delete a claim, take its pod away, or call it pending. Only the loss of its pod is not ours.
-fn keeps_its_ready_claims(moment: &Moment<'_>) -> Option<bool> {
-    let ready = ready_claims(moment.world);
-    if let Some((old, new)) = moment.updated(POD) {
+/// The controller could lower the count by deleting a claim, releasing its pod or marking it
+/// pending. Only the loss of a pod is not the controller's doing.
+fn keeps_its_ready_claims(transition: &Transition<'_>) -> Option<bool> {
+    let ready = ready_claims(transition.world);
+    if let Some((old, new)) = transition.updated(POD) {
         let is_released = old.label(PHASE) == "Bound" && new.label(PHASE) != "Bound";
         return is_released.then(|| {
             ready
@@ -158,17 +157,18 @@ fn keeps_its_ready_claims(moment: &Moment<'_>) -> Option<bool> {
                 .all(|claim| claim.text(BOUND_POD) != new.name())
         });
     }
-    if moment.deleted(CLAIM).is_some_and(is_ready) {
-        return Some(ready.len() >= moment.replicas().min()?);
+    if transition.deleted(CLAIM).is_some_and(is_ready) {
+        return Some(ready.len() >= transition.replicas().min()?);
     }
-    let (old, _) = moment
+    let (old, _) = transition
         .updated(CLAIM)
         .filter(|(old, new)| is_ready(old) && !is_ready(new))?;
-    // A deleted claim was judged at its deletion. It says that it is lost once it has released its pod.
+    // A deleted claim was checked at its deletion. Such a claim reports `Lost` once it has released
+    // its pod.
     let has_released = |pod: &Value| {
         old.is_terminating() && (pod.label(PHASE), pod.label(CLAIMED_BY)) != ("Bound", old.name())
     };
-    let pod = moment.world.get(POD, old.text(BOUND_POD));
+    let pod = transition.world.get(POD, old.text(BOUND_POD));
     Some(pod.is_none_or(|pod| pod.is_terminating() || !pod.is("Ready") || has_released(pod)))
 }
 
@@ -179,7 +179,7 @@ fn deployment() -> Value {
     fixtures::spec(json!({"replicas": 1, "selector": selector, "template": template}))
 }
 
-/// A set of one, and the pool that `pool` makes.
+/// Creates a set of one claim, and the pool that `pool` describes.
 fn create(pool: fn() -> Vec<Edit>) -> Step {
     let set = Edit::Create(CLAIM_SET, MAIN.into(), fixtures::claim_set(1));
     Step::new("create it and its pool", move |_| {
@@ -310,7 +310,7 @@ fn state(world: &World) -> Value {
     json!(
         world
             .get(CLAIM_SET, MAIN)
-            .map(|set| [figures(set, &counts), verdicts(set)])
+            .map(|set| [status_fields(set, &counts), condition_summary(set)])
     )
 }
 

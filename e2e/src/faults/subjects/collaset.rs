@@ -3,17 +3,17 @@ use std::{collections::HashSet, time::Duration};
 use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
 use serde_json::{Value, json};
 
-use super::{all_pods, figures, harm_pod, is_observed, sorted, verdicts};
+use super::{all_pods, condition_summary, disrupt_pod, is_observed, sorted, status_fields};
 use crate::{
     Binary, Json,
     collasets::{AVAILABLE, GATE, ID, LAST_STATUS, is_clean, on, pvc_templates},
-    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World},
+    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World},
     fixtures,
     kinds::{COLLASET, CONTEXT, POD, PVC, REVISION},
 };
 
 const IMAGE: &str = "/spec/containers/0/image";
-/// A field that only a new pod can take.
+/// A change of this field requires a new pod.
 const DIRECTORY: &str = "/spec/containers/0/workingDir";
 const MOUNTED: &str = "/spec/volumes/0/persistentVolumeClaim/claimName";
 const MAX_UNAVAILABLE: usize = 1;
@@ -24,85 +24,88 @@ pub(super) const SUBJECT: Subject = Subject {
     flags: &[],
     watched: &[COLLASET, POD, REVISION, CONTEXT, PVC],
     recorded: &[],
-    lull: Duration::from_millis(400),
+    quiet_period: Duration::from_millis(400),
     invariants: &[
         Invariant {
             name: "an in-place update deletes no pod",
-            holds: |moment| {
-                let pod = moment
+            holds: |transition| {
+                let pod = transition
                     .deleted(POD)
                     .filter(|pod| pod.text("/status/phase") != "Failed")?;
-                let must_be_recreated = moment.specs().any(|spec| {
+                let must_be_recreated = transition.specs().any(|spec| {
                     spec["template"].at(DIRECTORY) != pod.at(DIRECTORY)
-                        || asks_for_new_claim(spec, moment.world, pod)
+                        || asks_for_new_pvc(spec, transition.world, pod)
                 });
-                Some(must_be_recreated || counted(moment.world).len() >= moment.replicas().min()?)
+                Some(
+                    must_be_recreated
+                        || counted(transition.world).len() >= transition.replicas().min()?,
+                )
             },
         },
         Invariant {
             name: "no image changes, and no pod is deleted, while the pod takes traffic",
-            holds: |moment| {
-                let changed = moment
+            holds: |transition| {
+                let changed = transition
                     .updated(POD)
                     .filter(|(old, new)| old.at(IMAGE) != new.at(IMAGE));
-                let pod = changed.map(|(old, _)| old).or(moment.deleted(POD))?;
+                let pod = changed.map(|(old, _)| old).or(transition.deleted(POD))?;
                 Some(pod.condition("Ready")["status"] != "True")
             },
         },
         Invariant {
             name: "never more than maxUnavailable are down by our doing",
-            holds: |moment| {
-                moment.updated(POD).filter(|(old, new)| {
+            holds: |transition| {
+                transition.updated(POD).filter(|(old, new)| {
                     is_in_service(old) && new.is("Ready") && !is_in_service(new)
                 })?;
-                let in_service = counted(moment.world)
+                let in_service = counted(transition.world)
                     .into_iter()
                     .filter(|pod| is_in_service(pod))
                     .count();
-                Some(in_service + MAX_UNAVAILABLE >= moment.replicas().min()?)
+                Some(in_service + MAX_UNAVAILABLE >= transition.replicas().min()?)
             },
         },
         Invariant {
             name: "no PVC is deleted unless the spec asks for it",
-            holds: may_delete_claim,
+            holds: may_delete_pvc,
         },
         Invariant {
             name: "two pods never use one PVC",
-            holds: |moment| {
-                let claim = moment.created(POD)?.text(MOUNTED);
+            holds: |transition| {
+                let pvc = transition.created(POD)?.text(MOUNTED);
                 let has_ended =
                     |pod: &Value| ["Failed", "Succeeded"].contains(&pod.text("/status/phase"));
-                let users = moment
+                let users = transition
                     .world
                     .all(POD)
                     .into_iter()
-                    .filter(|pod| pod.text(MOUNTED) == claim && !has_ended(pod));
+                    .filter(|pod| pod.text(MOUNTED) == pvc && !has_ended(pod));
                 Some(users.count() == 1)
             },
         },
         Invariant {
             name: "never more pods than replicas, beside one replacement",
-            holds: |moment| {
-                let is_replacement = !moment
+            holds: |transition| {
+                let is_replacement = !transition
                     .created(POD)?
                     .label("collaset.kusionstack.io/replace-pair-origin-name")
                     .is_empty();
                 let is_replacing = is_replacement
-                    || moment
+                    || transition
                         .earlier(COLLASET)
                         .any(|set| set["spec"].to_string().contains("Replace"));
                 Some(
-                    counted(moment.world).len()
-                        <= moment.replicas().max()? + usize::from(is_replacing),
+                    counted(transition.world).len()
+                        <= transition.replicas().max()? + usize::from(is_replacing),
                 )
             },
         },
         Invariant {
             name: "an instance id never has two pods",
-            holds: |moment| {
+            holds: |transition| {
                 let mut ids = HashSet::new();
                 Some(
-                    counted(moment.world)
+                    counted(transition.world)
                         .iter()
                         .all(|pod| ids.insert(pod.label(ID))),
                 )
@@ -110,15 +113,15 @@ pub(super) const SUBJECT: Subject = Subject {
         },
         Invariant {
             name: "an update is not declared over before the new image runs",
-            holds: |moment| {
-                let (old, new) = moment.updated(POD)?;
+            holds: |transition| {
+                let (old, new) = transition.updated(POD)?;
                 (is_updating(old) && !is_updating(new)).then(|| runs_its_image(new))
             },
         },
     ],
     is_settled,
     state,
-    traces: |world| {
+    side_effects: |world| {
         sorted(
             world
                 .all(REVISION)
@@ -146,17 +149,13 @@ pub(super) const SUBJECT: Subject = Subject {
             scenario(
                 "scale",
                 given(2),
-                vec![allow_new_claims(), scale(1), scale(2)],
+                vec![allow_new_pvcs(), scale(1), scale(2)],
             ),
             scenario("retain", given(1), vec![scale(0), scale(1)]),
             scenario(
                 "pvcs",
                 given(1),
-                vec![
-                    set_claim(1, None),
-                    set_claim(1, Some("fast")),
-                    allow_new_claims(),
-                ],
+                vec![set_pvc(1, None), set_pvc(1, Some("fast")), allow_new_pvcs()],
             ),
             scenario(
                 "recreate",
@@ -176,8 +175,8 @@ pub(super) const SUBJECT: Subject = Subject {
         3 => set_label(rng.u8(..3)),
         4 => scale(rng.usize(..4)),
         5 => set_policy(["Replace", "InPlaceIfPossible"][rng.usize(..2)]),
-        6 => set_claim(rng.u8(..3), None),
-        _ => harm_pod(rng.bool(), rng.usize(..9), all_pods),
+        6 => set_pvc(rng.u8(..3), None),
+        _ => disrupt_pod(rng.bool(), rng.usize(..9), all_pods),
     },
 };
 
@@ -194,7 +193,7 @@ fn scale(replicas: usize) -> Step {
 
 fn set_policy(policy: &str) -> Step {
     let mut change = if policy == "Replace" {
-        disposable_claims()
+        disposable_pvcs()
     } else {
         json!({})
     };
@@ -202,18 +201,18 @@ fn set_policy(policy: &str) -> Step {
     Step::patch(COLLASET, change)
 }
 
-/// The part of a spec that lets pods get new claims, and has the old ones deleted.
-fn disposable_claims() -> Value {
+/// Returns the part of a spec that lets pods get new PVCs, and has the old PVCs deleted.
+fn disposable_pvcs() -> Value {
     let retention = json!({"persistentVolumeClaimRetentionPolicy": {"whenScaled": "Delete"}});
     json!({"claimUpdatePolicy": "Recreate", "scaleStrategy": retention})
 }
 
-fn allow_new_claims() -> Step {
-    Step::patch(COLLASET, disposable_claims())
+fn allow_new_pvcs() -> Step {
+    Step::patch(COLLASET, disposable_pvcs())
 }
 
-/// A claim template with a label, which can be patched, and with a storage class, which cannot.
-fn set_claim(backup: u8, class: Option<&str>) -> Step {
+/// Sets a PVC template with a label, which can be patched, and with a storage class, which cannot.
+fn set_pvc(backup: u8, class: Option<&str>) -> Step {
     let mut templates = pvc_templates("1Gi");
     templates[0]["metadata"]["labels"] = json!({"backup": backup.to_string()});
     class
@@ -245,32 +244,33 @@ fn retains(spec: &Value) -> bool {
     spec.text("/scaleStrategy/persistentVolumeClaimRetentionPolicy/whenScaled") != "Delete"
 }
 
-/// Only under `whenScaled: Delete`, and only one that no pod mounts, and that is more than the set has needed since it was last at rest.
-fn may_delete_claim(moment: &Moment<'_>) -> Option<bool> {
-    let claim = moment.deleted(PVC)?;
-    let versions: Vec<_> = moment.earlier(COLLASET).collect();
+/// A PVC may be deleted only under `whenScaled: Delete`, only if no pod mounts it, and only if it
+/// is surplus to what the set has needed since it last settled.
+fn may_delete_pvc(transition: &Transition<'_>) -> Option<bool> {
+    let pvc = transition.deleted(PVC)?;
+    let versions: Vec<_> = transition.earlier(COLLASET).collect();
     let since_rest = &versions[versions.iter().rposition(|set| set.is("Ready"))?..];
     let fewest = since_rest
         .iter()
         .filter_map(|set| set.at("/spec/replicas").as_u64())
         .min()?;
     Some(
-        !moment.specs().all(retains)
-            && counted(moment.world)
+        !transition.specs().all(retains)
+            && counted(transition.world)
                 .iter()
-                .all(|pod| pod.text(MOUNTED) != claim.name())
-            && moment.world.live(PVC).len() as u64 >= fewest,
+                .all(|pod| pod.text(MOUNTED) != pvc.name())
+            && transition.world.live(PVC).len() as u64 >= fewest,
     )
 }
 
 const CLASS: &str = "/spec/storageClassName";
 
 fn has_wrong_class(spec: &Value, world: &World, pod: &Value) -> bool {
-    let claim = world.get(PVC, pod.text(MOUNTED));
-    claim.is_some_and(|claim| claim.at(CLASS) != spec.at("/volumeClaimTemplates/0").at(CLASS))
+    let pvc = world.get(PVC, pod.text(MOUNTED));
+    pvc.is_some_and(|pvc| pvc.at(CLASS) != spec.at("/volumeClaimTemplates/0").at(CLASS))
 }
 
-fn asks_for_new_claim(spec: &Value, world: &World, pod: &Value) -> bool {
+fn asks_for_new_pvc(spec: &Value, world: &World, pod: &Value) -> bool {
     spec["claimUpdatePolicy"] == "Recreate" && has_wrong_class(spec, world, pod)
 }
 
@@ -324,9 +324,9 @@ fn is_settled(world: &World) -> bool {
             && runs_its_image(pod)
             && is_clean(pod)
             && !pod.is_terminating()
-            && world.get(PVC, pod.text(MOUNTED)).is_some_and(|claim| {
-                claim.label(ID) == pod.label(ID) && claim.label("backup") == backup
-            })
+            && world
+                .get(PVC, pod.text(MOUNTED))
+                .is_some_and(|pvc| pvc.label(ID) == pod.label(ID) && pvc.label("backup") == backup)
     };
     let entries = world
         .get(CONTEXT, MAIN)
@@ -351,12 +351,12 @@ fn state(world: &World) -> Value {
         "operatingReplicas",
     ];
     json!([
-        figures(set, &counts),
-        figures(
+        status_fields(set, &counts),
+        status_fields(
             set,
             &["currentRevision", "updatedRevision", "collisionCount"]
         ),
-        verdicts(set),
+        condition_summary(set),
         world.live(PVC).len(),
     ])
 }
@@ -379,11 +379,11 @@ mod tests {
             "spec": {"replicas": 0, "scaleStrategy": retention},
             "status": {"conditions": [{"type": "Ready", "status": "True"}]},
         });
-        let claim = json!({"metadata": {"name": "c", "uid": "c"}});
+        let pvc = json!({"metadata": {"name": "c", "uid": "c"}});
         let changes = [
             change(COLLASET, set, false),
-            change(PVC, claim.clone(), false),
-            change(PVC, claim, true),
+            change(PVC, pvc.clone(), false),
+            change(PVC, pvc, true),
         ];
         invariant::check(&SUBJECT, &changes, &HashSet::new())
     }

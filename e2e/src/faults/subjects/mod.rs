@@ -39,8 +39,9 @@ pub fn of(binary: Binary) -> Subject {
     }
 }
 
-/// What an object's conditions say, in an order that does not depend on their history.
-fn verdicts(object: &Value) -> Value {
+/// Returns the status and reason of each of an object's conditions, in an order that does not
+/// depend on their history.
+fn condition_summary(object: &Value) -> Value {
     let conditions = object.list("/status/conditions").iter();
     conditions
         .map(|condition| {
@@ -53,7 +54,7 @@ fn verdicts(object: &Value) -> Value {
 }
 
 /// The values of `fields` in an object's status.
-fn figures(object: &Value, fields: &[&str]) -> Value {
+fn status_fields(object: &Value, fields: &[&str]) -> Value {
     fields
         .iter()
         .map(|field| (*field, object["status"][field].clone()))
@@ -70,7 +71,7 @@ fn sorted(values: impl Iterator<Item = Value>) -> Value {
     values.into()
 }
 
-/// The item at `position`, counted round the list.
+/// Returns the item at `position`, modulo the length of the list.
 fn pick<T>(mut items: Vec<T>, position: usize) -> Option<T> {
     Some(items.swap_remove(position.checked_rem(items.len())?))
 }
@@ -84,18 +85,21 @@ fn end_pod(pod: &Value, phase: &str) -> Edit {
     )
 }
 
-/// Deletes, or else fails, one of the pods that `among` lists.
-fn harm_pod(delete: bool, position: usize, among: fn(&World) -> Vec<&Value>) -> Step {
-    let harm = move |pod: &Value| {
+/// Returns a step that deletes or fails one of the pods that `among` lists.
+fn disrupt_pod(delete: bool, position: usize, among: fn(&World) -> Vec<&Value>) -> Step {
+    let disrupt = move |pod: &Value| {
         if delete {
             Edit::Delete(POD, pod.name().into())
         } else {
             end_pod(pod, "Failed")
         }
     };
-    let says = if delete { "delete a pod" } else { "fail a pod" };
-    Step::new(says, move |world| {
-        pick(among(world), position).map(harm).into_iter().collect()
+    let description = if delete { "delete a pod" } else { "fail a pod" };
+    Step::new(description, move |world| {
+        pick(among(world), position)
+            .map(disrupt)
+            .into_iter()
+            .collect()
     })
 }
 

@@ -2,20 +2,22 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{figures, is_observed, verdicts};
+use super::{condition_summary, is_observed, status_fields};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World, recorder::version},
+    faults::{
+        Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World, recorder::version,
+    },
     fixtures,
     kinds::{JOB, POD, POOL, SANDBOX, SNAPSHOT},
     sandboxes::*,
 };
 
 const REGISTRY: &str = "--snapshot-registry=saved.test";
-/// The invariants see only the lab's namespace.
+/// The Jobs must be in the lab's namespace, because the invariants see no other namespace.
 const JOBS_IN_THE_LAB: &str = "--commit-job-in-sandbox-namespace";
 
-/// The harness plays the committer.
+/// The harness simulates the committer.
 pub(super) const SUBJECT: Subject = Subject {
     name: "pause",
     binary: Binary::Sandbox,
@@ -27,38 +29,39 @@ pub(super) const SUBJECT: Subject = Subject {
     watched: &[SANDBOX, SNAPSHOT, JOB, POD],
     recorded: &[POOL],
     // The Job controller batches its work for a second.
-    lull: Duration::from_millis(1500),
+    quiet_period: Duration::from_millis(1500),
     invariants: &[
         Invariant {
             name: "the pod or a pushed snapshot of it exists at every moment",
-            holds: |moment| {
-                let has_run = moment
+            holds: |transition| {
+                let has_run = transition
                     .earlier(SANDBOX)
                     .any(|sandbox| sandbox.text("/status/phase") == "Succeed");
-                has_run.then(|| has_its_files(moment))
+                has_run.then(|| has_its_files(transition))
             },
         },
         Invariant {
             name: "no pod is frozen while it is among the endpoints",
-            holds: |moment| {
-                moment
+            holds: |transition| {
+                transition
                     .created(JOB)
                     .filter(|job| job.name().ends_with("-commit"))?;
-                Some(endpoints(moment.world.get(SANDBOX, MAIN)?).is_empty())
+                Some(endpoints(transition.world.get(SANDBOX, MAIN)?).is_empty())
             },
         },
         Invariant {
             name: "a sandbox that reports Paused resumes with its files",
-            holds: |moment| {
-                has_saved_the_users_container(moment).or_else(|| starts_from_the_snapshot(moment))
+            holds: |transition| {
+                has_saved_the_users_container(transition)
+                    .or_else(|| starts_from_the_snapshot(transition))
             },
         },
         Invariant {
             name: "no container runs once a sandbox reports Paused",
-            holds: |moment| {
-                turns_paused(moment)?;
+            holds: |transition| {
+                turns_paused(transition)?;
                 Some(
-                    own_pods(moment.world)
+                    own_pods(transition.world)
                         .iter()
                         .all(|pod| pod.text("/status/phase") != "Running"),
                 )
@@ -69,14 +72,18 @@ pub(super) const SUBJECT: Subject = Subject {
     state: |world| {
         let sandbox = world.get(SANDBOX, MAIN).map(|sandbox| {
             [
-                figures(sandbox, &["phase", "replicas", "ready"]),
-                verdicts(sandbox),
+                status_fields(sandbox, &["phase", "replicas", "ready"]),
+                condition_summary(sandbox),
             ]
         });
-        let snapshots: Value = world.all(SNAPSHOT).into_iter().map(verdicts).collect();
+        let snapshots: Value = world
+            .all(SNAPSHOT)
+            .into_iter()
+            .map(condition_summary)
+            .collect();
         json!([sandbox, snapshots, own_pods(world).len()])
     },
-    traces: |world| {
+    side_effects: |world| {
         own_pods(world)
             .iter()
             .map(|pod| {
@@ -127,7 +134,7 @@ pub(super) const FAILING: Subject = Subject {
             steps: vec![from_a_pool(), pause(true)],
         }]
     },
-    // Whether a immediate request is ever seen, and so fails, would depend on timing.
+    // With immediate steps, timing would decide whether the controller sees a request and fails it.
     random_step: |rng| Step {
         spec_only: false,
         ..pause(rng.bool())
@@ -148,7 +155,7 @@ fn pause(pause: bool) -> Step {
     Step::patch(SANDBOX, json!({"pause": pause}))
 }
 
-/// An edit that raises the generation, as a renewal does, and sets no timer.
+/// Returns an edit that raises the generation, as a renewal does, but sets no timer.
 fn edit_spec() -> Step {
     let edit = |world: &World| {
         // The sandbox has no task, so the policy changes nothing else.
@@ -168,7 +175,7 @@ fn edit_spec() -> Step {
     Step::new("edit the spec", edit).of_spec_only()
 }
 
-/// Not those of Jobs.
+/// Returns the pods that do not belong to a Job.
 fn own_pods(world: &World) -> Vec<&Value> {
     world
         .all(POD)
@@ -177,16 +184,16 @@ fn own_pods(world: &World) -> Vec<&Value> {
         .collect()
 }
 
-fn turns_paused(moment: &Moment<'_>) -> Option<()> {
-    let (old, new) = moment.updated(SANDBOX)?;
+fn turns_paused(transition: &Transition<'_>) -> Option<()> {
+    let (old, new) = transition.updated(SANDBOX)?;
     (old.text("/status/phase") != "Paused" && new.text("/status/phase") == "Paused").then_some(())
 }
 
-/// Whether the last commit has saved the very container that the user was handed.
-fn has_saved_the_users_container(moment: &Moment<'_>) -> Option<bool> {
-    turns_paused(moment)?;
+/// Whether the last commit saved the same container that the user had.
+fn has_saved_the_users_container(transition: &Transition<'_>) -> Option<bool> {
+    turns_paused(transition)?;
     let running = || {
-        moment
+        transition
             .earlier(SANDBOX)
             .filter(|sandbox| sandbox.text("/status/phase") == "Succeed")
     };
@@ -196,7 +203,7 @@ fn has_saved_the_users_container(moment: &Moment<'_>) -> Option<bool> {
     let handover = running().find(|sandbox| endpoints(sandbox).contains(&address))?;
     let is_handed_over =
         |pod: &&Value| pod.text("/status/podIP") == address && version(pod) < version(handover);
-    let container = moment
+    let container = transition
         .earlier(POD)
         .filter(is_handed_over)
         .last()?
@@ -205,7 +212,7 @@ fn has_saved_the_users_container(moment: &Moment<'_>) -> Option<bool> {
         serde_json::from_str(pod.text("/status/containerStatuses/0/state/terminated/message")).ok()
     };
     Some(
-        moment
+        transition
             .earlier(POD)
             .filter_map(result)
             .last()
@@ -213,12 +220,12 @@ fn has_saved_the_users_container(moment: &Moment<'_>) -> Option<bool> {
     )
 }
 
-fn starts_from_the_snapshot(moment: &Moment<'_>) -> Option<bool> {
-    let pod = moment.created(POD).filter(|pod| pod.name() == "x-0")?;
-    moment
+fn starts_from_the_snapshot(transition: &Transition<'_>) -> Option<bool> {
+    let pod = transition.created(POD).filter(|pod| pod.name() == "x-0")?;
+    transition
         .earlier(SANDBOX)
         .find(|sandbox| sandbox.text("/status/phase") == "Paused")?;
-    let saved = moment
+    let saved = transition
         .earlier(SNAPSHOT)
         .filter(|snapshot| snapshot.text("/status/phase") == "Succeed")
         .last();
@@ -227,9 +234,9 @@ fn starts_from_the_snapshot(moment: &Moment<'_>) -> Option<bool> {
     }))
 }
 
-/// Whether the pod that its user had last is there, or a snapshot of that very pod.
-fn has_its_files(moment: &Moment<'_>) -> bool {
-    let running = moment
+/// Whether the user's last pod exists, or a snapshot of that same pod does.
+fn has_its_files(transition: &Transition<'_>) -> bool {
+    let running = transition
         .earlier(SANDBOX)
         .filter(|sandbox| sandbox.text("/status/phase") == "Succeed")
         .last()
@@ -240,7 +247,7 @@ fn has_its_files(moment: &Moment<'_>) -> bool {
             .flatten()
             .any(|address| address == pod.text("/status/podIP"))
     };
-    let Some(used) = moment.earlier(POD).filter(is_in_use).last() else {
+    let Some(used) = transition.earlier(POD).filter(is_in_use).last() else {
         return false;
     };
     let is_pushed = |snapshot: &Value| {
@@ -248,7 +255,7 @@ fn has_its_files(moment: &Moment<'_>) -> bool {
             pod.text("/spec/containers/0/args/2")
                 .ends_with(snapshot.text("/status/containers/0/imageUri"))
         };
-        moment
+        transition
             .earlier(POD)
             .filter(pushes)
             .any(|pod| pod.text("/status/phase") == "Succeeded")
@@ -258,12 +265,12 @@ fn has_its_files(moment: &Moment<'_>) -> bool {
             && is_pushed(snapshot)
             && snapshot.annotation("drover.dev/source-pod-uid") == used.uid()
     };
-    moment
+    transition
         .world
         .live(POD)
         .iter()
         .any(|pod| pod.uid() == used.uid())
-        || moment.world.live(SNAPSHOT).into_iter().any(is_of_it)
+        || transition.world.live(SNAPSHOT).into_iter().any(is_of_it)
 }
 
 fn is_settled(world: &World) -> bool {

@@ -2,10 +2,12 @@ use std::{collections::HashSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{figures, harm_pod, is_observed, sandbox::scale, verdicts};
+use super::{condition_summary, disrupt_pod, is_observed, sandbox::scale, status_fields};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Moment, Scenario, Step, Subject, World, recorder::version},
+    faults::{
+        Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World, recorder::version,
+    },
     kinds::{POD, POOL, SANDBOX},
     sandboxes::*,
 };
@@ -16,12 +18,12 @@ pub(super) const SUBJECT: Subject = Subject {
     flags: &[],
     watched: &[SANDBOX, POOL, POD],
     recorded: &[],
-    lull: Duration::from_millis(500),
+    quiet_period: Duration::from_millis(500),
     invariants: &[
         Invariant {
             name: "one holder per pod",
-            holds: |moment| {
-                let (mut seen, world) = (HashSet::new(), moment.world);
+            holds: |transition| {
+                let (mut seen, world) = (HashSet::new(), transition.world);
                 let shown = world
                     .live(SANDBOX)
                     .into_iter()
@@ -36,22 +38,22 @@ pub(super) const SUBJECT: Subject = Subject {
         },
         Invariant {
             name: "a used pod is recycled before it is granted again",
-            holds: |moment| {
-                let (old, new) = moment.updated(SANDBOX)?;
+            holds: |transition| {
+                let (old, new) = transition.updated(SANDBOX)?;
                 Some(
                     held(new)
                         .iter()
                         .filter(|pod| !held(old).contains(pod))
-                        .all(|pod| is_clean(moment, pod) != Some(false)),
+                        .all(|pod| is_clean(transition, pod) != Some(false)),
                 )
             },
         },
         Invariant {
             name: "a pod in use is never deleted",
-            holds: |moment| {
-                let pod = moment.deleted(POD)?.name().to_owned();
+            holds: |transition| {
+                let pod = transition.deleted(POD)?.name().to_owned();
                 Some(
-                    moment
+                    transition
                         .world
                         .live(SANDBOX)
                         .iter()
@@ -62,10 +64,10 @@ pub(super) const SUBJECT: Subject = Subject {
     ],
     is_settled,
     state,
-    traces: |_| Value::Null,
+    side_effects: |_| Value::Null,
     scenarios,
     random_step: |rng| match rng.u8(..4) {
-        0 => harm_pod(true, rng.usize(..9), |world| {
+        0 => disrupt_pod(true, rng.usize(..9), |world| {
             let held = world.get(SANDBOX, MAIN).map(held).unwrap_or_default();
             held.iter().filter_map(|pod| world.get(POD, pod)).collect()
         }),
@@ -79,7 +81,8 @@ pub(super) const SUBJECT: Subject = Subject {
     },
 };
 
-/// Fails if it has run in this pod before, or if an earlier tenant's task still runs there.
+/// Returns a task that fails if it has run in this pod before, or if an earlier sandbox's task
+/// still runs there.
 fn checked_task(name: &str, end: &str) -> Value {
     task(&format!(
         "mkdir {name} || exit 8; kill -0 \"$(cat pid)\" && exit 9; echo $$ >pid; {end}"
@@ -115,7 +118,7 @@ fn scenarios() -> Vec<Scenario> {
                 Edit::Create(SANDBOX, "z".into(), pooled(1)),
             ]
         };
-        Step::new("force its deletion and create another", edits).unattended()
+        Step::new("force its deletion and create another", edits).while_down()
     };
     let with_executors = |recycle| with(pool(1, 1, recycle), json!({"template": executor()}));
     let capacity = |most: usize| json!({"capacitySpec": pool(0, most, "")["spec"]["capacitySpec"]});
@@ -133,7 +136,7 @@ fn scenarios() -> Vec<Scenario> {
             "delete",
             vec![
                 begin(pool(1, 9, "Delete"), pooled(2)),
-                harm_pod(true, 0, held_pods),
+                disrupt_pod(true, 0, held_pods),
                 scale(1),
                 vanish(MAIN).ending_main(),
             ],
@@ -184,28 +187,29 @@ fn held_pods(world: &World) -> Vec<&Value> {
         .collect()
 }
 
-/// Whether the pool has done for `pod` what it owes since the last sandbox that had it; `None` if none had.
-fn is_clean(moment: &Moment<'_>, pod: &String) -> Option<bool> {
-    let used = moment
+/// Whether the pool has recycled `pod` since the last sandbox that had it. The result is `None` if
+/// no sandbox had the pod.
+fn is_clean(transition: &Transition<'_>, pod: &String) -> Option<bool> {
+    let used = transition
         .earlier(SANDBOX)
         .filter(|sandbox| held(sandbox).contains(pod))
         .last()?;
-    let tenant_at_last = moment
+    let tenant_at_last = transition
         .earlier(SANDBOX)
         .filter(|sandbox| sandbox.uid() == used.uid())
         .last()?;
     let left_in_order = tenant_at_last.is_terminating() || !held(tenant_at_last).contains(pod);
-    let taken = moment
+    let taken = transition
         .earlier(SANDBOX)
         .find(|sandbox| sandbox.uid() == used.uid() && held(sandbox).contains(pod))?;
-    let then = moment
+    let then = transition
         .earlier(POD)
         .filter(|earlier| earlier.name() == pod && version(earlier) < version(taken))
         .last()?;
-    let now = moment.world.get(POD, pod)?;
+    let now = transition.world.get(POD, pod)?;
     let container = "/status/containerStatuses/0/containerID";
     Some(
-        match moment
+        match transition
             .world
             .get(POOL, POOL_NAME)?
             .text("/spec/recycleStrategy/type")
@@ -273,15 +277,15 @@ fn state(world: &World) -> Value {
     let sandbox = |sandbox: &&Value| {
         json!([
             sandbox.name(),
-            figures(sandbox, &["phase", "replicas", "ready"]),
+            status_fields(sandbox, &["phase", "replicas", "ready"]),
             task_counts(sandbox),
-            verdicts(sandbox)
+            condition_summary(sandbox)
         ])
     };
     let pool = world.get(POOL, POOL_NAME).map(|pool| {
         [
-            figures(pool, &["total", "allocated", "available"]),
-            verdicts(pool),
+            status_fields(pool, &["total", "allocated", "available"]),
+            condition_summary(pool),
         ]
     });
     json!([

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{all_pods, figures, harm_pod, is_observed, verdicts};
+use super::{all_pods, condition_summary, disrupt_pod, is_observed, status_fields};
 use crate::{
     Binary, Json,
     faults::{Invariant, MAIN, Scenario, Step, Subject, World},
@@ -17,20 +17,24 @@ pub(super) const SUBJECT: Subject = Subject {
     flags: &[],
     watched: &[SANDBOX, POD],
     recorded: &[],
-    lull: Duration::from_millis(400),
+    quiet_period: Duration::from_millis(400),
     invariants: &[
         Invariant {
             name: "a wanted pod is never deleted",
-            holds: |moment| Some(index(moment.deleted(POD)?)? >= moment.replicas().min()?),
+            holds: |transition| {
+                Some(index(transition.deleted(POD)?)? >= transition.replicas().min()?)
+            },
         },
         Invariant {
             name: "no pod is created beyond the replicas",
-            holds: |moment| Some(index(moment.created(POD)?)? < moment.replicas().max()?),
+            holds: |transition| {
+                Some(index(transition.created(POD)?)? < transition.replicas().max()?)
+            },
         },
         Invariant {
             name: "a sandbox does not start to run before it has an endpoint",
-            holds: |moment| {
-                let (old, new) = moment.updated(SANDBOX)?;
+            holds: |transition| {
+                let (old, new) = transition.updated(SANDBOX)?;
                 let starts = old.text("/status/phase") != "Succeed"
                     && new.text("/status/phase") == "Succeed";
                 starts.then(|| new.annotation(ENDPOINTS).contains('.'))
@@ -39,13 +43,13 @@ pub(super) const SUBJECT: Subject = Subject {
     ],
     is_settled,
     state,
-    traces: |_| Value::Null,
+    side_effects: |_| Value::Null,
     scenarios: || {
         let steps = vec![
             Step::create(SANDBOX, fixtures::sandbox(2)),
             scale(3),
-            harm_pod(true, 0, all_pods),
-            harm_pod(false, 2, all_pods),
+            disrupt_pod(true, 0, all_pods),
+            disrupt_pod(false, 2, all_pods),
             scale(1),
             Step::patch(SANDBOX, json!({"expireTime": "2000-01-01T00:00:00Z"})).ending_main(),
         ];
@@ -55,11 +59,12 @@ pub(super) const SUBJECT: Subject = Subject {
         }]
     },
     random_step: |rng| {
-        // No pod fails: whether it outlives a immediate dip in the replicas would depend on timing.
+        // No step fails a pod, because timing would decide whether that pod survives a brief drop
+        // in the replicas.
         if rng.bool() {
             scale(rng.usize(..5))
         } else {
-            harm_pod(true, rng.usize(..9), all_pods)
+            disrupt_pod(true, rng.usize(..9), all_pods)
         }
     },
 };
@@ -108,8 +113,8 @@ fn is_settled(world: &World) -> bool {
 fn state(world: &World) -> Value {
     let status = world.get(SANDBOX, MAIN).map(|sandbox| {
         [
-            figures(sandbox, &["phase", "replicas", "allocated", "ready"]),
-            verdicts(sandbox),
+            status_fields(sandbox, &["phase", "replicas", "allocated", "ready"]),
+            condition_summary(sandbox),
         ]
     });
     let pods: Value = world

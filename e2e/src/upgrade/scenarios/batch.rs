@@ -10,12 +10,13 @@ use crate::{
     fixtures::*,
     kinds::*,
     sandboxes::with,
-    upgrade::stage::{Driver, has_real_node},
+    upgrade::driver::{Driver, has_real_node},
 };
 
-/// One job at a time: three have finished, one runs and two are queued. The first one's Job has expired.
-pub(super) async fn leave_mid_run(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+/// Leaves a batch that runs one job at a time. Three jobs have finished, one runs and two are
+/// queued. The first job's Job has expired.
+pub(super) async fn leave_mid_run(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     let mut with_payload = job("queued-2", "grep -q input /mnt/payload/payload");
     with_payload["payload"] = "input".into();
     let jobs = json!([
@@ -53,10 +54,10 @@ pub(super) async fn leave_mid_run(stage: &mut Driver) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn runs_each_job_once(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn runs_each_job_once(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     let mut jobs = lab.of(JOB).history().await?;
-    stage.check_undisturbed().await?;
+    driver.check_undisturbed().await?;
     let running = lab
         .of(POD)
         .until_any("the running job's", |pod| {

@@ -1,4 +1,4 @@
-//! Claims on the pods of a Deployment `pool`. Their set is called `s`.
+//! Scenarios with claims on the pods of a Deployment `pool`. The claim set is called `s`.
 
 use anyhow::{Result, ensure};
 use drover_cluster::images::{NEW, OLD};
@@ -12,14 +12,14 @@ use serde_json::{Value, json};
 use crate::{Json, Lab, collasets::on, fixtures::*, kinds::*, upgrade::Driver};
 
 const PHASE: &str = "pool.matrixorigin.io/phase";
-/// How much work a pod has. A released pod drains until this is 0.
+/// This key says how much work a pod has. A released pod drains until the value is 0.
 const SCORE: &str = "matrixorigin.io/score";
 /// The readiness gate by which a scenario lets a rollout advance, one pod at a time.
 const GATE: &str = "drover.dev/test-gate";
 
 /// A set of two claims, a claim `single` with a label for its pod, and one spare pod.
-pub(super) async fn leave_at_rest(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_at_rest(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     create_pool_and_set(lab, 2, "0").await?;
     let mut single = claim();
     single["spec"]["additionalPodLabels"] = json!({"tenant": "single"});
@@ -28,15 +28,15 @@ pub(super) async fn leave_at_rest(stage: &mut Driver) -> Result<()> {
     until_pods_are(lab, &["Bound", "Bound", "Bound", "Idle"]).await
 }
 
-pub(super) async fn keeps_the_bindings(stage: &mut Driver) -> Result<()> {
-    let lab = stage.lab.clone();
+pub(super) async fn keeps_the_bindings(driver: &mut Driver) -> Result<()> {
+    let lab = driver.lab.clone();
     lab.of(CLAIM_SET)
         .patch("s", spec(json!({"replicas": 3})))
         .await?;
     lab.of(CLAIM_SET).until_is("s", "Ready").await?;
     until_pods_are(&lab, &["Bound", "Bound", "Bound", "Bound", "Idle"]).await?;
-    stage.check_undisturbed().await?;
-    for old in stage.baseline.all(CLAIM) {
+    driver.check_undisturbed().await?;
+    for old in driver.baseline.all(CLAIM) {
         let new = lab.of(CLAIM).get(old.name()).await?;
         let is_kept = new.text("/status/phase") == "Bound" && pod_of(&new) == pod_of(&old);
         ensure!(
@@ -50,15 +50,15 @@ pub(super) async fn keeps_the_bindings(stage: &mut Driver) -> Result<()> {
 
     let pod = lab
         .of(POD)
-        .get(pod_of(&stage.baseline.get(CLAIM, "single")?))
+        .get(pod_of(&driver.baseline.get(CLAIM, "single")?))
         .await?;
     ensure!(
         pod.label("tenant") == "single",
         "{} has lost its claim's label",
         pod.name()
     );
-    stage.allow_changes(CLAIM, "single");
-    stage.allow_changes(POD, pod.name());
+    driver.allow_changes(CLAIM, "single");
+    driver.allow_changes(POD, pod.name());
     lab.of(CLAIM).delete("single").await?;
     lab.of(CLAIM).until_gone("single").await?;
     lab.of(POD).until_gone(pod.name()).await
@@ -66,8 +66,8 @@ pub(super) async fn keeps_the_bindings(stage: &mut Driver) -> Result<()> {
 
 /// A set of three claims that moves to a new image. One claim has been replaced, and its pod still
 /// drains. Two are outdated, and a further one is pending because the pool's next pod is not ready.
-pub(super) async fn leave_mid_rollout(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_mid_rollout(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     create_pool_and_set(lab, 3, "1").await?;
     until_pods_are(lab, &["Bound", "Bound", "Bound", "Idle"]).await?;
     let changed = json!({"containers": on(NEW), "readinessGates": [{"conditionType": GATE}]});
@@ -89,19 +89,19 @@ pub(super) async fn leave_mid_rollout(stage: &mut Driver) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn finishes_the_rollout(stage: &mut Driver) -> Result<()> {
-    let lab = stage.lab.clone();
-    stage.check_undisturbed().await?;
-    for claim in stage
+pub(super) async fn finishes_the_rollout(driver: &mut Driver) -> Result<()> {
+    let lab = driver.lab.clone();
+    driver.check_undisturbed().await?;
+    for claim in driver
         .baseline
         .all(CLAIM)
         .iter()
         .filter(|claim| claim.text("/status/phase") == "Outdated")
     {
-        stage.allow_changes(CLAIM, claim.name());
+        driver.allow_changes(CLAIM, claim.name());
     }
     let mut history = lab.of(CLAIM_SET).history().await?;
-    // One for each outdated claim, and a spare.
+    // The pool needs one pod for each outdated claim, and one spare pod.
     for _ in 0..3 {
         make_next_pod_ready(&lab).await?;
     }
@@ -125,14 +125,14 @@ pub(super) async fn finishes_the_rollout(stage: &mut Driver) -> Result<()> {
         ],
     )
     .await?;
-    stage.check_undisturbed().await?;
-    for pod in stage
+    driver.check_undisturbed().await?;
+    for pod in driver
         .baseline
         .all(POD)
         .iter()
         .filter(|pod| pod.text("/spec/containers/0/image") == OLD)
     {
-        stage.allow_changes(POD, pod.name());
+        driver.allow_changes(POD, pod.name());
         lab.of(POD)
             .patch(
                 pod.name(),

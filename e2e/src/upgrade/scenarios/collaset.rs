@@ -1,4 +1,4 @@
-//! CollaSets. Each is called `s`.
+//! Scenarios with CollaSets. Each set is called `s`.
 
 use anyhow::{Context, Result, ensure};
 use drover_cluster::images::{NEW, OLD};
@@ -16,12 +16,12 @@ use crate::{
     fixtures::*,
     kinds::*,
     sandboxes::with,
-    upgrade::stage::{Driver, has_real_node},
+    upgrade::driver::{Driver, has_real_node},
 };
 
 /// Two pods behind a Service, each with a PVC and a decoration's sidecar. There is no retention policy.
-pub(super) async fn leave_at_rest(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_at_rest(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     if has_real_node(lab) {
         create_volumes(lab, 3).await?;
     }
@@ -54,14 +54,14 @@ pub(super) async fn leave_at_rest(stage: &mut Driver) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn keeps_pods_and_pvcs(stage: &mut Driver) -> Result<()> {
-    check_nothing_starts(stage).await?;
-    edit(&stage.lab, json!({"replicas": 3})).await?;
-    let lost = rolled_out(&stage.lab).await?.remove(0);
-    stage.lab.of(DECORATION).until_is("d", "Ready").await?;
-    stage.check_undisturbed().await?;
+pub(super) async fn keeps_pods_and_pvcs(driver: &mut Driver) -> Result<()> {
+    check_nothing_starts(driver).await?;
+    edit(&driver.lab, json!({"replicas": 3})).await?;
+    let lost = rolled_out(&driver.lab).await?.remove(0);
+    driver.lab.of(DECORATION).until_is("d", "Ready").await?;
+    driver.check_undisturbed().await?;
 
-    let successor = replace(stage, &lost).await?;
+    let successor = replace(driver, &lost).await?;
     ensure!(
         pvc_of(&successor)? == pvc_of(&lost)?,
         "the new pod has another PVC: {successor}"
@@ -70,8 +70,8 @@ pub(super) async fn keeps_pods_and_pvcs(stage: &mut Driver) -> Result<()> {
         status_of(&successor, "side")["ready"] == true,
         "the new pod has no sidecar: {successor}"
     );
-    if has_real_node(&stage.lab) {
-        let data = stage
+    if has_real_node(&driver.lab) {
+        let data = driver
             .lab
             .exec(successor.name(), "c", "cat /data/id")
             .await?;
@@ -82,8 +82,8 @@ pub(super) async fn keeps_pods_and_pvcs(stage: &mut Driver) -> Result<()> {
     }
 
     // The release gave the PVCs an owner, and would have deleted them here.
-    let lab = stage.lab.clone();
-    stage.allow_changes(POD, "");
+    let lab = driver.lab.clone();
+    driver.allow_changes(POD, "");
     edit(&lab, json!({"replicas": 1})).await?;
     rolled_out(&lab).await?;
     lab.of(COLLASET)
@@ -93,24 +93,24 @@ pub(super) async fn keeps_pods_and_pvcs(stage: &mut Driver) -> Result<()> {
 }
 
 /// Two pods from a template with misspelt fields, which the release accepts.
-pub(super) async fn leave_misspelt(stage: &mut Driver) -> Result<()> {
+pub(super) async fn leave_misspelt(driver: &mut Driver) -> Result<()> {
     let mut set = collaset(2, on(OLD));
     let template = &mut set["spec"]["template"];
     template["spec"]["containers"][0]["imagePullPolcy"] = "Always".into();
     template["metadata"]["anotations"] = json!({"team": "a"});
-    create_set(&stage.lab, set).await.map(drop)
+    create_set(&driver.lab, set).await.map(drop)
 }
 
-pub(super) async fn replaces_a_lost_pod(stage: &mut Driver) -> Result<()> {
-    check_nothing_starts(stage).await?;
-    let set = stage.lab.of(COLLASET).get("s").await?;
+pub(super) async fn replaces_a_lost_pod(driver: &mut Driver) -> Result<()> {
+    check_nothing_starts(driver).await?;
+    let set = driver.lab.of(COLLASET).get("s").await?;
     ensure!(
         set.at("/spec/template/spec/containers/0/imagePullPolcy") == "Always",
         "the misspelt field is gone"
     );
-    let lost = live_pods(&stage.lab).await?.remove(0);
-    replace(stage, &lost).await?;
-    let warning = stage.lab.until_event("s", "UnknownField").await?;
+    let lost = live_pods(&driver.lab).await?.remove(0);
+    replace(driver, &lost).await?;
+    let warning = driver.lab.until_event("s", "UnknownField").await?;
     ensure!(
         warning.contains("imagePullPolcy"),
         "the warning does not name the field: {warning}"
@@ -120,8 +120,8 @@ pub(super) async fn replaces_a_lost_pod(stage: &mut Driver) -> Result<()> {
 
 /// Four pods in an in-place update: one is done, one has just got its new image, one is out of service and
 /// waits for a load balancer's finalizer, and one has not started.
-pub(super) async fn leave_mid_update(stage: &mut Driver) -> Result<()> {
-    let (lab, pods) = (stage.lab.clone(), stage.lab.of(POD));
+pub(super) async fn leave_mid_update(driver: &mut Driver) -> Result<()> {
+    let (lab, pods) = (driver.lab.clone(), driver.lab.of(POD));
     create_service(&lab).await?;
     let strategy = json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 2}}});
     for pod in create_set(&lab, with(collaset(4, on(OLD)), strategy)).await? {
@@ -143,7 +143,7 @@ pub(super) async fn leave_mid_update(stage: &mut Driver) -> Result<()> {
     let written = two_wait().await?;
 
     // From here the controller is killed after each write, so that it stops right after the new image.
-    stage.stop_controller().await?;
+    driver.stop_controller().await?;
     pods.patch(written.name(), finalizers(&[])).await?;
     let proxy = Proxy::start(&lab).await?;
     while pods
@@ -165,16 +165,20 @@ pub(super) async fn leave_mid_update(stage: &mut Driver) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn finishes_the_update(stage: &mut Driver) -> Result<()> {
-    for pod in stage.baseline.all(POD) {
-        stage.lab.of(POD).patch(pod.name(), finalizers(&[])).await?;
+pub(super) async fn finishes_the_update(driver: &mut Driver) -> Result<()> {
+    for pod in driver.baseline.all(POD) {
+        driver
+            .lab
+            .of(POD)
+            .patch(pod.name(), finalizers(&[]))
+            .await?;
     }
-    check_each_pod_is_updated_once(stage).await
+    check_each_pod_is_updated_once(driver).await
 }
 
 /// Three pods, of which a partition holds two on the old image.
-pub(super) async fn leave_partitioned(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_partitioned(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     create_set(lab, with(collaset(3, on(OLD)), partition(2))).await?;
     set_containers(lab, on(NEW)).await?;
     let is_canary = |pod: &Value| is_updated(pod) && pod.is("Ready");
@@ -187,15 +191,15 @@ pub(super) async fn leave_partitioned(stage: &mut Driver) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn keeps_the_partition(stage: &mut Driver) -> Result<()> {
-    check_nothing_starts(stage).await?;
-    edit(&stage.lab, partition(0)).await?;
-    check_each_pod_is_updated_once(stage).await
+pub(super) async fn keeps_the_partition(driver: &mut Driver) -> Result<()> {
+    check_nothing_starts(driver).await?;
+    edit(&driver.lab, partition(0)).await?;
+    check_each_pod_is_updated_once(driver).await
 }
 
 /// Two pods of a paused set whose template has a new image.
-pub(super) async fn leave_paused(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_paused(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     create_set(lab, collaset(2, on(OLD))).await?;
     edit(lab, json!({"paused": true})).await?;
     let edited = set_containers(lab, on(NEW)).await?;
@@ -207,18 +211,19 @@ pub(super) async fn leave_paused(stage: &mut Driver) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn stays_paused(stage: &mut Driver) -> Result<()> {
-    check_nothing_starts(stage).await?;
-    edit(&stage.lab, json!({"paused": false})).await?;
-    check_each_pod_is_updated_once(stage).await
+pub(super) async fn stays_paused(driver: &mut Driver) -> Result<()> {
+    check_nothing_starts(driver).await?;
+    edit(&driver.lab, json!({"paused": false})).await?;
+    check_each_pod_is_updated_once(driver).await
 }
 
-/// Also catches an update or a deletion that has begun and has not reached the containers yet.
-async fn check_nothing_starts(stage: &Driver) -> Result<()> {
-    stage.check_undisturbed().await?;
-    let pods = stage.lab.of(POD).all().await?;
+/// This check also catches an update or a deletion that has begun but has not reached the
+/// containers yet.
+async fn check_nothing_starts(driver: &Driver) -> Result<()> {
+    driver.check_undisturbed().await?;
+    let pods = driver.lab.of(POD).all().await?;
     ensure!(
-        names(&pods) == names(&stage.baseline.all(POD)),
+        names(&pods) == names(&driver.baseline.all(POD)),
         "the pods are now {:?}",
         names(&pods)
     );
@@ -234,13 +239,13 @@ async fn check_nothing_starts(stage: &Driver) -> Result<()> {
 }
 
 /// Waits for the rollout's end. A pod that the release had finished must stay undisturbed.
-async fn check_each_pod_is_updated_once(stage: &mut Driver) -> Result<()> {
-    let before = stage.baseline.all(POD);
+async fn check_each_pod_is_updated_once(driver: &mut Driver) -> Result<()> {
+    let before = driver.baseline.all(POD);
     for pod in before.iter().filter(|pod| !is_updated(pod)) {
-        stage.allow_changes(POD, pod.name());
+        driver.allow_changes(POD, pod.name());
     }
-    rolled_out(&stage.lab).await?;
-    let after = stage.lab.of(POD).all().await?;
+    rolled_out(&driver.lab).await?;
+    let after = driver.lab.of(POD).all().await?;
     ensure!(
         each(&after, "/metadata/uid") == each(&before, "/metadata/uid"),
         "a pod was replaced"
@@ -258,12 +263,12 @@ async fn check_each_pod_is_updated_once(stage: &mut Driver) -> Result<()> {
 }
 
 /// Deletes a pod, and returns its successor once that is ready.
-async fn replace(stage: &mut Driver, lost: &Value) -> Result<Value> {
-    stage.allow_changes(POD, lost.name());
-    stage.lab.of(POD).delete(lost.name()).await?;
+async fn replace(driver: &mut Driver, lost: &Value) -> Result<Value> {
+    driver.allow_changes(POD, lost.name());
+    driver.lab.of(POD).delete(lost.name()).await?;
     let succeeds =
         |pod: &Value| pod.label(ID) == lost.label(ID) && pod.uid() != lost.uid() && pod.is("Ready");
-    stage
+    driver
         .lab
         .of(POD)
         .until_any(&format!("{} is replaced", lost.name()), succeeds)
@@ -284,7 +289,7 @@ async fn create_service(lab: &Lab) -> Result<Value> {
         .await
 }
 
-/// The local cluster has no provisioner.
+/// Creates volumes by hand, because the local cluster has no provisioner.
 async fn create_volumes(lab: &Lab, count: usize) -> Result<()> {
     for name in (0..count).map(|index| format!("volume-{index}")) {
         let volume = json!({"metadata": {"name": name}, "spec": {

@@ -1,4 +1,4 @@
-//! The states in which the release is stopped, and what the current build must make of each.
+//! The states in which the release is stopped, and what the current build must do from each state.
 //!
 //! A second half checks what users can see, never which writes were made. After it, everything that the
 //! release left must be undisturbed, except what the scenario has allowed to change.
@@ -17,12 +17,13 @@ use crate::Binary;
 type Half = fn(&mut Driver) -> LocalBoxFuture<'_, Result<()>>;
 
 pub(super) struct Scenario {
-    /// Also the name of its namespace and of its recording.
+    /// The scenario's name, which is also the name of its namespace and of its recording.
     pub(super) name: &'static str,
     pub(super) controller: Binary,
-    /// Runs under the release. After a change to it, the states must be recorded again.
+    /// This half runs under the release. After a change to this half, the states must be recorded
+    /// again.
     pub(super) before: Half,
-    /// Runs under the current build.
+    /// This half runs under the current build.
     pub(super) after: Half,
 }
 
@@ -31,8 +32,8 @@ macro_rules! scenario {
         Scenario {
             name: $name,
             controller: Binary::$controller,
-            before: |stage| Box::pin($before(stage)),
-            after: |stage| Box::pin($after(stage)),
+            before: |driver| Box::pin($before(driver)),
+            after: |driver| Box::pin($after(driver)),
         }
     };
 }

@@ -1,4 +1,4 @@
-//! Sandboxes, pools and tasks. The release's sandbox is called `s`.
+//! Scenarios with sandboxes, pools and tasks. The release's sandbox is called `s`.
 
 use std::fs;
 
@@ -12,24 +12,24 @@ use crate::{
     kinds::*,
     sandboxes::*,
     upgrade::{
+        driver::{Driver, has_real_node},
         executors,
-        stage::{Driver, has_real_node},
     },
 };
 
 /// A sandbox with two pods of its own.
-pub(super) async fn leave_own_pods(stage: &mut Driver) -> Result<()> {
-    create_sandbox(&stage.lab, "s", sandbox(2)).await.map(drop)
+pub(super) async fn leave_own_pods(driver: &mut Driver) -> Result<()> {
+    create_sandbox(&driver.lab, "s", sandbox(2)).await.map(drop)
 }
 
-pub(super) async fn keeps_the_endpoints(stage: &mut Driver) -> Result<()> {
-    stage
+pub(super) async fn keeps_the_endpoints(driver: &mut Driver) -> Result<()> {
+    driver
         .lab
         .of(SANDBOX)
         .patch("s", spec(json!({"replicas": 3})))
         .await?;
-    let after = endpoints(&stage.lab.of(SANDBOX).until_is("s", "AllReady").await?);
-    let before = endpoints(&stage.baseline.get(SANDBOX, "s")?);
+    let after = endpoints(&driver.lab.of(SANDBOX).until_is("s", "AllReady").await?);
+    let before = endpoints(&driver.baseline.get(SANDBOX, "s")?);
     ensure!(
         after.len() == 3 && after[..2] == before,
         "the endpoints were {before:?} and are {after:?}"
@@ -38,8 +38,8 @@ pub(super) async fn keeps_the_endpoints(stage: &mut Driver) -> Result<()> {
 }
 
 /// A pool with two pods that a sandbox holds, and one that is idle.
-pub(super) async fn leave_pool(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_pool(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     lab.of(POOL).create(POOL_NAME, pool(1, 3, "Delete")).await?;
     create_sandbox(lab, "s", pooled(2)).await?;
     let marked = |all: &[Value]| {
@@ -58,38 +58,38 @@ pub(super) async fn leave_pool(stage: &mut Driver) -> Result<()> {
         .map(drop)
 }
 
-pub(super) async fn keeps_the_grants(stage: &mut Driver) -> Result<()> {
-    let (lab, before) = (stage.lab.clone(), stage.baseline.get(SANDBOX, "s")?);
-    let (granted, pods) = (held(&before), stage.baseline.all(POD));
+pub(super) async fn keeps_the_grants(driver: &mut Driver) -> Result<()> {
+    let (lab, before) = (driver.lab.clone(), driver.baseline.get(SANDBOX, "s")?);
+    let (granted, pods) = (held(&before), driver.baseline.all(POD));
     let mut idle = names(&pods);
     idle.retain(|pod| !granted.iter().any(|name| name == pod));
     // The release's idle pod has no executor key, so it is replaced.
-    idle.iter().for_each(|pod| stage.allow_changes(POD, pod));
+    idle.iter().for_each(|pod| driver.allow_changes(POD, pod));
     let next = held(&create_sandbox(&lab, "next", pooled(1)).await?);
     ensure!(
         names(&pods).iter().all(|old| *old != next[0]),
         "a new sandbox got the release's pod {next:?}"
     );
     lab.of(POD).until_gone(idle[0]).await?;
-    stage.check_undisturbed().await?;
+    driver.check_undisturbed().await?;
     let after = lab.of(SANDBOX).until_is("s", "AllReady").await?;
     ensure!(
         held(&after) == granted && endpoints(&after) == endpoints(&before),
         "its pods changed: {after}"
     );
 
-    stage.allow_changes(SANDBOX, "s");
+    driver.allow_changes(SANDBOX, "s");
     lab.of(SANDBOX).delete("s").await?;
     for pod in &granted {
-        stage.allow_changes(POD, pod);
+        driver.allow_changes(POD, pod);
         lab.of(POD).until_gone(pod).await?;
     }
     lab.of(SANDBOX).until_gone("s").await
 }
 
 /// A paused sandbox, whose files are only in its snapshot.
-pub(super) async fn leave_paused(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_paused(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     create_sandbox(lab, "s", sandbox(1)).await?;
     if has_real_node(lab) {
         images::push_committer(lab).await?;
@@ -102,9 +102,12 @@ pub(super) async fn leave_paused(stage: &mut Driver) -> Result<()> {
     lab.of(POD).until_gone("s-0").await
 }
 
-pub(super) async fn resumes_from_the_snapshot(stage: &mut Driver) -> Result<()> {
-    let (lab, snapshot) = (stage.lab.clone(), stage.baseline.get(SNAPSHOT, "s-pause")?);
-    stage.check_undisturbed().await?;
+pub(super) async fn resumes_from_the_snapshot(driver: &mut Driver) -> Result<()> {
+    let (lab, snapshot) = (
+        driver.lab.clone(),
+        driver.baseline.get(SNAPSHOT, "s-pause")?,
+    );
+    driver.check_undisturbed().await?;
     lab.of(SANDBOX).until_is("s", "Paused").await?;
     ensure!(
         lab.of(POD).get("s-0").await.is_err(),
@@ -113,7 +116,7 @@ pub(super) async fn resumes_from_the_snapshot(stage: &mut Driver) -> Result<()> 
 
     // A resume deletes the snapshot, with its Job and that Job's pod.
     for kind in [SNAPSHOT, JOB, POD] {
-        stage.allow_changes(kind, "s-pause");
+        driver.allow_changes(kind, "s-pause");
     }
     lab.of(SANDBOX)
         .patch("s", spec(json!({"pause": false})))
@@ -138,8 +141,8 @@ pub(super) async fn resumes_from_the_snapshot(stage: &mut Driver) -> Result<()> 
 const TASK_PODS: [&str; 4] = ["s-0", "s-1", "s-2", "s-3"];
 
 /// Four tasks: the first has succeeded, the second has failed, and the others run.
-pub(super) async fn leave_tasks(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+pub(super) async fn leave_tasks(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     let long = format!("touch busy; echo run >>runs; {}", executors::WHILE_BUSY);
     let tasks = json!({
         "replicas": TASK_PODS.len(),
@@ -161,10 +164,10 @@ pub(super) async fn leave_tasks(stage: &mut Driver) -> Result<()> {
     .await
 }
 
-/// The current executor opens the data directories of three pods. The last pod keeps the executor that it
-/// has, as a pod does that is not restarted.
-pub(super) async fn runs_each_task_once(stage: &mut Driver) -> Result<()> {
-    let lab = &stage.lab;
+/// The current executor opens the data directories of three pods. The last pod keeps its old
+/// executor, as a pod does that is not restarted.
+pub(super) async fn runs_each_task_once(driver: &mut Driver) -> Result<()> {
+    let lab = &driver.lab;
     for (pod, exit_code) in TASK_PODS.into_iter().zip([Some(0), Some(3), None]) {
         executors::stop(lab, pod).await?;
         let tasks = executors::start(lab, pod).await?;

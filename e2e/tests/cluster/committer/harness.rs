@@ -1,4 +1,4 @@
-//! Runs the committer, and looks at the node and the registry behind its back.
+//! Runs the committer, and inspects the node and the registry directly.
 
 use std::{
     fs,
@@ -33,8 +33,8 @@ pub struct Outcome {
 }
 
 impl Run {
-    /// Starts it as its Job would: with no capabilities, no system roots, and `files` as its Secret.
-    /// `NS` in `args` is the lab's namespace.
+    /// Starts the committer as its Job would: with no capabilities, no system root certificates,
+    /// and `files` as its Secret. `NS` in `args` stands for the lab's namespace.
     pub fn start(
         lab: &Lab,
         args: &[&str],
@@ -93,7 +93,7 @@ impl Run {
 }
 
 impl Outcome {
-    /// Each container's image, by digest. It must have succeeded.
+    /// Checks that the commit succeeded, and returns each container's image by digest.
     #[track_caller]
     pub fn images(&self) -> Vec<String> {
         assert_eq!(self.code, Some(0), "{self:#?}");
@@ -109,7 +109,7 @@ impl Outcome {
         result.list("/containers").iter().map(by_digest).collect()
     }
 
-    /// Its message. It must have failed before it froze anything.
+    /// Checks that the commit failed before it froze anything, and returns its message.
     #[track_caller]
     pub fn early_failure(&self) -> &str {
         assert!(
@@ -120,14 +120,14 @@ impl Outcome {
     }
 }
 
-/// A container that runs.
+/// A running container.
 pub struct Container {
     lab: Lab,
     id: String,
 }
 
 impl Container {
-    /// The one at `index` in a pod's status.
+    /// Returns the container at `index` in a pod's status.
     pub fn of(lab: &Lab, pod: &Value, index: usize) -> Self {
         let id = pod.list("/status/containerStatuses")[index].text("/containerID");
         Self {
@@ -175,7 +175,8 @@ impl Container {
         Ok(state.context("the container has no task")?.to_owned())
     }
 
-    /// How many views there are of its image's snapshot, which must be the test's own.
+    /// Returns how many views exist of the snapshot of the container's image. No other test may use
+    /// that image.
     pub async fn views(&self) -> Result<usize> {
         let info: Value =
             serde_json::from_str(&ctr(&self.lab, &["snapshots", "info", &self.id]).await?)?;
@@ -230,7 +231,7 @@ pub async fn manifest(lab: &Lab, image: &str) -> Result<Value> {
     )?)
 }
 
-/// Asks the cluster's own registry about a manifest, and returns its digest and the answer.
+/// Requests a manifest from the cluster's own registry, and returns its digest and the response.
 pub async fn registry(
     lab: &Lab,
     method: Method,

@@ -1,4 +1,5 @@
-//! Stand-ins for containerd and a registry, for runtimes and answers that the real ones here do not have.
+//! Mocks of containerd and a registry, for runtimes and responses that the real ones in the local
+//! cluster cannot provide.
 
 use std::{convert::Infallible, fs, sync::Arc};
 
@@ -37,16 +38,16 @@ pub struct Mock {
     pub mount_option: &'static str,
     pub can_freeze: bool,
     pub can_thaw: bool,
-    /// The last call that the container lives to see.
+    /// The container exits after this call.
     pub ends_at: Option<&'static str>,
     /// The start of the request that the registry answers with `NAME_UNKNOWN`.
     pub refuses: Option<&'static str>,
     /// The start of the request that the registry never answers.
     pub stalls_at: Option<&'static str>,
-    /// Whether the registry needs credentials for all but a GET.
+    /// Whether the registry requires credentials for every method except GET.
     pub is_public: bool,
     pub state: u8,
-    /// Such as `Tasks/Pause` and `PUT manifests/tag`.
+    /// The calls so far, such as `Tasks/Pause` and `PUT manifests/tag`.
     pub calls: Vec<String>,
     pub sidecar: Option<Sidecar>,
 }
@@ -55,9 +56,9 @@ pub struct Mock {
 #[derive(Clone)]
 pub struct Sidecar {
     pub oci_spec: Value,
-    /// `None` while it does not exist.
+    /// The container's state, which is `None` while the container does not exist.
     pub state: Option<u8>,
-    /// The start of a call, and the state that it has from then on.
+    /// The start of a call, and the state that the container has from that call on.
     pub change: Option<(&'static str, u8)>,
 }
 
@@ -96,8 +97,8 @@ fn map_entry(tag: u8, key: &str, value: &str) -> Vec<u8> {
 }
 
 impl Mock {
-    /// Runs the committer against it. Returns the failure's message or the result, and the state after.
-    /// `REGISTRY` in a variable's value is the registry's address.
+    /// Runs the committer against the mocks. Returns the failure's message or the result, and the
+    /// final state. `REGISTRY` in a variable's value stands for the registry's address.
     pub async fn commit(
         self,
         lab: &Lab,
@@ -161,7 +162,7 @@ impl Mock {
         }
     }
 
-    /// `None` for an error.
+    /// Returns the response to a call, or `None` for an error.
     fn answer(&mut self, call: &str, request: &[u8]) -> Option<Vec<u8>> {
         self.record(call);
         let runtime = [
@@ -263,7 +264,7 @@ async fn serve_containerd(listener: UnixListener, mock: Arc<Mutex<Mock>>) {
     }
 }
 
-/// It has every layer already.
+/// The registry already has every layer.
 async fn serve_registry(listener: TcpListener, mock: Arc<Mutex<Mock>>) {
     while let Ok((stream, _)) = listener.accept().await {
         let mock = mock.clone();

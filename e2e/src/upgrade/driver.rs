@@ -1,4 +1,4 @@
-//! What one half of a scenario works with.
+//! Runs the controller for one half of a scenario.
 
 use anyhow::{Result, ensure};
 use drover_cluster::{NODE_IP, Nodes};
@@ -6,7 +6,8 @@ use drover_cluster::{NODE_IP, Nodes};
 use super::baseline::Baseline;
 use crate::{Binary, Lab, Process, kinds::Kind};
 
-/// A scenario's namespace, and its controller: the release's in the first half, the current in the second.
+/// A scenario's namespace and its controller. The controller is the release's in the first half,
+/// and the current build's in the second.
 pub(super) struct Driver {
     pub(super) lab: Lab,
     /// The namespace as it was just before the controller started.
