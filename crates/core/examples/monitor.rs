@@ -1,5 +1,6 @@
-//! A plain kube-rs controller that uses the core for its status. A Monitor names a Deployment, and is
-//! `Ready`, `Reconciling` or `Stalled` as that is healthy, on its way or out of time.
+//! A plain kube-rs controller that uses `drover-core` for its status. A Monitor names a Deployment.
+//! It is `Ready` if the Deployment is healthy, `Stalled` if it is degraded, and `Reconciling`
+//! otherwise.
 //!
 //! ```sh
 //! cargo run --example monitor -- crd | kubectl apply -f -
@@ -70,7 +71,8 @@ async fn reconcile(
         }
     };
 
-    // After a conflict this is asked again, of the fresh object. A status that is unchanged costs no write.
+    // After a conflict, the writer calls `edit` again with the fresh object. An unchanged status is
+    // not written.
     let generation = monitor.metadata.generation;
     let edit = |fresh: &Monitor| {
         let mut status = MonitorStatus {
@@ -103,22 +105,22 @@ async fn main() -> Result<(), Error> {
         watcher::Config::default(),
     );
     let monitors = controller.store();
-    let concerned = move |deployment: Deployment| {
-        let names_it = move |monitor: &Arc<Monitor>| {
+    let monitors_of_deployment = move |deployment: Deployment| {
+        let refers_to_deployment = move |monitor: &Arc<Monitor>| {
             monitor.namespace() == deployment.namespace()
                 && monitor.spec.deployment == deployment.name_any()
         };
         monitors
             .state()
             .into_iter()
-            .filter(names_it)
+            .filter(refers_to_deployment)
             .map(|monitor| ObjectRef::from_obj(&*monitor))
     };
     controller
         .watches(
             Api::<Deployment>::all(client.clone()),
             watcher::Config::default(),
-            concerned,
+            monitors_of_deployment,
         )
         .run(
             reconcile,

@@ -1,9 +1,9 @@
 //! Conditions, in two styles.
 //!
 //! - [`Editor::standard`] follows the Kubernetes API conventions: false conditions are stored, and
-//!   `lastTransitionTime` moves only with the status.
-//! - [`Editor::sparse`] stores true conditions only, and moves the time with the reason and the
-//!   message too.
+//!   `lastTransitionTime` changes only when the status changes.
+//! - [`Editor::sparse`] stores only true conditions, and also updates `lastTransitionTime` when the
+//!   reason or the message changes.
 //!
 //! ```
 //! use drover_core::conditions::{self, Editor, Readiness};
@@ -22,24 +22,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::shorten;
 
-/// The object is as its spec asks.
+/// The condition type that says that the object matches its spec.
 pub const READY: &str = "Ready";
-/// The controller is working or retrying.
+/// The condition type that says that the controller is working or retrying.
 pub const RECONCILING: &str = "Reconciling";
-/// Nothing will improve until a person acts.
+/// The condition type that says that the object cannot progress until a person acts.
 pub const STALLED: &str = "Stalled";
 
-/// Messages quote pods and the API server, so their length is not ours to trust.
+/// The maximum length of a message. Messages quote pods and the API server, so they can be of any
+/// length.
 const MESSAGE_LIMIT: usize = 1024;
 
-/// Whether a condition holds.
+/// The status of a condition.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub enum Truth {
-    /// It holds.
+    /// The condition is true.
     True,
-    /// It does not hold.
+    /// The condition is false.
     False,
-    /// Nobody can tell. Any other stored value reads as this.
+    /// The status is not known. Any unrecognised value is read as `Unknown`.
     #[default]
     #[serde(other)]
     Unknown,
@@ -71,7 +72,8 @@ pub struct Condition {
     pub observed_generation: Option<i64>,
 }
 
-/// Keeps serde's fallback for a missing status out of the schema, where it would be a default.
+/// Keeps serde's fallback for a missing status out of the schema, where it would become a default
+/// value.
 fn always<T>(_: &T) -> bool {
     true
 }
@@ -115,49 +117,51 @@ impl From<Condition> for metav1::Condition {
     }
 }
 
-/// The condition of this type.
+/// Returns the condition of this type.
 pub fn find<'a>(conditions: &'a [Condition], type_: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.type_ == type_)
 }
 
-/// The condition of this type, if it is true.
+/// Returns the condition of this type, if its status is `True`.
 pub fn find_true<'a>(conditions: &'a [Condition], type_: &str) -> Option<&'a Condition> {
     find(conditions, type_).filter(|condition| condition.is_true())
 }
 
-/// Whether the condition of this type is there and true.
+/// Whether the condition of this type exists and its status is `True`.
 pub fn is_true(conditions: &[Condition], type_: &str) -> bool {
     find_true(conditions, type_).is_some()
 }
 
-/// Whether two lists give the same verdicts on the same generation, whatever their wording.
+/// Whether two lists have the same types, statuses and observed generations. Reasons, messages and
+/// times are ignored.
 pub fn same_verdicts(left: &[Condition], right: &[Condition]) -> bool {
-    fn verdict(condition: &Condition) -> (&str, Truth, Option<i64>) {
+    fn key(condition: &Condition) -> (&str, Truth, Option<i64>) {
         (
             &condition.type_,
             condition.status,
             condition.observed_generation,
         )
     }
-    left.iter().map(verdict).eq(right.iter().map(verdict))
+    left.iter().map(key).eq(right.iter().map(key))
 }
 
-/// `now` as the API server stores it, in whole seconds, so that it equals its stored copy.
+/// Truncates `now` to whole seconds, as the API server does, so that the value equals its stored
+/// copy.
 pub fn stored_time(now: Timestamp) -> Time {
     Time(Timestamp::from_second(now.as_second()).unwrap_or(now))
 }
 
-/// Why something is as it is.
+/// The reason and message of a condition.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Cause {
-    /// In CamelCase, for programs.
+    /// A machine-readable reason, in CamelCase.
     pub reason: String,
-    /// For people.
+    /// A human-readable message.
     pub message: String,
 }
 
 impl Cause {
-    /// A cause with this reason and message.
+    /// Creates a cause with this reason and message.
     pub fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
         Self {
             reason: reason.into(),
@@ -166,14 +170,15 @@ impl Cause {
     }
 }
 
-/// Where an object stands, as kstatus, Flux and `helm --wait` understand it.
+/// The overall state of an object, as kstatus, Flux and `helm --wait` understand it.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Readiness {
-    /// It is as its spec asks.
+    /// The object matches its spec.
     Done(Cause),
-    /// It may yet get there.
+    /// The object does not match its spec yet, and the controller is still trying.
     Working(Cause),
-    /// It needs a person. Tools give up on this, so a fault that may pass is `Working`.
+    /// A person must act. Tools stop waiting in this state, so report a transient failure as
+    /// `Working`.
     Stalled(Cause),
 }
 
@@ -188,14 +193,14 @@ impl Readiness {
         Self::Working(Cause::new(reason, message))
     }
 
-    /// Why the object stands there.
+    /// Returns the reason and message of the state.
     pub fn cause(&self) -> &Cause {
         let (Self::Done(cause) | Self::Working(cause) | Self::Stalled(cause)) = self;
         cause
     }
 }
 
-/// Edits a list of conditions. New ones go at the end, and the others keep their place.
+/// Edits a list of conditions. New conditions are appended, and existing ones keep their position.
 #[derive(Debug)]
 pub struct Editor<'a> {
     conditions: &'a mut Vec<Condition>,
@@ -205,7 +210,8 @@ pub struct Editor<'a> {
 }
 
 impl<'a> Editor<'a> {
-    /// Edits in the style of the API conventions, on behalf of `generation`.
+    /// Creates an editor that follows the API conventions. It sets `observedGeneration` to
+    /// `generation`.
     pub fn standard(
         conditions: &'a mut Vec<Condition>,
         generation: Option<i64>,
@@ -219,7 +225,7 @@ impl<'a> Editor<'a> {
         }
     }
 
-    /// Edits in the style that stores true conditions only.
+    /// Creates an editor that stores only true conditions.
     pub fn sparse(
         conditions: &'a mut Vec<Condition>,
         generation: Option<i64>,
@@ -231,14 +237,14 @@ impl<'a> Editor<'a> {
         }
     }
 
-    /// Records whether a condition holds, and why.
-    pub fn set(&mut self, type_: &str, holds: bool, cause: &Cause) {
-        if self.sparse && !holds {
+    /// Sets the status, reason and message of a condition.
+    pub fn set(&mut self, type_: &str, is_true: bool, cause: &Cause) {
+        if self.sparse && !is_true {
             return self.remove(type_);
         }
         let mut new = Condition {
             type_: type_.to_owned(),
-            status: if holds { Truth::True } else { Truth::False },
+            status: if is_true { Truth::True } else { Truth::False },
             reason: cause.reason.clone(),
             message: shorten(&cause.message, MESSAGE_LIMIT),
             last_transition_time: Some(self.now.clone()),
@@ -247,15 +253,15 @@ impl<'a> Editor<'a> {
         let Some(old) = self.conditions.iter_mut().find(|old| old.type_ == type_) else {
             return self.conditions.push(new);
         };
-        let reworded = old.reason != new.reason || old.message != new.message;
-        let transitioned = old.status != new.status || (self.sparse && reworded);
+        let cause_changed = old.reason != new.reason || old.message != new.message;
+        let transitioned = old.status != new.status || (self.sparse && cause_changed);
         if !transitioned && old.last_transition_time.is_some() {
             new.last_transition_time = old.last_transition_time.take();
         }
         *old = new;
     }
 
-    /// Sets a condition true while it has a cause, and removes it when it has none.
+    /// Sets a condition to `True` if there is a cause, and removes the condition otherwise.
     pub fn set_while(&mut self, type_: &str, cause: Option<&Cause>) {
         match cause {
             Some(cause) => self.set(type_, true, cause),
@@ -263,7 +269,7 @@ impl<'a> Editor<'a> {
         }
     }
 
-    /// Why a condition holds, if it does.
+    /// Returns the reason and message of a condition, if its status is `True`.
     pub fn get(&self, type_: &str) -> Option<Cause> {
         find_true(self.conditions, type_)
             .map(|condition| Cause::new(&condition.reason, &condition.message))
@@ -319,7 +325,7 @@ mod tests {
     }
 
     #[test]
-    fn a_standard_condition_moves_its_time_with_the_status_alone() {
+    fn a_standard_condition_transitions_only_when_its_status_changes() {
         let mut list = Vec::new();
         Editor::standard(&mut list, Some(1), at(1)).set("A", false, &Cause::new("X", "x"));
         Editor::standard(&mut list, Some(2), at(2)).set("A", false, &Cause::new("Y", "y"));
@@ -336,7 +342,7 @@ mod tests {
     }
 
     #[test]
-    fn a_sparse_condition_moves_its_time_with_its_wording_and_goes_when_false() {
+    fn a_sparse_condition_transitions_when_its_cause_changes_and_is_removed_when_false() {
         let mut list = Vec::new();
         Editor::sparse(&mut list, Some(1), at(1)).set("A", true, &Cause::new("X", "x"));
         Editor::sparse(&mut list, Some(2), at(2)).set("A", true, &Cause::new("X", "x"));
@@ -348,7 +354,7 @@ mod tests {
     }
 
     #[test]
-    fn reconciling_and_stalled_exclude_each_other_and_go_when_done() {
+    fn reconciling_and_stalled_exclude_each_other_and_are_removed_when_done() {
         let mut list = Vec::new();
         Editor::standard(&mut list, None, at(1)).readiness(&Readiness::working("W", ""));
         assert_eq!(types(&list), [(READY, false), (RECONCILING, true)]);

@@ -1,4 +1,4 @@
-//! A small view of a Job.
+//! A Job, reduced to the fields that controllers read.
 
 use k8s_openapi::{
     api::batch::v1::Job,
@@ -12,7 +12,8 @@ use crate::{
     pod::PodSpec,
 };
 
-/// What a controller reads of a Job, without its pod template. Deserializes from a Job's JSON.
+/// The fields of a Job that controllers read, without the pod template. It deserializes from a
+/// Job's JSON.
 #[derive(Clone, Debug, Default, Deserialize, Resource)]
 #[resource(inherit = Job)]
 #[serde(default)]
@@ -36,7 +37,8 @@ pub struct JobSpec {
     pub suspend: bool,
     pub managed_by: Option<String>,
     pub ttl_seconds_after_finished: Option<i32>,
-    /// The name of its template's first container. Admission may put others before it in a pod.
+    /// The name of the first container in the pod template. Admission webhooks may insert other
+    /// containers before it in a pod.
     #[serde(rename = "template", deserialize_with = "first_container")]
     pub first_container: String,
 }
@@ -69,25 +71,30 @@ pub struct JobStatus {
 }
 
 impl JobView {
-    /// The condition that says the Job has failed or will, once its pods have stopped.
+    /// Returns the condition that says that the Job has failed, or will fail once its pods have
+    /// stopped.
     pub fn failure(&self) -> Option<&Condition> {
-        self.holds("Failed").or_else(|| self.holds("FailureTarget"))
+        self.true_condition("Failed")
+            .or_else(|| self.true_condition("FailureTarget"))
     }
 
-    /// The condition that says the Job has succeeded or will, once its pods have stopped.
+    /// Returns the condition that says that the Job has succeeded, or will succeed once its pods
+    /// have stopped.
     pub fn success(&self) -> Option<&Condition> {
-        self.holds("Complete")
-            .or_else(|| self.holds("SuccessCriteriaMet"))
+        self.true_condition("Complete")
+            .or_else(|| self.true_condition("SuccessCriteriaMet"))
     }
 
-    /// Whether the Job has ended. Its outcome can be settled earlier, while pods still run.
+    /// Whether the Job is `Complete` or `Failed`. Its result can be certain earlier, while pods
+    /// still run.
     pub fn is_finished(&self) -> bool {
-        self.holds("Complete")
-            .or_else(|| self.holds("Failed"))
+        self.true_condition("Complete")
+            .or_else(|| self.true_condition("Failed"))
             .is_some()
     }
 
-    /// Whether another controller than Kubernetes' own runs the Job, perhaps with no pod in this cluster.
+    /// Whether `spec.managedBy` names an external controller. Such a Job may have no pods in this
+    /// cluster.
     pub fn is_managed_externally(&self) -> bool {
         self.spec
             .managed_by
@@ -95,7 +102,7 @@ impl JobView {
             .is_some_and(|manager| manager != "kubernetes.io/job-controller")
     }
 
-    pub(crate) fn holds(&self, type_: &str) -> Option<&Condition> {
+    pub(crate) fn true_condition(&self, type_: &str) -> Option<&Condition> {
         conditions::find_true(&self.status.conditions, type_)
     }
 }

@@ -2,13 +2,13 @@
 //!
 //! | Module | Answers |
 //! |---|---|
-//! | [`conditions`] | How is a condition set, so that `kubectl wait` and kstatus read it rightly? |
+//! | [`conditions`] | How is a condition set, so that `kubectl wait` and kstatus read it correctly? |
 //! | [`health`] | Is this object healthy, and if not, why? |
 //! | [`pod`] | Which pods have failed, and which should be deleted first? |
-//! | [`status`] | How is a status stored without losing it or another's? |
+//! | [`status`] | How is a status written without losing it or overwriting another writer's? |
 //!
-//! Everything but [`status`] is pure: the time is an argument, and nothing does I/O.
-//! `examples/monitor.rs` is a whole controller on plain kube-rs that uses three of them.
+//! Every module except [`status`] is pure: the time is an argument, and there is no I/O.
+//! `examples/monitor.rs` is a complete controller on plain kube-rs that uses three of the modules.
 
 pub mod conditions;
 pub mod health;

@@ -6,29 +6,29 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference,
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Deserializer};
 
-/// Shorthands that borrow where [`ResourceExt`] clones.
+/// Metadata accessors that borrow where [`ResourceExt`] clones.
 pub trait MetaExt: Resource + Sized {
-    /// The name; empty for an object that has none yet.
+    /// Returns the name, or an empty string if the object has none yet.
     fn name(&self) -> &str {
         self.meta().name.as_deref().unwrap_or_default()
     }
 
-    /// The UID; empty for an object that was never stored.
+    /// Returns the UID, or an empty string if the object was never stored.
     fn uid_str(&self) -> &str {
         self.meta().uid.as_deref().unwrap_or_default()
     }
 
-    /// The value of a label.
+    /// Returns the value of a label.
     fn label(&self, key: &str) -> Option<&str> {
         value_of(self.labels(), key)
     }
 
-    /// The value of an annotation.
+    /// Returns the value of an annotation.
     fn annotation(&self, key: &str) -> Option<&str> {
         value_of(self.annotations(), key)
     }
 
-    /// The value of an annotation that holds JSON; `None` if it is missing or does not fit `T`.
+    /// Parses an annotation as JSON. Returns `None` if it is missing or is not a valid `T`.
     fn json_annotation<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Option<T> {
         serde_json::from_str(self.annotation(key)?).ok()
     }
@@ -38,12 +38,14 @@ pub trait MetaExt: Resource + Sized {
         self.meta().deletion_timestamp.is_some()
     }
 
-    /// Whether the object carries this finalizer.
+    /// Whether the object has this finalizer.
     fn holds_finalizer(&self, finalizer: &str) -> bool {
-        self.finalizers().iter().any(|held| held == finalizer)
+        self.finalizers()
+            .iter()
+            .any(|existing| existing == finalizer)
     }
 
-    /// The owner that manages this object.
+    /// Returns the owner reference that has `controller: true`.
     fn controller(&self) -> Option<&OwnerReference> {
         self.owner_references()
             .iter()
@@ -53,15 +55,16 @@ pub trait MetaExt: Resource + Sized {
 
 impl<K: Resource> MetaExt for K {}
 
-/// Faster than a search among so few keys: most differ in length, so their text is not read.
+/// Looks up a key by a linear scan. With so few keys that is faster than a tree search, because
+/// most keys differ in length and their bytes are never compared.
 fn value_of<'a>(map: &'a BTreeMap<String, String>, key: &str) -> Option<&'a str> {
     map.iter()
         .find(|(other, _)| *other == key)
         .map(|(_, value)| value.as_str())
 }
 
-/// Deserializes metadata without its two largest parts, `managedFields` and kubectl's copy of the
-/// last applied manifest. For `#[serde(deserialize_with)]` on the views that a cache holds.
+/// Deserializes metadata without its two largest parts: `managedFields` and kubectl's
+/// last-applied-configuration annotation. Use it with `#[serde(deserialize_with)]` on cached types.
 pub fn slim<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]

@@ -1,9 +1,9 @@
-//! Resource quantities, which are equal by value and not by spelling.
+//! Resource quantities, parsed so that different notations of one value compare equal.
 
 use serde_json::Value;
 
-/// The amount that `text` stands for, in billionths, rounded up as Kubernetes does. `None` if it is no
-/// quantity, or is too large.
+/// Parses a quantity into billionths of a unit, rounding up as Kubernetes does. Returns `None` if
+/// `text` is not a quantity or is too large.
 ///
 /// ```
 /// use drover_core::quantity::nanos;
@@ -54,7 +54,7 @@ pub fn nanos(text: &str) -> Option<i128> {
     Some(sign * i128::try_from(amount).ok()?)
 }
 
-/// [`nanos`] of a quantity in a manifest, where it may also be a number.
+/// Like [`nanos`], for a quantity in a manifest, where it may be a string or a number.
 pub fn of_json(quantity: &Value) -> Option<i128> {
     quantity
         .as_str()
@@ -66,7 +66,7 @@ mod tests {
     use super::nanos;
 
     #[test]
-    fn every_spelling_gives_its_amount() {
+    fn every_notation_is_parsed() {
         const ONE: i128 = 1_000_000_000;
         let amounts = [
             ("2", 2 * ONE),

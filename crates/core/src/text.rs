@@ -1,27 +1,28 @@
 //! Text that goes into a status or an event.
 
-/// Cuts `text` to at most `limit` bytes, ending a cut with `...`.
+/// Truncates `text` to at most `limit` bytes. Truncated text ends with `...`.
 ///
 /// ```
 /// assert_eq!(drover_core::text::shorten("image not found", 8), "image...");
 /// ```
 pub fn shorten(text: &str, limit: usize) -> String {
-    const MARK: &str = "...";
+    const ELLIPSIS: &str = "...";
     if text.len() <= limit {
         return text.to_owned();
     }
-    let kept = &text[..text.floor_char_boundary(limit.saturating_sub(MARK.len()))];
-    format!("{kept}{}", &MARK[..limit.min(MARK.len())])
+    let kept = &text[..text.floor_char_boundary(limit.saturating_sub(ELLIPSIS.len()))];
+    format!("{kept}{}", &ELLIPSIS[..limit.min(ELLIPSIS.len())])
 }
 
-/// An error and its causes on one line, without those that a message already quotes.
+/// Formats an error and its sources on one line. A source that an earlier message already quotes is
+/// left out.
 pub fn error_chain(error: &(dyn std::error::Error + 'static)) -> String {
     let mut line = String::new();
     let mut next = Some(error);
     while let Some(error) = next {
         next = error.source();
         let message = match error.downcast_ref::<kube::Error>() {
-            // kube's own text for an answer of the API server is a debug dump.
+            // kube formats an API error as a debug dump, so use only the API server's message.
             Some(kube::Error::Api(status)) => {
                 next = None;
                 status.message.clone()
@@ -42,7 +43,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cut_never_splits_a_character_or_passes_the_limit() {
+    fn truncation_never_splits_a_character_or_exceeds_the_limit() {
         for limit in 0..12 {
             assert!(shorten("ééééé€€", limit).len() <= limit);
         }

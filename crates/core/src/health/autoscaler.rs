@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::{Code, Health};
 use crate::conditions::{self, Condition};
 
-/// Where `autoscaling/v1` keeps the conditions, as JSON.
+/// The annotation in which `autoscaling/v1` stores the conditions, as JSON.
 const CONDITIONS_ANNOTATION: &str = "autoscaling.alpha.kubernetes.io/conditions";
 
 #[derive(Default, Deserialize)]
@@ -42,9 +42,10 @@ pub(super) fn health(autoscaler: Autoscaler) -> Health {
             }
         };
     }
-    // A failure anywhere in the list wins: `AbleToScale` is true even while the metrics fail.
+    // Look for a failure in the whole list first, because `AbleToScale` is true even while the
+    // metrics fail.
     if let Some(failure) = conditions.iter().find(|condition| is_failure(condition)) {
-        return Health::quoting(Code::Degraded, &failure.message, &failure.reason);
+        return Health::with_fallback(Code::Degraded, &failure.message, &failure.reason);
     }
     if conditions::is_true(&conditions, "AbleToScale")
         || conditions::is_true(&conditions, "ScalingLimited")

@@ -22,13 +22,14 @@ struct Status {
     conditions: Vec<Condition>,
 }
 
-/// Reads conditions in kstatus's order, and also knows a deliberate pause.
+/// Assesses an object by its conditions, in the same order as kstatus. It also recognises a paused
+/// or suspended object.
 pub(super) fn health(Object { metadata, status }: Object) -> Option<Health> {
     let stale = |observed: Option<i64>| Health::if_stale(metadata.generation, observed?);
-    let verdict = |code: Code, condition: &Condition| {
+    let from_condition = |code: Code, condition: &Condition| {
         let fallback = format!("{} is {:?}", condition.type_, condition.status);
         stale(condition.observed_generation)
-            .unwrap_or_else(|| Health::quoting(code, &condition.message, &fallback))
+            .unwrap_or_else(|| Health::with_fallback(code, &condition.message, &fallback))
     };
     let first_true = |types: [&str; 2]| {
         status
@@ -40,23 +41,23 @@ pub(super) fn health(Object { metadata, status }: Object) -> Option<Health> {
     if let Some(stale) = stale(status.observed_generation) {
         return Some(stale);
     }
-    if let Some(busy) = first_true([RECONCILING, STALLED]) {
-        return Some(verdict(
-            if busy.type_ == STALLED {
+    if let Some(active) = first_true([RECONCILING, STALLED]) {
+        return Some(from_condition(
+            if active.type_ == STALLED {
                 Code::Degraded
             } else {
                 Code::Progressing
             },
-            busy,
+            active,
         ));
     }
     if let Some(paused) = first_true(["Paused", "Suspended"]) {
-        return Some(verdict(Code::Suspended, paused));
+        return Some(from_condition(Code::Suspended, paused));
     }
     match conditions::find(&status.conditions, READY) {
-        // An object that has completed its work is not ready any more, and never will be.
-        Some(ready) if ready.reason == "Completed" => Some(verdict(Code::Healthy, ready)),
-        Some(ready) => Some(verdict(
+        // An object that has completed its work is healthy, although it will never be ready again.
+        Some(ready) if ready.reason == "Completed" => Some(from_condition(Code::Healthy, ready)),
+        Some(ready) => Some(from_condition(
             if ready.is_true() {
                 Code::Healthy
             } else {

@@ -3,10 +3,10 @@
 //! ```
 //! use drover_core::health::{self, Code};
 //!
-//! let claim = serde_json::json!({
+//! let pvc = serde_json::json!({
 //!     "apiVersion": "v1", "kind": "PersistentVolumeClaim", "status": {"phase": "Lost"},
 //! });
-//! assert_eq!(health::assess(&claim).unwrap().status, Code::Degraded);
+//! assert_eq!(health::assess(&pvc).unwrap().status, Code::Degraded);
 //! ```
 
 mod autoscaler;
@@ -22,31 +22,32 @@ pub use pods::{Lifetime, of_job, of_pod};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-/// A verdict on health. Ordered from best to worst, so the greatest of several sums them up.
+/// A health status. The variants are ordered from best to worst, so the maximum of several is their
+/// overall status.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub enum Code {
-    /// As it should be.
+    /// The object is in its desired state.
     Healthy,
-    /// Stopped on purpose.
+    /// The object was suspended on purpose.
     Suspended,
-    /// Paused on purpose. For callers' own rules; none here yields it.
+    /// The object was paused on purpose. This crate never returns it; it is for callers' own rules.
     Paused,
-    /// Not healthy, but may yet get there.
+    /// The object is not healthy, but may still become healthy.
     Progressing,
-    /// Not in the cluster. For callers' own rules; none here yields it.
+    /// The object is not in the cluster. This crate never returns it; it is for callers' own rules.
     Missing,
-    /// Failed, or out of time.
+    /// The object has failed or has exceeded a deadline.
     Degraded,
-    /// Could not be assessed.
+    /// The health could not be assessed.
     Unknown,
 }
 
-/// A verdict and its cause. Every verdict but `Healthy` has a message.
+/// A health status and its explanation. Every status except `Healthy` has a message.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub struct Health {
-    /// The verdict.
+    /// The health status.
     pub status: Code,
-    /// Its cause.
+    /// The explanation of the status.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
 }
@@ -59,8 +60,8 @@ impl Health {
         }
     }
 
-    /// Quotes the object where it says something, and `fallback` where it does not.
-    fn quoting(status: Code, message: &str, fallback: &str) -> Self {
+    /// Uses the object's own `message`, or `fallback` if that is empty.
+    fn with_fallback(status: Code, message: &str, fallback: &str) -> Self {
         Self::new(
             status,
             if message.is_empty() {
@@ -83,7 +84,7 @@ impl Health {
         Self::progressing("Pending deletion")
     }
 
-    /// Progressing while the controller has not seen the latest spec.
+    /// Returns `Progressing` if the controller has not observed the latest generation.
     fn if_stale(generation: Option<i64>, observed: i64) -> Option<Self> {
         let generation = generation.filter(|generation| *generation > observed)?;
         Some(Self::progressing(format!(
@@ -92,8 +93,9 @@ impl Health {
     }
 }
 
-/// The health of any object, given as JSON: built-in kinds by their own rules, and every other kind
-/// by its conditions. `None` for an object that says nothing of its health, such as a ConfigMap.
+/// Assesses the health of any object, given as JSON. Built-in kinds have their own rules, and other
+/// kinds are assessed by their conditions. Returns `None` for an object that reports no health,
+/// such as a ConfigMap.
 pub fn assess(object: &Value) -> Option<Health> {
     let text = |key: &str| object.get(key).and_then(Value::as_str).unwrap_or_default();
     let group = text("apiVersion")
@@ -102,28 +104,28 @@ pub fn assess(object: &Value) -> Option<Health> {
     let object = &without_nulls(object);
     let by_conditions = || decode(object).map_or_else(Some, custom::health);
     match (group, text("kind")) {
-        ("batch", "Job") => Some(judge(object, |job| of_job(&job))),
+        ("batch", "Job") => Some(apply_rule(object, |job| of_job(&job))),
         _ if object.pointer("/metadata/deletionTimestamp").is_some() => {
             Some(Health::being_deleted())
         }
-        ("", "Pod") => Some(judge(object, |pod| of_pod(&pod, Lifetime::FromSpec))),
-        ("", "PersistentVolumeClaim") => Some(judge(object, services::volume_claim)),
-        ("", "Service") => Some(judge(object, services::service)),
+        ("", "Pod") => Some(apply_rule(object, |pod| of_pod(&pod, Lifetime::FromSpec))),
+        ("", "PersistentVolumeClaim") => Some(apply_rule(object, services::pvc)),
+        ("", "Service") => Some(apply_rule(object, services::service)),
         ("networking.k8s.io" | "extensions", "Ingress") => {
-            Some(judge(object, services::load_balancer))
+            Some(apply_rule(object, services::load_balancer))
         }
-        ("apiregistration.k8s.io", "APIService") => Some(judge(object, services::api_service)),
-        ("apps", "Deployment") => Some(judge(object, workloads::deployment)),
-        ("apps", "StatefulSet") => Some(judge(object, workloads::stateful_set)),
-        ("apps", "DaemonSet") => Some(judge(object, workloads::daemon_set)),
-        ("apps", "ReplicaSet") => Some(judge(object, workloads::replica_set)),
-        ("autoscaling", "HorizontalPodAutoscaler") => Some(judge(object, autoscaler::health)),
+        ("apiregistration.k8s.io", "APIService") => Some(apply_rule(object, services::api_service)),
+        ("apps", "Deployment") => Some(apply_rule(object, workloads::deployment)),
+        ("apps", "StatefulSet") => Some(apply_rule(object, workloads::stateful_set)),
+        ("apps", "DaemonSet") => Some(apply_rule(object, workloads::daemon_set)),
+        ("apps", "ReplicaSet") => Some(apply_rule(object, workloads::replica_set)),
+        ("autoscaling", "HorizontalPodAutoscaler") => Some(apply_rule(object, autoscaler::health)),
         ("radix.equinor.com", "RadixBatch") => radix_batch::health(object).or_else(by_conditions),
         _ => by_conditions(),
     }
 }
 
-fn judge<T: DeserializeOwned>(object: &Value, rule: impl FnOnce(T) -> Health) -> Health {
+fn apply_rule<T: DeserializeOwned>(object: &Value, rule: impl FnOnce(T) -> Health) -> Health {
     decode(object).map_or_else(|unknown| unknown, rule)
 }
 
@@ -132,7 +134,7 @@ fn decode<T: DeserializeOwned>(object: &Value) -> Result<T, Health> {
         .map_err(|error| Health::new(Code::Unknown, format!("cannot read {error}")))
 }
 
-/// To the API server a null field is an absent one, and manifests have many.
+/// Removes null fields. The API server treats them as absent, and manifests often contain them.
 fn without_nulls(value: &Value) -> Value {
     match value {
         Value::Object(fields) => (fields.iter())

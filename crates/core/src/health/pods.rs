@@ -6,27 +6,28 @@ use crate::{
     pod::{self, Phase, PodView, RestartPolicy},
 };
 
-/// Whether a pod is meant to end.
+/// Whether a pod is expected to run to completion or indefinitely.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Lifetime {
-    /// It serves indefinitely if its restart policy is `Always`, or if it has the annotation
+    /// The pod runs indefinitely if its restart policy is `Always`, or if it has the annotation
     /// `argocd.argoproj.io/ignore-restart-policy: "true"`.
     FromSpec,
-    /// It serves indefinitely, whatever its restart policy.
+    /// The pod runs indefinitely, whatever its restart policy.
     LongRunning,
 }
 
-/// The health of a pod. One that is meant to end is `Progressing` until it has, even while it
-/// fails to start: it could still run after a caller had given it up.
+/// Assesses the health of a pod. A pod that runs to completion is `Progressing` until it has
+/// finished, even while it fails to start, because it could still run after a caller had given up
+/// on it.
 pub fn of_pod(pod: &PodView, lifetime: Lifetime) -> Health {
     if pod.is_terminating() {
         return Health::being_deleted();
     }
     match pod.status.phase {
         Phase::Succeeded => return Health::healthy(),
-        Phase::Failed => return Health::new(Code::Degraded, pod::why_failed(pod).message),
+        Phase::Failed => return Health::new(Code::Degraded, pod::failed_phase_cause(pod).message),
         Phase::Unknown => {
-            return Health::quoting(
+            return Health::with_fallback(
                 Code::Unknown,
                 &pod.status.message,
                 "the pod's phase is unknown",
@@ -46,15 +47,15 @@ pub fn of_pod(pod: &PodView, lifetime: Lifetime) -> Health {
     match pod::failing_container(pod) {
         Some(failure) if long_running => Health::new(Code::Degraded, failure.message),
         Some(failure) => Health::progressing(failure.message),
-        None => Health::quoting(
+        None => Health::with_fallback(
             Code::Progressing,
             &pod.status.message,
-            &awaited(pod, long_running),
+            &progress_message(pod, long_running),
         ),
     }
 }
 
-fn awaited(pod: &PodView, long_running: bool) -> String {
+fn progress_message(pod: &PodView, long_running: bool) -> String {
     let conditions = &pod.status.conditions;
     if let Some(unscheduled) = conditions::find(conditions, "PodScheduled") {
         return format!(
@@ -83,19 +84,20 @@ fn awaited(pod: &PodView, long_running: bool) -> String {
     }
 }
 
-/// The health of a Job. A settled outcome is reported at once, and outlasts the Job's deletion;
-/// [`JobView::is_finished`] tells whether its pods have stopped too.
+/// Assesses the health of a Job. Success or failure is reported as soon as it is certain, even if
+/// the Job is being deleted. [`JobView::is_finished`] tells whether the Job's pods have stopped
+/// too.
 pub fn of_job(job: &JobView) -> Health {
     if let Some(failure) = job.failure() {
-        return Health::quoting(Code::Degraded, &failure.message, "the Job has failed");
+        return Health::with_fallback(Code::Degraded, &failure.message, "the Job has failed");
     }
     if let Some(success) = job.success() {
         return Health::new(Code::Healthy, &success.message);
     }
-    match job.holds("Suspended") {
+    match job.true_condition("Suspended") {
         _ if job.is_terminating() => Health::being_deleted(),
-        Some(held) if job.spec.suspend => {
-            Health::quoting(Code::Suspended, &held.message, "the Job is suspended")
+        Some(suspended) if job.spec.suspend => {
+            Health::with_fallback(Code::Suspended, &suspended.message, "the Job is suspended")
         }
         _ => Health::progressing("the Job has not finished"),
     }

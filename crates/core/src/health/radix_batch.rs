@@ -1,15 +1,17 @@
-//! A RadixBatch on Radix's own CRD, which drops the conditions that the general rule reads.
+//! The health of a RadixBatch on Radix's own CRD, which prunes the conditions that the generic rule
+//! reads.
 
 use serde_json::Value;
 
 use super::{Code, Health};
 
-/// `None` if the batch has conditions, or no job has an entry yet.
+/// Returns `None` if the batch has conditions, or if its status has no `jobStatuses` yet.
 pub(super) fn health(batch: &Value) -> Option<Health> {
     let status = &batch["status"];
-    let jobs = status["jobStatuses"]
-        .as_array()
-        .filter(|_| status["conditions"][0].is_null())?;
+    if !status["conditions"][0].is_null() {
+        return None;
+    }
+    let jobs = status["jobStatuses"].as_array()?;
     let observed = status["observedGeneration"].as_i64();
     let generation = batch["metadata"]["generation"].as_i64();
     if let Some(stale) = observed.and_then(|observed| Health::if_stale(generation, observed)) {

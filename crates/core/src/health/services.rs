@@ -3,7 +3,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use super::{Code, Health};
 use crate::conditions::{self, Condition};
 
-/// The fields that Service, Ingress, APIService and PersistentVolumeClaim have between them.
+/// The union of the fields that are read from a Service, Ingress, APIService or
+/// PersistentVolumeClaim.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Object {
@@ -51,16 +52,16 @@ pub(super) fn api_service(service: Object) -> Health {
         Some(available) if available.is_true() => Health::healthy(),
         available => {
             let message = available.map_or("", |available| &available.message);
-            Health::quoting(Code::Progressing, message, "the API is not available yet")
+            Health::with_fallback(Code::Progressing, message, "the API is not available yet")
         }
     }
 }
 
-pub(super) fn volume_claim(claim: Object) -> Health {
-    match claim.status.phase.as_str() {
+pub(super) fn pvc(pvc: Object) -> Health {
+    match pvc.status.phase.as_str() {
         "Bound" => Health::healthy(),
-        "Pending" => Health::progressing("the claim has no volume yet"),
-        "Lost" => Health::new(Code::Degraded, "the claim has lost its volume"),
-        other => Health::new(Code::Unknown, format!("the claim's phase is {other:?}")),
+        "Pending" => Health::progressing("the PVC is not bound to a volume yet"),
+        "Lost" => Health::new(Code::Degraded, "the PVC has lost its volume"),
+        other => Health::new(Code::Unknown, format!("the PVC's phase is {other:?}")),
     }
 }

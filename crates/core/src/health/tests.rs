@@ -67,7 +67,7 @@ fn a_job_is_suspended_only_while_spec_and_condition_agree() {
 }
 
 #[test]
-fn a_jobs_settled_outcome_shows_early_and_outlasts_deletion() {
+fn a_jobs_result_is_reported_early_and_during_deletion() {
     check(
         job(false, &[("FailureTarget", "True")]),
         Degraded,
@@ -236,7 +236,7 @@ fn a_replica_set_that_cannot_create_pods_is_degraded_once_observed() {
 }
 
 #[test]
-fn a_custom_resource_is_judged_by_its_conditions() {
+fn a_custom_resource_is_assessed_by_its_conditions() {
     let custom = |observed: i32, list: &[(&str, &str)]| {
         let status = json!({"observedGeneration": observed, "conditions": conditions(list)});
         object("example.com/v1", "Job", json!({}), status)

@@ -3,7 +3,7 @@ use serde::Deserialize;
 use super::{Code, Health};
 use crate::conditions::{self, Condition};
 
-/// The fields that the four workload kinds have between them.
+/// The union of the fields that are read from a Deployment, StatefulSet, DaemonSet or ReplicaSet.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Workload {
@@ -63,11 +63,11 @@ impl Workload {
     }
 }
 
-/// Progressing while fewer pods than `wanted` are in `state`.
-fn short(count: i64, wanted: Option<i64>, state: &str) -> Option<Health> {
-    let wanted = wanted.filter(|wanted| count < *wanted)?;
+/// Returns `Progressing` if `count`, the number of pods in `state`, is less than `desired`.
+fn if_too_few(count: i64, desired: Option<i64>, state: &str) -> Option<Health> {
+    let desired = desired.filter(|desired| count < *desired)?;
     Some(Health::progressing(format!(
-        "{count} of {wanted} pods are {state}"
+        "{count} of {desired} pods are {state}"
     )))
 }
 
@@ -76,20 +76,20 @@ pub(super) fn deployment(workload: Workload) -> Health {
     if spec.paused {
         return Health::new(Code::Suspended, "the Deployment is paused");
     }
-    let out_of_time = conditions::find(&status.conditions, "Progressing")
+    let deadline_exceeded = conditions::find(&status.conditions, "Progressing")
         .filter(|progress| progress.reason == "ProgressDeadlineExceeded")
         .map(|progress| {
-            Health::quoting(
+            Health::with_fallback(
                 Code::Degraded,
                 &progress.message,
                 "the progress deadline has passed",
             )
         });
-    (workload.stale().or(out_of_time))
-        .or_else(|| short(status.updated_replicas, spec.replicas, "updated"))
-        .or_else(|| short(status.updated_replicas, Some(status.replicas), "updated"))
+    (workload.stale().or(deadline_exceeded))
+        .or_else(|| if_too_few(status.updated_replicas, spec.replicas, "updated"))
+        .or_else(|| if_too_few(status.updated_replicas, Some(status.replicas), "updated"))
         .or_else(|| {
-            short(
+            if_too_few(
                 status.available_replicas,
                 Some(status.updated_replicas),
                 "available",
@@ -106,38 +106,40 @@ pub(super) fn stateful_set(workload: Workload) -> Health {
     let rollout = || match &spec.update_strategy.rolling_update {
         _ if workload.updates_on_delete() => None,
         Some(rolling) => {
-            let wanted = spec
+            let desired = spec
                 .replicas
                 .zip(rolling.partition)
-                .map(|(all, held)| all.saturating_sub(held));
-            short(status.updated_replicas, wanted, "updated")
+                .map(|(replicas, partition)| replicas.saturating_sub(partition));
+            if_too_few(status.updated_replicas, desired, "updated")
         }
         None => (status.update_revision != status.current_revision).then(|| {
             Health::progressing(format!("updating to revision {}", status.update_revision))
         }),
     };
     (workload.stale())
-        .or_else(|| short(status.ready_replicas, spec.replicas, "ready"))
+        .or_else(|| if_too_few(status.ready_replicas, spec.replicas, "ready"))
         .or_else(rollout)
         .unwrap_or_else(Health::healthy)
 }
 
 pub(super) fn daemon_set(workload: Workload) -> Health {
     let status = &workload.status;
-    let wanted = Some(status.desired_number_scheduled);
+    let desired = Some(status.desired_number_scheduled);
     (workload.stale())
         .or_else(|| {
-            short(status.updated_number_scheduled, wanted, "updated")
-                .filter(|_| !workload.updates_on_delete())
+            if workload.updates_on_delete() {
+                return None;
+            }
+            if_too_few(status.updated_number_scheduled, desired, "updated")
         })
-        .or_else(|| short(status.number_available, wanted, "available"))
+        .or_else(|| if_too_few(status.number_available, desired, "available"))
         .unwrap_or_else(Health::healthy)
 }
 
 pub(super) fn replica_set(workload: Workload) -> Health {
     let failure =
         conditions::find_true(&workload.status.conditions, "ReplicaFailure").map(|failure| {
-            Health::quoting(
+            Health::with_fallback(
                 Code::Degraded,
                 &failure.message,
                 "a pod could not be created",
@@ -145,7 +147,7 @@ pub(super) fn replica_set(workload: Workload) -> Health {
         });
     (workload.stale().or(failure))
         .or_else(|| {
-            short(
+            if_too_few(
                 workload.status.available_replicas,
                 workload.spec.replicas,
                 "available",

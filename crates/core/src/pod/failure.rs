@@ -5,34 +5,35 @@ use crate::meta::MetaExt;
 
 const INVALID_IMAGE_NAME: &str = "InvalidImageName";
 
-/// Why a pod that should be serving is not.
+/// The reason why a long-running pod is not serving.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Failure {
     /// The kubelet's reason, such as `ImagePullBackOff` or `OOMKilled`.
     pub reason: String,
-    /// The cause in words. One about a container names it and gives its reason or exit code.
+    /// A human-readable message. If a container failed, the message has its name and its reason or
+    /// exit code.
     pub message: String,
-    /// Whether waiting cannot cure it.
+    /// Whether the pod cannot recover by itself.
     pub permanent: bool,
 }
 
 impl Failure {
-    /// What is wrong with a pod that is meant to run until it is deleted, so that even a clean exit
-    /// is a failure. A pod that is being deleted has none: its containers are meant to die.
+    /// Returns the failure of a pod that should run until it is deleted, so even a clean exit is a
+    /// failure. A terminating pod has no failure, because its containers are expected to exit.
     pub fn of(pod: &PodView) -> Option<Self> {
         if pod.is_terminating() {
             return None;
         }
         match pod.status.phase {
-            Phase::Failed => Some(why_failed(pod)),
-            Phase::Succeeded => Some(exited_for_good(pod).unwrap_or_else(|| Self {
+            Phase::Failed => Some(failed_phase_cause(pod)),
+            Phase::Succeeded => Some(permanently_exited(pod).unwrap_or_else(|| Self {
                 reason: "Completed".into(),
                 message: "the pod has ended".into(),
                 permanent: true,
             })),
             _ => invalid_image(pod)
-                .or_else(|| exited_for_good(pod))
+                .or_else(|| permanently_exited(pod))
                 .or_else(|| failing_container(pod)),
         }
     }
@@ -68,17 +69,17 @@ impl Failure {
 }
 
 impl PodView {
-    /// Whether the pod can never be ready again: it has ended, or it still runs beside an app container that
-    /// has exited and that the kubelet will not restart.
+    /// Whether the pod can never become ready again. Either the pod has finished, or one of its app
+    /// containers has exited and the kubelet will not restart it.
     pub fn has_ended_for_good(&self) -> bool {
-        // Such rules can restart a container whatever its policy.
+        // `restartPolicyRules` can restart a container whatever its restart policy.
         let has_rules = || {
             self.spec
                 .containers
                 .iter()
                 .any(|spec| spec.restart_policy_rules.is_some())
         };
-        self.is_finished() || (exited_for_good(self).is_some() && !has_rules())
+        self.is_finished() || (permanently_exited(self).is_some() && !has_rules())
     }
 }
 
@@ -94,7 +95,7 @@ fn is_error(waiting: &Waiting) -> bool {
     reason.starts_with("Err") || reason.ends_with("Error") || reason.ends_with("BackOff")
 }
 
-fn is_bad(exit: &Terminated) -> bool {
+fn is_failed_exit(exit: &Terminated) -> bool {
     exit.exit_code != 0 || exit.reason == "OOMKilled"
 }
 
@@ -112,7 +113,8 @@ pub(crate) fn invalid_image(pod: &PodView) -> Option<Failure> {
     })
 }
 
-/// The first unready container that waits with an error, or whose latest exit was bad.
+/// Returns the failure of the first unready container that is waiting with an error, or whose last
+/// exit was a failure.
 pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
     all_containers(pod)
         .filter(|container| !container.ready)
@@ -130,12 +132,12 @@ pub(crate) fn failing_container(pod: &PodView) -> Option<Failure> {
                 .terminated
                 .as_deref()
                 .or(container.last_state.terminated.as_deref())?;
-            is_bad(exit).then(|| Failure::exited(container, exit, false))
+            is_failed_exit(exit).then(|| Failure::exited(container, exit, false))
         })
 }
 
-/// The first app container that has exited and will not be started again.
-fn exited_for_good(pod: &PodView) -> Option<Failure> {
+/// Returns the failure of the first app container that has exited and will not be restarted.
+fn permanently_exited(pod: &PodView) -> Option<Failure> {
     pod.status.container_statuses.iter().find_map(|container| {
         let exit = container.state.terminated.as_deref()?;
         let spec = pod
@@ -148,15 +150,16 @@ fn exited_for_good(pod: &PodView) -> Option<Failure> {
             .unwrap_or(pod.spec.restart_policy)
         {
             RestartPolicy::Always => true,
-            RestartPolicy::OnFailure => is_bad(exit),
+            RestartPolicy::OnFailure => is_failed_exit(exit),
             RestartPolicy::Never => false,
         };
         (pod.is_finished() || !restarts).then(|| Failure::exited(container, exit, true))
     })
 }
 
-/// The cause of phase `Failed`. Sidecars come last, as they are killed when the pod ends.
-pub(crate) fn why_failed(pod: &PodView) -> Failure {
+/// Explains the phase `Failed`. Sidecars are checked last, because they are killed when the pod
+/// ends.
+pub(crate) fn failed_phase_cause(pod: &PodView) -> Failure {
     let is_sidecar = |status: &&ContainerStatus| {
         let mut specs = pod.spec.init_containers.iter();
         specs.any(|spec| {
@@ -164,7 +167,7 @@ pub(crate) fn why_failed(pod: &PodView) -> Failure {
         })
     };
     let init = || pod.status.init_container_statuses.iter();
-    let culprit = (init().filter(|status| !is_sidecar(status)))
+    let container_failure = (init().filter(|status| !is_sidecar(status)))
         .chain(&pod.status.container_statuses)
         .chain(init().filter(is_sidecar))
         .find_map(|container| {
@@ -172,10 +175,10 @@ pub(crate) fn why_failed(pod: &PodView) -> Failure {
                 .state
                 .terminated
                 .as_deref()
-                .filter(|exit| is_bad(exit))?;
+                .filter(|exit| is_failed_exit(exit))?;
             Some(Failure::exited(container, exit, true))
         });
-    let mut failure = culprit.unwrap_or_else(|| Failure {
+    let mut failure = container_failure.unwrap_or_else(|| Failure {
         reason: "Failed".into(),
         message: with_detail("the pod has failed".into(), &pod.status.reason),
         permanent: true,
@@ -189,27 +192,27 @@ pub(crate) fn why_failed(pod: &PodView) -> Failure {
     failure
 }
 
-/// The failures of a group of pods, short enough for one condition.
+/// A summary of the failures in a group of pods, short enough for one condition.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FailureSummary<'a> {
-    /// How many pods were looked at.
+    /// The number of pods that were examined.
     pub observed: usize,
-    /// How many of them have a [`Failure`].
+    /// The number of pods that have a [`Failure`].
     pub failed: usize,
-    /// The first pod with the commonest reason. Of reasons equally common, that which reached its
-    /// count first wins.
+    /// The first pod with the most common reason. If reasons are equally common, the one that
+    /// reached that count first is used.
     pub sample: &'a PodView,
-    /// The sample's failure.
+    /// The failure of the sample pod.
     pub primary: Failure,
 }
 
 impl<'a> FailureSummary<'a> {
-    /// Summarises `pods`, in their order; `None` if none has failed.
+    /// Summarises `pods` in the given order. Returns `None` if no pod has failed.
     pub fn of(pods: impl IntoIterator<Item = &'a PodView>) -> Option<Self> {
         let (mut observed, mut failed, mut highest) = (0, 0, 0);
         let mut by_reason = HashMap::new();
-        let mut commonest = None;
+        let mut most_common = None;
         for pod in pods {
             observed += 1;
             let Some(failure) = Failure::of(pod) else {
@@ -220,10 +223,10 @@ impl<'a> FailureSummary<'a> {
             let (count, ..) = by_reason.entry(reason.clone()).or_insert((0, pod, failure));
             *count += 1;
             if *count > highest {
-                (highest, commonest) = (*count, Some(reason));
+                (highest, most_common) = (*count, Some(reason));
             }
         }
-        let (_, sample, primary) = by_reason.remove(&commonest?)?;
+        let (_, sample, primary) = by_reason.remove(&most_common?)?;
         Some(Self {
             observed,
             failed,
@@ -232,7 +235,7 @@ impl<'a> FailureSummary<'a> {
         })
     }
 
-    /// The summary as one line. `occasion` is empty, or a phrase such as `during resume`.
+    /// Formats the summary as one line. `occasion` is empty, or a phrase such as `during resume`.
     pub fn message(&self, occasion: &str) -> String {
         let Self {
             observed,

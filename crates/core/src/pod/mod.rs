@@ -1,11 +1,12 @@
-//! A small view of a pod, what is wrong with it, and which pod should go first.
+//! A reduced pod type for caches, the diagnosis of pod failures, and the order in which to delete
+//! pods.
 
 mod failure;
 mod order;
 mod view;
 
 pub use failure::{Failure, FailureSummary};
-pub(crate) use failure::{failing_container, invalid_image, why_failed};
+pub(crate) use failure::{failed_phase_cause, failing_container, invalid_image};
 pub use order::{Criterion, DELETION_ORDER, compare};
 pub use view::{
     ClaimVolume, Compute, Container, ContainerState, ContainerStatus, Phase, PodSpec, PodStatus,

@@ -3,27 +3,28 @@ use std::cmp::Ordering;
 use super::{Phase, PodView};
 use crate::meta::MetaExt;
 
-/// A ground for deleting one pod before another.
+/// A criterion for deleting one pod before another.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Criterion {
-    /// It has no node.
+    /// A pod without a node is deleted first.
     Unscheduled,
-    /// Its phase is further from running: being deleted or finished, `Pending`, `Unknown`, `Running`.
+    /// Pods are deleted in this order: terminating or finished, `Pending`, `Unknown`, `Running`.
     NotRunning,
-    /// It is not ready.
+    /// A pod that is not ready is deleted first.
     NotReady,
-    /// Its `controller.kubernetes.io/pod-deletion-cost` is lower. A missing or bad one is 0.
+    /// The pod with the lower `controller.kubernetes.io/pod-deletion-cost` is deleted first. A
+    /// missing or invalid cost counts as 0.
     Cheaper,
-    /// It became ready more recently.
+    /// The pod that became ready more recently is deleted first.
     RecentlyReady,
-    /// Its containers have been restarted more often.
+    /// The pod with more container restarts is deleted first.
     MoreRestarts,
-    /// It was created later.
+    /// The newer pod is deleted first.
     Newer,
 }
 
-/// The order that loses least, for controllers whose API prescribes no other.
+/// The least disruptive deletion order, for controllers whose API does not prescribe one.
 pub const DELETION_ORDER: &[Criterion] = &[
     Criterion::Unscheduled,
     Criterion::NotRunning,
@@ -32,10 +33,11 @@ pub const DELETION_ORDER: &[Criterion] = &[
     Criterion::Newer,
 ];
 
-/// Compares by the first of `criteria` that tells the pods apart; the lesser pod is deleted first.
+/// Compares two pods by the first of `criteria` in which they differ. The lesser pod is deleted
+/// first.
 ///
-/// The name breaks a tie, so the order is total: stored times are whole seconds, and pods made
-/// together tie on everything else.
+/// The name breaks ties, so the order is total. This matters because timestamps are whole seconds,
+/// and pods that were created together are equal in everything else.
 pub fn compare(criteria: &[Criterion], a: &PodView, b: &PodView) -> Ordering {
     let by = |criterion: &Criterion| match criterion {
         Criterion::Unscheduled => a.is_scheduled().cmp(&b.is_scheduled()),
@@ -116,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn the_pod_that_became_ready_last_goes_first() {
+    fn the_pod_that_became_ready_last_is_deleted_first() {
         let (early, late) = (
             pod("a", "n", "Running", true, "", 1),
             pod("b", "n", "Running", true, "", 2),

@@ -12,8 +12,8 @@ use crate::{
     quantity,
 };
 
-/// What a controller reads of a pod, at a fraction of a [`Pod`]'s size. Deserializes from a pod's
-/// JSON, and converts from a `Pod` with `try_from`.
+/// The fields of a pod that controllers read, at a fraction of a [`Pod`]'s size. It deserializes
+/// from a pod's JSON, and converts from a `Pod` with `try_from`.
 #[derive(Clone, Debug, Default, Deserialize, Resource)]
 #[resource(inherit = Pod)]
 #[serde(default)]
@@ -41,8 +41,8 @@ pub struct PodSpec {
     pub containers: Box<[Container]>,
     pub init_containers: Box<[Container]>,
     pub readiness_gates: Box<[ReadinessGate]>,
-    /// Of `volumes`, those that are PersistentVolumeClaims.
-    #[serde(rename = "volumes", deserialize_with = "claim_volumes")]
+    /// The entries of `volumes` that refer to a PersistentVolumeClaim (PVC).
+    #[serde(rename = "volumes", deserialize_with = "pvc_volumes")]
     pub claims: Box<[ClaimVolume]>,
 }
 
@@ -55,26 +55,24 @@ pub struct ReadinessGate {
     pub condition_type: String,
 }
 
-/// A volume that is a PersistentVolumeClaim.
+/// A volume that refers to a PVC.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ClaimVolume {
     /// The volume's name.
     pub name: String,
-    /// The claim's name.
+    /// The PVC's name.
     pub claim_name: String,
 }
 
-fn claim_volumes<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Box<[ClaimVolume]>, D::Error> {
+fn pvc_volumes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[ClaimVolume]>, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Volume {
         name: String,
         persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
     }
-    let claim = |volume: Volume| {
+    let pvc = |volume: Volume| {
         Some(ClaimVolume {
             claim_name: volume.persistent_volume_claim?.claim_name,
             name: volume.name,
@@ -82,7 +80,7 @@ fn claim_volumes<'de, D: Deserializer<'de>>(
     };
     Ok(Vec::deserialize(deserializer)?
         .into_iter()
-        .filter_map(claim)
+        .filter_map(pvc)
         .collect())
 }
 
@@ -100,7 +98,7 @@ pub struct Container {
     pub resources: Option<Box<Resources>>,
 }
 
-/// The resources that a running container can change.
+/// The resources of a container that can be resized in place.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq)]
 #[serde(default)]
 #[non_exhaustive]
@@ -110,7 +108,8 @@ pub struct Resources {
     pub limits: Compute,
 }
 
-/// Amounts in billionths, as [`quantity::nanos`] gives them; 0 if unset.
+/// CPU and memory in billionths of a unit, as [`quantity::nanos`] returns them. An unset amount is
+/// 0.
 #[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq)]
 #[serde(default)]
 #[non_exhaustive]
@@ -134,14 +133,15 @@ fn amount<'de, D: Deserializer<'de>>(deserializer: D) -> Result<i128, D::Error> 
     Ok(quantity::of_json(&Value::deserialize(deserializer)?).unwrap_or(0))
 }
 
-/// When the kubelet starts a container again.
+/// The restart policy of a pod or a container.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
 pub enum RestartPolicy {
-    /// Not at all.
+    /// The container is never restarted.
     Never,
-    /// After a non-zero exit.
+    /// The container is restarted after a non-zero exit.
     OnFailure,
-    /// After any exit. An unset or unrecognised policy reads as this.
+    /// The container is restarted after any exit. An unset or unrecognised policy is read as
+    /// `Always`.
     #[default]
     #[serde(other)]
     Always,
@@ -151,7 +151,7 @@ pub enum RestartPolicy {
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq)]
 #[expect(missing_docs, reason = "the phases are Kubernetes' own")]
 pub enum Phase {
-    /// Also a pod with no status yet.
+    /// A pod that has no status yet is also `Pending`.
     #[default]
     #[serde(alias = "")]
     Pending,
@@ -174,17 +174,17 @@ pub struct PodStatus {
     #[serde(rename = "podIP")]
     pub pod_ip: String,
     pub observed_generation: Option<i64>,
-    /// Without the milestones of an ordinary start, such as a true `PodScheduled`.
-    #[serde(deserialize_with = "telling_conditions")]
+    /// The conditions, without the true ones that every normal start sets, such as `PodScheduled`.
+    #[serde(deserialize_with = "informative_conditions")]
     pub conditions: Box<[Condition]>,
     pub container_statuses: Box<[ContainerStatus]>,
     pub init_container_statuses: Box<[ContainerStatus]>,
 }
 
-fn telling_conditions<'de, D: Deserializer<'de>>(
+fn informative_conditions<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Box<[Condition]>, D::Error> {
-    const MILESTONES: [&str; 4] = [
+    const STARTUP_CONDITIONS: [&str; 4] = [
         "PodScheduled",
         "PodReadyToStartContainers",
         "Initialized",
@@ -192,7 +192,7 @@ fn telling_conditions<'de, D: Deserializer<'de>>(
     ];
     let mut conditions = Vec::<Condition>::deserialize(deserializer)?;
     conditions.retain(|condition| {
-        !(condition.is_true() && MILESTONES.contains(&condition.type_.as_str()))
+        !(condition.is_true() && STARTUP_CONDITIONS.contains(&condition.type_.as_str()))
     });
     Ok(conditions.into())
 }
@@ -216,24 +216,24 @@ pub struct ContainerStatus {
     pub resources: Option<Box<Resources>>,
 }
 
-/// What a container is doing. At most one of its parts is set.
+/// The state of a container. At most one of its fields is set.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ContainerState {
-    /// Why it has not started.
+    /// Set if the container is waiting to start.
     pub waiting: Option<Box<Waiting>>,
-    /// How it ended.
+    /// Set if the container has terminated.
     pub terminated: Option<Box<Terminated>>,
     running: Option<Running>,
 }
 
 impl ContainerState {
-    /// Whether the container runs.
+    /// Whether the container is running.
     pub fn is_running(&self) -> bool {
         self.running.is_some()
     }
 
-    /// When the container started, if it runs or has ended.
+    /// Returns the start time of a running or terminated container.
     pub fn started_at(&self) -> Option<&Time> {
         self.running.as_ref().map_or_else(
             || self.terminated.as_ref()?.started_at.as_ref(),
@@ -248,7 +248,7 @@ struct Running {
     started_at: Option<Time>,
 }
 
-/// Why a container has not started.
+/// The state of a container that is waiting to start.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -258,7 +258,7 @@ pub struct Waiting {
     pub message: String,
 }
 
-/// How a container ended.
+/// The state of a container that has terminated.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
@@ -282,24 +282,24 @@ impl PodView {
         self.status.phase == Phase::Running && self.is_ready() && !self.is_terminating()
     }
 
-    /// Whether the pod has a node.
+    /// Whether the pod is assigned to a node.
     pub fn is_scheduled(&self) -> bool {
         !self.spec.node_name.is_empty()
     }
 
-    /// Whether the pod has ended for good, well or badly.
+    /// Whether the pod's phase is `Succeeded` or `Failed`.
     pub fn is_finished(&self) -> bool {
         matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
     }
 
-    /// Since when the pod has been ready.
+    /// Returns the time at which the pod became ready, if it is ready.
     pub fn ready_since(&self) -> Option<&Time> {
         conditions::find_true(&self.status.conditions, conditions::READY)?
             .last_transition_time
             .as_ref()
     }
 
-    /// How often its app containers have been restarted, in all.
+    /// Returns the total restart count of the app containers.
     pub fn restarts(&self) -> i32 {
         self.status
             .container_statuses
@@ -308,7 +308,7 @@ impl PodView {
             .fold(0, i32::saturating_add)
     }
 
-    /// The status of the app or init container with this name.
+    /// Returns the status of the app or init container with this name.
     pub fn container_status(&self, name: &str) -> Option<&ContainerStatus> {
         let mut all = self
             .status
