@@ -1,8 +1,8 @@
-//! Links the executor statically against glibc, since pods copy it into arbitrary images.
+//! Links the executor statically against glibc, because pods copy it into arbitrary images.
 //!
-//! Cargo cannot set `crt-static` for one package, and `cargo rustc` would relink the file after each
-//! `cargo build` or `cargo test`. So the shared libraries that rustc asks the linker for are shadowed
-//! by linker scripts that name their archives.
+//! Cargo cannot set `crt-static` for one package, and `cargo rustc` would relink the file after
+//! each `cargo build` or `cargo test`. This script therefore shadows the shared libraries that
+//! rustc asks for with linker scripts that name the static archives.
 
 use std::{env, fs, io, path::PathBuf};
 

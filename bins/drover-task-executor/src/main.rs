@@ -14,14 +14,15 @@ fn main() -> ExitCode {
 }
 
 fn run(flags: Flags) -> Result<()> {
-    // Reporting a failed write to standard error on standard error would panic.
+    // Internal errors are not logged, because reporting a failed write to standard error on
+    // standard error would panic.
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_ansi(false)
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    // One thread is enough, and counts least against the pod's limits.
+    // One thread is enough, and uses the least of the pod's resource limits.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();

@@ -1,4 +1,5 @@
-//! What a request passes before its route: the check of its signature, and the limits on its body.
+//! Middleware that verifies a request's signature and limits its body before the request reaches
+//! its handler.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,18 +17,18 @@ use http_body_util::BodyExt;
 use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{
-    http::{Failure, HEALTH},
-    signature::{Denial, Verifier},
+    http::{HEALTH, HttpError},
+    signature::{AuthError, Verifier},
 };
 
 const MAX_BODY: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
-/// Only a few bodies above this size are in memory at once.
+/// At most [`LARGE_BODIES_AT_ONCE`] bodies above this size are in memory at once.
 const SMALL_BODY: u64 = 16 * 1024;
 const LARGE_BODIES_AT_ONCE: usize = 2;
 
 pub(crate) struct Admission {
-    /// None if the executor serves anyone.
+    /// This is `None` if the executor has no key and serves unsigned requests.
     verifier: Option<Verifier>,
     large_bodies: Semaphore,
 }
@@ -40,8 +41,8 @@ impl Admission {
         }
     }
 
-    fn deny(&self, denial: &Denial) -> Response {
-        let mut reply = Failure(StatusCode::UNAUTHORIZED, denial.to_string()).into_response();
+    fn deny(&self, error: &AuthError) -> Response {
+        let mut reply = HttpError(StatusCode::UNAUTHORIZED, error.to_string()).into_response();
         let challenge = self
             .verifier
             .as_ref()
@@ -54,7 +55,7 @@ impl Admission {
     }
 }
 
-/// Hands the request to its route with the whole body in memory, or refuses it.
+/// Passes the request to its handler with the whole body in memory, or rejects it.
 pub(crate) async fn admit(
     State(admission): State<Arc<Admission>>,
     request: Request,
@@ -75,9 +76,9 @@ pub(crate) async fn admit(
         .map(|verifier| verifier.check(head.method.as_str(), path, header));
     let signed_body = match checked.transpose() {
         Ok(signed_body) => signed_body,
-        Err(denial) => {
+        Err(error) => {
             discard(body).await;
-            return admission.deny(&denial);
+            return admission.deny(&error);
         }
     };
 
@@ -93,36 +94,36 @@ pub(crate) async fn admit(
         };
         Ok((read(&mut body).await?, permit))
     };
-    let late = || {
-        Failure(
+    let timed_out = || {
+        HttpError(
             StatusCode::REQUEST_TIMEOUT,
             format!("the body did not arrive in {BODY_TIMEOUT:?}"),
         )
     };
     let (bytes, _permit) = match timeout(BODY_TIMEOUT, receive).await {
         Ok(Ok(received)) => received,
-        Ok(Err::<_, Failure>(failure)) => {
+        Ok(Err::<_, HttpError>(failure)) => {
             discard(body).await;
             return failure.into_response();
         }
-        Err(_) => return late().into_response(),
+        Err(_) => return timed_out().into_response(),
     };
     match signed_body.map(|signed| signed.check(&bytes)) {
-        Some(Err(denial)) => admission.deny(&denial),
+        Some(Err(error)) => admission.deny(&error),
         _ => route.run(Request::from_parts(head, bytes.into())).await,
     }
 }
 
-async fn read(body: &mut Body) -> Result<Vec<u8>, Failure> {
+async fn read(body: &mut Body) -> Result<Vec<u8>, HttpError> {
     let mut bytes = Vec::new();
     while let Some(frame) = body.frame().await {
-        let frame =
-            frame.map_err(|_| Failure(StatusCode::BAD_REQUEST, "the body is incomplete".into()))?;
+        let frame = frame
+            .map_err(|_| HttpError(StatusCode::BAD_REQUEST, "the body is incomplete".into()))?;
         let Some(data) = frame.data_ref() else {
             continue;
         };
         if bytes.len() + data.len() > MAX_BODY {
-            return Err(Failure(
+            return Err(HttpError(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 format!("the body is over {MAX_BODY} bytes"),
             ));
@@ -132,10 +133,10 @@ async fn read(body: &mut Body) -> Result<Vec<u8>, Failure> {
     Ok(bytes)
 }
 
-/// Reads the body of a refused request without keeping it. If the connection were closed with unread data, it
-/// would be reset, and the caller could miss the reply.
+/// Reads and drops the body of a rejected request. Closing a connection with unread data would
+/// reset it, and the client could miss the response.
 async fn discard(mut body: Body) {
-    let read_on = async {
+    let drain = async {
         let mut size = 0;
         while size <= MAX_BODY
             && let Some(Ok(frame)) = body.frame().await
@@ -143,5 +144,5 @@ async fn discard(mut body: Body) {
             size += frame.data_ref().map_or(0, |data| data.len());
         }
     };
-    let _ = timeout(BODY_TIMEOUT, read_on).await;
+    let _ = timeout(BODY_TIMEOUT, drain).await;
 }

@@ -1,4 +1,4 @@
-//! The JSON of the executor's HTTP API, which is OpenSandbox's.
+//! The JSON types of the executor's HTTP API, which is the same as OpenSandbox's.
 
 use serde::{
     Deserialize, Deserializer, Serialize,
@@ -8,10 +8,11 @@ use serde::{
 /// The port on which a controller calls the executor of a pod.
 pub const PORT: u16 = 5758;
 
-/// A value takes far more memory than its JSON, which can be as short as `{}`.
+/// The maximum number of JSON values in a body. A parsed value takes far more memory than its JSON,
+/// which can be as short as `{}`.
 const MAX_VALUES: usize = 16_384;
 
-/// Reads the body of a request or a reply, in a bounded amount of memory.
+/// Parses the body of a request or a response in a bounded amount of memory.
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
     let (mut commas, mut is_in_string, mut is_escaped) = (0, false, false);
     for byte in body {
@@ -31,22 +32,23 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
     serde_json::from_slice(body)
 }
 
-/// A process to run, and what has come of it.
+/// A process to run, and its status.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Task {
-    /// Tells it from the executor's other tasks.
+    /// The name, which is unique within one executor.
     #[serde(deserialize_with = "null_as_empty")]
     pub name: String,
-    /// What to run. A task without one cannot start. Drover's executor leaves it out of its replies.
+    /// The process to run. A task without one cannot start. Drover's executor omits it from
+    /// responses.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process: Option<Process>,
-    /// Set in replies only.
+    /// The status, which is set only in responses.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process_status: Option<ProcessStatus>,
 }
 
-/// What a task runs.
+/// The process that a task runs.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Process {
@@ -56,28 +58,28 @@ pub struct Process {
     /// Further arguments.
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
-    /// Additions to the environment.
+    /// Variables to add to the environment.
     #[serde(deserialize_with = "variables", skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<Variable>,
-    /// The directory to start in.
+    /// The working directory.
     #[serde(
         deserialize_with = "null_as_empty",
         skip_serializing_if = "String::is_empty"
     )]
     pub working_dir: String,
-    /// How long it may run.
+    /// The maximum running time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<i64>,
 }
 
-/// Go reads null as the type's zero value.
+/// Deserializes null as the type's zero value, as Go does.
 fn null_as_empty<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
     value: D,
 ) -> Result<T, D::Error> {
     Ok(Option::deserialize(value)?.unwrap_or_default())
 }
 
-/// [`null_as_empty`] for a list and for each of its items.
+/// Applies [`null_as_empty`] to a list and to each of its items.
 fn list<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
     list: D,
 ) -> Result<Vec<T>, D::Error> {
@@ -85,7 +87,8 @@ fn list<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
     Ok(items.into_iter().map(Option::unwrap_or_default).collect())
 }
 
-/// serde's own error would quote the value at fault, which may be a secret.
+/// Deserializes `env` with a fixed error message. serde's own error would quote the invalid value,
+/// which may be a secret.
 fn variables<'de, D: Deserializer<'de>>(variables: D) -> Result<Vec<Variable>, D::Error> {
     list(variables).map_err(|_| {
         Error::custom("env must be a list of objects whose name and value are strings")
@@ -96,40 +99,40 @@ fn variables<'de, D: Deserializer<'de>>(variables: D) -> Result<Vec<Variable>, D
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Variable {
-    /// Its name.
+    /// The variable's name.
     #[serde(deserialize_with = "null_as_empty")]
     pub name: String,
-    /// Its value.
+    /// The variable's value.
     #[serde(deserialize_with = "null_as_empty")]
     pub value: String,
-    /// Only a kubelet can resolve this, so a task that has it is refused.
+    /// Only a kubelet can resolve `valueFrom`, so a task that sets it is rejected.
     #[serde(skip_serializing)]
     pub value_from: Option<serde::de::IgnoredAny>,
 }
 
-/// The state of a task. One of its parts is set.
+/// The state of a task. Exactly one of its fields is set.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct ProcessStatus {
-    /// It has not started.
+    /// Set if the task has not started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waiting: Option<Waiting>,
-    /// It runs.
+    /// Set if the task is running.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub running: Option<Running>,
-    /// It has ended, or could not start.
+    /// Set if the task has ended or could not start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub terminated: Option<Terminated>,
 }
 
-/// Why a task has not started.
+/// The state of a task that has not started.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Waiting {
-    /// For programs.
+    /// A machine-readable reason.
     #[serde(deserialize_with = "null_as_empty")]
     pub reason: String,
-    /// For people.
+    /// A human-readable message.
     #[serde(
         deserialize_with = "null_as_empty",
         skip_serializing_if = "String::is_empty"
@@ -137,44 +140,44 @@ pub struct Waiting {
     pub message: String,
 }
 
-/// A task that runs.
+/// The state of a running task.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Running {
-    /// In RFC 3339, in whole seconds.
+    /// The start time in RFC 3339, in whole seconds.
     pub started_at: Option<String>,
 }
 
-/// How a task ended.
+/// The state of a task that has ended.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Terminated {
-    /// 0 for success.
+    /// The exit code, which is 0 for success.
     #[serde(deserialize_with = "null_as_empty")]
     pub exit_code: i32,
-    /// `Succeeded`, `Failed`, `TaskTimeout`, `ProcessCrashed` or [`START_ERROR`].
+    /// One of `Succeeded`, `Failed`, `TaskTimeout`, `ProcessCrashed` and [`START_ERROR`].
     #[serde(deserialize_with = "null_as_empty")]
     pub reason: String,
-    /// For people.
+    /// A human-readable message.
     #[serde(
         deserialize_with = "null_as_empty",
         skip_serializing_if = "String::is_empty"
     )]
     pub message: String,
-    /// In RFC 3339, in whole seconds.
+    /// The start time in RFC 3339, in whole seconds.
     pub started_at: Option<String>,
-    /// In RFC 3339, in whole seconds.
+    /// The end time in RFC 3339, in whole seconds.
     pub finished_at: Option<String>,
 }
 
 /// The reason of a task that could not start.
 pub const START_ERROR: &str = "StartError";
 
-/// The body of a reply with a status of 400 or more.
+/// The body of a response with a status code of 400 or more.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct ErrorReply {
     /// The text of the HTTP status, such as `Not Found`.
     pub code: String,
-    /// The cause.
+    /// A human-readable message.
     pub message: String,
 }

@@ -1,4 +1,5 @@
-//! Accepts connections, and keeps any one caller from using up the executor's descriptors or memory.
+//! Accepts connections, and keeps any one client from exhausting the executor's file descriptors or
+//! memory.
 
 use std::{collections::BTreeMap, convert::Infallible, net::IpAddr, time::Duration};
 
@@ -11,31 +12,33 @@ use hyper_util::{
 use tokio::{net::TcpListener, task::JoinHandle};
 
 const MAX_CONNECTIONS: usize = 64;
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-/// For each connection. It is also the limit for a request's head.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The size of each connection's buffer. It also limits the size of a request's head.
 const BUFFER_SIZE: usize = 16 * 1024;
-const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(20);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
-/// A new connection is always accepted. At the limit, another is closed to make room for it.
+/// Accepts every new connection. At the connection limit, an older connection is closed to make
+/// room.
 pub(crate) async fn serve(listener: TcpListener, router: Router) -> Infallible {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
-        .header_read_timeout(HEAD_TIMEOUT)
+        .header_read_timeout(HEADER_TIMEOUT)
         .max_buf_size(BUFFER_SIZE);
-    // A caller that pipelines requests on its open connections would keep new ones waiting.
+    // With keep-alive, a client that pipelines requests on its open connections would starve new
+    // connections.
     http.keep_alive(false);
     let mut open = Connections::default();
     loop {
         let accepted = listener.accept().await;
         open.0.retain(|(_, task)| !task.is_finished());
         let Ok((stream, peer)) = accepted else {
-            // The process may be out of descriptors.
-            open.close_one().await;
-            tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+            // The process may have run out of file descriptors.
+            open.evict_one().await;
+            tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
         if open.0.len() >= MAX_CONNECTIONS {
-            open.close_one().await;
+            open.evict_one().await;
         }
         let connection = http.serve_connection(
             TokioIo::new(stream),
@@ -43,18 +46,20 @@ pub(crate) async fn serve(listener: TcpListener, router: Router) -> Infallible {
         );
         open.0
             .push((peer.ip(), tokio::spawn(async { drop(connection.await) })));
-        // Requests that have arrived are served before more connections can displace theirs.
+        // Yield, so that requests that have arrived are served before new connections can evict
+        // their connections.
         tokio::task::yield_now().await;
     }
 }
 
-/// Each with its caller's address, the oldest first.
+/// The open connections and their client addresses, oldest first.
 #[derive(Default)]
 struct Connections(Vec<(IpAddr, JoinHandle<()>)>);
 
 impl Connections {
-    /// Closes the oldest connection of the address that has the most, so a flood displaces only its own.
-    async fn close_one(&mut self) {
+    /// Closes the oldest connection of the address that has the most, so that a client that floods
+    /// the executor evicts only its own connections.
+    async fn evict_one(&mut self) {
         let mut counts = BTreeMap::<_, usize>::new();
         self.0
             .iter()

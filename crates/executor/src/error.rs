@@ -1,13 +1,13 @@
-//! What can go wrong: for the executor, for a request, and for a task's start.
+//! The errors of the executor's start-up, of creating a task, and of starting a task.
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
 use crate::signature::{KEY_LENGTH, NoRandomness, POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE};
 
-/// The most bytes of a caller's text that an error quotes.
+/// The maximum number of bytes of a client's text that an error quotes.
 const QUOTE_LIMIT: usize = 256;
 
-/// The start of a text that a caller has sent, for an error or the log.
+/// Truncates a client's text for use in an error or in the log.
 pub(crate) fn excerpt(text: &str) -> String {
     if text.len() <= QUOTE_LIMIT {
         return text.to_owned();
@@ -15,38 +15,38 @@ pub(crate) fn excerpt(text: &str) -> String {
     format!("{}...", &text[..text.floor_char_boundary(QUOTE_LIMIT - 3)])
 }
 
-/// Why the executor cannot run.
+/// An error that keeps the executor from running.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The address is taken, or not this machine's.
+    /// The address is in use, or does not belong to this machine.
     #[error("cannot listen on {0}")]
     Listen(SocketAddr, #[source] io::Error),
-    /// The data directory cannot be made or read.
+    /// The data directory cannot be created or read.
     #[error("cannot use the data directory {}", .0.display())]
     DataDir(PathBuf, #[source] io::Error),
-    /// No data directory was named, and none of the usual places can be written.
+    /// No data directory was configured, and none of the default locations is writable.
     #[error("cannot write in any of {0}; mount a volume at one of them, or set DATA_DIR")]
     NoDataDir(String),
-    /// The executor was given a key that is none.
+    /// The public key is malformed.
     #[error("{PUBLIC_KEY_VARIABLE} is not {KEY_LENGTH} bytes in URL-safe base64 without padding")]
     PublicKey,
-    /// The executor was given a key, but not the pod that calls must be signed for.
+    /// A public key is set, but the UID of the pod, for which requests must be signed, is not.
     #[error("{PUBLIC_KEY_VARIABLE} is set, so {POD_UID_VARIABLE} must be too")]
     PodUid,
-    /// Without random numbers, a call could be replayed after a restart.
+    /// No random numbers are available. Without them, a request could be replayed after a restart.
     #[error(transparent)]
     Random(#[from] NoRandomness),
-    /// Without it, a task's processes cannot be told from others.
+    /// /proc is not usable. Without it, a task's processes cannot be distinguished from others.
     #[error("/proc is not mounted for this PID namespace")]
     Proc,
-    /// The kernel refused a signal handler.
+    /// A signal handler could not be installed.
     #[error("cannot handle signals")]
     Signals(#[source] io::Error),
 }
 
-/// Why a task was not taken on.
+/// The reason why a task was not created.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum CreateError {
     #[error(
         "a name must be that of one directory: up to 255 bytes, no '/' or NUL, and not '.' or '..'"
     )]
@@ -61,8 +61,8 @@ pub(crate) enum Refusal {
     Start(#[from] StartError),
 }
 
-/// Why a task cannot start. These reach the log, the data directory and a sandbox's status, so none quotes
-/// an argument or a variable's value.
+/// The reason why a task cannot start. These errors reach the log, the data directory and a
+/// sandbox's status, so they never quote an argument or a variable's value.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StartError {
     #[error("the task has no process")]

@@ -1,4 +1,4 @@
-//! The command line, read as Go's `flag` package reads it.
+//! The command line, parsed by the rules of Go's `flag` package.
 
 use std::{env, ffi::OsString, iter, net::SocketAddr, path::PathBuf};
 
@@ -57,15 +57,16 @@ pub struct Flags {
     #[arg(long, value_name = "DAYS", help_heading = IGNORED)]
     log_max_age: Option<i64>,
 
-    /// The arguments from the first non-flag on.
+    /// The first argument that is not a flag, and all arguments after it.
     #[arg(skip)]
     pub(crate) ignored: Vec<OsString>,
 }
 
 impl Flags {
-    /// Reads this process's arguments and environment. It exits on a mistake, and after `--help`.
+    /// Parses this process's arguments and environment. The process exits on a usage error and
+    /// after `--help`.
     pub fn read() -> Self {
-        let command = Self::command().mut_args(without_idle_variable);
+        let command = Self::command().mut_args(ignore_unset_variable);
         let (args, ignored) = with_two_dashes(&command, env::args_os());
         let flags = Self::from_arg_matches(&command.get_matches_from(args));
         Self {
@@ -75,17 +76,18 @@ impl Flags {
     }
 }
 
-/// As in OpenSandbox, an empty variable is unset, and only `true` turns sidecar mode on.
-fn without_idle_variable(flag: Arg) -> Arg {
-    let idle = flag.get_env().is_some_and(|name| {
+/// Detaches a flag from its environment variable if the variable counts as unset. As in
+/// OpenSandbox, an empty variable is unset, and only `true` turns sidecar mode on.
+fn ignore_unset_variable(flag: Arg) -> Arg {
+    let is_unset = flag.get_env().is_some_and(|name| {
         env::var_os(name)
             .is_some_and(|value| value.is_empty() || (name == SIDECAR_VARIABLE && value != "true"))
     });
-    if idle { flag.env(None) } else { flag }
+    if is_unset { flag.env(None) } else { flag }
 }
 
-/// Rewrites `-flag value` as `--flag=value`, so that a value is never taken for a flag. The flags end
-/// at the first non-flag or after `--`, and the rest is returned second.
+/// Rewrites `-flag value` as `--flag=value`, so that a value is never mistaken for a flag. The
+/// flags end at the first non-flag or after `--`. Returns the flags and the remaining arguments.
 fn with_two_dashes(
     command: &clap::Command,
     mut args: impl Iterator<Item = OsString>,

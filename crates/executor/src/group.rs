@@ -1,4 +1,4 @@
-//! A task's process groups, and telling each from a later one with the same number.
+//! A task's process groups, identified in a way that detects the reuse of a group ID.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,16 +10,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::procfs;
 
-/// The group that a wrapper leads, or one that its descendants made. The kernel does not reuse its
-/// number while it has a member.
+/// A process group that a wrapper leads, or that one of its descendants created. The kernel does
+/// not reuse the ID while the group has a member.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Group {
-    /// Also the leader's pid.
+    /// The process group ID, which is also the leader's PID.
     pub(crate) id: i32,
-    /// None if the leader had gone when the group was found.
+    /// The leader's start time, or `None` if the leader had exited before the group was found.
     leader_started: Option<u64>,
-    /// Identifies the members once the leader has gone.
+    /// The session ID, which identifies the members once the leader has exited.
     session: i32,
     pid_space: String,
 }
@@ -35,15 +35,17 @@ impl Group {
         })
     }
 
-    /// The further groups that descendants of the members of `known` have made. A group that one has
-    /// merely joined is left out. `session` is the wrapper's, if it is still known.
-    pub(crate) fn offshoots(known: &[&Self], session: Option<i32>) -> Vec<Self> {
+    /// Finds the other groups that descendants of the members of `known` have created. A group that
+    /// a descendant only joined is left out. `session` is the wrapper's session, if it is still
+    /// known.
+    pub(crate) fn of_descendants(known: &[&Self], session: Option<i32>) -> Vec<Self> {
         let Some(own) = procfs::own() else {
             return Vec::new();
         };
         let all: Vec<_> = procfs::processes().collect();
         let mut children = BTreeMap::<_, Vec<_>>::new();
-        // A task may have started this executor, whose other tasks are not that one's.
+        // Skip the executor itself. A task may have started it, and its other tasks do not belong
+        // to that task.
         for process in all.iter().filter(|process| process.pid != own.pid) {
             children.entry(process.parent).or_default().push(process);
         }
@@ -55,9 +57,9 @@ impl Group {
                     .any(|group| (group.id, group.session) == (process.group, process.session))
             })
             .collect();
-        let (mut family, mut groups) = (BTreeSet::new(), BTreeMap::new());
+        let (mut descendants, mut groups) = (BTreeSet::new(), BTreeMap::new());
         while let Some(process) = pending.pop() {
-            if family.insert(process.pid) {
+            if descendants.insert(process.pid) {
                 pending.extend(children.remove(&process.pid).unwrap_or_default());
                 if !process.zombie {
                     groups.insert(process.group, process.session);
@@ -67,42 +69,47 @@ impl Group {
         groups.retain(|id, _| {
             *id > 1 && *id != own.group && known.iter().all(|group| group.id != *id)
         });
-        let made_by_family = |(id, its_session)| {
+        let created_by_descendant = |(id, group_session)| {
             let leader = all.iter().find(|process| process.pid == id);
-            // A session cannot be joined, so any but the wrapper's was made by a descendant.
-            let ours = session.is_some_and(|session| session != its_session)
+            // A process cannot join an existing session, so a descendant created any session other
+            // than the wrapper's.
+            let is_created_here = session.is_some_and(|session| session != group_session)
                 || match leader {
-                    Some(_) => family.contains(&id),
+                    Some(_) => descendants.contains(&id),
                     None => all
                         .iter()
-                        .all(|process| process.group != id || family.contains(&process.pid)),
+                        .all(|process| process.group != id || descendants.contains(&process.pid)),
                 };
-            ours.then(|| Self {
+            is_created_here.then(|| Self {
                 id,
                 leader_started: leader.map(|leader| leader.started),
-                session: its_session,
+                session: group_session,
                 pid_space: procfs::pid_space(),
             })
         };
-        groups.into_iter().filter_map(made_by_family).collect()
+        groups
+            .into_iter()
+            .filter_map(created_by_descendant)
+            .collect()
     }
 
     pub(crate) fn session(&self) -> i32 {
         self.session
     }
 
-    /// Whether a stored group may be trusted at all.
+    /// Whether a stored group is from this boot and PID namespace, and is not the executor's own
+    /// group.
     pub(crate) fn is_local(&self) -> bool {
         self.pid_space == procfs::pid_space()
             && procfs::own().is_none_or(|own| own.group != self.id)
     }
 
-    pub(crate) fn leader_runs(&self) -> bool {
+    pub(crate) fn is_leader_running(&self) -> bool {
         procfs::stat(self.id)
             .is_some_and(|leader| Some(leader.started) == self.leader_started && !leader.zombie)
     }
 
-    /// The wrapper's exit code, if it is this executor's child and waits to be reaped.
+    /// Reaps the wrapper and returns its exit code, if it is this executor's child and has exited.
     pub(crate) fn reap_leader(&self) -> Option<i32> {
         waitpid(Some(self.pid()?), WaitOptions::NOHANG)
             .ok()??
@@ -110,7 +117,8 @@ impl Group {
             .exit_status()
     }
 
-    /// False once the number is free or has a new owner. This is cheap, and counts zombies.
+    /// Returns false once the group ID is free or has been reused. The check is cheap, and counts
+    /// zombies as members.
     pub(crate) fn may_exist(&self) -> bool {
         self.pid()
             .is_some_and(|id| test_kill_process_group(id) != Err(Errno::SRCH))
@@ -118,9 +126,10 @@ impl Group {
                 .is_none_or(|leader| Some(leader.started) == self.leader_started)
     }
 
-    /// Whether any member is more than a zombie.
-    pub(crate) fn runs(&self) -> bool {
-        // The group exists, so if no member shows, one is hidden or was forked during the scan.
+    /// Whether the group has a member that is not a zombie.
+    pub(crate) fn is_running(&self) -> bool {
+        // The group exists, so an empty list means that a member is hidden or was forked during the
+        // scan.
         self.members().is_some_and(|members| {
             members.is_empty() || members.iter().any(|member| !member.zombie)
         })
@@ -130,12 +139,13 @@ impl Group {
         if let Some(id) = self.pid()
             && self.members().is_some()
         {
-            // What cannot be signalled keeps its task listed, which is the report.
+            // The error is ignored: a process that cannot be signalled keeps its task listed, which
+            // shows the problem.
             let _ = kill_process_group(id, signal);
         }
     }
 
-    /// None if the group has gone, or is a stranger's.
+    /// Returns `None` if the group no longer exists, or if unrelated processes have reused its ID.
     fn members(&self) -> Option<Vec<procfs::Stat>> {
         if !self.may_exist() {
             return None;
@@ -149,7 +159,8 @@ impl Group {
             .then_some(members)
     }
 
-    /// To `kill`, group 0 is the caller's own and group 1 is every process.
+    /// Returns `None` for the IDs 0 and 1, which `kill` treats as the caller's own group and as
+    /// every process.
     fn pid(&self) -> Option<Pid> {
         if self.id > 1 {
             Pid::from_raw(self.id)

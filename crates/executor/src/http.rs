@@ -1,4 +1,5 @@
-//! The routes. Bodies are read as JSON whatever their content type, as Go's handlers do.
+//! The HTTP routes. Bodies are parsed as JSON whatever their content type, as OpenSandbox's Go
+//! handlers do.
 
 use std::sync::Arc;
 
@@ -16,19 +17,19 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     admission::{self, Admission},
     api::{self, ErrorReply, Task},
-    error::{Refusal, excerpt},
+    error::{CreateError, excerpt},
     server::Shared,
     tasks::OnFailure,
 };
 
-/// The one route that needs no signature.
+/// The only route that needs no signature.
 pub(crate) const HEALTH: &str = "/health";
-/// How many refusals one reply spells out.
-const MAX_CAUSES: usize = 5;
+/// The maximum number of task errors that one response lists.
+const MAX_LISTED_ERRORS: usize = 5;
 
 type Executor = State<Arc<Shared>>;
 type Name = Result<Path<String>, PathRejection>;
-type Reply = Result<Response, Failure>;
+type Reply = Result<Response, HttpError>;
 
 pub(crate) fn router(shared: Arc<Shared>, admission: Admission) -> Router {
     Router::new()
@@ -40,9 +41,9 @@ pub(crate) fn router(shared: Arc<Shared>, admission: Admission) -> Router {
         .route("/setTasks", post(set))
         .route("/tasks", post(create))
         .route("/tasks/{name}", get(show).delete(delete))
-        .fallback(async || Failure(StatusCode::NOT_FOUND, "no such route".into()))
+        .fallback(async || HttpError(StatusCode::NOT_FOUND, "no such route".into()))
         .method_not_allowed_fallback(async || {
-            Failure(
+            HttpError(
                 StatusCode::METHOD_NOT_ALLOWED,
                 "the route does not take this method".into(),
             )
@@ -55,21 +56,21 @@ pub(crate) fn router(shared: Arc<Shared>, admission: Admission) -> Router {
 }
 
 async fn list(State(executor): Executor) -> Response {
-    json(StatusCode::OK, &executor.with(|tasks| tasks.list()))
+    json(StatusCode::OK, &executor.with_tasks(|tasks| tasks.list()))
 }
 
 async fn set(State(executor): Executor, body: Bytes) -> Reply {
-    // Go prints an empty list as null.
-    let wanted: Option<Vec<Option<Task>>> = parse(&body)?;
-    let wanted = wanted
+    // Go serializes an empty list as null.
+    let desired: Option<Vec<Option<Task>>> = parse(&body)?;
+    let desired = desired
         .into_iter()
         .flatten()
         .flatten()
         .filter(|task| !task.name.is_empty())
         .collect();
-    executor.with(|tasks| match tasks.set(wanted).as_slice() {
+    executor.with_tasks(|tasks| match tasks.set(desired).as_slice() {
         [] => Ok(json(StatusCode::OK, &tasks.list())),
-        refusals => Err(refused(refusals)),
+        errors => Err(rejected(errors)),
     })
 }
 
@@ -77,23 +78,23 @@ async fn create(State(executor): Executor, body: Bytes) -> Reply {
     let task: Task = parse(&body)?;
     let name = task.name.clone();
     if name.is_empty() {
-        return Err(Failure(
+        return Err(HttpError(
             StatusCode::BAD_REQUEST,
             "the task has no name".into(),
         ));
     }
-    let created = executor.with(|tasks| tasks.create(task, OnFailure::Forget));
+    let created = executor.with_tasks(|tasks| tasks.create(task, OnFailure::Discard));
     Ok(json(
         StatusCode::CREATED,
-        &created.map_err(|refusal| refused(&[(name, refusal)]))?,
+        &created.map_err(|error| rejected(&[(name, error)]))?,
     ))
 }
 
 async fn show(State(executor): Executor, name: Name) -> Reply {
     let Path(name) = name?;
-    match executor.with(|tasks| tasks.get(&name)) {
+    match executor.with_tasks(|tasks| tasks.get(&name)) {
         Some(task) => Ok(json(StatusCode::OK, &task)),
-        None => Err(Failure(
+        None => Err(HttpError(
             StatusCode::NOT_FOUND,
             format!("there is no task {:?}", excerpt(&name)),
         )),
@@ -102,13 +103,13 @@ async fn show(State(executor): Executor, name: Name) -> Reply {
 
 async fn delete(State(executor): Executor, name: Name) -> Reply {
     let Path(name) = name?;
-    executor.with(|tasks| tasks.delete(&name));
+    executor.with_tasks(|tasks| tasks.delete(&name));
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, HttpError> {
     let invalid = |error| {
-        Failure(
+        HttpError(
             StatusCode::BAD_REQUEST,
             excerpt(&format!("invalid JSON: {error}")),
         )
@@ -123,27 +124,28 @@ fn json(status: StatusCode, body: &impl Serialize) -> Response {
     }
 }
 
-/// OpenSandbox answers 500 whoever is at fault.
-fn refused(refusals: &[(String, Refusal)]) -> Failure {
-    let causes = refusals
+/// Reports tasks that were not created. The status is always 500, because OpenSandbox returns that
+/// for client errors too.
+fn rejected(errors: &[(String, CreateError)]) -> HttpError {
+    let causes = errors
         .iter()
-        .take(MAX_CAUSES)
-        .map(|(name, why)| format!("cannot start task {:?}: {why}", excerpt(name)));
-    Failure(
+        .take(MAX_LISTED_ERRORS)
+        .map(|(name, error)| format!("cannot start task {:?}: {error}", excerpt(name)));
+    HttpError(
         StatusCode::INTERNAL_SERVER_ERROR,
         causes.collect::<Vec<_>>().join("; "),
     )
 }
 
-pub(crate) struct Failure(pub(crate) StatusCode, pub(crate) String);
+pub(crate) struct HttpError(pub(crate) StatusCode, pub(crate) String);
 
-impl From<PathRejection> for Failure {
+impl From<PathRejection> for HttpError {
     fn from(rejection: PathRejection) -> Self {
         Self(rejection.status(), excerpt(&rejection.body_text()))
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let Self(status, message) = self;
         json(

@@ -1,4 +1,4 @@
-//! Checks a task's process, and works out the command and the environment for its wrapper.
+//! Validates a task's process, and builds the command and the environment for its wrapper.
 
 use std::{
     collections::BTreeMap,
@@ -14,23 +14,24 @@ use crate::{
     error::{StartError, excerpt},
 };
 
-/// What shells search when there is no PATH.
+/// The directories that shells search when `PATH` is unset.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub(crate) type Environment = BTreeMap<OsString, OsString>;
 
-/// What a wrapper runs.
+/// The command that a wrapper runs.
 pub(crate) struct Launch {
     pub(crate) argv: Vec<OsString>,
     pub(crate) env: Environment,
     pub(crate) working_dir: PathBuf,
-    /// Shell text, and so never a user's.
+    /// Redirections for the wrapper's script. The shell interprets them, so they must never contain
+    /// user input.
     pub(crate) redirections: &'static str,
 }
 
-/// Refuses what could start nowhere, and returns the program.
-pub(crate) fn check(process: &Process) -> Result<&str, StartError> {
-    if words(process).any(|word| word.contains('\0')) {
+/// Rejects a process that could not start in any container, and returns its program.
+pub(crate) fn validate(process: &Process) -> Result<&str, StartError> {
+    if command_line(process).any(|word| word.contains('\0')) {
         return Err(StartError::Nul("the command"));
     }
     if process.working_dir.contains('\0') {
@@ -38,7 +39,7 @@ pub(crate) fn check(process: &Process) -> Result<&str, StartError> {
     }
     for variable in &process.env {
         if variable.name.is_empty() || variable.name.contains(['=', '\0']) {
-            // What follows an equals sign was probably meant as the value.
+            // Do not quote the text after an equals sign, which was probably meant as the value.
             let name = variable
                 .name
                 .split_inclusive('=')
@@ -53,16 +54,16 @@ pub(crate) fn check(process: &Process) -> Result<&str, StartError> {
             return Err(StartError::Nul("the value of an environment variable"));
         }
     }
-    words(process)
+    command_line(process)
         .next()
         .filter(|program| !program.is_empty())
         .map(String::as_str)
         .ok_or(StartError::NoCommand)
 }
 
-/// A launch in the executor's own container.
-pub(crate) fn here(process: &Process, program: &str) -> Result<Launch, StartError> {
-    // The final dot makes a file that is no directory fail.
+/// Prepares a launch in the executor's own container.
+pub(crate) fn in_own_container(process: &Process, program: &str) -> Result<Launch, StartError> {
+    // The trailing dot makes the check fail for a file that is not a directory.
     let working_dir = Path::new(&process.working_dir).join(".");
     access(&working_dir, Access::EXEC_OK)
         .map_err(|error| StartError::WorkingDir(excerpt(&process.working_dir), error.into()))?;
@@ -81,48 +82,49 @@ pub(crate) fn here(process: &Process, program: &str) -> Result<Launch, StartErro
     })
 }
 
-/// Adds the task's variables to `env`, and returns its command. Variables that a shell would drop or
-/// obey join `late`, which the `env` program under `root` sets after the last shell.
+/// Adds the task's variables to `env`, and returns the task's command. Variables that a shell would
+/// drop or interpret go into `deferred` instead. The `env` program under `root` sets those after
+/// the last shell has run.
 pub(crate) fn command(
     process: &Process,
     env: &mut Environment,
-    mut late: Environment,
+    mut deferred: Environment,
     root: &Path,
 ) -> Vec<OsString> {
     for variable in &process.env {
-        let set = if passes_a_shell(&variable.name) {
+        let set = if is_safe_in_shell(&variable.name) {
             &mut *env
         } else {
-            &mut late
+            &mut deferred
         };
         set.insert(variable.name.clone().into(), variable.value.clone().into());
     }
     let mut argv = Vec::new();
-    if !late.is_empty() {
+    if !deferred.is_empty() {
         let helper = ["usr/bin/env", "bin/env"]
             .into_iter()
             .find(|file| root.join(file).symlink_metadata().is_ok());
-        // `env` would take such a program for a variable.
-        match helper.filter(|_| {
-            words(process)
-                .next()
-                .is_some_and(|program| !program.contains('='))
-        }) {
-            Some(helper) => {
+        // `env` would parse a program name that contains `=` as a variable.
+        let can_use_env = command_line(process)
+            .next()
+            .is_some_and(|program| !program.contains('='));
+        match helper {
+            Some(helper) if can_use_env => {
                 argv.extend([format!("/{helper}").into(), "--".into()]);
                 argv.extend(
-                    late.into_iter()
+                    deferred
+                        .into_iter()
                         .map(|(name, value)| [name, value].join(OsStr::new("="))),
                 );
             }
-            None => env.append(&mut late),
+            _ => env.append(&mut deferred),
         }
     }
-    argv.extend(words(process).map(OsString::from));
+    argv.extend(command_line(process).map(OsString::from));
     argv
 }
 
-/// Looks for a program as `exec` will.
+/// Searches for a program in the same way as `exec`.
 pub(crate) fn find(
     program: &str,
     path: Option<&OsStr>,
@@ -145,11 +147,12 @@ pub(crate) fn find(
     Err(failure)
 }
 
-/// The part of a process that may be stored: enough to time it out, and to say why it did not start.
-/// The environment and the arguments may hold secrets, and the data directory may be saved in a snapshot.
+/// Returns the fields of a process that may be stored: enough to enforce its timeout and to explain
+/// a failed start. The environment and the arguments may contain secrets, and the data directory
+/// may be saved in a snapshot.
 pub(crate) fn without_secrets(process: &Process) -> Process {
     Process {
-        command: words(process)
+        command: command_line(process)
             .take(1)
             .map(|program| program_name(program))
             .collect(),
@@ -159,8 +162,8 @@ pub(crate) fn without_secrets(process: &Process) -> Process {
     }
 }
 
-/// The program as errors name it. It ends at a space or an equals sign, since a whole command line or a
-/// variable may have been put in its place by mistake.
+/// Returns the program's name for use in errors. The name is cut at a space or an equals sign,
+/// because the user may have put a whole command line or a variable there by mistake.
 fn program_name(program: &str) -> String {
     match program.split_once(|c: char| c.is_whitespace() || c == '=') {
         Some((start, _)) => excerpt(&format!("{start}...")),
@@ -168,11 +171,11 @@ fn program_name(program: &str) -> String {
     }
 }
 
-pub(crate) fn words(process: &Process) -> impl Iterator<Item = &String> {
+pub(crate) fn command_line(process: &Process) -> impl Iterator<Item = &String> {
     process.command.iter().chain(&process.args)
 }
 
-fn passes_a_shell(name: &str) -> bool {
+fn is_safe_in_shell(name: &str) -> bool {
     let identifier = !name.starts_with(|c: char| c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     identifier

@@ -1,4 +1,5 @@
-//! The listening socket. Names are never looked up: a static glibc cannot do that in a foreign image.
+//! The listening socket. Host names are never resolved, because a static glibc cannot do that in an
+//! arbitrary image.
 
 use std::{
     fs,
@@ -18,7 +19,8 @@ pub(crate) fn parse(text: &str) -> Result<SocketAddr, &'static str> {
         .map_err(|_| "expected an IP address and a port, such as 0.0.0.0:5758, [::1]:5758 or :5758")
 }
 
-/// As in Go, a wildcard address means both families where one socket can serve both.
+/// Binds the socket. As in Go, a wildcard address covers both IPv4 and IPv6 if one socket can serve
+/// both.
 pub(crate) async fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let ipv6_only =
         || fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|value| value.starts_with(b"1"));

@@ -1,15 +1,15 @@
-//! What /proc says about processes.
+//! Reads information about processes from /proc.
 
 use std::{fs, path::Path};
 
-/// The fields of `/proc/<pid>/stat` that matter here.
+/// The fields of `/proc/<pid>/stat` that the executor uses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Stat {
     pub(crate) pid: i32,
     pub(crate) parent: i32,
     pub(crate) group: i32,
     pub(crate) session: i32,
-    /// In clock ticks since boot.
+    /// The start time, in clock ticks since boot.
     pub(crate) started: u64,
     pub(crate) zombie: bool,
 }
@@ -18,13 +18,13 @@ pub(crate) fn stat(pid: i32) -> Option<Stat> {
     parse(pid, &fs::read(format!("/proc/{pid}/stat")).ok()?)
 }
 
-/// The executor itself.
+/// Returns the executor's own process.
 pub(crate) fn own() -> Option<Stat> {
     stat(std::process::id().try_into().ok()?)
 }
 
 fn parse(pid: i32, line: &[u8]) -> Option<Stat> {
-    // The name before the last bracket may hold any byte.
+    // The command name, which ends at the last parenthesis, may contain any byte.
     let after_name = line.rsplit(|byte| *byte == b')').next()?;
     let fields: Vec<_> = str::from_utf8(after_name)
         .ok()?
@@ -37,7 +37,7 @@ fn parse(pid: i32, line: &[u8]) -> Option<Stat> {
         group: fields.get(2)?.parse().ok()?,
         session: fields.get(3)?.parse().ok()?,
         started: fields.get(19)?.parse().ok()?,
-        // A process whose first thread has exited shows as a zombie while its others run.
+        // A process whose main thread has exited shows as a zombie while its other threads run.
         zombie: matches!(*fields.first()?, "Z" | "X") && threads <= 1,
     })
 }
@@ -47,16 +47,18 @@ pub(crate) fn processes() -> impl Iterator<Item = Stat> {
     entries.filter_map(|entry| stat(entry.file_name().to_str()?.parse().ok()?))
 }
 
-/// Whether /proc numbers processes as `kill` does.
-pub(crate) fn is_ours() -> bool {
+/// Whether /proc belongs to this PID namespace, so that its PIDs are those that `kill` takes.
+pub(crate) fn matches_pid_namespace() -> bool {
     fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()))
 }
 
-/// Names the boot and the PID namespace, outside of which a pid means another process.
+/// Identifies the boot and the PID namespace. Outside them, the same PID refers to a different
+/// process.
 pub(crate) fn pid_space() -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-    // A restarted container often gets the namespace number of the one before.
+    // Include the start time of PID 1, because a restarted container often gets the same namespace
+    // number as before.
     let init = stat(1).map_or(0, |init| init.started);
     format!("{} {} {init}", boot.trim(), namespace.display())
 }
@@ -71,7 +73,7 @@ mod tests {
     }
 
     #[test]
-    fn a_name_cannot_pass_for_fields() {
+    fn a_command_name_is_not_parsed_as_fields() {
         let expected = Stat {
             pid: 9,
             parent: 2,

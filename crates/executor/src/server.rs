@@ -1,4 +1,4 @@
-//! The executor's life: serving, watching its children, and leaving when told to.
+//! The executor's main loop, which serves HTTP, reaps children and exits on a signal.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,30 +19,35 @@ use crate::{
     tasks::Tasks,
 };
 
-/// Serves until SIGTERM or SIGINT. Tasks are left running, for the next executor to take over.
+/// Serves until SIGTERM or SIGINT. Tasks are left running, so that the next executor can adopt
+/// them.
 ///
-/// It reaps every child of the process, so nothing else in the process may wait for one.
+/// This function reaps every child of the process, so no other code in the process may wait for a
+/// child.
 pub async fn serve(flags: Flags) -> Result<(), Error> {
     if !flags.ignored.is_empty() {
         warn!(arguments = ?flags.ignored, "ignoring what follows the flags; a boolean is -flag or -flag=false");
     }
     let verifier = Verifier::from_environment()?;
     if verifier.is_none() {
-        warn!("{PUBLIC_KEY_VARIABLE} is not set, so whoever reaches the port can run commands");
+        warn!(
+            "{PUBLIC_KEY_VARIABLE} is not set, so anyone who can reach the port can run commands"
+        );
     }
-    // PID 1 gets only the signals that it handles.
+    // PID 1 receives only the signals for which it has a handler.
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Signals)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Signals)?;
     let children = signal(SignalKind::child()).map_err(Error::Signals)?;
-    if !procfs::is_ours() {
+    if !procfs::matches_pid_namespace() {
         return Err(Error::Proc);
     }
-    // Tasks' orphans come here even when PID 1 is a program that never reaps.
+    // As a subreaper, the executor reaps the orphans of tasks even if PID 1 is a program that never
+    // reaps.
     if let Err(error) = set_child_subreaper(Some(getpid())) {
-        warn!(%error, "cannot adopt orphans");
+        warn!(%error, "cannot become a subreaper for orphaned processes");
     }
 
-    // Bound first, so that a second executor fails before it touches the first one's tasks.
+    // Bind first, so that a second executor fails before it touches the first one's tasks.
     let cannot_listen = |error| Error::Listen(flags.listen_addr, error);
     let listener = listen::bind(flags.listen_addr)
         .await
@@ -54,7 +59,7 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
         Tasks::load(store, &flags).map_err(|error| Error::DataDir(data_dir.clone(), error))?;
     let shared = Arc::new(Shared {
         tasks: Mutex::new(tasks),
-        touched: Notify::new(),
+        changed: Notify::new(),
     });
     info!(sidecar = flags.enable_sidecar_mode, data_dir = %data_dir.display(), %address, "listening");
 
@@ -67,41 +72,43 @@ pub async fn serve(flags: Flags) -> Result<(), Error> {
     Ok(())
 }
 
-/// What requests and the supervisor have in common.
+/// The state that request handlers and the supervisor share.
 pub(crate) struct Shared {
-    /// Also keeps a wrapper from being reaped while it is being started.
+    /// The lock also keeps a wrapper from being reaped while it is being started.
     tasks: Mutex<Tasks>,
-    touched: Notify,
+    changed: Notify,
 }
 
 impl Shared {
-    /// Lends the tasks, up to date: one taken over from an earlier executor sends no SIGCHLD.
-    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Tasks) -> T) -> T {
+    /// Syncs the tasks and then runs `work` on them. The sync is needed because a task that was
+    /// adopted from an earlier executor sends no SIGCHLD.
+    pub(crate) fn with_tasks<T>(&self, work: impl FnOnce(&mut Tasks) -> T) -> T {
         let mut tasks = self.tasks.lock();
-        tasks.advance();
+        tasks.sync();
         let result = work(&mut tasks);
-        if tasks.patience().is_some() {
-            self.touched.notify_one();
+        if tasks.next_sync_in().is_some() {
+            self.changed.notify_one();
         }
         result
     }
 }
 
-/// Wakes when a child exits or a task has something due, and otherwise not at all.
+/// Syncs the tasks when a child exits or a task's timer is due. It does not poll otherwise.
 async fn supervise(shared: &Shared, mut children: Signal) {
     loop {
-        let patience = {
+        let next_sync_in = {
             let mut tasks = shared.tasks.lock();
-            tasks.advance();
-            tasks.patience()
+            tasks.sync();
+            tasks.next_sync_in()
         };
         tokio::select! {
             _ = children.recv() => {}
-            () = shared.touched.notified() => {}
-            () = tokio::time::sleep(patience.unwrap_or_default().min(LONGEST_SLEEP)), if patience.is_some() => {}
+            () = shared.changed.notified() => {}
+            () = tokio::time::sleep(next_sync_in.unwrap_or_default().min(MAX_SLEEP)), if next_sync_in.is_some() => {}
         }
     }
 }
 
-/// Deadlines are by the wall clock, which can jump, and may be too far off for a timer.
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+/// Sleeps are capped because deadlines use the wall clock, which can jump, and may be too distant
+/// for a timer.
+const MAX_SLEEP: Duration = Duration::from_secs(3600);

@@ -1,4 +1,5 @@
-//! Runs a task in the pod's main container. The wrapper stays outside, and runs nsenter.
+//! Runs a task in the pod's main container. The wrapper stays in the executor's container and runs
+//! nsenter.
 
 use std::{
     env,
@@ -16,13 +17,15 @@ use crate::{
     store::Directory,
 };
 
-const MAIN: &str = "SANDBOX_MAIN_CONTAINER";
-/// Tasks inherit [`MAIN`]. This marks them, even once they have left their group.
-const TASK: &str = "DROVER_TASK";
+const MAIN_VARIABLE: &str = "SANDBOX_MAIN_CONTAINER";
+/// Tasks inherit [`MAIN_VARIABLE`], so this variable distinguishes them from the main process, even after
+/// they have left their process group.
+const TASK_VARIABLE: &str = "DROVER_TASK";
 
-/// Runs inside, with the working directory, the program and then the command as its arguments.
-/// It names each step that it has passed on descriptor 3, for [`failure`].
-const ENTER: &str = r#"echo entered >&3
+/// The script that runs in the main container. Its arguments are the working directory, the program
+/// and then the command. It writes the name of each completed step to descriptor 3, which
+/// [`start_failure`] reads.
+const ENTER_SCRIPT: &str = r#"echo entered >&3
 cd "$1" || exit 126
 echo directory >&3
 case $2 in
@@ -33,7 +36,8 @@ echo program >&3
 shift 2
 exec "$@" 3>&-"#;
 
-/// A launch in the container called `container`. `groups` are those of the executor's tasks.
+/// Prepares a launch in the container called `container`. `groups` are the process groups of the
+/// executor's tasks.
 pub(crate) fn launch(
     name: &str,
     process: &Process,
@@ -43,30 +47,31 @@ pub(crate) fn launch(
 ) -> Result<Launch, StartError> {
     let nsenter = launch::find("nsenter", env::var_os("PATH").as_deref(), Path::new("."))?;
     let (pid, env) = main_process(container, groups)
-        .ok_or_else(|| StartError::NoMainProcess(format!("{MAIN}={container}")))?;
-    // The main container's libraries are not for this container's sh and nsenter.
-    let (late, mut env): (Environment, Environment) = env
+        .ok_or_else(|| StartError::NoMainProcess(format!("{MAIN_VARIABLE}={container}")))?;
+    // The main container's `LD_*` variables must not apply to this container's sh and nsenter.
+    let (deferred, mut env): (Environment, Environment) = env
         .into_iter()
         .partition(|(name, _)| name.as_bytes().starts_with(b"LD_"));
     let command = launch::command(
         process,
         &mut env,
-        late,
+        deferred,
         Path::new(&format!("/proc/{pid}/root")),
     );
-    env.insert(TASK.into(), name.into());
+    env.insert(TASK_VARIABLE.into(), name.into());
 
     let mut argv = vec![nsenter.into_os_string()];
-    // busybox's nsenter may have short options only.
+    // busybox's nsenter may support only short options.
     let target = pid.to_string();
     argv.extend(["-t", &target, "-m", "-u", "-i", "-n", "-p", "-r", "-w"].map(OsString::from));
-    // Only another PID namespace needs a fork, whose parent would die of a signal to the group.
+    // Fork only to enter another PID namespace, because a signal to the group would kill the parent
+    // of the fork.
     let pids = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
     if pids(&target).is_some_and(|theirs| Some(theirs) == pids("self")) {
         argv.push("-F".into());
     }
-    argv.extend(["--", "/bin/sh", "-c", ENTER, "drover-task"].map(OsString::from));
-    // After `./`, `cd` sees no option and does not search CDPATH.
+    argv.extend(["--", "/bin/sh", "-c", ENTER_SCRIPT, "drover-task"].map(OsString::from));
+    // With the prefix `./`, `cd` does not parse the path as an option and does not search CDPATH.
     argv.extend([
         Path::new(".").join(&process.working_dir).into(),
         program.into(),
@@ -80,14 +85,15 @@ pub(crate) fn launch(
     })
 }
 
-/// The code and the cause, if a task that ended with `code` never got as far as its program.
-pub(crate) fn failure(
+/// Returns an exit code and a message if the task, which exited with `code`, failed before it
+/// executed its program.
+pub(crate) fn start_failure(
     directory: &Directory,
     process: &Process,
     code: i32,
 ) -> Option<(i32, String)> {
     let (steps, _) = directory.read_untrusted("steps")?;
-    let program = launch::words(process).next()?.clone();
+    let program = launch::command_line(process).next()?.clone();
     let (code, cause) = match (steps.lines().last(), code) {
         (None, 1..) => (
             126,
@@ -104,22 +110,23 @@ pub(crate) fn failure(
     Some((code, format!("in the main container: {cause}")))
 }
 
-/// The oldest marked process, which is the container's first if that has the mark.
+/// Finds the oldest process whose [`MAIN_VARIABLE`] variable is `container`. That is the container's first
+/// process, if it has the variable.
 fn main_process(container: &str, groups: &[i32]) -> Option<(i32, Environment)> {
-    // The executor, and any shell that started it, may carry the mark as well.
+    // Skip the executor and any shell that started it, because they may have the variable too.
     let executor = procfs::own();
-    let lineage: Vec<_> = iter::successors(executor, |child| procfs::stat(child.parent))
+    let ancestors: Vec<_> = iter::successors(executor, |child| procfs::stat(child.parent))
         .map(|process| process.pid)
         .collect();
     let mounts = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
     procfs::processes()
-        .filter(|process| !lineage.contains(&process.pid) && !groups.contains(&process.group))
+        .filter(|process| !ancestors.contains(&process.pid) && !groups.contains(&process.group))
         .filter_map(|process| Some((process, environment(process.pid)?)))
         .filter(|(_, env)| {
-            env.get(OsStr::new(MAIN))
+            env.get(OsStr::new(MAIN_VARIABLE))
                 .is_some_and(|value| value == container)
         })
-        .filter(|(_, env)| !env.contains_key(OsStr::new(TASK)))
+        .filter(|(_, env)| !env.contains_key(OsStr::new(TASK_VARIABLE)))
         .min_by_key(|(process, _)| {
             (
                 mounts(&process.pid.to_string()) == mounts("self"),

@@ -1,12 +1,12 @@
-//! How a controller signs a call, and how an executor checks it.
+//! The signing of requests by a controller, and their verification by an executor.
 //!
 //! ```text
 //! 401, WWW-Authenticate: Drover-Ed25519 key=<public key>,instance=<random at the executor's start>
 //! Authorization: Drover-Ed25519 pod=<UID>,instance=…,expires=<Unix time>,nonce=…,body=<SHA-256>,signature=…
 //! ```
 //!
-//! The signature covers the method, the path and the fields before it. The header holds the body's digest,
-//! so a call is checked before any of its body is kept.
+//! The signature covers the method, the path and the header fields before it. The header includes
+//! the body's digest, so a request is verified before any of its body is buffered.
 
 use std::{collections::BTreeSet, env, fmt};
 
@@ -21,23 +21,23 @@ use ring::{
 
 use crate::Error;
 
-/// The variable that gives an executor its controller's public key.
+/// The environment variable that holds the controller's public key.
 pub const PUBLIC_KEY_VARIABLE: &str = "DROVER_EXECUTOR_PUBLIC_KEY";
-/// The variable that gives an executor the UID of its pod.
+/// The environment variable that holds the UID of the executor's pod.
 pub const POD_UID_VARIABLE: &str = "DROVER_POD_UID";
-/// The length in bytes of a private key, and of a public one.
+/// The length in bytes of a private or public key.
 pub const KEY_LENGTH: usize = 32;
 
 const SCHEME: &str = "Drover-Ed25519";
-/// How many seconds a call is valid for, which is also how far the two clocks may differ.
-const LIFETIME: i64 = 300;
+/// The number of seconds for which a signature is valid. It is also the allowed clock skew.
+const VALIDITY_SECONDS: i64 = 300;
 
-/// The operating system gives no random numbers.
+/// The operating system cannot provide random numbers.
 #[derive(Debug, thiserror::Error)]
 #[error("the operating system gives no random numbers")]
 pub struct NoRandomness;
 
-/// Random bytes that are fit for a key.
+/// Returns cryptographically secure random bytes.
 pub fn random<const N: usize>() -> Result<[u8; N], NoRandomness> {
     let mut bytes = [0; N];
     SystemRandom::new()
@@ -46,16 +46,17 @@ pub fn random<const N: usize>() -> Result<[u8; N], NoRandomness> {
         .map_err(|_| NoRandomness)
 }
 
-/// What an executor says of itself when it refuses a call.
+/// The content of the `WWW-Authenticate` header that an executor sends with a 401.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Challenge {
     public_key: String,
-    /// New at each start, since a new process does not know which calls the last one has served.
+    /// A random ID of the executor's process. It changes at each start, because a new process does
+    /// not know which requests the previous one served.
     instance: String,
 }
 
 impl Challenge {
-    /// Reads a `WWW-Authenticate` header.
+    /// Parses a `WWW-Authenticate` header.
     pub fn parse(header: &str) -> Option<Self> {
         let [public_key, instance] = fields(header, ["key", "instance"])?.map(str::to_owned);
         Some(Self {
@@ -64,7 +65,7 @@ impl Challenge {
         })
     }
 
-    /// The key that the executor checks calls with.
+    /// Returns the key with which the executor verifies requests.
     pub fn public_key(&self) -> &str {
         &self.public_key
     }
@@ -80,14 +81,15 @@ impl fmt::Display for Challenge {
     }
 }
 
-/// The values of a header that has exactly these fields, in this order.
+/// Returns the values of a header that has exactly these fields, in this order.
 fn fields<'a, const N: usize>(header: &'a str, names: [&str; N]) -> Option<[&'a str; N]> {
     let mut rest = header.strip_prefix(SCHEME)?.strip_prefix(' ')?.split(',');
     let mut values = [""; N];
     for (value, name) in values.iter_mut().zip(names) {
         *value = rest.next()?.strip_prefix(name)?.strip_prefix('=')?;
     }
-    // A controller signs the instance that a pod names, so that must not be able to hold another field.
+    // The controller signs the instance ID that the pod sends, so a value must not be able to
+    // inject another field.
     let is_plain = |value: &&str| {
         value.len() <= 128
             && value
@@ -97,10 +99,10 @@ fn fields<'a, const N: usize>(header: &'a str, names: [&str; N]) -> Option<[&'a 
     (rest.next().is_none() && values.iter().all(is_plain)).then_some(values)
 }
 
-/// A call to be signed.
+/// An HTTP request to be signed.
 #[derive(Clone, Copy, Debug)]
 pub struct Call<'a> {
-    /// The UID of the pod that it is for.
+    /// The UID of the pod to which the request is sent.
     pub pod: &'a str,
     /// The HTTP method.
     pub method: &'a str,
@@ -114,17 +116,18 @@ pub struct Call<'a> {
 pub struct SigningKey(Ed25519KeyPair);
 
 impl SigningKey {
-    /// Any [`KEY_LENGTH`] bytes are a key.
+    /// Creates a key from any [`KEY_LENGTH`] bytes.
     pub fn new(bytes: &[u8]) -> Option<Self> {
         Ed25519KeyPair::from_seed_unchecked(bytes).ok().map(Self)
     }
 
-    /// The value for [`PUBLIC_KEY_VARIABLE`].
+    /// Returns the value for [`PUBLIC_KEY_VARIABLE`].
     pub fn public_key(&self) -> String {
         BASE64.encode(self.0.public_key())
     }
 
-    /// The `Authorization` header with which the executor that sent `challenge` serves `call` once.
+    /// Returns an `Authorization` header for `call`. The executor that sent `challenge` accepts it
+    /// once.
     pub fn sign(
         &self,
         call: Call<'_>,
@@ -135,7 +138,7 @@ impl SigningKey {
             "{SCHEME} pod={},instance={},expires={},nonce={},body={}",
             call.pod,
             challenge.instance,
-            now.as_second() + LIFETIME,
+            now.as_second() + VALIDITY_SECONDS,
             u64::from_le_bytes(random()?),
             body_digest(call.body),
         );
@@ -154,9 +157,9 @@ fn body_digest(body: &[u8]) -> String {
     BASE64.encode(digest(&SHA256, body))
 }
 
-/// Why a call is not served.
+/// The reason why a request fails authentication.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Denial {
+pub(crate) enum AuthError {
     #[error("the call is not signed, and this executor serves only its sandbox controller")]
     Unsigned,
     #[error("the call's signature is not valid for this pod's key")]
@@ -167,7 +170,7 @@ pub(crate) enum Denial {
     OtherInstance,
     #[error(
         "the call was signed {} s {} by this node's clock; the clocks of the controller and the node may \
-         differ by at most {LIFETIME} s",
+         differ by at most {VALIDITY_SECONDS} s",
         .0.unsigned_abs(),
         if *.0 > 0 { "ago" } else { "in the future" }
     )]
@@ -178,30 +181,31 @@ pub(crate) enum Denial {
     OtherBody,
 }
 
-/// The digest that the body of a signed call must have.
+/// The digest that the body of a signed request must have.
 pub(crate) struct SignedBody(String);
 
 impl SignedBody {
-    pub(crate) fn check(&self, body: &[u8]) -> Result<(), Denial> {
+    pub(crate) fn check(&self, body: &[u8]) -> Result<(), AuthError> {
         if self.0 == body_digest(body) {
             Ok(())
         } else {
-            Err(Denial::OtherBody)
+            Err(AuthError::OtherBody)
         }
     }
 }
 
-/// Checks the calls to one executor.
+/// Verifies the requests to one executor.
 pub(crate) struct Verifier {
     key: UnparsedPublicKey<Vec<u8>>,
     pod: String,
     challenge: Challenge,
-    /// The expiry and the nonce of each call that was accepted and has not expired.
+    /// The expiry time and nonce of each accepted request that has not expired, for detecting
+    /// replays.
     accepted: Mutex<BTreeSet<(i64, u64)>>,
 }
 
 impl Verifier {
-    /// None if the executor was given no key. An empty key is a malformed one.
+    /// Returns `None` if the public key's variable is unset. An empty key is malformed.
     pub(crate) fn from_environment() -> Result<Option<Self>, Error> {
         let Some(public_key) = env::var_os(PUBLIC_KEY_VARIABLE) else {
             return Ok(None);
@@ -229,48 +233,50 @@ impl Verifier {
         &self.challenge
     }
 
-    /// Checks all of a call but its body.
+    /// Verifies everything in a request except its body.
     pub(crate) fn check(
         &self,
         method: &str,
         path: &str,
         header: Option<&str>,
-    ) -> Result<SignedBody, Denial> {
-        let header = header.ok_or(Denial::Unsigned)?;
-        let (claims, signature) = header.rsplit_once(",signature=").ok_or(Denial::Unsigned)?;
+    ) -> Result<SignedBody, AuthError> {
+        let header = header.ok_or(AuthError::Unsigned)?;
+        let (claims, signature) = header
+            .rsplit_once(",signature=")
+            .ok_or(AuthError::Unsigned)?;
         let [pod, instance, expires, nonce, body] =
             fields(claims, ["pod", "instance", "expires", "nonce", "body"])
-                .ok_or(Denial::BadSignature)?;
+                .ok_or(AuthError::BadSignature)?;
         let (Ok(expires), Ok(nonce), Ok(signature)) = (
             expires.parse::<i64>(),
             nonce.parse(),
             BASE64.decode(signature),
         ) else {
-            return Err(Denial::BadSignature);
+            return Err(AuthError::BadSignature);
         };
-        // The cheap checks come first, since anyone can send calls.
+        // The cheap checks come first, because anyone can send requests.
         if pod != self.pod {
-            return Err(Denial::OtherPod);
+            return Err(AuthError::OtherPod);
         }
         if instance != self.challenge.instance {
-            return Err(Denial::OtherInstance);
+            return Err(AuthError::OtherInstance);
         }
         let text = signed_text(method, path, claims);
         self.key
             .verify(text.as_bytes(), &signature)
-            .map_err(|_| Denial::BadSignature)?;
+            .map_err(|_| AuthError::BadSignature)?;
 
         let now = Timestamp::now().as_second();
-        let age = now.saturating_sub(expires).saturating_add(LIFETIME);
-        if !(-LIFETIME..=LIFETIME).contains(&age) {
-            return Err(Denial::ClockSkew(age));
+        let age = now.saturating_sub(expires).saturating_add(VALIDITY_SECONDS);
+        if !(-VALIDITY_SECONDS..=VALIDITY_SECONDS).contains(&age) {
+            return Err(AuthError::ClockSkew(age));
         }
         let mut accepted = self.accepted.lock();
         *accepted = accepted.split_off(&(now, 0));
         if accepted.insert((expires, nonce)) {
             Ok(SignedBody(body.to_owned()))
         } else {
-            Err(Denial::Replayed)
+            Err(AuthError::Replayed)
         }
     }
 }

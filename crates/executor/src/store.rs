@@ -1,4 +1,4 @@
-//! The data directory, with a directory for each task.
+//! The data directory, which has a subdirectory for each task.
 
 use std::{
     env,
@@ -23,10 +23,10 @@ const DEFAULT_ROOT: &str = "/var/lib/sandbox/tasks";
 pub(crate) struct Store(PathBuf);
 
 impl Store {
-    /// Opens `root`, or else the first of the usual places that can be written.
+    /// Opens `root`, or else the first default location that is writable.
     pub(crate) fn open(root: Option<&Path>) -> Result<Self, Error> {
         let root = root.map_or_else(default_root, |root| Ok(root.to_owned()))?;
-        // Wrappers run in other working directories.
+        // The path must be absolute, because wrappers run in other working directories.
         let opened = fs::create_dir_all(&root).and_then(|()| path::absolute(&root));
         opened
             .map(Self)
@@ -45,7 +45,7 @@ impl Store {
             .collect())
     }
 
-    /// None if the name is not that of one directory directly inside the store.
+    /// Returns `None` unless `name` is valid as the name of a direct subdirectory.
     pub(crate) fn directory(&self, name: &str) -> Option<Directory> {
         let legal =
             !matches!(name, "" | "." | "..") && name.len() <= 255 && !name.contains(['/', '\0']);
@@ -53,7 +53,8 @@ impl Store {
     }
 }
 
-/// The choice is the same at each start, so that the next executor finds this one's tasks.
+/// Chooses the default data directory. The choice is the same at each start, so that the next
+/// executor finds this one's tasks.
 fn default_root() -> Result<PathBuf, Error> {
     let is_writable =
         |directory: &Path| access(directory, Access::WRITE_OK | Access::EXEC_OK).is_ok();
@@ -66,7 +67,7 @@ fn default_root() -> Result<PathBuf, Error> {
             .filter(|path| path.is_absolute())
     };
     let fixed = |path: &str| Some(PathBuf::from(path));
-    // /dev/shm comes last, since it is small and counts as the container's memory.
+    // /dev/shm comes last, because it is small and counts towards the container's memory.
     let parents = [
         variable("TMPDIR"),
         fixed("/tmp"),
@@ -78,7 +79,8 @@ fn default_root() -> Result<PathBuf, Error> {
     for parent in parents.into_iter().flatten() {
         let root = parent.join(format!("drover-tasks-{user}"));
         let _ = DirBuilder::new().mode(0o700).create(&root);
-        // Another user could have made it, to plant outcomes in it.
+        // Check the owner, because another user could have created the directory to plant forged
+        // task results.
         let is_own = root
             .symlink_metadata()
             .is_ok_and(|found| found.is_dir() && found.uid() == user);
@@ -90,7 +92,7 @@ fn default_root() -> Result<PathBuf, Error> {
     Err(Error::NoDataDir(tried))
 }
 
-/// One task's files.
+/// The directory with one task's files.
 pub(crate) struct Directory(PathBuf);
 
 impl Directory {
@@ -98,7 +100,8 @@ impl Directory {
         &self.0
     }
 
-    /// Makes it empty, so that an earlier task's `exit` is not taken for this one's.
+    /// Creates the directory empty, so that an earlier task's `exit` file is not mistaken for this
+    /// task's.
     pub(crate) fn create(&self) -> io::Result<()> {
         self.remove()?;
         fs::create_dir_all(&self.0)
@@ -119,19 +122,20 @@ impl Directory {
         self.replace(RECORD, &serde_json::to_vec(record)?, 0o600)
     }
 
-    /// Removes the record and any half-written one, and leaves the task's output.
+    /// Removes the record and any partly written copy of it, and keeps the task's output.
     pub(crate) fn remove_record(&self) {
         for name in [RECORD.to_owned(), format!("{RECORD}.tmp")] {
             let _ = fs::remove_file(self.0.join(name));
         }
     }
 
-    /// For people and scripts: the executor goes by the record.
+    /// Writes the `pid` file for people and scripts. The executor itself uses only the record.
     pub(crate) fn save_pid(&self, pid: i32) -> io::Result<()> {
         self.replace("pid", pid.to_string().as_bytes(), 0o644)
     }
 
-    /// The start of a file that the task may have replaced, as with a pipe that never ends, and when it was written.
+    /// Returns the first KiB of a file and its modification time. The task may have replaced the
+    /// file, for example with a pipe that never ends.
     pub(crate) fn read_untrusted(&self, name: &str) -> Option<(String, SystemTime)> {
         let flags = (OFlags::NONBLOCK | OFlags::NOFOLLOW).bits().cast_signed();
         let file = File::options()
@@ -156,14 +160,14 @@ impl Directory {
     }
 
     fn replace(&self, name: &str, content: &[u8], mode: u32) -> io::Result<()> {
-        let draft = self.0.join(format!("{name}.tmp"));
+        let temporary = self.0.join(format!("{name}.tmp"));
         File::options()
             .create(true)
             .write(true)
             .truncate(true)
             .mode(mode)
-            .open(&draft)?
+            .open(&temporary)?
             .write_all(content)?;
-        fs::rename(draft, self.0.join(name))
+        fs::rename(temporary, self.0.join(name))
     }
 }

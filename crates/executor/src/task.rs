@@ -20,28 +20,31 @@ use crate::{
     wrapper,
 };
 
-/// From SIGTERM to SIGKILL.
-const GRACE: Duration = Duration::from_secs(10);
-/// How often a stopping group is looked at: not all its members are the executor's children.
-const STOPPING_POLL: Duration = Duration::from_millis(100);
-const KILLED: i32 = 137;
+/// The time between SIGTERM and SIGKILL.
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
+/// The interval at which a stopping group is polled. Polling is needed because not all of its
+/// members are the executor's children.
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(100);
+const SIGKILL_EXIT_CODE: i32 = 137;
 
 /// The content of `task.json`.
 #[derive(Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Record {
-    /// Only what [`launch::without_secrets`] leaves of it.
+    /// The fields of the process that [`launch::without_secrets`] keeps.
     process: Option<Process>,
     started: SystemTime,
-    /// Dropped once the group is seen to be gone, since its number may then be reused.
+    /// The wrapper's process group. It is cleared once the group is gone, because its ID may then
+    /// be reused.
     group: Option<Group>,
-    /// The groups that the wrapper's descendants made, as found during a stop. Dropped likewise.
-    #[serde(default)]
-    offshoots: Vec<Group>,
+    /// The groups that the wrapper's descendants created, as found while stopping the task. Each is
+    /// removed once it is gone.
+    #[serde(default, rename = "offshoots")]
+    descendant_groups: Vec<Group>,
     outcome: Option<Terminated>,
-    /// When the deletion or the time-out began, or the wrapper was found dead.
+    /// The time at which the task was deleted, timed out or lost its wrapper.
     stopping_since: Option<SystemTime>,
-    /// Whether the stop began because the wrapper died.
+    /// Whether the task is being stopped because its wrapper died.
     #[serde(default)]
     crashed: bool,
     deleted: bool,
@@ -51,22 +54,25 @@ pub(crate) struct Task {
     name: String,
     directory: Directory,
     record: Record,
-    /// Not stored, so that a crash between the record and the signal does not lose the signal.
-    asked_to_stop: bool,
-    /// Whether an earlier executor started it, so that its wrapper is not this one's child.
-    is_taken_over: bool,
-    /// Whether it may have been started in sidecar mode, whose wrapper writes the file `steps`.
+    /// This flag is not stored, so that a crash between saving the record and signalling does not
+    /// lose the signal.
+    sigterm_sent: bool,
+    /// Whether an earlier executor started the task, in which case the wrapper is not this
+    /// executor's child.
+    is_adopted: bool,
+    /// Whether the task may have been started in sidecar mode, in which the wrapper writes the file
+    /// `steps`.
     has_steps: bool,
 }
 
 impl Task {
-    /// A task that is yet to [`start`](Self::start) or [`fail`](Self::fail).
+    /// Creates a task. The caller must then call [`start`](Self::start) or [`fail`](Self::fail).
     pub(crate) fn new(task: api::Task, directory: Directory) -> Self {
         let record = Record {
             process: task.process.as_ref().map(launch::without_secrets),
             started: SystemTime::now(),
             group: None,
-            offshoots: Vec::new(),
+            descendant_groups: Vec::new(),
             outcome: None,
             stopping_since: None,
             crashed: false,
@@ -76,14 +82,15 @@ impl Task {
             name: task.name,
             directory,
             record,
-            asked_to_stop: false,
-            is_taken_over: false,
+            sigterm_sent: false,
+            is_adopted: false,
             has_steps: false,
         }
     }
 
     pub(crate) fn load(name: String, directory: Directory) -> io::Result<Self> {
-        // An earlier executor may have stored the task's environment, also in a record that is damaged.
+        // An earlier executor may have stored the task's environment, so a damaged record is
+        // removed and a valid one is rewritten.
         let mut record: Record = directory.load().inspect_err(|error| {
             if matches!(
                 error.kind(),
@@ -96,16 +103,16 @@ impl Task {
         record.process = stored.as_ref().map(launch::without_secrets);
         record
             .group
-            .take_if(|group| !group.is_local() || !group.runs());
+            .take_if(|group| !group.is_local() || !group.is_running());
         record
-            .offshoots
-            .retain(|group| group.is_local() && group.runs());
+            .descendant_groups
+            .retain(|group| group.is_local() && group.is_running());
         let task = Self {
             name,
             directory,
             record,
-            asked_to_stop: false,
-            is_taken_over: true,
+            sigterm_sent: false,
+            is_adopted: true,
             has_steps: true,
         };
         if stored != task.record.process {
@@ -129,14 +136,14 @@ impl Task {
         Ok(())
     }
 
-    /// Keeps the reason why it could not start as its outcome.
+    /// Records a failure to start as the task's outcome.
     pub(crate) fn fail(&mut self, error: &StartError) {
         let code = if matches!(error, StartError::NotFound(_)) {
             127
         } else {
             126
         };
-        // If this fails, so does the save, which says so.
+        // If this fails, saving the record fails too, and that error is logged.
         let _ = self.directory.create();
         self.finish(code, START_ERROR, error.to_string(), SystemTime::now());
     }
@@ -152,8 +159,9 @@ impl Task {
         }
     }
 
-    /// Catches up with its processes and the clock. `reaped` is its wrapper's exit code, if just learnt.
-    pub(crate) fn advance(&mut self, reaped: Option<i32>) {
+    /// Updates the task from the state of its processes and the time. `reaped` is the wrapper's
+    /// exit code, if the wrapper was just reaped.
+    pub(crate) fn sync(&mut self, reaped: Option<i32>) {
         if self
             .record
             .group
@@ -165,7 +173,7 @@ impl Task {
         }
         if self
             .record
-            .offshoots
+            .descendant_groups
             .extract_if(.., |group| !group.may_exist())
             .count()
             > 0
@@ -173,81 +181,98 @@ impl Task {
             self.save();
         }
         if self.record.outcome.is_none() && self.record.stopping_since.is_none() {
-            self.watch(reaped);
+            self.check_for_exit(reaped);
         }
         if let Some(since) = self.record.stopping_since {
             self.stop(since);
         }
     }
 
-    fn watch(&mut self, reaped: Option<i32>) {
-        // Asked first: a wrapper writes its file before it exits.
-        let runs = self.record.group.as_ref().is_some_and(Group::leader_runs);
-        // It may have exited since the children were reaped.
+    fn check_for_exit(&mut self, reaped: Option<i32>) {
+        // Check this before reading the `exit` file, because a wrapper writes that file before it
+        // exits.
+        let is_running = self
+            .record
+            .group
+            .as_ref()
+            .is_some_and(Group::is_leader_running);
+        // The wrapper may have exited since the children were last reaped.
         let reaped = reaped.or_else(|| self.record.group.as_ref()?.reap_leader());
         let now = SystemTime::now();
         let exit = reaped
             .map(|code| (code, now))
-            .or_else(|| if runs { None } else { self.stored_exit() });
+            .or_else(|| if is_running { None } else { self.stored_exit() });
         let overdue = |at| self.deadline().is_some_and(|deadline| deadline <= at);
-        // With no executor to stop it, it may have exited after its deadline.
-        let timed_out = exit.map_or(runs && overdue(now), |(_, at)| overdue(at));
+        // The task may have exited after its deadline, if no executor was running to stop it.
+        let timed_out = exit.map_or(is_running && overdue(now), |(_, at)| overdue(at));
         if timed_out {
             info!(task = ?self.name, "timed out");
             self.record.stopping_since = Some(now);
             self.save();
         } else if let Some((code, at)) = exit {
-            let process = self.process().filter(|_| self.has_steps);
-            match process.and_then(|process| sidecar::failure(&self.directory, process, code)) {
+            let start_failure = match self.process() {
+                Some(process) if self.has_steps => {
+                    sidecar::start_failure(&self.directory, process, code)
+                }
+                _ => None,
+            };
+            match start_failure {
                 Some((code, cause)) => self.finish(code, START_ERROR, cause, at),
                 None if code == 0 => self.finish(0, "Succeeded", String::new(), at),
                 None => self.finish(code, "Failed", format!("exited with code {code}"), at),
             }
-        } else if !runs {
-            info!(task = ?self.name, "lost its wrapper");
+        } else if !is_running {
+            info!(task = ?self.name, "the task's wrapper has died");
             self.record.crashed = true;
             self.record.stopping_since = Some(now);
             self.save();
         }
     }
 
-    /// The content of the `exit` file. The task can write that file too, so it counts only where the executor
-    /// cannot ask the kernel.
+    /// Reads the `exit` file of an adopted task. The task can write that file too, so it is trusted
+    /// only when the executor cannot get the exit code from the kernel.
     fn stored_exit(&self) -> Option<(i32, SystemTime)> {
-        self.is_taken_over.then(|| wrapper::exit(&self.directory))?
+        if self.is_adopted {
+            wrapper::exit(&self.directory)
+        } else {
+            None
+        }
     }
 
     fn stop(&mut self, since: SystemTime) {
         if self.has_groups() {
-            // Before any signal: a process whose parent has ended can no longer be traced.
-            let found = self.find_offshoots();
-            let asked = std::mem::replace(&mut self.asked_to_stop, true);
+            // Find descendants before sending any signal, because a process cannot be traced once
+            // its parent has exited.
+            let found = self.find_descendant_groups();
+            let already_sent = std::mem::replace(&mut self.sigterm_sent, true);
             for group in self
                 .groups()
-                .filter(|group| !asked || found.contains(&group.id))
+                .filter(|group| !already_sent || found.contains(&group.id))
             {
                 group.signal(Signal::TERM);
-                // A stopped process cannot act on it otherwise.
+                // A stopped process handles SIGTERM only after SIGCONT.
                 group.signal(Signal::CONT);
             }
-            if since.elapsed().is_ok_and(|waited| waited < GRACE) && self.groups().any(Group::runs)
+            if since.elapsed().is_ok_and(|waited| waited < GRACE_PERIOD)
+                && self.groups().any(Group::is_running)
             {
                 return;
             }
-            // Also when only zombies showed: a scan can miss a process that is forked meanwhile.
+            // Send SIGKILL even if only zombies were seen, because a scan can miss a process that
+            // is forked during it.
             self.groups().for_each(|group| group.signal(Signal::KILL));
-            if self.groups().any(Group::runs) {
+            if self.groups().any(Group::is_running) {
                 return;
             }
             self.record.group = None;
-            self.record.offshoots.clear();
+            self.record.descendant_groups.clear();
         }
         if !self.is_active() {
             return;
         }
         if self.record.crashed {
             self.finish(
-                KILLED,
+                SIGKILL_EXIT_CODE,
                 "ProcessCrashed",
                 "ended without an exit code".into(),
                 SystemTime::now(),
@@ -262,7 +287,7 @@ impl Task {
                 .map(|(_, at)| at)
                 .filter(|at| *at < since);
             self.finish(
-                KILLED,
+                SIGKILL_EXIT_CODE,
                 "TaskTimeout",
                 message,
                 own_exit.unwrap_or_else(SystemTime::now),
@@ -270,23 +295,27 @@ impl Task {
         }
     }
 
-    /// Stores the groups that are new since the last look, and returns their numbers.
-    fn find_offshoots(&mut self) -> Vec<i32> {
+    /// Finds and stores the groups that descendants have created since the last scan, and returns
+    /// their IDs.
+    fn find_descendant_groups(&mut self) -> Vec<i32> {
         let known: Vec<_> = self.groups().collect();
-        let found = Group::offshoots(&known, self.record.group.as_ref().map(Group::session));
+        let found = Group::of_descendants(&known, self.record.group.as_ref().map(Group::session));
         let ids: Vec<_> = found.iter().map(|group| group.id).collect();
         if !found.is_empty() {
-            self.record.offshoots.extend(found);
+            self.record.descendant_groups.extend(found);
             self.save();
         }
         ids
     }
 
     fn groups(&self) -> impl Iterator<Item = &Group> {
-        self.record.group.iter().chain(&self.record.offshoots)
+        self.record
+            .group
+            .iter()
+            .chain(&self.record.descendant_groups)
     }
 
-    /// Whether any of its processes may be left.
+    /// Whether any of the task's processes may still exist.
     pub(crate) fn has_groups(&self) -> bool {
         self.groups().next().is_some()
     }
@@ -298,13 +327,14 @@ impl Task {
             reason: reason.to_owned(),
             message,
             started_at: rfc3339(self.record.started),
-            // Files are stamped by a coarser clock.
+            // File timestamps come from a coarser clock, so `at` can be earlier than the start.
             finished_at: rfc3339(at.max(self.record.started)),
         });
         self.save();
     }
 
-    /// A full disk must not keep a task from being stopped or reported.
+    /// Saves the record and only logs an error, because a full disk must not keep a task from being
+    /// stopped or reported.
     fn save(&self) {
         if let Err(error) = self.directory.save(&self.record) {
             warn!(task = ?self.name, %error, "cannot store the task's state");
@@ -317,13 +347,14 @@ impl Task {
         }
     }
 
-    /// How long it can go without [`advance`](Self::advance), if no child exits.
-    pub(crate) fn patience(&self) -> Option<Duration> {
+    /// Returns the time until [`sync`](Self::sync) is next needed, unless a child exits
+    /// earlier.
+    pub(crate) fn next_sync_in(&self) -> Option<Duration> {
         match self.record {
             Record {
                 stopping_since: Some(_),
                 ..
-            } if self.has_groups() => Some(STOPPING_POLL),
+            } if self.has_groups() => Some(STOP_POLL_INTERVAL),
             Record { outcome: None, .. } => Some(
                 self.deadline()?
                     .duration_since(SystemTime::now())
@@ -358,12 +389,12 @@ impl Task {
         self.record.deleted
     }
 
-    /// Whether it keeps another task from starting.
+    /// Whether the task keeps other tasks from starting.
     pub(crate) fn is_active(&self) -> bool {
         self.record.outcome.is_none() && !self.record.deleted
     }
 
-    /// Whether it was running and nothing is left of it, not even an exit code.
+    /// Whether the task was running and has left neither a process nor an exit code.
     pub(crate) fn has_vanished(&self) -> bool {
         matches!(
             self.record,
@@ -376,7 +407,7 @@ impl Task {
         ) && self.stored_exit().is_none()
     }
 
-    pub(crate) fn view(&self) -> api::Task {
+    pub(crate) fn to_api(&self) -> api::Task {
         let terminated = self.record.outcome.clone();
         let running = terminated.is_none().then(|| Running {
             started_at: rfc3339(self.record.started),

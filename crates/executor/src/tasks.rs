@@ -1,4 +1,4 @@
-//! All the executor's tasks, and the rules for adding one.
+//! The set of the executor's tasks, and the rules for adding a task.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -11,7 +11,7 @@ use tracing::{info, warn};
 
 use crate::{
     Flags, api,
-    error::{Refusal, StartError},
+    error::{CreateError, StartError},
     launch::{self, Launch},
     sidecar,
     store::Store,
@@ -20,17 +20,17 @@ use crate::{
 
 const MAX_TASKS: usize = 100;
 
-/// What becomes of a task that cannot start.
+/// What to do with a task that cannot start.
 #[derive(Clone, Copy)]
 pub(crate) enum OnFailure {
-    /// It is listed with the cause, where a controller finds it.
+    /// The task stays listed with its error, so that a controller can read it.
     Keep,
-    Forget,
+    Discard,
 }
 
 pub(crate) struct Tasks {
     store: Store,
-    /// Set in sidecar mode.
+    /// The name of the main container, which is set only in sidecar mode.
     main_container: Option<String>,
     by_name: BTreeMap<String, Task>,
 }
@@ -49,7 +49,7 @@ impl Tasks {
                 }
                 Ok(task) => drop(by_name.insert(name, task)),
                 Err(error) => {
-                    // The error's text could quote the file.
+                    // Log only the error's kind, because its message could quote the file.
                     warn!(task = ?name, error = %error.kind(), "ignoring a directory without a readable task.json")
                 }
             }
@@ -64,14 +64,14 @@ impl Tasks {
         })
     }
 
-    /// Reaps every child that has exited, orphans included, and brings each task up to date.
-    pub(crate) fn advance(&mut self) {
+    /// Reaps every child that has exited, including orphans, and syncs each task.
+    pub(crate) fn sync(&mut self) {
         let mut codes = BTreeMap::new();
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
             codes.extend(status.exit_status().map(|code| (pid.as_raw_pid(), code)));
         }
         self.by_name.retain(|name, task| {
-            task.advance(
+            task.sync(
                 task.group_id()
                     .and_then(|wrapper| codes.get(&wrapper).copied()),
             );
@@ -84,94 +84,97 @@ impl Tasks {
         });
     }
 
-    /// The time until [`advance`](Self::advance) is due, if no child exits.
-    pub(crate) fn patience(&self) -> Option<Duration> {
-        self.by_name.values().filter_map(Task::patience).min()
+    /// Returns the time until [`sync`](Self::sync) is next needed, unless a child exits
+    /// earlier.
+    pub(crate) fn next_sync_in(&self) -> Option<Duration> {
+        self.by_name.values().filter_map(Task::next_sync_in).min()
     }
 
-    /// Deleted tasks come last, since a controller reads only the first.
+    /// Lists the tasks. Deleted tasks come last, because a controller reads only the first task.
     pub(crate) fn list(&self) -> Vec<api::Task> {
         let mut tasks: Vec<_> = self.by_name.values().collect();
         tasks.sort_by_key(|task| task.is_deleted());
-        tasks.into_iter().map(Task::view).collect()
+        tasks.into_iter().map(Task::to_api).collect()
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<api::Task> {
-        self.by_name.get(name).map(Task::view)
+        self.by_name.get(name).map(Task::to_api)
     }
 
     pub(crate) fn delete(&mut self, name: &str) {
         if let Some(task) = self.by_name.get_mut(name) {
             task.delete();
         }
-        self.advance();
+        self.sync();
     }
 
-    /// Deletes the tasks that are not `wanted`, and starts the new ones. Returns those that failed.
-    pub(crate) fn set(&mut self, wanted: Vec<api::Task>) -> Vec<(String, Refusal)> {
-        let names: HashSet<_> = wanted.iter().map(|task| task.name.as_str()).collect();
+    /// Deletes the tasks that are not in `desired`, and starts the new ones. Returns the tasks that
+    /// failed, with their errors.
+    pub(crate) fn set(&mut self, desired: Vec<api::Task>) -> Vec<(String, CreateError)> {
+        let names: HashSet<_> = desired.iter().map(|task| task.name.as_str()).collect();
         self.by_name
             .values_mut()
             .filter(|task| !names.contains(task.name()))
             .for_each(Task::delete);
-        self.advance();
-        let mut refused = Vec::new();
-        for task in wanted {
+        self.sync();
+        let mut rejected = Vec::new();
+        for task in desired {
             let name = task.name.clone();
             if !self.by_name.contains_key(&name) {
-                refused.extend(
+                rejected.extend(
                     self.create(task, OnFailure::Keep)
                         .err()
-                        .map(|refusal| (name, refusal)),
+                        .map(|error| (name, error)),
                 );
             }
         }
-        refused
+        rejected
     }
 
     pub(crate) fn create(
         &mut self,
         task: api::Task,
         on_failure: OnFailure,
-    ) -> Result<api::Task, Refusal> {
+    ) -> Result<api::Task, CreateError> {
         let name = task.name.clone();
-        let directory = self.store.directory(&name).ok_or(Refusal::Name)?;
+        let directory = self.store.directory(&name).ok_or(CreateError::Name)?;
         if self.by_name.contains_key(&name) {
-            return Err(Refusal::Duplicate);
+            return Err(CreateError::Duplicate);
         }
         if let Some(active) = self.by_name.values().find(|task| task.is_active()) {
-            return Err(Refusal::Busy(active.name().to_owned()));
+            return Err(CreateError::Busy(active.name().to_owned()));
         }
         if self.by_name.len() >= MAX_TASKS {
-            return Err(Refusal::Full(MAX_TASKS));
+            return Err(CreateError::Full(MAX_TASKS));
         }
         let launch = self.launch(&task);
         let mut task = Task::new(task, directory);
         let started = launch.and_then(|launch| task.start(launch));
         let on_failure = match started {
-            // The main container may be yet to start, and a controller does not resend a listed task.
-            Err(StartError::NoMainProcess(_)) => OnFailure::Forget,
+            // Do not keep the task: the main container may not have started yet, and a controller
+            // does not resend a task that is listed.
+            Err(StartError::NoMainProcess(_)) => OnFailure::Discard,
             _ => on_failure,
         };
         if let Err(error) = &started {
             warn!(task = ?name, %error, "cannot start");
             match on_failure {
                 OnFailure::Keep => task.fail(error),
-                OnFailure::Forget => task.remove_files(),
+                OnFailure::Discard => task.remove_files(),
             }
         }
-        let view = task.view();
+        let created = task.to_api();
         if started.is_ok() || matches!(on_failure, OnFailure::Keep) {
             self.by_name.insert(name, task);
         }
-        started.map(|()| view).map_err(Refusal::Start)
+        started.map(|()| created).map_err(CreateError::Start)
     }
 
     fn launch(&self, task: &api::Task) -> Result<Launch, StartError> {
         let process = task.process.as_ref().ok_or(StartError::NoProcess)?;
-        let program = launch::check(process)?;
+        let program = launch::validate(process)?;
         let Some(container) = &self.main_container else {
-            return launch::here(process, program);
+            return launch::in_own_container(process, program);
         };
         let groups: Vec<_> = self.by_name.values().filter_map(Task::group_id).collect();
         sidecar::launch(&task.name, process, program, container, &groups)

@@ -1,4 +1,5 @@
-//! The shell that waits for a task and writes down its exit code, whether or not the executor lives.
+//! The wrapper: a shell that waits for a task and writes its exit code to a file, even if the
+//! executor has exited.
 
 use std::{
     io::Write,
@@ -11,15 +12,19 @@ use rustix::process::Signal;
 
 use crate::{error::StartError, group::Group, launch::Launch, store::Directory};
 
-/// `$1` is the task's directory and the rest is the command. The script sets no variable, since the
-/// task might have one of that name, and needs no other program. `exec` keeps builtins out of it.
-/// The trap lets the wrapper outlast a signal to the whole group; the subshell does not inherit it.
+/// Returns the wrapper's script. `$1` is the task's directory, and the other arguments are the
+/// command.
+///
+/// The script needs no other program, and sets no variable, because the task might have a variable
+/// of the same name. `exec` keeps the command from resolving to a shell builtin. The trap lets the
+/// wrapper survive a signal to the whole group, and the subshell does not inherit it.
 fn script(redirections: &str) -> String {
-    // Numbers, since shells differ in their names for the later ones. The C library keeps 32 and 33.
-    let spared = [Signal::KILL, Signal::STOP, Signal::CHILD, Signal::CONT].map(Signal::as_raw);
+    // Signals are given by number, because shells name the higher ones differently. The C library
+    // reserves 32 and 33.
+    let untrapped = [Signal::KILL, Signal::STOP, Signal::CHILD, Signal::CONT].map(Signal::as_raw);
     let signals = (1..=31)
         .chain(34..=64)
-        .filter(|signal| !spared.contains(signal));
+        .filter(|signal| !untrapped.contains(signal));
     let signals = signals
         .map(|signal| signal.to_string())
         .collect::<Vec<_>>()
@@ -34,20 +39,20 @@ exit "$2""#
     )
 }
 
-/// Holds a wrapper back until its group is on disk, so that no task runs unrecorded. If this is
-/// dropped, or the executor dies, the wrapper exits.
+/// Blocks a wrapper until its process group is saved, so that no task runs without a record. If the
+/// gate is dropped or the executor dies, the wrapper exits.
 pub(crate) struct Gate(Option<ChildStdin>);
 
 impl Gate {
     pub(crate) fn open(self) {
         if let Some(mut pipe) = self.0 {
-            // It fails only if the wrapper has died, which is noticed like any other end.
+            // The write fails only if the wrapper has died, which is detected like any other exit.
             let _ = pipe.write_all(b"\n");
         }
     }
 }
 
-/// The caller reaps the wrapper along with its other children.
+/// Starts a wrapper. The caller must reap it along with its other children.
 pub(crate) fn spawn(launch: Launch, directory: &Directory) -> Result<(Group, Gate), StartError> {
     let mut shell = Command::new("/bin/sh");
     shell
@@ -72,9 +77,10 @@ pub(crate) fn spawn(launch: Launch, directory: &Directory) -> Result<(Group, Gat
     Ok((group, Gate(child.stdin.take())))
 }
 
-/// The task's exit code, and when it was written.
+/// Reads the task's exit code from the `exit` file, and the time at which it was written.
 pub(crate) fn exit(directory: &Directory) -> Option<(i32, SystemTime)> {
     let (text, written) = directory.read_untrusted("exit")?;
-    // A shell cannot rename a file, so the newline is what says that this one is complete.
+    // A shell has no builtin to rename a file, so the trailing newline shows that the file is
+    // complete.
     Some((text.strip_suffix('\n')?.parse().ok()?, written))
 }

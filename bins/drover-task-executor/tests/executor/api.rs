@@ -1,4 +1,4 @@
-//! The routes, and what they refuse.
+//! Tests of the HTTP routes and their errors.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -74,7 +74,7 @@ fn set_tasks_starts_keeps_and_replaces() {
         (200, first)
     );
 
-    // Being busy passes, so it is not kept as the task's outcome.
+    // A busy executor is a transient error, so the rejected task is not stored as failed.
     assert_error(
         executor.post("/setTasks", &json!([slow, shell("b", "true")])),
         500,

@@ -1,4 +1,4 @@
-//! The file itself, its flags and its variables.
+//! Tests of the binary's linking, flags and environment variables.
 
 use std::{
     fs,
@@ -33,7 +33,7 @@ fn the_executor_is_static() {
 }
 
 #[test]
-fn flags_are_taken_as_go_takes_them_and_win_over_variables() {
+fn flags_are_parsed_as_in_go_and_override_variables() {
     let scratch = Scratch::new();
     let args = "-listen-addr 127.64.1.2:0 --data-dir first -data-dir -dashed -enable-sidecar-mode=F \
                 -cri-socket /none -log-dir=logs --log-max-size 1 -log-max-backups=2 -log-max-age -1";
@@ -55,7 +55,7 @@ fn flags_are_taken_as_go_takes_them_and_win_over_variables() {
 }
 
 #[test]
-fn variables_stand_in_for_flags() {
+fn environment_variables_can_replace_flags() {
     let scratch = Scratch::new();
     let start = |sidecar, container| {
         let mut command = scratch.command(EXECUTOR, &[]);
@@ -102,11 +102,11 @@ fn a_wildcard_address_serves_both_families() {
 }
 
 #[test]
-fn mistakes_end_it_with_a_message() {
+fn bad_flags_exit_with_a_message() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let taken = format!("-listen-addr={}", executor.address);
-    for (flag, code, said) in [
+    for (flag, code, message) in [
         ("-help", 0, "with no effect"),
         ("-unknown", 2, "unknown"),
         ("-listen-addr=some-name:1", 2, "expected an IP address"),
@@ -121,7 +121,7 @@ fn mistakes_end_it_with_a_message() {
             .unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(
-            output.status.code() == Some(code) && text.contains(said),
+            output.status.code() == Some(code) && text.contains(message),
             "{flag}: {text}"
         );
     }
@@ -162,7 +162,8 @@ fn a_copy_starts_as_any_user_and_finds_its_tasks_again() {
         return;
     }
     let scratch = Scratch::new();
-    // Another test's fork could inherit a file that this process has open for writing, and keep it from running.
+    // Copy with `cp`. If this process wrote the file, another test's fork could inherit the open
+    // descriptor, and executing the file would fail with ETXTBSY.
     assert!(
         scratch
             .command("cp", &[EXECUTOR, "copy"])

@@ -16,10 +16,11 @@ use tempfile::TempDir;
 
 pub const EXECUTOR: &str = env!("CARGO_BIN_EXE_drover-task-executor");
 pub const FLAGS: [&str; 2] = ["-listen-addr=127.0.0.1:0", "-data-dir=data"];
-/// Shell text that waits for [`Scratch::go`].
+/// A shell command that waits for [`Scratch::go`].
 pub const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.02; done";
 
-/// Waits for less than the executor's grace, so that only SIGTERM can explain a process's end.
+/// Polls for less than the executor's grace period, so that only SIGTERM can explain why a process
+/// ended.
 #[track_caller]
 pub fn until<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     within(8, what, probe)
@@ -37,7 +38,7 @@ pub fn within<T>(seconds: u64, what: &str, mut probe: impl FnMut() -> Option<T>)
     }
 }
 
-/// Field `number` of `/proc/<pid>/stat`, as proc(5) counts them.
+/// Returns field `number` of `/proc/<pid>/stat`, as proc(5) numbers them.
 pub fn stat(pid: i32, number: usize) -> Option<String> {
     let line = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     Some(
@@ -62,12 +63,13 @@ pub fn kill(pid: i32, signal: Signal) {
     let _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
 }
 
-/// A task that runs shell text.
+/// Returns a task that runs a shell script.
 pub fn shell(name: &str, script: &str) -> Value {
     json!({"name": name, "process": {"command": ["sh", "-c", script]}})
 }
 
-/// Whether namespaces can be made here. It says so if not.
+/// Whether this process can create namespaces. If it cannot, a message says that the test is
+/// skipped.
 pub fn can_unshare() -> bool {
     let can = Command::new("unshare")
         .args(["-muinpf", "true"])
@@ -83,7 +85,7 @@ pub fn can_unshare() -> bool {
     can
 }
 
-/// The working directory of a test's processes, which end when it is dropped.
+/// The working directory of a test's processes. Dropping it kills them.
 pub struct Scratch(TempDir);
 
 impl Scratch {
@@ -109,7 +111,8 @@ impl Scratch {
         until(file, || self.read(file).strip_suffix('\n')?.parse().ok())
     }
 
-    /// All that descends from this command inherits the mark by which [`Self::processes`] finds it.
+    /// Returns a command whose descendants all inherit the variable by which [`Self::processes`]
+    /// finds them.
     pub fn command(&self, program: &str, args: &[&str]) -> Command {
         let mut command = Command::new(program);
         command
@@ -124,7 +127,7 @@ impl Scratch {
     }
 
     pub fn processes(&self) -> Vec<i32> {
-        let mark = format!("SCRATCH={}", self.0.path().display());
+        let marker = format!("SCRATCH={}", self.0.path().display());
         let pids = fs::read_dir("/proc")
             .unwrap()
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
@@ -132,7 +135,7 @@ impl Scratch {
             let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
             environment
                 .split(|byte| *byte == 0)
-                .any(|variable| variable == mark.as_bytes())
+                .any(|variable| variable == marker.as_bytes())
         })
         .collect()
     }
@@ -165,7 +168,7 @@ impl Drop for Scratch {
         if thread::panicking() {
             eprintln!("{}", self.read("log"));
         }
-        // Twice in a row, since a process shows no environment while it is in exec.
+        // Require two empty scans in a row, because a process shows no environment during exec.
         let mut clean = 0;
         while clean < 2 {
             let left = self.processes();
@@ -175,7 +178,7 @@ impl Drop for Scratch {
     }
 }
 
-/// Dropping it is a SIGKILL.
+/// A running executor. Dropping it sends SIGKILL.
 pub struct Executor {
     child: Child,
     pub address: SocketAddr,
@@ -195,7 +198,8 @@ impl Executor {
         self.request_with(method, path, "", body).1
     }
 
-    /// Sends further header lines, each with its line end, and also returns the head of the reply.
+    /// Sends a request with extra `headers`, each ending in CRLF. Also returns the head of the
+    /// response.
     pub fn request_with(
         &self,
         method: &str,
@@ -227,7 +231,7 @@ impl Executor {
         (head.to_owned(), (head[9..12].parse().unwrap(), body))
     }
 
-    /// The most memory that it has had.
+    /// Returns the executor's peak resident memory.
     pub fn peak_mib(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         let kib = status
@@ -273,7 +277,7 @@ impl Executor {
         self.get(&format!("/tasks/{name}")).1["processStatus"].take()
     }
 
-    /// Waits for the task's `terminated`.
+    /// Waits until the task has terminated, and returns its `terminated` state.
     #[track_caller]
     pub fn ended(&self, name: &str) -> Value {
         until("the task to end", || {

@@ -1,4 +1,4 @@
-//! What a slow, large or idle caller can cost the executor.
+//! Tests of the limits on slow, large and idle requests.
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -16,7 +16,7 @@ fn send_part(executor: &Executor, start: &[u8]) -> TcpStream {
     stream
         .set_read_timeout(Some(Duration::from_secs(30)))
         .unwrap();
-    // The executor need not read it all.
+    // The executor may stop reading, so the write must not block.
     stream
         .set_write_timeout(Some(Duration::from_millis(20)))
         .unwrap();
@@ -60,7 +60,7 @@ fn probes_and_the_controller_get_through_while_a_neighbour_holds_connections() {
     let mut command =
         with_key(scratch.command("sh", &["-c", r#"ulimit -n 128; exec "$@""#, "sh", EXECUTOR]));
     let executor = scratch.start_with(command.args(FLAGS));
-    // The oldest connection of all, from another address than the neighbour's.
+    // This connection is the oldest, but comes from a different address than the neighbour's.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_io()
         .build()

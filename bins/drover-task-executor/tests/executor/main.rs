@@ -1,4 +1,4 @@
-//! Drives the real executor over loopback HTTP.
+//! Tests that run the real executor and call it over loopback HTTP.
 
 #![allow(
     clippy::unwrap_used,

@@ -1,4 +1,5 @@
-//! What a task's process is given, and the executor as a process.
+//! Tests of a task's arguments and environment, and of how the executor handles signals and child
+//! processes.
 
 use std::{fs, net::TcpStream, os::unix::fs::symlink, thread, time::Duration};
 
@@ -8,7 +9,7 @@ use serde_json::json;
 use crate::harness::*;
 
 #[test]
-fn text_stays_text() {
+fn arguments_are_not_interpreted_by_the_shell() {
     const TEXT: &str = "'\"; touch spliced; $(touch spliced) `touch spliced` $HOME * \\\n";
     let scratch = Scratch::new();
     let executor = scratch.start();
@@ -31,7 +32,7 @@ fn text_stays_text() {
 }
 
 #[test]
-fn variables_that_a_shell_would_drop_arrive() {
+fn variables_that_a_shell_would_drop_reach_the_task() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let env =
@@ -69,7 +70,7 @@ fn signals_and_lost_files_still_give_an_outcome() {
 }
 
 #[test]
-fn an_end_is_noticed_unasked_and_then_it_sleeps() {
+fn an_exit_is_recorded_without_a_request_and_the_executor_then_idles() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     executor.run(&shell("a", &format!("sleep 600 & {AWAIT_GO}")));
@@ -110,7 +111,7 @@ fn as_pid_1_it_reaps_orphans_and_obeys_signals() {
                 .command("unshare", &["-pf", "--mount-proc", EXECUTOR])
                 .args(FLAGS),
         );
-        // The second round is a restarted container, which must run the task again.
+        // The second iteration simulates a restarted container, which must run the task again.
         assert!(executor.names().is_empty());
         let script = "sh -c 'sleep 600 & echo $! >orphan'; read pid <orphan; kill $pid; \
                       while [ -e /proc/$pid ]; do sleep 0.02; done; echo reaped; sleep 600";
@@ -156,7 +157,7 @@ fn a_task_whose_wrapper_dies_is_stopped_before_another_starts() {
 }
 
 #[test]
-fn the_wrapper_outlasts_signals_to_the_group() {
+fn the_wrapper_survives_signals_to_the_group() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     for signal in [
@@ -185,7 +186,7 @@ fn a_task_cannot_write_its_own_outcome() {
     ));
     scratch.pid("task");
     assert!(executor.status("b")["running"].is_object());
-    // The next executor has only the file, and does not read it while the wrapper runs.
+    // A restarted executor has only the `exit` file, and does not read it while the wrapper runs.
     drop(executor);
     let executor = scratch.start();
     assert!(executor.status("b")["running"].is_object());

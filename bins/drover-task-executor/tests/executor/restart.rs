@@ -1,4 +1,4 @@
-//! What the next executor makes of the last one's tasks.
+//! Tests of how a restarted executor adopts the tasks of the previous one.
 
 use std::{
     fs,
@@ -9,7 +9,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
-use crate::{harness::*, stopping::timed};
+use crate::{harness::*, stopping::with_timeout};
 
 fn edit_record(scratch: &Scratch, name: &str, edit: impl FnOnce(&mut Value)) {
     let file = format!("data/{name}/task.json");
@@ -23,7 +23,7 @@ fn wrapper(scratch: &Scratch, name: &str) -> i32 {
 }
 
 #[test]
-fn a_running_task_is_taken_over() {
+fn a_running_task_is_adopted() {
     let scratch = Scratch::new();
     let mut executor = scratch.start();
     assert_eq!(
@@ -79,11 +79,12 @@ fn a_task_that_vanished_with_the_executor_is_forgotten() {
 }
 
 #[test]
-fn a_time_out_counts_from_the_stored_start() {
+fn a_timeout_counts_from_the_stored_start() {
     let scratch = Scratch::new();
-    scratch
-        .start()
-        .run(&timed(shell("a", "echo $$ >task; exec sleep 600"), 3600));
+    scratch.start().run(&with_timeout(
+        shell("a", "echo $$ >task; exec sleep 600"),
+        3600,
+    ));
     let task = scratch.pid("task");
     edit_record(&scratch, "a", |record| {
         let seconds = &mut record["started"]["secs_since_epoch"];
@@ -116,8 +117,8 @@ fn a_corrupt_record_harms_only_its_task() {
 }
 
 #[test]
-fn a_stranger_with_the_stored_pid_is_never_signalled() {
-    // The first case differs in nothing, which shows that the others would be signalled too.
+fn an_unrelated_process_with_the_stored_pid_is_never_signalled() {
+    // The first case is the control: it shows that a process that matches the record is signalled.
     for (differing, leaderless) in [
         (None, false),
         (Some("leaderStarted"), false),
@@ -131,7 +132,7 @@ fn a_stranger_with_the_stored_pid_is_never_signalled() {
             .process_group(0)
             .spawn()
             .unwrap();
-        let (id, stranger) = (i32::try_from(leader.id()).unwrap(), scratch.pid("stranger"));
+        let (id, unrelated) = (i32::try_from(leader.id()).unwrap(), scratch.pid("stranger"));
         let started: u64 = stat(id, 22).unwrap().parse().unwrap();
         if leaderless {
             scratch.go();
@@ -153,7 +154,7 @@ fn a_stranger_with_the_stored_pid_is_never_signalled() {
         executor.delete("a");
         executor.until_empty();
         assert_eq!(
-            (adopted, runs(stranger)),
+            (adopted, runs(unrelated)),
             (differing.is_none(), differing.is_some()),
             "{differing:?}"
         );
@@ -163,16 +164,16 @@ fn a_stranger_with_the_stored_pid_is_never_signalled() {
 }
 
 #[test]
-fn an_exit_with_no_executor_is_a_time_out_only_if_it_came_late() {
+fn an_exit_with_no_executor_is_a_timeout_only_after_the_deadline() {
     for (took, code, reason) in [(3500, 0, "Succeeded"), (3700, 137, "TaskTimeout")] {
         let scratch = Scratch::new();
-        scratch.start().run(&timed(
+        scratch.start().run(&with_timeout(
             shell("a", &format!("sleep 600 & echo $! >child; {AWAIT_GO}")),
             3600,
         ));
         scratch.go();
         until_ended(wrapper(&scratch, "a"));
-        // Either way the deadline has passed when the next executor starts.
+        // In both cases, the deadline has passed when the next executor starts.
         let started = UNIX_EPOCH + Duration::from_secs(1_000_000_000);
         edit_record(&scratch, "a", |record| record["started"] = json!(started));
         let exit = fs::File::open(scratch.path("data/a/exit")).unwrap();

@@ -1,4 +1,5 @@
-//! A task's environment and arguments are in no file, reply or log line of the executor.
+//! Tests that no file, response or log line of the executor contains a task's environment or
+//! arguments.
 
 use std::fs;
 
@@ -8,7 +9,7 @@ use crate::harness::*;
 
 const SECRET: &str = "fake-api-key";
 
-/// The files with the secret in them, of the data directory and the log.
+/// Lists the files that contain the secret, among the data directory and the log.
 fn files_with_the_secret(scratch: &Scratch) -> String {
     let output = scratch
         .command("grep", &["-rlF", SECRET, "data", "log"])
@@ -19,7 +20,7 @@ fn files_with_the_secret(scratch: &Scratch) -> String {
 }
 
 #[test]
-fn they_are_not_stored_echoed_or_logged() {
+fn secrets_are_not_stored_echoed_or_logged() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let env = json!([{"name": "API_KEY", "value": SECRET}, {"name": "api.key", "value": SECRET}]);
@@ -60,7 +61,7 @@ fn they_are_not_stored_echoed_or_logged() {
 }
 
 #[test]
-fn they_are_removed_from_the_records_of_an_earlier_executor() {
+fn secrets_are_removed_from_the_records_of_an_earlier_executor() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     executor.run(&shell("a", "exit 3"));

@@ -1,4 +1,4 @@
-//! An executor that has a key serves only the calls that were signed for it.
+//! Tests that an executor with a key serves only requests that were signed for it.
 
 use std::process::Command;
 
@@ -83,7 +83,7 @@ fn only_health_is_served_without_a_signature() {
 }
 
 #[test]
-fn a_signature_holds_for_one_call_to_one_pod() {
+fn a_signature_is_valid_for_one_request_to_one_pod() {
     let scratch = Scratch::new();
     let executor = start(&scratch);
     let body = json!([shell("a", "true")]).to_string();
@@ -173,7 +173,7 @@ fn clocks_may_differ_by_five_minutes() {
 }
 
 #[test]
-fn it_does_not_start_with_a_malformed_key_or_without_its_pod() {
+fn the_executor_does_not_start_with_a_malformed_key_or_without_a_pod_uid() {
     let scratch = Scratch::new();
     let too_short = &key().public_key()[..40];
     for (variable, value) in [
@@ -184,10 +184,10 @@ fn it_does_not_start_with_a_malformed_key_or_without_its_pod() {
     ] {
         let mut command = with_key(scratch.command("timeout", &["8", EXECUTOR]));
         let output = command.args(FLAGS).env(variable, value).output().unwrap();
-        let said = String::from_utf8(output.stderr).unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
         assert!(
-            output.status.code() == Some(1) && said.contains(variable),
-            "{value:?}: {said}"
+            output.status.code() == Some(1) && message.contains(variable),
+            "{value:?}: {message}"
         );
     }
 }

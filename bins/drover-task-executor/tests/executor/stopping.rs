@@ -1,4 +1,4 @@
-//! Deletion and time-outs end a task's group and those of its descendants.
+//! Tests that deletion and timeouts end a task's process group and the groups of its descendants.
 
 use std::{
     os::unix::process::CommandExt,
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-pub fn timed(mut task: Value, seconds: i64) -> Value {
+pub fn with_timeout(mut task: Value, seconds: i64) -> Value {
     task["process"]["timeoutSeconds"] = json!(seconds);
     task
 }
@@ -34,14 +34,14 @@ fn deletion_sends_sigterm_to_the_whole_group() {
 fn background_children_outlive_a_task_until_it_is_deleted() {
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&timed(
+    executor.run(&with_timeout(
         shell("a", "sh -c 'echo $$ >child; exec sleep 600' &"),
         2,
     ));
     executor.assert_ends("a", 0, "Succeeded");
     let child = scratch.pid("child");
-    // Once this one has timed out, the first one's deadline has passed as well.
-    executor.run(&timed(shell("clock", "sleep 600"), 2));
+    // Once this task has timed out, the first task's deadline has passed as well.
+    executor.run(&with_timeout(shell("clock", "sleep 600"), 2));
     executor.assert_ends("clock", 137, "TaskTimeout");
     executor.assert_ends("a", 0, "Succeeded");
     assert!(runs(child));
@@ -52,11 +52,11 @@ fn background_children_outlive_a_task_until_it_is_deleted() {
 }
 
 #[test]
-fn a_time_out_ends_the_group_unasked() {
+fn a_timeout_ends_the_group_without_a_request() {
     let scratch = Scratch::new();
     let executor = scratch.start();
     let began = Instant::now();
-    executor.run(&timed(
+    executor.run(&with_timeout(
         shell("a", "sleep 600 & echo $! >child; trap 'exit 0' TERM; wait"),
         2,
     ));
@@ -68,26 +68,30 @@ fn a_time_out_ends_the_group_unasked() {
     );
 
     for never in [0, -1, i64::MIN, i64::MAX, i64::MAX / 2] {
-        executor.run(&timed(shell(&never.to_string(), "sleep 0.1"), never));
+        executor.run(&with_timeout(shell(&never.to_string(), "sleep 0.1"), never));
         executor.assert_ends(&never.to_string(), 0, "Succeeded");
     }
 }
 
 #[test]
-fn what_ignores_sigterm_is_killed_after_the_grace_even_across_a_restart() {
-    let stubborn = |file| format!("sh -c 'trap \"\" TERM; echo $$ >{file}; exec sleep 600' &");
+fn a_process_that_ignores_sigterm_is_killed_after_the_grace_period_even_across_a_restart() {
+    let ignores_sigterm =
+        |file| format!("sh -c 'trap \"\" TERM; echo $$ >{file}; exec sleep 600' &");
     let scratch = Scratch::new();
     let executor = scratch.start();
-    executor.run(&shell("finished", &stubborn("first")));
+    executor.run(&shell("finished", &ignores_sigterm("first")));
     executor.assert_ends("finished", 0, "Succeeded");
-    executor.run(&shell("running", &(stubborn("second") + " wait")));
+    executor.run(&shell("running", &(ignores_sigterm("second") + " wait")));
     let deleted = [scratch.pid("first"), scratch.pid("second")];
     let began = Instant::now();
     assert_eq!(
         executor
             .post(
                 "/setTasks",
-                &json!([timed(shell("late", &(stubborn("third") + " wait")), 2)])
+                &json!([with_timeout(
+                    shell("late", &(ignores_sigterm("third") + " wait")),
+                    2
+                )])
             )
             .0,
         200
@@ -119,7 +123,7 @@ fn a_stop_ends_the_groups_of_descendants() {
     executor.until_empty();
     assert!(!pids.into_iter().any(runs));
 
-    executor.run(&timed(task("late"), 2));
+    executor.run(&with_timeout(task("late"), 2));
     let pids = [scratch.pid("late"), scratch.pid("late.session")];
     executor.assert_ends("late", 137, "TaskTimeout");
     assert!(!pids.into_iter().any(runs));
@@ -151,7 +155,7 @@ fn a_descendants_group_is_awaited_across_a_restart() {
         scratch.read("data/a/pid").parse().unwrap(),
     );
     executor.delete("a");
-    // From here on only the record links the child to the task.
+    // From here on, only the stored record links the child to the task.
     until_ended(wrapper);
     assert_eq!(executor.names(), ["a"]);
     drop(executor);
@@ -166,13 +170,13 @@ fn a_descendants_group_is_awaited_across_a_restart() {
 #[test]
 fn a_group_that_a_descendant_only_joined_is_spared() {
     let scratch = Scratch::new();
-    let mut stranger = scratch
+    let mut unrelated = scratch
         .command("sleep", &["600"])
         .process_group(0)
         .spawn()
         .unwrap();
     let executor = scratch.start_with(scratch.command(EXECUTOR, &FLAGS).process_group(0));
-    for group in [stranger.id().try_into().unwrap(), executor.pid()] {
+    for group in [unrelated.id().try_into().unwrap(), executor.pid()] {
         let join = format!("setpgrp(0, {group}) or die; system qq(echo $$ >{group}); sleep 600");
         executor.run(&shell("a", &format!("perl -e '{join}' & wait")));
         scratch.pid(&group.to_string());
@@ -180,6 +184,6 @@ fn a_group_that_a_descendant_only_joined_is_spared() {
         executor.until_empty();
         assert!(runs(group));
     }
-    stranger.kill().unwrap();
-    stranger.wait().unwrap();
+    unrelated.kill().unwrap();
+    unrelated.wait().unwrap();
 }
