@@ -1,4 +1,4 @@
-//! Saves a pod's containers as images, thaws them or restores a volume, and leaves the result in the
+//! Saves a pod's containers as images, thaws them, or restores a volume. The result goes to the
 //! termination log.
 
 use std::{
@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use drover_committer::{Error, Job, USAGE};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// What a shell reports for SIGTERM.
-const STOPPED: u8 = 143;
+/// The exit code that a shell reports for SIGTERM.
+const SIGTERM_EXIT_CODE: u8 = 143;
 
 fn main() -> ExitCode {
     let args: Vec<_> = env::args_os()
@@ -25,12 +25,12 @@ fn main() -> ExitCode {
         Some("-V" | "--version") => {
             println!("drover-image-committer {}", env!("CARGO_PKG_VERSION"))
         }
-        _ => return conclude(&args),
+        _ => return run_and_report(&args),
     }
     ExitCode::SUCCESS
 }
 
-fn conclude(args: &[String]) -> ExitCode {
+fn run_and_report(args: &[String]) -> ExitCode {
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_ansi(false)
@@ -42,11 +42,11 @@ fn conclude(args: &[String]) -> ExitCode {
         return ExitCode::SUCCESS;
     };
     let line = format!("{error:#}");
-    // There is nowhere left to report a failure of either.
+    // Errors are ignored here, because there is nowhere left to report them.
     let _ = fs::write(&log, &line);
     let _ = writeln!(io::stderr(), "{line}");
-    if error.downcast_ref().is_some_and(Error::is_stop) {
-        STOPPED.into()
+    if error.downcast_ref().is_some_and(Error::is_cancelled) {
+        SIGTERM_EXIT_CODE.into()
     } else {
         ExitCode::FAILURE
     }
@@ -65,7 +65,7 @@ fn run(args: &[String], log: &Path) -> Result<()> {
         .build()?;
     let result =
         runtime.block_on(async { anyhow::Ok(drover_committer::run(&job, signalled()?).await?) });
-    // Dropping it would wait for a name lookup that hangs.
+    // Dropping the runtime would wait for a DNS lookup that hangs.
     runtime.shutdown_background();
     if let Some(report) = result? {
         let state = if job.leaves_frozen() {

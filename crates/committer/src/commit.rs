@@ -1,4 +1,5 @@
-//! The steps of a commit. All that can be checked or uploaded beforehand comes before the freeze.
+//! The steps of a commit. Everything that can be checked or uploaded in advance is done before the
+//! containers are frozen.
 
 use futures::future::{try_join, try_join_all};
 use reqwest::StatusCode;
@@ -6,65 +7,70 @@ use tracing::{info, warn};
 
 use crate::{
     Error, Job, Report,
+    cancellation::Cancellation,
     containerd::{Container, Containerd, Filesystem},
-    error::{Cause, Concerning},
-    freeze::{Freeze, refuse_if_frozen_before},
+    error::{Cause, ContainerContext},
+    freeze::{Freeze, fail_if_already_frozen},
     image::{Base, Descriptor, Layer},
     job::Target,
-    others::Others,
     push::{push_base, push_manifest, upload_if_missing},
     registry::{self, Access, Repository},
-    report::Pushed,
-    stop::Stop,
+    report::PushedContainer,
+    unsaved::UnsavedContainers,
     volume::{Volume, VolumeImage},
 };
 
-/// One container's image, which lacks only the container's changes.
+/// The image of one container, complete except for the layer with the container's changes.
 struct ContainerImage<'a> {
     target: &'a Target,
     container: Container,
     filesystem: Filesystem,
     repository: Repository,
     base: Base,
-    /// As they are in the repository.
+    /// The base image's layers, as they are stored in the repository.
     base_layers: Vec<Layer>,
 }
 
-/// What is ready before the freeze.
+/// The images, as prepared before the freeze.
 struct Prepared<'a> {
     containers: Vec<ContainerImage<'a>>,
     volumes: Vec<VolumeImage<'a>>,
 }
 
-/// What is read during the freeze: a layer for each container, and an archive for each volume.
-type Files = (Vec<Layer>, Vec<Descriptor>);
+/// The data that is read during the freeze: a layer for each container, and an archive for each
+/// volume.
+type FrozenData = (Vec<Layer>, Vec<Descriptor>);
 
 pub(crate) async fn commit(
     job: &Job,
     targets: &[Target],
     containerd: &Containerd,
-    stop: &Stop,
+    cancellation: &Cancellation,
 ) -> Result<Report, Error> {
-    let saved = stop
-        .abandons(find_containers(containerd, job, targets))
+    let saved = cancellation
+        .run_or_cancel(find_containers(containerd, job, targets))
         .await?;
-    refuse_if_frozen_before(containerd, job, &saved, stop).await?;
+    fail_if_already_frozen(containerd, job, &saved, cancellation).await?;
     let leased = containerd.with_new_lease();
     let result = async {
-        let prepared = stop.abandons(prepare(&leased, job, targets, saved)).await?;
-        carry_out(&leased, &prepared, job, stop).await
+        let prepared = cancellation
+            .run_or_cancel(prepare(&leased, job, targets, saved))
+            .await?;
+        freeze_and_push(&leased, &prepared, job, cancellation).await
     }
     .await;
-    if let Err(error) = stop
-        .hurries(async { Ok(leased.release_lease().await?) })
+    if let Err(error) = cancellation
+        .run_with_grace(async { Ok(leased.delete_lease().await?) })
         .await
     {
-        warn!("What the lease holds stays until it expires: {error}");
+        warn!(
+            "Cannot delete the containerd lease, so its resources stay until it expires: {error}"
+        );
     }
     result
 }
 
-/// The container of each target.
+/// Returns the container of each target.
 async fn find_containers(
     containerd: &Containerd,
     job: &Job,
@@ -75,25 +81,22 @@ async fn find_containers(
         return Err(Cause::UnknownPod(job.pod.to_string()).into());
     }
     let live = containerd.live(all).await?;
-    let find = |target: &Target| savable(&live, job, &target.name).concerning(&target.name);
+    let find =
+        |target: &Target| find_container(&live, job, &target.name).in_container(&target.name);
     targets.iter().map(find).collect()
 }
 
-fn savable(live: &[Container], job: &Job, name: &str) -> Result<Container, Cause> {
+fn find_container(live: &[Container], job: &Job, name: &str) -> Result<Container, Cause> {
     let is_pinned = !job.container_ids.is_empty();
-    let is_meant = |container: &&Container| {
+    let is_selected = |container: &&Container| {
         container.name == name && (!is_pinned || job.container_ids.get(name) == Some(&container.id))
     };
-    match live.iter().filter(is_meant).collect::<Vec<_>>()[..] {
+    match live.iter().filter(is_selected).collect::<Vec<_>>()[..] {
         [container] if container.runs_under_gvisor() => Err(Cause::Gvisor),
         [container] if container.spec.has_user_namespace() => Err(Cause::UserNamespace),
-        [container] => match container
-            .spec
-            .image_volume(&container.id)
-            .filter(|_| job.is_for_pause)
-        {
-            Some(path) => Err(Cause::ImageVolume(path.to_owned())),
-            None => Ok(container.clone()),
+        [container] => match container.spec.image_volume(&container.id) {
+            Some(path) if job.is_for_pause => Err(Cause::ImageVolume(path.to_owned())),
+            _ => Ok(container.clone()),
         },
         [] if is_pinned => Err(Cause::Replaced),
         [] => Err(Cause::NotRunning(job.pod.to_string())),
@@ -108,21 +111,21 @@ async fn prepare<'a>(
     saved: Vec<Container>,
 ) -> Result<Prepared<'a>, Error> {
     let find = |target: &'a Target| {
-        Volume::find(target, job, &saved).map_err(|it| it.of_volume(&target.name))
+        Volume::find(target, job, &saved).map_err(|it| it.in_volume(&target.name))
     };
     let found = job
         .volumes
         .iter()
         .map(find)
         .collect::<Result<Vec<_>, _>>()?;
-    containerd.take_lease().await?;
+    containerd.create_lease().await?;
     let mut filesystems = Vec::new();
     for container in &saved {
         filesystems.push(
             containerd
                 .filesystem(container)
                 .await
-                .concerning(&container.name)?,
+                .in_container(&container.name)?,
         );
     }
 
@@ -143,7 +146,7 @@ async fn prepare<'a>(
                 base_layers,
             })
         };
-        containers.push(image.await.concerning(&target.name)?);
+        containers.push(image.await.in_container(&target.name)?);
     }
     let mut volumes = Vec::new();
     for (target, volume) in job.volumes.iter().zip(found) {
@@ -152,7 +155,7 @@ async fn prepare<'a>(
                 .prepare(containerd, job, open(target, job, &access).await?)
                 .await
         };
-        volumes.push(image.await.map_err(|cause| cause.of_volume(&target.name))?);
+        volumes.push(image.await.map_err(|cause| cause.in_volume(&target.name))?);
     }
     info!("The base layers are in the registry");
     Ok(Prepared {
@@ -166,7 +169,8 @@ async fn open(target: &Target, job: &Job, access: &Access) -> Result<Repository,
         Repository::open(&target.reference, access)
             .await
             .map_err(|cause| match cause {
-                // ECR answers so, with the code NAME_UNKNOWN.
+                // ECR returns 404 with the code NAME_UNKNOWN for a repository that has not been
+                // created.
                 Cause::Registry {
                     cause: registry::Error::Status(StatusCode::NOT_FOUND, ..),
                     ..
@@ -179,50 +183,56 @@ async fn open(target: &Target, job: &Job, access: &Access) -> Result<Repository,
     Ok(repository)
 }
 
-async fn carry_out(
+async fn freeze_and_push(
     containerd: &Containerd,
     prepared: &Prepared<'_>,
     job: &Job,
-    stop: &Stop,
+    cancellation: &Cancellation,
 ) -> Result<Report, Error> {
     let saved: Vec<_> = prepared
         .containers
         .iter()
         .map(|image| &image.container)
         .collect();
-    let others = stop.abandons(Others::list(containerd, job, &saved)).await?;
+    let unsaved = cancellation
+        .run_or_cancel(UnsavedContainers::list(containerd, job, &saved))
+        .await?;
     let freeze = Freeze {
         containerd,
         job,
         saved,
-        others: others.live.iter().collect(),
+        unsaved: unsaved.live.iter().collect(),
     };
     let read = async {
         let files = read(containerd, prepared).await;
-        // The end of a container is also the better explanation of a failure to read it.
+        // Check this even if the read failed, because a container that has ended explains the
+        // failure better.
         match freeze.first_thawed().await? {
-            Some(container) => Err(Cause::FreezeBroken).concerning(&container.name),
-            None => others.check_writers(containerd, job).await.and(files),
+            Some(container) => Err(Cause::FreezeBroken).in_container(&container.name),
+            None => unsaved.check_writers(containerd, job).await.and(files),
         }
     };
     if !job.is_for_pause {
-        let files = freeze.during(stop, read).await?;
-        return stop.abandons(push(containerd, prepared, files)).await;
+        let files = freeze.during(cancellation, read).await?;
+        return cancellation
+            .run_or_cancel(push(containerd, prepared, files))
+            .await;
     }
-    // A container may end during the push. Its files are read by then, so the pause goes on.
+    // A container may end during the push. Its files have been read by then, so the pause still
+    // succeeds.
     freeze
-        .during(stop, async {
+        .during(cancellation, async {
             push(containerd, prepared, read.await?).await
         })
         .await
 }
 
-async fn read(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<Files, Error> {
+async fn read(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<FrozenData, Error> {
     let layers = prepared.containers.iter().map(async |image| {
         containerd
             .changes(&image.container, &image.filesystem)
             .await
-            .concerning(&image.container.name)
+            .in_container(&image.container.name)
     });
     let archives = prepared
         .volumes
@@ -234,7 +244,7 @@ async fn read(containerd: &Containerd, prepared: &Prepared<'_>) -> Result<Files,
 async fn push(
     containerd: &Containerd,
     prepared: &Prepared<'_>,
-    files: Files,
+    files: FrozenData,
 ) -> Result<Report, Error> {
     let (layers, archives) = files;
     let mut report = Report {
@@ -255,11 +265,11 @@ async fn push(
         );
         upload_if_missing(containerd, &layer.blob, repository)
             .await
-            .concerning(&target.name)?;
+            .in_container(&target.name)?;
         let digest = push_manifest(base, base_layers, layer, repository)
             .await
-            .concerning(&target.name)?;
-        report.containers.push(Pushed {
+            .in_container(&target.name)?;
+        report.containers.push(PushedContainer {
             name: target.name.clone(),
             image: target.image.clone(),
             digest,

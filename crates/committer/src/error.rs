@@ -1,13 +1,14 @@
-//! Why a job failed, in words for the owner of the sandbox.
+//! The errors of a job, worded for the owner of the sandbox.
 
 use std::fmt;
 
 use crate::{containerd, registry};
 
-/// Well within a termination message, and within the condition that will quote it.
-const LONGEST_LINE: usize = 1000;
+/// The maximum length of an error. It fits in a termination message, and in the condition that
+/// quotes it.
+const MAX_ERROR_LENGTH: usize = 1000;
 
-/// Why a job failed. It displays as one line that holds no secret.
+/// The error of a failed job. It is displayed as one line that contains no secrets.
 #[derive(Debug, thiserror::Error)]
 pub struct Error {
     container: Option<String>,
@@ -64,7 +65,7 @@ pub(crate) enum Cause {
     #[error(
         "an earlier attempt left it frozen, and its liveness probe may allow no more time; try again"
     )]
-    FrozenBefore,
+    AlreadyFrozen,
     #[error("it has ended, or was thawed by another program, while it was frozen")]
     FreezeBroken,
     #[error(
@@ -85,38 +86,38 @@ pub(crate) enum Cause {
     Ambiguous(String),
     #[error("the node no longer has the image {0} that its filesystem was made from")]
     NoBase(String),
-    // The controller looks for the words "still frozen" in these three.
+    // The controller looks for the words "still frozen" in the next three errors.
     #[error("it is still frozen: {0}")]
     StillFrozen(containerd::Error),
     #[error("the pod may be still frozen, since its thaw did not end: {0}")]
-    ThawCutShort(Box<Error>),
+    ThawIncomplete(Box<Error>),
     #[error("{thaw}; the commit had failed too: {commit}")]
     CommitAndThaw {
         thaw: Box<Error>,
         commit: Box<Error>,
     },
     #[error("stopped by a signal")]
-    Stopped,
+    Cancelled,
     #[error("internal error: {0}")]
     Panic(String),
 }
 
 impl Error {
-    /// Whether the job failed because it was told to stop.
-    pub fn is_stop(&self) -> bool {
+    /// Whether the job failed because it was cancelled by a signal.
+    pub fn is_cancelled(&self) -> bool {
         match &self.cause {
-            Cause::ThawCutShort(error) | Cause::CommitAndThaw { commit: error, .. } => {
-                error.is_stop()
+            Cause::ThawIncomplete(error) | Cause::CommitAndThaw { commit: error, .. } => {
+                error.is_cancelled()
             }
-            cause => matches!(cause, Cause::Stopped),
+            cause => matches!(cause, Cause::Cancelled),
         }
     }
 
-    /// Makes sure that the failure of a thaw says that the pod is still frozen.
-    pub(crate) fn of_thaw(self) -> Self {
+    /// Wraps the error of a thaw, if needed, so that its message contains "still frozen".
+    pub(crate) fn in_thaw(self) -> Self {
         match self.cause {
             Cause::StillFrozen(_) => self,
-            _ => Cause::ThawCutShort(Box::new(self)).into(),
+            _ => Cause::ThawIncomplete(Box::new(self)).into(),
         }
     }
 }
@@ -136,22 +137,23 @@ impl fmt::Display for Error {
             Some(name) => format!("container {name:?}: {}", self.cause),
             None => self.cause.to_string(),
         };
-        // Some of it is what containerd or the registry said.
+        // Control characters are removed because parts of the text come from containerd or the
+        // registry.
         let words = text
             .split(|c: char| c.is_whitespace() || c.is_control())
             .filter(|word| !word.is_empty());
         let line = words.collect::<Vec<_>>().join(" ");
-        f.write_str(&line[..line.floor_char_boundary(LONGEST_LINE)])
+        f.write_str(&line[..line.floor_char_boundary(MAX_ERROR_LENGTH)])
     }
 }
 
-/// Names the container that a failure concerns.
-pub(crate) trait Concerning<T> {
-    fn concerning(self, container: &str) -> Result<T, Error>;
+/// Adds a container's name to an error.
+pub(crate) trait ContainerContext<T> {
+    fn in_container(self, container: &str) -> Result<T, Error>;
 }
 
-impl<T, C: Into<Cause>> Concerning<T> for Result<T, C> {
-    fn concerning(self, container: &str) -> Result<T, Error> {
+impl<T, C: Into<Cause>> ContainerContext<T> for Result<T, C> {
+    fn in_container(self, container: &str) -> Result<T, Error> {
         self.map_err(|cause| Error {
             container: Some(container.to_owned()),
             cause: cause.into(),
@@ -160,13 +162,14 @@ impl<T, C: Into<Cause>> Concerning<T> for Result<T, C> {
 }
 
 impl Cause {
-    /// Names the volume that a failure concerns.
-    pub(crate) fn of_volume(self, name: &str) -> Self {
+    /// Adds a volume's name to the error.
+    pub(crate) fn in_volume(self, name: &str) -> Self {
         Self::Volume(name.to_owned(), Box::new(self))
     }
 }
 
-/// The innermost cause. The outer ones only name a library's layers, and URLs that may be signed.
+/// Returns the message of the innermost source. The outer errors only name a library's layers, and
+/// URLs that may contain signatures.
 pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     let root = std::iter::successors(Some(error), |error| error.source())
         .last()
@@ -183,16 +186,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn is_one_short_line_whatever_it_quotes() {
+    fn an_error_is_one_short_line_whatever_it_quotes() {
         let cause = Cause::Panic(format!("a\r\n\tb\x1b{}", "é".repeat(4000)));
         let line = Err::<(), _>(cause)
-            .concerning("egress")
+            .in_container("egress")
             .unwrap_err()
             .to_string();
         assert!(
             line.starts_with("container \"egress\": internal error: a b é"),
             "{line}"
         );
-        assert!(line.len() <= LONGEST_LINE);
+        assert!(line.len() <= MAX_ERROR_LENGTH);
     }
 }

@@ -9,32 +9,32 @@ use tracing::{info, warn};
 
 use crate::{
     Error, Job,
+    cancellation::Cancellation,
     containerd::{Container, Containerd},
-    error::{Cause, Concerning},
+    error::{Cause, ContainerContext},
     retry::{Retry, retry},
-    stop::Stop,
 };
 
-/// For the thaw, and for a container to answer its probe after that.
+/// The time reserved for the thaw, and for the container to answer its liveness probe afterwards.
 const THAW_TIME: Duration = Duration::from_secs(2);
 
-/// The containers that a commit freezes together, so that their images are of one moment.
+/// The containers that a commit freezes together, so that their images show the same moment.
 pub(crate) struct Freeze<'a> {
     pub(crate) containerd: &'a Containerd,
     pub(crate) job: &'a Job,
-    /// Those that are saved. Each must stay frozen until its files are read.
+    /// The containers to save. Each must stay frozen until its files have been read.
     pub(crate) saved: Vec<&'a Container>,
-    /// The pod's others, which a pause stops too. One of them may end at any time.
-    pub(crate) others: Vec<&'a Container>,
+    /// The pod's other containers, which are also frozen for a pause. They may exit at any time.
+    pub(crate) unsaved: Vec<&'a Container>,
 }
 
 impl Freeze<'_> {
-    /// Runs `work` with the containers frozen. It thaws them however that ends, except that they stay
-    /// frozen after a success if the job is for a pause. It gives `work` up before a liveness probe could
-    /// have a saved container killed.
+    /// Runs `work` with the containers frozen, and then thaws them whatever the result. The
+    /// exception is a successful commit for a pause, which leaves them frozen. `work` is aborted
+    /// before a failing liveness probe could make the kubelet kill a saved container.
     pub(crate) async fn during<T>(
         &self,
-        stop: &Stop,
+        cancellation: &Cancellation,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         let limit = |container: &&Container| {
@@ -49,7 +49,7 @@ impl Freeze<'_> {
             .as_ref()
             .filter(|(seconds, _)| allowed(*seconds).is_zero())
         {
-            return Err(Cause::LivenessProbe(*seconds)).concerning(name);
+            return Err(Cause::LivenessProbe(*seconds)).in_container(name);
         }
         let work = async {
             let Some((seconds, name)) = limit else {
@@ -58,25 +58,26 @@ impl Freeze<'_> {
             let result = timeout_at(began + allowed(seconds), work).await;
             result
                 .map_err(|_| Cause::LivenessProbe(seconds))
-                .concerning(&name)?
+                .in_container(&name)?
         };
-        // Not abandoned at a signal: a request that is under way could take effect after the thaw.
-        let result = match stop.hurries(self.freeze_all()).await {
-            Ok(()) => stop.abandons(work).await,
+        // A signal does not cancel the freeze at once, because a request in flight could take
+        // effect after the thaw.
+        let result = match cancellation.run_with_grace(self.freeze_all()).await {
+            Ok(()) => cancellation.run_or_cancel(work).await,
             Err(error) => Err(error),
         };
         if self.job.is_for_pause && result.is_ok() {
             info!("The pod stays frozen");
             return result;
         }
-        let thawed = stop
-            .hurries(thaw_all(
+        let thawed = cancellation
+            .run_with_grace(thaw_all(
                 self.containerd,
                 self.job,
-                &[&*self.saved, &self.others].concat(),
+                &[&*self.saved, &self.unsaved].concat(),
             ))
             .await;
-        match (result, thawed.map_err(Error::of_thaw)) {
+        match (result, thawed.map_err(Error::in_thaw)) {
             (Err(commit), Err(thaw)) => Err(Cause::CommitAndThaw {
                 thaw: Box::new(thaw),
                 commit: Box::new(commit),
@@ -86,14 +87,14 @@ impl Freeze<'_> {
         }
     }
 
-    /// A saved container that is no longer frozen, if there is one.
+    /// Returns a saved container that is no longer frozen, if there is one.
     pub(crate) async fn first_thawed(&self) -> Result<Option<&Container>, Error> {
         for container in &self.saved {
             if !self
                 .containerd
                 .is_frozen(container)
                 .await
-                .concerning(&container.name)?
+                .in_container(&container.name)?
             {
                 return Ok(Some(container));
             }
@@ -103,35 +104,35 @@ impl Freeze<'_> {
 
     async fn freeze_all(&self) -> Result<(), Error> {
         let saved = self.saved.iter().map(|container| (container, true));
-        let all = saved.chain(self.others.iter().map(|container| (container, false)));
+        let all = saved.chain(self.unsaved.iter().map(|container| (container, false)));
         let results = join_all(all.map(async |(container, is_saved)| {
             match freeze(self.containerd, self.job, container).await {
                 Err(Cause::Replaced) if !is_saved => Ok(()),
-                result => result.concerning(&container.name),
+                result => result.in_container(&container.name),
             }
         }));
         results.await.into_iter().collect()
     }
 }
 
-/// Thaws the pod and fails if a killed committer has left a container frozen that has a liveness probe.
-/// How often that has failed since is not known.
-pub(crate) async fn refuse_if_frozen_before(
+/// Thaws the pod and fails if a killed committer left a container with a liveness probe frozen. It
+/// is unknown how often the probe has failed since then.
+pub(crate) async fn fail_if_already_frozen(
     containerd: &Containerd,
     job: &Job,
     saved: &[Container],
-    stop: &Stop,
+    cancellation: &Cancellation,
 ) -> Result<(), Error> {
     for container in saved
         .iter()
         .filter(|container| job.liveness_seconds.contains_key(&container.name))
     {
-        if stop
-            .abandons(async {
+        if cancellation
+            .run_or_cancel(async {
                 containerd
                     .is_paused(container)
                     .await
-                    .concerning(&container.name)
+                    .in_container(&container.name)
             })
             .await?
         {
@@ -139,39 +140,42 @@ pub(crate) async fn refuse_if_frozen_before(
                 .iter()
                 .map(|container| container.name.clone())
                 .collect();
-            unpause(containerd, job, &names, stop).await?;
-            return Err(Cause::FrozenBefore).concerning(&container.name);
+            unpause(containerd, job, &names, cancellation).await?;
+            return Err(Cause::AlreadyFrozen).in_container(&container.name);
         }
     }
     Ok(())
 }
 
-/// Thaws what an earlier commit left frozen. A container that is gone needs nothing.
+/// Thaws the containers that an earlier commit left frozen. Containers that no longer exist are
+/// skipped.
 pub(crate) async fn unpause(
     containerd: &Containerd,
     job: &Job,
     names: &[String],
-    stop: &Stop,
+    cancellation: &Cancellation,
 ) -> Result<(), Error> {
-    stop.hurries(async {
-        let live = containerd
-            .live(containerd.containers(&job.pod).await?)
-            .await?;
-        for name in names
-            .iter()
-            .filter(|name| live.iter().all(|container| container.name != **name))
-        {
-            warn!("Container {name:?} is not running in pod {}", job.pod);
-        }
-        let is_meant = |container: &&Container| job.is_for_pause || names.contains(&container.name);
-        thaw_all(
-            containerd,
-            job,
-            &live.iter().filter(is_meant).collect::<Vec<_>>(),
-        )
+    cancellation
+        .run_with_grace(async {
+            let live = containerd
+                .live(containerd.containers(&job.pod).await?)
+                .await?;
+            for name in names
+                .iter()
+                .filter(|name| live.iter().all(|container| container.name != **name))
+            {
+                warn!("Container {name:?} is not running in pod {}", job.pod);
+            }
+            let is_selected =
+                |container: &&Container| job.is_for_pause || names.contains(&container.name);
+            thaw_all(
+                containerd,
+                job,
+                &live.iter().filter(is_selected).collect::<Vec<_>>(),
+            )
+            .await
+        })
         .await
-    })
-    .await
 }
 
 async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Result<(), Cause> {
@@ -184,7 +188,8 @@ async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Re
             container.name
         );
     }
-    // A runtime also refuses to pause what an earlier attempt has left frozen.
+    // The runtime also refuses to pause a container that an earlier attempt left frozen, which is
+    // not a failure.
     if let Err(error) = containerd.pause(container).await
         && !containerd.is_frozen(container).await?
     {
@@ -198,7 +203,7 @@ async fn freeze(containerd: &Containerd, job: &Job, container: &Container) -> Re
     Ok(())
 }
 
-/// Tries all, even if one fails.
+/// Tries to thaw every container, even if one fails.
 async fn thaw_all(
     containerd: &Containerd,
     job: &Job,
@@ -217,7 +222,8 @@ async fn thaw_all(
 async fn thaw(containerd: &Containerd, job: &Job, container: &Container) -> Result<(), Error> {
     let attempt = || async {
         match containerd.resume(container).await {
-            // Runtimes refuse to resume what is not paused, each in its own words.
+            // Runtimes refuse to resume a container that is not paused, each with a different
+            // error, so check the state instead.
             Err(error) if containerd.is_paused(container).await? => return Err(error),
             _ if !job.stops_processes() => return Ok(()),
             _ => {}
@@ -230,7 +236,7 @@ async fn thaw(containerd: &Containerd, job: &Job, container: &Container) -> Resu
     retry(|_| Retry::Once, attempt)
         .await
         .map_err(Cause::StillFrozen)
-        .concerning(&container.name)
+        .in_container(&container.name)
         .inspect(|()| info!("Container {:?} is thawed", container.name))
         .inspect_err(|error| warn!("{error}"))
 }

@@ -1,4 +1,4 @@
-//! The arguments and the environment.
+//! The job's configuration, parsed from the arguments and the environment.
 
 use std::{
     collections::HashMap,
@@ -8,28 +8,29 @@ use std::{
 
 use crate::{
     Error,
-    error::{Cause, Concerning},
+    error::{Cause, ContainerContext},
     registry::{self, Reference},
 };
 
-/// The forms of the command line.
+/// The usage message.
 pub const USAGE: &str = "usage: image-committer <pod> <namespace> <container>:<image>... \
     or image-committer unpause <pod> <namespace> <container>... or image-committer restore <volume>";
 
-/// What to do, to which pod, and with which containerd and registry.
+/// One run of the committer: the action, the pod, and the settings for containerd and the registry.
 #[derive(Debug)]
 pub struct Job {
     pub(crate) pod: Pod,
     pub(crate) action: Action,
-    /// The ID that each container must have, by its name. If empty, any running instance is saved.
+    /// The expected ID of each container, by name. If the map is empty, any running instance is
+    /// saved.
     pub(crate) container_ids: HashMap<String, String>,
-    /// After how many seconds of a freeze the kubelet may kill a container, by the name of each that has a
-    /// liveness probe.
+    /// For each container with a liveness probe, by name: the number of seconds for which it can be
+    /// frozen before the kubelet may kill it.
     pub(crate) liveness_seconds: HashMap<String, u32>,
-    /// For a pause, a commit freezes all of the pod's containers and leaves them frozen if it succeeds,
-    /// and `unpause` thaws them all.
+    /// Whether the job is part of pausing a sandbox. If so, a commit freezes all of the pod's
+    /// containers and leaves them frozen if it succeeds, and `unpause` thaws them all.
     pub(crate) is_for_pause: bool,
-    /// Whether the images may go to a repository that anyone can pull from.
+    /// Whether the images may be pushed to a repository from which anyone can pull.
     pub(crate) allows_public: bool,
     /// The `emptyDir` volumes to save.
     pub(crate) volumes: Vec<Target>,
@@ -53,23 +54,24 @@ pub(crate) enum Action {
     Unpause(Vec<String>),
 }
 
-/// A container or a volume, and where its image goes.
+/// A container or a volume to save, and the image to push it to.
 #[derive(Debug)]
 pub(crate) struct Target {
     pub(crate) name: String,
-    /// As it was given.
+    /// The image reference, exactly as it was given.
     pub(crate) image: String,
     pub(crate) reference: Reference,
 }
 
 impl Job {
-    /// Reads the arguments after the program's name, and the variables that `variable` looks up.
+    /// Parses the arguments after the program's name. `variable` looks up an environment variable.
     pub fn parse(
         args: &[String],
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, Error> {
         let (name, namespace, action) = match args {
-            // A pod may be called "unpause". Then the third argument is a container and its image.
+            // A pod may be called "unpause". In that case, the third argument is
+            // `<container>:<image>`.
             [verb, name, namespace, containers @ ..]
                 if verb == "unpause" && !namespace.contains(':') =>
             {
@@ -98,18 +100,22 @@ impl Job {
         let variable = |name| variable(name).filter(|value| !value.is_empty());
         let or = |name, default: &str| variable(name).unwrap_or_else(|| default.to_owned());
         let (ids, volumes) = (or("SOURCE_CONTAINER_IDS", ""), or("SNAPSHOT_VOLUMES", ""));
-        let ids = ids
-            .split_whitespace()
-            .map(|pair| pair.split_once(':').map(|(a, b)| (a.into(), b.into())));
+        let ids = ids.split_whitespace().map(|pair_with_diff_ids| {
+            pair_with_diff_ids
+                .split_once(':')
+                .map(|(a, b)| (a.into(), b.into()))
+        });
         let container_ids = ids.collect::<Option<_>>();
         let limits = or("SOURCE_LIVENESS_SECONDS", "");
-        let limit = |pair: &str| {
-            pair.split_once(':')
+        let limit = |pair_with_diff_ids: &str| {
+            pair_with_diff_ids
+                .split_once(':')
                 .and_then(|(name, it)| Some((name.into(), it.parse().ok()?)))
         };
         let liveness_seconds = limits.split_whitespace().map(limit).collect::<Option<_>>();
         let is_for_pause = or("SNAPSHOT_FOR_PAUSE", "") == "true";
-        // Only a pause freezes every container that can write to a volume.
+        // Volumes are safe to read only in a pause, which freezes every container that can write to
+        // them.
         if !is_for_pause && !volumes.trim().is_empty() {
             return Err(Cause::Usage("SNAPSHOT_VOLUMES needs SNAPSHOT_FOR_PAUSE=true").into());
         }
@@ -146,15 +152,16 @@ impl Job {
         })
     }
 
-    /// Whether a commit that succeeds leaves the pod frozen.
+    /// Whether a successful commit leaves the pod frozen.
     pub fn leaves_frozen(&self) -> bool {
         self.is_for_pause
     }
 
     /// Whether processes get SIGSTOP before the freeze, and SIGCONT after the thaw.
     ///
-    /// Under cgroup v1 a frozen process cannot be killed. So when a paused pod is deleted, runc thaws it,
-    /// and its processes would run until the kernel has killed them all.
+    /// Under cgroup v1, a frozen process cannot be killed, so runc thaws a paused pod in order to
+    /// delete it. Without SIGSTOP, the pod's processes would run until the kernel had killed them
+    /// all.
     pub(crate) fn stops_processes(&self) -> bool {
         self.is_for_pause && !Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
     }
@@ -166,11 +173,12 @@ impl Target {
             .split_once(':')
             .filter(|(container, _)| !container.is_empty());
         let (container, image) = split.ok_or(Cause::Usage(USAGE))?;
-        // The image is not quoted, since one mistake is to put a password into it.
+        // The error does not quote the image, because a user may have put a password in it by
+        // mistake.
         let invalid = Cause::Usage("its image is not of the form host[:port]/repository[:tag]");
         let reference = Reference::parse(image)
             .ok_or(invalid)
-            .concerning(container)?;
+            .in_container(container)?;
         Ok(Self {
             name: container.to_owned(),
             image: image.to_owned(),
@@ -178,7 +186,7 @@ impl Target {
         })
     }
 
-    /// The image's name without its tag.
+    /// Returns the image reference without its tag.
     pub(crate) fn repository(&self) -> &str {
         self.image
             .rsplit_once(':')
@@ -244,12 +252,12 @@ mod tests {
 
     #[test]
     fn does_not_repeat_a_password_in_an_image() {
-        let said = parse("p ns a:me:hunter2@r.example/a", &[])
+        let message = parse("p ns a:me:hunter2@r.example/a", &[])
             .unwrap_err()
             .to_string();
         assert!(
-            said.starts_with("container \"a\": its image") && !said.contains("hunter2"),
-            "{said}"
+            message.starts_with("container \"a\": its image") && !message.contains("hunter2"),
+            "{message}"
         );
     }
 

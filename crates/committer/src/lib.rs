@@ -1,21 +1,23 @@
-//! Saves the filesystems of a pod's containers, and its `emptyDir` volumes, as images in a registry.
+//! Saves the filesystems of a pod's containers, and its `emptyDir` volumes, as images in a
+//! registry.
 //!
-//! containerd mounts, compares, compresses and hashes, so this needs its socket and no privileges.
+//! containerd does the mounting, diffing, compressing and hashing, so the committer needs
+//! containerd's socket but no privileges.
 
+mod cancellation;
 mod commit;
 mod containerd;
 mod error;
 mod freeze;
 mod image;
 mod job;
-mod others;
 mod publish;
 mod push;
 mod registry;
 mod report;
 mod restore;
 mod retry;
-mod stop;
+mod unsaved;
 mod volume;
 
 pub use error::Error;
@@ -24,23 +26,23 @@ pub use publish::publish;
 pub use report::Report;
 pub use restore::{RestoreError, restore};
 
-use crate::{containerd::Containerd, job::Action, stop::Stop};
+use crate::{cancellation::Cancellation, containerd::Containerd, job::Action};
 
-/// Does the job, and says what it pushed, if it was one that pushes.
+/// Runs the job. For a commit, it returns a report of the pushed images.
 ///
-/// When `stop` completes, this thaws the containers and returns within a few seconds. Dropping the
-/// future instead may leave them frozen.
+/// When `signal` completes, this function thaws the containers and returns within a few seconds.
+/// Dropping the future instead may leave them frozen.
 pub async fn run(
     job: &Job,
-    stop: impl Future<Output = ()> + Send + 'static,
+    signal: impl Future<Output = ()> + Send + 'static,
 ) -> Result<Option<Report>, Error> {
-    let stop = Stop::when(stop);
+    let cancellation = Cancellation::on(signal);
     let containerd = Containerd::new(&job.socket, &job.containerd_namespace)?;
     match &job.action {
-        Action::Commit(targets) => commit::commit(job, targets, &containerd, &stop)
+        Action::Commit(targets) => commit::commit(job, targets, &containerd, &cancellation)
             .await
             .map(Some),
-        Action::Unpause(names) => freeze::unpause(&containerd, job, names, &stop)
+        Action::Unpause(names) => freeze::unpause(&containerd, job, names, &cancellation)
             .await
             .map(|()| None),
     }

@@ -11,8 +11,8 @@ use crate::{
     registry::{Reference, Repository, Settings},
 };
 
-/// For Drover's own packaging, and no part of the API. `blobs` are digests and contents, and `manifest`
-/// is a media type and contents.
+/// Pushes an image for Drover's own packaging. This function is not part of the public API. `blobs`
+/// are pairs of digest and content, and `manifest` is a media type and content.
 #[doc(hidden)]
 pub async fn publish(
     name: &str,
@@ -32,18 +32,18 @@ pub async fn publish(
     let repository = Repository::open(&reference, &access).await?;
     for (digest, contents) in blobs {
         let contents = Bytes::from(contents);
-        let pieces = || {
+        let chunks = || {
             stream::iter(
                 contents
                     .chunks(1 << 16)
-                    .map(|piece| Ok(contents.slice_ref(piece)))
+                    .map(|chunk| Ok(contents.slice_ref(chunk)))
                     .collect::<Vec<_>>(),
             )
             .boxed()
         };
         if !repository.has(&digest).await? {
             repository
-                .upload(&digest, contents.len() as u64, pieces)
+                .upload(&digest, contents.len() as u64, chunks)
                 .await?;
         }
     }

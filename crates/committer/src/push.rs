@@ -1,4 +1,4 @@
-//! Gets every part of an image into its repository, by the cheapest means there is.
+//! Pushes the blobs and the manifest of an image, and avoids uploads where it can.
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -11,7 +11,8 @@ use crate::{
     registry::Repository,
 };
 
-/// Gets the layers of `base` into the repository, and returns them as they are there.
+/// Ensures that the repository has the layers of `base`, and returns the layers as they are stored
+/// there.
 pub(crate) async fn push_base(
     containerd: &Containerd,
     snapshotter: &str,
@@ -24,7 +25,7 @@ pub(crate) async fn push_base(
         let digest = &layer.blob.digest;
         if repository.has(digest).await? || repository.mount(digest, source).await {
             layers.push(layer.clone());
-        } else if containerd.hold(digest).await? {
+        } else if containerd.add_to_lease(digest).await? {
             upload(containerd, &layer.blob, repository).await?;
             layers.push(layer.clone());
         } else {
@@ -41,8 +42,8 @@ pub(crate) async fn push_base(
     Ok(layers)
 }
 
-/// Pushes the config and the manifest of an image whose layers are in the repository: those that
-/// [`push_base`] has returned, and `top`. Returns the manifest's digest.
+/// Pushes an image's config and manifest, and returns the manifest's digest. The layers must
+/// already be in the repository: `base_layers` from [`push_base`], and `top`.
 pub(crate) async fn push_manifest(
     base: &Base,
     base_layers: &[Layer],

@@ -1,39 +1,40 @@
-//! What a commit tells the controller.
+//! The result that a commit reports to the controller.
 
 use serde::Serialize;
 use serde_json::json;
 
-/// The kubelet cuts a longer termination message, and cut JSON says nothing.
+/// The kubelet truncates a longer termination message, and truncated JSON cannot be parsed.
 const LIMIT: usize = 4096;
 
 /// The images that were pushed.
 #[derive(Debug)]
 pub struct Report {
-    pub(crate) containers: Vec<Pushed>,
+    pub(crate) containers: Vec<PushedContainer>,
     pub(crate) volumes: Vec<PushedVolume>,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct PushedVolume {
     pub(crate) name: String,
-    /// The container whose user is to restore it.
+    /// The container whose user restores the volume.
     pub(crate) container: String,
     pub(crate) digest: String,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Pushed {
+pub(crate) struct PushedContainer {
     pub(crate) name: String,
     pub(crate) image: String,
-    /// The manifest's.
+    /// The digest of the manifest.
     pub(crate) digest: String,
 }
 
 impl Report {
-    /// The JSON for the termination log. To fit, it empties the images, which the controller chose
-    /// and so knows, and then leaves out the last containers, and then the last volumes.
+    /// Returns the JSON for the termination log. If it is too long, the image references are
+    /// emptied first, because the controller chose them and knows them. Then the last containers
+    /// are dropped, and then the last volumes.
     pub fn termination_message(&self) -> String {
-        let render = |containers: &[Pushed], volumes: &[PushedVolume]| {
+        let render = |containers: &[PushedContainer], volumes: &[PushedVolume]| {
             let mut message = json!({"containers": containers, "pullable": true});
             if !self.volumes.is_empty() {
                 message["volumes"] = json!(volumes);
@@ -54,14 +55,17 @@ impl Report {
         render(&containers, &volumes)
     }
 
-    /// The `SNAPSHOT_DIGEST` lines for standard output.
+    /// Returns the `SNAPSHOT_DIGEST` lines for standard output.
     pub fn digest_lines(&self) -> String {
-        let each = self.containers.iter().map(|Pushed { name, digest, .. }| {
-            format!(
-                "SNAPSHOT_DIGEST_{}={digest}\n",
-                name.to_uppercase().replace('-', "_")
-            )
-        });
+        let each = self
+            .containers
+            .iter()
+            .map(|PushedContainer { name, digest, .. }| {
+                format!(
+                    "SNAPSHOT_DIGEST_{}={digest}\n",
+                    name.to_uppercase().replace('-', "_")
+                )
+            });
         each.chain(
             self.containers
                 .first()
@@ -78,7 +82,7 @@ mod tests {
     use super::*;
 
     fn report(count: usize) -> Report {
-        let pushed = |index| Pushed {
+        let pushed = |index| PushedContainer {
             name: format!("side-car{index}"),
             image: "i".repeat(300),
             digest: format!("sha256:{index:064}"),
@@ -90,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn gives_up_images_before_digests_to_fit() {
+    fn drops_image_references_before_digests_to_fit() {
         for (count, kept, image) in [(2, 2, 300), (20, 20, 0), (100, 35, 0)] {
             let message = report(count).termination_message();
             assert!(message.len() <= LIMIT);

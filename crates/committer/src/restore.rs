@@ -1,7 +1,7 @@
-//! Restores a saved volume, as an init container of the resumed pod.
+//! Restores a saved volume. This code runs as an init container of the resumed pod.
 //!
-//! It runs after the init containers that fill the volume, and replaces what they wrote. It has the user
-//! and the capabilities of a container that wrote to the volume, so it may not be root.
+//! It runs after the init containers that fill the volume, and replaces what they wrote. It has the
+//! user and the capabilities of a container that wrote to the volume, so it is not always root.
 
 use std::{
     collections::BTreeMap,
@@ -16,23 +16,25 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, mknodat, sy
 use tar::{Archive, Entry, EntryType, Header};
 use tracing::{info, warn};
 
-/// Where a volume's image has the volume's files.
+/// The path of the volume's archive in the volume's image.
 pub(crate) const ARCHIVE: &str = "/volume.tar.gz";
-/// Lists the users of the containers that wrote to the volume.
+/// The environment variable that lists the UIDs of the containers that wrote to the volume.
 pub(crate) const WRITERS_VARIABLE: &str = "VOLUME_WRITERS";
 const VOLUME: &str = "/volume";
-/// Another `emptyDir`, with a file for each volume that has been restored in this pod.
+/// The mount path of another `emptyDir`, which has a marker file for each volume that was restored
+/// in this pod.
 const RESTORED: &str = "/restored";
 
-/// Starts the name of a directory of another user that was in the way, and could not be removed.
-const SET_ASIDE: &str = ".drover-replaced-";
-/// The usual size of a filesystem's blocks.
+/// The prefix to which another user's directory is renamed if it is in the way and cannot be
+/// removed.
+const REPLACED_PREFIX: &str = ".drover-replaced-";
+/// The usual block size of a filesystem.
 const BLOCK: usize = 4096;
 
 const SET_UID: u32 = 0o4000;
 const SET_GID: u32 = 0o2000;
 
-/// Why a volume could not be restored.
+/// The error of a failed restore.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub struct RestoreError {
@@ -47,7 +49,7 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> RestoreError {
     }
 }
 
-/// Gives the volume called `name` its saved files, unless that has been done in this pod.
+/// Restores the saved files of the volume called `name`, unless that was already done in this pod.
 pub fn restore(name: &str) -> Result<(), RestoreError> {
     let writers = std::env::var(WRITERS_VARIABLE).unwrap_or_default();
     let writers: Vec<_> = writers
@@ -68,7 +70,8 @@ fn restore_once(
     marker: &Path,
     writers: &[u32],
 ) -> Result<(), RestoreError> {
-    // The kubelet runs init containers again when it recreates a pod's sandbox, as after a reboot.
+    // The kubelet reruns init containers when it recreates the pod sandbox, for example after a
+    // reboot.
     if marker.try_exists().map_err(at(marker))? {
         info!("The volume has been restored before");
         return Ok(());
@@ -84,29 +87,31 @@ fn restore_once(
         let mut entry = entry.map_err(at(archive))?;
         let path = entry
             .path()
-            .and_then(|name| inside(volume, &name))
+            .and_then(|name| path_in_volume(volume, &name))
             .map_err(at(archive))?;
         let attributes = Attributes::of(entry.header()).map_err(at(&path))?;
-        // An earlier restore set it aside. Restoring it would add a copy at each pause.
-        if path
-            .iter()
-            .any(|part| part.as_encoded_bytes().starts_with(SET_ASIDE.as_bytes()))
-        {
+        // Skip directories that an earlier restore renamed. Restoring them would add a copy at each
+        // pause.
+        if path.iter().any(|part| {
+            part.as_encoded_bytes()
+                .starts_with(REPLACED_PREFIX.as_bytes())
+        }) {
             continue;
         }
         if writers.contains(&attributes.uid) {
-            set_aside_if_foreign(&path, entry.header()).map_err(at(&path))?;
+            move_away_if_foreign(&path, entry.header()).map_err(at(&path))?;
         }
         match create(&mut entry, &path, volume) {
             Ok(()) if entry.header().entry_type().is_dir() => {
-                drop(directories.insert(path, attributes))
+                directories.insert(path, attributes);
             }
             Ok(()) if entry.header().entry_type().is_hard_link() => {}
             Ok(()) => attributes
                 .apply(&path, entry.header().entry_type().is_symlink())
                 .map_err(at(&path))?,
-            // No saved container could have changed it, and the init container that made it has run again.
-            Err(error) if is_in_the_way(&error) && !writers.contains(&attributes.uid) => {
+            // No saved container could have changed this file, and the init container that created
+            // it has run again.
+            Err(error) if is_ownership_conflict(&error) && !writers.contains(&attributes.uid) => {
                 warn!(
                     "{} is left as the init containers made it: {error}",
                     path.display()
@@ -119,16 +124,16 @@ fn restore_once(
         .iter()
         .filter(|directory| !directories.contains_key(*directory))
     {
-        // It may have been replaced by a file, or hold files of another user.
+        // The directory may have been replaced by a file, or may contain another user's files.
         if fs::symlink_metadata(directory).is_ok_and(|it| it.is_dir())
-            && is_plain_path(volume, directory)
+            && has_no_symlink_ancestor(volume, directory)
         {
             let _ = fs::remove_dir(directory);
         }
     }
-    // Children first: a directory's own mode may forbid changes to them.
+    // Children come first, because a directory's mode may forbid changes to its children.
     for (directory, attributes) in directories.iter().rev() {
-        unless_denied(attributes.apply(directory, false)).map_err(at(directory))?;
+        ignore_denied(attributes.apply(directory, false)).map_err(at(directory))?;
     }
 
     File::open(volume)
@@ -139,42 +144,49 @@ fn restore_once(
         .map_err(at(marker))
 }
 
-/// Removes all but directories, which it lists with children first. Those stay for now, since a sidecar
-/// that runs already may have one mounted as its `subPath`.
+/// Removes everything except directories, and appends the directories to `found`, children first.
+/// They are kept for now, because a sidecar that is already running may have mounted one as its
+/// `subPath`.
 fn remove_files(directory: &Path, found: &mut Vec<PathBuf>) -> Result<(), RestoreError> {
-    let Some(entries) = unless_denied(fs::read_dir(directory)).map_err(at(directory))? else {
+    let Some(entries) = ignore_denied(fs::read_dir(directory)).map_err(at(directory))? else {
         return Ok(());
     };
     for entry in entries {
         let path = entry.map_err(at(directory))?.path();
-        let Some(metadata) = unless_denied(fs::symlink_metadata(&path)).map_err(at(&path))? else {
+        let Some(metadata) = ignore_denied(fs::symlink_metadata(&path)).map_err(at(&path))? else {
             continue;
         };
         if metadata.is_dir() {
             let writable = Permissions::from_mode(metadata.mode() | 0o700);
-            unless_denied(fs::set_permissions(&path, writable)).map_err(at(&path))?;
+            ignore_denied(fs::set_permissions(&path, writable)).map_err(at(&path))?;
             remove_files(&path, found)?;
             found.push(path);
         } else {
-            unless_denied(fs::remove_file(&path)).map_err(at(&path))?;
+            ignore_denied(fs::remove_file(&path)).map_err(at(&path))?;
         }
     }
     Ok(())
 }
 
-/// The path in the volume of a name in the archive.
-fn inside(volume: &Path, name: &Path) -> io::Result<PathBuf> {
+/// Converts a name in the archive to a path in the volume. Fails if the path would leave the
+/// volume.
+fn path_in_volume(volume: &Path, name: &Path) -> io::Result<PathBuf> {
     let path = volume.join(name.components().collect::<PathBuf>());
     let is_plain = name
         .components()
         .all(|part| matches!(part, Component::Normal(_)));
-    (is_plain && is_plain_path(volume, &path))
-        .then_some(path)
-        .ok_or_else(|| io::Error::other(format!("{} leads out of the volume", name.display())))
+    if is_plain && has_no_symlink_ancestor(volume, &path) {
+        Ok(path)
+    } else {
+        Err(io::Error::other(format!(
+            "{} leads out of the volume",
+            name.display()
+        )))
+    }
 }
 
-/// Whether no symbolic link lies between the volume and `path`.
-fn is_plain_path(volume: &Path, path: &Path) -> bool {
+/// Whether there is no symbolic link between the volume's root and `path`.
+fn has_no_symlink_ancestor(volume: &Path, path: &Path) -> bool {
     !path
         .ancestors()
         .skip(1)
@@ -182,41 +194,43 @@ fn is_plain_path(volume: &Path, path: &Path) -> bool {
         .any(Path::is_symlink)
 }
 
-/// Makes room if an init container has made a directory at `path`, as a user whose files this one cannot
-/// change, and the saved pod had replaced that directory.
-fn set_aside_if_foreign(path: &Path, saved: &Header) -> io::Result<()> {
+/// Removes or renames the directory at `path` if the saved pod had replaced it, and an init
+/// container has recreated it as a user whose files the current user cannot change.
+fn move_away_if_foreign(path: &Path, saved: &Header) -> io::Result<()> {
     let Some(old) = fs::symlink_metadata(path).ok().filter(|old| old.is_dir()) else {
         return Ok(());
     };
     let is_the_same = saved.entry_type().is_dir() && saved.uid()? == u64::from(old.uid());
-    // Only a user who may set its mode can open it up.
-    if is_the_same || unless_denied(fs::set_permissions(path, old.permissions()))?.is_some() {
+    // A user who can set the directory's mode can also make it writable, so the directory can stay.
+    if is_the_same || ignore_denied(fs::set_permissions(path, old.permissions()))?.is_some() {
         return Ok(());
     }
-    // Unlike emptying it, a new name in the same parent needs no permission on the directory itself.
-    let aside = path.with_file_name(format!("{SET_ASIDE}{:016x}", fastrand::u64(..)));
-    if fs::remove_dir(path).is_err() && unless_denied(fs::rename(path, &aside))?.is_some() {
+    // Unlike emptying the directory, renaming it within its parent needs no permission on the
+    // directory itself.
+    let new_path = path.with_file_name(format!("{REPLACED_PREFIX}{:016x}", fastrand::u64(..)));
+    if fs::remove_dir(path).is_err() && ignore_denied(fs::rename(path, &new_path))?.is_some() {
         warn!(
-            "What an init container made at {} is now at {}",
+            "Moved the directory that an init container created at {} to {}",
             path.display(),
-            aside.display()
+            new_path.display()
         );
     }
     Ok(())
 }
 
-/// Leaves a hole for each block of zeros. An archive has a sparse file in full, which may not fit the volume.
+/// Writes a file with a hole for each block of zeros. An archive stores a sparse file at its full
+/// size, which may not fit in the volume.
 fn write_sparse(contents: &mut impl Read, file: &File) -> io::Result<()> {
-    const PIECE: u64 = 64 * BLOCK as u64;
-    let (mut piece, mut offset) = (Vec::new(), 0);
-    while contents.by_ref().take(PIECE).read_to_end(&mut piece)? > 0 {
-        for block in piece.chunks(BLOCK) {
+    const CHUNK_SIZE: u64 = 64 * BLOCK as u64;
+    let (mut chunk, mut offset) = (Vec::new(), 0);
+    while contents.by_ref().take(CHUNK_SIZE).read_to_end(&mut chunk)? > 0 {
+        for block in chunk.chunks(BLOCK) {
             if block != &[0; BLOCK][..block.len()] {
                 file.write_all_at(block, offset)?;
             }
             offset += block.len() as u64;
         }
-        piece.clear();
+        chunk.clear();
     }
     file.set_len(offset)
 }
@@ -239,7 +253,7 @@ fn create(entry: &mut Entry<'_, impl Read>, path: &Path, volume: &Path) -> io::R
         EntryType::Directory => fs::create_dir(path),
         EntryType::Regular => write_sparse(entry, &File::create_new(path)?),
         EntryType::Symlink => symlink(link, path),
-        EntryType::Link => fs::hard_link(inside(volume, &link)?, path),
+        EntryType::Link => fs::hard_link(path_in_volume(volume, &link)?, path),
         EntryType::Fifo => Ok(mknodat(CWD, path, FileType::Fifo, Mode::RUSR, 0)?),
         EntryType::Char | EntryType::Block => {
             let header = entry.header();
@@ -264,16 +278,16 @@ fn create(entry: &mut Entry<'_, impl Read>, path: &Path, volume: &Path) -> io::R
     }
 }
 
-/// Whether a file could not be made because of one that belongs to another user.
-fn is_in_the_way(error: &io::Error) -> bool {
-    // A parent is not found if it could not be made either.
+/// Whether a file could not be created because of another user's file.
+fn is_ownership_conflict(error: &io::Error) -> bool {
+    // `NotFound` means that the parent directory could not be created either.
     matches!(
         error.kind(),
         ErrorKind::PermissionDenied | ErrorKind::AlreadyExists | ErrorKind::NotFound
     )
 }
 
-fn unless_denied<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+fn ignore_denied<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
         other => other.map(Some),
@@ -297,7 +311,8 @@ impl Attributes {
         })
     }
 
-    /// The owner comes last, since only a file's owner may set its time and mode.
+    /// Sets the time, the mode and the owner. The owner is set last, because only a file's owner
+    /// may set its time and mode.
     fn apply(&self, path: &Path, is_symlink: bool) -> io::Result<()> {
         let time = Timespec {
             tv_sec: self.modified,
@@ -316,12 +331,13 @@ impl Attributes {
             }
         };
         set_mode(self.mode & !(SET_UID | SET_GID))?;
-        let has_group = unless_denied(lchown(path, None, Some(self.gid)))?.is_some();
-        let has_owner = unless_denied(lchown(path, Some(self.uid), None))?.is_some();
-        // A change of owner clears these bits, and they must not pass to another owner.
+        let has_group = ignore_denied(lchown(path, None, Some(self.gid)))?.is_some();
+        let has_owner = ignore_denied(lchown(path, Some(self.uid), None))?.is_some();
+        // Changing the owner clears the setuid and setgid bits. Restore each only if the saved
+        // owner or group could be set.
         let lost = if has_owner { 0 } else { SET_UID } | if has_group { 0 } else { SET_GID };
         if self.mode & !lost & (SET_UID | SET_GID) != 0 {
-            unless_denied(set_mode(self.mode & !lost))?;
+            ignore_denied(set_mode(self.mode & !lost))?;
         }
         Ok(())
     }
@@ -336,13 +352,14 @@ mod tests {
 
     use super::*;
 
-    /// A directory with an empty `volume`, and an `archive` of entries of a type, a name and contents or a target.
-    fn scene(entries: &[(EntryType, &str, &str)]) -> TempDir {
-        scene_of(None, entries)
+    /// Creates a directory with an empty `volume` and an `archive`. Each entry is a type, a name,
+    /// and the content or link target.
+    fn fixture(entries: &[(EntryType, &str, &str)]) -> TempDir {
+        fixture_owned_by(None, entries)
     }
 
-    /// The same, with all of it owned by `user`.
-    fn scene_of(user: Option<u32>, entries: &[(EntryType, &str, &str)]) -> TempDir {
+    /// Like [`fixture`], with everything owned by `user`.
+    fn fixture_owned_by(user: Option<u32>, entries: &[(EntryType, &str, &str)]) -> TempDir {
         let root = tempfile::tempdir().unwrap();
         fs::create_dir(root.path().join("volume")).unwrap();
         for directory in [root.path(), &root.path().join("volume")] {
@@ -383,7 +400,7 @@ mod tests {
 
     #[test]
     fn replaces_what_init_containers_wrote_and_does_so_once() {
-        let root = scene(&[
+        let root = fixture(&[
             (EntryType::Directory, "kept/", ""),
             (EntryType::Regular, "kept/file", "saved"),
             (EntryType::Link, "hard", "kept/file"),
@@ -416,7 +433,7 @@ mod tests {
 
     #[test]
     fn writes_nothing_through_a_link() {
-        let root = scene(&[
+        let root = fixture(&[
             (EntryType::Symlink, "up", ".."),
             (EntryType::Regular, "up/outside", "x"),
         ]);
@@ -432,14 +449,14 @@ mod tests {
     #[test]
     fn leaves_holes_in_a_sparse_file() {
         let contents = format!("start{0}middle{0}", "\0".repeat(1 << 20));
-        let root = scene(&[(EntryType::Regular, "sparse", &contents)]);
+        let root = fixture(&[(EntryType::Regular, "sparse", &contents)]);
         run(&root).unwrap();
         let path = root.path().join("volume/sparse");
         assert!(fs::read_to_string(&path).unwrap() == contents);
         assert!(path.metadata().unwrap().blocks() * 512 < 1 << 18);
     }
 
-    /// Root sets the volume up, and runs this test again as another user for the restore.
+    /// The test sets up the volume as root, and then reruns itself as another user for the restore.
     #[test]
     fn replaces_a_directory_that_root_has_made_again() {
         const USER: u32 = 1000;
@@ -449,7 +466,7 @@ mod tests {
         if !rustix::process::geteuid().is_root() {
             return eprintln!("Skipped: only root can make files of two users");
         }
-        let root = scene_of(
+        let root = fixture_owned_by(
             Some(USER),
             &[
                 (EntryType::Directory, ".drover-replaced-0/", ""),

@@ -1,7 +1,7 @@
 //! Saves an `emptyDir` as an image that restores it.
 //!
-//! The image is the committer's own, with one more file: an archive of the volume. Were the volume's
-//! files in a layer themselves, only root could read them all.
+//! The image is the committer's own image plus one file, which is an archive of the volume. If the
+//! layer held the volume's files directly, only root could read them all.
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -20,9 +20,9 @@ use crate::{
     restore::{ARCHIVE, WRITERS_VARIABLE},
 };
 
-/// The committer's name in its Job's pod.
+/// The name of the committer's container in its Job's pod.
 const OWN_CONTAINER: &str = "commit";
-/// The archive inside is compressed already.
+/// The layer is not compressed, because the archive in it already is.
 const PLAIN_LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 const TAR_BLOCK: u64 = 512;
 
@@ -30,13 +30,14 @@ const TAR_BLOCK: u64 = 512;
 pub(crate) struct Volume<'a> {
     target: &'a Target,
     directory: String,
-    /// Of the containers that write to it, the one whose user is to restore it: root's, if there is one.
+    /// The container whose user restores the volume. It is one of the containers that write to the
+    /// volume, and preferably one that runs as root.
     restorer: Container,
-    /// The users of all those containers.
+    /// The UIDs of all containers that write to the volume.
     writers: Vec<String>,
 }
 
-/// A volume's image, which lacks only the archive.
+/// The image of a volume, complete except for the archive.
 pub(crate) struct VolumeImage<'a> {
     volume: Volume<'a>,
     repository: Repository,
@@ -91,7 +92,8 @@ impl<'a> Volume<'a> {
             .ok_or(Cause::NoOwnContainer)?;
         let base = Base::find(containerd, &own, &containerd.filesystem(&own).await?.parent).await?;
         let base_layers = push_base(containerd, &own.snapshotter, &base, &repository).await?;
-        // The user may come from the container's image, where the controller cannot see it.
+        // The image records the user, because the user may come from the container's image, where
+        // the controller cannot see it.
         let user = self.restorer.spec.user();
         let writers = format!("{WRITERS_VARIABLE}={}", self.writers.join(" "));
         let base = base.running_as(&format!("{}:{}", user.uid, user.gid), &writers);
@@ -105,7 +107,7 @@ impl<'a> Volume<'a> {
 }
 
 impl VolumeImage<'_> {
-    /// Has containerd read the volume's files.
+    /// Asks containerd to archive the volume's files.
     pub(crate) async fn archive(&self, containerd: &Containerd) -> Result<Descriptor, Error> {
         let Volume {
             target,
@@ -114,7 +116,7 @@ impl VolumeImage<'_> {
             ..
         } = &self.volume;
         let archive = containerd.archive(&restorer.snapshotter, directory).await;
-        Ok(archive.map_err(|error| Cause::from(error).of_volume(&target.name))?)
+        Ok(archive.map_err(|error| Cause::from(error).in_volume(&target.name))?)
     }
 
     pub(crate) async fn push(
@@ -135,7 +137,7 @@ impl VolumeImage<'_> {
         };
         let digest = digest
             .await
-            .map_err(|cause| cause.of_volume(&target.name))?;
+            .map_err(|cause| cause.in_volume(&target.name))?;
         Ok(PushedVolume {
             name: target.name.clone(),
             container: restorer.name.clone(),
@@ -144,7 +146,8 @@ impl VolumeImage<'_> {
     }
 }
 
-/// Uploads a layer whose only file is `archive`. That is read twice, since an upload names its digest.
+/// Uploads a layer whose only file is `archive`. The archive is read twice, because an upload must
+/// state its digest in advance.
 async fn upload_as_file(
     containerd: &Containerd,
     archive: &Descriptor,
@@ -152,8 +155,8 @@ async fn upload_as_file(
 ) -> Result<Layer, Cause> {
     let header = header(archive.size).map_err(Cause::VolumeLayer)?;
     let contents = || layer_contents(header.clone(), containerd, archive);
-    let hash = async |(hasher, size): (Sha256, u64), piece: Bytes| {
-        Ok((hasher.chain_update(&piece), size + piece.len() as u64))
+    let hash = async |(hasher, size): (Sha256, u64), chunk: Bytes| {
+        Ok((hasher.chain_update(&chunk), size + chunk.len() as u64))
     };
     let (hasher, size) = contents().try_fold((Sha256::new(), 0), hash).await?;
     let digest = digest_of(hasher);

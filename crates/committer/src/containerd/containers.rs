@@ -1,10 +1,10 @@
-//! A pod's containers and their tasks.
+//! A pod's containers and their containerd tasks.
 
 use rustix::process::Signal;
 use serde_json::Value;
 use tonic::Code;
 
-use super::{Containerd, Error, Method, Spec, unless, wire};
+use super::{Containerd, Error, Method, Spec, ignore_code, proto};
 use crate::job::Pod;
 
 const LIST: Method = Method(
@@ -26,54 +26,56 @@ const KILL: Method = Method(
 );
 const RESUME: Method = Method("/containerd.services.tasks.v1.Tasks/Resume", "resume it");
 
-/// One instance of one of a pod's containers.
+/// One instance of a pod's container. Each restart creates a new instance.
 #[derive(Clone)]
 pub(crate) struct Container {
     pub(crate) id: String,
-    /// Its name in the pod.
+    /// The container's name in the pod spec.
     pub(crate) name: String,
-    /// A name that its image had when it was created.
+    /// A name that the container's image had when the container was created.
     pub(crate) image: String,
-    /// The digest of that image's config.
+    /// The digest of the image's config.
     pub(crate) image_id: Option<String>,
     pub(crate) snapshotter: String,
     pub(super) snapshot_key: String,
-    /// The runtime's name and options as text, which is enough to tell runtimes apart.
+    /// The runtime's name and options as text, which is enough to identify the runtime.
     runtime: String,
     pub(crate) spec: Spec,
 }
 
 impl Containerd {
-    /// All instances of a pod's containers. A restart leaves an exited instance with the same labels.
+    /// Lists all instances of a pod's containers. A restart leaves an exited instance with the same
+    /// labels.
     pub(crate) async fn containers(&self, pod: &Pod) -> Result<Vec<Container>, Error> {
         let uid = pod.uid.as_deref().map(|uid| ("pod.uid", uid));
         let labels = [("pod.name", &*pod.name), ("pod.namespace", &pod.namespace)]
             .into_iter()
             .chain(uid);
-        self.labelled(&labels.collect::<Vec<_>>()).await
+        self.list_by_labels(&labels.collect::<Vec<_>>()).await
     }
 
-    /// The container called `name` of the pod with this UID, which must be one that never restarts.
+    /// Returns the container called `name` in the pod with this UID. The container must be one that
+    /// never restarts.
     pub(crate) async fn container(
         &self,
         pod_uid: &str,
         name: &str,
     ) -> Result<Option<Container>, Error> {
         Ok(self
-            .labelled(&[("pod.uid", pod_uid), ("container.name", name)])
+            .list_by_labels(&[("pod.uid", pod_uid), ("container.name", name)])
             .await?
             .pop())
     }
 
-    async fn labelled(&self, labels: &[(&str, &str)]) -> Result<Vec<Container>, Error> {
+    async fn list_by_labels(&self, labels: &[(&str, &str)]) -> Result<Vec<Container>, Error> {
         let terms: Vec<_> = labels
             .iter()
             .map(|(key, value)| format!("labels.\"io.kubernetes.{key}\"=={value:?}"))
             .collect();
-        let listed: wire::ListContainersResponse = self
+        let listed: proto::ListContainersResponse = self
             .call(
                 LIST,
-                wire::ListRequest {
+                proto::ListRequest {
                     filters: vec![terms.join(",")],
                 },
             )
@@ -81,11 +83,11 @@ impl Containerd {
         Ok(listed
             .containers
             .into_iter()
-            .filter_map(Container::from_wire)
+            .filter_map(Container::from_proto)
             .collect())
     }
 
-    /// Those of `containers` that run or are paused.
+    /// Returns those of `containers` that are running or paused.
     pub(crate) async fn live(&self, containers: Vec<Container>) -> Result<Vec<Container>, Error> {
         let mut live = Vec::new();
         for container in containers {
@@ -99,29 +101,30 @@ impl Containerd {
     pub(crate) async fn is_live(&self, container: &Container) -> Result<bool, Error> {
         Ok(matches!(
             self.status(container).await?,
-            Some(wire::RUNNING | wire::PAUSED | wire::PAUSING)
+            Some(proto::RUNNING | proto::PAUSED | proto::PAUSING)
         ))
     }
 
-    /// Whether the kubelet has created it and is yet to start it. Like one that has exited, it has no task.
+    /// Whether the kubelet has created the container but not started it yet. Such a container has
+    /// no task, just like one that has exited.
     pub(crate) async fn is_starting(&self, container: &Container) -> Result<bool, Error> {
-        let answer: Option<wire::CriStatusResponse> =
-            unless(Code::NotFound, self.call(CRI_STATUS, container.id()).await)?;
-        Ok(answer
-            .and_then(|answer| answer.status)
-            .is_some_and(|status| status.state == wire::CRI_CREATED))
+        let response: Option<proto::CriStatusResponse> =
+            ignore_code(Code::NotFound, self.call(CRI_STATUS, container.id()).await)?;
+        Ok(response
+            .and_then(|response| response.status)
+            .is_some_and(|status| status.state == proto::CRI_CREATED))
     }
 
-    /// Whether none of its processes can run.
+    /// Whether the container is completely frozen, so that none of its processes can run.
     pub(crate) async fn is_frozen(&self, container: &Container) -> Result<bool, Error> {
-        Ok(self.status(container).await? == Some(wire::PAUSED))
+        Ok(self.status(container).await? == Some(proto::PAUSED))
     }
 
-    /// Whether it is frozen, or on the way there.
+    /// Whether the container is frozen or is being frozen.
     pub(crate) async fn is_paused(&self, container: &Container) -> Result<bool, Error> {
         Ok(matches!(
             self.status(container).await?,
-            Some(wire::PAUSED | wire::PAUSING)
+            Some(proto::PAUSED | proto::PAUSING)
         ))
     }
 
@@ -133,7 +136,8 @@ impl Containerd {
         self.call(RESUME, container.id()).await
     }
 
-    /// Not for a frozen container, which runc would thaw without containerd knowing.
+    /// Signals all processes of a container. Do not call this for a frozen container, which runc
+    /// would thaw without containerd's knowledge.
     pub(crate) async fn signal_all(
         &self,
         container: &Container,
@@ -142,7 +146,7 @@ impl Containerd {
         let signal = signal.as_raw().unsigned_abs();
         self.call(
             KILL,
-            wire::KillRequest {
+            proto::KillRequest {
                 id: container.id.clone(),
                 signal,
                 all: true,
@@ -152,8 +156,8 @@ impl Containerd {
     }
 
     async fn status(&self, container: &Container) -> Result<Option<i32>, Error> {
-        let task: Option<wire::GetTaskResponse> =
-            unless(Code::NotFound, self.call(GET_TASK, container.id()).await)?;
+        let task: Option<proto::GetTaskResponse> =
+            ignore_code(Code::NotFound, self.call(GET_TASK, container.id()).await)?;
         Ok(task
             .and_then(|task| task.process)
             .map(|process| process.status))
@@ -161,8 +165,8 @@ impl Containerd {
 }
 
 impl Container {
-    /// Nothing for the pod's own sandbox, which has no name.
-    fn from_wire(mut container: wire::Container) -> Option<Self> {
+    /// Returns `None` for the pod sandbox, which has no container name.
+    fn from_proto(mut container: proto::Container) -> Option<Self> {
         let metadata = container
             .extensions
             .get("io.cri-containerd.container.metadata");
@@ -191,7 +195,8 @@ impl Container {
         })
     }
 
-    /// gVisor has a shim of its own, and can also be the binary in the options of runc's shim.
+    /// Whether the runtime is gVisor, either through its own shim or as the binary in the options
+    /// of runc's shim.
     pub(crate) fn runs_under_gvisor(&self) -> bool {
         self.runtime.contains("runsc") || self.runtime.contains("gvisor")
     }
@@ -200,8 +205,8 @@ impl Container {
         self.runtime.contains("kata")
     }
 
-    fn id(&self) -> wire::Id {
-        wire::Id {
+    fn id(&self) -> proto::Id {
+        proto::Id {
             id: self.id.clone(),
         }
     }

@@ -1,4 +1,4 @@
-//! The node's images and the blobs that they are made of.
+//! The node's images, and their blobs in containerd's content store.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use futures::{Stream, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use tonic::{Code, Streaming};
 
-use super::{Containerd, Error, Method, PATIENCE, unless, wire};
+use super::{Containerd, Error, Method, TIMEOUT, ignore_code, proto};
 
 const IMAGES: Method = Method("/containerd.services.images.v1.Images/List", "list images");
 const INFO: Method = Method(
@@ -20,10 +20,10 @@ const READ: Method = Method(
 );
 
 impl Containerd {
-    /// Each image's name, and the digest of its manifest or index.
+    /// Lists each image's name and the digest of its manifest or index.
     pub(crate) async fn images(&self) -> Result<Vec<(String, String)>, Error> {
-        let listed: wire::ListImagesResponse =
-            self.call(IMAGES, wire::ListRequest::default()).await?;
+        let listed: proto::ListImagesResponse =
+            self.call(IMAGES, proto::ListRequest::default()).await?;
         Ok(listed
             .images
             .into_iter()
@@ -31,16 +31,16 @@ impl Containerd {
             .collect())
     }
 
-    /// A blob's labels, if the node has it.
+    /// Returns a blob's labels, or `None` if the node does not have the blob.
     pub(crate) async fn labels(
         &self,
         digest: &str,
     ) -> Result<Option<HashMap<String, String>>, Error> {
-        let found: Option<wire::ContentInfoResponse> = unless(
+        let found: Option<proto::ContentInfoResponse> = ignore_code(
             Code::NotFound,
             self.call(
                 INFO,
-                wire::Id {
+                proto::Id {
                     id: digest.to_owned(),
                 },
             )
@@ -49,33 +49,34 @@ impl Containerd {
         Ok(found.map(|found| found.info.unwrap_or_default().labels))
     }
 
-    /// A blob in pieces, which containerd sends no faster than they are taken.
+    /// Streams a blob in chunks. containerd sends them no faster than they are consumed.
     pub(crate) fn read(
         &self,
         digest: &str,
     ) -> impl Stream<Item = Result<Bytes, Error>> + Send + use<> {
         let (containerd, request) = (
             self.clone(),
-            wire::Id {
+            proto::Id {
                 id: digest.to_owned(),
             },
         );
-        let next = |mut pieces: Streaming<wire::ReadContentResponse>| async move {
-            let piece = READ.within(PATIENCE, pieces.message()).await?;
-            Ok(piece.map(|piece| (piece.data, pieces)))
+        let next = |mut chunks: Streaming<proto::ReadContentResponse>| async move {
+            let chunk = READ.with_timeout(TIMEOUT, chunks.message()).await?;
+            Ok(chunk.map(|chunk| (chunk.data, chunks)))
         };
         stream::once(async move { containerd.stream(READ, request).await })
-            .map_ok(move |pieces| stream::try_unfold(pieces, next))
+            .map_ok(move |chunks| stream::try_unfold(chunks, next))
             .try_flatten()
     }
 
-    /// A manifest or a config, if the node has it and it is a `T`.
+    /// Reads a manifest or a config. Returns `None` if the node does not have it or it is not a
+    /// valid `T`.
     pub(crate) async fn read_json<T: DeserializeOwned>(
         &self,
         digest: &str,
     ) -> Result<Option<T>, Error> {
-        let pieces: Option<Vec<Bytes>> =
-            unless(Code::NotFound, self.read(digest).try_collect().await)?;
-        Ok(pieces.and_then(|pieces| serde_json::from_slice(&pieces.concat()).ok()))
+        let chunks: Option<Vec<Bytes>> =
+            ignore_code(Code::NotFound, self.read(digest).try_collect().await)?;
+        Ok(chunks.and_then(|chunks| serde_json::from_slice(&chunks.concat()).ok()))
     }
 }

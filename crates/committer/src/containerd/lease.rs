@@ -1,10 +1,11 @@
-//! The lease that owns every view and layer of a commit, so that they go with it.
+//! The containerd lease that owns every view and layer of a commit, so that they are
+//! garbage-collected with it.
 
 use std::time::Duration;
 
 use tonic::Code;
 
-use super::{Containerd, Error, Method, unique_name, unless, wire};
+use super::{Containerd, Error, Method, ignore_code, proto, unique_name};
 
 const CREATE: Method = Method(
     "/containerd.services.leases.v1.Leases/Create",
@@ -19,11 +20,12 @@ const ADD: Method = Method(
     "add to a lease",
 );
 
-/// Longer than any commit. It only matters after a SIGKILL.
+/// The lease's lifetime, which is longer than any commit. It matters only after a SIGKILL.
 const LIFETIME: Duration = Duration::from_hours(6);
 
 impl Containerd {
-    /// The name comes before the lease, so that one whose creation was interrupted can be released.
+    /// Returns a client with a new lease ID. The ID is chosen before the lease is created, so that
+    /// the lease can be deleted even if its creation was interrupted.
     pub(crate) fn with_new_lease(&self) -> Self {
         Self {
             lease: unique_name(),
@@ -31,35 +33,37 @@ impl Containerd {
         }
     }
 
-    pub(crate) async fn take_lease(&self) -> Result<(), Error> {
+    pub(crate) async fn create_lease(&self) -> Result<(), Error> {
         let expiry = format!("{:.0}", jiff::Timestamp::now() + LIFETIME);
         let labels = [("containerd.io/gc.expire".to_owned(), expiry)].into();
-        let request = wire::CreateLeaseRequest {
+        let request = proto::CreateLeaseRequest {
             id: self.lease.clone(),
             labels,
         };
-        unless::<()>(Code::AlreadyExists, self.call(CREATE, request).await).map(drop)
+        ignore_code::<()>(Code::AlreadyExists, self.call(CREATE, request).await).map(drop)
     }
 
-    /// Returns once containerd has collected what only the lease held.
-    pub(crate) async fn release_lease(&self) -> Result<(), Error> {
-        let request = wire::DeleteLeaseRequest {
+    /// Deletes the lease, and waits until containerd has garbage-collected the resources that only
+    /// the lease referenced.
+    pub(crate) async fn delete_lease(&self) -> Result<(), Error> {
+        let request = proto::DeleteLeaseRequest {
             id: self.lease.clone(),
             sync: true,
         };
-        unless::<()>(Code::NotFound, self.call(DELETE, request).await).map(drop)
+        ignore_code::<()>(Code::NotFound, self.call(DELETE, request).await).map(drop)
     }
 
-    /// Keeps a blob from being collected, and says whether the node has it.
-    pub(crate) async fn hold(&self, digest: &str) -> Result<bool, Error> {
-        let resource = Some(wire::Resource {
+    /// Adds a blob to the lease, which protects it from garbage collection. Returns whether the
+    /// node has the blob.
+    pub(crate) async fn add_to_lease(&self, digest: &str) -> Result<bool, Error> {
+        let resource = Some(proto::Resource {
             id: digest.to_owned(),
             kind: "content".to_owned(),
         });
         let () = self
             .call(
                 ADD,
-                wire::AddResourceRequest {
+                proto::AddResourceRequest {
                     id: self.lease.clone(),
                     resource,
                 },

@@ -1,11 +1,11 @@
-//! Calls to containerd's gRPC API.
+//! A client for containerd's gRPC API.
 
 mod containers;
 mod content;
 mod lease;
+mod proto;
 mod snapshots;
 mod spec;
-mod wire;
 
 use std::time::Duration;
 
@@ -27,10 +27,10 @@ use crate::{
     retry::{Retry, retry},
 };
 
-/// For any call but a diff.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// containerd's own limit, which the list of a node's images may come near.
-const LARGEST_MESSAGE: usize = 16 << 20;
+/// The timeout for every call except a diff.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// This is containerd's own limit. The list of a node's images can come close to it.
+const MAX_MESSAGE_SIZE: usize = 16 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("containerd cannot {action}: {message}")]
@@ -40,7 +40,7 @@ pub(crate) struct Error {
     message: String,
 }
 
-/// A method's path, and what it does in the words of an error.
+/// The path of a gRPC method, and a description of it for error messages.
 #[derive(Clone, Copy)]
 struct Method(&'static str, &'static str);
 
@@ -55,12 +55,12 @@ impl Method {
         }
     }
 
-    async fn within<T>(
+    async fn with_timeout<T>(
         self,
         limit: Duration,
         call: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Error> {
-        let late = |_| {
+        let timed_out = |_| {
             Err(Status::deadline_exceeded(format!(
                 "no answer in {} s",
                 limit.as_secs()
@@ -68,7 +68,7 @@ impl Method {
         };
         tokio::time::timeout(limit, call)
             .await
-            .unwrap_or_else(late)
+            .unwrap_or_else(timed_out)
             .map_err(|status| self.error(&status))
     }
 }
@@ -78,12 +78,12 @@ pub(crate) struct Containerd {
     channel: Channel,
     socket: String,
     namespace: AsciiMetadataValue,
-    /// Empty for none.
+    /// The lease ID, or an empty string if there is no lease.
     lease: String,
 }
 
 impl Containerd {
-    /// Connects at the first call, and again after a connection is lost.
+    /// Creates a client that connects at the first call, and reconnects after a connection is lost.
     pub(crate) fn new(socket: &str, namespace: &str) -> Result<Self, Cause> {
         let socket = socket.trim_start_matches("unix://").to_owned();
         let endpoint = Endpoint::from_shared(format!("unix://{socket}"))
@@ -104,10 +104,10 @@ impl Containerd {
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
-        self.call_within(PATIENCE, method, message).await
+        self.call_with_timeout(TIMEOUT, method, message).await
     }
 
-    async fn call_within<Q, A>(
+    async fn call_with_timeout<Q, A>(
         &self,
         limit: Duration,
         method: Method,
@@ -129,14 +129,14 @@ impl Containerd {
                 .await?
                 .into_inner())
         };
-        let judge = |error: &Error| {
+        let classify = |error: &Error| {
             if error.code == Code::Unavailable {
-                Retry::Briefly
+                Retry::WithBackoff
             } else {
                 Retry::Never
             }
         };
-        retry(judge, || method.within(limit, attempt()))
+        retry(classify, || method.with_timeout(limit, attempt()))
             .await
             .map_err(|mut error| {
                 if error.code == Code::Unavailable {
@@ -158,11 +158,12 @@ impl Containerd {
                 .server_streaming(request, path, ProstCodec::default())
                 .await
         };
-        Ok(method.within(PATIENCE, call).await?.into_inner())
+        Ok(method.with_timeout(TIMEOUT, call).await?.into_inner())
     }
 
     async fn ready(&self) -> Result<Grpc<Channel>, Status> {
-        let mut client = Grpc::new(self.channel.clone()).max_decoding_message_size(LARGEST_MESSAGE);
+        let mut client =
+            Grpc::new(self.channel.clone()).max_decoding_message_size(MAX_MESSAGE_SIZE);
         client
             .ready()
             .await
@@ -175,15 +176,17 @@ impl Containerd {
         request
             .metadata_mut()
             .insert("containerd-namespace", self.namespace.clone());
-        if let Some(lease) = self.lease.parse().ok().filter(|_| !self.lease.is_empty()) {
+        if !self.lease.is_empty()
+            && let Ok(lease) = self.lease.parse()
+        {
             request.metadata_mut().insert("containerd-lease", lease);
         }
         request
     }
 }
 
-/// Takes the error with `code` for no answer.
-fn unless<T>(code: Code, result: Result<T, Error>) -> Result<Option<T>, Error> {
+/// Converts an error with `code` to `None`.
+fn ignore_code<T>(code: Code, result: Result<T, Error>) -> Result<Option<T>, Error> {
     match result {
         Err(error) if error.code == code => Ok(None),
         other => other.map(Some),

@@ -1,10 +1,10 @@
-//! Layers made of the difference between two snapshots.
+//! Creates layers from the difference between two containerd snapshots.
 
 use std::time::Duration;
 
 use tonic::Status;
 
-use super::{Container, Containerd, Error, Method, unique_name, wire};
+use super::{Container, Containerd, Error, Method, proto, unique_name};
 use crate::{
     error::Cause,
     image::{Descriptor, Layer, OCI_GZIP_LAYER},
@@ -27,21 +27,22 @@ const DIFF: Method = Method(
     "make a layer of its files",
 );
 
-/// A diff reports no progress, so it can only be given long enough for any size.
-const DIFF_PATIENCE: Duration = Duration::from_hours(1);
+/// A diff reports no progress, so its timeout must be long enough for any size.
+const DIFF_TIMEOUT: Duration = Duration::from_hours(1);
 
-/// A container's root filesystem, and the one that it started from.
+/// The mounts of a container's root filesystem, and of the image that it started from.
 pub(crate) struct Filesystem {
-    /// The name of the image's snapshot, which is the chain id of its layers.
+    /// The name of the image's snapshot, which is the chain ID of its layers.
     pub(crate) parent: String,
-    before: Vec<wire::Mount>,
-    now: Vec<wire::Mount>,
+    before: Vec<proto::Mount>,
+    now: Vec<proto::Mount>,
 }
 
 impl Containerd {
-    /// Its view of the parent keeps all of the image's snapshots, even if the pod goes.
+    /// Finds a container's filesystem. It creates a view of the parent snapshot, which keeps all of
+    /// the image's snapshots even if the pod is deleted.
     pub(crate) async fn filesystem(&self, container: &Container) -> Result<Filesystem, Cause> {
-        let now: wire::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
+        let now: proto::MountsResponse = self.call(MOUNTS, snapshot_of(container)).await?;
         let mut options = now.mounts.iter().flat_map(|mount| &mount.options);
         if options.any(|option| option.starts_with("uidmap=") || option.starts_with("gidmap=")) {
             return Err(Cause::UserNamespace);
@@ -55,7 +56,7 @@ impl Containerd {
         })
     }
 
-    /// What the container has written, changed and deleted.
+    /// Creates a layer of the files that the container has written, changed and deleted.
     pub(crate) async fn changes(
         &self,
         container: &Container,
@@ -64,12 +65,14 @@ impl Containerd {
         let layer = self
             .diff(filesystem.before.clone(), filesystem.now.clone())
             .await?;
-        // If the container was removed meanwhile, the layer may lack files.
+        // Check that the container's snapshot still exists. If it was removed during the diff, the
+        // layer may lack files.
         self.parent(container).await?;
         Ok(layer)
     }
 
-    /// A layer that turns one of an image's snapshots into another. An empty name is an empty one.
+    /// Creates the layer between two snapshots of an image. An empty name stands for an empty
+    /// snapshot.
     pub(crate) async fn layer_between(
         &self,
         snapshotter: &str,
@@ -83,14 +86,14 @@ impl Containerd {
         .await
     }
 
-    /// An archive of all that is in a directory of the node, without what is mounted below it.
+    /// Archives a directory of the node, without the filesystems that are mounted below it.
     pub(crate) async fn archive(
         &self,
         snapshotter: &str,
         directory: &str,
     ) -> Result<Descriptor, Error> {
         let options = vec!["bind".into(), "ro".into()];
-        let mount = wire::Mount {
+        let mount = proto::Mount {
             kind: "bind".into(),
             source: directory.into(),
             options,
@@ -103,30 +106,35 @@ impl Containerd {
     }
 
     async fn parent(&self, container: &Container) -> Result<String, Error> {
-        let stat: wire::StatSnapshotResponse = self.call(STAT, snapshot_of(container)).await?;
+        let stat: proto::StatSnapshotResponse = self.call(STAT, snapshot_of(container)).await?;
         Ok(stat.info.unwrap_or_default().parent)
     }
 
-    async fn view(&self, snapshotter: &str, parent: &str) -> Result<Vec<wire::Mount>, Error> {
-        let request = wire::SnapshotRequest {
+    async fn view(&self, snapshotter: &str, parent: &str) -> Result<Vec<proto::Mount>, Error> {
+        let request = proto::SnapshotRequest {
             snapshotter: snapshotter.into(),
             key: unique_name(),
             parent: parent.into(),
         };
         Ok(self
-            .call::<_, wire::MountsResponse>(VIEW, request)
+            .call::<_, proto::MountsResponse>(VIEW, request)
             .await?
             .mounts)
     }
 
-    async fn diff(&self, left: Vec<wire::Mount>, right: Vec<wire::Mount>) -> Result<Layer, Error> {
-        let request = wire::DiffRequest {
+    async fn diff(
+        &self,
+        left: Vec<proto::Mount>,
+        right: Vec<proto::Mount>,
+    ) -> Result<Layer, Error> {
+        let request = proto::DiffRequest {
             left,
             right,
             media_type: OCI_GZIP_LAYER.into(),
         };
-        let response: wire::DiffResponse = self.call_within(DIFF_PATIENCE, DIFF, request).await?;
-        let wire::Descriptor { digest, size } = response.diff.unwrap_or_default();
+        let response: proto::DiffResponse =
+            self.call_with_timeout(DIFF_TIMEOUT, DIFF, request).await?;
+        let proto::Descriptor { digest, size } = response.diff.unwrap_or_default();
         let diff_id = self
             .labels(&digest)
             .await?
@@ -144,23 +152,26 @@ impl Containerd {
     }
 }
 
-fn snapshot_of(container: &Container) -> wire::SnapshotRequest {
-    wire::SnapshotRequest {
+fn snapshot_of(container: &Container) -> proto::SnapshotRequest {
+    proto::SnapshotRequest {
         snapshotter: container.snapshotter.clone(),
         key: container.snapshot_key.clone(),
         parent: String::new(),
     }
 }
 
-/// Makes an overlay's upper directory its top lower one. Early releases of 1.6 do not do this themselves,
-/// and a second writable mount clears the work directory that the running container's needs.
-fn read_only(mut mount: wire::Mount) -> wire::Mount {
+/// Turns an overlay's upper directory into its topmost lower directory. Early releases of
+/// containerd 1.6 do not do this themselves, and a second writable mount clears the work directory
+/// that the running container's mount needs.
+fn read_only(mut mount: proto::Mount) -> proto::Mount {
     let upper = mount
         .options
         .iter()
         .find_map(|option| option.strip_prefix("upperdir="))
         .map(str::to_owned);
-    if let Some(upper) = upper.filter(|_| mount.kind == "overlay") {
+    if mount.kind == "overlay"
+        && let Some(upper) = upper
+    {
         let is_for_writing = |option: &str| {
             matches!(
                 option.split('=').next(),
@@ -190,7 +201,7 @@ mod tests {
             "lowerdir=/b:/a",
             "volatile",
         ];
-        let mount = wire::Mount {
+        let mount = proto::Mount {
             kind: "overlay".into(),
             options: options.map(String::from).into(),
             ..<_>::default()

@@ -46,8 +46,8 @@ impl Spec {
         !self.linux.uid_mappings.is_empty()
     }
 
-    /// The path of a `VOLUME` of the image at which the pod mounts nothing. containerd binds a directory
-    /// there that goes with the container.
+    /// Returns the path of an image `VOLUME` at which the pod mounts nothing. containerd
+    /// bind-mounts a directory there that is deleted with the container.
     pub(crate) fn image_volume(&self, container_id: &str) -> Option<&str> {
         let directory = format!("/containers/{container_id}/volumes/");
         self.mounts
@@ -56,10 +56,11 @@ impl Spec {
             .map(|mount| &*mount.destination)
     }
 
-    /// The node's directory of the `emptyDir` called `volume`, if the container may write to it.
+    /// Returns the node's directory for the `emptyDir` called `volume`, if the container mounts it
+    /// writable.
     ///
-    /// The path is built of the kubelet's directory, the pod's UID and the volume's name. A `hostPath`
-    /// cannot imitate it, since a pod's volumes are fixed before its UID is known.
+    /// The path consists of the kubelet's directory, the pod's UID and the volume's name. A
+    /// `hostPath` cannot imitate it, because a pod's volumes are fixed before its UID is known.
     pub(crate) fn writable_empty_dir(&self, pod_uid: &str, volume: &str) -> Option<String> {
         let is_name = |name: &str| {
             !name.is_empty() && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'-')
@@ -69,7 +70,7 @@ impl Spec {
         }
         let pod = format!("/pods/{pod_uid}/");
         let whole = format!("volumes/kubernetes.io~empty-dir/{volume}");
-        // For a `subPath`, the kubelet mounts a bind mount of its own.
+        // For a `subPath`, the source is a separate bind mount that the kubelet creates.
         let part = format!("volume-subpaths/{volume}/");
         let mut writable = self
             .mounts

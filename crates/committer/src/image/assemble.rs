@@ -21,13 +21,15 @@ pub(crate) struct Image {
 }
 
 impl Image {
-    /// `layers` are those of `base`, of which some may have been rebuilt, and one more.
+    /// Builds the config and the manifest. `layers` are the layers of `base`, some of which may
+    /// have been rebuilt, followed by the new layer.
     pub(crate) fn assemble(base: &Base, layers: &[Layer], now: Timestamp) -> Self {
         let mut blobs: Vec<_> = layers
             .iter()
-            .map(|layer| in_oci_terms(&layer.blob))
+            .map(|layer| with_oci_media_type(&layer.blob))
             .collect();
-        // Docker's format is kept for the registries that know no other, but it has only gzip.
+        // Docker's format is kept for registries that support no other, but it allows only gzip
+        // layers.
         let is_docker = base.config_type == DOCKER_CONFIG
             && blobs.iter().all(|blob| blob.media_type == OCI_GZIP_LAYER);
         let (media_type, config_type) = if is_docker {
@@ -60,12 +62,12 @@ impl Image {
 fn config(base: &Base, layers: &[Layer], now: Timestamp) -> Value {
     let mut config = Value::Object(base.config.clone());
     let mut history = config["history"].as_array().cloned().unwrap_or_default();
-    // History is optional, but tools refuse one that does not account for every layer.
-    let told = history
+    // The history is optional, but tools reject a history that does not cover every layer.
+    let covered = history
         .iter()
         .filter(|entry| entry["empty_layer"] != true)
         .count();
-    history.extend((told..base.layers.len()).map(|_| json!({})));
+    history.extend((covered..base.layers.len()).map(|_| json!({})));
     history.push(json!({"created": now.to_string(), "created_by": "drover-image-committer"}));
     let diff_ids: Vec<_> = layers.iter().map(|layer| &layer.diff_id).collect();
     config["history"] = history.into();
@@ -74,7 +76,7 @@ fn config(base: &Base, layers: &[Layer], now: Timestamp) -> Value {
     config
 }
 
-fn in_oci_terms(blob: &Descriptor) -> Descriptor {
+fn with_oci_media_type(blob: &Descriptor) -> Descriptor {
     let plain = blob
         .media_type
         .replace(".foreign.", ".")
@@ -98,7 +100,7 @@ fn in_oci_terms(blob: &Descriptor) -> Descriptor {
 mod tests {
     use super::*;
 
-    /// The manifest and the config, for a base with layers of these types.
+    /// Returns the manifest and the config for a base image whose layers have these media types.
     fn assemble(config_type: &str, types: &[&str], config: Value) -> (Value, Value) {
         let layer = |(index, media_type): (usize, &&str)| Layer {
             blob: Descriptor {

@@ -1,7 +1,8 @@
-//! Finds the image that a container was made from.
+//! Finds the base image of a container.
 //!
-//! Its name is no guide, since a tag can move, and neither is the platform, since a node can run
-//! several. The right manifest has the config that the CRI recorded and the layers that are mounted.
+//! The image's name is not reliable, because a tag can move. Neither is the platform, because a
+//! node can run several. The right manifest is the one with the config that the CRI recorded and
+//! the layers that are mounted.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,15 +17,15 @@ use crate::{
 
 #[derive(Clone)]
 pub(crate) struct Base {
-    /// As it is, with the fields that only some builders know.
+    /// The unmodified config, including fields that only some builders know.
     pub(super) config: Map<String, Value>,
     pub(super) config_type: String,
     pub(crate) layers: Vec<Layer>,
-    /// The manifest's, in the content store.
+    /// The labels of the manifest in the content store.
     pub(super) labels: HashMap<String, String>,
 }
 
-/// A manifest or an index.
+/// An image manifest or an image index.
 #[derive(Deserialize)]
 struct Document {
     manifests: Option<Vec<Descriptor>>,
@@ -33,14 +34,14 @@ struct Document {
 }
 
 impl Base {
-    /// `parent` is the snapshot under the container's own.
+    /// Finds the image of `container`. `parent` is the parent of the container's snapshot.
     pub(crate) async fn find(
         containerd: &Containerd,
         container: &Container,
         parent: &str,
     ) -> Result<Self, Cause> {
         let mut images = containerd.images().await?;
-        // They are taken from the end, so that the likely ones come first.
+        // Images are popped from the end of the list, so the likeliest are sorted last.
         images.sort_by_key(|(name, _)| {
             (
                 Some(name) == container.image_id.as_ref(),
@@ -53,7 +54,7 @@ impl Base {
             if !seen.insert(digest.clone()) {
                 continue;
             }
-            // The other platforms of an index are usually absent.
+            // The node usually lacks the manifests for the other platforms of an index.
             let Some(document) = containerd.read_json::<Document>(&digest).await? else {
                 continue;
             };
@@ -64,15 +65,15 @@ impl Base {
                     .flatten()
                     .map(|manifest| manifest.digest),
             );
-            let is_recorded =
+            let matches_image_id =
                 |config: &Descriptor| container.image_id.iter().all(|id| *id == config.digest);
-            let Some(blob) = document.config.filter(is_recorded) else {
+            let Some(blob) = document.config.filter(matches_image_id) else {
                 continue;
             };
             let Some(config) = containerd.read_json(&blob.digest).await? else {
                 continue;
             };
-            let layers = pair(document.layers.unwrap_or_default(), &config);
+            let layers = pair_with_diff_ids(document.layers.unwrap_or_default(), &config);
             if let Some(layers) = layers.filter(|layers| chain_id(layers) == parent) {
                 let labels = containerd.labels(&digest).await?.unwrap_or_default();
                 return Ok(Self {
@@ -86,7 +87,8 @@ impl Base {
         Err(Cause::NoBase(container.image.clone()))
     }
 
-    /// The same image, to be run as `user` and with no environment but `variable`.
+    /// Returns a copy of the image that runs as `user`, with `variable` as its only environment
+    /// variable.
     pub(crate) fn running_as(&self, user: &str, variable: &str) -> Self {
         let mut base = self.clone();
         base.config
@@ -94,7 +96,7 @@ impl Base {
         base
     }
 
-    /// A repository on `host` that the node pulled this image from.
+    /// Returns a repository on `host` from which the node pulled this image.
     pub(crate) fn pulled_from(&self, host: &str) -> Option<&str> {
         self.labels
             .get(&format!("containerd.io/distribution.source.{host}"))?
@@ -103,7 +105,7 @@ impl Base {
     }
 }
 
-fn pair(blobs: Vec<Descriptor>, config: &Map<String, Value>) -> Option<Vec<Layer>> {
+fn pair_with_diff_ids(blobs: Vec<Descriptor>, config: &Map<String, Value>) -> Option<Vec<Layer>> {
     let ids = Option::<Vec<String>>::deserialize(&config.get("rootfs")?["diff_ids"])
         .ok()?
         .unwrap_or_default();

@@ -11,7 +11,8 @@ use sha2::{Digest, Sha256};
 
 pub(crate) const OCI_GZIP_LAYER: &str = "application/vnd.oci.image.layer.v1.tar+gzip";
 
-/// It has no `urls`: a foreign layer is pushed like any other, so that the image is complete.
+/// An OCI content descriptor. It has no `urls`, because a foreign layer is pushed like any other,
+/// so that the image is complete.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Descriptor {
@@ -26,11 +27,12 @@ pub(crate) struct Descriptor {
 #[derive(Clone, Debug)]
 pub(crate) struct Layer {
     pub(crate) blob: Descriptor,
-    /// The digest of its uncompressed archive.
+    /// The digest of the uncompressed layer.
     pub(crate) diff_id: String,
 }
 
-/// The name of the snapshot that holds these layers, or an empty one for none.
+/// Returns the chain ID of these layers, which is the name of their snapshot. It is empty if there
+/// are no layers.
 pub(crate) fn chain_id(layers: &[Layer]) -> String {
     let ids = layers.iter().map(|layer| layer.diff_id.clone());
     ids.reduce(|below, id| digest(format!("{below} {id}").as_bytes()))
@@ -41,7 +43,7 @@ pub(crate) fn digest(bytes: &[u8]) -> String {
     digest_of(Sha256::new_with_prefix(bytes))
 }
 
-/// The digest of what `hasher` was given.
+/// Returns the digest of the data that was written to `hasher`.
 pub(crate) fn digest_of(hasher: Sha256) -> String {
     let hex: String = hasher
         .finalize()

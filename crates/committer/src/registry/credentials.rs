@@ -1,4 +1,5 @@
-//! The push Secret: a pull secret's `config.json`, and perhaps a `ca.crt`.
+//! The push Secret, which holds a `config.json` in the format of an image pull secret, and
+//! optionally a `ca.crt`.
 
 use std::{
     collections::BTreeMap,
@@ -20,7 +21,8 @@ pub(crate) struct Settings {
     pub(crate) needs_credentials: bool,
 }
 
-/// None quotes a parser, which would quote the file.
+/// An error in the push Secret. The messages never include a parser's error, which could quote the
+/// file.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum CredentialsError {
     #[error("the push Secret is missing or lacks the key .dockerconfigjson: {}: {}", .0.display(), .1)]
@@ -33,21 +35,22 @@ pub(crate) enum CredentialsError {
     BadAuthority(PathBuf),
 }
 
-/// How to reach registries. It is not `Debug`, so that it cannot get into a log.
+/// The credentials and TLS settings for registries. The type does not implement `Debug`, so that it
+/// cannot be logged.
 #[derive(Default)]
 pub(crate) struct Access {
     pub(super) insecure: bool,
     pub(super) authorities: Vec<CertificateDer<'static>>,
-    pub(super) auths: BTreeMap<String, Entry>,
+    pub(super) auths: BTreeMap<String, AuthEntry>,
 }
 
 #[derive(Default, Deserialize)]
-struct File {
-    auths: Option<BTreeMap<String, Entry>>,
+struct DockerConfig {
+    auths: Option<BTreeMap<String, AuthEntry>>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Entry {
+pub(super) struct AuthEntry {
     auth: Option<String>,
     username: Option<String>,
     password: Option<String>,
@@ -56,7 +59,7 @@ pub(super) struct Entry {
 impl Settings {
     pub(crate) fn load(&self) -> Result<Access, CredentialsError> {
         let path = self.directory.join("config.json");
-        let file: File = match fs::read(&path) {
+        let file: DockerConfig = match fs::read(&path) {
             Ok(text) => {
                 serde_json::from_slice(&text).map_err(|error| CredentialsError::Malformed {
                     line: error.line(),
@@ -72,7 +75,7 @@ impl Settings {
                     path.display(),
                     root_cause(&error)
                 );
-                File::default()
+                DockerConfig::default()
             }
         };
         let authorities = authorities(&self.directory.join("ca.crt"))?;
@@ -97,20 +100,22 @@ fn authorities(path: &Path) -> Result<Vec<CertificateDer<'static>>, CredentialsE
 }
 
 impl Access {
-    /// The `user:password` for a repository: of its host's entries, the one whose path fits best.
+    /// Returns the `user:password` for a repository, from the entry for its host whose path matches
+    /// best.
     pub(super) fn login(&self, reference: &Reference) -> Result<Option<Vec<u8>>, CredentialsError> {
-        let filled = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
-        let entries = self
-            .auths
-            .iter()
-            .filter(|(_, entry)| filled(&entry.auth).or(filled(&entry.username)).is_some());
+        let non_empty = |field: &Option<String>| field.clone().filter(|text| !text.is_empty());
+        let entries = self.auths.iter().filter(|(_, entry)| {
+            non_empty(&entry.auth)
+                .or(non_empty(&entry.username))
+                .is_some()
+        });
         let best = entries
-            .filter_map(|(key, entry)| Some((fit(key, reference)?, entry)))
-            .max_by_key(|(fit, _)| *fit);
+            .filter_map(|(key, entry)| Some((match_score(key, reference)?, entry)))
+            .max_by_key(|(match_score, _)| *match_score);
         let Some((_, entry)) = best else {
             return Ok(None);
         };
-        match filled(&entry.auth) {
+        match non_empty(&entry.auth) {
             Some(auth) => {
                 let login = STANDARD_NO_PAD
                     .decode(auth.replace(['=', '\n', '\r', ' '], ""))
@@ -129,19 +134,20 @@ impl Access {
     }
 }
 
-/// Nothing for another host. A path that leads elsewhere fits worst, and a longer prefix better.
-fn fit(key: &str, reference: &Reference) -> Option<usize> {
+/// Scores how well a key of `auths` matches. Returns `None` for another host, 0 for another path on
+/// the same host, and more for a longer matching prefix.
+fn match_score(key: &str, reference: &Reference) -> Option<usize> {
     let key = key.split_once("://").map_or(key, |(_, rest)| rest);
     let (host, path) = key.split_once('/').unwrap_or((key, ""));
-    let steps = path
+    let components = path
         .split('/')
         .filter(|step| !step.is_empty())
         .skip_while(|step| matches!(*step, "v1" | "v2"));
-    let prefix: String = steps.map(|step| format!("{step}/")).collect();
-    let leads_here = format!("{}/", reference.repository).starts_with(&prefix);
+    let prefix: String = components.map(|step| format!("{step}/")).collect();
+    let is_prefix = format!("{}/", reference.repository).starts_with(&prefix);
     let is_same =
         canonical_host(host).trim_end_matches(":443") == reference.host.trim_end_matches(":443");
-    is_same.then_some(if leads_here { 1 + prefix.len() } else { 0 })
+    is_same.then_some(if is_prefix { 1 + prefix.len() } else { 0 })
 }
 
 #[cfg(test)]
@@ -191,26 +197,26 @@ mod tests {
     }
 
     #[test]
-    fn misses_the_file_only_when_it_is_required() {
+    fn a_missing_file_is_an_error_only_if_credentials_are_required() {
         assert!(load(&[], false).is_ok());
-        let said = load(&[], true).err().unwrap();
+        let message = load(&[], true).err().unwrap();
         assert!(
-            said.starts_with("the push Secret is missing or lacks the key .dockerconfigjson"),
-            "{said}"
+            message.starts_with("the push Secret is missing or lacks the key .dockerconfigjson"),
+            "{message}"
         );
     }
 
     #[test]
     fn refuses_broken_files_without_quoting_them() {
-        let said = load(
+        let message = load(
             &[("config.json", r#"{"auths": {"r.example": "hunter2"}}"#)],
             false,
         )
         .err()
         .unwrap();
         assert!(
-            said.contains("malformed at line 1") && !said.contains("hunter2"),
-            "{said}"
+            message.contains("malformed at line 1") && !message.contains("hunter2"),
+            "{message}"
         );
         assert!(
             load(&[("ca.crt", "text")], false)
@@ -227,13 +233,13 @@ mod tests {
             false,
         )
         .unwrap();
-        let said = access
+        let message = access
             .login(&Reference::parse("r.example/a").unwrap())
             .unwrap_err()
             .to_string();
         assert!(
-            said.contains("not the base64") && !said.contains("hunter2"),
-            "{said}"
+            message.contains("not the base64") && !message.contains("hunter2"),
+            "{message}"
         );
     }
 }

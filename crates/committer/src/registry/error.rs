@@ -1,4 +1,4 @@
-//! Why a request to a registry failed.
+//! The errors of requests to a registry.
 
 use std::time::Duration;
 
@@ -22,15 +22,15 @@ pub(crate) enum Error {
     #[error("{0}")]
     Certificate(String),
     #[error("the registry does not answer")]
-    Silent,
+    Timeout,
     #[error("the registry refused the credentials")]
-    Refused,
+    CredentialsRejected,
     #[error("the registry wants credentials, and no push Secret has any for it")]
-    Anonymous,
+    CredentialsRequired,
     #[error("the registry answered {0}{1}")]
     Status(StatusCode, String),
     #[error("{0}, and asks for a wait of {seconds} s", seconds = .1.as_secs())]
-    Busy(Box<Self>, Duration),
+    Throttled(Box<Self>, Duration),
     #[error(
         "anyone can pull from the repository {0} without credentials, so the sandbox's files would be public; make \
         the repository private, or allow this with --snapshot-registry-allow-public (snapshots.allowPublic in the chart)"
@@ -43,18 +43,19 @@ pub(crate) enum Error {
 impl Error {
     pub(super) fn retry(&self) -> Retry {
         match self {
-            Self::Connection(_) => Retry::Briefly,
+            Self::Connection(_) => Retry::WithBackoff,
             Self::Status(status, _) if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => {
-                Retry::Briefly
+                Retry::WithBackoff
             }
-            Self::Busy(_, delay) => Retry::After(*delay),
-            Self::Silent => Retry::Once,
+            Self::Throttled(_, delay) => Retry::After(*delay),
+            Self::Timeout => Retry::Once,
             _ => Retry::Never,
         }
     }
 
-    /// Quotes only the registry's own kind of message, and not, say, a proxy's page.
-    pub(super) async fn of_answer(response: Response) -> Self {
+    /// Converts an error response. Only a message in the registry's error format is quoted, and
+    /// not, for example, a proxy's error page.
+    pub(super) async fn from_response(response: Response) -> Self {
         let (status, headers) = (response.status(), response.headers().clone());
         let message = json(response).await.ok().and_then(|body| {
             let first = &body["errors"][0];
@@ -63,11 +64,12 @@ impl Error {
                 first["message"].as_str().or(first["code"].as_str())?
             ))
         });
-        Self::Status(status, message.unwrap_or_default()).with_delay_of(&headers)
+        Self::Status(status, message.unwrap_or_default()).with_retry_after(&headers)
     }
 
-    /// Adds the answer's `Retry-After`, which is a number of seconds or a date, to an error that may pass.
-    pub(super) fn with_delay_of(self, headers: &HeaderMap) -> Self {
+    /// Adds the response's `Retry-After`, which is a number of seconds or a date, to a transient
+    /// error.
+    pub(super) fn with_retry_after(self, headers: &HeaderMap) -> Self {
         let delay = headers
             .get(RETRY_AFTER)
             .and_then(|value| value.to_str().ok())
@@ -84,17 +86,22 @@ impl Error {
                 text.parse().ok().map(Duration::from_secs).or_else(by_date)
             });
         match delay {
-            Some(delay) if self.retry() == Retry::Briefly => Self::Busy(Box::new(self), delay),
+            Some(delay) if self.retry() == Retry::WithBackoff => {
+                Self::Throttled(Box::new(self), delay)
+            }
             _ => self,
         }
     }
 }
 
-/// The body of an answer, or null if it is not JSON or is too long to be a token or an error.
+/// Reads a response's body. Returns null if the body is not JSON, or is too long to be a token or
+/// an error.
 pub(super) async fn json(mut response: Response) -> Result<Value, Error> {
     let mut body = Vec::new();
-    while let Some(piece) = response.chunk().await?.filter(|_| body.len() < 1 << 20) {
-        body.extend_from_slice(&piece);
+    while let Some(chunk) = response.chunk().await?
+        && body.len() < 1 << 20
+    {
+        body.extend_from_slice(&chunk);
     }
     Ok(serde_json::from_slice(&body).unwrap_or_default())
 }
@@ -106,7 +113,7 @@ impl From<reqwest::Error> for Error {
             Some(invalid @ rustls::Error::InvalidCertificate(_)) => {
                 Self::Certificate(invalid.to_string())
             }
-            _ if error.is_timeout() => Self::Silent,
+            _ if error.is_timeout() => Self::Timeout,
             _ if error.is_builder() || error.is_redirect() => {
                 Self::Protocol("leads to an address that is not HTTPS, or not usable")
             }
@@ -116,7 +123,7 @@ impl From<reqwest::Error> for Error {
 }
 
 fn tls_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a rustls::Error> {
-    // An I/O error's `source` skips the error that it wraps.
+    // The `source` method of an I/O error skips the error that it wraps.
     match error
         .downcast_ref::<std::io::Error>()
         .and_then(std::io::Error::get_ref)

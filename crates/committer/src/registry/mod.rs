@@ -1,7 +1,7 @@
-//! The push side of the OCI distribution API.
+//! A client for the push operations of the OCI distribution API.
 //!
-//! The `oci-client` crate does not serve here: it panics where the system has no root certificates,
-//! cannot check a push beforehand, and cannot tell a long upload from a dead one.
+//! The `oci-client` crate is not suitable: it panics if the system has no root certificates, cannot
+//! check push access in advance, and cannot distinguish a long upload from a stalled one.
 
 mod credentials;
 mod error;
@@ -23,31 +23,33 @@ use reqwest::{
     Body, Method, RequestBuilder, Response, StatusCode, Url,
     header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION},
 };
-use session::{PATIENCE, Session};
+use session::{Session, TIMEOUT};
 use tokio::{sync::watch, time::timeout};
 
 use crate::{error::Cause, retry::retry};
 
-/// A blob's bytes, from the first.
+/// A stream of a blob's bytes, from its start.
 pub(crate) type Contents =
     BoxStream<'static, Result<Bytes, Box<dyn std::error::Error + Send + Sync>>>;
 
-/// In bytes a second. A registry may hash or copy a blob after its last byte, before it answers.
-const SLOWEST_COMMIT: u64 = 5 << 20;
-/// Only so that a request has no timeout to speak of.
-const LONGEST_UPLOAD: Duration = Duration::from_hours(24);
+/// The slowest rate, in bytes per second, at which a registry is assumed to hash or copy a blob
+/// between receiving its last byte and responding.
+const MIN_FINALIZE_RATE: u64 = 5 << 20;
+/// This replaces the default request timeout, so that an upload fails only if it stalls.
+const UPLOAD_TIMEOUT: Duration = Duration::from_hours(24);
 
-/// A repository that we may push to.
+/// A repository to which the committer has push access.
 pub(crate) struct Repository {
     reference: Reference,
     session: Session,
 }
 
 impl Repository {
-    /// Begins an upload and cancels it: nothing less shows that the credentials allow a push.
+    /// Opens a repository. It starts an upload and cancels it, because that is the only way to
+    /// check that the credentials allow a push.
     pub(crate) async fn open(reference: &Reference, access: &Access) -> Result<Self, Cause> {
         let login = access.login(reference)?;
-        persist(reference, || async {
+        with_retries(reference, || async {
             let session = Session::open(reference, access, login.as_deref()).await?;
             let repository = Self {
                 reference: reference.clone(),
@@ -65,12 +67,12 @@ impl Repository {
     }
 
     pub(crate) async fn has(&self, digest: &str) -> Result<bool, Cause> {
-        persist(&self.reference, || async {
+        with_retries(&self.reference, || async {
             let response = self
                 .send(Method::HEAD, &self.url(&format!("blobs/{digest}")), |it| it)
                 .await?;
             match response.status() {
-                // Some storage hides what is absent behind a 403.
+                // Some storage backends return 403 for a missing blob.
                 StatusCode::NOT_FOUND | StatusCode::FORBIDDEN => Ok(false),
                 _ => succeeded(response).await.map(|_| true),
             }
@@ -78,8 +80,8 @@ impl Repository {
         .await
     }
 
-    /// Tries to link a blob from another repository of the registry, which saves uploading the same
-    /// base for every sandbox.
+    /// Tries to mount a blob from another repository of the registry, which avoids uploading the
+    /// same base image for every sandbox.
     pub(crate) async fn mount(&self, digest: &str, source: Option<&str>) -> bool {
         let Some(source) = source.filter(|source| *source != self.reference.repository) else {
             return false;
@@ -89,40 +91,44 @@ impl Repository {
             .append_pair("mount", digest)
             .append_pair("from", source);
         let scopes = [self.scope(), format!("repository:{source}:pull")];
-        let Ok(response) = self.session.send(Method::POST, &url, &scopes, empty).await else {
+        let Ok(response) = self
+            .session
+            .send(Method::POST, &url, &scopes, with_empty_body)
+            .await
+        else {
             return false;
         };
-        // A registry that declines begins an upload instead.
+        // A registry that declines the mount starts an upload instead.
         if let (StatusCode::ACCEPTED, Ok(upload)) = (response.status(), location(&response)) {
             self.cancel(&upload).await;
         }
         response.status() == StatusCode::CREATED
     }
 
-    /// Streams a blob. `contents` is called for each attempt.
+    /// Uploads a blob as a stream. `contents` is called once for each attempt.
     pub(crate) async fn upload(
         &self,
         digest: &str,
         size: u64,
         contents: impl Fn() -> Contents,
     ) -> Result<(), Cause> {
-        persist(&self.reference, || async {
+        with_retries(&self.reference, || async {
             let mut url = self.begin_upload().await?;
             url.query_pairs_mut().append_pair("digest", digest);
             let (progress, sent) = watch::channel(0);
             let progress = Arc::new(progress);
             let with_body = |request: RequestBuilder| {
                 let (progress, mut total) = (progress.clone(), 0);
-                let pieces = contents().inspect(move |piece| {
-                    total += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+                let chunks = contents().inspect(move |chunk| {
+                    total += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
                     progress.send_replace(total);
                 });
                 let request = request.header(CONTENT_TYPE, "application/octet-stream").header(CONTENT_LENGTH, size);
-                request.timeout(LONGEST_UPLOAD).body(Body::wrap_stream(pieces))
+                request.timeout(UPLOAD_TIMEOUT).body(Body::wrap_stream(chunks))
             };
             tokio::select! {
                 result = async { succeeded(self.send(Method::PUT, &url, with_body).await?).await } => result.map(drop),
-                () = stalled(sent, size) => Err(Error::Silent),
+                () = stalled(sent, size) => Err(Error::Timeout),
             }
         })
         .await
@@ -150,20 +156,21 @@ impl Repository {
                 .body(manifest.clone())
         };
         let attempt = || async { succeeded(self.send(Method::PUT, &url, with_body).await?).await };
-        persist(&self.reference, attempt).await.map(drop)
+        with_retries(&self.reference, attempt).await.map(drop)
     }
 
     async fn begin_upload(&self) -> Result<Url, Error> {
         location(
             &succeeded(
-                self.send(Method::POST, &self.url("blobs/uploads/"), empty)
+                self.send(Method::POST, &self.url("blobs/uploads/"), with_empty_body)
                     .await?,
             )
             .await?,
         )
     }
 
-    /// A courtesy: not every registry allows it, and all drop abandoned uploads in time.
+    /// Cancels an upload and ignores errors. Not every registry supports this, and all of them
+    /// expire abandoned uploads.
     async fn cancel(&self, upload: &Url) {
         let _ = self.send(Method::DELETE, upload, |request| request).await;
     }
@@ -190,7 +197,7 @@ impl Repository {
     }
 }
 
-async fn persist<T, F: Future<Output = Result<T, Error>>>(
+async fn with_retries<T, F: Future<Output = Result<T, Error>>>(
     reference: &Reference,
     attempt: impl FnMut() -> F,
 ) -> Result<T, Cause> {
@@ -202,16 +209,20 @@ async fn persist<T, F: Future<Output = Result<T, Error>>>(
         })
 }
 
-/// Completes when an upload of `size` bytes has stood still for too long.
+/// Completes when an upload of `size` bytes has made no progress for too long.
 async fn stalled(mut sent: watch::Receiver<u64>, size: u64) {
     loop {
-        let commit = if *sent.borrow_and_update() >= size {
-            size / SLOWEST_COMMIT
+        let finalize_seconds = if *sent.borrow_and_update() >= size {
+            size / MIN_FINALIZE_RATE
         } else {
             0
         };
         if !matches!(
-            timeout(PATIENCE + Duration::from_secs(commit), sent.changed()).await,
+            timeout(
+                TIMEOUT + Duration::from_secs(finalize_seconds),
+                sent.changed()
+            )
+            .await,
             Ok(Ok(()))
         ) {
             return;
@@ -219,8 +230,8 @@ async fn stalled(mut sent: watch::Receiver<u64>, size: u64) {
     }
 }
 
-/// Some registries refuse a POST that does not state its length.
-fn empty(request: RequestBuilder) -> RequestBuilder {
+/// Sets a content length of 0, because some registries reject a POST without one.
+fn with_empty_body(request: RequestBuilder) -> RequestBuilder {
     request.header(CONTENT_LENGTH, 0)
 }
 
@@ -228,7 +239,7 @@ async fn succeeded(response: Response) -> Result<Response, Error> {
     if response.status().is_success() {
         Ok(response)
     } else {
-        Err(Error::of_answer(response).await)
+        Err(Error::from_response(response).await)
     }
 }
 

@@ -1,20 +1,21 @@
-//! Finds out whether anyone could pull what is about to be pushed.
+//! Checks whether a repository allows anonymous pulls, before anything private is pushed to it.
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use reqwest::{Method, StatusCode, header::ACCEPT};
 use serde_json::{Value, json};
 
-use super::{Error, Reference, Repository, persist, succeeded};
+use super::{Error, Reference, Repository, succeeded, with_retries};
 use crate::{
     error::Cause,
     image::{OCI_GZIP_LAYER, digest},
 };
 
-/// The tag of an empty image. A registry decides who may read a repository only when a first push creates it.
+/// The tag of an empty image that is pushed for the check. A registry may decide who can read a
+/// repository only when the first push creates it.
 const PROBE_TAG: &str = "drover-access-check";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
-/// An empty tar archive, and the same compressed with gzip.
+/// An empty tar archive. [`EMPTY_LAYER`] is the same archive, compressed with gzip.
 const EMPTY_ARCHIVE: [u8; 1024] = [0; 1024];
 const EMPTY_LAYER: &[u8] = &[
     31, 139, 8, 0, 0, 0, 0, 0, 2, 3, 99, 96, 24, 5, 163, 96, 20, 140, 84, 0, 0, 46, 175, 181, 239,
@@ -22,8 +23,8 @@ const EMPTY_LAYER: &[u8] = &[
 ];
 
 impl Repository {
-    /// Fails if a push needs credentials and a pull does not. A registry that asks nobody for credentials is taken
-    /// to be protected by its network.
+    /// Fails if a push needs credentials but a pull does not. A registry that never asks for
+    /// credentials is assumed to be protected by its network.
     pub(crate) async fn ensure_private(&self) -> Result<(), Cause> {
         let reference = Reference {
             tag: PROBE_TAG.into(),
@@ -34,19 +35,19 @@ impl Repository {
             session: self.session.without_credentials(),
         };
         let may_push = || async {
-            let Some(upload) = unless_refused(anonymous.begin_upload().await)? else {
+            let Some(upload) = ignore_access_denied(anonymous.begin_upload().await)? else {
                 return Ok(false);
             };
             anonymous.cancel(&upload).await;
             Ok(true)
         };
-        if persist(&reference, may_push).await? {
+        if with_retries(&reference, may_push).await? {
             return Ok(());
         }
-        if !persist(&reference, || self.can_pull_probe()).await? {
+        if !with_retries(&reference, || self.can_pull_probe()).await? {
             self.push_probe().await?;
         }
-        if persist(&reference, || anonymous.can_pull_probe()).await? {
+        if with_retries(&reference, || anonymous.can_pull_probe()).await? {
             let cause = Error::Public(self.reference.repository.clone());
             return Err(Cause::Registry {
                 host: reference.host,
@@ -57,7 +58,8 @@ impl Repository {
     }
 
     async fn can_pull_probe(&self) -> Result<bool, Error> {
-        // A token service may refuse a stranger's request whole if that asks to push as well.
+        // Ask only for pull access. A token service may reject an anonymous request entirely if it
+        // also asks for push access.
         let scope = [format!("repository:{}:pull", self.reference.repository)];
         let url = self.url(&format!("manifests/{PROBE_TAG}"));
         let pull = async {
@@ -68,7 +70,7 @@ impl Repository {
             )
             .await
         };
-        Ok(unless_refused(pull.await)?.is_some())
+        Ok(ignore_access_denied(pull.await)?.is_some())
     }
 
     async fn push_probe(&self) -> Result<(), Cause> {
@@ -85,7 +87,7 @@ impl Repository {
             .await
     }
 
-    /// Returns the blob's descriptor.
+    /// Pushes a blob, and returns its descriptor.
     async fn push_blob(&self, media_type: &str, blob: Bytes) -> Result<Value, Cause> {
         let (digest, size) = (digest(&blob), blob.len() as u64);
         self.upload(&digest, size, || stream::iter([Ok(blob.clone())]).boxed())
@@ -94,18 +96,18 @@ impl Repository {
     }
 }
 
-/// `None` if the registry says no, or hides the repository. Some answer 401 for a missing manifest, even to
-/// credentials that they accept for a push.
-fn unless_refused<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
-    match answer {
+/// Returns `None` if the registry denies access or hides the repository. Some registries return 401
+/// for a missing manifest, even for credentials that they accept for a push.
+fn ignore_access_denied<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
         Err(
-            Error::Anonymous
-            | Error::Refused
+            Error::CredentialsRequired
+            | Error::CredentialsRejected
             | Error::Status(
                 StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND,
                 _,
             ),
         ) => Ok(None),
-        answer => answer.map(Some),
+        result => result.map(Some),
     }
 }

@@ -1,17 +1,17 @@
-//! The name of an image that is to be pushed.
+//! The reference of an image to push.
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Reference {
-    /// With its port, and [canonical](canonical_host).
+    /// The registry's host and port, in [canonical](canonical_host) form.
     pub(super) host: String,
     pub(super) repository: String,
     pub(super) tag: String,
 }
 
 impl Reference {
-    /// Reads a name as the kubelet will when it pulls the image.
+    /// Parses a reference in the same way as the kubelet will when it pulls the image.
     pub(crate) fn parse(image: &str) -> Option<Self> {
         let is_host = |first: &str| {
             first == "localhost" || first.contains(['.', ':']) || first != first.to_lowercase()
@@ -28,14 +28,14 @@ impl Reference {
                     .chars()
                     .all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
         };
-        let is_step = |step: &str| {
+        let is_component = |step: &str| {
             is_made_of(step, "._-")
                 && step.starts_with(char::is_alphanumeric)
                 && step == step.to_lowercase()
         };
         let is_valid = is_made_of(host, ".-:[]")
             && reqwest::Url::parse(&format!("https://{host}")).is_ok()
-            && repository.split('/').all(is_step)
+            && repository.split('/').all(is_component)
             && is_made_of(tag, "._-")
             && !tag.starts_with(['.', '-']);
         let host = canonical_host(host);
@@ -51,7 +51,7 @@ impl Reference {
         })
     }
 
-    /// Where the registry's API is.
+    /// Returns the address of the registry's API.
     pub(super) fn address(&self) -> &str {
         if self.host == DOCKER_HUB {
             "registry-1.docker.io"
@@ -60,7 +60,7 @@ impl Reference {
         }
     }
 
-    /// The host without its port.
+    /// Returns the host without its port.
     pub(super) fn host_name(&self) -> &str {
         let name = self
             .host
@@ -71,7 +71,7 @@ impl Reference {
     }
 }
 
-/// One name for all of Docker Hub's.
+/// Lowercases a host, and maps all of Docker Hub's host names to one.
 pub(super) fn canonical_host(host: &str) -> String {
     match &*host.to_lowercase() {
         "index.docker.io" | "registry-1.docker.io" | "registry.hub.docker.com" => {

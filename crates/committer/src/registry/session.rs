@@ -1,4 +1,4 @@
-//! A connection to a registry: TLS, and the answers to its Basic and Bearer challenges.
+//! A session with a registry: the TLS settings, and Basic and Bearer authentication.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -13,17 +13,17 @@ use reqwest::{
 use super::{Access, Error, Reference, error::json, tls};
 use crate::error::root_cause;
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
-/// For an answer, and for an upload to move on.
-pub(super) const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 30 });
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The maximum wait for a response, or for an upload to make progress.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 30 });
 
 pub(super) struct Session {
     client: Client,
-    /// Ends in `/v2/`.
+    /// The base URL of the API, which ends in `/v2/`.
     pub(super) root: Url,
-    /// The header for Basic registries and for token services.
+    /// The `Authorization` header for registries with Basic authentication and for token services.
     basic: Option<String>,
-    /// The header that answered the last challenge.
+    /// The `Authorization` header that was obtained for the last challenge.
     authorization: Mutex<Option<String>>,
 }
 
@@ -41,7 +41,7 @@ impl Session {
         let is_plain = access.insecure
             && client
                 .get(root("https")?)
-                .timeout(PATIENCE)
+                .timeout(TIMEOUT)
                 .send()
                 .await
                 .is_err();
@@ -53,7 +53,7 @@ impl Session {
         })
     }
 
-    /// The same connection, as a stranger has it.
+    /// Returns an anonymous session with the same registry.
     pub(super) fn without_credentials(&self) -> Self {
         Self {
             client: self.client.clone(),
@@ -63,8 +63,9 @@ impl Session {
         }
     }
 
-    /// Sends a request, and once more if the registry challenges it, as it does when a token expires.
-    /// `finish` adds the body, and may replace the timeout.
+    /// Sends a request, and resends it once if the registry responds with an authentication
+    /// challenge, as it does when a token expires. `finish` adds the body, and may replace the
+    /// timeout.
     pub(super) async fn send(
         &self,
         method: Method,
@@ -72,14 +73,14 @@ impl Session {
         scopes: &[String],
         finish: impl Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, Error> {
-        // An upload may go to a storage service, which is not to see the credentials.
+        // An upload may go to a separate storage service, which must not see the credentials.
         let is_registry = |url: &Url| url.origin() == self.root.origin();
         let attempt = || {
-            let authorization = self
-                .authorization
-                .lock()
-                .clone()
-                .filter(|_| is_registry(url));
+            let authorization = if is_registry(url) {
+                self.authorization.lock().clone()
+            } else {
+                None
+            };
             finish(self.request(method.clone(), url.clone(), authorization.as_deref())).send()
         };
         let is_challenge = |response: &Response| {
@@ -89,31 +90,31 @@ impl Session {
         if !is_challenge(&response) {
             return Ok(response);
         }
-        let authorization = self.answer(&response, scopes).await?;
+        let authorization = self.authenticate(&response, scopes).await?;
         *self.authorization.lock() = Some(authorization);
         let response = attempt().await?;
         if is_challenge(&response) {
-            Err(self.refusal())
+            Err(self.auth_error())
         } else {
             Ok(response)
         }
     }
 
     fn request(&self, method: Method, url: Url, authorization: Option<&str>) -> RequestBuilder {
-        let request = self.client.request(method, url).timeout(PATIENCE);
+        let request = self.client.request(method, url).timeout(TIMEOUT);
         authorization.into_iter().fold(request, |request, value| {
             request.header(AUTHORIZATION, value)
         })
     }
 
-    async fn answer(&self, response: &Response, scopes: &[String]) -> Result<String, Error> {
+    async fn authenticate(&self, response: &Response, scopes: &[String]) -> Result<String, Error> {
         let headers = response.headers().get_all(WWW_AUTHENTICATE).into_iter();
         let mut challenges = headers
             .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
             .flatten();
         match challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")) {
             Some(challenge) => self.token(&challenge, scopes).await,
-            None => self.basic.clone().ok_or(Error::Anonymous),
+            None => self.basic.clone().ok_or(Error::CredentialsRequired),
         }
     }
 
@@ -149,23 +150,23 @@ impl Session {
                     token.ok_or(Error::Protocol("gave no token"))?
                 ))
             }
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.refusal()),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.auth_error()),
             status => Err(Error::Status(status, " to the request for a token".into())
-                .with_delay_of(response.headers())),
+                .with_retry_after(response.headers())),
         }
     }
 
-    fn refusal(&self) -> Error {
+    fn auth_error(&self) -> Error {
         if self.basic.is_some() {
-            Error::Refused
+            Error::CredentialsRejected
         } else {
-            Error::Anonymous
+            Error::CredentialsRequired
         }
     }
 }
 
 fn client(reference: &Reference, access: &Access) -> Result<Client, Error> {
-    // It fails only if the process has chosen already.
+    // This call fails only if the process already has a default provider.
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but it is what the controllers use"
@@ -179,8 +180,8 @@ fn client(reference: &Reference, access: &Access) -> Result<Client, Error> {
             "drover-image-committer/",
             env!("CARGO_PKG_VERSION")
         ))
-        .connect_timeout(CONNECT_PATIENCE)
-        // This covers redirects, uploads and token services too.
+        .connect_timeout(CONNECT_TIMEOUT)
+        // This setting also applies to redirects, uploads and token services.
         .https_only(!access.insecure);
     builder = match access.insecure {
         true => builder.tls_danger_accept_invalid_certs(true),

@@ -1,4 +1,5 @@
-//! What the local cluster's registry cannot show: tokens, separate storage, outages and silence.
+//! Tests of behaviour that the local cluster's registry does not have: tokens, separate storage,
+//! outages and timeouts.
 
 use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
@@ -17,8 +18,8 @@ use tokio::net::TcpListener;
 
 use super::*;
 
-/// Serves on loopback, and returns its address. `answer` gets a request as `METHOD path authorization`
-/// and the host, and may choose to stay silent.
+/// Starts a server on loopback, and returns its address. `answer` receives each request as `METHOD
+/// path authorization`, with the host. If it returns `None`, the server never responds.
 async fn serve(answer: impl Fn(&str, &str) -> Option<Response> + Send + Sync + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (address, answer) = (listener.local_addr().unwrap().to_string(), Arc::new(answer));
@@ -51,7 +52,7 @@ async fn open(host: &str, password: &str) -> Result<Repository, Cause> {
     Repository::open(&Reference::parse(&format!("{host}/a:t")).unwrap(), &access).await
 }
 
-fn begun(at: &str) -> Response {
+fn upload_started(at: &str) -> Response {
     (StatusCode::ACCEPTED, [("location", at)]).into_response()
 }
 
@@ -75,7 +76,7 @@ async fn fetches_a_token_and_another_when_it_expires() {
                 (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response()
             } else if line.starts_with("POST") {
                 valid.fetch_add(1, SeqCst);
-                begun("/upload?state=1")
+                upload_started("/upload?state=1")
             } else if line.starts_with("PUT /upload?state=1&digest=d ") {
                 StatusCode::CREATED.into_response()
             } else {
@@ -90,9 +91,9 @@ async fn fetches_a_token_and_another_when_it_expires() {
         .upload("d", 3, contents)
         .await
         .unwrap();
-    let said = open(&host, "wrong").await.err().unwrap().to_string();
+    let message = open(&host, "wrong").await.err().unwrap().to_string();
     assert_eq!(
-        said,
+        message,
         format!("cannot push to {host}: the registry refused the credentials")
     );
 }
@@ -108,7 +109,7 @@ async fn keeps_the_credentials_from_separate_storage() {
     .await;
     let host = serve(move |line, _| {
         Some(match line.contains("Basic") {
-            true => begun(&format!("http://{storage}/up")),
+            true => upload_started(&format!("http://{storage}/up")),
             false => (
                 StatusCode::UNAUTHORIZED,
                 [("www-authenticate", "Basic realm=r")],
@@ -133,7 +134,7 @@ async fn retries_an_outage_but_not_a_denial() {
     let host = serve(move |line, _| {
         Some(
             match line.starts_with("PUT").then(|| puts.fetch_add(1, SeqCst)) {
-                None => begun("/up"),
+                None => upload_started("/up"),
                 Some(0) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
                 Some(1) => (StatusCode::FORBIDDEN, denial.to_string()).into_response(),
                 Some(_) => StatusCode::CREATED.into_response(),
@@ -141,7 +142,7 @@ async fn retries_an_outage_but_not_a_denial() {
         )
     })
     .await;
-    let said = open(&host, "p")
+    let message = open(&host, "p")
         .await
         .unwrap()
         .upload("d", 3, contents)
@@ -149,21 +150,22 @@ async fn retries_an_outage_but_not_a_denial() {
         .unwrap_err()
         .to_string();
     assert!(
-        said.ends_with("the registry answered 403 Forbidden: over quota"),
-        "{said}"
+        message.ends_with("the registry answered 403 Forbidden: over quota"),
+        "{message}"
     );
 }
 
 #[tokio::test]
 async fn gives_up_on_a_stalled_upload_but_not_on_a_slow_one() {
-    let host = serve(|line, _| (!line.contains("digest=stalls")).then(|| begun("/up"))).await;
+    let host =
+        serve(|line, _| (!line.contains("digest=stalls")).then(|| upload_started("/up"))).await;
     let repository = open(&host, "p").await.unwrap();
     let endless = || {
         stream::repeat(Bytes::from(vec![0; 1 << 16]))
             .map(Ok)
             .boxed()
     };
-    let trickle = |_| tokio::time::sleep(PATIENCE / 10).map(|()| Ok(Bytes::from("a")));
+    let trickle = |_| tokio::time::sleep(TIMEOUT / 10).map(|()| Ok(Bytes::from("a")));
     let (stalled, slow) = tokio::join!(
         repository.upload("stalls", 1 << 40, endless),
         repository.upload("slow", 25, || stream::iter(0..25).then(trickle).boxed()),
@@ -180,7 +182,7 @@ async fn gives_up_on_a_stalled_upload_but_not_on_a_slow_one() {
 #[tokio::test]
 async fn waits_as_long_as_the_registry_asks_unless_that_is_too_long() {
     let began = Instant::now();
-    // Longer than all the usual pauses together.
+    // This wait is longer than the sum of the default retry delays.
     let wait = Duration::from_secs(4);
     let busy = |delay: &'static str| {
         (StatusCode::TOO_MANY_REQUESTS, [("retry-after", delay)]).into_response()
@@ -189,7 +191,7 @@ async fn waits_as_long_as_the_registry_asks_unless_that_is_too_long() {
         Some(if began.elapsed() < wait {
             busy("4")
         } else {
-            begun("/up")
+            upload_started("/up")
         })
     })
     .await;
@@ -197,18 +199,19 @@ async fn waits_as_long_as_the_registry_asks_unless_that_is_too_long() {
 
     for delay in ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"] {
         let host = serve(move |_, _| Some(busy(delay))).await;
-        let said = open(&host, "p").await.err().unwrap().to_string();
+        let message = open(&host, "p").await.err().unwrap().to_string();
         assert!(
-            said.contains("429 Too Many Requests, and asks for a wait of"),
-            "{said}"
+            message.contains("429 Too Many Requests, and asks for a wait of"),
+            "{message}"
         );
     }
 }
 
 #[tokio::test]
-async fn refuses_a_repository_that_only_a_push_needs_credentials_for() {
-    // A stranger may do what begins with `allowed`. As on Docker Hub, a push creates the repository.
-    let verdict = async |allowed: &'static str| {
+async fn refuses_a_repository_that_allows_anonymous_pulls_but_not_pushes() {
+    // Anonymous requests that start with `allowed` succeed. As on Docker Hub, a push creates the
+    // repository.
+    let result = async |allowed: &'static str| {
         let manifests = AtomicUsize::new(0);
         let host = serve(move |line, _| {
             let exists = manifests.load(SeqCst) > 0;
@@ -228,7 +231,7 @@ async fn refuses_a_repository_that_only_a_push_needs_credentials_for() {
                 .into_response()
             } else {
                 manifests.fetch_add(line.starts_with("PUT /v2/a/manifests/").into(), SeqCst);
-                begun("/up")
+                upload_started("/up")
             })
         })
         .await;
@@ -240,11 +243,11 @@ async fn refuses_a_repository_that_only_a_push_needs_credentials_for() {
             .map_err(|error| error.to_string())
     };
     assert_eq!(
-        [verdict("nothing").await, verdict("").await],
+        [result("nothing").await, result("").await],
         [Ok(()), Ok(())]
     );
     assert!(
-        verdict("GET")
+        result("GET")
             .await
             .unwrap_err()
             .contains("anyone can pull from the repository a ")
@@ -256,7 +259,7 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
     use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair, date_time_ymd};
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let verdict = async |name: &str, last_year: i32, is_given: bool| {
+    let result = async |name: &str, last_year: i32, is_given: bool| {
         let (mut params, key) = (
             CertificateParams::new([name.into()]).unwrap(),
             KeyPair::generate().unwrap(),
@@ -296,21 +299,21 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
             .map(drop)
             .map_err(|error| error.to_string())
     };
-    assert_eq!(verdict("127.0.0.1", 2999, true).await, Ok(()));
+    assert_eq!(result("127.0.0.1", 2999, true).await, Ok(()));
     assert!(
-        verdict("127.0.0.1", 2999, false)
+        result("127.0.0.1", 2999, false)
             .await
             .unwrap_err()
             .contains("invalid peer certificate")
     );
     assert!(
-        verdict("127.0.0.1", 2001, true)
+        result("127.0.0.1", 2001, true)
             .await
             .unwrap_err()
             .contains("expired")
     );
     assert!(
-        verdict("other.test", 2999, true)
+        result("other.test", 2999, true)
             .await
             .unwrap_err()
             .contains("not valid for name")
@@ -318,7 +321,7 @@ async fn trusts_a_self_signed_ca_certificate_only_if_it_is_given_and_fits() {
 }
 
 #[tokio::test]
-async fn takes_a_401_for_the_missing_probe_as_its_absence() {
+async fn treats_a_401_for_the_probe_image_as_not_found() {
     let manifests = Arc::new(AtomicUsize::new(0));
     let pushed = manifests.clone();
     let host = serve(move |line, _| {
@@ -330,7 +333,7 @@ async fn takes_a_401_for_the_missing_probe_as_its_absence() {
                 .into_response()
         } else {
             pushed.fetch_add(line.starts_with("PUT /v2/a/manifests/").into(), SeqCst);
-            begun("/up")
+            upload_started("/up")
         })
     })
     .await;

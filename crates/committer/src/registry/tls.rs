@@ -1,4 +1,4 @@
-//! Which certificates a registry may present.
+//! The verification of a registry's TLS certificate.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use rustls::{
     server::ParsedCertificate,
 };
 
-/// Trusts the system's roots, Mozilla's, and `authorities`. Mozilla's are built in, since the image may have none.
+/// Returns a configuration that trusts the system's roots, Mozilla's roots and `authorities`.
+/// Mozilla's roots are built in, because the image may have none.
 pub(super) fn config(authorities: &[CertificateDer<'static>]) -> Result<ClientConfig, Error> {
     #[expect(
         deprecated,
@@ -36,8 +37,9 @@ pub(super) fn config(authorities: &[CertificateDer<'static>]) -> Result<ClientCo
         .with_no_client_auth())
 }
 
-/// `openssl req -x509` marks a self-signed certificate as a CA, which webpki refuses in a server's certificate.
-/// Go accepts one that is itself among the trusted roots, and so do containerd and this.
+/// A verifier that also accepts a server certificate that is itself a trusted CA, as Go and
+/// containerd do. `openssl req -x509` marks a self-signed certificate as a CA, and webpki rejects
+/// that in a server certificate.
 #[derive(Debug)]
 struct Verifier {
     chains: rustls_platform_verifier::Verifier,
@@ -57,7 +59,7 @@ impl ServerCertVerifier for Verifier {
             .chains
             .verify_server_cert(certificate, intermediates, name, ocsp, now)
         {
-            // webpki gives this error only for a certificate that is within its dates.
+            // webpki returns this error only for a certificate that is within its validity period.
             Err(Error::InvalidCertificate(CertificateError::Other(other)))
                 if matches!(
                     other.0.downcast_ref(),
@@ -70,7 +72,7 @@ impl ServerCertVerifier for Verifier {
                 verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
                 Ok(ServerCertVerified::assertion())
             }
-            verdict => verdict,
+            result => result,
         }
     }
 

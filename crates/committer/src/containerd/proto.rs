@@ -1,7 +1,8 @@
-//! The fields that we use of containerd's messages, with the tags of its `api/**/*.proto`.
+//! The fields of containerd's protobuf messages that the committer uses, with the tags from
+//! containerd's `api/**/*.proto`.
 //!
-//! containerd's own bindings need protoc to build. Its API keeps every tag from 1.0 on, and prost
-//! skips the fields that are left out here. Messages of one shape share a type.
+//! containerd's own bindings need protoc to build. Its API has kept every tag since 1.0, and prost
+//! skips the fields that are omitted here. Messages with the same fields share a type.
 
 use std::collections::HashMap;
 
@@ -10,7 +11,7 @@ use prost::Message;
 
 pub(super) type Labels = HashMap<String, String>;
 
-/// A request that only names a container, or a digest.
+/// A request that contains only a container ID or a digest.
 #[derive(Clone, Message)]
 pub(super) struct Id {
     #[prost(string, tag = "1")]
@@ -78,7 +79,7 @@ pub(super) struct Process {
     pub status: i32,
 }
 
-/// From the Container Runtime Interface, which containerd serves on the same socket.
+/// A message of the Container Runtime Interface (CRI), which containerd serves on the same socket.
 #[derive(Clone, Message)]
 pub(super) struct CriStatusResponse {
     #[prost(message, optional, tag = "1")]
@@ -125,7 +126,7 @@ pub(super) struct Image {
 pub(super) struct Descriptor {
     #[prost(string, tag = "2")]
     pub digest: String,
-    /// An `int64`, which is the same on the wire unless it is negative.
+    /// containerd declares this as an `int64`, which has the same encoding unless it is negative.
     #[prost(uint64, tag = "3")]
     pub size: u64,
 }
@@ -148,7 +149,7 @@ pub(super) struct ReadContentResponse {
     pub data: Bytes,
 }
 
-/// For `Stat`, `Mounts` and `View`. Only the last has a parent.
+/// The request of `Stat`, `Mounts` and `View`. Only `View` has a parent.
 #[derive(Clone, Message)]
 pub(super) struct SnapshotRequest {
     #[prost(string, tag = "1")]

@@ -1,26 +1,28 @@
-//! The pod's containers that a pause freezes and does not save, such as sidecars.
+//! The containers that a pause freezes but does not save, such as sidecars.
 //!
-//! containerd reads a volume as root and by path. A process that changed the volume meanwhile could lead it
-//! to the node's files, so an archive is pushed only if every container that can write to it stayed frozen.
+//! containerd reads a volume as root and by path. A process that changed the volume during the read
+//! could redirect containerd to the node's files. An archive is therefore pushed only if every
+//! container that can write to the volume stayed frozen.
 
 use std::collections::HashSet;
 
 use crate::{
     Error, Job,
     containerd::{Container, Containerd},
-    error::{Cause, Concerning},
+    error::{Cause, ContainerContext},
 };
 
 #[derive(Default)]
-pub(crate) struct Others {
-    /// Those to freeze.
+pub(crate) struct UnsavedContainers {
+    /// The containers to freeze.
     pub(crate) live: Vec<Container>,
-    /// The IDs of all of the pod's instances, saved and exited ones too.
+    /// The IDs of all container instances of the pod, including saved and exited ones.
     listed: HashSet<String>,
 }
 
-impl Others {
-    /// Lists them, just before the freeze. An ordinary snapshot has none.
+impl UnsavedContainers {
+    /// Lists the containers just before the freeze. The list is empty unless the job is for a
+    /// pause.
     pub(crate) async fn list(
         containerd: &Containerd,
         job: &Job,
@@ -37,7 +39,7 @@ impl Others {
                 && containerd
                     .is_starting(container)
                     .await
-                    .concerning(&container.name)?
+                    .in_container(&container.name)?
             {
                 return not_frozen(container, volume);
             }
@@ -48,7 +50,7 @@ impl Others {
         })
     }
 
-    /// Fails if one that can write to a saved volume is new, or is no longer frozen.
+    /// Fails if a container that can write to a saved volume is new or is no longer frozen.
     pub(crate) async fn check_writers(
         &self,
         containerd: &Containerd,
@@ -69,7 +71,7 @@ impl Others {
                 && !containerd
                     .is_frozen(container)
                     .await
-                    .concerning(&container.name)?
+                    .in_container(&container.name)?
             {
                 return not_frozen(container, volume);
             }
@@ -78,7 +80,7 @@ impl Others {
     }
 }
 
-/// The first saved volume that `container` mounts writable.
+/// Returns the first saved volume that `container` mounts writable.
 fn written_volume<'a>(job: &'a Job, container: &Container) -> Option<&'a str> {
     let uid = job.pod.uid.as_deref()?;
     let mut names = job.volumes.iter().map(|volume| &*volume.name);
@@ -86,5 +88,5 @@ fn written_volume<'a>(job: &'a Job, container: &Container) -> Option<&'a str> {
 }
 
 fn not_frozen<T>(container: &Container, volume: &str) -> Result<T, Error> {
-    Err(Cause::WriterNotFrozen(volume.to_owned())).concerning(&container.name)
+    Err(Cause::WriterNotFrozen(volume.to_owned())).in_container(&container.name)
 }
