@@ -1,11 +1,11 @@
-//! Running short commands.
+//! Runs short-lived commands.
 
 use std::{
     ffi::OsStr,
     process::{Command, Stdio},
 };
 
-use crate::{Error, Result, error::Attempt};
+use crate::{Error, Result, error::IoContext};
 
 pub(crate) fn command(
     program: impl AsRef<OsStr>,
@@ -16,7 +16,7 @@ pub(crate) fn command(
     command
 }
 
-/// Runs `command` to its end, and fails with its output if it does.
+/// Runs `command` to completion. If it fails, the error has the last lines of its output.
 pub(crate) async fn run(command: Command) -> Result<()> {
     let words: Vec<_> = [command.get_program()]
         .into_iter()
@@ -30,7 +30,7 @@ pub(crate) async fn run(command: Command) -> Result<()> {
         .kill_on_drop(true)
         .output()
         .await
-        .attempt(format!("run `{line}`"))?;
+        .context(format!("run `{line}`"))?;
     if output.status.success() {
         return Ok(());
     }

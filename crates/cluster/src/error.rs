@@ -1,36 +1,36 @@
 use std::{io, path::PathBuf};
 
-/// Why a cluster could not be started or removed.
+/// An error in starting or removing a cluster.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Something is missing that cannot be installed. The text names the one thing to do.
+    /// A prerequisite is missing and cannot be installed. The message tells the user what to do.
     #[error("{0}")]
     Prerequisite(String),
     /// A command or a component failed.
     #[error("{what}; its output ends:\n{output}")]
     Process {
-        /// Which, and how.
+        /// The command or component, and how it failed.
         what: String,
-        /// Its last lines.
+        /// The last lines of its output.
         output: String,
     },
-    /// The operating system refused something.
+    /// An operating system call failed.
     #[error("cannot {action}: {cause}")]
     System {
-        /// What was tried.
+        /// The action that failed.
         action: String,
-        /// The answer.
+        /// The underlying error.
         cause: io::Error,
     },
     /// A kubeconfig cannot be used.
     #[error("cannot use the kubeconfig {}: {cause}", .path.display())]
     Kubeconfig {
-        /// The file.
+        /// The path of the kubeconfig.
         path: PathBuf,
-        /// What is wrong with it.
+        /// The underlying error.
         cause: Box<kube::config::KubeconfigError>,
     },
-    /// A key or certificate could not be made.
+    /// A key or certificate could not be generated.
     #[error("cannot make the cluster's certificate")]
     Certificate(#[from] rcgen::Error),
     /// A request to the new cluster failed.
@@ -44,13 +44,13 @@ impl From<kube::Error> for Error {
     }
 }
 
-/// Says what an I/O error was an attempt at.
-pub(crate) trait Attempt<T> {
-    fn attempt(self, action: impl Into<String>) -> Result<T, Error>;
+/// Adds the action that failed to an I/O error.
+pub(crate) trait IoContext<T> {
+    fn context(self, action: impl Into<String>) -> Result<T, Error>;
 }
 
-impl<T> Attempt<T> for io::Result<T> {
-    fn attempt(self, action: impl Into<String>) -> Result<T, Error> {
+impl<T> IoContext<T> for io::Result<T> {
+    fn context(self, action: impl Into<String>) -> Result<T, Error> {
         self.map_err(|cause| Error::System {
             action: action.into(),
             cause,

@@ -1,7 +1,7 @@
 //! The images that tests and examples use.
 //!
-//! kind and existing clusters pull the public ones. A local cluster has no route out, so its
-//! registry serves stand-ins under the same names, made of the system's static busybox.
+//! kind and existing clusters pull the public images. A local cluster has no external network, so
+//! its registry serves substitutes under the same names, built from the system's static busybox.
 
 use std::{io, path::Path};
 
@@ -11,18 +11,18 @@ use tar::{Builder, EntryType, Header};
 
 /// An image with a shell.
 pub const OLD: &str = "busybox:1.36";
-/// Another, with a different digest.
+/// A second image with a shell, whose digest differs from that of [`OLD`].
 pub const NEW: &str = "busybox:1.37";
-/// A second tag of the digest of [`NEW`].
+/// A second tag for the digest of [`NEW`].
 pub const NEW_ALIAS: &str = "busybox:1.37.0";
-/// A name that no registry has.
+/// An image that no registry has.
 pub const MISSING: &str = "localhost:5000/busybox:missing";
 
-/// Executable files for an image, by their path in it.
+/// Executable files for an image, as pairs of path and content.
 pub type Files = Vec<(String, Vec<u8>)>;
 
-/// An image of busybox and `files`, in one layer, as `docker save` writes it. Its first tag makes its
-/// digest its own.
+/// Builds a single-layer image of busybox and `files`, in the format of `docker save`. The first
+/// tag is written into the layer, which makes the digest unique.
 pub(crate) fn archive(
     busybox: &Path,
     tags: &[String],

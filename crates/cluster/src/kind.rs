@@ -1,4 +1,4 @@
-//! A cluster from kind.
+//! Creates and deletes a cluster with kind.
 
 use std::{
     fs, io,
@@ -12,29 +12,30 @@ use crate::{
     state::{State, name_of},
 };
 
-/// Holds the program's path, so that a later run can delete the cluster of one that crashed.
-const RECORD: &str = "kind";
+/// The file that stores the path of the kind program, so that a later run can delete the cluster of
+/// a run that crashed.
+const PROGRAM_FILE: &str = "kind";
 const KUBECONFIG: &str = "kubeconfig";
 
 pub(crate) async fn detect(docker: &Path, kind: &Path) -> (Provider, &'static str) {
-    let answers = async |program, verb| {
+    let succeeds = async |program, verb| {
         matches!(
             tokio::time::timeout(Duration::from_secs(15), run(command(program, [verb]))).await,
             Ok(Ok(()))
         )
     };
-    if !answers(docker, "info").await {
+    if !succeeds(docker, "info").await {
         (Provider::Local, "Docker does not answer")
-    } else if !answers(kind, "version").await {
+    } else if !succeeds(kind, "version").await {
         (Provider::Local, "Docker answers, but kind is not installed")
     } else {
         (Provider::Kind, "Docker answers")
     }
 }
 
-/// Returns the new cluster's kubeconfig.
+/// Creates the cluster, and returns the path of its kubeconfig.
 pub(crate) async fn create(state: &State, kind: &Path) -> Result<PathBuf> {
-    state.write(RECORD, kind.as_os_str().as_encoded_bytes())?;
+    state.write(PROGRAM_FILE, kind.as_os_str().as_encoded_bytes())?;
     let (name, kubeconfig) = (state.name(), state.path(KUBECONFIG));
     eprintln!("Creating the kind cluster {name}");
     run(state.mark(command(
@@ -55,16 +56,16 @@ pub(crate) async fn create(state: &State, kind: &Path) -> Result<PathBuf> {
 }
 
 pub(crate) async fn load(state: &State, archive: &Path) -> Result<()> {
-    let kind = fs::read_to_string(state.path(RECORD))
+    let kind = fs::read_to_string(state.path(PROGRAM_FILE))
         .map_err(|_| Error::Prerequisite("use kind or a local cluster".into()))?;
     let mut load = command(kind, ["load", "image-archive", "--name", &state.name()]);
     load.arg(archive);
     run(load).await
 }
 
-/// Deletes the kind cluster that `directory` stands for, if there is one.
+/// Deletes the kind cluster that belongs to `directory`, if there is one.
 pub(crate) fn delete(directory: &Path) -> io::Result<()> {
-    let Ok(kind) = fs::read_to_string(directory.join(RECORD)) else {
+    let Ok(kind) = fs::read_to_string(directory.join(PROGRAM_FILE)) else {
         return Ok(());
     };
     let mut delete = command(
@@ -79,7 +80,7 @@ pub(crate) fn delete(directory: &Path) -> io::Result<()> {
     );
     match delete.arg(directory.join(KUBECONFIG)).output() {
         Ok(output) if !output.status.success() => Err(io::Error::other(last_lines(&output.stderr))),
-        // A program that is not there has made no cluster.
+        // If the program does not exist, it cannot have created a cluster.
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => Ok(()),
     }
@@ -89,14 +90,16 @@ pub(crate) fn delete(directory: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    /// A stand-in for kind that records its arguments, and fails to create if asked to.
-    async fn stand_in(directory: &Path, create_status: u8) -> PathBuf {
+    /// Installs a fake kind that records its arguments, and whose `create` exits with
+    /// `create_status`.
+    async fn fake_kind(directory: &Path, create_status: u8) -> PathBuf {
         let (source, program) = (directory.join("source"), directory.join("kind"));
         let script = format!(
             "#!/bin/sh\necho \"$@\" >>\"$0.calls\"\n[ $1 != create ] || {{ echo no room; exit {create_status}; }}\n"
         );
         fs::write(&source, script).unwrap();
-        // Copied by another process: a file that this one has had open for writing may be busy.
+        // Another process copies the file, because executing a file that this process has had open
+        // for writing can fail with ETXTBSY.
         run(command("install", [&source, &program])).await.unwrap();
         program
     }
@@ -106,7 +109,7 @@ mod tests {
         for create_status in [0, 1] {
             let scratch = tempfile::tempdir().unwrap();
             let (kind, state) = (
-                stand_in(scratch.path(), create_status).await,
+                fake_kind(scratch.path(), create_status).await,
                 State::create().unwrap(),
             );
             let identity = format!(

@@ -1,7 +1,8 @@
 //! Clusters for Drover's tests and demo.
 //!
-//! A [`Cluster`] is removed when it is dropped, on a signal once [`clean_up_on_signal`] has been
-//! called, and after a crash by the next one that starts. None touches the user's own kubeconfig.
+//! A [`Cluster`] is removed when it is dropped, or on a signal if [`clean_up_on_signal`] has been
+//! called. After a crash, the next cluster that starts removes it. The user's own kubeconfig is
+//! never changed.
 
 mod command;
 mod error;
@@ -27,53 +28,57 @@ use state::State;
 pub use state::{clean_up_on_signal, home, remove_abandoned};
 use tokio::{process::Child, task::JoinSet};
 
-/// The address at which pods reach a local cluster's real node, whose registry is on port 5000.
+/// The IP address of a local cluster's real node, as seen from pods. The node's registry is on port
+/// 5000.
 pub const NODE_IP: &str = local::NODE_IP;
 
 /// A result with this crate's error.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Helm, which is installed if it is missing.
+/// Returns the path of Helm, and installs it if it is missing.
 pub async fn helm() -> Result<PathBuf> {
     tools::Tools::new()?.helm().await
 }
 
-/// A static busybox.
+/// Returns the path of a statically linked busybox.
 pub async fn busybox() -> Result<PathBuf> {
     program("busybox", "busybox-static").await
 }
 
-/// A program from `PATH`, or else unpacked from the system's `package`.
+/// Returns the path of a program. If it is not on `PATH`, it is unpacked from the system's
+/// `package`.
 pub async fn program(name: &str, package: &'static str) -> Result<PathBuf> {
     tools::Tools::new()?.unpacked(name, package).await
 }
 
-/// Where a cluster comes from.
+/// The way in which a cluster is provided.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub enum Provider {
-    /// Plain processes on this machine, with a real node if the machine allows one.
+    /// The cluster runs as plain processes on this machine, with a real node if the machine allows
+    /// one.
     Local,
-    /// The same control plane, with a stand-in for the kubelet.
+    /// The cluster has the same control plane as `Local`, and a simulated kubelet.
     Simulated,
-    /// `kind create cluster`.
+    /// The cluster is created with `kind create cluster`.
     Kind,
-    /// The current context of this kubeconfig.
+    /// The cluster is the one in the current context of this kubeconfig.
     Existing(PathBuf),
 }
 
 impl Provider {
-    /// kind where it can run and the local cluster elsewhere, with the reason for the choice.
+    /// Chooses kind if it can run here, and the local cluster otherwise. Also returns the reason
+    /// for the choice.
     pub async fn detect() -> (Self, &'static str) {
         kind::detect(Path::new("docker"), Path::new("kind")).await
     }
 }
 
-/// What runs a cluster's pods.
+/// The kind of nodes that a cluster has.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Nodes {
-    /// A kubelet and a container runtime.
+    /// The nodes have a kubelet and a container runtime.
     Real,
-    /// A stand-in that only reports pod status.
+    /// A simulated node only reports pod status.
     Simulated,
 }
 
@@ -93,12 +98,12 @@ pub struct Cluster {
     kubeconfig: PathBuf,
     local: Option<local::Local>,
     _tasks: JoinSet<()>,
-    // Last, so that the processes go after what talks to them.
+    // This field is last, so that the processes are killed after their clients have been dropped.
     state: State,
 }
 
 impl Cluster {
-    /// Starts a cluster, installing what it needs, and says on standard error what it does.
+    /// Starts a cluster and installs any missing programs. Progress is printed to standard error.
     pub async fn start(provider: &Provider) -> Result<Self> {
         remove_abandoned()?;
         let state = State::create()?;
@@ -126,51 +131,56 @@ impl Cluster {
         })
     }
 
-    /// An administrator's client.
+    /// Returns a client with administrator permissions.
     pub fn client(&self) -> Client {
         self.client.clone()
     }
 
-    /// What runs the pods.
+    /// Returns whether the nodes are real or simulated.
     pub fn nodes(&self) -> Nodes {
         self.nodes
     }
 
-    /// An administrator's kubeconfig.
+    /// Returns a kubeconfig with administrator permissions.
     pub fn kubeconfig(&self) -> &Path {
         &self.kubeconfig
     }
 
-    /// The kubeconfig for controllers, whose requests are in the [audit log](Self::audit_log).
+    /// Returns the kubeconfig for controllers. Its requests are recorded in the [audit
+    /// log](Self::audit_log).
     pub fn controller_kubeconfig(&self) -> &Path {
         self.local
             .as_ref()
             .map_or(&self.kubeconfig, |local| &local.controller_kubeconfig)
     }
 
-    /// The API server's record of the controllers' requests, one JSON event a line. Local only.
+    /// Returns the audit log of the controllers' requests, with one JSON event per line. Only a
+    /// local cluster has one.
     pub fn audit_log(&self) -> Option<&Path> {
         self.local.as_ref().map(|local| &*local.audit_log)
     }
 
-    /// A kubectl of the cluster's version. Local only.
+    /// Returns a kubectl that matches the cluster's version. Only a local cluster has one.
     pub fn kubectl(&self) -> Option<&Path> {
         self.local.as_ref().map(|local| &*local.kubectl)
     }
 
-    /// A directory that is removed with the cluster, and holds its processes' logs.
+    /// Returns the directory with the logs of the cluster's processes. It is removed with the
+    /// cluster.
     pub fn directory(&self) -> &Path {
         self.state.directory()
     }
 
-    /// Kills the API server, awaits `meanwhile`, and starts the server again. Local only.
+    /// Kills the API server, awaits `meanwhile`, and restarts the server. This needs a local
+    /// cluster.
     pub async fn without_api_server<T>(&self, meanwhile: impl Future<Output = T>) -> Result<T> {
         self.local()?
             .without_api_server(&self.state, meanwhile)
             .await
     }
 
-    /// Kills the controller manager, awaits `meanwhile`, and starts the manager again. Local only.
+    /// Kills the controller manager, awaits `meanwhile`, and restarts the manager. This needs a
+    /// local cluster.
     pub async fn without_controller_manager<T>(
         &self,
         meanwhile: impl Future<Output = T>,
@@ -180,13 +190,15 @@ impl Cluster {
             .await
     }
 
-    /// The port of the cluster's etcd, on the loopback [inside](Self::inside). Local only.
+    /// Returns the loopback port of etcd [inside](Self::inside) the cluster's network. This needs a
+    /// local cluster.
     pub fn etcd_port(&self) -> Result<u16> {
         Ok(self.local()?.etcd_port)
     }
 
-    /// Runs `program` where it reaches pods, the registry and containerd, with the controllers'
-    /// `KUBECONFIG` for that place. Local only.
+    /// Returns a command that runs `program` inside the cluster's network and mount namespaces,
+    /// where it can reach pods, the registry and containerd. `KUBECONFIG` is set to the
+    /// controllers' kubeconfig for that network. This needs a local cluster.
     pub fn inside(&self, program: &Path) -> Result<Command> {
         let local = self.local()?;
         let mut command = local.enter(program);
@@ -194,18 +206,20 @@ impl Cluster {
         Ok(command)
     }
 
-    /// One of the cluster's own programs, such as `ctr` or `docker-registry`, run [inside](Self::inside).
+    /// Returns a command that runs one of the cluster's own programs, such as `ctr` or
+    /// `docker-registry`, [inside](Self::inside) the cluster.
     pub fn tool(&self, name: &str) -> Result<Command> {
         self.local()?.tool(&self.state, name)
     }
 
-    /// A port on this machine's loopback that leads to `port` on the loopback [inside](Self::inside),
-    /// until the second value is dropped.
+    /// Forwards a loopback port of this machine to the loopback `port` [inside](Self::inside) the
+    /// cluster. Returns the local port, and a guard that stops the forwarding when it is dropped.
     pub fn forward(&self, port: u16) -> Result<(u16, impl Send + Sync + use<>)> {
         self.local()?.forward(port)
     }
 
-    /// Lets pods pull an image of busybox and `files`, which runs `command`, as `name`. Only for a local cluster's real node.
+    /// Builds an image of busybox and `files` that runs `command`, and pushes it so that pods can
+    /// pull it as `name`. This needs a local cluster with a real node.
     pub async fn push_image(
         &self,
         name: &str,
@@ -217,7 +231,8 @@ impl Cluster {
             .await
     }
 
-    /// Gives the nodes the image in `archive`. Only for kind, and a local cluster's real node.
+    /// Loads the image in `archive` onto the nodes. This needs kind, or a local cluster with a real
+    /// node.
     pub async fn load_image(&self, archive: &Path) -> Result<()> {
         let mut load = match &self.local {
             Some(local) => local.tool(&self.state, "ctr")?,
@@ -234,7 +249,7 @@ impl Cluster {
             .ok_or_else(|| Error::Prerequisite("use a local cluster".into()))
     }
 
-    /// Starts a process that ends with the cluster at the latest. Its output goes to `log`.
+    /// Starts a process that is killed when the cluster is removed. Its output goes to `log`.
     pub fn spawn(&self, command: Command, log: &Path) -> Result<Child> {
         self.state.spawn(command, log)
     }

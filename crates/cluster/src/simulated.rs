@@ -1,9 +1,11 @@
-//! A stand-in for the scheduler and the kubelet. It runs nothing, and only reports pod status.
+//! A simulated scheduler and kubelet. It runs no containers, and only reports pod status.
 //!
-//! A container's fate is read off its words. One with no command, or with `sleep inf`, runs until its
-//! pod is deleted. Any other ends at once, with the number after its last `exit`, or else with 0.
-//! Every image can be pulled but those tagged `missing`, and one tagged `failing` exits with 1. One tagged
-//! `waiting` runs until a test ends its pod.
+//! A container's behaviour is inferred from its command. A container with no command, or with
+//! `sleep inf`, runs until its pod is deleted. Any other container exits at once, with the number
+//! after the last `exit` in its command, or else with 0.
+//!
+//! Three image tags are special: `missing` cannot be pulled, `failing` exits with 1, and `waiting`
+//! runs until a test ends its pod.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -25,10 +27,11 @@ use serde_json::{Value, json};
 use crate::{Result, images};
 
 const NODE: &str = "simulated";
-/// It never grows: with kube's own back-off the node would be away for minutes after an outage.
-const RETRY: Duration = Duration::from_millis(200);
+/// The retry delay is fixed. With kube's exponential backoff, the node would be unavailable for
+/// minutes after an outage.
+const RETRY_DELAY: Duration = Duration::from_millis(200);
 
-/// Registers the node, and returns the task that serves it.
+/// Registers the node, and returns the future that simulates it.
 pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
     let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}});
     let nodes = Api::<Node>::all(client.clone());
@@ -41,11 +44,12 @@ pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
         Api::<DynamicObject>::all_with(client.clone(), &resource),
         watcher::Config::default(),
     );
-    // Tests listen on pods' addresses, so clusters that run at once must not count from the same one.
+    // Tests listen on pod IPs, so concurrent clusters must start numbering them at different
+    // offsets.
     let first = RandomState::new().hash_one(NODE) as u32 as usize;
     let pods = pods.applied_objects().filter_map(async |pod| {
         if pod.is_err() {
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(RETRY_DELAY).await;
         }
         pod.ok()
     });
@@ -54,19 +58,25 @@ pub(crate) async fn start(client: Client) -> Result<impl Future<Output = ()>> {
         let (client, resource) = (client.clone(), resource.clone());
         async move {
             let api = Api::namespaced_with(client, &pod.namespace().unwrap_or_default(), &resource);
-            // A refusal means that the pod has changed, so its next version is on its way here.
-            while advance(&api, &pod, serial)
+            // A client error means that the pod has changed, so the watch will deliver its next
+            // version.
+            while sync_pod(&api, &pod, serial)
                 .await
                 .is_err_and(|error| !matches!(error, kube::Error::Api(status) if status.code < 429))
             {
-                tokio::time::sleep(RETRY).await;
+                tokio::time::sleep(RETRY_DELAY).await;
             }
         }
     }))
 }
 
-/// Takes a pod one step further. `serial` differs from call to call, and gives a new pod its IP.
-async fn advance(api: &Api<DynamicObject>, pod: &DynamicObject, serial: usize) -> kube::Result<()> {
+/// Makes the next write in a pod's lifecycle. `serial` is unique to each call, and determines a new
+/// pod's IP.
+async fn sync_pod(
+    api: &Api<DynamicObject>,
+    pod: &DynamicObject,
+    serial: usize,
+) -> kube::Result<()> {
     let name = pod.name_any();
     let (old, deleted) = (
         &pod.data["status"],
@@ -78,7 +88,7 @@ async fn advance(api: &Api<DynamicObject>, pod: &DynamicObject, serial: usize) -
         api.create_subresource::<_, Value>("binding", &name, &PostParams::default(), &binding)
             .await?;
     } else if pod.data["spec"]["nodeName"] != NODE {
-        // A test plays the kubelet of any other node.
+        // For any other node, a test acts as the kubelet.
     } else if !finished {
         let status = status(pod, serial);
         if status
@@ -149,13 +159,13 @@ fn status(pod: &DynamicObject, serial: usize) -> Value {
     };
 
     let mut conditions = list(&old["conditions"]).to_vec();
-    let is_open = |gate: &Value| {
+    let is_gate_true = |gate: &Value| {
         conditions
             .iter()
             .any(|c| c["type"] == gate["conditionType"] && c["status"] == "True")
     };
     let ready = apps.iter().all(|status| status["ready"] == true)
-        && list(&spec["readinessGates"]).iter().all(is_open);
+        && list(&spec["readinessGates"]).iter().all(is_gate_true);
     let ready = if ready { "True" } else { "False" };
     if !conditions
         .iter()
@@ -164,7 +174,8 @@ fn status(pod: &DynamicObject, serial: usize) -> Value {
         conditions.retain(|condition| condition["type"] != "Ready");
         conditions.push(json!({"type": "Ready", "status": ready, "lastTransitionTime": now}));
     }
-    // On the loopback, so that a controller which calls a pod reaches nothing outside this machine.
+    // Pod IPs are loopback addresses, so that a controller that calls a pod cannot reach outside
+    // this machine.
     let new_ip =
         json!(std::net::Ipv4Addr::from(0x7f40_0000 + (serial as u32 & 0x7f_ffff)).to_string());
     json!({
@@ -197,7 +208,7 @@ impl Kubelet<'_> {
                 spec["restartPolicy"].as_str().unwrap_or(policy),
                 may_start,
             );
-            // The API server allows a resize only where the node reports resources.
+            // The API server allows a resize only if the node reports the container's resources.
             status["resources"] = or(&spec["resources"], &json!({})).clone();
             status
         };
@@ -263,7 +274,7 @@ impl Kubelet<'_> {
     }
 }
 
-/// `None` for a container that runs until it is stopped.
+/// Returns the simulated exit code, or `None` for a container that runs until it is stopped.
 fn exit_code(container: &Value) -> Option<i32> {
     if container["image"]
         .as_str()

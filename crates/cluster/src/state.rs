@@ -1,8 +1,10 @@
-//! A cluster's directory, from which everything that the cluster made can be found and removed.
+//! A cluster's state directory, from which everything that the cluster created can be found and
+//! removed.
 //!
-//! Its processes carry the directory's path in their environment, and its containers are in a
-//! cgroup of the directory's name. Mounts and networks are in namespaces that go with the last
-//! process. The owner holds a lock on the directory, so one that is not locked was left by a crash.
+//! The cluster's processes have the directory's path in their environment, and its containers are
+//! in a cgroup with the directory's name. Mounts and networks are in namespaces that are destroyed
+//! with their last process. The owning process holds a lock on the directory, so an unlocked
+//! directory was left by a crash.
 
 use std::{
     env,
@@ -21,15 +23,16 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{Error, Result, error::Attempt, kind, local::cgroup};
+use crate::{Error, Result, error::IoContext, kind, local::cgroup};
 
-const MARK: &str = "DROVER_CLUSTER_DIRECTORY";
+const MARKER_VARIABLE: &str = "DROVER_CLUSTER_DIRECTORY";
 
-/// The directories of this process. Whoever starts something holds the lock, and the signal handler
-/// never gives it back, so nothing starts during or after its clean-up.
-static OWN: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// The state directories of this process. Code that starts anything must hold the lock. The signal
+/// handler never releases it, so nothing can start during or after the handler's cleanup.
+static OWN_DIRECTORIES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
-/// Where tools and clusters are kept: `DROVER_HOME`, or `drover` in the user's cache directory.
+/// Returns the directory for tools and clusters: `DROVER_HOME`, or else `drover` in the user's
+/// cache directory.
 pub fn home() -> Result<PathBuf> {
     let path = |name| {
         env::var_os(name)
@@ -41,7 +44,7 @@ pub fn home() -> Result<PathBuf> {
     let home = home.ok_or_else(|| {
         Error::Prerequisite("set DROVER_HOME to a directory for the local cluster".into())
     })?;
-    std::path::absolute(home).attempt("resolve DROVER_HOME")
+    std::path::absolute(home).context("resolve DROVER_HOME")
 }
 
 pub(crate) struct State {
@@ -51,17 +54,17 @@ pub(crate) struct State {
 
 impl State {
     pub(crate) fn create() -> Result<Self> {
-        let (clusters, _alone) = lock_clusters()?;
-        let mut own = OWN.lock();
+        let (clusters, _guard) = lock_clusters()?;
+        let mut own = OWN_DIRECTORIES.lock();
         let directory = clusters.join(format!("drover-{:08x}", fastrand::u32(..)));
-        // It holds the administrator's token.
+        // The directory is private, because it holds the administrator's token.
         let made = DirBuilder::new()
             .mode(0o700)
             .create(&directory)
             .and_then(|()| File::open(&directory));
         let lock = made
             .and_then(|lock| lock.lock().map(|()| lock))
-            .attempt(format!("create {}", directory.display()))?;
+            .context(format!("create {}", directory.display()))?;
         own.push(directory.clone());
         Ok(Self {
             directory,
@@ -73,12 +76,12 @@ impl State {
         &self.directory
     }
 
-    /// Unique on this machine, and fit to name a cgroup or a kind cluster.
+    /// Returns a name that is unique on this machine, and valid for a cgroup or a kind cluster.
     pub(crate) fn name(&self) -> String {
         name_of(&self.directory)
     }
 
-    /// The path of `file` in the directory, as text for a flag or a configuration.
+    /// Returns the path of `file` in the directory, as a string for a flag or a configuration file.
     pub(crate) fn path(&self, file: &str) -> String {
         self.directory.join(file).to_string_lossy().into_owned()
     }
@@ -89,58 +92,59 @@ impl State {
         let parent = path.parent().map_or(Ok(()), fs::create_dir_all);
         parent
             .and_then(|()| fs::write(&path, contents))
-            .attempt(format!("write {}", path.display()))?;
+            .context(format!("write {}", path.display()))?;
         Ok(self.path(file))
     }
 
-    /// Makes `command`, and whatever it starts, end with the cluster.
+    /// Marks `command` and its descendants, so that they are killed when the cluster is removed.
     pub(crate) fn mark(&self, mut command: Command) -> Command {
-        command.env(MARK, &self.directory);
+        command.env(MARKER_VARIABLE, &self.directory);
         command
     }
 
     pub(crate) fn spawn(&self, command: Command, log: &Path) -> Result<Child> {
         let action = format!("start {}", command.get_program().display());
         let mut command = self.mark(command);
-        let _not_stopping = OWN.lock();
+        let _cleanup_guard = OWN_DIRECTORIES.lock();
         let output = File::options()
             .create(true)
             .append(true)
             .open(log)
-            .attempt(&action)?;
+            .context(&action)?;
         command
             .stdin(Stdio::null())
-            .stdout(output.try_clone().attempt(&action)?)
+            .stdout(output.try_clone().context(&action)?)
             .stderr(output);
-        // A group of its own keeps the terminal's Ctrl-C away, so that there is one way to stop.
+        // A separate process group does not receive the terminal's Ctrl-C, so the cleanup is the
+        // only way in which the process is stopped.
         command.process_group(0);
         tokio::process::Command::from(command)
             .kill_on_drop(true)
             .spawn()
-            .attempt(action)
+            .context(action)
     }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
-        let mut own = OWN.lock();
+        let mut own = OWN_DIRECTORIES.lock();
         own.retain(|directory| *directory != self.directory);
         remove_or_warn(&self.directory);
     }
 }
 
-/// From now on, SIGINT, SIGTERM and SIGHUP remove this process's clusters and end it. Call it on a
-/// multi-threaded tokio runtime.
+/// Installs handlers for SIGINT, SIGTERM and SIGHUP that remove this process's clusters and exit.
+/// Call it on a multi-threaded tokio runtime.
 pub fn clean_up_on_signal() -> Result<()> {
     for kind in [
         SignalKind::interrupt(),
         SignalKind::terminate(),
         SignalKind::hangup(),
     ] {
-        let mut signals = signal(kind).attempt("handle signals")?;
+        let mut signals = signal(kind).context("handle signals")?;
         tokio::spawn(async move {
             signals.recv().await;
-            let own = OWN.lock();
+            let own = OWN_DIRECTORIES.lock();
             own.iter().for_each(|directory| remove_or_warn(directory));
             std::process::exit(128 + kind.as_raw_value());
         });
@@ -148,11 +152,11 @@ pub fn clean_up_on_signal() -> Result<()> {
     Ok(())
 }
 
-/// Removes the clusters whose owner has died, and returns how many there were.
+/// Removes the clusters whose owning process has died, and returns their number.
 pub fn remove_abandoned() -> Result<usize> {
-    let (clusters, _alone) = lock_clusters()?;
+    let (clusters, _guard) = lock_clusters()?;
     let mut count = 0;
-    for directory in children(&clusters).filter(|directory| is_ours(directory)) {
+    for directory in subdirectories(&clusters).filter(|directory| is_state_directory(directory)) {
         if File::open(&directory).is_ok_and(|lock| lock.try_lock().is_ok()) && directory.exists() {
             eprintln!(
                 "Removing {}, which an earlier run left behind",
@@ -165,20 +169,22 @@ pub fn remove_abandoned() -> Result<usize> {
     Ok(count)
 }
 
-/// `DROVER_HOME` may be a directory in which the user has a `clusters` of their own.
-fn is_ours(directory: &Path) -> bool {
+/// Whether this crate named the directory. `DROVER_HOME` may already contain a `clusters` directory
+/// of the user's.
+fn is_state_directory(directory: &Path) -> bool {
     let name = name_of(directory);
     name.strip_prefix("drover-")
         .is_some_and(|id| id.len() == 8 && id.chars().all(|c| c.is_ascii_hexdigit()))
 }
 
-/// Keeps another process from taking a directory for abandoned before its owner has locked it.
+/// Locks the directory of all clusters. This keeps another process from treating a new cluster as
+/// abandoned before its owner has locked it.
 fn lock_clusters() -> Result<(PathBuf, File)> {
     let clusters = home()?.join("clusters");
     let lock = fs::create_dir_all(&clusters).and_then(|()| File::open(&clusters));
     let lock = lock
         .and_then(|lock| lock.lock().map(|()| lock))
-        .attempt(format!("lock {}", clusters.display()))?;
+        .context(format!("lock {}", clusters.display()))?;
     Ok((clusters, lock))
 }
 
@@ -191,9 +197,15 @@ fn remove_or_warn(directory: &Path) {
     }
 }
 
-/// The directory goes last, since it is the only record of the rest.
+/// Removes a cluster. The directory is removed last, because it is the only record of the other
+/// resources.
 fn remove(directory: &Path) -> io::Result<()> {
-    let mark = [MARK.as_bytes(), b"=", directory.as_os_str().as_bytes()].concat();
+    let mark = [
+        MARKER_VARIABLE.as_bytes(),
+        b"=",
+        directory.as_os_str().as_bytes(),
+    ]
+    .concat();
     let is_marked = |process: &PathBuf| {
         fs::read(process.join("environ")).is_ok_and(|environment| {
             environment
@@ -201,27 +213,28 @@ fn remove(directory: &Path) -> io::Result<()> {
                 .any(|entry| entry == mark)
         })
     };
-    persist("its processes do not end", || {
-        let marked = children(Path::new("/proc")).filter(is_marked);
+    retry_until("its processes do not end", || {
+        let marked = subdirectories(Path::new("/proc")).filter(is_marked);
         marked
             .filter_map(|process| name_of(&process).parse().ok())
             .map(kill)
             .count()
             == 0
     })?;
-    persist("its containers do not end", || {
+    retry_until("its containers do not end", || {
         cgroup::try_remove(&name_of(directory))
     })?;
     kind::delete(directory)?;
-    // A process that has lost its memory, and so its mark, may still have files open and mounts up.
-    persist("its files are in use", || {
+    // An exiting process loses its environment, and so its marker, before its files are closed and
+    // its mounts are gone.
+    retry_until("its files are in use", || {
         fs::remove_dir_all(directory).is_ok() || !directory.exists()
     })
 }
 
-fn persist(failure: &str, mut attempt: impl FnMut() -> bool) -> io::Result<()> {
+fn retry_until(failure: &str, mut is_done: impl FnMut() -> bool) -> io::Result<()> {
     let deadline = Instant::now() + Duration::from_secs(30);
-    while !attempt() {
+    while !is_done() {
         if Instant::now() > deadline {
             return Err(io::Error::other(failure));
         }
@@ -231,12 +244,12 @@ fn persist(failure: &str, mut attempt: impl FnMut() -> bool) -> io::Result<()> {
 }
 
 pub(crate) fn kill(pid: i32) {
-    // It may have ended by itself meanwhile.
+    // The error is ignored, because the process may have exited already.
     let _ = Pid::from_raw(pid).map(|pid| kill_process(pid, Signal::KILL));
 }
 
-/// The subdirectories of `directory`; none if it cannot be read.
-pub(crate) fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+/// Lists the subdirectories of `directory`. The list is empty if the directory cannot be read.
+pub(crate) fn subdirectories(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries
         .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
@@ -257,9 +270,9 @@ mod tests {
 
     #[test]
     fn only_a_directory_that_we_named_can_be_abandoned() {
-        assert!(is_ours(State::create().unwrap().directory()));
+        assert!(is_state_directory(State::create().unwrap().directory()));
         for theirs in ["production", "docker", "drover-staging1", "drover-"] {
-            assert!(!is_ours(&Path::new("clusters").join(theirs)));
+            assert!(!is_state_directory(&Path::new("clusters").join(theirs)));
         }
     }
 }

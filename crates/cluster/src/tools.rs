@@ -1,4 +1,4 @@
-//! Finds the programs that a local cluster is made of, and installs those that are missing.
+//! Finds the programs that a local cluster needs, and installs those that are missing.
 
 use std::{
     env,
@@ -9,7 +9,7 @@ use std::{
 use crate::{
     Error, Result,
     command::{command, run},
-    error::Attempt,
+    error::IoContext,
     home,
 };
 
@@ -24,10 +24,11 @@ const CONTROL_PLANE: [&str; 4] = [
 ];
 const NODE: [&str; 3] = ["kube-scheduler", "kubelet", "kube-proxy"];
 
-/// Programs and their Debian packages, which need the package manager for their libraries.
+/// Programs and their Debian packages. These are installed with the package manager, because they
+/// need shared libraries.
 const INSTALLED: [(&str, &str); 2] = [("ip", "iproute2"), ("iptables", "iptables")];
-/// These are only unpacked into our own directory. Installing them would start services, and
-/// replace the user's Docker runtime or boot-time busybox.
+/// These packages are only unpacked into the tools directory. Installing them would start services,
+/// and replace the user's Docker runtime or boot-time busybox.
 const UNPACKED: [(&str, &str); 5] = [
     ("containerd", "containerd"),
     ("runc", "runc"),
@@ -42,7 +43,8 @@ pub(crate) struct Tools {
 }
 
 impl Tools {
-    /// Our own directories come first, then `PATH` and the usual places of the node's parts.
+    /// Programs are looked up in the tools directory first, then on `PATH`, and then in the usual
+    /// locations of node components.
     pub(crate) fn new() -> Result<Self> {
         let system = [
             "/usr/sbin",
@@ -86,7 +88,7 @@ impl Tools {
             .ok_or_else(|| Error::Prerequisite(format!("install {program} and put it on PATH")))
     }
 
-    /// For the components, which start others by name.
+    /// Returns the `PATH` for components, which start other programs by name.
     pub(crate) fn path_variable(&self) -> std::ffi::OsString {
         env::join_paths(&self.search_path).unwrap_or_default()
     }
@@ -94,18 +96,19 @@ impl Tools {
     async fn lock(&self) -> Result<File> {
         let lock = fs::create_dir_all(&self.root)
             .and_then(|()| File::open(&self.root))
-            .attempt("create the directory for tools")?;
+            .context("create the directory for tools")?;
         let locked = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await;
         locked
             .unwrap_or_else(|error| Err(error.into()))
-            .attempt("lock the directory for tools")
+            .context("lock the directory for tools")
     }
 
-    /// Always our own: Helm 3 does not wait for custom kinds.
+    /// Returns the Helm in the tools directory, and never the system's, because Helm 3 does not
+    /// wait for custom resources.
     pub(crate) async fn helm(&self) -> Result<PathBuf> {
-        let _alone = self.lock().await?;
+        let _guard = self.lock().await?;
         let prefix = self.root.join(format!("helm-{HELM_VERSION}"));
-        if unfinished(&prefix).exists() || !prefix.join("bin/helm").is_file() {
+        if incomplete_marker(&prefix).exists() || !prefix.join("bin/helm").is_file() {
             self.install_from_conda(
                 &format!("Helm {HELM_VERSION}"),
                 &prefix,
@@ -116,15 +119,15 @@ impl Tools {
         Ok(prefix.join("bin/helm"))
     }
 
-    /// A program from the system's `package`, which is only unpacked.
+    /// Returns a program. If it is missing, the system's `package` is unpacked, but not installed.
     pub(crate) async fn unpacked(&self, program: &str, package: &'static str) -> Result<PathBuf> {
-        let _alone = self.lock().await?;
+        let _guard = self.lock().await?;
         self.install_packages(&[], &[(program, package)]).await?;
         self.get(program)
     }
 
     pub(crate) async fn install(&self, with_node: bool) -> Result<()> {
-        let _alone = self.lock().await?;
+        let _guard = self.lock().await?;
         self.install_kubernetes(with_node).await?;
         if with_node {
             self.install_packages(&INSTALLED, &UNPACKED).await
@@ -135,10 +138,11 @@ impl Tools {
 
     async fn install_kubernetes(&self, with_node: bool) -> Result<()> {
         let prefix = Self::kubernetes_prefix(&self.root);
-        let mut needed = CONTROL_PLANE
-            .iter()
-            .chain(NODE.iter().filter(|_| with_node));
-        if !unfinished(&prefix).exists() && needed.all(|program| self.find(program).is_some()) {
+        let node: &[&str] = if with_node { &NODE } else { &[] };
+        let mut needed = CONTROL_PLANE.iter().chain(node);
+        if !incomplete_marker(&prefix).exists()
+            && needed.all(|program| self.find(program).is_some())
+        {
             return Ok(());
         }
         let parts = ["server", "node", "client"]
@@ -170,7 +174,7 @@ impl Tools {
             "Installing {what} from conda-forge into {}",
             prefix.display()
         );
-        fs::write(unfinished(prefix), "").attempt("begin the installation")?;
+        fs::write(incomplete_marker(prefix), "").context("begin the installation")?;
         let _ = fs::remove_dir_all(prefix);
         let mut create = command(
             conda,
@@ -185,7 +189,7 @@ impl Tools {
         );
         create.arg("--prefix").arg(prefix).args(packages);
         run(create).await?;
-        fs::remove_file(unfinished(prefix)).attempt("end the installation")
+        fs::remove_file(incomplete_marker(prefix)).context("end the installation")
     }
 
     async fn install_packages(
@@ -208,7 +212,8 @@ impl Tools {
             apt.env("DEBIAN_FRONTEND", "noninteractive");
             apt
         };
-        // One broken source fails the update and leaves the others usable; what is needed fails below.
+        // The error is ignored: one broken source fails the update but leaves the others usable. A
+        // missing package fails below.
         let _ = run(apt(&["update"])).await;
         if !to_install.is_empty() {
             eprintln!("Installing {} with apt-get", to_install.join(", "));
@@ -230,12 +235,12 @@ impl Tools {
             node.display()
         );
         let _ = fs::remove_dir_all(&staging);
-        fs::create_dir(&staging).attempt("create a directory for packages")?;
+        fs::create_dir(&staging).context("create a directory for packages")?;
         let mut download = apt(&[&["download"], &*to_unpack].concat());
         download.current_dir(&staging);
         run(download).await?;
         let packages: Vec<_> = fs::read_dir(&staging)
-            .attempt("list the packages")?
+            .context("list the packages")?
             .flatten()
             .map(|entry| entry.path())
             .collect();
@@ -247,27 +252,31 @@ impl Tools {
             ))
             .await?;
         }
-        // As links, so that an interruption leaves no program half written.
+        // The files are hard-linked, so that an interruption cannot leave a partly written program.
         run(command("cp", [Path::new("-alfT"), &files, &node])).await?;
-        fs::remove_dir_all(&staging).attempt("remove the packages")
+        fs::remove_dir_all(&staging).context("remove the packages")
     }
 
     async fn missing(&self, programs: &[(&str, &'static str)]) -> Vec<&'static str> {
         let mut packages = Vec::new();
         for &(program, package) in programs {
             let usable = match self.find(program) {
-                // It goes into images that have no libraries, and ldd accepts only what needs some.
+                // busybox must be static, because it goes into images without libraries. ldd fails
+                // for a static program.
                 Some(path) if program == "busybox" => run(command("ldd", [path])).await.is_err(),
                 found => found.is_some(),
             };
-            packages.extend((!usable).then_some(package));
+            if !usable {
+                packages.push(package);
+            }
         }
         packages
     }
 }
 
-/// Stands while an installation is under way, so that one which was interrupted is redone.
-fn unfinished(prefix: &Path) -> PathBuf {
+/// Returns the path of a marker file that exists during an installation, so that an interrupted
+/// installation is redone.
+fn incomplete_marker(prefix: &Path) -> PathBuf {
     prefix.with_added_extension("unfinished")
 }
 
@@ -288,14 +297,14 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn programs_that_are_there_are_used() {
+    async fn existing_programs_are_used() {
         let (scratch, tools) = machine_with(&CONTROL_PLANE);
         tools.install(false).await.unwrap();
         assert_eq!(tools.get("etcd").unwrap(), scratch.path().join("etcd"));
     }
 
     #[tokio::test]
-    async fn what_cannot_be_installed_is_named() {
+    async fn the_error_names_programs_that_cannot_be_installed() {
         let (_scratch, tools) = machine_with(&CONTROL_PLANE);
         assert!(
             tools

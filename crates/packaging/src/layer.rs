@@ -1,4 +1,5 @@
-//! A root filesystem, with no times and no owner but root.
+//! An image layer with a root filesystem. All files are owned by root and have a modification time
+//! of 0.
 
 use std::{
     collections::BTreeSet,
@@ -26,7 +27,7 @@ impl Layer {
         Ok(layer)
     }
 
-    /// A directory in which any user may write.
+    /// Adds a directory in which any user may write.
     pub(crate) fn add_scratch(&mut self, path: &str) -> io::Result<()> {
         let path = self.add_parents(path)?;
         self.archive.append_data(
@@ -38,14 +39,15 @@ impl Layer {
 
     pub(crate) fn add_program(&mut self, program: &Path, path: &str) -> io::Result<()> {
         self.add_file(program, path)?;
-        // For a static program this names no file.
+        // For a static program, ldd lists no files.
         let needs = Command::new("ldd").arg(program).output()?.stdout;
         let needs = String::from_utf8_lossy(&needs);
         for library in needs
             .split_whitespace()
             .filter(|word| word.starts_with('/'))
         {
-            // The loader must be where the program names it, and looks for the rest in /usr/lib at last.
+            // The loader must be at the path that the program names. It finds the other libraries
+            // in /usr/lib, its last default directory.
             let name = library.rsplit('/').next().unwrap_or(library);
             let path = if name.starts_with("ld-") {
                 library.to_owned()
@@ -82,7 +84,7 @@ impl Layer {
         )
     }
 
-    /// Returns `path` as the archive names it.
+    /// Adds the parent directories of `path`, and returns `path` as it is named in the archive.
     fn add_parents<'a>(&mut self, path: &'a str) -> io::Result<&'a Path> {
         let path = Path::new(path.trim_start_matches('/'));
         let parents: BTreeSet<_> = path
@@ -103,7 +105,7 @@ impl Layer {
         Ok(path)
     }
 
-    /// Plain, and compressed.
+    /// Returns the layer's archive, first uncompressed and then compressed.
     pub(crate) fn finish(self) -> io::Result<(Vec<u8>, Vec<u8>)> {
         let plain = self.archive.into_inner()?;
         let mut compressor = GzEncoder::new(Vec::new(), Compression::default());

@@ -1,5 +1,6 @@
-//! Drover's container images, built with no daemon: one layer, with a program and the libraries that
-//! it needs from this machine. The same files give the same digest.
+//! Builds Drover's container images without a daemon. An image has one layer, with a program and
+//! the libraries that it needs, copied from this machine. The same files always give the same
+//! digest.
 
 mod layer;
 
@@ -15,13 +16,13 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const USER: &str = "65532:65532";
 
-/// Why there is no image.
+/// An error in building or pushing an image.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A file could not be put into it.
+    /// A file could not be added to the image.
     #[error("cannot build the image of {0}")]
     Build(String, #[source] io::Error),
-    /// The registry did not take it.
+    /// The push to the registry failed.
     #[error(transparent)]
     Push(#[from] drover_committer::Error),
 }
@@ -34,8 +35,8 @@ pub struct Image {
 }
 
 impl Image {
-    /// The image that runs `program` as `entrypoint`. With `busybox`, which must be static, it has a shell.
-    /// Any user may write in `/tmp` and in `scratch`.
+    /// Builds an image that runs `program`, installed at `entrypoint`. If `busybox`, which must be
+    /// static, is given, the image has a shell. Any user may write in `/tmp` and in `scratch`.
     pub fn build(
         program: &Path,
         entrypoint: &str,
@@ -79,17 +80,18 @@ impl Image {
         })
     }
 
-    /// What a pull transfers, in bytes.
+    /// Returns the number of bytes that a pull transfers.
     pub fn size(&self) -> usize {
         self.layer.len() + self.config.len()
     }
 
-    /// The digest of its manifest.
+    /// Returns the digest of the manifest.
     pub fn digest(&self) -> String {
         digest(&self.manifest)
     }
 
-    /// A file that `docker load`, `ctr images import` and `kind load image-archive` take as `name`.
+    /// Returns an archive that `docker load`, `ctr images import` and `kind load image-archive`
+    /// import as `name`.
     pub fn archive(&self, name: &str) -> io::Result<Vec<u8>> {
         let path = |blob: &[u8]| format!("blobs/{}", digest(blob).replace(':', "/"));
         let manifest = json!([{"Config": path(&self.config), "RepoTags": [name], "Layers": [path(&self.layer)]}]);
@@ -109,7 +111,8 @@ impl Image {
         archive.into_inner()
     }
 
-    /// Pushes it as `name`, with the `auths` of the `config.json` in `credentials`, and trusts the `ca.crt` there.
+    /// Pushes the image as `name`. The directory `credentials` holds a `config.json` with `auths`,
+    /// and a `ca.crt` to trust.
     pub async fn push(&self, name: &str, credentials: &Path, insecure: bool) -> Result<(), Error> {
         let blobs = [&self.layer, &self.config].map(|blob| (digest(blob), blob.clone()));
         Ok(drover_committer::publish(

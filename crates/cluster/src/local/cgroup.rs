@@ -1,22 +1,23 @@
-//! The cgroup that holds one cluster's containers, in each hierarchy that the machine has.
+//! The cgroup for one cluster's containers, in every hierarchy that the machine has.
 
 use std::{
     fs, io,
     path::{Path, PathBuf},
 };
 
-use crate::state::{children, kill};
+use crate::state::{kill, subdirectories};
 
 const ROOT: &str = "/sys/fs/cgroup";
 
-/// Version 2 has one hierarchy at the root, and version 1 one below it for each controller.
+/// Lists the hierarchies. cgroup v2 has one at the root, and v1 has one below the root for each
+/// controller.
 fn hierarchies() -> Vec<PathBuf> {
     let is_hierarchy = |path: &PathBuf| path.join("cgroup.procs").exists();
     let root = PathBuf::from(ROOT);
     if is_hierarchy(&root) {
         vec![root]
     } else {
-        children(&root).filter(is_hierarchy).collect()
+        subdirectories(&root).filter(is_hierarchy).collect()
     }
 }
 
@@ -32,24 +33,25 @@ pub(super) fn is_writable() -> bool {
 
 pub(super) fn create(name: &str) -> io::Result<()> {
     for hierarchy in hierarchies() {
-        // In version 2 a group has only the controllers that its parent hands down. The kubelet
-        // names any that it still lacks.
-        let offered = fs::read_to_string(hierarchy.join("cgroup.controllers")).unwrap_or_default();
-        for controller in offered
-            .split_whitespace()
-            .filter(|_| hierarchy == Path::new(ROOT))
-        {
-            let _ = fs::write(
-                hierarchy.join("cgroup.subtree_control"),
-                format!("+{controller}"),
-            );
+        // In cgroup v2, a group has only the controllers that its parent enables for its children.
+        // Errors are ignored, because the kubelet reports any controller that is still missing.
+        if hierarchy == Path::new(ROOT) {
+            let available =
+                fs::read_to_string(hierarchy.join("cgroup.controllers")).unwrap_or_default();
+            for controller in available.split_whitespace() {
+                let _ = fs::write(
+                    hierarchy.join("cgroup.subtree_control"),
+                    format!("+{controller}"),
+                );
+            }
         }
         fs::create_dir(hierarchy.join(name))?;
     }
     Ok(())
 }
 
-/// Kills the group's processes, and tells whether the group is gone. They take a moment to die.
+/// Kills the cgroup's processes, and returns whether the cgroup was removed. The processes take a
+/// moment to exit, so the caller must retry.
 pub(crate) fn try_remove(name: &str) -> bool {
     hierarchies()
         .iter()
@@ -62,7 +64,8 @@ fn try_remove_tree(group: &Path) -> bool {
     if !group.exists() {
         return true;
     }
-    // In version 1 a frozen process does not die, and runc freezes a container while it changes it.
+    // Thaw first: in cgroup v1 a frozen process cannot be killed, and runc freezes a container
+    // while it updates it.
     let freezer = group.join("freezer.state");
     if freezer.exists() {
         let _ = fs::write(freezer, "THAWED");
@@ -72,7 +75,7 @@ fn try_remove_tree(group: &Path) -> bool {
         .lines()
         .filter_map(|pid| pid.parse().ok())
         .for_each(kill);
-    children(group)
+    subdirectories(group)
         .filter(|child| !try_remove_tree(child))
         .count()
         == 0

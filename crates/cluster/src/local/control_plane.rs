@@ -24,14 +24,14 @@ pub(super) const SECURE_PORT: u16 = 6443;
 pub(super) struct Ports {
     pub(super) etcd: u16,
     etcd_peer: u16,
-    /// Where the API server listens.
+    /// The port on which the API server listens.
     secure: u16,
-    /// Where it is reached from outside the cluster's network.
+    /// The port at which the API server is reached from outside the cluster's network.
     outer: u16,
 }
 
 impl Ports {
-    /// In a network of its own, a cluster has every port to itself.
+    /// Returns fixed ports, which are always free in the cluster's own network namespace.
     pub(super) fn isolated(outer: u16) -> Self {
         Self {
             etcd: 2379,
@@ -52,7 +52,8 @@ impl Ports {
     }
 }
 
-/// From below the kernel's ephemeral range, where no outgoing connection takes it before it is used.
+/// Finds a free port below the kernel's ephemeral range, so that no outgoing connection can take it
+/// before it is used.
 fn free_port() -> Result<u16> {
     const COUNT: u16 = 10_000;
     static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(..).into());
@@ -62,7 +63,7 @@ fn free_port() -> Result<u16> {
         .ok_or_else(|| Error::Prerequisite("free a loopback port between 20000 and 29999".into()))
 }
 
-/// The paths of the files that others need.
+/// The paths of the kubeconfigs and the audit log.
 pub(super) struct Files {
     pub(super) admin: String,
     pub(super) controller: String,
@@ -82,7 +83,7 @@ impl Files {
         state.write("accounts.key", accounts.serialize_pem())?;
         state.write("accounts.pub", accounts.public_key_pem())?;
 
-        // Derived from a private key, so as hard to guess.
+        // Tokens are derived from a private key, so they are as hard to guess as the key.
         let token = |user: &str| sha256(&[accounts.serialized_der(), user.as_bytes()].concat());
         let users = ["admin", "controller"]
             .map(|user| format!("{},{user},{user},system:masters\n", token(user)));
@@ -205,7 +206,8 @@ pub(super) async fn await_api_server(processes: &mut Processes<'_>, client: &Cli
         .await
 }
 
-/// The API server refuses pods until the controller manager has made this account.
+/// Waits for the default ServiceAccount. The API server rejects pods until the controller manager
+/// has created it.
 pub(super) async fn await_default_account(
     processes: &mut Processes<'_>,
     client: &Client,

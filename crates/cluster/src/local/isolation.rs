@@ -1,7 +1,8 @@
 //! The network and mount namespaces of a cluster with a real node.
 //!
-//! The network has no route out, so a pull or a probe can reach nothing but the cluster. Neither
-//! namespace has a name, so both vanish, with all their mounts and links, with their last process.
+//! The network has no external route, so an image pull or a probe can reach only the cluster.
+//! Neither namespace is named, so both are destroyed, with their mounts and links, when their last
+//! process exits.
 
 use std::{
     fs::File,
@@ -19,17 +20,18 @@ use super::{cgroup, processes::Processes};
 use crate::{
     Result,
     command::{command, run},
-    error::Attempt,
+    error::IoContext,
 };
 
 pub(crate) const NODE_IP: &str = "10.88.0.1";
 pub(super) const POD_NETWORK: &str = "10.88.0.0/16";
 pub(super) const BRIDGE: &str = "cni0";
 
-/// Runs in the new namespaces, with the cluster's directory as `$1`, and then holds them open.
+/// The script that sets up the new namespaces and then keeps them alive. `$1` is the cluster's
+/// directory.
 ///
-/// The node's parts write to fixed paths, and a kubelet rewrites machine-wide kernel settings when
-/// it starts, so each of those gets a scratch copy that only this cluster sees.
+/// The node's components write to fixed paths, and a kubelet changes machine-wide kernel settings
+/// when it starts. Each of those paths therefore gets a scratch copy that only this cluster sees.
 const SETUP: &str = r#"
 ip link set lo up
 # With no address of its own, a bridge takes a pod's and changes it as pods go, which cuts off the others.
@@ -51,8 +53,8 @@ touch "$1/scratch/ready"
 exec sleep infinity
 "#;
 
-/// Why this machine cannot have a real node, if it cannot.
-pub(super) async fn obstacle() -> Option<&'static str> {
+/// Returns the reason why this machine cannot run a real node, or `None` if it can.
+pub(super) async fn unsupported_reason() -> Option<&'static str> {
     if !rustix::process::geteuid().is_root() {
         Some("a kubelet needs root")
     } else if run(command("unshare", ["--net", "--mount", "true"]))
@@ -69,10 +71,10 @@ pub(super) async fn obstacle() -> Option<&'static str> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Isolation {
-    holder: u32,
+    holder_pid: u32,
 }
 
-/// A port on the machine's loopback that leads to one inside the cluster, until this is dropped.
+/// Forwards a loopback port of the machine to a port inside the cluster, until it is dropped.
 pub(crate) struct Forwarder {
     pub(super) port: u16,
     _stop: oneshot::Sender<()>,
@@ -85,7 +87,7 @@ impl Isolation {
             processes.state.directory().join("scratch/ready"),
         );
         let namespaces = ["--net", "--mount", "--propagation=private"];
-        let holder = processes.start(
+        let holder_pid = processes.start(
             "unshare",
             &[
                 &namespaces[..],
@@ -96,7 +98,7 @@ impl Isolation {
         processes
             .until("unshare", |_| std::future::ready(ready.exists()))
             .await?;
-        Ok(Self { holder })
+        Ok(Self { holder_pid })
     }
 
     pub(super) fn enter(&self, program: &Path) -> Command {
@@ -106,7 +108,7 @@ impl Isolation {
                 "--net",
                 "--mount",
                 "--target",
-                &self.holder.to_string(),
+                &self.holder_pid.to_string(),
                 "--",
             ],
         );
@@ -114,13 +116,14 @@ impl Isolation {
         command
     }
 
-    /// A socket belongs to the network of the thread that made it. So the listener is made here,
-    /// and the connections to `inner_port` by a thread that has moved into the cluster's network.
+    /// Starts forwarding to `inner_port`. A socket belongs to the network namespace of the thread
+    /// that created it. The listener is therefore created on this thread, and the inner connections
+    /// on a thread that has entered the cluster's namespace.
     pub(super) fn forward(&self, inner_port: u16) -> Result<Forwarder> {
         const ACTION: &str = "forward a port into the cluster";
-        let network = File::open(format!("/proc/{}/ns/net", self.holder)).attempt(ACTION)?;
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).attempt(ACTION)?;
-        let port = listener.local_addr().attempt(ACTION)?.port();
+        let network = File::open(format!("/proc/{}/ns/net", self.holder_pid)).context(ACTION)?;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context(ACTION)?;
+        let port = listener.local_addr().context(ACTION)?.port();
         let (stop, stopped) = oneshot::channel();
         let serve = move || {
             move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;

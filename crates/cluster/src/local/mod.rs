@@ -24,7 +24,7 @@ pub(crate) struct Local {
     pub(crate) controller_kubeconfig: PathBuf,
     pub(crate) audit_log: PathBuf,
     pub(crate) kubectl: PathBuf,
-    /// The controllers' kubeconfig for the cluster's own network.
+    /// The controllers' kubeconfig for use inside the cluster's network.
     pub(crate) inner_kubeconfig: PathBuf,
     pub(crate) etcd_port: u16,
     isolation: Option<Isolation>,
@@ -40,15 +40,17 @@ impl Local {
                     .into(),
             ));
         }
-        let obstacle = if prefer_real_node {
-            isolation::obstacle().await
+        let unsupported_reason = if prefer_real_node {
+            isolation::unsupported_reason().await
         } else {
             None
         };
-        if let Some(obstacle) = obstacle {
-            eprintln!("Using a simulated node, so pods will be no real containers: {obstacle}");
+        if let Some(unsupported_reason) = unsupported_reason {
+            eprintln!(
+                "Using a simulated node, so pods will be no real containers: {unsupported_reason}"
+            );
         }
-        let real = prefer_real_node && obstacle.is_none();
+        let real = prefer_real_node && unsupported_reason.is_none();
         let tools = Tools::new()?;
         tools.install(real).await?;
 
@@ -79,7 +81,7 @@ impl Local {
             etcd_port: ports.etcd,
             isolation,
             _forwarder: forwarder,
-            components: processes.into_children().into(),
+            components: processes.into_components().into(),
         })
     }
 
@@ -103,14 +105,15 @@ impl Local {
     ) -> Result<()> {
         node::push_image(
             &self.processes(state, &Tools::new()?),
-            &[node::public(name)],
+            &[node::registry_reference(name)],
             command,
             files,
         )
         .await
     }
 
-    /// A loopback port that leads to `port` inside, for as long as the guard lives.
+    /// Returns a loopback port that is forwarded to `port` inside the cluster for as long as the
+    /// guard lives.
     pub(crate) fn forward(&self, port: u16) -> Result<(u16, Option<Forwarder>)> {
         let forwarder = self
             .isolation
@@ -143,7 +146,7 @@ impl Local {
             .ok_or_else(|| Error::Prerequisite("start the controller manager first".into()))?;
         manager.kill().await?;
         let result = meanwhile.await;
-        manager.start_again(state)?;
+        manager.restart(state)?;
         Ok(result)
     }
 
@@ -160,16 +163,17 @@ impl Local {
             api_server.ok_or_else(|| Error::Prerequisite("start the API server first".into()))?;
         api_server.kill().await?;
         let result = meanwhile.await;
-        api_server.start_again(state)?;
+        api_server.restart(state)?;
         let (tools, client) = (Tools::new()?, connect(&self.kubeconfig).await?);
         control_plane::await_api_server(&mut Processes::new(state, &tools), &client).await?;
-        // Its watches have backed off, and could take minutes to notice a Deployment or a Job again.
+        // Restart the controller manager too. Its watches have backed off, and could take minutes
+        // to notice a Deployment or a Job again.
         for manager in components
             .iter_mut()
             .filter(|it| it.program == control_plane::CONTROLLER_MANAGER)
         {
             manager.kill().await?;
-            manager.start_again(state)?;
+            manager.restart(state)?;
         }
         Ok(result)
     }

@@ -10,11 +10,12 @@ use super::{
     isolation::{BRIDGE, NODE_IP, POD_NETWORK},
     processes::Processes,
 };
-use crate::{Result, error::Attempt, images};
+use crate::{Result, error::IoContext, images};
 
 const NAME: &str = "drover";
 const REGISTRY: &str = "localhost:5000";
-/// In the cluster's own `/run`, so it is short enough for a socket and meets no other containerd's.
+/// The socket is in the cluster's own `/run`, so its path is short enough and cannot collide with
+/// another containerd's.
 const SOCKET: &str = "/run/containerd/containerd.sock";
 
 pub(super) async fn start(
@@ -23,10 +24,10 @@ pub(super) async fn start(
     client: &Client,
 ) -> Result<()> {
     start_runtime(processes).await?;
-    push_stand_ins(processes).await?;
+    push_test_images(processes).await?;
 
     let state = processes.state;
-    cgroup::create(&state.name()).attempt("create the cluster's cgroup")?;
+    cgroup::create(&state.name()).context("create the cluster's cgroup")?;
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": format!("unix://{SOCKET}"),
@@ -34,7 +35,7 @@ pub(super) async fn start(
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
         "failSwapOn": false, "resolvConf": "", "maxPods": 250, "registryPullQPS": 0, "oomScoreAdj": 0,
-        // The disk is the developer's, and its fullness no reason to evict.
+        // The disk is the developer's, so a full disk must not evict pods.
         "imageGCHighThresholdPercent": 100, "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
     });
     let kubeconfig = &format!("--kubeconfig={kubeconfig}");
@@ -56,7 +57,7 @@ pub(super) async fn start(
             &format!("--volume-plugin-dir={}", state.path("flex")),
         ],
     )?;
-    // The zeros keep it from changing the machine's connection tracking.
+    // The zero values keep kube-proxy from changing the machine's conntrack settings.
     processes.start(
         "kube-proxy",
         &[
@@ -69,7 +70,7 @@ pub(super) async fn start(
         ],
     )?;
 
-    // A new node is tainted until the controller manager has seen it ready.
+    // A new node is tainted until the controller manager has seen it become ready.
     let is_schedulable = |node: Node| node.spec.is_some_and(|spec| spec.taints.is_none());
     let nodes = Api::<Node>::all(client.clone());
     processes
@@ -97,7 +98,7 @@ async fn start_runtime(processes: &mut Processes<'_>) -> Result<()> {
         "cni/10-drover.conflist",
         json!({"cniVersion": "1.0.0", "name": NAME, "plugins": [bridge]}).to_string(),
     )?;
-    // A JSON string is a TOML string too.
+    // A JSON string is also a valid TOML string.
     let [root, opt, networks] =
         ["containerd", "opt", "cni"].map(|directory| json!(state.path(directory)));
     let plugins = json!(
@@ -138,7 +139,8 @@ endpoint = ["http://{REGISTRY}"]
         .await
 }
 
-/// Through a containerd namespace that the kubelet does not see, so that it really pulls them.
+/// Builds an image and pushes it to the registry. It uses a containerd namespace that the kubelet
+/// does not see, so that the kubelet really has to pull the image.
 pub(super) async fn push_image(
     processes: &Processes<'_>,
     tags: &[String],
@@ -146,7 +148,7 @@ pub(super) async fn push_image(
     files: &images::Files,
 ) -> Result<()> {
     let archive = images::archive(&processes.tools.get("busybox")?, tags, command, files)
-        .attempt("build an image")?;
+        .context("build an image")?;
     let file = processes.state.write(
         &format!("image-{}.tar", images::sha256(tags.concat().as_bytes())),
         archive,
@@ -171,27 +173,30 @@ pub(super) async fn push_image(
             )
             .await?;
     }
-    std::fs::remove_file(file).attempt("remove an image's archive")
+    std::fs::remove_file(file).context("remove an image's archive")
 }
 
-/// Where the registry keeps what pods call `name`.
-pub(super) fn public(name: &str) -> String {
+/// Returns the registry's reference for the image that pods call `name`.
+pub(super) fn registry_reference(name: &str) -> String {
     format!("{REGISTRY}/library/{name}")
 }
 
-async fn push_stand_ins(processes: &Processes<'_>) -> Result<()> {
-    let stand_ins: [(_, &[&str]); 3] = [
+async fn push_test_images(processes: &Processes<'_>) -> Result<()> {
+    let test_images: [(_, &[&str]); 3] = [
         (
             vec![format!("{REGISTRY}/pause:1")],
             &["sh", "-c", "trap exit TERM; sleep inf & wait"],
         ),
-        (vec![public(images::OLD)], &["sh"]),
+        (vec![registry_reference(images::OLD)], &["sh"]),
         (
-            vec![public(images::NEW), public(images::NEW_ALIAS)],
+            vec![
+                registry_reference(images::NEW),
+                registry_reference(images::NEW_ALIAS),
+            ],
             &["sh"],
         ),
     ];
-    for (tags, command) in stand_ins {
+    for (tags, command) in test_images {
         push_image(processes, &tags, command, &Vec::new()).await?;
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! Starts a local cluster's components, and notices when one dies while another is awaited.
+//! Starts a local cluster's components, and detects a component that exits while another is
+//! starting.
 
 use std::{fs, process::Command, time::Duration};
 
@@ -9,19 +10,20 @@ use super::isolation::Isolation;
 use crate::{
     Error, Result,
     command::{command, last_lines, run},
-    error::Attempt,
+    error::IoContext,
     state::State,
     tools::Tools,
 };
 
-/// Generous, since several clusters may be starting on a small machine that is also compiling.
-const PATIENCE: Duration = Duration::from_secs(180);
+/// The timeout is generous, because several clusters may be starting on a small machine that is
+/// also compiling.
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(180);
 
 pub(super) struct Processes<'a> {
     pub(super) state: &'a State,
     pub(super) tools: &'a Tools,
     isolation: Option<Isolation>,
-    children: Vec<Component>,
+    components: Vec<Component>,
 }
 
 impl<'a> Processes<'a> {
@@ -30,11 +32,11 @@ impl<'a> Processes<'a> {
             state,
             tools,
             isolation: None,
-            children: Vec::new(),
+            components: Vec::new(),
         }
     }
 
-    /// Everything that is started from now on runs inside `isolation`.
+    /// Runs all processes that are started from now on inside `isolation`.
     pub(super) fn isolate(&mut self, isolation: Isolation) {
         self.isolation = Some(isolation);
     }
@@ -43,8 +45,8 @@ impl<'a> Processes<'a> {
         self.isolation.is_some()
     }
 
-    pub(super) fn into_children(self) -> Vec<Component> {
-        self.children
+    pub(super) fn into_components(self) -> Vec<Component> {
+        self.components
     }
 
     pub(super) fn command(&self, program: &str, args: &[&str]) -> Result<Command> {
@@ -53,7 +55,7 @@ impl<'a> Processes<'a> {
             Some(isolation) => isolation.enter(&program),
             None => Command::new(program),
         };
-        // The user's proxies, etcd settings and kubeconfig are not for this cluster.
+        // The user's proxy, etcd and kubeconfig variables must not apply to this cluster.
         command
             .args(args)
             .env_clear()
@@ -61,11 +63,11 @@ impl<'a> Processes<'a> {
         Ok(command)
     }
 
-    /// Returns the process's id.
+    /// Starts a component, and returns its PID.
     pub(super) fn start(&mut self, program: &'static str, args: &[&str]) -> Result<u32> {
         let component = Component::start(self.state, program, self.command(program, args)?)?;
         let id = component.child.id().unwrap_or_default();
-        self.children.push(component);
+        self.components.push(component);
         Ok(id)
     }
 
@@ -80,26 +82,28 @@ impl<'a> Processes<'a> {
         async { run(command?).await }
     }
 
-    /// Polls until `program` is ready: until then there is nothing to watch.
+    /// Polls until `program` is ready. A watch is not possible while the cluster is still starting.
     pub(super) async fn until<F: Future<Output = bool>>(
         &mut self,
         program: &str,
         ready: impl Fn(&Self) -> F,
     ) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + STARTUP_TIMEOUT;
         while !tokio::time::timeout(Duration::from_secs(10), ready(self))
             .await
             .unwrap_or(false)
         {
             let dead = self
-                .children
+                .components
                 .iter_mut()
-                .find_map(|part| Some((part.program, part.child.try_wait().ok()??)));
+                .find_map(|component| Some((component.program, component.child.try_wait().ok()??)));
             if let Some((name, status)) = dead {
                 return Err(self.failure(name, &format!("has ended ({status})")));
             }
             if Instant::now() > deadline {
-                return Err(self.failure(program, &format!("was not ready after {PATIENCE:?}")));
+                return Err(
+                    self.failure(program, &format!("was not ready after {STARTUP_TIMEOUT:?}"))
+                );
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -128,7 +132,7 @@ impl<'a> Processes<'a> {
     }
 }
 
-/// A running part of the cluster.
+/// A running component of the cluster.
 pub(super) struct Component {
     pub(super) program: &'static str,
     command: Command,
@@ -148,10 +152,10 @@ impl Component {
         self.child
             .kill()
             .await
-            .attempt(format!("kill {}", self.program))
+            .context(format!("kill {}", self.program))
     }
 
-    pub(super) fn start_again(&mut self, state: &State) -> Result<()> {
+    pub(super) fn restart(&mut self, state: &State) -> Result<()> {
         self.child = Self::spawn(state, self.program, &self.command)?;
         Ok(())
     }
