@@ -8,59 +8,63 @@ use drover_e2e::{binaries, root};
 
 use crate::{Contender, WORKLOADS, Workload, report, results, schedule::Schedule, steady, targets};
 
-/// Measures release builds on the real API server, with a simulated node.
+/// Benchmarks release builds against a real API server, with a simulated node.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
 pub struct Cli {
     #[command(subcommand)]
-    other: Option<Other>,
+    command: Option<Command>,
     #[command(flatten)]
     run: Run,
-    /// Where Drover's binaries are [default: they are built]
+    /// The directory with Drover's binaries [default: they are built]
     #[arg(long, global = true, value_name = "DIRECTORY")]
     binaries: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
-enum Other {
-    /// Memory and requests at rest
+enum Command {
+    /// Measure the memory and requests of idle controllers
     Idle,
-    /// Whether memory and metric series stay flat while objects come and go
+    /// Check that memory and metric series stay flat while objects are created and deleted
     Churn {
-        /// For how long
+        /// The duration of the check
         #[arg(long, default_value = "30")]
         minutes: u32,
     },
-    /// Draw the tables and the chart of docs/performance.md from docs/performance.jsonl
+    /// Generate the tables and the chart of docs/performance.md from docs/performance.jsonl
     Report,
 }
 
 #[derive(Args)]
 struct Run {
-    /// Names of workloads, or their starts, such as `sandbox` [default: all]
+    /// Names of workloads, or prefixes such as `sandbox` [default: all]
     workloads: Vec<String>,
     /// Another controller of the same API. It runs in a shell, with KUBECONFIG set
     #[arg(long, value_name = "NAME=COMMAND", value_parser = named)]
     peer: Vec<(String, String)>,
-    /// Prepares each new cluster for the peer NAME, with an administrator's KUBECONFIG, KUBECTL and BENCH_NAMESPACE
+    /// A command that prepares each new cluster for the peer NAME. It gets an administrator's
+    /// KUBECONFIG, and KUBECTL and BENCH_NAMESPACE
     #[arg(long, value_name = "NAME=COMMAND", value_parser = named)]
     before: Vec<(String, String)>,
     /// `usual`, `ten` for ten times that, or a number
     #[arg(long, default_value = "usual,ten", value_delimiter = ',', value_parser = size)]
     size: Vec<Size>,
-    /// Runs for each contender
+    /// The number of runs for each contender
     #[arg(long, default_value_t = results::REPEATS)]
     repeats: NonZeroUsize,
-    /// The floor's requests in flight; 0 leaves the floor out [default: the best of 4, 16 and 64 at the usual size]
+    /// The concurrency of the floor, a client that sends only the minimum writes; 0 skips the floor
+    /// [default: the best of 4, 16 and 64 at the usual size]
     #[arg(long, value_name = "N")]
     floor: Option<usize>,
-    /// Give up on a contender whose run, with its preparation, takes longer
+    /// Give up on a contender whose run, including its preparation, takes longer than this
     #[arg(long, value_name = "SECONDS", default_value = "900")]
     limit: u64,
-    /// Keep the results in this file after each round of turns, in place of those that it has for the same workload and size
+    /// Save the results in this file after each round, replacing those for the same workload and
+    /// size
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
-    /// Take only the rounds that the file of --save lacks. Give the --floor of the earlier ones
+    /// Run only the rounds that the --save file lacks. Pass the same --floor as in the earlier
+    /// rounds
     #[arg(long, requires_all = ["save", "floor"])]
     resume: bool,
 }
@@ -100,12 +104,12 @@ impl Cli {
                 .clone()
                 .map_or_else(|| binaries::build(true), Ok)
         };
-        match self.other {
-            Some(Other::Idle) => steady::idle(&binaries()?).await,
-            Some(Other::Churn { minutes }) => {
+        match self.command {
+            Some(Command::Idle) => steady::idle(&binaries()?).await,
+            Some(Command::Churn { minutes }) => {
                 steady::churn(&binaries()?, minutes * Duration::from_secs(60)).await
             }
-            Some(Other::Report) => draw(),
+            Some(Command::Report) => generate_report(),
             None => {
                 let (workloads, peers) = self.run.choose()?;
                 self.run.measure(&workloads, &peers, binaries()?).await
@@ -128,7 +132,7 @@ impl Run {
             );
         }
         let is_name = |text: &str| WORKLOADS.iter().any(|it| it.name == text);
-        let means = |text: &str, name: &str| {
+        let selects = |text: &str, name: &str| {
             if is_name(text) {
                 name == text
             } else {
@@ -136,7 +140,7 @@ impl Run {
             }
         };
         workloads.retain(|it| {
-            self.workloads.is_empty() || self.workloads.iter().any(|text| means(text, it.name))
+            self.workloads.is_empty() || self.workloads.iter().any(|text| selects(text, it.name))
         });
         let is_one_api = workloads
             .windows(2)
@@ -176,7 +180,7 @@ impl Run {
         peers: &[Contender],
         binaries: PathBuf,
     ) -> Result<()> {
-        // A file that cannot be kept is better known before the hours than after.
+        // Check that the file is writable now, and not after hours of measuring.
         self.save
             .iter()
             .try_for_each(|file| results::save(file, &[]))?;
@@ -212,7 +216,7 @@ impl Run {
     }
 }
 
-fn draw() -> Result<()> {
+fn generate_report() -> Result<()> {
     let [data, page, chart] =
         ["jsonl", "md", "svg"].map(|it| root().join("docs/performance").with_extension(it));
     let results = results::load(&data)?;
@@ -259,7 +263,7 @@ mod tests {
     }
 
     #[test]
-    fn a_run_that_could_mean_nothing_is_refused_before_it_starts() {
+    fn invalid_arguments_are_rejected_before_the_run_starts() {
         assert_eq!(
             choose(&["collaset", "--peer=go=a --b=c", "--before=go=d"]).unwrap(),
             2

@@ -1,4 +1,4 @@
-//! Who runs a workload, and what its process has used.
+//! The implementations that run a workload, and the resource usage of their processes.
 
 use std::{fs, path::Path, process::Command, time::Duration};
 
@@ -6,20 +6,21 @@ use anyhow::{Context, Result, ensure};
 use drover_e2e::{Binary, Lab, memory_mib};
 use tokio::process::Child;
 
-/// Who runs a workload.
+/// An implementation that runs a workload.
 #[derive(Clone, Debug)]
 pub enum Contender {
     /// Drover's controller, with its default settings.
     Drover,
-    /// A bare client that sends the least writes, this many at once.
+    /// The lower bound for any controller: a client that sends only the minimum writes, with this
+    /// many in flight.
     Floor(usize),
-    /// Another controller.
+    /// Another controller of the same API.
     Peer {
-        /// Its name in the results.
+        /// The controller's name in the results.
         name: String,
-        /// A shell command that runs it.
+        /// A shell command that runs the controller.
         command: String,
-        /// A shell command that prepares a new cluster for it, as an administrator.
+        /// A shell command that prepares a new cluster for the controller, as an administrator.
         before: Option<String>,
     },
 }
@@ -28,7 +29,8 @@ impl Contender {
     pub(crate) const DROVER: &str = "drover";
     pub(crate) const FLOOR: &str = "floor";
 
-    /// Drover's name among the results of another size. No peer's name has a space.
+    /// Returns the name of Drover's baseline run at `size`. It contains a space, which no peer's
+    /// name does.
     pub(crate) fn drover_at(size: usize) -> String {
         format!("{} at {size}", Self::DROVER)
     }
@@ -63,8 +65,8 @@ impl Contender {
         Ok(())
     }
 
-    /// `None` for the floor, which has no process.
-    pub(crate) fn start(&self, lab: &Lab, binary: Binary) -> Result<Option<Running>> {
+    /// Starts the controller. Returns `None` for the floor, which has no process.
+    pub(crate) fn start(&self, lab: &Lab, binary: Binary) -> Result<Option<ControllerProcess>> {
         let kubeconfig = lab.cluster.controller_kubeconfig();
         let command = match self {
             Self::Floor(_) => return Ok(None),
@@ -77,7 +79,7 @@ impl Contender {
                 command
             }
         };
-        Ok(Some(Running(
+        Ok(Some(ControllerProcess(
             lab.cluster.spawn(command, &lab.new_log("controller"))?,
         )))
     }
@@ -93,10 +95,10 @@ fn shell(lab: &Lab, script: &str, kubeconfig: &Path) -> Command {
     shell
 }
 
-/// It is killed when it is dropped.
-pub(crate) struct Running(Child);
+/// A controller's process, which is killed when this value is dropped.
+pub(crate) struct ControllerProcess(Child);
 
-impl Running {
+impl ControllerProcess {
     pub(crate) async fn kill(mut self) -> Result<()> {
         Ok(self.0.kill().await?)
     }
@@ -107,12 +109,13 @@ impl Running {
         })
     }
 
-    /// From the scheduler's own account, since clock ticks are too coarse for a short workload.
+    /// Returns the CPU time from `schedstat`, because clock ticks are too coarse for a short
+    /// workload.
     pub(crate) fn cpu(&self) -> Result<Duration> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid()?))?.flatten();
-        let accounts =
+        let stats =
             threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
-        let nanos = accounts.filter_map(|account| account.split(' ').next()?.parse().ok());
+        let nanos = stats.filter_map(|stat| stat.split(' ').next()?.parse().ok());
         nanos
             .map(Duration::from_nanos)
             .reduce(|sum, more| sum + more)

@@ -1,10 +1,12 @@
-//! Measures Drover's controllers beside others, and beside a bare client: `cargo xtask bench --help`.
+//! Benchmarks Drover's controllers. See `cargo xtask bench --help`.
 //!
-//! A workload judges only by what the API says, so any controller of that API can run it.
+//! A *contender* runs a workload. It is Drover, a *peer* (another controller of the same API), or
+//! the *floor* (a client that sends only the minimum writes). A workload looks only at the API, so
+//! any controller of that API can run it.
 
-mod board;
 pub mod cli;
 mod contender;
+mod object_cache;
 mod report;
 mod results;
 mod schedule;

@@ -1,4 +1,4 @@
-//! The benchmark as a program of its own, so that it and the simulated node are release builds too.
+//! The benchmark is a separate program, so that it and the simulated node are release builds too.
 
 use clap::Parser;
 

@@ -1,4 +1,4 @@
-//! The results as a Markdown table and as a chart.
+//! Renders the results as a Markdown table and as a chart.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +23,7 @@ const MEASURES: [(&str, Measure); 5] = [
     ("Latency, ms", LATENCY),
 ];
 
-/// The contenders of each workload and size, in the order of the workloads.
+/// Groups the series by workload and size, in the order of the workloads.
 pub(crate) fn groups(results: &[Series]) -> Vec<Vec<&Series>> {
     let mut sorted: Vec<_> = results.iter().collect();
     sorted.sort_by_key(|series| {
@@ -38,8 +38,9 @@ pub(crate) fn groups(results: &[Series]) -> Vec<Vec<&Series>> {
         .collect()
 }
 
-/// Three significant digits, or all before the point.
-fn figure(value: f64) -> String {
+/// Formats a value with three significant digits, or with all digits before the decimal point if
+/// there are more.
+fn format_value(value: f64) -> String {
     let decimals = if value.fract() == 0.0 {
         0.0
     } else {
@@ -57,15 +58,15 @@ pub(crate) fn table(results: &[Series]) -> String {
     for group in groups(results) {
         for (position, series) in group.iter().enumerate() {
             let mut cells = MEASURES.map(|(_, measure)| match series.spread(measure) {
-                Some(spread) if figure(spread.least) == figure(spread.most) => {
-                    figure(spread.median)
+                Some(spread) if format_value(spread.min) == format_value(spread.max) => {
+                    format_value(spread.median)
                 }
                 Some(spread) => {
                     format!(
                         "{} ({}–{})",
-                        figure(spread.median),
-                        figure(spread.least),
-                        figure(spread.most)
+                        format_value(spread.median),
+                        format_value(spread.min),
+                        format_value(spread.max)
                     )
                 }
                 None => String::new(),
@@ -90,7 +91,7 @@ pub(crate) fn table(results: &[Series]) -> String {
     table + &machines(results)
 }
 
-/// Only the figures of one machine compare.
+/// Lists the runs of each machine, because only figures from the same machine are comparable.
 fn machines(results: &[Series]) -> String {
     let mut machines = BTreeMap::<&str, BTreeSet<String>>::new();
     for series in results {
@@ -121,8 +122,8 @@ pub(crate) fn median(group: &[&Series], contender: &str, measure: Measure) -> Op
     )
 }
 
-/// Drover's median as a share of the best peer's.
-pub(crate) fn share(group: &[&Series], measure: Measure) -> Option<f64> {
+/// Returns Drover's median divided by the best peer's median.
+pub(crate) fn ratio_to_best_peer(group: &[&Series], measure: Measure) -> Option<f64> {
     let peers = group
         .iter()
         .map(|series| &*series.contender)
@@ -133,7 +134,7 @@ pub(crate) fn share(group: &[&Series], measure: Measure) -> Option<f64> {
     Some(median(group, Contender::DROVER, measure)? / best)
 }
 
-/// A bar for each [`share`], as SVG.
+/// Renders an SVG chart with a bar for each [`ratio_to_best_peer`].
 pub(crate) fn chart(results: &[Series]) -> String {
     const LEFT: usize = 220;
     const COLUMN: usize = 165;
@@ -142,7 +143,7 @@ pub(crate) fn chart(results: &[Series]) -> String {
     const PEER: f64 = 100.0;
     let measures = &MEASURES[..4];
     let mut groups = groups(results);
-    groups.retain(|group| share(group, TIME).is_some());
+    groups.retain(|group| ratio_to_best_peer(group, TIME).is_some());
     let (width, height) = (LEFT + measures.len() * COLUMN, (groups.len() + 3) * ROW);
     let text = |x: usize, row: usize, words: &str| {
         format!(r#"<text x="{x}" y="{}">{words}</text>"#, row * ROW + 15)
@@ -172,7 +173,7 @@ pub(crate) fn chart(results: &[Series]) -> String {
             .map_or("", |it| it.name);
         parts.push(text(8, row, &format!("{known}, {}", group[0].size)));
         for (column, (_, measure)) in measures.iter().enumerate() {
-            let Some(share) = share(group, *measure) else {
+            let Some(ratio) = ratio_to_best_peer(group, *measure) else {
                 continue;
             };
             let x = LEFT + column * COLUMN;
@@ -184,10 +185,10 @@ pub(crate) fn chart(results: &[Series]) -> String {
             };
             parts.push(bar(PEER, "#ddd"));
             parts.push(bar(
-                PEER * share.min(1.1),
-                if share < 1.0 { "#2a6fb0" } else { "#c0392b" },
+                PEER * ratio.min(1.1),
+                if ratio < 1.0 { "#2a6fb0" } else { "#c0392b" },
             ));
-            parts.push(text(x + 114, row, &format!("{:.0}%", share * 100.0)));
+            parts.push(text(x + 114, row, &format!("{:.0}%", ratio * 100.0)));
         }
     }
     parts.join("\n") + "\n</svg>\n"

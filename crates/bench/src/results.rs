@@ -1,30 +1,32 @@
-//! What was measured. It is kept in a file, since all workloads at all sizes take hours.
+//! The benchmark results. They are saved in a file, because running all workloads at all sizes
+//! takes hours.
 
 use std::{collections::BTreeMap, fs, io::ErrorKind, num::NonZeroUsize, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-/// The runs that a published series has.
+/// The number of runs in a published series.
 pub(crate) const REPEATS: NonZeroUsize = NonZeroUsize::new(5).unwrap();
 
-/// One run.
+/// The measurements of one run.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Sample {
-    /// From the user's first write until the API says that the work is done.
+    /// The time from the user's first write until the API shows that the work is done.
     pub seconds: f64,
-    /// The controller's. The floor has none.
+    /// The controller's CPU time, or `None` for the floor.
     pub cpu_seconds: Option<f64>,
-    /// The controller's most resident memory since its start.
+    /// The controller's peak resident memory since its start.
     pub peak_mib: Option<f64>,
-    /// By verb and resource, such as `patch pods/status` or `refused patch pods`.
+    /// The number of requests by verb and resource, such as `patch pods/status` or `refused patch
+    /// pods`.
     pub requests: BTreeMap<String, u32>,
-    /// From a pod's change to its owner's status, at the 99th percentile.
+    /// The 99th percentile of the time from a pod's change to the update of its owner's status.
     pub latency_ms: Option<f64>,
 }
 
 impl Sample {
-    /// All requests but watches and those for a Lease.
+    /// Returns the number of requests, not counting watches and Lease requests.
     pub fn request_count(&self) -> u32 {
         self.requests.values().sum()
     }
@@ -36,39 +38,36 @@ pub(crate) struct Series {
     pub(crate) workload: String,
     pub(crate) size: usize,
     pub(crate) contender: String,
-    /// The processor and its cores.
+    /// The processor model and the number of cores.
     pub(crate) machine: String,
-    /// The time limit in seconds, if a run did not end within it.
+    /// The timeout in seconds, if a run exceeded it.
     pub(crate) gave_up_after: Option<u64>,
     pub(crate) samples: Vec<Sample>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Spread {
-    pub(crate) least: f64,
+    pub(crate) min: f64,
     pub(crate) median: f64,
-    pub(crate) most: f64,
+    pub(crate) max: f64,
 }
 
 impl Series {
-    fn is_rival_of(&self, other: &Self) -> bool {
+    fn is_comparable_to(&self, other: &Self) -> bool {
         (&self.workload, self.size) == (&other.workload, other.size)
     }
 
-    /// `None` also if a run was given up: those that ended would flatter it.
+    /// Returns the minimum, median and maximum of a measure. Returns `None` if there are no values,
+    /// or if a run timed out, because the other runs alone would look too good.
     pub(crate) fn spread(&self, measure: impl Fn(&Sample) -> Option<f64>) -> Option<Spread> {
+        if self.gave_up_after.is_some() {
+            return None;
+        }
         let mut values: Vec<_> = self.samples.iter().filter_map(measure).collect();
         values.sort_by(f64::total_cmp);
-        let (least, most) = (
-            *values.first().filter(|_| self.gave_up_after.is_none())?,
-            *values.last()?,
-        );
+        let (min, max) = (*values.first()?, *values.last()?);
         let median = f64::midpoint(values[(values.len() - 1) / 2], values[values.len() / 2]);
-        Some(Spread {
-            least,
-            median,
-            most,
-        })
+        Some(Spread { min, median, max })
     }
 }
 
@@ -83,44 +82,46 @@ pub(crate) fn load(file: &Path) -> Result<Vec<Series>> {
     .with_context(|| format!("cannot read {}", file.display()))
 }
 
-/// Replaces all that `file` has for the workload and size of `new`: only one run's figures compare.
+/// Replaces all series in `file` for the workload and size of `new`, because only figures that were
+/// measured together are comparable.
 pub(crate) fn save(file: &Path, new: &[Series]) -> Result<()> {
     let mut all = load(file)?;
-    all.retain(|old| !new.iter().any(|new| new.is_rival_of(old)));
+    all.retain(|old| !new.iter().any(|new| new.is_comparable_to(old)));
     all.extend_from_slice(new);
     let lines = all
         .iter()
         .map(|series| Ok(serde_json::to_string(series)? + "\n"));
-    // In one step, so that an interruption loses no earlier run.
-    let draft = file.with_added_extension("new");
-    fs::write(&draft, lines.collect::<Result<String>>()?)
-        .and_then(|()| fs::rename(&draft, file))
+    // The file is replaced atomically, so that an interruption does not lose earlier results.
+    let temporary = file.with_added_extension("new");
+    fs::write(&temporary, lines.collect::<Result<String>>()?)
+        .and_then(|()| fs::rename(&temporary, file))
         .with_context(|| format!("cannot write {}", file.display()))
 }
 
-/// What `file` has of the run that `planned` would start, or else `planned`.
+/// Returns the saved series for the workload and size of `planned`, or `planned` itself if `file`
+/// has none.
 pub(crate) fn resume(file: &Path, planned: Vec<Series>) -> Result<Vec<Series>> {
-    let mut kept = load(file)?;
-    kept.retain(|old| planned.iter().any(|new| new.is_rival_of(old)));
-    let Some(first) = kept.first() else {
+    let mut saved = load(file)?;
+    saved.retain(|old| planned.iter().any(|new| new.is_comparable_to(old)));
+    let Some(first) = saved.first() else {
         return Ok(planned);
     };
-    let field = |all: &[Series]| -> Vec<_> {
+    let contenders = |all: &[Series]| -> Vec<_> {
         all.iter()
             .map(|series| format!("{} on {}", series.contender, series.machine))
             .collect()
     };
-    let (old, new) = (field(&kept), field(&planned));
+    let (old, new) = (contenders(&saved), contenders(&planned));
     ensure!(
         old == new,
         "cannot resume {} at {}: it ran {old:?}, not {new:?}",
         first.workload,
         first.size
     );
-    Ok(kept)
+    Ok(saved)
 }
 
-/// Refuses what an interrupted or a short run has saved.
+/// Fails if a series has too few runs, because the benchmark was interrupted or had fewer repeats.
 pub(crate) fn ensure_complete(all: &[Series]) -> Result<()> {
     for Series {
         workload,
@@ -168,9 +169,9 @@ pub(crate) mod tests {
         assert_eq!(
             spread(series("a", 1, &[9.0, 1.0, 2.0])),
             Some(Spread {
-                least: 1.0,
+                min: 1.0,
                 median: 2.0,
-                most: 9.0
+                max: 9.0
             })
         );
         assert_eq!(
@@ -231,17 +232,17 @@ pub(crate) mod tests {
     fn a_run_resumes_only_with_the_same_contenders_on_the_same_kind_of_machine() {
         let directory = tempfile::tempdir().unwrap();
         let file = directory.path().join("results");
-        let kept = [
+        let saved = [
             series("a", 1, &[1.0]),
             series("b", 1, &[2.0]),
             series("a", 10, &[3.0]),
         ];
-        save(&file, &kept).unwrap();
+        save(&file, &saved).unwrap();
         let [a, b, new] =
             [("a", 1), ("b", 1), ("a", 5)].map(|(name, size)| series(name, size, &[]));
         assert_eq!(
             resume(&file, vec![a.clone(), b.clone()]).unwrap(),
-            kept[..2]
+            saved[..2]
         );
         assert_eq!(resume(&file, vec![new.clone()]).unwrap(), [new]);
         let elsewhere = Series {

@@ -1,4 +1,4 @@
-//! Runs the contenders in turn, each time on a new cluster.
+//! Runs the contenders in rounds. Each run gets a new cluster.
 
 use std::{fs, path::Path, sync::Arc, thread, time::Duration};
 
@@ -11,16 +11,16 @@ use crate::{
     results::{self, Series},
 };
 
-/// The floor is tried with each of these many requests in flight.
+/// The concurrencies at which the floor is tried.
 const CONCURRENCIES: [usize; 3] = [4, 16, 64];
 
 pub(crate) struct Schedule<'a> {
     pub(crate) binaries: &'a Path,
     pub(crate) repeats: usize,
     pub(crate) limit: Duration,
-    /// Gets the results after each round of turns.
+    /// The file in which the results are saved after each round.
     pub(crate) file: Option<&'a Path>,
-    /// Whether the rounds that `file` has count.
+    /// Whether to continue after the rounds that `file` already has.
     pub(crate) resumes: bool,
 }
 
@@ -42,9 +42,10 @@ fn machine() -> Result<String> {
     ))
 }
 
-/// Who runs at which size, and under which name. Baselines take turns with the rest, since a machine
-/// drifts by more between two runs than the targets for growth allow.
-fn turns<'a>(
+/// Lists the runs of one round, each with its contender, size and name. The baselines run in the
+/// same round, because a machine's speed drifts between two benchmarks by more than the growth
+/// targets allow.
+fn runs<'a>(
     workload: &Workload,
     size: usize,
     contenders: &'a [Contender],
@@ -57,12 +58,12 @@ fn turns<'a>(
 }
 
 impl Schedule<'_> {
-    /// The floor at its best concurrency, found at `size`.
+    /// Returns the floor with the concurrency that is fastest at `size`.
     pub(crate) async fn best_floor(&self, workload: &Workload, size: usize) -> Result<Contender> {
         let mut best = (f64::INFINITY, CONCURRENCIES[0]);
         for concurrency in CONCURRENCIES {
             let sample = self
-                .once(workload, &Contender::Floor(concurrency), size)
+                .run_once(workload, &Contender::Floor(concurrency), size)
                 .await?;
             if let Some(sample) = sample.filter(|sample| sample.seconds < best.0) {
                 best = (sample.seconds, concurrency);
@@ -78,7 +79,7 @@ impl Schedule<'_> {
         contenders: &[Contender],
     ) -> Result<Vec<Series>> {
         let machine = machine()?;
-        let (turns, names): (Vec<_>, Vec<_>) = turns(workload, size, contenders).unzip();
+        let (runs, names): (Vec<_>, Vec<_>) = runs(workload, size, contenders).unzip();
         let empty = |contender| Series {
             workload: workload.name.into(),
             size,
@@ -87,7 +88,9 @@ impl Schedule<'_> {
             ..Series::default()
         };
         let mut all: Vec<_> = names.into_iter().map(empty).collect();
-        if let Some(file) = self.file.filter(|_| self.resumes) {
+        if self.resumes
+            && let Some(file) = self.file
+        {
             all = results::resume(file, all)?;
         }
         let done = all
@@ -96,14 +99,14 @@ impl Schedule<'_> {
             .max()
             .unwrap_or(0);
         for repeat in done..self.repeats {
-            let mut turns: Vec<_> = turns.iter().zip(&mut all).collect();
-            // So that a drift of the machine favours nobody.
+            let mut runs: Vec<_> = runs.iter().zip(&mut all).collect();
+            // Alternate the order, so that a drift in the machine's speed favours no contender.
             if repeat % 2 == 1 {
-                turns.reverse();
+                runs.reverse();
             }
-            turns.retain(|(_, series)| series.gave_up_after.is_none());
-            for (&(contender, size), series) in turns {
-                match self.once(workload, contender, size).await? {
+            runs.retain(|(_, series)| series.gave_up_after.is_none());
+            for (&(contender, size), series) in runs {
+                match self.run_once(workload, contender, size).await? {
                     Some(sample) => series.samples.push(sample),
                     None => series.gave_up_after = Some(self.limit.as_secs()),
                 }
@@ -115,7 +118,7 @@ impl Schedule<'_> {
         Ok(all)
     }
 
-    async fn once(
+    async fn run_once(
         &self,
         workload: &Workload,
         contender: &Contender,
@@ -124,14 +127,14 @@ impl Schedule<'_> {
         let sample = workload
             .run(new_lab(self.binaries).await?, contender, size, self.limit)
             .await?;
-        let who = match contender {
+        let label = match contender {
             Contender::Floor(concurrency) => format!("floor, {concurrency} at once"),
             _ => contender.name().to_owned(),
         };
         let outcome = sample
             .as_ref()
             .map_or(Ok("did not end".into()), serde_json::to_string)?;
-        eprintln!("{} at {size}, {who}: {outcome}", workload.name);
+        eprintln!("{} at {size}, {label}: {outcome}", workload.name);
         Ok(sample)
     }
 }
@@ -143,23 +146,22 @@ mod tests {
 
     #[test]
     fn only_at_ten_times_the_size_does_drover_also_run_at_its_baselines() {
-        let turns = |name, size| {
+        let runs = |name, size| {
             let workload = const { &WORKLOADS }
                 .iter()
                 .find(|it| it.name == name)
                 .unwrap();
-            let turns = turns(workload, size, &[Contender::Floor(4)]);
-            turns
-                .map(|((who, size), name)| format!("{name}: {} {size}", who.name()))
+            let runs = runs(workload, size, &[Contender::Floor(4)]);
+            runs.map(|((label, size), name)| format!("{name}: {} {size}", label.name()))
                 .collect::<Vec<_>>()
         };
-        assert_eq!(turns("batch/complete", 500), ["floor: floor 500"]);
+        assert_eq!(runs("batch/complete", 500), ["floor: floor 500"]);
         assert_eq!(
-            turns("batch/complete", 5000),
+            runs("batch/complete", 5000),
             ["floor: floor 5000", "drover at 500: drover 500"]
         );
         assert_eq!(
-            turns("sandbox/start-up", 10_000),
+            runs("sandbox/start-up", 10_000),
             [
                 "floor: floor 10000",
                 "drover at 1000: drover 1000",

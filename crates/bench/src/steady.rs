@@ -1,4 +1,4 @@
-//! What the controllers cost at rest, and whether that grows under churn.
+//! Measures the cost of idle controllers, and whether that cost grows under churn.
 
 use std::{
     path::Path,
@@ -12,11 +12,11 @@ use futures::future::try_join_all;
 use crate::schedule::new_lab;
 
 const IDLE_LIMIT_MIB: f64 = 15.0;
-const REST: Duration = Duration::from_secs(30);
-/// How much memory may grow from the first third of the churn to its end.
+const IDLE_PERIOD: Duration = Duration::from_secs(30);
+/// The allowed memory growth from the end of the first third of the churn to its end.
 const GROWTH_LIMIT_MIB: f64 = 0.5;
 
-/// All four, each for a namespace of its own.
+/// Starts all four controllers, each for its own namespace.
 async fn start_all(binaries: &Path) -> Result<Vec<(Binary, Lab, Process)>> {
     let (first, mut all) = (new_lab(binaries).await?, Vec::new());
     for binary in Binary::ALL {
@@ -34,14 +34,14 @@ async fn start_all(binaries: &Path) -> Result<Vec<(Binary, Lab, Process)>> {
     Ok(all)
 }
 
-/// Each controller's memory and requests once its example has settled.
+/// Measures each controller's memory and requests once its example has converged.
 pub(crate) async fn idle(binaries: &Path) -> Result<()> {
     let measure = async |(binary, lab, controller): &(Binary, Lab, Process)| {
-        let (kind, name, settled) = binary.example();
+        let (kind, name, ready_condition) = binary.example();
         lab.apply(manifests::example(*binary)?).await?;
-        lab.of(kind).until_is(name, settled).await?;
+        lab.of(kind).until_is(name, ready_condition).await?;
         let requests = async || {
-            tokio::time::sleep(REST).await;
+            tokio::time::sleep(IDLE_PERIOD).await;
             let all = audit::requests(&lab.cluster, *binary, &lab.namespace)?;
             let counts = |line: &str| !line.starts_with("watch ") && !line.contains(" leases ");
             anyhow::Ok(all.iter().filter(|(_, line)| counts(line)).count())
@@ -50,7 +50,7 @@ pub(crate) async fn idle(binaries: &Path) -> Result<()> {
         let resident =
             controller.metric("process_resident_memory_bytes").await? / f64::from(1 << 20);
         println!(
-            "{:<24} {resident:5.1} MiB resident, {} requests in {REST:?}",
+            "{:<24} {resident:5.1} MiB resident, {} requests in {IDLE_PERIOD:?}",
             binary.name(),
             after - before
         );
@@ -64,11 +64,11 @@ pub(crate) async fn idle(binaries: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Makes and deletes each example under ever new names.
+/// Repeatedly creates and deletes each example, under a new name each time.
 pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
     let measure = async |(binary, lab, controller): &(Binary, Lab, Process)| {
-        let (start, mut rounds, mut marks) = (Instant::now(), 0, Vec::new());
-        let (kind, _, settled) = binary.example();
+        let (start, mut rounds, mut checkpoints) = (Instant::now(), 0, Vec::new());
+        let (kind, _, ready_condition) = binary.example();
         let (main, others): (Vec<_>, _) = manifests::example(*binary)?
             .into_iter()
             .partition(|object| object["kind"] == kind.name);
@@ -79,15 +79,16 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
                 for object in &main {
                     let name = format!("{}-{rounds}", object.name());
                     lab.of(kind).create(&name, object.clone()).await?;
-                    lab.of(kind).until_is(&name, settled).await?;
+                    lab.of(kind).until_is(&name, ready_condition).await?;
                     lab.of(kind).delete(&name).await?;
                     lab.of(kind).until_gone(&name).await?;
                 }
             }
-            // Not all resident memory: the kernel may drop pages of code, which would hide a leak.
-            marks.push((controller.anonymous_mib()?, controller.series().await?));
+            // Measure only anonymous memory. The kernel may drop resident pages of code, which
+            // would hide a leak.
+            checkpoints.push((controller.anonymous_mib()?, controller.series().await?));
         }
-        let shown: Vec<_> = marks
+        let shown: Vec<_> = checkpoints
             .iter()
             .map(|(mib, series)| format!("{mib:.2} MiB anonymous, {series} series"))
             .collect();
@@ -96,8 +97,12 @@ pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
             binary.name(),
             shown.join("; ")
         );
-        // A series appears for each kind of answer that a controller gets for the first time.
-        anyhow::Ok(marks[2].0 <= marks[0].0 + GROWTH_LIMIT_MIB && marks[2].1 <= marks[0].1 + 3)
+        // A few new series are allowed, because one appears for each kind of response that a
+        // controller gets for the first time.
+        anyhow::Ok(
+            checkpoints[2].0 <= checkpoints[0].0 + GROWTH_LIMIT_MIB
+                && checkpoints[2].1 <= checkpoints[0].1 + 3,
+        )
     };
     let flat = try_join_all(start_all(binaries).await?.iter().map(measure)).await?;
     ensure!(

@@ -1,19 +1,19 @@
-//! Drover's medians beside its targets, as Markdown tables in which each miss is marked.
+//! Compares Drover's medians with its targets, in Markdown tables that mark each miss.
 
 use crate::{
     Contender, WORKLOADS,
-    report::{CPU, LATENCY, MEMORY, Measure, REQUESTS, TIME, groups, median, share},
+    report::{CPU, LATENCY, MEMORY, Measure, REQUESTS, TIME, groups, median, ratio_to_best_peer},
     results::Series,
     workloads::MANY_PODS,
 };
 
-const OF_THE_FLOOR: f64 = 1.25;
-const OF_THE_PEERS_CPU: f64 = 0.25;
-const OF_THE_PEERS_MEMORY: f64 = 0.2;
-const AT_TEN_TIMES: f64 = 11.0;
-/// The floor's latency is one write's round trip.
-const OF_THE_FLOORS_LATENCY: f64 = 3.0;
-const OF_THE_QUIET_LATENCY: f64 = 1.1;
+const MAX_TIME_TO_FLOOR: f64 = 1.25;
+const MAX_CPU_TO_PEER: f64 = 0.25;
+const MAX_MEMORY_TO_PEER: f64 = 0.2;
+const MAX_GROWTH_AT_TEN_TIMES: f64 = 11.0;
+/// The floor's latency is the round trip of one write.
+const MAX_LATENCY_TO_FLOOR: f64 = 3.0;
+const MAX_LATENCY_TO_EMPTY_CLUSTER: f64 = 1.1;
 
 pub(crate) fn table(results: &[Series]) -> String {
     let mut rows = vec![
@@ -34,20 +34,23 @@ pub(crate) fn table(results: &[Series]) -> String {
             .into_iter()
             .filter_map(|it| ratio(it, group, &Contender::drover_at(size / 10)));
         let cells = [
-            cell(share(group, TIME), 1.0_f64.next_down()),
-            cell(ratio(TIME, group, Contender::FLOOR), OF_THE_FLOOR),
-            cell(share(group, CPU), OF_THE_PEERS_CPU),
+            cell(ratio_to_best_peer(group, TIME), 1.0_f64.next_down()),
+            cell(ratio(TIME, group, Contender::FLOOR), MAX_TIME_TO_FLOOR),
+            cell(ratio_to_best_peer(group, CPU), MAX_CPU_TO_PEER),
             cell(
-                share(group, MEMORY),
+                ratio_to_best_peer(group, MEMORY),
                 if size < MANY_PODS {
                     f64::INFINITY
                 } else {
-                    OF_THE_PEERS_MEMORY
+                    MAX_MEMORY_TO_PEER
                 },
             ),
-            cell(share(group, REQUESTS), workload.of_the_peers_requests),
+            cell(
+                ratio_to_best_peer(group, REQUESTS),
+                workload.max_requests_to_peer,
+            ),
             growth
-                .map(|it| cell(Some(it), AT_TEN_TIMES))
+                .map(|it| cell(Some(it), MAX_GROWTH_AT_TEN_TIMES))
                 .collect::<Vec<_>>()
                 .join(", "),
         ];
@@ -67,14 +70,14 @@ pub(crate) fn latency_table(results: &[Series]) -> String {
         .filter(|group| median(group, Contender::DROVER, LATENCY).is_some())
     {
         let cells = [
-            cell(share(group, LATENCY), f64::INFINITY),
+            cell(ratio_to_best_peer(group, LATENCY), f64::INFINITY),
             cell(
                 ratio(LATENCY, group, Contender::FLOOR),
-                OF_THE_FLOORS_LATENCY,
+                MAX_LATENCY_TO_FLOOR,
             ),
             cell(
                 ratio(LATENCY, group, &Contender::drover_at(0)),
-                OF_THE_QUIET_LATENCY,
+                MAX_LATENCY_TO_EMPTY_CLUSTER,
             ),
         ];
         rows.push(format!(
@@ -87,14 +90,14 @@ pub(crate) fn latency_table(results: &[Series]) -> String {
     rows.join("\n") + "\n"
 }
 
-/// Drover's median, divided by that of `contender`.
+/// Returns Drover's median divided by the median of `contender`.
 fn ratio(measure: Measure, group: &[&Series], contender: &str) -> Option<f64> {
     Some(median(group, Contender::DROVER, measure)? / median(group, contender, measure)?)
 }
 
-fn cell(ratio: Option<f64>, most: f64) -> String {
+fn cell(ratio: Option<f64>, max: f64) -> String {
     match ratio {
-        Some(ratio) if ratio <= most => format!("{ratio:.2}"),
+        Some(ratio) if ratio <= max => format!("{ratio:.2}"),
         Some(ratio) => format!("**{ratio:.2} missed**"),
         None => String::new(),
     }

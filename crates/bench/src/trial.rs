@@ -16,32 +16,35 @@ use drover_runtime::{Flags, Manager, Program};
 use kube::Client;
 use serde_json::Value;
 
-use crate::{Contender, Sample, board::Board, contender::Running, writer::Writer};
+use crate::{
+    Contender, Sample, contender::ControllerProcess, object_cache::ObjectCache, writer::Writer,
+};
 
-/// How many requests the user has in flight.
+/// The number of requests that the simulated user has in flight.
 const USER_CONCURRENCY: usize = 16;
-/// Without a request for this long, a controller has done what it put off.
-const QUIET: Duration = Duration::from_millis(1500);
-/// Some controllers never fall quiet.
-const LONGEST_TAIL: Duration = Duration::from_secs(30);
+/// A controller that has sent no request for this long is assumed to have finished its deferred
+/// work.
+const QUIET_PERIOD: Duration = Duration::from_millis(1500);
+/// The longest wait for a quiet period, because some controllers never stop sending requests.
+const QUIET_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Trial {
     pub(crate) lab: Lab,
-    /// For what a user or a node would write. Its requests are not counted.
+    /// The client for the writes of a user or a node. Its requests are not counted.
     pub(crate) user: Writer,
-    /// Only for the floor, where it stands in for the controller.
-    pub(crate) bare: Option<Writer>,
+    /// The client that replaces the controller. It is set only for the floor.
+    pub(crate) floor: Option<Writer>,
     contender: Contender,
     binary: Binary,
-    running: RefCell<Option<Running>>,
+    running: RefCell<Option<ControllerProcess>>,
 }
 
 impl Trial {
     pub(crate) async fn new(lab: Lab, contender: &Contender, binary: Binary) -> Result<Self> {
         contender.prepare(&lab).await?;
-        let bare = match contender {
+        let floor = match contender {
             Contender::Floor(concurrency) => Some(Writer::new(
-                bare_client(&lab).await?,
+                floor_client(&lab).await?,
                 &lab.namespace,
                 *concurrency,
             )),
@@ -51,7 +54,7 @@ impl Trial {
         Ok(Self {
             lab,
             user,
-            bare,
+            floor,
             contender: contender.clone(),
             binary,
             running: RefCell::default(),
@@ -71,21 +74,26 @@ impl Trial {
         running.kill().await
     }
 
-    /// Ends only if the controller does.
-    pub(crate) async fn until_it_fails(&self) -> anyhow::Error {
+    /// Completes only if the controller's process exits.
+    pub(crate) async fn until_controller_exits(&self) -> anyhow::Error {
         loop {
-            if let Some(Err(error)) = self.running.borrow_mut().as_mut().map(Running::check) {
+            if let Some(Err(error)) = self
+                .running
+                .borrow_mut()
+                .as_mut()
+                .map(ControllerProcess::check)
+            {
                 return error;
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 
-    pub(crate) async fn board(&self, kind: Kind) -> Result<Board> {
-        Board::of(self.lab.of(kind)).await
+    pub(crate) async fn cache(&self, kind: Kind) -> Result<ObjectCache> {
+        ObjectCache::of(self.lab.of(kind)).await
     }
 
-    /// For a workload's first object: a peer's webhook may not be up yet.
+    /// Creates a workload's first object, and retries while a peer's webhook is not up yet.
     pub(crate) async fn create_when_admitted(
         &self,
         kind: Kind,
@@ -101,15 +109,15 @@ impl Trial {
         poll("a webhook to answer", create).await
     }
 
-    /// Times `work`. CPU and requests are counted until the controller falls quiet, so that work which
-    /// it puts off still counts.
+    /// Times `work`. CPU and requests are counted until the controller stops sending requests, so
+    /// that deferred work still counts.
     pub(crate) async fn measure<T>(
         &self,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(Sample, T)> {
         let (offset, cpu_before) = (
             self.until_quiet().await?,
-            self.usage(Running::cpu)?.unwrap_or_default(),
+            self.usage(ControllerProcess::cpu)?.unwrap_or_default(),
         );
         let start = Instant::now();
         let outcome = work.await?;
@@ -118,28 +126,28 @@ impl Trial {
         let sample = Sample {
             seconds,
             cpu_seconds: self
-                .usage(Running::cpu)?
+                .usage(ControllerProcess::cpu)?
                 .map(|cpu| cpu.saturating_sub(cpu_before).as_secs_f64()),
-            peak_mib: self.usage(Running::peak_mib)?,
+            peak_mib: self.usage(ControllerProcess::peak_mib)?,
             requests: requests_since(self.audit_log()?, offset, &self.lab.namespace)?,
             latency_ms: None,
         };
         Ok((sample, outcome))
     }
 
-    /// Returns the length of the audit log.
+    /// Waits until the controller stops sending requests, and returns the length of the audit log.
     pub(crate) async fn until_quiet(&self) -> Result<u64> {
         let (start, mut length) = (Instant::now(), None);
         loop {
             let now = fs::metadata(self.audit_log()?)?.len();
-            if length.replace(now) == Some(now) || start.elapsed() > LONGEST_TAIL {
+            if length.replace(now) == Some(now) || start.elapsed() > QUIET_TIMEOUT {
                 return Ok(now);
             }
-            tokio::time::sleep(QUIET).await;
+            tokio::time::sleep(QUIET_PERIOD).await;
         }
     }
 
-    fn usage<T>(&self, read: fn(&Running) -> Result<T>) -> Result<Option<T>> {
+    fn usage<T>(&self, read: fn(&ControllerProcess) -> Result<T>) -> Result<Option<T>> {
         self.running.borrow().as_ref().map(read).transpose()
     }
 
@@ -151,8 +159,8 @@ impl Trial {
     }
 }
 
-/// A controller's own client, so that the floor's connections are no slower.
-async fn bare_client(lab: &Lab) -> Result<Client> {
+/// Builds the same client that a controller uses, so that the floor's connections are just as fast.
+async fn floor_client(lab: &Lab) -> Result<Client> {
     const FLOOR: Program = Program {
         name: Contender::FLOOR,
         lease: "",
@@ -170,7 +178,8 @@ async fn bare_client(lab: &Lab) -> Result<Client> {
         .client())
 }
 
-/// By verb and resource, with the refused apart. Watches, Leases and other namespaces are left out.
+/// Counts requests by verb and resource, with failed requests counted separately. Watches, Leases
+/// and other namespaces are left out.
 fn requests_since(log: &Path, offset: u64, namespace: &str) -> Result<BTreeMap<String, u32>> {
     let mut log = File::open(log)?;
     log.seek(SeekFrom::Start(offset))?;

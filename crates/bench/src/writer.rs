@@ -1,4 +1,4 @@
-//! A client that only writes: no retry, no cache, and it does not decode the replies.
+//! A minimal client: it does not retry, cache or decode responses.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 pub(crate) struct Writer {
     client: Client,
     namespace: String,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 impl Writer {
@@ -20,7 +20,7 @@ impl Writer {
         Self {
             client,
             namespace: namespace.to_owned(),
-            turns: Semaphore::new(concurrency),
+            permits: Semaphore::new(concurrency),
         }
     }
 
@@ -33,7 +33,7 @@ impl Writer {
             .map(drop)
     }
 
-    /// `path` is a name, or a name and a subresource.
+    /// Patches an object. `path` is a name, or a name and a subresource.
     pub(crate) async fn patch(&self, kind: Kind, path: &str, patch: Value) -> Result<()> {
         self.send(
             Method::PATCH,
@@ -50,7 +50,8 @@ impl Writer {
         self.timed_status(kind, name, status).await.map(drop)
     }
 
-    /// Returns when the write was sent, after its wait for a turn.
+    /// Patches the status, and returns the time at which the request was sent, after any wait for a
+    /// permit.
     pub(crate) async fn timed_status(
         &self,
         kind: Kind,
@@ -74,7 +75,7 @@ impl Writer {
             .map(drop)
     }
 
-    /// The least read that tells a starting controller of all objects.
+    /// Sends the cheapest list that gives a starting controller all objects.
     pub(crate) async fn list(&self, kind: Kind) -> Result<()> {
         self.send(Method::GET, kind, "?resourceVersion=0", "json", Value::Null)
             .await
@@ -99,7 +100,7 @@ impl Writer {
         let request = request
             .header(CONTENT_TYPE, format!("application/{format}"))
             .body(body)?;
-        let _turn = self.turns.acquire().await?;
+        let _permit = self.permits.acquire().await?;
         let sent = Instant::now();
         self.client
             .request_text(request)

@@ -1,4 +1,5 @@
-//! The sandbox workloads in the API of Kubernetes SIG Apps' agent-sandbox, which has an object for each pod.
+//! The sandbox workloads for Kubernetes SIG Apps' agent-sandbox, whose API has one object for each
+//! pod.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -29,7 +30,7 @@ const fn extension(name: &'static str, plural: &'static str) -> Kind {
     }
 }
 
-/// Whether the contender's preparation has brought this API.
+/// Whether the contender's preparation has installed this API.
 pub(super) async fn is_installed(trial: &Trial) -> Result<bool> {
     let crds = Api::<DynamicObject>::all_with(trial.lab.cluster.client(), &CRD.resource());
     Ok(crds
@@ -39,8 +40,11 @@ pub(super) async fn is_installed(trial: &Trial) -> Result<bool> {
 }
 
 pub(super) async fn from_pool(trial: &Trial, pods: usize) -> Result<Sample> {
-    let (pools, claims) = (trial.board(POOL).await?, trial.board(CLAIM).await?);
-    trial.user.create(TEMPLATE, "t", blueprint()).await?;
+    let (pools, claims) = (trial.cache(POOL).await?, trial.cache(CLAIM).await?);
+    trial
+        .user
+        .create(TEMPLATE, "t", pod_template_spec())
+        .await?;
     let pool = spec(json!({"replicas": pods + 1, "sandboxTemplateRef": {"name": "t"}}));
     trial.user.create(POOL, "p", pool).await?;
     pools
@@ -62,19 +66,22 @@ pub(super) async fn from_pool(trial: &Trial, pods: usize) -> Result<Sample> {
 }
 
 pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
-    let (sandboxes, pods) = (trial.board(SANDBOX).await?, trial.board(POD).await?);
-    let is_served =
+    let (sandboxes, pods) = (trial.cache(SANDBOX).await?, trial.cache(POD).await?);
+    let is_ready_with_addresses =
         |sandbox: &Value| is_ready(sandbox) && !sandbox.list("/status/podIPs").is_empty();
     let make = async |name: &str| {
-        trial.user.create(SANDBOX, name, blueprint()).await?;
+        trial
+            .user
+            .create(SANDBOX, name, pod_template_spec())
+            .await?;
         Ok((
             pods.until(name, is_ready).await?.1,
-            sandboxes.until(name, is_served).await?.1,
+            sandboxes.until(name, is_ready_with_addresses).await?.1,
         ))
     };
     in_burst(trial, size, make).await
 }
 
-fn blueprint() -> Value {
+fn pod_template_spec() -> Value {
     spec(json!({"podTemplate": idle()}))
 }

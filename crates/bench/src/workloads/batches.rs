@@ -1,4 +1,4 @@
-//! Batches of a RadixDeployment's component, until they are complete.
+//! Runs batches of a RadixDeployment's component to completion.
 
 use anyhow::{Result, ensure};
 use drover_e2e::{
@@ -11,16 +11,16 @@ use serde_json::{Value, json};
 use super::{each, names};
 use crate::{Sample, trial::Trial};
 
-/// The most that Radix's scheduler puts into one.
+/// The maximum number of jobs that Radix's scheduler puts into one batch.
 const JOBS_PER_BATCH: usize = 500;
 
 pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
-    let batches = trial.board(BATCH).await?;
-    let bare = match &trial.bare {
-        Some(bare) => Some((bare, trial.board(JOB).await?)),
+    let batches = trial.cache(BATCH).await?;
+    let floor = match &trial.floor {
+        Some(floor) => Some((floor, trial.cache(JOB).await?)),
         None => None,
     };
-    // A peer's set-up may have made one that its platform accepts.
+    // A peer's preparation may have created a RadixDeployment that its platform accepts.
     if trial.lab.of(RADIX_DEPLOYMENT).all().await?.is_empty() {
         trial
             .user
@@ -33,23 +33,25 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
         batch["metadata"]["labels"] =
             json!({"radix-app": "app", "radix-component": "compute", "radix-batch-type": "batch"});
         trial.user.create(BATCH, name, batch).await?;
-        if let Some((bare, board)) = &bare {
+        if let Some((floor, cache)) = &floor {
             let mut template = running("exit 0");
             template["spec"]["restartPolicy"] = "Never".into();
             let run_job = async |job: &str| {
                 let full_name = format!("{name}-{job}");
-                bare.create(JOB, &full_name, json!({"spec": {"template": template}}))
+                floor
+                    .create(JOB, &full_name, json!({"spec": {"template": template}}))
                     .await?;
-                board.until(&full_name, |job| job.is("Complete")).await?;
+                cache.until(&full_name, |job| job.is("Complete")).await?;
                 Ok(json!({"name": job, "phase": "Succeeded"}))
             };
             let entries = each(&jobs, run_job).await?;
-            bare.status(
-                BATCH,
-                name,
-                json!({"condition": {"type": "Completed"}, "jobStatuses": entries}),
-            )
-            .await?;
+            floor
+                .status(
+                    BATCH,
+                    name,
+                    json!({"condition": {"type": "Completed"}, "jobStatuses": entries}),
+                )
+                .await?;
         }
         let (done, _) = batches
             .until(name, |batch| {

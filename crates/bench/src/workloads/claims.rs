@@ -1,4 +1,5 @@
-//! A set's claims are bound to warm pods. Those are then marked as outdated, and the set moves to others.
+//! Binds the claims of a CNClaimSet to warm pods, and then marks those pods as outdated so that the
+//! set moves to new ones.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -15,18 +16,18 @@ const PHASE: &str = "pool.matrixorigin.io/phase";
 const SET: &str = "s";
 
 pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> {
-    let (sets, pods) = (trial.board(CLAIM_SET).await?, trial.board(POD).await?);
+    let (sets, pods) = (trial.cache(CLAIM_SET).await?, trial.cache(POD).await?);
     let is_full = |set: &Value| {
         ["replicas", "readyReplicas"]
             .iter()
             .all(|count| set["status"][count] == size)
     };
-    // The pods are all there from the start, but the new ones join the pool only with the rollout.
+    // All pods exist from the start, but the new pods join the pool only when the rollout begins.
     let (old, new) = (names("old", size), names("new", size));
     for (names, pool) in [(&old, "a"), (&new, "next")] {
         let mut pod = idle_pool_pod();
         pod["metadata"]["labels"]["pool"] = pool.into();
-        // MatrixOne's controller binds no pod without it.
+        // MatrixOne's controller does not bind a pod without this label.
         pod["metadata"]["labels"]["lifecycle.apps.kruise.io/state"] = "Normal".into();
         each(names, async |name| {
             trial.user.create(POD, name, pod.clone()).await
@@ -38,21 +39,22 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
         .user
         .create(CLAIM_SET, "warm-up", set("warm-up", 0))
         .await?;
-    if trial.bare.is_none() {
+    if trial.floor.is_none() {
         sets.until("warm-up", |set| set.at("/status/labelSelector").is_string())
             .await?;
     }
 
     let work = async {
         trial.user.create(CLAIM_SET, SET, set(SET, size)).await?;
-        if let Some(bare) = &trial.bare {
-            each(&old, async |pod| bind(bare, pod).await).await?;
-            bare.status(
-                CLAIM_SET,
-                SET,
-                json!({"replicas": size, "readyReplicas": size}),
-            )
-            .await?;
+        if let Some(floor) = &trial.floor {
+            each(&old, async |pod| bind(floor, pod).await).await?;
+            floor
+                .status(
+                    CLAIM_SET,
+                    SET,
+                    json!({"replicas": size, "readyReplicas": size}),
+                )
+                .await?;
         }
         sets.until(SET, is_full).await?;
 
@@ -68,14 +70,15 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
             trial.user.patch(POD, pod, outdated.clone()).await
         })
         .await?;
-        if let Some(bare) = &trial.bare {
-            // The API allows a set one claim beyond its replicas, so they move one at a time.
+        if let Some(floor) = &trial.floor {
+            // The API allows a set only one claim beyond its replicas, so the claims move one at a
+            // time.
             let mut leaving = None;
             for (old, new) in old.iter().zip(&new) {
-                futures::try_join!(bind(bare, new), drain(bare, leaving.replace(old)))?;
-                bare.delete(CLAIM, old).await?;
+                futures::try_join!(bind(floor, new), drain(floor, leaving.replace(old)))?;
+                floor.delete(CLAIM, old).await?;
             }
-            drain(bare, leaving).await?;
+            drain(floor, leaving).await?;
         }
         pods.until_each(&old, |pod| pod.label(PHASE) != "Bound")
             .await?;
@@ -86,7 +89,7 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
     Ok(trial.measure(work).await?.0)
 }
 
-/// MatrixOne's controller needs the selector and the labels.
+/// Returns a CNClaimSet with a selector and labels, which MatrixOne's controller requires.
 fn set(name: &str, replicas: usize) -> Value {
     let mut set = claim_set(replicas);
     set["spec"]["selector"] = json!({"matchLabels": {"tenant": name}});
@@ -94,23 +97,27 @@ fn set(name: &str, replicas: usize) -> Value {
     set
 }
 
-/// The claim, the lock on the pod, and the claim's record of it in its spec and its status.
-async fn bind(bare: &Writer, pod: &str) -> Result<()> {
-    bare.create(CLAIM, pod, claim()).await?;
-    bare.patch(
-        POD,
-        pod,
-        labels(json!({PHASE: "Bound", "pool.matrixorigin.io/claimed-by": pod})),
-    )
-    .await?;
-    bare.patch(CLAIM, pod, spec(json!({"podName": pod})))
+/// Sends the minimum writes of a binding: it creates the claim, locks the pod, and records the pod
+/// in the claim's spec and status.
+async fn bind(floor: &Writer, pod: &str) -> Result<()> {
+    floor.create(CLAIM, pod, claim()).await?;
+    floor
+        .patch(
+            POD,
+            pod,
+            labels(json!({PHASE: "Bound", "pool.matrixorigin.io/claimed-by": pod})),
+        )
         .await?;
-    bare.status(CLAIM, pod, json!({"phase": "Bound"})).await
+    floor
+        .patch(CLAIM, pod, spec(json!({"podName": pod})))
+        .await?;
+    floor.status(CLAIM, pod, json!({"phase": "Bound"})).await
 }
 
-async fn drain(bare: &Writer, pod: Option<&String>) -> Result<()> {
+async fn drain(floor: &Writer, pod: Option<&String>) -> Result<()> {
     let Some(pod) = pod else { return Ok(()) };
-    bare.patch(POD, pod, labels(json!({PHASE: "Draining"})))
+    floor
+        .patch(POD, pod, labels(json!({PHASE: "Draining"})))
         .await
 }
 

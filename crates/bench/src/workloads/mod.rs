@@ -1,11 +1,11 @@
-//! What users ask of each controller. Beside each step stands the least that a bare client must write for it.
+//! The workloads. Each step of a workload also has the minimum writes that the floor sends for it.
 
 mod agent_sandbox;
 mod batches;
 mod claims;
-mod resting;
 mod rollout;
 mod sandboxes;
+mod start_up;
 
 use std::time::{Duration, Instant};
 
@@ -16,19 +16,19 @@ use serde_json::{Value, json};
 
 use crate::{Contender, Sample, trial::Trial};
 
-/// The targets for memory, and for latency beside resting pods, hold from this size on.
+/// The targets for memory, and for latency with many idle pods, apply from this size on.
 pub(crate) const MANY_PODS: usize = 10_000;
 
-/// One thing that users ask of a controller.
+/// A scenario that a controller is measured on.
 pub struct Workload {
-    /// Its name on the command line and in the results.
+    /// The workload's name on the command line and in the results.
     pub name: &'static str,
-    /// Drover's controller for it.
+    /// The Drover controller that runs the workload.
     pub binary: Binary,
     /// The usual size, and ten times that.
     pub sizes: [usize; 2],
-    /// The target for Drover's requests, as a share of the peer's.
-    pub(crate) of_the_peers_requests: f64,
+    /// The target for Drover's request count, as a fraction of the peer's.
+    pub(crate) max_requests_to_peer: f64,
     body: for<'a> fn(&'a Trial, usize) -> LocalBoxFuture<'a, Result<Sample>>,
 }
 
@@ -38,7 +38,7 @@ macro_rules! workload {
             name: $name,
             binary: Binary::$binary,
             sizes: [$usual, 10 * $usual],
-            of_the_peers_requests: $requests,
+            max_requests_to_peer: $requests,
             body: |trial, size| Box::pin($body(trial, size)),
         }
     };
@@ -61,10 +61,16 @@ pub const WORKLOADS: [Workload; 8] = [
         sandboxes::burst_pooled
     ),
     workload!("sandbox/burst", Sandbox, 200, 1.0, sandboxes::burst),
-    workload!("sandbox/start-up", Sandbox, 1000, 1.0, resting::sandboxes),
+    workload!("sandbox/start-up", Sandbox, 1000, 1.0, start_up::sandboxes),
     workload!("batch/complete", Batch, 500, 0.5, batches::complete),
     workload!("collaset/rollout", CollaSet, 500, 0.5, rollout::in_place),
-    workload!("collaset/start-up", CollaSet, 1000, 1.0, resting::collasets),
+    workload!(
+        "collaset/start-up",
+        CollaSet,
+        1000,
+        1.0,
+        start_up::collasets
+    ),
     workload!(
         "claimset/bind-and-roll",
         ClaimSet,
@@ -75,7 +81,7 @@ pub const WORKLOADS: [Workload; 8] = [
 ];
 
 impl Workload {
-    /// The sizes by which Drover's growth to `size` is judged.
+    /// Returns the sizes with which Drover's results at `size` are compared, to measure growth.
     pub(crate) fn baselines(&self, size: usize) -> Vec<usize> {
         let [usual, ten_times] = self.sizes;
         match size {
@@ -85,8 +91,8 @@ impl Workload {
         }
     }
 
-    /// Runs it in `lab`, whose local cluster has the CRDs and no other controller. `None` if it takes
-    /// longer than `limit`, with what comes before the timed part.
+    /// Runs the workload in `lab`, whose local cluster must have the CRDs and no other controller.
+    /// Returns `None` if the run, including its untimed setup, takes longer than `limit`.
     pub async fn run(
         &self,
         lab: Lab,
@@ -99,7 +105,7 @@ impl Workload {
             trial.start()?;
             tokio::select! {
                 sample = tokio::time::timeout(limit, (self.body)(&trial, size)) => sample.ok().transpose(),
-                error = trial.until_it_fails() => Err(error),
+                error = trial.until_controller_exits() => Err(error),
             }
         };
         let who = format!("{} in {} at {size}", contender.name(), self.name);
@@ -114,27 +120,27 @@ fn names(prefix: &str, count: usize) -> Vec<String> {
         .collect()
 }
 
-/// Runs `step` for all `names` at once. The writers limit what is in flight.
+/// Runs `step` for all `names` concurrently. The writers limit the number of requests in flight.
 async fn each<T>(names: &[String], step: impl AsyncFn(&str) -> Result<T>) -> Result<Vec<T>> {
     try_join_all(names.iter().map(|name| step(name))).await
 }
 
-/// A pod, or a template, that is ready only while its condition `gate` is true.
+/// Returns a pod, or a pod template, with the readiness gate `gate`.
 fn gated(gate: &str) -> Value {
     let mut pod = fixtures::idle();
     pod["spec"]["readinessGates"] = json!([{"conditionType": gate}]);
     pod
 }
 
-fn condition(type_: &str, holds: bool) -> Value {
-    json!({"conditions": [{"type": type_, "status": if holds { "True" } else { "False" }}]})
+fn condition(type_: &str, is_true: bool) -> Value {
+    json!({"conditions": [{"type": type_, "status": if is_true { "True" } else { "False" }}]})
 }
 
 fn is_ready(pod: &Value) -> bool {
     drover_e2e::Json::condition(pod, "Ready")["status"] == "True"
 }
 
-/// The 99th percentile of the times from each cause to its effect, by nearest rank.
+/// Returns the 99th percentile, by nearest rank, of the durations between each pair of instants.
 fn p99_ms(spans: impl IntoIterator<Item = (Instant, Instant)>) -> Option<f64> {
     let mut times: Vec<_> = spans
         .into_iter()

@@ -1,4 +1,5 @@
-//! A new image for all pods of a CollaSet at once, in place, until all serve again.
+//! Updates the image of all pods of a CollaSet at once, in place, and waits until all are available
+//! again.
 
 use anyhow::{Result, ensure};
 use drover_cluster::images::{NEW, OLD};
@@ -16,7 +17,7 @@ use crate::{Sample, trial::Trial, writer::Writer};
 const SET: &str = "s";
 
 pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
-    let sets = trial.board(COLLASET).await?;
+    let sets = trial.cache(COLLASET).await?;
     let is_done = |set: &Value, generation: i64| {
         set.at("/status/observedGeneration") == generation
             && set.at("/status/updatedAvailableReplicas") == size
@@ -28,11 +29,11 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
         spec(json!({"template": {"spec": {"containers": on(OLD)}}})),
     );
     let mut set = collaset(size, on(NEW));
-    // As KusionStack does. Its CRD drops the field.
+    // KusionStack always updates all pods at once, and its CRD prunes this field.
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
     trial.create_when_admitted(COLLASET, SET, set).await?;
-    if let Some(bare) = &trial.bare {
-        return floor(trial, bare, size, edit).await;
+    if let Some(floor) = &trial.floor {
+        return run_floor(trial, floor, size, edit).await;
     }
 
     sets.until(SET, |set| is_done(set, 1)).await?;
@@ -55,16 +56,17 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     Ok(sample)
 }
 
-/// A pod must leave its Services, get its image and come back: three writes.
-async fn floor(
+/// Sends the minimum of three writes for each pod: to take it out of its Services, to set its
+/// image, and to put it back.
+async fn run_floor(
     trial: &Trial,
-    bare: &Writer,
+    floor: &Writer,
     size: usize,
     edit: impl Future<Output = Result<()>>,
 ) -> Result<Sample> {
-    let (pods, names) = (trial.board(POD).await?, names("p", size));
+    let (pods, names) = (trial.cache(POD).await?, names("p", size));
     let set_gate = async |pod: &str, is_open: bool| {
-        bare.status(POD, pod, condition(GATE, is_open)).await?;
+        floor.status(POD, pod, condition(GATE, is_open)).await?;
         pods.until(pod, |pod| is_ready(pod) == is_open).await
     };
     each(&names, async |pod| {
@@ -74,19 +76,21 @@ async fn floor(
     each(&names, async |pod| set_gate(pod, true).await).await?;
     let update = async |pod: &str| {
         set_gate(pod, false).await?;
-        bare.patch(
-            POD,
-            pod,
-            spec(json!({"containers": [{"name": "c", "image": OLD}]})),
-        )
-        .await?;
+        floor
+            .patch(
+                POD,
+                pod,
+                spec(json!({"containers": [{"name": "c", "image": OLD}]})),
+            )
+            .await?;
         pods.until(pod, runs_new_image).await?;
         set_gate(pod, true).await
     };
     let roll = async {
         edit.await?;
         each(&names, update).await?;
-        bare.status(COLLASET, SET, json!({"updatedAvailableReplicas": size}))
+        floor
+            .status(COLLASET, SET, json!({"updatedAvailableReplicas": size}))
             .await
     };
     Ok(trial.measure(roll).await?.0)

@@ -1,4 +1,4 @@
-//! Sandboxes, until each has its ready pods and their addresses.
+//! Creates sandboxes, and waits until each has its ready pods and their addresses.
 
 use std::time::Instant;
 
@@ -22,14 +22,15 @@ pub(super) async fn burst_pooled(trial: &Trial, size: usize) -> Result<Sample> {
     from_pool(trial, size, 1).await
 }
 
-/// The pool is full and may not grow, so that no refill is measured.
+/// Allocates sandboxes from a pool. The pool is full and cannot grow, so that refilling it is not
+/// measured.
 async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<Sample> {
     if agent_sandbox::is_installed(trial).await? {
         return agent_sandbox::from_pool(trial, sandboxes * replicas).await;
     }
-    let (board, pods) = (trial.board(SANDBOX).await?, sandboxes * replicas + 1);
-    if trial.bare.is_none() {
-        let pools = trial.board(POOL).await?;
+    let (sandbox_cache, pods) = (trial.cache(SANDBOX).await?, sandboxes * replicas + 1);
+    if trial.floor.is_none() {
+        let pools = trial.cache(POOL).await?;
         trial
             .user
             .create(POOL, POOL_NAME, pool(pods, pods, "Delete"))
@@ -40,11 +41,11 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
     }
     let take = async |name: &str, replicas: usize| {
         trial.user.create(SANDBOX, name, pooled(replicas)).await?;
-        if let Some(bare) = &trial.bare {
-            deliver(bare, name, replicas).await?;
+        if let Some(floor) = &trial.floor {
+            report_ready(floor, name, replicas).await?;
         }
-        board
-            .until(name, |sandbox| is_served(sandbox, replicas))
+        sandbox_cache
+            .until(name, |sandbox| is_ready_with_addresses(sandbox, replicas))
             .await
     };
     take("warm-up", 1).await?;
@@ -56,33 +57,37 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
         .0)
 }
 
-/// Each makes its own pod.
+/// Creates sandboxes without a pool, so each creates its own pod.
 pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
     if agent_sandbox::is_installed(trial).await? {
         return agent_sandbox::burst(trial, size).await;
     }
-    let (board, pods) = (trial.board(SANDBOX).await?, trial.board(POD).await?);
+    let (sandbox_cache, pods) = (trial.cache(SANDBOX).await?, trial.cache(POD).await?);
     let make = async |name: &str| {
         let pod = format!("{name}-0");
         trial.user.create(SANDBOX, name, sandbox(1)).await?;
-        if let Some(bare) = &trial.bare {
-            bare.create(POD, &pod, idle()).await?;
+        if let Some(floor) = &trial.floor {
+            floor.create(POD, &pod, idle()).await?;
         }
         let (_, ready) = pods.until(&pod, is_ready).await?;
-        // The floor's latency is one round trip, without the wait behind its own other writes.
-        let start = match &trial.bare {
-            Some(bare) => deliver(bare, name, 1).await?,
+        // The floor's latency is one round trip, and excludes the wait behind its own other writes.
+        let start = match &trial.floor {
+            Some(floor) => report_ready(floor, name, 1).await?,
             None => ready,
         };
         Ok((
             start,
-            board.until(name, |sandbox| is_served(sandbox, 1)).await?.1,
+            sandbox_cache
+                .until(name, |sandbox| is_ready_with_addresses(sandbox, 1))
+                .await?
+                .1,
         ))
     };
     in_burst(trial, size, make).await
 }
 
-/// `make` returns when a sandbox's pod turned ready and when the sandbox did, which gives the latency.
+/// Measures a burst of sandboxes. `make` returns the times at which a sandbox's pod and the sandbox
+/// became ready, which give the latency.
 pub(super) async fn in_burst(
     trial: &Trial,
     size: usize,
@@ -96,18 +101,19 @@ pub(super) async fn in_burst(
     })
 }
 
-/// The addresses are in an annotation and the count in the status, so it takes two writes. Returns when the
-/// second was sent.
-async fn deliver(bare: &Writer, name: &str, replicas: usize) -> Result<Instant> {
+/// Reports a sandbox as ready, and returns the time at which the status was sent. This takes two
+/// writes, because the addresses are in an annotation and the count is in the status.
+async fn report_ready(floor: &Writer, name: &str, replicas: usize) -> Result<Instant> {
     let addresses = json!(vec!["127.64.0.1"; replicas]).to_string();
     let pods = json!({"pods": names("pod-", replicas)}).to_string();
-    bare.patch(
-        SANDBOX,
-        name,
-        json!({"metadata": {"annotations": {ENDPOINTS: addresses, ALLOC_STATUS: pods}}}),
-    )
-    .await?;
-    bare.timed_status(SANDBOX, name, counts(replicas)).await
+    floor
+        .patch(
+            SANDBOX,
+            name,
+            json!({"metadata": {"annotations": {ENDPOINTS: addresses, ALLOC_STATUS: pods}}}),
+        )
+        .await?;
+    floor.timed_status(SANDBOX, name, counts(replicas)).await
 }
 
 pub(super) fn counts(ready: usize) -> Value {
@@ -123,7 +129,7 @@ pub(super) fn counts(ready: usize) -> Value {
     tasks.into_iter().chain(pods).collect()
 }
 
-fn is_served(sandbox: &Value, replicas: usize) -> bool {
+fn is_ready_with_addresses(sandbox: &Value, replicas: usize) -> bool {
     sandbox.at("/status/ready") == replicas
         && endpoints(sandbox)
             .iter()

@@ -1,5 +1,6 @@
-//! A controller starts beside resting pods and serves one change. Then one pod turns ready and unready
-//! in turn, and the latency is from each turn to its owner's status.
+//! Starts a controller in a cluster with many idle pods, and times it until it has handled one
+//! change. Then one pod's readiness is toggled repeatedly, and the latency is the time from each
+//! toggle to the update of the owner's status.
 
 use std::time::{Duration, Instant};
 
@@ -19,13 +20,13 @@ use crate::{Sample, trial::Trial};
 const PODS_PER_OBJECT: usize = 100;
 const GATE: &str = "example.com/serving";
 const PROBE: &str = "probe";
-/// Between turns, so that each meets a controller at rest.
-const PAUSE: Duration = Duration::from_millis(20);
+/// The delay between toggles, so that the controller is idle at each one.
+const TOGGLE_INTERVAL: Duration = Duration::from_millis(20);
 
-struct Api {
+struct OwnerKind {
     kind: Kind,
     object: fn(&str, usize) -> Value,
-    /// Where the status counts ready pods.
+    /// The status field that counts ready pods.
     ready: &'static str,
     status: fn(usize) -> Value,
 }
@@ -35,13 +36,13 @@ pub(super) async fn sandboxes(trial: &Trial, size: usize) -> Result<Sample> {
         !agent_sandbox::is_installed(trial).await?,
         "agent-sandbox has no object for many pods"
     );
-    let api = Api {
+    let owner_kind = OwnerKind {
         kind: SANDBOX,
         object: |_, replicas| sandbox(replicas),
         ready: "ready",
         status: counts,
     };
-    start_up(trial, &api, size).await
+    measure(trial, &owner_kind, size).await
 }
 
 pub(super) async fn collasets(trial: &Trial, size: usize) -> Result<Sample> {
@@ -52,9 +53,9 @@ pub(super) async fn collasets(trial: &Trial, size: usize) -> Result<Sample> {
         set
     };
     let status = |ready| json!({"readyReplicas": ready});
-    start_up(
+    measure(
         trial,
-        &Api {
+        &OwnerKind {
             kind: COLLASET,
             object,
             ready: "readyReplicas",
@@ -65,15 +66,17 @@ pub(super) async fn collasets(trial: &Trial, size: usize) -> Result<Sample> {
     .await
 }
 
-async fn start_up(trial: &Trial, api: &Api, size: usize) -> Result<Sample> {
-    let (owners, pods) = (trial.board(api.kind).await?, trial.board(POD).await?);
+async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<Sample> {
+    let (owners, pods) = (trial.cache(owner_kind.kind).await?, trial.cache(POD).await?);
     let has_ready = |count: usize| {
-        move |owner: &Value| owner["status"][api.ready].as_u64().unwrap_or(0) == count as u64
+        move |owner: &Value| owner["status"][owner_kind.ready].as_u64().unwrap_or(0) == count as u64
     };
-    let mut probe = (api.object)(PROBE, 1);
+    let mut probe = (owner_kind.object)(PROBE, 1);
     probe["spec"]["template"]["spec"] = gated(GATE)["spec"].take();
-    trial.create_when_admitted(api.kind, PROBE, probe).await?;
-    let pod = match &trial.bare {
+    trial
+        .create_when_admitted(owner_kind.kind, PROBE, probe)
+        .await?;
+    let pod = match &trial.floor {
         Some(_) => trial
             .user
             .create(POD, PROBE, gated(GATE))
@@ -88,16 +91,16 @@ async fn start_up(trial: &Trial, api: &Api, size: usize) -> Result<Sample> {
             .to_owned(),
     };
 
-    let resting = names("r", size.div_ceil(PODS_PER_OBJECT));
-    let replicas = size / resting.len().max(1);
-    each(&resting, async |name| {
+    let idle_owners = names("r", size.div_ceil(PODS_PER_OBJECT));
+    let replicas = size / idle_owners.len().max(1);
+    each(&idle_owners, async |name| {
         trial
             .user
-            .create(api.kind, name, (api.object)(name, replicas))
+            .create(owner_kind.kind, name, (owner_kind.object)(name, replicas))
             .await
     })
     .await?;
-    if trial.bare.is_some() {
+    if trial.floor.is_some() {
         let names = names("p", size);
         each(&names, async |name| {
             trial.user.create(POD, name, idle()).await
@@ -105,20 +108,21 @@ async fn start_up(trial: &Trial, api: &Api, size: usize) -> Result<Sample> {
         .await?;
         pods.until_each(&names, is_ready).await?;
     } else {
-        owners.until_each(&resting, has_ready(replicas)).await?;
+        owners.until_each(&idle_owners, has_ready(replicas)).await?;
     }
     trial.until_quiet().await?;
     trial.stop().await?;
 
-    let turn = async |ready: bool| {
+    let set_ready = async |ready: bool| {
         trial.user.status(POD, &pod, condition(GATE, ready)).await?;
         pods.until(&pod, |pod| is_ready(pod) == ready)
             .await
             .map(|(_, at)| at)
     };
     let until_reported = async |ready: bool| {
-        if let Some(bare) = &trial.bare {
-            bare.status(api.kind, PROBE, (api.status)(ready.into()))
+        if let Some(floor) = &trial.floor {
+            floor
+                .status(owner_kind.kind, PROBE, (owner_kind.status)(ready.into()))
                 .await?;
         }
         owners
@@ -126,29 +130,29 @@ async fn start_up(trial: &Trial, api: &Api, size: usize) -> Result<Sample> {
             .await
             .map(|(_, at)| at)
     };
-    turn(true).await?;
+    set_ready(true).await?;
     let start = async {
         trial.start()?;
-        if let Some(bare) = &trial.bare {
-            futures::try_join!(bare.list(POD), bare.list(api.kind))?;
+        if let Some(floor) = &trial.floor {
+            futures::try_join!(floor.list(POD), floor.list(owner_kind.kind))?;
         }
         until_reported(true).await
     };
     let (sample, _) = trial.measure(start).await?;
 
-    // A workload too small to be measured is only being tried out.
-    let turns = if (1..PODS_PER_OBJECT).contains(&size) {
+    // A workload that is too small to measure is only a smoke test.
+    let toggles = if (1..PODS_PER_OBJECT).contains(&size) {
         2
     } else {
         300
     };
     let mut spans: Vec<(Instant, Instant)> = Vec::new();
-    for ready in [false, true].into_iter().cycle().take(turns) {
-        spans.push((turn(ready).await?, until_reported(ready).await?));
-        tokio::time::sleep(PAUSE).await;
+    for ready in [false, true].into_iter().cycle().take(toggles) {
+        spans.push((set_ready(ready).await?, until_reported(ready).await?));
+        tokio::time::sleep(TOGGLE_INTERVAL).await;
     }
     Ok(Sample {
-        latency_ms: Some(p99_ms(spans).context("no turn was taken")?),
+        latency_ms: Some(p99_ms(spans).context("no latency was measured")?),
         ..sample
     })
 }
