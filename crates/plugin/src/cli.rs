@@ -1,10 +1,11 @@
-//! The command line. Doc comments here are the help.
+//! The command line. The doc comments in this module are the help text.
 
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-/// Shows why Drover's objects are not ready, waits for them, and steers them.
+/// Shows why Drover's objects are not ready, waits for them, and pauses, resumes, stops or restarts
+/// them.
 #[derive(Parser)]
 #[command(
     name = "kubectl-drover",
@@ -15,7 +16,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// Print this instead of text
+    /// The output format, instead of text
     #[arg(short, long, global = true, value_name = "FORMAT")]
     pub(crate) output: Option<Format>,
     /// List the objects of all namespaces
@@ -32,7 +33,7 @@ pub(crate) enum Format {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// List objects with their health, or show one down to its pods, with the deepest cause first
+    /// List objects with their health, or show one object's root cause and its descendants
     Status {
         /// A kind to list, or one object
         #[arg(value_name = "KIND[/NAME]")]
@@ -40,27 +41,27 @@ pub(crate) enum Command {
         /// The name, if it was not given with the kind
         name: Option<String>,
     },
-    /// Follow a rollout, batch or pool until it is done; fail with the cause if it cannot be
+    /// Wait until a rollout, batch or pool is done; fail with the root cause if it stalls
     Wait {
         #[command(flatten)]
         object: Named,
-        /// Give up after this long, such as 90s or 5m; 0 is never
+        /// Give up after this long, such as 90s or 5m; 0 means no timeout
         #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration)]
         timeout: Duration,
     },
-    /// Judge the health of manifests, with no cluster
+    /// Assess the health of manifests, without a cluster
     Health {
         /// A YAML or JSON file, or - for standard input; can be repeated
         #[arg(short, long, value_name = "FILE", required = true)]
         filename: Vec<PathBuf>,
     },
-    /// Save a BatchSandbox's files and stop its pod, or hold a CollaSet's scaling and updates
+    /// Save a BatchSandbox's files and stop its pod, or pause a CollaSet's scaling and updates
     Pause(Named),
-    /// Bring a paused BatchSandbox back, or let a CollaSet go on
+    /// Resume a paused BatchSandbox or CollaSet
     Resume(Named),
     /// Stop the unfinished jobs of a RadixBatch
     Stop(Jobs),
-    /// Run the jobs of a RadixBatch once more
+    /// Run the jobs of a RadixBatch again
     Restart {
         #[command(flatten)]
         jobs: Jobs,
@@ -108,7 +109,7 @@ pub(crate) struct Connection {
     /// The user to impersonate
     #[arg(long = "as", global = true, value_name = "USER")]
     pub(crate) as_user: Option<String>,
-    /// How long one request may take; 0 is no limit
+    /// The timeout for one request; 0 means no timeout
     #[arg(long, global = true, value_name = "DURATION", default_value = "30s", value_parser = duration)]
     pub(crate) request_timeout: Duration,
 }

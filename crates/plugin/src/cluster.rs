@@ -31,14 +31,16 @@ pub(crate) struct Cluster {
 
 impl Cluster {
     pub(crate) async fn connect(connection: &Connection) -> Result<Self, Error> {
-        // As in kubectl, an empty value is none.
+        // As in kubectl, an empty value means that the flag is unset.
         let chosen = connection
             .namespace
             .as_deref()
             .filter(|namespace| !namespace.is_empty());
         let mut config = configuration(connection).await.map_err(Error::Kubeconfig)?;
-        let namespace = target::checked("namespace", chosen.unwrap_or(&config.default_namespace))?;
-        // kube would resend a refused request for minutes, and hide the server's answer meanwhile.
+        let namespace =
+            target::validate_name("namespace", chosen.unwrap_or(&config.default_namespace))?;
+        // kube would retry a rejected request for minutes, and hide the server's response during
+        // that time.
         config.default_retry = false;
         if connection.as_user.is_some() {
             config.auth_info.impersonate.clone_from(&connection.as_user);
@@ -67,14 +69,14 @@ impl Cluster {
         action: String,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, Error> {
-        let late = || {
+        let timed_out = || {
             Err(kube::Error::Service(
                 format!("no answer in {:?}", self.request_timeout).into(),
             ))
         };
-        within(self.request_timeout, request)
+        with_timeout(self.request_timeout, request)
             .await
-            .unwrap_or_else(late)
+            .unwrap_or_else(timed_out)
             .map_err(|error| {
                 let action = match error {
                     kube::Error::Service(_) | kube::Error::HyperError(_) => {
@@ -93,7 +95,7 @@ impl Cluster {
         let api = self.api(target.kind, Some(&self.namespace));
         let get = async {
             match api.get(&target.name).await {
-                // Only a 404 that names the object is about the object.
+                // A 404 that does not name the object means that the CRD is missing.
                 Err(kube::Error::Api(status)) if status.code == 404 => Ok(Err(
                     match status
                         .details
@@ -112,7 +114,7 @@ impl Cluster {
         self.send(format!("read {target}"), get).await?
     }
 
-    /// The objects of one namespace, or of all.
+    /// Lists the objects of a kind in one namespace, or in all namespaces.
     pub(crate) async fn list(
         &self,
         kind: Kind,
@@ -143,7 +145,8 @@ impl Cluster {
         }
     }
 
-    /// The objects of those `kinds` that can be listed. The others cost only detail, so they get a warning.
+    /// Lists the objects of `kinds`. A kind that cannot be listed gets only a warning, because the
+    /// output is still useful without it.
     pub(crate) async fn list_readable(&self, kinds: &[Kind], namespace: &str) -> Vec<Object> {
         let lists = join_all(kinds.iter().map(|kind| self.list(*kind, Some(namespace)))).await;
         let readable = lists.into_iter().filter_map(|list| match list {
@@ -155,7 +158,7 @@ impl Cluster {
         readable.flatten().collect()
     }
 
-    // kube's feature `runtime` brings JSON patches with it.
+    // kube's `runtime` feature enables its support for JSON patches.
     pub(crate) async fn patch(
         &self,
         target: &Target,
@@ -178,7 +181,8 @@ impl Cluster {
         Ok(Object::new(target.kind, stored))
     }
 
-    /// Each version of an object, and `None` when there is none. It goes on after an error.
+    /// Streams each version of an object, and `None` when the object does not exist. The stream
+    /// continues after an error.
     pub(crate) fn watch(
         &self,
         target: &Target,
@@ -222,8 +226,9 @@ async fn configuration(connection: &Connection) -> Result<Config, Cause> {
     Ok(Config::from_custom_kubeconfig(kubeconfig, &options).await?)
 }
 
-/// The result of `work`, unless it takes longer than `limit`. Zero is no limit.
-pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+/// Returns the result of `work`, or `None` if it takes longer than `limit`. A zero limit means no
+/// timeout.
+pub(crate) async fn with_timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
     if limit.is_zero() {
         Some(work.await)
     } else {

@@ -1,15 +1,15 @@
-//! Why a command fails.
+//! The errors of the commands.
 
 use std::{io, time::Duration};
 
-use crate::{edit::Refusal, kind::Kind, manifests::Flaw, target::Target};
+use crate::{edit::EditError, kind::Kind, manifests::ParseError, target::Target};
 
-/// Boxed so, an error can still be downcast by whoever prints the chain.
+/// A boxed error that the code that prints the error chain can still downcast.
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
-    #[error("unknown kind {0:?}; the kinds are {kinds}", kinds = Kind::OURS.map(Kind::singular).join(", "))]
+    #[error("unknown kind {0:?}; the kinds are {kinds}", kinds = Kind::CUSTOM.map(Kind::singular).join(", "))]
     UnknownKind(String),
     #[error("{name:?} is not a valid {what}: it takes lower-case letters, digits, '-' and '.'")]
     InvalidName { what: &'static str, name: String },
@@ -32,10 +32,10 @@ pub(crate) enum Error {
     NothingInstalled,
 
     #[error("cannot {verb} {target}")]
-    Refused {
+    Edit {
         verb: &'static str,
         target: Target,
-        source: Refusal,
+        source: EditError,
     },
     #[error("{target} has failed: {cause}")]
     Failed { target: Target, cause: String },
@@ -51,7 +51,7 @@ pub(crate) enum Error {
     #[error("cannot read {file}")]
     Input { file: String, source: io::Error },
     #[error("{file}")]
-    Manifest { file: String, source: Flaw },
+    Manifest { file: String, source: ParseError },
     #[error("cannot write the output")]
     Output(#[source] io::Error),
     #[error("cannot start")]
@@ -59,7 +59,7 @@ pub(crate) enum Error {
 }
 
 impl Error {
-    /// The HTTP status with which the API server refused a request.
+    /// Returns the HTTP status code, if the API server rejected a request.
     pub(crate) fn code(&self) -> Option<u16> {
         match self {
             Self::Request { source, .. }

@@ -1,8 +1,15 @@
-//! The kinds, and where the API serves them.
+//! The kinds that the plugin reads, and their API resources.
 
 use std::{fmt, str::FromStr};
 
-use kube::api::{ApiResource, GroupVersionKind};
+use drover_api::{
+    batch::RadixBatch,
+    claimset::{CNClaim, CNClaimSet},
+    collaset::{CollaSet, PodDecoration, PodTransitionRule},
+    sandbox::{BatchSandbox, Pool, SandboxSnapshot},
+};
+use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
+use kube::{CustomResourceExt, api::ApiResource};
 use serde::Serialize;
 
 use crate::error::Error;
@@ -24,7 +31,7 @@ pub(crate) enum Kind {
 
 impl Kind {
     /// Drover's kinds that have a status.
-    pub(crate) const OURS: [Self; 9] = [
+    pub(crate) const CUSTOM: [Self; 9] = [
         Self::BatchSandbox,
         Self::Pool,
         Self::SandboxSnapshot,
@@ -36,54 +43,48 @@ impl Kind {
         Self::CNClaim,
     ];
 
-    pub(crate) fn singular(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    pub(crate) fn plural(self) -> String {
-        self.singular()
-            + if matches!(self, Self::BatchSandbox | Self::RadixBatch) {
-                "es"
-            } else {
-                "s"
-            }
-    }
-
-    fn short_name(self) -> Option<&'static str> {
+    /// Returns the kind's API resource and its short names.
+    fn discovery(self) -> (ApiResource, &'static [&'static str]) {
+        fn custom<K: CustomResourceExt>() -> (ApiResource, &'static [&'static str]) {
+            (K::api_resource(), K::shortnames())
+        }
         match self {
-            Self::BatchSandbox => Some("bsbx"),
-            Self::SandboxSnapshot => Some("sbxsnap"),
-            Self::RadixBatch => Some("rb"),
-            Self::CollaSet => Some("cls"),
-            Self::PodDecoration => Some("pd"),
-            Self::PodTransitionRule => Some("ptr"),
-            _ => None,
+            Self::BatchSandbox => custom::<BatchSandbox>(),
+            Self::Pool => custom::<Pool>(),
+            Self::SandboxSnapshot => custom::<SandboxSnapshot>(),
+            Self::RadixBatch => custom::<RadixBatch>(),
+            Self::CollaSet => custom::<CollaSet>(),
+            Self::PodDecoration => custom::<PodDecoration>(),
+            Self::PodTransitionRule => custom::<PodTransitionRule>(),
+            Self::CNClaimSet => custom::<CNClaimSet>(),
+            Self::CNClaim => custom::<CNClaim>(),
+            Self::Job => (ApiResource::erase::<Job>(&()), &[]),
+            Self::Pod => (ApiResource::erase::<Pod>(&()), &[]),
         }
     }
 
     pub(crate) fn resource(self) -> ApiResource {
-        let (group, version) = match self {
-            Self::BatchSandbox | Self::Pool | Self::SandboxSnapshot => {
-                ("sandbox.opensandbox.io", "v1alpha1")
-            }
-            Self::RadixBatch => ("radix.equinor.com", "v1"),
-            Self::CollaSet | Self::PodDecoration | Self::PodTransitionRule => {
-                ("apps.kusionstack.io", "v1alpha1")
-            }
-            Self::CNClaimSet | Self::CNClaim => ("core.matrixorigin.io", "v1alpha1"),
-            Self::Job => ("batch", "v1"),
-            Self::Pod => ("", "v1"),
-        };
-        let kind = GroupVersionKind::gvk(group, version, &format!("{self:?}"));
-        ApiResource::from_gvk_with_plural(&kind, &self.plural())
+        self.discovery().0
+    }
+
+    fn short_names(self) -> &'static [&'static str] {
+        self.discovery().1
+    }
+
+    pub(crate) fn singular(self) -> String {
+        self.resource().kind.to_lowercase()
+    }
+
+    pub(crate) fn plural(self) -> String {
+        self.resource().plural
     }
 
     pub(crate) fn crd(self) -> String {
         format!("{}.{}", self.plural(), self.resource().group)
     }
 
-    /// The kinds that can be below it in a tree.
-    pub(crate) fn parts(self) -> &'static [Self] {
+    /// Returns the kinds that the descendants of an object of this kind can have.
+    pub(crate) fn descendant_kinds(self) -> &'static [Self] {
         match self {
             Self::BatchSandbox => &[Self::Pool, Self::SandboxSnapshot, Self::Job, Self::Pod],
             Self::SandboxSnapshot | Self::RadixBatch => &[Self::Job, Self::Pod],
@@ -105,23 +106,24 @@ impl fmt::Display for Kind {
 impl FromStr for Kind {
     type Err = Error;
 
-    /// Takes what kubectl takes: the singular, plural or short name in any case, with or without its group.
+    /// Accepts the same names as kubectl: the singular, plural or short name in any case, with or
+    /// without the group.
     fn from_str(text: &str) -> Result<Self, Error> {
         let lower = text.to_lowercase();
         let (name, suffix) = lower.split_once('.').unwrap_or((&lower, ""));
-        let is_meant = |kind: &Self| {
+        let matches = |kind: &Self| {
             let ApiResource {
                 group,
                 version,
                 plural,
                 ..
             } = kind.resource();
-            (name == kind.singular() || name == plural || Some(name) == kind.short_name())
+            (name == kind.singular() || name == plural || kind.short_names().contains(&name))
                 && ["", &group, &format!("{version}.{group}")].contains(&suffix)
         };
-        Self::OURS
+        Self::CUSTOM
             .into_iter()
-            .find(is_meant)
+            .find(matches)
             .ok_or_else(|| Error::UnknownKind(text.to_owned()))
     }
 }
@@ -153,7 +155,10 @@ mod tests {
             }
             let kind: Kind = names["kind"].as_str().unwrap().parse().unwrap();
             assert_eq!(version["name"], kind.resource().version);
-            assert_eq!(names["shortNames"][0].as_str(), kind.short_name());
+            assert_eq!(
+                names["shortNames"][0].as_str(),
+                kind.short_names().first().copied()
+            );
             for name in [
                 &names["singular"],
                 &names["plural"],
@@ -164,11 +169,11 @@ mod tests {
             found.push(kind);
         }
         found.sort();
-        assert_eq!(found, Kind::OURS);
+        assert_eq!(found, Kind::CUSTOM);
     }
 
     #[test]
-    fn a_like_named_kind_of_another_group_is_not_ours() {
+    fn a_kind_with_the_same_name_in_another_group_is_unknown() {
         assert!(
             "pools.v1alpha1.sandbox.opensandbox.io"
                 .parse::<Kind>()

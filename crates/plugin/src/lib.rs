@@ -4,7 +4,8 @@
 //! cluster → objects as JSON → report or edit (pure) → terminal or patch
 //! ```
 //!
-//! It knows the kinds only by their wire format, so it works with any of the controllers and without the rest.
+//! The plugin depends only on the API types and not on the controllers, so it works with any subset
+//! of them installed.
 
 mod cli;
 mod cluster;
@@ -26,14 +27,14 @@ use drover_core::text::error_chain;
 
 use crate::{cli::Cli, error::Error};
 
-/// kubectl asks a program of this name to complete the arguments of `kubectl drover`.
+/// kubectl runs a program of this name to complete the arguments of `kubectl drover`.
 const COMPLETER: &str = "kubectl_complete-drover";
 
-/// Runs the process's command line.
+/// Parses the process's command line and runs the command.
 pub fn main() -> ExitCode {
     match run() {
         Ok(()) => ExitCode::SUCCESS,
-        // The reader, such as `head`, has what it wanted.
+        // A reader such as `head` closes the pipe once it has read enough, which is not an error.
         Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
             terminal::note(&format!("error: {}", error_chain(&error)));
@@ -59,7 +60,7 @@ fn run() -> Result<(), Error> {
     } else {
         runtime.block_on(commands::run(Cli::parse()))
     };
-    // A name lookup that has timed out may still hold a thread.
+    // A DNS lookup that has timed out may still block a thread.
     runtime.shutdown_background();
     outcome
 }

@@ -1,14 +1,14 @@
-//! Reading objects from YAML or JSON.
+//! Parses Kubernetes objects from YAML or JSON.
 
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, NonFiniteFloatPolicy, Spanned, UserMessageFormatter};
 
 use crate::object::Fields;
 
-/// What is wrong with a file, and where.
+/// An error in a file, and its position.
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}: {cause}")]
-pub(crate) struct Flaw {
+pub(crate) struct ParseError {
     line: u64,
     column: u64,
     cause: String,
@@ -17,26 +17,28 @@ pub(crate) struct Flaw {
 /// A value, and the line on which it starts.
 type Document = (u64, Value);
 
-/// The objects in a file, with lists unpacked, and a flaw that kubectl would overlook.
-pub(crate) fn parse(bytes: &[u8]) -> Result<(Vec<Value>, Option<Flaw>), Flaw> {
+/// Returns the objects in a file, with lists flattened. Also returns any duplicate key error, which
+/// kubectl would ignore.
+pub(crate) fn parse(bytes: &[u8]) -> Result<(Vec<Value>, Option<ParseError>), ParseError> {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let (documents, overlooked) = documents(&text)?;
+    let (documents, duplicate_key) = documents(&text)?;
     let mut objects = Vec::new();
     for (line, document) in documents {
-        unpack(document, "the document", &mut objects).map_err(|cause| Flaw {
+        flatten_into(document, "the document", &mut objects).map_err(|cause| ParseError {
             line,
             column: 0,
             cause,
         })?;
     }
-    Ok((objects, overlooked))
+    Ok((objects, duplicate_key))
 }
 
-fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
-    // YAML covers JSON, but not several values in a row, as jq prints them.
+fn documents(text: &str) -> Result<(Vec<Document>, Option<ParseError>), ParseError> {
+    // Try JSON first. YAML is a superset of JSON, but does not allow several values in a row, as jq
+    // prints them.
     let as_json = match json(text) {
         Ok(documents) => return Ok((documents, None)),
-        Err(flaw) => flaw,
+        Err(error) => error,
     };
     let line = |number: u64| {
         text.lines()
@@ -44,26 +46,28 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
             .find_map(|(line, at)| (at == number).then_some(line))
             .unwrap_or_default()
     };
-    // As YAML, such a comment would become a part of the next key.
+    // The YAML parser would read a `//` or `/*` comment as part of the next key.
     if ["//", "/*"].iter().any(|mark| {
         line(as_json.line)
             .get(as_json.column.saturating_sub(1) as usize..)
             .is_some_and(|rest| rest.starts_with(mark))
     }) {
-        return Err(Flaw {
+        return Err(ParseError {
             cause: "a comment must start with #".into(),
             ..as_json
         });
     }
     let repeated_key = match yaml(text, DuplicateKeyPolicy::Error) {
         Ok(documents) => return Ok((documents, None)),
-        Err(flaw) => flaw,
+        Err(error) => error,
     };
     match yaml(text, DuplicateKeyPolicy::LastWins) {
         Ok(documents) => Ok((documents, Some(repeated_key))),
-        // The reader that got further is the one that the file was written for.
+        // Report the error of the parser that got further, because the file was most likely written
+        // in its format.
         Err(as_yaml)
-            if text.trim_start().starts_with(['{', '[']) && as_json.place() >= as_yaml.place() =>
+            if text.trim_start().starts_with(['{', '['])
+                && as_json.position() >= as_yaml.position() =>
         {
             Err(as_json)
         }
@@ -71,7 +75,7 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
             if (as_yaml.line.saturating_sub(1)..=as_yaml.line)
                 .any(|near| line(near).contains('\u{a0}')) =>
         {
-            Err(Flaw {
+            Err(ParseError {
                 cause: as_yaml.cause + "; there is a no-break space on this line or the one before",
                 ..as_yaml
             })
@@ -80,9 +84,9 @@ fn documents(text: &str) -> Result<(Vec<Document>, Option<Flaw>), Flaw> {
     }
 }
 
-impl Flaw {
+impl ParseError {
     fn new(line: u64, column: u64, message: &str) -> Self {
-        // Both parsers end their messages with the place.
+        // Both parsers end their messages with the position.
         let cause = message
             .rsplit_once(" at line ")
             .map_or(message, |(cause, _)| cause);
@@ -93,18 +97,18 @@ impl Flaw {
         }
     }
 
-    fn place(&self) -> (u64, u64) {
+    fn position(&self) -> (u64, u64) {
         (self.line, self.column)
     }
 }
 
-fn json(text: &str) -> Result<Vec<Document>, Flaw> {
+fn json(text: &str) -> Result<Vec<Document>, ParseError> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     let (mut documents, mut line, mut start) = (Vec::new(), 1, 0);
     let breaks = |text: &str| text.matches('\n').count() as u64;
     while let Some(value) = values.next() {
         let value = value.map_err(|error| {
-            Flaw::new(
+            ParseError::new(
                 error.line() as u64,
                 error.column() as u64,
                 &error.to_string(),
@@ -117,12 +121,13 @@ fn json(text: &str) -> Result<Vec<Document>, Flaw> {
     Ok(documents)
 }
 
-fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>, Flaw> {
+fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>, ParseError> {
     let options = serde_saphyr::options! {
         duplicate_keys: duplicate_keys,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         with_snippet: false,
-        // A dump of a cluster is large. The limits on depth and on aliases stay.
+        // A dump of a cluster is large, so the size limits are raised. The limits on depth and on
+        // aliases stay.
         budget: serde_saphyr::budget! {
             max_documents: usize::MAX,
             max_events: usize::MAX,
@@ -134,8 +139,8 @@ fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>,
         .map_err(|error| {
             let (line, column) = error
                 .location()
-                .map_or((1, 1), |place| (place.line(), place.column()));
-            Flaw::new(
+                .map_or((1, 1), |position| (position.line(), position.column()));
+            ParseError::new(
                 line,
                 column,
                 &error.render_with_formatter(&UserMessageFormatter),
@@ -147,7 +152,8 @@ fn yaml(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Document>,
         .collect())
 }
 
-/// A misspelt kind would be judged as a custom one, which could pass a failing object as healthy.
+/// Rejects a misspelt kind. It would be assessed as a custom kind, which could report a failing
+/// object as healthy.
 fn check_spelling(version: &str, kind: &str) -> Result<(), String> {
     const BUILT_IN: [&str; 12] = [
         "APIService",
@@ -177,7 +183,7 @@ fn check_spelling(version: &str, kind: &str) -> Result<(), String> {
     }
 }
 
-fn unpack(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), String> {
+fn flatten_into(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), String> {
     let (version, kind) = (
         value.text("/apiVersion").to_owned(),
         value.text("/kind").to_owned(),
@@ -206,14 +212,17 @@ fn unpack(mut value: Value, what: &str, objects: &mut Vec<Value>) -> Result<(), 
         _ => return Err(format!("{what} is not a Kubernetes object")),
     };
     for (number, mut item) in (1..).zip(items) {
-        // The API server's own lists, such as a PodList, say once what all their items are.
-        if let Some(fields) = item.as_object_mut().filter(|_| !item_kind.is_empty()) {
+        // The items of a typed list, such as a PodList, have no `kind` or `apiVersion` of their
+        // own.
+        if !item_kind.is_empty()
+            && let Some(fields) = item.as_object_mut()
+        {
             fields.entry("kind").or_insert_with(|| item_kind.into());
             fields
                 .entry("apiVersion")
                 .or_insert_with(|| version.clone().into());
         }
-        unpack(item, &format!("item {number} of {what}"), objects)?;
+        flatten_into(item, &format!("item {number} of {what}"), objects)?;
     }
     Ok(())
 }

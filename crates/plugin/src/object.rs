@@ -1,6 +1,13 @@
-//! An object as JSON. What is missing or of another type reads as empty.
+//! Kubernetes objects, stored as JSON and read leniently. A field that is missing or has the wrong
+//! type reads as its default value, and does not affect the other fields.
 
-use kube::api::DynamicObject;
+use drover_api::sandbox::BatchSandboxSpec;
+use drover_core::conditions::Condition;
+use kube::{
+    api::DynamicObject,
+    core::object::{HasSpec, HasStatus},
+};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::{kind::Kind, target::Target};
@@ -28,6 +35,37 @@ impl Fields for Value {
     }
 }
 
+/// Decodes the JSON object `value` on top of the fields in `base`, and skips each field that does
+/// not fit `T`. Returns `None` only if neither `value` nor `base` is a valid `T`.
+fn decode_leniently<T: DeserializeOwned>(value: &Value, mut base: Value) -> Option<T> {
+    if value.is_object()
+        && let Ok(decoded) = T::deserialize(value)
+    {
+        return Some(decoded);
+    }
+    for (key, field) in value.as_object().into_iter().flatten() {
+        let mut candidate = base.clone();
+        candidate
+            .as_object_mut()?
+            .insert(key.clone(), field.clone());
+        if T::deserialize(&candidate).is_ok() {
+            base = candidate;
+        }
+    }
+    T::deserialize(&base).ok()
+}
+
+/// Decodes `value`, and uses the default for each field that is missing or does not fit `T`.
+fn decode_or_default<T: Default + DeserializeOwned + Serialize>(value: &Value) -> T {
+    let defaults = serde_json::to_value(T::default()).unwrap_or_default();
+    decode_leniently(value, defaults).unwrap_or_default()
+}
+
+/// Converts a count from a spec or a status. A negative count becomes 0.
+pub(crate) fn unsigned(count: i32) -> u64 {
+    count.try_into().unwrap_or(0)
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Object {
     pub(crate) kind: Kind,
@@ -44,10 +82,27 @@ impl Object {
     pub(crate) fn new(kind: Kind, mut stored: DynamicObject) -> Self {
         stored.metadata.managed_fields = None;
         let (mut json, resource) = (json!(stored), kind.resource());
-        // The items of a built-in kind's list do not say what they are.
+        // The items in a list of a built-in kind have no `apiVersion` or `kind`.
         json["apiVersion"] = resource.api_version.into();
         json["kind"] = resource.kind.into();
         Self { kind, json }
+    }
+
+    /// Returns the spec of an object of the kind `K`.
+    pub(crate) fn spec<K: HasSpec<Spec: Default + DeserializeOwned + Serialize>>(&self) -> K::Spec {
+        decode_or_default(self.at("/spec"))
+    }
+
+    /// Returns the spec of a BatchSandbox, whose type has serde defaults but no `Default`.
+    pub(crate) fn sandbox_spec(&self) -> Option<BatchSandboxSpec> {
+        decode_leniently(self.at("/spec"), json!({}))
+    }
+
+    /// Returns the status of an object of the kind `K`.
+    pub(crate) fn status<K: HasStatus<Status: Default + DeserializeOwned + Serialize>>(
+        &self,
+    ) -> K::Status {
+        decode_or_default(self.at("/status"))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -85,32 +140,36 @@ impl Object {
         !self.at("/metadata/deletionTimestamp").is_null()
     }
 
-    /// Whether the status speaks of an earlier spec.
+    /// Whether the status describes an earlier generation of the spec.
     pub(crate) fn is_stale(&self) -> bool {
         let observed = self.at("/status/observedGeneration").as_i64();
         observed.is_some() && observed < self.at("/metadata/generation").as_i64()
     }
 
-    pub(crate) fn condition(&self, type_: &str) -> Option<&Value> {
+    pub(crate) fn condition(&self, type_: &str) -> Option<Condition> {
         self.list("/status/conditions")
             .iter()
             .find(|condition| condition["type"] == type_)
+            .map(decode_or_default)
     }
 
-    pub(crate) fn holds(&self, type_: &str) -> bool {
-        self.condition(type_)
-            .is_some_and(|condition| condition["status"] == "True")
+    pub(crate) fn true_condition(&self, type_: &str) -> Option<Condition> {
+        self.condition(type_).filter(Condition::is_true)
     }
 
-    /// The jobs of a RadixBatch, in the order of its spec.
+    pub(crate) fn is_condition_true(&self, type_: &str) -> bool {
+        self.true_condition(type_).is_some()
+    }
+
+    /// Returns the jobs of a RadixBatch, in the order of its spec.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = BatchJob<'_>> {
         let entries = self.list("/status/jobStatuses");
         self.list("/spec/jobs")
             .iter()
             .enumerate()
             .map(move |(index, spec)| {
-                let mut likeliest_first = entries.get(index).into_iter().chain(entries);
-                let status = likeliest_first
+                let mut candidates = entries.get(index).into_iter().chain(entries);
+                let status = candidates
                     .find(|entry| entry["name"] == spec["name"])
                     .unwrap_or(&Value::Null);
                 BatchJob {
@@ -123,7 +182,8 @@ impl Object {
     }
 }
 
-/// One job of a RadixBatch.
+/// One job of a RadixBatch. Its entries stay JSON, because their API types have required fields and
+/// closed enums, so one unexpected value would hide the whole job.
 #[derive(Clone, Copy)]
 pub(crate) struct BatchJob<'a> {
     batch: &'a str,
@@ -137,22 +197,23 @@ impl<'a> BatchJob<'a> {
         self.spec.text("/name")
     }
 
-    /// The name that its Job has, had or will have.
-    pub(crate) fn full_name(self) -> String {
+    /// Returns the name of the job's Kubernetes Job, whether or not that exists.
+    pub(crate) fn job_name(self) -> String {
         format!("{}-{}", self.batch, self.name())
     }
 
-    pub(crate) fn is_told_to_stop(self) -> bool {
+    pub(crate) fn is_stop_requested(self) -> bool {
         self.spec["stop"] == true
     }
 
-    /// The phase of the run that the spec asks for. Until a restart is seen, the status shows the one before.
+    /// Returns the phase of the run that the spec requests. Until the controller has observed a
+    /// restart, the status still describes the previous run.
     pub(crate) fn phase(self) -> &'a str {
         let is_superseded =
             !["", self.status.text("/restart")].contains(&self.spec.text("/restart"));
         match self.status.text("/phase") {
             "" => "Waiting",
-            _ if is_superseded && !self.is_told_to_stop() => "Waiting",
+            _ if is_superseded && !self.is_stop_requested() => "Waiting",
             phase => phase,
         }
     }
@@ -164,11 +225,45 @@ impl<'a> BatchJob<'a> {
 
 #[cfg(test)]
 impl Object {
-    /// An object whose UID is its name.
+    /// Creates an object whose UID is its name.
     pub(crate) fn fake(kind: Kind, name: &str, mut json: Value) -> Self {
         json["metadata"]["name"] = name.into();
         json["metadata"]["uid"] = name.into();
         json["metadata"]["generation"] = 2.into();
         Self::new(kind, serde_json::from_value(json).unwrap())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use drover_api::sandbox::{BatchSandbox, SandboxPhase};
+
+    use super::*;
+
+    #[test]
+    fn a_missing_or_mistyped_field_does_not_hide_the_others() {
+        let spec = json!({"replicas": 3, "pause": "yes", "poolRef": "p"});
+        let status = json!({"phase": "Paused", "ready": 2, "allocated": "two"});
+        let sandbox = Object::fake(
+            Kind::BatchSandbox,
+            "s",
+            json!({"spec": spec, "status": status}),
+        );
+
+        let spec = sandbox.sandbox_spec().unwrap();
+        assert_eq!((spec.replicas, spec.pause, &*spec.pool_ref), (3, None, "p"));
+        let status = sandbox.status::<BatchSandbox>();
+        assert_eq!(
+            (status.phase, status.ready, status.allocated),
+            (Some(SandboxPhase::Paused), 2, 0)
+        );
+    }
+
+    #[test]
+    fn a_status_that_is_not_an_object_reads_as_empty() {
+        for status in [Value::Null, json!(7), json!([1, 2])] {
+            let sandbox = Object::fake(Kind::BatchSandbox, "s", json!({"status": status}));
+            assert_eq!(sandbox.status::<BatchSandbox>(), Default::default());
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Tables and trees. All text from objects is made inert here.
+//! Renders tables and trees. All text that comes from objects is sanitized here.
 
 use std::io::{self, Write};
 
@@ -7,12 +7,13 @@ use drover_core::{health::Code, text::shorten};
 use jiff::Timestamp;
 use tabwriter::TabWriter;
 
-use crate::{error::Error, report::Node, terminal::inert};
+use crate::{error::Error, report::Node, terminal::sanitize};
 
-/// A runtime's error can fill a screen. Only a tree's first line gives a cause in full.
+/// Messages are truncated, because a container runtime's error can fill a screen. Only the first
+/// line of a tree shows a cause in full.
 const MESSAGE_LIMIT: usize = 160;
 
-/// Rows of cells, aligned as kubectl does.
+/// A table whose columns are aligned as in kubectl.
 #[derive(Default)]
 pub(crate) struct Table(String);
 
@@ -20,7 +21,7 @@ pub(crate) struct Cell(String);
 
 impl<T: AsRef<str>> From<T> for Cell {
     fn from(text: T) -> Self {
-        Self(inert(text.as_ref()))
+        Self(sanitize(text.as_ref()))
     }
 }
 
@@ -63,7 +64,7 @@ impl Table {
     }
 }
 
-/// One row for each object, with its deepest cause.
+/// Renders one row for each object, with its root cause.
 pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Result<String, Error> {
     let mut table = Table::default();
     let mut row =
@@ -88,41 +89,41 @@ pub(crate) fn list(nodes: &[Node], with_namespace: bool, now: Timestamp) -> Resu
     table.finish()
 }
 
-/// The deepest cause, and then the object with all that is below it.
+/// Renders the root cause, followed by the tree of the object and its descendants.
 pub(crate) fn tree(root: &Node) -> Result<String, Error> {
-    fn branch(table: &mut Table, node: &Node, lead: &str, indent: &str) {
-        let name = Cell(format!("{lead}{}/{}", node.kind, inert(&node.name)));
+    fn add_rows(table: &mut Table, node: &Node, prefix: &str, indent: &str) {
+        let name = Cell(format!("{prefix}{}/{}", node.kind, sanitize(&node.name)));
         table.row([
             name,
             Cell::health(Some(node.status)),
             shorten(&node.message, MESSAGE_LIMIT).into(),
         ]);
         for (index, child) in node.children.iter().enumerate() {
-            let (fork, trunk) = if index + 1 == node.children.len() {
+            let (connector, child_indent) = if index + 1 == node.children.len() {
                 ("└─ ", "   ")
             } else {
                 ("├─ ", "│  ")
             };
-            branch(
+            add_rows(
                 table,
                 child,
-                &format!("{indent}{fork}"),
-                &format!("{indent}{trunk}"),
+                &format!("{indent}{connector}"),
+                &format!("{indent}{child_indent}"),
             );
         }
     }
     let mut table = Table::default();
     table.row(["NAME", "HEALTH", "MESSAGE"].map(Cell::from));
-    branch(&mut table, root, "", "");
+    add_rows(&mut table, root, "", "");
     let bold = Style::new().bold();
     let headline = root
         .cause
         .as_ref()
-        .map(|cause| format!("{bold}{}{bold:#}\n\n", inert(&cause.words)));
+        .map(|cause| format!("{bold}{}{bold:#}\n\n", sanitize(&cause.message)));
     Ok(headline.unwrap_or_default() + &table.finish()?)
 }
 
-/// In the largest unit of which there are two.
+/// Formats an age in the largest unit that gives a value of at least 2.
 fn age(seconds: i64) -> String {
     let unit = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
         .into_iter()

@@ -1,4 +1,4 @@
-//! The object that a command line names.
+//! The object that is named on the command line.
 
 use std::fmt;
 
@@ -28,7 +28,7 @@ impl TryFrom<&Named> for Target {
     }
 }
 
-/// Reads `KIND`, `KIND/NAME` or `KIND NAME`.
+/// Parses `KIND`, `KIND/NAME` or `KIND NAME`.
 pub(crate) fn parse(first: &str, second: Option<&str>) -> Result<(Kind, Option<String>), Error> {
     let (kind, name) = match (first.split_once('/'), second) {
         (Some(_), Some(_)) => return Err(Error::TwoNames),
@@ -37,12 +37,13 @@ pub(crate) fn parse(first: &str, second: Option<&str>) -> Result<(Kind, Option<S
     };
     Ok((
         kind.parse()?,
-        name.map(|name| checked("name", name)).transpose()?,
+        name.map(|name| validate_name("name", name)).transpose()?,
     ))
 }
 
-/// Names go into URLs and field selectors, where other characters have a meaning.
-pub(crate) fn checked(what: &'static str, name: &str) -> Result<String, Error> {
+/// Validates a name. Names go into URLs and field selectors, where other characters have special
+/// meanings.
+pub(crate) fn validate_name(what: &'static str, name: &str) -> Result<String, Error> {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     match name.starts_with(is_plain) && name.chars().all(|c| is_plain(c) || "-.".contains(c)) {
         true => Ok(name.to_owned()),

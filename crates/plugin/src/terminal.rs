@@ -1,4 +1,4 @@
-//! Writing to a terminal, a file or a pipe.
+//! Writes output to a terminal, a file or a pipe.
 
 use std::io::Write;
 
@@ -6,14 +6,14 @@ use serde::Serialize;
 
 use crate::error::Error;
 
-/// Control characters, and those that reorder or break a line.
+/// Whether `c` is a control character, or a character that reorders or breaks a line.
 fn is_unsafe(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Another's text as one line that a terminal only shows.
-pub(crate) fn inert(text: &str) -> String {
+/// Converts untrusted text to one line in which control characters are escaped.
+pub(crate) fn sanitize(text: &str) -> String {
     let mut line = String::new();
     for c in text
         .split_whitespace()
@@ -41,7 +41,7 @@ pub(crate) fn print(text: &str) -> Result<(), Error> {
 
 pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
     let json = serde_json::to_string_pretty(value).map_err(|error| Error::Output(error.into()))?;
-    // JSON's own escapes end at U+001F, and terminals obey characters above that.
+    // JSON escapes only the characters up to U+001F, but terminals also interpret some above that.
     let mut text = String::new();
     for c in json.chars().chain(['\n']) {
         if is_unsafe(c) && c != '\n' {
@@ -53,9 +53,9 @@ pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
     print(&text)
 }
 
-/// Writes a line to standard error. If that fails, there is nowhere left to say so.
+/// Writes a line to standard error. An error is ignored, because there is nowhere to report it.
 pub(crate) fn note(line: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", inert(line));
+    let _ = writeln!(std::io::stderr(), "{}", sanitize(line));
 }
 
 pub(crate) fn warn(line: &str) {

@@ -1,9 +1,9 @@
-//! Command lines that are refused, and completion.
+//! Tests of invalid command lines and of shell completion.
 
 use crate::{PROGRAM, command, drover, finish};
 
 #[test]
-fn a_bad_command_line_is_told_why_before_any_cluster_is_sought() {
+fn a_bad_command_line_is_rejected_before_connecting() {
     for (line, code, cause) in [
         (
             "status deployment/web",
@@ -51,7 +51,7 @@ fn bash_completes_commands_and_their_flags() {
 
 #[cfg(unix)]
 #[test]
-fn under_its_other_name_it_answers_kubectls_completion() {
+fn the_completer_name_serves_kubectls_completion() {
     let directory = tempfile::tempdir().unwrap();
     let link = directory.path().join("kubectl_complete-drover");
     std::os::unix::fs::symlink(PROGRAM, &link).unwrap();

@@ -1,4 +1,4 @@
-//! `health -f`.
+//! Tests of `health -f`.
 
 use std::io::Write;
 
@@ -13,14 +13,14 @@ fn pod() -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "status": {"phase": "Failed", "message": "né"}})
 }
 
-fn verdicts(input: impl AsRef<[u8]>) -> Value {
+fn results(input: impl AsRef<[u8]>) -> Value {
     let run = drover(&["health", "-f", "-", "-o", "json"], input);
     assert_eq!((run.code, &*run.err), (Some(0), ""));
     serde_json::from_str(&run.out).unwrap()
 }
 
 #[test]
-fn files_are_read_as_people_save_them() {
+fn common_encodings_and_layouts_are_read() {
     let (two, pod) = (format!("{YAML}---\n{YAML}"), pod());
     let bare = json!({"metadata": pod["metadata"], "status": pod["status"]});
     let expected = json!({"kind": "Pod", "name": "p", "status": "Degraded", "message": "né"});
@@ -35,26 +35,26 @@ fn files_are_read_as_people_save_them() {
             .to_string(),
         json!({"apiVersion": "v1", "kind": "PodList", "items": [bare, bare]}).to_string(),
     ] {
-        assert_eq!(verdicts(&input), json!([expected, expected]), "{input}");
+        assert_eq!(results(&input), json!([expected, expected]), "{input}");
     }
     let utf16: Vec<_> = format!("\u{feff}{YAML}")
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
         .collect();
-    assert_eq!(verdicts(utf16), json!([expected]));
+    assert_eq!(results(utf16), json!([expected]));
     for empty in [
         "",
         "# nothing\n---\n",
         "{apiVersion: v1, kind: List, items: []}",
     ] {
-        assert_eq!(verdicts(empty), json!([]));
+        assert_eq!(results(empty), json!([]));
     }
 }
 
 #[test]
 fn a_dump_larger_than_the_yaml_readers_default_limit_is_read() {
     assert_eq!(
-        verdicts(format!("---\n{YAML}").repeat(1100))
+        results(format!("---\n{YAML}").repeat(1100))
             .as_array()
             .unwrap()
             .len(),
@@ -68,7 +68,7 @@ fn an_object_without_health_keeps_its_place() {
         "{{apiVersion: example.com/v1, kind: AllowList, metadata: {{name: 7}}}}\n---\n{YAML}"
     );
     assert_eq!(
-        verdicts(&input)[0],
+        results(&input)[0],
         json!({"kind": "AllowList", "name": "7", "status": null, "message": ""})
     );
     let table = "KIND        NAME   HEALTH     MESSAGE\nAllowList   7      -\nPod         p      Degraded   né\n";
@@ -76,7 +76,7 @@ fn an_object_without_health_keeps_its_place() {
 }
 
 #[test]
-fn a_broken_file_gets_its_line_and_cause_and_no_verdicts() {
+fn an_invalid_file_reports_its_line_and_cause_and_no_results() {
     for (input, line, cause) in [
         (
             format!("{YAML}---\nkind: Pod\nmetadata:\n\tname: p\n"),
@@ -145,13 +145,13 @@ fn a_repeated_key_is_read_as_by_kubectl_with_a_warning() {
 }
 
 #[test]
-fn text_from_objects_cannot_steer_the_terminal() {
+fn text_from_objects_cannot_control_the_terminal() {
     let text = "a\u{1b}[2J\u{9b}31m\u{7}\u{7f}\r\n\t\u{202e}z";
     let object = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": text}, "status": {"phase": "Failed", "message": text}});
-    let is_inert =
+    let is_sanitized =
         |shown: &str| !shown.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}');
 
-    // As on a terminal, where nothing is stripped on the way out.
+    // Force colour, as on a terminal, so that no escape sequences are stripped from the output.
     let table = finish(
         command(PROGRAM, &["health", "-f", "-"]).env("CLICOLOR_FORCE", "1"),
         object.to_string().as_bytes(),
@@ -159,24 +159,27 @@ fn text_from_objects_cannot_steer_the_terminal() {
     .out;
     let uncoloured = table.replace("\u{1b}[31mDegraded\u{1b}[0m", "");
     assert!(
-        uncoloured != table && is_inert(&uncoloured) && table.lines().count() == 2,
+        uncoloured != table && is_sanitized(&uncoloured) && table.lines().count() == 2,
         "{table:?}"
     );
 
-    assert!(is_inert(
+    assert!(is_sanitized(
         &drover(&["health", "-f", "-", "-ojson"], object.to_string()).out
     ));
-    assert_eq!(verdicts(object.to_string())[0]["message"], text);
+    assert_eq!(results(object.to_string())[0]["message"], text);
     let warning = drover(
         &["health", "-f", "-"],
         format!("{YAML}\"\\e[2J\": 1\n\"\\e[2J\": 2\n"),
     )
     .err;
-    assert!(warning.contains("[2J") && is_inert(&warning), "{warning:?}");
+    assert!(
+        warning.contains("[2J") && is_sanitized(&warning),
+        "{warning:?}"
+    );
 }
 
 #[test]
-fn a_closed_pipe_ends_it_quietly() {
+fn a_closed_pipe_is_not_an_error() {
     let mut child = command(PROGRAM, &["health", "-f", "-"]).spawn().unwrap();
     drop(child.stdout.take());
     child

@@ -1,4 +1,4 @@
-//! The binary, with no cluster.
+//! Tests that run the binary without a cluster.
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 mod arguments;
@@ -20,7 +20,7 @@ struct Run {
     err: String,
 }
 
-/// A command that can find no cluster.
+/// Returns a command whose environment points at no cluster.
 fn command(program: &str, args: &[&str]) -> Command {
     let mut command = Command::new(program);
     command

@@ -1,4 +1,4 @@
-//! Reaching a cluster from behind a proxy.
+//! Tests of reaching a cluster through a proxy.
 
 use std::{
     fs,
@@ -10,7 +10,7 @@ use std::{
 use super::*;
 
 #[test]
-fn the_proxy_is_asked_unless_the_server_is_exempt() {
+fn the_proxy_is_used_unless_the_server_is_exempt() {
     let [server, proxy] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let [address, proxy_address] = [&server, &proxy].map(|listener| listener.local_addr().unwrap());
     let kubeconfig = Path::new(env!("CARGO_TARGET_TMPDIR")).join("proxy.kubeconfig");

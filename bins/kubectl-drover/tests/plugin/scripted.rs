@@ -1,4 +1,5 @@
-//! Answers whose timing a real API server cannot be made to repeat, from a scripted one on loopback.
+//! Tests against a scripted API server on loopback, for sequences of responses that a real one
+//! cannot reproduce reliably.
 
 use std::{
     fs,
@@ -12,8 +13,9 @@ use serde_json::{Value, json};
 
 use crate::{Run, drover};
 
-/// Runs a command line against a server that gives these answers and then none. Returns each request too.
-fn against(answers: Vec<(u16, Value)>, line: &str) -> (Run, Vec<String>) {
+/// Runs a command line against a server that sends these responses and then stops responding. Also
+/// returns the requests that the server received.
+fn run_against(responses: Vec<(u16, Value)>, line: &str) -> (Run, Vec<String>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let kubeconfig = json!({
         "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
@@ -24,7 +26,7 @@ fn against(answers: Vec<(u16, Value)>, line: &str) -> (Run, Vec<String>) {
     let (record, requests) = mpsc::channel();
     let server = listener.try_clone().unwrap();
     thread::spawn(move || {
-        for ((code, answer), stream) in answers.into_iter().zip(server.incoming()) {
+        for ((code, response), stream) in responses.into_iter().zip(server.incoming()) {
             let mut stream = BufReader::new(stream.unwrap());
             let head: Vec<_> = (&mut stream)
                 .lines()
@@ -42,7 +44,7 @@ fn against(answers: Vec<(u16, Value)>, line: &str) -> (Run, Vec<String>) {
             record.send(request).unwrap();
             write!(
                 stream.get_mut(),
-                "HTTP/1.1 {code} X\r\nconnection: close\r\n\r\n{answer}"
+                "HTTP/1.1 {code} X\r\nconnection: close\r\n\r\n{response}"
             )
             .unwrap();
         }
@@ -73,15 +75,15 @@ fn rejection() -> (u16, Value) {
 }
 
 #[test]
-fn a_verb_that_meets_an_edit_is_worked_out_again() {
+fn a_patch_is_recomputed_after_a_concurrent_edit() {
     let reordered = batch("u", 2, &["y", "x"]);
-    let answers = vec![
+    let responses = vec![
         batch("u", 1, &["x", "y"]),
         rejection(),
         reordered.clone(),
         reordered,
     ];
-    let (run, requests) = against(answers, "stop rb/b --job x");
+    let (run, requests) = run_against(responses, "stop rb/b --job x");
     assert_eq!(
         run.out, "radixbatch/b stop requested for job x\n",
         "{run:?}"
@@ -96,12 +98,12 @@ fn a_verb_that_meets_an_edit_is_worked_out_again() {
 }
 
 #[test]
-fn a_verb_is_not_repeated_on_a_successor_or_when_it_was_invalid() {
+fn a_patch_is_not_retried_if_it_was_invalid_or_the_object_was_recreated() {
     for (uid, cause) in [
-        ("other", "deleted and made again"),
+        ("other", "deleted and recreated"),
         ("u", "cannot change radixbatch/b: rejected"),
     ] {
-        let (run, _) = against(
+        let (run, _) = run_against(
             vec![batch("u", 1, &["x"]), rejection(), batch(uid, 1, &["x"])],
             "stop rb/b",
         );
@@ -110,14 +112,14 @@ fn a_verb_is_not_repeated_on_a_successor_or_when_it_was_invalid() {
 }
 
 #[test]
-fn a_wait_outlasts_a_server_in_trouble_but_not_its_object() {
+fn a_wait_survives_a_server_error_but_fails_if_the_object_is_recreated() {
     for (uid, code, end) in [
         ("u", 0, "radixbatch/b is done"),
         ("other", 1, "radixbatch/b was deleted"),
     ] {
         let (_, mut done) = batch(uid, 1, &["x"]);
         done["status"] = json!({"jobStatuses": [{"name": "x", "phase": "Succeeded"}]});
-        let trouble = (
+        let unavailable = (
             503,
             json!({"kind": "Status", "code": 503, "message": "starting"}),
         );
@@ -125,8 +127,8 @@ fn a_wait_outlasts_a_server_in_trouble_but_not_its_object() {
             200,
             json!({"metadata": {"resourceVersion": "1"}, "items": [done]}),
         );
-        let (run, _) = against(
-            vec![batch("u", 1, &["x"]), trouble, list],
+        let (run, _) = run_against(
+            vec![batch("u", 1, &["x"]), unavailable, list],
             "wait rb/b --timeout=2m",
         );
         assert!(
@@ -150,7 +152,7 @@ fn a_list_is_read_to_its_last_page() {
             json!({"metadata": {"continue": next}, "items": [claim]}),
         )
     };
-    let (run, requests) = against(
+    let (run, requests) = run_against(
         vec![page("one", "more"), page("two", "")],
         "status cnclaims",
     );
@@ -162,7 +164,7 @@ fn a_list_is_read_to_its_last_page() {
 }
 
 #[test]
-fn a_silent_server_or_a_bad_namespace_is_named() {
+fn a_timeout_or_an_invalid_namespace_is_reported() {
     for (line, cause) in [
         (
             "status --request-timeout=50ms",
@@ -174,7 +176,7 @@ fn a_silent_server_or_a_bad_namespace_is_named() {
         ),
         ("status -n a/b", "\"a/b\" is not a valid namespace"),
     ] {
-        let (run, _) = against(Vec::new(), line);
+        let (run, _) = run_against(Vec::new(), line);
         assert!(run.code == Some(1) && run.err.contains(cause), "{run:?}");
     }
 }

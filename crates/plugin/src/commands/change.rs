@@ -1,17 +1,17 @@
-//! `pause`, `resume`, `stop` and `restart`.
+//! The `pause`, `resume`, `stop` and `restart` commands.
 
 use crate::{
     cli::{Connection, Format},
     cluster::Cluster,
-    edit::{Edit, Refusal, Verb},
+    edit::{Edit, EditError, Verb},
     error::Error,
     object::{Fields, Object},
     target::Target,
     terminal,
 };
 
-/// Each further patch follows another's edit of the spec, so a few are plenty.
-const MOST_PATCHES: usize = 8;
+/// A patch is retried only after someone else has edited the spec, so a few attempts are enough.
+const MAX_ATTEMPTS: usize = 8;
 
 pub(super) async fn run(
     connection: &Connection,
@@ -20,34 +20,35 @@ pub(super) async fn run(
     output: Option<Format>,
 ) -> Result<(), Error> {
     if !verb.kinds().contains(&target.kind) {
-        return Err(refused(verb, target, Refusal::WrongKind(verb.kinds())));
+        return Err(edit_error(verb, target, EditError::WrongKind(verb.kinds())));
     }
-    let (object, words) = apply(&Cluster::connect(connection).await?, verb, target).await?;
+    let (object, message) = apply(&Cluster::connect(connection).await?, verb, target).await?;
     match output {
         Some(Format::Json) => terminal::print_json(&object.json),
-        None => terminal::print(&format!("{target} {}\n", terminal::inert(&words))),
+        None => terminal::print(&format!("{target} {}\n", terminal::sanitize(&message))),
     }
 }
 
 async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Object, String), Error> {
     let mut object = cluster.get(target).await?;
-    for _ in 0..MOST_PATCHES {
-        let (patch, words) = match verb
+    for _ in 0..MAX_ATTEMPTS {
+        let (patch, message) = match verb
             .edit(&object)
-            .map_err(|refusal| refused(verb, target, refusal))?
+            .map_err(|error| edit_error(verb, target, error))?
         {
-            Edit::Unneeded(why) => return Ok((object, format!("unchanged: {why}"))),
-            Edit::Withdraw(patch) => (patch, None),
-            Edit::Request(patch, words) => (patch, Some(words)),
+            Edit::Unchanged(why) => return Ok((object, format!("unchanged: {why}"))),
+            Edit::ClearFailedRequest(patch) => (patch, None),
+            Edit::Request(patch, message) => (patch, Some(message)),
         };
-        object = match (cluster.patch(target, patch).await, words) {
-            (Ok(patched), Some(words)) => return Ok((patched, words)),
+        object = match (cluster.patch(target, patch).await, message) {
+            (Ok(patched), Some(message)) => return Ok((patched, message)),
             (Ok(patched), None) => patched,
-            // A failed guard and an invalid change get the same code, so only the object can tell.
+            // A failed precondition and an invalid change get the same status code, so read the
+            // object again to distinguish them.
             (Err(error), _) if matches!(error.code(), Some(409 | 422)) => {
                 let latest = cluster.get(target).await?;
                 if latest.uid() != object.uid() {
-                    return Err(refused(verb, target, Refusal::Replaced));
+                    return Err(edit_error(verb, target, EditError::Recreated));
                 }
                 if error.code() == Some(422)
                     && latest.at("/metadata/generation") == object.at("/metadata/generation")
@@ -59,11 +60,11 @@ async fn apply(cluster: &Cluster, verb: &Verb, target: &Target) -> Result<(Objec
             (Err(error), _) => return Err(error),
         };
     }
-    Err(refused(verb, target, Refusal::Contended))
+    Err(edit_error(verb, target, EditError::TooManyConflicts))
 }
 
-fn refused(verb: &Verb, target: &Target, source: Refusal) -> Error {
-    Error::Refused {
+fn edit_error(verb: &Verb, target: &Target, source: EditError) -> Error {
+    Error::Edit {
         verb: verb.name(),
         target: target.clone(),
         source,

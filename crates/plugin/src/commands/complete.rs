@@ -7,7 +7,7 @@ use clap_complete::Shell;
 
 use crate::{
     cli::{Cli, Connection},
-    cluster::{Cluster, within},
+    cluster::{Cluster, with_timeout},
     edit::Verb,
     error::Error,
     kind::Kind,
@@ -15,10 +15,10 @@ use crate::{
 };
 
 const PROGRAM: &str = "kubectl-drover";
-/// Someone is waiting at a prompt.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(3);
+/// The timeout for listing names is short, because the user is waiting at a prompt.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// What the shell is to do besides, as Cobra numbers it.
+/// Cobra's `ShellCompDirective`, which tells the shell how to treat the candidates.
 #[derive(Clone, Copy)]
 enum Directive {
     Files = 0,
@@ -28,16 +28,18 @@ enum Directive {
 
 /// Prints a script that completes `kubectl-drover`.
 pub(super) fn script(shell: Shell) -> Result<(), Error> {
-    // The generator panics if it cannot write.
+    // Generate into a buffer, because the generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), PROGRAM, &mut script);
-    // For bash it spells a program's hyphen in two ways, and then completes nothing after a command.
+    // For bash, the generator encodes the hyphen in the program's name in two different ways, which
+    // breaks completion after a subcommand.
     terminal::print(
         &String::from_utf8_lossy(&script).replace("kubectl__subcmd__drover", "kubectl__drover"),
     )
 }
 
-/// Answers kubectl, which passes the words after `kubectl drover`. The last is being typed.
+/// Prints completions for kubectl, which passes the words after `kubectl drover`. The last word is
+/// the one being typed.
 pub(crate) async fn for_kubectl(words: &[String]) -> Result<(), Error> {
     let (typed, before) = words
         .split_last()
@@ -46,7 +48,7 @@ pub(crate) async fn for_kubectl(words: &[String]) -> Result<(), Error> {
     let lines: String = candidates
         .iter()
         .filter(|word| word.starts_with(typed))
-        .map(|word| terminal::inert(word) + "\n")
+        .map(|word| terminal::sanitize(word) + "\n")
         .collect();
     terminal::print(&format!("{lines}:{}\n", directive as u8))
 }
@@ -65,13 +67,13 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
         .and_then(|(name, given)| Some((root.find_subcommand(name)?, given)));
     let (command, given) = chosen.unwrap_or((&root, &matches));
 
-    let is_open = |flag: &&Arg| {
+    let expects_value = |flag: &&Arg| {
         flag.get_action().takes_values()
             && before
                 .last()
-                .is_some_and(|last| spellings(flag).contains(last))
+                .is_some_and(|last| flag_names(flag).contains(last))
     };
-    let words = match command.get_arguments().find(is_open).or(command
+    let words = match command.get_arguments().find(expects_value).or(command
         .get_positionals()
         .find(|arg| arg.get_id() == "shell"))
     {
@@ -83,7 +85,7 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
             .iter()
             .map(|value| value.get_name().to_owned())
             .collect(),
-        None if typed.starts_with('-') => command.get_arguments().flat_map(spellings).collect(),
+        None if typed.starts_with('-') => command.get_arguments().flat_map(flag_names).collect(),
         None if command.has_subcommands() => command
             .get_subcommands()
             .map(|command| command.get_name().to_owned())
@@ -107,7 +109,7 @@ async fn candidates(before: &[String], typed: &str) -> (Vec<String>, Directive) 
     (words, Directive::NoFiles)
 }
 
-fn spellings(flag: &Arg) -> Vec<String> {
+fn flag_names(flag: &Arg) -> Vec<String> {
     flag.get_long()
         .map(|long| format!("--{long}"))
         .into_iter()
@@ -119,11 +121,12 @@ fn kinds(command: &str) -> &'static [Kind] {
     match command {
         "pause" | "resume" => Verb::Pause.kinds(),
         "stop" | "restart" => Verb::Stop { jobs: Vec::new() }.kinds(),
-        _ => &Kind::OURS,
+        _ => &Kind::CUSTOM,
     }
 }
 
-/// The objects of a kind. A prompt is no place for errors, so there are none if the cluster does not say.
+/// Lists the names of the objects of a kind. Any error gives an empty list, because errors must not
+/// appear at a prompt.
 async fn names(given: &clap::ArgMatches, kind: &str) -> Vec<String> {
     let lookup = async {
         let (kind, connection) = (
@@ -133,7 +136,7 @@ async fn names(given: &clap::ArgMatches, kind: &str) -> Vec<String> {
         let cluster = Cluster::connect(&connection).await.ok()?;
         cluster.list(kind, Some(&cluster.namespace)).await.ok()
     };
-    within(LOOKUP_LIMIT, lookup)
+    with_timeout(LOOKUP_TIMEOUT, lookup)
         .await
         .flatten()
         .iter()

@@ -1,4 +1,4 @@
-//! `health`.
+//! The `health` command.
 
 use std::{
     fs,
@@ -19,36 +19,36 @@ use crate::{
     terminal,
 };
 
-/// Its serialized form is the output of `-o json`.
+/// The health of one object. Its serialized form is the output of `-o json`.
 #[derive(Serialize)]
-struct Verdict {
+struct ObjectHealth {
     kind: String,
     name: String,
-    /// `None` for an object that has no health, such as a ConfigMap.
+    /// This is `None` for an object that has no health, such as a ConfigMap.
     status: Option<Code>,
     message: String,
 }
 
 pub(super) fn run(files: &[PathBuf], output: Option<Format>) -> Result<(), Error> {
-    let mut verdicts = Vec::new();
+    let mut results = Vec::new();
     for file in files {
-        verdicts.extend(read(file)?.iter().map(judge));
+        results.extend(read(file)?.iter().map(assess));
     }
     if output == Some(Format::Json) {
-        return terminal::print_json(&verdicts);
+        return terminal::print_json(&results);
     }
-    if verdicts.is_empty() {
+    if results.is_empty() {
         terminal::note("No objects found.");
         return Ok(());
     }
     let mut table = Table::default();
     table.row(["KIND", "NAME", "HEALTH", "MESSAGE"].map(Cell::from));
-    for Verdict {
+    for ObjectHealth {
         kind,
         name,
         status,
         message,
-    } in verdicts
+    } in results
     {
         table.row([
             kind.into(),
@@ -74,17 +74,17 @@ fn read(path: &Path) -> Result<Vec<Value>, Error> {
         file: file.clone(),
         source,
     })?;
-    let (objects, overlooked) = manifests::parse(&bytes).map_err(|source| Error::Manifest {
+    let (objects, duplicate_key) = manifests::parse(&bytes).map_err(|source| Error::Manifest {
         file: file.clone(),
         source,
     })?;
-    if let Some(flaw) = overlooked {
-        terminal::warn(&format!("{file}: {flaw}; the last value is used"));
+    if let Some(error) = duplicate_key {
+        terminal::warn(&format!("{file}: {error}; the last value is used"));
     }
     Ok(objects)
 }
 
-fn judge(object: &Value) -> Verdict {
+fn assess(object: &Value) -> ObjectHealth {
     let name = match object.at("/metadata/name") {
         Value::Null => object.text("/metadata/generateName").to_owned(),
         Value::String(name) => name.clone(),
@@ -93,7 +93,7 @@ fn judge(object: &Value) -> Verdict {
     let (status, message) = health::assess(object)
         .map(|health| (health.status, health.message))
         .unzip();
-    Verdict {
+    ObjectHealth {
         kind: object.text("/kind").to_owned(),
         name,
         status,

@@ -1,4 +1,4 @@
-//! The commands: what each reads, writes and prints.
+//! The subcommands, which make the API requests and print the output.
 
 mod change;
 pub(crate) mod complete;

@@ -1,4 +1,4 @@
-//! `status`.
+//! The `status` command.
 
 use std::collections::BTreeSet;
 
@@ -13,12 +13,12 @@ use crate::{
     kind::Kind,
     object::Object,
     render,
-    report::{self, Family, Node},
+    report::{self, ChildIndex, Node},
     target::Target,
     terminal,
 };
 
-const NAMESPACES_AT_ONCE: usize = 4;
+const NAMESPACE_CONCURRENCY: usize = 4;
 
 pub(super) async fn show(
     cluster: &Cluster,
@@ -35,9 +35,9 @@ pub(super) async fn show(
 pub(super) async fn tree(cluster: &Cluster, root: &Object) -> Node {
     Node::of(
         root,
-        &Family::new(
+        &ChildIndex::new(
             &cluster
-                .list_readable(root.kind.parts(), root.namespace())
+                .list_readable(root.kind.descendant_kinds(), root.namespace())
                 .await,
         ),
     )
@@ -52,7 +52,7 @@ pub(super) async fn list(
     let namespace = (!all_namespaces).then_some(&*cluster.namespace);
     let mut objects = match kind {
         Some(kind) => cluster.list(kind, namespace).await?,
-        None => everything(cluster, namespace).await?,
+        None => list_all_kinds(cluster, namespace).await?,
     };
     objects.sort_by_cached_key(|object| {
         (
@@ -65,7 +65,7 @@ pub(super) async fn list(
         stream::iter(objects.chunk_by(|left, right| left.namespace() == right.namespace()));
     let rows = by_namespace
         .map(|objects| rows(cluster, objects))
-        .buffered(NAMESPACES_AT_ONCE)
+        .buffered(NAMESPACE_CONCURRENCY)
         .concat()
         .await;
     match (output, namespace) {
@@ -81,49 +81,50 @@ pub(super) async fn list(
     Ok(())
 }
 
-/// The objects of every kind that is installed and readable. There must be one such kind.
-async fn everything(cluster: &Cluster, namespace: Option<&str>) -> Result<Vec<Object>, Error> {
-    let (mut lists, mut refusals) = (Vec::new(), Vec::new());
-    for list in join_all(Kind::OURS.map(|kind| cluster.list(kind, namespace))).await {
+/// Lists the objects of every kind that is installed and readable. Fails if there is no such kind.
+async fn list_all_kinds(cluster: &Cluster, namespace: Option<&str>) -> Result<Vec<Object>, Error> {
+    let (mut lists, mut forbidden) = (Vec::new(), Vec::new());
+    for list in join_all(Kind::CUSTOM.map(|kind| cluster.list(kind, namespace))).await {
         match list {
             Ok(list) => lists.push(list),
             Err(Error::NotInstalled(_)) => {}
-            Err(error) if error.code() == Some(403) => refusals.push(error),
+            Err(error) if error.code() == Some(403) => forbidden.push(error),
             Err(error) => return Err(error),
         }
     }
     if lists.is_empty() {
-        return Err(refusals
+        return Err(forbidden
             .into_iter()
             .next()
             .unwrap_or(Error::NothingInstalled));
     }
-    refusals
+    forbidden
         .iter()
-        .for_each(|refusal| terminal::warn(&error_chain(refusal)));
+        .for_each(|error| terminal::warn(&error_chain(error)));
     Ok(lists.into_iter().flatten().collect())
 }
 
-/// A node without children for each of the objects of one namespace. Pods are read only to find a cause.
+/// Returns a node without children for each of `objects`, which are in one namespace. Descendants
+/// are listed only if an object is unhealthy, to find its root cause.
 async fn rows(cluster: &Cluster, objects: &[Object]) -> Vec<Node> {
     let unhealthy = objects
         .iter()
         .filter(|object| report::health(object).status != Code::Healthy);
     let kinds = Vec::from_iter(
         unhealthy
-            .flat_map(|object| object.kind.parts())
+            .flat_map(|object| object.kind.descendant_kinds())
             .copied()
             .collect::<BTreeSet<_>>(),
     );
-    let parts = cluster
+    let descendants = cluster
         .list_readable(&kinds, objects.first().map_or("", Object::namespace))
         .await;
-    let family = Family::new(&parts);
+    let index = ChildIndex::new(&descendants);
     objects
         .iter()
         .map(|object| Node {
             children: Vec::new(),
-            ..Node::of(object, &family)
+            ..Node::of(object, &index)
         })
         .collect()
 }

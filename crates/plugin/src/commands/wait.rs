@@ -1,4 +1,4 @@
-//! `wait`.
+//! The `wait` command.
 
 use std::{pin::pin, time::Duration};
 
@@ -9,16 +9,17 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::status;
 use crate::{
     cli::Format,
-    cluster::{Cluster, within},
+    cluster::{Cluster, with_timeout},
     error::Error,
     object::Object,
-    report::{self, Family, Node, Outcome, Progress},
+    report::{self, ChildIndex, Node, Outcome, Progress},
     target::Target,
     terminal,
 };
 
-/// How long the search for a cause may delay the end. Without it, the object's own words are used.
-const DIAGNOSIS_LIMIT: Duration = Duration::from_secs(5);
+/// The timeout for finding the root cause before exiting. After it, the object's own message is
+/// used.
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) async fn run(
     cluster: &Cluster,
@@ -26,9 +27,13 @@ pub(super) async fn run(
     timeout: Duration,
     output: Option<Format>,
 ) -> Result<(), Error> {
-    let (mut latest, mut meter) = (None, Meter::new());
-    let outcome = within(timeout, follow(cluster, target, &mut latest, &mut meter)).await;
-    meter.bar.finish_and_clear();
+    let (mut latest, mut display) = (None, ProgressDisplay::new());
+    let outcome = with_timeout(
+        timeout,
+        watch_until_done(cluster, target, &mut latest, &mut display),
+    )
+    .await;
+    display.bar.finish_and_clear();
     let timed_out = |cause: &str| Error::TimedOut {
         target: target.clone(),
         timeout,
@@ -38,9 +43,9 @@ pub(super) async fn run(
         return Err(timed_out("the API server has not answered"));
     };
 
-    let mut node = Node::of(&object, &Family::default());
+    let mut node = Node::of(&object, &ChildIndex::default());
     if outcome != Some(Outcome::Done) {
-        node = within(DIAGNOSIS_LIMIT, status::tree(cluster, &object))
+        node = with_timeout(DIAGNOSIS_TIMEOUT, status::tree(cluster, &object))
             .await
             .unwrap_or(node);
     }
@@ -49,7 +54,7 @@ pub(super) async fn run(
         Some(Format::Json) => terminal::print_json(&node),
         None if outcome == Some(Outcome::Done) => terminal::print(&format!(
             "{target} is done: {}\n",
-            terminal::inert(&summary(&node))
+            terminal::sanitize(&summary(&node))
         )),
         None => Ok(()),
     };
@@ -63,12 +68,12 @@ pub(super) async fn run(
     }
 }
 
-/// Keeps `latest` up to date until there is an outcome.
-async fn follow(
+/// Watches the object and keeps `latest` up to date, until the object is done or has failed.
+async fn watch_until_done(
     cluster: &Cluster,
     target: &Target,
     latest: &mut Option<Object>,
-    meter: &mut Meter,
+    display: &mut ProgressDisplay,
 ) -> Result<Outcome, Error> {
     let object = latest.insert(cluster.get(target).await?);
     let mut versions = pin!(cluster.watch(target));
@@ -76,48 +81,50 @@ async fn follow(
         if let Some(outcome) = report::outcome(object) {
             return Ok(outcome);
         }
-        meter.show(&Node::of(object, &Family::default()));
+        display.show(&Node::of(object, &ChildIndex::default()));
         match versions.next().await {
             Some(Ok(Some(version))) if version.uid() == object.uid() => {
-                (*object, meter.outage) = (version, None)
+                (*object, display.last_error) = (version, None)
             }
             Some(Err(error)) if matches!(error.code(), Some(401 | 403 | 404)) => return Err(error),
-            // The server ends a watch that has fallen behind, and the stream starts another.
+            // The server closes a watch that has fallen behind, and the stream starts a new one.
             Some(Err(error)) if error.code() == Some(410) => {}
-            Some(Err(error)) => meter.report(error_chain(&error)),
+            Some(Err(error)) => display.report(error_chain(&error)),
             Some(Ok(_)) | None => return Err(Error::Deleted(object.target())),
         }
     }
 }
 
-/// The progress and the cause. Many causes begin with the same count.
+/// Returns the progress and the cause. The progress is omitted if the cause already starts with the
+/// same count.
 fn summary(node: &Node) -> String {
-    let words = node.explanation();
-    let is_said = |progress: &Progress| {
+    let message = node.explanation();
+    let is_in_message = |progress: &Progress| {
         [
             progress.to_string(),
             format!("{} of {} ", progress.done, progress.total),
         ]
         .iter()
-        .any(|count| words.starts_with(count))
+        .any(|count| message.starts_with(count))
     };
     node.progress
-        .filter(|progress| !is_said(progress))
+        .filter(|progress| !is_in_message(progress))
         .map_or_else(
-            || words.to_owned(),
-            |progress| format!("{progress}; {words}"),
+            || message.to_owned(),
+            |progress| format!("{progress}; {message}"),
         )
 }
 
-/// Shows progress on standard error: a bar on a terminal, and elsewhere a line for each change.
-struct Meter {
+/// Shows progress on standard error, as a bar on a terminal and as a line for each change
+/// elsewhere.
+struct ProgressDisplay {
     bar: ProgressBar,
     shown: String,
-    /// The last error that was reported, until the watch works again.
-    outage: Option<String>,
+    /// The last watch error that was reported. It is cleared when the watch recovers.
+    last_error: Option<String>,
 }
 
-impl Meter {
+impl ProgressDisplay {
     fn new() -> Self {
         let style = ProgressStyle::with_template("[{bar:24}] {elapsed:>3} {wide_msg}");
         let style = style
@@ -126,16 +133,16 @@ impl Meter {
         Self {
             bar: ProgressBar::new(1).with_style(style),
             shown: String::new(),
-            outage: None,
+            last_error: None,
         }
     }
 
     fn report(&mut self, error: String) {
-        if self.outage.as_ref() != Some(&error) {
+        if self.last_error.as_ref() != Some(&error) {
             self.bar
                 .suspend(|| terminal::warn(&format!("{error}; trying again")));
         }
-        self.outage = Some(error);
+        self.last_error = Some(error);
     }
 
     fn show(&mut self, node: &Node) {
@@ -146,7 +153,7 @@ impl Meter {
                 .map_or((0, 1), |progress| (progress.done, progress.total));
             self.bar.set_length(total);
             self.bar.set_position(done);
-            self.bar.set_message(terminal::inert(&line));
+            self.bar.set_message(terminal::sanitize(&line));
             self.bar.enable_steady_tick(Duration::from_millis(500));
         } else if line != self.shown {
             terminal::note(&format!("waiting: {line}"));

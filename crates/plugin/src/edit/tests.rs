@@ -1,14 +1,15 @@
 use serde_json::json;
 
 use super::*;
+use crate::object::Fields;
 
-/// Applies the verb's edits as the API server would, and returns the spec.
+/// Applies the verb's patches as the API server would, and returns the resulting spec.
 fn spec_after(verb: &Verb, object: &Object) -> Value {
     let mut object = object.clone();
     loop {
         match verb.edit(&object).unwrap() {
-            Edit::Unneeded(_) => return Value::Null,
-            Edit::Withdraw(patch) => json_patch::patch(&mut object.json, &patch).unwrap(),
+            Edit::Unchanged(_) => return Value::Null,
+            Edit::ClearFailedRequest(patch) => json_patch::patch(&mut object.json, &patch).unwrap(),
             Edit::Request(patch, _) => {
                 json_patch::patch(&mut object.json, &patch).unwrap();
                 return object.at("/spec").clone();
@@ -63,8 +64,8 @@ fn jobs_with(spec: &Value, field: &str, value: Value) -> Vec<String> {
 }
 
 #[test]
-fn a_sandbox_is_asked_only_for_what_is_new_or_has_failed() {
-    for (verb, asked, phase, condition, expected) in [
+fn a_sandbox_is_patched_only_for_a_new_or_failed_request() {
+    for (verb, requested, phase, condition, expected) in [
         (Verb::Pause, None, "Succeed", "Ready", json!(true)),
         (
             Verb::Pause,
@@ -99,11 +100,11 @@ fn a_sandbox_is_asked_only_for_what_is_new_or_has_failed() {
             json!(false),
         ),
     ] {
-        let spec = spec_after(&verb, &sandbox(asked, phase, condition));
+        let spec = spec_after(&verb, &sandbox(requested, phase, condition));
         assert_eq!(
             spec["pause"],
             expected,
-            "{} with {asked:?} in {phase}, {condition}",
+            "{} with {requested:?} in {phase}, {condition}",
             verb.name()
         );
     }
@@ -112,29 +113,35 @@ fn a_sandbox_is_asked_only_for_what_is_new_or_has_failed() {
 #[test]
 fn a_failure_is_retried_by_a_new_value_unless_a_retry_is_on_its_way() {
     let mut failed = sandbox(Some(true), "Succeed", "PauseFailed");
-    assert!(matches!(Verb::Pause.edit(&failed), Ok(Edit::Withdraw(_))));
+    assert!(matches!(
+        Verb::Pause.edit(&failed),
+        Ok(Edit::ClearFailedRequest(_))
+    ));
     failed.json["metadata"]["generation"] = 3.into();
-    assert!(matches!(Verb::Pause.edit(&failed), Ok(Edit::Unneeded(_))));
+    assert!(matches!(Verb::Pause.edit(&failed), Ok(Edit::Unchanged(_))));
 }
 
 #[test]
-fn what_cannot_work_is_refused() {
+fn an_impossible_edit_is_an_error() {
     let mut object = sandbox(None, "Succeed", "Ready");
     object.json["spec"]["replicas"] = 3.into();
-    assert_eq!(Verb::Pause.edit(&object).unwrap_err(), Refusal::Replicas(3));
+    assert_eq!(
+        Verb::Pause.edit(&object).unwrap_err(),
+        EditError::Replicas(3)
+    );
     object.json["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z".into();
     assert_eq!(
         Verb::Resume.edit(&object).unwrap_err(),
-        Refusal::Terminating
+        EditError::Terminating
     );
     assert_eq!(
         restart(&["bad", "nope"], false).edit(&batch()).unwrap_err(),
-        Refusal::NoSuchJob("nope".into())
+        EditError::NoSuchJob("nope".into())
     );
 }
 
 #[test]
-fn a_stop_spares_finished_jobs_but_not_one_that_is_about_to_run_again() {
+fn a_stop_skips_finished_jobs_but_not_one_that_is_about_to_restart() {
     let spec = spec_after(&Verb::Stop { jobs: Vec::new() }, &batch());
     assert_eq!(
         jobs_with(&spec, "stop", json!(true)),
@@ -152,7 +159,7 @@ fn a_stop_spares_finished_jobs_but_not_one_that_is_about_to_run_again() {
 }
 
 #[test]
-fn a_restart_reaches_the_chosen_jobs_and_lifts_their_stop() {
+fn a_restart_patches_the_selected_jobs_and_removes_their_stop() {
     let restarted = |verb| jobs_with(&spec_after(&verb, &batch()), "restart", json!("now"));
     assert_eq!(restarted(restart(&[], true)), ["bad"]);
     assert_eq!(

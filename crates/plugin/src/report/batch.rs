@@ -1,19 +1,19 @@
-//! The jobs of a RadixBatch. Its status knows of those that have no Job yet, or no more.
+//! Builds the nodes for the jobs of a RadixBatch. They come from the batch's spec and status, which
+//! also cover jobs whose Job does not exist yet or was deleted.
 
 use std::collections::HashMap;
 
+use drover_api::batch::JOB_LABEL;
 use drover_core::health::{Code, Health, Lifetime};
 
-use super::{Family, Node, Weight, pod};
+use super::{ChildIndex, Node, Severity, pod};
 use crate::{
     kind::Kind,
     object::{BatchJob, Fields, Object},
 };
 
-const JOB_LABEL: &str = "radix-batch-job-name";
-
-pub(super) fn jobs(batch: &Object, family: &Family<'_>) -> Vec<Node> {
-    let owned = family
+pub(super) fn jobs(batch: &Object, index: &ChildIndex<'_>) -> Vec<Node> {
+    let owned = index
         .children(batch)
         .into_iter()
         .filter(|child| child.kind == Kind::Job);
@@ -21,10 +21,10 @@ pub(super) fn jobs(batch: &Object, family: &Family<'_>) -> Vec<Node> {
     let node = |job: BatchJob<'_>| {
         let mut pods = by_entry
             .get(job.name())
-            .map(|made| family.children(made))
+            .map(|object| index.children(object))
             .unwrap_or_default();
         pods.sort_by_key(|pod| pod.text("/metadata/creationTimestamp"));
-        of(
+        job_node(
             batch,
             job,
             pods.into_iter()
@@ -35,48 +35,52 @@ pub(super) fn jobs(batch: &Object, family: &Family<'_>) -> Vec<Node> {
     batch.jobs().map(node).collect()
 }
 
-fn of(batch: &Object, job: BatchJob<'_>, pods: Vec<Node>) -> Node {
+fn job_node(batch: &Object, job: BatchJob<'_>, pods: Vec<Node>) -> Node {
     let phase = job.phase();
-    // A success needs no explanation, and that of an earlier run is out of date.
-    let is_telling = job.status["phase"] == phase && phase != "Succeeded";
-    let said = |field| {
-        if is_telling {
+    // Ignore the reason and message of a success, which needs no explanation, and those of a
+    // previous run.
+    let is_relevant = job.status["phase"] == phase && phase != "Succeeded";
+    let status_field = |field| {
+        if is_relevant {
             job.status.text(field)
         } else {
             ""
         }
     };
-    let (reason, message) = (said("/reason"), said("/message"));
+    let (reason, message) = (status_field("/reason"), status_field("/message"));
     let status = match phase {
         "Succeeded" => Code::Healthy,
         "Failed" => Code::Degraded,
         "Stopped" => Code::Suspended,
         _ => Code::Progressing,
     };
-    let message = pod::detailed(
+    let message = pod::with_detail(
         phase.to_lowercase(),
         if message.is_empty() { reason } else { message },
     );
-    let is_held =
+    let is_blocked_waiting =
         phase == "Waiting" && !matches!(reason, "" | "Queued" | "PreviousRunEnding" | "Starting");
     let mut node = Node::new(
         Kind::Job,
-        &job.full_name(),
+        &job.job_name(),
         batch,
         Health { status, message },
         reason,
     )
-    .obstructed_if(is_held);
+    .blocked_if(is_blocked_waiting);
 
-    // Only the latest attempt counts, and the pod of a job whose time was up is not to blame.
-    let remembered = pods.is_empty().then(|| last_attempt(batch, job)).flatten();
+    // Only the latest pod can be the cause, and no pod is the cause if the job exceeded a deadline.
+    let from_status = pods
+        .is_empty()
+        .then(|| last_pod_status(batch, job))
+        .flatten();
     let latest = pods
         .last()
-        .or(remembered.as_ref())
+        .or(from_status.as_ref())
         .and_then(|pod| pod.cause.as_ref());
     if matches!(phase, "Active" | "Running" | "Failed")
         && !matches!(reason, "DeadlineExceeded" | "StartTimeout")
-        && let Some(latest) = latest.filter(|cause| cause.weight > Weight::Routine)
+        && let Some(latest) = latest.filter(|cause| cause.severity > Severity::Normal)
     {
         node.cause = Some(latest.clone());
     }
@@ -86,8 +90,9 @@ fn of(batch: &Object, job: BatchJob<'_>, pods: Vec<Node>) -> Node {
     }
 }
 
-/// What the status says of a pod in trouble that is gone, or was not read.
-fn last_attempt(batch: &Object, job: BatchJob<'_>) -> Option<Node> {
+/// Builds a node from the job's last pod status, if that shows a problem. This covers a pod that
+/// was deleted or not listed.
+fn last_pod_status(batch: &Object, job: BatchJob<'_>) -> Option<Node> {
     let attempt = job.status.list("/podStatuses").last()?;
     let (reason, message) = (attempt.text("/reason"), attempt.text("/message"));
     let (status, message) = match (
@@ -96,11 +101,11 @@ fn last_attempt(batch: &Object, job: BatchJob<'_>) -> Option<Node> {
     ) {
         ("Failed", 0) => (
             Code::Degraded,
-            pod::detailed(pod::detailed("failed".into(), reason), message),
+            pod::with_detail(pod::with_detail("failed".into(), reason), message),
         ),
-        ("Failed", code) => (Code::Degraded, pod::ending(code, reason, message)),
+        ("Failed", code) => (Code::Degraded, pod::describe_exit(code, reason, message)),
         ("Pending", _) if !matches!(reason, "" | "ContainerCreating" | "PodInitializing") => {
-            (Code::Progressing, pod::detailed(reason.into(), message))
+            (Code::Progressing, pod::with_detail(reason.into(), message))
         }
         _ => return None,
     };
@@ -112,6 +117,6 @@ fn last_attempt(batch: &Object, job: BatchJob<'_>) -> Option<Node> {
             Health { status, message },
             reason,
         )
-        .obstructed_if(true),
+        .blocked_if(true),
     )
 }

@@ -1,26 +1,30 @@
-//! An object and all that is below it, each with its health, and the deepest cause. Nothing here does I/O.
+//! Builds the tree of an object and its descendants, with the health of each and the root cause.
+//! This module does no I/O.
 
+mod assess;
 mod batch;
-mod family;
+mod children;
 mod pod;
 mod progress;
 #[cfg(test)]
 mod tests;
-mod verdict;
 
-use drover_core::health::{Code, Health, Lifetime};
-pub(crate) use family::Family;
+pub(crate) use assess::{Outcome, health, outcome};
+pub(crate) use children::ChildIndex;
+use drover_core::{
+    conditions::{RECONCILING, STALLED},
+    health::{Code, Health, Lifetime},
+};
 use jiff::Timestamp;
 pub(crate) use progress::Progress;
 use serde::{Serialize, Serializer};
-pub(crate) use verdict::{Outcome, health, outcome};
 
 use crate::{
     kind::Kind,
     object::{Fields, Object},
 };
 
-/// Its serialized form is the output of `-o json`.
+/// One object in the tree. Its serialized form is the output of `-o json`.
 #[derive(Debug, Serialize)]
 pub(crate) struct Node {
     pub(crate) kind: Kind,
@@ -30,7 +34,7 @@ pub(crate) struct Node {
     pub(crate) message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) progress: Option<Progress>,
-    /// There is one unless it is healthy.
+    /// The root cause, which is set unless the object is healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) cause: Option<Cause>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -39,36 +43,38 @@ pub(crate) struct Node {
     pub(crate) created: Option<Timestamp>,
 }
 
-/// Why something is not healthy.
+/// The reason why an object is not healthy.
 #[derive(Clone, Debug)]
 pub(crate) struct Cause {
-    /// Names the object at fault.
-    pub(crate) words: String,
+    /// A message that names the object at fault.
+    pub(crate) message: String,
     reason: String,
-    weight: Weight,
+    severity: Severity,
 }
 
 impl Serialize for Cause {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.words)
+        serializer.serialize_str(&self.message)
     }
 }
 
-/// How much a cause explains.
+/// The severity of a cause. A more severe cause is preferred as the root cause.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-enum Weight {
-    /// Things take their time.
-    Routine,
-    /// Something is in the way, and may pass.
-    Obstacle,
+enum Severity {
+    /// The object is progressing normally.
+    Normal,
+    /// The object is blocked by a problem that may be transient.
+    Blocked,
+    /// The object has failed.
     Failure,
 }
 
 impl Node {
-    /// The tree under one of Drover's objects.
-    pub(crate) fn of(object: &Object, family: &Family<'_>) -> Self {
+    /// Builds the tree for one of Drover's objects.
+    pub(crate) fn of(object: &Object, index: &ChildIndex<'_>) -> Self {
         if object.kind == Kind::RadixBatch {
-            return Self::own(object).above(batch::jobs(object, family), object);
+            return Self::without_children(object)
+                .with_children(batch::jobs(object, index), object);
         }
         let lifetime = if object.kind == Kind::Job {
             Lifetime::FromSpec
@@ -76,52 +82,52 @@ impl Node {
             Lifetime::LongRunning
         };
         let node = |child: &Object| match child.kind {
-            Kind::Pod if object.kind == Kind::Pool && family::holder(child).is_some() => {
-                // What happens to a pod that a sandbox holds is not the pool's trouble.
+            Kind::Pod if object.kind == Kind::Pool && children::holder(child).is_some() => {
+                // A problem of an allocated pod belongs to its sandbox, and not to the pool.
                 let mut held = pod::node(child, lifetime);
                 held.cause
                     .iter_mut()
-                    .for_each(|cause| cause.weight = Weight::Routine);
+                    .for_each(|cause| cause.severity = Severity::Normal);
                 held
             }
             Kind::Pod => pod::node(child, lifetime),
-            _ => Self::of(child, family),
+            _ => Self::of(child, index),
         };
-        Self::own(object).above(
-            family.children(object).into_iter().map(node).collect(),
+        Self::without_children(object).with_children(
+            index.children(object).into_iter().map(node).collect(),
             object,
         )
     }
 
-    /// The deepest cause, or what a healthy object says of itself.
+    /// Returns the root cause, or the object's own message if it is healthy.
     pub(crate) fn explanation(&self) -> &str {
         let own = format!("{} {}: ", self.kind, self.name);
         self.cause.as_ref().map_or(&self.message, |cause| {
-            cause.words.strip_prefix(&own).unwrap_or(&cause.words)
+            cause.message.strip_prefix(&own).unwrap_or(&cause.message)
         })
     }
 
-    /// A node that is its own cause. `beside` is any object of its namespace.
+    /// Creates a node whose cause is its own message. The namespace is taken from `neighbour`.
     fn new(
         kind: Kind,
         name: &str,
-        beside: &Object,
+        neighbour: &Object,
         Health { status, message }: Health,
         reason: &str,
     ) -> Self {
-        let weight = if status >= Code::Degraded {
-            Weight::Failure
+        let severity = if status >= Code::Degraded {
+            Severity::Failure
         } else {
-            Weight::Routine
+            Severity::Normal
         };
         let cause = Cause {
-            words: format!("{kind} {name}: {message}"),
+            message: format!("{kind} {name}: {message}"),
             reason: reason.to_owned(),
-            weight,
+            severity,
         };
         Self {
             kind,
-            namespace: beside.namespace().to_owned(),
+            namespace: neighbour.namespace().to_owned(),
             name: name.to_owned(),
             status,
             message,
@@ -132,38 +138,37 @@ impl Node {
         }
     }
 
-    fn own(object: &Object) -> Self {
-        let busy = ["Stalled", "Reconciling"]
+    fn without_children(object: &Object) -> Self {
+        let active = [STALLED, RECONCILING]
             .into_iter()
-            .find(|type_| object.holds(type_));
-        let reason = busy
-            .and_then(|type_| object.condition(type_))
-            .map_or("", |busy| busy.text("/reason"));
+            .find_map(|type_| object.true_condition(type_));
+        let reason = active.as_ref().map_or("", |active| &active.reason);
         let node = Self {
             progress: Progress::of(object),
             created: object.text("/metadata/creationTimestamp").parse().ok(),
             ..Self::new(object.kind, object.name(), object, health(object), reason)
         };
-        node.obstructed_if(matches!(
+        node.blocked_if(matches!(
             reason,
             "FailedCreate" | "FailedUpdate" | "FailedDelete" | "BindRefused"
         ))
     }
 
-    fn obstructed_if(mut self, is_obstructed: bool) -> Self {
-        if let Some(cause) = self.cause.as_mut().filter(|_| is_obstructed) {
-            cause.weight = cause.weight.max(Weight::Obstacle);
+    fn blocked_if(mut self, is_blocked: bool) -> Self {
+        if is_blocked && let Some(cause) = &mut self.cause {
+            cause.severity = cause.severity.max(Severity::Blocked);
         }
         self
     }
 
-    /// Adds the children, and takes the first of their weightiest causes if it explains the object's own.
-    fn above(mut self, children: Vec<Self>, object: &Object) -> Self {
+    /// Adds the children. The first of their most severe causes becomes the node's cause, if it
+    /// explains the node's own.
+    fn with_children(mut self, children: Vec<Self>, object: &Object) -> Self {
         let deepest = children
             .iter()
             .filter_map(|child| child.cause.as_ref())
             .rev()
-            .max_by_key(|cause| cause.weight);
+            .max_by_key(|cause| cause.severity);
         if let (Some(own), Some(deepest)) = (&mut self.cause, deepest)
             && explains(deepest, own, object)
         {
@@ -174,21 +179,21 @@ impl Node {
 }
 
 fn explains(deeper: &Cause, own: &Cause, object: &Object) -> bool {
-    match (own.weight, deeper.weight) {
-        // It waits for its controller, whatever its pods do.
+    match (own.severity, deeper.severity) {
+        // The object is waiting for its controller, whatever the state of its pods.
         _ if object.is_stale() => false,
-        // A CollaSet knows more of a pod's lifecycle than the pod shows.
-        (Weight::Routine, Weight::Routine) => {
+        // A CollaSet's message says more about a pod's lifecycle than the pod itself does.
+        (Severity::Normal, Severity::Normal) => {
             object.kind != Kind::CollaSet
                 && matches!(
                     &*own.reason,
                     "PodsNotReady" | "PodNotReady" | "ClaimsNotReady"
                 )
         }
-        (Weight::Routine, _) => true,
-        // A refused write or a bad spec would remain if every pod were well.
-        (Weight::Obstacle, _) | (Weight::Failure, Weight::Routine) => false,
-        (Weight::Failure, _) => {
+        (Severity::Normal, _) => true,
+        // A rejected write or an invalid spec would remain even if every pod were healthy.
+        (Severity::Blocked, _) | (Severity::Failure, Severity::Normal) => false,
+        (Severity::Failure, _) => {
             own.reason == deeper.reason
                 || matches!(&*own.reason, "" | "JobsFailed" | "ProgressDeadlineExceeded")
         }

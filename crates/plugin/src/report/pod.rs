@@ -1,4 +1,4 @@
-//! What is wrong with a pod, in plain words.
+//! Describes a pod's problem in plain words.
 
 use drover_core::{
     conditions,
@@ -12,47 +12,49 @@ use crate::{kind::Kind, object::Object};
 
 pub(super) fn node(object: &Object, lifetime: Lifetime) -> Node {
     let Ok(pod) = PodView::deserialize(&object.json) else {
-        return Node::own(object);
+        return Node::without_children(object);
     };
-    let serves = lifetime == Lifetime::LongRunning;
-    let failure = Failure::of(&pod).filter(|failure| serves || failure.reason != "Completed");
+    let is_long_running = lifetime == Lifetime::LongRunning;
+    let failure =
+        Failure::of(&pod).filter(|failure| is_long_running || failure.reason != "Completed");
     let mut health = match &failure {
-        // Even a clean exit fails a pod that is meant to serve.
-        Some(failure) if serves => Health {
+        // Even a clean exit is a failure for a long-running pod.
+        Some(failure) if is_long_running => Health {
             status: Code::Degraded,
             message: failure.message.clone(),
         },
         _ => health::of_pod(&pod, lifetime),
     };
-    let plain = plain_words(&pod, &health.message);
+    let plain = describe_container(&pod, &health.message);
     health.message = plain.clone().unwrap_or(health.message);
     let is_unschedulable = conditions::find(&pod.status.conditions, "PodScheduled").is_some();
     let reason = failure.as_ref().map_or("", |failure| &failure.reason);
     let mut node = Node::new(Kind::Pod, object.name(), object, health, reason);
     if let (Some(cause), Some(plain)) = (&mut node.cause, plain) {
-        cause.words = format!("pod {}, {plain}", object.name());
+        cause.message = format!("pod {}, {plain}", object.name());
     }
-    node.obstructed_if(failure.is_some() || is_unschedulable)
+    node.blocked_if(failure.is_some() || is_unschedulable)
 }
 
-/// Rewords a verdict that blames a container. Which one to blame is left to the core.
-fn plain_words(pod: &PodView, verdict: &str) -> Option<String> {
+/// Rewords a health message that is about a container. `drover-core` has already chosen the
+/// container.
+fn describe_container(pod: &PodView, health_message: &str) -> Option<String> {
     let mut containers = pod
         .status
         .init_container_statuses
         .iter()
         .chain(&pod.status.container_statuses);
     containers.find_map(|container| {
-        let said = verdict.strip_prefix(&format!("container {:?} ", container.name))?;
+        let rest = health_message.strip_prefix(&format!("container {:?} ", container.name))?;
         Some(format!(
             "container {}: {}",
             container.name,
-            trouble(pod, container).unwrap_or_else(|| said.into())
+            container_problem(pod, container).unwrap_or_else(|| rest.into())
         ))
     })
 }
 
-fn trouble(pod: &PodView, container: &ContainerStatus) -> Option<String> {
+fn container_problem(pod: &PodView, container: &ContainerStatus) -> Option<String> {
     let last_exit = container
         .state
         .terminated
@@ -65,14 +67,16 @@ fn trouble(pod: &PodView, container: &ContainerStatus) -> Option<String> {
     let image = &specs.find(|spec| spec.name == container.name)?.image;
     let is_missing = [": not found", "manifest unknown"]
         .iter()
-        .any(|words| waiting.message.contains(words));
+        .any(|phrase| waiting.message.contains(phrase));
     Some(match &*waiting.reason {
         "ErrImagePull" | "ImagePullBackOff" if is_missing => format!("image not found: {image}"),
         "ErrImagePull" | "ImagePullBackOff" => {
-            detailed(format!("cannot pull image {image}"), &waiting.message)
+            with_detail(format!("cannot pull image {image}"), &waiting.message)
         }
         "InvalidImageName" => format!("invalid image name: {image}"),
-        "CreateContainerConfigError" => detailed("cannot be configured".into(), &waiting.message),
+        "CreateContainerConfigError" => {
+            with_detail("cannot be configured".into(), &waiting.message)
+        }
         "CrashLoopBackOff" => format!("keeps crashing; last {}", exit(last_exit?)),
         "ContainerCreating" | "PodInitializing" => "has not started yet".into(),
         _ => return None,
@@ -80,23 +84,23 @@ fn trouble(pod: &PodView, container: &ContainerStatus) -> Option<String> {
 }
 
 fn exit(exit: &Terminated) -> String {
-    ending(exit.exit_code.into(), &exit.reason, &exit.message)
+    describe_exit(exit.exit_code.into(), &exit.reason, &exit.message)
 }
 
-/// How a container ended.
-pub(super) fn ending(code: i64, reason: &str, message: &str) -> String {
+/// Describes how a container terminated.
+pub(super) fn describe_exit(code: i64, reason: &str, message: &str) -> String {
     let how = match reason {
         "OOMKilled" => "ran out of memory".into(),
         "" | "Error" | "Completed" => format!("exited with code {code}"),
         reason => format!("exited with code {code} ({reason})"),
     };
-    detailed(how, message)
+    with_detail(how, message)
 }
 
-pub(super) fn detailed(words: String, detail: &str) -> String {
+pub(super) fn with_detail(message: String, detail: &str) -> String {
     if detail.trim().is_empty() {
-        words
+        message
     } else {
-        format!("{words}: {}", detail.trim())
+        format!("{message}: {}", detail.trim())
     }
 }

@@ -1,12 +1,17 @@
-//! How far an object has come.
+//! The progress of an object, as a count.
 
 use std::fmt;
 
+use drover_api::{
+    claimset::CNClaimSet,
+    collaset::{CollaSet, PodDecoration},
+    sandbox::{BatchSandbox, Pool},
+};
 use serde::Serialize;
 
 use crate::{
     kind::Kind,
-    object::{Fields, Object},
+    object::{Fields, Object, unsigned},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -17,18 +22,23 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// `None` for a kind that has nothing to count.
+    /// Returns `None` for a kind that has nothing to count.
     pub(crate) fn of(object: &Object) -> Option<Self> {
-        let status = |field: &str| object.count(&format!("/status/{field}"));
-        let replicas = object.count("/spec/replicas");
         let (done, total, unit) = match object.kind {
-            Kind::BatchSandbox if object.at("/spec/taskTemplate").is_object() => (
-                status("taskSucceed").saturating_add(status("taskFailed")),
-                replicas,
-                "tasks",
-            ),
-            Kind::BatchSandbox => (status("ready"), replicas, "pods"),
-            Kind::Pool => (status("available"), idle_wanted(object), "pods"),
+            Kind::BatchSandbox => {
+                let status = object.status::<BatchSandbox>();
+                let replicas = unsigned(object.sandbox_spec()?.replicas);
+                if object.at("/spec/taskTemplate").is_object() {
+                    let finished = unsigned(status.task_succeed) + unsigned(status.task_failed);
+                    (finished, replicas, "tasks")
+                } else {
+                    (unsigned(status.ready), replicas, "pods")
+                }
+            }
+            Kind::Pool => {
+                let available = object.status::<Pool>().available;
+                (unsigned(available), desired_idle_pods(object), "pods")
+            }
             Kind::RadixBatch => {
                 let done = object.jobs().filter(|job| job.is_done());
                 (
@@ -37,20 +47,25 @@ impl Progress {
                     "jobs",
                 )
             }
-            Kind::CollaSet => (status("updatedAvailableReplicas"), replicas, "pods"),
-            Kind::PodDecoration => (
-                status("updatedAvailablePods"),
-                status("matchedPods"),
-                "pods",
-            ),
-            Kind::CNClaimSet => {
-                // MatrixOne's own CRD has no count of the updated ones.
-                let updated = object.at("/status/updatedReplicas").as_u64();
+            Kind::CollaSet => {
+                let updated = object.status::<CollaSet>().updated_available_replicas;
+                let replicas = object.spec::<CollaSet>().replicas.unwrap_or(0);
+                (unsigned(updated), unsigned(replicas), "pods")
+            }
+            Kind::PodDecoration => {
+                let status = object.status::<PodDecoration>();
                 (
-                    updated.unwrap_or_else(|| status("readyReplicas")),
-                    replicas,
-                    "claims",
+                    unsigned(status.updated_available_pods),
+                    unsigned(status.matched_pods),
+                    "pods",
                 )
+            }
+            Kind::CNClaimSet => {
+                let status = object.status::<CNClaimSet>();
+                // MatrixOne's own CRD has no `updatedReplicas`.
+                let updated = status.updated_replicas.unwrap_or(status.ready_replicas);
+                let replicas = object.spec::<CNClaimSet>().replicas;
+                (unsigned(updated), unsigned(replicas), "claims")
             }
             _ => return None,
         };
@@ -58,14 +73,17 @@ impl Progress {
     }
 }
 
-/// A pool's idle pods, or the fewest that its spec allows if that is more.
-fn idle_wanted(pool: &Object) -> u64 {
+/// Returns the number of a pool's unallocated pods, or the minimum that its spec requires if that
+/// is greater.
+fn desired_idle_pods(pool: &Object) -> u64 {
+    let status = pool.status::<Pool>();
+    // The bounds are read as JSON, because their API type cannot be decoded if one is missing.
     let bound = |field: &str| pool.count(&format!("/spec/capacitySpec/{field}"));
-    let idle = |all: u64| all.saturating_sub(pool.count("/status/allocated"));
+    let idle = |all: u64| all.saturating_sub(unsigned(status.allocated));
     let fewest = bound("bufferMin")
         .max(idle(bound("poolMin")))
         .min(idle(bound("poolMax")));
-    idle(pool.count("/status/total")).max(fewest)
+    idle(unsigned(status.total)).max(fewest)
 }
 
 impl fmt::Display for Progress {

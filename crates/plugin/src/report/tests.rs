@@ -20,7 +20,7 @@ fn in_state(kind: Kind, name: &str, condition: (&str, &str)) -> Object {
     object(kind, name, json!({"replicas": 1}), json!({}), condition)
 }
 
-fn under(owner: &str, mut object: Object) -> Object {
+fn owned_by(owner: &str, mut object: Object) -> Object {
     object.json["metadata"]["ownerReferences"] = json!([{"uid": owner, "controller": true}]);
     object
 }
@@ -52,7 +52,7 @@ fn waiting(name: &str, reason: &str, message: &str) -> Object {
     )
 }
 
-fn imageless(name: &str) -> Object {
+fn missing_image(name: &str) -> Object {
     waiting(
         name,
         "ErrImagePull",
@@ -69,7 +69,7 @@ fn ended(name: &str, phase: &str, code: i32, reason: &str) -> Object {
 }
 
 fn cause(root: &Object, others: &[Object]) -> String {
-    Node::of(root, &Family::new(others))
+    Node::of(root, &ChildIndex::new(others))
         .explanation()
         .to_owned()
 }
@@ -80,14 +80,14 @@ const NO_IMAGE: &str = "pod web-2, container app: image not found: shop:2";
 #[test]
 fn a_tree_has_its_cause_first_and_only_its_own_pods_in_order() {
     let pods = [
-        under("web", waiting("web-1", "ContainerCreating", "")),
-        under("web", serving("web-10")),
-        under("web", imageless("web-2")),
-        under("other", imageless("web-0")),
+        owned_by("web", waiting("web-1", "ContainerCreating", "")),
+        owned_by("web", serving("web-10")),
+        owned_by("web", missing_image("web-2")),
+        owned_by("other", missing_image("web-0")),
     ];
     let tree = Node::of(
         &in_state(Kind::CollaSet, "web", STARTING),
-        &Family::new(&pods),
+        &ChildIndex::new(&pods),
     );
     let expected = "\
 pod web-2, container app: image not found: shop:2
@@ -105,7 +105,7 @@ collaset/web    Progressing   its own words
 }
 
 #[test]
-fn a_pods_trouble_is_put_in_plain_words() {
+fn a_pods_problem_is_described_in_plain_words() {
     let crashing = json!({"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": {"terminated": {"exitCode": 3}}});
     let unscheduled = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no cpu"}]);
     for (pod, expected) in [
@@ -145,7 +145,7 @@ fn a_pods_trouble_is_put_in_plain_words() {
         assert_eq!(
             cause(
                 &in_state(Kind::BatchSandbox, "s", STARTING),
-                &[under("s", pod)]
+                &[owned_by("s", pod)]
             ),
             expected
         );
@@ -154,7 +154,7 @@ fn a_pods_trouble_is_put_in_plain_words() {
 
 #[test]
 fn a_pod_is_blamed_only_for_what_it_explains() {
-    let pods = [under("web", imageless("web-2"))];
+    let pods = [owned_by("web", missing_image("web-2"))];
     for (condition, expected) in [
         (("Stalled", "ProgressDeadlineExceeded"), NO_IMAGE),
         (("Stalled", "ErrImagePull"), NO_IMAGE),
@@ -185,18 +185,18 @@ fn a_waiting_sandbox_is_explained_by_its_pools_idle_pods_and_not_by_anothers() {
         json!({}),
         ("Reconciling", "WaitingForPool"),
     );
-    let mut held = under("p", imageless("web-1"));
+    let mut held = owned_by("p", missing_image("web-1"));
     held.json["metadata"]["annotations"] = json!({"drover.dev/holder": r#"{"uid": "t"}"#});
     let others = [
         in_state(Kind::Pool, "p", STARTING),
         held,
-        under("p", imageless("web-2")),
+        owned_by("p", missing_image("web-2")),
     ];
     assert_eq!(cause(&sandbox, &others), NO_IMAGE);
     assert_eq!(cause(&sandbox, &others[..2]), "its own words");
     assert!(cause(&in_state(Kind::BatchSandbox, "t", STARTING), &others).starts_with("pod web-1"));
 
-    // Listing a pod does not take it from its holder.
+    // A pod that another sandbox holds is not a child, even if this sandbox lists it.
     let mut listing = in_state(Kind::BatchSandbox, "u", STARTING);
     listing.json["metadata"]["annotations"] =
         json!({"sandbox.opensandbox.io/alloc-status": r#"{"pods": ["web-1", "web-2"]}"#});
@@ -212,7 +212,7 @@ fn a_claim_set_reaches_a_pod_that_its_claim_holds_but_does_not_own() {
         json!({}),
         ("Reconciling", "PodNotReady"),
     );
-    let mut others = [under("set", claim), imageless("web-2")];
+    let mut others = [owned_by("set", claim), missing_image("web-2")];
     let set = in_state(Kind::CNClaimSet, "set", ("Reconciling", "ClaimsNotReady"));
     assert_eq!(cause(&set, &others), "cnclaim c: its own words");
     others[1].json["metadata"]["labels"] = json!({"pool.matrixorigin.io/claimed-by": "c"});
@@ -220,7 +220,7 @@ fn a_claim_set_reaches_a_pod_that_its_claim_holds_but_does_not_own() {
 }
 
 #[test]
-fn a_job_is_explained_by_its_latest_pod_or_by_what_the_status_remembers() {
+fn a_job_is_explained_by_its_latest_pod_or_by_its_last_pod_status() {
     let batch = |mut entry: Value| {
         entry["name"] = "x".into();
         let status = json!({"jobStatuses": [entry]});
@@ -232,7 +232,7 @@ fn a_job_is_explained_by_its_latest_pod_or_by_what_the_status_remembers() {
             ("Reconciling", "JobsUnfinished"),
         )
     };
-    let job = under(
+    let job = owned_by(
         "b",
         Object::fake(
             Kind::Job,
@@ -242,8 +242,8 @@ fn a_job_is_explained_by_its_latest_pod_or_by_what_the_status_remembers() {
     );
     let others = [
         job,
-        under("b-x", ended("b-x-1", "Failed", 2, "Error")),
-        under("b-x", serving("b-x-2")),
+        owned_by("b-x", ended("b-x-1", "Failed", 2, "Error")),
+        owned_by("b-x", serving("b-x-2")),
     ];
     let failed = batch(
         json!({"phase": "Failed", "podStatuses": [{"name": "gone", "phase": "Failed", "exitCode": 7}]}),
@@ -257,9 +257,12 @@ fn a_job_is_explained_by_its_latest_pod_or_by_what_the_status_remembers() {
         cause(&batch(json!({"phase": "Running"})), &others),
         "its own words"
     );
-    let late =
+    let timed_out =
         batch(json!({"phase": "Failed", "reason": "DeadlineExceeded", "message": "time is up"}));
-    assert_eq!(cause(&late, &others[..2]), "job b-x: failed: time is up");
+    assert_eq!(
+        cause(&timed_out, &others[..2]),
+        "job b-x: failed: time is up"
+    );
     assert_eq!(
         cause(
             &batch(json!({"phase": "Waiting", "reason": "JobRefused"})),
@@ -274,12 +277,12 @@ fn a_job_is_explained_by_its_latest_pod_or_by_what_the_status_remembers() {
 }
 
 #[test]
-fn owners_in_a_circle_end() {
+fn a_cycle_of_owner_references_gives_a_finite_tree() {
     let objects = [
-        under("b", in_state(Kind::CNClaimSet, "a", STARTING)),
-        under("a", in_state(Kind::CNClaim, "b", STARTING)),
+        owned_by("b", in_state(Kind::CNClaimSet, "a", STARTING)),
+        owned_by("a", in_state(Kind::CNClaim, "b", STARTING)),
     ];
-    let tree = Node::of(&objects[0], &Family::new(&objects));
+    let tree = Node::of(&objects[0], &ChildIndex::new(&objects));
     assert_eq!(
         (tree.children.len(), tree.children[0].children.len()),
         (1, 0)
@@ -287,7 +290,7 @@ fn owners_in_a_circle_end() {
 }
 
 #[test]
-fn a_wait_goes_on_while_tasks_run_or_a_resume_is_unanswered() {
+fn a_wait_continues_while_tasks_run_or_a_resume_is_pending() {
     let sandbox =
         |spec, status, type_| outcome(&object(Kind::BatchSandbox, "s", spec, status, (type_, "")));
     assert_eq!(
@@ -388,5 +391,5 @@ fn a_healthy_sandbox_still_says_that_it_has_lost_a_pod() {
         {"type": "AllReady", "status": "True", "message": "ready"},
         {"type": "PodReplaced", "status": "True", "message": "lost"},
     ]);
-    assert_eq!(verdict::health(&sandbox).message, "ready; lost");
+    assert_eq!(assess::health(&sandbox).message, "ready; lost");
 }

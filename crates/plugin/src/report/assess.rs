@@ -1,0 +1,124 @@
+//! The health of one of Drover's objects, and whether `wait` is finished with it.
+
+use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus};
+use drover_core::{
+    conditions::{READY, RECONCILING, STALLED},
+    health::{self, Code, Health},
+};
+
+use super::Progress;
+use crate::{
+    kind::Kind,
+    object::{Fields, Object, unsigned},
+};
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Outcome {
+    Done,
+    Failed,
+}
+
+/// Assesses an object with `drover-core`, or by its phase if the status lacks the conditions that
+/// `drover-core` reads.
+pub(crate) fn health(object: &Object) -> Health {
+    let ready = if object.kind == Kind::BatchSandbox {
+        "AllReady"
+    } else {
+        READY
+    };
+    let has_conditions = [ready, RECONCILING, STALLED]
+        .iter()
+        .any(|type_| object.condition(type_).is_some());
+    let is_built_in = !Kind::CUSTOM.contains(&object.kind);
+    let is_unobserved =
+        object.at("/status").is_null() || *object.at("/status/observedGeneration") == -1;
+    if is_unobserved && !is_built_in && !object.is_terminating() {
+        return Health {
+            status: Code::Progressing,
+            message: "no controller has reported on it yet".into(),
+        };
+    }
+    let is_readable = has_conditions || is_built_in || object.is_terminating() || object.is_stale();
+    let mut health = if is_readable && let Some(health) = health::assess(&object.json) {
+        health
+    } else {
+        health_from_phase(object)
+    };
+    // The ready condition's message says what the object has reached, or what a paused object still
+    // lacks.
+    let summary = object
+        .condition(ready)
+        .map(|ready| ready.message)
+        .unwrap_or_default();
+    match health.status {
+        Code::Healthy if !summary.is_empty() => health.message = summary,
+        Code::Suspended if !summary.is_empty() => health.message += &format!("; {summary}"),
+        _ => {}
+    }
+    // These conditions do not make a sandbox unhealthy, but its user should still see them.
+    for type_ in ["PodReplaced", "TaskPatchesIgnored", "ExecutorUnprotected"] {
+        if let Some(condition) = object.true_condition(type_) {
+            health.message += &format!("; {}", condition.message);
+        }
+    }
+    health
+}
+
+/// Assesses an object by its phase and counts. This is for the original projects' CRDs, which prune
+/// Drover's conditions.
+fn health_from_phase(object: &Object) -> Health {
+    let (phase, progress) = (object.text("/status/phase"), Progress::of(object));
+    let is_incomplete = progress.is_some_and(|progress| progress.done < progress.total);
+    let failed_jobs = object.jobs().filter(|job| job.phase() == "Failed").count() as u64;
+    let failed = failed_jobs + unsigned(task_counts(object).task_failed);
+    let stopped = object.jobs().filter(|job| job.phase() == "Stopped").count();
+    let status = match phase {
+        "Failed" | "Lost" => Code::Degraded,
+        "Paused" => Code::Suspended,
+        "Completed" if failed == 0 => Code::Healthy,
+        "Pending" | "Pausing" | "Resuming" | "Committing" => Code::Progressing,
+        "" if matches!(object.kind, Kind::CNClaim | Kind::SandboxSnapshot) => Code::Progressing,
+        _ if is_incomplete => Code::Progressing,
+        _ if failed > 0 || stopped > 0 => Code::Degraded,
+        _ => Code::Healthy,
+    };
+    let explanation = ["PodFailed", "Failed", "Paused"]
+        .into_iter()
+        .find_map(|type_| object.true_condition(type_));
+    let message = match (explanation, progress) {
+        (Some(condition), _) => condition.message,
+        (None, Some(progress)) if failed > 0 => format!("{progress}, {failed} failed"),
+        (None, Some(progress)) if stopped > 0 => format!("{progress}, {stopped} stopped"),
+        (None, Some(progress)) if is_incomplete || phase.is_empty() => progress.to_string(),
+        _ if phase.is_empty() => "it has no phase".into(),
+        _ => format!("its phase is {phase}"),
+    };
+    Health { status, message }
+}
+
+/// Returns the status that has a BatchSandbox's task counts. They are 0 for any other kind.
+fn task_counts(object: &Object) -> BatchSandboxStatus {
+    if object.kind == Kind::BatchSandbox {
+        object.status::<BatchSandbox>()
+    } else {
+        BatchSandboxStatus::default()
+    }
+}
+
+/// Returns the result of waiting for the object, or `None` if the wait must continue.
+pub(crate) fn outcome(object: &Object) -> Option<Outcome> {
+    let tasks = task_counts(object);
+    let has_unfinished_tasks =
+        tasks.task_pending > 0 || tasks.task_running > 0 || tasks.task_unknown > 0;
+    let is_done = match health(object).status {
+        Code::Degraded | Code::Unknown => return Some(Outcome::Failed),
+        Code::Healthy => !has_unfinished_tasks,
+        // A resume that was requested during the pause starts only after the pause has finished.
+        Code::Suspended if object.kind == Kind::BatchSandbox => object
+            .sandbox_spec()
+            .is_none_or(|spec| spec.pause != Some(false)),
+        Code::Suspended => object.is_condition_true(READY),
+        _ => false,
+    };
+    is_done.then_some(Outcome::Done)
+}

@@ -1,0 +1,121 @@
+//! Finds the children of an object: the objects that it controls or uses.
+
+use std::collections::HashMap;
+
+use drover_api::{
+    claimset::{CNClaim, keys::CLAIMED_BY},
+    collaset::PodDecoration,
+};
+use drover_core::conditions::RECONCILING;
+
+use crate::{
+    kind::Kind,
+    object::{Fields, Object},
+};
+
+const HOLDER_ANNOTATION: &str = "drover.dev/holder";
+const ALLOCATED_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-status";
+const RELEASED_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-release";
+
+/// An index of the objects of one namespace.
+#[derive(Default)]
+pub(crate) struct ChildIndex<'a> {
+    by_name: HashMap<(Kind, &'a str), &'a Object>,
+    /// The objects by the UID of their controller, and by the UID of the sandbox to which they are
+    /// allocated.
+    by_parent: HashMap<String, Vec<&'a Object>>,
+}
+
+/// Returns the UID of the sandbox to which a pool's pod is allocated.
+pub(super) fn holder(pod: &Object) -> Option<String> {
+    pod.json_annotation(HOLDER_ANNOTATION)["uid"]
+        .as_str()
+        .map(str::to_owned)
+}
+
+impl<'a> ChildIndex<'a> {
+    pub(crate) fn new(objects: &'a [Object]) -> Self {
+        let mut index = Self::default();
+        for object in objects {
+            index.by_name.insert((object.kind, object.name()), object);
+            let controller = object
+                .list("/metadata/ownerReferences")
+                .iter()
+                .find(|owner| owner["controller"] == true);
+            for parent in controller
+                .map(|owner| owner.text("/uid").to_owned())
+                .into_iter()
+                .chain(holder(object))
+            {
+                index.by_parent.entry(parent).or_default().push(object);
+            }
+        }
+        index
+    }
+
+    pub(super) fn children(&self, parent: &Object) -> Vec<&'a Object> {
+        let mut children = self
+            .by_parent
+            .get(parent.uid())
+            .cloned()
+            .unwrap_or_default();
+        match parent.kind {
+            Kind::BatchSandbox => {
+                // A pod gets its holder annotation shortly after it is allocated, so also read the
+                // sandbox's own list of pods.
+                let (allocated, released) = (
+                    parent.json_annotation(ALLOCATED_ANNOTATION),
+                    parent.json_annotation(RELEASED_ANNOTATION),
+                );
+                let kept = allocated
+                    .list("/pods")
+                    .iter()
+                    .filter(|name| !released.list("/pods").contains(name))
+                    .filter_map(|name| name.as_str());
+                children.extend(self.pods(kept).filter(|pod| holder(pod).is_none()));
+                let needs_pool = parent.is_condition_true("PoolAllocationPending")
+                    || parent
+                        .condition(RECONCILING)
+                        .is_some_and(|condition| condition.reason == "WaitingForPool");
+                if needs_pool && let Some(spec) = parent.sandbox_spec() {
+                    children.extend(self.get(Kind::Pool, &spec.pool_ref));
+                }
+            }
+            // A CNClaimSet controls the pods of its claims, but those pods are shown under the
+            // claims.
+            Kind::CNClaimSet => children.retain(|child| child.kind != Kind::Pod),
+            Kind::CNClaim => {
+                let spec = parent.spec::<CNClaim>();
+                let source = spec.source_pod.map(|source| source.pod_name);
+                let named = [&spec.pod_name].into_iter().chain(&source);
+                children.extend(
+                    self.pods(named)
+                        .filter(|pod| pod.label(CLAIMED_BY) == parent.name()),
+                );
+            }
+            Kind::PodDecoration => {
+                let details = parent.status::<PodDecoration>().details;
+                let pods = details.iter().flat_map(|set| &set.pods);
+                children.extend(self.pods(pods.map(|pod| &pod.name)));
+            }
+            _ => {}
+        }
+        // No kind can be its own descendant, so a cycle of owner references cannot cause endless
+        // recursion.
+        children.retain(|child| parent.kind.descendant_kinds().contains(&child.kind));
+        // Sort by length first, so that `web-9` comes before `web-10`.
+        children.sort_by_key(|child| (child.kind, child.name().len(), child.name()));
+        children.dedup_by_key(|child| child.uid());
+        children
+    }
+
+    fn get(&self, kind: Kind, name: &str) -> Option<&'a Object> {
+        self.by_name.get(&(kind, name)).copied()
+    }
+
+    fn pods(&self, names: impl IntoIterator<Item: AsRef<str>>) -> impl Iterator<Item = &'a Object> {
+        names
+            .into_iter()
+            .filter_map(|name| self.get(Kind::Pod, name.as_ref()))
+    }
+}
