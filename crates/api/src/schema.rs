@@ -8,12 +8,56 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value, json, value::RawValue};
 
 /// A JSON object that is stored and passed on whole, so that fields newer than our types survive.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+///
+/// The object is kept as text and parsed on use, because its tree would take about ten times the memory.
+/// In a field whose schema is [`unchecked`], it can hold any JSON value.
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(transparent)]
-pub struct RawObject(pub Map<String, Value>);
+pub struct RawObject(Box<RawValue>);
+
+impl RawObject {
+    /// The JSON text, as the API server sent it.
+    pub fn as_str(&self) -> &str {
+        self.0.get()
+    }
+
+    /// Parses the text into `T`, which may read just a few fields.
+    pub fn parse<'a, T: Deserialize<'a>>(&'a self) -> serde_json::Result<T> {
+        serde_json::from_str(self.as_str())
+    }
+
+    /// The whole tree. It is null if the text is nested too deeply to parse.
+    pub fn to_value(&self) -> Value {
+        self.parse().unwrap_or_default()
+    }
+
+    /// The fields of the object. It is empty for any other JSON value.
+    pub fn to_map(&self) -> Map<String, Value> {
+        self.parse().unwrap_or_default()
+    }
+}
+
+impl From<&Value> for RawObject {
+    fn from(value: &Value) -> Self {
+        Self(serde_json::value::to_raw_value(value).unwrap_or_default())
+    }
+}
+
+impl Default for RawObject {
+    fn default() -> Self {
+        Self::from(&json!({}))
+    }
+}
+
+/// The API server sorts the keys of a custom resource, so equal objects from it have equal text.
+impl PartialEq for RawObject {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
 
 impl JsonSchema for RawObject {
     fn schema_name() -> Cow<'static, str> {

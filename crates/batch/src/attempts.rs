@@ -7,7 +7,7 @@ use drover_core::{
     meta::MetaExt,
     pod::{Failure, Phase, PodView},
 };
-use drover_runtime::spec::tally;
+use drover_runtime::spec::count_i32;
 
 use crate::{
     api::{
@@ -130,7 +130,7 @@ impl Attempts {
 
     fn new(item: &Item<'_>, all: Vec<PodStatus>) -> Self {
         let count = |attempts: &[PodStatus]| {
-            tally(
+            count_i32(
                 attempts
                     .iter()
                     .filter(|attempt| is_own_failure(attempt, item.failure_policy)),
@@ -179,7 +179,7 @@ impl Attempts {
             .json_annotation(EARLIER_FAILURES_ANNOTATION)
             .unwrap_or(0);
         let counted = job.status.failed.saturating_add(earlier);
-        let disruptions = tally(
+        let disruptions = count_i32(
             self.of_job(job)
                 .filter(|attempt| is_disruption(&attempt.reason)),
         );
@@ -224,7 +224,7 @@ fn is_own_failure(attempt: &PodStatus, policy: Option<&FailurePolicy>) -> bool {
 fn updated(item: &Item<'_>, pod: &JobPod, known: Option<&PodStatus>, next_index: i32) -> PodStatus {
     // The deletion of a pod whose end is recorded changes nothing.
     let is_released =
-        pod.is_finished() && pod.is_terminating() && !pod.holds_finalizer(POD_FINALIZER);
+        pod.is_finished() && pod.is_terminating() && !pod.has_finalizer(POD_FINALIZER);
     if let Some(known) = known.filter(|known| is_released && !is_open(known)) {
         return known.clone();
     }

@@ -77,8 +77,8 @@ pub(crate) fn plan(observed: &Observed, now: Timestamp) -> Plan {
 
     Plan::default()
         .warn(blocked.or(wait).cloned())
-        .wake_at(timers.filter(|time| *time > now).min())
-        .wake_at(
+        .requeue_at(timers.filter(|time| *time > now).min())
+        .requeue_at(
             now.checked_add(FRESHNESS)
                 .ok()
                 .filter(|_| wait.is_some() || awaits_pods),
@@ -232,7 +232,7 @@ fn next_child(observed: &Observed, item: &Item<'_>) -> Option<Write> {
     service(&labels).or_else(|| {
         let job = Write::create::<JobView>(name, blueprint.job(batch, item, &observed.options));
         Some(
-            job.validating_fields(match observed.tolerates_unknown_fields(item) {
+            job.with_field_validation(match observed.tolerates_unknown_fields(item) {
                 true => FieldValidation::Warn,
                 false => FieldValidation::Strict,
             }),

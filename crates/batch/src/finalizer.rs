@@ -43,7 +43,7 @@ pub(crate) fn writes(observed: &Observed, items: &[Item<'_>]) -> Vec<Write> {
 
 /// The batch's UID goes with the finalizer, or another shard would take the pod for abandoned.
 fn add(pod: &JobPod, batch: &RadixBatch) -> Option<Write> {
-    (!pod.holds_finalizer(POD_FINALIZER)).then(|| {
+    (!pod.has_finalizer(POD_FINALIZER)).then(|| {
         let finalizers: Vec<_> = pod
             .finalizers()
             .iter()

@@ -225,7 +225,7 @@ fn has_seen_every_pod<'a>(
 /// Someone has deleted the Job before its result was stored, and our finalizer has kept its pod.
 fn of_pod_without_job(observed: &Observed, item: &Item<'_>) -> Option<Outcome> {
     let pod = item.pods_of_run().next_back()?;
-    if !pod.is_finished() || !pod.holds_finalizer(POD_FINALIZER) {
+    if !pod.is_finished() || !pod.has_finalizer(POD_FINALIZER) {
         return None;
     }
     let attempts = Attempts::of(item);

@@ -51,7 +51,7 @@ impl HasStatus for JobPod {
 impl JobPod {
     /// Whether the pod's Job has yet to count its end.
     pub(crate) fn is_uncounted(&self) -> bool {
-        self.holds_finalizer(JOB_TRACKING_FINALIZER)
+        self.has_finalizer(JOB_TRACKING_FINALIZER)
     }
 
     /// Whether the pod has a name that the API server generates for the pods of the Job `job`.

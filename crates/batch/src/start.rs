@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use drover_core::names::{LABEL_LIMIT, is_dns_subdomain};
 use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
-use drover_runtime::WRITES_PER_PASS;
+use drover_runtime::WRITES_PER_RECONCILE;
 use kube::ResourceExt;
 
 use crate::{
@@ -55,7 +55,7 @@ impl Starts {
         let per_round = if is_template_refused {
             1
         } else {
-            WRITES_PER_PASS
+            WRITES_PER_RECONCILE
         };
         let is_exempt =
             |item: &Item<'_>| is_template_refused && observed.tolerates_unknown_fields(item);
@@ -63,8 +63,8 @@ impl Starts {
         let (mut refused, mut untried): (Vec<_>, Vec<_>) =
             unstarted.partition(|item| item.was_refused() && !is_restarting(item));
         untried.sort_by_key(|item| !is_exempt(item));
-        let per_round =
-            WRITES_PER_PASS.min(per_round + untried.iter().filter(|item| is_exempt(item)).count());
+        let per_round = WRITES_PER_RECONCILE
+            .min(per_round + untried.iter().filter(|item| is_exempt(item)).count());
         let first = lot.checked_rem(refused.len()).unwrap_or(0);
         refused.rotate_left(first);
         let (mut slots, mut taken, mut retried, mut starts) =

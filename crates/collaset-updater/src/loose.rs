@@ -51,7 +51,7 @@ pub(crate) fn plan(Observed { pod, surroundings }: &Observed, now: Timestamp) ->
     }
     // Nobody is left to carry on what a set had begun.
     let next = surroundings.next(pod, Intent::Rest, LabelChanges::new(), now);
-    Plan::default().write(next.write).wake_at(next.wake_at)
+    Plan::default().write(next.write).requeue_at(next.wake_at)
 }
 
 impl Controller for LoosePods {

@@ -188,7 +188,7 @@ impl Surroundings {
                 if pod.has(keys::UPDATE_INCLUDED) && change.is_instant() && pod.progress.is_none() {
                     update["metadata"]["labels"][keys::UPDATE_INCLUDED] = Value::Null;
                 }
-                Some(patch(pod, update, labels).announce("UpdateTarget", message))
+                Some(patch(pod, update, labels).with_event("UpdateTarget", message))
             }
             Intent::Rest
                 if pod
@@ -306,7 +306,7 @@ fn deletion(pod: &Pod, intent: Intent<'_>, is_doomed: bool) -> Option<Write> {
         } => ("ScaleIn", format!("Deleted pod {name} to scale in")),
         _ => return None,
     };
-    Some(Write::delete(pod).announce(reason, message))
+    Some(Write::delete(pod).with_event(reason, message))
 }
 
 /// The patch of the pod's status that gives it the gate which `lifecycle` calls for, if it has another.

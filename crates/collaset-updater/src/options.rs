@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use drover_runtime::{parse_duration, spec::Share};
+use drover_runtime::{parse_duration, spec::IntOrPercent};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 /// Defaults for the fields that a CollaSet leaves unset. KusionStack's CRD lacks two of those fields.
@@ -13,7 +13,7 @@ pub struct Options {
     /// How many pods of a set may be unavailable for an update: a number, or a percentage that is
     /// rounded down to at least 1
     #[arg(long = "default-max-unavailable", value_name = "PODS", default_value = "25%", value_parser = parse_limit)]
-    pub(crate) max_unavailable: Share,
+    pub(crate) max_unavailable: IntOrPercent,
 
     /// How long a pod that a Service selects stays out of service before it is updated or deleted
     #[arg(long = "default-operation-delay", value_name = "DURATION", default_value = "5s", value_parser = parse_duration)]
@@ -24,11 +24,11 @@ pub struct Options {
     pub(crate) claim_update_policy: String,
 }
 
-fn parse_limit(text: &str) -> Result<Share, &'static str> {
+fn parse_limit(text: &str) -> Result<IntOrPercent, &'static str> {
     let value = text
         .parse()
         .map_or_else(|_| IntOrString::String(text.to_owned()), IntOrString::Int);
-    let share = Share::parse("", &value)
+    let share = IntOrPercent::parse("", &value)
         .ok()
         .filter(|share| share.of(100) > 0);
     share.ok_or("expected a number or a percentage above 0, such as 1 or 25%")

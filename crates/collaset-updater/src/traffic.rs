@@ -121,7 +121,7 @@ pub(crate) fn unmet_expectation(pod: &PodView, services: &[Arc<Service>]) -> Opt
     };
     let (_, finalizer) = expected_finalizers?
         .into_iter()
-        .find(|(key, finalizer)| !pod.holds_finalizer(finalizer) && !is_void(key))?;
+        .find(|(key, finalizer)| !pod.has_finalizer(finalizer) && !is_void(key))?;
     Some(format!(
         "a traffic controller has yet to add the finalizer {finalizer:?}"
     ))

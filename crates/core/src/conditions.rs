@@ -132,19 +132,6 @@ pub fn is_true(conditions: &[Condition], type_: &str) -> bool {
     find_true(conditions, type_).is_some()
 }
 
-/// Whether two lists have the same types, statuses and observed generations. Reasons, messages and
-/// times are ignored.
-pub fn same_verdicts(left: &[Condition], right: &[Condition]) -> bool {
-    fn key(condition: &Condition) -> (&str, Truth, Option<i64>) {
-        (
-            &condition.type_,
-            condition.status,
-            condition.observed_generation,
-        )
-    }
-    left.iter().map(key).eq(right.iter().map(key))
-}
-
 /// Truncates `now` to whole seconds, as the API server does, so that the value equals its stored
 /// copy.
 pub fn stored_time(now: Timestamp) -> Time {

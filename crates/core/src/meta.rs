@@ -39,7 +39,7 @@ pub trait MetaExt: Resource + Sized {
     }
 
     /// Whether the object has this finalizer.
-    fn holds_finalizer(&self, finalizer: &str) -> bool {
+    fn has_finalizer(&self, finalizer: &str) -> bool {
         self.finalizers()
             .iter()
             .any(|existing| existing == finalizer)

@@ -2,7 +2,7 @@
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
-use crate::signature::{KEY_LENGTH, NoRandomness, POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE};
+use crate::signature::{KEY_LENGTH, POD_UID_VARIABLE, PUBLIC_KEY_VARIABLE, RandomError};
 
 /// The maximum number of bytes of a client's text that an error quotes.
 const QUOTE_LIMIT: usize = 256;
@@ -35,7 +35,7 @@ pub enum Error {
     PodUid,
     /// No random numbers are available. Without them, a request could be replayed after a restart.
     #[error(transparent)]
-    Random(#[from] NoRandomness),
+    Random(#[from] RandomError),
     /// /proc is not usable. Without it, a task's processes cannot be distinguished from others.
     #[error("/proc is not mounted for this PID namespace")]
     Proc,

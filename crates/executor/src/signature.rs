@@ -35,15 +35,15 @@ const VALIDITY_SECONDS: i64 = 300;
 /// The operating system cannot provide random numbers.
 #[derive(Debug, thiserror::Error)]
 #[error("the operating system gives no random numbers")]
-pub struct NoRandomness;
+pub struct RandomError;
 
 /// Returns cryptographically secure random bytes.
-pub fn random<const N: usize>() -> Result<[u8; N], NoRandomness> {
+pub fn random<const N: usize>() -> Result<[u8; N], RandomError> {
     let mut bytes = [0; N];
     SystemRandom::new()
         .fill(&mut bytes)
         .map(|()| bytes)
-        .map_err(|_| NoRandomness)
+        .map_err(|_| RandomError)
 }
 
 /// The content of the `WWW-Authenticate` header that an executor sends with a 401.
@@ -133,7 +133,7 @@ impl SigningKey {
         call: Call<'_>,
         challenge: &Challenge,
         now: Timestamp,
-    ) -> Result<String, NoRandomness> {
+    ) -> Result<String, RandomError> {
         let claims = format!(
             "{SCHEME} pod={},instance={},expires={},nonce={},body={}",
             call.pod,

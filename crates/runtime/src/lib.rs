@@ -1,37 +1,50 @@
-//! The process, cache and reconcile loop that Drover's controllers share.
+//! The process, caches and reconcile loop that Drover's controllers share.
 //!
 //! ```text
-//! watch → indexed cache → observe → decide (pure) → act → write status once → events
+//! watch → cache → work queue → observe → decide → plan → writes
+//!                                 ▲         │               │
+//!                                 │         └─▶ status      │
+//!                                 └── replies and failures ─┘
 //! ```
 //!
-//! A controller registers its watches with a [`Manager`] and implements [`Controller`]. It does no
-//! I/O of its own: it returns a [`Plan`], and the runtime sends the writes, feeds their replies to
-//! the caches and asks again until nothing is left to do.
+//! A controller registers its watches with a [`Manager`] and implements [`Controller`]. A controller does
+//! no I/O. It returns a [`Plan`]; the runtime sends the plan's writes, runs its background [`Task`]s, and
+//! asks again until nothing is left to send. [`testing`] runs controllers against an in-memory API server.
 
 mod backoff;
+mod builder;
 mod cache;
+mod clock;
+mod controller;
+mod emulation;
 mod error;
-mod failure;
 pub mod json;
 mod manager;
 pub mod names;
 mod plan;
 mod process;
+mod rate_limit;
 mod reconcile;
 pub mod spec;
 pub mod strategic;
+mod tasks;
 pub mod template;
+pub mod testing;
+mod workqueue;
 mod write;
 
-pub use cache::{Cache, Index, Key, Undecodable, View, Watch};
+pub use builder::ControllerBuilder;
+pub use cache::{Cache, Index, Key, Scope, Undecodable, View, Watch};
+pub use controller::Controller;
 pub use error::{Error, from_watcher};
-pub use failure::{Failure, Refusal, UNKNOWN_FIELD};
 pub use manager::{Manager, Program};
-pub use plan::{Plan, WRITES_PER_PASS};
+pub use plan::{Plan, WRITES_PER_RECONCILE};
 pub use process::{
-    client::{Fence, in_time},
+    client::{Fence, with_timeout},
     flags::{Flags, parse_duration, parse_namespace},
     main,
 };
-pub use reconcile::{Controller, Queue};
-pub use write::{FieldValidation, Verb, Write};
+pub use reconcile::StatusUpdate;
+pub use tasks::{Task, TaskContext, TaskStatus, Tasks};
+pub use workqueue::Queue;
+pub use write::{AppliedView, Failure, FailureReason, FieldValidation, UNKNOWN_FIELD, Verb, Write};

@@ -1,8 +1,6 @@
 //! Puts the parts of a controller process together, and starts and stops them in order.
 
-use std::{
-    any::TypeId, collections::HashMap, future::pending, num::NonZeroUsize, pin::pin, sync::Arc,
-};
+use std::{any::TypeId, future::pending, pin::pin, sync::Arc};
 
 use futures::{
     FutureExt,
@@ -14,17 +12,19 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    Cache, Controller, Error, Flags, Queue, View, Watch,
+    Cache, Controller, ControllerBuilder, Error, Flags, Queue, View, Watch,
+    clock::Clock,
     process::{
         admin::Admin,
-        client::{self, Fence},
-        leader::Elector,
+        client::{Connection, Fence},
+        leader::Election,
         metrics::Metrics,
     },
-    reconcile::{Caches, Reconciler, events::Events},
+    reconcile::{AnyReconciler, Environment, Reconciler, events::Events},
+    write::Caches,
 };
 
-/// What tells one controller binary from another.
+/// The identity of a controller binary.
 #[derive(Clone, Copy, Debug)]
 pub struct Program {
     /// The binary's name, which the API server sees as its user agent and field manager.
@@ -41,11 +41,10 @@ pub struct Manager {
     flags: Flags,
     client: Client,
     fence: Fence,
-    workers: HashMap<String, NonZeroUsize>,
     metrics: Metrics,
-    elector: Option<Elector>,
-    caches: Caches,
-    events: Events,
+    /// The connection for leader election, if that is turned on.
+    lease_connection: Option<Connection>,
+    env: Environment,
     work: Work,
 }
 
@@ -54,66 +53,129 @@ struct Work {
     watches: Vec<BoxFuture<'static, Error>>,
     synced: Vec<oneshot::Receiver<()>>,
     preparations: Vec<BoxFuture<'static, Result<(), Error>>>,
-    /// The reconcile loops and the sender of events, all of which end after `stop`.
-    loops: Vec<BoxFuture<'static, ()>>,
-    stop: CancellationToken,
+    reconcilers: Vec<Arc<dyn AnyReconciler>>,
+    /// This ends after the last reconciler is dropped.
+    send_events: BoxFuture<'static, ()>,
 }
 
 impl Manager {
     /// Connects to the cluster that `flags` name, and checks that it answers.
     pub async fn connect(program: Program, flags: Flags) -> Result<Self, Error> {
         flags.check()?;
-        let metrics = Metrics::new().map_err(|error| Error::Internal(error.to_string()))?;
-        let fence = Fence::new(&flags);
-        let client = client::connect(&program, &flags, &metrics, fence.clone()).await?;
-        let host = rustix::system::uname()
-            .nodename()
-            .to_string_lossy()
-            .into_owned();
-        let elector = (flags.leader_elect && !flags.dry_run)
-            .then(|| Elector::new(&client, &program, &flags, &host, fence.clone(), &metrics));
-        let (events, send_events) =
-            Events::new(client.clone(), &host, metrics.pending_events.clone());
+        let (metrics, fence) = (Metrics::new()?, Fence::new(&flags));
+        let connection = Connection::configure(&program, &flags, &metrics, fence.clone()).await?;
+        let client = connection.work_client(&flags).await?;
+        let lease_connection = (flags.leader_elect && !flags.dry_run).then_some(connection);
+        let manager = Self::new(program, flags, client, metrics, Clock::System);
+        Ok(Self {
+            fence,
+            lease_connection,
+            ..manager
+        })
+    }
+
+    /// A manager for [`testing`](crate::testing).
+    pub(crate) fn in_memory(
+        program: Program,
+        flags: Flags,
+        client: Client,
+        clock: Clock,
+        is_paced: bool,
+    ) -> Result<Self, Error> {
+        let mut manager = Self::new(program, flags, client, Metrics::new()?, clock);
+        manager.env.is_paced = is_paced;
+        Ok(manager)
+    }
+
+    fn new(program: Program, flags: Flags, client: Client, metrics: Metrics, clock: Clock) -> Self {
+        let (events, send_events) = Events::new(
+            client.clone(),
+            clock.clone(),
+            &host_name(),
+            metrics.pending_events.clone(),
+        );
         let work = Work {
             watches: Vec::new(),
             synced: Vec::new(),
             preparations: Vec::new(),
-            loops: vec![send_events.boxed()],
-            stop: Default::default(),
+            reconcilers: Vec::new(),
+            send_events: send_events.boxed(),
         };
-        Ok(Self {
+        let env = Environment {
+            caches: Caches::default(),
+            events,
+            clock,
+            is_paced: true,
+        };
+        Self {
             program,
             flags,
             client,
-            fence,
-            workers: HashMap::new(),
+            fence: Fence::default(),
             metrics,
-            elector,
-            caches: Caches::default(),
-            events,
+            lease_connection: None,
+            env,
             work,
-        })
+        }
     }
 
-    /// Caches a kind. Call it once for each view that is read or written.
+    /// Caches a kind. Call it exactly once for each view that is read or written.
     pub fn watch<V: View>(&mut self, watch: Watch) -> Cache<V> {
         let cache = Cache::new(self.client.clone(), watch);
-        let (signal, synced) = oneshot::channel();
-        self.caches
+        let earlier = self
+            .env
+            .caches
+            .0
             .write()
             .insert(TypeId::of::<V>(), Arc::new(cache.clone()));
-        self.work.watches.push(
-            cache
-                .clone()
-                .run(self.flags.namespace.clone(), self.program.crds, signal)
-                .boxed(),
+        assert!(
+            earlier.is_none(),
+            "{} is watched twice",
+            std::any::type_name::<V>()
         );
+        let (signal, synced) = oneshot::channel();
+        let run = cache
+            .clone()
+            .run(self.flags.namespace.clone(), self.program.crds, signal);
+        self.work.watches.push(run.boxed());
         self.work.synced.push(synced);
         cache
     }
 
-    /// Runs `step` once this replica leads and its caches are full. No pass starts before it is done, and
-    /// its error ends the process.
+    /// Starts to configure a controller that reconciles `objects`. `name` appears in logs, metrics and events.
+    pub fn controller<K: View>(
+        &self,
+        name: &'static str,
+        objects: &Cache<K>,
+    ) -> ControllerBuilder<K> {
+        let metrics = self.metrics.controller(name);
+        let workers = self.flags.max_concurrent_reconciles.get();
+        ControllerBuilder {
+            name,
+            objects: objects.clone(),
+            queue: Queue::new(workers, self.env.clock.clone(), metrics.clone()),
+            metrics,
+            shard: self.shard(),
+            predicate: None,
+            lock_name: None,
+            tasks: Vec::new(),
+        }
+    }
+
+    pub(crate) fn add_reconciler<C: Controller>(
+        &mut self,
+        config: Arc<ControllerBuilder<C::Object>>,
+        controller: C,
+    ) {
+        self.work.reconcilers.push(Arc::new(Reconciler::new(
+            controller,
+            config,
+            self.env.clone(),
+        )));
+    }
+
+    /// Runs `step` once this replica leads and its caches have synced. No reconcile starts before the step
+    /// is done, and an error in it ends the process.
     pub fn before_reconciling(
         &mut self,
         step: impl Future<Output = Result<(), Error>> + Send + 'static,
@@ -121,95 +183,91 @@ impl Manager {
         self.work.preparations.push(step.boxed());
     }
 
-    /// The process's client, for what is neither a watch nor a [`Write`](crate::Write).
+    /// The process's client, for requests that are neither a watch nor a [`Write`](crate::Write).
     pub fn client(&self) -> Client {
         self.client.clone()
     }
 
-    /// What to ask before acting on anything but the API server. The client asks by itself.
+    /// A function that returns the time that `decide` sees, for tasks and cache handlers.
+    pub fn clock(&self) -> impl Fn() -> jiff::Timestamp + Clone + Send + Sync + use<> {
+        let clock = self.env.clock.clone();
+        move || clock.now()
+    }
+
+    /// The fence to check before acting on anything but the API server. The client checks it by itself.
     pub fn fence(&self) -> Fence {
         self.fence.clone()
     }
 
-    /// Selects the objects that this replica acts on. The caches hold the others too.
+    /// The selector for the objects that this replica reconciles. The caches hold the other objects too.
     pub fn shard(&self) -> Selector {
         self.flags.watch_label_selector.clone().unwrap_or_default()
     }
 
-    /// Where to add metrics.
+    /// The registry to which a controller adds its metrics.
     pub fn registry(&self) -> &prometheus::Registry {
         &self.metrics.registry
     }
 
-    /// Overrides `--max-concurrent-reconciles` for the controller called `name`, which is yet to be added.
-    pub fn set_workers(&mut self, name: &str, workers: NonZeroUsize) {
-        self.workers.insert(name.to_owned(), workers);
-    }
-
-    /// Reconciles `objects` with `controller`.
-    pub fn control<C: Controller>(
-        &mut self,
-        objects: &Cache<C::Object>,
-        controller: C,
-    ) -> Queue<C::Object> {
-        let workers = self
-            .workers
-            .get(C::NAME)
-            .unwrap_or(&self.flags.max_concurrent_reconciles);
-        let reconciler = Reconciler {
-            controller,
-            workers: workers.get().min(C::MAX_WORKERS),
-            objects: objects.clone(),
-            caches: self.caches.clone(),
-            shard: if C::IS_SHARDED {
-                self.shard()
-            } else {
-                Selector::default()
-            },
-            writer: Default::default(),
-            windows: Default::default(),
-            events: self.events.clone(),
-            metrics: self.metrics.controller(C::NAME),
-        };
-        let (queue, run) = reconciler.into_loop(self.work.stop.clone());
-        self.work.loops.push(run.boxed());
-        queue
-    }
-
-    /// Runs until `shutdown` resolves, then lets running passes end and gives up the Lease.
+    /// Runs until `shutdown` resolves, then lets the running reconciles end, and releases the Lease.
     ///
-    /// The watches start only once this replica leads, so that its first view of the cluster
-    /// includes every write of the leader before it.
+    /// The watches start only once this replica leads, so that its caches include every write of the
+    /// previous leader.
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let Self {
             program,
             flags,
             metrics,
-            elector,
-            events,
+            lease_connection,
+            env,
             work,
             ..
         } = self;
-        drop(events);
+        drop(env);
         let mut shutdown = pin!(shutdown);
-        let admin = Admin::serve(&flags, metrics).await?;
-        let Some(mut elector) = elector else {
+        let admin = Admin::serve(&flags, metrics.clone()).await?;
+        let Some(connection) = lease_connection else {
             return work.run(&program, &flags, &admin, shutdown).await;
         };
 
-        // A standby is ready: if it were not, a rolling update could never replace the leader.
+        // A standby is ready. If it were not, a rolling update could never replace the leader.
         admin.set_ready(true);
+        let mut election =
+            Election::start(connection, program, flags.clone(), host_name(), metrics);
         tokio::select! {
-            acquired = elector.acquire() => acquired?,
-            () = &mut shutdown => return Ok(()),
-        }
+                   acquired = election.until_leading() => acquired?,
+                   () = &mut shutdown => {
+        election.release().await;
+        return Ok(()); }
+               }
         admin.set_ready(false);
         let result = tokio::select! {
-            lost = elector.hold() => return Err(lost),
+            lost = election.until_lost() => return Err(lost),
             result = work.run(&program, &flags, &admin, shutdown) => result,
         };
-        elector.release().await;
+        election.release().await;
         result
+    }
+
+    /// Starts everything but the workers, and returns the reconcilers for a test to drive.
+    pub(crate) async fn start_without_workers(
+        self,
+    ) -> Result<(Vec<Arc<dyn AnyReconciler>>, Metrics), Error> {
+        let Work {
+            watches,
+            synced,
+            preparations,
+            reconcilers,
+            send_events,
+        } = self.work;
+        let mut watches = JoinSet::from_iter(watches);
+        tokio::select! {
+            error = first_error(&mut watches) => return Err(error),
+            prepared = prepare(synced, preparations) => prepared?,
+        }
+        watches.detach_all();
+        tokio::spawn(send_events);
+        Ok((reconcilers, self.metrics))
     }
 }
 
@@ -222,44 +280,71 @@ impl Work {
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let mut watches = JoinSet::from_iter(self.watches);
-        let mut loops = JoinSet::new();
+        let (mut loops, stop) = (JoinSet::new(), CancellationToken::new());
         let reconcile = async {
-            // A watch that fails to sync says why in the other branch.
-            if try_join_all(self.synced).await.is_ok() {
-                if let Err(error) = try_join_all(self.preparations).await {
-                    return error;
-                }
-                loops.extend(self.loops);
-                admin.set_ready(true);
-                info!(
-                    program = program.name,
-                    version = env!("CARGO_PKG_VERSION"),
-                    "started"
-                );
-                if flags.dry_run {
-                    info!("this is a dry run: nothing is written");
-                }
-                let ended = loops.join_next().await;
-                return Error::Internal(format!("a reconcile loop has ended: {ended:?}"));
+            if let Err(error) = prepare(self.synced, self.preparations).await {
+                return error;
             }
-            pending().await
+            loops.extend(
+                self.reconcilers
+                    .into_iter()
+                    .map(|reconciler| reconciler.run(stop.clone())),
+            );
+            loops.spawn(self.send_events);
+            admin.set_ready(true);
+            info!(
+                program = program.name,
+                version = env!("CARGO_PKG_VERSION"),
+                "started"
+            );
+            if flags.dry_run {
+                info!("this is a dry run: nothing is written");
+            }
+            let ended = loops.join_next().await;
+            Error::Internal(format!("a reconcile loop has ended: {ended:?}"))
         };
         tokio::select! {
-            Some(failed) = watches.join_next() => return Err(failed.unwrap_or_else(|panic| Error::Internal(panic.to_string()))),
+            error = first_error(&mut watches) => return Err(error),
             error = reconcile => return Err(error),
             () = shutdown => {}
         }
 
         info!("stopping");
-        self.stop.cancel();
+        stop.cancel();
         let drained = async { while loops.join_next().await.is_some() {} };
         if tokio::time::timeout(flags.graceful_shutdown_timeout, drained)
             .await
             .is_err()
         {
-            warn!("passes were still running at the end of the grace period");
+            warn!("reconciles were still running at the end of the grace period");
         }
         loops.shutdown().await;
         Ok(())
     }
+}
+
+/// Waits for the caches to sync, and then runs the preparations.
+async fn prepare(
+    synced: Vec<oneshot::Receiver<()>>,
+    preparations: Vec<BoxFuture<'static, Result<(), Error>>>,
+) -> Result<(), Error> {
+    if try_join_all(synced).await.is_err() {
+        // The watch that has failed to sync reports the cause.
+        return pending().await;
+    }
+    try_join_all(preparations).await.map(drop)
+}
+
+async fn first_error(watches: &mut JoinSet<Error>) -> Error {
+    match watches.join_next().await {
+        Some(ended) => ended.unwrap_or_else(|panic| Error::Internal(panic.to_string())),
+        None => pending().await,
+    }
+}
+
+fn host_name() -> String {
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }

@@ -1,36 +1,45 @@
-//! What a controller decides: writes as plain data, warnings, and when to look again.
+//! What a controller asks of the runtime, as plain data.
+
+use std::{
+    any::{Any, TypeId},
+    collections::HashMap,
+};
 
 use drover_core::conditions::Cause;
 use jiff::Timestamp;
 
-use crate::Write;
+use crate::{Task, Write, tasks::Inputs};
 
-/// The most writes that one call adds to a plan, and about the most that one pass sends, so that a
-/// large object cannot starve a small one. The next pass plans the rest. See also [`Plan::for_children`].
-pub const WRITES_PER_PASS: usize = 128;
+/// A reconcile sends about this many writes and then requeues its object, so that a large object cannot
+/// starve a small one.
+pub const WRITES_PER_RECONCILE: usize = 128;
 
-/// The writes that an object needs now.
+/// The writes and background tasks that an object needs now.
 ///
-/// They must not depend on each other. For a step that has to follow another, plan the first alone:
-/// the runtime decides again as soon as it is done, exactly as it would after a crash at that point.
+/// The writes must not depend on each other, because the failure of one does not stop the others. If one
+/// step has to follow another, plan the first step alone. The runtime decides again as soon as that step is
+/// done, exactly as it would after a crash at that point.
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Plan {
     pub(crate) groups: Vec<Group>,
     pub(crate) warnings: Vec<Cause>,
-    pub(crate) wake_at: Option<Timestamp>,
+    pub(crate) requeue_at: Option<Timestamp>,
+    /// The [`Inputs`] of each type of task.
+    pub(crate) tasks: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
     children: usize,
 }
 
+/// The writes of one call to [`Plan::write`] or [`Plan::slow_start`].
 #[derive(Debug)]
 pub(crate) struct Group {
     pub(crate) writes: Vec<Write>,
-    pub(crate) alike: bool,
+    pub(crate) is_slow_start: bool,
 }
 
 impl Plan {
-    /// An empty plan that may take more writes, if there are thousands of children. Each decision looks at
-    /// them all, so with a fixed share, a write to each would take time in the square of their number.
+    /// An empty plan whose write budget grows with the number of children. Each decision looks at all
+    /// children, so with a fixed budget, one write to each child would take quadratic time.
     pub fn for_children(children: usize) -> Self {
         Self {
             children,
@@ -38,39 +47,60 @@ impl Plan {
         }
     }
 
-    /// The most writes that one call adds.
-    pub fn share(&self) -> usize {
-        WRITES_PER_PASS.max(self.children / 8)
+    /// The most writes that one call to [`write`](Self::write) or [`slow_start`](Self::slow_start) adds.
+    /// A later round plans the rest.
+    pub fn write_budget(&self) -> usize {
+        WRITES_PER_RECONCILE.max(self.children / 8)
     }
 
-    /// Adds writes that stand or fall each on its own.
+    /// Adds writes that the API server judges one by one. The refusal of one says nothing about the others.
     pub fn write(self, writes: impl IntoIterator<Item = Write>) -> Self {
         self.group(writes, false)
     }
 
-    /// Adds writes that are so alike that the refusal of one speaks for the rest, which are then not
-    /// sent: a full quota or a bad template costs one request.
-    pub fn write_alike(self, writes: impl IntoIterator<Item = Write>) -> Self {
+    /// Adds writes that are likely to be refused together, such as pods from one template. After a refusal,
+    /// no such write with the same verb, kind and [tag](Write::tagged) is sent until the retry is due. A
+    /// full quota or a bad template therefore costs one request.
+    pub fn slow_start(self, writes: impl IntoIterator<Item = Write>) -> Self {
         self.group(writes, true)
     }
 
-    fn group(mut self, writes: impl IntoIterator<Item = Write>, alike: bool) -> Self {
-        let writes: Vec<_> = writes.into_iter().take(self.share()).collect();
+    fn group(mut self, writes: impl IntoIterator<Item = Write>, is_slow_start: bool) -> Self {
+        let writes: Vec<_> = writes.into_iter().take(self.write_budget()).collect();
         if !writes.is_empty() {
-            self.groups.push(Group { writes, alike });
+            self.groups.push(Group {
+                writes,
+                is_slow_start,
+            });
         }
         self
     }
 
-    /// Adds standing warnings. Each becomes an event when it first appears, not on every pass.
+    /// Declares background tasks of type `T`. Every plan must declare all tasks that the object still
+    /// needs: the runtime cancels a task that a plan leaves out, and discards its output.
+    pub fn run_tasks<T: Task>(
+        mut self,
+        tasks: impl IntoIterator<Item = (T::Id, T::Input)>,
+    ) -> Self {
+        let inputs = self
+            .tasks
+            .entry(TypeId::of::<T>())
+            .or_insert_with(|| Box::new(Inputs::<T>::new()));
+        if let Some(inputs) = inputs.downcast_mut::<Inputs<T>>() {
+            inputs.extend(tasks);
+        }
+        self
+    }
+
+    /// Adds warnings that currently hold. Each one becomes a Warning event when it first appears.
     pub fn warn(mut self, causes: impl IntoIterator<Item = Cause>) -> Self {
         self.warnings.extend(causes);
         self
     }
 
-    /// Asks for another pass no later than `deadline`.
-    pub fn wake_at(mut self, deadline: Option<Timestamp>) -> Self {
-        self.wake_at = self.wake_at.into_iter().chain(deadline).min();
+    /// Asks for another reconcile no later than `deadline`.
+    pub fn requeue_at(mut self, deadline: Option<Timestamp>) -> Self {
+        self.requeue_at = self.requeue_at.into_iter().chain(deadline).min();
         self
     }
 
@@ -79,14 +109,22 @@ impl Plan {
         self.groups.iter().flat_map(|group| &group.writes)
     }
 
-    /// The standing warnings.
+    /// The declared tasks of type `T`.
+    pub fn tasks<T: Task>(&self) -> &[(T::Id, T::Input)] {
+        let inputs = self.tasks.get(&TypeId::of::<T>());
+        inputs
+            .and_then(|inputs| inputs.downcast_ref::<Inputs<T>>())
+            .map_or(&[], Vec::as_slice)
+    }
+
+    /// The warnings.
     pub fn warnings(&self) -> &[Cause] {
         &self.warnings
     }
 
-    /// When the next pass is due, if nothing changes before.
+    /// When the next reconcile is due, if nothing changes before.
     pub fn deadline(&self) -> Option<Timestamp> {
-        self.wake_at
+        self.requeue_at
     }
 }
 
@@ -97,7 +135,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_share_of_writes_grows_only_with_thousands_of_children() {
+    fn the_write_budget_grows_only_with_thousands_of_children() {
         let planned = |plan: Plan| {
             plan.write(std::iter::repeat(Write::delete(&PodView::default())))
                 .writes()

@@ -1,4 +1,4 @@
-//! Telling users what is wrong with a spec.
+//! Validation of a spec, with messages that name the field at fault.
 
 use std::io;
 
@@ -16,12 +16,16 @@ pub const NOT_SUPPORTED: &str = "NotSupported";
 /// The reason given for a spec that asks for more than a controller will take on.
 pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
 
-/// The `fault` of `field`.
+/// The most bytes of JSON that a controller lets an object grow to. etcd's default limit is 1.5 MiB, and
+/// the rest is left for what the caches do not hold, such as `managedFields`.
+pub const OBJECT_SIZE_LIMIT: usize = 1536 * 1024 - 32 * 1024;
+
+/// The cause for a `field` that is invalid. `fault` says how, such as "must not be negative".
 pub fn invalid(field: &str, fault: &str) -> Cause {
     Cause::new(INVALID_SPEC, format!("{field}: {fault}"))
 }
 
-/// Refuses the first of `fields` that is in use. Ignoring it would do other than the user asked.
+/// Refuses the first of `fields` that is in use. To ignore the field would not be what the user asked for.
 pub fn refuse_unsupported<'a>(
     fields: impl IntoIterator<Item = (&'a str, bool)>,
 ) -> Result<(), Cause> {
@@ -34,7 +38,7 @@ pub fn refuse_unsupported<'a>(
     }
 }
 
-/// The count at `field`, which must be from 0 to `limit`.
+/// Checks the count at `field`, which must be from 0 to `limit`.
 pub fn count(field: &str, value: i32, limit: usize) -> Result<usize, Cause> {
     within(
         field,
@@ -75,24 +79,24 @@ pub fn json_size(value: &impl Serialize) -> usize {
 
 /// A number of pods, or a percentage of them.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Share {
-    /// This many.
+pub enum IntOrPercent {
+    /// An absolute number.
     Number(usize),
-    /// This many in a hundred.
+    /// A percentage.
     Percent(usize),
 }
 
-impl Share {
-    /// The share at `field`.
+impl IntOrPercent {
+    /// Parses the value of `field`.
     pub fn parse(field: &str, value: &IntOrString) -> Result<Self, Cause> {
-        let share = match value {
+        let parsed = match value {
             IntOrString::Int(number) => (*number).try_into().ok().map(Self::Number),
             IntOrString::String(text) => text
                 .strip_suffix('%')
                 .and_then(|percent| percent.parse().ok())
                 .map(Self::Percent),
         };
-        share.ok_or_else(|| {
+        parsed.ok_or_else(|| {
             invalid(
                 field,
                 "must be a number or a percentage such as 25%, and not negative",
@@ -100,7 +104,7 @@ impl Share {
         })
     }
 
-    /// How many of `whole` that is, rounded up.
+    /// The absolute number, given that there are `whole` pods. A percentage is rounded up.
     pub fn of(self, whole: usize) -> usize {
         match self {
             Self::Number(number) => number,
@@ -109,7 +113,7 @@ impl Share {
     }
 }
 
-/// The selector at `field`.
+/// Parses the selector at `field`.
 pub fn selector(field: &str, selector: &LabelSelector) -> Result<Selector, Cause> {
     selector
         .clone()
@@ -129,7 +133,7 @@ pub fn key_of(expression: &Expression) -> &str {
     key
 }
 
-/// A number of objects, as a status holds it.
-pub fn tally(objects: impl IntoIterator) -> i32 {
+/// The number of `objects`, as the integer type of a status field.
+pub fn count_i32(objects: impl IntoIterator) -> i32 {
     objects.into_iter().count().try_into().unwrap_or(i32::MAX)
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use drover_core::{conditions::Cause, meta::MetaExt, text::error_chain};
-use drover_runtime::{Key, Queue, in_time};
+use drover_runtime::{Key, Queue, with_timeout};
 use kube::{
     Client,
     api::{GetParams, ListParams},
@@ -163,7 +163,7 @@ impl Reader {
                     .list_metadata(&ListParams::default().labels(&selector))
             }
         };
-        let reply = in_time(
+        let reply = with_timeout(
             TIMEOUT,
             self.client
                 .request_text(request.map_err(kube::Error::BuildRequest)?),

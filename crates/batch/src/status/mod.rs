@@ -12,7 +12,7 @@ use drover_core::{
 };
 use drover_runtime::{
     Failure, UNKNOWN_FIELD,
-    spec::{json_size, tally},
+    spec::{count_i32, json_size},
 };
 use entry::Obstacles;
 use jiff::Timestamp;
@@ -58,10 +58,10 @@ pub(crate) fn status(
     let is_open = |(item, entry): &(&Item<'_>, &JobStatus)| {
         !entry.phase.is_done() || item.next_run().is_some_and(|run| run != entry.restart)
     };
-    let unfinished = tally(items.iter().zip(&entries).filter(is_open));
+    let unfinished = count_i32(items.iter().zip(&entries).filter(is_open));
     let phase = match unfinished {
         0 => BatchPhase::Completed,
-        _ if counts.waiting == tally(&entries) => BatchPhase::Waiting,
+        _ if counts.waiting == count_i32(&entries) => BatchPhase::Waiting,
         _ => BatchPhase::Active,
     };
     let blocked = blocked.as_ref().filter(|_| unfinished > 0);
@@ -188,7 +188,7 @@ fn fit(entries: &mut [JobStatus]) {
 }
 
 fn counts(entries: &[JobStatus]) -> JobCounts {
-    let count = |phase| tally(entries.iter().filter(|entry| entry.phase == phase));
+    let count = |phase| count_i32(entries.iter().filter(|entry| entry.phase == phase));
     JobCounts {
         waiting: count(JobPhase::Waiting),
         active: count(JobPhase::Active),

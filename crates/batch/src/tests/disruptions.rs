@@ -414,7 +414,7 @@ fn a_replacement_tolerates_unknown_fields_until_the_template_is_edited() {
     let first_is = |world: &World, validation| {
         let write: Write = world.plan().writes().next().unwrap().clone();
         write.to_string() == "create Job b-x"
-            && write.clone().validating_fields(validation) == write
+            && write.clone().with_field_validation(validation) == write
     };
     let new = one_job().set("jobs/0/safeToRestart", json!(true));
     assert!(first_is(&new.clone().recorded(), FieldValidation::Strict));

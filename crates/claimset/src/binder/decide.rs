@@ -45,9 +45,9 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             }
         }
         (Standing::Expects(deadline), _) => {
-            plan.wake_at(Some(*deadline).filter(|deadline| *deadline > now))
+            plan.requeue_at(Some(*deadline).filter(|deadline| *deadline > now))
         }
-        (Standing::Rests(end), _) => plan.wake_at(Some(*end)),
+        (Standing::Rests(end), _) => plan.requeue_at(Some(*end)),
         (Standing::Waits(_), _) => plan.write(release_of_ended_pods(observed, now)),
     }
 }
@@ -73,7 +73,7 @@ fn release_of_ended_pods(observed: &Observed, now: Timestamp) -> impl Iterator<I
             Standing::Lost(_) => claim.phase() == ClaimPhase::Lost,
             _ => claim.bound_pod() != Some(pod.name()),
         };
-        is_stored && pod.view.has_ended_for_good() && !pod.is_terminating()
+        is_stored && pod.view.is_permanently_down() && !pod.is_terminating()
     };
     observed
         .held
@@ -87,7 +87,7 @@ fn release_of_ended_pods(observed: &Observed, now: Timestamp) -> impl Iterator<I
 fn prepare(claim: &CNClaim) -> Option<Write> {
     let pool = &*claim.spec.pool_name;
     let mut metadata = json!({});
-    if !claim.holds_finalizer(FINALIZER) {
+    if !claim.has_finalizer(FINALIZER) {
         metadata["finalizers"] = claim
             .finalizers()
             .iter()
@@ -128,7 +128,7 @@ fn leave_others(observed: &Observed, kept: &PoolPod, now: Timestamp) -> Plan {
     let overlap_end = bound.and_then(|bound| bound.0.checked_add(observed.migration_delay).ok());
     let (spared, plan) = match (&observed.source, overlap_end) {
         (Some(Source::Held(pod)), Some(end)) if end > now => {
-            (Some(pod.name()), plan.wake_at(Some(end)))
+            (Some(pod.name()), plan.requeue_at(Some(end)))
         }
         (Some(Source::Left), _) if status.binding.migrate.is_none() => (
             None,

@@ -98,7 +98,7 @@ impl PoolPod {
     /// Whether a claim can go on holding it.
     pub(crate) fn is_alive(&self) -> bool {
         !(self.is_terminating()
-            || self.view.has_ended_for_good()
+            || self.view.is_permanently_down()
             || self.view.status.phase == Phase::Unknown)
     }
 

@@ -28,8 +28,8 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         Stage::Ended => {
             let created = pod.view.metadata.creation_timestamp.as_ref();
             match created.and_then(|created| created.0.checked_add(REPLACEMENT_DELAY).ok()) {
-                Some(due) if due > now => plan.wake_at(Some(due)),
-                _ => plan.write([Write::delete(pod).announce_as_warning(
+                Some(due) if due > now => plan.requeue_at(Some(due)),
+                _ => plan.write([Write::delete(pod).with_warning(
                     "PodEnded",
                     "deleted a pod that can never be ready, so that its workload replaces it",
                 )]),
@@ -67,7 +67,7 @@ fn drain(Observed { pod, drain, .. }: &Observed, fate: &Fate, now: Timestamp) ->
         let why = "deleted a pod that still reported work at the end of its drain";
         (
             drain.timeout.max(drain.min_delay),
-            Write::delete(pod).announce("DrainTimedOut", why),
+            Write::delete(pod).with_event("DrainTimedOut", why),
         )
     };
     let unreadable = workload.is_none().then(|| {
@@ -82,7 +82,7 @@ fn drain(Observed { pod, drain, .. }: &Observed, fate: &Fate, now: Timestamp) ->
     });
     let end = released.checked_add(duration).unwrap_or(Timestamp::MAX);
     if end > now {
-        plan.wake_at(Some(end)).warn(unreadable)
+        plan.requeue_at(Some(end)).warn(unreadable)
     } else {
         end_drain(pod, write)
     }

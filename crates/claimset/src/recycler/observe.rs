@@ -87,7 +87,7 @@ fn stage(pod: &PoolPod, neighbours: &impl Neighbours) -> Stage {
 /// count a finished pod, and its other pods [must not be deleted](PoolPod::deletion_counts_against_job).
 fn needs_replacement(pod: &PoolPod) -> bool {
     let is_left = |kind: &str| kind == "Job" || (kind == "ReplicaSet" && pod.view.is_finished());
-    pod.view.has_ended_for_good() && pod.controller().is_some_and(|owner| !is_left(&owner.kind))
+    pod.view.is_permanently_down() && pod.controller().is_some_and(|owner| !is_left(&owner.kind))
 }
 
 fn started(pod: &PoolPod, neighbours: &impl Neighbours) -> Stage {

@@ -27,7 +27,7 @@ pub(super) fn recount(observed: &Observed) -> Option<Write> {
         || observed
             .lost
             .iter()
-            .any(|member| member.claim.holds_finalizer(FINALIZER));
+            .any(|member| member.claim.has_finalizer(FINALIZER));
     if awaits_release {
         return None;
     }

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, collections::HashSet};
 
 use drover_core::meta::MetaExt;
-use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, template::controlled_by};
+use drover_runtime::{Plan, WRITES_PER_RECONCILE, Write, names, template::controlled_by};
 use kube::{ResourceExt, core::SelectorExt};
 use serde_json::json;
 
@@ -45,7 +45,7 @@ pub(super) fn plan(observed: &Observed) -> Plan {
         .into_iter()
         .filter(|member| !member.is_migrating());
     let plan = plan
-        .write_alike(creations(observed, goal, missing))
+        .slow_start(creations(observed, goal, missing))
         .write(deletions(surplus.map(|member| &*member.claim)))
         .write(outdated_pod_permissions(observed, goal));
     // A pass ends at a refused write, so the write to a pod comes when no other is left.
@@ -83,7 +83,7 @@ fn outdated_pod_permissions(observed: &Observed, goal: &Goal) -> Vec<Write> {
         .into_iter()
         .enumerate()
         .filter_map(update)
-        .take(WRITES_PER_PASS)
+        .take(WRITES_PER_RECONCILE)
         .collect()
 }
 
@@ -103,7 +103,7 @@ fn finalize(observed: &Observed) -> Plan {
     if observed.claims().next().is_none() {
         return plan.write(Write::remove_finalizer(set, FINALIZER));
     }
-    if !set.holds_finalizer("orphan") {
+    if !set.has_finalizer("orphan") {
         return plan.write(deletions(observed.claims()));
     }
     // The garbage collector orphans only the claims that it has seen so far, and later deletes the rest.
@@ -141,7 +141,7 @@ fn creations<'a>(observed: &'a Observed, goal: &Goal, count: usize) -> Vec<Write
     let named = ids.map(|id| (format!("{}-{id}", set.name()), id));
     let free = named
         .filter(|(name, _)| !taken.contains(&**name) && taken.insert(name.clone().into()))
-        .take(count.min(WRITES_PER_PASS));
+        .take(count.min(WRITES_PER_RECONCILE));
     // The claims that a deletion has orphaned can be seen before that deletion is.
     let may_be_deleted = observed
         .orphans

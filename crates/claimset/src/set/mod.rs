@@ -48,7 +48,7 @@ pub(crate) fn register(
                 .filter_map(|claim| Some(Key::beside(claim, &claim.set()?.name)));
             let is_ending = |set: &Key| sets.get(set).is_some_and(|set| set.is_terminating());
             let [had_pod, has_pod] =
-                [old, new].map(|claim| claim.is_some_and(|it| it.holds_finalizer(FINALIZER)));
+                [old, new].map(|claim| claim.is_some_and(|it| it.has_finalizer(FINALIZER)));
             owners
                 .filter(|set| gist(old) != gist(new) || (had_pod && !has_pod) || is_ending(set))
                 .collect()

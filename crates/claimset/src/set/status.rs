@@ -6,7 +6,7 @@ use drover_core::{
 };
 use drover_runtime::{
     Failure,
-    spec::{json_size, tally},
+    spec::{count_i32, json_size},
 };
 use jiff::Timestamp;
 
@@ -40,9 +40,9 @@ pub(super) fn status(
     Editor::standard(&mut conditions, set.metadata.generation, now).readiness(&readiness);
     Some(CNClaimSetStatus {
         observed_generation: set.metadata.generation,
-        replicas: tally(&observed.owned),
-        ready_replicas: tally(0..observed.ready),
-        updated_replicas: Some(tally(0..observed.updated)),
+        replicas: count_i32(&observed.owned),
+        ready_replicas: count_i32(0..observed.ready),
+        updated_replicas: Some(count_i32(0..observed.updated)),
         claims: Vec::new(),
         label_selector: format!("{}={},{}=Bound", keys::SET_NAME, set.name(), keys::PHASE),
         pod_selector: String::new(),

@@ -4,7 +4,7 @@ use drover_core::{
     conditions::{self, Editor, Readiness, STALLED},
     meta::MetaExt,
 };
-use drover_runtime::{Failure, Refusal, spec::tally};
+use drover_runtime::{Failure, Refusal, spec::count_i32};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -82,7 +82,7 @@ fn count(observed: &Observed, status: &mut PodDecorationStatus) {
             .collect();
         let is_affected = !pods.is_empty() || observed.rollout.matches(&set.template_labels());
         // A pod that is being recreated may yet come back with the current revision.
-        are_sets_whole &= !is_affected || set.is_terminating() || tally(all) >= set.replicas();
+        are_sets_whole &= !is_affected || set.is_terminating() || count_i32(all) >= set.replicas();
         if pods.is_empty() {
             continue;
         }
@@ -98,7 +98,7 @@ fn count(observed: &Observed, status: &mut PodDecorationStatus) {
         room -= details.len();
         status.details.push(DecoratedSet {
             colla_set: set.name().into(),
-            affected_replicas: tally(&pods),
+            affected_replicas: count_i32(&pods),
             pods: details,
         });
         matched.extend(pods);
@@ -109,15 +109,15 @@ fn count(observed: &Observed, status: &mut PodDecorationStatus) {
             .filter(|pod| pod.variant.decoration(name) == Some(&status.updated_revision))
     };
     let running = || updated().filter(|pod| pod.progress.is_none());
-    status.matched_pods = tally(&matched);
-    status.injected_pods = tally(
+    status.matched_pods = count_i32(&matched);
+    status.injected_pods = count_i32(
         matched
             .iter()
             .filter(|pod| pod.variant.decoration(name).is_some()),
     );
-    status.updated_pods = tally(updated());
-    status.updated_ready_pods = tally(running().filter(|pod| pod.view.is_serving()));
-    status.updated_available_pods = tally(running().filter(|pod| pod.is_available()));
+    status.updated_pods = count_i32(updated());
+    status.updated_ready_pods = count_i32(running().filter(|pod| pod.view.is_serving()));
+    status.updated_available_pods = count_i32(running().filter(|pod| pod.is_available()));
     if are_sets_whole && running().count() == matched.len() {
         status.current_revision.clone_from(&status.updated_revision);
     }
@@ -159,7 +159,7 @@ fn readiness(observed: &Observed, status: &PodDecorationStatus) -> Readiness {
                 .decoration(observed.decoration.name())
                 .is_some()
         });
-        if tally(pods) < set.replicas() && decorated.next().is_some() {
+        if count_i32(pods) < set.replicas() && decorated.next().is_some() {
             unavailable.get_or_insert_with(|| {
                 format!("CollaSet {} lacks a pod{}", set.name(), hindrance(set))
             });

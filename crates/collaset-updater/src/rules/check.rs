@@ -1,7 +1,7 @@
 //! One rule of a PodTransitionRule, read.
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::spec::{self, Share};
+use drover_runtime::spec::{self, IntOrPercent};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{
     ResourceExt,
@@ -40,7 +40,7 @@ pub(super) struct Demands {
 }
 
 enum Limit {
-    Share(Share),
+    IntOrPercent(IntOrPercent),
     Power { coefficient: f64, exponent: f64 },
 }
 
@@ -177,8 +177,9 @@ impl Limit {
                 )
             })
         };
-        let share =
-            value.map(|value| Share::parse(&format!("{field}Value"), &value).map(Self::Share));
+        let share = value.map(|value| {
+            IntOrPercent::parse(&format!("{field}Value"), &value).map(Self::IntOrPercent)
+        });
         let power = adaptive
             .and_then(|adaptive| adaptive.exp_func)
             .map(|function| {
@@ -193,8 +194,10 @@ impl Limit {
     fn of(&self, total: usize, round: fn(f64) -> f64) -> usize {
         let total = total as f64;
         match *self {
-            Self::Share(Share::Number(number)) => number,
-            Self::Share(Share::Percent(percent)) => round(total * percent as f64 / 100.0) as usize,
+            Self::IntOrPercent(IntOrPercent::Number(number)) => number,
+            Self::IntOrPercent(IntOrPercent::Percent(percent)) => {
+                round(total * percent as f64 / 100.0) as usize
+            }
             Self::Power {
                 coefficient,
                 exponent,

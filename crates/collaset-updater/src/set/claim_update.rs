@@ -3,7 +3,7 @@
 //! A claim is patched where it can be. Where only a new claim would do, the update is held, unless
 //! `claimUpdatePolicy` is `Recreate`.
 
-use drover_core::{conditions::Cause, meta::MetaExt, pod::ClaimVolume};
+use drover_core::{conditions::Cause, meta::MetaExt, pod::PvcVolume};
 use drover_runtime::Write;
 use kube::core::Selector;
 use serde_json::{Value, json};
@@ -94,7 +94,7 @@ impl ClaimUpdater<'_> {
         )?;
         let expands = !patch["spec"].is_null();
         let message = format!("Patched PVC {} to match its template", claim.name());
-        let write = Write::patch(claim, patch).announce("UpdatedPVC", message);
+        let write = Write::patch(claim, patch).with_event("UpdatedPVC", message);
         if !(expands && self.claims.may_recreate) {
             return Some(write);
         }
@@ -146,7 +146,7 @@ impl ClaimUpdater<'_> {
             .spec
             .get("volumes")
             .and_then(Value::as_array);
-        let is_left_behind = |volume: &&ClaimVolume| {
+        let is_left_behind = |volume: &&PvcVolume| {
             let claim = self.claims.get(&volume.claim_name);
             if claim.is_some_and(Claim::is_terminating) || is_unused(claim, pod) {
                 return false;

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use drover_core::{conditions::Cause, meta::MetaExt, pod::ClaimVolume};
+use drover_core::{conditions::Cause, meta::MetaExt, pod::PvcVolume};
 use drover_runtime::{Write, spec};
 use kube::{ResourceExt, core::SelectorExt};
 use serde_json::json;
@@ -33,7 +33,7 @@ fn deletion_event(claim: &Claim, field: &str) -> Cause {
 
 fn delete(claim: &Claim, field: &str) -> Write {
     let event = deletion_event(claim, field);
-    Write::delete(claim).announce_as_warning(&event.reason, event.message)
+    Write::delete(claim).with_warning(&event.reason, event.message)
 }
 
 pub(super) struct Claims {
@@ -275,7 +275,7 @@ impl Claims {
         &'a self,
         id: i64,
         pod: &'a Pod,
-        is_per_pod: impl Fn(&ClaimVolume, &Claim) -> bool + 'a,
+        is_per_pod: impl Fn(&PvcVolume, &Claim) -> bool + 'a,
     ) -> impl Iterator<Item = Write> {
         let claims = pod.view.spec.claims.iter().filter_map(move |volume| {
             self.known.get(&volume.claim_name).filter(|claim| {

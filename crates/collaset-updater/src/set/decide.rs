@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use drover_core::{conditions::Readiness, meta::MetaExt, pod::ClaimVolume};
+use drover_core::{conditions::Readiness, meta::MetaExt, pod::PvcVolume};
 use drover_runtime::{Plan, Write};
 use jiff::Timestamp;
 use serde_json::json;
@@ -36,8 +36,8 @@ pub(crate) fn plan(observed: &Observed) -> Plan {
                 .warn([cause.clone()])
         }
         Stage::Running(roster) => run(plan, observed, roster)
-            .wake_at(progress_deadline(observed, roster))
-            .wake_at(roster.update_checks.next_retry(observed.now)),
+            .requeue_at(progress_deadline(observed, roster))
+            .requeue_at(roster.update_checks.next_retry(observed.now)),
     }
 }
 
@@ -111,7 +111,7 @@ fn run(plan: Plan, observed: &Observed, roster: &Roster) -> Plan {
             .chain(observed.claims.policy_changes())
             .filter(&mut is_first),
     );
-    let plan = plan.write_alike(
+    let plan = plan.slow_start(
         claim_updates
             .into_iter()
             .filter(|write| is_first(write))
@@ -154,7 +154,7 @@ fn claim_writes(
     else {
         return Vec::new();
     };
-    let is_per_pod = |volume: &ClaimVolume, claim: &Claim| {
+    let is_per_pod = |volume: &PvcVolume, claim: &Claim| {
         let came_along = own.is_none() && claim.label(keys::ORPHANED).is_some();
         mounts.get(&*volume.claim_name) == Some(&1)
             && (came_along || blueprint.has_claim(&volume.name))

@@ -6,7 +6,7 @@ use std::{
 };
 
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{FieldValidation, Plan, WRITES_PER_PASS, Write, names};
+use drover_runtime::{FieldValidation, Plan, WRITES_PER_RECONCILE, Write, names};
 use kube::ResourceExt;
 
 use super::{
@@ -159,7 +159,7 @@ impl Roster {
 
         for (variant, vacancies) in by_variant {
             let (mut claims, mut pods) = (Vec::new(), Vec::new());
-            for (id, slot, rendered) in vacancies.iter().take(WRITES_PER_PASS) {
+            for (id, slot, rendered) in vacancies.iter().take(WRITES_PER_RECONCILE) {
                 let (writes, group) = match self.supply(observed, *id, slot, rendered) {
                     Ok(names) => (vec![self.pod(*id, slot, rendered, &names)], &mut pods),
                     Err(writes) => (writes, &mut claims),
@@ -205,7 +205,7 @@ impl Roster {
                                 _ => write,
                             }
                         });
-                plan = plan.write_alike(writes);
+                plan = plan.slow_start(writes);
             }
         }
         plan
@@ -235,7 +235,7 @@ impl Roster {
                         claim_template::render(&self.set, &self.goal.selector, template, id);
                     writes.push(
                         Write::create::<Claim>(&name, claim)
-                            .validating_fields(FieldValidation::Warn),
+                            .with_field_validation(FieldValidation::Warn),
                     );
                 }
             }
@@ -261,7 +261,7 @@ impl Roster {
             .collect();
         // A revision that was stored without strict validation must go on replacing lost pods.
         Write::create::<Pod>(&name, rendered.pod(&self.set, id, &labels, claims))
-            .validating_fields(FieldValidation::Warn)
+            .with_field_validation(FieldValidation::Warn)
     }
 }
 

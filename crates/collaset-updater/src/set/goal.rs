@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use drover_core::conditions::Cause;
 use drover_core::names::is_dns_subdomain;
-use drover_runtime::spec::{self, Share};
+use drover_runtime::spec::{self, IntOrPercent};
 use kube::core::Selector;
 
 use super::render;
@@ -144,12 +144,12 @@ fn max_unavailable(set: &CollaSet, options: &Options, replicas: usize) -> Result
     const FIELD: &str = "spec.updateStrategy.rollingUpdate.maxUnavailable";
     let Some(limit) = &set.spec.update_strategy.rolling_update.max_unavailable else {
         return Ok(match options.max_unavailable {
-            Share::Number(number) => number,
-            Share::Percent(percent) => (replicas.saturating_mul(percent) / 100).max(1),
+            IntOrPercent::Number(number) => number,
+            IntOrPercent::Percent(percent) => (replicas.saturating_mul(percent) / 100).max(1),
         });
     };
-    match Share::parse(FIELD, limit)? {
-        Share::Number(0) | Share::Percent(0) => Err(spec::invalid(
+    match IntOrPercent::parse(FIELD, limit)? {
+        IntOrPercent::Number(0) | IntOrPercent::Percent(0) => Err(spec::invalid(
             FIELD,
             "must not be 0, or no pod could be updated",
         )),

@@ -216,7 +216,7 @@ pub(super) fn seat(pod: &Pod, set: &CollaSet, id: i64) -> Write {
         json!({"metadata": {"ownerReferences": owners(pod, set, true), "labels": labels}}),
     )
     .if_alive(set)
-    .announce(
+    .with_event(
         "IncludeTarget",
         format!("Took in pod {} as instance {id}", pod.name()),
     )
@@ -229,7 +229,7 @@ pub(super) fn exclusion(pod: &Pod, observed: &Observed) -> Vec<Write> {
         let labels = json!({keys::ORPHANED: "true", keys::TO_EXCLUDE: null});
         writes.push(
             release(pod, &observed.set, labels)
-                .announce("ExcludeTarget", format!("Excluded pod {}", pod.name())),
+                .with_event("ExcludeTarget", format!("Excluded pod {}", pod.name())),
         );
     }
     writes

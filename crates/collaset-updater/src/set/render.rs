@@ -227,7 +227,7 @@ impl Rendered {
     /// Withholds `write` unless the API server would accept such a pod. Fields are validated strictly when
     /// a template becomes a revision, and not again.
     pub(super) fn guard(&self, set: &CollaSet, write: Write, fields: FieldValidation) -> Write {
-        write.if_accepted(self.trial(set).validating_fields(fields))
+        write.if_accepted(self.trial(set).with_field_validation(fields))
     }
 }
 

@@ -6,7 +6,7 @@ use drover_core::{
 };
 use drover_runtime::{
     Failure, Refusal, Verb,
-    spec::{self, tally},
+    spec::{self, count_i32},
 };
 use kube::Resource;
 
@@ -113,7 +113,7 @@ fn count(observed: &Observed, status: &mut CollaSetStatus) {
             .iter()
             .filter(|pod| pod.is_live() || observed.set.has_sequence_names())
     };
-    let count = |test: &dyn Fn(&Pod) -> bool| tally(pods().filter(|pod| test(pod)));
+    let count = |test: &dyn Fn(&Pod) -> bool| count_i32(pods().filter(|pod| test(pod)));
     let is_updated = |pod: &Pod| *pod.variant.revision == *status.updated_revision;
     // The revision label moves before any container does, so it is not enough.
     let runs_updated = |pod: &Pod| is_updated(pod) && pod.progress.is_none();
@@ -126,7 +126,8 @@ fn count(observed: &Observed, status: &mut CollaSetStatus) {
     status.updated_replicas = count(&is_updated);
     status.updated_ready_replicas = count(&|pod| runs_updated(pod) && pod.view.is_serving());
     status.updated_available_replicas = count(&|pod| runs_updated(pod) && pod.is_available());
-    status.terminating_replicas = tally(observed.pods.iter().filter(|pod| pod.is_terminating()));
+    status.terminating_replicas =
+        count_i32(observed.pods.iter().filter(|pod| pod.is_terminating()));
     let is_rolled_out =
         status.updated_ready_replicas >= status.replicas.max(observed.set.replicas());
     if is_rolled_out {

@@ -33,7 +33,7 @@ pub(super) struct Steps<'a> {
 
 impl<'a> Steps<'a> {
     pub(super) fn new(observed: &'a Observed) -> Self {
-        let share = Plan::for_children(observed.pods.len()).share();
+        let share = Plan::for_children(observed.pods.len()).write_budget();
         Self {
             observed,
             writes: Vec::new(),
@@ -46,9 +46,9 @@ impl<'a> Steps<'a> {
 
     pub(super) fn add_to(self, plan: Plan) -> Plan {
         plan.write(self.writes)
-            .write_alike(self.after_drain)
-            .write_alike(self.alike)
-            .wake_at(self.wake_at)
+            .slow_start(self.after_drain)
+            .slow_start(self.alike)
+            .requeue_at(self.wake_at)
     }
 
     fn next(&mut self, pod: &Pod, intent: Intent<'_>, labels: LabelChanges) -> Next {

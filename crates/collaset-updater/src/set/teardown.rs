@@ -38,7 +38,7 @@ fn phase(observed: &Observed) -> Phase {
         set.context_name(),
         &ids.collect(),
     ) {
-        _ if set.holds_finalizer(ORPHAN_FINALIZER) => Phase::Orphaning,
+        _ if set.has_finalizer(ORPHAN_FINALIZER) => Phase::Orphaning,
         _ if !releases.is_empty() => Phase::Claims(releases),
         _ if !observed.pods.is_empty() => Phase::Pods,
         _ if !deletions.is_empty() => Phase::Claims(deletions),
@@ -52,7 +52,7 @@ pub(super) fn plan(observed: &Observed) -> Plan {
     let collected = observed
         .claims
         .events_of_the_sets_deletion()
-        .filter(|_| set.holds_finalizer(FOREGROUND_FINALIZER));
+        .filter(|_| set.has_finalizer(FOREGROUND_FINALIZER));
     let plan = Plan::default().warn(collected);
     match phase(observed) {
         Phase::Orphaning => plan,
@@ -71,7 +71,7 @@ pub(super) fn plan(observed: &Observed) -> Plan {
         {
             plan.write(Write::remove_finalizer(set, keys::SET_FINALIZER))
         }
-        Phase::Done => plan.wake_at(Some(observed.now)),
+        Phase::Done => plan.requeue_at(Some(observed.now)),
     }
 }
 

@@ -71,7 +71,7 @@ impl Failure {
 impl PodView {
     /// Whether the pod can never become ready again. Either the pod has finished, or one of its app
     /// containers has exited and the kubelet will not restart it.
-    pub fn has_ended_for_good(&self) -> bool {
+    pub fn is_permanently_down(&self) -> bool {
         // `restartPolicyRules` can restart a container whatever its restart policy.
         let has_rules = || {
             self.spec
@@ -364,14 +364,14 @@ mod tests {
                 policy,
                 json!({"phase": "Running", "containerStatuses": exit(code, "")}),
             );
-            assert_eq!(pod.has_ended_for_good(), has_ended, "{policy} {code}");
+            assert_eq!(pod.is_permanently_down(), has_ended, "{policy} {code}");
         }
         let container = json!({"name": "c", "restartPolicy": "Never", "restartPolicyRules": [{"action": "Restart"}]});
         let ruled = json!({"spec": {"containers": [container]}, "status": {"containerStatuses": exit(1, "")}});
         assert!(
             !serde_json::from_value::<PodView>(ruled)
                 .unwrap()
-                .has_ended_for_good()
+                .is_permanently_down()
         );
     }
 

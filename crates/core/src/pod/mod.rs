@@ -9,8 +9,8 @@ pub use failure::{Failure, FailureSummary};
 pub(crate) use failure::{failed_phase_cause, failing_container, invalid_image};
 pub use order::{Criterion, DELETION_ORDER, compare};
 pub use view::{
-    ClaimVolume, Compute, Container, ContainerState, ContainerStatus, Phase, PodSpec, PodStatus,
-    PodView, ReadinessGate, Resources, RestartPolicy, Terminated, Waiting,
+    Compute, Container, ContainerState, ContainerStatus, Phase, PodSpec, PodStatus, PodView,
+    PvcVolume, ReadinessGate, Resources, RestartPolicy, Terminated, Waiting,
 };
 
 /// The pod condition by which Kubernetes announces a disruption.

@@ -43,7 +43,7 @@ pub struct PodSpec {
     pub readiness_gates: Box<[ReadinessGate]>,
     /// The entries of `volumes` that refer to a PersistentVolumeClaim (PVC).
     #[serde(rename = "volumes", deserialize_with = "pvc_volumes")]
-    pub claims: Box<[ClaimVolume]>,
+    pub claims: Box<[PvcVolume]>,
 }
 
 /// A condition that must be true for a pod to be ready.
@@ -58,14 +58,14 @@ pub struct ReadinessGate {
 /// A volume that refers to a PVC.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct ClaimVolume {
+pub struct PvcVolume {
     /// The volume's name.
     pub name: String,
     /// The PVC's name.
     pub claim_name: String,
 }
 
-fn pvc_volumes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[ClaimVolume]>, D::Error> {
+fn pvc_volumes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[PvcVolume]>, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Volume {
@@ -73,7 +73,7 @@ fn pvc_volumes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Box<[ClaimV
         persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
     }
     let pvc = |volume: Volume| {
-        Some(ClaimVolume {
+        Some(PvcVolume {
             claim_name: volume.persistent_volume_claim?.claim_name,
             name: volume.name,
         })

@@ -1,5 +1,5 @@
-//! What the installed CRD will not hold. Learned from answers, because a controller that is
-//! confined to a namespace may not read CRDs.
+//! The parts of a status that the installed CRD does not store. They are learned from the API server's
+//! answers, because a controller that is confined to a namespace may not read CRDs.
 
 use std::collections::BTreeSet;
 
@@ -17,13 +17,16 @@ pub(super) struct SchemaLimits {
 impl SchemaLimits {
     /// Whether two statuses differ in anything that can be stored.
     pub(super) fn differ(&self, mut old: Value, mut new: Value) -> bool {
-        for status in [&mut old, &mut new] {
-            self.drop_refused(status);
-            for path in &self.pruned {
-                remove(status, &path.split('/').skip(1).collect::<Vec<_>>());
-            }
-        }
+        self.prune(&mut old);
+        self.prune(&mut new);
         old != new
+    }
+
+    pub(super) fn prune(&self, status: &mut Value) {
+        self.drop_refused(status);
+        for path in &self.pruned {
+            remove(status, &path.split('/').skip(1).collect::<Vec<_>>());
+        }
     }
 
     pub(super) fn drop_refused(&self, status: &mut Value) {

@@ -1,4 +1,4 @@
-//! Storing a status without losing it or another's.
+//! Stores a status without overwriting a concurrent change.
 
 mod limits;
 
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::meta::MetaExt;
 
-/// As many as client-go makes; an object busier than that is better reconciled afresh.
+/// client-go makes as many attempts. An object that changes more often is better reconciled afresh.
 const ATTEMPTS: u32 = 5;
 const PAUSE: Duration = Duration::from_millis(10);
 
@@ -62,12 +62,9 @@ pub struct StatusWriter {
 }
 
 impl StatusWriter {
-    /// Whether storing `new` over `old` would change anything.
-    pub fn would_change<S: Serialize>(&self, old: Option<&S>, new: &S) -> Result<bool, Error> {
-        Ok(self
-            .limits
-            .lock()
-            .differ(serde_json::to_value(old)?, serde_json::to_value(new)?))
+    /// Removes from the JSON of a status whatever the installed CRD is known not to store.
+    pub fn prune(&self, status: &mut Value) {
+        self.limits.lock().prune(status);
     }
 
     /// Stores the status that `edit` gives for `object`, unless that changes nothing or is `None`.

@@ -1,6 +1,6 @@
 //! Decoding that fails for one object at a time, where kube would fail the whole list.
 
-use std::{borrow::Cow, sync::Arc};
+use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
@@ -20,13 +20,14 @@ pub struct Undecodable {
 }
 
 impl Undecodable {
-    /// Its UID.
+    /// The object's UID.
     pub fn uid(&self) -> &str {
         self.metadata.uid.as_deref().unwrap_or_default()
     }
 }
 
-/// Like kube's `DeserializeGuard`, but it names the field, and builds no tree of each object first.
+/// An object, or the reason why it cannot be decoded. Unlike kube's `DeserializeGuard`, this names the field
+/// at fault, and does not parse each object into a tree first.
 #[derive(Clone, Debug)]
 pub(crate) struct Decoded<V>(pub(crate) Result<Arc<V>, Arc<Undecodable>>);
 
@@ -38,7 +39,7 @@ impl<V: View> Decoded<V> {
 
     /// Fails only if not even the metadata can be read.
     pub(super) fn from_json(json: &str) -> serde_json::Result<Self> {
-        // Tracking the path costs time, so it waits for the rare second attempt.
+        // Tracking the path costs time, so only the rare second attempt does it.
         let decoded = serde_json::from_str(json).or_else(|_| {
             serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json))
         });
@@ -59,6 +60,7 @@ impl<V: View> Decoded<V> {
         }
     }
 
+    /// The `resourceVersion`, as a number.
     pub(super) fn revision(&self) -> u64 {
         self.meta()
             .resource_version
@@ -74,25 +76,33 @@ impl<'de, V: View> Deserialize<'de> for Decoded<V> {
     }
 }
 
+/// Implements the methods of `Resource` that name a kind, by delegating to another type.
+macro_rules! same_resource_as {
+    ($other:ty) => {
+        fn kind((): &()) -> std::borrow::Cow<'_, str> {
+            <$other>::kind(&())
+        }
+
+        fn group((): &()) -> std::borrow::Cow<'_, str> {
+            <$other>::group(&())
+        }
+
+        fn version((): &()) -> std::borrow::Cow<'_, str> {
+            <$other>::version(&())
+        }
+
+        fn plural((): &()) -> std::borrow::Cow<'_, str> {
+            <$other>::plural(&())
+        }
+    };
+}
+pub(crate) use same_resource_as;
+
 impl<V: View> Resource for Decoded<V> {
     type DynamicType = ();
     type Scope = V::Scope;
 
-    fn kind((): &()) -> Cow<'_, str> {
-        V::kind(&())
-    }
-
-    fn group((): &()) -> Cow<'_, str> {
-        V::group(&())
-    }
-
-    fn version((): &()) -> Cow<'_, str> {
-        V::version(&())
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        V::plural(&())
-    }
+    same_resource_as!(V);
 
     fn meta(&self) -> &ObjectMeta {
         self.0

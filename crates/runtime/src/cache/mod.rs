@@ -1,6 +1,8 @@
-//! The indexed cache that sees its own writes.
+//! The indexed cache, which sees the process's own writes.
 
 mod decode;
+mod index;
+mod key;
 mod pod_view;
 mod requests;
 mod store;
@@ -8,22 +10,24 @@ mod watch;
 
 use std::{fmt, sync::Arc};
 
-pub(crate) use decode::Decoded;
 pub use decode::Undecodable;
-use drover_core::meta::MetaExt;
-use k8s_openapi::NamespaceResourceScope;
+pub(crate) use decode::{Decoded, same_resource_as};
+pub use index::Index;
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+pub use key::Key;
 use kube::{
-    Client, Resource,
+    Api, Client, Resource,
     core::{Expression, Selector},
 };
 use parking_lot::RwLock;
-pub(crate) use requests::{Live, Writable};
+pub(crate) use requests::{AnyCache, Live};
 use serde::de::DeserializeOwned;
 use store::{Change, Store};
+use tokio::sync::Notify;
 
-/// A namespaced kind, or just the part of one that a controller reads.
+/// A type that holds the fields of a kind that a controller reads. It may hold all of them.
 pub trait View:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    Resource<DynamicType = (), Scope: Scope>
     + Clone
     + fmt::Debug
     + DeserializeOwned
@@ -34,7 +38,7 @@ pub trait View:
 }
 
 impl<V> View for V where
-    V: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    V: Resource<DynamicType = (), Scope: Scope>
         + Clone
         + fmt::Debug
         + DeserializeOwned
@@ -44,53 +48,37 @@ impl<V> View for V where
 {
 }
 
-/// A namespace and a name.
-#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct Key {
-    pub(crate) namespace: Arc<str>,
-    pub(crate) name: Arc<str>,
+/// Whether a kind is namespaced or cluster-scoped.
+pub trait Scope: Sized {
+    /// Whether the objects of the kind have a namespace.
+    const IS_NAMESPACED: bool;
+
+    /// The API for the objects in `namespace`, or for all objects.
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(
+        client: Client,
+        namespace: Option<&str>,
+    ) -> Api<K>;
 }
 
-impl Key {
-    /// The key of `name` in `namespace`.
-    pub fn new(namespace: &str, name: &str) -> Self {
-        Self {
-            namespace: namespace.into(),
-            name: name.into(),
-        }
-    }
+impl Scope for NamespaceResourceScope {
+    const IS_NAMESPACED: bool = true;
 
-    /// The key of `object`.
-    pub fn of(object: &impl Resource) -> Self {
-        Self::beside(object, object.name())
-    }
-
-    /// The key of `name` in the namespace of `object`.
-    pub fn beside(object: &impl Resource, name: &str) -> Self {
-        Self::new(object.meta().namespace.as_deref().unwrap_or_default(), name)
-    }
-
-    /// The namespace.
-    pub fn namespace(&self) -> &str {
-        &self.namespace
-    }
-
-    /// The name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub(crate) fn sibling(&self, name: &str) -> Self {
-        Self {
-            namespace: self.namespace.clone(),
-            name: name.into(),
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(
+        client: Client,
+        namespace: Option<&str>,
+    ) -> Api<K> {
+        match namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
         }
     }
 }
 
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
+impl Scope for ClusterResourceScope {
+    const IS_NAMESPACED: bool = false;
+
+    fn api<K: Resource<DynamicType = (), Scope = Self>>(client: Client, _: Option<&str>) -> Api<K> {
+        Api::all(client)
     }
 }
 
@@ -99,7 +87,7 @@ impl fmt::Display for Key {
 #[must_use]
 pub struct Watch {
     selector: Selector,
-    optional: bool,
+    is_optional: bool,
     namespace: Option<String>,
     fields: Option<String>,
 }
@@ -110,7 +98,7 @@ impl Watch {
         Self::default()
     }
 
-    /// The objects that have this label.
+    /// The objects that have the label `key`.
     pub fn labelled(key: &str) -> Self {
         Self {
             selector: Expression::Exists(key.to_owned()).into(),
@@ -131,7 +119,7 @@ impl Watch {
         }
     }
 
-    /// Looks in `namespace`, if one is given, instead of those that the process serves.
+    /// Watches `namespace`, if one is given, in place of the namespaces that the process serves.
     pub fn in_namespace(self, namespace: Option<&str>) -> Self {
         Self {
             namespace: namespace.map(str::to_owned),
@@ -139,10 +127,10 @@ impl Watch {
         }
     }
 
-    /// Takes a kind that is not installed as having no objects, until it arrives.
+    /// Treats a kind whose CRD is not installed as having no objects, until the CRD is installed.
     pub fn if_installed(self) -> Self {
         Self {
-            optional: true,
+            is_optional: true,
             ..self
         }
     }
@@ -150,7 +138,7 @@ impl Watch {
 
 type Listener<V> = Box<dyn Fn(Option<&Decoded<V>>, Option<&Decoded<V>>) + Send + Sync>;
 
-/// The objects of one kind, never older than this process's own writes to them.
+/// The objects of one kind. No object is older than this process's last write to it.
 #[derive(Clone)]
 pub struct Cache<V>(Arc<Shared<V>>);
 
@@ -159,75 +147,67 @@ struct Shared<V> {
     watch: Watch,
     store: RwLock<Store<V>>,
     listeners: RwLock<Vec<Listener<V>>>,
-    /// Shared by requests, exclusive to a relist. A list cannot tell an object that was created
-    /// just after it from one that was deleted just before, so no reply may overlap one.
-    relist: tokio::sync::RwLock<()>,
+    /// Signals that an object has left the cache.
+    removed: Notify,
 }
 
 impl<V: View> Cache<V> {
     pub(crate) fn new(client: Client, watch: Watch) -> Self {
-        let (store, listeners, relist) = (
-            RwLock::new(Store::new()),
-            RwLock::default(),
-            Default::default(),
-        );
+        let store = RwLock::new(Store::new());
         Self(Arc::new(Shared {
             client,
             watch,
             store,
-            listeners,
-            relist,
+            listeners: RwLock::default(),
+            removed: Notify::new(),
         }))
     }
 
-    /// The object at `key`, or why it cannot be read.
+    /// The object at `key`, or the reason why it cannot be decoded.
     pub fn lookup(&self, key: &Key) -> Option<Result<Arc<V>, Arc<Undecodable>>> {
         self.decoded(key).map(|decoded| decoded.0)
     }
 
-    /// The object at `key`, if there is one and it can be read.
+    /// The object at `key`, if there is one and it can be decoded.
     pub fn get(&self, key: &Key) -> Option<Arc<V>> {
         self.lookup(key)?.ok()
     }
 
-    /// The keys of the objects that pass `test`. It looks at every object, so it is for rare events.
-    pub fn scan(&self, test: impl Fn(&V) -> bool) -> Vec<Key> {
-        self.0.store.read().scan(test)
+    /// The keys of the objects that pass `predicate`. It looks at every object, so use it for rare events.
+    pub fn scan(&self, predicate: impl Fn(&V) -> bool) -> Vec<Key> {
+        self.0.store.read().scan(predicate)
     }
 
-    /// Indexes the objects by the value that `indexer` finds in them. Call it before the manager runs.
-    pub fn index(&self, indexer: impl Fn(&V) -> Option<&str> + Send + Sync + 'static) -> Index<V> {
-        Index {
-            cache: self.clone(),
-            position: self.0.store.write().add_index(Box::new(indexer)),
-        }
+    /// Calls `handler` with the old and the new version of each object that changes, before any reconcile
+    /// sees the change. An object that cannot be decoded counts as absent.
+    ///
+    /// Use a handler to maintain in-memory state that `observe` reads.
+    pub fn on_change(
+        &self,
+        handler: impl Fn(Option<&Arc<V>>, Option<&Arc<V>>) + Send + Sync + 'static,
+    ) {
+        self.listen(move |old, new| {
+            let [old, new] = [old, new].map(|version| version?.0.as_ref().ok());
+            handler(old, new);
+        });
     }
 
-    /// Indexes the objects by the UID of their controller.
-    pub fn index_by_controller(&self) -> Index<V> {
-        self.index(|object| Some(&object.controller()?.uid))
-    }
-
-    /// Indexes the objects by their namespace alone, for [`Index::all`].
-    pub fn index_by_namespace(&self) -> Index<V> {
-        self.index(|_| Some(""))
-    }
-
-    pub(crate) fn decoded(&self, key: &Key) -> Option<Decoded<V>> {
-        self.0.store.read().get(key).cloned()
-    }
-
-    /// Calls `listener` with the old and the new version of whatever changes.
-    pub(crate) fn listen(&self, listener: impl Fn(&Decoded<V>) + Send + Sync + 'static) {
-        self.listen_to_both(move |old, new| old.into_iter().chain(new).for_each(&listener));
-    }
-
-    /// The same, in one call.
-    pub(crate) fn listen_to_both(
+    pub(crate) fn listen(
         &self,
         listener: impl Fn(Option<&Decoded<V>>, Option<&Decoded<V>>) + Send + Sync + 'static,
     ) {
         self.0.listeners.write().push(Box::new(listener));
+    }
+
+    pub(crate) fn decoded(&self, key: &Key) -> Option<Decoded<V>> {
+        self.0.store.read().get(&key.in_scope_of::<V>()).cloned()
+    }
+
+    fn api<K: Resource<DynamicType = (), Scope = V::Scope>>(
+        &self,
+        namespace: Option<&str>,
+    ) -> Api<K> {
+        V::Scope::api(self.0.client.clone(), namespace)
     }
 
     fn change<C: IntoIterator<Item = Change<V>>>(&self, edit: impl FnOnce(&mut Store<V>) -> C) {
@@ -237,29 +217,9 @@ impl<V: View> Cache<V> {
             listeners
                 .iter()
                 .for_each(|listener| listener(old.as_ref(), new.as_ref()));
+            if new.is_none() {
+                self.0.removed.notify_waiters();
+            }
         }
-    }
-}
-
-/// A way to find the objects of a [`Cache`] by a value in them.
-#[derive(Clone)]
-pub struct Index<V> {
-    cache: Cache<V>,
-    position: usize,
-}
-
-impl<V: View> Index<V> {
-    /// The objects with this `value` in the namespace of `neighbour`, in order of name.
-    pub fn get(&self, neighbour: &impl Resource, value: &str) -> Vec<Arc<V>> {
-        self.cache
-            .0
-            .store
-            .read()
-            .indexed(self.position, &Key::beside(neighbour, value))
-    }
-
-    /// The objects with the empty value in the namespace of `neighbour`, in order of name.
-    pub fn all(&self, neighbour: &impl Resource) -> Vec<Arc<V>> {
-        self.get(neighbour, "")
     }
 }

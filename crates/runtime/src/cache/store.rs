@@ -1,36 +1,27 @@
-//! The newest known version of each object, from the watch or from a reply, whichever came first.
+//! The newest known version of each object, whether it came from the watch or from the reply to a request.
 //!
-//! Versions are compared as numbers, which Kubernetes guarantees within one resource.
+//! Versions are compared as numbers, which Kubernetes guarantees to work within one resource.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use drover_core::meta::MetaExt;
 
-use super::{Key, View, decode::Decoded};
-
-pub(super) type Indexer<V> = Box<dyn Fn(&V) -> Option<&str> + Send + Sync>;
+use super::{Key, View, decode::Decoded, index::Entries};
 
 pub(super) struct Store<V> {
     entries: HashMap<Key, Entry<V>>,
-    indexes: Vec<Index<V>>,
-    /// The watch has delivered everything up to here, so an older reply is no news.
+    indexes: Vec<Entries<V>>,
+    /// The watch has delivered every change up to this version, so an older reply is ignored.
     watched: u64,
+    /// While a list is in flight: the objects that a reply has changed since the list began.
+    replied_during_list: Option<HashSet<Key>>,
 }
 
 struct Entry<V> {
     object: Decoded<V>,
-    /// A reply has shown that the object is gone. The entry stays until the watch agrees, to hide
-    /// the events that were still on their way.
-    gone: bool,
-}
-
-struct Index<V> {
-    indexer: Indexer<V>,
-    /// From a namespace and an indexed value to the objects that have it, by name.
-    members: HashMap<Key, BTreeMap<Arc<str>, Arc<V>>>,
+    /// A reply has shown that the object is gone. The entry stays as a tombstone until the watch agrees,
+    /// to hide the events that were still on their way.
+    is_gone: bool,
 }
 
 /// A change of what readers see.
@@ -45,40 +36,31 @@ impl<V: View> Store<V> {
             entries: HashMap::new(),
             indexes: Vec::new(),
             watched: 0,
+            replied_during_list: None,
         }
     }
 
-    /// For an empty store only.
-    pub(super) fn add_index(&mut self, indexer: Indexer<V>) -> usize {
-        self.indexes.push(Index {
-            indexer,
-            members: HashMap::new(),
-        });
+    /// Adds an index to a store that is still empty, and returns the position of the index.
+    pub(super) fn add_index(&mut self, index: Entries<V>) -> usize {
+        self.indexes.push(index);
         self.indexes.len() - 1
+    }
+
+    pub(super) fn index(&self, position: usize) -> &Entries<V> {
+        &self.indexes[position]
     }
 
     pub(super) fn get(&self, key: &Key) -> Option<&Decoded<V>> {
         self.entries
             .get(key)
-            .filter(|entry| !entry.gone)
+            .filter(|entry| !entry.is_gone)
             .map(|entry| &entry.object)
     }
 
-    /// The objects that have `value` in an index, by name.
-    pub(super) fn indexed(&self, index: usize, value: &Key) -> Vec<Arc<V>> {
-        self.indexes[index]
-            .members
-            .get(value)
-            .into_iter()
-            .flat_map(BTreeMap::values)
-            .cloned()
-            .collect()
-    }
-
-    pub(super) fn scan(&self, test: impl Fn(&V) -> bool) -> Vec<Key> {
+    pub(super) fn scan(&self, predicate: impl Fn(&V) -> bool) -> Vec<Key> {
         let passes = |key: &&Key| {
             self.get(key)
-                .is_some_and(|object| object.0.as_deref().is_ok_and(&test))
+                .is_some_and(|object| object.0.as_deref().is_ok_and(&predicate))
         };
         self.entries.keys().filter(passes).cloned().collect()
     }
@@ -92,78 +74,121 @@ impl<V: View> Store<V> {
         self.watched = self.watched.max(object.revision());
         let key = Key::of(object);
         let entry = self.entries.get(&key)?;
-        let ends_entry = if entry.gone {
+        let is_about_entry = if entry.is_gone {
             entry.object.uid_str() == object.uid_str()
         } else {
             entry.object.revision() <= object.revision()
         };
-        ends_entry.then(|| self.set(key, None))?
+        if is_about_entry {
+            self.set(key, None)
+        } else {
+            None
+        }
     }
 
-    /// Starts over from a list, which must have begun after every reply that was taken in so far.
-    pub(super) fn relisted(&mut self, objects: Vec<Decoded<V>>) -> Vec<Change<V>> {
-        self.watched = objects.iter().map(Decoded::revision).max().unwrap_or(0);
-        let mut vanished: BTreeSet<Key> = self.entries.keys().cloned().collect();
+    /// Call this just before a list is requested.
+    pub(super) fn begin_list(&mut self) {
+        self.replied_during_list = Some(HashSet::new());
+    }
+
+    /// Replaces the contents with a list that has this `version`. Writes go on while a list is in flight,
+    /// so the replies that are newer than the list stay.
+    pub(super) fn listed(&mut self, objects: Vec<Decoded<V>>, version: u64) -> Vec<Change<V>> {
+        self.watched = version;
+        let replied = self.replied_during_list.take().unwrap_or_default();
+        let mut unlisted: BTreeSet<Key> = self.entries.keys().cloned().collect();
         let mut changes = Vec::new();
         for object in objects {
             let key = Key::of(&object);
-            vanished.remove(&key);
-            if self
+            unlisted.remove(&key);
+            let stays = self
+                .entries
                 .get(&key)
-                .is_none_or(|known| known.revision() != object.revision())
-            {
+                .is_some_and(|known| match replied.contains(&key) {
+                    true => known.object.revision() >= object.revision(),
+                    false => known.object.revision() == object.revision() && !known.is_gone,
+                });
+            if !stays {
                 changes.extend(self.set(
                     key,
                     Some(Entry {
                         object,
-                        gone: false,
+                        is_gone: false,
                     }),
                 ));
             }
         }
-        changes.extend(vanished.into_iter().filter_map(|key| self.set(key, None)));
+        for key in unlisted {
+            let is_newer = self
+                .entries
+                .get(&key)
+                .is_some_and(|known| known.object.revision() > version);
+            if !(is_newer && replied.contains(&key)) {
+                changes.extend(self.set(key, None));
+            }
+        }
         changes
     }
 
     pub(super) fn replied(&mut self, object: Decoded<V>) -> Option<Change<V>> {
-        (object.revision() > self.watched).then(|| self.put_if_newer(object))?
+        if object.revision() <= self.watched {
+            return None;
+        }
+        self.note_reply(&Key::of(&object));
+        self.put_if_newer(object)
     }
 
-    /// A reply has shown that the object with this UID is gone.
+    /// Records a reply which shows that the object with this UID is gone.
     pub(super) fn replied_gone(&mut self, key: &Key, uid: &str) -> Option<Change<V>> {
         let object = self
             .get(key)
             .filter(|object| object.uid_str() == uid)?
             .clone();
-        self.set(key.clone(), Some(Entry { object, gone: true }))
+        self.note_reply(key);
+        self.set(
+            key.clone(),
+            Some(Entry {
+                object,
+                is_gone: true,
+            }),
+        )
     }
 
-    /// A reply has shown a version that is outside the watch. A later one may be inside again.
-    pub(super) fn replied_outside(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
+    /// Records a reply with a version that the watch does not select. A later version may be selected again.
+    pub(super) fn replied_unselected(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(object);
-        (self.get(&key)?.revision() <= object.revision())
-            .then(|| self.replied_gone(&key, object.uid_str()))?
+        if self.get(&key)?.revision() > object.revision() {
+            return None;
+        }
+        self.replied_gone(&key, object.uid_str())
+    }
+
+    fn note_reply(&mut self, key: &Key) {
+        if let Some(replied) = &mut self.replied_during_list {
+            replied.insert(key.clone());
+        }
     }
 
     fn put_if_newer(&mut self, object: Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(&object);
-        let outdated = self.entries.get(&key).is_some_and(|known| {
+        let is_outdated = self.entries.get(&key).is_some_and(|known| {
             known.object.revision() >= object.revision()
-                || (known.gone && known.object.uid_str() == object.uid_str())
+                || (known.is_gone && known.object.uid_str() == object.uid_str())
         });
-        (!outdated).then(|| {
-            self.set(
-                key,
-                Some(Entry {
-                    object,
-                    gone: false,
-                }),
-            )
-        })?
+        if is_outdated {
+            return None;
+        }
+        self.set(
+            key,
+            Some(Entry {
+                object,
+                is_gone: false,
+            }),
+        )
     }
 
     fn set(&mut self, key: Key, entry: Option<Entry<V>>) -> Option<Change<V>> {
-        let visible = |entry: &Entry<V>| (!entry.gone).then(|| entry.object.clone());
+        let visible = |entry: &Entry<V>| (!entry.is_gone).then(|| entry.object.clone());
         let new = entry.as_ref().and_then(visible);
         let old = match entry {
             Some(entry) => self.entries.insert(key.clone(), entry),
@@ -174,32 +199,6 @@ impl<V: View> Store<V> {
             index.update(&key, old.as_ref(), new.as_ref());
         }
         (old.is_some() || new.is_some()).then_some(Change { old, new })
-    }
-}
-
-impl<V> Index<V> {
-    fn update(&mut self, key: &Key, old: Option<&Decoded<V>>, new: Option<&Decoded<V>>) {
-        let [old, new] = [old, new].map(|object| {
-            let object = object?.0.as_ref().ok()?;
-            Some(((self.indexer)(object)?, object))
-        });
-        if let Some((value, object)) = new {
-            self.members
-                .entry(key.sibling(value))
-                .or_default()
-                .insert(key.name.clone(), object.clone());
-        }
-        let left = old
-            .map(|(value, _)| value)
-            .filter(|old| new.is_none_or(|(new, _)| new != *old));
-        if let Some(value) = left.map(|value| key.sibling(value))
-            && let Some(members) = self.members.get_mut(&value)
-        {
-            members.remove(&key.name);
-            if members.is_empty() {
-                self.members.remove(&value);
-            }
-        }
     }
 }
 
@@ -219,7 +218,10 @@ mod tests {
 
     fn by_node() -> Store<PodView> {
         let mut store = Store::<PodView>::new();
-        store.add_index(Box::new(|pod| Some(&pod.spec.node_name)));
+        store.add_index(Entries::new(
+            Box::new(|pod: &PodView| vec![(&pod.spec.node_name).into()]),
+            false,
+        ));
         store
     }
 
@@ -249,29 +251,32 @@ mod tests {
     fn a_late_reply_does_not_hide_an_object_that_is_back_in_the_watch() {
         let mut store = by_node();
         store.watch_applied(pod("p", "u", 11, ""));
-        store.replied_outside(&pod("p", "u", 10, ""));
+        store.replied_unselected(&pod("p", "u", 10, ""));
         assert_eq!(seen(&store), Some(11));
-        store.replied_outside(&pod("p", "u", 12, ""));
+        store.replied_unselected(&pod("p", "u", 12, ""));
         assert_eq!(seen(&store), None);
     }
 
     #[test]
     fn a_relist_reports_what_changed_or_vanished_and_nothing_else() {
         let mut store = by_node();
-        store.relisted(vec![
-            pod("same", "1", 1, "a"),
-            pod("moved", "2", 2, "a"),
-            pod("gone", "3", 3, "a"),
-        ]);
-        let changes = store.relisted(vec![pod("same", "1", 1, "a"), pod("moved", "2", 7, "b")]);
+        store.listed(
+            vec![
+                pod("same", "1", 1, "a"),
+                pod("moved", "2", 2, "a"),
+                pod("gone", "3", 3, "a"),
+            ],
+            9,
+        );
+        let changes = store.listed(vec![pod("same", "1", 1, "a"), pod("moved", "2", 7, "b")], 9);
         let summary: Vec<_> = changes
             .iter()
             .map(|c| (c.old.as_ref().unwrap().name(), c.new.is_some()))
             .collect();
         assert_eq!(summary, [("moved", true), ("gone", false)]);
-        assert_eq!(store.indexed(0, &Key::new("ns", "a")).len(), 1);
-        assert_eq!(store.indexed(0, &Key::new("ns", "b"))[0].name(), "moved");
-        assert!(store.indexed(0, &Key::new("other", "b")).is_empty());
+        assert_eq!(store.index(0).get("ns", "a").len(), 1);
+        assert_eq!(store.index(0).get("ns", "b")[0].name(), "moved");
+        assert!(store.index(0).get("other", "b").is_empty());
     }
 
     #[test]
@@ -279,7 +284,7 @@ mod tests {
         let mut store = by_node();
         store.watch_applied(pod("p", "u", 1, "a"));
         store.watch_applied(pod("p", "u", 2, "a"));
-        let found = store.indexed(0, &Key::new("ns", "a"));
+        let found = store.index(0).get("ns", "a");
         assert_eq!(
             Vec::from_iter(
                 found
@@ -292,9 +297,16 @@ mod tests {
 
     #[derive(Clone, Copy, Debug)]
     enum Step {
-        Put { ours: bool },
-        Delete { ours: bool },
+        Put {
+            ours: bool,
+        },
+        Delete {
+            ours: bool,
+        },
         Deliver,
+        /// The watch is lost, and the API server reads the list.
+        BeginList,
+        EndList,
     }
 
     fn any_step() -> impl Strategy<Value = Step> {
@@ -302,20 +314,23 @@ mod tests {
             any::<bool>().prop_map(|ours| Step::Put { ours }),
             any::<bool>().prop_map(|ours| Step::Delete { ours }),
             Just(Step::Deliver),
+            Just(Step::BeginList),
+            Just(Step::EndList),
         ]
     }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-        /// One name is written by us and by others while the watch lags by any amount.
+        /// One name is written by us and by others while the watch lags by any amount, or is relisted.
         #[test]
         fn own_writes_are_never_unseen_and_the_store_converges(steps in prop::collection::vec(any_step(), 0..30)) {
             let (mut store, key) = (by_node(), Key::new("ns", "p"));
             let mut live: Option<Decoded<PodView>> = None;
             let mut events = std::collections::VecDeque::new();
             let mut own_version = 0;
-            let drain = [Step::Deliver; 30];
+            let mut list = None;
+            let drain = [Step::EndList].into_iter().chain([Step::Deliver; 30]);
             for (version, step) in (1..).zip(steps.into_iter().chain(drain)) {
                 let uid = live.as_ref().map_or(version.to_string(), |live| live.uid_str().to_owned());
                 let object = pod("p", &uid, version, &format!("n{}", version % 2));
@@ -337,6 +352,13 @@ mod tests {
                         }
                     }
                     Step::Delete { .. } => {}
+                    Step::BeginList => {
+                        store.begin_list();
+                        events.clear();
+                        list = Some((Vec::from_iter(live.clone()), version));
+                    }
+                    Step::EndList => drop(list.take().map(|(objects, version)| store.listed(objects, version))),
+                    Step::Deliver if list.is_some() => {}
                     Step::Deliver => match events.pop_front() {
                         Some((true, object)) => drop(store.watch_applied(object)),
                         Some((false, object)) => drop(store.watch_deleted(&object)),
@@ -347,7 +369,7 @@ mod tests {
             }
             prop_assert_eq!(seen(&store), live.as_ref().map(Decoded::revision));
             prop_assert_eq!(store.entries.len(), usize::from(live.is_some()));
-            prop_assert_eq!(store.indexes[0].members.len(), store.entries.len());
+            prop_assert_eq!(store.index(0).value_count(), store.entries.len());
         }
     }
 }

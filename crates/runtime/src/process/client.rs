@@ -8,24 +8,34 @@ use std::{
 
 use drover_core::text::error_chain;
 use futures::{FutureExt, future::BoxFuture};
-use http::{HeaderValue, Request, Response, header::USER_AGENT};
+use http::{
+    HeaderValue, Request, Response, StatusCode,
+    header::{RETRY_AFTER, USER_AGENT},
+};
+use http_body_util::{BodyExt, Full};
 use kube::{
     Client, Config,
-    client::Body,
+    client::{Body, DynBody},
     config::{KubeConfigOptions, Kubeconfig},
+    core::Status,
 };
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 use tracing::trace;
 
 use super::{dry_run, metrics::Metrics, transport};
-use crate::{Error, Flags, Program, error::status_code};
+use crate::{
+    Error, Flags, Program,
+    error::status_code,
+    rate_limit::{Rate, TokenBucket},
+};
 
-const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The time after which no request may start, because another replica may lead by then. It is
-/// checked on each request, since a process that was frozen wakes all of its tasks at once.
+/// The time after which no request may start, because another replica may be the leader by then. Each
+/// request checks it, because a process that was frozen resumes all of its tasks at once.
 #[derive(Clone, Default)]
 pub struct Fence {
     deadline: Arc<Mutex<Option<Instant>>>,
@@ -44,70 +54,93 @@ impl Fence {
         *self.deadline.lock() = Some(deadline);
     }
 
-    /// Whether another replica may lead now.
+    /// Whether another replica may be the leader now.
     pub fn is_passed(&self) -> bool {
         self.deadline
             .lock()
             .is_some_and(|deadline| deadline <= Instant::now())
     }
 
-    /// Whether this process may only look.
+    /// Whether the process runs with `--dry-run`, and so must change nothing.
     pub fn is_dry_run(&self) -> bool {
         self.is_dry_run
     }
 }
 
-pub(crate) async fn connect(
-    program: &Program,
-    flags: &Flags,
-    metrics: &Metrics,
-    fence: Fence,
-) -> Result<Client, Error> {
-    let mut config = configuration(flags)
-        .await
-        .map_err(|error| Error::NoCluster(error_chain(&*error)))?;
-    let agent = HeaderValue::try_from(format!("{}/{}", program.name, env!("CARGO_PKG_VERSION")));
-    config
-        .headers
-        .extend(agent.map(|agent| (USER_AGENT, agent)));
-    let url = config.cluster_url.to_string();
-    let host: Arc<str> = config
-        .cluster_url
-        .authority()
-        .map_or("", |authority| authority.as_str())
-        .into();
+/// Everything that is needed to build a client.
+pub(crate) struct Connection {
+    config: Config,
+    pub(super) fence: Fence,
+    requests: prometheus::IntCounterVec,
+}
 
-    let requests = metrics.requests.clone();
-    let observe = tower::layer::layer_fn(|inner| Observed {
-        inner,
-        fence: fence.clone(),
-        requests: requests.clone(),
-        host: host.clone(),
-    });
-    let builder =
-        transport::builder(config).map_err(|error| Error::NoCluster(error_chain(&error)))?;
-    let client = builder.with_layer(&observe).build();
+impl Connection {
+    pub(crate) async fn configure(
+        program: &Program,
+        flags: &Flags,
+        metrics: &Metrics,
+        fence: Fence,
+    ) -> Result<Self, Error> {
+        let mut config = configuration(flags)
+            .await
+            .map_err(|error| Error::NoCluster(error_chain(&*error)))?;
+        let agent =
+            HeaderValue::try_from(format!("{}/{}", program.name, env!("CARGO_PKG_VERSION")));
+        config
+            .headers
+            .extend(agent.map(|agent| (USER_AGENT, agent)));
+        Ok(Self {
+            config,
+            fence,
+            requests: metrics.requests.clone(),
+        })
+    }
 
-    match in_time(GREETING_TIMEOUT, client.apiserver_version()).await {
-        Ok(_) if flags.dry_run => Ok(dry_run::client(client)),
-        Ok(_) => Ok(client),
-        Err(error) if matches!(status_code(&error), Some(401 | 403)) => {
-            Err(Error::refused(format!("log in to {url}"), error))
+    /// The client for everything but the Lease. This checks that the API server answers.
+    pub(crate) async fn work_client(&self, flags: &Flags) -> Result<Client, Error> {
+        let client = self.client(flags.client_rate())?;
+        let url = self.config.cluster_url.to_string();
+        match with_timeout(FIRST_REQUEST_TIMEOUT, client.apiserver_version()).await {
+            Ok(_) if flags.dry_run => Ok(dry_run::client(client)),
+            Ok(_) => Ok(client),
+            Err(error) if matches!(status_code(&error), Some(401 | 403)) => {
+                Err(Error::refused(format!("log in to {url}"), error))
+            }
+            Err(error) => Err(Error::Unreachable {
+                url,
+                cause: error_chain(&error),
+            }),
         }
-        Err(error) => Err(Error::Unreachable {
-            url,
-            cause: error_chain(&error),
-        }),
+    }
+
+    /// A client with connections of its own, which runs on the current tokio runtime.
+    pub(super) fn client(&self, rate: Option<Rate>) -> Result<Client, Error> {
+        let authority = self.config.cluster_url.authority();
+        let shared = Arc::new(Shared {
+            fence: self.fence.clone(),
+            limit: rate.map(|rate| (rate, tokio::sync::Mutex::default())),
+            requests: self.requests.clone(),
+            host: authority.map(ToString::to_string).unwrap_or_default(),
+        });
+        let layer = tower::layer::layer_fn(|inner| Middleware {
+            inner,
+            shared: shared.clone(),
+        });
+        let builder = transport::builder(self.config.clone())
+            .map_err(|error| Error::NoCluster(error_chain(&error)))?;
+        Ok(builder.with_layer(&layer).build())
     }
 }
 
-/// Gives a request a time limit: kube waits for ever by default.
-pub async fn in_time<T>(
+/// Gives a request a timeout. By default, kube waits for ever.
+pub async fn with_timeout<T>(
     limit: Duration,
     request: impl Future<Output = kube::Result<T>>,
 ) -> kube::Result<T> {
-    let late = |_| kube::Error::Service(format!("no answer in {limit:?}").into());
-    tokio::time::timeout(limit, request).await.map_err(late)?
+    let timed_out = |_| kube::Error::Service(format!("no answer in {limit:?}").into());
+    tokio::time::timeout(limit, request)
+        .await
+        .map_err(timed_out)?
 }
 
 async fn configuration(flags: &Flags) -> Result<Config, BoxError> {
@@ -115,88 +148,173 @@ async fn configuration(flags: &Flags) -> Result<Config, BoxError> {
         context: flags.context.clone(),
         ..KubeConfigOptions::default()
     };
-    let named = flags.context.is_some()
+    let is_kubeconfig_chosen = flags.context.is_some()
         || std::env::var_os("KUBECONFIG").is_some_and(|path| !path.is_empty());
     Ok(match &flags.kubeconfig {
         Some(path) => {
             Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?
         }
-        // A kubeconfig that was asked for and is broken must not fall back to another cluster.
-        None if !named && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
+        // If the chosen kubeconfig is broken, the controller must not fall back to another cluster.
+        None if !is_kubeconfig_chosen && std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
             Config::incluster()?
         }
         None => Config::from_kubeconfig(&options).await?,
     })
 }
 
-/// Counts and logs requests, and stops them at the fence.
-struct Observed<S> {
+/// Applies the rate limit and the fence to each request, and counts and logs the requests.
+struct Middleware<S> {
     inner: S,
-    fence: Fence,
-    requests: prometheus::IntCounterVec,
-    host: Arc<str>,
+    shared: Arc<Shared>,
 }
 
-impl<S, B> Service<Request<Body>> for Observed<S>
+struct Shared {
+    fence: Fence,
+    /// The mutex is fair, so requests get their tokens in order of arrival.
+    limit: Option<(Rate, tokio::sync::Mutex<TokenBucket>)>,
+    requests: prometheus::IntCounterVec,
+    host: String,
+}
+
+impl<S> Service<Request<Body>> for Middleware<S>
 where
-    S: Service<Request<Body>, Response = Response<B>, Error = BoxError, Future: Send + 'static>,
-    B: Send + 'static,
+    S: Service<
+            Request<Body>,
+            Response = Response<Box<DynBody>>,
+            Error = BoxError,
+            Future: Send + 'static,
+        >,
 {
-    type Response = Response<B>;
+    type Response = S::Response;
     type Error = BoxError;
-    type Future = BoxFuture<'static, Result<Response<B>, BoxError>>;
+    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(context)
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let (fence, requests, host) =
-            (self.fence.clone(), self.requests.clone(), self.host.clone());
+        let shared = self.shared.clone();
         let (method, uri) = (request.method().clone(), request.uri().clone());
+        // Nothing is sent until this future is polled.
         let response = self.inner.call(request);
         async move {
-            // Nothing is sent until the inner future is polled.
-            if fence.is_passed() {
+            // As in client-go, watches are exempt from the rate limit.
+            let is_watch = uri
+                .query()
+                .is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+            if let Some((rate, bucket)) = &shared.limit
+                && !is_watch
+            {
+                let mut bucket = bucket.lock().await;
+                while !bucket.take(*rate, Instant::now()) {
+                    tokio::time::sleep(bucket.wait(*rate, Instant::now())).await;
+                }
+            }
+            if shared.fence.is_passed() {
                 return Err("this replica no longer holds the Lease".into());
             }
             trace!(%method, %uri, "requesting");
             let response = response.await;
             let code = response.as_ref().map(Response::status);
             let code = code.as_ref().map_or("<error>", |code| code.as_str());
-            let error = response.as_ref().err();
-            trace!(%method, %uri, code, error = error.map(|error| error_chain(&**error)), "the request has ended");
-            requests.with_label_values(&[code, method.as_str(), &host]).inc();
-            response
+            let error = response.as_ref().err().map(|error| error_chain(&**error));
+            trace!(%method, %uri, code, error, "the request has ended");
+            shared
+                .requests
+                .with_label_values(&[code, method.as_str(), &shared.host])
+                .inc();
+            with_retry_after_in_body(response?).await
         }
         .boxed()
     }
 }
 
+/// Copies the `Retry-After` header of a 429 into a `Status` in the body, because kube's errors have no headers.
+async fn with_retry_after_in_body(
+    response: Response<Box<DynBody>>,
+) -> Result<Response<Box<DynBody>>, BoxError> {
+    let header = response.headers().get(RETRY_AFTER);
+    let seconds = header.and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    let (StatusCode::TOO_MANY_REQUESTS, Some(seconds)) = (response.status(), seconds) else {
+        return Ok(response);
+    };
+    let (parts, body) = response.into_parts();
+    let body = body.collect().await?.to_bytes();
+    // API Priority and Fairness answers in plain text.
+    let plain = |_| {
+        Status::failure(String::from_utf8_lossy(&body).trim(), "TooManyRequests").with_code(429)
+    };
+    let mut status = json!(serde_json::from_slice(&body).unwrap_or_else(plain));
+    status["details"]["retryAfterSeconds"] = seconds.into();
+    Ok(Response::from_parts(
+        parts,
+        Box::new(Full::from(status.to_string()).map_err(BoxError::from)),
+    ))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::write::retry_after;
+
+    /// A client whose server answers every request with a 429, as API Priority and Fairness does.
+    fn throttled_client(fence: &Fence, rate: Option<Rate>) -> Client {
+        let inner = tower::service_fn(|_: Request<Body>| async {
+            let body: Box<DynBody> =
+                Box::new(Full::from("Too many requests\n").map_err(BoxError::from));
+            Ok(Response::builder()
+                .status(429)
+                .header(RETRY_AFTER, "7")
+                .body(body)?)
+        });
+        let shared = Arc::new(Shared {
+            fence: fence.clone(),
+            limit: rate.map(|rate| (rate, tokio::sync::Mutex::default())),
+            requests: Metrics::new().unwrap().requests,
+            host: "host".into(),
+        });
+        Client::new(Middleware { inner, shared }, "ns")
+    }
+
+    async fn get(client: &Client, uri: &str) -> kube::Error {
+        client
+            .request_text(Request::get(uri).body(Vec::new()).unwrap())
+            .await
+            .unwrap_err()
+    }
+
+    #[tokio::test]
+    async fn an_error_carries_the_retry_after_header() {
+        let error = get(&throttled_client(&Fence::default(), None), "/").await;
+        assert_eq!(retry_after(&error), Some(Duration::from_secs(7)));
+        assert!(error_chain(&error).contains("Too many requests"));
+    }
+
+    #[tokio::test]
+    async fn a_request_waits_for_a_token_but_a_watch_does_not() {
+        let rate = Rate {
+            burst: 1,
+            interval: Duration::from_secs(3600),
+        };
+        let client = throttled_client(&Fence::default(), Some(rate));
+        get(&client, "/").await;
+        tokio::select! {
+            biased;
+            _ = get(&client, "/") => panic!("the burst is exceeded"),
+            error = get(&client, "/?&watch=true") => assert_eq!(status_code(&error), Some(429)),
+        }
+    }
 
     #[tokio::test]
     async fn a_request_that_was_queued_before_the_deadline_is_not_sent_after_it() {
         let fence = Fence::default();
-        let inner =
-            tower::service_fn(|_: Request<Body>| async { Ok::<_, BoxError>(Response::new(())) });
-        let requests = Metrics::new().unwrap().requests;
-        let mut client = Observed {
-            inner,
-            fence: fence.clone(),
-            requests,
-            host: "host".into(),
-        };
-
+        let client = throttled_client(&fence, None);
         fence.move_to(Instant::now() + Duration::from_secs(3600));
-        assert!(client.call(Request::new(Body::empty())).await.is_ok());
-        let queued = client.call(Request::new(Body::empty()));
+        assert_eq!(status_code(&get(&client, "/").await), Some(429));
+        let mut queued = std::pin::pin!(get(&client, "/"));
+        assert!((&mut queued).now_or_never().is_none());
         fence.move_to(Instant::now());
-        assert_eq!(
-            queued.await.unwrap_err().to_string(),
-            "this replica no longer holds the Lease"
-        );
+        assert!(error_chain(&queued.await).ends_with("this replica no longer holds the Lease"));
     }
 }

@@ -1,12 +1,15 @@
-use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{
+    num::{NonZeroU32, NonZeroUsize},
+    path::PathBuf,
+    time::Duration,
+};
 
 use clap::{ArgAction, Args, ValueEnum};
-use jiff::SignedDuration;
 use kube::core::Selector;
 use tracing::level_filters::LevelFilter;
 
 use super::selector;
-use crate::Error;
+use crate::{Error, rate_limit::Rate};
 
 /// The flags that every controller takes. Their names follow controller-runtime's.
 #[derive(Args, Clone, Debug)]
@@ -43,6 +46,14 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value = "16", help_heading = "Cluster")]
     pub(crate) max_concurrent_reconciles: NonZeroUsize,
 
+    /// The most requests a second to send to the API server; 0 is no limit. Watches and the Lease are exempt
+    #[arg(long, value_name = "N", default_value = "0", value_parser = parse_qps, help_heading = "Cluster")]
+    kube_api_qps: f64,
+
+    /// How many requests may be sent at once before --kube-api-qps applies
+    #[arg(long, value_name = "N", default_value = "30", help_heading = "Cluster")]
+    kube_api_burst: NonZeroU32,
+
     /// Where to serve /metrics; 0 turns it off
     #[arg(
         long,
@@ -75,7 +86,7 @@ pub struct Flags {
     )]
     pub(crate) zap_encoder: Encoder,
 
-    /// How long running passes may take to end after SIGTERM
+    /// How long running reconciles may take to end after SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = parse_duration, help_heading = "Process")]
     pub(crate) graceful_shutdown_timeout: Duration,
 
@@ -118,6 +129,15 @@ pub(crate) enum Encoder {
 }
 
 impl Flags {
+    /// The rate limit of the client, if it has one.
+    pub(super) fn client_rate(&self) -> Option<Rate> {
+        let interval = Duration::try_from_secs_f64(self.kube_api_qps.recip()).ok()?;
+        Some(Rate {
+            burst: self.kube_api_burst.get(),
+            interval,
+        })
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         let rising = [
             Duration::ZERO,
@@ -136,13 +156,21 @@ impl Flags {
 
 /// Reads a duration as Go writes it. For clap's `value_parser`.
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let parsed = text
-        .parse::<SignedDuration>()
-        .ok()
-        .filter(|duration| duration.as_hours() < 24);
-    parsed
-        .and_then(|duration| duration.try_into().ok())
-        .ok_or("expected a duration under a day, such as 500ms, 15s or 1m30s")
+    match text.parse::<kube::core::Duration>() {
+        Ok(parsed)
+            if !parsed.is_negative() && Duration::from(parsed) < Duration::from_hours(24) =>
+        {
+            Ok(parsed.into())
+        }
+        _ => Err("expected a duration under a day, such as 500ms, 15s or 1m30s"),
+    }
+}
+
+fn parse_qps(text: &str) -> Result<f64, &'static str> {
+    match text.parse::<f64>() {
+        Ok(qps) if qps == 0.0 || (1.0..=1e6).contains(&qps) => Ok(qps),
+        _ => Err("expected 0 for no limit, or a number from 1 to 1000000"),
+    }
 }
 
 fn level(text: &str) -> Result<LevelFilter, &'static str> {
@@ -204,11 +232,28 @@ mod tests {
     }
 
     #[test]
+    fn the_client_has_no_rate_limit_by_default() {
+        assert!(parse(&[]).unwrap().client_rate().is_none());
+        let rate = parse(&["--kube-api-qps=2.5"])
+            .unwrap()
+            .client_rate()
+            .unwrap();
+        assert_eq!(
+            (rate.burst, rate.interval),
+            (30, Duration::from_millis(400))
+        );
+    }
+
+    #[test]
     fn values_that_cannot_work_are_refused() {
         for bad in [
             "--namespace=a,b",
             "--graceful-shutdown-timeout=-1s",
             "--max-concurrent-reconciles=0",
+            "--kube-api-qps=-1",
+            "--kube-api-qps=NaN",
+            "--kube-api-burst=0",
+            "--graceful-shutdown-timeout=PT1S",
         ] {
             assert!(parse(&[bad]).is_err(), "{bad}");
         }

@@ -18,11 +18,16 @@ use kube::{
     runtime::watcher::{self, Event},
 };
 use prometheus::IntGauge;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::{
+    sync::oneshot,
+    task::JoinHandle,
+    time::{Instant, sleep, sleep_until, timeout_at},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{debug, info, warn};
 
 use super::{
-    client::{Fence, in_time},
+    client::{Connection, Fence, with_timeout},
     metrics::Metrics,
 };
 use crate::{
@@ -31,7 +36,71 @@ use crate::{
     names,
 };
 
-pub(crate) struct Elector {
+/// Runs the election on a thread and a client of its own, so that no renewal waits behind a long decision,
+/// a busy connection or the client's rate limit. Dropping it releases the Lease.
+pub(crate) struct Election {
+    acquired: oneshot::Receiver<()>,
+    thread: JoinHandle<Result<(), Error>>,
+    stop: DropGuard,
+}
+
+impl Election {
+    pub(crate) fn start(
+        connection: Connection,
+        program: Program,
+        flags: Flags,
+        host: String,
+        metrics: Metrics,
+    ) -> Self {
+        let ((signal, acquired), stop) = (oneshot::channel(), CancellationToken::new());
+        let guard = stop.clone().drop_guard();
+        let elect = async move {
+            let client = connection.client(None)?;
+            let mut elector =
+                Elector::new(&client, &program, &flags, &host, connection.fence, &metrics);
+            let Some(acquired) = stop.run_until_cancelled(elector.acquire()).await else {
+                return Ok(());
+            };
+            acquired?;
+            // Nobody listens if the process is already stopping.
+            let _ = signal.send(());
+            if let Some(lost) = stop.run_until_cancelled(elector.hold()).await {
+                return Err(lost);
+            }
+            elector.release().await;
+            Ok(())
+        };
+        let thread = tokio::task::spawn_blocking(|| super::block_on(elect));
+        Self {
+            acquired,
+            thread,
+            stop: guard,
+        }
+    }
+
+    pub(crate) async fn until_leading(&mut self) -> Result<(), Error> {
+        match (&mut self.acquired).await {
+            Ok(()) => Ok(()),
+            Err(_) => Err(self.until_lost().await),
+        }
+    }
+
+    pub(crate) async fn until_lost(&mut self) -> Error {
+        match (&mut self.thread).await {
+            Ok(Err(error)) => error,
+            ended => Error::Internal(format!("the leader election has ended: {ended:?}")),
+        }
+    }
+
+    /// Ends the election, and releases the Lease if this replica holds it.
+    pub(crate) async fn release(self) {
+        drop(self.stop);
+        // The process has stopped working, so it no longer matters whether the Lease was lost.
+        let _ = self.thread.await;
+    }
+}
+
+struct Elector {
     api: Api<Lease>,
     name: String,
     /// Namespace and name, for messages.
@@ -49,7 +118,7 @@ pub(crate) struct Elector {
 }
 
 impl Elector {
-    pub(crate) fn new(
+    fn new(
         client: &Client,
         program: &Program,
         flags: &Flags,
@@ -82,7 +151,7 @@ impl Elector {
     }
 
     /// Returns once this replica leads. It watches the Lease, so a release is followed at once.
-    pub(crate) async fn acquire(&mut self) -> Result<(), Error> {
+    async fn acquire(&mut self) -> Result<(), Error> {
         let config = watcher::Config::default().fields(&format!("metadata.name={}", self.name));
         let mut events = pin!(watcher::watcher(self.api.clone(), config));
         let mut listed = Lease::default();
@@ -115,8 +184,8 @@ impl Elector {
                 }
                 Some(()) = attempt_due => match self.claim().await {
                     Ok(()) => break,
-                    // Another was faster, and our watch may have died without a word.
-                    Err(error) if status_code(&error) == Some(409) => match in_time(self.renew_deadline, self.api.get_opt(&self.name)).await {
+                    // Another replica was faster, and our watch may have been dropped silently.
+                    Err(error) if status_code(&error) == Some(409) => match with_timeout(self.renew_deadline, self.api.get_opt(&self.name)).await {
                         Ok(lease) => {
                             free_at = Some(self.observe(lease.unwrap_or_default(), free_at));
                             error
@@ -140,7 +209,7 @@ impl Elector {
                         error,
                     ));
                 }
-                // Routine, so not worth a warning.
+                // These answers are routine, and not worth a warning.
                 Some(409 | 410) => {}
                 _ if std::mem::replace(&mut failing, true) => {
                     debug!(error = error_chain(&error), "cannot reach the Lease")
@@ -160,7 +229,7 @@ impl Elector {
         Ok(())
     }
 
-    /// Takes note of a version of the Lease, and returns when it may be claimed.
+    /// Records a version of the Lease, and returns when it may be claimed.
     fn observe(&mut self, lease: Lease, free_at: Option<Instant>) -> Instant {
         let old = std::mem::replace(&mut self.lease, lease);
         let deleted = self.lease.spec.is_none();
@@ -183,7 +252,7 @@ impl Elector {
     }
 
     /// Renews the Lease, and returns only when it is lost.
-    pub(crate) async fn hold(&mut self) -> Error {
+    async fn hold(&mut self) -> Error {
         let mut cause = "the process was held up".to_owned();
         loop {
             let deadline = self.deadline;
@@ -222,9 +291,9 @@ impl Elector {
     }
 
     /// Lets a standby take over at once. If this fails, it takes over when the Lease expires.
-    pub(crate) async fn release(&mut self) {
+    async fn release(&mut self) {
         let release = async {
-            // A renewal may have been cut short, so the version in hand may be out of date.
+            // A renewal may have been cut short, so our copy of the Lease may be out of date.
             let mut lease = self.api.get(&self.name).await?;
             if holder(&lease) == Some(&self.identity) {
                 lease.spec.get_or_insert_default().holder_identity = Some(String::new());
@@ -234,7 +303,7 @@ impl Elector {
             }
             kube::Result::Ok(())
         };
-        if let Err(error) = in_time(self.retry_period, release).await {
+        if let Err(error) = with_timeout(self.retry_period, release).await {
             warn!(
                 lease = self.label,
                 error = error_chain(&error),
@@ -246,7 +315,7 @@ impl Elector {
     /// Whether this replica still holds the Lease.
     async fn renew(&mut self) -> kube::Result<bool> {
         match self.claim().await {
-            // A renewal whose reply was lost leaves our copy behind, as does a rival.
+            // A renewal whose reply was lost makes our copy stale, as does a write by another replica.
             Err(error) if matches!(status_code(&error), Some(404 | 409)) => {
                 self.lease = self.api.get_opt(&self.name).await?.unwrap_or_default();
                 if holder(&self.lease).is_some_and(|holder| holder != self.identity) {
@@ -286,8 +355,8 @@ impl Elector {
                 None => self.api.create(&PostParams::default(), &lease).await,
             }
         };
-        // Half the deadline, so that a request that hangs leaves time for another.
-        self.lease = in_time(self.renew_deadline / 2, write).await?;
+        // The timeout is half the deadline, so that a request that hangs leaves time for another.
+        self.lease = with_timeout(self.renew_deadline / 2, write).await?;
         self.deadline = sent + self.renew_deadline;
         self.fence.move_to(self.deadline);
         Ok(())

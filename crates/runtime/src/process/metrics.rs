@@ -5,6 +5,8 @@ use prometheus::{
     Registry, Result, TextEncoder, core::Collector, exponential_buckets,
 };
 
+use crate::Error;
+
 /// The metrics of one process.
 #[derive(Clone)]
 pub(crate) struct Metrics {
@@ -41,7 +43,11 @@ pub(crate) struct ControllerMetrics {
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Result<Self> {
+    pub(crate) fn new() -> std::result::Result<Self, Error> {
+        Self::register().map_err(|error| Error::Internal(error.to_string()))
+    }
+
+    fn register() -> Result<Self> {
         const CONTROLLER: &[&str] = &["controller"];
         const QUEUE: &[&str] = &["name", "controller"];
         let registry = Registry::new();
@@ -78,37 +84,37 @@ impl Metrics {
             )?,
             reconciles: counter(
                 "controller_runtime_reconcile_total",
-                "Passes, by result",
+                "Reconciles, by result",
                 &["controller", "result"],
             )?,
             errors: counter(
                 "controller_runtime_reconcile_errors_total",
-                "Passes that failed",
+                "Reconciles that failed",
                 CONTROLLER,
             )?,
             panics: counter(
                 "controller_runtime_reconcile_panics_total",
-                "Passes that panicked",
+                "Reconciles that panicked",
                 CONTROLLER,
             )?,
             reconcile_time: seconds(
                 "controller_runtime_reconcile_time_seconds",
-                "Length of a pass",
+                "Length of a reconcile",
                 CONTROLLER,
             )?,
             active_workers: gauge(
                 "controller_runtime_active_workers",
-                "Passes running now",
+                "Reconciles running now",
                 CONTROLLER,
             )?,
             max_workers: gauge(
                 "controller_runtime_max_concurrent_reconciles",
-                "Limit on running passes",
+                "Limit on running reconciles",
                 CONTROLLER,
             )?,
             depth: gauge(
                 "workqueue_depth",
-                "Objects that have changed and wait for a pass",
+                "Objects that have changed and wait for a reconcile",
                 QUEUE,
             )?,
             adds: counter("workqueue_adds_total", "Objects queued by a change", QUEUE)?,
@@ -119,7 +125,7 @@ impl Metrics {
             )?,
             queue_duration: seconds(
                 "workqueue_queue_duration_seconds",
-                "Time from a change to its pass",
+                "Time from a change to its reconcile",
                 QUEUE,
             )?,
             registry,

@@ -7,7 +7,7 @@ pub(crate) mod flags;
 pub(crate) mod leader;
 mod logging;
 pub(crate) mod metrics;
-mod selector;
+pub(crate) mod selector;
 mod transport;
 
 use std::{pin::pin, process::ExitCode};
@@ -31,12 +31,7 @@ pub fn main(program: Program, flags: Flags, register: impl FnOnce(&mut Manager))
 }
 
 fn run(program: Program, flags: Flags, register: impl FnOnce(&mut Manager)) -> Result<(), Error> {
-    // A controller waits far more than it computes, and handing work between threads would cost more than it gains.
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
-    let runtime = runtime.map_err(Error::system("start threads"))?;
-    let result = runtime.block_on(async {
+    block_on(async {
         let mut terminate =
             signal(SignalKind::terminate()).map_err(Error::system("handle SIGTERM"))?;
         let mut interrupt =
@@ -53,7 +48,17 @@ fn run(program: Program, flags: Flags, register: impl FnOnce(&mut Manager)) -> R
         };
         register(&mut manager);
         manager.run(shutdown).await
-    });
+    })
+}
+
+/// Runs `work` and its tasks on the current thread. A controller waits far more than it computes, so handing
+/// work between threads would cost more than it gains.
+fn block_on(work: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    let runtime = runtime.map_err(Error::system("start the async runtime"))?;
+    let result = runtime.block_on(work);
     // A name lookup that hangs on a blocking thread must not keep the process alive.
     runtime.shutdown_background();
     result

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use kube::core::{Expression, Selector};
 
-pub(super) fn parse(text: &str) -> Result<Selector, String> {
+pub(crate) fn parse(text: &str) -> Result<Selector, String> {
     let mut in_set = false;
     let between_terms = |c: char| {
         in_set = (in_set || c == '(') && c != ')';

@@ -1,5 +1,7 @@
 //! The HTTP stack under the client. It is put together here because kube's own has no setting for its sockets.
 
+use std::time::Duration;
+
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper_timeout::TimeoutConnector;
@@ -15,7 +17,11 @@ use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxService};
 
 type Stack = BoxService<Request<Body>, Response<Box<DynBody>>, BoxError>;
 
-/// It sends each request once: a pass has to look again before it repeats a write.
+/// An idle connection is closed before a silent watch is noticed. Whatever has dropped the watch's connection
+/// has probably dropped the idle ones too, and the new watch must not get one of those.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(25);
+
+/// The stack sends each request once: a reconcile has to observe again before it repeats a write.
 pub(super) fn builder(mut config: Config) -> kube::Result<ClientBuilder<Stack>> {
     if config.proxy_url.is_some() {
         // A proxy is kube's to use or to refuse, and must not be bypassed.
@@ -27,6 +33,7 @@ pub(super) fn builder(mut config: Config) -> kube::Result<ClientBuilder<Stack>> 
     connector.set_write_timeout(config.write_timeout);
     let pool = legacy::Client::builder(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_TIMEOUT)
         .build(connector);
     let stack = ServiceBuilder::new()
         .layer(config.base_uri_layer())

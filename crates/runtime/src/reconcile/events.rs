@@ -1,7 +1,7 @@
-//! Kubernetes events, sent in the background so that none delays or fails a pass.
+//! Kubernetes events. They are sent in the background, so that none delays or fails a reconcile.
 //!
-//! kube's `Recorder` is not used: it merges events of one reason and keeps the first message, which
-//! would show a user the fault that they have just corrected instead of the present one.
+//! kube's `Recorder` is not used, because it merges the events of one reason and keeps the first message.
+//! Users would then see the fault that they have just corrected, and not the present one.
 
 use std::time::Duration;
 
@@ -17,22 +17,92 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams};
 use prometheus::IntGauge;
 use tokio::sync::mpsc;
-use tracing::debug;
+use tracing::{debug, warn};
 
-use crate::{names, process::client::in_time};
+use super::Reconciler;
+use crate::{
+    Controller,
+    clock::Clock,
+    names,
+    rate_limit::{Rate, TokenBucket},
+    with_timeout,
+    write::retry_after,
+};
 
-/// Beyond this many unsent events, new ones are dropped.
+/// When this many events are unsent, new ones are dropped.
 const BACKLOG: usize = 1024;
-/// The API server's limit.
+/// The API server's limit on the length of a message.
 const NOTE_LIMIT: usize = 1024;
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// Each object has this budget for its Normal events, and another for its Warnings. The burst is client-go's.
+const EVENT_RATE: Rate = Rate {
+    burst: 25,
+    interval: Duration::from_secs(10),
+};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Severity {
+pub(crate) enum EventType {
     Normal,
     Warning,
 }
 
+/// What one object's events leave for the next reconcile.
+#[derive(Default)]
+pub(super) struct EventState {
+    /// The budget of each [`EventType`].
+    budgets: [TokenBucket; 2],
+    /// The warnings that have been published and still hold.
+    warned: Vec<Cause>,
+}
+
+impl<C: Controller> Reconciler<C> {
+    /// Publishes an event. Returns `false` if the object's budget is spent.
+    pub(super) fn publish(
+        &self,
+        object: &ObjectReference,
+        state: &mut EventState,
+        type_: EventType,
+        cause: &Cause,
+    ) -> bool {
+        let is_allowed = state.budgets[type_ as usize].take(EVENT_RATE, self.env.clock.instant());
+        if is_allowed {
+            self.env.events.send(self.config.name, object, type_, cause);
+        }
+        is_allowed
+    }
+
+    /// Publishes and logs a Warning. Returns `false` if the object's budget is spent.
+    pub(super) fn warn_once(
+        &self,
+        object: &ObjectReference,
+        state: &mut EventState,
+        cause: &Cause,
+    ) -> bool {
+        let is_published = self.publish(object, state, EventType::Warning, cause);
+        if is_published {
+            warn!(
+                reason = cause.reason,
+                detail = cause.message,
+                "the object has a problem"
+            );
+        }
+        is_published
+    }
+
+    /// Takes all warnings that hold now, and publishes those that did not hold in the last reconcile.
+    pub(super) fn warn(
+        &self,
+        object: &ObjectReference,
+        state: &mut EventState,
+        mut warnings: Vec<Cause>,
+    ) {
+        warnings
+            .retain(|cause| state.warned.contains(cause) || self.warn_once(object, state, cause));
+        state.warned = warnings;
+    }
+}
+
+/// A handle to the task that sends the events of a process.
 #[derive(Clone)]
 pub(crate) struct Events {
     sender: mpsc::Sender<Box<Event>>,
@@ -41,9 +111,10 @@ pub(crate) struct Events {
 }
 
 impl Events {
-    /// The handle, and the task that sends. The task ends when every handle is gone and all is sent.
+    /// Returns the handle and the task. The task ends when every handle is gone and every event is sent.
     pub(crate) fn new(
         client: Client,
+        clock: Clock,
         instance: &str,
         pending: IntGauge,
     ) -> (Self, impl Future<Output = ()> + use<>) {
@@ -55,14 +126,13 @@ impl Events {
         };
         let send = async move {
             while let Some(event) = receiver.recv().await {
-                let api = Api::<Event>::namespaced(
-                    client.clone(),
-                    event.metadata.namespace.as_deref().unwrap_or_default(),
-                );
+                let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
+                let api = Api::<Event>::namespaced(client.clone(), namespace);
                 if let Err(error) =
-                    in_time(TIMEOUT, api.create(&PostParams::default(), &event)).await
+                    with_timeout(TIMEOUT, api.create(&PostParams::default(), &event)).await
                 {
                     debug!(error = error_chain(&error), "an event was not published");
+                    clock.sleep(retry_after(&error).unwrap_or_default()).await;
                 }
                 pending.dec();
             }
@@ -70,13 +140,7 @@ impl Events {
         (events, send)
     }
 
-    pub(super) fn publish(
-        &self,
-        controller: &str,
-        object: &ObjectReference,
-        severity: Severity,
-        cause: Cause,
-    ) {
+    fn send(&self, controller: &str, object: &ObjectReference, type_: EventType, cause: &Cause) {
         let Ok(slot) = self.sender.try_reserve() else {
             return debug!("too many events; one was dropped");
         };
@@ -84,17 +148,19 @@ impl Events {
             object.name.as_deref().unwrap_or_default(),
             &format!("{:016x}", fastrand::u64(..)),
         );
+        // The API server keeps the events of cluster-scoped objects in the default namespace.
+        let namespace = object.namespace.as_deref().unwrap_or("default");
         self.pending.inc();
         slot.send(Box::new(Event {
             metadata: ObjectMeta {
                 name: Some(name),
-                namespace: object.namespace.clone(),
+                namespace: Some(namespace.into()),
                 ..ObjectMeta::default()
             },
             regarding: Some(object.clone()),
-            type_: Some(format!("{severity:?}")),
+            type_: Some(format!("{type_:?}")),
             action: Some("Reconcile".into()),
-            reason: Some(cause.reason),
+            reason: Some(cause.reason.clone()),
             note: Some(shorten(&cause.message, NOTE_LIMIT)),
             event_time: Some(MicroTime(Timestamp::now())),
             reporting_controller: Some(format!("drover.dev/{controller}")),

@@ -1,79 +1,371 @@
-//! The reconcile loop: which object is looked at when, and what one pass does.
+//! The reconcile loop: the rounds of one reconcile, and what follows them.
 
-mod act;
 pub(crate) mod events;
-mod pace;
-mod pass;
-mod queue;
+mod name_watches;
+mod status;
 #[cfg(test)]
 mod tests;
 mod workers;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-pub(crate) use act::Caches;
+use drover_core::{conditions::Cause, meta::MetaExt, text::error_chain};
+use events::{EventState, Events};
 use jiff::Timestamp;
-use kube::core::object::HasStatus;
-pub(crate) use pass::Reconciler;
-pub use queue::Queue;
-use serde::Serialize;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::Resource;
+use name_watches::NameWatches;
+use parking_lot::Mutex;
+pub use status::StatusUpdate;
+use status::{StatusState, StatusStore};
+use tokio::time::Instant;
+use tracing::{debug, warn};
+pub(crate) use workers::{AnyReconciler, RECONCILE_PANICKED};
 
-use crate::{Failure, Key, Plan, View};
+use crate::{
+    Controller, ControllerBuilder, Failure, FailureReason, Key, Plan,
+    cache::Decoded,
+    clock::Clock,
+    workqueue::Priority,
+    write::{Caches, Executor, RETRY, Retries, Target, retry_after},
+};
 
-/// The status type of a controller's kind.
-pub(crate) type Status<C> = <<C as Controller>::Object as HasStatus>::Status;
+/// A later deadline is approached in steps of this length, which bounds the effect of a changed clock.
+const LONGEST_REQUEUE_DELAY: Duration = Duration::from_secs(3600);
+const INVALID_OBJECT: &str = "InvalidObject";
 
-/// The logic for one kind. None of it does I/O.
-///
-/// A pass repeats [`observe`](Self::observe) and [`decide`](Self::decide), sending the planned writes
-/// in between, until the plan is empty, a write fails or the pass has done its share. It then stores
-/// the [`status`](Self::status) of its last observation, which includes the effects of its writes.
-pub trait Controller: Send + Sync + 'static {
-    /// The kind that is reconciled.
-    type Object: View + HasStatus<Status: Clone + PartialEq + Serialize + Send + Sync>;
+/// What all reconcilers of a process share.
+#[derive(Clone)]
+pub(crate) struct Environment {
+    pub(crate) caches: Caches,
+    pub(crate) events: Events,
+    pub(crate) clock: Clock,
+    /// Whether statuses are debounced and reconciles are rate-limited. Only tests turn that off.
+    pub(crate) is_paced: bool,
+}
 
-    /// The object, and whatever else the decision needs.
-    type Observed: Send + Sync;
+/// A controller, and the state of its reconciles.
+pub(crate) struct Reconciler<C: Controller> {
+    controller: C,
+    config: Arc<ControllerBuilder<C::Object>>,
+    env: Environment,
+    statuses: StatusStore<C::Object>,
+    /// The state of each object that is not being reconciled.
+    states: Mutex<HashMap<Key, ObjectState>>,
+}
 
-    /// The name in logs, metrics and events.
-    const NAME: &'static str;
+/// What one reconcile of an object leaves for the next. Losing it, as in a restart, does no harm.
+#[derive(Default)]
+struct ObjectState {
+    uid: String,
+    generation: Option<i64>,
+    retries: Retries,
+    unconfirmed_writes: Vec<Target>,
+    name_watches: NameWatches,
+    status: StatusState,
+    events: EventState,
+    /// How many reconciles in a row have ended before a decision.
+    aborts: u32,
+}
 
-    /// The most objects to reconcile at once, whatever the flags allow.
-    const MAX_WORKERS: usize = usize::MAX;
+/// How a reconcile has ended, for an object that still exists.
+#[derive(Default)]
+struct Outcome {
+    requeue_at: Option<Instant>,
+    /// Whether the write budget was spent before the work was done.
+    is_unfinished: bool,
+    /// Whether something has failed in this reconcile.
+    has_failed: bool,
+    /// Whether a failure of this or an earlier reconcile waits for its retry.
+    is_failing: bool,
+    has_written: bool,
+}
 
-    /// Whether `--watch-label-selector` chooses among its objects. If not, every shard acts on all.
-    const IS_SHARDED: bool = true;
+/// The result of one round's decision.
+struct Round<K> {
+    plan: Plan,
+    /// Whether the plan has writes that are not waiting for a retry.
+    has_writes: bool,
+    /// The status, if this is the last round.
+    status: Option<StatusUpdate<K>>,
+}
 
-    /// Gathers what concerns `object` from the caches.
-    fn observe(&self, object: Arc<Self::Object>) -> Self::Observed;
-
-    /// Hands what is no write, such as a call into a pod or a metric, to whatever does it in the
-    /// background. It follows each observation, and must not block.
-    fn direct(&self, _observed: &Self::Observed) {}
-
-    /// Ends what [`direct`](Self::direct) began for an object that is gone, unreadable or another shard's.
-    fn forget(&self, _key: &Key) {}
-
-    /// What to do next.
-    fn decide(observed: &Self::Observed, now: Timestamp) -> Plan;
-
-    /// The status to store; `None` leaves the stored one. `failures` are this pass's failed writes.
-    fn status(
-        observed: &Self::Observed,
-        failures: &[Failure],
-        now: Timestamp,
-    ) -> Option<Status<Self>>;
-
-    /// Adds the parts of the status that are costly to build and make no milestone, such as an entry for
-    /// each child. It is not called for a status that waits to be merged anyway.
-    fn add_details(_observed: &Self::Observed, _status: &mut Status<Self>) {}
-
-    /// Whether a change of status must go out at once. Others, such as counters, may wait a moment
-    /// to be merged with the next.
-    fn is_milestone(_old: &Status<Self>, _new: &Status<Self>) -> bool {
-        true
+impl<C: Controller> Reconciler<C> {
+    pub(crate) fn new(
+        controller: C,
+        config: Arc<ControllerBuilder<C::Object>>,
+        env: Environment,
+    ) -> Self {
+        let statuses = StatusStore::new(config.objects.clone(), env.clock.clone(), env.is_paced);
+        Self {
+            controller,
+            config,
+            env,
+            statuses,
+            states: Mutex::default(),
+        }
     }
 
-    /// Adds what is worth storing with another change, but never worth a write of its own.
-    fn stamp(_status: &mut Status<Self>, _now: Timestamp) {}
+    /// Returns `None` if the object is gone, or is not this replica's.
+    async fn reconcile(
+        &self,
+        key: &Key,
+        state: &mut ObjectState,
+        write_limit: usize,
+    ) -> Option<Outcome> {
+        let Environment { caches, clock, .. } = &self.env;
+        let reference = self.begin(key, state)?;
+        let mut executor = Executor::new(
+            caches,
+            clock,
+            key,
+            &mut state.retries,
+            &mut state.unconfirmed_writes,
+        );
+        executor.hard_limit = write_limit;
+        let mut sent_for_generation = None;
+        let (object, round, status) = loop {
+            if let Err(error) = executor.confirm_writes().await {
+                return Some(self.abort_after(&error, state).await);
+            }
+            self.config.queue.absorb_request(key);
+            let Some(current) = self
+                .current(key)
+                .filter(|current| current.uid_str() == state.uid)
+            else {
+                // Another object may have the name now.
+                if self.current(key).is_some() {
+                    self.config.queue.add(key.clone(), Priority::Low);
+                }
+                return None;
+            };
+            let object = match current.0 {
+                Ok(object) => object,
+                Err(undecodable) => {
+                    return Some(self.skip_undecodable(key, &reference, &undecodable.fault, state));
+                }
+            };
+            let generation = object.meta().generation;
+            if std::mem::replace(&mut state.generation, generation) != generation {
+                // The edit may have removed the cause of a failure.
+                *executor.retries = Retries::default();
+                state.status.retry_now();
+            }
+            let has_budget = executor.has_budget();
+            let mut round = self.decide(key, &object, executor.retries, has_budget);
+            if let Some(status) = round.status.take() {
+                break (object, round, status);
+            }
+            sent_for_generation = Some(generation);
+            let is_spec_unchanged = || {
+                self.current(key).is_some_and(|now| {
+                    now.uid_str() == state.uid && now.meta().generation == generation
+                })
+            };
+            executor.execute(round.plan.groups, is_spec_unchanged).await;
+            for (type_, event) in executor.events.drain(..) {
+                self.publish(&reference, &mut state.events, type_, &event);
+            }
+        };
+        let mut outcome = Outcome {
+            requeue_at: round
+                .plan
+                .requeue_at
+                .map(|deadline| self.instant_of(deadline)),
+            is_unfinished: round.has_writes,
+            has_failed: executor.has_failed,
+            has_written: executor.writes > 0,
+            is_failing: false,
+        };
+        // A status names the generation that it describes, so it waits until that spec has been acted on.
+        if !round.has_writes || sent_for_generation == Some(state.generation) {
+            self.statuses
+                .store(&object, status, state, &mut outcome)
+                .await;
+        }
+        self.finish(key, &reference, round.plan.warnings, state, &mut outcome);
+        Some(outcome)
+    }
+
+    /// Prepares `state` for a reconcile. Returns `None` if the object is gone.
+    fn begin(&self, key: &Key, state: &mut ObjectState) -> Option<ObjectReference> {
+        let object = self.current(key)?;
+        if state.uid != object.uid_str() {
+            *state = ObjectState {
+                uid: object.uid_str().to_owned(),
+                ..ObjectState::default()
+            };
+            self.cancel_tasks(key);
+        }
+        state.retries.expire(self.env.clock.instant());
+        for target in state.name_watches.take_freed() {
+            state.retries.remove_target(&target);
+        }
+        Some(object.object_ref(&()))
+    }
+
+    /// Observes and decides once, and brings the background tasks in line with the plan.
+    fn decide(
+        &self,
+        key: &Key,
+        object: &Arc<C::Object>,
+        retries: &mut Retries,
+        has_budget: bool,
+    ) -> Round<C::Object> {
+        let observed = self.controller.observe(object.clone());
+        let now = self.env.clock.now();
+        loop {
+            let failures = retries.failures().to_vec();
+            let decision = C::decide(&observed, &failures, now);
+            let mut plan = C::plan(&observed, &decision);
+            let has_writes = plan.groups.iter().any(|group| {
+                group
+                    .writes
+                    .iter()
+                    .any(|write| !retries.delays(write, group.is_slow_start))
+            });
+            if !has_writes {
+                let obsolete = Self::obsolete_failures(&observed, &failures, &plan, now);
+                if !obsolete.is_empty() {
+                    retries.remove(|failure| obsolete.contains(&failure));
+                    continue;
+                }
+            }
+            for (task_type, tasks) in &self.config.tasks {
+                tasks.sync(key, plan.tasks.remove(task_type));
+            }
+            self.controller.record_metrics(&observed, &decision);
+            let is_last = !has_writes || !has_budget;
+            let status = is_last.then(|| C::status(&observed, &decision));
+            return Round {
+                plan,
+                has_writes,
+                status,
+            };
+        }
+    }
+
+    /// The failures of writes that are no longer wanted. A controller may leave a write out of `plan` only
+    /// because it has failed, so a write is also wanted if it would be planned had nothing failed.
+    fn obsolete_failures<'a>(
+        observed: &C::Observed,
+        failures: &'a [Failure],
+        plan: &Plan,
+        now: Timestamp,
+    ) -> Vec<&'a Failure> {
+        let is_in = |plan: &Plan, failure| {
+            plan.writes()
+                .any(|write| write.failure(std::slice::from_ref(failure)).is_some())
+        };
+        let mut obsolete: Vec<_> = failures
+            .iter()
+            .filter(|failure| !is_in(plan, failure))
+            .collect();
+        if !obsolete.is_empty() {
+            let without_failures = C::plan(observed, &C::decide(observed, &[], now));
+            obsolete.retain(|failure| !is_in(&without_failures, failure));
+        }
+        obsolete
+    }
+
+    /// Publishes the new warnings, and schedules the retries.
+    fn finish(
+        &self,
+        key: &Key,
+        reference: &ObjectReference,
+        mut warnings: Vec<Cause>,
+        state: &mut ObjectState,
+        outcome: &mut Outcome,
+    ) {
+        warnings.extend(state.status.warning());
+        self.warn(reference, &mut state.events, warnings);
+        state.retries.report(|failure| {
+            // Throttling is not the object's fault, and an event would add to the load.
+            failure.reason == FailureReason::Throttled
+                || self.warn_once(reference, &mut state.events, &failure.cause)
+        });
+        state.name_watches.sync(
+            state.retries.taken_names(),
+            key,
+            &self.env.caches,
+            &self.config.queue,
+        );
+        let retry_at = state.retries.finish_reconcile();
+        outcome.is_failing |= retry_at.is_some();
+        outcome.requeue_by(retry_at);
+        state.aborts = 0;
+    }
+
+    fn skip_undecodable(
+        &self,
+        key: &Key,
+        reference: &ObjectReference,
+        fault: &str,
+        state: &mut ObjectState,
+    ) -> Outcome {
+        let message = format!(
+            "the object cannot be read, and is left alone until this is corrected: {fault}"
+        );
+        self.warn(
+            reference,
+            &mut state.events,
+            vec![Cause::new(INVALID_OBJECT, message)],
+        );
+        self.cancel_tasks(key);
+        Outcome::default()
+    }
+
+    /// Ends a reconcile that cannot find out whether an earlier write was applied.
+    async fn abort_after(&self, error: &kube::Error, state: &mut ObjectState) -> Outcome {
+        log_failure(state.aborts, &error_chain(error));
+        if let Some(wait) = retry_after(error) {
+            self.env.clock.sleep(wait).await;
+        }
+        self.abort(state)
+    }
+
+    fn abort(&self, state: &mut ObjectState) -> Outcome {
+        let requeue_at = Some(self.env.clock.instant() + RETRY.delay(state.aborts));
+        state.aborts = state.aborts.saturating_add(1);
+        Outcome {
+            requeue_at,
+            has_failed: true,
+            is_failing: true,
+            ..Outcome::default()
+        }
+    }
+
+    fn cancel_tasks(&self, key: &Key) {
+        for (_, tasks) in &self.config.tasks {
+            tasks.sync(key, None);
+        }
+    }
+
+    fn current(&self, key: &Key) -> Option<Decoded<C::Object>> {
+        self.config
+            .objects
+            .decoded(key)
+            .filter(|object| self.config.selects(object))
+    }
+
+    fn instant_of(&self, deadline: Timestamp) -> Instant {
+        let delay =
+            Duration::try_from(deadline.duration_since(self.env.clock.now())).unwrap_or_default();
+        self.env.clock.instant() + delay.min(LONGEST_REQUEUE_DELAY)
+    }
+}
+
+impl Outcome {
+    fn requeue_by(&mut self, time: Option<Instant>) {
+        self.requeue_at = self.requeue_at.into_iter().chain(time).min();
+    }
+}
+
+/// Only the first failure in a row is logged as a warning, because an outage fails every retry alike.
+fn log_failure(earlier_failures: u32, error: &str) {
+    if earlier_failures == 0 {
+        warn!(error, "the reconcile failed; retrying");
+    } else {
+        debug!(error, "the reconcile failed again");
+    }
 }

@@ -71,12 +71,12 @@ impl Entries {
 
     /// Whether `pool` still has the finalizer, though these entries no longer need it.
     pub(crate) fn can_remove_finalizer(&self, pool: &Pool) -> bool {
-        pool.holds_finalizer(FINALIZER) && !self.needs_finalizer(pool)
+        pool.has_finalizer(FINALIZER) && !self.needs_finalizer(pool)
     }
 
     /// No finalizer can be added to an object that is being deleted.
     fn needs_finalizer(&self, pool: &Pool) -> bool {
-        !self.grants.is_empty() && (!pool.is_terminating() || pool.holds_finalizer(FINALIZER))
+        !self.grants.is_empty() && (!pool.is_terminating() || pool.has_finalizer(FINALIZER))
     }
 }
 

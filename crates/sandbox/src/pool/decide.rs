@@ -9,7 +9,9 @@ use drover_core::{
     meta::MetaExt,
     pod::{self, Criterion},
 };
-use drover_runtime::{Plan, WRITES_PER_PASS, Write, names, spec::json_size, template::PodTemplate};
+use drover_runtime::{
+    Plan, WRITES_PER_RECONCILE, Write, names, spec::json_size, template::PodTemplate,
+};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
@@ -84,12 +86,12 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         .filter(|held| mark_waits(held).is_none())
         .map(|held| held.pod.mark(&held.holder));
     let evictions = observed.evicted.iter().map(|pod| {
-        Write::delete(&**pod).announce("PodEvicted", format!("Evicted pod {}", pod.name()))
+        Write::delete(&**pod).with_event("PodEvicted", format!("Evicted pod {}", pod.name()))
     });
 
     let plan = recycle::plan(plan, observed, now)
         .write(evictions)
-        .wake_at(observed.held.iter().filter_map(mark_waits).min());
+        .requeue_at(observed.held.iter().filter_map(mark_waits).min());
     scale(plan, observed, in_delivery, now).write(marks)
 }
 
@@ -240,7 +242,7 @@ pub(super) fn census(observed: &Observed, now: Timestamp) -> Census {
 
 fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) -> Plan {
     let (capacity, recipe) = (&observed.pool.spec.capacity_spec, &observed.recipe);
-    let plan = plan.wake_at(terminating(observed, now).map(|(_, end)| end).min());
+    let plan = plan.requeue_at(terminating(observed, now).map(|(_, end)| end).min());
     let mut census = census(observed, now);
     let retiring = terminating(observed, now)
         .filter(|(pod, _)| pod.mark.is_none())
@@ -295,7 +297,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
         .finished
         .iter()
         .partition(|pod| observed.is_outdated(pod) || replacement_time(pod) <= now);
-    let plan = plan.wake_at(waiting.into_iter().map(|pod| replacement_time(pod)).min());
+    let plan = plan.requeue_at(waiting.into_iter().map(|pod| replacement_time(pod)).min());
     let Update {
         replaced,
         to_delete: outdated,
@@ -327,7 +329,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
     let growth = if is_urgent {
         census
             .growth(target, capacity, recipe.scale_pace())
-            .min(WRITES_PER_PASS)
+            .min(WRITES_PER_RECONCILE)
     } else {
         0
     };
@@ -373,7 +375,7 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
         observed.field_validation(),
     );
     // A template that the API server refuses must not cost the pool the pods that it has.
-    let trial = Write::create::<PoolPod>(&names[0], pod.clone()).validating_fields(validation);
+    let trial = Write::create::<PoolPod>(&names[0], pod.clone()).with_field_validation(validation);
     let replace = |old: &&Arc<PoolPod>| {
         let is_for_key = observed.has_present_template(old);
         let why = if is_for_key {
@@ -389,8 +391,8 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
             pod["metadata"]["annotations"][REPLACES_ANNOTATION] = old.name().into();
         }
         let create = Write::create::<PoolPod>(name, pod)
-            .validating_fields(validation)
-            .announce("SuccessfulCreate", format!("Created pod {name}"));
+            .with_field_validation(validation)
+            .with_event("SuccessfulCreate", format!("Created pod {name}"));
         renaming
             .take()
             .into_iter()
@@ -398,8 +400,8 @@ fn scale(plan: Plan, observed: &Observed, in_delivery: usize, now: Timestamp) ->
     };
     let replaces = std::iter::repeat_n(None, growth).chain(to_replace.into_iter().map(Some));
     plan.write(ended.iter().map(|pod| delete(pod, "it has ended")))
-        .write_alike(outdated.iter().map(replace))
-        .write_alike(names.iter().zip(replaces).map(create))
+        .slow_start(outdated.iter().map(replace))
+        .slow_start(names.iter().zip(replaces).map(create))
 }
 
 /// Dry-runs a template from which no pod is made for now, so that a fault shows before a sandbox waits for it.
@@ -422,7 +424,7 @@ fn dry_run(observed: &Observed, template: &PodTemplate) -> Option<Write> {
 }
 
 fn delete(pod: &PoolPod, why: &str) -> Write {
-    Write::delete(pod).announce(
+    Write::delete(pod).with_event(
         "SuccessfulDelete",
         format!("Deleted pod {}: {why}", pod.name()),
     )

@@ -11,7 +11,7 @@ use drover_core::{
 };
 use drover_runtime::{
     FieldValidation, Undecodable,
-    spec::{self, Share},
+    spec::{self, IntOrPercent},
     template::PodTemplate,
 };
 use sha2::{Digest, Sha256};
@@ -67,15 +67,15 @@ pub(super) struct Observed {
 /// How to make and replace pods. A fault in one part stops only what that part governs.
 pub(super) struct Recipe {
     pub(super) template: Result<PodTemplate, Cause>,
-    scale_pace: Result<Share, Cause>,
+    scale_pace: Result<IntOrPercent, Cause>,
     /// `None` if an update may delete no ready pod before its replacement is ready.
-    pub(super) max_unavailable: Result<Option<Share>, Cause>,
+    pub(super) max_unavailable: Result<Option<IntOrPercent>, Cause>,
 }
 
 impl Recipe {
     /// An invalid one counts as the slowest, since lost pods must still be replaced.
-    pub(super) fn scale_pace(&self) -> Share {
-        *self.scale_pace.as_ref().unwrap_or(&Share::Number(1))
+    pub(super) fn scale_pace(&self) -> IntOrPercent {
+        *self.scale_pace.as_ref().unwrap_or(&IntOrPercent::Number(1))
     }
 
     pub(super) fn fault(&self) -> Option<&Cause> {
@@ -185,7 +185,7 @@ impl Observed {
                     });
                 }
                 None if pod.label(EVICT_LABEL).is_some() => evicted.push(pod),
-                None if pod.view.has_ended_for_good() => finished.push(pod),
+                None if pod.view.is_permanently_down() => finished.push(pod),
                 None => idle.push(pod),
             }
         }
@@ -334,7 +334,7 @@ impl Tenant {
             .is_some_and(|lists| lists.gives_back(pod.name()));
         if pod.view.is_finished() {
             // Its status says how the task has died, which the sandbox stores as it takes the pod off its list.
-            let is_evidence = sandbox.holds_finalizer(TASK_FINALIZER)
+            let is_evidence = sandbox.has_finalizer(TASK_FINALIZER)
                 && !sandbox.is_terminating()
                 && index.is_some()
                 && !given_back;
@@ -348,7 +348,7 @@ impl Tenant {
             return Standing::Returned;
         }
         if sandbox.is_terminating() {
-            let let_go = !sandbox.holds_finalizer(TASK_FINALIZER)
+            let let_go = !sandbox.has_finalizer(TASK_FINALIZER)
                 && sandbox.annotation(ENDPOINTS_ANNOTATION).is_none();
             return if let_go {
                 Standing::Returned
@@ -456,15 +456,19 @@ fn adoptions(
 fn recipe(pool: &PoolSpec) -> Recipe {
     let pace = |field, pace: &Option<Pace>| {
         let value = pace.as_ref().and_then(|pace| pace.max_unavailable.as_ref());
-        value.map(|value| Share::parse(field, value)).transpose()
+        value
+            .map(|value| IntOrPercent::parse(field, value))
+            .transpose()
     };
     let scale_pace = pace("spec.scaleStrategy.maxUnavailable", &pool.scale_strategy);
     let max_unavailable = pace("spec.updateStrategy.maxUnavailable", &pool.update_strategy);
     Recipe {
         template: template(pool),
-        scale_pace: scale_pace.map(|share| share.unwrap_or(Share::Percent(25))),
+        scale_pace: scale_pace.map(|share| share.unwrap_or(IntOrPercent::Percent(25))),
         max_unavailable: max_unavailable.map(|share| {
-            share.filter(|share| !matches!(share, Share::Number(0) | Share::Percent(0)))
+            share.filter(|share| {
+                !matches!(share, IntOrPercent::Number(0) | IntOrPercent::Percent(0))
+            })
         }),
     }
 }

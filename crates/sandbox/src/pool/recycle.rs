@@ -65,7 +65,7 @@ fn strategy(observed: &Observed) -> Recycle {
 pub(super) fn is_doomed(observed: &Observed, held: &Held) -> bool {
     let is_unfit = || {
         held.pod.view.status.phase != Phase::Running
-            || held.pod.view.has_ended_for_good()
+            || held.pod.view.is_permanently_down()
             || held.pod.label(EVICT_LABEL).is_some()
             || held.pod.is_snapshotted()
     };
@@ -116,7 +116,7 @@ pub(super) fn plan(plan: Plan, observed: &Observed, now: Timestamp) -> Plan {
         }
         match restart(held, record, &config, now) {
             Ok(write) => writes.push(write),
-            Err(deadline) => plan = plan.wake_at(Some(deadline)),
+            Err(deadline) => plan = plan.requeue_at(Some(deadline)),
         }
     }
     plan.write(writes)
@@ -171,7 +171,7 @@ fn restart(
             pod.name(),
             record.retry_count
         );
-        Ok(Write::delete(&**pod).announce_as_warning("SuccessfulDelete", message))
+        Ok(Write::delete(&**pod).with_warning("SuccessfulDelete", message))
     } else {
         Ok(store(RestartRecord {
             last_retry_time: stored_time(now),

@@ -1,6 +1,6 @@
 //! How many pods a pool is to have.
 
-use drover_runtime::spec::Share;
+use drover_runtime::spec::IntOrPercent;
 
 use crate::api::Capacity;
 
@@ -45,7 +45,7 @@ impl Census {
     }
 
     /// How many pods to create now, on the way to `target`.
-    pub(super) fn growth(&self, target: usize, capacity: &Capacity, pace: Share) -> usize {
+    pub(super) fn growth(&self, target: usize, capacity: &Capacity, pace: IntOrPercent) -> usize {
         let room = self.room(capacity);
         target
             .saturating_sub(self.size())

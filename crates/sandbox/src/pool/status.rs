@@ -5,7 +5,7 @@ use drover_core::{
     meta::MetaExt,
     pod::FailureSummary,
 };
-use drover_runtime::{Failure, spec::tally};
+use drover_runtime::{Failure, spec::count_i32};
 use jiff::Timestamp;
 
 use super::{
@@ -56,11 +56,11 @@ pub(super) fn status(
     Some(PoolStatus {
         observed_generation: pool.metadata.generation,
         revision: observed.revision.clone(),
-        total: tally(observed.present()),
-        allocated: tally(&observed.held),
-        available: tally(observed.available()),
-        updated: tally(observed.present().filter(|pod| !observed.is_outdated(pod))),
-        waiting: tally(&observed.waiters),
+        total: count_i32(observed.present()),
+        allocated: count_i32(&observed.held),
+        available: count_i32(observed.available()),
+        updated: count_i32(observed.present().filter(|pod| !observed.is_outdated(pod))),
+        waiting: count_i32(&observed.waiters),
         conditions,
     })
 }
@@ -84,7 +84,7 @@ fn readiness(observed: &Observed, now: Timestamp) -> Readiness {
             format!("pod {}: {}", summary.sample.name(), summary.primary.message),
         );
         // A pod that has ended is replaced, and the next may do better.
-        let is_stuck = summary.primary.permanent && !summary.sample.has_ended_for_good();
+        let is_stuck = summary.primary.permanent && !summary.sample.is_permanently_down();
         return if is_stuck {
             Readiness::Stalled(cause)
         } else {

@@ -6,14 +6,14 @@
 use std::{collections::HashSet, sync::Arc};
 
 use drover_core::{meta::MetaExt, pod};
-use drover_runtime::{WRITES_PER_PASS, spec::Share};
+use drover_runtime::{WRITES_PER_RECONCILE, spec::IntOrPercent};
 
 use super::{decide::LEAST_USEFUL, observe::Observed, size::Census};
 use crate::grant::PoolPod;
 
 /// On a new pod: the name of the outdated pod that it is to replace.
 pub(super) const REPLACES_ANNOTATION: &str = "drover.dev/replaces";
-const DEFAULT_SURGE: Share = Share::Percent(25);
+const DEFAULT_SURGE: IntOrPercent = IntOrPercent::Percent(25);
 
 #[derive(Default)]
 pub(super) struct Update<'a> {
@@ -76,7 +76,7 @@ pub(super) fn next_step<'a>(
         to_delete: unready.collect(),
         ..Update::default()
     };
-    let budget = |share: &Share, busy: usize| {
+    let budget = |share: &IntOrPercent, busy: usize| {
         share
             .of(census.size())
             .max(1)
@@ -102,7 +102,7 @@ pub(super) fn next_step<'a>(
             update.to_delete.extend(old.first());
         }
     }
-    update.to_delete.truncate(WRITES_PER_PASS);
-    update.to_replace.truncate(WRITES_PER_PASS);
+    update.to_delete.truncate(WRITES_PER_RECONCILE);
+    update.to_replace.truncate(WRITES_PER_RECONCILE);
     update
 }

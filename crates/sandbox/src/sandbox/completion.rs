@@ -17,7 +17,7 @@ pub(super) fn main_exit(pod: &PodView) -> Option<(&str, &Terminated)> {
     // A program can also exit with 0 because the kubelet has told it to stop.
     let was_stopped = restarts::is_disrupted(pod) || !pod.status.reason.is_empty();
     let is_clean = exit.exit_code == 0 && exit.reason != restarts::OOM_KILLED;
-    (is_clean && !was_stopped && pod.has_ended_for_good()).then_some((&main.name, exit))
+    (is_clean && !was_stopped && pod.is_permanently_down()).then_some((&main.name, exit))
 }
 
 /// How the last pod has completed, while a completed pod exists.

@@ -21,7 +21,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     if !sandbox.is_terminating() {
         if sandbox.has_expired(now) {
             let message = "Deleted the sandbox with its files: spec.expireTime has passed";
-            return plan.write([Write::delete(sandbox).announce("Expired", message)]);
+            return plan.write([Write::delete(sandbox).with_event("Expired", message)]);
         }
         if !observed.ownership.is_empty() {
             return plan.write(observed.ownership.iter().cloned());
@@ -30,8 +30,8 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             return plan.write([Write::patch(sandbox, json!({"spec": {"poolRef": pool}}))]);
         }
         plan = plan
-            .wake_at(sandbox.spec.expire_time.as_ref().map(|time| time.0))
-            .wake_at(waiting::becomes_real(observed, now))
+            .requeue_at(sandbox.spec.expire_time.as_ref().map(|time| time.0))
+            .requeue_at(waiting::becomes_real(observed, now))
             .warn(
                 observed
                     .fault
@@ -46,7 +46,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
             .warn(losses::first_ended(observed))
             .warn(observed.unsaved_volumes.clone())
             .warn(protection::warnings(observed))
-            .wake_at(status::next_check(observed, now))
+            .requeue_at(status::next_check(observed, now))
             .warn(
                 waiting::cause(observed, now)
                     .filter(|wait| wait.needs_a_person)
@@ -55,7 +55,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     }
     // Nothing links the sandbox to a pod that the pool deletes or gives to another, so no change wakes it.
     if observed.is_undecided() {
-        return plan.wake_at(now.checked_add(SignedDuration::from_secs(1)).ok());
+        return plan.requeue_at(now.checked_add(SignedDuration::from_secs(1)).ok());
     }
     let pausing = if sandbox.is_terminating() {
         Vec::new()
@@ -83,7 +83,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
     let create = |index| creation(observed, index, validation);
     // The refusal of a patched pod does not speak for the others.
     plan.write(observed.patched_vacancies().filter_map(create))
-        .write_alike(
+        .slow_start(
             observed
                 .vacancies()
                 .skip(observed.patched_vacancies().count())
@@ -94,7 +94,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
 fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
     if losses::is_evicted(observed, member) {
         let message = format!("Deleted pod {}: its node has stopped it", member.pod.name());
-        return Some(Write::delete(&*member.pod).announce("SuccessfulDelete", message));
+        return Some(Write::delete(&*member.pod).with_event("SuccessfulDelete", message));
     }
     if member.pod.is_terminating() || !tasks::is_leaving(observed, member) {
         return None;
@@ -116,11 +116,11 @@ fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
         }
         _ => return None,
     };
-    Some(write.announce("SuccessfulDelete", format!("Deleted pod {name}{why}")))
+    Some(write.with_event("SuccessfulDelete", format!("Deleted pod {name}{why}")))
 }
 
 fn creation(observed: &Observed, index: usize, validation: FieldValidation) -> Option<Write> {
     let (name, pod) = blueprint::pod_object(&observed.sandbox, index, &observed.keys)?;
-    let create = Write::create::<PodView>(&name, pod).validating_fields(validation);
-    Some(create.announce("SuccessfulCreate", format!("Created pod {name}")))
+    let create = Write::create::<PodView>(&name, pod).with_field_validation(validation);
+    Some(create.with_event("SuccessfulCreate", format!("Created pod {name}")))
 }

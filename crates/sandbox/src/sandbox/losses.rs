@@ -108,7 +108,7 @@ pub(super) fn first_ended(observed: &Observed) -> Option<Cause> {
         .members()
         .filter(|it| it.exits_at_handover.is_some() && !observed.has_completed(it.index));
     in_use
-        .filter(|member| member.pod.has_ended_for_good())
+        .filter(|member| member.pod.is_permanently_down())
         .find_map(|member| {
             let failure = pod::Failure::of(&member.pod)?;
             Some(Cause::new(

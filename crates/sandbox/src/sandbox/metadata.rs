@@ -58,7 +58,7 @@ pub(super) fn update(observed: &Observed) -> Option<Write> {
 
     let write = (!patch.is_empty()).then(|| Write::patch(sandbox, json!({"metadata": patch})))?;
     Some(match losses::event(observed) {
-        Some(message) if !sandbox.is_terminating() => write.announce_as_warning("PodLost", message),
+        Some(message) if !sandbox.is_terminating() => write.with_warning("PodLost", message),
         _ => write,
     })
 }
@@ -168,15 +168,15 @@ fn finalizers(observed: &Observed) -> Vec<String> {
         let has_tasks =
             sandbox.spec.task_template.is_some() && (holds_pool_pods || !sandbox.is_pooled());
         (
-            has_tasks || sandbox.holds_finalizer(TASK_FINALIZER),
-            holds_pool_pods || (sandbox.is_pooled() && sandbox.holds_finalizer(POOL_FINALIZER)),
+            has_tasks || sandbox.has_finalizer(TASK_FINALIZER),
+            holds_pool_pods || (sandbox.is_pooled() && sandbox.has_finalizer(POOL_FINALIZER)),
         )
     };
     let mut finalizers = sandbox.finalizers().to_vec();
     for (finalizer, is_needed) in [(TASK_FINALIZER, tasks), (POOL_FINALIZER, pool)] {
         if !is_needed {
             finalizers.retain(|held| held != finalizer);
-        } else if !sandbox.is_terminating() && !sandbox.holds_finalizer(finalizer) {
+        } else if !sandbox.is_terminating() && !sandbox.has_finalizer(finalizer) {
             finalizers.push(finalizer.into());
         }
     }

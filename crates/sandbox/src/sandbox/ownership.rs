@@ -62,7 +62,7 @@ fn keep_source(
             "spec.poolRef is ignored, since the sandbox already has pods from its template";
         return (sandbox.is_pooled() || !pool_pods.is_empty()).then(|| {
             annotate(LEFT_POOL_ANNOTATION, sandbox.uid_str())
-                .announce_as_warning("PoolRefIgnored", message)
+                .with_warning("PoolRefIgnored", message)
         });
     }
     if !["", ANY_POOL].contains(&sandbox.pool()) {
@@ -77,7 +77,7 @@ fn keep_source(
             KEPT_POOL_ANNOTATION,
             &format!("{}/{pool}", sandbox.uid_str()),
         )
-        .announce("PoolKept", message),
+        .with_event("PoolKept", message),
     )
 }
 
@@ -102,5 +102,5 @@ fn adopt(sandbox: &BatchSandbox, orphan: &impl View, kind: &str) -> Write {
     let patch = Write::patch(orphan, json!({"metadata": {"ownerReferences": owners}}));
     patch
         .if_alive(sandbox)
-        .announce("Adopted", format!("Adopted {kind} {}", orphan.name()))
+        .with_event("Adopted", format!("Adopted {kind} {}", orphan.name()))
 }

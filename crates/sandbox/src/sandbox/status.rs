@@ -5,7 +5,7 @@ use drover_core::{
     meta::MetaExt,
     pod::FailureSummary,
 };
-use drover_runtime::{Failure, Refusal, spec::tally};
+use drover_runtime::{Failure, Refusal, spec::count_i32};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
@@ -56,13 +56,13 @@ pub(super) fn status(
         format!("{NAME_LABEL}={}", sandbox.name())
     };
     count_tasks(&mut status, &observed.tasks.states);
-    status.replicas = tally(observed.views());
-    status.allocated = tally(
+    status.replicas = count_i32(observed.views());
+    status.allocated = count_i32(
         observed
             .views()
             .filter(|pod| pod.is_scheduled() || !pod.status.pod_ip.is_empty()),
     );
-    status.ready = tally(observed.views().filter(|pod| pod.is_serving()));
+    status.ready = count_i32(observed.views().filter(|pod| pod.is_serving()));
     let phase = phase(observed, &status, &problems);
     let is_answered = is_answered(observed);
     if is_answered {
@@ -339,7 +339,7 @@ fn pausing(observed: &Observed, problems: Problems<'_>) -> Readiness {
 
 /// An executor that has not been heard since this process started is taken to be as it was.
 fn count_tasks(status: &mut BatchSandboxStatus, states: &[State]) {
-    let count = |test: fn(&State) -> bool| tally(states.iter().filter(|state| test(state)));
+    let count = |test: fn(&State) -> bool| count_i32(states.iter().filter(|state| test(state)));
     let mut unheard = count(|state| *state == State::Unheard);
     let mut with_unheard = |known: i32, stored: i32| {
         let kept = stored.saturating_sub(known).clamp(0, unheard);

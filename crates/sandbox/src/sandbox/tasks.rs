@@ -57,7 +57,7 @@ impl Tasks {
         reports: HashMap<String, Report>,
     ) -> Self {
         let processes = Processes::of(sandbox);
-        if processes.is_none() && !sandbox.holds_finalizer(TASK_FINALIZER) {
+        if processes.is_none() && !sandbox.has_finalizer(TASK_FINALIZER) {
             return Self::default();
         }
         let count = sandbox.replicas().min(MAX_POOLED);
@@ -221,9 +221,9 @@ fn may_have_task(observed: &Observed, member: &Member) -> bool {
         .is_some_and(|holdings| holdings.stored.is_err());
     // `--cascade=orphan` leaves the sandbox's own pods running, and so their tasks.
     let is_orphaned = member.grant.is_none()
-        && observed.sandbox.holds_finalizer("orphan")
+        && observed.sandbox.has_finalizer("orphan")
         && observed.sandbox.is_terminating();
-    observed.sandbox.holds_finalizer(TASK_FINALIZER)
+    observed.sandbox.has_finalizer(TASK_FINALIZER)
         && !is_orphaned
         && (member.is_listed || lists_are_unreadable || observed.sandbox.is_terminating())
         && address(member).is_some()

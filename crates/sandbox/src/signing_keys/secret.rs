@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use drover_core::text::error_chain;
 use drover_executor::signature::{self, KEY_LENGTH, SigningKey};
-use drover_runtime::{Error, Key, from_watcher, in_time};
+use drover_runtime::{Error, Key, from_watcher, with_timeout};
 use futures::{FutureExt, StreamExt, stream::BoxStream};
 use k8s_openapi::{
     ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -133,7 +133,7 @@ impl SecretWatch {
     }
 
     async fn create(&mut self, secret: &Secret) -> Result<(), Error> {
-        match in_time(
+        match with_timeout(
             CREATE_TIMEOUT,
             self.api.create(&PostParams::default(), secret),
         )

@@ -31,7 +31,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         Stage::Chosen {
             store: Some(write), ..
         } => plan.write([write]),
-        _ if !snapshot.holds_finalizer(FINALIZER) => {
+        _ if !snapshot.has_finalizer(FINALIZER) => {
             plan.write(Write::add_finalizer(snapshot, FINALIZER))
         }
         Stage::Due { source, pod, ids } => {
@@ -62,7 +62,9 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
                 },
             ])
         }
-        Stage::Committing(deadline) => plan.wake_at(deadline).warn(Unsaved::of(snapshot).warning()),
+        Stage::Committing(deadline) => plan
+            .requeue_at(deadline)
+            .warn(Unsaved::of(snapshot).warning()),
         Stage::Thawing {
             pod,
             cause,
@@ -72,7 +74,7 @@ pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
         Stage::Thawing { pod, .. } if surroundings.unpause.is_none() => {
             plan.write([job::unpause(snapshot, &pod.view, options)])
         }
-        Stage::Thawing { deadline, .. } => plan.wake_at(deadline),
+        Stage::Thawing { deadline, .. } => plan.requeue_at(deadline),
         Stage::Succeeded(report) => plan
             .write(report.store(snapshot))
             .warn(Unsaved::of(snapshot).warning()),

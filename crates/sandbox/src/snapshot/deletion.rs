@@ -67,7 +67,7 @@ fn stop_commit(observed: &Observed, now: Timestamp) -> Option<Plan> {
         // On a node that does not answer, the Job's pod never ends.
         let end = after(job.metadata.deletion_timestamp.as_ref(), END_PATIENCE)
             .filter(|end| *end > now)?;
-        return Some(Plan::default().wake_at(Some(end)));
+        return Some(Plan::default().requeue_at(Some(end)));
     }
     let has_ended =
         job.is_finished() || matches!(run.outcome(&observed.options, now), Outcome::Succeeded(_));
@@ -89,7 +89,9 @@ fn thaw_after_pause(observed: &Observed, now: Timestamp) -> Option<Plan> {
         .ok()
         .filter(|_| pin::holds_frozen(snapshot) && observed.may_thaw())?
     else {
-        return Some(Plan::default().wake_at(now.checked_add(SignedDuration::from_secs(1)).ok()));
+        return Some(
+            Plan::default().requeue_at(now.checked_add(SignedDuration::from_secs(1)).ok()),
+        );
     };
     let (plan, release) = (Plan::default(), pin::set_keeps_frozen(snapshot, false));
     Some(
@@ -104,7 +106,7 @@ fn thaw_after_pause(observed: &Observed, now: Timestamp) -> Option<Plan> {
             }
             None => plan
                 .write([job::unpause(snapshot, &pod.view, options).if_refused(release, |_, _| {})]),
-            Some(Outcome::Open(deadline)) => plan.wake_at(deadline),
+            Some(Outcome::Open(deadline)) => plan.requeue_at(deadline),
             Some(_) => plan.write([release]),
         },
     )

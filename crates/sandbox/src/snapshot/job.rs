@@ -217,7 +217,7 @@ fn create(
     Write::create::<JobView>(&name, json!({"metadata": metadata, "spec": spec}))
         .if_valid::<CommitPod>(&name, template)
         .in_namespace(options.job_namespace.as_deref())
-        .announce(
+        .with_event(
             "CreatedJob",
             format!("Created Job {name}{}", place.unwrap_or_default()),
         )

@@ -101,7 +101,7 @@ impl Report {
             && snapshot.annotation(volumes::SAVED_ANNOTATION) == saved.as_deref();
         let annotations = json!({PULLABLE_ANNOTATION: pullable, volumes::SAVED_ANNOTATION: saved});
         let write = Write::patch(snapshot, json!({"metadata": {"annotations": annotations}}));
-        (!is_stored).then(|| write.announce("JobSucceeded", "The images are pushed"))
+        (!is_stored).then(|| write.with_event("JobSucceeded", "The images are pushed"))
     }
 }
 

@@ -78,7 +78,7 @@ pub(super) fn keep_trying(observed: &Observed, pod: &SourcePod, now: Timestamp) 
         return plan.write([job::unpause(snapshot, &pod.view, options)]);
     };
     match run.outcome(options, now) {
-        Outcome::Open(deadline) => plan.wake_at(deadline),
+        Outcome::Open(deadline) => plan.requeue_at(deadline),
         Outcome::Succeeded(_) => plan,
         Outcome::Failed(why) | Outcome::NotStarted(why) => {
             let message = format!("pod {} may still be frozen: {why}", pod.view.name());
@@ -86,7 +86,7 @@ pub(super) fn keep_trying(observed: &Observed, pod: &SourcePod, now: Timestamp) 
             match after(run.job.metadata.creation_timestamp.as_ref(), INTERVAL)
                 .filter(|next| *next > now)
             {
-                Some(next) => plan.wake_at(Some(next)),
+                Some(next) => plan.requeue_at(Some(next)),
                 None => {
                     plan.write((!run.job.is_terminating()).then(|| job::delete(&run.job, options)))
                 }
@@ -101,7 +101,7 @@ pub(super) fn finish(observed: &Observed, now: Timestamp) -> Option<Plan> {
     match observed.pod() {
         Ok(found) if observed.may_thaw() && is_needed(observed, now) => Some(match found {
             Some((_, pod)) => plan(observed, pod, "the commit was given up", now),
-            None => Plan::default().wake_at(now.checked_add(SignedDuration::from_secs(1)).ok()),
+            None => Plan::default().requeue_at(now.checked_add(SignedDuration::from_secs(1)).ok()),
         }),
         _ => stored(snapshot).map(|_| Plan::default().write([store(snapshot, None)])),
     }

@@ -25,7 +25,7 @@ const KEY_MISSING: &str = "ExecutorKeyMissing";
 /// The running pods that give a sign of having an executor. No other pod is called.
 fn pods_with_executors(observed: &Observed) -> impl Iterator<Item = &PodView> {
     let sandbox = &*observed.sandbox;
-    let has_tasks = sandbox.spec.task_template.is_some() || sandbox.holds_finalizer(TASK_FINALIZER);
+    let has_tasks = sandbox.spec.task_template.is_some() || sandbox.has_finalizer(TASK_FINALIZER);
     let pool = observed
         .holdings
         .as_ref()

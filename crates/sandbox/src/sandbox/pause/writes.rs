@@ -95,7 +95,7 @@ fn delete(member: &Member) -> Write {
         .grant
         .as_deref()
         .map_or_else(|| Write::delete(&*member.pod), Write::delete);
-    delete.with_grace_period(GRACE_SECONDS).announce(
+    delete.with_grace_period(GRACE_SECONDS).with_event(
         "SuccessfulDelete",
         format!("Deleted pod {}: it is saved", member.pod.name()),
     )
@@ -109,5 +109,5 @@ fn if_resumable(observed: &Observed, write: Write, resumed: Option<&BatchSandbox
     };
     let validation =
         field_checks::record(resumed).validation(&field_checks::pod_hash(&resumed.spec));
-    write.if_accepted(Write::create::<PodView>(&name, pod).validating_fields(validation))
+    write.if_accepted(Write::create::<PodView>(&name, pod).with_field_validation(validation))
 }

@@ -1,0 +1,294 @@
+//! Stores the status of a reconcile, at once or after a debounce.
+
+use std::{collections::HashMap, time::Duration};
+
+use drover_core::{
+    conditions::Cause,
+    meta::MetaExt,
+    status::{self, StatusWriter},
+    text::error_chain,
+};
+use futures::{FutureExt, future::BoxFuture};
+use kube::core::object::HasStatus;
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{ObjectState, Outcome, log_failure};
+use crate::{
+    Cache, FailureReason, Key, View,
+    clock::Clock,
+    spec::{LIMIT_EXCEEDED, json_size},
+    write::{RETRY, Target, retry_after},
+};
+
+/// The debounce interval is this many times as long as the last status write took. The API server stores
+/// and sends out the whole object for each write, so a large object is written less often.
+const INTERVAL_PER_WRITE_TIME: u32 = 20;
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(250);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
+/// With N statuses of this size changing, the interval of each is N times as long. Otherwise a few large
+/// objects would keep the API server busy.
+const LARGE_STATUS_BYTES: usize = 16 * 1024;
+const LONGEST_SHARED_INTERVAL: Duration = Duration::from_secs(30);
+const FAILED_UPDATE_STATUS: &str = "FailedUpdateStatus";
+
+/// The status to store for an object of kind `K`, and how soon.
+///
+/// The runtime sends nothing if the stored status would not change. It compares only the fields that the
+/// installed CRD keeps, so a field that another project's CRD prunes never causes a write.
+#[must_use]
+pub struct StatusUpdate<K> {
+    status: Option<Box<dyn NewStatus<K>>>,
+    is_immediate: bool,
+    ignored_field: Option<&'static str>,
+}
+
+impl<K> StatusUpdate<K> {
+    /// Leaves the stored status as it is.
+    pub fn skip() -> Self {
+        Self {
+            status: None,
+            is_immediate: false,
+            ignored_field: None,
+        }
+    }
+
+    /// Stores a change of the top-level field `name`, such as a timestamp, only along with another change.
+    pub fn ignoring_field(self, name: &'static str) -> Self {
+        Self {
+            ignored_field: Some(name),
+            ..self
+        }
+    }
+}
+
+impl<K: View + HasStatus<Status: Clone + PartialEq + Serialize + Send + Sync>> StatusUpdate<K> {
+    /// Stores `status` at once if its `phase`, its `observedGeneration` or the status of a condition has
+    /// changed. Other changes, such as counters and messages, are debounced.
+    pub fn debounced(status: K::Status) -> Self {
+        Self {
+            status: Some(Box::new(Typed(status))),
+            ..Self::skip()
+        }
+    }
+
+    /// Stores any change in `status` at once. Use it when a later step waits for the stored status.
+    pub fn immediate(status: K::Status) -> Self {
+        Self {
+            is_immediate: true,
+            ..Self::debounced(status)
+        }
+    }
+}
+
+/// Hides the type of a status, so that a kind without one can have a controller too.
+trait NewStatus<K>: Send + Sync {
+    /// The JSON of the stored status and of the new one, or `None` if they are equal.
+    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[Value; 2]>>;
+
+    fn write<'a>(
+        &'a self,
+        cache: &'a Cache<K>,
+        writer: &'a StatusWriter,
+        object: &'a K,
+    ) -> BoxFuture<'a, Result<(), status::Error>>;
+}
+
+struct Typed<S>(S);
+
+impl<K, S> NewStatus<K> for Typed<S>
+where
+    K: View + HasStatus<Status = S>,
+    S: Clone + PartialEq + Serialize + Send + Sync,
+{
+    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[Value; 2]>> {
+        if object.status() == Some(&self.0) {
+            return Ok(None);
+        }
+        Ok(Some([
+            serde_json::to_value(object.status())?,
+            serde_json::to_value(&self.0)?,
+        ]))
+    }
+
+    fn write<'a>(
+        &'a self,
+        cache: &'a Cache<K>,
+        writer: &'a StatusWriter,
+        object: &'a K,
+    ) -> BoxFuture<'a, Result<(), status::Error>> {
+        cache.store_status(writer, object, &self.0).boxed()
+    }
+}
+
+/// What one object's status writes leave for the next reconcile.
+#[derive(Default)]
+pub(super) struct StatusState {
+    debounce_until: Option<Instant>,
+    /// The writes that have failed in a row.
+    failures: u32,
+    retry_at: Option<Instant>,
+    refusal: Option<Cause>,
+}
+
+impl StatusState {
+    pub(super) fn retry_now(&mut self) {
+        self.retry_at = None;
+    }
+
+    /// Why the API server refuses the status. Only an event can tell the user that.
+    pub(super) fn warning(&self) -> Option<Cause> {
+        self.refusal.clone()
+    }
+}
+
+/// Writes the statuses of one controller.
+pub(super) struct StatusStore<K> {
+    objects: Cache<K>,
+    writer: StatusWriter,
+    clock: Clock,
+    is_paced: bool,
+    /// When the debounce interval of each large status ends.
+    large: Mutex<HashMap<Key, Instant>>,
+}
+
+impl<K: View> StatusStore<K> {
+    pub(super) fn new(objects: Cache<K>, clock: Clock, is_paced: bool) -> Self {
+        Self {
+            objects,
+            writer: StatusWriter::default(),
+            clock,
+            is_paced,
+            large: Mutex::default(),
+        }
+    }
+
+    pub(super) async fn store(
+        &self,
+        object: &K,
+        update: StatusUpdate<K>,
+        state: &mut ObjectState,
+        outcome: &mut Outcome,
+    ) {
+        if state
+            .status
+            .retry_at
+            .is_none_or(|at| at <= self.clock.instant())
+        {
+            match self
+                .write_if_due(object, update, &mut state.status, outcome)
+                .await
+            {
+                Ok(()) => {
+                    let debounce_until = state.status.debounce_until;
+                    state.status = StatusState {
+                        debounce_until,
+                        ..StatusState::default()
+                    };
+                }
+                Err(error) => {
+                    outcome.has_failed = true;
+                    self.back_off(object, &error, state).await;
+                }
+            }
+        }
+        outcome.is_failing |= state.status.retry_at.is_some();
+        outcome.requeue_by(state.status.retry_at);
+    }
+
+    async fn write_if_due(
+        &self,
+        object: &K,
+        update: StatusUpdate<K>,
+        state: &mut StatusState,
+        outcome: &mut Outcome,
+    ) -> Result<(), status::Error> {
+        let Some(status) = update.status else {
+            return Ok(());
+        };
+        let Some(both) = status.old_and_new(object)? else {
+            return Ok(());
+        };
+        let [old, new] = both.map(|mut json| {
+            self.writer.prune(&mut json);
+            if let Some((fields, ignored)) = json.as_object_mut().zip(update.ignored_field) {
+                fields.remove(ignored);
+            }
+            json
+        });
+        if old == new {
+            return Ok(());
+        }
+        let start = self.clock.instant();
+        let may_wait = self.is_paced && !update.is_immediate && !is_transition(&old, &new);
+        if may_wait && state.debounce_until.is_some_and(|until| until > start) {
+            outcome.requeue_by(state.debounce_until);
+            return Ok(());
+        }
+        outcome.has_written = true;
+        status.write(&self.objects, &self.writer, object).await?;
+        state.debounce_until = Some(self.debounce_until(&Key::of(object), json_size(&new), start));
+        Ok(())
+    }
+
+    /// The end of the debounce interval after a write of `bytes` that began at `start`.
+    fn debounce_until(&self, key: &Key, bytes: usize, start: Instant) -> Instant {
+        let now = self.clock.instant();
+        let interval =
+            ((now - start) * INTERVAL_PER_WRITE_TIME).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
+        if bytes < LARGE_STATUS_BYTES {
+            return now + interval;
+        }
+        let mut large = self.large.lock();
+        large.retain(|other, until| other != key && *until > now);
+        let count = u32::try_from(large.len() + 1).unwrap_or(u32::MAX);
+        let until = now + interval.saturating_mul(count).min(LONGEST_SHARED_INTERVAL);
+        large.insert(key.clone(), until);
+        until
+    }
+
+    async fn back_off(&self, object: &K, error: &status::Error, state: &mut ObjectState) {
+        let (status::Error::Write(answer) | status::Error::Read(answer)) = error else {
+            return self.schedule_retry(error, &mut state.status);
+        };
+        if let Some(wait) = retry_after(answer) {
+            self.clock.sleep(wait).await;
+            state.status.retry_at = Some(self.clock.instant());
+            return;
+        }
+        match FailureReason::of(answer) {
+            FailureReason::TooLarge => {
+                state.status.refusal = Some(Cause::new(LIMIT_EXCEEDED, error_chain(error)))
+            }
+            reason if reason.is_refusal() => {
+                state.status.refusal = Some(Cause::new(FAILED_UPDATE_STATUS, error_chain(error)));
+            }
+            _ => state
+                .unconfirmed_writes
+                .push(Target::of::<K>(object.name())),
+        }
+        self.schedule_retry(error, &mut state.status);
+    }
+
+    fn schedule_retry(&self, error: &status::Error, state: &mut StatusState) {
+        log_failure(state.failures, &error_chain(error));
+        state.retry_at = Some(self.clock.instant() + RETRY.delay(state.failures));
+        state.failures = state.failures.saturating_add(1);
+    }
+}
+
+/// Whether the change is one that clients wait for.
+fn is_transition(old: &Value, new: &Value) -> bool {
+    fn conditions(status: &Value) -> impl Iterator<Item = [&Value; 3]> {
+        let conditions = status["conditions"].as_array().into_iter().flatten();
+        conditions.map(|condition| {
+            ["type", "status", "observedGeneration"].map(|field| &condition[field])
+        })
+    }
+    ["phase", "observedGeneration"]
+        .iter()
+        .any(|field| old[field] != new[field])
+        || conditions(old).ne(conditions(new))
+}

@@ -1,0 +1,251 @@
+//! The work queue, which decides when each object is reconciled.
+//!
+//! As in client-go, an object has at most one request in the queue, and is never reconciled twice at once.
+
+mod delay;
+mod lanes;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use delay::DelayQueue;
+use lanes::{LaneId, Lanes};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+
+use crate::{
+    Key,
+    clock::Clock,
+    process::metrics::ControllerMetrics,
+    rate_limit::{Rate, TokenBucket},
+};
+
+/// Limits an object's reconciles that write nothing. Each one looks at all of the object's children, so
+/// without a limit, a change to each of many children would take quadratic time.
+pub(crate) const NOOP_RATE: Rate = Rate {
+    burst: 20,
+    interval: Duration::from_millis(100),
+};
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) enum Priority {
+    /// The object itself has changed, or it has asked to be requeued.
+    Low,
+    /// Something that the object waits for has changed. In a burst, begun work then ends before new work starts.
+    High,
+}
+
+/// A pending request to reconcile an object.
+struct Request {
+    priority: Priority,
+    sequence: u64,
+    since: Instant,
+}
+
+/// What the queue needs to know about a reconcile that has ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Finished {
+    pub(crate) requeue_at: Option<Instant>,
+    /// Whether the object has a failure that waits for its retry.
+    pub(crate) is_failing: bool,
+    /// Whether the reconcile wrote nothing.
+    pub(crate) was_noop: bool,
+}
+
+#[derive(Default)]
+struct History {
+    is_failing: bool,
+    noops: TokenBucket,
+}
+
+struct Running {
+    lane: LaneId,
+    lock: Option<Key>,
+    /// The objects that wait for the same lock.
+    blocked: Vec<Key>,
+}
+
+struct State {
+    /// A request is also in `lanes`, unless its object is running, blocked by a lock or rate-limited.
+    requests: HashMap<Key, Request>,
+    lanes: Lanes,
+    running: HashMap<Key, Running>,
+    delayed: DelayQueue,
+    histories: HashMap<Key, History>,
+    next_sequence: u64,
+}
+
+/// A handle to the work queue of one controller.
+#[derive(Clone)]
+pub struct Queue(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    changed: Notify,
+    clock: Clock,
+    metrics: ControllerMetrics,
+}
+
+impl Queue {
+    pub(crate) fn new(workers: usize, clock: Clock, metrics: ControllerMetrics) -> Self {
+        let state = Mutex::new(State {
+            requests: HashMap::new(),
+            lanes: Lanes::new(workers),
+            running: HashMap::new(),
+            delayed: DelayQueue::default(),
+            histories: HashMap::new(),
+            next_sequence: 0,
+        });
+        let queue = Self(Arc::new(Shared {
+            state,
+            changed: Notify::new(),
+            clock,
+            metrics,
+        }));
+        queue.set_workers(workers);
+        queue
+    }
+
+    pub(crate) fn set_workers(&self, workers: usize) {
+        self.0.state.lock().lanes.set_workers(workers);
+        self.0
+            .metrics
+            .max_workers
+            .set(workers.try_into().unwrap_or(i64::MAX));
+    }
+
+    /// Asks for the object at `key` to be reconciled.
+    pub fn enqueue(&self, key: Key) {
+        self.add(key, Priority::High);
+    }
+
+    pub(crate) fn add(&self, key: Key, priority: Priority) {
+        self.add_to(&mut self.0.state.lock(), key, priority);
+        self.0.changed.notify_one();
+    }
+
+    fn add_to(&self, state: &mut State, key: Key, priority: Priority) {
+        let request = state.requests.entry(key.clone()).or_insert_with(|| {
+            self.0.metrics.depth.inc();
+            self.0.metrics.adds.inc();
+            state.next_sequence += 1;
+            Request {
+                priority,
+                sequence: state.next_sequence,
+                since: self.0.clock.instant(),
+            }
+        });
+        request.priority = request.priority.max(priority);
+        state.make_ready(key);
+    }
+
+    /// The next object to reconcile, if one is due and a worker is free for it. Call [`done`](Self::done)
+    /// afterwards. Objects for which `lock_of` returns the same key are not reconciled at the same time.
+    pub(crate) fn pop(&self, lock_of: impl Fn(&Key) -> Option<Key>) -> Option<Key> {
+        let (now, state) = (self.0.clock.instant(), &mut *self.0.state.lock());
+        while let Some(key) = state.delayed.pop_due(now) {
+            self.add_to(state, key, Priority::Low);
+        }
+        loop {
+            let (lane, key) = state.lanes.pop()?;
+            let history = state.histories.get(&key);
+            let wait = history.map_or(Duration::ZERO, |history| history.noops.wait(NOOP_RATE, now));
+            let lock = lock_of(&key);
+            let holder = state
+                .running
+                .values_mut()
+                .find(|other| lock.is_some() && other.lock == lock);
+            if !wait.is_zero() {
+                state.delayed.set(&key, Some(now + wait));
+            } else if let Some(holder) = holder {
+                holder.blocked.push(key);
+            } else {
+                state.running.insert(
+                    key.clone(),
+                    Running {
+                        lane,
+                        lock,
+                        blocked: Vec::new(),
+                    },
+                );
+                self.0.metrics.active_workers.inc();
+                self.remove_request(state, &key);
+                return Some(key);
+            }
+            state.lanes.release(&lane);
+        }
+    }
+
+    /// Drops the request of a running object. Call it just before reading the caches: the reconcile then
+    /// sees every change behind the request, which is mostly the echo of its own writes.
+    pub(crate) fn absorb_request(&self, key: &Key) {
+        self.remove_request(&mut self.0.state.lock(), key);
+    }
+
+    fn remove_request(&self, state: &mut State, key: &Key) {
+        if let Some(request) = state.requests.remove(key) {
+            let waited = self.0.clock.instant() - request.since;
+            self.0.metrics.depth.dec();
+            self.0.metrics.queue_duration.observe(waited.as_secs_f64());
+        }
+    }
+
+    /// Frees the worker of `key`. `finished` is `None` if the object is gone.
+    pub(crate) fn done(&self, key: &Key, finished: Option<Finished>) {
+        let state = &mut *self.0.state.lock();
+        state
+            .delayed
+            .set(key, finished.and_then(|finished| finished.requeue_at));
+        match finished {
+            Some(Finished {
+                is_failing,
+                was_noop,
+                ..
+            }) => {
+                let history = state.histories.entry(key.clone()).or_default();
+                history.is_failing = is_failing;
+                if was_noop {
+                    history.noops.take(NOOP_RATE, self.0.clock.instant());
+                }
+            }
+            None => drop(state.histories.remove(key)),
+        }
+        if let Some(Running { lane, blocked, .. }) = state.running.remove(key) {
+            for key in blocked.into_iter().chain([key.clone()]) {
+                state.make_ready(key);
+            }
+            state.lanes.release(&lane);
+            self.0.metrics.active_workers.dec();
+        }
+        self.0.changed.notify_one();
+    }
+
+    /// Returns when [`pop`](Self::pop) may have another object to return.
+    pub(crate) async fn changed(&self) {
+        let earliest = self.0.state.lock().delayed.earliest();
+        match earliest {
+            Some(time) => drop(tokio::time::timeout_at(time, self.0.changed.notified()).await),
+            None => self.0.changed.notified().await,
+        }
+    }
+}
+
+impl State {
+    /// Puts the request of `key` into its lane, if it has one and is not running.
+    fn make_ready(&mut self, key: Key) {
+        if let Some(request) = self.requests.get(&key)
+            && !self.running.contains_key(&key)
+        {
+            let is_failing = self
+                .histories
+                .get(&key)
+                .is_some_and(|history| history.is_failing);
+            let lane = LaneId {
+                namespace: key.namespace.clone(),
+                is_failing,
+            };
+            self.lanes.insert(lane, key, request);
+        }
+    }
+}
