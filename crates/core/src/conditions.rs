@@ -51,23 +51,23 @@ pub enum Truth {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// The aspect, in CamelCase.
+    /// The type of the condition, in CamelCase.
     #[serde(rename = "type", default, skip_serializing_if = "String::is_empty")]
     pub type_: String,
     /// True, False or Unknown.
     #[serde(default)]
     #[schemars(with = "String", skip_serializing_if = "always")]
     pub status: Truth,
-    /// The cause, in CamelCase, for programs.
+    /// A machine-readable reason for the status, in CamelCase.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub reason: String,
-    /// The cause, for people.
+    /// A human-readable message about the status.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
     /// When the condition last changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_transition_time: Option<Time>,
-    /// The generation of the spec that the condition speaks of.
+    /// The generation of the spec that the condition describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
 }

@@ -1,3 +1,5 @@
+//! Exponential back-off.
+
 use std::time::Duration;
 
 /// Delays that double with each failure in a row.

@@ -1,3 +1,5 @@
+//! The errors that end a controller process.
+
 use std::io;
 
 use drover_core::text::error_chain;

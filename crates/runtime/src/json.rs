@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-/// Compact, with sorted keys and the escapes of Go's encoder.
+/// Prints `value` compactly, with sorted keys and the escapes of Go's encoder.
 ///
 /// The API server keeps some fields byte for byte, such as a ControllerRevision's `data`. If those
 /// bytes are not the ones that it prints itself, any later patch seems to change them.

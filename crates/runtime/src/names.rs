@@ -7,7 +7,6 @@ use drover_core::{
     names::{LABEL_LIMIT, SUFFIX_LENGTH},
 };
 use fnv::FnvHasher;
-use serde_json::json;
 
 use crate::{View, Write};
 
@@ -29,20 +28,17 @@ pub fn suffix<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
         .collect()
 }
 
-/// A part for the suffixes of `owner`'s children, which changes only by [`renew_salt`].
+/// An input to the suffixes of `owner`'s children. Only [`renew_salt`] changes it.
 pub fn salt(owner: &impl View) -> &str {
     owner.annotation(SALT_ANNOTATION).unwrap_or_default()
 }
 
-/// Gives `owner`'s later children other names, for when a child that is leaving has one that is needed.
+/// Gives `owner`'s future children other names. Use it when another object has a name that a child needs.
 ///
-/// Merely passing over that name would not do. It is free again once the child has gone, so the retry of
-/// a create would choose differently, and a first attempt that lands late would make a second object.
+/// Skipping the taken name would not be safe. The name becomes free when that object is gone, so the retry of
+/// a create would choose differently, and a first attempt that is applied late would make a second child.
 pub fn renew_salt(owner: &impl View) -> Write {
-    Write::patch(
-        owner,
-        json!({"metadata": {"annotations": {SALT_ANNOTATION: suffix([salt(owner)])}}}),
-    )
+    Write::annotate(owner, SALT_ANNOTATION, Some(&suffix([salt(owner)]))).tagged("salt")
 }
 
 /// `<prefix>-<suffix>`, with the prefix cut so that the whole fits [`LABEL_LIMIT`].

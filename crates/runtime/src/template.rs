@@ -13,13 +13,13 @@ use crate::spec::{json_size, within};
 /// The reason given for a template that cannot work.
 pub const INVALID_TEMPLATE: &str = "InvalidTemplate";
 
-/// A plan holds a copy for each pod that it creates, so this bounds its memory.
+/// A plan holds a copy of the template for each pod that it creates, so this limit bounds the plan's memory.
 const SIZE_LIMIT: usize = 256 * 1024;
 
 /// A JSON object.
 pub type Object = Map<String, Value>;
 
-/// A pod template whose outline has been checked. The rest is the API server's to judge.
+/// A pod template whose outline has been checked. The API server validates the rest.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodTemplate {
     /// The pod's labels.
@@ -38,7 +38,7 @@ pub struct PodTemplate {
     unknown_metadata: Object,
 }
 
-/// The fields that mean nothing in a template, and are left out. A ControllerRevision's has `$patch`.
+/// The fields that mean nothing in a template, and are left out. The template in a ControllerRevision has `$patch`.
 const IGNORED: [&str; 4] = ["$patch", "apiVersion", "kind", "status"];
 const IGNORED_METADATA: [&str; 12] = [
     "creationTimestamp",
@@ -152,7 +152,7 @@ impl PodTemplate {
         Ok(template)
     }
 
-    /// Adds labels, which win over the template's own.
+    /// Adds labels, which override those of the template.
     #[must_use]
     pub fn with_labels<'a>(mut self, labels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         self.labels.extend(
@@ -186,7 +186,7 @@ impl PodTemplate {
     }
 }
 
-/// A template of any kind, without the fields that mean nothing in a template. It has `metadata`.
+/// A template of any kind, without the fields that mean nothing in a template. The result always has `metadata`.
 pub fn without_ignored_fields(mut template: Value) -> Value {
     let keep_all_but = |fields: &mut Value, ignored: &[&str]| {
         *fields = without(

@@ -1,18 +1,35 @@
-//! The runtime's loop, with a controller that misbehaves on request.
+//! The runtime against a real API server, with small controllers that exist only for these tests.
 
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use clap::Parser;
 use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus};
 use drover_core::meta::MetaExt;
-use drover_e2e::{Json, Lab, cases, fixtures::sandbox, kinds::SANDBOX};
-use drover_runtime::{Controller, Failure, Flags, Manager, Plan, Program, Watch, Write};
+use drover_e2e::{
+    Json, Lab, cases,
+    fixtures::sandbox,
+    kinds::{SANDBOX, SERVICE},
+};
+use drover_runtime::{
+    AppliedView, Cache, Controller, Failure, Index, Key, Manager, Plan, Program, StatusUpdate,
+    Watch, Write, template::controlled_by, testing::parse_args,
+};
 use jiff::Timestamp;
-use serde_json::json;
+use k8s_openapi::api::core::v1::{Namespace, Service};
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use serde_json::{Value, json};
 
 cases! {
-    Namespace: [a_panic_harms_only_its_object_and_only_until_it_is_cured, a_write_without_effect_does_not_spin],
+    Namespace: [
+        a_panic_harms_only_its_object_and_only_until_it_is_fixed,
+        a_write_without_effect_is_reported,
+        an_applied_child_follows_the_spec_and_its_drift_is_corrected,
+        an_apply_does_not_overwrite_a_foreign_object,
+        a_change_of_a_cluster_scoped_object_enqueues,
+    ],
 }
 
 const PROGRAM: Program = Program {
@@ -20,107 +37,219 @@ const PROGRAM: Program = Program {
     lease: "drover-test",
     crds: "crds/sandbox/",
 };
+/// The label of a sandbox that says what the controller is to do with it.
+const ACTION: &str = "action";
+/// The label of a Namespace that becomes the `allocated` count of its sandboxes.
+const COUNT: &str = "count";
 
-struct Unruly;
+struct TestController {
+    services: Index<AppliedView<Service>>,
+    namespaces: Cache<Namespace>,
+}
 
-impl Controller for Unruly {
+struct Observed {
+    sandbox: Arc<BatchSandbox>,
+    service: Option<Arc<AppliedView<Service>>>,
+    namespace: Option<Arc<Namespace>>,
+}
+
+impl Controller for TestController {
     type Object = BatchSandbox;
-    type Observed = Arc<BatchSandbox>;
-    const NAME: &'static str = "unruly";
+    type Observed = Observed;
+    type Decision<'a> = Option<Write>;
 
-    fn observe(&self, sandbox: Arc<BatchSandbox>) -> Self::Observed {
-        sandbox
-    }
-
-    fn decide(sandbox: &Self::Observed, now: Timestamp) -> Plan {
-        match sandbox.label("misbehave") {
-            // Unlike `panic!`, this prints nothing among the test results.
-            Some("panic") => std::panic::resume_unwind(Box::new("on request")),
-            Some(_) => Plan::default().write([Write::patch(
-                &**sandbox,
-                json!({"spec": {"pruned": now.to_string()}}),
-            )]),
-            None => Plan::default(),
+    fn observe(&self, sandbox: Arc<BatchSandbox>) -> Observed {
+        Observed {
+            service: self.services.get(&*sandbox, sandbox.uid_str()).pop(),
+            namespace: self
+                .namespaces
+                .get(&Key::new("", Key::of(&*sandbox).namespace())),
+            sandbox,
         }
     }
 
-    fn status(_: &Self::Observed, _: &[Failure], _now: Timestamp) -> Option<BatchSandboxStatus> {
-        Some(BatchSandboxStatus {
+    fn decide(observed: &Observed, _: &[Failure], now: Timestamp) -> Option<Write> {
+        let sandbox = &*observed.sandbox;
+        match sandbox.label(ACTION)? {
+            // Unlike `panic!`, this prints nothing among the test results.
+            "panic" => std::panic::resume_unwind(Box::new("on request")),
+            "repeat" => Some(Write::patch(
+                sandbox,
+                json!({"spec": {"pruned": now.to_string()}}),
+            )),
+            _ => {
+                let ports = (1..=sandbox.spec.replicas)
+                    .map(|n| json!({"name": format!("p{n}"), "port": n, "targetPort": 80}));
+                let service = json!({
+                    "metadata": {"labels": {ACTION: "apply"}, "ownerReferences": [controlled_by(sandbox)]},
+                    "spec": {"selector": {"app": "a"}, "ports": Vec::from_iter(ports)},
+                });
+                Write::apply(sandbox.name(), service, observed.service.as_deref())
+            }
+        }
+    }
+
+    fn plan(_: &Observed, write: &Option<Write>) -> Plan {
+        Plan::default().write(write.clone())
+    }
+
+    fn status(observed: &Observed, write: &Option<Write>) -> StatusUpdate<BatchSandbox> {
+        let count = observed
+            .namespace
+            .as_ref()
+            .and_then(|it| it.label(COUNT)?.parse().ok());
+        StatusUpdate::immediate(BatchSandboxStatus {
             ready: 1,
+            replicas: write.is_none().into(),
+            allocated: count.unwrap_or_default(),
             ..Default::default()
         })
     }
 }
 
-#[derive(Parser)]
-struct Cli {
-    #[command(flatten)]
-    flags: Flags,
-}
-
-/// Runs `test` beside the controller, which has an object `bad` that asks for `misbehaviour`.
-async fn with_unruly(
+/// Runs `test` beside the controller, which has one worker and a sandbox `s` that asks for `action`.
+async fn with_controller(
     lab: &Lab,
-    misbehaviour: &str,
+    action: &str,
     test: impl Future<Output = Result<()>>,
 ) -> Result<()> {
-    let mut bad = sandbox(0);
-    bad["metadata"] = json!({"labels": {"misbehave": misbehaviour}});
-    lab.of(SANDBOX).create("bad", bad).await?;
-    let kubeconfig = lab.cluster.kubeconfig().to_str().unwrap();
-    let ports = ["--metrics-bind-address=0", "--health-probe-bind-address=0"];
-    let args = [
-        "unruly",
+    let mut object = sandbox(2);
+    object["metadata"] = json!({"labels": {ACTION: action}});
+    lab.of(SANDBOX).create("s", object).await?;
+    let flags = parse_args(&[
         "--kubeconfig",
-        kubeconfig,
+        lab.cluster.kubeconfig().to_str().unwrap(),
         "--namespace",
         &lab.namespace,
         "--max-concurrent-reconciles=1",
-    ];
-    let mut manager =
-        Manager::connect(PROGRAM, Cli::parse_from(args.iter().chain(&ports)).flags).await?;
+        "--metrics-bind-address=0",
+        "--health-probe-bind-address=0",
+    ]);
+    let mut manager = Manager::connect(PROGRAM, flags).await?;
     let sandboxes = manager.watch(Watch::all());
-    manager.control(&sandboxes, Unruly);
+    let services = manager.watch::<AppliedView<Service>>(Watch::labelled(ACTION));
+    let namespaces = manager.watch::<Namespace>(Watch::all());
+    let controller = TestController {
+        services: services.index_by_controller(),
+        namespaces: namespaces.clone(),
+    };
+    manager
+        .controller("test", &sandboxes)
+        .owns(&services)
+        .watches(&namespaces, |namespace| [Key::new(namespace.name(), "s")])
+        .build(&mut manager, controller);
     tokio::select! {
         result = test => result,
         ended = manager.run(std::future::pending()) => Err(anyhow!("the controller ended: {ended:?}")),
     }
 }
 
-async fn until_served(lab: &Lab, name: &str) -> Result<()> {
+async fn until_status(lab: &Lab, name: &str, field: &str, value: i64) -> Result<()> {
+    let has_value = |sandbox: &Value| sandbox["status"][field] == value;
     lab.of(SANDBOX)
-        .until(name, "is served", |sandbox| {
-            sandbox.at("/status/ready") == 1
-        })
+        .until(name, &format!("has {field} {value}"), has_value)
         .await
         .map(drop)
 }
 
-async fn a_panic_harms_only_its_object_and_only_until_it_is_cured(lab: Lab) -> Result<()> {
-    with_unruly(&lab, "panic", async {
+async fn a_panic_harms_only_its_object_and_only_until_it_is_fixed(lab: Lab) -> Result<()> {
+    with_controller(&lab, "panic", async {
         assert!(
-            lab.until_event("bad", "ReconcilePanicked")
+            lab.until_event("s", "ReconcilePanicked")
                 .await?
                 .ends_with("on request")
         );
         lab.of(SANDBOX).create("good", sandbox(0)).await?;
-        until_served(&lab, "good").await?;
+        until_status(&lab, "good", "ready", 1).await?;
         lab.of(SANDBOX)
-            .patch("bad", json!({"metadata": {"labels": null}}))
+            .patch("s", json!({"metadata": {"labels": null}}))
             .await?;
-        until_served(&lab, "bad").await
+        until_status(&lab, "s", "ready", 1).await
     })
     .await
 }
 
-async fn a_write_without_effect_does_not_spin(lab: Lab) -> Result<()> {
-    with_unruly(&lab, "repeat", async {
+async fn a_write_without_effect_is_reported(lab: Lab) -> Result<()> {
+    with_controller(&lab, "repeat", async {
         assert!(
-            lab.until_event("bad", "FailedUpdate")
+            lab.until_event("s", "FailedUpdate")
                 .await?
                 .ends_with("no lasting effect")
         );
-        until_served(&lab, "bad").await
+        until_status(&lab, "s", "ready", 1).await
+    })
+    .await
+}
+
+async fn an_applied_child_follows_the_spec_and_its_drift_is_corrected(lab: Lab) -> Result<()> {
+    with_controller(&lab, "apply", async {
+        // The status has one replica only while the controller plans no write.
+        until_status(&lab, "s", "replicas", 1).await?;
+        let services = lab.of(SERVICE);
+        let applied = services
+            .patch("s", json!({"metadata": {"labels": {"theirs": "kept"}}}))
+            .await?;
+        let mut other_port = applied["spec"]["ports"].clone();
+        other_port[1]["targetPort"] = json!(81);
+        let one_port = json!([applied["spec"]["ports"][0]]);
+        for drift in [
+            json!({"selector": {"extra": "key"}}),
+            json!({"ports": other_port}),
+            json!({"ports": one_port}),
+        ] {
+            let drifted = services.patch("s", json!({"spec": drift})).await?;
+            assert_ne!(drifted["spec"], applied["spec"]);
+            services
+                .until("s", "is restored", |service| {
+                    service["spec"] == applied["spec"]
+                })
+                .await?;
+        }
+
+        lab.of(SANDBOX)
+            .patch("s", json!({"spec": {"replicas": 1}}))
+            .await?;
+        let shrunk = services
+            .until("s", "has one port", |service| {
+                service["spec"]["ports"] == one_port
+            })
+            .await?;
+        assert_eq!(shrunk.label("theirs"), "kept");
+        assert_eq!(lab.of(SANDBOX).get("s").await?["status"]["replicas"], 1);
+        Ok(())
+    })
+    .await
+}
+
+async fn an_apply_does_not_overwrite_a_foreign_object(lab: Lab) -> Result<()> {
+    let foreign = lab
+        .of(SERVICE)
+        .create("s", json!({"spec": {"ports": [{"port": 99}]}}))
+        .await?;
+    with_controller(&lab, "apply", async {
+        assert!(
+            lab.until_event("s", "FailedCreate")
+                .await?
+                .ends_with("already exists")
+        );
+        assert_eq!(lab.of(SERVICE).get("s").await?, foreign);
+        lab.of(SERVICE).delete("s").await?;
+        lab.of(SERVICE)
+            .until("s", "is ours", |service| service.label(ACTION) == "apply")
+            .await
+            .map(drop)
+    })
+    .await
+}
+
+async fn a_change_of_a_cluster_scoped_object_enqueues(lab: Lab) -> Result<()> {
+    with_controller(&lab, "apply", async {
+        until_status(&lab, "s", "replicas", 1).await?;
+        let patch = Patch::Merge(json!({"metadata": {"labels": {COUNT: "7"}}}));
+        Api::<Namespace>::all(lab.cluster.client())
+            .patch(&lab.namespace, &PatchParams::default(), &patch)
+            .await?;
+        until_status(&lab, "s", "allocated", 7).await
     })
     .await
 }

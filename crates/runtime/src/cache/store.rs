@@ -19,9 +19,31 @@ pub(super) struct Store<V> {
 
 struct Entry<V> {
     object: Decoded<V>,
-    /// A reply has shown that the object is gone. The entry stays as a tombstone until the watch agrees,
-    /// to hide the events that were still on their way.
-    is_gone: bool,
+    /// If a reply has shown that the object is gone, this is the last version that the reply rules out.
+    /// The entry stays as a tombstone until the watch agrees, to hide the events that were still on their way.
+    gone_through: Option<u64>,
+}
+
+impl<V: View> Entry<V> {
+    fn live(object: Decoded<V>) -> Option<Self> {
+        Some(Self {
+            object,
+            gone_through: None,
+        })
+    }
+
+    fn is_gone(&self) -> bool {
+        self.gone_through.is_some()
+    }
+
+    /// Whether this entry knows at least as much as `other`, which is another version under the same key.
+    fn supersedes(&self, other: &Decoded<V>) -> bool {
+        let is_ruled_out = self
+            .gone_through
+            .is_some_and(|last| other.revision() <= last);
+        self.object.revision() >= other.revision()
+            || (is_ruled_out && self.object.uid_str() == other.uid_str())
+    }
 }
 
 /// A change of what readers see.
@@ -53,7 +75,7 @@ impl<V: View> Store<V> {
     pub(super) fn get(&self, key: &Key) -> Option<&Decoded<V>> {
         self.entries
             .get(key)
-            .filter(|entry| !entry.is_gone)
+            .filter(|entry| !entry.is_gone())
             .map(|entry| &entry.object)
     }
 
@@ -74,7 +96,7 @@ impl<V: View> Store<V> {
         self.watched = self.watched.max(object.revision());
         let key = Key::of(object);
         let entry = self.entries.get(&key)?;
-        let is_about_entry = if entry.is_gone {
+        let is_about_entry = if entry.is_gone() {
             entry.object.uid_str() == object.uid_str()
         } else {
             entry.object.revision() <= object.revision()
@@ -105,17 +127,11 @@ impl<V: View> Store<V> {
                 .entries
                 .get(&key)
                 .is_some_and(|known| match replied.contains(&key) {
-                    true => known.object.revision() >= object.revision(),
-                    false => known.object.revision() == object.revision() && !known.is_gone,
+                    true => known.supersedes(&object),
+                    false => known.object.revision() == object.revision() && !known.is_gone(),
                 });
             if !stays {
-                changes.extend(self.set(
-                    key,
-                    Some(Entry {
-                        object,
-                        is_gone: false,
-                    }),
-                ));
+                changes.extend(self.set(key, Entry::live(object)));
             }
         }
         for key in unlisted {
@@ -140,6 +156,19 @@ impl<V: View> Store<V> {
 
     /// Records a reply which shows that the object with this UID is gone.
     pub(super) fn replied_gone(&mut self, key: &Key, uid: &str) -> Option<Change<V>> {
+        self.set_tombstone(key, uid, u64::MAX)
+    }
+
+    /// Records a reply with a version that the watch does not select. A later version may be selected again.
+    pub(super) fn replied_unselected(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
+        let key = Key::of(object);
+        if self.get(&key)?.revision() > object.revision() {
+            return None;
+        }
+        self.set_tombstone(&key, object.uid_str(), object.revision())
+    }
+
+    fn set_tombstone(&mut self, key: &Key, uid: &str, gone_through: u64) -> Option<Change<V>> {
         let object = self
             .get(key)
             .filter(|object| object.uid_str() == uid)?
@@ -149,18 +178,9 @@ impl<V: View> Store<V> {
             key.clone(),
             Some(Entry {
                 object,
-                is_gone: true,
+                gone_through: Some(gone_through),
             }),
         )
-    }
-
-    /// Records a reply with a version that the watch does not select. A later version may be selected again.
-    pub(super) fn replied_unselected(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
-        let key = Key::of(object);
-        if self.get(&key)?.revision() > object.revision() {
-            return None;
-        }
-        self.replied_gone(&key, object.uid_str())
     }
 
     fn note_reply(&mut self, key: &Key) {
@@ -171,24 +191,18 @@ impl<V: View> Store<V> {
 
     fn put_if_newer(&mut self, object: Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(&object);
-        let is_outdated = self.entries.get(&key).is_some_and(|known| {
-            known.object.revision() >= object.revision()
-                || (known.is_gone && known.object.uid_str() == object.uid_str())
-        });
-        if is_outdated {
+        if self
+            .entries
+            .get(&key)
+            .is_some_and(|known| known.supersedes(&object))
+        {
             return None;
         }
-        self.set(
-            key,
-            Some(Entry {
-                object,
-                is_gone: false,
-            }),
-        )
+        self.set(key, Entry::live(object))
     }
 
     fn set(&mut self, key: Key, entry: Option<Entry<V>>) -> Option<Change<V>> {
-        let visible = |entry: &Entry<V>| (!entry.is_gone).then(|| entry.object.clone());
+        let visible = |entry: &Entry<V>| (!entry.is_gone()).then(|| entry.object.clone());
         let new = entry.as_ref().and_then(visible);
         let old = match entry {
             Some(entry) => self.entries.insert(key.clone(), entry),

@@ -16,7 +16,7 @@ use tracing::debug;
 use super::metrics::Metrics;
 use crate::{Error, Flags};
 
-/// Serves until it is dropped.
+/// The HTTP servers for metrics and probes. They run until this value is dropped.
 pub(crate) struct Admin {
     ready: Arc<AtomicBool>,
     servers: JoinSet<io::Result<()>>,

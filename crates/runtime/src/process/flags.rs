@@ -1,3 +1,5 @@
+//! The command-line flags that all controllers share.
+
 use std::{
     num::{NonZeroU32, NonZeroUsize},
     path::PathBuf,

@@ -1,3 +1,5 @@
+//! Sets up logging.
+
 use std::io::{IsTerminal, stderr};
 
 use tracing::level_filters::LevelFilter;

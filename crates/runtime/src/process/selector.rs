@@ -10,11 +10,11 @@ pub(crate) fn parse(text: &str) -> Result<Selector, String> {
         in_set = (in_set || c == '(') && c != ')';
         c == ',' && !in_set
     };
-    let terms = text
-        .split(between_terms)
+    if text.trim().is_empty() {
+        return Ok(Selector::default());
+    }
+    text.split(between_terms)
         .map(str::trim)
-        .filter(|_| !text.trim().is_empty());
-    terms
         .map(|term| expression(term).ok_or_else(|| format!("{term:?} is not a label requirement")))
         .collect()
 }

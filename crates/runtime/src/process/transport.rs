@@ -1,4 +1,4 @@
-//! The HTTP stack under the client. It is put together here because kube's own has no setting for its sockets.
+//! The HTTP stack under the client. It is put together here because kube's stack has no socket options.
 
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(25);
 /// The stack sends each request once: a reconcile has to observe again before it repeats a write.
 pub(super) fn builder(mut config: Config) -> kube::Result<ClientBuilder<Stack>> {
     if config.proxy_url.is_some() {
-        // A proxy is kube's to use or to refuse, and must not be bypassed.
+        // A proxy must not be bypassed. kube's stack uses it, or fails if proxy support is not compiled in.
         config.default_retry = false;
         return ClientBuilder::try_from(config);
     }
@@ -50,7 +50,7 @@ pub(super) fn builder(mut config: Config) -> kube::Result<ClientBuilder<Stack>> 
 fn tcp() -> HttpConnector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
-    // Or a connection's first request waits some 40 ms for the end of the TLS handshake to be acknowledged.
+    // Otherwise a connection's first request waits some 40 ms for the end of the TLS handshake to be acknowledged.
     tcp.set_nodelay(true);
     tcp
 }
@@ -110,10 +110,15 @@ mod tests {
 
     #[tokio::test]
     async fn a_proxy_is_not_bypassed() {
-        let ((url, requests), (proxy, _)) = (busy_server().await, busy_server().await);
+        let ((url, direct), (proxy, proxied)) = (busy_server().await, busy_server().await);
         let mut config = Config::new(url);
         config.proxy_url = Some(proxy);
-        assert!(post(config).await.is_err());
-        assert_eq!(requests.load(Ordering::Relaxed), 0);
+        // Only the plugin turns on kube's proxy support, so it depends on what else is being built.
+        let is_unsupported = matches!(
+            post(config).await,
+            Err(kube::Error::ProxyProtocolDisabled { .. })
+        );
+        let requests = [direct, proxied].map(|count| count.load(Ordering::Relaxed));
+        assert_eq!(requests, [0, usize::from(!is_unsupported)]);
     }
 }

@@ -14,10 +14,10 @@ use super::{
 };
 use crate::template::Object;
 
-/// Where each key first stands in some list.
+/// The position of the first item with each key in a list.
 type Places = HashMap<Value, usize>;
 
-/// Merges `patch` into `items`. Returns the places that a `$setElementOrder` takes for the original's.
+/// Merges `patch` into `items`. Returns the positions that a `$setElementOrder` treats as the original ones.
 pub fn merge(
     items: &mut Vec<Value>,
     patch: &[Value],
@@ -92,7 +92,7 @@ fn merge_keyed(
     }
     arrange(items, Some(key), &wanted, &before)?;
     // Kubernetes edits the original in place, so a new item that fills the room left by a deleted
-    // one passes for an old one. `kubectl apply` sends such a patch for every renamed item.
+    // one is treated as an old one. `kubectl apply` sends such a patch for every renamed item.
     now.retain(|_, place| *place < length);
     Ok(now)
 }
@@ -155,7 +155,7 @@ fn ordered(
     Ok(items)
 }
 
-/// The patch's items, but for deletions, must all be in `order`, and in that order.
+/// The patch's items, except deletions, must all be in `order`, and in that order.
 fn check_order(patch: &[Value], order: &[&Value], key: Option<&str>) -> Result<(), Error> {
     if order.is_empty() {
         return Ok(());
@@ -178,8 +178,8 @@ fn check_order(patch: &[Value], order: &[&Value], key: Option<&str>) -> Result<(
     Ok(())
 }
 
-/// Puts the items that `wanted` names in its order, and weaves the others in by their old places.
-/// A new item has no old place, and so overtakes whatever has not been woven in yet.
+/// Puts the items that `wanted` names in its order, and inserts the others by their old positions.
+/// A new item has no old position, so it goes before the items that have not been inserted yet.
 fn arrange(
     items: &mut Vec<Value>,
     key: Option<&str>,

@@ -1,6 +1,6 @@
 //! Kubernetes' strategic merge patch, applied locally and to JSON, so that unknown fields survive.
 //!
-//! The results are those of `kubectl patch --local`, down to its oddities: a new item of a list and
+//! The results are those of `kubectl patch --local`, including its oddities: a new item of a list and
 //! anything that replaces its original are taken as written, with their nulls and directives.
 //!
 //! It differs where kubectl refuses an unknown field, crashes, or answers by accident:
@@ -49,11 +49,11 @@ impl Schema {
 }
 
 /// Why a patch does not apply. An index in the path counts the patch's items, unless the message
-/// blames the original.
+/// says that the original is at fault.
 #[derive(Clone, Debug, Eq, PartialEq, thiserror::Error)]
 #[error("{}: {fault}", .path.strip_prefix('.').unwrap_or("the top level"))]
 pub struct Error {
-    /// Grows leftwards as the error returns, so a patch that applies pays nothing for it.
+    /// Each caller prepends its part as the error is returned, so a patch that applies builds no path.
     path: String,
     fault: String,
 }
@@ -88,7 +88,7 @@ impl Error {
     }
 }
 
-/// What `patch` makes of `original`. Each must be an object, or null for an empty one.
+/// Applies `patch` to `original`. Each must be an object, or null for an empty one.
 pub fn apply(original: &Value, patch: &Value, schema: Schema) -> Result<Value, Error> {
     let empty = Object::new();
     let [original, patch] = [original, patch].map(|document| match document {
@@ -240,8 +240,8 @@ enum Nulls {
     Keep,
 }
 
-/// A part of a patch that has nothing to merge with. An object that holds `$patch` goes altogether,
-/// even if that says `replace`.
+/// A part of a patch that has nothing to merge with. An object that holds `$patch` is dropped,
+/// even if the directive is `replace`.
 fn without_directives(value: &Value, nulls: Nulls) -> Option<Value> {
     match value {
         Value::Object(object) => {

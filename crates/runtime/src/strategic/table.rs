@@ -1,13 +1,13 @@
-//! Which lists merge, and by what. A list that is not named here is replaced whole.
+//! The merge keys of lists. A list that is not named here is replaced whole.
 //!
-//! The cluster tests compile this file on its own, to hold it against the API server's OpenAPI.
+//! The cluster tests compile this file on its own, to compare it with the API server's OpenAPI.
 
 use Strategy::{Keyed, KeyedUnions, Object, Set};
 
 /// The fields of an object that are, or lead to, lists that merge.
 pub type Fields = &'static [(&'static str, Strategy)];
 
-/// How one field takes a patch.
+/// How a patch is applied to one field.
 #[derive(Clone, Copy, Debug)]
 pub enum Strategy {
     /// An object.
@@ -16,8 +16,8 @@ pub enum Strategy {
     Set,
     /// A list of objects, which are matched by the field named.
     Keyed(&'static str, Fields),
-    /// The same, where a diff must write `$retainKeys` because an item's fields exclude each other.
-    /// Applying a patch obeys that directive wherever it stands.
+    /// A list of objects too, for which a diff must write `$retainKeys` because an item's fields exclude each other.
+    /// Applying a patch obeys that directive wherever it appears.
     KeyedUnions(&'static str, Fields),
 }
 

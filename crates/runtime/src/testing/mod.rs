@@ -215,6 +215,12 @@ impl Cluster {
         self
     }
 
+    /// While `is_held`, the watches deliver no later change, so that the controllers act on stale caches.
+    pub fn hold_watches(&mut self, is_held: bool) -> &mut Self {
+        self.server.lock().hold_watches(is_held);
+        self
+    }
+
     /// The controllers' stored writes since the last call, without their events.
     pub fn take_writes(&mut self) -> Vec<Admission> {
         std::mem::take(&mut self.server.lock().writes)

@@ -106,6 +106,13 @@ impl Filter {
     }
 }
 
+struct Watch {
+    filter: Filter,
+    /// How many changes the watch has been offered.
+    delivered: usize,
+    sender: mpsc::UnboundedSender<Bytes>,
+}
+
 pub(super) struct Server {
     pub(super) objects: BTreeMap<Path, Value>,
     pub(super) hooks: Vec<Hook>,
@@ -116,7 +123,9 @@ pub(super) struct Server {
     pub(super) activity: u64,
     /// The `resourceVersion` of a change is its position here, counted from 2.
     changes: Vec<Change>,
-    watches: Vec<(Filter, mpsc::UnboundedSender<Bytes>)>,
+    watches: Vec<Watch>,
+    /// The position of the first change that is withheld from the watches.
+    held_from: Option<usize>,
     clock: Clock,
 }
 
@@ -130,6 +139,7 @@ impl Server {
             activity: 0,
             changes: Vec::new(),
             watches: Vec::new(),
+            held_from: None,
             clock,
         }));
         let shared = server.clone();
@@ -169,12 +179,8 @@ impl Server {
             new: self.objects.get(&path).cloned(),
             object: object.clone(),
         };
-        self.watches.retain(|(filter, sender)| {
-            filter
-                .event(&change)
-                .is_none_or(|event| sender.unbounded_send(event).is_ok())
-        });
         self.changes.push(change);
+        self.deliver();
         object
     }
 
@@ -189,18 +195,28 @@ impl Server {
 
     fn watch(&mut self, filter: Filter, after_version: usize) -> mpsc::UnboundedReceiver<Bytes> {
         let (sender, receiver) = mpsc::unbounded();
-        for event in self
-            .changes
-            .iter()
-            .skip(after_version.saturating_sub(1))
-            .filter_map(|it| filter.event(it))
-        {
-            sender
-                .unbounded_send(event)
-                .expect("the receiver is in scope");
-        }
-        self.watches.push((filter, sender));
+        self.watches.push(Watch {
+            filter,
+            delivered: after_version.saturating_sub(1),
+            sender,
+        });
+        self.deliver();
         receiver
+    }
+
+    pub(super) fn hold_watches(&mut self, is_held: bool) {
+        self.held_from = is_held.then_some(self.changes.len());
+        self.deliver();
+    }
+
+    fn deliver(&mut self) {
+        let changes = &self.changes[..self.held_from.unwrap_or(self.changes.len())];
+        self.watches.retain_mut(|watch| {
+            let new = changes.get(watch.delivered..).unwrap_or_default();
+            watch.delivered += new.len();
+            let mut events = new.iter().filter_map(|change| watch.filter.event(change));
+            events.all(|event| watch.sender.unbounded_send(event).is_ok())
+        });
     }
 
     fn answer(&mut self, request: &Parts, address: &Address<'_>, body: &Value) -> Answer {
