@@ -1,15 +1,15 @@
 {{- define "drover.panels" -}}
 {{- $series := include "drover.series" . -}}
-- title: Passes
+- title: Reconciles
   unit: ops
   expr: sum by (controller, result) (rate(controller_runtime_reconcile_total{ {{- $series -}} }[5m]))
-- title: Time of a pass, 99th percentile
+- title: Time of a reconcile, 99th percentile
   unit: s
   expr: histogram_quantile(0.99, sum by (controller, le) (rate(controller_runtime_reconcile_time_seconds_bucket{ {{- $series -}} }[5m])))
-- title: Objects that wait for a pass
+- title: Objects that wait for a reconcile
   unit: short
   expr: sum by (controller) (workqueue_depth{ {{- $series -}} })
-- title: Wait for a pass, 99th percentile
+- title: Wait for a reconcile, 99th percentile
   unit: s
   expr: histogram_quantile(0.99, sum by (controller, le) (rate(workqueue_queue_duration_seconds_bucket{ {{- $series -}} }[5m])))
 - title: Requests to the API server

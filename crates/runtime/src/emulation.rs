@@ -6,7 +6,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::core::Status;
 use serde_json::{Value, json};
 
-use crate::strategic::{self, Schema};
+use crate::{
+    strategic::{self, Schema},
+    write::FIELD_MANAGER,
+};
 
 /// The collection or the object that a request is for.
 pub(crate) struct Address<'a> {
@@ -83,6 +86,17 @@ pub(crate) fn is_apply(request: &Parts) -> bool {
         .headers
         .get(CONTENT_TYPE)
         .is_some_and(|type_| type_ == "application/apply-patch+yaml")
+}
+
+/// `body`, with an entry in `managedFields` if the request is a server-side apply. An empty field set stands
+/// for the whole object.
+pub(crate) fn with_field_owner(request: &Parts, body: &Value) -> Value {
+    let mut body = body.clone();
+    if is_apply(request) {
+        body["metadata"]["managedFields"] =
+            json!([{"manager": FIELD_MANAGER, "operation": "Apply", "fieldsV1": {}}]);
+    }
+    body
 }
 
 /// `object` with the metadata that the API server adds on creation.

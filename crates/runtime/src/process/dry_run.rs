@@ -78,7 +78,12 @@ impl DryRun {
             debug!(address.resource, address.name, "not sent");
             return Ok(response(Ok(body)));
         }
-        self.write(&request, &address, &body).await
+        self.write(
+            &request,
+            &address,
+            &emulation::with_field_owner(&request, &body),
+        )
+        .await
     }
 
     async fn write(

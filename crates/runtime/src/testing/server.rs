@@ -1,7 +1,8 @@
 //! An in-memory API server.
 //!
 //! It has resource versions, preconditions, finalizers, the status subresource, dry runs, selectors and
-//! watches. It has no schemas, defaults, grace periods or garbage collector.
+//! watches. It has no schemas, defaults, grace periods or garbage collector. It records who owns the fields
+//! of a server-side apply, but never transfers a field to another manager.
 
 use std::{collections::BTreeMap, convert::Infallible, fmt, sync::Arc};
 
@@ -281,6 +282,7 @@ impl Server {
         body: &Value,
         old: Option<&Value>,
     ) -> Result<(Verb, Value), Box<Status>> {
+        let body = &emulation::with_field_owner(request, body);
         if request.method == Method::POST || (old.is_none() && emulation::is_apply(request)) {
             return Ok((Verb::Create, self.created(body.clone(), address.namespace)));
         }
