@@ -1,4 +1,4 @@
-//! Keeps the claims of CNClaimSets, and binds claims to warm pods.
+//! Maintains the claims of CNClaimSets, and binds claims to warm pods.
 
 use std::process::ExitCode;
 
@@ -6,7 +6,7 @@ use clap::Parser;
 use drover_claimset_controller::{Options, PROGRAM, register};
 use drover_runtime::Flags;
 
-/// Keeps the claims of CNClaimSets, and binds claims to warm pods.
+/// Maintains the claims of CNClaimSets, and binds claims to warm pods.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {

@@ -1,4 +1,4 @@
-//! The flags that only this controller has.
+//! The command-line flags that only this controller has.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use drover_runtime::parse_duration;
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Claims")]
 pub struct Options {
-    /// Bind claims to pods, and drain released pods; turn it off where another controller does that
+    /// Bind claims to pods, and drain released pods; turn it off if another controller does that
     #[arg(
         long,
         value_name = "BOOL",
@@ -19,7 +19,7 @@ pub struct Options {
     #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
     pub(crate) binder: bool,
 
-    /// How long a claim that moves holds both pods, before it releases the old one
+    /// How long a migrating claim holds both pods before it releases the old one
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
     pub(crate) migration_delay: Duration,
 
@@ -30,11 +30,11 @@ pub struct Options {
 #[derive(Args, Clone, Copy, Debug)]
 #[command(about = None, long_about = None)]
 pub(crate) struct Drain {
-    /// How long a released pod drains at least
+    /// The minimum time for which a released pod drains
     #[arg(long = "drain-min-delay", value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
     pub(crate) min_delay: Duration,
 
-    /// How long after its release a pod that still reports work is deleted
+    /// The time after its release at which a pod that still reports work is deleted
     #[arg(long = "drain-timeout", value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     pub(crate) timeout: Duration,
 }

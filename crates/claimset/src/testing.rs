@@ -1,22 +1,20 @@
-//! A namespace of plain JSON, for tests without a cluster.
+//! Fixtures for the unit tests, which run the reconcilers against the runtime's in-memory API server.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use drover_core::meta::MetaExt;
-use drover_runtime::{Verb, Write};
-use jiff::Timestamp;
+use drover_api::claimset::{CNClaim, keys};
+use drover_runtime::{
+    Manager, Watch,
+    testing::{Cluster, START, parse_args},
+};
 pub(crate) use json_patch::merge;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{
-    api::{CNClaim, keys},
-    caches::{Neighbours, wanted_pod},
-    deployment::ReplicaSetView,
-    pod::PoolPod,
-};
+use crate::{Options, binder, model::Caches};
 
-pub(crate) const EPOCH: &str = "1970-01-01T00:00:00Z";
+/// [`START`], as the API server prints it.
+pub(crate) const START_TIME: &str = "1970-01-12T13:46:40Z";
 
 pub(crate) fn view<V: DeserializeOwned>(object: &Value) -> Arc<V> {
     Arc::new(serde_json::from_value(object.clone()).unwrap())
@@ -30,171 +28,176 @@ pub(crate) fn annotations(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
 }
 
-pub(crate) fn deleted() -> Value {
-    json!({"metadata": {"deletionTimestamp": EPOCH}})
+/// A patch that makes a pod terminating, and keeps it from disappearing.
+pub(crate) fn terminating() -> Value {
+    json!({"metadata": {"deletionTimestamp": START_TIME, "finalizers": ["example.com/keep"]}})
 }
 
-/// What makes a pod one of the ReplicaSet with this template hash.
+/// A patch that gives an object this controller, whose UID is its name.
+pub(crate) fn controlled_by(api_version: &str, kind: &str, name: &str) -> Value {
+    let owner = json!({"apiVersion": api_version, "kind": kind, "name": name, "uid": name, "controller": true});
+    json!({"metadata": {"ownerReferences": [owner]}})
+}
+
+/// A patch that gives a pod to the ReplicaSet with this template hash.
 pub(crate) fn of_template(hash: &str) -> Value {
-    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": hash, "uid": hash, "controller": true});
-    json!({"metadata": {"labels": {"pod-template-hash": hash}, "ownerReferences": [owner]}})
+    let mut patch = controlled_by("apps/v1", "ReplicaSet", hash);
+    merge(&mut patch, &labels(json!({"pod-template-hash": hash})));
+    patch
 }
 
-/// Names are unique across kinds. Each object is created a second after the one before it.
-#[derive(Clone, Default)]
-pub(crate) struct World {
-    objects: BTreeMap<String, Value>,
-    created: i64,
-    pub(crate) second: i64,
+/// A [`Cluster`] in which names are unique across kinds. An object's UID is its name, and its
+/// `creationTimestamp` is one second later than that of the previous object.
+pub(crate) struct Fixture {
+    pub(crate) cluster: Cluster,
+    kinds: HashMap<String, &'static str>,
+    created: u64,
 }
 
-impl World {
-    /// A ready, idle pod with the label `pool=a`, changed by `patch`.
+impl Fixture {
+    /// Runs all three reconcilers, with these command-line flags.
+    pub(crate) fn with_flags(flags: &[&str]) -> Self {
+        Self::start(|manager| crate::register(manager, &parse_args(flags)))
+    }
+
+    /// Runs only the binder, so that a released pod stays as the binder leaves it.
+    pub(crate) fn binder() -> Self {
+        Self::start(|manager| {
+            let claims = manager.watch(Watch::all());
+            let pods = manager.watch(Watch::labelled(keys::PHASE));
+            let caches = Caches::new(manager, claims, pods);
+            binder::register(manager, &caches, parse_args::<Options>(&[]).migration_delay);
+        })
+    }
+
+    fn start(register: impl FnOnce(&mut Manager)) -> Self {
+        Self {
+            cluster: Cluster::new(register),
+            kinds: HashMap::new(),
+            created: 0,
+        }
+    }
+
+    /// Adds ReplicaSet `v1`, and claim `a` that is bound to pod `p`.
+    pub(crate) fn bound(mut self, spec: Value, pod: Value) -> Self {
+        self.add_replica_set("v1", 1).add_pod("p", pod).settle();
+        assert_eq!(self.add_claim("a", spec).settle(), "a p a status");
+        self
+    }
+
+    /// Adds a ready, idle pod with the label `pool=a`, after applying `patch` to it.
     pub(crate) fn add_pod(&mut self, name: &str, patch: Value) -> &mut Self {
         let pod = json!({
             "metadata": {"labels": {"pool": "a", keys::PHASE: "Idle"}},
             "spec": {"nodeName": "n"},
             "status": {"phase": "Running", "podIP": format!("ip-{name}"), "conditions": [{"type": "Ready", "status": "True"}]},
         });
-        self.add("Pod", name, pod).edit(name, patch)
+        self.add("Pod", name, [pod, patch])
     }
 
-    /// A claim that selects `pool=a`.
+    /// Adds a claim that selects `pool=a`.
     pub(crate) fn add_claim(&mut self, name: &str, spec: Value) -> &mut Self {
+        self.add_patched_claim(name, json!({"spec": spec}))
+    }
+
+    pub(crate) fn add_patched_claim(&mut self, name: &str, patch: Value) -> &mut Self {
         let claim = json!({"apiVersion": "core.matrixorigin.io/v1alpha1", "spec": {"selector": {"matchLabels": {"pool": "a"}}}});
-        self.add("CNClaim", name, claim)
-            .edit(name, json!({"spec": spec}))
+        self.add("CNClaim", name, [claim, patch])
     }
 
-    /// A ReplicaSet of the Deployment `warm`, named after its template's hash.
-    pub(crate) fn add_template(&mut self, hash: &str, revision: u8) -> &mut Self {
-        let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "warm", "uid": "warm", "controller": true});
-        let set = json!({"metadata": {"labels": {"pod-template-hash": hash}, "ownerReferences": [owner]}});
-        self.add("ReplicaSet", hash, set).revise(hash, revision)
+    /// Adds a ReplicaSet of the Deployment `warm`, which is named after the hash of its template.
+    pub(crate) fn add_replica_set(&mut self, hash: &str, revision: u8) -> &mut Self {
+        let labels = labels(json!({"pod-template-hash": hash, keys::PHASE: "Idle"}));
+        let owner = controlled_by("apps/v1", "Deployment", "warm");
+        self.add("ReplicaSet", hash, [labels, owner])
+            .set_revision(hash, revision)
     }
 
-    pub(crate) fn revise(&mut self, hash: &str, revision: u8) -> &mut Self {
-        self.edit(
+    pub(crate) fn set_revision(&mut self, hash: &str, revision: u8) -> &mut Self {
+        self.patch(
             hash,
             annotations(json!({"deployment.kubernetes.io/revision": revision.to_string()})),
         )
     }
 
-    fn add(&mut self, kind: &str, name: &str, object: Value) -> &mut Self {
-        self.objects.insert(name.to_owned(), object);
+    /// Adds the object that results from merging `parts`.
+    pub(crate) fn add(
+        &mut self,
+        kind: &'static str,
+        name: &str,
+        parts: impl IntoIterator<Item = Value>,
+    ) -> &mut Self {
         self.created += 1;
-        let created = Timestamp::from_second(self.created).unwrap().to_string();
-        self.edit(
+        let created = (START + Duration::from_secs(self.created)).to_string();
+        let mut object = json!({"metadata": {"uid": name, "creationTimestamp": created}});
+        parts.into_iter().for_each(|part| merge(&mut object, &part));
+        self.kinds.insert(name.to_owned(), kind);
+        self.cluster.create(kind, name, object);
+        self
+    }
+
+    /// The objects that the reconcilers create are claims.
+    fn kind(&self, name: &str) -> &'static str {
+        self.kinds.get(name).unwrap_or(&"CNClaim")
+    }
+
+    pub(crate) fn patch(&mut self, name: &str, patch: Value) -> &mut Self {
+        self.cluster.patch(self.kind(name), name, patch);
+        self
+    }
+
+    pub(crate) fn delete(&mut self, name: &str) -> &mut Self {
+        self.cluster.delete(self.kind(name), name);
+        self
+    }
+
+    pub(crate) fn force_delete(&mut self, name: &str) -> &mut Self {
+        self.patch(
             name,
-            json!({"kind": kind, "metadata": {"name": name, "uid": name, "creationTimestamp": created}}),
+            json!({"metadata": {"deletionTimestamp": START_TIME, "finalizers": null}}),
         )
     }
 
-    pub(crate) fn edit(&mut self, name: &str, patch: Value) -> &mut Self {
-        merge(self.objects.get_mut(name).unwrap(), &patch);
+    /// Reconciles until nothing is due, and returns what was written, such as `a p status`.
+    pub(crate) fn settle(&mut self) -> String {
+        let writes = self.cluster.settle().take_writes().into_iter();
+        let targets = writes.map(|write| write.subresource.unwrap_or(write.name));
+        targets.collect::<Vec<_>>().join(" ")
+    }
+
+    pub(crate) fn advance(&mut self, seconds: u64) -> &mut Self {
+        self.cluster.advance(Duration::from_secs(seconds));
         self
     }
 
-    pub(crate) fn replace_status(&mut self, name: &str, status: Value) {
-        self.objects.get_mut(name).unwrap()["status"] = status;
+    /// The object, or null if it does not exist.
+    pub(crate) fn json(&self, name: &str) -> Value {
+        self.cluster.find(self.kind(name), name).unwrap_or_default()
     }
 
-    pub(crate) fn remove(&mut self, name: &str) -> &mut Self {
-        self.objects.remove(name).unwrap();
-        self
+    pub(crate) fn label(&self, name: &str, key: &str) -> String {
+        let object = self.json(name);
+        let value = object["metadata"]["labels"][key].as_str();
+        value.unwrap_or_default().to_owned()
     }
 
-    /// Carries out a patch or a deletion, and returns its object's name.
-    pub(crate) fn apply(&mut self, write: &Write) -> String {
-        let name = write.to_string().rsplit(' ').next().unwrap().to_owned();
-        if write.verb() == Verb::Delete {
-            self.remove(&name)
-        } else {
-            self.edit(&name, write.body().clone())
-        };
-        name
+    /// A pod's phase label and its claim, such as `Bound a`. It is empty if the pod is gone.
+    pub(crate) fn pod_state(&self, pod: &str) -> String {
+        let parts = [keys::PHASE, keys::CLAIMED_BY].map(|key| self.label(pod, key));
+        parts.join(" ").trim().to_owned()
     }
 
-    /// Null for an object that is not there.
-    pub(crate) fn json(&self, name: &str) -> &Value {
-        self.objects.get(name).unwrap_or(&Value::Null)
+    /// A claim's phase, its pod and the reason of its `Ready` condition, such as `Bound p PodNotReady`.
+    pub(crate) fn claim_state(&self, name: &str) -> String {
+        let claim = view::<CNClaim>(&self.json(name));
+        let reason = &claim.ready_condition().unwrap().reason;
+        let pod = claim.bound_pod().unwrap_or("-");
+        format!("{:?} {pod} {reason}", claim.phase())
     }
 
-    pub(crate) fn label(&self, name: &str, key: &str) -> &str {
-        self.json(name)["metadata"]["labels"][key]
-            .as_str()
-            .unwrap_or_default()
-    }
-
-    /// A pod's phase label and its claim, such as `Bound a`; empty if it is gone.
-    pub(crate) fn state(&self, pod: &str) -> String {
-        [keys::PHASE, keys::CLAIMED_BY]
-            .map(|key| self.label(pod, key))
-            .join(" ")
-            .trim()
-            .to_owned()
-    }
-
-    pub(crate) fn now(&self) -> Timestamp {
-        Timestamp::from_second(self.second).unwrap()
-    }
-
-    pub(crate) fn claims(&self) -> Vec<Arc<CNClaim>> {
-        self.all("CNClaim", |_| true)
-    }
-
-    pub(crate) fn pods(&self) -> Vec<Arc<PoolPod>> {
-        self.all("Pod", |_| true)
-    }
-
-    fn all<V: DeserializeOwned>(&self, kind: &str, test: impl Fn(&V) -> bool) -> Vec<Arc<V>> {
-        self.objects
-            .values()
-            .filter(|object| object["kind"] == kind)
-            .map(view)
-            .filter(|it| test(it))
-            .collect()
-    }
-}
-
-impl Neighbours for World {
-    fn pod(&self, name: &str) -> Option<Arc<PoolPod>> {
-        self.objects.get(name).map(view)
-    }
-
-    fn pods_claimed_by(&self, claim: &str) -> Vec<Arc<PoolPod>> {
-        self.all("Pod", |pod: &PoolPod| pod.holder() == Some(claim))
-    }
-
-    fn failing_pods(&self) -> Vec<Arc<PoolPod>> {
-        self.all("Pod", |pod: &PoolPod| pod.start_error().is_some())
-    }
-
-    fn ready_pods(&self, template_hash: &str) -> Vec<Arc<PoolPod>> {
-        self.all("Pod", |pod: &PoolPod| {
-            pod.ready_template_hash() == Some(template_hash)
-        })
-    }
-
-    fn claims_wanting(&self, pod: &str) -> Vec<Arc<CNClaim>> {
-        self.all("CNClaim", |claim| wanted_pod(claim) == Some(pod))
-    }
-
-    fn claim_uid(&self, name: &str) -> Option<String> {
-        Some(
-            view::<CNClaim>(self.objects.get(name)?)
-                .uid_str()
-                .to_owned(),
-        )
-    }
-
-    fn replica_set(&self, name: &str) -> Option<Arc<ReplicaSetView>> {
-        self.objects.get(name).map(view)
-    }
-
-    fn replica_sets_of(&self, deployment: &str) -> Vec<Arc<ReplicaSetView>> {
-        self.all("ReplicaSet", |set: &ReplicaSetView| {
-            set.deployment().is_some_and(|it| it.name == deployment)
-        })
+    /// Settles, and returns the [state of a claim](Self::claim_state).
+    pub(crate) fn settled(&mut self, claim: &str) -> String {
+        self.settle();
+        self.claim_state(claim)
     }
 }

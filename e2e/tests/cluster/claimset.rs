@@ -17,7 +17,7 @@ cases! {
         scales_in_while_claims_are_pending,
         replaces_outdated_claims_without_dropping_below_its_replicas,
         deletes_the_claim_of_the_cheapest_pod_first,
-        scales_in_around_a_claim_that_is_moving,
+        scales_in_around_a_claim_that_is_migrating,
         releases_its_pods_before_it_goes,
         orphans_its_claims_when_told_to_and_another_set_adopts_them,
         touches_no_claim_but_its_own_whatever_its_selector_matches,
@@ -37,7 +37,7 @@ pub fn metadata(field: &str, values: Value) -> Value {
     json!({"metadata": {field: values}})
 }
 
-pub fn move_from(source: &str, target: &str) -> Value {
+pub fn migrate_from(source: &str, target: &str) -> Value {
     spec(json!({"sourcePod": {"podName": source}, "podName": target}))
 }
 
@@ -213,9 +213,9 @@ async fn deletes_the_claim_of_the_cheapest_pod_first(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn scales_in_around_a_claim_that_is_moving(lab: Lab) -> Result<()> {
+async fn scales_in_around_a_claim_that_is_migrating(lab: Lab) -> Result<()> {
     let _controller = holding(&lab, &["p1", "p2"]).await?;
-    let mover = lab
+    let migrating = lab
         .of(POD)
         .patch("p2", score("1"))
         .await?
@@ -232,13 +232,15 @@ async fn scales_in_around_a_claim_that_is_moving(lab: Lab) -> Result<()> {
             ),
         )
         .await?;
-    lab.of(CLAIM).patch(&mover, move_from("p2", "p3")).await?;
+    lab.of(CLAIM)
+        .patch(&migrating, migrate_from("p2", "p3"))
+        .await?;
     until_phase(&lab, "p2", "Draining").await?;
 
     lab.of(CLAIM_SET)
         .patch("s", spec(json!({"replicas": 1})))
         .await?;
-    assert_eq!(until_holds(&lab, &["p3"]).await?[0].name(), mover);
+    assert_eq!(until_holds(&lab, &["p3"]).await?[0].name(), migrating);
     lab.of(CLAIM_SET)
         .patch("s", spec(json!({"replicas": 0})))
         .await?;

@@ -1,4 +1,4 @@
-//! Tests of how single claims bind, move between, release and drain pods that have no owner.
+//! Tests of how single claims bind, migrate between, release and drain pods that have no owner.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -14,16 +14,16 @@ use kube::api::{Api, EvictParams};
 use serde_json::{Value, json};
 
 use crate::claimset::{
-    CLAIMED_BY, NO_DELAYS, PHASE, add_pods, held_pods, holding, metadata, move_from, score,
+    CLAIMED_BY, NO_DELAYS, PHASE, add_pods, held_pods, holding, metadata, migrate_from, score,
     until_phase,
 };
 
 cases! {
     Namespace: [
-        a_move_follows_the_drain_of_its_source_and_ends,
-        a_move_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own,
+        a_migration_follows_the_drain_of_its_source_and_ends,
+        a_migration_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own,
         every_claim_that_names_a_deleted_pod_is_lost,
-        a_deleted_claim_hands_its_pod_to_another_that_names_it,
+        a_deleted_claim_transfers_its_pod_to_another_that_names_it,
         an_evicted_pods_claim_is_lost_and_replaced,
         a_drain_takes_its_delay_and_a_busy_pod_is_deleted_at_the_timeout,
         a_starting_pod_is_bound_once_it_is_ready_and_matrixones_never,
@@ -62,7 +62,7 @@ async fn delete_claim(lab: &Lab, name: &str) -> Result<()> {
     lab.of(CLAIM).until_gone(name).await
 }
 
-async fn a_move_follows_the_drain_of_its_source_and_ends(lab: Lab) -> Result<()> {
+async fn a_migration_follows_the_drain_of_its_source_and_ends(lab: Lab) -> Result<()> {
     let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
     let _controller = bound(
         &lab,
@@ -86,27 +86,27 @@ async fn a_move_follows_the_drain_of_its_source_and_ends(lab: Lab) -> Result<()>
     let target = pods.until_is("p2", "Ready").await?;
     let mut history = claims.history().await?;
 
-    claims.patch("a", move_from("p1", "p2")).await?;
+    claims.patch("a", migrate_from("p1", "p2")).await?;
     let work = json!({"source": {"connections": 3, "pipelines": 1}});
-    let moving = claims
+    let migrating = claims
         .until("a", "shows the work that is left", |a| {
             *a.at("/status/migrate") == work
         })
         .await?;
-    assert_eq!(moving.condition("Migrating")["reason"], "SourceDraining");
+    assert_eq!(migrating.condition("Migrating")["reason"], "SourceDraining");
     assert_eq!(
-        (moving.text("/status/phase"), moving.at("/status/podIP")),
+        (migrating.text("/status/phase"), moving.at("/status/podIP")),
         ("Bound", target.at("/status/podIP"))
     );
     assert_eq!(pods.get("p1").await?.label(PHASE), "Draining");
 
     pods.patch("p1", score("0")).await?;
-    let has_moved = |all: &[Value]| {
+    let has_migrated = |all: &[Value]| {
         all[0].text("/spec/podName") == "p2" && all[0].at("/spec/sourcePod").is_null()
     };
     assert!(
         history
-            .until("the end", has_moved)
+            .until("the end", has_migrated)
             .await?
             .iter()
             .all(|all| held_pods(all).len() == 1)
@@ -116,12 +116,12 @@ async fn a_move_follows_the_drain_of_its_source_and_ends(lab: Lab) -> Result<()>
     Ok(())
 }
 
-async fn a_move_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own(
+async fn a_migration_to_an_occupied_pod_waits_and_its_deletion_releases_only_its_own(
     lab: Lab,
 ) -> Result<()> {
     let _controller = bound(&lab, &[], &[("a", "p1"), ("b", "p2")]).await?;
     let mut history = lab.of(POD).history().await?;
-    lab.of(CLAIM).patch("b", move_from("p2", "p1")).await?;
+    lab.of(CLAIM).patch("b", migrate_from("p2", "p1")).await?;
     let waiting = until_waits(&lab, "b", "PodClaimed").await?;
     assert_eq!(
         waiting.condition("Reconciling")["message"],
@@ -176,7 +176,7 @@ async fn every_claim_that_names_a_deleted_pod_is_lost(lab: Lab) -> Result<()> {
         .map(drop)
 }
 
-async fn a_deleted_claim_hands_its_pod_to_another_that_names_it(lab: Lab) -> Result<()> {
+async fn a_deleted_claim_transfers_its_pod_to_another_that_names_it(lab: Lab) -> Result<()> {
     let _controller = bound(&lab, &[], &[("a", "p1")]).await?;
     lab.of(CLAIM).create("b", naming("p1")).await?;
     until_waits(&lab, "b", "PodClaimed").await?;

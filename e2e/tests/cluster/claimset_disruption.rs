@@ -12,7 +12,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::claimset::{NO_DELAYS, PHASE, held_pods, move_from, score, until_phase};
+use crate::claimset::{NO_DELAYS, PHASE, held_pods, migrate_from, score, until_phase};
 
 cases! {
     Namespace: [
@@ -31,9 +31,9 @@ cases! {
 
 const POOL_NAME: &str = "warm";
 
-/// A Deployment of `spares` pods, whose selector has these labels.
-async fn add_pool(lab: &Lab, spares: usize, selected: Value) -> Result<()> {
-    let pool = json!({"replicas": spares, "selector": {"matchLabels": selected}, "template": idle_pool_pod()});
+/// A Deployment of `replicas` pods, whose selector has these labels.
+async fn add_pool(lab: &Lab, replicas: usize, selected: Value) -> Result<()> {
+    let pool = json!({"replicas": replicas, "selector": {"matchLabels": selected}, "template": idle_pool_pod()});
     lab.of(DEPLOYMENT)
         .create(POOL_NAME, spec(pool))
         .await
@@ -44,16 +44,16 @@ fn with_phase() -> Value {
     json!({"pool": "a", PHASE: "Idle"})
 }
 
-async fn scale_pool(lab: &Lab, spares: usize) -> Result<()> {
+async fn scale_pool(lab: &Lab, replicas: usize) -> Result<()> {
     lab.of(DEPLOYMENT)
-        .patch(POOL_NAME, spec(json!({"replicas": spares})))
+        .patch(POOL_NAME, spec(json!({"replicas": replicas})))
         .await?;
     let is_scaled = |all: &[Value]| {
         let idle: Vec<_> = all
             .iter()
             .filter(|pod| pod.label(PHASE) == "Idle")
             .collect();
-        idle.len() == spares && idle.iter().all(|pod| pod.is("Ready"))
+        idle.len() == replicas && idle.iter().all(|pod| pod.is("Ready"))
     };
     lab.of(POD)
         .until_all("the pool is scaled", is_scaled)
@@ -178,11 +178,11 @@ async fn a_budget_counts_each_lone_claim_once_also_while_one_moves(lab: Lab) -> 
         .await;
     assert!(scaled.unwrap_err().to_string().contains("holds one pod"));
 
-    let is_spare = |pod: &Value| pod.label(PHASE) == "Idle" && pod.is("Ready");
-    let target = lab.of(POD).until_any("a spare", is_spare).await?;
+    let is_idle = |pod: &Value| pod.label(PHASE) == "Idle" && pod.is("Ready");
+    let target = lab.of(POD).until_any("an idle pod", is_idle).await?;
     lab.of(POD).patch(&source, score("1")).await?;
     lab.of(CLAIM)
-        .patch("a", move_from(&source, target.name()))
+        .patch("a", migrate_from(&source, target.name()))
         .await?;
     until_budget(&lab, [2, 3, 2]).await?;
     controller.stop().await?;

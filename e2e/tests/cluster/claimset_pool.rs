@@ -11,7 +11,7 @@ cases! {
     LocalKubelet: [the_example_rolls_to_a_new_image_without_dropping_below_three_and_scales],
     Namespace: [
         a_broken_template_stalls_the_rollout_at_one_surge_and_a_rollback_ends_it,
-        claims_take_old_spares_while_the_new_template_cannot_start_and_say_why,
+        claims_bind_old_pods_while_the_new_template_cannot_start_and_say_why,
         a_released_pod_outlives_its_claim_for_its_drain_and_serves_no_other,
         a_pool_that_opts_into_reuse_gets_its_pod_back_until_it_is_deleted,
     ],
@@ -196,7 +196,7 @@ async fn a_broken_template_stalls_the_rollout_at_one_surge_and_a_rollback_ends_i
     Ok(())
 }
 
-async fn claims_take_old_spares_while_the_new_template_cannot_start_and_say_why(
+async fn claims_bind_old_pods_while_the_new_template_cannot_start_and_say_why(
     lab: Lab,
 ) -> Result<()> {
     let _controller = lab.start_with(ClaimSet, NO_DELAYS).await?;

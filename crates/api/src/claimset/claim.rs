@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CNClaimSet, keys};
 
-/// The kind of pod that is wanted.
+/// The desired state of the claim.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(group = "core.matrixorigin.io", version = "v1alpha1", kind = "CNClaim")]
 #[kube(namespaced, status = "CNClaimStatus")]
@@ -39,23 +39,23 @@ use super::{CNClaimSet, keys};
 ))]
 #[serde(rename_all = "camelCase")]
 pub struct CNClaimSpec {
-    /// Selects the idle pods that will do.
+    /// Selects the idle pods that the claim can bind.
     pub selector: LabelSelector,
-    /// The pool to take a pod from. Filled in on binding if empty.
+    /// The pool to take a pod from. If it is empty, the controller sets it when it binds a pod.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = cel::label_value)]
     pub pool_name: String,
-    /// The pod. Filled in on binding if empty.
+    /// The pod to bind. If it is empty, the controller chooses a pod and sets it.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = pod_name_or_empty)]
     pub pod_name: String,
-    /// The pod's node. Filled in on binding.
+    /// The node of the bound pod. The controller sets it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_name: String,
-    /// The pod that the claim is moving away from, to the one in podName.
+    /// The pod from which the claim is migrating to the pod in podName.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_pod: Option<SourcePod>,
-    /// Who the pod is for, as a label value. A pod that last served the same owner is preferred.
+    /// The tenant that the pod is for, as a label value. A pod that last served the same owner is preferred.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = cel::label_value)]
     pub owner_name: Option<String>,
@@ -75,14 +75,14 @@ fn pod_name_or_empty(field: &mut Schema) {
     );
 }
 
-/// The pod that a claim is moving away from.
+/// The pod from which a claim is migrating.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SourcePod {
-    /// Its name.
+    /// The name of the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_name: String,
-    /// Its node.
+    /// The node of the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_name: String,
 }
@@ -90,27 +90,27 @@ pub struct SourcePod {
 /// A label with several values.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct StoreLabel {
-    /// Its key.
+    /// The key of the label.
     #[serde(default, skip_serializing_if = "is_default")]
     pub key: String,
-    /// Its values.
+    /// The values of the label.
     #[serde(default, skip_serializing_if = "is_default")]
     pub values: Vec<String>,
 }
 
-/// What the controller last observed.
+/// The most recently observed state of the claim.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
 pub struct CNClaimStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The phase and the pod.
     #[serde(flatten)]
     pub binding: Binding,
-    /// Ready while the claim holds the pod that it asks for and that pod is ready; otherwise
-    /// Reconciling or Stalled, with the cause. Migrating until the old pod of a move has drained.
+    /// Ready is true while the claim holds the pod that it asks for and that pod is ready. Otherwise
+    /// Reconciling or Stalled gives the cause. Migrating is true until the source of a migration has drained.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -127,13 +127,13 @@ pub struct Binding {
     /// When the claim was first bound.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bound_time: Option<Time>,
-    /// The pod that it is bound to.
+    /// The pod that the claim is bound to.
     #[serde(default, skip_serializing_if = "is_default")]
     pub store: Store,
     /// The address of that pod, while the claim holds it.
     #[serde(rename = "podIP", default, skip_serializing_if = "is_default")]
     pub pod_ip: String,
-    /// How far the move to another pod has come.
+    /// The progress of a migration to another pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub migrate: Option<Migration>,
 }
@@ -141,13 +141,13 @@ pub struct Binding {
 /// The phase of a claim.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 pub enum ClaimPhase {
-    /// It holds a pod.
+    /// The claim holds a pod.
     Bound,
-    /// It holds a pod that is to be replaced.
+    /// The claim holds a pod that is to be replaced.
     Outdated,
-    /// Its pod is gone or has ended.
+    /// The claim's pod is gone or has ended.
     Lost,
-    /// It holds no pod yet. An empty or unrecognised phase reads as this.
+    /// The claim holds no pod yet. An empty or unrecognised phase is read as `Pending`.
     #[serde(other)]
     Pending,
 }
@@ -168,27 +168,27 @@ pub struct Store {
     /// The store's ID in the database.
     #[serde(rename = "serviceID", default, skip_serializing_if = "is_default")]
     pub service_id: String,
-    /// The address of its lock service.
+    /// The address of the store's lock service.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lock_service_address: String,
-    /// The address of its pipeline service.
+    /// The address of the store's pipeline service.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pipeline_service_address: String,
     /// The address for SQL.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sql_address: String,
-    /// The address of its query service.
+    /// The address of the store's query service.
     #[serde(default, skip_serializing_if = "is_default")]
     pub query_address: String,
-    /// 1 for working, 2 for draining.
+    /// The store's work state, which is 1 for working and 2 for draining.
     #[serde(default, skip_serializing_if = "is_default")]
     pub work_state: i32,
 }
 
-/// How far the move to another pod has come.
+/// The progress of a migration to another pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct Migration {
-    /// The work that is left on the old pod.
+    /// The work that is left on the source pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Workload,
 }
@@ -196,19 +196,19 @@ pub struct Migration {
 /// The work on a pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct Workload {
-    /// Open connections.
+    /// The number of open connections.
     #[serde(default, skip_serializing_if = "is_default")]
     pub connections: i64,
-    /// Running pipelines.
+    /// The number of running pipelines.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pipelines: i64,
-    /// Replicas of data.
+    /// The number of data replicas.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replicas: i64,
 }
 
 impl CNClaim {
-    /// The stored phase; `Pending` if there is none.
+    /// The stored phase, or `Pending` if there is none.
     pub fn phase(&self) -> ClaimPhase {
         self.status
             .as_ref()
@@ -221,25 +221,25 @@ impl CNClaim {
         matches!(self.phase(), ClaimPhase::Bound | ClaimPhase::Outdated)
     }
 
-    /// The pod that the status says it holds. In a move, that is the old one until the new one is bound.
+    /// The pod that the status names. In a migration, that is the source until the new pod is bound.
     pub fn bound_pod(&self) -> Option<&str> {
         let name = &self.status.as_ref()?.binding.store.pod_name;
         (self.is_ready() && !name.is_empty()).then_some(name)
     }
 
-    /// The set that controls it.
+    /// The set that controls the claim.
     pub fn set(&self) -> Option<&OwnerReference> {
         self.controller()
             .filter(|owner| owner.kind == CNClaimSet::kind(&()))
     }
 
-    /// Whether it takes a pod of an older template when no current one is free. A set decides that for its
-    /// claims, since the claim that it adds in a rollout must not.
+    /// Whether the claim accepts a pod of an older template when no current pod is idle. A set decides this
+    /// for its claims, because the surge claim of a rollout must not accept one.
     pub fn accepts_outdated_pod(&self) -> bool {
         self.set().is_none() || self.annotation(keys::ACCEPTS_OUTDATED) == Some("true")
     }
 
-    /// Its condition `Ready`, whether true or not.
+    /// The `Ready` condition, whatever its status.
     pub fn ready_condition(&self) -> Option<&Condition> {
         conditions::find(&self.status.as_ref()?.conditions, conditions::READY)
     }

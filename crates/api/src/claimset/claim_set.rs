@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Binding, CNClaimSpec};
 
-/// The claims that are wanted.
+/// The desired state of the set.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "core.matrixorigin.io",
@@ -20,7 +20,7 @@ use super::{Binding, CNClaimSpec};
     kind = "CNClaimSet"
 )]
 #[kube(namespaced, status = "CNClaimSetStatus")]
-#[kube(doc = "A number of claims on warm pods, kept up while the pods are replaced.")]
+#[kube(doc = "Maintains a number of claims on warm pods, also while the pods are being replaced.")]
 #[kube(scale(
     spec_replicas_path = ".spec.replicas",
     status_replicas_path = ".status.replicas",
@@ -39,23 +39,23 @@ use super::{Binding, CNClaimSpec};
     json_path = ".metadata.creationTimestamp"
 ))]
 pub struct CNClaimSetSpec {
-    /// How many claims.
+    /// The desired number of claims.
     #[schemars(transform = not_negative)]
     pub replicas: i32,
-    /// If given, it must match the labels of new claims, and the set adopts ownerless claims that match.
+    /// The set adopts orphaned claims that match this selector. If it is given, it must match the labels of new claims.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
-    /// What claims are made from. An edit reaches only those that are made after it.
+    /// The template for new claims. An edit does not change existing claims.
     pub template: ClaimTemplate,
 }
 
-/// What claims are made from.
+/// The template for a set's claims.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ClaimTemplate {
-    /// Their labels and annotations.
+    /// The labels and annotations of each claim.
     #[serde(default, skip_serializing_if = "is_default")]
     pub metadata: ClaimMetadata,
-    /// Their spec. ownerName is the set's name if unset; podName and sourcePod are not allowed.
+    /// The spec of each claim. ownerName defaults to the set's name. podName and sourcePod are not allowed.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = without_named_pods)]
     pub spec: Option<CNClaimSpec>,
@@ -73,43 +73,43 @@ fn without_named_pods(claim: &mut Schema) {
 /// The metadata of a set's claims.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ClaimMetadata {
-    /// Not used: a claim is named after its set.
+    /// This field is ignored, because a claim is named after its set.
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: String,
-    /// Their labels.
+    /// The labels of each claim.
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels: BTreeMap<String, String>,
-    /// Their annotations.
+    /// The annotations of each claim.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
 }
 
-/// What the controller last observed.
+/// The most recently observed state of the set.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1, "replicas": 0, "readyReplicas": 0}))]
 pub struct CNClaimSetStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The claims that are neither lost nor being deleted. In a rollout it is one more than the spec's.
+    /// The number of claims that are neither lost nor being deleted. In a rollout it is one more than spec.replicas.
     pub replicas: i32,
-    /// Those that hold a pod.
+    /// The number of claims that hold a pod.
     pub ready_replicas: i32,
-    /// Those that hold a pod that is not outdated.
-    // Optional, so that a CRD which drops it can be told from one that has stored 0.
+    /// The number of claims that hold a pod that is not outdated.
+    // The field is optional, so that a value which the CRD has pruned differs from a stored 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub updated_replicas: Option<i32>,
-    /// The state of each, in order of name, as far as the status has room.
+    /// The state of each claim, in order of name. The list is truncated to 480 KiB, or to less if the set would be too large to store.
     #[serde(default, skip_serializing_if = "is_default")]
     pub claims: Vec<Binding>,
     /// Selects the pods that the set's claims hold.
     #[serde(default, skip_serializing_if = "is_default")]
     pub label_selector: String,
-    /// Deprecated, and never written.
+    /// This field is deprecated, and is never written.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_selector: String,
-    /// Ready when all claims are bound to current pods; otherwise Reconciling or Stalled, with the cause.
+    /// Ready is true when all claims are bound to ready, current pods. Otherwise Reconciling or Stalled gives the cause.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,

@@ -12,42 +12,42 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON, JSONSchemaProps, ValidationRule,
 };
 
-/// A set's name starts those of its claims, which go into a label on their pods.
+/// The maximum length of a set's name. It is the prefix of its claims' names, which must fit into a pod label.
 pub const LONGEST_SET_NAME: usize = LABEL_LIMIT - SUFFIX_LENGTH - 1;
 
 /// The labels and annotations on claims and on the pods of pools.
 pub mod keys {
-    /// On a claim: its id within its set.
+    /// This label holds a claim's ID within its set.
     pub const INSTANCE_ID: &str = "claim.matrixorigin.io/instance-id";
-    /// An annotation on a set's claim: if `true`, the set lacks pods, so one of an older template will do.
+    /// A set gives a claim this annotation, with the value `true`, if the claim may bind a pod of an older template.
     pub const ACCEPTS_OUTDATED: &str = "drover.dev/accepts-outdated-pod";
-    /// On a claim and its pod: the set's name.
+    /// This label holds the set's name, on a claim and on its pod.
     pub const SET_NAME: &str = "matrixorigin.io/claimset";
-    /// On a pod and its claim: the pool's name.
+    /// This label holds the pool's name, on a pod and on its claim.
     pub const POOL_NAME: &str = "pool.matrixorigin.io/pool-name";
-    /// On a pod: `Unknown`, `Idle`, `Bound`, `Draining` or `Terminating`. A pod without it is never touched.
+    /// This pod label is `Unknown`, `Idle`, `Bound`, `Draining` or `Terminating`. A pod without it is ignored.
     pub const PHASE: &str = "pool.matrixorigin.io/phase";
-    /// On a pod: its claim's name.
+    /// This pod label holds the name of the pod's claim.
     pub const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
-    /// On a pod: its claim's `ownerName`.
+    /// This pod label holds the `ownerName` of the pod's claim.
     pub const OWNER: &str = "matrixorigin.io/owner";
-    /// On a pod: its previous claim's `ownerName`.
+    /// This pod label holds the `ownerName` of the pod's previous claim.
     pub const LAST_OWNER: &str = "matrixorigin.io/last-owner";
-    /// On a pod, with any value: it is not bound any more, and its claim is to be replaced.
+    /// A pod with this label gets no new binding, and a set replaces the claim that holds it.
     pub const OUTDATED: &str = "matrixorigin.io/outdated";
-    /// An annotation on a pod: when it was released.
+    /// This pod annotation holds the time of the pod's release.
     pub const RECLAIMED_AT: &str = "matrixorigin.io/reclaimed-at";
-    /// On a pod, with any value: it is deleted after its drain.
+    /// A pod with this label is deleted after its drain.
     pub const DIRECT_POD: &str = "pool.matrixorigin.io/direct-pod";
-    /// An annotation on a pod, with any value: the same.
+    /// A pod with this annotation is deleted after its drain.
     pub const DELETE_ON_RECLAIM: &str = "matrixorigin.io/delete-on-reclaim";
-    /// An annotation on a pod: the work that it has left, which its drain waits for.
+    /// This pod annotation reports the remaining work, which a drain waits for.
     pub const SCORE: &str = "matrixorigin.io/score";
-    /// An annotation on a workload's pod: if `true`, it returns to the pool after its drain.
+    /// If this annotation is `true`, a pod that has a controller returns to the pool after its drain.
     pub const REUSE: &str = "drover.dev/reuse";
-    /// An annotation on a pod of a set: a hash of the set's claims. Its change has disruption budgets recounted.
+    /// This pod annotation holds a hash of a set's claims. A change makes Kubernetes recount PodDisruptionBudgets.
     pub const CLAIMS_HASH: &str = "drover.dev/claims-hash";
-    /// An annotation on a pod: its claim's UID, the labels that were replaced, and its Deployment.
+    /// This pod annotation holds the claim's UID, the labels that the binding replaced, and the pod's Deployment.
     pub const BINDING: &str = "drover.dev/binding";
 }
 
@@ -73,7 +73,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![claim, set]
 }
 
-/// The field behind a claim's scale subresource. Only Kubernetes reads it, and a set's template lacks it.
+/// The field for a claim's scale subresource. Only Kubernetes reads it, and a set's template does not have it.
 fn claim_replicas() -> JSONSchemaProps {
     let rule = ValidationRule {
         rule: "self == 1".into(),
@@ -82,7 +82,8 @@ fn claim_replicas() -> JSONSchemaProps {
     };
     JSONSchemaProps {
         description: Some(
-            "Always 1: the number of pods that a PodDisruptionBudget expects of the claim.".into(),
+            "The number of pods that a PodDisruptionBudget expects for the claim. It is always 1."
+                .into(),
         ),
         type_: Some("integer".into()),
         format: Some("int32".into()),

@@ -1,151 +1,189 @@
-//! The writes that a claim needs. Each step is planned only once the one before it is stored:
+//! Decides the next step for a claim. Each step is taken only once the one before it is stored:
 //!
-//! 1. The finalizer, or a deletion could strand the pod.
-//! 2. The pod's labels.
-//! 3. The claim's `podName`.
-//! 4. Its status, so that the tenant is never pointed at a pod that has been released.
-//! 5. The release of any other pod, such as the source of a move.
-//! 6. When that has drained, the end of `status.migrate` and then of `sourcePod`.
+//! 1. Add the finalizer, without which a deletion could leave the pod bound.
+//! 2. Label the pod.
+//! 3. Set the claim's `podName`.
+//! 4. Store the status, so that it never directs the tenant to a pod that has been released.
+//! 5. Release any other pod, such as the source of a migration.
+//! 6. When the source has drained, remove `status.migrate` and then `spec.sourcePod`.
 
-use std::sync::Arc;
-
-use drover_core::meta::MetaExt;
-use drover_runtime::{Plan, Write};
+use drover_api::claimset::{CNClaim, ClaimPhase};
+use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::{Failure, Write};
 use jiff::Timestamp;
-use kube::ResourceExt;
-use serde_json::json;
 
-use super::observe::{Held, Observed, Source, Standing};
+use super::{
+    observe::{HeldPod, Observed},
+    readiness::{self, Report},
+    render,
+    spec::ValidatedSpec,
+    state::{self, BindingState, SourceState},
+};
 use crate::{
-    api::{CNClaim, ClaimPhase, keys},
-    pod::{PoolPod, patch},
+    compat,
+    model::{PoolPod, claim::FINALIZER, pod_patch},
 };
 
-pub(crate) const FINALIZER: &str = "matrixorigin.io/cn-claim-manager";
+pub(super) struct Decision<'a> {
+    pub(super) step: Step,
+    /// The pod that the tenant should use.
+    pub(super) serving: Option<&'a HeldPod>,
+    pub(super) source: Option<SourceState<'a>>,
+    pub(super) report: Report,
+    pub(super) now: Timestamp,
+}
 
-pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
-    let (claim, plan) = (&*observed.claim, Plan::default());
+/// What the binder does next. The writes do not depend on each other.
+#[derive(Default)]
+pub(super) struct Step {
+    pub(super) writes: Vec<Write>,
+    pub(super) requeue_at: Option<Timestamp>,
+    pub(super) warning: Option<Cause>,
+}
+
+impl Step {
+    fn write(writes: impl IntoIterator<Item = Write>) -> Self {
+        Self {
+            writes: writes.into_iter().collect(),
+            ..Self::default()
+        }
+    }
+}
+
+pub(super) fn decide<'a>(
+    observed: &'a Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Decision<'a> {
+    let state = state::binding_state(observed, failures, now);
+    let serving = state::serving_pod(observed, &state);
+    let source = state::source_state(observed);
+    Decision {
+        step: next_step(observed, &state, source.as_ref(), now),
+        report: readiness::report(observed, &state, serving, failures),
+        serving,
+        source,
+        now,
+    }
+}
+
+fn next_step(
+    observed: &Observed,
+    state: &BindingState<'_>,
+    source: Option<&SourceState<'_>>,
+    now: Timestamp,
+) -> Step {
+    let claim = &*observed.claim;
     if claim.is_terminating() {
         return finalize(observed, now);
     }
-    match (&observed.standing, prepare(claim)) {
-        (Standing::Foreign, _) => plan,
-        (Standing::Lost(_), _) => plan.write(release_of_ended_pods(observed, now)),
-        (Standing::Refused(cause), _) => plan.warn([cause.clone()]),
-        (_, Some(preparation)) => plan.write([preparation]),
-        (Standing::MayTake(pod, origin), _) => {
-            plan.write([patch::take(pod, claim, origin.as_ref())])
+    match (state, render::finalizer_and_pool_label(claim)) {
+        (BindingState::Unmanaged, _) => Step::default(),
+        (BindingState::InvalidSpec(cause), _) => Step {
+            warning: Some(cause.clone()),
+            ..Step::default()
+        },
+        (BindingState::Lost(_), _) => {
+            release_ended_pods(observed, now, |_| claim.phase() == ClaimPhase::Lost)
         }
-        (Standing::Holds(pod), _) => {
-            match patch::hold(pod, claim, observed.held.len() > 1)
-                .or_else(|| record_pod(claim, pod))
-            {
-                Some(write) => plan.write([write]),
-                None => leave_others(observed, pod, now),
+        (_, Some(patch)) => Step::write([patch]),
+        (BindingState::Bindable(idle), None) => {
+            Step::write([pod_patch::bind(&idle.pod, claim, idle.origin.as_ref())])
+        }
+        (BindingState::Bound(HeldPod { pod, .. }), None) => {
+            let sync = pod_patch::sync(pod, claim, observed.held.len() > 1);
+            match sync.or_else(|| render::record_pod(claim, pod)) {
+                Some(patch) => Step::write([patch]),
+                None => release_other_pods(observed, pod, source, now),
             }
         }
-        (Standing::Expects(deadline), _) => {
-            plan.requeue_at(Some(*deadline).filter(|deadline| *deadline > now))
+        (BindingState::NamedPodMissing(time) | BindingState::Delayed(time), None) => Step {
+            requeue_at: Some(*time),
+            ..Step::default()
+        },
+        (BindingState::Waiting(_), None) => {
+            release_ended_pods(observed, now, |pod| claim.bound_pod() != Some(pod.name()))
         }
-        (Standing::Rests(end), _) => plan.requeue_at(Some(*end)),
-        (Standing::Waits(_), _) => plan.write(release_of_ended_pods(observed, now)),
     }
 }
 
-fn finalize(observed: &Observed, now: Timestamp) -> Plan {
+fn finalize(observed: &Observed, now: Timestamp) -> Step {
     let claim = &*observed.claim;
     if observed.held.is_empty() {
-        return Plan::default().write(Write::remove_finalizer(claim, FINALIZER));
+        return Step::write(Write::remove_finalizer(claim, FINALIZER));
     }
-    let ours = observed
+    let managed = observed
         .held
         .iter()
-        .filter(|held| !held.pod.is_matrixones());
-    Plan::default().write(ours.map(|held| let_go(held, claim, now)))
+        .filter(|held| !compat::is_database_pod(&held.pod));
+    Step::write(managed.map(|held| transfer_or_release(held, claim, now)))
 }
 
-/// A pod that has ended must not go on counting as its workload's, or as one that a disruption budget expects.
-/// It is released once the status says that the claim is lost or, for a claim that waits, no longer names it.
-fn release_of_ended_pods(observed: &Observed, now: Timestamp) -> impl Iterator<Item = Write> {
+/// Releases the pods that have ended, so that neither their controller nor a PodDisruptionBudget counts them.
+/// A pod is released only once `is_reported` finds that the stored status no longer directs the tenant to it.
+fn release_ended_pods(
+    observed: &Observed,
+    now: Timestamp,
+    is_reported: impl Fn(&PoolPod) -> bool,
+) -> Step {
+    let pods = observed.held.iter().map(|held| &*held.pod);
+    let ended = pods
+        .filter(|pod| pod.view.is_permanently_down() && !pod.is_terminating() && is_reported(pod));
+    Step::write(ended.map(|pod| pod_patch::release(pod, Some(&observed.claim), now)))
+}
+
+/// Releases every pod but `kept`, once the stored status names that pod, and ends a finished migration.
+fn release_other_pods(
+    observed: &Observed,
+    kept: &PoolPod,
+    source: Option<&SourceState<'_>>,
+    now: Timestamp,
+) -> Step {
     let claim = &*observed.claim;
-    let is_due = |pod: &&Arc<PoolPod>| {
-        let is_stored = match observed.standing {
-            Standing::Lost(_) => claim.phase() == ClaimPhase::Lost,
-            _ => claim.bound_pod() != Some(pod.name()),
-        };
-        is_stored && pod.view.is_permanently_down() && !pod.is_terminating()
+    let stored = match &claim.status {
+        Some(status) if claim.bound_pod() == Some(kept.name()) => &status.binding,
+        _ => return Step::default(),
     };
-    observed
-        .held
-        .iter()
-        .map(|held| &held.pod)
-        .filter(is_due)
-        .map(move |pod| patch::release(pod, Some(claim), now))
-}
-
-/// The finalizer, and the label by which a pool can count the claims that wait for it.
-fn prepare(claim: &CNClaim) -> Option<Write> {
-    let pool = &*claim.spec.pool_name;
-    let mut metadata = json!({});
-    if !claim.has_finalizer(FINALIZER) {
-        metadata["finalizers"] = claim
-            .finalizers()
-            .iter()
-            .map(String::as_str)
-            .chain([FINALIZER])
-            .collect();
-    }
-    if !pool.is_empty() && claim.label(keys::POOL_NAME) != Some(pool) {
-        metadata["labels"] = json!({keys::POOL_NAME: pool});
-    }
-    (metadata != json!({})).then(|| Write::patch(claim, json!({"metadata": metadata})))
-}
-
-fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
-    let (spec, node) = (&claim.spec, &pod.view.spec.node_name);
-    let pool = pod
-        .label(keys::POOL_NAME)
-        .filter(|pool| *pool != spec.pool_name);
-    let mut patch = json!({"spec": {"podName": pod.name(), "nodeName": node}});
-    if let Some(pool) = pool {
-        patch["spec"]["poolName"] = pool.into();
-        patch["metadata"]["labels"] = json!({keys::POOL_NAME: pool});
-    }
-    (spec.pod_name != pod.name() || spec.node_name != *node || pool.is_some())
-        .then(|| Write::patch(claim, patch))
-}
-
-fn leave_others(observed: &Observed, kept: &PoolPod, now: Timestamp) -> Plan {
-    let (claim, plan) = (&*observed.claim, Plan::default());
-    let Some(status) = claim
-        .status
-        .as_ref()
-        .filter(|_| claim.bound_pod() == Some(kept.name()))
-    else {
-        return plan;
-    };
-    let bound = status.binding.store.bound_time.as_ref();
-    let overlap_end = bound.and_then(|bound| bound.0.checked_add(observed.migration_delay).ok());
-    let (spared, plan) = match (&observed.source, overlap_end) {
-        (Some(Source::Held(pod)), Some(end)) if end > now => {
-            (Some(pod.name()), plan.requeue_at(Some(end)))
+    let bound_at = stored.store.bound_time.as_ref();
+    let delay_end = bound_at.and_then(|time| time.0.checked_add(observed.migration_delay).ok());
+    let (mut step, mut kept) = (Step::default(), vec![kept.name()]);
+    match source {
+        Some(SourceState::Held(pod)) if delay_end.is_some_and(|end| end > now) => {
+            kept.push(pod.name());
+            step.requeue_at = delay_end;
         }
-        (Some(Source::Left), _) if status.binding.migrate.is_none() => (
-            None,
-            plan.write([Write::patch(claim, json!({"spec": {"sourcePod": null}}))]),
-        ),
-        _ => (None, plan),
-    };
+        Some(SourceState::Done) if stored.migrate.is_none() => {
+            step.writes.push(render::remove_source_pod(claim))
+        }
+        _ => {}
+    }
     let others = observed
         .held
         .iter()
-        .filter(|held| ![Some(kept.name()), spared].contains(&Some(held.pod.name())));
-    plan.write(others.map(|held| let_go(held, claim, now)))
+        .filter(|held| !kept.contains(&held.pod.name()));
+    step.writes
+        .extend(others.map(|held| transfer_or_release(held, claim, now)));
+    step
 }
 
-fn let_go(Held { pod, heir }: &Held, claim: &CNClaim, now: Timestamp) -> Write {
-    match heir {
-        Some(heir) => patch::hand_over(pod, claim, heir),
-        None => patch::release(pod, Some(claim), now),
+fn transfer_or_release(held: &HeldPod, claim: &CNClaim, now: Timestamp) -> Write {
+    match next_claim(held, claim) {
+        Some(next) => pod_patch::transfer(&held.pod, claim, next),
+        None => pod_patch::release(&held.pod, Some(claim), now),
     }
+}
+
+/// The oldest other claim that names the pod. Naming a pod does not override the rule that it serves one claim.
+fn next_claim<'a>(held: &'a HeldPod, claim: &CNClaim) -> Option<&'a CNClaim> {
+    let pod = &*held.pod;
+    let is_current =
+        !pod.is_labelled_outdated() && (pod.origin().is_none() || held.can_rejoin_replica_set);
+    if !(is_current && pod.is_alive() && pod.is_reusable()) {
+        return None;
+    }
+    held.requesters
+        .iter()
+        .map(|other| &**other)
+        .filter(|other| other.uid_str() != claim.uid_str() && ValidatedSpec::of(other).is_ok())
+        .min_by_key(|other| &other.metadata.creation_timestamp)
 }

@@ -1,7 +1,8 @@
-//! How many claims are in each phase, and how long they have waited, as metrics.
+//! Metrics for the number of claims in each phase, and for the time that a claim waits for its first pod.
 
 use std::collections::HashMap;
 
+use drover_api::claimset::{CNClaim, ClaimPhase};
 use drover_core::meta::MetaExt;
 use drover_runtime::Key;
 use jiff::{SignedDuration, Timestamp};
@@ -9,9 +10,6 @@ use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, IntGauge, IntGaugeVec, Opts, Registry, exponential_buckets,
 };
-
-use super::observe::Observed;
-use crate::api::{CNClaim, ClaimPhase};
 
 const PHASES: [ClaimPhase; 4] = [
     ClaimPhase::Pending,
@@ -29,14 +27,14 @@ pub(super) struct Metrics {
 struct Counted {
     uid: String,
     phase: ClaimPhase,
-    /// Until its first binding.
+    /// This is `None` after the claim's first binding.
     waiting_since: Option<Timestamp>,
 }
 
 impl Metrics {
     #[expect(
         clippy::expect_used,
-        reason = "only their definitions, which are constant, could be at fault"
+        reason = "only the definitions can be wrong, and they are constant"
     )]
     pub(super) fn new(registry: &Registry) -> Self {
         let define = || {
@@ -61,19 +59,18 @@ impl Metrics {
         define().expect("the claim metrics are well defined")
     }
 
-    pub(super) fn record(&self, observed: &Observed) {
-        let (claim, now) = (&*observed.claim, Timestamp::now());
+    pub(super) fn record(&self, claim: &CNClaim, has_pod: bool, now: Timestamp) {
         let (key, mut counted) = (Key::of(claim), self.counted.lock());
         let before = counted.remove(&key);
-        before
-            .iter()
-            .for_each(|before| self.gauge(&key, before.phase).dec());
+        if let Some(before) = &before {
+            self.gauge(&key, before.phase).dec();
+        }
         self.gauge(&key, claim.phase()).inc();
 
         let before = before.filter(|before| before.uid == claim.uid_str());
         let mut waiting_since =
             before.map_or_else(|| start_of_wait(claim, now), |before| before.waiting_since);
-        if let Some(since) = waiting_since.take_if(|_| observed.serving.is_some()) {
+        if has_pod && let Some(since) = waiting_since.take() {
             self.time_to_bind
                 .observe(now.duration_since(since).as_secs_f64());
         }
@@ -87,7 +84,7 @@ impl Metrics {
         );
     }
 
-    pub(super) fn forget(&self, key: &Key) {
+    pub(super) fn remove(&self, key: &Key) {
         let mut counted = self.counted.lock();
         let Some(gone) = counted.remove(key) else {
             return;
@@ -112,17 +109,17 @@ impl Metrics {
     }
 }
 
-/// The stored time of creation is cut to a whole second, so for a new claim our first sight of it is nearer.
+/// `creationTimestamp` is truncated to whole seconds, so for a new claim the time of its first reconcile is
+/// more accurate.
 fn start_of_wait(claim: &CNClaim, now: Timestamp) -> Option<Timestamp> {
     let was_bound = claim
         .status
         .as_ref()
         .is_some_and(|status| status.binding.bound_time.is_some());
-    let created = claim
-        .metadata
-        .creation_timestamp
-        .as_ref()
-        .filter(|_| !was_bound)?;
+    if was_bound {
+        return None;
+    }
+    let created = claim.metadata.creation_timestamp.as_ref()?;
     Some(
         created
             .0

@@ -1,90 +1,102 @@
-//! Binds each claim to an idle pod, moves it to another when asked, and releases the pod when it goes.
+//! Binds each claim to an idle pod, migrates it to another pod on request, and releases the pod when the
+//! claim is deleted.
 //!
-//! The lock is the write that labels the pod: it is guarded by the pod's `resourceVersion`, so of
-//! two claims only one can win. The claim's own `podName` follows, and is rebuilt from that label.
+//! The patch that labels the pod is the lock. It has a `resourceVersion` precondition, so only one of two
+//! competing claims can succeed. The claim's `podName` is written afterwards, and can be restored from
+//! the pod's label.
 
 mod decide;
-mod line;
+mod idle_pods;
+mod matcher;
 mod metrics;
 mod observe;
-mod offers;
-mod shelf;
+mod pending_queue;
+mod plan;
+mod readiness;
+mod render;
+mod spec;
+mod state;
 mod status;
 #[cfg(test)]
 mod tests;
-mod wake;
+mod watches;
 
 use std::{sync::Arc, time::Duration};
 
-pub(crate) use decide::FINALIZER;
-use drover_runtime::{Controller, Failure, Key, Manager, Plan};
+use decide::Decision;
+use drover_api::claimset::CNClaim;
+use drover_runtime::{Controller, Failure, Key, Manager, Plan, StatusUpdate};
 use jiff::Timestamp;
+use kube::{ResourceExt, core::SelectorExt};
+use matcher::Matcher;
 use metrics::Metrics;
-use observe::{Observed, Standing};
-use offers::Offers;
-pub(crate) use status::POD_NOT_READY;
+use observe::Observed;
 
-use crate::{
-    api::{CNClaim, CNClaimStatus},
-    caches::Caches,
-};
+use crate::model::Caches;
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, migration_delay: Duration) {
-    let offers = Arc::new(Offers::new(caches.clone(), manager.shard()));
-    let metrics = Metrics::new(manager.registry());
+    let builder = manager.controller("cnclaim", &caches.claims);
+    let matcher = Arc::new(Matcher::new(
+        caches.clone(),
+        manager.shard(),
+        builder.queue(),
+    ));
+    watches::register(caches, &matcher, builder.queue(), manager.clock());
+    let to_start = matcher.clone();
+    manager.before_reconciling(async move {
+        to_start.start();
+        Ok(())
+    });
+
+    let metrics = Arc::new(Metrics::new(manager.registry()));
+    let (to_clean, shard) = (metrics.clone(), manager.shard());
+    caches.claims.on_change(move |old, new| {
+        if let Some(old) = old
+            && new.is_none_or(|new| !shard.matches(new.labels()))
+        {
+            to_clean.remove(&Key::of(&**old));
+        }
+    });
+
     let binder = Binder {
         caches: caches.clone(),
-        offers: offers.clone(),
+        matcher,
         metrics,
         migration_delay,
     };
-    wake::register(&manager.control(&caches.claims, binder), caches, offers);
+    builder.build(manager, binder);
 }
 
 struct Binder {
     caches: Caches,
-    offers: Arc<Offers>,
-    metrics: Metrics,
+    matcher: Arc<Matcher>,
+    metrics: Arc<Metrics>,
     migration_delay: Duration,
 }
 
 impl Controller for Binder {
     type Object = CNClaim;
     type Observed = Observed;
-    const NAME: &'static str = "cnclaim";
+    type Decision<'a> = Decision<'a>;
 
     fn observe(&self, claim: Arc<CNClaim>) -> Observed {
-        let neighbours = self.caches.beside(&*claim);
-        let mut observed =
-            Observed::new(claim.clone(), &neighbours, self.migration_delay, |demand| {
-                self.offers.pod_for(&claim, demand)
-            });
-        let is_in_vain =
-            matches!(observed.standing, Standing::Waits(_)) && claim.spec.pod_name.is_empty();
-        if let Some(end) = self
-            .offers
-            .rest(&claim, Timestamp::now())
-            .filter(|_| is_in_vain)
-        {
-            observed.standing = Standing::Rests(end);
-        }
-        observed
+        observe::observe(claim, &self.caches, &self.matcher, self.migration_delay)
     }
 
-    fn direct(&self, observed: &Observed) {
-        self.metrics.record(observed);
+    fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {
+        decide::decide(observed, failures, now)
     }
 
-    fn forget(&self, key: &Key) {
-        self.metrics.forget(key);
-        self.offers.forget(key);
+    fn plan(_: &Observed, decision: &Decision<'_>) -> Plan {
+        plan::plan(decision)
     }
 
-    fn decide(observed: &Observed, now: Timestamp) -> Plan {
-        decide::plan(observed, now)
+    fn status(observed: &Observed, decision: &Decision<'_>) -> StatusUpdate<CNClaim> {
+        status::status(&observed.claim, decision)
     }
 
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<CNClaimStatus> {
-        status::status(observed, failures, now)
+    fn record_metrics(&self, observed: &Observed, decision: &Decision<'_>) {
+        self.metrics
+            .record(&observed.claim, decision.serving.is_some(), decision.now);
     }
 }

@@ -1,98 +1,162 @@
-//! The write that a pod needs.
+//! Decides the next step for a pod that no claim holds.
 
-use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{Plan, Verb, Write};
+use drover_api::claimset::{Workload, keys};
+use drover_core::meta::MetaExt;
 use jiff::{SignedDuration, Timestamp};
-
-use super::observe::{Fate, Observed, Stage};
-use crate::{
-    api::{CNClaim, Workload, keys},
-    pod::{PoolPod, patch},
+use kube::{
+    ResourceExt,
+    core::{Selector, SelectorExt},
 };
 
-/// The least age at which a pod that has ended is deleted. Its replacement may end as soon as it starts.
+use super::observe::Observed;
+use crate::{
+    compat,
+    model::{PoolPod, ReplicaSetView, deployment, phase},
+};
+
+/// The minimum age at which a pod that has ended is deleted. Its replacement may end as soon as it starts.
 const REPLACEMENT_DELAY: SignedDuration = SignedDuration::from_secs(30);
 
-pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
-    let (pod, plan) = (&*observed.pod, Plan::default());
-    match &observed.stage {
-        Stage::AtRest => plan,
-        Stage::Started => plan.write([patch::make_idle(pod, None)]),
-        Stage::SelectedAsStarting => plan.warn([Cause::new(
-            "NotOffered",
-            format!(
-                "its workload's selector excludes {}=Idle; use that phase in the selector and the template",
-                keys::PHASE
-            ),
-        )]),
-        Stage::Ended => {
-            let created = pod.view.metadata.creation_timestamp.as_ref();
-            match created.and_then(|created| created.0.checked_add(REPLACEMENT_DELAY).ok()) {
-                Some(due) if due > now => plan.requeue_at(Some(due)),
-                _ => plan.write([Write::delete(pod).with_warning(
-                    "PodEnded",
-                    "deleted a pod that can never be ready, so that its workload replaces it",
-                )]),
-            }
+pub(super) enum Decision<'a> {
+    Nothing,
+    /// Mark the pod as idle, and return it to this ReplicaSet if it came from one.
+    MakeIdle(Option<&'a ReplicaSetView>),
+    /// The pod is ready, but its ReplicaSet does not select idle pods. The ReplicaSet would replace every
+    /// pod that is marked as idle, without end.
+    WarnOfSelector,
+    /// Release the pod, because its claim is gone without having released it.
+    ReleaseAbandoned {
+        claim: &'a str,
+        uid: &'a str,
+        now: Timestamp,
+    },
+    /// Release the pod, because somebody has changed the labels of its binding.
+    ReleaseRelabelled(Timestamp),
+    /// The time of the release cannot be parsed, so the drain starts again at this time.
+    RestartDrain(Timestamp),
+    Wait {
+        until: Timestamp,
+        has_invalid_score: bool,
+    },
+    Delete,
+    /// Delete a pod that can never be ready, so that its controller replaces it.
+    DeleteEnded,
+    /// Delete a pod that still reports work at the drain's timeout.
+    DeleteBusy,
+    /// The drain has ended, but a Job would count the pod's deletion as a failure.
+    KeepJobPod,
+}
+
+pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision<'_> {
+    let pod = &*observed.pod;
+    if compat::is_database_pod(pod) || pod.is_terminating() {
+        return Decision::Nothing;
+    }
+    match (pod.phase(), pod.claim_name(), pod.claim_uid()) {
+        (phase::TERMINATING, ..) => Decision::Delete,
+        (_, Some(claim), Some(uid)) if observed.labelled_claim_uid.as_deref() != Some(uid) => {
+            Decision::ReleaseAbandoned { claim, uid, now }
         }
-        Stage::Abandoned { claim, uid } => {
-            plan.write([patch::release(pod, None, now).if_gone::<CNClaim>(claim, uid)])
-        }
-        Stage::Relabelled => plan.write([patch::release(pod, None, now)]),
-        Stage::Draining(fate) => drain(observed, fate, now),
-        Stage::Condemned => plan.write([Write::delete(pod)]),
+        (_, Some(_), Some(_)) => Decision::Nothing,
+        (_, None, Some(_)) => Decision::ReleaseRelabelled(now),
+        (phase::DRAINING, ..) => drain(observed, now),
+        // Relabelling a Deployment's pod must neither shorten its drain nor prevent its deletion.
+        _ if pod.origin().is_some() => drain(observed, now),
+        (phase::UNKNOWN, ..) if pod.view.is_serving() => finish_start(observed),
+        _ if pod.is_in_pool() && needs_replacement(pod) => replace(pod, now),
+        _ => Decision::Nothing,
     }
 }
 
-fn drain(Observed { pod, drain, .. }: &Observed, fate: &Fate, now: Timestamp) -> Plan {
-    let (pod, plan) = (&**pod, Plan::default());
-    let finish = match fate {
-        Fate::Idle(home) => patch::make_idle(pod, home.as_deref()),
-        Fate::Deleted => Write::delete(pod),
+fn finish_start(observed: &Observed) -> Decision<'_> {
+    let Some(replica_set) = &observed.replica_set else {
+        if deployment::expects_replica_set(&observed.pod) {
+            return Decision::Nothing;
+        }
+        return Decision::MakeIdle(None);
     };
-    let Some(stamp) = pod
-        .annotation(keys::RECLAIMED_AT)
-        .filter(|_| !pod.view.is_finished())
-    else {
-        return end_drain(pod, finish);
-    };
-    let Ok(released) = stamp.parse::<Timestamp>() else {
-        return plan.write([patch::stamp(pod, now)]);
-    };
-
-    let workload = pod.workload();
-    let (duration, write) = if workload == Some(Workload::default()) {
-        (drain.min_delay, finish)
-    } else {
-        let why = "deleted a pod that still reported work at the end of its drain";
-        (
-            drain.timeout.max(drain.min_delay),
-            Write::delete(pod).with_event("DrainTimedOut", why),
-        )
-    };
-    let unreadable = workload.is_none().then(|| {
-        let expected = "a number, or JSON with sessionCount, pipelineCount and replicaCount";
-        Cause::new(
-            "InvalidScore",
-            format!(
-                "{} is not {expected}, so the pod counts as busy",
-                keys::SCORE
-            ),
-        )
-    });
-    let end = released.checked_add(duration).unwrap_or(Timestamp::MAX);
-    if end > now {
-        plan.requeue_at(Some(end)).warn(unreadable)
-    } else {
-        end_drain(pod, write)
+    let mut labels = observed.pod.labels().clone();
+    labels.insert(keys::PHASE.into(), phase::IDLE.into());
+    match Selector::try_from(replica_set.spec.selector.clone()) {
+        Ok(selector) if selector.matches(&labels) => Decision::MakeIdle(None),
+        _ => Decision::WarnOfSelector,
     }
 }
 
-fn end_drain(pod: &PoolPod, write: Write) -> Plan {
-    if write.verb() == Verb::Delete && pod.deletion_counts_against_job() {
-        let why = "the pod stays Draining and is not deleted, since its Job would count that as a failure and \
-                   could then delete pods that are in use; use a Deployment as the pool";
-        return Plan::default().warn([Cause::new("JobPodKept", why)]);
+/// Whether the pod can never be ready, and its controller may still count it as a replica.
+///
+/// Neither a ReplicaSet nor a Job counts a finished pod. A Job's other pods
+/// [must not be deleted](PoolPod::deletion_counts_against_job).
+fn needs_replacement(pod: &PoolPod) -> bool {
+    let is_exempt = |kind: &str| kind == "Job" || (kind == "ReplicaSet" && pod.view.is_finished());
+    pod.view.is_permanently_down()
+        && pod
+            .controller()
+            .is_some_and(|owner| !is_exempt(&owner.kind))
+}
+
+fn replace(pod: &PoolPod, now: Timestamp) -> Decision<'_> {
+    let created = pod.view.metadata.creation_timestamp.as_ref();
+    match created.and_then(|created| created.0.checked_add(REPLACEMENT_DELAY).ok()) {
+        Some(until) if until > now => Decision::Wait {
+            until,
+            has_invalid_score: false,
+        },
+        _ => Decision::DeleteEnded,
     }
-    Plan::default().write([write])
+}
+
+fn drain(observed: &Observed, now: Timestamp) -> Decision<'_> {
+    let Observed { pod, drain, .. } = observed;
+    let released_at = match pod.annotation(keys::RECLAIMED_AT) {
+        Some(time) if !pod.view.is_finished() => time.parse::<Timestamp>(),
+        _ => return finish_drain(observed),
+    };
+    let Ok(released_at) = released_at else {
+        return Decision::RestartDrain(now);
+    };
+    let work = pod.remaining_work();
+    let is_busy = work != Some(Workload::default());
+    let duration = if is_busy {
+        drain.timeout.max(drain.min_delay)
+    } else {
+        drain.min_delay
+    };
+    let until = released_at.checked_add(duration).unwrap_or(Timestamp::MAX);
+    if until > now {
+        Decision::Wait {
+            until,
+            has_invalid_score: work.is_none(),
+        }
+    } else if is_busy {
+        unless_job_pod(pod, Decision::DeleteBusy)
+    } else {
+        finish_drain(observed)
+    }
+}
+
+/// Decides what follows a drain that has not timed out.
+fn finish_drain(observed: &Observed) -> Decision<'_> {
+    let pod = &*observed.pod;
+    if pod.is_reusable() {
+        if pod.origin().is_none() {
+            return Decision::MakeIdle(None);
+        }
+        // A ReplicaSet would count a dead or outdated pod as a replica, although no claim could bind it.
+        if let Some(replica_set) = &observed.replica_set_to_rejoin
+            && pod.is_alive()
+            && !pod.is_labelled_outdated()
+        {
+            return Decision::MakeIdle(Some(replica_set));
+        }
+    }
+    unless_job_pod(pod, Decision::Delete)
+}
+
+fn unless_job_pod<'a>(pod: &PoolPod, deletion: Decision<'a>) -> Decision<'a> {
+    if pod.deletion_counts_against_job() {
+        Decision::KeepJobPod
+    } else {
+        deletion
+    }
 }

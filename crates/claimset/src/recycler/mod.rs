@@ -1,45 +1,50 @@
-//! Looks after the pods that no claim holds: offers those that have started, deletes those that have
-//! ended, and sees drains through.
+//! Reconciles the pods that no claim holds. It marks started pods as idle, deletes pods that have ended,
+//! and ends the drain of released pods.
 
 mod decide;
 mod observe;
+mod plan;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
+use decide::Decision;
 use drover_core::meta::MetaExt;
 use drover_runtime::{Controller, Failure, Key, Manager, Plan};
 use jiff::Timestamp;
 use observe::Observed;
 
-use crate::{caches::Caches, deployment::ReplicaSetView, options::Drain, pod::PoolPod};
+use crate::{
+    model::{Caches, PoolPod, ReplicaSetView},
+    options::Drain,
+};
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: Drain) {
-    let keys = |pods: Vec<Arc<PoolPod>>| pods.iter().map(|pod| Key::of(&**pod)).collect();
-    let (by_claim, by_controller) = (
-        caches.pods_by_claim.clone(),
-        caches.pods_by_controller.clone(),
-    );
+    let keys = |pods: Vec<Arc<PoolPod>>| Vec::from_iter(pods.iter().map(|pod| Key::of(&**pod)));
+    let by_claim = caches.pods_by_claim.clone();
+    let by_controller = caches.pods_by_controller.clone();
+    let recycler = Recycler {
+        caches: caches.clone(),
+        drain,
+    };
     manager
-        .control(
-            &caches.pods,
-            Recycler {
-                caches: caches.clone(),
-                drain,
-            },
-        )
-        .wake_on_difference(&caches.claims, move |old, new| {
-            let gone = old.filter(|old| new.is_none_or(|new| new.uid_str() != old.uid_str()));
-            gone.map(|claim| keys(by_claim.get(&**claim, claim.name())))
-                .unwrap_or_default()
+        .controller("poolpod", &caches.pods)
+        // A pool serves the claims of every shard. If two shards send the same write, one gets a conflict.
+        .unsharded()
+        .watches_changes(&caches.claims, move |old, new| match old {
+            Some(gone) if new.is_none_or(|new| new.uid_str() != gone.uid_str()) => {
+                keys(by_claim.get(&**gone, gone.name()))
+            }
+            _ => Vec::new(),
         })
-        .wake_on_difference(&caches.replica_sets, move |old, new| {
-            let changed = new.filter(|_| ReplicaSetView::differs(old, new));
-            changed
-                .map(|set| keys(by_controller.get(&**set, set.uid_str())))
-                .unwrap_or_default()
-        });
+        .watches_changes(&caches.replica_sets, move |old, new| match new {
+            Some(changed) if ReplicaSetView::is_revision_change(old, new) => {
+                keys(by_controller.get(&**changed, changed.uid_str()))
+            }
+            _ => Vec::new(),
+        })
+        .build(manager, recycler);
 }
 
 struct Recycler {
@@ -50,19 +55,17 @@ struct Recycler {
 impl Controller for Recycler {
     type Object = PoolPod;
     type Observed = Observed;
-    const NAME: &'static str = "poolpod";
-    /// A pool's pods serve the claims of every shard. Of two shards that send a write, one meets a conflict.
-    const IS_SHARDED: bool = false;
+    type Decision<'a> = Decision<'a>;
 
     fn observe(&self, pod: Arc<PoolPod>) -> Observed {
-        Observed::new(pod.clone(), &self.caches.beside(&*pod), self.drain)
+        observe::observe(pod, &self.caches, self.drain)
     }
 
-    fn decide(observed: &Observed, now: Timestamp) -> Plan {
-        decide::plan(observed, now)
+    fn decide<'a>(observed: &'a Observed, _: &'a [Failure], now: Timestamp) -> Decision<'a> {
+        decide::decide(observed, now)
     }
 
-    fn status(_: &Observed, _: &[Failure], _: Timestamp) -> Option<()> {
-        None
+    fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
+        plan::plan(&observed.pod, decision)
     }
 }

@@ -1,55 +1,47 @@
-use std::time::Duration;
-
-use drover_runtime::Plan;
+use drover_api::claimset::keys;
 use serde_json::{Value, json};
 
-use super::{decide, observe::Observed};
-use crate::{
-    api::keys,
-    caches::Neighbours,
-    options::Drain,
-    testing::{World, annotations, deleted, labels, merge, of_template},
-};
+use crate::testing::{Fixture, annotations, controlled_by, labels, merge, of_template};
 
-const DRAIN: Drain = Drain {
-    min_delay: Duration::from_secs(15),
-    timeout: Duration::from_secs(300),
-};
-
-fn plan(world: &World) -> Plan {
-    world.pod("p").map_or_else(Plan::default, |pod| {
-        decide::plan(&Observed::new(pod, world, DRAIN), world.now())
-    })
-}
-
-/// Lets time pass until nothing is left to do for pod `p`, and returns its state and that time.
-fn outcome(world: &mut World) -> (String, i64) {
-    for _ in 0..9 {
-        let plan = plan(world);
-        match (plan.writes().next(), plan.deadline()) {
-            (Some(write), _) => drop(world.apply(write)),
-            (None, Some(deadline)) => world.second = deadline.as_second(),
-            (None, None) => return (world.state("p"), world.second),
+/// Lets more than the drain's timeout pass. Returns the state of pod `p`, and the second of the last write or event.
+fn outcome(test: &mut Fixture) -> (String, u32) {
+    let mut last_change = 0;
+    test.settle();
+    for second in 1..=310 {
+        let events = test.cluster.events().len();
+        if !test.advance(1).settle().is_empty() || test.cluster.events().len() > events {
+            last_change = second;
         }
     }
-    panic!("it does not come to rest: {}", world.json("p"));
+    (test.pod_state("p"), last_change)
+}
+
+fn has_warning(test: &Fixture, reason: &str) -> bool {
+    let start = format!("Warning {reason}:");
+    test.cluster
+        .events()
+        .iter()
+        .any(|it| it.starts_with(&start))
+}
+
+fn bound(pod: Value) -> Fixture {
+    Fixture::with_flags(&[]).bound(json!({}), pod)
 }
 
 /// Pod `p`, which claim `a` has released at second 0.
-fn released(pod: Value) -> World {
-    let mut world = World::bound(json!({}), pod);
-    world.edit("a", deleted()).reconcile("a");
-    world
+fn released(pod: Value) -> Fixture {
+    let mut test = bound(pod);
+    test.delete("a").settle();
+    test
 }
 
-fn reusable() -> Value {
-    let mut pod = of_template("v1");
+fn reusable(mut pod: Value) -> Value {
     merge(&mut pod, &annotations(json!({keys::REUSE: "true"})));
     pod
 }
 
 #[test]
-fn a_drain_lasts_its_delay_and_until_the_work_is_done_or_the_time_is_up() {
+fn a_drain_lasts_for_its_minimum_delay_and_until_the_work_is_done_or_it_times_out() {
     let score = |score: &str| annotations(json!({keys::SCORE: score}));
     let cases = [
         (json!({}), "Idle", 15),
@@ -75,16 +67,14 @@ fn a_drain_lasts_its_delay_and_until_the_work_is_done_or_the_time_is_up() {
         ),
     ];
     for (patch, state, second) in cases {
+        let mut test = released(json!({}));
         assert_eq!(
-            outcome(released(json!({})).edit("p", patch.clone())),
+            outcome(test.patch("p", patch.clone())),
             (state.into(), second),
             "{patch}"
         );
+        assert_eq!(has_warning(&test, "InvalidScore"), patch == score("junk"));
     }
-    assert_eq!(
-        plan(released(json!({})).edit("p", score("junk"))).warnings()[0].reason,
-        "InvalidScore"
-    );
 }
 
 #[test]
@@ -93,93 +83,80 @@ fn a_deployments_pod_is_deleted_after_its_drain_whatever_its_labels_say() {
         outcome(&mut released(of_template("v1"))),
         (String::new(), 15)
     );
+    let failed = json!({"status": {"phase": "Failed"}});
     assert_eq!(
-        outcome(released(of_template("v1")).edit("p", json!({"status": {"phase": "Failed"}}))),
+        outcome(released(of_template("v1")).patch("p", failed)),
         (String::new(), 0)
     );
-    for mut world in [
-        released(of_template("v1")),
-        World::bound(json!({}), of_template("v1")),
-    ] {
-        world.edit("p", labels(json!({keys::PHASE: "Idle"})));
-        assert_eq!(world.add_claim("b", json!({})).reconcile("b"), "b status");
-        assert_eq!(outcome(&mut world), (String::new(), 15));
+    for mut test in [released(of_template("v1")), bound(of_template("v1"))] {
+        test.patch("p", labels(json!({keys::PHASE: "Idle"})));
+        assert_eq!(
+            test.add_claim("b", json!({})).settled("b"),
+            "Pending - NoIdlePod"
+        );
+        assert_eq!(outcome(&mut test), (String::new(), 15));
     }
 }
 
 #[test]
-fn a_reusable_pod_goes_back_to_its_replica_set_if_that_still_makes_such_pods() {
-    let mut world = released(reusable());
-    assert_eq!(outcome(&mut world), ("Idle".into(), 15));
-    let metadata = &world.json("p")["metadata"];
-    assert_eq!(
-        (
-            &metadata["ownerReferences"][0]["uid"],
-            &metadata["annotations"]
-        ),
-        (&json!("v1"), &json!({keys::REUSE: "true"}))
-    );
-    assert_eq!(
-        world.add_claim("b", json!({})).reconcile("b"),
-        "b p b status"
-    );
+fn a_reusable_pod_rejoins_its_replica_set_if_that_has_the_newest_template() {
+    let released = || released(reusable(of_template("v1")));
+    let mut test = released();
+    assert_eq!(outcome(&mut test), ("Idle".into(), 15));
+    let metadata = &test.json("p")["metadata"];
+    assert_eq!(metadata["ownerReferences"][0]["uid"], "v1");
+    assert_eq!(metadata["annotations"], json!({keys::REUSE: "true"}));
+    assert_eq!(test.add_claim("b", json!({})).settle(), "b p b status");
 
-    assert_eq!(outcome(released(reusable()).add_template("v2", 2)).0, "");
-    assert_eq!(outcome(released(reusable()).remove("v1")).0, "");
-    assert_eq!(
-        outcome(released(reusable()).edit("p", labels(json!({keys::OUTDATED: "y"})))).0,
-        ""
-    );
+    assert_eq!(outcome(released().add_replica_set("v2", 2)).0, "");
+    assert_eq!(outcome(released().delete("v1")).0, "");
+    let outdated = labels(json!({keys::OUTDATED: "y"}));
+    assert_eq!(outcome(released().patch("p", outdated)).0, "");
 }
 
 #[test]
-fn the_pod_of_a_claim_that_has_vanished_is_released() {
-    let bound = || World::bound(json!({"additionalPodLabels": {"mine": "1"}}), json!({}));
-    assert_eq!(outcome(&mut bound()), ("Bound a".into(), 0));
-    for mut world in [
-        bound().remove("a").clone(),
-        bound()
-            .edit("a", json!({"metadata": {"uid": "later"}}))
-            .clone(),
+fn the_pod_of_a_claim_that_was_deleted_by_force_is_released() {
+    for is_recreated in [false, true] {
+        let spec = json!({"additionalPodLabels": {"mine": "1"}});
+        let mut test = Fixture::with_flags(&[]).bound(spec, json!({}));
+        assert_eq!(outcome(&mut test), ("Bound a".into(), 0));
+        test.force_delete("a");
+        if is_recreated {
+            test.add_patched_claim(
+                "a",
+                json!({"metadata": {"uid": "later"}, "spec": {"poolName": "other"}}),
+            );
+        }
+        assert_eq!(outcome(&mut test), ("Idle".into(), 15));
+        assert_eq!(test.label("p", "mine"), "");
+    }
+}
+
+#[test]
+fn a_starting_pod_becomes_idle_once_it_is_ready_unless_its_replica_set_would_then_replace_it() {
+    let selects_starting = json!({"spec": {"selector": {"matchLabels": {keys::PHASE: "Unknown"}}}});
+    for (mut pod, replica_set, state) in [
+        (json!({}), json!({}), "Idle"),
+        (of_template("v1"), json!({}), "Idle"),
+        (of_template("unseen"), json!({}), "Unknown"),
+        (json!({"status": {"conditions": []}}), json!({}), "Unknown"),
+        (of_template("v1"), selects_starting.clone(), "Unknown"),
     ] {
+        let mut test = Fixture::with_flags(&[]);
+        merge(&mut pod, &labels(json!({keys::PHASE: "Unknown"})));
+        test.add_pod("p", pod)
+            .add_replica_set("v1", 1)
+            .patch("v1", replica_set.clone());
+        assert_eq!(outcome(&mut test).0, state);
         assert_eq!(
-            (outcome(&mut world), world.label("p", "mine")),
-            (("Idle".into(), 15), "")
+            has_warning(&test, "NotOffered"),
+            replica_set == selects_starting
         );
     }
 }
 
 #[test]
-fn a_starting_pod_is_offered_once_it_is_ready_unless_its_workload_would_then_drop_it() {
-    let starting = |pod: Value| {
-        let mut world = World::default();
-        world
-            .add_template("v1", 1)
-            .add_pod("p", pod)
-            .edit("p", labels(json!({keys::PHASE: "Unknown"})));
-        world
-    };
-    assert_eq!(outcome(&mut starting(json!({}))).0, "Idle");
-    assert_eq!(outcome(&mut starting(of_template("v1"))).0, "Idle");
-    assert_eq!(outcome(&mut starting(of_template("unseen"))).0, "Unknown");
-    assert_eq!(
-        outcome(&mut starting(json!({"status": {"conditions": []}}))).0,
-        "Unknown"
-    );
-
-    let mut world = starting(of_template("v1"));
-    world.edit(
-        "v1",
-        json!({"spec": {"selector": {"matchLabels": {keys::PHASE: "Unknown"}}}}),
-    );
-    assert_eq!(
-        [&outcome(&mut world).0, &plan(&world).warnings()[0].reason],
-        ["Unknown", "NotOffered"]
-    );
-}
-
-#[test]
-fn an_idle_pod_that_has_ended_is_deleted_after_a_delay_if_its_workload_may_count_it() {
+fn an_idle_pod_that_has_ended_is_deleted_after_a_delay_if_its_controller_may_count_it() {
     let exit = json!([{"name": "c", "state": {"terminated": {"exitCode": 1}}}]);
     let cases = [
         (Some("Job"), "Running", ("Idle", 0)),
@@ -189,50 +166,37 @@ fn an_idle_pod_that_has_ended_is_deleted_after_a_delay_if_its_workload_may_count
         (None, "Running", ("Idle", 0)),
     ];
     for (kind, phase, (state, second)) in cases {
-        let owners = kind.map(
-            |kind| json!([{"apiVersion": "v", "kind": kind, "name": "w", "uid": "w", "controller": true}]),
-        );
-        let status = json!({"phase": phase, "conditions": [], "containerStatuses": exit});
-        let pod = json!({"metadata": {"ownerReferences": owners}, "spec": {"restartPolicy": "Never"}, "status": status});
+        let mut pod = kind.map_or(json!({}), |kind| controlled_by("v", kind, "w"));
+        pod["spec"] = json!({"restartPolicy": "Never"});
+        pod["status"] = json!({"phase": phase, "conditions": [], "containerStatuses": exit});
         assert_eq!(
-            outcome(World::default().add_pod("p", pod)),
+            outcome(Fixture::with_flags(&[]).add_pod("p", pod)),
             (state.into(), second),
             "{kind:?} {phase}"
         );
     }
 }
 
-fn controlled_by(kind: &str) -> Value {
-    let owner =
-        json!({"apiVersion": "v", "kind": kind, "name": "w", "uid": "w", "controller": true});
-    json!({"metadata": {"ownerReferences": [owner]}})
-}
-
 #[test]
 fn a_jobs_running_pod_is_not_deleted_after_its_drain_and_serves_no_other_claim() {
+    let of_job = || controlled_by("batch/v1", "Job", "w");
     for (score, second) in [("0", 15), ("1", 300)] {
-        let mut world = released(controlled_by("Job"));
-        world.edit("p", annotations(json!({keys::SCORE: score})));
-        assert_eq!(outcome(&mut world), ("Draining".into(), second));
-        assert_eq!(plan(&world).warnings()[0].reason, "JobPodKept");
-        assert_eq!(world.add_claim("b", json!({})).reconcile("b"), "b status");
-        assert_eq!(
-            outcome(world.edit("p", json!({"status": {"phase": "Succeeded"}}))).0,
-            ""
-        );
+        let mut test = released(of_job());
+        test.patch("p", annotations(json!({keys::SCORE: score})));
+        assert_eq!(outcome(&mut test), ("Draining".into(), second));
+        assert!(has_warning(&test, "JobPodKept"));
+        assert_eq!(test.add_claim("b", json!({})).settle(), "b status");
+        test.patch("p", json!({"status": {"phase": "Succeeded"}}));
+        assert_eq!(outcome(&mut test).0, "");
     }
-    let mut reused = controlled_by("Job");
-    merge(&mut reused, &annotations(json!({keys::REUSE: "true"})));
-    assert_eq!(outcome(&mut released(reused)).0, "Idle");
+    assert_eq!(outcome(&mut released(reusable(of_job()))).0, "Idle");
 }
 
 #[test]
-fn a_workloads_pod_serves_once_even_if_its_binding_left_no_annotation() {
-    let mut world = released(controlled_by("StatefulSet"));
-    world.edit("p", annotations(json!({keys::DELETE_ON_RECLAIM: null})));
-    assert_eq!(outcome(&mut world.clone()).0, "");
-    assert_eq!(
-        outcome(world.edit("p", annotations(json!({keys::REUSE: "true"})))).0,
-        "Idle"
-    );
+fn a_pod_with_a_controller_serves_one_claim_even_if_its_binding_left_no_annotation() {
+    for (patch, state) in [(json!({}), ""), (reusable(json!({})), "Idle")] {
+        let mut test = released(controlled_by("apps/v1", "StatefulSet", "w"));
+        test.patch("p", annotations(json!({keys::DELETE_ON_RECLAIM: null})));
+        assert_eq!(outcome(test.patch("p", patch)).0, state);
+    }
 }

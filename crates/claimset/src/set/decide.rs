@@ -1,185 +1,246 @@
-//! The writes that a set needs.
+//! Decides which claims a set creates, adopts and deletes.
 
-use std::{borrow::Cow, collections::HashSet};
+use std::{borrow::Cow, collections::HashSet, sync::Arc};
 
-use drover_core::meta::MetaExt;
-use drover_runtime::{Plan, WRITES_PER_RECONCILE, Write, names, template::controlled_by};
-use kube::{ResourceExt, core::SelectorExt};
-use serde_json::json;
+use drover_api::claimset::{CNClaim, ClaimPhase, keys};
+use drover_core::{
+    conditions::{Cause, Readiness},
+    meta::MetaExt,
+};
+use drover_runtime::{Failure, FailureReason, WRITES_PER_RECONCILE, names};
+use jiff::Timestamp;
 
 use super::{
-    budget,
-    observe::{Goal, Member, Observed, claim_labels},
+    disruption_budget::{self, Recount},
+    observe::{Observed, Replica},
+    order, readiness,
+    render::NewClaim,
+    spec::ValidatedSpec,
 };
-use crate::api::{CNClaim, CNClaimSet, keys};
+use crate::{model::claim::has_ready_reason, reasons};
 
-const FINALIZER: &str = "matrixorigin.io/cn-claimset-manager";
+/// The finalizer that keeps a deleted set until its claims are gone or orphaned.
+pub(super) const FINALIZER: &str = "matrixorigin.io/cn-claimset-manager";
 
-pub(super) fn plan(observed: &Observed) -> Plan {
+#[derive(Default)]
+pub(super) struct Decision<'a> {
+    pub(super) changes: Changes<'a>,
+    pub(super) spec_error: Option<Cause>,
+    /// This is `None` for a terminating set, whose status is left as it is.
+    pub(super) readiness: Option<Readiness>,
+    pub(super) now: Timestamp,
+}
+
+/// The changes to make now. They do not depend on each other.
+#[derive(Default)]
+pub(super) struct Changes<'a> {
+    pub(super) add_finalizer: bool,
+    pub(super) remove_finalizer: bool,
+    pub(super) create: Vec<NewClaim<'a>>,
+    /// Whether each create must first confirm that the set is not being deleted.
+    pub(super) confirm_set_exists: bool,
+    /// Whether new claims need other names, because the next name is taken.
+    pub(super) renew_salt: bool,
+    pub(super) adopt: Vec<&'a CNClaim>,
+    pub(super) orphan: Vec<&'a CNClaim>,
+    pub(super) delete: Vec<&'a CNClaim>,
+    /// The pending claims whose annotation [`keys::ACCEPTS_OUTDATED`] changes, with the new value.
+    pub(super) accept_outdated: Vec<(&'a CNClaim, Option<&'static str>)>,
+    pub(super) recount: Option<Recount<'a>>,
+}
+
+pub(super) fn decide<'a>(
+    observed: &'a Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Decision<'a> {
     let set = &*observed.set;
     if set.is_terminating() {
-        return finalize(observed);
+        return Decision {
+            changes: finalize(observed),
+            now,
+            ..Decision::default()
+        };
     }
-    if let Some(protect) = Write::add_finalizer(set, FINALIZER) {
-        return Plan::default().write([protect]);
-    }
-    let plan = Plan::default().write(deletions(observed.lost.iter().map(|member| &*member.claim)));
-    let goal = match &observed.goal {
-        Ok(goal) => goal,
-        Err(cause) => return plan.warn([cause.clone()]),
+    let mut changes = Changes {
+        delete: not_terminating(observed.inactive_claims()),
+        ..Changes::default()
     };
-    let plan = plan.warn(goal.fault().cloned());
-
-    let mut adoptable = observed
-        .orphans
-        .iter()
-        .filter(|orphan| goal.adopts(orphan))
-        .peekable();
-    if adoptable.peek().is_some() {
-        return plan.write(adoptable.map(|orphan| adoption(set, orphan)));
+    let (spec_error, readiness) = match ValidatedSpec::of(set) {
+        Ok(spec) => {
+            let target = target_count(observed, spec.replicas);
+            let surplus = surplus(observed, target);
+            scale(&mut changes, observed, &spec, target, &surplus, failures);
+            let readiness = readiness::readiness(observed, &spec, &surplus, failures);
+            (spec.error().cloned(), readiness)
+        }
+        Err(cause) => (Some(cause.clone()), Readiness::Stalled(cause)),
+    };
+    if !set.has_finalizer(FINALIZER) {
+        changes = Changes {
+            add_finalizer: true,
+            ..Changes::default()
+        };
     }
-    let missing = observed.target(goal).saturating_sub(observed.owned.len());
-    // A claim that is moving is waited for. The next in the order may be the one just bound to replace it.
-    let surplus = observed
-        .surplus()
-        .into_iter()
-        .filter(|member| !member.is_migrating());
-    let plan = plan
-        .slow_start(creations(observed, goal, missing))
-        .write(deletions(surplus.map(|member| &*member.claim)))
-        .write(outdated_pod_permissions(observed, goal));
-    // A pass ends at a refused write, so the write to a pod comes when no other is left.
-    if plan.writes().next().is_some() {
-        plan
-    } else {
-        plan.write(budget::recount(observed))
+    Decision {
+        changes,
+        spec_error,
+        readiness: Some(readiness),
+        now,
     }
 }
 
-/// Lets as many waiting claims take a pod of an older template as the set lacks pods. One more would only
-/// replace an outdated claim with another, over and over.
-fn outdated_pod_permissions(observed: &Observed, goal: &Goal) -> Vec<Write> {
-    if observed.surplus_count() > 0 {
+fn finalize(observed: &Observed) -> Changes<'_> {
+    let claims = observed.active_claims().chain(observed.inactive_claims());
+    let mut changes = Changes::default();
+    if observed.active.is_empty() && observed.inactive.is_empty() {
+        changes.remove_finalizer = true;
+    } else if observed.set.has_finalizer("orphan") {
+        // The garbage collector orphans only the claims that it has seen so far, and later deletes the rest.
+        changes.orphan = claims.collect();
+    } else {
+        changes.delete = not_terminating(claims);
+    }
+    changes
+}
+
+fn not_terminating<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> Vec<&'a CNClaim> {
+    claims.filter(|claim| !claim.is_terminating()).collect()
+}
+
+/// The number of claims to have. A rollout adds one surge claim while all claims are bound and some are
+/// outdated. Once the surge claim is bound, there is one claim too many, and an outdated one is deleted.
+fn target_count(observed: &Observed, replicas: usize) -> usize {
+    // A current pod that has become unready halts the rollout. Otherwise a template that crashes soon after
+    // its start would replace every working pod.
+    let halts_rollout = |claim: &CNClaim| {
+        claim.phase() == ClaimPhase::Bound && has_ready_reason(claim, reasons::POD_NOT_READY)
+    };
+    let surges = observed.bound == replicas
+        && observed.updated < observed.bound
+        && !observed.active_claims().any(halts_rollout);
+    replicas + usize::from(surges)
+}
+
+/// The claims beyond `target`, in deletion order.
+fn surplus(observed: &Observed, target: usize) -> Vec<&Replica> {
+    let count = observed.active.len().saturating_sub(target);
+    if count == 0 {
         return Vec::new();
     }
-    let mut waiting: Vec<_> = observed
-        .owned
+    let mut replicas: Vec<_> = observed.active.iter().collect();
+    if count < replicas.len() {
+        replicas.select_nth_unstable_by(count, |a, b| order::compare(a, b));
+        replicas.truncate(count);
+    }
+    replicas.sort_by(|a, b| order::compare(a, b));
+    replicas
+}
+
+fn scale<'a>(
+    changes: &mut Changes<'a>,
+    observed: &'a Observed,
+    spec: &ValidatedSpec<'a>,
+    target: usize,
+    surplus: &[&'a Replica],
+    failures: &[Failure],
+) {
+    // Adoptions change the number of claims, so they come before any scaling.
+    let orphans = observed.orphans.iter().map(Arc::as_ref);
+    changes.adopt = orphans.filter(|orphan| spec.adopts(orphan)).collect();
+    if !changes.adopt.is_empty() {
+        return;
+    }
+    if !surplus.is_empty() {
+        // The set waits for a migrating claim. The next claim in the order may be its newly bound replacement.
+        let deletable = surplus.iter().filter(|replica| !replica.is_migrating());
+        return changes
+            .delete
+            .extend(deletable.map(|replica| &*replica.claim));
+    }
+    changes.accept_outdated = accept_outdated(observed, spec.replicas);
+    changes.create = new_claims(observed, spec, target - observed.active.len());
+    if is_any_name_taken(&changes.create, observed, failures) {
+        changes.create.clear();
+        changes.renew_salt = true;
+    }
+    // The claims that the set's deletion has orphaned can reach the cache before that deletion does.
+    let set_name = Some(observed.set.name());
+    changes.confirm_set_exists = observed
+        .orphans
         .iter()
-        .map(|member| &*member.claim)
+        .any(|orphan| orphan.label(keys::SET_NAME) == set_name);
+    // Each round of a scale-out would change the hash, so the recount waits for the other writes, unless they fail.
+    let is_settled = changes.create.is_empty()
+        && changes.delete.is_empty()
+        && changes.accept_outdated.is_empty()
+        && !changes.renew_salt;
+    if is_settled || !failures.is_empty() {
+        changes.recount = disruption_budget::recount(observed);
+    }
+}
+
+/// Lets as many pending claims accept an outdated pod as the set lacks pods. One more would only replace an
+/// outdated claim with another outdated claim, again and again.
+fn accept_outdated(observed: &Observed, replicas: usize) -> Vec<(&CNClaim, Option<&'static str>)> {
+    let mut pending: Vec<_> = observed
+        .active_claims()
         .filter(|claim| !claim.is_ready())
+        .map(|claim| (claim, claim.annotation(keys::ACCEPTS_OUTDATED)))
         .collect();
-    waiting.sort_by_key(|claim| claim.annotation(keys::ACCEPTS_OUTDATED) != Some("true"));
-    let lacking = goal.replicas.saturating_sub(observed.ready);
-    let update = |(position, claim): (usize, &CNClaim)| {
-        let wanted = (position < lacking).then_some("true");
-        (claim.annotation(keys::ACCEPTS_OUTDATED) != wanted).then(|| {
-            Write::patch(
-                claim,
-                json!({"metadata": {"annotations": {keys::ACCEPTS_OUTDATED: wanted}}}),
-            )
-        })
-    };
-    waiting
+    pending.sort_by_key(|(_, stored)| *stored != Some("true"));
+    let lacking = replicas.saturating_sub(observed.bound);
+    let updates = pending
         .into_iter()
         .enumerate()
-        .filter_map(update)
-        .take(WRITES_PER_RECONCILE)
+        .filter_map(|(position, (claim, stored))| {
+            let desired = (position < lacking).then_some("true");
+            (stored != desired).then_some((claim, desired))
+        });
+    updates.take(WRITES_PER_RECONCILE).collect()
+}
+
+/// The IDs are the first unused ones of a fixed sequence, so a retry picks the same IDs.
+fn new_claims<'a>(
+    observed: &Observed,
+    spec: &ValidatedSpec<'a>,
+    count: usize,
+) -> Vec<NewClaim<'a>> {
+    let template = match spec.template {
+        Ok(template) if count > 0 => template,
+        _ => return Vec::new(),
+    };
+    let set = &*observed.set;
+    let mut used: HashSet<Cow<'_, str>> = observed
+        .active_claims()
+        .map(|claim| claim.name().into())
+        .collect();
+    (0_u64..)
+        .map(|position| names::suffix([set.uid_str(), names::salt(set), &position.to_string()]))
+        .map(|id| (format!("{}-{id}", set.name()), id))
+        .filter(|(name, _)| !used.contains(&**name) && used.insert(name.clone().into()))
+        .take(count.min(WRITES_PER_RECONCILE))
+        .zip(observed.active.len()..)
+        .map(|((name, id), claims_before)| NewClaim {
+            name,
+            id,
+            template,
+            accepts_outdated: claims_before < spec.replicas,
+        })
         .collect()
 }
 
-fn adoption(set: &CNClaimSet, orphan: &CNClaim) -> Write {
-    let owners: Vec<_> = orphan
-        .owner_references()
+/// Whether a new claim has the name of one of the set's inactive claims, or of a claim that is not the set's.
+fn is_any_name_taken(new: &[NewClaim<'_>], observed: &Observed, failures: &[Failure]) -> bool {
+    if new.is_empty() {
+        return false;
+    }
+    let conflicts = failures
         .iter()
-        .cloned()
-        .chain([controlled_by(set)])
+        .filter(|failure| failure.reason == FailureReason::NameTaken);
+    let inactive = observed.inactive_claims().map(MetaExt::name);
+    let taken: HashSet<_> = inactive
+        .chain(conflicts.map(|failure| &*failure.name))
         .collect();
-    let metadata = json!({"ownerReferences": owners, "labels": {keys::SET_NAME: set.name()}});
-    Write::patch(orphan, json!({"metadata": metadata})).if_alive(set)
-}
-
-fn finalize(observed: &Observed) -> Plan {
-    let (set, plan) = (&*observed.set, Plan::default());
-    if observed.claims().next().is_none() {
-        return plan.write(Write::remove_finalizer(set, FINALIZER));
-    }
-    if !set.has_finalizer("orphan") {
-        return plan.write(deletions(observed.claims()));
-    }
-    // The garbage collector orphans only the claims that it has seen so far, and later deletes the rest.
-    plan.write(observed.claims().map(|claim| {
-        let owners: Vec<_> = claim
-            .owner_references()
-            .iter()
-            .filter(|owner| owner.uid != set.uid_str())
-            .collect();
-        Write::patch(claim, json!({"metadata": {"ownerReferences": owners}}))
-    }))
-}
-
-fn deletions<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> impl Iterator<Item = Write> {
-    claims
-        .filter(|claim| !claim.is_terminating())
-        .map(Write::delete)
-}
-
-/// The ids are the first free ones of a fixed sequence, so a retry picks the same ones.
-fn creations<'a>(observed: &'a Observed, goal: &Goal, count: usize) -> Vec<Write> {
-    let (set, Ok(claim)) = (&*observed.set, &goal.claim) else {
-        return Vec::new();
-    };
-    let names_of = |members: &'a [Member]| -> HashSet<Cow<'a, str>> {
-        members
-            .iter()
-            .filter(|_| count > 0)
-            .map(|member| member.claim.name().into())
-            .collect()
-    };
-    let (mut taken, leaving) = (names_of(&observed.owned), names_of(&observed.lost));
-    let ids = (0_u64..)
-        .map(|position| names::suffix([set.uid_str(), names::salt(set), &position.to_string()]));
-    let named = ids.map(|id| (format!("{}-{id}", set.name()), id));
-    let free = named
-        .filter(|(name, _)| !taken.contains(&**name) && taken.insert(name.clone().into()))
-        .take(count.min(WRITES_PER_RECONCILE));
-    // The claims that a deletion has orphaned can be seen before that deletion is.
-    let may_be_deleted = observed
-        .orphans
-        .iter()
-        .any(|orphan| orphan.label(keys::SET_NAME) == Some(set.name()));
-    let creations = free
-        .zip(observed.owned.len()..)
-        .map(|((name, id), claims_before)| {
-            let mut annotations = set.spec.template.metadata.annotations.clone();
-            annotations.remove(keys::ACCEPTS_OUTDATED);
-            annotations.extend(
-                (claims_before < goal.replicas)
-                    .then(|| (keys::ACCEPTS_OUTDATED.into(), "true".into())),
-            );
-            let labels = claim_labels(set, &id);
-            // It saves the binder a write, but only a binder takes it off again.
-            let is_ours_to_bind = observed
-                .binder
-                .as_ref()
-                .is_some_and(|shard| shard.matches(&labels));
-            let metadata = json!({
-                "labels": labels,
-                "annotations": annotations,
-                "ownerReferences": [controlled_by(set)],
-                "finalizers": is_ours_to_bind.then_some([crate::binder::FINALIZER]),
-            });
-            (!leaving.contains(&*name)).then(|| {
-                let create =
-                    Write::create::<CNClaim>(&name, json!({"metadata": metadata, "spec": claim}))
-                        .if_name_taken(names::renew_salt(set));
-                if may_be_deleted {
-                    create.if_alive(set)
-                } else {
-                    create
-                }
-            })
-        });
-    creations
-        .collect::<Option<_>>()
-        .unwrap_or_else(|| vec![names::renew_salt(set)])
+    new.iter().any(|claim| taken.contains(&*claim.name))
 }

@@ -1,82 +1,110 @@
-//! A set and its claims, read once for a decision.
+//! Reads a set's claims from the caches.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::spec;
-use kube::{
-    ResourceExt,
-    core::{Selector, SelectorExt},
-};
+use drover_api::claimset::{CNClaim, CNClaimSet, ClaimPhase, keys};
+use drover_core::meta::MetaExt;
+use drover_runtime::{Cache, Index, Key};
+use kube::core::Selector;
 
-use super::order;
-use crate::{
-    CLAIM_SIZE_LIMIT,
-    api::{CNClaim, CNClaimSet, CNClaimSpec, ClaimPhase, LONGEST_SET_NAME, keys},
-    binder::POD_NOT_READY,
-    demand::Demand,
-    pod::PoolPod,
-};
+use crate::model::PoolPod;
 
-const MAX_REPLICAS: usize = 10_000;
+/// What [`observe`] reads from.
+pub(super) struct Sources {
+    pub(super) claims_by_set: Index<CNClaim>,
+    pub(super) orphans: Index<CNClaim>,
+    pub(super) pods: Cache<PoolPod>,
+    pub(super) binder_shard: Option<Selector>,
+}
 
 pub(super) struct Observed {
     pub(super) set: Arc<CNClaimSet>,
-    /// The claims that count as replicas, by name.
-    pub(super) owned: Vec<Member>,
-    /// The claims that are being deleted, or are to be.
-    pub(super) lost: Vec<Member>,
-    /// The namespace's claims that a set has made and none controls.
-    pub(super) orphans: Vec<Arc<CNClaim>>,
-    /// How many of `owned` hold a pod.
-    pub(super) ready: usize,
-    /// How many hold a current one.
+    /// The claims that count as replicas, in order of name.
+    pub(super) active: Vec<Replica>,
+    /// The set's other claims, which are lost, are terminating or have no instance ID.
+    pub(super) inactive: Vec<Arc<CNClaim>>,
+    /// How many active claims hold a pod.
+    pub(super) bound: usize,
+    /// How many active claims hold a pod that is not outdated.
     pub(super) updated: usize,
-    /// What the spec asks for, or why none of it can be followed.
-    pub(super) goal: Result<Goal, Cause>,
-    /// The claims that this process binds, if it binds any.
-    pub(super) binder: Option<Selector>,
-    /// The first of the set's pods that a disruption budget counts, if this process binds claims.
-    pub(super) counted_pod: Option<Arc<PoolPod>>,
+    /// The namespace's claims that a set has created and that have no controller.
+    pub(super) orphans: Vec<Arc<CNClaim>>,
+    /// The claims that this process binds, or `None` if its binder is turned off.
+    pub(super) binder_shard: Option<Selector>,
+    /// The first pod that a PodDisruptionBudget counts as the set's. It is `None` if the binder is turned off.
+    pub(super) budgeted_pod: Option<Arc<PoolPod>>,
 }
 
-pub(super) struct Member {
+pub(super) struct Replica {
     pub(super) claim: Arc<CNClaim>,
-    /// Looked up only while claims are to be deleted.
+    /// The pod only ranks the claims to delete, so it is read only if there are more claims than `spec.replicas`.
     pub(super) pod: Option<Arc<PoolPod>>,
 }
 
-impl Member {
-    fn is_current(&self) -> bool {
-        self.claim.phase() == ClaimPhase::Bound
-    }
-
-    /// Whether it is serving its tenant while it moves to another pod.
+impl Replica {
+    /// Whether the claim serves its tenant while it migrates to another pod.
     pub(super) fn is_migrating(&self) -> bool {
         self.claim.spec.source_pod.is_some() && self.claim.is_ready()
     }
 }
 
-/// What the spec asks for. A fault in one part stops only what that part governs.
-pub(super) struct Goal {
-    pub(super) replicas: usize,
-    /// The spec of new claims.
-    pub(super) claim: Result<CNClaimSpec, Cause>,
-    /// The ownerless claims to adopt.
-    selector: Result<Selector, Cause>,
+impl Observed {
+    /// Sorts and counts the set's `claims`.
+    pub(super) fn new(set: Arc<CNClaimSet>, claims: impl IntoIterator<Item = Replica>) -> Self {
+        let (mut active, mut inactive, mut bound, mut updated) = (Vec::new(), Vec::new(), 0, 0);
+        for replica in claims {
+            let claim = &*replica.claim;
+            if claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim) {
+                inactive.push(replica.claim);
+            } else {
+                bound += usize::from(claim.is_ready());
+                updated += usize::from(claim.phase() == ClaimPhase::Bound);
+                active.push(replica);
+            }
+        }
+        Self {
+            set,
+            active,
+            inactive,
+            bound,
+            updated,
+            orphans: Vec::new(),
+            binder_shard: None,
+            budgeted_pod: None,
+        }
+    }
+
+    pub(super) fn active_claims(&self) -> impl Iterator<Item = &CNClaim> {
+        self.active.iter().map(|replica| &*replica.claim)
+    }
+
+    pub(super) fn inactive_claims(&self) -> impl Iterator<Item = &CNClaim> {
+        self.inactive.iter().map(Arc::as_ref)
+    }
 }
 
-impl Goal {
-    /// An empty selector stands for the claims that the set has, and not for everybody's.
-    pub(super) fn adopts(&self, orphan: &CNClaim) -> bool {
-        self.selector
-            .as_ref()
-            .is_ok_and(|it| !it.selects_all() && it.matches(orphan.labels()))
+pub(super) fn observe(set: Arc<CNClaimSet>, sources: &Sources) -> Observed {
+    let pod_named = |name: &str| sources.pods.get(&Key::beside(&*set, name));
+    let claims = sources.claims_by_set.get(&*set, set.uid_str());
+    let replicas = claims.into_iter().map(|claim| Replica { claim, pod: None });
+    let mut observed = Observed {
+        orphans: sources.orphans.all(&*set),
+        binder_shard: sources.binder_shard.clone(),
+        ..Observed::new(set.clone(), replicas)
+    };
+    if observed.active.len() > usize::try_from(set.spec.replicas).unwrap_or(0) {
+        for Replica { claim, pod } in &mut observed.active {
+            *pod = pod_named(claim.bound_pod().unwrap_or(&claim.spec.pod_name));
+        }
     }
-
-    pub(super) fn fault(&self) -> Option<&Cause> {
-        self.claim.as_ref().err().or(self.selector.as_ref().err())
+    if sources.binder_shard.is_some() {
+        // Only a pod that came from a Deployment has the set as its controller.
+        observed.budgeted_pod = observed.active.iter().find_map(|Replica { claim, .. }| {
+            pod_named(claim.bound_pod()?)
+                .filter(|pod| pod.is_held_by(claim) && pod.origin().is_some() && pod.is_alive())
+        });
     }
+    observed
 }
 
 pub(super) fn is_adoptable(claim: &CNClaim) -> bool {
@@ -87,139 +115,4 @@ fn has_id(claim: &CNClaim) -> bool {
     claim
         .label(keys::INSTANCE_ID)
         .is_some_and(|id| !id.is_empty())
-}
-
-impl Observed {
-    pub(super) fn new(
-        set: Arc<CNClaimSet>,
-        members: Vec<Member>,
-        orphans: Vec<Arc<CNClaim>>,
-    ) -> Self {
-        let (lost, owned): (_, Vec<_>) =
-            members.into_iter().partition(|Member { claim, .. }| {
-                claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim)
-            });
-        let ready = owned
-            .iter()
-            .filter(|member| member.claim.is_ready())
-            .count();
-        let updated = owned.iter().filter(|member| member.is_current()).count();
-        Self {
-            goal: goal(&set),
-            set,
-            owned,
-            lost,
-            ready,
-            updated,
-            orphans,
-            binder: None,
-            counted_pod: None,
-        }
-    }
-
-    pub(super) fn claims(&self) -> impl Iterator<Item = &CNClaim> {
-        self.owned
-            .iter()
-            .chain(&self.lost)
-            .map(|member| &*member.claim)
-    }
-
-    /// One claim more than asked for, while all are ready and some outdated. Once it is bound, one is
-    /// too many, and the deletion order picks an outdated one.
-    pub(super) fn target(&self, goal: &Goal) -> usize {
-        goal.replicas + usize::from(self.ready == goal.replicas && self.may_roll())
-    }
-
-    /// A current pod that is no longer ready halts a rollout, or one that crashes soon after its start
-    /// would replace all that work.
-    fn may_roll(&self) -> bool {
-        let is_failing = |member: &Member| {
-            member.is_current()
-                && member
-                    .claim
-                    .ready_condition()
-                    .is_some_and(|it| it.reason == POD_NOT_READY)
-        };
-        self.updated < self.ready && !self.owned.iter().any(is_failing)
-    }
-
-    pub(super) fn surplus_count(&self) -> usize {
-        self.goal
-            .as_ref()
-            .map_or(0, |goal| self.owned.len().saturating_sub(self.target(goal)))
-    }
-
-    /// The claims beyond the target.
-    pub(super) fn surplus(&self) -> Vec<&Member> {
-        let count = self.surplus_count();
-        let mut owned: Vec<_> = self.owned.iter().filter(|_| count > 0).collect();
-        if count < owned.len() {
-            owned.select_nth_unstable_by(count, |a, b| order::compare(a, b));
-            owned.truncate(count);
-        }
-        owned.sort_by(|a, b| order::compare(a, b));
-        owned
-    }
-}
-
-pub(super) fn claim_labels(set: &CNClaimSet, id: &str) -> BTreeMap<String, String> {
-    let mut labels = set.spec.template.metadata.labels.clone();
-    labels.extend([
-        (keys::SET_NAME.into(), set.name().into()),
-        (keys::INSTANCE_ID.into(), id.into()),
-    ]);
-    labels
-}
-
-fn goal(set: &CNClaimSet) -> Result<Goal, Cause> {
-    spec::within(
-        "the length of metadata.name",
-        set.name().len(),
-        LONGEST_SET_NAME,
-    )?;
-    let replicas = spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?;
-    Ok(Goal {
-        replicas,
-        claim: claim_spec(set),
-        selector: selector(set),
-    })
-}
-
-fn claim_spec(set: &CNClaimSet) -> Result<CNClaimSpec, Cause> {
-    spec::within(
-        "the size of spec.template in bytes",
-        spec::json_size(&set.spec.template),
-        CLAIM_SIZE_LIMIT,
-    )?;
-    let mut claim = set
-        .spec
-        .template
-        .spec
-        .clone()
-        .ok_or_else(|| spec::invalid("spec.template.spec", "is required"))?;
-    if !claim.pod_name.is_empty() || claim.source_pod.is_some() {
-        return Err(spec::invalid(
-            "spec.template.spec",
-            "podName and sourcePod cannot be shared by claims",
-        ));
-    }
-    Demand::parse("spec.template.spec", &claim)?;
-    claim
-        .owner_name
-        .get_or_insert_with(|| set.name().to_owned());
-    Ok(claim)
-}
-
-fn selector(set: &CNClaimSet) -> Result<Selector, Cause> {
-    let selector = spec::selector(
-        "spec.selector",
-        &set.spec.selector.clone().unwrap_or_default(),
-    )?;
-    if !selector.matches(&claim_labels(set, "id")) {
-        return Err(spec::invalid(
-            "spec.selector",
-            "does not match spec.template.metadata.labels",
-        ));
-    }
-    Ok(selector)
 }

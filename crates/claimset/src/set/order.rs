@@ -1,21 +1,20 @@
-//! Which claims a set gives up first.
+//! The order in which a set deletes its claims.
 
 use std::cmp::Ordering;
 
+use drover_api::claimset::ClaimPhase;
 use drover_core::{meta::MetaExt, pod};
 
-use super::observe::Member;
-use crate::api::ClaimPhase;
+use super::observe::Replica;
 
 /// The lesser claim is deleted first. The name breaks a tie, so the order is total.
-pub(super) fn compare(a: &Member, b: &Member) -> Ordering {
+pub(super) fn compare(a: &Replica, b: &Replica) -> Ordering {
     let by_pod_or_age = || match (&a.pod, &b.pod) {
         (Some(a), Some(b)) => pod::compare(pod::DELETION_ORDER, &a.view, &b.view),
-        _ => b
-            .claim
-            .metadata
-            .creation_timestamp
-            .cmp(&a.claim.metadata.creation_timestamp),
+        _ => {
+            let [a, b] = [a, b].map(|replica| &replica.claim.metadata.creation_timestamp);
+            b.cmp(a)
+        }
     };
     rank(a)
         .cmp(&rank(b))
@@ -23,17 +22,14 @@ pub(super) fn compare(a: &Member, b: &Member) -> Ordering {
         .then_with(|| a.claim.name().cmp(b.claim.name()))
 }
 
-fn rank(member: &Member) -> (Option<bool>, u8, bool) {
-    let phase = match member.claim.phase() {
+fn rank(replica: &Replica) -> (Option<bool>, u8, bool) {
+    let phase = match replica.claim.phase() {
         ClaimPhase::Pending => 0,
         ClaimPhase::Lost => 1,
         ClaimPhase::Outdated => 2,
         ClaimPhase::Bound => 3,
     };
-    // The binder may not have stored yet that a claim is lost.
-    (
-        member.pod.as_ref().map(|pod| pod.is_alive()),
-        phase,
-        member.is_migrating(),
-    )
+    // The pod's state comes before the phase, because the binder may not have marked the claim as lost yet.
+    let is_alive = replica.pod.as_ref().map(|pod| pod.is_alive());
+    (is_alive, phase, replica.is_migrating())
 }

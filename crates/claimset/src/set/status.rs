@@ -1,120 +1,66 @@
-//! What a set says of itself.
+//! Turns a set's decision into its status.
 
-use drover_core::{
-    conditions::{Editor, Readiness},
-    meta::MetaExt,
-};
-use drover_runtime::{
-    Failure,
-    spec::{count_i32, json_size},
-};
-use jiff::Timestamp;
+use drover_api::claimset::{Binding, CNClaimSet, CNClaimSetStatus, keys};
+use drover_core::{conditions::Editor, meta::MetaExt};
+use drover_runtime::spec::{OBJECT_SIZE_LIMIT, count_i32, json_size};
 
-use super::observe::{Goal, Observed};
-use crate::api::{Binding, CNClaimSetStatus, keys};
+use super::{decide::Decision, observe::Observed};
+use crate::model::phase;
 
-/// The part of a 512 KiB status that the list of claims may take.
-const ROOM_FOR_CLAIMS: usize = 480 * 1024;
+/// The most bytes of JSON in `status.claims`, however small the rest of the object is.
+const CLAIMS_SIZE_LIMIT: usize = 480 * 1024;
+/// The bytes that are left for the counts and conditions of the status.
+const OTHER_FIELDS_SIZE: usize = 32 * 1024;
 
-/// Without the [`bindings`].
-pub(super) fn status(
-    observed: &Observed,
-    failures: &[Failure],
-    now: Timestamp,
-) -> Option<CNClaimSetStatus> {
-    let set = &*observed.set;
-    if set.is_terminating() {
-        return None;
-    }
-    let readiness = match &observed.goal {
-        Err(cause) => Readiness::Stalled(cause.clone()),
-        Ok(goal) => (goal.fault().cloned().map(Readiness::Stalled))
-            .or_else(|| Failure::readiness(failures))
-            .unwrap_or_else(|| readiness(observed, goal)),
-    };
-    let mut conditions = set
-        .status
-        .as_ref()
-        .map(|status| status.conditions.clone())
-        .unwrap_or_default();
-    Editor::standard(&mut conditions, set.metadata.generation, now).readiness(&readiness);
+pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> Option<CNClaimSetStatus> {
+    let (set, readiness) = (&*observed.set, decision.readiness.as_ref()?);
+    let stored = set.status.as_ref();
+    let mut conditions = stored.map_or(Vec::new(), |status| status.conditions.clone());
+    Editor::standard(&mut conditions, set.metadata.generation, decision.now).readiness(readiness);
     Some(CNClaimSetStatus {
         observed_generation: set.metadata.generation,
-        replicas: count_i32(&observed.owned),
-        ready_replicas: count_i32(0..observed.ready),
+        replicas: count_i32(0..observed.active.len()),
+        ready_replicas: count_i32(0..observed.bound),
         updated_replicas: Some(count_i32(0..observed.updated)),
-        claims: Vec::new(),
-        label_selector: format!("{}={},{}=Bound", keys::SET_NAME, set.name(), keys::PHASE),
+        claims: bindings(observed, room_for_claims(set)),
+        label_selector: format!(
+            "{}={},{}={}",
+            keys::SET_NAME,
+            set.name(),
+            keys::PHASE,
+            phase::BOUND
+        ),
         pod_selector: String::new(),
         conditions,
     })
 }
 
-pub(super) fn bindings(observed: &Observed) -> Vec<Binding> {
-    let all = observed.owned.iter().map(|member| {
-        member
-            .claim
-            .status
-            .as_ref()
-            .map(|status| status.binding.clone())
-    });
-    let mut used = 0;
-    let fits = |binding: &Binding| {
-        used += json_size(binding) + 1;
-        used <= ROOM_FOR_CLAIMS
-    };
-    all.map(Option::unwrap_or_default)
-        .take_while(fits)
-        .collect()
+/// The bytes that `status.claims` can take without making the whole object too large to store.
+fn room_for_claims(set: &CNClaimSet) -> usize {
+    let used = json_size(&set.metadata) + json_size(&set.spec) + OTHER_FIELDS_SIZE;
+    OBJECT_SIZE_LIMIT
+        .saturating_sub(used)
+        .min(CLAIMS_SIZE_LIMIT)
 }
 
-fn readiness(observed: &Observed, goal: &Goal) -> Readiness {
-    let (ready, updated, replicas) = (observed.ready, observed.updated, goal.replicas);
-    let troubled = |holds_pod: bool| {
-        observed
-            .owned
-            .iter()
-            .filter(|member| member.claim.is_ready() == holds_pod)
-            .find_map(|member| {
-                let why = member
-                    .claim
-                    .ready_condition()
-                    .filter(|ready| !ready.is_true())?;
-                Some(format!("claim {}: {}", member.claim.name(), why.message))
-            })
-    };
-    let waiting = troubled(false)
-        .or_else(|| troubled(true))
-        .map(|why| format!("; {why}"))
-        .unwrap_or_default();
-    if ready < replicas {
-        Readiness::working(
-            "ClaimsPending",
-            format!("{ready} of {replicas} claims are bound{waiting}"),
-        )
-    } else if let Some(moving) = observed
-        .surplus()
-        .into_iter()
-        .find(|member| member.is_migrating())
-    {
-        let message = format!(
-            "claim {} is to be deleted once its move has ended",
-            moving.claim.name()
-        );
-        Readiness::working("AwaitingMigration", message)
-    } else if updated < replicas {
-        Readiness::working(
-            "RollingOut",
-            format!("{updated} of {replicas} claims hold current pods{waiting}"),
-        )
-    } else if observed.owned.len() > replicas {
-        Readiness::working("ScalingIn", "surplus claims are being deleted")
-    } else if let Some(why) = troubled(true) {
-        Readiness::working("ClaimsNotReady", why)
-    } else {
-        Readiness::done(
-            "ClaimsBound",
-            format!("{ready} of {replicas} claims are bound"),
-        )
+/// The state of as many claims as fit into `room` bytes. The cost is bounded by `room`, however large the set is.
+fn bindings(observed: &Observed, room: usize) -> Vec<Binding> {
+    let empty = Binding::default();
+    let (mut bindings, mut used, mut size) = (Vec::new(), 0, 0);
+    for claim in observed.active_claims() {
+        let binding = claim
+            .status
+            .as_ref()
+            .map_or(&empty, |status| &status.binding);
+        // Pending claims have equal entries, so a run of them is measured only once.
+        if bindings.last() != Some(binding) {
+            size = json_size(binding) + ",".len();
+        }
+        used += size;
+        if used > room {
+            break;
+        }
+        bindings.push(binding.clone());
     }
+    bindings
 }

@@ -1,30 +1,21 @@
-use drover_core::conditions;
-use drover_runtime::{Failure, Refusal};
+use drover_api::claimset::keys;
 use serde_json::{Value, json};
 
+use super::{bound, database_pod, held_by};
 use crate::{
-    api::keys,
-    binder::{decide, status},
-    testing::{EPOCH, World, annotations, deleted, labels, of_template},
+    model::claim::FINALIZER,
+    testing::{Fixture, START_TIME, annotations, labels, of_template, terminating},
 };
 
-fn plain() -> World {
-    World::bound(json!({}), json!({}))
-}
-
-fn held_by(claim: &str) -> Value {
-    labels(json!({keys::PHASE: "Bound", keys::CLAIMED_BY: claim}))
-}
-
 #[test]
-fn a_binding_takes_four_writes_and_then_rests() {
+fn a_binding_takes_four_writes_and_no_more_later() {
     let spec = json!({"ownerName": "me", "cnLabels": [{"key": "z"}, {"key": "y"}]});
-    let mut world = World::bound(spec, labels(json!({keys::POOL_NAME: "warm"})));
+    let mut test = Fixture::binder().bound(spec, labels(json!({keys::POOL_NAME: "warm"})));
     assert_eq!(
-        (world.state("p"), world.label("p", keys::OWNER)),
-        ("Bound a".into(), "me")
+        [test.pod_state("p"), test.label("p", keys::OWNER)],
+        ["Bound a", "me"]
     );
-    let (spec, status) = (&world.json("a")["spec"], &world.json("a")["status"]);
+    let (spec, status) = (&test.json("a")["spec"], &test.json("a")["status"]);
     assert_eq!(
         [&spec["podName"], &spec["nodeName"], &spec["poolName"]],
         ["p", "n", "warm"]
@@ -34,176 +25,168 @@ fn a_binding_takes_four_writes_and_then_rests() {
         ["y", "ip-p"]
     );
     assert_eq!(
-        (world.says("a"), world.label("a", keys::POOL_NAME)),
-        ("Bound p Bound".into(), "warm")
+        [test.claim_state("a"), test.label("a", keys::POOL_NAME)],
+        ["Bound p Bound", "warm"]
     );
-    world.second = 99;
-    assert_eq!(world.reconcile("a"), "");
+    test.advance(99)
+        .patch("a", annotations(json!({"any": "change"})));
+    assert_eq!(test.settle(), "");
 }
 
 #[test]
-fn only_a_live_ready_current_matching_pod_is_taken_and_a_waiting_claim_has_its_pools_label() {
-    let unfit = [
+fn only_a_ready_idle_current_and_matching_pod_is_bound_and_a_pending_claim_has_its_pools_label() {
+    let unusable = [
         json!({"status": {"conditions": []}}),
         json!({"status": {"phase": "Failed"}}),
-        deleted(),
+        terminating(),
         labels(json!({keys::OUTDATED: ""})),
         labels(json!({"pool": "b"})),
         labels(json!({keys::POOL_NAME: "cold"})),
         labels(json!({keys::PHASE: "Draining"})),
         labels(json!({keys::PHASE: "Unknown"})),
-        labels(json!({"matrixorigin.io/component": "CNSet"})),
+        database_pod(),
         json!({"metadata": {"labels": null}}),
     ];
-    let mut world = World::default();
-    world.add_claim("a", json!({"poolName": "warm"}));
-    for (index, patch) in unfit.into_iter().enumerate() {
+    let warm = || labels(json!({keys::POOL_NAME: "warm"}));
+    let mut test = Fixture::binder();
+    for (index, patch) in unusable.into_iter().enumerate() {
         let name = format!("p{index}");
-        world
-            .add_pod(&name, labels(json!({keys::POOL_NAME: "warm"})))
-            .edit(&name, patch);
+        test.add_pod(&name, warm()).patch(&name, patch).settle();
     }
-    assert_eq!(world.reconcile("a"), "a status");
     assert_eq!(
-        (world.says("a"), world.label("a", keys::POOL_NAME)),
-        ("Pending - NoIdlePod".into(), "warm")
+        test.add_claim("a", json!({"poolName": "warm"})).settle(),
+        "a status"
     );
     assert_eq!(
-        world
-            .add_pod("fit", labels(json!({keys::POOL_NAME: "warm"})))
-            .reconcile("a"),
-        "fit a status"
+        [test.claim_state("a"), test.label("a", keys::POOL_NAME)],
+        ["Pending - NoIdlePod", "warm"]
     );
+    assert_eq!(test.add_pod("usable", warm()).settle(), "usable a status");
 }
 
 #[test]
 fn the_last_owners_pod_is_preferred_and_then_the_oldest_by_its_whole_timestamp() {
     let created =
         |time: &str| json!({"metadata": {"creationTimestamp": format!("1970-01-01T00:{time}Z")}});
-    let mut pool = World::default();
-    pool.add_pod("new", created("02:01"))
-        .add_pod("old", created("01:59"))
-        .add_pod("mine", created("03:00"));
-    pool.edit("mine", labels(json!({keys::LAST_OWNER: "me"})));
+    for (spec, expected) in [
+        (json!({"ownerName": "me"}), "a mine a status"),
+        (json!({}), "a old a status"),
+    ] {
+        let mut test = Fixture::binder();
+        test.add_pod("new", created("02:01"))
+            .add_pod("old", created("01:59"))
+            .add_pod("mine", created("03:00"));
+        test.patch("mine", labels(json!({keys::LAST_OWNER: "me"})))
+            .settle();
+        assert_eq!(test.add_claim("a", spec).settle(), expected);
+    }
+}
+
+#[test]
+fn a_pod_that_one_claim_names_is_not_given_to_an_older_claim() {
+    let mut test = Fixture::binder();
+    test.add_claim("a", json!({}))
+        .add_claim("b", json!({"podName": "p"}))
+        .settle();
+    assert_eq!(test.add_pod("p", json!({})).settle(), "p b status");
     assert_eq!(
-        pool.clone()
-            .add_claim("a", json!({"ownerName": "me"}))
-            .reconcile("a"),
-        "a mine a status"
-    );
-    assert_eq!(
-        pool.add_claim("a", json!({})).reconcile("a"),
-        "a old a status"
+        [test.claim_state("a"), test.claim_state("b")],
+        ["Pending - NoIdlePod", "Bound p Bound"]
     );
 }
 
 #[test]
-fn a_pod_that_one_claim_names_is_not_given_to_another() {
-    let mut world = World::default();
-    world
-        .add_pod("p", json!({}))
-        .add_claim("a", json!({}))
-        .add_claim("b", json!({"podName": "p"}));
-    assert_eq!(
-        [world.reconcile("a"), world.reconcile("b")],
-        ["a status", "b p b status"]
-    );
-}
-
-#[test]
-fn an_interrupted_binding_is_resumed_and_a_second_pod_released() {
-    let mut world = World::default();
-    world
-        .add_pod("idle", json!({}))
+fn an_interrupted_binding_is_resumed_and_a_second_pod_is_released() {
+    let mut test = Fixture::binder();
+    test.add_pod("idle", json!({}))
         .add_pod("p1", held_by("a"))
         .add_pod("p2", held_by("a"));
-    world.add_claim("a", json!({})).reconcile("a");
     assert_eq!(
-        ["idle", "p1", "p2"].map(|pod| world.state(pod)),
+        test.add_claim("a", json!({})).settled("a"),
+        "Bound p1 Bound"
+    );
+    assert_eq!(
+        ["idle", "p1", "p2"].map(|pod| test.pod_state(pod)),
         ["Idle", "Bound a", "Draining"]
     );
-    assert_eq!(world.says("a"), "Bound p1 Bound");
 }
 
 #[test]
-fn naming_anothers_pod_does_not_take_it_nor_does_sharing_its_holders_name() {
-    let mut world = plain();
+fn a_claim_gets_no_bound_pod_by_naming_it_or_by_having_the_name_of_its_claim() {
+    let mut test = bound();
     assert_eq!(
-        world.add_claim("b", json!({"podName": "p"})).reconcile("b"),
+        test.add_claim("b", json!({"podName": "p"})).settle(),
         "b status"
     );
-    assert_eq!(world.says("b"), "Pending - PodClaimed");
+    assert_eq!(test.claim_state("b"), "Pending - PodClaimed");
 
-    world
-        .remove("b")
-        .add_claim("a", json!({}))
-        .edit("a", json!({"metadata": {"uid": "later"}}));
+    test.force_delete("b").force_delete("a");
+    test.add_patched_claim("a", json!({"metadata": {"uid": "later"}}));
     assert_eq!(
-        [world.reconcile("a"), world.says("a")],
+        [test.settle(), test.claim_state("a")],
         ["a status", "Pending - NoIdlePod"]
     );
 }
 
 #[test]
 fn the_status_follows_the_pod_and_lost_is_final() {
-    let mut world = plain();
-    for (patch, says) in [
+    let mut test = bound();
+    for (patch, expected) in [
         (labels(json!({keys::OUTDATED: "y"})), "Outdated p Outdated"),
         (labels(json!({keys::OUTDATED: null})), "Bound p Bound"),
         (json!({"status": {"conditions": []}}), "Bound p PodNotReady"),
         (json!({"status": {"phase": "Failed"}}), "Lost - PodEnded"),
         (json!({"status": {"phase": "Running"}}), "Lost - PodEnded"),
     ] {
-        world.edit("p", patch).reconcile("a");
-        assert_eq!(world.says("a"), says);
+        assert_eq!(test.patch("p", patch).settled("a"), expected);
     }
+    assert_eq!(test.json("a")["spec"]["podName"], "p");
+    assert_eq!(test.json("a")["status"]["podIP"], Value::Null);
+    // MatrixOne's binder clears the name of a pod that is gone.
+    test.add_pod("idle", json!({}))
+        .patch("a", json!({"spec": {"podName": null}}));
     assert_eq!(
-        (
-            &world.json("a")["spec"]["podName"],
-            &world.json("a")["status"]["podIP"]
-        ),
-        (&json!("p"), &Value::Null)
-    );
-    // Another binder blanks the name of a pod that is gone.
-    world
-        .add_pod("idle", json!({}))
-        .edit("a", json!({"spec": {"podName": null}}))
-        .reconcile("a");
-    assert_eq!(
-        [world.says("a"), world.state("idle")],
+        [test.settled("a"), test.pod_state("idle")],
         ["Lost - PodEnded", "Idle"]
     );
 }
 
 #[test]
-fn a_vanished_or_replaced_pod_is_lost_at_once_and_one_never_seen_after_a_grace() {
-    let harms: [fn(&mut World) -> &mut World; 4] = [
-        |world| world.remove("p"),
-        |world| world.edit("p", deleted()),
-        |world| world.add_pod("p", json!({})),
-        |world| world.edit("p", labels(json!({keys::PHASE: "Draining"}))),
+fn a_claim_is_lost_at_once_if_its_pod_is_deleted_replaced_or_relabelled() {
+    let changes: [fn(&mut Fixture) -> &mut Fixture; 4] = [
+        |test| test.delete("p"),
+        |test| test.patch("p", terminating()),
+        |test| {
+            test.delete("p")
+                .add_pod("p", json!({"metadata": {"uid": "later"}}))
+        },
+        |test| test.patch("p", labels(json!({keys::PHASE: "Draining"}))),
     ];
-    for harm in harms {
-        let mut world = plain();
+    for change in changes {
+        let mut test = bound();
         assert_eq!(
-            [harm(&mut world).reconcile("a"), world.says("a")],
+            [change(&mut test).settle(), test.claim_state("a")],
             ["status", "Lost - PodGone"]
         );
     }
-    let mut world = World::default();
-    world.add_claim("a", json!({"podName": "p"})).reconcile("a");
+}
+
+#[test]
+fn a_claim_that_names_an_unknown_pod_is_lost_after_a_timeout() {
+    let mut test = Fixture::binder();
     assert_eq!(
-        (world.says("a"), world.wait_for_deadline("a")),
-        ("Pending - PodGone".into(), 11)
+        test.add_claim("a", json!({"podName": "p"})).settled("a"),
+        "Pending - PodGone"
     );
+    assert_eq!(test.advance(10).settle(), "");
     assert_eq!(
-        [world.reconcile("a"), world.says("a")],
+        [test.advance(1).settle(), test.claim_state("a")],
         ["status", "Lost - PodGone"]
     );
 }
 
 #[test]
-fn a_spec_that_cannot_work_takes_no_pod_and_names_its_field() {
+fn a_claim_with_an_invalid_spec_gets_no_pod_and_names_the_field() {
     let cases = [
         (
             json!({"selector": {"matchExpressions": [{"key": "a", "operator": "Near"}]}}),
@@ -229,142 +212,95 @@ fn a_spec_that_cannot_work_takes_no_pod_and_names_its_field() {
         ),
     ];
     for (spec, start) in cases {
-        let mut world = World::default();
-        world
-            .add_pod("p", json!({}))
-            .add_claim("a", spec)
-            .add_claim("b", json!({}));
+        let mut test = Fixture::binder();
+        test.add_pod("p", json!({})).add_claim("a", spec);
         assert_eq!(
-            [world.reconcile("a"), world.reconcile("b")],
+            [test.settle(), test.add_claim("b", json!({})).settle()],
             ["status", "b p b status"]
         );
-        let status = world.observe("a").claim.status.clone().unwrap();
+        let stalled = &test.json("a")["status"]["conditions"][1];
+        assert_eq!(stalled["type"], "Stalled");
         assert!(
-            conditions::find(&status.conditions, "Stalled")
-                .unwrap()
-                .message
-                .starts_with(start),
-            "{status:?}"
+            stalled["message"].as_str().unwrap().starts_with(start),
+            "{stalled}"
         );
     }
 }
 
 #[test]
-fn a_claim_that_is_refused_keeps_its_pod_and_still_notices_its_loss() {
-    let mut world = plain();
-    world
-        .edit("a", json!({"spec": {"ownerName": "a b"}}))
-        .reconcile("a");
-    assert_eq!(world.says("a"), "Bound p InvalidSpec");
-    world.remove("p").reconcile("a");
-    assert_eq!(world.says("a"), "Lost - PodGone");
+fn a_claim_whose_spec_becomes_invalid_keeps_its_pod_and_still_notices_its_loss() {
+    let mut test = bound();
+    test.patch("a", json!({"spec": {"ownerName": "a b"}}));
+    assert_eq!(test.settled("a"), "Bound p InvalidSpec");
+    assert_eq!(test.delete("p").settled("a"), "Lost - PodGone");
 }
 
 #[test]
-fn only_a_refusal_costs_a_claim_its_place_and_not_an_outage() {
-    let mut world = World::default();
-    let observed = world
-        .add_pod("p", json!({}))
-        .add_claim("a", json!({}))
-        .observe("a");
-    let plan = decide::plan(&observed, world.now());
-    for (refusal, reason) in [
-        (Refusal::Forbidden, "BindRefused"),
-        (Refusal::Transient, "FailedUpdate"),
-        (Refusal::Unauthorized, "FailedUpdate"),
-    ] {
-        let failure = Failure::new(plan.writes().next().unwrap(), "no", refusal);
-        assert_eq!(
-            status::status(&observed, &[failure], world.now())
-                .unwrap()
-                .conditions[0]
-                .reason,
-            reason
-        );
-    }
-}
-
-#[test]
-fn a_pod_of_matrixone_and_its_claim_are_left_alone() {
-    let mut world = World::default();
-    world
-        .add_pod("p", held_by("a"))
-        .edit("p", labels(json!({"matrixorigin.io/component": "CNSet"})));
-    let finalizer = json!({"metadata": {"finalizers": ["matrixorigin.io/cn-claim-manager"]}});
+fn a_database_pod_and_its_claim_are_left_alone() {
+    let mut test = Fixture::binder();
+    test.add_pod("p", held_by("a")).patch("p", database_pod());
+    let claim = json!({"metadata": {"finalizers": [FINALIZER]}, "spec": {"podName": "p"}});
     for name in ["a", "b"] {
-        assert_eq!(
-            world
-                .add_claim(name, json!({"podName": "p"}))
-                .edit(name, finalizer.clone())
-                .reconcile(name),
-            ""
-        );
+        assert_eq!(test.add_patched_claim(name, claim.clone()).settle(), "");
     }
-    assert_eq!(world.edit("a", deleted()).reconcile("a"), "");
-    assert_eq!(
-        world.edit("b", deleted()).reconcile("b"),
-        "b",
-        "it only names the pod"
-    );
+    assert_eq!(test.delete("a").settle(), "");
+    assert_eq!(test.delete("b").settle(), "b", "it only names the pod");
 }
 
 #[test]
-fn a_release_undoes_exactly_what_the_binding_did_before_the_finalizer_goes() {
+fn a_release_undoes_exactly_what_the_binding_did_before_the_finalizer_is_removed() {
     let additional =
         json!({"tier": "gold", "extra": "1", "dropped": "1", keys::CLAIMED_BY: "forged"});
     let spec = json!({"ownerName": "me", "additionalPodLabels": additional});
-    let mut world = World::bound(spec, labels(json!({"tier": "plain"})));
+    let mut test = Fixture::binder().bound(spec, labels(json!({"tier": "plain"})));
     assert_eq!(
-        (world.label("p", "tier"), world.state("p")),
-        ("gold", "Bound a".into())
+        [test.label("p", "tier"), test.pod_state("p")],
+        ["gold", "Bound a"]
     );
-    world.edit("a", labels(json!({keys::SET_NAME: "s"})));
-    world
-        .edit(
-            "a",
-            json!({"spec": {"additionalPodLabels": {"dropped": null}}}),
-        )
-        .reconcile("a");
+    test.patch("a", labels(json!({keys::SET_NAME: "s"})));
+    test.patch(
+        "a",
+        json!({"spec": {"additionalPodLabels": {"dropped": null}}}),
+    )
+    .settle();
     assert_eq!(
-        [
-            world.label("p", "dropped"),
-            world.label("p", keys::SET_NAME)
-        ],
+        ["dropped", keys::SET_NAME].map(|key| test.label("p", key)),
         ["", "s"]
     );
 
-    assert_eq!(world.edit("a", deleted()).reconcile("a"), "p a");
-    let metadata = &world.json("p")["metadata"];
+    assert_eq!(test.delete("a").settle(), "p a");
+    let metadata = &test.json("p")["metadata"];
     assert_eq!(
         metadata["labels"],
         json!({"pool": "a", "tier": "plain", keys::PHASE: "Draining", keys::LAST_OWNER: "me"})
     );
-    assert_eq!(metadata["annotations"], json!({keys::RECLAIMED_AT: EPOCH}));
+    assert_eq!(
+        metadata["annotations"],
+        json!({keys::RECLAIMED_AT: START_TIME})
+    );
 }
 
 #[test]
-fn a_deleted_claim_hands_its_pod_to_one_that_names_it_unless_the_pod_serves_once() {
-    let heir_of = |pod: Value| {
-        let mut world = World::bound(
-            json!({"ownerName": "me", "additionalPodLabels": {"mine": "1"}}),
-            pod,
-        );
-        world.add_claim("b", json!({"podName": "p"})).reconcile("b");
-        assert_eq!(world.edit("a", deleted()).reconcile("a"), "p a");
-        world.reconcile("b");
+fn a_deleted_claim_transfers_its_pod_to_one_that_names_it_unless_the_pod_serves_only_one() {
+    let outcome = |pod: Value| {
+        let spec = json!({"ownerName": "me", "additionalPodLabels": {"mine": "1"}});
+        let mut test = Fixture::binder().bound(spec, pod);
+        test.add_claim("b", json!({"podName": "p"})).settle();
+        assert!(test.delete("a").settle().starts_with("p a "));
         assert_eq!(
-            [world.label("p", "mine"), world.label("p", keys::LAST_OWNER)],
+            ["mine", keys::LAST_OWNER].map(|key| test.label("p", key)),
             ["", "me"]
         );
-        [world.state("p"), world.says("b")]
+        [test.pod_state("p"), test.claim_state("b")]
     };
-    assert_eq!(heir_of(json!({})), ["Bound b", "Bound p Bound"]);
-    assert_eq!(
-        heir_of(annotations(json!({keys::DELETE_ON_RECLAIM: ""}))),
-        ["Draining", "Pending - PodUnavailable"]
-    );
-    assert_eq!(
-        heir_of(of_template("v1")),
-        ["Draining", "Pending - PodUnavailable"]
-    );
+    assert_eq!(outcome(json!({})), ["Bound b", "Bound p Bound"]);
+    for single_use in [
+        annotations(json!({keys::DELETE_ON_RECLAIM: ""})),
+        of_template("v1"),
+    ] {
+        assert_eq!(
+            outcome(single_use),
+            ["Draining", "Pending - PodUnavailable"]
+        );
+    }
 }

@@ -1,91 +1,66 @@
+use drover_api::claimset::keys;
+use drover_runtime::Verb;
 use serde_json::{Value, json};
 
-use crate::{
-    api::keys,
-    testing::{World, deleted, of_template},
-};
+use crate::testing::{Fixture, controlled_by, labels, of_template};
+
+fn of_a_set() -> Value {
+    controlled_by("core.matrixorigin.io/v1alpha1", "CNClaimSet", "s")
+}
+
+fn owners(test: &Fixture) -> Vec<Value> {
+    let owners = &test.json("p")["metadata"]["ownerReferences"];
+    owners.as_array().unwrap().clone()
+}
+
+fn owner_uids(test: &Fixture) -> Value {
+    owners(test).iter().map(|it| it["uid"].clone()).collect()
+}
 
 #[test]
 fn a_binding_makes_the_claim_the_controller_until_the_release_and_records_the_origin() {
     let mut pod = of_template("v1");
     let other = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "other", "uid": "other"});
-    pod["metadata"]["ownerReferences"]
-        .as_array_mut()
-        .unwrap()
-        .push(other.clone());
-    let mut world = World::bound(json!({}), pod);
-    let metadata = |world: &World| {
-        let metadata = &world.json("p")["metadata"];
-        let record: Value =
-            serde_json::from_str(metadata["annotations"][keys::BINDING].as_str().unwrap()).unwrap();
-        (metadata["ownerReferences"].clone(), record)
+    pod["metadata"]["ownerReferences"] = json!([pod["metadata"]["ownerReferences"][0], other]);
+    let mut test = Fixture::binder().bound(json!({}), pod);
+    let record = |test: &Fixture| -> Value {
+        let text = &test.json("p")["metadata"]["annotations"][keys::BINDING];
+        serde_json::from_str(text.as_str().unwrap()).unwrap()
     };
     let origin = json!({"deployment": "warm", "uid": "warm", "revision": 1, "templateHash": "v1"});
-    let (owners, record) = metadata(&world);
-    assert_eq!(
-        (
-            &owners[0]["uid"],
-            &owners[0]["controller"],
-            &owners[1]["uid"],
-            &owners[2]
-        ),
-        (&json!("a"), &json!(true), &json!("warm"), &other)
-    );
-    assert_eq!(record, json!({"claimUid": "a", "origin": origin}));
+    assert_eq!(owner_uids(&test), json!(["a", "warm", "other"]));
+    assert_eq!(owners(&test)[0]["controller"], true);
+    assert_eq!(record(&test), json!({"claimUid": "a", "origin": origin}));
 
-    world.edit("a", deleted()).reconcile("a");
+    test.delete("a").settle();
     assert_eq!(
-        metadata(&world),
-        (json!([other]), json!({"origin": origin}))
+        (owners(&test), record(&test)),
+        (vec![other], json!({"origin": origin}))
     );
-}
-
-fn of_a_set() -> Value {
-    let set = json!({"apiVersion": "core.matrixorigin.io/v1alpha1", "kind": "CNClaimSet", "name": "s", "uid": "s", "controller": true});
-    json!({"metadata": {"ownerReferences": [set]}})
 }
 
 #[test]
 fn a_stored_binding_gets_its_owners_in_one_write_and_a_deleted_deployment_is_not_added_again() {
-    let mut world = World::bound(json!({}), of_template("v1"));
-    let owners = |world: &World| {
-        world.json("p")["metadata"]["ownerReferences"]
-            .as_array()
-            .unwrap()
-            .clone()
-    };
-    let uids = |world: &World| {
-        owners(world)
-            .iter()
-            .map(|owner| owner["uid"].clone())
-            .collect::<Value>()
-    };
+    let mut test = Fixture::binder().bound(json!({}), of_template("v1"));
     let stored =
-        json!({"labels": {"pod-template-hash": "v1"}, "ownerReferences": owners(&world)[..1]});
-    assert_eq!(
-        world
-            .edit("p", json!({"metadata": stored}))
-            .edit("a", of_a_set())
-            .reconcile("a"),
-        "p"
-    );
-    assert_eq!(
-        (uids(&world), world.label("p", "pod-template-hash")),
-        (json!(["s", "a", "warm"]), "")
-    );
+        json!({"labels": {"pod-template-hash": "v1"}, "ownerReferences": owners(&test)[..1]});
+    test.patch("p", json!({"metadata": stored}))
+        .patch("a", of_a_set());
+    assert_eq!(test.settle(), "p");
+    assert_eq!(owner_uids(&test), json!(["s", "a", "warm"]));
+    assert_eq!(test.label("p", "pod-template-hash"), "");
 
-    let collected = json!({"metadata": {"ownerReferences": owners(&world)[..2]}});
-    assert_eq!(world.edit("p", collected).reconcile("a"), "");
+    let collected = json!({"metadata": {"ownerReferences": owners(&test)[..2]}});
+    assert_eq!(test.patch("p", collected).settle(), "");
 }
 
 #[test]
 fn a_pod_of_an_older_replica_set_is_bound_only_while_the_newest_template_has_no_ready_pod() {
-    let mut world = World::default();
-    world
-        .add_template("v2", 10)
-        .add_template("v1", 9)
-        .add_template("v0", 8);
-    world.edit(
+    let mut test = Fixture::binder();
+    test.add_replica_set("v2", 10)
+        .add_replica_set("v1", 9)
+        .add_replica_set("v0", 8);
+    test.patch(
         "v0",
         json!({"spec": {"replicas": 1}, "status": {"replicas": 2}}),
     );
@@ -96,79 +71,93 @@ fn a_pod_of_an_older_replica_set_is_bound_only_while_the_newest_template_has_no_
         ("older", "v1"),
         ("new", "v2"),
     ] {
-        world.add_pod(pod, of_template(template));
+        test.add_pod(pod, of_template(template)).settle();
     }
-    world.add_claim("a", json!({})).reconcile("a");
-    assert_eq!(world.says("a"), "Bound new Bound");
-    world.add_claim("early", json!({})).reconcile("early");
     assert_eq!(
-        world.says("early"),
+        test.add_claim("a", json!({})).settled("a"),
+        "Bound new Bound"
+    );
+    assert_eq!(
+        test.add_patched_claim("surge", of_a_set()).settled("surge"),
+        "Pending - NoIdlePod"
+    );
+    assert_eq!(
+        test.add_claim("b", json!({})).settled("b"),
         "Pending - NoIdlePod",
         "the bound pod shows that the rollout goes on"
     );
 
-    world
-        .remove("early")
-        .edit("new", json!({"status": {"conditions": []}}));
-    let mut bind = |claim: &str, patch: Value| {
-        world
-            .add_claim(claim, json!({}))
-            .edit(claim, patch)
-            .reconcile(claim);
-        world.says(claim)
-    };
-    assert_eq!(bind("surge", of_a_set()), "Pending - NoIdlePod");
-    assert_eq!(bind("b", json!({})), "Outdated old Outdated");
+    test.patch("new", json!({"status": {"conditions": []}}));
+    assert_eq!(test.settled("b"), "Outdated old Outdated");
+    assert_eq!(test.claim_state("surge"), "Pending - NoIdlePod");
     let mut needed = of_a_set();
     needed["metadata"]["annotations"] = json!({keys::ACCEPTS_OUTDATED: "true"});
-    assert_eq!(bind("needed", needed), "Outdated older Outdated");
-    assert_eq!(bind("c", json!({})), "Pending - NoIdlePod");
+    assert_eq!(
+        test.add_patched_claim("needed", needed).settled("needed"),
+        "Outdated older Outdated"
+    );
+    assert_eq!(
+        test.add_claim("c", json!({})).settled("c"),
+        "Pending - NoIdlePod"
+    );
 }
 
 #[test]
-fn a_claim_is_outdated_just_while_its_deployment_has_another_template() {
-    let mut world = World::bound(json!({}), of_template("v1"));
-    let mut after = |change: fn(&mut World) -> &mut World| {
-        change(&mut world).reconcile("a");
-        world.says("a")
-    };
-    assert_eq!(
-        after(|world| world.add_template("v2", 2)),
-        "Outdated p Outdated"
+fn a_reservation_of_an_older_pod_is_withdrawn_when_the_newest_replica_set_adopts_a_ready_pod() {
+    let mut test = Fixture::binder();
+    test.add_replica_set("v1", 1).add_replica_set("v2", 2);
+    test.add_pod("old", of_template("v1"));
+    test.add_pod(
+        "adopted",
+        labels(json!({"pod-template-hash": "v2", "pool": "b"})),
     );
+    test.cluster.refuse(Verb::Update, "Pod", 500, "down");
     assert_eq!(
-        after(|world| world.revise("v1", 3)),
-        "Bound p Bound",
+        test.add_claim("a", json!({})).settled("a"),
+        "Pending - FailedUpdate"
+    );
+
+    test.cluster.admit_all();
+    test.patch("adopted", of_template("v2")).settle();
+    assert_eq!(
+        test.add_pod("new", json!({})).advance(1).settled("a"),
+        "Bound new Bound"
+    );
+}
+
+#[test]
+fn a_claim_is_outdated_only_while_its_deployment_has_another_template() {
+    let mut test = Fixture::binder().bound(json!({}), of_template("v1"));
+    let (outdated, current) = ("Outdated p Outdated", "Bound p Bound");
+    assert_eq!(test.add_replica_set("v2", 2).settled("a"), outdated);
+    assert_eq!(
+        test.set_revision("v1", 3).settled("a"),
+        current,
         "a rollback"
     );
     assert_eq!(
-        after(|world| world.revise("v2", 4).remove("v1")),
-        "Outdated p Outdated"
+        test.set_revision("v2", 4).delete("v1").settled("a"),
+        outdated
     );
     assert_eq!(
-        after(|world| world.remove("v2")),
-        "Bound p Bound",
-        "there is nothing to roll to"
+        test.delete("v2").settled("a"),
+        current,
+        "there is no template to roll out"
     );
     assert_eq!(
-        after(|world| world.add_template("v0", 0)),
-        "Bound p Bound",
-        "the last of a deleted pool"
+        test.add_replica_set("v0", 0).settled("a"),
+        current,
+        "the last ReplicaSet of a deleted pool"
     );
-    let anew: fn(&mut World) -> &mut World = |world| {
-        let mut owners = world.json("v0")["metadata"]["ownerReferences"].clone();
-        owners[0]["uid"] = json!("anew");
-        world.revise("v0", 7).edit(
-            "v0",
-            json!({"metadata": {"labels": {"pod-template-hash": "v1"}}}),
-        );
-        world
-            .add_template("v5", 1)
-            .edit("v5", json!({"metadata": {"ownerReferences": owners}}))
-    };
+
+    let mut recreated = controlled_by("apps/v1", "Deployment", "warm");
+    recreated["metadata"]["ownerReferences"][0]["uid"] = json!("later");
+    test.set_revision("v0", 7)
+        .patch("v0", labels(json!({"pod-template-hash": "v1"})));
+    test.add_replica_set("v5", 1).patch("v5", recreated);
     assert_eq!(
-        after(anew),
-        "Outdated p Outdated",
+        test.settled("a"),
+        outdated,
         "a later Deployment of the same name"
     );
 }

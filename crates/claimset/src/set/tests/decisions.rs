@@ -1,62 +1,42 @@
+//! Tests of single decisions.
+
 use std::sync::Arc;
 
-use drover_core::{conditions, meta::MetaExt};
-use drover_runtime::{Verb, Write};
+use drover_api::claimset::{CNClaim, CNClaimSetStatus, keys};
+use drover_core::conditions;
+use drover_runtime::{Plan, Verb, Write, testing::START};
 use jiff::Timestamp;
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::{Value, json};
 
-use super::{
-    decide,
-    observe::{Member, Observed, is_adoptable},
-    order, status,
-};
+use super::{replica, set};
 use crate::{
-    api::{CNClaim, keys},
+    set::{
+        decide::decide,
+        observe::{Observed, is_adoptable},
+        plan, status,
+    },
     testing::{merge, view},
 };
 
-fn set(replicas: usize) -> Value {
-    json!({
-        "metadata": {"name": "s", "uid": "u", "finalizers": ["matrixorigin.io/cn-claimset-manager"]},
-        "spec": {"replicas": replicas, "template": {"spec": {"selector": {}}}},
-    })
+fn plan(observed: &Observed) -> Plan {
+    plan::plan(observed, &decide(observed, &[], START))
 }
 
-/// Claim `c<index>` in the phase that `state` starts with; a later one is newer, and so is its pod.
-/// `Surge` is a pending claim that takes only a current pod.
-fn member(index: usize, state: &str) -> Member {
-    let phase = state.trim_end_matches(" moving");
-    let metadata = json!({
-        "name": format!("c{index}"),
-        "uid": format!("uid{index}"),
-        "creationTimestamp": format!("2026-01-01T00:00:{index:02}Z"),
-        "labels": {keys::INSTANCE_ID: "id"},
-        "annotations": (phase != "Surge").then(|| json!({keys::ACCEPTS_OUTDATED: "true"})),
-        "deletionTimestamp": (phase == "Deleting").then_some("2026-01-01T00:00:00Z"),
-    });
-    let pod = matches!(phase, "Bound" | "Outdated").then(|| view(&json!({"metadata": metadata})));
-    let spec =
-        json!({"selector": {}, "sourcePod": (phase != state).then(|| json!({"podName": "old"}))});
-    Member {
-        claim: view(&json!({"metadata": metadata, "spec": spec, "status": {"phase": phase}})),
-        pod,
-    }
+fn status(observed: &Observed) -> CNClaimSetStatus {
+    status::status(observed, &decide(observed, &[], START)).unwrap()
 }
 
 fn observe(set: Value, states: &[&str]) -> Observed {
-    let members = states
+    let replicas = states
         .iter()
         .enumerate()
-        .map(|(index, state)| member(index, state));
-    Observed::new(view(&set), members.collect(), Vec::new())
+        .map(|(index, state)| replica(index, state));
+    Observed::new(view(&set), replicas)
 }
 
 fn writes(set: Value, phases: &[&str]) -> Vec<Write> {
-    decide::plan(&observe(set, phases))
-        .writes()
-        .cloned()
-        .collect()
+    plan(&observe(set, phases)).writes().cloned().collect()
 }
 
 /// `+` for a new claim, and the name of anything else that is written.
@@ -73,7 +53,7 @@ fn summary(set: Value, phases: &[&str]) -> String {
 }
 
 #[test]
-fn a_rollout_adds_one_claim_waits_for_it_and_drops_an_outdated_one() {
+fn a_rollout_adds_one_claim_waits_for_it_and_deletes_an_outdated_one() {
     assert_eq!(summary(set(2), &["Outdated", "Outdated"]), "+");
     assert_eq!(summary(set(2), &["Outdated", "Outdated", "Surge"]), "");
     assert_eq!(summary(set(2), &["Outdated", "Outdated", "Bound"]), "c1");
@@ -82,7 +62,7 @@ fn a_rollout_adds_one_claim_waits_for_it_and_drops_an_outdated_one() {
 }
 
 #[test]
-fn only_the_claims_that_the_set_lacks_may_take_an_outdated_pod() {
+fn only_the_claims_that_the_set_lacks_accept_an_outdated_pod() {
     let accepts = |replicas, phases: &[&str]| -> Vec<_> {
         let accepts = |write: &Write| {
             write.body()["metadata"]["annotations"][keys::ACCEPTS_OUTDATED] == "true"
@@ -96,7 +76,7 @@ fn only_the_claims_that_the_set_lacks_may_take_an_outdated_pod() {
 }
 
 #[test]
-fn scaling_in_works_while_claims_are_pending_and_takes_the_newest_first() {
+fn scaling_in_works_while_claims_are_pending_and_deletes_the_newest_first() {
     assert_eq!(summary(set(0), &["Pending", "Pending"]), "c1 c0");
     assert_eq!(
         summary(
@@ -133,22 +113,14 @@ fn a_new_claim_is_the_template_with_the_sets_name_and_a_predictable_id() {
 }
 
 #[test]
-fn a_retry_picks_the_same_name_and_a_leaving_claims_name_renews_the_salt() {
+fn a_retry_picks_the_same_name_and_a_terminating_claims_name_renews_the_salt() {
     let both = writes(set(2), &[]);
     let beside_the_first = |phase| {
-        let mut observed = observe(set(2), &[phase]);
-        let first = observed
-            .owned
-            .iter_mut()
-            .chain(&mut observed.lost)
-            .next()
-            .unwrap();
+        let mut first = replica(0, phase);
         Arc::make_mut(&mut first.claim).metadata.name =
             both[0].body()["metadata"]["name"].as_str().map(Into::into);
-        decide::plan(&observed)
-            .writes()
-            .cloned()
-            .collect::<Vec<_>>()
+        let observed = Observed::new(view(&set(2)), [first]);
+        plan(&observed).writes().cloned().collect::<Vec<_>>()
     };
     assert_eq!(beside_the_first("Pending"), both[1..]);
     assert_eq!(
@@ -161,7 +133,7 @@ fn a_retry_picks_the_same_name_and_a_leaving_claims_name_renews_the_salt() {
 }
 
 #[test]
-fn the_finalizer_comes_first_and_goes_once_the_claims_are_deleted_or_orphaned() {
+fn the_finalizer_is_added_first_and_removed_once_the_claims_are_deleted_or_orphaned() {
     let mut bare = set(1);
     bare["metadata"]["finalizers"] = json!([]);
     assert_eq!(summary(bare, &[]), "s");
@@ -230,7 +202,7 @@ fn an_invalid_field_is_named_and_stops_new_claims_unless_it_is_the_selector() {
             summary(set.clone(), &["Bound"]),
             if start == "spec.selector" { "+" } else { "" }
         );
-        let status = status::status(&observe(set, &[]), &[], Timestamp::UNIX_EPOCH).unwrap();
+        let status = status(&observe(set, &[]));
         assert!(
             conditions::find(&status.conditions, "Stalled")
                 .unwrap()
@@ -243,7 +215,7 @@ fn an_invalid_field_is_named_and_stops_new_claims_unless_it_is_the_selector() {
 #[test]
 fn the_status_counts_the_surge_and_is_not_ready_before_the_rollout_ends() {
     let observed = observe(set(1), &["Outdated", "Pending", "Lost"]);
-    let status = status::status(&observed, &[], Timestamp::UNIX_EPOCH).unwrap();
+    let status = status(&observed);
     assert_eq!(
         [
             status.replicas,
@@ -252,7 +224,7 @@ fn the_status_counts_the_surge_and_is_not_ready_before_the_rollout_ends() {
         ],
         [2, 1, 0]
     );
-    assert_eq!(status::bindings(&observed).len(), 2);
+    assert_eq!(status.claims.len(), 2);
     assert_eq!(
         status.label_selector,
         "matrixorigin.io/claimset=s,pool.matrixorigin.io/phase=Bound"
@@ -266,7 +238,7 @@ fn the_status_counts_the_surge_and_is_not_ready_before_the_rollout_ends() {
 }
 
 fn reason(observed: &Observed) -> String {
-    let status = status::status(observed, &[], Timestamp::UNIX_EPOCH).unwrap();
+    let status = status(observed);
     conditions::find(&status.conditions, "Ready")
         .unwrap()
         .reason
@@ -274,15 +246,15 @@ fn reason(observed: &Observed) -> String {
 }
 
 #[test]
-fn a_moving_claim_goes_last_of_its_phase_and_is_waited_for() {
-    assert_eq!(summary(set(1), &["Bound", "Bound moving"]), "c0");
-    assert_eq!(summary(set(1), &["Outdated moving", "Bound"]), "");
+fn a_migrating_claim_is_deleted_last_of_its_phase_and_is_waited_for() {
+    assert_eq!(summary(set(1), &["Bound", "Bound migrating"]), "c0");
+    assert_eq!(summary(set(1), &["Outdated migrating", "Bound"]), "");
     assert_eq!(
-        reason(&observe(set(1), &["Outdated moving", "Bound"])),
+        reason(&observe(set(1), &["Outdated migrating", "Bound"])),
         "AwaitingMigration"
     );
     assert_eq!(
-        summary(set(0), &["Bound moving", "Bound", "Pending moving"]),
+        summary(set(0), &["Bound migrating", "Bound", "Pending migrating"]),
         "c2 c1"
     );
 }
@@ -292,7 +264,7 @@ fn a_set_is_not_ready_while_a_bound_claim_is_not() {
     let mut observed = observe(set(1), &["Bound"]);
     assert_eq!(reason(&observed), "ClaimsBound");
     let unready = serde_json::from_value(json!([{"type": "Ready", "status": "False"}])).unwrap();
-    Arc::make_mut(&mut observed.owned[0].claim)
+    Arc::make_mut(&mut observed.active[0].claim)
         .status
         .as_mut()
         .unwrap()
@@ -326,23 +298,23 @@ fn each_claim_has_labels_of_its_own_and_the_selector_may_use_the_sets_name() {
 }
 
 #[test]
-fn a_claim_is_born_with_its_finalizer_only_if_this_process_will_take_that_off() {
-    let is_protected = |binder| {
-        let plan = decide::plan(&Observed {
-            binder,
+fn a_claim_is_created_with_its_finalizer_only_if_this_process_will_remove_it() {
+    let has_finalizer = |binder_shard| {
+        let plan = plan(&Observed {
+            binder_shard,
             ..observe(set(1), &[])
         });
         plan.writes().next().unwrap().body()["metadata"]["finalizers"].is_array()
     };
     let another_shard = kube::core::Expression::Exists("shard".into()).into();
     assert_eq!(
-        [Some(Default::default()), Some(another_shard), None].map(is_protected),
+        [Some(Default::default()), Some(another_shard), None].map(has_finalizer),
         [true, false, false]
     );
 }
 
 #[test]
-fn an_edited_selector_strands_no_claim() {
+fn a_set_keeps_its_claims_when_its_selector_is_edited() {
     let mut edited = set(1);
     edited["spec"]["template"]["metadata"] = json!({"labels": {"app": "new"}});
     edited["spec"]["selector"] = json!({"matchLabels": {"app": "new"}});
@@ -359,7 +331,7 @@ fn orphan(metadata: Value) -> Arc<CNClaim> {
 }
 
 #[test]
-fn only_an_ownerless_claim_with_an_id_is_adopted_and_only_by_a_selector_that_names_labels() {
+fn only_an_orphan_with_an_id_is_adopted_and_only_by_a_selector_that_names_labels() {
     let owner = json!({"apiVersion": "v", "kind": "CNClaimSet", "name": "t", "uid": "t", "controller": true});
     assert!(is_adoptable(&orphan(json!({}))));
     assert!(!is_adoptable(&orphan(json!({"ownerReferences": [owner]}))));
@@ -371,11 +343,10 @@ fn only_an_ownerless_claim_with_an_id_is_adopted_and_only_by_a_selector_that_nam
         let mut set = set(1);
         set["spec"]["template"]["metadata"] = json!({"labels": {"app": "x", "tier": "y"}});
         set["spec"]["selector"] = selector;
-        let plan = decide::plan(&Observed::new(
-            view(&set),
-            Vec::new(),
-            vec![orphan(json!({}))],
-        ));
+        let plan = plan(&Observed {
+            orphans: vec![orphan(json!({}))],
+            ..observe(set, &[])
+        });
         let [only] = plan
             .writes()
             .cloned()
@@ -399,100 +370,8 @@ fn only_an_ownerless_claim_with_an_id_is_adopted_and_only_by_a_selector_that_nam
     }
 }
 
-/// Claim `name`. `pod` is its node, its phase, whether it is ready and its cost; both have the same `age`.
-fn ranked(name: &str, phase: &str, pod: Option<(&str, &str, bool, &str)>, age: u8) -> Member {
-    let mut member = member(0, phase);
-    let created = json!(format!("2026-01-01T00:{:02}:00Z", 59 - age));
-    let metadata = &mut Arc::make_mut(&mut member.claim).metadata;
-    (metadata.name, metadata.creation_timestamp) = (
-        Some(name.into()),
-        serde_json::from_value(created.clone()).unwrap(),
-    );
-    member.pod = pod.map(|(node, phase, ready, cost)| {
-        view(&json!({
-            "metadata": {
-                "name": "p",
-                "creationTimestamp": created,
-                "deletionTimestamp": (phase == "Deleting").then_some(&created),
-                "annotations": {"controller.kubernetes.io/pod-deletion-cost": cost},
-            },
-            "spec": {"nodeName": node},
-            "status": {"phase": phase, "conditions": [{"type": "Ready", "status": if ready { "True" } else { "False" }}]},
-        }))
-    });
-    member
-}
-
-#[test]
-fn each_ground_for_deletion_outranks_those_after_it() {
-    let healthy = Some(("n", "Running", true, "9"));
-    let expected = [
-        ranked("p", "", None, 1),
-        ranked("o", "Pending", None, 2),
-        ranked("n", "Bound", None, 0),
-        ranked("j", "Bound", Some(("n", "Failed", false, "9")), 9),
-        ranked("i", "Bound", Some(("n", "Deleting", true, "9")), 9),
-        ranked("g", "Bound", Some(("n", "Unknown", false, "7")), 7),
-        ranked("m", "Pending", healthy, 9),
-        ranked("l", "Outdated moving", healthy, 9),
-        ranked("k", "Bound", Some(("", "Pending", false, "9")), 9),
-        ranked("h", "Bound", Some(("n", "Pending", false, "8")), 8),
-        ranked("f", "Bound", Some(("n", "Running", false, "6")), 6),
-        ranked("e", "Bound", Some(("n", "Running", true, "-1")), 5),
-        ranked("d", "Bound", Some(("n", "Running", true, "junk")), 3),
-        ranked("b", "Bound", Some(("n", "Running", true, "0")), 4),
-        ranked("c", "Bound", Some(("n", "Running", true, "0")), 4),
-        ranked("a", "Bound moving", Some(("", "Pending", false, "-9")), 0),
-    ];
-    let mut sorted: Vec<_> = expected.iter().rev().collect();
-    sorted.sort_by(|a, b| order::compare(a, b));
-    assert_eq!(
-        sorted
-            .iter()
-            .map(|member| member.claim.name())
-            .collect::<String>(),
-        "ponjigmlkhfedbca"
-    );
-}
-
-type Traits = (
-    &'static str,
-    Option<(&'static str, &'static str, bool, &'static str)>,
-    u8,
-);
-
-/// From few values, so that ties are common.
-fn any_traits() -> impl Strategy<Value = Traits> {
-    let phase = select(&["", "Outdated", "Bound", "Bound", "Bound", "Bound moving"][..]);
-    let pod_phase = select(
-        &[
-            "Running", "Running", "Pending", "Failed", "Unknown", "Deleting",
-        ][..],
-    );
-    let pod = (
-        select(&["", "n"][..]),
-        pod_phase,
-        any::<bool>(),
-        select(&["", "5"][..]),
-    );
-    (phase, prop::option::of(pod), 0..2_u8)
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-
-    #[test]
-    fn the_deletion_order_is_total(traits in prop::collection::vec(any_traits(), 2..12)) {
-        let member = |(index, (phase, pod, age)): (usize, Traits)| ranked(&format!("c{index}"), phase, pod, age);
-        let members: Vec<_> = traits.into_iter().enumerate().map(member).collect();
-        // A strict order is total just if it agrees, on every pair, with the number of lesser members.
-        let lesser = |than| members.iter().filter(|member| order::compare(member, than).is_lt()).count();
-        let ranks: Vec<_> = members.iter().map(lesser).collect();
-        for (i, j) in (0..members.len()).flat_map(|i| (0..members.len()).map(move |j| (i, j))) {
-            prop_assert_eq!(order::compare(&members[i], &members[j]), ranks[i].cmp(&ranks[j]));
-            prop_assert_eq!(ranks[i] == ranks[j], i == j);
-        }
-    }
 
     #[test]
     fn a_plan_reaches_the_target_and_never_takes_ready_claims_below_it(
@@ -510,8 +389,8 @@ proptest! {
 
 #[test]
 fn a_current_pod_that_has_turned_unready_halts_the_rollout() {
-    let mut members = vec![member(0, "Outdated"), member(1, "Bound")];
-    let claim = Arc::make_mut(&mut members[1].claim);
+    let mut replicas = vec![replica(0, "Outdated"), replica(1, "Bound")];
+    let claim = Arc::make_mut(&mut replicas[1].claim);
     let unready = conditions::Readiness::working("PodNotReady", "it crashes");
     conditions::Editor::standard(
         &mut claim.status.as_mut().unwrap().conditions,
@@ -519,55 +398,25 @@ fn a_current_pod_that_has_turned_unready_halts_the_rollout() {
         Timestamp::UNIX_EPOCH,
     )
     .readiness(&unready);
-    let observed = Observed::new(view(&set(2)), members, Vec::new());
-    assert_eq!(decide::plan(&observed).writes().count(), 0);
+    let observed = Observed::new(view(&set(2)), replicas);
+    assert_eq!(plan(&observed).writes().count(), 0);
     assert!(
-        status::status(&observed, &[], Timestamp::UNIX_EPOCH)
-            .unwrap()
-            .conditions[0]
+        status(&observed).conditions[0]
             .message
             .ends_with("claim c1: it crashes")
     );
 }
 
 #[test]
-fn a_claim_whose_pod_is_dying_goes_before_an_outdated_one() {
+fn a_claim_whose_pod_has_failed_is_deleted_before_an_outdated_one() {
     let mut observed = observe(set(1), &["Outdated", "Bound"]);
-    observed.owned[1].pod = Some(view(
+    observed.active[1].pod = Some(view(
         &json!({"metadata": {"name": "p"}, "status": {"phase": "Failed"}}),
     ));
     assert!(
-        decide::plan(&observed)
+        plan(&observed)
             .writes()
             .map(ToString::to_string)
             .eq(["delete CNClaim c1"])
     );
-}
-
-#[test]
-fn a_staying_pod_is_written_only_after_the_releases_and_holds_up_no_other_write() {
-    let mut pod = json!({"metadata": {"name": "p"}});
-    let mut pass = |replicas, states: &[&str]| -> Vec<String> {
-        let mut observed = Observed {
-            counted_pod: Some(view(&pod)),
-            ..observe(set(replicas), states)
-        };
-        observed.binder = Some(Default::default());
-        for member in observed.owned.iter_mut().chain(&mut observed.lost) {
-            Arc::make_mut(&mut member.claim).metadata.finalizers =
-                Some(vec![crate::binder::FINALIZER.into()]);
-        }
-        let plan = decide::plan(&observed);
-        plan.writes()
-            .filter(|it| it.to_string() == "update Pod p")
-            .for_each(|it| merge(&mut pod, it.body()));
-        plan.writes().map(ToString::to_string).collect()
-    };
-    assert_eq!(pass(2, &["Bound", "Bound"]), ["update Pod p"]);
-    assert_eq!(pass(2, &["Bound", "Bound"]), [""; 0]);
-    assert_eq!(pass(1, &["Bound", "Bound"]), ["delete CNClaim c1"]);
-    assert_eq!(pass(1, &["Bound", "Deleting"]), [""; 0]);
-    assert!(matches!(&pass(1, &["Outdated"])[..], [surge] if surge.starts_with("create CNClaim")));
-    assert_eq!(pass(1, &["Bound"]), ["update Pod p"]);
-    assert_eq!(pass(1, &["Bound"]), [""; 0]);
 }

@@ -2,19 +2,19 @@
 //!
 //! | Owner | Purpose |
 //! |---|---|
-//! | The claim's set, or else the claim, as the controller | `kubectl drain` refuses a pod without one, and a PodDisruptionBudget expects as many pods as its scale subresource says. Only a set goes on expecting a pod whose claim is being replaced |
-//! | The claim | The garbage collector keeps the pod if its set goes first |
+//! | The claim's set, or else the claim, as the controller | `kubectl drain` refuses a pod without a controller. A PodDisruptionBudget expects as many pods as the controller's scale subresource says, and only a set still expects a pod whose claim is being replaced |
+//! | The claim | The garbage collector keeps the pod if the set is deleted first |
 //! | The Deployment | The garbage collector keeps the pod for its drain if its claim is deleted by force or in the foreground |
 
+use drover_api::claimset::CNClaim;
 use drover_core::meta::MetaExt;
 use drover_runtime::template::controlled_by;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 
-use super::PoolPod;
-use crate::{
-    api::CNClaim,
-    deployment::{Origin, TEMPLATE_HASH},
+use super::{
+    pod::PoolPod,
+    replica_set::{Origin, TEMPLATE_HASH},
 };
 
 /// The owners while `claim` holds the pod.
@@ -32,7 +32,8 @@ pub(super) fn while_held(pod: &PoolPod, claim: &CNClaim, origin: &Origin) -> Vec
         ],
         None => vec![controlled_by(claim)],
     };
-    // It is added once, as the pod loses this label. The garbage collector removes it if the Deployment goes.
+    // This reference is added only by the write that removes the hash label. The garbage collector removes
+    // the reference if the Deployment is deleted, and it must not be added again.
     let deployment = origin.owner_reference();
     if pod.label(TEMPLATE_HASH).is_some() || pod.owner_references().contains(&deployment) {
         owners.push(deployment);
@@ -41,7 +42,7 @@ pub(super) fn while_held(pod: &PoolPod, claim: &CNClaim, origin: &Origin) -> Vec
     owners
 }
 
-/// Whether the pod has just these owners, in whatever order.
+/// Whether the pod has exactly these owners, in any order.
 pub(super) fn are_stored(pod: &PoolPod, owners: &[OwnerReference]) -> bool {
     let stored = pod.owner_references();
     stored.len() == owners.len() && owners.iter().all(|owner| stored.contains(owner))

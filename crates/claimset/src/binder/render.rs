@@ -1,0 +1,48 @@
+//! The binder's patches of a claim.
+
+use drover_api::claimset::{CNClaim, keys};
+use drover_core::meta::MetaExt;
+use drover_runtime::Write;
+use kube::ResourceExt;
+use serde_json::json;
+
+use crate::model::{PoolPod, claim::FINALIZER};
+
+/// Adds the finalizer, and the label by which a pool can count its pending claims. Returns `None` if the
+/// claim has both.
+pub(super) fn finalizer_and_pool_label(claim: &CNClaim) -> Option<Write> {
+    let pool = &*claim.spec.pool_name;
+    let mut metadata = json!({});
+    if !claim.has_finalizer(FINALIZER) {
+        let existing = claim.finalizers().iter().map(String::as_str);
+        metadata["finalizers"] = existing.chain([FINALIZER]).collect();
+    }
+    if !pool.is_empty() && claim.label(keys::POOL_NAME) != Some(pool) {
+        metadata["labels"] = json!({keys::POOL_NAME: pool});
+    }
+    if metadata == json!({}) {
+        return None;
+    }
+    Some(Write::patch(claim, json!({"metadata": metadata})).tagged("metadata"))
+}
+
+/// Records the name, node and pool of the bound pod in the spec. Returns `None` if the spec has them.
+pub(super) fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
+    let (spec, node) = (&claim.spec, &pod.view.spec.node_name);
+    let new_pool = pod
+        .label(keys::POOL_NAME)
+        .filter(|pool| *pool != spec.pool_name);
+    if spec.pod_name == pod.name() && spec.node_name == *node && new_pool.is_none() {
+        return None;
+    }
+    let mut patch = json!({"spec": {"podName": pod.name(), "nodeName": node}});
+    if let Some(pool) = new_pool {
+        patch["spec"]["poolName"] = pool.into();
+        patch["metadata"]["labels"] = json!({keys::POOL_NAME: pool});
+    }
+    Some(Write::patch(claim, patch).tagged("pod"))
+}
+
+pub(super) fn remove_source_pod(claim: &CNClaim) -> Write {
+    Write::patch(claim, json!({"spec": {"sourcePod": null}})).tagged("source")
+}

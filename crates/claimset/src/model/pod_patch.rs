@@ -1,0 +1,189 @@
+//! The patches that take a pod from one phase to the next. Each has a `resourceVersion` precondition.
+
+use std::collections::BTreeMap;
+
+use drover_api::claimset::{CNClaim, keys};
+use drover_core::{conditions::stored_time, meta::MetaExt};
+use drover_runtime::{Write, template::controlled_by};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use serde_json::{Value, json};
+
+use super::{
+    owners,
+    pod::{BindingRecord, PoolPod, phase},
+    replica_set::{Origin, ReplicaSetView, TEMPLATE_HASH},
+};
+
+/// New values for labels. `None` removes a label.
+type Labels = BTreeMap<String, Option<String>>;
+
+/// Binds an idle pod.
+pub(crate) fn bind(pod: &PoolPod, claim: &CNClaim, origin: Option<&Origin>) -> Write {
+    let mut metadata = BindingPatch::new(pod, claim, Labels::new(), origin).into_metadata();
+    // A controller whose selector includes the phase label orphans a bound pod. After that, only this
+    // annotation shows that the pod had a controller, and therefore serves only one claim.
+    if origin.is_none() && pod.controller().is_some() && !pod.has_reuse_annotation() {
+        metadata["annotations"][keys::DELETE_ON_RECLAIM] = json!("true");
+    }
+    patch(pod, metadata).tagged("bind")
+}
+
+/// Gives a bound pod the labels and owners that its claim now asks for. Returns `None` if it has them.
+pub(crate) fn sync(pod: &PoolPod, claim: &CNClaim, claim_holds_another_pod: bool) -> Option<Write> {
+    let mut binding =
+        BindingPatch::new(pod, claim, replaced_labels(pod, Some(claim)), pod.origin());
+    binding.record.claim_holds_another_pod = claim_holds_another_pod && pod.origin().is_some();
+    if binding.labels.is_empty()
+        && binding.owners.is_none()
+        && pod.record.as_deref() == Some(&binding.record)
+    {
+        return None;
+    }
+    Some(patch(pod, binding.into_metadata()).tagged("sync"))
+}
+
+/// Transfers a pod from one claim to another in one write, so that no third claim can bind it in between.
+pub(crate) fn transfer(pod: &PoolPod, from: &CNClaim, to: &CNClaim) -> Write {
+    let mut binding = BindingPatch::new(pod, to, replaced_labels(pod, Some(from)), pod.origin());
+    binding
+        .labels
+        .extend(labels([(keys::LAST_OWNER, pod.label(keys::OWNER))]));
+    patch(pod, binding.into_metadata()).tagged("transfer")
+}
+
+/// Undoes a pod's binding and starts its drain. `claim` is the claim that holds it, if that still exists.
+pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) -> Write {
+    let mut restored = replaced_labels(pod, claim);
+    restored.extend(labels([
+        (keys::PHASE, Some(phase::DRAINING)),
+        (keys::CLAIMED_BY, None),
+        (keys::SET_NAME, None),
+        (keys::OWNER, None),
+        (keys::LAST_OWNER, pod.label(keys::OWNER)),
+    ]));
+    let record = pod.origin().map(|origin| BindingRecord {
+        origin: Some(origin.clone()),
+        ..BindingRecord::default()
+    });
+    let annotations = json!({
+        keys::BINDING: record.as_ref().map(as_annotation),
+        keys::RECLAIMED_AT: stored_time(now),
+        keys::CLAIMS_HASH: null,
+    });
+    let mut metadata = json!({"labels": restored, "annotations": annotations});
+    // If the claim stayed an owner, the garbage collector would end the drain as soon as the claim is gone.
+    if record.is_some() {
+        metadata["ownerReferences"] = json!(owners::unrelated(pod, pod.origin()));
+        metadata["labels"][TEMPLATE_HASH] = json!(null);
+    }
+    patch(pod, metadata).tagged("release")
+}
+
+/// Marks a pod that has started or drained as idle. A pod that came from a Deployment rejoins `replica_set`
+/// in the same write. If it were left to be adopted, a deletion of the Deployment could miss it.
+pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> Write {
+    let mut metadata = json!({
+        "labels": {keys::PHASE: phase::IDLE},
+        "annotations": {keys::BINDING: null, keys::RECLAIMED_AT: null},
+    });
+    if let Some(replica_set) = replica_set {
+        let mut owners = vec![controlled_by(replica_set)];
+        owners.extend(owners::unrelated(pod, pod.origin()));
+        metadata["ownerReferences"] = json!(owners);
+        metadata["labels"][TEMPLATE_HASH] = json!(replica_set.label(TEMPLATE_HASH));
+    }
+    patch(pod, metadata).tagged("idle")
+}
+
+/// Sets the time from which a drain is measured.
+pub(crate) fn restart_drain(pod: &PoolPod, now: Timestamp) -> Write {
+    patch(
+        pod,
+        json!({"annotations": {keys::RECLAIMED_AT: stored_time(now)}}),
+    )
+}
+
+/// The changes that bind a pod to a claim.
+struct BindingPatch {
+    labels: Labels,
+    record: BindingRecord,
+    /// This is `None` if the owners do not change.
+    owners: Option<Vec<OwnerReference>>,
+}
+
+impl BindingPatch {
+    /// `originals` holds the pod's own values of the labels that a claim has already replaced.
+    fn new(pod: &PoolPod, claim: &CNClaim, originals: Labels, origin: Option<&Origin>) -> Self {
+        let mut reserved = labels([
+            (keys::PHASE, Some(phase::BOUND)),
+            (keys::CLAIMED_BY, Some(claim.name())),
+            (keys::SET_NAME, claim.label(keys::SET_NAME)),
+            (keys::OWNER, claim.spec.owner_name.as_deref()),
+        ]);
+        // Without this label no ReplicaSet adopts and deletes the pod, even if its selector ignores the phase.
+        if origin.is_some() {
+            reserved.insert(TEMPLATE_HASH.to_owned(), None);
+        }
+        let (mut labels, mut replaced_labels) = (originals.clone(), Labels::new());
+        for (key, value) in &claim.spec.additional_pod_labels {
+            if !reserved.contains_key(key) {
+                let original = originals
+                    .get(key)
+                    .cloned()
+                    .unwrap_or_else(|| pod.label(key).map(str::to_owned));
+                replaced_labels.insert(key.clone(), original);
+                labels.insert(key.clone(), Some(value.clone()));
+            }
+        }
+        labels.extend(reserved);
+        labels.retain(|key, value| pod.label(key) != value.as_deref());
+        Self {
+            labels,
+            record: BindingRecord {
+                claim_uid: claim.uid_str().to_owned(),
+                replaced_labels,
+                claim_holds_another_pod: false,
+                origin: origin.cloned(),
+            },
+            owners: origin
+                .map(|origin| owners::while_held(pod, claim, origin))
+                .filter(|desired| !owners::are_stored(pod, desired)),
+        }
+    }
+
+    fn into_metadata(self) -> Value {
+        let mut metadata = json!({"labels": self.labels, "annotations": {keys::BINDING: as_annotation(&self.record)}});
+        if let Some(owners) = self.owners {
+            metadata["ownerReferences"] = json!(owners);
+        }
+        metadata
+    }
+}
+
+/// The pod's own values of the labels that `claim` has replaced. MatrixOne's binder leaves no record, so
+/// the pod of such a binding is assumed to have had none of those labels.
+fn replaced_labels(pod: &PoolPod, claim: Option<&CNClaim>) -> Labels {
+    if let Some(record) = &pod.record {
+        return record.replaced_labels.clone();
+    }
+    let added = claim
+        .iter()
+        .flat_map(|claim| claim.spec.additional_pod_labels.keys());
+    added.map(|key| (key.clone(), None)).collect()
+}
+
+fn patch(pod: &PoolPod, metadata: Value) -> Write {
+    Write::patch(pod, json!({"metadata": metadata}))
+}
+
+fn labels<const N: usize>(pairs: [(&str, Option<&str>); N]) -> Labels {
+    pairs
+        .into_iter()
+        .map(|(key, value)| (key.to_owned(), value.map(str::to_owned)))
+        .collect()
+}
+
+fn as_annotation(record: &BindingRecord) -> String {
+    json!(record).to_string()
+}

@@ -1,0 +1,103 @@
+//! The view of a ReplicaSet, and the record of the Deployment that a pod came from.
+
+use std::sync::Arc;
+
+use drover_core::meta::MetaExt;
+use k8s_openapi::{
+    api::apps::v1::ReplicaSet,
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference},
+};
+use kube::Resource;
+use serde::{Deserialize, Serialize};
+
+pub(super) const TEMPLATE_HASH: &str = "pod-template-hash";
+const REVISION: &str = "deployment.kubernetes.io/revision";
+
+#[derive(Clone, Debug, Default, Deserialize, Resource)]
+#[resource(inherit = ReplicaSet)]
+#[serde(default)]
+pub(crate) struct ReplicaSetView {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    pub(super) metadata: ObjectMeta,
+    pub(crate) spec: ReplicaSetSpec,
+    status: ReplicaSetStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ReplicaSetSpec {
+    pub(crate) selector: LabelSelector,
+    replicas: Option<i32>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct ReplicaSetStatus {
+    replicas: i32,
+}
+
+impl ReplicaSetView {
+    pub(crate) fn deployment(&self) -> Option<&OwnerReference> {
+        self.controller()
+            .filter(|owner| is_apps_kind(owner, "Deployment"))
+    }
+
+    /// The origin of this ReplicaSet's pods, if a Deployment controls it.
+    pub(crate) fn origin(&self) -> Option<Origin> {
+        let deployment = self.deployment()?;
+        Some(Origin {
+            deployment: deployment.name.clone(),
+            uid: deployment.uid.clone(),
+            revision: self.revision(),
+            template_hash: self.label(TEMPLATE_HASH).unwrap_or_default().to_owned(),
+        })
+    }
+
+    pub(super) fn revision(&self) -> u64 {
+        self.annotation(REVISION)
+            .and_then(|revision| revision.parse().ok())
+            .unwrap_or(0)
+    }
+
+    /// Whether the ReplicaSet controller is about to delete some of its pods.
+    pub(crate) fn is_scaling_in(&self) -> bool {
+        self.spec
+            .replicas
+            .is_some_and(|desired| desired == 0 || desired < self.status.replicas)
+    }
+
+    /// Whether a change can alter which revision of a Deployment is the newest. Most changes cannot,
+    /// because every binding changes the counts in a ReplicaSet's status.
+    pub(crate) fn is_revision_change(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
+        let [old, new] = [old, new]
+            .map(|version| version.map(|it| (it.uid_str(), it.origin(), it.is_terminating())));
+        old != new
+    }
+}
+
+pub(super) fn is_apps_kind(owner: &OwnerReference, kind: &str) -> bool {
+    owner.kind == kind && owner.api_version == "apps/v1"
+}
+
+/// The Deployment and the pod template that a pod came from.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Origin {
+    pub(crate) deployment: String,
+    pub(super) uid: String,
+    pub(super) revision: u64,
+    pub(super) template_hash: String,
+}
+
+impl Origin {
+    /// A reference to the Deployment as an owner that is not the controller.
+    pub(super) fn owner_reference(&self) -> OwnerReference {
+        OwnerReference {
+            api_version: "apps/v1".into(),
+            kind: "Deployment".into(),
+            name: self.deployment.clone(),
+            uid: self.uid.clone(),
+            ..OwnerReference::default()
+        }
+    }
+}

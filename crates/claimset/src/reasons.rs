@@ -1,0 +1,33 @@
+//! The reasons of conditions and events. `docs/claimset.md` describes them.
+
+// The `Ready` condition of a claim.
+pub(crate) const BOUND: &str = "Bound";
+pub(crate) const OUTDATED: &str = "Outdated";
+pub(crate) const BINDING: &str = "Binding";
+pub(crate) const BIND_REFUSED: &str = "BindRefused";
+pub(crate) const NO_IDLE_POD: &str = "NoIdlePod";
+pub(crate) const POD_CLAIMED: &str = "PodClaimed";
+pub(crate) const POD_UNAVAILABLE: &str = "PodUnavailable";
+pub(crate) const POD_NOT_READY: &str = "PodNotReady";
+pub(crate) const POD_GONE: &str = "PodGone";
+/// This is also the reason of the event for the deletion of an idle pod that has ended.
+pub(crate) const POD_ENDED: &str = "PodEnded";
+pub(crate) const RELEASED: &str = "Released";
+
+// The `Migrating` condition of a claim.
+pub(crate) const SOURCE_HELD: &str = "SourceHeld";
+pub(crate) const SOURCE_DRAINING: &str = "SourceDraining";
+
+// The `Ready` condition of a set.
+pub(crate) const CLAIMS_BOUND: &str = "ClaimsBound";
+pub(crate) const CLAIMS_PENDING: &str = "ClaimsPending";
+pub(crate) const CLAIMS_NOT_READY: &str = "ClaimsNotReady";
+pub(crate) const AWAITING_MIGRATION: &str = "AwaitingMigration";
+pub(crate) const ROLLING_OUT: &str = "RollingOut";
+pub(crate) const SCALING_IN: &str = "ScalingIn";
+
+// Events on a pod.
+pub(crate) const NOT_OFFERED: &str = "NotOffered";
+pub(crate) const INVALID_SCORE: &str = "InvalidScore";
+pub(crate) const DRAIN_TIMED_OUT: &str = "DrainTimedOut";
+pub(crate) const JOB_POD_KEPT: &str = "JobPodKept";

@@ -1,0 +1,63 @@
+//! The part of the decision that the set's conditions report.
+
+use drover_core::{conditions::Readiness, meta::MetaExt};
+use drover_runtime::{Failure, FailureReason};
+
+use super::{
+    observe::{Observed, Replica},
+    spec::ValidatedSpec,
+};
+use crate::reasons;
+
+pub(super) fn readiness(
+    observed: &Observed,
+    spec: &ValidatedSpec<'_>,
+    surplus: &[&Replica],
+    failures: &[Failure],
+) -> Readiness {
+    if let Some(error) = spec.error() {
+        return Readiness::Stalled(error.clone());
+    }
+    // A taken name is not worth reporting, because the set chooses another name.
+    let mut failures = failures.to_vec();
+    failures.retain(|failure| failure.reason != FailureReason::NameTaken);
+    Failure::readiness(&failures).unwrap_or_else(|| progress(observed, spec.replicas, surplus))
+}
+
+fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readiness {
+    let (bound, updated) = (observed.bound, observed.updated);
+    let with_cause = |counts: String| match first_unready(observed, false)
+        .or_else(|| first_unready(observed, true))
+    {
+        Some(cause) => format!("{counts}; {cause}"),
+        None => counts,
+    };
+    let bound_count = format!("{bound} of {replicas} claims are bound");
+    if bound < replicas {
+        Readiness::working(reasons::CLAIMS_PENDING, with_cause(bound_count))
+    } else if let Some(migrating) = surplus.iter().find(|replica| replica.is_migrating()) {
+        let name = migrating.claim.name();
+        let message = format!("claim {name} will be deleted once its migration has ended");
+        Readiness::working(reasons::AWAITING_MIGRATION, message)
+    } else if updated < replicas {
+        let counts = format!("{updated} of {replicas} claims hold current pods");
+        Readiness::working(reasons::ROLLING_OUT, with_cause(counts))
+    } else if observed.active.len() > replicas {
+        Readiness::working(reasons::SCALING_IN, "surplus claims are being deleted")
+    } else if let Some(cause) = first_unready(observed, true) {
+        Readiness::working(reasons::CLAIMS_NOT_READY, cause)
+    } else {
+        Readiness::done(reasons::CLAIMS_BOUND, bound_count)
+    }
+}
+
+/// The message of the first claim that is not ready, among the claims that do or do not hold a pod.
+fn first_unready(observed: &Observed, holds_pod: bool) -> Option<String> {
+    observed
+        .active_claims()
+        .filter(|claim| claim.is_ready() == holds_pod)
+        .find_map(|claim| {
+            let ready = claim.ready_condition().filter(|ready| !ready.is_true())?;
+            Some(format!("claim {}: {}", claim.name(), ready.message))
+        })
+}
