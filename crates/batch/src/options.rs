@@ -1,19 +1,18 @@
-//! The flags that only this controller has. The variables are those of Radix's operator.
+//! The flags that only this controller has. Their environment variables are those of Radix's operator.
 
 use clap::{ArgAction, Args, ValueEnum};
+use drover_api::batch::{APP_LABEL, RadixBatch};
 use drover_core::{meta::MetaExt, quantity};
-
-use crate::api::{APP_LABEL, RadixBatch};
 
 /// The batch controller's own flags.
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "Batches")]
 pub struct Options {
-    /// radix puts a component's jobs on Radix's job node pool, and turns inline templates off
+    /// The kind of cluster; radix runs a component's jobs on Radix's job node pool, and turns inline templates off
     #[arg(long, default_value = "standalone")]
     pub(crate) platform: Platform,
 
-    /// The batches to serve; without-radix-app leaves the others to Radix's operator
+    /// The batches to reconcile; without-radix-app leaves those with the label radix-app to Radix's operator
     #[arg(long, default_value = "all")]
     scope: Scope,
 
@@ -25,23 +24,23 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     pub(crate) default_max_parallel: Option<usize>,
 
-    /// A component's RADIX_CLUSTERNAME
+    /// The value of a component's variable RADIX_CLUSTERNAME
     #[arg(long, env = "RADIX_CLUSTERNAME", value_name = "NAME")]
     cluster_name: Option<String>,
 
-    /// A component's RADIX_CLUSTER_TYPE
+    /// The value of a component's variable RADIX_CLUSTER_TYPE
     #[arg(long, env = "RADIXOPERATOR_CLUSTER_TYPE", value_name = "TYPE")]
     cluster_type: Option<String>,
 
-    /// A component's RADIX_CONTAINER_REGISTRY
+    /// The value of a component's variable RADIX_CONTAINER_REGISTRY
     #[arg(long, env = "RADIX_CONTAINER_REGISTRY", value_name = "HOST")]
     container_registry: Option<String>,
 
-    /// A component's RADIX_DNS_ZONE
+    /// The value of a component's variable RADIX_DNS_ZONE
     #[arg(long, env = "DNS_ZONE", value_name = "ZONE")]
     dns_zone: Option<String>,
 
-    /// A pull Secret for every component's pods, after the deployment's own
+    /// An image pull Secret for the pods of every component, in addition to those of the RadixDeployment
     #[arg(
         long,
         env = "RADIX_EXTERNAL_REGISTRY_DEFAULT_AUTH_SECRET",
@@ -49,11 +48,11 @@ pub struct Options {
     )]
     pub(crate) pull_secret: Option<String>,
 
-    /// The namespaces' default memory limit. A component's job that requests more and sets no limit gets its request
-    #[arg(long, env = "RADIXOPERATOR_APP_ENV_LIMITS_DEFAULT_MEMORY", value_name = "QUANTITY", value_parser = amount)]
+    /// The namespaces' default memory limit. If a component's job requests more and sets no limit, its request becomes its limit
+    #[arg(long, env = "RADIXOPERATOR_APP_ENV_LIMITS_DEFAULT_MEMORY", value_name = "QUANTITY", value_parser = parse_quantity)]
     pub(crate) default_memory_limit: Option<i128>,
 
-    /// The time limit from which the autoscaler may evict a component's job
+    /// The autoscaler may evict a component's job whose time limit is at least this long
     #[arg(
         long,
         env = "RADIXOPERATOR_SAFE_TO_RESTART_BATCH_JOB_THRESHOLD",
@@ -75,7 +74,7 @@ enum Scope {
     WithoutRadixApp,
 }
 
-fn amount(text: &str) -> Result<i128, &'static str> {
+fn parse_quantity(text: &str) -> Result<i128, &'static str> {
     quantity::nanos(text).ok_or("expected a quantity, such as 500M")
 }
 
@@ -91,7 +90,7 @@ impl Options {
             .unwrap_or(self.platform == Platform::Standalone)
     }
 
-    /// Those that are set.
+    /// The cluster variables that are set, for the pods of a component.
     pub(crate) fn cluster_variables(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let all = [
             ("RADIX_CLUSTERNAME", &self.cluster_name),

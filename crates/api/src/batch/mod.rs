@@ -9,17 +9,17 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 pub use spec::*;
 pub use status::*;
 
-/// The label that gives the batch of a Job or a pod.
+/// The label that names the batch of a Job or a pod.
 pub const BATCH_LABEL: &str = "radix-batch-name";
-/// The label that gives the entry of `spec.jobs` that a Job or a pod runs.
+/// The label that names the item of `spec.jobs` that a Job or a pod runs.
 pub const JOB_LABEL: &str = "radix-batch-job-name";
-/// The label that gives a Radix application.
+/// The label that names a Radix application.
 pub const APP_LABEL: &str = "radix-app";
-/// The annotation that gives the value of `restart` that a Job or a pod answers.
+/// The annotation that holds the value of `restart` for which a Job or a pod was created.
 pub const RUN_ANNOTATION: &str = "drover.dev/restart";
-/// The annotation that gives the UID of a pod's batch.
+/// The annotation that holds the UID of a pod's batch.
 pub const BATCH_UID_ANNOTATION: &str = "drover.dev/batch-uid";
-/// The annotation of a Job that replaces a disrupted one: how many attempts had failed by then.
+/// The annotation that says how many attempts had failed before this Job replaced a disrupted Job.
 pub const EARLIER_FAILURES_ANNOTATION: &str = "drover.dev/earlier-failures";
 /// The finalizer that keeps a pod until the batch's status says how it ended.
 pub const POD_FINALIZER: &str = "drover.dev/job-result";
@@ -37,7 +37,7 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 
 /// Only a rule at the root can read the batch's name. The API server checks such a rule at every edit, so
 /// the rule for updates exempts a stored batch that breaks it. One rule for both would be over the cost
-/// budget, as the estimate knows no limits of an optional `oldSelf`.
+/// budget, because the cost estimate ignores the size limits of an optional `oldSelf`.
 fn job_name_length_rules() -> Vec<ValidationRule> {
     let fits = |batch: &str| {
         format!("{batch}.spec.jobs.all(job, size(self.metadata.name) + size(job.name) < 63)")

@@ -68,40 +68,40 @@ use super::RadixBatchStatus;
     "message": "exactly one of template and radixDeploymentJobRef is required",
 }]))]
 pub struct RadixBatchSpec {
-    /// The job component of a RadixDeployment that the jobs are made from. Excludes template.
+    /// The job component of a RadixDeployment that the jobs are made from. Cannot be set together with template.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub radix_deployment_job_ref: Option<DeploymentJobRef>,
     /// The pod template that the jobs are made from. A job's overrides apply to the first container.
-    /// Its restartPolicy must be Never or unset. Excludes radixDeploymentJobRef.
+    /// Its restartPolicy must be Never or unset. Cannot be set together with radixDeploymentJobRef.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<RawObject>,
     /// With a template, the directory in which a job's payload appears as the file "payload".
-    /// /mnt/payload if unset.
+    /// Defaults to /mnt/payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_path: Option<String>,
-    /// The most jobs to run at once; they start in the order of the list. Lowering it stops none.
+    /// The most jobs to run at once; they start in the order of the list. Lowering it stops no job.
     /// If unset, the controller's default applies, which is usually no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub max_parallel: Option<i32>,
     /// How long the batch may take, from its creation or from when it was last reopened. The jobs that
-    /// are unfinished by then have failed.
+    /// are unfinished by then fail.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub active_deadline_seconds: Option<i64>,
-    /// How long a job's pod may wait to start, say for a node or an image, before the job has failed.
+    /// How long a job's pod may wait to start, such as for a node or an image, before the job fails.
     /// Time spent suspended, behind a scheduling gate or waiting for quota does not count.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub start_timeout_seconds: Option<i64>,
-    /// How long after all its jobs are done the batch is deleted. Never if unset.
+    /// How long after all its jobs are done the batch is deleted. If unset, it is never deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub ttl_seconds_after_finished: Option<i64>,
     /// The client's own identifier for the batch.
     #[serde(default, skip_serializing_if = "is_default")]
     pub batch_id: String,
-    /// The jobs. An edit changes no Job that exists.
+    /// The jobs. An edit does not change a Job that already exists.
     #[schemars(length(min = 1, max = 500))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub jobs: Vec<BatchJob>,
@@ -113,7 +113,7 @@ pub struct DeploymentJobRef {
     /// The RadixDeployment's name.
     #[schemars(length(max = 253))]
     pub name: String,
-    /// The name of an entry of its spec.jobs, in any case.
+    /// The name of an entry of its spec.jobs. The comparison ignores case.
     pub job: String,
 }
 
@@ -125,7 +125,7 @@ pub struct DeploymentJobRef {
     "message": "payload and payloadSecretRef exclude each other",
 }]))]
 pub struct BatchJob {
-    /// Its name within the batch. The Job is named after the batch, a dash and this.
+    /// The job's name within the batch. Its Job is named <batch>-<job>.
     #[schemars(length(max = 63), transform = object_name)]
     pub name: String,
     /// The client's own identifier for the job.
@@ -134,7 +134,7 @@ pub struct BatchJob {
     /// True stops the job. Clearing it does not start the job again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stop: Option<bool>,
-    /// Each new value asks for one more run.
+    /// Each new value runs the job once more.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-validations" = [{
         // Comparing the values would be over the cost budget, as the string has no maxLength.
@@ -147,7 +147,7 @@ pub struct BatchJob {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 131_072))]
     pub payload: Option<String>,
-    /// The same, from a Secret.
+    /// The key of a Secret that holds the job's input. Cannot be set together with payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_secret_ref: Option<PayloadSecretRef>,
     /// Replaces the image.
@@ -168,12 +168,12 @@ pub struct BatchJob {
     /// Replaces the requests and limits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
-    /// How long each attempt may run, from when a node takes its pod.
+    /// How long each attempt may run, from when a node accepts its pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub time_limit_seconds: Option<i64>,
-    /// How often to try again after a failure. 0 if unset. Above 0, a job whose pod is evicted or
-    /// preempted also runs again, which does not count.
+    /// How often to try again after a failure. Defaults to 0. If it is above 0, a job whose pod is
+    /// evicted or preempted also runs again, and that does not count against the limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub backoff_limit: Option<i32>,
@@ -196,7 +196,7 @@ pub struct BatchJob {
     pub failure_policy: Option<FailurePolicy>,
 }
 
-/// For a string that is the name of an object, or the end of one.
+/// Requires a string to be valid as an object's name, or as the end of such a name.
 fn object_name(name: &mut Schema) {
     crate::cel::require(
         name,
@@ -275,9 +275,9 @@ pub struct FailureRule {
 pub enum FailureAction {
     /// The job fails at once.
     FailJob,
-    /// Another attempt, which does not count.
+    /// The job is retried, and the failure does not count against backoffLimit.
     Ignore,
-    /// Another attempt, which counts.
+    /// The job is retried, and the failure counts against backoffLimit.
     Count,
 }
 
@@ -294,8 +294,8 @@ pub struct ExitCodes {
 /// How an exit code is compared with a set.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum ExitCodeOperator {
-    /// It is in the set.
+    /// The exit code is in the set.
     In,
-    /// It is not.
+    /// The exit code is not in the set.
     NotIn,
 }

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
 pub struct RadixBatchStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// Where the batch as a whole stands.
+    /// The state of the batch as a whole.
     #[serde(default, skip_serializing_if = "is_default")]
     pub condition: BatchCondition,
     /// Finished once all jobs are done, Complete if all have succeeded, and Failed if one has failed; and
@@ -23,7 +23,8 @@ pub struct RadixBatchStatus {
     /// How many jobs are in each phase.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counts: Option<JobCounts>,
-    /// One entry for each job, in the order of the spec.
+    /// One entry for each job, in the order of the spec. While the batch is too large (LimitExceeded), jobs
+    /// that have not started may have no entry.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job_statuses: Vec<JobStatus>,
     /// When a restart or a new job last reopened the batch.
@@ -47,7 +48,7 @@ pub struct RadixBatchStatus {
     pub message: String,
 }
 
-/// Where a batch stands.
+/// The state of a batch as a whole.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BatchCondition {
@@ -57,13 +58,13 @@ pub struct BatchCondition {
     /// Why no job can be started, if that is so.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
-    /// The same in words.
+    /// A human-readable explanation of the reason.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
     /// When the batch stopped waiting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub active_time: Option<Time>,
-    /// When it completed.
+    /// When the batch completed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<Time>,
 }
@@ -84,9 +85,9 @@ pub enum BatchPhase {
 pub struct JobCounts {
     /// Jobs that have had no pod yet.
     pub waiting: i32,
-    /// Jobs that have had a pod, and whose work is not running now.
+    /// Jobs that have had a pod, and whose first container is not running in a ready pod now.
     pub active: i32,
-    /// Jobs whose work is running.
+    /// Jobs whose first container is running in a ready pod.
     pub running: i32,
     /// Jobs that have succeeded.
     pub succeeded: i32,
@@ -105,28 +106,28 @@ pub struct JobStatus {
     pub name: String,
     /// Waiting, Active, Running, Succeeded, Failed or Stopped. The last three are final.
     pub phase: JobPhase,
-    /// Why it waits, or how it ended.
+    /// Why the job is waiting, or how it ended.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
-    /// The same in words.
+    /// A human-readable explanation of the reason.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
-    /// When its Job was created.
+    /// When the job's Job was created.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub creation_time: Option<Time>,
-    /// When its Job started.
+    /// When the job's Job started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
-    /// When it ended.
+    /// When the job ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<Time>,
-    /// How many of its attempts count against backoffLimit. A disrupted one does not.
+    /// How many attempts count against backoffLimit. A disrupted attempt does not count.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed: i32,
-    /// The value of restart that this run answers.
+    /// The value of restart for which the job was last run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: String,
-    /// Its latest attempts, oldest first.
+    /// The job's latest attempts, oldest first. Each attempt is one pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_statuses: Vec<PodStatus>,
 }
@@ -134,17 +135,17 @@ pub struct JobStatus {
 /// The phase of a job.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum JobPhase {
-    /// It has had no pod yet.
+    /// The job has had no pod yet.
     Waiting,
-    /// It has had a pod, and its work is not running now.
+    /// The job has had a pod, and is not Running now.
     Active,
-    /// Its container runs, in a pod that is ready.
+    /// The job's first container is running in a ready pod.
     Running,
-    /// Its pod has succeeded, and was not disrupted.
+    /// The job's pod has succeeded, and was not disrupted.
     Succeeded,
-    /// Its Job has failed or can never be created, its pod was disrupted, or its time is up.
+    /// The job's Job has failed or can never be created, its pod was disrupted, or it has timed out.
     Failed,
-    /// It was stopped before it ended.
+    /// The job was stopped before it ended.
     Stopped,
 }
 
@@ -178,10 +179,10 @@ pub struct PodStatus {
     #[serde(rename = "imageID", default)]
     #[schemars(skip_serializing_if = "is_default")]
     pub image_id: String,
-    /// Why it waits, or how it ended.
+    /// Why the pod is waiting, or how it ended.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
-    /// The same in words.
+    /// A human-readable explanation of the reason.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
     /// When the pod was created.
@@ -190,7 +191,7 @@ pub struct PodStatus {
     /// When the container started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
-    /// When it ended.
+    /// When the container ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<Time>,
 }
@@ -198,14 +199,14 @@ pub struct PodStatus {
 /// The phase of an attempt.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum PodPhase {
-    /// Its container has not started.
+    /// The container has not started.
     Pending,
-    /// Its container runs.
+    /// The container runs.
     Running,
-    /// Its container exited with 0.
+    /// The container exited with 0.
     Succeeded,
-    /// It failed, or was disrupted.
+    /// The pod failed, or was disrupted.
     Failed,
-    /// Its job was stopped.
+    /// The job was stopped.
     Stopped,
 }

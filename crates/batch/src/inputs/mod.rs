@@ -1,147 +1,116 @@
-//! The objects that a job needs before it can start: Secrets, claims and the like.
+//! The objects that a job needs before it can start, such as Secrets and PVCs.
 //!
-//! They are read when a job is about to start, not watched. A watch would take the right to list every
-//! Secret, and would stream their contents through this process for the few that are ever needed.
+//! These objects are read when a job is about to start, and are not watched. A watch would need permission
+//! to list every Secret, and would stream all their contents through this process.
 
 mod reader;
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::{cell::RefCell, collections::HashMap};
 
 use drover_core::conditions::Cause;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-pub(crate) use reader::{FRESHNESS, Reader};
-use serde::{Deserialize, de::IgnoredAny};
-use serde_json::Value;
+use drover_runtime::TaskStatus;
+use jiff::{SignedDuration, Timestamp};
+pub(crate) use reader::{InputObject, Kind, Query, ReadRequest, Reader, Response};
 
-#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Kind {
-    ConfigMap,
-    Deployment,
-    PersistentVolumeClaim,
-    Pod,
-    RadixRegistration,
-    Secret,
-    SecretProviderClass,
-}
+/// How long a response is fresh. A job that waits for an input therefore polls at this interval.
+const RESPONSE_TTL: SignedDuration = SignedDuration::from_secs(10);
 
-/// The text in it must be a [legal name](drover_core::names::is_dns_subdomain).
-#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Query {
-    Named(Kind, String),
-    /// Those whose label `radix-component` has this value.
-    OfComponent(Kind, String),
-    /// The pods of the Job with this UID.
-    PodsOfJob(String),
-}
+/// The reads of one batch, finished or not.
+pub(crate) type Reads = HashMap<Query, TaskStatus<Reader>>;
 
-/// What is kept of an object. Of a Secret's data, that is only the keys.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Found {
-    #[serde(deserialize_with = "labels_only")]
-    pub(crate) metadata: ObjectMeta,
-    pub(crate) data: BTreeMap<String, IgnoredAny>,
-    pub(crate) spec: Value,
-}
-
-/// Tools copy a Secret's data into its annotations.
-fn labels_only<'de, D: serde::Deserializer<'de>>(metadata: D) -> Result<ObjectMeta, D::Error> {
-    Ok(ObjectMeta {
-        annotations: None,
-        ..drover_core::meta::slim(metadata)?
-    })
-}
-
-impl Found {
-    pub(crate) fn name(&self) -> &str {
-        self.metadata.name.as_deref().unwrap_or_default()
-    }
-
-    pub(crate) fn label(&self, key: &str) -> Option<&str> {
-        self.metadata.labels.as_ref()?.get(key).map(String::as_str)
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Answer {
-    /// Empty if there is no such object, or no such kind.
-    pub(crate) found: Result<Arc<[Found]>, Cause>,
-    /// One that is not still explains a wait, but starts no job.
-    pub(crate) is_fresh: bool,
-}
-
-/// Why a job cannot start now.
+/// Why a job's inputs do not let it start now.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Hold {
-    /// Something is being read.
+pub(crate) enum Blocked {
+    /// An input is being read.
     Reading,
-    /// It may yet be cured.
+    /// An input is missing or unusable, and may be corrected later.
     Waiting(Cause),
-    Hopeless(Cause),
+    /// The job can never start with its present spec.
+    Terminal(Cause),
 }
 
-/// The answers so far, and the queries that need a new one.
-#[derive(Debug, Default)]
-pub(crate) struct Inputs {
-    answers: HashMap<Query, Answer>,
-    due: RefCell<Vec<Query>>,
+impl Blocked {
+    pub(crate) fn waiting(reason: &str, message: String) -> Self {
+        Self::Waiting(Cause::new(reason, message))
+    }
 }
 
-impl Inputs {
-    pub(crate) fn new(answers: HashMap<Query, Answer>) -> Self {
+/// Gives one decision the responses so far, and notes which queries the decision has used.
+pub(crate) struct Inputs<'a> {
+    reads: &'a Reads,
+    /// The request with which a query is sent or repeated now.
+    request: ReadRequest,
+    used: RefCell<Vec<Query>>,
+}
+
+impl<'a> Inputs<'a> {
+    pub(crate) fn new(reads: &'a Reads, generation: Option<i64>, now: Timestamp) -> Self {
         Self {
-            answers,
-            due: RefCell::default(),
+            reads,
+            request: ReadRequest {
+                generation,
+                time: now,
+            },
+            used: RefCell::default(),
         }
     }
 
-    pub(crate) fn get(&self, query: Query) -> Result<&[Found], Hold> {
-        let answer = self.answers.get(&query);
-        if answer.is_none_or(|answer| !answer.is_fresh) {
-            self.due.borrow_mut().push(query);
+    /// The objects of the last response to `query`, even if that response is stale.
+    pub(crate) fn get(&self, query: Query) -> Result<&'a [InputObject], Blocked> {
+        let response = self.reads.get(&query).and_then(|read| read.output.as_ref());
+        self.used.borrow_mut().push(query);
+        let objects = response.ok_or(Blocked::Reading)?.objects.as_deref();
+        objects.map_err(|cause| Blocked::Waiting(cause.clone()))
+    }
+
+    /// Runs `read`, and also returns whether every response that it has used is fresh.
+    pub(crate) fn with_freshness<T>(&self, read: impl FnOnce() -> T) -> (T, bool) {
+        let start = self.used.borrow().len();
+        let result = read();
+        let used = self.used.borrow();
+        (
+            result,
+            used[start..]
+                .iter()
+                .all(|query| self.fresh_response(query).is_some()),
+        )
+    }
+
+    /// An edit of the batch makes all responses stale, because a new input often comes with an edit.
+    fn fresh_response(&self, query: &Query) -> Option<&'a Response> {
+        let read = self.reads.get(query)?;
+        let response = read.output.as_ref()?;
+        let is_fresh = read.is_current
+            && read.input.generation == self.request.generation
+            && self.request.time.duration_since(response.time).abs() < RESPONSE_TTL;
+        is_fresh.then_some(response)
+    }
+
+    /// When the first of the fresh responses that were used becomes stale.
+    pub(crate) fn next_expiry(&self) -> Option<Timestamp> {
+        let used = self.used.borrow();
+        let responses = used.iter().filter_map(|query| self.fresh_response(query));
+        responses
+            .map(|response| response.time)
+            .min()?
+            .checked_add(RESPONSE_TTL)
+            .ok()
+    }
+
+    /// The tasks to declare. Each used query without a fresh response is sent. All earlier tasks stay
+    /// declared, so that their responses are kept.
+    pub(crate) fn into_tasks(self) -> HashMap<Query, ReadRequest> {
+        let earlier = self
+            .reads
+            .iter()
+            .map(|(query, read)| (query.clone(), read.input));
+        let mut tasks: HashMap<_, _> = earlier.collect();
+        for query in self.used.take() {
+            let is_running = self.reads.get(&query).is_some_and(|read| read.is_running);
+            if !is_running && self.fresh_response(&query).is_none() {
+                tasks.insert(query, self.request);
+            }
         }
-        answer
-            .ok_or(Hold::Reading)?
-            .found
-            .as_deref()
-            .map_err(|cause| Hold::Waiting(cause.clone()))
-    }
-
-    /// Runs `read`, and does not let it succeed on an answer that is no longer fresh.
-    pub(crate) fn freshly<T>(
-        &self,
-        read: impl FnOnce(&Self) -> Result<T, Hold>,
-    ) -> Result<T, Hold> {
-        let before = self.due.borrow().len();
-        read(self).and_then(|value| {
-            if self.due.borrow().len() == before {
-                Ok(value)
-            } else {
-                Err(Hold::Reading)
-            }
-        })
-    }
-
-    /// As [`Self::freshly`], and an old answer begins no wait. It may prolong the one for `reason`.
-    pub(crate) fn freshly_unless_told<T>(
-        &self,
-        reason: &str,
-        read: impl FnOnce(&Self) -> Result<T, Hold>,
-    ) -> Result<T, Hold> {
-        let before = self.due.borrow().len();
-        self.freshly(read).map_err(|hold| match hold {
-            Hold::Waiting(cause) if cause.reason != reason && self.due.borrow().len() > before => {
-                Hold::Reading
-            }
-            hold => hold,
-        })
-    }
-
-    pub(crate) fn into_due(self) -> BTreeSet<Query> {
-        self.due.into_inner().into_iter().collect()
+        tasks
     }
 }

@@ -1,195 +1,194 @@
-//! Answers a batch's queries in the background, and wakes it.
+//! The background task that reads one input from the API server.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::{Arc, OnceLock},
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use drover_core::{conditions::Cause, meta::MetaExt, text::error_chain};
-use drover_runtime::{Key, Queue, with_timeout};
+use drover_core::{conditions::Cause, text::error_chain};
+use drover_runtime::{Manager, Task, TaskContext, with_timeout};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{
     Client,
     api::{GetParams, ListParams},
     core::Request,
 };
-use parking_lot::Mutex;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use super::{Answer, Found, Kind, Query};
-use crate::api::{BATCH_LABEL, RadixBatch};
+use crate::reasons;
 
-/// How long an answer serves, and so how often a batch that waits for something looks again.
-pub(crate) const FRESHNESS: Duration = Duration::from_secs(10);
 const TIMEOUT: Duration = Duration::from_secs(35);
-/// A payload Secret may be a megabyte.
-const READS_AT_ONCE: usize = 8;
+/// The limit bounds memory, because a payload Secret may be a megabyte.
+const CONCURRENT_READS: usize = 8;
 
-/// The UID and the generation of the batch that asked. An edit may be the sign of a new input.
-type Version = (String, Option<i64>);
-type Reading = Result<Arc<[Found]>, Cause>;
-
-#[derive(Default)]
-struct Entry {
-    last: Option<(Reading, Instant)>,
-    asked_by: Version,
-    is_reading: bool,
+/// A kind that the [`Reader`] can read.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(crate) struct Kind {
+    pub(crate) name: &'static str,
+    /// The path of the kind's API group and version.
+    pub(crate) api: &'static str,
+    pub(crate) plural: &'static str,
+    pub(crate) is_namespaced: bool,
+    /// Whether a list returns whole objects, and not only their metadata.
+    pub(crate) lists_specs: bool,
+    /// Whether an object that the controller may not read counts as absent.
+    pub(crate) is_optional: bool,
 }
 
-#[derive(Clone)]
-pub(crate) struct Reader {
-    client: Client,
-    entries: Arc<Mutex<HashMap<Key, HashMap<Query, Entry>>>>,
-    reads: Arc<Semaphore>,
-    queue: Arc<OnceLock<Queue<RadixBatch>>>,
-}
+impl Kind {
+    pub(crate) const POD: Self = Self::new("Pod", "api/v1", "pods");
+    pub(crate) const SECRET: Self = Self::new("Secret", "api/v1", "secrets");
 
-fn version(batch: &RadixBatch) -> Version {
-    (batch.uid_str().to_owned(), batch.metadata.generation)
-}
+    pub(crate) const fn new(name: &'static str, api: &'static str, plural: &'static str) -> Self {
+        Self {
+            name,
+            api,
+            plural,
+            is_namespaced: true,
+            lists_specs: false,
+            is_optional: false,
+        }
+    }
 
-impl Entry {
-    fn answer(&self, asker: &Version) -> Option<Answer> {
-        let (found, at) = self.last.as_ref()?;
-        Some(Answer {
-            found: found.clone(),
-            is_fresh: !self.is_reading && self.asked_by == *asker && at.elapsed() < FRESHNESS,
+    fn collection(self, namespace: &str) -> Request {
+        let Self { api, plural, .. } = self;
+        Request::new(if self.is_namespaced {
+            format!("/{api}/namespaces/{namespace}/{plural}")
+        } else {
+            format!("/{api}/{plural}")
         })
     }
 }
 
-impl Reader {
-    pub(crate) fn new(client: Client) -> Self {
-        Self {
-            client,
-            entries: Arc::default(),
-            reads: Arc::new(Semaphore::new(READS_AT_ONCE)),
-            queue: Arc::default(),
-        }
+/// A read in the batch's namespace. Names and label values in it must be
+/// [valid](drover_core::names::is_dns_subdomain), because they become part of a URL.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(crate) enum Query {
+    /// Gets the object with this name.
+    Get(Kind, String),
+    /// Lists the objects that match this label selector.
+    List(Kind, String),
+}
+
+/// The fields that are kept of an object. Of a Secret's data, only the keys are kept.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub(crate) struct InputObject {
+    #[serde(deserialize_with = "without_annotations")]
+    pub(crate) metadata: ObjectMeta,
+    pub(crate) data: BTreeMap<String, IgnoredAny>,
+    pub(crate) spec: Value,
+}
+
+/// Annotations are dropped because some tools copy a Secret's data into them.
+fn without_annotations<'de, D: serde::Deserializer<'de>>(
+    metadata: D,
+) -> Result<ObjectMeta, D::Error> {
+    Ok(ObjectMeta {
+        annotations: None,
+        ..drover_core::meta::slim(metadata)?
+    })
+}
+
+impl InputObject {
+    pub(crate) fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
     }
 
-    pub(crate) fn report_to(&self, queue: Queue<RadixBatch>) {
-        self.queue.get_or_init(|| queue);
+    pub(crate) fn label(&self, key: &str) -> Option<&str> {
+        self.metadata.labels.as_ref()?.get(key).map(String::as_str)
     }
+}
 
-    pub(crate) fn answers(&self, batch: &RadixBatch) -> HashMap<Query, Answer> {
-        let (entries, asker) = (self.entries.lock(), version(batch));
-        let entries = entries.get(&Key::of(batch)).into_iter().flatten();
-        entries
-            .filter_map(|(query, entry)| Some((query.clone(), entry.answer(&asker)?)))
-            .collect()
-    }
+/// Identifies one request for a read. A new value makes the [`Reader`] repeat its query.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ReadRequest {
+    /// The generation of the batch at the time of the request.
+    pub(crate) generation: Option<i64>,
+    pub(crate) time: Timestamp,
+}
 
-    pub(crate) fn ask(&self, batch: &RadixBatch, queries: &BTreeSet<Query>) {
-        let (mut entries, key, asker) = (self.entries.lock(), Key::of(batch), version(batch));
-        for query in queries {
-            let entry = entries
-                .entry(key.clone())
-                .or_default()
-                .entry(query.clone())
-                .or_default();
-            if !entry.is_reading && entry.answer(&asker).is_none_or(|answer| !answer.is_fresh) {
-                (entry.is_reading, entry.asked_by) = (true, asker.clone());
-                tokio::spawn(self.clone().answer(key.clone(), query.clone()));
-            }
-        }
-    }
+/// The result of a query.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Response {
+    /// The list is empty if no object matches, or if the kind is not installed.
+    pub(crate) objects: Result<Arc<[InputObject]>, Cause>,
+    pub(crate) time: Timestamp,
+}
 
-    pub(crate) fn forget(&self, batch: &Key) {
-        self.entries.lock().remove(batch);
-    }
+pub(crate) struct Reader {
+    client: Client,
+    clock: Box<dyn Fn() -> Timestamp + Send + Sync>,
+    permits: Semaphore,
+}
 
-    async fn answer(self, batch: Key, query: Query) {
-        let found = match self.read(batch.namespace(), &query).await {
-            Ok(found) => Ok(found.into()),
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(Arc::default()),
-            // It gives only an optional label, and a controller that is confined to a namespace may not read it.
+impl Task for Reader {
+    type Id = Query;
+    type Input = ReadRequest;
+    type Output = Response;
+
+    async fn run(&self, context: &TaskContext<Self>) {
+        let query = context.id();
+        let (Query::Get(kind, _) | Query::List(kind, _)) = query;
+        let objects = match self.read(context.object().namespace(), query).await {
+            Ok(objects) => Ok(objects.into()),
             Err(kube::Error::Api(status))
-                if status.code == 403
-                    && matches!(query, Query::Named(Kind::RadixRegistration, _)) =>
+                if status.is_not_found() || (status.code == 403 && kind.is_optional) =>
             {
                 Ok(Arc::default())
             }
             Err(error) => {
-                let action = match &query {
-                    Query::Named(kind, name) => format!("read the {kind:?} {name}"),
-                    Query::OfComponent(kind, name) => {
-                        format!("look for a {kind:?} of component {name}")
+                let action = match query {
+                    Query::Get(_, name) => format!("read the {} {name}", kind.name),
+                    Query::List(_, labels) => {
+                        format!("list the {} with the labels {labels}", kind.plural)
                     }
-                    Query::PodsOfJob(_) => "list the pods of its Job".to_owned(),
                 };
-                Err(Cause::new(
-                    "FailedRead",
-                    format!("cannot {action}: {}", error_chain(&error)),
-                ))
+                let message = format!("cannot {action}: {}", error_chain(&error));
+                Err(Cause::new(reasons::FAILED_READ, message))
             }
         };
-        if let Some(entry) = self
-            .entries
-            .lock()
-            .get_mut(&batch)
-            .and_then(|entries| entries.get_mut(&query))
-        {
-            (entry.last, entry.is_reading) = (Some((found, Instant::now())), false);
-        }
-        self.queue.get().inspect(|queue| queue.wake(batch));
-    }
-
-    async fn read(&self, namespace: &str, query: &Query) -> kube::Result<Vec<Found>> {
-        #[derive(Deserialize)]
-        struct List {
-            items: Option<Vec<Found>>,
-        }
-        let _turn = self.reads.acquire().await;
-        let request = match query {
-            Query::Named(kind, name) => {
-                collection(*kind, namespace).get(name, &GetParams::default())
-            }
-            Query::OfComponent(kind, component) => {
-                let (all, selector) = (
-                    collection(*kind, namespace),
-                    ListParams::default().labels(&format!("radix-component={component}")),
-                );
-                if *kind == Kind::SecretProviderClass {
-                    all.list(&selector)
-                } else {
-                    all.list_metadata(&selector)
-                }
-            }
-            Query::PodsOfJob(uid) => {
-                let selector = format!("{BATCH_LABEL},batch.kubernetes.io/controller-uid={uid}");
-                collection(Kind::Pod, namespace)
-                    .list_metadata(&ListParams::default().labels(&selector))
-            }
-        };
-        let reply = with_timeout(
-            TIMEOUT,
-            self.client
-                .request_text(request.map_err(kube::Error::BuildRequest)?),
-        )
-        .await?;
-        let found = match query {
-            Query::Named(..) => serde_json::from_str(&reply).map(|one| vec![one]),
-            Query::OfComponent(..) | Query::PodsOfJob(_) => {
-                serde_json::from_str(&reply).map(|list: List| list.items.unwrap_or_default())
-            }
-        };
-        found.map_err(kube::Error::SerdeError)
+        context.report(Response {
+            objects,
+            time: (self.clock)(),
+        });
     }
 }
 
-fn collection(kind: Kind, namespace: &str) -> Request {
-    let (api, plural) = match kind {
-        Kind::RadixRegistration => {
-            return Request::new("/apis/radix.equinor.com/v1/radixregistrations");
+impl Reader {
+    pub(crate) fn new(manager: &Manager) -> Self {
+        Self {
+            client: manager.client(),
+            clock: Box::new(manager.clock()),
+            permits: Semaphore::new(CONCURRENT_READS),
         }
-        Kind::ConfigMap => ("api", "configmaps"),
-        Kind::Deployment => ("apis/apps", "deployments"),
-        Kind::PersistentVolumeClaim => ("api", "persistentvolumeclaims"),
-        Kind::Pod => ("api", "pods"),
-        Kind::Secret => ("api", "secrets"),
-        Kind::SecretProviderClass => ("apis/secrets-store.csi.x-k8s.io", "secretproviderclasses"),
-    };
-    Request::new(format!("/{api}/v1/namespaces/{namespace}/{plural}"))
+    }
+
+    async fn read(&self, namespace: &str, query: &Query) -> kube::Result<Vec<InputObject>> {
+        #[derive(Deserialize)]
+        struct List {
+            items: Option<Vec<InputObject>>,
+        }
+        let _permit = self.permits.acquire().await;
+        let request = match query {
+            Query::Get(kind, name) => kind.collection(namespace).get(name, &GetParams::default()),
+            Query::List(kind, selector) => {
+                let parameters = ListParams::default().labels(selector);
+                if kind.lists_specs {
+                    kind.collection(namespace).list(&parameters)
+                } else {
+                    kind.collection(namespace).list_metadata(&parameters)
+                }
+            }
+        };
+        let request = request.map_err(kube::Error::BuildRequest)?;
+        let reply = with_timeout(TIMEOUT, self.client.request_text(request)).await?;
+        let objects = match query {
+            Query::Get(..) => serde_json::from_str(&reply).map(|object| vec![object]),
+            Query::List(..) => {
+                serde_json::from_str(&reply).map(|list: List| list.items.unwrap_or_default())
+            }
+        };
+        objects.map_err(kube::Error::SerdeError)
+    }
 }

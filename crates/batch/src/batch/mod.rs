@@ -1,0 +1,105 @@
+//! Reconciles RadixBatches.
+
+mod attempts;
+mod budget;
+mod decide;
+mod finalizer;
+mod item;
+mod observe;
+mod outcome;
+mod plan;
+mod refusal;
+mod render;
+mod spec;
+mod start;
+mod status;
+#[cfg(test)]
+mod tests;
+mod verdict;
+mod waiting;
+
+use std::sync::Arc;
+
+use decide::Decision;
+use drover_api::batch::{BATCH_LABEL, RadixBatch};
+use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::PodView};
+use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, Watch};
+use jiff::Timestamp;
+use observe::{Observed, Observer};
+
+use crate::{
+    inputs::Reader,
+    model::{ServiceView, disruption::UndisruptedPods},
+    options::Options,
+    radix::RadixDeployment,
+};
+
+pub(crate) fn register(
+    manager: &mut Manager,
+    batches: &Cache<RadixBatch>,
+    pods: &Cache<PodView>,
+    pods_by_batch: Index<PodView>,
+    options: Options,
+) {
+    let jobs = manager.watch::<JobView>(Watch::labelled(BATCH_LABEL));
+    let services = manager.watch::<ServiceView>(Watch::labelled(BATCH_LABEL));
+    let deployments = manager.watch::<RadixDeployment>(Watch::all().if_installed());
+    let by_deployment =
+        batches.index(|batch| Some(&batch.spec.radix_deployment_job_ref.as_ref()?.name));
+    let undisrupted_pods = UndisruptedPods::track(pods);
+    let scope = options.clone();
+    let mut builder = manager
+        .controller("radixbatch", batches)
+        .with_predicate(move |batch| scope.should_reconcile(batch))
+        .owns(&jobs)
+        .owns(&services)
+        .watches(pods, |pod| Some(Key::beside(pod, pod.label(BATCH_LABEL)?)))
+        .watches_referenced(&deployments, by_deployment);
+    let observer = Observer {
+        options: Arc::new(options),
+        jobs_by_controller: jobs.index_by_controller(),
+        services_by_controller: services.index_by_controller(),
+        jobs,
+        pods_by_batch,
+        undisrupted_pods,
+        deployments,
+        reads: builder.tasks(Reader::new(manager)),
+    };
+    builder.build(manager, Batches(observer));
+}
+
+struct Batches(Observer);
+
+impl Controller for Batches {
+    type Object = RadixBatch;
+    type Observed = Observed;
+    /// The error says that the status from a backup cannot be read.
+    type Decision<'a> = Result<Decision<'a>, &'a Cause>;
+
+    fn observe(&self, batch: Arc<RadixBatch>) -> Observed {
+        self.0.observe(batch)
+    }
+
+    fn decide<'a>(
+        observed: &'a Observed,
+        failures: &'a [Failure],
+        now: Timestamp,
+    ) -> Self::Decision<'a> {
+        decide::decide(observed, failures, now)
+    }
+
+    fn plan(observed: &Observed, decision: &Self::Decision<'_>) -> Plan {
+        match decision {
+            Ok(decision) => plan::plan(observed, decision),
+            Err(cause) => Plan::default().warn([Cause::clone(cause)]),
+        }
+    }
+
+    fn status(observed: &Observed, decision: &Self::Decision<'_>) -> StatusUpdate<RadixBatch> {
+        match decision {
+            Ok(decision) => status::update(observed, decision),
+            // Any stored status would prevent a later restore from the corrected annotation.
+            Err(_) => StatusUpdate::skip(),
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! Decides what the end of a Job means for its job. The Job's conditions are not enough for that, because
+//! Kubernetes counts a disrupted pod that exits with 0 as a success.
+
+use drover_api::batch::{BATCH_LABEL, POD_FINALIZER, PodPhase, PodStatus};
+use drover_core::{
+    conditions::{Cause, Condition},
+    job::JobView,
+    meta::MetaExt,
+};
+
+use super::{
+    attempts::Attempts,
+    item::{Item, Outcome, OutcomeKind},
+    observe::Observed,
+};
+use crate::{
+    inputs::{Blocked, Inputs, Kind, Query},
+    reasons::{self, BACKOFF_LIMIT_EXCEEDED, is_disruption},
+};
+
+const NO_RERUN_ADVICE: &str = "give restart a new value to run the job again, and set safeToRestart or \
+                               backoffLimit to have later disruptions retried";
+
+/// How the current run of `item` has ended, unless it is still going or its result is already stored.
+pub(super) fn of(observed: &Observed, item: &Item<'_>, inputs: &Inputs<'_>) -> Option<Outcome> {
+    if item.result().is_some() {
+        return None;
+    }
+    let Some(job) = item.current_job() else {
+        return of_pod_without_job(observed, item);
+    };
+    let end = match job.failure() {
+        Some(failure) if job.is_finished() => failure,
+        _ => job.success()?,
+    };
+    let (kind, cause) = of_ended_job(observed, item, job, end, inputs);
+    Some(Outcome {
+        kind,
+        cause,
+        time: end.last_transition_time.clone(),
+    })
+}
+
+/// `end` is the condition that says how `job` has ended.
+fn of_ended_job<'a>(
+    observed: &Observed,
+    item: &Item<'a>,
+    job: &'a JobView,
+    end: &Condition,
+    inputs: &Inputs<'_>,
+) -> (OutcomeKind, Cause) {
+    use OutcomeKind::{Failed, Rerun, Succeeded, Unconfirmed};
+    let has_failed = job.failure().is_some() && job.is_finished();
+    let job_cause = Cause::new(&end.reason, &end.message);
+    // The pods of such a Job are not visible here. They may be in another cluster.
+    if job.is_managed_externally() {
+        return (if has_failed { Failed } else { Succeeded }, job_cause);
+    }
+    let unconfirmed = || {
+        let message = format!("waiting to see how the pod of Job {} ended", job.name());
+        (Unconfirmed, Cause::new(reasons::FINISHING, message))
+    };
+    let last_pod = item.pods_of(job).next_back();
+    if last_pod.is_some_and(|pod| !pod.is_finished() && !pod.is_terminating()) {
+        return unconfirmed();
+    }
+
+    let attempts = Attempts::of(item);
+    if !has_failed
+        && attempts
+            .of_job(job)
+            .any(|attempt| attempt.phase == PodPhase::Succeeded)
+    {
+        return (Succeeded, job_cause);
+    }
+    let last = attempts.of_job(job).next_back();
+    let had_disruption = attempts
+        .of_job(job)
+        .any(|attempt| is_disruption(&attempt.reason));
+    if !has_failed || last.is_none() || had_disruption {
+        match has_seen_every_pod(item, job, inputs) {
+            Ok(true) => {}
+            Err(Blocked::Waiting(failed_read)) => return (Unconfirmed, failed_read),
+            _ => return unconfirmed(),
+        }
+    }
+
+    let is_within_limit = attempts.failures(job) <= item.backoff_limit();
+    let was_ended_by_pod = !has_failed
+        || [BACKOFF_LIMIT_EXCEEDED, reasons::POD_FAILURE_POLICY].contains(&&*end.reason);
+    match last {
+        Some(last) if was_ended_by_pod && is_disruption(&last.reason) => {
+            let consequence = match (item.allows_rerun(), is_within_limit) {
+                (true, true) => return (Rerun, disrupted(last, "the job runs again")),
+                (true, false) => "earlier failures have used up backoffLimit",
+                (false, _) => NO_RERUN_ADVICE,
+            };
+            out_of_retries(observed, item, disrupted(last, consequence))
+        }
+        _ if !has_failed => {
+            let message = format!(
+                "Job {} is complete, but its pod is gone, so it may have been evicted before its work was done",
+                job.name()
+            );
+            (Failed, Cause::new(reasons::RESULT_UNKNOWN, message))
+        }
+        // The Job controller has counted a disruption against `backoffLimit`.
+        _ if end.reason == BACKOFF_LIMIT_EXCEEDED && had_disruption => {
+            if !is_within_limit {
+                return out_of_retries(observed, item, job_cause);
+            }
+            let message = "a disruption does not count against backoffLimit, so the job runs again";
+            (Rerun, Cause::new(reasons::BACK_OFF, message))
+        }
+        // The kubelet evicts a pod that exceeds its own storage limit. That is not a disruption.
+        Some(last) if last.reason == reasons::EVICTED => {
+            (Failed, Cause::new(&last.reason, &last.message))
+        }
+        _ => (Failed, job_cause),
+    }
+}
+
+/// Fails a job that has no retry left, unless a missing component might allow it more retries.
+fn out_of_retries(observed: &Observed, item: &Item<'_>, cause: Cause) -> (OutcomeKind, Cause) {
+    let inherits_retries = observed.batch.spec.radix_deployment_job_ref.is_some()
+        && (item.spec.backoff_limit.is_none() || item.spec.safe_to_restart.is_none());
+    match &observed.spec {
+        Err(missing) if inherits_retries => {
+            let message = format!(
+                "cannot tell whether the job may run again: {}",
+                missing.message
+            );
+            (
+                OutcomeKind::RetriesUnknown,
+                Cause::new(&missing.reason, message),
+            )
+        }
+        _ => (OutcomeKind::Failed, cause),
+    }
+}
+
+/// The cause for a job whose `attempt` was disrupted. `consequence` says what happens next.
+pub(super) fn disrupted(attempt: &PodStatus, consequence: &str) -> Cause {
+    let detail = attempt.message.trim_end_matches('.');
+    Cause::new(
+        &attempt.reason,
+        format!(
+            "pod {} was disrupted ({detail}); {consequence}",
+            attempt.name
+        ),
+    )
+}
+
+/// Compares the known pods with a live list, because the watch of pods may lag behind the watch of Jobs. A
+/// Job that has ended creates no more pods, so a stale list will do.
+fn has_seen_every_pod<'a>(
+    item: &Item<'a>,
+    job: &'a JobView,
+    inputs: &Inputs<'_>,
+) -> Result<bool, Blocked> {
+    let is_seen = |name: &str| {
+        item.pods_of(job).any(|pod| pod.name() == name)
+            || item
+                .stored_attempts()
+                .iter()
+                .any(|attempt| attempt.name == name)
+    };
+    let selector = format!(
+        "{BATCH_LABEL},batch.kubernetes.io/controller-uid={}",
+        job.uid_str()
+    );
+    let pods = inputs.get(Query::List(Kind::POD, selector))?;
+    Ok(pods.iter().all(|pod| is_seen(pod.name())))
+}
+
+/// The outcome if someone has deleted the Job before its result was stored, and the finalizer has kept its pod.
+fn of_pod_without_job(observed: &Observed, item: &Item<'_>) -> Option<Outcome> {
+    let pod = item.pods_of_run().next_back()?;
+    if !pod.is_finished() || !pod.has_finalizer(POD_FINALIZER) {
+        return None;
+    }
+    let attempts = Attempts::of(item);
+    let last = attempts
+        .last()
+        .filter(|last| last.name == pod.name() && !is_disruption(&last.reason))?;
+    let message = format!(
+        "Job {} was deleted, and this is the result of its pod {}",
+        item.child_name, last.name
+    );
+    let cause = Cause::new(reasons::JOB_DELETED, message);
+    let (kind, cause) = match last.phase {
+        PodPhase::Succeeded => (OutcomeKind::Succeeded, cause),
+        _ if attempts.own_failures() <= item.backoff_limit() => return None,
+        _ => out_of_retries(observed, item, cause),
+    };
+    Some(Outcome {
+        kind,
+        cause,
+        time: last.end_time.clone(),
+    })
+}

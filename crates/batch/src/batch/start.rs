@@ -1,0 +1,309 @@
+//! Decides which of the jobs without a Job may start now.
+
+use std::collections::{HashMap, HashSet};
+
+use drover_core::{
+    conditions::Cause,
+    job::JobView,
+    meta::MetaExt,
+    names::{LABEL_LIMIT, is_dns_subdomain},
+};
+use drover_runtime::{Failure, FailureReason, UNKNOWN_FIELD, WRITES_PER_RECONCILE, Write};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{item::Item, observe::Observed, refusal, render::payload, spec::ValidatedSpec};
+use crate::{
+    inputs::{Blocked, Inputs},
+    model::{ServiceView, template::JobTemplate},
+    reasons,
+};
+
+/// How many refused jobs are retried after each back-off. If the cause lasts, every retry is wasted.
+const RETRIES_PER_BACKOFF: usize = 4;
+/// How long the same refused jobs are first in line. This is as long as the runtime's longest back-off.
+const ROTATION_SECONDS: i64 = 60;
+
+/// Whether a job starts, or why it does not.
+#[derive(Debug)]
+pub(super) enum Start<'a> {
+    Now,
+    /// The job's create has failed. The create stays in the plan, and the runtime delays it until its
+    /// back-off is over. If it left the plan, the runtime would forget the back-off.
+    BackingOff(&'a Failure),
+    /// The job has a slot, but other jobs are tried first.
+    Deferred,
+    /// All slots are taken.
+    Queued,
+    /// A full quota has just refused this create for another job, and would refuse it for this job too.
+    QuotaExceeded(&'a Failure),
+    /// The Job or a pod of an earlier run still exists.
+    AfterPreviousRun(Cause),
+    /// The batch's spec is invalid, or the batch is too large.
+    BatchBlocked,
+    Blocked(Blocked),
+}
+
+/// The decision for each job that needs a Job.
+#[derive(Default)]
+pub(super) struct Starts<'a> {
+    by_job_name: HashMap<&'a str, Start<'a>>,
+    /// The template is built only once a job could start, because building it may need reads.
+    pub(super) template: Option<Result<JobTemplate, Blocked>>,
+    is_template_fresh: bool,
+}
+
+impl<'a> Starts<'a> {
+    pub(super) fn decide(
+        observed: &Observed,
+        items: &[Item<'a>],
+        inputs: &Inputs<'_>,
+        failures: &'a [Failure],
+        now: Timestamp,
+    ) -> Self {
+        let (queue, round_limit) = queue(observed, items, failures, now);
+        let is_too_large = observed.budget.check().is_err();
+        let mut slots = free_slots(observed, items);
+        let mut retries = failures
+            .iter()
+            .filter(|failure| counts_as_retry(failure))
+            .count();
+        let (mut taken, mut starts) = (0, Self::default());
+        for item in queue {
+            // A job whose old Job is being removed keeps its slot, however many reconciles that takes.
+            let is_restarting = item.due_restart().is_some();
+            if item.job.map_or(is_restarting, has_no_foreign_finalizer) && !item.holds_slot() {
+                slots = slots.saturating_sub(1);
+            }
+            if is_restarting {
+                continue;
+            }
+            let start = match (&observed.spec, check_name(item), previous_run(item)) {
+                (_, Err(invalid), _) => Start::Blocked(Blocked::Terminal(invalid)),
+                (_, _, Some(cause)) => Start::AfterPreviousRun(cause),
+                (Err(_), ..) => Start::BatchBlocked,
+                _ if is_too_large && !item.needs_replacement() => Start::BatchBlocked,
+                (Ok(spec), ..) => {
+                    let failure = failed_create(spec, item, failures);
+                    match (failure, full_quota(spec, item, failures)) {
+                        (None, _) if taken >= slots => Start::Queued,
+                        (None, Some(quota)) => Start::QuotaExceeded(quota),
+                        (None, _) if taken >= round_limit => Start::Deferred,
+                        (None, _) if item.was_refused() && retries >= RETRIES_PER_BACKOFF => {
+                            Start::Deferred
+                        }
+                        _ => starts.check_inputs(observed, spec, item, inputs, failure),
+                    }
+                }
+            };
+            taken += usize::from(start.takes_slot());
+            retries += usize::from(item.was_refused() && matches!(start, Start::Now));
+            starts.by_job_name.insert(&item.spec.name, start);
+        }
+        starts
+    }
+
+    /// Only fresh responses let a job start. A stale response will do for a create that is delayed anyway.
+    fn check_inputs(
+        &mut self,
+        observed: &Observed,
+        spec: &ValidatedSpec,
+        item: &Item<'_>,
+        inputs: &Inputs<'_>,
+        failure: Option<&'a Failure>,
+    ) -> Start<'a> {
+        let template = self.template.get_or_insert_with(|| {
+            let (template, is_fresh) =
+                inputs.with_freshness(|| spec.job_template(inputs, &observed.options));
+            self.is_template_fresh = is_fresh;
+            template
+        });
+        let template = match template {
+            Ok(template) if self.is_template_fresh || failure.is_some() => template,
+            Ok(_) => return Start::Blocked(Blocked::Reading),
+            Err(blocked) => return Start::Blocked(blocked.clone()),
+        };
+        let (result, is_fresh) =
+            inputs.with_freshness(|| payload::check(item, &template.payload_path, inputs));
+        let is_reported = |cause: &Cause| {
+            item.stored_entry
+                .is_some_and(|entry| entry.reason == cause.reason)
+        };
+        match (result, failure) {
+            (Ok(()), Some(failure)) => Start::BackingOff(failure),
+            (Ok(()), None) if is_fresh => Start::Now,
+            (Ok(()), None) => Start::Blocked(Blocked::Reading),
+            // A stale response may prolong a wait, but must not make a job lose its slot to the next job.
+            (Err(Blocked::Waiting(cause)), _) if !is_fresh && !is_reported(&cause) => {
+                Start::Blocked(Blocked::Reading)
+            }
+            (Err(blocked), _) => Start::Blocked(blocked),
+        }
+    }
+
+    pub(super) fn of(&self, item: &Item<'_>) -> Option<&Start<'a>> {
+        self.by_job_name.get(&*item.spec.name)
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &Start<'a>> {
+        self.by_job_name.values()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_job_name.is_empty()
+    }
+}
+
+impl Start<'_> {
+    fn takes_slot(&self) -> bool {
+        match self {
+            Self::Now | Self::Deferred | Self::Blocked(Blocked::Reading) => true,
+            // A refused job leaves its slot to the next job. After any other failure, its Job may exist.
+            Self::BackingOff(failure) => !refusal::is_job_refused(failure),
+            _ => false,
+        }
+    }
+}
+
+/// The jobs that need a Job, in the order in which they get slots, and how many may be tried in one round.
+fn queue<'i, 'a>(
+    observed: &Observed,
+    items: &'i [Item<'a>],
+    failures: &[Failure],
+    now: Timestamp,
+) -> (Vec<&'i Item<'a>>, usize) {
+    let needs_job = |item: &&Item<'_>| {
+        item.due_restart().is_some()
+            || (item.should_run() && item.current_job().is_none() && item.outcome.is_none())
+    };
+    // Refused jobs go last, so that they do not keep slots from the others. They take turns to be retried.
+    let (mut refused, mut queue): (Vec<_>, Vec<_>) = items
+        .iter()
+        .filter(needs_job)
+        .partition(|item| item.was_refused() && item.due_restart().is_none());
+    let period = usize::try_from(now.as_second() / ROTATION_SECONDS).unwrap_or(0);
+    let retry_offset = period
+        .wrapping_mul(RETRIES_PER_BACKOFF)
+        .checked_rem(refused.len());
+    refused.rotate_left(retry_offset.unwrap_or(0));
+
+    let mut round_limit = WRITES_PER_RECONCILE;
+    let has_unknown_field = observed.reported_unknown_field().is_some()
+        || failures
+            .iter()
+            .any(|failure| failure.cause.reason == UNKNOWN_FIELD);
+    if has_unknown_field {
+        // One job is enough to learn whether the API server still refuses the template.
+        queue.sort_by_key(|item| !tolerates_unknown_fields(observed, item));
+        let exempt = queue
+            .iter()
+            .filter(|item| tolerates_unknown_fields(observed, item));
+        round_limit = round_limit.min(1 + exempt.count());
+    }
+    queue.append(&mut refused);
+    (queue, round_limit)
+}
+
+/// Whether the next Job of `item` replaces one that was made from the same template. An earlier release
+/// accepted templates with unknown fields, and the jobs that it started must survive a disruption.
+pub(super) fn tolerates_unknown_fields(observed: &Observed, item: &Item<'_>) -> bool {
+    item.needs_replacement() && !observed.is_template_edited()
+}
+
+/// How many more jobs may start. A job holds its slot while it has an unfinished Job or pod, and while a
+/// disruption may still make it run again.
+fn free_slots(observed: &Observed, items: &[Item<'_>]) -> usize {
+    let jobs = observed.jobs.iter().filter(|(_, job)| !job.is_finished());
+    let pods = observed
+        .pods
+        .iter()
+        .filter(|(_, pods)| pods.iter().any(|pod| !pod.is_finished()));
+    let reruns = items
+        .iter()
+        .filter(|item| item.outcome_kind().is_some_and(|kind| !kind.is_final()));
+    let mut holders: HashSet<_> = jobs.map(|(name, _)| name).collect();
+    holders.extend(pods.map(|(name, _)| name));
+    holders.extend(reruns.map(|item| &item.child_name));
+    let max_parallel = match observed.batch.spec.max_parallel {
+        Some(limit) => limit.try_into().unwrap_or(0),
+        None => observed.options.default_max_parallel.unwrap_or(usize::MAX),
+    };
+    max_parallel
+        .min(observed.budget.max_running_jobs())
+        .saturating_sub(holders.len())
+}
+
+/// Whether the job needs a Service and has none.
+pub(super) fn lacks_service(spec: &ValidatedSpec, item: &Item<'_>) -> bool {
+    item.service.is_none() && spec.has_ports()
+}
+
+/// The failure of the create that `item` needs next.
+fn failed_create<'a>(
+    spec: &ValidatedSpec,
+    item: &Item<'_>,
+    failures: &'a [Failure],
+) -> Option<&'a Failure> {
+    if failures
+        .iter()
+        .all(|failure| failure.name != item.child_name)
+    {
+        return None;
+    }
+    // The runtime matches creates by kind and name, so the body does not matter.
+    let create = if lacks_service(spec, item) {
+        Write::create::<ServiceView>(&item.child_name, json!({}))
+    } else {
+        Write::create::<JobView>(&item.child_name, json!({}))
+    };
+    create.failure(failures)
+}
+
+/// A quota's refusal of a kind that `item` needs. Quotas count Jobs and Services regardless of their content.
+fn full_quota<'a>(
+    spec: &ValidatedSpec,
+    item: &Item<'_>,
+    failures: &'a [Failure],
+) -> Option<&'a Failure> {
+    failures.iter().find(|failure| {
+        failure.reason == FailureReason::QuotaExceeded
+            && (failure.kind == "Job" || (failure.kind == "Service" && lacks_service(spec, item)))
+    })
+}
+
+/// A taken name does not count towards [`RETRIES_PER_BACKOFF`]. The runtime watches a name only while its
+/// create has a failure, so each such create is retried.
+fn counts_as_retry(failure: &Failure) -> bool {
+    refusal::is_job_refused(failure) && failure.reason != FailureReason::NameTaken
+}
+
+/// Whether the removal of `job` depends on Kubernetes alone. Another controller's finalizer may stay for ever.
+fn has_no_foreign_finalizer(job: &JobView) -> bool {
+    job.finalizers()
+        .iter()
+        .all(|name| name == "foregroundDeletion")
+}
+
+fn check_name(item: &Item<'_>) -> Result<(), Cause> {
+    let name = &item.child_name;
+    if name.len() <= LABEL_LIMIT && is_dns_subdomain(name) && is_dns_subdomain(&item.spec.name) {
+        return Ok(());
+    }
+    let rule = "up to 63 lower-case letters, digits, dashes and dots, with a letter or digit at each end of the job's name";
+    let message = format!("its Job would be called {name:?}, and that must be {rule}");
+    Err(Cause::new(reasons::INVALID_NAME, message))
+}
+
+/// What is left of an earlier Job with the same name.
+fn previous_run(item: &Item<'_>) -> Option<Cause> {
+    let object = match item.job {
+        Some(job) => format!("Job {}", job.name()),
+        None => format!(
+            "pod {}",
+            item.pods.iter().find(|pod| !pod.is_finished())?.name()
+        ),
+    };
+    let message = format!("waiting for the earlier {object} to be removed");
+    Some(Cause::new(reasons::PREVIOUS_RUN_ENDING, message))
+}

@@ -1,0 +1,162 @@
+//! Tests of writes and reads that keep failing.
+
+use std::time::Duration;
+
+use drover_runtime::{Verb, testing::refusal};
+
+use super::*;
+
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+
+fn take_creates(cluster: &mut Cluster) -> usize {
+    cluster
+        .take_requests()
+        .iter()
+        .filter(|request| request.starts_with("POST"))
+        .count()
+}
+
+fn reasons(cluster: &Cluster) -> Vec<String> {
+    stored_status(cluster)
+        .job_statuses
+        .into_iter()
+        .map(|entry| entry.reason)
+        .collect()
+}
+
+fn job_names(cluster: &Cluster) -> Vec<Value> {
+    cluster
+        .all("Job")
+        .iter()
+        .map(|job| job["metadata"]["name"].clone())
+        .collect()
+}
+
+#[test]
+fn a_full_quota_costs_four_creates_for_each_backoff_and_none_for_an_event() {
+    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(200)));
+    cluster
+        .refuse(Verb::Create, "Job", 403, "exceeded quota: q")
+        .settle();
+    assert!(take_creates(&mut cluster) < 200);
+    assert_eq!(reasons(&cluster), ["JobRefused"; 200]);
+    for round in 0..3 {
+        let pod = json!({"metadata": {"labels": {"radix-batch-name": "b"}}});
+        cluster.create("Pod", &format!("p{round}"), pod).settle();
+        assert_eq!(cluster.take_requests(), NO_WRITES);
+        cluster.advance(LONGEST_BACKOFF).settle();
+        assert_eq!(take_creates(&mut cluster), 4);
+    }
+    assert_eq!(cluster.events().len(), 1);
+
+    cluster.admit_all().advance(LONGEST_BACKOFF).settle();
+    assert_eq!(cluster.all("Job").len(), 200);
+}
+
+#[test]
+fn stale_inputs_do_not_reset_the_backoff_of_a_refused_create() {
+    let job = json!({"name": "x", "payloadSecretRef": {"name": "s", "key": "k"}});
+    let mut cluster = cluster_with(Scenario::inline(json!([job])));
+    cluster.create("Secret", "s", json!({"data": {"k": ""}}));
+    cluster.refuse(Verb::Create, "Job", 403, "exceeded quota: q");
+    for _ in 0..1000 {
+        cluster.settle().advance(Duration::from_millis(100));
+    }
+    // A back-off that started again after each read would cost about 60 creates. One retry may coincide
+    // with a read.
+    assert!((8..=24).contains(&take_creates(&mut cluster)));
+}
+
+#[test]
+fn a_job_starts_when_its_missing_input_is_created() {
+    let job = json!({"name": "x", "payloadSecretRef": {"name": "s", "key": "k"}});
+    let mut cluster = cluster_with(Scenario::inline(json!([job])));
+    assert_eq!(reasons(cluster.settle()), ["PayloadNotFound"]);
+    cluster.create("Secret", "s", json!({"data": {"k": ""}}));
+    assert!(
+        cluster
+            .advance(Duration::from_secs(9))
+            .settle()
+            .all("Job")
+            .is_empty()
+    );
+    assert_eq!(
+        job_names(cluster.advance(Duration::from_secs(1)).settle()),
+        ["b-x"]
+    );
+
+    cluster.take_requests();
+    assert_eq!(
+        cluster.advance(LONGEST_BACKOFF).settle().take_requests(),
+        ["PATCH radixbatches b/status"]
+    );
+    assert_eq!(reasons(&cluster), ["NoPod"]);
+}
+
+#[test]
+fn each_job_starts_as_soon_as_its_taken_name_is_free() {
+    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(9)));
+    for number in 0..8 {
+        let foreign = json!({"metadata": {"labels": {"radix-batch-name": "other"}}});
+        cluster.create("Job", &format!("b-j{number}"), foreign);
+    }
+    cluster.settle().advance(LONGEST_BACKOFF).settle();
+    assert_eq!(reasons(&cluster)[..8], ["JobRefused"; 8]);
+    for number in 0..8 {
+        let name = format!("b-j{number}");
+        let job = cluster.delete("Job", &name).settle().get("Job", &name);
+        assert_eq!(job["metadata"]["ownerReferences"][0]["name"], "b");
+    }
+}
+
+#[test]
+fn a_denied_job_leaves_its_slot_to_the_next_and_is_not_retried_without_a_slot() {
+    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(3)).set("maxParallel", json!(1)));
+    cluster.admit(|write| match &*write.name {
+        "b-j0" => Err(refusal(400, "admission webhook \"w\" denied the request")),
+        _ => Ok(()),
+    });
+    assert_eq!(
+        reasons(cluster.settle()),
+        ["JobRefused", "Starting", "Queued"]
+    );
+    cluster.admit_all().advance(LONGEST_BACKOFF).settle();
+    assert_eq!(job_names(&cluster), ["b-j1"]);
+}
+
+#[test]
+fn a_create_with_an_unknown_outcome_keeps_its_slot() {
+    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(2)).set("maxParallel", json!(1)));
+    cluster
+        .refuse(Verb::Create, "Job", 500, "failed calling webhook")
+        .settle();
+    assert_eq!(reasons(&cluster), ["FailedCreate", "Queued"]);
+    assert_eq!(
+        job_names(cluster.admit_all().advance(LONGEST_BACKOFF).settle()),
+        ["b-j0"]
+    );
+}
+
+#[test]
+fn a_restart_whose_dry_run_fails_keeps_its_job_and_delays_no_stop() {
+    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(2)));
+    cluster
+        .settle()
+        .refuse(Verb::Create, "Job", 500, "failed calling webhook");
+    let jobs = json!([{"name": "j0", "restart": "1"}, {"name": "j1", "stop": true}]);
+    cluster
+        .patch("RadixBatch", "b", json!({"spec": {"jobs": jobs}}))
+        .settle();
+    assert_eq!(job_names(&cluster), ["b-j0"]);
+    assert_eq!(
+        stored_status(&cluster).job_statuses[1].phase,
+        JobPhase::Stopped
+    );
+
+    let job = cluster
+        .admit_all()
+        .advance(LONGEST_BACKOFF)
+        .settle()
+        .get("Job", "b-j0");
+    assert_eq!(job["metadata"]["annotations"]["drover.dev/restart"], "1");
+}

@@ -1,0 +1,18 @@
+//! Views of a batch's children, and the template from which its Jobs are made.
+
+pub(crate) mod disruption;
+pub(crate) mod pod;
+pub(crate) mod template;
+pub(crate) mod time;
+
+use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::ObjectMeta};
+use kube::Resource;
+use serde::Deserialize;
+
+/// A Service, reduced to its metadata.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Service)]
+pub(crate) struct ServiceView {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+}

@@ -1,0 +1,61 @@
+//! The objects that Radix provisions for a component, and the labels by which they are found.
+
+use drover_api::batch::BATCH_LABEL;
+
+use super::deployment::Component;
+use crate::{
+    inputs::{Blocked, InputObject, Kind, Query},
+    reasons,
+};
+
+pub(crate) const CONFIG_MAP: Kind = Kind::new("ConfigMap", "api/v1", "configmaps");
+pub(crate) const DEPLOYMENT: Kind = Kind::new("Deployment", "apis/apps/v1", "deployments");
+pub(crate) const PVC: Kind = Kind::new("PersistentVolumeClaim", "api/v1", "persistentvolumeclaims");
+pub(crate) const SECRET_PROVIDER_CLASS: Kind = Kind {
+    lists_specs: true,
+    ..Kind::new(
+        "SecretProviderClass",
+        "apis/secrets-store.csi.x-k8s.io/v1",
+        "secretproviderclasses",
+    )
+};
+/// A registration supplies only an optional label, and a controller that is confined to one namespace may
+/// not read it.
+pub(crate) const REGISTRATION: Kind = Kind {
+    is_namespaced: false,
+    is_optional: true,
+    ..Kind::new(
+        "RadixRegistration",
+        "apis/radix.equinor.com/v1",
+        "radixregistrations",
+    )
+};
+
+pub(super) const COMPONENT_LABEL: &str = "radix-component";
+pub(super) const JOB_TYPE_LABEL: &str = "radix-job-type";
+pub(super) const JOB_TYPE: &str = "job-scheduler";
+
+/// The query for the objects of `kind` that belong to `component`.
+pub(super) fn of_component(kind: Kind, component: &Component) -> Query {
+    Query::List(kind, format!("{COMPONENT_LABEL}={}", component.name))
+}
+
+/// Checks that `secret` is labelled as a payload of `component`. Only these labels prevent the author of a
+/// batch from mounting any Secret in the namespace, or from learning its keys.
+pub(crate) fn check_payload_labels(
+    secret: &InputObject,
+    component: &Component,
+) -> Result<(), Blocked> {
+    if secret.label(JOB_TYPE_LABEL) == Some(JOB_TYPE)
+        && secret.label(COMPONENT_LABEL) == Some(&component.name)
+        && secret.label(BATCH_LABEL).is_some()
+    {
+        return Ok(());
+    }
+    let message = format!(
+        "Secret {} is not a payload: it needs the labels {JOB_TYPE_LABEL}={JOB_TYPE}, {COMPONENT_LABEL}={} and {BATCH_LABEL}",
+        secret.name(),
+        component.name
+    );
+    Err(Blocked::waiting(reasons::INVALID_PAYLOAD, message))
+}
