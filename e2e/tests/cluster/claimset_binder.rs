@@ -95,7 +95,10 @@ async fn a_migration_follows_the_drain_of_its_source_and_ends(lab: Lab) -> Resul
         .await?;
     assert_eq!(migrating.condition("Migrating")["reason"], "SourceDraining");
     assert_eq!(
-        (migrating.text("/status/phase"), moving.at("/status/podIP")),
+        (
+            migrating.text("/status/phase"),
+            migrating.at("/status/podIP")
+        ),
         ("Bound", target.at("/status/podIP"))
     );
     assert_eq!(pods.get("p1").await?.label(PHASE), "Draining");
