@@ -80,10 +80,10 @@ impl Manager {
         flags: Flags,
         client: Client,
         clock: Clock,
-        is_paced: bool,
+        is_rate_limited: bool,
     ) -> Result<Self, Error> {
         let mut manager = Self::new(program, flags, client, Metrics::new()?, clock);
-        manager.env.is_paced = is_paced;
+        manager.env.is_rate_limited = is_rate_limited;
         Ok(manager)
     }
 
@@ -105,7 +105,7 @@ impl Manager {
             caches: Caches::default(),
             events,
             clock,
-            is_paced: true,
+            is_rate_limited: true,
         };
         Self {
             program,
@@ -235,11 +235,12 @@ impl Manager {
         let mut election =
             Election::start(connection, program, flags.clone(), host_name(), metrics);
         tokio::select! {
-                   acquired = election.until_leading() => acquired?,
-                   () = &mut shutdown => {
-        election.release().await;
-        return Ok(()); }
-               }
+            acquired = election.until_leading() => acquired?,
+            () = &mut shutdown => {
+                election.release().await;
+                return Ok(());
+            }
+        }
         admin.set_ready(false);
         let result = tokio::select! {
             lost = election.until_lost() => return Err(lost),

@@ -5,7 +5,9 @@
 //! cancels tasks to match. A task reports an output, which enqueues the object. `observe` reads the outputs
 //! like a cache.
 
-use std::{any::Any, collections::HashMap, hash::Hash, panic::AssertUnwindSafe, sync::Arc};
+use std::{
+    any::Any, collections::HashMap, hash::Hash, panic::AssertUnwindSafe, sync::Arc, time::Duration,
+};
 
 use futures::FutureExt;
 use parking_lot::Mutex;
@@ -13,6 +15,9 @@ use tokio::{sync::Notify, task::JoinSet};
 use tracing::{Instrument, error};
 
 use crate::{Key, Queue};
+
+/// The delay before a task that has panicked runs again.
+const RESTART_DELAY: Duration = Duration::from_secs(10);
 
 /// One type of background work.
 pub trait Task: Sized + Send + Sync + 'static {
@@ -106,6 +111,11 @@ impl<T: Task> TaskContext<T> {
                 .is_err()
             {
                 error!("a background task panicked");
+                // A task that cannot be cancelled is not run again, because nothing could end its retries.
+                if T::IS_CANCELLABLE {
+                    tokio::time::sleep(RESTART_DELAY).await;
+                    continue;
+                }
             }
             let mut state = self.state.lock();
             if state.has_read_input {

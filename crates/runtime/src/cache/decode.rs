@@ -61,7 +61,7 @@ impl<V: View> Decoded<V> {
     }
 
     /// The `resourceVersion`, as a number.
-    pub(super) fn revision(&self) -> u64 {
+    pub(super) fn version_number(&self) -> u64 {
         self.meta()
             .resource_version
             .as_deref()

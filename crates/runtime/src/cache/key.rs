@@ -43,7 +43,7 @@ impl Key {
         &self.name
     }
 
-    pub(crate) fn sibling(&self, name: &str) -> Self {
+    pub(crate) fn with_name(&self, name: &str) -> Self {
         Self {
             namespace: self.namespace.clone(),
             name: name.into(),

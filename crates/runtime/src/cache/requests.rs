@@ -1,7 +1,5 @@
 //! Requests whose replies go into the cache.
 
-use std::time::Duration;
-
 use drover_core::{
     meta::MetaExt,
     status::{self, StatusWriter, is_object_missing},
@@ -18,12 +16,9 @@ use serde_json::json;
 
 use super::{Cache, Decoded, Key, Scope, View};
 use crate::{
-    FieldValidation, Write, json, with_timeout,
+    FieldValidation, Write, json,
     write::{FIELD_MANAGER, Method},
 };
-
-/// This is longer than an admission webhook may take, and short enough to free a worker from a dead connection.
-const TIMEOUT: Duration = Duration::from_secs(35);
 
 /// An object as the API server has it now.
 pub(crate) struct Live {
@@ -56,7 +51,7 @@ impl<V: View> AnyCache for Cache<V> {
         async move {
             let request = http_request(Self::collection(key), key, write)
                 .map_err(kube::Error::BuildRequest)?;
-            let json = with_timeout(TIMEOUT, self.0.client.request_text(request)).await?;
+            let json = self.0.client.request_text(request).await?;
             if write.is_dry_run {
                 return Ok(json);
             }
@@ -82,7 +77,7 @@ impl<V: View> AnyCache for Cache<V> {
             let request = Self::collection(key).get(&key.name, &GetParams::default());
             let request = request.map_err(kube::Error::BuildRequest)?;
             let cached = self.decoded(key);
-            let live = match with_timeout(TIMEOUT, self.0.client.request_text(request)).await {
+            let live = match self.0.client.request_text(request).await {
                 Ok(json) => Some((
                     Decoded::<V>::from_json(&json).map_err(kube::Error::SerdeError)?,
                     json,
@@ -149,10 +144,7 @@ impl<V: View> Cache<V> {
         let update = writer.update(&api, object, |fresh| {
             (fresh.status() == object.status()).then(|| status.clone())
         });
-        match with_timeout(TIMEOUT, update.map(Ok))
-            .await
-            .map_err(status::Error::Write)?
-        {
+        match update.await {
             Ok(stored) => self.store_reply(Decoded::new(stored.object.into_owned())),
             Err(status::Error::Gone) => self.mark_gone(&key, object.uid_str()),
             Err(error) => return Err(error),

@@ -12,36 +12,37 @@ pub(super) struct Store<V> {
     entries: HashMap<Key, Entry<V>>,
     indexes: Vec<Entries<V>>,
     /// The watch has delivered every change up to this version, so an older reply is ignored.
-    watched: u64,
+    watched_version: u64,
     /// While a list is in flight: the objects that a reply has changed since the list began.
     replied_during_list: Option<HashSet<Key>>,
 }
 
 struct Entry<V> {
     object: Decoded<V>,
-    /// If a reply has shown that the object is gone, this is the last version that the reply rules out.
+    /// If a reply has shown that the object is gone, every version up to this one is known to be
+    /// outdated.
     /// The entry stays as a tombstone until the watch agrees, to hide the events that were still on their way.
-    gone_through: Option<u64>,
+    gone_through_version: Option<u64>,
 }
 
 impl<V: View> Entry<V> {
     fn live(object: Decoded<V>) -> Option<Self> {
         Some(Self {
             object,
-            gone_through: None,
+            gone_through_version: None,
         })
     }
 
     fn is_gone(&self) -> bool {
-        self.gone_through.is_some()
+        self.gone_through_version.is_some()
     }
 
     /// Whether this entry knows at least as much as `other`, which is another version under the same key.
     fn supersedes(&self, other: &Decoded<V>) -> bool {
         let is_ruled_out = self
-            .gone_through
-            .is_some_and(|last| other.revision() <= last);
-        self.object.revision() >= other.revision()
+            .gone_through_version
+            .is_some_and(|last| other.version_number() <= last);
+        self.object.version_number() >= other.version_number()
             || (is_ruled_out && self.object.uid_str() == other.uid_str())
     }
 }
@@ -57,7 +58,7 @@ impl<V: View> Store<V> {
         Self {
             entries: HashMap::new(),
             indexes: Vec::new(),
-            watched: 0,
+            watched_version: 0,
             replied_during_list: None,
         }
     }
@@ -88,18 +89,18 @@ impl<V: View> Store<V> {
     }
 
     pub(super) fn watch_applied(&mut self, object: Decoded<V>) -> Option<Change<V>> {
-        self.watched = self.watched.max(object.revision());
+        self.watched_version = self.watched_version.max(object.version_number());
         self.put_if_newer(object)
     }
 
     pub(super) fn watch_deleted(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
-        self.watched = self.watched.max(object.revision());
+        self.watched_version = self.watched_version.max(object.version_number());
         let key = Key::of(object);
         let entry = self.entries.get(&key)?;
         let is_about_entry = if entry.is_gone() {
             entry.object.uid_str() == object.uid_str()
         } else {
-            entry.object.revision() <= object.revision()
+            entry.object.version_number() <= object.version_number()
         };
         if is_about_entry {
             self.set(key, None)
@@ -116,7 +117,7 @@ impl<V: View> Store<V> {
     /// Replaces the contents with a list that has this `version`. Writes go on while a list is in flight,
     /// so the replies that are newer than the list stay.
     pub(super) fn listed(&mut self, objects: Vec<Decoded<V>>, version: u64) -> Vec<Change<V>> {
-        self.watched = version;
+        self.watched_version = version;
         let replied = self.replied_during_list.take().unwrap_or_default();
         let mut unlisted: BTreeSet<Key> = self.entries.keys().cloned().collect();
         let mut changes = Vec::new();
@@ -128,7 +129,9 @@ impl<V: View> Store<V> {
                 .get(&key)
                 .is_some_and(|known| match replied.contains(&key) {
                     true => known.supersedes(&object),
-                    false => known.object.revision() == object.revision() && !known.is_gone(),
+                    false => {
+                        known.object.version_number() == object.version_number() && !known.is_gone()
+                    }
                 });
             if !stays {
                 changes.extend(self.set(key, Entry::live(object)));
@@ -138,7 +141,7 @@ impl<V: View> Store<V> {
             let is_newer = self
                 .entries
                 .get(&key)
-                .is_some_and(|known| known.object.revision() > version);
+                .is_some_and(|known| known.object.version_number() > version);
             if !(is_newer && replied.contains(&key)) {
                 changes.extend(self.set(key, None));
             }
@@ -147,7 +150,7 @@ impl<V: View> Store<V> {
     }
 
     pub(super) fn replied(&mut self, object: Decoded<V>) -> Option<Change<V>> {
-        if object.revision() <= self.watched {
+        if object.version_number() <= self.watched_version {
             return None;
         }
         self.note_reply(&Key::of(&object));
@@ -162,13 +165,18 @@ impl<V: View> Store<V> {
     /// Records a reply with a version that the watch does not select. A later version may be selected again.
     pub(super) fn replied_unselected(&mut self, object: &Decoded<V>) -> Option<Change<V>> {
         let key = Key::of(object);
-        if self.get(&key)?.revision() > object.revision() {
+        if self.get(&key)?.version_number() > object.version_number() {
             return None;
         }
-        self.set_tombstone(&key, object.uid_str(), object.revision())
+        self.set_tombstone(&key, object.uid_str(), object.version_number())
     }
 
-    fn set_tombstone(&mut self, key: &Key, uid: &str, gone_through: u64) -> Option<Change<V>> {
+    fn set_tombstone(
+        &mut self,
+        key: &Key,
+        uid: &str,
+        gone_through_version: u64,
+    ) -> Option<Change<V>> {
         let object = self
             .get(key)
             .filter(|object| object.uid_str() == uid)?
@@ -178,7 +186,7 @@ impl<V: View> Store<V> {
             key.clone(),
             Some(Entry {
                 object,
-                gone_through: Some(gone_through),
+                gone_through_version: Some(gone_through_version),
             }),
         )
     }
@@ -240,7 +248,7 @@ mod tests {
     }
 
     fn seen(store: &Store<PodView>) -> Option<u64> {
-        store.get(&Key::new("ns", "p")).map(Decoded::revision)
+        store.get(&Key::new("ns", "p")).map(Decoded::version_number)
     }
 
     #[test]
@@ -381,7 +389,7 @@ mod tests {
                 }
                 prop_assert!(seen(&store).is_none_or(|seen| seen >= own_version));
             }
-            prop_assert_eq!(seen(&store), live.as_ref().map(Decoded::revision));
+            prop_assert_eq!(seen(&store), live.as_ref().map(Decoded::version_number));
             prop_assert_eq!(store.entries.len(), usize::from(live.is_some()));
             prop_assert_eq!(store.index(0).value_count(), store.entries.len());
         }

@@ -18,7 +18,7 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use super::{Cache, Decoded, View};
-use crate::{Error, backoff::Backoff, error::status_code, with_timeout, write::retry_after};
+use crate::{Error, backoff::Backoff, error::status_code, write::retry_after};
 
 /// The delays are short, because the controller sees no changes until the watch is back.
 const RETRY: Backoff = Backoff {
@@ -31,8 +31,6 @@ const RETRY_MISSING: Backoff = Backoff {
     longest: Duration::from_secs(30),
 };
 const PAGE_SIZE: u32 = 500;
-/// The API server gives up on a list after a minute, but a dead connection never answers.
-const PAGE_TIMEOUT: Duration = Duration::from_secs(70);
 /// The API server ends each watch after this time. A watch that stays silent for longer has been dropped.
 const WATCH_SECONDS: u32 = 30;
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
@@ -114,7 +112,7 @@ impl<V: View> Reflector<V> {
         self.cache.0.store.write().begin_list();
         let mut objects = Vec::new();
         let version = loop {
-            let page = with_timeout(PAGE_TIMEOUT, self.api.list(&params)).await?;
+            let page = self.api.list(&params).await?;
             objects.extend(page.items);
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {

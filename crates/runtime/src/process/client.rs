@@ -33,6 +33,11 @@ use crate::{
 };
 
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// This is longer than an admission webhook may take, and short enough to free a worker from a dead
+/// connection. The wait for the rate limit does not count.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(35);
+/// The API server gives up on a page of a list after a minute.
+const PAGE_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// The time after which no request may start, because another replica may be the leader by then. Each
 /// request checks it, because a process that was frozen resumes all of its tasks at once.
@@ -132,7 +137,7 @@ impl Connection {
     }
 }
 
-/// Gives a request a timeout. By default, kube waits for ever.
+/// Gives a request a timeout that is shorter than the client's own.
 pub async fn with_timeout<T>(
     limit: Duration,
     request: impl Future<Output = kube::Result<T>>,
@@ -162,7 +167,7 @@ async fn configuration(flags: &Flags) -> Result<Config, BoxError> {
     })
 }
 
-/// Applies the rate limit and the fence to each request, and counts and logs the requests.
+/// Applies the rate limit, the fence and a timeout to each request, and counts and logs the requests.
 struct Middleware<S> {
     inner: S,
     shared: Arc<Shared>,
@@ -200,9 +205,13 @@ where
         let response = self.inner.call(request);
         async move {
             // As in client-go, watches are exempt from the rate limit.
-            let is_watch = uri
-                .query()
-                .is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+            let has_parameter = |start| {
+                uri.query()
+                    .unwrap_or_default()
+                    .split('&')
+                    .any(|it| it.starts_with(start))
+            };
+            let is_watch = has_parameter("watch=true");
             if let Some((rate, bucket)) = &shared.limit
                 && !is_watch
             {
@@ -215,7 +224,18 @@ where
                 return Err("this replica no longer holds the Lease".into());
             }
             trace!(%method, %uri, "requesting");
-            let response = response.await;
+            let response = if is_watch {
+                response.await
+            } else {
+                let limit = if has_parameter("limit=") {
+                    PAGE_TIMEOUT
+                } else {
+                    REQUEST_TIMEOUT
+                };
+                let whole =
+                    tokio::time::timeout(limit, async { read_body(response.await?).await }).await;
+                whole.unwrap_or_else(|_| Err(format!("no answer in {limit:?}").into()))
+            };
             let code = response.as_ref().map(Response::status);
             let code = code.as_ref().map_or("<error>", |code| code.as_str());
             let error = response.as_ref().err().map(|error| error_chain(&**error));
@@ -224,32 +244,31 @@ where
                 .requests
                 .with_label_values(&[code, method.as_str(), &shared.host])
                 .inc();
-            with_retry_after_in_body(response?).await
+            response
         }
         .boxed()
     }
 }
 
-/// Copies the `Retry-After` header of a 429 into a `Status` in the body, because kube's errors have no headers.
-async fn with_retry_after_in_body(
-    response: Response<Box<DynBody>>,
-) -> Result<Response<Box<DynBody>>, BoxError> {
-    let header = response.headers().get(RETRY_AFTER);
-    let seconds = header.and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
-    let (StatusCode::TOO_MANY_REQUESTS, Some(seconds)) = (response.status(), seconds) else {
-        return Ok(response);
-    };
+/// Reads the whole body of `response`. The `Retry-After` header of a 429 is copied into a `Status` in the
+/// body, because kube's errors have no headers.
+async fn read_body(response: Response<Box<DynBody>>) -> Result<Response<Box<DynBody>>, BoxError> {
     let (parts, body) = response.into_parts();
-    let body = body.collect().await?.to_bytes();
-    // API Priority and Fairness answers in plain text.
-    let plain = |_| {
-        Status::failure(String::from_utf8_lossy(&body).trim(), "TooManyRequests").with_code(429)
-    };
-    let mut status = json!(serde_json::from_slice(&body).unwrap_or_else(plain));
-    status["details"]["retryAfterSeconds"] = seconds.into();
+    let mut body = body.collect().await?.to_bytes();
+    let header = parts.headers.get(RETRY_AFTER);
+    let seconds = header.and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    if let (StatusCode::TOO_MANY_REQUESTS, Some(seconds)) = (parts.status, seconds) {
+        // API Priority and Fairness answers in plain text.
+        let plain = |_| {
+            Status::failure(String::from_utf8_lossy(&body).trim(), "TooManyRequests").with_code(429)
+        };
+        let mut status = json!(serde_json::from_slice(&body).unwrap_or_else(plain));
+        status["details"]["retryAfterSeconds"] = seconds.into();
+        body = status.to_string().into();
+    }
     Ok(Response::from_parts(
         parts,
-        Box::new(Full::from(status.to_string()).map_err(BoxError::from)),
+        Box::new(Full::new(body).map_err(BoxError::from)),
     ))
 }
 

@@ -40,7 +40,7 @@ use crate::{
 /// a busy connection or the client's rate limit. Dropping it releases the Lease.
 pub(crate) struct Election {
     acquired: oneshot::Receiver<()>,
-    thread: JoinHandle<Result<(), Error>>,
+    task: JoinHandle<Result<(), Error>>,
     stop: DropGuard,
 }
 
@@ -70,10 +70,10 @@ impl Election {
             elector.release().await;
             Ok(())
         };
-        let thread = tokio::task::spawn_blocking(|| super::block_on(elect));
+        let task = tokio::task::spawn_blocking(|| super::block_on(elect));
         Self {
             acquired,
-            thread,
+            task,
             stop: guard,
         }
     }
@@ -86,7 +86,7 @@ impl Election {
     }
 
     pub(crate) async fn until_lost(&mut self) -> Error {
-        match (&mut self.thread).await {
+        match (&mut self.task).await {
             Ok(Err(error)) => error,
             ended => Error::Internal(format!("the leader election has ended: {ended:?}")),
         }
@@ -96,7 +96,7 @@ impl Election {
     pub(crate) async fn release(self) {
         drop(self.stop);
         // The process has stopped working, so it no longer matters whether the Lease was lost.
-        let _ = self.thread.await;
+        let _ = self.task.await;
     }
 }
 

@@ -25,7 +25,6 @@ use crate::{
     clock::Clock,
     names,
     rate_limit::{Rate, TokenBucket},
-    with_timeout,
     write::retry_after,
 };
 
@@ -33,7 +32,7 @@ use crate::{
 const BACKLOG: usize = 1024;
 /// The API server's limit on the length of a message.
 const NOTE_LIMIT: usize = 1024;
-const TIMEOUT: Duration = Duration::from_secs(10);
+
 /// Each object has this budget for its Normal events, and another for its Warnings. The burst is client-go's.
 const EVENT_RATE: Rate = Rate {
     burst: 25,
@@ -56,7 +55,7 @@ pub(super) struct EventState {
 }
 
 impl<C: Controller> Reconciler<C> {
-    /// Publishes an event. Returns `false` if the object's budget is spent.
+    /// Publishes an event. Returns `false` if the object's budget is spent, or the backlog is full.
     pub(super) fn publish(
         &self,
         object: &ObjectReference,
@@ -64,15 +63,12 @@ impl<C: Controller> Reconciler<C> {
         type_: EventType,
         cause: &Cause,
     ) -> bool {
-        let is_allowed = state.budgets[type_ as usize].take(EVENT_RATE, self.env.clock.instant());
-        if is_allowed {
-            self.env.events.send(self.config.name, object, type_, cause);
-        }
-        is_allowed
+        state.budgets[type_ as usize].take(EVENT_RATE, self.env.clock.instant())
+            && self.env.events.send(self.config.name, object, type_, cause)
     }
 
-    /// Publishes and logs a Warning. Returns `false` if the object's budget is spent.
-    pub(super) fn warn_once(
+    /// Publishes and logs a Warning. Returns `false` if the object's budget is spent, or the backlog is full.
+    pub(super) fn publish_warning(
         &self,
         object: &ObjectReference,
         state: &mut EventState,
@@ -96,8 +92,9 @@ impl<C: Controller> Reconciler<C> {
         state: &mut EventState,
         mut warnings: Vec<Cause>,
     ) {
-        warnings
-            .retain(|cause| state.warned.contains(cause) || self.warn_once(object, state, cause));
+        warnings.retain(|cause| {
+            state.warned.contains(cause) || self.publish_warning(object, state, cause)
+        });
         state.warned = warnings;
     }
 }
@@ -128,9 +125,7 @@ impl Events {
             while let Some(event) = receiver.recv().await {
                 let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
                 let api = Api::<Event>::namespaced(client.clone(), namespace);
-                if let Err(error) =
-                    with_timeout(TIMEOUT, api.create(&PostParams::default(), &event)).await
-                {
+                if let Err(error) = api.create(&PostParams::default(), &event).await {
                     debug!(error = error_chain(&error), "an event was not published");
                     clock.sleep(retry_after(&error).unwrap_or_default()).await;
                 }
@@ -140,9 +135,16 @@ impl Events {
         (events, send)
     }
 
-    fn send(&self, controller: &str, object: &ObjectReference, type_: EventType, cause: &Cause) {
+    fn send(
+        &self,
+        controller: &str,
+        object: &ObjectReference,
+        type_: EventType,
+        cause: &Cause,
+    ) -> bool {
         let Ok(slot) = self.sender.try_reserve() else {
-            return debug!("too many events; one was dropped");
+            debug!("too many events; one was dropped");
+            return false;
         };
         let name = names::join(
             object.name.as_deref().unwrap_or_default(),
@@ -167,5 +169,6 @@ impl Events {
             reporting_instance: Some(self.instance.clone()),
             ..Event::default()
         }));
+        true
     }
 }

@@ -30,8 +30,11 @@ use crate::{
     write::{Caches, Executor, RETRY, Retries, Target, retry_after},
 };
 
-/// A later deadline is approached in steps of this length, which bounds the effect of a changed clock.
+/// An object with a later deadline is requeued after this time, in case the system clock has been changed.
 const LONGEST_REQUEUE_DELAY: Duration = Duration::from_secs(3600);
+/// A failing read is reported once it has outlasted a short outage, which takes about 10 s of retries.
+const ABORTS_BEFORE_WARNING: u32 = 8;
+const FAILED_READ: &str = "FailedRead";
 const INVALID_OBJECT: &str = "InvalidObject";
 
 /// What all reconcilers of a process share.
@@ -41,7 +44,7 @@ pub(crate) struct Environment {
     pub(crate) events: Events,
     pub(crate) clock: Clock,
     /// Whether statuses are debounced and reconciles are rate-limited. Only tests turn that off.
-    pub(crate) is_paced: bool,
+    pub(crate) is_rate_limited: bool,
 }
 
 /// A controller, and the state of its reconciles.
@@ -96,7 +99,11 @@ impl<C: Controller> Reconciler<C> {
         config: Arc<ControllerBuilder<C::Object>>,
         env: Environment,
     ) -> Self {
-        let statuses = StatusStore::new(config.objects.clone(), env.clock.clone(), env.is_paced);
+        let statuses = StatusStore::new(
+            config.objects.clone(),
+            env.clock.clone(),
+            env.is_rate_limited,
+        );
         Self {
             controller,
             config,
@@ -122,13 +129,16 @@ impl<C: Controller> Reconciler<C> {
             &mut state.retries,
             &mut state.unconfirmed_writes,
         );
-        executor.hard_limit = write_limit;
+        executor.write_limit = write_limit;
         let mut sent_for_generation = None;
         let (object, round, status) = loop {
             if let Err(error) = executor.confirm_writes().await {
-                return Some(self.abort_after(&error, state).await);
+                return Some(self.abort_after(&error, &reference, state).await);
             }
-            self.config.queue.absorb_request(key);
+            self.config.queue.drop_pending_request(key);
+            for target in state.name_watches.take_freed() {
+                executor.retries.remove_target(&target);
+            }
             let Some(current) = self
                 .current(key)
                 .filter(|current| current.uid_str() == state.uid)
@@ -198,9 +208,7 @@ impl<C: Controller> Reconciler<C> {
             self.cancel_tasks(key);
         }
         state.retries.expire(self.env.clock.instant());
-        for target in state.name_watches.take_freed() {
-            state.retries.remove_target(&target);
-        }
+
         Some(object.object_ref(&()))
     }
 
@@ -246,7 +254,8 @@ impl<C: Controller> Reconciler<C> {
     }
 
     /// The failures of writes that are no longer wanted. A controller may leave a write out of `plan` only
-    /// because it has failed, so a write is also wanted if it would be planned had nothing failed.
+    /// because it has failed. So a write is also wanted if it would be planned had nothing failed, or if it
+    /// would be planned in place of such a write.
     fn obsolete_failures<'a>(
         observed: &C::Observed,
         failures: &'a [Failure],
@@ -261,9 +270,19 @@ impl<C: Controller> Reconciler<C> {
             .iter()
             .filter(|failure| !is_in(plan, failure))
             .collect();
-        if !obsolete.is_empty() {
-            let without_failures = C::plan(observed, &C::decide(observed, &[], now));
-            obsolete.retain(|failure| !is_in(&without_failures, failure));
+        let mut wanted = Vec::new();
+        while !obsolete.is_empty() {
+            let plan = C::plan(observed, &C::decide(observed, &wanted, now));
+            let known = wanted.len();
+            for failure in failures {
+                if is_in(&plan, failure) && !wanted.contains(failure) {
+                    wanted.push(failure.clone());
+                }
+            }
+            if wanted.len() == known {
+                break;
+            }
+            obsolete.retain(|failure| !wanted.contains(failure));
         }
         obsolete
     }
@@ -282,7 +301,7 @@ impl<C: Controller> Reconciler<C> {
         state.retries.report(|failure| {
             // Throttling is not the object's fault, and an event would add to the load.
             failure.reason == FailureReason::Throttled
-                || self.warn_once(reference, &mut state.events, &failure.cause)
+                || self.publish_warning(reference, &mut state.events, &failure.cause)
         });
         state.name_watches.sync(
             state.retries.taken_names(),
@@ -316,10 +335,25 @@ impl<C: Controller> Reconciler<C> {
     }
 
     /// Ends a reconcile that cannot find out whether an earlier write was applied.
-    async fn abort_after(&self, error: &kube::Error, state: &mut ObjectState) -> Outcome {
+    async fn abort_after(
+        &self,
+        error: &kube::Error,
+        reference: &ObjectReference,
+        state: &mut ObjectState,
+    ) -> Outcome {
         log_failure(state.aborts, &error_chain(error));
         if let Some(wait) = retry_after(error) {
             self.env.clock.sleep(wait).await;
+        } else if state.aborts == ABORTS_BEFORE_WARNING {
+            let message = format!(
+                "cannot check whether an earlier write was applied: {}",
+                error_chain(error)
+            );
+            self.publish_warning(
+                reference,
+                &mut state.events,
+                &Cause::new(FAILED_READ, message),
+            );
         }
         self.abort(state)
     }

@@ -11,15 +11,15 @@ use drover_core::{
 use futures::{FutureExt, future::BoxFuture};
 use kube::core::object::HasStatus;
 use parking_lot::Mutex;
-use serde::Serialize;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{ObjectState, Outcome, log_failure};
 use crate::{
     Cache, FailureReason, Key, View,
     clock::Clock,
-    spec::{LIMIT_EXCEEDED, json_size},
+    spec::LIMIT_EXCEEDED,
     write::{RETRY, Target, retry_after},
 };
 
@@ -86,7 +86,7 @@ impl<K: View + HasStatus<Status: Clone + PartialEq + Serialize + Send + Sync>> S
 /// Hides the type of a status, so that a kind without one can have a controller too.
 trait NewStatus<K>: Send + Sync {
     /// The JSON of the stored status and of the new one, or `None` if they are equal.
-    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[Value; 2]>>;
+    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[String; 2]>>;
 
     fn write<'a>(
         &'a self,
@@ -103,13 +103,13 @@ where
     K: View + HasStatus<Status = S>,
     S: Clone + PartialEq + Serialize + Send + Sync,
 {
-    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[Value; 2]>> {
+    fn old_and_new(&self, object: &K) -> serde_json::Result<Option<[String; 2]>> {
         if object.status() == Some(&self.0) {
             return Ok(None);
         }
         Ok(Some([
-            serde_json::to_value(object.status())?,
-            serde_json::to_value(&self.0)?,
+            serde_json::to_string(&object.status())?,
+            serde_json::to_string(&self.0)?,
         ]))
     }
 
@@ -149,18 +149,18 @@ pub(super) struct StatusStore<K> {
     objects: Cache<K>,
     writer: StatusWriter,
     clock: Clock,
-    is_paced: bool,
+    is_rate_limited: bool,
     /// When the debounce interval of each large status ends.
     large: Mutex<HashMap<Key, Instant>>,
 }
 
 impl<K: View> StatusStore<K> {
-    pub(super) fn new(objects: Cache<K>, clock: Clock, is_paced: bool) -> Self {
+    pub(super) fn new(objects: Cache<K>, clock: Clock, is_rate_limited: bool) -> Self {
         Self {
             objects,
             writer: StatusWriter::default(),
             clock,
-            is_paced,
+            is_rate_limited,
             large: Mutex::default(),
         }
     }
@@ -208,29 +208,40 @@ impl<K: View> StatusStore<K> {
         let Some(status) = update.status else {
             return Ok(());
         };
-        let Some(both) = status.old_and_new(object)? else {
+        let Some([old, new]) = status.old_and_new(object)? else {
             return Ok(());
         };
-        let [old, new] = both.map(|mut json| {
-            self.writer.prune(&mut json);
-            if let Some((fields, ignored)) = json.as_object_mut().zip(update.ignored_field) {
-                fields.remove(ignored);
-            }
-            json
-        });
-        if old == new {
-            return Ok(());
-        }
         let start = self.clock.instant();
-        let may_wait = self.is_paced && !update.is_immediate && !is_transition(&old, &new);
-        if may_wait && state.debounce_until.is_some_and(|until| until > start) {
+        let is_debouncing = state.debounce_until.is_some_and(|until| until > start);
+        if is_debouncing
+            && self.is_rate_limited
+            && !update.is_immediate
+            && self.summary(&old)? == self.summary(&new)?
+        {
             outcome.requeue_by(state.debounce_until);
             return Ok(());
         }
-        outcome.has_written = true;
-        status.write(&self.objects, &self.writer, object).await?;
-        state.debounce_until = Some(self.debounce_until(&Key::of(object), json_size(&new), start));
+        let comparable = |status: &str| {
+            let mut status: Value = serde_json::from_str(status)?;
+            self.writer.prune(&mut status);
+            if let Some((fields, ignored)) = status.as_object_mut().zip(update.ignored_field) {
+                fields.remove(ignored);
+            }
+            serde_json::Result::Ok(status)
+        };
+        if comparable(&old)? != comparable(&new)? {
+            outcome.has_written = true;
+            status.write(&self.objects, &self.writer, object).await?;
+            state.debounce_until = Some(self.debounce_until(&Key::of(object), new.len(), start));
+        }
         Ok(())
+    }
+
+    /// The parts of a status that clients wait for, as far as the installed CRD stores them.
+    fn summary(&self, status: &str) -> serde_json::Result<Value> {
+        let mut summary = json!(serde_json::from_str::<Option<Summary>>(status)?);
+        self.writer.prune(&mut summary);
+        Ok(summary)
     }
 
     /// The end of the debounce interval after a write of `bytes` that began at `start`.
@@ -279,16 +290,20 @@ impl<K: View> StatusStore<K> {
     }
 }
 
-/// Whether the change is one that clients wait for.
-fn is_transition(old: &Value, new: &Value) -> bool {
-    fn conditions(status: &Value) -> impl Iterator<Item = [&Value; 3]> {
-        let conditions = status["conditions"].as_array().into_iter().flatten();
-        conditions.map(|condition| {
-            ["type", "status", "observedGeneration"].map(|field| &condition[field])
-        })
-    }
-    ["phase", "observedGeneration"]
-        .iter()
-        .any(|field| old[field] != new[field])
-        || conditions(old).ne(conditions(new))
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Summary {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    phase: Option<String>,
+    observed_generation: Option<i64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    conditions: Vec<ConditionSummary>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ConditionSummary {
+    r#type: Option<String>,
+    status: Option<String>,
+    observed_generation: Option<i64>,
 }

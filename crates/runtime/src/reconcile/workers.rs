@@ -31,7 +31,7 @@ impl<C: Controller> AnyReconciler for Reconciler<C> {
     fn next(self: Arc<Self>, write_limit: usize) -> Option<BoxFuture<'static, ()>> {
         let key = self.config.queue.pop(|key| {
             let lock_name = self.config.lock_name.as_ref()?;
-            Some(key.sibling(&lock_name(&*self.config.objects.get(key)?)))
+            Some(key.with_name(&lock_name(&*self.config.objects.get(key)?)))
         })?;
         let span = error_span!("reconcile", controller = self.config.name, object = %key);
         Some(self.process(key, write_limit).instrument(span).boxed())
@@ -73,7 +73,7 @@ impl<C: Controller> Reconciler<C> {
         let finished = Finished {
             requeue_at: outcome.requeue_at,
             is_failing: outcome.is_failing,
-            was_noop: self.env.is_paced && !outcome.has_written,
+            was_noop: self.env.is_rate_limited && !outcome.has_written,
         };
         self.config.queue.done(&key, Some(finished));
     }

@@ -90,7 +90,7 @@ impl Cluster {
         Self::start(true, register)
     }
 
-    fn start(is_paced: bool, register: impl FnOnce(&mut Manager)) -> Self {
+    fn start(is_rate_limited: bool, register: impl FnOnce(&mut Manager)) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build();
@@ -98,8 +98,13 @@ impl Cluster {
         let clock = Clock::manual(START);
         let (server, connect) = Server::start(clock.clone());
         let (reconcilers, metrics) = runtime.block_on(async {
-            let manager =
-                Manager::in_memory(PROGRAM, parse_args(&[]), connect(), clock.clone(), is_paced);
+            let manager = Manager::in_memory(
+                PROGRAM,
+                parse_args(&[]),
+                connect(),
+                clock.clone(),
+                is_rate_limited,
+            );
             let mut manager = manager.expect("the manager starts");
             register(&mut manager);
             manager

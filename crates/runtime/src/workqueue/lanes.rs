@@ -50,6 +50,7 @@ pub(super) struct Lanes {
     last_served: LaneId,
     workers: usize,
     running: usize,
+    running_failing: usize,
 }
 
 impl Lanes {
@@ -59,6 +60,7 @@ impl Lanes {
             last_served: LaneId::default(),
             workers,
             running: 0,
+            running_failing: 0,
         }
     }
 
@@ -87,6 +89,7 @@ impl Lanes {
         let key = lane.pop()?;
         lane.running += 1;
         self.running += 1;
+        self.running_failing += usize::from(id.is_failing);
         self.last_served = id.clone();
         Some((id, key))
     }
@@ -97,6 +100,7 @@ impl Lanes {
         };
         lane.running -= 1;
         self.running -= 1;
+        self.running_failing -= usize::from(id.is_failing);
         if lane.running == 0 && lane.is_empty() {
             self.lanes.remove(id);
         }
@@ -108,6 +112,8 @@ impl Lanes {
     fn reserved(&self, id: &LaneId, lane: &Lane) -> usize {
         let share = match (lane.running > 0, id.is_failing) {
             (false, false) => return 0,
+            // Failing objects always get one worker, or a lasting load would starve them.
+            (false, true) if self.running_failing == 0 => return 0,
             (false, true) => 8,
             (true, false) => 4,
             (true, true) => 2,

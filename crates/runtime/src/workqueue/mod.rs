@@ -32,7 +32,8 @@ pub(crate) const NOOP_RATE: Rate = Rate {
 pub(crate) enum Priority {
     /// The object itself has changed, or it has asked to be requeued.
     Low,
-    /// Something that the object waits for has changed. In a burst, begun work then ends before new work starts.
+    /// Something that the object waits for has changed. In a burst, the objects that have their
+    /// children thus become ready before further objects get theirs.
     High,
 }
 
@@ -179,7 +180,7 @@ impl Queue {
 
     /// Drops the request of a running object. Call it just before reading the caches: the reconcile then
     /// sees every change behind the request, which is mostly the echo of its own writes.
-    pub(crate) fn absorb_request(&self, key: &Key) {
+    pub(crate) fn drop_pending_request(&self, key: &Key) {
         self.remove_request(&mut self.0.state.lock(), key);
     }
 

@@ -100,7 +100,7 @@ fn failing_objects_of_any_number_of_namespaces_leave_workers_free() {
 fn objects_with_the_same_lock_run_one_at_a_time() {
     let (queue, keys) = (queue(16), keys("a", 3));
     let pop =
-        || queue.pop(|key| Some(key.sibling(if key.name() == "2" { "own" } else { "shared" })));
+        || queue.pop(|key| Some(key.with_name(if key.name() == "2" { "own" } else { "shared" })));
     add_all(&queue, &keys, Priority::Low);
     assert_eq!(
         [pop(), pop(), pop()],
@@ -152,4 +152,22 @@ async fn reconciles_that_write_nothing_are_limited_but_the_last_change_is_not_lo
     assert_eq!([run(false), run(true)], [100, NOOP_RATE.burst as usize]);
     queue.0.clock.sleep(NOOP_RATE.interval).await;
     assert_eq!(drain(&queue, Finished::default()), keys);
+}
+
+#[test]
+fn a_lasting_load_does_not_starve_failing_objects() {
+    let (queue, failing) = (queue(16), keys("failing", 1));
+    add_all(&queue, &failing, Priority::Low);
+    drain(&queue, FAILING);
+    (0..20).for_each(|n| add_all(&queue, &keys(&n.to_string(), 50), Priority::High));
+    let mut running = start_all(&queue);
+    add_all(&queue, &failing, Priority::Low);
+    for _ in 0..40 {
+        queue.done(&running.remove(0), Some(Finished::default()));
+        running.extend(start_all(&queue));
+        if running.contains(&failing[0]) {
+            return;
+        }
+    }
+    panic!("the failing object got no worker");
 }

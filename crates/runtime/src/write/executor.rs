@@ -46,8 +46,8 @@ pub(crate) struct Executor<'a> {
     unconfirmed: &'a mut Vec<Target>,
     /// The last write to each object.
     sent: HashMap<Target, Sent>,
-    /// Tests lower this, to stop a reconcile after any write.
-    pub(crate) hard_limit: usize,
+    /// Tests set this, to stop a reconcile after any number of writes.
+    pub(crate) write_limit: usize,
     pub(crate) writes: usize,
     rounds: usize,
     throttled_waits: u32,
@@ -56,7 +56,8 @@ pub(crate) struct Executor<'a> {
     pub(crate) events: Vec<(EventType, Cause)>,
 }
 
-/// A write whose outcome is in the cache. Sending it again would have the same outcome, for ever.
+/// A write whose outcome is in the cache. If the controller plans it again, that is a failure: sending it
+/// again would have the same outcome, and the reconcile would never end.
 struct Sent {
     write: Write,
     /// What to report if the write is planned again.
@@ -65,14 +66,12 @@ struct Sent {
 
 impl Sent {
     fn is_repeated_by(&self, write: &Write) -> bool {
-        // The outcome of these would be the same with another body, such as one with a later time in it.
-        let ignores_body = matches!(
-            self.failure.reason,
-            FailureReason::NoEffect | FailureReason::NameTaken
-        ) && write.verb() != Verb::Delete;
-        let is_same_attempt = self.write.class() == write.class()
-            && self.write.resource_version() == write.resource_version();
-        self.write == *write || (ignores_body && is_same_attempt)
+        match self.failure.reason {
+            FailureReason::NoEffect | FailureReason::NameTaken if write.verb() != Verb::Delete => {
+                self.failure.attempt.matches(write)
+            }
+            _ => self.write == *write,
+        }
     }
 }
 
@@ -101,7 +100,7 @@ impl<'a> Executor<'a> {
             retries,
             unconfirmed,
             sent: HashMap::new(),
-            hard_limit: usize::MAX,
+            write_limit: usize::MAX,
             writes: 0,
             rounds: 0,
             throttled_waits: 0,
@@ -120,7 +119,7 @@ impl<'a> Executor<'a> {
     }
 
     pub(crate) fn has_budget(&self) -> bool {
-        self.writes < WRITES_PER_RECONCILE.min(self.hard_limit)
+        self.writes < WRITES_PER_RECONCILE.min(self.write_limit)
             && self.rounds < ROUNDS_PER_RECONCILE
     }
 
@@ -137,10 +136,12 @@ impl<'a> Executor<'a> {
             is_slow_start,
         } in groups
         {
-            if !is_slow_start {
-                // A write that keeps failing goes last, or it would delay similar writes for ever.
-                writes.sort_by_key(|write| self.retries.has_failed_before(write));
-            }
+            // A write that has failed goes last, or it would delay similar writes for ever. The creates and
+            // updates of a slow start keep their order, which says which children matter most.
+            writes.sort_by_key(|write| match write.verb() {
+                Verb::Create | Verb::Update if is_slow_start => None,
+                _ => self.retries.last_failed_at(write),
+            });
             let mut size = 1;
             loop {
                 writes.retain(|write| !self.retries.delays(write, is_slow_start));
@@ -154,7 +155,7 @@ impl<'a> Executor<'a> {
                     self.throttled_waits += 1;
                     return self.clock.sleep(wait).await;
                 }
-                if self.writes >= self.hard_limit
+                if self.writes >= self.write_limit
                     || (self.writes >= WRITES_PER_RECONCILE && !is_spec_unchanged())
                 {
                     return;
@@ -257,7 +258,7 @@ impl<'a> Executor<'a> {
 
     async fn handle_error(&self, write: &Write, error: &kube::Error) -> Reply {
         let failure = Failure::of_error(write, error);
-        debug!(error = failure.cause.message, "not sent");
+        debug!(error = failure.cause.message, "the write failed");
         match failure.reason {
             FailureReason::Conflict | FailureReason::NameTaken => {
                 match self.refresh(&write.target).await {

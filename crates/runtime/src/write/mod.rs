@@ -62,7 +62,7 @@ impl Target {
     pub(crate) fn key(&self, reconciled: &Key) -> Key {
         match &self.namespace {
             Some(namespace) => Key::new(namespace, &self.name),
-            None => reconciled.sibling(&self.name),
+            None => reconciled.with_name(&self.name),
         }
     }
 }

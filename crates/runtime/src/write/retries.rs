@@ -16,10 +16,10 @@ pub(crate) const RETRY: Backoff = Backoff {
     longest: Duration::from_secs(60),
 };
 
-/// The failures that share a back-off and a Warning event.
-type Kind = (Class, FailureReason);
+/// Failures with the same key share a back-off and a Warning event.
+type BackoffKey = (Class, FailureReason);
 
-fn kind_of(failure: &Failure) -> Kind {
+fn backoff_key(failure: &Failure) -> BackoffKey {
     (failure.attempt.class, failure.reason)
 }
 
@@ -37,9 +37,9 @@ struct BackoffState {
 #[derive(Default)]
 pub(crate) struct Retries {
     failures: Vec<Failure>,
-    backoffs: HashMap<Kind, BackoffState>,
-    /// The objects to which a write has failed since the last time that nothing was failing.
-    failed_targets: HashSet<Target>,
+    backoffs: HashMap<BackoffKey, BackoffState>,
+    /// When a write to each object failed last. This is cleared once nothing is failing.
+    failed_at: HashMap<Target, Instant>,
 }
 
 impl Retries {
@@ -51,7 +51,7 @@ impl Retries {
     /// Whether `write` has to wait, because it has failed or is likely to fail as a similar write did.
     pub(crate) fn delays(&self, write: &Write, is_slow_start: bool) -> bool {
         use FailureReason::*;
-        let delays_similar = |(&(class, reason), backoff): (&Kind, &BackoffState)| {
+        let delays_similar = |(&(class, reason), backoff): (&BackoffKey, &BackoffState)| {
             class == write.class()
                 && backoff.retry_at.is_some()
                 && (matches!(reason, Unavailable | Throttled | Unauthorized)
@@ -60,8 +60,8 @@ impl Retries {
         self.backoffs.iter().any(delays_similar) || write.failure(&self.failures).is_some()
     }
 
-    pub(super) fn has_failed_before(&self, write: &Write) -> bool {
-        self.failed_targets.contains(&write.target)
+    pub(super) fn last_failed_at(&self, write: &Write) -> Option<Instant> {
+        self.failed_at.get(&write.target).copied()
     }
 
     /// Records a failure. The retry waits at least as long as the failed request `took`, so that an object
@@ -73,7 +73,7 @@ impl Retries {
         took: Duration,
         now: Instant,
     ) {
-        let backoff = self.backoffs.entry(kind_of(&failure)).or_default();
+        let backoff = self.backoffs.entry(backoff_key(&failure)).or_default();
         if backoff.retry_at.is_none() {
             let delay = RETRY
                 .delay(backoff.attempts)
@@ -83,14 +83,15 @@ impl Retries {
             backoff.attempts = backoff.attempts.saturating_add(1);
         }
         backoff.is_slow_start |= is_slow_start;
-        self.failed_targets.insert(failure.attempt.target.clone());
+        self.failed_at.insert(failure.attempt.target.clone(), now);
         self.failures.push(failure);
     }
 
     /// Records a success, after which the next failure of a similar write is retried quickly again.
     pub(super) fn succeeded(&mut self, write: &Write) {
-        for ((class, _), backoff) in &mut self.backoffs {
-            if *class == write.class() {
+        for ((class, reason), backoff) in &mut self.backoffs {
+            // A write without effect succeeds every time.
+            if *class == write.class() && *reason != FailureReason::NoEffect {
                 backoff.attempts = 0;
             }
         }
@@ -102,18 +103,18 @@ impl Retries {
             .backoffs
             .iter()
             .filter(|(_, backoff)| backoff.retry_at.is_some_and(|at| at <= now));
-        let due: HashSet<_> = due.map(|(kind, _)| *kind).collect();
-        self.remove(|failure| due.contains(&kind_of(failure)));
+        let due: HashSet<_> = due.map(|(key, _)| *key).collect();
+        self.remove(|failure| due.contains(&backoff_key(failure)));
     }
 
     /// Drops the failures that pass `test`, so that their writes may be sent at once.
     pub(crate) fn remove(&mut self, test: impl Fn(&Failure) -> bool) {
         self.failures.retain(|failure| !test(failure));
-        for (kind, backoff) in &mut self.backoffs {
+        for (key, backoff) in &mut self.backoffs {
             if !self
                 .failures
                 .iter()
-                .any(|failure| kind_of(failure) == *kind)
+                .any(|failure| backoff_key(failure) == *key)
             {
                 (backoff.retry_at, backoff.is_slow_start) = (None, false);
             }
@@ -134,10 +135,10 @@ impl Retries {
         self.remove(|failure| failure.attempt.target == *target);
     }
 
-    /// Offers `publish` the first failure of each kind, unless it has accepted one of that kind before.
+    /// Passes the first failure of each back-off to `publish`, until `publish` has returned `true` for one.
     pub(crate) fn report(&mut self, mut publish: impl FnMut(&Failure) -> bool) {
         for failure in &self.failures {
-            if let Some(backoff) = self.backoffs.get_mut(&kind_of(failure))
+            if let Some(backoff) = self.backoffs.get_mut(&backoff_key(failure))
                 && !backoff.is_reported
             {
                 backoff.is_reported = publish(failure);

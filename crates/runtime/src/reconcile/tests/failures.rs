@@ -130,24 +130,68 @@ fn a_throttled_write_waits_and_is_neither_read_back_nor_reported() {
 }
 
 #[test]
-fn a_write_without_effect_is_sent_once_for_each_retry() {
+fn a_write_that_a_webhook_undoes_is_retried_with_a_back_off() {
+    for changes_the_version in [false, true] {
+        let mut cluster = cluster(
+            1,
+            with_plan(|observed, _| {
+                Plan::default()
+                    .write(observed.creates())
+                    .write(observed.annotate_pods("seen"))
+            }),
+        );
+        cluster.admit(move |write| {
+            if (write.verb, &*write.kind) == (Verb::Update, "Pod") {
+                write.object = write.old.clone();
+                if changes_the_version {
+                    write.object["metadata"]["labels"]["at"] =
+                        write.old["metadata"]["resourceVersion"].clone();
+                }
+            }
+            Ok(())
+        });
+        assert_eq!(pod_requests(&mut cluster), ["POST p0", "PATCH p0"]);
+        assert_eq!(reported(&cluster), json!(["NoEffect"]));
+        let retries: usize = (0..100)
+            .map(|_| pod_requests(cluster.advance(Duration::from_secs(1))).len())
+            .sum();
+        assert!((5..20).contains(&retries), "{retries}");
+    }
+}
+
+#[test]
+fn a_write_that_fails_after_an_outage_does_not_block_those_that_failed_during_it() {
     let mut cluster = cluster(
-        1,
-        with_plan(|observed, _| {
-            Plan::default()
-                .write(observed.creates())
-                .write(observed.annotate_pods("seen"))
+        3,
+        with_plan(|observed, _| Plan::default().write(observed.creates())),
+    );
+    cluster.refuse(Verb::Create, "Pod", 500, "down");
+    (0..3).for_each(|_| _ = cluster.advance(MINUTE).settle());
+    cluster.admit_all().admit(|write| {
+        if write.name == "p0" {
+            Err(refusal(500, "broken"))
+        } else {
+            Ok(())
+        }
+    });
+    (0..2).for_each(|_| _ = cluster.advance(MINUTE).settle());
+    assert_eq!(cluster.all("Pod").len(), 2);
+}
+
+#[test]
+fn the_failure_of_a_replacement_write_stays_too() {
+    let mut cluster = cluster(
+        3,
+        with_plan(|observed, failures| {
+            let is_untried = |write: &Write| write.failure(failures).is_none();
+            Plan::default().write(observed.creates().find(is_untried))
         }),
     );
-    cluster.admit(|write| {
-        if (write.verb, &*write.kind) == (Verb::Update, "Pod") {
-            write.object = write.old.clone();
-        }
-        Ok(())
-    });
-    assert_eq!(pod_requests(&mut cluster), ["POST p0", "PATCH p0"]);
-    assert_eq!(reported(&cluster), json!(["NoEffect"]));
-    assert_eq!(pod_requests(cluster.advance(MINUTE)), ["PATCH p0"]);
+    cluster.refuse(Verb::Create, "Pod", 403, QUOTA);
+    assert_eq!(
+        pod_requests(&mut cluster),
+        ["POST p0", "POST p1", "POST p2"]
+    );
 }
 
 #[test]

@@ -2,7 +2,7 @@ use super::*;
 
 /// A status with a counter, which is the message of the pod's status, and a condition that follows a label.
 fn status(observed: &Observed) -> Value {
-    let is_ready = observed.widget.label("ready").is_some();
+    let is_ready = observed.widget.label("ready").unwrap_or("False");
     let count = observed.pods.first().map(|pod| &pod.status.message);
     json!({"count": count, "conditions": [{"type": "Ready", "status": is_ready, "observedGeneration": 1}]})
 }
@@ -63,12 +63,12 @@ fn a_changed_condition_and_an_immediate_update_are_not_debounced() {
         .patch(
             "Widget",
             "w",
-            json!({"metadata": {"labels": {"ready": ""}}}),
+            json!({"metadata": {"labels": {"ready": "True"}}}),
         )
         .settle();
     assert_eq!(
         cluster.get("Widget", "w")["status"]["conditions"][0]["status"],
-        true
+        "True"
     );
 
     let immediate = Script {
