@@ -98,7 +98,8 @@ impl<'a> Starts<'a> {
                 }
             };
             taken += usize::from(start.takes_slot());
-            retries += usize::from(item.was_refused() && matches!(start, Start::Now));
+            let is_tried = matches!(start, Start::Now | Start::Blocked(Blocked::Reading));
+            retries += usize::from(item.was_refused() && is_tried);
             starts.by_job_name.insert(&item.spec.name, start);
         }
         starts
