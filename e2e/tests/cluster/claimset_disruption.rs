@@ -17,7 +17,7 @@ use crate::claimset::{NO_DELAYS, PHASE, held_pods, migrate_from, score, until_ph
 cases! {
     Namespace: [
         a_budget_allows_one_eviction_from_a_set_until_the_claim_is_replaced,
-        a_budget_counts_each_lone_claim_once_also_while_one_moves,
+        a_budget_counts_each_lone_claim_once_also_while_one_migrates,
         a_foreground_or_forced_deletion_waits_for_the_drain,
         the_pods_of_an_orphaned_set_pass_to_their_claims,
         a_deployment_whose_selector_lacks_the_phase_does_not_take_back_a_draining_pod,
@@ -166,7 +166,7 @@ async fn a_budget_allows_one_eviction_from_a_set_until_the_claim_is_replaced(
     Ok(())
 }
 
-async fn a_budget_counts_each_lone_claim_once_also_while_one_moves(lab: Lab) -> Result<()> {
+async fn a_budget_counts_each_lone_claim_once_also_while_one_migrates(lab: Lab) -> Result<()> {
     let mut controller = lab.start_with(ClaimSet, &["--migration-delay=1h"]).await?;
     add_pool(&lab, 1, with_phase()).await?;
     let (source, other) = (bind(&lab, "a").await?, bind(&lab, "b").await?);
