@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use clap::{Args, Command, FromArgMatches};
-use drover_runtime::Plan;
+use drover_api::sandbox::POOL_LABEL;
+pub(crate) use drover_api::sandbox::{
+    ALLOC_RELEASE_ANNOTATION as RELEASE, ALLOC_RELEASED_ANNOTATION as RELEASED,
+    ALLOC_STATUS_ANNOTATION as STATUS,
+};
+use drover_runtime::{Plan, testing::parse_args};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{options::SnapshotOptions, template_record::TemplateRecord};
+use crate::{model::template_record::TemplateRecord, options::SnapshotOptions};
 
 pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
-pub(crate) const STATUS: &str = "sandbox.opensandbox.io/alloc-status";
-pub(crate) const RELEASE: &str = "sandbox.opensandbox.io/alloc-release";
-pub(crate) const RELEASED: &str = "sandbox.opensandbox.io/alloc-released";
 
 pub(crate) fn decode<T: DeserializeOwned>(object: &Value) -> Arc<T> {
     Arc::new(serde_json::from_value(object.clone()).unwrap())
@@ -52,7 +53,8 @@ pub(crate) fn described(plan: &Plan) -> Vec<String> {
     plan.writes().map(ToString::to_string).collect()
 }
 
-/// The pool `p`, with `[bufferMin, bufferMax, poolMin, poolMax]`, whose template has the revision `r`.
+/// The pool `p`, with `[bufferMin, bufferMax, poolMin, poolMax]`, whose template has the revision
+/// `r`.
 pub(crate) fn pool([buffer_min, buffer_max, pool_min, pool_max]: [i32; 4]) -> Value {
     json!({
         "metadata": {"name": "p", "uid": "p-uid", "generation": 1, "annotations": {TemplateRecord::ANNOTATION: "{}"}},
@@ -75,7 +77,7 @@ pub(crate) fn pool_pod(name: &str) -> Value {
         "metadata": {
             "name": name,
             "uid": format!("{name}-uid"),
-            "labels": {crate::api::POOL_LABEL: "p"},
+            "labels": {POOL_LABEL: "p"},
             "ownerReferences": [{"apiVersion": "v", "kind": "Pool", "name": "p", "uid": "p-uid", "controller": true}],
         },
         "spec": {"nodeName": "n", "containers": [{"name": "c"}]},
@@ -88,7 +90,7 @@ pub(crate) fn pool_pod(name: &str) -> Value {
     })
 }
 
-/// The same, marked as held by the sandbox that [`pooled`] calls `holder`.
+/// A pool pod that is held by the sandbox that [`pooled`] calls `holder`.
 pub(crate) fn held_pod(name: &str, holder: &str) -> Value {
     let (mut pod, uid) = (pool_pod(name), format!("{holder}-uid"));
     let owner = json!({"apiVersion": "v", "kind": "BatchSandbox", "name": holder, "uid": uid});
@@ -105,10 +107,13 @@ pub(crate) fn held_pod(name: &str, holder: &str) -> Value {
 
 /// The snapshot flags, with a registry and `more`.
 pub(crate) fn options(more: &[&str]) -> SnapshotOptions {
-    let args = ["controller", "--snapshot-registry=r.example/s/"]
+    let registry = ["--snapshot-registry=r.example/s/"];
+    if more
         .iter()
-        .chain(more);
-    let command =
-        SnapshotOptions::augment_args(Command::new("controller")).args_override_self(true);
-    SnapshotOptions::from_arg_matches(&command.get_matches_from(args)).unwrap()
+        .any(|flag| flag.starts_with("--snapshot-registry="))
+    {
+        parse_args(more)
+    } else {
+        parse_args(&[&registry, more].concat())
+    }
 }

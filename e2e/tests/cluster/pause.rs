@@ -38,7 +38,7 @@ cases! {
         tenants_at_baseline_pause_through_the_job_namespace,
         a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused,
     ],
-    OwnControlPlane: [snapshots_of_one_sandbox_take_turns],
+    OwnControlPlane: [snapshots_of_one_sandbox_run_one_after_the_other],
 }
 
 /// A registry, and the flags with which a controller pushes snapshots to it.
@@ -521,7 +521,7 @@ async fn a_sidecar_of_many_platforms_is_saved_or_named(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn snapshots_of_one_sandbox_take_turns(lab: Lab) -> Result<()> {
+async fn snapshots_of_one_sandbox_run_one_after_the_other(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let start = || {
         lab.start_with(

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        grants_scales_and_replaces_what_is_given_back,
+        grants_scales_and_replaces_released_pods,
         replaces_a_lost_pod_and_says_so,
         reports_why_a_sandbox_waits_and_serves_the_oldest_first,
         assigns_the_pool_that_fits_by_the_profile,
@@ -47,7 +47,7 @@ pub fn annotations(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
 }
 
-async fn grants_scales_and_replaces_what_is_given_back(lab: Lab) -> Result<()> {
+async fn grants_scales_and_replaces_released_pods(lab: Lab) -> Result<()> {
     let controller = lab.start(Sandbox).await?;
     let (sandboxes, pods) = (lab.of(SANDBOX), lab.of(POD));
     lab.of(POOL).create(POOL_NAME, pool(1, 9, "Delete")).await?;

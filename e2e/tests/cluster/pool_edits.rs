@@ -20,7 +20,7 @@ use crate::{
 
 cases! {
     Namespace: [
-        an_edit_of_the_pool_ref_keeps_the_present_pods,
+        an_edit_of_the_pool_ref_keeps_the_existing_pods,
         a_pool_ref_that_is_added_keeps_the_sandboxs_own_pods,
         a_deleted_pool_takes_only_its_idle_pods,
         a_bad_template_costs_no_ready_idle_pod,
@@ -38,7 +38,7 @@ async fn edit(lab: &Lab, fields: Value) -> Result<Value> {
         .await
 }
 
-async fn an_edit_of_the_pool_ref_keeps_the_present_pods(lab: Lab) -> Result<()> {
+async fn an_edit_of_the_pool_ref_keeps_the_existing_pods(lab: Lab) -> Result<()> {
     let _controller = lab.start(Sandbox).await?;
     for name in [POOL_NAME, "other"] {
         lab.of(POOL).create(name, pool(0, 9, "Delete")).await?;

@@ -14,13 +14,13 @@ use crate::pool::{annotations, take, until_counts};
 
 cases! {
     OwnControlPlane: [
-        a_delivery_takes_three_writes_for_one_pod_or_500,
+        an_allocation_takes_three_writes_for_one_pod_or_500,
         slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn,
         an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant,
     ],
 }
 
-async fn a_delivery_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()> {
+async fn an_allocation_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()> {
     manifests::install_all_crds(&lab.cluster.client()).await?;
     let controller = lab.start(Sandbox).await?;
     let pool = lab

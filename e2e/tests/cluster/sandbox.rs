@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 cases! {
     Namespace: [
         gets_its_pods_and_scales_both_ways,
-        remakes_a_deleted_pod,
+        recreates_a_deleted_pod,
         expires_at_a_time_that_can_be_moved,
         recovers_with_its_pod,
         names_the_container_that_died,
@@ -59,7 +59,7 @@ async fn gets_its_pods_and_scales_both_ways(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn remakes_a_deleted_pod(lab: Lab) -> Result<()> {
+async fn recreates_a_deleted_pod(lab: Lab) -> Result<()> {
     let _controller = lab.start(Sandbox).await?;
     lab.of(SANDBOX).create("s", sandbox(1)).await?;
     lab.of(SANDBOX).until_is("s", "Ready").await?;

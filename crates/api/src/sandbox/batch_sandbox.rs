@@ -1,15 +1,16 @@
+//! The BatchSandbox kind.
+
 use crate::{
     cel,
-    schema::{is_default, keyed_by_type, unchecked},
+    schema::{RawObject, is_default, keyed_by_type, unchecked},
 };
 use drover_core::{conditions::Condition, meta::MetaExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-/// The pods that are wanted, and for how long.
+/// The desired pods, their tasks and their lifetime.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "sandbox.opensandbox.io",
@@ -23,7 +24,7 @@ use serde_json::Value;
     status_replicas_path = ".status.replicas",
     label_selector_path = ".status.selector"
 ))]
-#[kube(doc = "A number of isolated pods, made from a template or taken from a pool.")]
+#[kube(doc = "A number of isolated pods, created from a template or allocated from a pool.")]
 #[kube(printcolumn(name = "Desired", type_ = "integer", json_path = ".spec.replicas"))]
 #[kube(printcolumn(name = "Total", type_ = "integer", json_path = ".status.replicas"))]
 #[kube(printcolumn(name = "Allocated", type_ = "integer", json_path = ".status.allocated"))]
@@ -70,12 +71,12 @@ use serde_json::Value;
     },
 ]))]
 pub struct BatchSandboxSpec {
-    /// How many pods. Lowering it removes those with the highest indexes.
+    /// The number of pods. Lowering it removes the pods with the highest indexes.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
-    /// The Pool to take pods from, or "*" for any that fits. If empty, they are made from the template.
-    /// An edit keeps the present pods.
+    /// The Pool to take pods from, or "*" for any that fits. If empty, pods are created from the template.
+    /// An edit keeps the existing pods.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = pool_reference)]
     pub pool_ref: String,
@@ -87,30 +88,30 @@ pub struct BatchSandboxSpec {
     )]
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "cannot be changed"}]))]
     pub pod_name_prefix: String,
-    /// The pod template. An edit reaches only the pods that are made after it.
+    /// The pod template. An edit affects only the pods that are created after it.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub template: Option<Value>,
+    pub template: Option<RawObject>,
     /// A list of strategic merge patches: entry i is applied to the pod of index i.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub shard_patches: Option<Value>,
+    pub shard_patches: Option<RawObject>,
     /// When the sandbox is deleted. It can be moved or removed until then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expire_time: Option<Time>,
     /// The task to run in each pod: spec.process (command, args, env, workingDir) and spec.timeoutSeconds.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub task_template: Option<Value>,
+    pub task_template: Option<RawObject>,
     /// A list of strategic merge patches: entry i is applied to the task of index i.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub shard_task_patches: Option<Value>,
-    /// "Release" gives a pod back when its task has ended. "Retain" keeps it.
+    pub shard_task_patches: Option<RawObject>,
+    /// "Release" releases a pod when its task has ended. "Retain" keeps the pod.
     #[serde(default = "retain")]
     #[schemars(transform = retain_or_release)]
     pub task_resource_policy_when_completed: String,
-    /// True asks to save the pod's files and stop it; false asks to bring it back.
+    /// True saves the pod's files and stops the pod. False resumes the sandbox from the saved files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<bool>,
 }
@@ -144,33 +145,33 @@ fn retain() -> String {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = Self::unobserved()))]
 pub struct BatchSandboxStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The generation up to which spec.pause has been answered.
+    /// The generation up to which the controller has handled spec.pause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_observed_generation: Option<i64>,
     /// The phase.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<SandboxPhase>,
-    /// The pods, finished and terminating ones included.
+    /// The number of pods, including finished and terminating ones.
     pub replicas: i32,
-    /// The pods that have a node or an IP.
+    /// The number of pods that have a node or an IP.
     pub allocated: i32,
-    /// The pods that are running and ready.
+    /// The number of pods that are running and ready.
     pub ready: i32,
     /// The label selector of the pods, for the scale subresource. A pooled sandbox has none.
     #[serde(default, skip_serializing_if = "is_default")]
     pub selector: String,
-    /// The tasks that are running.
+    /// The number of tasks that are running.
     pub task_running: i32,
-    /// The tasks that ended with code 0.
+    /// The number of tasks that ended with code 0.
     pub task_succeed: i32,
-    /// The tasks that ended with another code, or could not start.
+    /// The number of tasks that ended with another code, or could not start.
     pub task_failed: i32,
-    /// The tasks that have not started yet.
+    /// The number of tasks that have not started yet.
     pub task_pending: i32,
-    /// The tasks in any other state.
+    /// The number of tasks in any other state.
     pub task_unknown: i32,
     /// Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused,
     /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed,
@@ -196,30 +197,33 @@ pub enum SandboxPhase {
     Pending,
     /// At least one pod is ready, and none has failed.
     Succeed,
-    /// Its files are being saved.
+    /// The pod's files are being saved.
     Pausing,
-    /// Its files are saved, and it has no pod.
+    /// The files are saved, and the sandbox has no pod.
     Paused,
-    /// Its pod is being made from the saved files.
+    /// The pod is being created from the saved files.
     Resuming,
     /// The first container of each pod has exited with code 0. This is final.
     Completed,
-    /// A pod has failed, or none can be made.
+    /// A pod has failed, or no pod can be created.
     Failed,
 }
 
-/// Says that the sandbox has pods of its own, whatever its `poolRef`. It holds the sandbox's UID, so that it means
-/// nothing in a copy.
+/// The annotation of a sandbox that creates its own pods, whatever its `poolRef` says. The value is the
+/// sandbox's UID, so the annotation has no effect in a copy of the manifest.
 pub const LEFT_POOL_ANNOTATION: &str = "drover.dev/left-pool";
-/// Names the pool whose pods the sandbox has, while its `poolRef` names none. It has the form `<UID>/<pool>`.
+/// The annotation that names the pool whose pods a sandbox holds, while its `poolRef` names no pool. The
+/// value has the form `<UID>/<pool>`.
 pub const KEPT_POOL_ANNOTATION: &str = "drover.dev/kept-pool";
 
 impl BatchSandbox {
+    /// `spec.replicas`, or 0 if that is negative.
     pub fn replicas(&self) -> usize {
         self.spec.replicas.try_into().unwrap_or(0)
     }
 
-    /// The pool that it takes pods from. That is its `poolRef`, unless following that would cost it a pod.
+    /// The pool that the sandbox takes pods from. This is `spec.poolRef`, unless following an edit of that
+    /// field would cost the sandbox a pod.
     pub fn pool(&self) -> &str {
         if self.has_left_pool() {
             return "";
@@ -227,29 +231,34 @@ impl BatchSandbox {
         self.kept_pool().unwrap_or(&self.spec.pool_ref)
     }
 
+    /// Whether the sandbox has its own [`LEFT_POOL_ANNOTATION`].
     pub fn has_left_pool(&self) -> bool {
         self.annotation(LEFT_POOL_ANNOTATION) == Some(self.uid_str())
     }
 
+    /// The pool in [`KEPT_POOL_ANNOTATION`], if that annotation applies.
     pub fn kept_pool(&self) -> Option<&str> {
         let (uid, pool) = self.annotation(KEPT_POOL_ANNOTATION)?.split_once('/')?;
         (uid == self.uid_str() && ["", super::ANY_POOL].contains(&&*self.spec.pool_ref))
             .then_some(pool)
     }
 
+    /// Whether the sandbox takes its pods from a pool.
     pub fn is_pooled(&self) -> bool {
         !self.pool().is_empty()
     }
 
+    /// `status.phase`.
     pub fn stored_phase(&self) -> Option<SandboxPhase> {
         self.status.as_ref()?.phase
     }
 
-    /// Whether a pod that it lacks is to be made or granted.
+    /// Whether missing pods should be created or allocated.
     pub fn wants_pods(&self) -> bool {
         self.metadata.deletion_timestamp.is_none() && !self.is_suspended()
     }
 
+    /// Whether the stored phase is `Pausing` or `Paused`.
     pub fn is_suspended(&self) -> bool {
         matches!(
             self.stored_phase(),
@@ -257,6 +266,7 @@ impl BatchSandbox {
         )
     }
 
+    /// Whether `spec.expireTime` has passed.
     pub fn has_expired(&self, now: jiff::Timestamp) -> bool {
         self.spec
             .expire_time

@@ -11,20 +11,28 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 pub use pool::*;
 pub use snapshot::*;
 
-/// The label that gives a non-pooled pod's sandbox.
+/// The label with the name of the sandbox that has created a pod.
 pub const NAME_LABEL: &str = "batch-sandbox.sandbox.opensandbox.io/name";
-/// The label that gives a non-pooled pod's index.
+/// The label with the index of a pod that a sandbox has created.
 pub const INDEX_LABEL: &str = "batch-sandbox.sandbox.opensandbox.io/pod-index";
 /// The annotation that lists a sandbox's addresses: a JSON array with an IP or `""` for each pod.
 pub const ENDPOINTS_ANNOTATION: &str = "sandbox.opensandbox.io/endpoints";
 /// The annotation with the labels to set on a sandbox's new pods: a JSON object, in which null removes a label.
 pub const LABEL_OVERRIDES_ANNOTATION: &str = "sandbox.opensandbox.io/pod-label-overrides";
-/// The label that gives a pool pod's pool.
+/// The label with the name of a pod's pool.
 pub const POOL_LABEL: &str = "sandbox.opensandbox.io/pool-name";
-/// The label that gives the revision of the template that a pool pod was made from.
+/// The label with the revision of the template that a pool pod was created from.
 pub const REVISION_LABEL: &str = "sandbox.opensandbox.io/pool-revision";
 /// The label by which a user has a pool pod deleted, as soon as no sandbox holds it.
 pub const EVICT_LABEL: &str = "pool.opensandbox.io/evict";
+/// The annotation that names the sandbox which holds a pool pod: a JSON object with `name` and `uid`.
+pub const HOLDER_ANNOTATION: &str = "drover.dev/holder";
+/// The annotation that lists a sandbox's pool pods by index, as `{"pods": ["name"]}`.
+pub const ALLOC_STATUS_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-status";
+/// The annotation that lists the pool pods which a sandbox releases, in the same form.
+pub const ALLOC_RELEASE_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-release";
+/// The annotation that lists the released pods which the pool has taken back, in the same form.
+pub const ALLOC_RELEASED_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-released";
 /// The finalizer of a sandbox whose tasks may be running.
 pub const TASK_FINALIZER: &str = "batch-sandbox.sandbox.opensandbox.io/task-cleanup";
 /// The finalizer of a sandbox that may hold pool pods.

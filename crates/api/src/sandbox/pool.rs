@@ -1,13 +1,14 @@
+//! The Pool kind.
+
 use crate::{
     cel,
-    schema::{is_default, keyed_by_type, unchecked},
+    schema::{RawObject, is_default, keyed_by_type, unchecked},
 };
 use drover_core::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 /// The pods to keep warm.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
@@ -18,7 +19,7 @@ use serde_json::Value;
     namespaced,
     status = "PoolStatus"
 )]
-#[kube(doc = "Warm pods that are handed to BatchSandboxes.")]
+#[kube(doc = "Warm pods that are allocated to BatchSandboxes.")]
 #[kube(printcolumn(name = "Total", type_ = "integer", json_path = ".status.total"))]
 #[kube(printcolumn(name = "Allocated", type_ = "integer", json_path = ".status.allocated"))]
 #[kube(printcolumn(name = "Available", type_ = "integer", json_path = ".status.available"))]
@@ -39,17 +40,17 @@ pub struct PoolSpec {
     /// The pod template. An edit replaces idle pods, and never those in use.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub template: Option<Value>,
+    pub template: Option<RawObject>,
     /// How many pods to keep.
     pub capacity_spec: Capacity,
-    /// How fast to add pods. 25% if unset.
+    /// How many idle pods may be unready while the pool grows. The default is 25%.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub scale_strategy: Option<Pace>,
+    pub scale_strategy: Option<UnavailableLimit>,
     /// How many ready idle pods an edit of the template may delete before their replacements are ready.
-    /// None if unset.
+    /// The default is 0.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub update_strategy: Option<Pace>,
-    /// What happens to a pod that is given back.
+    pub update_strategy: Option<UnavailableLimit>,
+    /// What happens to a pod that a sandbox has released.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recycle_strategy: Option<RecycleStrategy>,
 }
@@ -58,16 +59,16 @@ pub struct PoolSpec {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Capacity {
-    /// The fewest idle pods.
+    /// The minimum number of idle pods.
     #[schemars(range(min = 0))]
     pub buffer_min: i32,
-    /// The most idle pods.
+    /// The maximum number of idle pods.
     #[schemars(range(min = 0))]
     pub buffer_max: i32,
-    /// The fewest pods in all.
+    /// The minimum total number of pods.
     #[schemars(range(min = 0))]
     pub pool_min: i32,
-    /// The most pods in all.
+    /// The maximum total number of pods.
     #[schemars(range(min = 0))]
     pub pool_max: i32,
 }
@@ -75,8 +76,8 @@ pub struct Capacity {
 /// A limit on pods that are not ready.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Pace {
-    /// The most pods that may be unready at once: a number or a percentage.
+pub struct UnavailableLimit {
+    /// The maximum number of pods that may be unready at once, as a number or a percentage.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = number_or_percentage)]
     pub max_unavailable: Option<IntOrString>,
@@ -91,7 +92,7 @@ fn number_or_percentage(field: &mut Schema) {
     );
 }
 
-/// What happens to a pod that is given back.
+/// What happens to a pod that a sandbox has released.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct RecycleStrategy {
     /// Delete replaces the pod, Restart restarts its containers, and Noop reuses it as it is.
@@ -105,9 +106,9 @@ pub enum Recycle {
     /// Replace the pod.
     #[default]
     Delete,
-    /// Restart its containers; volumes keep their contents.
+    /// Restart the pod's containers. Volumes keep their contents.
     Restart,
-    /// Reuse it as it is.
+    /// Reuse the pod as it is.
     Noop,
 }
 
@@ -116,24 +117,24 @@ pub enum Recycle {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = Self { observed_generation: Some(-1), ..Self::default() }))]
 pub struct PoolStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The hash of the present template.
+    /// The hash of the current template.
     pub revision: String,
-    /// The pods in all.
+    /// The total number of pods.
     pub total: i32,
-    /// The pods that sandboxes hold.
+    /// The number of pods that sandboxes hold.
     pub allocated: i32,
-    /// The pods that are ready and free.
+    /// The number of pods that are ready and idle.
     pub available: i32,
-    /// The pods of the present revision.
+    /// The number of pods of the current revision.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated: i32,
-    /// The sandboxes that wait for pods.
+    /// The number of sandboxes that wait for pods.
     #[serde(default, skip_serializing_if = "is_default")]
     pub waiting: i32,
-    /// Ready; and while they hold, Reconciling, Stalled and Exhausted.
+    /// Ready is always listed. Reconciling, Stalled and Exhausted are listed while they are true.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,

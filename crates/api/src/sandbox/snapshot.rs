@@ -1,3 +1,5 @@
+//! The SandboxSnapshot kind.
+
 use crate::{
     cel,
     schema::{is_default, keyed_by_type},
@@ -39,7 +41,7 @@ fn sandbox_name(field: &mut Schema) {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
 pub struct SandboxSnapshotStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The phase.
@@ -63,13 +65,13 @@ pub struct SandboxSnapshotStatus {
 /// Pending, Committing, Succeed or Failed. The last two are final.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SnapshotPhase {
-    /// Its Job has not been made.
+    /// The commit Job has not been created.
     Pending,
-    /// Its images are being made and pushed.
+    /// The images are being built and pushed.
     Committing,
-    /// Its images are in the registry.
+    /// The images are in the registry.
     Succeed,
-    /// It will not succeed.
+    /// The snapshot has failed, and is not retried.
     Failed,
 }
 
@@ -79,7 +81,7 @@ pub enum SnapshotPhase {
 pub struct ContainerSnapshot {
     /// The container's name.
     pub container_name: String,
-    /// The image that holds its files.
+    /// The image that holds the container's files.
     pub image_uri: String,
     /// The digest of that image.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -87,10 +89,12 @@ pub struct ContainerSnapshot {
 }
 
 impl SandboxSnapshot {
+    /// `status.phase`.
     pub fn stored_phase(&self) -> Option<SnapshotPhase> {
         self.status.as_ref()?.phase
     }
 
+    /// `status.containers`.
     pub fn containers(&self) -> &[ContainerSnapshot] {
         self.status
             .as_ref()

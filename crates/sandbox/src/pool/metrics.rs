@@ -1,4 +1,4 @@
-//! A pool's size and queue, as metrics.
+//! The metrics of a pool's size and of its waiting sandboxes.
 
 use std::{collections::HashMap, time::Instant};
 
@@ -9,7 +9,7 @@ use prometheus::{
     HistogramOpts, HistogramVec, IntGaugeVec, Opts, Registry, core::Collector, exponential_buckets,
 };
 
-use super::observe::{Observed, Standing, version};
+use super::{holders::HeldState, observe::Observed};
 
 const STATES: [&str; 5] = [
     "available",
@@ -23,14 +23,8 @@ pub(super) struct Metrics {
     pods: IntGaugeVec,
     waiting: IntGaugeVec,
     time_to_grant: HistogramVec,
-    /// For each pool, the sandboxes that wait, by UID.
-    queues: Mutex<HashMap<Key, HashMap<String, Arrival>>>,
-}
-
-#[derive(Clone, Copy)]
-struct Arrival {
-    at: Instant,
-    version: u64,
+    /// For each pool, the time at which each waiting sandbox began to wait, by its UID.
+    waiting_since: Mutex<HashMap<Key, HashMap<String, Instant>>>,
 }
 
 impl Metrics {
@@ -57,7 +51,7 @@ impl Metrics {
                     time.buckets(exponential_buckets(0.005, 2.0, 17)?),
                     &["namespace", "pool"],
                 )?,
-                queues: Mutex::default(),
+                waiting_since: Mutex::default(),
             };
             let all: [Box<dyn Collector>; 3] = [
                 Box::new(metrics.pods.clone()),
@@ -71,17 +65,6 @@ impl Metrics {
         define().expect("the pool metrics are well defined")
     }
 
-    /// The version at which each waiting sandbox was first seen.
-    pub(super) fn arrivals(&self, pool: &Key) -> HashMap<String, u64> {
-        self.queues
-            .lock()
-            .get(pool)
-            .into_iter()
-            .flatten()
-            .map(|(uid, arrival)| (uid.clone(), arrival.version))
-            .collect()
-    }
-
     pub(super) fn record(&self, observed: &Observed) {
         let key = Key::of(&*observed.pool);
         let labels = [key.namespace(), key.name()];
@@ -89,9 +72,9 @@ impl Metrics {
         let in_use = observed
             .held
             .iter()
-            .filter(|held| matches!(held.standing, Standing::Granted | Standing::InUse))
+            .filter(|held| matches!(held.state, HeldState::Granted | HeldState::InUse))
             .count();
-        let unready = observed.present().count() - observed.held.len() - available;
+        let unready = observed.non_terminating().count() - observed.held.len() - available;
         let counts = [
             available,
             unready,
@@ -107,35 +90,33 @@ impl Metrics {
         }
         self.waiting
             .with_label_values(&labels)
-            .set(gauge(observed.waiters.len()));
+            .set(gauge(observed.waiting.len()));
 
-        let mut queues = self.queues.lock();
-        let mut before = queues.remove(&key).unwrap_or_default();
-        let still = observed.waiters.iter().map(|waiter| {
-            let new = || Arrival {
-                at: Instant::now(),
-                version: version(&waiter.sandbox),
-            };
+        let mut waiting_since = self.waiting_since.lock();
+        let mut before = waiting_since.remove(&key).unwrap_or_default();
+        let still = observed.waiting.iter().map(|waiter| {
             (
                 waiter.sandbox.uid_str().to_owned(),
-                before.remove(waiter.sandbox.uid_str()).unwrap_or_else(new),
+                before
+                    .remove(waiter.sandbox.uid_str())
+                    .unwrap_or_else(Instant::now),
             )
         });
-        queues.insert(key.clone(), still.collect());
+        waiting_since.insert(key.clone(), still.collect());
         let histogram = self.time_to_grant.with_label_values(&labels);
-        // The others have given up.
-        for (_, served) in before
+        // A sandbox that has stopped waiting without a grant was deleted or edited.
+        for (_, since) in before
             .iter()
             .filter(|(uid, _)| observed.ledger.entries.grants.contains_key(*uid))
         {
-            histogram.observe(served.at.elapsed().as_secs_f64());
+            histogram.observe(since.elapsed().as_secs_f64());
         }
     }
 
-    pub(super) fn forget(&self, key: &Key) {
-        self.queues.lock().remove(key);
+    pub(super) fn remove(&self, key: &Key) {
+        self.waiting_since.lock().remove(key);
         let labels = [key.namespace(), key.name()];
-        // A pool that never was has no series.
+        // The removal fails for a pool that was never reconciled, which has no series.
         let _ = (
             self.waiting.remove_label_values(&labels),
             self.time_to_grant.remove_label_values(&labels),

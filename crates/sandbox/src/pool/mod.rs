@@ -1,11 +1,19 @@
-//! The controller for Pool. It writes only the pool and its pods, never a sandbox.
+//! The reconciler for Pool. It writes only the pool and its pods, never a sandbox.
 
+mod arrivals;
+mod backoff;
 mod decide;
+mod grants;
+mod holders;
 mod metrics;
 mod observe;
+mod plan;
 mod recycle;
+mod render;
 mod restarter;
+mod scale;
 mod size;
+mod spec;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -13,100 +21,116 @@ mod update;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use drover_core::{conditions, meta::MetaExt};
-use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan};
+use drover_api::sandbox::{BatchSandbox, Pool};
+use drover_core::meta::MetaExt;
+use drover_runtime::{Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, Tasks};
 use jiff::Timestamp;
-use metrics::Metrics;
-use observe::{Observed, Surroundings};
-use restarter::Restarter;
+use kube::{ResourceExt, core::SelectorExt};
 
-use crate::{
-    Caches,
-    api::{Pool, PoolStatus},
-    grant::PoolPod,
+use self::{
+    arrivals::Arrivals,
+    decide::Decision,
+    metrics::Metrics,
+    observe::{Inputs, Observed},
+    restarter::Restarter,
 };
+use crate::{caches::Caches, model::pool_pod::PoolPod, options::Options};
 
-pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
-    let restarter = Restarter::new(manager.client());
-    let pools = Pools {
-        pods: caches.pool_pods.index_by_controller(),
-        caches: caches.clone(),
-        restarter: restarter.clone(),
-        metrics: Metrics::new(manager.registry()),
-    };
-    let queue = manager.control(&caches.pools, pools);
-    let by_holder = caches.by_holder.clone();
-    queue
-        .wake_controller_of(&caches.pool_pods)
-        .wake_on(&caches.sandboxes, move |sandbox| {
-            // After an edit of `poolRef`, it also has pods of other pools.
-            let held = by_holder.get(sandbox, sandbox.uid_str());
-            let pools = held
-                .iter()
-                .filter_map(|pod| Some(&*pod.controller()?.name))
-                .chain([sandbox.pool()]);
-            let pools: BTreeSet<_> = pools.filter(|pool| !pool.is_empty()).collect();
-            pools
-                .into_iter()
-                .map(|pool| Key::beside(sandbox, pool))
-                .collect()
+const NAME: &str = "pool";
+
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
+    let pods_by_holder = caches.pods_by_holder.clone();
+    let mut builder = manager
+        .controller(NAME, &caches.pools)
+        .with_workers(options.workers(NAME))
+        .owns(&caches.pool_pods)
+        .watches(&caches.sandboxes, move |sandbox| {
+            pools_of(sandbox, &pods_by_holder)
         });
-    caches.keys.wake_all_on_change(&queue, &caches.pools);
-    restarter.report_to(queue);
+    caches
+        .keys
+        .enqueue_all_on_change(builder.queue(), &caches.pools);
+
+    let metrics = Arc::new(Metrics::new(manager.registry()));
+    let (series, shard) = (metrics.clone(), manager.shard());
+    caches.pools.on_change(move |old, new| {
+        if let Some(old) = old
+            && new.is_none_or(|pool| !shard.matches(pool.labels()))
+        {
+            series.remove(&Key::of(&**old));
+        }
+    });
+    let reconciler = PoolReconciler {
+        caches: caches.clone(),
+        pods: caches.pool_pods.index_by_controller(),
+        arrivals: Arrivals::track(&caches.sandboxes),
+        restarts: builder.tasks(Restarter {
+            client: manager.client(),
+        }),
+        metrics,
+    };
+    builder.build(manager, reconciler);
 }
 
-struct Pools {
+/// The pools that a sandbox concerns. After an edit of `poolRef`, it still holds pods of other
+/// pools.
+fn pools_of(sandbox: &BatchSandbox, pods_by_holder: &Index<PoolPod>) -> BTreeSet<Key> {
+    let held = pods_by_holder.get(sandbox, sandbox.uid_str());
+    held.iter()
+        .filter_map(|pod| Some(&*pod.controller()?.name))
+        .chain([sandbox.pool()])
+        .filter(|pool| !pool.is_empty())
+        .map(|pool| Key::beside(sandbox, pool))
+        .collect()
+}
+
+struct PoolReconciler {
     caches: Caches,
     pods: Index<PoolPod>,
-    restarter: Restarter,
-    metrics: Metrics,
+    arrivals: Arrivals,
+    restarts: Arc<Tasks<Restarter>>,
+    metrics: Arc<Metrics>,
 }
 
-impl Controller for Pools {
+impl Controller for PoolReconciler {
     type Object = Pool;
     type Observed = Observed;
-    const NAME: &'static str = "pool";
+    type Decision<'a> = Decision<'a>;
 
     fn observe(&self, pool: Arc<Pool>) -> Observed {
-        let key = Key::of(&*pool);
-        let surroundings = Surroundings {
+        // The tasks are read before the pods, so that a restart which ends in between does not look
+        // as if it had no effect.
+        let restarts = self.restarts.of(&Key::of(&*pool)).into_iter();
+        let inputs = Inputs {
+            running_restarts: restarts
+                .filter(|(_, task)| task.is_running)
+                .map(|(pod, task)| (pod, task.input))
+                .collect(),
             ledger: self.caches.ledgers.of(&pool),
-            // Before the pods: an attempt that ends in between must not look as if it had no effect.
-            restarting: self.restarter.busy(&key),
             pods: self.pods.get(&*pool, pool.uid_str()),
-            sandboxes: self.caches.by_pool.get(&*pool, pool.name()),
-            arrivals: self.metrics.arrivals(&key),
+            sandboxes: self
+                .arrivals
+                .oldest_first(self.caches.sandboxes_by_pool.get(&*pool, pool.name())),
             find_sandbox: &|name| self.caches.sandboxes.lookup(&Key::beside(&*pool, name)),
-            keys: self.caches.keys.get(),
             find_pod: &|name| self.caches.pool_pods.get(&Key::beside(&*pool, name)),
+            keys: self.caches.keys.get(),
         };
-        Observed::new(pool.clone(), surroundings)
+        Observed::new(pool.clone(), inputs)
     }
 
-    fn direct(&self, observed: &Observed) {
-        self.restarter
-            .direct(Key::of(&*observed.pool), recycle::attempts(observed));
+    fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {
+        decide::decide(observed, failures, now)
+    }
+
+    fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
+        plan::plan(observed, decision)
+    }
+
+    fn status(observed: &Observed, decision: &Decision<'_>) -> StatusUpdate<Pool> {
+        status::update(observed, decision)
+    }
+
+    fn record_metrics(&self, observed: &Observed, _: &Decision<'_>) {
         self.metrics.record(observed);
-    }
-
-    fn forget(&self, key: &Key) {
-        self.restarter.direct(key.clone(), Vec::new());
-        self.metrics.forget(key);
-    }
-
-    fn decide(observed: &Observed, now: Timestamp) -> Plan {
-        decide::plan(observed, now)
-    }
-
-    fn status(observed: &Observed, failures: &[Failure], now: Timestamp) -> Option<PoolStatus> {
-        status::status(observed, failures, now)
-    }
-
-    fn is_milestone(old: &PoolStatus, new: &PoolStatus) -> bool {
-        // Waiting sandboxes go by whether any pod is available. Another CRD may store no conditions.
-        (old.available == 0) != (new.available == 0)
-            || old.observed_generation != new.observed_generation
-            || !(old.conditions.is_empty()
-                || conditions::same_verdicts(&old.conditions, &new.conditions))
     }
 }

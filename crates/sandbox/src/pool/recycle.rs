@@ -1,31 +1,30 @@
-//! What becomes of a pod that its holder has done with.
+//! Decides what happens to a pod that its holder no longer uses.
 
 use std::time::Duration;
 
+use drover_api::sandbox::{EVICT_LABEL, Pool, Recycle};
 use drover_core::{conditions::stored_time, meta::MetaExt, pod::Phase};
-use drover_runtime::{Plan, Write, parse_duration};
+use drover_runtime::parse_duration;
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
-    observe::{Held, Observed, Standing},
-    restarter::Attempt,
+    holders::{HeldPod, HeldState},
+    observe::Observed,
+    restarter::RestartAttempt,
 };
-use crate::{
-    api::{BatchSandbox, EVICT_LABEL, Pool, Recycle},
-    grant::{PoolPod, RESTART_RECORD, RestartRecord},
-};
+use crate::model::pool_pod::{PoolPod, RestartRecord};
 
 const CONFIG_ANNOTATION: &str = "sandbox.opensandbox.io/restart-config";
 
-struct Config {
+struct RestartConfig {
     blacklist: Vec<String>,
     interval: Duration,
     attempts: u32,
     command: Vec<String>,
 }
 
-impl Config {
+impl RestartConfig {
     /// Each setting that is missing or invalid has its default.
     fn of(pool: &Pool) -> Self {
         let given: Value = pool.json_annotation(CONFIG_ANNOTATION).unwrap_or_default();
@@ -61,119 +60,127 @@ fn strategy(observed: &Observed) -> Recycle {
         .unwrap_or_default()
 }
 
-/// Whether the pod is to be deleted now.
-pub(super) fn is_doomed(observed: &Observed, held: &Held) -> bool {
-    let is_unfit = || {
+/// Whether the pod must be deleted now.
+pub(super) fn must_delete(observed: &Observed, held: &HeldPod) -> bool {
+    let cannot_be_reused = || {
         held.pod.view.status.phase != Phase::Running
             || held.pod.view.is_permanently_down()
             || held.pod.label(EVICT_LABEL).is_some()
             || held.pod.is_snapshotted()
     };
-    match held.standing {
-        Standing::Orphaned | Standing::Spent => true,
-        Standing::Returned => strategy(observed) == Recycle::Delete || is_unfit(),
-        Standing::Granted | Standing::InUse | Standing::Stopping => false,
+    match held.state {
+        HeldState::Orphaned | HeldState::Unusable => true,
+        HeldState::Released => strategy(observed) == Recycle::Delete || cannot_be_reused(),
+        HeldState::Granted | HeldState::InUse | HeldState::Stopping => false,
     }
 }
 
-/// The pods that are to serve again. One that the ledger mentions would be granted anew by losing its mark.
-fn reusable(observed: &Observed) -> impl Iterator<Item = &Held> {
+/// The released pods that can be reused. A pod that the ledger still mentions must wait, because
+/// without its holder annotation it would count as granted again.
+fn reusable(observed: &Observed) -> impl Iterator<Item = &HeldPod> {
     observed.held.iter().filter(|held| {
-        held.standing == Standing::Returned
-            && !is_doomed(observed, held)
-            && held.pod.mark.is_some()
+        held.state == HeldState::Released
+            && !must_delete(observed, held)
+            && held.pod.holder.is_some()
             && !observed.ledger.mentions(&held.pod)
     })
 }
 
-pub(super) fn plan(plan: Plan, observed: &Observed, now: Timestamp) -> Plan {
-    let delete = |Held {
-                      pod,
-                      holder,
-                      standing,
-                  }: &Held| match standing {
-        Standing::Orphaned if !holder.name.is_empty() => {
-            Write::delete(&**pod).if_gone::<BatchSandbox>(&holder.name, &holder.uid)
-        }
-        _ => Write::delete(&**pod),
-    };
-    let mut plan = plan.write(
-        observed
-            .held
-            .iter()
-            .filter(|held| is_doomed(observed, held))
-            .map(delete),
-    );
-    let config = Config::of(&observed.pool);
-    let mut writes = Vec::new();
-    for held in reusable(observed).filter(|held| !observed.restarting.contains(held.pod.uid_str()))
-    {
-        // A restart that has begun is seen through, even if the strategy has changed since.
-        let record = held.pod.restart_record(&held.holder.uid);
-        if record.is_none() && strategy(observed) == Recycle::Noop {
-            writes.push(held.pod.free(&held.holder));
-            continue;
-        }
-        match restart(held, record, &config, now) {
-            Ok(write) => writes.push(write),
-            Err(deadline) => plan = plan.requeue_at(Some(deadline)),
-        }
-    }
-    plan.write(writes)
+pub(super) enum RecycleStep {
+    Delete,
+    /// Delete the pod, if a live read confirms that its holder is gone.
+    DeleteOrphan,
+    /// Delete the pod, which has not restarted in this many attempts.
+    DeleteUnrestarted(u32),
+    /// Store an attempt to restart the pod. The restarter runs an attempt only once it is stored.
+    RecordRestart(RestartRecord),
+    /// Make the pod idle again.
+    Free,
 }
 
-/// The next step of a restart, or when it is due. An attempt is recorded here, and made by the restarter.
-fn restart(
-    held: &Held,
-    record: Option<RestartRecord>,
-    config: &Config,
+/// The next step for each pod whose holder is done with it, and the time at which a further step is
+/// due.
+pub(super) fn steps(
+    observed: &Observed,
     now: Timestamp,
-) -> Result<Write, Timestamp> {
-    let Held { pod, holder, .. } = held;
-    let store =
-        |record: RestartRecord| pod.annotate(json!({RESTART_RECORD: json!(record).to_string()}));
-    let Some(record) = record else {
-        let containers = pod
-            .view
-            .status
-            .container_statuses
-            .iter()
-            .filter(|status| !config.blacklist.contains(&status.name));
-        return Ok(store(RestartRecord {
-            id: holder.name.clone(),
-            uid: holder.uid.clone(),
-            start_time: stored_time(now),
-            containers: containers
-                .map(|status| (status.name.clone(), status.container_id.clone()))
-                .collect(),
-            last_retry_time: stored_time(now),
-            retry_count: 1,
-        }));
-    };
-    let is_new = |(name, old): (&String, &String)| {
+) -> (Vec<(&HeldPod, RecycleStep)>, Option<Timestamp>) {
+    let deletions = observed
+        .held
+        .iter()
+        .filter(|held| must_delete(observed, held))
+        .map(|held| {
+            let is_orphan = held.state == HeldState::Orphaned && !held.holder.name.is_empty();
+            (
+                held,
+                if is_orphan {
+                    RecycleStep::DeleteOrphan
+                } else {
+                    RecycleStep::Delete
+                },
+            )
+        });
+    let (mut steps, mut deadlines) = (Vec::from_iter(deletions), Vec::new());
+    let config = RestartConfig::of(&observed.pool);
+    // If a pod were freed while its restart command runs, the command could hit the next sandbox.
+    for held in reusable(observed)
+        .filter(|held| !observed.running_restarts.contains_key(held.pod.uid_str()))
+    {
+        // A restart that has begun is completed, even if the strategy has changed since.
+        match held.pod.restart_record(&held.holder.uid) {
+            Some(record) => match continue_restart(&held.pod, record, &config, now) {
+                Ok(step) => steps.push((held, step)),
+                Err(deadline) => deadlines.push(deadline),
+            },
+            None if strategy(observed) == Recycle::Noop => steps.push((held, RecycleStep::Free)),
+            None => steps.push((
+                held,
+                RecycleStep::RecordRestart(first_record(held, &config, now)),
+            )),
+        }
+    }
+    (steps, deadlines.into_iter().min())
+}
+
+fn first_record(held: &HeldPod, config: &RestartConfig, now: Timestamp) -> RestartRecord {
+    let statuses = held.pod.view.status.container_statuses.iter();
+    let restarted = statuses.filter(|status| !config.blacklist.contains(&status.name));
+    RestartRecord {
+        id: held.holder.name.clone(),
+        uid: held.holder.uid.clone(),
+        start_time: stored_time(now),
+        containers: restarted
+            .map(|status| (status.name.clone(), status.container_id.clone()))
+            .collect(),
+        last_retry_time: stored_time(now),
+        retry_count: 1,
+    }
+}
+
+/// The next step of a restart, or the time at which that step is due.
+fn continue_restart(
+    pod: &PoolPod,
+    record: RestartRecord,
+    config: &RestartConfig,
+    now: Timestamp,
+) -> Result<RecycleStep, Timestamp> {
+    let has_restarted = |(name, old_id): (&String, &String)| {
         pod.view
             .container_status(name)
-            .is_some_and(|status| status.state.is_running() && status.container_id != *old)
+            .is_some_and(|status| status.state.is_running() && status.container_id != *old_id)
     };
     let due = record
         .last_retry_time
         .0
         .checked_add(config.interval)
         .unwrap_or(Timestamp::MAX);
-    if record.containers.iter().all(is_new) {
-        Ok(pod.free(holder))
+    if record.containers.iter().all(has_restarted) {
+        Ok(RecycleStep::Free)
     } else if now < due {
         Err(due)
     } else if record.retry_count >= config.attempts {
-        let message = format!(
-            "Deleted pod {}: it did not restart in {} attempts. The restart command needs the permission \
-            pods/exec, which the chart's value allowExec gives",
-            pod.name(),
-            record.retry_count
-        );
-        Ok(Write::delete(&**pod).with_warning("SuccessfulDelete", message))
+        Ok(RecycleStep::DeleteUnrestarted(record.retry_count))
     } else {
-        Ok(store(RestartRecord {
+        Ok(RecycleStep::RecordRestart(RestartRecord {
             last_retry_time: stored_time(now),
             retry_count: record.retry_count + 1,
             ..record
@@ -181,20 +188,27 @@ fn restart(
     }
 }
 
-/// The recorded attempts that have containers left to restart.
-pub(super) fn attempts(observed: &Observed) -> Vec<Attempt> {
-    let attempt = |Held { pod, holder, .. }: &Held| {
+/// The stored attempts that have containers left to restart, by the UID of the pod.
+pub(super) fn restart_attempts(observed: &Observed) -> Vec<(String, RestartAttempt)> {
+    let attempt = |HeldPod { pod, holder, .. }: &HeldPod| {
+        // No attempt is queued behind a running one, because the running one may yet restart the
+        // containers.
+        if let Some(running) = observed.running_restarts.get(pod.uid_str()) {
+            return Some(running.clone());
+        }
         let record = pod.restart_record(&holder.uid)?;
         let containers = still_running(pod, &record);
-        (!containers.is_empty()).then(|| Attempt {
-            pod: pod.name().to_owned(),
-            uid: pod.uid_str().to_owned(),
-            id: (record.uid, record.retry_count),
+        (!containers.is_empty()).then(|| RestartAttempt {
+            pod_name: pod.name().to_owned(),
+            holder_uid: record.uid,
+            number: record.retry_count,
             containers,
-            command: Config::of(&observed.pool).command,
+            command: RestartConfig::of(&observed.pool).command,
         })
     };
-    reusable(observed).filter_map(attempt).collect()
+    reusable(observed)
+        .filter_map(|held| Some((held.pod.uid_str().to_owned(), attempt(held)?)))
+        .collect()
 }
 
 fn still_running(pod: &PoolPod, record: &RestartRecord) -> Vec<String> {

@@ -1,19 +1,20 @@
-//! How many pods a pool is to have.
+//! Computes how many pods a pool should have.
 
+use drover_api::sandbox::Capacity;
 use drover_runtime::spec::IntOrPercent;
 
-use crate::api::Capacity;
-
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Census {
+pub(super) struct PodCounts {
     pub(super) held: usize,
-    /// Nobody's. Pods that are starting count, so that those made for a waiter are not made again.
+    /// The pods that have no holder. Starting pods count, so that a pod for a waiting sandbox is
+    /// not created twice.
     pub(super) idle: usize,
-    /// Those of the idle that are not ready.
+    /// The idle pods that are not ready.
     pub(super) unready: usize,
-    /// They take up room, and do not count as idle: pods on their way out, and replacements beside their old pod.
+    /// The pods that count against `poolMax` but not as idle: pods that are being deleted, and
+    /// replacements whose old pod still exists.
     pub(super) leaving: usize,
-    /// What the waiting sandboxes lack.
+    /// The number of pods that the waiting sandboxes lack.
     pub(super) shortfall: usize,
 }
 
@@ -21,15 +22,16 @@ fn bound(count: i32) -> usize {
     count.try_into().unwrap_or(0)
 }
 
-impl Census {
-    /// Within its bounds the buffer is left alone, so that not every grant costs a pod.
+impl PodCounts {
+    /// The number of pods to aim for. A buffer within its bounds is left alone, so that not every
+    /// grant creates a pod.
     pub(super) fn target(&self, capacity: &Capacity) -> usize {
-        let (least, most) = (bound(capacity.buffer_min), bound(capacity.buffer_max));
+        let (min, max) = (bound(capacity.buffer_min), bound(capacity.buffer_max));
         let buffer = self
             .idle
             .checked_sub(self.shortfall)
-            .filter(|spare| (least..=most).contains(spare));
-        let wanted = self.held + self.shortfall + buffer.unwrap_or(least.midpoint(most));
+            .filter(|spare| (min..=max).contains(spare));
+        let wanted = self.held + self.shortfall + buffer.unwrap_or(min.midpoint(max));
         wanted
             .max(bound(capacity.pool_min))
             .min(bound(capacity.pool_max))
@@ -45,15 +47,16 @@ impl Census {
     }
 
     /// How many pods to create now, on the way to `target`.
-    pub(super) fn growth(&self, target: usize, capacity: &Capacity, pace: IntOrPercent) -> usize {
+    pub(super) fn growth(&self, target: usize, capacity: &Capacity, limit: IntOrPercent) -> usize {
         let room = self.room(capacity);
         target
             .saturating_sub(self.size())
             .min(room)
-            .min(pace.of(target).max(1).saturating_sub(self.unready))
+            .min(limit.of(target).max(1).saturating_sub(self.unready))
     }
 
-    /// How many idle pods are too many. While a sandbox waits, only those beyond `poolMax` are.
+    /// How many idle pods are too many. While a sandbox waits, only the pods beyond `poolMax` are
+    /// too many.
     pub(super) fn surplus(&self, capacity: &Capacity) -> usize {
         let limit = if self.shortfall > 0 {
             bound(capacity.pool_max)

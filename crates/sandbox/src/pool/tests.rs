@@ -1,32 +1,34 @@
 use std::sync::Arc;
 
+use drover_api::sandbox::REVISION_LABEL;
 use drover_runtime::Plan;
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
+    arrivals::Arrivals,
     decide,
-    observe::{Observed, Surroundings},
+    observe::{Inputs, Observed},
     recycle,
+    restarter::Restarter,
 };
-use crate::{api::REVISION_LABEL, grant::Ledger, testing::*};
+use crate::{model::ledger::Ledger, testing::*};
 
 const LEDGER: &str = "drover.dev/ledger";
 
 /// Pods that name no revision are of the present one.
 fn observe(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Observed {
     let with = |pods: &[Value]| {
-        let surroundings = Surroundings {
+        let inputs = Inputs {
             ledger: Arc::new(Ledger::of(&decode(pool))),
             pods: decode_all(pods),
-            sandboxes: decode_all(sandboxes),
-            restarting: Default::default(),
-            arrivals: Default::default(),
+            sandboxes: Arrivals::default().oldest_first(decode_all(sandboxes)),
+            running_restarts: Default::default(),
             find_sandbox: &|_| None,
             keys: Arc::default(),
             find_pod: &|_| None,
         };
-        Observed::new(decode(pool), surroundings)
+        Observed::new(decode(pool), inputs)
     };
     let current = json!({"metadata": {"labels": {REVISION_LABEL: with(&[]).revision}}});
     with(
@@ -37,8 +39,12 @@ fn observe(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Observed {
     )
 }
 
+fn plan_at(observed: &Observed, now: Timestamp) -> Plan {
+    super::plan::plan(observed, &decide::decide(observed, &[], now))
+}
+
 fn plan(pool: &Value, pods: &[Value], sandboxes: &[Value]) -> Plan {
-    decide::plan(&observe(pool, pods, sandboxes), NOW)
+    plan_at(&observe(pool, pods, sandboxes), NOW)
 }
 
 /// The writes, with each new pod called `*`.
@@ -65,7 +71,7 @@ fn unready(name: &str) -> Value {
     merged(pool_pod(name), json!({"status": {"conditions": []}}))
 }
 
-fn unpaced(capacity: [i32; 4]) -> Value {
+fn unlimited(capacity: [i32; 4]) -> Value {
     merged(
         pool(capacity),
         json!({"spec": {"scaleStrategy": {"maxUnavailable": "100%"}}}),
@@ -80,28 +86,31 @@ fn recycling(strategy: &str) -> Value {
 }
 
 #[test]
-fn the_buffer_is_refilled_only_from_outside_its_bounds_and_at_its_pace() {
+fn the_buffer_is_refilled_only_from_outside_its_bounds_and_within_max_unavailable() {
     assert_eq!(writes(&pool([1, 3, 0, 5]), &[], &[]), ["create *"]);
     assert_eq!(writes(&pool([1, 3, 0, 5]), &[unready("a")], &[]), [""; 0]);
     assert_eq!(
-        writes(&unpaced([2, 6, 0, 9]), &[pool_pod("a")], &[]),
+        writes(&unlimited([2, 6, 0, 9]), &[pool_pod("a")], &[]),
         ["create *"; 3]
     );
-    assert_eq!(writes(&unpaced([0, 0, 3, 2]), &[], &[]), ["create *"; 2]);
+    assert_eq!(writes(&unlimited([0, 0, 3, 2]), &[], &[]), ["create *"; 2]);
 }
 
 #[test]
-fn pods_in_flight_count_against_the_shortfall_and_leaving_ones_against_the_most() {
+fn starting_pods_count_against_the_shortfall_and_terminating_ones_against_pool_max() {
     let (starting, waiter) = (["a", "b", "c", "d"].map(unready), [pooled("s", 3)]);
-    assert_eq!(writes(&unpaced([1, 1, 0, 9]), &starting, &waiter), [""; 0]);
     assert_eq!(
-        writes(&unpaced([0, 0, 0, 9]), &starting, &waiter),
+        writes(&unlimited([1, 1, 0, 9]), &starting, &waiter),
+        [""; 0]
+    );
+    assert_eq!(
+        writes(&unlimited([0, 0, 0, 9]), &starting, &waiter),
         [""; 0],
         "none goes while one waits"
     );
     assert_eq!(
         writes(
-            &unpaced([0, 0, 0, 3]),
+            &unlimited([0, 0, 0, 3]),
             &[terminating(pool_pod("a")), unready("b")],
             &waiter
         ),
@@ -110,7 +119,7 @@ fn pods_in_flight_count_against_the_shortfall_and_leaving_ones_against_the_most(
 }
 
 #[test]
-fn a_lowered_most_takes_unready_pods_first_at_the_pace_and_never_held_ones() {
+fn a_lowered_pool_max_deletes_unready_pods_first_and_never_held_ones() {
     let pods = [
         held_pod("a", "s"),
         pool_pod("b"),
@@ -123,7 +132,7 @@ fn a_lowered_most_takes_unready_pods_first_at_the_pace_and_never_held_ones() {
         ["delete Pod d"]
     );
     assert_eq!(
-        writes(&unpaced([0, 9, 0, 0]), &pods, &holder),
+        writes(&unlimited([0, 9, 0, 0]), &pods, &holder),
         ["delete Pod d", "delete Pod b", "delete Pod c"]
     );
 }
@@ -159,18 +168,18 @@ fn the_oldest_waiter_is_served_first_and_as_fully_as_can_be() {
 }
 
 #[test]
-fn a_grant_is_marked_after_its_delivery_and_forgotten_after_its_mark() {
+fn a_granted_pod_is_marked_once_published_and_then_leaves_the_ledger() {
     let grants =
         json!({"grants": {"s-uid": {"name": "s", "at": NOW.as_second(), "pods": {"a": 0}}}});
     let (pool, pod) = (
         annotated(pool([0, 9, 0, 9]), LEDGER, grants),
         [pool_pod("a")],
     );
-    let undelivered = observe(&pool, &pod, &[pooled("s", 1), pooled("next", 0)]);
-    let waiting = decide::plan(&undelivered, NOW);
+    let unpublished = observe(&pool, &pod, &[pooled("s", 1), pooled("next", 0)]);
+    let waiting = plan_at(&unpublished, NOW);
     assert_eq!(described(&waiting), [""; 0]);
     assert_eq!(
-        described(&decide::plan(&undelivered, waiting.deadline().unwrap())),
+        described(&plan_at(&unpublished, waiting.deadline().unwrap())),
         ["update Pod a"]
     );
 
@@ -189,10 +198,10 @@ fn a_grant_is_marked_after_its_delivery_and_forgotten_after_its_mark() {
 }
 
 #[test]
-fn marks_make_way_for_the_deliveries_of_others_for_a_while() {
+fn marking_waits_a_while_for_other_sandboxes_to_publish_their_pods() {
     let grant = |name: &str, pod: &str, age: i64| json!({"name": name, "at": NOW.as_second() - age, "pods": {pod: 0}});
-    let counts = crate::api::BatchSandboxStatus {
-        phase: Some(crate::api::SandboxPhase::Succeed),
+    let counts = drover_api::sandbox::BatchSandboxStatus {
+        phase: Some(drover_api::sandbox::SandboxPhase::Succeed),
         ..Default::default()
     };
     let served = merged(
@@ -214,7 +223,7 @@ fn marks_make_way_for_the_deliveries_of_others_for_a_while() {
 }
 
 #[test]
-fn of_two_that_list_an_unmarked_pod_the_older_has_it_unless_it_has_given_it_up() {
+fn the_older_of_two_sandboxes_that_list_a_pod_adopts_it_unless_it_has_released_it() {
     let lists = |name, created: &str| {
         listing(
             merged(
@@ -256,39 +265,39 @@ fn of_two_that_list_an_unmarked_pod_the_older_has_it_unless_it_has_given_it_up()
 }
 
 #[test]
-fn a_pod_is_recycled_only_for_its_holder_and_once_that_has_let_go() {
-    let giving_back = |name| listing(listing(pooled(name, 1), STATUS, &["a"]), RELEASE, &["a"]);
-    let let_go = |name| {
+fn a_pod_is_recycled_only_once_its_holder_has_released_it_and_stopped_its_task() {
+    let releasing = |name| listing(listing(pooled(name, 1), STATUS, &["a"]), RELEASE, &["a"]);
+    let stopped = |name| {
         annotated(
-            giving_back(name),
+            releasing(name),
             "drover.dev/state",
             json!({"uid": format!("{name}-uid"), "stopped": [0]}),
         )
     };
     let with_tasks = merged(
-        terminating(giving_back("s")),
-        json!({"metadata": {"finalizers": [crate::api::TASK_FINALIZER]}}),
+        terminating(releasing("s")),
+        json!({"metadata": {"finalizers": [drover_api::sandbox::TASK_FINALIZER]}}),
     );
     let pod = [held_pod("a", "s")];
     let published = annotated(
         terminating(pooled("s", 1)),
-        crate::api::ENDPOINTS_ANNOTATION,
+        drover_api::sandbox::ENDPOINTS_ANNOTATION,
         json!(["10.0.0.97"]),
     );
     for sandboxes in [
-        &[giving_back("s")][..],
+        &[releasing("s")][..],
         &[with_tasks],
         &[published],
-        &[pooled("s", 1), let_go("other")],
+        &[pooled("s", 1), stopped("other")],
     ] {
         assert_eq!(writes(&recycling("Delete"), &pod, sandboxes), [""; 0]);
     }
     assert_eq!(
-        writes(&recycling("Delete"), &pod, &[let_go("s")]),
+        writes(&recycling("Delete"), &pod, &[stopped("s")]),
         ["delete Pod a"]
     );
     assert_eq!(
-        writes(&recycling("Noop"), &pod, &[let_go("s")]),
+        writes(&recycling("Noop"), &pod, &[stopped("s")]),
         ["update Pod a"]
     );
     assert_eq!(writes(&recycling("Noop"), &pod, &[]), ["delete Pod a"]);
@@ -297,41 +306,52 @@ fn a_pod_is_recycled_only_for_its_holder_and_once_that_has_let_go() {
 #[test]
 fn a_restart_is_keyed_by_uid_waits_for_each_attempt_and_gives_up() {
     const RECORD: &str = "sandbox.opensandbox.io/restart-record";
-    let (pool, leaver) = (recycling("Restart"), [terminating(pooled("s", 1))]);
+    let (pool, deleted) = (recycling("Restart"), [terminating(pooled("s", 1))]);
     let recorded = |uid: &str, container: &str, attempt: i32| {
         let record = json!({"id": "s", "uid": uid, "startTime": NOW.to_string(), "lastRetryTime": NOW.to_string(), "containers": {"c": container}, "retryCount": attempt});
         observe(
             &pool,
             &[annotated(held_pod("a", "s"), RECORD, record)],
-            &leaver,
+            &deleted,
         )
     };
-    let anothers = recorded("earlier-uid", "0", 1);
+    let of_earlier_holder = recorded("earlier-uid", "0", 1);
     assert_eq!(
-        written(&decide::plan(&anothers, NOW), RECORD)["containers"],
+        written(&plan_at(&of_earlier_holder, NOW), RECORD)["containers"],
         json!({"c": "1"})
     );
-    assert_eq!(recycle::attempts(&anothers), []);
+    assert_eq!(recycle::restart_attempts(&of_earlier_holder), []);
 
     let due = NOW + SignedDuration::from_secs(30);
     for (attempt, then) in [(2, "update Pod a"), (3, "delete Pod a")] {
         let observed = recorded("s-uid", "1", attempt);
-        assert_eq!(recycle::attempts(&observed)[0].command, ["kill", "1"]);
+        assert_eq!(
+            plan_at(&observed, NOW).tasks::<Restarter>()[0].1.command,
+            ["kill", "1"]
+        );
         assert_eq!(
             (
-                decide::plan(&observed, NOW).deadline(),
-                described(&decide::plan(&observed, due))
+                plan_at(&observed, NOW).deadline(),
+                described(&plan_at(&observed, due))
             ),
             (Some(due), vec![then.into()])
         );
     }
     let mut restarted = recorded("s-uid", "0", 1);
     assert_eq!(
-        written(&decide::plan(&restarted, NOW), "drover.dev/holder"),
+        written(&plan_at(&restarted, NOW), "drover.dev/holder"),
         Value::Null
     );
-    restarted.restarting.insert("a-uid".into());
-    assert_eq!(described(&decide::plan(&restarted, NOW)), [""; 0]);
+    let running = recycle::restart_attempts(&recorded("s-uid", "1", 1));
+    restarted.running_restarts.extend(running.clone());
+    let while_running = plan_at(&restarted, NOW);
+    assert_eq!(
+        (
+            described(&while_running),
+            while_running.tasks::<Restarter>()
+        ),
+        (vec![], &running[..])
+    );
     assert_eq!(
         writes(
             &pool,
@@ -339,7 +359,7 @@ fn a_restart_is_keyed_by_uid_waits_for_each_attempt_and_gives_up() {
                 held_pod("a", "s"),
                 json!({"status": {"phase": "Pending"}})
             )],
-            &leaver
+            &deleted
         ),
         ["delete Pod a"]
     );
@@ -354,7 +374,7 @@ fn an_update_takes_all_unready_pods_and_ready_ones_within_its_budget() {
         )
     };
     let pool = merged(
-        unpaced([0, 9, 0, 9]),
+        unlimited([0, 9, 0, 9]),
         json!({"spec": {"updateStrategy": {"maxUnavailable": 2}}}),
     );
     let pods = [
@@ -378,7 +398,7 @@ fn an_update_takes_all_unready_pods_and_ready_ones_within_its_budget() {
 fn a_new_pod_keeps_its_name_across_retries_and_takes_none_that_is_leaving() {
     let marked =
         json!({"spec": {"template": {"metadata": {"annotations": {"drover.dev/holder": "x"}}}}});
-    let pool = merged(unpaced([2, 2, 0, 9]), marked);
+    let pool = merged(unlimited([2, 2, 0, 9]), marked);
     let first = plan(&pool, &[], &[]);
     let made: Vec<_> = first
         .writes()
@@ -404,7 +424,7 @@ fn a_stalled_template_without_a_pod_is_not_exempt_when_the_record_is_lost() {
             json!({"metadata": {"annotations": null}}),
         );
         let revision = observe(&pool, &[], &[]).revision;
-        pool["status"] = json!(crate::api::PoolStatus {
+        pool["status"] = json!(drover_api::sandbox::PoolStatus {
             revision,
             ..Default::default()
         });
@@ -426,7 +446,7 @@ fn a_stalled_template_without_a_pod_is_not_exempt_when_the_record_is_lost() {
 }
 
 #[test]
-fn an_ended_pod_that_still_runs_counts_against_the_most_and_passes_on_its_failures() {
+fn an_ended_pod_that_still_runs_counts_against_pool_max_and_passes_on_its_failures() {
     const FAILURES: &str = "drover.dev/failed-predecessors";
     let ended = json!({
         "metadata": {"creationTimestamp": (NOW - SignedDuration::from_secs(60)).to_string()},
@@ -434,7 +454,7 @@ fn an_ended_pod_that_still_runs_counts_against_the_most_and_passes_on_its_failur
         "status": {"containerStatuses": [{"name": "c", "state": {"terminated": {"exitCode": 1}}}]},
     });
     let ended = [annotated(merged(unready("a"), ended), FAILURES, json!(2))];
-    let pool = unpaced([1, 1, 0, 1]);
+    let pool = unlimited([1, 1, 0, 1]);
     let pool = annotated(
         pool.clone(),
         LEDGER,
@@ -495,7 +515,7 @@ fn an_ended_pod_stays_until_its_holder_has_stored_how_its_task_died() {
     )];
     let with_task = merged(
         pooled("s", 1),
-        json!({"metadata": {"finalizers": [crate::api::TASK_FINALIZER]}}),
+        json!({"metadata": {"finalizers": [drover_api::sandbox::TASK_FINALIZER]}}),
     );
     let deletes = |sandbox: Value| {
         writes(&pool([0, 0, 0, 9]), &ended, &[sandbox]).contains(&"delete Pod a".into())

@@ -1,27 +1,40 @@
-//! Replaces idle pods after an edit of the template.
+//! Decides how to replace idle pods after an edit of the template.
 //!
-//! By default the new pod is made first, and names the old one in an annotation. The two count as one idle pod,
-//! and the old one is deleted when the new one is ready. So a template that does not work costs no ready pod.
+//! By default the new pod is created first, and names the old pod in an annotation. The two count
+//! as one idle pod, and the old pod is deleted when the new pod is ready. A template that does not
+//! work therefore costs no ready pod.
 
 use std::{collections::HashSet, sync::Arc};
 
-use drover_core::{meta::MetaExt, pod};
+use drover_core::{
+    meta::MetaExt,
+    pod::{self, Criterion},
+};
 use drover_runtime::{WRITES_PER_RECONCILE, spec::IntOrPercent};
 
-use super::{decide::LEAST_USEFUL, observe::Observed, size::Census};
-use crate::grant::PoolPod;
+use super::{observe::Observed, size::PodCounts};
+use crate::model::pool_pod::PoolPod;
 
-/// On a new pod: the name of the outdated pod that it is to replace.
+/// The annotation of a new pod with the name of the outdated pod that it replaces.
 pub(super) const REPLACES_ANNOTATION: &str = "drover.dev/replaces";
 const DEFAULT_SURGE: IntOrPercent = IntOrPercent::Percent(25);
+
+pub(super) const LEAST_USEFUL: &[Criterion] = &[
+    Criterion::Unscheduled,
+    Criterion::NotRunning,
+    Criterion::NotReady,
+    Criterion::Cheaper,
+    Criterion::MoreRestarts,
+    Criterion::Newer,
+];
 
 #[derive(Default)]
 pub(super) struct Update<'a> {
     /// The outdated pods whose replacements are ready.
     pub(super) replaced: Vec<&'a Arc<PoolPod>>,
-    /// The outdated pods to delete before their replacements are made.
+    /// The outdated pods to delete before their replacements are created.
     pub(super) to_delete: Vec<&'a Arc<PoolPod>>,
-    /// The outdated pods to make a replacement for.
+    /// The outdated pods to create a replacement for.
     pub(super) to_replace: Vec<&'a Arc<PoolPod>>,
     /// Whether nothing can be done, since the pool is at `poolMax` and has one ready idle pod.
     pub(super) lacks_room: bool,
@@ -46,17 +59,19 @@ pub(super) fn replacements(observed: &Observed) -> Vec<&Arc<PoolPod>> {
     .collect()
 }
 
-/// `retiring` is the number of idle pods that are being deleted.
+/// `terminating_idle` is the number of idle pods that are being deleted.
 pub(super) fn next_step<'a>(
     observed: &'a Observed,
-    census: &Census,
-    retiring: usize,
+    replacements: &[&'a Arc<PoolPod>],
+    counts: &PodCounts,
+    terminating_idle: usize,
 ) -> Update<'a> {
-    let Ok(max_unavailable) = &observed.recipe.max_unavailable else {
+    let Ok(max_unavailable) = &observed.spec.max_unavailable else {
         return Update::default();
     };
-    let (ready, starting): (Vec<_>, Vec<_>) = replacements(observed)
-        .into_iter()
+    let (ready, starting): (Vec<_>, Vec<_>) = replacements
+        .iter()
+        .copied()
         .partition(|pod| observed.is_available(pod));
     let is_named_by = |new: &[&Arc<PoolPod>], old: &PoolPod| {
         new.iter()
@@ -76,26 +91,27 @@ pub(super) fn next_step<'a>(
         to_delete: unready.collect(),
         ..Update::default()
     };
-    let budget = |share: &IntOrPercent, busy: usize| {
-        share
-            .of(census.size())
+    let budget = |limit: &IntOrPercent, busy: usize| {
+        limit
+            .of(counts.size())
             .max(1)
-            .saturating_sub(census.unready + busy)
+            .saturating_sub(counts.unready + busy)
     };
-    let room = census.room(&observed.pool.spec.capacity_spec);
-    if let Some(share) = max_unavailable {
+    let room = counts.room(&observed.pool.spec.capacity_spec);
+    if let Some(limit) = max_unavailable {
         update
             .to_delete
-            .extend(old.into_iter().take(budget(share, retiring)));
+            .extend(old.into_iter().take(budget(limit, terminating_idle)));
     } else if room > 0 {
         update.to_replace.extend(
             old.into_iter()
                 .take(budget(&DEFAULT_SURGE, starting.len()).min(room)),
         );
-    } else if census.leaving == 0 && census.unready == 0 {
-        // At poolMax one old pod has to go first, but never the last ready one before the new template has worked.
+    } else if counts.leaving == 0 && counts.unready == 0 {
+        // At poolMax, one old pod has to be deleted first. The last ready pod stays until the new
+        // template has worked.
         let has_worked = observed
-            .present()
+            .non_terminating()
             .any(|pod| !observed.is_outdated(pod) && observed.is_available(pod));
         update.lacks_room = !old.is_empty() && !has_worked && observed.available().count() == 1;
         if !update.lacks_room {

@@ -1,14 +1,15 @@
-//! A pod from a template has completed once its main container, the first, has exited for good with code 0.
+//! A pod from a template has completed once its main container, the first, has exited for good with
+//! code 0.
 
+use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus, SandboxPhase};
 use drover_core::{
-    conditions::Cause,
+    conditions::{self, Cause, READY},
     meta::MetaExt,
     pod::{PodView, Terminated},
 };
 
 use super::{observe::Observed, restarts};
-
-pub(super) const COMPLETED: &str = "Completed";
+use crate::reasons;
 
 /// The name of the main container and its exit, if `pod` has completed.
 pub(super) fn main_exit(pod: &PodView) -> Option<(&str, &Terminated)> {
@@ -16,11 +17,11 @@ pub(super) fn main_exit(pod: &PodView) -> Option<(&str, &Terminated)> {
     let exit = main.state.terminated.as_deref()?;
     // A program can also exit with 0 because the kubelet has told it to stop.
     let was_stopped = restarts::is_disrupted(pod) || !pod.status.reason.is_empty();
-    let is_clean = exit.exit_code == 0 && exit.reason != restarts::OOM_KILLED;
+    let is_clean = exit.exit_code == 0 && exit.reason != reasons::OOM_KILLED;
     (is_clean && !was_stopped && pod.is_permanently_down()).then_some((&main.name, exit))
 }
 
-/// How the last pod has completed, while a completed pod exists.
+/// Describes the pod that completed last, as long as a completed pod exists.
 pub(super) fn cause(observed: &Observed) -> Option<Cause> {
     let exits = observed
         .views()
@@ -32,10 +33,22 @@ pub(super) fn cause(observed: &Observed) -> Option<Cause> {
         .map(|time| format!(" at {}", time.0))
         .unwrap_or_default();
     Some(Cause::new(
-        COMPLETED,
+        reasons::COMPLETED,
         format!(
             "pod {}: container {container:?} exited with code 0{when}",
             pod.name()
         ),
     ))
+}
+
+pub(super) fn was_completed(sandbox: &BatchSandbox) -> bool {
+    sandbox.status.as_ref().is_some_and(|it| {
+        it.phase == Some(SandboxPhase::Completed) || stored_completion(it).is_some()
+    })
+}
+
+pub(super) fn stored_completion(status: &BatchSandboxStatus) -> Option<Cause> {
+    let ready = conditions::find(&status.conditions, READY)
+        .filter(|ready| ready.reason == reasons::COMPLETED)?;
+    Some(Cause::new(reasons::COMPLETED, &ready.message))
 }

@@ -1,126 +1,298 @@
-//! The writes that a sandbox needs.
+//! Decides what a sandbox needs.
 
-use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{FieldValidation, Plan, Verb, Write};
+use std::sync::Arc;
+
+use drover_api::sandbox::{SandboxPhase, SandboxSnapshot};
+use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
+use drover_runtime::Failure;
 use jiff::{SignedDuration, Timestamp};
-use serde_json::json;
+use serde_json::{Map, Value};
 
 use super::{
-    blueprint,
-    executors::protection,
+    assessment::Assessment,
+    executors::{access_check::Target, report::Desired, worker::ExecutorId},
     field_checks, losses, metadata,
-    observe::{Member, Observed},
-    pause, restarts, status,
-    tasks::{self, Stop},
-    waiting,
+    observe::Observed,
+    ownership::{self, OwnershipChange},
+    pause::step::{PauseStep, ResumeAction},
+    phase,
+    pods::SandboxPod,
+    problems::Problems,
+    protection,
+    task_control::{self, StopProgress},
+    task_spec, waiting,
 };
+use crate::model::{saved_volumes::UnsavedVolumes, template_record::TemplateRecord};
 
-pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
-    let sandbox = &*observed.sandbox;
-    let mut plan = Plan::default();
-    if !sandbox.is_terminating() {
-        if sandbox.has_expired(now) {
-            let message = "Deleted the sandbox with its files: spec.expireTime has passed";
-            return plan.write([Write::delete(sandbox).with_event("Expired", message)]);
-        }
-        if !observed.ownership.is_empty() {
-            return plan.write(observed.ownership.iter().cloned());
-        }
-        if let Some(Ok(pool)) = &observed.assignment {
-            return plan.write([Write::patch(sandbox, json!({"spec": {"poolRef": pool}}))]);
-        }
-        plan = plan
-            .requeue_at(sandbox.spec.expire_time.as_ref().map(|time| time.0))
-            .requeue_at(waiting::becomes_real(observed, now))
-            .warn(
-                observed
-                    .fault
-                    .iter()
-                    .chain(&observed.bad_shard)
-                    .chain(observed.tasks.first_failure())
-                    .cloned(),
-            )
-            .warn(field_checks::ignored_task_field(sandbox))
-            .warn(blueprint::ignored_task_patches(sandbox))
-            .warn(restarts::first(observed))
-            .warn(losses::first_ended(observed))
-            .warn(observed.unsaved_volumes.clone())
-            .warn(protection::warnings(observed))
-            .requeue_at(status::next_check(observed, now))
-            .warn(
-                waiting::cause(observed, now)
-                    .filter(|wait| wait.needs_a_person)
-                    .map(|wait| wait.cause),
-            );
-    }
-    // Nothing links the sandbox to a pod that the pool deletes or gives to another, so no change wakes it.
-    if observed.is_undecided() {
-        return plan.requeue_at(now.checked_add(SignedDuration::from_secs(1)).ok());
-    }
-    let pausing = if sandbox.is_terminating() {
-        Vec::new()
-    } else {
-        pause::writes(observed)
-    };
-    if pausing.iter().any(|write| write.verb() == Verb::Update) {
-        return plan.write(pausing);
-    }
-    let plan = plan
-        .write(pausing)
-        .write(metadata::update(observed).or_else(|| field_checks::dry_run(observed)))
-        .write(
-            observed
-                .pods
-                .iter()
-                .rev()
-                .filter_map(|member| deletion(observed, member)),
-        );
-    if observed.vacancies().next().is_none() {
-        return plan;
-    }
-    let validation =
-        field_checks::record(sandbox).validation(&field_checks::pod_hash(&sandbox.spec));
-    let create = |index| creation(observed, index, validation);
-    // The refusal of a patched pod does not speak for the others.
-    plan.write(observed.patched_vacancies().filter_map(create))
-        .slow_start(
-            observed
-                .vacancies()
-                .skip(observed.patched_vacancies().count())
-                .filter_map(create),
-        )
+/// The most pods to dry-run after an edit. The shard patch of a later pod is checked when that pod
+/// is created.
+const DRY_RUN_LIMIT: usize = 16;
+
+pub(super) struct Decision<'a> {
+    pub(super) assessed: Assessment<'a>,
+    pub(super) problems: Problems<'a>,
+    pub(super) action: Action<'a>,
+    pub(super) executor_requests: Vec<(ExecutorId, Desired)>,
+    pub(super) access_checks: Vec<(Target, bool)>,
+    /// The conditions about the executors' protection, by type.
+    pub(super) executor_findings: [(&'static str, Option<Cause>); 2],
+    pub(super) warnings: Vec<Cause>,
+    pub(super) requeue_at: Option<Timestamp>,
+    /// `None` if the stored status must stay as it is.
+    pub(super) phase: Option<SandboxPhase>,
+    pub(super) is_pause_answered: bool,
+    pub(super) now: Timestamp,
 }
 
-fn deletion(observed: &Observed, member: &Member) -> Option<Write> {
-    if losses::is_evicted(observed, member) {
-        let message = format!("Deleted pod {}: its node has stopped it", member.pod.name());
-        return Some(Write::delete(&*member.pod).with_event("SuccessfulDelete", message));
+pub(super) enum Action<'a> {
+    /// Delete the sandbox, whose `expireTime` has passed.
+    Expire,
+    ChangeOwnership(OwnershipChange<'a>),
+    /// Set `poolRef` to this pool.
+    AssignPool(String),
+    /// Store [`PauseStep::edited_sandbox`]. Everything else depends on that edit.
+    EditForPause,
+    Sync(Changes<'a>),
+}
+
+/// Changes that do not depend on each other.
+#[derive(Default)]
+pub(super) struct Changes<'a> {
+    pub(super) pause: Option<PauseAction<'a>>,
+    /// The merge patch for the sandbox's metadata.
+    pub(super) metadata: Option<Map<String, Value>>,
+    /// The template record to store, if dry runs of this many pods succeed.
+    pub(super) dry_run: Option<(TemplateRecord, usize)>,
+    /// The pods to delete, each with the reason in words.
+    pub(super) deletions: Vec<(&'a SandboxPod, &'static str)>,
+    /// The indexes to create a pod for, whose pods differ from the others.
+    pub(super) patched_creates: Vec<usize>,
+    /// The indexes to create a pod for from the plain template.
+    pub(super) creates: Vec<usize>,
+}
+
+pub(super) enum PauseAction<'a> {
+    CreateSnapshot(&'a SandboxPod),
+    DeleteSnapshot(Arc<SandboxSnapshot>),
+    /// Delete the pods whose files are saved. `checks_resume` asks for a dry run of the next pod
+    /// first.
+    DeleteSavedPods {
+        checks_resume: bool,
+    },
+    DeleteFailedPod(Arc<PodView>),
+}
+
+pub(super) fn decide<'a>(
+    observed: &'a Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Decision<'a> {
+    let (sandbox, assessed) = (&*observed.sandbox, Assessment::new(observed));
+    let problems = Problems::of(&assessed, failures, now);
+    let executor_findings = protection::findings(observed);
+    let ownership = ownership::change(observed);
+    // A sandbox is not judged by pods that are not yet known to be its own.
+    let is_reportable = ownership.is_none() && phase::is_reportable(&assessed, &problems, failures);
+
+    let (mut warnings, mut deadlines) = (Vec::new(), Vec::new());
+    let action = match (ownership, &assessed.assignment) {
+        _ if sandbox.is_terminating() => sync(&assessed, failures),
+        _ if sandbox.has_expired(now) => Action::Expire,
+        (Some(change), _) => Action::ChangeOwnership(change),
+        (None, Some(Ok(pool))) => Action::AssignPool(pool.clone()),
+        (None, _) => {
+            warnings.extend(self::warnings(&assessed, &problems));
+            warnings.extend(
+                executor_findings
+                    .iter()
+                    .filter_map(|(_, cause)| cause.clone()),
+            );
+            deadlines.extend([
+                waiting::reported_from(&assessed, now),
+                phase::next_check(&assessed, now),
+            ]);
+            sync(&assessed, failures)
+        }
+    };
+    if !sandbox.is_terminating() && !sandbox.has_expired(now) {
+        deadlines.push(sandbox.spec.expire_time.as_ref().map(|time| time.0));
     }
-    if member.pod.is_terminating() || !tasks::is_leaving(observed, member) {
+    // Nothing links the sandbox to a listed pod that the pool deletes or gives to another sandbox,
+    // so no watch event would enqueue the sandbox.
+    if observed.awaits_adoption() {
+        deadlines.push(now.checked_add(SignedDuration::from_secs(1)).ok());
+    }
+    Decision {
+        executor_requests: task_control::requests(&assessed),
+        access_checks: protection::access_checks(observed),
+        requeue_at: deadlines.into_iter().flatten().min(),
+        phase: is_reportable.then(|| phase::of(&assessed, &problems)),
+        is_pause_answered: phase::is_answered(&assessed),
+        assessed,
+        problems,
+        action,
+        executor_findings,
+        warnings,
+        now,
+    }
+}
+
+fn warnings(
+    assessed: &Assessment<'_>,
+    problems: &Problems<'_>,
+) -> impl Iterator<Item = Cause> + use<> {
+    let unsaved_volumes = match &assessed.snapshot {
+        Some(snapshot) if assessed.step.is_saved() => UnsavedVolumes::of(snapshot).warning(),
+        _ => None,
+    };
+    let missing_pool = problems.wait.as_ref().filter(|wait| wait.is_pool_missing);
+    [
+        assessed.spec_error.clone(),
+        assessed.shard_error.clone(),
+        assessed.tasks.first_failure().cloned(),
+        field_checks::ignored_task_field(&assessed.sandbox),
+        task_spec::ignored_task_patches(&assessed.sandbox),
+        problems.restart.clone(),
+        losses::first_ended(assessed),
+        unsaved_volumes,
+        missing_pool.map(|wait| wait.cause.clone()),
+    ]
+    .into_iter()
+    .flatten()
+}
+
+fn sync<'a>(assessed: &Assessment<'a>, failures: &[Failure]) -> Action<'a> {
+    if assessed.awaits_adoption() {
+        return Action::Sync(Changes::default());
+    }
+    let is_terminating = assessed.sandbox.is_terminating();
+    if !is_terminating && assessed.step.edited_sandbox().is_some() {
+        return Action::EditForPause;
+    }
+    let metadata = metadata::patch(assessed);
+    // An evicted pod, and the absence of a pod that has no record, are evidence that only the
+    // metadata patch stores. The evidence is kept until then, unless the API server refuses that
+    // patch.
+    let is_refused = failures
+        .iter()
+        .any(|it| it.kind == "BatchSandbox" && it.reason.is_refusal());
+    let keeps_evidence = metadata.is_some() && !is_refused;
+    let deletion = |member: &'a SandboxPod| {
+        if losses::is_evicted(assessed, member) {
+            return (!keeps_evidence).then_some((member, "its node has stopped it"));
+        }
+        Some((member, deletion_reason(assessed, member)?))
+    };
+    let mut changes = Changes {
+        pause: if is_terminating {
+            None
+        } else {
+            pause_action(assessed, metadata.is_none())
+        },
+        dry_run: if metadata.is_none() {
+            dry_run(assessed)
+        } else {
+            None
+        },
+        deletions: assessed
+            .observed
+            .pods
+            .iter()
+            .rev()
+            .filter_map(deletion)
+            .collect(),
+        metadata,
+        ..Changes::default()
+    };
+    if !(keeps_evidence && assessed.stored_state.pods.is_none() && !assessed.lost.is_empty()) {
+        changes.patched_creates = assessed.patched_missing_indexes().collect();
+        changes.creates = assessed
+            .missing_indexes()
+            .skip(changes.patched_creates.len())
+            .collect();
+    }
+    Action::Sync(changes)
+}
+
+/// Returns `None` if the pod stays, or is left to its pool or to the garbage collector.
+fn deletion_reason(assessed: &Assessment<'_>, member: &SandboxPod) -> Option<&'static str> {
+    if member.pod.is_terminating() || !assessed.is_leaving(member) {
         return None;
     }
-    let (name, stop) = (member.pod.name(), tasks::stop(observed, member));
-    // A pod that is deleted while its record is stored would count as lost if `replicas` were raised again.
-    let is_recorded = observed.notes.pod_record(member.index).is_some();
-    let (write, why) = match (&member.grant, stop) {
-        (_, Stop::Awaited) => return None,
-        (Some(pod), Stop::GivenUp) => (
-            Write::delete(&**pod),
-            ": its task could not be seen to stop",
-        ),
-        (Some(pod), Stop::Confirmed) if member.pool.is_none() => {
-            (Write::delete(&**pod), ": it has no pool to go back to")
+    // A pod that is deleted while its record is stored would count as lost if `replicas` were
+    // raised again.
+    let is_recorded = assessed.stored_state.pod_record(member.index).is_some();
+    match (&member.pool_pod, task_control::stop(assessed, member)) {
+        (_, StopProgress::Pending) => None,
+        (Some(_), StopProgress::Abandoned) => Some("its task could not be seen to stop"),
+        (Some(_), StopProgress::Confirmed) if member.pool.is_none() => {
+            Some("it has no pool to go back to")
         }
-        (None, _) if !observed.sandbox.is_terminating() && !is_recorded => {
-            (Write::delete(&*member.pod), "")
+        (None, _) if !assessed.sandbox.is_terminating() && !is_recorded => {
+            Some("it is no longer needed")
         }
-        _ => return None,
-    };
-    Some(write.with_event("SuccessfulDelete", format!("Deleted pod {name}{why}")))
+        _ => None,
+    }
 }
 
-fn creation(observed: &Observed, index: usize, validation: FieldValidation) -> Option<Write> {
-    let (name, pod) = blueprint::pod_object(&observed.sandbox, index, &observed.keys)?;
-    let create = Write::create::<PodView>(&name, pod).with_field_validation(validation);
-    Some(create.with_event("SuccessfulCreate", format!("Created pod {name}")))
+fn pause_action<'a>(
+    assessed: &Assessment<'a>,
+    is_metadata_stored: bool,
+) -> Option<PauseAction<'a>> {
+    // A pool pod must be marked, because the sandbox finds the pod by its holder after leaving the
+    // pool.
+    let may_be_saved = |member: &SandboxPod| {
+        task_control::stop(assessed, member) != StopProgress::Pending
+            && member
+                .pool_pod
+                .as_ref()
+                .is_none_or(|pod| pod.holder.is_some())
+    };
+    match &assessed.step {
+        PauseStep::Running(Some(snapshot)) | PauseStep::Requested(Some(snapshot)) => {
+            Some(PauseAction::DeleteSnapshot(snapshot.clone()))
+        }
+        PauseStep::Quiescing if is_metadata_stored && assessed.live_pods().all(may_be_saved) => {
+            assessed
+                .observed
+                .live_pods()
+                .next()
+                .map(PauseAction::CreateSnapshot)
+        }
+        PauseStep::Saved(_) => Some(PauseAction::DeleteSavedPods {
+            checks_resume: assessed.sandbox.stored_phase() == Some(SandboxPhase::Pausing),
+        }),
+        PauseStep::Resuming(Some(ResumeAction::DeleteFailedPod(pod))) => {
+            Some(PauseAction::DeleteFailedPod(pod.clone()))
+        }
+        _ => None,
+    }
+}
+
+/// An edited template gets a dry run while no pod is due, so that an error shows before a lost pod
+/// needs it.
+fn dry_run(assessed: &Assessment<'_>) -> Option<(TemplateRecord, usize)> {
+    let sandbox = &assessed.sandbox;
+    let is_at_rest = !sandbox.is_pooled()
+        && !sandbox.is_terminating()
+        && sandbox.metadata.generation > Some(1)
+        && assessed.spec_error.is_none()
+        && matches!(assessed.step, PauseStep::Running(_))
+        && assessed.missing_indexes().next().is_none();
+    // The record is stored with the first endpoints, which a sandbox with no replicas does not get.
+    let awaits_record =
+        sandbox.annotation(TemplateRecord::ANNOTATION).is_none() && sandbox.replicas() > 0;
+    if !is_at_rest || awaits_record {
+        return None;
+    }
+    let (record, checked) = (
+        field_checks::record(sandbox),
+        field_checks::pod_hash(&sandbox.templates),
+    );
+    if [&record.checked, &record.exempt_pod_template_hash].contains(&&checked) {
+        return None;
+    }
+    let distinct_pods =
+        (sandbox.templates.pod_patch_count() + 1).min(sandbox.replicas().clamp(1, DRY_RUN_LIMIT));
+    Some((TemplateRecord { checked, ..record }, distinct_pods))
 }

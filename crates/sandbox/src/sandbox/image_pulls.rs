@@ -1,25 +1,29 @@
-//! Image pulls that fail. The kubelet tries them again, so they leave a sandbox `Pending`.
+//! Reports image pulls that fail. The kubelet retries them, so the sandbox stays `Pending`.
 
 use drover_core::{
-    conditions::{self, Cause, Condition},
+    conditions::Cause,
     meta::MetaExt,
     pod::{self, PodView},
 };
 
-use super::{observe::Observed, pause::Step, status::PROGRESSING};
+use super::{assessment::Assessment, pause::step::PauseStep};
+use crate::{model::pause_state::stored_condition, reasons::PROGRESSING};
 
 const BACK_OFF: &str = "ImagePullBackOff";
 const REASONS: [&str; 2] = ["ErrImagePull", BACK_OFF];
 
-/// Whether a pull is what is wrong with `pod`. At a resume that is a failure, since the images are the snapshot's.
-pub(super) fn is_failing(observed: &Observed, pod: &PodView) -> bool {
-    !matches!(observed.step, Step::Resuming(_) | Step::Refused(_))
-        && pod::Failure::of(pod).is_some_and(|failure| REASONS.contains(&&*failure.reason))
+/// Whether `pod` is waiting for a failing pull. During a resume, such a pull counts as a pod
+/// failure instead, because the images are those of the snapshot.
+pub(super) fn is_failing(assessed: &Assessment<'_>, pod: &PodView) -> bool {
+    !matches!(
+        assessed.step,
+        PauseStep::Resuming(_) | PauseStep::Refused(_)
+    ) && pod::Failure::of(pod).is_some_and(|failure| REASONS.contains(&&*failure.reason))
 }
 
 /// The first failing pull, with its image and the registry's answer.
-pub(super) fn cause(observed: &Observed, stored: &[Condition]) -> Option<Cause> {
-    let pod = observed.views().find(|pod| is_failing(observed, pod))?;
+pub(super) fn cause(assessed: &Assessment<'_>) -> Option<Cause> {
+    let pod = assessed.views().find(|pod| is_failing(assessed, pod))?;
     let statuses = pod
         .status
         .init_container_statuses
@@ -42,10 +46,10 @@ pub(super) fn cause(observed: &Observed, stored: &[Condition]) -> Option<Cause> 
         pod.name()
     );
     // During the back-off, an older kubelet's message no longer has the registry's answer.
-    let earlier =
-        conditions::find_true(stored, PROGRESSING).filter(|it| it.message.starts_with(&subject));
+    let earlier = stored_condition(&assessed.sandbox, PROGRESSING)
+        .filter(|it| it.message.starts_with(&subject));
     Some(match earlier {
-        Some(earlier) if wait.reason == BACK_OFF => Cause::new(&earlier.reason, &earlier.message),
+        Some(earlier) if wait.reason == BACK_OFF => earlier,
         _ => Cause::new(
             &wait.reason,
             format!("{subject}: {}", wait.message).trim_end_matches([':', ' ']),

@@ -1,23 +1,33 @@
-//! The controller for BatchSandbox.
+//! The reconciler for BatchSandbox.
 
+mod allocated_pods;
+mod assessment;
 mod assign;
-mod blueprint;
 mod completion;
 mod decide;
 mod executors;
 mod field_checks;
-mod holdings;
 mod image_pulls;
 mod losses;
 mod metadata;
 mod observe;
+mod own_pods;
 mod ownership;
 mod pause;
+mod phase;
+mod plan;
+mod pods;
 mod problems;
+mod protection;
+mod render;
 mod restarts;
+mod restore;
 mod source;
+mod spec;
 mod status;
+mod task_control;
 mod task_outcomes;
+mod task_spec;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -25,170 +35,176 @@ mod waiting;
 
 use std::sync::Arc;
 
-use drover_core::{conditions, meta::MetaExt, pod::PodView};
-use drover_runtime::{Cache, Controller, Failure, Index, Key, Manager, Plan, Queue, Watch};
-use executors::{Executors, protection};
-use holdings::PoolSight;
+use drover_api::sandbox::{ANY_POOL, BatchSandbox, NAME_LABEL, Pool};
+use drover_core::{meta::MetaExt, pod::PodView};
+use drover_runtime::{
+    Cache, Controller, Failure, Index, Key, Manager, Plan, StatusUpdate, Tasks, Watch,
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
-use observe::{Observed, Surroundings};
-pub(crate) use pause::depends_on;
-pub(crate) use source::{Source, SourcePod};
-use waiting::Supply;
 
+use self::{
+    allocated_pods::PoolView,
+    decide::Decision,
+    executors::{
+        access_check::{AccessCheck, AccessStatus},
+        client::ExecutorClient,
+        worker::ExecutorWorker,
+    },
+    observe::{Inputs, Observed},
+    pause::step::snapshot_name,
+    waiting::PoolAvailability,
+};
 use crate::{
-    Caches, Options,
-    api::{ANY_POOL, BatchSandbox, BatchSandboxStatus, NAME_LABEL, Pool},
-    options::SnapshotOptions,
+    caches::Caches,
+    model::{pool_pod::PoolPod, source::SourceLookup},
+    options::{Options, SnapshotOptions},
 };
 
-pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) -> Sandboxes {
+const NAME: &str = "batchsandbox";
+
+/// Returns the function with which the snapshot reconciler finds the pods of a sandbox.
+pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) -> SourceLookup {
     let own_pods = manager.watch::<PodView>(Watch::labelled(NAME_LABEL));
     let profiles = options.profiles_namespace.as_deref().map(|namespace| {
         let cache = manager.watch(Watch::named(assign::CONFIG_MAP).in_namespace(Some(namespace)));
         (cache, Key::new(namespace, assign::CONFIG_MAP))
     });
-    let executors = Executors::new(manager.fence(), caches.keys.clone());
-    let sandboxes = Sandboxes {
+    let [for_pools, for_pool_pods] = [caches.clone(), caches.clone()];
+    let mut builder = manager
+        .controller(NAME, &caches.sandboxes)
+        .with_workers(options.workers(NAME))
+        .owns(&own_pods)
+        .watches(&own_pods, |pod| Some(Key::beside(pod, orphan_of(pod)?)))
+        .watches(&caches.snapshots, |snapshot| {
+            Some(Key::beside(
+                snapshot,
+                snapshot.name().strip_suffix("-pause")?,
+            ))
+        })
+        .watches_changes(&caches.pools, move |old, new| {
+            affected_by_pool(&for_pools, old, new)
+        })
+        .watches(&caches.pool_pods, move |pod| {
+            holder_key(&for_pool_pods, pod)
+        });
+    if let Some((profiles, _)) = &profiles {
+        let sandboxes = caches.sandboxes.clone();
+        builder = builder.watches(profiles, move |_| {
+            sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL)
+        });
+    }
+    caches
+        .keys
+        .enqueue_all_on_change(builder.queue(), &caches.sandboxes);
+
+    let client = ExecutorClient::new(manager.fence(), caches.keys.clone());
+    let reconciler = SandboxReconciler {
         caches: caches.clone(),
         own_pods: own_pods.index_by_controller(),
         orphans: own_pods.index(orphan_of),
         all_pools: caches.pools.index_by_namespace(),
-        profiles: profiles.clone(),
-        executors: executors.clone(),
+        profiles,
+        workers: builder.tasks(ExecutorWorker(client.clone())),
+        access_checks: builder.tasks(AccessCheck(client)),
         options: Arc::new(options.snapshots.clone()),
     };
-    let queue = manager.control(&caches.sandboxes, sandboxes.clone());
-    queue
-        .wake_controller_of(&own_pods)
-        .wake_on(&caches.snapshots, |snapshot| {
-            snapshot
-                .name()
-                .strip_suffix("-pause")
-                .map(|sandbox| Key::beside(snapshot, sandbox))
-                .into_iter()
-                .collect()
-        });
-    queue.wake_on(&own_pods, |pod| {
-        orphan_of(pod)
-            .map(|sandbox| Key::beside(pod, sandbox))
-            .into_iter()
-            .collect()
-    });
-    queue.hurry_controller_of(&own_pods, PodView::is_serving);
-    wake_on_pools(&queue, caches);
-    if let Some((profiles, _)) = profiles {
-        let sandboxes = caches.sandboxes.clone();
-        queue.wake_on(&profiles, move |_| {
-            sandboxes.scan(|sandbox| sandbox.pool() == ANY_POOL)
-        });
-    }
-    caches.keys.wake_all_on_change(&queue, &caches.sandboxes);
-    executors.report_to(queue);
-    sandboxes
+    builder.build(manager, reconciler.clone());
+    Box::new(move |key| {
+        Some(source::of(
+            &reconciler.observe(reconciler.caches.sandboxes.get(key)?),
+        ))
+    })
 }
 
+/// The sandbox that a pod without a controller names in its label.
 fn orphan_of(pod: &PodView) -> Option<&str> {
-    pod.label(NAME_LABEL).filter(|_| pod.controller().is_none())
+    if pod.controller().is_some() {
+        return None;
+    }
+    pod.label(NAME_LABEL)
 }
 
-/// A pool has thousands of sandboxes, and each grant changes it, so only those that it concerns are woken.
-fn wake_on_pools(queue: &Queue<BatchSandbox>, caches: &Caches) {
-    let Caches {
-        by_pool,
-        ledgers,
-        pools,
-        ..
-    } = caches.clone();
-    queue.wake_on_difference(&caches.pools, move |old, new| {
-        let Some(pool) = new.or(old) else {
-            return Vec::new();
-        };
-        let mut sandboxes = by_pool.get(&**pool, ANY_POOL);
-        let [before, after] = [old, new].map(|pool| Supply::of(pool.map(Arc::as_ref)));
-        if before != after {
-            let all = before == Supply::Missing || after == Supply::Missing;
-            sandboxes.extend(
-                by_pool
-                    .get(&**pool, pool.name())
-                    .into_iter()
-                    .filter(|sandbox| all || waiting::may_wait(sandbox)),
-            );
-        }
-        let [before, after] =
-            [old, new].map(|pool| pool.map(|pool| ledgers.of(pool)).unwrap_or_default());
-        let (before, after) = (&before.entries.grants, &after.entries.grants);
-        let changed = after
-            .iter()
-            .chain(before)
-            .filter(|(uid, _)| before.get(*uid) != after.get(*uid));
-        let holders = changed.map(|(_, grant)| Key::beside(&**pool, &grant.name));
-        sandboxes
-            .iter()
-            .map(|sandbox| Key::of(&**sandbox))
-            .chain(holders)
-            .collect()
-    });
-    let ledgers = caches.ledgers.clone();
-    queue.wake_on(&caches.pool_pods, move |pod| {
-        let pool = pod
-            .controller()
-            .and_then(|pool| pools.get(&Key::beside(pod, &pool.name)));
-        let ledger = pool.map(|pool| ledgers.of(&pool)).unwrap_or_default();
-        ledger
-            .holder_of(pod)
-            .map(|holder| Key::beside(pod, &holder.name))
-            .into_iter()
-            .collect()
-    });
+/// A pool can have thousands of sandboxes, and each grant changes the pool, so only the sandboxes
+/// that a change concerns are enqueued.
+fn affected_by_pool(caches: &Caches, old: Option<&Arc<Pool>>, new: Option<&Arc<Pool>>) -> Vec<Key> {
+    let Some(pool) = new.or(old).map(Arc::as_ref) else {
+        return Vec::new();
+    };
+    let mut sandboxes = caches.sandboxes_by_pool.get(pool, ANY_POOL);
+    let [before, after] = [old, new].map(|pool| PoolAvailability::of(pool.map(Arc::as_ref)));
+    if before != after {
+        let concerns_all =
+            before == PoolAvailability::Missing || after == PoolAvailability::Missing;
+        let own = caches.sandboxes_by_pool.get(pool, pool.name()).into_iter();
+        sandboxes.extend(own.filter(|sandbox| concerns_all || waiting::may_wait(sandbox)));
+    }
+    let [before, after] =
+        [old, new].map(|pool| pool.map(|pool| caches.ledgers.of(pool)).unwrap_or_default());
+    let (before, after) = (&before.entries.grants, &after.entries.grants);
+    let changed = after
+        .iter()
+        .chain(before)
+        .filter(|(uid, _)| before.get(*uid) != after.get(*uid));
+    let holders = changed.map(|(_, grant)| Key::beside(pool, &grant.name));
+    sandboxes
+        .iter()
+        .map(|sandbox| Key::of(&**sandbox))
+        .chain(holders)
+        .collect()
+}
+
+fn holder_key(caches: &Caches, pod: &PoolPod) -> Option<Key> {
+    let pool = pod
+        .controller()
+        .and_then(|pool| caches.pools.get(&Key::beside(pod, &pool.name)));
+    let ledger = pool
+        .map(|pool| caches.ledgers.of(&pool))
+        .unwrap_or_default();
+    Some(Key::beside(pod, &ledger.holder_of(pod)?.name))
 }
 
 #[derive(Clone)]
-pub(crate) struct Sandboxes {
+struct SandboxReconciler {
     caches: Caches,
     own_pods: Index<PodView>,
     /// The pods without a controller, by the sandbox that their label names.
     orphans: Index<PodView>,
     all_pools: Index<Pool>,
     profiles: Option<(Cache<ConfigMap>, Key)>,
-    executors: Executors,
+    workers: Arc<Tasks<ExecutorWorker>>,
+    access_checks: Arc<Tasks<AccessCheck>>,
     options: Arc<SnapshotOptions>,
 }
 
-impl Sandboxes {
-    /// What a snapshot of the sandbox at `key` may be made of.
-    pub(crate) fn source(&self, key: &Key) -> Option<Source> {
-        Some(Source::of(&self.observe(self.caches.sandboxes.get(key)?)))
-    }
-}
-
-impl Controller for Sandboxes {
+impl Controller for SandboxReconciler {
     type Object = BatchSandbox;
     type Observed = Observed;
-    const NAME: &'static str = "batchsandbox";
+    type Decision<'a> = Decision<'a>;
 
-    fn observe(&self, sandbox: Arc<BatchSandbox>) -> Observed {
-        let this = &*sandbox;
-        // Before the pods: a grant leaves the ledger only once its pod is marked.
-        let pool = self.caches.pools.get(&Key::beside(this, this.pool()));
-        let surroundings = Surroundings {
-            pool: PoolSight {
-                ledger: pool
-                    .as_ref()
-                    .map(|pool| self.caches.ledgers.of(pool))
-                    .unwrap_or_default(),
+    fn observe(&self, object: Arc<BatchSandbox>) -> Observed {
+        let (sandbox, caches, key) = (&*object, &self.caches, Key::of(&*object));
+        let find_pool = |name: &str| {
+            let pool = caches.pools.get(&Key::beside(sandbox, name))?;
+            Some((pool.clone(), caches.ledgers.of(&pool)))
+        };
+        // The ledger is read before the pods, because a grant leaves the ledger only once its pod
+        // is marked.
+        let (pool, ledger) = find_pool(sandbox.pool()).unzip();
+        let reports = self.workers.of(&key).into_iter();
+        let access_checks = self.access_checks.of(&key).into_iter();
+        let inputs = Inputs {
+            pool: PoolView {
                 pool,
-                marked: self.caches.by_holder.get(this, this.uid_str()),
-                find_pod: &|name| self.caches.pool_pods.get(&Key::beside(this, name)),
-                find_pool: &|name| {
-                    let pool = self.caches.pools.get(&Key::beside(this, name))?;
-                    Some((pool.clone(), self.caches.ledgers.of(&pool)))
-                },
+                ledger: ledger.unwrap_or_default(),
+                marked: caches.pods_by_holder.get(sandbox, sandbox.uid_str()),
+                find_pod: &|name| caches.pool_pods.get(&Key::beside(sandbox, name)),
+                find_pool: &find_pool,
             },
-            orphans: self.orphans.get(this, this.name()),
-            own_pods: self.own_pods.get(this, this.uid_str()),
-            candidates: if this.pool() == ANY_POOL {
-                self.all_pools.all(this)
+            orphans: self.orphans.get(sandbox, sandbox.name()),
+            own_pods: self.own_pods.get(sandbox, sandbox.uid_str()),
+            candidate_pools: if sandbox.pool() == ANY_POOL {
+                self.all_pools.all(sandbox)
             } else {
                 Vec::new()
             },
@@ -196,43 +212,38 @@ impl Controller for Sandboxes {
                 .profiles
                 .as_ref()
                 .and_then(|(cache, key)| cache.get(key)),
-            snapshot: self
-                .caches
+            snapshot: caches
                 .snapshots
-                .get(&Key::beside(this, &pause::snapshot_name(this))),
-            options: &self.options,
-            reports: self.executors.reports(&Key::of(this)),
-            executor_access: self.executors.access(&Key::of(this)),
-            keys: self.caches.keys.get(),
+                .get(&Key::beside(sandbox, &snapshot_name(sandbox))),
+            options: self.options.clone(),
+            reports: reports
+                .map(|(id, task)| (id.pod_uid, ExecutorWorker::report(task)))
+                .collect(),
+            access_checks: access_checks
+                .map(|(target, task)| {
+                    (
+                        target,
+                        AccessStatus {
+                            executor_was_up: task.input,
+                            access: task.output,
+                        },
+                    )
+                })
+                .collect(),
+            keys: caches.keys.get(),
         };
-        Observed::new(sandbox.clone(), surroundings)
+        Observed::new(object.clone(), inputs)
     }
 
-    fn direct(&self, observed: &Observed) {
-        self.executors
-            .direct(Key::of(&*observed.sandbox), tasks::errands(observed));
-        self.executors
-            .check(Key::of(&*observed.sandbox), protection::targets(observed));
+    fn decide<'a>(observed: &'a Observed, failures: &'a [Failure], now: Timestamp) -> Decision<'a> {
+        decide::decide(observed, failures, now)
     }
 
-    fn forget(&self, key: &Key) {
-        self.executors.direct(key.clone(), Vec::new());
-        self.executors.check(key.clone(), Vec::new());
+    fn plan(_: &Observed, decision: &Decision<'_>) -> Plan {
+        plan::plan(decision)
     }
 
-    fn decide(observed: &Observed, now: Timestamp) -> Plan {
-        decide::plan(observed, now)
-    }
-
-    fn status(
-        observed: &Observed,
-        failures: &[Failure],
-        now: Timestamp,
-    ) -> Option<BatchSandboxStatus> {
-        status::status(observed, failures, now)
-    }
-
-    fn is_milestone(old: &BatchSandboxStatus, new: &BatchSandboxStatus) -> bool {
-        old.phase != new.phase || !conditions::same_verdicts(&old.conditions, &new.conditions)
+    fn status(_: &Observed, decision: &Decision<'_>) -> StatusUpdate<BatchSandbox> {
+        status::update(decision)
     }
 }

@@ -1,87 +1,72 @@
-//! Keeps a sandbox with the pods and the snapshot that it has, when its `poolRef` is edited or the sandbox itself is recreated.
+//! Keeps a sandbox with the pods and the snapshot that it has, when its `poolRef` is edited or the
+//! sandbox itself is recreated.
 
 use std::sync::Arc;
 
+use drover_api::sandbox::{ANY_POOL, BatchSandbox, POOL_LABEL, SandboxSnapshot};
 use drover_core::{meta::MetaExt, pod::PodView};
-use drover_runtime::{View, Write, template::controlled_by};
-use kube::ResourceExt;
-use serde_json::json;
 
-use super::{
-    observe::{Member, index_of},
-    pause::PAUSE_TAG,
-};
-use crate::api::{
-    ANY_POOL, BatchSandbox, KEPT_POOL_ANNOTATION, LEFT_POOL_ANNOTATION, POOL_LABEL, SandboxSnapshot,
-};
+use super::{observe::Observed, pods::index_of};
+use crate::model::snapshots::is_pause_image;
 
-/// The writes that must come before the sandbox's pods can be counted.
-///
-/// `orphans` are the pods that have the sandbox's name in their label, and no controller. `snapshot` is whatever has
-/// the name of the snapshot for its pause.
-pub(super) fn writes(
-    sandbox: &BatchSandbox,
-    own_pods: &[Arc<PodView>],
-    pool_pods: &[Member],
-    orphans: &[Arc<PodView>],
-    snapshot: Option<&SandboxSnapshot>,
-) -> Vec<Write> {
-    if sandbox.is_terminating() {
-        return Vec::new();
-    }
-    if let Some(snapshot) = snapshot.filter(|snapshot| is_orphaned_pause(sandbox, snapshot)) {
-        return vec![adopt(sandbox, snapshot, "SandboxSnapshot")];
-    }
-    // A pod beyond `replicas` is left alone, since the sandbox would delete it.
-    let wanted = orphans
-        .iter()
-        .filter(|pod| !pod.is_terminating() && index_of(pod) < sandbox.replicas());
-    match keep_source(sandbox, own_pods, pool_pods) {
-        Some(write) => vec![write],
-        None if sandbox.is_pooled() => Vec::new(),
-        None => wanted.map(|pod| adopt(sandbox, &**pod, "pod")).collect(),
-    }
+/// A change that must be stored before the sandbox's pods can be counted.
+pub(super) enum OwnershipChange<'a> {
+    AdoptSnapshot(&'a SandboxSnapshot),
+    AdoptPods(Vec<&'a PodView>),
+    /// Ignore `poolRef`, because the sandbox has pods of its own.
+    LeavePool,
+    /// Stay with this pool, which `poolRef` no longer names.
+    KeepPool(&'a str),
 }
 
-/// A sandbox has pods from pools or pods of its own, and never both. This stores which, if `poolRef` disagrees.
-fn keep_source(
-    sandbox: &BatchSandbox,
-    own_pods: &[Arc<PodView>],
-    pool_pods: &[Member],
-) -> Option<Write> {
-    let annotate = |key: &str, value: &str| {
-        Write::patch(sandbox, json!({"metadata": {"annotations": {key: value}}}))
-    };
+pub(super) fn change(observed: &Observed) -> Option<OwnershipChange<'_>> {
+    let sandbox = &*observed.sandbox;
+    if sandbox.is_terminating() {
+        return None;
+    }
+    if let Some(snapshot) = observed
+        .snapshot
+        .as_deref()
+        .filter(|snapshot| is_orphaned_pause(sandbox, snapshot))
+    {
+        return Some(OwnershipChange::AdoptSnapshot(snapshot));
+    }
+    keep_pod_source(observed).or_else(|| {
+        // A pod beyond `replicas` is left alone, because the sandbox would delete it.
+        let orphans = observed.orphans.iter().map(Arc::as_ref);
+        let wanted: Vec<_> = orphans
+            .filter(|pod| !pod.is_terminating() && index_of(pod) < sandbox.replicas())
+            .collect();
+        (!sandbox.is_pooled() && !wanted.is_empty()).then_some(OwnershipChange::AdoptPods(wanted))
+    })
+}
+
+/// A sandbox has either pool pods or pods of its own, never both. If `poolRef` disagrees with the
+/// pods that the sandbox has, the pods win.
+fn keep_pod_source(observed: &Observed) -> Option<OwnershipChange<'_>> {
+    let sandbox = &*observed.sandbox;
     if sandbox.has_left_pool() {
         return None;
     }
-    let uses_own_pods = own_pods.iter().any(|pod| !pod.is_terminating())
-        && !pool_pods.iter().any(|member| member.is_listed);
-    if uses_own_pods {
-        let message =
-            "spec.poolRef is ignored, since the sandbox already has pods from its template";
-        return (sandbox.is_pooled() || !pool_pods.is_empty()).then(|| {
-            annotate(LEFT_POOL_ANNOTATION, sandbox.uid_str())
-                .with_warning("PoolRefIgnored", message)
-        });
+    let all = observed.pods.iter().chain(&observed.stray_pool_pods);
+    let (pool_pods, own_pods): (Vec<_>, Vec<_>) = all.partition(|member| member.pool_pod.is_some());
+    if own_pods.iter().any(|member| !member.pod.is_terminating())
+        && !pool_pods.iter().any(|member| member.is_listed)
+    {
+        return (sandbox.is_pooled() || !pool_pods.is_empty())
+            .then_some(OwnershipChange::LeavePool);
     }
     if !["", ANY_POOL].contains(&sandbox.pool()) {
         return None;
     }
-    let pool = pool_pods
+    pool_pods
         .iter()
-        .find_map(|member| member.pod.label(POOL_LABEL).filter(|pool| !pool.is_empty()))?;
-    let message = format!("The sandbox stays with pool {pool}, whose pods it has");
-    Some(
-        annotate(
-            KEPT_POOL_ANNOTATION,
-            &format!("{}/{pool}", sandbox.uid_str()),
-        )
-        .with_event("PoolKept", message),
-    )
+        .find_map(|member| member.pod.label(POOL_LABEL).filter(|pool| !pool.is_empty()))
+        .map(OwnershipChange::KeepPool)
 }
 
-/// Whether a sandbox of this name has left `snapshot` behind, while it was paused or pausing.
+/// Whether an earlier sandbox of this name has left `snapshot` behind, while that sandbox was
+/// paused or pausing.
 fn is_orphaned_pause(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool {
     sandbox.stored_phase().is_none()
         && (snapshot.controller().is_none() && !snapshot.is_terminating())
@@ -89,18 +74,5 @@ fn is_orphaned_pause(sandbox: &BatchSandbox, snapshot: &SandboxSnapshot) -> bool
         && snapshot
             .containers()
             .iter()
-            .any(|container| container.image_uri.contains(PAUSE_TAG))
-}
-
-fn adopt(sandbox: &BatchSandbox, orphan: &impl View, kind: &str) -> Write {
-    let owners: Vec<_> = orphan
-        .owner_references()
-        .iter()
-        .cloned()
-        .chain([controlled_by(sandbox)])
-        .collect();
-    let patch = Write::patch(orphan, json!({"metadata": {"ownerReferences": owners}}));
-    patch
-        .if_alive(sandbox)
-        .with_event("Adopted", format!("Adopted {kind} {}", orphan.name()))
+            .any(|container| is_pause_image(&container.image_uri))
 }

@@ -1,25 +1,27 @@
-//! What is wrong with a sandbox, or keeps it waiting.
+//! The problems that fail a sandbox or keep it waiting.
 
 use drover_core::{
-    conditions::{self, Cause, Readiness},
+    conditions::{Cause, Readiness},
     meta::MetaExt,
     pod::{self, FailureSummary},
 };
-use drover_runtime::{Failure, Refusal, Verb};
+use drover_runtime::{Failure, Verb};
 use jiff::Timestamp;
 
 use super::{
-    image_pulls,
-    observe::Observed,
-    pause::{self, PAUSE_FAILED, POD_NOT_FOUND, SNAPSHOT_FAILED, Step},
-    restarts,
+    assessment::Assessment,
+    image_pulls, losses,
+    pause::step::{PauseStep, not_resumable},
     waiting::{self, Wait},
 };
-use crate::api::BatchSandboxStatus;
+use crate::{
+    model::pause_state::stored_condition,
+    reasons::{self, PAUSE_FAILED},
+};
 
 pub(super) struct Problems<'a> {
     /// An invalid spec, or a write that has failed.
-    pub(super) obstacle: Option<Readiness>,
+    pub(super) blocker: Option<Readiness>,
     pub(super) wait: Option<Wait>,
     pub(super) failed_pods: Option<FailureSummary<'a>>,
     pub(super) failing_pull: Option<Cause>,
@@ -30,71 +32,63 @@ pub(super) struct Problems<'a> {
 }
 
 impl<'a> Problems<'a> {
-    pub(super) fn of(
-        observed: &'a Observed,
-        stored: &BatchSandboxStatus,
-        failures: &[Failure],
-        now: Timestamp,
-    ) -> Self {
-        let fault = observed.fault.as_ref().or(observed.bad_shard.as_ref());
-        let open = observed
-            .members()
-            .filter(|member| !observed.has_completed(member.index));
+    pub(super) fn of(assessed: &Assessment<'a>, failures: &[Failure], now: Timestamp) -> Self {
+        let spec_error = assessed
+            .spec_error
+            .as_ref()
+            .or(assessed.shard_error.as_ref());
+        let open = assessed
+            .observed
+            .active_pods()
+            .filter(|member| !assessed.has_completed(member.index));
         let pods = open
             .map(|member| &*member.pod)
-            .filter(|pod| !image_pulls::is_failing(observed, pod));
+            .filter(|pod| !image_pulls::is_failing(assessed, pod));
         Self {
-            obstacle: fault
+            blocker: spec_error
                 .cloned()
                 .map(Readiness::Stalled)
                 .or_else(|| Failure::readiness(failures)),
-            wait: waiting::cause(observed, now),
+            wait: waiting::cause(assessed, now),
             failed_pods: FailureSummary::of(pods),
-            failing_pull: image_pulls::cause(observed, &stored.conditions),
-            lost_unsaved: lost_state(stored, &observed.step),
-            restart: restarts::first(observed),
-            pause_refusal: pause_refusal(&observed.step, failures),
+            failing_pull: image_pulls::cause(assessed),
+            lost_unsaved: lost_unsaved(assessed),
+            restart: losses::first_restart(assessed),
+            pause_refusal: pause_refusal(&assessed.step, failures),
         }
     }
 }
 
-/// The worst of the problems.
+/// The readiness that follows from the worst of the problems.
 pub(super) fn unreadiness(
-    observed: &Observed,
-    problems: Problems<'_>,
+    assessed: &Assessment<'_>,
+    problems: &Problems<'_>,
     task_failure: Option<Cause>,
 ) -> Option<Readiness> {
-    (problems
-        .lost_unsaved
-        .or(problems.restart)
+    let lost_files = problems.lost_unsaved.as_ref().or(problems.restart.as_ref());
+    lost_files
+        .cloned()
         .map(Readiness::Stalled)
-        .or(problems.obstacle))
-    .or_else(|| {
-        problems
-            .failed_pods
-            .as_ref()
-            .map(|summary| failure_readiness(observed, summary))
-    })
-    .or(task_failure.map(Readiness::Stalled))
-    .or(problems.failing_pull.map(Readiness::Working))
-    .or(problems.wait.map(|wait| Readiness::Working(wait.cause)))
+        .or_else(|| problems.blocker.clone())
+        .or_else(|| Some(failure_readiness(assessed, problems.failed_pods.as_ref()?)))
+        .or(task_failure.map(Readiness::Stalled))
+        .or_else(|| problems.failing_pull.clone().map(Readiness::Working))
+        .or_else(|| Some(Readiness::Working(problems.wait.as_ref()?.cause.clone())))
 }
 
-/// Why the pause that was asked for ends here. A refused write is stored first, and ends it in the next pass.
-fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
-    let is_final = |failure: &&Failure| {
-        failure.verb == Verb::Create
-            && matches!(failure.refusal, Refusal::Invalid | Refusal::Forbidden)
-    };
+/// Why the requested pause ends here. A refused write is stored in the status first, and ends the
+/// pause in the next reconcile.
+fn pause_refusal(step: &PauseStep, failures: &[Failure]) -> Option<Cause> {
+    let is_final = |failure: &&Failure| failure.verb == Verb::Create && failure.reason.is_refusal();
     match step {
-        Step::Refused(cause) => Some(cause.clone()),
-        Step::Quiescing | Step::Saved(Some(_)) => {
+        PauseStep::Refused(cause) => Some(cause.clone()),
+        PauseStep::Quiescing | PauseStep::Saved(Some(_)) => {
             failures
                 .iter()
                 .find(is_final)
                 .map(|failure| match &*failure.kind {
-                    "Pod" => pause::not_resumable(&failure.cause),
-                    _ => Cause::new(SNAPSHOT_FAILED, &failure.cause.message),
+                    "Pod" => not_resumable(&failure.cause),
+                    _ => Cause::new(reasons::SNAPSHOT_FAILED, &failure.cause.message),
                 })
         }
         _ => None,
@@ -102,19 +96,16 @@ fn pause_refusal(step: &Step, failures: &[Failure]) -> Option<Cause> {
 }
 
 /// Why a sandbox stays failed whatever its pods do: they no longer hold the user's files.
-fn lost_state(stored: &BatchSandboxStatus, step: &Step) -> Option<Cause> {
-    let earlier = conditions::find_true(&stored.conditions, PAUSE_FAILED)
-        .map(|failed| Cause::new(&failed.reason, &failed.message));
-    let latest = if let Step::Refused(cause) = step {
-        Some(cause.clone())
-    } else {
-        earlier
+fn lost_unsaved(assessed: &Assessment<'_>) -> Option<Cause> {
+    let pause_failure = match &assessed.step {
+        PauseStep::Refused(cause) => Some(cause.clone()),
+        _ => stored_condition(&assessed.sandbox, PAUSE_FAILED),
     };
-    latest.filter(|cause| cause.reason == POD_NOT_FOUND)
+    pause_failure.filter(|cause| cause.reason == reasons::POD_NOT_FOUND)
 }
 
-fn failure_readiness(observed: &Observed, summary: &FailureSummary<'_>) -> Readiness {
-    let blame = |pod: &pod::PodView, failure: &pod::Failure| {
+fn failure_readiness(assessed: &Assessment<'_>, summary: &FailureSummary<'_>) -> Readiness {
+    let describe = |pod: &pod::PodView, failure: &pod::Failure| {
         Cause::new(
             &failure.reason,
             format!("pod {}: {}", pod.name(), failure.message),
@@ -123,12 +114,12 @@ fn failure_readiness(observed: &Observed, summary: &FailureSummary<'_>) -> Readi
     let lost = |pod| {
         pod::Failure::of(pod)
             .filter(|failure| failure.permanent)
-            .map(|failure| blame(pod, &failure))
+            .map(|failure| describe(pod, &failure))
     };
-    let retrying = || Readiness::Working(blame(summary.sample, &summary.primary));
-    let open = observed
-        .members()
-        .filter(|member| !observed.has_completed(member.index));
+    let retrying = || Readiness::Working(describe(summary.sample, &summary.primary));
+    let open = assessed
+        .active_pods()
+        .filter(|member| !assessed.has_completed(member.index));
     open.map(|member| &*member.pod)
         .find_map(lost)
         .map_or_else(retrying, Readiness::Stalled)

@@ -1,45 +1,43 @@
-//! Container exits that have cost a sandbox's user the container's files and memory.
+//! Finds the container exits that have cost a sandbox's user the container's files and memory.
 //!
-//! An exit before the pod was handed over costs nothing. So the number of exits at that moment is stored: with
-//! the grant of a pool's pod, and in the sandbox's record of a pod from a template.
+//! An exit before the pod was handed over costs nothing, so the number of exits at that moment is
+//! stored. A pool pod has the number in its grant, and a sandbox's own pod has it in its record.
 
+use drover_api::sandbox::{BatchSandbox, SandboxPhase};
 use drover_core::{
-    conditions::{self, Cause},
+    conditions,
     meta::MetaExt,
     pod::{self, PodView, Terminated},
 };
 
-use super::{
-    losses,
-    observe::{Member, Observed},
-    status::{ALL_READY, POD_FAILED},
-};
 use crate::{
-    api::{BatchSandbox, SandboxPhase},
-    containers,
-    grant::{Notes, PodRecord},
+    model::{
+        containers,
+        pod_records::{PodRecord, short_uid},
+        state::StateAnnotation,
+    },
+    reasons::{ALL_READY, POD_FAILED},
 };
 
-pub(super) const OOM_KILLED: &str = "OOMKilled";
-pub(super) const CONTAINER_RESTARTED: &str = "ContainerRestarted";
-/// Format version 1 has no pod records, and marks a pod that has lost a container with this annotation.
+/// Format version 1 has no pod records, and marks a pod that has lost a container with this
+/// annotation.
 const RESTARTED_ANNOTATION: &str = "drover.dev/restarted";
 
-/// How often the containers of one of the sandbox's own pods had exited when it was handed over: when it first was
-/// ready, or was seen to have its task.
+/// How often the containers of one of the sandbox's own pods had exited when the pod was handed
+/// over. The handover is when the pod first became ready, or was first seen with its task.
 pub(super) fn exits_at_handover(
     sandbox: &BatchSandbox,
-    notes: &Notes,
+    stored_state: &StateAnnotation,
     index: usize,
     pod: &PodView,
     has_task: bool,
 ) -> Option<i32> {
-    match notes.pod_record(index) {
+    match stored_state.pod_record(index) {
         Some(PodRecord::Started {
             uid,
             exits: Some(exits),
-        }) if uid == losses::short_uid(pod) => Some(*exits),
-        _ if notes.pods.is_none() && has_exited_in_use(sandbox, pod) => {
+        }) if uid == short_uid(pod) => Some(*exits),
+        _ if stored_state.pods.is_none() && has_exited_in_use(sandbox, pod) => {
             Some(containers::exits(pod) - 1)
         }
         _ if pod.is_serving()
@@ -52,7 +50,8 @@ pub(super) fn exits_at_handover(
     }
 }
 
-/// For a sandbox without pod records, as after an upgrade, a takeover or `kubectl replace`.
+/// Whether a container has exited after the handover, for a sandbox without pod records. A sandbox
+/// has none after an upgrade, a takeover or `kubectl replace`.
 fn has_exited_in_use(sandbox: &BatchSandbox, pod: &PodView) -> bool {
     let stored = sandbox
         .status
@@ -88,49 +87,4 @@ pub(super) fn latest_exit(pod: &PodView) -> Option<(&str, Option<&Terminated>)> 
         all.filter(|status| status.restart_count > 0 || containers::last_exit(status).is_some());
     let exits = exited.map(|status| (&*status.name, containers::last_exit(status)));
     exits.max_by_key(|(_, exit)| exit.map(|exit| &exit.finished_at))
-}
-
-impl Member {
-    /// Whether one of the template's containers has exited since the pod was handed over.
-    pub(super) fn has_lost_a_container(&self) -> bool {
-        self.exits_at_handover
-            .is_some_and(|before| containers::exits(&self.pod) > before)
-    }
-
-    /// That loss in words.
-    pub(super) fn lost_container(&self) -> Option<Cause> {
-        if !self.has_lost_a_container() {
-            return None;
-        }
-        let (container, exit) = latest_exit(&self.pod)?;
-        let is_oom = exit.is_some_and(|exit| exit.reason == OOM_KILLED);
-        let how = exit.map(|exit| format!(" after exit code {} ({})", exit.exit_code, exit.reason));
-        let (pod, how) = (self.pod.name(), how.unwrap_or_default());
-        Some(Cause::new(
-            if is_oom {
-                OOM_KILLED
-            } else {
-                CONTAINER_RESTARTED
-            },
-            format!(
-                "pod {pod}: container {container:?} was restarted{how}, and has lost its files and memory"
-            ),
-        ))
-    }
-}
-
-/// The first such restart in a pod that the sandbox still has. A pod that has ended for good is reported as that.
-pub(super) fn first(observed: &Observed) -> Option<Cause> {
-    if observed.step.is_saved() {
-        return None;
-    }
-    let is_restarted = |member: &&Member| {
-        member.has_lost_a_container()
-            && !member.pod.is_terminating()
-            && pod::Failure::of(&member.pod).is_none_or(|failure| !failure.permanent)
-    };
-    observed
-        .members()
-        .filter(is_restarted)
-        .find_map(Member::lost_container)
 }

@@ -1,160 +1,106 @@
-//! Which task belongs in which pod, and what has come of each.
+//! Decides which task belongs in which pod, and which phase each task is in.
 
 use std::{
     collections::{BTreeMap, HashMap},
-    net::{IpAddr, SocketAddr},
     sync::Arc,
 };
 
+use drover_api::sandbox::TASK_FINALIZER;
 use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_executor::api::{PORT, Process};
+use drover_executor::api::Process;
 
 use super::{
-    blueprint::Processes,
-    executors::{Errand, Order, Report, Seen, protection},
-    holdings::Holdings,
-    observe::{Member, Observed},
-    pause::Step,
-    task_outcomes,
+    executors::report::TaskState, observe::Observed, pods::SandboxPod, task_outcomes,
+    task_spec::Processes,
 };
 use crate::{
-    api::{BatchSandbox, TASK_FINALIZER},
-    grant::{MAX_POOLED, Notes, Outcome},
+    model::{allocation::MAX_POOLED, state::TaskOutcome},
+    reasons,
 };
 
 #[derive(Default)]
-pub(super) struct Tasks {
-    /// The stored outcomes, and those that have become known since. Each is final.
-    pub(super) outcomes: BTreeMap<usize, Outcome>,
-    /// One for each index; none if the sandbox has no tasks.
-    pub(super) states: Vec<State>,
-    reports: HashMap<String, Report>,
+pub(super) struct TaskSummary {
+    /// The stored outcomes, and the outcomes that have become known since. An outcome is final.
+    pub(super) outcomes: BTreeMap<usize, TaskOutcome>,
+    /// The phase at each index. The list is empty if the sandbox has no tasks.
+    pub(super) phases: Vec<TaskPhase>,
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum State {
-    /// It has no pod, or is starting.
+pub(super) enum TaskPhase {
+    /// The task has no pod, or is starting.
     Pending,
-    /// Its pod is known to run nothing, and is to run the task of this index.
-    Due(usize, Arc<Process>),
-    /// This process has not heard from its executor yet.
-    Unheard,
+    /// The pod is known to run nothing, and should run the task of this index.
+    ReadyToStart(usize, Arc<Process>),
+    /// The executor has not answered since this process started.
+    NotYetKnown,
     Running,
     Succeeded,
     Failed(Cause),
-    /// Its executor does not answer, for this reason.
+    /// The executor does not answer, for this reason.
     Unreachable(Cause),
-    /// Its pod was given back before it ended.
+    /// The pod was released before the task ended.
     Unknown,
 }
 
-impl Tasks {
-    pub(super) fn new(
-        sandbox: &BatchSandbox,
-        notes: &Notes,
-        pods: &[Member],
-        holdings: Option<&Holdings>,
-        reports: HashMap<String, Report>,
-    ) -> Self {
+impl TaskSummary {
+    pub(super) fn new(observed: &Observed) -> Self {
+        let sandbox = &observed.sandbox;
         let processes = Processes::of(sandbox);
         if processes.is_none() && !sandbox.has_finalizer(TASK_FINALIZER) {
             return Self::default();
         }
         let count = sandbox.replicas().min(MAX_POOLED);
-        let living = pods
+        let live = observed
+            .pods
             .iter()
             .filter(|member| member.index < count && !member.pod.is_terminating());
-        let pods: BTreeMap<_, _> = living.map(|member| (member.index, member)).collect();
-        let is_given_back =
-            |index: usize| holdings.is_some_and(|holdings| holdings.has_given_back(index));
-        let report = |index| reports.get(pods.get(&index)?.pod.uid_str());
-        let counted = task_outcomes::counted(sandbox);
-        let outcomes = task_outcomes::collect(sandbox, notes, &pods, holdings, &reports);
-
-        // OpenSandbox's controller puts a task in any pod. The pod whose task is elsewhere takes that one's.
-        let task_at = |index: usize| match outcomes.get(&index) {
+        let pods: BTreeMap<_, _> = live.map(|member| (member.index, member)).collect();
+        let outcomes = task_outcomes::collect(
+            sandbox,
+            &observed.stored_state,
+            &pods,
+            observed.allocated.as_ref(),
+            &observed.reports,
+        );
+        let tasks = assign_tasks(count, |index| match outcomes.get(&index) {
             Some(outcome) => Some(outcome.task.unwrap_or(index)),
-            None => report(index)?.seen.task(),
-        };
-        let places: HashMap<_, _> = (0..count)
-            .filter_map(|index| Some((task_at(index)?, index)))
-            .collect();
-        let task_for = |index| {
-            std::iter::successors(Some(index), |task| places.get(task).copied())
-                .take(count + 1)
-                .last()
-                .unwrap_or(index)
-        };
-        let is_unasked = |(index, member): (&usize, &&Member)| {
-            address(member).is_some()
-                && !member.is_given_back
-                && !outcomes.contains_key(index)
-                && report(*index).is_none_or(|report| {
-                    // Where tasks have run, one missed answer must not pass for an empty pod.
-                    let may_answer =
-                        counted != [0; 3] && report.trouble.is_none() && member.pod.is_serving();
-                    report.seen == Seen::Unasked || (report.seen == Seen::Silent && may_answer)
-                })
-        };
-        let all_have_been_asked = !pods.iter().any(is_unasked);
+            None => observed.report(pods.get(&index)?)?.state.task(),
+        });
+        let mut unfinished = pods
+            .values()
+            .filter(|member| !outcomes.contains_key(&member.index));
+        let may_start = !unfinished.any(|member| may_have_unknown_task(observed, member));
 
-        let state = |index: usize| {
-            if let Some(outcome) = outcomes.get(&index) {
-                return if outcome.code == 0 {
-                    State::Succeeded
-                } else {
-                    State::Failed(task_outcomes::failure(sandbox, index, outcome))
-                };
-            }
-            if is_given_back(index) {
-                return State::Unknown;
-            }
-            // A pause stops a task that has not ended, and the task runs anew after the resume.
-            if sandbox.is_suspended() {
-                return State::Pending;
-            }
-            let member = pods.get(&index).filter(|member| address(member).is_some());
-            if let Some((member, trouble)) = member
-                .filter(|member| member.pod.is_serving())
-                .zip(report(index).and_then(|report| report.trouble.as_ref()))
+        let phase = |(index, task)| match outcomes.get(&index) {
+            Some(outcome) if outcome.code == 0 => TaskPhase::Succeeded,
+            Some(outcome) => TaskPhase::Failed(task_outcomes::failure(sandbox, index, outcome)),
+            None if observed
+                .allocated
+                .as_ref()
+                .is_some_and(|it| it.is_released_at(index)) =>
             {
-                let message = format!(
-                    "the task executor of pod {} does not answer: {trouble}",
-                    member.pod.name()
-                );
-                return State::Unreachable(Cause::new("ExecutorUnreachable", message));
+                TaskPhase::Unknown
             }
-            let seen = member.map(|_| report(index).map_or(&Seen::Unasked, |report| &report.seen));
-            let task = task_for(index);
-            match (
-                seen,
-                processes
-                    .as_ref()
-                    .filter(|_| seen.and_then(Seen::task).is_none())
-                    .map(|processes| processes.get(task)),
-            ) {
-                (Some(Seen::Running(_) | Seen::Missing(_)), _) => State::Running,
-                (_, Some(Err(invalid))) => State::Failed(invalid),
-                (Some(Seen::Unasked | Seen::Silent), _) => State::Unheard,
-                (Some(Seen::Nothing | Seen::Refusing(..)), Some(Ok(process)))
-                    if all_have_been_asked =>
-                {
-                    State::Due(task, process)
-                }
-                (Some(Seen::Nothing) | None, None) => State::Unknown,
-                _ => State::Pending,
-            }
+            // A pause stops a task that has not ended, and the task runs again after the resume.
+            None if sandbox.is_suspended() => TaskPhase::Pending,
+            None => unfinished_phase(
+                observed,
+                pods.get(&index).copied(),
+                task,
+                processes.as_ref(),
+                may_start,
+            ),
         };
         Self {
-            states: (0..count).map(state).collect(),
+            phases: tasks.into_iter().enumerate().map(phase).collect(),
             outcomes,
-            reports,
         }
     }
 
     pub(super) fn first_failure(&self) -> Option<&Cause> {
-        self.states.iter().find_map(|state| {
-            if let State::Failed(cause) = state {
+        self.phases.iter().find_map(|state| {
+            if let TaskPhase::Failed(cause) = state {
                 Some(cause)
             } else {
                 None
@@ -163,134 +109,81 @@ impl Tasks {
     }
 }
 
-fn address(member: &Member) -> Option<SocketAddr> {
-    let ip = member.pod.status.pod_ip.parse::<IpAddr>().ok()?;
-    // An ended pod's address may be another pod's by now.
-    (!member.pod.is_finished() && !member.pod.is_terminating()).then_some((ip, PORT).into())
-}
-
-/// Whether the sandbox is giving up this pod, by what is stored.
-pub(super) fn is_leaving(observed: &Observed, member: &Member) -> bool {
-    let is_done = || {
-        observed
-            .notes
-            .outcomes
-            .get(&member.index)
-            .is_some_and(Outcome::is_released)
+/// The task for the pod of each index. `task_at` returns the task that a pod is known to have.
+///
+/// OpenSandbox's controller puts a task in any pod. A pod whose own task is elsewhere therefore
+/// takes the task that was displaced.
+fn assign_tasks(count: usize, task_at: impl Fn(usize) -> Option<usize>) -> Vec<usize> {
+    let places: HashMap<_, _> = (0..count)
+        .filter_map(|index| Some((task_at(index)?, index)))
+        .collect();
+    let task_for = |index| {
+        std::iter::successors(Some(index), |task| places.get(task).copied())
+            .take(count + 1)
+            .last()
+            .unwrap_or(index)
     };
-    observed.sandbox.is_terminating()
-        || member.is_given_back
-        || member.index >= observed.sandbox.replicas()
-        || is_done()
+    (0..count).map(task_for).collect()
 }
 
-/// How far the task of a pod that is leaving, or about to be saved, is from having stopped.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Stop {
-    Awaited,
-    Confirmed,
-    /// Its executor did not answer, or not in time. Only the pod's end can be trusted.
-    GivenUp,
-}
-
-pub(super) fn stop(observed: &Observed, member: &Member) -> Stop {
-    let report = observed.tasks.reports.get(member.pod.uid_str());
-    let is_noted = member.is_given_back && observed.notes.stopped.contains(&member.index);
-    let has_ended = observed.notes.outcomes.contains_key(&member.index)
-        && !is_leaving(observed, member)
-        && !must_delete_for_pause(observed, member);
-    if !may_have_task(observed, member)
-        || is_noted
-        || has_ended
-        || report.is_some_and(|report| report.seen == Seen::Stopped)
-    {
-        Stop::Confirmed
-    } else if report.is_some_and(|report| report.has_given_up) {
-        Stop::GivenUp
-    } else {
-        Stop::Awaited
+/// Whether the pod may run a task that the controller has not seen yet. No task starts until that
+/// is known.
+fn may_have_unknown_task(observed: &Observed, member: &SandboxPod) -> bool {
+    if member.executor_address().is_none() || member.is_released {
+        return false;
     }
-}
-
-/// A task is started only after the finalizer and the pod's place are stored. A place that a user has
-/// removed is stored again, unless the sandbox is being deleted.
-fn may_have_task(observed: &Observed, member: &Member) -> bool {
-    let lists_are_unreadable = observed
-        .holdings
-        .as_ref()
-        .is_some_and(|holdings| holdings.stored.is_err());
-    // `--cascade=orphan` leaves the sandbox's own pods running, and so their tasks.
-    let is_orphaned = member.grant.is_none()
-        && observed.sandbox.has_finalizer("orphan")
-        && observed.sandbox.is_terminating();
-    observed.sandbox.has_finalizer(TASK_FINALIZER)
-        && !is_orphaned
-        && (member.is_listed || lists_are_unreadable || observed.sandbox.is_terminating())
-        && address(member).is_some()
-}
-
-/// A pause leaves a finished task as it is, with whatever that has started in the background. But an executor that
-/// accepts unsigned calls has the task's environment on disk, which must not be saved.
-fn must_delete_for_pause(observed: &Observed, member: &Member) -> bool {
-    matches!(observed.step, Step::Quiescing) && protection::is_open(observed, &member.pod)
-}
-
-/// A stop deletes the task, so a task that has ended since the last poll must first have its outcome stored.
-fn order_for_pause(observed: &Observed, member: &Member) -> Order {
-    let report = observed.tasks.reports.get(member.pod.uid_str());
-    let is_checked =
-        report.is_some_and(|it| it.is_checked || matches!(it.seen, Seen::Stopping | Seen::Stopped));
-    if is_checked && !observed.tasks.outcomes.contains_key(&member.index) {
-        Order::Stop
-    } else {
-        Order::Check
-    }
-}
-
-/// What to ask of each executor. One whose task has a stored outcome is left in peace.
-pub(super) fn errands(observed: &Observed) -> Vec<Errand> {
-    let errand = |member: &Member| {
-        let is_recorded =
-            |outcome: &Outcome| observed.notes.outcomes.get(&member.index) == Some(outcome);
-        let order = if !member.is_listed && !observed.sandbox.is_terminating() {
-            Order::Look
-        } else if is_leaving(observed, member) {
-            (!(member.is_given_back && observed.notes.stopped.contains(&member.index)))
-                .then_some(Order::Stop)?
-        } else if observed
-            .tasks
-            .outcomes
-            .get(&member.index)
-            .is_some_and(is_recorded)
-        {
-            must_delete_for_pause(observed, member).then_some(Order::Stop)?
-        } else if observed.sandbox.is_suspended() {
-            matches!(observed.step, Step::Quiescing).then(|| order_for_pause(observed, member))?
-        } else if let Some(State::Due(task, process)) = observed
-            .tasks
-            .states
-            .get(member.index)
-            .filter(|_| !observed.is_undecided())
-        {
-            Order::Run(*task, process.clone())
-        } else if matches!(
-            observed.tasks.states.get(member.index),
-            Some(State::Failed(_) | State::Unknown)
-        ) {
-            Order::Rest
-        } else {
-            Order::Look
-        };
-        Some(Errand {
-            pod: member.pod.uid_str().to_owned(),
-            address: address(member)?,
-            order,
-        })
-    };
     observed
-        .pods
-        .iter()
-        .filter(|member| may_have_task(observed, member))
-        .filter_map(errand)
-        .collect()
+        .report(member)
+        .is_none_or(|report| match report.state {
+            TaskState::NotPolled => true,
+            // In a sandbox that has run tasks, one missed answer must not count as an empty pod.
+            TaskState::NeverAnswered => {
+                task_outcomes::counted(&observed.sandbox) != [0; 3]
+                    && report.error.is_none()
+                    && member.pod.is_serving()
+            }
+            _ => false,
+        })
+}
+
+/// The phase of `task`, which has no outcome and belongs in the pod `member`.
+fn unfinished_phase(
+    observed: &Observed,
+    member: Option<&SandboxPod>,
+    task: usize,
+    processes: Option<&Processes<'_>>,
+    may_start: bool,
+) -> TaskPhase {
+    let member = member.filter(|member| member.executor_address().is_some());
+    if let Some(member) = member
+        && member.pod.is_serving()
+        && let Some(error) = observed
+            .report(member)
+            .and_then(|report| report.error.as_ref())
+    {
+        let message = format!(
+            "the task executor of pod {} does not answer: {error}",
+            member.pod.name()
+        );
+        return TaskPhase::Unreachable(Cause::new(reasons::EXECUTOR_UNREACHABLE, message));
+    }
+    let state = member.map(|member| {
+        observed
+            .report(member)
+            .map_or(&TaskState::NotPolled, |report| &report.state)
+    });
+    let process = match state.and_then(TaskState::task) {
+        Some(_) => None,
+        None => processes.map(|processes| processes.get(task)),
+    };
+    match (state, process) {
+        (Some(TaskState::Running(_) | TaskState::Missing(_)), _) => TaskPhase::Running,
+        (_, Some(Err(invalid))) => TaskPhase::Failed(invalid),
+        (Some(TaskState::NotPolled | TaskState::NeverAnswered), _) => TaskPhase::NotYetKnown,
+        (Some(TaskState::NoTask | TaskState::Refusing(..)), Some(Ok(process))) if may_start => {
+            TaskPhase::ReadyToStart(task, process)
+        }
+        (Some(TaskState::NoTask) | None, None) => TaskPhase::Unknown,
+        _ => TaskPhase::Pending,
+    }
 }

@@ -1,26 +1,27 @@
-//! Why a pooled sandbox lacks pods. That is told only once the wait is real, since a grant takes less
-//! time than a status write.
+//! Explains why a pooled sandbox lacks pods. A wait is reported only if no grant is imminent,
+//! because a grant takes less time than a status write.
 
+use drover_api::sandbox::{BatchSandbox, Pool};
 use drover_core::{conditions::Cause, meta::MetaExt};
 use jiff::{SignedDuration, Timestamp};
 
-use super::observe::Observed;
-use crate::api::{BatchSandbox, Pool};
+use super::assessment::Assessment;
+use crate::reasons;
 
-/// How long a pool that has pods to spare may take to grant them.
+/// How long a pool that has available pods may take to grant them.
 const GRACE: SignedDuration = SignedDuration::from_secs(10);
 
 /// What a pool's status means to a sandbox that lacks pods.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Supply {
+pub(super) enum PoolAvailability {
     Missing,
-    /// All the pods that it may have are held.
+    /// The pool is at `poolMax`, and all its pods are held.
     Exhausted,
     Starting,
     Available,
 }
 
-impl Supply {
+impl PoolAvailability {
     pub(super) fn of(pool: Option<&Pool>) -> Self {
         let Some(pool) = pool.filter(|pool| !pool.is_terminating()) else {
             return Self::Missing;
@@ -37,7 +38,7 @@ impl Supply {
     }
 }
 
-/// Whether, by its status, a sandbox may lack pods.
+/// Whether the stored status suggests that a sandbox lacks pods.
 pub(super) fn may_wait(sandbox: &BatchSandbox) -> bool {
     sandbox
         .status
@@ -49,24 +50,27 @@ pub(super) struct Wait {
     pub(super) cause: Cause,
     /// Whether no pod is on its way, so that a client may as well look elsewhere.
     pub(super) is_blocked: bool,
-    pub(super) needs_a_person: bool,
+    pub(super) is_pool_missing: bool,
 }
 
-fn shortfall(observed: &Observed) -> usize {
-    let may_wait =
-        observed.holdings.is_some() && observed.fault.is_none() && observed.sandbox.wants_pods();
+fn shortfall(assessed: &Assessment<'_>) -> usize {
+    let may_wait = assessed.allocated.is_some()
+        && assessed.spec_error.is_none()
+        && assessed.sandbox.wants_pods();
     if may_wait {
-        observed.wanted().saturating_sub(observed.members().count())
+        assessed
+            .wanted()
+            .saturating_sub(assessed.active_pods().count())
     } else {
         0
     }
 }
 
-/// When a wait that cannot be explained yet will have to be.
-pub(super) fn becomes_real(observed: &Observed, now: Timestamp) -> Option<Timestamp> {
-    let supply = Supply::of(observed.holdings.as_ref()?.pool.as_deref());
-    let is_new = observed.sandbox.stored_phase().is_none() && observed.pods.is_empty();
-    let end = observed
+/// The time from which the wait is reported, if it is not reported yet.
+pub(super) fn reported_from(assessed: &Assessment<'_>, now: Timestamp) -> Option<Timestamp> {
+    let availability = PoolAvailability::of(assessed.allocated.as_ref()?.pool.as_deref());
+    let is_new = assessed.sandbox.stored_phase().is_none() && assessed.pods.is_empty();
+    let end = assessed
         .sandbox
         .metadata
         .creation_timestamp
@@ -74,37 +78,41 @@ pub(super) fn becomes_real(observed: &Observed, now: Timestamp) -> Option<Timest
         .0
         .checked_add(GRACE)
         .ok()?;
-    (shortfall(observed) > 0 && supply == Supply::Available && is_new && end > now).then_some(end)
+    (shortfall(assessed) > 0 && availability == PoolAvailability::Available && is_new && end > now)
+        .then_some(end)
 }
 
-pub(super) fn cause(observed: &Observed, now: Timestamp) -> Option<Wait> {
-    let holdings = observed
-        .holdings
-        .as_ref()
-        .filter(|_| shortfall(observed) > 0 && becomes_real(observed, now).is_none())?;
-    let (pool, lack) = (observed.sandbox.pool(), shortfall(observed));
-    let supply = Supply::of(holdings.pool.as_deref());
-    let cause = match (&observed.assignment, supply) {
+pub(super) fn cause(assessed: &Assessment<'_>, now: Timestamp) -> Option<Wait> {
+    if shortfall(assessed) == 0 || reported_from(assessed, now).is_some() {
+        return None;
+    }
+    let allocated = assessed.allocated.as_ref()?;
+    let (pool, lack) = (assessed.sandbox.pool(), shortfall(assessed));
+    let availability = PoolAvailability::of(allocated.pool.as_deref());
+    let cause = match (&assessed.assignment, availability) {
         (Some(Ok(_)), _) => return None,
         (Some(Err(cause)), _) => cause.clone(),
-        (None, Supply::Missing) => Cause::new(
-            "PoolNotFound",
+        (None, PoolAvailability::Missing) => Cause::new(
+            reasons::POOL_NOT_FOUND,
             format!("there is no pool {pool:?} in this namespace"),
         ),
-        (None, Supply::Exhausted) => Cause::new(
-            "PoolExhausted",
+        (None, PoolAvailability::Exhausted) => Cause::new(
+            reasons::POOL_EXHAUSTED,
             format!(
                 "pool {pool:?} has reached its poolMax, and all its pods are in use; {lack} more are needed"
             ),
         ),
         (None, _) => Cause::new(
-            "WaitingForPool",
+            reasons::WAITING_FOR_POOL,
             format!("waiting for {lack} more ready pods from pool {pool:?}"),
         ),
     };
     Some(Wait {
         cause,
-        is_blocked: matches!(supply, Supply::Missing | Supply::Exhausted),
-        needs_a_person: supply == Supply::Missing,
+        is_blocked: matches!(
+            availability,
+            PoolAvailability::Missing | PoolAvailability::Exhausted
+        ),
+        is_pool_missing: availability == PoolAvailability::Missing,
     })
 }

@@ -1,8 +1,9 @@
 //! The Secret that holds the signing keys.
 //!
-//! Each entry `key-<number>` is a private key, and the highest number is the current one. The controller
-//! creates the Secret and never updates it, so of two replicas that race, one create wins and both read that. If
-//! the Secret is deleted, it creates it again with the keys that it has read, which pods in use depend on.
+//! Each entry `key-<number>` is a private key, and the highest number is the current one. The
+//! controller creates the Secret and never updates it, so of two replicas that race, one create
+//! wins and both read that. If the Secret is deleted, it creates it again with the keys that it has
+//! read, which pods in use depend on.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -16,7 +17,7 @@ use k8s_openapi::{
 use kube::{Api, Client, api::PostParams, runtime::watcher};
 use tracing::{debug, info, warn};
 
-use super::{Keyring, SigningKeys};
+use super::keyring::{Keyring, SigningKeys};
 
 const ENTRY_PREFIX: &str = "key-";
 const CREATE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -59,7 +60,7 @@ pub(super) async fn follow(
     Ok(())
 }
 
-/// Whether trying again will not help.
+/// Whether a retry cannot help.
 fn is_lasting(error: &Error) -> bool {
     let Error::Refused { cause, .. } = error else {
         return true;
@@ -74,9 +75,9 @@ struct SecretWatch {
     name: Key,
     is_dry_run: bool,
     versions: BoxStream<'static, watcher::Result<Option<Secret>>>,
-    /// Whether it is yet to be created.
+    /// Whether the Secret has yet to be created.
     is_missing: bool,
-    /// Those that were read last.
+    /// The entries that were read last.
     entries: Option<Entries>,
     failures: u32,
     keys: SigningKeys,
@@ -96,7 +97,8 @@ impl SecretWatch {
 
     async fn next_version(&mut self) -> Result<Secret, Error> {
         loop {
-            // A version that has arrived comes before a create, which may be refused for ever.
+            // A version that has arrived is read before a create is tried, because the create may
+            // be refused for ever.
             let version = if self.is_missing {
                 self.versions.next().now_or_never()
             } else {
@@ -113,7 +115,7 @@ impl SecretWatch {
                 continue;
             }
             let secret = new_secret(&self.name, self.entries.clone())?;
-            // The dry run's own client would log the private key.
+            // In a dry run, the client would log the private key.
             if self.is_dry_run {
                 info!(
                     resource = "secrets",
@@ -190,7 +192,7 @@ fn new_secret(name: &Key, entries: Option<Entries>) -> Result<Secret, Error> {
     })
 }
 
-/// A malformed entry is left out, so that a slip in a rotation does not stop the controller.
+/// A malformed entry is left out, so that a mistake during a rotation does not stop the controller.
 fn keyring(name: &Key, secret: &Secret) -> Result<Keyring, Error> {
     let rule = format!("an entry must be named {ENTRY_PREFIX}<number> and hold {KEY_LENGTH} bytes");
     let (mut keys, mut malformed) = (BTreeMap::new(), Vec::new());

@@ -1,113 +1,117 @@
-//! What must happen before a deleted snapshot may go: its sandbox is resumed, its pod is thawed, and its Jobs are deleted.
+//! What must happen before a deleted snapshot loses its finalizer: its sandbox is resumed, its pod
+//! is thawed, and its Jobs are deleted.
 
-use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
-use drover_runtime::{Plan, Write};
-use jiff::{SignedDuration, Timestamp};
+use drover_api::sandbox::SnapshotPhase;
+use drover_core::{conditions::Cause, meta::MetaExt};
+use drover_runtime::{Failure, FailureReason};
+use jiff::Timestamp;
 
 use super::{
-    FINALIZER, job,
+    action::{Action, NextStep},
+    job::Role,
     observe::Observed,
-    outcome::{END_PATIENCE, Outcome, after},
+    outcome::{END_TIMEOUT, JobOutcome, after},
     pin, thaw,
 };
-use crate::{api::SnapshotPhase, sandbox::depends_on};
+use crate::{model::pause_state, reasons};
 
-pub(super) fn plan(observed: &Observed, now: Timestamp) -> Plan {
-    let Observed {
-        snapshot,
-        surroundings,
-        options,
-    } = observed;
-    if surroundings
+pub(super) fn next_step<'a>(
+    observed: &'a Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> NextStep<'a> {
+    if observed
         .source
         .as_ref()
-        .is_some_and(|source| depends_on(&source.sandbox, snapshot))
+        .is_some_and(|source| pause_state::depends_on(&source.sandbox, &observed.snapshot))
     {
         let message = "the snapshot holds the files of a paused sandbox, and stays until that is resumed or deleted";
-        return Plan::default().warn([Cause::new("SnapshotInUse", message)]);
+        return NextStep::default()
+            .with_warning(Some(Cause::new(reasons::SNAPSHOT_IN_USE, message)));
     }
-    let before_jobs_go = stop_and_thaw(observed, "the snapshot was deleted", now)
-        .or_else(|| thaw_after_pause(observed, now));
-    before_jobs_go.unwrap_or_else(|| {
-        // The commit Job goes first. Without the Job that has thawed the pod, it would ask for another.
-        let mut jobs = surroundings
-            .commit
-            .iter()
-            .chain(&surroundings.unpause)
-            .map(|run| &*run.job);
-        match jobs.find(|job| !job.is_terminating()) {
-            None => Plan::default().write(Write::remove_finalizer(&**snapshot, FINALIZER)),
-            Some(job) => Plan::default().write([job::delete(job, options)]),
-        }
-    })
+    if let Some(step) = stop_and_thaw(observed, "the snapshot was deleted", now)
+        .or_else(|| thaw_after_pause(observed, failures, now))
+    {
+        return step;
+    }
+    // The commit Job is deleted first. If it outlived the unpause Job, the pod would seem to need
+    // another thaw.
+    let mut jobs = observed
+        .commit
+        .iter()
+        .chain(&observed.unpause)
+        .map(|run| &*run.job);
+    jobs.find(|job| !job.is_terminating())
+        .map_or(Action::RemoveFinalizer, Action::DeleteJob)
+        .into()
 }
 
-/// The committer could freeze the pod again after a thaw, so it ends first. `None` once both are done.
-pub(super) fn stop_and_thaw(observed: &Observed, why: &str, now: Timestamp) -> Option<Plan> {
-    store_need_to_thaw(observed, why, now)
-        .or_else(|| stop_commit(observed, now))
-        .or_else(|| thaw::finish(observed, now))
-}
-
-/// Stopping the commit Job deletes what shows that the pod may be frozen.
-fn store_need_to_thaw(observed: &Observed, why: &str, now: Timestamp) -> Option<Plan> {
-    let snapshot = &*observed.snapshot;
-    let is_due = thaw::stored(snapshot).is_none()
+/// Stops the committer and then thaws the pod, because a running committer could freeze the pod
+/// again. Returns `None` once both are done.
+pub(super) fn stop_and_thaw<'a>(
+    observed: &'a Observed,
+    why: &str,
+    now: Timestamp,
+) -> Option<NextStep<'a>> {
+    // Stopping the commit Job deletes the evidence that the pod may be frozen, so that fact is
+    // stored first.
+    if thaw::stored(&observed.snapshot).is_none()
         && observed.may_thaw()
         && observed.pod().is_ok()
-        && thaw::is_needed(observed, now);
-    is_due.then(|| Plan::default().write([thaw::store(snapshot, Some(why))]))
-}
-
-/// A committer that is told to stop thaws the pod. The next snapshot must not begin before it has.
-fn stop_commit(observed: &Observed, now: Timestamp) -> Option<Plan> {
-    let run = observed.surroundings.commit.as_ref()?;
-    let job: &JobView = &run.job;
-    if job.is_terminating() {
-        // On a node that does not answer, the Job's pod never ends.
-        let end = after(job.metadata.deletion_timestamp.as_ref(), END_PATIENCE)
-            .filter(|end| *end > now)?;
-        return Some(Plan::default().requeue_at(Some(end)));
+        && thaw::is_needed(observed, now)
+    {
+        return Some(Action::SetNeedsThaw(Some(why.to_owned())).into());
     }
-    let has_ended =
-        job.is_finished() || matches!(run.outcome(&observed.options, now), Outcome::Succeeded(_));
-    let stop =
-        Write::delete_in_foreground(job).in_namespace(observed.options.job_namespace.as_deref());
-    (!has_ended).then(|| Plan::default().write([stop]))
+    stop_commit(observed, now).or_else(|| thaw::finish(observed, now))
 }
 
-/// The pod of a pause that has succeeded is frozen for certain, even if its commit Job is long gone. Any other
-/// pause that gets here shows no sign of a freeze, and tries once.
-fn thaw_after_pause(observed: &Observed, now: Timestamp) -> Option<Plan> {
-    let Observed {
-        snapshot,
-        surroundings,
-        options,
-    } = observed;
-    let Some((_, pod)) = observed
-        .pod()
-        .ok()
-        .filter(|_| pin::holds_frozen(snapshot) && observed.may_thaw())?
-    else {
-        return Some(
-            Plan::default().requeue_at(now.checked_add(SignedDuration::from_secs(1)).ok()),
+/// A committer that is told to stop thaws the pod. The next snapshot must not begin before that.
+fn stop_commit(observed: &Observed, now: Timestamp) -> Option<NextStep<'_>> {
+    let run = observed.commit.as_ref()?;
+    if run.job.is_terminating() {
+        // On a node that does not answer, the Job's pod never ends.
+        let deadline = after(run.job.metadata.deletion_timestamp.as_ref(), END_TIMEOUT)?;
+        return (deadline > now).then(|| NextStep::wait_until(Some(deadline)));
+    }
+    let has_ended = run.job.is_finished()
+        || matches!(
+            run.outcome(&observed.options, now),
+            JobOutcome::Succeeded(_)
         );
+    (!has_ended).then(|| Action::StopJob(&run.job).into())
+}
+
+/// The pod of a pause that has succeeded is certainly frozen, even if the commit Job is long gone.
+/// Any other pause that gets here shows no sign of a freeze, so its thaw is tried only once.
+fn thaw_after_pause<'a>(
+    observed: &'a Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Option<NextStep<'a>> {
+    if !pin::holds_frozen(&observed.snapshot) || !observed.may_thaw() {
+        return None;
+    }
+    let Some((_, pod)) = observed.pod().ok()? else {
+        return Some(NextStep::wait_for_source(now));
     };
-    let (plan, release) = (Plan::default(), pin::set_keeps_frozen(snapshot, false));
+    let is_refused = observed
+        .create_failure(Role::Unpause, failures)
+        .is_some_and(|failure| {
+            failure.reason.is_refusal() && failure.reason != FailureReason::QuotaExceeded
+        });
     Some(
-        match surroundings
+        match observed
             .unpause
             .as_ref()
-            .map(|run| run.outcome(options, now))
+            .map(|run| run.outcome(&observed.options, now))
         {
-            Some(Outcome::Succeeded(_)) => plan.write([release]),
-            _ if snapshot.stored_phase() == Some(SnapshotPhase::Succeed) => {
+            Some(JobOutcome::Succeeded(_)) => Action::SetKeepsFrozen(false).into(),
+            _ if observed.snapshot.stored_phase() == Some(SnapshotPhase::Succeed) => {
                 thaw::keep_trying(observed, pod, now)
             }
-            None => plan
-                .write([job::unpause(snapshot, &pod.view, options).if_refused(release, |_, _| {})]),
-            Some(Outcome::Open(deadline)) => plan.requeue_at(deadline),
-            Some(_) => plan.write([release]),
+            None if !is_refused => Action::CreateUnpauseJob(pod).into(),
+            Some(JobOutcome::Pending(deadline)) => NextStep::wait_until(deadline),
+            _ => Action::SetKeepsFrozen(false).into(),
         },
     )
 }

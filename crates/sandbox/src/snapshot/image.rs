@@ -1,26 +1,22 @@
 //! The names of a snapshot's images. Each namespace has one repository, and the rest is in the tag.
 
+use drover_api::sandbox::{BatchSandbox, SandboxSnapshot};
 use drover_core::meta::MetaExt;
 use drover_runtime::Key;
-use sha2::{Digest, Sha256};
 
 use super::pin;
 use crate::{
-    api::{BatchSandbox, SandboxSnapshot},
+    model::{
+        hash,
+        snapshots::{PAUSE_TAG_LABEL, TAG_PREFIX},
+    },
     options::SnapshotOptions,
 };
 
 const TAG_LIMIT: usize = 128;
 
-pub(super) fn hash(text: &str, digits: usize) -> String {
-    Sha256::digest(text)
-        .iter()
-        .take(digits / 2)
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
-}
-
-/// The tag starts with OpenSandbox's whole tag.
+/// The image of a container. Its tag starts with the whole tag that OpenSandbox's controller would
+/// use.
 pub(super) fn of_container(
     snapshot: &SandboxSnapshot,
     sandbox: &BatchSandbox,
@@ -35,10 +31,13 @@ pub(super) fn of_container(
     };
     let label = match snapshot.name().strip_prefix("osb-snap-").filter(is_id) {
         _ if pin::is_for_pause(snapshot, sandbox) => {
-            format!("gen{}", sandbox.metadata.generation.unwrap_or(0))
+            format!(
+                "{PAUSE_TAG_LABEL}{}",
+                sandbox.metadata.generation.unwrap_or(0)
+            )
         }
         Some(id) => id.to_owned(),
-        None => hash(snapshot.name(), 32),
+        None => hash::sha256_prefix(snapshot.name(), 32),
     };
     format!(
         "{}/{}:{}",
@@ -48,10 +47,11 @@ pub(super) fn of_container(
     )
 }
 
-/// It goes by the stored image of the first container, so a later edit or flag does not change it.
+/// The image of a volume. Its name is derived from the stored image of the first container, so a
+/// later edit or flag does not change it.
 pub(super) fn of_volume(snapshot: &SandboxSnapshot, volume: &str) -> Option<String> {
     let (repository, first_tag) = snapshot.containers().first()?.image_uri.rsplit_once(':')?;
-    // No container's name has a dot.
+    // No container's name has a dot, so this tag cannot collide with a container's.
     Some(format!(
         "{repository}:{}",
         tag(
@@ -62,11 +62,12 @@ pub(super) fn of_volume(snapshot: &SandboxSnapshot, volume: &str) -> Option<Stri
     ))
 }
 
-/// The names are cut to fit. The hash of the snapshot's UID and the whole of `part` keeps tags apart.
+/// The names are truncated to fit. A hash of the snapshot's UID and of the whole `part` keeps the
+/// tags unique.
 fn tag(snapshot: &SandboxSnapshot, label: &str, part: &str) -> String {
     let (start, end) = (
-        format!("snap-{label}"),
-        hash(&format!("{}/{part}", snapshot.uid_str()), 12),
+        format!("{TAG_PREFIX}{label}"),
+        hash::sha256_prefix(&format!("{}/{part}", snapshot.uid_str()), 12),
     );
     let (room, sandbox) = (
         TAG_LIMIT.saturating_sub(start.len() + end.len() + 3),

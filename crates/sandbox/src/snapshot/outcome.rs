@@ -15,20 +15,23 @@ use k8s_openapi::{
 use kube::Resource;
 use serde::Deserialize;
 
-use super::job::{self, CommitPod};
-use crate::options::SnapshotOptions;
+use super::job::CommitPod;
+use crate::{
+    model::committer_pod::{CONTAINER, SOCKET_VOLUME},
+    options::SnapshotOptions,
+};
 
-/// How long a Job may be without a pod in our cache, at its start or at its end.
-const POD_PATIENCE: SignedDuration = SignedDuration::from_secs(30);
+/// How long a Job may have no pod in the cache, at its start or at its end.
+const POD_TIMEOUT: SignedDuration = SignedDuration::from_secs(30);
 /// How long a Job may be suspended, and how long its pod may take to start.
-const START_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
-/// Twice a pod's grace period.
-pub(super) const END_PATIENCE: SignedDuration = SignedDuration::from_secs(60);
-/// In the message of a committer that could not thaw a container.
+const START_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
+/// How long a Job's pod may take to end. This is twice the pod's grace period.
+pub(super) const END_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
+/// This text is in the message of a committer that could not thaw a container.
 const STILL_FROZEN: &str = "still frozen";
 /// The codes with which the committer exits by itself: after a failure, and after SIGTERM.
 const OWN_EXIT_CODES: [i32; 2] = [1, 143];
-const HOPELESS_WAITS: [&str; 5] = [
+const TERMINAL_WAITING_REASONS: [&str; 5] = [
     "ImagePullBackOff",
     "InvalidImageName",
     "ErrImageNeverPull",
@@ -36,11 +39,11 @@ const HOPELESS_WAITS: [&str; 5] = [
     "CreateContainerError",
 ];
 
-/// A Warning event. Only events say why a volume cannot be mounted, or why a Job makes no pod.
+/// A Warning event. Only events say why a volume cannot be mounted, or why a Job creates no pod.
 #[derive(Clone, Debug, Default, Deserialize, Resource)]
 #[resource(inherit = Event)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Warning {
+pub(super) struct WarningEvent {
     #[serde(deserialize_with = "drover_core::meta::slim")]
     metadata: ObjectMeta,
     pub(super) involved_object: Involved,
@@ -59,17 +62,17 @@ pub(super) struct Involved {
 pub(super) struct JobRun {
     pub(super) job: Arc<JobView>,
     pub(super) pods: Vec<Arc<CommitPod>>,
-    pub(super) warnings: Vec<Arc<Warning>>,
+    pub(super) warnings: Vec<Arc<WarningEvent>>,
 }
 
-pub(super) enum Outcome<'a> {
-    /// With the time at which it may have an outcome although nothing has changed.
-    Open(Option<Timestamp>),
-    /// With the committer's termination message, which is empty if its pod is gone.
+pub(super) enum JobOutcome<'a> {
+    /// The value is the time at which the Job may get an outcome although nothing has changed.
+    Pending(Option<Timestamp>),
+    /// The value is the committer's termination message, which is empty if the pod is gone.
     Succeeded(&'a str),
     /// The committer has run, or may have.
     Failed(String),
-    /// The committer has never run, and the Job is given up.
+    /// The committer has never run, and the Job is abandoned.
     NotStarted(String),
 }
 
@@ -78,12 +81,12 @@ pub(super) fn after(time: Option<&Time>, wait: SignedDuration) -> Option<Timesta
 }
 
 impl CommitPod {
-    /// Admission may add other containers, whose ends say nothing.
+    /// Admission may inject other containers, whose exits say nothing about the commit.
     fn committer(&self) -> Option<&ContainerStatus> {
         self.status
             .container_statuses
             .iter()
-            .find(|container| container.name == job::CONTAINER)
+            .find(|container| container.name == CONTAINER)
     }
 
     pub(super) fn exit(&self) -> Option<&Terminated> {
@@ -94,7 +97,8 @@ impl CommitPod {
         self.exit().is_some() || matches!(self.status.phase, Phase::Succeeded | Phase::Failed)
     }
 
-    /// Whether its committer has ended without thawing what it may have frozen, as when it was killed.
+    /// Whether the committer has ended without thawing what it may have frozen, as when it was
+    /// killed.
     pub(super) fn has_left_frozen(&self) -> bool {
         match self.exit() {
             Some(exit) if exit.reason == "StartError" => false,
@@ -112,7 +116,7 @@ impl CommitPod {
 }
 
 impl JobRun {
-    pub(super) fn outcome(&self, options: &SnapshotOptions, now: Timestamp) -> Outcome<'_> {
+    pub(super) fn outcome(&self, options: &SnapshotOptions, now: Timestamp) -> JobOutcome<'_> {
         let job = &*self.job;
         if let Some(exit) = self
             .pods
@@ -120,25 +124,27 @@ impl JobRun {
             .filter_map(|pod| pod.exit())
             .find(|exit| exit.exit_code == 0)
         {
-            return Outcome::Succeeded(&exit.message);
+            return JobOutcome::Succeeded(&exit.message);
         }
         if let Some(success) = job.success() {
             let end =
-                after(success.last_transition_time.as_ref(), POD_PATIENCE).filter(|end| *end > now);
-            return end.map_or(Outcome::Succeeded(""), |end| Outcome::Open(Some(end)));
+                after(success.last_transition_time.as_ref(), POD_TIMEOUT).filter(|end| *end > now);
+            return end.map_or(JobOutcome::Succeeded(""), |end| {
+                JobOutcome::Pending(Some(end))
+            });
         }
         if let Some(failure) = job.failure() {
             // On a node that does not answer, the Job's pod never ends.
-            let end = after(failure.last_transition_time.as_ref(), END_PATIENCE);
+            let end = after(failure.last_transition_time.as_ref(), END_TIMEOUT);
             if !job.is_finished() && end.is_none_or(|end| end > now) {
-                return Outcome::Open(end);
+                return JobOutcome::Pending(end);
             }
-            return Outcome::Failed(match self.last_words() {
+            return JobOutcome::Failed(match self.last_termination_message() {
                 _ if failure.reason == "DeadlineExceeded" => format!(
                     "the commit did not end within --commit-job-timeout (snapshots.jobTimeout in the chart): {}",
                     failure.message
                 ),
-                words => words.unwrap_or(&failure.message).to_owned(),
+                message => message.unwrap_or(&failure.message).to_owned(),
             });
         }
         // The Job does not fail while an injected sidecar keeps its pod alive.
@@ -162,19 +168,22 @@ impl JobRun {
                     exit.exit_code, exit.reason
                 )
             };
-            return Outcome::Failed(self.last_words().map_or_else(code, str::to_owned));
+            return JobOutcome::Failed(
+                self.last_termination_message()
+                    .map_or_else(code, str::to_owned),
+            );
         }
-        let Some((why, patience)) = self.obstacle(options) else {
-            return Outcome::Open(None);
+        let Some((why, timeout)) = self.start_blocker(options) else {
+            return JobOutcome::Pending(None);
         };
-        match patience {
-            Some(end) if end > now => Outcome::Open(Some(end)),
-            _ if self.may_have_run() => Outcome::Failed(why),
-            _ => Outcome::NotStarted(why),
+        match timeout {
+            Some(end) if end > now => JobOutcome::Pending(Some(end)),
+            _ if self.may_have_run() => JobOutcome::Failed(why),
+            _ => JobOutcome::NotStarted(why),
         }
     }
 
-    fn last_words(&self) -> Option<&str> {
+    fn last_termination_message(&self) -> Option<&str> {
         let exits = self
             .pods
             .iter()
@@ -211,15 +220,16 @@ impl JobRun {
             || (self.has_lost_a_pod() && !self.job.is_terminating())
     }
 
-    /// What keeps the committer from starting, and until when that may still pass.
-    fn obstacle(&self, options: &SnapshotOptions) -> Option<(String, Option<Timestamp>)> {
+    /// What keeps the committer from starting, and the time until which that may still resolve
+    /// itself.
+    fn start_blocker(&self, options: &SnapshotOptions) -> Option<(String, Option<Timestamp>)> {
         let (job, created) = (&*self.job, self.job.metadata.creation_timestamp.as_ref());
         if job.spec.suspend {
             let why = format!(
                 "Job {} is suspended; a queue such as Kueue must admit it at once",
                 job.name()
             );
-            return Some((why, Some(after(created, START_PATIENCE)?)));
+            return Some((why, Some(after(created, START_TIMEOUT)?)));
         }
         let Some(pod) = self
             .pods
@@ -230,8 +240,8 @@ impl JobRun {
                 .latest_warning(job.uid_str())
                 .unwrap_or_else(|| "its events say why".into());
             // A Job's start time is reset when it is resumed.
-            let end = after(job.status.start_time.as_ref().or(created), POD_PATIENCE)?;
-            let why = format!("Job {} has made no pod: {why}", job.name());
+            let end = after(job.status.start_time.as_ref().or(created), POD_TIMEOUT)?;
+            let why = format!("Job {} has created no pod: {why}", job.name());
             return (job.status.active + job.status.failed == 0).then_some((why, Some(end)));
         };
         if pod.has_started() {
@@ -241,9 +251,9 @@ impl JobRun {
         let wait = pod
             .committer()
             .and_then(|committer| committer.state.waiting.as_deref());
-        let lacks_socket = |warning: &Arc<Warning>| {
+        let lacks_socket = |warning: &Arc<WarningEvent>| {
             warning.involved_object.uid == pod.uid_str()
-                && warning.message.contains(job::SOCKET_VOLUME)
+                && warning.message.contains(SOCKET_VOLUME)
                 && warning.message.contains("hostPath type check failed")
         };
         if pod.status.phase == Phase::Failed && !pod.status.reason.is_empty() {
@@ -252,7 +262,7 @@ impl JobRun {
                 None,
             ));
         }
-        if let Some(wait) = wait.filter(|wait| HOPELESS_WAITS.contains(&&*wait.reason)) {
+        if let Some(wait) = wait.filter(|wait| TERMINAL_WAITING_REASONS.contains(&&*wait.reason)) {
             return Some((
                 cannot_start(format!("{}: {}", wait.reason, wait.message)),
                 None,
@@ -272,13 +282,13 @@ impl JobRun {
         let why = format!(
             "pod {} is still {state} after {} s: {why}",
             pod.name(),
-            START_PATIENCE.as_secs()
+            START_TIMEOUT.as_secs()
         );
         Some((
             cannot_start(why),
             Some(after(
                 pod.meta().creation_timestamp.as_ref(),
-                START_PATIENCE,
+                START_TIMEOUT,
             )?),
         ))
     }

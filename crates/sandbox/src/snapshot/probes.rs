@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::job::CONTAINER;
+use crate::model::committer_pod::CONTAINER;
 
 const VARIABLE: &str = "SOURCE_LIVENESS_SECONDS";
 
@@ -31,9 +31,8 @@ pub(super) fn limit_freeze(job: &mut Value, pod: Value) {
         .into_iter()
         .flatten()
         .find(|container| container["name"] == CONTAINER);
-    if let Some(env) = committer
-        .and_then(|it| it.get_mut("env")?.as_array_mut())
-        .filter(|_| !limits.is_empty())
+    if !limits.is_empty()
+        && let Some(env) = committer.and_then(|it| it.get_mut("env")?.as_array_mut())
     {
         env.push(json!({"name": VARIABLE, "value": limits.join(" ")}));
     }
@@ -48,7 +47,8 @@ fn seconds_until_kill(probe: &Value) -> u32 {
             .filter(|it| *it > 0)
             .unwrap_or(default)
     };
-    // A runtime refuses a command in a frozen container at once. Any other probe waits for its time-out.
+    // A runtime refuses a command in a frozen container at once. Any other probe waits for its
+    // time-out.
     let wait = if probe["exec"].is_object() {
         0
     } else {

@@ -1,22 +1,40 @@
 use std::sync::Arc;
 
+use drover_api::sandbox::{SandboxSnapshotStatus, SnapshotPhase::*};
 use drover_core::conditions;
-use drover_runtime::{Failure, Refusal};
-use jiff::SignedDuration;
+use drover_runtime::{Failure, FailureReason, Plan};
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{
-    check_pod, decide, image, job,
-    observe::{Observed, Surroundings},
+    decide::decide,
+    image, job,
+    observe::Observed,
     outcome::JobRun,
+    plan::plan,
+    stage::{self, Stage},
     status,
 };
 use crate::{
-    api::{SandboxSnapshotStatus, SnapshotPhase::*},
-    grant::PoolPod,
-    sandbox::{Source, SourcePod},
+    model::{
+        pool_pod::PoolPod,
+        snapshots::{check_pod, pinned_image},
+        source::{SourcePod, SourceSandbox},
+    },
     testing::*,
 };
+
+fn plan_at(observed: &Observed, now: Timestamp) -> Plan {
+    plan(observed, &decide(observed, &[], now))
+}
+
+fn status_at(
+    observed: &Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Option<SandboxSnapshotStatus> {
+    status::build(observed, &decide(observed, failures, now))
+}
 
 fn snapshot(name: &str, uid: &str) -> Value {
     json!({"metadata": {"namespace": "ns", "name": name, "uid": uid}, "spec": {"sandboxName": "s"}})
@@ -25,16 +43,13 @@ fn snapshot(name: &str, uid: &str) -> Value {
 /// A snapshot that has stored its choice of the pod `a`.
 fn chosen() -> Value {
     let mut observed = observe(snapshot("n", "u"), held_pod("a", "s"), &[]);
-    let plan = decide::plan(&observed, NOW);
+    let plan = plan_at(&observed, NOW);
     let patched = merged(
         snapshot("n", "u"),
         plan.writes().next().unwrap().body().clone(),
     );
     observed.snapshot = decode(&patched);
-    merged(
-        patched,
-        json!({"status": status::status(&observed, &[], NOW)}),
-    )
+    merged(patched, json!({"status": status_at(&observed, &[], NOW)}))
 }
 
 fn observe(snapshot: Value, pod: Value, flags: &[&str]) -> Observed {
@@ -45,28 +60,30 @@ fn observe(snapshot: Value, pod: Value, flags: &[&str]) -> Observed {
         containers: Ok(vec!["c".into()]),
         template_volumes: None,
     };
-    let source = Some(Source {
+    let source = Some(SourceSandbox {
         sandbox: decode(&pooled("s", 1)),
         pods: Some(vec![pod]),
     });
     Observed {
         snapshot: decode(&snapshot),
         options: Arc::new(options(flags)),
-        surroundings: Surroundings {
-            source,
-            ..Surroundings::default()
-        },
+        source,
+        commit: None,
+        unpause: None,
+        legacy_pods: Vec::new(),
+        is_behind_another: false,
+        is_held_by_pause: false,
     }
 }
 
-fn flagged() -> Value {
+fn snapshotted_pod() -> Value {
     annotated(held_pod("a", "s"), "drover.dev/snapshotted", json!(true))
 }
 
 fn with_job(job_status: Value, state: Option<Value>) -> Observed {
-    let mut observed = observe(chosen(), flagged(), &[]);
+    let mut observed = observe(chosen(), snapshotted_pod(), &[]);
     let pod = |state| json!({"status": {"containerStatuses": [{"name": "injected", "state": {"terminated": {"exitCode": 0}}}, {"name": "commit", "state": state}]}});
-    observed.surroundings.commit = run(json!({"status": job_status}), state.map(pod).as_slice());
+    observed.commit = run(json!({"status": job_status}), state.map(pod).as_slice());
     observed
 }
 
@@ -92,8 +109,8 @@ fn ended(type_: &str, reason: &str) -> Value {
 
 /// Applies the first write of the plan, which must store that the pod needs a thaw.
 #[track_caller]
-fn store_the_need_to_thaw(observed: &mut Observed, now: jiff::Timestamp) {
-    let patch = decide::plan(observed, now)
+fn store_the_need_to_thaw(observed: &mut Observed, now: Timestamp) {
+    let patch = plan_at(observed, now)
         .writes()
         .next()
         .unwrap()
@@ -151,26 +168,26 @@ fn no_two_snapshots_share_an_image_or_a_job() {
 
 #[test]
 fn a_pool_pod_is_barred_from_reuse_before_a_job_may_read_it() {
-    let writes = |pod| described(&decide::plan(&observe(chosen(), pod, &[]), NOW));
+    let writes = |pod| described(&plan_at(&observe(chosen(), pod, &[]), NOW));
     assert_eq!(
-        [writes(held_pod("a", "s")), writes(flagged())],
+        [writes(held_pod("a", "s")), writes(snapshotted_pod())],
         [["update Pod a"], ["create Job n-commit"]]
     );
-    let namesake = merged(flagged(), json!({"metadata": {"uid": "another"}}));
+    let namesake = merged(snapshotted_pod(), json!({"metadata": {"uid": "another"}}));
     assert!(
-        failure(status::status(&observe(chosen(), namesake, &[]), &[], NOW))
+        failure(status_at(&observe(chosen(), namesake, &[]), &[], NOW))
             .starts_with("SourcePodNotFound")
     );
 
-    let mut second = observe(chosen(), flagged(), &[]);
-    second.surroundings.is_behind_another = true;
-    assert_eq!(decide::plan(&second, NOW).writes().count(), 0);
+    let mut second = observe(chosen(), snapshotted_pod(), &[]);
+    second.is_behind_another = true;
+    assert_eq!(plan_at(&second, NOW).writes().count(), 0);
 }
 
 #[test]
 fn the_job_is_insecure_only_on_request_and_gets_its_secret_as_a_file() {
     let container = |flags| {
-        let plan = decide::plan(&observe(chosen(), flagged(), flags), NOW);
+        let plan = plan_at(&observe(chosen(), snapshotted_pod(), flags), NOW);
         plan.writes().next().unwrap().body()["spec"]["template"]["spec"]["containers"][0].clone()
     };
     let private = container(&[
@@ -198,53 +215,53 @@ fn the_job_is_insecure_only_on_request_and_gets_its_secret_as_a_file() {
 }
 
 #[test]
-fn it_succeeds_with_the_digests_and_waits_a_while_for_them() {
+fn a_snapshot_succeeds_with_the_digests_and_waits_a_while_for_them() {
     let message =
         json!({"containers": [{"name": "c", "digest": "sha256:d"}], "pullable": true}).to_string();
     let mut observed = with_job(
         json!({}),
         Some(json!({"terminated": {"exitCode": 0, "message": message}})),
     );
-    observed.surroundings.source = None;
+    observed.source = None;
     assert_eq!(
-        status::status(&observed, &[], NOW).unwrap().phase,
+        status_at(&observed, &[], NOW).unwrap().phase,
         Some(Committing)
     );
     observed.snapshot = decode(&merged(
         chosen(),
-        decide::plan(&observed, NOW)
+        plan_at(&observed, NOW)
             .writes()
             .next()
             .unwrap()
             .body()
             .clone(),
     ));
-    let status = status::status(&observed, &[], NOW).unwrap();
+    let status = status_at(&observed, &[], NOW).unwrap();
     assert_eq!(status.phase, Some(Succeed));
-    assert!(super::pinned_image(&observed.snapshot, &status.containers[0]).ends_with("@sha256:d"));
+    assert!(pinned_image(&observed.snapshot, &status.containers[0]).ends_with("@sha256:d"));
 
     let podless = with_job(ended("Complete", ""), None);
-    let later = decide::plan(&podless, NOW).deadline().unwrap();
+    let later = plan_at(&podless, NOW).deadline().unwrap();
     assert_eq!(
-        described(&decide::plan(&podless, later)),
+        described(&plan_at(&podless, later)),
         ["update SandboxSnapshot n"]
     );
 }
 
 #[test]
-fn it_fails_with_the_committers_words_once_the_pod_is_thawed() {
+fn a_snapshot_fails_with_the_committers_message_once_the_pod_is_thawed() {
     let mut observed = with_job(
         ended("Failed", "PodFailurePolicy"),
         Some(json!({"terminated": {"exitCode": 1, "message": "no route\n"}})),
     );
     assert_eq!(
-        described(&decide::plan(&observed, NOW)),
+        described(&plan_at(&observed, NOW)),
         ["create Job n-unpause"]
     );
-    assert_eq!(failure(status::status(&observed, &[], NOW)), "");
-    observed.surroundings.unpause = run(json!({"status": ended("Complete", "")}), &[exited(0)]);
+    assert_eq!(failure(status_at(&observed, &[], NOW)), "");
+    observed.unpause = run(json!({"status": ended("Complete", "")}), &[exited(0)]);
     assert_eq!(
-        failure(status::status(&observed, &[], NOW)),
+        failure(status_at(&observed, &[], NOW)),
         "CommitJobFailed: no route"
     );
 }
@@ -256,33 +273,29 @@ fn a_job_that_cannot_start_does_not_wait_for_its_deadline() {
         Some(json!({"waiting": {"reason": "ImagePullBackOff"}})),
     );
     assert!(
-        failure(status::status(&unpullable, &[], NOW))
+        failure(status_at(&unpullable, &[], NOW))
             .contains("the committer cannot start: ImagePullBackOff")
     );
     let podless = with_job(json!({}), None);
     assert!(
-        failure(status::status(
-            &podless,
-            &[],
-            NOW + SignedDuration::from_mins(1)
-        ))
-        .contains("has made no pod")
+        failure(status_at(&podless, &[], NOW + SignedDuration::from_mins(1)))
+            .contains("has created no pod")
     );
 
-    let due = observe(chosen(), flagged(), &[]);
+    let due = observe(chosen(), snapshotted_pod(), &[]);
     let refused = |refusal| {
         [Failure::new(
-            decide::plan(&due, NOW).writes().next().unwrap(),
+            plan_at(&due, NOW).writes().next().unwrap(),
             "no",
             refusal,
         )]
     };
     assert!(
-        failure(status::status(&due, &refused(Refusal::Forbidden), NOW))
+        failure(status_at(&due, &refused(FailureReason::Forbidden), NOW))
             .starts_with("BuildCommitJobFailed")
     );
     assert_eq!(
-        failure(status::status(&due, &refused(Refusal::Transient), NOW)),
+        failure(status_at(&due, &refused(FailureReason::Unavailable), NOW)),
         ""
     );
 }
@@ -293,34 +306,26 @@ fn no_wait_is_endless() {
         ended("FailureTarget", "DeadlineExceeded"),
         Some(json!({"running": {}})),
     );
-    let later = decide::plan(&stuck, NOW).deadline().unwrap();
+    let later = plan_at(&stuck, NOW).deadline().unwrap();
     store_the_need_to_thaw(&mut stuck, later);
-    assert_eq!(
-        described(&decide::plan(&stuck, later)),
-        ["create Job n-unpause"]
-    );
+    assert_eq!(described(&plan_at(&stuck, later)), ["create Job n-unpause"]);
 
     let due = observe(
         merged(
             chosen(),
             json!({"metadata": {"creationTimestamp": NOW.to_string()}}),
         ),
-        flagged(),
+        snapshotted_pod(),
         &[],
     );
     let taken = [Failure::new(
-        decide::plan(&due, NOW).writes().next().unwrap(),
+        plan_at(&due, NOW).writes().next().unwrap(),
         "taken",
-        Refusal::NameTaken,
+        FailureReason::NameTaken,
     )];
-    assert_eq!(failure(status::status(&due, &taken, NOW)), "");
+    assert_eq!(failure(status_at(&due, &taken, NOW)), "");
     assert!(
-        failure(status::status(
-            &due,
-            &taken,
-            NOW + SignedDuration::from_mins(11)
-        ))
-        .ends_with("taken")
+        failure(status_at(&due, &taken, NOW + SignedDuration::from_mins(11))).ends_with("taken")
     );
 }
 
@@ -333,22 +338,22 @@ fn a_brief_401_or_outage_does_not_fail_a_snapshot_that_is_late() {
         ),
         NOW + SignedDuration::from_mins(11),
     );
-    for refusal in [Refusal::Unauthorized, Refusal::Transient] {
-        let due = observe(snapshot.clone(), flagged(), &[]);
+    for refusal in [FailureReason::Unauthorized, FailureReason::Unavailable] {
+        let due = observe(snapshot.clone(), snapshotted_pod(), &[]);
         let refused = [Failure::new(
-            decide::plan(&due, late).writes().next().unwrap(),
+            plan_at(&due, late).writes().next().unwrap(),
             "no",
             refusal,
         )];
-        let first = status::status(&due, &refused, late);
+        let first = status_at(&due, &refused, late);
         assert_eq!(failure(first.clone()), "");
         let still = observe(
             merged(snapshot.clone(), json!({"status": first})),
-            flagged(),
+            snapshotted_pod(),
             &[],
         );
         let after = |seconds| {
-            failure(status::status(
+            failure(status_at(
                 &still,
                 &refused,
                 late + SignedDuration::from_secs(seconds),
@@ -360,42 +365,32 @@ fn a_brief_401_or_outage_does_not_fail_a_snapshot_that_is_late() {
 }
 
 #[test]
-fn a_deletion_waits_for_the_thaw_that_a_killed_committer_owes() {
+fn a_deletion_waits_for_the_thaw_after_a_killed_committer() {
     let mut observed = with_job(json!({"failed": 1}), None);
     let deleted = json!({"metadata": {"deletionTimestamp": NOW.to_string()}, "status": {"phase": "Committing"}});
     observed.snapshot = decode(&merged(chosen(), deleted));
     store_the_need_to_thaw(&mut observed, NOW);
-    assert_eq!(
-        described(&decide::plan(&observed, NOW)),
-        ["delete Job n-commit"]
-    );
-    observed.surroundings.commit = None;
+    assert_eq!(described(&plan_at(&observed, NOW)), ["delete Job n-commit"]);
+    observed.commit = None;
     let later = NOW + SignedDuration::from_hours(1);
     assert_eq!(
-        described(&decide::plan(&observed, later)),
+        described(&plan_at(&observed, later)),
         ["create Job n-unpause"]
     );
-    observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
-    assert_eq!(
-        decide::plan(&observed, later).warnings()[0].reason,
-        "ThawFailed"
-    );
+    observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    assert_eq!(plan_at(&observed, later).warnings()[0].reason, "ThawFailed");
 
-    observed.surroundings.unpause = run(json!({}), &[exited(0)]);
-    let patch = decide::plan(&observed, later)
+    observed.unpause = run(json!({}), &[exited(0)]);
+    let patch = plan_at(&observed, later)
         .writes()
         .next()
         .unwrap()
         .body()
         .clone();
     observed.snapshot = decode(&merged(json!(*observed.snapshot), patch));
-    observed.surroundings.unpause = None;
+    observed.unpause = None;
     assert_eq!(
-        decide::plan(&observed, later)
-            .writes()
-            .next()
-            .unwrap()
-            .body()["metadata"]["finalizers"],
+        plan_at(&observed, later).writes().next().unwrap().body()["metadata"]["finalizers"],
         json!([])
     );
 }
@@ -451,11 +446,11 @@ fn a_tag_is_legal_and_unique_however_long_the_names() {
 #[test]
 fn annotations_only_narrow_the_choice() {
     let replaced = merged(
-        flagged(),
+        snapshotted_pod(),
         json!({"status": {"containerStatuses": [{"name": "c", "containerID": "2", "state": {"running": {}}}]}}),
     );
     assert!(
-        failure(status::status(&observe(chosen(), replaced, &[]), &[], NOW))
+        failure(status_at(&observe(chosen(), replaced, &[]), &[], NOW))
             .contains("has been replaced")
     );
     for (key, value, reason) in [
@@ -471,14 +466,18 @@ fn annotations_only_narrow_the_choice() {
             json!({"metadata": {"annotations": {key: value}}}),
         );
         assert!(
-            failure(status::status(&observe(written, flagged(), &[]), &[], NOW))
-                .starts_with(reason)
+            failure(status_at(
+                &observe(written, snapshotted_pod(), &[]),
+                &[],
+                NOW
+            ))
+            .starts_with(reason)
         );
     }
 }
 
 #[test]
-fn a_pod_that_cannot_be_saved_is_told_by_its_object() {
+fn a_pod_that_cannot_be_saved_is_recognized_from_its_object() {
     for (patch, word) in [
         (
             json!({"status": {"containerStatuses": [{"containerID": "cri-o://1"}]}}),
@@ -515,51 +514,50 @@ fn a_pod_that_is_stuck_or_a_job_that_is_suspended_fails_after_a_minute() {
             "still ContainerCreating after 60 s: FailedCreatePodSandBox: no IP",
         ),
     ] {
-        let mut observed = observe(chosen(), flagged(), &[]);
-        observed.surroundings.commit = run(job, &pods).map(|run| JobRun {
+        let mut observed = observe(chosen(), snapshotted_pod(), &[]);
+        observed.commit = run(job, &pods).map(|run| JobRun {
             warnings: vec![decode(&warning)],
             ..run
         });
-        assert_eq!(failure(status::status(&observed, &[], NOW)), "");
-        let end = decide::plan(&observed, NOW).deadline().unwrap();
+        assert_eq!(failure(status_at(&observed, &[], NOW)), "");
+        let end = plan_at(&observed, NOW).deadline().unwrap();
         assert_eq!(end, NOW + SignedDuration::from_mins(1));
-        assert!(failure(status::status(&observed, &[], end)).contains(words));
+        assert!(failure(status_at(&observed, &[], end)).contains(words));
     }
 }
 
 #[test]
 fn a_deleted_pause_stays_until_its_pod_is_thawed() {
-    let mut observed = observe(terminating(pausing("Succeed")), flagged(), &[]);
+    let mut observed = observe(terminating(pausing("Succeed")), snapshotted_pod(), &[]);
     assert_eq!(
-        described(&decide::plan(&observed, NOW)),
+        described(&plan_at(&observed, NOW)),
         ["create Job n-unpause"]
     );
-    observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
-    let waiting = decide::plan(&observed, NOW);
+    observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    let waiting = plan_at(&observed, NOW);
     assert_eq!(
         (waiting.writes().count(), &*waiting.warnings()[0].reason),
         (0, "ThawFailed")
     );
     assert!(
-        described(&decide::plan(&observed, waiting.deadline().unwrap()))[0]
-            .starts_with("delete Job")
+        described(&plan_at(&observed, waiting.deadline().unwrap()))[0].starts_with("delete Job")
     );
 
-    let replaced = merged(flagged(), json!({"metadata": {"uid": "resumed"}}));
+    let replaced = merged(snapshotted_pod(), json!({"metadata": {"uid": "resumed"}}));
     let resumed = observe(terminating(pausing("Succeed")), replaced, &[]);
     assert_eq!(
-        described(&decide::plan(&resumed, NOW)),
+        described(&plan_at(&resumed, NOW)),
         ["update SandboxSnapshot n"]
     );
 }
 
 #[test]
-fn a_pause_that_succeeds_after_it_was_given_up_is_thawed() {
-    let mut observed = observe(pausing("Failed"), flagged(), &[]);
-    observed.surroundings.commit = run(json!({}), &[exited(0)]);
+fn a_pause_that_succeeds_after_it_was_abandoned_is_thawed() {
+    let mut observed = observe(pausing("Failed"), snapshotted_pod(), &[]);
+    observed.commit = run(json!({}), &[exited(0)]);
     store_the_need_to_thaw(&mut observed, NOW);
     assert_eq!(
-        described(&decide::plan(&observed, NOW)),
+        described(&plan_at(&observed, NOW)),
         ["create Job n-unpause"]
     );
 }
@@ -567,8 +565,8 @@ fn a_pause_that_succeeds_after_it_was_given_up_is_thawed() {
 #[test]
 fn no_other_snapshot_thaws_a_pod_that_a_pause_holds() {
     let mut observed = with_job(ended("Failed", "PodFailurePolicy"), None);
-    observed.surroundings.is_held_by_pause = true;
-    assert_eq!(decide::plan(&observed, NOW).writes().count(), 0);
+    observed.is_held_by_pause = true;
+    assert_eq!(plan_at(&observed, NOW).writes().count(), 0);
 }
 
 #[test]
@@ -578,15 +576,13 @@ fn a_committer_that_ignores_the_volumes_fails_the_pause() {
         "drover.dev/source-volumes",
         json!(["work"]),
     );
-    let mut observed = observe(snapshot, flagged(), &[]);
+    let mut observed = observe(snapshot, snapshotted_pod(), &[]);
     let mut pod = exited(0);
     pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"] =
         json!({"containers": [{"name": "c"}]}).to_string().into();
-    observed.surroundings.commit = run(json!({}), &[pod]);
-    observed.surroundings.unpause = run(json!({}), &[exited(0)]);
-    assert!(
-        failure(status::status(&observed, &[], NOW)).contains("has not saved the emptyDir volumes")
-    );
+    observed.commit = run(json!({}), &[pod]);
+    observed.unpause = run(json!({}), &[exited(0)]);
+    assert!(failure(status_at(&observed, &[], NOW)).contains("has not saved the emptyDir volumes"));
 }
 
 #[test]
@@ -595,14 +591,14 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
     let next = |pods: &[Value]| {
         let mut observed = observe(
             merged(chosen(), unpinned.clone()),
-            flagged(),
+            snapshotted_pod(),
             &["--commit-job-namespace=jobs"],
         );
-        observed.surroundings.earlier_pods = run(json!({}), pods).unwrap().pods;
-        if matches!(observed.stage(NOW), super::observe::Stage::Thawing { .. }) {
+        observed.legacy_pods = run(json!({}), pods).unwrap().pods;
+        if matches!(stage::of(&observed, NOW), Stage::Thawing { .. }) {
             store_the_need_to_thaw(&mut observed, NOW);
         }
-        described(&decide::plan(&observed, NOW)).concat()
+        described(&plan_at(&observed, NOW)).concat()
     };
     assert_eq!(next(&[json!({})]), "");
     assert_eq!(next(&[exited(0)]), "update SandboxSnapshot n");
@@ -613,7 +609,7 @@ fn a_snapshot_of_an_earlier_release_follows_its_jobs_pod_or_thaws() {
 fn only_a_pause_saves_volumes() {
     let next = |snapshot| {
         let snapshot = annotated(snapshot, "drover.dev/source-volumes", json!(["work"]));
-        decide::plan(&observe(snapshot, flagged(), &[]), NOW)
+        plan_at(&observe(snapshot, snapshotted_pod(), &[]), NOW)
             .writes()
             .next()
             .unwrap()
@@ -635,7 +631,7 @@ fn pausing_with(volumes: Value, mounts: Value) -> Observed {
     );
     let spec = json!({"volumes": volumes, "containers": [{"name": "c", "volumeMounts": mounts}]});
     super::volumes::choose(&mut patch, json!({"spec": spec}));
-    observe(merged(pausing("Pending"), patch), flagged(), &[])
+    observe(merged(pausing("Pending"), patch), snapshotted_pod(), &[])
 }
 
 #[test]
@@ -648,13 +644,13 @@ fn a_writable_ephemeral_volume_fails_a_pause_before_its_job() {
     };
     let writable = with(json!({"name": "scratch"}));
     assert!(
-        failure(status::status(&writable, &[], NOW))
+        failure(status_at(&writable, &[], NOW))
             .starts_with(r#"UnsupportedVolume: volume "scratch""#)
     );
-    assert_eq!(decide::plan(&writable, NOW).writes().count(), 0);
+    assert_eq!(plan_at(&writable, NOW).writes().count(), 0);
     let read_only = with(json!({"name": "scratch", "readOnly": true}));
     assert_eq!(
-        described(&decide::plan(&read_only, NOW)),
+        described(&plan_at(&read_only, NOW)),
         ["create Job n-commit"]
     );
 }
@@ -669,8 +665,8 @@ fn a_pause_names_the_volumes_in_memory_that_it_drops() {
         {"name": "read", "mountPath": "/read", "readOnly": true},
     ]);
     let mut observed = pausing_with(json!(volumes), mounts);
-    observed.surroundings.commit = run(json!({}), &[]);
-    let plan = decide::plan(&observed, NOW);
+    observed.commit = run(json!({}), &[]);
+    let plan = plan_at(&observed, NOW);
     let [warning] = plan.warnings() else {
         panic!("{:?}", plan.warnings())
     };
@@ -686,8 +682,8 @@ fn failed_pause(pods: &[Value]) -> Observed {
         pausing("Committing"),
         json!({"metadata": {"creationTimestamp": NOW.to_string()}}),
     );
-    let mut observed = observe(snapshot, flagged(), &[]);
-    observed.surroundings.commit = run(json!({"status": ended("Failed", "")}), pods);
+    let mut observed = observe(snapshot, snapshotted_pod(), &[]);
+    observed.commit = run(json!({"status": ended("Failed", "")}), pods);
     observed
 }
 
@@ -703,54 +699,85 @@ fn a_pod_that_may_be_frozen_is_thawed_however_many_jobs_that_takes() {
     ] {
         let mut observed = failed_pause(&pods);
         store_the_need_to_thaw(&mut observed, NOW);
-        let plan = decide::plan(&observed, NOW);
+        let plan = plan_at(&observed, NOW);
         let refused = [Failure::new(
             plan.writes().next().unwrap(),
             "no",
-            Refusal::Forbidden,
+            FailureReason::Forbidden,
         )];
         assert_eq!(
-            status::status(&observed, &refused, NOW).unwrap().phase,
+            status_at(&observed, &refused, NOW).unwrap().phase,
             Some(Committing)
         );
 
-        observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+        observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
         assert_eq!(
-            status::status(&observed, &[], NOW).unwrap().phase,
+            status_at(&observed, &[], NOW).unwrap().phase,
             Some(Committing)
         );
-        let late = NOW + jiff::SignedDuration::from_hours(1);
-        assert!(failure(status::status(&observed, &[], late)).contains("thawed did not succeed"));
-        let waiting = decide::plan(&observed, NOW);
+        let late = NOW + SignedDuration::from_hours(1);
+        assert!(failure(status_at(&observed, &[], late)).contains("thawed did not succeed"));
+        let waiting = plan_at(&observed, NOW);
         assert_eq!(waiting.warnings()[0].reason, "ThawFailed");
         assert!(
-            described(&decide::plan(&observed, waiting.deadline().unwrap()))[0]
+            described(&plan_at(&observed, waiting.deadline().unwrap()))[0]
                 .starts_with("delete Job")
         );
 
         // The commit Job's time to live is over too.
-        (observed.surroundings.commit, observed.surroundings.unpause) = (None, None);
+        (observed.commit, observed.unpause) = (None, None);
         assert_eq!(
-            described(&decide::plan(&observed, NOW)),
+            described(&plan_at(&observed, NOW)),
             ["create Job n-unpause"]
         );
-        observed.surroundings.unpause = run(json!({}), &[exited(0)]);
-        assert!(failure(status::status(&observed, &[], NOW)).starts_with("CommitJobFailed"));
+        observed.unpause = run(json!({}), &[exited(0)]);
+        assert!(failure(status_at(&observed, &[], NOW)).starts_with("CommitJobFailed"));
 
-        (observed.surroundings.source, observed.surroundings.unpause) = (None, None);
-        assert_eq!(
-            status::status(&observed, &[], NOW).unwrap().phase,
-            Some(Failed)
-        );
+        (observed.source, observed.unpause) = (None, None);
+        assert_eq!(status_at(&observed, &[], NOW).unwrap().phase, Some(Failed));
     }
 }
 
 #[test]
 fn a_committer_that_has_thawed_the_pod_itself_needs_no_second_job_to_succeed() {
     let mut observed = failed_pause(&[exited(1)]);
-    observed.surroundings.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
-    assert_eq!(
-        status::status(&observed, &[], NOW).unwrap().phase,
-        Some(Failed)
-    );
+    observed.unpause = run(json!({"status": ended("Failed", "")}), &[exited(1)]);
+    assert_eq!(status_at(&observed, &[], NOW).unwrap().phase, Some(Failed));
+}
+
+#[test]
+fn a_refused_second_commit_job_stores_the_need_to_thaw_before_the_snapshot_fails() {
+    let observed = observe(pausing("Committing"), snapshotted_pod(), &[]);
+    let create = plan_at(&observed, NOW).writes().next().unwrap().clone();
+    for (reason, write) in [
+        (FailureReason::Forbidden, "update SandboxSnapshot n"),
+        (FailureReason::QuotaExceeded, "update SandboxSnapshot n"),
+        (FailureReason::Unavailable, "create Job n-commit"),
+    ] {
+        let failures = [Failure::new(&create, "no", reason)];
+        assert_eq!(
+            described(&plan(&observed, &decide(&observed, &failures, NOW))),
+            [write]
+        );
+        assert_eq!(
+            status_at(&observed, &failures, NOW).unwrap().phase,
+            Some(Committing)
+        );
+    }
+}
+
+#[test]
+fn a_deleted_pause_that_shows_no_freeze_goes_on_if_its_unpause_job_is_refused() {
+    let observed = observe(terminating(pausing("Pending")), snapshotted_pod(), &[]);
+    let create = plan_at(&observed, NOW).writes().next().unwrap().clone();
+    for (reason, write) in [
+        (FailureReason::Forbidden, "update SandboxSnapshot n"),
+        (FailureReason::QuotaExceeded, "create Job n-unpause"),
+    ] {
+        let failures = [Failure::new(&create, "no", reason)];
+        assert_eq!(
+            described(&plan(&observed, &decide(&observed, &failures, NOW))),
+            [write]
+        );
+    }
 }

@@ -1,7 +1,8 @@
-//! Whether a pool's pods would do for a sandbox.
+//! The filters that say whether a pool's pods suit a sandbox.
 
 use std::collections::BTreeMap;
 
+use drover_api::sandbox::{BatchSandbox, Pool};
 use drover_core::{conditions::Cause, meta::MetaExt, quantity};
 use drover_runtime::template::INVALID_TEMPLATE;
 use k8s_openapi::api::core::v1::{Affinity, NodeSelectorRequirement, NodeSelectorTerm};
@@ -9,9 +10,10 @@ use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::api::{BatchSandbox, Pool};
+use crate::sandbox::spec::ParsedSandbox;
 
-/// What the filters read of a template. A sandbox's only guides the choice, so it may be a fragment.
+/// The fields of a template that the filters read. A sandbox's template only guides the choice, so
+/// it may be a fragment.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a pod template")]
 struct Template {
@@ -51,7 +53,7 @@ impl Spec {
             .filter(|image| !image.is_empty())
     }
 
-    /// `None` if an amount cannot be read.
+    /// The summed requests of all containers, or `None` if a quantity cannot be parsed.
     fn requests(&self) -> Option<BTreeMap<&str, i128>> {
         let mut sums = BTreeMap::new();
         for (resource, amount) in self
@@ -89,19 +91,21 @@ pub(super) struct Needs<'a> {
 }
 
 impl<'a> Needs<'a> {
-    pub(super) fn of(sandbox: &'a BatchSandbox) -> Result<Self, Cause> {
+    pub(super) fn of(sandbox: &'a ParsedSandbox) -> Result<Self, Cause> {
         Ok(Self {
             sandbox,
-            spec: Spec::read(sandbox.spec.template.as_ref())?,
+            spec: Spec::read(sandbox.templates.pod.as_ref())?,
         })
     }
 
-    /// A filter that is not known passes every pool.
+    /// Whether `pool` passes `filter`. Every pool passes an unknown filter.
     pub(super) fn passes(&self, filter: &str, arguments: &Value, pool: &Pool) -> bool {
-        let (wanted, offered) = (
-            &self.spec,
-            Spec::read(pool.spec.template.as_ref()).unwrap_or_default(),
-        );
+        let offered = pool
+            .spec
+            .template
+            .as_ref()
+            .and_then(|raw| raw.parse::<Template>().ok());
+        let (wanted, offered) = (&self.spec, offered.unwrap_or_default().spec);
         match filter {
             "image" => {
                 wanted.images().next().is_none()

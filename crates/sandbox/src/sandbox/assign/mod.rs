@@ -1,4 +1,4 @@
-//! Chooses a pool for a sandbox that takes any.
+//! Chooses a pool for a sandbox whose `poolRef` is `*`.
 
 mod filters;
 #[cfg(test)]
@@ -6,13 +6,15 @@ mod tests;
 
 use std::sync::Arc;
 
+use drover_api::sandbox::Pool;
 use drover_core::{conditions::Cause, meta::MetaExt};
-use filters::Needs;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::api::{BatchSandbox, Pool};
+use self::filters::Needs;
+use super::spec::ParsedSandbox;
+use crate::reasons;
 
 pub(super) const CONFIG_MAP: &str = "pool-assign-profiles";
 
@@ -46,7 +48,7 @@ struct Arguments {
 }
 
 impl Profile {
-    /// The one called `default`, or else the built-in one.
+    /// The profile called `default`, or else the built-in profile.
     fn of(config: Option<&ConfigMap>) -> Self {
         let configured = || {
             let profiles: Vec<Self> =
@@ -100,9 +102,10 @@ impl Profile {
     }
 }
 
-/// The name of the best of `pools`, which are in order of name, or why each is unfit.
+/// The name of the best of `pools`, or the reason why each one does not fit. The pools are in order
+/// of name.
 pub(super) fn choose(
-    sandbox: &BatchSandbox,
+    sandbox: &ParsedSandbox,
     pools: &[Arc<Pool>],
     config: Option<&ConfigMap>,
 ) -> Result<String, Cause> {
@@ -131,5 +134,5 @@ pub(super) fn choose(
         refusals.join("; ")
     };
     best.map(|(_, pool)| pool.name().to_owned())
-        .ok_or_else(|| Cause::new("NoMatchingPool", format!("no pool fits: {why}")))
+        .ok_or_else(|| Cause::new(reasons::NO_MATCHING_POOL, format!("no pool fits: {why}")))
 }

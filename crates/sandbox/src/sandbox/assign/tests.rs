@@ -1,13 +1,13 @@
 use serde_json::{Value, json};
 
-use crate::testing::*;
+use crate::{sandbox::spec::ParsedSandbox, testing::*};
 
 fn choose(sandbox: Value, pools: &[Value], profile: Value) -> Result<String, String> {
     let config = decode(
         &json!({"data": {"profiles": json!([merged(json!({"name": "default"}), profile)]).to_string()}}),
     );
     super::choose(
-        &decode(&merged(pooled("s", 1), sandbox)),
+        &ParsedSandbox::new(decode(&merged(pooled("s", 1), sandbox))),
         &decode_all(pools),
         Some(&config),
     )

@@ -1,85 +1,84 @@
 //! Finds out whom a pod's executor serves, with one unsigned call for each start of a container.
 
 use std::{
-    net::SocketAddr,
-    sync::{Arc, OnceLock},
+    net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
-use tokio::task::JoinSet;
+use drover_core::{meta::MetaExt, pod::PodView};
+use drover_executor::api::PORT;
+use drover_runtime::{Task, TaskContext};
 
-use super::client::Client;
+use super::client::{Access, ExecutorClient};
 
 /// An executor may start some time after its container. The waits double, and add up to 205 s.
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 const RETRIES: u32 = 11;
 
-/// Whom an executor serves.
-#[derive(Clone, Debug, PartialEq)]
-pub(in crate::sandbox) enum Access {
-    Anyone,
-    /// Those who have the private key for this public one.
-    SignedWith(String),
-    /// No executor has answered, and it is asked no more.
-    NoAnswer,
-}
-
-/// A pod to check.
-#[derive(Debug, PartialEq)]
+/// The executor to check.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(in crate::sandbox) struct Target {
-    /// The pod's UID.
-    pub(super) pod: String,
-    pub(super) address: SocketAddr,
-    /// Of all its containers. A restarted one may run another executor.
-    pub(super) restarts: i32,
+    pod_uid: String,
+    address: SocketAddr,
+    /// The restarts of all containers of the pod. A restarted container may run another executor.
+    restarts: i32,
 }
 
-/// It ends when it is dropped.
-pub(super) struct AccessCheck {
-    target: Target,
-    /// Whether the executor had answered a call about a task when this check began.
-    was_heard: bool,
-    result: Arc<OnceLock<Access>>,
-    _calls: JoinSet<()>,
+impl Target {
+    /// Returns `None` if the pod has no IP.
+    pub(in crate::sandbox) fn of(pod: &PodView) -> Option<Self> {
+        let statuses = pod
+            .status
+            .container_statuses
+            .iter()
+            .chain(&pod.status.init_container_statuses);
+        Some(Self {
+            address: (pod.status.pod_ip.parse::<IpAddr>().ok()?, PORT).into(),
+            pod_uid: pod.uid_str().to_owned(),
+            restarts: statuses
+                .map(|status| status.restart_count)
+                .fold(0, i32::saturating_add),
+        })
+    }
 }
 
-impl AccessCheck {
-    pub(super) fn start(
-        client: Client,
-        target: Target,
-        was_heard: bool,
-        wake: impl Fn() + Send + 'static,
-    ) -> Self {
-        let result = Arc::new(OnceLock::new());
-        let (address, slot) = (target.address, result.clone());
-        let calls = async move {
-            let mut access = client.access(address).await;
-            for retry in 0..RETRIES {
-                if access.is_none() {
-                    tokio::time::sleep(FIRST_WAIT * (1 << retry)).await;
-                    access = client.access(address).await;
-                }
+#[derive(Clone, Debug)]
+pub(in crate::sandbox) struct AccessStatus {
+    /// The input of the check.
+    pub(in crate::sandbox) executor_was_up: bool,
+    /// `None` until the check has a result.
+    pub(in crate::sandbox) access: Option<Access>,
+}
+
+pub(in crate::sandbox) struct AccessCheck(pub(in crate::sandbox) ExecutorClient);
+
+impl Task for AccessCheck {
+    type Id = Target;
+    /// Whether the executor is known to be up. A check without an answer starts again when that
+    /// becomes true.
+    type Input = bool;
+    type Output = Access;
+
+    async fn run(&self, context: &TaskContext<Self>) {
+        let address = context.id().address;
+        let mut access = self.0.access(address).await;
+        for retry in 0..RETRIES {
+            if access.is_some() {
+                break;
             }
-            slot.get_or_init(|| access.unwrap_or(Access::NoAnswer));
-            wake();
-        };
-        Self {
-            target,
-            was_heard,
-            result,
-            _calls: JoinSet::from_iter([calls]),
+            // The runtime runs the task again, because it has not read the new input.
+            if tokio::time::timeout(FIRST_WAIT * (1 << retry), context.input_changed())
+                .await
+                .is_ok()
+            {
+                return;
+            }
+            access = self.0.access(address).await;
         }
-    }
-
-    pub(super) fn result(&self) -> Option<&Access> {
-        self.result.get()
-    }
-
-    /// Whether it still stands for `target`. An executor that has come up late is asked again at once.
-    pub(super) fn holds_for(&self, target: &Target, is_heard: bool) -> bool {
-        let has_answer = self
-            .result()
-            .is_some_and(|access| *access != Access::NoAnswer);
-        self.target == *target && (has_answer || self.was_heard || !is_heard)
+        if access.is_some() {
+            // Reading the input keeps a change during the last call from causing another call.
+            context.input();
+        }
+        context.report(access.unwrap_or(Access::NoAnswer));
     }
 }

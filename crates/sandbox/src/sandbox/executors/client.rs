@@ -1,7 +1,7 @@
 //! The calls that the controller makes to a task executor.
 //!
-//! The first call to an executor is unsigned. One that has a key refuses it with a challenge, which names
-//! that key, and the call and those after it are then signed.
+//! The first call to an executor is unsigned. An executor that has a key refuses that call with a
+//! challenge, which names the key. The client then signs that call and the later ones.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -26,20 +26,31 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::info;
 
-use super::Access;
-use crate::signing_keys::SigningKeys;
+use crate::signing_keys::keyring::SigningKeys;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
-/// Whatever answers on that port is the pod's user's to choose.
+/// The size of a reply is limited, because the pod's user can run any program on the executor's
+/// port.
 const REPLY_LIMIT: usize = 1024 * 1024;
-/// Of each text in a reply, which the controller may keep for as long as the pod lives.
+/// The length limit for each text in a reply. The controller may keep such a text for as long as
+/// the pod lives.
 const TEXT_LIMIT: usize = 300;
-/// Each takes a file descriptor.
+/// Each call takes a file descriptor.
 const CALLS_AT_ONCE: usize = 256;
 const GET_TASKS: &str = "/getTasks";
 
+/// Whom an executor serves.
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::sandbox) enum Access {
+    Anyone,
+    /// The executor serves callers that have the private key for this public key.
+    SignedWith(String),
+    /// No executor has answered, and the check has ended.
+    NoAnswer,
+}
+
 pub(super) enum Error {
-    /// The executor has the request, and says that it cannot do it.
+    /// The executor has received the request, and has refused it.
     Refused(String),
     /// No connection was made, or the executor did not accept the call's signature.
     Unsent(String),
@@ -48,26 +59,26 @@ pub(super) enum Error {
 }
 
 #[derive(Clone)]
-pub(super) struct Client {
+pub(in crate::sandbox) struct ExecutorClient {
     http: legacy::Client<HttpConnector, Full<Bytes>>,
     calls: Arc<Semaphore>,
     fence: Fence,
     keys: SigningKeys,
-    /// The UID of the pod that it signs for.
+    /// The UID of the pod for which calls are signed.
     pod: Arc<str>,
-    /// The latest of that pod's executor.
+    /// The latest challenge of that pod's executor.
     challenge: Arc<Mutex<Option<Challenge>>>,
 }
 
 struct Reply {
     status: StatusCode,
-    /// Set if the executor asks for a signature.
+    /// This is set if the executor asks for a signature.
     challenge: Option<Challenge>,
     body: Bytes,
 }
 
-impl Client {
-    pub(super) fn new(fence: Fence, keys: SigningKeys) -> Self {
+impl ExecutorClient {
+    pub(in crate::sandbox) fn new(fence: Fence, keys: SigningKeys) -> Self {
         // A connection kept for each of thousands of pods would cost more than it saves.
         let http = legacy::Client::builder(TokioExecutor::new())
             .pool_max_idle_per_host(0)
@@ -106,7 +117,8 @@ impl Client {
             // A task's environment and arguments may hold secrets.
             let names: Vec<_> = tasks.iter().map(|task| &*task.name).collect();
             info!(%address, tasks = names.join(" "), "would set the tasks");
-            // A stop is taken as done, for the writes that follow it. What a start leads to cannot be known.
+            // A stop counts as done, so that the writes which follow it are shown. The result of a
+            // start cannot be known.
             return if tasks.is_empty() {
                 Ok(Vec::new())
             } else {
@@ -118,7 +130,8 @@ impl Client {
             .await
     }
 
-    /// Whom the executor serves, by its answer to an unsigned call. None if no executor answers.
+    /// Whom the executor serves, judged by its answer to an unsigned call. Returns `None` if no
+    /// executor answers.
     pub(super) async fn access(&self, address: SocketAddr) -> Option<Access> {
         let reply = self
             .send(address, &Method::GET, GET_TASKS, Bytes::new(), None)
@@ -137,7 +150,8 @@ impl Client {
         path: &str,
         body: Bytes,
     ) -> Result<Vec<Task>, Error> {
-        // It is put back only after a reply, since the executor may have been replaced otherwise.
+        // The challenge is kept only after a reply, because without a reply the executor may have
+        // been replaced.
         let mut challenge = self.challenge.lock().take();
         let mut reply = self
             .send(address, &method, path, body.clone(), challenge.as_ref())
@@ -161,7 +175,7 @@ impl Client {
         body: Bytes,
         challenge: Option<&Challenge>,
     ) -> Result<Reply, Error> {
-        let _turn = self.calls.acquire().await.map_err(unanswered)?;
+        let _permit = self.calls.acquire().await.map_err(unanswered)?;
         if self.fence.is_passed() {
             return Err(Error::Unsent(
                 "this replica no longer holds the Lease".into(),
@@ -193,11 +207,12 @@ impl Client {
                 }
             })?;
             let status = reply.status();
-            let challenge = reply
-                .headers()
-                .get(WWW_AUTHENTICATE)
-                .filter(|_| status == StatusCode::UNAUTHORIZED);
-            let challenge = challenge.and_then(|header| Challenge::parse(header.to_str().ok()?));
+            let challenge = match reply.headers().get(WWW_AUTHENTICATE) {
+                Some(header) if status == StatusCode::UNAUTHORIZED => {
+                    header.to_str().ok().and_then(Challenge::parse)
+                }
+                _ => None,
+            };
             let body = Limited::new(reply.into_body(), REPLY_LIMIT).collect().await;
             let body = body
                 .map_err(|error| Error::Unanswered(error_chain(&*error)))?
@@ -247,7 +262,7 @@ impl Reply {
             return Ok(tasks);
         }
         Err(match api::parse::<ErrorReply>(&self.body) {
-            // Neither says anything of the task, so neither may become its outcome.
+            // These answers say nothing about the task, so they must not become its outcome.
             Ok(reply)
                 if matches!(
                     self.status,
@@ -275,7 +290,7 @@ mod tests {
     };
 
     use super::*;
-    use crate::signing_keys::Keyring;
+    use crate::signing_keys::keyring::Keyring;
 
     #[test]
     fn no_long_text_of_a_reply_is_kept() {
@@ -309,11 +324,12 @@ mod tests {
         let key = SigningKey::new(&[1; 32]).unwrap();
         let (public_key, keys) = (key.public_key(), SigningKeys::default());
         keys.replace(Keyring::new(String::new(), [key]));
-        let client = Client::new(Fence::default(), keys).for_pod("uid");
+        let client = ExecutorClient::new(Fence::default(), keys).for_pod("uid");
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
 
-        // For each request: the instance that it must be signed for, and the instance that denies it.
+        // For each request: the instance that it must be signed for, and the instance that denies
+        // it.
         let exchanges = [
             (None, Some("a")),
             (Some("a"), None),

@@ -1,26 +1,27 @@
-//! The edits that pausing and resuming make to a sandbox. Each is made on a copy first, so that the pod which it
-//! leads to can be checked.
+//! The edits that a pause and a resume make to a sandbox. Each edit is made on a copy first, so
+//! that the resulting pod can be checked.
 
+use drover_api::sandbox::{
+    BatchSandbox, KEPT_POOL_ANNOTATION, LEFT_POOL_ANNOTATION, POOL_FINALIZER, Pool, SandboxSnapshot,
+};
 use drover_core::{conditions::Cause, meta::MetaExt, status::replacing};
 use drover_runtime::Write;
 use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
-use super::{Restore, pool_template};
+use super::pool_template;
 use crate::{
-    api::{
-        BatchSandbox, KEPT_POOL_ANNOTATION, LEFT_POOL_ANNOTATION, POOL_FINALIZER, Pool,
-        SandboxSnapshot,
-    },
-    grant::Allocation,
+    model::{allocation::Allocation, template_record::TemplateRecord},
     options::SnapshotOptions,
-    sandbox::{blueprint, field_checks},
-    template_record::TemplateRecord,
+    sandbox::{field_checks, render, restore::Restore, spec::ParsedSandbox},
 };
 
-/// A pooled sandbox as one that has `template` as its own, for good.
-pub(super) fn detached(sandbox: &BatchSandbox, template: Option<Value>) -> BatchSandbox {
-    let mut edited = sandbox.clone();
+/// A copy of a pooled sandbox that has left its pool for good, and has `template` as its own.
+pub(in crate::sandbox) fn detached(
+    sandbox: &ParsedSandbox,
+    template: Option<Value>,
+) -> ParsedSandbox {
+    let (mut edited, mut templates) = (BatchSandbox::clone(sandbox), sandbox.templates.clone());
     edited
         .finalizers_mut()
         .retain(|held| held != POOL_FINALIZER);
@@ -30,30 +31,32 @@ pub(super) fn detached(sandbox: &BatchSandbox, template: Option<Value>) -> Batch
     annotations.insert(LEFT_POOL_ANNOTATION.into(), sandbox.uid_str().into());
     edited.spec.pool_ref.clear();
     if let Some(template) = template {
-        // The shard patches were without effect, and must stay so.
-        edited.spec.shard_patches = None;
-        edited.spec.template = Some(pool_template::for_sandbox(sandbox, template));
+        // The shard patches had no effect on the pool's pod, and must have none on the resumed pod.
+        templates.pod_patches = None;
+        templates.pod = Some(pool_template::for_sandbox(sandbox, template));
     }
-    edited
+    ParsedSandbox::edited(edited, templates)
 }
 
-/// The sandbox as one whose next pod starts from `snapshot`, or why that pod could not.
-pub(super) fn resumed(
-    sandbox: &BatchSandbox,
+/// A copy of the sandbox whose next pod starts from `snapshot`, or the reason why that pod could
+/// not be created.
+pub(in crate::sandbox) fn resumed(
+    sandbox: &ParsedSandbox,
     snapshot: &SandboxSnapshot,
     pool: Option<&Pool>,
     options: &SnapshotOptions,
-) -> Result<BatchSandbox, Cause> {
-    let mut edited = match sandbox.is_pooled() {
-        true => detached(sandbox, pool_template::saved(snapshot, pool)),
-        false => sandbox.clone(),
-    };
-    let (restore, spec) = (Restore::from_snapshot(snapshot, options), &mut edited.spec);
-    let first_shard = spec
-        .shard_patches
+) -> Result<ParsedSandbox, Cause> {
+    let detached = sandbox
+        .is_pooled()
+        .then(|| detached(sandbox, pool_template::saved(snapshot, pool)));
+    let base = detached.as_ref().unwrap_or(sandbox);
+    let (mut edited, mut templates) = (BatchSandbox::clone(base), base.templates.clone());
+    let restore = Restore::from_snapshot(snapshot, options);
+    let first_shard = templates
+        .pod_patches
         .as_mut()
         .and_then(|patches| patches.get_mut(0));
-    for template in spec.template.iter_mut().chain(first_shard) {
+    for template in templates.pod.iter_mut().chain(first_shard) {
         let containers = template
             .pointer_mut("/spec/containers")
             .and_then(Value::as_array_mut);
@@ -65,8 +68,8 @@ pub(super) fn resumed(
             .filter(|it| !it.contains_key("$patch"))
             .for_each(|it| restore.set_image(it));
     }
-    if let Some(pod) = spec
-        .template
+    if let Some(pod) = templates
+        .pod
         .as_mut()
         .and_then(|template| template.get_mut("spec")?.as_object_mut())
     {
@@ -75,21 +78,27 @@ pub(super) fn resumed(
     edited
         .annotations_mut()
         .insert(Restore::ANNOTATION.into(), restore.to_text());
-    if edited.spec != sandbox.spec {
-        let record = field_checks::record_after_edit(sandbox, &edited.spec);
+    if detached.is_some() || templates != sandbox.templates {
+        let record = field_checks::record_after_edit(sandbox, &templates);
         edited
             .annotations_mut()
             .insert(TemplateRecord::ANNOTATION.into(), json!(record).to_string());
     }
-    blueprint::full_template(&edited, 0)?;
+    let edited = ParsedSandbox::edited(edited, templates);
+    render::full_template(&edited, 0)?;
     Ok(edited)
 }
 
-/// The patch that turns `sandbox` into `edited`; `None` if they are the same.
-pub(super) fn patch(sandbox: &BatchSandbox, edited: &BatchSandbox) -> Option<Write> {
-    if sandbox.metadata == edited.metadata && sandbox.spec == edited.spec {
-        return None;
-    }
+/// The templates are compared as trees, because the API server's JSON text has other escapes than
+/// ours.
+pub(in crate::sandbox) fn differ(sandbox: &ParsedSandbox, edited: &ParsedSandbox) -> bool {
+    sandbox.metadata != edited.metadata
+        || sandbox.spec.pool_ref != edited.spec.pool_ref
+        || sandbox.templates != edited.templates
+}
+
+/// The patch that turns `sandbox` into `edited`.
+pub(in crate::sandbox) fn patch(sandbox: &ParsedSandbox, edited: &ParsedSandbox) -> Write {
     let keys = sandbox
         .annotations()
         .keys()
@@ -100,12 +109,9 @@ pub(super) fn patch(sandbox: &BatchSandbox, edited: &BatchSandbox) -> Option<Wri
         .collect();
     let spec = json!({
         "poolRef": Some(&edited.spec.pool_ref).filter(|pool| !pool.is_empty()),
-        "template": replacing(&json!(sandbox.spec.template), &json!(edited.spec.template)),
-        "shardPatches": edited.spec.shard_patches,
+        "template": replacing(&json!(sandbox.templates.pod), &json!(edited.templates.pod)),
+        "shardPatches": edited.templates.pod_patches,
     });
     let metadata = json!({"annotations": annotations, "finalizers": edited.finalizers()});
-    Some(Write::patch(
-        sandbox,
-        json!({"metadata": metadata, "spec": spec}),
-    ))
+    Write::patch(&**sandbox, json!({"metadata": metadata, "spec": spec})).tagged("pause")
 }

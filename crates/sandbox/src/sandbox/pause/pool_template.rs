@@ -1,9 +1,14 @@
-//! The template with which a pooled sandbox resumes. Its snapshot keeps it, since the pod and the Pool may go.
+//! The template with which a pooled sandbox resumes. The snapshot stores it, because the pod and
+//! the Pool may be deleted.
 //!
-//! Admission and the network plugin may refuse on a new pod what they added to the running one, so the template
-//! is the Pool's. If the Pool was edited or deleted, it comes from the pod, without injected containers and added
-//! annotations.
+//! Admission and the network plugin may refuse on a new pod what they added to the running pod, so
+//! the template is that of the Pool. If the Pool was edited or deleted, the template is derived
+//! from the pod, without injected containers and added annotations.
 
+use drover_api::sandbox::{
+    BatchSandbox, EVICT_LABEL, INDEX_LABEL, NAME_LABEL, POOL_LABEL, Pool, REVISION_LABEL,
+    SandboxSnapshot,
+};
 use drover_core::meta::MetaExt;
 use drover_runtime::{
     Write,
@@ -12,17 +17,15 @@ use drover_runtime::{
 use serde_json::{Value, json};
 
 use crate::{
-    api::{
-        BatchSandbox, EVICT_LABEL, INDEX_LABEL, NAME_LABEL, POOL_LABEL, Pool, REVISION_LABEL,
-        SandboxSnapshot,
+    model::{
+        containers,
+        pool_pod::{PoolPod, TEMPLATE_ANNOTATIONS},
     },
-    containers,
-    grant::{PoolPod, TEMPLATE_ANNOTATIONS},
-    sandbox::observe::Member,
+    sandbox::pods::SandboxPod,
 };
 
 const ANNOTATION: &str = "drover.dev/pod-template";
-/// OpenSandbox's server finds a pod that is not a pool's by this label.
+/// OpenSandbox's server uses this label to find a pod that does not belong to a pool.
 const ID_LABEL: &str = "opensandbox.io/id";
 /// The fields of a pod's spec that the scheduler, admission or `kubectl debug` fill in.
 const FILLED_IN: [&str; 5] = [
@@ -33,27 +36,30 @@ const FILLED_IN: [&str; 5] = [
     "preemptionPolicy",
 ];
 
-/// The Pool's template, if `member` was made from it as it is now.
-pub(in crate::sandbox) fn unchanged(member: &Member) -> Option<Value> {
+/// The Pool's template, if `member` was created from its current revision.
+pub(in crate::sandbox) fn unchanged(member: &SandboxPod) -> Option<Value> {
     let pool = member.pool.as_deref()?;
     let status = pool
         .status
         .as_ref()
         .filter(|status| status.observed_generation == pool.metadata.generation)?;
-    of_pool(pool).filter(|_| member.pod.label(REVISION_LABEL) == Some(&status.revision))
+    if member.pod.label(REVISION_LABEL) != Some(&status.revision) {
+        return None;
+    }
+    of_pool(pool)
 }
 
 fn of_pool(pool: &Pool) -> Option<Value> {
-    PodTemplate::parse(pool.spec.template.as_ref()?)
+    PodTemplate::parse(pool.spec.template.as_ref()?.to_value())
         .ok()
         .map(clean)
 }
 
 /// Creates `snapshot` together with the template of `member`, which is one of a pool's pods.
-pub(super) fn create_with(
+pub(in crate::sandbox) fn create_with(
     name: &str,
     mut snapshot: Value,
-    member: &Member,
+    member: &SandboxPod,
     pod: &PoolPod,
 ) -> Write {
     let unchanged = unchanged(member);
@@ -70,7 +76,7 @@ pub(super) fn create_with(
     }
 }
 
-/// Replaces the Pool's present template in `snapshot` with what `pod` shows of the template that it was made from.
+/// Replaces the Pool's current template in `snapshot` with a template that is derived from `pod`.
 fn take_from_pod(snapshot: &mut Value, pod: Value) {
     let Ok(mut template) = PodTemplate::parse(pod) else {
         return;
@@ -106,7 +112,8 @@ fn take_from_pod(snapshot: &mut Value, pod: Value) {
             template
                 .annotations
                 .retain(|key, _| present["metadata"]["annotations"].get(key).is_some());
-            // Admission names this account in a pod whose template names none, and naming one asks for a token.
+            // Admission sets the default account in a pod whose template names none. In a template,
+            // naming an account would ask for a token.
             let is_added = |field: &str, name: &Value| {
                 *name == "default" && present["spec"].get(field).is_none()
             };
@@ -124,7 +131,7 @@ fn take_from_pod(snapshot: &mut Value, pod: Value) {
     *stored = json!(clean(template).to_string());
 }
 
-/// Admission mounts the service account's token again, if the pod is to have it.
+/// Admission mounts the service account's token again, if the pod should have it.
 fn drop_token_mounts(template: &mut PodTemplate) {
     let init = template
         .spec
@@ -175,8 +182,8 @@ fn clean(mut template: PodTemplate) -> Value {
     template.into_json()
 }
 
-/// The template that `snapshot` keeps. One that another controller or format version 1 has made keeps none, and
-/// the Pool's template is then the nearest.
+/// The template that `snapshot` stores. A snapshot from another controller or from format version 1
+/// stores none, and the Pool's template is then the best substitute.
 pub(super) fn saved(snapshot: &SandboxSnapshot, pool: Option<&Pool>) -> Option<Value> {
     snapshot
         .json_annotation(ANNOTATION)
@@ -184,7 +191,7 @@ pub(super) fn saved(snapshot: &SandboxSnapshot, pool: Option<&Pool>) -> Option<V
         .or_else(|| of_pool(pool?))
 }
 
-/// `template` as the sandbox's own.
+/// Adapts `template` for use as the sandbox's own template.
 pub(super) fn for_sandbox(sandbox: &BatchSandbox, template: Value) -> Value {
     match PodTemplate::parse(&template) {
         Ok(parsed) => parsed

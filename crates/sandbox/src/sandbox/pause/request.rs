@@ -1,22 +1,27 @@
 //! Tells a request to pause or resume from another edit of the spec, such as a renewal.
 //!
-//! A request is a change of `spec.pause`. A client retries one by removing the field and setting it again, which
-//! the controller may see only as a higher generation of the same spec.
+//! A request is a change of `spec.pause`. A client retries one by removing the field and setting it
+//! again, which the controller may see only as a higher generation of the same spec.
 
+use drover_api::sandbox::BatchSandbox;
 use drover_core::conditions;
 use serde_json::json;
 
-use super::PAUSE_FAILED;
 use crate::{
-    api::BatchSandbox,
-    grant::{Notes, PauseRequest},
-    template_record,
+    model::{
+        hash::template_hash,
+        state::{PauseRequest, StateAnnotation},
+    },
+    reasons::PAUSE_FAILED,
 };
 
-/// The record to store; `None` for a sandbox that has never had `spec.pause`.
-pub(in crate::sandbox) fn record(sandbox: &BatchSandbox, notes: &Notes) -> Option<PauseRequest> {
+/// The record to store, or `None` for a sandbox that has never had `spec.pause`.
+pub(in crate::sandbox) fn record(
+    sandbox: &BatchSandbox,
+    stored_state: &StateAnnotation,
+) -> Option<PauseRequest> {
     let (pause, generation) = (sandbox.spec.pause, sandbox.metadata.generation.unwrap_or(0));
-    match &notes.pause {
+    match &stored_state.pause {
         None if pause.is_none() => return None,
         Some(stored) if stored.generation == generation => return Some(stored.clone()),
         _ => {}
@@ -29,12 +34,14 @@ pub(in crate::sandbox) fn record(sandbox: &BatchSandbox, notes: &Notes) -> Optio
             .as_ref()
             .map(|time| time.0.to_string())
     );
-    let spec_hash = template_record::hash(Some(&json!(sandbox.spec)), Some(&expiry));
+    // Serializing fails for a template that is nested too deeply to parse.
+    let spec = serde_json::to_value(&sandbox.spec).ok();
+    let spec_hash = template_hash(spec.as_ref(), Some(&expiry));
     let has_failed = sandbox
         .status
         .as_ref()
         .is_some_and(|it| conditions::is_true(&it.conditions, PAUSE_FAILED));
-    let since = match &notes.pause {
+    let since = match &stored_state.pause {
         Some(stored) if stored.pause != pause => generation,
         Some(stored)
             if stored.spec_hash == spec_hash
@@ -55,7 +62,10 @@ pub(in crate::sandbox) fn record(sandbox: &BatchSandbox, notes: &Notes) -> Optio
 }
 
 /// The request that the status has not answered yet: `true` to pause, and `false` to resume.
-pub(super) fn open(sandbox: &BatchSandbox, record: Option<&PauseRequest>) -> Option<bool> {
+pub(in crate::sandbox) fn open(
+    sandbox: &BatchSandbox,
+    record: Option<&PauseRequest>,
+) -> Option<bool> {
     record
         .filter(|record| record.since > answered(sandbox))?
         .pause

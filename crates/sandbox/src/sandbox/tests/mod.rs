@@ -6,36 +6,59 @@ mod with_tasks;
 
 use std::{collections::HashMap, sync::Arc};
 
+use drover_api::sandbox::{BatchSandboxStatus, ENDPOINTS_ANNOTATION, Pool, SandboxPhase::*};
 use drover_core::{conditions, meta::MetaExt};
+use drover_runtime::{Failure, FailureReason, Plan};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::{
-    decide,
-    executors::{Access, Report},
-    holdings::PoolSight,
-    observe::{Observed, Surroundings},
-    status,
+    allocated_pods::PoolView,
+    decide::decide,
+    executors::{
+        access_check::{AccessCheck, AccessStatus, Target},
+        client::Access,
+        report::{Desired, ExecutorReport, TaskState},
+        worker::{ExecutorId, ExecutorWorker},
+    },
+    observe::{Inputs, Observed},
+    spec::ParsedSandbox,
 };
 use crate::{
-    api::{BatchSandboxStatus, ENDPOINTS_ANNOTATION, Pool, SandboxPhase::*},
-    grant::{Ledger, PoolPod},
+    model::{ledger::Ledger, pool_pod::PoolPod},
     testing::*,
 };
 
-/// A sandbox and all that it can see.
+fn plan_at(observed: &Observed, now: Timestamp) -> Plan {
+    super::plan::plan(&decide(observed, &[], now))
+}
+
+fn status_at(
+    observed: &Observed,
+    failures: &[Failure],
+    now: Timestamp,
+) -> Option<BatchSandboxStatus> {
+    super::status::build(&decide(observed, failures, now))
+}
+
+fn requests(observed: &Observed) -> Vec<(ExecutorId, Desired)> {
+    plan_at(observed, NOW).tasks::<ExecutorWorker>().to_vec()
+}
+
+/// The inputs of a decision, as JSON.
 #[derive(Clone, Default)]
-struct Scene {
+struct Fixture {
     sandbox: Value,
     own_pods: Vec<Value>,
     pool: Option<Value>,
     pool_pods: Vec<Value>,
-    reports: HashMap<String, Report>,
-    access: HashMap<String, Access>,
+    reports: HashMap<String, ExecutorReport>,
+    access_checks: HashMap<Target, AccessStatus>,
     snapshot: Option<Value>,
     flags: Vec<&'static str>,
 }
 
-impl Scene {
+impl Fixture {
     fn pooled(sandbox: Value, pool_pods: &[Value]) -> Self {
         Self {
             sandbox,
@@ -50,7 +73,7 @@ impl Scene {
             self.pool.as_ref().map(decode::<Pool>),
             decode_all::<PoolPod>(&self.pool_pods),
         );
-        let pool = PoolSight {
+        let pool = PoolView {
             ledger: Arc::new(pool.as_deref().map(Ledger::of).unwrap_or_default()),
             pool: pool.clone(),
             find_pool: &|name| {
@@ -61,7 +84,7 @@ impl Scene {
             marked: pods
                 .iter()
                 .filter(|pod| {
-                    pod.mark
+                    pod.holder
                         .as_ref()
                         .is_some_and(|mark| mark.uid == self.sandbox["metadata"]["uid"])
                 })
@@ -69,26 +92,27 @@ impl Scene {
                 .collect(),
             find_pod: &|name| pods.iter().find(|pod| pod.name() == name).cloned(),
         };
-        let surroundings = Surroundings {
+        let inputs = Inputs {
             own_pods: decode_all(&self.own_pods),
             pool,
             orphans: Vec::new(),
-            candidates: Vec::new(),
+            candidate_pools: Vec::new(),
             profiles: None,
             reports: self.reports.clone(),
-            executor_access: self.access.clone(),
+            access_checks: self.access_checks.clone(),
             keys: Arc::default(),
             snapshot: self.snapshot.as_ref().map(decode),
-            options: &options(&self.flags),
+            options: Arc::new(options(&self.flags)),
         };
-        Observed::new(decode(&self.sandbox), surroundings)
+        Observed::new(decode(&self.sandbox), inputs)
     }
 
-    /// Plays a pass: applies its writes to the sandbox and its status, and returns the other writes.
-    fn pass(&mut self) -> Vec<String> {
+    /// Applies the planned patches of the sandbox and then its status, and returns the other
+    /// planned writes.
+    fn reconcile(&mut self) -> Vec<String> {
         for _ in 0..4 {
             let observed = self.observe();
-            let plan = decide::plan(&observed, NOW);
+            let plan = plan_at(&observed, NOW);
             if let Some(own) = plan
                 .writes()
                 .find(|write| write.to_string().starts_with("update BatchSandbox"))
@@ -96,7 +120,7 @@ impl Scene {
                 self.edit(own.body().clone());
                 continue;
             }
-            if let Some(status) = status::status(&observed, &[], NOW) {
+            if let Some(status) = status_at(&observed, &[], NOW) {
                 self.sandbox["status"] = json!(status);
             }
             return described(&plan);

@@ -1,9 +1,8 @@
 //! A sandbox that makes its pods.
 
-use drover_runtime::{Failure, Plan, Refusal};
+use drover_api::sandbox::{INDEX_LABEL, NAME_LABEL};
 
 use super::*;
-use crate::api::{INDEX_LABEL, NAME_LABEL};
 
 pub(super) fn sandbox(replicas: i32) -> Value {
     json!({
@@ -17,7 +16,7 @@ fn stored(mut sandbox: Value, status: &BatchSandboxStatus) -> Value {
     sandbox
 }
 
-fn in_phase(phase: crate::api::SandboxPhase) -> Value {
+fn in_phase(phase: drover_api::sandbox::SandboxPhase) -> Value {
     stored(
         sandbox(1),
         &BatchSandboxStatus {
@@ -47,16 +46,16 @@ pub(super) fn waiting(index: usize, list: &str, reason: &str) -> Value {
 }
 
 fn observe(sandbox: Value, pods: &[Value]) -> Observed {
-    Scene {
+    Fixture {
         sandbox,
         own_pods: pods.to_vec(),
-        ..Scene::default()
+        ..Fixture::default()
     }
     .observe()
 }
 
 fn plan(sandbox: Value, pods: &[Value]) -> Plan {
-    decide::plan(&observe(sandbox, pods), NOW)
+    plan_at(&observe(sandbox, pods), NOW)
 }
 
 fn writes(sandbox: Value, pods: &[Value]) -> Vec<String> {
@@ -65,10 +64,13 @@ fn writes(sandbox: Value, pods: &[Value]) -> Vec<String> {
 
 /// The status once the endpoints are written.
 fn status(mut sandbox: Value, pods: &[Value]) -> BatchSandboxStatus {
-    if let Some(endpoints) = observe(sandbox.clone(), pods).unpublished_endpoints {
+    if let Some(endpoints) = decide(&observe(sandbox.clone(), pods), &[], NOW)
+        .assessed
+        .unpublished_endpoints
+    {
         sandbox["metadata"]["annotations"] = json!({ENDPOINTS_ANNOTATION: endpoints});
     }
-    status::status(&observe(sandbox, pods), &[], NOW).unwrap()
+    status_at(&observe(sandbox, pods), &[], NOW).unwrap()
 }
 
 #[test]
@@ -157,7 +159,7 @@ fn endpoints_follow_the_index_and_are_cleared_only_if_they_were_set() {
 
 #[test]
 fn one_ready_pod_makes_it_ready_and_all_make_it_done() {
-    assert_eq!(status::status(&observe(sandbox(2), &[]), &[], NOW), None);
+    assert_eq!(status_at(&observe(sandbox(2), &[]), &[], NOW), None);
     let starting = status(sandbox(2), &[pod(0, json!({}))]);
     assert_eq!(
         (starting.phase, types(&starting)),
@@ -182,7 +184,7 @@ fn one_ready_pod_makes_it_ready_and_all_make_it_done() {
 
 #[test]
 fn it_does_not_run_before_its_endpoint_is_published() {
-    let unpublished = status::status(&observe(sandbox(1), &[ready(0)]), &[], NOW).unwrap();
+    let unpublished = status_at(&observe(sandbox(1), &[ready(0)]), &[], NOW).unwrap();
     assert_eq!(
         (unpublished.phase, types(&unpublished)),
         (Some(Pending), vec!["Progressing", "Reconciling"])
@@ -274,20 +276,21 @@ fn a_spec_that_cannot_work_makes_no_pod_and_names_its_field() {
 #[test]
 fn a_refused_create_shows_in_the_status() {
     let observed = observe(sandbox(1), &[]);
-    let plan = decide::plan(&observed, NOW);
+    let plan = plan_at(&observed, NOW);
     for (refusal, type_) in [
-        (Refusal::Forbidden, "Reconciling"),
-        (Refusal::Invalid, "Stalled"),
+        (FailureReason::Forbidden, "Reconciling"),
+        (FailureReason::Invalid, "Stalled"),
     ] {
         let failure = Failure::new(plan.writes().next().unwrap(), "no", refusal);
         assert_eq!(
-            message(&status::status(&observed, &[failure], NOW).unwrap(), type_),
+            message(&status_at(&observed, &[failure], NOW).unwrap(), type_),
             "cannot create Pod s-0: no"
         );
     }
 }
 
-/// The pod `s-0`, whose container has been restarted this often, the last time at `second` after [`NOW`].
+/// The pod `s-0`, whose container has been restarted this often, the last time at `second` after
+/// [`NOW`].
 pub(super) fn restarted(count: i32, second: i64) -> Value {
     let finished = (NOW + jiff::SignedDuration::from_secs(second)).to_string();
     let last = json!({"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": finished}});
@@ -295,39 +298,39 @@ pub(super) fn restarted(count: i32, second: i64) -> Value {
     merged(ready(0), json!({"status": {"containerStatuses": [status]}}))
 }
 
-fn scene(pod: Value) -> Scene {
-    let mut scene = Scene {
+fn fixture(pod: Value) -> Fixture {
+    let mut fixture = Fixture {
         sandbox: sandbox(1),
         own_pods: vec![pod],
-        ..Scene::default()
+        ..Fixture::default()
     };
-    scene.pass();
-    scene
+    fixture.reconcile();
+    fixture
 }
 
 #[test]
 fn a_restart_counts_only_after_the_pod_was_first_ready_whatever_the_clocks_say() {
-    let mut scene = scene(merged(ready(0), json!({"status": {"conditions": []}})));
+    let mut fixture = fixture(merged(ready(0), json!({"status": {"conditions": []}})));
     for (restarts, second, phase) in [(1, 5, Succeed), (2, -5, Failed)] {
-        scene.own_pods = vec![restarted(restarts, second)];
-        scene.pass();
-        assert_eq!(scene.status().phase, Some(phase));
+        fixture.own_pods = vec![restarted(restarts, second)];
+        fixture.reconcile();
+        assert_eq!(fixture.status().phase, Some(phase));
     }
     // `kubectl replace` drops the records.
-    scene
+    fixture
         .edit(json!({"metadata": {"annotations": null}}))
-        .pass();
-    assert_eq!(scene.status().phase, Some(Failed));
+        .reconcile();
+    assert_eq!(fixture.status().phase, Some(Failed));
 }
 
 #[test]
 fn a_sandbox_of_format_version_1_is_judged_by_its_status() {
     let upgraded = |pods: Vec<Value>| {
-        let mut scene = scene(ready(0));
-        scene
+        let mut fixture = fixture(ready(0));
+        fixture
             .edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}}))
             .own_pods = pods;
-        scene
+        fixture
     };
     let marked = merged(
         restarted(1, -9),
@@ -338,36 +341,36 @@ fn a_sandbox_of_format_version_1_is_judged_by_its_status() {
         (restarted(1, 1), Failed),
         (marked, Failed),
     ] {
-        let mut scene = upgraded(vec![pod]);
-        scene.pass();
-        scene.pass();
-        assert_eq!(scene.status().phase, Some(phase));
+        let mut fixture = upgraded(vec![pod]);
+        fixture.reconcile();
+        fixture.reconcile();
+        assert_eq!(fixture.status().phase, Some(phase));
     }
-    let mut scene = upgraded(Vec::new());
-    scene.pass();
+    let mut fixture = upgraded(Vec::new());
+    fixture.reconcile();
     assert_eq!(
-        message(&scene.status(), "PodReplaced"),
+        message(&fixture.status(), "PodReplaced"),
         "pods lost with their files: 1; the last was s-0"
     );
 
     // The stored status is the only evidence until the records are written.
     let observed = upgraded(vec![restarted(1, 1)]).observe();
-    for refusal in [Refusal::Transient, Refusal::Unauthorized] {
+    for refusal in [FailureReason::Unavailable, FailureReason::Unauthorized] {
         let failure = Failure::new(
-            decide::plan(&observed, NOW).writes().next().unwrap(),
+            plan_at(&observed, NOW).writes().next().unwrap(),
             "no",
             refusal,
         );
-        assert_eq!(status::status(&observed, &[failure], NOW), None);
+        assert_eq!(status_at(&observed, &[failure], NOW), None);
     }
 }
 
 #[test]
 fn the_address_of_a_pod_that_has_ended_is_withdrawn() {
-    let mut scene = scene(ready(0));
-    scene.own_pods[0]["status"]["phase"] = json!("Failed");
-    scene.pass();
-    assert_eq!(scene.annotation(ENDPOINTS_ANNOTATION), json!([""]));
+    let mut fixture = fixture(ready(0));
+    fixture.own_pods[0]["status"]["phase"] = json!("Failed");
+    fixture.reconcile();
+    assert_eq!(fixture.annotation(ENDPOINTS_ANNOTATION), json!([""]));
 }
 
 #[test]
@@ -381,7 +384,7 @@ fn an_exit_with_code_0_is_no_completion_if_the_kubelet_has_asked_for_it() {
         (json!({"reason": "DeadlineExceeded"}), Failed),
     ] {
         let pod = merged(merged(ready(0), ended.clone()), json!({"status": status}));
-        assert_eq!(scene(pod).status().phase, Some(phase));
+        assert_eq!(fixture(pod).status().phase, Some(phase));
     }
 }
 
@@ -393,33 +396,33 @@ fn the_registrys_answer_outlasts_a_back_off_that_omits_it() {
             json!({"containerStatuses": [{"name": "c", "state": {"waiting": {"reason": reason, "message": message}}}]}),
         )
     };
-    let mut scene = scene(pulling("ErrImagePull", "denied"));
-    scene.own_pods = vec![pulling("ImagePullBackOff", "Back-off")];
-    scene.pass();
+    let mut fixture = fixture(pulling("ErrImagePull", "denied"));
+    fixture.own_pods = vec![pulling("ImagePullBackOff", "Back-off")];
+    fixture.reconcile();
     assert_eq!(
-        message(&scene.status(), "Progressing"),
+        message(&fixture.status(), "Progressing"),
         "pod s-0: container \"c\" cannot pull its image: denied"
     );
 }
 
 #[test]
 fn a_pod_that_the_kubelet_has_evicted_is_replaced_and_one_that_has_failed_is_left_with_a_warning() {
-    let mut scene = scene(ready(0));
-    scene.own_pods[0]["status"] = json!({"phase": "Failed", "reason": "Evicted"});
-    assert_eq!(scene.pass(), [""; 0]);
+    let mut fixture = fixture(ready(0));
+    fixture.own_pods[0]["status"] = json!({"phase": "Failed", "reason": "Evicted"});
+    assert_eq!(fixture.reconcile(), [""; 0]);
     assert!(
-        decide::plan(&scene.observe(), NOW).warnings()[0]
+        plan_at(&fixture.observe(), NOW).warnings()[0]
             .message
             .ends_with("its files are lost")
     );
-    scene.own_pods[0]["status"]["conditions"] =
+    fixture.own_pods[0]["status"]["conditions"] =
         json!([{"type": "DisruptionTarget", "status": "True"}]);
-    assert_eq!(scene.pass(), ["delete Pod s-0"]);
-    scene.own_pods.clear();
+    assert_eq!(fixture.reconcile(), ["delete Pod s-0"]);
+    fixture.own_pods.clear();
     assert_eq!(
         (
-            scene.pass(),
-            types(&scene.status()).contains(&"PodReplaced")
+            fixture.reconcile(),
+            types(&fixture.status()).contains(&"PodReplaced")
         ),
         (vec!["create Pod s-0".into()], true)
     );
@@ -427,20 +430,20 @@ fn a_pod_that_the_kubelet_has_evicted_is_replaced_and_one_that_has_failed_is_lef
 
 #[test]
 fn a_pod_in_which_nothing_has_run_is_no_loss() {
-    let mut scene = scene(pod(0, json!({"phase": "Failed", "reason": "OutOfcpu"})));
-    scene.own_pods = vec![merged(ready(0), json!({"metadata": {"uid": "other"}}))];
-    scene.pass();
-    assert_eq!(types(&scene.status()), ["Ready", "AllReady"]);
+    let mut fixture = fixture(pod(0, json!({"phase": "Failed", "reason": "OutOfcpu"})));
+    fixture.own_pods = vec![merged(ready(0), json!({"metadata": {"uid": "other"}}))];
+    fixture.reconcile();
+    assert_eq!(types(&fixture.status()), ["Ready", "AllReady"]);
 }
 
 #[test]
 fn a_completed_sandbox_stays_so_without_its_annotations() {
-    let mut scene = Scene {
+    let mut fixture = Fixture {
         sandbox: in_phase(Completed),
-        ..Scene::default()
+        ..Fixture::default()
     };
     assert_eq!(
-        (scene.pass(), scene.status().phase),
+        (fixture.reconcile(), fixture.status().phase),
         (vec![], Some(Completed))
     );
 }

@@ -1,43 +1,38 @@
+use drover_api::sandbox::{POOL_FINALIZER, SandboxPhase};
+
 use super::{
     own_pods::{ready, restarted, sandbox, waiting},
     *,
 };
-use crate::{
-    api::{POOL_FINALIZER, SandboxPhase},
-    sandbox::{
-        Source,
-        executors::{Order, Seen},
-        tasks,
-    },
-};
+use crate::sandbox::source;
 
 const NO_WRITES: [&str; 0] = [];
 
-fn running() -> Scene {
-    let mut scene = Scene {
+fn running() -> Fixture {
+    let mut fixture = Fixture {
         sandbox: sandbox(1),
         own_pods: vec![ready(0)],
-        ..Scene::default()
+        ..Fixture::default()
     };
-    scene.pass();
-    scene
+    fixture.reconcile();
+    fixture
 }
 
-fn paused() -> Scene {
-    let mut scene = running();
-    scene.asks(true).pass();
-    scene.has_snapshot("Succeed").own_pods.clear();
-    scene.pass();
-    assert_eq!(scene.phase(), Paused);
-    scene
+fn paused() -> Fixture {
+    let mut fixture = running();
+    fixture.request_pause(true).reconcile();
+    fixture.has_snapshot("Succeed").own_pods.clear();
+    fixture.reconcile();
+    assert_eq!(fixture.phase(), Paused);
+    fixture
 }
 
-impl Scene {
-    fn asks(&mut self, pause: bool) -> &mut Self {
+impl Fixture {
+    fn request_pause(&mut self, pause: bool) -> &mut Self {
         self.edit(json!({"spec": {"pause": pause}}))
     }
 
-    fn renews(&mut self) -> &mut Self {
+    fn renew(&mut self) -> &mut Self {
         let year = 3000 + self.sandbox["metadata"]["generation"].as_i64().unwrap();
         self.edit(json!({"spec": {"expireTime": format!("{year}-01-01T00:00:00Z")}}))
     }
@@ -69,43 +64,53 @@ impl Scene {
 
 #[test]
 fn the_endpoint_goes_before_the_snapshot_and_the_pod_after_it() {
-    let mut scene = running();
-    assert_eq!((scene.asks(true).pass(), scene.phase()), (vec![], Pausing));
+    let mut fixture = running();
     assert_eq!(
-        described(&decide::plan(&scene.observe(), NOW)),
+        (fixture.request_pause(true).reconcile(), fixture.phase()),
+        (vec![], Pausing)
+    );
+    assert_eq!(
+        described(&plan_at(&fixture.observe(), NOW)),
         ["update BatchSandbox s"]
     );
     assert_eq!(
-        (scene.pass(), scene.annotation(ENDPOINTS_ANNOTATION)),
+        (
+            fixture.reconcile(),
+            fixture.annotation(ENDPOINTS_ANNOTATION)
+        ),
         (vec!["create SandboxSnapshot s-pause".into()], json!([]))
     );
-    assert_eq!(scene.has_snapshot("Committing").pass(), NO_WRITES);
+    assert_eq!(fixture.has_snapshot("Committing").reconcile(), NO_WRITES);
     assert_eq!(
-        (scene.has_snapshot("Succeed").pass(), scene.phase()),
+        (fixture.has_snapshot("Succeed").reconcile(), fixture.phase()),
         (vec!["delete Pod s-0".into()], Pausing)
     );
-    scene.own_pods = vec![terminating(ready(0))];
-    assert_eq!((scene.pass(), scene.phase()), (vec![], Pausing));
-    scene.own_pods[0]["status"]["phase"] = json!("Failed");
+    fixture.own_pods = vec![terminating(ready(0))];
+    assert_eq!((fixture.reconcile(), fixture.phase()), (vec![], Pausing));
+    fixture.own_pods[0]["status"]["phase"] = json!("Failed");
     assert_eq!(
-        (scene.pass(), types(&scene.status())),
+        (fixture.reconcile(), types(&fixture.status())),
         (vec![], vec!["Paused"])
     );
 }
 
 #[test]
 fn no_edit_replays_a_request() {
-    let mut scene = paused();
-    assert_eq!(
-        (scene.renews().pass(), scene.pass(), scene.phase()),
-        (vec![], vec![], Paused)
-    );
-    let mut scene = running();
+    let mut fixture = paused();
     assert_eq!(
         (
-            scene.asks(false).pass(),
-            scene.renews().pass(),
-            scene.phase()
+            fixture.renew().reconcile(),
+            fixture.reconcile(),
+            fixture.phase()
+        ),
+        (vec![], vec![], Paused)
+    );
+    let mut fixture = running();
+    assert_eq!(
+        (
+            fixture.request_pause(false).reconcile(),
+            fixture.renew().reconcile(),
+            fixture.phase()
         ),
         (vec![], vec![], Succeed)
     );
@@ -113,29 +118,29 @@ fn no_edit_replays_a_request() {
 
 #[test]
 fn a_resume_pins_the_digest_before_the_pod_and_drops_the_snapshot_after_it() {
-    let mut scene = paused();
-    scene.flags = vec!["--resume-pull-secret=pull"];
-    scene.edit(
+    let mut fixture = paused();
+    fixture.flags = vec!["--resume-pull-secret=pull"];
+    fixture.edit(
         json!({"spec": {"shardPatches": [{"spec": {"containers": [{"name": "c", "image": "blank"}]}}]}}),
     );
     assert_eq!(
-        (scene.asks(false).pass(), scene.phase()),
+        (fixture.request_pause(false).reconcile(), fixture.phase()),
         (vec![], Resuming)
     );
     assert_eq!(
-        described(&decide::plan(&scene.observe(), NOW)),
+        described(&plan_at(&fixture.observe(), NOW)),
         ["update BatchSandbox s"]
     );
-    scene.pass();
-    let plan = decide::plan(&scene.observe(), NOW);
+    fixture.reconcile();
+    let plan = plan_at(&fixture.observe(), NOW);
     let pod = &plan.writes().next().unwrap().body()["spec"];
     assert_eq!(pod["containers"][0]["image"], "saved:1@sha256:d");
     assert_eq!(pod["imagePullSecrets"], json!([{"name": "pull"}]));
 
-    scene.own_pods = vec![ready(0)];
-    assert_eq!((scene.pass(), scene.phase()), (vec![], Succeed));
+    fixture.own_pods = vec![ready(0)];
+    assert_eq!((fixture.reconcile(), fixture.phase()), (vec![], Succeed));
     assert_eq!(
-        (scene.pass(), scene.phase()),
+        (fixture.reconcile(), fixture.phase()),
         (vec!["delete SandboxSnapshot s-pause".into()], Succeed)
     );
 }
@@ -144,46 +149,47 @@ fn a_resume_pins_the_digest_before_the_pod_and_drops_the_snapshot_after_it() {
 fn a_template_from_before_the_field_check_stays_exempt_through_a_resume() {
     use drover_runtime::FieldValidation::{Strict, Warn};
 
-    use crate::{sandbox::field_checks, template_record::TemplateRecord};
+    use crate::{model::template_record::TemplateRecord, sandbox::field_checks};
 
     for (has_record, validation) in [(true, Strict), (false, Warn)] {
-        let mut scene = paused();
+        let mut fixture = paused();
         if !has_record {
-            scene.edit(json!({"metadata": {"annotations": {TemplateRecord::ANNOTATION: null}}}));
+            fixture.edit(json!({"metadata": {"annotations": {TemplateRecord::ANNOTATION: null}}}));
         }
-        scene.asks(false).pass();
-        assert_eq!(scene.pass(), ["create Pod s-0"]);
-        let sandbox = scene.observe().sandbox;
-        assert_eq!(
-            field_checks::record(&sandbox).validation(&field_checks::pod_hash(&sandbox.spec)),
-            validation
-        );
+        fixture.request_pause(false).reconcile();
+        assert_eq!(fixture.reconcile(), ["create Pod s-0"]);
+        let sandbox = fixture.observe().sandbox;
+        assert_eq!(field_checks::validation(&sandbox), validation);
     }
 }
 
 #[test]
 fn a_digest_that_is_not_known_to_be_a_manifests_is_not_pinned() {
-    let mut scene = paused();
-    scene.snapshot.as_mut().unwrap()["metadata"]["annotations"] = json!({});
-    scene.asks(false).pass();
-    scene.pass();
+    let mut fixture = paused();
+    fixture.snapshot.as_mut().unwrap()["metadata"]["annotations"] = json!({});
+    fixture.request_pause(false).reconcile();
+    fixture.reconcile();
     assert_eq!(
-        scene.sandbox["spec"]["template"]["spec"]["containers"][0]["image"],
+        fixture.sandbox["spec"]["template"]["spec"]["containers"][0]["image"],
         "saved:1"
     );
 }
 
 #[test]
 fn a_request_that_comes_during_another_follows_it() {
-    let mut scene = running();
-    scene.asks(true).pass();
-    scene.asks(false).has_snapshot("Succeed").own_pods.clear();
+    let mut fixture = running();
+    fixture.request_pause(true).reconcile();
+    fixture
+        .request_pause(false)
+        .has_snapshot("Succeed")
+        .own_pods
+        .clear();
     let mut phases = vec![];
     for pause in [None, None, Some(true), None] {
         pause
             .into_iter()
-            .for_each(|pause| scene.asks(pause).own_pods = vec![ready(0)]);
-        phases.push((scene.pass(), scene.phase()));
+            .for_each(|pause| fixture.request_pause(pause).own_pods = vec![ready(0)]);
+        phases.push((fixture.reconcile(), fixture.phase()));
     }
     assert_eq!(
         phases,
@@ -194,121 +200,136 @@ fn a_request_that_comes_during_another_follows_it() {
             (vec!["delete SandboxSnapshot s-pause".into()], Succeed)
         ]
     );
-    scene.snapshot = None;
-    scene.pass();
-    assert_eq!(scene.phase(), Pausing);
+    fixture.snapshot = None;
+    fixture.reconcile();
+    assert_eq!(fixture.phase(), Pausing);
 }
 
 #[test]
 fn a_failed_pause_restores_the_endpoint_and_the_task_and_keeps_the_pool_pod() {
     let task = json!({"spec": {"taskTemplate": {"spec": {"process": {"command": ["run"]}}}}});
-    let mut scene = Scene::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
-    scene.pass();
-    scene.asks(true).pass();
+    let mut fixture = Fixture::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
+    fixture.reconcile();
+    fixture.request_pause(true).reconcile();
     assert_eq!(
         (
-            scene.pass(),
-            tasks::errands(&scene.observe()).remove(0).order
+            fixture.reconcile(),
+            requests(&fixture.observe()).remove(0).1
         ),
-        (vec![], Order::Check)
+        (vec![], Desired::Refresh)
     );
-    scene
-        .hears("a", Seen::Running(0))
+    fixture
+        .report("a", TaskState::Running(0))
         .reports
         .values_mut()
-        .for_each(|report| report.is_checked = true);
-    assert_eq!(tasks::errands(&scene.observe())[0].order, Order::Stop);
+        .for_each(|report| report.is_refreshed = true);
+    assert_eq!(requests(&fixture.observe())[0].1, Desired::Stop);
     assert_eq!(
-        scene.hears("a", Seen::Stopped).pass(),
+        fixture.report("a", TaskState::Stopped).reconcile(),
         ["create SandboxSnapshot s-pause"]
     );
 
     assert_eq!(
-        scene
+        fixture
             .has_snapshot("Failed")
-            .hears("a", Seen::Nothing)
-            .pass(),
+            .report("a", TaskState::NoTask)
+            .reconcile(),
         NO_WRITES
     );
     assert_eq!(
-        (scene.phase(), message(&scene.status(), "PauseFailed")),
+        (fixture.phase(), message(&fixture.status(), "PauseFailed")),
         (Succeed, "no route")
     );
     assert_eq!(
-        (scene.lists(), scene.annotation(ENDPOINTS_ANNOTATION)),
+        (fixture.lists(), fixture.annotation(ENDPOINTS_ANNOTATION)),
         (json!([["a"], null, null]), json!(["10.0.0.97"]))
     );
     assert!(matches!(
-        tasks::errands(&scene.observe())[0].order,
-        Order::Run(0, _)
+        requests(&fixture.observe())[0].1,
+        Desired::Run(0, _)
     ));
-    assert_eq!([scene.pass(), scene.renews().pass()].concat(), NO_WRITES);
-    scene.edit(json!({"spec": {"pause": null}}));
-    assert_eq!(scene.asks(true).pass(), ["delete SandboxSnapshot s-pause"]);
+    assert_eq!(
+        [fixture.reconcile(), fixture.renew().reconcile()].concat(),
+        NO_WRITES
+    );
+    fixture.edit(json!({"spec": {"pause": null}}));
+    assert_eq!(
+        fixture.request_pause(true).reconcile(),
+        ["delete SandboxSnapshot s-pause"]
+    );
 }
 
 #[test]
 fn a_pause_that_cannot_work_is_refused_at_once() {
-    let mut scenes = [running(), running(), running()];
-    scenes[0].edit(json!({"spec": {"replicas": 2}}));
-    scenes[1].flags = vec!["--snapshot-registry="];
-    scenes[2].has_snapshot("Succeed").snapshot.as_mut().unwrap()["spec"]["sandboxName"] =
-        json!("another");
-    for (mut scene, cause) in
-        scenes
-            .into_iter()
-            .zip(["spec.replicas is 2", "--snapshot-registry", "is another's"])
-    {
+    let mut fixtures = [running(), running(), running()];
+    fixtures[0].edit(json!({"spec": {"replicas": 2}}));
+    fixtures[1].flags = vec!["--snapshot-registry="];
+    fixtures[2]
+        .has_snapshot("Succeed")
+        .snapshot
+        .as_mut()
+        .unwrap()["spec"]["sandboxName"] = json!("another");
+    for (mut fixture, cause) in fixtures.into_iter().zip([
+        "spec.replicas is 2",
+        "--snapshot-registry",
+        "belongs to something else",
+    ]) {
         assert!(
-            scene
-                .asks(true)
-                .pass()
+            fixture
+                .request_pause(true)
+                .reconcile()
                 .iter()
                 .all(|write| write.starts_with("create Pod"))
         );
         assert!(
-            scene.phase() == Succeed && message(&scene.status(), "PauseFailed").contains(cause),
+            fixture.phase() == Succeed && message(&fixture.status(), "PauseFailed").contains(cause),
             "{}",
-            scene.sandbox
+            fixture.sandbox
         );
     }
 }
 
 #[test]
 fn a_pod_that_is_lost_unsaved_fails_the_sandbox_for_good() {
-    let mut scene = running();
-    scene.asks(true).pass();
-    scene.has_snapshot("Committing").own_pods.clear();
-    assert_eq!(scene.pass(), NO_WRITES);
-    scene.has_snapshot("Failed").pass();
-    scene.own_pods = vec![ready(0)];
-    scene.pass();
+    let mut fixture = running();
+    fixture.request_pause(true).reconcile();
+    fixture.has_snapshot("Committing").own_pods.clear();
+    assert_eq!(fixture.reconcile(), NO_WRITES);
+    fixture.has_snapshot("Failed").reconcile();
+    fixture.own_pods = vec![ready(0)];
+    fixture.reconcile();
     assert_eq!(
-        (scene.phase(), &*scene.reason("PauseFailed")),
+        (fixture.phase(), &*fixture.reason("PauseFailed")),
         (Failed, "PodNotFound")
     );
 }
 
 #[test]
 fn a_resume_that_would_start_blank_stays_paused() {
-    let mut scenes = [paused(), paused(), paused()];
-    scenes[0].snapshot = None;
-    scenes[1].has_snapshot("Committing");
-    scenes[2].edit(json!({"spec": {"template": {"spec": {"containers": [{"name": "renamed"}]}}}}));
-    for (mut scene, reason) in
-        scenes
+    let mut fixtures = [paused(), paused(), paused()];
+    fixtures[0].snapshot = None;
+    fixtures[1].has_snapshot("Committing");
+    fixtures[2]
+        .edit(json!({"spec": {"template": {"spec": {"containers": [{"name": "renamed"}]}}}}));
+    for (mut fixture, reason) in
+        fixtures
             .into_iter()
             .zip(["SnapshotNotFound", "SnapshotNotReady", "ContainerNotFound"])
     {
         assert_eq!(
-            [scene.asks(false).pass(), scene.pass(), scene.pass()].concat(),
+            [
+                fixture.request_pause(false).reconcile(),
+                fixture.reconcile(),
+                fixture.reconcile()
+            ]
+            .concat(),
             NO_WRITES
         );
         assert_eq!(
             (
-                scene.phase(),
-                &*scene.reason("ResumeFailed"),
-                &*scene.reason("Stalled")
+                fixture.phase(),
+                &*fixture.reason("ResumeFailed"),
+                &*fixture.reason("Stalled")
             ),
             (Paused, reason, reason)
         );
@@ -317,84 +338,84 @@ fn a_resume_that_would_start_blank_stays_paused() {
 
 #[test]
 fn a_failed_resume_keeps_its_snapshot_until_the_pod_starts_or_it_is_paused_again() {
-    let mut scene = paused();
-    scene.asks(false).pass();
-    scene.own_pods = vec![waiting(0, "containerStatuses", "ErrImagePull")];
+    let mut fixture = paused();
+    fixture.request_pause(false).reconcile();
+    fixture.own_pods = vec![waiting(0, "containerStatuses", "ErrImagePull")];
     assert_eq!(
-        (scene.pass(), scene.pass(), scene.phase()),
+        (fixture.reconcile(), fixture.reconcile(), fixture.phase()),
         (vec![], vec![], Failed)
     );
     assert!(
-        message(&scene.status(), "ResumeFailed")
+        message(&fixture.status(), "ResumeFailed")
             .starts_with("1/1 observed pods failed during resume; ")
     );
 
-    let mut again = scene.clone();
+    let mut again = fixture.clone();
     assert_eq!(
-        [again.asks(true).pass(), again.pass()].concat(),
+        [again.request_pause(true).reconcile(), again.reconcile()].concat(),
         ["delete Pod s-0"]
     );
-    scene.own_pods = vec![ready(0)];
-    scene.pass();
-    assert_eq!(types(&scene.status()), ["Ready", "AllReady"]);
+    fixture.own_pods = vec![ready(0)];
+    fixture.reconcile();
+    assert_eq!(types(&fixture.status()), ["Ready", "AllReady"]);
 }
 
 #[test]
 fn a_pooled_pause_forgets_the_pod_so_that_no_later_snapshot_finds_it() {
-    let mut scene = Scene::pooled(pooled("s", 1), &[held_pod("a", "s")]);
-    scene.pass();
-    scene.asks(true).pass();
-    scene.has_snapshot("Succeed").pool_pods.clear();
-    scene.pass();
+    let mut fixture = Fixture::pooled(pooled("s", 1), &[held_pod("a", "s")]);
+    fixture.reconcile();
+    fixture.request_pause(true).reconcile();
+    fixture.has_snapshot("Succeed").pool_pods.clear();
+    fixture.reconcile();
     assert_eq!(
-        (scene.phase(), scene.lists()),
+        (fixture.phase(), fixture.lists()),
         (Paused, json!([null, null, null]))
     );
     assert_eq!(
-        scene.sandbox["spec"]["template"]["spec"]["containers"],
+        fixture.sandbox["spec"]["template"]["spec"]["containers"],
         json!([{"name": "c"}])
     );
     assert!(
-        !scene.sandbox.to_string().contains(POOL_FINALIZER)
-            && scene.sandbox["spec"]["poolRef"].is_null()
+        !fixture.sandbox.to_string().contains(POOL_FINALIZER)
+            && fixture.sandbox["spec"]["poolRef"].is_null()
     );
 
     // As OpenSandbox's controller leaves it, and as a copied manifest has it.
     for sandbox in [sandbox(1), pooled("s", 1)] {
-        let scene = Scene::pooled(listing(sandbox, STATUS, &["a"]), &[held_pod("a", "other")]);
-        assert_eq!(Source::of(&scene.observe()).pods.unwrap().len(), 0);
+        let fixture = Fixture::pooled(listing(sandbox, STATUS, &["a"]), &[held_pod("a", "other")]);
+        assert_eq!(source::of(&fixture.observe()).pods.unwrap().len(), 0);
     }
 }
 
 #[test]
 fn a_loss_stays_when_the_pause_is_asked_again() {
-    let mut scene = running();
-    scene.asks(true).pass();
-    scene.own_pods.clear();
-    scene.pass();
-    scene.own_pods = vec![ready(0)];
-    scene.asks(false).asks(true).pass();
+    let mut fixture = running();
+    fixture.request_pause(true).reconcile();
+    fixture.own_pods.clear();
+    fixture.reconcile();
+    fixture.own_pods = vec![ready(0)];
+    fixture.request_pause(false).request_pause(true).reconcile();
     assert_eq!(
-        (scene.phase(), &*scene.reason("PauseFailed")),
+        (fixture.phase(), &*fixture.reason("PauseFailed")),
         (Failed, "PodNotFound")
     );
 }
 
 #[test]
 fn a_pool_that_comes_back_into_the_spec_does_not_take_the_restored_pod() {
-    let mut scene = Scene::pooled(pooled("s", 1), &[held_pod("a", "s")]);
-    scene.pass();
-    scene.asks(true).pass();
-    scene.has_snapshot("Succeed").pool_pods.clear();
-    scene.pass();
-    scene.asks(false).pass();
-    scene.own_pods = vec![ready(0)];
-    scene.pass();
-    scene.snapshot = None;
+    let mut fixture = Fixture::pooled(pooled("s", 1), &[held_pod("a", "s")]);
+    fixture.reconcile();
+    fixture.request_pause(true).reconcile();
+    fixture.has_snapshot("Succeed").pool_pods.clear();
+    fixture.reconcile();
+    fixture.request_pause(false).reconcile();
+    fixture.own_pods = vec![ready(0)];
+    fixture.reconcile();
+    fixture.snapshot = None;
     assert_eq!(
         (
-            scene.edit(json!({"spec": {"poolRef": "p"}})).pass(),
-            scene.status().ready
+            fixture.edit(json!({"spec": {"poolRef": "p"}})).reconcile(),
+            fixture.status().ready
         ),
         (vec![], 1)
     );
@@ -403,20 +424,20 @@ fn a_pool_that_comes_back_into_the_spec_does_not_take_the_restored_pod() {
 #[test]
 fn a_container_that_was_wiped_or_renamed_is_not_saved_as_if_it_were_whole() {
     for has_begun in [false, true] {
-        let mut scene = running();
-        scene.asks(true);
+        let mut fixture = running();
+        fixture.request_pause(true);
         if has_begun {
-            scene.pass();
+            fixture.reconcile();
         }
-        scene.own_pods = vec![restarted(1, 0)];
-        assert_eq!((scene.pass(), scene.phase()), (vec![], Failed));
-        assert_eq!(scene.reason("PauseFailed"), "ContainerRestarted");
+        fixture.own_pods = vec![restarted(1, 0)];
+        assert_eq!((fixture.reconcile(), fixture.phase()), (vec![], Failed));
+        assert_eq!(fixture.reason("PauseFailed"), "ContainerRestarted");
     }
 
-    let mut scene = running();
+    let mut fixture = running();
     let mut saved = |names: Value| {
-        scene.own_pods[0]["spec"]["containers"] = names;
-        Source::of(&scene.observe())
+        fixture.own_pods[0]["spec"]["containers"] = names;
+        source::of(&fixture.observe())
             .pods
             .unwrap()
             .remove(0)
@@ -434,42 +455,45 @@ fn a_container_that_was_wiped_or_renamed_is_not_saved_as_if_it_were_whole() {
 
 #[test]
 fn a_resumed_pod_that_has_run_is_deleted_only_to_retry_once_it_is_dead() {
-    let mut scene = paused();
-    scene.asks(false).pass();
-    scene.own_pods = vec![waiting(0, "containerStatuses", "CrashLoopBackOff")];
-    scene.own_pods[0]["status"]["containerStatuses"][0]["containerID"] = json!("1");
-    scene.pass();
+    let mut fixture = paused();
+    fixture.request_pause(false).reconcile();
+    fixture.own_pods = vec![waiting(0, "containerStatuses", "CrashLoopBackOff")];
+    fixture.own_pods[0]["status"]["containerStatuses"][0]["containerID"] = json!("1");
+    fixture.reconcile();
     assert_eq!(
         (
-            [scene.asks(true).pass(), scene.pass()].concat(),
-            scene.phase()
+            [fixture.request_pause(true).reconcile(), fixture.reconcile()].concat(),
+            fixture.phase()
         ),
         (vec![], Failed)
     );
-    scene.own_pods[0]["status"]["phase"] = json!("Failed");
+    fixture.own_pods[0]["status"]["phase"] = json!("Failed");
     assert_eq!(
-        (scene.pass(), scene.asks(false).pass()),
+        (
+            fixture.reconcile(),
+            fixture.request_pause(false).reconcile()
+        ),
         (vec![], vec!["delete Pod s-0".into()])
     );
 }
 
 #[test]
 fn a_snapshot_that_is_refused_ends_the_pause_without_a_detour_through_pending() {
-    let mut scene = running();
-    scene.asks(true).pass();
-    scene.pass();
-    let observed = scene.observe();
-    let refused = drover_runtime::Failure::new(
-        decide::plan(&observed, NOW).writes().next().unwrap(),
+    let mut fixture = running();
+    fixture.request_pause(true).reconcile();
+    fixture.reconcile();
+    let observed = fixture.observe();
+    let refused = Failure::new(
+        plan_at(&observed, NOW).writes().next().unwrap(),
         "quota",
-        drover_runtime::Refusal::Forbidden,
+        FailureReason::Forbidden,
     );
-    scene.sandbox["status"] = json!(status::status(&observed, &[refused], NOW));
+    fixture.sandbox["status"] = json!(status_at(&observed, &[refused], NOW));
     assert_eq!(
-        (scene.phase(), scene.pass(), scene.phase()),
+        (fixture.phase(), fixture.reconcile(), fixture.phase()),
         (Pausing, vec![], Succeed)
     );
-    assert!(message(&scene.status(), "PauseFailed").ends_with("quota"));
+    assert!(message(&fixture.status(), "PauseFailed").ends_with("quota"));
 }
 
 #[test]
@@ -481,15 +505,15 @@ fn a_sandbox_that_format_version_1_has_resumed_keeps_its_saved_image_when_its_te
             json!({"spec": {"containers": [{"name": "c", "image": SAVED}]}}),
         );
         let sandbox = merged(sandbox(1), json!({"spec": {"pause": pause}}));
-        let mut scene = Scene {
+        let mut fixture = Fixture {
             sandbox,
             own_pods: vec![pod],
-            ..Scene::default()
+            ..Fixture::default()
         };
-        scene.pass();
-        scene.own_pods.clear();
-        scene.pass();
-        decide::plan(&scene.observe(), NOW)
+        fixture.reconcile();
+        fixture.own_pods.clear();
+        fixture.reconcile();
+        plan_at(&fixture.observe(), NOW)
             .writes()
             .next()
             .unwrap()
@@ -504,30 +528,33 @@ fn a_sandbox_that_format_version_1_has_resumed_keeps_its_saved_image_when_its_te
 
 #[test]
 fn a_failed_pause_of_format_version_1_is_not_retried_by_the_upgrade() {
-    let mut scene = running();
-    scene.asks(true).pass();
-    scene.has_snapshot("Failed").pass();
-    scene.edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}}));
-    assert_eq!((scene.renews().pass(), scene.phase()), (vec![], Succeed));
+    let mut fixture = running();
+    fixture.request_pause(true).reconcile();
+    fixture.has_snapshot("Failed").reconcile();
+    fixture.edit(json!({"metadata": {"annotations": {"drover.dev/state": null}}}));
+    assert_eq!(
+        (fixture.renew().reconcile(), fixture.phase()),
+        (vec![], Succeed)
+    );
 }
 
 #[test]
 fn a_finished_task_is_stored_before_a_pause_and_is_not_stopped() {
     let task = json!({"spec": {"taskTemplate": {"spec": {"process": {"command": ["run"]}}}}});
-    let mut scene = Scene::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
-    scene.pass();
-    scene.asks(true).pass();
-    scene
-        .hears("a", Seen::Ended(0, Default::default()))
+    let mut fixture = Fixture::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
+    fixture.reconcile();
+    fixture.request_pause(true).reconcile();
+    fixture
+        .report("a", TaskState::Ended(0, Default::default()))
         .reports
         .values_mut()
-        .for_each(|it| it.is_checked = true);
-    assert_eq!(tasks::errands(&scene.observe())[0].order, Order::Check);
-    assert_eq!(scene.pass(), ["create SandboxSnapshot s-pause"]);
+        .for_each(|it| it.is_refreshed = true);
+    assert_eq!(requests(&fixture.observe())[0].1, Desired::Refresh);
+    assert_eq!(fixture.reconcile(), ["create SandboxSnapshot s-pause"]);
     assert_eq!(
         (
-            tasks::errands(&scene.observe()).len(),
-            scene.status().task_succeed
+            requests(&fixture.observe()).len(),
+            fixture.status().task_succeed
         ),
         (0, 1)
     );
@@ -537,54 +564,66 @@ fn a_finished_task_is_stored_before_a_pause_and_is_not_stopped() {
 fn the_environment_that_an_open_executor_has_stored_is_never_saved() {
     let process = json!({"command": ["run"], "env": [{"name": "KEY", "value": "secret"}]});
     let task = json!({"spec": {"taskTemplate": {"spec": {"process": process}}}});
-    let mut scene = Scene::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
-    scene.pass();
-    scene.hears("a", Seen::Ended(0, Default::default())).pass();
-    let refusal = |scene: &Scene| {
-        Source::of(&scene.observe())
+    let mut fixture = Fixture::pooled(merged(pooled("s", 1), task), &[held_pod("a", "s")]);
+    fixture.reconcile();
+    fixture
+        .report("a", TaskState::Ended(0, Default::default()))
+        .reconcile();
+    let refusal = |fixture: &Fixture| {
+        source::of(&fixture.observe())
             .pods
             .unwrap()
             .remove(0)
             .containers
             .err()
     };
-    assert_eq!(refusal(&scene), None);
-    scene.access.insert("a-uid".into(), Access::Anyone);
-    assert_eq!(refusal(&scene).unwrap().reason, "ExecutorUnprotected");
+    assert_eq!(refusal(&fixture), None);
+    let target = Target::of(&decode(&fixture.pool_pods[0])).unwrap();
+    fixture.access_checks.insert(
+        target,
+        AccessStatus {
+            executor_was_up: true,
+            access: Some(Access::Anyone),
+        },
+    );
+    assert_eq!(refusal(&fixture).unwrap().reason, "ExecutorUnprotected");
 
-    scene.asks(true).pass();
+    fixture.request_pause(true).reconcile();
     assert_eq!(
         (
-            scene.pass(),
-            tasks::errands(&scene.observe()).remove(0).order
+            fixture.reconcile(),
+            requests(&fixture.observe()).remove(0).1
         ),
-        (vec![], Order::Stop)
+        (vec![], Desired::Stop)
     );
     assert_eq!(
-        scene.hears("a", Seen::Stopped).pass(),
+        fixture.report("a", TaskState::Stopped).reconcile(),
         ["create SandboxSnapshot s-pause"]
     );
-    assert_eq!((refusal(&scene), scene.status().task_succeed), (None, 1));
+    assert_eq!(
+        (refusal(&fixture), fixture.status().task_succeed),
+        (None, 1)
+    );
 }
 
 #[test]
 fn a_volume_that_the_template_no_longer_has_is_still_saved() {
-    let mut scene = running();
+    let mut fixture = running();
     let volumes =
         json!({"spec": {"template": {"spec": {"volumes": [{"name": "work", "emptyDir": {}}]}}}});
-    let new = Scene {
+    let new = Fixture {
         sandbox: merged(sandbox(1), volumes),
-        ..Scene::default()
+        ..Fixture::default()
     };
-    let made = decide::plan(&new.observe(), NOW)
+    let made = plan_at(&new.observe(), NOW)
         .writes()
         .next()
         .unwrap()
         .body()
         .clone();
-    scene.own_pods = vec![merged(made, ready(0))];
+    fixture.own_pods = vec![merged(made, ready(0))];
     assert_eq!(
-        Source::of(&scene.observe())
+        source::of(&fixture.observe())
             .pods
             .unwrap()
             .remove(0)
@@ -596,17 +635,17 @@ fn a_volume_that_the_template_no_longer_has_is_still_saved() {
 
 #[test]
 fn edits_during_a_pause_reach_the_resumed_pod_but_a_pool_does_not_replace_its_template() {
-    let mut scene = paused();
-    scene.pool = Some(pool([0, 0, 0, 9]));
+    let mut fixture = paused();
+    fixture.pool = Some(pool([0, 0, 0, 9]));
     // OpenSandbox's server resumes and changes the name of its egress Secret in one patch.
     let volumes = json!([{"name": "egress", "secret": {"secretName": "new"}}]);
     let template =
         json!({"spec": {"containers": [{"name": "c", "image": "blank"}], "volumes": volumes}});
-    scene
+    fixture
         .edit(json!({"spec": {"pause": false, "poolRef": "p", "template": template}}))
-        .pass();
-    scene.pass();
-    let pod = decide::plan(&scene.observe(), NOW)
+        .reconcile();
+    fixture.reconcile();
+    let pod = plan_at(&fixture.observe(), NOW)
         .writes()
         .next()
         .unwrap()

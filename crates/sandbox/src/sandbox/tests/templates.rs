@@ -5,15 +5,14 @@ use crate::sandbox::field_checks;
 
 #[test]
 fn an_edited_template_is_dry_run_once_even_if_the_sandbox_never_had_replicas() {
-    let mut scene = Scene {
+    let mut fixture = Fixture {
         sandbox: sandbox(0),
-        ..Scene::default()
+        ..Fixture::default()
     };
-    let dry_run = field_checks::dry_run(&scene.observe()).unwrap();
-    assert_eq!(
-        field_checks::dry_run(&scene.edit(dry_run.body().clone()).observe()),
-        None
-    );
+    let plan = plan_at(&fixture.observe(), NOW);
+    assert_eq!(described(&plan), ["update BatchSandbox s"]);
+    fixture.edit(plan.writes().next().unwrap().body().clone());
+    assert_eq!(plan_at(&fixture.observe(), NOW).writes().count(), 0);
 }
 
 #[test]
@@ -32,7 +31,7 @@ fn a_template_that_the_status_reports_as_misspelt_is_not_exempt_when_the_record_
             ENDPOINTS_ANNOTATION,
             json!(["ip0"]),
         );
-        let record = field_checks::record(&decode(&stored));
+        let record = field_checks::record(&ParsedSandbox::new(decode(&stored)));
         [
             record.exempt_pod_template_hash,
             record.exempt_task_template_hash,

@@ -1,0 +1,46 @@
+//! The caches that more than one reconciler reads.
+
+use drover_api::sandbox::{BatchSandbox, POOL_LABEL, Pool, SandboxSnapshot};
+use drover_runtime::{Cache, Index, Manager, Watch};
+
+use crate::{
+    model::{ledger::Ledgers, pool_pod::PoolPod},
+    options::Options,
+    signing_keys::{self, keyring::SigningKeys},
+};
+
+#[derive(Clone)]
+pub(crate) struct Caches {
+    pub(crate) sandboxes: Cache<BatchSandbox>,
+    pub(crate) sandboxes_by_pool: Index<BatchSandbox>,
+    pub(crate) pools: Cache<Pool>,
+    pub(crate) pool_pods: Cache<PoolPod>,
+    /// The pool pods by the UID in their holder annotation.
+    pub(crate) pods_by_holder: Index<PoolPod>,
+    pub(crate) snapshots: Cache<SandboxSnapshot>,
+    pub(crate) ledgers: Ledgers,
+    pub(crate) keys: SigningKeys,
+}
+
+impl Caches {
+    pub(crate) fn watch(manager: &mut Manager, options: &Options) -> Self {
+        let sandboxes = manager.watch::<BatchSandbox>(Watch::all());
+        let pool_pods = manager.watch::<PoolPod>(Watch::labelled(POOL_LABEL));
+        let snapshots = if options.snapshots.is_configured() {
+            Watch::all()
+        } else {
+            Watch::all().if_installed()
+        };
+        Self {
+            sandboxes_by_pool: sandboxes
+                .index(|sandbox| sandbox.is_pooled().then(|| sandbox.pool())),
+            sandboxes,
+            pools: manager.watch(Watch::all().if_installed()),
+            pods_by_holder: pool_pods.index(|pod| Some(&pod.holder.as_ref()?.uid)),
+            pool_pods,
+            snapshots: manager.watch(snapshots),
+            ledgers: Ledgers::default(),
+            keys: signing_keys::watch(manager, &options.keys),
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Keeps the revision that OpenSandbox's controller has given to a pool's template. That controller
+//! hashes templates differently, so a takeover would otherwise replace every idle pod.
+
+use drover_api::sandbox::Pool;
+use drover_core::conditions::{self, STALLED};
+use drover_runtime::spec::INVALID_SPEC;
+
+use crate::model::ledger::RevisionAlias;
+
+/// The revision of the current template, and the alias to store in the ledger.
+///
+/// `ours` is Drover's hash of the template, or `None` if the template is invalid.
+pub(crate) fn resolve(
+    pool: &Pool,
+    ours: Option<String>,
+    alias: Option<&RevisionAlias>,
+) -> (String, Option<RevisionAlias>) {
+    let stored = pool
+        .status
+        .as_ref()
+        .filter(|status| !status.revision.is_empty());
+    let Some(ours) = ours else {
+        return (
+            stored
+                .map(|status| status.revision.clone())
+                .unwrap_or_default(),
+            alias.cloned(),
+        );
+    };
+    // The revision in a status that reports an invalid spec may be that of an earlier template.
+    let current = stored.filter(|status| {
+        let stalled = conditions::find_true(&status.conditions, STALLED);
+        status.observed_generation == pool.metadata.generation
+            && stalled.is_none_or(|it| it.reason != INVALID_SPEC)
+    });
+    let alias = match current {
+        Some(status) => (status.revision != ours).then(|| RevisionAlias {
+            ours: ours.clone(),
+            theirs: status.revision.clone(),
+        }),
+        None => alias.filter(|alias| alias.ours == ours).cloned(),
+    };
+    (
+        alias.as_ref().map_or(ours, |alias| alias.theirs.clone()),
+        alias,
+    )
+}

@@ -1,0 +1,30 @@
+//! The pods of a sandbox that a snapshot may save.
+
+use std::sync::Arc;
+
+use drover_api::sandbox::BatchSandbox;
+use drover_core::{conditions::Cause, pod::PodView};
+use drover_runtime::Key;
+
+use super::pool_pod::PoolPod;
+
+pub(crate) struct SourceSandbox {
+    pub(crate) sandbox: Arc<BatchSandbox>,
+    /// The running pods that the sandbox keeps, in order of index. It is `None` while the pool has
+    /// yet to say which pods the sandbox holds.
+    pub(crate) pods: Option<Vec<SourcePod>>,
+}
+
+pub(crate) struct SourcePod {
+    pub(crate) view: Arc<PodView>,
+    pub(crate) pool_pod: Option<Arc<PoolPod>>,
+    /// The containers to save. A container that admission has injected is left out, because a
+    /// resume injects it again.
+    pub(crate) containers: Result<Vec<String>, Cause>,
+    /// The `emptyDir` volumes of the pod's template, if that template is known.
+    pub(crate) template_volumes: Option<Vec<String>>,
+}
+
+/// Looks up the sandbox with a key. The sandbox reconciler provides it, and the snapshot reconciler
+/// calls it.
+pub(crate) type SourceLookup = Box<dyn Fn(&Key) -> Option<SourceSandbox> + Send + Sync>;

@@ -1,0 +1,201 @@
+//! The flags that only this controller has. A flag that OpenSandbox's controller also has keeps its
+//! name.
+
+mod pod_patch;
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use clap::{ArgAction, Args};
+use drover_runtime::{parse_duration, parse_namespace};
+use tracing::warn;
+
+use self::pod_patch::PodPatch;
+use crate::compat::flags::IgnoredFlags;
+
+/// The sandbox controller's own flags.
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None)]
+pub struct Options {
+    /// Concurrent reconciles for single kinds, such as 'batchsandbox=32;pool=16'
+    #[arg(long, value_name = "KIND=N;...", value_parser = workers, help_heading = "Sandboxes")]
+    concurrency: Option<Workers>,
+
+    /// The namespace of the ConfigMap pool-assign-profiles [default: none is read]
+    #[arg(long, env = "POD_NAMESPACE", value_name = "NAME", value_parser = parse_namespace, help_heading = "Sandboxes")]
+    pub(crate) profiles_namespace: Option<String>,
+
+    #[command(flatten)]
+    pub(crate) keys: crate::signing_keys::KeyOptions,
+
+    #[command(flatten)]
+    pub(crate) snapshots: SnapshotOptions,
+
+    #[command(flatten)]
+    ignored: IgnoredFlags,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(about = None, long_about = None, next_help_heading = "Snapshots")]
+pub(crate) struct SnapshotOptions {
+    /// Where snapshots are pushed, such as registry.example.com/sandboxes [default: none, so none can be made]
+    #[arg(long = "snapshot-registry", value_name = "HOST/PATH", default_value = "", hide_default_value = true, value_parser = registry)]
+    pub(crate) registry: String,
+
+    /// Allow plain HTTP, and TLS that cannot be verified, for that registry
+    #[arg(
+        long = "snapshot-registry-insecure",
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    pub(crate) is_insecure: bool,
+
+    /// Allow a repository that needs credentials for a push, and lets anyone pull
+    #[arg(
+        long = "snapshot-registry-allow-public",
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    pub(crate) allows_public: bool,
+
+    /// The Secret to push with, in the commit Job's namespace
+    #[arg(
+        long = "snapshot-push-secret",
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
+    pub(crate) push_secret: String,
+
+    /// The Secret that a resumed pod pulls with, in the sandbox's namespace
+    #[arg(
+        long = "resume-pull-secret",
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
+    pub(crate) pull_secret: String,
+
+    /// The namespace of the commit Jobs, which mount the node's containerd socket [default: the controller's]
+    #[arg(long = "commit-job-namespace", value_name = "NAME", value_parser = parse_namespace)]
+    pub(crate) job_namespace: Option<String>,
+
+    /// Run each commit Job in its sandbox's namespace, unless --commit-job-namespace is given
+    #[arg(
+        long = "commit-job-in-sandbox-namespace",
+        value_name = "BOOL",
+        default_value = "false",
+        default_missing_value = "true"
+    )]
+    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    is_in_sandbox_namespace: bool,
+
+    /// A strategic merge patch of the commit Job's pod, whose container is called commit
+    #[arg(long = "commit-job-pod-patch", value_name = "JSON", value_parser = PodPatch::parse)]
+    pub(crate) pod_patch: Option<PodPatch>,
+
+    /// How long a commit Job may take
+    #[arg(long = "commit-job-timeout", value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
+    pub(crate) timeout: Duration,
+
+    /// The image of drover-image-committer
+    #[arg(
+        long = "image-committer-image",
+        value_name = "IMAGE",
+        default_value = "image-committer:dev"
+    )]
+    pub(crate) committer_image: String,
+
+    /// containerd's socket on the nodes
+    #[arg(
+        long = "containerd-socket-path",
+        value_name = "PATH",
+        default_value = "/var/run/containerd/containerd.sock"
+    )]
+    pub(crate) socket: String,
+}
+
+impl SnapshotOptions {
+    pub(crate) fn is_configured(&self) -> bool {
+        !self.registry.is_empty()
+    }
+
+    /// Fills in the default of `job_namespace`. Afterwards, `None` means that each Job runs in its
+    /// sandbox's namespace.
+    pub(crate) fn with_own_namespace(mut self, namespace: &str) -> Self {
+        if !self.is_in_sandbox_namespace {
+            self.job_namespace
+                .get_or_insert_with(|| namespace.to_owned());
+        }
+        self
+    }
+
+    /// Whether the registry's address is a loopback address, which would lead to the commit Job's
+    /// own pod.
+    fn is_registry_unreachable(&self) -> bool {
+        let host = self.registry.split('/').next().unwrap_or_default();
+        (host.split(':').next() == Some("localhost")
+            || host.starts_with("127.")
+            || host.starts_with("[::1]"))
+            && !self
+                .pod_patch
+                .as_ref()
+                .is_some_and(PodPatch::uses_host_network)
+    }
+}
+
+fn registry(text: &str) -> Result<String, &'static str> {
+    let is_legal = !text.contains("://")
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-:/[]".contains(c));
+    is_legal
+        .then(|| text.trim_end_matches('/').to_owned())
+        .ok_or("expected the start of an image's name, with no scheme or credentials")
+}
+
+impl Options {
+    /// The number of workers that `--concurrency` gives to the reconciler called `name`.
+    pub(crate) fn workers(&self, name: &str) -> Option<NonZeroUsize> {
+        let (_, workers) = self
+            .concurrency
+            .as_ref()?
+            .iter()
+            .rfind(|(kind, _)| kind == name)?;
+        Some(*workers)
+    }
+
+    pub(crate) fn log_warnings(&self) {
+        if self.snapshots.is_registry_unreachable() {
+            warn!(
+                "--snapshot-registry is a loopback address, which a commit Job's pod cannot push to"
+            );
+        }
+        if !self.ignored.0.is_empty() {
+            warn!(
+                flags = self.ignored.0.join(" "),
+                "these flags of OpenSandbox have no effect"
+            );
+        }
+    }
+}
+
+type Workers = Vec<(String, NonZeroUsize)>;
+
+fn workers(text: &str) -> Result<Workers, &'static str> {
+    let entry = |entry: &str| {
+        let (kind, count) = entry.split_once('=')?;
+        let kind = kind.trim().to_lowercase();
+        ["batchsandbox", "pool"]
+            .contains(&&*kind)
+            .then_some((kind, count.trim().parse().ok()?))
+    };
+    let entries = text.split(';').filter(|entry| !entry.trim().is_empty());
+    entries
+        .map(entry)
+        .collect::<Option<_>>()
+        .ok_or("expected batchsandbox=N, pool=N, or both with a semicolon between")
+}

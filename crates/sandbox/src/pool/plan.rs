@@ -1,0 +1,144 @@
+//! Turns the decision for a pool into writes and tasks.
+
+use std::sync::Arc;
+
+use drover_api::sandbox::BatchSandbox;
+use drover_core::meta::MetaExt;
+use drover_runtime::{Plan, Write, names, template::PodTemplate};
+use serde_json::{Value, json};
+
+use super::{
+    decide::{Action, Decision},
+    holders::HeldPod,
+    observe::Observed,
+    recycle::RecycleStep,
+    render,
+    restarter::Restarter,
+    scale::TemplateAction,
+    update::REPLACES_ANNOTATION,
+};
+use crate::{
+    model::pool_pod::{PoolPod, RESTART_RECORD},
+    reasons,
+};
+
+pub(super) fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
+    let pool = &*observed.pool;
+    let mut plan = Plan::default()
+        .run_tasks::<Restarter>(decision.restarts.iter().cloned())
+        .requeue_at(decision.requeue_at);
+    if !pool.is_terminating() {
+        plan = plan.warn(observed.spec.error().cloned());
+    }
+    let mark = |held: &&HeldPod| held.pod.mark_held_by(&held.holder);
+    match &decision.action {
+        Action::StoreTemplateRecord(record) => plan.write([record.store(pool)]),
+        Action::StoreLedger(entries) => plan.write([entries.store(pool)]),
+        Action::MarkBeforeDeletion(to_mark) => plan.write(to_mark.iter().map(mark)),
+        Action::SyncPods {
+            recycling,
+            scaling,
+            to_mark,
+        } => {
+            let evict = |pod: &Arc<PoolPod>| {
+                Write::delete(&**pod)
+                    .with_event(reasons::POD_EVICTED, format!("Evicted pod {}", pod.name()))
+            };
+            plan = plan
+                .write(
+                    recycling
+                        .iter()
+                        .map(|(held, step)| recycle_write(held, step)),
+                )
+                .write(observed.evicted.iter().map(evict))
+                .write(scaling.deletions.iter().map(|(pod, why)| delete(pod, why)));
+            if let (Some(action), Ok(template)) =
+                (&scaling.template_action, &observed.spec.template)
+            {
+                plan = use_template(plan, observed, template, action);
+            }
+            plan.write(to_mark.iter().map(mark))
+        }
+    }
+}
+
+fn recycle_write(HeldPod { pod, holder, .. }: &HeldPod, step: &RecycleStep) -> Write {
+    match step {
+        RecycleStep::Delete => Write::delete(&**pod),
+        RecycleStep::DeleteOrphan => Write::delete(&**pod)
+            .if_gone::<BatchSandbox>(&holder.name, &holder.uid)
+            .tagged("orphan"),
+        RecycleStep::DeleteUnrestarted(attempts) => {
+            let message = format!(
+                "Deleted pod {}: it did not restart in {attempts} attempts. The restart command needs the permission \
+                 pods/exec, which the chart's value allowExec gives",
+                pod.name(),
+            );
+            Write::delete(&**pod).with_warning(reasons::SUCCESSFUL_DELETE, message)
+        }
+        RecycleStep::RecordRestart(record) => pod
+            .annotate(json!({RESTART_RECORD: json!(record).to_string()}))
+            .tagged("restart"),
+        RecycleStep::Free => pod.free(holder),
+    }
+}
+
+/// A write that depends on a dry run fails whenever pod creation does. Each such write therefore
+/// has a tag of its own, so that it delays no other deletion or patch.
+fn use_template(
+    plan: Plan,
+    observed: &Observed,
+    template: &PodTemplate,
+    action: &TemplateAction<'_>,
+) -> Plan {
+    let pool = &*observed.pool;
+    let new_pods = match action {
+        TemplateAction::CreatePods(new_pods) => new_pods,
+        TemplateAction::RaiseEpoch => {
+            let mut entries = observed.ledger.entries.clone();
+            entries.epoch = entries.epoch.wrapping_add(1);
+            return plan.write([entries.store(pool)]);
+        }
+        TemplateAction::DryRun(record) => {
+            let (name, pod) = (
+                names::join(pool.name(), "trial"),
+                render::new_pod(observed, template, None),
+            );
+            return plan.write([record
+                .store(pool)
+                .if_valid::<PoolPod>(&name, pod)
+                .tagged("dry-run")]);
+        }
+    };
+    let manifest = render::new_pod(observed, template, new_pods.failed_predecessors);
+    let validation = observed.field_validation();
+    let create = |name: &str, pod: &Value| {
+        Write::create::<PoolPod>(name, pod).with_field_validation(validation)
+    };
+    // A template that the API server refuses must not cost the pool the pods that it has.
+    let deletions = new_pods.outdated.iter().map(|old| {
+        let why = if observed.has_current_template(old) {
+            "it lacks the current executor key"
+        } else {
+            "its template has changed"
+        };
+        delete(old, why)
+            .if_accepted(create(&new_pods.dry_run_name, &manifest))
+            .tagged("outdated")
+    });
+    let creates = new_pods.pods.iter().map(|(name, old)| {
+        let mut pod = manifest.clone();
+        if let Some(old) = old {
+            pod["metadata"]["annotations"][REPLACES_ANNOTATION] = old.name().into();
+        }
+        create(name, &pod).with_event(reasons::SUCCESSFUL_CREATE, format!("Created pod {name}"))
+    });
+    plan.slow_start(deletions).slow_start(creates)
+}
+
+fn delete(pod: &PoolPod, why: &str) -> Write {
+    Write::delete(pod).with_event(
+        reasons::SUCCESSFUL_DELETE,
+        format!("Deleted pod {}: {why}", pod.name()),
+    )
+}

@@ -1,0 +1,90 @@
+//! Validates a pool's spec.
+
+use drover_api::{
+    sandbox::{EVICT_LABEL, PoolSpec, UnavailableLimit},
+    schema::RawObject,
+};
+use drover_core::conditions::Cause;
+use drover_runtime::{
+    spec::{IntOrPercent, invalid},
+    template::PodTemplate,
+};
+use serde_json::Value;
+
+use crate::model::{hash, pool_pod::PoolPod};
+
+/// How to create and replace pods. An error in one field stops only what that field governs.
+pub(super) struct ValidatedSpec {
+    /// The template as the user wrote it, which is what the hashes cover.
+    template_json: Option<Value>,
+    pub(super) template: Result<PodTemplate, Cause>,
+    scale_limit: Result<IntOrPercent, Cause>,
+    /// `None` if an update may delete no ready pod before its replacement is ready.
+    pub(super) max_unavailable: Result<Option<IntOrPercent>, Cause>,
+}
+
+impl ValidatedSpec {
+    pub(super) fn new(spec: &PoolSpec) -> Self {
+        let parse = |field, limit: &Option<UnavailableLimit>| {
+            let value = limit
+                .as_ref()
+                .and_then(|limit| limit.max_unavailable.as_ref());
+            value
+                .map(|value| IntOrPercent::parse(field, value))
+                .transpose()
+        };
+        let is_positive = |limit: &IntOrPercent| {
+            !matches!(limit, IntOrPercent::Number(0) | IntOrPercent::Percent(0))
+        };
+        let template_json = spec.template.as_ref().map(RawObject::to_value);
+        Self {
+            template: pod_template(template_json.as_ref()),
+            template_json,
+            scale_limit: parse("spec.scaleStrategy.maxUnavailable", &spec.scale_strategy)
+                .map(|limit| limit.unwrap_or(IntOrPercent::Percent(25))),
+            max_unavailable: parse("spec.updateStrategy.maxUnavailable", &spec.update_strategy)
+                .map(|limit| limit.filter(is_positive)),
+        }
+    }
+
+    /// How many pods may be starting or stopping at once. An invalid limit counts as 1, because
+    /// lost pods must still be replaced.
+    pub(super) fn scale_limit(&self) -> IntOrPercent {
+        *self
+            .scale_limit
+            .as_ref()
+            .unwrap_or(&IntOrPercent::Number(1))
+    }
+
+    /// The first error.
+    pub(super) fn error(&self) -> Option<&Cause> {
+        self.template
+            .as_ref()
+            .err()
+            .or(self.scale_limit.as_ref().err())
+            .or(self.max_unavailable.as_ref().err())
+    }
+
+    /// The hash that labels the pods of this template, or `None` if the template is invalid.
+    pub(super) fn revision(&self) -> Option<String> {
+        self.template.as_ref().ok()?;
+        Some(hash::sha256_prefix(
+            &self.template_json.as_ref()?.to_string(),
+            16,
+        ))
+    }
+
+    /// The hash that identifies this template in the pool's template record.
+    pub(super) fn template_hash(&self) -> String {
+        hash::template_hash(self.template_json.as_ref(), None)
+    }
+}
+
+fn pod_template(json: Option<&Value>) -> Result<PodTemplate, Cause> {
+    let mut template =
+        PodTemplate::parse(json.ok_or_else(|| invalid("spec.template", "is required"))?)?;
+    PoolPod::strip_marks(&mut template);
+    // With this label, each pod would be evicted as soon as it is created.
+    template.labels.remove(EVICT_LABEL);
+    Ok(template)
+}

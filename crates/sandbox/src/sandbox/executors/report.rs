@@ -1,0 +1,79 @@
+//! What a sandbox wants from an executor, and what is known about that executor.
+
+use std::sync::Arc;
+
+use drover_executor::api::{Process, Terminated};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::sandbox) enum Desired {
+    /// Keep the report up to date.
+    Poll,
+    /// Poll at once, and set [`ExecutorReport::is_refreshed`] afterwards.
+    Refresh,
+    /// Start the sandbox's task of this index.
+    Run(usize, Arc<Process>),
+    Stop,
+    /// Start nothing, and stop polling an executor that has no task.
+    Idle,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(in crate::sandbox) struct ExecutorReport {
+    pub(in crate::sandbox) state: TaskState,
+    /// Why the executor has not answered for a while.
+    pub(in crate::sandbox) error: Option<String>,
+    /// Whether a stop has taken too long to wait for, or could still be undone by an unanswered
+    /// start.
+    pub(in crate::sandbox) is_stop_abandoned: bool,
+    /// Whether the executor has answered since [`Desired::Refresh`], or has been unreachable for a
+    /// while.
+    pub(in crate::sandbox) is_refreshed: bool,
+}
+
+impl ExecutorReport {
+    /// Withdraws what the report says in answer to an earlier request, so that it cannot count for
+    /// `desired`.
+    pub(super) fn invalidate(&mut self, desired: &Desired) {
+        self.is_stop_abandoned = false;
+        // A pause goes from a refresh to a stop, and would go back if the stop withdrew the
+        // refresh.
+        self.is_refreshed &= *desired == Desired::Stop;
+        if self.state == TaskState::Stopped {
+            self.state = TaskState::Stopping;
+        }
+    }
+}
+
+/// What an executor last said about its task. A number is the index of one of the sandbox's tasks.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(in crate::sandbox) enum TaskState {
+    #[default]
+    NotPolled,
+    /// The executor was called, and has never answered.
+    NeverAnswered,
+    NoTask,
+    /// The executor has refused to start the task for a while, with this message, and lists no
+    /// task.
+    Refusing(usize, String),
+    Starting(usize),
+    Running(usize),
+    Ended(usize, Terminated),
+    /// The executor has just stopped listing the task. The pod's status may soon say why.
+    Missing(usize),
+    /// The executor had the task, and has not listed it for a while.
+    Lost(usize),
+    /// The executor's tasks are being stopped, so their exit codes are not their own results.
+    Stopping,
+    /// The executor lists no task, and no task has been sent since.
+    Stopped,
+}
+
+impl TaskState {
+    pub(in crate::sandbox) fn task(&self) -> Option<usize> {
+        match self {
+            Self::Starting(task) | Self::Running(task) | Self::Ended(task, _) => Some(*task),
+            Self::Missing(task) | Self::Lost(task) => Some(*task),
+            _ => None,
+        }
+    }
+}

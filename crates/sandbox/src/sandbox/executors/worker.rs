@@ -1,0 +1,330 @@
+//! The worker that starts, polls and stops the task of one pod.
+
+use std::{net::SocketAddr, time::Duration};
+
+use drover_core::text::shorten;
+use drover_executor::api::{Process, Task as ExecutorTask};
+use drover_runtime::{Task, TaskContext, TaskStatus};
+use tokio::time::Instant;
+
+use super::{
+    client::{Error, ExecutorClient},
+    report::{Desired, ExecutorReport, TaskState},
+};
+
+/// Polls begin at the shortest interval, for short tasks, and slow down to OpenSandbox's interval.
+const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const LONGEST_POLL_INTERVAL: Duration = Duration::from_secs(3);
+/// Errors that last less than this are not reported, because the executor may be starting.
+const ERROR_TIMEOUT: Duration = Duration::from_secs(5);
+/// An executor kills a process that has ignored SIGTERM for 10 s.
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+/// The kubelet reports a container's restart well within this time.
+const MISSING_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(in crate::sandbox) struct ExecutorId {
+    pub(in crate::sandbox) pod_uid: String,
+    pub(in crate::sandbox) address: SocketAddr,
+}
+
+pub(in crate::sandbox) struct ExecutorWorker(pub(in crate::sandbox) ExecutorClient);
+
+impl ExecutorWorker {
+    /// The worker's last report, as far as it holds for the request that was declared last.
+    pub(in crate::sandbox) fn report(status: TaskStatus<Self>) -> ExecutorReport {
+        let mut report = status.output.unwrap_or_default();
+        if !status.is_current {
+            report.invalidate(&status.input);
+        }
+        report
+    }
+}
+
+impl Task for ExecutorWorker {
+    type Id = ExecutorId;
+    type Input = Desired;
+    type Output = ExecutorReport;
+
+    async fn run(&self, context: &TaskContext<Self>) {
+        let ExecutorId { pod_uid, address } = context.id();
+        let mut session = Session::new(self.0.for_pod(pod_uid), *address, context.object().name());
+        session.accept(context.input());
+        loop {
+            let has_new_input = if session.is_idle() {
+                context.input_changed().await;
+                true
+            } else {
+                tokio::time::timeout_at(session.next_call_at, context.input_changed())
+                    .await
+                    .is_ok()
+            };
+            if has_new_input {
+                session.accept(context.input());
+            } else {
+                session.call().await;
+            }
+            // If the input has changed during the call, the runtime marks this report as not
+            // current.
+            context.report(session.report.clone());
+        }
+    }
+}
+
+/// What the worker remembers between its calls.
+struct Session {
+    client: ExecutorClient,
+    address: SocketAddr,
+    /// How the names of the sandbox's tasks start.
+    prefix: String,
+    desired: Desired,
+    report: ExecutorReport,
+    next_call_at: Instant,
+    last_change_at: Instant,
+    failing_since: Option<Instant>,
+    stopping_since: Option<Instant>,
+    refused_since: Option<Instant>,
+    missing_since: Option<Instant>,
+    /// Whether a start got no answer, and its task has not been seen. That start could still arrive
+    /// after a stop.
+    has_unconfirmed_start: bool,
+}
+
+impl Session {
+    fn new(client: ExecutorClient, address: SocketAddr, sandbox: &str) -> Self {
+        Self {
+            client,
+            address,
+            prefix: format!("{sandbox}-"),
+            desired: Desired::Idle,
+            report: ExecutorReport::default(),
+            next_call_at: Instant::now(),
+            last_change_at: Instant::now(),
+            failing_since: None,
+            stopping_since: None,
+            refused_since: None,
+            missing_since: None,
+            has_unconfirmed_start: false,
+        }
+    }
+
+    fn accept(&mut self, desired: Desired) {
+        let now = Instant::now();
+        // A worker that is already polling keeps its interval.
+        if desired != Desired::Poll || matches!(self.desired, Desired::Stop | Desired::Idle) {
+            self.next_call_at = now;
+        }
+        self.report.invalidate(&desired);
+        self.stopping_since = None;
+        if desired == Desired::Stop {
+            // A stop that has begun is completed whatever is desired later, because the task's exit
+            // code would otherwise count as its own result.
+            self.report.state = TaskState::Stopping;
+            (self.stopping_since, self.failing_since, self.last_change_at) = (Some(now), None, now);
+        }
+        self.desired = desired;
+    }
+
+    fn is_idle(&self) -> bool {
+        matches!(
+            (&self.desired, &self.report.state),
+            (
+                _,
+                TaskState::Stopped | TaskState::Ended(..) | TaskState::Lost(_)
+            ) | (Desired::Idle, TaskState::NoTask)
+        )
+    }
+
+    /// Makes the call that is due, and updates the report.
+    async fn call(&mut self) {
+        let before = self.report.clone();
+        let answer = self.ask(&self.desired.clone(), &before.state).await;
+        self.failing_since = answer
+            .is_err()
+            .then(|| self.failing_since.unwrap_or_else(Instant::now));
+        let is_unreachable = self
+            .failing_since
+            .is_some_and(|since| since.elapsed() >= ERROR_TIMEOUT);
+        self.report = ExecutorReport {
+            is_refreshed: self.desired == Desired::Refresh && (answer.is_ok() || is_unreachable),
+            is_stop_abandoned: self.stopping_since.is_some_and(|since| {
+                is_unreachable || self.has_unconfirmed_start || since.elapsed() >= STOP_TIMEOUT
+            }),
+            error: match &answer {
+                Err(error) if is_unreachable => {
+                    Some(before.error.as_ref().unwrap_or(error).clone())
+                }
+                _ => None,
+            },
+            state: match answer {
+                // The next request may be to start a task.
+                Ok(TaskState::Stopped) if self.desired != Desired::Stop => TaskState::NoTask,
+                Ok(state) => state,
+                Err(_) if before.state == TaskState::NotPolled => TaskState::NeverAnswered,
+                Err(_) => before.state.clone(),
+            },
+        };
+        if self.report != before {
+            self.last_change_at = Instant::now();
+        }
+        self.next_call_at = Instant::now()
+            + (self.last_change_at.elapsed() / 4)
+                .clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL);
+    }
+
+    async fn ask(&mut self, desired: &Desired, state: &TaskState) -> Result<TaskState, String> {
+        let answer = match (desired, state) {
+            (_, TaskState::Stopping) => {
+                let is_trusted = !(self.has_unconfirmed_start && *desired == Desired::Stop);
+                let left = self.client.set_tasks(self.address, &[]).await;
+                left.map(|left| {
+                    if left.is_empty() && is_trusted {
+                        TaskState::Stopped
+                    } else {
+                        TaskState::Stopping
+                    }
+                })
+            }
+            (Desired::Run(index, process), TaskState::NoTask | TaskState::Refusing(..)) => {
+                self.start(*index, process).await
+            }
+            _ => {
+                let listed = self
+                    .client
+                    .get_tasks(self.address)
+                    .await
+                    .map(|tasks| self.read(tasks));
+                listed.map(|listed| self.unless_missing(listed, state))
+            }
+        };
+        self.has_unconfirmed_start &= !answer.as_ref().is_ok_and(|state| state.task().is_some());
+        answer.map_err(
+            |(Error::Refused(cause) | Error::Unsent(cause) | Error::Unanswered(cause))| {
+                shorten(&cause, 300)
+            },
+        )
+    }
+
+    async fn start(&mut self, index: usize, process: &Process) -> Result<TaskState, Error> {
+        let task = ExecutorTask {
+            name: format!("{}{index}", self.prefix),
+            process: Some(process.clone()),
+            process_status: None,
+        };
+        let answer = self.client.set_tasks(self.address, &[task]).await;
+        self.has_unconfirmed_start |= matches!(answer, Err(Error::Unanswered(_)));
+        let Err(Error::Refused(cause)) = answer else {
+            return answer.map(|tasks| self.read(tasks));
+        };
+        // Drover's executor lists a task that can never start. OpenSandbox's executor only refuses
+        // it, just as it does for a temporary reason.
+        let is_lasting = self
+            .refused_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            >= ERROR_TIMEOUT;
+        let listed = self.client.get_tasks(self.address).await?;
+        Ok(match self.read(listed) {
+            TaskState::NoTask if is_lasting => TaskState::Refusing(index, cause),
+            state => state,
+        })
+    }
+
+    /// A task that its executor has forgotten must not count as one that was never sent.
+    fn unless_missing(&mut self, listed: TaskState, before: &TaskState) -> TaskState {
+        let (TaskState::NoTask, Some(task)) = (&listed, before.task()) else {
+            self.missing_since = None;
+            return listed;
+        };
+        let is_lasting = self
+            .missing_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            >= MISSING_TIMEOUT;
+        if is_lasting {
+            TaskState::Lost(task)
+        } else {
+            TaskState::Missing(task)
+        }
+    }
+
+    fn read(&self, tasks: Vec<ExecutorTask>) -> TaskState {
+        let ours = |task: ExecutorTask| {
+            Some((
+                task.name.strip_prefix(&self.prefix)?.parse().ok()?,
+                task.process_status.unwrap_or_default(),
+            ))
+        };
+        match tasks.into_iter().find_map(ours) {
+            None => TaskState::NoTask,
+            Some((index, status)) => match status.terminated {
+                Some(end) => TaskState::Ended(index, end),
+                None if status.running.is_some() => TaskState::Running(index),
+                None => TaskState::Starting(index),
+            },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::TcpListener,
+    };
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stop_is_trusted_unless_a_start_got_no_answer() {
+        for (answers_start, state) in [(true, TaskState::Stopped), (false, TaskState::Stopping)] {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let client = ExecutorClient::new(Default::default(), Default::default());
+            let mut session = Session::new(client, listener.local_addr().unwrap(), "s");
+            let serve = async |is_answered: bool| {
+                let (mut connection, _) = listener.accept().await.unwrap();
+                assert!(connection.read(&mut [0; 4096]).await.unwrap() > 0);
+                if is_answered {
+                    connection
+                        .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n[]")
+                        .await
+                        .unwrap();
+                }
+            };
+            session.accept(Desired::Run(0, Arc::default()));
+            tokio::join!(session.call(), serve(true));
+            tokio::join!(session.call(), serve(answers_start));
+            session.accept(Desired::Stop);
+            tokio::join!(session.call(), serve(true));
+            assert_eq!(session.report.state, state);
+            assert_eq!(session.report.is_stop_abandoned, !answers_start);
+        }
+    }
+
+    #[test]
+    fn a_report_for_an_earlier_request_confirms_neither_a_stop_nor_a_refresh() {
+        let answered = ExecutorReport {
+            state: TaskState::Stopped,
+            error: None,
+            is_stop_abandoned: true,
+            is_refreshed: true,
+        };
+        let read = |input, is_current| {
+            ExecutorWorker::report(TaskStatus {
+                input,
+                output: Some(answered.clone()),
+                is_current,
+                is_running: true,
+            })
+        };
+        assert_eq!(read(Desired::Stop, true), answered);
+        let stop = read(Desired::Stop, false);
+        assert_eq!(
+            (stop.state, stop.is_stop_abandoned, stop.is_refreshed),
+            (TaskState::Stopping, false, true)
+        );
+        assert!(!read(Desired::Refresh, false).is_refreshed);
+    }
+}

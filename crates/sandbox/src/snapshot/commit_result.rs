@@ -1,0 +1,22 @@
+//! What the committer reports when it has pushed the images.
+
+use serde::Deserialize;
+
+/// The committer's termination message.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct CommitResult {
+    pub(super) containers: Vec<Pushed>,
+    pub(super) volumes: Option<Vec<Pushed>>,
+    /// Whether the digests are those of manifests.
+    pub(super) pullable: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Pushed {
+    pub(super) name: String,
+    pub(super) digest: String,
+    /// For a volume, the container whose user restores it.
+    pub(super) container: String,
+}
