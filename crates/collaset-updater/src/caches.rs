@@ -1,4 +1,4 @@
-//! What the controllers watch, and how they read one namespace of it.
+//! The caches and indexes that the four controllers share.
 
 use std::sync::Arc;
 
@@ -8,31 +8,18 @@ use kube::Resource;
 
 use crate::{
     api::{CollaSet, PodDecoration, PodTransitionRule, keys},
-    claim::Claim,
-    context::Context,
-    pod::Pod,
-    revision::{self, Revision},
-    traffic::Service,
+    model::{
+        context::Context,
+        decoration::SetWithPods,
+        pod::Pod,
+        pvc::Pvc,
+        revision::{self, Revision, Revisions},
+        traffic::Service,
+    },
 };
 
-/// The objects of one namespace. Lists are in order of name, and an `owner` is the UID of a controller,
-/// or empty for the objects that have none.
-pub(crate) trait Namespace {
-    fn sets(&self) -> Vec<Arc<CollaSet>>;
-    fn decorations(&self) -> Vec<Arc<PodDecoration>>;
-    fn rules(&self) -> Vec<Arc<PodTransitionRule>>;
-    fn services(&self) -> Vec<Arc<Service>>;
-    fn context(&self, name: &str) -> Option<Arc<Context>>;
-    fn pods(&self) -> Vec<Arc<Pod>>;
-    fn pod(&self, name: &str) -> Option<Arc<Pod>>;
-    fn pods_of(&self, owner: &str) -> Vec<Arc<Pod>>;
-    fn claim(&self, name: &str) -> Option<Arc<Claim>>;
-    fn claims_of(&self, owner: &str) -> Vec<Arc<Claim>>;
-    /// Whether the name is taken, even by a revision that cannot be read.
-    fn has_revision(&self, name: &str) -> bool;
-    fn revision(&self, name: &str) -> Option<Arc<Revision>>;
-    fn revisions_of(&self, owner: &str) -> Vec<Arc<Revision>>;
-}
+/// The value under which the `*_by_controller` indexes list the objects that have no controller.
+pub(crate) const NO_CONTROLLER: &str = "";
 
 #[derive(Clone)]
 pub(crate) struct Caches {
@@ -42,124 +29,92 @@ pub(crate) struct Caches {
     pub(crate) services: Cache<Service>,
     pub(crate) contexts: Cache<Context>,
     pub(crate) pods: Cache<Pod>,
-    pub(crate) claims: Cache<Claim>,
+    pub(crate) pvcs: Cache<Pvc>,
     pub(crate) revisions: Cache<Revision>,
-    all_sets: Index<CollaSet>,
-    all_decorations: Index<PodDecoration>,
-    all_rules: Index<PodTransitionRule>,
-    all_services: Index<Service>,
-    all_pods: Index<Pod>,
-    pods_by_owner: Index<Pod>,
-    claims_by_owner: Index<Claim>,
-    revisions_by_owner: Index<Revision>,
+    pub(crate) sets_by_namespace: Index<CollaSet>,
+    pub(crate) decorations_by_namespace: Index<PodDecoration>,
+    pub(crate) rules_by_namespace: Index<PodTransitionRule>,
+    pub(crate) services_by_namespace: Index<Service>,
+    pub(crate) pods_by_namespace: Index<Pod>,
+    pub(crate) pods_by_controller: Index<Pod>,
+    pub(crate) pvcs_by_controller: Index<Pvc>,
+    pub(crate) revisions_by_controller: Index<Revision>,
 }
 
 impl Caches {
     pub(crate) fn watch(manager: &mut Manager) -> Self {
-        fn by_owner<V: View>(cache: &Cache<V>) -> Index<V> {
-            cache.index(|object| Some(object.controller().map_or("", |owner| &owner.uid)))
+        fn by_controller<V: View>(cache: &Cache<V>) -> Index<V> {
+            cache.index(|object| {
+                Some(
+                    object
+                        .controller()
+                        .map_or(NO_CONTROLLER, |owner| &owner.uid),
+                )
+            })
         }
         let (sets, decorations) = (manager.watch(Watch::all()), manager.watch(Watch::all()));
         let (rules, services) = (manager.watch(Watch::all()), manager.watch(Watch::all()));
         let pods = manager.watch(Watch::labelled(keys::CONTROL));
-        let claims = manager.watch(Watch::labelled(keys::CONTROL));
+        let pvcs = manager.watch(Watch::labelled(keys::CONTROL));
         let revisions = manager.watch(Watch::labelled(revision::HASH_LABEL));
         Self {
-            all_sets: sets.index_by_namespace(),
-            all_decorations: decorations.index_by_namespace(),
-            all_rules: rules.index_by_namespace(),
-            all_services: services.index_by_namespace(),
-            all_pods: pods.index_by_namespace(),
-            pods_by_owner: by_owner(&pods),
-            claims_by_owner: by_owner(&claims),
-            revisions_by_owner: by_owner(&revisions),
+            sets_by_namespace: sets.index_by_namespace(),
+            decorations_by_namespace: decorations.index_by_namespace(),
+            rules_by_namespace: rules.index_by_namespace(),
+            services_by_namespace: services.index_by_namespace(),
+            pods_by_namespace: pods.index_by_namespace(),
+            pods_by_controller: by_controller(&pods),
+            pvcs_by_controller: by_controller(&pvcs),
+            revisions_by_controller: by_controller(&revisions),
             contexts: manager.watch(Watch::all()),
             sets,
             decorations,
             rules,
             services,
             pods,
-            claims,
+            pvcs,
             revisions,
         }
     }
 
-    /// The namespace of `object`.
-    pub(crate) fn beside<'a, R: Resource>(&'a self, object: &'a R) -> impl Namespace + 'a {
-        Beside {
-            caches: self,
-            object,
+    /// The sets in the namespace of `neighbour`, with their contexts and active pods.
+    pub(crate) fn sets_with_pods(&self, neighbour: &impl Resource) -> Vec<SetWithPods> {
+        let with_pods = |set: Arc<CollaSet>| {
+            let mut pods = self.pods_by_controller.get(&*set, set.uid_str());
+            pods.retain(|pod| pod.is_active());
+            let context = self.contexts.get(&Key::beside(&*set, set.context_name()));
+            SetWithPods { set, context, pods }
+        };
+        self.sets_by_namespace
+            .all(neighbour)
+            .into_iter()
+            .map(with_pods)
+            .collect()
+    }
+
+    /// The revisions that `owner` controls or could adopt, and those with the given `names`.
+    pub(crate) fn revisions_for<'a>(
+        &self,
+        owner: &impl Resource,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Revisions {
+        let mut revisions = Revisions::default();
+        for controller in [owner.uid_str(), NO_CONTROLLER] {
+            revisions.extend(self.revisions_by_controller.get(owner, controller));
         }
+        for name in names {
+            if revisions.get(name).is_none() {
+                revisions.extend(self.revisions.get(&Key::beside(owner, name)));
+            }
+        }
+        revisions
     }
 }
 
-/// The keys of the `objects` that are `concerned`.
-pub(crate) fn keys_of<V: View>(objects: Vec<Arc<V>>, concerned: impl Fn(&V) -> bool) -> Vec<Key> {
+/// The keys of `objects`, for a watch to enqueue.
+pub(crate) fn keys_of<V: View>(objects: impl IntoIterator<Item = Arc<V>>) -> Vec<Key> {
     objects
-        .iter()
-        .filter(|object| concerned(object))
-        .map(|object| Key::of(&**object))
+        .into_iter()
+        .map(|object| Key::of(&*object))
         .collect()
-}
-
-struct Beside<'a, R> {
-    caches: &'a Caches,
-    object: &'a R,
-}
-
-impl<R: Resource> Namespace for Beside<'_, R> {
-    fn sets(&self) -> Vec<Arc<CollaSet>> {
-        self.caches.all_sets.all(self.object)
-    }
-
-    fn decorations(&self) -> Vec<Arc<PodDecoration>> {
-        self.caches.all_decorations.all(self.object)
-    }
-
-    fn rules(&self) -> Vec<Arc<PodTransitionRule>> {
-        self.caches.all_rules.all(self.object)
-    }
-
-    fn services(&self) -> Vec<Arc<Service>> {
-        self.caches.all_services.all(self.object)
-    }
-
-    fn context(&self, name: &str) -> Option<Arc<Context>> {
-        self.caches.contexts.get(&Key::beside(self.object, name))
-    }
-
-    fn pods(&self) -> Vec<Arc<Pod>> {
-        self.caches.all_pods.all(self.object)
-    }
-
-    fn pod(&self, name: &str) -> Option<Arc<Pod>> {
-        self.caches.pods.get(&Key::beside(self.object, name))
-    }
-
-    fn pods_of(&self, owner: &str) -> Vec<Arc<Pod>> {
-        self.caches.pods_by_owner.get(self.object, owner)
-    }
-
-    fn claim(&self, name: &str) -> Option<Arc<Claim>> {
-        self.caches.claims.get(&Key::beside(self.object, name))
-    }
-
-    fn claims_of(&self, owner: &str) -> Vec<Arc<Claim>> {
-        self.caches.claims_by_owner.get(self.object, owner)
-    }
-
-    fn has_revision(&self, name: &str) -> bool {
-        self.caches
-            .revisions
-            .lookup(&Key::beside(self.object, name))
-            .is_some()
-    }
-
-    fn revision(&self, name: &str) -> Option<Arc<Revision>> {
-        self.caches.revisions.get(&Key::beside(self.object, name))
-    }
-
-    fn revisions_of(&self, owner: &str) -> Vec<Arc<Revision>> {
-        self.caches.revisions_by_owner.get(self.object, owner)
-    }
 }

@@ -8,25 +8,21 @@
 //!     └──waits for─────────▶ PodTransitionRule
 //! ```
 //!
-//! Each pod has one writer: its set, or for any other pod with the control label, the controller in `loose`.
+//! `set`, `decoration`, `transition_rule` and `pod_lifecycle` are the four controllers. They share
+//! `model`, and never import each other. Only one controller writes to each pod: the pod's set, or
+//! `pod_lifecycle` if the pod has the control label but no set.
 
 mod caches;
-mod claim;
-mod context;
+mod compat;
 mod decoration;
-mod drain_delay;
-mod lifecycle;
-mod loose;
-mod operation;
+mod model;
 mod options;
-mod pod;
-mod revision;
-mod rules;
+mod pod_lifecycle;
+mod reasons;
 mod set;
 #[cfg(test)]
 mod tests;
-mod traffic;
-mod updater;
+mod transition_rule;
 
 use drover_api::collaset as api;
 use drover_runtime::{Manager, Program};
@@ -43,7 +39,7 @@ pub const PROGRAM: Program = Program {
 pub fn register(manager: &mut Manager, options: &Options) {
     let caches = caches::Caches::watch(manager);
     set::register(manager, &caches, options);
-    loose::register(manager, &caches);
+    pod_lifecycle::register(manager, &caches);
     decoration::register(manager, &caches);
-    rules::register(manager, &caches);
+    transition_rule::register(manager, &caches);
 }

@@ -76,14 +76,14 @@ pub struct CollaSetSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative, extend("default" = 1))]
     pub replicas: Option<i32>,
-    /// Selects the set's pods, and must match the template's labels. It cannot be changed. A pod that
-    /// stops matching is let go.
+    /// Selects the set's pods, and must match the template's labels. It cannot be changed. The set
+    /// releases a pod that stops matching.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
     /// The pod template. A change of images, CPU, memory or metadata can go in place; any other needs new pods.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
-    pub template: Option<Value>,
+    pub template: Option<RawObject>,
     /// PersistentVolumeClaims to make for each pod, each mounted as the volume of its name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volume_claim_templates: Vec<RawObject>,
@@ -93,10 +93,10 @@ pub struct CollaSetSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Patch", "Recreate"]))]
     pub claim_update_policy: String,
-    /// True starts no scaling and no update. Updates under way go on to their end.
+    /// If true, the set starts no scaling and no update. Updates in progress are completed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
-    /// How many revisions to keep beside those in use. 20 if unset or 0.
+    /// How many revisions to keep in addition to those in use. 20 if unset or 0.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history_limit: i32,
     /// How pods are named.
@@ -182,7 +182,7 @@ pub struct RollingUpdate {
     /// Update all but a number of pods.
     #[serde(default, skip_serializing_if = "is_default")]
     pub by_partition: ByPartition,
-    /// Update the pods labelled collaset.kusionstack.io/update-included. Wins over byPartition.
+    /// Update the pods labelled collaset.kusionstack.io/update-included. Takes precedence over byPartition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by_label: Option<ByLabel>,
     /// No ready pod is updated while this many are unavailable or being updated: a number, or a
@@ -217,10 +217,10 @@ pub struct ScaleStrategy {
     /// Pods to delete. With fewer replicas they go first; otherwise they are replaced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_delete: Vec<String>,
-    /// Pods to let go of. They keep running.
+    /// Pods to release from the set. They keep running.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_exclude: Vec<String>,
-    /// Ownerless pods to take in.
+    /// Pods without a controller to adopt into the set.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_include: Vec<String>,
     /// How long a pod stays out of service before it is scaled in. If unset, 5 for a pod that a Service
@@ -228,15 +228,15 @@ pub struct ScaleStrategy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub operation_delay_seconds: Option<i32>,
-    /// Whether claims made from volumeClaimTemplates outlive their pods.
+    /// Whether the PVCs from volumeClaimTemplates outlive their pods.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub persistent_volume_claim_retention_policy: ClaimRetention,
+    pub persistent_volume_claim_retention_policy: PvcRetentionPolicy,
 }
 
-/// Whether claims outlive their pods.
+/// Whether PVCs outlive their pods.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct ClaimRetention {
+pub struct PvcRetentionPolicy {
     /// Retain (the default) keeps the PVCs when the set is deleted. Delete deletes them.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Retain", "Delete"]))]
@@ -248,10 +248,10 @@ pub struct ClaimRetention {
     pub when_scaled: String,
 }
 
-fn above_zero(share: &mut Schema) {
+fn above_zero(schema: &mut Schema) {
     let condition = "(type(self) == int ? self > 0 : self.matches('^0*[1-9][0-9]*%$'))";
     cel::require(
-        share,
+        schema,
         condition,
         "must be a number or a percentage above 0, such as 1 or 25%",
     );
@@ -266,12 +266,13 @@ fn name_or_empty(name: &mut Schema) {
 }
 
 impl CollaSet {
-    /// KusionStack's CRD stores no default.
+    /// The desired number of pods. KusionStack's CRD stores no default for it.
     pub fn replicas(&self) -> i32 {
         self.spec.replicas.unwrap_or(1)
     }
 
-    pub fn retains_claims_when_deleted(&self) -> bool {
+    /// Whether the PVCs outlive the set. An invalid policy counts as `Retain`.
+    pub fn retains_pvcs_when_deleted(&self) -> bool {
         self.spec
             .scale_strategy
             .persistent_volume_claim_retention_policy
@@ -279,7 +280,8 @@ impl CollaSet {
             != "Delete"
     }
 
-    pub fn retains_claims_when_scaled(&self) -> bool {
+    /// Whether PVCs outlive a pod that is scaled in. An invalid policy counts as `Retain`.
+    pub fn retains_pvcs_when_scaled(&self) -> bool {
         self.spec
             .scale_strategy
             .persistent_volume_claim_retention_policy
@@ -287,35 +289,42 @@ impl CollaSet {
             != "Delete"
     }
 
+    /// The name of the ResourceContext that holds the set's instance ids.
     pub fn context_name(&self) -> &str {
         Some(&*self.spec.scale_strategy.context)
             .filter(|name| !name.is_empty())
             .unwrap_or(self.name())
     }
 
+    /// Whether a pod's name ends with its instance id.
     pub fn has_sequence_names(&self) -> bool {
         self.spec.naming_strategy.pod_naming_suffix_policy == NamingPolicy::PersistentSequence
     }
 
-    /// As stored, with whatever is not a label left out.
+    /// The labels of the pod template. Values that are not strings are left out.
     pub fn template_labels(&self) -> BTreeMap<String, String> {
-        let labels = self
-            .spec
-            .template
+        #[derive(Deserialize)]
+        struct Template {
+            metadata: Value,
+        }
+        let template = self.spec.template.as_ref();
+        let template = template.and_then(|template| template.parse::<Template>().ok());
+        template
             .iter()
-            .filter_map(|template| template["metadata"]["labels"].as_object());
-        labels
+            .filter_map(|template| template.metadata["labels"].as_object())
             .flatten()
             .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())))
             .collect()
     }
 
+    /// `status.updatedRevision`, or an empty string.
     pub fn updated_revision(&self) -> &str {
         self.status
             .as_ref()
             .map_or("", |status| &status.updated_revision)
     }
 
+    /// `status.currentRevision`, or an empty string.
     pub fn current_revision(&self) -> &str {
         self.status
             .as_ref()
@@ -328,7 +337,7 @@ impl CollaSet {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
 pub struct CollaSetStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The last revision that all pods were ready on.
@@ -340,28 +349,29 @@ pub struct CollaSetStatus {
     /// How often the name of a new revision was already taken. It goes into later names.
     #[serde(default, skip_serializing_if = "is_default")]
     pub collision_count: i32,
-    /// The pods that are neither finished nor being deleted. With PersistentSequence, those too.
+    /// The number of pods that are neither finished nor terminating. With PersistentSequence, those
+    /// pods count too.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replicas: i32,
-    /// Those that have a node.
+    /// The number of pods that have a node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scheduled_replicas: i32,
-    /// Those that are ready.
+    /// The number of pods that are ready.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ready_replicas: i32,
-    /// Those that are ready and labelled podopslifecycle.kusionstack.io/service-available.
+    /// The number of pods that are ready and labelled podopslifecycle.kusionstack.io/service-available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub available_replicas: i32,
-    /// Those that are being updated or scaled in.
+    /// The number of pods that are being updated or scaled in.
     #[serde(default, skip_serializing_if = "is_default")]
     pub operating_replicas: i32,
-    /// Those whose spec is that of the updated revision.
+    /// The number of pods whose spec is that of the updated revision.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_replicas: i32,
-    /// Those that run the updated revision and are ready.
+    /// The number of pods that run the updated revision and are ready.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_ready_replicas: i32,
-    /// Those that run the updated revision and are available.
+    /// The number of pods that run the updated revision and are available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_available_replicas: i32,
     /// The pods that are being deleted.

@@ -55,14 +55,14 @@ pub struct PodDecorationSpec {
     /// What to add to them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub template: DecorationTemplate,
-    /// Decorations apply in order of rising weight, then of name, so the heaviest has the last word.
+    /// Decorations apply in order of rising weight, then of name, so the highest weight wins.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("default" = 0))]
     pub weight: i32,
     /// Which pods get a new revision. All of them if unset.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update_strategy: DecorationUpdateStrategy,
-    /// How many revisions to keep beside those in use. 20 if unset or 0.
+    /// How many revisions to keep in addition to those in use. 20 if unset or 0.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history_limit: i32,
     /// True leaves the list of pods out of the status.
@@ -182,7 +182,7 @@ pub struct DecorationRollingUpdate {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub partition: Option<i32>,
-    /// Selects the pods to update. Wins over partition.
+    /// Selects the pods to update. Takes precedence over partition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
 }
@@ -192,7 +192,7 @@ pub struct DecorationRollingUpdate {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
 pub struct PodDecorationStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// The last revision that all matched pods had.
@@ -207,19 +207,19 @@ pub struct PodDecorationStatus {
     /// The pods that the selector matches.
     #[serde(default, skip_serializing_if = "is_default")]
     pub matched_pods: i32,
-    /// Those that have some revision of the decoration.
+    /// The number of matched pods that have some revision of the decoration.
     #[serde(default, skip_serializing_if = "is_default")]
     pub injected_pods: i32,
-    /// Those that have the updated revision.
+    /// The number of matched pods that have the updated revision.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_pods: i32,
-    /// Those that have it and are ready.
+    /// The number of updated pods that are ready.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_ready_pods: i32,
-    /// Those that have it and are available.
+    /// The number of updated pods that are available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_available_pods: i32,
-    /// The same by CollaSet.
+    /// The matched pods of each CollaSet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub details: Vec<DecoratedSet>,
     /// Ready when all pods that are not held back have the updated revision and are available;

@@ -55,10 +55,10 @@ pub struct TransitionRule {
     /// Limits how many pods are out of service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub available_policy: Option<AvailablePolicy>,
-    /// Demands labels on the pod.
+    /// Requires labels on the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label_check: Option<LabelCheck>,
-    /// Asks a web service. Drover does not, and holds the pod.
+    /// Calls a webhook. Drover does not support this, so the rule holds the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub webhook: Option<Webhook>,
 }
@@ -110,7 +110,7 @@ pub struct PowerFunction {
     pub pow: Option<String>,
 }
 
-/// Demands labels on a pod.
+/// Requires labels on a pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct LabelCheck {
     /// A pod passes if this matches it.
@@ -158,7 +158,7 @@ pub struct WebhookPoll {
     /// The query parameter that carries the task's id.
     #[serde(default, skip_serializing_if = "is_default")]
     pub raw_query_key: String,
-    /// The time between two questions.
+    /// The time between two polls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interval_seconds: Option<i64>,
     /// When to give up.
@@ -198,7 +198,7 @@ pub struct ParameterSource {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
 pub struct PodTransitionRuleStatus {
-    /// The generation of the spec that this status speaks of; -1 before the first pass.
+    /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
     /// When this status last changed.
@@ -207,10 +207,10 @@ pub struct PodTransitionRuleStatus {
     /// The pods that the selector matches.
     #[serde(default, skip_serializing_if = "is_default")]
     pub targets: Vec<String>,
-    /// The verdict on each pod that is at a stage.
+    /// The result for each pod that is at a stage.
     #[serde(default, skip_serializing_if = "is_default")]
     pub details: Vec<PodVerdict>,
-    /// What rules remember between passes.
+    /// The state that rules keep between reconciles.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rule_states: Vec<RuleState>,
     /// Ready when all rules can be evaluated; otherwise Stalled, with the cause.
@@ -219,7 +219,7 @@ pub struct PodTransitionRuleStatus {
     pub conditions: Vec<Condition>,
 }
 
-/// The verdict on one pod.
+/// The result for one pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodVerdict {
@@ -254,31 +254,31 @@ pub struct Rejection {
     pub reason: String,
 }
 
-/// What one rule remembers.
+/// The state of one rule.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RuleState {
     /// The rule.
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: String,
-    /// Its questions to a web service.
+    /// The rule's webhook requests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub webhook_status: Option<WebhookStatus>,
 }
 
-/// A rule's questions to a web service.
+/// A rule's webhook requests.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WebhookStatus {
-    /// Those that are open.
+    /// The pending requests.
     #[serde(default, skip_serializing_if = "is_default")]
     pub task_states: Vec<WebhookTask>,
-    /// Those that are closed.
+    /// The finished requests.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history: Vec<WebhookTask>,
 }
 
-/// One question to a web service.
+/// One webhook request.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WebhookTask {

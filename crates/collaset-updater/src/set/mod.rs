@@ -1,119 +1,124 @@
 //! The controller for CollaSets.
 //!
-//! A pass gives each instance id a [`roster::Slot`] and settles its course: `replace` ends pairs,
-//! `membership` takes pods in and lets them go, `scale` adds and removes ids, `scope` and `update` choose
-//! what each is to run and how it gets there. `decide` turns the courses into writes, each only once the
-//! ResourceContext says what it is for.
+//! Each instance id of a set has one entry in a ResourceContext and at most one pod. `decide` gives
+//! each instance an action, in steps: `replace` ends replacements, `membership` adopts and excludes
+//! pods, `scale` adds and removes instances, `targets` chooses the revisions that each instance
+//! should run, and `update` chooses how its pod gets there. An action is carried out only after the
+//! ResourceContext has recorded it.
 
-mod claim_template;
-mod claim_update;
-mod claims;
+mod create;
 mod decide;
-mod fill;
-mod goal;
+mod inputs;
+mod instances;
 mod membership;
 mod observe;
+mod plan;
+mod pod_writes;
+mod progress;
+mod pvc_template;
+mod pvc_update;
+mod pvcs;
 mod readiness;
 mod render;
 mod replace;
-mod roster;
 mod scale;
-mod scope;
+mod spec;
 mod status;
-mod steps;
+mod targets;
 mod teardown;
 mod update;
 mod update_checks;
+mod writes;
 
 use std::sync::Arc;
 
-pub(crate) use decide::plan;
-use drover_core::{conditions, meta::MetaExt};
-use drover_runtime::{Controller, Failure, Key, Manager, Plan};
+use decide::Decision;
+use drover_core::meta::MetaExt;
+use drover_runtime::{Controller, Failure, Key, Manager, Plan, StatusUpdate};
 use jiff::Timestamp;
-pub(crate) use observe::{Observed, observe};
-pub(crate) use render::guard_decoration;
-pub(crate) use status::status;
+use observe::Observed;
 
 use crate::{
     Options,
     api::{CollaSet, CollaSetStatus, PodDecoration, PodTransitionRule},
-    caches::{Caches, Namespace, keys_of},
-    pod::Pod,
+    caches::{Caches, keys_of},
+    model::{decoration::has_partition, pod::Pod},
 };
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options) {
     let by_context = caches.sets.index(|set| Some(set.context_name()));
+    let by_uid = caches.sets.index(|set| Some(set.uid_str()));
+    let by_included_pod = caches.sets.index_many(|set| {
+        set.spec
+            .scale_strategy
+            .pod_to_include
+            .iter()
+            .map(Into::into)
+            .collect()
+    });
     let including = caches
         .sets
-        .index(|set| (!set.spec.scale_strategy.pod_to_include.is_empty()).then_some(""));
-    let by_uid = caches.sets.index(|set| Some(set.uid_str()));
-    let [for_pods, for_decorations, for_rules, for_services] = [(); 4].map(|()| caches.clone());
-    let including_claims = including.clone();
+        .index_if(|set| !set.spec.scale_strategy.pod_to_include.is_empty());
+    let [for_pods, for_decorations, for_services] =
+        [(); 3].map(|()| caches.sets_by_namespace.clone());
+    let for_rules = caches.clone();
+    let controller = SetController {
+        caches: caches.clone(),
+        options: options.clone(),
+    };
     manager
-        .control(
-            &caches.sets,
-            CollaSets {
-                caches: caches.clone(),
-                options: options.clone(),
-            },
-        )
-        .wake_controller_of(&caches.pods)
-        .wake_controller_of(&caches.revisions)
-        .wake_referrers_of(&caches.contexts, by_context)
-        .wake_on(&caches.pods, move |pod| {
-            keys_of(including.all(pod), |set| {
-                set.spec
-                    .scale_strategy
-                    .pod_to_include
-                    .iter()
-                    .any(|name| name == pod.name())
-            })
+        .controller("collaset", &caches.sets)
+        .owns(&caches.pods)
+        .owns(&caches.revisions)
+        .watches_referenced(&caches.contexts, by_context)
+        .watches_referenced(&caches.pods, by_included_pod)
+        .watches_changes(&caches.pods, move |old, new| match new.or(old) {
+            Some(pod) if has_ownerless_pod_changed(old, new) => keys_of(for_pods.all(&**pod)),
+            _ => Vec::new(),
         })
-        .wake_on_difference(&caches.pods, move |old, new| {
-            let changed = new.or(old).filter(|_| ownerless_pod_matters(old, new));
-            changed
-                .map(|pod| keys_of(for_pods.beside(&**pod).sets(), |_| true))
-                .unwrap_or_default()
+        .watches(&caches.pvcs, move |pvc| {
+            let owners = pvc.owner_uid().map(|uid| by_uid.get(pvc, uid));
+            keys_of(owners.into_iter().flatten().chain(including.all(pvc)))
         })
-        .wake_on(&caches.claims, move |claim| {
-            let holders = claim
-                .holder()
-                .map(|uid| by_uid.get(claim, uid))
-                .unwrap_or_default();
-            keys_of([holders, including_claims.all(claim)].concat(), |_| true)
+        .watches(&caches.services, move |service| {
+            let has_unavailable_pods =
+                |status: &CollaSetStatus| status.available_replicas < status.replicas;
+            keys_of(
+                for_services
+                    .all(service)
+                    .into_iter()
+                    .filter(|set| set.status.as_ref().is_none_or(has_unavailable_pods)),
+            )
         })
-        .wake_on(&caches.services, move |service| {
-            let is_short = |status: &CollaSetStatus| status.available_replicas < status.replicas;
-            keys_of(for_services.beside(service).sets(), |set| {
-                set.status.as_ref().is_none_or(is_short)
-            })
+        .watches_changes(&caches.decorations, move |old, new| match new.or(old) {
+            Some(decoration) if has_decoration_changed(old, new) => {
+                keys_of(for_decorations.all(&**decoration))
+            }
+            _ => Vec::new(),
         })
-        .wake_on_difference(&caches.decorations, move |old, new| {
-            let changed = new.or(old).filter(|_| decoration_matters(old, new));
-            changed
-                .map(|decoration| keys_of(for_decorations.beside(&**decoration).sets(), |_| true))
-                .unwrap_or_default()
+        .watches_changes(&caches.rules, move |old, new| {
+            sets_affected_by_rule(&for_rules, old, new)
         })
-        .wake_on_difference(&caches.rules, move |old, new| {
-            concerned_by_rule(&for_rules, old, new)
-        });
+        .build(manager, controller);
 }
 
-/// A set may adopt a pod that has no controller, or wait for it to stop using a claim.
-fn ownerless_pod_matters(old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) -> bool {
-    let gist = |pod: &Arc<Pod>| {
+/// A set may adopt a pod that has no controller, or wait for such a pod to stop using a PVC.
+fn has_ownerless_pod_changed(old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) -> bool {
+    let state = |pod: &Arc<Pod>| {
         pod.controller()
             .is_none()
             .then(|| (pod.view.metadata.labels.clone(), pod.view.is_finished()))
     };
-    old.and_then(gist) != new.and_then(gist)
+    old.and_then(state) != new.and_then(state)
 }
 
-/// Most changes of a decoration are its counts, which matter only to a partition.
-fn decoration_matters(old: Option<&Arc<PodDecoration>>, new: Option<&Arc<PodDecoration>>) -> bool {
-    let gist = |decoration: &Arc<PodDecoration>| {
-        let revisions = (decoration.status.as_ref()).map(|status| {
+/// Most updates of a decoration change only its counts, which matter only with a partition.
+fn has_decoration_changed(
+    old: Option<&Arc<PodDecoration>>,
+    new: Option<&Arc<PodDecoration>>,
+) -> bool {
+    let state = |decoration: &Arc<PodDecoration>| {
+        let revisions = decoration.status.as_ref().map(|status| {
             (
                 status.observed_generation,
                 status.current_revision.clone(),
@@ -126,12 +131,10 @@ fn decoration_matters(old: Option<&Arc<PodDecoration>>, new: Option<&Arc<PodDeco
             revisions,
         )
     };
-    let rolling =
-        new.and_then(|decoration| decoration.spec.update_strategy.rolling_update.as_ref());
-    old.map(gist) != new.map(gist) || rolling.is_some_and(|rolling| rolling.partition.is_some())
+    old.map(state) != new.map(state) || new.is_some_and(|decoration| has_partition(decoration))
 }
 
-fn concerned_by_rule(
+fn sets_affected_by_rule(
     caches: &Caches,
     old: Option<&Arc<PodTransitionRule>>,
     new: Option<&Arc<PodTransitionRule>>,
@@ -139,51 +142,40 @@ fn concerned_by_rule(
     let Some(rule) = new.or(old).map(|rule| &**rule) else {
         return Vec::new();
     };
-    let namespace = caches.beside(rule);
     let generation = |rule: &Arc<PodTransitionRule>| rule.metadata.generation;
     if old.map(generation) != new.map(generation) {
-        return keys_of(namespace.sets(), |_| true);
+        return keys_of(caches.sets_by_namespace.all(rule));
     }
-    let judged = rule
-        .status
-        .iter()
-        .flat_map(|status| &status.details)
-        .filter_map(|verdict| namespace.pod(&verdict.name));
-    judged
+    let results = rule.status.iter().flat_map(|status| &status.details);
+    results
+        .filter_map(|result| caches.pods.get(&Key::beside(rule, &result.name)))
         .filter_map(|pod| Some(Key::beside(rule, pod.set_name()?)))
         .collect()
 }
 
-struct CollaSets {
+struct SetController {
     caches: Caches,
     options: Options,
 }
 
-impl Controller for CollaSets {
+impl Controller for SetController {
     type Object = CollaSet;
     type Observed = Observed;
-    const NAME: &'static str = "collaset";
+    type Decision<'a> = Decision;
 
-    // Courses depend on the time, so it is read here, once for the plan and the status.
-    fn observe(&self, set: Arc<CollaSet>) -> Observed {
-        observe(
-            set.clone(),
-            &self.caches.beside(&*set),
-            &self.options,
-            Timestamp::now(),
-        )
+    fn observe(&self, object: Arc<Self::Object>) -> Observed {
+        observe::observe(object, &self.caches, &self.options)
     }
 
-    fn decide(observed: &Observed, _: Timestamp) -> Plan {
-        plan(observed)
+    fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> Decision {
+        decide::decide(observed, failures, now)
     }
 
-    fn status(observed: &Observed, failures: &[Failure], _: Timestamp) -> Option<CollaSetStatus> {
-        Some(status(observed, failures))
+    fn plan(observed: &Observed, decision: &Decision) -> Plan {
+        plan::plan(observed, decision)
     }
 
-    fn is_milestone(old: &CollaSetStatus, new: &CollaSetStatus) -> bool {
-        !conditions::same_verdicts(&old.conditions, &new.conditions)
-            || old.updated_revision != new.updated_revision
+    fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<Self::Object> {
+        status::status(observed, decision)
     }
 }

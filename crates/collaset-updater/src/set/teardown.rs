@@ -1,132 +1,103 @@
-//! A set that is being deleted: the claims that stay are released, then its pods are drained and deleted,
-//! then the claims that go, then its ids.
+//! Tears down a terminating set. The retained PVCs are released first, then the pods are drained and
+//! deleted, then the other PVCs are deleted, and finally the ids are freed.
 
 use drover_core::{
     conditions::{self, Cause},
     meta::MetaExt,
 };
-use drover_runtime::{Failure, Plan, Write};
+use drover_runtime::Write;
 
-use super::{Observed, steps::Steps};
-use crate::{api::keys, context::Context};
+use super::{inputs::Inputs, pod_writes::PodWrites};
+use crate::{api::keys, model::context, reasons::*};
 
-pub(super) const TERMINATING: &str = "Terminating";
-/// The garbage collector holds it until it has set the children free.
+/// The garbage collector removes this finalizer when it has orphaned the children.
 const ORPHAN_FINALIZER: &str = "orphan";
-/// The garbage collector holds it while it deletes the children.
+/// The garbage collector removes this finalizer when it has deleted the children.
 const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
 
-enum Phase {
-    Orphaning,
-    Claims(Vec<Write>),
-    Pods,
-    Ids(Box<Write>),
-    Done,
+/// The content of the condition `Terminating`.
+pub(super) struct Teardown {
+    pub(super) is_complete: bool,
+    pub(super) cause: Cause,
 }
 
-fn phase(observed: &Observed) -> Phase {
-    let set = &*observed.set;
-    let releases: Vec<_> = observed.claims.policy_changes().collect();
-    let deletions: Vec<_> = observed.claims.leaving_with_the_set().collect();
-    let ids = observed
-        .context
-        .iter()
-        .flat_map(|context| context.entries_of(set.name()))
-        .map(|(id, _)| (id, None));
-    match Context::store(
-        observed.context.as_deref(),
-        set.context_name(),
-        &ids.collect(),
-    ) {
-        _ if set.has_finalizer(ORPHAN_FINALIZER) => Phase::Orphaning,
-        _ if !releases.is_empty() => Phase::Claims(releases),
-        _ if !observed.pods.is_empty() => Phase::Pods,
-        _ if !deletions.is_empty() => Phase::Claims(deletions),
-        Some(write) => Phase::Ids(Box::new(write)),
-        None => Phase::Done,
-    }
-}
-
-pub(super) fn plan(observed: &Observed) -> Plan {
-    let set = &*observed.set;
-    let collected = observed
-        .claims
-        .events_of_the_sets_deletion()
-        .filter(|_| set.has_finalizer(FOREGROUND_FINALIZER));
-    let plan = Plan::default().warn(collected);
-    match phase(observed) {
-        Phase::Orphaning => plan,
-        Phase::Claims(writes) => plan.write(writes),
-        Phase::Pods => {
-            let mut steps = Steps::new(observed);
-            observed.pods.iter().for_each(|pod| steps.delete(pod));
-            steps.add_to(plan)
-        }
-        Phase::Ids(write) => plan.write([*write]),
-        Phase::Done
-            if set
-                .status
-                .as_ref()
-                .is_some_and(|status| conditions::is_true(&status.conditions, TERMINATING)) =>
-        {
-            plan.write(Write::remove_finalizer(set, keys::SET_FINALIZER))
-        }
-        Phase::Done => plan.requeue_at(Some(observed.now)),
-    }
-}
-
-/// Whether nothing is left, and else what is.
-pub(super) fn condition(observed: &Observed, failures: &[Failure]) -> (bool, Cause) {
-    let (reason, failed, message) = match phase(observed) {
-        Phase::Done => return (true, Cause::new("Deleted", "the pods are gone")),
-        Phase::Orphaning => (
-            "ReclaimingTargetsDeletion",
-            "",
-            "the garbage collector is orphaning the pods".into(),
-        ),
-        Phase::Claims(_) => (
-            "ReclaimingTargetsDeletion",
-            "ReclaimSubResourcesFailed",
-            "PVCs are being released or deleted".into(),
-        ),
-        Phase::Ids(_) => (
-            "ReclaimResourceContext",
-            "ReclaimResourceContext",
-            "the ids are being freed".into(),
-        ),
-        Phase::Pods => {
-            let why = observed
-                .pods
-                .iter()
-                .max_by_key(|pod| pod.is_live())
-                .map(|pod| {
-                    let why = observed
-                        .surroundings
-                        .awaited(pod, observed.now)
-                        .filter(|_| pod.is_live());
-                    format!(
-                        "; pod {}: {}",
-                        pod.name(),
-                        why.as_deref().unwrap_or("it is being deleted")
-                    )
-                });
-            let message = format!(
-                "{} pods are left{}",
-                observed.pods.len(),
-                why.unwrap_or_default()
-            );
-            (
-                "ReclaimingTargetsDeletion",
-                "ReclaimTargetsDeletionFailed",
-                message,
-            )
-        }
+/// Adds the writes of the next step to `out`.
+pub(super) fn tear_down(inputs: &Inputs<'_>, out: &mut PodWrites<'_>) -> Teardown {
+    let (set, observed) = (inputs.set, inputs.observed);
+    let in_progress = |reason: &str, failed_reason: &str, message: &str| Teardown {
+        is_complete: false,
+        cause: match inputs.failures.first() {
+            Some(failure) => Cause::new(failed_reason, &failure.cause.message),
+            None => Cause::new(reason, message),
+        },
     };
-    (
-        false,
-        failures.first().map_or_else(
-            || Cause::new(reason, message),
-            |failure| Cause::new(failed, &failure.cause.message),
-        ),
-    )
+    if set.has_finalizer(ORPHAN_FINALIZER) {
+        return in_progress(
+            RECLAIMING_TARGETS_DELETION,
+            RECLAIM_TARGETS_DELETION_FAILED,
+            "the garbage collector is orphaning the pods",
+        );
+    }
+    out.writes.pvcs.extend(inputs.pvcs.ownership_patches());
+    if out.writes.pvcs.is_empty() && observed.pods.is_empty() {
+        out.writes.pvcs.extend(inputs.pvcs.set_deletions());
+    }
+    if !out.writes.pvcs.is_empty() {
+        return in_progress(
+            RECLAIMING_TARGETS_DELETION,
+            RECLAIM_SUB_RESOURCES_FAILED,
+            "PVCs are being released or deleted",
+        );
+    }
+    if let Some(sample) = observed.pods.iter().max_by_key(|pod| pod.is_active()) {
+        observed.pods.iter().for_each(|pod| out.delete(pod));
+        let why = if sample.is_active() {
+            inputs.operations.waiting_for(sample)
+        } else {
+            None
+        };
+        let message = format!(
+            "{} pods are left; pod {}: {}",
+            observed.pods.len(),
+            sample.name(),
+            why.as_deref().unwrap_or("it is being deleted")
+        );
+        return in_progress(
+            RECLAIMING_TARGETS_DELETION,
+            RECLAIM_TARGETS_DELETION_FAILED,
+            &message,
+        );
+    }
+    let freed = observed.entries().map(|(id, _)| (id, None)).collect();
+    if let Some(write) = context::write(observed.context.as_deref(), set.context_name(), &freed) {
+        out.writes.set.push(write);
+        return in_progress(
+            RECLAIM_RESOURCE_CONTEXT,
+            RECLAIM_RESOURCE_CONTEXT,
+            "the ids are being freed",
+        );
+    }
+    // The set reports the end of its teardown before it disappears.
+    if set
+        .status
+        .as_ref()
+        .is_some_and(|status| conditions::is_true(&status.conditions, TERMINATING))
+    {
+        out.writes
+            .set
+            .extend(Write::remove_finalizer(set, keys::SET_FINALIZER));
+    }
+    Teardown {
+        is_complete: true,
+        cause: Cause::new(DELETED, "the pods are gone"),
+    }
+}
+
+/// Reports the PVCs that the garbage collector deletes in a foreground deletion of the set.
+pub(super) fn warnings(inputs: &Inputs<'_>) -> Vec<Cause> {
+    if inputs.set.has_finalizer(FOREGROUND_FINALIZER) {
+        inputs.pvcs.set_deletion_events().collect()
+    } else {
+        Vec::new()
+    }
 }

@@ -1,288 +1,315 @@
-//! How each pod gets to its target, and which may start now.
+//! Chooses how each pod is updated to its target, and which updates may start now.
 
 use std::{collections::HashMap, sync::Arc};
 
 use drover_core::conditions::Cause;
-use jiff::Timestamp;
 
 use super::{
-    claim_update::{self, ClaimUpdate, ClaimUpdater},
+    inputs::Desired,
+    instances::{Action, Instance, Instances},
+    pvc_update::{self, PvcUpdate, PvcUpdater},
     render::Renderer,
-    roster::{Course, Roster, Slot},
+    targets,
     update_checks::UpdateChecks,
 };
 use crate::{
     api::UpgradePolicy,
-    caches::Namespace,
-    operation::{Surroundings, UPDATE},
-    pod::Pod,
-    revision::Variant,
-    updater::InPlace,
+    model::{in_place::InPlaceChange, lifecycle::UPDATE, pod::Pod, revision::Variant},
+    reasons,
 };
 
-impl Roster {
-    pub(super) fn start_updates(
-        &mut self,
-        renderer: &Renderer<'_, impl Namespace>,
-        claims: &ClaimUpdater<'_>,
-        surroundings: &Surroundings,
-    ) {
-        let mut down = self
-            .slots
-            .values()
-            .filter(|slot| slot.stays() && is_down(slot))
-            .count();
-        let is_stale = |slot: &Slot| slot.live().is_some_and(|pod| pod.variant != slot.target);
-        let mut order = if self.slots.values().any(is_stale) {
-            self.update_order()
+pub(super) fn start_updates(instances: &mut Instances, desired: &Desired<'_>) {
+    let order = order(instances, desired);
+    let Instances {
+        by_id,
+        update_checks,
+        is_rollout_stuck,
+        warnings,
+        ..
+    } = instances;
+    let mut unavailable = by_id
+        .values()
+        .filter(|instance| instance.stays() && is_unavailable(instance))
+        .count();
+    let mut chooser = ActionChooser {
+        policy: desired.inputs.set.spec.update_strategy.pod_upgrade_policy,
+        desired,
+        renderer: &desired.renderer,
+        pvcs: desired.pvc_updater(),
+        checks: update_checks,
+        known: HashMap::new(),
+        warnings,
+    };
+    for id in order {
+        let replacement = by_id
+            .get(&id)
+            .and_then(|instance| by_id.get(&instance.entry.replacement?))
+            .map(|new| new.entry.variant.clone());
+        let Some(instance) = by_id
+            .get_mut(&id)
+            .filter(|instance| instance.stays() && matches!(instance.action, Action::None))
+        else {
+            continue;
+        };
+        let Some(pod) = instance.active_pod().cloned() else {
+            continue;
+        };
+        let action = chooser.choose(id, instance, &pod, replacement);
+
+        let disrupts = match &action {
+            Action::InPlace(change, _) => !change.is_metadata_only(),
+            Action::Recreate(..) => true,
+            Action::Replace => !instance.is_replacement_requested(),
+            _ => false,
+        };
+        // A pod that a transition rule holds keeps serving, and must not keep other pods waiting.
+        let is_limited = disrupts && !desired.inputs.operations.is_held_by_rule(&pod);
+        let has_begun =
+            is_out_of_service(instance) || pod.progress.is_some() || instance.is_in_replacement();
+        let others = unavailable - usize::from(is_unavailable(instance));
+        instance.action = if !is_limited {
+            action
+        } else if has_begun
+            || (!pod.view.is_ready() && !*is_rollout_stuck)
+            || others < desired.spec.max_unavailable
+        {
+            unavailable = others + 1;
+            action
         } else {
-            self.slots.keys().copied().collect()
-        };
-        // What has been recorded goes first, or the choice could change between the record and the deed.
-        order.sort_by_cached_key(|id| {
-            self.slots
-                .get(id)
-                .is_none_or(|slot| slot.entry.variant != slot.target)
-        });
-        let mut router = Router {
-            policy: self.set.spec.update_strategy.pod_upgrade_policy,
-            now: self.now,
-            renderer,
-            claims,
-            checks: &mut self.update_checks,
-            known: HashMap::new(),
-            warnings: Vec::new(),
+            Action::Wait(Cause::new(reasons::UPDATING, "maxUnavailable is reached"))
         };
 
-        for id in order {
-            let replacement = self
-                .slots
-                .get(&id)
-                .and_then(|slot| self.slots.get(&slot.entry.replacement?));
-            let replacement = replacement.map(|new| new.entry.variant.clone());
-            let Some(slot) = self
-                .slots
-                .get_mut(&id)
-                .filter(|slot| slot.stays() && matches!(slot.course, Course::Rest))
-            else {
-                continue;
-            };
-            let Some(pod) = slot.live().cloned() else {
-                continue;
-            };
-            let is_held_back = self.revisions.is_frozen && slot.target != pod.variant;
-            if is_held_back {
-                slot.target = replacement.unwrap_or_else(|| slot.entry.variant.clone());
-            }
-            let course = if slot.is_doomed() {
-                Course::Rest
-            } else if slot.is_to_be_replaced_by_hand() {
-                let course = router.replace(&slot.target);
-                router.unless_held(course, id, slot, &pod)
+        if !instance.is_marked_for_deletion() && !matches!(instance.action, Action::AwaitDryRuns) {
+            let is_updating = matches!(instance.action, Action::InPlace(..) | Action::Recreate(..));
+            instance.entry.variant.clone_from(if is_updating {
+                &instance.target
             } else {
-                let updates_claims =
-                    !self.revisions.is_frozen && slot.target.revision == self.revisions.updated;
-                match router.course(id, slot, &pod, updates_claims) {
-                    Course::Rest if is_held_back => {
-                        let why = if self.set.spec.paused {
-                            "the set is paused"
-                        } else {
-                            "the spec is not accepted"
-                        };
-                        Course::Wait(Cause::new(
-                            "Updating",
-                            format!("its update waits, because {why}"),
-                        ))
-                    }
-                    course => course,
-                }
-            };
-
-            let is_limited = match &course {
-                Course::InPlace(change, _) => !change.is_instant(),
-                Course::Recreate(..) => true,
-                Course::Replace => !slot.is_to_be_replaced_by_hand(),
-                _ => false,
-            };
-            // A pod that a transition rule holds goes on serving, and must not keep other pods waiting.
-            let is_limited = is_limited && !surroundings.is_held_by_rule(&pod);
-            let has_begun = is_withdrawn(slot) || pod.progress.is_some() || slot.is_paired();
-            let others_down = down - usize::from(is_down(slot));
-            slot.course = if !is_limited
-                || has_begun
-                || (!pod.view.is_ready() && !self.is_rollout_stuck)
-                || others_down < self.goal.max_unavailable
-            {
-                down = if is_limited { others_down + 1 } else { down };
-                course
-            } else {
-                Course::Wait(Cause::new("Updating", "maxUnavailable is reached"))
-            };
-
-            let is_under_way = matches!(slot.course, Course::InPlace(..) | Course::Recreate(..));
-            if !slot.is_doomed() && !matches!(slot.course, Course::AwaitDryRuns) {
-                slot.entry.variant.clone_from(if is_under_way {
-                    &slot.target
-                } else {
-                    &pod.variant
-                });
-                slot.entry.is_recreating = matches!(slot.course, Course::Recreate(..));
-            }
+                &pod.variant
+            });
+            instance.entry.is_recreating = matches!(instance.action, Action::Recreate(..));
         }
-        self.warnings.extend(router.warnings);
     }
+}
+
+fn order(instances: &Instances, desired: &Desired<'_>) -> Vec<i64> {
+    let is_outdated = |instance: &Instance| {
+        instance
+            .active_pod()
+            .is_some_and(|pod| pod.variant != instance.target)
+    };
+    let mut order = if instances.by_id.values().any(is_outdated) {
+        targets::update_order(instances, desired)
+    } else {
+        instances.by_id.keys().copied().collect()
+    };
+    // Recorded updates come first, or another pod could be chosen after the record has been stored.
+    order.sort_by_cached_key(|id| {
+        instances
+            .by_id
+            .get(id)
+            .is_none_or(|instance| instance.entry.variant != instance.target)
+    });
+    order
 }
 
 /// Whether the set has begun an operation on its pod, and the pod is leaving service or has left it.
-fn is_withdrawn(slot: &Slot) -> bool {
-    slot.operation().is_some() && slot.live().is_some_and(|pod| pod.lifecycle.is_withdrawn())
+fn is_out_of_service(instance: &Instance) -> bool {
+    instance.operation().is_some()
+        && instance
+            .active_pod()
+            .is_some_and(|pod| pod.lifecycle.is_out_of_service())
 }
 
-/// Whether it counts against `maxUnavailable`. A resize or a replacement does, since it may yet fail.
-fn is_down(slot: &Slot) -> bool {
-    slot.live()
+/// Whether the instance counts against `maxUnavailable`. A resize or a replacement counts, because
+/// it may still fail.
+fn is_unavailable(instance: &Instance) -> bool {
+    instance
+        .active_pod()
         .is_none_or(|pod| !pod.is_available() || pod.progress.is_some())
-        || (slot.operation() == Some(UPDATE) && is_withdrawn(slot))
-        || slot.is_paired()
-        || slot.is_doomed()
+        || (instance.operation() == Some(UPDATE) && is_out_of_service(instance))
+        || instance.is_in_replacement()
+        || instance.is_marked_for_deletion()
 }
 
-/// Chooses the way in which a pod is updated. It compares each two variants once.
-struct Router<'a, N> {
+/// Chooses how a pod is updated. It compares each pair of variants once.
+struct ActionChooser<'a> {
     policy: UpgradePolicy,
-    now: Timestamp,
-    renderer: &'a Renderer<'a, N>,
-    claims: &'a ClaimUpdater<'a>,
+    desired: &'a Desired<'a>,
+    renderer: &'a Renderer<'a>,
+    pvcs: PvcUpdater<'a>,
     checks: &'a mut UpdateChecks,
-    known: HashMap<(Variant, Variant, bool), Course>,
-    warnings: Vec<Cause>,
+    known: HashMap<(Variant, Variant, bool), Action>,
+    warnings: &'a mut Vec<Cause>,
 }
 
-impl<N: Namespace> Router<'_, N> {
-    /// The course of `pod`, which has `id`. Its claims come first, if it `updates_claims`.
-    fn course(&mut self, id: i64, slot: &Slot, pod: &Pod, updates_claims: bool) -> Course {
-        let (to, may_recreate) = (&slot.target, self.claims.claims.may_recreate);
-        // A replacement that is under way has claims of its own.
-        let updates_claims =
-            updates_claims && !pod.view.spec.claims.is_empty() && slot.entry.replacement.is_none();
-        let target = updates_claims
-            .then(|| self.renderer.render(to).ok())
-            .flatten();
-        let course = match target.map_or(ClaimUpdate::None, |target| {
-            self.claims.for_pod(id, pod, &target.blueprint)
-        }) {
-            ClaimUpdate::None => self.course_of_pod(pod, to),
-            ClaimUpdate::Patch(writes) => Course::PatchClaims(writes),
-            ClaimUpdate::NewClaim(why) if !may_recreate => {
-                Course::Blocked(claim_update::held(&why))
+impl ActionChooser<'_> {
+    /// The action that `pod` needs, regardless of `maxUnavailable`. `replacement` is the variant of the
+    /// instance that is replacing this one.
+    fn choose(
+        &mut self,
+        id: i64,
+        instance: &mut Instance,
+        pod: &Pod,
+        replacement: Option<Variant>,
+    ) -> Action {
+        let desired = self.desired;
+        // While no update may start, only an update that has been recorded goes on.
+        let is_postponed = desired.is_frozen && instance.target != pod.variant;
+        if is_postponed {
+            instance.target = replacement.unwrap_or_else(|| instance.entry.variant.clone());
+        }
+        if instance.is_marked_for_deletion() {
+            return Action::None;
+        }
+        if instance.is_replacement_requested() {
+            return self.unless_held(self.replace(&instance.target), id, instance, pod);
+        }
+        let updates_pvcs = !desired.is_frozen && instance.target.revision == desired.updated;
+        match self.action(id, instance, pod, updates_pvcs) {
+            Action::None if is_postponed => {
+                let why = if desired.inputs.set.spec.paused {
+                    "the set is paused"
+                } else {
+                    "the spec is not accepted"
+                };
+                Action::Wait(Cause::new(
+                    reasons::UPDATING,
+                    format!("its update waits, because {why}"),
+                ))
             }
-            _ if self.policy == UpgradePolicy::Replace => self.replace(to),
-            ClaimUpdate::NewClaim(why) | ClaimUpdate::NewUnusedClaim(why) => {
-                self.recreate(&why, to)
-            }
-        };
-        self.unless_held(course, id, slot, pod)
-    }
-
-    fn course_of_pod(&mut self, pod: &Pod, to: &Variant) -> Course {
-        let progress = pod.progress.as_ref();
-        let course = match progress.and_then(|progress| progress.refusal(self.now)) {
-            _ if pod.variant != *to => self.route(
-                &pod.variant,
-                to,
-                progress.is_some_and(|progress| progress.is_unsent()),
-            ),
-            Some(why) => self.recreate(why, to),
-            None => Course::Rest,
-        };
-        match &course {
-            Course::InPlace(change, _) if !change.fits_containers_of(&pod.view) => {
-                self.recreate("admission gives a new pod other containers", to)
-            }
-            _ => course,
+            action => action,
         }
     }
 
-    /// Holds a `course` that would cost the pod a claim, or whose last write the API server has just refused.
-    fn unless_held(&mut self, course: Course, id: i64, slot: &Slot, pod: &Pod) -> Course {
-        let (to, keeps_data) = (&slot.target, !self.claims.claims.may_recreate);
-        let hold = match course {
-            Course::Recreate(..) if keeps_data => self.held_for_data(pod, to, Some(id)),
-            Course::Replace if keeps_data && slot.entry.replacement.is_none() => {
+    /// The action that updates `pod`. If `updates_pvcs` is true, its PVCs are updated first.
+    fn action(&mut self, id: i64, instance: &Instance, pod: &Pod, updates_pvcs: bool) -> Action {
+        let (to, may_recreate) = (&instance.target, self.pvcs.pvcs.may_recreate);
+        // A replacement that is under way has PVCs of its own.
+        let updates_pvcs = updates_pvcs
+            && !pod.view.spec.claims.is_empty()
+            && instance.entry.replacement.is_none();
+        let target = updates_pvcs
+            .then(|| self.renderer.render(to).ok())
+            .flatten();
+        let action = match target.map_or(PvcUpdate::None, |target| {
+            self.pvcs.for_pod(id, pod, &target.source)
+        }) {
+            PvcUpdate::None => self.pod_action(pod, to),
+            PvcUpdate::Patch(writes) => Action::PatchPvcs(writes),
+            PvcUpdate::NewPvc(why) if !may_recreate => Action::Blocked(pvc_update::held(&why)),
+            _ if self.policy == UpgradePolicy::Replace => self.replace(to),
+            PvcUpdate::NewPvc(why) | PvcUpdate::NewUnusedPvc(why) => self.recreate(&why, to),
+        };
+        self.unless_held(action, id, instance, pod)
+    }
+
+    fn pod_action(&mut self, pod: &Pod, to: &Variant) -> Action {
+        let progress = pod.progress.as_ref();
+        let action = match progress.and_then(|progress| progress.refusal(self.desired.inputs.now)) {
+            _ if pod.variant != *to => self.action_between(
+                &pod.variant,
+                to,
+                progress.is_some_and(|progress| progress.is_resize_unapplied()),
+            ),
+            Some(why) => self.recreate(why, to),
+            None => Action::None,
+        };
+        match &action {
+            Action::InPlace(change, _) if !change.fits_containers_of(&pod.view) => {
+                self.recreate("admission gives a new pod other containers", to)
+            }
+            _ => action,
+        }
+    }
+
+    /// Blocks an action that would lose a PVC, or whose last write the API server has recently
+    /// refused.
+    fn unless_held(&mut self, action: Action, id: i64, instance: &Instance, pod: &Pod) -> Action {
+        let (to, keeps_data) = (&instance.target, !self.pvcs.pvcs.may_recreate);
+        let hold = match action {
+            Action::Recreate(..) if keeps_data => self.held_for_data(pod, to, Some(id)),
+            Action::Replace if keeps_data && instance.entry.replacement.is_none() => {
                 self.held_for_data(pod, to, None)
             }
             _ => None,
         };
-        let drains = matches!(course, Course::InPlace(..) | Course::Recreate(..));
-        let refusal = drains
-            .then(|| self.checks.refusal(&pod.variant, to, self.now))
-            .flatten();
-        hold.or(refusal).map_or(course, Course::Blocked)
+        let drains = matches!(action, Action::InPlace(..) | Action::Recreate(..));
+        let refusal = if drains {
+            self.checks
+                .refusal(&pod.variant, to, self.desired.inputs.now)
+        } else {
+            None
+        };
+        hold.or(refusal).map_or(action, Action::Blocked)
     }
 
-    /// Why `pod` must not give way to a pod of `to` under `id`, or with `None` under a new id.
+    /// Why a pod of `to` must not take the place of `pod`. `id` is its instance id, or `None` for a
+    /// new id.
     fn held_for_data(&self, pod: &Pod, to: &Variant, id: Option<i64>) -> Option<Cause> {
         let own = self.renderer.render(&pod.variant).ok();
-        let own = own.as_ref().map(|own| &*own.blueprint);
-        let claim = self
-            .claims
-            .left_behind(pod, own, &*self.renderer.render(to).ok()?, id)?;
+        let own = own.as_ref().map(|own| &*own.source);
+        let pvc =
+            self.pvcs
+                .unmounted_by_successor(pod, own, &*self.renderer.render(to).ok()?, id)?;
         let successor = if id.is_some() {
             "its successor"
         } else {
             "its replacement under a new id"
         };
-        Some(claim_update::held(&format!(
-            "{successor} would not mount PVC {claim}"
+        Some(pvc_update::held(&format!(
+            "{successor} would not mount PVC {pvc}"
         )))
     }
 
-    /// `is_unsent` says that the pod has not got the amounts of `from`.
-    fn route(&mut self, from: &Variant, to: &Variant, is_unsent: bool) -> Course {
-        let key = (from.clone(), to.clone(), is_unsent);
-        if let Some(course) = self.known.get(&key) {
-            return course.clone();
+    /// `is_resize_unapplied` says that the pod never got the amounts of `from`.
+    fn action_between(
+        &mut self,
+        from: &Variant,
+        to: &Variant,
+        is_resize_unapplied: bool,
+    ) -> Action {
+        let key = (from.clone(), to.clone(), is_resize_unapplied);
+        if let Some(action) = self.known.get(&key) {
+            return action.clone();
         }
-        let course = match self.policy {
+        let action = match self.policy {
             UpgradePolicy::Replace => self.replace(to),
             UpgradePolicy::Recreate => self.recreate("the policy is Recreate", to),
             // Under an unknown policy no update starts, and this only ends those that are under way.
             UpgradePolicy::InPlaceIfPossible
             | UpgradePolicy::InPlaceOnly
-            | UpgradePolicy::Unknown => self.in_place(from, to, is_unsent),
+            | UpgradePolicy::Unknown => self.in_place(from, to, is_resize_unapplied),
         };
-        self.known.insert(key, course.clone());
-        course
+        self.known.insert(key, action.clone());
+        action
     }
 
-    fn in_place(&mut self, from: &Variant, to: &Variant, is_unsent: bool) -> Course {
+    fn in_place(&mut self, from: &Variant, to: &Variant, is_resize_unapplied: bool) -> Action {
         let (old, new) = match (self.renderer.render(from), self.renderer.target(to)) {
             (Ok(old), Ok(new)) => (old, new),
-            (_, Err(cause)) => return Course::Blocked(cause),
+            (_, Err(cause)) => return Action::Blocked(cause),
             (Err(cause), _) => {
-                let course = self.recreate(&cause.message, to);
+                let action = self.recreate(&cause.message, to);
                 self.warnings.push(cause);
-                return course;
+                return action;
             }
         };
-        if !old.blueprint.has_the_claim_names_of(&new.blueprint) {
-            return self.recreate("a claim template cannot be added or removed in place", to);
+        if !old.source.has_same_pvc_names(&new.source) {
+            return self.recreate("a PVC template cannot be added or removed in place", to);
         }
-        let change = match InPlace::between(&old.template, &new.template) {
+        let change = match InPlaceChange::between(&old.template, &new.template) {
             Ok(change) => match self.checks.admission((from, to), &change, [&old, &new]) {
                 Some(admission) => admission.apply(change),
-                None => return Course::AwaitDryRuns,
+                None => return Action::AwaitDryRuns,
             },
             Err(field) => Err(field),
         };
-        let possible = |change: InPlace| {
-            change
-                .removal()
-                .filter(|_| !is_unsent)
-                .map_or(Ok(change), Err)
+        let possible = |change: InPlaceChange| match change.removal() {
+            Some(field) if !is_resize_unapplied => Err(field),
+            _ => Ok(change),
         };
         match change.and_then(possible) {
-            Ok(change) => Course::InPlace(
+            Ok(change) => Action::InPlace(
                 Arc::new(change),
                 (from.decorations() != to.decorations()).then_some(new),
             ),
@@ -290,26 +317,26 @@ impl<N: Namespace> Router<'_, N> {
         }
     }
 
-    fn recreate(&self, why: &str, to: &Variant) -> Course {
+    fn recreate(&self, why: &str, to: &Variant) -> Action {
         if matches!(
             self.policy,
             UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown
         ) {
-            return Course::Blocked(Cause::new(
-                "NotInPlace",
+            return Action::Blocked(Cause::new(
+                reasons::NOT_IN_PLACE,
                 format!("{why}, and the policy is InPlaceOnly"),
             ));
         }
         self.renderer
             .target(to)
-            .map_or_else(Course::Blocked, |successor| {
-                Course::Recreate(why.into(), successor)
+            .map_or_else(Action::Blocked, |successor| {
+                Action::Recreate(why.into(), successor)
             })
     }
 
-    fn replace(&self, to: &Variant) -> Course {
+    fn replace(&self, to: &Variant) -> Action {
         self.renderer
             .target(to)
-            .map_or_else(Course::Blocked, |_| Course::Replace)
+            .map_or_else(Action::Blocked, |_| Action::Replace)
     }
 }

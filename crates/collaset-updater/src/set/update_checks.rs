@@ -1,7 +1,8 @@
-//! What the API server has said about a set's updates: what admission makes of the new pod, and whether
-//! it has refused the last step.
+//! The API server's answers about a set's updates: how admission changes the new pod, and whether
+//! the last step of an update was refused.
 //!
-//! Both are stored in an annotation of the updated revision, once for each pair of old and new variants.
+//! Both are stored in an annotation of the updated revision, once for each pair of old and new
+//! variants.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,11 +12,14 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::render::Rendered;
 use crate::{
     api::CollaSet,
-    revision::{Revision, UPDATE_CHECKS, Variant},
-    updater::{Admission, InPlace},
+    model::{
+        in_place::{Admission, InPlaceChange},
+        pod_template::RenderedTemplate,
+        revision::{Revision, UPDATE_CHECKS, Variant},
+    },
+    reasons,
 };
 
 /// A retry takes a pod out of service again, so each waits four times as long as the one before.
@@ -46,14 +50,14 @@ type Checks = BTreeMap<String, Check>;
 
 pub(super) struct UpdateChecks {
     revision: Arc<Revision>,
-    /// The set has just gone back to this revision. What it holds is from an earlier rollout, and is about
-    /// to be removed.
+    /// The set has just rolled back to this revision. The annotation is from an earlier rollout,
+    /// and is about to be removed.
     is_outdated: bool,
     stored: Checks,
-    /// Those that a pod needs now. No others are stored again.
+    /// The checks that a pod needs now. Only these are written back.
     needed: Checks,
     /// The first check that a pod needs and that is not stored, with its key.
-    missing: Option<(String, InPlace, [Arc<Rendered>; 2])>,
+    missing: Option<(String, InPlaceChange, [Arc<RenderedTemplate>; 2])>,
 }
 
 fn key(from: &Variant, to: &Variant) -> String {
@@ -66,26 +70,27 @@ fn patch_of(checks: &Checks) -> Value {
 
 impl UpdateChecks {
     pub(super) fn of(revision: Arc<Revision>, is_outdated: bool) -> Self {
-        let stored = revision
-            .json_annotation(UPDATE_CHECKS)
-            .filter(|_| !is_outdated)
-            .unwrap_or_default();
+        let stored = if is_outdated {
+            None
+        } else {
+            revision.json_annotation(UPDATE_CHECKS)
+        };
         Self {
             revision,
             is_outdated,
-            stored,
+            stored: stored.unwrap_or_default(),
             needed: Checks::new(),
             missing: None,
         }
     }
 
-    /// What admission makes of `change`, which leads from the first of `rendered` to the second. `None`
-    /// until the API server has been asked, which [`next_write`](Self::next_write) does.
+    /// How admission alters `change`, which leads from the first of `rendered` to the second.
+    /// Returns `None` until [`next_write`](Self::next_write) has stored the answer.
     pub(super) fn admission(
         &mut self,
         (from, to): (&Variant, &Variant),
-        change: &InPlace,
-        rendered: [&Arc<Rendered>; 2],
+        change: &InPlaceChange,
+        rendered: [&Arc<RenderedTemplate>; 2],
     ) -> Option<&Admission> {
         let key = key(from, to);
         let Some(check) = self
@@ -120,7 +125,7 @@ impl UpdateChecks {
             .ok()
             .filter(|retry| *retry > now)?;
         Some(Cause::new(
-            "UpdateRefused",
+            reasons::UPDATE_REFUSED,
             format!("{}; the next attempt is at {retry}", refusal.message),
         ))
     }
@@ -138,7 +143,10 @@ impl UpdateChecks {
 
     /// Makes the next missing check, by dry runs of an old pod and of two new ones, and stores it.
     pub(super) fn next_write(&self, set: &CollaSet) -> Option<Write> {
-        let (key, change, [old, new]) = self.missing.clone().filter(|_| !self.is_outdated)?;
+        if self.is_outdated {
+            return None;
+        }
+        let (key, change, [old, new]) = self.missing.clone()?;
         let checks = self.needed.clone();
         let with = move |admission: Admission| {
             let mut checks = checks.clone();
@@ -156,7 +164,7 @@ impl UpdateChecks {
             json!({"metadata": {"annotations": with(Admission::default())}}),
         );
         Some(write.filled_from_dry_runs(
-            &[&old, &new, &new].map(|pod| pod.trial(set)),
+            &[&old, &new, &new].map(|pod| pod.dry_run(set)),
             move |patch, pods| {
                 patch["metadata"]["annotations"] =
                     with(Admission::of(&change, &pods[0], &pods[1], &pods[2]));
@@ -164,32 +172,30 @@ impl UpdateChecks {
         ))
     }
 
-    /// `update` is the patch or the deletion of a drained pod. If the API server refuses it, the refusal is
-    /// stored, and the pod then goes back into service.
-    pub(super) fn storing_refusal(
+    /// Records that the API server has refused the patch or the deletion of a drained pod. Once that is
+    /// stored, the pod goes back into service until the retry is due.
+    pub(super) fn record_refusal(
         &self,
-        update: Write,
         from: &Variant,
         to: &Variant,
+        answer: &str,
         now: Timestamp,
     ) -> Write {
-        let (key, checks) = (key(from, to), self.needed.clone());
-        update.if_refused(
-            Write::patch(&*self.revision, json!({})),
-            move |patch, answer| {
-                let mut checks = checks.clone();
-                let refusal = &mut checks.entry(key.clone()).or_default().refusal;
-                let earlier = refusal.as_ref().map_or(0, |refusal| refusal.count);
-                let wait = FIRST_RETRY
-                    .saturating_mul(4_i32.saturating_pow(earlier))
-                    .min(LONGEST_RETRY);
-                *refusal = Some(Refusal {
-                    message: shorten(answer.as_str().unwrap_or_default(), 800),
-                    count: earlier.saturating_add(1),
-                    retry_at: now.as_second() + wait.as_secs(),
-                });
-                patch["metadata"]["annotations"] = patch_of(&checks);
-            },
+        let mut checks = self.needed.clone();
+        let refusal = &mut checks.entry(key(from, to)).or_default().refusal;
+        let earlier = refusal.as_ref().map_or(0, |refusal| refusal.count);
+        let wait = FIRST_RETRY
+            .saturating_mul(4_i32.saturating_pow(earlier))
+            .min(LONGEST_RETRY);
+        *refusal = Some(Refusal {
+            message: shorten(answer, 800),
+            count: earlier.saturating_add(1),
+            retry_at: now.as_second() + wait.as_secs(),
+        });
+        Write::patch(
+            &*self.revision,
+            json!({"metadata": {"annotations": patch_of(&checks)}}),
         )
+        .tagged("refusal")
     }
 }

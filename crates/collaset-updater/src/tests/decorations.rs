@@ -136,7 +136,7 @@ fn placement_is_applied_and_tolerations_go_by_key_and_effect_in_a_stable_order()
 }
 
 #[test]
-fn the_heaviest_has_the_last_word() {
+fn the_highest_weight_wins() {
     let mut world = World::new(1);
     for (name, weight) in [("a", 2), ("b", 1)] {
         decorate(

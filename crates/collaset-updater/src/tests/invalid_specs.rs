@@ -109,14 +109,14 @@ fn an_invalid_field_stops_only_what_it_governs() {
             both,
         ),
         (
-            CLAIM_POLICY,
+            PVC_POLICY,
             json!("recreate"),
             "claimUpdatePolicy: must be Patch or Recreate",
             both,
         ),
     ];
     for (field, value, part, (updates, scales_in)) in cases {
-        let mut world = with_claims(2);
+        let mut world = with_pvcs(2);
         world
             .settle()
             .image("b")
@@ -135,7 +135,7 @@ fn an_invalid_field_stops_only_what_it_governs() {
             "{field}"
         );
         assert!(
-            world.set().is("Stalled") && world.all(CLAIM).len() == 3,
+            world.set().is("Stalled") && world.all(PVC).len() == 3,
             "{field}"
         );
         assert_eq!(

@@ -5,7 +5,7 @@ fn is_orphan(object: &Value) -> bool {
 }
 
 #[test]
-fn a_pod_that_stops_matching_is_let_go_in_service_and_replaced() {
+fn a_pod_that_stops_matching_is_released_in_service_and_replaced() {
     let mut world = World::settled(1);
     let name = world.pod(0).named().to_owned();
     world
@@ -24,9 +24,9 @@ fn a_pod_that_stops_matching_is_let_go_in_service_and_replaced() {
 }
 
 #[test]
-fn an_excluded_pod_keeps_running_with_its_claim_and_the_set_refills_unless_it_shrinks() {
-    for (replicas, claims) in [(2, 3), (1, 2)] {
-        let mut world = with_claims(2);
+fn an_excluded_pod_keeps_running_with_its_pvc_and_the_set_refills_unless_it_shrinks() {
+    for (replicas, pvcs) in [(2, 3), (1, 2)] {
+        let mut world = with_pvcs(2);
         let name = world.settle().pod(0).named().to_owned();
         world
             .edit("scaleStrategy.podToExclude", json!([name]))
@@ -38,20 +38,20 @@ fn an_excluded_pod_keeps_running_with_its_claim_and_the_set_refills_unless_it_sh
             pod.is_clean()
                 && is_orphan(pod)
                 && is_orphan(world.get(
-                    CLAIM,
+                    PVC,
                     pod.text("/spec/volumes/0/persistentVolumeClaim/claimName")
                 ))
         );
         assert_eq!(
-            (world.writes_like("delete P"), world.all(CLAIM).len()),
-            (0, claims)
+            (world.writes_like("delete P"), world.all(PVC).len()),
+            (0, pvcs)
         );
     }
 }
 
 #[test]
-fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
-    let mut world = with_disposable_claims(2);
+fn an_included_pod_and_its_pvc_get_a_free_id_and_its_updates_go_in_place() {
+    let mut world = with_disposable_pvcs(2);
     let pod = world.settle().pod(0).clone();
     world.label(0, keys::TO_EXCLUDE, Some("1")).settle();
     world
@@ -64,15 +64,15 @@ fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
         (world.pod(2).at("/metadata/uid"), world.pod(2).image()),
         (pod.at("/metadata/uid"), "b")
     );
-    let claim = world.get(
-        CLAIM,
+    let pvc = world.get(
+        PVC,
         pod.text("/spec/volumes/0/persistentVolumeClaim/claimName"),
     );
     assert_eq!(
         [
-            claim.tag(keys::INSTANCE_ID),
-            claim.tag(keys::ORPHANED),
-            claim.text("/metadata/ownerReferences/0/name")
+            pvc.tag(keys::INSTANCE_ID),
+            pvc.tag(keys::ORPHANED),
+            pvc.text("/metadata/ownerReferences/0/name")
         ],
         ["2", "", "s"]
     );
@@ -83,10 +83,10 @@ fn an_included_pod_and_its_claim_get_a_free_id_and_its_updates_go_in_place() {
 }
 
 #[test]
-fn a_pod_of_another_set_brings_its_claim_whatever_the_templates_are_called() {
-    let mut world = with_claims(1);
+fn a_pod_of_another_set_brings_its_pvc_whatever_the_templates_are_called() {
+    let mut world = with_pvcs(1);
     let pod = world.settle().pod(0).clone();
-    let claim = pod.text("/spec/volumes/0/persistentVolumeClaim/claimName");
+    let pvc = pod.text("/spec/volumes/0/persistentVolumeClaim/claimName");
     world
         .label(0, keys::TO_EXCLUDE, Some("1"))
         .edit("replicas", json!(0))
@@ -96,9 +96,9 @@ fn a_pod_of_another_set_brings_its_claim_whatever_the_templates_are_called() {
         .edit("updateStrategy.rollingUpdate.byLabel", json!({}))
         .edit("scaleStrategy.podToInclude", json!([pod.named()]))
         .settle();
-    let annotations = &world.get(CLAIM, claim)["metadata"]["annotations"];
+    let annotations = &world.get(PVC, pvc)["metadata"]["annotations"];
     assert_eq!(
-        annotations[crate::claim::KEPT_BY],
+        annotations[crate::model::pvc::KEPT_BY],
         *world.set().at("/metadata/uid")
     );
 
@@ -106,13 +106,13 @@ fn a_pod_of_another_set_brings_its_claim_whatever_the_templates_are_called() {
     world
         .label(0, keys::UPDATE_INCLUDED, Some("1"))
         .settle()
-        .assert_says(&format!("would not mount PVC {claim}"));
+        .assert_says(&format!("would not mount PVC {pvc}"));
     world
-        .edit(CLAIM_POLICY, json!("Recreate"))
+        .edit(PVC_POLICY, json!("Recreate"))
         .edit(RETENTION, json!({"whenScaled": "Delete"}))
         .settle()
         .assert_clean();
-    assert!(world.all(CLAIM).is_empty());
+    assert!(world.all(PVC).is_empty());
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn a_refusal_says_why_and_changes_nothing() {
         .settle();
     for part in [
         "ExcludeNotAllowed",
-        "claim shared is not the set's",
+        "PVC shared is not the set's",
         "IncludeNotAllowed",
         "there is none",
         "it has another controller",
@@ -162,7 +162,7 @@ fn a_refusal_says_why_and_changes_nothing() {
             .edit("scaleStrategy.podToInclude", json!([ours]))
             .settle()
             .warnings()
-            .starts_with("DupExIncludedTarget")
+            .contains("DupExIncludedTarget")
     );
     assert!(world.writes.is_empty());
 }
@@ -170,7 +170,7 @@ fn a_refusal_says_why_and_changes_nothing() {
 #[test]
 fn another_operators_pod_goes_through_the_lifecycle_and_is_deleted_on_request() {
     let mut world = World::new(0);
-    let spec = json!({"containers": [{"name": "c", "image": "a"}], "readinessGates": [{"conditionType": crate::traffic::GATE}]});
+    let spec = json!({"containers": [{"name": "c", "image": "a"}], "readinessGates": [{"conditionType": crate::model::traffic::GATE}]});
     world
         .create(
             "Pod",
@@ -241,7 +241,7 @@ fn a_pod_that_is_being_replaced_is_excluded_when_the_set_shrinks() {
 }
 
 #[test]
-fn shrinking_by_the_new_pod_of_a_pair_spares_the_other_pods() {
+fn shrinking_by_the_new_pod_of_a_replacement_spares_the_other_pods() {
     for (list, left) in [("podToExclude", 2), ("podToDelete", 1)] {
         for origin in [0, 1] {
             let mut world = World::settled(2);

@@ -1,11 +1,13 @@
 //! All four controllers together, against a namespace in memory.
 
-mod claim_updates;
-mod claims;
 mod decorations;
+mod failures;
 mod invalid_specs;
 mod kubelet;
+mod limits;
 mod membership;
+mod pvc_updates;
+mod pvcs;
 mod replacing;
 mod restoring;
 mod revisions;
@@ -14,6 +16,7 @@ mod scaling;
 mod updating;
 mod world;
 
+use drover_runtime::Verb;
 use serde_json::{Value, json};
 use world::{Object, World};
 
@@ -21,20 +24,20 @@ use crate::api::keys;
 
 const HOLD: &str = "prot.podopslifecycle.kusionstack.io/test";
 const RETENTION: &str = "scaleStrategy.persistentVolumeClaimRetentionPolicy";
-const CLAIM: &str = "PersistentVolumeClaim";
-const CLAIM_POLICY: &str = "claimUpdatePolicy";
+const PVC: &str = "PersistentVolumeClaim";
+const PVC_POLICY: &str = "claimUpdatePolicy";
 const POLICY: &str = "updateStrategy.podUpgradePolicy";
 const PARTITION: &str = "updateStrategy.rollingUpdate.byPartition.partition";
 const MAX_UNAVAILABLE: &str = "updateStrategy.rollingUpdate.maxUnavailable";
 
-fn claim_template(size: &str) -> Value {
+fn pvc_template(size: &str) -> Value {
     let spec =
         json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
     json!([{"metadata": {"name": "www"}, "spec": spec}])
 }
 
 fn of_class(class: &str) -> Value {
-    let mut templates = claim_template("1Gi");
+    let mut templates = pvc_template("1Gi");
     templates[0]["spec"]["storageClassName"] = json!(class);
     templates
 }
@@ -42,7 +45,7 @@ fn of_class(class: &str) -> Value {
 fn mounted(world: &World, id: usize) -> Value {
     world
         .get(
-            CLAIM,
+            PVC,
             world
                 .pod(id)
                 .text("/spec/volumes/0/persistentVolumeClaim/claimName"),
@@ -50,19 +53,23 @@ fn mounted(world: &World, id: usize) -> Value {
         .clone()
 }
 
-/// A set whose pods will have claims that may be recreated and are deleted when they are no longer used.
-fn with_disposable_claims(replicas: usize) -> World {
-    let mut world = with_claims(replicas);
-    world.edit(CLAIM_POLICY, json!("Recreate")).edit(
+/// A set whose pods will have PVCs that may be recreated and are deleted when they are no longer used.
+fn with_disposable_pvcs(replicas: usize) -> World {
+    let mut world = with_pvcs(replicas);
+    world.edit(PVC_POLICY, json!("Recreate")).edit(
         RETENTION,
         json!({"whenScaled": "Delete", "whenDeleted": "Delete"}),
     );
     world
 }
 
-/// A set whose pods will have claims.
-fn with_claims(replicas: usize) -> World {
+/// A set whose pods will have PVCs.
+fn with_pvcs(replicas: usize) -> World {
     let mut world = World::new(replicas);
-    world.edit("volumeClaimTemplates", claim_template("1Gi"));
+    world.edit("volumeClaimTemplates", pvc_template("1Gi"));
     world
+}
+
+fn memory(limit: &str) -> Value {
+    json!({"image": "a", "resources": {"limits": {"memory": limit}}})
 }

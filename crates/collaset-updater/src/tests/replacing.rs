@@ -1,7 +1,7 @@
 use super::*;
 
 fn replacing(replicas: usize) -> World {
-    let mut world = with_disposable_claims(replicas);
+    let mut world = with_disposable_pvcs(replicas);
     world.edit(POLICY, json!("Replace")).settle();
     world
 }
@@ -21,7 +21,7 @@ fn assert_no_pair(world: &World) {
 }
 
 #[test]
-fn the_pair_is_stored_first_and_the_origin_serves_until_the_new_pod_does() {
+fn the_replacement_is_stored_first_and_the_origin_serves_until_the_new_pod_does() {
     let mut world = replacing(1);
     let origin = world.pod(0).named().to_owned();
     world
@@ -60,12 +60,12 @@ fn the_pair_is_stored_first_and_the_origin_serves_until_the_new_pod_does() {
 }
 
 #[test]
-fn the_limit_bounds_the_pairs() {
+fn the_limit_bounds_the_replacements() {
     let mut world = replacing(3);
     assert_no_pair(world.edit(MAX_UNAVAILABLE, json!(1)).image("b").settle());
     assert_eq!(
         (
-            world.moments.iter().map(Vec::len).max(),
+            world.pod_history.iter().map(Vec::len).max(),
             world.fewest_ready(),
             world.count("b")
         ),
@@ -75,7 +75,7 @@ fn the_limit_bounds_the_pairs() {
 
 #[test]
 fn a_pod_that_is_labelled_is_replaced_on_its_own_revision() {
-    let mut world = with_disposable_claims(1);
+    let mut world = with_disposable_pvcs(1);
     world
         .settle()
         .edit(PARTITION, json!(1))
@@ -100,7 +100,7 @@ fn a_replacement_that_is_not_available_is_cancelled() {
         assert_eq!(world.uids(), before);
     }
 
-    let mut world = with_disposable_claims(1);
+    let mut world = with_disposable_pvcs(1);
     world.settle().has_node = false;
     assert_eq!(
         world.label(0, keys::TO_REPLACE, Some("1")).settle().ids(),
@@ -133,7 +133,7 @@ fn scaling_in_an_origin_takes_its_replacement_along() {
 }
 
 #[test]
-fn a_pair_survives_the_loss_of_the_context() {
+fn a_replacement_survives_the_loss_of_the_context() {
     let mut world = replacing(1);
     let before = world.image("unready").settle().uids();
     let entries = world.entries().to_vec();
@@ -142,7 +142,7 @@ fn a_pair_survives_the_loss_of_the_context() {
 }
 
 #[test]
-fn retained_claims_outlive_a_replacement_and_no_later_one_gets_them() {
+fn retained_pvcs_outlive_a_replacement_and_no_later_one_gets_them() {
     let mut world = replacing(1);
     world
         .edit(RETENTION, json!({"whenScaled": "Retain"}))
@@ -158,7 +158,7 @@ fn retained_claims_outlive_a_replacement_and_no_later_one_gets_them() {
 }
 
 #[test]
-fn an_origin_that_is_lost_before_its_replacement_works_keeps_its_claim() {
+fn an_origin_that_is_lost_before_its_replacement_works_keeps_its_pvc() {
     let mut world = replacing(1);
     let volumes = world.pod(0).at("/spec/volumes").clone();
     let replacement = world.image("unready").settle().uids().remove(1);

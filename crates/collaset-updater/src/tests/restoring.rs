@@ -31,7 +31,7 @@ fn a_restored_set_adopts_its_pods_and_leaves_a_canary_as_it_was() {
         &["Pod", "ControllerRevision", "ResourceContext"][..],
         &["Pod"],
     ] {
-        let mut world = with_claims(3);
+        let mut world = with_pvcs(3);
         let before = world
             .settle()
             .edit(PARTITION, json!(2))
@@ -48,9 +48,9 @@ fn a_restored_set_adopts_its_pods_and_leaves_a_canary_as_it_was() {
             ),
             (before, 1, 0)
         );
-        for claim in world.all(CLAIM) {
+        for pvc in world.all(PVC) {
             assert_eq!(
-                claim["metadata"]["annotations"][crate::claim::KEPT_BY],
+                pvc["metadata"]["annotations"][crate::model::pvc::KEPT_BY],
                 *world.set().at("/metadata/uid")
             );
         }
@@ -59,7 +59,7 @@ fn a_restored_set_adopts_its_pods_and_leaves_a_canary_as_it_was() {
 
 #[test]
 fn a_pod_that_is_restored_after_its_successor_was_made_is_drained_and_deleted() {
-    let mut world = with_claims(1);
+    let mut world = with_pvcs(1);
     let (before, mut restored) = (world.settle().uids(), world.pod(0).clone());
     restored["metadata"]["ownerReferences"] = json!([]);
     world

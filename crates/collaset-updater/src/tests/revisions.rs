@@ -108,7 +108,7 @@ fn a_taken_name_raises_the_collision_count() {
 }
 
 #[test]
-fn an_ownerless_revision_of_a_namesake_is_adopted() {
+fn an_ownerless_revision_of_a_set_of_the_same_name_is_adopted() {
     let mut world = World::settled(0);
     let name = world.all(REVISION)[0].named().to_owned();
     world

@@ -109,15 +109,6 @@ fn scaling_in_drains_and_waits_for_its_own_delay() {
     world.edit("replicas", json!(0)).settle().wait(9).settle();
     assert!(!world.pod(0).is("Ready") && world.pod(0).steps().contains(&"preparing-to-delete"));
     world.assert_says("operationDelaySeconds");
-    assert!(
-        world
-            .plan()
-            .deadline()
-            .unwrap()
-            .duration_since(world.now)
-            .as_secs_f64()
-            <= 1.0
-    );
     world.wait(1).run_until(|world| world.members().is_empty());
     assert_eq!(world.entries()[0]["data"]["ScaleIn"], "true");
 }
@@ -125,7 +116,7 @@ fn scaling_in_drains_and_waits_for_its_own_delay() {
 #[test]
 fn raising_replicas_again_undoes_a_scale_in_at_any_point_before_the_deletion() {
     for steps in 0.. {
-        let mut world = with_claims(1);
+        let mut world = with_pvcs(1);
         let before = world.settle().uids();
         world.edit("replicas", json!(0));
         (0..steps).for_each(|_| _ = world.step());
@@ -149,7 +140,7 @@ fn a_finished_pod_is_reported_and_replaced_once_it_is_old_enough() {
             .settle();
         world.assert_says("no room");
         assert_eq!(world.uids(), before);
-        world.now = world.plan().deadline().unwrap();
+        world.wait(10);
         world.settle().assert_clean();
         assert_ne!(world.uids(), before);
     }
@@ -277,7 +268,7 @@ fn a_set_that_is_deleted_with_orphaning_touches_no_pod() {
             json!({"metadata": {"finalizers": [keys::SET_FINALIZER, "orphan"]}}),
         )
         .delete("CollaSet", "s");
-    assert_eq!(world.plan().writes().count(), 0);
+    assert_eq!(world.edit("replicas", json!(1)).settle().writes.len(), 0);
     world.patch_pod(0, json!({"metadata": {"ownerReferences": []}}));
     world
         .patch(

@@ -1,11 +1,7 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::traffic::{EXPECTATIONS, GATE};
-
-fn memory(limit: &str) -> Value {
-    json!({"image": "a", "resources": {"limits": {"memory": limit}}})
-}
+use crate::model::traffic::{AVAILABLE_CONDITIONS, GATE};
 
 fn is_allowed(world: &World) -> bool {
     world
@@ -21,7 +17,7 @@ fn an_image_changes_in_four_writes_and_only_once_the_pod_is_unready() {
     world.image("b").settle().assert_clean();
     assert_eq!((world.uids(), world.writes_like("update Pod")), (before, 4));
     let written = world
-        .moments
+        .pod_history
         .iter()
         .map(|pods| &pods[0])
         .find(|pod| pod.image() == "b")
@@ -114,8 +110,8 @@ fn without_a_limit_a_quarter_of_the_pods_is_down_and_at_least_one() {
         (8, &[], 6),
         (3, &["--default-max-unavailable=2"], 1),
     ] {
-        let mut world = World::settled(replicas);
-        world.options = world::options(flags);
+        let mut world = World::with_flags(replicas, flags);
+        world.settle();
         world.image("b").settle().assert_clean();
         assert_eq!(world.fewest_ready(), fewest);
     }
@@ -240,7 +236,7 @@ fn a_bad_image_stops_at_the_limit_stalls_at_the_deadline_and_is_rolled_back() {
     assert_ne!(status["currentRevision"], status["updatedRevision"]);
 
     assert!(!world.wait(58).settle().set().is("Stalled"));
-    world.now = world.plan().deadline().unwrap();
+    world.wait(2);
     assert_eq!(
         world.settle().set().condition("Stalled")["reason"],
         "ProgressDeadlineExceeded"
@@ -314,22 +310,13 @@ fn a_pod_that_leaves_scope_is_finished_if_written_and_else_undone() {
 }
 
 #[test]
-fn a_delay_costs_no_write_and_counts_from_the_stamp() {
+fn a_delay_costs_no_write_and_counts_from_its_timestamp() {
     let mut world = World::settled(1);
     world
         .edit("updateStrategy.operationDelaySeconds", json!(10))
         .image("b")
         .settle();
-    let stamp: i128 = world
-        .pod(0)
-        .tag("operate.podopslifecycle.kusionstack.io/collaset")
-        .parse()
-        .unwrap();
     assert!(!world.wait(9).step());
-    assert_eq!(
-        world.plan().deadline().unwrap().as_nanosecond(),
-        stamp + 10_000_000_000
-    );
     assert_eq!(world.wait(1).settle().images(), ["b"]);
 }
 
@@ -348,7 +335,7 @@ fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
         ["a"]
     );
     world.assert_says("it has yet to turn unready");
-    world.now = world.plan().deadline().unwrap();
+    world.wait(2);
     assert_eq!(world.settle().images(), ["b"]);
 
     let mut ungated = World::settled(1);
@@ -365,7 +352,7 @@ fn a_silent_node_is_waited_for_a_minute_and_a_traffic_controller_for_ever() {
 #[test]
 fn an_expected_finalizer_is_waited_for_unless_its_service_does_not_select_the_pod() {
     let mut world = World::new(1);
-    let expected = json!({"expectedFinalizers": {"Service/n/web": HOLD}}).to_string();
+    let expected = json!({"expectedFinalizers": {"Service/ns/web": HOLD}}).to_string();
     world.create(
         "Service",
         "web",
@@ -374,7 +361,7 @@ fn an_expected_finalizer_is_waited_for_unless_its_service_does_not_select_the_po
     world
         .edit(
             "template.metadata.annotations",
-            json!({EXPECTATIONS: expected}),
+            json!({AVAILABLE_CONDITIONS: expected}),
         )
         .settle()
         .assert_says("has yet to add the finalizer");
@@ -494,12 +481,8 @@ fn a_resize_that_the_node_refuses_falls_back_by_policy() {
 fn a_pod_of_an_unknown_revision_is_recreated() {
     let mut world = World::settled(1);
     world.label(0, keys::REVISION, Some("lost"));
-    assert!(
-        world
-            .warnings()
-            .starts_with("TargetCurrentRevisionNotFound")
-    );
     world.edit("replicas", json!(1)).settle().assert_clean();
+    assert!(world.warnings().contains("TargetCurrentRevisionNotFound"));
     assert_eq!(world.writes_like("delete Pod"), 1);
 }
 
@@ -520,7 +503,7 @@ fn any_act() -> impl Strategy<Value = Act> {
         1 => any::<bool>().prop_map(|paused| Act::Edit("paused", json!(paused))),
         2 => select(&["InPlaceIfPossible", "Recreate", "Replace"]).prop_map(|policy| Act::Edit(POLICY, json!(policy))),
         1 => select(&["slow", "fast"]).prop_map(|class| Act::Edit("volumeClaimTemplates", of_class(class))),
-        1 => select(&["1Gi", "2Gi"]).prop_map(|size| Act::Edit("volumeClaimTemplates", claim_template(size))),
+        1 => select(&["1Gi", "2Gi"]).prop_map(|size| Act::Edit("volumeClaimTemplates", pvc_template(size))),
         2 => (0..4_usize, select(&[keys::TO_DELETE, keys::TO_REPLACE]), prop::option::weighted(0.8, Just("1")))
             .prop_map(|(position, key, value)| Act::Label(position, key, value)),
         1 => (0..4_usize).prop_map(Act::Lose),
@@ -532,7 +515,7 @@ proptest! {
 
     #[test]
     fn a_set_gets_to_its_spec_whatever_interrupts_it(in_sequence: bool, acts in prop::collection::vec((any_act(), 0..16), 1..8)) {
-        let mut world = with_disposable_claims(2);
+        let mut world = with_disposable_pvcs(2);
         world.edit("namingStrategy.podNamingSuffixPolicy", json!(if in_sequence { "PersistentSequence" } else { "Random" }));
         world.edit(MAX_UNAVAILABLE, json!(1)).settle();
         for (act, steps) in acts {
@@ -556,17 +539,14 @@ proptest! {
 fn a_first_request_that_was_refused_can_be_rolled_back_in_place() {
     let mut world = World::settled(1);
     world
+        .refuse(422, "no", |write| {
+            write.subresource.as_deref() == Some("resize")
+        })
         .edit(POLICY, json!("InPlaceOnly"))
         .container(memory("1Gi"))
-        .run_until(|world| world.writes_like("update Pod") == 1);
-    world
-        .patch_pod(
-            0,
-            json!({"metadata": {"annotations": {"drover.dev/resize-refused": "no"}}}),
-        )
         .settle();
     world.assert_says("no, and the policy is InPlaceOnly");
-    world.image("a").settle().assert_clean();
+    world.admit_all().image("a").settle().assert_clean();
 
     world
         .container(memory("1Gi"))

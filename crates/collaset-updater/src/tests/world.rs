@@ -1,30 +1,30 @@
-//! A namespace with a set `s`. Writes are carried out one at a time, each decided afresh, as if the
-//! controller had crashed after the one before.
+//! A set `s` in an in-memory cluster with a simulated kubelet.
+//!
+//! The controllers send one write at a time, and decide again after each, as they would after a
+//! crash.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, time::Duration};
 
-use clap::{Args, Command, FromArgMatches};
-use drover_core::{conditions::stored_time, meta::MetaExt};
+use drover_core::conditions::stored_time;
 use drover_runtime::{
-    Plan, Verb, View, Write,
-    strategic::{self, Schema},
+    Verb,
+    testing::{Admission, Cluster, parse_args, refusal},
 };
-use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::{keys, kubelet};
-use crate::{
-    Options,
-    api::{CollaSet, PodDecoration, PodTransitionRule},
-    caches::Namespace,
-    claim::Claim,
-    context::Context,
-    decoration, loose,
-    pod::Pod,
-    revision::Revision,
-    rules, set,
-    traffic::{self, Service},
-};
+use super::{PVC, keys, kubelet};
+use crate::model::traffic;
+
+const KINDS: [&str; 8] = [
+    "CollaSet",
+    "ControllerRevision",
+    "Pod",
+    "PodDecoration",
+    "PodTransitionRule",
+    PVC,
+    "ResourceContext",
+    "Service",
+];
 
 pub(super) trait Object {
     fn at(&self, pointer: &str) -> &Value;
@@ -82,11 +82,11 @@ pub(super) trait Object {
             .collect()
     }
 
-    /// In service, with no trace of an operation.
+    /// Whether the pod is in service, with no trace of an operation.
     fn is_clean(&self) -> bool {
         let annotations = self.at("/metadata/annotations");
         self.steps() == ["service-available"]
-            && crate::updater::ANNOTATIONS
+            && crate::model::in_place::ANNOTATIONS
                 .iter()
                 .all(|key| annotations[key].is_null())
     }
@@ -98,38 +98,69 @@ impl Object for Value {
     }
 }
 
-pub(super) fn options(flags: &[&str]) -> Options {
-    let command = Options::augment_args(Command::new("test").no_binary_name(true));
-    Options::from_arg_matches(&command.get_matches_from(flags)).unwrap()
-}
-
 pub(super) struct World {
-    objects: BTreeMap<(String, String), Value>,
-    pub(super) now: Timestamp,
-    /// The controllers' writes since the last edit of the set, such as `delete Pod s-0`.
+    pub(super) cluster: Cluster,
+    /// A copy of the cluster's objects by kind, from which tests can borrow.
+    objects: BTreeMap<&'static str, Vec<Value>>,
+    /// The controllers' writes since the last edit of the set, such as `delete Pod s-0`. The status
+    /// writes of Drover's own kinds are left out.
     pub(super) writes: Vec<String>,
-    /// The pods after each of those.
-    pub(super) moments: Vec<Vec<Value>>,
+    /// The pods after each of those writes.
+    pub(super) pod_history: Vec<Vec<Value>>,
     pub(super) has_node: bool,
-    pub(super) options: Options,
-    serial: u64,
+    /// If false, a reconcile runs to its end. Only then does it find that a name is taken, or that
+    /// a write has no effect.
+    pub(super) is_stepwise: bool,
 }
 
 impl World {
-    /// Nothing has happened yet.
+    /// The set exists, and has not been reconciled yet.
     pub(super) fn new(replicas: usize) -> Self {
-        let now = Timestamp::from_second(1_000_000).unwrap();
+        Self::with_flags(replicas, &[])
+    }
+
+    pub(super) fn with_flags(replicas: usize, flags: &[&str]) -> Self {
+        let cluster = Cluster::new(|manager| crate::register(manager, &parse_args(flags)));
         let mut world = Self {
+            cluster,
             objects: BTreeMap::new(),
-            now,
             writes: Vec::new(),
-            moments: Vec::new(),
+            pod_history: Vec::new(),
             has_node: true,
-            options: options(&[]),
-            serial: 0,
+            is_stepwise: true,
         };
-        world.add_set("s", replicas);
+        world.admit_all().add_set("s", replicas);
         world
+    }
+
+    /// Ends all refusals. Every PVC is bound at once, unless its storage class is mistyped.
+    pub(super) fn admit_all(&mut self) -> &mut Self {
+        self.cluster.admit_all().admit(|write| {
+            if (write.verb, &*write.kind) == (Verb::Create, PVC)
+                && write.object["spec"]["storageClassName"] != "typo"
+            {
+                write.object["spec"]["volumeName"] = json!(write.name);
+            }
+            Ok(())
+        });
+        self
+    }
+
+    /// Refuses the writes that pass `test` with this HTTP status and message.
+    pub(super) fn refuse(
+        &mut self,
+        code: u16,
+        message: &'static str,
+        test: impl Fn(&Admission) -> bool + Send + 'static,
+    ) -> &mut Self {
+        self.cluster.admit(move |write| {
+            if test(write) {
+                Err(refusal(code, message))
+            } else {
+                Ok(())
+            }
+        });
+        self
     }
 
     pub(super) fn settled(replicas: usize) -> Self {
@@ -145,53 +176,33 @@ impl World {
     }
 
     pub(super) fn create(&mut self, kind: &str, name: &str, mut object: Value) -> &mut Self {
-        self.serial += 1;
-        let born = stored_time(self.now);
-        let metadata = json!({"name": name, "namespace": "n", "uid": format!("u{}", self.serial), "generation": 1, "creationTimestamp": born});
-        json_patch::merge(&mut object, &json!({"metadata": metadata}));
-        assert!(self.find(kind, name).is_none(), "{kind} {name} exists");
-        self.store(kind, object)
+        // The object may be a copy of another one.
+        json_patch::merge(
+            &mut object,
+            &json!({"metadata": {"uid": null, "generation": null, "creationTimestamp": null}}),
+        );
+        self.cluster.create(kind, name, object);
+        self.refresh()
     }
 
     pub(super) fn patch(&mut self, kind: &str, name: &str, patch: Value) -> &mut Self {
-        let mut object = self.get(kind, name).clone();
-        json_patch::merge(&mut object, &patch);
-        self.store(kind, object)
+        self.cluster.patch(kind, name, patch);
+        self.refresh()
     }
 
     pub(super) fn delete(&mut self, kind: &str, name: &str) -> &mut Self {
-        self.patch(
-            kind,
-            name,
-            json!({"metadata": {"deletionTimestamp": stored_time(self.now)}}),
-        )
+        self.cluster.delete(kind, name);
+        self.refresh()
     }
 
-    fn store(&mut self, kind: &str, mut object: Value) -> &mut Self {
-        self.serial += 1;
-        object["metadata"]["resourceVersion"] = self.serial.to_string().into();
-        let key = (kind.to_owned(), object.named().to_owned());
-        if self
-            .objects
-            .get(&key)
-            .is_some_and(|old| old["spec"] != object["spec"])
-        {
-            object["metadata"]["generation"] =
-                json!(object["metadata"]["generation"].as_i64().unwrap() + 1);
-        }
-        let is_gone = !object.at("/metadata/deletionTimestamp").is_null()
-            && object.list("/metadata/finalizers").is_empty();
-        if is_gone {
-            self.objects.remove(&key)
-        } else {
-            self.objects.insert(key, object)
-        };
+    fn refresh(&mut self) -> &mut Self {
+        self.objects = KINDS.map(|kind| (kind, self.cluster.all(kind))).into();
         self
     }
 
     /// Merges `value` into the field of the set's spec at a dotted `path`.
     pub(super) fn edit(&mut self, path: &str, value: Value) -> &mut Self {
-        (self.writes, self.moments) = (Vec::new(), Vec::new());
+        (self.writes, self.pod_history) = (Vec::new(), Vec::new());
         self.patch(
             "CollaSet",
             "s",
@@ -228,13 +239,15 @@ impl World {
         self.delete("Pod", &name)
     }
 
-    pub(super) fn wait(&mut self, seconds: i64) -> &mut Self {
-        self.now += SignedDuration::from_secs(seconds);
+    pub(super) fn wait(&mut self, seconds: u64) -> &mut Self {
+        self.cluster.advance(Duration::from_secs(seconds));
         self
     }
 
     pub(super) fn find(&self, kind: &str, name: &str) -> Option<&Value> {
-        self.objects.get(&(kind.to_owned(), name.to_owned()))
+        self.objects[kind]
+            .iter()
+            .find(|object| object.named() == name)
     }
 
     pub(super) fn get(&self, kind: &str, name: &str) -> &Value {
@@ -242,18 +255,14 @@ impl World {
     }
 
     pub(super) fn all(&self, kind: &str) -> Vec<&Value> {
-        self.objects
-            .iter()
-            .filter(|(key, _)| key.0 == kind)
-            .map(|(_, object)| object)
-            .collect()
+        self.objects[kind].iter().collect()
     }
 
     pub(super) fn set(&self) -> &Value {
         self.get("CollaSet", "s")
     }
 
-    /// Those of `s` that are not being deleted, in order of id.
+    /// The pods of `s` that are not terminating, in order of id.
     pub(super) fn members(&self) -> Vec<&Value> {
         let mut pods = self.all("Pod");
         pods.retain(|pod| {
@@ -309,7 +318,7 @@ impl World {
     }
 
     pub(super) fn fewest_ready(&self) -> usize {
-        self.moments
+        self.pod_history
             .iter()
             .map(|pods| {
                 pods.iter()
@@ -343,28 +352,18 @@ impl World {
         }
     }
 
-    pub(super) fn plan(&self) -> Plan {
-        set::plan(&set::observe(
-            self.decoded("CollaSet", "s").unwrap(),
-            self,
-            &self.options,
-            self.now,
-        ))
-    }
-
+    /// The Warning events so far, one on each line.
     pub(super) fn warnings(&self) -> String {
-        self.plan()
-            .warnings()
-            .iter()
-            .map(|cause| format!("{}: {}\n", cause.reason, cause.message))
-            .collect()
+        let mut events = self.cluster.events();
+        events.retain(|event| event.starts_with("Warning"));
+        events.join("\n")
     }
 
     pub(super) fn settle(&mut self) -> &mut Self {
         self.run_until(|_| false)
     }
 
-    /// Or until nothing happens any more.
+    /// Runs until `test` passes, or until nothing happens any more.
     pub(super) fn run_until(&mut self, test: impl Fn(&Self) -> bool) -> &mut Self {
         for _ in 0..1000 {
             if test(self) || !self.step() {
@@ -372,198 +371,55 @@ impl World {
             }
         }
         panic!(
-            "it does not fall quiet: {:?}",
+            "the controllers do not settle: {:?}",
             &self.writes[self.writes.len().saturating_sub(10)..]
         );
     }
 
-    /// One write by a controller, or else one by the node.
+    /// Runs the controllers until they write, or else lets the kubelet report on one pod. Returns `false`
+    /// if nothing has happened.
     pub(super) fn step(&mut self) -> bool {
-        self.now += SignedDuration::from_millis(1);
-        let (now, mut turns) = (self.now, Vec::new());
-        for object in self.decorations() {
-            let observed = decoration::observe(object.clone(), self);
-            turns.push((
-                "PodDecoration",
-                object.name().to_owned(),
-                decoration::plan(&observed),
-                json!(decoration::status(&observed, &[], now)),
-            ));
+        self.cluster.advance(Duration::from_millis(1));
+        let mut writes = Vec::new();
+        if !self.is_stepwise {
+            writes = self.cluster.settle().take_writes();
         }
-        for object in self.rules() {
-            let observed = rules::observe(object.clone(), self);
-            turns.push((
-                "PodTransitionRule",
-                object.name().to_owned(),
-                rules::plan(&observed),
-                json!(rules::status(&observed, now)),
-            ));
-        }
-        for object in self.sets() {
-            let observed = set::observe(object.clone(), self, &self.options, now);
-            turns.push((
-                "CollaSet",
-                object.name().to_owned(),
-                set::plan(&observed),
-                json!(set::status(&observed, &[])),
-            ));
-        }
-        let loose = self
-            .pods()
-            .into_iter()
-            .filter_map(|pod| loose::observe(pod, self));
-        turns.extend(loose.map(|observed| {
-            (
-                "Pod",
-                String::new(),
-                loose::plan(&observed, now),
-                Value::Null,
-            )
-        }));
-
-        for (kind, name, plan, status) in turns {
-            if let Some(write) = plan.writes().next() {
-                self.carry_out(write);
-                return true;
+        for reconciles in 0.. {
+            assert!(
+                reconciles < 100,
+                "the controllers reconcile without writing"
+            );
+            if !writes.is_empty() || !self.cluster.step() {
+                break;
             }
-            if let Some(mut object) = self
-                .find(kind, &name)
-                .filter(|object| object["status"] != status)
-                .cloned()
-            {
-                object["status"] = status;
-                self.store(kind, object);
-                return true;
-            }
+            writes = self.cluster.take_writes();
         }
-        let running = self
-            .all("Pod")
-            .into_iter()
-            .filter(|pod| self.has_node && pod["status"]["phase"] != "Failed");
-        let mut reports = running.map(|pod| (pod, kubelet::status(pod, &json!(stored_time(now)))));
-        let Some((mut pod, status)) = reports
-            .find(|(pod, status)| pod["status"] != *status)
-            .map(|(pod, status)| (pod.clone(), status))
-        else {
-            return false;
-        };
-        pod["status"] = status;
-        self.store("Pod", pod);
+        if writes.is_empty() {
+            return self.run_kubelet();
+        }
+        self.refresh();
+        for write in writes
+            .iter()
+            .filter(|write| write.kind == "Pod" || write.subresource.is_none())
+        {
+            self.writes.push(write.to_string());
+            self.pod_history.push(self.objects["Pod"].clone());
+        }
         true
     }
 
-    fn carry_out(&mut self, write: &Write) {
-        let (said, body) = (write.to_string(), write.body());
-        let [_, kind, path] = said.split(' ').collect::<Vec<_>>()[..] else {
-            panic!("{said}")
+    fn run_kubelet(&mut self) -> bool {
+        let now = json!(stored_time(self.cluster.now()));
+        let running = self.objects["Pod"]
+            .iter()
+            .filter(|pod| self.has_node && pod["status"]["phase"] != "Failed");
+        let mut reports = running.map(|pod| (pod, kubelet::status(pod, &now)));
+        let Some((pod, status)) = reports.find(|(pod, status)| pod["status"] != *status) else {
+            return false;
         };
-        let (name, subresource) = path.split_once('/').unwrap_or((path, ""));
-        let sets_owners = body
-            .at("/metadata/ownerReferences")
-            .as_array()
-            .is_some_and(|owners| owners.iter().all(|owner| owner["$patch"].is_null()));
-        match write.verb() {
-            // Every claim gets a volume at once, unless its storage class is mistyped.
-            Verb::Create if kind == super::CLAIM && body["spec"]["storageClassName"] != "typo" => {
-                self.create(kind, name, body.clone()).patch(
-                    kind,
-                    name,
-                    json!({"spec": {"volumeName": name}}),
-                )
-            }
-            Verb::Create => self.create(kind, name, body.clone()),
-            Verb::Delete => self.delete(kind, name),
-            Verb::Update if subresource == "status" => {
-                let mut conditions = self.get(kind, name).list("/status/conditions").to_vec();
-                conditions.retain(|condition| condition["type"] != traffic::GATE);
-                conditions.push(body.at("/status/conditions/0").clone());
-                self.patch(
-                    kind,
-                    name,
-                    json!({"metadata": body["metadata"], "status": {"conditions": conditions}}),
-                )
-            }
-            Verb::Update if kind == "Pod" && !sets_owners => self.store(
-                kind,
-                strategic::apply(self.get(kind, name), body, Schema::POD).unwrap(),
-            ),
-            Verb::Update => self.patch(kind, name, body.clone()),
-        };
-        self.moments
-            .push(self.all("Pod").into_iter().cloned().collect());
-        self.writes.push(said);
-    }
-
-    fn decoded<V: View>(&self, kind: &str, name: &str) -> Option<Arc<V>> {
-        self.find(kind, name)
-            .map(|object| Arc::new(V::deserialize(object).unwrap()))
-    }
-
-    fn each<V: View>(&self) -> Vec<Arc<V>> {
-        self.all(&V::kind(&()))
-            .into_iter()
-            .map(|object| Arc::new(V::deserialize(object).unwrap()))
-            .collect()
-    }
-
-    fn controlled_by<V: View>(&self, uid: &str) -> Vec<Arc<V>> {
-        self.each::<V>()
-            .into_iter()
-            .filter(|object| object.controller().map_or("", |owner| &owner.uid) == uid)
-            .collect()
-    }
-}
-
-impl Namespace for World {
-    fn sets(&self) -> Vec<Arc<CollaSet>> {
-        self.each()
-    }
-
-    fn decorations(&self) -> Vec<Arc<PodDecoration>> {
-        self.each()
-    }
-
-    fn rules(&self) -> Vec<Arc<PodTransitionRule>> {
-        self.each()
-    }
-
-    fn services(&self) -> Vec<Arc<Service>> {
-        self.each()
-    }
-
-    fn context(&self, name: &str) -> Option<Arc<Context>> {
-        self.decoded("ResourceContext", name)
-    }
-
-    fn pods(&self) -> Vec<Arc<Pod>> {
-        self.each()
-    }
-
-    fn pod(&self, name: &str) -> Option<Arc<Pod>> {
-        self.decoded("Pod", name)
-    }
-
-    fn pods_of(&self, owner: &str) -> Vec<Arc<Pod>> {
-        self.controlled_by(owner)
-    }
-
-    fn claim(&self, name: &str) -> Option<Arc<Claim>> {
-        self.decoded("PersistentVolumeClaim", name)
-    }
-
-    fn claims_of(&self, owner: &str) -> Vec<Arc<Claim>> {
-        self.controlled_by(owner)
-    }
-
-    fn has_revision(&self, name: &str) -> bool {
-        self.find("ControllerRevision", name).is_some()
-    }
-
-    fn revision(&self, name: &str) -> Option<Arc<Revision>> {
-        self.decoded("ControllerRevision", name)
-    }
-
-    fn revisions_of(&self, owner: &str) -> Vec<Arc<Revision>> {
-        self.controlled_by(owner)
+        self.cluster
+            .edit("Pod", pod.named(), |pod| pod["status"] = status);
+        self.refresh();
+        true
     }
 }

@@ -1,0 +1,47 @@
+//! What KusionStack's webhook and controller store for PodDecorations.
+
+use drover_api::schema::RawObject;
+use drover_runtime::template::text;
+use kube::{Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::api::{DecorationTemplate, PodDecoration};
+
+pub(crate) const INJECT_POLICY: &str = "injectPolicy";
+pub(crate) const BEFORE: &str = "BeforePrimaryContainer";
+pub(crate) const AFTER: &str = "AfterPrimaryContainer";
+
+/// With the policies that KusionStack's webhook fills in.
+pub(crate) fn with_defaults(mut template: DecorationTemplate) -> DecorationTemplate {
+    let fill = |policy: &mut String, default: &str| {
+        policy.push_str(if policy.is_empty() { default } else { "" })
+    };
+    template
+        .metadata
+        .iter_mut()
+        .for_each(|patch| fill(&mut patch.patch_policy, "Retain"));
+    template
+        .primary_containers
+        .iter_mut()
+        .for_each(|patch| fill(&mut patch.target_policy, "All"));
+    for container in &mut template.containers {
+        let mut fields = container.to_map();
+        if text(&fields, INJECT_POLICY).is_empty() {
+            fields.insert(INJECT_POLICY.into(), BEFORE.into());
+            *container = RawObject::from(&Value::from(fields));
+        }
+    }
+    template
+}
+
+/// Directives that remove the references to decorations that KusionStack adds. With a second owner, a pod
+/// outlives its set's foreground deletion; with no other, it is deleted with the decoration.
+pub(crate) fn owner_reference_removals(pod: &impl Resource) -> Vec<Value> {
+    let references = pod.owner_references().iter().filter(|owner| {
+        owner.kind == PodDecoration::kind(&())
+            && owner.api_version == PodDecoration::api_version(&())
+    });
+    references
+        .map(|owner| json!({"uid": owner.uid, "$patch": "delete"}))
+        .collect()
+}

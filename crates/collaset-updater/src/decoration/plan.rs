@@ -1,0 +1,11 @@
+//! The writes and the warning of a decoration.
+
+use drover_runtime::Plan;
+
+use super::decide::Decision;
+
+pub(super) fn plan(decision: &Decision) -> Plan {
+    Plan::default()
+        .write(decision.writes.iter().cloned())
+        .warn(decision.warning.clone())
+}

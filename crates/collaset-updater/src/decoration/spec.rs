@@ -1,0 +1,27 @@
+//! Validates a decoration's spec.
+
+use drover_core::conditions::Cause;
+use serde_json::Value;
+
+use crate::{
+    api::PodDecoration,
+    model::{
+        decoration::strategy,
+        revision::{Content, decoration_fields},
+    },
+};
+
+pub(super) struct ValidatedSpec {
+    /// The fields that a revision stores, and their parsed form.
+    pub(super) fields: Value,
+    pub(super) content: Content,
+}
+
+pub(super) fn validate(decoration: &PodDecoration) -> Result<ValidatedSpec, Cause> {
+    strategy::validate(decoration)?;
+    let fields = decoration_fields(&decoration.spec)?;
+    Ok(ValidatedSpec {
+        content: Content::parse_decoration(&fields)?,
+        fields,
+    })
+}

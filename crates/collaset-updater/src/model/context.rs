@@ -1,0 +1,250 @@
+//! A ResourceContext: the instance ids that sets hold, and what the next pod of each is made from.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use drover_core::names::{SUFFIX_LENGTH, is_dns_subdomain};
+use drover_runtime::{
+    Write,
+    spec::{OBJECT_SIZE_LIMIT, json_size},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::Resource;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    api::{InstanceContext, ResourceContext, ResourceContextSpec},
+    model::revision::Variant,
+};
+
+const OWNER: &str = "Owner";
+const REVISION: &str = "Revision";
+const DECORATIONS: &str = "PodDecorationRevisions";
+const NEW: &str = "PodJustCreate";
+const RECREATING: &str = "PodRecreateUpdate";
+const SCALING_IN: &str = "ScaleIn";
+const REPLACEMENT: &str = "ReplaceNewPodID";
+const ORIGIN: &str = "ReplaceOriginPodID";
+const SUFFIX: &str = "drover.dev/suffix";
+const UID_TO_DELETE: &str = "drover.dev/to-delete";
+
+/// Entries grow while their pods are updated, recreated or scaled in. Updates therefore leave this
+/// many bytes for recreating lost pods and scaling in, and scaling out leaves as many for updates.
+const RESERVE: usize = 32 * 1024;
+/// The most bytes to which an update may grow a context.
+pub(crate) const UPDATE_SIZE_LIMIT: usize = OBJECT_SIZE_LIMIT - RESERVE;
+/// The most bytes to which scaling out may grow a context.
+pub(crate) const SCALE_OUT_SIZE_LIMIT: usize = UPDATE_SIZE_LIMIT - RESERVE;
+/// An upper bound on the size of a new context without entries.
+const EMPTY_SIZE: usize = 512;
+
+type Data = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = ResourceContext)]
+#[serde(from = "Stored")]
+pub(crate) struct Context {
+    metadata: ObjectMeta,
+    /// Each entry as it reads, and as it is stored.
+    entries: BTreeMap<i64, (Entry, Data)>,
+    /// The size of the whole object as JSON, in bytes.
+    size: usize,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: ResourceContextSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Entry {
+    /// The set's name.
+    pub(crate) owner: Arc<str>,
+    pub(crate) variant: Variant,
+    /// It has had no pod yet.
+    pub(crate) is_new: bool,
+    /// Its pod is deleted for an update.
+    pub(crate) is_recreating: bool,
+    /// Once its pod is deleted, its PVCs go by their policy, and then the entry.
+    pub(crate) is_scaling_in: bool,
+    /// The id whose pod is to replace this one's.
+    pub(crate) replacement: Option<i64>,
+    /// The id whose pod this one's is to replace.
+    pub(crate) origin: Option<i64>,
+    /// Of its next pod's name. Being stored first, it makes a create that is sent twice one pod.
+    pub(crate) suffix: Option<Arc<str>>,
+    /// The UID of the pod that `podToDelete` means, where each pod of the id has the same name.
+    pub(crate) uid_to_delete: Option<Arc<str>>,
+}
+
+/// New entries by id; `None` frees the id.
+pub(crate) type Changes = BTreeMap<i64, Option<Entry>>;
+
+impl From<Stored> for Context {
+    fn from(Stored { metadata, spec }: Stored) -> Self {
+        let parse = |InstanceContext { id, data }| (id, (Entry::parse(&data), data));
+        Self {
+            size: EMPTY_SIZE + json_size(&metadata) + json_size(&spec),
+            metadata,
+            entries: spec.contexts.into_iter().map(parse).collect(),
+        }
+    }
+}
+
+impl Entry {
+    /// Whether the entry stands for one of `spec.replicas`.
+    pub(crate) fn is_replica(&self) -> bool {
+        !self.is_scaling_in && self.origin.is_none()
+    }
+
+    fn parse(data: &Data) -> Self {
+        let text = |key| data.get(key).map(|value| Arc::<str>::from(&**value));
+        let flag = |key| data.get(key).is_some_and(|value| value == "true");
+        let id = |key| data.get(key)?.parse().ok();
+        let decorations: Option<Vec<_>> = data
+            .get(DECORATIONS)
+            .and_then(|json| serde_json::from_str(json).ok());
+        Self {
+            owner: text(OWNER).unwrap_or_default(),
+            variant: Variant::new(
+                text(REVISION).unwrap_or_default(),
+                decorations.unwrap_or_default(),
+            ),
+            is_new: flag(NEW),
+            is_recreating: flag(RECREATING),
+            is_scaling_in: flag(SCALING_IN),
+            replacement: id(REPLACEMENT),
+            origin: id(ORIGIN),
+            // It goes into names.
+            suffix: text(SUFFIX)
+                .filter(|suffix| suffix.len() == SUFFIX_LENGTH && is_dns_subdomain(suffix)),
+            uid_to_delete: text(UID_TO_DELETE),
+        }
+    }
+
+    /// Keys that others have added to `data` stay.
+    fn merged_into(&self, mut data: Data) -> Data {
+        let flag = |flag: bool| flag.then(|| "true".to_owned());
+        let is_decorated = !self.variant.decorations().is_empty();
+        let values = [
+            (OWNER, Some(self.owner.to_string())),
+            (REVISION, Some(self.variant.revision.to_string())),
+            (
+                DECORATIONS,
+                is_decorated.then(|| self.variant.decorations_as_json()),
+            ),
+            (NEW, flag(self.is_new)),
+            (RECREATING, flag(self.is_recreating)),
+            (SCALING_IN, flag(self.is_scaling_in)),
+            (REPLACEMENT, self.replacement.map(|id| id.to_string())),
+            (ORIGIN, self.origin.map(|id| id.to_string())),
+            (SUFFIX, self.suffix.as_deref().map(str::to_owned)),
+            (
+                UID_TO_DELETE,
+                self.uid_to_delete.as_deref().map(str::to_owned),
+            ),
+        ];
+        for (key, value) in values {
+            data.remove(key);
+            data.extend(value.map(|value| (key.to_owned(), value)));
+        }
+        data
+    }
+}
+
+impl Context {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (i64, &Entry)> {
+        self.entries.iter().map(|(id, (entry, _))| (*id, entry))
+    }
+
+    pub(crate) fn entries_of<'a>(&'a self, set: &'a str) -> impl Iterator<Item = (i64, &'a Entry)> {
+        self.entries()
+            .filter(move |(_, entry)| *entry.owner == *set)
+    }
+
+    pub(crate) fn get(&self, id: i64) -> Option<&Entry> {
+        self.entries.get(&id).map(|(entry, _)| entry)
+    }
+}
+
+/// The write that makes `changes` to the context called `name`. An empty context is deleted.
+pub(crate) fn write(stored: Option<&Context>, name: &str, changes: &Changes) -> Option<Write> {
+    if changes.is_empty() {
+        return None;
+    }
+    let old = stored.iter().flat_map(|context| &context.entries);
+    let mut all: BTreeMap<_, _> = old.map(|(id, (_, data))| (*id, data.clone())).collect();
+    for (id, entry) in changes {
+        let data = all.remove(id).unwrap_or_default();
+        all.extend(entry.as_ref().map(|entry| (*id, entry.merged_into(data))));
+    }
+    if all.is_empty() {
+        return stored.map(Write::delete);
+    }
+    let contexts = Value::from_iter(
+        all.into_iter()
+            .map(|(id, data)| json!({"id": id, "data": data})),
+    );
+    let body = Value::from_iter([("spec", Value::from_iter([("contexts", contexts)]))]);
+    Some(match stored {
+        Some(context) => Write::patch(context, body),
+        None => Write::create::<Context>(name, body),
+    })
+}
+
+/// The size of the whole context after `changes`, in bytes. It includes the entries of all sets.
+pub(crate) fn size_after(stored: Option<&Context>, changes: &Changes) -> usize {
+    let growth = changes
+        .iter()
+        .map(|(id, entry)| growth(stored, *id, entry.as_ref()))
+        .sum();
+    stored
+        .map_or(EMPTY_SIZE, |context| context.size)
+        .saturating_add_signed(growth)
+}
+
+/// The `changes` for which the context has room. The others have to wait until entries shrink.
+pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> Changes {
+    let limit = |id: i64, entry: Option<&Entry>| {
+        let is_stored = stored.is_some_and(|context| context.get(id).is_some());
+        if is_stored && entry.is_some_and(|entry| entry.suffix.is_some() || entry.is_scaling_in) {
+            OBJECT_SIZE_LIMIT
+        } else {
+            UPDATE_SIZE_LIMIT
+        }
+    };
+    let mut sized: Vec<_> = changes
+        .iter()
+        .map(|(id, entry)| {
+            (
+                growth(stored, *id, entry.as_ref()),
+                limit(*id, entry.as_ref()),
+                *id,
+                entry,
+            )
+        })
+        .collect();
+    sized.sort_by_key(|(growth, limit, ..)| (*growth > 0, *limit != OBJECT_SIZE_LIMIT));
+    let mut size = stored.map_or(EMPTY_SIZE, |context| context.size);
+    let mut fitting = Changes::new();
+    for (growth, limit, id, entry) in sized {
+        if growth <= 0 || size.saturating_add_signed(growth) <= limit {
+            size = size.saturating_add_signed(growth);
+            fitting.insert(id, entry.clone());
+        }
+    }
+    fitting
+}
+
+/// The number of bytes by which the context grows if `id` gets the entry `new`.
+fn growth(stored: Option<&Context>, id: i64, new: Option<&Entry>) -> isize {
+    let size = |data: &Data| r#"{"id":,"data":},"#.len() + json_size(&id) + json_size(data);
+    let old = stored
+        .and_then(|context| context.entries.get(&id))
+        .map(|(_, data)| data);
+    let new = new.map(|entry| entry.merged_into(old.cloned().unwrap_or_default()));
+    new.as_ref().map_or(0, size) as isize - old.map_or(0, size) as isize
+}

@@ -1,0 +1,273 @@
+//! Tells when the kubelet has carried out an update, from records that are written with it.
+//!
+//! KusionStack's record holds image IDs, which do not change with a new tag of the same digest.
+//! Ours holds container IDs, which do. Both are written, so that either controller can finish.
+
+use std::collections::BTreeMap;
+
+use drover_api::schema::is_default;
+use drover_core::{
+    meta::MetaExt,
+    pod::{Container, PodView},
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    change::InPlaceChange,
+    resize::{Amounts, Resize},
+};
+use crate::{
+    compat::last_pod_status::{self, LAST_STATUS},
+    model::lifecycle::{Lifecycle, SET_OPERATION},
+};
+
+const RECORD: &str = "drover.dev/in-place-update";
+/// The API server's answer to the recorded resize.
+const REFUSAL: &str = "drover.dev/resize-refused";
+pub(crate) const ANNOTATIONS: [&str; 3] = [LAST_STATUS, RECORD, REFUSAL];
+
+/// Our record, by the names of containers.
+#[derive(Default, Deserialize, Serialize)]
+struct Record {
+    /// Those that have to be restarted.
+    containers: BTreeMap<String, OldContainer>,
+    /// Those that have to be resized.
+    #[serde(default, skip_serializing_if = "is_default")]
+    resources: BTreeMap<String, Amounts>,
+    /// Whether that restarts one.
+    #[serde(default, rename = "resizeRestarts", skip_serializing_if = "is_default")]
+    resize_restarts: bool,
+}
+
+/// A container as it was before an update.
+#[derive(Deserialize, Serialize)]
+struct OldContainer {
+    #[serde(rename = "containerID")]
+    id: String,
+    /// The image that it was started from.
+    image: String,
+}
+
+/// How far a pod's in-place update has come.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Progress {
+    /// A container that the kubelet has yet to start on its new image.
+    container: Option<String>,
+    resize: Resize,
+    resize_restarts: bool,
+    is_resize_unapplied: bool,
+}
+
+impl Progress {
+    /// `None` if no update has been written.
+    pub(crate) fn of(pod: &PodView) -> Option<Self> {
+        ANNOTATIONS.iter().find_map(|key| pod.annotation(key))?;
+        let record = Record::of(pod);
+        // Until the kubelet has seen the write, a new container is a crash's doing, or an earlier write's.
+        let is_observed = pod
+            .status
+            .observed_generation
+            .is_none_or(|seen| Some(seen) >= pod.metadata.generation);
+        let is_pending = |container: &&Container| {
+            let running = pod
+                .container_status(&container.name)
+                .filter(|status| is_observed && status.state.is_running());
+            record
+                .containers
+                .get(&container.name)
+                .is_some_and(|before| {
+                    // A rollback that the kubelet never had to act on restarts nothing.
+                    running.is_none_or(|now| {
+                        now.container_id == before.id && container.image != before.image
+                    })
+                })
+        };
+        let resize = Resize::of(pod, &record.resources, is_observed);
+        let is_resize_unapplied = matches!(resize, Resize::Pending(_));
+        let refusal = if is_resize_unapplied {
+            pod.annotation(REFUSAL)
+        } else {
+            None
+        };
+        Some(Self {
+            container: all_containers(pod)
+                .find(is_pending)
+                .map(|container| container.name.clone()),
+            resize: refusal.map_or(resize, |answer| Resize::Refused(answer.to_owned())),
+            resize_restarts: record.resize_restarts,
+            is_resize_unapplied,
+        })
+    }
+
+    /// Whether the pod's spec lacks the recorded amounts.
+    pub(crate) fn is_resize_unapplied(&self) -> bool {
+        self.is_resize_unapplied
+    }
+
+    /// Whether only the records remain to be removed.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.container.is_none() && self.resize == Resize::Done
+    }
+
+    /// Whether all containers have been restarted that are going to be.
+    pub(crate) fn are_restarts_done(&self, now: Timestamp) -> bool {
+        self.container.is_none()
+            && (!self.resize_restarts || self.resize == Resize::Done || self.refusal(now).is_some())
+    }
+
+    /// Why the pod cannot be resized.
+    pub(crate) fn refusal(&self, now: Timestamp) -> Option<&str> {
+        match &self.resize {
+            Resize::Refused(why) => Some(why),
+            Resize::InProgress {
+                why,
+                deadline: Some(deadline),
+            } if *deadline <= now => Some(why),
+            _ => None,
+        }
+    }
+
+    /// When waiting for the node turns into a refusal.
+    pub(crate) fn deadline(&self) -> Option<Timestamp> {
+        if let Resize::InProgress { deadline, .. } = self.resize {
+            deadline
+        } else {
+            None
+        }
+    }
+
+    pub(crate) fn waiting_for(&self) -> Option<String> {
+        match (&self.container, &self.resize) {
+            (Some(name), _) => Some(format!(
+                "container {name:?} has not started on its new image"
+            )),
+            (None, Resize::InProgress { why, .. } | Resize::Refused(why)) => Some(why.clone()),
+            (None, Resize::Pending(_)) => Some("it has yet to be resized".into()),
+            (None, Resize::Done) => None,
+        }
+    }
+
+    pub(crate) fn resize_restarts(&self) -> bool {
+        self.resize_restarts
+    }
+
+    /// The patch of the `resize` subresource, if the recorded resize still has to be sent.
+    pub(crate) fn pending_resize(&self) -> Option<&Value> {
+        match &self.resize {
+            Resize::Pending(patch) => Some(patch),
+            _ => None,
+        }
+    }
+}
+
+impl Record {
+    /// Ours; or for an update that KusionStack has written, or if ours is corrupt, what can be told of it.
+    fn of(pod: &PodView) -> Self {
+        if let Some(record) = pod.json_annotation(RECORD) {
+            return record;
+        }
+        let mut record = Self::default();
+        if pod.annotation(LAST_STATUS).is_none_or(|text| text == "{}")
+            && pod.annotation(RECORD).is_none()
+        {
+            return record;
+        }
+
+        let allowed =
+            Lifecycle::of(pod.metadata.labels.iter().flatten()).allowed_since(SET_OPERATION);
+        let mut old_ids = last_pod_status::old_container_ids(pod, allowed);
+        for container in &pod.spec.containers {
+            // No container has the ID `-`, so any other container only has to be running.
+            let id = old_ids
+                .remove(&container.name)
+                .unwrap_or_else(|| "-".into());
+            record.containers.insert(
+                container.name.clone(),
+                OldContainer {
+                    id,
+                    image: String::new(),
+                },
+            );
+        }
+        record
+    }
+}
+
+fn all_containers(pod: &PodView) -> impl Iterator<Item = &Container> {
+    pod.spec.containers.iter().chain(&pod.spec.init_containers)
+}
+
+/// The annotations to write together with `change`. None for a change of metadata alone, which is
+/// over with its write, and which must leave the records of an unfinished update as they are.
+pub(super) fn records(
+    pod: &PodView,
+    change: &InPlaceChange,
+) -> Vec<(&'static str, Option<String>)> {
+    if change.is_metadata_only() {
+        return Vec::new();
+    }
+    let mut record = Record::of(pod);
+    for container in
+        all_containers(pod).filter(|container| change.images.contains_key(&container.name))
+    {
+        let id = pod
+            .container_status(&container.name)
+            .map(|status| status.container_id.clone())
+            .unwrap_or_default();
+        // A container that an earlier update has not replaced still runs the image from before that.
+        if record
+            .containers
+            .get(&container.name)
+            .is_none_or(|before| before.id != id)
+        {
+            record.containers.insert(
+                container.name.clone(),
+                OldContainer {
+                    id,
+                    image: container.image.clone(),
+                },
+            );
+        }
+    }
+    record.resize_restarts |= change.resize_restarts;
+    for (name, amounts) in &change.resources {
+        record
+            .resources
+            .entry(name.clone())
+            .or_default()
+            .overwrite(amounts);
+    }
+    let mut records = vec![
+        (
+            LAST_STATUS,
+            Some(last_pod_status::render(pod, &change.images)),
+        ),
+        (RECORD, Some(json!(record).to_string())),
+    ];
+    records.extend((!change.resources.is_empty()).then_some((REFUSAL, None)));
+    records
+}
+
+/// The patch that ends a finished update.
+pub(crate) fn cleanup_patch() -> Value {
+    json!({"metadata": {"annotations": Value::from_iter(ANNOTATIONS.map(|key| (key, Value::Null)))}})
+}
+
+/// The patch that records the API server's refusal of a resize.
+pub(crate) fn refused_resize_patch(answer: &str) -> Value {
+    json!({"metadata": {"annotations": {REFUSAL: answer}}})
+}
+
+/// The patch that replaces the recorded amounts with those in the pod's spec.
+pub(crate) fn adjusted_resize_patch(pod: &PodView) -> Value {
+    let mut record = Record::of(pod);
+    for container in all_containers(pod) {
+        if let Some(amounts) = record.resources.get_mut(&container.name) {
+            amounts.read_from(container.resources.as_deref());
+        }
+    }
+    json!({"metadata": {"annotations": {RECORD: json!(record).to_string()}}})
+}

@@ -1,0 +1,133 @@
+//! The labels `<step>.podopslifecycle.kusionstack.io/<id>`, in which operations keep their state.
+
+use std::collections::BTreeMap;
+
+const DOMAIN: &str = "podopslifecycle.kusionstack.io";
+
+/// The part of a label's key before the domain.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Step {
+    Operating,
+    Type,
+    PreCheck,
+    PreChecked,
+    Preparing,
+    Operate,
+    Operated,
+    DoneType,
+    PostCheck,
+    PostChecked,
+    Completing,
+    Undo,
+    /// Its id is the type of an operation.
+    Permission,
+    /// No step: its id names a fact about the whole pod.
+    PodLevel,
+}
+
+const PREFIXES: [(Step, &str); 14] = [
+    (Step::PodLevel, ""),
+    (Step::Operating, "operating."),
+    (Step::Type, "operation-type."),
+    (Step::PreCheck, "pre-check."),
+    (Step::PreChecked, "pre-checked."),
+    (Step::Preparing, "preparing."),
+    (Step::Operate, "operate."),
+    (Step::Operated, "operated."),
+    (Step::DoneType, "done-operation-type."),
+    (Step::PostCheck, "post-check."),
+    (Step::PostChecked, "post-checked."),
+    (Step::Completing, "completing."),
+    (Step::Undo, "undo-operation-type."),
+    (Step::Permission, "operation-permission."),
+];
+
+impl Step {
+    pub(super) fn key(self, id: &str) -> String {
+        let prefix = PREFIXES
+            .iter()
+            .find(|(step, _)| *step == self)
+            .map_or("", |(_, prefix)| prefix);
+        format!("{prefix}{DOMAIN}/{id}")
+    }
+
+    pub(super) fn is_of_an_operation(self) -> bool {
+        !matches!(self, Self::Permission | Self::PodLevel)
+    }
+}
+
+/// A list, since most pods have one of these labels and none has many.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Labels(Vec<(Step, Box<str>, Box<str>)>);
+
+impl Labels {
+    pub(super) fn of<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> Self {
+        let parse = |(key, value): (&String, &String)| {
+            let (prefix, id) = key.split_once('/')?;
+            let prefix = prefix.strip_suffix(DOMAIN)?;
+            let (step, _) = PREFIXES.iter().find(|(_, known)| *known == prefix)?;
+            Some((*step, id.into(), value.as_str().into()))
+        };
+        let mut parsed: Vec<_> = labels.into_iter().filter_map(parse).collect();
+        parsed.shrink_to_fit();
+        Self(parsed)
+    }
+
+    pub(super) fn get(&self, step: Step, id: &str) -> Option<&str> {
+        self.at(step)
+            .find(|(other, _)| *other == id)
+            .map(|(_, value)| value)
+    }
+
+    pub(super) fn has(&self, step: Step, id: &str) -> bool {
+        self.get(step, id).is_some()
+    }
+
+    /// The ids that have the label of `step`, with its values.
+    pub(super) fn at(&self, step: Step) -> impl Iterator<Item = (&str, &str)> {
+        self.0
+            .iter()
+            .filter(move |label| label.0 == step)
+            .map(|(_, id, value)| (&**id, &**value))
+    }
+
+    pub(super) fn any(&self, step: Step) -> bool {
+        self.at(step).next().is_some()
+    }
+
+    /// The ids of all operations.
+    pub(super) fn ids(&self) -> Vec<Box<str>> {
+        let mut ids: Vec<_> = self
+            .0
+            .iter()
+            .filter(|label| label.0.is_of_an_operation())
+            .map(|label| label.1.clone())
+            .collect();
+        ids.sort();
+        ids.dedup();
+        ids
+    }
+
+    /// A label that is there keeps its value: delays count from stamps.
+    pub(super) fn add(&mut self, step: Step, id: &str, value: &str) {
+        if !self.has(step, id) {
+            self.0.push((step, id.into(), value.into()));
+        }
+    }
+
+    pub(super) fn remove(&mut self, steps: &[Step], id: &str) {
+        self.retain(|step, other| other != id || !steps.contains(&step));
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(Step, &str) -> bool) {
+        self.0.retain(|(step, id, _)| keep(*step, id));
+    }
+
+    /// The patch that makes these labels of `old`.
+    pub(super) fn changes_from(&self, old: &Self) -> BTreeMap<String, Option<String>> {
+        let all = old.0.iter().chain(&self.0);
+        all.filter(|(step, id, _)| old.get(*step, id) != self.get(*step, id))
+            .map(|(step, id, _)| (step.key(id), self.get(*step, id).map(str::to_owned)))
+            .collect()
+    }
+}

@@ -1,0 +1,383 @@
+//! The next write to one pod: what its writer intends, carried through the lifecycle.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use drover_core::{
+    health::{self, Lifetime},
+    meta::MetaExt,
+};
+use drover_runtime::{Failure, FailureReason, Write};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{
+    drain_delay::{DrainDelays, Purpose},
+    in_place::{self, InPlaceChange, Progress},
+    lifecycle::{
+        self, DELETE_OPERATION, Lifecycle, PodState, SCALE_IN, SET_OPERATION, Stage, UPDATE,
+    },
+    pod::Pod,
+    revision::Variant,
+    rules::NamespaceRules,
+    traffic::{self, Service},
+};
+use crate::{
+    api::{PodTransitionRule, keys},
+    compat::decorations::owner_reference_removals,
+    reasons,
+};
+
+/// What a pod's writer wants of it.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Intent<'a> {
+    /// Nothing: what was written is finished, and what was not is undone.
+    #[default]
+    None,
+    InPlace {
+        change: &'a InPlaceChange,
+        to: &'a Variant,
+    },
+    Recreate {
+        why: &'a str,
+    },
+    /// The pod is deleted once the set has recorded that its id is to go.
+    ScaleIn {
+        is_recorded: bool,
+    },
+}
+
+/// Labels to set, or with `None` to remove.
+pub(crate) type LabelChanges = BTreeMap<String, Option<String>>;
+
+#[derive(Default)]
+pub(crate) struct NextStep {
+    pub(crate) write: Option<Write>,
+    /// The write is the in-place update itself, and no step before or after it.
+    pub(crate) is_update: bool,
+    pub(crate) requeue_at: Option<Timestamp>,
+}
+
+/// Everything that an operation depends on, apart from its pod.
+pub(crate) struct Operations<'a> {
+    rules: NamespaceRules,
+    services: &'a [Arc<Service>],
+    delays: DrainDelays,
+    failures: &'a [Failure],
+    now: Timestamp,
+}
+
+impl<'a> Operations<'a> {
+    pub(crate) fn new(
+        rules: &[Arc<PodTransitionRule>],
+        services: &'a [Arc<Service>],
+        delays: DrainDelays,
+        failures: &'a [Failure],
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            rules: NamespaceRules::parse(rules),
+            services,
+            delays,
+            failures,
+            now,
+        }
+    }
+
+    /// When `pod` will have been out of service for its delay. `None` until `lifecycle` allows the work.
+    pub(crate) fn delay_ends(
+        &self,
+        pod: &Pod,
+        lifecycle: &Lifecycle,
+        purpose: Purpose,
+    ) -> Option<Timestamp> {
+        let since = lifecycle.allowed_since(if matches!(purpose, Purpose::Deletion) {
+            DELETE_OPERATION
+        } else {
+            SET_OPERATION
+        })?;
+        let delay = self.delays.get(
+            purpose,
+            self.services
+                .iter()
+                .any(|service| service.selects(&pod.view)),
+        );
+        // With no delay, the clock of whoever wrote the stamp does not matter.
+        if delay.is_zero() {
+            Some(Timestamp::MIN)
+        } else {
+            since.checked_add(delay).ok()
+        }
+    }
+
+    /// Whether a transition rule keeps the set's update of `pod` from taking it out of service.
+    pub(crate) fn is_held_by_rule(&self, pod: &Pod) -> bool {
+        let mut requests = pod.lifecycle.requests(Stage::PreCheck);
+        requests.any(|request| {
+            (request.id, request.type_) == (SET_OPERATION, UPDATE)
+                && self.rules.blocker(pod, request).is_some()
+        })
+    }
+
+    /// `labels` go into the same write.
+    pub(crate) fn next_step(
+        &self,
+        pod: &Pod,
+        intent: Intent<'_>,
+        mut labels: LabelChanges,
+    ) -> NextStep {
+        let now = self.now;
+        if !pod.is_active() {
+            return NextStep::default();
+        }
+        let timestamp = lifecycle::timestamp(now);
+        let is_marked_for_deletion =
+            pod.has_label(keys::TO_DELETE) || labels.contains_key(keys::TO_DELETE);
+        let intent = if is_marked_for_deletion {
+            Intent::None
+        } else {
+            intent
+        };
+        let mut lifecycle = pod.lifecycle.clone();
+        declare_operations(
+            &mut lifecycle,
+            pod,
+            intent,
+            is_marked_for_deletion,
+            now,
+            &timestamp,
+        );
+
+        let is_drained = (lifecycle.is_out_of_service()
+            || lifecycle.all_running().next().is_some())
+            && traffic::drain_blocker(&pod.view, now).is_none();
+        let state = PodState {
+            is_drained,
+            is_ready: pod.view.is_ready(),
+            is_in_service: pod.view.is_ready()
+                && traffic::is_gate_open(&pod.view) != Some(false)
+                && traffic::missing_finalizer(&pod.view, self.services).is_none(),
+            passes: &|request| self.rules.blocker(pod, request).is_none(),
+        };
+        lifecycle.advance(&state, &timestamp);
+
+        let purpose = match intent {
+            _ if is_marked_for_deletion => Some(Purpose::Deletion),
+            Intent::InPlace { .. } | Intent::Recreate { .. } => Some(Purpose::Update),
+            Intent::ScaleIn { .. } => Some(Purpose::ScaleIn),
+            Intent::None => None,
+        };
+        let due = purpose.and_then(|purpose| self.delay_ends(pod, &lifecycle, purpose));
+        let may_act = is_drained && due.is_some_and(|due| due <= now);
+        let deadlines = [
+            due,
+            traffic::unready_deadline(&pod.view),
+            pod.progress.as_ref().and_then(|p| p.deadline()),
+        ];
+        let requeue_at = deadlines
+            .into_iter()
+            .flatten()
+            .filter(|deadline| *deadline > now)
+            .min();
+        if may_act && let Some(deletion) = deletion(pod, intent, is_marked_for_deletion) {
+            return NextStep {
+                write: Some(deletion),
+                ..NextStep::default()
+            };
+        }
+
+        labels.extend(lifecycle.changes_from(&pod.lifecycle));
+        let (write, is_update) = match intent {
+            Intent::InPlace { change, to } if may_act || !change.restarts() => {
+                (Some(in_place_update(pod, change, to, labels)), true)
+            }
+            _ => (self.lifecycle_write(pod, &lifecycle, intent, labels), false),
+        };
+        NextStep {
+            write,
+            is_update,
+            requeue_at,
+        }
+    }
+
+    /// The write that stores `labels` and the readiness gate, or else the pending resize.
+    fn lifecycle_write(
+        &self,
+        pod: &Pod,
+        lifecycle: &Lifecycle,
+        intent: Intent<'_>,
+        mut labels: LabelChanges,
+    ) -> Option<Write> {
+        let gate = gate_patch(pod, lifecycle, self.now);
+        let has_stale_owners = !owner_reference_removals(pod).is_empty();
+        let mut body = json!({});
+        if matches!(intent, Intent::None)
+            && pod.progress.as_deref().is_some_and(Progress::is_complete)
+        {
+            labels.insert(keys::UPDATE_INCLUDED.into(), None);
+            body = in_place::cleanup_patch();
+        } else if labels.is_empty() && !has_stale_owners && gate.is_none() {
+            return self.resize(pod);
+        }
+        // The status subresource accepts labels and annotations too, so one write can do both.
+        match gate {
+            Some(status) if !has_stale_owners => {
+                body["status"] = status;
+                Some(patch(pod, body, labels).to_subresource("status"))
+            }
+            _ => Some(patch(pod, body, labels)),
+        }
+    }
+
+    /// The recorded resize if it has not been applied, or the write that records why it failed.
+    fn resize(&self, pod: &Pod) -> Option<Write> {
+        let progress = pod.progress.as_ref()?;
+        let resize = Write::strategic_patch(pod, progress.pending_resize()?.clone())
+            .to_subresource("resize");
+        let Some(failure) = resize.failure(self.failures) else {
+            return Some(resize);
+        };
+        let outcome = match failure.reason {
+            // A webhook has adjusted the amounts, so the update waits for the stored amounts.
+            FailureReason::NoEffect => in_place::adjusted_resize_patch(&pod.view),
+            // A pod in service can wait for room in a quota. A drained pod must not wait.
+            FailureReason::QuotaExceeded if !progress.resize_restarts() => return Some(resize),
+            reason if reason.is_refusal() => in_place::refused_resize_patch(&failure.cause.message),
+            _ => return Some(resize),
+        };
+        Some(Write::strategic_patch(pod, outcome).tagged("resize-outcome"))
+    }
+
+    /// What keeps a live pod from being available and at rest.
+    pub(crate) fn waiting_for(&self, pod: &Pod) -> Option<String> {
+        let lifecycle = &pod.lifecycle;
+        let blocker = |stage| {
+            lifecycle
+                .requests(stage)
+                .find_map(|request| self.rules.blocker(pod, request))
+        };
+        let is_draining =
+            lifecycle.is_preparing() || lifecycle.allowed_since(SET_OPERATION).is_some();
+        let unready = || health::of_pod(&pod.view, Lifetime::LongRunning).message;
+        (pod.progress.as_deref().and_then(Progress::waiting_for))
+            .or_else(|| {
+                if is_draining {
+                    traffic::drain_blocker(&pod.view, self.now)
+                } else {
+                    None
+                }
+            })
+            .or_else(|| blocker(Stage::PreCheck))
+            .or_else(|| {
+                match lifecycle
+                    .all_running()
+                    .min_by_key(|id| *id == SET_OPERATION)?
+                {
+                    SET_OPERATION | DELETE_OPERATION => {
+                        Some("its operationDelaySeconds are passing".into())
+                    }
+                    id => Some(format!("the operation {id:?} is under way")),
+                }
+            })
+            .or_else(|| blocker(Stage::PostCheck))
+            .or_else(|| {
+                let why = match traffic::missing_finalizer(&pod.view, self.services) {
+                    _ if pod.is_available() => return None,
+                    _ if lifecycle.stays_offline() => "it is labelled stay-offline".into(),
+                    _ if !pod.view.is_serving() => unready(),
+                    Some(expectation) => expectation,
+                    None => "it is going into service".into(),
+                };
+                Some(why)
+            })
+    }
+}
+
+/// Begins, finishes or undoes our operations, as an operator does.
+fn declare_operations(
+    lifecycle: &mut Lifecycle,
+    pod: &Pod,
+    intent: Intent<'_>,
+    is_marked_for_deletion: bool,
+    now: Timestamp,
+    timestamp: &str,
+) {
+    let was_ours = [SET_OPERATION, DELETE_OPERATION]
+        .iter()
+        .any(|id| lifecycle.running(id).is_some());
+    match intent {
+        Intent::InPlace { change, .. } if change.restarts() => {
+            lifecycle.begin(SET_OPERATION, UPDATE, timestamp)
+        }
+        Intent::Recreate { .. } => lifecycle.begin(SET_OPERATION, UPDATE, timestamp),
+        Intent::ScaleIn { .. } => lifecycle.begin(SET_OPERATION, SCALE_IN, timestamp),
+        Intent::None | Intent::InPlace { .. } if lifecycle.running(SET_OPERATION).is_some() => {
+            match (&pod.progress, lifecycle.allowed_since(SET_OPERATION)) {
+                (Some(progress), Some(_)) if progress.are_restarts_done(now) => {
+                    lifecycle.finish(SET_OPERATION)
+                }
+                (Some(_), Some(_)) => lifecycle.begin(SET_OPERATION, UPDATE, timestamp),
+                _ => lifecycle.undo(SET_OPERATION),
+            }
+        }
+        Intent::None | Intent::InPlace { .. } => {}
+    }
+    if is_marked_for_deletion {
+        lifecycle.begin(DELETE_OPERATION, "delete", timestamp);
+    } else if lifecycle.running(DELETE_OPERATION).is_some() {
+        lifecycle.undo(DELETE_OPERATION);
+    }
+
+    let is_only_ours = lifecycle.all_running().all(|id| id == SET_OPERATION);
+    if is_marked_for_deletion || matches!(intent, Intent::Recreate { .. } | Intent::ScaleIn { .. })
+    {
+        lifecycle.set_preparing_to_delete(Some(timestamp));
+    } else if was_ours && is_only_ours {
+        lifecycle.set_preparing_to_delete(None);
+    }
+}
+
+fn in_place_update(pod: &Pod, change: &InPlaceChange, to: &Variant, labels: LabelChanges) -> Write {
+    let mut update = change.patch(&pod.view);
+    if pod.has_label(keys::UPDATE_INCLUDED) && change.is_metadata_only() && pod.progress.is_none() {
+        update["metadata"]["labels"][keys::UPDATE_INCLUDED] = Value::Null;
+    }
+    let message = format!(
+        "Updating pod {} from {} to {to} in place",
+        pod.name(),
+        pod.variant
+    );
+    patch(pod, update, labels).with_event(reasons::UPDATE_TARGET, message)
+}
+
+fn deletion(pod: &Pod, intent: Intent<'_>, is_marked_for_deletion: bool) -> Option<Write> {
+    let name = pod.name();
+    let (reason, message) = match intent {
+        _ if is_marked_for_deletion => (reasons::POD_DELETED, format!("Deleted pod {name}")),
+        Intent::Recreate { why, .. } => (
+            reasons::UPDATE_TARGET,
+            format!("Deleted pod {name} to update it: {why}"),
+        ),
+        Intent::ScaleIn {
+            is_recorded: true, ..
+        } => (reasons::SCALE_IN, format!("Deleted pod {name} to scale in")),
+        _ => return None,
+    };
+    Some(Write::delete(pod).with_event(reason, message))
+}
+
+/// The patch of the pod's status that gives it the gate which `lifecycle` calls for, if it has another.
+fn gate_patch(pod: &Pod, lifecycle: &Lifecycle, now: Timestamp) -> Option<Value> {
+    let desired = lifecycle.gate()?;
+    (traffic::is_gate_open(&pod.view)? != desired).then(|| traffic::gate_patch(desired, now))
+}
+
+fn patch(pod: &Pod, mut patch: Value, labels: LabelChanges) -> Write {
+    for (key, value) in labels {
+        patch["metadata"]["labels"][key] = json!(value);
+    }
+    let references = owner_reference_removals(pod);
+    if !references.is_empty() {
+        patch["metadata"]["ownerReferences"] = references.into();
+    }
+    Write::strategic_patch(pod, patch)
+}

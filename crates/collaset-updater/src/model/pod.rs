@@ -1,0 +1,65 @@
+//! A pod with the control label, and what its labels and annotations say.
+
+use std::sync::Arc;
+
+use drover_core::{meta::MetaExt, pod::PodView};
+use kube::Resource;
+use serde::Deserialize;
+
+use super::{in_place::Progress, lifecycle::Lifecycle, revision::Variant};
+use crate::api::{CollaSet, keys};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "PodView")]
+pub(crate) struct Pod {
+    pub(crate) view: Arc<PodView>,
+    pub(crate) instance_id: Option<i64>,
+    pub(crate) variant: Variant,
+    pub(crate) lifecycle: Lifecycle,
+    /// Of an in-place update that has been written.
+    pub(crate) progress: Option<Box<Progress>>,
+}
+
+drover_runtime::pod_view!(Pod);
+
+impl From<PodView> for Pod {
+    fn from(view: PodView) -> Self {
+        Self {
+            instance_id: instance_id(&view),
+            variant: Variant::of_pod(&view),
+            lifecycle: Lifecycle::of(view.metadata.labels.iter().flatten()),
+            progress: Progress::of(&view).map(Box::new),
+            view: Arc::new(view),
+        }
+    }
+}
+
+impl Pod {
+    pub(crate) fn has_label(&self, label: &str) -> bool {
+        self.label(label).is_some()
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        !self.is_terminating() && !self.view.is_finished()
+    }
+
+    pub(crate) fn is_available(&self) -> bool {
+        self.lifecycle.is_available() && self.view.is_serving()
+    }
+
+    /// The name of the set that controls it.
+    pub(crate) fn set_name(&self) -> Option<&str> {
+        let owner = self.controller()?;
+        (owner.kind == CollaSet::kind(&()) && owner.api_version == CollaSet::api_version(&()))
+            .then_some(&owner.name)
+    }
+}
+
+/// The id in the label of a pod or a PVC.
+pub(crate) fn instance_id(object: &impl Resource) -> Option<i64> {
+    object
+        .label(keys::INSTANCE_ID)?
+        .parse()
+        .ok()
+        .filter(|id| *id >= 0)
+}

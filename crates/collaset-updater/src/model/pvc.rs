@@ -1,0 +1,194 @@
+//! A PersistentVolumeClaim with the control label, and how it compares with a PVC template.
+
+use drover_core::{meta::MetaExt, quantity};
+use drover_runtime::template::Object;
+use k8s_openapi::{
+    api::core::v1::PersistentVolumeClaim, apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::Resource;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::model::revision::{History, PvcTemplate};
+
+pub(crate) const TEMPLATE_NAME: &str = "collaset.kusionstack.io/pvc-template-name";
+pub(crate) const TEMPLATE_HASH: &str = "collaset.kusionstack.io/pvc-template-hash";
+/// An annotation with the UID of a set whose PVCs outlive it. It stands in for an owner reference,
+/// since a foreground deletion of the set would delete the PVC before we could remove that.
+pub(crate) const KEPT_BY: &str = "drover.dev/kept-by";
+/// An annotation on a retained PVC whose pod now mounts another PVC of the same template.
+pub(crate) const SUPERSEDED: &str = "drover.dev/superseded";
+/// An annotation with the hash of a template whose size the API server has refused for this PVC.
+pub(crate) const EXPANSION_REFUSED: &str = "drover.dev/expansion-refused";
+
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = PersistentVolumeClaim)]
+pub(crate) struct Pvc {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Value,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    capacity: Object,
+    allocated_resource_statuses: Object,
+}
+
+/// How a PVC compares with the template of its name.
+#[derive(Debug, PartialEq)]
+pub(crate) enum TemplateMatch {
+    /// It was made from that template, or has been patched to it.
+    Exact,
+    /// At most its labels, annotations and size differ.
+    Patchable,
+    /// Only a new PVC can be as the template asks. The text says why, with the PVC as its subject.
+    Incompatible(String),
+}
+
+/// The size that the spec of a PVC or a template asks for.
+pub(crate) fn requested_size(spec: &Value) -> i128 {
+    quantity::of_json(&spec["resources"]["requests"]["storage"]).unwrap_or(0)
+}
+
+impl Pvc {
+    /// The UID of the set that it belongs to, or that it belonged to until that was deleted.
+    pub(crate) fn owner_uid(&self) -> Option<&str> {
+        self.controller()
+            .map(|owner| &*owner.uid)
+            .or_else(|| self.annotation(KEPT_BY))
+    }
+
+    /// Older PVCs have it only in their name, `<set>-<template>-<suffix>`.
+    pub(crate) fn template_name(&self, set: &str) -> Option<&str> {
+        let in_name = || {
+            Some(
+                self.name()
+                    .strip_prefix(set)?
+                    .strip_prefix('-')?
+                    .rsplit_once('-')?
+                    .0,
+            )
+        };
+        self.label(TEMPLATE_NAME).or_else(in_name)
+    }
+
+    pub(crate) fn size(&self) -> i128 {
+        requested_size(&self.spec)
+    }
+
+    pub(crate) fn is_superseded(&self) -> bool {
+        self.annotation(SUPERSEDED).is_some()
+    }
+
+    /// The template that it was last made or patched from. `None` if no revision has one of its hash: the
+    /// revision may be gone, or another controller may have taken the hash differently.
+    pub(crate) fn source<'a>(&self, history: &History<'a>) -> Option<&'a PvcTemplate> {
+        let hash = self.label(TEMPLATE_HASH)?;
+        history
+            .newest_first()
+            .filter_map(|revision| revision.set_templates())
+            .flat_map(|templates| &templates.pvcs)
+            .find(|template| template.hash == hash)
+    }
+
+    /// `updated_is_current` says that `template` is the one that all pods last had, as in a rollback. A PVC
+    /// that has grown meanwhile then stays as large as it is.
+    pub(crate) fn compare(
+        &self,
+        template: &PvcTemplate,
+        history: &History<'_>,
+        updated_is_current: bool,
+    ) -> TemplateMatch {
+        let desired = &template.written["spec"];
+        if self.cannot_reach(requested_size(desired)) {
+            return TemplateMatch::Incompatible("cannot be expanded by its storage driver".into());
+        }
+        let cannot_change =
+            |field: &str| TemplateMatch::Incompatible(format!("cannot change its {field}"));
+        let Some(source) = self.source(history) else {
+            return self
+                .differing_field(desired)
+                .map_or(TemplateMatch::Patchable, cannot_change);
+        };
+        if source.is_equivalent_to(template) {
+            return TemplateMatch::Exact;
+        }
+        // A template may spell out what the PVC has by default, such as its storage class.
+        let is_so_already = |field: &String| {
+            field
+                .strip_prefix("spec.")
+                .is_some_and(|key| self.spec[key] == desired[key])
+        };
+        if let Some(field) = source
+            .immutable_differences(template)
+            .iter()
+            .find(|field| !is_so_already(field))
+        {
+            return cannot_change(field);
+        }
+        let size = requested_size(desired);
+        if size < requested_size(&source.written["spec"])
+            && size < self.capacity().unwrap_or(self.size())
+            && !updated_is_current
+        {
+            return TemplateMatch::Incompatible("cannot shrink".into());
+        }
+        TemplateMatch::Patchable
+    }
+
+    /// A PVC that has never had a volume holds no data.
+    pub(crate) fn has_been_bound(&self) -> bool {
+        self.spec["volumeName"]
+            .as_str()
+            .is_some_and(|volume| !volume.is_empty())
+    }
+
+    pub(crate) fn capacity(&self) -> Option<i128> {
+        self.status
+            .capacity
+            .get("storage")
+            .and_then(quantity::of_json)
+    }
+
+    fn cannot_reach(&self, size: i128) -> bool {
+        let state = self
+            .status
+            .allocated_resource_statuses
+            .get("storage")
+            .and_then(Value::as_str);
+        state.is_some_and(|state| state.ends_with("Infeasible"))
+            && size >= self.size()
+            && self.capacity().is_some_and(|capacity| capacity < size)
+    }
+
+    /// For a PVC of unknown source, only the fields that the API server stores as they were written count.
+    fn differing_field(&self, desired: &Value) -> Option<&'static str> {
+        let has_mode = |mode| {
+            self.spec["accessModes"]
+                .as_array()
+                .is_some_and(|modes| modes.contains(mode))
+        };
+        let differs = |key| !desired[key].is_null() && desired[key] != self.spec[key];
+        let differences = [
+            (
+                "spec.accessModes",
+                !desired["accessModes"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .all(has_mode),
+            ),
+            ("spec.storageClassName", differs("storageClassName")),
+            ("spec.volumeMode", differs("volumeMode")),
+        ];
+        differences
+            .into_iter()
+            .find(|(_, differs)| *differs)
+            .map(|(field, _)| field)
+    }
+}

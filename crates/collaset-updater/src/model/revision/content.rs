@@ -1,0 +1,237 @@
+//! What a revision holds.
+
+use std::sync::Arc;
+
+use drover_api::schema::RawObject;
+use drover_core::conditions::Cause;
+use drover_core::names::{LABEL_LIMIT, is_dns_subdomain};
+use drover_runtime::{
+    spec,
+    template::{Object, PodTemplate},
+};
+use kube::core::{Selector, SelectorExt};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::normalize;
+use crate::{
+    api::{CollaSetSpec, DecorationTemplate, PodDecorationSpec, keys},
+    compat::{decorations::with_defaults, go_types},
+};
+
+/// A plan holds a copy for each pod or PVC that it creates.
+const SIZE_LIMIT: usize = 256 * 1024;
+
+pub(crate) enum Content {
+    Set(Arc<SetTemplates>),
+    Decoration(Box<DecorationContent>),
+}
+
+/// What a set's pods are made from.
+#[derive(Clone, Debug)]
+pub(crate) struct SetTemplates {
+    pub(crate) pod: PodTemplate,
+    /// In order of name.
+    pub(crate) pvcs: Vec<PvcTemplate>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PvcTemplate {
+    pub(crate) name: String,
+    pub(crate) written: Value,
+    pub(crate) hash: String,
+    normalized: Object,
+}
+
+/// What a decoration adds to a pod.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct DecorationContent {
+    #[serde(default)]
+    pub(crate) template: DecorationTemplate,
+    #[serde(default)]
+    pub(crate) weight: Option<i32>,
+}
+
+/// The fields of a set's spec that make a revision.
+pub(crate) fn set_fields(set: &CollaSetSpec) -> Value {
+    let pod = set.template.as_ref().map(RawObject::to_value);
+    let pvcs = Value::from_iter(set.volume_claim_templates.iter().map(RawObject::to_value));
+    Value::from_iter([
+        ("template", pod.unwrap_or_default()),
+        ("volumeClaimTemplates", pvcs),
+    ])
+}
+
+/// The fields of a decoration's spec that a revision stores.
+pub(crate) fn decoration_fields(decoration: &PodDecorationSpec) -> Result<Value, Cause> {
+    let template = serde_json::to_value(with_defaults(decoration.template.clone()))
+        .map_err(|error| spec::invalid("spec.template", &error.to_string()))?;
+    Ok(Value::from_iter([
+        ("template", template),
+        ("weight", decoration.weight.into()),
+    ]))
+}
+
+/// 32-bit FNV-1, in Kubernetes' alphabet without vowels.
+pub(super) fn hash(text: &str) -> String {
+    let hash = text.bytes().fold(0x811c_9dc5_u32, |hash, byte| {
+        hash.wrapping_mul(0x0100_0193) ^ u32::from(byte)
+    });
+    hash.to_string()
+        .bytes()
+        .map(|digit| char::from(b"456789bcdf"[usize::from(digit - b'0')]))
+        .collect()
+}
+
+/// The `data` of the revision of such fields.
+pub(super) fn data(mut fields: Value) -> Value {
+    fields
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| go_types::rewrite("", fields));
+    if let Value::Object(template) = &mut fields["template"] {
+        template.insert("$patch".into(), json!("replace"));
+    }
+    json!({"spec": fields})
+}
+
+impl Content {
+    pub(crate) fn parse_set(fields: &Value) -> Result<Self, Cause> {
+        if fields["template"].is_null() {
+            return Err(spec::invalid("spec.template", "is required"));
+        }
+        let pod = PodTemplate::parse(&fields["template"])?;
+        let written = &fields["volumeClaimTemplates"];
+        spec::within(
+            "the size of spec.volumeClaimTemplates in bytes",
+            spec::json_size(written),
+            SIZE_LIMIT,
+        )?;
+        let mut pvcs = Vec::<PvcTemplate>::new();
+        for (position, written) in written.as_array().into_iter().flatten().enumerate() {
+            let pvc = PvcTemplate::new(written.as_object().cloned().unwrap_or_default());
+            let is_legal = is_dns_subdomain(&pvc.name)
+                && !pvc.name.contains('.')
+                && pvc.name.len() <= LABEL_LIMIT;
+            if !is_legal || pvcs.iter().any(|other| other.name == pvc.name) {
+                let field = format!("spec.volumeClaimTemplates[{position}].metadata.name");
+                return Err(spec::invalid(
+                    &field,
+                    "must be a volume's name, and differ from the others",
+                ));
+            }
+            pvcs.push(pvc);
+        }
+        pvcs.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(Self::Set(Arc::new(SetTemplates { pod, pvcs })))
+    }
+
+    pub(crate) fn parse_decoration(fields: &Value) -> Result<Self, Cause> {
+        spec::within(
+            "the size of spec.template in bytes",
+            spec::json_size(fields),
+            SIZE_LIMIT,
+        )?;
+        let mut content = DecorationContent::deserialize(fields)
+            .map_err(|error| spec::invalid("spec", &error.to_string()))?;
+        content.template = with_defaults(content.template);
+        Ok(Self::Decoration(Box::new(content)))
+    }
+
+    /// A value that is equal for all contents that differ only in defaults and notation.
+    pub(crate) fn normalized(&self) -> Value {
+        match self {
+            Self::Set(templates) => {
+                let pod = normalize::pod_template(templates.pod.clone()).into_json();
+                std::iter::once(pod)
+                    .chain(
+                        templates
+                            .pvcs
+                            .iter()
+                            .map(|pvc| pvc.normalized.clone().into()),
+                    )
+                    .collect()
+            }
+            Self::Decoration(content) => {
+                let mut template = serde_json::to_value(&content.template).unwrap_or_default();
+                if let Value::Object(template) = &mut template {
+                    normalize::object("", template);
+                }
+                Value::from([template, content.weight.unwrap_or(0).into()])
+            }
+        }
+    }
+
+    pub(crate) fn decoration(&self) -> Option<&DecorationContent> {
+        match self {
+            Self::Decoration(content) => Some(content),
+            Self::Set(_) => None,
+        }
+    }
+
+    pub(crate) fn templates(&self) -> Option<&Arc<SetTemplates>> {
+        match self {
+            Self::Set(templates) => Some(templates),
+            Self::Decoration(_) => None,
+        }
+    }
+}
+
+impl SetTemplates {
+    pub(crate) fn has_pvc(&self, name: &str) -> bool {
+        self.pvcs.iter().any(|template| template.name == name)
+    }
+
+    pub(crate) fn has_same_pvc_names(&self, other: &Self) -> bool {
+        self.pvcs
+            .iter()
+            .map(|pvc| &pvc.name)
+            .eq(other.pvcs.iter().map(|pvc| &pvc.name))
+    }
+
+    pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
+        let mut labels = self.pod.labels.clone();
+        labels.insert(keys::CONTROL.into(), "true".into());
+        selector.matches(&labels)
+    }
+}
+
+impl PvcTemplate {
+    fn new(mut written: Object) -> Self {
+        go_types::rewrite("volumeClaimTemplates", &mut written);
+        let mut normalized = written.clone();
+        normalize::object("", &mut normalized);
+        normalized.retain(|key, _| !["apiVersion", "kind", "status"].contains(&&**key));
+        let written = Value::from(written);
+        let name = written["metadata"]["name"]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned();
+        Self {
+            name,
+            hash: hash(&go_types::print_pvc(&written)),
+            written,
+            normalized,
+        }
+    }
+
+    pub(crate) fn is_equivalent_to(&self, other: &Self) -> bool {
+        self.normalized == other.normalized
+    }
+
+    /// The fields that differ from `other`'s and that an existing PVC cannot take.
+    pub(crate) fn immutable_differences(&self, other: &Self) -> Vec<String> {
+        let immutable = |template: &Self| {
+            let mut spec = template.normalized.get("spec").cloned().unwrap_or_default();
+            spec.pointer_mut("/resources/requests")
+                .and_then(Value::as_object_mut)
+                .map(|requests| requests.remove("storage"));
+            spec.as_object().cloned().unwrap_or_default()
+        };
+        let (ours, theirs) = (immutable(self), immutable(other));
+        let finalizers = |template: &Self| template.written["metadata"]["finalizers"].clone();
+        (normalize::differing_keys(&ours, &theirs).map(|key| format!("spec.{key}")))
+            .chain((finalizers(self) != finalizers(other)).then(|| "metadata.finalizers".into()))
+            .collect()
+    }
+}

@@ -1,0 +1,198 @@
+//! The revisions of one set or decoration.
+
+use std::{collections::HashSet, sync::Arc};
+
+use drover_core::meta::MetaExt;
+use drover_runtime::{Failure, View, Write, json::as_go_prints, names, template::controlled_by};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{
+    content::{self, Content, SetTemplates},
+    view::{COLLISION_LABEL, HASH_LABEL, LazyRevision, Revision, Revisions, UPDATE_CHECKS},
+};
+use crate::model::failures::is_name_taken;
+
+const DEFAULT_LIMIT: usize = 20;
+
+pub(crate) struct History<'a> {
+    /// The revisions that the owner controls, oldest first.
+    owned: Vec<&'a LazyRevision>,
+    known: &'a Revisions,
+}
+
+impl<'a> History<'a> {
+    pub(crate) fn of(owner: &impl View, known: &'a Revisions) -> Self {
+        let is_owned = |revision: &&LazyRevision| {
+            revision
+                .controller()
+                .is_some_and(|controller| controller.uid == owner.uid_str())
+        };
+        let mut owned: Vec<_> = known.iter().filter(is_owned).collect();
+        owned.sort_by_key(|revision| revision.number);
+        Self { owned, known }
+    }
+
+    /// Searches use this order, because they then rarely have to parse an old revision.
+    pub(crate) fn newest_first(&self) -> impl Iterator<Item = &'a LazyRevision> {
+        self.owned.iter().rev().copied()
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&'a LazyRevision> {
+        self.newest_first().find(|revision| revision.name() == name)
+    }
+
+    pub(crate) fn set_templates(&self, name: &str) -> Option<&'a SetTemplates> {
+        Some(self.get(name)?.set_templates()?)
+    }
+
+    /// Finds the revision of `content`, trying the one called `preferred` first. The search compares
+    /// contents rather than names, because another controller may have hashed the name differently.
+    pub(crate) fn find(&self, content: &Content, preferred: &str) -> Option<&'a LazyRevision> {
+        let normalized = content.normalized();
+        self.get(preferred)
+            .into_iter()
+            .chain(self.newest_first())
+            .find(|revision| revision.is_equivalent_to(&normalized))
+    }
+
+    /// Whether another revision has a higher number, as just after a rollback to `revision`.
+    pub(crate) fn has_newer_than(&self, revision: &Revision) -> bool {
+        self.owned
+            .last()
+            .is_some_and(|latest| latest.number > revision.number)
+    }
+
+    /// Whether `revision` is a name that the revisions of `owner` get.
+    pub(crate) fn is_named_after(owner: &impl View, revision: &str) -> bool {
+        revision
+            == name(
+                owner.name(),
+                revision.rsplit('-').next().unwrap_or_default(),
+            )
+    }
+
+    fn next_number(&self) -> i64 {
+        self.owned
+            .last()
+            .map_or(1, |latest| latest.number.saturating_add(1))
+    }
+
+    /// Creates the revision of `fields`, under the first of its possible names that is free.
+    pub(crate) fn create(
+        &self,
+        owner: &impl View,
+        selector: Option<&LabelSelector>,
+        fields: Value,
+        mut collisions: i32,
+        failures: &[Failure],
+    ) -> Write {
+        let data = content::data(fields);
+        let printed = as_go_prints(&data);
+        loop {
+            let hash = content::hash(&format!("{printed}{collisions}"));
+            let name = name(owner.name(), &hash);
+            let mut labels = selector
+                .and_then(|selector| selector.match_labels.clone())
+                .unwrap_or_default();
+            labels.extend([
+                (HASH_LABEL.into(), hash),
+                (COLLISION_LABEL.into(), collisions.to_string()),
+            ]);
+            let metadata = json!({"labels": labels, "ownerReferences": [controlled_by(owner)]});
+            let revision =
+                json!({"metadata": metadata, "revision": self.next_number(), "data": data});
+            let create = Write::create::<Revision>(&name, revision);
+            if self.known.get(&name).is_none() && !is_name_taken(&create, failures) {
+                return create;
+            }
+            collisions = collisions.wrapping_add(1);
+        }
+    }
+
+    /// Takes in the revisions that a namesake of `owner` has left behind.
+    pub(crate) fn adoptions(
+        &self,
+        owner: &impl View,
+        selector: Option<&LabelSelector>,
+    ) -> Vec<Write> {
+        let desired = || {
+            selector
+                .into_iter()
+                .flat_map(|selector| selector.match_labels.iter().flatten())
+        };
+        let is_adoptable = |revision: &&Arc<Revision>| {
+            revision.controller().is_none()
+                && !revision.is_terminating()
+                && revision.name()
+                    == name(owner.name(), revision.label(HASH_LABEL).unwrap_or_default())
+                && desired().all(|(key, value)| revision.label(key) == Some(value))
+        };
+        let adopt = |revision: &Arc<Revision>| {
+            let owners = [revision.owner_references(), &[controlled_by(owner)]].concat();
+            Write::patch(
+                &**revision,
+                json!({"metadata": {"ownerReferences": owners}}),
+            )
+            .tagged("owner")
+            .if_alive(owner)
+        };
+        self.known
+            .iter()
+            .map(|revision| &revision.cached)
+            .filter(is_adoptable)
+            .map(adopt)
+            .collect()
+    }
+
+    /// Makes `updated` the newest, and deletes the oldest of those that are not `in_use`.
+    pub(crate) fn renumber_and_truncate<'n>(
+        &self,
+        updated: &Revision,
+        limit: i32,
+        in_use: impl Iterator<Item = &'n str>,
+    ) -> Vec<Write> {
+        let renumbering = json!({"revision": self.next_number(), "metadata": {"annotations": {UPDATE_CHECKS: null}}});
+        let mut writes = Vec::from_iter(
+            self.has_newer_than(updated)
+                .then(|| Write::patch(updated, renumbering).tagged("number")),
+        );
+        let limit = usize::try_from(limit)
+            .ok()
+            .filter(|limit| *limit > 0)
+            .unwrap_or(DEFAULT_LIMIT);
+        if self.owned.len() > limit + 1 {
+            let in_use: HashSet<_> = in_use.collect();
+            let is_unused = |revision: &&LazyRevision| {
+                revision.name() != updated.name() && !in_use.contains(revision.name())
+            };
+            let expired = self.newest_first().filter(is_unused).skip(limit);
+            writes.extend(
+                expired
+                    .filter(|revision| !revision.is_terminating())
+                    .map(|revision| Write::delete(&*revision.cached)),
+            );
+        }
+        writes
+    }
+}
+
+fn name(owner: &str, hash: &str) -> String {
+    let name = names::join(&owner.replace('.', "-"), hash);
+    match name.find(|c: char| c.is_ascii_alphabetic()) {
+        Some(first_letter) => name[first_letter..].to_owned(),
+        None => name,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::name;
+
+    #[test]
+    fn a_name_is_fit_for_a_label() {
+        assert_eq!(name("7-up.example", "64785cc885"), "up-example-64785cc885");
+        assert_eq!(name(&"a".repeat(253), "64785cc885").len(), 63);
+    }
+}

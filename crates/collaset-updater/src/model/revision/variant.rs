@@ -1,0 +1,97 @@
+//! What a pod is rendered from.
+
+use std::{fmt, sync::Arc};
+
+use drover_core::{meta::MetaExt, pod::PodView};
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::api::keys;
+
+/// One revision of one decoration.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
+pub(crate) struct DecorationRevision {
+    pub(crate) name: String,
+    pub(crate) revision: String,
+}
+
+/// A revision of a set, with some revisions of decorations.
+#[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Variant {
+    pub(crate) revision: Arc<str>,
+    /// In order of name.
+    decorations: Box<[DecorationRevision]>,
+}
+
+impl Variant {
+    pub(crate) fn new(
+        revision: Arc<str>,
+        decorations: impl IntoIterator<Item = DecorationRevision>,
+    ) -> Self {
+        let mut decorations: Vec<_> = decorations.into_iter().collect();
+        decorations.sort();
+        decorations.dedup_by(|a, b| a.name == b.name);
+        Self {
+            revision,
+            decorations: decorations.into(),
+        }
+    }
+
+    /// The labels say the same as the annotation, and stand in for one that is corrupt.
+    pub(crate) fn of_pod(pod: &PodView) -> Self {
+        let labelled = |(key, revision): (&String, &String)| {
+            Some(DecorationRevision {
+                name: key.strip_prefix(keys::DECORATION_PREFIX)?.into(),
+                revision: revision.clone(),
+            })
+        };
+        let decorations: Vec<_> = pod
+            .json_annotation(keys::DECORATIONS)
+            .unwrap_or_else(|| pod.labels().iter().filter_map(labelled).collect());
+        Self::new(
+            pod.label(keys::REVISION).unwrap_or_default().into(),
+            decorations,
+        )
+    }
+
+    pub(crate) fn with_revision(&self, revision: &Arc<str>) -> Self {
+        Self {
+            revision: revision.clone(),
+            decorations: self.decorations.clone(),
+        }
+    }
+
+    pub(crate) fn decorations(&self) -> &[DecorationRevision] {
+        &self.decorations
+    }
+
+    /// The revision that it has of the decoration called `name`.
+    pub(crate) fn decoration(&self, name: &str) -> Option<&str> {
+        self.decorations
+            .iter()
+            .find(|applied| applied.name == name)
+            .map(|applied| &*applied.revision)
+    }
+
+    /// The names of all ControllerRevisions in the variant.
+    pub(crate) fn revision_names(&self) -> impl Iterator<Item = &str> {
+        self.decorations
+            .iter()
+            .map(|applied| &*applied.revision)
+            .chain([&*self.revision])
+    }
+
+    pub(crate) fn decorations_as_json(&self) -> String {
+        json!(self.decorations).to_string()
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.revision)?;
+        self.decorations
+            .iter()
+            .try_for_each(|applied| write!(f, "+{}", applied.revision))
+    }
+}

@@ -1,0 +1,135 @@
+//! A cached ControllerRevision, and the revisions that one round of a reconcile reads.
+
+use std::{cell::OnceCell, collections::BTreeMap, ops::Deref, sync::Arc};
+
+use drover_api::schema::RawObject;
+use drover_core::meta::MetaExt;
+use k8s_openapi::{
+    api::apps::v1::ControllerRevision, apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use kube::Resource;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::content::{Content, DecorationContent, SetTemplates};
+
+pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
+/// An annotation with what the API server has said about updates to the revision.
+pub(crate) const UPDATE_CHECKS: &str = "drover.dev/update-checks";
+pub(super) const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";
+
+/// A ControllerRevision, whose data stays JSON text.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = ControllerRevision)]
+#[serde(from = "Stored")]
+pub(crate) struct Revision {
+    metadata: ObjectMeta,
+    pub(super) number: i64,
+    /// The data is kept only if a set or a decoration controls the revision.
+    data: Option<RawObject>,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    #[serde(deserialize_with = "drover_core::meta::slim")]
+    metadata: ObjectMeta,
+    #[serde(default)]
+    revision: i64,
+    #[serde(default)]
+    data: Option<RawObject>,
+}
+
+impl From<Stored> for Revision {
+    fn from(stored: Stored) -> Self {
+        let mut revision = Self {
+            metadata: stored.metadata,
+            number: stored.revision,
+            data: None,
+        };
+        if revision
+            .controller()
+            .is_some_and(|owner| ["CollaSet", "PodDecoration"].contains(&&*owner.kind))
+        {
+            revision.data = stored.data;
+        }
+        revision
+    }
+}
+
+impl Revision {
+    fn parse(&self) -> Option<Content> {
+        let fields = &self.data.as_ref()?.to_value()["spec"];
+        match &*self.controller()?.kind {
+            "CollaSet" => Content::parse_set(fields).ok(),
+            _ => Content::parse_decoration(fields).ok(),
+        }
+    }
+
+    pub(crate) fn collision_count(&self) -> i32 {
+        self.label(COLLISION_LABEL)
+            .and_then(|count| count.parse().ok())
+            .unwrap_or(0)
+    }
+}
+
+/// A revision whose data is parsed on first use. It lives for one round, because the parsed data
+/// takes about ten times the memory of its JSON.
+pub(crate) struct LazyRevision {
+    pub(crate) cached: Arc<Revision>,
+    content: OnceCell<Option<Content>>,
+}
+
+impl Deref for LazyRevision {
+    type Target = Revision;
+
+    fn deref(&self) -> &Revision {
+        &self.cached
+    }
+}
+
+impl LazyRevision {
+    /// Returns `None` if the revision belongs to another kind, or if its data is invalid.
+    fn content(&self) -> Option<&Content> {
+        self.content.get_or_init(|| self.cached.parse()).as_ref()
+    }
+
+    pub(crate) fn set_templates(&self) -> Option<&Arc<SetTemplates>> {
+        self.content()?.templates()
+    }
+
+    pub(crate) fn decoration(&self) -> Option<&DecorationContent> {
+        self.content()?.decoration()
+    }
+
+    /// Whether the revision's content has the given [normalized](Content::normalized) form.
+    pub(crate) fn is_equivalent_to(&self, normalized: &Value) -> bool {
+        self.content()
+            .is_some_and(|content| content.normalized() == *normalized)
+    }
+}
+
+/// The revisions that one round reads, by name.
+#[derive(Default)]
+pub(crate) struct Revisions(BTreeMap<String, LazyRevision>);
+
+impl Revisions {
+    pub(crate) fn get(&self, name: &str) -> Option<&LazyRevision> {
+        self.0.get(name)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &LazyRevision> {
+        self.0.values()
+    }
+
+    pub(crate) fn extend(&mut self, revisions: impl IntoIterator<Item = Arc<Revision>>) {
+        for cached in revisions {
+            self.0.insert(
+                cached.name().to_owned(),
+                LazyRevision {
+                    cached,
+                    content: OnceCell::new(),
+                },
+            );
+        }
+    }
+}

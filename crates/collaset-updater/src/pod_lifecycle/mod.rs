@@ -1,0 +1,55 @@
+//! The controller for the lifecycle of pods that have the control label but no set. These are the
+//! pods of other operators, and the pods that a set has released.
+
+mod decide;
+mod observe;
+mod plan;
+
+use std::sync::Arc;
+
+use decide::Decision;
+use drover_runtime::{Controller, Failure, Manager, Plan};
+use jiff::Timestamp;
+use observe::Observed;
+
+use crate::{
+    caches::{Caches, keys_of},
+    model::pod::Pod,
+};
+
+pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
+    // Only a pod that is in an operation or out of service depends on rules and Services.
+    let for_rules = caches.pods.index_if(|pod| {
+        pod.set_name().is_none()
+            && (!pod.is_available() || pod.lifecycle.all_running().next().is_some())
+    });
+    let for_services = for_rules.clone();
+    manager
+        .controller("podopslifecycle", &caches.pods)
+        .with_predicate(|pod| pod.set_name().is_none())
+        .watches(&caches.rules, move |rule| keys_of(for_rules.all(rule)))
+        .watches(&caches.services, move |service| {
+            keys_of(for_services.all(service))
+        })
+        .build(manager, PodLifecycleController(caches.clone()));
+}
+
+struct PodLifecycleController(Caches);
+
+impl Controller for PodLifecycleController {
+    type Object = Pod;
+    type Observed = Observed;
+    type Decision<'a> = Decision;
+
+    fn observe(&self, object: Arc<Self::Object>) -> Observed {
+        observe::observe(object, &self.0)
+    }
+
+    fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) -> Decision {
+        decide::decide(observed, failures, now)
+    }
+
+    fn plan(_: &Observed, decision: &Decision) -> Plan {
+        plan::plan(decision)
+    }
+}

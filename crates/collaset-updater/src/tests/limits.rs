@@ -1,0 +1,45 @@
+//! A ResourceContext that is close to the size that the API server can store.
+
+use super::*;
+use crate::model::context::{SCALE_OUT_SIZE_LIMIT, UPDATE_SIZE_LIMIT};
+
+/// A set of two pods, which shares its context with a set whose entry has about `bytes`.
+fn sharing_with(bytes: usize) -> World {
+    let mut world = World::settled(2);
+    let mut entries = world.entries().to_vec();
+    entries.push(json!({"id": 1000, "data": {"Owner": "t", "padding": "x".repeat(bytes)}}));
+    world.is_stepwise = false;
+    world.patch(
+        "ResourceContext",
+        "s",
+        json!({"spec": {"contexts": entries}}),
+    );
+    world
+}
+
+#[test]
+fn a_set_that_cannot_scale_out_still_replaces_updates_and_scales_in() {
+    let mut world = sharing_with(SCALE_OUT_SIZE_LIMIT - 2000);
+    world
+        .edit("replicas", json!(100))
+        .settle()
+        .assert_says("LimitExceeded: spec.replicas is 100");
+    assert_eq!(world.lose_pod(0).settle().ids(), ["0", "1"]);
+    // The default maxUnavailable is a quarter of the pods that exist, not of the hundred.
+    assert_eq!(world.image("b").settle().images(), ["b", "b"]);
+    assert_eq!(world.fewest_ready(), 1);
+    assert!(world.set().is("Stalled"));
+    world.edit("replicas", json!(1)).settle().assert_clean();
+}
+
+#[test]
+fn a_full_context_keeps_room_for_lost_pods_and_for_scaling_in() {
+    let mut world = sharing_with(UPDATE_SIZE_LIMIT);
+    world
+        .edit(POLICY, json!("Replace"))
+        .image("b")
+        .settle()
+        .assert_says("LimitExceeded: the ResourceContext s has reached");
+    assert_eq!(world.lose_pod(0).settle().ids(), ["0", "1"]);
+    world.edit("replicas", json!(0)).settle().assert_clean();
+}

@@ -1,0 +1,60 @@
+//! The controller for PodTransitionRules. It stores in their status which pods have passed, and the
+//! controller of each pod reads that.
+
+mod decide;
+mod observe;
+mod plan;
+mod status;
+
+use std::sync::Arc;
+
+use decide::Decision;
+use drover_runtime::{Controller, Failure, Manager, Plan, StatusUpdate};
+use jiff::Timestamp;
+use observe::Observed;
+
+use crate::{
+    api::PodTransitionRule,
+    caches::{Caches, keys_of},
+};
+
+pub(crate) fn register(manager: &mut Manager, caches: &Caches) {
+    let [for_pods, for_sets, for_rules] = [(); 3].map(|()| caches.rules_by_namespace.clone());
+    manager
+        .controller("podtransitionrule", &caches.rules)
+        .watches(&caches.pods, move |pod| keys_of(for_pods.all(pod)))
+        .watches(&caches.sets, move |set| keys_of(for_sets.all(set)))
+        .watches(&caches.rules, move |changed| {
+            keys_of(
+                for_rules
+                    .all(changed)
+                    .into_iter()
+                    .filter(|other| other.metadata.name != changed.metadata.name),
+            )
+        })
+        .build(manager, TransitionRuleController(caches.clone()));
+}
+
+struct TransitionRuleController(Caches);
+
+impl Controller for TransitionRuleController {
+    type Object = PodTransitionRule;
+    type Observed = Observed;
+    type Decision<'a> = Decision;
+
+    fn observe(&self, object: Arc<Self::Object>) -> Observed {
+        observe::observe(object, &self.0)
+    }
+
+    fn decide(observed: &Observed, _: &[Failure], now: Timestamp) -> Decision {
+        decide::decide(observed, now)
+    }
+
+    fn plan(observed: &Observed, decision: &Decision) -> Plan {
+        plan::plan(observed, decision)
+    }
+
+    fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<Self::Object> {
+        status::status(observed, decision)
+    }
+}
