@@ -6,7 +6,8 @@ use clap::Args;
 use drover_runtime::{parse_duration, spec::IntOrPercent};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-/// Defaults for the fields that a CollaSet leaves unset. KusionStack's CRD lacks two of those fields.
+/// Defaults for the fields that a CollaSet leaves unset. KusionStack's CRD lacks two of those
+/// fields.
 #[derive(Args, Clone, Debug)]
 #[command(about = None, long_about = None, next_help_heading = "CollaSets")]
 pub struct Options {
@@ -28,8 +29,8 @@ fn parse_limit(text: &str) -> Result<IntOrPercent, &'static str> {
     let value = text
         .parse()
         .map_or_else(|_| IntOrString::String(text.to_owned()), IntOrString::Int);
-    let share = IntOrPercent::parse("", &value)
+    let limit = IntOrPercent::parse("", &value)
         .ok()
-        .filter(|share| share.of(100) > 0);
-    share.ok_or("expected a number or a percentage above 0, such as 1 or 25%")
+        .filter(|limit| limit.of(100) > 0);
+    limit.ok_or("expected a number or a percentage above 0, such as 1 or 25%")
 }

@@ -66,7 +66,7 @@ async fn a_rollout_left_at_three_steps_ends_with_one_restart_each(lab: Lab) -> R
         set["status"]["updatedRevision"].clone();
     written["spec"] = json!({"containers": before[0]["spec"]["containers"]});
     written["spec"]["containers"][1]["image"] = json!(NEW);
-    // One pod waits for a load balancer, and one for a PodTransitionRule whose verdict has no
+    // One pod waits for a load balancer, and one for a PodTransitionRule whose result has no
     // timestamp.
     let mut draining = in_update(&["pre-checked", "preparing"]);
     draining["metadata"]["finalizers"] = json!([HOLD]);

@@ -1,17 +1,17 @@
 //! The kinds of `apps.kusionstack.io/v1alpha1`. Doc comments here are the CRDs' descriptions.
 
-mod collaset;
 mod decoration;
 pub mod keys;
 mod resource_context;
+mod set;
 mod transition_rule;
 
 use crate::{cel::limit_name, schema::crd_with_optional_spec as crd};
-pub use collaset::*;
 pub use decoration::*;
 use drover_core::names::LABEL_LIMIT;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 pub use resource_context::*;
+pub use set::*;
 pub use transition_rule::*;
 
 /// The name goes into the key of a label, after `pd-`.

@@ -11,7 +11,8 @@ pub(crate) const INJECT_POLICY: &str = "injectPolicy";
 pub(crate) const BEFORE: &str = "BeforePrimaryContainer";
 pub(crate) const AFTER: &str = "AfterPrimaryContainer";
 
-/// With the policies that KusionStack's webhook fills in.
+/// Fills in the default policies, as KusionStack's webhook does. They are part of a revision's
+/// hash.
 pub(crate) fn with_defaults(mut template: DecorationTemplate) -> DecorationTemplate {
     let fill = |policy: &mut String, default: &str| {
         policy.push_str(if policy.is_empty() { default } else { "" })
@@ -34,8 +35,9 @@ pub(crate) fn with_defaults(mut template: DecorationTemplate) -> DecorationTempl
     template
 }
 
-/// Directives that remove the references to decorations that KusionStack adds. With a second owner, a pod
-/// outlives its set's foreground deletion; with no other, it is deleted with the decoration.
+/// Strategic merge directives that remove the owner references to decorations that KusionStack adds
+/// to a pod. A pod with a second owner outlives the foreground deletion of its set, and a pod with
+/// no other owner is deleted with the decoration.
 pub(crate) fn owner_reference_removals(pod: &impl Resource) -> Vec<Value> {
     let references = pod.owner_references().iter().filter(|owner| {
         owner.kind == PodDecoration::kind(&())

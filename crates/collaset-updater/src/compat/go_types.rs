@@ -1,5 +1,5 @@
-//! Templates in the form that KusionStack's Go types give them, which its hashes are taken of. Unlike
-//! those types, this keeps the fields that it does not know.
+//! Rewrites templates into the form that KusionStack's Go types give them, because KusionStack
+//! hashes that form. Unlike the Go types, this code keeps unknown fields.
 
 use drover_core::quantity;
 use drover_runtime::{json::as_go_prints, template::Object};
@@ -18,7 +18,7 @@ pub(crate) const TEXT_MAPS: [&str; 6] = [
 ];
 pub(crate) const QUANTITIES: [&str; 2] = ["sizeLimit", "divisor"];
 
-/// Scalars that Go leaves out when they are false, 0 or empty, wherever they stand.
+/// Scalars that Go omits when they are false, 0 or empty, whatever their parent is.
 const OMITTED_IF_ZERO: &str = "apiVersion audience chapAuthDiscovery chapAuthSession containerName \
     datasetName datasetUUID directory dnsPolicy effect failureThreshold group \
     host hostIP hostIPC hostNetwork hostPID hostPort hostname imagePullPolicy \
@@ -60,7 +60,7 @@ const PVC_FIELDS: [&str; 26] = [
     "values",
 ];
 
-/// Rewrites `object`, the value of the field `name`. It means the same afterwards.
+/// Rewrites `object`, which is the value of the field `name`, without changing its effect.
 pub(crate) fn rewrite(name: &str, object: &mut Object) {
     object.retain(|key, value| {
         let key = &**key;
@@ -108,7 +108,7 @@ pub(crate) fn rewrite(name: &str, object: &mut Object) {
 /// Whether Go leaves out the field `key` of `parent` when it is false, 0 or empty.
 fn omits_zero(parent: &str, key: &str) -> bool {
     match key {
-        // In these two, they are pointers.
+        // In these two volume sources, the fields are pointers.
         "readOnly" | "fsType" => !["csi", "azureDisk"].contains(&parent),
         "value" => ["env", "tolerations"].contains(&parent),
         "key" | "operator" => parent == "tolerations",
@@ -120,7 +120,7 @@ fn omits_zero(parent: &str, key: &str) -> bool {
     }
 }
 
-/// The shortest exact spelling in the notation that `quantity` is written in.
+/// Rewrites `quantity` in the shortest exact form of the notation that it uses.
 fn canonicalize(quantity: &mut Value) {
     let Some(nanos) = quantity::of_json(quantity) else {
         return;

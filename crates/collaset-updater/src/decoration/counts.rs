@@ -141,7 +141,7 @@ pub(super) fn describe(set: &CollaSet, pod: &Pod, state: &str) -> String {
     )
 }
 
-/// Why a set will not get on by itself.
+/// Why a set will not make progress until someone acts.
 fn set_blocker(set: &CollaSet) -> String {
     match set
         .status

@@ -49,7 +49,8 @@ pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) 
     );
     let first_pod = decorated_pods(observed).next();
 
-    // The finalizer keeps the revisions while a pod has one. Without them, it could only be recreated.
+    // The finalizer keeps the revisions while a pod has one. Without them, it could only be
+    // recreated.
     let writes = match (&spec, updated) {
         _ if decoration.is_terminating() && first_pod.is_some() => Vec::new(),
         _ if decoration.is_terminating() => Vec::from_iter(Write::remove_finalizer(

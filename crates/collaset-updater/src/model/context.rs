@@ -1,4 +1,4 @@
-//! A ResourceContext: the instance ids that sets hold, and what the next pod of each is made from.
+//! A ResourceContext, which stores the instance ids of sets and the state of each instance.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -45,7 +45,7 @@ type Data = BTreeMap<String, String>;
 #[serde(from = "Stored")]
 pub(crate) struct Context {
     metadata: ObjectMeta,
-    /// Each entry as it reads, and as it is stored.
+    /// The parsed and the stored form of each entry.
     entries: BTreeMap<i64, (Entry, Data)>,
     /// The size of the whole object as JSON, in bytes.
     size: usize,
@@ -64,19 +64,19 @@ pub(crate) struct Entry {
     /// The set's name.
     pub(crate) owner: Arc<str>,
     pub(crate) variant: Variant,
-    /// It has had no pod yet.
+    /// The instance has not had a pod yet.
     pub(crate) is_new: bool,
-    /// Its pod is deleted for an update.
+    /// The pod is deleted for an update.
     pub(crate) is_recreating: bool,
-    /// Once its pod is deleted, its PVCs go by their policy, and then the entry.
+    /// Once the pod is gone, the retention policy is applied to the PVCs and the entry is removed.
     pub(crate) is_scaling_in: bool,
-    /// The id whose pod is to replace this one's.
+    /// The id of the instance that replaces this one.
     pub(crate) replacement: Option<i64>,
-    /// The id whose pod this one's is to replace.
+    /// The id of the instance that this one replaces.
     pub(crate) origin: Option<i64>,
-    /// Of its next pod's name. Being stored first, it makes a create that is sent twice one pod.
+    /// The suffix of the next pod's name. It is stored first, so a repeated create makes one pod.
     pub(crate) suffix: Option<Arc<str>>,
-    /// The UID of the pod that `podToDelete` means, where each pod of the id has the same name.
+    /// The UID of the pod that `podToDelete` refers to, if all pods of the instance have one name.
     pub(crate) uid_to_delete: Option<Arc<str>>,
 }
 
@@ -118,14 +118,14 @@ impl Entry {
             is_scaling_in: flag(SCALING_IN),
             replacement: id(REPLACEMENT),
             origin: id(ORIGIN),
-            // It goes into names.
+            // The suffix becomes part of object names.
             suffix: text(SUFFIX)
                 .filter(|suffix| suffix.len() == SUFFIX_LENGTH && is_dns_subdomain(suffix)),
             uid_to_delete: text(UID_TO_DELETE),
         }
     }
 
-    /// Keys that others have added to `data` stay.
+    /// Writes the entry into `data`, keeping the keys that other controllers have added.
     fn merged_into(&self, mut data: Data) -> Data {
         let flag = |flag: bool| flag.then(|| "true".to_owned());
         let is_decorated = !self.variant.decorations().is_empty();

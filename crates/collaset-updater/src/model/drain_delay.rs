@@ -1,5 +1,5 @@
-//! How long a pod stays out of service before it is updated or deleted, so that proxies stop sending
-//! it requests and those in flight can end.
+//! How long a pod stays out of service before it is updated or deleted, so that proxies stop
+//! sending it requests and those in flight can end.
 
 use jiff::SignedDuration;
 
@@ -10,7 +10,7 @@ use crate::{Options, api::CollaSet};
 pub(crate) struct DrainDelays {
     update: Option<SignedDuration>,
     scale_in: Option<SignedDuration>,
-    /// For a pod that a Service selects, where the set names no delay.
+    /// The delay for a pod that a Service selects, if the set specifies none.
     default: SignedDuration,
 }
 
@@ -19,7 +19,8 @@ pub(crate) struct DrainDelays {
 pub(crate) enum Purpose {
     Update,
     ScaleIn,
-    /// It has the label `to-delete`: by request, after its replacement, or because its set is deleted.
+    /// The pod has the label `to-delete`, because a user has asked for its deletion, because it has
+    /// been replaced, or because its set is being deleted.
     Deletion,
 }
 

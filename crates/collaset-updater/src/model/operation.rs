@@ -1,4 +1,4 @@
-//! The next write to one pod: what its writer intends, carried through the lifecycle.
+//! Computes the next write to one pod, which carries the controller's intent through the lifecycle.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -27,10 +27,10 @@ use crate::{
     reasons,
 };
 
-/// What a pod's writer wants of it.
+/// What the controller wants to do to a pod.
 #[derive(Clone, Copy, Default)]
 pub(crate) enum Intent<'a> {
-    /// Nothing: what was written is finished, and what was not is undone.
+    /// An update that has been written is finished, and any other operation of the set is undone.
     #[default]
     None,
     InPlace {
@@ -40,19 +40,19 @@ pub(crate) enum Intent<'a> {
     Recreate {
         why: &'a str,
     },
-    /// The pod is deleted once the set has recorded that its id is to go.
+    /// The pod is deleted only once the ResourceContext records that its instance is scaled in.
     ScaleIn {
         is_recorded: bool,
     },
 }
 
-/// Labels to set, or with `None` to remove.
+/// Labels to set. `None` removes a label.
 pub(crate) type LabelChanges = BTreeMap<String, Option<String>>;
 
 #[derive(Default)]
 pub(crate) struct NextStep {
     pub(crate) write: Option<Write>,
-    /// The write is the in-place update itself, and no step before or after it.
+    /// Whether the write is the in-place update itself, rather than a step before or after it.
     pub(crate) is_update: bool,
     pub(crate) requeue_at: Option<Timestamp>,
 }
@@ -83,8 +83,8 @@ impl<'a> Operations<'a> {
         }
     }
 
-    /// When `pod` will have been out of service for its delay. `None` until `lifecycle` allows the work.
-    pub(crate) fn delay_ends(
+    /// When the drain delay of `pod` ends. Returns `None` until `lifecycle` allows the operation.
+    pub(crate) fn delay_end(
         &self,
         pod: &Pod,
         lifecycle: &Lifecycle,
@@ -101,7 +101,7 @@ impl<'a> Operations<'a> {
                 .iter()
                 .any(|service| service.selects(&pod.view)),
         );
-        // With no delay, the clock of whoever wrote the stamp does not matter.
+        // Without a delay, the clock of the process that wrote the label must not matter.
         if delay.is_zero() {
             Some(Timestamp::MIN)
         } else {
@@ -118,7 +118,7 @@ impl<'a> Operations<'a> {
         })
     }
 
-    /// `labels` go into the same write.
+    /// The next step for `pod`. The write also makes the changes in `labels`.
     pub(crate) fn next_step(
         &self,
         pod: &Pod,
@@ -166,7 +166,7 @@ impl<'a> Operations<'a> {
             Intent::ScaleIn { .. } => Some(Purpose::ScaleIn),
             Intent::None => None,
         };
-        let due = purpose.and_then(|purpose| self.delay_ends(pod, &lifecycle, purpose));
+        let due = purpose.and_then(|purpose| self.delay_end(pod, &lifecycle, purpose));
         let may_act = is_drained && due.is_some_and(|due| due <= now);
         let deadlines = [
             due,
@@ -247,7 +247,7 @@ impl<'a> Operations<'a> {
         Some(Write::strategic_patch(pod, outcome).tagged("resize-outcome"))
     }
 
-    /// What keeps a live pod from being available and at rest.
+    /// What an active pod waits for, unless it is available and has no operation in progress.
     pub(crate) fn waiting_for(&self, pod: &Pod) -> Option<String> {
         let lifecycle = &pod.lifecycle;
         let blocker = |stage| {
@@ -273,9 +273,9 @@ impl<'a> Operations<'a> {
                     .min_by_key(|id| *id == SET_OPERATION)?
                 {
                     SET_OPERATION | DELETE_OPERATION => {
-                        Some("its operationDelaySeconds are passing".into())
+                        Some("it is waiting for operationDelaySeconds".into())
                     }
-                    id => Some(format!("the operation {id:?} is under way")),
+                    id => Some(format!("the operation {id:?} is in progress")),
                 }
             })
             .or_else(|| blocker(Stage::PostCheck))
@@ -292,7 +292,7 @@ impl<'a> Operations<'a> {
     }
 }
 
-/// Begins, finishes or undoes our operations, as an operator does.
+/// Begins, finishes or undoes the controller's operations, as any user of the lifecycle does.
 fn declare_operations(
     lifecycle: &mut Lifecycle,
     pod: &Pod,
@@ -301,7 +301,7 @@ fn declare_operations(
     now: Timestamp,
     timestamp: &str,
 ) {
-    let was_ours = [SET_OPERATION, DELETE_OPERATION]
+    let had_operation = [SET_OPERATION, DELETE_OPERATION]
         .iter()
         .any(|id| lifecycle.running(id).is_some());
     match intent {
@@ -327,11 +327,11 @@ fn declare_operations(
         lifecycle.undo(DELETE_OPERATION);
     }
 
-    let is_only_ours = lifecycle.all_running().all(|id| id == SET_OPERATION);
+    let has_no_other_operation = lifecycle.all_running().all(|id| id == SET_OPERATION);
     if is_marked_for_deletion || matches!(intent, Intent::Recreate { .. } | Intent::ScaleIn { .. })
     {
         lifecycle.set_preparing_to_delete(Some(timestamp));
-    } else if was_ours && is_only_ours {
+    } else if had_operation && has_no_other_operation {
         lifecycle.set_preparing_to_delete(None);
     }
 }
@@ -365,7 +365,7 @@ fn deletion(pod: &Pod, intent: Intent<'_>, is_marked_for_deletion: bool) -> Opti
     Some(Write::delete(pod).with_event(reason, message))
 }
 
-/// The patch of the pod's status that gives it the gate which `lifecycle` calls for, if it has another.
+/// The status patch that sets the readiness gate as `lifecycle` requires, if the gate differs.
 fn gate_patch(pod: &Pod, lifecycle: &Lifecycle, now: Timestamp) -> Option<Value> {
     let desired = lifecycle.gate()?;
     (traffic::is_gate_open(&pod.view)? != desired).then(|| traffic::gate_patch(desired, now))

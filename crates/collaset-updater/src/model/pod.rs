@@ -1,4 +1,4 @@
-//! A pod with the control label, and what its labels and annotations say.
+//! A pod with the control label, and the state that its labels and annotations hold.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ pub(crate) struct Pod {
     pub(crate) instance_id: Option<i64>,
     pub(crate) variant: Variant,
     pub(crate) lifecycle: Lifecycle,
-    /// Of an in-place update that has been written.
+    /// The progress of an in-place update that has been written to the pod.
     pub(crate) progress: Option<Box<Progress>>,
 }
 
@@ -47,7 +47,7 @@ impl Pod {
         self.lifecycle.is_available() && self.view.is_serving()
     }
 
-    /// The name of the set that controls it.
+    /// The name of the set that controls the pod.
     pub(crate) fn set_name(&self) -> Option<&str> {
         let owner = self.controller()?;
         (owner.kind == CollaSet::kind(&()) && owner.api_version == CollaSet::api_version(&()))

@@ -22,8 +22,8 @@ use crate::{
     reasons,
 };
 
-/// Whether the controller writes this label. A template that has one, as when it was copied from a
-/// pod, would otherwise have each new pod deleted or replaced.
+/// Whether the controller manages this label. Such labels are removed from a template: one that was
+/// copied from a pod could otherwise get each new pod deleted or replaced.
 pub(crate) fn is_managed_label(key: &String) -> bool {
     use keys::*;
     [
@@ -51,8 +51,8 @@ pub(crate) struct RenderedTemplate {
 }
 
 impl RenderedTemplate {
-    /// Applies the decorations of `variant` to `templates`. `draft` is the name and the content of one
-    /// more decoration, which has no revision yet.
+    /// Applies the decorations of `variant` to `templates`. `draft` is the name and the content of
+    /// one more decoration, which has no revision yet.
     pub(crate) fn new(
         templates: &Arc<SetTemplates>,
         variant: &Variant,
@@ -105,7 +105,7 @@ impl RenderedTemplate {
         })
     }
 
-    /// The pod of `id`. `claims` are the names of those for the blueprint's PVC templates.
+    /// The pod of instance `id`. `pvcs` has the name of one PVC for each PVC template.
     pub(crate) fn pod(
         &self,
         set: &CollaSet,
@@ -155,8 +155,8 @@ impl RenderedTemplate {
         )
     }
 
-    /// Withholds `write` unless the API server would accept such a pod. Fields are validated strictly when
-    /// a template becomes a revision, and not again.
+    /// Makes `write` depend on the API server accepting such a pod. Fields are validated strictly
+    /// when a template becomes a revision, and not after that.
     pub(crate) fn guard(&self, set: &CollaSet, write: Write, fields: FieldValidation) -> Write {
         write.if_accepted(self.dry_run(set).with_field_validation(fields))
     }
@@ -169,7 +169,7 @@ pub(crate) fn revision_not_found(revision: &str) -> Cause {
     )
 }
 
-/// For an object that is only created in a dry run.
+/// The name of an object that is created only in a dry run.
 pub(crate) fn dry_run_name(set: &impl Resource) -> String {
     names::join(set.name(), "trial")
 }

@@ -13,8 +13,9 @@ use crate::model::revision::{History, PvcTemplate};
 
 pub(crate) const TEMPLATE_NAME: &str = "collaset.kusionstack.io/pvc-template-name";
 pub(crate) const TEMPLATE_HASH: &str = "collaset.kusionstack.io/pvc-template-hash";
-/// An annotation with the UID of a set whose PVCs outlive it. It stands in for an owner reference,
-/// since a foreground deletion of the set would delete the PVC before we could remove that.
+/// An annotation with the UID of a set that retains its PVCs. It replaces the owner reference,
+/// because a foreground deletion of the set would delete the PVC before the controller could remove
+/// that.
 pub(crate) const KEPT_BY: &str = "drover.dev/kept-by";
 /// An annotation on a retained PVC whose pod now mounts another PVC of the same template.
 pub(crate) const SUPERSEDED: &str = "drover.dev/superseded";
@@ -42,11 +43,11 @@ struct Status {
 /// How a PVC compares with the template of its name.
 #[derive(Debug, PartialEq)]
 pub(crate) enum TemplateMatch {
-    /// It was made from that template, or has been patched to it.
+    /// The PVC was created from the template, or has been patched to match it.
     Exact,
-    /// At most its labels, annotations and size differ.
+    /// At most the labels, the annotations and the size differ.
     Patchable,
-    /// Only a new PVC can be as the template asks. The text says why, with the PVC as its subject.
+    /// Only a new PVC can match the template. The text says why, with the PVC as its subject.
     Incompatible(String),
 }
 
@@ -56,14 +57,15 @@ pub(crate) fn requested_size(spec: &Value) -> i128 {
 }
 
 impl Pvc {
-    /// The UID of the set that it belongs to, or that it belonged to until that was deleted.
+    /// The UID of the set that owns the PVC, or that owned it until the set was deleted.
     pub(crate) fn owner_uid(&self) -> Option<&str> {
         self.controller()
             .map(|owner| &*owner.uid)
             .or_else(|| self.annotation(KEPT_BY))
     }
 
-    /// Older PVCs have it only in their name, `<set>-<template>-<suffix>`.
+    /// The name of the PVC's template. Older PVCs have it only in their name,
+    /// `<set>-<template>-<suffix>`.
     pub(crate) fn template_name(&self, set: &str) -> Option<&str> {
         let in_name = || {
             Some(
@@ -85,8 +87,9 @@ impl Pvc {
         self.annotation(SUPERSEDED).is_some()
     }
 
-    /// The template that it was last made or patched from. `None` if no revision has one of its hash: the
-    /// revision may be gone, or another controller may have taken the hash differently.
+    /// The template from which the PVC was last created or patched. Returns `None` if no revision
+    /// has a template with the PVC's hash: the revision may be gone, or another controller may hash
+    /// differently.
     pub(crate) fn source<'a>(&self, history: &History<'a>) -> Option<&'a PvcTemplate> {
         let hash = self.label(TEMPLATE_HASH)?;
         history
@@ -96,8 +99,8 @@ impl Pvc {
             .find(|template| template.hash == hash)
     }
 
-    /// `updated_is_current` says that `template` is the one that all pods last had, as in a rollback. A PVC
-    /// that has grown meanwhile then stays as large as it is.
+    /// `updated_is_current` says that `template` is the one that all pods last had, as in a
+    /// rollback. A PVC that has grown meanwhile then stays as large as it is.
     pub(crate) fn compare(
         &self,
         template: &PvcTemplate,
@@ -105,7 +108,7 @@ impl Pvc {
         updated_is_current: bool,
     ) -> TemplateMatch {
         let desired = &template.written["spec"];
-        if self.cannot_reach(requested_size(desired)) {
+        if self.is_expansion_infeasible(requested_size(desired)) {
             return TemplateMatch::Incompatible("cannot be expanded by its storage driver".into());
         }
         let cannot_change =
@@ -119,7 +122,7 @@ impl Pvc {
             return TemplateMatch::Exact;
         }
         // A template may spell out what the PVC has by default, such as its storage class.
-        let is_so_already = |field: &String| {
+        let is_already_set = |field: &String| {
             field
                 .strip_prefix("spec.")
                 .is_some_and(|key| self.spec[key] == desired[key])
@@ -127,7 +130,7 @@ impl Pvc {
         if let Some(field) = source
             .immutable_differences(template)
             .iter()
-            .find(|field| !is_so_already(field))
+            .find(|field| !is_already_set(field))
         {
             return cannot_change(field);
         }
@@ -155,7 +158,7 @@ impl Pvc {
             .and_then(quantity::of_json)
     }
 
-    fn cannot_reach(&self, size: i128) -> bool {
+    fn is_expansion_infeasible(&self, size: i128) -> bool {
         let state = self
             .status
             .allocated_resource_statuses
@@ -166,7 +169,8 @@ impl Pvc {
             && self.capacity().is_some_and(|capacity| capacity < size)
     }
 
-    /// For a PVC of unknown source, only the fields that the API server stores as they were written count.
+    /// Compares a PVC whose source template is unknown. Only the fields that the API server stores
+    /// unchanged are compared.
     fn differing_field(&self, desired: &Value) -> Option<&'static str> {
         let has_mode = |mode| {
             self.spec["accessModes"]

@@ -1,4 +1,5 @@
-//! Whether traffic reaches a pod: its readiness gate, and the finalizers of traffic controllers.
+//! Tells whether traffic reaches a pod, from its readiness gate and the finalizers of traffic
+//! controllers.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,8 +18,8 @@ pub(crate) const GATE: &str = "pod.kusionstack.io/service-ready";
 const PROTECTION_PREFIX: &str = "prot.podopslifecycle.kusionstack.io";
 pub(crate) const AVAILABLE_CONDITIONS: &str = "pod.kusionstack.io/available-conditions";
 
-/// How long a node may take to report that a pod with a closed gate is not ready. By then Kubernetes
-/// has given up on the node, too.
+/// How long a node may take to report that a pod with a closed gate is unready. By then, Kubernetes
+/// considers the node unreachable too.
 const UNREADY_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Clone, Debug, Deserialize, Resource)]
@@ -56,7 +57,7 @@ fn gate(pod: &PodView) -> Option<&Condition> {
     conditions::find(&pod.status.conditions, GATE)
 }
 
-/// `None` for a pod that was made without the gate, which cannot be added later.
+/// Returns `None` for a pod that was created without the gate, which cannot be added later.
 pub(crate) fn is_gate_open(pod: &PodView) -> Option<bool> {
     let has_gate = pod
         .spec
@@ -101,7 +102,7 @@ pub(crate) fn drain_blocker(pod: &PodView, now: Timestamp) -> Option<String> {
     is_routed.then(|| "it has yet to turn unready".to_owned())
 }
 
-/// Why the traffic controllers that the pod expects cannot be said to have taken it on.
+/// Describes a finalizer that the pod expects from a traffic controller and does not have yet.
 pub(crate) fn missing_finalizer(pod: &PodView, services: &[Arc<Service>]) -> Option<String> {
     let text = pod
         .annotation(AVAILABLE_CONDITIONS)
@@ -114,7 +115,7 @@ pub(crate) fn missing_finalizer(pod: &PodView, services: &[Arc<Service>]) -> Opt
             "its annotation {AVAILABLE_CONDITIONS} cannot be read"
         ));
     };
-    let is_void = |key: &str| match key.split('/').collect::<Vec<_>>()[..] {
+    let is_irrelevant = |key: &str| match key.split('/').collect::<Vec<_>>()[..] {
         ["Service", namespace, name] => {
             pod.metadata.namespace.as_deref() != Some(namespace)
                 || !services
@@ -125,7 +126,7 @@ pub(crate) fn missing_finalizer(pod: &PodView, services: &[Arc<Service>]) -> Opt
     };
     let (_, finalizer) = expected_finalizers?
         .into_iter()
-        .find(|(key, finalizer)| !pod.has_finalizer(finalizer) && !is_void(key))?;
+        .find(|(key, finalizer)| !pod.has_finalizer(finalizer) && !is_irrelevant(key))?;
     Some(format!(
         "a traffic controller has yet to add the finalizer {finalizer:?}"
     ))

@@ -58,7 +58,8 @@ pub(super) fn prepare_missing_pods(instances: &mut Instances, desired: &Desired<
     wait_for_pvcs_in_use(instances, desired);
 }
 
-/// Two pods must never use one PVC. A terminating pod may still run, indefinitely if its node is lost.
+/// Two pods must never use one PVC. A terminating pod may still run, indefinitely if its node is
+/// lost.
 fn wait_for_pvcs_in_use(instances: &mut Instances, desired: &Desired<'_>) {
     let mut needed_by = HashMap::new();
     for (id, instance) in &instances.by_id {
@@ -146,8 +147,8 @@ fn new_suffix(inputs: &Inputs<'_>, id: i64, entry: &Entry) -> Arc<str> {
 
 /// The creates for the instances whose entries are stored, in one group for each kind and variant.
 ///
-/// A failed create may change entries instead. An instance whose name is taken gets a new suffix, and
-/// instances whose old revision is refused move to the updated revision.
+/// A failed create may change entries instead. An instance whose name is taken gets a new suffix,
+/// and instances whose old revision is refused move to the updated revision.
 pub(super) fn create_missing(instances: &mut Instances, desired: &Desired<'_>) -> Vec<Vec<Write>> {
     let mut by_variant = BTreeMap::<Variant, Vec<i64>>::new();
     for (id, instance) in &instances.by_id {

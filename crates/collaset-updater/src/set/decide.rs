@@ -223,8 +223,8 @@ fn for_valid_set<'a>(
     decision
 }
 
-/// A template becomes a revision only if the API server accepts it in dry runs, so that no pod is ever
-/// deleted for a successor that cannot be created.
+/// A template becomes a revision only if the API server accepts it in dry runs, so that no pod is
+/// ever deleted for a successor that cannot be created.
 fn create_revision(
     inputs: &Inputs<'_>,
     spec: &ValidatedSpec,
@@ -291,7 +291,11 @@ fn scale_out_error(inputs: &Inputs<'_>, instances: &Instances) -> Option<Cause> 
         &instances.changes(&inputs.pvcs),
     );
     (size > SCALE_OUT_SIZE_LIMIT).then(|| {
-        let message = format!("spec.replicas is {}, which would make the ResourceContext {} larger than the limit of {SCALE_OUT_SIZE_LIMIT} bytes", inputs.set.replicas(), inputs.set.context_name());
+        let (replicas, context) = (inputs.set.replicas(), inputs.set.context_name());
+        let message = format!(
+            "spec.replicas is {replicas}, which would make the ResourceContext {context} larger \
+             than the limit of {SCALE_OUT_SIZE_LIMIT} bytes"
+        );
         Cause::new(LIMIT_EXCEEDED, message)
     })
 }
@@ -323,6 +327,8 @@ fn for_instances(desired: &Desired<'_>, mut instances: Instances) -> Decision {
         .revisions
         .extend(instances.update_checks.next_write(set));
     if desired.is_template_stored {
+        // The stored entries count too, because the write to the context may fail.
+        let stored = inputs.observed.entries().map(|(_, entry)| &entry.variant);
         let variants = inputs.observed.pods.iter().map(|pod| &pod.variant).chain(
             instances
                 .by_id
@@ -433,8 +439,8 @@ fn add_pvc_writes(
     }
 }
 
-/// Adopts, marks or deletes the PVCs of an instance with an active pod. `mounts` has the number of the
-/// set's pods that mount each PVC.
+/// Adopts, marks or deletes the PVCs of an instance with an active pod. `mounts` has the number of
+/// the set's pods that mount each PVC.
 fn mounted_pvc_writes(
     desired: &Desired<'_>,
     mounts: &HashMap<&str, usize>,

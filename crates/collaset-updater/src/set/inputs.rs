@@ -29,8 +29,8 @@ pub(super) struct Inputs<'a> {
     pub(super) history: History<'a>,
     pub(super) pvcs: Pvcs,
     pub(super) operations: Operations<'a>,
-    /// The ownerless pods that a set of this name has created and has not excluded. A restore from a
-    /// backup and an orphaning deletion leave such pods.
+    /// The ownerless pods that a set of this name has created and has not excluded. A restore from
+    /// a backup and an orphaning deletion leave such pods.
     pub(super) adoptable_pods: Vec<&'a Arc<Pod>>,
     pub(super) failures: &'a [Failure],
     pub(super) now: Timestamp,
@@ -78,8 +78,9 @@ impl<'a> Inputs<'a> {
             .chain(self.adoptable_pods.iter().copied())
     }
 
-    /// The last revision on which all pods were ready. A set that was restored without its status may
-    /// be in the middle of a rollout, so it uses the revision of any pod that is not on `updated`.
+    /// The last revision on which all pods were ready. A set that was restored without its status
+    /// may be in the middle of a rollout, so it uses the revision of any pod that is not on
+    /// `updated`.
     pub(super) fn current_revision<'r>(&'r self, updated: &'r str) -> &'r str {
         match self.set.current_revision() {
             "" => self

@@ -27,8 +27,8 @@ pub(super) struct Instances {
     /// The set's pods that belong to no instance, except for terminating ones.
     pub(super) unassigned: Vec<(Arc<Pod>, Unassigned)>,
     pub(super) update_checks: UpdateChecks,
-    /// `maxUnavailable` pods are unavailable on a new revision. No further pod gets that revision, not
-    /// even one that is unready, lost or new.
+    /// `maxUnavailable` pods are unavailable on a new revision. No further pod gets that revision,
+    /// not even one that is unready, lost or new.
     pub(super) is_rollout_stuck: bool,
     /// The number of instances that scaling out has added in this round.
     pub(super) scaled_out: usize,
@@ -141,7 +141,8 @@ impl Instances {
         if pod.is_terminating() && !inputs.set.has_sequence_names() {
             return None;
         }
-        // KusionStack's CRD lets the selector change. The pods from before that stay, and are updated.
+        // KusionStack's CRD lets the selector change. The pods from before that stay, and are
+        // updated.
         let predates_selector = || {
             inputs
                 .history
@@ -232,7 +233,8 @@ impl Instances {
         (id, self.by_id.entry(id).or_insert(Instance::new(entry)))
     }
 
-    /// The entries that differ from the stored ones. An id is freed once it has nothing left to delete.
+    /// The entries that differ from the stored ones. An id is freed once it has nothing left to
+    /// delete.
     pub(super) fn changes(&self, pvcs: &Pvcs) -> Changes {
         let entries = self.by_id.iter().map(|(id, instance)| {
             let is_freed = instance.entry.is_scaling_in

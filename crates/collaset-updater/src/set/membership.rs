@@ -212,8 +212,8 @@ pub(super) fn adopt(pod: &Pod, set: &CollaSet, id: i64) -> Write {
         )
 }
 
-/// The next writes of an exclusion. The PVCs are released first, because the next pod of the instance
-/// would otherwise mount them.
+/// The next writes of an exclusion. The PVCs are released first, because the next pod of the
+/// instance would otherwise mount them.
 pub(super) fn exclusion(pod: &Pod, inputs: &Inputs<'_>) -> Vec<Write> {
     let mut writes: Vec<_> = inputs.pvcs.exclusions(pod).collect();
     if writes.is_empty() {

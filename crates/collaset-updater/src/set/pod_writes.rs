@@ -55,7 +55,8 @@ impl<'a> PodWrites<'a> {
     /// Adds the writes that depend on the refusals among all pods.
     pub(super) fn finish(&mut self) {
         self.writes.revisions.extend(self.refusal_record.take());
-        // One refusal delays the start of all updates. Meanwhile those pods must be kept in service.
+        // One refusal delays the start of all updates. Meanwhile those pods must be kept in
+        // service.
         if self.is_update_start_refused {
             for instance in std::mem::take(&mut self.starting) {
                 if let Some(pod) = instance.active_pod() {
@@ -153,7 +154,8 @@ impl<'a> PodWrites<'a> {
             Action::Recreate(why, successor) => {
                 self.recreate(checks, instance, pod, why, successor)
             }
-            // A pod that has left service for the update stays out, rather than return for one round.
+            // A pod that has left service for the update stays out, rather than return for one
+            // round.
             Action::AwaitDryRuns if instance.operation() == Some(UPDATE) => {}
             Action::None
             | Action::AwaitDryRuns
@@ -207,7 +209,8 @@ impl<'a> PodWrites<'a> {
         }
         if !step.is_update {
             write = write.if_accepted(Write::strategic_patch(pod, change.patch(&pod.view)));
-            // Under another policy, a pod whose resize is refused is recreated, and has to drain anyway.
+            // Under another policy, a pod whose resize is refused is recreated, and has to drain
+            // anyway.
             if set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::InPlaceOnly
                 && let Some(resize) = change.restarting_resize(&pod.view)
             {
@@ -218,7 +221,8 @@ impl<'a> PodWrites<'a> {
         self.start_update(instance, write);
     }
 
-    /// No pod is drained or deleted if the API server refuses its successor or its deletion in a dry run.
+    /// No pod is drained or deleted if the API server refuses its successor or its deletion in a
+    /// dry run.
     fn recreate(
         &mut self,
         checks: &UpdateChecks,

@@ -14,7 +14,8 @@ use crate::{
     reasons,
 };
 
-/// The stored status with new counts and revisions. `updated` is the revision of the present template.
+/// The stored status with new counts and revisions. `updated` is the revision of the present
+/// template.
 pub(super) fn count(inputs: &Inputs<'_>, updated: Option<&LazyRevision>) -> CollaSetStatus {
     let (set, observed) = (inputs.set, inputs.observed);
     let mut status = set.status.clone().unwrap_or_default();

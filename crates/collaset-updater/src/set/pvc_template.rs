@@ -16,8 +16,9 @@ use crate::{
     },
 };
 
-/// A retained PVC has no owner, and may carry the label by which Argo CD tracks the set. Without these
-/// options, Argo CD would take the PVC for a resource that was removed from Git, and delete it.
+/// A retained PVC has no owner, and may carry the label by which Argo CD tracks the set. Without
+/// these options, Argo CD would take the PVC for a resource that was removed from Git, and delete
+/// it.
 const ARGO_CD_OPTIONS: [(&str, &[&str]); 2] = [
     (
         "argocd.argoproj.io/sync-options",
@@ -26,8 +27,8 @@ const ARGO_CD_OPTIONS: [(&str, &[&str]); 2] = [
     ("argocd.argoproj.io/compare-options", &["IgnoreExtraneous"]),
 ];
 
-/// The annotations to set on a PVC without an owner, given a way to read its `present` ones. Options that
-/// it has already, with whatever value, stay as they are.
+/// The annotations to set on a PVC without an owner. `present` reads the PVC's annotations. Options
+/// that the PVC already has keep their values.
 pub(super) fn argo_cd_annotations<'a>(present: impl Fn(&str) -> Option<&'a str>) -> Object {
     let mut annotations = Object::new();
     for (key, desired) in ARGO_CD_OPTIONS {
@@ -58,7 +59,7 @@ pub(super) fn render(
     template: &PvcTemplate,
     id: i64,
 ) -> Value {
-    // Fields that a PVC does not have stay in, so that the API server names them.
+    // Unknown fields are kept, so that the API server reports them.
     let mut pvc = without_ignored_fields(template.written.clone());
     let part = |key: &str| {
         pvc["metadata"][key]
@@ -94,9 +95,9 @@ pub(super) fn render(
     pvc
 }
 
-/// The merge patch that gives `claim` the labels, annotations and size of `new`, or `None` if it has them.
-/// `new` and `old` are [rendered](render), and `old` is from the PVC's source, if that is known. What
-/// the template has not changed stays as others have left it.
+/// The merge patch that gives `pvc` the labels, annotations and size of `new`, or `None` if it has
+/// them. `new` and `old` are [rendered](render), and `old` is from the PVC's source template, if
+/// that is known. Values that the template has not changed are left alone.
 pub(super) fn patch(pvc: &Pvc, old: Option<&Value>, new: &Value) -> Option<Value> {
     let mut patch = json!({});
     for part in ["labels", "annotations"] {

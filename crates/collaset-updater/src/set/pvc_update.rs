@@ -47,7 +47,7 @@ pub(super) enum PvcUpdate {
     NewUnusedPvc(String),
 }
 
-/// Whether no container can have written to the `claim` of `pod`. `None` stands for a PVC that is not cached.
+/// Whether `pod` cannot have written any data to `pvc`. `None` stands for a PVC that is not cached.
 fn is_unused(pvc: Option<&Pvc>, pod: &Pod) -> bool {
     !pod.view.is_scheduled() && !pvc.is_some_and(Pvc::has_been_bound)
 }
@@ -111,7 +111,8 @@ impl PvcUpdater<'_> {
         Some(PvcPatch { write, fallback })
     }
 
-    /// Whether the next pod of `id` would keep its PVCs if it were made from `new` rather than `old`.
+    /// Whether the next pod of `id` would keep its PVCs if it were made from `new` rather than
+    /// `old`.
     pub(super) fn keeps_pvcs(&self, id: i64, old: &SetTemplates, new: &SetTemplates) -> bool {
         let volumes = old
             .pod
@@ -165,11 +166,11 @@ impl PvcUpdater<'_> {
                     .and_then(|id| self.pvcs.mounted_as(id, pod, &volume.name))
                     .is_none();
             }
-            // A PVC that the pod template names is the user's to change, as in a Deployment.
-            let names_it =
+            // The user may change a PVC that the pod template mounts by name, as in a Deployment.
+            let mounts_it =
                 |other: &Value| other["persistentVolumeClaim"]["claimName"] == volume.claim_name;
             own.is_none_or(|own| own.has_pvc(&volume.name))
-                && !volumes.into_iter().flatten().any(names_it)
+                && !volumes.into_iter().flatten().any(mounts_it)
         };
         pod.view
             .spec

@@ -209,7 +209,11 @@ impl Pvcs {
             Default::default()
         };
         annotations.insert(KEPT_BY.into(), json!(is_retained.then(|| set.uid_str())));
-        let metadata = json!({"ownerReferences": owners(pvc, set, !is_retained), "labels": labels, "annotations": annotations});
+        let metadata = json!({
+            "ownerReferences": owners(pvc, set, !is_retained),
+            "labels": labels,
+            "annotations": annotations,
+        });
         let write = Write::patch(pvc, json!({"metadata": metadata})).tagged("owner");
         if is_retained {
             write
@@ -242,12 +246,15 @@ impl Pvcs {
         id: i64,
         pod: &'a Pod,
     ) -> impl Iterator<Item = Write> {
-        self.of_id(id).filter(|pvc| self.is_owned(pvc)).filter_map(move |pvc| {
-            let mounted = self.mounted_as(id, pod, pvc.template_name(self.set.name())?)?;
-            let is_superseded = mounted.name() != pvc.name();
-            let patch = || json!({"metadata": {"annotations": {SUPERSEDED: is_superseded.then_some("true")}}});
-            (is_superseded != pvc.is_superseded()).then(|| Write::patch(pvc, patch()))
-        })
+        self.of_id(id)
+            .filter(|pvc| self.is_owned(pvc))
+            .filter_map(move |pvc| {
+                let mounted = self.mounted_as(id, pod, pvc.template_name(self.set.name())?)?;
+                let is_superseded = mounted.name() != pvc.name();
+                let value = is_superseded.then_some("true");
+                (is_superseded != pvc.is_superseded())
+                    .then(|| Write::annotate(pvc, SUPERSEDED, value))
+            })
     }
 
     /// Assigns the PVCs of an adopted pod to its instance. `is_per_pod` tells them from the PVCs
@@ -290,12 +297,20 @@ impl Pvcs {
             .map(|pvc| delete(pvc, "whenScaled"))
     }
 
+    /// Releases the PVCs of a pod that is excluded.
     pub(super) fn exclusions<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = Write> {
-        self.mounted_by(pod).filter(|pvc| self.is_owned(pvc)).map(|pvc| {
+        let release = |pvc: &Pvc| {
             let mut annotations = argo_cd_annotations(|key| pvc.annotation(key));
             annotations.insert(KEPT_BY.into(), json!(null));
-            let owners = owners(pvc, &self.set, false);
-            let metadata = json!({"ownerReferences": owners, "labels": {keys::ORPHANED: "true"}, "annotations": annotations});
-            Write::patch(pvc, json!({"metadata": metadata})).tagged("owner") })
+            let metadata = json!({
+                "ownerReferences": owners(pvc, &self.set, false),
+                "labels": {keys::ORPHANED: "true"},
+                "annotations": annotations,
+            });
+            Write::patch(pvc, json!({"metadata": metadata})).tagged("owner")
+        };
+        self.mounted_by(pod)
+            .filter(|pvc| self.is_owned(pvc))
+            .map(release)
     }
 }

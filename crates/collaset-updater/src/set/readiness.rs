@@ -140,7 +140,7 @@ pub(super) fn of(instances: &Instances, desired: &Desired<'_>) -> Readiness {
         Some((pod, _)) => Readiness::Working(about(
             reasons::SCALING,
             &format!("pod {}", pod.name()),
-            "it has no place in the set",
+            "it belongs to no instance of the set",
         )),
         None if staying().count() < desired.spec.replicas => {
             Readiness::working(reasons::SCALING, count)
@@ -170,8 +170,11 @@ fn waiting_for<'a>(inputs: &Inputs<'_>, instance: &'a Instance) -> Option<(Rank,
     let Some(pod) = instance.active_pod() else {
         let (reason, why) = match &instance.action {
             Action::Wait(cause) => (&*cause.reason, &*cause.message),
-            _ if instance.pod.is_some() => (reasons::SCALING, "it has ended, and is not gone yet"),
-            _ if instance.entry.is_scaling_in => (reasons::SCALING, "it is being given up"),
+            _ if instance.pod.is_some() => (
+                reasons::SCALING,
+                "it is finished or terminating, and still exists",
+            ),
+            _ if instance.entry.is_scaling_in => (reasons::SCALING, "it is being scaled in"),
             _ => (reasons::SCALING, "it has no pod yet"),
         };
         return Some((Rank::Unavailable, reason, why.into()));

@@ -72,7 +72,7 @@ fn scale_in(instance: &mut Instance, desired: &Desired<'_>) {
         instance.entry.is_scaling_in = instance.active_pod().is_none_or(|pod| {
             let delay_end = inputs
                 .operations
-                .delay_ends(pod, &pod.lifecycle, Purpose::ScaleIn);
+                .delay_end(pod, &pod.lifecycle, Purpose::ScaleIn);
             has_begun && delay_end.is_some_and(|end| end <= inputs.now)
         });
     }
@@ -111,7 +111,8 @@ fn scale_out(instances: &mut Instances, desired: &Desired<'_>) {
         spec.replicas
             .saturating_sub(spec.partition + already_updated)
     };
-    // Ids with retained PVCs are reused first. With sequence names, the lowest id always comes next.
+    // Ids with retained PVCs are reused first. With sequence names, the lowest id always comes
+    // next.
     let ids_with_pvcs = desired.inputs.pvcs.ids().into_iter();
     let mut preferred: BTreeSet<_> = ids_with_pvcs
         .filter(|id| !set.has_sequence_names() && instances.is_free(*id))
@@ -177,7 +178,8 @@ fn listed_for_deletion(instances: &mut Instances, set: &CollaSet) -> HashSet<i64
             .map(|pod| pod.name())
             .chain(sequence_name.as_deref())
             .any(|name| names.contains(name));
-        // Every pod of the instance has the sequence name, and the request is only for the first one.
+        // Every pod of the instance has the sequence name, and the request is only for the first
+        // one.
         let first = || pod.as_ref().map_or(NO_UID, |pod| pod.uid_str()).into();
         let uid = &mut instance.entry.uid_to_delete;
         *uid = (is_listed && sequence_name.is_some()).then(|| uid.take().unwrap_or_else(first));
@@ -198,8 +200,8 @@ fn deletion_order(
     listed: &HashSet<i64>,
     ids_with_pvcs: &HashSet<i64>,
 ) -> Ordering {
-    // As in a StatefulSet, the highest id is removed, whatever state the pods are in. The same ids, and so the
-    // same PVCs, then come back when the set grows or is created again.
+    // As in a StatefulSet, the highest id is removed, whatever state the pods are in. The same ids,
+    // and so the same PVCs, then come back when the set grows or is created again.
     let goes_by_ordinal = set.has_sequence_names() || !set.spec.volume_claim_templates.is_empty();
     let priority = |(id, instance): (&i64, &Instance)| {
         // A replacement counts under its origin, so a request for either pod applies to both.

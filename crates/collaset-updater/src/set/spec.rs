@@ -23,8 +23,8 @@ const MAX_REPLICAS: usize = 10_000;
 pub(super) struct ValidatedSpec {
     pub(super) replicas: usize,
     pub(super) selector: Selector,
-    /// The template's labels that the selector refers to. PVCs get them, so that a later set with the
-    /// same selector finds the PVCs.
+    /// The template's labels that the selector refers to. PVCs get them, so that a later set with
+    /// the same selector finds the PVCs.
     pub(super) selected_labels: BTreeMap<String, String>,
     /// `None` if the templates are invalid.
     pub(super) templates: Option<ValidatedTemplates>,

@@ -164,8 +164,8 @@ fn next_pod_variant(
     } else {
         &entry.variant.revision
     };
-    // The recorded decorations are kept if the last pod was deleted to get them, perhaps because of a
-    // label that admission adds. They are also kept if the newer ones have not worked so far.
+    // The recorded decorations are kept if the last pod was deleted to get them, perhaps because of
+    // a label that admission adds. They are also kept if the newer ones have not worked so far.
     let keeps_decorations = entry.is_recreating || (is_rollout_stuck && !entry.is_new);
     let recorded = entry.variant.with_revision(revision);
     if keeps_decorations && desired.renderer.target(&recorded).is_ok() {
@@ -204,7 +204,8 @@ fn choose_scope(instances: &mut Instances, desired: &Desired<'_>) {
         } else {
             spec.partition == 0
         };
-        // Reverting the template ends a canary. A pod that was included from another set is no canary.
+        // Reverting the template ends a canary. A pod that was included from another set is no
+        // canary.
         instance.in_scope = is_selected
             || (desired.updated_is_current
                 && inputs.history.get(&instance.variant().revision).is_some());
@@ -221,7 +222,8 @@ fn update_keeps_data(desired: &Desired<'_>, id: i64, old: &str) -> bool {
         .is_none_or(|(old, new)| desired.pvc_updater().keeps_pvcs(id, old, new))
 }
 
-/// Adds the decorations that select the next pod of `id`, given the labels that they add themselves.
+/// Adds the decorations that select the next pod of `id`, given the labels that they add
+/// themselves.
 fn with_decorations(
     mut variant: Variant,
     id: i64,

@@ -1,5 +1,5 @@
-//! Tears down a terminating set. The retained PVCs are released first, then the pods are drained and
-//! deleted, then the other PVCs are deleted, and finally the ids are freed.
+//! Tears down a terminating set. The retained PVCs are released first, then the pods are drained
+//! and deleted, then the other PVCs are deleted, and finally the ids are freed.
 
 use drover_core::{
     conditions::{self, Cause},

@@ -112,7 +112,8 @@ fn order(instances: &Instances, desired: &Desired<'_>) -> Vec<i64> {
     order
 }
 
-/// Whether the set has begun an operation on its pod, and the pod is leaving service or has left it.
+/// Whether the set has begun an operation on its pod, and the pod is leaving service or has left
+/// it.
 fn is_out_of_service(instance: &Instance) -> bool {
     instance.operation().is_some()
         && instance
@@ -143,8 +144,8 @@ struct ActionChooser<'a> {
 }
 
 impl ActionChooser<'_> {
-    /// The action that `pod` needs, regardless of `maxUnavailable`. `replacement` is the variant of the
-    /// instance that is replacing this one.
+    /// The action that `pod` needs, regardless of `maxUnavailable`. `replacement` is the variant of
+    /// the instance that is replacing this one.
     fn choose(
         &mut self,
         id: i64,
@@ -215,7 +216,7 @@ impl ActionChooser<'_> {
             None => Action::None,
         };
         match &action {
-            Action::InPlace(change, _) if !change.fits_containers_of(&pod.view) => {
+            Action::InPlace(change, _) if !change.matches_containers_of(&pod.view) => {
                 self.recreate("admission gives a new pod other containers", to)
             }
             _ => action,
@@ -275,7 +276,8 @@ impl ActionChooser<'_> {
         let action = match self.policy {
             UpgradePolicy::Replace => self.replace(to),
             UpgradePolicy::Recreate => self.recreate("the policy is Recreate", to),
-            // Under an unknown policy no update starts, and this only ends those that are under way.
+            // Under an unknown policy no update starts, and this only ends those that are under
+            // way.
             UpgradePolicy::InPlaceIfPossible
             | UpgradePolicy::InPlaceOnly
             | UpgradePolicy::Unknown => self.in_place(from, to, is_resize_unapplied),
@@ -304,7 +306,7 @@ impl ActionChooser<'_> {
             },
             Err(field) => Err(field),
         };
-        let possible = |change: InPlaceChange| match change.removal() {
+        let possible = |change: InPlaceChange| match change.removed_amount() {
             Some(field) if !is_resize_unapplied => Err(field),
             _ => Ok(change),
         };

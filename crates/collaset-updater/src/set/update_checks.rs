@@ -42,7 +42,7 @@ struct Refusal {
     message: String,
     /// How many times in a row the update was refused.
     count: u32,
-    /// In Unix seconds.
+    /// The time of the next attempt, in Unix seconds.
     retry_at: i64,
 }
 
@@ -172,8 +172,8 @@ impl UpdateChecks {
         ))
     }
 
-    /// Records that the API server has refused the patch or the deletion of a drained pod. Once that is
-    /// stored, the pod goes back into service until the retry is due.
+    /// Records that the API server has refused the patch or the deletion of a drained pod. Once
+    /// that is stored, the pod goes back into service until the retry is due.
     pub(super) fn record_refusal(
         &self,
         from: &Variant,

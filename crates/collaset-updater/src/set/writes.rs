@@ -8,10 +8,11 @@ pub(super) struct Writes {
     pub(super) set: Vec<Write>,
     pub(super) revisions: Vec<Write>,
     pub(super) pods: Vec<Write>,
-    /// The updates of pods that are already out of service. A refusal in `update_starts` must not delay
-    /// them, so they have another tag.
+    /// The updates of pods that are already out of service. A refusal in `update_starts` must not
+    /// delay them, so they have another tag.
     pub(super) drained_updates: Vec<Write>,
-    /// The first writes of updates, which the API server is likely to refuse for all pods or for none.
+    /// The first writes of updates, which the API server is likely to refuse for all pods or for
+    /// none.
     pub(super) update_starts: Vec<Write>,
     pub(super) pvcs: Vec<Write>,
     /// The patches that make PVCs match a changed template.

@@ -37,11 +37,10 @@ fn a_spec_from_which_no_pod_can_be_made_touches_none_and_names_its_field() {
     }
 }
 
-#[test]
-fn an_invalid_field_stops_only_what_it_governs() {
-    // Whether the set still updates, and whether it still scales in.
+/// A field, an invalid value, a part of the error, and whether the set still updates and scales in.
+fn invalid_fields() -> [(&'static str, Value, &'static str, (bool, bool)); 12] {
     let (no_update, no_scale_in, both) = ((false, true), (true, false), (true, true));
-    let cases = [
+    [
         (
             "template.spec",
             json!([]),
@@ -114,8 +113,12 @@ fn an_invalid_field_stops_only_what_it_governs() {
             "claimUpdatePolicy: must be Patch or Recreate",
             both,
         ),
-    ];
-    for (field, value, part, (updates, scales_in)) in cases {
+    ]
+}
+
+#[test]
+fn an_invalid_field_stops_only_what_it_governs() {
+    for (field, value, part, (updates, scales_in)) in invalid_fields() {
         let mut world = with_pvcs(2);
         world
             .settle()

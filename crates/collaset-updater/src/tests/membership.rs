@@ -271,3 +271,26 @@ fn shrinking_by_the_new_pod_of_a_replacement_spares_the_other_pods() {
         }
     }
 }
+
+#[test]
+fn only_pods_without_a_set_are_reconciled_on_their_own() {
+    let reconciles = |world: &World| -> f64 {
+        let families = world.cluster.registry().gather();
+        let totals = families
+            .iter()
+            .filter(|family| family.name() == "controller_runtime_reconcile_total")
+            .flat_map(|family| family.get_metric());
+        totals
+            .filter(|total| {
+                total
+                    .get_label()
+                    .iter()
+                    .any(|label| label.value() == "podopslifecycle")
+            })
+            .map(|total| total.get_counter().get_value())
+            .sum()
+    };
+    let mut world = World::settled(1);
+    assert_eq!(reconciles(world.image("b").settle()), 0.0);
+    assert!(reconciles(world.label(0, keys::TO_EXCLUDE, Some("1")).settle()) > 0.0);
+}

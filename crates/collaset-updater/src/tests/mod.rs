@@ -53,7 +53,8 @@ fn mounted(world: &World, id: usize) -> Value {
         .clone()
 }
 
-/// A set whose pods will have PVCs that may be recreated and are deleted when they are no longer used.
+/// A set whose pods will have PVCs that may be recreated and are deleted when they are no longer
+/// used.
 fn with_disposable_pvcs(replicas: usize) -> World {
     let mut world = with_pvcs(replicas);
     world.edit(PVC_POLICY, json!("Recreate")).edit(

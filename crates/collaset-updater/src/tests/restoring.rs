@@ -1,6 +1,7 @@
 use super::*;
 
-/// Leaves the objects as a restore from a backup does: without owners, and the set without its status.
+/// Leaves the objects as a restore from a backup does: without owners, and the set without its
+/// status.
 fn restore(world: &mut World, kinds: &[&str]) {
     let spec = world.set()["spec"].clone();
     world

@@ -376,8 +376,8 @@ impl World {
         );
     }
 
-    /// Runs the controllers until they write, or else lets the kubelet report on one pod. Returns `false`
-    /// if nothing has happened.
+    /// Runs the controllers until they write, or else lets the kubelet report on one pod. Returns
+    /// `false` if nothing has happened.
     pub(super) fn step(&mut self) -> bool {
         self.cluster.advance(Duration::from_millis(1));
         let mut writes = Vec::new();

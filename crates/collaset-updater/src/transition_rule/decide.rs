@@ -21,7 +21,8 @@ use crate::{
     reasons,
 };
 
-/// So that the object stays well within what the API server stores. Further pods get their turn later.
+/// This limit keeps the object well within the size that the API server stores. Further pods are
+/// listed, and can pass, once earlier ones have left the list.
 const MAX_LISTED: usize = 2000;
 
 pub(super) struct Decision {
@@ -126,10 +127,10 @@ fn results(inputs: &Inputs<'_>) -> Vec<PodVerdict> {
             .flat_map(|stage| pod.lifecycle.requests(stage));
         requests.extend(all.map(|request| (&**pod, request)));
     }
-    // First come, first served.
+    // Requests are evaluated in the order in which they were made.
     requests.sort_by_key(|(pod, request)| (request.timestamp.len(), request.timestamp, pod.name()));
 
-    // A pod that has passed may be leaving service at this moment, so that verdict is final.
+    // A pod that has passed may be leaving service at this moment, so that result is final.
     let (passed, waiting): (Vec<_>, Vec<_>) = requests
         .into_iter()
         .partition(|(pod, request)| rules.has_passed(pod, *request));
@@ -166,9 +167,10 @@ fn evaluate<'a>(
         let availability_violation = || {
             let (available, total) = *availability.counts.get(position)?;
             rule.availability_violation(available, total)
-                .or_else(|| precedence(inputs, pod, request))
+                .or_else(|| prior_blocker(inputs, pod, request))
         };
-        // A pod that is out of service anyway costs nothing, and may be waiting for its cure.
+        // A pod that is already out of service reduces no availability, and its update may be the
+        // fix.
         match rule.rejection(pod).or_else(|| {
             (rule.limits_availability() && availability.is_serving(pod))
                 .then(availability_violation)?
@@ -187,9 +189,10 @@ fn evaluate<'a>(
     result
 }
 
-/// A pod takes a place only when nothing else holds it, and from objects in order of name. Two that
-/// gave their last places to different pods would wait for each other for ever.
-fn precedence(inputs: &Inputs<'_>, pod: &Pod, request: Request<'_>) -> Option<String> {
+/// Names another object that the pod has to pass first. A pod counts against an availability limit
+/// only once no other rule rejects it, and it passes objects in order of name. Two objects that
+/// each let a different pod through would otherwise deadlock.
+fn prior_blocker(inputs: &Inputs<'_>, pod: &Pod, request: Request<'_>) -> Option<String> {
     let name = inputs.rule_set.object.name();
     let other = inputs.others.0.iter().find(|other| {
         other.object.name() != name
@@ -203,9 +206,9 @@ fn precedence(inputs: &Inputs<'_>, pod: &Pod, request: Request<'_>) -> Option<St
 }
 
 struct Availability<'a> {
-    /// The pods that have been let through.
+    /// The pods that have passed, and are about to leave service.
     leaving: HashSet<&'a str>,
-    /// For each check, how many pods are available and how many there should be.
+    /// For each rule, how many pods are available and how many there should be.
     counts: Vec<(usize, usize)>,
 }
 
@@ -222,17 +225,18 @@ impl<'a> Availability<'a> {
                     .iter()
                     .filter(|pod| rule.filter.matches(pod.labels()))
             };
-            // A pod that is being recreated is as unavailable as one that is being updated in place.
+            // A pod that is being recreated is as unavailable as one that is being updated in
+            // place.
             let is_subject = |labels| {
                 [&rule.filter]
                     .into_iter()
                     .chain(&inputs.rule_set.selector)
                     .all(|s| s.matches(labels))
             };
-            let missing = inputs.missing_pods.iter().filter(|deficit| {
-                is_subject(&deficit.labels) || pods().any(|pod| pod.set_name() == Some(deficit.set))
+            let missing = inputs.missing_pods.iter().filter(|missing| {
+                is_subject(&missing.labels) || pods().any(|pod| pod.set_name() == Some(missing.set))
             });
-            let missing: usize = missing.map(|deficit| deficit.pods).sum();
+            let missing: usize = missing.map(|missing| missing.pods).sum();
             (
                 pods().filter(|pod| availability.is_serving(pod)).count(),
                 pods().count() + missing,

@@ -1,4 +1,4 @@
-//! What a decoration does to a pod's template.
+//! Applies a decoration to a pod template.
 
 use drover_api::schema::RawObject;
 use drover_runtime::template::{Object, PodTemplate, text};
@@ -9,12 +9,11 @@ use crate::{
     compat::decorations::{AFTER, INJECT_POLICY},
 };
 
-/// The error says what in `pod` does not suit the decoration.
+/// The error names the part of `pod` to which the decoration cannot be applied.
 pub(crate) fn apply(decoration: &DecorationTemplate, pod: &mut PodTemplate) -> Result<(), String> {
-    decoration
-        .metadata
-        .iter()
-        .try_for_each(|patch| patch_metadata(patch, pod))?;
+    for patch in &decoration.metadata {
+        patch_metadata(patch, pod)?;
+    }
     for container in decoration.init_containers.iter().map(RawObject::to_map) {
         let containers = list(&mut pod.spec, "initContainers");
         if !containers
@@ -24,33 +23,23 @@ pub(crate) fn apply(decoration: &DecorationTemplate, pod: &mut PodTemplate) -> R
             containers.push(json!(container));
         }
     }
-    decoration
-        .primary_containers
-        .iter()
-        .for_each(|patch| patch_containers(patch, &mut pod.containers));
+    for patch in &decoration.primary_containers {
+        patch_containers(patch, &mut pod.containers);
+    }
     add_containers(decoration, &mut pod.containers);
-    decoration
-        .volumes
-        .iter()
-        .for_each(|volume| upsert(&mut pod.spec, "volumes", volume.to_value(), &["name"]));
-    decoration.tolerations.iter().for_each(|toleration| {
-        upsert(
-            &mut pod.spec,
-            "tolerations",
-            toleration.to_value(),
-            &["key", "effect"],
-        )
-    });
-    decoration
-        .affinity
-        .iter()
-        .for_each(|patch| patch_affinity(patch, &mut pod.spec));
-    pod.spec.extend(
-        decoration
-            .runtime_class_name
-            .iter()
-            .map(|class| ("runtimeClassName".into(), json!(class))),
+    upsert_all(&mut pod.spec, "volumes", &decoration.volumes, &["name"]);
+    upsert_all(
+        &mut pod.spec,
+        "tolerations",
+        &decoration.tolerations,
+        &["key", "effect"],
     );
+    if let Some(patch) = &decoration.affinity {
+        patch_affinity(patch, &mut pod.spec);
+    }
+    if let Some(class) = &decoration.runtime_class_name {
+        pod.spec.insert("runtimeClassName".into(), json!(class));
+    }
     Ok(())
 }
 
@@ -98,21 +87,18 @@ fn patch_containers(patch: &PrimaryContainerPatch, containers: &mut [Object]) {
             _ => true,
         };
         if is_target {
-            container.extend(
-                patch
-                    .image
-                    .iter()
-                    .map(|image| ("image".into(), json!(image))),
-            );
-            patch
-                .env
-                .iter()
-                .for_each(|variable| upsert(container, "env", variable.to_value(), &["name"]));
-            patch
-                .volume_mounts
-                .iter()
-                .for_each(|mount| upsert(container, "volumeMounts", mount.to_value(), &["name"]));
+            if let Some(image) = &patch.image {
+                container.insert("image".into(), json!(image));
+            }
+            upsert_all(container, "env", &patch.env, &["name"]);
+            upsert_all(container, "volumeMounts", &patch.volume_mounts, &["name"]);
         }
+    }
+}
+
+fn upsert_all(parent: &mut Object, key: &str, items: &[RawObject], merge_keys: &[&str]) {
+    for item in items {
+        upsert(parent, key, item.to_value(), merge_keys);
     }
 }
 
@@ -154,7 +140,7 @@ fn patch_affinity(patch: &AffinityPatch, spec: &mut Object) {
     }
 }
 
-/// Appends `item` to the list at `key`, or puts it in the place of one that agrees with it in `identity`.
+/// Appends `item` to the list at `key`, or replaces the item that has the same `merge_keys`.
 pub(crate) fn upsert(parent: &mut Object, key: &str, item: Value, merge_keys: &[&str]) {
     let items = list(parent, key);
     let is_same = |other: &Value| {
@@ -168,7 +154,7 @@ pub(crate) fn upsert(parent: &mut Object, key: &str, item: Value, merge_keys: &[
     }
 }
 
-// Whatever else is in such a place is a null, or has been refused by the API server's dry run.
+// A value of another type is overwritten. It is either null, or a dry run has refused it.
 fn list<'a>(parent: &'a mut Object, key: &str) -> &'a mut Vec<Value> {
     fn as_list(value: &mut Value) -> &mut Vec<Value> {
         match value {

@@ -1,4 +1,5 @@
-//! How PodDecorations change pods. Sets apply decorations, and their own controller reports on that.
+//! How PodDecorations change pods. Sets apply decorations, and their own controller reports on
+//! that.
 
 mod apply;
 mod rollout;

@@ -1,4 +1,4 @@
-//! Which revision of a decoration each pod is to have. Sets and the decoration's status both ask here.
+//! Chooses the revision of a decoration that each pod should have.
 
 use std::{
     cmp::{Ordering, Reverse},
@@ -34,12 +34,12 @@ pub(crate) struct SetWithPods {
     pub(crate) pods: Vec<Arc<Pod>>,
 }
 
-/// An instance id of a set, whether or not it has a pod.
+/// An instance of a set, which may or may not have a pod.
 #[derive(Clone, Copy)]
 pub(crate) struct InstanceRef<'a> {
     pub(crate) set: &'a str,
     pub(crate) id: i64,
-    /// Those of its pod, or of the one that it is about to get.
+    /// The labels of the instance's pod, or of the pod that it is about to get.
     pub(crate) labels: &'a BTreeMap<String, String>,
     pub(crate) present: &'a Variant,
     pub(crate) lacks_pod: bool,
@@ -129,8 +129,8 @@ impl Rollouts {
         })
     }
 
-    /// Why a new id with these labels must wait: a new decoration is about to get its first revision. One
-    /// that has been found invalid keeps no pod waiting.
+    /// Why a new instance with these labels must wait: a new decoration is about to get its first
+    /// revision. A decoration that has been found invalid does not delay any pod.
     pub(crate) fn waiting_for(&self, labels: &BTreeMap<String, String>) -> Option<Cause> {
         let is_new =
             |rollout: &&Rollout| rollout.updated.is_empty() && !is_observed(&rollout.decoration);
@@ -177,9 +177,9 @@ pub(crate) struct Rollout {
     decoration: Arc<PodDecoration>,
     selector: Option<Selector>,
     updated: String,
-    /// `None` while the spec is invalid or has no revision, when pods keep what they have.
+    /// This is `None` while the spec is invalid or has no revision. Pods then keep their revision.
     strategy: Option<Strategy>,
-    /// Under a partition, the ids of each set that are updated.
+    /// With a partition, the ids of the instances to update, by the name of their set.
     chosen: HashMap<String, HashSet<i64>>,
 }
 
@@ -256,7 +256,8 @@ impl Rollout {
         .filter(|revision| !revision.is_empty())
     }
 
-    /// An id whose pod is gone keeps its place, and a pair of pods has one.
+    /// The instances that a partition counts. An instance without a pod counts too, and a pod and
+    /// its replacement count once.
     fn candidates<'a>(
         &self,
         SetWithPods { set, context, pods }: &'a SetWithPods,
@@ -313,7 +314,7 @@ struct Candidate<'a> {
 }
 
 impl Candidate<'_> {
-    /// The lesser is updated first.
+    /// The lesser candidate is updated first.
     fn compare(&self, other: &Self) -> Ordering {
         const ORDER: &[pod::Criterion] = &[
             Unscheduled,

@@ -1,4 +1,4 @@
-//! A decoration's spec, checked.
+//! Validates a decoration's spec, and parses its update strategy.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +18,7 @@ pub(crate) enum Strategy {
     Partition(usize),
 }
 
-/// `None` if it matches no pod.
+/// Returns `None` if the decoration has no selector, and so matches no pod.
 pub(crate) fn selector(decoration: &PodDecoration) -> Result<Option<Selector>, Cause> {
     decoration
         .spec
@@ -36,7 +36,7 @@ pub(crate) fn validate(decoration: &PodDecoration) -> Result<Strategy, Cause> {
         LONGEST_DECORATION_NAME,
     )?;
     check_template(&decoration.spec.template)?;
-    // Pods would gain and lose the decoration for ever.
+    // With such a label, pods would gain and lose the decoration in an endless loop.
     for expression in selector(decoration)?.into_iter().flatten() {
         let labels = decoration
             .spec
@@ -75,7 +75,7 @@ pub(crate) fn validate(decoration: &PodDecoration) -> Result<Strategy, Cause> {
     })
 }
 
-/// The rest is the API server's to judge, in a dry run of each decorated pod.
+/// The API server validates the rest, in a dry run of each decorated pod.
 fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
     let fault = |list: &str, position: usize, field: &str, fault: &str| {
         Err(spec::invalid(
@@ -123,10 +123,10 @@ fn check_template(template: &DecorationTemplate) -> Result<(), Cause> {
             }
         }
     }
-    let is_misplaced = |container: &RawObject| {
+    let has_unknown_policy = |container: &RawObject| {
         !["", BEFORE, AFTER].contains(&text(&container.to_map(), INJECT_POLICY))
     };
-    if let Some(position) = template.containers.iter().position(is_misplaced) {
+    if let Some(position) = template.containers.iter().position(has_unknown_policy) {
         return fault(
             "containers",
             position,

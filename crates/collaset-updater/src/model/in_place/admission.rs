@@ -1,7 +1,7 @@
 //! What admission adds to an in-place update.
 //!
-//! Most mutating webhooks act only on a pod's creation, so a patch alone can leave a pod different from a
-//! new one: without its injected sidecar, or on an image that was not rewritten to a mirror.
+//! Most mutating webhooks act only on a pod's creation, so a patch alone can leave a pod different
+//! from a new one: without its injected sidecar, or on an image that was not rewritten to a mirror.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,8 +12,9 @@ use serde_json::Value;
 
 use super::{change::InPlaceChange, resize::Amounts};
 
-/// The difference between an old and a new pod, as the API server would store them. The default value
-/// changes nothing, and stands for a new pod that the API server would not create, as under a full quota.
+/// The difference between an old and a new pod, as the API server would store them. The default
+/// value changes nothing. It is used if the API server refuses the new pod, for example because a
+/// quota is full.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Admission {
@@ -28,14 +29,15 @@ pub(crate) struct Admission {
     resources: Option<BTreeMap<String, Amounts>>,
     #[serde(skip_serializing_if = "is_default")]
     resize_restarts: bool,
-    /// A field that differs, and that only a new pod can take.
+    /// A field that differs and cannot change in place.
     #[serde(skip_serializing_if = "is_default")]
     needs_new_pod: Option<String>,
 }
 
 impl Admission {
-    /// From dry runs of the `old` pod and of the `new` one, which has been tried `again`. Null stands for
-    /// a refusal. `change` is the difference between their templates.
+    /// Compares dry runs of the `old` pod and of the `new` pod. `again` is a second dry run of the
+    /// new pod, and null stands for a refused dry run. `change` is the difference between the two
+    /// templates.
     pub(crate) fn of(change: &InPlaceChange, old: &Value, new: &Value, again: &Value) -> Self {
         let (Ok(fresh), Ok(second)) = (PodTemplate::parse(new), PodTemplate::parse(again)) else {
             return Self::default();
@@ -74,7 +76,8 @@ impl Admission {
         admission
     }
 
-    /// `change` with the images and amounts that a new pod would get. The error is a field.
+    /// Gives `change` the images and amounts that a new pod would get. The error is a field that
+    /// cannot change in place.
     pub(crate) fn apply(&self, mut change: InPlaceChange) -> Result<InPlaceChange, String> {
         if let Some(field) = &self.needs_new_pod {
             return Err(format!("{field} (after admission)"));
@@ -88,8 +91,8 @@ impl Admission {
     }
 }
 
-/// Copies into `old` each part of `new` that came out differently when it was tried `again`, such as the
-/// name of the service account's volume.
+/// Copies into `old` each part that differs between `new` and `again`, such as the name of the
+/// service account's volume.
 fn ignore_random_parts(old: &mut Value, new: &Value, again: &Value) {
     match (&mut *old, new, again) {
         _ if new == again => {}

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::model::revision::normalize::{self, differing_keys};
 
-/// The difference between two templates, where a running pod can take it.
+/// A difference between two templates that can be applied to a running pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct InPlaceChange {
     /// The new image of each container whose image changed.
@@ -20,19 +20,20 @@ pub(crate) struct InPlaceChange {
     pub(super) resources: BTreeMap<String, Amounts>,
     /// Whether a `resizePolicy` asks for a restart for one of those.
     pub(super) resize_restarts: bool,
-    /// `None` for a key that was dropped.
+    /// The changed labels. `None` stands for a key that was dropped.
     pub(super) labels: BTreeMap<String, Option<String>>,
     pub(super) annotations: BTreeMap<String, Option<String>>,
     pub(super) added_finalizers: Vec<String>,
     pub(super) dropped_finalizers: Vec<String>,
-    /// The names of the containers that admission gives a new pod; empty if they are not known.
+    /// The names of the containers that a new pod has after admission, or none if they are unknown.
     pub(super) containers: BTreeSet<String>,
 }
 
 impl InPlaceChange {
-    /// Compares two templates by meaning; the live pod plays no part. The error is the first field that
-    /// only a new pod can take: any but the metadata, and the images, CPU and memory of containers and
-    /// native sidecars; or one of those, if a process reads it only at its start.
+    /// Compares the normalized forms of two templates, regardless of any running pod. The error is
+    /// the first changed field that needs a new pod. Only the metadata, and the images, CPU and
+    /// memory of containers and native sidecars, can change in place, and only if no process reads
+    /// them just once, at its start.
     pub(crate) fn between(old: &PodTemplate, written: &PodTemplate) -> Result<Self, String> {
         let (old, new) = (
             normalize::pod_template(old.clone()),
@@ -83,7 +84,7 @@ impl InPlaceChange {
     }
 
     /// Whether `pod` has the containers that a new pod would get.
-    pub(crate) fn fits_containers_of(&self, pod: &PodView) -> bool {
+    pub(crate) fn matches_containers_of(&self, pod: &PodView) -> bool {
         let (spec, desired) = (&pod.spec, &self.containers);
         let names = || {
             spec.containers
@@ -100,14 +101,18 @@ impl InPlaceChange {
         !self.images.is_empty() || self.resize_restarts
     }
 
-    /// The field of an amount that is taken away, which is possible only if the pod never got it.
-    pub(crate) fn removal(&self) -> Option<String> {
+    /// The field of a request or a limit that is removed. That is possible in place only if the pod
+    /// never got the amount.
+    pub(crate) fn removed_amount(&self) -> Option<String> {
         self.resources.iter().find_map(|(name, amounts)| {
-            Some(format!("spec.containers[{name:?}].{}", amounts.removal()?))
+            Some(format!(
+                "spec.containers[{name:?}].{}",
+                amounts.removed_amount()?
+            ))
         })
     }
 
-    /// Whether it is over with its write.
+    /// Whether the change is complete as soon as it is written.
     pub(crate) fn is_metadata_only(&self) -> bool {
         self.images.is_empty() && self.resources.is_empty()
     }
@@ -120,7 +125,8 @@ impl InPlaceChange {
         keeps_running: bool,
     ) -> Result<(), String> {
         let name = text(new, "name");
-        // The default goes by the tag. A pod cannot change its policy, and could run an old `latest`.
+        // The default policy depends on the tag. A pod cannot change its policy, so it could run a
+        // stale `latest`.
         if normalize::pull_policy(new) == "Always" && normalize::pull_policy(old) != "Always" {
             return Err("imagePullPolicy".into());
         }
@@ -134,7 +140,8 @@ impl InPlaceChange {
                     self.resize_restarts |= amounts.restart(new);
                     self.resources.insert(name.into(), amounts);
                 }
-                // The default goes by the tag, so one policy may be the default on one side only.
+                // The default policy depends on the tag, so the same policy may be the default in
+                // one template only.
                 "imagePullPolicy" if normalize::pull_policy(old) == normalize::pull_policy(new) => {
                 }
                 _ => return Err(field.clone()),

@@ -11,9 +11,9 @@ use super::{
 };
 
 impl InPlaceChange {
-    /// The strategic merge patch that makes this change. What the template changed overwrites the live
-    /// value, what it dropped is removed, and all else stays as others have left it. A resize is only
-    /// recorded here, and is sent when that is stored.
+    /// The strategic merge patch that makes this change. It overwrites the values that the template
+    /// has changed, removes those that the template has dropped, and leaves all others alone. It
+    /// only records a resize, which is sent once that record is stored.
     pub(crate) fn patch(&self, pod: &PodView) -> Value {
         let mut annotations = self.annotations.clone();
         annotations.extend(

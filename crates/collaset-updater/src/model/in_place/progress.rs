@@ -25,19 +25,19 @@ use crate::{
 };
 
 const RECORD: &str = "drover.dev/in-place-update";
-/// The API server's answer to the recorded resize.
+/// An annotation with the API server's refusal of the recorded resize.
 const REFUSAL: &str = "drover.dev/resize-refused";
 pub(crate) const ANNOTATIONS: [&str; 3] = [LAST_STATUS, RECORD, REFUSAL];
 
-/// Our record, by the names of containers.
+/// Drover's record of an update. The keys of its maps are container names.
 #[derive(Default, Deserialize, Serialize)]
 struct Record {
-    /// Those that have to be restarted.
+    /// The containers that have to be restarted.
     containers: BTreeMap<String, OldContainer>,
-    /// Those that have to be resized.
+    /// The new amounts of the containers that have to be resized.
     #[serde(default, skip_serializing_if = "is_default")]
     resources: BTreeMap<String, Amounts>,
-    /// Whether that restarts one.
+    /// Whether the resize restarts a container.
     #[serde(default, rename = "resizeRestarts", skip_serializing_if = "is_default")]
     resize_restarts: bool,
 }
@@ -47,11 +47,11 @@ struct Record {
 struct OldContainer {
     #[serde(rename = "containerID")]
     id: String,
-    /// The image that it was started from.
+    /// The image from which the container was started.
     image: String,
 }
 
-/// How far a pod's in-place update has come.
+/// The progress of a pod's in-place update.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Progress {
     /// A container that the kubelet has yet to start on its new image.
@@ -62,11 +62,12 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// `None` if no update has been written.
+    /// Returns `None` if no update has been written to `pod`.
     pub(crate) fn of(pod: &PodView) -> Option<Self> {
         ANNOTATIONS.iter().find_map(|key| pod.annotation(key))?;
         let record = Record::of(pod);
-        // Until the kubelet has seen the write, a new container is a crash's doing, or an earlier write's.
+        // Until the kubelet has observed the update, a new container is the result of a crash or of
+        // an earlier update.
         let is_observed = pod
             .status
             .observed_generation
@@ -112,7 +113,7 @@ impl Progress {
         self.container.is_none() && self.resize == Resize::Done
     }
 
-    /// Whether all containers have been restarted that are going to be.
+    /// Whether the update is not going to restart any more containers.
     pub(crate) fn are_restarts_done(&self, now: Timestamp) -> bool {
         self.container.is_none()
             && (!self.resize_restarts || self.resize == Resize::Done || self.refusal(now).is_some())
@@ -130,7 +131,7 @@ impl Progress {
         }
     }
 
-    /// When waiting for the node turns into a refusal.
+    /// When a resize that the node has not carried out starts to count as refused.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
         if let Resize::InProgress { deadline, .. } = self.resize {
             deadline
@@ -164,7 +165,8 @@ impl Progress {
 }
 
 impl Record {
-    /// Ours; or for an update that KusionStack has written, or if ours is corrupt, what can be told of it.
+    /// Reads the record. If KusionStack has written the update, or if Drover's record is corrupt,
+    /// the result is derived from KusionStack's record.
     fn of(pod: &PodView) -> Self {
         if let Some(record) = pod.json_annotation(RECORD) {
             return record;
@@ -200,8 +202,8 @@ fn all_containers(pod: &PodView) -> impl Iterator<Item = &Container> {
     pod.spec.containers.iter().chain(&pod.spec.init_containers)
 }
 
-/// The annotations to write together with `change`. None for a change of metadata alone, which is
-/// over with its write, and which must leave the records of an unfinished update as they are.
+/// The annotations to write together with `change`. A change of metadata alone needs none: it is
+/// complete once it is written, and it must not disturb the records of an unfinished update.
 pub(super) fn records(
     pod: &PodView,
     change: &InPlaceChange,
@@ -217,7 +219,8 @@ pub(super) fn records(
             .container_status(&container.name)
             .map(|status| status.container_id.clone())
             .unwrap_or_default();
-        // A container that an earlier update has not replaced still runs the image from before that.
+        // A container that an earlier update has not replaced still runs the image from before
+        // that.
         if record
             .containers
             .get(&container.name)
@@ -251,7 +254,7 @@ pub(super) fn records(
     records
 }
 
-/// The patch that ends a finished update.
+/// The patch that removes the records of a complete update.
 pub(crate) fn cleanup_patch() -> Value {
     json!({"metadata": {"annotations": Value::from_iter(ANNOTATIONS.map(|key| (key, Value::Null)))}})
 }

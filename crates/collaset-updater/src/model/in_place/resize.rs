@@ -1,4 +1,4 @@
-//! CPU and memory, changed through a pod's `resize` subresource.
+//! Changes CPU and memory through a pod's `resize` subresource.
 
 use std::collections::BTreeMap;
 
@@ -14,15 +14,17 @@ use serde_json::{Value, json};
 
 use crate::model::revision::normalize::differing_keys;
 
-/// How long a node may put a resize off, or fail at it, before that counts as a refusal.
+/// How long a node may defer a resize, or fail at it, before the resize counts as refused.
 const RESIZE_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 
-/// A part of a container's `resources`: by `requests` or `limits`, then by `cpu` or `memory`. A null is none.
+/// A part of a container's `resources`, keyed by `requests` or `limits` and then by `cpu` or
+/// `memory`. A null removes the amount.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(super) struct Amounts(BTreeMap<String, BTreeMap<String, Value>>);
 
 impl Amounts {
-    /// What differs between the meanings of two containers, spelled as `written`. The error is a field.
+    /// The amounts that differ between two normalized containers, in the notation of `written`. The
+    /// error is a field that cannot be resized.
     pub(super) fn between(old: &Object, new: &Object, written: &Object) -> Result<Self, String> {
         let part = |object: &Object, key: &str| {
             object
@@ -41,7 +43,7 @@ impl Amounts {
                 if resource != "cpu" && resource != "memory" {
                     return Err(format!("resources.{side}.{resource}"));
                 }
-                // A request that is left out is the limit.
+                // A request that is omitted defaults to the limit.
                 let amount = [side, "limits"]
                     .into_iter()
                     .find_map(|side| part(&written, side).remove(resource))
@@ -56,8 +58,8 @@ impl Amounts {
         Ok(amounts)
     }
 
-    /// The field of an amount that is taken away.
-    pub(super) fn removal(&self) -> Option<String> {
+    /// The field of a request or a limit that is removed.
+    pub(super) fn removed_amount(&self) -> Option<String> {
         let mut all = self
             .0
             .iter()
@@ -83,7 +85,7 @@ impl Amounts {
         })
     }
 
-    /// Whether it has a `resource` such as `limits.cpu`.
+    /// Whether the amounts include a `resource` such as `limits.cpu`.
     pub(super) fn has(&self, resource: &str) -> bool {
         let found = |(side, name)| {
             self.0
@@ -93,7 +95,7 @@ impl Amounts {
         resource.split_once('.').is_some_and(found)
     }
 
-    /// Takes the values that a container has in `resources`.
+    /// Replaces each amount with its value in `resources`.
     pub(super) fn read_from(&mut self, resources: Option<&Resources>) {
         for (side, amounts) in &mut self.0 {
             for (resource, amount) in amounts {
@@ -112,7 +114,7 @@ impl Amounts {
         });
     }
 
-    fn are_those_of(&self, resources: Option<&Resources>) -> bool {
+    fn equal(&self, resources: Option<&Resources>) -> bool {
         self.0.iter().all(|(side, amounts)| {
             amounts.iter().all(|(resource, amount)| {
                 // The API server rounds up to thousandths.
@@ -126,7 +128,7 @@ impl Amounts {
     }
 }
 
-/// In billionths, and 0 if it is unset.
+/// The amount in billionths, or 0 if it is unset.
 fn amount_in(resources: Option<&Resources>, side: &str, resource: &str) -> i128 {
     let side = resources.map(|resources| {
         if side == "limits" {
@@ -144,17 +146,18 @@ fn amount_in(resources: Option<&Resources>, side: &str, resource: &str) -> i128 
     })
 }
 
-/// The patch of the `resize` subresource that gives each container its `wanted` amounts.
+/// The patch of the `resize` subresource that gives each container its `desired` amounts.
 pub(super) fn patch(pod: &PodView, desired: &BTreeMap<String, Amounts>) -> Value {
     json!({"spec": container_patch(pod, |name| Some(("resources", json!(desired.get(name)?))))})
 }
 
-/// How far a resize has come.
+/// The progress of a resize.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Resize {
     /// This patch has yet to be sent.
     Pending(Value),
-    /// The node has not carried it out. If it has said why, it has until the deadline.
+    /// The node has not carried out the resize. If the node has reported a reason, the wait has a
+    /// deadline.
     InProgress {
         why: String,
         deadline: Option<Timestamp>,
@@ -164,7 +167,8 @@ pub(super) enum Resize {
 }
 
 impl Resize {
-    /// `is_seen` says that the kubelet has seen the pod's present spec, or does not tell.
+    /// `is_observed` says that the kubelet has observed the pod's present spec, or does not report
+    /// that.
     pub(super) fn of(
         pod: &PodView,
         desired: &BTreeMap<String, Amounts>,
@@ -179,7 +183,7 @@ impl Resize {
         }
         if resized
             .iter()
-            .any(|(spec, amounts)| !amounts.are_those_of(spec.resources.as_deref()))
+            .any(|(spec, amounts)| !amounts.equal(spec.resources.as_deref()))
         {
             return Self::Pending(patch(pod, desired));
         }
@@ -193,7 +197,7 @@ impl Resize {
         let is_in_status = || {
             resized.iter().all(|(spec, amounts)| {
                 let status = pod.container_status(&spec.name);
-                status.is_some_and(|status| amounts.are_those_of(status.resources.as_deref()))
+                status.is_some_and(|status| amounts.equal(status.resources.as_deref()))
             })
         };
         match report {
@@ -221,8 +225,8 @@ impl Resize {
     }
 }
 
-/// The patch of a pod's spec that sets a field of the containers for whose names `field` gives one. It
-/// goes by the pod's containers, since a merge would add one that the pod lacks.
+/// The patch of a pod's spec that sets one field in each container for which `field` returns one.
+/// It iterates over the pod's containers, because a merge would add a container that the pod lacks.
 pub(super) fn container_patch(
     pod: &PodView,
     field: impl Fn(&str) -> Option<(&'static str, Value)>,

@@ -1,4 +1,5 @@
-//! Metadata and resources that a running pod accepts, but that its processes read only at their start.
+//! Finds changes of metadata and resources that a running pod accepts, but that its processes read
+//! only at their start.
 
 use std::collections::BTreeMap;
 
@@ -8,11 +9,12 @@ use serde_json::Value;
 use super::resize::Amounts;
 use crate::api::keys;
 
-/// An annotation whose key has one of these words, in any case, is there to restart the pod when it changes.
-/// kubectl's `restartedAt` and the `checksum/config` of Helm charts are the usual ones.
+/// An annotation whose key has one of these words, in any case, is there to restart the pod when it
+/// changes. kubectl's `restartedAt` and the `checksum/config` of Helm charts are the usual ones.
 const RESTART_WORDS: [&str; 5] = ["checksum", "hash", "reload", "restart", "rollme"];
 
-/// Prefixes of the annotations that network plugins and container runtimes read when they set up the pod.
+/// Prefixes of the annotations that network plugins and container runtimes read when they set up
+/// the pod.
 const SANDBOX_ANNOTATIONS: [&str; 8] = [
     "cni.projectcalico.org/",
     "container.apparmor.security.beta.kubernetes.io/",
@@ -33,8 +35,8 @@ pub(super) struct Changed<'a> {
 }
 
 impl Changed<'_> {
-    /// A changed field that some process of a pod of `template` would go on without, because this change
-    /// does not restart it.
+    /// A changed field that a process in a pod of `template` would not see, because the update does
+    /// not restart that process.
     pub(super) fn field_needing_restart(&self, template: &PodTemplate) -> Option<String> {
         let is_read_at_start = |key: &&String| {
             RESTART_WORDS
@@ -68,8 +70,8 @@ impl Changed<'_> {
             })
     }
 
-    /// The field that a downward API `source` of `container` refers to, if it changes and the container
-    /// is not restarted after that.
+    /// The field that a downward API `source` of `container` refers to, if it changes and the
+    /// container is not restarted after that.
     fn stale_field(&self, container: &Object, source: &Value) -> Option<String> {
         let name = text(container, "name");
         if let Some(path) = source["fieldRef"]["fieldPath"].as_str() {
@@ -91,8 +93,9 @@ impl Changed<'_> {
     }
 }
 
-/// Whether `path` is one of the `changed` keys of the map called `field`, or that whole map. The labels and
-/// annotations that record a pod's revisions change in every update, and count only when they are named.
+/// Whether `path` is one of the `changed` keys of the map called `field`, or that whole map. The
+/// labels and annotations that record a pod's revisions change in every update, and count only when
+/// they are named.
 fn refers_to(path: &str, field: &str, changed: &BTreeMap<String, Option<String>>) -> bool {
     let is_record = |key: &String| {
         [keys::REVISION, keys::DECORATIONS].contains(&&**key)
@@ -105,8 +108,8 @@ fn refers_to(path: &str, field: &str, changed: &BTreeMap<String, Option<String>>
     }
 }
 
-/// The downward API sources of the container's variables, and of its files that are not refreshed: those
-/// under a `subPath`, and all of them if the container `runs_once`.
+/// The downward API sources of the container's variables, and of its files that are not refreshed:
+/// those under a `subPath`, and all of them if the container `runs_once`.
 fn read_at_start<'a>(
     template: &'a PodTemplate,
     container: &'a Object,

@@ -254,11 +254,11 @@ fn a_resize_needs_a_drain_only_if_its_policy_restarts() {
         [false, true]
     );
     let unlimited = template(json!({"name": "c"}));
-    let removal = diff(with("1Gi", "NotRequired"), unlimited)
+    let removed_amount = diff(with("1Gi", "NotRequired"), unlimited)
         .unwrap()
-        .removal();
+        .removed_amount();
     assert_eq!(
-        removal.unwrap(),
+        removed_amount.unwrap(),
         r#"spec.containers["c"].resources.limits.memory"#
     );
 }
@@ -377,9 +377,9 @@ fn admission_decides_the_image_and_the_containers_even_if_it_refuses_the_old_pod
         admitted(&new).patch(&pod)["spec"]["containers"],
         json!([{"name": "c", "image": "mirror/b"}])
     );
-    assert!(admitted(&new).fits_containers_of(&pod));
+    assert!(admitted(&new).matches_containers_of(&pod));
     new["spec"]["initContainers"] = json!([{"name": "injected"}]);
-    assert!(!admitted(&new).fits_containers_of(&pod));
+    assert!(!admitted(&new).matches_containers_of(&pod));
     assert_eq!(admitted(&Value::Null), change);
 }
 

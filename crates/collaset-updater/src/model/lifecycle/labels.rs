@@ -19,9 +19,9 @@ pub(super) enum Step {
     PostChecked,
     Completing,
     Undo,
-    /// Its id is the type of an operation.
+    /// The id of this label is the type of an operation.
     Permission,
-    /// No step: its id names a fact about the whole pod.
+    /// This label has no prefix, and its id names a fact about the whole pod.
     PodLevel,
 }
 
@@ -51,12 +51,12 @@ impl Step {
         format!("{prefix}{DOMAIN}/{id}")
     }
 
-    pub(super) fn is_of_an_operation(self) -> bool {
+    pub(super) fn is_per_operation(self) -> bool {
         !matches!(self, Self::Permission | Self::PodLevel)
     }
 }
 
-/// A list, since most pods have one of these labels and none has many.
+/// The labels are kept in a list, because most pods have one of them and no pod has many.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Labels(Vec<(Step, Box<str>, Box<str>)>);
 
@@ -100,7 +100,7 @@ impl Labels {
         let mut ids: Vec<_> = self
             .0
             .iter()
-            .filter(|label| label.0.is_of_an_operation())
+            .filter(|label| label.0.is_per_operation())
             .map(|label| label.1.clone())
             .collect();
         ids.sort();
@@ -108,7 +108,7 @@ impl Labels {
         ids
     }
 
-    /// A label that is there keeps its value: delays count from stamps.
+    /// An existing label keeps its value, because delays are measured from these timestamps.
     pub(super) fn add(&mut self, step: Step, id: &str, value: &str) {
         if !self.has(step, id) {
             self.0.push((step, id.into(), value.into()));
@@ -123,7 +123,7 @@ impl Labels {
         self.0.retain(|(step, id, _)| keep(*step, id));
     }
 
-    /// The patch that makes these labels of `old`.
+    /// The label changes that turn `old` into these labels.
     pub(super) fn changes_from(&self, old: &Self) -> BTreeMap<String, Option<String>> {
         let all = old.0.iter().chain(&self.0);
         all.filter(|(step, id, _)| old.get(*step, id) != self.get(*step, id))

@@ -1,7 +1,7 @@
 //! The PodOpsLifecycle: how any operator takes a pod out of service, works on it, and puts it back.
 //!
-//! KusionStack takes most steps in a webhook. They depend only on the pod, so here one function takes all
-//! that are due, and the result is one patch.
+//! KusionStack takes most steps in a webhook. They depend only on the pod, so here one function
+//! takes all that are due, and the result is one patch.
 
 mod labels;
 #[cfg(test)]
@@ -27,15 +27,15 @@ pub(crate) const SCALE_IN: &str = "scale-in";
 const AVAILABLE: &str = "service-available";
 const STAY_OFFLINE: &str = "stay-offline";
 const PREPARING_TO_DELETE: &str = "preparing-to-delete";
-/// On the first pod of an id, until it is available.
+/// The first pod of an instance has this label until it is available.
 const CREATING: &str = "creating";
-/// On a later one.
+/// Any later pod of an instance has this label until it is available.
 const COMPLETING: &str = "completing";
 
-/// What is left of an operation whose work is done.
+/// The labels that an operation has after its work is done.
 const POST_OPERATION_STEPS: [Step; 5] = [Operated, DoneType, PostCheck, PostChecked, Completing];
 
-/// Where an operation waits for rules.
+/// A point at which an operation waits for transition rules.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) enum Stage {
     PreCheck,
@@ -53,7 +53,7 @@ impl Stage {
     }
 }
 
-/// An operation that waits for rules.
+/// An operation's request to pass the transition rules of one stage.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Request<'a> {
     pub(crate) stage: Stage,
@@ -62,11 +62,12 @@ pub(crate) struct Request<'a> {
     pub(crate) timestamp: &'a str,
 }
 
-/// What the steps depend on, beside the labels.
+/// What the steps depend on, apart from the labels.
 pub(crate) struct PodState<'a> {
     /// No traffic reaches the pod.
     pub(crate) is_drained: bool,
-    /// It is ready, its gate is open, and all traffic controllers that it expects have taken it on.
+    /// The pod is ready, its gate is open, and it has the finalizers of all expected traffic
+    /// controllers.
     pub(crate) is_in_service: bool,
     pub(crate) is_ready: bool,
     pub(crate) passes: &'a dyn Fn(Request<'_>) -> bool,
@@ -107,7 +108,7 @@ impl Lifecycle {
             .map(|_| self.0.get(Type, id).unwrap_or_default())
     }
 
-    /// The ids of all such operations.
+    /// The ids of all operations that have begun and whose work is not done.
     pub(crate) fn all_running(&self) -> impl Iterator<Item = &str> {
         self.0.at(Operating).map(|(id, _)| id)
     }
@@ -146,7 +147,7 @@ impl Lifecycle {
                 .any(|(id, _)| !self.0.has(Completing, id))
     }
 
-    /// What the readiness gate should say; `None` leaves it as it is.
+    /// The desired state of the readiness gate. `None` leaves the gate as it is.
     pub(crate) fn gate(&self) -> Option<bool> {
         if self.is_out_of_service() {
             Some(false)
@@ -155,18 +156,19 @@ impl Lifecycle {
         }
     }
 
-    /// Begins an operation, or gives a running one another type. It keeps what it has passed.
+    /// Begins an operation, or changes the type of a running one, which keeps the steps it has
+    /// passed.
     pub(crate) fn begin(&mut self, id: &str, type_: &str, timestamp: &str) {
         if self.running(id) == Some(type_) {
             return;
         }
-        // The rules were asked about the other type.
+        // The pending pre-check was for the previous type.
         self.0.remove(&[Type, PreCheck, Undo], id);
         self.0.add(Operating, id, timestamp);
         self.0.add(Type, id, type_);
     }
 
-    /// Says that the work is done.
+    /// Records that the work of an operation is done.
     pub(crate) fn finish(&mut self, id: &str) {
         self.0.remove(&[Operating], id);
     }
@@ -174,10 +176,10 @@ impl Lifecycle {
     /// Ends an operation as if it had never begun.
     pub(crate) fn undo(&mut self, id: &str) {
         self.0
-            .retain(|step, other| other != id || !step.is_of_an_operation());
+            .retain(|step, other| other != id || !step.is_per_operation());
     }
 
-    /// Says whether the running operation ends in deletion.
+    /// Adds or removes the label which says that the running operation ends in a deletion.
     pub(crate) fn set_preparing_to_delete(&mut self, timestamp: Option<&str>) {
         match timestamp {
             Some(timestamp) => self.0.add(PodLevel, PREPARING_TO_DELETE, timestamp),
@@ -190,7 +192,8 @@ impl Lifecycle {
         let ids = self.0.ids();
         ids.iter()
             .for_each(|id| self.advance_before_work(id, state, timestamp));
-        // An operation that still waits for its rules has no hold on the pod, so it keeps nobody waiting.
+        // An operation that still waits for its rules does not keep other operations from
+        // completing.
         let is_worked_on = self
             .0
             .at(PreChecked)
@@ -220,10 +223,10 @@ impl Lifecycle {
 
     /// The steps from the beginning of an operation until its work is allowed.
     fn advance_before_work(&mut self, id: &str, state: &PodState<'_>, timestamp: &str) {
-        let is_given_up = [Operating, Operate, Operated]
+        let is_abandoned = [Operating, Operate, Operated]
             .iter()
             .all(|step| !self.0.has(*step, id));
-        if is_given_up || self.0.has(Undo, id) {
+        if is_abandoned || self.0.has(Undo, id) {
             return self.undo(id);
         }
         if !self.0.has(Operating, id) {
@@ -273,7 +276,7 @@ impl Lifecycle {
             .all(state.passes)
     }
 
-    /// One for each type of which some operation has passed its rules.
+    /// Keeps one permission label for each type of operation that has passed its rules.
     fn grant_permissions(&mut self, timestamp: &str) {
         let passed = self
             .0
@@ -290,7 +293,7 @@ impl Lifecycle {
             .for_each(|type_| self.0.add(Permission, type_, timestamp));
     }
 
-    /// The patch of labels that makes this of `old`.
+    /// The label changes that turn `old` into this state.
     pub(crate) fn changes_from(&self, old: &Self) -> BTreeMap<String, Option<String>> {
         self.0.changes_from(&old.0)
     }

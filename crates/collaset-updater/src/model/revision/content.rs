@@ -1,4 +1,4 @@
-//! What a revision holds.
+//! The parsed data of a revision.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::{
     compat::{decorations::with_defaults, go_types},
 };
 
-/// A plan holds a copy for each pod or PVC that it creates.
+/// A plan holds a copy of a template for each object that it creates, so this bounds its memory.
 const SIZE_LIMIT: usize = 256 * 1024;
 
 pub(crate) enum Content {
@@ -27,11 +27,11 @@ pub(crate) enum Content {
     Decoration(Box<DecorationContent>),
 }
 
-/// What a set's pods are made from.
+/// The templates from which a set creates pods and PVCs.
 #[derive(Clone, Debug)]
 pub(crate) struct SetTemplates {
     pub(crate) pod: PodTemplate,
-    /// In order of name.
+    /// The list is sorted by name.
     pub(crate) pvcs: Vec<PvcTemplate>,
 }
 
@@ -52,7 +52,7 @@ pub(crate) struct DecorationContent {
     pub(crate) weight: Option<i32>,
 }
 
-/// The fields of a set's spec that make a revision.
+/// The fields of a set's spec that a revision stores.
 pub(crate) fn set_fields(set: &CollaSetSpec) -> Value {
     let pod = set.template.as_ref().map(RawObject::to_value);
     let pvcs = Value::from_iter(set.volume_claim_templates.iter().map(RawObject::to_value));
@@ -72,7 +72,7 @@ pub(crate) fn decoration_fields(decoration: &PodDecorationSpec) -> Result<Value,
     ]))
 }
 
-/// 32-bit FNV-1, in Kubernetes' alphabet without vowels.
+/// The 32-bit FNV-1 hash of `text`, in Kubernetes' alphabet without vowels.
 pub(super) fn hash(text: &str) -> String {
     let hash = text.bytes().fold(0x811c_9dc5_u32, |hash, byte| {
         hash.wrapping_mul(0x0100_0193) ^ u32::from(byte)
@@ -83,7 +83,7 @@ pub(super) fn hash(text: &str) -> String {
         .collect()
 }
 
-/// The `data` of the revision of such fields.
+/// The `data` of the ControllerRevision that stores `fields`.
 pub(super) fn data(mut fields: Value) -> Value {
     fields
         .as_object_mut()
@@ -219,7 +219,7 @@ impl PvcTemplate {
         self.normalized == other.normalized
     }
 
-    /// The fields that differ from `other`'s and that an existing PVC cannot take.
+    /// The fields that differ between the two templates and are immutable in an existing PVC.
     pub(crate) fn immutable_differences(&self, other: &Self) -> Vec<String> {
         let immutable = |template: &Self| {
             let mut spec = template.normalized.get("spec").cloned().unwrap_or_default();

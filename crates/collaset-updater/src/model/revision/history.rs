@@ -47,8 +47,9 @@ impl<'a> History<'a> {
         Some(self.get(name)?.set_templates()?)
     }
 
-    /// Finds the revision of `content`, trying the one called `preferred` first. The search compares
-    /// contents rather than names, because another controller may have hashed the name differently.
+    /// Finds the revision of `content`, trying the one called `preferred` first. The search
+    /// compares contents rather than names, because another controller may have hashed the name
+    /// differently.
     pub(crate) fn find(&self, content: &Content, preferred: &str) -> Option<&'a LazyRevision> {
         let normalized = content.normalized();
         self.get(preferred)
@@ -64,7 +65,7 @@ impl<'a> History<'a> {
             .is_some_and(|latest| latest.number > revision.number)
     }
 
-    /// Whether `revision` is a name that the revisions of `owner` get.
+    /// Whether `owner` could have given a revision this name.
     pub(crate) fn is_named_after(owner: &impl View, revision: &str) -> bool {
         revision
             == name(
@@ -79,7 +80,7 @@ impl<'a> History<'a> {
             .map_or(1, |latest| latest.number.saturating_add(1))
     }
 
-    /// Creates the revision of `fields`, under the first of its possible names that is free.
+    /// Creates the revision of `fields`. The collision count is raised until the name is free.
     pub(crate) fn create(
         &self,
         owner: &impl View,
@@ -111,7 +112,7 @@ impl<'a> History<'a> {
         }
     }
 
-    /// Takes in the revisions that a namesake of `owner` has left behind.
+    /// Adopts the revisions that an earlier object with the name of `owner` has orphaned.
     pub(crate) fn adoptions(
         &self,
         owner: &impl View,
@@ -146,7 +147,7 @@ impl<'a> History<'a> {
             .collect()
     }
 
-    /// Makes `updated` the newest, and deletes the oldest of those that are not `in_use`.
+    /// Gives `updated` the highest number, and deletes the unused revisions beyond `limit`.
     pub(crate) fn renumber_and_truncate<'n>(
         &self,
         updated: &Revision,

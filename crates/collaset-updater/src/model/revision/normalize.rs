@@ -1,4 +1,5 @@
-//! Templates that differ only in spelling must compare equal, or pods are replaced for nothing.
+//! Normalizes templates for comparison. Templates that differ only in defaults or notation must
+//! compare equal, or pods would be recreated needlessly.
 
 use std::collections::BTreeSet;
 
@@ -8,8 +9,8 @@ use serde_json::{Value, json};
 
 use crate::compat::go_types::{self, QUANTITIES, QUANTITY_MAPS, TEXT_MAPS};
 
-/// `template` without what the API server would fill in, and with one spelling for each quantity. It is
-/// for comparing only, and no longer fit to send.
+/// Removes the values that the API server would default, and gives each quantity one notation. The
+/// result is for comparison only, and cannot be sent.
 pub(crate) fn pod_template(mut template: PodTemplate) -> PodTemplate {
     template
         .containers
@@ -29,7 +30,7 @@ pub(crate) fn differing_keys<'a>(
         .filter(|key| old.get(*key) != new.get(*key))
 }
 
-/// Like [`of_template`], for any part of a template: `object` is the value of the field `name`.
+/// Like [`pod_template`], for any part of a template. `object` is the value of the field `name`.
 pub(super) fn object(name: &str, object: &mut Object) {
     go_types::rewrite(name, object);
     remove_defaults(name, object);
@@ -70,7 +71,7 @@ fn remove_defaults(name: &str, object: &mut Object) {
     });
 }
 
-/// What the field `key` of `parent` means when it is left out.
+/// The default value of the field `key` of `parent`.
 fn default(parent: &str, key: &str) -> Option<Value> {
     Some(match (parent, key) {
         ("spec", "restartPolicy") => json!("Always"),
@@ -101,7 +102,7 @@ fn default(parent: &str, key: &str) -> Option<Value> {
     })
 }
 
-/// A request that is left out is the limit.
+/// A request that is omitted defaults to the limit.
 fn fill_requests(container: &mut Object) {
     let Some(Value::Object(resources)) = container.get_mut("resources") else {
         return;
@@ -116,7 +117,7 @@ fn fill_requests(container: &mut Object) {
     }
 }
 
-/// The policy that `container` gets.
+/// The effective `imagePullPolicy` of `container`.
 pub(crate) fn pull_policy(container: &Object) -> &str {
     let written = Some(text(container, "imagePullPolicy")).filter(|policy| !policy.is_empty());
     written.unwrap_or_else(|| default_pull_policy(text(container, "image")))

@@ -1,4 +1,4 @@
-//! What a pod is rendered from.
+//! The revisions from which a pod is rendered.
 
 use std::{fmt, sync::Arc};
 
@@ -16,11 +16,11 @@ pub(crate) struct DecorationRevision {
     pub(crate) revision: String,
 }
 
-/// A revision of a set, with some revisions of decorations.
+/// One revision of a set, together with one revision of each decoration that applies.
 #[derive(Clone, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Variant {
     pub(crate) revision: Arc<str>,
-    /// In order of name.
+    /// The list is sorted by name.
     decorations: Box<[DecorationRevision]>,
 }
 
@@ -38,7 +38,8 @@ impl Variant {
         }
     }
 
-    /// The labels say the same as the annotation, and stand in for one that is corrupt.
+    /// The pod's labels list the same decorations as its annotation, and are used if that is
+    /// corrupt.
     pub(crate) fn of_pod(pod: &PodView) -> Self {
         let labelled = |(key, revision): (&String, &String)| {
             Some(DecorationRevision {
@@ -66,7 +67,7 @@ impl Variant {
         &self.decorations
     }
 
-    /// The revision that it has of the decoration called `name`.
+    /// The revision of the decoration called `name`.
     pub(crate) fn decoration(&self, name: &str) -> Option<&str> {
         self.decorations
             .iter()

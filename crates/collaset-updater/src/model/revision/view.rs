@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::content::{Content, DecorationContent, SetTemplates};
 
 pub(crate) const HASH_LABEL: &str = "controller.kubernetes.io/hash";
-/// An annotation with what the API server has said about updates to the revision.
+/// An annotation with the API server's answers about updates to the revision.
 pub(crate) const UPDATE_CHECKS: &str = "drover.dev/update-checks";
 pub(super) const COLLISION_LABEL: &str = "controller.kubernetes.io/collision";
 

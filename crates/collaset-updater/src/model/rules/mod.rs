@@ -1,4 +1,6 @@
-//! What the rules have said. A verdict counts once it is stored, so that a crash cannot grant a place twice.
+//! PodTransitionRules, and the results that their controller has stored in their status. A result
+//! counts only once it is stored. Otherwise a crash could let more pods leave service than a limit
+//! allows.
 
 mod rule;
 
@@ -18,8 +20,7 @@ use crate::{
     model::{lifecycle::Request, pod::Pod},
 };
 
-/// The PodTransitionRules of a namespace that are in force, in order of name.
-
+/// The PodTransitionRules of a namespace that are not terminating, in order of name.
 pub(crate) struct NamespaceRules(pub(crate) Vec<RuleSet>);
 
 impl NamespaceRules {
@@ -27,8 +28,8 @@ impl NamespaceRules {
         Self(
             objects
                 .iter()
-                .cloned()
                 .filter(|object| !object.is_terminating())
+                .cloned()
                 .map(RuleSet::parse)
                 .collect(),
         )
@@ -36,7 +37,7 @@ impl NamespaceRules {
 
     /// Why the request may not pass.
     pub(crate) fn blocker(&self, pod: &Pod, request: Request<'_>) -> Option<String> {
-        // An object that only waits for another has less to say than that one.
+        // An object that rejects the pod explains more than one that only waits for that object.
         let rejection = self
             .0
             .iter()
@@ -48,7 +49,7 @@ impl NamespaceRules {
     }
 }
 
-/// One PodTransitionRule.
+/// One parsed PodTransitionRule.
 pub(crate) struct RuleSet {
     pub(crate) object: Arc<PodTransitionRule>,
     /// `None` selects no pod.
@@ -93,7 +94,7 @@ impl RuleSet {
             .is_some_and(|selector| selector.matches(pod.labels()))
     }
 
-    /// The checks that apply, with their positions.
+    /// The rules that apply to `request`, with their positions.
     pub(crate) fn applicable<'a>(
         &'a self,
         pod: &'a Pod,
@@ -113,18 +114,20 @@ impl RuleSet {
 
     pub(crate) fn result(&self, pod: &Pod, request: Request<'_>) -> Option<&PodVerdict> {
         let status = self.object.status.as_ref()?;
-        // They are stored in order of name.
+        // The results are stored in order of pod name.
         let first = status
             .details
             .partition_point(|result| *result.name < *pod.name());
-        let its = status.details[first..]
+        let of_pod = status.details[first..]
             .iter()
             .take_while(|result| result.name == pod.name());
-        let is_meant = |result: &&PodVerdict| {
+        let is_for_request = |result: &&PodVerdict| {
             result.stage == request.stage.name() && result.stamp == request.timestamp
         };
-        // Operations that begin in one write have one stamp, and pass together.
-        its.filter(is_meant).min_by_key(|result| result.passed)
+        // Operations that begin in one write have the same timestamp, and pass together.
+        of_pod
+            .filter(is_for_request)
+            .min_by_key(|result| result.passed)
     }
 
     pub(crate) fn has_passed(&self, pod: &Pod, request: Request<'_>) -> bool {

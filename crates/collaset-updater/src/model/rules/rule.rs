@@ -1,4 +1,4 @@
-//! One rule of a PodTransitionRule, read.
+//! One parsed rule of a PodTransitionRule.
 
 use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::spec::{self, IntOrPercent};
@@ -31,14 +31,14 @@ pub(crate) struct Rule {
     stage: Stage,
     types: Vec<String>,
     pub(crate) filter: Selector,
-    /// A rule that cannot be evaluated holds its pods: it may be all that protects them.
+    /// A rule that cannot be evaluated holds its pods, because it may be their only protection.
     pub(crate) requirements: Result<Requirements, Cause>,
 }
 
 pub(crate) struct Requirements {
     labels: Selector,
-    most_unavailable: Vec<Limit>,
-    fewest_available: Vec<Limit>,
+    max_unavailable: Vec<Limit>,
+    min_available: Vec<Limit>,
 }
 
 enum Limit {
@@ -75,7 +75,7 @@ impl Rule {
         }
     }
 
-    /// Stands for all rules of an object whose selector cannot be read.
+    /// The rule that replaces all rules of an object whose selector is invalid.
     pub(crate) fn invalid(cause: Cause) -> Self {
         Self {
             name: String::new(),
@@ -107,7 +107,7 @@ impl Rule {
 
     pub(crate) fn limits_availability(&self) -> bool {
         self.requirements.as_ref().is_ok_and(|requirements| {
-            requirements.most_unavailable.len() + requirements.fewest_available.len() > 0
+            requirements.max_unavailable.len() + requirements.min_available.len() > 0
         })
     }
 
@@ -115,12 +115,12 @@ impl Rule {
     pub(crate) fn availability_violation(&self, available: usize, total: usize) -> Option<String> {
         let requirements = self.requirements.as_ref().ok()?;
         let most = requirements
-            .most_unavailable
+            .max_unavailable
             .iter()
             .map(|limit| limit.of(total, f64::ceil))
             .min();
         let fewest = requirements
-            .fewest_available
+            .min_available
             .iter()
             .map(|limit| limit.of(total, f64::floor))
             .max();
@@ -150,12 +150,12 @@ impl Requirements {
         };
         Ok(Self {
             labels: spec::selector(&format!("{field}.labelCheck.requires"), &labels)?,
-            most_unavailable: limits(
+            max_unavailable: limits(
                 "maxUnavailable",
                 policy.max_unavailable_value,
                 policy.max_unavailable_policy,
             )?,
-            fewest_available: limits(
+            min_available: limits(
                 "minAvailable",
                 policy.min_available_value,
                 policy.min_available_policy,
@@ -179,7 +179,7 @@ impl Limit {
                 )
             })
         };
-        let share = value.map(|value| {
+        let fixed = value.map(|value| {
             IntOrPercent::parse(&format!("{field}Value"), &value).map(Self::IntOrPercent)
         });
         let power = adaptive
@@ -190,7 +190,7 @@ impl Limit {
                     exponent: number("pow", function.pow)?,
                 })
             });
-        share.into_iter().chain(power).collect()
+        fixed.into_iter().chain(power).collect()
     }
 
     fn of(&self, total: usize, round: fn(f64) -> f64) -> usize {
