@@ -336,6 +336,7 @@ fn for_instances(desired: &Desired<'_>, mut instances: Instances) -> Decision {
                 .map(|instance| &instance.entry.variant),
         );
         let in_use = variants
+            .chain(stored)
             .map(|variant| &*variant.revision)
             .chain([set.current_revision()]);
         out.writes
