@@ -36,20 +36,16 @@ pub(super) fn update(decision: &Decision<'_>) -> StatusUpdate<BatchSandbox> {
     let Some(status) = build(decision) else {
         return StatusUpdate::skip();
     };
-    // Later rounds read the reasons of the stored conditions, and so do OpenSandbox's clients.
-    let stored = decision
-        .assessed
-        .sandbox
-        .status
-        .iter()
-        .flat_map(|stored| &stored.conditions);
-    if stored
-        .map(|it| &it.reason)
-        .eq(status.conditions.iter().map(|it| &it.reason))
-    {
-        StatusUpdate::debounced(status)
-    } else {
+    // Later rounds read the reasons of the stored conditions, and so do OpenSandbox's clients. The
+    // installed CRD may refuse some condition types, so only the stored conditions are compared.
+    let stored = decision.assessed.sandbox.status.iter();
+    let has_new_reason = stored.flat_map(|stored| &stored.conditions).any(|old| {
+        (status.conditions.iter()).any(|new| new.type_ == old.type_ && new.reason != old.reason)
+    });
+    if has_new_reason {
         StatusUpdate::immediate(status)
+    } else {
+        StatusUpdate::debounced(status)
     }
 }
 
