@@ -30,7 +30,6 @@ cases! {
         a_deletion_that_the_watch_missed_is_noticed_after_the_relist,
         a_held_watch_hides_others_writes_but_not_our_own,
         a_404_that_is_not_about_the_object_does_not_hide_it,
-        a_failure_with_a_new_message_each_time_still_backs_off,
     ],
 }
 
@@ -275,28 +274,4 @@ async fn a_404_that_is_not_about_the_object_does_not_hide_it(lab: Lab) -> Result
     poll("the read that follows a 404", has_read_again).await?;
     proxy.heal();
     lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
-}
-
-async fn a_failure_with_a_new_message_each_time_still_backs_off(lab: Lab) -> Result<()> {
-    let proxy = Proxy::start(&lab).await?;
-    let controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
-    // Each reconcile sends a create and then a status update. Five creates fail, each with another
-    // message than the one before.
-    proxy.schedule(
-        &[0, 2, 4, 6, 8]
-            .map(|write| (write, Fault::Answer(if write % 4 == 0 { 500 } else { 503 }))),
-    );
-    lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    poll("five failures", || async {
-        Ok((controller.metric("reconcile_errors_total").await? >= 5.0).then_some(()))
-    })
-    .await?;
-    let failed: Vec<_> = proxy
-        .requests()
-        .into_iter()
-        .filter(|request| request.fault.is_some())
-        .collect();
-    // The fourth delay is 400 ms, less a fifth at most. A slow machine can only lengthen it.
-    assert!(failed[4].at - failed[3].at >= Duration::from_millis(320));
-    Ok(())
 }

@@ -338,3 +338,24 @@ fn a_write_to_a_kind_that_is_not_watched_fails_alone() {
         json!([format!("{:?}", FailureReason::Invalid)])
     );
 }
+
+#[test]
+fn a_failure_with_a_new_message_each_time_still_backs_off() {
+    let status = |_: &Observed, failures: &[Failure], _| {
+        StatusUpdate::immediate(json!({"message": failures.first().map(|it| &it.cause.message)}))
+    };
+    let (mut cluster, mut count) = (cluster(1, Script { status, ..SCALE }), 0);
+    cluster.admit(move |write| {
+        count += 1;
+        if write.verb == Verb::Create {
+            Err(refusal(403, &format!("answer {count}")))
+        } else {
+            Ok(())
+        }
+    });
+    let attempts: usize = (0..100)
+        .map(|_| pod_requests(cluster.advance(Duration::from_secs(1))).len())
+        .sum();
+    assert!((5..20).contains(&attempts), "{attempts}");
+    assert_eq!(cluster.events().len(), 1);
+}
