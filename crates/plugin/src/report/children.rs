@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use drover_api::{
     claimset::{CNClaim, keys::CLAIMED_BY},
     collaset::PodDecoration,
+    sandbox::{ALLOC_RELEASE_ANNOTATION, ALLOC_STATUS_ANNOTATION, HOLDER_ANNOTATION},
 };
 use drover_core::conditions::RECONCILING;
 
@@ -12,10 +13,6 @@ use crate::{
     kind::Kind,
     object::{Fields, Object},
 };
-
-const HOLDER_ANNOTATION: &str = "drover.dev/holder";
-const ALLOCATED_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-status";
-const RELEASED_ANNOTATION: &str = "sandbox.opensandbox.io/alloc-release";
 
 /// An index of the objects of one namespace.
 #[derive(Default)]
@@ -64,8 +61,8 @@ impl<'a> ChildIndex<'a> {
                 // A pod gets its holder annotation shortly after it is allocated, so also read the
                 // sandbox's own list of pods.
                 let (allocated, released) = (
-                    parent.json_annotation(ALLOCATED_ANNOTATION),
-                    parent.json_annotation(RELEASED_ANNOTATION),
+                    parent.json_annotation(ALLOC_STATUS_ANNOTATION),
+                    parent.json_annotation(ALLOC_RELEASE_ANNOTATION),
                 );
                 let kept = allocated
                     .list("/pods")
