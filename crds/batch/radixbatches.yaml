@@ -52,7 +52,7 @@ spec:
               activeDeadlineSeconds:
                 description: >-
                   How long the batch may take, from its creation or from when it was last
-                  reopened. The jobs that are unfinished by then have failed.
+                  reopened. The jobs that are unfinished by then fail.
                 format: int64
                 minimum: 1.0
                 type: integer
@@ -60,7 +60,7 @@ spec:
                 description: The client's own identifier for the batch.
                 type: string
               jobs:
-                description: The jobs. An edit changes no Job that exists.
+                description: The jobs. An edit does not change a Job that already exists.
                 items:
                   description: One job of a batch.
                   properties:
@@ -71,8 +71,9 @@ spec:
                       type: array
                     backoffLimit:
                       description: >-
-                        How often to try again after a failure. 0 if unset. Above 0, a job whose pod is
-                        evicted or preempted also runs again, which does not count.
+                        How often to try again after a failure. Defaults to 0. If it is above 0, a job
+                        whose pod is evicted or preempted also runs again, and that does not count
+                        against the limit.
                       format: int32
                       minimum: 0.0
                       type: integer
@@ -142,7 +143,7 @@ spec:
                       description: The client's own identifier for the job.
                       type: string
                     name:
-                      description: Its name within the batch. The Job is named after the batch, a dash and this.
+                      description: The job's name within the batch. Its Job is named <batch>-<job>.
                       maxLength: 63
                       type: string
                       x-kubernetes-validations:
@@ -168,7 +169,9 @@ spec:
                       maxLength: 131072
                       type: string
                     payloadSecretRef:
-                      description: The same, from a Secret.
+                      description: >-
+                        The key of a Secret that holds the job's input. Cannot be set together with
+                        payload.
                       properties:
                         key:
                           description: The key that holds the payload.
@@ -202,7 +205,7 @@ spec:
                           type: object
                       type: object
                     restart:
-                      description: Each new value asks for one more run.
+                      description: Each new value runs the job once more.
                       type: string
                       x-kubernetes-validations:
                       - message: must be at most 128 characters
@@ -238,7 +241,7 @@ spec:
                       description: True stops the job. Clearing it does not start the job again.
                       type: boolean
                     timeLimitSeconds:
-                      description: How long each attempt may run, from when a node takes its pod.
+                      description: How long each attempt may run, from when a node accepts its pod.
                       format: int64
                       minimum: 1.0
                       type: integer
@@ -262,22 +265,23 @@ spec:
               maxParallel:
                 description: >-
                   The most jobs to run at once; they start in the order of the list. Lowering it
-                  stops none. If unset, the controller's default applies, which is usually no limit.
+                  stops no job. If unset, the controller's default applies, which is usually no
+                  limit.
                 format: int32
                 minimum: 0.0
                 type: integer
               payloadPath:
                 description: >-
                   With a template, the directory in which a job's payload appears as the file
-                  "payload". /mnt/payload if unset.
+                  "payload". Defaults to /mnt/payload.
                 type: string
               radixDeploymentJobRef:
                 description: >-
-                  The job component of a RadixDeployment that the jobs are made from. Excludes
-                  template.
+                  The job component of a RadixDeployment that the jobs are made from. Cannot be
+                  set together with template.
                 properties:
                   job:
-                    description: The name of an entry of its spec.jobs, in any case.
+                    description: The name of an entry of its spec.jobs. The comparison ignores case.
                     type: string
                   name:
                     description: The RadixDeployment's name.
@@ -289,8 +293,8 @@ spec:
                 type: object
               startTimeoutSeconds:
                 description: >-
-                  How long a job's pod may wait to start, say for a node or an image, before the
-                  job has failed. Time spent suspended, behind a scheduling gate or waiting for
+                  How long a job's pod may wait to start, such as for a node or an image, before
+                  the job fails. Time spent suspended, behind a scheduling gate or waiting for
                   quota does not count.
                 format: int64
                 minimum: 1.0
@@ -298,12 +302,14 @@ spec:
               template:
                 description: >-
                   The pod template that the jobs are made from. A job's overrides apply to the
-                  first container. Its restartPolicy must be Never or unset. Excludes
-                  radixDeploymentJobRef.
+                  first container. Its restartPolicy must be Never or unset. Cannot be set together
+                  with radixDeploymentJobRef.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               ttlSecondsAfterFinished:
-                description: How long after all its jobs are done the batch is deleted. Never if unset.
+                description: >-
+                  How long after all its jobs are done the batch is deleted. If unset, it is
+                  never deleted.
                 format: int64
                 minimum: 0.0
                 type: integer
@@ -319,18 +325,18 @@ spec:
             description: What the controller last observed.
             properties:
               condition:
-                description: Where the batch as a whole stands.
+                description: The state of the batch as a whole.
                 properties:
                   activeTime:
                     description: When the batch stopped waiting.
                     format: date-time
                     type: string
                   completionTime:
-                    description: When it completed.
+                    description: When the batch completed.
                     format: date-time
                     type: string
                   message:
-                    description: The same in words.
+                    description: A human-readable explanation of the reason.
                     type: string
                   reason:
                     description: Why no job can be started, if that is so.
@@ -357,20 +363,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -384,7 +390,9 @@ spec:
                 description: How many jobs are in each phase.
                 properties:
                   active:
-                    description: Jobs that have had a pod, and whose work is not running now.
+                    description: >-
+                      Jobs that have had a pod, and whose first container is not running in a ready
+                      pod now.
                     format: int32
                     type: integer
                   failed:
@@ -392,7 +400,7 @@ spec:
                     format: int32
                     type: integer
                   running:
-                    description: Jobs whose work is running.
+                    description: Jobs whose first container is running in a ready pod.
                     format: int32
                     type: integer
                   stopped:
@@ -419,24 +427,28 @@ spec:
                 description: A hash of spec.template as the controller first saw it.
                 type: string
               jobStatuses:
-                description: One entry for each job, in the order of the spec.
+                description: >-
+                  One entry for each job, in the order of the spec. While the batch is too large
+                  (LimitExceeded), jobs that have not started may have no entry.
                 items:
                   description: The state of one job.
                   properties:
                     creationTime:
-                      description: When its Job was created.
+                      description: When the job's Job was created.
                       format: date-time
                       type: string
                     endTime:
-                      description: When it ended.
+                      description: When the job ended.
                       format: date-time
                       type: string
                     failed:
-                      description: How many of its attempts count against backoffLimit. A disrupted one does not.
+                      description: >-
+                        How many attempts count against backoffLimit. A disrupted attempt does not
+                        count.
                       format: int32
                       type: integer
                     message:
-                      description: The same in words.
+                      description: A human-readable explanation of the reason.
                       type: string
                     name:
                       description: The job's name in the spec.
@@ -455,7 +467,7 @@ spec:
                       - Stopped
                       type: string
                     podStatuses:
-                      description: Its latest attempts, oldest first.
+                      description: The job's latest attempts, oldest first. Each attempt is one pod.
                       items:
                         description: One attempt of a job.
                         properties:
@@ -464,7 +476,7 @@ spec:
                             format: date-time
                             type: string
                           endTime:
-                            description: When it ended.
+                            description: When the container ended.
                             format: date-time
                             type: string
                           exitCode:
@@ -478,7 +490,7 @@ spec:
                             description: The ID of that image.
                             type: string
                           message:
-                            description: The same in words.
+                            description: A human-readable explanation of the reason.
                             type: string
                           name:
                             description: The pod's name.
@@ -498,7 +510,7 @@ spec:
                             format: int32
                             type: integer
                           reason:
-                            description: Why it waits, or how it ended.
+                            description: Why the pod is waiting, or how it ended.
                             type: string
                           restartCount:
                             description: How often the container was restarted.
@@ -517,13 +529,13 @@ spec:
                         type: object
                       type: array
                     reason:
-                      description: Why it waits, or how it ended.
+                      description: Why the job is waiting, or how it ended.
                       type: string
                     restart:
-                      description: The value of restart that this run answers.
+                      description: The value of restart for which the job was last run.
                       type: string
                     startTime:
-                      description: When its Job started.
+                      description: When the job's Job started.
                       format: date-time
                       type: string
                   required:
@@ -535,7 +547,9 @@ spec:
                 description: Why reconcileStatus is Failed.
                 type: string
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               reconcileStatus:

@@ -33,7 +33,7 @@ spec:
         description: An exclusive claim on one warm pod of a pool.
         properties:
           spec:
-            description: The kind of pod that is wanted.
+            description: The desired state of the claim.
             properties:
               additionalPodLabels:
                 additionalProperties:
@@ -46,22 +46,22 @@ spec:
                   description: A label with several values.
                   properties:
                     key:
-                      description: Its key.
+                      description: The key of the label.
                       type: string
                     values:
-                      description: Its values.
+                      description: The values of the label.
                       items:
                         type: string
                       type: array
                   type: object
                 type: array
               nodeName:
-                description: The pod's node. Filled in on binding.
+                description: The node of the bound pod. The controller sets it.
                 type: string
               ownerName:
                 description: >-
-                  Who the pod is for, as a label value. A pod that last served the same owner is
-                  preferred.
+                  The tenant that the pod is for, as a label value. A pod that last served the
+                  same owner is preferred.
                 type: string
                 x-kubernetes-validations:
                 - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -70,7 +70,7 @@ spec:
                     self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
                     (oldSelf.hasValue() && oldSelf.value() == self)
               podName:
-                description: The pod. Filled in on binding if empty.
+                description: The pod to bind. If it is empty, the controller chooses a pod and sets it.
                 type: string
                 x-kubernetes-validations:
                 - message: must be the name of a pod
@@ -79,7 +79,9 @@ spec:
                     self == '' || self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$') ||
                     (oldSelf.hasValue() && oldSelf.value() == self)
               poolName:
-                description: The pool to take a pod from. Filled in on binding if empty.
+                description: >-
+                  The pool to take a pod from. If it is empty, the controller sets it when it
+                  binds a pod.
                 type: string
                 x-kubernetes-validations:
                 - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -89,14 +91,16 @@ spec:
                     (oldSelf.hasValue() && oldSelf.value() == self)
               replicas:
                 default: 1
-                description: "Always 1: the number of pods that a PodDisruptionBudget expects of the claim."
+                description: >-
+                  The number of pods that a PodDisruptionBudget expects for the claim. It is
+                  always 1.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
                 - message: a claim holds one pod; a CNClaimSet holds several
                   rule: self == 1
               selector:
-                description: Selects the idle pods that will do.
+                description: Selects the idle pods that the claim can bind.
                 properties:
                   matchExpressions:
                     description: >-
@@ -139,13 +143,13 @@ spec:
                     type: object
                 type: object
               sourcePod:
-                description: The pod that the claim is moving away from, to the one in podName.
+                description: The pod from which the claim is migrating to the pod in podName.
                 properties:
                   nodeName:
-                    description: Its node.
+                    description: The node of the pod.
                     type: string
                   podName:
-                    description: Its name.
+                    description: The name of the pod.
                     type: string
                 type: object
             required:
@@ -154,7 +158,7 @@ spec:
           status:
             default:
               observedGeneration: -1
-            description: What the controller last observed.
+            description: The most recently observed state of the claim.
             properties:
               boundTime:
                 description: When the claim was first bound.
@@ -162,9 +166,9 @@ spec:
                 type: string
               conditions:
                 description: >-
-                  Ready while the claim holds the pod that it asks for and that pod is ready;
-                  otherwise Reconciling or Stalled, with the cause. Migrating until the old pod of a
-                  move has drained.
+                  Ready is true while the claim holds the pod that it asks for and that pod is
+                  ready. Otherwise Reconciling or Stalled gives the cause. Migrating is true until
+                  the source of a migration has drained.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -173,20 +177,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -197,27 +201,29 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               migrate:
-                description: How far the move to another pod has come.
+                description: The progress of a migration to another pod.
                 properties:
                   source:
-                    description: The work that is left on the old pod.
+                    description: The work that is left on the source pod.
                     properties:
                       connections:
-                        description: Open connections.
+                        description: The number of open connections.
                         format: int64
                         type: integer
                       pipelines:
-                        description: Running pipelines.
+                        description: The number of running pipelines.
                         format: int64
                         type: integer
                       replicas:
-                        description: Replicas of data.
+                        description: The number of data replicas.
                         format: int64
                         type: integer
                     type: object
                 type: object
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               phase:
@@ -229,7 +235,7 @@ spec:
                 description: The address of that pod, while the claim holds it.
                 type: string
               store:
-                description: The pod that it is bound to.
+                description: The pod that the claim is bound to.
                 properties:
                   boundTime:
                     description: When the claim was bound to this pod.
@@ -241,23 +247,23 @@ spec:
                       description: A label with several values.
                       properties:
                         key:
-                          description: Its key.
+                          description: The key of the label.
                           type: string
                         values:
-                          description: Its values.
+                          description: The values of the label.
                           items:
                             type: string
                           type: array
                       type: object
                     type: array
                   lockServiceAddress:
-                    description: The address of its lock service.
+                    description: The address of the store's lock service.
                     type: string
                   pipelineServiceAddress:
-                    description: The address of its pipeline service.
+                    description: The address of the store's pipeline service.
                     type: string
                   queryAddress:
-                    description: The address of its query service.
+                    description: The address of the store's query service.
                     type: string
                   serviceID:
                     description: The store's ID in the database.
@@ -269,7 +275,7 @@ spec:
                     description: The pod's name.
                     type: string
                   workState:
-                    description: 1 for working, 2 for draining.
+                    description: The store's work state, which is 1 for working and 2 for draining.
                     format: int32
                     type: integer
                 type: object

@@ -27,13 +27,15 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A number of claims on warm pods, kept up while the pods are replaced.
+        description: >-
+          Maintains a number of claims on warm pods, also while the pods are being
+          replaced.
         properties:
           spec:
-            description: The claims that are wanted.
+            description: The desired state of the set.
             properties:
               replicas:
-                description: How many claims.
+                description: The desired number of claims.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
@@ -41,8 +43,8 @@ spec:
                   rule: self >= 0
               selector:
                 description: >-
-                  If given, it must match the labels of new claims, and the set adopts ownerless
-                  claims that match.
+                  The set adopts orphaned claims that match this selector. If it is given, it
+                  must match the labels of new claims.
                 properties:
                   matchExpressions:
                     description: >-
@@ -85,29 +87,29 @@ spec:
                     type: object
                 type: object
               template:
-                description: What claims are made from. An edit reaches only those that are made after it.
+                description: The template for new claims. An edit does not change existing claims.
                 properties:
                   metadata:
-                    description: Their labels and annotations.
+                    description: The labels and annotations of each claim.
                     properties:
                       annotations:
                         additionalProperties:
                           type: string
-                        description: Their annotations.
+                        description: The annotations of each claim.
                         type: object
                       labels:
                         additionalProperties:
                           type: string
-                        description: Their labels.
+                        description: The labels of each claim.
                         type: object
                       name:
-                        description: "Not used: a claim is named after its set."
+                        description: This field is ignored, because a claim is named after its set.
                         type: string
                     type: object
                   spec:
                     description: >-
-                      Their spec. ownerName is the set's name if unset; podName and sourcePod are not
-                      allowed.
+                      The spec of each claim. ownerName defaults to the set's name. podName and
+                      sourcePod are not allowed.
                     properties:
                       additionalPodLabels:
                         additionalProperties:
@@ -120,22 +122,22 @@ spec:
                           description: A label with several values.
                           properties:
                             key:
-                              description: Its key.
+                              description: The key of the label.
                               type: string
                             values:
-                              description: Its values.
+                              description: The values of the label.
                               items:
                                 type: string
                               type: array
                           type: object
                         type: array
                       nodeName:
-                        description: The pod's node. Filled in on binding.
+                        description: The node of the bound pod. The controller sets it.
                         type: string
                       ownerName:
                         description: >-
-                          Who the pod is for, as a label value. A pod that last served the same owner is
-                          preferred.
+                          The tenant that the pod is for, as a label value. A pod that last served the
+                          same owner is preferred.
                         type: string
                         x-kubernetes-validations:
                         - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -144,14 +146,16 @@ spec:
                             self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
                             (oldSelf.hasValue() && oldSelf.value() == self)
                       podName:
-                        description: The pod. Filled in on binding if empty.
+                        description: The pod to bind. If it is empty, the controller chooses a pod and sets it.
                         type: string
                         x-kubernetes-validations:
                         - message: cannot be shared by the claims of a set
                           optionalOldSelf: true
                           rule: self == '' || (oldSelf.hasValue() && oldSelf.value() == self)
                       poolName:
-                        description: The pool to take a pod from. Filled in on binding if empty.
+                        description: >-
+                          The pool to take a pod from. If it is empty, the controller sets it when it
+                          binds a pod.
                         type: string
                         x-kubernetes-validations:
                         - message: "must be a label value: up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -160,7 +164,7 @@ spec:
                             self.matches('^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$') ||
                             (oldSelf.hasValue() && oldSelf.value() == self)
                       selector:
-                        description: Selects the idle pods that will do.
+                        description: Selects the idle pods that the claim can bind.
                         properties:
                           matchExpressions:
                             description: >-
@@ -203,13 +207,13 @@ spec:
                             type: object
                         type: object
                       sourcePod:
-                        description: The pod that the claim is moving away from, to the one in podName.
+                        description: The pod from which the claim is migrating to the pod in podName.
                         properties:
                           nodeName:
-                            description: Its node.
+                            description: The node of the pod.
                             type: string
                           podName:
-                            description: Its name.
+                            description: The name of the pod.
                             type: string
                         type: object
                         x-kubernetes-validations:
@@ -229,10 +233,12 @@ spec:
               observedGeneration: -1
               readyReplicas: 0
               replicas: 0
-            description: What the controller last observed.
+            description: The most recently observed state of the set.
             properties:
               claims:
-                description: The state of each, in order of name, as far as the status has room.
+                description: >-
+                  The state of each claim, in order of name. The list is truncated to 480 KiB, or
+                  to less if the set would be too large to store.
                 items:
                   description: The state of one claim.
                   properties:
@@ -241,21 +247,21 @@ spec:
                       format: date-time
                       type: string
                     migrate:
-                      description: How far the move to another pod has come.
+                      description: The progress of a migration to another pod.
                       properties:
                         source:
-                          description: The work that is left on the old pod.
+                          description: The work that is left on the source pod.
                           properties:
                             connections:
-                              description: Open connections.
+                              description: The number of open connections.
                               format: int64
                               type: integer
                             pipelines:
-                              description: Running pipelines.
+                              description: The number of running pipelines.
                               format: int64
                               type: integer
                             replicas:
-                              description: Replicas of data.
+                              description: The number of data replicas.
                               format: int64
                               type: integer
                           type: object
@@ -269,7 +275,7 @@ spec:
                       description: The address of that pod, while the claim holds it.
                       type: string
                     store:
-                      description: The pod that it is bound to.
+                      description: The pod that the claim is bound to.
                       properties:
                         boundTime:
                           description: When the claim was bound to this pod.
@@ -281,23 +287,23 @@ spec:
                             description: A label with several values.
                             properties:
                               key:
-                                description: Its key.
+                                description: The key of the label.
                                 type: string
                               values:
-                                description: Its values.
+                                description: The values of the label.
                                 items:
                                   type: string
                                 type: array
                             type: object
                           type: array
                         lockServiceAddress:
-                          description: The address of its lock service.
+                          description: The address of the store's lock service.
                           type: string
                         pipelineServiceAddress:
-                          description: The address of its pipeline service.
+                          description: The address of the store's pipeline service.
                           type: string
                         queryAddress:
-                          description: The address of its query service.
+                          description: The address of the store's query service.
                           type: string
                         serviceID:
                           description: The store's ID in the database.
@@ -309,7 +315,7 @@ spec:
                           description: The pod's name.
                           type: string
                         workState:
-                          description: 1 for working, 2 for draining.
+                          description: The store's work state, which is 1 for working and 2 for draining.
                           format: int32
                           type: integer
                       type: object
@@ -317,8 +323,8 @@ spec:
                 type: array
               conditions:
                 description: >-
-                  Ready when all claims are bound to current pods; otherwise Reconciling or
-                  Stalled, with the cause.
+                  Ready is true when all claims are bound to ready, current pods. Otherwise
+                  Reconciling or Stalled gives the cause.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -327,20 +333,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -354,24 +360,26 @@ spec:
                 description: Selects the pods that the set's claims hold.
                 type: string
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               podSelector:
-                description: Deprecated, and never written.
+                description: This field is deprecated, and is never written.
                 type: string
               readyReplicas:
-                description: Those that hold a pod.
+                description: The number of claims that hold a pod.
                 format: int32
                 type: integer
               replicas:
                 description: >-
-                  The claims that are neither lost nor being deleted. In a rollout it is one more
-                  than the spec's.
+                  The number of claims that are neither lost nor being deleted. In a rollout it
+                  is one more than spec.replicas.
                 format: int32
                 type: integer
               updatedReplicas:
-                description: Those that hold a pod that is not outdated.
+                description: The number of claims that hold a pod that is not outdated.
                 format: int32
                 type: integer
             required:

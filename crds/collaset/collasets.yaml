@@ -63,7 +63,7 @@ spec:
                     self == '' || self == 'Patch' || self == 'Recreate' || (oldSelf.hasValue() &&
                     oldSelf.value() == self)
               historyLimit:
-                description: How many revisions to keep beside those in use. 20 if unset or 0.
+                description: How many revisions to keep in addition to those in use. 20 if unset or 0.
                 format: int32
                 type: integer
               namingStrategy:
@@ -80,7 +80,9 @@ spec:
                         (oldSelf.hasValue() && oldSelf.value() == self)
                 type: object
               paused:
-                description: True starts no scaling and no update. Updates under way go on to their end.
+                description: >-
+                  If true, the set starts no scaling and no update. Updates in progress are
+                  completed.
                 type: boolean
               replicas:
                 default: 1
@@ -114,7 +116,7 @@ spec:
                     - message: must not be negative
                       rule: self >= 0
                   persistentVolumeClaimRetentionPolicy:
-                    description: Whether claims made from volumeClaimTemplates outlive their pods.
+                    description: Whether the PVCs from volumeClaimTemplates outlive their pods.
                     properties:
                       whenDeleted:
                         description: >-
@@ -145,12 +147,12 @@ spec:
                       type: string
                     type: array
                   podToExclude:
-                    description: Pods to let go of. They keep running.
+                    description: Pods to release from the set. They keep running.
                     items:
                       type: string
                     type: array
                   podToInclude:
-                    description: Ownerless pods to take in.
+                    description: Pods without a controller to adopt into the set.
                     items:
                       type: string
                     type: array
@@ -158,7 +160,7 @@ spec:
               selector:
                 description: >-
                   Selects the set's pods, and must match the template's labels. It cannot be
-                  changed. A pod that stops matching is let go.
+                  changed. The set releases a pod that stops matching.
                 properties:
                   matchExpressions:
                     description: >-
@@ -242,8 +244,8 @@ spec:
                     properties:
                       byLabel:
                         description: >-
-                          Update the pods labelled collaset.kusionstack.io/update-included. Wins over
-                          byPartition.
+                          Update the pods labelled collaset.kusionstack.io/update-included. Takes
+                          precedence over byPartition.
                         type: object
                       byPartition:
                         description: Update all but a number of pods.
@@ -288,7 +290,7 @@ spec:
             properties:
               availableReplicas:
                 description: >-
-                  Those that are ready and labelled
+                  The number of pods that are ready and labelled
                   podopslifecycle.kusionstack.io/service-available.
                 format: int32
                 type: integer
@@ -310,20 +312,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   type: object
                 type: array
@@ -337,25 +339,27 @@ spec:
                 format: date-time
                 type: string
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               operatingReplicas:
-                description: Those that are being updated or scaled in.
+                description: The number of pods that are being updated or scaled in.
                 format: int32
                 type: integer
               readyReplicas:
-                description: Those that are ready.
+                description: The number of pods that are ready.
                 format: int32
                 type: integer
               replicas:
                 description: >-
-                  The pods that are neither finished nor being deleted. With PersistentSequence,
-                  those too.
+                  The number of pods that are neither finished nor terminating. With
+                  PersistentSequence, those pods count too.
                 format: int32
                 type: integer
               scheduledReplicas:
-                description: Those that have a node.
+                description: The number of pods that have a node.
                 format: int32
                 type: integer
               selector:
@@ -366,15 +370,15 @@ spec:
                 format: int32
                 type: integer
               updatedAvailableReplicas:
-                description: Those that run the updated revision and are available.
+                description: The number of pods that run the updated revision and are available.
                 format: int32
                 type: integer
               updatedReadyReplicas:
-                description: Those that run the updated revision and are ready.
+                description: The number of pods that run the updated revision and are ready.
                 format: int32
                 type: integer
               updatedReplicas:
-                description: Those whose spec is that of the updated revision.
+                description: The number of pods whose spec is that of the updated revision.
                 format: int32
                 type: integer
               updatedRevision:

@@ -47,7 +47,7 @@ spec:
                 description: True leaves the list of pods out of the status.
                 type: boolean
               historyLimit:
-                description: How many revisions to keep beside those in use. 20 if unset or 0.
+                description: How many revisions to keep in addition to those in use. 20 if unset or 0.
                 format: int32
                 type: integer
               selector:
@@ -225,7 +225,7 @@ spec:
                         - message: must not be negative
                           rule: self >= 0
                       selector:
-                        description: Selects the pods to update. Wins over partition.
+                        description: Selects the pods to update. Takes precedence over partition.
                         properties:
                           matchExpressions:
                             description: >-
@@ -272,8 +272,8 @@ spec:
               weight:
                 default: 0
                 description: >-
-                  Decorations apply in order of rising weight, then of name, so the heaviest has
-                  the last word.
+                  Decorations apply in order of rising weight, then of name, so the highest
+                  weight wins.
                 format: int32
                 type: integer
             type: object
@@ -298,20 +298,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -325,7 +325,7 @@ spec:
                 description: The last revision that all matched pods had.
                 type: string
               details:
-                description: The same by CollaSet.
+                description: The matched pods of each CollaSet.
                 items:
                   description: A CollaSet that a decoration affects.
                   properties:
@@ -355,7 +355,7 @@ spec:
                   type: object
                 type: array
               injectedPods:
-                description: Those that have some revision of the decoration.
+                description: The number of matched pods that have some revision of the decoration.
                 format: int32
                 type: integer
               matchedPods:
@@ -363,19 +363,21 @@ spec:
                 format: int32
                 type: integer
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               updatedAvailablePods:
-                description: Those that have it and are available.
+                description: The number of updated pods that are available.
                 format: int32
                 type: integer
               updatedPods:
-                description: Those that have the updated revision.
+                description: The number of matched pods that have the updated revision.
                 format: int32
                 type: integer
               updatedReadyPods:
-                description: Those that have it and are ready.
+                description: The number of updated pods that are ready.
                 format: int32
                 type: integer
               updatedRevision:

@@ -120,7 +120,7 @@ spec:
                           type: object
                       type: object
                     labelCheck:
-                      description: Demands labels on the pod.
+                      description: Requires labels on the pod.
                       properties:
                         requires:
                           description: A pod passes if this matches it.
@@ -178,7 +178,7 @@ spec:
                       - message: must be PreCheck or PostCheck
                         rule: self == '' || self == 'PreCheck' || self == 'PostCheck'
                     webhook:
-                      description: Asks a web service. Drover does not, and holds the pod.
+                      description: Calls a webhook. Drover does not support this, so the rule holds the pod.
                       properties:
                         clientConfig:
                           description: How to reach the service.
@@ -193,7 +193,7 @@ spec:
                                   description: The certificates to trust, as base64 of PEM.
                                   type: string
                                 intervalSeconds:
-                                  description: The time between two questions.
+                                  description: The time between two polls.
                                   format: int64
                                   type: integer
                                 rawQueryKey:
@@ -312,20 +312,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -336,9 +336,9 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               details:
-                description: The verdict on each pod that is at a stage.
+                description: The result for each pod that is at a stage.
                 items:
-                  description: The verdict on one pod.
+                  description: The result for one pod.
                   properties:
                     name:
                       description: The pod's name.
@@ -377,24 +377,26 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               ruleStates:
-                description: What rules remember between passes.
+                description: The state that rules keep between reconciles.
                 items:
-                  description: What one rule remembers.
+                  description: The state of one rule.
                   properties:
                     name:
                       description: The rule.
                       type: string
                     webhookStatus:
-                      description: Its questions to a web service.
+                      description: The rule's webhook requests.
                       properties:
                         history:
-                          description: Those that are closed.
+                          description: The finished requests.
                           items:
-                            description: One question to a web service.
+                            description: One webhook request.
                             properties:
                               approved:
                                 description: The pods that have been let through.
@@ -423,9 +425,9 @@ spec:
                             type: object
                           type: array
                         taskStates:
-                          description: Those that are open.
+                          description: The pending requests.
                           items:
-                            description: One question to a web service.
+                            description: One webhook request.
                             properties:
                               approved:
                                 description: The pods that have been let through.

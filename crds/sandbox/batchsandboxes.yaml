@@ -51,17 +51,19 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A number of isolated pods, made from a template or taken from a pool.
+        description: A number of isolated pods, created from a template or allocated from a pool.
         properties:
           spec:
-            description: The pods that are wanted, and for how long.
+            description: The desired pods, their tasks and their lifetime.
             properties:
               expireTime:
                 description: When the sandbox is deleted. It can be moved or removed until then.
                 format: date-time
                 type: string
               pause:
-                description: True asks to save the pod's files and stop it; false asks to bring it back.
+                description: >-
+                  True saves the pod's files and stops the pod. False resumes the sandbox from
+                  the saved files.
                 type: boolean
               podNamePrefix:
                 description: >-
@@ -75,8 +77,8 @@ spec:
                   rule: self == oldSelf
               poolRef:
                 description: >-
-                  The Pool to take pods from, or "*" for any that fits. If empty, they are made
-                  from the template. An edit keeps the present pods.
+                  The Pool to take pods from, or "*" for any that fits. If empty, pods are
+                  created from the template. An edit keeps the existing pods.
                 type: string
                 x-kubernetes-validations:
                 - message: must be the name of a Pool, or '*'
@@ -86,7 +88,7 @@ spec:
                     self.matches('^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$')) || (oldSelf.hasValue() && oldSelf.value() == self)
               replicas:
                 default: 1
-                description: How many pods. Lowering it removes those with the highest indexes.
+                description: The number of pods. Lowering it removes the pods with the highest indexes.
                 format: int32
                 minimum: 0.0
                 type: integer
@@ -98,7 +100,7 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               taskResourcePolicyWhenCompleted:
                 default: Retain
-                description: "\"Release\" gives a pod back when its task has ended. \"Retain\" keeps it."
+                description: "\"Release\" releases a pod when its task has ended. \"Retain\" keeps the pod."
                 type: string
                 x-kubernetes-validations:
                 - message: must be Retain or Release
@@ -110,7 +112,7 @@ spec:
                 description: "The task to run in each pod: spec.process (command, args, env, workingDir) and spec.timeoutSeconds."
                 x-kubernetes-preserve-unknown-fields: true
               template:
-                description: The pod template. An edit reaches only the pods that are made after it.
+                description: The pod template. An edit affects only the pods that are created after it.
                 x-kubernetes-preserve-unknown-fields: true
             type: object
             x-kubernetes-validations:
@@ -132,7 +134,7 @@ spec:
             description: What the controller last observed.
             properties:
               allocated:
-                description: The pods that have a node or an IP.
+                description: The number of pods that have a node or an IP.
                 format: int32
                 type: integer
               conditions:
@@ -145,20 +147,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -169,11 +171,13 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               pauseObservedGeneration:
-                description: The generation up to which spec.pause has been answered.
+                description: The generation up to which the controller has handled spec.pause.
                 format: int64
                 type: integer
               phase:
@@ -188,11 +192,11 @@ spec:
                 - Failed
                 type: string
               ready:
-                description: The pods that are running and ready.
+                description: The number of pods that are running and ready.
                 format: int32
                 type: integer
               replicas:
-                description: The pods, finished and terminating ones included.
+                description: The number of pods, including finished and terminating ones.
                 format: int32
                 type: integer
               selector:
@@ -201,23 +205,23 @@ spec:
                   none.
                 type: string
               taskFailed:
-                description: The tasks that ended with another code, or could not start.
+                description: The number of tasks that ended with another code, or could not start.
                 format: int32
                 type: integer
               taskPending:
-                description: The tasks that have not started yet.
+                description: The number of tasks that have not started yet.
                 format: int32
                 type: integer
               taskRunning:
-                description: The tasks that are running.
+                description: The number of tasks that are running.
                 format: int32
                 type: integer
               taskSucceed:
-                description: The tasks that ended with code 0.
+                description: The number of tasks that ended with code 0.
                 format: int32
                 type: integer
               taskUnknown:
-                description: The tasks in any other state.
+                description: The number of tasks in any other state.
                 format: int32
                 type: integer
             required:

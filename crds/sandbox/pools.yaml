@@ -34,7 +34,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Warm pods that are handed to BatchSandboxes.
+        description: Warm pods that are allocated to BatchSandboxes.
         properties:
           spec:
             description: The pods to keep warm.
@@ -43,22 +43,22 @@ spec:
                 description: How many pods to keep.
                 properties:
                   bufferMax:
-                    description: The most idle pods.
+                    description: The maximum number of idle pods.
                     format: int32
                     minimum: 0.0
                     type: integer
                   bufferMin:
-                    description: The fewest idle pods.
+                    description: The minimum number of idle pods.
                     format: int32
                     minimum: 0.0
                     type: integer
                   poolMax:
-                    description: The most pods in all.
+                    description: The maximum total number of pods.
                     format: int32
                     minimum: 0.0
                     type: integer
                   poolMin:
-                    description: The fewest pods in all.
+                    description: The minimum total number of pods.
                     format: int32
                     minimum: 0.0
                     type: integer
@@ -69,7 +69,7 @@ spec:
                 - poolMin
                 type: object
               recycleStrategy:
-                description: What happens to a pod that is given back.
+                description: What happens to a pod that a sandbox has released.
                 properties:
                   type:
                     default: Delete
@@ -83,10 +83,12 @@ spec:
                     type: string
                 type: object
               scaleStrategy:
-                description: How fast to add pods. 25% if unset.
+                description: How many idle pods may be unready while the pool grows. The default is 25%.
                 properties:
                   maxUnavailable:
-                    description: "The most pods that may be unready at once: a number or a percentage."
+                    description: >-
+                      The maximum number of pods that may be unready at once, as a number or a
+                      percentage.
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -99,10 +101,12 @@ spec:
               updateStrategy:
                 description: >-
                   How many ready idle pods an edit of the template may delete before their
-                  replacements are ready. None if unset.
+                  replacements are ready. The default is 0.
                 properties:
                   maxUnavailable:
-                    description: "The most pods that may be unready at once: a number or a percentage."
+                    description: >-
+                      The maximum number of pods that may be unready at once, as a number or a
+                      percentage.
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: must be a number or a percentage such as 25%, and not negative
@@ -122,15 +126,17 @@ spec:
             description: What the controller last observed.
             properties:
               allocated:
-                description: The pods that sandboxes hold.
+                description: The number of pods that sandboxes hold.
                 format: int32
                 type: integer
               available:
-                description: The pods that are ready and free.
+                description: The number of pods that are ready and idle.
                 format: int32
                 type: integer
               conditions:
-                description: Ready; and while they hold, Reconciling, Stalled and Exhausted.
+                description: >-
+                  Ready is always listed. Reconciling, Stalled and Exhausted are listed while
+                  they are true.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -139,20 +145,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -163,22 +169,24 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               revision:
-                description: The hash of the present template.
+                description: The hash of the current template.
                 type: string
               total:
-                description: The pods in all.
+                description: The total number of pods.
                 format: int32
                 type: integer
               updated:
-                description: The pods of the present revision.
+                description: The number of pods of the current revision.
                 format: int32
                 type: integer
               waiting:
-                description: The sandboxes that wait for pods.
+                description: The number of sandboxes that wait for pods.
                 format: int32
                 type: integer
             required:

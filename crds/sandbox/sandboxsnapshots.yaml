@@ -58,20 +58,20 @@ spec:
                       format: date-time
                       type: string
                     message:
-                      description: The cause, for people.
+                      description: A human-readable message about the status.
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that the condition speaks of.
+                      description: The generation of the spec that the condition describes.
                       format: int64
                       type: integer
                     reason:
-                      description: The cause, in CamelCase, for programs.
+                      description: A machine-readable reason for the status, in CamelCase.
                       type: string
                     status:
                       description: True, False or Unknown.
                       type: string
                     type:
-                      description: The aspect, in CamelCase.
+                      description: The type of the condition, in CamelCase.
                       type: string
                   required:
                   - status
@@ -93,7 +93,7 @@ spec:
                       description: The digest of that image.
                       type: string
                     imageUri:
-                      description: The image that holds its files.
+                      description: The image that holds the container's files.
                       type: string
                   required:
                   - containerName
@@ -101,7 +101,9 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation of the spec that this status speaks of; -1 before the first pass.
+                description: >-
+                  The generation of the spec that this status describes. It is -1 before the
+                  first reconcile.
                 format: int64
                 type: integer
               phase:
