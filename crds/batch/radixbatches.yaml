@@ -143,7 +143,7 @@ spec:
                       description: The client's own identifier for the job.
                       type: string
                     name:
-                      description: The job's name within the batch. Its Job is named <batch>-<job>.
+                      description: The job's name within the batch. Its Job is named `<batch>-<job>`.
                       maxLength: 63
                       type: string
                       x-kubernetes-validations:

@@ -125,7 +125,7 @@ pub struct DeploymentJobRef {
     "message": "payload and payloadSecretRef exclude each other",
 }]))]
 pub struct BatchJob {
-    /// The job's name within the batch. Its Job is named <batch>-<job>.
+    /// The job's name within the batch. Its Job is named `<batch>-<job>`.
     #[schemars(length(max = 63), transform = object_name)]
     pub name: String,
     /// The client's own identifier for the job.
