@@ -212,7 +212,7 @@ impl Process {
 
     /// Waits until the controller has run at least `reconciles` reconciles, and has no queued work,
     /// active worker or pending event.
-    pub async fn until_idle(&self, reconciles: f64) -> Result<()> {
+    pub async fn until_idle_after_reconciles(&self, reconciles: f64) -> Result<()> {
         let is_idle = || async {
             let metrics = self.metrics().await?;
             let work = [

@@ -57,7 +57,7 @@ pub fn listed(sandbox: &Value, annotation: &str) -> Vec<String> {
 }
 
 /// Returns the pool pods that are allocated to a sandbox and not released.
-pub fn held(sandbox: &Value) -> Vec<String> {
+pub fn allocated_pods(sandbox: &Value) -> Vec<String> {
     let given_back = [
         listed(sandbox, ALLOC_RELEASE),
         listed(sandbox, ALLOC_RELEASED),

@@ -14,10 +14,10 @@ use crate::Local;
 
 #[derive(Args)]
 pub(crate) struct Upgrade {
-    /// Replace the recorded states that the tests use. They are always made on a simulated node
+    /// Regenerate the test fixtures, which hold the objects as the old release leaves them. They are always made on a simulated node
     #[arg(long)]
     record: bool,
-    /// Upgrade from this commit or tag. With --record it becomes the last release [default: the last release]
+    /// Upgrade from this commit or tag. With --record, also save it as the default for later runs [default: the last release]
     #[arg(long, value_name = "REVISION")]
     from: Option<String>,
     #[command(flatten)]
@@ -36,7 +36,7 @@ impl Upgrade {
         let cluster = Arc::new(Cluster::start(&provider).await?);
         println!("Upgrading from {} on {}", release.commit, cluster.nodes());
         upgrade::from_release(&cluster, &release, &current, self.record).await?;
-        println!("The current build has taken over every scenario");
+        println!("The upgrade test has passed in every scenario");
         Ok(())
     }
 }
@@ -53,7 +53,7 @@ fn build(revision: &str) -> Result<Release> {
         fs::create_dir_all(&cache)?;
         export(&commit, &cache, &source)?;
     }
-    // In a shared target directory, cargo would take the release's crates for the current ones.
+    // In a shared target directory, cargo would mistake the old release's build output for the current one.
     let mut cargo = binaries::cargo(&["build", "--locked", "--workspace"]);
     cargo.current_dir(&source).arg("--target-dir").arg(&target);
     cargo.args(images::shipped().map(|program| format!("--bin={program}")));

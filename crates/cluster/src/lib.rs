@@ -201,15 +201,15 @@ impl Cluster {
     /// controllers' kubeconfig for that network. This needs a local cluster.
     pub fn inside(&self, program: &Path) -> Result<Command> {
         let local = self.local()?;
-        let mut command = local.enter(program);
-        command.env("KUBECONFIG", &local.inner_kubeconfig);
+        let mut command = local.command_in_cluster(program);
+        command.env("KUBECONFIG", &local.netns_controller_kubeconfig);
         Ok(command)
     }
 
     /// Returns a command that runs one of the cluster's own programs, such as `ctr` or
     /// `docker-registry`, [inside](Self::inside) the cluster.
     pub fn tool(&self, name: &str) -> Result<Command> {
-        self.local()?.tool(&self.state, name)
+        self.local()?.tool_command(&self.state, name)
     }
 
     /// Forwards a loopback port of this machine to the loopback `port` [inside](Self::inside) the
@@ -235,7 +235,7 @@ impl Cluster {
     /// node.
     pub async fn load_image(&self, archive: &Path) -> Result<()> {
         let mut load = match &self.local {
-            Some(local) => local.tool(&self.state, "ctr")?,
+            Some(local) => local.tool_command(&self.state, "ctr")?,
             None => return kind::load(&self.state, archive).await,
         };
         load.args(["--namespace=k8s.io", "images", "import"])

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The collection or the object that a request is for.
-pub(crate) struct Address<'a> {
+pub(crate) struct RequestTarget<'a> {
     /// The path up to the API version, such as `/apis/apps/v1`.
     pub(crate) api: &'a str,
     /// Empty for a cluster-scoped resource, and for all namespaces.
@@ -23,7 +23,7 @@ pub(crate) struct Address<'a> {
     pub(crate) subresource: Option<&'a str>,
 }
 
-impl<'a> Address<'a> {
+impl<'a> RequestTarget<'a> {
     /// Returns `None` for a request that is not for a resource, such as `/version`.
     pub(crate) fn of(request: &'a Parts, body: &'a Value) -> Option<Self> {
         let path = request.uri.path();
@@ -73,7 +73,7 @@ impl<'a> Address<'a> {
     }
 }
 
-pub(crate) fn is_dry_run(request: &Parts, body: &Value) -> bool {
+pub(crate) fn is_server_side_dry_run(request: &Parts, body: &Value) -> bool {
     request
         .uri
         .query()

@@ -226,22 +226,26 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    async fn finish_step(&mut self, expected: Option<&Value>, until_idle: bool) -> Result<Value> {
+    async fn finish_step(
+        &mut self,
+        expected: Option<&Value>,
+        until_idle_after_reconciles: bool,
+    ) -> Result<Value> {
         let mut state = self.settle(expected).await?;
         // The retries after a fault would look like a controller that never stops writing.
-        self.proxy.suspend(until_idle);
-        if until_idle {
+        self.proxy.suspend(until_idle_after_reconciles);
+        if until_idle_after_reconciles {
             self.proxy.heal();
             poll("a relist after the cut", || async {
                 Ok((!self.proxy.awaits_relist() || self.proxy.has_killed()).then_some(()))
             })
             .await?;
         }
-        if !self.proxy.deliver_withheld().await?.is_empty() || until_idle {
+        if !self.proxy.deliver_withheld().await?.is_empty() || until_idle_after_reconciles {
             self.driver.recorder.changes().await?;
             state = self.settle(expected).await?;
         }
-        if until_idle {
+        if until_idle_after_reconciles {
             self.until_no_writes().await?;
             self.driver.recorder.changes().await?;
             state = self.settle(expected).await?;
@@ -320,7 +324,7 @@ impl<'a> Run<'a> {
         let kind = self.driver.subject.watched[0];
         let began = Instant::now();
         for attempt in 0_u32.. {
-            self.controller.until_idle(0.0).await?;
+            self.controller.until_idle_after_reconciles(0.0).await?;
             let (writes, before) = (self.proxy.writes(), self.controller.reconciles().await?);
             let exists = self.driver.recorder.world().get(kind, MAIN).is_some();
             if exists {
@@ -335,7 +339,7 @@ impl<'a> Run<'a> {
                     .await?;
             }
             self.controller
-                .until_idle(before.all + f64::from(exists))
+                .until_idle_after_reconciles(before.all + f64::from(exists))
                 .await?;
             if self.proxy.writes() == writes
                 && self.controller.reconciles().await?.requeued == before.requeued

@@ -45,7 +45,7 @@ impl Driver {
     /// Stops the controller once it is idle, unless it has been stopped.
     pub(super) async fn stop_controller(&mut self) -> Result<()> {
         if !self.controller.has_exited()? {
-            self.controller.until_idle(1.0).await?;
+            self.controller.until_idle_after_reconciles(1.0).await?;
             let status = self.controller.stop().await?;
             ensure!(status.success(), "the controller ended with {status}");
         }
@@ -59,7 +59,7 @@ impl Driver {
 
     /// Waits until the controller is idle, and checks that it has deleted, replaced and restarted nothing.
     pub(super) async fn check_undisturbed(&self) -> Result<()> {
-        self.controller.until_idle(1.0).await?;
+        self.controller.until_idle_after_reconciles(1.0).await?;
         self.baseline.check(&self.lab).await
     }
 }

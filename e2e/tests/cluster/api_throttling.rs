@@ -94,7 +94,7 @@ async fn throttle_the_first_write(
         .count();
     proxy.heal();
     lab.of(kind).until_is("x", done).await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
 
     // A slow machine can only lengthen a delay.
     let delays: Vec<_> = attempts

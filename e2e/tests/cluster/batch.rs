@@ -194,7 +194,10 @@ async fn a_finished_job_does_not_run_again(lab: Lab) -> Result<()> {
     controller.stop().await?;
     lab.of(JOB).delete("b-short").await?;
 
-    lab.start(Batch).await?.until_idle(1.0).await?;
+    lab.start(Batch)
+        .await?
+        .until_idle_after_reconciles(1.0)
+        .await?;
     assert_eq!(names(&lab.of(JOB).all().await?), ["b-long"]);
     assert_eq!(
         lab.of(BATCH).get("b").await?.at("/status/jobStatuses/0"),
@@ -213,7 +216,7 @@ async fn restores_its_status_from_the_annotation(lab: Lab) -> Result<()> {
             .await?
             .contains(RESTORED)
     );
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(
         lab.of(BATCH).get("b").await?["status"],
         json!({"observedGeneration": -1})

@@ -31,7 +31,7 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
     batches
         .until("small", "runs", |small| phases(small) == ["Running"])
         .await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
 
     // The controller is suspended during both edits, so its watch delivers the large batch and then
     // the stop, however slowly the test runs.
@@ -87,7 +87,7 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
         Ok((releases.count() >= JOBS).then_some(()))
     };
     poll("each pod to lose its finalizer", is_released).await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
 
     assert_request_counts(&lab)
 }

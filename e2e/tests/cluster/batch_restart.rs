@@ -160,7 +160,7 @@ async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
             seen.iter().map(Json::uid).collect::<HashSet<_>>().len(),
             runs * JOBS
         );
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
     }
     let met: Vec<_> = proxy
         .requests()

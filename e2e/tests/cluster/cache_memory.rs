@@ -86,7 +86,7 @@ async fn add_object(lab: &Lab, controller: &Process, kind: Kind, name: &str) -> 
 /// Polls one object, because a watch would begin with a list of all of them.
 async fn until_observed(lab: &Lab, controller: &Process, kind: Kind, name: &str) -> Result<()> {
     poll(&format!("{name} to be reconciled"), || async {
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         let object = lab.of(kind).get(name).await?;
         let is_observed =
             object.at("/status/observedGeneration") == object.at("/metadata/generation");

@@ -386,7 +386,7 @@ async fn binds_nothing_with_the_binder_off(lab: Lab) -> Result<()> {
     let controller = lab.start_with(ClaimSet, &["--binder=false"]).await?;
     lab.of(CLAIM_SET).create("s", claim_set(1)).await?;
     lab.of(CLAIM_SET).until_is("s", "Reconciling").await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(
         lab.of(CLAIM).all().await?[0]["status"],
         json!({"observedGeneration": -1})

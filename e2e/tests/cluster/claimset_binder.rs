@@ -166,7 +166,7 @@ async fn every_claim_that_names_a_deleted_pod_is_lost(lab: Lab) -> Result<()> {
     let controller = lab.start(ClaimSet).await?;
     lab.of(CLAIM).until_is("a", "Ready").await?;
     until_waits(&lab, "b", "PodClaimed").await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
 
     lab.of(POD).delete("p1").await?;
     let are_lost = |all: &[Value]| {
@@ -212,7 +212,7 @@ async fn a_binding_that_is_repeated_on_a_stale_cache_takes_one_pod(lab: Lab) -> 
     lab.of(CLAIM).create("a", claim()).await?;
     let claim = lab.of(CLAIM).until_is("a", "Ready").await?;
     proxy.heal();
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
 
     let faulted = proxy
         .requests()

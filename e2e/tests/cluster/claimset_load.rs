@@ -30,7 +30,7 @@ async fn until_metric(controller: &Process, series: &str, value: f64) -> Result<
             .map(drop))
     })
     .await?;
-    controller.until_idle(1.0).await
+    controller.until_idle_after_reconciles(1.0).await
 }
 
 async fn binder_reconciles(controller: &Process) -> Result<f64> {
@@ -51,7 +51,7 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
     let controller = lab.start(ClaimSet).await?;
     claims.create("lucky", claim()).await?;
     claims.until_is("lucky", "Ready").await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     let of_claim = "patch cnclaims lucky 200";
     assert_eq!(
         writes()?,
@@ -214,6 +214,6 @@ async fn create_pending_claims(lab: &Lab, controller: &drover_e2e::Process) -> R
             .then_some(()))
     })
     .await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     Ok(by_age)
 }

@@ -67,7 +67,7 @@ async fn drains_until_refused(lab: &Lab, operation: &str, refuses: &str) -> Resu
     lab.of(COLLASET)
         .until("s", "serves, and quotes the policy", serves_and_says_why)
         .await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     lab.of(POD)
         .patch(
             before[0].name(),

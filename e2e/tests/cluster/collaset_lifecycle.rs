@@ -144,7 +144,7 @@ async fn an_update_costs_four_writes_and_one_event_and_a_label_one_write(lab: La
         let start = stored()?;
         edit(&lab, json!({"template": change})).await?;
         rolled_out(&lab).await?;
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         assert_eq!(stored()? - start, cost);
         let is_ours = |event: &&Value| event.text("/involvedObject/kind") == "CollaSet";
         let all = lab
@@ -169,7 +169,7 @@ async fn a_delay_costs_no_write_and_survives_a_restart(lab: Lab) -> Result<()> {
     let mut history = lab.of(POD).history().await?;
     set_containers(&lab, on(NEW)).await?;
     until_ready_message(&lab, "operationDelaySeconds").await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     let waiting = audit::writes(&lab.cluster, CollaSet, &lab.namespace)?.len();
     controller.stop().await?;
     let _controller = lab.start(CollaSet).await?;

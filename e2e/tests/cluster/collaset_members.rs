@@ -83,7 +83,7 @@ async fn a_replacement_by_hand_that_meets_an_update_ends_in_one_pod(lab: Lab) ->
             .iter()
             .all(|all| all.iter().any(|pod| !pod.label(AVAILABLE).is_empty()))
     );
-    controller.until_idle(1.0).await
+    controller.until_idle_after_reconciles(1.0).await
 }
 
 async fn a_pod_is_excluded_and_included_again(lab: Lab) -> Result<()> {
@@ -233,7 +233,7 @@ async fn pvcs_change_with_an_image_and_outlive_their_set_by_policy(lab: Lab) -> 
             assert!(new.label(ID) == old.label(ID) && new.uid() != old.uid());
             assert_eq!(lab.of(PVC).get(new.text(MOUNTED)).await?.text(SIZE), "2Gi");
         }
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         let mut pvcs = lab
             .of(PVC)
             .until_all("the old go by policy", |all| all.len() == sizes.len())

@@ -297,7 +297,7 @@ async fn a_successor_waits_for_the_terminating_pod_that_uses_its_pvc(lab: Lab) -
         .delete_with(stuck, &DeleteParams::default().grace_period(600))
         .await?;
     until_ready_message(&lab, &format!("pod {stuck} still uses its PVC")).await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(names(&lab.of(POD).all().await?), [stuck]);
 
     lab.of(POD)

@@ -38,7 +38,7 @@ async fn it_follows_each_example_to_its_last_write(lab: Lab) -> Result<()> {
         controller
             .until_logged("a status", |line| line["subresource"] == "status")
             .await?;
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         let warnings: Vec<_> = controller
             .log()?
             .into_iter()
@@ -67,12 +67,12 @@ async fn it_is_silent_at_rest_and_shows_what_an_edit_would_do(lab: Lab) -> Resul
     let mut real = lab.start(Binary::CollaSet).await?;
     lab.apply(manifests::example(Binary::CollaSet)?).await?;
     lab.of(COLLASET).until_is("web", "Ready").await?;
-    real.until_idle(1.0).await?;
+    real.until_idle_after_reconciles(1.0).await?;
     real.stop().await?;
     let pods = lab.of(POD).all().await?;
 
     let controller = lab.start_with(Binary::CollaSet, &FLAGS).await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(logged_writes(&controller)?, [Value::Null; 0]);
 
     // The deletion comes after the writes that drain the pod.

@@ -1,12 +1,12 @@
-//! Tests that each example settles and then causes no write, and that the sandbox examples are safe
-//! for untrusted code.
+//! Tests that each example reaches a steady state, after which its controller makes no API writes, and
+//! that the sandbox examples are safe for untrusted code.
 
 use anyhow::Result;
 use drover_e2e::{
     Binary, Json, Lab, Process, audit, binaries, cases, images,
     kinds::{JOB, POD, SANDBOX},
     manifests, root,
-    sandboxes::{held, task_counts},
+    sandboxes::{allocated_pods, task_counts},
 };
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Api, Patch, PatchParams};
@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 
 cases! {
     Local: [sandbox_stops_writing, batch_stops_writing, collaset_stops_writing, claimset_stops_writing],
-    LocalKubelet: [the_sandbox_examples_run_at_the_restricted_level],
+    LocalKubelet: [the_sandbox_examples_pass_restricted_pod_security],
 }
 
-async fn the_sandbox_examples_run_at_the_restricted_level(lab: Lab) -> Result<()> {
+async fn the_sandbox_examples_pass_restricted_pod_security(lab: Lab) -> Result<()> {
     let level =
         json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
     let namespaces = Api::<Namespace>::all(lab.cluster.client());
@@ -44,11 +44,14 @@ async fn the_sandbox_examples_run_at_the_restricted_level(lab: Lab) -> Result<()
     assert!(agents.is("AllReady"), "{}", agents.at("/status"));
     let done = lab
         .of(SANDBOX)
-        .until("evaluation", "is done", |it| {
-            task_counts(it) == [0, 3, 0, 0, 0]
-        })
+        .until(
+            "evaluation",
+            "has three succeeded tasks, and no others",
+            |it| task_counts(it) == [0, 3, 0, 0, 0],
+        )
         .await?;
-    let pod = &held(&done)[2];
+    // The third task writes the square of 3.
+    let pod = &allocated_pods(&done)[2];
     assert_eq!(lab.exec(pod, "sandbox", "cat /tmp/result").await?, "9");
     let removal = lab
         .exec(pod, "sandbox", "rm -f /opt/drover/executor")
@@ -91,23 +94,23 @@ async fn claimset_stops_writing(lab: Lab) -> Result<()> {
 
 async fn stops_writing(lab: &Lab, binary: Binary) -> Result<()> {
     let mut controller = lab.start(binary).await?;
-    let (kind, name, done) = binary.example();
+    let (kind, name, final_condition) = binary.example();
     lab.apply(manifests::example(binary)?).await?;
-    lab.of(kind).until_is(name, done).await?;
+    lab.of(kind).until_is(name, final_condition).await?;
     lab.of(JOB)
-        .until_all("all may expire", |all| {
+        .until_all("every Job has ttlSecondsAfterFinished", |all| {
             all.iter()
                 .all(|job| job.at("/spec/ttlSecondsAfterFinished").is_number())
         })
         .await?;
-    let settled = assert_reconciles_write_nothing(lab, binary, &controller).await?;
+    let writes_before = assert_reconciles_write_nothing(lab, binary, &controller).await?;
 
     // A new process has no state in memory, and reconciles every object again.
     controller.stop().await?;
     let restarted = lab.start(binary).await?;
     assert_eq!(
         assert_reconciles_write_nothing(lab, binary, &restarted).await?,
-        settled
+        writes_before
     );
     Ok(())
 }
@@ -119,11 +122,11 @@ pub async fn assert_reconciles_write_nothing(
     controller: &Process,
 ) -> Result<Vec<String>> {
     let (kind, name, _) = binary.example();
-    controller.until_idle(1.0).await?;
-    let settled = audit::writes(&lab.cluster, binary, &lab.namespace)?;
+    controller.until_idle_after_reconciles(1.0).await?;
+    let writes_before = audit::writes(&lab.cluster, binary, &lab.namespace)?;
     assert!(
-        settled.iter().any(|write| write.contains("/status")),
-        "the audit log shows its work: {settled:?}"
+        writes_before.iter().any(|write| write.contains("/status")),
+        "expected a status write in the audit log: {writes_before:?}"
     );
     let requeued = controller.reconciles().await?.requeued;
     for _ in 0..3 {
@@ -131,16 +134,18 @@ pub async fn assert_reconciles_write_nothing(
         let touch =
             json!({"metadata": {"annotations": {"touched": jiff::Timestamp::now().to_string()}}});
         lab.of(kind).patch(name, touch).await?;
-        controller.until_idle(reconciles + 1.0).await?;
+        controller
+            .until_idle_after_reconciles(reconciles + 1.0)
+            .await?;
     }
     assert_eq!(
         audit::writes(&lab.cluster, binary, &lab.namespace)?,
-        settled
+        writes_before
     );
     assert_eq!(
         controller.reconciles().await?.requeued,
         requeued,
-        "no pass has put off a write, or set itself a timer"
+        "expected no reconcile to requeue"
     );
-    Ok(settled)
+    Ok(writes_before)
 }

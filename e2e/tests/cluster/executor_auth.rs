@@ -289,11 +289,11 @@ async fn an_executor_that_serves_anyone_is_reported(lab: Lab) -> Result<()> {
                 .contains("accepts unsigned calls")
         );
     }
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     controller.stop().await?;
 
     let before = lab.of(SANDBOX).all().await?;
-    start(&lab).await?.until_idle(7.0).await?;
+    start(&lab).await?.until_idle_after_reconciles(7.0).await?;
     assert_eq!(lab.of(SANDBOX).all().await?, before);
 
     // A new controller finds the unprotected executor by itself, as it must after an upgrade.
@@ -350,7 +350,9 @@ async fn only_a_pod_that_names_an_executor_is_called_and_only_once(lab: Lab) -> 
                 json!({"metadata": {"annotations": {"touched": reconciles.to_string()}}}),
             )
             .await?;
-        controller.until_idle(reconciles + 1.0).await?;
+        controller
+            .until_idle_after_reconciles(reconciles + 1.0)
+            .await?;
     }
     for (pod, calls) in [("unnamed-0", "0"), ("named-0", "1")] {
         assert_eq!(
@@ -578,7 +580,7 @@ async fn an_idle_pod_without_a_key_is_not_granted_and_is_replaced(lab: Lab) -> R
     lab.of(SANDBOX).create("s", pooled(1)).await?;
 
     let _controller = lab.start(Sandbox).await?;
-    let granted = held(&lab.of(SANDBOX).until_is("s", "AllReady").await?).remove(0);
+    let granted = allocated_pods(&lab.of(SANDBOX).until_is("s", "AllReady").await?).remove(0);
     assert!(
         granted != "p-old" && !public_key(&lab.of(POD).get(&granted).await?).is_empty(),
         "{granted}"

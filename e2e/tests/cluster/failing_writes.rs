@@ -8,7 +8,7 @@ use drover_e2e::{
     fixtures::*,
     kinds::*,
     manifests, poll,
-    sandboxes::{POOL_NAME, held, pool, pooled},
+    sandboxes::{POOL_NAME, allocated_pods, pool, pooled},
 };
 use serde_json::{Value, json};
 
@@ -105,7 +105,7 @@ async fn a_pool_reuses_its_pods_while_the_pod_webhook_is_down(lab: Lab) -> Resul
     // There are more sandboxes than pods, so the later sandboxes need a recycled pod.
     for name in ["a", "b", "c", "d"] {
         sandboxes.create(name, pooled(1)).await?;
-        let allocated = held(&sandboxes.until_is(name, "AllReady").await?);
+        let allocated = allocated_pods(&sandboxes.until_is(name, "AllReady").await?);
         assert!(names(&pods).contains(&&*allocated[0]), "{allocated:?}");
         sandboxes.delete(name).await?;
         sandboxes.until_gone(name).await?;
@@ -144,7 +144,7 @@ async fn events_do_not_shorten_the_backoff_of_creates_that_a_quota_refuses(lab: 
         for (kind, name) in [(POD, pod.name()), (BATCH, "b")] {
             let annotations = json!({"metadata": {"annotations": {"edit": edit.to_string()}}});
             lab.of(kind).patch(name, annotations).await?;
-            controller.until_idle(1.0).await?;
+            controller.until_idle_after_reconciles(1.0).await?;
         }
     }
 

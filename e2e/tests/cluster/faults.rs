@@ -241,7 +241,7 @@ async fn a_held_watch_hides_others_writes_but_not_our_own(lab: Lab) -> Result<()
             all.len() == 2 && all.iter().all(|pod| pod.is("Ready"))
         })
         .await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     let blind = lab.of(SANDBOX).get("s").await?;
     assert_eq!(
         [blind.at("/status/replicas"), blind.at("/status/ready")],

@@ -32,7 +32,7 @@ async fn the_largest_count_costs_neither_memory_nor_writes(lab: Lab) -> Result<(
                 .text("/message")
                 .starts_with("spec.replicas is 2147483647, and the limit is ")
         );
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
 
         // The writes are the status, the event, and a claim set's finalizer.
         let writes = audit::writes(&lab.cluster, binary, &lab.namespace)?;

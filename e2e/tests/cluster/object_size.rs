@@ -58,7 +58,7 @@ async fn a_batch_with_no_room_for_its_full_status_reports_the_end_of_every_job_t
             b.is("Complete") || exceeds_a_limit(b)
         })
         .await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     let started = lab.of(JOB).all().await?.len();
     let reports_them = |b: &Value| {
         let succeeded = phases(b).into_iter().filter(|phase| *phase == "Succeeded");

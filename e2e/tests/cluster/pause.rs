@@ -468,7 +468,7 @@ async fn a_snapshot_is_of_the_sandboxs_own_pod_which_is_never_reused(lab: Lab) -
     assert_eq!(lab.exec("restored-0", "c", "cat /kept").await?, "mine");
     lab.of(SANDBOX).delete("s").await?;
     assert_ne!(
-        held(&lab.of(SANDBOX).until_is("copy", "AllReady").await?),
+        allocated_pods(&lab.of(SANDBOX).until_is("copy", "AllReady").await?),
         [pod]
     );
     until_counts(&lab, [1, 1, 0]).await?;
@@ -553,7 +553,7 @@ async fn snapshots_of_one_sandbox_run_one_after_the_other(lab: Lab) -> Result<()
     lab.of(SNAPSHOT)
         .until_any("one commits", |it| it.text("/status/phase") == "Committing")
         .await?;
-    controller.until_idle(4.0).await?;
+    controller.until_idle_after_reconciles(4.0).await?;
     assert_eq!(lab.of(JOB).all().await?.len(), 1);
     Ok(())
 }

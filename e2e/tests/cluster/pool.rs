@@ -40,7 +40,9 @@ pub async fn until_counts(lab: &Lab, counts: [usize; 3]) -> Result<Value> {
 /// Creates a sandbox, and returns its pods once it has them all.
 pub async fn take(lab: &Lab, name: &str, sandbox: Value) -> Result<Vec<String>> {
     lab.of(SANDBOX).create(name, sandbox).await?;
-    Ok(held(&lab.of(SANDBOX).until_is(name, "AllReady").await?))
+    Ok(allocated_pods(
+        &lab.of(SANDBOX).until_is(name, "AllReady").await?,
+    ))
 }
 
 pub fn annotations(annotations: Value) -> Value {
@@ -87,14 +89,14 @@ async fn grants_scales_and_replaces_released_pods(lab: Lab) -> Result<()> {
         .patch_subresource("s", "scale", spec(json!({"replicas": 1})))
         .await?;
     assert_eq!(
-        held(&sandboxes.until_is("s", "AllReady").await?),
+        allocated_pods(&sandboxes.until_is("s", "AllReady").await?),
         first[..1]
     );
     pods.until_gone(&first[1]).await?;
     sandboxes
         .patch_subresource("s", "scale", spec(json!({"replicas": 2})))
         .await?;
-    let second = held(&sandboxes.until_is("s", "AllReady").await?);
+    let second = allocated_pods(&sandboxes.until_is("s", "AllReady").await?);
     assert!(
         second[0] == first[0] && !first.contains(&second[1]),
         "{second:?}"
@@ -113,7 +115,7 @@ async fn grants_scales_and_replaces_released_pods(lab: Lab) -> Result<()> {
         })
         .await?;
     assert_eq!(
-        (held(&released), endpoints(&released).len()),
+        (allocated_pods(&released), endpoints(&released).len()),
         (second[1..].to_vec(), 1)
     );
     until_counts(&lab, [2, 1, 1]).await?;
@@ -141,7 +143,7 @@ async fn replaces_a_lost_pod_and_says_so(lab: Lab) -> Result<()> {
         let says_so = |s: &Value| {
             s.is("AllReady")
                 && s.condition("PodReplaced")["message"] == message
-                && held(s).len() == 1
+                && allocated_pods(s).len() == 1
         };
         let replaced = lab
             .of(SANDBOX)
@@ -177,7 +179,7 @@ async fn reports_why_a_sandbox_waits_and_serves_the_oldest_first(lab: Lab) -> Re
     );
     lab.until_event("c", "PoolNotFound").await?;
     lab.of(POOL).create(POOL_NAME, pool(0, 1, "Noop")).await?;
-    let pod = held(&sandboxes.until_is("c", "AllReady").await?);
+    let pod = allocated_pods(&sandboxes.until_is("c", "AllReady").await?);
 
     for name in ["b", "a"] {
         sandboxes.create(name, pooled(1)).await?;
@@ -202,7 +204,7 @@ async fn reports_why_a_sandbox_waits_and_serves_the_oldest_first(lab: Lab) -> Re
         assert_eq!(
             (
                 served.name(),
-                held(&served),
+                allocated_pods(&served),
                 served.is("PoolAllocationPending")
             ),
             (next, pod.clone(), false)
@@ -235,7 +237,7 @@ async fn assigns_the_pool_that_fits_by_the_profile(lab: Lab) -> Result<()> {
     lab.of(POOL).create("old", old).await?;
     let served = lab.of(SANDBOX).until_is("s", "AllReady").await?;
     assert!(
-        served.text("/spec/poolRef") == "old" && held(&served)[0].starts_with("old-"),
+        served.text("/spec/poolRef") == "old" && allocated_pods(&served)[0].starts_with("old-"),
         "{served}"
     );
 

@@ -51,12 +51,12 @@ async fn an_edit_of_the_pool_ref_keeps_the_existing_pods(lab: Lab) -> Result<()>
     ] {
         let edited = edit(&lab, fields).await?;
         assert!(
-            edited.is("AllReady") && held(&edited) == first && !edited.is("PodReplaced"),
+            edited.is("AllReady") && allocated_pods(&edited) == first && !edited.is("PodReplaced"),
             "{edited}"
         );
     }
 
-    let both = held(&edit(&lab, json!({"replicas": 2})).await?);
+    let both = allocated_pods(&edit(&lab, json!({"replicas": 2})).await?);
     assert!(
         both[0] == first[0] && both[1].starts_with("other-"),
         "{both:?}"
@@ -107,7 +107,10 @@ async fn outlives_its_pool(lab: &Lab, pod: &str) -> Result<()> {
         [pod]
     );
     let later = edit(lab, json!({"expireTime": "2999-01-01T00:00:00Z"})).await?;
-    assert!(later.is("AllReady") && held(&later) == [pod], "{later}");
+    assert!(
+        later.is("AllReady") && allocated_pods(&later) == [pod],
+        "{later}"
+    );
     Ok(())
 }
 
@@ -154,7 +157,7 @@ async fn a_pool_that_is_deleted_before_a_grant_is_marked_waits_for_the_mark(
     lab.of(POOL).delete(POOL_NAME).await?;
 
     let _controller = lab.start(Sandbox).await?;
-    let pod = held(&lab.of(SANDBOX).until_is("s", "AllReady").await?).remove(0);
+    let pod = allocated_pods(&lab.of(SANDBOX).until_is("s", "AllReady").await?).remove(0);
     outlives_its_pool(&lab, &pod).await
 }
 

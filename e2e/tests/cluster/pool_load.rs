@@ -35,7 +35,7 @@ async fn an_allocation_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result
         lab.of(POOL)
             .until(pool.name(), "has annotated all pods", is_marked)
             .await?;
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         let (before, mut history) = (
             audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
             lab.of(POOL).history().await?,
@@ -134,7 +134,10 @@ async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(lab: Lab) ->
                 all.iter().all(|s| s.at("/status/phase").is_string())
             })
             .await?;
-        let waiting: Vec<_> = all.iter().filter(|s| held(s).is_empty()).collect();
+        let waiting: Vec<_> = all
+            .iter()
+            .filter(|s| allocated_pods(s).is_empty())
+            .collect();
         for pending in waiting.iter().rev().take(5).filter(|_| waiting.len() > 20) {
             sandboxes.delete(pending.name()).await?;
             sandboxes.create(&format!("s{serial}"), pooled(1)).await?;
@@ -269,13 +272,15 @@ async fn assert_a_reconcile_writes_nothing(
     lab: &Lab,
     controller: &drover_e2e::Process,
 ) -> Result<()> {
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     let at_rest = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?;
     let reconciles = controller.reconciles().await?;
     lab.of(POOL)
         .patch(POOL_NAME, annotations(json!({"touched": "1"})))
         .await?;
-    controller.until_idle(reconciles.all + 1.0).await?;
+    controller
+        .until_idle_after_reconciles(reconciles.all + 1.0)
+        .await?;
     assert_eq!(
         audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
         at_rest.len()

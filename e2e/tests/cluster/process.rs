@@ -107,7 +107,7 @@ async fn serves_probes_and_metrics_and_stops_cleanly(lab: Lab) -> Result<()> {
         (200, 404)
     );
     lab.of(SANDBOX).create("s", sandbox(0)).await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert!(
         controller
             .metric(
@@ -154,7 +154,7 @@ async fn acts_only_on_its_namespace_and_its_labels(lab: Lab) -> Result<()> {
         )
         .await?;
     lab.of(SANDBOX).until_is("a", "AllReady").await?;
-    first.until_idle(1.0).await?;
+    first.until_idle_after_reconciles(1.0).await?;
     let untouched = [
         elsewhere.of(SANDBOX).get("a").await?,
         lab.of(SANDBOX).get("b").await?,

@@ -155,7 +155,7 @@ async fn a_clean_exit_completes_it_for_good(lab: Lab) -> Result<()> {
             ("Completed", ready, false)
         );
     }
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(names(&lab.of(POD).all().await?), [""; 0]);
     Ok(())
 }
@@ -333,7 +333,7 @@ async fn only_a_restart_of_the_templates_own_containers_is_a_loss(lab: Lab) -> R
         lab.of(SANDBOX)
             .patch(name, spec(json!({"expireTime": "2999-01-01T00:00:00Z"})))
             .await?;
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         let seen = lab
             .of(SANDBOX)
             .until(name, "is observed", |s| s.is("AllReady") || s.is("Stalled"))

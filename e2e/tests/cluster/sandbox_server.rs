@@ -73,7 +73,7 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
             .to_owned();
         server.until_state(&id, "Running").await?;
         let stored = lab.of(SANDBOX).until_is(&id, "AllReady").await?;
-        let (pod, container) = held(&stored)
+        let (pod, container) = allocated_pods(&stored)
             .pop()
             .map_or((format!("{id}-0"), "sandbox"), |pod| (pod, "c"));
         assert_eq!(

@@ -38,7 +38,7 @@ async fn each_object_is_served_by_one_of_two(lab: Lab) -> Result<()> {
         for (((controller, proxy), own), other) in
             shards.iter().zip(&served).zip(SHARDS.iter().rev())
         {
-            controller.until_idle(1.0).await?;
+            controller.until_idle_after_reconciles(1.0).await?;
             let writes: Vec<_> = proxy
                 .requests()
                 .iter()

@@ -113,7 +113,7 @@ async fn a_pause_holds_the_pod_frozen_until_its_snapshot_is_deleted(lab: Lab) ->
     snapshot(&lab, "other").await?;
     let waits = |it: &Value| it.condition("Reconciling")["reason"] == "WaitingForPod";
     lab.of(SNAPSHOT).until("other", "waits", waits).await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(
         (lab.of(JOB).all().await?.len(), states().await?),
         (1, ["PAUSED"; 2].map(String::from))

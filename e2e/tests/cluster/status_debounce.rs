@@ -67,7 +67,7 @@ async fn changes_of_a_count_are_debounced_on_the_original_crds(lab: Lab) -> Resu
             all.len() == PODS && all.iter().all(|pod| pod.text("/status/phase") == "Running")
         };
         let pods = lab.of(POD).until_all("all run", all_run).await?;
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         let status_updates = || {
             let start = format!("patch {}/status x 200", kind.plural);
             let writes = audit::writes(&lab.cluster, binary, &lab.namespace)?;
@@ -78,7 +78,7 @@ async fn changes_of_a_count_are_debounced_on_the_original_crds(lab: Lab) -> Resu
         let before = status_updates()?;
         for pod in &pods {
             open_gate(&lab, pod.name()).await?;
-            controller.until_idle(1.0).await?;
+            controller.until_idle_after_reconciles(1.0).await?;
         }
         lab.of(kind)
             .until("x", "counts all pods", |object| object.at(ready) == PODS)

@@ -117,7 +117,7 @@ async fn goes_on_with_radixs_jobs_and_runs_none_again(lab: Lab) -> Result<()> {
             names(all) == ["b-misreported", "b-restarted"]
         })
         .await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(uids(&lab).await?, before);
     Ok(())
 }

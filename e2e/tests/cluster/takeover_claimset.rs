@@ -61,7 +61,7 @@ async fn keeps_matrixones_claims_and_adds_one_that_it_would_count(lab: Lab) -> R
         .of(CLAIM_SET)
         .until("s", "has both", |set| set.at("/status/replicas") == 2)
         .await?;
-    controller.until_idle(1.0).await?;
+    controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(lab.of(CLAIM).get("s-bcdfg").await?, before);
     assert_eq!(set.at("/metadata/finalizers"), &json!([SET_FINALIZER]));
     assert!(

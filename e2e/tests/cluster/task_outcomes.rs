@@ -47,7 +47,7 @@ async fn create_both(
 }
 
 fn pod_of(sandbox: &Value) -> String {
-    held(sandbox)
+    allocated_pods(sandbox)
         .pop()
         .unwrap_or_else(|| format!("{}-0", sandbox.name()))
 }
@@ -74,7 +74,7 @@ async fn a_finished_task_does_not_run_again_in_a_new_pod(lab: Lab) -> Result<()>
             since.iter().all(|s| task_counts(s) == [0, 0, 1, 0, 0]),
             "{since:?}"
         );
-        controller.until_idle(1.0).await?;
+        controller.until_idle_after_reconciles(1.0).await?;
         assert!(
             lab.exec(&pod_of(since.last().unwrap()), "c", "ls /ran")
                 .await?

@@ -124,7 +124,7 @@ async fn each_way_to_end_shows_in_status(lab: Lab) -> Result<()> {
         "{good}"
     );
     assert_eq!(
-        lab.exec(&held(&good)[0], "c", "cat /out").await?,
+        lab.exec(&allocated_pods(&good)[0], "c", "cat /out").await?,
         "it's $(text)"
     );
     Ok(())
@@ -160,7 +160,7 @@ async fn a_finished_task_frees_its_pod_and_is_remembered(lab: Lab) -> Result<()>
 
     let writes = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?;
     let controller = lab.start_inside(Sandbox, &[]).await?;
-    controller.until_idle(3.0).await?;
+    controller.until_idle_after_reconciles(3.0).await?;
     let mut since = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.split_off(writes.len());
     since.retain(|write| !write.starts_with("create events"));
     assert_eq!(
@@ -181,13 +181,16 @@ async fn a_task_follows_its_index_to_a_new_pod_and_never_to_a_copy(lab: Lab) -> 
     let first = take(&lab, "s", sandbox).await?;
     lab.of(POD).delete(&first[0]).await?;
     let is_replaced = |s: &Value| {
-        s.is("AllReady") && held(s).len() == 2 && held(s) != first && s.is("PodReplaced")
+        s.is("AllReady")
+            && allocated_pods(s).len() == 2
+            && allocated_pods(s) != first
+            && s.is("PodReplaced")
     };
     let original = lab
         .of(SANDBOX)
         .until("s", "has a new first pod", is_replaced)
         .await?;
-    let second = held(&original);
+    let second = allocated_pods(&original);
 
     let mut copy = tasked(1, "echo copy >>/runs");
     copy["metadata"] = json!({"annotations": {ALLOC_STATUS: original.annotation(ALLOC_STATUS)}, "finalizers": original.at("/metadata/finalizers")});

@@ -276,7 +276,10 @@ async fn jobs_stop_and_restart_on_the_stock_crd(lab: Lab) -> Result<()> {
     controller.stop().await?;
     let old = json!({"status": {"reconciled": "2020-01-01T00:00:00Z"}});
     let before = batches.patch_subresource(name, "status", old).await?;
-    lab.start(Binary::Batch).await?.until_idle(1.0).await?;
+    lab.start(Binary::Batch)
+        .await?
+        .until_idle_after_reconciles(1.0)
+        .await?;
     assert_eq!(batches.get(name).await?, before);
     Ok(())
 }

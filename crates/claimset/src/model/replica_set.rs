@@ -1,4 +1,4 @@
-//! The view of a ReplicaSet, and the record of the Deployment that a pod came from.
+//! The ReplicaSet fields that the controller caches, and the record of the Deployment that a pod came from.
 
 use std::sync::Arc;
 
@@ -66,8 +66,8 @@ impl ReplicaSetView {
             .is_some_and(|desired| desired == 0 || desired < self.status.replicas)
     }
 
-    /// Whether a change can alter which revision of a Deployment is the newest. Most changes cannot,
-    /// because every binding changes the counts in a ReplicaSet's status.
+    /// Whether a change can alter which revision of a Deployment is the newest. Most updates cannot:
+    /// they change only the counts in the status, as happens whenever a claim takes a pod.
     pub(crate) fn is_revision_change(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
         let [old, new] = [old, new]
             .map(|version| version.map(|it| (it.uid_str(), it.origin(), it.is_terminating())));

@@ -1,4 +1,7 @@
-//! Decides the next step for a pod that no claim holds.
+//! Decides the next step for a pool pod that no CNClaim holds.
+//!
+//! A pod that its claim has released first drains, which means that it finishes its work. It is then
+//! reused or deleted.
 
 use drover_api::claimset::{Workload, keys};
 use drover_core::meta::MetaExt;
@@ -14,7 +17,8 @@ use crate::{
     model::{PoolPod, ReplicaSetView, deployment, phase},
 };
 
-/// The minimum age at which a pod that has ended is deleted. Its replacement may end as soon as it starts.
+/// The minimum age at which a pod that is permanently down is deleted. The delay prevents a tight loop
+/// if the replacements fail too.
 const REPLACEMENT_DELAY: SignedDuration = SignedDuration::from_secs(30);
 
 pub(super) enum Decision<'a> {
@@ -23,24 +27,24 @@ pub(super) enum Decision<'a> {
     MakeIdle(Option<&'a ReplicaSetView>),
     /// The pod is ready, but its ReplicaSet does not select idle pods. The ReplicaSet would replace every
     /// pod that is marked as idle, without end.
-    WarnOfSelector,
+    WarnSelectorExcludesIdle,
     /// Release the pod, because its claim is gone without having released it.
     ReleaseAbandoned {
         claim: &'a str,
         uid: &'a str,
         now: Timestamp,
     },
-    /// Release the pod, because somebody has changed the labels of its binding.
+    /// Release the pod, because somebody has changed the labels that tie it to its claim.
     ReleaseRelabelled(Timestamp),
     /// The time of the release cannot be parsed, so the drain starts again at this time.
     RestartDrain(Timestamp),
     Wait {
         until: Timestamp,
-        has_invalid_score: bool,
+        has_invalid_work_report: bool,
     },
     Delete,
     /// Delete a pod that can never be ready, so that its controller replaces it.
-    DeleteEnded,
+    DeletePermanentlyDown,
     /// Delete a pod that still reports work at the drain's timeout.
     DeleteBusy,
     /// The drain has ended, but a Job would count the pod's deletion as a failure.
@@ -60,15 +64,16 @@ pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision<'_> {
         (_, Some(_), Some(_)) => Decision::Nothing,
         (_, None, Some(_)) => Decision::ReleaseRelabelled(now),
         (phase::DRAINING, ..) => drain(observed, now),
-        // Relabelling a Deployment's pod must neither shorten its drain nor prevent its deletion.
+        // A pod with a recorded origin was taken from a Deployment by a claim, so it is drained whatever its
+        // phase label says.
         _ if pod.origin().is_some() => drain(observed, now),
-        (phase::UNKNOWN, ..) if pod.view.is_serving() => finish_start(observed),
+        (phase::UNKNOWN, ..) if pod.view.is_serving() => decide_newly_ready(observed),
         _ if pod.is_in_pool() && needs_replacement(pod) => replace(pod, now),
         _ => Decision::Nothing,
     }
 }
 
-fn finish_start(observed: &Observed) -> Decision<'_> {
+fn decide_newly_ready(observed: &Observed) -> Decision<'_> {
     let Some(replica_set) = &observed.replica_set else {
         if deployment::expects_replica_set(&observed.pod) {
             return Decision::Nothing;
@@ -79,13 +84,13 @@ fn finish_start(observed: &Observed) -> Decision<'_> {
     labels.insert(keys::PHASE.into(), phase::IDLE.into());
     match Selector::try_from(replica_set.spec.selector.clone()) {
         Ok(selector) if selector.matches(&labels) => Decision::MakeIdle(None),
-        _ => Decision::WarnOfSelector,
+        _ => Decision::WarnSelectorExcludesIdle,
     }
 }
 
 /// Whether the pod can never be ready, and its controller may still count it as a replica.
 ///
-/// Neither a ReplicaSet nor a Job counts a finished pod. A Job's other pods
+/// Neither a ReplicaSet nor a Job counts a finished pod. A Job's unfinished pods
 /// [must not be deleted](PoolPod::deletion_counts_against_job).
 fn needs_replacement(pod: &PoolPod) -> bool {
     let is_exempt = |kind: &str| kind == "Job" || (kind == "ReplicaSet" && pod.view.is_finished());
@@ -100,9 +105,9 @@ fn replace(pod: &PoolPod, now: Timestamp) -> Decision<'_> {
     match created.and_then(|created| created.0.checked_add(REPLACEMENT_DELAY).ok()) {
         Some(until) if until > now => Decision::Wait {
             until,
-            has_invalid_score: false,
+            has_invalid_work_report: false,
         },
-        _ => Decision::DeleteEnded,
+        _ => Decision::DeletePermanentlyDown,
     }
 }
 
@@ -126,7 +131,7 @@ fn drain(observed: &Observed, now: Timestamp) -> Decision<'_> {
     if until > now {
         Decision::Wait {
             until,
-            has_invalid_score: work.is_none(),
+            has_invalid_work_report: work.is_none(),
         }
     } else if is_busy {
         unless_job_pod(pod, Decision::DeleteBusy)

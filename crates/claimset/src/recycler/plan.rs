@@ -16,7 +16,7 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
     match *decision {
         Decision::Nothing => Plan::default(),
         Decision::MakeIdle(replica_set) => write(pod_patch::make_idle(pod, replica_set)),
-        Decision::WarnOfSelector => {
+        Decision::WarnSelectorExcludesIdle => {
             let message = format!(
                 "the selector of the pod's ReplicaSet excludes {}=Idle; use that phase in the selector and the template",
                 keys::PHASE
@@ -30,12 +30,12 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
         Decision::RestartDrain(now) => write(pod_patch::restart_drain(pod, now)),
         Decision::Wait {
             until,
-            has_invalid_score,
+            has_invalid_work_report,
         } => Plan::default()
             .requeue_at(Some(until))
-            .warn(has_invalid_score.then(invalid_score)),
+            .warn(has_invalid_work_report.then(invalid_score)),
         Decision::Delete => write(Write::delete(pod)),
-        Decision::DeleteEnded => write(Write::delete(pod).with_warning(
+        Decision::DeletePermanentlyDown => write(Write::delete(pod).with_warning(
             reasons::POD_ENDED,
             "deleted a pod that can never be ready, so that its workload replaces it",
         )),

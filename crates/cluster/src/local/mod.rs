@@ -24,9 +24,10 @@ pub(crate) struct Local {
     pub(crate) controller_kubeconfig: PathBuf,
     pub(crate) audit_log: PathBuf,
     pub(crate) kubectl: PathBuf,
-    /// The controllers' kubeconfig for use inside the cluster's network.
-    pub(crate) inner_kubeconfig: PathBuf,
+    /// The controllers' kubeconfig for use inside the cluster's network namespace.
+    pub(crate) netns_controller_kubeconfig: PathBuf,
     pub(crate) etcd_port: u16,
+    /// The Linux namespaces in which the cluster runs. A cluster with a simulated node has none.
     isolation: Option<Isolation>,
     _forwarder: Option<Forwarder>,
     components: Mutex<Vec<Component>>,
@@ -47,7 +48,7 @@ impl Local {
         };
         if let Some(unsupported_reason) = unsupported_reason {
             eprintln!(
-                "Using a simulated node, so pods will be no real containers: {unsupported_reason}"
+                "Using a simulated node, so pods will not run real containers: {unsupported_reason}"
             );
         }
         let real = prefer_real_node && unsupported_reason.is_none();
@@ -77,7 +78,7 @@ impl Local {
             controller_kubeconfig: files.controller.into(),
             audit_log: files.audit_log.into(),
             kubectl: tools.get("kubectl")?,
-            inner_kubeconfig: files.inner_controller.into(),
+            netns_controller_kubeconfig: files.inner_controller.into(),
             etcd_port: ports.etcd,
             isolation,
             _forwarder: forwarder,
@@ -85,14 +86,14 @@ impl Local {
         })
     }
 
-    pub(crate) fn enter(&self, program: &Path) -> Command {
+    pub(crate) fn command_in_cluster(&self, program: &Path) -> Command {
         self.isolation.map_or_else(
             || Command::new(program),
             |isolation| isolation.enter(program),
         )
     }
 
-    pub(crate) fn tool(&self, state: &State, name: &str) -> Result<Command> {
+    pub(crate) fn tool_command(&self, state: &State, name: &str) -> Result<Command> {
         self.processes(state, &Tools::new()?).command(name, &[])
     }
 
@@ -113,7 +114,7 @@ impl Local {
     }
 
     /// Returns a loopback port that is forwarded to `port` inside the cluster for as long as the
-    /// guard lives.
+    /// returned `Forwarder` lives.
     pub(crate) fn forward(&self, port: u16) -> Result<(u16, Option<Forwarder>)> {
         let forwarder = self
             .isolation

@@ -1,5 +1,5 @@
-//! The containerd lease that owns every view and layer of a commit, so that they are
-//! garbage-collected with it.
+//! The containerd lease that owns the read-only snapshots and the layers which are created while a
+//! container is saved as an image. They are garbage-collected with the lease.
 
 use std::time::Duration;
 
@@ -20,7 +20,8 @@ const ADD: Method = Method(
     "add to a lease",
 );
 
-/// The lease's lifetime, which is longer than any commit. It matters only after a SIGKILL.
+/// The lease's lifetime, which is longer than any commit. The lease expires only if the process is
+/// killed before it can delete the lease.
 const LIFETIME: Duration = Duration::from_hours(6);
 
 impl Containerd {

@@ -86,7 +86,11 @@ impl SchemaLimits {
             .collect();
         let is_phase_refused =
             causes.any(|cause| ["phase", "status.phase"].contains(&&*cause.field));
-        let phase = sent["phase"].as_str().filter(|_| is_phase_refused);
+        let phase = if is_phase_refused {
+            sent["phase"].as_str()
+        } else {
+            None
+        };
         self.refused_phases.extend(phase.map(str::to_owned));
         let learned = !refused.is_empty() || phase.is_some();
         self.refused_conditions.extend(refused);

@@ -60,7 +60,7 @@ impl Fence {
     }
 
     /// Whether another replica may be the leader now.
-    pub fn is_passed(&self) -> bool {
+    pub fn is_expired(&self) -> bool {
         self.deadline
             .lock()
             .is_some_and(|deadline| deadline <= Instant::now())
@@ -220,7 +220,7 @@ where
                     tokio::time::sleep(bucket.wait(*rate, Instant::now())).await;
                 }
             }
-            if shared.fence.is_passed() {
+            if shared.fence.is_expired() {
                 return Err("this replica no longer holds the Lease".into());
             }
             trace!(%method, %uri, "requesting");

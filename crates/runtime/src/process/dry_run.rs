@@ -20,12 +20,12 @@ use serde_json::Value;
 use tower::BoxError;
 use tracing::{debug, info};
 
-use crate::emulation::{self, Address, response};
+use crate::emulation::{self, RequestTarget, response};
 
 /// This is above any real `resourceVersion`, so the caches keep a simulated write whatever the watch reports.
 const FIRST_VERSION: u64 = 1 << 62;
 
-/// Wraps `cluster`, so that only plain reads reach it.
+/// Wraps `cluster`, so that only GET requests other than an exec reach it.
 pub(super) fn client(cluster: Client) -> Client {
     let namespace = cluster.default_namespace().to_owned();
     let dry_run = Arc::new(DryRun {
@@ -50,13 +50,13 @@ struct DryRun {
 impl DryRun {
     async fn answer(&self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
         let (request, body) = request.into_parts();
-        // An exec is a GET too.
+        // An exec is a GET with an Upgrade header, and must not reach the cluster.
         if request.method == Method::GET && !request.headers.contains_key(UPGRADE) {
             let known = self.written.lock().get(request.uri.path()).cloned();
-            return match (known, Address::of(&request, &Value::Null)) {
-                (Some(object), Some(address)) => {
+            return match (known, RequestTarget::of(&request, &Value::Null)) {
+                (Some(object), Some(target)) => {
                     Ok(response(object.ok_or_else(|| {
-                        address.failure(StatusCode::NOT_FOUND, "NotFound")
+                        target.failure(StatusCode::NOT_FOUND, "NotFound")
                     })))
                 }
                 _ => Ok(self
@@ -66,21 +66,25 @@ impl DryRun {
             };
         }
         let body: Value = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
-        let address = Address::of(&request, &body).ok_or("a dry run sends no such request")?;
+        let target = RequestTarget::of(&request, &body)
+            .ok_or("--dry-run cannot simulate a request that is not for a resource")?;
         if request.method == Method::GET {
-            log(&address, "run a command", None);
+            log(&target, "run a command", None);
             return Ok(response(Err(
-                address.failure(StatusCode::FORBIDDEN, "DryRun")
+                target.failure(StatusCode::FORBIDDEN, "DryRun")
             )));
         }
-        // An event repeats a write or a warning that is in the log already.
-        if address.resource == "events" || emulation::is_dry_run(&request, &body) {
-            debug!(address.resource, address.name, "not sent");
+        // A Kubernetes Event only describes a write or a warning that is already logged.
+        if target.resource == "events" || emulation::is_server_side_dry_run(&request, &body) {
+            debug!(
+                target.resource,
+                target.name, "skipped an Event or a server-side dry run"
+            );
             return Ok(response(Ok(body)));
         }
         self.write(
             &request,
-            &address,
+            &target,
             &emulation::with_field_owner(&request, &body),
         )
         .await
@@ -89,36 +93,38 @@ impl DryRun {
     async fn write(
         &self,
         request: &Parts,
-        address: &Address<'_>,
+        target: &RequestTarget<'_>,
         body: &Value,
     ) -> Result<Response<Body>, BoxError> {
         let version = self.version.fetch_add(1, Ordering::Relaxed);
-        let mut object = match (&request.method, self.read(address).await?) {
+        let mut object = match (&request.method, self.read(target).await?) {
             (&Method::POST, Some(_)) => {
                 return Ok(response(Err(
-                    address.failure(StatusCode::CONFLICT, "AlreadyExists")
+                    target.failure(StatusCode::CONFLICT, "AlreadyExists")
                 )));
             }
             (method, None) if method == Method::POST || emulation::is_apply(request) => {
-                log(address, "create", Some(body));
+                log(target, "create", Some(body));
                 let uid = format!("dry-run-{}", version - FIRST_VERSION);
-                emulation::created(body.clone(), address.namespace, &uid, Timestamp::now())
+                emulation::created(body.clone(), target.namespace, &uid, Timestamp::now())
             }
             (_, None) => {
                 return Ok(response(Err(
-                    address.failure(StatusCode::NOT_FOUND, "NotFound")
+                    target.failure(StatusCode::NOT_FOUND, "NotFound")
                 )));
             }
             (&Method::PATCH, Some(old)) => {
                 let new = emulation::patched(&old, body, request)?;
-                log(address, "update", Some(&changes(&old, &new)));
+                log(target, "update", Some(&changes(&old, &new)));
                 new
             }
             (&Method::DELETE, Some(old)) => {
-                log(address, "delete", None);
+                log(target, "delete", None);
                 emulation::terminating(&old, Timestamp::now())
             }
-            (method, _) => return Err(format!("a dry run sends no {method}").into()),
+            (method, _) => {
+                return Err(format!("--dry-run cannot simulate a {method} request").into());
+            }
         };
         object["metadata"]["resourceVersion"] = version.to_string().into();
         let stored = if emulation::is_finalized(&object) {
@@ -126,17 +132,17 @@ impl DryRun {
         } else {
             Some(object.clone())
         };
-        self.written.lock().insert(address.path(), stored);
+        self.written.lock().insert(target.path(), stored);
         Ok(response(Ok(object)))
     }
 
-    async fn read(&self, address: &Address<'_>) -> Result<Option<Value>, BoxError> {
-        if let Some(known) = self.written.lock().get(&address.path()) {
+    async fn read(&self, target: &RequestTarget<'_>) -> Result<Option<Value>, BoxError> {
+        if let Some(known) = self.written.lock().get(&target.path()) {
             return Ok(known.clone());
         }
         match self
             .cluster
-            .request(Request::get(address.path()).body(Vec::new())?)
+            .request(Request::get(target.path()).body(Vec::new())?)
             .await
         {
             Err(error) if is_object_missing(&error) => Ok(None),
@@ -145,14 +151,14 @@ impl DryRun {
     }
 }
 
-fn log(address: &Address<'_>, verb: &str, body: Option<&Value>) {
-    let Address {
+fn log(target: &RequestTarget<'_>, verb: &str, body: Option<&Value>) {
+    let RequestTarget {
         resource,
         namespace,
         name,
         subresource,
         ..
-    } = address;
+    } = target;
     let body = body.map(tracing::field::display);
     info!(resource, subresource, namespace, name, body, "would {verb}");
 }

@@ -234,7 +234,9 @@ impl Elector {
         let old = std::mem::replace(&mut self.lease, lease);
         let deleted = self.lease.spec.is_none();
         // The holder of a deleted Lease goes on until it notices, so its time still has to run out.
-        if let Some(free_at) = free_at.filter(|_| deleted || old.spec == self.lease.spec) {
+        if let Some(free_at) = free_at
+            && (deleted || old.spec == self.lease.spec)
+        {
             return free_at;
         }
         let Some(other) = holder(&self.lease).filter(|holder| *holder != self.identity) else {

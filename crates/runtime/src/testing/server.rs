@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use crate::{
     Verb,
     clock::Clock,
-    emulation::{self, Address},
+    emulation::{self, RequestTarget},
     process::selector,
 };
 
@@ -220,19 +220,19 @@ impl Server {
         });
     }
 
-    fn answer(&mut self, request: &Parts, address: &Address<'_>, body: &Value) -> Answer {
+    fn answer(&mut self, request: &Parts, target: &RequestTarget<'_>, body: &Value) -> Answer {
         let path = (
-            address.resource.to_owned(),
-            address.namespace.to_owned(),
-            address.name.to_owned(),
+            target.resource.to_owned(),
+            target.namespace.to_owned(),
+            target.name.to_owned(),
         );
-        let is_dry_run = emulation::is_dry_run(request, body);
-        let subresource = address
+        let is_dry_run = emulation::is_server_side_dry_run(request, body);
+        let subresource = target
             .subresource
             .map(|name| format!("/{name}"))
             .unwrap_or_default();
         let suffix = if is_dry_run { " (dry run)" } else { "" };
-        if address.resource != "events" {
+        if target.resource != "events" {
             self.requests.push(format!(
                 "{} {} {}{subresource}{suffix}",
                 request.method, path.0, path.2
@@ -240,19 +240,19 @@ impl Server {
         }
         let old = self.objects.get(&path).cloned();
         if request.method == Method::GET {
-            return old.ok_or_else(|| address.failure(StatusCode::NOT_FOUND, "NotFound").boxed());
+            return old.ok_or_else(|| target.failure(StatusCode::NOT_FOUND, "NotFound").boxed());
         }
-        let (verb, object) = self.result_of(request, address, body, old.as_ref())?;
+        let (verb, object) = self.result_of(request, target, body, old.as_ref())?;
         let mut admission = Admission {
             verb,
             kind: object["kind"].as_str().unwrap_or_default().to_owned(),
             name: path.2.clone(),
-            subresource: address.subresource.map(str::to_owned),
+            subresource: target.subresource.map(str::to_owned),
             is_dry_run,
             old: old.clone().unwrap_or_default(),
             object,
         };
-        if address.resource == "events" {
+        if target.resource == "events" {
             return Ok(self.store(path, admission.object));
         }
         self.hooks
@@ -260,7 +260,7 @@ impl Server {
             .try_for_each(|hook| hook(&mut admission))?;
         if let Some(old) = &old {
             if verb == Verb::Create {
-                return Err(address
+                return Err(target
                     .failure(StatusCode::CONFLICT, "AlreadyExists")
                     .boxed());
             }
@@ -278,15 +278,15 @@ impl Server {
     fn result_of(
         &self,
         request: &Parts,
-        address: &Address<'_>,
+        target: &RequestTarget<'_>,
         body: &Value,
         old: Option<&Value>,
     ) -> Result<(Verb, Value), Box<Status>> {
         let body = &emulation::with_field_owner(request, body);
         if request.method == Method::POST || (old.is_none() && emulation::is_apply(request)) {
-            return Ok((Verb::Create, self.created(body.clone(), address.namespace)));
+            return Ok((Verb::Create, self.created(body.clone(), target.namespace)));
         }
-        let old = old.ok_or_else(|| address.failure(StatusCode::NOT_FOUND, "NotFound"))?;
+        let old = old.ok_or_else(|| target.failure(StatusCode::NOT_FOUND, "NotFound"))?;
         let preconditions = &body[if request.method == Method::DELETE {
             "preconditions"
         } else {
@@ -296,7 +296,7 @@ impl Server {
             !preconditions[field].is_null() && preconditions[field] != old["metadata"][field]
         };
         if fails("uid") || fails("resourceVersion") {
-            return Err(address.failure(StatusCode::CONFLICT, "Conflict").boxed());
+            return Err(target.failure(StatusCode::CONFLICT, "Conflict").boxed());
         }
         let mut new = match request.method {
             Method::DELETE => {
@@ -306,7 +306,7 @@ impl Server {
             _ => emulation::patched(old, body, request)
                 .map_err(|error| super::refusal(422, &error.to_string()))?,
         };
-        let ignored = if address.subresource == Some("status") {
+        let ignored = if target.subresource == Some("status") {
             "spec"
         } else {
             "status"
@@ -326,7 +326,7 @@ async fn serve(
 ) -> Result<Response<UnsyncBoxBody<Bytes, Infallible>>, kube::Error> {
     let (request, body) = request.into_parts();
     let body: Value = serde_json::from_slice(&body.collect_bytes().await?).unwrap_or_default();
-    let address = Address::of(&request, &body).expect("the request is for a resource");
+    let target = RequestTarget::of(&request, &body).expect("the request is for a resource");
     let respond = |answer: Answer| {
         Ok(
             emulation::response::<Full<Bytes>>(answer.map_err(|status| *status))
@@ -334,8 +334,8 @@ async fn serve(
         )
     };
     server.lock().activity += 1;
-    if !address.name.is_empty() {
-        return respond(server.lock().answer(&request, &address, &body));
+    if !target.name.is_empty() {
+        return respond(server.lock().answer(&request, &target, &body));
     }
     let query: BTreeMap<_, _> =
         form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes()).collect();
@@ -344,8 +344,8 @@ async fn serve(
         .get("fieldSelector")
         .and_then(|text| text.split_once('='));
     let filter = Filter {
-        resource: address.resource.to_owned(),
-        namespace: address.namespace.to_owned(),
+        resource: target.resource.to_owned(),
+        namespace: target.namespace.to_owned(),
         labels: labels
             .map(|text| selector::parse(text).expect("the selector is valid"))
             .unwrap_or_default(),

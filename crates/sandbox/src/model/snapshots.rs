@@ -65,7 +65,7 @@ pub(crate) fn check_pod(pod: &PodView) -> Result<(), Cause> {
 
 /// The annotations that make a new snapshot save exactly the containers that `pod` has now, or else
 /// fail.
-pub(crate) fn pinning(pod: &PodView) -> Value {
+pub(crate) fn target_annotations(pod: &PodView) -> Value {
     let ids = pod
         .status
         .container_statuses

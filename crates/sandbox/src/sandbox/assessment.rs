@@ -55,8 +55,8 @@ impl Deref for Assessment<'_> {
 impl<'a> Assessment<'a> {
     pub(super) fn new(observed: &'a Observed) -> Self {
         let sandbox = &observed.sandbox;
-        let pause_request = request::record(sandbox, &observed.stored_state);
-        let step = PauseStep::of(observed, request::open(sandbox, pause_request.as_ref()));
+        let pause_request = request::latest(sandbox, &observed.stored_state);
+        let step = PauseStep::of(observed, request::pending(sandbox, pause_request.as_ref()));
         let (records, lost) = match &observed.allocated {
             Some(_) if step.is_saved() || matches!(step, PauseStep::Saving) => Default::default(),
             Some(allocated) => (PodRecords::default(), allocated.lost.clone()),

@@ -28,7 +28,7 @@ use super::{
     render, restore,
     spec::ParsedSandbox,
 };
-use crate::{model::snapshots::pinning, reasons};
+use crate::{model::snapshots::target_annotations, reasons};
 
 /// A saved pod is frozen, and has nothing left to finish. With 0, the API server would remove the
 /// pod while it still runs.
@@ -195,7 +195,7 @@ fn create_snapshot(observed: &Observed, member: &SandboxPod) -> Write {
         !["snapshot-id", "snapshot-scope", "source-sandbox-id"]
             .contains(&key.trim_start_matches("opensandbox.io/"))
     });
-    let metadata = json!({"labels": labels, "annotations": pinning(&member.pod), "ownerReferences": [controlled_by(&**sandbox)]});
+    let metadata = json!({"labels": labels, "annotations": target_annotations(&member.pod), "ownerReferences": [controlled_by(&**sandbox)]});
     let (name, snapshot) = (
         snapshot_name(sandbox),
         json!({"metadata": metadata, "spec": {"sandboxName": sandbox.name()}}),

@@ -10,7 +10,7 @@ pub(super) const FINALIZER: &str = "sandboxsnapshot.sandbox.opensandbox.io/clean
 
 pub(super) enum Action<'a> {
     /// Store the chosen pod and containers in the annotations, and add the finalizer.
-    PinSource {
+    StoreTarget {
         pod: &'a SourcePod,
         ids: ContainerIds,
         is_for_pause: bool,

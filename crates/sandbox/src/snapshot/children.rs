@@ -9,7 +9,7 @@ use drover_runtime::{Cache, Index, Key, Manager, View, Watch};
 use super::{
     job::{self, CommitPod, LegacyCommitPod, Role},
     outcome::{JobRun, WarningEvent},
-    pin,
+    target,
 };
 use crate::{
     model::committer_pod::{POD_LABEL, SNAPSHOT_ANNOTATION},
@@ -82,7 +82,7 @@ impl Children {
     /// The pods of a commit Job that an earlier release has created. A pod that is older than the
     /// snapshot belongs to another snapshot of this name.
     pub(super) fn legacy_pods(&self, snapshot: &SandboxSnapshot) -> Vec<Arc<CommitPod>> {
-        let (Some((_, index)), None) = (&self.legacy, pin::stored_ids(snapshot)) else {
+        let (Some((_, index)), None) = (&self.legacy, target::stored_ids(snapshot)) else {
             return Vec::new();
         };
         let is_its_commit = |pod: &&Arc<LegacyCommitPod>| {

@@ -15,9 +15,8 @@ use super::{
     deletion,
     job::Role,
     observe::Observed,
-    pin,
     stage::{self, Stage},
-    thaw, volumes,
+    target, thaw, volumes,
 };
 use crate::{
     model::{
@@ -77,7 +76,7 @@ fn next_step<'a>(
             ref ids,
             is_for_pause,
             ..
-        } if !is_pinned(snapshot, pod, ids, is_for_pause) => Action::PinSource {
+        } if !is_target_stored(snapshot, pod, ids, is_for_pause) => Action::StoreTarget {
             pod,
             ids: ids.clone(),
             is_for_pause,
@@ -118,16 +117,16 @@ fn next_step<'a>(
 }
 
 /// Whether the annotations hold this choice.
-fn is_pinned(
+fn is_target_stored(
     snapshot: &SandboxSnapshot,
     pod: &SourcePod,
     ids: &ContainerIds,
     is_for_pause: bool,
 ) -> bool {
     snapshot.annotation(POD_ANNOTATION) == Some(pod.view.uid_str())
-        && pin::stored_ids(snapshot).as_ref() == Some(ids)
+        && target::stored_ids(snapshot).as_ref() == Some(ids)
         && snapshot.annotation(volumes::CHOSEN_ANNOTATION).is_some() == is_for_pause
-        && !pin::keeps_frozen(snapshot)
+        && !target::should_leave_pod_frozen(snapshot)
 }
 
 fn start_commit<'a>(
@@ -138,13 +137,13 @@ fn start_commit<'a>(
     failures: &[Failure],
 ) -> Action<'a> {
     let (snapshot, phase) = (&*observed.snapshot, observed.snapshot.stored_phase());
-    let is_for_pause = pin::is_for_pause(snapshot, &source.sandbox);
+    let is_for_pause = target::is_for_pause(snapshot, &source.sandbox);
     let is_refused = observed
         .create_failure(Role::Commit, failures)
         .is_some_and(|failure| failure.reason.is_refusal());
     if let Some(pod) = pod.pool_pod.as_deref().filter(|pod| !pod.is_snapshotted()) {
         Action::MarkSnapshotted(pod)
-    } else if is_for_pause != pin::keeps_frozen(snapshot)
+    } else if is_for_pause != target::should_leave_pod_frozen(snapshot)
         && (is_for_pause || phase == Some(SnapshotPhase::Pending))
     {
         Action::SetKeepsFrozen(is_for_pause)
@@ -225,7 +224,7 @@ fn phase(
             Some(_),
         ) => failed(stage::unthawed(cause.clone())),
         (Stage::ReadyToCommit { .. }, Some(failure)) => failed(job_refusal(failure)),
-        (Stage::Chosen { .. }, _) if !matches!(action, Some(Action::PinSource { .. })) => {
+        (Stage::Chosen { .. }, _) if !matches!(action, Some(Action::StoreTarget { .. })) => {
             starting(SnapshotPhase::Pending)
         }
         (Stage::Chosen { .. } | Stage::ReadyToCommit { .. }, _) => starting(unchanged),

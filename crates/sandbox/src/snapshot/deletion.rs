@@ -11,7 +11,7 @@ use super::{
     job::Role,
     observe::Observed,
     outcome::{END_TIMEOUT, JobOutcome, after},
-    pin, thaw,
+    target, thaw,
 };
 use crate::{model::pause_state, reasons};
 
@@ -88,7 +88,7 @@ fn thaw_after_pause<'a>(
     failures: &[Failure],
     now: Timestamp,
 ) -> Option<NextStep<'a>> {
-    if !pin::holds_frozen(&observed.snapshot) || !observed.may_thaw() {
+    if !target::is_freezing_pod(&observed.snapshot) || !observed.may_thaw() {
         return None;
     }
     let Some((_, pod)) = observed.pod().ok()? else {

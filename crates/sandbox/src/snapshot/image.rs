@@ -4,7 +4,7 @@ use drover_api::sandbox::{BatchSandbox, SandboxSnapshot};
 use drover_core::meta::MetaExt;
 use drover_runtime::Key;
 
-use super::pin;
+use super::target;
 use crate::{
     model::{
         hash,
@@ -30,7 +30,7 @@ pub(super) fn of_container(
                 .all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
     };
     let label = match snapshot.name().strip_prefix("osb-snap-").filter(is_id) {
-        _ if pin::is_for_pause(snapshot, sandbox) => {
+        _ if target::is_for_pause(snapshot, sandbox) => {
             format!(
                 "{PAUSE_TAG_LABEL}{}",
                 sandbox.metadata.generation.unwrap_or(0)

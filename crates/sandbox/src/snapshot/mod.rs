@@ -9,12 +9,12 @@ mod image;
 mod job;
 mod observe;
 mod outcome;
-mod pin;
 mod plan;
 mod probes;
 mod render;
 mod stage;
 mod status;
+mod target;
 #[cfg(test)]
 mod tests;
 mod thaw;
@@ -132,7 +132,7 @@ impl Controller for SnapshotReconciler {
             _ => false,
         };
         let holds_the_pod = |other: &Arc<SandboxSnapshot>| {
-            pin::holds_frozen(other)
+            target::is_freezing_pod(other)
                 && other.annotation(POD_ANNOTATION) == snapshot.annotation(POD_ANNOTATION)
         };
         let mut others = self.by_sandbox.get(&*snapshot, &snapshot.spec.sandbox_name);

@@ -78,12 +78,12 @@ impl Observed {
             .as_ref()
             .filter(|status| !status.containers.is_empty())
             .map(|status| &*status.source_pod_name);
-        let pinned = snapshot.annotation(POD_ANNOTATION);
+        let target_uid = snapshot.annotation(POD_ANNOTATION);
         let is_it = |pod: &&SourcePod| {
             chosen.is_none_or(|name| pod.view.name() == name)
-                && pinned.is_none_or(|uid| uid == pod.view.uid_str())
+                && target_uid.is_none_or(|uid| uid == pod.view.uid_str())
         };
-        let missing = || match (chosen, pinned) {
+        let missing = || match (chosen, target_uid) {
             (Some(pod), _) => format!("sandbox {name} no longer runs pod {pod}"),
             (None, Some(uid)) => format!("sandbox {name} has no running pod with the UID {uid:?}"),
             (None, None) => format!("sandbox {name} has no running pod"),

@@ -10,8 +10,9 @@ use super::{
     action::{Action, FINALIZER},
     decide::Decision,
     observe::Observed,
-    pin::FROZEN_ANNOTATION,
-    render, thaw,
+    render,
+    target::FROZEN_ANNOTATION,
+    thaw,
     volumes::{self, CHOSEN_ANNOTATION},
 };
 use crate::{
@@ -39,11 +40,11 @@ fn write_of(observed: &Observed, action: &Action<'_>) -> Option<Write> {
     let (snapshot, options) = (&*observed.snapshot, &*observed.options);
     let job_namespace = options.job_namespace.as_deref();
     Some(match action {
-        Action::PinSource {
+        Action::StoreTarget {
             pod,
             ids,
             is_for_pause,
-        } => pin_source(snapshot, pod, ids, *is_for_pause),
+        } => store_target(snapshot, pod, ids, *is_for_pause),
         Action::AddFinalizer => Write::add_finalizer(snapshot, FINALIZER)?,
         Action::RemoveFinalizer => Write::remove_finalizer(snapshot, FINALIZER)?,
         Action::MarkSnapshotted(pod) => pod.mark_snapshotted(),
@@ -73,7 +74,7 @@ fn write_of(observed: &Observed, action: &Action<'_>) -> Option<Write> {
     })
 }
 
-fn pin_source(
+fn store_target(
     snapshot: &SandboxSnapshot,
     pod: &SourcePod,
     ids: &ContainerIds,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     job::{self, CommitPod, Role, SNAPSHOT_LABEL},
-    pin, probes, volumes,
+    probes, target, volumes,
 };
 use crate::{
     model::{
@@ -28,7 +28,9 @@ fn common_inputs<'a>(
 ) -> CommitterInputs<'a> {
     let key = Key::of(snapshot);
     let mut env = vec![("SOURCE_POD_UID", pod.uid_str().to_owned())];
-    env.extend(pin::keeps_frozen(snapshot).then(|| ("SNAPSHOT_FOR_PAUSE", "true".into())));
+    env.extend(
+        target::should_leave_pod_frozen(snapshot).then(|| ("SNAPSHOT_FOR_PAUSE", "true".into())),
+    );
     CommitterInputs {
         snapshot: key.to_string(),
         node: &pod.spec.node_name,

@@ -9,7 +9,7 @@ use super::{
     image,
     observe::Observed,
     outcome::{END_TIMEOUT, JobOutcome, JobRun, after},
-    pin, thaw, volumes,
+    target, thaw, volumes,
 };
 use crate::{
     model::{
@@ -79,9 +79,9 @@ pub(super) fn of(observed: &Observed, now: Timestamp) -> Stage<'_> {
         return Stage::Failed(not_configured());
     }
     let snapshot = &*observed.snapshot;
-    let (is_chosen, is_pinned) = (
+    let (is_chosen, is_target_stored) = (
         !snapshot.containers().is_empty(),
-        pin::stored_ids(snapshot).is_some(),
+        target::stored_ids(snapshot).is_some(),
     );
     let had_job = snapshot.stored_phase() == Some(SnapshotPhase::Committing);
     // The push needs no pod, so a Job may succeed even if the pod is gone.
@@ -91,20 +91,22 @@ pub(super) fn of(observed: &Observed, now: Timestamp) -> Stage<'_> {
     if is_chosen && let Some(why) = thaw::stored(snapshot) {
         return fail_after_thaw(observed, commit_failed(why), now);
     }
-    if is_chosen && (!observed.legacy_pods.is_empty() || (had_job && !is_pinned)) {
+    if is_chosen && (!observed.legacy_pods.is_empty() || (had_job && !is_target_stored)) {
         return stage_of_legacy_job(observed, now);
     }
     let stage = observed.pod().and_then(|found| match found {
         None => Ok(Stage::Waiting),
-        Some((source, pod)) if !is_chosen || !is_pinned => choose_source(observed, source, pod),
+        Some((source, pod)) if !is_chosen || !is_target_stored => {
+            choose_source(observed, source, pod)
+        }
         Some((source, pod)) => {
             let names = snapshot
                 .containers()
                 .iter()
                 .map(|container| &container.container_name);
-            let ids = pin::container_ids(snapshot, &pod.view, names)?;
+            let ids = target::container_ids(snapshot, &pod.view, names)?;
             UnsavedVolumes::of(snapshot).check()?;
-            let has_started = had_job || pin::holds_frozen(snapshot);
+            let has_started = had_job || target::is_freezing_pod(snapshot);
             let waits = observed.is_held_by_pause || (observed.is_behind_another && !has_started);
             Ok(if waits {
                 Stage::Waiting
@@ -129,7 +131,7 @@ fn choose_source<'a>(
     pod: &'a SourcePod,
 ) -> Result<Stage<'a>, Cause> {
     let names = pod.containers.as_ref().map_err(Cause::clone)?;
-    let ids = pin::container_ids(&observed.snapshot, &pod.view, names)?;
+    let ids = target::container_ids(&observed.snapshot, &pod.view, names)?;
     let saved = |name: &String| ContainerSnapshot {
         container_name: name.clone(),
         image_uri: image::of_container(
@@ -145,7 +147,7 @@ fn choose_source<'a>(
         pod,
         containers: names.iter().map(saved).collect(),
         ids,
-        is_for_pause: pin::is_for_pause(&observed.snapshot, &source.sandbox),
+        is_for_pause: target::is_for_pause(&observed.snapshot, &source.sandbox),
     })
 }
 

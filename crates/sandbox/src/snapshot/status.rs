@@ -23,11 +23,11 @@ pub(super) fn build(observed: &Observed, decision: &Decision<'_>) -> Option<Sand
         }
         return Some(status);
     };
-    let is_pinned = !matches!(decision.next.action, Some(Action::PinSource { .. }));
+    let is_target_stored = !matches!(decision.next.action, Some(Action::StoreTarget { .. }));
     match &decision.stage {
         Stage::Chosen {
             pod, containers, ..
-        } if is_pinned => {
+        } if is_target_stored => {
             status.source_pod_name = pod.view.name().into();
             status.source_node_name.clone_from(&pod.view.spec.node_name);
             status.containers.clone_from(containers);

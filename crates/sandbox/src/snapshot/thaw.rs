@@ -8,7 +8,7 @@ use super::{
     action::{Action, NextStep},
     observe::Observed,
     outcome::{JobOutcome, after},
-    pin,
+    target,
 };
 use crate::{model::source::SourcePod, reasons};
 
@@ -26,7 +26,10 @@ pub(super) fn stored(snapshot: &SandboxSnapshot) -> Option<&str> {
 /// Whether a committer may have left the pod frozen, and no Job has thawed it since.
 pub(super) fn is_needed(observed: &Observed, now: Timestamp) -> bool {
     let snapshot = &*observed.snapshot;
-    let (is_stored, is_for_pause) = (stored(snapshot).is_some(), pin::keeps_frozen(snapshot));
+    let (is_stored, is_for_pause) = (
+        stored(snapshot).is_some(),
+        target::should_leave_pod_frozen(snapshot),
+    );
     let may_be_frozen = observed.commit.as_ref().map_or(is_stored, |run| {
         // A deletion stops the committer of an ordinary snapshot, which then thaws the pod itself.
         let may_freeze = run.is_running() && (is_for_pause || !snapshot.is_terminating());

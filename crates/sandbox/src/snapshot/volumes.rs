@@ -6,7 +6,7 @@ use drover_runtime::template::text;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{commit_result::CommitResult, image, pin};
+use super::{commit_result::CommitResult, image, target};
 use crate::model::{
     containers::{is_writable, objects},
     saved_volumes::{SavedVolume, SavedVolumes, UNSAVED_ANNOTATION, UnsavedVolumes},
@@ -22,7 +22,7 @@ pub(super) const CHOSEN_ANNOTATION: &str = "drover.dev/source-volumes";
 /// Users can write the annotation, so it counts only for a pause, which freezes every container
 /// that can write to a volume.
 pub(super) fn chosen(snapshot: &SandboxSnapshot) -> Vec<(String, String)> {
-    if !pin::keeps_frozen(snapshot) {
+    if !target::should_leave_pod_frozen(snapshot) {
         return Vec::new();
     }
     let names: Vec<String> = snapshot

@@ -27,7 +27,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 let shown = world
                     .live(SANDBOX)
                     .into_iter()
-                    .flat_map(held)
+                    .flat_map(allocated_pods)
                     .chain(world.all(SANDBOX).into_iter().flat_map(endpoints));
                 Some(
                     shown
@@ -41,9 +41,9 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 let (old, new) = transition.updated(SANDBOX)?;
                 Some(
-                    held(new)
+                    allocated_pods(new)
                         .iter()
-                        .filter(|pod| !held(old).contains(pod))
+                        .filter(|pod| !allocated_pods(old).contains(pod))
                         .all(|pod| is_clean(transition, pod) != Some(false)),
                 )
             },
@@ -57,7 +57,7 @@ pub(super) const SUBJECT: Subject = Subject {
                         .world
                         .live(SANDBOX)
                         .iter()
-                        .all(|sandbox| !held(sandbox).contains(&pod)),
+                        .all(|sandbox| !allocated_pods(sandbox).contains(&pod)),
                 )
             },
         },
@@ -68,7 +68,10 @@ pub(super) const SUBJECT: Subject = Subject {
     scenarios,
     random_step: |rng| match rng.u8(..4) {
         0 => disrupt_pod(true, rng.usize(..9), |world| {
-            let held = world.get(SANDBOX, MAIN).map(held).unwrap_or_default();
+            let held = world
+                .get(SANDBOX, MAIN)
+                .map(allocated_pods)
+                .unwrap_or_default();
             held.iter().filter_map(|pod| world.get(POD, pod)).collect()
         }),
         1 => Step::new("create or delete another", |world| {
@@ -192,16 +195,17 @@ fn held_pods(world: &World) -> Vec<&Value> {
 fn is_clean(transition: &Transition<'_>, pod: &String) -> Option<bool> {
     let used = transition
         .earlier(SANDBOX)
-        .filter(|sandbox| held(sandbox).contains(pod))
+        .filter(|sandbox| allocated_pods(sandbox).contains(pod))
         .last()?;
     let tenant_at_last = transition
         .earlier(SANDBOX)
         .filter(|sandbox| sandbox.uid() == used.uid())
         .last()?;
-    let left_in_order = tenant_at_last.is_terminating() || !held(tenant_at_last).contains(pod);
+    let left_in_order =
+        tenant_at_last.is_terminating() || !allocated_pods(tenant_at_last).contains(pod);
     let taken = transition
         .earlier(SANDBOX)
-        .find(|sandbox| sandbox.uid() == used.uid() && held(sandbox).contains(pod))?;
+        .find(|sandbox| sandbox.uid() == used.uid() && allocated_pods(sandbox).contains(pod))?;
     let then = transition
         .earlier(POD)
         .filter(|earlier| earlier.name() == pod && version(earlier) < version(taken))
@@ -224,7 +228,7 @@ fn is_clean(transition: &Transition<'_>, pod: &String) -> Option<bool> {
 fn is_settled(world: &World) -> bool {
     let (pods, sandboxes) = (world.all(POD), world.all(SANDBOX));
     let is_served = |sandbox: &&Value| {
-        let addresses = held(sandbox).into_iter().map(|name| {
+        let addresses = allocated_pods(sandbox).into_iter().map(|name| {
             let pod = world
                 .get(POD, &name)
                 .filter(|pod| pod.annotation(HOLDER).contains(sandbox.uid()));
@@ -236,20 +240,23 @@ fn is_settled(world: &World) -> bool {
             sandbox.text("/spec/taskResourcePolicyWhenCompleted"),
             sandbox.at("/spec/taskTemplate"),
         ) {
-            ("Release", _) => *replicas == succeeded + failed && held(sandbox).is_empty(),
+            ("Release", _) => *replicas == succeeded + failed && allocated_pods(sandbox).is_empty(),
             (_, task) => {
-                *replicas == held(sandbox).len()
+                *replicas == allocated_pods(sandbox).len()
                     && (task.is_null() || *replicas == running + failed)
             }
         };
         is_observed(sandbox)
             && !sandbox.is_terminating()
             && addresses.eq(endpoints(sandbox))
-            && *sandbox.at("/status/ready") == held(sandbox).len()
+            && *sandbox.at("/status/ready") == allocated_pods(sandbox).len()
             && listed(sandbox, ALLOC_RELEASE) == listed(sandbox, ALLOC_RELEASED)
             && (sandbox.is("PoolAllocationPending") || (is_complete && !sandbox.is("Reconciling")))
     };
-    let in_use: usize = sandboxes.iter().map(|sandbox| held(sandbox).len()).sum();
+    let in_use: usize = sandboxes
+        .iter()
+        .map(|sandbox| allocated_pods(sandbox).len())
+        .sum();
     let waiting = sandboxes
         .iter()
         .filter(|sandbox| sandbox.is("PoolAllocationPending"))

@@ -60,12 +60,12 @@ pub(super) async fn leave_pool(driver: &mut Driver) -> Result<()> {
 
 pub(super) async fn keeps_the_grants(driver: &mut Driver) -> Result<()> {
     let (lab, before) = (driver.lab.clone(), driver.baseline.get(SANDBOX, "s")?);
-    let (granted, pods) = (held(&before), driver.baseline.all(POD));
+    let (granted, pods) = (allocated_pods(&before), driver.baseline.all(POD));
     let mut idle = names(&pods);
     idle.retain(|pod| !granted.iter().any(|name| name == pod));
     // The release's idle pod has no executor key, so it is replaced.
     idle.iter().for_each(|pod| driver.allow_changes(POD, pod));
-    let next = held(&create_sandbox(&lab, "next", pooled(1)).await?);
+    let next = allocated_pods(&create_sandbox(&lab, "next", pooled(1)).await?);
     ensure!(
         names(&pods).iter().all(|old| *old != next[0]),
         "a new sandbox got the release's pod {next:?}"
@@ -74,7 +74,7 @@ pub(super) async fn keeps_the_grants(driver: &mut Driver) -> Result<()> {
     driver.check_undisturbed().await?;
     let after = lab.of(SANDBOX).until_is("s", "AllReady").await?;
     ensure!(
-        held(&after) == granted && endpoints(&after) == endpoints(&before),
+        allocated_pods(&after) == granted && endpoints(&after) == endpoints(&before),
         "its pods changed: {after}"
     );
 

@@ -176,7 +176,7 @@ impl ExecutorClient {
         challenge: Option<&Challenge>,
     ) -> Result<Reply, Error> {
         let _permit = self.calls.acquire().await.map_err(unanswered)?;
-        if self.fence.is_passed() {
+        if self.fence.is_expired() {
             return Err(Error::Unsent(
                 "this replica no longer holds the Lease".into(),
             ));

@@ -1,4 +1,5 @@
-//! The worker that starts, polls and stops the task of one pod.
+//! The background worker that starts, polls and stops one pod's task. A task is a user's command. The
+//! worker controls it through the executor, an HTTP server in that pod.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -12,14 +13,15 @@ use super::{
     report::{Desired, ExecutorReport, TaskState},
 };
 
-/// Polls begin at the shortest interval, for short tasks, and slow down to OpenSandbox's interval.
+/// Polls begin at the shortest interval, for short tasks, and slow down to the longest one.
 const SHORTEST_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const LONGEST_POLL_INTERVAL: Duration = Duration::from_secs(3);
 /// Errors that last less than this are not reported, because the executor may be starting.
-const ERROR_TIMEOUT: Duration = Duration::from_secs(5);
-/// An executor kills a process that has ignored SIGTERM for 10 s.
+const ERROR_GRACE_PERIOD: Duration = Duration::from_secs(5);
+/// How long to wait for a stop. This is well above the executor's 10 s between SIGTERM and SIGKILL.
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
-/// The kubelet reports a container's restart well within this time.
+/// How long the executor may omit a known task before the task counts as lost. The kubelet reports a
+/// container's restart well within this time.
 const MISSING_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
@@ -31,7 +33,7 @@ pub(in crate::sandbox) struct ExecutorId {
 pub(in crate::sandbox) struct ExecutorWorker(pub(in crate::sandbox) ExecutorClient);
 
 impl ExecutorWorker {
-    /// The worker's last report, as far as it holds for the request that was declared last.
+    /// The worker's last report, without the parts that the latest input has made stale.
     pub(in crate::sandbox) fn report(status: TaskStatus<Self>) -> ExecutorReport {
         let mut report = status.output.unwrap_or_default();
         if !status.is_current {
@@ -49,7 +51,7 @@ impl Task for ExecutorWorker {
     async fn run(&self, context: &TaskContext<Self>) {
         let ExecutorId { pod_uid, address } = context.id();
         let mut session = Session::new(self.0.for_pod(pod_uid), *address, context.object().name());
-        session.accept(context.input());
+        session.set_desired(context.input());
         loop {
             let has_new_input = if session.is_idle() {
                 context.input_changed().await;
@@ -60,7 +62,7 @@ impl Task for ExecutorWorker {
                     .is_ok()
             };
             if has_new_input {
-                session.accept(context.input());
+                session.set_desired(context.input());
             } else {
                 session.call().await;
             }
@@ -75,8 +77,8 @@ impl Task for ExecutorWorker {
 struct Session {
     client: ExecutorClient,
     address: SocketAddr,
-    /// How the names of the sandbox's tasks start.
-    prefix: String,
+
+    task_name_prefix: String,
     desired: Desired,
     report: ExecutorReport,
     next_call_at: Instant,
@@ -85,8 +87,8 @@ struct Session {
     stopping_since: Option<Instant>,
     refused_since: Option<Instant>,
     missing_since: Option<Instant>,
-    /// Whether a start got no answer, and its task has not been seen. That start could still arrive
-    /// after a stop.
+    /// Whether a start request got no HTTP response, and its task has not been seen. That request
+    /// could still arrive after a stop.
     has_unconfirmed_start: bool,
 }
 
@@ -95,7 +97,7 @@ impl Session {
         Self {
             client,
             address,
-            prefix: format!("{sandbox}-"),
+            task_name_prefix: format!("{sandbox}-"),
             desired: Desired::Idle,
             report: ExecutorReport::default(),
             next_call_at: Instant::now(),
@@ -108,7 +110,7 @@ impl Session {
         }
     }
 
-    fn accept(&mut self, desired: Desired) {
+    fn set_desired(&mut self, desired: Desired) {
         let now = Instant::now();
         // A worker that is already polling keeps its interval.
         if desired != Desired::Poll || matches!(self.desired, Desired::Stop | Desired::Idle) {
@@ -117,8 +119,8 @@ impl Session {
         self.report.invalidate(&desired);
         self.stopping_since = None;
         if desired == Desired::Stop {
-            // A stop that has begun is completed whatever is desired later, because the task's exit
-            // code would otherwise count as its own result.
+            // A stop is finished even if the input changes. Otherwise the exit code that our signal
+            // causes would be reported as the task's result.
             self.report.state = TaskState::Stopping;
             (self.stopping_since, self.failing_since, self.last_change_at) = (Some(now), None, now);
         }
@@ -138,13 +140,15 @@ impl Session {
     /// Makes the call that is due, and updates the report.
     async fn call(&mut self) {
         let before = self.report.clone();
-        let answer = self.ask(&self.desired.clone(), &before.state).await;
+        let answer = self
+            .send_request(&self.desired.clone(), &before.state)
+            .await;
         self.failing_since = answer
             .is_err()
             .then(|| self.failing_since.unwrap_or_else(Instant::now));
         let is_unreachable = self
             .failing_since
-            .is_some_and(|since| since.elapsed() >= ERROR_TIMEOUT);
+            .is_some_and(|since| since.elapsed() >= ERROR_GRACE_PERIOD);
         self.report = ExecutorReport {
             is_refreshed: self.desired == Desired::Refresh && (answer.is_ok() || is_unreachable),
             is_stop_abandoned: self.stopping_since.is_some_and(|since| {
@@ -157,7 +161,7 @@ impl Session {
                 _ => None,
             },
             state: match answer {
-                // The next request may be to start a task.
+                // The stop is no longer wanted, and `NoTask` allows a new start.
                 Ok(TaskState::Stopped) if self.desired != Desired::Stop => TaskState::NoTask,
                 Ok(state) => state,
                 Err(_) if before.state == TaskState::NotPolled => TaskState::NeverAnswered,
@@ -172,13 +176,17 @@ impl Session {
                 .clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL);
     }
 
-    async fn ask(&mut self, desired: &Desired, state: &TaskState) -> Result<TaskState, String> {
+    async fn send_request(
+        &mut self,
+        desired: &Desired,
+        state: &TaskState,
+    ) -> Result<TaskState, String> {
         let answer = match (desired, state) {
             (_, TaskState::Stopping) => {
-                let is_trusted = !(self.has_unconfirmed_start && *desired == Desired::Stop);
-                let left = self.client.set_tasks(self.address, &[]).await;
-                left.map(|left| {
-                    if left.is_empty() && is_trusted {
+                let can_confirm_stop = !(self.has_unconfirmed_start && *desired == Desired::Stop);
+                let remaining_tasks = self.client.set_tasks(self.address, &[]).await;
+                remaining_tasks.map(|remaining_tasks| {
+                    if remaining_tasks.is_empty() && can_confirm_stop {
                         TaskState::Stopped
                     } else {
                         TaskState::Stopping
@@ -193,8 +201,8 @@ impl Session {
                     .client
                     .get_tasks(self.address)
                     .await
-                    .map(|tasks| self.read(tasks));
-                listed.map(|listed| self.unless_missing(listed, state))
+                    .map(|tasks| self.state_from_tasks(tasks));
+                listed.map(|listed| self.detect_missing_task(listed, state))
             }
         };
         self.has_unconfirmed_start &= !answer.as_ref().is_ok_and(|state| state.task().is_some());
@@ -207,51 +215,54 @@ impl Session {
 
     async fn start(&mut self, index: usize, process: &Process) -> Result<TaskState, Error> {
         let task = ExecutorTask {
-            name: format!("{}{index}", self.prefix),
+            name: format!("{}{index}", self.task_name_prefix),
             process: Some(process.clone()),
             process_status: None,
         };
         let answer = self.client.set_tasks(self.address, &[task]).await;
         self.has_unconfirmed_start |= matches!(answer, Err(Error::Unanswered(_)));
         let Err(Error::Refused(cause)) = answer else {
-            return answer.map(|tasks| self.read(tasks));
+            return answer.map(|tasks| self.state_from_tasks(tasks));
         };
-        // Drover's executor lists a task that can never start. OpenSandbox's executor only refuses
-        // it, just as it does for a temporary reason.
-        let is_lasting = self
+        // Drover's executor keeps a task that can never start in its list. OpenSandbox's executor rejects
+        // it with the same error as for a temporary failure, so only rejections that persist are reported.
+        let has_persisted = self
             .refused_since
             .get_or_insert_with(Instant::now)
             .elapsed()
-            >= ERROR_TIMEOUT;
+            >= ERROR_GRACE_PERIOD;
         let listed = self.client.get_tasks(self.address).await?;
-        Ok(match self.read(listed) {
-            TaskState::NoTask if is_lasting => TaskState::Refusing(index, cause),
+        Ok(match self.state_from_tasks(listed) {
+            TaskState::NoTask if has_persisted => TaskState::Refusing(index, cause),
             state => state,
         })
     }
 
     /// A task that its executor has forgotten must not count as one that was never sent.
-    fn unless_missing(&mut self, listed: TaskState, before: &TaskState) -> TaskState {
+    fn detect_missing_task(&mut self, listed: TaskState, before: &TaskState) -> TaskState {
         let (TaskState::NoTask, Some(task)) = (&listed, before.task()) else {
             self.missing_since = None;
             return listed;
         };
-        let is_lasting = self
+        let has_persisted = self
             .missing_since
             .get_or_insert_with(Instant::now)
             .elapsed()
             >= MISSING_TIMEOUT;
-        if is_lasting {
+        if has_persisted {
             TaskState::Lost(task)
         } else {
             TaskState::Missing(task)
         }
     }
 
-    fn read(&self, tasks: Vec<ExecutorTask>) -> TaskState {
+    fn state_from_tasks(&self, tasks: Vec<ExecutorTask>) -> TaskState {
         let ours = |task: ExecutorTask| {
             Some((
-                task.name.strip_prefix(&self.prefix)?.parse().ok()?,
+                task.name
+                    .strip_prefix(&self.task_name_prefix)?
+                    .parse()
+                    .ok()?,
                 task.process_status.unwrap_or_default(),
             ))
         };
@@ -278,7 +289,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_stop_is_trusted_unless_a_start_got_no_answer() {
+    async fn a_stop_is_confirmed_unless_a_start_got_no_answer() {
         for (answers_start, state) in [(true, TaskState::Stopped), (false, TaskState::Stopping)] {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let client = ExecutorClient::new(Default::default(), Default::default());
@@ -293,10 +304,10 @@ mod tests {
                         .unwrap();
                 }
             };
-            session.accept(Desired::Run(0, Arc::default()));
+            session.set_desired(Desired::Run(0, Arc::default()));
             tokio::join!(session.call(), serve(true));
             tokio::join!(session.call(), serve(answers_start));
-            session.accept(Desired::Stop);
+            session.set_desired(Desired::Stop);
             tokio::join!(session.call(), serve(true));
             assert_eq!(session.report.state, state);
             assert_eq!(session.report.is_stop_abandoned, !answers_start);

@@ -1,4 +1,4 @@
-//! Tells a request to pause or resume from another edit of the spec, such as a renewal.
+//! Distinguishes a pause or resume request from other spec edits, such as a later `expireTime`.
 //!
 //! A request is a change of `spec.pause`. A client retries one by removing the field and setting it
 //! again, which the controller may see only as a higher generation of the same spec.
@@ -15,8 +15,9 @@ use crate::{
     reasons::PAUSE_FAILED,
 };
 
-/// The record to store, or `None` for a sandbox that has never had `spec.pause`.
-pub(in crate::sandbox) fn record(
+/// The latest pause or resume request, to store in the sandbox's state annotation. It is `None` for a
+/// sandbox that has never had `spec.pause`.
+pub(in crate::sandbox) fn latest(
     sandbox: &BatchSandbox,
     stored_state: &StateAnnotation,
 ) -> Option<PauseRequest> {
@@ -26,7 +27,7 @@ pub(in crate::sandbox) fn record(
         Some(stored) if stored.generation == generation => return Some(stored.clone()),
         _ => {}
     }
-    // The spec's JSON has whole seconds only.
+    // `expireTime` is hashed separately, because the spec's JSON drops fractions of a second.
     let expiry = json!(
         sandbox
             .spec
@@ -34,15 +35,16 @@ pub(in crate::sandbox) fn record(
             .as_ref()
             .map(|time| time.0.to_string())
     );
-    // Serializing fails for a template that is nested too deeply to parse.
+    // A template that is nested too deeply has no `Value`. Only `expireTime` is hashed then.
     let spec = serde_json::to_value(&sandbox.spec).ok();
     let spec_hash = template_hash(spec.as_ref(), Some(&expiry));
     let has_failed = sandbox
         .status
         .as_ref()
         .is_some_and(|it| conditions::is_true(&it.conditions, PAUSE_FAILED));
-    let since = match &stored_state.pause {
+    let requested_at_generation = match &stored_state.pause {
         Some(stored) if stored.pause != pause => generation,
+        // The same spec, two or more generations later: the client removed the field and set it again.
         Some(stored)
             if stored.spec_hash == spec_hash
                 && generation > stored.generation.saturating_add(1) =>
@@ -50,28 +52,29 @@ pub(in crate::sandbox) fn record(
             generation
         }
         Some(stored) => stored.since,
-        None if has_failed && pause == Some(true) => answered(sandbox),
+        // The pause failed before any request was stored. It counts as handled, so it is not retried.
+        None if has_failed && pause == Some(true) => observed_generation(sandbox),
         None => generation,
     };
     Some(PauseRequest {
         pause,
-        since,
+        since: requested_at_generation,
         generation,
         spec_hash,
     })
 }
 
-/// The request that the status has not answered yet: `true` to pause, and `false` to resume.
-pub(in crate::sandbox) fn open(
+/// The request that is newer than `status.pauseObservedGeneration`: `true` to pause, `false` to resume.
+pub(in crate::sandbox) fn pending(
     sandbox: &BatchSandbox,
     record: Option<&PauseRequest>,
 ) -> Option<bool> {
     record
-        .filter(|record| record.since > answered(sandbox))?
+        .filter(|record| record.since > observed_generation(sandbox))?
         .pause
 }
 
-fn answered(sandbox: &BatchSandbox) -> i64 {
+fn observed_generation(sandbox: &BatchSandbox) -> i64 {
     sandbox
         .status
         .as_ref()

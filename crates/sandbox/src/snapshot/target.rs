@@ -1,7 +1,7 @@
 //! The pod and the containers that a snapshot saves, as its annotations store them.
 //!
-//! Users can write these annotations. Each one is therefore compared with the sandbox's own pod,
-//! and can only narrow the choice.
+//! Users can edit these annotations, so each one is compared with the sandbox's own pod. An edit can
+//! make the snapshot fail, but cannot point it at another pod.
 
 use drover_api::sandbox::{BatchSandbox, SandboxSnapshot, SnapshotPhase};
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
@@ -11,12 +11,13 @@ use crate::{
     reasons,
 };
 
-/// A pause's snapshot has this annotation from before its commit Job is created, until its deletion
-/// has thawed the pod.
+/// Marks a snapshot that was taken to pause a sandbox, and that leaves the pod's processes frozen. It
+/// is set before the Job that saves the containers is created. It is removed once the snapshot is
+/// being deleted and the processes run again.
 pub(super) const FROZEN_ANNOTATION: &str = "drover.dev/keeps-frozen";
 
-/// The IDs of the containers called `names`. The containers must be running, and must be the ones
-/// that the snapshot has stored.
+/// The IDs of the containers called `names`. The containers must be running, and must have the
+/// IDs that the snapshot's annotation records.
 pub(super) fn container_ids<'a>(
     snapshot: &SandboxSnapshot,
     pod: &PodView,
@@ -45,7 +46,7 @@ pub(super) fn container_ids<'a>(
     names.into_iter().map(id).collect()
 }
 
-/// The stored container IDs. A snapshot that an earlier release began has none.
+/// The stored container IDs. A snapshot that an older version of the controller started has none.
 pub(super) fn stored_ids(snapshot: &SandboxSnapshot) -> Option<ContainerIds> {
     snapshot.json_annotation(CONTAINERS_ANNOTATION)
 }
@@ -57,13 +58,13 @@ pub(super) fn is_for_pause(snapshot: &SandboxSnapshot, sandbox: &BatchSandbox) -
 }
 
 /// Whether the commit Job should leave the pod frozen.
-pub(super) fn keeps_frozen(snapshot: &SandboxSnapshot) -> bool {
+pub(super) fn should_leave_pod_frozen(snapshot: &SandboxSnapshot) -> bool {
     snapshot.annotation(FROZEN_ANNOTATION).is_some()
 }
 
 /// Whether the snapshot's pod is frozen for a pause, or is about to be.
-pub(super) fn holds_frozen(snapshot: &SandboxSnapshot) -> bool {
-    keeps_frozen(snapshot)
+pub(super) fn is_freezing_pod(snapshot: &SandboxSnapshot) -> bool {
+    should_leave_pod_frozen(snapshot)
         && !snapshot.containers().is_empty()
         && snapshot.stored_phase() != Some(SnapshotPhase::Failed)
 }
