@@ -208,32 +208,39 @@ pub(crate) fn size_after(stored: Option<&Context>, changes: &Changes) -> usize {
 
 /// The `changes` for which the context has room. The others have to wait until entries shrink.
 pub(crate) fn changes_that_fit(stored: Option<&Context>, changes: &Changes) -> Changes {
-    let limit = |id: i64, entry: Option<&Entry>| {
-        let is_stored = stored.is_some_and(|context| context.get(id).is_some());
-        if is_stored && entry.is_some_and(|entry| entry.suffix.is_some() || entry.is_scaling_in) {
+    let is_stored = |id: i64| stored.is_some_and(|context| context.get(id).is_some());
+    let may_use_reserve = |id: i64| {
+        let entry = changes.get(&id).and_then(Option::as_ref);
+        is_stored(id)
+            && entry.is_some_and(|it| {
+                it.suffix.is_some() || it.is_scaling_in || it.uid_to_delete.is_some()
+            })
+    };
+    // A new replacement is stored together with its origin's change. Otherwise the changes of many origins
+    // could take all the room, and no replacement could start.
+    let mut groups = BTreeMap::<i64, (isize, Changes)>::new();
+    for (&id, entry) in changes {
+        let origin = entry.as_ref().and_then(|entry| entry.origin);
+        let first = origin
+            .filter(|origin| !is_stored(id) && !may_use_reserve(*origin))
+            .unwrap_or(id);
+        let (bytes, group) = groups.entry(first).or_default();
+        *bytes += growth(stored, id, entry.as_ref());
+        group.insert(id, entry.clone());
+    }
+    let mut groups = Vec::from_iter(groups);
+    groups.sort_by_key(|(id, (bytes, _))| (*bytes > 0, !may_use_reserve(*id)));
+    let mut size = stored.map_or(EMPTY_SIZE, |context| context.size);
+    let mut fitting = Changes::new();
+    for (id, (bytes, group)) in groups {
+        let limit = if may_use_reserve(id) {
             OBJECT_SIZE_LIMIT
         } else {
             UPDATE_SIZE_LIMIT
-        }
-    };
-    let mut sized: Vec<_> = changes
-        .iter()
-        .map(|(id, entry)| {
-            (
-                growth(stored, *id, entry.as_ref()),
-                limit(*id, entry.as_ref()),
-                *id,
-                entry,
-            )
-        })
-        .collect();
-    sized.sort_by_key(|(growth, limit, ..)| (*growth > 0, *limit != OBJECT_SIZE_LIMIT));
-    let mut size = stored.map_or(EMPTY_SIZE, |context| context.size);
-    let mut fitting = Changes::new();
-    for (growth, limit, id, entry) in sized {
-        if growth <= 0 || size.saturating_add_signed(growth) <= limit {
-            size = size.saturating_add_signed(growth);
-            fitting.insert(id, entry.clone());
+        };
+        if bytes <= 0 || size.saturating_add_signed(bytes) <= limit {
+            size = size.saturating_add_signed(bytes);
+            fitting.extend(group);
         }
     }
     fitting

@@ -173,7 +173,7 @@ fn create_for_variant(
     variant: &Variant,
     ids: &[i64],
 ) -> [Vec<Write>; 2] {
-    let (inputs, tag) = (desired.inputs, tag(desired, variant));
+    let inputs = desired.inputs;
     let (mut pvcs, mut pods, mut is_refused) = (Vec::new(), Vec::new(), false);
     for id in ids.iter().take(WRITES_PER_RECONCILE) {
         let Some(
@@ -200,7 +200,11 @@ fn create_for_variant(
             ),
             Err(writes) => (writes, &mut pvcs, true),
         };
-        let writes: Vec<_> = writes.into_iter().map(|write| write.tagged(tag)).collect();
+        // With the variant as the tag, the refusal of one variant delays no other.
+        let writes: Vec<_> = writes
+            .into_iter()
+            .map(|write| write.tagged(variant))
+            .collect();
         is_refused |= writes
             .iter()
             .any(|write| refusal(write, inputs.failures).is_some());
@@ -236,21 +240,6 @@ fn may_skip_revision(instance: &Instance) -> bool {
     (entry.is_new || entry.is_recreating || instance.in_scope)
         && entry.origin.is_none()
         && !instance.keeps_revision
-}
-
-/// Variants that may be invalid get their own tags, so that their refusal delays no other variant.
-fn tag(desired: &Desired<'_>, variant: &Variant) -> &'static str {
-    match (
-        variant.revision == desired.updated,
-        variant.revision == desired.current,
-        desired.decorations.is_rolling_out(variant),
-    ) {
-        (true, _, true) => "updated-revision-and-decoration",
-        (true, _, false) => "updated-revision",
-        (false, _, true) => "updated-decoration",
-        (false, true, false) => "current-revision",
-        (false, false, false) => "other-revision",
-    }
 }
 
 /// The names of the PVCs for the pod of `id`, or else the writes that create or adopt the PVCs.

@@ -317,7 +317,7 @@ fn for_instances(desired: &Desired<'_>, mut instances: Instances) -> Decision {
         errors.push(Cause::new(LIMIT_EXCEEDED, message));
     }
 
-    let mut out = pod_writes(inputs, &instances, &changes);
+    let mut out = pod_writes(inputs, &instances, &changes, &fitting);
     add_pvc_writes(desired, &instances, &changes, &mut out.writes);
     out.writes.creates = creates;
     out.writes
@@ -366,6 +366,7 @@ fn pod_writes<'a>(
     inputs: &'a Inputs<'a>,
     instances: &'a Instances,
     changes: &Changes,
+    fitting: &Changes,
 ) -> PodWrites<'a> {
     let mut out = PodWrites::new(inputs);
     for (id, instance) in &instances.by_id {
@@ -373,15 +374,17 @@ fn pod_writes<'a>(
         if !changes.contains_key(id) {
             out.add_instance(instances, *id, instance);
         } else if let Some(pod) = instance.active_pod()
-            && matches!(
-                instance.action,
-                Action::None
-                    | Action::Wait(_)
-                    | Action::Blocked(_)
-                    | Action::Replace
-                    | Action::PatchPvcs(_)
-            )
+            && (!fitting.contains_key(id)
+                || matches!(
+                    instance.action,
+                    Action::None
+                        | Action::Wait(_)
+                        | Action::Blocked(_)
+                        | Action::Replace
+                        | Action::PatchPvcs(_)
+                ))
         {
+            // A change for which the context has no room may wait indefinitely, so its pod serves meanwhile.
             out.keep_in_service(pod, LabelChanges::new());
         }
     }

@@ -352,3 +352,20 @@ fn a_bad_sidecar_does_not_spread_to_a_pod_that_is_lost() {
         ["1", "1", "1", "bad"]
     );
 }
+
+#[test]
+fn a_refused_sidecar_does_not_delay_the_pods_of_another_decoration() {
+    let mut world = World::new(2);
+    for (name, id) in [("a", "0"), ("b", "1")] {
+        let mut spec = sidecar(name);
+        spec["selector"] = json!({"matchLabels": {keys::INSTANCE_ID: id}});
+        world.create(KIND, name, json!({"spec": spec}));
+    }
+    assert_eq!(sidecars(world.settle()), ["a", "b"]);
+    world.refuse(403, "not this sidecar", |write| {
+        write.kind == "Pod"
+            && write.verb == Verb::Create
+            && write.object.text("/spec/containers/0/image") == "a"
+    });
+    assert_eq!(sidecars(world.lose_pod(0).lose_pod(1).settle()), ["b"]);
+}

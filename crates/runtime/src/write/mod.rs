@@ -5,7 +5,12 @@ mod executor;
 mod failure;
 mod retries;
 
-use std::{any::TypeId, fmt, sync::Arc};
+use std::{
+    any::TypeId,
+    fmt,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
+    sync::Arc,
+};
 
 pub use apply::AppliedView;
 pub(crate) use apply::FIELD_MANAGER;
@@ -73,7 +78,8 @@ pub(crate) struct Class {
     verb: Verb,
     view: TypeId,
     subresource: Option<&'static str>,
-    tag: &'static str,
+    /// The hash of the tag, or 0.
+    tag: u64,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -146,7 +152,8 @@ pub struct Write {
     pub(crate) subresource: Option<&'static str>,
     event: Option<(EventType, Cause)>,
     guards: Vec<Guard>,
-    tag: &'static str,
+    /// The hash of the tag, or 0.
+    tag: u64,
 }
 
 impl Write {
@@ -160,7 +167,7 @@ impl Write {
             subresource: None,
             event: None,
             guards: Vec::new(),
-            tag: "",
+            tag: 0,
         }
     }
 
@@ -273,7 +280,8 @@ impl Write {
 
     /// Names the purpose of this write. A failure delays only writes with the same tag, so a write that
     /// replaces a failed write to the same object needs a tag of its own.
-    pub fn tagged(self, tag: &'static str) -> Self {
+    pub fn tagged(self, tag: impl Hash) -> Self {
+        let tag = BuildHasherDefault::<DefaultHasher>::default().hash_one(tag);
         Self { tag, ..self }
     }
 
