@@ -280,6 +280,15 @@ impl<'a> Item<'a> {
         self.stored_entry
             .is_some_and(|entry| entry.reason == reasons::JOB_REFUSED)
     }
+
+    /// Whether the job was refused for something other than a full quota, which refuses all jobs alike.
+    /// Only the entry's message tells the two apart.
+    pub(super) fn was_refused_for_itself(&self) -> bool {
+        self.was_refused()
+            && self
+                .stored_entry
+                .is_some_and(|entry| !entry.message.contains("exceeded quota"))
+    }
 }
 
 /// Whether a condition of `job` says that it has succeeded or failed. Its pods may still be running.

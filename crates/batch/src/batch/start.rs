@@ -65,10 +65,7 @@ impl<'a> Starts<'a> {
         let (queue, round_limit) = queue(observed, items, failures, now);
         let is_too_large = observed.budget.check().is_err();
         let mut slots = free_slots(observed, items);
-        let mut retries = failures
-            .iter()
-            .filter(|failure| counts_as_retry(failure))
-            .count();
+        let mut retries = failed_retries(observed, &queue, failures);
         let (mut taken, mut starts) = (0, Self::default());
         for item in queue {
             // A job whose old Job is being removed keeps its slot, however many reconciles that takes.
@@ -97,7 +94,7 @@ impl<'a> Starts<'a> {
                     }
                 }
             };
-            taken += usize::from(start.takes_slot());
+            taken += usize::from(start.takes_slot(item));
             let is_tried = matches!(start, Start::Now | Start::Blocked(Blocked::Reading));
             retries += usize::from(item.was_refused() && is_tried);
             starts.by_job_name.insert(&item.spec.name, start);
@@ -157,11 +154,17 @@ impl<'a> Starts<'a> {
 }
 
 impl Start<'_> {
-    fn takes_slot(&self) -> bool {
+    fn takes_slot(&self, item: &Item<'_>) -> bool {
         match self {
-            Self::Now | Self::Deferred | Self::Blocked(Blocked::Reading) => true,
-            // A refused job leaves its slot to the next job. After any other failure, its Job may exist.
-            Self::BackingOff(failure) => !refusal::is_job_refused(failure),
+            Self::Now
+            | Self::Deferred
+            | Self::QuotaExceeded(_)
+            | Self::Blocked(Blocked::Reading) => true,
+            // A refused job leaves its slot to the next job once the refusal is stored, unless a full quota
+            // would refuse that job too. After any other failure, its Job may exist.
+            Self::BackingOff(failure) => {
+                !(refusal::is_job_refused(failure) && item.was_refused_for_itself())
+            }
             _ => false,
         }
     }
@@ -182,7 +185,7 @@ fn queue<'i, 'a>(
     let (mut refused, mut queue): (Vec<_>, Vec<_>) = items
         .iter()
         .filter(needs_job)
-        .partition(|item| item.was_refused() && item.due_restart().is_none());
+        .partition(|item| item.was_refused_for_itself() && item.due_restart().is_none());
     let period = usize::try_from(now.as_second() / ROTATION_SECONDS).unwrap_or(0);
     let retry_offset = period
         .wrapping_mul(RETRIES_PER_BACKOFF)
@@ -273,10 +276,18 @@ fn full_quota<'a>(
     })
 }
 
-/// A taken name does not count towards [`RETRIES_PER_BACKOFF`]. The runtime watches a name only while its
-/// create has a failure, so each such create is retried.
-fn counts_as_retry(failure: &Failure) -> bool {
-    refusal::is_job_refused(failure) && failure.reason != FailureReason::NameTaken
+/// How many jobs in `queue` have used up one of the [`RETRIES_PER_BACKOFF`]. A taken name does not count:
+/// the runtime watches a name only while its create has a failure, so each such create is retried.
+fn failed_retries(observed: &Observed, queue: &[&Item<'_>], failures: &[Failure]) -> usize {
+    let Ok(spec) = &observed.spec else { return 0 };
+    queue
+        .iter()
+        .filter(|item| item.due_restart().is_none())
+        .filter_map(|item| failed_create(spec, item, failures))
+        .filter(|failure| {
+            refusal::is_job_refused(failure) && failure.reason != FailureReason::NameTaken
+        })
+        .count()
 }
 
 /// Whether the removal of `job` depends on Kubernetes alone. Another controller's finalizer may stay for ever.

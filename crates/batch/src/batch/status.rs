@@ -52,9 +52,10 @@ pub(super) fn is_urgent(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool 
         let Some(&old) = old_entries.get(&new.name) else {
             return false;
         };
-        // A job that has timed out keeps its Job and its slot, and a refused job keeps its place in line.
+        // A job that has timed out, or whose create is refused, keeps its slot until that is stored.
         let frees_slot = [reasons::START_TIMEOUT, reasons::JOB_REFUSED].contains(&&*new.reason);
         (frees_slot && old.reason != new.reason)
+ || (new.phase == JobPhase::Failed && old.phase != new.phase && new.creation_time.is_none())
             // A restarted job cannot start, and its slot is idle.
             || old.restart != new.restart
             // A disrupted pod keeps its finalizer, and so holds up a drain of its node.

@@ -141,7 +141,7 @@ fn why_no_job(item: &Item<'_>, context: &Context<'_>) -> Cause {
     match (context.start, context.batch_blocked) {
         (Some(Start::AfterPreviousRun(cause) | Start::Blocked(Blocked::Waiting(cause))), _)
         | (_, Some(cause)) => cause.clone(),
-        (Some(Start::Queued), _) if !item.was_refused() => {
+        (Some(Start::Queued), _) if !item.was_refused_for_itself() => {
             Cause::new(reasons::QUEUED, "waiting for a slot under maxParallel")
         }
         (Some(Start::QuotaExceeded(failure)), _) if !item.was_refused() => Cause::new(

@@ -160,3 +160,65 @@ fn a_restart_whose_dry_run_fails_keeps_its_job_and_delays_no_stop() {
         .get("Job", "b-j0");
     assert_eq!(job["metadata"]["annotations"]["drover.dev/restart"], "1");
 }
+
+#[test]
+fn a_full_quota_changes_neither_the_order_nor_the_reason_of_queued_jobs() {
+    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(9)).set("maxParallel", json!(1)));
+    cluster
+        .refuse(Verb::Create, "Job", 403, "exceeded quota: q")
+        .settle();
+    assert_eq!(reasons(&cluster)[..3], ["JobRefused", "Queued", "Queued"]);
+    assert_eq!(
+        job_names(cluster.admit_all().advance(LONGEST_BACKOFF).settle()),
+        ["b-j0"]
+    );
+}
+
+#[test]
+fn an_invalid_job_keeps_its_slot_until_its_result_is_stored() {
+    let jobs = json!([{"name": "j0", "imageTagName": "bad"}, {"name": "j1"}]);
+    let mut cluster = cluster_with(Scenario::inline(jobs).set("maxParallel", json!(1)));
+    cluster.admit(|write| match (&*write.name, &write.subresource) {
+        ("b-j0", _) => Err(refusal(
+            422,
+            "spec.template.spec.containers[0].image: Invalid value",
+        )),
+        (_, Some(_)) => Err(refusal(500, "the status is not stored")),
+        _ => Ok(()),
+    });
+    assert!(cluster.settle().all("Job").is_empty());
+}
+
+#[test]
+fn the_refusals_of_other_writes_do_not_use_up_the_retries_of_refused_jobs() {
+    let mut cluster = cluster_with(Scenario::inline(numbered_jobs(5)));
+    cluster.settle();
+    cluster.admit(|write| match write.verb {
+        Verb::Create => Err(refusal(403, "not now")),
+        _ => Ok(()),
+    });
+    let mut jobs: Vec<_> = (0..5)
+        .map(|n| json!({"name": format!("j{n}"), "restart": "1"}))
+        .collect();
+    jobs.push(json!({"name": "x", "payloadSecretRef": {"name": "s", "key": "k"}}));
+    cluster.create("Secret", "s", json!({"data": {"k": ""}}));
+    cluster
+        .patch("RadixBatch", "b", json!({"spec": {"jobs": jobs}}))
+        .settle();
+    assert_eq!(reasons(&cluster)[5], "JobRefused");
+
+    cluster.admit_all().admit(|write| {
+        if write.is_dry_run {
+            Err(refusal(403, "not now"))
+        } else {
+            Ok(())
+        }
+    });
+    assert!(
+        cluster
+            .advance(LONGEST_BACKOFF)
+            .settle()
+            .find("Job", "b-x")
+            .is_some()
+    );
+}
