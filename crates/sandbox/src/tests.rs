@@ -243,3 +243,20 @@ fn a_pause_fails_and_the_sandbox_runs_on_if_its_commit_job_is_refused() {
         (json!("Succeed"), vec!["s-0".into()])
     );
 }
+
+#[test]
+fn a_lost_pod_is_replaced_if_a_webhook_undoes_the_record_of_the_loss() {
+    let mut cluster = with_running_sandbox();
+    cluster.admit(|write| {
+        if write.kind == "BatchSandbox" && write.subresource.is_none() {
+            write.object = write.old.clone();
+        }
+        Ok(())
+    });
+    cluster.patch(
+        "BatchSandbox",
+        "s",
+        json!({"metadata": {"annotations": null}}),
+    );
+    assert_eq!(pod_names(cluster.delete("Pod", "s-0").settle()), ["s-0"]);
+}

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use drover_api::sandbox::{SandboxPhase, SandboxSnapshot};
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PodView};
-use drover_runtime::Failure;
+use drover_runtime::{Failure, FailureReason};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value};
 
@@ -171,11 +171,12 @@ fn sync<'a>(assessed: &Assessment<'a>, failures: &[Failure]) -> Action<'a> {
     }
     let metadata = metadata::patch(assessed);
     // An evicted pod, and the absence of a pod that has no record, are evidence that only the
-    // metadata patch stores. The evidence is kept until then, unless the API server refuses that
-    // patch.
-    let is_refused = failures
-        .iter()
-        .any(|it| it.kind == "BatchSandbox" && it.reason.is_refusal());
+    // metadata patch stores. The evidence is kept until then, unless the API server refuses or
+    // undoes that patch.
+    let is_refused = failures.iter().any(|it| {
+        it.kind == "BatchSandbox"
+            && (it.reason.is_refusal() || it.reason == FailureReason::NoEffect)
+    });
     let keeps_evidence = metadata.is_some() && !is_refused;
     let deletion = |member: &'a SandboxPod| {
         if losses::is_evicted(assessed, member) {

@@ -67,8 +67,15 @@ impl SandboxPod {
     /// The address of the pod's executor. The IP of a pod that has ended may belong to another pod
     /// by now.
     pub(super) fn executor_address(&self) -> Option<SocketAddr> {
-        let ip = self.pod.status.pod_ip.parse::<IpAddr>().ok()?;
-        (!self.pod.is_finished() && !self.pod.is_terminating()).then_some((ip, PORT).into())
+        if self.pod.is_finished() || self.pod.is_terminating() {
+            return None;
+        }
+        self.last_executor_address()
+    }
+
+    /// The executor's address even if the pod has ended, when another pod may have its IP.
+    pub(super) fn last_executor_address(&self) -> Option<SocketAddr> {
+        Some((self.pod.status.pod_ip.parse::<IpAddr>().ok()?, PORT).into())
     }
 
     /// Whether one of the template's containers has exited since the pod was handed over.

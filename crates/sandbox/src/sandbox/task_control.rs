@@ -87,16 +87,18 @@ pub(super) fn requests(assessed: &Assessment<'_>) -> Vec<(ExecutorId, Desired)> 
     let request = |member: &SandboxPod| {
         let id = ExecutorId {
             pod_uid: member.pod.uid_str().to_owned(),
-            address: member.executor_address()?,
+            address: member.last_executor_address()?,
         };
-        Some((id, desired(assessed, member)?))
+        if may_have_task(assessed, member) {
+            return Some((id, desired(assessed, member)?));
+        }
+        // The worker's report is the only record of how a task has ended, so the worker outlives its pod's
+        // containers until the outcome is stored. It makes no further call.
+        let has_ended = matches!(assessed.report(member)?.state, TaskState::Ended(..));
+        let is_stored = assessed.stored_state.outcomes.contains_key(&member.index);
+        (has_ended && !is_stored).then_some((id, Desired::Idle))
     };
-    assessed
-        .pods
-        .iter()
-        .filter(|member| may_have_task(assessed, member))
-        .filter_map(request)
-        .collect()
+    assessed.pods.iter().filter_map(request).collect()
 }
 
 fn desired(assessed: &Assessment<'_>, member: &SandboxPod) -> Option<Desired> {

@@ -358,15 +358,20 @@ fn a_task_that_was_never_sent_does_not_die_with_a_container() {
     assert_eq!(fixture.report("a", TaskState::NoTask).desired(), ["Run 0"]);
 }
 
-#[test]
-fn a_task_dies_with_a_pod_that_was_never_ready() {
+/// A sandbox with a task, whose own pod runs but is not ready.
+fn with_own_pod() -> Fixture {
     let task = json!({"spec": {"taskTemplate": {"spec": {"process": {"command": ["run"]}}}}});
     let pod = json!({"metadata": {"name": "s-0", "uid": "a-uid"}, "status": {"phase": "Running", "podIP": "10.0.0.1"}});
-    let mut fixture = Fixture {
+    Fixture {
         sandbox: merged(own_pods::sandbox(1), task),
         own_pods: vec![pod],
         ..Fixture::default()
-    };
+    }
+}
+
+#[test]
+fn a_task_dies_with_a_pod_that_was_never_ready() {
+    let mut fixture = with_own_pod();
     fixture.report("a", TaskState::Running(0)).reconcile();
     fixture.reports.clear();
     fixture.own_pods[0]["status"]["phase"] = json!("Failed");
@@ -439,4 +444,15 @@ fn an_access_check_is_repeated_once_for_an_executor_that_comes_up_late() {
             [(target.clone(), input)]
         );
     }
+}
+
+#[test]
+fn the_report_of_an_ended_task_is_kept_until_its_outcome_is_stored() {
+    let mut fixture = with_own_pod();
+    fixture.report("a", TaskState::Running(0)).reconcile();
+    fixture.report("a", ended(0, 0));
+    fixture.own_pods[0]["status"]["phase"] = json!("Failed");
+    assert_eq!(fixture.desired(), ["Idle"]);
+    fixture.reconcile();
+    assert_eq!((fixture.desired(), fixture.counts()[1]), (vec![], 1));
 }
