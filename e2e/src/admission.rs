@@ -26,14 +26,15 @@ use tokio_rustls::{
 };
 
 use crate::{
-    Lab,
+    TestEnv,
     fixtures::spec,
     kinds::{ADMISSION_POLICY, ADMISSION_POLICY_BINDING, CONFIG_MAP, Kind, MUTATING_WEBHOOK},
     poll,
 };
 
-/// Returns rules that match `operations` on `resources` of `group`. They also match the creation of a
-/// ConfigMap, by which a caller sees that the API server has loaded the configuration.
+/// Returns rules that match `operations` on `resources` of `group`. They also match the creation of
+/// a ConfigMap, which a caller sends as a dry run to see that the API server has loaded the
+/// configuration.
 fn rules(group: &str, operations: &[&str], resources: &[&str]) -> Value {
     let rule = |group: &str, operations: &[&str], resources: &[&str]| json!({"apiGroups": [group], "apiVersions": ["v1"], "operations": operations, "resources": resources});
     json!([
@@ -42,29 +43,30 @@ fn rules(group: &str, operations: &[&str], resources: &[&str]) -> Value {
     ])
 }
 
-fn namespace_selector(lab: &Lab) -> Value {
-    json!({"matchLabels": {"kubernetes.io/metadata.name": lab.namespace}})
+fn namespace_selector(env: &TestEnv) -> Value {
+    json!({"matchLabels": {"kubernetes.io/metadata.name": env.namespace}})
 }
 
-/// Refuses each `operation` on a pod for which the CEL expression `refuses` is true, with `message`.
-pub async fn refuse(lab: &Lab, operation: &str, refuses: &str, message: &str) -> Result<()> {
+/// Refuses each `operation` on a pod for which the CEL expression `condition` is true, with
+/// `message`.
+pub async fn refuse(env: &TestEnv, operation: &str, condition: &str, message: &str) -> Result<()> {
     let expression =
-        format!("request.name != 'probe' && !(request.kind.kind == 'Pod' && ({refuses}))");
+        format!("request.name != 'probe' && !(request.kind.kind == 'Pod' && ({condition}))");
     let policy = json!({
-        "matchConstraints": {"resourceRules": rules("", &[operation], &["pods"]), "namespaceSelector": namespace_selector(lab)},
+        "matchConstraints": {"resourceRules": rules("", &[operation], &["pods"]), "namespaceSelector": namespace_selector(env)},
         "validations": [{"expression": expression, "message": message}],
     });
-    lab.cluster_wide(ADMISSION_POLICY)
-        .create(&lab.namespace, spec(policy))
+    env.cluster_api(ADMISSION_POLICY)
+        .create(&env.namespace, spec(policy))
         .await?;
-    let binding = json!({"policyName": lab.namespace, "validationActions": ["Deny"]});
-    lab.cluster_wide(ADMISSION_POLICY_BINDING)
-        .create(&lab.namespace, spec(binding))
+    let binding = json!({"policyName": env.namespace, "validationActions": ["Deny"]});
+    env.cluster_api(ADMISSION_POLICY_BINDING)
+        .create(&env.namespace, spec(binding))
         .await?;
     let is_refused = || async {
-        Ok(lab
-            .of(CONFIG_MAP)
-            .try_create("probe", json!({}))
+        Ok(env
+            .api(CONFIG_MAP)
+            .dry_run_create("probe", json!({}))
             .await
             .err())
     };
@@ -72,9 +74,9 @@ pub async fn refuse(lab: &Lab, operation: &str, refuses: &str, message: &str) ->
 }
 
 /// Removes the policy binding that [`refuse`] created.
-pub async fn stop_refusing(lab: &Lab) -> Result<()> {
-    lab.cluster_wide(ADMISSION_POLICY_BINDING)
-        .delete(&lab.namespace)
+pub async fn stop_refusing(env: &TestEnv) -> Result<()> {
+    env.cluster_api(ADMISSION_POLICY_BINDING)
+        .delete(&env.namespace)
         .await
 }
 
@@ -96,7 +98,8 @@ struct Calls {
     abandoned: AtomicUsize,
 }
 
-/// Counts a held request as abandoned when the closing of its connection drops the handler.
+/// Counts a held request as abandoned when it is dropped, which happens when the API server closes
+/// the connection.
 struct HeldRequest(Arc<Calls>);
 
 impl Drop for HeldRequest {
@@ -105,24 +108,24 @@ impl Drop for HeldRequest {
     }
 }
 
-/// A mutating webhook, which serves until it is dropped. It listens on loopback, so it needs a control
-/// plane without a real node.
+/// A mutating webhook, which serves until it is dropped. It listens on loopback, so it needs a
+/// control plane without a real node.
 pub struct Webhook {
     calls: Arc<Calls>,
     _server: JoinSet<()>,
 }
 
 impl Webhook {
-    /// Starts a webhook that calls `mutate` on the pod of each of `operations` on one of `resources`,
-    /// such as `pods/resize`.
+    /// Starts a webhook that calls `mutate` on the pod of each of `operations` on one of
+    /// `resources`, such as `pods/resize`.
     pub async fn start(
-        lab: &Lab,
+        env: &TestEnv,
         operations: &[&str],
         resources: &[&str],
         mutate: fn(&mut Value),
     ) -> Result<Self> {
         Self::register(
-            lab,
+            env,
             rules("", operations, resources),
             Behaviour::Mutate(mutate),
         )
@@ -130,16 +133,16 @@ impl Webhook {
     }
 
     /// Starts a webhook that is down, so that every create of `kind` fails.
-    pub async fn failing(lab: &Lab, kind: Kind) -> Result<Self> {
+    pub async fn failing(env: &TestEnv, kind: Kind) -> Result<Self> {
         let rules = rules(&kind.resource().group, &["CREATE"], &[kind.plural]);
-        Self::register(lab, rules, Behaviour::Fail).await
+        Self::register(env, rules, Behaviour::Fail).await
     }
 
     /// Starts a webhook that never answers the first `count` creates of `kind`. The API server
     /// abandons each of them after 30 s.
-    pub async fn hanging(lab: &Lab, kind: Kind, count: usize) -> Result<Self> {
+    pub async fn hanging(env: &TestEnv, kind: Kind, count: usize) -> Result<Self> {
         let rules = rules(&kind.resource().group, &["CREATE"], &[kind.plural]);
-        Self::register(lab, rules, Behaviour::Hang(count)).await
+        Self::register(env, rules, Behaviour::Hang(count)).await
     }
 
     /// Waits until the webhook has received a request.
@@ -154,7 +157,7 @@ impl Webhook {
         self.calls.abandoned.load(Ordering::Relaxed)
     }
 
-    async fn register(lab: &Lab, rules: Value, behaviour: Behaviour) -> Result<Self> {
+    async fn register(env: &TestEnv, rules: Value, behaviour: Behaviour) -> Result<Self> {
         let serving = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
         let key = PrivatePkcs8KeyDer::from(serving.signing_key.serialize_der());
         #[expect(
@@ -174,7 +177,7 @@ impl Webhook {
                 "url": format!("https://{}", listener.local_addr()?),
                 "caBundle": BASE64_STANDARD.encode(serving.cert.pem()),
             },
-            "namespaceSelector": namespace_selector(lab),
+            "namespaceSelector": namespace_selector(env),
             "rules": rules,
             "timeoutSeconds": 30,
         });
@@ -185,13 +188,13 @@ impl Webhook {
             behaviour,
             calls.clone(),
         )]);
-        lab.cluster_wide(MUTATING_WEBHOOK)
-            .create(&lab.namespace, json!({"webhooks": [webhook]}))
+        env.cluster_api(MUTATING_WEBHOOK)
+            .create(&env.namespace, json!({"webhooks": [webhook]}))
             .await?;
         let is_called = || async {
-            Ok(lab
-                .of(CONFIG_MAP)
-                .try_create("probe", json!({}))
+            Ok(env
+                .api(CONFIG_MAP)
+                .dry_run_create("probe", json!({}))
                 .await?
                 .get("data")
                 .map(drop))

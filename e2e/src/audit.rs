@@ -39,7 +39,7 @@ pub fn requests(
         .lines()
         .filter(|line| line.contains(namespace))
         .filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let is_its = |event: &Value| {
+    let is_from_binary = |event: &Value| {
         event.text("/userAgent").starts_with(binary.name())
             && event.text("/objectRef/namespace") == namespace
     };
@@ -55,7 +55,7 @@ pub fn requests(
         )
     };
     Ok(events
-        .filter(is_its)
+        .filter(is_from_binary)
         .map(|event| {
             (
                 event.text("/requestReceivedTimestamp").to_owned(),

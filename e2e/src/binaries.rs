@@ -10,14 +10,15 @@ use anyhow::{Context, Result, ensure};
 
 use crate::kinds::{self, Kind};
 
-/// The file name of the task executor, which is static and so runs in any image.
+/// The file name of the task executor, the server that runs commands in a sandbox's pod. It is
+/// statically linked, and so runs in any image.
 pub const EXECUTOR: &str = "drover-task-executor";
-/// The file name of the program that a snapshot's Job runs.
+/// The file name of the program that saves a pod's files as images for a snapshot.
 pub const COMMITTER: &str = "drover-image-committer";
 /// The file name of the kubectl plugin.
 pub const PLUGIN: &str = "kubectl-drover";
 
-/// One controller.
+/// One of Drover's four controllers.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[expect(missing_docs, reason = "each is the controller that it names")]
 pub enum Binary {
@@ -43,7 +44,7 @@ impl Binary {
 
     /// Returns the name of the controller's directory under `crds/`, and of its file under
     /// `examples/`.
-    pub fn topic(self) -> &'static str {
+    pub fn short_name(self) -> &'static str {
         match self {
             Self::Sandbox => "sandbox",
             Self::Batch => "batch",
@@ -88,16 +89,26 @@ pub fn all() -> impl Iterator<Item = &'static str> {
         .chain([EXECUTOR, COMMITTER, PLUGIN])
 }
 
+/// The cargo profile of a build.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Profile {
+    /// The development build, which the tests use.
+    Debug,
+    /// The optimised build, which is released and benchmarked.
+    Release,
+}
+
 /// Brings all of Drover's programs up to date, and returns the directory that holds them.
-pub fn build(release: bool) -> Result<PathBuf> {
+pub fn build(profile: Profile) -> Result<PathBuf> {
     let mut build = cargo(&["build", "--message-format=json-render-diagnostics"]);
     let names = all();
-    if release {
+    if profile == Profile::Release {
         build
             .arg("--release")
             .args(names.map(|name| format!("--package={name}")));
     } else {
-        // The whole workspace has the features that xtask was built with, so nothing is built twice.
+        // With `--workspace`, the dependencies have the same features as in the build of xtask, so
+        // cargo does not build them again.
         build
             .arg("--workspace")
             .args(names.map(|name| format!("--bin={name}")));

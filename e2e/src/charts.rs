@@ -19,7 +19,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use crate::{
-    Binary, Json, Lab, Objects, TIMEOUT, binaries, images,
+    Binary, Json, Objects, TIMEOUT, TestEnv, binaries, images,
     kinds::{DEPLOYMENT, POD},
     root,
 };
@@ -28,7 +28,7 @@ use crate::{
 pub const NAMESPACE: &str = "drover-system";
 
 /// The flags that are set through chart values, because some permissions depend on those values.
-const VALUES: [(&str, &str); 16] = [
+const FLAG_TO_VALUE: [(&str, &str); 16] = [
     ("watch-label-selector", "watchLabelSelector"),
     ("profiles-namespace", "profilesNamespace"),
     ("snapshot-registry", "snapshots.registry"),
@@ -73,8 +73,8 @@ pub async fn helm(cluster: &Cluster, args: &[&str], values: &Value) -> Result<St
         .kill_on_drop(true)
         .output()
         .await?;
-    let complaints = String::from_utf8_lossy(&output.stderr);
-    let complaints: Vec<_> = complaints
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let stderr: Vec<_> = stderr
         .lines()
         .filter(|line| !line.contains("symbolic link"))
         .collect();
@@ -82,17 +82,17 @@ pub async fn helm(cluster: &Cluster, args: &[&str], values: &Value) -> Result<St
         output.status.success(),
         "helm {} failed: {}",
         args.join(" "),
-        complaints.join("\n")
+        stderr.join("\n")
     );
     Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Creates [`NAMESPACE`], and loads the images that the chart of `binary` names.
-pub async fn prepare(lab: &Lab, binary: Binary) -> Result<()> {
+pub async fn prepare(env: &TestEnv, binary: Binary) -> Result<()> {
     let metadata =
         json!({"name": NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}});
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata});
-    Api::<Namespace>::all(lab.cluster.client())
+    Api::<Namespace>::all(env.cluster.client())
         .patch(
             NAMESPACE,
             &PatchParams::apply("drover-e2e"),
@@ -100,13 +100,13 @@ pub async fn prepare(lab: &Lab, binary: Binary) -> Result<()> {
         )
         .await?;
     if binary == Binary::Sandbox {
-        images::load(lab, binaries::COMMITTER).await?;
+        images::load(env, binaries::COMMITTER).await?;
     }
-    images::load(lab, binary.name()).await
+    images::load(env, binary.name()).await
 }
 
-/// The values that grant every permission that has a switch of its own.
-pub fn switches(binary: Binary) -> Value {
+/// Returns the chart values that turn on all optional permissions.
+pub fn optional_permissions(binary: Binary) -> Value {
     match binary {
         Binary::Sandbox => json!({"allowExec": true}),
         Binary::Batch => json!({"allowSecrets": true, "radix": {"components": true}}),
@@ -126,15 +126,15 @@ pub(crate) struct Release {
 impl Release {
     /// Installs the chart with the values that correspond to `flags`, and waits until its pod is
     /// ready.
-    pub(crate) async fn install(lab: &Lab, binary: Binary, flags: &[&str]) -> Result<Self> {
+    pub(crate) async fn install(env: &TestEnv, binary: Binary, flags: &[&str]) -> Result<Self> {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
-        prepare(lab, binary).await?;
+        prepare(env, binary).await?;
         let name = format!(
             "{}-{}",
             binary.name(),
             SERIAL.fetch_add(1, Ordering::Relaxed)
         );
-        let mut values = switches(binary);
+        let mut values = optional_permissions(binary);
         let mut set = |path: &str, value: Value| {
             *path
                 .split('.')
@@ -142,14 +142,14 @@ impl Release {
         };
         set("crds.enabled", json!(false));
         set("log.level", json!("debug"));
-        set("watchNamespace", json!(lab.namespace));
+        set("watchNamespace", json!(env.namespace));
         let (mut flags, mut extra) = (flags.iter().copied().peekable(), Vec::<&str>::new());
         while let Some(flag) = flags.next() {
-            let separate = flags.next_if(|next| !next.starts_with("--"));
+            let next_argument = flags.next_if(|next| !next.starts_with("--"));
             let (key, value) = flag
                 .split_once('=')
-                .unwrap_or((flag, separate.unwrap_or("true")));
-            match VALUES
+                .unwrap_or((flag, next_argument.unwrap_or("true")));
+            match FLAG_TO_VALUE
                 .iter()
                 .find(|(known, _)| Some(*known) == key.strip_prefix("--"))
             {
@@ -157,20 +157,20 @@ impl Release {
                     path,
                     value.parse::<bool>().map_or(json!(value), Value::Bool),
                 ),
-                None => extra.extend([Some(flag), separate].into_iter().flatten()),
+                None => extra.extend([Some(flag), next_argument].into_iter().flatten()),
             }
         }
         set("extraArgs", json!(extra));
 
         let chart = format!("charts/{}", binary.name());
         helm(
-            &lab.cluster,
+            &env.cluster,
             &["install", &name, &chart, "--namespace", NAMESPACE],
             &values,
         )
         .await?;
         let mut release = Self {
-            cluster: lab.cluster.clone(),
+            cluster: env.cluster.clone(),
             name,
             pod: String::new(),
             is_installed: true,
@@ -221,20 +221,20 @@ impl Release {
     /// pod's exit code.
     pub(crate) async fn uninstall(&mut self) -> Result<i64> {
         self.is_installed = false;
-        let is_ours = |pod: &&Value| pod.label("app.kubernetes.io/instance") == self.name;
+        let is_of_release = |pod: &&Value| pod.label("app.kubernetes.io/instance") == self.name;
         let mut history = self.pods().history().await?;
         Objects::new(self.cluster.client(), NAMESPACE, DEPLOYMENT)
             .delete(&self.name)
             .await?;
         let states = history
-            .until("the controller is gone", |all| {
-                !all.iter().any(|pod| is_ours(&pod))
+            .until("the controller's pod is gone", |all| {
+                !all.iter().any(|pod| is_of_release(&pod))
             })
             .await?;
         let codes = states
             .iter()
             .flatten()
-            .filter(is_ours)
+            .filter(is_of_release)
             .map(|pod| pod.at("/status/containerStatuses/0/state/terminated/exitCode"));
         let code = codes.filter_map(Value::as_i64).next_back();
         helm(

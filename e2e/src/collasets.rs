@@ -1,4 +1,8 @@
 //! Helpers for the tests of CollaSets. The set under test is called `s`.
+//!
+//! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
+//! Before an update or a deletion, the controller drains the pod: it sets a readiness gate to
+//! false, and waits for the pod's traffic to end.
 
 use std::{cell::Cell, time::Duration};
 
@@ -6,26 +10,26 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
-    Binary, Json, Lab, Process,
-    fixtures::{IDLE, container, spec},
+    Binary, Json, Process, TestEnv,
+    fixtures::{IDLE_SCRIPT, container, spec},
     kinds::{COLLASET, POD, SERVICE},
     poll,
 };
 
-/// The label with a pod's instance id.
-pub const ID: &str = "collaset.kusionstack.io/instance-id";
-/// The annotation of an in-place update that is under way.
-pub const LAST_STATUS: &str = "collaset.kusionstack.io/last-pod-status";
-/// The condition that takes a pod out of its Services.
-pub const GATE: &str = "pod.kusionstack.io/service-ready";
+/// The label with a pod's instance ID, which identifies a replica and outlives its pods.
+pub const INSTANCE_ID: &str = "collaset.kusionstack.io/instance-id";
+/// The annotation that a pod has during an in-place update.
+pub const UPDATE_ANNOTATION: &str = "collaset.kusionstack.io/last-pod-status";
+/// The readiness gate by which the controller takes a pod out of its Services.
+pub const READINESS_GATE: &str = "pod.kusionstack.io/service-ready";
 /// The label of a pod that is in service.
-pub const AVAILABLE: &str = "podopslifecycle.kusionstack.io/service-available";
-/// A traffic controller's finalizer.
-pub const HOLD: &str = "prot.podopslifecycle.kusionstack.io/test";
+pub const IN_SERVICE_LABEL: &str = "podopslifecycle.kusionstack.io/service-available";
+/// A finalizer by which a load balancer's controller delays an update until the pod has no traffic.
+pub const TRAFFIC_FINALIZER: &str = "prot.podopslifecycle.kusionstack.io/test";
 
 /// Returns a list with one idle container `c` that runs `image`.
-pub fn on(image: &str) -> Value {
-    json!([container("c", image, IDLE)])
+pub fn idle_containers(image: &str) -> Value {
+    json!([container("c", image, IDLE_SCRIPT)])
 }
 
 /// Returns a list with one PVC template, `data`.
@@ -35,47 +39,48 @@ pub fn pvc_templates(size: &str) -> Value {
     json!([{"metadata": {"name": "data"}, "spec": spec}])
 }
 
-/// The key of a lifecycle label.
-pub fn step(step: &str, id: &str) -> String {
+/// Returns the key of the label that records that the operation `id` on a pod, such as an update,
+/// has reached `step`. KusionStack calls this protocol PodOpsLifecycle.
+pub fn lifecycle_label(step: &str, id: &str) -> String {
     format!("{step}.podopslifecycle.kusionstack.io/{id}")
 }
 
 /// Whether a pod is in service, with no label or annotation left from a lifecycle operation.
-pub fn is_clean(pod: &Value) -> bool {
+pub fn is_fully_in_service(pod: &Value) -> bool {
     let labels = pod.at("/metadata/labels").as_object().into_iter().flatten();
     labels
         .map(|(key, _)| key)
         .filter(|key| key.contains("podopslifecycle"))
-        .eq([AVAILABLE])
-        && pod.condition(GATE)["status"] == "True"
-        && pod.annotation(LAST_STATUS).is_empty()
+        .eq([IN_SERVICE_LABEL])
+        && pod.condition(READINESS_GATE)["status"] == "True"
+        && pod.annotation(UPDATE_ANNOTATION).is_empty()
 }
 
 /// Starts a controller, creates `set`, waits until the set is ready, and returns the controller and
 /// the pods.
-pub async fn settled(lab: &Lab, set: Value) -> Result<(Process, Vec<Value>)> {
-    let controller = lab.start(Binary::CollaSet).await?;
-    lab.of(COLLASET).create("s", set).await?;
-    Ok((controller, rolled_out(lab).await?))
+pub async fn start_with_set(env: &TestEnv, set: Value) -> Result<(Process, Vec<Value>)> {
+    let controller = env.start(Binary::CollaSet).await?;
+    env.api(COLLASET).create("s", set).await?;
+    Ok((controller, until_rolled_out(env).await?))
 }
 
 /// Returns the pods that have an owner and are not terminating, in order of instance ID.
-pub async fn live_pods(lab: &Lab) -> Result<Vec<Value>> {
-    let mut pods = lab.of(POD).all().await?;
+pub async fn live_pods(env: &TestEnv) -> Result<Vec<Value>> {
+    let mut pods = env.api(POD).all().await?;
     pods.retain(|pod| !pod.is_terminating() && !pod.list("/metadata/ownerReferences").is_empty());
-    pods.sort_by_key(|pod| pod.label(ID).to_owned());
+    pods.sort_by_key(|pod| pod.label(INSTANCE_ID).to_owned());
     Ok(pods)
 }
 
 /// Merges `change` into the set's spec.
-pub async fn edit(lab: &Lab, change: Value) -> Result<Value> {
-    lab.of(COLLASET).patch("s", spec(change)).await
+pub async fn patch_spec(env: &TestEnv, change: Value) -> Result<Value> {
+    env.api(COLLASET).patch("s", spec(change)).await
 }
 
 /// Replaces the template's containers.
-pub async fn set_containers(lab: &Lab, containers: Value) -> Result<Value> {
-    edit(
-        lab,
+pub async fn set_containers(env: &TestEnv, containers: Value) -> Result<Value> {
+    patch_spec(
+        env,
         json!({"template": {"spec": {"containers": containers}}}),
     )
     .await
@@ -83,9 +88,9 @@ pub async fn set_containers(lab: &Lab, containers: Value) -> Result<Value> {
 
 /// Waits for the rollout to end, checks that every pod is updated and in service, and returns the
 /// pods.
-pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
-    let set = lab.of(COLLASET).until_is("s", "Ready").await?;
-    let (status, pods) = (&set["status"], live_pods(lab).await?);
+pub async fn until_rolled_out(env: &TestEnv) -> Result<Vec<Value>> {
+    let set = env.api(COLLASET).until_is("s", "Ready").await?;
+    let (status, pods) = (&set["status"], live_pods(env).await?);
     ensure!(
         status["currentRevision"] == status["updatedRevision"],
         "{status}"
@@ -96,7 +101,8 @@ pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
     );
     for pod in &pods {
         ensure!(
-            is_clean(pod) && status["updatedRevision"] == pod.label("controller-revision-hash"),
+            is_fully_in_service(pod)
+                && status["updatedRevision"] == pod.label("controller-revision-hash"),
             "{pod}"
         );
     }
@@ -104,20 +110,20 @@ pub async fn rolled_out(lab: &Lab) -> Result<Vec<Value>> {
 }
 
 /// Waits until the set's `Ready` has `part` in its message, and returns the set.
-pub async fn until_ready_message(lab: &Lab, part: &str) -> Result<Value> {
-    let says = |set: &Value| set.condition("Ready").text("/message").contains(part);
-    lab.of(COLLASET)
-        .until("s", &format!("says {part:?}"), says)
+pub async fn until_ready_message(env: &TestEnv, part: &str) -> Result<Value> {
+    let has_message = |set: &Value| set.condition("Ready").text("/message").contains(part);
+    env.api(COLLASET)
+        .until("s", &format!("says {part:?}"), has_message)
         .await
 }
 
 /// The value at `pointer` in each of `objects`.
-pub fn each<'a>(objects: &'a [Value], pointer: &str) -> Vec<&'a Value> {
+pub fn values_at<'a>(objects: &'a [Value], pointer: &str) -> Vec<&'a Value> {
     objects.iter().map(|object| object.at(pointer)).collect()
 }
 
 /// The status of a pod's container.
-pub fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
+pub fn container_status<'a>(pod: &'a Value, container: &str) -> &'a Value {
     let mut all = pod
         .list("/status/containerStatuses")
         .iter()
@@ -127,8 +133,8 @@ pub fn status_of<'a>(pod: &'a Value, container: &str) -> &'a Value {
 }
 
 /// Requests `url`, and returns the name of the pod that answered.
-async fn call(lab: &Lab, url: &str) -> Result<Option<String>> {
-    let mut wget = tokio::process::Command::from(lab.cluster.tool("busybox")?);
+async fn call(env: &TestEnv, url: &str) -> Result<Option<String>> {
+    let mut wget = tokio::process::Command::from(env.cluster.tool("busybox")?);
     let request = wget.args(["wget", "-qO-", url]).kill_on_drop(true).output();
     let output = tokio::time::timeout(Duration::from_secs(10), request)
         .await
@@ -142,18 +148,18 @@ async fn call(lab: &Lab, url: &str) -> Result<Option<String>> {
 /// Runs `work` while a client calls port 8080 of `service`, and fails if any request fails. The
 /// work starts once each of `pods` has answered with its name.
 pub async fn without_a_failed_request<T>(
-    lab: &Lab,
+    env: &TestEnv,
     service: &str,
     pods: &[Value],
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let url = format!(
         "http://{}:8080",
-        lab.of(SERVICE).get(service).await?.text("/spec/clusterIP")
+        env.api(SERVICE).get(service).await?.text("/spec/clusterIP")
     );
     for pod in pods {
         let answers = || async {
-            Ok(call(lab, &url)
+            Ok(call(env, &url)
                 .await?
                 .filter(|name| name.trim() == pod.name()))
         };
@@ -163,7 +169,7 @@ pub async fn without_a_failed_request<T>(
     let client = async {
         let mut answers = Vec::new();
         while !is_over.get() {
-            answers.push(call(lab, &url).await?.is_some());
+            answers.push(call(env, &url).await?.is_some());
             // The pause leaves the node enough CPU on a small machine.
             tokio::time::sleep(Duration::from_millis(20)).await;
         }

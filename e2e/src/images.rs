@@ -1,4 +1,4 @@
-//! Builds the images of Drover's programs: those that are shipped, and variants for tests.
+//! Builds the images of Drover's programs: those that are released, and variants for tests.
 
 use std::{
     collections::BTreeSet,
@@ -10,10 +10,10 @@ use anyhow::{Result, ensure};
 use drover_packaging::{Image, VERSION};
 use tokio::sync::Mutex;
 
-use crate::{Binary, Lab, binaries};
+use crate::{Binary, TestEnv, binaries};
 
 /// The programs that have an image, which is named after them.
-pub fn shipped() -> impl Iterator<Item = &'static str> {
+pub fn programs() -> impl Iterator<Item = &'static str> {
     Binary::ALL
         .map(Binary::name)
         .into_iter()
@@ -21,7 +21,7 @@ pub fn shipped() -> impl Iterator<Item = &'static str> {
 }
 
 /// Returns the image of `program`, whose binary is in `directory`.
-pub async fn ship(directory: &Path, program: &str) -> Result<Image> {
+pub async fn build(directory: &Path, program: &str) -> Result<Image> {
     let (entrypoint, busybox) = match program {
         // A pod copies the executor with `cp`, and the executor's tasks need a shell.
         binaries::EXECUTOR => (
@@ -32,24 +32,24 @@ pub async fn ship(directory: &Path, program: &str) -> Result<Image> {
         _ => (format!("/usr/local/bin/{program}"), None),
     };
     // The executor keeps its tasks in this directory by default.
-    let (file, scratch) = (
+    let (file, writable_directory) = (
         directory.join(program),
         (program == binaries::EXECUTOR).then_some("/var/lib/sandbox"),
     );
     Ok(tokio::task::spawn_blocking(move || {
-        Image::build(&file, &entrypoint, busybox.as_deref(), scratch)
+        Image::build(&file, &entrypoint, busybox.as_deref(), writable_directory)
     })
     .await??)
 }
 
 /// Returns the image of `program` without the debug symbols, which are most of a development build.
-pub async fn ship_stripped(lab: &Lab, program: &str) -> Result<Image> {
-    let directory = lab.cluster.directory().join(&lab.namespace);
+pub async fn build_stripped(env: &TestEnv, program: &str) -> Result<Image> {
+    let directory = env.cluster.directory().join(&env.namespace);
     fs::create_dir_all(&directory)?;
     let mut strip = tokio::process::Command::new("strip");
     ensure!(
         strip
-            .arg(lab.binaries.join(program))
+            .arg(env.binaries.join(program))
             .arg("-o")
             .arg(directory.join(program))
             .status()
@@ -57,39 +57,39 @@ pub async fn ship_stripped(lab: &Lab, program: &str) -> Result<Image> {
             .success(),
         "cannot strip {program}"
     );
-    ship(&directory, program).await
+    build(&directory, program).await
 }
 
 /// Gives the cluster's nodes the image of `program`, under the name that the charts use by default.
-pub async fn load(lab: &Lab, program: &str) -> Result<()> {
-    load_as(lab, program, &format!("{program}:{VERSION}")).await
+pub async fn load(env: &TestEnv, program: &str) -> Result<()> {
+    load_as(env, program, &format!("{program}:{VERSION}")).await
 }
 
-async fn load_as(lab: &Lab, program: &str, name: &str) -> Result<()> {
-    once(lab, name, async {
-        let archive = lab.cluster.directory().join(format!("{program}.tar"));
-        fs::write(&archive, ship_stripped(lab, program).await?.archive(name)?)?;
-        Ok(lab.cluster.load_image(&archive).await?)
+async fn load_as(env: &TestEnv, program: &str, name: &str) -> Result<()> {
+    provide_once(env, name, async {
+        let archive = env.cluster.directory().join(format!("{program}.tar"));
+        fs::write(&archive, build_stripped(env, program).await?.archive(name)?)?;
+        Ok(env.cluster.load_image(&archive).await?)
     })
     .await
 }
 
-/// A busybox image with the task executor at `/workspace/server`, and a stub of OpenSandbox's
-/// in-pod agent.
+/// A busybox image with the task executor at `/workspace/server`, and a stub of the agent that
+/// OpenSandbox's server copies into each pod.
 pub const EXECUTOR: &str = "drover-task-executor:dev";
 
-/// Makes [`EXECUTOR`] available to the lab's pods.
-pub async fn push_executor(lab: &Lab) -> Result<()> {
-    once(lab, EXECUTOR, async {
+/// Makes [`EXECUTOR`] available to the test's pods.
+pub async fn push_executor(env: &TestEnv) -> Result<()> {
+    provide_once(env, EXECUTOR, async {
         let files = vec![
             (
                 "/workspace/server".into(),
-                fs::read(lab.binaries.join(binaries::EXECUTOR))?,
+                fs::read(env.binaries.join(binaries::EXECUTOR))?,
             ),
             ("/execd".into(), b"#!/bin/sh\n".into()),
             ("/bootstrap.sh".into(), b"#!/bin/sh\nexec \"$@\"\n".into()),
         ];
-        Ok(lab
+        Ok(env
             .cluster
             .push_image(EXECUTOR, &["/workspace/server"], &files)
             .await?)
@@ -97,19 +97,25 @@ pub async fn push_executor(lab: &Lab) -> Result<()> {
     .await
 }
 
-/// The committer, under the name that the controller uses by default.
+/// The image of the program that takes snapshots, under the name that the controller uses by
+/// default.
 pub const COMMITTER: &str = "image-committer:dev";
 
-/// Makes [`COMMITTER`] available to the lab's pods.
-pub async fn push_committer(lab: &Lab) -> Result<()> {
-    load_as(lab, binaries::COMMITTER, COMMITTER).await
+/// Makes [`COMMITTER`] available to the test's pods.
+pub async fn push_committer(env: &TestEnv) -> Result<()> {
+    load_as(env, binaries::COMMITTER, COMMITTER).await
 }
 
-async fn once(lab: &Lab, name: &str, provide: impl Future<Output = Result<()>>) -> Result<()> {
+/// Runs `provide` only for the first test that needs the image `name` in this cluster.
+async fn provide_once(
+    env: &TestEnv,
+    name: &str,
+    provide: impl Future<Output = Result<()>>,
+) -> Result<()> {
     static PROVIDED: Mutex<BTreeSet<(PathBuf, String)>> = Mutex::const_new(BTreeSet::new());
     let (mut provided, image) = (
         PROVIDED.lock().await,
-        (lab.cluster.directory().to_owned(), name.to_owned()),
+        (env.cluster.directory().to_owned(), name.to_owned()),
     );
     if !provided.contains(&image) {
         provide.await?;

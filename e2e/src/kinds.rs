@@ -1,4 +1,6 @@
-//! The kinds that the tests use.
+//! The kinds that the tests use: Kubernetes' own, and then those of OpenSandbox, Radix, KusionStack
+//! and MatrixOne, whose APIs Drover's controllers serve.
+
 #![expect(missing_docs, reason = "each constant is the kind that it names")]
 
 use kube::api::ApiResource;
@@ -31,7 +33,7 @@ pub const REVISION: Kind = kind("apps/v1", "ControllerRevision", "controllerrevi
 pub const DEPLOYMENT: Kind = kind("apps/v1", "Deployment", "deployments");
 pub const REPLICA_SET: Kind = kind("apps/v1", "ReplicaSet", "replicasets");
 pub const PVC: Kind = kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
-pub const VOLUME: Kind = kind("v1", "PersistentVolume", "persistentvolumes");
+pub const PERSISTENT_VOLUME: Kind = kind("v1", "PersistentVolume", "persistentvolumes");
 pub const STORAGE_CLASS: Kind = kind("storage.k8s.io/v1", "StorageClass", "storageclasses");
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 pub const ADMISSION_POLICY: Kind = kind(
@@ -75,7 +77,7 @@ pub const RADIX_DEPLOYMENT: Kind = kind(
     "radixdeployments",
 );
 pub const COLLASET: Kind = kind("apps.kusionstack.io/v1alpha1", "CollaSet", "collasets");
-pub const CONTEXT: Kind = kind(
+pub const RESOURCE_CONTEXT: Kind = kind(
     "apps.kusionstack.io/v1alpha1",
     "ResourceContext",
     "resourcecontexts",
@@ -85,7 +87,7 @@ pub const DECORATION: Kind = kind(
     "PodDecoration",
     "poddecorations",
 );
-pub const RULE: Kind = kind(
+pub const TRANSITION_RULE: Kind = kind(
     "apps.kusionstack.io/v1alpha1",
     "PodTransitionRule",
     "podtransitionrules",

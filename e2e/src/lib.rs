@@ -1,6 +1,7 @@
-//! Drives Drover's binaries through a cluster, for the tests and the demo.
+//! The harness that runs Drover's binaries against a cluster, for the tests, the benchmark and the
+//! demo. A test starts from a [`TestEnv`].
 //!
-//! Objects are plain JSON here, so that a test checks the wire format and not our own types.
+//! Objects are plain JSON here, so that a test checks the wire format and not Drover's own types.
 
 pub mod admission;
 pub mod audit;
@@ -11,7 +12,6 @@ pub mod faults;
 pub mod fixtures;
 pub mod images;
 pub mod kinds;
-mod lab;
 pub mod manifests;
 mod objects;
 pub mod opensandbox;
@@ -19,15 +19,16 @@ mod process;
 pub mod registry;
 pub mod sandboxes;
 pub mod suite;
+mod test_env;
 pub mod upgrade;
 
 use std::{path::Path, time::Duration};
 
 use anyhow::{Result, bail};
 pub use binaries::Binary;
-pub use lab::Lab;
 pub use objects::{History, Json, Objects};
 pub use process::{Process, Reconciles, memory_mib};
+pub use test_env::TestEnv;
 
 /// The timeout of every wait. Only a failing test gets near it.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
@@ -38,18 +39,18 @@ pub fn root() -> &'static Path {
     e2e.parent().unwrap_or(e2e)
 }
 
-/// Calls `ask` until it returns a value. This is for state that cannot be watched, such as a log or
-/// a metric.
+/// Calls `check` until it returns a value. This is for state that cannot be watched, such as a log
+/// or a metric. The error of a timeout quotes `description`.
 pub async fn poll<T, F: Future<Output = Result<Option<T>>>>(
-    awaited: &str,
-    mut ask: impl FnMut() -> F,
+    description: &str,
+    mut check: impl FnMut() -> F,
 ) -> Result<T> {
     let deadline = tokio::time::Instant::now() + TIMEOUT;
     while tokio::time::Instant::now() < deadline {
-        if let Some(answer) = ask().await? {
-            return Ok(answer);
+        if let Some(value) = check().await? {
+            return Ok(value);
         }
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
-    bail!("gave up waiting for {awaited}")
+    bail!("gave up waiting for {description}")
 }

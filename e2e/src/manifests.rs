@@ -33,7 +33,7 @@ pub fn read(path: &Path) -> Result<Vec<Value>> {
         .concat())
 }
 
-/// The documents of a YAML text.
+/// Returns the documents of a YAML text.
 pub fn parse(text: &str) -> Result<Vec<Value>> {
     // As in kubectl, the last of two equal keys wins.
     let options =
@@ -41,9 +41,9 @@ pub fn parse(text: &str) -> Result<Vec<Value>> {
     Ok(serde_saphyr::from_multiple_with_options(text, options)?)
 }
 
-/// The objects of a controller's example.
+/// Returns the objects of a controller's example.
 pub fn example(binary: Binary) -> Result<Vec<Value>> {
-    read(&root().join(format!("examples/{}.yaml", binary.topic())))
+    read(&root().join(format!("examples/{}.yaml", binary.short_name())))
 }
 
 /// Installs the CRDs under `path`, and waits until they are served. A field that another field
@@ -83,7 +83,8 @@ pub fn remove_cel_rules(schema: &mut Value) {
     }
 }
 
-/// Installs Drover's CRDs, and a stand-in for RadixDeployment unless the cluster has that kind.
+/// Installs Drover's CRDs, and a schemaless CRD for RadixDeployment, which Radix's operator would
+/// install, unless the cluster has that kind.
 pub async fn install_all_crds(client: &Client) -> Result<()> {
     install_crds(client, &root().join("crds")).await?;
     if Objects::new(client.clone(), "default", RADIX_DEPLOYMENT)

@@ -1,4 +1,7 @@
-//! The objects of one kind in one namespace.
+//! Reads, writes and waits for the objects of one kind, as plain JSON.
+//!
+//! Each wait takes a description of the state that it waits for, which the error of a timeout
+//! quotes.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -92,7 +95,7 @@ impl Json for Value {
     }
 }
 
-/// The objects of one kind in one namespace.
+/// A client for the objects of one kind in one namespace.
 #[derive(Clone)]
 pub struct Objects {
     api: Api<DynamicObject>,
@@ -118,25 +121,26 @@ impl Objects {
 
     /// Creates `object` under `name`.
     pub async fn create(&self, name: &str, object: Value) -> Result<Value> {
-        self.post(name, object, false).await
+        self.post(name, object, &PostParams::default()).await
     }
 
     /// Sends a create of `object` as a dry run.
-    pub async fn try_create(&self, name: &str, object: Value) -> Result<Value> {
-        self.post(name, object, true).await
+    pub async fn dry_run_create(&self, name: &str, object: Value) -> Result<Value> {
+        let params = PostParams {
+            dry_run: true,
+            field_manager: None,
+        };
+        self.post(name, object, &params).await
     }
 
-    async fn post(&self, name: &str, mut object: Value, dry_run: bool) -> Result<Value> {
+    async fn post(&self, name: &str, mut object: Value, params: &PostParams) -> Result<Value> {
         object["apiVersion"] = self.kind.api_version.into();
         object["kind"] = self.kind.name.into();
         object["metadata"]["name"] = name.into();
-        let params = PostParams {
-            dry_run,
-            field_manager: None,
-        };
+
         Ok(json!(
             self.api
-                .create(&params, &serde_json::from_value(object)?)
+                .create(params, &serde_json::from_value(object)?)
                 .await?
         ))
     }
@@ -209,11 +213,12 @@ impl Objects {
     pub async fn until(
         &self,
         name: &str,
-        awaited: &str,
+        description: &str,
         test: impl Fn(&Value) -> bool,
     ) -> Result<Value> {
         let passes = |object: &Value| object.name() == name && test(object);
-        self.until_any(&format!("{name} {awaited}"), passes).await
+        self.until_any(&format!("{name} {description}"), passes)
+            .await
     }
 
     /// Waits until a condition of the object called `name` is true for its current generation.
@@ -225,11 +230,17 @@ impl Objects {
     }
 
     /// Waits until some object passes `test`, and returns it.
-    pub async fn until_any(&self, awaited: &str, test: impl Fn(&Value) -> bool) -> Result<Value> {
-        let all = self.until_all(awaited, |all| all.iter().any(&test)).await?;
+    pub async fn until_any(
+        &self,
+        description: &str,
+        test: impl Fn(&Value) -> bool,
+    ) -> Result<Value> {
+        let all = self
+            .until_all(description, |all| all.iter().any(&test))
+            .await?;
         all.into_iter()
             .find(test)
-            .context("the test is not repeatable")
+            .context("the predicate gave two results for one object")
     }
 
     /// Waits until there is no object called `name`.
@@ -244,11 +255,11 @@ impl Objects {
     /// Waits until the objects, in order of name, pass `test`, and returns them.
     pub async fn until_all(
         &self,
-        awaited: &str,
+        description: &str,
         test: impl Fn(&[Value]) -> bool,
     ) -> Result<Vec<Value>> {
         let mut history = self.history().await?;
-        history.until(awaited, test).await?;
+        history.until(description, test).await?;
         Ok(history.latest())
     }
 
@@ -267,7 +278,8 @@ impl Objects {
     }
 }
 
-/// Each state that the objects of a kind have been in.
+/// A watch that remembers the list of all objects after each event, so that a test can assert on
+/// intermediate states.
 pub struct History {
     kind: Kind,
     events: BoxStream<'static, watcher::Result<Event<DynamicObject>>>,
@@ -281,7 +293,7 @@ impl History {
     /// Reads watch events until the objects pass `test`, and returns all states up to that one.
     pub async fn until(
         &mut self,
-        awaited: &str,
+        description: &str,
         test: impl Fn(&[Value]) -> bool,
     ) -> Result<&[Vec<Value>]> {
         let read = async {
@@ -290,16 +302,16 @@ impl History {
             }
         };
         if tokio::time::timeout(TIMEOUT, read).await.is_err() {
-            let brief = |object: &Value| {
+            let summarize = |object: &Value| {
                 format!(
                     "\n  {}: {}",
                     object.name(),
                     object.get("status").unwrap_or(object.at("/message"))
                 )
             };
-            let last: String = self.latest().iter().map(brief).collect();
+            let last: String = self.latest().iter().map(summarize).collect();
             return Err(anyhow!(
-                "gave up waiting for {}: {awaited}. They are:{last}",
+                "gave up waiting for {}: {description}. They are:{last}",
                 self.kind.plural
             ));
         }
@@ -316,7 +328,8 @@ impl History {
         self.states.push(self.objects.values().cloned().collect());
     }
 
-    /// Reads one event, or one list, and returns the objects that changed and whether each was removed.
+    /// Reads one event, or one list, and returns the objects that changed and whether each was
+    /// removed.
     pub async fn next_changes(&mut self) -> Vec<(Value, bool)> {
         let changes = loop {
             match self.events.next().await {
@@ -342,12 +355,12 @@ impl History {
             }
         };
         for (object, removed) in &changes {
-            match removed {
-                true => self.objects.remove(object.name()),
-                false => self
-                    .objects
-                    .insert(object.name().to_owned(), object.clone()),
-            };
+            if *removed {
+                self.objects.remove(object.name());
+            } else {
+                self.objects
+                    .insert(object.name().to_owned(), object.clone());
+            }
         }
         changes
     }

@@ -1,4 +1,7 @@
 //! OpenSandbox's published Python server, unmodified, as a client of the sandbox controller.
+//!
+//! OpenSandbox is the project whose API the sandbox controller serves. Its server turns HTTP
+//! requests into BatchSandboxes and Pools.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -9,11 +12,11 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use serde_json::{Value, json};
 use tokio::{process::Child, sync::Mutex};
 
-use crate::{Lab, TIMEOUT, images, poll, root};
+use crate::{TIMEOUT, TestEnv, images, poll, root};
 
 const API_KEY: &str = "for-this-test-only";
 
-/// A running server, which serves the lab's namespace until this value is dropped.
+/// A running server, which serves the test's namespace until this value is dropped.
 pub struct Server {
     port: u16,
     _process: Child,
@@ -21,20 +24,20 @@ pub struct Server {
 
 impl Server {
     /// Installs the server if need be, starts it on a loopback port, and waits until it answers.
-    pub async fn start(lab: &Lab) -> Result<Self> {
+    pub async fn start(env: &TestEnv) -> Result<Self> {
         let program = install().await?;
-        images::push_executor(lab).await?;
-        let home = lab
+        images::push_executor(env).await?;
+        let home = env
             .cluster
             .directory()
-            .join(format!("server-{}", lab.namespace));
+            .join(format!("server-{}", env.namespace));
         fs::create_dir_all(&home)?;
         let port = std::net::TcpListener::bind("127.0.0.1:0")?
             .local_addr()?
             .port();
         // A JSON string is a TOML string too.
         let [kubeconfig, store] =
-            [lab.cluster.kubeconfig(), &home.join("store.db")].map(|path| json!(path));
+            [env.cluster.kubeconfig(), &home.join("store.db")].map(|path| json!(path));
         let config = format!(
             r#"
             server = {{ host = "127.0.0.1", port = {port}, api_key = "{API_KEY}" }}
@@ -44,7 +47,7 @@ impl Server {
             ingress = {{ mode = "direct" }}
             "#,
             agent = images::EXECUTOR,
-            namespace = lab.namespace,
+            namespace = env.namespace,
         );
         fs::write(home.join("config.toml"), config)?;
         let mut command = Command::new(program);
@@ -55,7 +58,7 @@ impl Server {
             .arg("--config=config.toml");
         let server = Self {
             port,
-            _process: lab.cluster.spawn(command, &lab.new_log("server"))?,
+            _process: env.cluster.spawn(command, &env.new_log("server"))?,
         };
         poll("the server to answer", || async {
             Ok(server.call("GET /health", Value::Null).await.ok())
@@ -64,7 +67,8 @@ impl Server {
         Ok(server)
     }
 
-    /// Sends a request such as `GET /v1/pools`. A status of 400 or more is an error, which quotes the reply.
+    /// Sends a request such as `GET /v1/pools`. A status of 400 or more is an error, which quotes
+    /// the reply.
     pub async fn call(&self, request: &str, body: Value) -> Result<Value> {
         let (method, path) = request
             .split_once(' ')
@@ -103,35 +107,36 @@ impl Server {
     /// Waits until the server shows a sandbox in `state`.
     pub async fn until_state(&self, id: &str, state: &str) -> Result<Value> {
         let request = format!("GET /v1/sandboxes/{id}");
-        let look = || async {
+        let read_state = || async {
             Ok(Some(self.call(&request, Value::Null).await?)
                 .filter(|sandbox| sandbox["status"]["state"] == state))
         };
-        poll(&format!("the server to show {id} as {state}"), look).await
+        poll(&format!("the server to show {id} as {state}"), read_state).await
     }
 }
 
 /// Installs the server into a virtual environment beside the cluster's tools, and returns the
 /// server's program.
 async fn install() -> Result<PathBuf> {
-    static ALONE: Mutex<()> = Mutex::const_new(());
-    let _alone = ALONE.lock().await;
-    let (wanted, environment) = (
+    static INSTALL_LOCK: Mutex<()> = Mutex::const_new(());
+    let _guard = INSTALL_LOCK.lock().await;
+    let (requirements, environment) = (
         root().join("e2e/fixtures/requirements.txt"),
         drover_cluster::home()?.join("tools/opensandbox-server"),
     );
     let installed = environment.join("requirements.txt");
-    if fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
+    if fs::read(&installed).ok() != Some(fs::read(&requirements)?) {
         eprintln!(
             "Installing opensandbox-server from PyPI into {}",
             environment.display()
         );
         let mut create = Command::new("python3");
         create.args(["-m", "venv", "--clear"]).arg(&environment);
-        let mut fill = Command::new(environment.join("bin/pip"));
-        fill.args(["install", "--quiet", "--no-compile", "--requirement"])
-            .arg(&wanted);
-        for command in [create, fill] {
+        let mut pip_install = Command::new(environment.join("bin/pip"));
+        pip_install
+            .args(["install", "--quiet", "--no-compile", "--requirement"])
+            .arg(&requirements);
+        for command in [create, pip_install] {
             let output = tokio::process::Command::from(command)
                 .output()
                 .await
@@ -142,7 +147,7 @@ async fn install() -> Result<PathBuf> {
                 String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
             );
         }
-        fs::copy(wanted, installed)?;
+        fs::copy(requirements, installed)?;
     }
     Ok(environment.join("bin/opensandbox-server"))
 }

@@ -19,7 +19,7 @@ use tokio::{
     process::Child,
 };
 
-use crate::{Binary, Json, Lab, TIMEOUT, charts::Release, poll};
+use crate::{Binary, Json, TIMEOUT, TestEnv, charts::Release, poll};
 
 const RECONCILES: &str = "controller_runtime_reconcile_total";
 const METRICS: &str = "--metrics-bind-address";
@@ -35,27 +35,28 @@ pub struct Reconciles {
     pub requeued: f64,
 }
 
-/// Reads one of the kernel's figures for the memory of a process, such as `VmHWM`.
-pub fn memory_mib(pid: u32, figure: &str) -> Result<f64> {
+/// Reads a memory field of `/proc/<pid>/status`, such as `VmHWM`.
+pub fn memory_mib(pid: u32, field: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
     let kib = status.lines().find_map(|line| {
-        line.strip_prefix(figure)?
+        line.strip_prefix(field)?
             .strip_prefix(':')?
             .strip_suffix("kB")
     });
     Ok(kib
-        .with_context(|| format!("process {pid} has no {figure}"))?
+        .with_context(|| format!("process {pid} has no {field}"))?
         .trim()
         .parse::<f64>()?
         / 1024.0)
 }
 
+/// Where a controller runs: in a child process, or in the pod of a Helm release.
 enum Runner {
     Child(Child),
     Pod(Release),
 }
 
-/// A controller, which ends when this is dropped.
+/// A running controller, which is stopped when this value is dropped.
 pub struct Process {
     runner: Runner,
     log: PathBuf,
@@ -72,7 +73,7 @@ impl Process {
     }
 
     /// Starts `program` inside a local cluster's network, where it can reach pods.
-    pub fn spawn_inside(
+    pub fn spawn_in_cluster_network(
         cluster: &Arc<Cluster>,
         program: &Path,
         args: &[&str],
@@ -101,12 +102,12 @@ impl Process {
         })
     }
 
-    /// Installs the chart of `binary` for `lab`, and waits until its pod is the leader.
-    pub(crate) async fn install(lab: &Lab, binary: Binary, args: &[&str]) -> Result<Self> {
-        let runner = Runner::Pod(Release::install(lab, binary, args).await?);
+    /// Installs the chart of `binary` for `env`, and waits until its pod is the leader.
+    pub(crate) async fn install(env: &TestEnv, binary: Binary, args: &[&str]) -> Result<Self> {
+        let runner = Runner::Pod(Release::install(env, binary, args).await?);
         let process = Self {
             runner,
-            log: lab.new_log(binary.name()),
+            log: env.new_log(binary.name()),
             inside: None,
         };
         process
@@ -120,7 +121,7 @@ impl Process {
     fn child(&mut self) -> Result<&mut Child> {
         match &mut self.runner {
             Runner::Child(child) => Ok(child),
-            Runner::Pod(_) => bail!("the controller is no child of this process"),
+            Runner::Pod(_) => bail!("the controller is not a child of this process"),
         }
     }
 
@@ -150,10 +151,10 @@ impl Process {
     /// the level ERROR.
     pub async fn until_logged(
         &self,
-        awaited: &str,
+        description: &str,
         test: impl Fn(&Value) -> bool + Sync,
     ) -> Result<Value> {
-        poll(awaited, || async {
+        poll(description, || async {
             if let Runner::Pod(release) = &self.runner {
                 fs::write(&self.log, release.log().await?)?;
             }

@@ -15,7 +15,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use serde_json::{Value, json};
 use tokio::process::Child;
 
-use crate::{Lab, poll};
+use crate::{TestEnv, poll};
 
 /// The password that [`Registry::pull_secret`] holds.
 pub const PASSWORD: &str = "open-sesame";
@@ -25,20 +25,20 @@ const HASH: &str = "$2b$04$DroverTestRegistrySalePROCjWBKjIod0ivQI4hdLbJ6LNrWuvW
 
 /// A registry that runs until it is stopped or dropped. It needs a real node.
 pub struct Registry {
-    lab: Lab,
+    env: TestEnv,
     port: u16,
     process: Option<Child>,
 }
 
 impl Registry {
     /// Starts a registry that serves plain HTTP.
-    pub async fn start(lab: &Lab) -> Result<Self> {
-        Self::new(lab).configure(Value::Null).await
+    pub async fn start(env: &TestEnv) -> Result<Self> {
+        Self::new(env).configure(Value::Null).await
     }
 
     /// Starts a registry that serves TLS. The second value is the certificate of its private CA, as
     /// PEM.
-    pub async fn start_with_tls(lab: &Lab) -> Result<(Self, String)> {
+    pub async fn start_with_tls(env: &TestEnv) -> Result<(Self, String)> {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority
@@ -49,7 +49,7 @@ impl Registry {
         let certificate =
             CertificateParams::new([NODE_IP.to_owned()])?.signed_by(&key, &authority)?;
 
-        let registry = Self::new(lab);
+        let registry = Self::new(env);
         fs::write(registry.file("crt"), certificate.pem())?;
         fs::write(registry.file("key"), key.serialize_pem())?;
         let tls = json!({"certificate": registry.file("crt"), "key": registry.file("key")});
@@ -86,9 +86,9 @@ impl Registry {
         ensure!(self.process.is_none(), "the registry is running");
         let log = self.file("log");
         fs::write(&log, "")?;
-        let mut command = self.lab.cluster.tool("docker-registry")?;
+        let mut command = self.env.cluster.tool("docker-registry")?;
         command.arg("serve").arg(self.file("json"));
-        self.process = Some(self.lab.cluster.spawn(command, &log)?);
+        self.process = Some(self.env.cluster.spawn(command, &log)?);
         let listens = || async {
             Ok(fs::read_to_string(&log)?
                 .contains("listening on")
@@ -99,11 +99,11 @@ impl Registry {
             .with_context(|| fs::read_to_string(&log).unwrap_or_default())
     }
 
-    fn new(lab: &Lab) -> Self {
+    fn new(env: &TestEnv) -> Self {
         // Each cluster has its own network namespace, in which nothing else uses these ports.
         static PORT: AtomicU16 = AtomicU16::new(5001);
         Self {
-            lab: lab.clone(),
+            env: env.clone(),
             port: PORT.fetch_add(1, Ordering::Relaxed),
             process: None,
         }
@@ -113,7 +113,7 @@ impl Registry {
         fs::write(self.file("htpasswd"), format!("{USER}:{HASH}\n"))?;
         let config = json!({
             "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": self.lab.cluster.directory().join("registry")}},
+            "storage": {"filesystem": {"rootdirectory": self.env.cluster.directory().join("registry")}},
             "auth": {"htpasswd": {"realm": "drover", "path": self.file("htpasswd")}},
             "http": {"addr": format!(":{}", self.port), "tls": tls},
         });
@@ -123,7 +123,7 @@ impl Registry {
     }
 
     fn file(&self, extension: &str) -> PathBuf {
-        self.lab
+        self.env
             .cluster
             .directory()
             .join(format!("registry-{}.{extension}", self.port))

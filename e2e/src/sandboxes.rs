@@ -1,48 +1,61 @@
 //! Pools, pooled sandboxes and tasks, as their clients write and read them.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
+//! idle pods ready, and grants (allocates) them to sandboxes. The sandbox that has a pool pod is
+//! the pod's holder. A task is a command that a sandbox runs in each of its pods, through a server
+//! in the pod that is called the executor.
 #![expect(missing_docs, reason = "each is the key or the manifest that it names")]
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{Json, Lab, fixtures, images, kinds::POD, poll};
+use crate::{Json, TestEnv, fixtures, images, kinds::POD, poll};
 
+/// A sandbox's annotation with the addresses of its pods.
 pub const ENDPOINTS: &str = "sandbox.opensandbox.io/endpoints";
+/// A sandbox's annotation with the pool pods that it has been granted.
 pub const ALLOC_STATUS: &str = "sandbox.opensandbox.io/alloc-status";
+/// A sandbox's annotation with the pods that it asks to release.
 pub const ALLOC_RELEASE: &str = "sandbox.opensandbox.io/alloc-release";
+/// A sandbox's annotation with the pods whose release is complete.
 pub const ALLOC_RELEASED: &str = "sandbox.opensandbox.io/alloc-released";
+/// A pool pod's annotation with the sandbox that has the pod.
 pub const HOLDER: &str = "drover.dev/holder";
+/// A pool pod's annotation with the containers that the Pool is restarting.
 pub const RESTART_RECORD: &str = "sandbox.opensandbox.io/restart-record";
-/// The name of the pool that [`pooled`] sandboxes get their pods from.
+/// The name of the pool that [`pooled_sandbox`] sandboxes get their pods from.
 pub const POOL_NAME: &str = "p";
 
-/// Returns a pool that keeps `buffer` idle pods, and has at most `most` pods.
-pub fn pool(buffer: usize, most: usize, recycle: &str) -> Value {
+/// Returns a Pool that keeps `buffer` idle pods, and has at most `max` pods. `recycle` says what
+/// happens to a released pod: `Delete`, `Restart` or `Noop`.
+pub fn pool(buffer: usize, max: usize, recycle: &str) -> Value {
     json!({"spec": {
-        "template": fixtures::idle(),
-        "capacitySpec": {"bufferMin": buffer, "bufferMax": buffer, "poolMin": 0, "poolMax": most},
+        "template": fixtures::idle_pod(),
+        "capacitySpec": {"bufferMin": buffer, "bufferMax": buffer, "poolMin": 0, "poolMax": max},
         "scaleStrategy": {"maxUnavailable": "100%"},
         "recycleStrategy": {"type": recycle},
     }})
 }
 
-pub fn pooled(replicas: usize) -> Value {
+/// Returns a sandbox that gets its pods from the Pool [`POOL_NAME`].
+pub fn pooled_sandbox(replicas: usize) -> Value {
     json!({"spec": {"replicas": replicas, "poolRef": POOL_NAME}})
 }
 
-/// A template whose container `c` is the task executor.
-pub fn executor() -> Value {
+/// Returns a pod template whose container `c` is the task executor.
+pub fn executor_template() -> Value {
     let container = json!({"name": "c", "image": images::EXECUTOR});
     json!({"spec": {"terminationGracePeriodSeconds": 2, "containers": [container]}})
 }
 
-/// A task template, or a patch of one.
+/// Returns a task template that runs `script`, or a patch of one.
 pub fn task(script: &str) -> Value {
     json!({"spec": {"process": {"command": ["sh", "-c", script]}}})
 }
 
 /// Returns `object` with these fields of its spec set.
-pub fn with(mut object: Value, spec: Value) -> Value {
+pub fn with_spec(mut object: Value, spec: Value) -> Value {
     spec.as_object()
         .into_iter()
         .flatten()
@@ -50,22 +63,23 @@ pub fn with(mut object: Value, spec: Value) -> Value {
     object
 }
 
-/// Returns the pods in one of a sandbox's three allocation annotations.
-pub fn listed(sandbox: &Value, annotation: &str) -> Vec<String> {
+/// Returns the pods in `annotation`, which is [`ALLOC_STATUS`], [`ALLOC_RELEASE`] or
+/// [`ALLOC_RELEASED`].
+pub fn pods_in_annotation(sandbox: &Value, annotation: &str) -> Vec<String> {
     let list: Value = serde_json::from_str(sandbox.annotation(annotation)).unwrap_or_default();
     serde_json::from_value(list["pods"].clone()).unwrap_or_default()
 }
 
 /// Returns the pool pods that are allocated to a sandbox and not released.
 pub fn allocated_pods(sandbox: &Value) -> Vec<String> {
-    let given_back = [
-        listed(sandbox, ALLOC_RELEASE),
-        listed(sandbox, ALLOC_RELEASED),
+    let released = [
+        pods_in_annotation(sandbox, ALLOC_RELEASE),
+        pods_in_annotation(sandbox, ALLOC_RELEASED),
     ]
     .concat();
-    listed(sandbox, ALLOC_STATUS)
+    pods_in_annotation(sandbox, ALLOC_STATUS)
         .into_iter()
-        .filter(|pod| !pod.is_empty() && !given_back.contains(pod))
+        .filter(|pod| !pod.is_empty() && !released.contains(pod))
         .collect()
 }
 
@@ -73,20 +87,56 @@ pub fn endpoints(sandbox: &Value) -> Vec<String> {
     serde_json::from_str(sandbox.annotation(ENDPOINTS)).unwrap_or_default()
 }
 
-/// The counts of running, succeeded, failed, pending and unknown tasks.
-pub fn task_counts(sandbox: &Value) -> [i64; 5] {
-    [
-        "taskRunning",
-        "taskSucceed",
-        "taskFailed",
-        "taskPending",
-        "taskUnknown",
-    ]
-    .map(|count| sandbox["status"][count].as_i64().unwrap_or(-1))
+/// How many of a sandbox's tasks are in each state.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct TaskCounts {
+    pub running: i64,
+    pub succeeded: i64,
+    pub failed: i64,
+    pub pending: i64,
+    pub unknown: i64,
 }
 
-/// The status of `pod` after a crash and a restart of `container`, as a kubelet would report it.
-pub fn restarted(pod: &Value, container: &str) -> Option<Value> {
+/// The counts of a sandbox without tasks.
+pub const NO_TASKS: TaskCounts = TaskCounts {
+    running: 0,
+    succeeded: 0,
+    failed: 0,
+    pending: 0,
+    unknown: 0,
+};
+pub const ONE_RUNNING: TaskCounts = TaskCounts {
+    running: 1,
+    ..NO_TASKS
+};
+pub const ONE_SUCCEEDED: TaskCounts = TaskCounts {
+    succeeded: 1,
+    ..NO_TASKS
+};
+pub const ONE_FAILED: TaskCounts = TaskCounts {
+    failed: 1,
+    ..NO_TASKS
+};
+pub const ONE_UNKNOWN: TaskCounts = TaskCounts {
+    unknown: 1,
+    ..NO_TASKS
+};
+
+/// Reads the counts from a sandbox's status. A count that the status lacks is -1.
+pub fn task_counts(sandbox: &Value) -> TaskCounts {
+    let count = |field: &str| sandbox["status"][field].as_i64().unwrap_or(-1);
+    TaskCounts {
+        running: count("taskRunning"),
+        succeeded: count("taskSucceed"),
+        failed: count("taskFailed"),
+        pending: count("taskPending"),
+        unknown: count("taskUnknown"),
+    }
+}
+
+/// Returns the status of `pod` after a crash and a restart of `container`, as a kubelet would
+/// report it.
+pub fn status_after_restart(pod: &Value, container: &str) -> Option<Value> {
     let mut statuses = pod.list("/status/containerStatuses").to_vec();
     let status = statuses
         .iter_mut()
@@ -100,13 +150,14 @@ pub fn restarted(pod: &Value, container: &str) -> Option<Value> {
 }
 
 /// Reports a crash and a restart of a container, for a pod on a simulated node.
-pub async fn restart_container(lab: &Lab, pod: &str, container: &str) -> Result<()> {
+pub async fn restart_container(env: &TestEnv, pod: &str, container: &str) -> Result<()> {
     let report = || async {
-        let stored = lab.of(POD).get(pod).await?;
-        let status = restarted(&stored, container).context("the pod has no such container")?;
+        let stored = env.api(POD).get(pod).await?;
+        let status =
+            status_after_restart(&stored, container).context("the pod has no such container")?;
         let patch = json!({"metadata": {"resourceVersion": stored.at("/metadata/resourceVersion")}, "status": status});
-        Ok(lab
-            .of(POD)
+        Ok(env
+            .api(POD)
             .patch_subresource(pod, "status", patch)
             .await
             .ok()

@@ -1,7 +1,7 @@
 //! Runs the cluster tests: one shared cluster, and a namespace for each test.
 //!
-//! libtest can only skip a test for a reason known at compile time, and has no place to stop a shared
-//! cluster, so the suite has a `main` of its own.
+//! libtest can only skip a test for a reason known at compile time, and has no place to stop a
+//! shared cluster, so the suite has a `main` of its own.
 
 use std::{
     env,
@@ -19,17 +19,18 @@ use futures::{FutureExt, future::LocalBoxFuture};
 use libtest_mimic::{Arguments, Completion, Trial};
 use tokio::sync::OnceCell;
 
-use crate::{Lab, binaries, manifests};
+use crate::{TestEnv, binaries, manifests};
 
 /// The variable that chooses the shared cluster: `local`, `simulated`, `kind` or `existing:FILE`.
 const PROVIDER: &str = "DROVER_E2E_PROVIDER";
-/// With this variable set, only the portable tests are run.
+/// With this variable set, only the portable tests are run, which are those that work on any
+/// cluster.
 pub const PORTABLE_ONLY: &str = "DROVER_E2E_PORTABLE_ONLY";
 
 /// With this variable set, controllers are installed from their charts.
 pub const CHARTS: &str = "DROVER_E2E_CHARTS";
 
-/// Names a file that gets the first lines of each failure.
+/// This variable names a file that gets the first lines of each failure.
 pub const FAILURES: &str = "DROVER_E2E_FAILURES";
 
 /// The variable and the value that make the suite use `provider`.
@@ -78,7 +79,7 @@ pub struct Case {
     /// What the test needs of its cluster.
     pub needs: Needs,
     /// The test's body.
-    pub run: fn(Lab) -> LocalBoxFuture<'static, Result<()>>,
+    pub run: fn(TestEnv) -> LocalBoxFuture<'static, Result<()>>,
 }
 
 /// Defines `cases()`, which lists a module's tests under what they need. A test that is left out
@@ -91,7 +92,7 @@ macro_rules! cases {
             vec![$($($crate::suite::Case {
                 name: format!("{module}::{}", stringify!($test)),
                 needs: $crate::suite::Needs::$needs,
-                run: |lab| Box::pin($test(lab)),
+                run: |env| Box::pin($test(env)),
             }),*),*]
         }
     };
@@ -115,7 +116,7 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
     let binaries = if arguments.list {
         PathBuf::new()
     } else {
-        binaries::build(false)?
+        binaries::build(binaries::Profile::Debug)?
     };
     let suite = Arc::new(Suite {
         provider: chosen_provider()?,
@@ -133,7 +134,7 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
             let result = runtime
                 .block_on(suite.run(&case))
                 .map_err(|error| format!("{error:#}"));
-            Ok(result.inspect_err(|error| drop(note_failure(&case.name, error)))?)
+            Ok(result.inspect_err(|error| drop(append_to_failure_file(&case.name, error)))?)
         })
     };
     let conclusion = libtest_mimic::run(
@@ -152,7 +153,7 @@ pub fn main(cases: Vec<Case>) -> Result<ExitCode> {
     Ok(conclusion.exit_code())
 }
 
-fn note_failure(test: &str, error: &str) -> io::Result<()> {
+fn append_to_failure_file(test: &str, error: &str) -> io::Result<()> {
     let Some(path) = env::var_os(FAILURES) else {
         return Ok(());
     };
@@ -192,14 +193,14 @@ impl Suite {
         {
             return Ok(Completion::ignored_with("skipped: it needs a real node"));
         }
-        let lab = Lab {
+        let env = TestEnv {
             uses_charts: env::var_os(CHARTS).is_some(),
-            ..Lab::create(cluster, self.binaries.clone()).await?
+            ..TestEnv::create(cluster, self.binaries.clone()).await?
         };
-        let result = AssertUnwindSafe((case.run)(lab.clone()))
+        let result = AssertUnwindSafe((case.run)(env.clone()))
             .catch_unwind()
             .await;
-        let removal = lab.remove().await;
+        let removal = env.remove().await;
         let panicked = |panic: Box<dyn std::any::Any + Send>| {
             Err(anyhow!(panic.downcast::<String>().map_or_else(
                 |_| "an assertion failed".into(),
@@ -208,7 +209,7 @@ impl Suite {
         };
         result
             .unwrap_or_else(panicked)
-            .map_err(|error| anyhow!("{error:#}{}", lab.controller_logs()))?;
+            .map_err(|error| anyhow!("{error:#}{}", env.controller_logs()))?;
         removal.map(|()| Completion::Completed)
     }
 

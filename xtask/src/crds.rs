@@ -17,11 +17,12 @@ fn crds(binary: Binary) -> Vec<CustomResourceDefinition> {
     }
 }
 
+/// Writes the files, or with `check` only fails if one is out of date.
 pub(crate) fn run(check: bool) -> Result<()> {
     // The content is `None` for a generated file whose type no longer exists.
     let mut wanted = BTreeMap::<PathBuf, Option<String>>::new();
     for binary in Binary::ALL {
-        let directory = root().join("crds").join(binary.topic());
+        let directory = root().join("crds").join(binary.short_name());
         let files = fs::read_dir(&directory)
             .into_iter()
             .flatten()
@@ -62,11 +63,11 @@ mod tests {
 
     use super::*;
 
-    fn undescribed(schema: &Value, at: &str, found: &mut Vec<String>) {
+    fn collect_undescribed_fields(schema: &Value, at: &str, found: &mut Vec<String>) {
         for (name, field) in schema["properties"].as_object().into_iter().flatten() {
             let at = format!("{at}.{name}");
             found.extend(field.text("/description").is_empty().then(|| at.clone()));
-            undescribed(field.get("items").unwrap_or(field), &at, found);
+            collect_undescribed_fields(field.get("items").unwrap_or(field), &at, found);
         }
     }
 
@@ -77,7 +78,7 @@ mod tests {
                 .at("/spec/versions/0/schema/openAPIV3Schema")
                 .clone();
             let mut found = Vec::new();
-            undescribed(&schema, &crd.spec.names.kind, &mut found);
+            collect_undescribed_fields(&schema, &crd.spec.names.kind, &mut found);
             assert_eq!(found, [""; 0]);
             let status = schema.at("/properties/status");
             assert!(

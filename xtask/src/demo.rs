@@ -1,11 +1,14 @@
 //! Shows each controller doing its job. Every figure that it prints is read from the cluster.
+//!
+//! The four controllers serve BatchSandboxes (sandboxes), RadixBatches (batches), CollaSets and
+//! CNClaimSets (claim sets).
 
 use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use anyhow::{Result, ensure};
 use drover_cluster::{Cluster, Nodes, images};
 use drover_e2e::{
-    Binary, Json, Lab, Process, binaries,
+    Binary, Json, Process, TestEnv, binaries,
     kinds::{CLAIM, DEPLOYMENT, POD},
     manifests, root,
 };
@@ -14,13 +17,13 @@ use serde_json::{Value, json};
 use crate::Local;
 
 pub(crate) async fn run(local: Local) -> Result<()> {
-    let lab = start_cluster(local, binaries::build(false)?).await?;
-    show(&lab).await?;
+    let env = start_cluster(local, binaries::build(binaries::Profile::Debug)?).await?;
+    run_examples(&env).await?;
     println!("\nRemoving the cluster. `cargo xtask demo --keep` leaves it running.");
     Ok(())
 }
 
-pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<Lab> {
+pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<TestEnv> {
     println!("Starting a local cluster");
     let began = Instant::now();
     let cluster = Cluster::start(&local.provider()).await?;
@@ -30,7 +33,7 @@ pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<Lab
         began.elapsed(),
         cluster.nodes()
     );
-    Ok(Lab {
+    Ok(TestEnv {
         cluster: Arc::new(cluster),
         namespace: "default".into(),
         binaries,
@@ -38,19 +41,20 @@ pub(crate) async fn start_cluster(local: Local, binaries: PathBuf) -> Result<Lab
     })
 }
 
-/// Returns the controllers, which run until they are dropped.
-pub(crate) async fn show(lab: &Lab) -> Result<Vec<Process>> {
+/// Starts each controller and runs its example. Returns the controllers, which run until they are
+/// dropped.
+pub(crate) async fn run_examples(env: &TestEnv) -> Result<Vec<Process>> {
     let mut controllers = Vec::new();
     for binary in Binary::ALL {
         println!(
             "\n{}: applying examples/{}.yaml",
             binary.name(),
-            binary.topic()
+            binary.short_name()
         );
-        controllers.push(lab.spawn(binary, &[])?.ready().await?);
-        lab.apply(manifests::example(binary)?).await?;
-        let example = Example { lab, binary };
-        let settled = example.settle().await?;
+        controllers.push(env.spawn(binary, &[])?.ready().await?);
+        env.apply(manifests::example(binary)?).await?;
+        let example = Example { env, binary };
+        let settled = example.until_done().await?;
         match binary {
             Binary::Sandbox => example.sandbox().await?,
             Binary::Batch => example.batch(&settled).await?,
@@ -61,16 +65,17 @@ pub(crate) async fn show(lab: &Lab) -> Result<Vec<Process>> {
     Ok(controllers)
 }
 
+/// The example of one controller, from the directory `examples`.
 struct Example<'a> {
-    lab: &'a Lab,
+    env: &'a TestEnv,
     binary: Binary,
 }
 
 impl Example<'_> {
     /// Prints the object's health each time that it changes, until the object is done.
-    async fn settle(&self) -> Result<Value> {
+    async fn until_done(&self) -> Result<Value> {
         let (kind, name, done) = self.binary.example();
-        let said = std::cell::RefCell::new(String::new());
+        let last_line = std::cell::RefCell::new(String::new());
         let report = |object: &Value| {
             let condition = ["Stalled", "Reconciling", done]
                 .into_iter()
@@ -81,25 +86,29 @@ impl Example<'_> {
                     object.condition(condition).text("/message")
                 )
             });
-            if let Some(line) = line.filter(|line| said.replace(line.clone()) != *line) {
+            if let Some(line) = line.filter(|line| last_line.replace(line.clone()) != *line) {
                 println!("  {line}");
             }
             object.is(done)
         };
-        self.lab.of(kind).until(name, done, report).await
+        self.env.api(kind).until(name, done, report).await
     }
 
+    /// Prints `what`, merges `spec` into the example's spec, and waits until the object is done.
     async fn change(&self, what: &str, spec: Value) -> Result<Value> {
         println!("  > {what}");
         let (kind, name, _) = self.binary.example();
-        self.lab.of(kind).patch(name, json!({"spec": spec})).await?;
-        self.settle().await
+        self.env
+            .api(kind)
+            .patch(name, json!({"spec": spec}))
+            .await?;
+        self.until_done().await
     }
 
     async fn pods(&self, label: &str, value: &str) -> Result<Vec<Value>> {
         Ok(self
-            .lab
-            .of(POD)
+            .env
+            .api(POD)
             .all()
             .await?
             .into_iter()
@@ -108,14 +117,15 @@ impl Example<'_> {
     }
 
     async fn print_output(&self, pods: Vec<Value>) -> Result<()> {
-        for pod in pods
-            .iter()
-            .filter(|_| self.lab.cluster.nodes() == Nodes::Real)
-        {
+        // A simulated node runs no containers, so its pods have no logs.
+        if self.env.cluster.nodes() != Nodes::Real {
+            return Ok(());
+        }
+        for pod in pods {
             println!(
                 "  pod {} printed: {}",
                 pod.name(),
-                self.lab.first_line(pod.name()).await?
+                self.env.first_line(pod.name()).await?
             );
         }
         Ok(())
@@ -150,7 +160,7 @@ impl Example<'_> {
         .await?;
         let (ip, image) = ("/status/podIP", "/spec/containers/0/image");
         for old in before {
-            let new = self.lab.of(POD).get(old.name()).await?;
+            let new = self.env.api(POD).get(old.name()).await?;
             ensure!(
                 new.uid() == old.uid() && new.at(ip) == old.at(ip),
                 "pod {} was not updated in place",
@@ -168,7 +178,7 @@ impl Example<'_> {
     }
 
     async fn claimset(&self) -> Result<()> {
-        let claims = self.lab.of(CLAIM);
+        let claims = self.env.api(CLAIM);
         let print = |claims: &[Value]| {
             claims.iter().for_each(|claim| {
                 println!(
@@ -182,7 +192,7 @@ impl Example<'_> {
         let before = history.latest();
         print(&before);
         println!("  > set the pool's image to {}", images::NEW);
-        let pool = self.lab.of(DEPLOYMENT);
+        let pool = self.env.api(DEPLOYMENT);
         let mut template = pool.get("warm").await?.at("/spec/template").clone();
         template["spec"]["containers"][0]["image"] = images::NEW.into();
         pool.patch("warm", json!({"spec": {"template": template}}))
@@ -192,14 +202,14 @@ impl Example<'_> {
         let states = history
             .until("all claims are replaced", |all| all.iter().all(is_new))
             .await?;
-        let holding = |all: &Vec<Value>| {
+        let count_ready = |all: &Vec<Value>| {
             all.iter()
                 .filter(|claim| {
                     claim.condition("Ready")["status"] == "True" && !claim.is_terminating()
                 })
                 .count()
         };
-        let fewest = states.iter().map(holding).min().unwrap_or_default();
+        let fewest = states.iter().map(count_ready).min().unwrap_or_default();
         print(&history.latest());
         println!("  the fewest claims that held a pod at any moment: {fewest}");
         Ok(())

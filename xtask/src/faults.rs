@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use drover_cluster::{Cluster, Provider};
 use drover_e2e::{
-    Lab, binaries,
+    TestEnv, binaries,
     faults::{self, Fault, Summary, subjects},
     manifests,
 };
@@ -42,13 +42,13 @@ pub(crate) struct Faults {
 
 impl Faults {
     pub(crate) async fn run(self) -> Result<()> {
-        let binaries = binaries::build(false)?;
+        let binaries = binaries::build(binaries::Profile::Debug)?;
         // Each row gets a new cluster, because deleting a namespace for each run would cost more
         // than the run.
         let new_lab = async || {
             let cluster = Cluster::start(&Provider::Simulated).await?;
             manifests::install_all_crds(&cluster.client()).await?;
-            anyhow::Ok(Lab {
+            anyhow::Ok(TestEnv {
                 uses_charts: false,
                 cluster: Arc::new(cluster),
                 namespace: "default".into(),

@@ -1,11 +1,11 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod background_cluster;
 mod charts;
 mod crds;
 mod demo;
 mod faults;
-mod kept;
-mod ship;
+mod release;
 mod test;
 mod upgrade;
 
@@ -31,13 +31,13 @@ enum Task {
     Test {
         #[command(flatten)]
         local: Local,
-        /// For the test binaries, such as a part of a test's name
+        /// Arguments for the test binaries, such as a part of a test's name
         #[arg(trailing_var_arg = true)]
         args: Vec<String>,
     },
-    /// Run the portable cluster tests, on any kind of cluster
+    /// Run the cluster tests that work on any kind of cluster
     E2e(test::E2e),
-    /// Interrupt each controller at each of its writes, and count what goes wrong
+    /// Inject each fault at each write of each controller, and count the runs that fail
     Faults(faults::Faults),
     /// Build the last release, and upgrade from it to the current build
     Upgrade(upgrade::Upgrade),
@@ -54,28 +54,29 @@ enum Task {
         check: bool,
     },
     /// Build the container images, with no daemon
-    Images(ship::Images),
+    Images(release::Images),
     /// Build a release archive with the programs, charts and docs
     Archive,
     /// Start or stop a local cluster that outlives the command
     #[command(subcommand)]
     Cluster(ClusterTask),
-    /// Measure release builds beside other controllers, and beside a bare client
+    /// Benchmark release builds against other controllers, and against a client that sends only the
+    /// minimum writes
     #[command(disable_help_flag = true)]
     Bench {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         args: Vec<String>,
     },
-    /// Hold a cluster for `demo --keep` and `cluster up`
+    /// Own the cluster of `demo --keep` and `cluster up`
     #[command(hide = true)]
-    Keeper(kept::Keeper),
+    Keeper(background_cluster::Keeper),
 }
 
 #[derive(Subcommand)]
 enum ClusterTask {
     /// Start a cluster with the CRDs and no controller
     Up(Local),
-    /// Stop the kept cluster, and remove whatever a crash has left behind
+    /// Stop the cluster of `up` or `demo --keep`, and remove whatever a crash has left behind
     Down,
 }
 
@@ -109,17 +110,21 @@ async fn run(task: Task) -> Result<()> {
     drover_cluster::clean_up_on_signal()?;
     match task {
         Task::Demo { keep: false, local } => demo::run(local).await,
-        Task::Demo { keep: true, local } => kept::up(local, true).await,
+        Task::Demo { keep: true, local } => {
+            background_cluster::up(local, background_cluster::Contents::Demo).await
+        }
         Task::Test { local, args } => test::all(&local.provider(), &args),
         Task::E2e(e2e) => e2e.run().await,
         Task::Faults(faults) => faults.run().await,
         Task::Upgrade(upgrade) => upgrade.run().await,
         Task::Crds { check } => crds::run(check),
-        Task::Cluster(ClusterTask::Up(local)) => kept::up(local, false).await,
-        Task::Cluster(ClusterTask::Down) => kept::down().await,
+        Task::Cluster(ClusterTask::Up(local)) => {
+            background_cluster::up(local, background_cluster::Contents::Empty).await
+        }
+        Task::Cluster(ClusterTask::Down) => background_cluster::down().await,
         Task::Charts { check } => charts::run(check),
         Task::Images(images) => images.run().await,
-        Task::Archive => ship::archive().await,
+        Task::Archive => release::archive().await,
         Task::Bench { args } => {
             let mut bench = drover_e2e::binaries::cargo(&[
                 "run",

@@ -19,7 +19,7 @@ pub(crate) fn all(provider: &Provider, args: &[String]) -> Result<()> {
 
 #[derive(Args)]
 pub(crate) struct E2e {
-    /// The cluster [default: kind where Docker answers, else local]
+    /// The cluster [default: kind if Docker is running, else local]
     #[arg(long)]
     provider: Option<ProviderName>,
     /// For the existing provider: the cluster of this file's current context. The tests install
@@ -31,7 +31,7 @@ pub(crate) struct E2e {
     charts: bool,
     #[command(flatten)]
     local: Local,
-    /// For the test binary, such as a part of a test's name
+    /// Arguments for the test binary, such as a part of a test's name
     #[arg(trailing_var_arg = true)]
     args: Vec<String>,
 }
@@ -47,7 +47,7 @@ impl E2e {
     pub(crate) async fn run(self) -> Result<()> {
         use ProviderName::*;
         const ASKED: &str = "as asked";
-        let (provider, why) = match (self.provider, self.kubeconfig, self.local.simulated) {
+        let (provider, reason) = match (self.provider, self.kubeconfig, self.local.simulated) {
             (None, None, false) => Provider::detect().await,
             (None | Some(Local), None, _) => (self.local.provider(), ASKED),
             (Some(Kind), None, false) => (Provider::Kind, ASKED),
@@ -68,7 +68,7 @@ impl E2e {
             }
         };
         eprintln!(
-            "Running the portable tests with the provider {} ({why})",
+            "Running the portable tests with the provider {} ({reason})",
             suite::provider_variable(&provider).1
         );
         let mut test = cargo(&["test", "--workspace", "--test=cluster"]);
@@ -79,7 +79,7 @@ impl E2e {
 }
 
 fn run(mut test: Command, provider: &Provider, args: &[String]) -> Result<()> {
-    // Hundreds of lines can follow a failure, so the run ends by repeating it.
+    // Hundreds of lines can follow a failure, so the failures are printed again at the end.
     let failures = tempfile::NamedTempFile::new()?;
     let status = test
         .env(suite::FAILURES, failures.path())

@@ -14,10 +14,12 @@ use crate::Local;
 
 #[derive(Args)]
 pub(crate) struct Upgrade {
-    /// Regenerate the test fixtures, which hold the objects as the old release leaves them. They are always made on a simulated node
+    /// Regenerate the test fixtures, which hold the objects as the old release leaves them. They
+    /// are always made on a simulated node
     #[arg(long)]
     record: bool,
-    /// Upgrade from this commit or tag. With --record, also save it as the default for later runs [default: the last release]
+    /// Upgrade from this commit or tag. With --record, also save it as the default for later runs
+    /// [default: the last release]
     #[arg(long, value_name = "REVISION")]
     from: Option<String>,
     #[command(flatten)]
@@ -27,7 +29,7 @@ pub(crate) struct Upgrade {
 impl Upgrade {
     pub(crate) async fn run(self) -> Result<()> {
         let release = build(&self.from.map_or_else(upgrade::last_release, Ok)?)?;
-        let current = binaries::build(false)?;
+        let current = binaries::build(binaries::Profile::Debug)?;
         let provider = if self.record {
             Provider::Simulated
         } else {
@@ -53,10 +55,11 @@ fn build(revision: &str) -> Result<Release> {
         fs::create_dir_all(&cache)?;
         export(&commit, &cache, &source)?;
     }
-    // In a shared target directory, cargo would mistake the old release's build output for the current one.
+    // In a shared target directory, cargo would mistake the old release's build output for the
+    // current one.
     let mut cargo = binaries::cargo(&["build", "--locked", "--workspace"]);
     cargo.current_dir(&source).arg("--target-dir").arg(&target);
-    cargo.args(images::shipped().map(|program| format!("--bin={program}")));
+    cargo.args(images::programs().map(|program| format!("--bin={program}")));
     ensure!(
         cargo.status().context("cannot run cargo")?.success(),
         "the release does not build"
@@ -68,7 +71,8 @@ fn build(revision: &str) -> Result<Release> {
     })
 }
 
-/// `source` appears only once it is complete, so an interrupted export is done again.
+/// Exports the files of `commit` to `source`. That directory appears only once it is complete, so
+/// an interrupted export is repeated.
 fn export(commit: &str, cache: &Path, source: &Path) -> Result<()> {
     let scratch = tempfile::tempdir_in(cache)?;
     let archive = scratch.path().join("source.tar");

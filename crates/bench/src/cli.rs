@@ -1,4 +1,7 @@
 //! The command line.
+//!
+//! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
+//! floor (a client that sends only the minimum writes).
 
 use std::{fs, num::NonZeroUsize, path::PathBuf, time::Duration};
 
@@ -40,14 +43,15 @@ struct Run {
     /// Names of workloads, or prefixes such as `sandbox` [default: all]
     workloads: Vec<String>,
     /// Another controller of the same API. It runs in a shell, with KUBECONFIG set
-    #[arg(long, value_name = "NAME=COMMAND", value_parser = named)]
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = parse_name_and_command)]
     peer: Vec<(String, String)>,
     /// A command that prepares each new cluster for the peer NAME. It gets an administrator's
     /// KUBECONFIG, and KUBECTL and BENCH_NAMESPACE
-    #[arg(long, value_name = "NAME=COMMAND", value_parser = named)]
+    #[arg(long, value_name = "NAME=COMMAND", value_parser = parse_name_and_command)]
     before: Vec<(String, String)>,
-    /// `usual`, `ten` for ten times that, or a number
-    #[arg(long, default_value = "usual,ten", value_delimiter = ',', value_parser = size)]
+    /// The number of pods or objects: `usual` for the workload's default, `ten` for ten times that,
+    /// or a number
+    #[arg(long, default_value = "usual,ten", value_delimiter = ',', value_parser = parse_size)]
     size: Vec<Size>,
     /// The number of runs for each contender
     #[arg(long, default_value_t = results::REPEATS)]
@@ -71,11 +75,12 @@ struct Run {
 
 #[derive(Clone, Copy)]
 enum Size {
+    /// The size at this index of the workload's `sizes`.
     Standard(usize),
     Exactly(usize),
 }
 
-fn size(text: &str) -> Result<Size> {
+fn parse_size(text: &str) -> Result<Size> {
     Ok(match text {
         "usual" => Size::Standard(0),
         "ten" => Size::Standard(1),
@@ -83,7 +88,7 @@ fn size(text: &str) -> Result<Size> {
     })
 }
 
-fn named(text: &str) -> Result<(String, String)> {
+fn parse_name_and_command(text: &str) -> Result<(String, String)> {
     let (name, command) = text.split_once('=').context("expected NAME=COMMAND")?;
     let is_plain = !name.is_empty()
         && name
@@ -102,7 +107,7 @@ impl Cli {
         let binaries = || {
             self.binaries
                 .clone()
-                .map_or_else(|| binaries::build(true), Ok)
+                .map_or_else(|| binaries::build(binaries::Profile::Release), Ok)
         };
         match self.command {
             Some(Command::Idle) => steady::idle(&binaries()?).await,
@@ -119,6 +124,7 @@ impl Cli {
 }
 
 impl Run {
+    /// Returns the workloads and the peers that the arguments select.
     fn choose(&self) -> Result<(Vec<&'static Workload>, Vec<Contender>)> {
         let mut workloads: Vec<&Workload> = const { &WORKLOADS }.iter().collect();
         if let Some(unknown) = self
@@ -180,7 +186,8 @@ impl Run {
         peers: &[Contender],
         binaries: PathBuf,
     ) -> Result<()> {
-        // Check that the file is writable now, and not after hours of measuring.
+        // An empty save shows at once whether the file is writable, and not after hours of
+        // measuring.
         self.save
             .iter()
             .try_for_each(|file| results::save(file, &[]))?;

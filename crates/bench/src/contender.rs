@@ -3,7 +3,7 @@
 use std::{fs, path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use drover_e2e::{Binary, Lab, memory_mib};
+use drover_e2e::{Binary, TestEnv, memory_mib};
 use tokio::process::Child;
 
 /// An implementation that runs a workload.
@@ -29,8 +29,8 @@ impl Contender {
     pub(crate) const DROVER: &str = "drover";
     pub(crate) const FLOOR: &str = "floor";
 
-    /// Returns the name of Drover's baseline run at `size`. It contains a space, which no peer's
-    /// name does.
+    /// Returns the name of Drover's run at the smaller `size`, against which its growth is
+    /// measured. The name contains a space, which no peer's name does.
     pub(crate) fn drover_at(size: usize) -> String {
         format!("{} at {size}", Self::DROVER)
     }
@@ -47,7 +47,7 @@ impl Contender {
         }
     }
 
-    pub(crate) async fn prepare(&self, lab: &Lab) -> Result<()> {
+    pub(crate) async fn prepare(&self, env: &TestEnv) -> Result<()> {
         let Self::Peer {
             before: Some(script),
             ..
@@ -55,10 +55,10 @@ impl Contender {
         else {
             return Ok(());
         };
-        let command = shell(lab, script, lab.cluster.kubeconfig());
-        let status = lab
+        let command = shell(env, script, env.cluster.kubeconfig());
+        let status = env
             .cluster
-            .spawn(command, &lab.new_log("before"))?
+            .spawn(command, &env.new_log("before"))?
             .wait()
             .await?;
         ensure!(status.success(), "its --before command failed ({status})");
@@ -66,32 +66,32 @@ impl Contender {
     }
 
     /// Starts the controller. Returns `None` for the floor, which has no process.
-    pub(crate) fn start(&self, lab: &Lab, binary: Binary) -> Result<Option<ControllerProcess>> {
-        let kubeconfig = lab.cluster.controller_kubeconfig();
+    pub(crate) fn start(&self, env: &TestEnv, binary: Binary) -> Result<Option<ControllerProcess>> {
+        let kubeconfig = env.cluster.controller_kubeconfig();
         let command = match self {
             Self::Floor(_) => return Ok(None),
             // With `exec`, the process that is measured is the controller and not its shell.
-            Self::Peer { command, .. } => shell(lab, &format!("exec {command}"), kubeconfig),
+            Self::Peer { command, .. } => shell(env, &format!("exec {command}"), kubeconfig),
             Self::Drover => {
-                let mut command = Command::new(lab.binaries.join(binary.name()));
+                let mut command = Command::new(env.binaries.join(binary.name()));
                 command.args(["--metrics-bind-address=0", "--health-probe-bind-address=0"]);
                 command.env("KUBECONFIG", kubeconfig);
                 command
             }
         };
         Ok(Some(ControllerProcess(
-            lab.cluster.spawn(command, &lab.new_log("controller"))?,
+            env.cluster.spawn(command, &env.new_log("controller"))?,
         )))
     }
 }
 
-fn shell(lab: &Lab, script: &str, kubeconfig: &Path) -> Command {
+fn shell(env: &TestEnv, script: &str, kubeconfig: &Path) -> Command {
     let mut shell = Command::new("sh");
     shell
         .args(["-c", script])
         .env("KUBECONFIG", kubeconfig)
-        .env("BENCH_NAMESPACE", &lab.namespace);
-    shell.envs(lab.cluster.kubectl().map(|kubectl| ("KUBECTL", kubectl)));
+        .env("BENCH_NAMESPACE", &env.namespace);
+    shell.envs(env.cluster.kubectl().map(|kubectl| ("KUBECTL", kubectl)));
     shell
 }
 
@@ -103,7 +103,7 @@ impl ControllerProcess {
         Ok(self.0.kill().await?)
     }
 
-    pub(crate) fn check(&mut self) -> Result<()> {
+    pub(crate) fn ensure_running(&mut self) -> Result<()> {
         self.0.try_wait()?.map_or(Ok(()), |status| {
             anyhow::bail!("the controller has ended ({status})")
         })

@@ -23,20 +23,18 @@ impl ObjectCache {
     pub(crate) async fn of(objects: Objects) -> Result<Self> {
         let (entries, mut history) = (Arc::<Entries>::default(), objects.history().await?);
         let shared = entries.clone();
-        let store = move |(object, removed): (Value, bool)| {
-            let entry = entry(&shared, object.name());
-            entry.send_replace((
-                Arc::new(if removed { Value::Null } else { object }),
-                Instant::now(),
-            ));
+        let store = move |name: String, object: Value| {
+            entry(&shared, &name).send_replace((Arc::new(object), Instant::now()));
         };
-        history
-            .latest()
-            .into_iter()
-            .for_each(|object| store((object, false)));
+        for object in history.latest() {
+            store(object.name().to_owned(), object);
+        }
         let follow = async move {
             loop {
-                history.next_changes().await.into_iter().for_each(&store);
+                for (object, removed) in history.next_changes().await {
+                    let name = object.name().to_owned();
+                    store(name, if removed { Value::Null } else { object });
+                }
             }
         };
         Ok(Self {

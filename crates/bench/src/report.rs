@@ -1,4 +1,7 @@
 //! Renders the results as a Markdown table and as a chart.
+//!
+//! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
+//! floor (a client that sends only the minimum writes).
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -213,7 +216,7 @@ mod tests {
     }
 
     #[test]
-    fn the_table_has_medians_spreads_and_runs_that_did_not_end() {
+    fn the_table_shows_medians_ranges_and_timeouts() {
         let table = table(&results());
         let rows: Vec<_> = table.lines().collect();
         assert_eq!(

@@ -1,5 +1,8 @@
 //! The benchmark results. They are saved in a file, because running all workloads at all sizes
 //! takes hours.
+//!
+//! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
+//! floor (a client that sends only the minimum writes).
 
 use std::{collections::BTreeMap, fs, io::ErrorKind, num::NonZeroUsize, path::Path};
 
@@ -164,7 +167,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn the_median_is_of_complete_series_only() {
+    fn a_series_with_a_timeout_has_no_median() {
         let spread = |series: Series| series.spread(|sample| Some(sample.seconds));
         assert_eq!(
             spread(series("a", 1, &[9.0, 1.0, 2.0])),
@@ -210,7 +213,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn too_few_runs_are_published_only_of_a_contender_that_was_given_up() {
+    fn a_series_with_too_few_runs_is_published_only_after_a_timeout() {
         let (whole, short) = (series("a", 1, &[1.0; 5]), series("b", 1, &[1.0; 4]));
         ensure_complete(&[
             whole.clone(),

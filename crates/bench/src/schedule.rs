@@ -1,10 +1,13 @@
 //! Runs the contenders in rounds. Each run gets a new cluster.
+//!
+//! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
+//! floor (a client that sends only the minimum writes).
 
 use std::{fs, path::Path, sync::Arc, thread, time::Duration};
 
 use anyhow::Result;
 use drover_cluster::{Cluster, Provider};
-use drover_e2e::{Lab, manifests};
+use drover_e2e::{TestEnv, manifests};
 
 use crate::{
     Contender, Sample, Workload,
@@ -24,10 +27,10 @@ pub(crate) struct Schedule<'a> {
     pub(crate) resumes: bool,
 }
 
-pub(crate) async fn new_lab(binaries: &Path) -> Result<Lab> {
+pub(crate) async fn new_env(binaries: &Path) -> Result<TestEnv> {
     let cluster = Cluster::start(&Provider::Simulated).await?;
     manifests::install_all_crds(&cluster.client()).await?;
-    Lab::create(Arc::new(cluster), binaries.to_owned()).await
+    TestEnv::create(Arc::new(cluster), binaries.to_owned()).await
 }
 
 fn machine() -> Result<String> {
@@ -42,9 +45,9 @@ fn machine() -> Result<String> {
     ))
 }
 
-/// Lists the runs of one round, each with its contender, size and name. The baselines run in the
-/// same round, because a machine's speed drifts between two benchmarks by more than the growth
-/// targets allow.
+/// Lists the runs of one round, each with its contender, size and name. Drover's baselines, which
+/// are its runs at smaller sizes, are in the same round, because a machine's speed drifts between
+/// two benchmarks by more than the growth targets allow.
 fn runs<'a>(
     workload: &Workload,
     size: usize,
@@ -100,7 +103,7 @@ impl Schedule<'_> {
             .unwrap_or(0);
         for repeat in done..self.repeats {
             let mut runs: Vec<_> = runs.iter().zip(&mut all).collect();
-            // Alternate the order, so that a drift in the machine's speed favours no contender.
+            // The order alternates, so that a drift in the machine's speed favours no contender.
             if repeat % 2 == 1 {
                 runs.reverse();
             }
@@ -125,7 +128,7 @@ impl Schedule<'_> {
         size: usize,
     ) -> Result<Option<Sample>> {
         let sample = workload
-            .run(new_lab(self.binaries).await?, contender, size, self.limit)
+            .run(new_env(self.binaries).await?, contender, size, self.limit)
             .await?;
         let label = match contender {
             Contender::Floor(concurrency) => format!("floor, {concurrency} at once"),
@@ -145,7 +148,7 @@ mod tests {
     use crate::WORKLOADS;
 
     #[test]
-    fn only_at_ten_times_the_size_does_drover_also_run_at_its_baselines() {
+    fn drover_also_runs_at_smaller_sizes_only_for_the_largest_size() {
         let runs = |name, size| {
             let workload = const { &WORKLOADS }
                 .iter()

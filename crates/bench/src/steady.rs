@@ -1,4 +1,5 @@
-//! Measures the cost of idle controllers, and whether that cost grows under churn.
+//! Measures the cost of idle controllers, and whether that cost grows under churn, which is the
+//! repeated creation and deletion of objects.
 
 use std::{
     path::Path,
@@ -6,10 +7,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use drover_e2e::{Binary, Json, Lab, Process, audit, manifests};
+use drover_e2e::{Binary, Json, Process, TestEnv, audit, manifests};
 use futures::future::try_join_all;
 
-use crate::schedule::new_lab;
+use crate::schedule::new_env;
 
 const IDLE_LIMIT_MIB: f64 = 15.0;
 const IDLE_PERIOD: Duration = Duration::from_secs(30);
@@ -17,34 +18,34 @@ const IDLE_PERIOD: Duration = Duration::from_secs(30);
 const GROWTH_LIMIT_MIB: f64 = 0.5;
 
 /// Starts all four controllers, each for its own namespace.
-async fn start_all(binaries: &Path) -> Result<Vec<(Binary, Lab, Process)>> {
-    let (first, mut all) = (new_lab(binaries).await?, Vec::new());
+async fn start_all(binaries: &Path) -> Result<Vec<(Binary, TestEnv, Process)>> {
+    let (first, mut all) = (new_env(binaries).await?, Vec::new());
     for binary in Binary::ALL {
-        let lab = Lab::create(first.cluster.clone(), first.binaries.clone()).await?;
+        let env = TestEnv::create(first.cluster.clone(), first.binaries.clone()).await?;
         let drain: &[&str] = if binary == Binary::ClaimSet {
             &["--drain-min-delay=0s"]
         } else {
             &[]
         };
-        let controller = lab
+        let controller = env
             .start_with(binary, &[&["--leader-elect"], drain].concat())
             .await?;
-        all.push((binary, lab, controller));
+        all.push((binary, env, controller));
     }
     Ok(all)
 }
 
 /// Measures each controller's memory and requests once its example has converged.
 pub(crate) async fn idle(binaries: &Path) -> Result<()> {
-    let measure = async |(binary, lab, controller): &(Binary, Lab, Process)| {
+    let measure = async |(binary, env, controller): &(Binary, TestEnv, Process)| {
         let (kind, name, ready_condition) = binary.example();
-        lab.apply(manifests::example(*binary)?).await?;
-        lab.of(kind).until_is(name, ready_condition).await?;
+        env.apply(manifests::example(*binary)?).await?;
+        env.api(kind).until_is(name, ready_condition).await?;
         let requests = async || {
             tokio::time::sleep(IDLE_PERIOD).await;
-            let all = audit::requests(&lab.cluster, *binary, &lab.namespace)?;
-            let counts = |line: &str| !line.starts_with("watch ") && !line.contains(" leases ");
-            anyhow::Ok(all.iter().filter(|(_, line)| counts(line)).count())
+            let all = audit::requests(&env.cluster, *binary, &env.namespace)?;
+            let is_counted = |line: &str| !line.starts_with("watch ") && !line.contains(" leases ");
+            anyhow::Ok(all.iter().filter(|(_, line)| is_counted(line)).count())
         };
         let (before, after) = (requests().await?, requests().await?);
         let resident =
@@ -66,25 +67,25 @@ pub(crate) async fn idle(binaries: &Path) -> Result<()> {
 
 /// Repeatedly creates and deletes each example, under a new name each time.
 pub(crate) async fn churn(binaries: &Path, duration: Duration) -> Result<()> {
-    let measure = async |(binary, lab, controller): &(Binary, Lab, Process)| {
+    let measure = async |(binary, env, controller): &(Binary, TestEnv, Process)| {
         let (start, mut rounds, mut checkpoints) = (Instant::now(), 0, Vec::new());
         let (kind, _, ready_condition) = binary.example();
         let (main, others): (Vec<_>, _) = manifests::example(*binary)?
             .into_iter()
             .partition(|object| object["kind"] == kind.name);
-        lab.apply(others).await?;
+        env.apply(others).await?;
         for third in 1..=3 {
             while start.elapsed() < duration * third / 3 {
                 rounds += 1;
                 for object in &main {
                     let name = format!("{}-{rounds}", object.name());
-                    lab.of(kind).create(&name, object.clone()).await?;
-                    lab.of(kind).until_is(&name, ready_condition).await?;
-                    lab.of(kind).delete(&name).await?;
-                    lab.of(kind).until_gone(&name).await?;
+                    env.api(kind).create(&name, object.clone()).await?;
+                    env.api(kind).until_is(&name, ready_condition).await?;
+                    env.api(kind).delete(&name).await?;
+                    env.api(kind).until_gone(&name).await?;
                 }
             }
-            // Measure only anonymous memory. The kernel may drop resident pages of code, which
+            // Only anonymous memory is measured. The kernel may drop resident pages of code, which
             // would hide a leak.
             checkpoints.push((controller.anonymous_mib()?, controller.series().await?));
         }

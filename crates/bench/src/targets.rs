@@ -1,4 +1,7 @@
 //! Compares Drover's medians with its targets, in Markdown tables that mark each miss.
+//!
+//! A peer is another controller of the same API. The floor is a client that sends only the minimum
+//! writes, in place of a controller.
 
 use crate::{
     Contender, WORKLOADS,
@@ -7,13 +10,13 @@ use crate::{
     workloads::MANY_PODS,
 };
 
-const MAX_TIME_TO_FLOOR: f64 = 1.25;
-const MAX_CPU_TO_PEER: f64 = 0.25;
-const MAX_MEMORY_TO_PEER: f64 = 0.2;
+const MAX_TIME_RATIO_TO_FLOOR: f64 = 1.25;
+const MAX_CPU_RATIO_TO_PEER: f64 = 0.25;
+const MAX_MEMORY_RATIO_TO_PEER: f64 = 0.2;
 const MAX_GROWTH_AT_TEN_TIMES: f64 = 11.0;
 /// The floor's latency is the round trip of one write.
-const MAX_LATENCY_TO_FLOOR: f64 = 3.0;
-const MAX_LATENCY_TO_EMPTY_CLUSTER: f64 = 1.1;
+const MAX_LATENCY_RATIO_TO_FLOOR: f64 = 3.0;
+const MAX_LATENCY_RATIO_TO_EMPTY_CLUSTER: f64 = 1.1;
 
 pub(crate) fn table(results: &[Series]) -> String {
     let mut rows = vec![
@@ -35,14 +38,17 @@ pub(crate) fn table(results: &[Series]) -> String {
             .filter_map(|it| ratio(it, group, &Contender::drover_at(size / 10)));
         let cells = [
             cell(ratio_to_best_peer(group, TIME), 1.0_f64.next_down()),
-            cell(ratio(TIME, group, Contender::FLOOR), MAX_TIME_TO_FLOOR),
-            cell(ratio_to_best_peer(group, CPU), MAX_CPU_TO_PEER),
+            cell(
+                ratio(TIME, group, Contender::FLOOR),
+                MAX_TIME_RATIO_TO_FLOOR,
+            ),
+            cell(ratio_to_best_peer(group, CPU), MAX_CPU_RATIO_TO_PEER),
             cell(
                 ratio_to_best_peer(group, MEMORY),
                 if size < MANY_PODS {
                     f64::INFINITY
                 } else {
-                    MAX_MEMORY_TO_PEER
+                    MAX_MEMORY_RATIO_TO_PEER
                 },
             ),
             cell(
@@ -73,11 +79,11 @@ pub(crate) fn latency_table(results: &[Series]) -> String {
             cell(ratio_to_best_peer(group, LATENCY), f64::INFINITY),
             cell(
                 ratio(LATENCY, group, Contender::FLOOR),
-                MAX_LATENCY_TO_FLOOR,
+                MAX_LATENCY_RATIO_TO_FLOOR,
             ),
             cell(
                 ratio(LATENCY, group, &Contender::drover_at(0)),
-                MAX_LATENCY_TO_EMPTY_CLUSTER,
+                MAX_LATENCY_RATIO_TO_EMPTY_CLUSTER,
             ),
         ];
         rows.push(format!(
@@ -119,7 +125,7 @@ mod tests {
     }
 
     #[test]
-    fn a_miss_is_marked_and_growth_is_judged_within_one_run() {
+    fn a_missed_target_is_marked_and_growth_compares_results_of_the_same_benchmark() {
         let results = [
             run("drover", 500, 5.0, 6),
             run("go", 500, 20.0, 10),
@@ -137,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn latency_is_judged_by_the_floor_and_beside_many_pods_by_that_of_a_quiet_cluster() {
+    fn latency_is_compared_with_the_floor_and_for_many_pods_with_an_empty_cluster() {
         let run = |contender, size, latency| {
             let mut series = series(contender, size, &[1.0]);
             series.samples[0].latency_ms = latency;

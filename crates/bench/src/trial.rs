@@ -1,4 +1,7 @@
 //! One run of one workload by one contender.
+//!
+//! A contender is what runs a workload: Drover, a peer (another controller of the same API), or the
+//! floor (a client that sends only the minimum writes).
 
 use std::{
     cell::RefCell,
@@ -11,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::{Args, FromArgMatches};
-use drover_e2e::{Binary, Json, Lab, kinds::Kind, poll};
+use drover_e2e::{Binary, Json, TestEnv, kinds::Kind, poll};
 use drover_runtime::{Flags, Manager, Program};
 use kube::Client;
 use serde_json::Value;
@@ -28,8 +31,9 @@ const QUIET_PERIOD: Duration = Duration::from_millis(1500);
 /// The longest wait for a quiet period, because some controllers never stop sending requests.
 const QUIET_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The cluster, the clients and the controller process of one run.
 pub(crate) struct Trial {
-    pub(crate) lab: Lab,
+    pub(crate) env: TestEnv,
     /// The client for the writes of a user or a node. Its requests are not counted.
     pub(crate) user: Writer,
     /// The client that replaces the controller. It is set only for the floor.
@@ -40,19 +44,19 @@ pub(crate) struct Trial {
 }
 
 impl Trial {
-    pub(crate) async fn new(lab: Lab, contender: &Contender, binary: Binary) -> Result<Self> {
-        contender.prepare(&lab).await?;
+    pub(crate) async fn new(env: TestEnv, contender: &Contender, binary: Binary) -> Result<Self> {
+        contender.prepare(&env).await?;
         let floor = match contender {
             Contender::Floor(concurrency) => Some(Writer::new(
-                floor_client(&lab).await?,
-                &lab.namespace,
+                floor_client(&env).await?,
+                &env.namespace,
                 *concurrency,
             )),
             _ => None,
         };
-        let user = Writer::new(lab.cluster.client(), &lab.namespace, USER_CONCURRENCY);
+        let user = Writer::new(env.cluster.client(), &env.namespace, USER_CONCURRENCY);
         Ok(Self {
-            lab,
+            env,
             user,
             floor,
             contender: contender.clone(),
@@ -63,7 +67,7 @@ impl Trial {
 
     pub(crate) fn start(&self) -> Result<()> {
         self.running
-            .replace(self.contender.start(&self.lab, self.binary)?);
+            .replace(self.contender.start(&self.env, self.binary)?);
         Ok(())
     }
 
@@ -81,7 +85,7 @@ impl Trial {
                 .running
                 .borrow_mut()
                 .as_mut()
-                .map(ControllerProcess::check)
+                .map(ControllerProcess::ensure_running)
             {
                 return error;
             }
@@ -90,7 +94,7 @@ impl Trial {
     }
 
     pub(crate) async fn cache(&self, kind: Kind) -> Result<ObjectCache> {
-        ObjectCache::of(self.lab.of(kind)).await
+        ObjectCache::of(self.env.api(kind)).await
     }
 
     /// Creates a workload's first object, and retries while a peer's webhook is not up yet.
@@ -129,7 +133,7 @@ impl Trial {
                 .usage(ControllerProcess::cpu)?
                 .map(|cpu| cpu.saturating_sub(cpu_before).as_secs_f64()),
             peak_mib: self.usage(ControllerProcess::peak_mib)?,
-            requests: requests_since(self.audit_log()?, offset, &self.lab.namespace)?,
+            requests: requests_since(self.audit_log()?, offset, &self.env.namespace)?,
             latency_ms: None,
         };
         Ok((sample, outcome))
@@ -152,7 +156,7 @@ impl Trial {
     }
 
     fn audit_log(&self) -> Result<&Path> {
-        self.lab
+        self.env
             .cluster
             .audit_log()
             .context("only a local cluster has an audit log")
@@ -160,13 +164,13 @@ impl Trial {
 }
 
 /// Builds the same client that a controller uses, so that the floor's connections are just as fast.
-async fn floor_client(lab: &Lab) -> Result<Client> {
+async fn floor_client(env: &TestEnv) -> Result<Client> {
     const FLOOR: Program = Program {
         name: Contender::FLOOR,
         lease: "",
         crds: "",
     };
-    let kubeconfig = lab.cluster.controller_kubeconfig();
+    let kubeconfig = env.cluster.controller_kubeconfig();
     let args = [
         FLOOR.name.as_ref(),
         "--kubeconfig".as_ref(),

@@ -1,5 +1,7 @@
-//! Adds what a simulated node lacks for sandboxes: executors, committers, and containers that
-//! restart on request.
+//! Adds what a simulated node lacks for sandboxes, because it runs no containers.
+//!
+//! That is the executor (the server in a pod that runs the sandbox's commands), the [`committer`]
+//! (the program that takes snapshots), and containers that restart when a Pool asks for that.
 
 use std::{collections::HashMap, fs, process::Command};
 
@@ -9,14 +11,14 @@ use tokio::{process::Child, task::JoinSet};
 
 use super::committer;
 use crate::{
-    Json, Lab, binaries, images,
+    Json, TestEnv, binaries, images,
     kinds::POD,
-    sandboxes::{RESTART_RECORD, restarted},
+    sandboxes::{RESTART_RECORD, status_after_restart},
 };
 
-/// Serves the lab's pods until the returned task set is dropped.
-pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
-    let (lab, mut pods) = (lab.clone(), lab.of(POD).history().await?);
+/// Serves the test's pods until the returned task set is dropped.
+pub(super) async fn start(env: &TestEnv) -> Result<JoinSet<()>> {
+    let (env, mut pods) = (env.clone(), env.api(POD).history().await?);
     let serve = async move {
         let mut executors = HashMap::new();
         loop {
@@ -27,14 +29,14 @@ pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
                 } else if is_executor && !executors.contains_key(pod.uid()) {
                     executors.insert(
                         pod.uid().to_owned(),
-                        executor(&lab, &pod)
+                        start_executor(&env, &pod)
                             .inspect_err(|error| eprintln!("No executor: {error:#}")),
                     );
                 }
                 // An error means that the pod has changed, so the watch will deliver its next
                 // version.
-                let _ = restart_if_asked(&lab, &pod).await;
-                let _ = committer::finish(&lab, &pod).await;
+                let _ = restart_if_asked(&env, &pod).await;
+                let _ = committer::finish(&env, &pod).await;
             }
         }
     };
@@ -43,10 +45,10 @@ pub(super) async fn start(lab: &Lab) -> Result<JoinSet<()>> {
 
 /// Starts the real executor on the pod's loopback address. Tasks start in a directory that belongs
 /// to the pod.
-fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
-    let directory = lab.cluster.directory().join("pods").join(pod.uid());
+fn start_executor(env: &TestEnv, pod: &Value) -> Result<Child> {
+    let directory = env.cluster.directory().join("pods").join(pod.uid());
     fs::create_dir_all(&directory)?;
-    let mut command = Command::new(lab.binaries.join(binaries::EXECUTOR));
+    let mut command = Command::new(env.binaries.join(binaries::EXECUTOR));
     command
         .current_dir(&directory)
         .arg("--data-dir")
@@ -59,19 +61,18 @@ fn executor(lab: &Lab, pod: &Value) -> Result<Child> {
             variable["value"].as_str().unwrap_or(pod.uid()),
         );
     }
-    Ok(lab.cluster.spawn(command, &directory.join("log"))?)
+    Ok(env.cluster.spawn(command, &directory.join("log"))?)
 }
 
 /// Reports a container's restart once the controller has recorded an attempt, because a simulated
 /// node cannot run the restart command.
-async fn restart_if_asked(lab: &Lab, pod: &Value) -> Result<()> {
+async fn restart_if_asked(env: &TestEnv, pod: &Value) -> Result<()> {
     let record: Value = serde_json::from_str(pod.annotation(RESTART_RECORD))?;
     let container = pod.at("/status/containerStatuses/0");
     if record["containers"][container.text("/name")] == container["containerID"] {
         let metadata = json!({"resourceVersion": pod.at("/metadata/resourceVersion")});
-        let patch =
-            json!({"metadata": metadata, "status": restarted(pod, container.text("/name"))});
-        lab.of(POD)
+        let patch = json!({"metadata": metadata, "status": status_after_restart(pod, container.text("/name"))});
+        env.api(POD)
             .patch_subresource(pod.name(), "status", patch)
             .await?;
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::{
-    MAIN, Subject, World,
+    NamespaceState, PARENT, Subject,
     recorder::{Change, version},
 };
 use crate::{Json, kinds::Kind};
@@ -21,7 +21,7 @@ pub struct Invariant {
 }
 
 /// The rules for every kind that has a status.
-const SHARED: &[Invariant] = &[
+const COMMON_INVARIANTS: &[Invariant] = &[
     Invariant {
         name: "observedGeneration never goes back",
         holds: |transition| {
@@ -47,8 +47,8 @@ const SHARED: &[Invariant] = &[
 /// One stored change, and the state just after it.
 pub struct Transition<'a> {
     /// The state just after the change.
-    pub world: &'a World,
-    main: Kind,
+    pub namespace: &'a NamespaceState,
+    parent_kind: Kind,
     change: &'a Change,
     old: Option<&'a Value>,
     past: &'a [Change],
@@ -56,36 +56,37 @@ pub struct Transition<'a> {
 }
 
 impl Transition<'_> {
-    /// The new object, if the change creates one of `kind`.
+    /// Returns the new object, if the change creates one of `kind`.
     pub fn created(&self, kind: Kind) -> Option<&Value> {
         (self.change.kind == kind && self.old.is_none()).then_some(&self.change.object)
     }
 
-    /// The old and the new version, if the change updates an object of `kind`.
+    /// Returns the old and the new version, if the change updates an object of `kind`.
     pub fn updated(&self, kind: Kind) -> Option<(&Value, &Value)> {
-        self.old
-            .filter(|_| self.change.kind == kind && !self.change.removed)
-            .zip(Some(&*self.change.object))
+        if self.change.kind != kind || self.change.removed {
+            return None;
+        }
+        Some((self.old?, &*self.change.object))
     }
 
     /// Returns the old version if the change starts the deletion of an object of `kind`, unless the
-    /// scenario or the deletion of [`MAIN`] caused that deletion.
+    /// scenario or the deletion of [`PARENT`] caused that deletion.
     pub fn deleted(&self, kind: Kind) -> Option<&Value> {
-        let going = self.change.kind == kind
+        let is_deleted = self.change.kind == kind
             && (self.change.removed || self.change.object.is_terminating());
-        let main_lives = self
-            .world
-            .get(self.main, MAIN)
-            .is_some_and(|main| !main.is_terminating());
+        let parent_is_live = self
+            .namespace
+            .get(self.parent_kind, PARENT)
+            .is_some_and(|parent| !parent.is_terminating());
         self.old.filter(|old| {
-            going
-                && main_lives
+            is_deleted
+                && parent_is_live
                 && !old.is_terminating()
                 && !self.deleted_by_scenario.contains(old.uid())
         })
     }
 
-    /// Every earlier version of the objects of `kind`.
+    /// Returns every earlier version of the objects of `kind`.
     pub fn earlier(&self, kind: Kind) -> impl Iterator<Item = &Value> {
         self.past
             .iter()
@@ -93,19 +94,19 @@ impl Transition<'_> {
             .map(|change| &*change.object)
     }
 
-    /// Returns the specs of [`MAIN`] that the controller may be acting on: the one that its status
-    /// last observed, and all later ones. A controller learns of an edit only after a delay.
+    /// Returns the specs of [`PARENT`] that the controller may be acting on: the one that its
+    /// status last observed, and all later ones. A controller learns of an edit only after a delay.
     pub fn specs(&self) -> impl Iterator<Item = &Value> {
-        let acknowledged = self
-            .earlier(self.main)
+        let observed_generation = self
+            .earlier(self.parent_kind)
             .last()
-            .and_then(|main| main.at("/status/observedGeneration").as_i64());
-        self.earlier(self.main)
-            .filter(move |main| main.at("/metadata/generation").as_i64() >= acknowledged)
-            .map(|main| &main["spec"])
+            .and_then(|parent| parent.at("/status/observedGeneration").as_i64());
+        self.earlier(self.parent_kind)
+            .filter(move |parent| parent.at("/metadata/generation").as_i64() >= observed_generation)
+            .map(|parent| &parent["spec"])
     }
 
-    /// The `replicas` of each of those [specs](Self::specs).
+    /// Returns the `replicas` of each of those [specs](Self::specs).
     pub fn replicas(&self) -> impl Iterator<Item = usize> {
         self.specs()
             .filter_map(|spec| spec["replicas"].as_u64()?.try_into().ok())
@@ -119,12 +120,12 @@ pub(super) fn check(
     changes: &[Change],
     deleted_by_scenario: &HashSet<String>,
 ) -> Result<()> {
-    let mut world = World::default();
+    let mut namespace = NamespaceState::default();
     for (position, change) in changes.iter().enumerate() {
-        let old = world.apply(change);
+        let old = namespace.apply(change);
         let transition = Transition {
-            world: &world,
-            main: subject.watched[0],
+            namespace: &namespace,
+            parent_kind: subject.watched[0],
             change,
             old: old.as_deref(),
             past: &changes[..position],
@@ -133,7 +134,7 @@ pub(super) fn check(
         if let Some(broken) = subject
             .invariants
             .iter()
-            .chain(SHARED)
+            .chain(COMMON_INVARIANTS)
             .find(|rule| (rule.holds)(&transition) == Some(false))
         {
             bail!(

@@ -1,4 +1,5 @@
-//! Injects a fault at each write of a real controller, and checks that the result is unchanged.
+//! Injects a fault at each write of a real controller, and checks that the result is the same as
+//! without the fault. Trying each fault at each write is called a sweep.
 //!
 //! ```text
 //! controller ──▶ Proxy ──▶ API server ──▶ Recorder ──▶ invariants, end state
@@ -19,7 +20,7 @@ mod sweep;
 
 pub use invariant::{Invariant, Transition};
 pub use proxy::{Fault, Proxy, Request};
-pub use recorder::{Recorder, World};
+pub use recorder::{NamespaceState, Recorder};
 pub use run::Driver;
-pub use scenario::{Edit, MAIN, Scenario, Step, Subject};
+pub use scenario::{Edit, PARENT, Scenario, Step, Subject};
 pub use sweep::{Summary, random, sweep};

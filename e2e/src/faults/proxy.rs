@@ -22,7 +22,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
-use crate::{Binary, Json, Lab, Process};
+use crate::{Binary, Json, Process, TestEnv};
 
 /// What happens to one write.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -35,33 +35,37 @@ pub enum Fault {
     LoseReply,
     /// The write is not applied, and is answered with this HTTP status.
     Answer(u16),
-    /// The write is answered with a time-out, and applied on [`Proxy::deliver_withheld`].
+    /// The write gets a 504, and applied on [`Proxy::deliver_withheld`].
     LandLate,
     /// The write is never answered, and applied on [`Proxy::deliver_withheld`].
     Hang,
-    /// From this write until [`Proxy::heal`], the events of this resource are held back.
+    /// From this write until [`Proxy::end_lasting_faults`], the events of this resource are held
+    /// back.
     HoldWatch(&'static str),
-    /// From this write until [`Proxy::heal`], the events of this resource are dropped. The next
-    /// watch then gets a 410.
+    /// From this write until [`Proxy::end_lasting_faults`], the events of this resource are
+    /// dropped. The next watch then gets a 410.
     CutWatch(&'static str),
-    /// From this write until [`Proxy::heal`], every connection is closed.
+    /// From this write until [`Proxy::end_lasting_faults`], every connection is closed.
     Outage,
-    /// From this write until [`Proxy::heal`], requests get the bare 404 of a server that is starting.
+    /// From this write until [`Proxy::end_lasting_faults`], requests get the 404 of an API server
+    /// that is starting and serves no resource yet.
     Unrouted,
-    /// From this write until [`Proxy::heal`], RBAC denies every write to the same resource.
+    /// From this write until [`Proxy::end_lasting_faults`], RBAC denies every write to the same
+    /// resource.
     Lasting403,
-    /// From this write until [`Proxy::heal`], every write to the same resource is throttled.
+    /// From this write until [`Proxy::end_lasting_faults`], every write to the same resource is
+    /// throttled.
     Lasting429 {
         /// The seconds in the `Retry-After` header.
         retry_after: u64,
     },
-    /// From this write until [`Proxy::heal`], no write to the same resource is answered. The
-    /// connections of those writes are then closed, and the writes are never applied.
+    /// From this write until [`Proxy::end_lasting_faults`], no write to the same resource is
+    /// answered. The connections of those writes are then closed, and the writes are never applied.
     LastingHang,
     /// Just before this write, the container of each sandbox pod crashes and is restarted.
     Restart,
-    /// The container crashes as for `Restart`, but the pod's status shows that only once a
-    /// committer has looked for the container.
+    /// The container crashes as for `Restart`, but the pod's status shows that only once the
+    /// program that takes a snapshot has looked for the container.
     RestartUnreported,
 }
 
@@ -114,8 +118,8 @@ impl Request {
             .unwrap_or_default()
     }
 
-    /// Whether a reconcile sent this write. Events, the Lease and the signing keys are written
-    /// outside reconciles.
+    /// Whether a reconcile sent this write. Events, the Lease and the Secret with the keys for the
+    /// task executors are written outside reconciles.
     pub fn is_write(&self) -> bool {
         self.method != Method::GET && !matches!(self.resource(), "events" | "leases" | "secrets")
     }
@@ -168,23 +172,32 @@ impl fmt::Display for Request {
     }
 }
 
+/// What becomes of the watch events that a fault has held back, once the fault ends.
+#[derive(Eq, PartialEq)]
+enum HeldEvents {
+    Delayed,
+    Lost,
+}
+
 /// The state of the faults that last beyond one request.
 #[derive(Default)]
-struct Link {
-    down: bool,
-    unrouted: bool,
-    /// For each resource whose events are held back, whether they will be lost.
-    held: BTreeMap<&'static str, bool>,
+struct LastingFaults {
+    is_outage: bool,
+    answers_404: bool,
+    /// The resources whose watch events are held back.
+    held: BTreeMap<&'static str, HeldEvents>,
     /// The watches that get a 410 when they are next opened.
     expired: BTreeSet<(String, String)>,
     /// The resources whose writes are blocked, each with the fault that blocks them.
     blocked: BTreeMap<String, Fault>,
-    /// A watch that was opened under a lower number has gone silent.
+    /// A watch that was opened while this counter was lower forwards no more events.
     watch_epoch: usize,
 }
 
+/// The requests so far, the faults that are still to come, and the controller that a fault may
+/// kill.
 #[derive(Default)]
-struct Log {
+struct ProxyState {
     requests: Vec<Request>,
     writes: usize,
     schedule: BTreeMap<usize, Fault>,
@@ -196,9 +209,9 @@ struct Log {
 
 struct Shared {
     server: Client,
-    lab: Lab,
-    log: Mutex<Log>,
-    link: watch::Sender<Link>,
+    env: TestEnv,
+    state: Mutex<ProxyState>,
+    lasting: watch::Sender<LastingFaults>,
 }
 
 type Body = UnsyncBoxBody<Bytes, kube::Error>;
@@ -206,28 +219,28 @@ type Body = UnsyncBoxBody<Bytes, kube::Error>;
 /// A proxy for one controller. It serves until it is dropped.
 pub struct Proxy {
     shared: Arc<Shared>,
-    lab: Lab,
+    env: TestEnv,
     kubeconfig: PathBuf,
     _server: JoinSet<()>,
 }
 
 impl Proxy {
     /// Listens on a free loopback port.
-    pub async fn start(lab: &Lab) -> Result<Self> {
-        let kubeconfig = Kubeconfig::read_from(lab.cluster.controller_kubeconfig())?;
+    pub async fn start(env: &TestEnv) -> Result<Self> {
+        let kubeconfig = Kubeconfig::read_from(env.cluster.controller_kubeconfig())?;
         let mut config =
             Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
         config.default_retry = false;
         let shared = Arc::new(Shared {
             server: config.try_into()?,
-            lab: lab.clone(),
-            log: Mutex::default(),
-            link: Default::default(),
+            env: env.clone(),
+            state: Mutex::default(),
+            lasting: Default::default(),
         });
 
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
-        let kubeconfig = lab
+        let kubeconfig = env
             .cluster
             .directory()
             .join(format!("proxy-{}.json", address.port()));
@@ -241,64 +254,70 @@ impl Proxy {
         Ok(Self {
             _server: JoinSet::from_iter([shared.clone().serve(listener)]),
             shared,
-            lab: lab.clone(),
+            env: env.clone(),
             kubeconfig,
         })
     }
 
-    /// Starts the controller behind the proxy, for the lab's namespace, and does not wait for it.
+    /// Starts the controller behind the proxy, for the test's namespace, and does not wait for it.
     pub fn spawn(&self, binary: Binary, args: &[&str]) -> Result<Process> {
-        let mut log = self.shared.log.lock();
-        let ours = [
+        let mut state = self.shared.state.lock();
+        let connection_args = [
             "--kubeconfig",
             &*self.kubeconfig.to_string_lossy(),
             "--namespace",
-            &self.lab.namespace,
+            &self.env.namespace,
         ]
         .map(str::to_owned);
-        let process = self.lab.spawn(
+        let process = self.env.spawn(
             binary,
-            &[&ours.each_ref().map(String::as_str), args].concat(),
+            &[&connection_args.each_ref().map(String::as_str), args].concat(),
         )?;
-        (log.controller, log.killed) = (process.pid(), false);
+        (state.controller, state.killed) = (process.pid(), false);
         Ok(process)
     }
 
     /// Replaces the scheduled faults. Each fault is injected at the write with its number, and the
     /// next write has the number 0.
     pub fn schedule(&self, faults: &[(usize, Fault)]) {
-        let mut log = self.shared.log.lock();
-        log.schedule = faults
+        let mut state = self.shared.state.lock();
+        state.schedule = faults
             .iter()
-            .map(|(write, fault)| (log.writes + write, *fault))
+            .map(|(write, fault)| (state.writes + write, *fault))
             .collect();
     }
 
-    /// Turns the injection of scheduled faults off or on.
-    pub(super) fn suspend(&self, suspended: bool) {
-        self.shared.log.lock().suspended = suspended;
+    /// Skips the scheduled faults that become due until [`resume_faults`](Self::resume_faults).
+    pub(super) fn suspend_faults(&self) {
+        self.shared.state.lock().suspended = true;
     }
 
-    /// Whether a watch that was cut has yet to get its 410, list again and reopen.
+    /// Lets the proxy inject scheduled faults again.
+    pub(super) fn resume_faults(&self) {
+        self.shared.state.lock().suspended = false;
+    }
+
+    /// Whether a watch whose events were dropped has yet to get its 410, list again and reopen.
     pub(super) fn awaits_relist(&self) -> bool {
-        let log = self.shared.log.lock();
-        let last_watches: BTreeMap<_, _> = log
+        let state = self.shared.state.lock();
+        let last_watches: BTreeMap<_, _> = state
             .requests
             .iter()
             .filter(|request| request.is_watch())
             .map(|watch| (watch.watch_key(), watch.code))
             .collect();
-        !self.shared.link.borrow().expired.is_empty() || last_watches.values().any(Option::is_none)
+        !self.shared.lasting.borrow().expired.is_empty()
+            || last_watches.values().any(Option::is_none)
     }
 
     /// Returns every request so far.
     pub fn requests(&self) -> Vec<Request> {
-        self.shared.log.lock().requests.clone()
+        self.shared.state.lock().requests.clone()
     }
 
     /// Returns how many writes have arrived.
     pub fn writes(&self) -> usize {
-        self.shared.log.lock().writes
+        self.shared.state.lock().writes
     }
 
     /// Kills the controller, as a fault would.
@@ -308,25 +327,29 @@ impl Proxy {
 
     /// Whether a fault has killed the controller that was spawned last.
     pub fn has_killed(&self) -> bool {
-        self.shared.log.lock().killed
+        self.shared.state.lock().killed
     }
 
-    /// Closes every connection from now until [`heal`](Self::heal).
-    pub fn cut_off(&self) {
-        self.shared.link.send_modify(|link| link.down = true);
+    /// Closes every connection from now until [`end_lasting_faults`](Self::end_lasting_faults).
+    pub fn start_outage(&self) {
+        self.shared
+            .lasting
+            .send_modify(|lasting| lasting.is_outage = true);
     }
 
-    /// Makes every open watch go silent for good, as when a load balancer drops a connection without
-    /// closing it. Watches that are opened later work.
+    /// Makes every open watch go silent for good, as when a load balancer drops a connection
+    /// without closing it. Watches that are opened later work.
     pub fn silence_watches(&self) {
-        self.shared.link.send_modify(|link| link.watch_epoch += 1);
+        self.shared
+            .lasting
+            .send_modify(|lasting| lasting.watch_epoch += 1);
     }
 
     /// Whether a lasting 403 or 429 is in force under which no write has been retried yet.
     pub(super) fn awaits_retry(&self) -> bool {
-        let log = self.shared.log.lock();
+        let state = self.shared.state.lock();
         let has_been_retried = |resource: &str| {
-            let blocked: Vec<_> = log
+            let blocked: Vec<_> = state
                 .requests
                 .iter()
                 .filter(|request| request.blocked_by.is_some() && request.resource() == resource)
@@ -339,46 +362,52 @@ impl Proxy {
                     .any(|earlier| blocked[later].is_repeat_of(earlier))
             })
         };
-        let link = self.shared.link.borrow();
-        link.blocked
+        let lasting = self.shared.lasting.borrow();
+        lasting
+            .blocked
             .iter()
             .any(|(resource, fault)| *fault != Fault::LastingHang && !has_been_retried(resource))
     }
 
-    /// Whether a fault that lasts is in force.
-    pub fn is_impaired(&self) -> bool {
-        let link = self.shared.link.borrow();
-        link.down || link.unrouted || !link.held.is_empty() || !link.blocked.is_empty()
+    /// Whether a fault that lasts beyond one request is in force.
+    pub fn has_lasting_fault(&self) -> bool {
+        let lasting = self.shared.lasting.borrow();
+        lasting.is_outage
+            || lasting.answers_404
+            || !lasting.held.is_empty()
+            || !lasting.blocked.is_empty()
     }
 
     /// Ends the faults that last.
-    pub fn heal(&self) {
+    pub fn end_lasting_faults(&self) {
         let watches: Vec<_> = self
             .requests()
             .iter()
             .filter(|request| request.is_watch())
             .map(Request::watch_key)
             .collect();
-        self.shared.link.send_modify(|link| {
-            (link.down, link.unrouted) = (false, false);
-            link.blocked.clear();
-            let held = std::mem::take(&mut link.held);
-            link.expired.extend(
+        self.shared.lasting.send_modify(|lasting| {
+            (lasting.is_outage, lasting.answers_404) = (false, false);
+            lasting.blocked.clear();
+            let held = std::mem::take(&mut lasting.held);
+            lasting.expired.extend(
                 watches
                     .into_iter()
-                    .filter(|(resource, _)| held.get(&**resource) == Some(&true)),
+                    .filter(|(resource, _)| held.get(&**resource) == Some(&HeldEvents::Lost)),
             );
         });
     }
 
-    /// Sends the withheld writes, and returns the API server's status code for each. An update or a
-    /// delete is sent again on each later call, because its precondition must make it safe at any
-    /// time.
+    /// Sends the writes that [`Fault::LandLate`] and [`Fault::Hang`] have withheld, and returns the
+    /// API server's status code for each. An update or a delete is sent again on each later call,
+    /// because its precondition must make it safe at any time.
     pub async fn deliver_withheld(&self) -> Result<Vec<u16>> {
         let withheld = {
-            let mut log = self.shared.log.lock();
-            let withheld = log.withheld.clone();
-            log.withheld.retain(|write| write.method() != Method::POST);
+            let mut state = self.shared.state.lock();
+            let withheld = state.withheld.clone();
+            state
+                .withheld
+                .retain(|write| write.method() != Method::POST);
             withheld
         };
         let mut codes = Vec::new();
@@ -416,16 +445,16 @@ impl Shared {
         let (mut head, body) = request.into_parts();
         head.headers.remove(header::HOST);
         let request = http::Request::from_parts(head, body.collect().await?.to_bytes());
-        let (position, entry) = self.admit(&request);
+        let (position, entry) = self.record_request(&request);
         match entry.fault {
-            _ if self.link.borrow().down => bail!("the link is down"),
-            _ if self.link.borrow().unrouted => return answer(404, status(404)),
+            _ if self.lasting.borrow().is_outage => bail!("the proxy simulates an outage"),
+            _ if self.lasting.borrow().answers_404 => return answer(404, status(404)),
             Some(Fault::KillBefore) => return Err(self.kill()),
             Some(Fault::Answer(code)) => return answer(code, status(code)),
             Some(Fault::LandLate) => return answer(504, status(504)),
             Some(Fault::Hang) => return std::future::pending().await,
             Some(fault @ (Fault::Restart | Fault::RestartUnreported)) => {
-                super::committer::crash(&self.lab, fault == Fault::Restart).await?;
+                super::committer::crash(&self.env, fault).await?;
             }
             _ => {}
         }
@@ -434,19 +463,19 @@ impl Shared {
         }
         if entry.is_watch()
             && self
-                .link
-                .send_if_modified(|link| link.expired.remove(&entry.watch_key()))
+                .lasting
+                .send_if_modified(|lasting| lasting.expired.remove(&entry.watch_key()))
         {
             return answer(200, json!({"type": "ERROR", "object": status(410)}));
         }
 
         let response = self.server.send(request.map(Into::into)).await?;
-        self.log.lock().requests[position].code = Some(response.status().as_u16());
+        self.state.lock().requests[position].code = Some(response.status().as_u16());
         match entry.fault {
             Some(Fault::KillAfter) => Err(self.kill()),
             Some(Fault::LoseReply) => bail!("the reply is lost"),
             _ if entry.is_watch() => {
-                Ok(response.map(|events| self.gate(entry.watch_key(), events)))
+                Ok(response.map(|events| self.forward_events(entry.watch_key(), events)))
             }
             _ => Ok(response.map(BodyExt::boxed_unsync)),
         }
@@ -474,8 +503,9 @@ impl Shared {
                 Ok(response)
             }
             _ => {
-                let mut link = self.link.subscribe();
-                link.wait_for(|link| !link.blocked.contains_key(resource))
+                let mut lasting = self.lasting.subscribe();
+                lasting
+                    .wait_for(|lasting| !lasting.blocked.contains_key(resource))
                     .await?;
                 bail!("the write is dropped")
             }
@@ -483,7 +513,7 @@ impl Shared {
     }
 
     /// Records a request, and starts the fault that is due for it.
-    fn admit(&self, request: &http::Request<Bytes>) -> (usize, Request) {
+    fn record_request(&self, request: &http::Request<Bytes>) -> (usize, Request) {
         let (method, uri) = (request.method().clone(), request.uri().to_string());
         let created_name = if method == Method::POST {
             let object: Value = serde_json::from_slice(request.body()).unwrap_or_default();
@@ -500,66 +530,73 @@ impl Shared {
             created_name,
             code: None,
         };
-        let mut log = self.log.lock();
-        if entry.is_write() && !self.link.borrow().down {
-            let number = log.writes;
-            log.writes += 1;
-            entry.fault = log.schedule.remove(&number).filter(|_| !log.suspended);
+        let mut state = self.state.lock();
+        if entry.is_write() && !self.lasting.borrow().is_outage {
+            let number = state.writes;
+            state.writes += 1;
+            let due = state.schedule.remove(&number);
+            if !state.suspended {
+                entry.fault = due;
+            }
         }
         match entry.fault {
-            Some(Fault::LandLate | Fault::Hang) => log.withheld.push(request.clone()),
-            Some(Fault::HoldWatch(resource)) => self
-                .link
-                .send_modify(|link| _ = link.held.entry(resource).or_insert(false)),
+            Some(Fault::LandLate | Fault::Hang) => state.withheld.push(request.clone()),
+            Some(Fault::HoldWatch(resource)) => self.lasting.send_modify(|lasting| {
+                _ = lasting.held.entry(resource).or_insert(HeldEvents::Delayed)
+            }),
             Some(Fault::CutWatch(resource)) => self
-                .link
-                .send_modify(|link| _ = link.held.insert(resource, true)),
-            Some(Fault::Outage) => self.link.send_modify(|link| link.down = true),
-            Some(Fault::Unrouted) => self.link.send_modify(|link| link.unrouted = true),
+                .lasting
+                .send_modify(|lasting| _ = lasting.held.insert(resource, HeldEvents::Lost)),
+            Some(Fault::Outage) => self.lasting.send_modify(|lasting| lasting.is_outage = true),
+            Some(Fault::Unrouted) => self
+                .lasting
+                .send_modify(|lasting| lasting.answers_404 = true),
             Some(fault @ (Fault::Lasting403 | Fault::Lasting429 { .. } | Fault::LastingHang)) => {
-                self.link
-                    .send_modify(|link| _ = link.blocked.insert(entry.resource().to_owned(), fault))
+                self.lasting.send_modify(|lasting| {
+                    _ = lasting.blocked.insert(entry.resource().to_owned(), fault)
+                })
             }
             _ => {}
         }
         // A fault that needs its write to be applied takes precedence over a lasting fault.
         if entry.is_write() && !matches!(entry.fault, Some(Fault::KillAfter | Fault::LoseReply)) {
-            entry.blocked_by = self.link.borrow().blocked.get(entry.resource()).copied();
+            entry.blocked_by = self.lasting.borrow().blocked.get(entry.resource()).copied();
         }
-        log.requests.push(entry.clone());
-        (log.requests.len() - 1, entry)
+        state.requests.push(entry.clone());
+        (state.requests.len() - 1, entry)
     }
 
     fn kill(&self) -> anyhow::Error {
-        let mut log = self.log.lock();
-        if let Some(controller) = log.controller.take() {
-            log.killed = kill_process(controller, Signal::KILL).is_ok();
+        let mut state = self.state.lock();
+        if let Some(controller) = state.controller.take() {
+            state.killed = kill_process(controller, Signal::KILL).is_ok();
         }
         anyhow!("the controller is killed")
     }
 
     /// Forwards a watch's events, unless a fault holds, cuts or silences the watch.
-    fn gate(&self, key: (String, String), events: kube::client::Body) -> Body {
-        let epoch = self.link.borrow().watch_epoch;
+    fn forward_events(&self, key: (String, String), events: kube::client::Body) -> Body {
+        let epoch = self.lasting.borrow().watch_epoch;
         let frames = stream::unfold(
-            (events, self.link.subscribe(), key, epoch),
-            async |(mut events, mut link, key, epoch)| {
-                let is_cut = |link: &Link| link.down || link.expired.contains(&key);
+            (events, self.lasting.subscribe(), key, epoch),
+            async |(mut events, mut lasting, key, epoch)| {
+                let is_cut =
+                    |lasting: &LastingFaults| lasting.is_outage || lasting.expired.contains(&key);
                 let frame = tokio::select! {
                     frame = events.frame() => frame,
-                    _ = link.wait_for(is_cut) => return None,
+                    _ = lasting.wait_for(is_cut) => return None,
                 };
-                if link.borrow().watch_epoch != epoch {
+                if lasting.borrow().watch_epoch != epoch {
                     std::future::pending::<()>().await;
                 }
                 let frame = frame?;
                 let cut = is_cut(
-                    &*link
-                        .wait_for(|link| is_cut(link) || !link.held.contains_key(&*key.0))
+                    &*lasting
+                        .wait_for(|lasting| is_cut(lasting) || !lasting.held.contains_key(&*key.0))
                         .await
                         .ok()?,
                 );
-                (!cut).then_some((frame, (events, link, key, epoch)))
+                (!cut).then_some((frame, (events, lasting, key, epoch)))
             },
         );
         BodyExt::boxed_unsync(StreamBody::new(frames))

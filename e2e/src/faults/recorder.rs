@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::task::JoinSet;
 
-use crate::{Json, Lab, kinds::Kind, poll};
+use crate::{Json, TestEnv, kinds::Kind, poll};
 
 /// The objects of a namespace at one moment.
 #[derive(Clone, Debug, Default)]
-pub struct World(BTreeMap<(Kind, String), Arc<Value>>);
+pub struct NamespaceState(BTreeMap<(Kind, String), Arc<Value>>);
 
-impl World {
-    /// The objects of `kind`, in order of name.
+impl NamespaceState {
+    /// Returns the objects of `kind`, in order of name.
     pub fn all(&self, kind: Kind) -> Vec<&Value> {
         self.0
             .iter()
@@ -35,12 +35,12 @@ impl World {
             .collect()
     }
 
-    /// One object.
+    /// Returns the object of this kind and name.
     pub fn get(&self, kind: Kind, name: &str) -> Option<&Value> {
         self.0.get(&(kind, name.to_owned())).map(|object| &**object)
     }
 
-    /// Returns the version that `change` replaces.
+    /// Applies `change`, and returns the version that it replaces.
     pub(super) fn apply(&mut self, change: &Change) -> Option<Arc<Value>> {
         let key = (change.kind, change.object.name().to_owned());
         if change.removed {
@@ -67,30 +67,30 @@ pub(super) fn version(object: &Value) -> u64 {
 }
 
 struct Recording {
-    world: World,
+    namespace: NamespaceState,
     changes: Vec<Change>,
     last_change: Instant,
 }
 
 /// Records changes until it is dropped.
 pub struct Recorder {
-    lab: Lab,
+    env: TestEnv,
     kinds: Vec<Kind>,
     recording: Arc<Mutex<Recording>>,
     _watches: JoinSet<()>,
 }
 
 impl Recorder {
-    /// Starts to record `kinds`, of which the lab must have no objects yet.
-    pub async fn start(lab: &Lab, kinds: Vec<Kind>) -> Result<Self> {
+    /// Starts to record `kinds`, of which the namespace must have no objects yet.
+    pub async fn start(env: &TestEnv, kinds: Vec<Kind>) -> Result<Self> {
         let recording = Arc::new(Mutex::new(Recording {
-            world: World::default(),
+            namespace: NamespaceState::default(),
             changes: Vec::new(),
             last_change: Instant::now(),
         }));
         let mut watches = JoinSet::new();
         for &kind in &kinds {
-            let (mut history, recording) = (lab.of(kind).history().await?, recording.clone());
+            let (mut history, recording) = (env.api(kind).history().await?, recording.clone());
             watches.spawn(async move {
                 loop {
                     for (object, removed) in history.next_changes().await {
@@ -100,7 +100,7 @@ impl Recorder {
                             removed,
                         };
                         let mut recording = recording.lock();
-                        recording.world.apply(&change);
+                        recording.namespace.apply(&change);
                         recording.changes.push(change);
                         recording.last_change = Instant::now();
                     }
@@ -108,7 +108,7 @@ impl Recorder {
             });
         }
         Ok(Self {
-            lab: lab.clone(),
+            env: env.clone(),
             kinds,
             recording,
             _watches: watches,
@@ -116,8 +116,8 @@ impl Recorder {
     }
 
     /// Returns the latest state. Each kind has its own watch, so one kind may lag behind another.
-    pub fn world(&self) -> World {
-        self.recording.lock().world.clone()
+    pub fn namespace(&self) -> NamespaceState {
+        self.recording.lock().namespace.clone()
     }
 
     /// Returns how many changes have been recorded.
@@ -137,7 +137,7 @@ impl Recorder {
         name: &str,
         test: impl Fn(&Change) -> bool + Sync,
     ) -> Result<()> {
-        let is_it =
+        let is_match =
             |change: &Change| change.kind == kind && change.object.name() == name && test(change);
         poll("an edit to be recorded", || async {
             Ok(self
@@ -145,7 +145,7 @@ impl Recorder {
                 .lock()
                 .changes
                 .iter()
-                .any(is_it)
+                .any(is_match)
                 .then_some(()))
         })
         .await
@@ -156,11 +156,11 @@ impl Recorder {
     pub(super) async fn changes(&self) -> Result<Vec<Change>> {
         for &kind in &self.kinds {
             let has_caught_up = || async {
-                let stored = self.lab.of(kind).all().await?;
+                let stored = self.env.api(kind).all().await?;
                 Ok(stored
                     .iter()
                     .map(version)
-                    .eq(self.world().all(kind).into_iter().map(version))
+                    .eq(self.namespace().all(kind).into_iter().map(version))
                     .then_some(()))
             };
             poll("the recording to catch up", has_caught_up).await?;

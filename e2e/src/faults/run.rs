@@ -1,4 +1,8 @@
-//! One run of a scenario.
+//! Runs a [`Scenario`] once, with some faults, and compares its states with those of the
+//! undisturbed run, which is the run without faults.
+//!
+//! A state is settled when the controller has done all that the steps so far ask of it. A lasting
+//! fault, such as an outage, affects all requests until the run ends it.
 
 use std::{
     collections::HashSet,
@@ -11,11 +15,11 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
 use super::{
-    Edit, Fault, MAIN, Proxy, Recorder, Scenario, Step, Subject, World, containers, invariant,
-    recorder::version,
+    Edit, Fault, NamespaceState, PARENT, Proxy, Recorder, Scenario, Step, Subject, containers,
+    invariant, recorder::version,
 };
 use crate::{
-    Json, Lab, Process,
+    Json, Process, TestEnv,
     kinds::{POOL, SNAPSHOT},
     poll,
 };
@@ -27,30 +31,30 @@ const TIMEOUT: Duration = Duration::from_secs(45);
 /// How long a lasting 403 or 429 waits for a retry. None comes if the write is no longer needed.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Takes a scenario's steps in a namespace, and records the objects there. The caller runs the
+/// Runs a scenario's steps in a namespace, and records the objects there. The caller runs the
 /// controller.
 pub struct Driver {
     subject: Subject,
-    lab: Lab,
+    env: TestEnv,
     recorder: Recorder,
     deleted_by_scenario: HashSet<String>,
     _containers: Option<JoinSet<()>>,
 }
 
 impl Driver {
-    /// Starts to record an empty lab.
-    pub async fn new(lab: &Lab, subject: &Subject) -> Result<Self> {
-        let recorder = Recorder::start(lab, [subject.watched, subject.recorded].concat()).await?;
+    /// Starts to record an empty namespace.
+    pub async fn new(env: &TestEnv, subject: &Subject) -> Result<Self> {
+        let recorder = Recorder::start(env, [subject.watched, subject.recorded].concat()).await?;
         let needs_containers =
             subject.watched.contains(&POOL) || subject.watched.contains(&SNAPSHOT);
         let _containers = if needs_containers {
-            Some(containers::start(lab).await?)
+            Some(containers::start(env).await?)
         } else {
             None
         };
         Ok(Self {
             subject: subject.clone(),
-            lab: lab.clone(),
+            env: env.clone(),
             recorder,
             deleted_by_scenario: HashSet::new(),
             _containers,
@@ -58,30 +62,30 @@ impl Driver {
     }
 
     /// Sends a step's writes, and waits until the recorder has seen them.
-    pub async fn take(&mut self, step: &Step) -> Result<()> {
-        let world = self.recorder.world();
-        for edit in (step.edits)(&world) {
+    pub async fn run_step(&mut self, step: &Step) -> Result<()> {
+        let namespace = self.recorder.namespace();
+        for edit in (step.edits)(&namespace) {
             let (kind, stored) = match edit {
                 Edit::Create(kind, name, object) => {
-                    (kind, self.lab.of(kind).create(&name, object).await?)
+                    (kind, self.env.api(kind).create(&name, object).await?)
                 }
                 Edit::Patch(kind, name, patch) => {
-                    (kind, self.lab.of(kind).patch(&name, patch).await?)
+                    (kind, self.env.api(kind).patch(&name, patch).await?)
                 }
                 Edit::PatchStatus(kind, name, status) => (
                     kind,
-                    self.lab
-                        .of(kind)
+                    self.env
+                        .api(kind)
                         .patch_subresource(&name, "status", json!({"status": status}))
                         .await?,
                 ),
                 Edit::Delete(kind, name) => {
-                    let uid = world
+                    let uid = namespace
                         .get(kind, &name)
                         .with_context(|| format!("there is no {name} to delete"))?
                         .uid();
                     self.deleted_by_scenario.insert(uid.to_owned());
-                    self.lab.of(kind).delete(&name).await?;
+                    self.env.api(kind).delete(&name).await?;
                     self.recorder
                         .until_seen(kind, &name, |seen| {
                             seen.object.uid() == uid
@@ -103,7 +107,7 @@ impl Driver {
     /// Waits until the controller has done what the steps so far ask of it.
     pub async fn until_settled(&self) -> Result<()> {
         poll("the controller to settle", || async {
-            Ok((self.subject.is_settled)(&self.recorder.world()).then_some(()))
+            Ok((self.subject.is_settled)(&self.recorder.namespace()).then_some(()))
         })
         .await
     }
@@ -136,23 +140,24 @@ pub(super) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// Runs `scenario` with `faults` in a new namespace of `lab`'s cluster. Each settled state must
+    /// Runs `scenario` with `faults` in a new namespace of `env`'s cluster. Each settled state must
     /// equal the one in `undisturbed`, if that is given. Also returns how many of the faults were
     /// injected.
     pub(super) async fn execute(
-        lab: &Lab,
+        env: &TestEnv,
         subject: &Subject,
         scenario: &'a Scenario,
         faults: &[(usize, Fault)],
         undisturbed: Option<&Outcome>,
     ) -> (Result<Outcome>, usize) {
-        let mut run = match Self::prepare(lab, subject, scenario).await {
+        let mut run = match Self::prepare(env, subject, scenario).await {
             Ok(run) => run,
             Err(error) => return (Err(error.context("the run could not be set up")), 0),
         };
         run.proxy.schedule(faults);
-        let is_comparable = !faults.iter().any(|(_, fault)| fault.changes_the_outcome());
-        let ended = run.take_steps(undisturbed.filter(|_| is_comparable)).await;
+        let loses_data = faults.iter().any(|(_, fault)| fault.changes_the_outcome());
+        let expected = if loses_data { None } else { undisturbed };
+        let ended = run.run_steps(expected).await;
         // A broken invariant is reported first, because it is usually the cause of a wrong end
         // state.
         let result = run.driver.check_invariants().await.and(ended);
@@ -178,9 +183,9 @@ impl<'a> Run<'a> {
         )
     }
 
-    async fn prepare(lab: &Lab, subject: &Subject, scenario: &'a Scenario) -> Result<Self> {
-        let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-        let (driver, proxy) = (Driver::new(&lab, subject).await?, Proxy::start(&lab).await?);
+    async fn prepare(env: &TestEnv, subject: &Subject, scenario: &'a Scenario) -> Result<Self> {
+        let env = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
+        let (driver, proxy) = (Driver::new(&env, subject).await?, Proxy::start(&env).await?);
         let controller = proxy.spawn(subject.binary, subject.flags)?.ready().await?;
         Ok(Self {
             scenario,
@@ -192,7 +197,7 @@ impl<'a> Run<'a> {
         })
     }
 
-    async fn take_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
+    async fn run_steps(&mut self, undisturbed: Option<&Outcome>) -> Result<()> {
         let steps = &self.scenario.steps;
         for (position, step) in steps.iter().enumerate() {
             if step.while_down {
@@ -200,7 +205,7 @@ impl<'a> Run<'a> {
                 self.controller.exit().await?;
             }
             self.driver
-                .take(step)
+                .run_step(step)
                 .await
                 .with_context(|| format!("cannot {}", step.description))?;
             let next = steps.get(position + 1);
@@ -210,12 +215,9 @@ impl<'a> Run<'a> {
             let expected = undisturbed.map(|undisturbed| &undisturbed.states[self.states.len()]);
             // The undisturbed run provides the expected states, so its controller must be idle
             // whenever a state is read.
-            let state = self
-                .finish_step(
-                    expected,
-                    next.is_none_or(|next| next.ends_main) || undisturbed.is_none(),
-                )
-                .await;
+            let must_stop_writing =
+                next.is_none_or(|next| next.deletes_parent) || undisturbed.is_none();
+            let state = self.finish_step(expected, must_stop_writing).await;
             self.states.push(
                 state.with_context(|| format!("after step {position} ({})", step.description))?,
             );
@@ -226,31 +228,37 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    /// Waits for the settled state after a step, and returns that state. With `must_stop_writing`,
+    /// also ends all faults and checks that further reconciles write nothing.
     async fn finish_step(
         &mut self,
         expected: Option<&Value>,
-        until_idle_after_reconciles: bool,
+        must_stop_writing: bool,
     ) -> Result<Value> {
         let mut state = self.settle(expected).await?;
-        // The retries after a fault would look like a controller that never stops writing.
-        self.proxy.suspend(until_idle_after_reconciles);
-        if until_idle_after_reconciles {
-            self.proxy.heal();
-            poll("a relist after the cut", || async {
-                Ok((!self.proxy.awaits_relist() || self.proxy.has_killed()).then_some(()))
-            })
+        if must_stop_writing {
+            // No further fault is injected, because its retries would look like a controller that
+            // never stops writing.
+            self.proxy.suspend_faults();
+            self.proxy.end_lasting_faults();
+            poll(
+                "the controller to list again after a dropped watch",
+                || async {
+                    Ok((!self.proxy.awaits_relist() || self.proxy.has_killed()).then_some(()))
+                },
+            )
             .await?;
         }
-        if !self.proxy.deliver_withheld().await?.is_empty() || until_idle_after_reconciles {
+        if !self.proxy.deliver_withheld().await?.is_empty() || must_stop_writing {
             self.driver.recorder.changes().await?;
             state = self.settle(expected).await?;
         }
-        if until_idle_after_reconciles {
+        if must_stop_writing {
             self.until_no_writes().await?;
             self.driver.recorder.changes().await?;
             state = self.settle(expected).await?;
         }
-        self.proxy.suspend(false);
+        self.proxy.resume_faults();
         Ok(state)
     }
 
@@ -272,8 +280,9 @@ impl<'a> Run<'a> {
             );
             let length = self.driver.recorder.length();
             if checked_changes.replace(length) != Some(length) {
-                let world = self.driver.recorder.world();
-                let state = (subject.is_settled)(&world).then(|| self.visible_state(&world));
+                let namespace = self.driver.recorder.namespace();
+                let state =
+                    (subject.is_settled)(&namespace).then(|| self.visible_state(&namespace));
                 if let Some(state) =
                     state.filter(|state| expected.is_none_or(|expected| state == expected))
                 {
@@ -284,25 +293,25 @@ impl<'a> Run<'a> {
             if self.proxy.awaits_retry() {
                 limit += RETRY_TIMEOUT;
             }
-            if !self.proxy.is_impaired() {
+            if !self.proxy.has_lasting_fault() {
                 healthy_at = Instant::now();
             } else if healthy_at
                 .elapsed()
                 .min(self.driver.recorder.since_last_change())
                 > limit
             {
-                self.proxy.heal();
+                self.proxy.end_lasting_faults();
             }
             if began.elapsed() > TIMEOUT {
-                let world = self.driver.recorder.world();
-                let how = if (subject.is_settled)(&world) {
+                let namespace = self.driver.recorder.namespace();
+                let problem = if (subject.is_settled)(&namespace) {
                     "it settled differently"
                 } else {
                     "it did not settle"
                 };
                 bail!(
-                    "{how}\n    seen:     {}\n    expected: {}",
-                    self.visible_state(&world),
+                    "{problem}\n    seen:     {}\n    expected: {}",
+                    self.visible_state(&namespace),
                     expected.unwrap_or(&Value::Null)
                 );
             }
@@ -310,12 +319,12 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn visible_state(&self, world: &World) -> Value {
+    fn visible_state(&self, namespace: &NamespaceState) -> Value {
         let subject = &self.driver.subject;
         let immediate = self.scenario.steps.iter().any(|step| step.immediate);
         json!([
-            (subject.state)(world),
-            (!immediate).then(|| (subject.side_effects)(world))
+            (subject.state)(namespace),
+            (!immediate).then(|| (subject.side_effects)(namespace))
         ])
     }
 
@@ -326,14 +335,14 @@ impl<'a> Run<'a> {
         for attempt in 0_u32.. {
             self.controller.until_idle_after_reconciles(0.0).await?;
             let (writes, before) = (self.proxy.writes(), self.controller.reconciles().await?);
-            let exists = self.driver.recorder.world().get(kind, MAIN).is_some();
+            let exists = self.driver.recorder.namespace().get(kind, PARENT).is_some();
             if exists {
                 let attempt = format!("{}.{attempt}", self.states.len());
                 self.driver
-                    .lab
-                    .of(kind)
+                    .env
+                    .api(kind)
                     .patch(
-                        MAIN,
+                        PARENT,
                         json!({"metadata": {"annotations": {"touched": attempt}}}),
                     )
                     .await?;

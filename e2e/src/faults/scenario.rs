@@ -1,16 +1,19 @@
 //! Describes a user's steps and the states that must result from them.
+//!
+//! A state is settled when the controller has done all that the steps so far ask of it. A sweep
+//! runs a scenario once for each fault at each write, and a random run has random steps and faults.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Invariant, World};
+use super::{Invariant, NamespaceState};
 use crate::{Binary, kinds::Kind};
 
-/// The name of the object that a scenario is about.
-pub const MAIN: &str = "x";
+/// The name of the custom resource that a scenario creates and edits.
+pub const PARENT: &str = "x";
 
-/// Describes one controller, or one part of a controller's work, to the harness.
+/// Describes one controller, or one part of a controller's work, as the system under test.
 #[derive(Clone)]
 pub struct Subject {
     /// The first part of the scenarios' names.
@@ -19,7 +22,7 @@ pub struct Subject {
     pub binary: Binary,
     /// The controller's flags.
     pub flags: &'static [&'static str],
-    /// The kinds that the controller watches. The first is the kind of [`MAIN`].
+    /// The kinds that the controller watches. The first is the kind of [`PARENT`].
     pub watched: &'static [Kind],
     /// Further kinds to record.
     pub recorded: &'static [Kind],
@@ -29,20 +32,20 @@ pub struct Subject {
     /// What must hold on every stored version.
     pub invariants: &'static [Invariant],
     /// Whether the children match the spec and the status describes them correctly.
-    pub is_settled: fn(&World) -> bool,
+    pub is_settled: fn(&NamespaceState) -> bool,
     /// What users can see of a settled state, without names, addresses and times that vary.
-    pub state: fn(&World) -> Value,
+    pub state: fn(&NamespaceState) -> Value,
     /// What users can see of how the state was reached, such as restart counts. The value varies if
-    /// steps are immediate.
-    pub side_effects: fn(&World) -> Value,
+    /// steps are [immediate](Step::immediate).
+    pub side_effects: fn(&NamespaceState) -> Value,
     /// The scenarios to sweep. Random runs begin with the first step of the first.
     pub scenarios: fn() -> Vec<Scenario>,
     /// A step for a random run.
     pub random_step: fn(&mut fastrand::Rng) -> Step,
 }
 
-/// A user's steps. The controller settles before each step that is not immediate, and after the
-/// last step.
+/// A user's steps. The controller settles before each step that is not
+/// [immediate](Step::immediate), and after the last step.
 pub struct Scenario {
     /// The scenario's name in reports.
     pub name: String,
@@ -50,7 +53,7 @@ pub struct Scenario {
     pub steps: Vec<Step>,
 }
 
-type Edits = Box<dyn Fn(&World) -> Vec<Edit> + Send + Sync>;
+type Edits = Box<dyn Fn(&NamespaceState) -> Vec<Edit> + Send + Sync>;
 
 /// One action of a user, or one failure in the cluster.
 pub struct Step {
@@ -60,9 +63,9 @@ pub struct Step {
     pub spec_only: bool,
     /// Whether the step is taken without waiting for the previous step to settle.
     pub immediate: bool,
-    /// Whether the step deletes [`MAIN`], so that the harness must first check that the controller
-    /// has stopped writing.
-    pub ends_main: bool,
+    /// Whether the step deletes [`PARENT`], so that the harness must first check that the
+    /// controller has stopped writing.
+    pub deletes_parent: bool,
     /// Whether the controller is killed before the step, and started again after the step.
     pub while_down: bool,
     /// Whether the step only sets up the scenario, so that a sweep begins after the step.
@@ -75,38 +78,38 @@ impl Step {
     /// Returns a step that chooses its writes from the settled state.
     pub fn new(
         description: impl Into<String>,
-        edits: impl Fn(&World) -> Vec<Edit> + Send + Sync + 'static,
+        edits: impl Fn(&NamespaceState) -> Vec<Edit> + Send + Sync + 'static,
     ) -> Self {
         Self {
             description: description.into(),
             spec_only: false,
             immediate: false,
-            ends_main: false,
+            deletes_parent: false,
             while_down: false,
             is_setup: false,
             edits: Box::new(edits),
         }
     }
 
-    /// Creates [`MAIN`].
+    /// Creates [`PARENT`].
     pub fn create(kind: Kind, object: Value) -> Self {
         Self::new("create it", move |_| {
-            vec![Edit::Create(kind, MAIN.into(), object.clone())]
+            vec![Edit::Create(kind, PARENT.into(), object.clone())]
         })
     }
 
-    /// Merges `spec` into that of [`MAIN`].
+    /// Merges `spec` into the spec of [`PARENT`].
     pub fn patch(kind: Kind, spec: Value) -> Self {
         Self::new(format!("patch {spec}"), move |_| {
             vec![Edit::spec(kind, spec.clone())]
         })
-        .of_spec_only()
+        .changing_only_the_spec()
     }
 
-    /// Marks the step as the end of [`MAIN`].
-    pub fn ending_main(self) -> Self {
+    /// Marks the step as one that deletes [`PARENT`].
+    pub fn deleting_parent(self) -> Self {
         Self {
-            ends_main: true,
+            deletes_parent: true,
             ..self
         }
     }
@@ -119,8 +122,9 @@ impl Step {
         }
     }
 
-    /// Marks a first step as one that another scenario sweeps.
-    pub fn swept_elsewhere(self) -> Self {
+    /// Marks a first step as setup, into which no faults are injected because another scenario
+    /// covers the same step.
+    pub fn without_faults(self) -> Self {
         Self {
             is_setup: true,
             ..self
@@ -129,7 +133,7 @@ impl Step {
 
     /// Marks the step as one that changes only the spec, so that a random run may take it
     /// immediately.
-    pub fn of_spec_only(self) -> Self {
+    pub fn changing_only_the_spec(self) -> Self {
         Self {
             spec_only: true,
             ..self
@@ -148,8 +152,8 @@ pub enum Edit {
 }
 
 impl Edit {
-    /// Merges `spec` into that of [`MAIN`].
+    /// Merges `spec` into the spec of [`PARENT`].
     pub fn spec(kind: Kind, spec: Value) -> Self {
-        Self::Patch(kind, MAIN.into(), json!({"spec": spec}))
+        Self::Patch(kind, PARENT.into(), json!({"spec": spec}))
     }
 }

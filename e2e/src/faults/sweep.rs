@@ -1,4 +1,6 @@
 //! Runs a scenario with each fault at each write, or runs random steps with random faults.
+//!
+//! The undisturbed run has no faults, and provides the states that the other runs must reach.
 
 use std::ops::{AddAssign, Range};
 
@@ -6,7 +8,7 @@ use fastrand::Rng;
 use futures::{StreamExt, stream};
 
 use super::{Fault, Scenario, Subject, run::Run};
-use crate::{Lab, kinds::SNAPSHOT};
+use crate::{TestEnv, kinds::SNAPSHOT};
 
 /// The runs mostly wait, for the Job controller or for a fault to end.
 const RUNS_AT_ONCE: usize = 8;
@@ -40,11 +42,11 @@ impl Subject {
     /// The faults that a sweep tries at each write.
     pub fn faults(&self) -> Vec<Fault> {
         use Fault::*;
-        let of_watches = self
+        let watch_faults = self
             .watched
             .iter()
             .flat_map(|kind| [HoldWatch(kind.plural), CutWatch(kind.plural)]);
-        let of_writes = [
+        let write_faults = [
             KillBefore,
             KillAfter,
             LoseReply,
@@ -57,21 +59,23 @@ impl Subject {
             Lasting429 { retry_after: 1 },
             LastingHang,
         ];
-        let of_containers = self
-            .watched
-            .contains(&SNAPSHOT)
-            .then_some([Restart, RestartUnreported]);
-        of_writes
+        let container_faults = if self.watched.contains(&SNAPSHOT) {
+            vec![Restart, RestartUnreported]
+        } else {
+            Vec::new()
+        };
+        write_faults
             .into_iter()
-            .chain(of_watches)
-            .chain(of_containers.into_iter().flatten())
+            .chain(watch_faults)
+            .chain(container_faults)
             .collect()
     }
 }
 
-/// Runs `scenario` undisturbed, and then once for each write and fault that `choose` leaves in the list.
+/// Runs `scenario` undisturbed, and then once for each write and fault that `choose` leaves in the
+/// list.
 pub async fn sweep(
-    lab: &Lab,
+    env: &TestEnv,
     subject: &Subject,
     scenario: &Scenario,
     choose: impl FnOnce(&mut Vec<(usize, Fault)>),
@@ -80,7 +84,7 @@ pub async fn sweep(
         format!("--only {} --fault {fault} --write {write}", scenario.name)
     };
     compare(
-        lab,
+        env,
         subject,
         scenario,
         &format!("--only {}", scenario.name),
@@ -104,7 +108,7 @@ pub async fn sweep(
 }
 
 /// For each seed, runs random steps undisturbed, and then with random faults.
-pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Summary {
+pub async fn random(env: &TestEnv, subject: &Subject, seeds: Range<u64>) -> Summary {
     let run = async |seed| {
         let mut rng = Rng::with_seed(seed);
         let scenario = random_scenario(subject, &mut rng);
@@ -126,7 +130,7 @@ pub async fn random(lab: &Lab, subject: &Subject, seeds: Range<u64>) -> Summary 
                 .map(|(percent, fault)| (writes.end * percent / 100, *fault))
                 .collect()
         };
-        compare(lab, subject, &scenario, &replay, |writes| {
+        compare(env, subject, &scenario, &replay, |writes| {
             vec![(replay.clone(), schedule(writes))]
         })
         .await
@@ -157,18 +161,20 @@ fn random_scenario(subject: &Subject, rng: &mut Rng) -> Scenario {
 }
 
 /// The flags that repeat a run, and its faults.
-type Trial = (String, Vec<(usize, Fault)>);
+type FaultyRun = (String, Vec<(usize, Fault)>);
 
+/// Runs `scenario` undisturbed, passes the numbers of its writes to `faulty_runs`, and executes the
+/// runs that it returns.
 async fn compare(
-    lab: &Lab,
+    env: &TestEnv,
     subject: &Subject,
     scenario: &Scenario,
     replay: &str,
-    trials: impl FnOnce(Range<usize>) -> Vec<Trial>,
+    faulty_runs: impl FnOnce(Range<usize>) -> Vec<FaultyRun>,
 ) -> Summary {
     let violation =
         |replay: &str, error: anyhow::Error| format!("cargo xtask faults {replay}\n    {error:#}");
-    let undisturbed = match Run::execute(lab, subject, scenario, &[], None).await.0 {
+    let undisturbed = match Run::execute(env, subject, scenario, &[], None).await.0 {
         Ok(outcome) => outcome,
         Err(error) => {
             return Summary {
@@ -177,9 +183,9 @@ async fn compare(
             };
         }
     };
-    let run = async |(replay, faults): Trial| {
+    let run = async |(replay, faults): FaultyRun| {
         let (outcome, injected) =
-            Run::execute(lab, subject, scenario, &faults, Some(&undisturbed)).await;
+            Run::execute(env, subject, scenario, &faults, Some(&undisturbed)).await;
         Summary {
             writes: 0,
             runs: 1,
@@ -191,7 +197,7 @@ async fn compare(
                 .collect(),
         }
     };
-    let runs = stream::iter(trials(undisturbed.writes.clone()))
+    let runs = stream::iter(faulty_runs(undisturbed.writes.clone()))
         .map(run)
         .buffer_unordered(RUNS_AT_ONCE);
     Summary {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{Json, Lab, kinds::*};
+use crate::{Json, TestEnv, kinds::*};
 
 const PROTECTED: [Kind; 6] = [POD, JOB, PVC, SANDBOX, SNAPSHOT, CLAIM];
 
@@ -11,11 +11,11 @@ const PROTECTED: [Kind; 6] = [POD, JOB, PVC, SANDBOX, SNAPSHOT, CLAIM];
 pub(super) struct Baseline(Vec<(Kind, Value)>);
 
 impl Baseline {
-    pub(super) async fn read(lab: &Lab) -> Result<Self> {
+    pub(super) async fn read(env: &TestEnv) -> Result<Self> {
         let mut objects = Vec::new();
         for kind in PROTECTED {
             objects.extend(
-                lab.of(kind)
+                env.api(kind)
                     .all()
                     .await?
                     .into_iter()
@@ -29,7 +29,7 @@ impl Baseline {
     pub(super) fn all(&self, kind: Kind) -> Vec<Value> {
         self.0
             .iter()
-            .filter(|(its, _)| *its == kind)
+            .filter(|(stored_kind, _)| *stored_kind == kind)
             .map(|(_, object)| object.clone())
             .collect()
     }
@@ -42,14 +42,15 @@ impl Baseline {
         found.with_context(|| format!("there is no {} {name}", kind.name))
     }
 
-    pub(super) fn forget(&mut self, kind: Kind, prefix: &str) {
-        self.0
-            .retain(|(its, object)| *its != kind || !object.name().starts_with(prefix));
+    pub(super) fn exempt(&mut self, kind: Kind, prefix: &str) {
+        self.0.retain(|(stored_kind, object)| {
+            *stored_kind != kind || !object.name().starts_with(prefix)
+        });
     }
 
     /// Checks that each object is still there, with the same identity.
-    pub(super) async fn check(&self, lab: &Lab) -> Result<()> {
-        let present = Self::read(lab).await?;
+    pub(super) async fn check(&self, env: &TestEnv) -> Result<()> {
+        let present = Self::read(env).await?;
         for (kind, old) in &self.0 {
             let what = format!("{} {}", kind.name, old.name());
             let new = present
@@ -57,7 +58,7 @@ impl Baseline {
                 .ok()
                 .filter(|new| !new.is_terminating());
             let new = new.with_context(|| format!("{what} was deleted"))?;
-            ensure!(new.uid() == old.uid(), "{what} was deleted and made again");
+            ensure!(new.uid() == old.uid(), "{what} was deleted and recreated");
             let (before, after) = (containers(old), containers(&new));
             ensure!(
                 before == after,
@@ -70,8 +71,8 @@ impl Baseline {
             {
                 let ready_since =
                     |pod: &Value| pod.condition("Ready")["lastTransitionTime"].clone();
-                let has_served = new.is("Ready") && ready_since(old) == ready_since(&new);
-                ensure!(has_served, "{what} was taken out of service");
+                let has_stayed_ready = new.is("Ready") && ready_since(old) == ready_since(&new);
+                ensure!(has_stayed_ready, "{what} was taken out of service");
             }
         }
         Ok(())

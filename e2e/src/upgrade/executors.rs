@@ -1,8 +1,9 @@
-//! Task executors that a scenario starts and replaces, and their files.
+//! Starts, replaces and records task executors. An executor is the server in a sandbox's pod that
+//! runs the sandbox's command, which is called a task.
 //!
-//! Each pod has a directory on this machine, in which its executor and its task run. On a real node the
-//! pod mounts that directory and they run inside it. On a simulated node they are plain processes, and
-//! the executor listens on the pod's loopback address.
+//! Each pod has a directory on this machine, in which its executor and its task run. On a real node
+//! the pod mounts that directory and they run inside it. On a simulated node they are plain
+//! processes, and the executor listens on the pod's loopback address.
 
 use std::{
     fs,
@@ -15,27 +16,28 @@ use serde_json::{Map, Value, json};
 use tokio::process::Child;
 
 use super::driver::has_real_node;
-use crate::{Json, Lab, binaries::EXECUTOR, fixtures, kinds::POD, poll};
+use crate::{Json, TestEnv, binaries::EXECUTOR, fixtures, kinds::POD, poll};
 
 /// This script of a task runs for as long as its directory has the file `busy`.
 pub(super) const WHILE_BUSY: &str = "while [ -e busy ]; do sleep 0.2; done";
 
 /// Returns the directory with the executor's program, its logs, and under `pods` the files that are
 /// recorded.
-fn shared(lab: &Lab) -> PathBuf {
-    lab.cluster.directory().join(&lab.namespace)
+fn shared_directory(env: &TestEnv) -> PathBuf {
+    env.cluster.directory().join(&env.namespace)
 }
 
-/// The working directory of a pod's executor and task. The executor's data directory is `tasks` in it.
-pub(super) fn directory(lab: &Lab, pod: &str) -> PathBuf {
-    shared(lab).join("pods").join(pod)
+/// The working directory of a pod's executor and task. The executor's data directory is `tasks` in
+/// it.
+pub(super) fn directory(env: &TestEnv, pod: &str) -> PathBuf {
+    shared_directory(env).join("pods").join(pod)
 }
 
 /// The template of a pod in which [`start`] can run an executor.
-pub(super) fn pod_template(lab: &Lab) -> Value {
-    let mut template = fixtures::idle();
-    if has_real_node(lab) {
-        let (spec, path) = (&mut template["spec"], shared(lab));
+pub(super) fn pod_template(env: &TestEnv) -> Value {
+    let mut template = fixtures::idle_pod();
+    if has_real_node(env) {
+        let (spec, path) = (&mut template["spec"], shared_directory(env));
         spec["volumes"] =
             json!([{"name": "shared", "hostPath": {"path": path, "type": "DirectoryOrCreate"}}]);
         spec["containers"][0]["volumeMounts"] = json!([{"name": "shared", "mountPath": path}]);
@@ -43,64 +45,66 @@ pub(super) fn pod_template(lab: &Lab) -> Value {
     template
 }
 
-/// Starts the lab's build of the executor for `pod`, and returns its tasks.
-pub(super) async fn start(lab: &Lab, pod: &str) -> Result<Value> {
-    fs::create_dir_all(directory(lab, pod))?;
-    let program = shared(lab).join(format!("{pod}.executor"));
+/// Starts the test's build of the executor for `pod`, and returns its tasks.
+pub(super) async fn start(env: &TestEnv, pod: &str) -> Result<Value> {
+    fs::create_dir_all(directory(env, pod))?;
+    let program = shared_directory(env).join(format!("{pod}.executor"));
     if program.exists() {
         fs::remove_file(&program)?;
     }
-    fs::copy(lab.binaries.join(EXECUTOR), program)?;
+    fs::copy(env.binaries.join(EXECUTOR), program)?;
     let script = format!(
         "../../{pod}.executor --data-dir=tasks --listen-addr=$ADDRESS >>../../{pod}.log 2>&1 & echo $! >../../{pod}.pid"
     );
-    run(lab, pod, &script).await?;
+    run(env, pod, &script).await?;
     poll(&format!("the executor of {pod} to answer"), || {
-        tasks(lab, pod)
+        tasks(env, pod)
     })
     .await
 }
 
 /// Stops the executor of `pod`, which leaves its task running.
-pub(super) async fn stop(lab: &Lab, pod: &str) -> Result<()> {
-    run(lab, pod, &format!("kill $(cat ../../{pod}.pid)")).await?;
-    let has_stopped = || async { Ok(tasks(lab, pod).await?.is_none().then_some(())) };
+pub(super) async fn stop(env: &TestEnv, pod: &str) -> Result<()> {
+    run(env, pod, &format!("kill $(cat ../../{pod}.pid)")).await?;
+    let has_stopped = || async { Ok(tasks(env, pod).await?.is_none().then_some(())) };
     poll(&format!("the executor of {pod} to stop"), has_stopped).await
 }
 
 /// Returns the executor's tasks, or `None` while the executor does not answer.
-async fn tasks(lab: &Lab, pod: &str) -> Result<Option<Value>> {
+async fn tasks(env: &TestEnv, pod: &str) -> Result<Option<Value>> {
     Ok(
-        serde_json::from_str(&run(lab, pod, "wget -Y off -qO- http://$ADDRESS/getTasks").await?)
+        serde_json::from_str(&run(env, pod, "wget -Y off -qO- http://$ADDRESS/getTasks").await?)
             .ok(),
     )
 }
 
-/// Runs a script in the pod's directory, with the executor's address in `ADDRESS`, and returns its output.
-async fn run(lab: &Lab, pod: &str, script: &str) -> Result<String> {
-    let running = lab.of(POD).until_is(pod, "Ready").await?;
-    let (ip, directory) = (running.text("/status/podIP"), directory(lab, pod));
+/// Runs a script in the pod's directory, with the executor's address in `ADDRESS`, and returns its
+/// output.
+async fn run(env: &TestEnv, pod: &str, script: &str) -> Result<String> {
+    let running = env.api(POD).until_is(pod, "Ready").await?;
+    let (ip, directory) = (running.text("/status/podIP"), directory(env, pod));
     let script = format!("cd '{}'; ADDRESS={ip}:5758; {script}", directory.display());
-    if has_real_node(lab) {
-        return lab.exec(pod, "c", &script).await;
+    if has_real_node(env) {
+        return env.exec(pod, "c", &script).await;
     }
-    let output = shared(lab).join(format!("{pod}.output"));
+    let output = shared_directory(env).join(format!("{pod}.output"));
     fs::write(&output, "")?;
-    shell(lab, &script, &output).await?.wait().await?;
+    shell(env, &script, &output).await?.wait().await?;
     Ok(fs::read_to_string(output)?)
 }
 
 /// Starts a process in its own process group, which ends with the cluster at the latest.
-async fn shell(lab: &Lab, script: &str, output: &Path) -> Result<Child> {
+async fn shell(env: &TestEnv, script: &str, output: &Path) -> Result<Child> {
     let mut shell = Command::new(drover_cluster::busybox().await?);
     shell.args(["sh", "-c", script]);
-    Ok(lab.cluster.spawn(shell, output)?)
+    Ok(env.cluster.spawn(shell, output)?)
 }
 
-/// For each pod with an executor, the text of each file by its path in the pod's directory.
-pub(super) fn record(lab: &Lab) -> Result<Value> {
+/// Returns the files of each pod with an executor, as a map from the path in the pod's directory to
+/// the text.
+pub(super) fn record(env: &TestEnv) -> Result<Value> {
     let mut pods = Map::new();
-    for pod in fs::read_dir(directory(lab, "")).into_iter().flatten() {
+    for pod in fs::read_dir(directory(env, "")).into_iter().flatten() {
         let (pod, mut files) = (pod?, Map::new());
         let mut pending = vec![pod.path()];
         while let Some(path) = pending.pop() {
@@ -120,13 +124,13 @@ pub(super) fn record(lab: &Lab) -> Result<Value> {
 }
 
 /// Writes what [`record`] has read, and starts an executor for each pod.
-pub(super) async fn restore(lab: &Lab, pods: &Value) -> Result<()> {
+pub(super) async fn restore(env: &TestEnv, pods: &Value) -> Result<()> {
     for (pod, files) in pods.as_object().into_iter().flatten() {
         let files = files
             .as_object()
-            .context("a pod's files are no JSON object")?;
+            .context("a pod's files are not a JSON object")?;
         for (name, text) in files {
-            let path = directory(lab, pod).join(name);
+            let path = directory(env, pod).join(name);
             fs::create_dir_all(path.parent().context("a file has no directory")?)?;
             fs::write(path, text.text(""))?;
         }
@@ -135,24 +139,24 @@ pub(super) async fn restore(lab: &Lab, pods: &Value) -> Result<()> {
             .filter_map(|name| name.strip_suffix("/task.json"))
         {
             if !files.contains_key(&format!("{task}/exit")) {
-                stand_in_for_running_task(lab, pod, task).await?;
+                simulate_running_task(env, pod, task).await?;
             }
         }
-        start(lab, pod).await?;
+        start(env, pod).await?;
     }
     Ok(())
 }
 
 /// A running process cannot be recorded. This function therefore starts a process that ends as the
 /// task would have, and writes its identity into the task's record in the release's format.
-async fn stand_in_for_running_task(lab: &Lab, pod: &str, task: &str) -> Result<()> {
-    let directory = directory(lab, pod);
+async fn simulate_running_task(env: &TestEnv, pod: &str, task: &str) -> Result<()> {
+    let directory = directory(env, pod);
     let script = format!(
         "cd '{}'; {WHILE_BUSY}; echo 0 >{task}/exit",
         directory.display()
     );
-    let mut process = shell(lab, &script, &directory.join(task).join("stdout.log")).await?;
-    let pid = process.id().context("the stand-in has ended")?;
+    let mut process = shell(env, &script, &directory.join(task).join("stdout.log")).await?;
+    let pid = process.id().context("the simulated task has ended")?;
     tokio::spawn(async move { process.wait().await });
 
     let file = directory.join(task).join("task.json");
@@ -180,7 +184,7 @@ fn pid_space() -> Result<String> {
 const SESSION: usize = 6;
 const START_TIME: usize = 22;
 
-/// A field of `/proc/<pid>/stat`, as proc(5) numbers them.
+/// Returns a field of `/proc/<pid>/stat`, as proc(5) numbers them.
 fn stat(pid: u32, field: usize) -> Result<u64> {
     let line = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let value = line

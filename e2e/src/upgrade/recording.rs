@@ -1,4 +1,6 @@
-//! Records and restores the states in `e2e/fixtures/upgrade`.
+//! Records and restores the states in `e2e/fixtures/upgrade`. A recording holds the objects that
+//! the last release has left in one scenario's namespace, so that the upgrade test can run without
+//! building that release.
 
 use std::{fs, path::PathBuf};
 
@@ -10,7 +12,7 @@ use kube::{Client, Config};
 use serde_json::{Value, json};
 
 use super::{Release, executors};
-use crate::{Json, Lab, kinds::*, manifests, root};
+use crate::{Json, TestEnv, kinds::*, manifests, root};
 
 const RECORDED: [Kind; 17] = [
     POD,
@@ -25,9 +27,9 @@ const RECORDED: [Kind; 17] = [
     SNAPSHOT,
     BATCH,
     COLLASET,
-    CONTEXT,
+    RESOURCE_CONTEXT,
     DECORATION,
-    RULE,
+    TRANSITION_RULE,
     CLAIM_SET,
     CLAIM,
 ];
@@ -36,8 +38,8 @@ fn file(name: &str) -> PathBuf {
     root().join("e2e/fixtures/upgrade").join(name)
 }
 
-fn state_file(lab: &Lab) -> PathBuf {
-    file(&format!("{}.json", lab.namespace))
+fn state_file(env: &TestEnv) -> PathBuf {
+    file(&format!("{}.json", env.namespace))
 }
 
 /// The release's CRDs.
@@ -53,8 +55,8 @@ pub fn last_release() -> Result<String> {
         .to_owned())
 }
 
-/// Replaces all recordings with the release's CRDs and the present state of `labs`.
-pub(super) async fn save(release: &Release, labs: &[Lab]) -> Result<()> {
+/// Replaces all recordings with the release's CRDs and the present state of `envs`.
+pub(super) async fn save(release: &Release, envs: &[TestEnv]) -> Result<()> {
     let mut crds = manifests::read(&release.crds)?;
     crds.iter_mut().for_each(remove_descriptions);
     let mut files = vec![
@@ -64,8 +66,8 @@ pub(super) async fn save(release: &Release, labs: &[Lab]) -> Result<()> {
             crds.iter().map(|crd| format!("---\n{crd}\n")).collect(),
         ),
     ];
-    for lab in labs {
-        files.push((state_file(lab), read_state(lab).await?));
+    for env in envs {
+        files.push((state_file(env), read_state(env).await?));
     }
     fs::remove_dir_all(file(""))?;
     fs::create_dir(file(""))?;
@@ -85,11 +87,11 @@ fn remove_descriptions(schema: &mut Value) {
     }
 }
 
-/// Writes JSON with one object on each line.
-async fn read_state(lab: &Lab) -> Result<String> {
+/// Returns the recording of a namespace, as JSON with one object on each line.
+async fn read_state(env: &TestEnv) -> Result<String> {
     let mut objects = Vec::new();
     for kind in RECORDED {
-        for mut object in lab.of(kind).all().await? {
+        for mut object in env.api(kind).all().await? {
             (object["apiVersion"], object["kind"]) = (kind.api_version.into(), kind.name.into());
             let metadata = object["metadata"]
                 .as_object_mut()
@@ -100,29 +102,30 @@ async fn read_state(lab: &Lab) -> Result<String> {
     }
     let (now, files, objects) = (
         Timestamp::now(),
-        executors::record(lab)?,
+        executors::record(env)?,
         objects.join(",\n"),
     );
     let state =
         format!("{{\"recordedAt\":\"{now}\",\n\"files\":{files},\n\"objects\":[\n{objects}\n]}}\n");
-    for path in [lab.cluster.directory(), &lab.binaries, root()] {
+    for path in [env.cluster.directory(), &env.binaries, root()] {
         ensure!(
             !state.contains(&*path.to_string_lossy()),
             "{} names {}",
-            lab.namespace,
+            env.namespace,
             path.display()
         );
     }
     Ok(state)
 }
 
-/// Puts the lab's recorded objects straight into etcd, and starts its executors. The API server would
-/// give each object a new UID, generation and creation time, on which names and records depend.
-pub(super) async fn restore(lab: &Lab) -> Result<()> {
-    let text = fs::read_to_string(state_file(lab))
+/// Puts the test's recorded objects straight into etcd, and starts its executors. The API server
+/// would give each object a new UID, generation and creation time, on which names and records
+/// depend.
+pub(super) async fn restore(env: &TestEnv) -> Result<()> {
+    let text = fs::read_to_string(state_file(env))
         .context("there is no recording; make it with `cargo xtask upgrade --record`")?;
     let state: Value = serde_json::from_str(&as_if_just_recorded(&text)?)?;
-    let (port, _forwarder) = lab.cluster.forward(lab.cluster.etcd_port()?)?;
+    let (port, _forwarder) = env.cluster.forward(env.cluster.etcd_port()?)?;
     let etcd = Client::try_from(Config::new(format!("http://127.0.0.1:{port}").parse()?))?;
     for object in state.list("/objects") {
         // If a ControllerRevision's data were serialized differently, the API server would refuse
@@ -133,14 +136,14 @@ pub(super) async fn restore(lab: &Lab) -> Result<()> {
         etcd.request_text(http::Request::post("/v3/kv/put").body(put.into())?)
             .await?;
     }
-    executors::restore(lab, &state["files"]).await
+    executors::restore(env, &state["files"]).await
 }
 
 fn etcd_key(object: &Value) -> Result<String> {
     let kind = RECORDED
         .into_iter()
         .find(|kind| object["kind"] == kind.name);
-    let kind = kind.with_context(|| format!("{} is no recorded kind", object["kind"]))?;
+    let kind = kind.with_context(|| format!("{} is not a recorded kind", object["kind"]))?;
     let resource = match kind.resource().group {
         _ if kind == SERVICE => "services/specs".into(),
         custom if custom.contains('.') => format!("{custom}/{}", kind.plural),
@@ -153,8 +156,9 @@ fn etcd_key(object: &Value) -> Result<String> {
     ))
 }
 
-/// Moves every time forward by the recording's age, so that no deadline or TTL passes as it gets older.
-/// Also moves the pods to a random loopback network, so that runs at the same time share no address.
+/// Moves every time forward by the recording's age, so that no deadline or TTL passes as it gets
+/// older. Also moves the pods to a random loopback network, so that runs at the same time share no
+/// address.
 fn as_if_just_recorded(text: &str) -> Result<String> {
     let state: Value = serde_json::from_str(text)?;
     let recorded_at: Timestamp = state.text("/recordedAt").parse()?;
@@ -176,7 +180,8 @@ fn as_if_just_recorded(text: &str) -> Result<String> {
             return Some(format!("{network}.{}", index + 1));
         }
         match word.parse::<i128>() {
-            // These numbers are the timestamps in the lifecycle labels.
+            // These numbers are the timestamps in the labels that record the steps of a CollaSet
+            // pod's update.
             Ok(nanoseconds) => Timestamp::from_nanosecond(nanoseconds)
                 .ok()
                 .filter(is_recent)

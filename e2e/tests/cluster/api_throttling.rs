@@ -1,11 +1,14 @@
 //! Tests of how the controllers respond to 429s, and of their own limit on requests.
+//!
+//! The four controllers serve BatchSandboxes (sandboxes), RadixBatches (batches), CollaSets and
+//! CNClaimSets (claim sets).
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use drover_cluster::images::NEW;
 use drover_e2e::{
-    Binary, Json, Lab, cases, collasets,
+    Binary, Json, TestEnv, cases, collasets,
     faults::{Fault, Proxy, Request},
     fixtures::*,
     kinds::*,
@@ -22,7 +25,7 @@ cases! {
 }
 
 async fn a_throttled_write_is_repeated_after_retry_after_with_no_get_and_no_warning(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
     let workloads = [
         (Binary::Sandbox, SANDBOX, sandbox(1), "AllReady"),
@@ -35,15 +38,15 @@ async fn a_throttled_write_is_repeated_after_retry_after_with_no_get_and_no_warn
         (
             Binary::CollaSet,
             COLLASET,
-            collaset(1, collasets::on(NEW)),
+            collaset(1, collasets::idle_containers(NEW)),
             "Ready",
         ),
         (Binary::ClaimSet, CLAIM_SET, claim_set(0), "Ready"),
     ];
     let check = async |(binary, kind, object, done): (Binary, Kind, Value, &str)| {
-        let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-        let result = throttle_the_first_write(&lab, binary, kind, object, done).await;
-        lab.remove().await?;
+        let env = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
+        let result = throttle_the_first_write(&env, binary, kind, object, done).await;
+        env.remove().await?;
         result.map_err(|error| error.context(binary.name()))
     };
     let results = join_all(workloads.map(check)).await;
@@ -58,7 +61,7 @@ async fn a_throttled_write_is_repeated_after_retry_after_with_no_get_and_no_warn
 
 /// Throttles the first write for `object` three times, and then waits for the condition `done`.
 async fn throttle_the_first_write(
-    lab: &Lab,
+    env: &TestEnv,
     binary: Binary,
     kind: Kind,
     object: Value,
@@ -66,7 +69,7 @@ async fn throttle_the_first_write(
 ) -> Result<()> {
     // This is longer than the delay that applies without the header.
     const RETRY_AFTER: u64 = 2;
-    let proxy = Proxy::start(lab).await?;
+    let proxy = Proxy::start(env).await?;
     let controller = proxy.spawn(binary, &[])?.ready().await?;
     proxy.schedule(&[(
         0,
@@ -74,7 +77,7 @@ async fn throttle_the_first_write(
             retry_after: RETRY_AFTER,
         },
     )]);
-    lab.of(kind).create("x", object).await?;
+    env.api(kind).create("x", object).await?;
     let attempts = poll("three attempts at the write", || async {
         let mut attempts = proxy.requests();
         attempts.retain(|request| request.blocked_by.is_some());
@@ -92,8 +95,8 @@ async fn throttle_the_first_write(
         })
         .filter(|request| request.method == "GET" && !request.is_watch())
         .count();
-    proxy.heal();
-    lab.of(kind).until_is("x", done).await?;
+    proxy.end_lasting_faults();
+    env.api(kind).until_is("x", done).await?;
     controller.until_idle_after_reconciles(1.0).await?;
 
     // A slow machine can only lengthen a delay.
@@ -101,7 +104,7 @@ async fn throttle_the_first_write(
         .windows(2)
         .map(|pair| pair[1].at - pair[0].at)
         .collect();
-    let events = lab.of(EVENT).all().await?;
+    let events = env.api(EVENT).all().await?;
     let warnings = events
         .iter()
         .filter(|event| {
@@ -120,7 +123,7 @@ async fn throttle_the_first_write(
     Ok(())
 }
 
-async fn the_qps_limit_applies_to_writes_but_not_to_the_lease(lab: Lab) -> Result<()> {
+async fn the_qps_limit_applies_to_writes_but_not_to_the_lease(env: TestEnv) -> Result<()> {
     const QPS: f64 = 3.0;
     const BURST: f64 = 4.0;
     const PODS: usize = 16;
@@ -130,15 +133,15 @@ async fn the_qps_limit_applies_to_writes_but_not_to_the_lease(lab: Lab) -> Resul
         "--leader-elect",
         "--leader-election-retry-period=50ms",
     ];
-    let proxy = Proxy::start(&lab).await?;
+    let proxy = Proxy::start(&env).await?;
     let _controller = proxy.spawn(Binary::Sandbox, &flags)?.ready().await?;
 
     // The pods are never scheduled, so they cost the node nothing.
     let mut unscheduled = sandbox(PODS);
     unscheduled["spec"]["template"]["spec"]["schedulerName"] = json!("none");
     let start = Instant::now();
-    lab.of(SANDBOX).create("s", unscheduled).await?;
-    lab.of(POD)
+    env.api(SANDBOX).create("s", unscheduled).await?;
+    env.api(POD)
         .until_all("all exist", |all| all.len() == PODS)
         .await?;
 
@@ -156,7 +159,8 @@ async fn the_qps_limit_applies_to_writes_but_not_to_the_lease(lab: Lab) -> Resul
         writes.len()
     );
 
-    // Renewals that waited for the limit could not outnumber what it allows.
+    // If the limit applied to the Lease, its renewals could not outnumber the requests that the
+    // limit allows.
     let is_renewal = |request: &&Request| {
         request.resource() == "leases" && request.method != "GET" && request.at < end
     };

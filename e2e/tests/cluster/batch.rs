@@ -1,26 +1,34 @@
+//! Tests of a batch's life cycle.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`. A batch has its own pod
+//! template, or refers to a RadixDeployment that has one.
+
 use anyhow::Result;
 use drover_cluster::images;
-use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, root};
+use drover_e2e::{Binary::Batch, Json, TestEnv, cases, fixtures::*, kinds::*, manifests, root};
 use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        runs_to_completed_and_a_bad_job_harms_only_itself,
-        stops_jobs_even_without_their_deployment,
+        a_batch_completes_and_an_invalid_job_fails_alone,
+        jobs_can_be_stopped_after_their_radix_deployment_is_deleted,
         a_finished_job_does_not_run_again,
-        restores_its_status_from_the_annotation,
-        needs_exactly_one_source_of_pods,
-        illegal_and_taken_names_harm_only_their_jobs,
-        a_name_that_another_batch_has_and_a_bad_policy_block_no_stop,
-        keeps_its_phase_and_times_between_attempts,
-        gives_up_at_its_time_limits_and_is_then_deleted,
+        a_batch_restores_its_status_from_the_backup_annotation,
+        a_batch_needs_either_a_template_or_a_radix_deployment,
+        an_invalid_or_taken_service_name_affects_only_its_job,
+        a_taken_job_name_and_an_invalid_failure_policy_do_not_block_a_stop,
+        a_job_keeps_its_phase_and_start_time_between_attempts,
+        a_batch_fails_at_its_timeouts_and_is_deleted_after_its_ttl,
     ],
-    Kubelet: [waits_for_its_deployment_and_gives_each_job_its_input],
-    OwnControlPlane: [starts_without_radix_and_notices_when_it_arrives],
+    Kubelet: [a_batch_waits_for_its_radix_deployment_and_each_job_gets_its_variables],
+    OwnControlPlane: [the_controller_notices_a_radix_deployment_crd_that_is_installed_later],
 }
 
-const RESTORED: &str = "equinor.com/velero-restored-status";
+/// The annotation in which Radix's backups keep a batch's status.
+const RESTORED_STATUS: &str = "equinor.com/velero-restored-status";
 
+/// Returns the phase of each job.
 pub fn phases(batch: &Value) -> Vec<&str> {
     batch
         .list("/status/jobStatuses")
@@ -29,26 +37,26 @@ pub fn phases(batch: &Value) -> Vec<&str> {
         .collect()
 }
 
-async fn until_invalid_reference(lab: &Lab) -> Result<Value> {
+async fn until_invalid_reference(env: &TestEnv) -> Result<Value> {
     let reported =
         |batch: &Value| batch.text("/status/condition/reason") == "InvalidDeploymentReference";
-    lab.of(BATCH)
-        .until("b", "reports its reference", reported)
+    env.api(BATCH)
+        .until("b", "reports the missing RadixDeployment", reported)
         .await
 }
 
-async fn runs_to_completed_and_a_bad_job_harms_only_itself(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    let mut history = lab.of(BATCH).history().await?;
+async fn a_batch_completes_and_an_invalid_job_fails_alone(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    let mut history = env.api(BATCH).history().await?;
     let bad_quantity = json!({"name": "much", "resources": {"limits": {"cpu": "lots"}}});
-    lab.of(BATCH)
+    env.api(BATCH)
         .create(
             "b",
             batch(json!([bad_quantity, job("fails", "exit 3"), {"name": "good"}])),
         )
         .await?;
     let states = history
-        .until("Finished", |all| {
+        .until("the batch is Finished", |all| {
             all.iter().any(|batch| batch.is("Finished"))
         })
         .await?;
@@ -75,65 +83,74 @@ async fn runs_to_completed_and_a_bad_job_harms_only_itself(lab: Lab) -> Result<(
     assert_eq!(
         active_times.len(),
         2,
-        "it is unset, and then set for good: {active_times:?}"
+        "activeTime must be unset, and then set once: {active_times:?}"
     );
     Ok(())
 }
 
-async fn waits_for_its_deployment_and_gives_each_job_its_input(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    lab.of(BATCH)
+async fn a_batch_waits_for_its_radix_deployment_and_each_job_gets_its_variables(
+    env: TestEnv,
+) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    env.api(BATCH)
         .create(
             "b",
-            referring(json!([{"name": "one"}, {"name": "two", "variables": {"GREETING": "bye"}}])),
+            batch_from_deployment(
+                json!([{"name": "one"}, {"name": "two", "variables": {"GREETING": "bye"}}]),
+            ),
         )
         .await?;
-    let waiting = until_invalid_reference(&lab).await?;
+    let waiting = until_invalid_reference(&env).await?;
     assert_eq!(waiting.text("/status/condition/type"), "Waiting");
     assert_eq!(
         waiting.text("/status/condition/message"),
         "radixdeployment 'd' not found"
     );
 
-    lab.of(RADIX_DEPLOYMENT)
+    env.api(RADIX_DEPLOYMENT)
         .create(
             "d",
-            deployment("echo $GREETING from $RADIX_JOB_NAME as $(id -u)"),
+            radix_deployment("echo $GREETING from $RADIX_JOB_NAME as $(id -u)"),
         )
         .await?;
-    let done = lab.of(BATCH).until_is("b", "Complete").await?;
+    let done = env.api(BATCH).until_is("b", "Complete").await?;
     assert_eq!(done.at("/status/condition/reason"), &Value::Null);
-    let pods = lab.of(POD).all().await?;
+    let pods = env.api(POD).all().await?;
     assert_eq!(
-        lab.first_line(pods[0].name()).await?,
+        env.first_line(pods[0].name()).await?,
         "hello from b-one as 1000"
     );
     assert_eq!(
-        lab.first_line(pods[1].name()).await?,
+        env.first_line(pods[1].name()).await?,
         "bye from b-two as 1000"
     );
     Ok(())
 }
 
-async fn stops_jobs_even_without_their_deployment(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    let batches = lab.of(BATCH);
-    let jobs = |x: bool, y: bool| json!([{"name": "x", "stop": x}, {"name": "y", "stop": y}, {"name": "never", "stop": true}]);
-    lab.of(RADIX_DEPLOYMENT)
-        .create("d", deployment(IDLE))
+async fn jobs_can_be_stopped_after_their_radix_deployment_is_deleted(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    let batches = env.api(BATCH);
+    let jobs_stopping = |stopped: &[&str]| {
+        let [x, y] = ["x", "y"].map(|name| json!({"name": name, "stop": stopped.contains(&name)}));
+        json!([x, y, {"name": "never", "stop": true}])
+    };
+    env.api(RADIX_DEPLOYMENT)
+        .create("d", radix_deployment(IDLE_SCRIPT))
         .await?;
-    batches.create("b", referring(jobs(false, false))).await?;
+    batches
+        .create("b", batch_from_deployment(jobs_stopping(&[])))
+        .await?;
     batches
         .until("b", "runs", |batch| {
             phases(batch) == ["Running", "Running", "Stopped"]
         })
         .await?;
-    lab.of(RADIX_DEPLOYMENT).delete("d").await?;
-    let blocked = until_invalid_reference(&lab).await?;
+    env.api(RADIX_DEPLOYMENT).delete("d").await?;
+    let blocked = until_invalid_reference(&env).await?;
     let mut history = batches.history().await?;
 
     batches
-        .patch("b", spec(json!({"jobs": jobs(true, false)})))
+        .patch("b", spec(json!({"jobs": jobs_stopping(&["x"])})))
         .await?;
     let states = history
         .until("x is stopped", |all| {
@@ -147,12 +164,12 @@ async fn stops_jobs_even_without_their_deployment(lab: Lab) -> Result<()> {
             .iter()
             .all(|b| b.at("/status/condition") == blocked.at("/status/condition"))
     );
-    lab.of(JOB)
+    env.api(JOB)
         .until_all("only one is left", |all| names(all) == ["b-y"])
         .await?;
 
     batches
-        .patch("b", spec(json!({"jobs": jobs(false, true)})))
+        .patch("b", spec(json!({"jobs": jobs_stopping(&["y"])})))
         .await?;
     let done = batches.until_is("b", "Finished").await?;
     assert_eq!(
@@ -163,75 +180,80 @@ async fn stops_jobs_even_without_their_deployment(lab: Lab) -> Result<()> {
         done.at("/status/jobStatuses/2/startTime").is_null()
             && done.at("/status/jobStatuses/2/endTime").is_string()
     );
-    lab.of(POD)
+    env.api(POD)
         .until_all("none is left", <[Value]>::is_empty)
         .await
         .map(drop)
 }
 
-async fn a_finished_job_does_not_run_again(lab: Lab) -> Result<()> {
-    let mut controller = lab.start(Batch).await?;
-    lab.of(BATCH)
-        .create("b", batch(json!([{"name": "short"}, job("long", IDLE)])))
+async fn a_finished_job_does_not_run_again(env: TestEnv) -> Result<()> {
+    let mut controller = env.start(Batch).await?;
+    env.api(BATCH)
+        .create(
+            "b",
+            batch(json!([{"name": "short"}, job("long", IDLE_SCRIPT)])),
+        )
         .await?;
-    lab.of(JOB)
-        .until("b-short", "may expire", |job| {
+    env.api(JOB)
+        .until("b-short", "has a TTL", |job| {
             job.at("/spec/ttlSecondsAfterFinished") == 86400
         })
         .await?;
-    let before = lab
-        .of(BATCH)
-        .until("b", "has its pod", |b| {
+    let before = env
+        .api(BATCH)
+        .until("b", "reports the succeeded pod", |b| {
             b.text("/status/jobStatuses/0/podStatuses/0/phase") == "Succeeded"
         })
         .await?;
-    let pod = lab
-        .of(POD)
-        .until_any("its pod", |pod| pod.name().starts_with("b-short"))
+    let pod = env
+        .api(POD)
+        .until_any("the short job has a pod", |pod| {
+            pod.name().starts_with("b-short")
+        })
         .await?;
-    lab.of(POD).delete(pod.name()).await?;
-    lab.of(POD).until_gone(pod.name()).await?;
+    env.api(POD).delete(pod.name()).await?;
+    env.api(POD).until_gone(pod.name()).await?;
     controller.stop().await?;
-    lab.of(JOB).delete("b-short").await?;
+    env.api(JOB).delete("b-short").await?;
 
-    lab.start(Batch)
+    env.start(Batch)
         .await?
         .until_idle_after_reconciles(1.0)
         .await?;
-    assert_eq!(names(&lab.of(JOB).all().await?), ["b-long"]);
+    assert_eq!(names(&env.api(JOB).all().await?), ["b-long"]);
     assert_eq!(
-        lab.of(BATCH).get("b").await?.at("/status/jobStatuses/0"),
+        env.api(BATCH).get("b").await?.at("/status/jobStatuses/0"),
         before.at("/status/jobStatuses/0")
     );
     Ok(())
 }
 
-async fn restores_its_status_from_the_annotation(lab: Lab) -> Result<()> {
-    let controller = lab.start(Batch).await?;
+async fn a_batch_restores_its_status_from_the_backup_annotation(env: TestEnv) -> Result<()> {
+    let controller = env.start(Batch).await?;
     let mut restored = batch(json!([{"name": "done"}, {"name": "left"}]));
-    restored["metadata"] = json!({"annotations": {RESTORED: "{not json"}});
-    lab.of(BATCH).create("b", restored).await?;
+    restored["metadata"] = json!({"annotations": {RESTORED_STATUS: "{not json"}});
+    env.api(BATCH).create("b", restored).await?;
     assert!(
-        lab.until_event("b", "InvalidRestoredStatus")
+        env.until_event("b", "InvalidRestoredStatus")
             .await?
-            .contains(RESTORED)
+            .contains(RESTORED_STATUS)
     );
     controller.until_idle_after_reconciles(1.0).await?;
     assert_eq!(
-        lab.of(BATCH).get("b").await?["status"],
+        env.api(BATCH).get("b").await?["status"],
         json!({"observedGeneration": -1})
     );
-    assert_eq!(lab.of(JOB).all().await?.len(), 0);
+    assert_eq!(env.api(JOB).all().await?.len(), 0);
 
     let entry = json!({"name": "done", "phase": "Succeeded", "endTime": "2020-01-01T00:00:00Z"});
     let status = json!({"condition": {"type": "Active", "activeTime": "2020-01-01T00:00:00Z"}, "jobStatuses": [entry]});
-    lab.of(BATCH)
+    env.api(BATCH)
         .patch(
             "b",
-            json!({"metadata": {"annotations": {RESTORED: status.to_string()}}}),
+            json!({"metadata": {"annotations": {RESTORED_STATUS: status.to_string()}}}),
         )
         .await?;
-    let done = lab.of(BATCH).until_is("b", "Complete").await?;
+    let done = env.api(BATCH).until_is("b", "Complete").await?;
     assert_eq!(
         (
             done.at("/status/jobStatuses/0"),
@@ -239,15 +261,15 @@ async fn restores_its_status_from_the_annotation(lab: Lab) -> Result<()> {
         ),
         (&entry, "2020-01-01T00:00:00Z")
     );
-    assert_eq!(names(&lab.of(JOB).all().await?), ["b-left"]);
+    assert_eq!(names(&env.api(JOB).all().await?), ["b-left"]);
     Ok(())
 }
 
-async fn needs_exactly_one_source_of_pods(lab: Lab) -> Result<()> {
-    let mut both = referring(json!([{"name": "x"}]));
-    both["spec"]["template"] = idle();
+async fn a_batch_needs_either_a_template_or_a_radix_deployment(env: TestEnv) -> Result<()> {
+    let mut both = batch_from_deployment(json!([{"name": "x"}]));
+    both["spec"]["template"] = idle_pod();
     for bad in [both, spec(json!({"jobs": [{"name": "x"}]}))] {
-        let refusal = lab.of(BATCH).create("b", bad).await.unwrap_err();
+        let refusal = env.api(BATCH).create("b", bad).await.unwrap_err();
         assert!(
             refusal
                 .to_string()
@@ -258,53 +280,55 @@ async fn needs_exactly_one_source_of_pods(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn starts_without_radix_and_notices_when_it_arrives(lab: Lab) -> Result<()> {
-    let client = lab.cluster.client();
+async fn the_controller_notices_a_radix_deployment_crd_that_is_installed_later(
+    env: TestEnv,
+) -> Result<()> {
+    let client = env.cluster.client();
     manifests::install_crds(&client, &root().join("crds/batch")).await?;
-    let _controller = lab.start(Batch).await?;
-    lab.of(BATCH)
-        .create("b", referring(json!([{"name": "x"}])))
+    let _controller = env.start(Batch).await?;
+    env.api(BATCH)
+        .create("b", batch_from_deployment(json!([{"name": "x"}])))
         .await?;
-    until_invalid_reference(&lab).await?;
+    until_invalid_reference(&env).await?;
     manifests::install_crds(&client, &root().join("e2e/fixtures/radixdeployments.yaml")).await?;
-    lab.of(RADIX_DEPLOYMENT)
-        .create("d", deployment("exit 0"))
+    env.api(RADIX_DEPLOYMENT)
+        .create("d", radix_deployment("exit 0"))
         .await?;
-    lab.of(BATCH).until_is("b", "Complete").await.map(drop)
+    env.api(BATCH).until_is("b", "Complete").await.map(drop)
 }
 
-async fn illegal_and_taken_names_harm_only_their_jobs(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
+async fn an_invalid_or_taken_service_name_affects_only_its_job(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
     let with_port = |jobs| {
         let mut batch = batch(jobs);
         batch["spec"]["template"]["spec"]["containers"][0]["ports"] =
             json!([{"containerPort": 80}]);
         batch
     };
-    let foreign = lab
-        .of(SERVICE)
+    let foreign = env
+        .api(SERVICE)
         .create("b-taken", spec(json!({"ports": [{"port": 1}]})))
         .await?;
     let bad_quantity = json!({"name": "much", "resources": {"limits": {"cpu": "lots"}}});
-    lab.of(BATCH)
+    env.api(BATCH)
         .create(
             "b",
             with_port(json!([{"name": "taken"}, bad_quantity, {"name": "good"}])),
         )
         .await?;
-    lab.of(BATCH)
+    env.api(BATCH)
         .create("run.4535", with_port(json!([{"name": "abcdefgh"}])))
         .await?;
-    let failed = lab.of(BATCH).until_is("run.4535", "Failed").await?;
+    let failed = env.api(BATCH).until_is("run.4535", "Failed").await?;
     assert!(
         failed
             .text("/status/jobStatuses/0/message")
             .contains("Service run.4535-abcdefgh"),
         "{failed}"
     );
-    let mixed = lab
-        .of(BATCH)
-        .until("b", "has run what it can", |b| {
+    let mixed = env
+        .api(BATCH)
+        .until("b", "has run the valid job", |b| {
             phases(b) == ["Waiting", "Failed", "Succeeded"]
         })
         .await?;
@@ -314,30 +338,31 @@ async fn illegal_and_taken_names_harm_only_their_jobs(lab: Lab) -> Result<()> {
             .contains("already exists"),
         "{mixed}"
     );
-    lab.of(SERVICE)
+    env.api(SERVICE)
         .until_all("only the foreign one is left", |all| all.len() == 1)
         .await?;
-    assert_eq!(lab.of(SERVICE).get("b-taken").await?, foreign);
+    assert_eq!(env.api(SERVICE).get("b-taken").await?, foreign);
     Ok(())
 }
 
-async fn a_name_that_another_batch_has_and_a_bad_policy_block_no_stop(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    let batches = lab.of(BATCH);
+async fn a_taken_job_name_and_an_invalid_failure_policy_do_not_block_a_stop(
+    env: TestEnv,
+) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    let batches = env.api(BATCH);
     batches
-        .create("a-b", batch(json!([job("c", IDLE)])))
+        .create("a-b", batch(json!([job("c", IDLE_SCRIPT)])))
         .await?;
-    let theirs = lab
-        .of(JOB)
-        .until_any("it exists", |job| job.name() == "a-b-c")
+    let other_batchs_job = env
+        .api(JOB)
+        .until_any("the Job exists", |job| job.name() == "a-b-c")
         .await?;
     let on_success =
         json!({"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [0]}}]});
-    let mut jobs =
-        json!([{"name": "b-c"}, {"name": "zero", "failurePolicy": on_success}, job("last", IDLE)]);
+    let mut jobs = json!([{"name": "b-c"}, {"name": "zero", "failurePolicy": on_success}, job("last", IDLE_SCRIPT)]);
     batches.create("a", batch(jobs.clone())).await?;
     batches
-        .until("a", "runs what it can", |b| {
+        .until("a", "runs the valid job", |b| {
             phases(b) == ["Waiting", "Failed", "Running"]
         })
         .await?;
@@ -345,29 +370,31 @@ async fn a_name_that_another_batch_has_and_a_bad_policy_block_no_stop(lab: Lab) 
     jobs[2]["stop"] = json!(true);
     batches.patch("a", spec(json!({"jobs": jobs}))).await?;
     let stopped = batches
-        .until("a", "has stopped", |b| {
+        .until("a", "has stopped the last job", |b| {
             phases(b) == ["Waiting", "Failed", "Stopped"]
         })
         .await?;
     assert_eq!(stopped.text("/status/jobStatuses/0/reason"), "JobRefused");
     assert_eq!(
-        lab.of(JOB).get("a-b-c").await?.at("/metadata/uid"),
-        theirs.at("/metadata/uid")
+        env.api(JOB).get("a-b-c").await?.at("/metadata/uid"),
+        other_batchs_job.at("/metadata/uid")
     );
     Ok(())
 }
 
-async fn keeps_its_phase_and_times_between_attempts(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    let mut history = lab.of(BATCH).history().await?;
+async fn a_job_keeps_its_phase_and_start_time_between_attempts(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    let mut history = env.api(BATCH).history().await?;
     let mut retried = job("x", "sleep 2; exit 3");
     retried["backoffLimit"] = json!(1);
-    lab.of(BATCH).create("b", batch(json!([retried]))).await?;
-    let has_both = |b: &Value| {
+    env.api(BATCH).create("b", batch(json!([retried]))).await?;
+    let has_two_failed_attempts = |b: &Value| {
         b.is("Failed") && b.text("/status/jobStatuses/0/podStatuses/1/phase") == "Failed"
     };
     let states = history
-        .until("two failed attempts", |all| all.iter().any(has_both))
+        .until("two attempts have failed", |all| {
+            all.iter().any(has_two_failed_attempts)
+        })
         .await?
         .concat();
     let begun: Vec<_> = states
@@ -396,13 +423,13 @@ async fn keeps_its_phase_and_times_between_attempts(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn gives_up_at_its_time_limits_and_is_then_deleted(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    let batches = lab.of(BATCH);
+async fn a_batch_fails_at_its_timeouts_and_is_deleted_after_its_ttl(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    let batches = env.api(BATCH);
     batches
         .create(
             "b",
-            batch(json!([{"name": "stuck", "image": images::MISSING}, job("long", IDLE)])),
+            batch(json!([{"name": "stuck", "image": images::MISSING}, job("long", IDLE_SCRIPT)])),
         )
         .await?;
     let is_stuck = |b: &Value| {
@@ -418,7 +445,7 @@ async fn gives_up_at_its_time_limits_and_is_then_deleted(lab: Lab) -> Result<()>
         .patch("b", spec(json!({"startTimeoutSeconds": 1})))
         .await?;
     batches
-        .until("b", "has given one up", |b| {
+        .until("b", "has failed the stuck job", |b| {
             phases(b) == ["Failed", "Running"]
         })
         .await?;
@@ -430,7 +457,7 @@ async fn gives_up_at_its_time_limits_and_is_then_deleted(lab: Lab) -> Result<()>
         [0, 1].map(|job| failed.list("/status/jobStatuses")[job].text("/reason")),
         ["StartTimeout", "DeadlineExceeded"]
     );
-    lab.of(POD)
+    env.api(POD)
         .until_all("none is left", <[Value]>::is_empty)
         .await?;
     batches

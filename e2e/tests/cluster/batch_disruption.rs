@@ -1,7 +1,11 @@
 //! Tests of jobs whose pods are evicted, preempted or deleted.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`. An attempt is one pod of a
+//! job.
 
 use anyhow::Result;
-use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, root};
+use drover_e2e::{Binary::Batch, Json, TestEnv, cases, fixtures::*, kinds::*, manifests, root};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, EvictParams};
@@ -17,9 +21,9 @@ cases! {
         a_pod_that_is_deleted_after_its_success_has_succeeded,
     ],
     Namespace: [
-        a_job_of_the_last_release_does_not_succeed_by_an_eviction,
+        an_evicted_job_of_the_last_release_is_not_reported_as_succeeded,
         a_job_of_the_last_release_is_replaced_despite_a_misspelt_field,
-        a_preempted_job_says_so,
+        a_preempted_job_reports_the_preemption,
         a_job_that_is_deleted_before_its_result_is_recorded_does_not_run_again,
         no_pod_outlives_its_batch,
     ],
@@ -38,65 +42,69 @@ fn entry<'a>(batch: &'a Value, job: &str) -> &'a Value {
         .unwrap_or(&Value::Null)
 }
 
-fn with(mut job: Value, field: &str, value: Value) -> Value {
+fn with_field(mut job: Value, field: &str, value: Value) -> Value {
     job[field] = value;
     job
 }
 
-async fn running_pod(lab: &Lab, job: &str) -> Result<Value> {
+async fn running_pod(env: &TestEnv, job: &str) -> Result<Value> {
     let is_running = |pod: &Value| {
         pod.label("radix-batch-job-name") == job && pod.is("Ready") && !pod.is_terminating()
     };
-    lab.of(POD)
+    env.api(POD)
         .until_any(&format!("a running pod of {job}"), is_running)
         .await
 }
 
-async fn evict(lab: &Lab, pod: &Value) -> Result<()> {
-    let pods = Api::<Pod>::namespaced(lab.cluster.client(), &lab.namespace);
+async fn evict(env: &TestEnv, pod: &Value) -> Result<()> {
+    let pods = Api::<Pod>::namespaced(env.cluster.client(), &env.namespace);
     pods.evict(pod.name(), &EvictParams::default()).await?;
     Ok(())
 }
 
 /// Whether the job has ended, or runs its second pod.
-fn has_reacted(entry: &Value) -> bool {
+fn has_ended_or_runs_again(entry: &Value) -> bool {
     ["Failed", "Succeeded"].contains(&entry.text("/phase"))
         || (entry["phase"] == "Running" && entry.text("/podStatuses/1/phase") == "Running")
 }
 
-async fn until_all_have_reacted(lab: &Lab) -> Result<Value> {
-    let all_have =
-        |b: &Value| !phases(b).is_empty() && b.list("/status/jobStatuses").iter().all(has_reacted);
-    lab.of(BATCH)
-        .until("b", "has ended each job or run it again", all_have)
+async fn until_each_job_ends_or_runs_again(env: &TestEnv) -> Result<Value> {
+    let is_true_of_all = |b: &Value| {
+        !phases(b).is_empty()
+            && b.list("/status/jobStatuses")
+                .iter()
+                .all(has_ended_or_runs_again)
+    };
+    env.api(BATCH)
+        .until("b", "has ended each job or run it again", is_true_of_all)
         .await
 }
 
-async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
+async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
     let jobs = json!([
         job("zero", EXITS_WITH_0),
         job("term", EXITS_WITH_143),
-        with(job("zero-safe", EXITS_WITH_0), "safeToRestart", json!(true)),
-        with(
+        with_field(job("zero-safe", EXITS_WITH_0), "safeToRestart", json!(true)),
+        with_field(
             job("term-safe", EXITS_WITH_143),
             "safeToRestart",
             json!(true)
         ),
-        with(job("zero-retry", EXITS_WITH_0), "backoffLimit", json!(1)),
-        with(job("term-retry", EXITS_WITH_143), "backoffLimit", json!(1)),
+        with_field(job("zero-retry", EXITS_WITH_0), "backoffLimit", json!(1)),
+        with_field(job("term-retry", EXITS_WITH_143), "backoffLimit", json!(1)),
     ]);
-    let mut pods = lab.of(POD).history().await?;
-    lab.of(BATCH).create("b", batch(jobs.clone())).await?;
+    let mut pods = env.api(POD).history().await?;
+    env.api(BATCH).create("b", batch(jobs.clone())).await?;
     let mut evicted = Vec::new();
     for job in jobs.list("") {
-        let pod = running_pod(&lab, job.text("/name")).await?;
-        lab.first_line(pod.name()).await?;
-        evict(&lab, &pod).await?;
+        let pod = running_pod(&env, job.text("/name")).await?;
+        env.first_line(pod.name()).await?;
+        evict(&env, &pod).await?;
         evicted.push(pod);
     }
 
-    let after = until_all_have_reacted(&lab).await?;
+    let after = until_each_job_ends_or_runs_again(&env).await?;
     assert_eq!(
         phases(&after),
         [
@@ -142,63 +150,65 @@ async fn an_evicted_job_fails_or_runs_again_whatever_its_exit_code(lab: Lab) -> 
     Ok(())
 }
 
-async fn a_disruption_is_recorded_even_if_the_controller_was_down(lab: Lab) -> Result<()> {
-    let mut controller = lab.start(Batch).await?;
-    let safe = with(job("safe", EXITS_WITH_0), "safeToRestart", json!(true));
+async fn a_disruption_is_recorded_even_if_the_controller_was_down(env: TestEnv) -> Result<()> {
+    let mut controller = env.start(Batch).await?;
+    let safe = with_field(job("safe", EXITS_WITH_0), "safeToRestart", json!(true));
     let jobs = json!([
         job("evicted", EXITS_WITH_0),
         job("deleted", EXITS_WITH_0),
         safe
     ]);
-    lab.of(BATCH).create("b", batch(jobs)).await?;
-    lab.of(BATCH)
+    env.api(BATCH).create("b", batch(jobs)).await?;
+    env.api(BATCH)
         .until("b", "runs", |b| phases(b) == ["Running"; 3])
         .await?;
     controller.stop().await?;
     for job in ["evicted", "deleted", "safe"] {
-        let pod = running_pod(&lab, job).await?;
-        lab.first_line(pod.name()).await?;
+        let pod = running_pod(&env, job).await?;
+        env.first_line(pod.name()).await?;
         if job == "deleted" {
-            lab.of(POD).delete(pod.name()).await?
+            env.api(POD).delete(pod.name()).await?
         } else {
-            evict(&lab, &pod).await?
+            evict(&env, &pod).await?
         }
     }
-    lab.of(JOB)
-        .until_all("Kubernetes takes all for complete", |all| {
+    env.api(JOB)
+        .until_all("the Job controller has marked all as Complete", |all| {
             all.iter().all(|job| job.is("Complete"))
         })
         .await?;
-    let is_removed = |pod: &Value| pod.at("/metadata/deletionGracePeriodSeconds") == 0;
-    lab.of(POD)
-        .until_all("the kubelet is done with all", |all| {
-            all.iter().all(is_removed)
+    let is_stopped = |pod: &Value| pod.at("/metadata/deletionGracePeriodSeconds") == 0;
+    env.api(POD)
+        .until_all("the kubelet has stopped all", |all| {
+            all.iter().all(is_stopped)
         })
         .await?;
 
-    let _controller = lab.start(Batch).await?;
-    let after = until_all_have_reacted(&lab).await?;
+    let _controller = env.start(Batch).await?;
+    let after = until_each_job_ends_or_runs_again(&env).await?;
     assert_eq!(phases(&after), ["Failed", "Failed", "Running"]);
     assert_eq!(
         ["evicted", "deleted"].map(|job| entry(&after, job).text("/reason")),
         [EVICTED, "PodDeleted"]
     );
-    lab.of(POD)
+    env.api(POD)
         .until_all("only the new pod is left", |all| all.len() == 1)
         .await
         .map(drop)
 }
 
-async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
+async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(
+    env: TestEnv,
+) -> Result<()> {
+    let _controller = env.start(Batch).await?;
     let fails_on_request = "trap 'exit 143' TERM; echo started; until [ -e /dev/shm/fail ]; do sleep 0.2; done; exit 3";
-    let retried = |name| with(job(name, fails_on_request), "backoffLimit", json!(1));
+    let retried = |name| with_field(job(name, fails_on_request), "backoffLimit", json!(1));
     let policy = json!({"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [143]}}]});
     let jobs = json!([
-        with(retried("evicted"), "failurePolicy", policy),
+        with_field(retried("evicted"), "failurePolicy", policy),
         retried("deleted")
     ]);
-    lab.of(BATCH).create("b", batch(jobs)).await?;
+    env.api(BATCH).create("b", batch(jobs)).await?;
 
     let disrupt_and_fail_twice = async |job: &str| {
         for attempt in 0..3 {
@@ -207,8 +217,8 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: L
                 entry["phase"] == "Failed"
                     || entry.text(&format!("/podStatuses/{attempt}/phase")) == "Running"
             };
-            let batch = lab
-                .of(BATCH)
+            let batch = env
+                .api(BATCH)
                 .until("b", "runs the next attempt", has_attempt)
                 .await?;
             assert_ne!(
@@ -216,15 +226,15 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: L
                 "Failed",
                 "before attempt {attempt}: {batch}"
             );
-            let pod = lab
-                .of(POD)
+            let pod = env
+                .api(POD)
                 .get(entry(&batch, job).text(&format!("/podStatuses/{attempt}/name")))
                 .await?;
-            lab.first_line(pod.name()).await?;
+            env.first_line(pod.name()).await?;
             match (attempt, job) {
-                (0, "evicted") => evict(&lab, &pod).await?,
-                (0, _) => lab.of(POD).delete(pod.name()).await?,
-                _ => drop(lab.exec(pod.name(), "c", "touch /dev/shm/fail").await?),
+                (0, "evicted") => evict(&env, &pod).await?,
+                (0, _) => env.api(POD).delete(pod.name()).await?,
+                _ => drop(env.exec(pod.name(), "c", "touch /dev/shm/fail").await?),
             }
         }
         anyhow::Ok(())
@@ -233,7 +243,7 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: L
         disrupt_and_fail_twice("evicted"),
         disrupt_and_fail_twice("deleted")
     )?;
-    let failed = lab.of(BATCH).until_is("b", "Failed").await?;
+    let failed = env.api(BATCH).until_is("b", "Failed").await?;
     for entry in failed.list("/status/jobStatuses") {
         let seen = (
             entry.text("/reason"),
@@ -246,66 +256,69 @@ async fn a_disruption_uses_up_no_attempt_and_overrides_the_failure_policy(lab: L
 }
 
 /// Starts a job, and lets the job succeed while the controller is down.
-async fn succeed_unobserved(lab: &Lab) -> Result<Value> {
-    let mut controller = lab.start(Batch).await?;
+async fn succeed_while_the_controller_is_down(env: &TestEnv) -> Result<Value> {
+    let mut controller = env.start(Batch).await?;
     let quota = spec(json!({"hard": {"pods": "0"}}));
-    lab.of(QUOTA).create("q", quota).await?;
-    lab.of(QUOTA)
-        .until("q", "applies", |quota| quota.at("/status/hard").is_object())
+    env.api(QUOTA).create("q", quota).await?;
+    env.api(QUOTA)
+        .until("q", "is enforced", |quota| {
+            quota.at("/status/hard").is_object()
+        })
         .await?;
-    lab.of(BATCH)
+    env.api(BATCH)
         .create("b", batch(json!([{"name": "x", "safeToRestart": true}])))
         .await?;
-    lab.of(JOB).until("b-x", "exists", |_| true).await?;
+    env.api(JOB).until("b-x", "exists", |_| true).await?;
     controller.stop().await?;
-    lab.of(QUOTA).delete("q").await?;
-    lab.of(JOB).until_is("b-x", "Complete").await?;
-    Ok(lab.of(POD).all().await?.remove(0))
+    env.api(QUOTA).delete("q").await?;
+    env.api(JOB).until_is("b-x", "Complete").await?;
+    Ok(env.api(POD).all().await?.remove(0))
 }
 
-async fn assert_succeeds_with(lab: &Lab, pod: &Value) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    let done = lab.of(BATCH).until_is("b", "Finished").await?;
+/// Starts the controller, and checks that the job succeeds with `pod` as its only attempt.
+async fn assert_succeeds_with(env: &TestEnv, pod: &Value) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    let done = env.api(BATCH).until_is("b", "Finished").await?;
     let attempts = entry(&done, "x").list("/podStatuses");
     assert!(
         done.is("Complete") && matches!(attempts, [only] if only["name"] == pod.name()),
         "{done}"
     );
-    lab.of(POD)
+    env.api(POD)
         .until_all("none is left", <[Value]>::is_empty)
         .await
         .map(drop)
 }
 
-async fn a_pod_that_is_deleted_after_its_success_has_succeeded(lab: Lab) -> Result<()> {
-    let pod = succeed_unobserved(&lab).await?;
-    evict(&lab, &pod).await?;
-    assert_succeeds_with(&lab, &pod).await
+async fn a_pod_that_is_deleted_after_its_success_has_succeeded(env: TestEnv) -> Result<()> {
+    let pod = succeed_while_the_controller_is_down(&env).await?;
+    evict(&env, &pod).await?;
+    assert_succeeds_with(&env, &pod).await
 }
 
 async fn a_job_that_is_deleted_before_its_result_is_recorded_does_not_run_again(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
-    let pod = succeed_unobserved(&lab).await?;
-    lab.of(JOB).delete("b-x").await?;
-    lab.of(POD)
+    let pod = succeed_while_the_controller_is_down(&env).await?;
+    env.api(JOB).delete("b-x").await?;
+    env.api(POD)
         .until_all("it is being deleted", |all| {
             all.iter().all(Json::is_terminating)
         })
         .await?;
-    assert_succeeds_with(&lab, &pod).await
+    assert_succeeds_with(&env, &pod).await
 }
 
-/// Creates the batch `b`, and creates its Jobs as the last release did.
-async fn create_as_the_last_release(lab: &Lab, template: Value, jobs: Value) -> Result<()> {
-    let batch = lab
-        .of(BATCH)
+/// Creates the batch `b`, and creates its Jobs as Drover's last release did.
+async fn create_as_the_last_release(env: &TestEnv, template: Value, jobs: Value) -> Result<()> {
+    let batch = env
+        .api(BATCH)
         .create("b", spec(json!({"template": template, "jobs": jobs})))
         .await?;
     let owner = json!({"apiVersion": BATCH.api_version, "kind": BATCH.name, "name": "b", "uid": batch.uid(), "controller": true});
     for job in jobs.list("") {
         let labels = json!({"radix-batch-name": "b", "radix-batch-job-name": job["name"]});
-        let mut template = running("trap 'exit 0' TERM; sleep inf & wait");
+        let mut template = pod_running("trap 'exit 0' TERM; sleep inf & wait");
         template["metadata"] = json!({"labels": labels});
         template["spec"]["restartPolicy"] = json!("Never");
         let backoff_limit = job["backoffLimit"].as_i64().unwrap_or(0);
@@ -313,31 +326,35 @@ async fn create_as_the_last_release(lab: &Lab, template: Value, jobs: Value) -> 
             "metadata": {"labels": labels, "annotations": {"drover.dev/restart": ""}, "ownerReferences": [owner]},
             "spec": {"backoffLimit": backoff_limit, "podReplacementPolicy": "Failed", "template": template},
         });
-        lab.of(JOB)
+        env.api(JOB)
             .create(&format!("b-{}", job.text("/name")), made)
             .await?;
     }
     Ok(())
 }
 
-async fn a_job_of_the_last_release_is_replaced_despite_a_misspelt_field(lab: Lab) -> Result<()> {
-    let mut misspelt = running("exit 0");
+async fn a_job_of_the_last_release_is_replaced_despite_a_misspelt_field(
+    env: TestEnv,
+) -> Result<()> {
+    let mut misspelt = pod_running("exit 0");
     misspelt["spec"]["containers"][0]["comand"] = json!(["true"]);
     create_as_the_last_release(
-        &lab,
+        &env,
         misspelt,
         json!([{"name": "x", "safeToRestart": true}]),
     )
     .await?;
-    let pod = running_pod(&lab, "x").await?;
-    let _controller = lab.start(Batch).await?;
-    lab.of(BATCH)
-        .until("b", "is taken over", |b| phases(b) == ["Running"])
+    let pod = running_pod(&env, "x").await?;
+    let _controller = env.start(Batch).await?;
+    env.api(BATCH)
+        .until("b", "reports the existing Jobs as running", |b| {
+            phases(b) == ["Running"]
+        })
         .await?;
-    evict(&lab, &pod).await?;
-    let done = lab
-        .of(BATCH)
-        .until("b", "has a verdict", |b| {
+    evict(&env, &pod).await?;
+    let done = env
+        .api(BATCH)
+        .until("b", "is Stalled or Finished", |b| {
             b.is("Stalled") || b.is("Finished")
         })
         .await?;
@@ -348,35 +365,37 @@ async fn a_job_of_the_last_release_is_replaced_despite_a_misspelt_field(lab: Lab
     Ok(())
 }
 
-async fn a_job_of_the_last_release_does_not_succeed_by_an_eviction(lab: Lab) -> Result<()> {
+async fn an_evicted_job_of_the_last_release_is_not_reported_as_succeeded(
+    env: TestEnv,
+) -> Result<()> {
     let jobs =
         json!([{"name": "before"}, {"name": "after"}, {"name": "retried", "backoffLimit": 1}]);
-    create_as_the_last_release(&lab, idle(), jobs).await?;
+    create_as_the_last_release(&env, idle_pod(), jobs).await?;
     let (after, retried) = (
-        running_pod(&lab, "after").await?,
-        running_pod(&lab, "retried").await?,
+        running_pod(&env, "after").await?,
+        running_pod(&env, "retried").await?,
     );
-    let before = running_pod(&lab, "before").await?;
-    evict(&lab, &before).await?;
-    lab.of(POD).until_gone(before.name()).await?;
+    let before = running_pod(&env, "before").await?;
+    evict(&env, &before).await?;
+    env.api(POD).until_gone(before.name()).await?;
 
-    let mut controller = lab.start(Batch).await?;
-    lab.of(BATCH)
-        .until("b", "is taken over", |b| {
+    let mut controller = env.start(Batch).await?;
+    env.api(BATCH)
+        .until("b", "reports the existing Jobs as running", |b| {
             phases(b).ends_with(&["Running"; 2])
         })
         .await?;
     controller.stop().await?;
-    evict(&lab, &after).await?;
-    evict(&lab, &retried).await?;
-    lab.of(JOB)
-        .until_all("Kubernetes takes all for complete", |all| {
+    evict(&env, &after).await?;
+    evict(&env, &retried).await?;
+    env.api(JOB)
+        .until_all("the Job controller has marked all as Complete", |all| {
             all.iter().all(|job| job.is("Complete"))
         })
         .await?;
 
-    let _controller = lab.start(Batch).await?;
-    let ended = until_all_have_reacted(&lab).await?;
+    let _controller = env.start(Batch).await?;
+    let ended = until_each_job_ends_or_runs_again(&env).await?;
     assert_eq!(phases(&ended), ["Failed", "Failed", "Running"]);
     assert_eq!(
         ["before", "after"].map(|job| entry(&ended, job).text("/reason")),
@@ -385,25 +404,25 @@ async fn a_job_of_the_last_release_does_not_succeed_by_an_eviction(lab: Lab) -> 
     Ok(())
 }
 
-async fn a_preempted_job_says_so(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    lab.of(BATCH)
+async fn a_preempted_job_reports_the_preemption(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    env.api(BATCH)
         .create("b", batch(json!([job("x", EXITS_WITH_0)])))
         .await?;
-    let pod = running_pod(&lab, "x").await?;
+    let pod = running_pod(&env, "x").await?;
     // The test takes the scheduler's two steps itself. A real preemption would need a full node,
     // and other tests share the node.
     let mut conditions = pod.list("/status/conditions").to_vec();
     conditions.push(json!({"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": "to make room", "lastTransitionTime": Timestamp::now().to_string()}));
-    lab.of(POD)
+    env.api(POD)
         .patch_subresource(
             pod.name(),
             "status",
             json!({"status": {"conditions": conditions}}),
         )
         .await?;
-    lab.of(POD).delete(pod.name()).await?;
-    let done = lab.of(BATCH).until_is("b", "Finished").await?;
+    env.api(POD).delete(pod.name()).await?;
+    let done = env.api(BATCH).until_is("b", "Finished").await?;
     assert_eq!(
         (phases(&done), entry(&done, "x").text("/reason")),
         (vec!["Failed"], "PreemptionByScheduler")
@@ -415,66 +434,66 @@ async fn a_preempted_job_says_so(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn no_pod_outlives_its_batch(lab: Lab) -> Result<()> {
-    let mut controller = lab.start(Batch).await?;
+async fn no_pod_outlives_its_batch(env: TestEnv) -> Result<()> {
+    let mut controller = env.start(Batch).await?;
     for name in ["attended", "unattended", "recreated"] {
-        lab.of(BATCH)
-            .create(name, batch(json!([job(name, IDLE)])))
+        env.api(BATCH)
+            .create(name, batch(json!([job(name, IDLE_SCRIPT)])))
             .await?;
-        running_pod(&lab, name).await?;
+        running_pod(&env, name).await?;
     }
-    lab.of(BATCH).delete("attended").await?;
-    lab.of(POD)
+    env.api(BATCH).delete("attended").await?;
+    env.api(POD)
         .until_all("two are left", |all| all.len() == 2)
         .await?;
     controller.stop().await?;
-    lab.of(BATCH).delete("unattended").await?;
-    lab.of(BATCH).delete("recreated").await?;
-    lab.of(BATCH)
+    env.api(BATCH).delete("unattended").await?;
+    env.api(BATCH).delete("recreated").await?;
+    env.api(BATCH)
         .create(
             "recreated",
             batch(json!([{"name": "recreated", "stop": true}])),
         )
         .await?;
-    let _controller = lab.start(Batch).await?;
-    lab.of(POD)
+    let _controller = env.start(Batch).await?;
+    env.api(POD)
         .until_all("none is left", <[Value]>::is_empty)
         .await
         .map(drop)
 }
 
 async fn an_evicted_job_runs_again_on_a_crd_that_drops_drovers_status_fields(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
-    let client = lab.cluster.client();
+    let client = env.cluster.client();
     let mut crd = manifests::read(&root().join("crds/batch/radixbatches.yaml"))?.remove(0);
     let status =
         crd.pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties");
-    let drovers = ["conditions", "counts", "reopenTime"];
+    let added_by_drover = ["conditions", "counts", "reopenTime"];
     status
         .unwrap()
         .as_object_mut()
         .unwrap()
-        .retain(|field, _| !drovers.contains(&&**field));
-    let file = lab.cluster.directory().join("pruning-crd.yaml");
+        .retain(|field, _| !added_by_drover.contains(&&**field));
+    let file = env.cluster.directory().join("pruning-crd.yaml");
     std::fs::write(&file, crd.to_string())?;
     manifests::install_crds(&client, &file).await?;
     manifests::install_crds(&client, &root().join("e2e/fixtures/radixdeployments.yaml")).await?;
-    let _controller = lab.start(Batch).await?;
-    let mut deployment = deployment(IDLE);
+    let _controller = env.start(Batch).await?;
+    let mut deployment = radix_deployment(IDLE_SCRIPT);
     deployment["spec"]["jobs"][0]["safeToRestart"] = json!(true);
-    lab.of(RADIX_DEPLOYMENT).create("d", deployment).await?;
-    lab.of(BATCH)
+    env.api(RADIX_DEPLOYMENT).create("d", deployment).await?;
+    env.api(BATCH)
         .create(
             "b",
-            referring(json!([{"name": "x"}, {"name": "y", "safeToRestart": false}])),
+            batch_from_deployment(json!([{"name": "x"}, {"name": "y", "safeToRestart": false}])),
         )
         .await?;
     for job in ["x", "y"] {
-        evict(&lab, &running_pod(&lab, job).await?).await?;
+        evict(&env, &running_pod(&env, job).await?).await?;
     }
     assert_eq!(
-        phases(&until_all_have_reacted(&lab).await?),
+        phases(&until_each_job_ends_or_runs_again(&env).await?),
         ["Running", "Failed"]
     );
     Ok(())

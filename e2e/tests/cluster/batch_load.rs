@@ -1,7 +1,12 @@
 //! Tests of the number of requests that a large batch costs.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`.
 
 use anyhow::Result;
-use drover_e2e::{Binary::Batch, Json, Lab, audit, cases, fixtures::*, kinds::*, manifests, poll};
+use drover_e2e::{
+    Binary::Batch, Json, TestEnv, audit, cases, fixtures::*, kinds::*, manifests, poll,
+};
 use jiff::Timestamp;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -9,24 +14,26 @@ use serde_json::{Value, json};
 use crate::batch::phases;
 
 cases! {
-    OwnControlPlane: [five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop],
+    OwnControlPlane: [five_hundred_jobs_cost_three_writes_each_and_do_not_delay_another_batch],
 }
 
 const JOBS: usize = 500;
 
-async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
+async fn five_hundred_jobs_cost_three_writes_each_and_do_not_delay_another_batch(
+    env: TestEnv,
+) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
     // With one worker, another batch gets a turn only because a reconcile makes a limited number of
     // writes.
-    let controller = lab
+    let controller = env
         .start_with(Batch, &["--max-concurrent-reconciles=1"])
         .await?;
-    let batches = lab.of(BATCH);
-    lab.of(RADIX_DEPLOYMENT)
-        .create("d", deployment("exit 0"))
+    let batches = env.api(BATCH);
+    env.api(RADIX_DEPLOYMENT)
+        .create("d", radix_deployment("exit 0"))
         .await?;
     batches
-        .create("small", batch(json!([job("x", IDLE)])))
+        .create("small", batch(json!([job("x", IDLE_SCRIPT)])))
         .await?;
     batches
         .until("small", "runs", |small| phases(small) == ["Running"])
@@ -39,7 +46,7 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
     batches
         .create(
             "b",
-            referring(
+            batch_from_deployment(
                 (0..JOBS)
                     .map(|n| json!({"name": format!("j{n}")}))
                     .collect(),
@@ -54,12 +61,12 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
         .await?;
     controller.signal(Signal::CONT)?;
     // The test polls the audit log, because a watch of 500 Jobs would cost more CPU than the
-    // controller does. Each tenth has its own timeout, so a busy machine fails the test only if
-    // progress stops.
+    // controller does. Each tenth of the Jobs has its own timeout, so a busy machine fails the test
+    // only if progress stops.
     for count in (1..=10).map(|tenths| JOBS * tenths / 10) {
         let is_reached = || async {
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-            let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
+            let writes = audit::writes(&env.cluster, Batch, &env.namespace)?;
             Ok((writes
                 .iter()
                 .filter(|write| write.starts_with("patch jobs b-"))
@@ -67,11 +74,7 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
                 >= count)
                 .then_some(()))
         };
-        poll(
-            &format!("{count} Jobs to be given their expiry"),
-            is_reached,
-        )
-        .await?;
+        poll(&format!("{count} Jobs to get a TTL"), is_reached).await?;
     }
     let has_its_pod = |entry: &Value| entry.text("/podStatuses/0/phase") == "Succeeded";
     batches
@@ -79,21 +82,21 @@ async fn five_hundred_jobs_cost_three_writes_each_and_hold_up_no_stop(lab: Lab) 
             b.is("Complete") && b.list("/status/jobStatuses").iter().all(has_its_pod)
         })
         .await?;
-    let is_released = || async {
-        let writes = audit::writes(&lab.cluster, Batch, &lab.namespace)?;
-        let releases = writes
+    let has_removed_finalizers = || async {
+        let writes = audit::writes(&env.cluster, Batch, &env.namespace)?;
+        let finalizer_removals = writes
             .iter()
             .filter(|write| write.starts_with("patch pods b-"));
-        Ok((releases.count() >= JOBS).then_some(()))
+        Ok((finalizer_removals.count() >= JOBS).then_some(()))
     };
-    poll("each pod to lose its finalizer", is_released).await?;
+    poll("each pod to lose its finalizer", has_removed_finalizers).await?;
     controller.until_idle_after_reconciles(1.0).await?;
 
-    assert_request_counts(&lab)
+    assert_request_counts(&env)
 }
 
-fn assert_request_counts(lab: &Lab) -> Result<()> {
-    let requests = audit::requests(&lab.cluster, Batch, &lab.namespace)?;
+fn assert_request_counts(env: &TestEnv) -> Result<()> {
+    let requests = audit::requests(&env.cluster, Batch, &env.namespace)?;
     let times = |start: &str| -> Vec<Timestamp> {
         requests
             .iter()
@@ -107,10 +110,10 @@ fn assert_request_counts(lab: &Lab) -> Result<()> {
         times("patch radixbatches/status b "),
     );
     assert_eq!((creates.len(), times("patch jobs b-").len()), (JOBS, JOBS));
-    let releases = requests
+    let finalizer_removals = requests
         .iter()
         .filter(|(_, line)| line.starts_with("patch pods b-") && line.ends_with(" 200"));
-    assert_eq!(releases.count(), JOBS);
+    assert_eq!(finalizer_removals.count(), JOBS);
     assert!(
         times("get ").len() + times("list ").len() < 20,
         "{:?}",

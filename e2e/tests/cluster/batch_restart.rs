@@ -1,4 +1,8 @@
 //! Tests of stopping and restarting single jobs.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`. A job runs once for each
+//! value of its field `restart`.
 
 use std::{collections::HashSet, process::Stdio};
 
@@ -6,7 +10,7 @@ use anyhow::Result;
 use drover_cluster::images;
 use drover_e2e::{
     Binary::Batch,
-    Json, Lab, cases,
+    Json, TestEnv, cases,
     faults::{Fault, Proxy},
     fixtures::*,
     kinds::*,
@@ -19,56 +23,62 @@ use crate::batch::phases;
 cases! {
     Namespace: [a_corrected_image_and_a_restart_recover_a_job],
     Kubelet: [a_new_run_waits_for_the_old_pod],
-    Local: [one_value_gives_one_run_whatever_fails, a_stop_that_precedes_the_jobs_watch_event_leaves_nothing],
+    Local: [
+        one_restart_value_gives_one_run_despite_failed_writes_and_a_crash,
+        a_stop_deletes_a_job_that_the_watch_has_not_delivered_yet,
+    ],
     LocalKubelet: [the_example_fails_until_its_one_bad_job_is_restarted],
 }
 
-async fn set_jobs(lab: &Lab, jobs: Value) -> Result<Value> {
-    lab.of(BATCH).patch("b", spec(json!({"jobs": jobs}))).await
+async fn set_jobs(env: &TestEnv, jobs: Value) -> Result<Value> {
+    env.api(BATCH).patch("b", spec(json!({"jobs": jobs}))).await
 }
 
-async fn a_corrected_image_and_a_restart_recover_a_job(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    lab.of(BATCH)
+async fn a_corrected_image_and_a_restart_recover_a_job(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    env.api(BATCH)
         .create("b", batch(json!([{"name": "x", "image": images::MISSING}])))
         .await?;
-    let says_why = |b: &Value| {
+    let reports_pull_error = |b: &Value| {
         b.text("/status/jobStatuses/0/podStatuses/0/reason") == "ImagePullBackOff"
             && phases(b) == ["Active"]
     };
-    let stuck = lab
-        .of(BATCH)
-        .until("b", "says why it is stuck", says_why)
+    let stuck = env
+        .api(BATCH)
+        .until("b", "reports the image pull error", reports_pull_error)
         .await?;
     assert_eq!(
         stuck.text("/status/jobStatuses/0/podStatuses/0/phase"),
         "Pending"
     );
-    set_jobs(&lab, json!([{"name": "x", "restart": "1"}])).await?;
+    set_jobs(&env, json!([{"name": "x", "restart": "1"}])).await?;
     let has_run = |b: &Value| {
         b.is("Complete") && b.text("/status/jobStatuses/0/podStatuses/0/image") == images::NEW
     };
-    lab.of(BATCH)
+    env.api(BATCH)
         .until("b", "has run the new image", has_run)
         .await
         .map(drop)
 }
 
-async fn a_new_run_waits_for_the_old_pod(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
+async fn a_new_run_waits_for_the_old_pod(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
     // The job ignores SIGTERM, so its pod takes the whole grace period and then fails.
     let mut slow = batch(json!([job("x", "sleep inf")]));
     slow["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = json!(5);
-    lab.of(BATCH).create("b", slow).await?;
-    lab.of(BATCH)
+    env.api(BATCH).create("b", slow).await?;
+    env.api(BATCH)
         .until("b", "runs", |b| phases(b) == ["Running"])
         .await?;
-    let (mut pods, mut batches) = (lab.of(POD).history().await?, lab.of(BATCH).history().await?);
+    let (mut pods, mut batches) = (
+        env.api(POD).history().await?,
+        env.api(BATCH).history().await?,
+    );
     let old = pods.latest().remove(0);
-    set_jobs(&lab, json!([{"name": "x", "restart": "1"}])).await?;
+    set_jobs(&env, json!([{"name": "x", "restart": "1"}])).await?;
 
     for state in pods
-        .until("the new one has run", |all| {
+        .until("the new pod has succeeded", |all| {
             all.iter()
                 .any(|pod| pod.text("/status/phase") == "Succeeded")
         })
@@ -104,18 +114,21 @@ async fn a_new_run_waits_for_the_old_pod(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
+async fn one_restart_value_gives_one_run_despite_failed_writes_and_a_crash(
+    env: TestEnv,
+) -> Result<()> {
     const JOBS: usize = 12;
-    let proxy = Proxy::start(&lab).await?;
+    let proxy = Proxy::start(&env).await?;
     let mut controller = proxy.spawn(Batch, &[])?;
     let jobs = |restart: &str| {
         (0..JOBS)
             .map(|n| json!({"name": format!("j{n}"), "restart": restart, "command": ["sh", "-c", "exit 1"]}))
             .collect()
     };
-    let mut history = lab.of(JOB).history().await?;
-    lab.of(BATCH).create("b", batch(jobs(""))).await?;
-    // After the deletes come three refused status writes, one that is stored, and the first new Job.
+    let mut history = env.api(JOB).history().await?;
+    env.api(BATCH).create("b", batch(jobs(""))).await?;
+    // After the deletes come three refused status writes, one that is stored, and the first new
+    // Job.
     let faults = [Fault::Answer(500), Fault::Answer(500), Fault::Answer(500)]
         .into_iter()
         .zip(JOBS..)
@@ -133,26 +146,26 @@ async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
                     .map(|(fault, write)| (write, fault))
                     .collect::<Vec<_>>(),
             );
-            set_jobs(&lab, jobs(restart)).await?;
+            set_jobs(&env, jobs(restart)).await?;
             controller.exit().await?;
             controller = proxy.spawn(Batch, &[])?;
         }
-        set_jobs(&lab, jobs(restart)).await?;
+        set_jobs(&env, jobs(restart)).await?;
         let is_recorded = |entry: &Value| {
             entry.text("/restart") == restart && entry.text("/podStatuses/0/phase") == "Failed"
         };
-        lab.of(BATCH)
+        env.api(BATCH)
             .until("b", "has failed again", |b| {
                 b.is("Failed") && b.list("/status/jobStatuses").iter().all(is_recorded)
             })
             .await?;
-        let is_over = |job: &Value| {
+        let has_ttl = |job: &Value| {
             job.annotation("drover.dev/restart") == restart
                 && job.at("/spec/ttlSecondsAfterFinished").is_number()
         };
         let seen = history
-            .until("all may expire", |all| {
-                all.len() == JOBS && all.iter().all(is_over)
+            .until("all have a TTL", |all| {
+                all.len() == JOBS && all.iter().all(has_ttl)
             })
             .await?
             .concat();
@@ -162,54 +175,54 @@ async fn one_value_gives_one_run_whatever_fails(lab: Lab) -> Result<()> {
         );
         controller.until_idle_after_reconciles(1.0).await?;
     }
-    let met: Vec<_> = proxy
+    let faulted_resources: Vec<_> = proxy
         .requests()
         .iter()
         .filter(|request| request.fault.is_some())
         .map(|request| request.resource().to_owned())
         .collect();
     assert_eq!(
-        met,
+        faulted_resources,
         ["radixbatches", "radixbatches", "radixbatches", "jobs"]
     );
     Ok(())
 }
 
-async fn a_stop_that_precedes_the_jobs_watch_event_leaves_nothing(lab: Lab) -> Result<()> {
-    let proxy = Proxy::start(&lab).await?;
+async fn a_stop_deletes_a_job_that_the_watch_has_not_delivered_yet(env: TestEnv) -> Result<()> {
+    let proxy = Proxy::start(&env).await?;
     proxy.schedule(&[(0, Fault::HoldWatch("jobs"))]);
     let _controller = proxy.spawn(Batch, &[])?;
-    lab.of(BATCH)
-        .create("b", batch(json!([job("x", IDLE)])))
+    env.api(BATCH)
+        .create("b", batch(json!([job("x", IDLE_SCRIPT)])))
         .await?;
-    lab.of(JOB).until("b-x", "exists", |_| true).await?;
-    set_jobs(&lab, json!([{"name": "x", "stop": true}])).await?;
-    let stopped = lab.of(BATCH).until_is("b", "Finished").await?;
+    env.api(JOB).until("b-x", "exists", |_| true).await?;
+    set_jobs(&env, json!([{"name": "x", "stop": true}])).await?;
+    let stopped = env.api(BATCH).until_is("b", "Finished").await?;
     assert!(
         phases(&stopped) == ["Stopped"] && stopped.at("/status/jobStatuses/0/endTime").is_string(),
         "{stopped}"
     );
-    lab.of(JOB).until_gone("b-x").await?;
-    lab.of(POD)
+    env.api(JOB).until_gone("b-x").await?;
+    env.api(POD)
         .until_all("none is left", <[Value]>::is_empty)
         .await
         .map(drop)
 }
 
-async fn the_example_fails_until_its_one_bad_job_is_restarted(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    let mut history = lab.of(POD).history().await?;
-    lab.apply(manifests::read(
+async fn the_example_fails_until_its_one_bad_job_is_restarted(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    let mut history = env.api(POD).history().await?;
+    env.apply(manifests::read(
         &root().join("examples/batch-restart.yaml"),
     )?)
     .await?;
     let kubectl = |args: &[&str]| {
-        let mut command = tokio::process::Command::new(lab.cluster.kubectl().unwrap());
+        let mut command = tokio::process::Command::new(env.cluster.kubectl().unwrap());
         command
-            .env("KUBECONFIG", lab.cluster.kubeconfig())
-            .env("HOME", lab.cluster.directory());
+            .env("KUBECONFIG", env.cluster.kubeconfig())
+            .env("HOME", env.cluster.directory());
         command
-            .args(["--namespace", &lab.namespace])
+            .args(["--namespace", &env.namespace])
             .args(args)
             .stdout(Stdio::piped())
             .kill_on_drop(true)
@@ -222,8 +235,8 @@ async fn the_example_fails_until_its_one_bad_job_is_restarted(lab: Lab) -> Resul
         "radixbatch/halves",
     ])?;
 
-    let failed = lab.of(BATCH).until_is("halves", "Failed").await?;
-    let before = lab.of(JOB).all().await?;
+    let failed = env.api(BATCH).until_is("halves", "Failed").await?;
+    let before = env.api(JOB).all().await?;
     assert_eq!(
         (
             phases(&failed)[12],
@@ -255,7 +268,7 @@ async fn the_example_fails_until_its_one_bad_job_is_restarted(lab: Lab) -> Resul
             .success()
     );
     assert!(waiting.wait().await?.success());
-    let after = lab.of(JOB).all().await?;
+    let after = env.api(JOB).all().await?;
     assert_eq!(
         after
             .iter()
@@ -283,7 +296,7 @@ async fn the_example_fails_until_its_one_bad_job_is_restarted(lab: Lab) -> Resul
         .filter(|pod| has_succeeded(pod))
         .zip(1..)
     {
-        assert_eq!(lab.first_line(pod.name()).await?, half.to_string());
+        assert_eq!(env.first_line(pod.name()).await?, half.to_string());
     }
     Ok(())
 }

@@ -1,7 +1,12 @@
 //! Tests of mistakes in a batch's spec.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`.
 
 use anyhow::Result;
-use drover_e2e::{Binary::Batch, Json, Lab, cases, fixtures::*, kinds::*, manifests, poll, root};
+use drover_e2e::{
+    Binary::Batch, Json, TestEnv, cases, fixtures::*, kinds::*, manifests, poll, root,
+};
 use serde_json::{Value, json};
 
 use crate::batch::phases;
@@ -10,26 +15,30 @@ cases! {
     Namespace: [
         a_misspelt_field_stalls_the_batch_until_it_is_corrected,
         a_wrong_value_in_the_template_fails_no_job,
-        a_misspelt_field_ends_no_running_job_and_blocks_no_stop,
-        the_api_server_refuses_what_can_never_work,
+        a_misspelt_field_neither_ends_a_running_job_nor_blocks_a_stop,
+        the_api_server_refuses_invalid_jobs,
     ],
     OwnControlPlane: [a_stored_batch_with_bad_names_can_be_updated_and_deleted],
 }
 
-/// A patch that gives the template's container `field`.
+/// Returns a patch that gives the template's container `field`.
 fn container_with(field: &str, value: Value) -> Value {
-    let mut template = running("exit 0");
+    let mut template = pod_running("exit 0");
     template["spec"]["containers"][0][field] = value;
     spec(json!({"template": template}))
 }
 
-async fn stalls_until_corrected(lab: &Lab, mut faulty: Value, blamed: &str) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
+async fn assert_stalled_until_corrected(
+    env: &TestEnv,
+    mut faulty: Value,
+    expected_part: &str,
+) -> Result<()> {
+    let _controller = env.start(Batch).await?;
     faulty["spec"]["jobs"] = (0..6).map(|n| json!({"name": format!("j{n}")})).collect();
-    lab.of(BATCH).create("b", faulty).await?;
-    let stalled = lab
-        .of(BATCH)
-        .until("b", "has a verdict", |b| {
+    env.api(BATCH).create("b", faulty).await?;
+    let stalled = env
+        .api(BATCH)
+        .until("b", "is Stalled or Finished", |b| {
             b.is("Stalled") || b.is("Finished")
         })
         .await?;
@@ -38,58 +47,61 @@ async fn stalls_until_corrected(lab: &Lab, mut faulty: Value, blamed: &str) -> R
         stalled
             .condition("Stalled")
             .text("/message")
-            .contains(blamed),
+            .contains(expected_part),
         "{stalled}"
     );
     assert!(
         stalled
             .list("/status/jobStatuses")
             .iter()
-            .all(|entry| entry.text("/message").contains(blamed))
+            .all(|entry| entry.text("/message").contains(expected_part))
     );
     assert_eq!(
         stalled.at("/status/observedGeneration"),
         stalled.at("/metadata/generation")
     );
-    assert_eq!(lab.of(JOB).all().await?.len(), 0);
+    assert_eq!(env.api(JOB).all().await?.len(), 0);
 
-    lab.of(BATCH)
-        .patch("b", spec(json!({"template": running("exit 0")})))
+    env.api(BATCH)
+        .patch("b", spec(json!({"template": pod_running("exit 0")})))
         .await?;
-    lab.of(BATCH).until_is("b", "Complete").await.map(drop)
+    env.api(BATCH).until_is("b", "Complete").await.map(drop)
 }
 
-async fn a_misspelt_field_stalls_the_batch_until_it_is_corrected(lab: Lab) -> Result<()> {
+async fn a_misspelt_field_stalls_the_batch_until_it_is_corrected(env: TestEnv) -> Result<()> {
     let misspelt = container_with("comand", json!(["sh", "-c", "exit 1"]));
-    stalls_until_corrected(&lab, misspelt, "spec.template.spec.containers[0].comand").await
+    assert_stalled_until_corrected(&env, misspelt, "spec.template.spec.containers[0].comand").await
 }
 
-async fn a_wrong_value_in_the_template_fails_no_job(lab: Lab) -> Result<()> {
-    stalls_until_corrected(
-        &lab,
+async fn a_wrong_value_in_the_template_fails_no_job(env: TestEnv) -> Result<()> {
+    assert_stalled_until_corrected(
+        &env,
         container_with("imagePullPolicy", json!("always")),
         "imagePullPolicy",
     )
     .await
 }
 
-async fn a_misspelt_field_ends_no_running_job_and_blocks_no_stop(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Batch).await?;
-    lab.of(BATCH)
-        .create("b", batch(json!([job("x", IDLE), job("y", IDLE)])))
+async fn a_misspelt_field_neither_ends_a_running_job_nor_blocks_a_stop(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Batch).await?;
+    env.api(BATCH)
+        .create(
+            "b",
+            batch(json!([job("x", IDLE_SCRIPT), job("y", IDLE_SCRIPT)])),
+        )
         .await?;
-    lab.of(BATCH)
+    env.api(BATCH)
         .until("b", "runs", |b| phases(b) == ["Running"; 2])
         .await?;
-    let running = lab.of(JOB).get("b-x").await?;
+    let running = env.api(JOB).get("b-x").await?;
     let mut edit = container_with("comand", json!([]));
     edit["spec"]["jobs"] = json!([{"name": "x", "restart": "1"}, {"name": "y", "stop": true}]);
-    lab.of(BATCH).patch("b", edit).await?;
-    let has_verdict =
+    env.api(BATCH).patch("b", edit).await?;
+    let is_stalled_or_finished =
         |b: &Value| phases(b)[1] == "Stopped" && (b.is("Stalled") || b.is("Finished"));
-    let stalled = lab
-        .of(BATCH)
-        .until("b", "has a verdict", has_verdict)
+    let stalled = env
+        .api(BATCH)
+        .until("b", "is Stalled or Finished", is_stalled_or_finished)
         .await?;
     assert_eq!(
         (
@@ -99,13 +111,13 @@ async fn a_misspelt_field_ends_no_running_job_and_blocks_no_stop(lab: Lab) -> Re
         (vec!["Running", "Stopped"], "UnknownField")
     );
     assert_eq!(stalled.at("/status/observedGeneration"), 2);
-    let kept = lab.of(JOB).get("b-x").await?;
+    let kept = env.api(JOB).get("b-x").await?;
     assert!(kept.uid() == running.uid() && !kept.is_terminating());
 
-    lab.of(BATCH)
+    env.api(BATCH)
         .patch("b", container_with("args", json!([])))
         .await?;
-    lab.of(BATCH)
+    env.api(BATCH)
         .until("b", "has restarted", |b| {
             phases(b) == ["Succeeded", "Stopped"]
         })
@@ -113,7 +125,7 @@ async fn a_misspelt_field_ends_no_running_job_and_blocks_no_stop(lab: Lab) -> Re
         .map(drop)
 }
 
-async fn the_api_server_refuses_what_can_never_work(lab: Lab) -> Result<()> {
+async fn the_api_server_refuses_invalid_jobs(env: TestEnv) -> Result<()> {
     let rule = json!({"action": "failJob", "onExitCodes": {"operator": "In", "values": [1]}});
     let cases = [
         (json!({"name": "row_1"}), "spec.jobs[0].name"),
@@ -137,35 +149,38 @@ async fn the_api_server_refuses_what_can_never_work(lab: Lab) -> Result<()> {
             "rules[0].action",
         ),
     ];
-    for (job, blamed) in cases {
-        let answer = lab.of(BATCH).try_create("b", batch(json!([job]))).await;
+    for (job, expected_part) in cases {
+        let answer = env
+            .api(BATCH)
+            .dry_run_create("b", batch(json!([job])))
+            .await;
         assert!(
             answer
                 .as_ref()
-                .is_err_and(|error| error.to_string().contains(blamed)),
+                .is_err_and(|error| error.to_string().contains(expected_part)),
             "{job}: {answer:?}"
         );
     }
-    lab.of(BATCH)
+    env.api(BATCH)
         .create(
             "b",
             batch(json!([{"name": "a.csv"}, {"name": "n".repeat(61)}])),
         )
         .await?;
-    let longer = lab
-        .of(BATCH)
+    let longer = env
+        .api(BATCH)
         .patch("b", spec(json!({"jobs": [{"name": "n".repeat(62)}]})))
         .await;
     assert!(longer.is_err_and(|error| error.to_string().contains("63 characters")));
     Ok(())
 }
 
-async fn a_stored_batch_with_bad_names_can_be_updated_and_deleted(lab: Lab) -> Result<()> {
-    let (client, batches) = (lab.cluster.client(), lab.of(BATCH));
+async fn a_stored_batch_with_bad_names_can_be_updated_and_deleted(env: TestEnv) -> Result<()> {
+    let (client, batches) = (env.cluster.client(), env.api(BATCH));
     let strict = manifests::read(&root().join("crds/batch/radixbatches.yaml"))?.remove(0);
     let mut lenient = strict.clone();
     manifests::remove_cel_rules(&mut lenient);
-    let file = lab.cluster.directory().join("lenient-crd.yaml");
+    let file = env.cluster.directory().join("lenient-crd.yaml");
     std::fs::write(&file, lenient.to_string())?;
     manifests::install_crds(&client, &file).await?;
     let mut jobs = json!([
@@ -184,11 +199,11 @@ async fn a_stored_batch_with_bad_names_can_be_updated_and_deleted(lab: Lab) -> R
         .await?;
     let is_strict = || async {
         Ok(batches
-            .try_create("new", batch(json!([{"name": "A"}])))
+            .dry_run_create("new", batch(json!([{"name": "A"}])))
             .await
             .err())
     };
-    poll("the rules to apply", is_strict).await?;
+    poll("the CEL rules to apply", is_strict).await?;
 
     // Each stored job moves to another position, and is itself edited.
     let list = jobs.as_array_mut().unwrap();
@@ -198,7 +213,7 @@ async fn a_stored_batch_with_bad_names_can_be_updated_and_deleted(lab: Lab) -> R
     batches
         .patch("b", spec(json!({"jobs": jobs, "maxParallel": 2})))
         .await?;
-    let _controller = lab.start(Batch).await?;
+    let _controller = env.start(Batch).await?;
     let done = batches.until_is("b", "Finished").await?;
     assert_eq!(
         phases(&done),

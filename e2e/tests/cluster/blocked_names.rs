@@ -1,12 +1,18 @@
-//! Tests of a child whose name another object has taken.
+//! Tests of a child whose name is taken by another object, the blocker.
 //!
-//! A blocker with the controller's labels is in the controller's cache. A blocker without them is not.
+//! A blocker with the controller's labels is in the controller's cache. A blocker without them is
+//! not.
+//!
+//! The four controllers serve BatchSandboxes (sandboxes), RadixBatches (batches), CollaSets and
+//! CNClaimSets (claim sets).
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use drover_cluster::images::NEW;
-use drover_e2e::{Binary, Json, Lab, cases, collasets, faults::Proxy, fixtures::*, kinds::*, poll};
+use drover_e2e::{
+    Binary, Json, TestEnv, cases, collasets, faults::Proxy, fixtures::*, kinds::*, poll,
+};
 use serde_json::{Value, json};
 
 cases! {
@@ -16,6 +22,13 @@ cases! {
         a_collaset_creates_its_pod_as_soon_as_the_name_is_free,
         a_claim_set_does_not_wait_for_a_name,
     ],
+}
+
+/// Whether the blocker has the labels by which the controller selects the children that it caches.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Blocker {
+    Labelled,
+    Unlabelled,
 }
 
 /// An object `x` with one child, and the patch that gives it a second child.
@@ -40,7 +53,7 @@ fn unscheduled_pod() -> Value {
     unscheduled(sandbox(1))["spec"]["template"].take()
 }
 
-async fn a_sandbox_creates_its_pod_as_soon_as_the_name_is_free(lab: Lab) -> Result<()> {
+async fn a_sandbox_creates_its_pod_as_soon_as_the_name_is_free(env: TestEnv) -> Result<()> {
     let workload = Workload {
         binary: Binary::Sandbox,
         kind: SANDBOX,
@@ -50,14 +63,14 @@ async fn a_sandbox_creates_its_pod_as_soon_as_the_name_is_free(lab: Lab) -> Resu
         name_prefix: "x-",
         blocker: unscheduled_pod(),
     };
-    with_both_blockers(&lab, async |lab, is_labelled| {
-        block_and_free(lab, &workload, is_labelled).await
+    with_both_blockers(&env, async |env, variant| {
+        block_and_free(env, &workload, variant).await
     })
     .await
 }
 
-async fn a_batch_creates_its_job_as_soon_as_the_name_is_free(lab: Lab) -> Result<()> {
-    let mut template = idle();
+async fn a_batch_creates_its_job_as_soon_as_the_name_is_free(env: TestEnv) -> Result<()> {
+    let mut template = idle_pod();
     template["spec"]["restartPolicy"] = json!("Never");
     let workload = Workload {
         binary: Binary::Batch,
@@ -68,14 +81,14 @@ async fn a_batch_creates_its_job_as_soon_as_the_name_is_free(lab: Lab) -> Result
         name_prefix: "x-j",
         blocker: spec(json!({"suspend": true, "template": template})),
     };
-    with_both_blockers(&lab, async |lab, is_labelled| {
-        block_and_free(lab, &workload, is_labelled).await
+    with_both_blockers(&env, async |env, variant| {
+        block_and_free(env, &workload, variant).await
     })
     .await
 }
 
-async fn a_collaset_creates_its_pod_as_soon_as_the_name_is_free(lab: Lab) -> Result<()> {
-    let mut set = unscheduled(collaset(1, collasets::on(NEW)));
+async fn a_collaset_creates_its_pod_as_soon_as_the_name_is_free(env: TestEnv) -> Result<()> {
+    let mut set = unscheduled(collaset(1, collasets::idle_containers(NEW)));
     set["spec"]["namingStrategy"] = json!({"podNamingSuffixPolicy": "PersistentSequence"});
     let workload = Workload {
         binary: Binary::CollaSet,
@@ -86,17 +99,17 @@ async fn a_collaset_creates_its_pod_as_soon_as_the_name_is_free(lab: Lab) -> Res
         name_prefix: "x-",
         blocker: unscheduled_pod(),
     };
-    with_both_blockers(&lab, async |lab, is_labelled| {
-        block_and_free(lab, &workload, is_labelled).await
+    with_both_blockers(&env, async |env, variant| {
+        block_and_free(env, &workload, variant).await
     })
     .await
 }
 
 /// A claim's name has a generated suffix, so the set chooses another suffix instead of waiting.
-async fn a_claim_set_does_not_wait_for_a_name(lab: Lab) -> Result<()> {
-    with_both_blockers(&lab, async |lab, is_labelled| {
-        let _controller = lab.start(Binary::ClaimSet).await?;
-        let (sets, claims) = (lab.of(CLAIM_SET), lab.of(CLAIM));
+async fn a_claim_set_does_not_wait_for_a_name(env: TestEnv) -> Result<()> {
+    with_both_blockers(&env, async |env, variant| {
+        let _controller = env.start(Binary::ClaimSet).await?;
+        let (sets, claims) = (env.api(CLAIM_SET), env.api(CLAIM));
         let set = sets.create("x", claim_set(1)).await?;
         // The set reuses the name of this claim for its next one.
         let first = claims.until_any("the set has a claim", |_| true).await?;
@@ -104,8 +117,8 @@ async fn a_claim_set_does_not_wait_for_a_name(lab: Lab) -> Result<()> {
         claims.until_gone(first.name()).await?;
 
         let mut blocker = claim();
-        if is_labelled {
-            blocker["metadata"] = foreign_metadata(lab, first.at("/metadata/labels")).await?;
+        if variant == Blocker::Labelled {
+            blocker["metadata"] = foreign_metadata(env, first.at("/metadata/labels")).await?;
         }
         let blocker = claims.create(first.name(), blocker).await?;
         sets.patch("x", spec(json!({"replicas": 1}))).await?;
@@ -122,9 +135,15 @@ async fn a_claim_set_does_not_wait_for_a_name(lab: Lab) -> Result<()> {
 }
 
 /// Runs `test` with a labelled and with an unlabelled blocker, each in its own namespace.
-async fn with_both_blockers(lab: &Lab, test: impl AsyncFn(&Lab, bool) -> Result<()>) -> Result<()> {
-    let other = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-    let (labelled, unlabelled) = tokio::join!(test(lab, true), test(&other, false));
+async fn with_both_blockers(
+    env: &TestEnv,
+    test: impl AsyncFn(&TestEnv, Blocker) -> Result<()>,
+) -> Result<()> {
+    let other = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
+    let (labelled, unlabelled) = tokio::join!(
+        test(env, Blocker::Labelled),
+        test(&other, Blocker::Unlabelled)
+    );
     other.remove().await?;
     let describe = |result: &Result<()>| {
         result
@@ -141,23 +160,24 @@ async fn with_both_blockers(lab: &Lab, test: impl AsyncFn(&Lab, bool) -> Result<
 }
 
 /// Returns metadata with `labels` and with a controller reference that prevents adoption.
-async fn foreign_metadata(lab: &Lab, labels: &Value) -> Result<Value> {
-    let owner = lab.of(CONFIG_MAP).create("owner", json!({})).await?;
+async fn foreign_metadata(env: &TestEnv, labels: &Value) -> Result<Value> {
+    let owner = env.api(CONFIG_MAP).create("owner", json!({})).await?;
     let reference = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner.uid(), "controller": true});
     Ok(json!({"labels": labels, "ownerReferences": [reference]}))
 }
 
-/// Blocks the name of the second child, frees the name, and checks that no timer led to the create.
-async fn block_and_free(lab: &Lab, workload: &Workload, is_labelled: bool) -> Result<()> {
-    let proxy = Proxy::start(lab).await?;
+/// Blocks the name of the second child, frees the name, and checks that the create follows before
+/// the next timed retry.
+async fn block_and_free(env: &TestEnv, workload: &Workload, variant: Blocker) -> Result<()> {
+    let proxy = Proxy::start(env).await?;
     let _controller = proxy.spawn(workload.binary, &[])?.ready().await?;
-    let (parents, children) = (lab.of(workload.kind), lab.of(workload.child_kind));
+    let (parents, children) = (env.api(workload.kind), env.api(workload.child_kind));
     let [first, second] = [0, 1].map(|index| format!("{}{index}", workload.name_prefix));
     parents.create("x", workload.object.clone()).await?;
     let sibling = children.until(&first, "exists", |_| true).await?;
 
     let mut blocker = workload.blocker.clone();
-    if is_labelled {
+    if variant == Blocker::Labelled {
         // The labels that hold the first child's name or index get those of the second child.
         let mut labels = sibling.at("/metadata/labels").clone();
         for value in labels.as_object_mut().unwrap().values_mut() {
@@ -167,7 +187,7 @@ async fn block_and_free(lab: &Lab, workload: &Workload, is_labelled: bool) -> Re
                 *value = json!(format!("{start}1"));
             }
         }
-        blocker["metadata"] = foreign_metadata(lab, &labels).await?;
+        blocker["metadata"] = foreign_metadata(env, &labels).await?;
     }
     let blocker = children.create(&second, blocker).await?;
     let blocked_at = Instant::now();
@@ -202,7 +222,8 @@ async fn block_and_free(lab: &Lab, workload: &Workload, is_labelled: bool) -> Re
     Ok(())
 }
 
-/// Returns a time that the next retry by a timer is further away than, once that time is long.
+/// Returns a lower bound on the time until the next timed retry, or `None` while that bound is too
+/// short for the test.
 ///
 /// A backoff only grows, so just after a retry the next one is further away than the last delay. A
 /// controller that has sent no create for several such delays has no short timer either.

@@ -1,8 +1,11 @@
 //! Tests of the memory that cached templates and revisions take.
+//!
+//! The four controllers serve BatchSandboxes (sandboxes), RadixBatches (batches), CollaSets and
+//! CNClaimSets (claim sets).
 
 use anyhow::Result;
 use drover_cluster::images::NEW;
-use drover_e2e::{Binary, Json, Lab, Process, cases, fixtures::*, kinds::*, manifests, poll};
+use drover_e2e::{Binary, Json, Process, TestEnv, cases, fixtures::*, kinds::*, manifests, poll};
 use serde_json::{Value, json};
 
 cases! {
@@ -14,17 +17,17 @@ const TEMPLATES: usize = 100;
 /// A CollaSet holds one template, and each of its revisions holds another.
 const REVISIONS_PER_SET: usize = 4;
 
-async fn cached_templates_and_revisions_take_at_most_twice_their_json(lab: Lab) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
+async fn cached_templates_and_revisions_take_at_most_twice_their_json(env: TestEnv) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
     let (sets, sandboxes, batches) = tokio::try_join!(
         memory_per_json(
-            &lab,
+            &env,
             Binary::CollaSet,
             COLLASET,
             TEMPLATES / (1 + REVISIONS_PER_SET)
         ),
-        memory_per_json(&lab, Binary::Sandbox, SANDBOX, TEMPLATES),
-        memory_per_json(&lab, Binary::Batch, BATCH, TEMPLATES),
+        memory_per_json(&env, Binary::Sandbox, SANDBOX, TEMPLATES),
+        memory_per_json(&env, Binary::Batch, BATCH, TEMPLATES),
     )?;
     assert!(
         sets.max(sandboxes).max(batches) <= 2.0,
@@ -34,14 +37,14 @@ async fn cached_templates_and_revisions_take_at_most_twice_their_json(lab: Lab) 
 }
 
 /// Creates `count` objects, and divides the controller's growth by the size of their templates.
-async fn memory_per_json(lab: &Lab, binary: Binary, kind: Kind, count: usize) -> Result<f64> {
-    let controller = lab.start(binary).await?;
+async fn memory_per_json(env: &TestEnv, binary: Binary, kind: Kind, count: usize) -> Result<f64> {
+    let controller = env.start(binary).await?;
     // The first object allocates what a reconcile needs regardless of the number of objects.
-    add_object(lab, &controller, kind, "first").await?;
+    add_object(env, &controller, kind, "first").await?;
     let before = controller.anonymous_mib()?;
     let mut bytes = 0;
     for number in 0..count {
-        bytes += add_object(lab, &controller, kind, &format!("x{number}")).await?;
+        bytes += add_object(env, &controller, kind, &format!("x{number}")).await?;
     }
     let growth = controller.anonymous_mib()? - before;
     let json = f64::from(u32::try_from(bytes)?) / f64::from(1 << 20);
@@ -55,13 +58,13 @@ async fn memory_per_json(lab: &Lab, binary: Binary, kind: Kind, count: usize) ->
 /// Returns a container with many small fields, which is the shape that costs most as a parsed tree.
 fn large_container(version: usize) -> Value {
     let variable = |number| json!({"name": format!("VARIABLE_{number:04}"), "value": format!("{version:040}")});
-    let mut container = container("c", NEW, IDLE);
+    let mut container = container("c", NEW, IDLE_SCRIPT);
     container["env"] = (0..1300).map(variable).collect();
     container
 }
 
 /// Creates an object that needs no pod, and returns the size of its templates as JSON.
-async fn add_object(lab: &Lab, controller: &Process, kind: Kind, name: &str) -> Result<usize> {
+async fn add_object(env: &TestEnv, controller: &Process, kind: Kind, name: &str) -> Result<usize> {
     let containers = |version| json!([large_container(version)]);
     let mut object = match kind {
         COLLASET => collaset(0, Value::Null),
@@ -70,24 +73,24 @@ async fn add_object(lab: &Lab, controller: &Process, kind: Kind, name: &str) -> 
     };
     object["spec"]["template"]["spec"]["containers"] = containers(0);
     let size = object["spec"]["template"].to_string().len();
-    lab.of(kind).create(name, object).await?;
-    until_observed(lab, controller, kind, name).await?;
+    env.api(kind).create(name, object).await?;
+    until_observed(env, controller, kind, name).await?;
     if kind != COLLASET {
         return Ok(size);
     }
     for version in 1..REVISIONS_PER_SET {
         let template = json!({"template": {"spec": {"containers": containers(version)}}});
-        lab.of(kind).patch(name, spec(template)).await?;
-        until_observed(lab, controller, kind, name).await?;
+        env.api(kind).patch(name, spec(template)).await?;
+        until_observed(env, controller, kind, name).await?;
     }
     Ok(size * (1 + REVISIONS_PER_SET))
 }
 
 /// Polls one object, because a watch would begin with a list of all of them.
-async fn until_observed(lab: &Lab, controller: &Process, kind: Kind, name: &str) -> Result<()> {
+async fn until_observed(env: &TestEnv, controller: &Process, kind: Kind, name: &str) -> Result<()> {
     poll(&format!("{name} to be reconciled"), || async {
         controller.until_idle_after_reconciles(1.0).await?;
-        let object = lab.of(kind).get(name).await?;
+        let object = env.api(kind).get(name).await?;
         let is_observed =
             object.at("/status/observedGeneration") == object.at("/metadata/generation");
         assert!(

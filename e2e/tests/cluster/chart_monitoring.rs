@@ -3,47 +3,51 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use drover_e2e::{Binary, Json, Lab, Objects, charts::NAMESPACE, kinds::*, poll, sandboxes};
+use drover_e2e::{Binary, Json, Objects, TestEnv, charts::NAMESPACE, kinds::*, poll, sandboxes};
 use serde_json::{Value, json};
 
 use crate::charts::render;
 
 /// Checks a cluster in which all four charts are installed under their own names and have
 /// reconciled their examples.
-pub async fn check(lab: &Lab) -> Result<()> {
-    // A pool's series appear with its first allocation.
-    lab.of(POOL)
+pub async fn check(env: &TestEnv) -> Result<()> {
+    // The metrics of a sandbox Pool appear only once the Pool has allocated a pod.
+    env.api(POOL)
         .create(sandboxes::POOL_NAME, sandboxes::pool(0, 1, "Delete"))
         .await?;
-    lab.of(SANDBOX)
-        .create("pooled", sandboxes::pooled(1))
+    env.api(SANDBOX)
+        .create("pooled", sandboxes::pooled_sandbox(1))
         .await?;
-    lab.of(SANDBOX).until_is("pooled", "AllReady").await?;
+    env.api(SANDBOX).until_is("pooled", "AllReady").await?;
 
-    let directory = lab.cluster.directory().join("prometheus");
+    let directory = env.cluster.directory().join("prometheus");
     fs::create_dir(&directory)?;
-    let pods = Objects::new(lab.cluster.client(), NAMESPACE, POD)
+    let pods = Objects::new(env.cluster.client(), NAMESPACE, POD)
         .all()
         .await?;
     let (mut jobs, mut queries) = (Vec::new(), Vec::new());
     for binary in Binary::ALL {
-        let on = json!({"enabled": true});
+        let enabled = json!({"enabled": true});
         let objects = render(
-            lab,
+            env,
             binary,
-            &json!({"serviceMonitor": on, "alerts": on, "dashboard": on}),
+            &json!({"serviceMonitor": enabled, "alerts": enabled, "dashboard": enabled}),
         )
         .await?;
-        let of = |kind: &str| {
+        let find_kind = |kind: &str| {
             objects
                 .iter()
                 .find(|object| object["kind"] == kind)
                 .unwrap()
         };
-        jobs.push(job(of("ServiceMonitor"), of("Service"), &pods));
+        jobs.push(scrape_config(
+            find_kind("ServiceMonitor"),
+            find_kind("Service"),
+            &pods,
+        ));
 
         let rules = directory.join(format!("{}.rules", binary.name()));
-        fs::write(&rules, of("PrometheusRule")["spec"].to_string())?;
+        fs::write(&rules, find_kind("PrometheusRule")["spec"].to_string())?;
         let mut promtool =
             tokio::process::Command::new(drover_cluster::program("promtool", "prometheus").await?);
         let output = promtool
@@ -58,7 +62,7 @@ pub async fn check(lab: &Lab) -> Result<()> {
         );
 
         let dashboard: Value = serde_json::from_str(
-            of("ConfigMap")["data"]
+            find_kind("ConfigMap")["data"]
                 .as_object()
                 .unwrap()
                 .values()
@@ -70,7 +74,7 @@ pub async fn check(lab: &Lab) -> Result<()> {
             .list("/panels")
             .iter()
             .map(|panel| panel.text("/targets/0/expr"));
-        let alerts = of("PrometheusRule")
+        let alerts = find_kind("PrometheusRule")
             .list("/spec/groups/0/rules")
             .iter()
             .map(|rule| rule.text("/expr"));
@@ -78,7 +82,7 @@ pub async fn check(lab: &Lab) -> Result<()> {
     }
     let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs});
     fs::write(directory.join("prometheus.yml"), config.to_string())?;
-    let mut prometheus = lab
+    let mut prometheus = env
         .cluster
         .inside(&drover_cluster::program("prometheus", "prometheus").await?)?;
     prometheus.arg("--web.listen-address=127.0.0.1:9090");
@@ -87,26 +91,29 @@ pub async fn check(lab: &Lab) -> Result<()> {
         directory.display()
     ));
     prometheus.arg(format!("--storage.tsdb.path={}/data", directory.display()));
-    let _prometheus = lab.cluster.spawn(prometheus, &lab.new_log("prometheus"))?;
+    let _prometheus = env.cluster.spawn(prometheus, &env.new_log("prometheus"))?;
 
     let are_all_up = || async {
-        Ok(ask(lab, "up == 1")
+        Ok(query_prometheus(env, "up == 1")
             .await
             .ok()
             .filter(|series| series.len() == Binary::ALL.len()))
     };
     poll("Prometheus to scrape all four", are_all_up).await?;
-    assert_queries_have_series(lab, queries).await
+    assert_queries_have_series(env, queries).await
 }
 
-async fn assert_queries_have_series(lab: &Lab, queries: Vec<String>) -> Result<()> {
+async fn assert_queries_have_series(env: &TestEnv, queries: Vec<String>) -> Result<()> {
     assert!(queries.len() > 40);
     for query in queries {
-        let (answer, open) = (ask(lab, &query).await?, query.find('{').unwrap());
+        let (answer, open) = (
+            query_prometheus(env, &query).await?,
+            query.find('{').unwrap(),
+        );
         let start = query[..open].rfind('(').map_or(0, |position| position + 1);
         let series = &query[start..=query.find('}').unwrap()];
         assert!(
-            !ask(lab, series).await?.is_empty(),
+            !query_prometheus(env, series).await?.is_empty(),
             "there is no series {series}"
         );
         assert!(
@@ -118,7 +125,7 @@ async fn assert_queries_have_series(lab: &Lab, queries: Vec<String>) -> Result<(
 }
 
 /// Returns the scrape configuration that the Prometheus operator generates from a ServiceMonitor.
-fn job(monitor: &Value, service: &Value, pods: &[Value]) -> Value {
+fn scrape_config(monitor: &Value, service: &Value, pods: &[Value]) -> Value {
     let selects = |selector: &Value, object: &Value| {
         selector
             .as_object()
@@ -149,9 +156,9 @@ fn job(monitor: &Value, service: &Value, pods: &[Value]) -> Value {
     json!({"job_name": service.name(), "static_configs": targets})
 }
 
-async fn ask(lab: &Lab, query: &str) -> Result<Vec<Value>> {
+async fn query_prometheus(env: &TestEnv, query: &str) -> Result<Vec<Value>> {
     let mut promtool = tokio::process::Command::from(
-        lab.cluster
+        env.cluster
             .inside(&drover_cluster::program("promtool", "prometheus").await?)?,
     );
     let output = promtool

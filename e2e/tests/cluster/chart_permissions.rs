@@ -4,7 +4,7 @@
 use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result};
-use drover_e2e::{Binary, Json, Lab, cases, charts, manifests};
+use drover_e2e::{Binary, Json, TestEnv, cases, charts, manifests};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
@@ -17,62 +17,69 @@ cases! {
     ],
 }
 
-async fn the_sandbox_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()> {
+async fn the_sandbox_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Result<()> {
     let tests = [
-        "sandbox::expires_at_a_time_that_can_be_moved",
-        "pool::assigns_the_pool_that_fits_by_the_profile",
-        "pool::restarts_a_pod_for_each_tenant_or_deletes_it",
-        "pause::pool_pods_come_back_with_exactly_their_files",
+        "sandbox::a_sandbox_is_deleted_at_its_updated_expiry_time",
+        "pool::a_wildcard_pool_ref_chooses_a_pool_by_the_configured_filters",
+        "pool::a_released_pod_is_restarted_for_the_next_sandbox_or_else_deleted",
+        "pause::a_sandbox_from_a_pool_resumes_with_exactly_its_files",
     ];
     let values =
         json!({"allowExec": true, "profilesNamespace": "any", "snapshots": {"registry": "any"}});
-    check(&lab, Binary::Sandbox, values, &tests).await
+    check(&env, Binary::Sandbox, values, &tests).await
 }
 
-async fn the_batch_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()> {
+async fn the_batch_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Result<()> {
     let tests = [
         "batch::a_finished_job_does_not_run_again",
-        "batch::gives_up_at_its_time_limits_and_is_then_deleted",
-        "batch_radix::a_job_gets_its_secret_payload_edits_and_service",
+        "batch::a_batch_fails_at_its_timeouts_and_is_deleted_after_its_ttl",
+        "batch_radix::a_job_gets_its_secret_its_payload_edited_variables_and_a_service",
         "batch_radix::a_job_waits_for_its_pvc_and_its_key_vault",
     ];
-    check(&lab, Binary::Batch, charts::switches(Binary::Batch), &tests).await
+    check(
+        &env,
+        Binary::Batch,
+        charts::optional_permissions(Binary::Batch),
+        &tests,
+    )
+    .await
 }
 
-async fn the_collaset_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()> {
+async fn the_collaset_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Result<()> {
     let tests = [
-        "collaset::a_resize_that_the_node_refuses_says_why_and_is_rolled_back",
+        "collaset::a_resize_that_the_node_refuses_is_reported_and_can_be_corrected",
         "collaset_members::pvcs_and_revisions_that_nothing_uses_are_deleted",
-        "collaset_decorations::the_example_adds_a_sidecar_one_pod_at_a_time_and_takes_it_away",
+        "collaset_decorations::the_example_adds_a_sidecar_to_one_pod_at_a_time_and_removes_it",
     ];
-    check(&lab, Binary::CollaSet, json!({}), &tests).await
+    check(&env, Binary::CollaSet, json!({}), &tests).await
 }
 
-async fn the_claimset_chart_grants_what_is_used_and_no_more(lab: Lab) -> Result<()> {
+async fn the_claimset_chart_grants_what_is_used_and_no_more(env: TestEnv) -> Result<()> {
     let tests = [
-        "claimset::releases_its_pods_before_it_goes",
-        "claimset::reports_bad_objects_and_serves_their_neighbour",
-        "claimset_pool::a_released_pod_outlives_its_claim_for_its_drain_and_serves_no_other",
+        "claimset::a_deleted_set_releases_its_pods_first",
+        "claimset::invalid_objects_are_reported_and_do_not_affect_valid_ones",
+        "claimset_pool::a_released_pod_drains_after_its_claim_is_gone_and_is_not_bound_again",
     ];
-    check(&lab, Binary::ClaimSet, json!({}), &tests).await
+    check(&env, Binary::ClaimSet, json!({}), &tests).await
 }
 
-/// `values` render all of the chart's permissions.
-async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Result<()> {
+/// Runs `tests` against the chart of `binary`, and checks in the audit log that no request was
+/// refused and that each permission was used. `values` must turn on all of the chart's permissions.
+async fn check(env: &TestEnv, binary: Binary, values: Value, tests: &[&str]) -> Result<()> {
     let cases = crate::all_cases();
     let run = async |name: &&str| {
         let case = cases
             .iter()
             .find(|case| case.name == *name)
             .with_context(|| format!("there is no test {name}"))?;
-        let lab = Lab {
+        let env = TestEnv {
             uses_charts: true,
-            ..Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?
+            ..TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?
         };
-        (case.run)(lab.clone())
+        (case.run)(env.clone())
             .await
-            .with_context(|| format!("{name}{}", lab.controller_logs()))?;
-        lab.remove().await
+            .with_context(|| format!("{name}{}", env.controller_logs()))?;
+        env.remove().await
     };
     stream::iter(tests)
         .map(run)
@@ -85,7 +92,7 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
         charts::NAMESPACE,
         binary.name()
     );
-    let log = fs::read_to_string(lab.cluster.audit_log().unwrap())?;
+    let log = fs::read_to_string(env.cluster.audit_log().unwrap())?;
     let requests: Vec<Value> = log
         .lines()
         .filter(|line| line.contains(&account))
@@ -121,7 +128,7 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
             .replace("create /pods/exec", "get /pods/exec");
         used.contains(granted) || used.contains(&equivalent)
     };
-    let unused: Vec<_> = granted(lab, binary, values)
+    let unused: Vec<_> = granted_permissions(env, binary, values)
         .await?
         .into_iter()
         .filter(|granted| !is_used(granted))
@@ -130,10 +137,14 @@ async fn check(lab: &Lab, binary: Binary, values: Value, tests: &[&str]) -> Resu
     Ok(())
 }
 
-async fn granted(lab: &Lab, binary: Binary, mut values: Value) -> Result<BTreeSet<String>> {
+async fn granted_permissions(
+    env: &TestEnv,
+    binary: Binary,
+    mut values: Value,
+) -> Result<BTreeSet<String>> {
     values["rbac"] = json!({"aggregateTo": {"view": false}});
     let rendered = charts::helm(
-        &lab.cluster,
+        &env.cluster,
         &["template", &format!("charts/{}", binary.name())],
         &values,
     )

@@ -1,4 +1,7 @@
 //! Tests of the images and the charts, from a push to an uninstall.
+//!
+//! The four controllers serve BatchSandboxes (sandboxes), RadixBatches (batches), CollaSets and
+//! CNClaimSets (claim sets). The executor is the server that runs commands in a sandbox's pod.
 
 use std::fs;
 
@@ -6,7 +9,7 @@ use anyhow::{Result, ensure};
 use drover_cluster::images::{MISSING, NEW};
 use drover_core::health;
 use drover_e2e::{
-    Binary, Json, Lab, Objects, binaries, cases,
+    Binary, Json, Objects, TestEnv, binaries, cases,
     charts::{self, NAMESPACE, helm},
     collasets, images,
     kinds::*,
@@ -21,25 +24,25 @@ use crate::chart_monitoring;
 
 cases! {
     Namespace: [
-        each_chart_passes_the_lint_and_holds_its_crds_unchanged,
-        a_bad_value_is_refused_by_its_name,
+        each_chart_passes_helm_lint_and_renders_its_crds_unchanged,
+        an_invalid_value_is_refused_with_an_error_that_names_it,
         secrets_exec_and_editing_are_granted_only_on_request,
-        they_render_without_the_values_that_an_earlier_release_lacked,
-        one_value_moves_the_executors_keys_and_their_role,
-        argos_script_gives_the_verdicts_of_the_core,
+        the_charts_render_without_the_values_that_an_earlier_release_lacked,
+        the_executor_key_namespace_applies_to_the_flag_and_the_role,
+        the_argo_cd_health_script_agrees_with_drover_core,
     ],
-    LocalKubelet: [a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root],
-    OwnNode: [the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_objects],
+    LocalKubelet: [the_pushed_executor_image_runs_and_a_non_root_user_can_copy_its_binary],
+    OwnNode: [the_charts_install_upgrade_and_uninstall_without_touching_users_objects],
 }
 
 fn chart(binary: Binary) -> String {
     format!("charts/{}", binary.name())
 }
 
-pub async fn render(lab: &Lab, binary: Binary, values: &Value) -> Result<Vec<Value>> {
+pub async fn render(env: &TestEnv, binary: Binary, values: &Value) -> Result<Vec<Value>> {
     manifests::parse(
         &helm(
-            &lab.cluster,
+            &env.cluster,
             &[
                 "template",
                 binary.name(),
@@ -53,9 +56,9 @@ pub async fn render(lab: &Lab, binary: Binary, values: &Value) -> Result<Vec<Val
     )
 }
 
-async fn each_chart_passes_the_lint_and_holds_its_crds_unchanged(lab: Lab) -> Result<()> {
+async fn each_chart_passes_helm_lint_and_renders_its_crds_unchanged(env: TestEnv) -> Result<()> {
     for binary in Binary::ALL {
-        helm(&lab.cluster, &["lint", &chart(binary)], &Value::Null).await?;
+        helm(&env.cluster, &["lint", &chart(binary)], &Value::Null).await?;
         let metadata = manifests::read(&charts::path(binary).join("Chart.yaml"))?.remove(0);
         assert_eq!(
             [&metadata["version"], &metadata["appVersion"]],
@@ -73,18 +76,20 @@ async fn each_chart_passes_the_lint_and_holds_its_crds_unchanged(lab: Lab) -> Re
                 .collect::<Vec<_>>()
         };
         assert_eq!(
-            specs(render(&lab, binary, &Value::Null).await?),
-            specs(manifests::read(&root().join("crds").join(binary.topic()))?)
+            specs(render(&env, binary, &Value::Null).await?),
+            specs(manifests::read(
+                &root().join("crds").join(binary.short_name())
+            )?)
         );
         assert_eq!(
-            specs(render(&lab, binary, &json!({"crds": {"enabled": false}})).await?).len(),
+            specs(render(&env, binary, &json!({"crds": {"enabled": false}})).await?).len(),
             0
         );
     }
     Ok(())
 }
 
-async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
+async fn an_invalid_value_is_refused_with_an_error_that_names_it(env: TestEnv) -> Result<()> {
     for (values, name) in [
         (json!({"replica": 2}), "replica"),
         (json!({"log": {"level": "loud"}}), "level"),
@@ -99,7 +104,7 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
         ),
         (json!({"fullnameOverride": "1.x"}), "cannot name a Service"),
     ] {
-        let error = render(&lab, Binary::Batch, &values)
+        let error = render(&env, Binary::Batch, &values)
             .await
             .unwrap_err()
             .to_string();
@@ -107,7 +112,7 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
     }
     let selector = "tier in (a,b),!x # \"y\": z";
     let objects = render(
-        &lab,
+        &env,
         Binary::Batch,
         &json!({"watchLabelSelector": selector}),
     )
@@ -123,26 +128,29 @@ async fn a_bad_value_is_refused_by_its_name(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-/// The values are missing as after `helm upgrade --reuse-values`. A null removes a default.
-async fn they_render_without_the_values_that_an_earlier_release_lacked(lab: Lab) -> Result<()> {
+/// After `helm upgrade --reuse-values`, the values that a release has added are missing. The test
+/// removes their defaults with a null.
+async fn the_charts_render_without_the_values_that_an_earlier_release_lacked(
+    env: TestEnv,
+) -> Result<()> {
     for registry in ["", "saved.test"] {
         let snapshots = json!({"registry": registry, "allowPublic": null, "jobInSandboxNamespace": null, "jobPodPatch": null});
         assert_eq!(
             render(
-                &lab,
+                &env,
                 Binary::Sandbox,
                 &json!({"executorKeyNamespace": null, "snapshots": snapshots})
             )
             .await?,
             render(
-                &lab,
+                &env,
                 Binary::Sandbox,
                 &json!({"snapshots": {"registry": registry}})
             )
             .await?
         );
     }
-    let objects = render(&lab, Binary::CollaSet, &json!({"defaults": null})).await?;
+    let objects = render(&env, Binary::CollaSet, &json!({"defaults": null})).await?;
     let deployment = objects
         .iter()
         .find(|object| object["kind"] == "Deployment")
@@ -154,12 +162,12 @@ async fn they_render_without_the_values_that_an_earlier_release_lacked(lab: Lab)
     Ok(())
 }
 
-async fn one_value_moves_the_executors_keys_and_their_role(lab: Lab) -> Result<()> {
+async fn the_executor_key_namespace_applies_to_the_flag_and_the_role(env: TestEnv) -> Result<()> {
     for (values, namespace) in [
         (Value::Null, NAMESPACE),
         (json!({"executorKeyNamespace": "keys"}), "keys"),
     ] {
-        let objects = render(&lab, Binary::Sandbox, &values).await?;
+        let objects = render(&env, Binary::Sandbox, &values).await?;
         let mut args = objects
             .iter()
             .flat_map(|object| object.list("/spec/template/spec/containers/0/args"));
@@ -177,11 +185,11 @@ async fn one_value_moves_the_executors_keys_and_their_role(lab: Lab) -> Result<(
     Ok(())
 }
 
-async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Result<()> {
+async fn secrets_exec_and_editing_are_granted_only_on_request(env: TestEnv) -> Result<()> {
     // Any job with a port needs these permissions.
     let services = json!({"apiGroups": [""], "resources": ["services"], "verbs": ["get", "list", "watch", "create", "delete"]});
     assert!(
-        render(&lab, Binary::Batch, &Value::Null)
+        render(&env, Binary::Batch, &Value::Null)
             .await?
             .iter()
             .any(|role| role.list("/rules").contains(&services))
@@ -201,7 +209,7 @@ async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Resul
         ),
     ] {
         for (values, is_granted) in [(Value::Null, false), (values, true)] {
-            let mut roles = render(&lab, binary, &values)
+            let mut roles = render(&env, binary, &values)
                 .await?
                 .into_iter()
                 .filter(|it| it.text("/kind").ends_with("Role"));
@@ -213,7 +221,7 @@ async fn secrets_exec_and_editing_are_granted_only_on_request(lab: Lab) -> Resul
         }
         let tenant = json!({"watchNamespace": "a", "crds": {"enabled": false}, "rbac": {"aggregateTo": {"view": false}}});
         assert!(
-            render(&lab, binary, &tenant)
+            render(&env, binary, &tenant)
                 .await?
                 .iter()
                 .all(|object| !object.text("/metadata/namespace").is_empty())
@@ -244,7 +252,8 @@ fn as_lua(value: &Value) -> String {
     }
 }
 
-async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
+/// The Lua script is the health check that users install in Argo CD.
+async fn the_argo_cd_health_script_agrees_with_drover_core(env: TestEnv) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut any_object = |_| {
         let mut types = ["Ready", "Reconciling", "Stalled", "Paused", "Scale"];
@@ -280,7 +289,7 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
         "for _, obj in ipairs({}) do local it = setfenv(loadfile(arg[1]), {{obj = obj, ipairs = ipairs}})() print(it.status .. ' ' .. it.message) end",
         as_lua(&json!(objects))
     );
-    let file = lab.cluster.directory().join("health-test.lua");
+    let file = env.cluster.directory().join("health-test.lua");
     fs::write(&file, program)?;
     let mut lua = tokio::process::Command::new(drover_cluster::program("lua5.1", "lua5.1").await?);
     let output = lua
@@ -306,26 +315,32 @@ async fn argos_script_gives_the_verdicts_of_the_core(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(
-    lab: Lab,
+async fn the_pushed_executor_image_runs_and_a_non_root_user_can_copy_its_binary(
+    env: TestEnv,
 ) -> Result<()> {
     let (registry, image) = (
-        Registry::start(&lab).await?,
-        images::ship_stripped(&lab, binaries::EXECUTOR).await?,
+        Registry::start(&env).await?,
+        images::build_stripped(&env, binaries::EXECUTOR).await?,
     );
-    let (port, _forwarding) = lab.cluster.forward(registry.port())?;
+    let (port, _forwarding) = env.cluster.forward(registry.port())?;
     let (name, credentials) = (
         format!("127.0.0.1:{port}/shipped/executor:1"),
         tempfile::tempdir()?,
     );
-    assert!(image.push(&name, credentials.path(), true).await.is_err());
+    let insecure = true;
+    assert!(
+        image
+            .push(&name, credentials.path(), insecure)
+            .await
+            .is_err()
+    );
     let login = registry
         .pull_secret()
         .replace(&registry.address(), &format!("127.0.0.1:{port}"));
     fs::write(credentials.path().join("config.json"), login)?;
-    image.push(&name, credentials.path(), true).await?;
+    image.push(&name, credentials.path(), insecure).await?;
     assert_eq!(
-        images::ship_stripped(&lab, binaries::EXECUTOR)
+        images::build_stripped(&env, binaries::EXECUTOR)
             .await?
             .digest(),
         image.digest()
@@ -333,25 +348,25 @@ async fn a_pushed_executor_image_serves_and_is_copied_by_a_user_who_is_not_root(
 
     let probe = json!({"httpGet": {"path": "/health", "port": 5758}, "periodSeconds": 1});
     let container = json!({"name": "c", "image": format!("shipped/executor@{}", image.digest()), "readinessProbe": probe});
-    lab.of(POD)
+    env.api(POD)
         .create("p", json!({"spec": {"containers": [container]}}))
         .await?;
-    lab.of(POD).until_is("p", "Ready").await?;
+    env.api(POD).until_is("p", "Ready").await?;
     let script = "cp /workspace/server /tmp/copy && /tmp/copy --help >/dev/null && id -u";
-    assert_eq!(lab.exec("p", "c", script).await?, "65532");
+    assert_eq!(env.exec("p", "c", script).await?, "65532");
     Ok(())
 }
 
 /// Installs or upgrades a user's chart that holds `objects`, and waits as Helm does. Each object
-/// must stay ready once it is ready, which a pool does not. Helm may see a change after its wait
-/// has ended, and then fails.
+/// must stay ready once it is ready, which a pool of idle pods does not. Helm may see a change
+/// after its wait has ended, and then fails.
 pub async fn install_and_wait(
-    lab: &Lab,
+    env: &TestEnv,
     name: &str,
     objects: &[Value],
     timeout: &str,
 ) -> Result<String> {
-    let directory = lab.cluster.directory().join("user-chart");
+    let directory = env.cluster.directory().join("user-chart");
     fs::create_dir_all(directory.join("templates"))?;
     fs::write(
         directory.join("Chart.yaml"),
@@ -370,16 +385,16 @@ pub async fn install_and_wait(
         name,
         directory.to_str().unwrap(),
         "--namespace",
-        &lab.namespace,
+        &env.namespace,
         "--wait",
         "--timeout",
         timeout,
     ];
-    helm(&lab.cluster, &args, &Value::Null).await
+    helm(&env.cluster, &args, &Value::Null).await
 }
 
-async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_objects(
-    lab: Lab,
+async fn the_charts_install_upgrade_and_uninstall_without_touching_users_objects(
+    env: TestEnv,
 ) -> Result<()> {
     let deploy = async |binary: Binary, values: Value| {
         let args = [
@@ -391,33 +406,33 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
             NAMESPACE,
             "--wait",
         ];
-        helm(&lab.cluster, &args, &values).await
+        helm(&env.cluster, &args, &values).await
     };
-    let system = |kind| Objects::new(lab.cluster.client(), NAMESPACE, kind);
+    let system = |kind| Objects::new(env.cluster.client(), NAMESPACE, kind);
     for binary in [
         Binary::CollaSet,
         Binary::Sandbox,
         Binary::Batch,
         Binary::ClaimSet,
     ] {
-        charts::prepare(&lab, binary).await?;
+        charts::prepare(&env, binary).await?;
         deploy(binary, Value::Null).await?;
         let (kind, name, done) = binary.example();
         let (awaited, pools): (Vec<_>, _) = manifests::example(binary)?
             .into_iter()
             .partition(|object| object["kind"] == kind.name);
-        lab.apply(pools).await?;
-        install_and_wait(&lab, binary.topic(), &awaited, "2m").await?;
+        env.apply(pools).await?;
+        install_and_wait(&env, binary.short_name(), &awaited, "2m").await?;
         assert!(
-            lab.of(kind).get(name).await?.is(done),
+            env.api(kind).get(name).await?.is(done),
             "Helm has not waited for the {}",
             kind.name
         );
     }
     let mut broken = manifests::example(Binary::CollaSet)?;
-    broken[0]["spec"]["template"]["spec"]["containers"] = collasets::on(MISSING);
+    broken[0]["spec"]["template"]["spec"]["containers"] = collasets::idle_containers(MISSING);
     broken[0]["metadata"]["name"] = json!("broken");
-    let error = install_and_wait(&lab, "broken", &broken, "5s")
+    let error = install_and_wait(&env, "broken", &broken, "5s")
         .await
         .unwrap_err()
         .to_string();
@@ -425,22 +440,22 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
         error.contains("not ready") && error.contains("broken"),
         "{error}"
     );
-    lab.of(COLLASET).delete("broken").await?;
-    lab.of(COLLASET).until_gone("broken").await?;
+    env.api(COLLASET).delete("broken").await?;
+    env.api(COLLASET).until_gone("broken").await?;
 
-    chart_monitoring::check(&lab).await?;
+    chart_monitoring::check(&env).await?;
 
-    let before = lab.of(POD).all().await?;
-    upgrade_over_an_outdated_crd(&lab).await?;
+    let before = env.api(POD).all().await?;
+    upgrade_over_an_outdated_crd(&env).await?;
     system(DISRUPTION_BUDGET)
-        .until(Binary::CollaSet.name(), "allows one", |budget| {
+        .until(Binary::CollaSet.name(), "allows one disruption", |budget| {
             budget.at("/status/disruptionsAllowed") == 1
         })
         .await?;
 
     for binary in Binary::ALL {
         helm(
-            &lab.cluster,
+            &env.cluster,
             &["uninstall", binary.name(), "--namespace", NAMESPACE],
             &Value::Null,
         )
@@ -450,24 +465,26 @@ async fn the_charts_install_alone_are_waited_for_and_monitored_and_leave_users_o
         .until_all("the controllers are gone", <[_]>::is_empty)
         .await?;
     for (kind, name, done) in Binary::ALL.map(Binary::example) {
-        assert!(lab.of(kind).get(name).await?.is(done));
+        assert!(env.api(kind).get(name).await?.is(done));
     }
     assert_eq!(
-        collasets::each(&lab.of(POD).all().await?, "/metadata/uid"),
-        collasets::each(&before, "/metadata/uid")
+        collasets::values_at(&env.api(POD).all().await?, "/metadata/uid"),
+        collasets::values_at(&before, "/metadata/uid")
     );
 
     // A new release adopts the CRDs, and its controller resumes work on the existing objects.
     deploy(Binary::CollaSet, Value::Null).await?;
-    let change = json!({"spec": {"template": {"spec": {"containers": collasets::on(NEW)}}}});
-    lab.of(COLLASET).patch("web", change).await?;
-    lab.of(COLLASET).until_is("web", "Ready").await.map(drop)
+    let change =
+        json!({"spec": {"template": {"spec": {"containers": collasets::idle_containers(NEW)}}}});
+    env.api(COLLASET).patch("web", change).await?;
+    env.api(COLLASET).until_is("web", "Ready").await.map(drop)
 }
 
-/// Upgrades the CollaSet chart to two replicas, and checks that an outdated CRD is brought up to date.
-async fn upgrade_over_an_outdated_crd(lab: &Lab) -> Result<()> {
+/// Upgrades the CollaSet chart to two replicas, and checks that an outdated CRD is brought up to
+/// date.
+async fn upgrade_over_an_outdated_crd(env: &TestEnv) -> Result<()> {
     let crds =
-        kube::Api::<kube::api::DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
+        kube::Api::<kube::api::DynamicObject>::all_with(env.cluster.client(), &CRD.resource());
     let outdated = json!({"spec": {"names": {"shortNames": ["old"]}}});
     let as_helm = kube::api::PatchParams {
         field_manager: Some("helm".into()),
@@ -488,7 +505,7 @@ async fn upgrade_over_an_outdated_crd(lab: &Lab) -> Result<()> {
         "--wait",
         "--force-conflicts",
     ];
-    helm(&lab.cluster, &args, &json!({"replicas": 2})).await?;
+    helm(&env.cluster, &args, &json!({"replicas": 2})).await?;
     assert_eq!(
         crds.get("collasets.apps.kusionstack.io")
             .await?

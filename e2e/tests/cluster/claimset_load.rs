@@ -1,22 +1,26 @@
 //! Tests of the queue of pending claims on a simulated node: its order, its cost, and a claim that
 //! cannot be bound.
+//!
+//! A claim is a CNClaim, MatrixOne's resource that is bound to one pod from a pool of labelled idle
+//! pods. A claim set (CNClaimSet) keeps a number of claims. The binder is the reconciler that binds
+//! claims.
 
 use std::collections::HashSet;
 
 use anyhow::Result;
 use drover_e2e::{
-    Binary::ClaimSet, Json, Lab, Process, audit, cases, fixtures::*, kinds::*, manifests, poll,
+    Binary::ClaimSet, Json, Process, TestEnv, audit, cases, fixtures::*, kinds::*, manifests, poll,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, PostParams};
 use serde_json::{Value, json};
 
-use crate::claimset::{CLAIMED_BY, add_pods, held_pods, metadata};
+use crate::claimset::{CLAIMED_BY, bound_pod_names, create_idle_pods, metadata_patch};
 
 cases! {
     OwnControlPlane: [
         of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost,
-        a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones,
+        a_claim_whose_binding_is_refused_does_not_block_newer_claims,
     ],
 }
 
@@ -40,34 +44,34 @@ async fn binder_reconciles(controller: &Process) -> Result<f64> {
 }
 
 async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
-    let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
-    let writes = || audit::writes(&lab.cluster, ClaimSet, &lab.namespace);
+    manifests::install_all_crds(&env.cluster.client()).await?;
+    let (claims, pods) = (env.api(CLAIM), env.api(POD));
+    let writes = || audit::writes(&env.cluster, ClaimSet, &env.namespace);
 
-    add_pods(&lab, &["warm"]).await?;
+    create_idle_pods(&env, &["warm"]).await?;
     pods.until_is("warm", "Ready").await?;
-    let controller = lab.start(ClaimSet).await?;
+    let controller = env.start(ClaimSet).await?;
     claims.create("lucky", claim()).await?;
     claims.until_is("lucky", "Ready").await?;
     controller.until_idle_after_reconciles(1.0).await?;
-    let of_claim = "patch cnclaims lucky 200";
+    let claim_patch = "patch cnclaims lucky 200";
     assert_eq!(
         writes()?,
         [
-            of_claim,
+            claim_patch,
             "patch pods warm 200",
-            of_claim,
+            claim_patch,
             "patch cnclaims/status lucky 200"
         ]
     );
 
-    let by_age = create_pending_claims(&lab, &controller).await?;
+    let by_age = create_pending_claims(&env, &controller).await?;
     // The API server logs a request after it has answered.
     let is_logged =
         |write: &&String| write.starts_with("patch cnclaims") && write.ends_with(" 200");
-    poll("the audit log", || async {
+    poll("the audit log to have all writes", || async {
         Ok((writes()?.iter().filter(is_logged).count() >= 3 + 2 * 500).then_some(()))
     })
     .await?;
@@ -102,12 +106,12 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
 
     let writes = writes()?.split_off(writes_before);
     let reconciles = binder_reconciles(&controller).await? - reconciles_before;
-    let unusual: Vec<_> = writes
+    let failed_writes: Vec<_> = writes
         .iter()
         .filter(|write| !write.ends_with(" 200"))
         .collect();
     eprintln!(
-        "250 bindings took {} writes and {reconciles} reconciles; not 200: {unusual:?}",
+        "250 bindings took {} writes and {reconciles} reconciles; not 200: {failed_writes:?}",
         writes.len()
     );
     assert!(writes.len() <= 4 * 250, "{writes:?}");
@@ -119,14 +123,14 @@ async fn of_500_waiting_claims_the_250_oldest_get_250_new_pods_at_a_fixed_cost(
         .filter(|write| !oldest.contains(write.split(' ').nth(2).unwrap()))
         .collect();
     assert!(to_others.is_empty(), "{to_others:?}");
-    // A claim is enqueued when a pod is offered to it, and may be enqueued by the watch event of
+    // A claim is enqueued when a pod is reserved for it, and may be enqueued by the watch event of
     // each of its writes. If the other claims were enqueued too, one pod could cost 500 reconciles.
     assert!(reconciles <= 5.0 * 250.0);
     Ok(())
 }
 
-async fn a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones(lab: Lab) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
+async fn a_claim_whose_binding_is_refused_does_not_block_newer_claims(env: TestEnv) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
     let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]});
     let check =
         json!({"expression": "!('banned' in object.metadata.labels)", "message": "not that label"});
@@ -139,29 +143,29 @@ async fn a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones(lab: La
     ] {
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
         let object = DynamicObject::new("labels", &resource).data(json!({"spec": spec}));
-        Api::all_with(lab.cluster.client(), &resource)
+        Api::all_with(env.cluster.client(), &resource)
             .create(&PostParams::default(), &object)
             .await?;
     }
-    let (claims, pods) = (lab.of(CLAIM), lab.of(POD));
-    pods.create("probe", idle()).await?;
+    let (claims, pods) = (env.api(CLAIM), env.api(POD));
+    pods.create("probe", idle_pod()).await?;
     let ban = || async {
         Ok(pods
-            .patch("probe", metadata("labels", json!({"banned": "y"})))
+            .patch("probe", metadata_patch("labels", json!({"banned": "y"})))
             .await
             .err()
             .map(drop))
     };
     poll("the policy to take effect", ban).await?;
 
-    let _controller = lab.start(ClaimSet).await?;
+    let _controller = env.start(ClaimSet).await?;
     claims
         .create(
             "older",
             spec(json!({"selector": {}, "additionalPodLabels": {"banned": "y"}})),
         )
         .await?;
-    add_pods(&lab, &["p1"]).await?;
+    create_idle_pods(&env, &["p1"]).await?;
     let is_refused = |claim: &Value| claim.condition("Ready")["reason"] == "BindRefused";
     let refused = claims.until("older", "is refused", is_refused).await?;
     assert!(
@@ -172,20 +176,23 @@ async fn a_claim_whose_binding_is_refused_keeps_no_pod_from_younger_ones(lab: La
     );
     claims.create("younger", claim()).await?;
     assert_eq!(
-        held_pods(&[claims.until_is("younger", "Ready").await?]),
+        bound_pod_names(&[claims.until_is("younger", "Ready").await?]),
         ["p1"]
     );
 
     claims
         .patch("older", spec(json!({"additionalPodLabels": null})))
         .await?;
-    add_pods(&lab, &["p2"]).await?;
+    create_idle_pods(&env, &["p2"]).await?;
     claims.until_is("older", "Ready").await.map(drop)
 }
 
 /// Creates 500 claims, waits until all are pending, and returns their names with the oldest first.
-async fn create_pending_claims(lab: &Lab, controller: &drover_e2e::Process) -> Result<Vec<String>> {
-    let claims = lab.of(CLAIM);
+async fn create_pending_claims(
+    env: &TestEnv,
+    controller: &drover_e2e::Process,
+) -> Result<Vec<String>> {
+    let claims = env.api(CLAIM);
     // The claims' names are not in order of age, and two different selectors match the same pods.
     let by_age: Vec<_> = (0..500)
         .map(|age| format!("c{:03}", age * 77 % 500))
@@ -203,7 +210,7 @@ async fn create_pending_claims(lab: &Lab, controller: &drover_e2e::Process) -> R
             .await?;
     }
     until_metric(controller, r#"phase="Pending""#, 500.0).await?;
-    poll("all to say why they wait", || async {
+    poll("all claims to be Reconciling", || async {
         Ok((claims
             .all()
             .await?

@@ -1,119 +1,130 @@
+//! Tests of how a CollaSet scales and updates its pods.
+//!
+//! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
+//! Before an update or a deletion, the controller drains the pod: it sets a readiness gate to
+//! false, and waits for the pod's traffic to end.
+
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
-use drover_e2e::{Json, Lab, cases, collasets::*, fixtures::*, kinds::*};
+use drover_e2e::{Json, TestEnv, cases, collasets::*, fixtures::*, kinds::*};
 use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        scales_both_ways,
+        a_set_scales_in_and_out,
         an_image_change_restarts_only_its_container,
-        a_new_tag_of_the_same_digest_finishes,
-        a_metadata_change_leaves_what_others_wrote,
-        any_other_change_recreates,
-        a_bad_image_says_why_and_a_rollback_ends_clean,
-        an_invalid_template_costs_no_pod,
-        a_released_pod_does_not_block_its_name,
+        an_update_to_a_new_tag_of_the_same_digest_finishes,
+        a_metadata_change_keeps_the_labels_and_finalizers_of_others,
+        an_environment_change_recreates_the_pods,
+        a_missing_image_is_reported_and_a_rollback_restores_the_pod,
+        an_invalid_template_deletes_no_pod,
+        a_pod_that_no_longer_matches_the_selector_does_not_block_its_replacement,
         an_invalid_scalar_is_refused_at_once,
-        a_resize_that_the_api_server_refuses_recreates,
+        a_resize_that_the_api_server_refuses_recreates_the_pod,
         a_resize_beyond_a_quota_keeps_no_pod_out_of_service,
-        a_successor_that_admission_refuses_puts_a_draining_pod_back,
-        a_lost_pod_comes_back_while_the_template_is_refused,
+        a_draining_pod_returns_to_service_if_admission_refuses_its_replacement,
+        a_deleted_pod_is_recreated_from_its_revision_while_the_template_is_invalid,
     ],
-    Kubelet: [a_resize_that_the_node_refuses_says_why_and_is_rolled_back, a_native_sidecar_changes_its_image_in_place],
+    Kubelet: [
+        a_resize_that_the_node_refuses_is_reported_and_can_be_corrected,
+        a_native_sidecar_changes_its_image_in_place,
+    ],
 }
 
-async fn scales_both_ways(lab: Lab) -> Result<()> {
-    let (_controller, pods) = settled(&lab, collaset(3, on(NEW))).await?;
+async fn a_set_scales_in_and_out(env: TestEnv) -> Result<()> {
+    let (_controller, pods) = start_with_set(&env, collaset(3, idle_containers(NEW))).await?;
     assert_eq!(
-        pods.iter().map(|pod| pod.label(ID)).collect::<Vec<_>>(),
+        pods.iter()
+            .map(|pod| pod.label(INSTANCE_ID))
+            .collect::<Vec<_>>(),
         ["0", "1", "2"]
     );
     for replicas in [1, 2] {
-        let scale = lab
-            .of(COLLASET)
+        let scale = env
+            .api(COLLASET)
             .patch_subresource("s", "scale", spec(json!({"replicas": replicas})))
             .await?;
         assert_eq!(
             (
-                rolled_out(&lab).await?.len(),
+                until_rolled_out(&env).await?.len(),
                 scale.text("/status/selector")
             ),
             (replicas, "app=s")
         );
     }
-    assert_eq!(lab.of(REVISION).all().await?.len(), 1);
+    assert_eq!(env.api(REVISION).all().await?.len(), 1);
     Ok(())
 }
 
-async fn an_image_change_restarts_only_its_container(lab: Lab) -> Result<()> {
+async fn an_image_change_restarts_only_its_container(env: TestEnv) -> Result<()> {
     let containers = |image| {
         json!([
-            container("first", NEW, IDLE),
-            container("second", image, IDLE)
+            container("first", NEW, IDLE_SCRIPT),
+            container("second", image, IDLE_SCRIPT)
         ])
     };
-    let (_controller, before) = settled(&lab, collaset(2, containers(OLD))).await?;
-    let mut history = lab.of(POD).history().await?;
-    set_containers(&lab, containers(NEW)).await?;
-    let after = rolled_out(&lab).await?;
+    let (_controller, before) = start_with_set(&env, collaset(2, containers(OLD))).await?;
+    let mut history = env.api(POD).history().await?;
+    set_containers(&env, containers(NEW)).await?;
+    let after = until_rolled_out(&env).await?;
 
     for pointer in ["/metadata/uid", "/status/podIP"] {
-        assert_eq!(each(&after, pointer), each(&before, pointer));
+        assert_eq!(values_at(&after, pointer), values_at(&before, pointer));
     }
     for (old, new) in before.iter().zip(&after) {
         assert_eq!(
-            ["first", "second"].map(|name| &status_of(new, name)["restartCount"]),
+            ["first", "second"].map(|name| &container_status(new, name)["restartCount"]),
             [0, 1]
         );
         assert_ne!(
-            status_of(new, "second")["imageID"],
-            status_of(old, "second")["imageID"]
+            container_status(new, "second")["imageID"],
+            container_status(old, "second")["imageID"]
         );
     }
     let is_written =
         |pod: &Value| pod.uid() == before[0].uid() && pod.text("/spec/containers/1/image") == NEW;
     history
-        .until("the write", |all| all.iter().any(is_written))
+        .until("a pod has the new image", |all| all.iter().any(is_written))
         .await?;
     let written = history.latest().into_iter().find(is_written).unwrap();
     assert_eq!(
-        serde_json::from_str::<Value>(written.annotation(LAST_STATUS))?["containerStates"],
-        json!({"first": {"latestImage": NEW}, "second": {"latestImage": NEW, "lastImageID": status_of(&before[0], "second")["imageID"]}})
+        serde_json::from_str::<Value>(written.annotation(UPDATE_ANNOTATION))?["containerStates"],
+        json!({"first": {"latestImage": NEW}, "second": {"latestImage": NEW, "lastImageID": container_status(&before[0], "second")["imageID"]}})
     );
     Ok(())
 }
 
-async fn a_new_tag_of_the_same_digest_finishes(lab: Lab) -> Result<()> {
-    let (_controller, before) = settled(&lab, collaset(2, on(NEW))).await?;
-    set_containers(&lab, on(NEW_ALIAS)).await?;
-    let after = rolled_out(&lab).await?;
+async fn an_update_to_a_new_tag_of_the_same_digest_finishes(env: TestEnv) -> Result<()> {
+    let (_controller, before) = start_with_set(&env, collaset(2, idle_containers(NEW))).await?;
+    set_containers(&env, idle_containers(NEW_ALIAS)).await?;
+    let after = until_rolled_out(&env).await?;
     for pointer in ["/metadata/uid", "/status/containerStatuses/0/imageID"] {
-        assert_eq!(each(&after, pointer), each(&before, pointer));
+        assert_eq!(values_at(&after, pointer), values_at(&before, pointer));
     }
     assert_eq!(
-        each(&after, "/status/containerStatuses/0/restartCount"),
+        values_at(&after, "/status/containerStatuses/0/restartCount"),
         [1, 1]
     );
     Ok(())
 }
 
-async fn a_metadata_change_leaves_what_others_wrote(lab: Lab) -> Result<()> {
-    let mut set = collaset(1, on(NEW));
+async fn a_metadata_change_keeps_the_labels_and_finalizers_of_others(env: TestEnv) -> Result<()> {
+    let mut set = collaset(1, idle_containers(NEW));
     let labels = json!({"app": "s", "changed": "1", "dropped": "1", "drifts": "1"});
     set["spec"]["template"]["metadata"] =
         json!({"labels": labels, "finalizers": ["example.com/dropped"]});
-    let (_controller, before) = settled(&lab, set).await?;
-    let theirs = json!({"labels": {"drifts": "2", "theirs": "1"}, "finalizers": ["example.com/dropped", "example.com/theirs"]});
-    lab.of(POD)
-        .patch(before[0].name(), json!({"metadata": theirs}))
+    let (_controller, before) = start_with_set(&env, set).await?;
+    let foreign_metadata = json!({"labels": {"drifts": "2", "theirs": "1"}, "finalizers": ["example.com/dropped", "example.com/theirs"]});
+    env.api(POD)
+        .patch(before[0].name(), json!({"metadata": foreign_metadata}))
         .await?;
 
     let change = json!({"labels": {"changed": "2", "dropped": null}, "annotations": {"note": "new"}, "finalizers": null});
-    lab.of(COLLASET)
+    env.api(COLLASET)
         .patch("s", spec(json!({"template": {"metadata": change}})))
         .await?;
-    let pod = rolled_out(&lab).await?.remove(0);
-    lab.of(POD)
+    let pod = until_rolled_out(&env).await?.remove(0);
+    env.api(POD)
         .patch(pod.name(), json!({"metadata": {"finalizers": null}}))
         .await?;
     assert_eq!(
@@ -125,39 +136,42 @@ async fn a_metadata_change_leaves_what_others_wrote(lab: Lab) -> Result<()> {
         ("new", &json!(["example.com/theirs"]))
     );
     assert_eq!(
-        (pod.uid(), status_of(&pod, "c")),
-        (before[0].uid(), status_of(&before[0], "c"))
+        (pod.uid(), container_status(&pod, "c")),
+        (before[0].uid(), container_status(&before[0], "c"))
     );
     Ok(())
 }
 
-async fn any_other_change_recreates(lab: Lab) -> Result<()> {
-    let (_controller, before) = settled(&lab, collaset(2, on(NEW))).await?;
-    let mut containers = on(NEW);
+async fn an_environment_change_recreates_the_pods(env: TestEnv) -> Result<()> {
+    let (_controller, before) = start_with_set(&env, collaset(2, idle_containers(NEW))).await?;
+    let mut containers = idle_containers(NEW);
     containers[0]["env"] = json!([{"name": "MODE", "value": "new"}]);
-    set_containers(&lab, containers).await?;
-    let after = rolled_out(&lab).await?;
+    set_containers(&env, containers).await?;
+    let after = until_rolled_out(&env).await?;
     for (old, new) in before.iter().zip(&after) {
         assert_ne!(new.uid(), old.uid());
         assert_eq!(
-            (new.label(ID), new.text("/spec/containers/0/env/0/value")),
-            (old.label(ID), "new")
+            (
+                new.label(INSTANCE_ID),
+                new.text("/spec/containers/0/env/0/value")
+            ),
+            (old.label(INSTANCE_ID), "new")
         );
     }
     Ok(())
 }
 
-async fn a_bad_image_says_why_and_a_rollback_ends_clean(lab: Lab) -> Result<()> {
-    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
-    set_containers(&lab, on(MISSING)).await?;
-    let names_the_pull = |set: &Value| {
+async fn a_missing_image_is_reported_and_a_rollback_restores_the_pod(env: TestEnv) -> Result<()> {
+    let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
+    set_containers(&env, idle_containers(MISSING)).await?;
+    let reports_pull_error = |set: &Value| {
         set.condition("Reconciling")
             .text("/reason")
             .contains("ImagePull")
     };
-    let stuck = lab
-        .of(COLLASET)
-        .until("s", "names the pull", names_the_pull)
+    let stuck = env
+        .api(COLLASET)
+        .until("s", "reports the image pull error", reports_pull_error)
         .await?;
     assert!(
         stuck
@@ -173,14 +187,14 @@ async fn a_bad_image_says_why_and_a_rollback_ends_clean(lab: Lab) -> Result<()> 
         (&json!(1), &Value::Null)
     );
 
-    set_containers(&lab, on(NEW)).await?;
-    let after = rolled_out(&lab).await?;
+    set_containers(&env, idle_containers(NEW)).await?;
+    let after = until_rolled_out(&env).await?;
     assert_eq!(
         (after[0].uid(), after[0].label("controller-revision-hash")),
         (before[0].uid(), before[0].label("controller-revision-hash"))
     );
     assert_eq!(
-        lab.of(REVISION)
+        env.api(REVISION)
             .get(after[0].label("controller-revision-hash"))
             .await?["revision"],
         3
@@ -188,12 +202,12 @@ async fn a_bad_image_says_why_and_a_rollback_ends_clean(lab: Lab) -> Result<()> 
     Ok(())
 }
 
-async fn an_invalid_template_costs_no_pod(lab: Lab) -> Result<()> {
-    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
-    let mut containers = on(NEW);
+async fn an_invalid_template_deletes_no_pod(env: TestEnv) -> Result<()> {
+    let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
+    let mut containers = idle_containers(NEW);
     containers[0]["volumeMounts"] = json!([{"name": "absent", "mountPath": "/data"}]);
-    set_containers(&lab, containers).await?;
-    let stalled = lab.of(COLLASET).until_is("s", "Stalled").await?;
+    set_containers(&env, containers).await?;
+    let stalled = env.api(COLLASET).until_is("s", "Stalled").await?;
     assert!(
         stalled
             .condition("Stalled")
@@ -205,44 +219,55 @@ async fn an_invalid_template_costs_no_pod(lab: Lab) -> Result<()> {
 
     // Admission refuses this pod, and a later attempt could succeed.
     let account = |name: Value| {
-        spec(json!({"template": {"spec": {"serviceAccountName": name, "containers": on(NEW)}}}))
+        spec(
+            json!({"template": {"spec": {"serviceAccountName": name, "containers": idle_containers(NEW)}}}),
+        )
     };
-    lab.of(COLLASET).patch("s", account(json!("typo"))).await?;
-    let names_the_account = |set: &Value| {
+    env.api(COLLASET).patch("s", account(json!("typo"))).await?;
+    let reports_the_account = |set: &Value| {
         set.condition("Reconciling")
             .text("/message")
             .contains("typo")
     };
-    lab.of(COLLASET)
-        .until("s", "names the account", names_the_account)
+    env.api(COLLASET)
+        .until(
+            "s",
+            "reports the missing ServiceAccount",
+            reports_the_account,
+        )
         .await?;
 
-    lab.of(COLLASET).patch("s", account(Value::Null)).await?;
-    assert_eq!(rolled_out(&lab).await?[0].uid(), before[0].uid());
-    assert_eq!(lab.of(REVISION).all().await?.len(), 1);
+    env.api(COLLASET).patch("s", account(Value::Null)).await?;
+    assert_eq!(until_rolled_out(&env).await?[0].uid(), before[0].uid());
+    assert_eq!(env.api(REVISION).all().await?.len(), 1);
     Ok(())
 }
 
-async fn a_released_pod_does_not_block_its_name(lab: Lab) -> Result<()> {
-    let (_controller, _) = settled(&lab, collaset(1, on(NEW))).await?;
+async fn a_pod_that_no_longer_matches_the_selector_does_not_block_its_replacement(
+    env: TestEnv,
+) -> Result<()> {
+    let (_controller, _) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
     let is_member = |pod: &Value| pod.label("app") == "s";
     for count in [2, 3] {
-        let member = lab.of(POD).until_any("is a member", is_member).await?;
-        lab.of(POD)
+        let member = env
+            .api(POD)
+            .until_any("one matches the selector", is_member)
+            .await?;
+        env.api(POD)
             .patch(
                 member.name(),
                 json!({"metadata": {"labels": {"app": "debug"}}}),
             )
             .await?;
-        lab.of(POD)
+        env.api(POD)
             .until_all("it is replaced", |all| all.len() == count)
             .await?;
     }
     Ok(())
 }
 
-async fn an_invalid_scalar_is_refused_at_once(lab: Lab) -> Result<()> {
-    for (bad, said) in [
+async fn an_invalid_scalar_is_refused_at_once(env: TestEnv) -> Result<()> {
+    for (bad, expected_part) in [
         (json!({"replicas": -1}), "must not be negative"),
         (
             json!({"updateStrategy": {"podUpgradePolicy": "Sometimes"}}),
@@ -250,188 +275,196 @@ async fn an_invalid_scalar_is_refused_at_once(lab: Lab) -> Result<()> {
         ),
     ] {
         assert!(
-            lab.of(COLLASET)
+            env.api(COLLASET)
                 .create("s", spec(bad))
                 .await
                 .unwrap_err()
                 .to_string()
-                .contains(said)
+                .contains(expected_part)
         );
     }
-    lab.of(COLLASET).create("s", collaset(0, on(NEW))).await?;
-    let moved = edit(&lab, json!({"scaleStrategy": {"context": "other"}})).await;
+    env.api(COLLASET)
+        .create("s", collaset(0, idle_containers(NEW)))
+        .await?;
+    let moved = patch_spec(&env, json!({"scaleStrategy": {"context": "other"}})).await;
     assert!(moved.unwrap_err().to_string().contains("cannot be changed"));
     Ok(())
 }
 
-fn requesting(cpu: &str) -> Value {
-    let mut containers = on(NEW);
+fn containers_requesting(cpu: &str) -> Value {
+    let mut containers = idle_containers(NEW);
     containers[0]["resources"] = json!({"requests": {"cpu": cpu}});
     containers
 }
 
-async fn a_resize_that_the_api_server_refuses_recreates(lab: Lab) -> Result<()> {
+async fn a_resize_that_the_api_server_refuses_recreates_the_pod(env: TestEnv) -> Result<()> {
     // A pod's first resource request changes its QoS class.
-    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
-    set_containers(&lab, requesting("10m")).await?;
-    let after = rolled_out(&lab).await?;
+    let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
+    set_containers(&env, containers_requesting("10m")).await?;
+    let after = until_rolled_out(&env).await?;
     assert_ne!(after[0].uid(), before[0].uid());
     assert_eq!(
         after[0].text("/spec/containers/0/resources/requests/cpu"),
         "10m"
     );
-    let explains = |event: &Value| event.text("/message").contains("QOS");
-    lab.of(EVENT)
-        .until_any("says why", explains)
+    let mentions_qos = |event: &Value| event.text("/message").contains("QOS");
+    env.api(EVENT)
+        .until_any("one mentions the QoS class", mentions_qos)
         .await
         .map(drop)
 }
 
-async fn a_resize_that_the_node_refuses_says_why_and_is_rolled_back(lab: Lab) -> Result<()> {
-    let mut set = collaset(1, requesting("10m"));
+async fn a_resize_that_the_node_refuses_is_reported_and_can_be_corrected(
+    env: TestEnv,
+) -> Result<()> {
+    let mut set = collaset(1, containers_requesting("10m"));
     set["spec"]["updateStrategy"] = json!({"podUpgradePolicy": "InPlaceOnly"});
-    let (_controller, before) = settled(&lab, set).await?;
-    set_containers(&lab, requesting("9000")).await?;
+    let (_controller, before) = start_with_set(&env, set).await?;
+    set_containers(&env, containers_requesting("9000")).await?;
     assert!(
-        until_ready_message(&lab, "the policy is InPlaceOnly")
+        until_ready_message(&env, "the policy is InPlaceOnly")
             .await?
             .is("Stalled")
     );
-    set_containers(&lab, requesting("20m")).await?;
-    let after = rolled_out(&lab).await?;
+    set_containers(&env, containers_requesting("20m")).await?;
+    let after = until_rolled_out(&env).await?;
     assert_eq!(
-        status_of(&after[0], "c")["containerID"],
-        status_of(&before[0], "c")["containerID"]
+        container_status(&after[0], "c")["containerID"],
+        container_status(&before[0], "c")["containerID"]
     );
     assert_eq!(
-        status_of(&after[0], "c").text("/resources/requests/cpu"),
+        container_status(&after[0], "c").text("/resources/requests/cpu"),
         "20m"
     );
     Ok(())
 }
 
-async fn a_native_sidecar_changes_its_image_in_place(lab: Lab) -> Result<()> {
+async fn a_native_sidecar_changes_its_image_in_place(env: TestEnv) -> Result<()> {
     let sidecar = |image| {
-        let mut sidecar = container("side", image, IDLE);
+        let mut sidecar = container("side", image, IDLE_SCRIPT);
         sidecar["restartPolicy"] = json!("Always");
         json!([sidecar])
     };
-    let mut set = collaset(1, on(NEW));
+    let mut set = collaset(1, idle_containers(NEW));
     set["spec"]["template"]["spec"]["initContainers"] = sidecar(OLD);
-    let (_controller, before) = settled(&lab, set).await?;
-    edit(
-        &lab,
+    let (_controller, before) = start_with_set(&env, set).await?;
+    patch_spec(
+        &env,
         json!({"template": {"spec": {"initContainers": sidecar(NEW)}}}),
     )
     .await?;
-    let after = rolled_out(&lab).await?;
+    let after = until_rolled_out(&env).await?;
     assert_eq!(
-        ["c", "side"].map(|name| &status_of(&after[0], name)["restartCount"]),
+        ["c", "side"].map(|name| &container_status(&after[0], name)["restartCount"]),
         [0, 1]
     );
     assert_ne!(
-        status_of(&after[0], "side")["imageID"],
-        status_of(&before[0], "side")["imageID"]
+        container_status(&after[0], "side")["imageID"],
+        container_status(&before[0], "side")["imageID"]
     );
     Ok(())
 }
 
-async fn a_lost_pod_comes_back_while_the_template_is_refused(lab: Lab) -> Result<()> {
-    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
-    edit(
-        &lab,
+async fn a_deleted_pod_is_recreated_from_its_revision_while_the_template_is_invalid(
+    env: TestEnv,
+) -> Result<()> {
+    let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
+    patch_spec(
+        &env,
         json!({"template": {"spec": {"restartPolicy": "Sometimes"}}}),
     )
     .await?;
-    lab.of(COLLASET).until_is("s", "Stalled").await?;
-    lab.of(POD).delete(before[0].name()).await?;
-    let successor = lab
-        .of(POD)
-        .until_any("is new", |pod| {
-            pod.uid() != before[0].uid() && is_clean(pod)
+    env.api(COLLASET).until_is("s", "Stalled").await?;
+    env.api(POD).delete(before[0].name()).await?;
+    let replacement = env
+        .api(POD)
+        .until_any("a new pod is in service", |pod| {
+            pod.uid() != before[0].uid() && is_fully_in_service(pod)
         })
         .await?;
     assert_eq!(
-        successor.label("controller-revision-hash"),
+        replacement.label("controller-revision-hash"),
         before[0].label("controller-revision-hash")
     );
     Ok(())
 }
 
-async fn a_resize_beyond_a_quota_keeps_no_pod_out_of_service(lab: Lab) -> Result<()> {
-    let mut set = collaset(1, requesting("10m"));
+async fn a_resize_beyond_a_quota_keeps_no_pod_out_of_service(env: TestEnv) -> Result<()> {
+    let mut set = collaset(1, containers_requesting("10m"));
     set["spec"]["updateStrategy"] = json!({"podUpgradePolicy": "InPlaceOnly"});
     set["spec"]["template"]["spec"]["containers"][0]["resizePolicy"] =
         json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
     set["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["memory"] =
         json!("32Mi");
     let mut containers = set.at("/spec/template/spec/containers").clone();
-    let (_controller, before) = settled(&lab, set).await?;
+    let (_controller, before) = start_with_set(&env, set).await?;
     let limit = async |cpu: &str| {
         let hard = json!({"requests.cpu": cpu, "requests.memory": "40Mi"});
-        lab.apply(vec![json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": hard}})]).await?;
-        lab.of(QUOTA)
-            .until("q", "counts", |quota| {
+        env.apply(vec![json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": hard}})]).await?;
+        env.api(QUOTA)
+            .until("q", "is enforced", |quota| {
                 *quota.at("/status/hard") == hard && quota.at("/status/used").is_object()
             })
             .await
     };
     let until_refused_in_service = async || {
-        let is_so = |set: &Value| {
+        let is_reported = |set: &Value| {
             set.condition("Ready")
                 .text("/message")
                 .contains("exceeded quota")
                 && set.at("/status/availableReplicas") == 1
                 && set.at("/status/observedGeneration") == set.at("/metadata/generation")
         };
-        lab.of(COLLASET)
-            .until("s", "serves, and names the quota", is_so)
+        env.api(COLLASET)
+            .until("s", "is available, and reports the quota", is_reported)
             .await
     };
     limit("15m").await?;
     containers[0]["image"] = json!(OLD);
     containers[0]["resources"]["requests"]["cpu"] = json!("20m");
-    set_containers(&lab, containers.clone()).await?;
+    set_containers(&env, containers.clone()).await?;
     until_refused_in_service().await?;
     limit("1").await?;
-    assert_eq!(rolled_out(&lab).await?[0].uid(), before[0].uid());
+    assert_eq!(until_rolled_out(&env).await?[0].uid(), before[0].uid());
 
     containers[0]["resources"]["requests"]["memory"] = json!("64Mi");
-    set_containers(&lab, containers).await?;
+    set_containers(&env, containers).await?;
     assert!(until_refused_in_service().await?.is("Stalled"));
     Ok(())
 }
 
-async fn a_successor_that_admission_refuses_puts_a_draining_pod_back(lab: Lab) -> Result<()> {
-    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
-    lab.of(SERVICE_ACCOUNT).create("next", json!({})).await?;
+async fn a_draining_pod_returns_to_service_if_admission_refuses_its_replacement(
+    env: TestEnv,
+) -> Result<()> {
+    let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
+    env.api(SERVICE_ACCOUNT).create("next", json!({})).await?;
     let template = json!({"spec": {"serviceAccountName": "next"}});
-    edit(
-        &lab,
+    patch_spec(
+        &env,
         json!({"template": template, "updateStrategy": {"operationDelaySeconds": 300}}),
     )
     .await?;
-    until_ready_message(&lab, "operationDelaySeconds").await?;
-    lab.of(SERVICE_ACCOUNT).delete("next").await?;
+    until_ready_message(&env, "operationDelaySeconds").await?;
+    env.api(SERVICE_ACCOUNT).delete("next").await?;
     let is_refused = || async {
-        let trial = lab
-            .of(POD)
-            .try_create(
+        let trial = env
+            .api(POD)
+            .dry_run_create(
                 "trial",
-                json!({"spec": {"serviceAccountName": "next", "containers": on(NEW)}}),
+                json!({"spec": {"serviceAccountName": "next", "containers": idle_containers(NEW)}}),
             )
             .await;
         Ok(trial.err())
     };
-    drover_e2e::poll("admission to miss the account", is_refused).await?;
-    edit(
-        &lab,
+    drover_e2e::poll("admission to notice the deleted ServiceAccount", is_refused).await?;
+    patch_spec(
+        &env,
         json!({"updateStrategy": {"operationDelaySeconds": 0}}),
     )
     .await?;
-    until_ready_message(&lab, "serviceaccount \"next\" not found").await?;
-    lab.of(POD)
-        .until(before[0].name(), "is back in service", is_clean)
+    until_ready_message(&env, "serviceaccount \"next\" not found").await?;
+    env.api(POD)
+        .until(before[0].name(), "is back in service", is_fully_in_service)
         .await
         .map(drop)
 }

@@ -1,19 +1,22 @@
 //! Tests of a CollaSet with no optional field set, and with ordinary mistakes.
+//!
+//! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
+//! A decoration (PodDecoration) adds sidecars and other fields to the pods that it selects.
 
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW, OLD};
-use drover_e2e::{Binary::CollaSet, Json, Lab, cases, collasets::*, fixtures::*, kinds::*};
+use drover_e2e::{Binary::CollaSet, Json, TestEnv, cases, collasets::*, fixtures::*, kinds::*};
 use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        a_misspelt_field_is_named_and_nothing_runs_from_it,
-        what_can_never_work_is_refused_at_apply,
+        a_misspelt_field_is_reported_and_nothing_is_created,
+        the_api_server_refuses_invalid_values,
         reverting_the_template_reverts_the_canary,
-        an_invalid_decoration_says_so_and_stops_no_scaling,
-        flags_bring_back_the_update_of_all_pods_at_once,
+        an_invalid_decoration_is_reported_and_does_not_block_scaling,
+        flags_can_make_all_pods_update_at_once,
     ],
-    Kubelet: [a_pod_is_restarted_for_what_its_processes_read_at_their_start],
+    Kubelet: [a_pod_is_restarted_for_metadata_that_only_takes_effect_at_its_start],
     LocalKubelet: [no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving],
 }
 
@@ -21,51 +24,51 @@ const UID: &str = "/metadata/uid";
 const IMAGE: &str = "/spec/containers/0/image";
 
 async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
-    let server = |image: &str, env: Value| {
+    let server = |image: &str, variables: Value| {
         let script =
             "trap exit TERM; sleep 1; hostname >/tmp/index.html; httpd -f -p 8080 -h /tmp & wait";
         let mut server = container("c", image, script);
         server["readinessProbe"] = json!({"httpGet": {"port": 8080}, "periodSeconds": 1});
-        server["env"] = env;
+        server["env"] = variables;
         json!([server])
     };
-    lab.of(SERVICE)
+    env.api(SERVICE)
         .create(
             "s",
             spec(json!({"selector": {"app": "s"}, "ports": [{"port": 8080}]})),
         )
         .await?;
-    let (_controller, pods) = settled(&lab, collaset(4, server(OLD, Value::Null))).await?;
-    let env = json!([{"name": "MODE", "value": "new"}]);
+    let (_controller, pods) = start_with_set(&env, collaset(4, server(OLD, Value::Null))).await?;
+    let variables = json!([{"name": "MODE", "value": "new"}]);
     let updates = async {
-        set_containers(&lab, server(NEW, Value::Null)).await?;
-        assert_eq!(each(&rolled_out(&lab).await?, IMAGE), [NEW; 4]);
+        set_containers(&env, server(NEW, Value::Null)).await?;
+        assert_eq!(values_at(&until_rolled_out(&env).await?, IMAGE), [NEW; 4]);
 
-        set_containers(&lab, server(NEW, env.clone())).await?;
+        set_containers(&env, server(NEW, variables.clone())).await?;
         assert_eq!(
-            each(&rolled_out(&lab).await?, "/spec/containers/0/env"),
-            [&env; 4]
+            values_at(&until_rolled_out(&env).await?, "/spec/containers/0/env"),
+            [&variables; 4]
         );
 
-        let template = json!({"containers": [container("side", OLD, IDLE)]});
+        let template = json!({"containers": [container("side", OLD, IDLE_SCRIPT)]});
         let decoration = json!({"selector": {"matchLabels": {"app": "s"}}, "template": template});
-        lab.of(DECORATION).create("d", spec(decoration)).await?;
+        env.api(DECORATION).create("d", spec(decoration)).await?;
         assert_eq!(
-            lab.of(DECORATION)
+            env.api(DECORATION)
                 .until_is("d", "Ready")
                 .await?
                 .at("/status/updatedAvailablePods"),
             4
         );
 
-        let mut history = lab.of(POD).history().await?;
-        set_containers(&lab, server(MISSING, env.clone())).await?;
-        until_ready_message(&lab, "ImagePull").await?;
-        set_containers(&lab, server(NEW, env.clone())).await?;
-        let after = rolled_out(&lab).await?;
-        let is_last = |all: &[Value]| {
+        let mut history = env.api(POD).history().await?;
+        set_containers(&env, server(MISSING, variables.clone())).await?;
+        until_ready_message(&env, "ImagePull").await?;
+        set_containers(&env, server(NEW, variables.clone())).await?;
+        let after = until_rolled_out(&env).await?;
+        let is_final_state = |all: &[Value]| {
             after
                 .iter()
                 .all(|end| all.iter().any(|pod| pod["metadata"] == end["metadata"]))
@@ -77,7 +80,7 @@ async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
         };
         assert_eq!(
             history
-                .until("the end", is_last)
+                .until("all are in their final state", is_final_state)
                 .await?
                 .iter()
                 .map(serving)
@@ -86,47 +89,54 @@ async fn no_update_fails_a_request_and_a_bad_tag_leaves_three_quarters_serving(
         );
         Ok(())
     };
-    without_a_failed_request(&lab, "s", &pods, updates).await
+    without_a_failed_request(&env, "s", &pods, updates).await
 }
 
-async fn flags_bring_back_the_update_of_all_pods_at_once(lab: Lab) -> Result<()> {
+async fn flags_can_make_all_pods_update_at_once(env: TestEnv) -> Result<()> {
     let flags = [
         "--default-max-unavailable=100%",
         "--default-operation-delay=10m",
     ];
-    let _controller = lab.start_with(CollaSet, &flags).await?;
-    lab.of(SERVICE)
+    let _controller = env.start_with(CollaSet, &flags).await?;
+    env.api(SERVICE)
         .create(
             "s",
             spec(json!({"selector": {"app": "s"}, "ports": [{"port": 80}]})),
         )
         .await?;
-    lab.of(COLLASET).create("s", collaset(2, on(OLD))).await?;
-    rolled_out(&lab).await?;
-    set_containers(&lab, on(NEW)).await?;
-    let is_draining = |pod: &Value| !pod.label(&step("operate", "collaset")).is_empty();
-    let draining = lab
-        .of(POD)
-        .until_all("both drain", |all| all.iter().all(is_draining))
+    env.api(COLLASET)
+        .create("s", collaset(2, idle_containers(OLD)))
         .await?;
-    assert_eq!(each(&draining, IMAGE), [OLD; 2]);
-    edit(
-        &lab,
+    until_rolled_out(&env).await?;
+    set_containers(&env, idle_containers(NEW)).await?;
+    let is_draining = |pod: &Value| {
+        !pod.label(&lifecycle_label("operate", "collaset"))
+            .is_empty()
+    };
+    let draining = env
+        .api(POD)
+        .until_all("both are out of service", |all| all.iter().all(is_draining))
+        .await?;
+    assert_eq!(values_at(&draining, IMAGE), [OLD; 2]);
+    patch_spec(
+        &env,
         json!({"updateStrategy": {"operationDelaySeconds": 0}}),
     )
     .await?;
-    assert_eq!(each(&rolled_out(&lab).await?, IMAGE), [NEW; 2]);
+    assert_eq!(values_at(&until_rolled_out(&env).await?, IMAGE), [NEW; 2]);
     Ok(())
 }
 
-async fn a_pod_is_restarted_for_what_its_processes_read_at_their_start(lab: Lab) -> Result<()> {
-    lab.of(CONFIG_MAP)
+async fn a_pod_is_restarted_for_metadata_that_only_takes_effect_at_its_start(
+    env: TestEnv,
+) -> Result<()> {
+    env.api(CONFIG_MAP)
         .create("config", json!({"data": {"v": "one"}}))
         .await?;
     let mut containers = json!([container(
         "c",
         NEW,
-        &format!("echo $V $TIER >/tmp/read; {IDLE}")
+        &format!("echo $V $TIER >/tmp/read; {IDLE_SCRIPT}")
     )]);
     containers[0]["env"] = json!([
         {"name": "V", "valueFrom": {"configMapKeyRef": {"name": "config", "key": "v"}}},
@@ -134,7 +144,7 @@ async fn a_pod_is_restarted_for_what_its_processes_read_at_their_start(lab: Lab)
     ]);
     containers[0]["readinessProbe"] =
         json!({"exec": {"command": ["cat", "/tmp/read"]}, "periodSeconds": 1});
-    let (_controller, _) = settled(&lab, collaset(1, containers)).await?;
+    let (_controller, _) = start_with_set(&env, collaset(1, containers)).await?;
     for (value, metadata, read) in [
         (
             "two",
@@ -148,37 +158,41 @@ async fn a_pod_is_restarted_for_what_its_processes_read_at_their_start(lab: Lab)
         ),
         ("three", json!({"labels": {"tier": "gold"}}), "three gold"),
     ] {
-        lab.of(CONFIG_MAP)
+        env.api(CONFIG_MAP)
             .patch("config", json!({"data": {"v": value}}))
             .await?;
-        edit(&lab, json!({"template": {"metadata": metadata}})).await?;
+        patch_spec(&env, json!({"template": {"metadata": metadata}})).await?;
         assert_eq!(
-            lab.exec(rolled_out(&lab).await?[0].name(), "c", "cat /tmp/read")
-                .await?,
+            env.exec(
+                until_rolled_out(&env).await?[0].name(),
+                "c",
+                "cat /tmp/read"
+            )
+            .await?,
             read
         );
     }
     Ok(())
 }
 
-async fn reverting_the_template_reverts_the_canary(lab: Lab) -> Result<()> {
-    let mut set = collaset(3, on(OLD));
+async fn reverting_the_template_reverts_the_canary(env: TestEnv) -> Result<()> {
+    let mut set = collaset(3, idle_containers(OLD));
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"byPartition": {"partition": 2}}});
-    let (_controller, before) = settled(&lab, set).await?;
-    set_containers(&lab, on(MISSING)).await?;
-    until_ready_message(&lab, "ImagePull").await?;
-    set_containers(&lab, on(OLD)).await?;
-    let after = rolled_out(&lab).await?;
+    let (_controller, before) = start_with_set(&env, set).await?;
+    set_containers(&env, idle_containers(MISSING)).await?;
+    until_ready_message(&env, "ImagePull").await?;
+    set_containers(&env, idle_containers(OLD)).await?;
+    let after = until_rolled_out(&env).await?;
     assert_eq!(
-        (each(&after, UID), each(&after, IMAGE)),
-        (each(&before, UID), vec![&json!(OLD); 3])
+        (values_at(&after, UID), values_at(&after, IMAGE)),
+        (values_at(&before, UID), vec![&json!(OLD); 3])
     );
     Ok(())
 }
 
-async fn a_misspelt_field_is_named_and_nothing_runs_from_it(lab: Lab) -> Result<()> {
-    let _controller = lab.start(CollaSet).await?;
-    let mut set = collaset(1, on(NEW));
+async fn a_misspelt_field_is_reported_and_nothing_is_created(env: TestEnv) -> Result<()> {
+    let _controller = env.start(CollaSet).await?;
+    let mut set = collaset(1, idle_containers(NEW));
     set["spec"]["volumeClaimTemplates"] = pvc_templates("1Gi");
     for (name, parent, field) in [
         ("probe", "/template/spec/containers/0", "readynessProbe"),
@@ -189,8 +203,8 @@ async fn a_misspelt_field_is_named_and_nothing_runs_from_it(lab: Lab) -> Result<
     ] {
         let mut set = set.clone();
         set["spec"].pointer_mut(parent).unwrap()[field] = json!({"a": "b"});
-        lab.of(COLLASET).create(name, set).await?;
-        let stalled = lab.of(COLLASET).until_is(name, "Stalled").await?;
+        env.api(COLLASET).create(name, set).await?;
+        let stalled = env.api(COLLASET).until_is(name, "Stalled").await?;
         let message = stalled.condition("Stalled").text("/message");
         assert!(
             message.contains("unknown field") && message.contains(field),
@@ -199,21 +213,23 @@ async fn a_misspelt_field_is_named_and_nothing_runs_from_it(lab: Lab) -> Result<
     }
     assert_eq!(
         (
-            lab.of(POD).all().await?.len(),
-            lab.of(PVC).all().await?.len()
+            env.api(POD).all().await?.len(),
+            env.api(PVC).all().await?.len()
         ),
         (0, 0)
     );
     Ok(())
 }
 
-async fn what_can_never_work_is_refused_at_apply(lab: Lab) -> Result<()> {
-    lab.of(COLLASET).create("s", collaset(0, on(NEW))).await?;
+async fn the_api_server_refuses_invalid_values(env: TestEnv) -> Result<()> {
+    env.api(COLLASET)
+        .create("s", collaset(0, idle_containers(NEW)))
+        .await?;
     let limit =
         |limit: Value| json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": limit}}});
     let retention =
         |policy: Value| json!({"scaleStrategy": {"persistentVolumeClaimRetentionPolicy": policy}});
-    for (change, said) in [
+    for (change, expected_part) in [
         (
             json!({"selector": {"matchLabels": {"tier": "1"}}}),
             "selector cannot be changed",
@@ -235,19 +251,24 @@ async fn what_can_never_work_is_refused_at_apply(lab: Lab) -> Result<()> {
             "must be Patch or Recreate",
         ),
     ] {
-        let answer = edit(&lab, change.clone())
+        let answer = patch_spec(&env, change.clone())
             .await
             .err()
             .map(|error| error.to_string());
         assert!(
-            answer.as_ref().is_some_and(|answer| answer.contains(said)),
+            answer
+                .as_ref()
+                .is_some_and(|answer| answer.contains(expected_part)),
             "{change}: {answer:?}"
         );
     }
-    edit(&lab, limit(json!("100%"))).await?;
+    patch_spec(&env, limit(json!("100%"))).await?;
+    assert_invalid_new_objects_are_refused(&env).await
+}
 
+async fn assert_invalid_new_objects_are_refused(env: &TestEnv) -> Result<()> {
     let template = |template: Value| spec(json!({"template": template}));
-    for (kind, name, object, said) in [
+    for (kind, name, object, expected_part) in [
         (
             COLLASET,
             "t",
@@ -285,32 +306,34 @@ async fn what_can_never_work_is_refused_at_apply(lab: Lab) -> Result<()> {
             "negative",
         ),
         (
-            RULE,
+            TRANSITION_RULE,
             "r",
             spec(json!({"rules": [{"stage": "precheck"}]})),
             "must be PreCheck",
         ),
     ] {
-        let answer = lab
-            .of(kind)
-            .try_create(name, object)
+        let answer = env
+            .api(kind)
+            .dry_run_create(name, object)
             .await
             .err()
             .map(|error| error.to_string());
         assert!(
-            answer.as_ref().is_some_and(|answer| answer.contains(said)),
-            "{said}: {answer:?}"
+            answer
+                .as_ref()
+                .is_some_and(|answer| answer.contains(expected_part)),
+            "{expected_part}: {answer:?}"
         );
     }
     Ok(())
 }
 
-async fn an_invalid_decoration_says_so_and_stops_no_scaling(lab: Lab) -> Result<()> {
-    let (_controller, before) = settled(&lab, collaset(1, on(NEW))).await?;
-    let template = json!({"containers": [container("Logger_X", NEW, IDLE)]});
+async fn an_invalid_decoration_is_reported_and_does_not_block_scaling(env: TestEnv) -> Result<()> {
+    let (_controller, before) = start_with_set(&env, collaset(1, idle_containers(NEW))).await?;
+    let template = json!({"containers": [container("Logger_X", NEW, IDLE_SCRIPT)]});
     let decoration = json!({"selector": {"matchLabels": {"app": "s"}}, "template": template});
-    lab.of(DECORATION).create("d", spec(decoration)).await?;
-    let stalled = lab.of(DECORATION).until_is("d", "Stalled").await?;
+    env.api(DECORATION).create("d", spec(decoration)).await?;
+    let stalled = env.api(DECORATION).until_is("d", "Stalled").await?;
     assert!(
         stalled
             .condition("Stalled")
@@ -318,8 +341,8 @@ async fn an_invalid_decoration_says_so_and_stops_no_scaling(lab: Lab) -> Result<
             .contains("Logger_X"),
         "{stalled}"
     );
-    edit(&lab, json!({"replicas": 2})).await?;
-    let after = rolled_out(&lab).await?;
+    patch_spec(&env, json!({"replicas": 2})).await?;
+    let after = until_rolled_out(&env).await?;
     assert_eq!((after.len(), after[0].uid()), (2, before[0].uid()));
     Ok(())
 }

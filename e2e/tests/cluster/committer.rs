@@ -1,4 +1,7 @@
 //! Tests of the image committer against real pods, containerd and registries.
+//!
+//! The committer is the program that takes a snapshot of a pod. It freezes (suspends) the pod's
+//! containers, pushes their files as images, and thaws (resumes) them.
 
 pub mod harness;
 pub mod mock;
@@ -11,7 +14,7 @@ use std::{
 use anyhow::Result;
 use drover_cluster::{NODE_IP, images};
 use drover_e2e::{
-    Json, Lab, TIMEOUT, cases,
+    Json, TIMEOUT, TestEnv, cases,
     fixtures::*,
     kinds::POD,
     poll,
@@ -25,10 +28,10 @@ use serde_json::{Value, json};
 cases! {
     LocalKubelet: [
         streams_a_gibibyte_in_little_memory,
-        brings_back_the_files_of_two_containers,
-        does_without_base_layers_that_the_node_discarded,
-        says_what_is_wrong_with_a_registry_before_it_freezes,
-        trusts_a_private_authority_only_when_told,
+        the_images_of_two_containers_have_their_changed_files,
+        a_commit_succeeds_after_the_node_has_discarded_the_base_layers,
+        a_registry_error_is_reported_before_the_freeze,
+        a_private_ca_is_trusted_only_if_it_is_configured,
         thaws_and_cleans_up_on_sigterm,
         touches_only_the_pod_with_the_given_uid,
     ],
@@ -36,15 +39,15 @@ cases! {
 
 const INSECURE: (&str, &str) = ("SNAPSHOT_REGISTRY_INSECURE", "true");
 
-const CHANGE: &str = "echo new >/written; chown 12:34 /written; chmod 4750 /written; ln /written /link
+const CHANGE_FILES: &str = "echo new >/written; chown 12:34 /written; chmod 4750 /written; ln /written /link
     echo more >>/etc/changed; rm /etc/deleted; rm -r /opt/replaced; mkdir /opt/replaced; touch /opt/replaced/new";
-const INSPECT: &str = "stat -c '%u:%g %a %h' /written; cat /link /etc/changed; ls /opt/replaced; test -e /etc/deleted || echo gone";
-const CHANGED: &str = "12:34 4750 2\nnew\nbase\nmore\nnew\ngone\n";
+const INSPECT_FILES: &str = "stat -c '%u:%g %a %h' /written; cat /link /etc/changed; ls /opt/replaced; test -e /etc/deleted || echo gone";
+const EXPECTED_FILES: &str = "12:34 4750 2\nnew\nbase\nmore\nnew\ngone\n";
 
 /// Commits the container `c` of `pod` to a repository of the test's own at `host`.
-fn start(lab: &Lab, pod: &str, host: &str, repository: &str) -> Result<Run> {
-    let target = format!("c:{host}:5000/{}-{repository}:snap", lab.namespace);
-    Run::start(lab, &[pod, "NS", &target], &[INSECURE], &[])
+fn start_commit(env: &TestEnv, pod: &str, host: &str, repository: &str) -> Result<Run> {
+    let target = format!("c:{host}:5000/{}-{repository}:snap", env.namespace);
+    Run::start(env, &[pod, "NS", &target], &[INSECURE], &[])
 }
 
 fn layers(manifest: &Value) -> Vec<&str> {
@@ -57,73 +60,73 @@ fn layers(manifest: &Value) -> Vec<&str> {
 
 /// Pushes an OCI index of two platforms. Returns its name, and the digest of the manifest for the
 /// platform that is not the node's.
-pub async fn multi_platform_image(lab: &Lab) -> Result<(String, String)> {
-    let path = |tag| format!("library/{}/manifests/{tag}", lab.namespace);
+pub async fn multi_platform_image(env: &TestEnv) -> Result<(String, String)> {
+    let path = |tag| format!("library/{}/manifests/{tag}", env.namespace);
     let native = std::env::consts::ARCH
         .replace("x86_64", "amd64")
         .replace("aarch64", "arm64");
     let mut entries = Vec::new();
     for (tag, architecture) in [("foreign", "mips"), ("native", &native)] {
-        own_image(lab, tag).await?;
-        let (_, docker) = registry(lab, Method::GET, &path(tag), &Value::Null).await?;
+        push_unique_image(env, tag).await?;
+        let (_, docker) = registry_request(env, Method::GET, &path(tag), &Value::Null).await?;
         let oci = docker
             .replace(DOCKER_MANIFEST, OCI_MANIFEST)
             .replace("docker.container.image.v1", "oci.image.config.v1")
             .replace("docker.image.rootfs.diff.tar", "oci.image.layer.v1.tar")
             .replace("tar.gzip", "tar+gzip");
         let oci: Value = serde_json::from_str(&oci)?;
-        let (digest, _) = registry(lab, Method::PUT, &path(tag), &oci).await?;
+        let (digest, _) = registry_request(env, Method::PUT, &path(tag), &oci).await?;
         let platform = json!({"os": "linux", "architecture": architecture});
         let size = oci.to_string().len();
         entries
             .push(json!({"mediaType": OCI_MANIFEST, "digest": digest, "size": size, "platform": platform}));
     }
     let index = json!({"schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": entries});
-    registry(lab, Method::PUT, &path("multi"), &index).await?;
+    registry_request(env, Method::PUT, &path("multi"), &index).await?;
     Ok((
-        format!("{}:multi", lab.namespace),
+        format!("{}:multi", env.namespace),
         index.text("/manifests/0/digest").to_owned(),
     ))
 }
 
-async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
-    let plain = own_image(&lab, "plain").await?;
-    let (multi, foreign) = multi_platform_image(&lab).await?;
+async fn the_images_of_two_containers_have_their_changed_files(env: TestEnv) -> Result<()> {
+    let plain = push_unique_image(&env, "plain").await?;
+    let (multi, foreign) = multi_platform_image(&env).await?;
     // The container fails once, which leaves an exited instance with the same labels.
     let mut main = container(
         "main",
         &plain,
-        &format!("mkdir /state/started && exit 1; {IDLE}"),
+        &format!("mkdir /state/started && exit 1; {IDLE_SCRIPT}"),
     );
     main["volumeMounts"] = json!([{"name": "state", "mountPath": "/state"}]);
-    let mut pod = idle();
+    let mut pod = idle_pod();
     pod["spec"]["volumes"] = json!([{"name": "state", "emptyDir": {}}]);
-    pod["spec"]["containers"] = json!([main, container("side-car", &multi, IDLE)]);
-    lab.of(POD).create("p", pod.clone()).await?;
+    pod["spec"]["containers"] = json!([main, container("side-car", &multi, IDLE_SCRIPT)]);
+    env.api(POD).create("p", pod.clone()).await?;
     let has_restarted =
         |pod: &Value| pod.is("Ready") && pod.at("/status/containerStatuses/0/restartCount") == 1;
-    let running = lab
-        .of(POD)
+    let running = env
+        .api(POD)
         .until("p", "has restarted", has_restarted)
         .await?;
-    let sources = [0, 1].map(|index| Container::of(&lab, &running, index));
+    let sources = [0, 1].map(|index| Container::of(&env, &running, index));
     for source in &sources {
-        source.sh(CHANGE).await?;
+        source.sh(CHANGE_FILES).await?;
     }
     let [plain, multi] = [plain, multi].map(|name| format!("docker.io/library/{name}"));
-    ctr(&lab, &["images", "tag", "--force", &multi, &plain]).await?;
-    ctr(&lab, &["images", "remove", &multi]).await?;
+    ctr(&env, &["images", "tag", "--force", &multi, &plain]).await?;
+    ctr(&env, &["images", "remove", &multi]).await?;
 
     let targets = ["main", "side-car"]
-        .map(|name| format!("{name}:{NODE_IP}:5000/{}-{name}:snap", lab.namespace));
+        .map(|name| format!("{name}:{NODE_IP}:5000/{}-{name}:snap", env.namespace));
     let variables = [INSECURE, ("SOURCE_POD_UID", running.uid())];
     let outcome = Run::start(
-        &lab,
+        &env,
         &["p", "NS", &targets[0], &targets[1]],
         &variables,
         &[],
     )?
-    .end()
+    .wait()
     .await?;
     let images = outcome.images();
     let digest = images[1].split_once('@').unwrap().1;
@@ -133,80 +136,87 @@ async fn brings_back_the_files_of_two_containers(lab: Lab) -> Result<()> {
             .contains(&format!("\nSNAPSHOT_DIGEST_SIDE_CAR={digest}\n")),
         "{outcome:#?}"
     );
-    let blobs = ctr(&lab, &["content", "list", "--quiet"]).await?;
+    let blobs = ctr(&env, &["content", "list", "--quiet"]).await?;
     assert!(!blobs.contains(&foreign), "the node has the other platform");
     for (index, source) in sources.iter().enumerate() {
         assert_eq!(
-            (&*source.state().await?, source.views().await?),
+            (
+                &*source.state().await?,
+                source.count_snapshot_views().await?
+            ),
             ("RUNNING", 0)
         );
-        let manifest = manifest(&lab, &images[index]).await?;
+        let manifest = fetch_manifest(&env, &images[index]).await?;
         assert!(
             !blobs.contains(layers(&manifest)[1]),
             "the node kept the new layer"
         );
         pod["spec"]["containers"][index] =
-            container(["main", "side-car"][index], &images[index], IDLE);
+            container(["main", "side-car"][index], &images[index], IDLE_SCRIPT);
     }
 
-    lab.of(POD).create("resumed", pod).await?;
-    let resumed = lab.of(POD).until_is("resumed", "Ready").await?;
+    env.api(POD).create("resumed", pod).await?;
+    let resumed = env.api(POD).until_is("resumed", "Ready").await?;
     for (index, tag) in ["plain", "native"].into_iter().enumerate() {
-        let container = Container::of(&lab, &resumed, index);
-        assert_eq!(container.sh(INSPECT).await?, CHANGED);
+        let container = Container::of(&env, &resumed, index);
+        assert_eq!(container.sh(INSPECT_FILES).await?, EXPECTED_FILES);
         assert!(container.sh("cat /etc/version").await?.ends_with(tag));
     }
     Ok(())
 }
 
-async fn does_without_base_layers_that_the_node_discarded(lab: Lab) -> Result<()> {
-    Container::start(&lab, "first", &own_image(&lab, "base").await?)
+async fn a_commit_succeeds_after_the_node_has_discarded_the_base_layers(
+    env: TestEnv,
+) -> Result<()> {
+    Container::start(&env, "first", &push_unique_image(&env, "base").await?)
         .await?
-        .sh(CHANGE)
+        .sh(CHANGE_FILES)
         .await?;
-    let snapshot = start(&lab, "first", NODE_IP, "a")?
-        .end()
+    let snapshot = start_commit(&env, "first", NODE_IP, "a")?
+        .wait()
         .await?
         .images()
         .remove(0);
-    Container::start(&lab, "second", &snapshot)
+    Container::start(&env, "second", &snapshot)
         .await?
         .sh("echo again >/again")
         .await?;
-    let base = manifest(&lab, &snapshot).await?;
-    ctr(&lab, &[&["content", "remove"], &layers(&base)[..]].concat()).await?;
+    let base = fetch_manifest(&env, &snapshot).await?;
+    ctr(&env, &[&["content", "remove"], &layers(&base)[..]].concat()).await?;
 
     // The first repository has the layers, and the second can mount them. The third appears to be
     // on another host.
     let mut image = String::new();
     for (host, repository, rebuilt) in [(NODE_IP, "a", 0), (NODE_IP, "b", 0), ("localhost", "c", 2)]
     {
-        let outcome = start(&lab, "second", host, repository)?.end().await?;
+        let outcome = start_commit(&env, "second", host, repository)?
+            .wait()
+            .await?;
         image = outcome.images().remove(0);
         assert_eq!(
             outcome.log.matches("Rebuilding").count(),
             rebuilt,
             "{outcome:#?}"
         );
-        assert_eq!(layers(&manifest(&lab, &image).await?).len(), 3);
+        assert_eq!(layers(&fetch_manifest(&env, &image).await?).len(), 3);
     }
-    let third = Container::start(&lab, "third", &image).await?;
+    let third = Container::start(&env, "third", &image).await?;
     assert_eq!(
-        third.sh(&format!("{INSPECT}; cat /again")).await?,
-        format!("{CHANGED}again\n")
+        third.sh(&format!("{INSPECT_FILES}; cat /again")).await?,
+        format!("{EXPECTED_FILES}again\n")
     );
     Ok(())
 }
 
-async fn streams_a_gibibyte_in_little_memory(lab: Lab) -> Result<()> {
-    Container::start(&lab, "p", images::NEW)
+async fn streams_a_gibibyte_in_little_memory(env: TestEnv) -> Result<()> {
+    Container::start(&env, "p", images::NEW)
         .await?
         .sh("dd if=/dev/urandom of=/noise bs=1M count=1024")
         .await?;
-    let (began, run) = (Instant::now(), start(&lab, "p", NODE_IP, "big")?);
+    let (began, run) = (Instant::now(), start_commit(&env, "p", NODE_IP, "big")?);
     let status = format!("/proc/{}/status", run.process.id().unwrap());
-    // The kernel reports the peak only until the process ends. On a busy machine the commit takes
-    // longer than the timeout of `poll`.
+    // The kernel reports the peak memory only until the process ends. On a busy machine the commit
+    // takes longer than the timeout of `poll`.
     let (mut peak_kib, mut ticks) = (0, tokio::time::interval(Duration::from_millis(25)));
     while let Some(line) = fs::read_to_string(&status)?
         .lines()
@@ -216,8 +226,8 @@ async fn streams_a_gibibyte_in_little_memory(lab: Lab) -> Result<()> {
         assert!(began.elapsed() < 3 * TIMEOUT, "the committer hangs");
         ticks.tick().await;
     }
-    let outcome = run.end().await?;
-    let manifest = manifest(&lab, &outcome.images()[0]).await?;
+    let outcome = run.wait().await?;
+    let manifest = fetch_manifest(&env, &outcome.images()[0]).await?;
     eprintln!(
         "The committer took {:.0?} for 1 GiB, with a peak of {peak_kib} KiB",
         began.elapsed()
@@ -230,15 +240,15 @@ async fn streams_a_gibibyte_in_little_memory(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn says_what_is_wrong_with_a_registry_before_it_freezes(lab: Lab) -> Result<()> {
-    Container::start(&lab, "p", images::NEW).await?;
-    let mut registry = Registry::start(&lab).await?;
+async fn a_registry_error_is_reported_before_the_freeze(env: TestEnv) -> Result<()> {
+    Container::start(&env, "p", images::NEW).await?;
+    let mut registry = Registry::start(&env).await?;
     let (address, right) = (registry.address(), registry.pull_secret());
     let wrong = right.replace(PASSWORD, "hunter2");
-    let target = format!("c:{address}/{}:snap", lab.namespace);
-    let start = |variables: &[_], secret: Option<&str>| {
+    let target = format!("c:{address}/{}:snap", env.namespace);
+    let start_with_secret = |variables: &[_], secret: Option<&str>| {
         Run::start(
-            &lab,
+            &env,
             &["p", "NS", &target],
             variables,
             secret.map(|it| ("config.json", it)).as_slice(),
@@ -269,7 +279,7 @@ async fn says_what_is_wrong_with_a_registry_before_it_freezes(lab: Lab) -> Resul
             "the push Secret is missing or lacks the key .dockerconfigjson".into(),
         ),
     ] {
-        let outcome = start(variables, secret)?.end().await?;
+        let outcome = start_with_secret(variables, secret)?.wait().await?;
         assert!(
             outcome.early_failure().starts_with(&expected),
             "{outcome:#?}"
@@ -281,37 +291,37 @@ async fn says_what_is_wrong_with_a_registry_before_it_freezes(lab: Lab) -> Resul
     }
 
     registry.stop().await?;
-    let outcome = start(&[INSECURE], Some(&right))?.end().await?;
+    let outcome = start_with_secret(&[INSECURE], Some(&right))?.wait().await?;
     assert_eq!(outcome.early_failure(), cannot_push("connection refused"));
 
-    let run = start(&[INSECURE, required], Some(&right))?;
+    let run = start_with_secret(&[INSECURE, required], Some(&right))?;
     poll("a failed attempt", || async {
         Ok(run.log()?.contains("Trying again").then_some(()))
     })
     .await?;
     registry.start_again().await?;
-    let outcome = run.end().await?;
+    let outcome = run.wait().await?;
     assert!(
         outcome.log.contains("is frozen") && !outcome.log.contains(PASSWORD),
         "{outcome:#?}"
     );
-    manifest(&lab, &outcome.images()[0]).await.map(drop)
+    fetch_manifest(&env, &outcome.images()[0]).await.map(drop)
 }
 
-async fn trusts_a_private_authority_only_when_told(lab: Lab) -> Result<()> {
-    Container::start(&lab, "p", images::NEW).await?;
-    let (registry, authority) = Registry::start_with_tls(&lab).await?;
+async fn a_private_ca_is_trusted_only_if_it_is_configured(env: TestEnv) -> Result<()> {
+    Container::start(&env, "p", images::NEW).await?;
+    let (registry, authority) = Registry::start_with_tls(&env).await?;
     let args = [
         "p",
         "NS",
-        &format!("c:{}/{}:snap", registry.address(), lab.namespace),
+        &format!("c:{}/{}:snap", registry.address(), env.namespace),
     ];
     let files = [
         ("config.json", &*registry.pull_secret()),
         ("ca.crt", &authority),
     ];
 
-    let untrusted = Run::start(&lab, &args, &[], &files[..1])?.end().await?;
+    let untrusted = Run::start(&env, &args, &[], &files[..1])?.wait().await?;
     assert!(
         untrusted
             .early_failure()
@@ -319,10 +329,10 @@ async fn trusts_a_private_authority_only_when_told(lab: Lab) -> Result<()> {
         "{untrusted:#?}"
     );
     for (variables, files) in [(&[][..], &files[..]), (&[INSECURE], &files[..1])] {
-        manifest(
-            &lab,
-            &Run::start(&lab, &args, variables, files)?
-                .end()
+        fetch_manifest(
+            &env,
+            &Run::start(&env, &args, variables, files)?
+                .wait()
                 .await?
                 .images()[0],
         )
@@ -331,47 +341,47 @@ async fn trusts_a_private_authority_only_when_told(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn thaws_and_cleans_up_on_sigterm(lab: Lab) -> Result<()> {
-    let container = Container::start(&lab, "p", &own_image(&lab, "base").await?).await?;
+async fn thaws_and_cleans_up_on_sigterm(env: TestEnv) -> Result<()> {
+    let container = Container::start(&env, "p", &push_unique_image(&env, "base").await?).await?;
     // The sparse file takes minutes to compress, and no disk space.
     container.sh("cd /tmp; truncate -s 32M $(seq 2000)").await?;
-    let run = start(&lab, "p", NODE_IP, "a")?;
-    poll("the freeze", || async {
+    let run = start_commit(&env, "p", NODE_IP, "a")?;
+    poll("the container to be frozen", || async {
         Ok((container.state().await? == "PAUSED").then_some(()))
     })
     .await?;
-    assert_eq!(container.views().await?, 1);
+    assert_eq!(container.count_snapshot_views().await?, 1);
 
     let signalled = Instant::now();
     kill_process(
         Pid::from_raw(run.process.id().unwrap().try_into()?).unwrap(),
         Signal::TERM,
     )?;
-    let outcome = run.end().await?;
+    let outcome = run.wait().await?;
     assert!(signalled.elapsed() < Duration::from_secs(10));
     assert_eq!(
         (outcome.code, &*outcome.message),
         (Some(143), "stopped by a signal")
     );
     assert_eq!(container.state().await?, "RUNNING");
-    poll("the view to go", || async {
-        Ok((container.views().await? == 0).then_some(()))
+    poll("containerd's snapshot view to be removed", || async {
+        Ok((container.count_snapshot_views().await? == 0).then_some(()))
     })
     .await
 }
 
-async fn touches_only_the_pod_with_the_given_uid(lab: Lab) -> Result<()> {
-    let container = Container::start(&lab, "unpause", images::NEW).await?;
-    let pod = lab.of(POD).get("unpause").await?;
+async fn touches_only_the_pod_with_the_given_uid(env: TestEnv) -> Result<()> {
+    let container = Container::start(&env, "unpause", images::NEW).await?;
+    let pod = env.api(POD).get("unpause").await?;
     let run = async |args: &[&str], uid| {
-        Run::start(&lab, args, &[INSECURE, ("SOURCE_POD_UID", uid)], &[])?
-            .end()
+        Run::start(&env, args, &[INSECURE, ("SOURCE_POD_UID", uid)], &[])?
+            .wait()
             .await
     };
     let commit = [
         "unpause",
         "NS",
-        &format!("c:{NODE_IP}:5000/{}:snap", lab.namespace),
+        &format!("c:{NODE_IP}:5000/{}:snap", env.namespace),
     ];
     let unpause = ["unpause", "unpause", "NS", "c", "absent"];
 
@@ -380,7 +390,7 @@ async fn touches_only_the_pod_with_the_given_uid(lab: Lab) -> Result<()> {
         run(&commit, "other").await?.early_failure(),
         format!(
             "container \"c\": it is not running in pod {}/unpause with UID other on this node",
-            lab.namespace
+            env.namespace
         )
     );
     for (uid, state) in [

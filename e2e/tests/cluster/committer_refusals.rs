@@ -1,8 +1,11 @@
 //! Tests of what the committer refuses, and of when it freezes and thaws, against a mock containerd
 //! and a mock registry.
+//!
+//! The committer is the program that takes a snapshot of a pod. It freezes (suspends) the pod's
+//! containers, pushes their files as images, and thaws (resumes) them.
 
 use anyhow::Result;
-use drover_e2e::{Lab, cases};
+use drover_e2e::{TestEnv, cases};
 use serde_json::json;
 
 use crate::committer::mock::{CREATED, Mock, PAUSED, RUNNING, STOPPED, Sidecar};
@@ -11,12 +14,12 @@ cases! {
     Local: [
         gvisor_is_refused_before_anything_is_frozen_or_uploaded,
         a_user_namespace_is_refused_before_anything_is_frozen_or_uploaded,
-        only_the_pinned_container_is_saved,
+        only_the_container_with_the_given_id_is_saved,
         a_container_that_cannot_be_frozen_is_not_saved,
         a_container_that_ends_while_it_is_frozen_fails_the_commit,
-        a_missing_repository_is_named_before_the_freeze,
+        a_missing_repository_is_reported_before_the_freeze,
         a_public_repository_gets_no_files_unless_that_is_allowed,
-        a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds,
+        a_pause_pushes_base_layers_before_the_freeze_and_thaws_only_after_a_failure,
         a_sidecar_that_starts_before_the_freeze_is_frozen,
         a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen,
         only_a_pause_saves_volumes,
@@ -26,36 +29,38 @@ cases! {
     ],
 }
 
+/// With this variable, the containers stay frozen after a successful commit, because the pod is
+/// about to be deleted.
 const FOR_PAUSE: (&str, &str) = ("SNAPSHOT_FOR_PAUSE", "true");
 
-async fn assert_refused_at_once(
-    lab: &Lab,
+async fn assert_refused_before_the_freeze(
+    env: &TestEnv,
     mock: Mock,
     variables: &[(&str, &str)],
-    words: &str,
+    expected_part: &str,
 ) -> Result<()> {
-    let (result, after) = mock.commit(lab, variables).await?;
+    let (result, after) = mock.commit(env, variables).await?;
     assert!(
         result
             .as_ref()
-            .is_err_and(|message| message.contains(words)),
+            .is_err_and(|message| message.contains(expected_part)),
         "{result:?}"
     );
     assert_eq!(
-        (after.first("Tasks/Pause"), after.first("POST")),
+        (after.first_call("Tasks/Pause"), after.first_call("POST")),
         (None, None)
     );
     Ok(())
 }
 
-async fn gvisor_is_refused_before_anything_is_frozen_or_uploaded(lab: Lab) -> Result<()> {
+async fn gvisor_is_refused_before_anything_is_frozen_or_uploaded(env: TestEnv) -> Result<()> {
     let by_name = Mock {
         runtime: "io.containerd.runsc.v1",
         ..Mock::default()
     };
-    assert_refused_at_once(&lab, by_name, &[], "gVisor").await?;
-    assert_refused_at_once(
-        &lab,
+    assert_refused_before_the_freeze(&env, by_name, &[], "gVisor").await?;
+    assert_refused_before_the_freeze(
+        &env,
         Mock {
             binary: "/usr/bin/runsc",
             ..Mock::default()
@@ -66,16 +71,18 @@ async fn gvisor_is_refused_before_anything_is_frozen_or_uploaded(lab: Lab) -> Re
     .await
 }
 
-async fn a_user_namespace_is_refused_before_anything_is_frozen_or_uploaded(lab: Lab) -> Result<()> {
+async fn a_user_namespace_is_refused_before_anything_is_frozen_or_uploaded(
+    env: TestEnv,
+) -> Result<()> {
     let id_mapped = Mock {
         mount_option: "uidmap=0:65536:65536",
         ..Mock::default()
     };
-    assert_refused_at_once(&lab, id_mapped, &[], "user namespace").await?;
+    assert_refused_before_the_freeze(&env, id_mapped, &[], "user namespace").await?;
     let oci_spec =
         json!({"linux": {"uidMappings": [{"containerID": 0, "hostID": 65536, "size": 65536}]}});
-    assert_refused_at_once(
-        &lab,
+    assert_refused_before_the_freeze(
+        &env,
         Mock {
             oci_spec,
             ..Mock::default()
@@ -86,26 +93,28 @@ async fn a_user_namespace_is_refused_before_anything_is_frozen_or_uploaded(lab: 
     .await
 }
 
-async fn only_the_pinned_container_is_saved(lab: Lab) -> Result<()> {
-    let pin = |id| [("SOURCE_CONTAINER_IDS", id)];
-    assert_refused_at_once(
-        &lab,
+async fn only_the_container_with_the_given_id_is_saved(env: TestEnv) -> Result<()> {
+    let expect_container = |id| [("SOURCE_CONTAINER_IDS", id)];
+    assert_refused_before_the_freeze(
+        &env,
         Mock::default(),
-        &pin("c:earlier"),
+        &expect_container("c:earlier"),
         "ended or been replaced",
     )
     .await?;
-    let (result, after) = Mock::default().commit(&lab, &pin("c:one")).await?;
+    let (result, after) = Mock::default()
+        .commit(&env, &expect_container("c:one"))
+        .await?;
     assert!(result.is_ok() && after.state == RUNNING, "{result:?}");
     Ok(())
 }
 
-async fn a_container_that_cannot_be_frozen_is_not_saved(lab: Lab) -> Result<()> {
+async fn a_container_that_cannot_be_frozen_is_not_saved(env: TestEnv) -> Result<()> {
     let (result, after) = Mock {
         can_freeze: false,
         ..Mock::default()
     }
-    .commit(&lab, &[])
+    .commit(&env, &[])
     .await?;
     assert!(
         result
@@ -113,12 +122,12 @@ async fn a_container_that_cannot_be_frozen_is_not_saved(lab: Lab) -> Result<()> 
             .is_err_and(|message| message.contains("cannot be frozen")),
         "{result:?}"
     );
-    assert_eq!(after.first("Diff/Diff"), None);
+    assert_eq!(after.first_call("Diff/Diff"), None);
     Ok(())
 }
 
-async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(lab: Lab) -> Result<()> {
-    for (ends_at, variables, words) in [
+async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(env: TestEnv) -> Result<()> {
+    for (ends_at, variables, expected_part) in [
         ("Diff/Diff", &[][..], "while it was frozen"),
         ("Tasks/Pause", &[], "ended or been replaced"),
         ("Diff/Diff", &[FOR_PAUSE], "while it was frozen"),
@@ -127,12 +136,12 @@ async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(lab: Lab) -> 
             ends_at: Some(ends_at),
             ..Mock::default()
         }
-        .commit(&lab, variables)
+        .commit(&env, variables)
         .await?;
         assert!(
             result
                 .as_ref()
-                .is_err_and(|message| message.contains(words)),
+                .is_err_and(|message| message.contains(expected_part)),
             "{ends_at}: {result:?}"
         );
     }
@@ -142,34 +151,34 @@ async fn a_container_that_ends_while_it_is_frozen_fails_the_commit(lab: Lab) -> 
         ends_at: Some("PUT manifests/tag"),
         ..Mock::default()
     }
-    .commit(&lab, &[FOR_PAUSE])
+    .commit(&env, &[FOR_PAUSE])
     .await?;
     assert!(result.is_ok(), "{result:?}");
     Ok(())
 }
 
-async fn a_missing_repository_is_named_before_the_freeze(lab: Lab) -> Result<()> {
+async fn a_missing_repository_is_reported_before_the_freeze(env: TestEnv) -> Result<()> {
     let (result, after) = Mock {
         refuses: Some("POST"),
         ..Mock::default()
     }
-    .commit(&lab, &[])
+    .commit(&env, &[])
     .await?;
     let message = result.unwrap_err();
     assert!(
         message.contains("no repository 127.0.0.1:") && message.contains("/saved/ns,"),
         "{message}"
     );
-    assert_eq!(after.first("Tasks/Pause"), None);
+    assert_eq!(after.first_call("Tasks/Pause"), None);
     Ok(())
 }
 
-async fn a_public_repository_gets_no_files_unless_that_is_allowed(lab: Lab) -> Result<()> {
+async fn a_public_repository_gets_no_files_unless_that_is_allowed(env: TestEnv) -> Result<()> {
     let public = Mock {
         is_public: true,
         ..Mock::default()
     };
-    let (result, after) = public.clone().commit(&lab, &[]).await?;
+    let (result, after) = public.clone().commit(&env, &[]).await?;
     assert!(
         result
             .as_ref()
@@ -177,38 +186,39 @@ async fn a_public_repository_gets_no_files_unless_that_is_allowed(lab: Lab) -> R
         "{result:?}"
     );
     assert_eq!(
-        (after.first("Tasks/Pause"), after.first("PUT")),
+        (after.first_call("Tasks/Pause"), after.first_call("PUT")),
         (None, None)
     );
     let (result, _) = public
-        .commit(&lab, &[("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true")])
+        .commit(&env, &[("SNAPSHOT_REGISTRY_ALLOW_PUBLIC", "true")])
         .await?;
     assert!(result.is_ok(), "{result:?}");
     Ok(())
 }
 
-async fn a_pause_pushes_the_base_first_and_stays_frozen_only_if_it_succeeds(
-    lab: Lab,
+async fn a_pause_pushes_base_layers_before_the_freeze_and_thaws_only_after_a_failure(
+    env: TestEnv,
 ) -> Result<()> {
-    let (result, after) = Mock::default().commit(&lab, &[FOR_PAUSE]).await?;
+    let (result, after) = Mock::default().commit(&env, &[FOR_PAUSE]).await?;
     assert!(
-        result.is_ok() && after.first("Tasks/Resume").is_none(),
+        result.is_ok() && after.first_call("Tasks/Resume").is_none(),
         "{result:?} {:?}",
         after.calls
     );
     assert!(
         after.state == PAUSED
-            && after.first("HEAD blobs/base-layer").unwrap() < after.first("Tasks/Pause").unwrap()
+            && after.first_call("HEAD blobs/base-layer").unwrap()
+                < after.first_call("Tasks/Pause").unwrap()
     );
 
     let (result, after) = Mock {
         refuses: Some("PUT manifests"),
         ..Mock::default()
     }
-    .commit(&lab, &[FOR_PAUSE])
+    .commit(&env, &[FOR_PAUSE])
     .await?;
     assert!(
-        result.is_err() && after.first("Tasks/Pause").is_some() && after.state == RUNNING,
+        result.is_err() && after.first_call("Tasks/Pause").is_some() && after.state == RUNNING,
         "{result:?}"
     );
     Ok(())
@@ -221,7 +231,8 @@ const WITH_VOLUME: [(&str, &str); 4] = [
     FOR_PAUSE,
 ];
 
-/// A pod whose container writes to the volume `work`, and whose sidecar mounts that with `mode`.
+/// Returns a mock whose container writes to the volume `work`, and whose sidecar mounts that with
+/// `mode`.
 fn with_sidecar(mode: &str, state: Option<u8>, change: Option<(&'static str, u8)>) -> Mock {
     let source = "/k/pods/u/volumes/kubernetes.io~empty-dir/work";
     let mounting = |mode| json!({"mounts": [{"source": source, "options": [mode]}]});
@@ -237,15 +248,15 @@ fn with_sidecar(mode: &str, state: Option<u8>, change: Option<(&'static str, u8)
     }
 }
 
-async fn a_sidecar_that_starts_before_the_freeze_is_frozen(lab: Lab) -> Result<()> {
+async fn a_sidecar_that_starts_before_the_freeze_is_frozen(env: TestEnv) -> Result<()> {
     let mock = with_sidecar("rw", None, Some(("HEAD blobs/base-layer", RUNNING)));
-    let (result, after) = mock.commit(&lab, &WITH_VOLUME).await?;
+    let (result, after) = mock.commit(&env, &WITH_VOLUME).await?;
     assert!(result.is_ok(), "{result:?}");
     assert_eq!(after.sidecar.unwrap().state, Some(PAUSED));
     Ok(())
 }
 
-async fn a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen(lab: Lab) -> Result<()> {
+async fn a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen(env: TestEnv) -> Result<()> {
     let during_the_read = |state| Some(("Diff/Diff", state));
     for (state, change) in [
         (None, during_the_read(RUNNING)),
@@ -255,80 +266,85 @@ async fn a_volume_is_not_pushed_unless_all_its_writers_stayed_frozen(lab: Lab) -
         (Some(CREATED), during_the_read(STOPPED)),
     ] {
         let (result, after) = with_sidecar("rw", state, change)
-            .commit(&lab, &WITH_VOLUME)
+            .commit(&env, &WITH_VOLUME)
             .await?;
-        let words = r#"container "side": it can write to volume "work""#;
+        let expected_part = r#"container "side": it can write to volume "work""#;
         assert!(
-            result.as_ref().is_err_and(|it| it.starts_with(words)),
+            result
+                .as_ref()
+                .is_err_and(|it| it.starts_with(expected_part)),
             "{state:?} {change:?}: {result:?}"
         );
-        assert_eq!((after.first("PUT"), after.state), (None, RUNNING));
+        assert_eq!((after.first_call("PUT"), after.state), (None, RUNNING));
     }
     for harmless in [
         with_sidecar("ro", None, during_the_read(RUNNING)),
         with_sidecar("rw", Some(STOPPED), None),
     ] {
-        let (result, _) = harmless.commit(&lab, &WITH_VOLUME).await?;
+        let (result, _) = harmless.commit(&env, &WITH_VOLUME).await?;
         assert!(result.is_ok(), "{result:?}");
     }
     Ok(())
 }
 
-async fn only_a_pause_saves_volumes(lab: Lab) -> Result<()> {
+async fn only_a_pause_saves_volumes(env: TestEnv) -> Result<()> {
     let mock = with_sidecar("rw", Some(RUNNING), None);
-    assert_refused_at_once(&lab, mock, &WITH_VOLUME[..3], "needs SNAPSHOT_FOR_PAUSE").await
+    assert_refused_before_the_freeze(&env, mock, &WITH_VOLUME[..3], "needs SNAPSHOT_FOR_PAUSE")
+        .await
 }
 
-async fn a_pause_is_refused_if_files_are_in_a_volume_of_the_image(lab: Lab) -> Result<()> {
+async fn a_pause_is_refused_if_files_are_in_a_volume_of_the_image(env: TestEnv) -> Result<()> {
     let source = "/var/lib/containerd/io.containerd.grpc.v1.cri/containers/one/volumes/0a1b";
     let oci_spec = json!({"mounts": [{"destination": "/data", "source": source}]});
     let mock = Mock {
         oci_spec,
         ..Mock::default()
     };
-    assert_refused_at_once(
-        &lab,
+    assert_refused_before_the_freeze(
+        &env,
         mock.clone(),
         &[FOR_PAUSE],
         "mount an emptyDir at /data",
     )
     .await?;
-    let (result, _) = mock.commit(&lab, &[]).await?;
+    let (result, _) = mock.commit(&env, &[]).await?;
     assert!(result.is_ok(), "{result:?}");
     Ok(())
 }
 
-async fn a_freeze_ends_before_a_liveness_probe_could_kill_the_container(lab: Lab) -> Result<()> {
+async fn a_freeze_ends_before_a_liveness_probe_could_kill_the_container(
+    env: TestEnv,
+) -> Result<()> {
     let limit = |limits| ("SOURCE_LIVENESS_SECONDS", limits);
     for variables in [&[limit("c:1")][..], &[limit("c:1"), FOR_PAUSE]] {
-        let (result, after) = Mock::default().commit(&lab, variables).await?;
+        let (result, after) = Mock::default().commit(&env, variables).await?;
         assert!(
             result
                 .as_ref()
                 .is_err_and(|message| message.contains("liveness probe")),
             "{result:?}"
         );
-        assert_eq!(after.first("Tasks/Pause"), None);
+        assert_eq!(after.first_call("Tasks/Pause"), None);
     }
 
     let slow = Mock {
         stalls_at: Some("PUT manifests"),
         ..Mock::default()
     };
-    let (result, after) = slow.commit(&lab, &[limit("c:3"), FOR_PAUSE]).await?;
+    let (result, after) = slow.commit(&env, &[limit("c:3"), FOR_PAUSE]).await?;
     assert!(
         result
             .as_ref()
             .is_err_and(|it| it.contains("after 3 s") && it.contains("failureThreshold")),
         "{result:?}"
     );
-    assert!(after.first("Tasks/Pause").is_some() && after.state == RUNNING);
+    assert!(after.first_call("Tasks/Pause").is_some() && after.state == RUNNING);
 
     let (result, after) = Mock {
         state: PAUSED,
         ..Mock::default()
     }
-    .commit(&lab, &[limit("c:21"), FOR_PAUSE])
+    .commit(&env, &[limit("c:21"), FOR_PAUSE])
     .await?;
     assert!(
         result
@@ -339,19 +355,19 @@ async fn a_freeze_ends_before_a_liveness_probe_could_kill_the_container(lab: Lab
     );
 
     let (result, after) = Mock::default()
-        .commit(&lab, &[limit("c:21 unsaved:0"), FOR_PAUSE])
+        .commit(&env, &[limit("c:21 unsaved:0"), FOR_PAUSE])
         .await?;
     assert!(result.is_ok() && after.state == PAUSED, "{result:?}");
     Ok(())
 }
 
-async fn a_failed_commit_says_if_its_thaw_has_failed_too(lab: Lab) -> Result<()> {
+async fn a_failed_commit_says_if_its_thaw_has_failed_too(env: TestEnv) -> Result<()> {
     let mock = Mock {
         refuses: Some("PUT manifests"),
         can_thaw: false,
         ..Mock::default()
     };
-    let message = mock.commit(&lab, &[FOR_PAUSE]).await?.0.unwrap_err();
+    let message = mock.commit(&env, &[FOR_PAUSE]).await?.0.unwrap_err();
     assert!(
         message.contains("still frozen") && message.contains("404"),
         "{message}"

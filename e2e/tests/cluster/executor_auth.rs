@@ -1,12 +1,17 @@
 //! Tests that only the controller can call a pod's task executor, and that a sandbox reports an
 //! unprotected executor.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A task is a
+//! command that a sandbox runs in each of its pods, through a server in the pod that is called the
+//! executor. The controller signs each call with a key from a Secret, and each pod has the public
+//! key. An executor that accepts unsigned calls is unprotected.
 
 use std::fs;
 
 use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, Process, audit, cases, fixtures::*, images, kinds::*, poll,
+    Binary::Sandbox, Json, Process, TestEnv, audit, cases, fixtures::*, images, kinds::*, poll,
     sandboxes::*,
 };
 use drover_executor::signature::{
@@ -15,11 +20,11 @@ use drover_executor::signature::{
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::pool::take;
+use crate::pool::create_ready_sandbox;
 
 cases! {
     Namespace: [
-        pods_get_no_token_unless_their_template_asks,
+        pods_get_no_service_account_token_unless_their_template_asks,
         controllers_that_start_together_share_one_key_and_keep_it,
         a_dry_run_stores_and_logs_no_key,
     ],
@@ -28,33 +33,34 @@ cases! {
         an_idle_pod_without_a_key_is_not_granted_and_is_replaced,
     ],
     LocalKubelet: [
-        a_neighbours_calls_are_refused_while_the_task_runs,
+        calls_from_another_pod_are_refused_while_the_task_runs,
         a_rotation_replaces_idle_pods_and_a_removed_key_is_reported,
-        an_executor_that_serves_anyone_is_reported,
-        only_a_pod_that_names_an_executor_is_called_and_only_once,
+        an_executor_that_accepts_unsigned_calls_is_reported,
+        only_a_pod_that_declares_the_executor_port_is_probed_and_only_once,
         no_file_or_log_holds_a_tasks_environment,
         a_copy_of_the_executor_runs_as_any_user_on_a_read_only_filesystem,
     ],
 }
 
-const KEYS: &str = "drover-executor-keys";
+const KEY_SECRET: &str = "drover-executor-keys";
 const UNPROTECTED: &str = "ExecutorUnprotected";
 const KEY_MISSING: &str = "ExecutorKeyMissing";
-const UNTIL_GO: &str = "echo run >>/runs; until [ -e /go ]; do sleep 0.1; done";
+const WAIT_FOR_GO_FILE: &str = "echo run >>/runs; until [ -e /go ]; do sleep 0.1; done";
 
-/// The flag that gives the lab keys of its own.
-fn own_keys(lab: &Lab) -> String {
-    format!("--executor-key-namespace={}", lab.namespace)
+/// Returns the flag that gives the test keys of its own.
+fn own_keys_flag(env: &TestEnv) -> String {
+    format!("--executor-key-namespace={}", env.namespace)
 }
 
 /// Starts a controller that can reach the pods.
-async fn start(lab: &Lab) -> Result<Process> {
-    images::push_executor(lab).await?;
-    lab.start_inside(Sandbox, &[&own_keys(lab)]).await
+async fn start(env: &TestEnv) -> Result<Process> {
+    images::push_executor(env).await?;
+    env.start_in_cluster_network(Sandbox, &[&own_keys_flag(env)])
+        .await
 }
 
-async fn stored_key(lab: &Lab, entry: &str) -> Result<SigningKey> {
-    let secret = lab.of(SECRET).get(KEYS).await?;
+async fn stored_key(env: &TestEnv, entry: &str) -> Result<SigningKey> {
+    let secret = env.api(SECRET).get(KEY_SECRET).await?;
     SigningKey::new(&BASE64.decode(secret["data"][entry].text(""))?).context("the entry is no key")
 }
 
@@ -69,67 +75,84 @@ fn with_task(template: Value, task: Value) -> Value {
     spec(json!({"replicas": 1, "template": template, "taskTemplate": task}))
 }
 
-async fn until_tasks(lab: &Lab, name: &str, counts: [i64; 5]) -> Result<Value> {
-    lab.of(SANDBOX)
-        .until(name, &format!("has {counts:?} tasks"), |it| {
+async fn until_tasks(env: &TestEnv, name: &str, counts: TaskCounts) -> Result<Value> {
+    env.api(SANDBOX)
+        .until(name, &format!("has {counts:?}"), |it| {
             task_counts(it) == counts
         })
         .await
 }
 
 /// Sends a request from the pod `from` to the executor of `to`, and returns the whole reply.
-async fn send(lab: &Lab, from: &str, to: &Value, call: Call<'_>, headers: &str) -> Result<String> {
+async fn send(
+    env: &TestEnv,
+    from: &str,
+    to: &Value,
+    call: Call<'_>,
+    headers: &str,
+) -> Result<String> {
     let (Call { method, path, .. }, body) = (call, str::from_utf8(call.body)?);
     let request = format!(
         "{method} {path} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n{body}",
         body.len()
     );
-    let converse = format!(
+    let send_and_save_reply = format!(
         "echo {} | base64 -d; cat >/tmp/reply",
         BASE64.encode(request)
     );
     let address = to.text("/status/podIP");
-    lab.exec(
+    env.exec(
         from,
         "c",
-        &format!("rm -f /tmp/reply; nc {address} 5758 -e sh -c '{converse}'; cat /tmp/reply"),
+        &format!(
+            "rm -f /tmp/reply; nc {address} 5758 -e sh -c '{send_and_save_reply}'; cat /tmp/reply"
+        ),
     )
     .await
 }
 
-async fn a_neighbours_calls_are_refused_while_the_task_runs(lab: Lab) -> Result<()> {
-    let mut controller = start(&lab).await?;
-    let other = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-    other.of(POD).create("neighbour", idle()).await?;
-    lab.of(POOL)
+async fn calls_from_another_pod_are_refused_while_the_task_runs(env: TestEnv) -> Result<()> {
+    let mut controller = start(&env).await?;
+    let other = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
+    other.api(POD).create("neighbour", idle_pod()).await?;
+    env.api(POOL)
         .create(
             POOL_NAME,
-            with(pool(0, 1, "Delete"), json!({"template": executor()})),
+            with_spec(
+                pool(0, 1, "Delete"),
+                json!({"template": executor_template()}),
+            ),
         )
         .await?;
-    lab.of(SANDBOX)
-        .create("own", with_task(executor(), task(UNTIL_GO)))
+    env.api(SANDBOX)
+        .create(
+            "own",
+            with_task(executor_template(), task(WAIT_FOR_GO_FILE)),
+        )
         .await?;
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .create(
             "pooled",
-            with(pooled(1), json!({"taskTemplate": task(UNTIL_GO)})),
+            with_spec(
+                pooled_sandbox(1),
+                json!({"taskTemplate": task(WAIT_FOR_GO_FILE)}),
+            ),
         )
         .await?;
-    until_tasks(&lab, "own", [1, 0, 0, 0, 0]).await?;
-    until_tasks(&lab, "pooled", [1, 0, 0, 0, 0]).await?;
-    other.of(POD).until_is("neighbour", "Ready").await?;
+    until_tasks(&env, "own", ONE_RUNNING).await?;
+    until_tasks(&env, "pooled", ONE_RUNNING).await?;
+    other.api(POD).until_is("neighbour", "Ready").await?;
 
-    let pods = lab.of(POD).all().await?;
-    assert_only_signed_calls_are_served(&lab, &other, &pods).await?;
+    let pods = env.api(POD).all().await?;
+    assert_only_signed_calls_are_served(&env, &other, &pods).await?;
     other.remove().await?;
 
     // The next process signs with the same key.
     controller.stop().await?;
-    let _controller = start(&lab).await?;
+    let _controller = start(&env).await?;
     for pod in &pods {
         assert_eq!(
-            lab.exec(
+            env.exec(
                 pod.name(),
                 "c",
                 "touch /go; cat /runs; ls /visited 2>/dev/null"
@@ -139,7 +162,7 @@ async fn a_neighbours_calls_are_refused_while_the_task_runs(lab: Lab) -> Result<
         );
     }
     for name in ["own", "pooled"] {
-        let done = until_tasks(&lab, name, [0, 1, 0, 0, 0]).await?;
+        let done = until_tasks(&env, name, ONE_SUCCEEDED).await?;
         assert!(
             done.is("AllReady") && done.condition(UNPROTECTED).is_null(),
             "{done}"
@@ -148,8 +171,8 @@ async fn a_neighbours_calls_are_refused_while_the_task_runs(lab: Lab) -> Result<
     Ok(())
 }
 
-/// Runs the manual's command, and returns the key that it adds.
-async fn rotate_as_documented(lab: &Lab) -> Result<SigningKey> {
+/// Runs the key rotation command from docs/task-executor.md, and returns the key that it adds.
+async fn rotate_as_documented(env: &TestEnv) -> Result<SigningKey> {
     let page = fs::read_to_string(drover_e2e::root().join("docs/task-executor.md"))?;
     let mut blocks = page
         .split("```sh")
@@ -157,33 +180,33 @@ async fn rotate_as_documented(lab: &Lab) -> Result<SigningKey> {
     let command = blocks
         .find(|block| block.contains("/dev/urandom"))
         .context("the page has no such command")?;
-    let kubectl = lab
+    let kubectl = env
         .cluster
         .kubectl()
         .context("no kubectl")?
         .display()
         .to_string();
     let command = command
-        .replace("drover-system", &lab.namespace)
+        .replace("drover-system", &env.namespace)
         .replace("kubectl", &kubectl);
     let mut shell = tokio::process::Command::new("sh");
     shell
         .args(["-c", &command])
-        .env("KUBECONFIG", lab.cluster.kubeconfig())
-        .env("HOME", lab.cluster.directory());
+        .env("KUBECONFIG", env.cluster.kubeconfig())
+        .env("HOME", env.cluster.directory());
     let output = shell.output().await?;
     assert!(
         output.status.success(),
         "{}",
         String::from_utf8_lossy(&output.stderr)
     );
-    let secret = lab.of(SECRET).get(KEYS).await?;
+    let secret = env.api(SECRET).get(KEY_SECRET).await?;
     let mut entries = secret["data"]
         .as_object()
         .into_iter()
         .flat_map(|data| data.keys());
     stored_key(
-        lab,
+        env,
         entries
             .find(|entry| *entry != "key-1")
             .context("no key was added")?,
@@ -191,100 +214,115 @@ async fn rotate_as_documented(lab: &Lab) -> Result<SigningKey> {
     .await
 }
 
-async fn a_rotation_replaces_idle_pods_and_a_removed_key_is_reported(lab: Lab) -> Result<()> {
-    let _controller = start(&lab).await?;
-    lab.of(POOL)
+async fn a_rotation_replaces_idle_pods_and_a_removed_key_is_reported(env: TestEnv) -> Result<()> {
+    let _controller = start(&env).await?;
+    env.api(POOL)
         .create(
             POOL_NAME,
-            with(pool(1, 4, "Delete"), json!({"template": executor()})),
+            with_spec(
+                pool(1, 4, "Delete"),
+                json!({"template": executor_template()}),
+            ),
         )
         .await?;
-    let tasked = with(pooled(1), json!({"taskTemplate": task(UNTIL_GO)}));
+    let sandbox_with_task = with_spec(
+        pooled_sandbox(1),
+        json!({"taskTemplate": task(WAIT_FOR_GO_FILE)}),
+    );
     let in_use = [
-        take(&lab, "a", tasked.clone()).await?.remove(0),
-        take(&lab, "b", tasked).await?.remove(0),
+        create_ready_sandbox(&env, "a", sandbox_with_task.clone())
+            .await?
+            .remove(0),
+        create_ready_sandbox(&env, "b", sandbox_with_task)
+            .await?
+            .remove(0),
     ];
-    lab.of(POOL)
+    env.api(POOL)
         .until(POOL_NAME, "has an idle pod", |pool| {
             pool.at("/status/available") == 1
         })
         .await?;
 
-    let first = lab.of(SECRET).get(KEYS).await?["data"].take();
-    let new = rotate_as_documented(&lab).await?.public_key();
+    let first = env.api(SECRET).get(KEY_SECRET).await?["data"].take();
+    let new = rotate_as_documented(&env).await?.public_key();
     let is_rotated = |all: &[Value]| {
         all.len() == 3
             && all
                 .iter()
                 .all(|pod| (public_key(pod) == new) != in_use.iter().any(|it| it == pod.name()))
     };
-    lab.of(POD)
+    env.api(POD)
         .until_all("only the idle pod has the new key", is_rotated)
         .await?;
-    lab.exec(&in_use[0], "c", "touch /go").await?;
-    until_tasks(&lab, "a", [0, 1, 0, 0, 0]).await?;
-    lab.of(SANDBOX)
-        .create("c", with(pooled(1), json!({"taskTemplate": task("true")})))
+    env.exec(&in_use[0], "c", "touch /go").await?;
+    until_tasks(&env, "a", ONE_SUCCEEDED).await?;
+    env.api(SANDBOX)
+        .create(
+            "c",
+            with_spec(pooled_sandbox(1), json!({"taskTemplate": task("true")})),
+        )
         .await?;
-    until_tasks(&lab, "c", [0, 1, 0, 0, 0]).await?;
+    until_tasks(&env, "c", ONE_SUCCEEDED).await?;
 
-    lab.of(SECRET)
-        .patch(KEYS, json!({"data": {"key-1": null}}))
+    env.api(SECRET)
+        .patch(KEY_SECRET, json!({"data": {"key-1": null}}))
         .await?;
-    let secret = format!("not in the Secret {}/{KEYS}", lab.namespace);
-    assert!(lab.until_event("b", KEY_MISSING).await?.contains(&secret));
-    let cut_off = until_tasks(&lab, "b", [0, 0, 0, 0, 1]).await?;
+    let secret = format!("not in the Secret {}/{KEY_SECRET}", env.namespace);
+    assert!(env.until_event("b", KEY_MISSING).await?.contains(&secret));
+    let without_key = until_tasks(&env, "b", ONE_UNKNOWN).await?;
     assert!(
-        cut_off.is(KEY_MISSING)
-            && cut_off
+        without_key.is(KEY_MISSING)
+            && without_key
                 .condition("Reconciling")
                 .text("/message")
                 .contains(&secret)
     );
 
-    lab.exec(&in_use[1], "c", "touch /go").await?;
-    lab.of(SECRET).patch(KEYS, json!({"data": first})).await?;
-    assert!(
-        !until_tasks(&lab, "b", [0, 1, 0, 0, 0])
-            .await?
-            .is(KEY_MISSING)
-    );
-    assert_eq!(lab.exec(&in_use[1], "c", "cat /runs").await?, "run");
+    env.exec(&in_use[1], "c", "touch /go").await?;
+    env.api(SECRET)
+        .patch(KEY_SECRET, json!({"data": first}))
+        .await?;
+    assert!(!until_tasks(&env, "b", ONE_SUCCEEDED).await?.is(KEY_MISSING));
+    assert_eq!(env.exec(&in_use[1], "c", "cat /runs").await?, "run");
     Ok(())
 }
 
-async fn an_executor_that_serves_anyone_is_reported(lab: Lab) -> Result<()> {
-    let mut controller = start(&lab).await?;
+async fn an_executor_that_accepts_unsigned_calls_is_reported(env: TestEnv) -> Result<()> {
+    let mut controller = start(&env).await?;
     // The executor behaves like one that does not support keys.
-    let mut open = executor();
-    open["spec"]["containers"][0]["command"] =
+    let mut unprotected = executor_template();
+    unprotected["spec"]["containers"][0]["command"] =
         json!(["env", "-u", PUBLIC_KEY_VARIABLE, "/workspace/server"]);
-    lab.of(POOL)
+    env.api(POOL)
         .create(
             POOL_NAME,
-            with(pool(0, 1, "Delete"), json!({"template": open})),
+            with_spec(pool(0, 1, "Delete"), json!({"template": unprotected})),
         )
         .await?;
     let sandboxes = [
         (
             "running",
-            with_task(open.clone(), task(UNTIL_GO)),
-            [1, 0, 0, 0, 0],
+            with_task(unprotected.clone(), task(WAIT_FOR_GO_FILE)),
+            ONE_RUNNING,
         ),
-        ("finished", with_task(open, task("true")), [0, 1, 0, 0, 0]),
-        ("taskless", pooled(1), [0; 5]),
+        (
+            "finished",
+            with_task(unprotected, task("true")),
+            ONE_SUCCEEDED,
+        ),
+        ("taskless", pooled_sandbox(1), NO_TASKS),
     ];
     for (name, sandbox, _) in &sandboxes {
-        lab.of(SANDBOX).create(name, sandbox.clone()).await?;
+        env.api(SANDBOX).create(name, sandbox.clone()).await?;
     }
     for (name, _, counts) in sandboxes {
         let is_reported =
             |it: &Value| it.is(UNPROTECTED) && it.is("AllReady") && task_counts(it) == counts;
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .until(name, "is ready and unprotected", is_reported)
             .await?;
         assert!(
-            lab.until_event(name, UNPROTECTED)
+            env.until_event(name, UNPROTECTED)
                 .await?
                 .contains("accepts unsigned calls")
         );
@@ -292,22 +330,22 @@ async fn an_executor_that_serves_anyone_is_reported(lab: Lab) -> Result<()> {
     controller.until_idle_after_reconciles(1.0).await?;
     controller.stop().await?;
 
-    let before = lab.of(SANDBOX).all().await?;
-    start(&lab).await?.until_idle_after_reconciles(7.0).await?;
-    assert_eq!(lab.of(SANDBOX).all().await?, before);
+    let before = env.api(SANDBOX).all().await?;
+    start(&env).await?.until_idle_after_reconciles(7.0).await?;
+    assert_eq!(env.api(SANDBOX).all().await?, before);
 
     // A new controller finds the unprotected executor by itself, as it must after an upgrade.
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .patch_subresource("finished", "status", json!({"status": {"conditions": []}}))
         .await?;
-    let _controller = start(&lab).await?;
-    lab.of(SANDBOX).until_is("finished", UNPROTECTED).await?;
+    let _controller = start(&env).await?;
+    env.api(SANDBOX).until_is("finished", UNPROTECTED).await?;
 
-    lab.of(SANDBOX)
-        .patch("running", spec(json!({"template": executor()})))
+    env.api(SANDBOX)
+        .patch("running", spec(json!({"template": executor_template()})))
         .await?;
-    lab.of(POD).delete("running-0").await?;
-    lab.of(SANDBOX)
+    env.api(POD).delete("running-0").await?;
+    env.api(SANDBOX)
         .until("running", "is protected", |it| {
             it.condition(UNPROTECTED).is_null()
         })
@@ -315,36 +353,39 @@ async fn an_executor_that_serves_anyone_is_reported(lab: Lab) -> Result<()> {
         .map(drop)
 }
 
-async fn only_a_pod_that_names_an_executor_is_called_and_only_once(lab: Lab) -> Result<()> {
-    let controller = start(&lab).await?;
+async fn only_a_pod_that_declares_the_executor_port_is_probed_and_only_once(
+    env: TestEnv,
+) -> Result<()> {
+    let controller = start(&env).await?;
     // The server lists no task to any caller, and counts the calls. The pod's spec does not mention
     // the port's number.
-    let mut unnamed = running(
+    let mut unnamed = pod_running(
         "mkdir -p /www; echo [] >/www/getTasks; httpd -f -vv -p $((5700 + 58)) -h /www 2>/calls & \
          trap exit TERM; wait",
     );
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .create("unnamed", spec(json!({"replicas": 1, "template": unnamed})))
         .await?;
-    lab.of(SANDBOX).until_is("unnamed", "AllReady").await?;
+    env.api(SANDBOX).until_is("unnamed", "AllReady").await?;
     unnamed["spec"]["containers"][0]["ports"] = json!([{"containerPort": 5758}]);
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .create("named", spec(json!({"replicas": 1, "template": unnamed})))
         .await?;
-    lab.of(SANDBOX).until_is("named", UNPROTECTED).await?;
+    env.api(SANDBOX).until_is("named", UNPROTECTED).await?;
 
     for name in ["unnamed", "named", "unnamed", "named"] {
-        // Without these the pod looks like one from an earlier controller, and only its template
-        // shows whether it has an executor.
-        let unmarked = json!({"drover.dev/executor-key": null, "drover.dev/runs-executor": null});
-        lab.of(POD)
+        // Without these annotations the pod looks like one from an earlier controller, and only its
+        // template shows whether it has an executor.
+        let removed_annotations =
+            json!({"drover.dev/executor-key": null, "drover.dev/runs-executor": null});
+        env.api(POD)
             .patch(
                 &format!("{name}-0"),
-                json!({"metadata": {"annotations": unmarked}}),
+                json!({"metadata": {"annotations": removed_annotations}}),
             )
             .await?;
         let reconciles = controller.reconciles().await?.all;
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .patch(
                 name,
                 json!({"metadata": {"annotations": {"touched": reconciles.to_string()}}}),
@@ -356,32 +397,32 @@ async fn only_a_pod_that_names_an_executor_is_called_and_only_once(lab: Lab) -> 
     }
     for (pod, calls) in [("unnamed-0", "0"), ("named-0", "1")] {
         assert_eq!(
-            lab.exec(pod, "c", "grep -c url: /calls").await?,
+            env.exec(pod, "c", "grep -c url: /calls").await?,
             calls,
             "{pod}"
         );
     }
-    assert!(lab.of(SANDBOX).get("named").await?.is(UNPROTECTED));
+    assert!(env.api(SANDBOX).get("named").await?.is(UNPROTECTED));
     Ok(())
 }
 
-async fn no_file_or_log_holds_a_tasks_environment(lab: Lab) -> Result<()> {
+async fn no_file_or_log_holds_a_tasks_environment(env: TestEnv) -> Result<()> {
     const VALUE: &str = "fake-api-key";
-    let controller = start(&lab).await?;
+    let controller = start(&env).await?;
     let mut task = task(r#"echo "${#API_KEY} ${#0}""#);
     task["spec"]["process"]["args"] = json!([VALUE]);
     task["spec"]["process"]["env"] = json!([{"name": "API_KEY", "value": VALUE}]);
-    lab.of(SANDBOX)
-        .create("s", with_task(executor(), task.clone()))
+    env.api(SANDBOX)
+        .create("s", with_task(executor_template(), task.clone()))
         .await?;
     task["spec"]["process"]["env"] = json!([format!("API_KEY={VALUE}")]);
-    lab.of(SANDBOX)
-        .create("mistyped", with_task(executor(), task))
+    env.api(SANDBOX)
+        .create("mistyped", with_task(executor_template(), task))
         .await?;
-    until_tasks(&lab, "s", [0, 1, 0, 0, 0]).await?;
-    lab.until_event("mistyped", "InvalidTask").await?;
+    until_tasks(&env, "s", ONE_SUCCEEDED).await?;
+    env.until_event("mistyped", "InvalidTask").await?;
 
-    let files = lab
+    let files = env
         .exec("s-0", "c", "find /var/lib/sandbox -type f -exec cat {} +")
         .await?;
     assert!(
@@ -389,60 +430,67 @@ async fn no_file_or_log_holds_a_tasks_environment(lab: Lab) -> Result<()> {
         "{files}"
     );
     let pods = kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(
-        lab.cluster.client(),
-        &lab.namespace,
+        env.cluster.client(),
+        &env.namespace,
     );
     let logs = pods.logs("s-0", &Default::default()).await? + &json!(controller.log()?).to_string();
     assert!(logs.contains("ended") && !logs.contains(VALUE), "{logs}");
     Ok(())
 }
 
-async fn a_copy_of_the_executor_runs_as_any_user_on_a_read_only_filesystem(lab: Lab) -> Result<()> {
-    let _controller = start(&lab).await?;
+async fn a_copy_of_the_executor_runs_as_any_user_on_a_read_only_filesystem(
+    env: TestEnv,
+) -> Result<()> {
+    let _controller = start(&env).await?;
     let mounts = json!([{"name": "executor", "mountPath": "/opt/drover"}]);
     let copy = ["cp", "/workspace/server", "/opt/drover/executor"];
-    let mut template = running("exec /opt/drover/executor");
+    let mut template = pod_running("exec /opt/drover/executor");
     template["spec"]["securityContext"] = json!({"runAsUser": 1_000_650_000});
     template["spec"]["volumes"] = json!([{"name": "executor", "emptyDir": {}}]);
     template["spec"]["initContainers"] = json!([{"name": "copy", "image": images::EXECUTOR, "command": copy, "volumeMounts": mounts}]);
     template["spec"]["containers"][0]["volumeMounts"] = mounts;
     template["spec"]["containers"][0]["securityContext"] = json!({"readOnlyRootFilesystem": true});
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .create("s", with_task(template, task("id -u")))
         .await?;
-    let has_ended = |it: &Value| it.is("PodFailed") || task_counts(it) == [0, 1, 0, 0, 0];
+    let has_ended = |it: &Value| it.is("PodFailed") || task_counts(it) == ONE_SUCCEEDED;
     assert!(
-        !lab.of(SANDBOX)
+        !env.api(SANDBOX)
             .until("s", "has ended", has_ended)
             .await?
             .is("PodFailed")
     );
     assert_eq!(
-        lab.exec("s-0", "c", "cat /dev/shm/drover-tasks-*/s-0/stdout.log")
+        env.exec("s-0", "c", "cat /dev/shm/drover-tasks-*/s-0/stdout.log")
             .await?,
         "1000650000"
     );
     Ok(())
 }
 
-async fn pods_get_no_token_unless_their_template_asks(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    lab.of(SERVICE_ACCOUNT).create("agent", json!({})).await?;
-    lab.of(POOL).create(POOL_NAME, pool(1, 1, "Delete")).await?;
+async fn pods_get_no_service_account_token_unless_their_template_asks(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    env.api(SERVICE_ACCOUNT).create("agent", json!({})).await?;
+    env.api(POOL)
+        .create(POOL_NAME, pool(1, 1, "Delete"))
+        .await?;
     for (name, fields) in [
         ("plain", json!({})),
         ("with-account", json!({"serviceAccountName": "agent"})),
         ("with-token", json!({"automountServiceAccountToken": true})),
     ] {
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .create(
                 name,
-                with(sandbox(1), json!({"template": with(idle(), fields)})),
+                with_spec(
+                    sandbox(1),
+                    json!({"template": with_spec(idle_pod(), fields)}),
+                ),
             )
             .await?;
     }
-    for pod in lab
-        .of(POD)
+    for pod in env
+        .api(POD)
         .until_all("there are four", |all| all.len() == 4)
         .await?
     {
@@ -455,13 +503,18 @@ async fn pods_get_no_token_unless_their_template_asks(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn controllers_that_start_together_share_one_key_and_keep_it(lab: Lab) -> Result<()> {
+async fn controllers_that_start_together_share_one_key_and_keep_it(env: TestEnv) -> Result<()> {
     let shards = ["a", "b", "c"];
     let start = async |shard| {
         let selector = format!("--watch-label-selector=shard={shard}");
-        lab.spawn(
+        env.spawn(
             Sandbox,
-            &["--namespace", &lab.namespace, &selector, &own_keys(&lab)],
+            &[
+                "--namespace",
+                &env.namespace,
+                &selector,
+                &own_keys_flag(&env),
+            ],
         )?
         .ready()
         .await
@@ -470,12 +523,12 @@ async fn controllers_that_start_together_share_one_key_and_keep_it(lab: Lab) -> 
     let create = async |name, shard| {
         let labelled =
             json!({"metadata": {"labels": {"shard": shard}}, "spec": sandbox(1)["spec"]});
-        lab.of(SANDBOX).create(name, labelled).await?;
-        lab.of(POD)
+        env.api(SANDBOX).create(name, labelled).await?;
+        env.api(POD)
             .until(&format!("{name}-0"), "exists", |_| true)
             .await
     };
-    let key = stored_key(&lab, "key-1").await?.public_key();
+    let key = stored_key(&env, "key-1").await?.public_key();
     let _later = start("d").await?;
     for shard in shards.into_iter().chain(["d"]) {
         let pod = create(shard, shard).await?;
@@ -486,18 +539,23 @@ async fn controllers_that_start_together_share_one_key_and_keep_it(lab: Lab) -> 
     }
 
     // The controller recreates a deleted Secret with the key that the pods in use have.
-    lab.of(SECRET).delete(KEYS).await?;
-    let again = poll("the Secret", || async {
-        Ok(stored_key(&lab, "key-1").await.ok())
+    env.api(SECRET).delete(KEY_SECRET).await?;
+    let again = poll("the Secret to be recreated", || async {
+        Ok(stored_key(&env, "key-1").await.ok())
     })
     .await?;
     assert_eq!(again.public_key(), key);
     Ok(())
 }
 
-async fn a_dry_run_stores_and_logs_no_key(lab: Lab) -> Result<()> {
-    let flags = ["--namespace", &lab.namespace, "--dry-run", &own_keys(&lab)];
-    let controller = lab.spawn(Sandbox, &flags)?.ready().await?;
+async fn a_dry_run_stores_and_logs_no_key(env: TestEnv) -> Result<()> {
+    let flags = [
+        "--namespace",
+        &env.namespace,
+        "--dry-run",
+        &own_keys_flag(&env),
+    ];
+    let controller = env.spawn(Sandbox, &flags)?.ready().await?;
     let line = controller
         .until_logged("the Secret", |line| line["resource"] == "secrets")
         .await?;
@@ -505,15 +563,15 @@ async fn a_dry_run_stores_and_logs_no_key(lab: Lab) -> Result<()> {
         line["message"] == "would create" && line["body"].is_null(),
         "{line}"
     );
-    assert_eq!(lab.of(SECRET).all().await?, [Value::Null; 0]);
+    assert_eq!(env.api(SECRET).all().await?, [Value::Null; 0]);
     Ok(())
 }
 
-async fn a_controller_without_its_keys_does_not_start(lab: Lab) -> Result<()> {
-    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+async fn a_controller_without_its_keys_does_not_start(env: TestEnv) -> Result<()> {
+    env.api(SANDBOX).create("s", sandbox(1)).await?;
     let fatal_error = async |flags: &[&str]| {
         let mut controller =
-            lab.spawn(Sandbox, &[&["--namespace", &lab.namespace], flags].concat())?;
+            env.spawn(Sandbox, &[&["--namespace", &env.namespace], flags].concat())?;
         assert_eq!(controller.exit().await?.code(), Some(1));
         anyhow::Ok(
             controller
@@ -526,75 +584,84 @@ async fn a_controller_without_its_keys_does_not_start(lab: Lab) -> Result<()> {
     };
 
     // This user has every permission that the controller needs, except those for Secrets.
-    let (user, group) = (&lab.namespace, "rbac.authorization.k8s.io");
+    let (user, group) = (&env.namespace, "rbac.authorization.k8s.io");
     let resources = ["pods", "batchsandboxes", "pools", "sandboxsnapshots"];
     let object = |kind: &str| json!({"apiVersion": format!("{group}/v1"), "kind": kind, "metadata": {"name": "r"}});
     let (mut role, mut binding) = (object("Role"), object("RoleBinding"));
     role["rules"] = json!([{"apiGroups": ["*"], "resources": resources, "verbs": ["*"]}]);
     binding["roleRef"] = json!({"apiGroup": group, "kind": "Role", "name": "r"});
     binding["subjects"] = json!([{"apiGroup": group, "kind": "User", "name": user}]);
-    lab.apply(vec![role, binding]).await?;
-    let mut kubeconfig: Value = serde_json::from_slice(&fs::read(lab.cluster.kubeconfig())?)?;
+    env.apply(vec![role, binding]).await?;
+    let mut kubeconfig: Value = serde_json::from_slice(&fs::read(env.cluster.kubeconfig())?)?;
     kubeconfig["users"][0]["user"]["as"] = json!(user);
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, kubeconfig.to_string())?;
-    let said = fatal_error(&[&format!("--kubeconfig={}", file.path().display())]).await?;
+    let message = fatal_error(&[&format!("--kubeconfig={}", file.path().display())]).await?;
     assert!(
-        said.contains(&format!("cannot list and watch the Secret default/{KEYS}")),
-        "{said}"
+        message.contains(&format!(
+            "cannot list and watch the Secret default/{KEY_SECRET}"
+        )),
+        "{message}"
     );
 
-    let said = fatal_error(&["--executor-key-namespace=absent"]).await?;
+    let message = fatal_error(&["--executor-key-namespace=absent"]).await?;
     assert!(
-        said.contains(&format!("cannot create the Secret absent/{KEYS}")),
-        "{said}"
+        message.contains(&format!("cannot create the Secret absent/{KEY_SECRET}")),
+        "{message}"
     );
-    lab.of(SECRET)
-        .create(KEYS, json!({"stringData": {"key-1": "too short"}}))
+    env.api(SECRET)
+        .create(KEY_SECRET, json!({"stringData": {"key-1": "too short"}}))
         .await?;
-    let said = fatal_error(&[&own_keys(&lab)]).await?;
+    let message = fatal_error(&[&own_keys_flag(&env)]).await?;
     assert!(
-        said.contains("has no key") && !said.contains("too short"),
-        "{said}"
+        message.contains("has no key") && !message.contains("too short"),
+        "{message}"
     );
     assert_eq!(
-        audit::writes(&lab.cluster, Sandbox, &lab.namespace)?,
+        audit::writes(&env.cluster, Sandbox, &env.namespace)?,
         [""; 0]
     );
     Ok(())
 }
 
-async fn an_idle_pod_without_a_key_is_not_granted_and_is_replaced(lab: Lab) -> Result<()> {
+async fn an_idle_pod_without_a_key_is_not_granted_and_is_replaced(env: TestEnv) -> Result<()> {
     const REVISION: &str = "0123456789abcdef";
-    let created = lab.of(POOL).create(POOL_NAME, pool(1, 1, "Delete")).await?;
+    let created = env
+        .api(POOL)
+        .create(POOL_NAME, pool(1, 1, "Delete"))
+        .await?;
     let status = json!({"status": {"observedGeneration": 1, "revision": REVISION}});
-    lab.of(POOL)
+    env.api(POOL)
         .patch_subresource(POOL_NAME, "status", status)
         .await?;
     let owner = json!({"apiVersion": POOL.api_version, "kind": "Pool", "name": POOL_NAME, "uid": created.uid(), "controller": true});
     let labels = json!({"sandbox.opensandbox.io/pool-name": POOL_NAME, "sandbox.opensandbox.io/pool-revision": REVISION});
-    let mut pod = idle();
+    let mut pod = idle_pod();
     pod["metadata"] = json!({"ownerReferences": [owner], "labels": labels});
-    lab.of(POD).create("p-old", pod).await?;
-    lab.of(POD).until_is("p-old", "Ready").await?;
-    lab.of(SANDBOX).create("s", pooled(1)).await?;
+    env.api(POD).create("p-old", pod).await?;
+    env.api(POD).until_is("p-old", "Ready").await?;
+    env.api(SANDBOX).create("s", pooled_sandbox(1)).await?;
 
-    let _controller = lab.start(Sandbox).await?;
-    let granted = allocated_pods(&lab.of(SANDBOX).until_is("s", "AllReady").await?).remove(0);
+    let _controller = env.start(Sandbox).await?;
+    let granted = allocated_pods(&env.api(SANDBOX).until_is("s", "AllReady").await?).remove(0);
     assert!(
-        granted != "p-old" && !public_key(&lab.of(POD).get(&granted).await?).is_empty(),
+        granted != "p-old" && !public_key(&env.api(POD).get(&granted).await?).is_empty(),
         "{granted}"
     );
     assert_eq!(
-        lab.until_event(POOL_NAME, "SuccessfulDelete").await?,
+        env.until_event(POOL_NAME, "SuccessfulDelete").await?,
         "Deleted pod p-old: it lacks the current executor key"
     );
     Ok(())
 }
 
 /// Calls the executors of both `pods` from the pod `neighbour` in `other`.
-async fn assert_only_signed_calls_are_served(lab: &Lab, other: &Lab, pods: &[Value]) -> Result<()> {
-    let visit = br#"[{"name": "x", "process": {"command": ["touch", "/visited"]}}]"#;
+async fn assert_only_signed_calls_are_served(
+    env: &TestEnv,
+    other: &TestEnv,
+    pods: &[Value],
+) -> Result<()> {
+    let set_tasks_body = br#"[{"name": "x", "process": {"command": ["touch", "/visited"]}}]"#;
     for (target, another) in [(&pods[0], &pods[1]), (&pods[1], &pods[0])] {
         let from_neighbour =
             async |call, headers: &str| send(other, "neighbour", target, call, headers).await;
@@ -607,7 +674,7 @@ async fn assert_only_signed_calls_are_served(lab: &Lab, other: &Lab, pods: &[Val
         let write = Call {
             method: "POST",
             path: "/setTasks",
-            body: visit,
+            body: set_tasks_body,
             ..read
         };
         let refusal = from_neighbour(read, "").await?;
@@ -629,7 +696,7 @@ async fn assert_only_signed_calls_are_served(lab: &Lab, other: &Lab, pods: &[Val
             .contains("200 OK")
         );
 
-        let key = stored_key(lab, "key-1").await?;
+        let key = stored_key(env, "key-1").await?;
         let challenge = refusal
             .lines()
             .find_map(|line| Challenge::parse(line.strip_prefix("www-authenticate: ")?));

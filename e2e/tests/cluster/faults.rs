@@ -1,11 +1,14 @@
-//! A seeded sample of `cargo xtask faults`, and the faults that take too long to sweep.
+//! A seeded sample of `cargo xtask faults`, which injects each fault at each write of a controller,
+//! and tests of the faults that take too long for that.
+//!
+//! [`drover_e2e::faults`] has the scenarios and the invariants.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use drover_e2e::{
-    Binary, Json, Lab, cases,
-    faults::{self, Driver, Fault, Invariant, MAIN, Proxy, Subject, subjects},
+    Binary, Json, TestEnv, cases,
+    faults::{self, Driver, Fault, Invariant, PARENT, Proxy, Subject, subjects},
     fixtures::*,
     kinds::*,
     manifests, poll,
@@ -16,53 +19,53 @@ use serde_json::json;
 
 cases! {
     OwnControlPlane: [
-        a_minute_without_the_api_server_loses_nothing,
-        sandbox_passes_a_sample,
-        pools_pass_a_sample,
-        pauses_pass_a_sample,
-        batch_passes_a_sample,
-        collaset_passes_a_sample,
-        claimset_passes_a_sample,
-        the_sweep_notices_a_brief_violation_and_a_different_end,
+        the_controllers_recover_from_a_minute_without_the_api_server,
+        sandboxes_survive_sampled_faults,
+        pools_survive_sampled_faults,
+        pauses_survive_sampled_faults,
+        batches_survive_sampled_faults,
+        collasets_survive_sampled_faults,
+        claim_sets_survive_sampled_faults,
+        the_harness_detects_a_brief_violation_and_a_different_final_state,
     ],
     Local: [
-        a_write_that_is_never_answered_is_given_up,
+        a_write_that_is_never_answered_times_out_and_is_retried,
         a_deletion_that_the_watch_missed_is_noticed_after_the_relist,
-        a_held_watch_hides_others_writes_but_not_our_own,
-        a_404_that_is_not_about_the_object_does_not_hide_it,
+        a_controller_sees_its_own_writes_while_its_watch_lags,
+        a_404_from_a_starting_api_server_is_not_taken_for_a_deletion,
     ],
 }
 
-async fn sandbox_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, subjects::of(Binary::Sandbox)).await
+async fn sandboxes_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::of(Binary::Sandbox)).await
 }
 
-async fn pools_pass_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, subjects::POOLS).await
+async fn pools_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::POOLS).await
 }
 
-async fn pauses_pass_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, subjects::PAUSES).await
+async fn pauses_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::PAUSES).await
 }
 
-async fn batch_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, subjects::of(Binary::Batch)).await
+async fn batches_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::of(Binary::Batch)).await
 }
 
-async fn collaset_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, subjects::of(Binary::CollaSet)).await
+async fn collasets_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::of(Binary::CollaSet)).await
 }
 
-async fn claimset_passes_a_sample(lab: Lab) -> Result<()> {
-    passes_a_sample(&lab, subjects::of(Binary::ClaimSet)).await
+async fn claim_sets_survive_sampled_faults(env: TestEnv) -> Result<()> {
+    assert_survives_sampled_faults(&env, subjects::of(Binary::ClaimSet)).await
 }
 
 /// Injects each fault once, at one write of one of the scenarios, and makes two random runs.
-async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
+async fn assert_survives_sampled_faults(env: &TestEnv, subject: Subject) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
     let mut rng = fastrand::Rng::with_seed(1);
     let scenarios = (subject.scenarios)();
-    let mut summary = faults::random(lab, &subject, 0..2).await;
+    let mut summary = faults::random(env, &subject, 0..2).await;
     for (position, scenario) in scenarios.iter().enumerate() {
         let sample = |points: &mut Vec<(usize, Fault)>| {
             let (first, writes) = (points[0].0, points.len() / subject.faults().len());
@@ -75,7 +78,7 @@ async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
                 .map(|fault| (first + writes * rng.usize(..100) / 100, fault))
                 .collect();
         };
-        summary += faults::sweep(lab, &subject, scenario, sample).await;
+        summary += faults::sweep(env, &subject, scenario, sample).await;
     }
     assert!(
         summary.violations.is_empty(),
@@ -86,15 +89,17 @@ async fn passes_a_sample(lab: &Lab, subject: Subject) -> Result<()> {
     Ok(())
 }
 
-async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
-    let sound = subjects::of(Binary::Sandbox);
-    let mut scenario = (sound.scenarios)().remove(0);
+async fn the_harness_detects_a_brief_violation_and_a_different_final_state(
+    env: TestEnv,
+) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
+    let subject = subjects::of(Binary::Sandbox);
+    let mut scenario = (subject.scenarios)().remove(0);
     scenario.steps.truncate(1);
     let fail_the_first_write = |points: &mut Vec<_>| *points = vec![(0, Fault::Answer(500))];
 
-    // This invariant is broken only between the failure and its retry, and so never in an
-    // undisturbed run or at the end.
+    // This invariant is broken only between the failure and its retry, and so never in a run
+    // without faults or at the end.
     let never_fails = &[Invariant {
         name: "no create fails",
         holds: |transition| {
@@ -104,10 +109,10 @@ async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Re
         },
     }];
     let summary = faults::sweep(
-        &lab,
+        &env,
         &Subject {
             invariants: never_fails,
-            ..sound.clone()
+            ..subject.clone()
         },
         &scenario,
         fail_the_first_write,
@@ -120,10 +125,10 @@ async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Re
     );
 
     let by_uid = Subject {
-        state: |world| json!(world.get(SANDBOX, MAIN).map(Json::uid)),
-        ..sound
+        state: |namespace| json!(namespace.get(SANDBOX, PARENT).map(Json::uid)),
+        ..subject
     };
-    let summary = faults::sweep(&lab, &by_uid, &scenario, fail_the_first_write).await;
+    let summary = faults::sweep(&env, &by_uid, &scenario, fail_the_first_write).await;
     assert!(
         matches!(&summary.violations[..], [only] if only.contains("it settled differently")),
         "{summary:?}"
@@ -131,17 +136,17 @@ async fn the_sweep_notices_a_brief_violation_and_a_different_end(lab: Lab) -> Re
     Ok(())
 }
 
-async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
+async fn the_controllers_recover_from_a_minute_without_the_api_server(env: TestEnv) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
     let mut running = Vec::new();
     for subject in Binary::ALL.map(subjects::of) {
-        let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
+        let env = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
         let (mut driver, controller) = (
-            Driver::new(&lab, &subject).await?,
-            lab.start_with(subject.binary, subject.flags).await?,
+            Driver::new(&env, &subject).await?,
+            env.start_with(subject.binary, subject.flags).await?,
         );
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
-        driver.take(&steps.next().unwrap()).await?;
+        driver.run_step(&steps.next().unwrap()).await?;
         driver.until_settled().await?;
         running.push((driver, controller, steps));
     }
@@ -149,13 +154,13 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
     let mut expiring = sandbox(0);
     expiring["spec"]["expireTime"] =
         json!((Timestamp::now() + SignedDuration::from_secs(15)).to_string());
-    lab.of(SANDBOX).create("expiring", expiring).await?;
-    let expirer = lab.start(Binary::Sandbox).await?;
+    env.api(SANDBOX).create("expiring", expiring).await?;
+    let expiring_controller = env.start(Binary::Sandbox).await?;
 
     let controllers: Vec<_> = running
         .iter()
         .map(|(_, controller, _)| controller)
-        .chain([&expirer])
+        .chain([&expiring_controller])
         .collect();
     let unanswered = || {
         try_join_all(
@@ -170,7 +175,7 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
     };
     for (controller, requests) in controllers
         .iter()
-        .zip(lab.cluster.without_api_server(outage).await??)
+        .zip(env.cluster.without_api_server(outage).await??)
     {
         let mut log = controller.log()?;
         log.retain(|line| line["level"] != "DEBUG");
@@ -188,42 +193,42 @@ async fn a_minute_without_the_api_server_loses_nothing(lab: Lab) -> Result<()> {
         assert!(log.len() <= 2 * watches + 8, "{log:?}");
     }
 
-    lab.of(SANDBOX).until_gone("expiring").await?;
-    let go_on = running.iter_mut().map(|(driver, _, steps)| async move {
+    env.api(SANDBOX).until_gone("expiring").await?;
+    let remaining_steps = running.iter_mut().map(|(driver, _, steps)| async move {
         for step in steps {
-            driver.take(&step).await?;
+            driver.run_step(&step).await?;
             driver.until_settled().await?;
         }
         driver.check_invariants().await
     });
-    try_join_all(go_on).await.map(drop)
+    try_join_all(remaining_steps).await.map(drop)
 }
 
-async fn a_write_that_is_never_answered_is_given_up(lab: Lab) -> Result<()> {
-    let proxy = Proxy::start(&lab).await?;
+async fn a_write_that_is_never_answered_times_out_and_is_retried(env: TestEnv) -> Result<()> {
+    let proxy = Proxy::start(&env).await?;
     proxy.schedule(&[(0, Fault::Hang)]);
     let _controller = proxy.spawn(Binary::Sandbox, &[])?;
-    lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    env.api(SANDBOX).create("s", sandbox(1)).await?;
     assert!(
-        lab.until_event("s", "FailedCreate")
+        env.until_event("s", "FailedCreate")
             .await?
             .contains("no answer")
     );
-    lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    env.api(SANDBOX).until_is("s", "AllReady").await?;
     assert_eq!(proxy.deliver_withheld().await?, [409]);
     Ok(())
 }
 
-async fn a_deletion_that_the_watch_missed_is_noticed_after_the_relist(lab: Lab) -> Result<()> {
-    let proxy = Proxy::start(&lab).await?;
+async fn a_deletion_that_the_watch_missed_is_noticed_after_the_relist(env: TestEnv) -> Result<()> {
+    let proxy = Proxy::start(&env).await?;
     proxy.schedule(&[(0, Fault::CutWatch("pods"))]);
     let _controller = proxy.spawn(Binary::Sandbox, &[])?;
-    lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    lab.of(SANDBOX).until_is("s", "Progressing").await?;
-    lab.of(POD).delete("s-0").await?;
-    lab.of(POD).until_gone("s-0").await?;
-    proxy.heal();
-    lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    env.api(SANDBOX).create("s", sandbox(1)).await?;
+    env.api(SANDBOX).until_is("s", "Progressing").await?;
+    env.api(POD).delete("s-0").await?;
+    env.api(POD).until_gone("s-0").await?;
+    proxy.end_lasting_faults();
+    env.api(SANDBOX).until_is("s", "AllReady").await?;
     let lists = proxy.requests().into_iter().filter(|request| {
         request.to_string().starts_with("GET pods ") && request.uri.contains("batch-sandbox")
     });
@@ -231,20 +236,20 @@ async fn a_deletion_that_the_watch_missed_is_noticed_after_the_relist(lab: Lab) 
     Ok(())
 }
 
-async fn a_held_watch_hides_others_writes_but_not_our_own(lab: Lab) -> Result<()> {
-    let proxy = Proxy::start(&lab).await?;
+async fn a_controller_sees_its_own_writes_while_its_watch_lags(env: TestEnv) -> Result<()> {
+    let proxy = Proxy::start(&env).await?;
     proxy.schedule(&[(0, Fault::HoldWatch("pods"))]);
     let controller = proxy.spawn(Binary::Sandbox, &[])?;
-    lab.of(SANDBOX).create("s", sandbox(2)).await?;
-    lab.of(POD)
+    env.api(SANDBOX).create("s", sandbox(2)).await?;
+    env.api(POD)
         .until_all("both are ready", |all| {
             all.len() == 2 && all.iter().all(|pod| pod.is("Ready"))
         })
         .await?;
     controller.until_idle_after_reconciles(1.0).await?;
-    let blind = lab.of(SANDBOX).get("s").await?;
+    let stale = env.api(SANDBOX).get("s").await?;
     assert_eq!(
-        [blind.at("/status/replicas"), blind.at("/status/ready")],
+        [stale.at("/status/replicas"), stale.at("/status/ready")],
         [2, 0]
     );
     assert_eq!(
@@ -255,15 +260,15 @@ async fn a_held_watch_hides_others_writes_but_not_our_own(lab: Lab) -> Result<()
             .count(),
         2
     );
-    proxy.heal();
-    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+    proxy.end_lasting_faults();
+    env.api(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }
 
-async fn a_404_that_is_not_about_the_object_does_not_hide_it(lab: Lab) -> Result<()> {
-    let proxy = Proxy::start(&lab).await?;
+async fn a_404_from_a_starting_api_server_is_not_taken_for_a_deletion(env: TestEnv) -> Result<()> {
+    let proxy = Proxy::start(&env).await?;
     let _controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
     proxy.schedule(&[(0, Fault::Unrouted)]);
-    lab.of(SANDBOX).create("s", sandbox(0)).await?;
+    env.api(SANDBOX).create("s", sandbox(0)).await?;
     let has_read_again = || async {
         Ok(proxy
             .requests()
@@ -272,6 +277,6 @@ async fn a_404_that_is_not_about_the_object_does_not_hide_it(lab: Lab) -> Result
             .then_some(()))
     };
     poll("the read that follows a 404", has_read_again).await?;
-    proxy.heal();
-    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+    proxy.end_lasting_faults();
+    env.api(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }

@@ -1,9 +1,14 @@
 //! Tests of values in sandboxes, pools, snapshots and claims that can never work. New values are
 //! refused, and stored values stop only the work that they govern.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
+//! idle pods ready, and grants (allocates) them to sandboxes. A claim is a CNClaim, MatrixOne's
+//! resource that is bound to one pod from a pool of labelled idle pods. A claim set (CNClaimSet)
+//! keeps a number of claims.
 
 use anyhow::Result;
 use drover_e2e::{
-    Binary, Json, Lab, cases,
+    Binary, Json, TestEnv, cases,
     fixtures::*,
     kinds::{Kind, *},
     manifests, poll, root,
@@ -13,45 +18,45 @@ use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use serde_json::{Value, json};
 
 use crate::{
-    claimset::{held_pods, holding},
-    pool::take,
+    claimset::{bound_pod_names, start_with_bound_set},
+    pool::create_ready_sandbox,
 };
 
 cases! {
     Namespace: [
-        are_refused_at_apply,
-        a_set_with_an_invalid_selector_or_template_goes_on_with_the_rest,
+        the_api_server_refuses_invalid_values,
+        a_set_with_an_invalid_selector_or_template_still_does_its_other_work,
         a_failed_snapshot_is_stalled_at_its_present_generation,
     ],
     OwnControlPlane: [
-        stored_ones_are_reported_and_can_be_updated_and_deleted,
-        a_pool_with_an_invalid_strategy_replaces_scales_and_grants,
+        stored_invalid_objects_are_reported_and_can_be_updated_and_deleted,
+        a_pool_with_an_invalid_strategy_still_replaces_scales_and_grants_pods,
     ],
 }
 
 /// Returns each invalid object with its kind, its name and a part of the expected error.
 fn invalid_objects() -> Vec<(Kind, String, Value, &'static str)> {
-    let pool_with = |fields| with(pool(0, 1, "Delete"), fields);
-    let set_with = |fields| spec(json!({"replicas": 0, "template": with(claim(), fields)}));
+    let pool_with = |fields| with_spec(pool(0, 1, "Delete"), fields);
+    let set_with = |fields| spec(json!({"replicas": 0, "template": with_spec(claim(), fields)}));
     let email = json!({"ownerName": "alice@example.com"});
     vec![
         (CLAIM, "c".repeat(64), claim(), "at most 63"),
         (
             CLAIM,
             "owner".into(),
-            with(claim(), email.clone()),
+            with_spec(claim(), email.clone()),
             "spec.ownerName",
         ),
         (
             CLAIM,
             "pool".into(),
-            with(claim(), json!({"poolName": "a/b"})),
+            with_spec(claim(), json!({"poolName": "a/b"})),
             "spec.poolName",
         ),
         (
             CLAIM,
             "pod".into(),
-            with(claim(), json!({"podName": "Pod_1"})),
+            with_spec(claim(), json!({"podName": "Pod_1"})),
             "spec.podName",
         ),
         (CLAIM_SET, "s".repeat(58), claim_set(0), "at most 57"),
@@ -83,7 +88,7 @@ fn invalid_objects() -> Vec<(Kind, String, Value, &'static str)> {
         (
             SANDBOX,
             "policy".into(),
-            with(
+            with_spec(
                 sandbox(0),
                 json!({"taskResourcePolicyWhenCompleted": "release"}),
             ),
@@ -111,11 +116,11 @@ fn invalid_objects() -> Vec<(Kind, String, Value, &'static str)> {
     ]
 }
 
-async fn are_refused_at_apply(lab: Lab) -> Result<()> {
+async fn the_api_server_refuses_invalid_values(env: TestEnv) -> Result<()> {
     for (kind, name, object, part) in invalid_objects() {
-        let refusal = lab
-            .of(kind)
-            .try_create(&name, object)
+        let refusal = env
+            .api(kind)
+            .dry_run_create(&name, object)
             .await
             .err()
             .map(|error| error.to_string());
@@ -125,24 +130,24 @@ async fn are_refused_at_apply(lab: Lab) -> Result<()> {
             kind.name
         );
     }
-    // No label holds a pooled sandbox's name.
-    lab.of(SANDBOX)
-        .try_create(&"s".repeat(64), spec(json!({"poolRef": "*"})))
+    // A sandbox with pool pods may have a long name, because the name is not used as a label value.
+    env.api(SANDBOX)
+        .dry_run_create(&"s".repeat(64), spec(json!({"poolRef": "*"})))
         .await?;
-    lab.of(CLAIM)
-        .try_create(
+    env.api(CLAIM)
+        .dry_run_create(
             &"c".repeat(63),
-            with(claim(), json!({"ownerName": "Alice_1.b", "podName": ""})),
+            with_spec(claim(), json!({"ownerName": "Alice_1.b", "podName": ""})),
         )
         .await?;
-    lab.of(CLAIM_SET)
-        .try_create(&"s".repeat(57), claim_set(1))
+    env.api(CLAIM_SET)
+        .dry_run_create(&"s".repeat(57), claim_set(1))
         .await?;
 
     let mut set = json!({"apiVersion": CLAIM_SET.api_version, "kind": CLAIM_SET.name, "metadata": {"name": "s"}});
-    set["spec"] = json!({"replicas": 1, "template": with(claim(), json!({"poolname": "a"}))});
+    set["spec"] = json!({"replicas": 1, "template": with_spec(claim(), json!({"poolname": "a"}))});
     assert!(
-        lab.apply(vec![set])
+        env.apply(vec![set])
             .await
             .unwrap_err()
             .to_string()
@@ -152,8 +157,8 @@ async fn are_refused_at_apply(lab: Lab) -> Result<()> {
 }
 
 /// Installs or updates the CRDs of both controllers, each changed by `edit`.
-async fn install_crds(lab: &Lab, edit: fn(&mut Value)) -> Result<()> {
-    let api = Api::<DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
+async fn install_crds(env: &TestEnv, edit: fn(&mut Value)) -> Result<()> {
+    let api = Api::<DynamicObject>::all_with(env.cluster.client(), &CRD.resource());
     for directory in ["crds/claimset", "crds/sandbox"] {
         for mut crd in manifests::read(&root().join(directory))? {
             edit(&mut crd);
@@ -167,30 +172,36 @@ async fn install_crds(lab: &Lab, edit: fn(&mut Value)) -> Result<()> {
     }
     for kind in [CLAIM, CLAIM_SET, SANDBOX, POOL, SNAPSHOT] {
         poll("the kind to be served", || async {
-            Ok(lab.of(kind).all().await.ok())
+            Ok(env.api(kind).all().await.ok())
         })
         .await?;
     }
     Ok(())
 }
 
-async fn stored_ones_are_reported_and_can_be_updated_and_deleted(lab: Lab) -> Result<()> {
-    install_crds(&lab, manifests::remove_cel_rules).await?;
+async fn stored_invalid_objects_are_reported_and_can_be_updated_and_deleted(
+    env: TestEnv,
+) -> Result<()> {
+    install_crds(&env, manifests::remove_cel_rules).await?;
     for (kind, name, object, _) in invalid_objects() {
-        lab.of(kind).create(&name, object).await?;
+        env.api(kind).create(&name, object).await?;
     }
-    install_crds(&lab, |_| {}).await?;
+    install_crds(&env, |_| {}).await?;
     for (kind, name, object, part) in invalid_objects() {
         let is_refused = || async {
-            let refusal = lab.of(kind).try_create(&name, object.clone()).await.err();
+            let refusal = env
+                .api(kind)
+                .dry_run_create(&name, object.clone())
+                .await
+                .err();
             Ok(refusal.filter(|error| error.to_string().contains(part)))
         };
         poll(&format!("the rule for {} {name}", kind.name), is_refused).await?;
     }
 
     let _controllers = (
-        lab.start(Binary::Sandbox).await?,
-        lab.start(Binary::ClaimSet).await?,
+        env.start(Binary::Sandbox).await?,
+        env.start(Binary::ClaimSet).await?,
     );
     for (kind, name, ..) in invalid_objects() {
         let mut edit = spec(match kind {
@@ -201,36 +212,38 @@ async fn stored_ones_are_reported_and_can_be_updated_and_deleted(lab: Lab) -> Re
             _ => json!({}),
         });
         edit["metadata"] = json!({"labels": {"edited": "yes"}});
-        let generation = lab.of(kind).patch(&name, edit).await?["metadata"]["generation"].take();
-        lab.of(kind)
+        let generation = env.api(kind).patch(&name, edit).await?["metadata"]["generation"].take();
+        env.api(kind)
             .until(&name, "has a status", |it| {
                 *it.at("/status/observedGeneration") == generation
             })
             .await?;
-        lab.of(kind).delete(&name).await?;
-        lab.of(kind).until_gone(&name).await?;
+        env.api(kind).delete(&name).await?;
+        env.api(kind).until_gone(&name).await?;
     }
     Ok(())
 }
 
-async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) -> Result<()> {
-    install_crds(&lab, manifests::remove_cel_rules).await?;
-    let _controller = lab.start(Binary::Sandbox).await?;
-    let (pools, pods) = (lab.of(POOL), lab.of(POD));
+async fn a_pool_with_an_invalid_strategy_still_replaces_scales_and_grants_pods(
+    env: TestEnv,
+) -> Result<()> {
+    install_crds(&env, manifests::remove_cel_rules).await?;
+    let _controller = env.start(Binary::Sandbox).await?;
+    let (pools, pods) = (env.api(POOL), env.api(POD));
     let until_available = async |count: usize| {
-        let has_them = |pool: &Value| pool.is("Stalled") && pool.at("/status/available") == count;
+        let has_count = |pool: &Value| pool.is("Stalled") && pool.at("/status/available") == count;
         pools
             .until(
                 POOL_NAME,
                 &format!("is stalled, with {count} available"),
-                has_them,
+                has_count,
             )
             .await
     };
     pools
         .create(
             POOL_NAME,
-            with(
+            with_spec(
                 pool(1, 9, "Delete"),
                 json!({"updateStrategy": {"maxUnavailable": "1"}}),
             ),
@@ -243,9 +256,9 @@ async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) ->
             .text("/message")
             .starts_with("spec.updateStrategy")
     );
-    take(&lab, "s", pooled(2)).await?;
+    create_ready_sandbox(&env, "s", pooled_sandbox(2)).await?;
     let all = pods
-        .until_all("it is refilled", |all| {
+        .until_all("the pool is refilled", |all| {
             all.len() == 3 && all.iter().all(|pod| pod.is("Ready"))
         })
         .await?;
@@ -271,20 +284,22 @@ async fn a_pool_with_an_invalid_strategy_replaces_scales_and_grants(lab: Lab) ->
     until_available(1).await.map(drop)
 }
 
-async fn a_set_with_an_invalid_selector_or_template_goes_on_with_the_rest(lab: Lab) -> Result<()> {
-    let _controller = holding(&lab, &["p1", "p2"]).await?;
-    let sets = lab.of(CLAIM_SET);
+async fn a_set_with_an_invalid_selector_or_template_still_does_its_other_work(
+    env: TestEnv,
+) -> Result<()> {
+    let _controller = start_with_bound_set(&env, &["p1", "p2"]).await?;
+    let sets = env.api(CLAIM_SET);
     sets.patch(
         "s",
         spec(json!({"selector": {"matchLabels": {"not": "in-the-template"}}})),
     )
     .await?;
     sets.until_is("s", "Stalled").await?;
-    lab.of(POD).create("p3", idle_pool_pod()).await?;
-    lab.of(POD).delete("p1").await?;
-    lab.of(CLAIM)
+    env.api(POD).create("p3", idle_pool_pod()).await?;
+    env.api(POD).delete("p1").await?;
+    env.api(CLAIM)
         .until_all("the lost claim is replaced", |all| {
-            held_pods(all) == ["p2", "p3"]
+            bound_pod_names(all) == ["p2", "p3"]
         })
         .await?;
 
@@ -307,17 +322,17 @@ async fn a_set_with_an_invalid_selector_or_template_goes_on_with_the_rest(lab: L
     Ok(())
 }
 
-async fn a_failed_snapshot_is_stalled_at_its_present_generation(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Binary::Sandbox).await?;
-    lab.of(SNAPSHOT)
+async fn a_failed_snapshot_is_stalled_at_its_present_generation(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Binary::Sandbox).await?;
+    env.api(SNAPSHOT)
         .create("s", spec(json!({"sandboxName": "missing"})))
         .await?;
-    lab.of(SNAPSHOT).until_is("s", "Stalled").await?;
-    lab.of(SNAPSHOT)
+    env.api(SNAPSHOT).until_is("s", "Stalled").await?;
+    env.api(SNAPSHOT)
         .patch("s", spec(json!({"sandboxName": "other"})))
         .await?;
     assert_eq!(
-        lab.of(SNAPSHOT)
+        env.api(SNAPSHOT)
             .until_is("s", "Stalled")
             .await?
             .condition("Stalled")["observedGeneration"],

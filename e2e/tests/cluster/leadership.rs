@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use drover_e2e::{
-    Binary, Json, Lab, Process, cases,
+    Binary, Json, Process, TestEnv, cases,
     faults::{Driver, Fault, Proxy, Request, subjects},
     fixtures::*,
     kinds::*,
@@ -18,10 +18,10 @@ use serde_json::Value;
 cases! {
     Local: [
         a_standby_touches_only_the_lease_and_takes_over_at_once_after_sigterm,
-        a_standby_takes_over_when_a_killed_leaders_lease_runs_out,
-        a_leader_that_is_cut_off_exits_by_its_deadline,
+        a_standby_takes_over_when_a_killed_leaders_lease_expires,
+        a_leader_without_a_connection_exits_by_its_renew_deadline,
     ],
-    OwnControlPlane: [a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing],
+    OwnControlPlane: [a_suspended_leader_sends_nothing_more_and_its_late_write_is_refused],
 }
 
 const SANDBOX_LEASE: &str = "2fa1c467.opensandbox.io";
@@ -35,9 +35,13 @@ struct Replica {
 }
 
 /// Starts a leader and a standby.
-async fn pair(lab: &Lab, binary: Binary, args: &[&str]) -> Result<(Replica, Replica)> {
+async fn start_leader_and_standby(
+    env: &TestEnv,
+    binary: Binary,
+    args: &[&str],
+) -> Result<(Replica, Replica)> {
     let start = async |role: &str| {
-        let proxy = Proxy::start(lab).await?;
+        let proxy = Proxy::start(env).await?;
         let process = proxy.spawn(binary, &[&["--leader-elect"], args].concat())?;
         process
             .until_logged(role, |line| line["message"] == role)
@@ -50,24 +54,24 @@ async fn pair(lab: &Lab, binary: Binary, args: &[&str]) -> Result<(Replica, Repl
     Ok((start("started").await?, start("standing by").await?))
 }
 
-async fn assert_is_served(lab: &Lab) -> Result<()> {
-    lab.of(SANDBOX).create("s", sandbox(0)).await?;
-    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+async fn assert_a_sandbox_is_reconciled(env: &TestEnv) -> Result<()> {
+    env.api(SANDBOX).create("s", sandbox(0)).await?;
+    env.api(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }
 
 async fn a_standby_touches_only_the_lease_and_takes_over_at_once_after_sigterm(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
     // The Lease lasts far longer than the test may take, so the standby can get it only if the
     // leader releases it.
-    let (mut leader, standby) = pair(
-        &lab,
+    let (mut leader, standby) = start_leader_and_standby(
+        &env,
         Binary::Sandbox,
         &["--leader-election-lease-duration=1h"],
     )
     .await?;
-    assert_is_served(&lab).await?;
-    lab.of(SANDBOX).delete("s").await?;
+    assert_a_sandbox_is_reconciled(&env).await?;
+    env.api(SANDBOX).delete("s").await?;
     assert_eq!(
         [
             leader.process.metric("leader_election").await?,
@@ -85,9 +89,9 @@ async fn a_standby_touches_only_the_lease_and_takes_over_at_once_after_sigterm(
     );
 
     assert!(leader.process.stop().await?.success());
-    assert_is_served(&lab).await?;
+    assert_a_sandbox_is_reconciled(&env).await?;
     assert_eq!(
-        lab.of(LEASE)
+        env.api(LEASE)
             .get(SANDBOX_LEASE)
             .await?
             .at("/spec/leaseTransitions"),
@@ -96,19 +100,19 @@ async fn a_standby_touches_only_the_lease_and_takes_over_at_once_after_sigterm(
     Ok(())
 }
 
-async fn a_standby_takes_over_when_a_killed_leaders_lease_runs_out(lab: Lab) -> Result<()> {
-    let (leader, _standby) = pair(&lab, Binary::Sandbox, &[]).await?;
-    let mut history = lab.of(LEASE).history().await?;
+async fn a_standby_takes_over_when_a_killed_leaders_lease_expires(env: TestEnv) -> Result<()> {
+    let (leader, _standby) = start_leader_and_standby(&env, Binary::Sandbox, &[]).await?;
+    let mut history = env.api(LEASE).history().await?;
     history
-        .until("a renewal", |all| {
+        .until("the Lease is renewed", |all| {
             all[0].at("/spec/renewTime") != all[0].at("/spec/acquireTime")
         })
         .await?;
     leader.process.signal(Signal::KILL)?;
-    assert_is_served(&lab).await?;
+    assert_a_sandbox_is_reconciled(&env).await?;
 
     let states = history
-        .until("the takeover", |all| {
+        .until("the standby has the Lease", |all| {
             all[0].at("/spec/leaseTransitions") == 1
         })
         .await?;
@@ -128,9 +132,9 @@ async fn a_standby_takes_over_when_a_killed_leaders_lease_runs_out(lab: Lab) -> 
     Ok(())
 }
 
-async fn a_leader_that_is_cut_off_exits_by_its_deadline(lab: Lab) -> Result<()> {
-    let (mut leader, _standby) = pair(&lab, Binary::Sandbox, &[]).await?;
-    leader.proxy.cut_off();
+async fn a_leader_without_a_connection_exits_by_its_renew_deadline(env: TestEnv) -> Result<()> {
+    let (mut leader, _standby) = start_leader_and_standby(&env, Binary::Sandbox, &[]).await?;
+    leader.proxy.start_outage();
     assert_eq!(leader.process.exit().await?.code(), Some(1));
     assert!(
         leader
@@ -141,7 +145,7 @@ async fn a_leader_that_is_cut_off_exits_by_its_deadline(lab: Lab) -> Result<()> 
             .text("/message")
             .contains(&format!("was not renewed within {RENEW_DEADLINE:?}"))
     );
-    assert_is_served(&lab).await?;
+    assert_a_sandbox_is_reconciled(&env).await?;
 
     let requests = leader.proxy.requests();
     let renewal = requests.iter().rfind(|request| {
@@ -154,31 +158,31 @@ async fn a_leader_that_is_cut_off_exits_by_its_deadline(lab: Lab) -> Result<()> 
     Ok(())
 }
 
-async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
-    lab: Lab,
+async fn a_suspended_leader_sends_nothing_more_and_its_late_write_is_refused(
+    env: TestEnv,
 ) -> Result<()> {
-    drover_e2e::manifests::install_all_crds(&lab.cluster.client()).await?;
-    let freeze = async |binary| {
-        let (lab, subject) = (
-            Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?,
+    drover_e2e::manifests::install_all_crds(&env.cluster.client()).await?;
+    let suspend_leader = async |binary| {
+        let (env, subject) = (
+            TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?,
             subjects::of(binary),
         );
         let (mut driver, (mut leader, _standby)) = (
-            Driver::new(&lab, &subject).await?,
-            pair(&lab, binary, subject.flags).await?,
+            Driver::new(&env, &subject).await?,
+            start_leader_and_standby(&env, binary, subject.flags).await?,
         );
         let mut steps = (subject.scenarios)().remove(0).steps.into_iter();
-        driver.take(&steps.next().unwrap()).await?;
+        driver.run_step(&steps.next().unwrap()).await?;
         driver.until_settled().await?;
 
-        // The leader is suspended with a write in flight, and resumes to a backlog of events.
-        // For a CollaSet, the write of an instance ID's entry follows five dry runs and two writes
-        // of a revision.
+        // The leader is suspended with a write in flight, and resumes to a backlog of events. For a
+        // CollaSet, the write to the ResourceContext follows five dry runs and two writes of a
+        // revision.
         leader
             .proxy
             .schedule(&[(if binary == Binary::CollaSet { 7 } else { 0 }, Fault::Hang)]);
-        driver.take(&steps.next().unwrap()).await?;
-        poll("the write", || async {
+        driver.run_step(&steps.next().unwrap()).await?;
+        poll("the write that hangs", || async {
             Ok(leader
                 .proxy
                 .requests()
@@ -188,7 +192,7 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
         .await?;
         leader.process.signal(Signal::STOP)?;
         driver.until_settled().await?;
-        driver.take(&steps.next().unwrap()).await?;
+        driver.run_step(&steps.next().unwrap()).await?;
         driver.until_settled().await?;
 
         let sent = leader.proxy.requests().len();
@@ -205,5 +209,7 @@ async fn a_frozen_leader_sends_nothing_more_and_its_late_write_harms_nothing(
         );
         driver.check_invariants().await
     };
-    try_join_all(Binary::ALL.map(freeze)).await.map(drop)
+    try_join_all(Binary::ALL.map(suspend_leader))
+        .await
+        .map(drop)
 }

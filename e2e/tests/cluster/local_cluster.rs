@@ -1,4 +1,7 @@
 //! Tests of the local cluster that the other tests run on.
+//!
+//! Its node is either real, with a kubelet and containerd, or simulated by code that only reports
+//! pod status.
 
 use std::{
     env, fs,
@@ -9,32 +12,32 @@ use std::{
 
 use anyhow::{Context, Result};
 use drover_cluster::{Cluster, Provider, images};
-use drover_e2e::{Json, Lab, Objects, cases, fixtures::*, kinds::POD};
+use drover_e2e::{Json, Objects, TestEnv, cases, fixtures::*, kinds::POD};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 cases! {
     LocalKubelet: [
-        leaves_nothing_behind_on_ctrl_c,
-        is_removed_by_the_next_run_after_a_crash,
+        a_cluster_leaves_nothing_behind_on_ctrl_c,
+        a_crashed_cluster_is_removed_by_the_next_run,
         the_simulated_node_reports_what_a_real_one_does,
     ],
 }
 
-const HOLD: &str = "DROVER_E2E_HOLD_A_CLUSTER";
+const CHILD_VARIABLE: &str = "DROVER_E2E_HOLD_A_CLUSTER";
 
 /// In a child process of the tests below, runs a pod in a cluster, prints the cluster's directory
 /// and waits.
-pub fn hold_a_cluster_if_asked() -> Result<()> {
-    if env::var_os(HOLD).is_none() {
+pub fn run_a_cluster_if_child_process() -> Result<()> {
+    if env::var_os(CHILD_VARIABLE).is_none() {
         return Ok(());
     }
     tokio::runtime::Runtime::new()?.block_on(async {
         drover_cluster::clean_up_on_signal()?;
         let cluster = Cluster::start(&Provider::Local).await?;
         let pods = Objects::new(cluster.client(), "default", POD);
-        pods.create("p", idle()).await?;
+        pods.create("p", idle_pod()).await?;
         pods.until_is("p", "Ready").await?;
         println!("{}", cluster.directory().display());
         // The read ends when the parent does, because the parent holds the other end of the pipe.
@@ -46,13 +49,13 @@ pub fn hold_a_cluster_if_asked() -> Result<()> {
 /// Starts a cluster in another process and sends `signal` to that process. Returns the cluster's
 /// name.
 async fn interrupt_a_cluster(signal: Signal) -> Result<String> {
-    let mut holder = tokio::process::Command::new(env::current_exe()?);
-    let mut holder = holder
-        .env(HOLD, "1")
+    let mut child = tokio::process::Command::new(env::current_exe()?);
+    let mut child = child
+        .env(CHILD_VARIABLE, "1")
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()?;
-    let directory = BufReader::new(holder.stdout.take().unwrap())
+    let directory = BufReader::new(child.stdout.take().unwrap())
         .lines()
         .next_line()
         .await?
@@ -69,12 +72,12 @@ async fn interrupt_a_cluster(signal: Signal) -> Result<String> {
         "the pod is a real container: {found:?}"
     );
 
-    let _still_open = holder.stdin.take();
+    let _still_open = child.stdin.take();
     kill_process(
-        Pid::from_raw(holder.id().unwrap().try_into()?).unwrap(),
+        Pid::from_raw(child.id().unwrap().try_into()?).unwrap(),
         signal,
     )?;
-    holder.wait().await?;
+    child.wait().await?;
     Ok(name)
 }
 
@@ -93,7 +96,7 @@ fn leftovers(name: &str) -> Result<Vec<PathBuf>> {
         fs::read(file).is_ok_and(|text| String::from_utf8_lossy(&text).contains(name))
     };
     let alive = processes().filter(|process| fs::read_link(process.join("exe")).is_ok());
-    let of_processes = alive.flat_map(|process| {
+    let process_files = alive.flat_map(|process| {
         ["cmdline", "environ", "cgroup", "mountinfo"].map(|file| process.join(file))
     });
     let hierarchies = fs::read_dir("/sys/fs/cgroup")?
@@ -103,7 +106,7 @@ fn leftovers(name: &str) -> Result<Vec<PathBuf>> {
         "/sys/fs/cgroup".into(),
         drover_cluster::home()?.join("clusters"),
     ]);
-    Ok(of_processes
+    Ok(process_files
         .filter(mentions)
         .chain(
             parents
@@ -113,7 +116,7 @@ fn leftovers(name: &str) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
-async fn leaves_nothing_behind_on_ctrl_c(_: Lab) -> Result<()> {
+async fn a_cluster_leaves_nothing_behind_on_ctrl_c(_: TestEnv) -> Result<()> {
     assert_eq!(
         leftovers(&interrupt_a_cluster(Signal::INT).await?)?,
         Vec::<PathBuf>::new()
@@ -121,44 +124,49 @@ async fn leaves_nothing_behind_on_ctrl_c(_: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn is_removed_by_the_next_run_after_a_crash(_: Lab) -> Result<()> {
+async fn a_crashed_cluster_is_removed_by_the_next_run(_: TestEnv) -> Result<()> {
     let name = interrupt_a_cluster(Signal::KILL).await?;
     let _next = Cluster::start(&Provider::Simulated).await?;
     assert_eq!(leftovers(&name)?, Vec::<PathBuf>::new());
     Ok(())
 }
 
-async fn the_simulated_node_reports_what_a_real_one_does(real: Lab) -> Result<()> {
-    let simulated = Lab::create(
+async fn the_simulated_node_reports_what_a_real_one_does(real: TestEnv) -> Result<()> {
+    let simulated = TestEnv::create(
         Arc::new(Cluster::start(&Provider::Simulated).await?),
         real.binaries.clone(),
     )
     .await?;
-    let (real, simulated) = tokio::try_join!(pod_cases(&real), pod_cases(&simulated))?;
+    let (real, simulated) = tokio::try_join!(run_sample_pods(&real), run_sample_pods(&simulated))?;
     assert_eq!(simulated, real);
     Ok(())
 }
 
 /// Runs some pods, and returns the fields that controllers read from each pod once its status has
 /// settled.
-async fn pod_cases(lab: &Lab) -> Result<Vec<Value>> {
-    let pods = lab.of(POD);
-    let never = |mut pod: Value| {
+async fn run_sample_pods(env: &TestEnv) -> Result<Vec<Value>> {
+    let pods = env.api(POD);
+    let without_restarts = |mut pod: Value| {
         pod["spec"]["restartPolicy"] = json!("Never");
         pod
     };
-    let (mut bad_init, mut unpullable) = (never(idle()), idle());
+    let (mut bad_init, mut unpullable) = (without_restarts(idle_pod()), idle_pod());
     bad_init["spec"]["initContainers"] = json!([container("setup", images::NEW, "exit 2")]);
     unpullable["spec"]["containers"][0]["image"] = json!(images::MISSING);
     let cases = [
-        ("serves", idle(), "/status/phase", "Running"),
+        ("serves", idle_pod(), "/status/phase", "Running"),
         (
             "succeeds",
-            never(running("exit 0")),
+            without_restarts(pod_running("exit 0")),
             "/status/phase",
             "Succeeded",
         ),
-        ("fails", never(running("exit 3")), "/status/phase", "Failed"),
+        (
+            "fails",
+            without_restarts(pod_running("exit 3")),
+            "/status/phase",
+            "Failed",
+        ),
         ("bad-init", bad_init, "/status/phase", "Failed"),
         (
             "unpullable",
@@ -171,10 +179,10 @@ async fn pod_cases(lab: &Lab) -> Result<Vec<Value>> {
         pods.create(name, pod.clone()).await?;
     }
     let mut seen = Vec::new();
-    for (name, _, pointer, rest) in cases {
-        seen.push(reading(
+    for (name, _, pointer, final_value) in cases {
+        seen.push(observable_status(
             &pods
-                .until(name, rest, |pod| pod.at(pointer) == rest)
+                .until(name, final_value, |pod| pod.at(pointer) == final_value)
                 .await?,
         ));
     }
@@ -197,7 +205,7 @@ async fn pod_cases(lab: &Lab) -> Result<Vec<Value>> {
             "/status/containerStatuses/0/containerID",
         ];
         seen.extend([
-            reading(&after),
+            observable_status(&after),
             json!(kept.map(|pointer| after.at(pointer) == before.at(pointer))),
         ]);
     }
@@ -206,7 +214,7 @@ async fn pod_cases(lab: &Lab) -> Result<Vec<Value>> {
     Ok(seen)
 }
 
-fn reading(pod: &Value) -> Value {
+fn observable_status(pod: &Value) -> Value {
     let containers = pod
         .list("/status/initContainerStatuses")
         .iter()

@@ -76,7 +76,7 @@ mod workloads;
 use std::process::ExitCode;
 
 fn main() -> anyhow::Result<ExitCode> {
-    local_cluster::hold_a_cluster_if_asked()?;
+    local_cluster::run_a_cluster_if_child_process()?;
     drover_e2e::suite::main(all_cases())
 }
 
@@ -91,7 +91,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         failing_writes::cases(),
         blocked_names::cases(),
         api_throttling::cases(),
-        upstream::if_given(status_debounce::cases()),
+        upstream::if_files_are_available(status_debounce::cases()),
         workloads::cases(),
         local_cluster::cases(),
         migration::cases(),
@@ -147,7 +147,7 @@ fn all_cases() -> Vec<drover_e2e::suite::Case> {
         limits::cases(),
         examples::cases(),
         plugin::cases(),
-        upstream::if_given(upstream::cases()),
+        upstream::if_files_are_available(upstream::cases()),
     ];
     modules.into_iter().flatten().collect()
 }

@@ -1,10 +1,11 @@
-//! Tests of the steps in docs/compatibility.md, as they are written there.
+//! Tests of the commands in docs/compatibility.md that replace another project's Helm chart with
+//! Drover's. The test runs the commands as they are written there.
 
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use drover_e2e::{
-    Binary, Json, Lab, cases,
+    Binary, Json, TestEnv, cases,
     charts::{self, helm},
     fixtures::*,
     kinds::*,
@@ -19,7 +20,7 @@ cases! {
     OwnNode: [another_charts_crds_are_adopted_with_their_objects],
 }
 
-async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<()> {
+async fn another_charts_crds_are_adopted_with_their_objects(env: TestEnv) -> Result<()> {
     // The old chart's CRDs are plain templates, which an uninstall deletes, and have no scale
     // subresource.
     let mut objects = manifests::read(&root().join("crds/sandbox"))?;
@@ -27,10 +28,10 @@ async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<
         crd["spec"]["versions"][0]["subresources"] = json!({"status": {}});
     }
     objects.push(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "theirs"}}));
-    install_and_wait(&lab, "theirs", &objects, "2m").await?;
-    let before = lab.of(SANDBOX).create("s", sandbox(1)).await?;
+    install_and_wait(&env, "theirs", &objects, "2m").await?;
+    let before = env.api(SANDBOX).create("s", sandbox(1)).await?;
 
-    charts::prepare(&lab, Binary::Sandbox).await?;
+    charts::prepare(&env, Binary::Sandbox).await?;
     let page = fs::read_to_string(root().join("docs/compatibility.md"))?;
     let mut blocks = page
         .split("```sh")
@@ -40,7 +41,7 @@ async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<
         .context("the page has no steps")?;
     let tools = [
         drover_cluster::helm().await?,
-        lab.cluster.kubectl().context("no kubectl")?.into(),
+        env.cluster.kubectl().context("no kubectl")?.into(),
     ];
     let path = tools
         .iter()
@@ -52,14 +53,14 @@ async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<
         .current_dir(root())
         .envs([
             ("RELEASE", "theirs"),
-            ("NAMESPACE", &lab.namespace),
+            ("NAMESPACE", &env.namespace),
             ("CHART", "drover-sandbox"),
             ("REGISTRY", ""),
             ("PODS", "app=theirs"),
         ])
         .envs([
-            ("KUBECONFIG", lab.cluster.kubeconfig()),
-            ("HOME", lab.cluster.directory()),
+            ("KUBECONFIG", env.cluster.kubeconfig()),
+            ("HOME", env.cluster.directory()),
         ])
         .env("PATH", path)
         .output()
@@ -71,24 +72,24 @@ async fn another_charts_crds_are_adopted_with_their_objects(lab: Lab) -> Result<
     );
 
     assert_eq!(
-        names(&lab.of(CONFIG_MAP).all().await?),
+        names(&env.api(CONFIG_MAP).all().await?),
         ["kube-root-ca.crt"]
     );
     assert_eq!(
         helm(
-            &lab.cluster,
+            &env.cluster,
             &["list", "--all-namespaces", "--short"],
             &Value::Null
         )
         .await?,
         "drover-sandbox\n"
     );
-    let crds = Api::<DynamicObject>::all_with(lab.cluster.client(), &CRD.resource());
+    let crds = Api::<DynamicObject>::all_with(env.cluster.client(), &CRD.resource());
     let crd = json!(crds.get("batchsandboxes.sandbox.opensandbox.io").await?);
     assert_eq!(crd.annotation("helm.sh/resource-policy"), "keep");
     assert!(crd.at("/spec/versions/0/subresources/scale").is_object());
     assert_eq!(
-        lab.of(SANDBOX).until_is("s", "AllReady").await?.uid(),
+        env.api(SANDBOX).until_is("s", "AllReady").await?.uid(),
         before.uid()
     );
     Ok(())

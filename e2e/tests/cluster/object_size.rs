@@ -1,15 +1,22 @@
 //! Tests of objects that grow close to the size that etcd can store.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`. A CollaSet is
+//! KusionStack's resource for a set of replicated pods that can be updated in place. Each replica
+//! has an instance ID, which outlives its pods and has an entry in the set's ResourceContext.
 
 use anyhow::Result;
 use drover_cluster::images::NEW;
-use drover_e2e::{Binary, Json, Lab, cases, collasets, fixtures::*, kinds::*, manifests};
+use drover_e2e::{Binary, Json, TestEnv, cases, collasets, fixtures::*, kinds::*, manifests};
 use serde_json::{Value, json};
 
 use crate::{batch::phases, snapshot_freeze::set_quota};
 
 cases! {
-    OwnControlPlane: [a_batch_with_no_room_for_its_full_status_reports_the_end_of_every_job_that_ran],
-    Local: [a_collaset_whose_context_would_be_too_large_says_so_and_replaces_a_lost_pod],
+    OwnControlPlane: [
+        a_batch_with_no_room_for_its_full_status_reports_the_end_of_every_job_that_ran,
+    ],
+    Local: [a_collaset_reports_an_oversized_resource_context_and_still_replaces_a_lost_pod],
 }
 
 /// The default of etcd's `--max-request-bytes`.
@@ -20,18 +27,18 @@ fn exceeds_a_limit(object: &Value) -> bool {
 }
 
 async fn a_batch_with_no_room_for_its_full_status_reports_the_end_of_every_job_that_ran(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
     const JOBS: usize = 100;
     // The full entry of a finished job takes over 500 bytes of the status.
     const ROOM_PER_JOB: usize = 380;
-    manifests::install_all_crds(&lab.cluster.client()).await?;
-    let controller = lab.start(Binary::Batch).await?;
-    let batches = lab.of(BATCH);
-    let mut jobs = vec![job("first", IDLE)];
+    manifests::install_all_crds(&env.cluster.client()).await?;
+    let controller = env.start(Binary::Batch).await?;
+    let batches = env.api(BATCH);
+    let mut jobs = vec![job("first", IDLE_SCRIPT)];
     batches.create("b", batch(json!(jobs))).await?;
-    let pod = lab
-        .of(POD)
+    let pod = env
+        .api(POD)
         .until_any("the first job runs", |pod| pod.is("Ready"))
         .await?;
 
@@ -48,7 +55,7 @@ async fn a_batch_with_no_room_for_its_full_status_reports_the_end_of_every_job_t
     container["ready"] = json!(false);
     container["state"] = json!({"terminated": {"exitCode": 0, "reason": "Completed"}});
     let status = json!({"phase": "Succeeded", "conditions": [], "containerStatuses": [container]});
-    lab.of(POD)
+    env.api(POD)
         .patch_subresource(pod.name(), "status", json!({"status": status}))
         .await?;
 
@@ -59,8 +66,8 @@ async fn a_batch_with_no_room_for_its_full_status_reports_the_end_of_every_job_t
         })
         .await?;
     controller.until_idle_after_reconciles(1.0).await?;
-    let started = lab.of(JOB).all().await?.len();
-    let reports_them = |b: &Value| {
+    let started = env.api(JOB).all().await?.len();
+    let reports_started_jobs = |b: &Value| {
         let succeeded = phases(b).into_iter().filter(|phase| *phase == "Succeeded");
         if started == jobs.len() {
             b.is("Complete")
@@ -72,22 +79,23 @@ async fn a_batch_with_no_room_for_its_full_status_reports_the_end_of_every_job_t
         .until(
             "b",
             &format!("reports the end of {started} jobs"),
-            reports_them,
+            reports_started_jobs,
         )
         .await
         .map(drop)
 }
 
-async fn a_collaset_whose_context_would_be_too_large_says_so_and_replaces_a_lost_pod(
-    lab: Lab,
+async fn a_collaset_reports_an_oversized_resource_context_and_still_replaces_a_lost_pod(
+    env: TestEnv,
 ) -> Result<()> {
     // Each entry of the ResourceContext repeats the set's name.
     const NAME: &str = "a-set-with-a-name-that-is-unusually-long";
     // The quota protects the node from a controller that does scale out.
-    set_quota(&lab, json!({"pods": 4})).await?;
-    let _controller = lab.start(Binary::CollaSet).await?;
-    let (sets, pods) = (lab.of(COLLASET), lab.of(POD));
-    sets.create(NAME, collaset(2, collasets::on(NEW))).await?;
+    set_quota(&env, json!({"pods": 4})).await?;
+    let _controller = env.start(Binary::CollaSet).await?;
+    let (sets, pods) = (env.api(COLLASET), env.api(POD));
+    sets.create(NAME, collaset(2, collasets::idle_containers(NEW)))
+        .await?;
     sets.until_is(NAME, "Ready").await?;
     let before = pods.all().await?;
 
@@ -96,7 +104,7 @@ async fn a_collaset_whose_context_would_be_too_large_says_so_and_replaces_a_lost
 
     pods.delete(before[0].name()).await?;
     let is_replacement = |pod: &Value| {
-        pod.label(collasets::ID) == before[0].label(collasets::ID)
+        pod.label(collasets::INSTANCE_ID) == before[0].label(collasets::INSTANCE_ID)
             && pod.uid() != before[0].uid()
             && pod.is("Ready")
     };

@@ -1,16 +1,22 @@
 //! Tests of pools on a simulated node: their cost in requests, and pod states that only a simulated
 //! kubelet can report.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
+//! idle pods ready, and grants (allocates) them to sandboxes. The sandbox that has a pool pod is
+//! the pod's holder. The Pool first stores a grant in its `ledger` annotation, and later marks the
+//! pod with an annotation that names the holder.
 
 use std::collections::HashSet;
 
 use anyhow::Result;
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, audit, cases, fixtures::*, kinds::*, manifests, root, sandboxes::*,
+    Binary::Sandbox, Json, TestEnv, audit, cases, fixtures::*, kinds::*, manifests, root,
+    sandboxes::*,
 };
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 
-use crate::pool::{annotations, take, until_counts};
+use crate::pool::{annotations_patch, create_ready_sandbox, until_total_allocated_available};
 
 cases! {
     OwnControlPlane: [
@@ -20,46 +26,52 @@ cases! {
     ],
 }
 
-async fn an_allocation_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
-    let controller = lab.start(Sandbox).await?;
-    let pool = lab
-        .of(POOL)
+async fn an_allocation_takes_three_writes_for_one_pod_or_500(env: TestEnv) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
+    let controller = env.start(Sandbox).await?;
+    let pool = env
+        .api(POOL)
         .create(POOL_NAME, pool(502, 502, "Noop"))
         .await?;
-    let mut held = 0;
-    let mut ledgers = Vec::new();
+    let mut allocated = 0;
+    let mut ledger_sizes = Vec::new();
     for (name, replicas) in [("one", 1), ("many", 500), ("last", 1)] {
-        until_counts(&lab, [502, held, 502 - held]).await?;
-        let is_marked = |pool: &Value| !pool.annotation("drover.dev/ledger").contains("grants");
-        lab.of(POOL)
-            .until(pool.name(), "has annotated all pods", is_marked)
+        until_total_allocated_available(&env, [502, allocated, 502 - allocated]).await?;
+        let has_empty_ledger =
+            |pool: &Value| !pool.annotation("drover.dev/ledger").contains("grants");
+        env.api(POOL)
+            .until(pool.name(), "has annotated all pods", has_empty_ledger)
             .await?;
         controller.until_idle_after_reconciles(1.0).await?;
         let (before, mut history) = (
-            audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
-            lab.of(POOL).history().await?,
+            audit::writes(&env.cluster, Sandbox, &env.namespace)?.len(),
+            env.api(POOL).history().await?,
         );
 
-        lab.of(SANDBOX).create(name, pooled(replicas)).await?;
-        let delivered = lab
-            .of(SANDBOX)
+        env.api(SANDBOX)
+            .create(name, pooled_sandbox(replicas))
+            .await?;
+        let ready_sandbox = env
+            .api(SANDBOX)
             .until(name, "has a phase", |s| s.at("/status/phase").is_string())
             .await?;
         assert_eq!(
-            (delivered.text("/status/phase"), endpoints(&delivered).len()),
+            (
+                ready_sandbox.text("/status/phase"),
+                endpoints(&ready_sandbox).len()
+            ),
             ("Succeed", replicas)
         );
         history
-            .until("the grant", |all| !is_marked(&all[0]))
+            .until("the ledger has the grant", |all| !has_empty_ledger(&all[0]))
             .await?;
-        ledgers.push(history.latest()[0].annotation("drover.dev/ledger").len());
-        held += replicas;
+        ledger_sizes.push(history.latest()[0].annotation("drover.dev/ledger").len());
+        allocated += replicas;
         history
-            .until("the holder annotations", |all| is_marked(&all[0]))
+            .until("the ledger is empty again", |all| has_empty_ledger(&all[0]))
             .await?;
 
-        let mut writes = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.split_off(before);
+        let mut writes = audit::writes(&env.cluster, Sandbox, &env.namespace)?.split_off(before);
         writes.retain(|write| !write.starts_with("patch pools/status"));
         let expected = [
             "patch pools p 200".to_owned(),
@@ -75,7 +87,7 @@ async fn an_allocation_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result
             .cloned()
             .collect();
         assert_eq!(others, expected);
-        let pods = lab.of(POD).all().await?;
+        let pods = env.api(POD).all().await?;
         let version = |object: &Value| {
             object
                 .text("/metadata/resourceVersion")
@@ -84,20 +96,20 @@ async fn an_allocation_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result
         };
         let marked = pods
             .iter()
-            .filter(|pod| pod.annotation(HOLDER).contains(delivered.uid()));
+            .filter(|pod| pod.annotation(HOLDER).contains(ready_sandbox.uid()));
         assert_eq!(
             marked
-                .filter(|pod| version(pod) > version(&delivered))
+                .filter(|pod| version(pod) > version(&ready_sandbox))
                 .count(),
             replicas
         );
     }
     assert_eq!(
-        ledgers[2],
-        ledgers[0] + "last".len() - "one".len(),
+        ledger_sizes[2],
+        ledger_sizes[0] + "last".len() - "one".len(),
         "a grant does not rewrite the others"
     );
-    let events = lab.of(EVENT).all().await?.len();
+    let events = env.api(EVENT).all().await?.len();
     assert!(
         (25..100).contains(&events),
         "{events} events for 502 new pods"
@@ -105,29 +117,23 @@ async fn an_allocation_takes_three_writes_for_one_pod_or_500(lab: Lab) -> Result
     Ok(())
 }
 
-async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(lab: Lab) -> Result<()> {
-    const WAITERS: usize = 40;
-    install_crds_with_fewer_status_fields(&lab).await?;
+async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(env: TestEnv) -> Result<()> {
+    const SANDBOXES: usize = 40;
+    install_crds_with_fewer_status_fields(&env).await?;
 
-    let controller = lab.start(Sandbox).await?;
-    let (sandboxes, pods) = (lab.of(SANDBOX), lab.of(POD));
+    let controller = env.start(Sandbox).await?;
+    let (sandboxes, pods) = (env.api(SANDBOX), env.api(POD));
     let mut history = pods.history().await?;
-    let mut slow = idle();
-    slow["spec"]["readinessGates"] = json!([{"conditionType": "example.com/started"}]);
-    let capacity = json!({"bufferMin": 2, "bufferMax": 6, "poolMin": 0, "poolMax": 200});
-    lab.of(POOL)
-        .create(
-            POOL_NAME,
-            spec(json!({"template": slow, "capacitySpec": capacity})),
-        )
-        .await?;
-    for serial in 0..WAITERS {
-        sandboxes.create(&format!("s{serial}"), pooled(1)).await?;
+    create_pool_of_slow_pods(&env).await?;
+    for serial in 0..SANDBOXES {
+        sandboxes
+            .create(&format!("s{serial}"), pooled_sandbox(1))
+            .await?;
     }
 
     // In each round five pending sandboxes are deleted and replaced, and then the starting pods
     // turn ready.
-    let (mut serial, mut opened) = (WAITERS, HashSet::new());
+    let (mut serial, mut made_ready) = (SANDBOXES, HashSet::new());
     loop {
         let all = sandboxes
             .until_all("all have a phase", |all| {
@@ -138,16 +144,20 @@ async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(lab: Lab) ->
             .iter()
             .filter(|s| allocated_pods(s).is_empty())
             .collect();
-        for pending in waiting.iter().rev().take(5).filter(|_| waiting.len() > 20) {
+        let to_replace = if waiting.len() > 20 { 5 } else { 0 };
+        for pending in waiting.iter().rev().take(to_replace) {
             sandboxes.delete(pending.name()).await?;
-            sandboxes.create(&format!("s{serial}"), pooled(1)).await?;
+            sandboxes
+                .create(&format!("s{serial}"), pooled_sandbox(1))
+                .await?;
             serial += 1;
         }
-        if opened.len() >= WAITERS + 2 {
+        if made_ready.len() >= SANDBOXES + 2 {
             break;
         }
-        let is_starting =
-            |pod: &Value| pod.text("/status/phase") == "Running" && !opened.contains(pod.name());
+        let is_starting = |pod: &Value| {
+            pod.text("/status/phase") == "Running" && !made_ready.contains(pod.name())
+        };
         let all = pods
             .until_all("one is starting", |all| all.iter().any(is_starting))
             .await?;
@@ -164,24 +174,27 @@ async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(lab: Lab) ->
                 .map(|name| pods.patch_subresource(name, "status", open.clone())),
         )
         .await?;
-        opened.extend(starting);
-        let served = opened.len().min(WAITERS);
+        made_ready.extend(starting);
+        let served = made_ready.len().min(SANDBOXES);
         sandboxes
-            .until_all("they are granted", |all| {
+            .until_all("the ready pods are granted", |all| {
                 all.iter().filter(|s| s.is("Ready")).count() >= served
             })
             .await?;
     }
-    assert!(serial > WAITERS);
+    assert!(serial > SANDBOXES);
     let marked = |all: &[Value]| {
         all.iter()
             .filter(|pod| !pod.annotation(HOLDER).is_empty())
             .count()
-            == WAITERS
+            == SANDBOXES
     };
-    for state in history.until("all are marked", marked).await? {
+    for state in history
+        .until("all granted pods are annotated", marked)
+        .await?
+    {
         assert!(
-            state.len() <= WAITERS + 6 && state.iter().all(|pod| !pod.is_terminating()),
+            state.len() <= SANDBOXES + 6 && state.iter().all(|pod| !pod.is_terminating()),
             "{:?}",
             names(state)
         );
@@ -194,22 +207,36 @@ async fn slow_pods_and_deleted_pending_sandboxes_cause_no_pod_churn(lab: Lab) ->
         .await?;
     let is_counted = |pool: &Value| {
         pool.at("/status/total") == all.len()
-            && pool.at("/status/available") == opened.len() - WAITERS
+            && pool.at("/status/available") == made_ready.len() - SANDBOXES
     };
-    lab.of(POOL)
-        .until(POOL_NAME, "is counted", is_counted)
+    env.api(POOL)
+        .until(POOL_NAME, "counts all pods", is_counted)
         .await?;
-    assert_a_reconcile_writes_nothing(&lab, &controller).await
+    assert_a_reconcile_writes_nothing(&env, &controller).await
+}
+
+/// Creates a Pool whose pods turn ready only when the test sets their readiness gate.
+async fn create_pool_of_slow_pods(env: &TestEnv) -> Result<()> {
+    let mut slow = idle_pod();
+    slow["spec"]["readinessGates"] = json!([{"conditionType": "example.com/started"}]);
+    let capacity = json!({"bufferMin": 2, "bufferMax": 6, "poolMin": 0, "poolMax": 200});
+    env.api(POOL)
+        .create(
+            POOL_NAME,
+            spec(json!({"template": slow, "capacitySpec": capacity})),
+        )
+        .await?;
+    Ok(())
 }
 
 async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
-    lab: Lab,
+    env: TestEnv,
 ) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
-    let mut controller = lab.start(Sandbox).await?;
-    let kill = async |pod: &str, restarts: i32| {
-        let mut container = lab
-            .of(POD)
+    manifests::install_all_crds(&env.cluster.client()).await?;
+    let mut controller = env.start(Sandbox).await?;
+    let report_oom_kill = async |pod: &str, restarts: i32| {
+        let mut container = env
+            .api(POD)
             .get(pod)
             .await?
             .at("/status/containerStatuses/0")
@@ -217,7 +244,7 @@ async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
         let later = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(5);
         container["restartCount"] = json!(restarts);
         container["lastState"] = json!({"terminated": {"exitCode": 137, "reason": "OOMKilled", "finishedAt": later.to_string()}});
-        lab.of(POD)
+        env.api(POD)
             .patch_subresource(
                 pod,
                 "status",
@@ -225,18 +252,20 @@ async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
             )
             .await
     };
-    lab.of(POOL).create(POOL_NAME, pool(1, 1, "Delete")).await?;
-    until_counts(&lab, [1, 0, 1]).await?;
-    let pod = lab.of(POD).all().await?.remove(0);
+    env.api(POOL)
+        .create(POOL_NAME, pool(1, 1, "Delete"))
+        .await?;
+    until_total_allocated_available(&env, [1, 0, 1]).await?;
+    let pod = env.api(POD).all().await?.remove(0);
     controller.stop().await?;
-    kill(pod.name(), 1).await?;
-    let _controller = lab.start(Sandbox).await?;
-    take(&lab, "pooled", pooled(1)).await?;
-    take(&lab, "own", sandbox(1)).await?;
+    report_oom_kill(pod.name(), 1).await?;
+    let _controller = env.start(Sandbox).await?;
+    create_ready_sandbox(&env, "pooled", pooled_sandbox(1)).await?;
+    create_ready_sandbox(&env, "own", sandbox(1)).await?;
 
     for (name, pod) in [("pooled", pod.name()), ("own", "own-0")] {
-        kill(pod, 2).await?;
-        let failed = lab.of(SANDBOX).until_is(name, "PodFailed").await?;
+        report_oom_kill(pod, 2).await?;
+        let failed = env.api(SANDBOX).until_is(name, "PodFailed").await?;
         assert_eq!(
             (
                 failed.text("/status/phase"),
@@ -248,8 +277,8 @@ async fn an_out_of_memory_restart_is_reported_unless_it_came_before_the_grant(
     Ok(())
 }
 
-async fn install_crds_with_fewer_status_fields(lab: &Lab) -> Result<()> {
-    // The CRD lacks these fields, as the one in the Go controller's chart does.
+async fn install_crds_with_fewer_status_fields(env: &TestEnv) -> Result<()> {
+    // The CRD lacks these fields, as the one in OpenSandbox's chart does.
     let mut crds = manifests::read(&root().join("crds/sandbox"))?;
     let status = crds[1]
         .pointer_mut("/spec/versions/0/schema/openAPIV3Schema/properties/status/properties")
@@ -257,33 +286,33 @@ async fn install_crds_with_fewer_status_fields(lab: &Lab) -> Result<()> {
     for pruned in ["updated", "waiting", "conditions"] {
         status.as_object_mut().unwrap().remove(pruned).unwrap();
     }
-    let file = lab.cluster.directory().join("crds.yaml");
+    let file = env.cluster.directory().join("crds.yaml");
     std::fs::write(
         &file,
         crds.iter()
             .map(|crd| format!("---\n{crd}\n"))
             .collect::<String>(),
     )?;
-    manifests::install_crds(&lab.cluster.client(), &file).await?;
+    manifests::install_crds(&env.cluster.client(), &file).await?;
     Ok(())
 }
 
 async fn assert_a_reconcile_writes_nothing(
-    lab: &Lab,
+    env: &TestEnv,
     controller: &drover_e2e::Process,
 ) -> Result<()> {
     controller.until_idle_after_reconciles(1.0).await?;
-    let at_rest = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?;
+    let writes_before = audit::writes(&env.cluster, Sandbox, &env.namespace)?;
     let reconciles = controller.reconciles().await?;
-    lab.of(POOL)
-        .patch(POOL_NAME, annotations(json!({"touched": "1"})))
+    env.api(POOL)
+        .patch(POOL_NAME, annotations_patch(json!({"touched": "1"})))
         .await?;
     controller
         .until_idle_after_reconciles(reconciles.all + 1.0)
         .await?;
     assert_eq!(
-        audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.len(),
-        at_rest.len()
+        audit::writes(&env.cluster, Sandbox, &env.namespace)?.len(),
+        writes_before.len()
     );
     assert_eq!(controller.reconciles().await?.requeued, reconciles.requeued);
     Ok(())

@@ -3,50 +3,50 @@
 use std::{fs, net::TcpListener, path::Path};
 
 use anyhow::Result;
-use drover_e2e::{Binary, Lab, TIMEOUT, cases, fixtures::*, kinds::*};
+use drover_e2e::{Binary, TIMEOUT, TestEnv, cases, fixtures::*, kinds::*};
 use serde_json::json;
 
 cases! {
     Namespace: [
-        says_in_one_line_that_there_is_no_cluster,
-        says_in_one_line_that_its_port_is_taken,
-        serves_probes_and_metrics_and_stops_cleanly,
-        acts_only_on_its_namespace_and_its_labels,
+        a_missing_cluster_is_reported_in_one_line,
+        a_taken_port_is_reported_in_one_line,
+        a_controller_serves_probes_and_metrics_and_stops_cleanly,
+        a_controller_acts_only_on_its_namespace_and_label_selector,
     ],
-    OwnControlPlane: [says_in_one_line_that_its_crds_are_missing],
+    OwnControlPlane: [missing_crds_are_reported_in_one_line],
 }
 
 const NO_PORTS: [&str; 2] = ["--metrics-bind-address=0", "--health-probe-bind-address=0"];
 
-/// Runs a controller that is to fail, and returns the one line that it prints.
+/// Runs a controller that is expected to fail, and returns the one line that it prints.
 async fn fatal_error(
-    lab: &Lab,
+    env: &TestEnv,
     binary: Binary,
     kubeconfig: Option<&Path>,
     args: &[&str],
 ) -> Result<String> {
-    let mut command = tokio::process::Command::new(lab.binaries.join(binary.name()));
+    let mut command = tokio::process::Command::new(env.binaries.join(binary.name()));
     command
         .args(args)
         .env_clear()
-        .env("HOME", lab.cluster.directory())
+        .env("HOME", env.cluster.directory())
         .envs(kubeconfig.map(|path| ("KUBECONFIG", path)));
     let output = tokio::time::timeout(TIMEOUT, command.kill_on_drop(true).output()).await??;
-    let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+    let message = String::from_utf8([output.stdout, output.stderr].concat())?;
     assert_eq!(
-        (output.status.code(), said.lines().count()),
+        (output.status.code(), message.lines().count()),
         (Some(1), 1),
-        "{said}"
+        "{message}"
     );
-    Ok(said)
+    Ok(message)
 }
 
-async fn says_in_one_line_that_there_is_no_cluster(lab: Lab) -> Result<()> {
+async fn a_missing_cluster_is_reported_in_one_line(env: TestEnv) -> Result<()> {
     // The socket is bound but not listening, so no other process can take the port and connections
     // are refused.
-    let deaf = tokio::net::TcpSocket::new_v4()?;
-    deaf.bind("127.0.0.1:0".parse()?)?;
-    let server = format!("https://{}", deaf.local_addr()?);
+    let unlistening = tokio::net::TcpSocket::new_v4()?;
+    unlistening.bind("127.0.0.1:0".parse()?)?;
+    let server = format!("https://{}", unlistening.local_addr()?);
     let kubeconfig = tempfile::NamedTempFile::new()?;
     let cluster =
         json!({"name": "c", "cluster": {"server": server, "insecure-skip-tls-verify": true}});
@@ -55,50 +55,50 @@ async fn says_in_one_line_that_there_is_no_cluster(lab: Lab) -> Result<()> {
 
     for binary in Binary::ALL {
         assert!(
-            fatal_error(&lab, binary, None, &[])
+            fatal_error(&env, binary, None, &[])
                 .await?
                 .contains("no cluster to connect to: pass --kubeconfig")
         );
-        let said = fatal_error(&lab, binary, Some(kubeconfig.path()), &[]).await?;
+        let message = fatal_error(&env, binary, Some(kubeconfig.path()), &[]).await?;
         assert!(
-            said.contains(&format!("cannot reach the API server at {server}"))
-                && said.contains("refused"),
-            "{said}"
+            message.contains(&format!("cannot reach the API server at {server}"))
+                && message.contains("refused"),
+            "{message}"
         );
     }
     Ok(())
 }
 
-async fn says_in_one_line_that_its_crds_are_missing(lab: Lab) -> Result<()> {
+async fn missing_crds_are_reported_in_one_line(env: TestEnv) -> Result<()> {
     for binary in Binary::ALL {
-        let said = fatal_error(&lab, binary, Some(lab.cluster.kubeconfig()), &NO_PORTS).await?;
+        let message = fatal_error(&env, binary, Some(env.cluster.kubeconfig()), &NO_PORTS).await?;
         assert!(
-            said.contains("is not installed")
-                && said.ends_with(&format!("-f crds/{}/\n", binary.topic())),
-            "{said}"
+            message.contains("is not installed")
+                && message.ends_with(&format!("-f crds/{}/\n", binary.short_name())),
+            "{message}"
         );
     }
     Ok(())
 }
 
-async fn says_in_one_line_that_its_port_is_taken(lab: Lab) -> Result<()> {
+async fn a_taken_port_is_reported_in_one_line(env: TestEnv) -> Result<()> {
     let taken = TcpListener::bind("127.0.0.1:0")?;
     let args = [
         &format!("--metrics-bind-address={}", taken.local_addr()?),
         NO_PORTS[1],
         "--namespace",
-        &lab.namespace,
+        &env.namespace,
     ];
     assert!(
-        fatal_error(&lab, Binary::Sandbox, Some(lab.cluster.kubeconfig()), &args)
+        fatal_error(&env, Binary::Sandbox, Some(env.cluster.kubeconfig()), &args)
             .await?
             .contains("set --metrics-bind-address")
     );
     Ok(())
 }
 
-async fn serves_probes_and_metrics_and_stops_cleanly(lab: Lab) -> Result<()> {
-    let mut controller = lab.start(Binary::Sandbox).await?;
+async fn a_controller_serves_probes_and_metrics_and_stops_cleanly(env: TestEnv) -> Result<()> {
+    let mut controller = env.start(Binary::Sandbox).await?;
     assert_eq!(
         (
             controller.probe("/healthz").await?,
@@ -106,7 +106,7 @@ async fn serves_probes_and_metrics_and_stops_cleanly(lab: Lab) -> Result<()> {
         ),
         (200, 404)
     );
-    lab.of(SANDBOX).create("s", sandbox(0)).await?;
+    env.api(SANDBOX).create("s", sandbox(0)).await?;
     controller.until_idle_after_reconciles(1.0).await?;
     assert!(
         controller
@@ -139,25 +139,25 @@ async fn serves_probes_and_metrics_and_stops_cleanly(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn acts_only_on_its_namespace_and_its_labels(lab: Lab) -> Result<()> {
-    let elsewhere = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
+async fn a_controller_acts_only_on_its_namespace_and_label_selector(env: TestEnv) -> Result<()> {
+    let elsewhere = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
     let labelled =
         |shard: &str| json!({"metadata": {"labels": {"shard": shard}}, "spec": sandbox(0)["spec"]});
-    elsewhere.of(SANDBOX).create("a", labelled("a")).await?;
+    elsewhere.api(SANDBOX).create("a", labelled("a")).await?;
     for shard in ["a", "b"] {
-        lab.of(SANDBOX).create(shard, labelled(shard)).await?;
+        env.api(SANDBOX).create(shard, labelled(shard)).await?;
     }
-    let first = lab
+    let first = env
         .start_with(
             Binary::Sandbox,
             &["--leader-elect", "--watch-label-selector=shard=a"],
         )
         .await?;
-    lab.of(SANDBOX).until_is("a", "AllReady").await?;
+    env.api(SANDBOX).until_is("a", "AllReady").await?;
     first.until_idle_after_reconciles(1.0).await?;
     let untouched = [
-        elsewhere.of(SANDBOX).get("a").await?,
-        lab.of(SANDBOX).get("b").await?,
+        elsewhere.api(SANDBOX).get("a").await?,
+        env.api(SANDBOX).get("b").await?,
     ];
     elsewhere.remove().await?;
     assert_eq!(
@@ -166,13 +166,13 @@ async fn acts_only_on_its_namespace_and_its_labels(lab: Lab) -> Result<()> {
     );
 
     // Another selector has another Lease, so both replicas lead.
-    let _second = lab
+    let _second = env
         .start_with(
             Binary::Sandbox,
             &["--leader-elect", "--watch-label-selector=shard notin (a)"],
         )
         .await?;
-    lab.of(SANDBOX).until_is("b", "AllReady").await?;
-    assert_eq!(lab.of(LEASE).all().await?.len(), 2);
+    env.api(SANDBOX).until_is("b", "AllReady").await?;
+    assert_eq!(env.api(LEASE).all().await?.len(), 2);
     Ok(())
 }

@@ -1,4 +1,8 @@
-//! The runtime against a real API server, with small controllers that exist only for these tests.
+//! Tests of `drover-runtime`, the library under all of Drover's controllers, against a real API
+//! server.
+//!
+//! The controller here exists only for these tests. It reconciles BatchSandboxes (sandboxes) merely
+//! because their CRD is installed.
 
 use std::sync::Arc;
 
@@ -6,7 +10,7 @@ use anyhow::{Result, anyhow};
 use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus};
 use drover_core::meta::MetaExt;
 use drover_e2e::{
-    Json, Lab, cases,
+    Json, TestEnv, cases,
     fixtures::sandbox,
     kinds::{SANDBOX, SERVICE},
 };
@@ -24,11 +28,11 @@ use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        a_panic_harms_only_its_object_and_only_until_it_is_fixed,
+        a_panic_affects_only_its_object_and_only_until_that_is_fixed,
         a_write_without_effect_is_reported,
         an_applied_child_follows_the_spec_and_its_drift_is_corrected,
         an_apply_does_not_overwrite_a_foreign_object,
-        a_change_of_a_cluster_scoped_object_enqueues,
+        a_change_of_a_cluster_scoped_object_triggers_a_reconcile,
     ],
 }
 
@@ -107,20 +111,21 @@ impl Controller for TestController {
     }
 }
 
-/// Runs `test` beside the controller, which has one worker and a sandbox `s` that asks for `action`.
+/// Runs `test` concurrently with the controller, which has one worker and a sandbox `s` that asks
+/// for `action`.
 async fn with_controller(
-    lab: &Lab,
+    env: &TestEnv,
     action: &str,
     test: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let mut object = sandbox(2);
     object["metadata"] = json!({"labels": {ACTION: action}});
-    lab.of(SANDBOX).create("s", object).await?;
+    env.api(SANDBOX).create("s", object).await?;
     let flags = parse_args(&[
         "--kubeconfig",
-        lab.cluster.kubeconfig().to_str().unwrap(),
+        env.cluster.kubeconfig().to_str().unwrap(),
         "--namespace",
-        &lab.namespace,
+        &env.namespace,
         "--max-concurrent-reconciles=1",
         "--metrics-bind-address=0",
         "--health-probe-bind-address=0",
@@ -144,48 +149,48 @@ async fn with_controller(
     }
 }
 
-async fn until_status(lab: &Lab, name: &str, field: &str, value: i64) -> Result<()> {
+async fn until_status(env: &TestEnv, name: &str, field: &str, value: i64) -> Result<()> {
     let has_value = |sandbox: &Value| sandbox["status"][field] == value;
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .until(name, &format!("has {field} {value}"), has_value)
         .await
         .map(drop)
 }
 
-async fn a_panic_harms_only_its_object_and_only_until_it_is_fixed(lab: Lab) -> Result<()> {
-    with_controller(&lab, "panic", async {
+async fn a_panic_affects_only_its_object_and_only_until_that_is_fixed(env: TestEnv) -> Result<()> {
+    with_controller(&env, "panic", async {
         assert!(
-            lab.until_event("s", "ReconcilePanicked")
+            env.until_event("s", "ReconcilePanicked")
                 .await?
                 .ends_with("on request")
         );
-        lab.of(SANDBOX).create("good", sandbox(0)).await?;
-        until_status(&lab, "good", "ready", 1).await?;
-        lab.of(SANDBOX)
+        env.api(SANDBOX).create("good", sandbox(0)).await?;
+        until_status(&env, "good", "ready", 1).await?;
+        env.api(SANDBOX)
             .patch("s", json!({"metadata": {"labels": null}}))
             .await?;
-        until_status(&lab, "s", "ready", 1).await
+        until_status(&env, "s", "ready", 1).await
     })
     .await
 }
 
-async fn a_write_without_effect_is_reported(lab: Lab) -> Result<()> {
-    with_controller(&lab, "repeat", async {
+async fn a_write_without_effect_is_reported(env: TestEnv) -> Result<()> {
+    with_controller(&env, "repeat", async {
         assert!(
-            lab.until_event("s", "FailedUpdate")
+            env.until_event("s", "FailedUpdate")
                 .await?
                 .ends_with("no lasting effect")
         );
-        until_status(&lab, "s", "ready", 1).await
+        until_status(&env, "s", "ready", 1).await
     })
     .await
 }
 
-async fn an_applied_child_follows_the_spec_and_its_drift_is_corrected(lab: Lab) -> Result<()> {
-    with_controller(&lab, "apply", async {
+async fn an_applied_child_follows_the_spec_and_its_drift_is_corrected(env: TestEnv) -> Result<()> {
+    with_controller(&env, "apply", async {
         // The status has one replica only while the controller plans no write.
-        until_status(&lab, "s", "replicas", 1).await?;
-        let services = lab.of(SERVICE);
+        until_status(&env, "s", "replicas", 1).await?;
+        let services = env.api(SERVICE);
         let applied = services
             .patch("s", json!({"metadata": {"labels": {"theirs": "kept"}}}))
             .await?;
@@ -206,7 +211,7 @@ async fn an_applied_child_follows_the_spec_and_its_drift_is_corrected(lab: Lab) 
                 .await?;
         }
 
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .patch("s", json!({"spec": {"replicas": 1}}))
             .await?;
         let shrunk = services
@@ -215,41 +220,43 @@ async fn an_applied_child_follows_the_spec_and_its_drift_is_corrected(lab: Lab) 
             })
             .await?;
         assert_eq!(shrunk.label("theirs"), "kept");
-        assert_eq!(lab.of(SANDBOX).get("s").await?["status"]["replicas"], 1);
+        assert_eq!(env.api(SANDBOX).get("s").await?["status"]["replicas"], 1);
         Ok(())
     })
     .await
 }
 
-async fn an_apply_does_not_overwrite_a_foreign_object(lab: Lab) -> Result<()> {
-    let foreign = lab
-        .of(SERVICE)
+async fn an_apply_does_not_overwrite_a_foreign_object(env: TestEnv) -> Result<()> {
+    let foreign = env
+        .api(SERVICE)
         .create("s", json!({"spec": {"ports": [{"port": 99}]}}))
         .await?;
-    with_controller(&lab, "apply", async {
+    with_controller(&env, "apply", async {
         assert!(
-            lab.until_event("s", "FailedCreate")
+            env.until_event("s", "FailedCreate")
                 .await?
                 .ends_with("already exists")
         );
-        assert_eq!(lab.of(SERVICE).get("s").await?, foreign);
-        lab.of(SERVICE).delete("s").await?;
-        lab.of(SERVICE)
-            .until("s", "is ours", |service| service.label(ACTION) == "apply")
+        assert_eq!(env.api(SERVICE).get("s").await?, foreign);
+        env.api(SERVICE).delete("s").await?;
+        env.api(SERVICE)
+            .until("s", "is created by the controller", |service| {
+                service.label(ACTION) == "apply"
+            })
             .await
             .map(drop)
     })
     .await
 }
 
-async fn a_change_of_a_cluster_scoped_object_enqueues(lab: Lab) -> Result<()> {
-    with_controller(&lab, "apply", async {
-        until_status(&lab, "s", "replicas", 1).await?;
+async fn a_change_of_a_cluster_scoped_object_triggers_a_reconcile(env: TestEnv) -> Result<()> {
+    with_controller(&env, "apply", async {
+        until_status(&env, "s", "replicas", 1).await?;
         let patch = Patch::Merge(json!({"metadata": {"labels": {COUNT: "7"}}}));
-        Api::<Namespace>::all(lab.cluster.client())
-            .patch(&lab.namespace, &PatchParams::default(), &patch)
+        Api::<Namespace>::all(env.cluster.client())
+            .patch(&env.namespace, &PatchParams::default(), &patch)
             .await?;
-        until_status(&lab, "s", "allocated", 7).await
+        until_status(&env, "s", "allocated", 7).await
     })
     .await
 }

@@ -1,26 +1,33 @@
+//! Tests of sandboxes that create their own pods from a template.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. Its
+//! `shardPatches` change the template for the pod with the same index.
+
 use anyhow::Result;
 use drover_cluster::images;
-use drover_e2e::{Binary::Sandbox, Json, Lab, cases, fixtures::*, kinds::*, sandboxes::ENDPOINTS};
+use drover_e2e::{
+    Binary::Sandbox, Json, TestEnv, cases, fixtures::*, kinds::*, sandboxes::ENDPOINTS,
+};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        gets_its_pods_and_scales_both_ways,
-        recreates_a_deleted_pod,
-        expires_at_a_time_that_can_be_moved,
-        recovers_with_its_pod,
-        names_the_container_that_died,
-        reports_bad_objects_and_serves_their_neighbour,
-        reports_a_full_quota_and_goes_on_when_it_is_lifted,
-        patches_each_shard_even_when_it_has_an_owner,
-        takes_over_the_name_of_a_deleted_one,
-        starts_with_the_flags_of_the_go_controller,
+        a_sandbox_creates_its_pods_and_scales_in_and_out,
+        a_deleted_pod_is_recreated,
+        a_sandbox_is_deleted_at_its_updated_expiry_time,
+        a_sandbox_becomes_ready_once_its_pods_image_is_corrected,
+        the_status_names_the_container_that_failed,
+        invalid_objects_are_reported_and_do_not_affect_valid_ones,
+        a_full_quota_is_reported_and_the_create_is_retried,
+        shard_patches_apply_even_if_the_sandbox_has_an_owner,
+        a_sandbox_with_the_name_of_a_deleted_one_gets_its_own_pod,
+        the_controller_accepts_the_flags_of_opensandboxs_controller,
     ],
-    Kubelet: [reports_a_restart_that_wiped_a_container],
+    Kubelet: [a_container_restart_is_reported_as_a_loss_of_files],
 }
 
-fn types(sandbox: &Value) -> Vec<&str> {
+fn condition_types(sandbox: &Value) -> Vec<&str> {
     let mut types: Vec<_> = sandbox
         .list("/status/conditions")
         .iter()
@@ -30,9 +37,9 @@ fn types(sandbox: &Value) -> Vec<&str> {
     types
 }
 
-async fn gets_its_pods_and_scales_both_ways(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    let (sandboxes, pods) = (lab.of(SANDBOX), lab.of(POD));
+async fn a_sandbox_creates_its_pods_and_scales_in_and_out(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    let (sandboxes, pods) = (env.api(SANDBOX), env.api(POD));
     let created = sandboxes.create("s", sandbox(2)).await?;
     assert_eq!(created.at("/status/observedGeneration"), -1);
 
@@ -51,7 +58,7 @@ async fn gets_its_pods_and_scales_both_ways(lab: Lab) -> Result<()> {
         );
         if replicas > 0 {
             assert_eq!(
-                (settled.text("/status/phase"), types(&settled)),
+                (settled.text("/status/phase"), condition_types(&settled)),
                 ("Succeed", vec!["AllReady", "Ready"])
             );
         }
@@ -59,16 +66,16 @@ async fn gets_its_pods_and_scales_both_ways(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn recreates_a_deleted_pod(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    lab.of(SANDBOX).until_is("s", "Ready").await?;
-    let old = lab.of(POD).get("s-0").await?;
-    let mut history = lab.of(SANDBOX).history().await?;
-    lab.of(POD).delete("s-0").await?;
+async fn a_deleted_pod_is_recreated(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    env.api(SANDBOX).create("s", sandbox(1)).await?;
+    env.api(SANDBOX).until_is("s", "Ready").await?;
+    let old = env.api(POD).get("s-0").await?;
+    let mut history = env.api(SANDBOX).history().await?;
+    env.api(POD).delete("s-0").await?;
 
-    let new = lab
-        .of(POD)
+    let new = env
+        .api(POD)
         .until("s-0", "is new and ready", |pod| {
             pod.uid() != old.uid() && pod.condition("Ready")["status"] == "True"
         })
@@ -77,19 +84,21 @@ async fn recreates_a_deleted_pod(lab: Lab) -> Result<()> {
         all[0].is("Ready")
             && all[0].annotation(ENDPOINTS) == format!("[{}]", new.at("/status/podIP"))
     };
-    let states = history.until("the new address", published).await?;
+    let states = history
+        .until("the sandbox has the new address", published)
+        .await?;
     assert!(
         states
             .iter()
             .all(|all| all[0].text("/status/phase") != "Failed"),
-        "a deletion is no failure"
+        "a deletion must not count as a failure"
     );
     Ok(())
 }
 
-async fn expires_at_a_time_that_can_be_moved(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    let sandboxes = lab.of(SANDBOX);
+async fn a_sandbox_is_deleted_at_its_updated_expiry_time(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    let sandboxes = env.api(SANDBOX);
     let mut distant = sandbox(1);
     distant["spec"]["expireTime"] = json!("2999-01-01T00:00:00.123456+00:00");
     sandboxes.create("s", distant).await?;
@@ -101,76 +110,77 @@ async fn expires_at_a_time_that_can_be_moved(lab: Lab) -> Result<()> {
         .await?;
     sandboxes.until_gone("s").await?;
     assert!(Timestamp::now() >= expiry);
-    lab.of(POD).until_gone("s-0").await
+    env.api(POD).until_gone("s-0").await
 }
 
-async fn recovers_with_its_pod(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
+async fn a_sandbox_becomes_ready_once_its_pods_image_is_corrected(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
     let mut unpullable = sandbox(1);
     unpullable["spec"]["template"]["spec"]["containers"][0]["image"] = json!(images::MISSING);
-    lab.of(SANDBOX).create("s", unpullable).await?;
-    let names_the_pull = |s: &Value| s.condition("Progressing").text("/reason").contains("Image");
-    let waiting = lab
-        .of(SANDBOX)
-        .until("s", "names the pull", names_the_pull)
+    env.api(SANDBOX).create("s", unpullable).await?;
+    let reports_pull_error =
+        |s: &Value| s.condition("Progressing").text("/reason").contains("Image");
+    let waiting = env
+        .api(SANDBOX)
+        .until("s", "reports the image pull error", reports_pull_error)
         .await?;
     assert_eq!(
-        (waiting.text("/status/phase"), types(&waiting)),
+        (waiting.text("/status/phase"), condition_types(&waiting)),
         ("Pending", vec!["Progressing", "Reconciling"])
     );
 
-    let mut containers = lab.of(POD).get("s-0").await?["spec"]["containers"].take();
+    let mut containers = env.api(POD).get("s-0").await?["spec"]["containers"].take();
     containers[0]["image"] = json!(images::NEW);
-    lab.of(POD)
+    env.api(POD)
         .patch("s-0", spec(json!({"containers": containers})))
         .await?;
-    let recovered = lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    let recovered = env.api(SANDBOX).until_is("s", "AllReady").await?;
     assert_eq!(
-        (recovered.text("/status/phase"), types(&recovered)),
+        (recovered.text("/status/phase"), condition_types(&recovered)),
         ("Succeed", vec!["AllReady", "Ready"])
     );
     Ok(())
 }
 
-async fn names_the_container_that_died(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    let mut init_fails = idle();
+async fn the_status_names_the_container_that_failed(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    let mut init_fails = idle_pod();
     init_fails["spec"]["initContainers"] = json!([container("setup", images::NEW, "exit 3")]);
-    for (name, mut template, blamed) in [
+    for (name, mut template, expected_message) in [
         ("init", init_fails, "container \"setup\" exited with code 3"),
         (
             "main",
-            running("exit 2"),
+            pod_running("exit 2"),
             "container \"c\" exited with code 2",
         ),
     ] {
         template["spec"]["restartPolicy"] = json!("Never");
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .create(name, spec(json!({"template": template})))
             .await?;
-        let dead = lab.of(SANDBOX).until_is(name, "Stalled").await?;
+        let dead = env.api(SANDBOX).until_is(name, "Stalled").await?;
         assert_eq!(dead.text("/status/phase"), "Failed");
         assert!(
             dead.condition("PodFailed")
                 .text("/message")
-                .contains(blamed),
+                .contains(expected_message),
             "{dead}"
         );
     }
     Ok(())
 }
 
-async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> {
-    let sandboxes = lab.of(SANDBOX);
+async fn invalid_objects_are_reported_and_do_not_affect_valid_ones(env: TestEnv) -> Result<()> {
+    let sandboxes = env.api(SANDBOX);
     // The object is created before the controller starts, so that the initial list includes it.
     sandboxes.create("undecodable", json!({})).await?;
-    let _controller = lab.start(Sandbox).await?;
-    let mut refused = idle();
+    let _controller = env.start(Sandbox).await?;
+    let mut refused = idle_pod();
     refused["spec"]["containers"][0]["ports"] = json!([{"containerPort": 70000}]);
     let invalid = [
         (
             "shards",
-            json!({"template": idle(), "shardPatches": "oops"}),
+            json!({"template": idle_pod(), "shardPatches": "oops"}),
             "spec.shardPatches: must be a list",
         ),
         ("empty", json!({}), "either template or poolRef"),
@@ -185,25 +195,25 @@ async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> 
             "spec.containers[0].ports[0].containerPort",
         ),
     ];
-    for (name, bad, named) in invalid {
+    for (name, bad, expected_part) in invalid {
         sandboxes.create(name, spec(bad)).await?;
         let stalled = sandboxes.until_is(name, "Stalled").await?;
         assert!(
             stalled
                 .condition("Stalled")
                 .text("/message")
-                .contains(named),
+                .contains(expected_part),
             "{stalled}"
         );
     }
     assert!(
-        lab.until_event("undecodable", "InvalidObject")
+        env.until_event("undecodable", "InvalidObject")
             .await?
             .contains("missing field `spec`")
     );
     sandboxes.create("good", sandbox(1)).await?;
     sandboxes.until_is("good", "AllReady").await?;
-    assert_eq!(names(&lab.of(POD).all().await?), ["good-0"]);
+    assert_eq!(names(&env.api(POD).all().await?), ["good-0"]);
 
     sandboxes.patch("undecodable", sandbox(1)).await?;
     sandboxes
@@ -212,37 +222,37 @@ async fn reports_bad_objects_and_serves_their_neighbour(lab: Lab) -> Result<()> 
         .map(drop)
 }
 
-async fn reports_a_full_quota_and_goes_on_when_it_is_lifted(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    lab.of(QUOTA)
+async fn a_full_quota_is_reported_and_the_create_is_retried(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    env.api(QUOTA)
         .create("q", spec(json!({"hard": {"pods": "1"}})))
         .await?;
-    lab.of(QUOTA)
+    env.api(QUOTA)
         .until("q", "is enforced", |quota| {
             quota.at("/status/used/pods") == "0"
         })
         .await?;
-    lab.of(SANDBOX).create("s", sandbox(2)).await?;
-    let says_why = |sandbox: &Value| {
+    env.api(SANDBOX).create("s", sandbox(2)).await?;
+    let reports_quota = |sandbox: &Value| {
         sandbox.is("Ready")
             && sandbox
                 .condition("Reconciling")
                 .text("/message")
                 .contains("exceeded quota")
     };
-    lab.of(SANDBOX)
-        .until("s", "names the quota", says_why)
+    env.api(SANDBOX)
+        .until("s", "reports the quota", reports_quota)
         .await?;
-    lab.until_event("s", "FailedCreate").await?;
+    env.until_event("s", "FailedCreate").await?;
     // No watched object changes, so only a retry can find that the quota is gone.
-    lab.of(QUOTA).delete("q").await?;
-    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+    env.api(QUOTA).delete("q").await?;
+    env.api(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }
 
-async fn patches_each_shard_even_when_it_has_an_owner(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    let owner = lab.of(CONFIG_MAP).create("owner", json!({})).await?;
-    let mut template = idle();
+async fn shard_patches_apply_even_if_the_sandbox_has_an_owner(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    let owner = env.api(CONFIG_MAP).create("owner", json!({})).await?;
+    let mut template = idle_pod();
     template["metadata"] = json!({"labels": {"kept": "1", "dropped": "1"}});
     template["spec"]["containers"][0]["env"] =
         json!([{"name": "A", "value": "a"}, {"name": "B", "value": "b"}]);
@@ -252,11 +262,13 @@ async fn patches_each_shard_even_when_it_has_an_owner(lab: Lab) -> Result<()> {
     ]);
     let mut owned = spec(json!({"replicas": 3, "template": template, "shardPatches": patches}));
     owned["metadata"]["ownerReferences"] = json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": owner.uid(), "controller": true}]);
-    lab.of(SANDBOX).create("s", owned).await?;
+    env.api(SANDBOX).create("s", owned).await?;
 
-    let two = lab
-        .of(SANDBOX)
-        .until("s", "has its sound pods", |s| s.at("/status/ready") == 2)
+    let two = env
+        .api(SANDBOX)
+        .until("s", "has its two valid pods", |s| {
+            s.at("/status/ready") == 2
+        })
         .await?;
     assert!(
         two.condition("Stalled")
@@ -264,7 +276,7 @@ async fn patches_each_shard_even_when_it_has_an_owner(lab: Lab) -> Result<()> {
             .starts_with("spec.shardPatches[1]: spec.containers[0]"),
         "{two}"
     );
-    let pods = lab.of(POD).all().await?;
+    let pods = env.api(POD).all().await?;
     assert_eq!(names(&pods), ["s-0", "s-2"]);
     let seen = |pod: &Value| {
         json!([
@@ -281,15 +293,15 @@ async fn patches_each_shard_even_when_it_has_an_owner(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn takes_over_the_name_of_a_deleted_one(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    lab.of(SANDBOX).until_is("s", "Ready").await?;
-    lab.of(SANDBOX).delete("s").await?;
-    let new = lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    lab.of(SANDBOX).until_is("s", "AllReady").await?;
+async fn a_sandbox_with_the_name_of_a_deleted_one_gets_its_own_pod(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    env.api(SANDBOX).create("s", sandbox(1)).await?;
+    env.api(SANDBOX).until_is("s", "Ready").await?;
+    env.api(SANDBOX).delete("s").await?;
+    let new = env.api(SANDBOX).create("s", sandbox(1)).await?;
+    env.api(SANDBOX).until_is("s", "AllReady").await?;
     assert_eq!(
-        lab.of(POD)
+        env.api(POD)
             .get("s-0")
             .await?
             .text("/metadata/ownerReferences/0/uid"),
@@ -298,7 +310,7 @@ async fn takes_over_the_name_of_a_deleted_one(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn starts_with_the_flags_of_the_go_controller(lab: Lab) -> Result<()> {
+async fn the_controller_accepts_the_flags_of_opensandboxs_controller(env: TestEnv) -> Result<()> {
     let flags = [
         "--concurrency=batchsandbox=3;pool=2",
         "--kube-client-qps",
@@ -307,7 +319,7 @@ async fn starts_with_the_flags_of_the_go_controller(lab: Lab) -> Result<()> {
         "--enable-file-log",
         "--zap-time-encoding=iso8601",
     ];
-    let controller = lab.start_with(Sandbox, &flags).await?;
+    let controller = env.start_with(Sandbox, &flags).await?;
     for (kind, workers) in [("batchsandbox", 3.0), ("pool", 2.0)] {
         assert_eq!(
             controller
@@ -328,37 +340,37 @@ async fn starts_with_the_flags_of_the_go_controller(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn reports_a_restart_that_wiped_a_container(lab: Lab) -> Result<()> {
-    let mut controller = lab.start(Sandbox).await?;
-    lab.of(SANDBOX).create("s", sandbox(1)).await?;
-    lab.of(SANDBOX).until_is("s", "AllReady").await?;
-    lab.exec("s-0", "c", "kill 1").await?;
-    lab.of(POD)
+async fn a_container_restart_is_reported_as_a_loss_of_files(env: TestEnv) -> Result<()> {
+    let mut controller = env.start(Sandbox).await?;
+    env.api(SANDBOX).create("s", sandbox(1)).await?;
+    env.api(SANDBOX).until_is("s", "AllReady").await?;
+    env.exec("s-0", "c", "kill 1").await?;
+    env.api(POD)
         .until("s-0", "runs again", |pod| {
             pod.at("/status/containerStatuses/0/restartCount") == 1
                 && pod.condition("Ready")["status"] == "True"
         })
         .await?;
-    lab.of(SANDBOX).until_is("s", "Stalled").await?;
+    env.api(SANDBOX).until_is("s", "Stalled").await?;
 
     controller.stop().await?;
-    let _controller = lab.start(Sandbox).await?;
-    lab.of(SANDBOX)
+    let _controller = env.start(Sandbox).await?;
+    env.api(SANDBOX)
         .patch("s", spec(json!({"expireTime": "2999-01-01T00:00:00Z"})))
         .await?;
-    let wiped = lab
-        .of(SANDBOX)
+    let restarted_sandbox = env
+        .api(SANDBOX)
         .until("s", "has a ready pod", |s| {
             s.is("Stalled") && s.at("/status/ready") == 1
         })
         .await?;
     assert_eq!(
         (
-            wiped.text("/status/phase"),
-            wiped.condition("PodFailed").text("/reason")
+            restarted_sandbox.text("/status/phase"),
+            restarted_sandbox.condition("PodFailed").text("/reason")
         ),
         ("Failed", "ContainerRestarted")
     );
-    lab.of(POD).delete("s-0").await?;
-    lab.of(SANDBOX).until_is("s", "AllReady").await.map(drop)
+    env.api(POD).delete("s-0").await?;
+    env.api(SANDBOX).until_is("s", "AllReady").await.map(drop)
 }

@@ -1,50 +1,55 @@
 //! Tests that a sandbox with a template keeps its pods, and reports the loss of one.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A user's files
+//! are in the containers, so they are lost with a pod or by a container's restart. A task is a
+//! command that a sandbox runs in each of its pods, through a server in the pod that is called the
+//! executor.
 
 use anyhow::Result;
 use drover_cluster::images;
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, cases, fixtures::*, kinds::*, manifests, sandboxes::*,
+    Binary::Sandbox, Json, TestEnv, cases, fixtures::*, kinds::*, manifests, sandboxes::*,
 };
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{Api, DeleteParams, EvictParams};
 use serde_json::{Value, json};
 
-use crate::pool::{annotations, take};
+use crate::pool::{annotations_patch, create_ready_sandbox};
 
 cases! {
     Namespace: [
         an_eviction_is_reported_and_scaling_in_is_not,
         a_recreated_sandbox_adopts_its_pods,
-        a_clean_exit_completes_it_for_good,
-        a_prefix_and_label_overrides_reach_new_pods,
+        a_clean_exit_completes_a_sandbox_permanently,
+        a_name_prefix_and_label_overrides_apply_to_new_pods,
         surplus_task_patches_are_reported,
     ],
     Kubelet: [a_failing_pull_is_pending_with_the_image_and_the_error],
     OwnControlPlane: [
-        only_a_restart_of_the_templates_own_containers_is_a_loss,
+        a_restart_of_an_injected_sidecar_does_not_fail_the_sandbox,
         a_clean_exit_is_failed_on_a_crd_without_the_phase_completed,
     ],
 }
 
 /// Waits for an event of the type Warning, and returns its message.
-pub async fn until_warning(lab: &Lab, name: &str, reason: &str) -> Result<String> {
-    let concerns = |event: &Value| {
+pub async fn until_warning(env: &TestEnv, name: &str, reason: &str) -> Result<String> {
+    let is_match = |event: &Value| {
         event.text("/involvedObject/name") == name
             && event["reason"] == reason
             && event["type"] == "Warning"
     };
-    Ok(lab
-        .of(EVENT)
-        .until_any(&format!("the warning {reason}"), concerns)
+    Ok(env
+        .api(EVENT)
+        .until_any(&format!("the warning {reason}"), is_match)
         .await?
         .text("/message")
         .to_owned())
 }
 
-async fn an_eviction_is_reported_and_scaling_in_is_not(lab: Lab) -> Result<()> {
-    let mut controller = lab.start(Sandbox).await?;
-    let sandboxes = lab.of(SANDBOX);
-    take(&lab, "s", sandbox(2)).await?;
+async fn an_eviction_is_reported_and_scaling_in_is_not(env: TestEnv) -> Result<()> {
+    let mut controller = env.start(Sandbox).await?;
+    let sandboxes = env.api(SANDBOX);
+    create_ready_sandbox(&env, "s", sandbox(2)).await?;
     for replicas in [1, 2] {
         sandboxes
             .patch("s", spec(json!({"replicas": replicas})))
@@ -59,45 +64,45 @@ async fn an_eviction_is_reported_and_scaling_in_is_not(lab: Lab) -> Result<()> {
             })
             .await
     };
-    Api::<Pod>::namespaced(lab.cluster.client(), &lab.namespace)
+    Api::<Pod>::namespaced(env.cluster.client(), &env.namespace)
         .evict("s-1", &EvictParams::default())
         .await?;
     assert_eq!(
-        until_warning(&lab, "s", "PodLost").await?,
+        until_warning(&env, "s", "PodLost").await?,
         "Lost pod s-1 with its files"
     );
     until_lost("pods lost with their files: 1; the last was s-1").await?;
 
     controller.stop().await?;
-    lab.of(POD).delete("s-0").await?;
-    lab.of(POD).until_gone("s-0").await?;
-    let _controller = lab.start(Sandbox).await?;
+    env.api(POD).delete("s-0").await?;
+    env.api(POD).until_gone("s-0").await?;
+    let _controller = env.start(Sandbox).await?;
     until_lost("pods lost with their files: 2; the last was s-0")
         .await
         .map(drop)
 }
 
-async fn a_recreated_sandbox_adopts_its_pods(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    take(&lab, "s", sandbox(2)).await?;
-    let before = lab.of(POD).all().await?;
-    lab.of(SANDBOX)
+async fn a_recreated_sandbox_adopts_its_pods(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    create_ready_sandbox(&env, "s", sandbox(2)).await?;
+    let before = env.api(POD).all().await?;
+    env.api(SANDBOX)
         .delete_with("s", &DeleteParams::orphan())
         .await?;
-    lab.of(SANDBOX).until_gone("s").await?;
+    env.api(SANDBOX).until_gone("s").await?;
 
     // The controller does not adopt the second pod, which it would only have to delete.
     for replicas in [1, 2] {
         match replicas {
-            1 => lab.of(SANDBOX).create("s", sandbox(1)).await?,
-            _ => lab.of(SANDBOX).patch("s", sandbox(2)).await?,
+            1 => env.api(SANDBOX).create("s", sandbox(1)).await?,
+            _ => env.api(SANDBOX).patch("s", sandbox(2)).await?,
         };
-        let again = lab.of(SANDBOX).until_is("s", "AllReady").await?;
+        let again = env.api(SANDBOX).until_is("s", "AllReady").await?;
         assert_eq!(
             (endpoints(&again).len(), again.is("PodReplaced")),
             (replicas, false)
         );
-        let pods = lab.of(POD).all().await?;
+        let pods = env.api(POD).all().await?;
         assert!(pods.iter().map(Json::uid).eq(before.iter().map(Json::uid)));
         assert_eq!(
             pods.iter()
@@ -110,24 +115,24 @@ async fn a_recreated_sandbox_adopts_its_pods(lab: Lab) -> Result<()> {
 }
 
 fn exiting_cleanly() -> Value {
-    let mut template = running("exit 0");
+    let mut template = pod_running("exit 0");
     template["spec"]["restartPolicy"] = json!("Never");
     template
 }
 
-async fn a_clean_exit_completes_it_for_good(lab: Lab) -> Result<()> {
-    let controller = lab.start(Sandbox).await?;
+async fn a_clean_exit_completes_a_sandbox_permanently(env: TestEnv) -> Result<()> {
+    let controller = env.start(Sandbox).await?;
     let mut with_sidecar = exiting_cleanly();
     with_sidecar["spec"]["containers"]
         .as_array_mut()
         .unwrap()
-        .push(container("egress", images::NEW, IDLE));
+        .push(container("egress", images::NEW, IDLE_SCRIPT));
     for (name, template) in [("alone", exiting_cleanly()), ("beside", with_sidecar)] {
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .create(name, spec(json!({"template": template})))
             .await?;
-        let done = lab
-            .of(SANDBOX)
+        let done = env
+            .api(SANDBOX)
             .until(name, "has completed", |s| {
                 s.text("/status/phase") == "Completed"
             })
@@ -141,9 +146,9 @@ async fn a_clean_exit_completes_it_for_good(lab: Lab) -> Result<()> {
         );
         assert!(done.is("AllReady") && !done.is("PodFailed"), "{done}");
 
-        lab.of(POD).delete(&format!("{name}-0")).await?;
-        let later = lab
-            .of(SANDBOX)
+        env.api(POD).delete(&format!("{name}-0")).await?;
+        let later = env
+            .api(SANDBOX)
             .until(name, "has no pod", |s| s.at("/status/replicas") == 0)
             .await?;
         assert_eq!(
@@ -156,11 +161,11 @@ async fn a_clean_exit_completes_it_for_good(lab: Lab) -> Result<()> {
         );
     }
     controller.until_idle_after_reconciles(1.0).await?;
-    assert_eq!(names(&lab.of(POD).all().await?), [""; 0]);
+    assert_eq!(names(&env.api(POD).all().await?), [""; 0]);
     Ok(())
 }
 
-async fn a_clean_exit_is_failed_on_a_crd_without_the_phase_completed(lab: Lab) -> Result<()> {
+async fn a_clean_exit_is_failed_on_a_crd_without_the_phase_completed(env: TestEnv) -> Result<()> {
     let mut crd =
         manifests::read(&drover_e2e::root().join("crds/sandbox/batchsandboxes.yaml"))?.remove(0);
     let phase = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/phase/enum";
@@ -169,49 +174,55 @@ async fn a_clean_exit_is_failed_on_a_crd_without_the_phase_completed(lab: Lab) -
         .as_array_mut()
         .unwrap()
         .retain(|phase| phase != "Completed");
-    manifests::install_all_crds(&lab.cluster.client()).await?;
-    lab.cluster_wide(CRD)
+    manifests::install_all_crds(&env.cluster.client()).await?;
+    env.cluster_api(CRD)
         .patch(crd.name(), json!({"spec": crd["spec"]}))
         .await?;
-    lab.of(SANDBOX).create("probe", sandbox(0)).await?;
+    env.api(SANDBOX).create("probe", sandbox(0)).await?;
     let is_refused = || async {
         let completed = json!({"status": {"phase": "Completed"}});
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .patch_subresource("probe", "status", json!({"status": {"phase": null}}))
             .await?;
-        Ok(lab
-            .of(SANDBOX)
+        Ok(env
+            .api(SANDBOX)
             .patch_subresource("probe", "status", completed)
             .await
             .err())
     };
     drover_e2e::poll("the older CRD to be in force", is_refused).await?;
 
-    let _controller = lab.start(Sandbox).await?;
-    lab.of(SANDBOX)
+    let _controller = env.start(Sandbox).await?;
+    env.api(SANDBOX)
         .create("s", spec(json!({"template": exiting_cleanly()})))
         .await?;
-    let done = lab
-        .of(SANDBOX)
+    let done = env
+        .api(SANDBOX)
         .until("s", "has ended", |s| s.text("/status/phase") == "Failed")
         .await?;
     assert_eq!(done.condition("Ready")["reason"], "Completed");
     Ok(())
 }
 
-async fn a_failing_pull_is_pending_with_the_image_and_the_error(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
-    let mut history = lab.of(SANDBOX).history().await?;
+async fn a_failing_pull_is_pending_with_the_image_and_the_error(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
+    let mut history = env.api(SANDBOX).history().await?;
     let mut unpullable = sandbox(1);
     unpullable["spec"]["template"]["spec"]["containers"][0]["image"] = json!(images::MISSING);
-    lab.of(SANDBOX).create("s", unpullable).await?;
-    let says_why = |all: &[Value]| {
+    env.api(SANDBOX).create("s", unpullable).await?;
+    let reports_pull_error = |all: &[Value]| {
         all.iter().any(|s| {
             ["ErrImagePull", "ImagePullBackOff"]
                 .contains(&s.condition("Progressing").text("/reason"))
         })
     };
-    let states = history.until("it names the pull", says_why).await?.concat();
+    let states = history
+        .until(
+            "the sandbox reports the image pull error",
+            reports_pull_error,
+        )
+        .await?
+        .concat();
     assert!(
         states
             .iter()
@@ -230,34 +241,40 @@ async fn a_failing_pull_is_pending_with_the_image_and_the_error(lab: Lab) -> Res
     Ok(())
 }
 
-async fn a_prefix_and_label_overrides_reach_new_pods(lab: Lab) -> Result<()> {
+async fn a_name_prefix_and_label_overrides_apply_to_new_pods(env: TestEnv) -> Result<()> {
     const OVERRIDES: &str = "sandbox.opensandbox.io/pod-label-overrides";
-    let _controller = lab.start(Sandbox).await?;
-    let sandboxes = lab.of(SANDBOX);
-    let mut prefixed = with(sandbox(1), json!({"podNamePrefix": "team.a"}));
+    let _controller = env.start(Sandbox).await?;
+    let sandboxes = env.api(SANDBOX);
+    let mut prefixed = with_spec(sandbox(1), json!({"podNamePrefix": "team.a"}));
     prefixed["spec"]["template"]["metadata"] =
         json!({"labels": {"kept": "1", "changed": "1", "removed": "1"}});
-    for (bad, named) in [
+    for (bad, expected_part) in [
         (json!({"podNamePrefix": "Team"}), "spec.podNamePrefix"),
         (json!({"poolRef": "p"}), "with poolRef"),
     ] {
         let refusal = sandboxes
-            .try_create("bad", with(prefixed.clone(), bad))
+            .dry_run_create("bad", with_spec(prefixed.clone(), bad))
             .await
             .unwrap_err();
-        assert!(format!("{refusal:#}").contains(named), "{refusal:#}");
+        assert!(
+            format!("{refusal:#}").contains(expected_part),
+            "{refusal:#}"
+        );
     }
-    take(&lab, "s", prefixed).await?;
+    create_ready_sandbox(&env, "s", prefixed).await?;
     assert!(
         sandboxes
             .patch("s", spec(json!({"podNamePrefix": null})))
             .await
             .is_err()
     );
-    let old = lab.of(POD).get("team.a-s-0").await?;
+    let old = env.api(POD).get("team.a-s-0").await?;
 
     sandboxes
-        .patch("s", annotations(json!({OVERRIDES: r#"{"changed": 2}"#})))
+        .patch(
+            "s",
+            annotations_patch(json!({OVERRIDES: r#"{"changed": 2}"#})),
+        )
         .await?;
     assert!(
         sandboxes
@@ -270,13 +287,16 @@ async fn a_prefix_and_label_overrides_reach_new_pods(lab: Lab) -> Result<()> {
     let overrides =
         json!({"changed": "2", "removed": null, "batch-sandbox.sandbox.opensandbox.io/name": null});
     sandboxes
-        .patch("s", annotations(json!({OVERRIDES: overrides.to_string()})))
+        .patch(
+            "s",
+            annotations_patch(json!({OVERRIDES: overrides.to_string()})),
+        )
         .await?;
     sandboxes.until_is("s", "AllReady").await?;
-    lab.of(POD).delete(old.name()).await?;
-    let new = lab
-        .of(POD)
-        .until(old.name(), "is made again", |pod| pod.uid() != old.uid())
+    env.api(POD).delete(old.name()).await?;
+    let new = env
+        .api(POD)
+        .until(old.name(), "is recreated", |pod| pod.uid() != old.uid())
         .await?;
     let keys = [
         "kept",
@@ -288,23 +308,25 @@ async fn a_prefix_and_label_overrides_reach_new_pods(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn surplus_task_patches_are_reported(lab: Lab) -> Result<()> {
-    let _controller = lab.start(Sandbox).await?;
+async fn surplus_task_patches_are_reported(env: TestEnv) -> Result<()> {
+    let _controller = env.start(Sandbox).await?;
     // The sandbox gets no pod, so the controller calls no executor.
     let tasks = json!({"taskTemplate": task("true"), "shardTaskPatches": [task("a"), task("b"), task("c")]});
-    lab.of(SANDBOX).create("s", with(pooled(2), tasks)).await?;
+    env.api(SANDBOX)
+        .create("s", with_spec(pooled_sandbox(2), tasks))
+        .await?;
     let message =
         "1 of the 3 entries of spec.shardTaskPatches run no task, since spec.replicas is 2";
     assert_eq!(
-        until_warning(&lab, "s", "SurplusTaskPatches").await?,
+        until_warning(&env, "s", "SurplusTaskPatches").await?,
         message
     );
-    lab.of(SANDBOX).until_is("s", "TaskPatchesIgnored").await?;
-    lab.of(SANDBOX)
+    env.api(SANDBOX).until_is("s", "TaskPatchesIgnored").await?;
+    env.api(SANDBOX)
         .patch("s", spec(json!({"replicas": 3})))
         .await?;
     assert!(
-        !lab.of(SANDBOX)
+        !env.api(SANDBOX)
             .until_is("s", "PoolAllocationPending")
             .await?
             .is("TaskPatchesIgnored")
@@ -312,42 +334,46 @@ async fn surplus_task_patches_are_reported(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn only_a_restart_of_the_templates_own_containers_is_a_loss(lab: Lab) -> Result<()> {
-    manifests::install_all_crds(&lab.cluster.client()).await?;
+async fn a_restart_of_an_injected_sidecar_does_not_fail_the_sandbox(env: TestEnv) -> Result<()> {
+    manifests::install_all_crds(&env.cluster.client()).await?;
     let inject = |pod: &mut Value| {
         pod["spec"]["containers"]
             .as_array_mut()
             .unwrap()
-            .push(container("proxy", images::NEW, IDLE));
+            .push(container("proxy", images::NEW, IDLE_SCRIPT));
     };
     let _webhook =
-        drover_e2e::admission::Webhook::start(&lab, &["CREATE"], &["pods"], inject).await?;
-    let controller = lab.start(Sandbox).await?;
-    lab.of(POOL).create(POOL_NAME, pool(0, 1, "Delete")).await?;
-    for (name, sandbox) in [("pooled", pooled(1)), ("own", sandbox(1))] {
-        let pod = take(&lab, name, sandbox)
+        drover_e2e::admission::Webhook::start(&env, &["CREATE"], &["pods"], inject).await?;
+    let controller = env.start(Sandbox).await?;
+    env.api(POOL)
+        .create(POOL_NAME, pool(0, 1, "Delete"))
+        .await?;
+    for (name, sandbox) in [("pooled", pooled_sandbox(1)), ("own", sandbox(1))] {
+        let pod = create_ready_sandbox(&env, name, sandbox)
             .await?
             .pop()
             .unwrap_or(format!("{name}-0"));
-        restart_container(&lab, &pod, "proxy").await?;
-        lab.of(SANDBOX)
+        restart_container(&env, &pod, "proxy").await?;
+        env.api(SANDBOX)
             .patch(name, spec(json!({"expireTime": "2999-01-01T00:00:00Z"})))
             .await?;
         controller.until_idle_after_reconciles(1.0).await?;
-        let seen = lab
-            .of(SANDBOX)
-            .until(name, "is observed", |s| s.is("AllReady") || s.is("Stalled"))
+        let seen = env
+            .api(SANDBOX)
+            .until(name, "is AllReady or Stalled", |s| {
+                s.is("AllReady") || s.is("Stalled")
+            })
             .await?;
         assert!(seen.is("AllReady"), "{seen}");
 
-        restart_container(&lab, &pod, "c").await?;
+        restart_container(&env, &pod, "c").await?;
         assert!(
-            until_warning(&lab, name, "ContainerRestarted")
+            until_warning(&env, name, "ContainerRestarted")
                 .await?
                 .contains(r#"container "c" was restarted"#)
         );
         assert_eq!(
-            lab.of(SANDBOX)
+            env.api(SANDBOX)
                 .until_is(name, "Stalled")
                 .await?
                 .text("/status/phase"),

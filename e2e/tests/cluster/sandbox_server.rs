@@ -1,10 +1,13 @@
 //! Tests of OpenSandbox's published server on top of the sandbox controller.
+//!
+//! OpenSandbox is the project whose API the controller serves. Its server turns HTTP requests into
+//! sandboxes (BatchSandboxes), Pools and snapshots.
 
 use anyhow::Result;
 use drover_cluster::images::{MISSING, NEW};
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, cases, fixtures::IDLE, kinds::*, opensandbox::Server, poll,
-    sandboxes::*,
+    Binary::Sandbox, Json, TestEnv, cases, fixtures::IDLE_SCRIPT, kinds::*, opensandbox::Server,
+    poll, sandboxes::*,
 };
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -13,19 +16,23 @@ use crate::pause::SnapshotRegistry;
 
 cases! {
     LocalKubelet: [
-        manages_pools_and_sandboxes,
-        pauses_resumes_and_takes_a_snapshot,
-        shows_a_clean_exit_as_terminated,
-        waits_out_a_failing_pull,
-        names_and_labels_the_pods_that_are_made_again,
+        the_server_manages_pools_and_sandboxes,
+        the_server_pauses_resumes_and_takes_a_snapshot,
+        the_server_shows_a_clean_exit_as_terminated,
+        the_server_keeps_waiting_during_an_image_pull_error,
+        a_recreated_pod_has_the_name_prefix_and_labels_from_the_server,
     ],
 }
 
-const NOTHING: Value = Value::Null;
+const NO_BODY: Value = Value::Null;
 
-/// A request for a sandbox that writes its id into `/id`.
+/// Returns a request for a sandbox that writes its id into `/id`.
 fn request(pool: Option<&str>) -> Value {
-    let entrypoint = json!(["sh", "-c", format!("echo $OPENSANDBOX_ID >/id; {IDLE}")]);
+    let entrypoint = json!([
+        "sh",
+        "-c",
+        format!("echo $OPENSANDBOX_ID >/id; {IDLE_SCRIPT}")
+    ]);
     match pool {
         Some(pool) => {
             json!({"entrypoint": entrypoint, "timeout": 600, "extensions": {"poolRef": pool}})
@@ -36,20 +43,22 @@ fn request(pool: Option<&str>) -> Value {
     }
 }
 
-async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
-    let (server, _controller) =
-        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
-    let mut template = executor();
+async fn the_server_manages_pools_and_sandboxes(env: TestEnv) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(
+        Server::start(&env),
+        env.start_in_cluster_network(Sandbox, &[])
+    )?;
+    let mut template = executor_template();
     let serve = "mkdir -p /opt/opensandbox; cp /bootstrap.sh /opt/opensandbox; exec /workspace/server -listen-addr=0.0.0.0:5758";
     template["spec"]["containers"][0]["command"] = json!(["sh", "-c", serve]);
     let capacity =
         |buffer| json!({"bufferMin": buffer, "bufferMax": buffer, "poolMin": 0, "poolMax": 3});
     let until_pool = async |counts: [i32; 3]| {
-        let has_them = |pool: &Value| {
+        let has_counts = |pool: &Value| {
             ["total", "allocated", "available"].map(|count| &pool["status"][count]) == counts
         };
         poll(&format!("{counts:?} pods"), || async {
-            Ok(Some(server.call("GET /v1/pools/warm", NOTHING).await?).filter(has_them))
+            Ok(Some(server.call("GET /v1/pools/warm", NO_BODY).await?).filter(has_counts))
         })
         .await
     };
@@ -72,12 +81,12 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
             .text("/id")
             .to_owned();
         server.until_state(&id, "Running").await?;
-        let stored = lab.of(SANDBOX).until_is(&id, "AllReady").await?;
+        let stored = env.api(SANDBOX).until_is(&id, "AllReady").await?;
         let (pod, container) = allocated_pods(&stored)
             .pop()
             .map_or((format!("{id}-0"), "sandbox"), |pod| (pod, "c"));
         assert_eq!(
-            lab.exec(
+            env.exec(
                 &pod,
                 container,
                 "until [ -s /id ]; do usleep 50000; done; cat /id"
@@ -86,18 +95,18 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
             id
         );
         let endpoint = server
-            .call(&format!("GET /v1/sandboxes/{id}/endpoints/8080"), NOTHING)
+            .call(&format!("GET /v1/sandboxes/{id}/endpoints/8080"), NO_BODY)
             .await?;
         assert_eq!(
             endpoint["endpoint"],
             format!(
                 "{}:8080",
-                lab.of(POD).get(&pod).await?.text("/status/podIP")
+                env.api(POD).get(&pod).await?.text("/status/podIP")
             )
         );
         ids.push((id, pod));
     }
-    let shown = server.call("GET /v1/sandboxes", NOTHING).await?;
+    let shown = server.call("GET /v1/sandboxes", NO_BODY).await?;
     let pools = ids.iter().map(|(id, _)| {
         shown
             .list("/items")
@@ -113,25 +122,25 @@ async fn manages_pools_and_sandboxes(lab: Lab) -> Result<()> {
     until_pool([3, 1, 2]).await?;
 
     for (id, pod) in &ids {
-        renew_and_delete(&lab, &server, id, pod).await?;
+        renew_and_delete(&env, &server, id, pod).await?;
     }
     assert_eq!(
         server
-            .call("GET /v1/pools", NOTHING)
+            .call("GET /v1/pools", NO_BODY)
             .await?
             .text("/items/0/name"),
         "warm"
     );
-    server.call("DELETE /v1/pools/warm", NOTHING).await?;
-    lab.of(POD)
+    server.call("DELETE /v1/pools/warm", NO_BODY).await?;
+    env.api(POD)
         .until_all("all are gone", <[Value]>::is_empty)
         .await
         .map(drop)
 }
 
-async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
-    let (server, snapshots) = tokio::try_join!(Server::start(&lab), SnapshotRegistry::new(&lab))?;
-    let _controller = snapshots.controller(&lab, &[]).await?;
+async fn the_server_pauses_resumes_and_takes_a_snapshot(env: TestEnv) -> Result<()> {
+    let (server, snapshots) = tokio::try_join!(Server::start(&env), SnapshotRegistry::new(&env))?;
+    let _controller = snapshots.start_controller(&env, &[]).await?;
     let id = server
         .call("POST /v1/sandboxes", request(None))
         .await?
@@ -141,11 +150,11 @@ async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
         format!("POST /v1/sandboxes/{id}/{action}")
     });
     server.until_state(&id, "Running").await?;
-    lab.exec(&pod, "sandbox", "echo kept >/file").await?;
+    env.exec(&pod, "sandbox", "echo kept >/file").await?;
 
-    server.call(&post("pause"), NOTHING).await?;
+    server.call(&post("pause"), NO_BODY).await?;
     server.until_state(&id, "Paused").await?;
-    lab.of(POD).until_gone(&pod).await?;
+    env.api(POD).until_gone(&pod).await?;
     let later = Timestamp::now() + SignedDuration::from_hours(1);
     server
         .call(
@@ -153,14 +162,19 @@ async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
             json!({"expiresAt": later.to_string()}),
         )
         .await?;
-    server.call(&post("resume"), NOTHING).await?;
+    server.call(&post("resume"), NO_BODY).await?;
     server.until_state(&id, "Running").await?;
-    assert_eq!(lab.exec(&pod, "sandbox", "cat /file").await?, "kept");
+    assert_eq!(env.exec(&pod, "sandbox", "cat /file").await?, "kept");
 
     let snapshot = server.call(&post("snapshots"), json!({})).await?;
-    let look = format!("GET /v1/snapshots/{}", snapshot.text("/id"));
+    let get_snapshot = format!("GET /v1/snapshots/{}", snapshot.text("/id"));
     let is_ready = || async {
-        Ok((server.call(&look, NOTHING).await?.text("/status/state") == "Ready").then_some(()))
+        Ok((server
+            .call(&get_snapshot, NO_BODY)
+            .await?
+            .text("/status/state")
+            == "Ready")
+            .then_some(()))
     };
     poll("the server to show the snapshot as ready", is_ready).await?;
     let restore =
@@ -172,16 +186,18 @@ async fn pauses_resumes_and_takes_a_snapshot(lab: Lab) -> Result<()> {
         .to_owned();
     server.until_state(&restored, "Running").await?;
     assert_eq!(
-        lab.exec(&format!("{restored}-0"), "sandbox", "cat /file")
+        env.exec(&format!("{restored}-0"), "sandbox", "cat /file")
             .await?,
         "kept"
     );
     Ok(())
 }
 
-async fn shows_a_clean_exit_as_terminated(lab: Lab) -> Result<()> {
-    let (server, _controller) =
-        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+async fn the_server_shows_a_clean_exit_as_terminated(env: TestEnv) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(
+        Server::start(&env),
+        env.start_in_cluster_network(Sandbox, &[])
+    )?;
     let mut ending = request(None);
     ending["entrypoint"] = json!([
         "sh",
@@ -193,7 +209,7 @@ async fn shows_a_clean_exit_as_terminated(lab: Lab) -> Result<()> {
         .await?
         .text("/id")
         .to_owned();
-    lab.exec(&format!("{id}-0"), "sandbox", "touch /end")
+    env.exec(&format!("{id}-0"), "sandbox", "touch /end")
         .await?;
     let ended = server.until_state(&id, "Terminated").await?;
     assert_eq!(ended.text("/status/reason"), "SANDBOX_COMPLETED");
@@ -204,55 +220,68 @@ async fn shows_a_clean_exit_as_terminated(lab: Lab) -> Result<()> {
 
     // A sandbox without a task is deleted in the foreground.
     server
-        .call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING)
+        .call(&format!("DELETE /v1/sandboxes/{id}"), NO_BODY)
         .await?;
-    lab.of(SANDBOX).until_gone(&id).await
+    env.api(SANDBOX).until_gone(&id).await
 }
 
-async fn waits_out_a_failing_pull(lab: Lab) -> Result<()> {
-    let (server, _controller) =
-        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+async fn the_server_keeps_waiting_during_an_image_pull_error(env: TestEnv) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(
+        Server::start(&env),
+        env.start_in_cluster_network(Sandbox, &[])
+    )?;
     let mut unpullable = request(None);
     unpullable["image"]["uri"] = json!(MISSING);
-    let mend = async {
-        let id = lab
-            .of(SANDBOX)
-            .until_any("the sandbox", |_| true)
+    let correct_the_image = async {
+        let id = env
+            .api(SANDBOX)
+            .until_any("the sandbox exists", |_| true)
             .await?
             .name()
             .to_owned();
-        let names_the_pull = || async {
+        let reports_pull_error = || async {
             let shown = server
-                .call(&format!("GET /v1/sandboxes/{id}"), NOTHING)
+                .call(&format!("GET /v1/sandboxes/{id}"), NO_BODY)
                 .await?;
             Ok(Some(shown).filter(|shown| shown.text("/status/reason") == "IMAGE_PULL_FAILING"))
         };
-        let shown = poll("the server to name the pull", names_the_pull).await?;
+        let shown = poll(
+            "the server to report the image pull error",
+            reports_pull_error,
+        )
+        .await?;
         assert!(
             shown.text("/status/state") == "Pending"
                 && shown.text("/status/message").contains(MISSING),
             "{shown}"
         );
         let mut containers =
-            lab.of(POD).get(&format!("{id}-0")).await?["spec"]["containers"].take();
+            env.api(POD).get(&format!("{id}-0")).await?["spec"]["containers"].take();
         containers[0]["image"] = json!(NEW);
-        lab.of(POD)
+        env.api(POD)
             .patch(
                 &format!("{id}-0"),
                 json!({"spec": {"containers": containers}}),
             )
             .await
     };
-    let (created, _) = tokio::try_join!(server.call("POST /v1/sandboxes", unpullable), mend)?;
+    let (created, _) = tokio::try_join!(
+        server.call("POST /v1/sandboxes", unpullable),
+        correct_the_image
+    )?;
     server
         .until_state(created.text("/id"), "Running")
         .await
         .map(drop)
 }
 
-async fn names_and_labels_the_pods_that_are_made_again(lab: Lab) -> Result<()> {
-    let (server, _controller) =
-        tokio::try_join!(Server::start(&lab), lab.start_inside(Sandbox, &[]))?;
+async fn a_recreated_pod_has_the_name_prefix_and_labels_from_the_server(
+    env: TestEnv,
+) -> Result<()> {
+    let (server, _controller) = tokio::try_join!(
+        Server::start(&env),
+        env.start_in_cluster_network(Sandbox, &[])
+    )?;
     let mut labelled = request(None);
     labelled["extensions"] = json!({"kubernetes.podNamePrefix": "team"});
     labelled["metadata"] = json!({"changed": "1", "removed": "1"});
@@ -261,7 +290,7 @@ async fn names_and_labels_the_pods_that_are_made_again(lab: Lab) -> Result<()> {
         .await?
         .text("/id")
         .to_owned();
-    let old = lab.of(POD).get(&format!("team-{id}-0")).await?;
+    let old = env.api(POD).get(&format!("team-{id}-0")).await?;
     assert_eq!(old.label("removed"), "1");
 
     server
@@ -270,16 +299,16 @@ async fn names_and_labels_the_pods_that_are_made_again(lab: Lab) -> Result<()> {
             json!({"changed": "2", "removed": null}),
         )
         .await?;
-    lab.of(POD).delete(old.name()).await?;
-    let new = lab
-        .of(POD)
-        .until(old.name(), "is made again", |pod| pod.uid() != old.uid())
+    env.api(POD).delete(old.name()).await?;
+    let new = env
+        .api(POD)
+        .until(old.name(), "is recreated", |pod| pod.uid() != old.uid())
         .await?;
     assert_eq!([new.label("changed"), new.label("removed")], ["2", ""]);
     Ok(())
 }
 
-async fn renew_and_delete(lab: &Lab, server: &Server, id: &str, pod: &str) -> Result<()> {
+async fn renew_and_delete(env: &TestEnv, server: &Server, id: &str, pod: &str) -> Result<()> {
     let later =
         Timestamp::from_second(Timestamp::now().as_second())? + SignedDuration::from_hours(1);
     server
@@ -288,15 +317,15 @@ async fn renew_and_delete(lab: &Lab, server: &Server, id: &str, pod: &str) -> Re
             json!({"expiresAt": later.to_string()}),
         )
         .await?;
-    let renewed = lab.of(SANDBOX).until_is(id, "AllReady").await?;
+    let renewed = env.api(SANDBOX).until_is(id, "AllReady").await?;
     assert_eq!(
         renewed.text("/spec/expireTime").parse::<Timestamp>()?,
         later
     );
     server
-        .call(&format!("DELETE /v1/sandboxes/{id}"), NOTHING)
+        .call(&format!("DELETE /v1/sandboxes/{id}"), NO_BODY)
         .await?;
-    lab.of(SANDBOX).until_gone(id).await?;
-    lab.of(POD).until_gone(pod).await?;
+    env.api(SANDBOX).until_gone(id).await?;
+    env.api(POD).until_gone(pod).await?;
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Tests of a watch whose connection stays open but delivers nothing.
 
 use anyhow::Result;
-use drover_e2e::{Binary, Json, Lab, cases, faults::Proxy, fixtures::*, kinds::*, poll};
+use drover_e2e::{Binary, Json, TestEnv, cases, faults::Proxy, fixtures::*, kinds::*, poll};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -9,12 +9,13 @@ cases! {
     Local: [a_silent_watch_is_logged_and_resumed_within_45_seconds],
 }
 
-async fn a_silent_watch_is_logged_and_resumed_within_45_seconds(lab: Lab) -> Result<()> {
-    let proxy = Proxy::start(&lab).await?;
+async fn a_silent_watch_is_logged_and_resumed_within_45_seconds(env: TestEnv) -> Result<()> {
+    let proxy = Proxy::start(&env).await?;
     let controller = proxy.spawn(Binary::Sandbox, &[])?.ready().await?;
-    let sandboxes = lab.of(SANDBOX);
+    let sandboxes = env.api(SANDBOX);
 
-    // The deletion of this sandbox marks the deadline on the controller's own clock.
+    // The controller deletes this BatchSandbox at its `expireTime`, and that request marks the
+    // deadline on the controller's own clock.
     let mut expiring = sandbox(0);
     expiring["spec"]["expireTime"] =
         json!((Timestamp::now() + SignedDuration::from_secs(45)).to_string());

@@ -1,12 +1,15 @@
 //! Tests that status updates are debounced on the original projects' CRDs, which prune some of the
 //! status fields that Drover writes.
+//!
+//! The original projects are OpenSandbox, Radix, KusionStack and MatrixOne, whose APIs Drover's
+//! controllers serve.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use drover_cluster::images::NEW;
 use drover_e2e::{
-    Binary, Json, Lab, audit, cases, collasets, fixtures::*, kinds::*, manifests, poll,
+    Binary, Json, TestEnv, audit, cases, collasets, fixtures::*, kinds::*, manifests, poll,
 };
 use serde_json::{Value, json};
 
@@ -17,14 +20,15 @@ cases! {
 }
 
 const PODS: usize = 40;
-const GATE: &str = "example.com/started";
+const READINESS_GATE: &str = "example.com/started";
 const DEBOUNCE_MILLIS: u128 = 250;
 /// A change of the phase or of a condition's status is not debounced, and each object has a few.
 const IMMEDIATE_UPDATES: usize = 5;
 
-async fn changes_of_a_count_are_debounced_on_the_original_crds(lab: Lab) -> Result<()> {
+async fn changes_of_a_count_are_debounced_on_the_original_crds(env: TestEnv) -> Result<()> {
     let gated = |mut object: Value| {
-        object["spec"]["template"]["spec"]["readinessGates"] = json!([{"conditionType": GATE}]);
+        object["spec"]["template"]["spec"]["readinessGates"] =
+            json!([{"conditionType": READINESS_GATE}]);
         object
     };
     let mut report = Vec::new();
@@ -38,7 +42,7 @@ async fn changes_of_a_count_are_debounced_on_the_original_crds(lab: Lab) -> Resu
         (
             Binary::CollaSet,
             COLLASET,
-            gated(collaset(PODS, collasets::on(NEW))),
+            gated(collaset(PODS, collasets::idle_containers(NEW))),
             "/status/readyReplicas",
         ),
         (
@@ -49,38 +53,38 @@ async fn changes_of_a_count_are_debounced_on_the_original_crds(lab: Lab) -> Resu
         ),
     ] {
         manifests::install_crds(
-            &lab.cluster.client(),
-            &upstream(binary.topic()).join("crds"),
+            &env.cluster.client(),
+            &upstream(binary.short_name()).join("crds"),
         )
         .await?;
-        let lab = Lab::create(lab.cluster.clone(), lab.binaries.clone()).await?;
-        let controller = lab.start(binary).await?;
-        lab.of(kind).create("x", object).await?;
+        let env = TestEnv::create(env.cluster.clone(), env.binaries.clone()).await?;
+        let controller = env.start(binary).await?;
+        env.api(kind).create("x", object).await?;
         if kind == CLAIM_SET {
             for number in 0..PODS {
                 let mut pod = idle_pool_pod();
-                pod["spec"]["readinessGates"] = json!([{"conditionType": GATE}]);
-                lab.of(POD).create(&format!("p{number}"), pod).await?;
+                pod["spec"]["readinessGates"] = json!([{"conditionType": READINESS_GATE}]);
+                env.api(POD).create(&format!("p{number}"), pod).await?;
             }
         }
         let all_run = |all: &[Value]| {
             all.len() == PODS && all.iter().all(|pod| pod.text("/status/phase") == "Running")
         };
-        let pods = lab.of(POD).until_all("all run", all_run).await?;
+        let pods = env.api(POD).until_all("all are Running", all_run).await?;
         controller.until_idle_after_reconciles(1.0).await?;
         let status_updates = || {
             let start = format!("patch {}/status x 200", kind.plural);
-            let writes = audit::writes(&lab.cluster, binary, &lab.namespace)?;
+            let writes = audit::writes(&env.cluster, binary, &env.namespace)?;
             anyhow::Ok(writes.iter().filter(|write| **write == start).count())
         };
 
         let start = Instant::now();
         let before = status_updates()?;
         for pod in &pods {
-            open_gate(&lab, pod.name()).await?;
+            open_gate(&env, pod.name()).await?;
             controller.until_idle_after_reconciles(1.0).await?;
         }
-        lab.of(kind)
+        env.api(kind)
             .until("x", "counts all pods", |object| object.at(ready) == PODS)
             .await?;
         let updates = status_updates()? - before;
@@ -103,13 +107,13 @@ async fn changes_of_a_count_are_debounced_on_the_original_crds(lab: Lab) -> Resu
 }
 
 /// Sets the condition of a pod's readiness gate, and waits until the pod is ready.
-async fn open_gate(lab: &Lab, name: &str) -> Result<()> {
-    let pods = lab.of(POD);
+async fn open_gate(env: &TestEnv, name: &str) -> Result<()> {
+    let pods = env.api(POD);
     poll("the pod to be ready", || async {
         let pod = pods.get(name).await?;
-        if pod.condition(GATE).is_null() {
+        if pod.condition(READINESS_GATE).is_null() {
             let mut conditions = pod.list("/status/conditions").to_vec();
-            conditions.push(json!({"type": GATE, "status": "True"}));
+            conditions.push(json!({"type": READINESS_GATE, "status": "True"}));
             let metadata = json!({"resourceVersion": pod.at("/metadata/resourceVersion")});
             let patch = json!({"metadata": metadata, "status": {"conditions": conditions}});
             // After a conflict, the next attempt reads the pod again.

@@ -1,4 +1,5 @@
-//! Tests of the core's status writer against a real API server. No controller runs here.
+//! Tests of [`StatusWriter`] against a real API server. No controller runs here, and any kind with
+//! a status would do in place of BatchSandbox.
 
 use anyhow::Result;
 use drover_api::sandbox::{BatchSandbox, BatchSandboxStatus, SandboxPhase};
@@ -6,13 +7,13 @@ use drover_core::{
     conditions::{Cause, Editor},
     status::{Error, StatusWriter},
 };
-use drover_e2e::{Json, Lab, cases, fixtures::sandbox, kinds::SANDBOX};
+use drover_e2e::{Json, TestEnv, cases, fixtures::sandbox, kinds::SANDBOX};
 use kube::Api;
 use serde_json::json;
 
 cases! {
     Namespace: [
-        a_write_that_meets_a_conflict_is_not_lost_and_loses_no_other,
+        a_write_is_retried_after_a_conflict_and_keeps_the_other_writers_fields,
         concurrent_writers_lose_nothing,
         an_unchanged_status_is_not_written,
         every_optional_field_can_be_cleared,
@@ -20,9 +21,9 @@ cases! {
     ],
 }
 
-async fn created(lab: &Lab) -> Result<(Api<BatchSandbox>, BatchSandbox)> {
-    lab.of(SANDBOX).create("s", sandbox(0)).await?;
-    let api = Api::namespaced(lab.cluster.client(), &lab.namespace);
+async fn create_sandbox(env: &TestEnv) -> Result<(Api<BatchSandbox>, BatchSandbox)> {
+    env.api(SANDBOX).create("s", sandbox(0)).await?;
+    let api = Api::namespaced(env.cluster.client(), &env.namespace);
     let object = api.get("s").await?;
     Ok((api, object))
 }
@@ -35,9 +36,11 @@ fn one_more_ready(sandbox: &BatchSandbox) -> Option<BatchSandboxStatus> {
     })
 }
 
-async fn a_write_that_meets_a_conflict_is_not_lost_and_loses_no_other(lab: Lab) -> Result<()> {
-    let (api, stale) = created(&lab).await?;
-    lab.of(SANDBOX)
+async fn a_write_is_retried_after_a_conflict_and_keeps_the_other_writers_fields(
+    env: TestEnv,
+) -> Result<()> {
+    let (api, stale) = create_sandbox(&env).await?;
+    env.api(SANDBOX)
         .patch_subresource(
             "s",
             "status",
@@ -50,7 +53,7 @@ async fn a_write_that_meets_a_conflict_is_not_lost_and_loses_no_other(lab: Lab) 
         |sandbox: &BatchSandbox| one_more_ready(sandbox).inspect(|status| seen.push(status.ready));
     let stored = StatusWriter::default().update(&api, &stale, edit).await?;
     assert_eq!(seen, [1, 11], "the edit is applied again, to a fresh read");
-    let live = lab.of(SANDBOX).get("s").await?;
+    let live = env.api(SANDBOX).get("s").await?;
     assert_eq!(
         [live.at("/status/ready"), live.at("/status/allocated")],
         [11, 7]
@@ -62,19 +65,19 @@ async fn a_write_that_meets_a_conflict_is_not_lost_and_loses_no_other(lab: Lab) 
     Ok(())
 }
 
-async fn concurrent_writers_lose_nothing(lab: Lab) -> Result<()> {
-    let ((api, stale), writer) = (created(&lab).await?, StatusWriter::default());
+async fn concurrent_writers_lose_nothing(env: TestEnv) -> Result<()> {
+    let ((api, stale), writer) = (create_sandbox(&env).await?, StatusWriter::default());
     // One writer succeeds in each round, so four writers finish within the five attempts.
     futures::future::try_join_all((0..4).map(|_| writer.update(&api, &stale, one_more_ready)))
         .await?;
-    assert_eq!(lab.of(SANDBOX).get("s").await?.at("/status/ready"), 4);
+    assert_eq!(env.api(SANDBOX).get("s").await?.at("/status/ready"), 4);
     Ok(())
 }
 
-async fn an_unchanged_status_is_not_written(lab: Lab) -> Result<()> {
-    let (api, object) = created(&lab).await?;
-    // Any request would fail now.
-    lab.of(SANDBOX).delete("s").await?;
+async fn an_unchanged_status_is_not_written(env: TestEnv) -> Result<()> {
+    let (api, object) = create_sandbox(&env).await?;
+    // Any request would fail after this deletion.
+    env.api(SANDBOX).delete("s").await?;
     assert!(
         !StatusWriter::default()
             .update(&api, &object, |sandbox| sandbox.status.clone())
@@ -84,8 +87,8 @@ async fn an_unchanged_status_is_not_written(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn every_optional_field_can_be_cleared(lab: Lab) -> Result<()> {
-    let ((api, object), writer) = (created(&lab).await?, StatusWriter::default());
+async fn every_optional_field_can_be_cleared(env: TestEnv) -> Result<()> {
+    let ((api, object), writer) = (create_sandbox(&env).await?, StatusWriter::default());
     let mut full = BatchSandboxStatus {
         observed_generation: Some(1),
         pause_observed_generation: Some(1),
@@ -106,24 +109,24 @@ async fn every_optional_field_can_be_cleared(lab: Lab) -> Result<()> {
         .update(&api, &filled, |_| Some(BatchSandboxStatus::default()))
         .await?;
     assert_eq!(
-        lab.of(SANDBOX).get("s").await?["status"],
+        env.api(SANDBOX).get("s").await?["status"],
         json!(BatchSandboxStatus::default())
     );
     Ok(())
 }
 
-async fn a_recreated_object_does_not_get_the_status_of_the_deleted_one(lab: Lab) -> Result<()> {
-    let ((api, deleted), writer) = (created(&lab).await?, StatusWriter::default());
-    lab.of(SANDBOX).delete("s").await?;
+async fn a_recreated_object_does_not_get_the_status_of_the_deleted_one(env: TestEnv) -> Result<()> {
+    let ((api, deleted), writer) = (create_sandbox(&env).await?, StatusWriter::default());
+    env.api(SANDBOX).delete("s").await?;
     assert!(matches!(
         writer.update(&api, &deleted, one_more_ready).await,
         Err(Error::Gone)
     ));
-    created(&lab).await?;
+    create_sandbox(&env).await?;
     assert!(matches!(
         writer.update(&api, &deleted, one_more_ready).await,
         Err(Error::Gone)
     ));
-    assert_eq!(lab.of(SANDBOX).get("s").await?.at("/status/ready"), 0);
+    assert_eq!(env.api(SANDBOX).get("s").await?.at("/status/ready"), 0);
     Ok(())
 }

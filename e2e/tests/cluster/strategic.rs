@@ -1,4 +1,5 @@
-//! Compares the local strategic merge patch with kubectl and with the API server's OpenAPI.
+//! Compares Drover's implementation of the strategic merge patch with kubectl's, and its table of
+//! merge keys with the API server's OpenAPI.
 
 /// The table is private to its crate, and its `$retainKeys` entries cannot be observed from
 /// outside.
@@ -12,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use drover_e2e::{Lab, cases};
+use drover_e2e::{TestEnv, cases};
 use drover_runtime::strategic::{Schema, apply};
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
@@ -20,7 +21,11 @@ use table::{Fields, Strategy};
 use tokio::process::Command;
 
 cases! {
-    Local: [the_table_is_the_api_servers, generated_patches_agree_with_kubectl, odd_patches_agree_with_kubectl],
+    Local: [
+        the_merge_keys_match_the_api_servers_openapi,
+        generated_patches_agree_with_kubectl,
+        unusual_patches_agree_with_kubectl,
+    ],
 }
 
 /// The variable that asks for more patches than `SEEDS`.
@@ -28,7 +33,7 @@ const MORE_SEEDS: &str = "DROVER_E2E_PATCH_SEEDS";
 const SEEDS: u64 = 32;
 const PODS_PER_PATCH: usize = 10;
 
-async fn the_table_is_the_api_servers(lab: Lab) -> Result<()> {
+async fn the_merge_keys_match_the_api_servers_openapi(env: TestEnv) -> Result<()> {
     fn collect(fields: Fields, path: &str, lists: &mut BTreeSet<String>) {
         for (name, strategy) in fields {
             let path = format!("{path}.{name}");
@@ -46,8 +51,8 @@ async fn the_table_is_the_api_servers(lab: Lab) -> Result<()> {
     }
     let mut ours = BTreeSet::new();
     collect(table::POD, "", &mut ours);
-    let theirs = pod_shape(&lab).await?.rules();
-    let differences: Vec<_> = ours.symmetric_difference(&theirs).collect();
+    let reference = pod_shape(&env).await?.rules();
+    let differences: Vec<_> = ours.symmetric_difference(&reference).collect();
     ensure!(
         differences.is_empty(),
         "only the table or only the OpenAPI has {differences:#?}"
@@ -55,25 +60,25 @@ async fn the_table_is_the_api_servers(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn generated_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
-    let shape = pod_shape(&lab).await?;
+async fn generated_patches_agree_with_kubectl(env: TestEnv) -> Result<()> {
+    let shape = pod_shape(&env).await?;
     let seeds = env::var(MORE_SEEDS).map_or(Ok(SEEDS), |seeds| seeds.parse())?;
-    let (mut met, mut refused) = (BTreeSet::new(), 0);
+    let (mut covered, mut refused) = (BTreeSet::new(), 0);
     for seed in 0..seeds {
         let mut generator = Generator {
             rng: Rng::with_seed(seed),
-            may_err: seed % 4 == 3,
+            may_be_invalid: seed % 4 == 3,
         };
         let patch = generator.patch(&shape);
         let pods: Vec<_> = (0..PODS_PER_PATCH)
             .map(|_| generator.original(&shape))
             .collect();
-        let accepted = compare(&lab, &pods, &patch)
+        let accepted = compare(&env, &pods, &patch)
             .await
             .with_context(|| format!("seed {seed}"))?;
         refused += pods.len() - accepted.len();
         for index in accepted {
-            shape.meet(&pods[index], &patch, &mut met);
+            shape.record_coverage(&pods[index], &patch, &mut covered);
         }
     }
     // Agreement with kubectl means little unless the patches reached each list and directive.
@@ -86,8 +91,8 @@ async fn generated_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
     ];
     let mut missed = shape.rules();
     missed.extend(directives.map(String::from));
-    missed.retain(|rule| !met.contains(rule));
-    ensure!(missed.is_empty(), "no accepted patch met {missed:#?}");
+    missed.retain(|rule| !covered.contains(rule));
+    ensure!(missed.is_empty(), "no accepted patch covered {missed:#?}");
     let total = usize::try_from(seeds)? * PODS_PER_PATCH;
     ensure!(
         (1..total / 3).contains(&refused),
@@ -96,7 +101,7 @@ async fn generated_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
     Ok(())
 }
 
-async fn odd_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
+async fn unusual_patches_agree_with_kubectl(env: TestEnv) -> Result<()> {
     let list = |names: &str| {
         names
             .chars()
@@ -143,7 +148,7 @@ async fn odd_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
         pods.push(json!({"spec": {"containers": [container]}}));
         containers.push(patch);
     }
-    let applied = compare(&lab, &pods, &json!({"spec": {"containers": containers}})).await?;
+    let applied = compare(&env, &pods, &json!({"spec": {"containers": containers}})).await?;
     ensure!(
         applied.iter().copied().eq(0..accepted.len()),
         "kubectl accepted {applied:?}"
@@ -153,7 +158,7 @@ async fn odd_patches_agree_with_kubectl(lab: Lab) -> Result<()> {
 
 /// Fails unless `apply` and kubectl treat each pod alike. Returns the indices of the pods that both
 /// patched.
-async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>> {
+async fn compare(env: &TestEnv, pods: &[Value], patch: &Value) -> Result<Vec<usize>> {
     let mut pods = pods.to_vec();
     for (index, pod) in pods.iter_mut().enumerate() {
         // kubectl skips a pod that it cannot patch, and a patch may take away a name.
@@ -168,7 +173,7 @@ async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>>
     )?;
     fs::write(directory.path().join("patch.json"), patch.to_string())?;
     let output = Command::new(
-        lab.cluster
+        env.cluster
             .kubectl()
             .context("the cluster has no kubectl")?,
     )
@@ -184,20 +189,20 @@ async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>>
     .env("KUBECONFIG", directory.path().join("none"))
     .output()
     .await?;
-    let complaints = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(
         matches!(output.status.code(), Some(0 | 1)),
-        "kubectl crashed: {complaints}"
+        "kubectl crashed: {stderr}"
     );
-    let mut theirs = BTreeMap::new();
+    let mut reference = BTreeMap::new();
     for pod in serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>() {
         let pod = pod?;
-        theirs.insert(serde_json::from_value::<usize>(pod["index"].clone())?, pod);
+        reference.insert(serde_json::from_value::<usize>(pod["index"].clone())?, pod);
     }
     for (index, pod) in pods.iter().enumerate() {
-        let difference = match (apply(pod, patch, Schema::POD), theirs.get(&index)) {
-            (Ok(ours), Some(theirs)) => first_difference(&ours, theirs),
-            (Ok(_), None) => Some(format!("only kubectl refuses: {complaints}")),
+        let difference = match (apply(pod, patch, Schema::POD), reference.get(&index)) {
+            (Ok(ours), Some(reference)) => first_difference(&ours, reference),
+            (Ok(_), None) => Some(format!("only kubectl refuses: {stderr}")),
             (Err(error), Some(_)) => Some(format!("only we refuse: {error}")),
             (Err(_), None) => None,
         };
@@ -207,12 +212,12 @@ async fn compare(lab: &Lab, pods: &[Value], patch: &Value) -> Result<Vec<usize>>
             difference.unwrap_or_default()
         );
     }
-    Ok(theirs.into_keys().collect())
+    Ok(reference.into_keys().collect())
 }
 
-fn first_difference(ours: &Value, theirs: &Value) -> Option<String> {
-    match (ours, theirs) {
-        _ if ours == theirs => None,
+fn first_difference(ours: &Value, reference: &Value) -> Option<String> {
+    match (ours, reference) {
+        _ if ours == reference => None,
         (Value::Object(a), Value::Object(b)) if a.keys().eq(b.keys()) => a
             .iter()
             .find_map(|(name, a)| Some(format!(".{name}{}", first_difference(a, &b[name])?))),
@@ -224,7 +229,7 @@ fn first_difference(ours: &Value, theirs: &Value) -> Option<String> {
                 ))
             })
         }
-        _ => Some(format!(" is {ours}, but kubectl gives {theirs}")),
+        _ => Some(format!(" is {ours}, but kubectl gives {reference}")),
     }
 }
 
@@ -241,7 +246,7 @@ struct Shape {
 }
 
 /// Fields that are generated though no list in them merges.
-const PLAIN: &[&str] = &[
+const UNMERGED_FIELDS: &[&str] = &[
     "args",
     "labels",
     "nodeSelector",
@@ -251,9 +256,9 @@ const PLAIN: &[&str] = &[
     "resources",
 ];
 
-async fn pod_shape(lab: &Lab) -> Result<Shape> {
+async fn pod_shape(env: &TestEnv) -> Result<Shape> {
     let request = http::Request::get("/openapi/v3/api/v1").body(Vec::new())?;
-    let mut openapi: Value = lab.cluster.client().request(request).await?;
+    let mut openapi: Value = env.cluster.client().request(request).await?;
     let schemas = &mut openapi["components"]["schemas"];
     schemas["io.k8s.api.core.v1.Pod"]["properties"]["status"] = Value::Null;
     let mut shape = Shape::read(schemas, &schemas["io.k8s.api.core.v1.Pod"], "");
@@ -283,7 +288,7 @@ impl Shape {
         let mut fields = BTreeMap::new();
         for (name, property) in item["properties"].as_object().into_iter().flatten() {
             let field = Self::read(schemas, property, &format!("{path}.{name}"));
-            if !field.rules().is_empty() || PLAIN.contains(&&**name) {
+            if !field.rules().is_empty() || UNMERGED_FIELDS.contains(&&**name) {
                 fields.insert(name.clone(), field);
             }
         }
@@ -307,22 +312,22 @@ impl Shape {
             .collect()
     }
 
-    /// Records the rules and directives that have something to work on when `patch` meets `original`.
-    fn meet(&self, original: &Value, patch: &Value, met: &mut BTreeSet<String>) {
+    /// Records the rules and directives that take effect when `patch` is applied to `original`.
+    fn record_coverage(&self, original: &Value, patch: &Value, covered: &mut BTreeSet<String>) {
         match (original, patch) {
             (Value::Object(original), Value::Object(patch)) => {
                 if let Some(directive) = patch.get("$patch") {
-                    return met.extend(directive.as_str().map(String::from));
+                    return covered.extend(directive.as_str().map(String::from));
                 }
                 let directives = patch.keys().filter(|name| name.starts_with('$'));
-                met.extend(
+                covered.extend(
                     directives
                         .filter_map(|name| name.split('/').next())
                         .map(String::from),
                 );
                 for (name, field) in &self.fields {
                     if let (Some(original), Some(patch)) = (original.get(name), patch.get(name)) {
-                        field.meet(original, patch, met);
+                        field.record_coverage(original, patch, covered);
                     }
                 }
             }
@@ -332,8 +337,8 @@ impl Shape {
                 let id = |item: &Value| self.key.as_ref().map_or(item, |key| &item[key]).clone();
                 for change in changes {
                     if let Some(item) = items.iter().find(|item| id(item) == id(change)) {
-                        met.extend(self.rule.clone());
-                        self.meet(item, change, met);
+                        covered.extend(self.rule.clone());
+                        self.record_coverage(item, change, covered);
                     }
                 }
             }
@@ -346,7 +351,7 @@ struct Generator {
     rng: Rng,
     /// Whether the patch may have errors. One error hides every other effect, so most patches have
     /// none.
-    may_err: bool,
+    may_be_invalid: bool,
 }
 
 impl Generator {
@@ -354,8 +359,8 @@ impl Generator {
         self.rng.u8(..chances) == 0
     }
 
-    fn errs(&mut self) -> bool {
-        self.may_err && self.one_in(40)
+    fn should_be_invalid(&mut self) -> bool {
+        self.may_be_invalid && self.one_in(40)
     }
 
     /// Picks from a few merge key values, so that the original and the patch often share one.
@@ -387,7 +392,7 @@ impl Generator {
             ids.extend(self.rng.choice(&ids).cloned());
         }
         let item = |id| match &shape.key {
-            Some(key) => with(self.original_item(shape), key, id),
+            Some(key) => with_field(self.original_item(shape), key, id),
             None if shape.fields.is_empty() => id,
             None => self.original_item(shape),
         };
@@ -415,7 +420,7 @@ impl Generator {
                 _ => {
                     let mut value = self.patch_item(field, None);
                     if self.one_in(14) {
-                        let directive = if self.errs() {
+                        let directive = if self.should_be_invalid() {
                             "merge"
                         } else {
                             ["delete", "replace"][self.rng.usize(..2)]
@@ -436,7 +441,7 @@ impl Generator {
                 if patch[*name].is_null() {
                     self.rng.bool()
                 } else {
-                    !self.errs()
+                    !self.should_be_invalid()
                 }
             };
             let names = shape
@@ -452,15 +457,20 @@ impl Generator {
 
     fn patch_list(&mut self, shape: &Shape, name: &str, patch: &mut Map<String, Value>) {
         let mut order = self.ids(shape);
-        let ids: Vec<_> = order.iter().filter(|_| !self.one_in(3)).cloned().collect();
+        let mut ids = Vec::new();
+        for id in &order {
+            if !self.one_in(3) {
+                ids.push(id.clone());
+            }
+        }
         let mut items = ids.clone();
         if let Some(key) = &shape.key {
             items = ids
                 .iter()
-                .map(|id| with(self.patch_item(shape, Some(key)), key, id.clone()))
+                .map(|id| with_field(self.patch_item(shape, Some(key)), key, id.clone()))
                 .collect();
             if shape.fields.len() == 1 && !ids.is_empty() && self.one_in(5) {
-                items.push(with(self.patch(shape), key, ids[0].clone()));
+                items.push(with_field(self.patch(shape), key, ids[0].clone()));
                 order.push(ids[0].clone());
             }
             for id in self
@@ -476,7 +486,7 @@ impl Generator {
             if self.one_in(12) {
                 items.insert(0, json!({"$patch": "replace"}));
             }
-            if self.errs() {
+            if self.should_be_invalid() {
                 items.push(json!({"note": "keyless"}));
             }
             order = order.into_iter().map(|id| json!({key: id})).collect();
@@ -491,7 +501,7 @@ impl Generator {
             );
         }
         if !order.is_empty() && self.one_in(3) {
-            if self.errs() {
+            if self.should_be_invalid() {
                 order.reverse();
             }
             patch.insert(format!("$setElementOrder/{name}"), order.into());
@@ -503,7 +513,7 @@ impl Generator {
     }
 }
 
-fn with(mut object: Value, key: &str, value: Value) -> Value {
+fn with_field(mut object: Value, key: &str, value: Value) -> Value {
     object[key] = value;
     object
 }

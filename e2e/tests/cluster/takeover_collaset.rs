@@ -1,15 +1,19 @@
 //! Tests of taking CollaSets over from KusionStack's controller, and of leaving them so that the
 //! controller can take them back.
+//!
+//! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
+//! Labels on a pod record the steps of its update. A decoration (PodDecoration) adds sidecars and
+//! other fields to the pods that it selects.
 
 use anyhow::Result;
 use drover_cluster::images::{NEW, OLD};
-use drover_e2e::{Binary::CollaSet, Json, Lab, cases, collasets::*, fixtures::*, kinds::*};
+use drover_e2e::{Binary::CollaSet, Json, TestEnv, cases, collasets::*, fixtures::*, kinds::*};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 cases! {
     Namespace: [
-        a_rollout_left_at_three_steps_ends_with_one_restart_each,
+        a_rollout_with_pods_at_three_different_steps_restarts_each_pod_once,
         a_set_gets_the_revision_name_that_kusionstack_gives_it,
         a_decoration_is_stored_and_named_as_kusionstack_reads_it,
     ],
@@ -19,101 +23,110 @@ fn selector() -> Value {
     json!({"matchLabels": {"app": "s"}})
 }
 
-/// The patch that leaves a pod in an update, with the labels of `steps`.
-fn in_update(steps: &[&str]) -> Value {
-    let stamp = json!(Timestamp::now().as_nanosecond().to_string());
-    let mut labels =
-        json!({step("operating", "collaset"): stamp, step("operation-type", "collaset"): "update"});
+/// Returns the patch that leaves a pod in an update, with the labels of `steps`.
+fn mid_update_patch(steps: &[&str]) -> Value {
+    let timestamp = json!(Timestamp::now().as_nanosecond().to_string());
+    let mut labels = json!({lifecycle_label("operating", "collaset"): timestamp, lifecycle_label("operation-type", "collaset"): "update"});
     steps
         .iter()
-        .for_each(|name| labels[step(name, "collaset")] = stamp.clone());
+        .for_each(|name| labels[lifecycle_label(name, "collaset")] = timestamp.clone());
     if steps.contains(&"pre-checked") {
-        labels[step("operation-permission", "update")] = stamp;
-        labels[AVAILABLE] = Value::Null;
+        labels[lifecycle_label("operation-permission", "update")] = timestamp;
+        labels[IN_SERVICE_LABEL] = Value::Null;
     }
     json!({"metadata": {"labels": labels}})
 }
 
-async fn a_rollout_left_at_three_steps_ends_with_one_restart_each(lab: Lab) -> Result<()> {
-    let template = json!({"containers": [container("side", OLD, IDLE)]});
-    let decoration = lab
-        .of(DECORATION)
+async fn a_rollout_with_pods_at_three_different_steps_restarts_each_pod_once(
+    env: TestEnv,
+) -> Result<()> {
+    let template = json!({"containers": [container("side", OLD, IDLE_SCRIPT)]});
+    let decoration = env
+        .api(DECORATION)
         .create(
             "d",
             spec(json!({"selector": selector(), "template": template})),
         )
         .await?;
-    let (mut controller, before) = settled(&lab, collaset(3, on(OLD))).await?;
+    let (mut controller, before) = start_with_set(&env, collaset(3, idle_containers(OLD))).await?;
     let partition = |held: u32| json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": "100%", "byPartition": {"partition": held}}}});
-    edit(&lab, partition(3)).await?;
-    set_containers(&lab, on(NEW)).await?;
+    patch_spec(&env, partition(3)).await?;
+    set_containers(&env, idle_containers(NEW)).await?;
     let is_stored =
         |set: &Value| set["status"]["updatedRevision"] != set["status"]["currentRevision"];
-    let set = lab
-        .of(COLLASET)
+    let set = env
+        .api(COLLASET)
         .until("s", "has a second revision", is_stored)
         .await?;
     controller.stop().await?;
-    edit(&lab, partition(0)).await?;
+    patch_spec(&env, partition(0)).await?;
 
     // One pod has its new image, and only KusionStack's record of the update, which compares image
     // IDs.
-    let mut written = in_update(&["pre-checked", "operate"]);
-    let last = json!({"latestImage": NEW, "lastImageID": status_of(&before[0], "c")["imageID"]});
+    let mut written = mid_update_patch(&["pre-checked", "operate"]);
+    let last =
+        json!({"latestImage": NEW, "lastImageID": container_status(&before[0], "c")["imageID"]});
     let record = json!({"containerStates": {"c": last, "side": {"latestImage": OLD}}});
-    written["metadata"]["annotations"] = json!({LAST_STATUS: record.to_string()});
+    written["metadata"]["annotations"] = json!({UPDATE_ANNOTATION: record.to_string()});
     written["metadata"]["labels"]["controller-revision-hash"] =
         set["status"]["updatedRevision"].clone();
     written["spec"] = json!({"containers": before[0]["spec"]["containers"]});
     written["spec"]["containers"][1]["image"] = json!(NEW);
     // One pod waits for a load balancer, and one for a PodTransitionRule whose result has no
     // timestamp.
-    let mut draining = in_update(&["pre-checked", "preparing"]);
-    draining["metadata"]["finalizers"] = json!([HOLD]);
+    let mut draining = mid_update_patch(&["pre-checked", "preparing"]);
+    draining["metadata"]["finalizers"] = json!([TRAFFIC_FINALIZER]);
     let rules = json!([{"name": "one", "availablePolicy": {"maxUnavailableValue": 1}}]);
-    lab.of(RULE)
+    env.api(TRANSITION_RULE)
         .create("r", spec(json!({"selector": selector(), "rules": rules})))
         .await?;
-    let verdict = json!({"name": before[2].name(), "stage": "PreCheck", "passed": false});
-    lab.of(RULE)
-        .patch_subresource("r", "status", json!({"status": {"details": [verdict]}}))
+    let rule_result = json!({"name": before[2].name(), "stage": "PreCheck", "passed": false});
+    env.api(TRANSITION_RULE)
+        .patch_subresource("r", "status", json!({"status": {"details": [rule_result]}}))
         .await?;
     let owner = json!({"apiVersion": DECORATION.api_version, "kind": DECORATION.name, "name": "d", "uid": decoration.uid()});
     for (pod, mut patch) in before
         .iter()
-        .zip([written, draining, in_update(&["pre-check"])])
+        .zip([written, draining, mid_update_patch(&["pre-check"])])
     {
         patch["metadata"]["ownerReferences"] =
             json!([pod.at("/metadata/ownerReferences/0"), owner]);
-        lab.of(POD).patch(pod.name(), patch).await?;
+        env.api(POD).patch(pod.name(), patch).await?;
     }
 
-    let _controller = lab.start(CollaSet).await?;
-    lab.of(POD)
-        .until(before[0].name(), "is back in service", is_clean)
+    let _controller = env.start(CollaSet).await?;
+    env.api(POD)
+        .until(before[0].name(), "is back in service", is_fully_in_service)
         .await?;
-    let held = live_pods(&lab).await?;
-    assert_eq!(each(&held, "/spec/containers/1/image"), [NEW, OLD, OLD]);
-    assert_eq!(held[2].label(&step("pre-checked", "collaset")), "");
+    let held = live_pods(&env).await?;
+    assert_eq!(
+        values_at(&held, "/spec/containers/1/image"),
+        [NEW, OLD, OLD]
+    );
+    assert_eq!(
+        held[2].label(&lifecycle_label("pre-checked", "collaset")),
+        ""
+    );
 
-    lab.of(POD)
+    env.api(POD)
         .patch(before[1].name(), json!({"metadata": {"finalizers": null}}))
         .await?;
-    let after = rolled_out(&lab).await?;
+    let after = until_rolled_out(&env).await?;
     for pointer in ["/metadata/uid", "/metadata/ownerReferences"] {
-        assert_eq!(each(&after, pointer), each(&before, pointer));
+        assert_eq!(values_at(&after, pointer), values_at(&before, pointer));
     }
     for pod in &after {
         assert_eq!(
-            ["c", "side"].map(|name| &status_of(pod, name)["restartCount"]),
+            ["c", "side"].map(|name| &container_status(pod, name)["restartCount"]),
             [1, 0]
         );
     }
     Ok(())
 }
 
-/// KusionStack's controller would take another name for a new revision, and would update every pod.
-async fn a_set_gets_the_revision_name_that_kusionstack_gives_it(lab: Lab) -> Result<()> {
+/// KusionStack's controller would mistake any other name for a new revision, and would update every
+/// pod.
+async fn a_set_gets_the_revision_name_that_kusionstack_gives_it(env: TestEnv) -> Result<()> {
     let probe =
         json!({"port": 80, "path": "", "host": "", "scheme": "", "httpHeaders": [{"name": "A"}]});
     let container = json!({
@@ -130,15 +143,15 @@ async fn a_set_gets_the_revision_name_that_kusionstack_gives_it(lab: Lab) -> Res
         "tolerations": [{"key": "", "operator": "Exists"}],
     });
     let template = json!({"metadata": {"labels": {"app": "s"}, "annotations": {"note": "a<b&c"}}, "spec": pod});
-    let _controller = lab.start(CollaSet).await?;
-    lab.of(COLLASET)
+    let _controller = env.start(CollaSet).await?;
+    env.api(COLLASET)
         .create(
             "s",
             spec(json!({"replicas": 0, "selector": selector(), "template": template})),
         )
         .await?;
     assert_eq!(
-        lab.of(COLLASET).until_is("s", "Ready").await?["status"]["updatedRevision"],
+        env.api(COLLASET).until_is("s", "Ready").await?["status"]["updatedRevision"],
         "s-dbcc984b4"
     );
     Ok(())
@@ -146,19 +159,19 @@ async fn a_set_gets_the_revision_name_that_kusionstack_gives_it(lab: Lab) -> Res
 
 /// KusionStack's controller hashes and applies a decoration as it is stored, and relies on a
 /// webhook for defaults.
-async fn a_decoration_is_stored_and_named_as_kusionstack_reads_it(lab: Lab) -> Result<()> {
+async fn a_decoration_is_stored_and_named_as_kusionstack_reads_it(env: TestEnv) -> Result<()> {
     let template = json!({
         "containers": [{"name": "side", "image": "side:1"}],
         "primaryContainers": [{"env": [{"name": "A", "value": "1"}]}],
     });
-    let _controller = lab.start(CollaSet).await?;
-    lab.of(DECORATION)
+    let _controller = env.start(CollaSet).await?;
+    env.api(DECORATION)
         .create(
             "d",
             spec(json!({"selector": selector(), "template": template})),
         )
         .await?;
-    let stored = lab.of(DECORATION).until_is("d", "Ready").await?;
+    let stored = env.api(DECORATION).until_is("d", "Ready").await?;
     let defaults = [
         "weight",
         "template/containers/0/injectPolicy",

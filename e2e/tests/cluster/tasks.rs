@@ -1,53 +1,63 @@
 //! Tests of tasks, in real pods under the real executor.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A task is a
+//! command that a sandbox runs in each of its pods, through a server in the pod that is called the
+//! executor. A Pool keeps idle pods ready, and grants (allocates) them to sandboxes.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use drover_e2e::{
-    Binary::Sandbox, Json, Lab, Process, audit, cases, fixtures::*, images, kinds::*, poll,
+    Binary::Sandbox, Json, Process, TestEnv, audit, cases, fixtures::*, images, kinds::*, poll,
     sandboxes::*,
 };
 use serde_json::{Value, json};
 
-use crate::pool::{take, until_counts};
+use crate::pool::{create_ready_sandbox, until_total_allocated_available};
 
 cases! {
     LocalKubelet: [
-        each_way_to_end_shows_in_status,
-        a_finished_task_frees_its_pod_and_is_remembered,
-        a_task_follows_its_index_to_a_new_pod_and_never_to_a_copy,
+        the_status_reports_each_way_in_which_a_task_can_end,
+        a_finished_task_releases_its_pod_and_keeps_its_result,
+        a_new_pod_runs_the_task_of_its_index_and_a_copied_sandbox_gets_its_own_pod,
         a_pod_is_reused_only_once_its_task_is_seen_to_stop,
     ],
 }
 
 /// Starts the controller, and creates a pool of executor pods.
-async fn start(lab: &Lab, most: usize, recycle: &str) -> Result<Process> {
-    images::push_executor(lab).await?;
-    lab.of(POOL)
+async fn start(env: &TestEnv, max_pods: usize, recycle: &str) -> Result<Process> {
+    images::push_executor(env).await?;
+    env.api(POOL)
         .create(
             POOL_NAME,
-            with(pool(0, most, recycle), json!({"template": executor()})),
+            with_spec(
+                pool(0, max_pods, recycle),
+                json!({"template": executor_template()}),
+            ),
         )
         .await?;
-    lab.start_inside(Sandbox, &[]).await
+    env.start_in_cluster_network(Sandbox, &[]).await
 }
 
-fn tasked(replicas: usize, script: &str) -> Value {
-    with(pooled(replicas), json!({"taskTemplate": task(script)}))
+fn sandbox_with_task(replicas: usize, script: &str) -> Value {
+    with_spec(
+        pooled_sandbox(replicas),
+        json!({"taskTemplate": task(script)}),
+    )
 }
 
-async fn until_tasks(lab: &Lab, name: &str, counts: [i64; 5]) -> Result<Value> {
-    lab.of(SANDBOX)
-        .until(name, &format!("has {counts:?} tasks"), |sandbox| {
+async fn until_tasks(env: &TestEnv, name: &str, counts: TaskCounts) -> Result<Value> {
+    env.api(SANDBOX)
+        .until(name, &format!("has {counts:?}"), |sandbox| {
             task_counts(sandbox) == counts
         })
         .await
 }
 
-async fn until_file(lab: &Lab, pod: &str, path: &str) -> Result<String> {
+async fn until_file(env: &TestEnv, pod: &str, path: &str) -> Result<String> {
     poll(path, || async {
         Ok(Some(
-            lab.exec(pod, "c", &format!("cat {path} 2>/dev/null"))
+            env.exec(pod, "c", &format!("cat {path} 2>/dev/null"))
                 .await?,
         )
         .filter(|text| !text.is_empty()))
@@ -55,8 +65,8 @@ async fn until_file(lab: &Lab, pod: &str, path: &str) -> Result<String> {
     .await
 }
 
-async fn each_way_to_end_shows_in_status(lab: Lab) -> Result<()> {
-    let _controller = start(&lab, 9, "Delete").await?;
+async fn the_status_reports_each_way_in_which_a_task_can_end(env: TestEnv) -> Result<()> {
+    let _controller = start(&env, 9, "Delete").await?;
     let process = |process: Value| json!({"spec": {"process": process}});
     let cases = [
         (
@@ -97,18 +107,18 @@ async fn each_way_to_end_shows_in_status(lab: Lab) -> Result<()> {
         ),
     ];
     for (name, patch, ..) in &cases {
-        lab.of(SANDBOX)
+        env.api(SANDBOX)
             .create(
                 name,
-                with(
-                    tasked(1, r#"echo "$A" >/out"#),
+                with_spec(
+                    sandbox_with_task(1, r#"echo "$A" >/out"#),
                     json!({"shardTaskPatches": [patch]}),
                 ),
             )
             .await?;
     }
     for (name, _, reason, detail) in &cases[1..] {
-        let failed = until_tasks(&lab, name, [0, 0, 1, 0, 0]).await?;
+        let failed = until_tasks(&env, name, ONE_FAILED).await?;
         let condition = failed.condition("TaskFailed");
         assert!(
             condition["reason"] == *reason
@@ -116,52 +126,58 @@ async fn each_way_to_end_shows_in_status(lab: Lab) -> Result<()> {
                 && failed.is("Stalled"),
             "{failed}"
         );
-        lab.until_event(name, reason).await?;
+        env.until_event(name, reason).await?;
     }
-    let good = until_tasks(&lab, "good", [0, 1, 0, 0, 0]).await?;
+    let good = until_tasks(&env, "good", ONE_SUCCEEDED).await?;
     assert!(
         good.is("AllReady") && good.text("/status/phase") == "Succeed",
         "{good}"
     );
     assert_eq!(
-        lab.exec(&allocated_pods(&good)[0], "c", "cat /out").await?,
+        env.exec(&allocated_pods(&good)[0], "c", "cat /out").await?,
         "it's $(text)"
     );
     Ok(())
 }
 
-async fn a_finished_task_frees_its_pod_and_is_remembered(lab: Lab) -> Result<()> {
+async fn a_finished_task_releases_its_pod_and_keeps_its_result(env: TestEnv) -> Result<()> {
     // The pool's only pod returns to the pool, and cannot serve the same sandbox again.
-    let mut controller = start(&lab, 1, "Noop").await?;
+    let mut controller = start(&env, 1, "Noop").await?;
     let tasks = json!({"taskTemplate": task("true"), "shardTaskPatches": [null, task("exit 4")], "taskResourcePolicyWhenCompleted": "Release"});
-    lab.of(SANDBOX)
-        .create("pooled", with(pooled(2), tasks.clone()))
+    env.api(SANDBOX)
+        .create("pooled", with_spec(pooled_sandbox(2), tasks.clone()))
         .await?;
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .create(
             "own",
-            with(spec(json!({"replicas": 2, "template": executor()})), tasks),
+            with_spec(
+                spec(json!({"replicas": 2, "template": executor_template()})),
+                tasks,
+            ),
         )
         .await?;
-    let is_over = |s: &Value| {
-        task_counts(s) == [0, 1, 1, 0, 0]
+    let has_released_its_pods = |s: &Value| {
+        task_counts(s) == TaskCounts { succeeded: 1, failed: 1, ..NO_TASKS }
             && s.at("/status/replicas") == 0
             // One list is in order of name, and the other of index.
-            && BTreeSet::from_iter(listed(s, ALLOC_RELEASED)) == BTreeSet::from_iter(listed(s, ALLOC_STATUS))
+            && BTreeSet::from_iter(pods_in_annotation(s, ALLOC_RELEASED)) == BTreeSet::from_iter(pods_in_annotation(s, ALLOC_STATUS))
     };
-    lab.of(SANDBOX)
-        .until_all("both are over", |all| all.iter().all(is_over))
+    env.api(SANDBOX)
+        .until_all(
+            "both have finished their tasks and released their pods",
+            |all| all.iter().all(has_released_its_pods),
+        )
         .await?;
-    lab.of(POD)
+    env.api(POD)
         .until_all("all are gone", <[Value]>::is_empty)
         .await?;
-    until_counts(&lab, [0, 0, 0]).await?;
+    until_total_allocated_available(&env, [0, 0, 0]).await?;
     controller.stop().await?;
 
-    let writes = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?;
-    let controller = lab.start_inside(Sandbox, &[]).await?;
+    let writes = audit::writes(&env.cluster, Sandbox, &env.namespace)?;
+    let controller = env.start_in_cluster_network(Sandbox, &[]).await?;
     controller.until_idle_after_reconciles(3.0).await?;
-    let mut since = audit::writes(&lab.cluster, Sandbox, &lab.namespace)?.split_off(writes.len());
+    let mut since = audit::writes(&env.cluster, Sandbox, &env.namespace)?.split_off(writes.len());
     since.retain(|write| !write.starts_with("create events"));
     assert_eq!(
         (since, controller.reconciles().await?.requeued),
@@ -170,82 +186,92 @@ async fn a_finished_task_frees_its_pod_and_is_remembered(lab: Lab) -> Result<()>
     Ok(())
 }
 
-async fn a_task_follows_its_index_to_a_new_pod_and_never_to_a_copy(lab: Lab) -> Result<()> {
-    let _controller = start(&lab, 9, "Delete").await?;
+async fn a_new_pod_runs_the_task_of_its_index_and_a_copied_sandbox_gets_its_own_pod(
+    env: TestEnv,
+) -> Result<()> {
+    let _controller = start(&env, 9, "Delete").await?;
     let index =
         |index: &str| json!({"spec": {"process": {"env": [{"name": "INDEX", "value": index}]}}});
-    let sandbox = with(
-        tasked(2, "echo $INDEX >>/runs; sleep 999"),
+    let sandbox = with_spec(
+        sandbox_with_task(2, "echo $INDEX >>/runs; sleep 999"),
         json!({"shardTaskPatches": [index("0"), index("1")]}),
     );
-    let first = take(&lab, "s", sandbox).await?;
-    lab.of(POD).delete(&first[0]).await?;
+    let first = create_ready_sandbox(&env, "s", sandbox).await?;
+    env.api(POD).delete(&first[0]).await?;
     let is_replaced = |s: &Value| {
         s.is("AllReady")
             && allocated_pods(s).len() == 2
             && allocated_pods(s) != first
             && s.is("PodReplaced")
     };
-    let original = lab
-        .of(SANDBOX)
+    let original = env
+        .api(SANDBOX)
         .until("s", "has a new first pod", is_replaced)
         .await?;
     let second = allocated_pods(&original);
 
-    let mut copy = tasked(1, "echo copy >>/runs");
+    let mut copy = sandbox_with_task(1, "echo copy >>/runs");
     copy["metadata"] = json!({"annotations": {ALLOC_STATUS: original.annotation(ALLOC_STATUS)}, "finalizers": original.at("/metadata/finalizers")});
-    let own = take(&lab, "copy", copy).await?;
-    assert_eq!(until_file(&lab, &own[0], "/runs").await?, "copy");
-    lab.of(SANDBOX).delete("copy").await?;
-    lab.of(SANDBOX).until_gone("copy").await?;
+    let own = create_ready_sandbox(&env, "copy", copy).await?;
+    assert_eq!(until_file(&env, &own[0], "/runs").await?, "copy");
+    env.api(SANDBOX).delete("copy").await?;
+    env.api(SANDBOX).until_gone("copy").await?;
     assert_eq!(
         [
-            until_file(&lab, &second[0], "/runs").await?,
-            until_file(&lab, &first[1], "/runs").await?
+            until_file(&env, &second[0], "/runs").await?,
+            until_file(&env, &first[1], "/runs").await?
         ],
         ["0", "1"]
     );
     for pod in &second {
-        assert_eq!(lab.exec(pod, "c", "pidof sleep | wc -w").await?, "1");
+        assert_eq!(env.exec(pod, "c", "pidof sleep | wc -w").await?, "1");
     }
     Ok(())
 }
 
-async fn a_pod_is_reused_only_once_its_task_is_seen_to_stop(lab: Lab) -> Result<()> {
-    images::push_executor(&lab).await?;
+async fn a_pod_is_reused_only_once_its_task_is_seen_to_stop(env: TestEnv) -> Result<()> {
+    images::push_executor(&env).await?;
     // The executor is not the first process, because no signal from inside a container can stop
     // that one.
-    let mut template = executor();
+    let mut template = executor_template();
     template["spec"]["containers"][0]["command"] =
-        json!(["sh", "-c", &format!("/workspace/server & {IDLE}")]);
-    lab.of(POOL)
+        json!(["sh", "-c", &format!("/workspace/server & {IDLE_SCRIPT}")]);
+    env.api(POOL)
         .create(
             POOL_NAME,
-            with(pool(1, 1, "Noop"), json!({"template": template})),
+            with_spec(pool(1, 1, "Noop"), json!({"template": template})),
         )
         .await?;
-    let _controller = lab.start_inside(Sandbox, &[]).await?;
+    let _controller = env.start_in_cluster_network(Sandbox, &[]).await?;
     let lingering =
         "trap 'sleep 1; echo stopped >>/log; exit' TERM; echo started >>/log; sleep 999 & wait";
-    let pod = take(&lab, "a", tasked(1, lingering)).await?.remove(0);
-    until_file(&lab, &pod, "/log").await?;
-    lab.of(SANDBOX)
-        .create("b", tasked(1, "echo next >>/log; echo 1 >/b; sleep 999"))
+    let pod = create_ready_sandbox(&env, "a", sandbox_with_task(1, lingering))
+        .await?
+        .remove(0);
+    until_file(&env, &pod, "/log").await?;
+    env.api(SANDBOX)
+        .create(
+            "b",
+            sandbox_with_task(1, "echo next >>/log; echo 1 >/b; sleep 999"),
+        )
         .await?;
-    lab.of(SANDBOX).delete("a").await?;
-    until_file(&lab, &pod, "/b").await?;
+    env.api(SANDBOX).delete("a").await?;
+    until_file(&env, &pod, "/b").await?;
     assert_eq!(
-        lab.exec(&pod, "c", "cat /log").await?,
+        env.exec(&pod, "c", "cat /log").await?,
         "started\nstopped\nnext"
     );
 
-    lab.exec(&pod, "c", "killall -9 server").await?;
-    let silent = until_tasks(&lab, "b", [0, 0, 0, 0, 1]).await?;
+    env.exec(&pod, "c", "killall -9 server").await?;
+    let silent = until_tasks(&env, "b", ONE_UNKNOWN).await?;
     assert_eq!(
         silent.condition("Reconciling")["reason"],
         "ExecutorUnreachable"
     );
-    lab.of(SANDBOX).delete("b").await?;
-    assert_ne!(take(&lab, "c", pooled(1)).await?, [pod]);
-    lab.of(SANDBOX).until_gone("b").await
+    env.api(SANDBOX).delete("b").await?;
+    assert_ne!(
+        create_ready_sandbox(&env, "c", pooled_sandbox(1)).await?,
+        [pod]
+    );
+    env.api(SANDBOX).until_gone("b").await
 }

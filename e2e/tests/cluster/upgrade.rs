@@ -1,12 +1,13 @@
-//! The upgrade from the last release. The scenarios are in `drover_e2e::upgrade`, which xtask shares.
+//! The upgrade from the last release. The scenarios are in `drover_e2e::upgrade`, which xtask
+//! shares.
 
 use anyhow::Result;
-use drover_e2e::{Lab, cases, upgrade};
+use drover_e2e::{TestEnv, cases, upgrade};
 
 cases! {
     OwnControlPlane: [takes_over_the_recorded_states_of_the_last_release],
 }
 
-async fn takes_over_the_recorded_states_of_the_last_release(lab: Lab) -> Result<()> {
-    upgrade::from_recordings(&lab.cluster, &lab.binaries).await
+async fn takes_over_the_recorded_states_of_the_last_release(env: TestEnv) -> Result<()> {
+    upgrade::from_recordings(&env.cluster, &env.binaries).await
 }

@@ -1,21 +1,23 @@
 //! Tests that the benchmark's workloads, at a small size, run to their end at a known cost in
 //! requests.
+//!
+//! The floor is a client that sends only the minimum writes, in place of a controller.
 
 use anyhow::{Context, Result};
 use drover_bench::{Contender, WORKLOADS};
-use drover_e2e::{Lab, TIMEOUT, cases, manifests};
+use drover_e2e::{TIMEOUT, TestEnv, cases, manifests};
 
 cases! {
-    OwnControlPlane: [each_costs_no_more_requests_than_it_must],
+    OwnControlPlane: [each_workload_stays_within_its_request_limits],
 }
 
 const SIZE: u32 = 10;
 /// On a busy machine, the last writes of a warm-up can come late enough to be counted.
 const LATE_REQUESTS: u32 = 3;
 
-/// Returns the requests of the benchmark's bare client, and the most that Drover may send of those
-/// that do not depend on timing.
-fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
+/// Returns the floor's number of requests, and Drover's limit for each type of request whose number
+/// does not depend on timing.
+fn expected_requests(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
     match workload {
         "sandbox/one-pooled" => (2, vec![("patch batchsandboxes", 1), ("patch pods", SIZE)]),
         "sandbox/burst-pooled" => (
@@ -64,29 +66,33 @@ fn costs(workload: &str) -> (u32, Vec<(&'static str, u32)>) {
     }
 }
 
-async fn each_costs_no_more_requests_than_it_must(first: Lab) -> Result<()> {
+async fn each_workload_stays_within_its_request_limits(first: TestEnv) -> Result<()> {
     manifests::install_all_crds(&first.cluster.client()).await?;
     for workload in &WORKLOADS {
         let run = async |contender| {
-            let lab = Lab::create(first.cluster.clone(), first.binaries.clone()).await?;
+            let env = TestEnv::create(first.cluster.clone(), first.binaries.clone()).await?;
             let sample = workload
-                .run(lab.clone(), &contender, SIZE as usize, TIMEOUT * 2)
+                .run(env.clone(), &contender, SIZE as usize, TIMEOUT * 2)
                 .await?;
-            lab.remove().await?;
+            env.remove().await?;
             sample.with_context(|| format!("{} did not end", workload.name))
         };
-        let (least, limits) = costs(workload.name);
+        let (floor_requests, limits) = expected_requests(workload.name);
         assert_eq!(
             run(Contender::Floor(4)).await?.request_count(),
-            least,
+            floor_requests,
             "{}",
             workload.name
         );
         let ours = run(Contender::Drover).await?;
-        assert!(ours.request_count() >= least, "{}: {ours:?}", workload.name);
-        for (request, most) in limits {
+        assert!(
+            ours.request_count() >= floor_requests,
+            "{}: {ours:?}",
+            workload.name
+        );
+        for (request, limit) in limits {
             let sent = ours.requests.get(request).copied().unwrap_or(0);
-            assert!(sent <= most + LATE_REQUESTS, "{}: {ours:?}", workload.name);
+            assert!(sent <= limit + LATE_REQUESTS, "{}: {ours:?}", workload.name);
         }
     }
     Ok(())

@@ -1,16 +1,16 @@
-//! The sandbox workloads for Kubernetes SIG Apps' agent-sandbox, whose API has one object for each
-//! pod.
+//! The sandbox workloads for agent-sandbox, a controller of Kubernetes SIG Apps that Drover is
+//! compared with. Its API differs from Drover's, and has one object for each pod.
 
 use anyhow::Result;
 use drover_e2e::{
     Json,
-    fixtures::{idle, spec},
+    fixtures::{idle_pod, spec},
     kinds::{CRD, Kind, POD},
 };
 use kube::{Api, api::DynamicObject};
 use serde_json::{Value, json};
 
-use super::{each, is_ready, names, sandboxes::in_burst};
+use super::{for_each_concurrently, is_ready, names, sandboxes::measure_burst};
 use crate::{Sample, trial::Trial};
 
 const SANDBOX: Kind = Kind {
@@ -30,9 +30,9 @@ const fn extension(name: &'static str, plural: &'static str) -> Kind {
     }
 }
 
-/// Whether the contender's preparation has installed this API.
+/// Whether the `--before` command has installed this API.
 pub(super) async fn is_installed(trial: &Trial) -> Result<bool> {
-    let crds = Api::<DynamicObject>::all_with(trial.lab.cluster.client(), &CRD.resource());
+    let crds = Api::<DynamicObject>::all_with(trial.env.cluster.client(), &CRD.resource());
     Ok(crds
         .get_metadata_opt("sandboxes.agents.x-k8s.io")
         .await?
@@ -50,7 +50,7 @@ pub(super) async fn from_pool(trial: &Trial, pods: usize) -> Result<Sample> {
     pools
         .until("p", |pool| pool.at("/status/readyReplicas") == pods + 1)
         .await?;
-    let take = async |name: &str| {
+    let claim_pod = async |name: &str| {
         trial
             .user
             .create(CLAIM, name, spec(json!({"warmPoolRef": {"name": "p"}})))
@@ -61,15 +61,18 @@ pub(super) async fn from_pool(trial: &Trial, pods: usize) -> Result<Sample> {
             })
             .await
     };
-    take("warm-up").await?;
-    Ok(trial.measure(each(&names("s", pods), take)).await?.0)
+    claim_pod("warm-up").await?;
+    Ok(trial
+        .measure(for_each_concurrently(&names("s", pods), claim_pod))
+        .await?
+        .0)
 }
 
 pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
     let (sandboxes, pods) = (trial.cache(SANDBOX).await?, trial.cache(POD).await?);
     let is_ready_with_addresses =
         |sandbox: &Value| is_ready(sandbox) && !sandbox.list("/status/podIPs").is_empty();
-    let make = async |name: &str| {
+    let create_sandbox = async |name: &str| {
         trial
             .user
             .create(SANDBOX, name, pod_template_spec())
@@ -79,9 +82,9 @@ pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
             sandboxes.until(name, is_ready_with_addresses).await?.1,
         ))
     };
-    in_burst(trial, size, make).await
+    measure_burst(trial, size, create_sandbox).await
 }
 
 fn pod_template_spec() -> Value {
-    spec(json!({"podTemplate": idle()}))
+    spec(json!({"podTemplate": idle_pod()}))
 }

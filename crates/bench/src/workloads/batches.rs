@@ -1,14 +1,20 @@
-//! Runs batches of a RadixDeployment's component to completion.
+//! Runs batches to completion.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`. The pod template comes
+//! from a RadixDeployment.
+//!
+//! The floor is a client that sends only the minimum writes, in place of a controller.
 
 use anyhow::{Result, ensure};
 use drover_e2e::{
     Json,
-    fixtures::{deployment, referring, running},
+    fixtures::{batch_from_deployment, pod_running, radix_deployment},
     kinds::{BATCH, JOB, RADIX_DEPLOYMENT},
 };
 use serde_json::{Value, json};
 
-use super::{each, names};
+use super::{for_each_concurrently, names};
 use crate::{Sample, trial::Trial};
 
 /// The maximum number of jobs that Radix's scheduler puts into one batch.
@@ -20,21 +26,23 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
         Some(floor) => Some((floor, trial.cache(JOB).await?)),
         None => None,
     };
-    // A peer's preparation may have created a RadixDeployment that its platform accepts.
-    if trial.lab.of(RADIX_DEPLOYMENT).all().await?.is_empty() {
+    // The `--before` command for Radix's own controller may have created a RadixDeployment that
+    // Radix accepts.
+    if trial.env.api(RADIX_DEPLOYMENT).all().await?.is_empty() {
         trial
             .user
-            .create(RADIX_DEPLOYMENT, "d", deployment("exit 0"))
+            .create(RADIX_DEPLOYMENT, "d", radix_deployment("exit 0"))
             .await?;
     }
     let run = async |name: &str, jobs: usize| {
         let jobs = names("j", jobs);
-        let mut batch = referring(jobs.iter().map(|job| json!({"name": job})).collect());
+        let mut batch =
+            batch_from_deployment(jobs.iter().map(|job| json!({"name": job})).collect());
         batch["metadata"]["labels"] =
             json!({"radix-app": "app", "radix-component": "compute", "radix-batch-type": "batch"});
         trial.user.create(BATCH, name, batch).await?;
         if let Some((floor, cache)) = &floor {
-            let mut template = running("exit 0");
+            let mut template = pod_running("exit 0");
             template["spec"]["restartPolicy"] = "Never".into();
             let run_job = async |job: &str| {
                 let full_name = format!("{name}-{job}");
@@ -44,7 +52,7 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
                 cache.until(&full_name, |job| job.is("Complete")).await?;
                 Ok(json!({"name": job, "phase": "Succeeded"}))
             };
-            let entries = each(&jobs, run_job).await?;
+            let entries = for_each_concurrently(&jobs, run_job).await?;
             floor
                 .status(
                     BATCH,
@@ -72,7 +80,7 @@ pub(super) async fn complete(trial: &Trial, size: usize) -> Result<Sample> {
     run("warm-up", 1).await?;
     let names = names("b", size.div_ceil(JOBS_PER_BATCH));
     Ok(trial
-        .measure(each(&names, async |name| {
+        .measure(for_each_concurrently(&names, async |name| {
             run(name, size / names.len()).await
         }))
         .await?

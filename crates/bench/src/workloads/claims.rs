@@ -1,5 +1,9 @@
 //! Binds the claims of a CNClaimSet to warm pods, and then marks those pods as outdated so that the
 //! set moves to new ones.
+//!
+//! A claim is a CNClaim, MatrixOne's resource that is bound to one pod from a pool of labelled idle
+//! pods. A claim set (CNClaimSet) keeps a number of claims. The floor is a client that sends only
+//! the minimum writes, in place of a controller.
 
 use anyhow::Result;
 use drover_e2e::{
@@ -9,7 +13,7 @@ use drover_e2e::{
 };
 use serde_json::{Value, json};
 
-use super::{each, is_ready, names};
+use super::{for_each_concurrently, is_ready, names};
 use crate::{Sample, trial::Trial, writer::Writer};
 
 const PHASE: &str = "pool.matrixorigin.io/phase";
@@ -17,7 +21,7 @@ const SET: &str = "s";
 
 pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> {
     let (sets, pods) = (trial.cache(CLAIM_SET).await?, trial.cache(POD).await?);
-    let is_full = |set: &Value| {
+    let has_all_claims = |set: &Value| {
         ["replicas", "readyReplicas"]
             .iter()
             .all(|count| set["status"][count] == size)
@@ -29,7 +33,7 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
         pod["metadata"]["labels"]["pool"] = pool.into();
         // MatrixOne's controller does not bind a pod without this label.
         pod["metadata"]["labels"]["lifecycle.apps.kruise.io/state"] = "Normal".into();
-        each(names, async |name| {
+        for_each_concurrently(names, async |name| {
             trial.user.create(POD, name, pod.clone()).await
         })
         .await?;
@@ -47,7 +51,7 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
     let work = async {
         trial.user.create(CLAIM_SET, SET, set(SET, size)).await?;
         if let Some(floor) = &trial.floor {
-            each(&old, async |pod| bind(floor, pod).await).await?;
+            for_each_concurrently(&old, async |pod| bind(floor, pod).await).await?;
             floor
                 .status(
                     CLAIM_SET,
@@ -56,9 +60,9 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
                 )
                 .await?;
         }
-        sets.until(SET, is_full).await?;
+        sets.until(SET, has_all_claims).await?;
 
-        each(&new, async |pod| {
+        for_each_concurrently(&new, async |pod| {
             trial
                 .user
                 .patch(POD, pod, labels(json!({"pool": "a"})))
@@ -66,25 +70,25 @@ pub(super) async fn bind_and_roll(trial: &Trial, size: usize) -> Result<Sample> 
         })
         .await?;
         let outdated = labels(json!({"matrixorigin.io/outdated": "y"}));
-        each(&old, async |pod| {
+        for_each_concurrently(&old, async |pod| {
             trial.user.patch(POD, pod, outdated.clone()).await
         })
         .await?;
         if let Some(floor) = &trial.floor {
             // The API allows a set only one claim beyond its replicas, so the claims move one at a
             // time.
-            let mut leaving = None;
+            let mut released = None;
             for (old, new) in old.iter().zip(&new) {
-                futures::try_join!(bind(floor, new), drain(floor, leaving.replace(old)))?;
+                futures::try_join!(bind(floor, new), drain(floor, released.replace(old)))?;
                 floor.delete(CLAIM, old).await?;
             }
-            drain(floor, leaving).await?;
+            drain(floor, released).await?;
         }
         pods.until_each(&old, |pod| pod.label(PHASE) != "Bound")
             .await?;
         pods.until_each(&new, |pod| pod.label(PHASE) == "Bound")
             .await?;
-        sets.until(SET, is_full).await
+        sets.until(SET, has_all_claims).await
     };
     Ok(trial.measure(work).await?.0)
 }

@@ -1,4 +1,7 @@
-//! The workloads. Each step of a workload also has the minimum writes that the floor sends for it.
+//! The workloads.
+//!
+//! The floor is a client that sends only the minimum writes, in place of a controller. Each
+//! workload has the code that sends those writes. A peer is another controller of the same API.
 
 mod agent_sandbox;
 mod batches;
@@ -10,7 +13,7 @@ mod start_up;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use drover_e2e::{Binary, Lab, fixtures};
+use drover_e2e::{Binary, TestEnv, fixtures};
 use futures::future::{LocalBoxFuture, try_join_all};
 use serde_json::{Value, json};
 
@@ -91,26 +94,26 @@ impl Workload {
         }
     }
 
-    /// Runs the workload in `lab`, whose local cluster must have the CRDs and no other controller.
+    /// Runs the workload in `env`, whose local cluster must have the CRDs and no other controller.
     /// Returns `None` if the run, including its untimed setup, takes longer than `limit`.
     pub async fn run(
         &self,
-        lab: Lab,
+        env: TestEnv,
         contender: &Contender,
         size: usize,
         limit: Duration,
     ) -> Result<Option<Sample>> {
         let run = async {
-            let trial = Trial::new(lab.clone(), contender, self.binary).await?;
+            let trial = Trial::new(env.clone(), contender, self.binary).await?;
             trial.start()?;
             tokio::select! {
                 sample = tokio::time::timeout(limit, (self.body)(&trial, size)) => sample.ok().transpose(),
                 error = trial.until_controller_exits() => Err(error),
             }
         };
-        let who = format!("{} in {} at {size}", contender.name(), self.name);
+        let description = format!("{} in {} at {size}", contender.name(), self.name);
         run.await
-            .map_err(|error| anyhow!("{who}: {error:#}{}", lab.controller_logs()))
+            .map_err(|error| anyhow!("{description}: {error:#}{}", env.controller_logs()))
     }
 }
 
@@ -121,19 +124,40 @@ fn names(prefix: &str, count: usize) -> Vec<String> {
 }
 
 /// Runs `step` for all `names` concurrently. The writers limit the number of requests in flight.
-async fn each<T>(names: &[String], step: impl AsyncFn(&str) -> Result<T>) -> Result<Vec<T>> {
+async fn for_each_concurrently<T>(
+    names: &[String],
+    step: impl AsyncFn(&str) -> Result<T>,
+) -> Result<Vec<T>> {
     try_join_all(names.iter().map(|name| step(name))).await
 }
 
 /// Returns a pod, or a pod template, with the readiness gate `gate`.
-fn gated(gate: &str) -> Value {
-    let mut pod = fixtures::idle();
+fn pod_with_readiness_gate(gate: &str) -> Value {
+    let mut pod = fixtures::idle_pod();
     pod["spec"]["readinessGates"] = json!([{"conditionType": gate}]);
     pod
 }
 
-fn condition(type_: &str, is_true: bool) -> Value {
-    json!({"conditions": [{"type": type_, "status": if is_true { "True" } else { "False" }}]})
+/// The state that a workload gives a pod through its readiness gate.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Readiness {
+    Ready,
+    NotReady,
+}
+
+impl Readiness {
+    /// Returns the pod status that sets the condition of the readiness gate `gate`.
+    fn status(self, gate: &str) -> Value {
+        let status = match self {
+            Self::Ready => "True",
+            Self::NotReady => "False",
+        };
+        json!({"conditions": [{"type": gate, "status": status}]})
+    }
+
+    fn is_reported_by(self, pod: &Value) -> bool {
+        is_ready(pod) == (self == Self::Ready)
+    }
 }
 
 fn is_ready(pod: &Value) -> bool {

@@ -1,17 +1,20 @@
 //! Updates the image of all pods of a CollaSet at once, in place, and waits until all are available
 //! again.
+//!
+//! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
+//! The floor is a client that sends only the minimum writes, in place of a controller.
 
 use anyhow::{Result, ensure};
 use drover_cluster::images::{NEW, OLD};
 use drover_e2e::{
     Json,
-    collasets::{GATE, on},
+    collasets::{READINESS_GATE, idle_containers},
     fixtures::{collaset, spec},
     kinds::{COLLASET, POD},
 };
 use serde_json::{Value, json};
 
-use super::{condition, each, gated, is_ready, names};
+use super::{Readiness, for_each_concurrently, names, pod_with_readiness_gate};
 use crate::{Sample, trial::Trial, writer::Writer};
 
 const SET: &str = "s";
@@ -26,10 +29,10 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
     let edit = trial.user.patch(
         COLLASET,
         SET,
-        spec(json!({"template": {"spec": {"containers": on(OLD)}}})),
+        spec(json!({"template": {"spec": {"containers": idle_containers(OLD)}}})),
     );
-    let mut set = collaset(size, on(NEW));
-    // KusionStack always updates all pods at once, and its CRD prunes this field.
+    let mut set = collaset(size, idle_containers(NEW));
+    // KusionStack's own controller always updates all pods at once, and its CRD prunes this field.
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": "100%"}});
     trial.create_when_admitted(COLLASET, SET, set).await?;
     if let Some(floor) = &trial.floor {
@@ -42,15 +45,15 @@ pub(super) async fn in_place(trial: &Trial, size: usize) -> Result<Sample> {
             .map(|pod| pod.uid().to_owned())
             .collect::<Vec<_>>()
     };
-    let before = uids(&trial.lab.of(POD).all().await?);
-    let roll = async {
+    let before = uids(&trial.env.api(POD).all().await?);
+    let rollout = async {
         edit.await?;
         sets.until(SET, |set| is_done(set, 2)).await
     };
-    let (sample, _) = trial.measure(roll).await?;
-    let pods = trial.lab.of(POD).all().await?;
+    let (sample, _) = trial.measure(rollout).await?;
+    let pods = trial.env.api(POD).all().await?;
     ensure!(
-        uids(&pods) == before && pods.iter().all(runs_new_image),
+        uids(&pods) == before && pods.iter().all(runs_updated_image),
         "the pods were not updated in place"
     );
     Ok(sample)
@@ -65,17 +68,22 @@ async fn run_floor(
     edit: impl Future<Output = Result<()>>,
 ) -> Result<Sample> {
     let (pods, names) = (trial.cache(POD).await?, names("p", size));
-    let set_gate = async |pod: &str, is_open: bool| {
-        floor.status(POD, pod, condition(GATE, is_open)).await?;
-        pods.until(pod, |pod| is_ready(pod) == is_open).await
+    let set_gate = async |pod: &str, readiness: Readiness| {
+        floor
+            .status(POD, pod, readiness.status(READINESS_GATE))
+            .await?;
+        pods.until(pod, |pod| readiness.is_reported_by(pod)).await
     };
-    each(&names, async |pod| {
-        trial.user.create(POD, pod, gated(GATE)).await
+    for_each_concurrently(&names, async |pod| {
+        trial
+            .user
+            .create(POD, pod, pod_with_readiness_gate(READINESS_GATE))
+            .await
     })
     .await?;
-    each(&names, async |pod| set_gate(pod, true).await).await?;
+    for_each_concurrently(&names, async |pod| set_gate(pod, Readiness::Ready).await).await?;
     let update = async |pod: &str| {
-        set_gate(pod, false).await?;
+        set_gate(pod, Readiness::NotReady).await?;
         floor
             .patch(
                 POD,
@@ -83,19 +91,19 @@ async fn run_floor(
                 spec(json!({"containers": [{"name": "c", "image": OLD}]})),
             )
             .await?;
-        pods.until(pod, runs_new_image).await?;
-        set_gate(pod, true).await
+        pods.until(pod, runs_updated_image).await?;
+        set_gate(pod, Readiness::Ready).await
     };
-    let roll = async {
+    let rollout = async {
         edit.await?;
-        each(&names, update).await?;
+        for_each_concurrently(&names, update).await?;
         floor
             .status(COLLASET, SET, json!({"updatedAvailableReplicas": size}))
             .await
     };
-    Ok(trial.measure(roll).await?.0)
+    Ok(trial.measure(rollout).await?.0)
 }
 
-fn runs_new_image(pod: &Value) -> bool {
+fn runs_updated_image(pod: &Value) -> bool {
     pod.text("/status/containerStatuses/0/image") == OLD
 }

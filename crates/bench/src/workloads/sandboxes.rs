@@ -1,17 +1,21 @@
 //! Creates sandboxes, and waits until each has its ready pods and their addresses.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
+//! idle pods ready, and grants (allocates) them to sandboxes. The floor is a client that sends only
+//! the minimum writes, in place of a controller.
 
 use std::time::Instant;
 
 use anyhow::Result;
 use drover_e2e::{
     Json,
-    fixtures::{idle, sandbox},
+    fixtures::{idle_pod, sandbox},
     kinds::{POD, POOL, SANDBOX},
-    sandboxes::{ALLOC_STATUS, ENDPOINTS, POOL_NAME, endpoints, pool, pooled},
+    sandboxes::{ALLOC_STATUS, ENDPOINTS, POOL_NAME, endpoints, pool, pooled_sandbox},
 };
 use serde_json::{Value, json};
 
-use super::{agent_sandbox, each, is_ready, names, p99_ms};
+use super::{agent_sandbox, for_each_concurrently, is_ready, names, p99_ms};
 use crate::{Sample, trial::Trial, writer::Writer};
 
 pub(super) async fn one_pooled(trial: &Trial, size: usize) -> Result<Sample> {
@@ -39,8 +43,11 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
             .until(POOL_NAME, |pool| pool.at("/status/available") == pods)
             .await?;
     }
-    let take = async |name: &str, replicas: usize| {
-        trial.user.create(SANDBOX, name, pooled(replicas)).await?;
+    let allocate = async |name: &str, replicas: usize| {
+        trial
+            .user
+            .create(SANDBOX, name, pooled_sandbox(replicas))
+            .await?;
         if let Some(floor) = &trial.floor {
             report_ready(floor, name, replicas).await?;
         }
@@ -48,11 +55,12 @@ async fn from_pool(trial: &Trial, sandboxes: usize, replicas: usize) -> Result<S
             .until(name, |sandbox| is_ready_with_addresses(sandbox, replicas))
             .await
     };
-    take("warm-up", 1).await?;
+    allocate("warm-up", 1).await?;
     Ok(trial
-        .measure(each(&names("s", sandboxes), async |name| {
-            take(name, replicas).await
-        }))
+        .measure(for_each_concurrently(
+            &names("s", sandboxes),
+            async |name| allocate(name, replicas).await,
+        ))
         .await?
         .0)
 }
@@ -63,11 +71,11 @@ pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
         return agent_sandbox::burst(trial, size).await;
     }
     let (sandbox_cache, pods) = (trial.cache(SANDBOX).await?, trial.cache(POD).await?);
-    let make = async |name: &str| {
+    let create_sandbox = async |name: &str| {
         let pod = format!("{name}-0");
         trial.user.create(SANDBOX, name, sandbox(1)).await?;
         if let Some(floor) = &trial.floor {
-            floor.create(POD, &pod, idle()).await?;
+            floor.create(POD, &pod, idle_pod()).await?;
         }
         let (_, ready) = pods.until(&pod, is_ready).await?;
         // The floor's latency is one round trip, and excludes the wait behind its own other writes.
@@ -83,18 +91,20 @@ pub(super) async fn burst(trial: &Trial, size: usize) -> Result<Sample> {
                 .1,
         ))
     };
-    in_burst(trial, size, make).await
+    measure_burst(trial, size, create_sandbox).await
 }
 
-/// Measures a burst of sandboxes. `make` returns the times at which a sandbox's pod and the sandbox
-/// became ready, which give the latency.
-pub(super) async fn in_burst(
+/// Measures a burst of sandboxes. `create_sandbox` returns the times at which a sandbox's pod and
+/// the sandbox became ready, which give the latency.
+pub(super) async fn measure_burst(
     trial: &Trial,
     size: usize,
-    make: impl AsyncFn(&str) -> Result<(Instant, Instant)>,
+    create_sandbox: impl AsyncFn(&str) -> Result<(Instant, Instant)>,
 ) -> Result<Sample> {
-    make("warm-up").await?;
-    let (sample, spans) = trial.measure(each(&names("s", size), make)).await?;
+    create_sandbox("warm-up").await?;
+    let (sample, spans) = trial
+        .measure(for_each_concurrently(&names("s", size), create_sandbox))
+        .await?;
     Ok(Sample {
         latency_ms: p99_ms(spans),
         ..sample
@@ -113,10 +123,13 @@ async fn report_ready(floor: &Writer, name: &str, replicas: usize) -> Result<Ins
             json!({"metadata": {"annotations": {ENDPOINTS: addresses, ALLOC_STATUS: pods}}}),
         )
         .await?;
-    floor.timed_status(SANDBOX, name, counts(replicas)).await
+    floor
+        .timed_status(SANDBOX, name, sandbox_status(replicas))
+        .await
 }
 
-pub(super) fn counts(ready: usize) -> Value {
+/// Returns the status of a sandbox with `ready` ready pods and no tasks.
+pub(super) fn sandbox_status(ready: usize) -> Value {
     let tasks = [
         "taskRunning",
         "taskSucceed",

@@ -1,6 +1,9 @@
 //! Starts a controller in a cluster with many idle pods, and times it until it has handled one
 //! change. Then one pod's readiness is toggled repeatedly, and the latency is the time from each
 //! toggle to the update of the owner's status.
+//!
+//! The owners are BatchSandboxes or CollaSets. The floor is a client that sends only the minimum
+//! writes, in place of a controller.
 
 use std::time::{Duration, Instant};
 
@@ -8,21 +11,26 @@ use anyhow::{Context, Result, ensure};
 use drover_cluster::images::NEW;
 use drover_e2e::{
     Json,
-    collasets::on,
-    fixtures::{collaset, idle, sandbox},
+    collasets::idle_containers,
+    fixtures::{collaset, idle_pod, sandbox},
     kinds::{COLLASET, Kind, POD, SANDBOX},
 };
 use serde_json::{Value, json};
 
-use super::{agent_sandbox, condition, each, gated, is_ready, names, p99_ms, sandboxes::counts};
+use super::{
+    Readiness, agent_sandbox, for_each_concurrently, is_ready, names, p99_ms,
+    pod_with_readiness_gate, sandboxes::sandbox_status,
+};
 use crate::{Sample, trial::Trial};
 
 const PODS_PER_OBJECT: usize = 100;
-const GATE: &str = "example.com/serving";
+const READINESS_GATE: &str = "example.com/serving";
+/// The name of the owner whose only pod is toggled.
 const PROBE: &str = "probe";
 /// The delay between toggles, so that the controller is idle at each one.
 const TOGGLE_INTERVAL: Duration = Duration::from_millis(20);
 
+/// How to create the owners of the pods, and how to read and write their status.
 struct OwnerKind {
     kind: Kind,
     object: fn(&str, usize) -> Value,
@@ -40,14 +48,14 @@ pub(super) async fn sandboxes(trial: &Trial, size: usize) -> Result<Sample> {
         kind: SANDBOX,
         object: |_, replicas| sandbox(replicas),
         ready: "ready",
-        status: counts,
+        status: sandbox_status,
     };
     measure(trial, &owner_kind, size).await
 }
 
 pub(super) async fn collasets(trial: &Trial, size: usize) -> Result<Sample> {
     let object = |name: &str, replicas| {
-        let mut set = collaset(replicas, on(NEW));
+        let mut set = collaset(replicas, idle_containers(NEW));
         set["spec"]["selector"]["matchLabels"]["app"] = name.into();
         set["spec"]["template"]["metadata"]["labels"]["app"] = name.into();
         set
@@ -71,29 +79,11 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
     let has_ready = |count: usize| {
         move |owner: &Value| owner["status"][owner_kind.ready].as_u64().unwrap_or(0) == count as u64
     };
-    let mut probe = (owner_kind.object)(PROBE, 1);
-    probe["spec"]["template"]["spec"] = gated(GATE)["spec"].take();
-    trial
-        .create_when_admitted(owner_kind.kind, PROBE, probe)
-        .await?;
-    let pod = match &trial.floor {
-        Some(_) => trial
-            .user
-            .create(POD, PROBE, gated(GATE))
-            .await
-            .map(|()| PROBE.to_owned())?,
-        None => trial
-            .lab
-            .of(POD)
-            .until_any("the first pod", |_| true)
-            .await?
-            .name()
-            .to_owned(),
-    };
+    let pod = create_probe(trial, owner_kind).await?;
 
     let idle_owners = names("r", size.div_ceil(PODS_PER_OBJECT));
     let replicas = size / idle_owners.len().max(1);
-    each(&idle_owners, async |name| {
+    for_each_concurrently(&idle_owners, async |name| {
         trial
             .user
             .create(owner_kind.kind, name, (owner_kind.object)(name, replicas))
@@ -102,8 +92,8 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
     .await?;
     if trial.floor.is_some() {
         let names = names("p", size);
-        each(&names, async |name| {
-            trial.user.create(POD, name, idle()).await
+        for_each_concurrently(&names, async |name| {
+            trial.user.create(POD, name, idle_pod()).await
         })
         .await?;
         pods.until_each(&names, is_ready).await?;
@@ -113,30 +103,34 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
     trial.until_quiet().await?;
     trial.stop().await?;
 
-    let set_ready = async |ready: bool| {
-        trial.user.status(POD, &pod, condition(GATE, ready)).await?;
-        pods.until(&pod, |pod| is_ready(pod) == ready)
+    let set_readiness = async |readiness: Readiness| {
+        trial
+            .user
+            .status(POD, &pod, readiness.status(READINESS_GATE))
+            .await?;
+        pods.until(&pod, |pod| readiness.is_reported_by(pod))
             .await
             .map(|(_, at)| at)
     };
-    let until_reported = async |ready: bool| {
+    let until_reported = async |readiness: Readiness| {
+        let ready_pods = usize::from(readiness == Readiness::Ready);
         if let Some(floor) = &trial.floor {
             floor
-                .status(owner_kind.kind, PROBE, (owner_kind.status)(ready.into()))
+                .status(owner_kind.kind, PROBE, (owner_kind.status)(ready_pods))
                 .await?;
         }
         owners
-            .until(PROBE, has_ready(ready.into()))
+            .until(PROBE, has_ready(ready_pods))
             .await
             .map(|(_, at)| at)
     };
-    set_ready(true).await?;
+    set_readiness(Readiness::Ready).await?;
     let start = async {
         trial.start()?;
         if let Some(floor) = &trial.floor {
             futures::try_join!(floor.list(POD), floor.list(owner_kind.kind))?;
         }
-        until_reported(true).await
+        until_reported(Readiness::Ready).await
     };
     let (sample, _) = trial.measure(start).await?;
 
@@ -147,12 +141,43 @@ async fn measure(trial: &Trial, owner_kind: &OwnerKind, size: usize) -> Result<S
         300
     };
     let mut spans: Vec<(Instant, Instant)> = Vec::new();
-    for ready in [false, true].into_iter().cycle().take(toggles) {
-        spans.push((set_ready(ready).await?, until_reported(ready).await?));
+    for readiness in [Readiness::NotReady, Readiness::Ready]
+        .into_iter()
+        .cycle()
+        .take(toggles)
+    {
+        spans.push((
+            set_readiness(readiness).await?,
+            until_reported(readiness).await?,
+        ));
         tokio::time::sleep(TOGGLE_INTERVAL).await;
     }
     Ok(Sample {
         latency_ms: Some(p99_ms(spans).context("no latency was measured")?),
         ..sample
     })
+}
+
+/// Creates the owner [`PROBE`], and returns the name of its pod.
+async fn create_probe(trial: &Trial, owner_kind: &OwnerKind) -> Result<String> {
+    let mut probe = (owner_kind.object)(PROBE, 1);
+    probe["spec"]["template"]["spec"] = pod_with_readiness_gate(READINESS_GATE)["spec"].take();
+    trial
+        .create_when_admitted(owner_kind.kind, PROBE, probe)
+        .await?;
+    let pod = match &trial.floor {
+        Some(_) => trial
+            .user
+            .create(POD, PROBE, pod_with_readiness_gate(READINESS_GATE))
+            .await
+            .map(|()| PROBE.to_owned())?,
+        None => trial
+            .env
+            .api(POD)
+            .until_any("the first pod exists", |_| true)
+            .await?
+            .name()
+            .to_owned(),
+    };
+    Ok(pod)
 }

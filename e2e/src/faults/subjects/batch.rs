@@ -1,3 +1,9 @@
+//! The invariants and scenarios of the batch controller.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`. A job runs once for each
+//! value of its field `restart`. A slot is one unit of `maxParallel`.
+
 use std::{collections::HashSet, time::Duration};
 
 use drover_cluster::images;
@@ -7,12 +13,12 @@ use serde_json::{Value, json};
 use super::{condition_summary, end_pod, is_observed, pick, status_fields};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World},
-    fixtures::{self, IDLE},
+    faults::{Edit, Invariant, NamespaceState, PARENT, Scenario, Step, Subject, Transition},
+    fixtures::{self, IDLE_SCRIPT},
     kinds::{BATCH, JOB, POD, RADIX_DEPLOYMENT},
 };
 
-const RUN: &str = "drover.dev/restart";
+const RESTART_ANNOTATION: &str = "drover.dev/restart";
 const JOB_LABEL: &str = "radix-batch-job-name";
 
 pub(super) const SUBJECT: Subject = Subject {
@@ -29,11 +35,12 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 let job = transition.created(JOB)?;
                 let recorded = transition
-                    .world
-                    .get(BATCH, MAIN)
+                    .namespace
+                    .get(BATCH, PARENT)
                     .map(|batch| entry(batch, job.label(JOB_LABEL)))
                     .is_some_and(|entry| {
-                        is_final(entry) && entry.text("/restart") == job.annotation(RUN)
+                        is_final(entry)
+                            && entry.text("/restart") == job.annotation(RESTART_ANNOTATION)
                     });
                 Some(!recorded && !earlier_jobs_of_run(transition, job).any(has_ended))
             },
@@ -62,7 +69,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 let (_, batch) = transition.updated(BATCH)?;
                 Some(
                     transition
-                        .world
+                        .namespace
                         .live(JOB)
                         .iter()
                         .all(|job| entry(batch, job.label(JOB_LABEL))["phase"] != "Stopped"),
@@ -100,7 +107,7 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 let job = transition.created(POD)?.label(JOB_LABEL);
                 Some(
-                    running_pods(transition.world)
+                    running_pods(transition.namespace)
                         .filter(|pod| pod.label(JOB_LABEL) == job)
                         .count()
                         <= 1,
@@ -116,11 +123,11 @@ pub(super) const SUBJECT: Subject = Subject {
                     .filter_map(|spec| spec["maxParallel"].as_u64())
                     .max()?;
                 let busy = transition
-                    .world
+                    .namespace
                     .all(JOB)
                     .into_iter()
                     .filter(|job| !has_ended(job))
-                    .chain(running_pods(transition.world));
+                    .chain(running_pods(transition.namespace));
                 Some(
                     busy.map(|object| object.label(JOB_LABEL))
                         .collect::<HashSet<_>>()
@@ -137,7 +144,7 @@ pub(super) const SUBJECT: Subject = Subject {
         vec![
             run_and_stop(),
             restart_twice(),
-            restore_by_reference(),
+            restore_from_backup(),
             disrupt(),
         ]
     },
@@ -159,7 +166,7 @@ pub(super) const SUBJECT: Subject = Subject {
 fn run_and_stop() -> Scenario {
     let jobs = json!([{"name": "j0"}, {"name": "j1"}, {"name": "j2"}]);
     let batch =
-        fixtures::spec(json!({"template": fixtures::idle(), "maxParallel": 2, "jobs": jobs}));
+        fixtures::spec(json!({"template": fixtures::idle_pod(), "maxParallel": 2, "jobs": jobs}));
     let steps = vec![
         Step::create(BATCH, batch),
         end_job(0, "Succeeded"),
@@ -178,7 +185,7 @@ fn run_and_stop() -> Scenario {
 fn restart_twice() -> Scenario {
     let jobs = json!([{"name": "j0"}, {"name": "j1"}]);
     let batch =
-        fixtures::spec(json!({"template": fixtures::idle(), "maxParallel": 1, "jobs": jobs}));
+        fixtures::spec(json!({"template": fixtures::idle_pod(), "maxParallel": 1, "jobs": jobs}));
     let steps = vec![
         Step::create(BATCH, batch),
         restart(0, 1),
@@ -192,8 +199,8 @@ fn restart_twice() -> Scenario {
     }
 }
 
-/// Restarts a job as Radix's scheduler does. The step is never immediate, because a run that is
-/// skipped would leave its slot to another job.
+/// Restarts a job as Radix's scheduler does. The step always waits for the previous one to settle,
+/// because a run that is skipped would leave its slot to another job.
 fn restart(position: usize, value: u32) -> Step {
     let restart = move |_: &Value, jobs: &mut Vec<Value>| {
         pick(jobs.iter_mut().collect(), position)
@@ -208,13 +215,14 @@ fn restart(position: usize, value: u32) -> Step {
     }
 }
 
-/// The first job may run again, and the others may not. Each pod exits with 0, so each Job is `Complete`.
+/// Disrupts the pods of three jobs, of which only the first may run again. Each pod exits with 0,
+/// so each Job is `Complete`.
 fn disrupt() -> Scenario {
     let jobs = json!([{"name": "j0", "safeToRestart": true}, {"name": "j1"}, {"name": "j2"}]);
     let batch =
-        fixtures::spec(json!({"template": fixtures::idle(), "maxParallel": 2, "jobs": jobs}));
+        fixtures::spec(json!({"template": fixtures::idle_pod(), "maxParallel": 2, "jobs": jobs}));
     let steps = vec![
-        Step::create(BATCH, batch).swept_elsewhere(),
+        Step::create(BATCH, batch).without_faults(),
         disrupt_job(0, Disruption::Eviction),
         disrupt_job(1, Disruption::Deletion).while_down(),
         disrupt_job(1, Disruption::NodeShutdown),
@@ -235,9 +243,9 @@ enum Disruption {
 
 fn disrupt_job(position: usize, disruption: Disruption) -> Step {
     let edits = move |pod: &Value| {
-        let announce = |reason: &str, phase: &str| {
+        let mark_as_disrupted = |reason: &str, phase: &str| {
             let mut conditions = pod.list("/status/conditions").to_vec();
-            // Kubernetes withdraws a condition that is old, or has no time.
+            // Kubernetes resets a `DisruptionTarget` condition that is old or has no time.
             let now = Timestamp::now().to_string();
             conditions.push(json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": now}));
             Edit::PatchStatus(
@@ -248,24 +256,33 @@ fn disrupt_job(position: usize, disruption: Disruption) -> Step {
         };
         let delete = Edit::Delete(POD, pod.name().into());
         match disruption {
-            Disruption::Eviction => vec![announce("EvictionByEvictionAPI", "Running"), delete],
+            Disruption::Eviction => vec![
+                mark_as_disrupted("EvictionByEvictionAPI", "Running"),
+                delete,
+            ],
             Disruption::Deletion => vec![delete],
-            Disruption::NodeShutdown => vec![announce("TerminationByKubelet", "Succeeded")],
+            Disruption::NodeShutdown => {
+                vec![mark_as_disrupted("TerminationByKubelet", "Succeeded")]
+            }
         }
     };
-    Step::new(format!("disrupt a job: {disruption:?}"), move |world| {
-        pick(pods_of_running_jobs(world), position)
+    Step::new(format!("disrupt a job: {disruption:?}"), move |namespace| {
+        pick(pods_of_running_jobs(namespace), position)
             .map(edits)
             .unwrap_or_default()
     })
 }
 
-/// Whether the newest of the pods that `among` picks was deleted or marked for disruption before it had ended.
-fn was_last_pod_disrupted(transition: &Transition<'_>, among: impl Fn(&Value) -> bool) -> bool {
+/// Whether the newest of the pods that pass `is_candidate` was deleted or marked for disruption
+/// before it had ended.
+fn was_last_pod_disrupted(
+    transition: &Transition<'_>,
+    is_candidate: impl Fn(&Value) -> bool,
+) -> bool {
     let mut seen = HashSet::new();
     let newest = transition
         .earlier(POD)
-        .filter(|pod| among(pod) && seen.insert(pod.uid()))
+        .filter(|pod| is_candidate(pod) && seen.insert(pod.uid()))
         .last();
     let is_disrupted =
         |pod: &Value| pod.is_terminating() || pod.condition("DisruptionTarget")["status"] == "True";
@@ -285,8 +302,8 @@ fn earlier_jobs_of_run<'a>(
 ) -> impl Iterator<Item = &'a Value> {
     let is_this_job = |spec: &&Value| spec["name"] == job.label(JOB_LABEL);
     let spec = transition
-        .world
-        .get(BATCH, MAIN)
+        .namespace
+        .get(BATCH, PARENT)
         .and_then(|batch| batch.list("/spec/jobs").iter().find(is_this_job));
     let may_run_again = spec.is_some_and(|spec| spec["safeToRestart"] == true);
     let was_disrupted = move |earlier: &Value| {
@@ -297,7 +314,8 @@ fn earlier_jobs_of_run<'a>(
     transition
         .earlier(JOB)
         .filter(move |earlier| {
-            earlier.name() == job.name() && earlier.annotation(RUN) == job.annotation(RUN)
+            earlier.name() == job.name()
+                && earlier.annotation(RESTART_ANNOTATION) == job.annotation(RESTART_ANNOTATION)
         })
         .filter(move |earlier| !(may_run_again && was_disrupted(earlier)))
 }
@@ -306,27 +324,32 @@ fn has_exited(pod: &Value) -> bool {
     ["Succeeded", "Failed"].contains(&pod.text("/status/phase"))
 }
 
-fn pods_of_running_jobs(world: &World) -> Vec<&Value> {
-    let batch = world.get(BATCH, MAIN).unwrap_or(&Value::Null);
-    world
+fn pods_of_running_jobs(namespace: &NamespaceState) -> Vec<&Value> {
+    let batch = namespace.get(BATCH, PARENT).unwrap_or(&Value::Null);
+    namespace
         .live(POD)
         .into_iter()
         .filter(|pod| entry(batch, pod.label(JOB_LABEL))["phase"] == "Running")
         .collect()
 }
 
-fn running_pods(world: &World) -> impl Iterator<Item = &Value> {
-    world.all(POD).into_iter().filter(|pod| !has_exited(pod))
+fn running_pods(namespace: &NamespaceState) -> impl Iterator<Item = &Value> {
+    namespace
+        .all(POD)
+        .into_iter()
+        .filter(|pod| !has_exited(pod))
 }
 
-fn restore_by_reference() -> Scenario {
+/// Starts from a batch whose status a backup tool has saved in an annotation, and whose pod
+/// template is in a RadixDeployment that does not exist yet.
+fn restore_from_backup() -> Scenario {
     let restored = json!({"jobStatuses": [{"name": "done", "phase": "Succeeded"}]});
     let batch = json!({
         "metadata": {"annotations": {"equinor.com/velero-restored-status": restored.to_string()}},
         "spec": {"radixDeploymentJobRef": {"name": "d", "job": "c"}, "jobs": [{"name": "done"}, {"name": "left"}]},
     });
     let deployment = fixtures::spec(
-        json!({"appname": "app", "jobs": [fixtures::container("c", images::NEW, IDLE)]}),
+        json!({"appname": "app", "jobs": [fixtures::container("c", images::NEW, IDLE_SCRIPT)]}),
     );
     let steps = vec![
         Step::create(BATCH, batch),
@@ -349,8 +372,8 @@ fn restore_by_reference() -> Scenario {
 }
 
 fn end_job(position: usize, phase: &'static str) -> Step {
-    Step::new(format!("end a job as {phase}"), move |world| {
-        pick(pods_of_running_jobs(world), position)
+    Step::new(format!("end a job as {phase}"), move |namespace| {
+        pick(pods_of_running_jobs(namespace), position)
             .map(|pod| end_pod(pod, phase))
             .into_iter()
             .collect()
@@ -358,8 +381,8 @@ fn end_job(position: usize, phase: &'static str) -> Step {
 }
 
 fn expire_a_job() -> Step {
-    Step::new("expire a finished Job", |world| {
-        world
+    Step::new("expire a finished Job", |namespace| {
+        namespace
             .all(JOB)
             .into_iter()
             .find(|job| has_ended(job))
@@ -389,10 +412,14 @@ fn edit_jobs(
         edit(batch, &mut jobs);
         Edit::spec(BATCH, json!({"jobs": jobs}))
     };
-    Step::new(description, move |world| {
-        world.get(BATCH, MAIN).map(&edited).into_iter().collect()
+    Step::new(description, move |namespace| {
+        namespace
+            .get(BATCH, PARENT)
+            .map(&edited)
+            .into_iter()
+            .collect()
     })
-    .of_spec_only()
+    .changing_only_the_spec()
 }
 
 fn entry<'a>(batch: &'a Value, job: &str) -> &'a Value {
@@ -411,20 +438,21 @@ fn has_ended(job: &Value) -> bool {
     job.is("Complete") || job.is("Failed")
 }
 
-fn is_settled(world: &World) -> bool {
-    let Some(batch) = world.get(BATCH, MAIN) else {
+fn is_settled(namespace: &NamespaceState) -> bool {
+    let Some(batch) = namespace.get(BATCH, PARENT) else {
         return false;
     };
-    let unfinished = world
+    let unfinished = namespace
         .all(JOB)
         .into_iter()
         .filter(|job| !has_ended(job))
         .count();
-    let unresolved = batch.at("/spec/template").is_null() && world.all(RADIX_DEPLOYMENT).is_empty();
-    let has_settled = |spec: &Value| {
+    let lacks_deployment =
+        batch.at("/spec/template").is_null() && namespace.all(RADIX_DEPLOYMENT).is_empty();
+    let is_job_settled = |spec: &Value| {
         let name = spec.text("/name");
-        let job = world.get(JOB, &format!("{MAIN}-{name}"));
-        let pod = world
+        let job = namespace.get(JOB, &format!("{PARENT}-{name}"));
+        let pod = namespace
             .live(POD)
             .into_iter()
             .find(|pod| pod.label(JOB_LABEL) == name);
@@ -451,28 +479,28 @@ fn is_settled(world: &World) -> bool {
                 }) && attempt == "Running"
             }
             "Waiting" => {
-                job.is_none() && (unresolved || batch.at("/spec/maxParallel") == unfinished)
+                job.is_none() && (lacks_deployment || batch.at("/spec/maxParallel") == unfinished)
             }
             _ => false,
         }
     };
-    let is_held = |pod: &Value| {
+    let has_result_finalizer = |pod: &Value| {
         pod.list("/metadata/finalizers")
             .iter()
             .any(|name| name == "drover.dev/job-result")
     };
     is_observed(batch)
-        && !world
+        && !namespace
             .all(POD)
             .into_iter()
-            .any(|pod| has_exited(pod) && is_held(pod))
-        && batch.list("/spec/jobs").iter().all(has_settled)
+            .any(|pod| has_exited(pod) && has_result_finalizer(pod))
+        && batch.list("/spec/jobs").iter().all(is_job_settled)
         && (batch.text("/status/condition/reason") == "InvalidDeploymentReference")
-            == (unresolved && !batch.is("Finished"))
+            == (lacks_deployment && !batch.is("Finished"))
 }
 
-fn state(world: &World) -> Value {
-    let batch = world.get(BATCH, MAIN).unwrap_or(&Value::Null);
+fn state(namespace: &NamespaceState) -> Value {
+    let batch = namespace.get(BATCH, PARENT).unwrap_or(&Value::Null);
     let entries = batch.list("/status/jobStatuses").iter();
     let entries: Value = entries
         .map(|entry| {
@@ -484,7 +512,7 @@ fn state(world: &World) -> Value {
             ])
         })
         .collect();
-    let jobs: Vec<_> = world.all(JOB).into_iter().map(Json::name).collect();
+    let jobs: Vec<_> = namespace.all(JOB).into_iter().map(Json::name).collect();
     json!([
         batch.at("/status/condition/type"),
         status_fields(batch, &["counts", "reconcileStatus"]),
@@ -499,8 +527,15 @@ mod tests {
     use super::*;
     use crate::faults::{invariant, recorder::Change};
 
-    /// Checks a history in which a job's pod goes through `versions`, and the job then ends in `phase`.
-    fn check(versions: &[(&str, bool)], phase: &str) -> anyhow::Result<()> {
+    /// One version of a pod, with its phase.
+    enum Pod {
+        Live(&'static str),
+        Terminating(&'static str),
+    }
+
+    /// Checks a history in which a job's pod goes through `versions`, and the job then ends in
+    /// `phase`.
+    fn check(versions: &[Pod], phase: &str) -> anyhow::Result<()> {
         let change = |kind, object: Value| Change {
             kind,
             object: object.into(),
@@ -508,11 +543,15 @@ mod tests {
         };
         let batch = |phase| {
             let status = json!({"jobStatuses": [{"name": "j0", "phase": phase}]});
-            change(BATCH, json!({"metadata": {"name": MAIN}, "status": status}))
+            change(
+                BATCH,
+                json!({"metadata": {"name": PARENT}, "status": status}),
+            )
         };
-        let pod = |(phase, is_deleted): &(&str, bool)| {
+        let pod = |version: &Pod| {
+            let (Pod::Live(phase) | Pod::Terminating(phase)) = version;
             let mut metadata = json!({"name": "p", "uid": "p", "labels": {JOB_LABEL: "j0"}});
-            if *is_deleted {
+            if matches!(version, Pod::Terminating(_)) {
                 metadata["deletionTimestamp"] = json!("2020-01-01T00:00:00Z");
             }
             change(
@@ -530,7 +569,11 @@ mod tests {
 
     #[test]
     fn a_success_breaks_the_invariant_only_if_the_pod_was_deleted_before_it_ended() {
-        let deleted_first = [("Running", false), ("Running", true), ("Succeeded", true)];
+        let deleted_first = [
+            Pod::Live("Running"),
+            Pod::Terminating("Running"),
+            Pod::Terminating("Succeeded"),
+        ];
         let broken = check(&deleted_first, "Succeeded").unwrap_err().to_string();
         assert!(
             broken.contains("a disrupted job is never Succeeded"),
@@ -539,9 +582,9 @@ mod tests {
         check(&deleted_first, "Failed").unwrap();
         check(
             &[
-                ("Running", false),
-                ("Succeeded", false),
-                ("Succeeded", true),
+                Pod::Live("Running"),
+                Pod::Live("Succeeded"),
+                Pod::Terminating("Succeeded"),
             ],
             "Succeeded",
         )

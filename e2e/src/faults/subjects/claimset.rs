@@ -1,11 +1,17 @@
+//! The invariants and scenarios of the claim set controller.
+//!
+//! A claim is a CNClaim, MatrixOne's resource that is bound to one pod from a pool of labelled idle
+//! pods. A claim set (CNClaimSet) keeps a number of claims. A migration moves a claim to another
+//! pod.
+
 use std::{collections::HashSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{condition_summary, disrupt_pod, is_observed, pick, status_fields};
+use super::{PodLoss, condition_summary, disrupt_pod, is_observed, pick, status_fields};
 use crate::{
     Binary, Json,
-    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World},
+    faults::{Edit, Invariant, NamespaceState, PARENT, Scenario, Step, Subject, Transition},
     fixtures,
     kinds::{CLAIM, CLAIM_SET, DEPLOYMENT, POD, REPLICA_SET},
 };
@@ -13,6 +19,7 @@ use crate::{
 const PHASE: &str = "pool.matrixorigin.io/phase";
 const CLAIMED_BY: &str = "pool.matrixorigin.io/claimed-by";
 const OUTDATED: &str = "matrixorigin.io/outdated";
+/// The field of a claim's status that has the name of its pod.
 const BOUND_POD: &str = "/status/store/string";
 const POOL: &str = "warm";
 /// Scenarios change the pool's template through this annotation.
@@ -39,27 +46,27 @@ pub(super) const SUBJECT: Subject = Subject {
                         holder => holder,
                     },
                 )?;
-                let is_moving = transition
-                    .world
+                let is_migrating = transition
+                    .namespace
                     .get(CLAIM, name)?
                     .at("/spec/sourcePod")
                     .is_object();
-                let held = bound_pods(transition.world)
+                let held = bound_pods(transition.namespace)
                     .into_iter()
                     .filter(|pod| pod.label(CLAIMED_BY) == name);
-                Some(held.count() <= 1 + usize::from(is_moving))
+                Some(held.count() <= 1 + usize::from(is_migrating))
             },
         },
         Invariant {
-            name: "ready never falls below the target by our doing",
+            name: "the controller never takes the ready claims below the replicas",
             holds: keeps_its_ready_claims,
         },
         Invariant {
-            name: "no claim beyond the replicas, but one in a rollout",
+            name: "never more claims than replicas, plus one in a rollout",
             holds: |transition| {
                 transition.created(CLAIM)?;
                 let counted = transition
-                    .world
+                    .namespace
                     .live(CLAIM)
                     .into_iter()
                     .filter(|claim| claim.text("/status/phase") != "Lost");
@@ -90,17 +97,17 @@ pub(super) const SUBJECT: Subject = Subject {
     ],
     is_settled,
     state,
-    side_effects: |world| json!(pods_in(world, "Idle").len()),
+    side_effects: |namespace| json!(pods_in(namespace, "Idle").len()),
     scenarios: || {
-        let pool = || vec![Edit::Create(DEPLOYMENT, POOL.into(), deployment())];
-        let loose_pods = || {
+        let pool = || vec![Edit::Create(DEPLOYMENT, POOL.into(), pool_deployment())];
+        let ownerless_pods = || {
             ["p1", "p2"]
                 .map(|name| Edit::Create(POD, name.into(), fixtures::idle_pool_pod()))
                 .into()
         };
-        let delete_all = |_: &World| {
+        let delete_all = |_: &NamespaceState| {
             vec![
-                Edit::Delete(CLAIM_SET, MAIN.into()),
+                Edit::Delete(CLAIM_SET, PARENT.into()),
                 Edit::Delete(DEPLOYMENT, POOL.into()),
             ]
         };
@@ -110,13 +117,13 @@ pub(super) const SUBJECT: Subject = Subject {
         };
         vec![
             scenario("rollout", vec![create(pool), change_template(), scale(0)]),
-            scenario("migrate", vec![create(loose_pods), migrate(0)]),
+            scenario("migrate", vec![create(ownerless_pods), migrate(0)]),
             scenario(
                 "loss",
                 vec![
                     create(pool),
-                    disrupt_pod(true, 0, bound_pods),
-                    Step::new("delete it all", delete_all).ending_main(),
+                    disrupt_pod(PodLoss::Deletion, 0, bound_pods),
+                    Step::new("delete it all", delete_all).deleting_parent(),
                 ],
             ),
         ]
@@ -124,9 +131,16 @@ pub(super) const SUBJECT: Subject = Subject {
     random_step: |rng| match rng.usize(..10) {
         replicas @ 0..4 => scale(replicas),
         4 | 5 => change_template(),
-        6 => outdate(rng.usize(..9)),
+        6 => mark_as_outdated(rng.usize(..9)),
         7 => migrate(rng.usize(..9)),
-        _ => disrupt_pod(rng.bool(), rng.usize(..9), bound_pods),
+        _ => {
+            let loss = if rng.bool() {
+                PodLoss::Deletion
+            } else {
+                PodLoss::Failure
+            };
+            disrupt_pod(loss, rng.usize(..9), bound_pods)
+        }
     },
 };
 
@@ -139,16 +153,16 @@ fn has_one_claim_per_pod(transition: &Transition<'_>) -> Option<bool> {
     let mut pods = HashSet::new();
     Some(
         !taken_over
-            && ready_claims(transition.world)
+            && ready_claims(transition.namespace)
                 .iter()
                 .all(|claim| pods.insert(claim.text(BOUND_POD))),
     )
 }
 
-/// The controller could lower the count by deleting a claim, releasing its pod or marking it
-/// pending. Only the loss of a pod is not the controller's doing.
+/// The controller could lower the number of ready claims by deleting a claim, releasing its pod or
+/// marking it pending. A claim may stop being ready only because its pod was lost.
 fn keeps_its_ready_claims(transition: &Transition<'_>) -> Option<bool> {
-    let ready = ready_claims(transition.world);
+    let ready = ready_claims(transition.namespace);
     if let Some((old, new)) = transition.updated(POD) {
         let is_released = old.label(PHASE) == "Bound" && new.label(PHASE) != "Bound";
         return is_released.then(|| {
@@ -168,11 +182,11 @@ fn keeps_its_ready_claims(transition: &Transition<'_>) -> Option<bool> {
     let has_released = |pod: &Value| {
         old.is_terminating() && (pod.label(PHASE), pod.label(CLAIMED_BY)) != ("Bound", old.name())
     };
-    let pod = transition.world.get(POD, old.text(BOUND_POD));
+    let pod = transition.namespace.get(POD, old.text(BOUND_POD));
     Some(pod.is_none_or(|pod| pod.is_terminating() || !pod.is("Ready") || has_released(pod)))
 }
 
-fn deployment() -> Value {
+fn pool_deployment() -> Value {
     let mut template = fixtures::idle_pool_pod();
     template["metadata"]["annotations"] = json!({VERSION: "0"});
     let selector = json!({"matchLabels": template["metadata"]["labels"]});
@@ -181,7 +195,7 @@ fn deployment() -> Value {
 
 /// Creates a set of one claim, and the pool that `pool` describes.
 fn create(pool: fn() -> Vec<Edit>) -> Step {
-    let set = Edit::Create(CLAIM_SET, MAIN.into(), fixtures::claim_set(1));
+    let set = Edit::Create(CLAIM_SET, PARENT.into(), fixtures::claim_set(1));
     Step::new("create it and its pool", move |_| {
         pool().into_iter().chain([set.clone()]).collect()
     })
@@ -200,8 +214,8 @@ fn change_template() -> Step {
             fixtures::spec(json!({"template": template})),
         )
     };
-    Step::new("change the pool's template", move |world| {
-        world
+    Step::new("change the pool's template", move |namespace| {
+        namespace
             .get(DEPLOYMENT, POOL)
             .map(change)
             .into_iter()
@@ -209,7 +223,7 @@ fn change_template() -> Step {
     })
 }
 
-fn outdate(position: usize) -> Step {
+fn mark_as_outdated(position: usize) -> Step {
     let label = |pod: &Value| {
         Edit::Patch(
             POD,
@@ -217,8 +231,8 @@ fn outdate(position: usize) -> Step {
             json!({"metadata": {"labels": {OUTDATED: "y"}}}),
         )
     };
-    Step::new("outdate a bound pod", move |world| {
-        pick(bound_pods(world), position)
+    Step::new("mark a bound pod as outdated", move |namespace| {
+        pick(bound_pods(namespace), position)
             .map(label)
             .into_iter()
             .collect()
@@ -231,45 +245,49 @@ fn migrate(position: usize) -> Step {
             json!({"podName": target.name(), "sourcePod": {"podName": claim.at("/spec/podName")}});
         Edit::Patch(CLAIM, claim.name().into(), fixtures::spec(spec))
     };
-    Step::new("move a claim to an idle pod", move |world| {
-        pick(world.all(CLAIM), position)
-            .zip(pods_in(world, "Idle").pop())
+    Step::new("move a claim to an idle pod", move |namespace| {
+        pick(namespace.all(CLAIM), position)
+            .zip(pods_in(namespace, "Idle").pop())
             .map(edit)
             .into_iter()
             .collect()
     })
 }
 
-fn pods_in<'a>(world: &'a World, phase: &str) -> Vec<&'a Value> {
-    world
+fn pods_in<'a>(namespace: &'a NamespaceState, phase: &str) -> Vec<&'a Value> {
+    namespace
         .all(POD)
         .into_iter()
         .filter(|pod| pod.label(PHASE) == phase)
         .collect()
 }
 
-fn bound_pods(world: &World) -> Vec<&Value> {
-    pods_in(world, "Bound")
+fn bound_pods(namespace: &NamespaceState) -> Vec<&Value> {
+    pods_in(namespace, "Bound")
 }
 
 fn is_ready(claim: &Value) -> bool {
     matches!(claim.text("/status/phase"), "Bound" | "Outdated")
 }
 
-fn ready_claims(world: &World) -> Vec<&Value> {
-    world
+fn ready_claims(namespace: &NamespaceState) -> Vec<&Value> {
+    namespace
         .live(CLAIM)
         .into_iter()
         .filter(|claim| is_ready(claim))
         .collect()
 }
 
-fn is_settled(world: &World) -> bool {
-    let (claims, pods, bound) = (world.all(CLAIM), world.all(POD), bound_pods(world));
-    let Some(set) = world.get(CLAIM_SET, MAIN) else {
+fn is_settled(namespace: &NamespaceState) -> bool {
+    let (claims, pods, bound) = (
+        namespace.all(CLAIM),
+        namespace.all(POD),
+        bound_pods(namespace),
+    );
+    let Some(set) = namespace.get(CLAIM_SET, PARENT) else {
         return claims.is_empty() && pods.is_empty();
     };
-    let is_held = |pod: &&Value| {
+    let is_bound_correctly = |pod: &&Value| {
         let holds = |claim: &Value| {
             [claim.text("/spec/podName"), claim.text(BOUND_POD)] == [pod.name(); 2]
                 && claim.text("/status/phase") == "Bound"
@@ -282,10 +300,12 @@ fn is_settled(world: &World) -> bool {
             .iter()
             .any(|claim| claim.text("/store/string") == pod.name());
         listed
-            && world.get(CLAIM, pod.label(CLAIMED_BY)).is_some_and(holds)
+            && namespace
+                .get(CLAIM, pod.label(CLAIMED_BY))
+                .is_some_and(holds)
             && pod.label(OUTDATED).is_empty()
     };
-    let idle = pods_in(world, "Idle").len();
+    let idle = pods_in(namespace, "Idle").len();
     let is_full = |pool: &Value| {
         let version = pool.at("/spec/template").annotation(VERSION);
         is_observed(pool)
@@ -294,10 +314,10 @@ fn is_settled(world: &World) -> bool {
     };
     set.is("Ready")
         && [set.at("/spec/replicas"); 2] == [claims.len(), bound.len()]
-        && bound.iter().all(is_held)
+        && bound.iter().all(is_bound_correctly)
         && pods.len() == bound.len() + idle
         && pods.iter().all(|pod| pod.is("Ready"))
-        && world.get(DEPLOYMENT, POOL).is_none_or(is_full)
+        && namespace.get(DEPLOYMENT, POOL).is_none_or(is_full)
         && !pods
             .iter()
             .chain(&claims)
@@ -305,11 +325,11 @@ fn is_settled(world: &World) -> bool {
             .any(|object| object.is_terminating())
 }
 
-fn state(world: &World) -> Value {
+fn state(namespace: &NamespaceState) -> Value {
     let counts = ["replicas", "readyReplicas", "updatedReplicas"];
     json!(
-        world
-            .get(CLAIM_SET, MAIN)
+        namespace
+            .get(CLAIM_SET, PARENT)
             .map(|set| [status_fields(set, &counts), condition_summary(set)])
     )
 }
@@ -320,7 +340,7 @@ mod tests {
     use crate::faults::{invariant::check, recorder::Change};
 
     #[test]
-    fn a_claim_beside_its_live_pod_may_be_lost_only_once_it_is_deleted_and_has_released_it() {
+    fn a_claim_with_a_live_pod_may_be_lost_only_once_it_is_deleted_and_has_released_the_pod() {
         let may_be_lost = |deleted: Option<&str>, pods_phase: &str| {
             let pod = json!({
                 "metadata": {"name": "p", "labels": {PHASE: pods_phase, CLAIMED_BY: "c"}},

@@ -1,28 +1,39 @@
+//! The invariants and scenarios of the CollaSet controller.
+//!
+//! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
+//! Each replica has an instance ID, which outlives its pods and has an entry in the set's
+//! ResourceContext.
+
 use std::{collections::HashSet, time::Duration};
 
 use drover_cluster::images::{MISSING, NEW, NEW_ALIAS, OLD};
 use serde_json::{Value, json};
 
-use super::{all_pods, condition_summary, disrupt_pod, is_observed, sorted, status_fields};
+use super::{
+    PodLoss, condition_summary, disrupt_pod, is_observed, live_pods, sorted, status_fields,
+};
 use crate::{
     Binary, Json,
-    collasets::{AVAILABLE, GATE, ID, LAST_STATUS, is_clean, on, pvc_templates},
-    faults::{Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World},
+    collasets::{
+        IN_SERVICE_LABEL, INSTANCE_ID, READINESS_GATE, UPDATE_ANNOTATION, idle_containers,
+        is_fully_in_service, pvc_templates,
+    },
+    faults::{Edit, Invariant, NamespaceState, PARENT, Scenario, Step, Subject, Transition},
     fixtures,
-    kinds::{COLLASET, CONTEXT, POD, PVC, REVISION},
+    kinds::{COLLASET, POD, PVC, RESOURCE_CONTEXT, REVISION},
 };
 
 const IMAGE: &str = "/spec/containers/0/image";
 /// A change of this field requires a new pod.
-const DIRECTORY: &str = "/spec/containers/0/workingDir";
-const MOUNTED: &str = "/spec/volumes/0/persistentVolumeClaim/claimName";
+const WORKING_DIR: &str = "/spec/containers/0/workingDir";
+const MOUNTED_PVC: &str = "/spec/volumes/0/persistentVolumeClaim/claimName";
 const MAX_UNAVAILABLE: usize = 1;
 
 pub(super) const SUBJECT: Subject = Subject {
     name: "collaset",
     binary: Binary::CollaSet,
     flags: &[],
-    watched: &[COLLASET, POD, REVISION, CONTEXT, PVC],
+    watched: &[COLLASET, POD, REVISION, RESOURCE_CONTEXT, PVC],
     recorded: &[],
     quiet_period: Duration::from_millis(400),
     invariants: &[
@@ -33,12 +44,13 @@ pub(super) const SUBJECT: Subject = Subject {
                     .deleted(POD)
                     .filter(|pod| pod.text("/status/phase") != "Failed")?;
                 let must_be_recreated = transition.specs().any(|spec| {
-                    spec["template"].at(DIRECTORY) != pod.at(DIRECTORY)
-                        || asks_for_new_pvc(spec, transition.world, pod)
+                    spec["template"].at(WORKING_DIR) != pod.at(WORKING_DIR)
+                        || asks_for_new_pvc(spec, transition.namespace, pod)
                 });
                 Some(
                     must_be_recreated
-                        || counted(transition.world).len() >= transition.replicas().min()?,
+                        || active_pods(transition.namespace).len()
+                            >= transition.replicas().min()?,
                 )
             },
         },
@@ -53,12 +65,12 @@ pub(super) const SUBJECT: Subject = Subject {
             },
         },
         Invariant {
-            name: "never more than maxUnavailable are down by our doing",
+            name: "the controller never takes more than maxUnavailable pods out of service",
             holds: |transition| {
                 transition.updated(POD).filter(|(old, new)| {
                     is_in_service(old) && new.is("Ready") && !is_in_service(new)
                 })?;
-                let in_service = counted(transition.world)
+                let in_service = active_pods(transition.namespace)
                     .into_iter()
                     .filter(|pod| is_in_service(pod))
                     .count();
@@ -72,19 +84,19 @@ pub(super) const SUBJECT: Subject = Subject {
         Invariant {
             name: "two pods never use one PVC",
             holds: |transition| {
-                let pvc = transition.created(POD)?.text(MOUNTED);
+                let pvc = transition.created(POD)?.text(MOUNTED_PVC);
                 let has_ended =
                     |pod: &Value| ["Failed", "Succeeded"].contains(&pod.text("/status/phase"));
                 let users = transition
-                    .world
+                    .namespace
                     .all(POD)
                     .into_iter()
-                    .filter(|pod| pod.text(MOUNTED) == pvc && !has_ended(pod));
+                    .filter(|pod| pod.text(MOUNTED_PVC) == pvc && !has_ended(pod));
                 Some(users.count() == 1)
             },
         },
         Invariant {
-            name: "never more pods than replicas, beside one replacement",
+            name: "never more pods than replicas, plus one replacement",
             holds: |transition| {
                 let is_replacement = !transition
                     .created(POD)?
@@ -95,7 +107,7 @@ pub(super) const SUBJECT: Subject = Subject {
                         .earlier(COLLASET)
                         .any(|set| set["spec"].to_string().contains("Replace"));
                 Some(
-                    counted(transition.world).len()
+                    active_pods(transition.namespace).len()
                         <= transition.replicas().max()? + usize::from(is_replacing),
                 )
             },
@@ -105,14 +117,14 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 let mut ids = HashSet::new();
                 Some(
-                    counted(transition.world)
+                    active_pods(transition.namespace)
                         .iter()
-                        .all(|pod| ids.insert(pod.label(ID))),
+                        .all(|pod| ids.insert(pod.label(INSTANCE_ID))),
                 )
             },
         },
         Invariant {
-            name: "an update is not declared over before the new image runs",
+            name: "an update is not reported as finished before the new image runs",
             holds: |transition| {
                 let (old, new) = transition.updated(POD)?;
                 (is_updating(old) && !is_updating(new)).then(|| runs_its_image(new))
@@ -121,9 +133,9 @@ pub(super) const SUBJECT: Subject = Subject {
     ],
     is_settled,
     state,
-    side_effects: |world| {
+    side_effects: |namespace| {
         sorted(
-            world
+            namespace
                 .all(REVISION)
                 .iter()
                 .map(|revision| json!([revision.name(), revision["revision"]])),
@@ -134,7 +146,7 @@ pub(super) const SUBJECT: Subject = Subject {
             name: format!("collaset/{name}"),
             steps: [first].into_iter().chain(steps).collect(),
         };
-        let given = |replicas| create(replicas).swept_elsewhere();
+        let existing_set = |replicas| create(replicas).without_faults();
         vec![
             scenario(
                 "update",
@@ -143,28 +155,28 @@ pub(super) const SUBJECT: Subject = Subject {
             ),
             scenario(
                 "rollback",
-                given(2),
+                existing_set(2),
                 vec![set_container("image", MISSING), set_container("image", NEW)],
             ),
             scenario(
                 "scale",
-                given(2),
+                existing_set(2),
                 vec![allow_new_pvcs(), scale(1), scale(2)],
             ),
-            scenario("retain", given(1), vec![scale(0), scale(1)]),
+            scenario("retain", existing_set(1), vec![scale(0), scale(1)]),
             scenario(
                 "pvcs",
-                given(1),
+                existing_set(1),
                 vec![set_pvc(1, None), set_pvc(1, Some("fast")), allow_new_pvcs()],
             ),
             scenario(
                 "recreate",
-                given(1),
+                existing_set(1),
                 vec![set_container("workingDir", "/tmp")],
             ),
             scenario(
                 "replace",
-                given(1),
+                existing_set(1),
                 vec![set_policy("Replace"), set_container("image", OLD)],
             ),
         ]
@@ -176,12 +188,19 @@ pub(super) const SUBJECT: Subject = Subject {
         4 => scale(rng.usize(..4)),
         5 => set_policy(["Replace", "InPlaceIfPossible"][rng.usize(..2)]),
         6 => set_pvc(rng.u8(..3), None),
-        _ => disrupt_pod(rng.bool(), rng.usize(..9), all_pods),
+        _ => {
+            let loss = if rng.bool() {
+                PodLoss::Deletion
+            } else {
+                PodLoss::Failure
+            };
+            disrupt_pod(loss, rng.usize(..9), live_pods)
+        }
     },
 };
 
 fn create(replicas: usize) -> Step {
-    let mut set = fixtures::collaset(replicas, on(NEW));
+    let mut set = fixtures::collaset(replicas, idle_containers(NEW));
     set["spec"]["volumeClaimTemplates"] = pvc_templates("1Gi");
     set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": MAX_UNAVAILABLE}});
     Step::create(COLLASET, set)
@@ -234,13 +253,17 @@ fn set_container(field: &'static str, value: &'static str) -> Step {
         template["spec"]["containers"][0][field] = json!(value);
         Edit::spec(COLLASET, json!({"template": template}))
     };
-    Step::new(format!("set {field} to {value}"), move |world| {
-        world.get(COLLASET, MAIN).map(edited).into_iter().collect()
+    Step::new(format!("set {field} to {value}"), move |namespace| {
+        namespace
+            .get(COLLASET, PARENT)
+            .map(edited)
+            .into_iter()
+            .collect()
     })
-    .of_spec_only()
+    .changing_only_the_spec()
 }
 
-fn retains(spec: &Value) -> bool {
+fn retains_pvcs(spec: &Value) -> bool {
     spec.text("/scaleStrategy/persistentVolumeClaimRetentionPolicy/whenScaled") != "Delete"
 }
 
@@ -249,33 +272,34 @@ fn retains(spec: &Value) -> bool {
 fn may_delete_pvc(transition: &Transition<'_>) -> Option<bool> {
     let pvc = transition.deleted(PVC)?;
     let versions: Vec<_> = transition.earlier(COLLASET).collect();
-    let since_rest = &versions[versions.iter().rposition(|set| set.is("Ready"))?..];
-    let fewest = since_rest
+    let since_last_ready = &versions[versions.iter().rposition(|set| set.is("Ready"))?..];
+    let fewest = since_last_ready
         .iter()
         .filter_map(|set| set.at("/spec/replicas").as_u64())
         .min()?;
     Some(
-        !transition.specs().all(retains)
-            && counted(transition.world)
+        !transition.specs().all(retains_pvcs)
+            && active_pods(transition.namespace)
                 .iter()
-                .all(|pod| pod.text(MOUNTED) != pvc.name())
-            && transition.world.live(PVC).len() as u64 >= fewest,
+                .all(|pod| pod.text(MOUNTED_PVC) != pvc.name())
+            && transition.namespace.live(PVC).len() as u64 >= fewest,
     )
 }
 
 const CLASS: &str = "/spec/storageClassName";
 
-fn has_wrong_class(spec: &Value, world: &World, pod: &Value) -> bool {
-    let pvc = world.get(PVC, pod.text(MOUNTED));
+fn has_wrong_class(spec: &Value, namespace: &NamespaceState, pod: &Value) -> bool {
+    let pvc = namespace.get(PVC, pod.text(MOUNTED_PVC));
     pvc.is_some_and(|pvc| pvc.at(CLASS) != spec.at("/volumeClaimTemplates/0").at(CLASS))
 }
 
-fn asks_for_new_pvc(spec: &Value, world: &World, pod: &Value) -> bool {
-    spec["claimUpdatePolicy"] == "Recreate" && has_wrong_class(spec, world, pod)
+fn asks_for_new_pvc(spec: &Value, namespace: &NamespaceState, pod: &Value) -> bool {
+    spec["claimUpdatePolicy"] == "Recreate" && has_wrong_class(spec, namespace, pod)
 }
 
-fn counted(world: &World) -> Vec<&Value> {
-    world
+/// Returns the pods that count as replicas, because they are neither terminating nor failed.
+fn active_pods(namespace: &NamespaceState) -> Vec<&Value> {
+    namespace
         .live(POD)
         .into_iter()
         .filter(|pod| pod.text("/status/phase") != "Failed")
@@ -283,11 +307,11 @@ fn counted(world: &World) -> Vec<&Value> {
 }
 
 fn is_in_service(pod: &Value) -> bool {
-    !pod.label(AVAILABLE).is_empty() && pod.condition("Ready")["status"] == "True"
+    !pod.label(IN_SERVICE_LABEL).is_empty() && pod.condition("Ready")["status"] == "True"
 }
 
 fn is_updating(pod: &Value) -> bool {
-    !pod.annotation(LAST_STATUS).is_empty()
+    !pod.annotation(UPDATE_ANNOTATION).is_empty()
 }
 
 /// The simulated node reports the tag that a container was started from; a real one need not.
@@ -295,55 +319,58 @@ fn runs_its_image(pod: &Value) -> bool {
     pod.at("/status/containerStatuses/0/image") == pod.at(IMAGE)
 }
 
-fn is_settled(world: &World) -> bool {
-    let (Some(set), pods) = (world.get(COLLASET, MAIN), world.all(POD)) else {
+fn is_settled(namespace: &NamespaceState) -> bool {
+    let (Some(set), pods) = (namespace.get(COLLASET, PARENT), namespace.all(POD)) else {
         return false;
     };
     let template = set.at("/spec/template");
     if template.text(IMAGE) == MISSING {
-        let is_stuck = |pod: &&&Value| pod.text(IMAGE) == MISSING && !pod.is(GATE);
+        let is_stuck = |pod: &&&Value| pod.text(IMAGE) == MISSING && !pod.is(READINESS_GATE);
         return is_observed(set)
             && set.condition("Reconciling")["reason"] == "ImagePullBackOff"
             && pods.iter().filter(is_stuck).count() == MAX_UNAVAILABLE;
     }
     if pods
         .iter()
-        .any(|pod| has_wrong_class(&set["spec"], world, pod))
+        .any(|pod| has_wrong_class(&set["spec"], namespace, pod))
     {
         return set.at("/spec/claimUpdatePolicy").is_null()
             && set.is("Stalled")
-            && pods.iter().all(|pod| is_clean(pod));
+            && pods.iter().all(|pod| is_fully_in_service(pod));
     }
     let backup = set.at("/spec/volumeClaimTemplates/0").label("backup");
     let is_current = |pod: &&Value| {
-        [IMAGE, DIRECTORY, "/metadata/labels/tier"]
+        [IMAGE, WORKING_DIR, "/metadata/labels/tier"]
             .iter()
             .all(|field| pod.at(field) == template.at(field))
             && pod.label("controller-revision-hash") == set.text("/status/updatedRevision")
             && pod.is("Ready")
             && runs_its_image(pod)
-            && is_clean(pod)
+            && is_fully_in_service(pod)
             && !pod.is_terminating()
-            && world
-                .get(PVC, pod.text(MOUNTED))
-                .is_some_and(|pvc| pvc.label(ID) == pod.label(ID) && pvc.label("backup") == backup)
+            && namespace
+                .get(PVC, pod.text(MOUNTED_PVC))
+                .is_some_and(|pvc| {
+                    pvc.label(INSTANCE_ID) == pod.label(INSTANCE_ID)
+                        && pvc.label("backup") == backup
+                })
     };
-    let entries = world
-        .get(CONTEXT, MAIN)
+    let entries = namespace
+        .get(RESOURCE_CONTEXT, PARENT)
         .map_or(&[][..], |context| context.list("/spec/contexts"));
-    let is_at_rest = |entry: &Value| {
-        entry["data"] == json!({"Owner": MAIN, "Revision": set.at("/status/updatedRevision")})
+    let has_no_pending_operation = |entry: &Value| {
+        entry["data"] == json!({"Owner": PARENT, "Revision": set.at("/status/updatedRevision")})
     };
     set.is("Ready")
         && set.at("/spec/replicas") == pods.len()
         && set.at("/status/terminatingReplicas").is_null()
         && pods.iter().all(is_current)
         && entries.len() == pods.len()
-        && entries.iter().all(is_at_rest)
+        && entries.iter().all(has_no_pending_operation)
 }
 
-fn state(world: &World) -> Value {
-    let set = world.get(COLLASET, MAIN).unwrap_or(&Value::Null);
+fn state(namespace: &NamespaceState) -> Value {
+    let set = namespace.get(COLLASET, PARENT).unwrap_or(&Value::Null);
     let counts = [
         "replicas",
         "availableReplicas",
@@ -357,7 +384,7 @@ fn state(world: &World) -> Value {
             &["currentRevision", "updatedRevision", "collisionCount"]
         ),
         condition_summary(set),
-        world.live(PVC).len(),
+        namespace.live(PVC).len(),
     ])
 }
 
@@ -368,22 +395,25 @@ mod tests {
 
     /// Checks a history in which a set is scaled to 0 under `policy`, and its PVC is deleted.
     fn check(policy: Value) -> anyhow::Result<()> {
-        let change = |kind, object: Value, removed| Change {
+        let stored = |kind, object: Value| Change {
             kind,
             object: object.into(),
-            removed,
+            removed: false,
         };
         let retention = json!({"persistentVolumeClaimRetentionPolicy": {"whenScaled": policy}});
         let set = json!({
-            "metadata": {"name": MAIN},
+            "metadata": {"name": PARENT},
             "spec": {"replicas": 0, "scaleStrategy": retention},
             "status": {"conditions": [{"type": "Ready", "status": "True"}]},
         });
         let pvc = json!({"metadata": {"name": "c", "uid": "c"}});
         let changes = [
-            change(COLLASET, set, false),
-            change(PVC, pvc.clone(), false),
-            change(PVC, pvc, true),
+            stored(COLLASET, set),
+            stored(PVC, pvc.clone()),
+            Change {
+                removed: true,
+                ..stored(PVC, pvc)
+            },
         ];
         invariant::check(&SUBJECT, &changes, &HashSet::new())
     }

@@ -1,4 +1,5 @@
-//! Each controller's invariants and scenarios.
+//! The invariants and scenarios of each controller. A [`Subject`] is a controller, or a part of
+//! one, as the system under test.
 
 mod batch;
 mod claimset;
@@ -9,7 +10,7 @@ mod sandbox;
 
 use serde_json::{Value, json};
 
-use super::{Edit, Step, Subject, World};
+use super::{Edit, NamespaceState, Step, Subject};
 use crate::{Binary, Json, kinds::POD};
 
 /// Every subject.
@@ -23,13 +24,13 @@ pub const ALL: [Subject; 7] = [
     claimset::SUBJECT,
 ];
 
-/// Pools and tasks.
+/// The sandbox controller's pools and tasks.
 pub const POOLS: Subject = pool::SUBJECT;
 
-/// Pause and resume.
+/// The sandbox controller's pause and resume.
 pub const PAUSES: Subject = pause::SUBJECT;
 
-/// The subject for a controller's main path.
+/// Returns the subject that covers a controller's main resource.
 pub fn of(binary: Binary) -> Subject {
     match binary {
         Binary::Sandbox => sandbox::SUBJECT,
@@ -53,7 +54,7 @@ fn condition_summary(object: &Value) -> Value {
         .collect()
 }
 
-/// The values of `fields` in an object's status.
+/// Returns the values of `fields` in an object's status.
 fn status_fields(object: &Value, fields: &[&str]) -> Value {
     fields
         .iter()
@@ -85,24 +86,35 @@ fn end_pod(pod: &Value, phase: &str) -> Edit {
     )
 }
 
-/// Returns a step that deletes or fails one of the pods that `among` lists.
-fn disrupt_pod(delete: bool, position: usize, among: fn(&World) -> Vec<&Value>) -> Step {
-    let disrupt = move |pod: &Value| {
-        if delete {
-            Edit::Delete(POD, pod.name().into())
-        } else {
-            end_pod(pod, "Failed")
-        }
+/// The way in which a step takes a pod away from its controller.
+#[derive(Clone, Copy)]
+enum PodLoss {
+    Deletion,
+    Failure,
+}
+
+/// Returns a step that deletes or fails one of the pods that `candidates` lists.
+fn disrupt_pod(
+    loss: PodLoss,
+    position: usize,
+    candidates: fn(&NamespaceState) -> Vec<&Value>,
+) -> Step {
+    let disrupt = move |pod: &Value| match loss {
+        PodLoss::Deletion => Edit::Delete(POD, pod.name().into()),
+        PodLoss::Failure => end_pod(pod, "Failed"),
     };
-    let description = if delete { "delete a pod" } else { "fail a pod" };
-    Step::new(description, move |world| {
-        pick(among(world), position)
+    let description = match loss {
+        PodLoss::Deletion => "delete a pod",
+        PodLoss::Failure => "fail a pod",
+    };
+    Step::new(description, move |namespace| {
+        pick(candidates(namespace), position)
             .map(disrupt)
             .into_iter()
             .collect()
     })
 }
 
-fn all_pods(world: &World) -> Vec<&Value> {
-    world.live(POD)
+fn live_pods(namespace: &NamespaceState) -> Vec<&Value> {
+    namespace.live(POD)
 }

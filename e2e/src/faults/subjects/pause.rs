@@ -1,3 +1,10 @@
+//! The invariants and scenarios of pausing and resuming a sandbox.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A pause takes
+//! a snapshot of the sandbox's pod and deletes the pod, and a resume starts a new pod from the
+//! snapshot. For a snapshot, a Job runs the committer, a program that freezes (suspends) the pod's
+//! containers, pushes their files as images and thaws (resumes) them.
+
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -6,7 +13,8 @@ use super::{condition_summary, is_observed, status_fields};
 use crate::{
     Binary, Json,
     faults::{
-        Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World, recorder::version,
+        Edit, Invariant, NamespaceState, PARENT, Scenario, Step, Subject, Transition,
+        recorder::version,
     },
     fixtures,
     kinds::{JOB, POD, POOL, SANDBOX, SNAPSHOT},
@@ -14,16 +22,17 @@ use crate::{
 };
 
 const REGISTRY: &str = "--snapshot-registry=saved.test";
-/// The Jobs must be in the lab's namespace, because the invariants see no other namespace.
-const JOBS_IN_THE_LAB: &str = "--commit-job-in-sandbox-namespace";
+/// The Jobs must be in the test's namespace, because the invariants see no other namespace.
+const JOBS_IN_SANDBOX_NAMESPACE: &str = "--commit-job-in-sandbox-namespace";
 
-/// The harness simulates the committer.
+/// Every snapshot succeeds, unless a fault restarts its container. The harness simulates the
+/// committer.
 pub(super) const SUBJECT: Subject = Subject {
     name: "pause",
     binary: Binary::Sandbox,
     flags: &[
         REGISTRY,
-        JOBS_IN_THE_LAB,
+        JOBS_IN_SANDBOX_NAMESPACE,
         "--image-committer-image=committer:waiting",
     ],
     watched: &[SANDBOX, SNAPSHOT, JOB, POD],
@@ -46,7 +55,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 transition
                     .created(JOB)
                     .filter(|job| job.name().ends_with("-commit"))?;
-                Some(endpoints(transition.world.get(SANDBOX, MAIN)?).is_empty())
+                Some(endpoints(transition.namespace.get(SANDBOX, PARENT)?).is_empty())
             },
         },
         Invariant {
@@ -61,7 +70,7 @@ pub(super) const SUBJECT: Subject = Subject {
             holds: |transition| {
                 turns_paused(transition)?;
                 Some(
-                    own_pods(transition.world)
+                    own_pods(transition.namespace)
                         .iter()
                         .all(|pod| pod.text("/status/phase") != "Running"),
                 )
@@ -69,22 +78,22 @@ pub(super) const SUBJECT: Subject = Subject {
         },
     ],
     is_settled,
-    state: |world| {
-        let sandbox = world.get(SANDBOX, MAIN).map(|sandbox| {
+    state: |namespace| {
+        let sandbox = namespace.get(SANDBOX, PARENT).map(|sandbox| {
             [
                 status_fields(sandbox, &["phase", "replicas", "ready"]),
                 condition_summary(sandbox),
             ]
         });
-        let snapshots: Value = world
+        let snapshots: Value = namespace
             .all(SNAPSHOT)
             .into_iter()
             .map(condition_summary)
             .collect();
-        json!([sandbox, snapshots, own_pods(world).len()])
+        json!([sandbox, snapshots, own_pods(namespace).len()])
     },
-    side_effects: |world| {
-        own_pods(world)
+    side_effects: |namespace| {
+        own_pods(namespace)
             .iter()
             .map(|pod| {
                 pod.text("/spec/containers/0/image")
@@ -95,11 +104,11 @@ pub(super) const SUBJECT: Subject = Subject {
     scenarios: || {
         let own = vec![
             Step::create(SANDBOX, fixtures::sandbox(1)),
-            pause(true),
+            pause(),
             edit_spec(),
-            pause(false),
+            resume(),
         ];
-        let pooled = vec![from_a_pool(), pause(true), pause(false)];
+        let pooled = vec![create_pool_and_sandbox(), pause(), resume()];
         vec![
             Scenario {
                 name: "pause/own".into(),
@@ -115,52 +124,61 @@ pub(super) const SUBJECT: Subject = Subject {
         if rng.u8(..4) == 0 {
             edit_spec()
         } else {
-            pause(rng.bool())
+            pause_or_resume(rng)
         }
     },
 };
 
-/// Every commit Job fails.
+/// The committer's Job fails for every snapshot.
 pub(super) const FAILING: Subject = Subject {
     name: "failed-pause",
     flags: &[
         REGISTRY,
-        JOBS_IN_THE_LAB,
+        JOBS_IN_SANDBOX_NAMESPACE,
         "--image-committer-image=committer:failing",
     ],
     scenarios: || {
         vec![Scenario {
             name: "failed-pause/pooled".into(),
-            steps: vec![from_a_pool(), pause(true)],
+            steps: vec![create_pool_and_sandbox(), pause()],
         }]
     },
-    // With immediate steps, timing would decide whether the controller sees a request and fails it.
+    // Each step waits for the previous one. Otherwise timing would decide whether the controller
+    // sees a request to pause.
     random_step: |rng| Step {
         spec_only: false,
-        ..pause(rng.bool())
+        ..pause_or_resume(rng)
     },
     ..SUBJECT
 };
 
-fn from_a_pool() -> Step {
+fn create_pool_and_sandbox() -> Step {
     Step::new("create a pool and a sandbox", |_| {
         vec![
             Edit::Create(POOL, POOL_NAME.into(), pool(0, 1, "Noop")),
-            Edit::Create(SANDBOX, MAIN.into(), pooled(1)),
+            Edit::Create(SANDBOX, PARENT.into(), pooled_sandbox(1)),
         ]
     })
 }
 
-fn pause(pause: bool) -> Step {
-    Step::patch(SANDBOX, json!({"pause": pause}))
+fn pause() -> Step {
+    Step::patch(SANDBOX, json!({"pause": true}))
 }
 
-/// Returns an edit that raises the generation, as a renewal does, but sets no timer.
+fn resume() -> Step {
+    Step::patch(SANDBOX, json!({"pause": false}))
+}
+
+fn pause_or_resume(rng: &mut fastrand::Rng) -> Step {
+    if rng.bool() { pause() } else { resume() }
+}
+
+/// Returns an edit that raises the generation, as a change of `expireTime` does, but sets no timer.
 fn edit_spec() -> Step {
-    let edit = |world: &World| {
+    let edit = |namespace: &NamespaceState| {
         // The sandbox has no task, so the policy changes nothing else.
-        let policy = world
-            .get(SANDBOX, MAIN)
+        let policy = namespace
+            .get(SANDBOX, PARENT)
             .map(|it| it.text("/spec/taskResourcePolicyWhenCompleted"));
         let other = if policy == Some("Release") {
             "Retain"
@@ -172,12 +190,12 @@ fn edit_spec() -> Step {
             json!({"taskResourcePolicyWhenCompleted": other}),
         )]
     };
-    Step::new("edit the spec", edit).of_spec_only()
+    Step::new("edit the spec", edit).changing_only_the_spec()
 }
 
 /// Returns the pods that do not belong to a Job.
-fn own_pods(world: &World) -> Vec<&Value> {
-    world
+fn own_pods(namespace: &NamespaceState) -> Vec<&Value> {
+    namespace
         .all(POD)
         .into_iter()
         .filter(|pod| pod.text("/metadata/ownerReferences/0/kind") != "Job")
@@ -192,20 +210,22 @@ fn turns_paused(transition: &Transition<'_>) -> Option<()> {
 /// Whether the last commit saved the same container that the user had.
 fn has_saved_the_users_container(transition: &Transition<'_>) -> Option<bool> {
     turns_paused(transition)?;
-    let running = || {
+    let running_versions = || {
         transition
             .earlier(SANDBOX)
             .filter(|sandbox| sandbox.text("/status/phase") == "Succeed")
     };
-    let address = running()
+    let address = running_versions()
         .filter_map(|sandbox| endpoints(sandbox).pop())
         .last()?;
-    let handover = running().find(|sandbox| endpoints(sandbox).contains(&address))?;
-    let is_handed_over =
-        |pod: &&Value| pod.text("/status/podIP") == address && version(pod) < version(handover);
+    let first_published =
+        running_versions().find(|sandbox| endpoints(sandbox).contains(&address))?;
+    let is_before_publication = |pod: &&Value| {
+        pod.text("/status/podIP") == address && version(pod) < version(first_published)
+    };
     let container = transition
         .earlier(POD)
-        .filter(is_handed_over)
+        .filter(is_before_publication)
         .last()?
         .at("/status/containerStatuses/0/containerID");
     let result = |pod: &Value| {
@@ -260,24 +280,28 @@ fn has_its_files(transition: &Transition<'_>) -> bool {
             .filter(pushes)
             .any(|pod| pod.text("/status/phase") == "Succeeded")
     };
-    let is_of_it = |snapshot: &Value| {
+    let is_snapshot_of_pod = |snapshot: &Value| {
         snapshot.is("Ready")
             && is_pushed(snapshot)
             && snapshot.annotation("drover.dev/source-pod-uid") == used.uid()
     };
     transition
-        .world
+        .namespace
         .live(POD)
         .iter()
         .any(|pod| pod.uid() == used.uid())
-        || transition.world.live(SNAPSHOT).into_iter().any(is_of_it)
+        || transition
+            .namespace
+            .live(SNAPSHOT)
+            .into_iter()
+            .any(is_snapshot_of_pod)
 }
 
-fn is_settled(world: &World) -> bool {
-    let Some(sandbox) = world.get(SANDBOX, MAIN) else {
+fn is_settled(namespace: &NamespaceState) -> bool {
+    let Some(sandbox) = namespace.get(SANDBOX, PARENT) else {
         return false;
     };
-    let (pods, snapshots) = (own_pods(world), world.all(SNAPSHOT));
+    let (pods, snapshots) = (own_pods(namespace), namespace.all(SNAPSHOT));
     let addresses: Vec<_> = pods.iter().map(|pod| pod.text("/status/podIP")).collect();
     let phases: Vec<_> = snapshots
         .iter()
@@ -286,13 +310,14 @@ fn is_settled(world: &World) -> bool {
     let has_pod = pods.len() == 1 && pods[0].is("Ready") && !pods[0].is_terminating();
     let runs = has_pod && sandbox.is("Ready");
     let was_restarted = sandbox.condition("PodFailed")["reason"] == "ContainerRestarted";
-    let is_marked = |pod: &&Value| pod.name() == "x-0" || !pod.annotation(HOLDER).is_empty();
+    let is_own_or_has_holder =
+        |pod: &&Value| pod.name() == "x-0" || !pod.annotation(HOLDER).is_empty();
     is_observed(sandbox)
         && sandbox.at("/status/pauseObservedGeneration") == sandbox.at("/metadata/generation")
         && *sandbox.at("/status/replicas") == pods.len()
         && endpoints(sandbox) == addresses
-        && pods.iter().all(is_marked)
-        && world
+        && pods.iter().all(is_own_or_has_holder)
+        && namespace
             .all(JOB)
             .iter()
             .all(|job| !snapshots.is_empty() && (job.is("Complete") || job.is("Failed")))

@@ -1,12 +1,21 @@
+//! The invariants and scenarios of the sandbox controller's pools and tasks.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
+//! idle pods ready, and grants (allocates) them to sandboxes. The sandbox that has a pool pod is
+//! the pod's holder. A Pool recycles a released pod by deleting it, restarting it or leaving it as
+//! it is. A task is a command that a sandbox runs in each of its pods, through a server in the pod
+//! that is called the executor.
+
 use std::{collections::HashSet, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{condition_summary, disrupt_pod, is_observed, sandbox::scale, status_fields};
+use super::{PodLoss, condition_summary, disrupt_pod, is_observed, sandbox::scale, status_fields};
 use crate::{
     Binary, Json,
     faults::{
-        Edit, Invariant, MAIN, Scenario, Step, Subject, Transition, World, recorder::version,
+        Edit, Invariant, NamespaceState, PARENT, Scenario, Step, Subject, Transition,
+        recorder::version,
     },
     kinds::{POD, POOL, SANDBOX},
     sandboxes::*,
@@ -23,14 +32,14 @@ pub(super) const SUBJECT: Subject = Subject {
         Invariant {
             name: "one holder per pod",
             holds: |transition| {
-                let (mut seen, world) = (HashSet::new(), transition.world);
-                let shown = world
+                let (mut seen, namespace) = (HashSet::new(), transition.namespace);
+                let listed_pods = namespace
                     .live(SANDBOX)
                     .into_iter()
                     .flat_map(allocated_pods)
-                    .chain(world.all(SANDBOX).into_iter().flat_map(endpoints));
+                    .chain(namespace.all(SANDBOX).into_iter().flat_map(endpoints));
                 Some(
-                    shown
+                    listed_pods
                         .filter(|pod| !pod.is_empty())
                         .all(|pod| seen.insert(pod)),
                 )
@@ -44,7 +53,7 @@ pub(super) const SUBJECT: Subject = Subject {
                     allocated_pods(new)
                         .iter()
                         .filter(|pod| !allocated_pods(old).contains(pod))
-                        .all(|pod| is_clean(transition, pod) != Some(false)),
+                        .all(|pod| was_recycled(transition, pod) != Some(false)),
                 )
             },
         },
@@ -54,7 +63,7 @@ pub(super) const SUBJECT: Subject = Subject {
                 let pod = transition.deleted(POD)?.name().to_owned();
                 Some(
                     transition
-                        .world
+                        .namespace
                         .live(SANDBOX)
                         .iter()
                         .all(|sandbox| !allocated_pods(sandbox).contains(&pod)),
@@ -67,19 +76,22 @@ pub(super) const SUBJECT: Subject = Subject {
     side_effects: |_| Value::Null,
     scenarios,
     random_step: |rng| match rng.u8(..4) {
-        0 => disrupt_pod(true, rng.usize(..9), |world| {
-            let held = world
-                .get(SANDBOX, MAIN)
+        0 => disrupt_pod(PodLoss::Deletion, rng.usize(..9), |namespace| {
+            let held = namespace
+                .get(SANDBOX, PARENT)
                 .map(allocated_pods)
                 .unwrap_or_default();
-            held.iter().filter_map(|pod| world.get(POD, pod)).collect()
+            held.iter()
+                .filter_map(|pod| namespace.get(POD, pod))
+                .collect()
         }),
-        1 => Step::new("create or delete another", |world| {
-            match world.get(SANDBOX, "y") {
+        1 => Step::new(
+            "create or delete a second sandbox",
+            |namespace| match namespace.get(SANDBOX, "y") {
                 Some(_) => vec![Edit::Delete(SANDBOX, "y".into())],
-                None => vec![Edit::Create(SANDBOX, "y".into(), pooled(1))],
-            }
-        }),
+                None => vec![Edit::Create(SANDBOX, "y".into(), pooled_sandbox(1))],
+            },
+        ),
         _ => scale(rng.usize(..4)),
     },
 };
@@ -93,84 +105,89 @@ fn checked_task(name: &str, end: &str) -> Value {
 }
 
 fn scenarios() -> Vec<Scenario> {
-    let begin = |pool: Value, sandbox: Value| {
+    let create_pool_and_sandbox = |pool: Value, sandbox: Value| {
         Step::new("create a pool and a sandbox", move |_| {
             vec![
                 Edit::Create(POOL, POOL_NAME.into(), pool.clone()),
-                Edit::Create(SANDBOX, MAIN.into(), sandbox.clone()),
+                Edit::Create(SANDBOX, PARENT.into(), sandbox.clone()),
             ]
         })
     };
     let next = |sandbox: Value| {
-        Step::new("create the next", move |_| {
+        Step::new("create a second sandbox", move |_| {
             vec![Edit::Create(SANDBOX, "y".into(), sandbox.clone())]
         })
     };
     let delete =
-        || Step::new("delete it", |_| vec![Edit::Delete(SANDBOX, MAIN.into())]).ending_main();
-    let vanish = |name: &'static str| {
-        let edits = move |_: &World| {
-            let strip = Edit::Patch(
+        || Step::new("delete it", |_| vec![Edit::Delete(SANDBOX, PARENT.into())]).deleting_parent();
+    let force_delete = |name: &'static str| {
+        let edits = move |_: &NamespaceState| {
+            let remove_finalizers = Edit::Patch(
                 SANDBOX,
                 name.into(),
                 json!({"metadata": {"finalizers": null}}),
             );
             vec![
-                strip,
+                remove_finalizers,
                 Edit::Delete(SANDBOX, name.into()),
-                Edit::Create(SANDBOX, "z".into(), pooled(1)),
+                Edit::Create(SANDBOX, "z".into(), pooled_sandbox(1)),
             ]
         };
         Step::new("force its deletion and create another", edits).while_down()
     };
-    let with_executors = |recycle| with(pool(1, 1, recycle), json!({"template": executor()}));
-    let capacity = |most: usize| json!({"capacitySpec": pool(0, most, "")["spec"]["capacitySpec"]});
-    let running = with(
-        pooled(1),
+    let with_executors = |recycle| {
+        with_spec(
+            pool(1, 1, recycle),
+            json!({"template": executor_template()}),
+        )
+    };
+    let capacity = |max: usize| json!({"capacitySpec": pool(0, max, "")["spec"]["capacitySpec"]});
+    let running = with_spec(
+        pooled_sandbox(1),
         json!({"taskTemplate": checked_task("x", "exec sleep 300")}),
     );
     let releasing = |name| json!({"taskTemplate": checked_task(name, "exit 0"), "taskResourcePolicyWhenCompleted": "Release"});
-    let own_pods = with(
-        json!({"spec": {"replicas": 2, "template": executor(), "shardTaskPatches": [task("exit 3")]}}),
+    let own_pods = with_spec(
+        json!({"spec": {"replicas": 2, "template": executor_template(), "shardTaskPatches": [task("exit 3")]}}),
         releasing("x"),
     );
     [
         (
             "delete",
             vec![
-                begin(pool(1, 9, "Delete"), pooled(2)),
-                disrupt_pod(true, 0, held_pods),
+                create_pool_and_sandbox(pool(1, 9, "Delete"), pooled_sandbox(2)),
+                disrupt_pod(PodLoss::Deletion, 0, pods_with_a_holder),
                 scale(1),
-                vanish(MAIN).ending_main(),
+                force_delete(PARENT).deleting_parent(),
             ],
         ),
         (
             "reuse",
             vec![
-                begin(with_executors("Noop"), running.clone()),
-                next(with(pooled(1), releasing("y"))),
+                create_pool_and_sandbox(with_executors("Noop"), running.clone()),
+                next(with_spec(pooled_sandbox(1), releasing("y"))),
                 delete(),
             ],
         ),
         (
             "vanish",
             vec![
-                begin(
-                    with(with_executors("Noop"), capacity(2)),
-                    with(running, json!({"replicas": 2})),
+                create_pool_and_sandbox(
+                    with_spec(with_executors("Noop"), capacity(2)),
+                    with_spec(running, json!({"replicas": 2})),
                 ),
-                next(pooled(1)),
+                next(pooled_sandbox(1)),
                 scale(1),
-                vanish(MAIN).ending_main(),
+                force_delete(PARENT).deleting_parent(),
             ],
         ),
         (
             "restart",
             vec![
-                begin(pool(1, 1, "Restart"), pooled(1)),
-                next(pooled(1)),
+                create_pool_and_sandbox(pool(1, 1, "Restart"), pooled_sandbox(1)),
+                next(pooled_sandbox(1)),
                 delete(),
-                vanish("y"),
+                force_delete("y"),
             ],
         ),
         ("own-tasks", vec![Step::create(SANDBOX, own_pods), delete()]),
@@ -182,8 +199,8 @@ fn scenarios() -> Vec<Scenario> {
     .into()
 }
 
-fn held_pods(world: &World) -> Vec<&Value> {
-    world
+fn pods_with_a_holder(namespace: &NamespaceState) -> Vec<&Value> {
+    namespace
         .all(POD)
         .into_iter()
         .filter(|pod| !pod.annotation(HOLDER).is_empty())
@@ -192,49 +209,54 @@ fn held_pods(world: &World) -> Vec<&Value> {
 
 /// Whether the pool has recycled `pod` since the last sandbox that had it. The result is `None` if
 /// no sandbox had the pod.
-fn is_clean(transition: &Transition<'_>, pod: &String) -> Option<bool> {
-    let used = transition
+fn was_recycled(transition: &Transition<'_>, pod: &String) -> Option<bool> {
+    let last_holder = transition
         .earlier(SANDBOX)
         .filter(|sandbox| allocated_pods(sandbox).contains(pod))
         .last()?;
-    let tenant_at_last = transition
+    let holder_last_version = transition
         .earlier(SANDBOX)
-        .filter(|sandbox| sandbox.uid() == used.uid())
+        .filter(|sandbox| sandbox.uid() == last_holder.uid())
         .last()?;
-    let left_in_order =
-        tenant_at_last.is_terminating() || !allocated_pods(tenant_at_last).contains(pod);
-    let taken = transition
-        .earlier(SANDBOX)
-        .find(|sandbox| sandbox.uid() == used.uid() && allocated_pods(sandbox).contains(pod))?;
-    let then = transition
+    let was_released =
+        holder_last_version.is_terminating() || !allocated_pods(holder_last_version).contains(pod);
+    let first_with_pod = transition.earlier(SANDBOX).find(|sandbox| {
+        sandbox.uid() == last_holder.uid() && allocated_pods(sandbox).contains(pod)
+    })?;
+    let pod_before_grant = transition
         .earlier(POD)
-        .filter(|earlier| earlier.name() == pod && version(earlier) < version(taken))
+        .filter(|earlier| earlier.name() == pod && version(earlier) < version(first_with_pod))
         .last()?;
-    let now = transition.world.get(POD, pod)?;
+    let now = transition.namespace.get(POD, pod)?;
     let container = "/status/containerStatuses/0/containerID";
     Some(
         match transition
-            .world
+            .namespace
             .get(POOL, POOL_NAME)?
             .text("/spec/recycleStrategy/type")
         {
-            "Noop" => left_in_order,
-            "Restart" => left_in_order && then.at(container) != now.at(container),
-            _ => then.uid() != now.uid(),
+            "Noop" => was_released,
+            "Restart" => was_released && pod_before_grant.at(container) != now.at(container),
+            _ => pod_before_grant.uid() != now.uid(),
         },
     )
 }
 
-fn is_settled(world: &World) -> bool {
-    let (pods, sandboxes) = (world.all(POD), world.all(SANDBOX));
+fn is_settled(namespace: &NamespaceState) -> bool {
+    let (pods, sandboxes) = (namespace.all(POD), namespace.all(SANDBOX));
     let is_served = |sandbox: &&Value| {
         let addresses = allocated_pods(sandbox).into_iter().map(|name| {
-            let pod = world
+            let pod = namespace
                 .get(POD, &name)
                 .filter(|pod| pod.annotation(HOLDER).contains(sandbox.uid()));
             pod.map_or("none", |pod| pod.text("/status/podIP"))
         });
-        let [running, succeeded, failed, ..] = task_counts(sandbox);
+        let TaskCounts {
+            running,
+            succeeded,
+            failed,
+            ..
+        } = task_counts(sandbox);
         let replicas = sandbox.at("/spec/replicas");
         let is_complete = match (
             sandbox.text("/spec/taskResourcePolicyWhenCompleted"),
@@ -250,7 +272,8 @@ fn is_settled(world: &World) -> bool {
             && !sandbox.is_terminating()
             && addresses.eq(endpoints(sandbox))
             && *sandbox.at("/status/ready") == allocated_pods(sandbox).len()
-            && listed(sandbox, ALLOC_RELEASE) == listed(sandbox, ALLOC_RELEASED)
+            && pods_in_annotation(sandbox, ALLOC_RELEASE)
+                == pods_in_annotation(sandbox, ALLOC_RELEASED)
             && (sandbox.is("PoolAllocationPending") || (is_complete && !sandbox.is("Reconciling")))
     };
     let in_use: usize = sandboxes
@@ -262,41 +285,47 @@ fn is_settled(world: &World) -> bool {
         .filter(|sandbox| sandbox.is("PoolAllocationPending"))
         .count();
     let is_full = |pool: &Value| {
-        let [buffer, most] = ["bufferMin", "poolMax"]
+        let [buffer, max] = ["bufferMin", "poolMax"]
             .map(|bound| pool["spec"]["capacitySpec"][bound].as_u64().unwrap_or(0) as usize);
         pool.is("Ready")
             && !pool.annotation("drover.dev/ledger").contains("grants")
-            && pods.len() == most.min(in_use + buffer)
+            && pods.len() == max.min(in_use + buffer)
             && ["total", "allocated", "available", "waiting"]
                 .map(|count| pool["status"][count].as_u64().unwrap_or(0) as usize)
                 == [pods.len(), in_use, pods.len() - in_use, waiting]
-            && (waiting == 0 || in_use == most)
+            && (waiting == 0 || in_use == max)
     };
     sandboxes.iter().all(is_served)
         && pods
             .iter()
             .all(|pod| pod.is("Ready") && !pod.is_terminating())
-        && held_pods(world).len() == in_use
-        && world.get(POOL, POOL_NAME).map_or(pods.is_empty(), is_full)
+        && pods_with_a_holder(namespace).len() == in_use
+        && namespace
+            .get(POOL, POOL_NAME)
+            .map_or(pods.is_empty(), is_full)
 }
 
-fn state(world: &World) -> Value {
+fn state(namespace: &NamespaceState) -> Value {
     let sandbox = |sandbox: &&Value| {
         json!([
             sandbox.name(),
             status_fields(sandbox, &["phase", "replicas", "ready"]),
-            task_counts(sandbox),
+            format!("{:?}", task_counts(sandbox)),
             condition_summary(sandbox)
         ])
     };
-    let pool = world.get(POOL, POOL_NAME).map(|pool| {
+    let pool = namespace.get(POOL, POOL_NAME).map(|pool| {
         [
             status_fields(pool, &["total", "allocated", "available"]),
             condition_summary(pool),
         ]
     });
     json!([
-        world.all(SANDBOX).iter().map(sandbox).collect::<Value>(),
+        namespace
+            .all(SANDBOX)
+            .iter()
+            .map(sandbox)
+            .collect::<Value>(),
         pool
     ])
 }

@@ -1,11 +1,16 @@
+//! The invariants and scenarios of sandboxes that create their own pods.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. Its endpoints
+//! are the addresses of its ready pods.
+
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{all_pods, condition_summary, disrupt_pod, is_observed, status_fields};
+use super::{PodLoss, condition_summary, disrupt_pod, is_observed, live_pods, status_fields};
 use crate::{
     Binary, Json,
-    faults::{Invariant, MAIN, Scenario, Step, Subject, World},
+    faults::{Invariant, NamespaceState, PARENT, Scenario, Step, Subject},
     fixtures,
     kinds::{POD, SANDBOX},
     sandboxes::ENDPOINTS,
@@ -20,7 +25,7 @@ pub(super) const SUBJECT: Subject = Subject {
     quiet_period: Duration::from_millis(400),
     invariants: &[
         Invariant {
-            name: "a wanted pod is never deleted",
+            name: "no pod within the replicas is deleted",
             holds: |transition| {
                 Some(index(transition.deleted(POD)?)? >= transition.replicas().min()?)
             },
@@ -48,10 +53,10 @@ pub(super) const SUBJECT: Subject = Subject {
         let steps = vec![
             Step::create(SANDBOX, fixtures::sandbox(2)),
             scale(3),
-            disrupt_pod(true, 0, all_pods),
-            disrupt_pod(false, 2, all_pods),
+            disrupt_pod(PodLoss::Deletion, 0, live_pods),
+            disrupt_pod(PodLoss::Failure, 2, live_pods),
             scale(1),
-            Step::patch(SANDBOX, json!({"expireTime": "2000-01-01T00:00:00Z"})).ending_main(),
+            Step::patch(SANDBOX, json!({"expireTime": "2000-01-01T00:00:00Z"})).deleting_parent(),
         ];
         vec![Scenario {
             name: "sandbox/life".into(),
@@ -64,7 +69,7 @@ pub(super) const SUBJECT: Subject = Subject {
         if rng.bool() {
             scale(rng.usize(..5))
         } else {
-            disrupt_pod(true, rng.usize(..9), all_pods)
+            disrupt_pod(PodLoss::Deletion, rng.usize(..9), live_pods)
         }
     },
 };
@@ -77,9 +82,9 @@ fn index(pod: &Value) -> Option<usize> {
     pod.name().rsplit('-').next()?.parse().ok()
 }
 
-fn is_settled(world: &World) -> bool {
-    let pods = world.all(POD);
-    let Some(sandbox) = world.get(SANDBOX, MAIN) else {
+fn is_settled(namespace: &NamespaceState) -> bool {
+    let pods = namespace.all(POD);
+    let Some(sandbox) = namespace.get(SANDBOX, PARENT) else {
         return pods.is_empty();
     };
     let ready = pods.iter().filter(|pod| pod.is("Ready")).count();
@@ -110,14 +115,14 @@ fn is_settled(world: &World) -> bool {
         && sandbox.is(if failed > 0 { "Stalled" } else { "AllReady" })
 }
 
-fn state(world: &World) -> Value {
-    let status = world.get(SANDBOX, MAIN).map(|sandbox| {
+fn state(namespace: &NamespaceState) -> Value {
+    let status = namespace.get(SANDBOX, PARENT).map(|sandbox| {
         [
             status_fields(sandbox, &["phase", "replicas", "allocated", "ready"]),
             condition_summary(sandbox),
         ]
     });
-    let pods: Value = world
+    let pods: Value = namespace
         .all(POD)
         .iter()
         .map(|pod| (pod.name(), pod.text("/status/phase")))

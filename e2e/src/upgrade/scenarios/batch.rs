@@ -1,4 +1,7 @@
-//! A batch that is partly done.
+//! The upgrade scenario of a batch that is partly done.
+//!
+//! A batch is a RadixBatch, the Radix platform's resource for a list of jobs. Each job runs as a
+//! Kubernetes Job, and has an entry in the batch's `status.jobStatuses`.
 
 use std::collections::BTreeSet;
 
@@ -6,17 +9,17 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
-    Json, Lab,
+    Json, TestEnv,
     fixtures::*,
     kinds::*,
-    sandboxes::with,
+    sandboxes::with_spec,
     upgrade::driver::{Driver, has_real_node},
 };
 
 /// Leaves a batch that runs one job at a time. Three jobs have finished, one runs and two are
 /// queued. The first job's Job has expired.
 pub(super) async fn leave_mid_run(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
+    let env = &driver.env;
     let mut with_payload = job("queued-2", "grep -q input /mnt/payload/payload");
     with_payload["payload"] = "input".into();
     let jobs = json!([
@@ -27,8 +30,8 @@ pub(super) async fn leave_mid_run(driver: &mut Driver) -> Result<()> {
         job("queued-1", "exit 0"),
         with_payload,
     ]);
-    lab.of(BATCH)
-        .create("b", with(batch(jobs), json!({"maxParallel": 1})))
+    env.api(BATCH)
+        .create("b", with_spec(batch(jobs), json!({"maxParallel": 1})))
         .await?;
     let is_midway = |b: &Value| {
         phases(b)
@@ -41,31 +44,31 @@ pub(super) async fn leave_mid_run(driver: &mut Driver) -> Result<()> {
                 "Waiting",
             ]
     };
-    lab.of(BATCH)
+    env.api(BATCH)
         .until("b", "runs its fourth job", is_midway)
         .await?;
-    lab.of(JOB).delete("b-expired").await?;
-    let is_its_pod = |pod: &Value| pod.name().starts_with("b-expired-");
-    lab.of(POD)
-        .until_all("the expired Job's is gone", |all| {
-            !all.iter().any(is_its_pod)
+    env.api(JOB).delete("b-expired").await?;
+    let is_of_expired_job = |pod: &Value| pod.name().starts_with("b-expired-");
+    env.api(POD)
+        .until_all("the expired Job's pod is gone", |all| {
+            !all.iter().any(is_of_expired_job)
         })
         .await
         .map(drop)
 }
 
 pub(super) async fn runs_each_job_once(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
-    let mut jobs = lab.of(JOB).history().await?;
+    let env = &driver.env;
+    let mut jobs = env.api(JOB).history().await?;
     driver.check_undisturbed().await?;
-    let running = lab
-        .of(POD)
-        .until_any("the running job's", |pod| {
+    let running = env
+        .api(POD)
+        .until_any("the running job has a pod", |pod| {
             pod.name().starts_with("b-running-")
         })
         .await?;
-    let_succeed(lab, &running).await?;
-    let finished = lab.of(BATCH).until_is("b", "Finished").await?;
+    make_pod_succeed(env, &running).await?;
+    let finished = env.api(BATCH).until_is("b", "Finished").await?;
     let results = phases(&finished);
     let expected = [
         "Succeeded",
@@ -81,12 +84,12 @@ pub(super) async fn runs_each_job_once(driver: &mut Driver) -> Result<()> {
         finished["status"]
     );
 
-    // The history also has a Job that was made and deleted again.
+    // The history would also show a Job that was created and deleted again.
     let last_is_done = |all: &[Value]| {
         all.iter()
             .any(|job| job.name() == "b-queued-2" && job.is("Complete"))
     };
-    let states = jobs.until("the last is done", last_is_done).await?;
+    let states = jobs.until("the last Job is complete", last_is_done).await?;
     let seen: BTreeSet<_> = states
         .iter()
         .flatten()
@@ -104,7 +107,7 @@ pub(super) async fn runs_each_job_once(driver: &mut Driver) -> Result<()> {
         seen == expected,
         "a job ran again: the Jobs since the upgrade are {seen:?}"
     );
-    let pods = lab.of(POD).all().await?;
+    let pods = env.api(POD).all().await?;
     let runs: Vec<_> = pods
         .iter()
         .map(|pod| pod.label("radix-batch-job-name"))
@@ -125,9 +128,9 @@ fn phases(batch: &Value) -> Vec<&str> {
 }
 
 /// Makes the only container of a pod exit with 0.
-async fn let_succeed(lab: &Lab, pod: &Value) -> Result<()> {
-    if has_real_node(lab) {
-        return lab.exec(pod.name(), "c", "kill -USR1 1").await.map(drop);
+async fn make_pod_succeed(env: &TestEnv, pod: &Value) -> Result<()> {
+    if has_real_node(env) {
+        return env.exec(pod.name(), "c", "kill -USR1 1").await.map(drop);
     }
     let mut container = pod.at("/status/containerStatuses/0").clone();
     container["ready"] = false.into();
@@ -135,7 +138,7 @@ async fn let_succeed(lab: &Lab, pod: &Value) -> Result<()> {
     let unready = json!({"type": "Ready", "status": "False"});
     let status =
         json!({"phase": "Succeeded", "conditions": [unready], "containerStatuses": [container]});
-    lab.of(POD)
+    env.api(POD)
         .patch_subresource(pod.name(), "status", json!({"status": status}))
         .await
         .map(drop)

@@ -1,4 +1,7 @@
-//! Scenarios with CollaSets. Each set is called `s`.
+//! Upgrade scenarios with CollaSets. Each set is called `s`.
+//!
+//! A CollaSet is KusionStack's resource for a set of replicated pods that can be updated in place.
+//! A decoration (PodDecoration) adds sidecars and other fields to the pods that it selects.
 
 use anyhow::{Context, Result, ensure};
 use drover_cluster::images::{NEW, OLD};
@@ -10,43 +13,44 @@ use kube::{
 use serde_json::{Value, json};
 
 use crate::{
-    Binary, Json, Lab,
+    Binary, Json, TestEnv,
     collasets::*,
     faults::{Fault, Proxy},
     fixtures::*,
     kinds::*,
-    sandboxes::with,
+    sandboxes::with_spec,
     upgrade::driver::{Driver, has_real_node},
 };
 
-/// Two pods behind a Service, each with a PVC and a decoration's sidecar. There is no retention policy.
+/// Leaves two pods behind a Service, each with a PVC and a decoration's sidecar. There is no
+/// retention policy.
 pub(super) async fn leave_at_rest(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
-    if has_real_node(lab) {
-        create_volumes(lab, 3).await?;
+    let env = &driver.env;
+    if has_real_node(env) {
+        create_volumes(env, 3).await?;
     }
-    create_service(lab).await?;
-    let sidecar = json!({"containers": [container("side", OLD, IDLE)]});
+    create_service(env).await?;
+    let sidecar = json!({"containers": [container("side", OLD, IDLE_SCRIPT)]});
     let decoration = spec(json!({"selector": {"matchLabels": {"app": "s"}}, "template": sidecar}));
-    lab.of(DECORATION).create("d", decoration).await?;
-    lab.of(DECORATION).until_is("d", "Ready").await?;
-    let mut containers = on(OLD);
+    env.api(DECORATION).create("d", decoration).await?;
+    env.api(DECORATION).until_is("d", "Ready").await?;
+    let mut containers = idle_containers(OLD);
     containers[0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
-    let set = with(
+    let set = with_spec(
         collaset(2, containers),
         json!({"volumeClaimTemplates": pvc_templates("1Mi")}),
     );
-    for pod in create_set(lab, set).await? {
-        if has_real_node(lab) {
-            lab.exec(
+    for pod in create_set(env, set).await? {
+        if has_real_node(env) {
+            env.exec(
                 pod.name(),
                 "c",
-                &format!("echo {} >/data/id", pod.label(ID)),
+                &format!("echo {} >/data/id", pod.label(INSTANCE_ID)),
             )
             .await?;
         }
     }
-    lab.of(DECORATION)
+    env.api(DECORATION)
         .until("d", "is on both pods", |d| {
             d.at("/status/updatedAvailablePods") == 2
         })
@@ -56,61 +60,61 @@ pub(super) async fn leave_at_rest(driver: &mut Driver) -> Result<()> {
 
 pub(super) async fn keeps_pods_and_pvcs(driver: &mut Driver) -> Result<()> {
     check_nothing_starts(driver).await?;
-    edit(&driver.lab, json!({"replicas": 3})).await?;
-    let lost = rolled_out(&driver.lab).await?.remove(0);
-    driver.lab.of(DECORATION).until_is("d", "Ready").await?;
+    patch_spec(&driver.env, json!({"replicas": 3})).await?;
+    let lost = until_rolled_out(&driver.env).await?.remove(0);
+    driver.env.api(DECORATION).until_is("d", "Ready").await?;
     driver.check_undisturbed().await?;
 
-    let successor = replace(driver, &lost).await?;
+    let replacement = replace(driver, &lost).await?;
     ensure!(
-        pvc_of(&successor)? == pvc_of(&lost)?,
-        "the new pod has another PVC: {successor}"
+        pvc_of(&replacement)? == pvc_of(&lost)?,
+        "the new pod has another PVC: {replacement}"
     );
     ensure!(
-        status_of(&successor, "side")["ready"] == true,
-        "the new pod has no sidecar: {successor}"
+        container_status(&replacement, "side")["ready"] == true,
+        "the new pod has no sidecar: {replacement}"
     );
-    if has_real_node(&driver.lab) {
+    if has_real_node(&driver.env) {
         let data = driver
-            .lab
-            .exec(successor.name(), "c", "cat /data/id")
+            .env
+            .exec(replacement.name(), "c", "cat /data/id")
             .await?;
         ensure!(
-            data == lost.label(ID),
+            data == lost.label(INSTANCE_ID),
             "the volume has lost its file: {data}"
         );
     }
 
     // The release gave the PVCs an owner, and would have deleted them here.
-    let lab = driver.lab.clone();
+    let env = driver.env.clone();
     driver.allow_changes(POD, "");
-    edit(&lab, json!({"replicas": 1})).await?;
-    rolled_out(&lab).await?;
-    lab.of(COLLASET)
+    patch_spec(&env, json!({"replicas": 1})).await?;
+    until_rolled_out(&env).await?;
+    env.api(COLLASET)
         .delete_with("s", &DeleteParams::foreground())
         .await?;
-    lab.of(COLLASET).until_gone("s").await
+    env.api(COLLASET).until_gone("s").await
 }
 
-/// Two pods from a template with misspelt fields, which the release accepts.
+/// Leaves two pods from a template with misspelt fields, which the release accepts.
 pub(super) async fn leave_misspelt(driver: &mut Driver) -> Result<()> {
-    let mut set = collaset(2, on(OLD));
+    let mut set = collaset(2, idle_containers(OLD));
     let template = &mut set["spec"]["template"];
     template["spec"]["containers"][0]["imagePullPolcy"] = "Always".into();
     template["metadata"]["anotations"] = json!({"team": "a"});
-    create_set(&driver.lab, set).await.map(drop)
+    create_set(&driver.env, set).await.map(drop)
 }
 
 pub(super) async fn replaces_a_lost_pod(driver: &mut Driver) -> Result<()> {
     check_nothing_starts(driver).await?;
-    let set = driver.lab.of(COLLASET).get("s").await?;
+    let set = driver.env.api(COLLASET).get("s").await?;
     ensure!(
         set.at("/spec/template/spec/containers/0/imagePullPolcy") == "Always",
         "the misspelt field is gone"
     );
-    let lost = live_pods(&driver.lab).await?.remove(0);
+    let lost = live_pods(&driver.env).await?.remove(0);
     replace(driver, &lost).await?;
-    let warning = driver.lab.until_event("s", "UnknownField").await?;
+    let warning = driver.env.until_event("s", "UnknownField").await?;
     ensure!(
         warning.contains("imagePullPolcy"),
         "the warning does not name the field: {warning}"
@@ -118,34 +122,38 @@ pub(super) async fn replaces_a_lost_pod(driver: &mut Driver) -> Result<()> {
     Ok(())
 }
 
-/// Four pods in an in-place update: one is done, one has just got its new image, one is out of service and
-/// waits for a load balancer's finalizer, and one has not started.
+/// Leaves four pods in an in-place update: one is done, one has just got its new image, one is out
+/// of service and waits for a load balancer's finalizer, and one has not started.
 pub(super) async fn leave_mid_update(driver: &mut Driver) -> Result<()> {
-    let (lab, pods) = (driver.lab.clone(), driver.lab.of(POD));
-    create_service(&lab).await?;
+    let (env, pods) = (driver.env.clone(), driver.env.api(POD));
+    create_service(&env).await?;
     let strategy = json!({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 2}}});
-    for pod in create_set(&lab, with(collaset(4, on(OLD)), strategy)).await? {
-        pods.patch(pod.name(), finalizers(&[HOLD])).await?;
+    for pod in create_set(&env, with_spec(collaset(4, idle_containers(OLD)), strategy)).await? {
+        pods.patch(pod.name(), finalizers(&[TRAFFIC_FINALIZER]))
+            .await?;
     }
-    set_containers(&lab, on(NEW)).await?;
-    let two_wait = async || {
-        let waits = |pod: &Value| !pod.is("Ready") && !pod.list("/metadata/finalizers").is_empty();
+    set_containers(&env, idle_containers(NEW)).await?;
+    let until_two_are_draining = async || {
+        let is_draining =
+            |pod: &Value| !pod.is("Ready") && !pod.list("/metadata/finalizers").is_empty();
         let all = pods
-            .until_all("two wait", |all| {
-                all.iter().filter(|pod| waits(pod)).count() == 2
+            .until_all("two are out of service and wait for a finalizer", |all| {
+                all.iter().filter(|pod| is_draining(pod)).count() == 2
             })
             .await?;
-        all.into_iter().find(waits).context("no pod waits")
+        all.into_iter().find(is_draining).context("no pod waits")
     };
-    let done = two_wait().await?;
+    let done = until_two_are_draining().await?;
     pods.patch(done.name(), finalizers(&[])).await?;
-    pods.until(done.name(), "is updated", is_clean).await?;
-    let written = two_wait().await?;
+    pods.until(done.name(), "is updated", is_fully_in_service)
+        .await?;
+    let written = until_two_are_draining().await?;
 
-    // From here the controller is killed after each write, so that it stops right after the new image.
+    // From here the controller is killed after each write, so that it stops right after the new
+    // image.
     driver.stop_controller().await?;
     pods.patch(written.name(), finalizers(&[])).await?;
-    let proxy = Proxy::start(&lab).await?;
+    let proxy = Proxy::start(&env).await?;
     while pods
         .get(written.name())
         .await?
@@ -159,7 +167,7 @@ pub(super) async fn leave_mid_update(driver: &mut Driver) -> Result<()> {
             "the controller ended before it made a write"
         );
     }
-    let has_restarted = |pod: &Value| status_of(pod, "c")["restartCount"] == 1;
+    let has_restarted = |pod: &Value| container_status(pod, "c")["restartCount"] == 1;
     pods.until(written.name(), "has restarted", has_restarted)
         .await
         .map(drop)
@@ -168,23 +176,27 @@ pub(super) async fn leave_mid_update(driver: &mut Driver) -> Result<()> {
 pub(super) async fn finishes_the_update(driver: &mut Driver) -> Result<()> {
     for pod in driver.baseline.all(POD) {
         driver
-            .lab
-            .of(POD)
+            .env
+            .api(POD)
             .patch(pod.name(), finalizers(&[]))
             .await?;
     }
     check_each_pod_is_updated_once(driver).await
 }
 
-/// Three pods, of which a partition holds two on the old image.
+/// Leaves three pods, of which a partition holds two on the old image.
 pub(super) async fn leave_partitioned(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
-    create_set(lab, with(collaset(3, on(OLD)), partition(2))).await?;
-    set_containers(lab, on(NEW)).await?;
+    let env = &driver.env;
+    create_set(
+        env,
+        with_spec(collaset(3, idle_containers(OLD)), partition(2)),
+    )
+    .await?;
+    set_containers(env, idle_containers(NEW)).await?;
     let is_canary = |pod: &Value| is_updated(pod) && pod.is("Ready");
-    lab.of(POD).until_any("one is updated", is_canary).await?;
-    lab.of(COLLASET)
-        .until("s", "counts it", |set| {
+    env.api(POD).until_any("one is updated", is_canary).await?;
+    env.api(COLLASET)
+        .until("s", "counts the updated pod", |set| {
             set.at("/status/updatedAvailableReplicas") == 1
         })
         .await?;
@@ -193,19 +205,19 @@ pub(super) async fn leave_partitioned(driver: &mut Driver) -> Result<()> {
 
 pub(super) async fn keeps_the_partition(driver: &mut Driver) -> Result<()> {
     check_nothing_starts(driver).await?;
-    edit(&driver.lab, partition(0)).await?;
+    patch_spec(&driver.env, partition(0)).await?;
     check_each_pod_is_updated_once(driver).await
 }
 
-/// Two pods of a paused set whose template has a new image.
+/// Leaves two pods of a paused set whose template has a new image.
 pub(super) async fn leave_paused(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
-    create_set(lab, collaset(2, on(OLD))).await?;
-    edit(lab, json!({"paused": true})).await?;
-    let edited = set_containers(lab, on(NEW)).await?;
+    let env = &driver.env;
+    create_set(env, collaset(2, idle_containers(OLD))).await?;
+    patch_spec(env, json!({"paused": true})).await?;
+    let edited = set_containers(env, idle_containers(NEW)).await?;
     let has_seen =
         |set: &Value| set.at("/status/observedGeneration") == edited.at("/metadata/generation");
-    lab.of(COLLASET)
+    env.api(COLLASET)
         .until("s", "has seen the new image", has_seen)
         .await
         .map(drop)
@@ -213,15 +225,15 @@ pub(super) async fn leave_paused(driver: &mut Driver) -> Result<()> {
 
 pub(super) async fn stays_paused(driver: &mut Driver) -> Result<()> {
     check_nothing_starts(driver).await?;
-    edit(&driver.lab, json!({"paused": false})).await?;
+    patch_spec(&driver.env, json!({"paused": false})).await?;
     check_each_pod_is_updated_once(driver).await
 }
 
-/// This check also catches an update or a deletion that has begun but has not reached the
-/// containers yet.
+/// Checks that no pod has changed. The check also catches an update or a deletion that has begun
+/// but has not reached the containers yet.
 async fn check_nothing_starts(driver: &Driver) -> Result<()> {
     driver.check_undisturbed().await?;
-    let pods = driver.lab.of(POD).all().await?;
+    let pods = driver.env.api(POD).all().await?;
     ensure!(
         names(&pods) == names(&driver.baseline.all(POD)),
         "the pods are now {:?}",
@@ -229,7 +241,7 @@ async fn check_nothing_starts(driver: &Driver) -> Result<()> {
     );
     for pod in pods {
         ensure!(
-            is_clean(&pod),
+            is_fully_in_service(&pod),
             "an operation has begun on {}: {}",
             pod.name(),
             pod.at("/metadata/labels")
@@ -244,14 +256,14 @@ async fn check_each_pod_is_updated_once(driver: &mut Driver) -> Result<()> {
     for pod in before.iter().filter(|pod| !is_updated(pod)) {
         driver.allow_changes(POD, pod.name());
     }
-    rolled_out(&driver.lab).await?;
-    let after = driver.lab.of(POD).all().await?;
+    until_rolled_out(&driver.env).await?;
+    let after = driver.env.api(POD).all().await?;
     ensure!(
-        each(&after, "/metadata/uid") == each(&before, "/metadata/uid"),
+        values_at(&after, "/metadata/uid") == values_at(&before, "/metadata/uid"),
         "a pod was replaced"
     );
     for pod in after {
-        let restarts = &status_of(&pod, "c")["restartCount"];
+        let restarts = &container_status(&pod, "c")["restartCount"];
         ensure!(is_updated(&pod), "{} is not updated: {pod}", pod.name());
         ensure!(
             restarts == 1,
@@ -262,26 +274,29 @@ async fn check_each_pod_is_updated_once(driver: &mut Driver) -> Result<()> {
     Ok(())
 }
 
-/// Deletes a pod, and returns its successor once that is ready.
+/// Deletes a pod, and returns its replacement once that is ready.
 async fn replace(driver: &mut Driver, lost: &Value) -> Result<Value> {
     driver.allow_changes(POD, lost.name());
-    driver.lab.of(POD).delete(lost.name()).await?;
-    let succeeds =
-        |pod: &Value| pod.label(ID) == lost.label(ID) && pod.uid() != lost.uid() && pod.is("Ready");
+    driver.env.api(POD).delete(lost.name()).await?;
+    let is_replacement = |pod: &Value| {
+        pod.label(INSTANCE_ID) == lost.label(INSTANCE_ID)
+            && pod.uid() != lost.uid()
+            && pod.is("Ready")
+    };
     driver
-        .lab
-        .of(POD)
-        .until_any(&format!("{} is replaced", lost.name()), succeeds)
+        .env
+        .api(POD)
+        .until_any(&format!("{} is replaced", lost.name()), is_replacement)
         .await
 }
 
-async fn create_set(lab: &Lab, set: Value) -> Result<Vec<Value>> {
-    lab.of(COLLASET).create("s", set).await?;
-    rolled_out(lab).await
+async fn create_set(env: &TestEnv, set: Value) -> Result<Vec<Value>> {
+    env.api(COLLASET).create("s", set).await?;
+    until_rolled_out(env).await
 }
 
-async fn create_service(lab: &Lab) -> Result<Value> {
-    lab.of(SERVICE)
+async fn create_service(env: &TestEnv) -> Result<Value> {
+    env.api(SERVICE)
         .create(
             "s",
             spec(json!({"selector": {"app": "s"}, "ports": [{"port": 8080}]})),
@@ -289,15 +304,15 @@ async fn create_service(lab: &Lab) -> Result<Value> {
         .await
 }
 
-/// Creates volumes by hand, because the local cluster has no provisioner.
-async fn create_volumes(lab: &Lab, count: usize) -> Result<()> {
+/// Creates PersistentVolumes, because the local cluster has no provisioner.
+async fn create_volumes(env: &TestEnv, count: usize) -> Result<()> {
     for name in (0..count).map(|index| format!("volume-{index}")) {
         let volume = json!({"metadata": {"name": name}, "spec": {
             "accessModes": ["ReadWriteOnce"],
             "capacity": {"storage": "1Mi"},
-            "hostPath": {"path": lab.cluster.directory().join(&name), "type": "DirectoryOrCreate"},
+            "hostPath": {"path": env.cluster.directory().join(&name), "type": "DirectoryOrCreate"},
         }});
-        let volumes = Api::<PersistentVolume>::all(lab.cluster.client());
+        let volumes = Api::<PersistentVolume>::all(env.cluster.client());
         volumes
             .create(&PostParams::default(), &serde_json::from_value(volume)?)
             .await?;
@@ -306,7 +321,7 @@ async fn create_volumes(lab: &Lab, count: usize) -> Result<()> {
 }
 
 fn is_updated(pod: &Value) -> bool {
-    is_clean(pod) && pod.text("/spec/containers/0/image") == NEW
+    is_fully_in_service(pod) && pod.text("/spec/containers/0/image") == NEW
 }
 
 fn pvc_of(pod: &Value) -> Result<&str> {

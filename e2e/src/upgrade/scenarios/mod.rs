@@ -1,7 +1,8 @@
 //! The states in which the release is stopped, and what the current build must do from each state.
 //!
-//! A second half checks what users can see, never which writes were made. After it, everything that the
-//! release left must be undisturbed, except what the scenario has allowed to change.
+//! A scenario's `after` function checks what users can see, never which writes were made. When it
+//! has returned, everything that the release left must be undisturbed, except what the scenario has
+//! allowed to change.
 
 mod batch;
 mod claimset;
@@ -14,17 +15,17 @@ use futures::future::LocalBoxFuture;
 use super::Driver;
 use crate::Binary;
 
-type Half = fn(&mut Driver) -> LocalBoxFuture<'_, Result<()>>;
+type ScenarioFn = fn(&mut Driver) -> LocalBoxFuture<'_, Result<()>>;
 
 pub(super) struct Scenario {
     /// The scenario's name, which is also the name of its namespace and of its recording.
     pub(super) name: &'static str,
     pub(super) controller: Binary,
-    /// This half runs under the release. After a change to this half, the states must be recorded
-    /// again.
-    pub(super) before: Half,
-    /// This half runs under the current build.
-    pub(super) after: Half,
+    /// This function runs under the release. After a change to this function, the states must be
+    /// recorded again.
+    pub(super) before: ScenarioFn,
+    /// This function runs under the current build.
+    pub(super) after: ScenarioFn,
 }
 
 macro_rules! scenario {

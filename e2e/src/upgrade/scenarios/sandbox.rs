@@ -1,4 +1,10 @@
-//! Scenarios with sandboxes, pools and tasks. The release's sandbox is called `s`.
+//! Upgrade scenarios with sandboxes, pools and tasks. The release's sandbox is called `s`.
+//!
+//! A sandbox is a BatchSandbox, OpenSandbox's resource for a group of isolated pods. A Pool keeps
+//! idle pods ready, and grants (allocates) them to sandboxes. A task is a command that a sandbox
+//! runs in each of its pods, through a server in the pod that is called the executor. A pause takes
+//! a snapshot of the sandbox's pod and deletes the pod, and a resume starts a new pod from the
+//! snapshot.
 
 use std::fs;
 
@@ -6,7 +12,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::{
-    Json, Lab,
+    Json, TestEnv,
     fixtures::*,
     images,
     kinds::*,
@@ -17,18 +23,20 @@ use crate::{
     },
 };
 
-/// A sandbox with two pods of its own.
+/// Leaves a sandbox with two pods of its own.
 pub(super) async fn leave_own_pods(driver: &mut Driver) -> Result<()> {
-    create_sandbox(&driver.lab, "s", sandbox(2)).await.map(drop)
+    create_ready_sandbox(&driver.env, "s", sandbox(2))
+        .await
+        .map(drop)
 }
 
 pub(super) async fn keeps_the_endpoints(driver: &mut Driver) -> Result<()> {
     driver
-        .lab
-        .of(SANDBOX)
+        .env
+        .api(SANDBOX)
         .patch("s", spec(json!({"replicas": 3})))
         .await?;
-    let after = endpoints(&driver.lab.of(SANDBOX).until_is("s", "AllReady").await?);
+    let after = endpoints(&driver.env.api(SANDBOX).until_is("s", "AllReady").await?);
     let before = endpoints(&driver.baseline.get(SANDBOX, "s")?);
     ensure!(
         after.len() == 3 && after[..2] == before,
@@ -37,20 +45,24 @@ pub(super) async fn keeps_the_endpoints(driver: &mut Driver) -> Result<()> {
     Ok(())
 }
 
-/// A pool with two pods that a sandbox holds, and one that is idle.
+/// Leaves a pool with two pods that a sandbox holds, and one that is idle.
 pub(super) async fn leave_pool(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
-    lab.of(POOL).create(POOL_NAME, pool(1, 3, "Delete")).await?;
-    create_sandbox(lab, "s", pooled(2)).await?;
-    let marked = |all: &[Value]| {
+    let env = &driver.env;
+    env.api(POOL)
+        .create(POOL_NAME, pool(1, 3, "Delete"))
+        .await?;
+    create_ready_sandbox(env, "s", pooled_sandbox(2)).await?;
+    let count_granted = |all: &[Value]| {
         all.iter()
             .filter(|pod| !pod.annotation(HOLDER).is_empty())
             .count()
     };
-    lab.of(POD)
-        .until_all("two name their holder", |all| marked(all) == 2)
+    env.api(POD)
+        .until_all("two are annotated with their sandbox", |all| {
+            count_granted(all) == 2
+        })
         .await?;
-    lab.of(POOL)
+    env.api(POOL)
         .until(POOL_NAME, "has an idle pod", |pool| {
             pool.at("/status/available") == 1
         })
@@ -59,58 +71,59 @@ pub(super) async fn leave_pool(driver: &mut Driver) -> Result<()> {
 }
 
 pub(super) async fn keeps_the_grants(driver: &mut Driver) -> Result<()> {
-    let (lab, before) = (driver.lab.clone(), driver.baseline.get(SANDBOX, "s")?);
+    let (env, before) = (driver.env.clone(), driver.baseline.get(SANDBOX, "s")?);
     let (granted, pods) = (allocated_pods(&before), driver.baseline.all(POD));
     let mut idle = names(&pods);
     idle.retain(|pod| !granted.iter().any(|name| name == pod));
-    // The release's idle pod has no executor key, so it is replaced.
+    // The release's idle pod lacks the key with which an executor verifies the controller's calls,
+    // so it is replaced.
     idle.iter().for_each(|pod| driver.allow_changes(POD, pod));
-    let next = allocated_pods(&create_sandbox(&lab, "next", pooled(1)).await?);
+    let next = allocated_pods(&create_ready_sandbox(&env, "next", pooled_sandbox(1)).await?);
     ensure!(
         names(&pods).iter().all(|old| *old != next[0]),
         "a new sandbox got the release's pod {next:?}"
     );
-    lab.of(POD).until_gone(idle[0]).await?;
+    env.api(POD).until_gone(idle[0]).await?;
     driver.check_undisturbed().await?;
-    let after = lab.of(SANDBOX).until_is("s", "AllReady").await?;
+    let after = env.api(SANDBOX).until_is("s", "AllReady").await?;
     ensure!(
         allocated_pods(&after) == granted && endpoints(&after) == endpoints(&before),
         "its pods changed: {after}"
     );
 
     driver.allow_changes(SANDBOX, "s");
-    lab.of(SANDBOX).delete("s").await?;
+    env.api(SANDBOX).delete("s").await?;
     for pod in &granted {
         driver.allow_changes(POD, pod);
-        lab.of(POD).until_gone(pod).await?;
+        env.api(POD).until_gone(pod).await?;
     }
-    lab.of(SANDBOX).until_gone("s").await
+    env.api(SANDBOX).until_gone("s").await
 }
 
-/// A paused sandbox, whose files are only in its snapshot.
+/// Leaves a paused sandbox, whose files are only in its snapshot.
 pub(super) async fn leave_paused(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
-    create_sandbox(lab, "s", sandbox(1)).await?;
-    if has_real_node(lab) {
-        images::push_committer(lab).await?;
-        lab.exec("s-0", "c", "echo kept >/file").await?;
+    let env = &driver.env;
+    create_ready_sandbox(env, "s", sandbox(1)).await?;
+    if has_real_node(env) {
+        images::push_committer(env).await?;
+        env.exec("s-0", "c", "echo kept >/file").await?;
     }
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .patch("s", spec(json!({"pause": true})))
         .await?;
-    lab.of(SANDBOX).until_is("s", "Paused").await?;
-    lab.of(POD).until_gone("s-0").await
+    env.api(SANDBOX).until_is("s", "Paused").await?;
+    env.api(POD).until_gone("s-0").await
 }
 
 pub(super) async fn resumes_from_the_snapshot(driver: &mut Driver) -> Result<()> {
-    let (lab, snapshot) = (
-        driver.lab.clone(),
+    let (env, snapshot) = (
+        driver.env.clone(),
         driver.baseline.get(SNAPSHOT, "s-pause")?,
     );
     driver.check_undisturbed().await?;
-    lab.of(SANDBOX).until_is("s", "Paused").await?;
+    env.api(SANDBOX).until_is("s", "Paused").await?;
     ensure!(
-        lab.of(POD).get("s-0").await.is_err(),
+        env.api(POD).get("s-0").await.is_err(),
         "the paused sandbox has a pod"
     );
 
@@ -118,11 +131,11 @@ pub(super) async fn resumes_from_the_snapshot(driver: &mut Driver) -> Result<()>
     for kind in [SNAPSHOT, JOB, POD] {
         driver.allow_changes(kind, "s-pause");
     }
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .patch("s", spec(json!({"pause": false})))
         .await?;
-    lab.of(SANDBOX).until_is("s", "AllReady").await?;
-    let pod = lab.of(POD).get("s-0").await?;
+    env.api(SANDBOX).until_is("s", "AllReady").await?;
+    let pod = env.api(POD).get("s-0").await?;
     let (image, saved) = (
         pod.text("/spec/containers/0/image"),
         snapshot.text("/status/containers/0/imageUri"),
@@ -131,8 +144,8 @@ pub(super) async fn resumes_from_the_snapshot(driver: &mut Driver) -> Result<()>
         !saved.is_empty() && image.starts_with(saved),
         "it resumed from {image}, and not from {saved}"
     );
-    if has_real_node(&lab) {
-        let file = lab.exec("s-0", "c", "cat /file").await?;
+    if has_real_node(&env) {
+        let file = env.exec("s-0", "c", "cat /file").await?;
         ensure!(file == "kept", "the resumed pod has lost its file: {file}");
     }
     Ok(())
@@ -140,24 +153,32 @@ pub(super) async fn resumes_from_the_snapshot(driver: &mut Driver) -> Result<()>
 
 const TASK_PODS: [&str; 4] = ["s-0", "s-1", "s-2", "s-3"];
 
-/// Four tasks: the first has succeeded, the second has failed, and the others run.
+/// Leaves four tasks: the first has succeeded, the second has failed, and the others run.
 pub(super) async fn leave_tasks(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
+    let env = &driver.env;
     let long = format!("touch busy; echo run >>runs; {}", executors::WHILE_BUSY);
     let tasks = json!({
         "replicas": TASK_PODS.len(),
-        "template": executors::pod_template(lab),
+        "template": executors::pod_template(env),
         "taskTemplate": task(&long),
         "shardTaskPatches": [task("echo run >>runs"), task("echo run >>runs; exit 3")],
     });
-    lab.of(SANDBOX).create("s", spec(tasks)).await?;
+    env.api(SANDBOX).create("s", spec(tasks)).await?;
     for pod in TASK_PODS {
-        executors::start(lab, pod).await?;
+        executors::start(env, pod).await?;
     }
-    lab.of(SANDBOX)
-        .until("s", "runs two tasks", |s| task_counts(s) == [2, 1, 1, 0, 0])
+    env.api(SANDBOX)
+        .until("s", "runs two tasks", |s| {
+            task_counts(s)
+                == TaskCounts {
+                    running: 2,
+                    succeeded: 1,
+                    failed: 1,
+                    ..NO_TASKS
+                }
+        })
         .await?;
-    let has_begun = |pod: &&str| executors::directory(lab, pod).join("runs").exists();
+    let has_begun = |pod: &&str| executors::directory(env, pod).join("runs").exists();
     crate::poll("all tasks to begin", || async {
         Ok(TASK_PODS.iter().all(has_begun).then_some(()))
     })
@@ -167,16 +188,16 @@ pub(super) async fn leave_tasks(driver: &mut Driver) -> Result<()> {
 /// The current executor opens the data directories of three pods. The last pod keeps its old
 /// executor, as a pod does that is not restarted.
 pub(super) async fn runs_each_task_once(driver: &mut Driver) -> Result<()> {
-    let lab = &driver.lab;
+    let env = &driver.env;
     for (pod, exit_code) in TASK_PODS.into_iter().zip([Some(0), Some(3), None]) {
-        executors::stop(lab, pod).await?;
-        let tasks = executors::start(lab, pod).await?;
+        executors::stop(env, pod).await?;
+        let tasks = executors::start(env, pod).await?;
         let status = tasks.at("/0/processStatus");
         let is_kept = status["terminated"]["exitCode"].as_i64() == exit_code
             && status["running"].is_object() == exit_code.is_none();
         ensure!(is_kept, "the executor of {pod} now has the tasks {tasks}");
         let record = fs::read_to_string(
-            executors::directory(lab, pod).join(format!("tasks/{pod}/task.json")),
+            executors::directory(env, pod).join(format!("tasks/{pod}/task.json")),
         )?;
         ensure!(
             !record.contains("echo run"),
@@ -188,19 +209,24 @@ pub(super) async fn runs_each_task_once(driver: &mut Driver) -> Result<()> {
             .text("/message")
             .contains("and of 3 more")
     };
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .until("s", "says that its four executors have no key", is_reported)
         .await?;
     for pod in &TASK_PODS[2..] {
-        fs::remove_file(executors::directory(lab, pod).join("busy"))?;
+        fs::remove_file(executors::directory(env, pod).join("busy"))?;
     }
-    lab.of(SANDBOX)
+    env.api(SANDBOX)
         .until("s", "has finished its tasks", |s| {
-            task_counts(s) == [0, 3, 1, 0, 0]
+            task_counts(s)
+                == TaskCounts {
+                    succeeded: 3,
+                    failed: 1,
+                    ..NO_TASKS
+                }
         })
         .await?;
     for pod in TASK_PODS {
-        let runs = fs::read_to_string(executors::directory(lab, pod).join("runs"))?
+        let runs = fs::read_to_string(executors::directory(env, pod).join("runs"))?
             .lines()
             .count();
         ensure!(runs == 1, "the task of {pod} ran {runs} times");
@@ -208,7 +234,7 @@ pub(super) async fn runs_each_task_once(driver: &mut Driver) -> Result<()> {
     Ok(())
 }
 
-async fn create_sandbox(lab: &Lab, name: &str, sandbox: Value) -> Result<Value> {
-    lab.of(SANDBOX).create(name, sandbox).await?;
-    lab.of(SANDBOX).until_is(name, "AllReady").await
+async fn create_ready_sandbox(env: &TestEnv, name: &str, sandbox: Value) -> Result<Value> {
+    env.api(SANDBOX).create(name, sandbox).await?;
+    env.api(SANDBOX).until_is(name, "AllReady").await
 }

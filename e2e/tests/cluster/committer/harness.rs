@@ -1,4 +1,7 @@
 //! Runs the committer, and inspects the node and the registry directly.
+//!
+//! The committer is the program that takes a snapshot of a pod. It freezes (suspends) the pod's
+//! containers, pushes their files as images, and thaws (resumes) them.
 
 use std::{
     fs,
@@ -7,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use drover_e2e::{Json, Lab, TIMEOUT, binaries::COMMITTER, fixtures::*, kinds::POD};
+use drover_e2e::{Json, TIMEOUT, TestEnv, binaries::COMMITTER, fixtures::*, kinds::POD};
 use http::{Method, Request};
 use http_body_util::BodyExt;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
@@ -34,9 +37,9 @@ pub struct Outcome {
 
 impl Run {
     /// Starts the committer as its Job would: with no capabilities, no system root certificates,
-    /// and `files` as its Secret. `NS` in `args` stands for the lab's namespace.
+    /// and `files` as its Secret. `NS` in `args` stands for the test's namespace.
     pub fn start(
-        lab: &Lab,
+        env: &TestEnv,
         args: &[&str],
         variables: &[(&str, &str)],
         files: &[(&str, &str)],
@@ -46,13 +49,13 @@ impl Run {
         files
             .iter()
             .try_for_each(|(name, text)| fs::write(directory.path().join(name), text))?;
-        let mut command = lab.cluster.inside(Path::new("setpriv"))?;
+        let mut command = env.cluster.inside(Path::new("setpriv"))?;
         command
             .args(["--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"])
-            .arg(lab.binaries.join(COMMITTER))
+            .arg(env.binaries.join(COMMITTER))
             .args(
                 args.iter()
-                    .map(|arg| if *arg == "NS" { &lab.namespace } else { *arg }),
+                    .map(|arg| if *arg == "NS" { &env.namespace } else { *arg }),
             )
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
@@ -63,12 +66,12 @@ impl Run {
             .envs(variables.iter().copied());
         let log = format!(
             "{}.committer.{}.log",
-            lab.namespace,
+            env.namespace,
             SERIAL.fetch_add(1, Ordering::Relaxed)
         );
-        let log = lab.cluster.directory().join(log);
+        let log = env.cluster.directory().join(log);
         Ok(Self {
-            process: lab.cluster.spawn(command, &log)?,
+            process: env.cluster.spawn(command, &log)?,
             directory,
             log,
         })
@@ -78,7 +81,7 @@ impl Run {
         Ok(fs::read_to_string(&self.log)?)
     }
 
-    pub async fn end(mut self) -> Result<Outcome> {
+    pub async fn wait(mut self) -> Result<Outcome> {
         let code = timeout(TIMEOUT, self.process.wait())
             .await
             .context("the committer hangs")??
@@ -122,31 +125,35 @@ impl Outcome {
 
 /// A running container.
 pub struct Container {
-    lab: Lab,
+    env: TestEnv,
     id: String,
 }
 
 impl Container {
     /// Returns the container at `index` in a pod's status.
-    pub fn of(lab: &Lab, pod: &Value, index: usize) -> Self {
+    pub fn of(env: &TestEnv, pod: &Value, index: usize) -> Self {
         let id = pod.list("/status/containerStatuses")[index].text("/containerID");
         Self {
-            lab: lab.clone(),
+            env: env.clone(),
             id: id.trim_start_matches("containerd://").to_owned(),
         }
     }
 
     /// Starts a pod with one idle container `c`.
-    pub async fn start(lab: &Lab, pod: &str, image: &str) -> Result<Self> {
-        let mut manifest = idle();
+    pub async fn start(env: &TestEnv, pod: &str, image: &str) -> Result<Self> {
+        let mut manifest = idle_pod();
         manifest["spec"]["containers"][0]["image"] = json!(image);
-        lab.of(POD).create(pod, manifest).await?;
-        Ok(Self::of(lab, &lab.of(POD).until_is(pod, "Ready").await?, 0))
+        env.api(POD).create(pod, manifest).await?;
+        Ok(Self::of(
+            env,
+            &env.api(POD).until_is(pod, "Ready").await?,
+            0,
+        ))
     }
 
     pub async fn sh(&self, script: &str) -> Result<String> {
         ctr(
-            &self.lab,
+            &self.env,
             &[
                 "tasks",
                 "exec",
@@ -161,13 +168,13 @@ impl Container {
     }
 
     pub async fn pause(&self) -> Result<()> {
-        ctr(&self.lab, &["tasks", "pause", &self.id])
+        ctr(&self.env, &["tasks", "pause", &self.id])
             .await
             .map(drop)
     }
 
     pub async fn state(&self) -> Result<String> {
-        let tasks = ctr(&self.lab, &["tasks", "list"]).await?;
+        let tasks = ctr(&self.env, &["tasks", "list"]).await?;
         let state = tasks
             .lines()
             .find(|line| line.starts_with(&self.id))
@@ -175,12 +182,12 @@ impl Container {
         Ok(state.context("the container has no task")?.to_owned())
     }
 
-    /// Returns how many views exist of the snapshot of the container's image. No other test may use
-    /// that image.
-    pub async fn views(&self) -> Result<usize> {
+    /// Returns how many read-only views containerd has of the filesystem snapshot of the
+    /// container's image. No other test may use that image.
+    pub async fn count_snapshot_views(&self) -> Result<usize> {
         let info: Value =
-            serde_json::from_str(&ctr(&self.lab, &["snapshots", "info", &self.id]).await?)?;
-        let snapshots = ctr(&self.lab, &["snapshots", "list"]).await?;
+            serde_json::from_str(&ctr(&self.env, &["snapshots", "info", &self.id]).await?)?;
+        let snapshots = ctr(&self.env, &["snapshots", "list"]).await?;
         Ok(snapshots
             .lines()
             .filter(|line| {
@@ -192,8 +199,9 @@ impl Container {
     }
 }
 
-pub async fn ctr(lab: &Lab, args: &[&str]) -> Result<String> {
-    let mut command = tokio::process::Command::from(lab.cluster.tool("ctr")?);
+/// Runs containerd's command-line client, and returns what it prints.
+pub async fn ctr(env: &TestEnv, args: &[&str]) -> Result<String> {
+    let mut command = tokio::process::Command::from(env.cluster.tool("ctr")?);
     command
         .arg("--namespace=k8s.io")
         .args(args)
@@ -209,36 +217,38 @@ pub async fn ctr(lab: &Lab, args: &[&str]) -> Result<String> {
 }
 
 /// Pushes an image whose layer no other test shares, and returns its name.
-pub async fn own_image(lab: &Lab, tag: &str) -> Result<String> {
-    let name = format!("{}:{tag}", lab.namespace);
+pub async fn push_unique_image(env: &TestEnv, tag: &str) -> Result<String> {
+    let name = format!("{}:{tag}", env.namespace);
     let files = ["etc/changed", "etc/deleted", "opt/replaced/old"]
         .map(|path| (path.into(), b"base\n".into()));
-    lab.cluster
+    env.cluster
         .push_image(&name, &["sh"], &files.into())
         .await?;
     Ok(name)
 }
 
-/// The manifest of `host/repository@digest`.
-pub async fn manifest(lab: &Lab, image: &str) -> Result<Value> {
+/// Returns the manifest of `host/repository@digest`.
+pub async fn fetch_manifest(env: &TestEnv, image: &str) -> Result<Value> {
     let path = image
         .split_once('/')
         .context("no host")?
         .1
         .replace('@', "/manifests/");
     Ok(serde_json::from_str(
-        &registry(lab, Method::GET, &path, &Value::Null).await?.1,
+        &registry_request(env, Method::GET, &path, &Value::Null)
+            .await?
+            .1,
     )?)
 }
 
 /// Requests a manifest from the cluster's own registry, and returns its digest and the response.
-pub async fn registry(
-    lab: &Lab,
+pub async fn registry_request(
+    env: &TestEnv,
     method: Method,
     path: &str,
     document: &Value,
 ) -> Result<(String, String)> {
-    let (port, _open) = lab.cluster.forward(5000)?;
+    let (port, _open) = env.cluster.forward(5000)?;
     let request = Request::builder()
         .method(method)
         .uri(format!("http://127.0.0.1:{port}/v2/{path}"))

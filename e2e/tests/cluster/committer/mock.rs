@@ -1,10 +1,13 @@
 //! Mocks of containerd and a registry, for runtimes and responses that the real ones in the local
 //! cluster cannot provide.
+//!
+//! The committer is the program that takes a snapshot of a pod. It freezes (suspends) the pod's
+//! containers, pushes their files as images, and thaws (resumes) them.
 
 use std::{convert::Infallible, fs, sync::Arc};
 
 use anyhow::Result;
-use drover_e2e::{Lab, TIMEOUT, binaries::COMMITTER};
+use drover_e2e::{TIMEOUT, TestEnv, binaries::COMMITTER};
 use futures::stream;
 use http::{HeaderMap, Method, Request, Response};
 use http_body_util::{BodyExt, StreamBody};
@@ -23,6 +26,7 @@ use tokio::{
     time::timeout,
 };
 
+// These are the values of containerd's task status.
 pub const CREATED: u8 = 1;
 pub const RUNNING: u8 = 2;
 pub const STOPPED: u8 = 3;
@@ -82,7 +86,7 @@ impl Default for Mock {
     }
 }
 
-/// A protobuf field that holds a string or a message.
+/// Encodes a protobuf field that holds a string or a message.
 fn field(tag: u8, value: impl AsRef<[u8]>) -> Vec<u8> {
     let (mut bytes, mut length) = (vec![tag << 3 | 2], value.as_ref().len());
     while length > 127 {
@@ -101,7 +105,7 @@ impl Mock {
     /// final state. `REGISTRY` in a variable's value stands for the registry's address.
     pub async fn commit(
         self,
-        lab: &Lab,
+        env: &TestEnv,
         variables: &[(&str, &str)],
     ) -> Result<(Result<String, String>, Self)> {
         let (directory, mock) = (tempfile::tempdir()?, Arc::new(Mutex::new(self)));
@@ -121,7 +125,7 @@ impl Mock {
         servers.spawn(serve_containerd(containerd, mock.clone()));
         servers.spawn(serve_registry(registry, mock.clone()));
 
-        let mut command = Command::new(lab.binaries.join(COMMITTER));
+        let mut command = Command::new(env.binaries.join(COMMITTER));
         command
             .args(["p", "ns", &target])
             .env_clear()
@@ -145,8 +149,8 @@ impl Mock {
         ))
     }
 
-    /// The position of the first call that starts with `start`.
-    pub fn first(&self, start: &str) -> Option<usize> {
+    /// Returns the position of the first call that starts with `start`.
+    pub fn first_call(&self, start: &str) -> Option<usize> {
         self.calls.iter().position(|call| call.starts_with(start))
     }
 
@@ -264,7 +268,7 @@ async fn serve_containerd(listener: UnixListener, mock: Arc<Mutex<Mock>>) {
     }
 }
 
-/// The registry already has every layer.
+/// Serves a registry that already has every layer.
 async fn serve_registry(listener: TcpListener, mock: Arc<Mutex<Mock>>) {
     while let Ok((stream, _)) = listener.accept().await {
         let mock = mock.clone();

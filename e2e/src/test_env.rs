@@ -31,10 +31,10 @@ use crate::{
 /// The environment of one test or of the demo: a cluster, a namespace in it, and the binaries to
 /// run.
 #[derive(Clone)]
-pub struct Lab {
-    /// The cluster, which other labs may share.
+pub struct TestEnv {
+    /// The cluster, which other environments may share.
     pub cluster: Arc<Cluster>,
-    /// This lab's own namespace.
+    /// This environment's own namespace.
     pub namespace: String,
     /// The directory that holds the controllers' binaries.
     pub binaries: PathBuf,
@@ -43,31 +43,31 @@ pub struct Lab {
     pub uses_charts: bool,
 }
 
-impl Lab {
-    /// Creates a lab in a new namespace of `cluster`.
+impl TestEnv {
+    /// Creates an environment in a new namespace of `cluster`.
     pub async fn create(cluster: Arc<Cluster>, binaries: PathBuf) -> Result<Self> {
         let namespace =
             serde_json::from_value(json!({"metadata": {"generateName": "drover-test-"}}))?;
         let namespace = Api::<Namespace>::all(cluster.client())
             .create(&PostParams::default(), &namespace)
             .await?;
-        let lab = Self {
+        let env = Self {
             cluster,
             namespace: namespace.metadata.name.unwrap_or_default(),
             binaries,
             uses_charts: false,
         };
-        lab.of(SERVICE_ACCOUNT)
+        env.api(SERVICE_ACCOUNT)
             .until("default", "exists", |_| true)
             .await?;
-        Ok(lab)
+        Ok(env)
     }
 
     /// Deletes the namespace. The controllers have stopped, so this method removes their
     /// finalizers.
     pub async fn remove(&self) -> Result<()> {
         for objects in
-            [CLAIM_SET, CLAIM, SANDBOX, SNAPSHOT, COLLASET, DECORATION].map(|kind| self.of(kind))
+            [CLAIM_SET, CLAIM, SANDBOX, SNAPSHOT, COLLASET, DECORATION].map(|kind| self.api(kind))
         {
             for object in objects.all().await.unwrap_or_default() {
                 // The garbage collector may already have deleted the object.
@@ -76,14 +76,14 @@ impl Lab {
                     .await;
             }
         }
-        for pod in self.of(POD).all().await.unwrap_or_default() {
+        for pod in self.api(POD).all().await.unwrap_or_default() {
             if pod
                 .list("/metadata/finalizers")
                 .iter()
                 .any(|name| name == "drover.dev/job-result")
             {
                 let _ = self
-                    .of(POD)
+                    .api(POD)
                     .patch(pod.name(), json!({"metadata": {"finalizers": null}}))
                     .await;
             }
@@ -94,14 +94,14 @@ impl Lab {
         Ok(())
     }
 
-    /// The objects of `kind` in the namespace.
-    pub fn of(&self, kind: Kind) -> Objects {
+    /// Returns a client for the objects of `kind` in the namespace.
+    pub fn api(&self, kind: Kind) -> Objects {
         Objects::new(self.cluster.client(), &self.namespace, kind)
     }
 
-    /// Returns the objects of a cluster-scoped `kind`. [`remove`](Self::remove) does not delete
-    /// them.
-    pub fn cluster_wide(&self, kind: Kind) -> Objects {
+    /// Returns a client for the objects of a cluster-scoped `kind`. [`remove`](Self::remove) does
+    /// not delete them.
+    pub fn cluster_api(&self, kind: Kind) -> Objects {
         Objects::cluster_wide(self.cluster.client(), kind)
     }
 
@@ -121,7 +121,7 @@ impl Lab {
     /// collector has removed that reference.
     pub async fn orphan(&self, kind: Kind, name: &str, dependents: Kind) -> Result<()> {
         const OWNERS: &str = "/metadata/ownerReferences";
-        let (owner, dependents) = (self.of(kind).get(name).await?, self.of(dependents));
+        let (owner, dependents) = (self.api(kind).get(name).await?, self.api(dependents));
         let missing =
             json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "missing", "uid": "missing"});
         for dependent in dependents.all().await? {
@@ -137,20 +137,21 @@ impl Lab {
                         json!({"metadata": {"ownerReferences": owners}}),
                     )
                     .await?;
-                let is_seen = |dependent: &Value| !dependent.list(OWNERS).contains(&missing);
+                let is_reference_removed =
+                    |dependent: &Value| !dependent.list(OWNERS).contains(&missing);
                 dependents
                     .until(
                         dependent.name(),
                         "is known to the garbage collector",
-                        is_seen,
+                        is_reference_removed,
                     )
                     .await?;
             }
         }
-        self.of(kind)
+        self.api(kind)
             .delete_with(name, &DeleteParams::orphan())
             .await?;
-        self.of(kind).until_gone(name).await
+        self.api(kind).until_gone(name).await
     }
 
     /// Starts a controller for the namespace, and waits until it is ready.
@@ -181,12 +182,12 @@ impl Lab {
 
     /// Starts a controller as [`start_with`](Self::start_with) does, but inside a local cluster's
     /// network, where it can reach pods.
-    pub async fn start_inside(&self, binary: Binary, args: &[&str]) -> Result<Process> {
+    pub async fn start_in_cluster_network(&self, binary: Binary, args: &[&str]) -> Result<Process> {
         if self.uses_charts {
             return Process::install(self, binary, args).await;
         }
         let args = [&["--namespace", &self.namespace], args].concat();
-        Process::spawn_inside(
+        Process::spawn_in_cluster_network(
             &self.cluster,
             &self.binaries.join(binary.name()),
             &args,
@@ -224,11 +225,11 @@ impl Lab {
 
     /// Waits for an event with `reason` on the object called `name`, and returns its message.
     pub async fn until_event(&self, name: &str, reason: &str) -> Result<String> {
-        let concerns =
+        let is_match =
             |event: &Value| event.text("/involvedObject/name") == name && event["reason"] == reason;
         Ok(self
-            .of(EVENT)
-            .until_any(&format!("{reason} on {name}"), concerns)
+            .api(EVENT)
+            .until_any(&format!("{reason} on {name}"), is_match)
             .await?
             .text("/message")
             .to_owned())

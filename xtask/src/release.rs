@@ -1,4 +1,4 @@
-//! Images and release archives.
+//! Builds the container images and the release archive.
 
 use std::{
     env, fs,
@@ -13,11 +13,11 @@ use drover_packaging::VERSION;
 
 #[derive(Args)]
 pub(crate) struct Images {
-    /// Push them under this prefix, such as registry.example.com/drover, with the `auths` of Docker's
-    /// config.json [default: write archives into target/images]
+    /// Push the images under this prefix, such as registry.example.com/drover, with the `auths` of
+    /// Docker's config.json [default: write archives into target/images]
     #[arg(long, value_name = "HOST/PATH")]
     push: Option<String>,
-    /// Their tag
+    /// The images' tag
     #[arg(long, default_value = VERSION)]
     tag: String,
     /// Allow plain HTTP, and TLS that cannot be verified
@@ -30,18 +30,23 @@ pub(crate) struct Images {
 
 impl Images {
     pub(crate) async fn run(self) -> Result<()> {
-        let built = binaries::build(!self.debug)?;
+        let profile = if self.debug {
+            binaries::Profile::Debug
+        } else {
+            binaries::Profile::Release
+        };
+        let built = binaries::build(profile)?;
         let home = || Some(env::home_dir()?.join(".docker"));
         let credentials = env::var_os("DOCKER_CONFIG")
             .map(PathBuf::from)
             .or_else(home)
             .unwrap_or_default();
-        for program in images::shipped() {
+        for program in images::programs() {
             let (image, name) = (
-                images::ship(&built, program).await?,
+                images::build(&built, program).await?,
                 format!("{program}:{}", self.tag),
             );
-            let place = match &self.push {
+            let location = match &self.push {
                 Some(prefix) => {
                     let name = format!("{}/{name}", prefix.trim_end_matches('/'));
                     image
@@ -57,7 +62,7 @@ impl Images {
                 }
             };
             println!(
-                "{:5.1} MiB  {place}",
+                "{:5.1} MiB  {location}",
                 image.size() as f64 / f64::from(1 << 20)
             );
         }
@@ -67,7 +72,7 @@ impl Images {
 
 /// Builds an archive of all programs, charts, CRDs, examples and docs, for this machine's platform.
 pub(crate) async fn archive() -> Result<()> {
-    let built = binaries::build(true)?;
+    let built = binaries::build(binaries::Profile::Release)?;
     let name = format!("drover-{VERSION}-{}-{}", env::consts::OS, env::consts::ARCH);
     let dist = new_directory(&built, "dist")?;
     let _ = fs::remove_dir_all(dist.join(&name));

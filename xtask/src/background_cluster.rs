@@ -40,13 +40,23 @@ fn pid_file() -> Result<(PathBuf, File)> {
     Ok((path, file))
 }
 
-pub(crate) async fn up(local: Local, with_demo: bool) -> Result<()> {
+/// What runs in the cluster besides Kubernetes and the CRDs.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) enum Contents {
+    Empty,
+    Demo,
+}
+
+/// Starts the `keeper` process, and returns once its cluster is ready.
+pub(crate) async fn up(local: Local, contents: Contents) -> Result<()> {
     let mut keeper = Command::new(env::current_exe()?);
     keeper
         .arg("keeper")
         .args(local.simulated.then_some("--simulated"));
-    if with_demo {
-        keeper.arg("--demo").arg(binaries::build(false)?);
+    if contents == Contents::Demo {
+        keeper
+            .arg("--demo")
+            .arg(binaries::build(binaries::Profile::Debug)?);
     }
     // The child must not hold this process's output open, or a pipe from this command would never
     // end.
@@ -77,32 +87,32 @@ impl Keeper {
         pid_file.set_len(0)?;
         write!(pid_file, "{}", std::process::id())?;
 
-        let lab = demo::start_cluster(self.local, self.demo.clone().unwrap_or_default()).await?;
+        let env = demo::start_cluster(self.local, self.demo.clone().unwrap_or_default()).await?;
         let _controllers = if self.demo.is_some() {
-            demo::show(&lab).await?
+            demo::run_examples(&env).await?
         } else {
             Vec::new()
         };
         // Until this point, Ctrl-C in the terminal reaches this process and stops the cluster.
         rustix::process::setsid()?;
-        let nowhere = File::options().write(true).open("/dev/null")?;
-        rustix::stdio::dup2_stderr(nowhere)?;
+        let dev_null = File::options().write(true).open("/dev/null")?;
+        rustix::stdio::dup2_stderr(dev_null)?;
 
         let quoted = |path: &std::path::Path| {
             format!("'{}'", path.display().to_string().replace('\'', r"'\''"))
         };
-        let kubectl = lab
+        let kubectl = env
             .cluster
             .kubectl()
             .and_then(|kubectl| kubectl.parent())
             .context("a local cluster has kubectl")?;
         println!(
             "\nThe cluster is running, and its logs are in {}. To use it:\n",
-            lab.cluster.directory().display()
+            env.cluster.directory().display()
         );
         println!(
             "  export KUBECONFIG={} PATH={}:\"$PATH\"",
-            quoted(lab.cluster.kubeconfig()),
+            quoted(env.cluster.kubeconfig()),
             quoted(kubectl)
         );
         println!("  kubectl get batchsandboxes,radixbatches,collasets,cnclaimsets,pods\n\n{READY}");
