@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+/// The real clock, or that of a test.
 #[derive(Clone)]
 pub(crate) enum Clock {
     System,

@@ -10,7 +10,7 @@ use crate::{Failure, Plan, StatusUpdate, View};
 ///
 /// A reconcile is a series of rounds. Each round calls [`observe`](Self::observe),
 /// [`decide`](Self::decide) and [`plan`](Self::plan), and sends the planned writes. The last round is the one
-/// with nothing left to send, or the one after the write budget is spent. The runtime stores the
+/// with nothing left to send, or the one after the reconcile's limit of writes. The runtime stores the
 /// [`status`](Self::status) of that round, so the status describes the state after the writes.
 pub trait Controller: Send + Sync + 'static {
     /// The kind that is reconciled.

@@ -101,7 +101,7 @@ pub(crate) fn with_field_owner(request: &Parts, body: &Value) -> Value {
 
 /// `object` with the metadata that the API server adds on creation.
 pub(crate) fn created(mut object: Value, namespace: &str, uid: &str, now: Timestamp) -> Value {
-    let namespace = Some(namespace).filter(|namespace| !namespace.is_empty());
+    let namespace = (!namespace.is_empty()).then_some(namespace);
     let metadata = json!({"namespace": namespace, "uid": uid, "creationTimestamp": Time(now), "generation": 1});
     json_patch::merge(&mut object, &json!({"metadata": metadata}));
     object

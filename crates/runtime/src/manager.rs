@@ -15,10 +15,10 @@ use crate::{
     Cache, Controller, ControllerBuilder, Error, Flags, Queue, View, Watch,
     clock::Clock,
     process::{
-        admin::Admin,
         client::{Connection, Fence},
         leader::Election,
         metrics::Metrics,
+        servers::Servers,
     },
     reconcile::{AnyReconciler, Environment, Reconciler, events::Events},
     write::Caches,
@@ -48,7 +48,7 @@ pub struct Manager {
     work: Work,
 }
 
-/// What runs while this replica leads.
+/// The watches and controllers, which run only while this replica is the leader.
 struct Work {
     watches: Vec<BoxFuture<'static, Error>>,
     synced: Vec<oneshot::Receiver<()>>,
@@ -194,7 +194,8 @@ impl Manager {
         move || clock.now()
     }
 
-    /// The fence to check before acting on anything but the API server. The client checks it by itself.
+    /// The [`Fence`] that says whether this replica still leads. Check it before acting on anything but the
+    /// API server; the client checks it for each request.
     pub fn fence(&self) -> Fence {
         self.fence.clone()
     }
@@ -225,13 +226,13 @@ impl Manager {
         } = self;
         drop(env);
         let mut shutdown = pin!(shutdown);
-        let admin = Admin::serve(&flags, metrics.clone()).await?;
+        let servers = Servers::serve(&flags, metrics.clone()).await?;
         let Some(connection) = lease_connection else {
-            return work.run(&program, &flags, &admin, shutdown).await;
+            return work.run(&program, &flags, &servers, shutdown).await;
         };
 
         // A standby is ready. If it were not, a rolling update could never replace the leader.
-        admin.set_ready(true);
+        servers.set_ready(true);
         let mut election =
             Election::start(connection, program, flags.clone(), host_name(), metrics);
         tokio::select! {
@@ -241,10 +242,10 @@ impl Manager {
                 return Ok(());
             }
         }
-        admin.set_ready(false);
+        servers.set_ready(false);
         let result = tokio::select! {
             lost = election.until_lost() => return Err(lost),
-            result = work.run(&program, &flags, &admin, shutdown) => result,
+            result = work.run(&program, &flags, &servers, shutdown) => result,
         };
         election.release().await;
         result
@@ -277,7 +278,7 @@ impl Work {
         self,
         program: &Program,
         flags: &Flags,
-        admin: &Admin,
+        servers: &Servers,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let mut watches = JoinSet::from_iter(self.watches);
@@ -292,7 +293,7 @@ impl Work {
                     .map(|reconciler| reconciler.run(stop.clone())),
             );
             loops.spawn(self.send_events);
-            admin.set_ready(true);
+            servers.set_ready(true);
             info!(
                 program = program.name,
                 version = env!("CARGO_PKG_VERSION"),

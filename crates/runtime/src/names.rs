@@ -13,7 +13,7 @@ use crate::{View, Write};
 const SALT_ANNOTATION: &str = "drover.dev/name-salt";
 
 /// A suffix like those of `generateName`, but the same for the same `parts`, so that a create that
-/// is sent twice makes one object.
+/// is sent twice makes only one object.
 pub fn suffix<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
     let mut hasher = FnvHasher::default();

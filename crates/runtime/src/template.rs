@@ -19,7 +19,7 @@ const SIZE_LIMIT: usize = 256 * 1024;
 /// A JSON object.
 pub type Object = Map<String, Value>;
 
-/// A pod template whose outline has been checked. The API server validates the rest.
+/// A pod template whose labels, annotations and container names have been checked. The API server validates the rest.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PodTemplate {
     /// The pod's labels.
@@ -57,7 +57,7 @@ const IGNORED_METADATA: [&str; 12] = [
 
 #[derive(Deserialize)]
 #[serde(expecting = "a pod template")]
-struct Outline {
+struct RawTemplate {
     metadata: Option<Metadata>,
     spec: Spec,
     #[serde(flatten)]
@@ -107,7 +107,7 @@ impl PodTemplate {
                 ),
             )
         };
-        let Outline {
+        let RawTemplate {
             metadata,
             spec,
             rest,

@@ -83,10 +83,10 @@ pub struct Index<V> {
 }
 
 impl<V: View> Index<V> {
-    /// The objects with this `value`, in order of name. They are in the namespace of `neighbour`, unless
+    /// The objects with this `value`, in order of name. They are in the namespace of `object`, unless
     /// the index is cluster-wide or the kind is cluster-scoped.
-    pub fn get(&self, neighbour: &impl Resource, value: &str) -> Vec<Arc<V>> {
-        let namespace = neighbour.meta().namespace.as_deref().unwrap_or_default();
+    pub fn get(&self, object: &impl Resource, value: &str) -> Vec<Arc<V>> {
+        let namespace = object.meta().namespace.as_deref().unwrap_or_default();
         self.cache
             .0
             .store
@@ -95,9 +95,9 @@ impl<V: View> Index<V> {
             .get(namespace, value)
     }
 
-    /// The objects that an [`index_if`](Cache::index_if) lists in the namespace of `neighbour`.
-    pub fn all(&self, neighbour: &impl Resource) -> Vec<Arc<V>> {
-        self.get(neighbour, "")
+    /// The objects that an [`index_if`](Cache::index_if) lists in the namespace of `object`.
+    pub fn all(&self, object: &impl Resource) -> Vec<Arc<V>> {
+        self.get(object, "")
     }
 }
 

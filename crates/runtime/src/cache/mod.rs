@@ -1,4 +1,4 @@
-//! The indexed cache, which sees the process's own writes.
+//! The informer cache. Unlike client-go's, it also takes in the replies to the process's own writes.
 
 mod decode;
 mod index;
@@ -20,7 +20,7 @@ use kube::{
     core::{Expression, Selector},
 };
 use parking_lot::RwLock;
-pub(crate) use requests::{AnyCache, Live};
+pub(crate) use requests::{AnyCache, LiveObject};
 use serde::de::DeserializeOwned;
 use store::{Change, Store};
 use tokio::sync::Notify;

@@ -1,7 +1,7 @@
-//! Views of pods that add to [`PodView`](drover_core::pod::PodView).
+//! Lets a controller cache pods as a type of its own, which wraps [`PodView`](drover_core::pod::PodView).
 
-/// Makes a type with a field `view: Arc<PodView>` a view of pods. Such a type has a cache of its own,
-/// and can keep what it has parsed of labels and annotations once for each version.
+/// Implements kube's `Resource` for pods on a type with a field `view: Arc<PodView>`. Such a type can have
+/// more fields, so that its labels and annotations are parsed only once for each version of a pod.
 #[macro_export]
 macro_rules! pod_view {
     ($type:ty) => {

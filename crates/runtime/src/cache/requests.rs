@@ -1,4 +1,4 @@
-//! Requests whose replies go into the cache.
+//! Sends requests for single objects, and puts the replies into the cache without waiting for the watch.
 
 use drover_core::{
     meta::MetaExt,
@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// An object as the API server has it now.
-pub(crate) struct Live {
+pub(crate) struct LiveObject {
     pub(crate) uid: String,
     pub(crate) is_terminating: bool,
     pub(crate) json: String,
@@ -35,7 +35,7 @@ pub(crate) trait AnyCache: Send + Sync {
     fn send<'a>(&'a self, key: &'a Key, write: &'a Write) -> BoxFuture<'a, kube::Result<String>>;
 
     /// Reads the object at `key` from the API server into the cache.
-    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<Live>>>;
+    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<LiveObject>>>;
 
     /// Waits until the object at `key` is gone, whether the cache selects it or not. Returns `false` if
     /// the object cannot be watched.
@@ -72,7 +72,7 @@ impl<V: View> AnyCache for Cache<V> {
         .boxed()
     }
 
-    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<Live>>> {
+    fn refresh<'a>(&'a self, key: &'a Key) -> BoxFuture<'a, kube::Result<Option<LiveObject>>> {
         async move {
             let request = Self::collection(key).get(&key.name, &GetParams::default());
             let request = request.map_err(kube::Error::BuildRequest)?;
@@ -97,7 +97,7 @@ impl<V: View> AnyCache for Cache<V> {
             };
             let (uid, is_terminating) = (object.uid_str().to_owned(), object.is_terminating());
             self.store_reply(object);
-            Ok(Some(Live {
+            Ok(Some(LiveObject {
                 uid,
                 is_terminating,
                 json,

@@ -19,9 +19,8 @@ pub(super) struct Store<V> {
 
 struct Entry<V> {
     object: Decoded<V>,
-    /// If a reply has shown that the object is gone, every version up to this one is known to be
-    /// outdated.
-    /// The entry stays as a tombstone until the watch agrees, to hide the events that were still on their way.
+    /// If a reply has shown that the object is gone, every version up to this one is outdated. The entry
+    /// stays as a tombstone until the watch reports the deletion, to hide the events that arrive before that.
     gone_through_version: Option<u64>,
 }
 

@@ -34,8 +34,8 @@ const PAGE_SIZE: u32 = 500;
 /// The API server ends each watch after this time. A watch that stays silent for longer has been dropped.
 const WATCH_SECONDS: u32 = 30;
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
-/// A refusal this soon after the first list is the answer to the first watch.
-const FIRST_WATCH: Duration = Duration::from_secs(5);
+/// A 401 or 403 this soon after the first list means that the permission to watch is missing.
+const STARTUP_PERIOD: Duration = Duration::from_secs(5);
 
 struct Reflector<V: View> {
     cache: Cache<V>,
@@ -81,7 +81,7 @@ impl<V: View> Cache<V> {
                 continue;
             };
             let is_starting =
-                synced.is_some() || first_listed.is_some_and(|at| at.elapsed() < FIRST_WATCH);
+                synced.is_some() || first_listed.is_some_and(|at| at.elapsed() < STARTUP_PERIOD);
             match status_code(&error) {
                 Some(404) if is_optional && first_listed.is_none() => {
                     synced.take().map(|synced| synced.send(()));

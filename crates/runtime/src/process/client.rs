@@ -39,7 +39,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(35);
 /// The API server gives up on a page of a list after a minute.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(70);
 
-/// The time after which no request may start, because another replica may be the leader by then. Each
+/// Fences off a replica that has lost its Lease. It holds the time after which no request may start,
+/// because another replica may be the leader by then. Each
 /// request checks it, because a process that was frozen resumes all of its tasks at once.
 #[derive(Clone, Default)]
 pub struct Fence {

@@ -1,6 +1,7 @@
 //! Leader election on a Lease, compatible with client-go's.
 //!
-//! No clock is compared with another machine's: a standby times how long the Lease has gone
+//! No clock is compared with another machine's. A replica that is not the leader, a standby, measures
+//! how long the Lease has gone
 //! unchanged, and a leader counts from when it sent its last successful renewal.
 
 use std::{pin::pin, time::Duration};
@@ -103,8 +104,8 @@ impl Election {
 struct Elector {
     api: Api<Lease>,
     name: String,
-    /// Namespace and name, for messages.
-    label: String,
+    /// The Lease's namespace and name, for messages.
+    full_name: String,
     identity: String,
     lease_duration: Duration,
     renew_deadline: Duration,
@@ -137,7 +138,7 @@ impl Elector {
             .unwrap_or_else(|| default_name(program, flags, namespace));
         Self {
             api: Api::namespaced(client.clone(), namespace),
-            label: format!("{namespace}/{name}"),
+            full_name: format!("{namespace}/{name}"),
             identity: format!("{host}_{:016x}", fastrand::u64(..)),
             lease_duration: flags.leader_election_lease_duration,
             renew_deadline: flags.leader_election_renew_deadline,
@@ -182,7 +183,7 @@ impl Elector {
                         Err(error) => error,
                     }
                 }
-                Some(()) = attempt_due => match self.claim().await {
+                Some(()) = attempt_due => match self.acquire_or_renew().await {
                     Ok(()) => break,
                     // Another replica was faster, and our watch may have been dropped silently.
                     Err(error) if status_code(&error) == Some(409) => match with_timeout(self.renew_deadline, self.api.get_opt(&self.name)).await {
@@ -196,16 +197,16 @@ impl Elector {
                 },
             };
             match status_code(&error) {
-                // Later on, that may be an API server that is starting.
+                // Only an early refusal is fatal. A later one may come from an API server that is starting.
                 Some(401 | 403 | 422) if began.elapsed() < self.renew_deadline => {
                     return Err(Error::refused(
-                        format!("use the Lease {}", self.label),
+                        format!("use the Lease {}", self.full_name),
                         error,
                     ));
                 }
                 Some(404) if self.lease.spec.is_none() && began.elapsed() < self.renew_deadline => {
                     return Err(Error::refused(
-                        format!("create the Lease {}", self.label),
+                        format!("create the Lease {}", self.full_name),
                         error,
                     ));
                 }
@@ -216,7 +217,7 @@ impl Elector {
                 }
                 _ => {
                     warn!(
-                        lease = self.label,
+                        lease = self.full_name,
                         error = error_chain(&error),
                         "cannot reach the Lease; retrying"
                     )
@@ -225,11 +226,11 @@ impl Elector {
             sleep(self.retry_period).await;
         }
         self.leading.set(1);
-        info!(lease = self.label, identity = self.identity, "leading");
+        info!(lease = self.full_name, identity = self.identity, "leading");
         Ok(())
     }
 
-    /// Records a version of the Lease, and returns when it may be claimed.
+    /// Records a version of the Lease, and returns when it may be acquired.
     fn observe(&mut self, lease: Lease, free_at: Option<Instant>) -> Instant {
         let old = std::mem::replace(&mut self.lease, lease);
         let deleted = self.lease.spec.is_none();
@@ -243,7 +244,7 @@ impl Elector {
             return Instant::now();
         };
         if holder(&old) != Some(other) {
-            info!(lease = self.label, leader = other, "standing by");
+            info!(lease = self.full_name, leader = other, "standing by");
         }
         let seconds = self
             .lease
@@ -270,7 +271,7 @@ impl Elector {
                 Ok(Err(error)) => {
                     cause = error_chain(&error);
                     warn!(
-                        lease = self.label,
+                        lease = self.full_name,
                         error = cause,
                         "cannot renew the Lease; retrying"
                     );
@@ -286,7 +287,7 @@ impl Elector {
             self.fence.move_to(Instant::now());
             self.leading.set(0);
             return Error::LeadershipLost {
-                lease: self.label.clone(),
+                lease: self.full_name.clone(),
                 cause,
             };
         }
@@ -307,7 +308,7 @@ impl Elector {
         };
         if let Err(error) = with_timeout(self.retry_period, release).await {
             warn!(
-                lease = self.label,
+                lease = self.full_name,
                 error = error_chain(&error),
                 "cannot release the Lease"
             );
@@ -316,21 +317,21 @@ impl Elector {
 
     /// Whether this replica still holds the Lease.
     async fn renew(&mut self) -> kube::Result<bool> {
-        match self.claim().await {
+        match self.acquire_or_renew().await {
             // A renewal whose reply was lost makes our copy stale, as does a write by another replica.
             Err(error) if matches!(status_code(&error), Some(404 | 409)) => {
                 self.lease = self.api.get_opt(&self.name).await?.unwrap_or_default();
                 if holder(&self.lease).is_some_and(|holder| holder != self.identity) {
                     return Ok(false);
                 }
-                self.claim().await.map(|()| true)
+                self.acquire_or_renew().await.map(|()| true)
             }
             renewed => renewed.map(|()| true),
         }
     }
 
-    /// Writes this replica in as the holder, if the Lease is still as last seen.
-    async fn claim(&mut self) -> kube::Result<()> {
+    /// Stores this replica as the holder, if the Lease is still as last seen.
+    async fn acquire_or_renew(&mut self) -> kube::Result<()> {
         let now = Some(MicroTime(Timestamp::now()));
         let mut lease = self.lease.clone();
         lease.metadata.name = Some(self.name.clone());
@@ -374,9 +375,9 @@ fn holder(lease: &Lease) -> Option<&str> {
         .filter(|holder| !holder.is_empty())
 }
 
-/// Replicas that act on different objects must not wait for each other.
+/// The default name of the Lease. Replicas that act on different objects must not wait for each other.
 fn default_name(program: &Program, flags: &Flags, lease_namespace: &str) -> String {
-    let elsewhere = flags
+    let watched_namespace = flags
         .namespace
         .as_deref()
         .filter(|watched| *watched != lease_namespace)
@@ -386,8 +387,11 @@ fn default_name(program: &Program, flags: &Flags, lease_namespace: &str) -> Stri
         .as_ref()
         .map(ToString::to_string)
         .unwrap_or_default();
-    if elsewhere.is_empty() && selector.is_empty() {
+    if watched_namespace.is_empty() && selector.is_empty() {
         return program.lease.to_owned();
     }
-    names::join(program.lease, &names::suffix([elsewhere, &selector]))
+    names::join(
+        program.lease,
+        &names::suffix([watched_namespace, &selector]),
+    )
 }

@@ -1,6 +1,5 @@
 //! What a controller needs as a process: flags, logs, a client, metrics, probes and leadership.
 
-pub(crate) mod admin;
 pub(crate) mod client;
 mod dry_run;
 pub(crate) mod flags;
@@ -8,6 +7,7 @@ pub(crate) mod leader;
 mod logging;
 pub(crate) mod metrics;
 pub(crate) mod selector;
+pub(crate) mod servers;
 mod transport;
 
 use std::{pin::pin, process::ExitCode};

@@ -45,7 +45,7 @@ pub(crate) enum EventType {
     Warning,
 }
 
-/// What one object's events leave for the next reconcile.
+/// The state of one object's events, which is kept between reconciles.
 #[derive(Default)]
 pub(super) struct EventState {
     /// The budget of each [`EventType`].

@@ -1,4 +1,5 @@
-//! The reconcile loop: the rounds of one reconcile, and what follows them.
+//! The reconcile loop. One reconcile is a series of rounds, each of which observes, decides and writes.
+//! After the last round, the loop stores the status and publishes the warnings.
 
 pub(crate) mod events;
 mod name_watches;
@@ -33,7 +34,7 @@ use crate::{
 /// An object with a later deadline is requeued after this time, in case the system clock has been changed.
 const LONGEST_REQUEUE_DELAY: Duration = Duration::from_secs(3600);
 /// A failing read is reported once it has outlasted a short outage, which takes about 10 s of retries.
-const ABORTS_BEFORE_WARNING: u32 = 8;
+const FAILED_READS_BEFORE_WARNING: u32 = 8;
 const FAILED_READ: &str = "FailedRead";
 const INVALID_OBJECT: &str = "InvalidObject";
 
@@ -57,7 +58,7 @@ pub(crate) struct Reconciler<C: Controller> {
     states: Mutex<HashMap<Key, ObjectState>>,
 }
 
-/// What one reconcile of an object leaves for the next. Losing it, as in a restart, does no harm.
+/// The state of one object that is kept between reconciles. Losing it, as in a restart, does no harm.
 #[derive(Default)]
 struct ObjectState {
     uid: String,
@@ -75,7 +76,7 @@ struct ObjectState {
 #[derive(Default)]
 struct Outcome {
     requeue_at: Option<Instant>,
-    /// Whether the write budget was spent before the work was done.
+    /// Whether the reconcile reached its limit of writes or rounds before the work was done.
     is_unfinished: bool,
     /// Whether something has failed in this reconcile.
     has_failed: bool,
@@ -344,7 +345,7 @@ impl<C: Controller> Reconciler<C> {
         log_failure(state.aborts, &error_chain(error));
         if let Some(wait) = retry_after(error) {
             self.env.clock.sleep(wait).await;
-        } else if state.aborts == ABORTS_BEFORE_WARNING {
+        } else if state.aborts == FAILED_READS_BEFORE_WARNING {
             let message = format!(
                 "cannot check whether an earlier write was applied: {}",
                 error_chain(error)

@@ -123,7 +123,7 @@ where
     }
 }
 
-/// What one object's status writes leave for the next reconcile.
+/// The state of one object's status writes, which is kept between reconciles.
 #[derive(Default)]
 pub(super) struct StatusState {
     debounce_until: Option<Instant>,

@@ -1,4 +1,4 @@
-//! Merging lists, and the order in which their items end up.
+//! The lists of a strategic merge patch: how they merge, and the order in which their items end up.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,22 +14,22 @@ use super::{
 };
 use crate::template::Object;
 
-/// The position of the first item with each key in a list.
-type Places = HashMap<Value, usize>;
+/// The position of the first item with each merge key in a list.
+type Positions = HashMap<Value, usize>;
 
 /// Merges `patch` into `items`. Returns the positions that a `$setElementOrder` treats as the original ones.
 pub fn merge(
     items: &mut Vec<Value>,
     patch: &[Value],
     strategy: Option<Strategy>,
-) -> Result<Places, Error> {
+) -> Result<Positions, Error> {
     match strategy {
         Some(Strategy::Keyed(key, fields) | Strategy::KeyedUnions(key, fields)) => {
             merge_keyed(items, patch, key, fields)
         }
         Some(Strategy::Set) => {
             check_scalars(items, patch)?;
-            let before = places(&*items);
+            let before = positions(&*items);
             let mut seen = HashSet::new();
             *items = items
                 .iter()
@@ -37,12 +37,12 @@ pub fn merge(
                 .filter(|item| seen.insert(*item))
                 .cloned()
                 .collect();
-            arrange(items, None, &places(patch), &before)?;
+            sort_items(items, None, &positions(patch), &before)?;
             Ok(before)
         }
         Some(Strategy::Object(_)) | None => {
             *items = patch.to_vec();
-            Ok(Places::new())
+            Ok(Positions::new())
         }
     }
 }
@@ -52,49 +52,56 @@ fn merge_keyed(
     patch: &[Value],
     key: &str,
     fields: Fields,
-) -> Result<Places, Error> {
+) -> Result<Positions, Error> {
     let (mut changes, mut deleted, mut replace) = (Vec::new(), HashSet::new(), false);
     for (index, item) in patch.iter().enumerate() {
-        let here = |error: Error| error.in_item(index);
+        let in_this_item = |error: Error| error.in_item(index);
         match item
             .get(PATCH)
             .map(Directive::parse)
             .transpose()
-            .map_err(here)?
+            .map_err(in_this_item)?
         {
-            None => changes.push((index, key_of(item, Some(key)).map_err(here)?, item)),
-            Some(Directive::Delete) => _ = deleted.insert(key_of(item, Some(key)).map_err(here)?),
+            None => changes.push((index, key_of(item, Some(key)).map_err(in_this_item)?, item)),
+            Some(Directive::Delete) => {
+                _ = deleted.insert(key_of(item, Some(key)).map_err(in_this_item)?)
+            }
             Some(Directive::Replace) => replace = true,
         }
     }
-    let wanted = places(changes.iter().map(|(_, id, _)| *id));
+    let wanted = positions(changes.iter().map(|(_, id, _)| *id));
     if replace {
         *items = changes.iter().map(|(_, _, item)| (*item).clone()).collect();
-        arrange(items, Some(key), &wanted, &Places::new())?;
+        sort_items(items, Some(key), &wanted, &Positions::new())?;
         return Ok(wanted);
     }
 
     let length = keys(items, Some(key)).map_err(Error::in_original)?.len();
     items.retain(|item| !deleted.contains(&item[key]));
-    let before = places(items.iter().map(|item| &item[key]));
-    let mut now = before.clone();
+    let before = positions(items.iter().map(|item| &item[key]));
+    let mut current = before.clone();
     for (index, id, change) in changes {
         // Of several items with one key, such as a port's TCP and UDP, only the first is patched.
-        match (now.get(id).and_then(|place| items.get_mut(*place)), change) {
+        match (
+            current
+                .get(id)
+                .and_then(|position| items.get_mut(*position)),
+            change,
+        ) {
             (Some(Value::Object(item)), Value::Object(change)) => {
                 merge_object(item, change, fields).map_err(|error| error.in_item(index))?;
             }
             _ => {
-                now.insert(id.clone(), items.len());
+                current.insert(id.clone(), items.len());
                 items.push(change.clone());
             }
         }
     }
-    arrange(items, Some(key), &wanted, &before)?;
+    sort_items(items, Some(key), &wanted, &before)?;
     // Kubernetes edits the original in place, so a new item that fills the room left by a deleted
     // one is treated as an old one. `kubectl apply` sends such a patch for every renamed item.
-    now.retain(|_, place| *place < length);
-    Ok(now)
+    current.retain(|_, position| *position < length);
+    Ok(current)
 }
 
 /// Merges the list `name` of `target` with its patch, if it has one, and obeys `$setElementOrder`.
@@ -143,14 +150,14 @@ fn ordered(
                 .iter()
                 .filter_map(|item| without_directives(item, Nulls::Keep)),
         );
-        Places::new()
+        Positions::new()
     } else if patch.is_some() {
         merge(&mut items, changes, strategy)?
     } else {
-        places(keys(&items, key).map_err(Error::in_original)?)
+        positions(keys(&items, key).map_err(Error::in_original)?)
     };
     if !order.is_empty() {
-        arrange(&mut items, key, &places(order.iter().copied()), &before)?;
+        sort_items(&mut items, key, &positions(order.iter().copied()), &before)?;
     }
     Ok(items)
 }
@@ -180,22 +187,22 @@ fn check_order(patch: &[Value], order: &[&Value], key: Option<&str>) -> Result<(
 
 /// Puts the items that `wanted` names in its order, and inserts the others by their old positions.
 /// A new item has no old position, so it goes before the items that have not been inserted yet.
-fn arrange(
+fn sort_items(
     items: &mut Vec<Value>,
     key: Option<&str>,
-    wanted: &Places,
-    before: &Places,
+    wanted: &Positions,
+    before: &Positions,
 ) -> Result<(), Error> {
     let (mut named, mut others) = (Vec::new(), Vec::new());
     for (index, item) in take(items).into_iter().enumerate() {
         let id = key_of(&item, key).map_err(|error| error.in_item(index))?;
         let old = before.get(id).copied();
         match wanted.get(id) {
-            Some(place) => named.push((*place, old, item)),
+            Some(position) => named.push((*position, old, item)),
             None => others.push((old, item)),
         }
     }
-    named.sort_by_key(|(place, ..)| *place);
+    named.sort_by_key(|(position, ..)| *position);
     others.sort_by_key(|(old, _)| *old);
     let mut others = others.into_iter().peekable();
     for (_, old, item) in named {
@@ -242,10 +249,10 @@ fn key_of<'a>(item: &'a Value, key: Option<&str>) -> Result<&'a Value, Error> {
     Err(Error::new(fault))
 }
 
-fn places<'a>(keys: impl IntoIterator<Item = &'a Value>) -> Places {
-    let mut places = Places::new();
-    for (place, key) in keys.into_iter().enumerate() {
-        places.entry(key.clone()).or_insert(place);
+fn positions<'a>(keys: impl IntoIterator<Item = &'a Value>) -> Positions {
+    let mut positions = Positions::new();
+    for (position, key) in keys.into_iter().enumerate() {
+        positions.entry(key.clone()).or_insert(position);
     }
-    places
+    positions
 }

@@ -3,14 +3,14 @@
 //! As in client-go, an object has at most one request in the queue, and is never reconciled twice at once.
 
 mod delay;
-mod lanes;
+mod fair_queues;
 #[cfg(test)]
 mod tests;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use delay::DelayQueue;
-use lanes::{LaneId, Lanes};
+use fair_queues::{FairQueues, QueueId};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
@@ -54,23 +54,25 @@ pub(crate) struct Finished {
     pub(crate) was_noop: bool,
 }
 
+/// What the queue remembers of an object's earlier reconciles.
 #[derive(Default)]
 struct History {
     is_failing: bool,
     noops: TokenBucket,
 }
 
+/// A reconcile that is running.
 struct Running {
-    lane: LaneId,
+    queue_id: QueueId,
     lock: Option<Key>,
     /// The objects that wait for the same lock.
     blocked: Vec<Key>,
 }
 
 struct State {
-    /// A request is also in `lanes`, unless its object is running, blocked by a lock or rate-limited.
+    /// A request is also in `ready`, unless its object is running, blocked by a lock or rate-limited.
     requests: HashMap<Key, Request>,
-    lanes: Lanes,
+    ready: FairQueues,
     running: HashMap<Key, Running>,
     delayed: DelayQueue,
     histories: HashMap<Key, History>,
@@ -92,7 +94,7 @@ impl Queue {
     pub(crate) fn new(workers: usize, clock: Clock, metrics: ControllerMetrics) -> Self {
         let state = Mutex::new(State {
             requests: HashMap::new(),
-            lanes: Lanes::new(workers),
+            ready: FairQueues::new(workers),
             running: HashMap::new(),
             delayed: DelayQueue::default(),
             histories: HashMap::new(),
@@ -109,7 +111,7 @@ impl Queue {
     }
 
     pub(crate) fn set_workers(&self, workers: usize) {
-        self.0.state.lock().lanes.set_workers(workers);
+        self.0.state.lock().ready.set_workers(workers);
         self.0
             .metrics
             .max_workers
@@ -149,7 +151,7 @@ impl Queue {
             self.add_to(state, key, Priority::Low);
         }
         loop {
-            let (lane, key) = state.lanes.pop()?;
+            let (queue_id, key) = state.ready.pop()?;
             let history = state.histories.get(&key);
             let wait = history.map_or(Duration::ZERO, |history| history.noops.wait(NOOP_RATE, now));
             let lock = lock_of(&key);
@@ -165,7 +167,7 @@ impl Queue {
                 state.running.insert(
                     key.clone(),
                     Running {
-                        lane,
+                        queue_id,
                         lock,
                         blocked: Vec::new(),
                     },
@@ -174,12 +176,12 @@ impl Queue {
                 self.remove_request(state, &key);
                 return Some(key);
             }
-            state.lanes.release(&lane);
+            state.ready.release(&queue_id);
         }
     }
 
     /// Drops the request of a running object. Call it just before reading the caches: the reconcile then
-    /// sees every change behind the request, which is mostly the echo of its own writes.
+    /// sees every change behind the request, which mostly comes from the reconcile's own writes.
     pub(crate) fn drop_pending_request(&self, key: &Key) {
         self.remove_request(&mut self.0.state.lock(), key);
     }
@@ -212,11 +214,14 @@ impl Queue {
             }
             None => drop(state.histories.remove(key)),
         }
-        if let Some(Running { lane, blocked, .. }) = state.running.remove(key) {
+        if let Some(Running {
+            queue_id, blocked, ..
+        }) = state.running.remove(key)
+        {
             for key in blocked.into_iter().chain([key.clone()]) {
                 state.make_ready(key);
             }
-            state.lanes.release(&lane);
+            state.ready.release(&queue_id);
             self.0.metrics.active_workers.dec();
         }
         self.0.changed.notify_one();
@@ -233,7 +238,7 @@ impl Queue {
 }
 
 impl State {
-    /// Puts the request of `key` into its lane, if it has one and is not running.
+    /// Puts the request of `key` into its namespace's queue, if it has one and is not running.
     fn make_ready(&mut self, key: Key) {
         if let Some(request) = self.requests.get(&key)
             && !self.running.contains_key(&key)
@@ -242,11 +247,11 @@ impl State {
                 .histories
                 .get(&key)
                 .is_some_and(|history| history.is_failing);
-            let lane = LaneId {
+            let queue_id = QueueId {
                 namespace: key.namespace.clone(),
                 is_failing,
             };
-            self.lanes.insert(lane, key, request);
+            self.ready.insert(queue_id, key, request);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Sends the writes of one reconcile.
+//! Sends the writes that a controller has planned in one reconcile, and sorts their replies into successes,
+//! stale caches and failures.
 
 use std::{any::TypeId, borrow::Cow, collections::HashMap, sync::Arc, time::Duration};
 
@@ -14,13 +15,14 @@ use super::{
 };
 use crate::{
     Key,
-    cache::{AnyCache, Live},
+    cache::{AnyCache, LiveObject},
     clock::Clock,
     plan::{Group, WRITES_PER_RECONCILE},
     reconcile::events::EventType,
 };
 
-/// Enough for the longest chain of dependent steps, with conflicts on the way.
+/// The most times that one reconcile decides and writes. That is enough for the longest chain of dependent
+/// steps, with conflicts on the way.
 const ROUNDS_PER_RECONCILE: usize = 12;
 /// The most writes that one reconcile has in flight. HTTP/1.1 needs a connection for each.
 const LARGEST_BATCH: usize = 16;
@@ -37,6 +39,7 @@ impl Caches {
     }
 }
 
+/// The state of the writes of one reconcile.
 pub(crate) struct Executor<'a> {
     caches: &'a Caches,
     clock: &'a Clock,
@@ -45,7 +48,7 @@ pub(crate) struct Executor<'a> {
     /// The objects that a write may or may not have changed.
     unconfirmed: &'a mut Vec<Target>,
     /// The last write to each object.
-    sent: HashMap<Target, Sent>,
+    sent: HashMap<Target, SentWrite>,
     /// Tests set this, to stop a reconcile after any number of writes.
     pub(crate) write_limit: usize,
     pub(crate) writes: usize,
@@ -58,13 +61,13 @@ pub(crate) struct Executor<'a> {
 
 /// A write whose outcome is in the cache. If the controller plans it again, that is a failure: sending it
 /// again would have the same outcome, and the reconcile would never end.
-struct Sent {
+struct SentWrite {
     write: Write,
     /// What to report if the write is planned again.
     failure: Failure,
 }
 
-impl Sent {
+impl SentWrite {
     fn is_repeated_by(&self, write: &Write) -> bool {
         match self.failure.reason {
             FailureReason::NoEffect | FailureReason::NameTaken if write.verb() != Verb::Delete => {
@@ -187,12 +190,12 @@ impl<'a> Executor<'a> {
                         FailureReason::NoEffect,
                     );
                     self.sent
-                        .insert(write.target.clone(), Sent { write, failure });
+                        .insert(write.target.clone(), SentWrite { write, failure });
                     continue;
                 }
                 Reply::Stale(failure) => {
                     self.sent
-                        .insert(write.target.clone(), Sent { write, failure });
+                        .insert(write.target.clone(), SentWrite { write, failure });
                     continue;
                 }
                 Reply::NotApplied(failure) => failure,
@@ -275,7 +278,8 @@ impl<'a> Executor<'a> {
         }
     }
 
-    /// Sends the request of `guard`, which may complete `write`. An error means that `write` is withheld.
+    /// Sends the read or dry run that must come before `write`, and may complete the body of `write` from the
+    /// answer. An error means that `write` must not be sent.
     async fn check(&self, guard: &Guard, write: &mut Cow<'_, Write>) -> Result<(), Reply> {
         let stale = |write: &Write, target: &Target, state: &str| {
             Reply::Stale(Failure::new(
@@ -340,7 +344,12 @@ impl<'a> Executor<'a> {
     }
 
     /// Reads the object with this UID on behalf of `write`.
-    async fn read(&self, write: &Write, target: &Target, uid: &str) -> Result<Option<Live>, Reply> {
+    async fn read(
+        &self,
+        write: &Write,
+        target: &Target,
+        uid: &str,
+    ) -> Result<Option<LiveObject>, Reply> {
         match self.refresh(target).await {
             Ok(live) => Ok(live.filter(|live| live.uid == uid)),
             Err(error) => Err(Reply::NotApplied(Failure::of_read(write, &error))),
@@ -353,7 +362,7 @@ impl<'a> Executor<'a> {
             .await
     }
 
-    async fn refresh(&self, target: &Target) -> kube::Result<Option<Live>> {
+    async fn refresh(&self, target: &Target) -> kube::Result<Option<LiveObject>> {
         self.cache(target)?.refresh(&target.key(self.object)).await
     }
 

@@ -13,7 +13,7 @@ use drover_core::{
 use kube::core::Status;
 use serde_json::Value;
 
-use super::{Class, Target, Verb, Write};
+use super::{Target, Verb, Write, WriteClass};
 use crate::spec::LIMIT_EXCEEDED;
 
 /// The condition reason for a template with a field that the API server does not know.
@@ -224,7 +224,7 @@ impl Failure {
 /// Enough of a write to recognize another attempt at it, without keeping its body.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(super) struct Attempt {
-    pub(super) class: Class,
+    pub(super) class: WriteClass,
     pub(super) target: Target,
     resource_version: Option<String>,
     body_hash: u64,

@@ -44,7 +44,7 @@ impl fmt::Display for Verb {
     }
 }
 
-/// An object of a watched kind.
+/// The object that a write is for.
 #[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct Target {
     pub(crate) view: TypeId,
@@ -72,9 +72,10 @@ impl Target {
     }
 }
 
-/// What similar writes have in common. The writes of one class share a back-off.
+/// What similar writes have in common: the verb, kind, subresource and [tag](Write::tagged). The writes of
+/// one class share a back-off.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub(crate) struct Class {
+pub(crate) struct WriteClass {
     verb: Verb,
     view: TypeId,
     subresource: Option<&'static str>,
@@ -387,8 +388,8 @@ impl Write {
         &self.body
     }
 
-    fn class(&self) -> Class {
-        Class {
+    fn class(&self) -> WriteClass {
+        WriteClass {
             verb: self.verb(),
             view: self.target.view,
             subresource: self.subresource,

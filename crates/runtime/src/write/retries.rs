@@ -7,7 +7,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{Class, Failure, FailureReason, Target, Write};
+use super::{Failure, FailureReason, Target, Write, WriteClass};
 use crate::backoff::Backoff;
 
 /// Some fixes cause no watch event, such as a raised quota, so the delay stays short enough to wait for.
@@ -17,7 +17,7 @@ pub(crate) const RETRY: Backoff = Backoff {
 };
 
 /// Failures with the same key share a back-off and a Warning event.
-type BackoffKey = (Class, FailureReason);
+type BackoffKey = (WriteClass, FailureReason);
 
 fn backoff_key(failure: &Failure) -> BackoffKey {
     (failure.attempt.class, failure.reason)

@@ -1,4 +1,5 @@
-//! Shares the workers fairly between namespaces.
+//! Shares the workers fairly between namespaces, by fair queuing: each namespace has queues of its own, and
+//! the queues take turns.
 
 use std::{
     collections::BTreeMap,
@@ -9,25 +10,25 @@ use std::{
 use super::{Priority, Request};
 use crate::Key;
 
-/// Of this many requests from one lane, one has low priority, so that low priority never starves.
+/// Of this many requests from one queue, one has low priority, so that low priority never starves.
 const LOW_PRIORITY_SHARE: u8 = 4;
 
-/// Each namespace has two lanes: one for its failing objects, and one for the others.
+/// Each namespace has two queues: one for its failing objects, and one for the others.
 #[derive(Clone, Default, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) struct LaneId {
+pub(super) struct QueueId {
     pub(super) namespace: Arc<str>,
     pub(super) is_failing: bool,
 }
 
 #[derive(Default)]
-struct Lane {
+struct NamespaceQueue {
     /// The waiting objects by the sequence number of their request, with one map for each [`Priority`].
     waiting: [BTreeMap<u64, Key>; 2],
     running: usize,
     pops: u8,
 }
 
-impl Lane {
+impl NamespaceQueue {
     fn is_empty(&self) -> bool {
         self.waiting.iter().all(BTreeMap::is_empty)
     }
@@ -44,20 +45,20 @@ impl Lane {
     }
 }
 
-/// The requests that are ready to run. The lanes are served in round-robin order.
-pub(super) struct Lanes {
-    lanes: BTreeMap<LaneId, Lane>,
-    last_served: LaneId,
+/// The requests that are ready to run. The queues are served in round-robin order.
+pub(super) struct FairQueues {
+    queues: BTreeMap<QueueId, NamespaceQueue>,
+    last_served: QueueId,
     workers: usize,
     running: usize,
     running_failing: usize,
 }
 
-impl Lanes {
+impl FairQueues {
     pub(super) fn new(workers: usize) -> Self {
         Self {
-            lanes: BTreeMap::new(),
-            last_served: LaneId::default(),
+            queues: BTreeMap::new(),
+            last_served: QueueId::default(),
             workers,
             running: 0,
             running_failing: 0,
@@ -68,49 +69,49 @@ impl Lanes {
         self.workers = workers;
     }
 
-    pub(super) fn insert(&mut self, id: LaneId, key: Key, request: &Request) {
-        let lane = self.lanes.entry(id).or_default();
-        lane.waiting[Priority::Low as usize].remove(&request.sequence);
-        lane.waiting[request.priority as usize].insert(request.sequence, key);
+    pub(super) fn insert(&mut self, id: QueueId, key: Key, request: &Request) {
+        let queue = self.queues.entry(id).or_default();
+        queue.waiting[Priority::Low as usize].remove(&request.sequence);
+        queue.waiting[request.priority as usize].insert(request.sequence, key);
     }
 
     /// Takes the next request that may run, and occupies a worker until [`release`](Self::release).
-    pub(super) fn pop(&mut self) -> Option<(LaneId, Key)> {
+    pub(super) fn pop(&mut self) -> Option<(QueueId, Key)> {
         let free = self
             .workers
             .checked_sub(self.running)
             .filter(|free| *free > 0)?;
-        let later = self.lanes.range((Excluded(&self.last_served), Unbounded));
-        let mut lanes = later.chain(self.lanes.range(..=&self.last_served));
+        let later = self.queues.range((Excluded(&self.last_served), Unbounded));
+        let mut queues = later.chain(self.queues.range(..=&self.last_served));
         let (id, _) =
-            lanes.find(|(id, lane)| !lane.is_empty() && free > self.reserved(id, lane))?;
+            queues.find(|(id, queue)| !queue.is_empty() && free > self.reserved(id, queue))?;
         let id = id.clone();
-        let lane = self.lanes.get_mut(&id)?;
-        let key = lane.pop()?;
-        lane.running += 1;
+        let queue = self.queues.get_mut(&id)?;
+        let key = queue.pop()?;
+        queue.running += 1;
         self.running += 1;
         self.running_failing += usize::from(id.is_failing);
         self.last_served = id.clone();
         Some((id, key))
     }
 
-    pub(super) fn release(&mut self, id: &LaneId) {
-        let Some(lane) = self.lanes.get_mut(id) else {
+    pub(super) fn release(&mut self, id: &QueueId) {
+        let Some(queue) = self.queues.get_mut(id) else {
             return;
         };
-        lane.running -= 1;
+        queue.running -= 1;
         self.running -= 1;
         self.running_failing -= usize::from(id.is_failing);
-        if lane.running == 0 && lane.is_empty() {
-            self.lanes.remove(id);
+        if queue.running == 0 && queue.is_empty() {
+            self.queues.remove(id);
         }
     }
 
-    /// How many workers `lane` must leave free for other lanes. A request can hang for as long as an
-    /// admission webhook does, so the last workers go only to a lane that has none, and whose objects are
+    /// How many workers `queue` must leave free for other queues. A request can hang for as long as an
+    /// admission webhook does, so the last workers go only to a queue that has none, and whose objects are
     /// not failing.
-    fn reserved(&self, id: &LaneId, lane: &Lane) -> usize {
-        let share = match (lane.running > 0, id.is_failing) {
+    fn reserved(&self, id: &QueueId, queue: &NamespaceQueue) -> usize {
+        let share = match (queue.running > 0, id.is_failing) {
             (false, false) => return 0,
             // Failing objects always get one worker, or a lasting load would starve them.
             (false, true) if self.running_failing == 0 => return 0,

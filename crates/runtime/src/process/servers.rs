@@ -17,22 +17,22 @@ use super::metrics::Metrics;
 use crate::{Error, Flags};
 
 /// The HTTP servers for metrics and probes. They run until this value is dropped.
-pub(crate) struct Admin {
+pub(crate) struct Servers {
     ready: Arc<AtomicBool>,
-    servers: JoinSet<io::Result<()>>,
+    tasks: JoinSet<io::Result<()>>,
 }
 
-impl Admin {
+impl Servers {
     pub(crate) async fn serve(flags: &Flags, metrics: Metrics) -> Result<Self, Error> {
-        let mut admin = Self {
+        let mut servers = Self {
             ready: Arc::default(),
-            servers: JoinSet::new(),
+            tasks: JoinSet::new(),
         };
         let render = async move || match metrics.render() {
             Ok(text) => Ok(([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)),
             Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
         };
-        let ready = admin.ready.clone();
+        let ready = servers.ready.clone();
         let readiness = async move || match ready.load(Ordering::Relaxed) {
             true => (StatusCode::OK, "ok\n"),
             false => (
@@ -44,21 +44,21 @@ impl Admin {
         let probes = Router::new()
             .route("/healthz", get("ok\n"))
             .route("/readyz", get(readiness));
-        admin
+        servers
             .listen(
                 "--metrics-bind-address",
                 &flags.metrics_bind_address,
                 metrics,
             )
             .await?;
-        admin
+        servers
             .listen(
                 "--health-probe-bind-address",
                 &flags.health_probe_bind_address,
                 probes,
             )
             .await?;
-        Ok(admin)
+        Ok(servers)
     }
 
     pub(crate) fn set_ready(&self, ready: bool) {
@@ -83,7 +83,7 @@ impl Admin {
         if let Ok(address) = listener.local_addr() {
             debug!(flag, %address, "listening");
         }
-        self.servers
+        self.tasks
             .spawn(axum::serve(listener, routes).into_future());
         Ok(())
     }
