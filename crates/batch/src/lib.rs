@@ -5,6 +5,9 @@
 //!     └──may refer to──▶ RadixDeployment
 //! ```
 //!
+//! The RadixBatch API comes from Radix, Equinor's application platform. A batch has its own pod template, or
+//! takes one from a RadixDeployment, which describes an application on that platform.
+//!
 //! In this crate, a lower-case *job* is an item of `spec.jobs`, and a *Job* is the Kubernetes object that
 //! runs it. A job's *entry* is its item in `status.jobStatuses`. A job has one *run* for each value of its
 //! `restart` field, and each pod of a run is an *attempt*.
@@ -22,7 +25,7 @@ use drover_core::{meta::MetaExt, pod::PodView};
 use drover_runtime::{Manager, Program, Watch};
 pub use options::Options;
 
-/// The binary's name, Lease and CRDs.
+/// The name of the binary, the name of its leader election Lease, and the directory of its CRDs.
 pub const PROGRAM: Program = Program {
     name: "drover-batch",
     lease: "drover-batch",

@@ -1,4 +1,7 @@
-//! The flags that only this controller has. Their environment variables are those of Radix's operator.
+//! The flags that only the batch controller has.
+//!
+//! Radix is the application platform that the RadixBatch API comes from, and a *component* is a job definition
+//! in one of its RadixDeployments. The environment variables are those that Radix's own operator reads.
 
 use clap::{ArgAction, Args, ValueEnum};
 use drover_api::batch::{APP_LABEL, RadixBatch};
@@ -90,7 +93,7 @@ impl Options {
             .unwrap_or(self.platform == Platform::Standalone)
     }
 
-    /// The cluster variables that are set, for the pods of a component.
+    /// The environment variables that describe the cluster to a component's pods. Empty ones are left out.
     pub(crate) fn cluster_variables(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let all = [
             ("RADIX_CLUSTERNAME", &self.cluster_name),
@@ -98,8 +101,8 @@ impl Options {
             ("RADIX_CONTAINER_REGISTRY", &self.container_registry),
             ("RADIX_DNS_ZONE", &self.dns_zone),
         ];
-        all.into_iter().filter_map(|(name, value)| {
-            Some((name, value.as_deref().filter(|value| !value.is_empty())?))
-        })
+        all.into_iter()
+            .filter_map(|(name, value)| Some((name, value.as_deref()?)))
+            .filter(|(_, value)| !value.is_empty())
     }
 }

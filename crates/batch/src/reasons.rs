@@ -1,4 +1,7 @@
-//! The reasons of conditions, events, jobs and attempts. `docs/batch.md` explains them to users.
+//! The reasons in a batch's status and events. `docs/batch.md` explains them to users.
+//!
+//! A lower-case *job* is an item of `spec.jobs`, a *Job* is the Kubernetes object that runs it, and an
+//! *attempt* is one of its pods.
 
 // The reasons of a batch's conditions.
 pub(crate) const JOBS_DONE: &str = "JobsDone";
@@ -6,24 +9,24 @@ pub(crate) const JOBS_FAILED: &str = "JobsFailed";
 pub(crate) const JOBS_STOPPED: &str = "JobsStopped";
 pub(crate) const JOBS_UNFINISHED: &str = "JobsUnfinished";
 
-// Why no job of a batch can start.
+// These say why no job of a batch can start.
 pub(crate) const INVALID_DEPLOYMENT_REFERENCE: &str = "InvalidDeploymentReference";
 pub(crate) const INVALID_RESTORED_STATUS: &str = "InvalidRestoredStatus";
 pub(crate) const TEMPLATES_NOT_ALLOWED: &str = "TemplatesNotAllowed";
 
-// Why a job has no Job.
-pub(crate) const CLAIM_NOT_FOUND: &str = "ClaimNotFound";
+// These say why a job has no Job yet.
 pub(crate) const FAILED_READ: &str = "FailedRead";
 pub(crate) const INVALID_PAYLOAD: &str = "InvalidPayload";
 pub(crate) const JOB_REFUSED: &str = "JobRefused";
 pub(crate) const PAYLOAD_NOT_FOUND: &str = "PayloadNotFound";
 pub(crate) const PREVIOUS_RUN_ENDING: &str = "PreviousRunEnding";
+pub(crate) const PVC_NOT_FOUND: &str = "ClaimNotFound";
 pub(crate) const QUEUED: &str = "Queued";
 pub(crate) const SECRET_NOT_FOUND: &str = "SecretNotFound";
 pub(crate) const SECRET_PROVIDER_CLASS_NOT_FOUND: &str = "SecretProviderClassNotFound";
 pub(crate) const UNKNOWN_VOLUME_MOUNT: &str = "UnknownVolumeMount";
 
-// Why a job that has a Job is not running.
+// These say why a job that has a Job is not running.
 pub(crate) const BACK_OFF: &str = "BackOff";
 pub(crate) const CONTAINERS_STILL_RUNNING: &str = "ContainersStillRunning";
 pub(crate) const FINISHING: &str = "Finishing";
@@ -32,7 +35,7 @@ pub(crate) const POD_NOT_READY: &str = "PodNotReady";
 pub(crate) const SCHEDULING_GATED: &str = "SchedulingGated";
 pub(crate) const STARTING: &str = "Starting";
 
-// Why a job or an attempt has ended.
+// These say why a job or an attempt has ended.
 pub(crate) const BACKOFF_LIMIT_EXCEEDED: &str = "BackoffLimitExceeded";
 pub(crate) const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
 pub(crate) const EVICTED: &str = "Evicted";
@@ -43,7 +46,7 @@ pub(crate) const POD_NOT_FOUND: &str = "PodNotFound";
 pub(crate) const RESULT_UNKNOWN: &str = "ResultUnknown";
 pub(crate) const START_TIMEOUT: &str = "StartTimeout";
 
-// What has disrupted a pod.
+// These say what has disrupted a pod, that is, ended it from outside.
 pub(crate) const DELETION_BY_POD_GC: &str = "DeletionByPodGC";
 pub(crate) const DELETION_BY_TAINT_MANAGER: &str = "DeletionByTaintManager";
 pub(crate) const DISRUPTED: &str = "Disrupted";
@@ -55,7 +58,7 @@ pub(crate) const SUSPENDED: &str = "Suspended";
 pub(crate) const TERMINATION_BY_KUBELET: &str = "TerminationByKubelet";
 
 /// Whether a job or an attempt with this `reason` was disrupted. The reason is the only record of that in
-/// the status, because Radix's CRD would prune a new field.
+/// the status. The controller also runs on the CRD of the Radix platform, which would prune a new field.
 pub(crate) fn is_disruption(reason: &str) -> bool {
     [
         DELETION_BY_POD_GC,

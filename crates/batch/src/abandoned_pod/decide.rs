@@ -1,4 +1,4 @@
-//! Decides whether a pod is abandoned.
+//! Decides whether a pod is abandoned: its batch is gone or is being deleted, so its finalizer must be removed.
 
 use drover_api::batch::{BATCH_LABEL, BATCH_UID_ANNOTATION};
 use drover_core::meta::MetaExt;
@@ -10,8 +10,8 @@ pub(super) enum Decision<'a> {
     /// to another installation of Drover.
     KeepFinalizer,
     RemoveFinalizer,
-    /// The batch is not in the cache. It may be a new batch of another shard, so a live read must confirm
-    /// that it is gone.
+    /// The batch is not in the cache. It may be a new batch that only another replica watches, so a read
+    /// from the API server must confirm that it is gone.
     RemoveFinalizerIfGone {
         name: &'a str,
         uid: &'a str,
@@ -21,6 +21,7 @@ pub(super) enum Decision<'a> {
 pub(super) fn decide(Observed { pod, batch }: &Observed) -> Decision<'_> {
     let uid = pod.annotation(BATCH_UID_ANNOTATION);
     match (batch, pod.label(BATCH_LABEL).zip(uid)) {
+        // The batch exists, but cannot be decoded.
         (Some(Err(_)), _) => Decision::KeepFinalizer,
         (Some(Ok(batch)), _) if uid.is_none_or(|uid| uid == batch.uid_str()) => {
             if batch.is_terminating() {

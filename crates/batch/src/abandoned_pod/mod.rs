@@ -1,4 +1,7 @@
-//! Removes Drover's finalizer from the pods whose batch is gone or is being deleted.
+//! Removes the finalizer `drover.dev/job-result` from the pods whose batch is gone or is being deleted.
+//!
+//! The finalizer keeps a pod until its batch's status says how the pod ended. The batch reconciler normally
+//! removes it, but that reconciler does not run for a deleted batch.
 
 mod decide;
 mod observe;
@@ -27,7 +30,7 @@ pub(crate) fn register(
     manager
         .controller("radixbatchpod", pods)
         .with_predicate(|pod| pod.has_finalizer(POD_FINALIZER))
-        // A batch that is gone belongs to no shard.
+        // Replicas divide the batches by their labels. A batch that is gone has none, so every replica acts.
         .unsharded()
         .watches_changes(batches, move |old, new| {
             let Some(old) = old else { return Vec::new() };

@@ -1,4 +1,4 @@
-//! Reads the batch of a pod.
+//! Reads the batch of a pod from the cache.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Turns the decision into a write.
+//! Turns the decision about a pod into the patch that removes its finalizer, if one is needed.
 
 use drover_api::batch::{POD_FINALIZER, RadixBatch};
 use drover_runtime::{Plan, Write};

@@ -1,20 +1,27 @@
-//! The attempts of a job. The status keeps an attempt after its pod is gone.
+//! Computes a job's `podStatuses`, and counts its failures.
+//!
+//! A lower-case *job* is an item of a batch's `spec.jobs`, and a *Job* is the Kubernetes object that runs it.
+//! An *attempt* is the record of one pod in `podStatuses`, and stays there after the pod is gone. A *run* is a
+//! job's execution for one value of its `restart` field. A pod is *disrupted* if something outside it ends it,
+//! such as an eviction.
 
 use std::cmp::Ordering;
 
 use drover_api::batch::{
-    EARLIER_FAILURES_ANNOTATION, ExitCodeOperator, FailureAction, FailurePolicy, JobPhase,
+    EARLIER_FAILURES_ANNOTATION, ExitCodeOperator, FailureAction, FailureRule, JobPhase,
     POD_FINALIZER, PodPhase, PodStatus,
 };
 use drover_core::{
+    conditions::Cause,
     job::JobView,
     meta::MetaExt,
-    pod::{Failure, Phase, PodView},
+    pod::{ContainerState, ContainerStatus, Failure, Phase, PodView, Terminated},
 };
 use drover_runtime::spec::count_i32;
 
 use super::item::Item;
 use crate::{
+    model::pod::is_unfinished,
     radix::takeover,
     reasons::{self, is_disruption},
 };
@@ -24,28 +31,20 @@ pub(super) struct Attempts<'a> {
     all: Vec<PodStatus>,
     /// The names of the pods that the current Job controls.
     pods_of_job: Vec<&'a str>,
-    own_failures: i32,
-}
-
-pub(super) fn is_unfinished(attempt: &PodStatus) -> bool {
-    matches!(attempt.phase, PodPhase::Pending | PodPhase::Running)
+    /// How many attempts have failed without a disruption and count against `backoffLimit`. That includes the
+    /// attempts that were dropped from the status to save room.
+    pub(super) undisrupted_failures: i32,
 }
 
 /// Whether the stored status holds everything that is known about `pod`.
 pub(super) fn is_stored(item: &Item<'_>, pod: &PodView) -> bool {
-    let stored = item.stored_attempts();
-    match stored.iter().find(|known| known.name == pod.name()) {
-        Some(known) if known.phase == PodPhase::Stopped => true,
-        // The stored message may be shortened.
-        Some(known) => {
-            *known
-                == PodStatus {
-                    message: known.message.clone(),
-                    ..updated(item, pod, Some(known), 0)
-                }
-        }
-        None => was_dropped(stored, pod),
-    }
+    let Some(stored) = item.stored_attempt(pod.name()) else {
+        return was_dropped(item.stored_attempts(), pod);
+    };
+    let mut current = attempt_for(item, pod, Some(stored));
+    // The stored message may be shortened, so it is not compared.
+    current.message.clone_from(&stored.message);
+    stored.phase == PodPhase::Stopped || current == *stored
 }
 
 /// Whether `pod`, which is not among `attempts`, was dropped from the status to save room. That is the case
@@ -69,8 +68,8 @@ fn end_attempts_without_pod(item: &Item<'_>, attempts: &mut [PodStatus]) {
             continue;
         }
         if item.result() == Some(JobPhase::Succeeded) && number == count {
-            (attempt.phase, attempt.reason, attempt.message) =
-                (PodPhase::Succeeded, String::new(), String::new());
+            attempt.phase = PodPhase::Succeeded;
+            (attempt.reason, attempt.message) = Default::default();
             continue;
         }
         attempt.phase = PodPhase::Failed;
@@ -85,11 +84,8 @@ impl<'a> Attempts<'a> {
     pub(super) fn of(item: &Item<'a>) -> Self {
         let mut attempts = item.stored_attempts().to_vec();
         let job = item.current_job();
-        let pods_of_job: Vec<_> = job
-            .into_iter()
-            .flat_map(|job| item.pods_of(job))
-            .map(|pod| pod.name())
-            .collect();
+        let pods = job.into_iter().flat_map(|job| item.pods_of(job));
+        let pods_of_job: Vec<_> = pods.map(|pod| pod.name()).collect();
         // The controller has deleted the Job to stop the job, and that is not a disruption.
         if job.is_none()
             && item.is_stop_requested()
@@ -97,23 +93,20 @@ impl<'a> Attempts<'a> {
         {
             return Self::new(item, attempts, pods_of_job);
         }
-        attempts
-            .sort_by(|a, b| (&a.creation_time, a.pod_index).cmp(&(&b.creation_time, b.pod_index)));
+        attempts.sort_by_key(|attempt| (attempt.creation_time.clone(), attempt.pod_index));
         if let Some(job) = job {
             takeover::remove_attempts_of_previous_run(&mut attempts, job, &pods_of_job);
         }
         for pod in item.pods_of_run() {
-            let is_new = !was_dropped(&attempts, pod);
-            let next_index = attempts
-                .iter()
-                .map(|known| known.pod_index.saturating_add(1))
-                .max()
-                .unwrap_or(0);
-            match attempts.iter_mut().find(|known| known.name == pod.name()) {
-                Some(known) if known.phase == PodPhase::Stopped => {}
-                Some(known) => *known = updated(item, pod, Some(known), next_index),
-                None if is_new => attempts.push(updated(item, pod, None, next_index)),
-                None => {}
+            if let Some(known) = attempts.iter_mut().find(|known| known.name == pod.name()) {
+                if known.phase != PodPhase::Stopped {
+                    *known = attempt_for(item, pod, Some(known));
+                }
+            } else if !was_dropped(&attempts, pod) {
+                let last_index = attempts.iter().map(|known| known.pod_index).max();
+                let mut attempt = attempt_for(item, pod, None);
+                attempt.pod_index = last_index.map_or(0, |index| index.saturating_add(1));
+                attempts.push(attempt);
             }
         }
         end_attempts_without_pod(item, &mut attempts);
@@ -121,20 +114,14 @@ impl<'a> Attempts<'a> {
     }
 
     fn new(item: &Item<'a>, all: Vec<PodStatus>, pods_of_job: Vec<&'a str>) -> Self {
-        let count = |attempts: &[PodStatus]| {
-            count_i32(
-                attempts
-                    .iter()
-                    .filter(|attempt| is_own_failure(attempt, item.failure_policy())),
-            )
-        };
+        let counts = |attempt: &&PodStatus| is_undisrupted_failure(attempt, item.failure_rules());
+        let failures_in = |attempts: &[PodStatus]| count_i32(attempts.iter().filter(counts));
         // Only the stored count shows how many of the dropped attempts were failures.
+        let stored_count = item.entry().map_or(0, |entry| entry.failed);
+        let unlisted = stored_count.saturating_sub(failures_in(item.stored_attempts()));
         let dropped = all.first().map_or(0, |first| first.pod_index);
-        let unlisted = item.entry().map_or(0, |entry| {
-            entry.failed.saturating_sub(count(&entry.pod_statuses))
-        });
         Self {
-            own_failures: count(&all).saturating_add(unlisted.min(dropped).max(0)),
+            undisrupted_failures: failures_in(&all).saturating_add(unlisted.min(dropped).max(0)),
             pods_of_job,
             all,
         }
@@ -153,29 +140,25 @@ impl<'a> Attempts<'a> {
         })
     }
 
-    /// How many attempts have failed by themselves and count against `backoffLimit`, including dropped attempts.
-    pub(super) fn own_failures(&self) -> i32 {
-        self.own_failures
+    /// How many attempts of `job` were disrupted.
+    pub(super) fn disruptions(&self, job: &JobView) -> i32 {
+        count_i32(
+            self.of_job(job)
+                .filter(|attempt| is_disruption(&attempt.reason)),
+        )
     }
 
     /// How many attempts count against `backoffLimit`: the failures that the run's Jobs have counted, minus the
     /// disruptions among them.
     pub(super) fn failures(&self, job: &JobView) -> i32 {
-        let earlier = job
-            .json_annotation(EARLIER_FAILURES_ANNOTATION)
-            .unwrap_or(0);
-        let counted = job.status.failed.saturating_add(earlier);
-        let disruptions = count_i32(
-            self.of_job(job)
-                .filter(|attempt| is_disruption(&attempt.reason)),
-        );
+        let earlier = job.json_annotation(EARLIER_FAILURES_ANNOTATION);
+        let counted = job.status.failed.saturating_add(earlier.unwrap_or(0));
         // A Job does not say which of the disruptions it has counted.
-        counted
-            .saturating_sub(disruptions)
-            .max(self.own_failures().min(counted))
+        let at_least = self.undisrupted_failures.min(counted);
+        counted.saturating_sub(self.disruptions(job)).max(at_least)
     }
 
-    /// The `podStatuses` of an entry in `phase`. A job that has ended has no unfinished attempt.
+    /// The `podStatuses` of a job in `phase`. A job that has ended has no unfinished attempt.
     pub(super) fn to_statuses(&self, phase: JobPhase) -> Vec<PodStatus> {
         let mut statuses = self.all.clone();
         for attempt in statuses.iter_mut().filter(|attempt| is_unfinished(attempt)) {
@@ -190,141 +173,107 @@ impl<'a> Attempts<'a> {
     }
 }
 
-/// Whether `attempt` has failed without a disruption, and no `Ignore` rule of `policy` skips it.
-fn is_own_failure(attempt: &PodStatus, policy: Option<&FailurePolicy>) -> bool {
+/// Whether `attempt` has failed without a disruption, and no `Ignore` rule among `rules` skips it.
+fn is_undisrupted_failure(attempt: &PodStatus, rules: &[FailureRule]) -> bool {
     // As in a Job, the first rule that matches applies, and none matches the exit code 0.
-    let rule = policy
-        .into_iter()
-        .flat_map(|policy| &policy.rules)
-        .find(|rule| {
-            let codes = &rule.on_exit_codes;
-            attempt.exit_code != 0
-                && codes.values.contains(&attempt.exit_code)
-                    == (codes.operator == ExitCodeOperator::In)
-        });
+    let rule = rules.iter().find(|rule| {
+        let is_listed = rule.on_exit_codes.values.contains(&attempt.exit_code);
+        attempt.exit_code != 0 && is_listed == (rule.on_exit_codes.operator == ExitCodeOperator::In)
+    });
     attempt.phase == PodPhase::Failed
         && !is_disruption(&attempt.reason)
         && rule.is_none_or(|rule| rule.action != FailureAction::Ignore)
 }
 
-/// The attempt for `pod`. `known` is its stored attempt, and `next_index` is its index if it has none.
-fn updated(
-    item: &Item<'_>,
-    pod: &PodView,
-    known: Option<&PodStatus>,
-    next_index: i32,
-) -> PodStatus {
+/// The attempt for `pod`, which describes the Job's first container. `known` is the pod's attempt so far.
+fn attempt_for(item: &Item<'_>, pod: &PodView, known: Option<&PodStatus>) -> PodStatus {
     // Once the end of a pod is stored and its finalizer is removed, its deletion changes nothing.
-    let is_released =
+    let is_cleaned_up =
         pod.is_finished() && pod.is_terminating() && !pod.has_finalizer(POD_FINALIZER);
-    if let Some(known) = known.filter(|known| is_released && !is_unfinished(known)) {
+    if let Some(known) = known.filter(|known| is_cleaned_up && !is_unfinished(known)) {
         return known.clone();
     }
-    let container = item.job.map(|job| &job.spec.first_container).or(pod
-        .spec
-        .containers
-        .first()
-        .map(|it| &it.name));
-    let (index, phase) = known.map_or((next_index, PodPhase::Pending), |known| {
-        (known.pod_index, known.phase)
-    });
-    let mut status = describe(pod, container.map_or("", |name| name), index, phase);
-    let seen_earlier = known.filter(|known| is_disruption(&known.reason));
-    let seen_now = || match item.result() {
-        Some(JobPhase::Succeeded) => None,
+    let name = match item.job {
+        Some(job) => &*job.spec.first_container,
+        None => pod.spec.containers.first().map_or("", |first| &first.name),
+    };
+    let spec = pod.spec.containers.iter().find(|spec| spec.name == name);
+    let unreported = ContainerStatus::default();
+    let container = pod.container_status(name).unwrap_or(&unreported);
+    let exit = container.state.terminated.as_ref();
+    let disruption = match known {
+        Some(known) if is_disruption(&known.reason) => {
+            Some(Cause::new(&known.reason, &known.message))
+        }
+        _ if item.result() == Some(JobPhase::Succeeded) => None,
         _ => item.disruption(pod),
     };
-    let disruption = seen_earlier
-        .map(|known| (known.reason.clone(), known.message.clone()))
-        .or_else(|| seen_now().map(|cause| (cause.reason, cause.message)));
-    if let Some(disruption) = disruption {
-        (status.reason, status.message) = disruption;
-        if status.phase == PodPhase::Succeeded {
-            status.phase = PodPhase::Failed;
-        }
+    let last_phase = known.map_or(PodPhase::Pending, |known| known.phase);
+    let phase = match phase_of(pod, &container.state).unwrap_or(last_phase) {
+        PodPhase::Succeeded if disruption.is_some() => PodPhase::Failed,
+        phase => phase,
+    };
+    let Cause { reason, message } = disruption.unwrap_or_else(|| cause_of(pod, name));
+    PodStatus {
+        name: pod.name().to_owned(),
+        phase,
+        pod_index: known.map_or(0, |known| known.pod_index),
+        exit_code: exit.map_or(0, |exit| exit.exit_code),
+        restart_count: container.restart_count,
+        image: spec.map(|spec| spec.image.clone()).unwrap_or_default(),
+        image_id: container.image_id.clone(),
+        reason,
+        message,
+        creation_time: pod.metadata.creation_timestamp.clone(),
+        start_time: container.state.started_at().cloned(),
+        end_time: exit.and_then(|exit| exit.finished_at.clone()),
     }
-    status
 }
 
-/// Describes `pod` by its container `name`. `last_phase` is kept while the pod's phase is Unknown.
-fn describe(pod: &PodView, name: &str, pod_index: i32, last_phase: PodPhase) -> PodStatus {
-    let mut status = PodStatus {
-        name: pod.name().to_owned(),
-        phase: match pod.status.phase {
-            Phase::Pending => PodPhase::Pending,
-            Phase::Running => PodPhase::Running,
-            Phase::Succeeded => PodPhase::Succeeded,
-            Phase::Failed => PodPhase::Failed,
-            Phase::Unknown => last_phase,
-        },
-        pod_index,
-        exit_code: 0,
-        restart_count: 0,
-        image: pod
-            .spec
-            .containers
-            .iter()
-            .find(|container| container.name == name)
-            .map(|container| container.image.clone())
-            .unwrap_or_default(),
-        image_id: String::new(),
-        reason: String::new(),
-        message: String::new(),
-        creation_time: pod.metadata.creation_timestamp.clone(),
-        start_time: None,
-        end_time: None,
-    };
-    let mut has_container_failed = false;
-    if let Some(container) = pod.container_status(name) {
-        (status.restart_count, status.image_id) =
-            (container.restart_count, container.image_id.clone());
-        status.start_time = container.state.started_at().cloned();
-        if let Some(exit) = &container.state.terminated {
-            has_container_failed =
-                exit.exit_code != 0 || !exit.reason.eq_ignore_ascii_case("Completed");
-            status.phase = if has_container_failed {
-                PodPhase::Failed
-            } else {
-                PodPhase::Succeeded
-            };
-            let preface = (exit.reason == "OOMKilled").then_some("Out of memory.");
-            let lines: Vec<_> = preface
-                .into_iter()
-                .chain([&*exit.message])
-                .filter(|it| !it.is_empty())
-                .collect();
-            (status.reason, status.message) = (exit.reason.clone(), lines.join("\n"));
-            (status.exit_code, status.end_time) = (exit.exit_code, exit.finished_at.clone());
-        } else if let Some(wait) = &container.state.waiting {
-            (status.phase, status.reason, status.message) =
-                (PodPhase::Pending, wait.reason.clone(), wait.message.clone());
-        } else if container.state.is_running() {
-            status.phase = PodPhase::Running;
-        }
-    } else if let Some(latest) = pod
-        .status
-        .conditions
-        .iter()
-        .max_by_key(|condition| &condition.last_transition_time)
-    {
-        (status.reason, status.message) = (latest.reason.clone(), latest.message.clone());
-    }
+/// The phase of an attempt whose container is in `state`. Returns `None` if neither it nor the pod shows one.
+fn phase_of(pod: &PodView, state: &ContainerState) -> Option<PodPhase> {
+    Some(match (pod.status.phase, &state.terminated) {
+        // A container's state may lag behind the end of its pod, or never be reported.
+        (Phase::Failed, _) => PodPhase::Failed,
+        (Phase::Succeeded, _) => PodPhase::Succeeded,
+        (_, Some(exit)) if is_failure(exit) => PodPhase::Failed,
+        (_, Some(_)) => PodPhase::Succeeded,
+        _ if state.waiting.is_some() => PodPhase::Pending,
+        _ if state.is_running() => PodPhase::Running,
+        (Phase::Pending, _) => PodPhase::Pending,
+        (Phase::Running, _) => PodPhase::Running,
+        (Phase::Unknown, _) => return None,
+    })
+}
 
+fn is_failure(exit: &Terminated) -> bool {
+    exit.exit_code != 0 || !exit.reason.eq_ignore_ascii_case("Completed")
+}
+
+/// Why the container `name` of `pod` is waiting, or how it has ended. The cause is empty while it runs.
+fn cause_of(pod: &PodView, name: &str) -> Cause {
+    let state = pod.container_status(name).map(|status| &status.state);
+    let exit = state.and_then(|state| state.terminated.as_deref());
+    let waiting = state.and_then(|state| state.waiting.as_deref());
+    let conditions = pod.status.conditions.iter();
+    let latest = conditions.max_by_key(|condition| &condition.last_transition_time);
+    let cause = match (exit, waiting, latest) {
+        (Some(exit), ..) if exit.reason == "OOMKilled" => match &*exit.message {
+            "" => Cause::new(&exit.reason, "Out of memory."),
+            message => Cause::new(&exit.reason, format!("Out of memory.\n{message}")),
+        },
+        (Some(exit), ..) => Cause::new(&exit.reason, &exit.message),
+        (_, Some(waiting), _) => Cause::new(&waiting.reason, &waiting.message),
+        (.., Some(latest)) if state.is_none() => Cause::new(&latest.reason, &latest.message),
+        _ => Cause::new("", ""),
+    };
     // The cause may lie outside the container: a time limit, an eviction, or another container.
-    let has_failed = pod.status.phase == Phase::Failed;
-    let is_outside = if has_failed {
-        !(has_container_failed && pod.status.reason.is_empty())
-    } else {
-        status.reason == "PodInitializing"
+    let is_outside = match pod.status.phase {
+        Phase::Failed => !(exit.is_some_and(is_failure) && pod.status.reason.is_empty()),
+        _ => cause.reason == "PodInitializing",
     };
     if is_outside && let Some(failure) = Failure::of(pod) {
-        (status.reason, status.message) = (failure.reason, failure.message);
+        return Cause::new(failure.reason, failure.message);
     }
-    // A container's state may lag behind the end of its pod, or never be reported.
-    match pod.status.phase {
-        Phase::Failed => status.phase = PodPhase::Failed,
-        Phase::Succeeded => status.phase = PodPhase::Succeeded,
-        _ => {}
-    }
-    status
+    cause
 }

@@ -1,27 +1,26 @@
 //! Keeps a batch, with its status, small enough for etcd.
 //!
-//! The status is the only lasting record that a job has run. Shrinking it therefore never removes the name,
-//! the phase or the `restart` value of a job that has started, nor anything that a later decision reads.
-
-use std::io;
+//! The status has an *entry* in `jobStatuses` for each item of `spec.jobs`, and each entry has an *attempt* in
+//! `podStatuses` for each pod. An entry is the only lasting record that its job has run. Shrinking the status
+//! therefore never removes the name, the phase or the `restart` value of a job that has started, nor anything
+//! that a later decision reads.
 
 use drover_api::batch::{JobPhase, JobStatus, RadixBatch};
 use drover_core::{conditions::Cause, text::shorten};
 use drover_runtime::spec::{self, OBJECT_SIZE_LIMIT};
 use serde::Serialize;
 
-use super::attempts::is_unfinished;
-use crate::reasons::is_disruption;
+use crate::{model::pod::is_unfinished, reasons::is_disruption};
 
 /// The most bytes in a message of the status.
 pub(super) const MESSAGE_LIMIT: usize = 400;
 /// With this limit on its entries, a status stays under 512 KiB however small the spec is.
 const ENTRIES_LIMIT: usize = 500 * 1024;
-/// The room for the conditions, the counts and the other fields beside the entries.
+/// The room for the conditions, the counts and the other fields outside the entries.
 const SUMMARY_BYTES: usize = 6 * 1024;
 /// The room for the smallest entry, without its name and its `restart` value.
 const SMALLEST_ENTRY_BYTES: usize = 64;
-/// The further room for a job that has a Job. Its entry has times, and may have an attempt.
+/// The additional room for a running job. Its entry has times, and may have an attempt.
 const RUNNING_ENTRY_BYTES: usize = 768;
 
 /// The steps by which entries shrink, in order.
@@ -69,12 +68,8 @@ impl StatusBudget {
     /// Fails if even the smallest status has no room for the results of all jobs.
     pub(super) fn check(&self) -> Result<(), Cause> {
         let what = "the size in bytes of the batch with its smallest status";
-        spec::within(
-            what,
-            self.base_bytes + self.smallest_entries_bytes,
-            OBJECT_SIZE_LIMIT,
-        )
-        .map(drop)
+        let size = self.base_bytes + self.smallest_entries_bytes;
+        spec::within(what, size, OBJECT_SIZE_LIMIT).map(drop)
     }
 
     /// How many running jobs the status has room for. The limit leaves a margin, so one job always fits.
@@ -95,7 +90,7 @@ impl StatusBudget {
             }
         }
         if self.check().is_err() {
-            // A job that has never had a Job is treated the same with or without an entry.
+            // A job that has never started is treated the same with or without an entry.
             entries.retain(|entry| {
                 entry.phase != JobPhase::Waiting
                     || entry.creation_time.is_some()
@@ -123,7 +118,8 @@ fn shorten_messages(entry: &mut JobStatus, limit: usize) {
 }
 
 /// An unfinished job keeps its last attempt, which records how a pod has ended and that earlier pods were
-/// seen. The exception is a first attempt that is still running undisrupted, since its pod says as much.
+/// seen. The exception is a first attempt that is still running and not disrupted, because the pod itself
+/// shows that.
 fn remove_unneeded_attempts(entry: &mut JobStatus) {
     let is_done = entry.phase.is_done();
     entry.pod_statuses.retain(|attempt| {
@@ -134,21 +130,7 @@ fn remove_unneeded_attempts(entry: &mut JobStatus) {
 
 /// The size of `value` in the JSON that the API server stores, which escapes `<`, `>` and `&` in six bytes.
 fn stored_size(value: &impl Serialize) -> usize {
-    struct Counter(usize);
-    impl io::Write for Counter {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.0 += bytes.len();
-            // `contains` is much faster than a loop, and most text has none of these bytes.
-            for escaped in b"<>&".iter().filter(|escaped| bytes.contains(escaped)) {
-                self.0 += 5 * bytes.iter().filter(|byte| *byte == escaped).count();
-            }
-            Ok(bytes.len())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-    let mut counter = Counter(0);
-    serde_json::to_writer(&mut counter, value).map_or(0, |()| counter.0)
+    let json = serde_json::to_string(value).unwrap_or_default();
+    let escapes = ['<', '>', '&'].map(|escaped| json.matches(escaped).count());
+    json.len() + 5 * escapes.iter().sum::<usize>()
 }

@@ -1,6 +1,13 @@
 //! Decides what a batch and each of its jobs need.
+//!
+//! A lower-case *job* is an item of a batch's `spec.jobs`, and a *Job* is the Kubernetes object that runs it.
+//! The job's *entry* is its item in `status.jobStatuses`, and its *result* is the final phase in that entry.
+//! An *input* is an object that is read before a job starts, such as a Secret.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use drover_api::batch::JobPhase;
 use drover_core::{
@@ -12,20 +19,20 @@ use drover_runtime::{Failure, FieldValidation, UNKNOWN_FIELD, spec::LIMIT_EXCEED
 use jiff::Timestamp;
 
 use super::{
-    attempts::{Attempts, is_unfinished},
+    attempts::Attempts,
     finalizer::{self, FinalizerChange},
     item::{Item, OutcomeKind, has_end_condition},
+    job_state::{Context, JobState},
     observe::Observed,
     outcome,
-    refusal::{self, Culprit},
+    refusal::{InvalidPart, invalid_part},
     spec::ValidatedSpec,
     start::{self, Start, Starts},
-    verdict::{Context, Verdict},
     waiting,
 };
 use crate::{
     inputs::{Blocked, Inputs, Query, ReadRequest},
-    model::{ServiceView, template::JobTemplate, time::after},
+    model::{ServiceView, pod::is_unfinished, template::JobTemplate, time::add_seconds},
     reasons,
 };
 
@@ -48,6 +55,7 @@ pub(super) struct Decision<'a> {
     /// The Services that are deleted because their job was removed, has ended or is restarting.
     pub(super) obsolete_services: Vec<&'a ServiceView>,
     pub(super) finalizer_changes: Vec<FinalizerChange<'a>>,
+    /// The background tasks that read the inputs.
     pub(super) reads: HashMap<Query, ReadRequest>,
     /// Why no job of the batch can start.
     pub(super) blocked: Option<Cause>,
@@ -59,7 +67,7 @@ pub(super) struct Decision<'a> {
 
 pub(super) struct JobDecision<'a> {
     pub(super) item: Item<'a>,
-    pub(super) verdict: Verdict<'a>,
+    pub(super) state: JobState<'a>,
     pub(super) action: Option<Action<'a>>,
     pub(super) create: Option<Create>,
     /// Whether the create has failed, so that the runtime delays it.
@@ -70,9 +78,10 @@ pub(super) struct JobDecision<'a> {
 pub(super) enum Action<'a> {
     Delete(&'a JobView),
     /// The Job is deleted for a restart, but only if the API server accepts a dry run of its successor. The
-    /// template may have been edited since the run began, and a mistake must not end a running job.
+    /// template may have been edited since the Job was created, and a mistake must not end a running job.
     DeleteIfReplaceable(&'a JobView, &'a JobTemplate),
-    /// The Job gets a time to live. If it expired before its result was stored, the job would run again.
+    /// The Job gets `ttlSecondsAfterFinished`. That waits until the result is stored, because a job whose Job
+    /// expired earlier would run again.
     SetTtl(&'a JobView),
 }
 
@@ -82,7 +91,7 @@ pub(super) enum Create {
     Job(FieldValidation),
 }
 
-/// Fails if the status from a backup cannot be read, because it is then unknown which jobs have run.
+/// Fails if the status that a backup has saved cannot be parsed, because it is then unknown which jobs have run.
 pub(super) fn decide<'a>(
     observed: &'a Observed,
     failures: &'a [Failure],
@@ -90,29 +99,39 @@ pub(super) fn decide<'a>(
 ) -> Result<Decision<'a>, &'a Cause> {
     observed.restored_status.as_ref()?;
     let inputs = Inputs::new(&observed.reads, observed.batch.metadata.generation, now);
-    let mut items = observed.items();
+    let mut items = Item::all(observed);
     for item in &mut items {
-        item.outcome = outcome::of(observed, item, &inputs);
+        item.outcome = outcome::of(item, &inputs);
     }
     let starts = Starts::decide(observed, &items, &inputs, failures, now);
-    let blocked = why_batch_is_blocked(observed, &starts, failures);
-    let problem = problem(observed, &items, &starts, failures, blocked.as_ref());
+    let mut blocked = why_batch_is_blocked(observed, &starts, failures);
+    let missing_input = first_missing_input(&items, &starts);
+    let mut problem = match blocked.clone() {
+        Some(cause) => Some(readiness_when_blocked(observed, cause)),
+        None => readiness_after_failures(&items, &starts, failures).or_else(|| {
+            let (job, Cause { reason, message }) = missing_input?;
+            Some(Readiness::working(reason, format!("job {job}: {message}")))
+        }),
+    };
     let invalid_restart = items.iter().find_map(Item::invalid_restart);
-    let warning = match validate(observed) {
+    let warning = match observed.validate() {
         Err(invalid) if !starts.is_empty() => Some(invalid),
-        _ => first_missing_input(&items, &starts).map(|(_, cause)| cause.clone()),
+        _ => missing_input.map(|(_, cause)| cause.clone()),
     };
 
     let (deadline, expiry) = (active_deadline(observed), expiry(observed, &items));
-    let mut timers: Vec<_> = items
-        .iter()
-        .flat_map(|item| timers(observed, item))
-        .collect();
-    timers.extend(deadline.into_iter().chain(expiry));
+    let unfinished_items = items.iter().filter(|item| item.result().is_none());
+    let mut timers: Vec<_> = unfinished_items.flat_map(timers).collect();
+    timers.extend([deadline, expiry]);
     if polls_inputs(&items, &starts) {
-        timers.extend(inputs.next_expiry());
+        timers.push(inputs.next_expiry());
     }
     let needs_reads = !starts.is_empty() || items.iter().any(|item| item.outcome.is_some());
+    let reads = if needs_reads {
+        inputs.into_tasks()
+    } else {
+        HashMap::new()
+    };
     let (removed_jobs, obsolete_services) = obsolete_children(observed, &items);
     let finalizer_changes = finalizer::changes(observed, &items);
 
@@ -122,7 +141,6 @@ pub(super) fn decide<'a>(
         .collect();
     let decide_job = |item: Item<'a>| {
         let context = Context {
-            observed,
             start: starts.of(&item),
             failure: failures_by_name.get(&item.child_name).copied(),
             batch_blocked: blocked.as_ref(),
@@ -130,8 +148,8 @@ pub(super) fn decide<'a>(
             now,
         };
         JobDecision {
-            verdict: Verdict::of(&item, &context),
-            action: action(observed, &item, now),
+            state: JobState::of(&item, &context),
+            action: action(&item, now),
             create: create(&item, &context),
             is_backing_off: matches!(context.start, Some(Start::BackingOff(_))),
             item,
@@ -139,14 +157,12 @@ pub(super) fn decide<'a>(
     };
     let jobs: Vec<_> = items.into_iter().map(decide_job).collect();
     // A restarted job shows its old result until its old Job has been deleted.
-    let is_open =
-        |job: &&JobDecision<'_>| !job.verdict.phase().is_done() || job.item.next_run().is_some();
-    let unfinished = jobs.iter().filter(is_open).count();
-    let (blocked, problem) = if unfinished > 0 {
-        (blocked, problem)
-    } else {
-        (None, None)
-    };
+    let is_done =
+        |job: &JobDecision<'_>| job.state.phase().is_done() && job.item.next_run().is_none();
+    let unfinished = jobs.iter().filter(|job| !is_done(job)).count();
+    if unfinished == 0 {
+        (blocked, problem) = (None, None);
+    }
     Ok(Decision {
         now,
         is_expired: expiry.is_some_and(|expiry| expiry <= now),
@@ -156,116 +172,89 @@ pub(super) fn decide<'a>(
         removed_jobs,
         obsolete_services,
         finalizer_changes,
-        reads: if needs_reads {
-            inputs.into_tasks()
-        } else {
-            HashMap::new()
-        },
+        reads,
         blocked,
         problem: invalid_restart.map(Readiness::Stalled).or(problem),
         warning,
-        requeue_at: timers.into_iter().filter(|time| *time > now).min(),
+        requeue_at: timers
+            .into_iter()
+            .flatten()
+            .filter(|time| *time > now)
+            .min(),
     })
 }
 
-fn validate(observed: &Observed) -> Result<(), Cause> {
-    observed.spec.as_ref().map_err(Cause::clone)?;
-    observed.budget.check()
-}
-
-/// When the batch exceeds `spec.activeDeadlineSeconds`. A completed batch that is being reopened has no
-/// deadline until its `reopenTime` is stored.
+/// When the batch exceeds `spec.activeDeadlineSeconds`. If a restart or a new job makes a completed batch
+/// active again, the deadline counts from `status.reopenTime`, and there is none until that time is stored.
 fn active_deadline(observed: &Observed) -> Option<Timestamp> {
     if observed.was_completed() {
         return None;
     }
-    let reopen_time = observed
-        .previous_status()
-        .and_then(|status| status.reopen_time.as_ref());
+    let reopen_time = observed.previous_status().reopen_time.as_ref();
     let start = reopen_time.or(observed.batch.metadata.creation_timestamp.as_ref())?;
-    after(start.0, observed.batch.spec.active_deadline_seconds?)
+    add_seconds(start, observed.batch.spec.active_deadline_seconds?)
 }
 
 /// When a batch that has nothing left to do is deleted.
 fn expiry(observed: &Observed, items: &[Item<'_>]) -> Option<Timestamp> {
     let ttl = observed.batch.spec.ttl_seconds_after_finished?;
-    if items
-        .iter()
-        .any(|item| item.result().is_none() || item.next_run().is_some())
-    {
+    let is_done = |item: &Item<'_>| item.result().is_some() && item.next_run().is_none();
+    if !items.iter().all(is_done) {
         return None;
     }
-    after(
-        observed
-            .previous_status()?
-            .condition
-            .completion_time
-            .as_ref()?
-            .0,
-        ttl,
-    )
+    let condition = &observed.previous_status().condition;
+    add_seconds(condition.completion_time.as_ref()?, ttl)
 }
 
-/// The times at which the decision for a job changes without any event.
-fn timers(observed: &Observed, item: &Item<'_>) -> impl Iterator<Item = Timestamp> + use<> {
-    let timers = item.result().is_none().then(|| {
-        let start_deadline = waiting::start_deadline(observed, item).map(|(deadline, _)| deadline);
-        [
-            start_deadline,
-            waiting::no_pod_deadline(item),
-            earliest_rerun(item),
-        ]
-    });
-    timers.into_iter().flatten().flatten()
+/// The times at which the decision for an unfinished job changes without any event.
+fn timers(item: &Item<'_>) -> [Option<Timestamp>; 3] {
+    let start = waiting::start_deadline(item).map(|(deadline, _)| deadline);
+    [start, waiting::no_pod_deadline(item), earliest_rerun(item)]
 }
 
 /// Whether inputs are read again as soon as they are stale. A create that is backing off needs that too:
 /// if its retry had to wait for a read, the runtime would reset its back-off.
 fn polls_inputs(items: &[Item<'_>], starts: &Starts<'_>) -> bool {
-    starts.all().any(|start| {
+    let is_waiting = |start: &Start<'_>| {
         matches!(
             start,
             Start::Blocked(Blocked::Waiting(_)) | Start::BackingOff(_)
         )
-    }) || items
-        .iter()
-        .any(|item| item.outcome_kind() == Some(OutcomeKind::Unconfirmed))
+    };
+    let is_unconfirmed = |item: &Item<'_>| item.outcome_kind() == Some(OutcomeKind::Unconfirmed);
+    starts.all().any(is_waiting) || items.iter().any(is_unconfirmed)
 }
 
+/// The Jobs and the Services to delete, apart from the Jobs that [`action`] deletes.
 fn obsolete_children<'a>(
     observed: &'a Observed,
     items: &[Item<'a>],
 ) -> (Vec<&'a JobView>, Vec<&'a ServiceView>) {
-    let listed: HashSet<_> = items.iter().map(|item| &item.child_name).collect();
-    let jobs = observed
-        .jobs
-        .iter()
-        .filter(|(name, job)| !listed.contains(name) && !job.is_terminating());
-    let removed = observed
-        .services
-        .iter()
-        .filter(|(name, _)| !listed.contains(name));
-    let ended = items
-        .iter()
-        .filter(|item| item.result().is_some() || item.due_restart().is_some());
-    let services = removed
-        .map(|(_, service)| &**service)
-        .chain(ended.filter_map(|item| item.service));
-    (
-        jobs.map(|(_, job)| &**job).collect(),
-        services
-            .filter(|service| !service.is_terminating())
-            .collect(),
-    )
+    let in_spec: HashSet<_> = items.iter().map(|item| &*item.child_name).collect();
+    let mut jobs: Vec<_> = observed.jobs.values().map(Arc::as_ref).collect();
+    jobs.retain(|job| !in_spec.contains(job.name()) && !job.is_terminating());
+
+    let mut services: Vec<_> = observed.services.values().map(Arc::as_ref).collect();
+    services.retain(|service| !in_spec.contains(service.name()));
+    let has_ended = |item: &&Item<'_>| item.result().is_some() || item.due_restart().is_some();
+    services.extend(
+        items
+            .iter()
+            .filter(has_ended)
+            .filter_map(|item| item.service),
+    );
+    services.retain(|service| !service.is_terminating());
+    (jobs, services)
 }
 
-/// Only a restart depends on a valid spec, so jobs can be stopped after their RadixDeployment is gone.
-fn action<'a>(observed: &'a Observed, item: &Item<'a>, now: Timestamp) -> Option<Action<'a>> {
-    let job = item.job.filter(|job| !job.is_terminating())?;
+/// What happens to the job's existing Job. Only a restart needs a valid spec, so that a job can still be
+/// stopped after the RadixDeployment that defines its pods is gone.
+fn action<'a>(item: &Item<'a>, now: Timestamp) -> Option<Action<'a>> {
+    let job = item.live_job()?;
     let is_current = item.current_job().is_some();
     if item.due_restart().is_some() {
         let is_running = is_current && item.result().is_none() && !job.is_finished();
-        return Some(match &observed.spec {
+        return Some(match &item.observed.spec {
             Ok(ValidatedSpec::Inline(template)) if is_running => {
                 Action::DeleteIfReplaceable(job, template)
             }
@@ -276,61 +265,51 @@ fn action<'a>(observed: &'a Observed, item: &Item<'a>, now: Timestamp) -> Option
         _ if !is_current => true,
         Some(JobPhase::Stopped) => true,
         Some(_) => {
-            !has_end_condition(job) || (item.is_stop_requested() && !observed.was_completed())
+            !has_end_condition(job) || (item.is_stop_requested() && !item.observed.was_completed())
         }
-        // A result that came before the stop is stored first, because the Job is its only evidence.
-        None => {
-            (item.is_stop_requested() && !item.is_concluded_by(job))
-                || (is_rerun_stored(item, job)
-                    && earliest_rerun(item).is_none_or(|time| time <= now))
-        }
+        // A result that came before the stop is stored first, because the Job is its only record.
+        None if item.is_stop_requested() && !item.has_result_from(job) => true,
+        None => is_rerun_stored(item, job) && earliest_rerun(item).is_none_or(|time| time <= now),
     };
     if should_delete {
         return Some(Action::Delete(job));
     }
-    let needs_ttl = item.result().is_some()
-        && job.is_finished()
-        && job.spec.ttl_seconds_after_finished.is_none();
-    needs_ttl.then_some(Action::SetTtl(job))
+    let lacks_ttl = job.spec.ttl_seconds_after_finished.is_none();
+    (item.result().is_some() && job.is_finished() && lacks_ttl).then_some(Action::SetTtl(job))
 }
 
-/// Whether a disruption has ended `job`, and the status holds everything that its replacement needs.
+/// Whether a disruption, such as an eviction, has ended `job`, and the status holds everything that the
+/// replacement Job needs.
 fn is_rerun_stored(item: &Item<'_>, job: &JobView) -> bool {
-    item.outcome
-        .as_ref()
-        .zip(item.entry())
-        .is_some_and(|(outcome, entry)| {
-            outcome.kind == OutcomeKind::Rerun
-                && entry.reason == outcome.cause.reason
-                && entry.creation_time == job.metadata.creation_timestamp
-                && entry.failed == Attempts::of(item).failures(job)
-                && !entry.pod_statuses.iter().any(is_unfinished)
-        })
+    let (Some(outcome), Some(entry)) = (&item.outcome, item.entry()) else {
+        return false;
+    };
+    outcome.kind == OutcomeKind::Rerun
+        && entry.reason == outcome.cause.reason
+        && entry.creation_time == job.metadata.creation_timestamp
+        && entry.failed == Attempts::of(item).failures(job)
+        && !entry.pod_statuses.iter().any(is_unfinished)
 }
 
 /// When the Job may be replaced, if a node has rejected its last pod.
 fn earliest_rerun(item: &Item<'_>) -> Option<Timestamp> {
-    let rejected = item
-        .stored_attempts()
-        .last()
-        .filter(|last| last.reason == reasons::REJECTED_BY_KUBELET)?;
-    after(rejected.creation_time.as_ref()?.0, REJECTION_DELAY_SECONDS)
+    let last = item.stored_attempts().last()?;
+    if last.reason != reasons::REJECTED_BY_KUBELET {
+        return None;
+    }
+    add_seconds(last.creation_time.as_ref()?, REJECTION_DELAY_SECONDS)
 }
 
 fn create(item: &Item<'_>, context: &Context<'_>) -> Option<Create> {
-    let lacks_service = start::lacks_service(context.observed.spec.as_ref().ok()?, item);
-    match (item.current_job(), context.start) {
+    let may_start = matches!(context.start, Some(Start::Now | Start::BackingOff(_)));
+    match item.current_job() {
         _ if context.is_past_deadline => None,
-        (Some(job), _) => (lacks_service && item.should_run() && !item.is_concluded_by(job))
-            .then_some(Create::Service),
-        (None, Some(Start::Now | Start::BackingOff(_))) => Some(if lacks_service {
-            Create::Service
-        } else if start::tolerates_unknown_fields(context.observed, item) {
-            Create::Job(FieldValidation::Warn)
-        } else {
-            Create::Job(FieldValidation::Strict)
-        }),
-        _ => None,
+        Some(job) if !item.should_run() || item.has_result_from(job) => None,
+        None if !may_start => None,
+        _ if item.lacks_service() => Some(Create::Service),
+        Some(_) => None,
+        None if item.tolerates_unknown_fields() => Some(Create::Job(FieldValidation::Warn)),
+        None => Some(Create::Job(FieldValidation::Strict)),
     }
 }
 
@@ -339,26 +318,17 @@ fn why_batch_is_blocked(
     starts: &Starts<'_>,
     failures: &[Failure],
 ) -> Option<Cause> {
-    if let Err(cause) = validate(observed) {
+    if let Err(cause) = observed.validate() {
         return Some(cause);
     }
     if let Some(Err(Blocked::Waiting(cause))) = &starts.template {
         return Some(cause.clone());
     }
-    if let Some(failure) = failures
-        .iter()
-        .find(|failure| failure.cause.reason == UNKNOWN_FIELD)
-    {
-        return Some(failure.cause.clone());
-    }
-    // No create is sent while inputs are being read, so nothing new is known about the template.
-    let is_reading = starts
-        .all()
-        .any(|start| matches!(start, Start::Blocked(Blocked::Reading)));
-    if is_reading {
-        observed.reported_unknown_field()
-    } else {
-        None
+    let is_reading = |start: &Start<'_>| matches!(start, Start::Blocked(Blocked::Reading));
+    match start::unknown_field(failures) {
+        // No create is sent while inputs are being read, so nothing new is known about the template.
+        None if starts.all().any(is_reading) => observed.reported_unknown_field(),
+        cause => cause.cloned(),
     }
 }
 
@@ -373,44 +343,33 @@ fn first_missing_input<'s>(
     })
 }
 
-fn problem(
-    observed: &Observed,
+/// A blocked batch is stalled, unless the `cause` may end without an edit of the batch.
+fn readiness_when_blocked(observed: &Observed, cause: Cause) -> Readiness {
+    match &*cause.reason {
+        // The RadixDeployment, or an object that it needs, may be about to be created.
+        reasons::INVALID_DEPLOYMENT_REFERENCE => Readiness::Working(cause),
+        UNKNOWN_FIELD | LIMIT_EXCEEDED => Readiness::Stalled(cause),
+        _ if observed.spec.is_ok() => Readiness::Working(cause),
+        _ => Readiness::Stalled(cause),
+    }
+}
+
+/// What the failed writes mean for the batch. One that needs an edit of the batch takes precedence.
+fn readiness_after_failures(
     items: &[Item<'_>],
     starts: &Starts<'_>,
     failures: &[Failure],
-    blocked: Option<&Cause>,
 ) -> Option<Readiness> {
-    if let Some(cause) = blocked.cloned() {
-        // The RadixDeployment, or an object that it needs, may be about to be created.
-        let may_resolve = cause.reason == reasons::INVALID_DEPLOYMENT_REFERENCE
-            || (observed.spec.is_ok()
-                && ![UNKNOWN_FIELD, LIMIT_EXCEEDED].contains(&&*cause.reason));
-        return Some(if may_resolve {
-            Readiness::Working(cause)
-        } else {
-            Readiness::Stalled(cause)
-        });
-    }
     let of_failure = |failure: &Failure| {
         let item = items.iter().find(|item| item.child_name == failure.name);
-        let culprit = item.and_then(|item| refusal::culprit(observed, item.spec, failure));
-        match (culprit, item.and_then(|item| starts.of(item))) {
+        let part = item.and_then(|item| invalid_part(item, failure));
+        match (part, item.and_then(|item| starts.of(item))) {
             // The job fails, and the batch continues.
-            (Some(Culprit::Job), Some(_)) => None,
+            (Some(InvalidPart::Job), Some(_)) => None,
             (Some(_), _) => Some(Readiness::Stalled(failure.cause.clone())),
             (None, _) => Some(Readiness::Working(failure.cause.clone())),
         }
     };
-    let stalled_first = |readiness: &Readiness| !matches!(readiness, Readiness::Stalled(_));
-    failures
-        .iter()
-        .filter_map(of_failure)
-        .min_by_key(stalled_first)
-        .or_else(|| {
-            let (job, cause) = first_missing_input(items, starts)?;
-            Some(Readiness::working(
-                &cause.reason,
-                format!("job {job}: {}", cause.message),
-            ))
-        })
+    let all = failures.iter().filter_map(of_failure);
+    all.min_by_key(|readiness| !matches!(readiness, Readiness::Stalled(_)))
 }

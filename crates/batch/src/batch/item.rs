@@ -1,29 +1,37 @@
-//! One item of `spec.jobs`, joined with its entry in the status and with its children.
+//! One item of a batch's `spec.jobs`, joined with its status and with its children.
 //!
-//! A job has one run for each value of `restart`. A new run begins in three steps, and each is stored
-//! before the next, so that a crash neither repeats nor skips the run:
+//! A lower-case *job* is such an item, and a *Job* is the Kubernetes object that runs it. The job's *entry*
+//! is its item in `status.jobStatuses`, and an *attempt* is the entry's record of one pod. A pod is
+//! *disrupted* if something outside it ends it, such as an eviction.
+//!
+//! A job has one *run* for each value of its `restart` field. A new run begins in three steps. Each step is
+//! stored before the next, so that a crash neither repeats nor skips the run:
 //!
 //! 1. The old Job is deleted.
 //! 2. The entry is reset, with the new value.
 //! 3. A Job is created that has the new value in an annotation.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use drover_api::batch::{
-    BATCH_UID_ANNOTATION, BatchJob, FailurePolicy, JobPhase, JobStatus, PodPhase, PodStatus,
+    BATCH_UID_ANNOTATION, BatchJob, FailureRule, JobPhase, JobStatus, PodPhase, PodStatus,
     RUN_ANNOTATION,
 };
 use drover_core::{
     conditions::Cause,
     job::JobView,
     meta::MetaExt,
-    pod::{Phase, PodView},
+    pod::{ContainerStatus, Phase, PodView},
 };
 use drover_runtime::spec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+use super::observe::{Observed, child_name};
 use crate::{
-    model::{ServiceView, disruption, pod::JobPodExt},
+    model::{
+        ServiceView, disruption,
+        pod::{is_controlled_by, is_uncounted},
+    },
     radix::{Component, takeover},
     reasons::{self, is_disruption},
 };
@@ -31,12 +39,14 @@ use crate::{
 /// The most bytes in a value of `restart`. There is a limit because each value is copied into the status.
 const RESTART_LIMIT: usize = 128;
 
+/// The words by which the message of an entry shows that a ResourceQuota has refused the job. The API server
+/// uses them in its own message.
+pub(super) const EXCEEDED_QUOTA: &str = "exceeded quota";
+
 pub(super) struct Item<'a> {
+    /// The batch that the job belongs to.
+    pub(super) observed: &'a Observed,
     pub(super) spec: &'a BatchJob,
-    /// The component that supplies the job's defaults, if the batch refers to one.
-    pub(super) component: Option<&'a Component>,
-    /// Whether the batch could create the Job of a new run.
-    pub(super) can_restart: bool,
     /// The entry exactly as it is stored. Most code needs [`Self::entry`] instead.
     pub(super) stored_entry: Option<&'a JobStatus>,
     /// The name of the job's Job and Service.
@@ -48,9 +58,6 @@ pub(super) struct Item<'a> {
     pub(super) pods: &'a [Arc<PodView>],
     /// How the current run has ended, if its result is not stored yet. `decide` sets this field first.
     pub(super) outcome: Option<Outcome>,
-    pub(super) batch_uid: &'a str,
-    /// The UIDs of the pods that were seen to end before their deletion.
-    pub(super) undisrupted_pods: &'a HashSet<String>,
 }
 
 /// What the end of a Job means for its job.
@@ -69,7 +76,7 @@ pub(super) enum OutcomeKind {
     Failed,
     /// A disruption has ended the Job, and another Job replaces it.
     Rerun,
-    /// Whether the job may run again depends on its RadixDeployment, which is missing.
+    /// The job takes its retry settings from a RadixDeployment that is missing, so it may or may not run again.
     RetriesUnknown,
 }
 
@@ -85,47 +92,76 @@ impl OutcomeKind {
 }
 
 impl<'a> Item<'a> {
+    /// The jobs of the batch, in the order of its spec.
+    pub(super) fn all(observed: &'a Observed) -> Vec<Self> {
+        let entries = &observed.previous_status().job_statuses;
+        let entries: HashMap<_, _> = entries.iter().map(|entry| (&entry.name, entry)).collect();
+        let item = |spec: &'a BatchJob| {
+            let child_name = child_name(&observed.batch, &spec.name);
+            Self {
+                observed,
+                spec,
+                stored_entry: entries.get(&spec.name).copied(),
+                job: observed.jobs.get(&child_name).map(Arc::as_ref),
+                service: observed.services.get(&child_name).map(Arc::as_ref),
+                pods: observed.pods.get(&child_name).map_or(&[], Vec::as_slice),
+                outcome: None,
+                child_name,
+            }
+        };
+        observed.batch.spec.jobs.iter().map(item).collect()
+    }
+
+    /// The job definition in a RadixDeployment that supplies the job's defaults, if the batch refers to one.
+    pub(super) fn component(&self) -> Option<&'a Component> {
+        self.observed.spec.as_ref().ok()?.component()
+    }
+
     pub(super) fn backoff_limit(&self) -> i32 {
-        self.spec
-            .backoff_limit
-            .or_else(|| self.component?.backoff_limit)
-            .unwrap_or(0)
+        let default = self
+            .component()
+            .and_then(|component| component.backoff_limit);
+        self.spec.backoff_limit.or(default).unwrap_or(0)
     }
 
     /// Whether the job's author has said that it may run more than once.
     pub(super) fn allows_rerun(&self) -> bool {
-        let safe_to_restart = self
-            .spec
-            .safe_to_restart
-            .or_else(|| self.component?.safe_to_restart);
-        self.backoff_limit() > 0 || safe_to_restart == Some(true)
+        let default = self
+            .component()
+            .and_then(|component| component.safe_to_restart);
+        self.backoff_limit() > 0 || self.spec.safe_to_restart.or(default) == Some(true)
     }
 
-    pub(super) fn failure_policy(&self) -> Option<&'a FailurePolicy> {
-        self.spec
-            .failure_policy
-            .as_ref()
-            .or_else(|| self.component?.failure_policy.as_ref())
+    /// The rules of the job's `failurePolicy`.
+    pub(super) fn failure_rules(&self) -> &'a [FailureRule] {
+        let default = self
+            .component()
+            .and_then(|component| component.failure_policy.as_ref());
+        let policy = self.spec.failure_policy.as_ref().or(default);
+        policy.map_or(&[], |policy| &policy.rules)
     }
 
     pub(super) fn is_stop_requested(&self) -> bool {
         self.spec.stop == Some(true)
     }
 
-    /// The value of `restart` that identifies the current run.
-    pub(super) fn run(&self) -> &'a str {
-        let of_job = self
-            .job
-            .filter(|job| !job.is_terminating())
-            .and_then(|job| job.annotation(RUN_ANNOTATION));
-        self.stored_entry
-            .map(|entry| &*entry.restart)
-            .or(of_job)
-            .or(self.requested_run())
-            .unwrap_or_default()
+    /// The job's Job, of any run, unless it is terminating.
+    pub(super) fn live_job(&self) -> Option<&'a JobView> {
+        self.job.filter(|job| !job.is_terminating())
     }
 
-    /// A stop takes precedence over a restart, which stays pending until the stop is cleared.
+    /// The value of `restart` that identifies the current run.
+    pub(super) fn run(&self) -> &'a str {
+        let stored = self.stored_entry.map(|entry| &*entry.restart);
+        let of_job = self
+            .live_job()
+            .and_then(|job| job.annotation(RUN_ANNOTATION));
+        let requested = self.requested_run();
+        stored.or(of_job).or(requested).unwrap_or_default()
+    }
+
+    /// The value of `restart` in the spec, if it is valid. A stop takes precedence over a restart, which stays
+    /// pending until the stop is cleared.
     fn requested_run(&self) -> Option<&'a str> {
         let is_valid = (1..=RESTART_LIMIT).contains(&self.spec.restart.len());
         (is_valid && !self.is_stop_requested()).then_some(&self.spec.restart)
@@ -136,13 +172,11 @@ impl<'a> Item<'a> {
         self.requested_run().filter(|value| *value != self.run())
     }
 
-    /// The run that replaces the current run now. A run is not ended while no other can take its place.
+    /// The run that replaces the current run now. While the batch cannot create Jobs, a restart waits, so that
+    /// it does not end a run without starting another.
     pub(super) fn due_restart(&self) -> Option<&'a str> {
-        if self.can_restart {
-            self.next_run()
-        } else {
-            None
-        }
+        let run = self.next_run()?;
+        self.observed.validate().is_ok().then_some(run)
     }
 
     /// Why the requested restart is invalid, if it is.
@@ -154,88 +188,76 @@ impl<'a> Item<'a> {
         spec::within(&what, self.spec.restart.len(), RESTART_LIMIT).err()
     }
 
-    /// The Job of the current run. A Job without a run annotation counts as that. A terminating Job does
-    /// not, because its deletion determines how it ends.
+    /// The Job of the current run, which includes a Job without a run annotation. A terminating Job is left
+    /// out, because its deletion determines how it ends.
     pub(super) fn current_job(&self) -> Option<&'a JobView> {
-        self.job.filter(|job| {
-            !job.is_terminating()
-                && job
-                    .annotation(RUN_ANNOTATION)
-                    .is_none_or(|run| run == self.run())
-        })
+        let job = self.live_job()?;
+        let run = job.annotation(RUN_ANNOTATION);
+        run.is_none_or(|run| run == self.run()).then_some(job)
     }
 
-    pub(super) fn pods_of(
-        &self,
-        job: &'a JobView,
-    ) -> impl DoubleEndedIterator<Item = &'a PodView> + use<'a> {
-        self.pods
-            .iter()
-            .map(|pod| &**pod)
-            .filter(|pod| pod.is_controlled_by(job))
+    /// The pods that `job` controls, oldest first.
+    pub(super) fn pods_of(&self, job: &JobView) -> impl DoubleEndedIterator<Item = &'a PodView> {
+        let pods = self.pods.iter().map(Arc::as_ref);
+        pods.filter(|pod| is_controlled_by(pod, job))
     }
 
     /// The pods of the current Job. If that Job is gone, these are the pods whose annotations name the run.
     pub(super) fn pods_of_run(&self) -> impl DoubleEndedIterator<Item = &'a PodView> + use<'a> {
-        let (job, run, batch_uid) = (self.current_job(), self.run(), self.batch_uid);
-        self.pods
-            .iter()
-            .map(|pod| &**pod)
-            .filter(move |pod| match job {
-                Some(job) => pod.is_controlled_by(job),
-                None => {
-                    pod.annotation(BATCH_UID_ANNOTATION) == Some(batch_uid)
-                        && pod.annotation(RUN_ANNOTATION) == Some(run)
-                }
-            })
+        let (job, run, batch) = (self.current_job(), self.run(), &self.observed.batch);
+        let pods = self.pods.iter().map(Arc::as_ref);
+        pods.filter(move |pod| match job {
+            Some(job) => is_controlled_by(pod, job),
+            None => {
+                pod.annotation(BATCH_UID_ANNOTATION) == Some(batch.uid_str())
+                    && pod.annotation(RUN_ANNOTATION) == Some(run)
+            }
+        })
     }
 
     /// What has disrupted `pod`, as far as the pod shows.
     pub(super) fn disruption(&self, pod: &PodView) -> Option<Cause> {
         let is_suspended = self.current_job().is_some_and(|job| job.spec.suspend);
         let was_seen_to_end =
-            self.undisrupted_pods.contains(pod.uid_str()) || self.is_stored_as_ended(pod);
+            self.observed.undisrupted_pods.contains(pod.uid_str()) || self.is_stored_as_ended(pod);
         disruption::of(pod, was_seen_to_end, is_suspended)
     }
 
     /// Whether the status already says that `pod` has ended without a disruption.
     fn is_stored_as_ended(&self, pod: &PodView) -> bool {
-        let mut attempts = self.stored_attempts().iter();
-        let stored =
-            attempts.find(|attempt| attempt.name == pod.name() && !is_disruption(&attempt.reason));
-        stored.is_some_and(|stored| match stored.phase {
+        let Some(stored) = self.stored_attempt(pod.name()) else {
+            return false;
+        };
+        let had_exited = |container: &ContainerStatus| {
+            let exit = container.state.terminated.as_ref();
+            exit.is_some_and(|exit| exit.finished_at <= stored.end_time)
+        };
+        match stored.phase {
+            _ if is_disruption(&stored.reason) => false,
             PodPhase::Failed => true,
             // The phase describes only the first container. A disruption may still have ended the others.
-            PodPhase::Succeeded => pod.status.container_statuses.iter().all(|container| {
-                container
-                    .state
-                    .terminated
-                    .as_ref()
-                    .is_some_and(|exit| exit.finished_at <= stored.end_time)
-            }),
+            PodPhase::Succeeded => pod.status.container_statuses.iter().all(had_exited),
             _ => false,
-        })
+        }
     }
 
     pub(super) fn outcome_kind(&self) -> Option<OutcomeKind> {
         self.outcome.as_ref().map(|outcome| outcome.kind)
     }
 
-    /// Whether `job` has determined the job's result, or may be about to.
-    pub(super) fn is_concluded_by(&self, job: &'a JobView) -> bool {
+    /// Whether `job` has ended in a way that gives the job its result, or may be about to.
+    pub(super) fn has_result_from(&self, job: &JobView) -> bool {
         if let Some(kind) = self.outcome_kind() {
             return !kind.may_run_again();
         }
         let may_end_the_job = |pod: &PodView| match pod.status.phase {
+            _ if pod.is_terminating() => false,
             Phase::Succeeded => true,
             // If this was the last attempt, the Job says so before the Job controller has counted the pod.
-            Phase::Failed => pod.is_uncounted(),
+            Phase::Failed => is_uncounted(pod),
             _ => false,
         };
-        has_end_condition(job)
-            || self
-                .pods_of(job)
-                .any(|pod| may_end_the_job(pod) && !pod.is_terminating())
+        has_end_condition(job) || self.pods_of(job).any(may_end_the_job)
     }
 
     /// The stored entry, unless it describes the previous run.
@@ -249,11 +271,17 @@ impl<'a> Item<'a> {
         self.entry().map_or(&[], |entry| &entry.pod_statuses)
     }
 
+    /// The stored attempt of the pod called `name`.
+    pub(super) fn stored_attempt(&self, name: &str) -> Option<&'a PodStatus> {
+        self.stored_attempts()
+            .iter()
+            .find(|attempt| attempt.name == name)
+    }
+
     /// The final phase of the current run, once it is stored.
     pub(super) fn result(&self) -> Option<JobPhase> {
-        self.entry()
-            .map(|entry| entry.phase)
-            .filter(|phase| phase.is_done())
+        let phase = self.entry()?.phase;
+        phase.is_done().then_some(phase)
     }
 
     /// Whether the current run should start or continue.
@@ -269,25 +297,47 @@ impl<'a> Item<'a> {
                 .is_some_and(|entry| entry.creation_time.is_some())
     }
 
+    /// Whether the job's next Job replaces one that was made from the same template. An earlier release
+    /// accepted templates with unknown fields, and the jobs that it started must survive a disruption.
+    pub(super) fn tolerates_unknown_fields(&self) -> bool {
+        self.needs_replacement() && !self.observed.is_template_edited()
+    }
+
+    /// Whether the job needs a Service and has none.
+    pub(super) fn lacks_service(&self) -> bool {
+        self.service.is_none()
+            && self
+                .observed
+                .spec
+                .as_ref()
+                .is_ok_and(|spec| spec.has_ports())
+    }
+
     /// Whether the job has an unfinished Job or pod, of any run.
-    pub(super) fn holds_slot(&self) -> bool {
+    pub(super) fn has_unfinished_children(&self) -> bool {
         self.job.is_some_and(|job| !job.is_finished())
             || self.pods.iter().any(|pod| !pod.is_finished())
     }
 
-    /// Whether the stored entry says that the API server has refused the job's Job or Service.
-    pub(super) fn was_refused(&self) -> bool {
+    /// Whether the stored entry has this `reason`.
+    pub(super) fn has_stored_reason(&self, reason: &str) -> bool {
         self.stored_entry
-            .is_some_and(|entry| entry.reason == reasons::JOB_REFUSED)
+            .is_some_and(|entry| entry.reason == reason)
     }
 
-    /// Whether the job was refused for something other than a full quota, which refuses all jobs alike.
-    /// Only the entry's message tells the two apart.
-    pub(super) fn was_refused_for_itself(&self) -> bool {
-        self.was_refused()
-            && self
-                .stored_entry
-                .is_some_and(|entry| !entry.message.contains("exceeded quota"))
+    /// Whether the stored entry says that the API server has refused the job's Job or Service.
+    pub(super) fn was_refused(&self) -> bool {
+        self.has_stored_reason(reasons::JOB_REFUSED)
+    }
+
+    /// Like [`Self::was_refused`], but false for a full ResourceQuota, which refuses all jobs alike.
+    ///
+    /// The runtime's `FailureReason` cannot answer this. It is dropped when the retry is due and when the
+    /// process restarts, and the order of the queue must outlast both. The entry has the reason `JobRefused`
+    /// in either case, so only its message tells the two apart.
+    pub(super) fn has_non_quota_refusal(&self) -> bool {
+        let names_quota = |entry: &JobStatus| entry.message.contains(EXCEEDED_QUOTA);
+        self.was_refused() && !self.stored_entry.is_some_and(names_quota)
     }
 }
 

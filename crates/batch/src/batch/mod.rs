@@ -1,10 +1,11 @@
-//! Reconciles RadixBatches.
+//! Reconciles RadixBatches: runs each item of `spec.jobs` as a Job, and records its result in the status.
 
 mod attempts;
 mod budget;
 mod decide;
 mod finalizer;
 mod item;
+mod job_state;
 mod observe;
 mod outcome;
 mod plan;
@@ -15,7 +16,6 @@ mod start;
 mod status;
 #[cfg(test)]
 mod tests;
-mod verdict;
 mod waiting;
 
 use std::sync::Arc;
@@ -73,7 +73,7 @@ struct Batches(Observer);
 impl Controller for Batches {
     type Object = RadixBatch;
     type Observed = Observed;
-    /// The error says that the status from a backup cannot be read.
+    /// The decision fails if the batch was restored from a backup, and its saved status cannot be parsed.
     type Decision<'a> = Result<Decision<'a>, &'a Cause>;
 
     fn observe(&self, batch: Arc<RadixBatch>) -> Observed {
@@ -98,7 +98,8 @@ impl Controller for Batches {
     fn status(observed: &Observed, decision: &Self::Decision<'_>) -> StatusUpdate<RadixBatch> {
         match decision {
             Ok(decision) => status::update(observed, decision),
-            // Any stored status would prevent a later restore from the corrected annotation.
+            // The saved status is in an annotation, and is used only while the batch has no status of its own.
+            // Storing one would make the controller ignore the annotation even after it is corrected.
             Err(_) => StatusUpdate::skip(),
         }
     }

@@ -1,20 +1,22 @@
-//! Reads a batch's children and inputs.
+//! Reads a batch's Jobs, Services and pods from the caches, and the responses to its background reads.
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use drover_api::batch::{BatchPhase, JOB_LABEL, RadixBatch, RadixBatchStatus};
 use drover_core::{conditions::Cause, job::JobView, meta::MetaExt, pod::PodView};
-use drover_runtime::{Cache, Index, Key, Tasks, UNKNOWN_FIELD, Undecodable, names};
+use drover_runtime::{Cache, Index, Key, Tasks, UNKNOWN_FIELD, names};
+use kube::ResourceExt;
+use serde_json::Value;
 
-use super::{budget::StatusBudget, item::Item, spec::ValidatedSpec};
+use super::{budget::StatusBudget, spec::ValidatedSpec};
 use crate::{
     inputs::{Reader, Reads},
-    model::{ServiceView, disruption::UndisruptedPods, pod::JobPodExt},
+    model::{ServiceView, disruption::UndisruptedPods, pod::is_named_after},
     options::Options,
-    radix::{RadixDeployment, takeover},
+    radix::{CachedDeployment, RadixDeployment, takeover},
 };
 
 /// The caches and tasks from which a batch is observed.
@@ -31,35 +33,24 @@ pub(super) struct Observer {
 
 impl Observer {
     pub(super) fn observe(&self, batch: Arc<RadixBatch>) -> Observed {
-        let jobs = self.jobs_by_controller.get(&*batch, batch.uid_str());
         let pods = self.pods_by_batch.get(&*batch, batch.name());
         let reference = batch.spec.radix_deployment_job_ref.as_ref();
+        let deployment = reference.map(|reference| Key::beside(&*batch, &reference.name));
         let related = RelatedObjects {
-            foreign_jobs: self.foreign_jobs(&batch, &jobs, &pods),
-            undisrupted_pods: self.undisrupted_pods.among(&pods),
-            jobs,
+            jobs: self.jobs_by_controller.get(&*batch, batch.uid_str()),
             services: self.services_by_controller.get(&*batch, batch.uid_str()),
+            foreign_jobs: self.foreign_jobs(&batch, &pods),
+            undisrupted_pods: self.undisrupted_pods.among(&pods),
             pods,
-            deployment: reference.and_then(|reference| {
-                self.deployments
-                    .lookup(&Key::beside(&*batch, &reference.name))
-            }),
+            deployment: deployment.and_then(|key| self.deployments.lookup(&key)),
             reads: self.reads.of(&Key::of(&*batch)),
         };
         Observed::new(batch, related, self.options.clone())
     }
 
-    fn foreign_jobs(
-        &self,
-        batch: &RadixBatch,
-        own_jobs: &[Arc<JobView>],
-        pods: &[Arc<PodView>],
-    ) -> HashSet<String> {
-        let own_uids: HashSet<_> = own_jobs.iter().map(|job| job.uid_str()).collect();
+    fn foreign_jobs(&self, batch: &RadixBatch, pods: &[Arc<PodView>]) -> HashSet<String> {
         pods.iter()
-            .filter_map(|pod| pod.controller())
-            .filter(|owner| !own_uids.contains(&*owner.uid))
-            .filter_map(|owner| self.jobs.get(&Key::beside(batch, &owner.name)))
+            .filter_map(|pod| self.jobs.get(&Key::beside(batch, &pod.controller()?.name)))
             .filter(|job| {
                 job.controller()
                     .is_none_or(|owner| owner.uid != batch.uid_str())
@@ -79,7 +70,7 @@ pub(super) struct RelatedObjects {
     pub(super) foreign_jobs: HashSet<String>,
     /// The UIDs of the pods that were seen to end before their deletion.
     pub(super) undisrupted_pods: HashSet<String>,
-    pub(super) deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
+    pub(super) deployment: CachedDeployment,
     pub(super) reads: Reads,
 }
 
@@ -87,9 +78,10 @@ pub(super) struct Observed {
     pub(super) batch: Arc<RadixBatch>,
     pub(super) options: Arc<Options>,
     pub(super) spec: Result<ValidatedSpec, Cause>,
+    /// The hash of `spec.template`, if the batch has one.
     pub(super) template_hash: Option<String>,
     pub(super) budget: StatusBudget,
-    /// The status from a backup, which is used until the batch has a status of its own.
+    /// The status that a backup has saved in an annotation. It is used until the batch has a status of its own.
     pub(super) restored_status: Result<Option<RadixBatchStatus>, Cause>,
     /// The Jobs that the batch controls, by name.
     pub(super) jobs: HashMap<String, Arc<JobView>>,
@@ -99,7 +91,8 @@ pub(super) struct Observed {
     pub(super) labelled_pods: Vec<Arc<PodView>>,
     /// The batch's own pods by the name of their Job, oldest first.
     pub(super) pods: HashMap<String, Vec<Arc<PodView>>>,
-    undisrupted_pods: HashSet<String>,
+    /// The UIDs of the pods that were seen to end before their deletion.
+    pub(super) undisrupted_pods: HashSet<String>,
     pub(super) reads: Reads,
 }
 
@@ -109,19 +102,12 @@ impl Observed {
         mut related: RelatedObjects,
         options: Arc<Options>,
     ) -> Self {
-        related
-            .pods
-            .sort_by_key(|pod| pod.metadata.creation_timestamp.clone());
-        let template = batch
-            .spec
-            .template
-            .as_ref()
-            .map(|template| template.to_value());
+        related.pods.sort_by_key(|pod| pod.creation_timestamp());
+        let template = batch.spec.template.as_ref().map(|raw| raw.to_value());
+        let hash = |template: &Value| names::suffix([&*template.to_string()]);
         Self {
             pods: own_pods_by_job(&batch, &related),
-            template_hash: template
-                .as_ref()
-                .map(|template| names::suffix([&*template.to_string()])),
+            template_hash: template.as_ref().map(hash),
             spec: ValidatedSpec::new(&batch.spec, template, related.deployment, &options),
             budget: StatusBudget::of(&batch),
             restored_status: takeover::restored_status(&batch),
@@ -135,20 +121,26 @@ impl Observed {
         }
     }
 
+    /// Fails if the spec is invalid or the batch is too large. No new job can start in that case.
+    pub(super) fn validate(&self) -> Result<(), Cause> {
+        self.spec.as_ref().map_err(Cause::clone)?;
+        self.budget.check()
+    }
+
     /// The status on which the next one is based: the status from a backup, or else the stored status.
-    pub(super) fn previous_status(&self) -> Option<&RadixBatchStatus> {
+    pub(super) fn previous_status(&self) -> &RadixBatchStatus {
+        static EMPTY: LazyLock<RadixBatchStatus> = LazyLock::new(RadixBatchStatus::default);
         match &self.restored_status {
-            Ok(Some(restored)) => Some(restored),
-            _ => self.batch.status.as_ref(),
+            Ok(Some(restored)) => restored,
+            _ => self.batch.status.as_ref().unwrap_or(&EMPTY),
         }
     }
 
     pub(super) fn was_completed(&self) -> bool {
-        self.previous_status()
-            .is_some_and(|status| status.condition.type_ == Some(BatchPhase::Completed))
+        self.previous_status().condition.type_ == Some(BatchPhase::Completed)
     }
 
-    /// The unknown field of the template that the stored status reports for the current generation.
+    /// The stored status's report that the template has an unknown field, if it is for the current generation.
     pub(super) fn reported_unknown_field(&self) -> Option<Cause> {
         let status = self.batch.status.as_ref()?;
         let is_reported = status.observed_generation == self.batch.metadata.generation
@@ -158,76 +150,45 @@ impl Observed {
 
     /// Whether `spec.template` has changed since its hash was first stored in the status.
     pub(super) fn is_template_edited(&self) -> bool {
-        self.previous_status().is_some_and(|status| {
-            status.template_edited
-                || (status.first_template_hash.is_some()
-                    && status.first_template_hash != self.template_hash)
-        })
-    }
-
-    /// Joins each item of `spec.jobs` with its entry and its children, in the order of the spec.
-    pub(super) fn items(&self) -> Vec<Item<'_>> {
-        let entries = self
-            .previous_status()
-            .into_iter()
-            .flat_map(|status| &status.job_statuses);
-        let entries: HashMap<_, _> = entries.map(|entry| (&entry.name, entry)).collect();
-        let component = self.spec.as_ref().ok().and_then(ValidatedSpec::component);
-        let can_restart = self.spec.is_ok() && self.budget.check().is_ok();
-        let items = self.batch.spec.jobs.iter().map(|spec| {
-            let child_name = child_name(&self.batch, &spec.name);
-            Item {
-                spec,
-                component,
-                can_restart,
-                stored_entry: entries.get(&spec.name).copied(),
-                job: self.jobs.get(&child_name).map(|job| &**job),
-                service: self.services.get(&child_name).map(|service| &**service),
-                pods: self.pods.get(&child_name).map_or(&[], Vec::as_slice),
-                outcome: None,
-                batch_uid: self.batch.uid_str(),
-                undisrupted_pods: &self.undisrupted_pods,
-                child_name,
-            }
-        });
-        items.collect()
+        let status = self.previous_status();
+        let first_hash = &status.first_template_hash;
+        status.template_edited || (first_hash.is_some() && *first_hash != self.template_hash)
     }
 }
 
-fn child_name(batch: &RadixBatch, job: &str) -> String {
+/// The name of the Job and the Service for the item of `spec.jobs` that is called `job`.
+pub(super) fn child_name(batch: &RadixBatch, job: &str) -> String {
     format!("{}-{job}", batch.name())
 }
 
 fn by_name<V: MetaExt>(objects: Vec<Arc<V>>) -> HashMap<String, Arc<V>> {
-    objects
-        .into_iter()
-        .map(|object| (V::name(&object).to_owned(), object))
-        .collect()
+    let with_name = |object: Arc<V>| (V::name(&object).to_owned(), object);
+    objects.into_iter().map(with_name).collect()
 }
 
-/// Anyone can copy the batch's labels, so a pod must also belong to one of the batch's Jobs.
+/// Groups the batch's pods by the name of their Job. Anyone can copy the batch's labels, so a pod must also
+/// belong to a Job that the batch controls, or that its spec names.
 fn own_pods_by_job(
     batch: &RadixBatch,
     related: &RelatedObjects,
 ) -> HashMap<String, Vec<Arc<PodView>>> {
-    let listed = batch
+    let in_spec = batch
         .spec
         .jobs
         .iter()
         .map(|job| child_name(batch, &job.name));
-    let job_names: HashSet<_> = listed
-        .chain(related.jobs.iter().map(|job| job.name().to_owned()))
-        .collect();
+    let existing = related.jobs.iter().map(|job| job.name().to_owned());
+    let job_names: HashSet<_> = in_spec.chain(existing).collect();
     let mut pods = HashMap::<_, Vec<_>>::new();
     for pod in &related.pods {
         let job = match pod.controller() {
-            Some(owner) => (owner.kind == "Job" && !related.foreign_jobs.contains(&owner.uid))
-                .then(|| owner.name.clone()),
+            Some(owner) if owner.kind != "Job" || related.foreign_jobs.contains(&owner.uid) => None,
+            Some(owner) => Some(owner.name.clone()),
             // The pod was orphaned when its Job was deleted, and it may still be running.
             None => pod
                 .label(JOB_LABEL)
                 .map(|job| child_name(batch, job))
-                .filter(|job| pod.is_named_after(job)),
+                .filter(|job| is_named_after(pod, job)),
         };
         if let Some(job) = job.filter(|job| job_names.contains(job)) {
             pods.entry(job).or_default().push(pod.clone());

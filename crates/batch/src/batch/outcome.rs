@@ -1,5 +1,8 @@
-//! Decides what the end of a Job means for its job. The Job's conditions are not enough for that, because
-//! Kubernetes counts a disrupted pod that exits with 0 as a success.
+//! Decides whether a job has succeeded, has failed or runs again, once its Job has ended.
+//!
+//! A lower-case *job* is an item of a batch's `spec.jobs`, and a *Job* is the Kubernetes object that runs it.
+//! The Job's conditions are not enough to decide, because Kubernetes counts an evicted or otherwise *disrupted*
+//! pod as a success if it exits with 0. So the job's *attempts*, the status's records of its pods, are read too.
 
 use drover_api::batch::{BATCH_LABEL, POD_FINALIZER, PodPhase, PodStatus};
 use drover_core::{
@@ -11,41 +14,36 @@ use drover_core::{
 use super::{
     attempts::Attempts,
     item::{Item, Outcome, OutcomeKind},
-    observe::Observed,
 };
 use crate::{
     inputs::{Blocked, Inputs, Kind, Query},
-    reasons::{self, BACKOFF_LIMIT_EXCEEDED, is_disruption},
+    reasons::{self, BACKOFF_LIMIT_EXCEEDED, POD_FAILURE_POLICY, is_disruption},
 };
 
 const NO_RERUN_ADVICE: &str = "give restart a new value to run the job again, and set safeToRestart or \
                                backoffLimit to have later disruptions retried";
 
-/// How the current run of `item` has ended, unless it is still going or its result is already stored.
-pub(super) fn of(observed: &Observed, item: &Item<'_>, inputs: &Inputs<'_>) -> Option<Outcome> {
+/// How `item` has ended. Returns `None` if it has not ended, or if its result is already stored.
+pub(super) fn of(item: &Item<'_>, inputs: &Inputs<'_>) -> Option<Outcome> {
     if item.result().is_some() {
         return None;
     }
     let Some(job) = item.current_job() else {
-        return of_pod_without_job(observed, item);
+        return of_pod_without_job(item);
     };
     let end = match job.failure() {
         Some(failure) if job.is_finished() => failure,
         _ => job.success()?,
     };
-    let (kind, cause) = of_ended_job(observed, item, job, end, inputs);
-    Some(Outcome {
-        kind,
-        cause,
-        time: end.last_transition_time.clone(),
-    })
+    let (kind, cause) = of_ended_job(item, job, end, inputs);
+    let time = end.last_transition_time.clone();
+    Some(Outcome { kind, cause, time })
 }
 
 /// `end` is the condition that says how `job` has ended.
-fn of_ended_job<'a>(
-    observed: &Observed,
-    item: &Item<'a>,
-    job: &'a JobView,
+fn of_ended_job(
+    item: &Item<'_>,
+    job: &JobView,
     end: &Condition,
     inputs: &Inputs<'_>,
 ) -> (OutcomeKind, Cause) {
@@ -66,19 +64,14 @@ fn of_ended_job<'a>(
     }
 
     let attempts = Attempts::of(item);
-    if !has_failed
-        && attempts
-            .of_job(job)
-            .any(|attempt| attempt.phase == PodPhase::Succeeded)
-    {
+    let is_success = |attempt: &PodStatus| attempt.phase == PodPhase::Succeeded;
+    if !has_failed && attempts.of_job(job).any(is_success) {
         return (Succeeded, job_cause);
     }
     let last = attempts.of_job(job).next_back();
-    let had_disruption = attempts
-        .of_job(job)
-        .any(|attempt| is_disruption(&attempt.reason));
+    let had_disruption = attempts.disruptions(job) > 0;
     if !has_failed || last.is_none() || had_disruption {
-        match has_seen_every_pod(item, job, inputs) {
+        match has_seen_all_pods(item, job, inputs) {
             Ok(true) => {}
             Err(Blocked::Waiting(failed_read)) => return (Unconfirmed, failed_read),
             _ => return unconfirmed(),
@@ -86,16 +79,16 @@ fn of_ended_job<'a>(
     }
 
     let is_within_limit = attempts.failures(job) <= item.backoff_limit();
-    let was_ended_by_pod = !has_failed
-        || [BACKOFF_LIMIT_EXCEEDED, reasons::POD_FAILURE_POLICY].contains(&&*end.reason);
+    let was_ended_by_pod =
+        !has_failed || matches!(&*end.reason, BACKOFF_LIMIT_EXCEEDED | POD_FAILURE_POLICY);
     match last {
         Some(last) if was_ended_by_pod && is_disruption(&last.reason) => {
             let consequence = match (item.allows_rerun(), is_within_limit) {
-                (true, true) => return (Rerun, disrupted(last, "the job runs again")),
+                (true, true) => return (Rerun, disruption_cause(last, "the job runs again")),
                 (true, false) => "earlier failures have used up backoffLimit",
                 (false, _) => NO_RERUN_ADVICE,
             };
-            out_of_retries(observed, item, disrupted(last, consequence))
+            out_of_retries(item, disruption_cause(last, consequence))
         }
         _ if !has_failed => {
             let message = format!(
@@ -107,7 +100,7 @@ fn of_ended_job<'a>(
         // The Job controller has counted a disruption against `backoffLimit`.
         _ if end.reason == BACKOFF_LIMIT_EXCEEDED && had_disruption => {
             if !is_within_limit {
-                return out_of_retries(observed, item, job_cause);
+                return out_of_retries(item, job_cause);
             }
             let message = "a disruption does not count against backoffLimit, so the job runs again";
             (Rerun, Cause::new(reasons::BACK_OFF, message))
@@ -120,82 +113,55 @@ fn of_ended_job<'a>(
     }
 }
 
-/// Fails a job that has no retry left, unless a missing component might allow it more retries.
-fn out_of_retries(observed: &Observed, item: &Item<'_>, cause: Cause) -> (OutcomeKind, Cause) {
-    let inherits_retries = observed.batch.spec.radix_deployment_job_ref.is_some()
+/// Fails a job that has no retry left, unless its missing RadixDeployment might allow it more retries.
+fn out_of_retries(item: &Item<'_>, cause: Cause) -> (OutcomeKind, Cause) {
+    let inherits_retries = item.observed.batch.spec.radix_deployment_job_ref.is_some()
         && (item.spec.backoff_limit.is_none() || item.spec.safe_to_restart.is_none());
-    match &observed.spec {
-        Err(missing) if inherits_retries => {
-            let message = format!(
-                "cannot tell whether the job may run again: {}",
-                missing.message
-            );
-            (
-                OutcomeKind::RetriesUnknown,
-                Cause::new(&missing.reason, message),
-            )
+    match &item.observed.spec {
+        Err(Cause { reason, message }) if inherits_retries => {
+            let message = format!("cannot tell whether the job may run again: {message}");
+            (OutcomeKind::RetriesUnknown, Cause::new(reason, message))
         }
         _ => (OutcomeKind::Failed, cause),
     }
 }
 
 /// The cause for a job whose `attempt` was disrupted. `consequence` says what happens next.
-pub(super) fn disrupted(attempt: &PodStatus, consequence: &str) -> Cause {
-    let detail = attempt.message.trim_end_matches('.');
-    Cause::new(
-        &attempt.reason,
-        format!(
-            "pod {} was disrupted ({detail}); {consequence}",
-            attempt.name
-        ),
-    )
+pub(super) fn disruption_cause(attempt: &PodStatus, consequence: &str) -> Cause {
+    let (pod, detail) = (&attempt.name, attempt.message.trim_end_matches('.'));
+    let message = format!("pod {pod} was disrupted ({detail}); {consequence}");
+    Cause::new(&attempt.reason, message)
 }
 
-/// Compares the known pods with a live list, because the watch of pods may lag behind the watch of Jobs. A
-/// Job that has ended creates no more pods, so a stale list will do.
-fn has_seen_every_pod<'a>(
-    item: &Item<'a>,
-    job: &'a JobView,
-    inputs: &Inputs<'_>,
-) -> Result<bool, Blocked> {
+/// Compares the known pods with a list from the API server, because the watch of pods may lag behind the
+/// watch of Jobs. A Job that has ended creates no more pods, so the list does not have to be fresh.
+fn has_seen_all_pods(item: &Item<'_>, job: &JobView, inputs: &Inputs<'_>) -> Result<bool, Blocked> {
     let is_seen = |name: &str| {
-        item.pods_of(job).any(|pod| pod.name() == name)
-            || item
-                .stored_attempts()
-                .iter()
-                .any(|attempt| attempt.name == name)
+        item.pods_of(job).any(|pod| pod.name() == name) || item.stored_attempt(name).is_some()
     };
-    let selector = format!(
-        "{BATCH_LABEL},batch.kubernetes.io/controller-uid={}",
-        job.uid_str()
-    );
+    let uid = job.uid_str();
+    let selector = format!("{BATCH_LABEL},batch.kubernetes.io/controller-uid={uid}");
     let pods = inputs.get(Query::List(Kind::POD, selector))?;
     Ok(pods.iter().all(|pod| is_seen(pod.name())))
 }
 
 /// The outcome if someone has deleted the Job before its result was stored, and the finalizer has kept its pod.
-fn of_pod_without_job(observed: &Observed, item: &Item<'_>) -> Option<Outcome> {
+fn of_pod_without_job(item: &Item<'_>) -> Option<Outcome> {
     let pod = item.pods_of_run().next_back()?;
     if !pod.is_finished() || !pod.has_finalizer(POD_FINALIZER) {
         return None;
     }
     let attempts = Attempts::of(item);
-    let last = attempts
-        .last()
-        .filter(|last| last.name == pod.name() && !is_disruption(&last.reason))?;
-    let message = format!(
-        "Job {} was deleted, and this is the result of its pod {}",
-        item.child_name, last.name
-    );
+    let last = attempts.last()?;
+    let (job, pod) = (&item.child_name, pod.name());
+    let message = format!("Job {job} was deleted, and this is the result of its pod {pod}");
     let cause = Cause::new(reasons::JOB_DELETED, message);
     let (kind, cause) = match last.phase {
+        _ if last.name != pod || is_disruption(&last.reason) => return None,
         PodPhase::Succeeded => (OutcomeKind::Succeeded, cause),
-        _ if attempts.own_failures() <= item.backoff_limit() => return None,
-        _ => out_of_retries(observed, item, cause),
+        _ if attempts.undisrupted_failures <= item.backoff_limit() => return None,
+        _ => out_of_retries(item, cause),
     };
-    Some(Outcome {
-        kind,
-        cause,
-        time: last.end_time.clone(),
-    })
+    let time = last.end_time.clone();
+    Some(Outcome { kind, cause, time })
 }

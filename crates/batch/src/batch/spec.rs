@@ -1,11 +1,9 @@
-//! Validates the part of a batch's spec from which its Jobs are made.
-
-use std::sync::Arc;
+//! Validates the part of a batch's spec from which its Jobs are made: `template` or `radixDeploymentJobRef`.
 
 use drover_api::batch::RadixBatchSpec;
 use drover_core::conditions::Cause;
 use drover_runtime::{
-    Undecodable, spec,
+    spec,
     template::{INVALID_TEMPLATE, PodTemplate, text},
 };
 use serde_json::Value;
@@ -14,7 +12,7 @@ use crate::{
     inputs::{Blocked, Inputs},
     model::template::JobTemplate,
     options::Options,
-    radix::{Component, ComponentRef, RadixDeployment},
+    radix::{self, CachedDeployment, Component, ComponentRef},
     reasons,
 };
 
@@ -22,7 +20,9 @@ const DEFAULT_PAYLOAD_PATH: &str = "/mnt/payload";
 
 /// What the Jobs of a batch are made from.
 pub(super) enum ValidatedSpec {
+    /// The batch has a pod template in `spec.template`.
     Inline(JobTemplate),
+    /// The batch refers to a component, which is a job definition in a RadixDeployment of the Radix platform.
     Component(ComponentRef),
 }
 
@@ -31,7 +31,7 @@ impl ValidatedSpec {
     pub(super) fn new(
         spec: &RadixBatchSpec,
         template: Option<Value>,
-        deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
+        deployment: CachedDeployment,
         options: &Options,
     ) -> Result<Self, Cause> {
         match (template, &spec.radix_deployment_job_ref) {
@@ -76,24 +76,21 @@ impl ValidatedSpec {
     ) -> Result<JobTemplate, Blocked> {
         match self {
             Self::Inline(template) => Ok(template.clone()),
-            Self::Component(reference) => reference.job_template(inputs, options),
+            Self::Component(reference) => radix::job_template(reference, inputs, options),
         }
     }
 
     /// The `ports` of the first container in an inline template.
     pub(super) fn inline_ports(&self) -> &[Value] {
-        let Self::Inline(template) = self else {
-            return &[];
+        let container = match self {
+            Self::Inline(template) => template.pod.containers.first(),
+            Self::Component(_) => None,
         };
-        let ports = template
-            .pod
-            .containers
-            .first()
-            .and_then(|first| first.get("ports")?.as_array());
+        let ports = container.and_then(|container| container.get("ports")?.as_array());
         ports.map_or(&[], Vec::as_slice)
     }
 
-    /// Whether each job gets a Service.
+    /// Whether the pods declare ports, so that each Job gets a Service.
     pub(super) fn has_ports(&self) -> bool {
         !self.inline_ports().is_empty()
             || self

@@ -1,4 +1,8 @@
 //! Decides which of the jobs without a Job may start now.
+//!
+//! A lower-case *job* is an item of a batch's `spec.jobs`, and a *Job* is the Kubernetes object that runs it.
+//! A job needs a *slot*, which is one unit of `spec.maxParallel`, and its *inputs*, which are objects such as
+//! Secrets. A job is *refused* if the API server has rejected the create of its Job or its Service.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,16 +17,18 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{item::Item, observe::Observed, refusal, render::payload, spec::ValidatedSpec};
+use super::{
+    item::Item, observe::Observed, refusal::is_job_refused, render::payload, spec::ValidatedSpec,
+};
 use crate::{
     inputs::{Blocked, Inputs},
     model::{ServiceView, template::JobTemplate},
     reasons,
 };
 
-/// How many refused jobs are retried after each back-off. If the cause lasts, every retry is wasted.
+/// How many refused jobs are retried after each back-off. It is low because a refusal usually lasts.
 const RETRIES_PER_BACKOFF: usize = 4;
-/// How long the same refused jobs are first in line. This is as long as the runtime's longest back-off.
+/// How long the same refused jobs are the first to be retried. It equals the runtime's longest back-off.
 const ROTATION_SECONDS: i64 = 60;
 
 /// Whether a job starts, or why it does not.
@@ -38,19 +44,21 @@ pub(super) enum Start<'a> {
     Queued,
     /// A full quota has just refused this create for another job, and would refuse it for this job too.
     QuotaExceeded(&'a Failure),
-    /// The Job or a pod of an earlier run still exists.
+    /// The job's earlier Job, or one of its pods, still exists.
     AfterPreviousRun(Cause),
     /// The batch's spec is invalid, or the batch is too large.
     BatchBlocked,
+    /// The job has an invalid name, or its inputs are not ready.
     Blocked(Blocked),
 }
 
-/// The decision for each job that needs a Job.
+/// The [`Start`] of each job that needs a Job.
 #[derive(Default)]
 pub(super) struct Starts<'a> {
     by_job_name: HashMap<&'a str, Start<'a>>,
     /// The template is built only once a job could start, because building it may need reads.
     pub(super) template: Option<Result<JobTemplate, Blocked>>,
+    /// Whether the template was built from reads that are recent enough to start a job.
     is_template_fresh: bool,
 }
 
@@ -62,37 +70,35 @@ impl<'a> Starts<'a> {
         failures: &'a [Failure],
         now: Timestamp,
     ) -> Self {
-        let (queue, round_limit) = queue(observed, items, failures, now);
+        let (queue, create_limit) = queue(observed, items, failures, now);
         let is_too_large = observed.budget.check().is_err();
         let mut slots = free_slots(observed, items);
-        let mut retries = failed_retries(observed, &queue, failures);
+        let mut retries = failed_retries(&queue, failures);
         let (mut taken, mut starts) = (0, Self::default());
         for item in queue {
             // A job whose old Job is being removed keeps its slot, however many reconciles that takes.
             let is_restarting = item.due_restart().is_some();
-            if item.job.map_or(is_restarting, has_no_foreign_finalizer) && !item.holds_slot() {
+            let keeps_slot = item.job.map_or(is_restarting, has_no_foreign_finalizer);
+            if keeps_slot && !item.has_unfinished_children() {
                 slots = slots.saturating_sub(1);
             }
             if is_restarting {
                 continue;
             }
+            let is_out_of_retries = item.was_refused() && retries >= RETRIES_PER_BACKOFF;
+            let must_defer = taken >= create_limit || is_out_of_retries;
             let start = match (&observed.spec, check_name(item), previous_run(item)) {
                 (_, Err(invalid), _) => Start::Blocked(Blocked::Terminal(invalid)),
                 (_, _, Some(cause)) => Start::AfterPreviousRun(cause),
                 (Err(_), ..) => Start::BatchBlocked,
                 _ if is_too_large && !item.needs_replacement() => Start::BatchBlocked,
-                (Ok(spec), ..) => {
-                    let failure = failed_create(spec, item, failures);
-                    match (failure, full_quota(spec, item, failures)) {
-                        (None, _) if taken >= slots => Start::Queued,
-                        (None, Some(quota)) => Start::QuotaExceeded(quota),
-                        (None, _) if taken >= round_limit => Start::Deferred,
-                        (None, _) if item.was_refused() && retries >= RETRIES_PER_BACKOFF => {
-                            Start::Deferred
-                        }
-                        _ => starts.check_inputs(observed, spec, item, inputs, failure),
-                    }
-                }
+                (Ok(spec), ..) => match (failed_create(item, failures), full_quota(item, failures))
+                {
+                    (None, _) if taken >= slots => Start::Queued,
+                    (None, Some(quota)) => Start::QuotaExceeded(quota),
+                    (None, _) if must_defer => Start::Deferred,
+                    (failure, _) => starts.check_inputs(spec, item, inputs, failure),
+                },
             };
             taken += usize::from(start.takes_slot(item));
             let is_tried = matches!(start, Start::Now | Start::Blocked(Blocked::Reading));
@@ -102,18 +108,18 @@ impl<'a> Starts<'a> {
         starts
     }
 
-    /// Only fresh responses let a job start. A stale response will do for a create that is delayed anyway.
+    /// Only fresh reads of its inputs let a job start. Stale reads are enough if the job's create has a
+    /// `failure`, because that create is delayed anyway.
     fn check_inputs(
         &mut self,
-        observed: &Observed,
         spec: &ValidatedSpec,
         item: &Item<'_>,
         inputs: &Inputs<'_>,
         failure: Option<&'a Failure>,
     ) -> Start<'a> {
         let template = self.template.get_or_insert_with(|| {
-            let (template, is_fresh) =
-                inputs.with_freshness(|| spec.job_template(inputs, &observed.options));
+            let options = &item.observed.options;
+            let (template, is_fresh) = inputs.with_freshness(|| spec.job_template(inputs, options));
             self.is_template_fresh = is_fresh;
             template
         });
@@ -124,16 +130,13 @@ impl<'a> Starts<'a> {
         };
         let (result, is_fresh) =
             inputs.with_freshness(|| payload::check(item, &template.payload_path, inputs));
-        let is_reported = |cause: &Cause| {
-            item.stored_entry
-                .is_some_and(|entry| entry.reason == cause.reason)
-        };
+        let is_stored = |cause: &Cause| item.has_stored_reason(&cause.reason);
         match (result, failure) {
             (Ok(()), Some(failure)) => Start::BackingOff(failure),
             (Ok(()), None) if is_fresh => Start::Now,
             (Ok(()), None) => Start::Blocked(Blocked::Reading),
             // A stale response may prolong a wait, but must not make a job lose its slot to the next job.
-            (Err(Blocked::Waiting(cause)), _) if !is_fresh && !is_reported(&cause) => {
+            (Err(Blocked::Waiting(cause)), _) if !is_fresh && !is_stored(&cause) => {
                 Start::Blocked(Blocked::Reading)
             }
             (Err(blocked), _) => Start::Blocked(blocked),
@@ -156,21 +159,17 @@ impl<'a> Starts<'a> {
 impl Start<'_> {
     fn takes_slot(&self, item: &Item<'_>) -> bool {
         match self {
-            Self::Now
-            | Self::Deferred
-            | Self::QuotaExceeded(_)
-            | Self::Blocked(Blocked::Reading) => true,
+            Self::Now | Self::Deferred | Self::QuotaExceeded(_) => true,
+            Self::Blocked(blocked) => *blocked == Blocked::Reading,
             // A refused job leaves its slot to the next job once the refusal is stored, unless a full quota
             // would refuse that job too. After any other failure, its Job may exist.
-            Self::BackingOff(failure) => {
-                !(refusal::is_job_refused(failure) && item.was_refused_for_itself())
-            }
+            Self::BackingOff(failure) => !(is_job_refused(failure) && item.has_non_quota_refusal()),
             _ => false,
         }
     }
 }
 
-/// The jobs that need a Job, in the order in which they get slots, and how many may be tried in one round.
+/// The jobs that need a Job, in the order in which they get slots, and how many creates one plan may try.
 fn queue<'i, 'a>(
     observed: &Observed,
     items: &'i [Item<'a>],
@@ -185,70 +184,48 @@ fn queue<'i, 'a>(
     let (mut refused, mut queue): (Vec<_>, Vec<_>) = items
         .iter()
         .filter(needs_job)
-        .partition(|item| item.was_refused_for_itself() && item.due_restart().is_none());
+        .partition(|item| item.has_non_quota_refusal() && item.due_restart().is_none());
     let period = usize::try_from(now.as_second() / ROTATION_SECONDS).unwrap_or(0);
-    let retry_offset = period
-        .wrapping_mul(RETRIES_PER_BACKOFF)
-        .checked_rem(refused.len());
-    refused.rotate_left(retry_offset.unwrap_or(0));
+    let offset = period.wrapping_mul(RETRIES_PER_BACKOFF) % refused.len().max(1);
+    refused.rotate_left(offset);
 
-    let mut round_limit = WRITES_PER_RECONCILE;
-    let has_unknown_field = observed.reported_unknown_field().is_some()
-        || failures
-            .iter()
-            .any(|failure| failure.cause.reason == UNKNOWN_FIELD);
-    if has_unknown_field {
+    let mut create_limit = WRITES_PER_RECONCILE;
+    if observed.reported_unknown_field().is_some() || unknown_field(failures).is_some() {
         // One job is enough to learn whether the API server still refuses the template.
-        queue.sort_by_key(|item| !tolerates_unknown_fields(observed, item));
-        let exempt = queue
-            .iter()
-            .filter(|item| tolerates_unknown_fields(observed, item));
-        round_limit = round_limit.min(1 + exempt.count());
+        queue.sort_by_key(|item| !item.tolerates_unknown_fields());
+        let exempt = queue.iter().filter(|item| item.tolerates_unknown_fields());
+        create_limit = create_limit.min(1 + exempt.count());
     }
     queue.append(&mut refused);
-    (queue, round_limit)
+    (queue, create_limit)
 }
 
-/// Whether the next Job of `item` replaces one that was made from the same template. An earlier release
-/// accepted templates with unknown fields, and the jobs that it started must survive a disruption.
-pub(super) fn tolerates_unknown_fields(observed: &Observed, item: &Item<'_>) -> bool {
-    item.needs_replacement() && !observed.is_template_edited()
+/// The cause of a create that has failed because the template has a field that the API server does not know.
+pub(super) fn unknown_field(failures: &[Failure]) -> Option<&Cause> {
+    let mut causes = failures.iter().map(|failure| &failure.cause);
+    causes.find(|cause| cause.reason == UNKNOWN_FIELD)
 }
 
-/// How many more jobs may start. A job holds its slot while it has an unfinished Job or pod, and while a
-/// disruption may still make it run again.
+/// How many more jobs may start. A job holds its slot while it has an unfinished Job or pod, and while it may
+/// still run again after an eviction.
 fn free_slots(observed: &Observed, items: &[Item<'_>]) -> usize {
     let jobs = observed.jobs.iter().filter(|(_, job)| !job.is_finished());
-    let pods = observed
-        .pods
-        .iter()
-        .filter(|(_, pods)| pods.iter().any(|pod| !pod.is_finished()));
-    let reruns = items
-        .iter()
-        .filter(|item| item.outcome_kind().is_some_and(|kind| !kind.is_final()));
+    let pods = observed.pods.iter();
+    let pods = pods.filter(|(_, pods)| pods.iter().any(|pod| !pod.is_finished()));
+    let may_rerun = |item: &&Item<'_>| item.outcome_kind().is_some_and(|kind| !kind.is_final());
     let mut holders: HashSet<_> = jobs.map(|(name, _)| name).collect();
     holders.extend(pods.map(|(name, _)| name));
-    holders.extend(reruns.map(|item| &item.child_name));
+    holders.extend(items.iter().filter(may_rerun).map(|item| &item.child_name));
     let max_parallel = match observed.batch.spec.max_parallel {
         Some(limit) => limit.try_into().unwrap_or(0),
         None => observed.options.default_max_parallel.unwrap_or(usize::MAX),
     };
-    max_parallel
-        .min(observed.budget.max_running_jobs())
-        .saturating_sub(holders.len())
-}
-
-/// Whether the job needs a Service and has none.
-pub(super) fn lacks_service(spec: &ValidatedSpec, item: &Item<'_>) -> bool {
-    item.service.is_none() && spec.has_ports()
+    let slots = max_parallel.min(observed.budget.max_running_jobs());
+    slots.saturating_sub(holders.len())
 }
 
 /// The failure of the create that `item` needs next.
-fn failed_create<'a>(
-    spec: &ValidatedSpec,
-    item: &Item<'_>,
-    failures: &'a [Failure],
-) -> Option<&'a Failure> {
+fn failed_create<'a>(item: &Item<'_>, failures: &'a [Failure]) -> Option<&'a Failure> {
     if failures
         .iter()
         .all(|failure| failure.name != item.child_name)
@@ -256,7 +233,7 @@ fn failed_create<'a>(
         return None;
     }
     // The runtime matches creates by kind and name, so the body does not matter.
-    let create = if lacks_service(spec, item) {
+    let create = if item.lacks_service() {
         Write::create::<ServiceView>(&item.child_name, json!({}))
     } else {
         Write::create::<JobView>(&item.child_name, json!({}))
@@ -265,28 +242,21 @@ fn failed_create<'a>(
 }
 
 /// A quota's refusal of a kind that `item` needs. Quotas count Jobs and Services regardless of their content.
-fn full_quota<'a>(
-    spec: &ValidatedSpec,
-    item: &Item<'_>,
-    failures: &'a [Failure],
-) -> Option<&'a Failure> {
+fn full_quota<'a>(item: &Item<'_>, failures: &'a [Failure]) -> Option<&'a Failure> {
     failures.iter().find(|failure| {
         failure.reason == FailureReason::QuotaExceeded
-            && (failure.kind == "Job" || (failure.kind == "Service" && lacks_service(spec, item)))
+            && (failure.kind == "Job" || (failure.kind == "Service" && item.lacks_service()))
     })
 }
 
-/// How many jobs in `queue` have used up one of the [`RETRIES_PER_BACKOFF`]. A taken name does not count:
-/// the runtime watches a name only while its create has a failure, so each such create is retried.
-fn failed_retries(observed: &Observed, queue: &[&Item<'_>], failures: &[Failure]) -> usize {
-    let Ok(spec) = &observed.spec else { return 0 };
+/// How many jobs in `queue` have used up one of the [`RETRIES_PER_BACKOFF`]. A create whose name is taken does
+/// not count. The runtime watches the name only while the create has a failure, so all such creates are retried.
+fn failed_retries(queue: &[&Item<'_>], failures: &[Failure]) -> usize {
     queue
         .iter()
         .filter(|item| item.due_restart().is_none())
-        .filter_map(|item| failed_create(spec, item, failures))
-        .filter(|failure| {
-            refusal::is_job_refused(failure) && failure.reason != FailureReason::NameTaken
-        })
+        .filter_map(|item| failed_create(item, failures))
+        .filter(|failure| is_job_refused(failure) && failure.reason != FailureReason::NameTaken)
         .count()
 }
 
@@ -307,14 +277,12 @@ fn check_name(item: &Item<'_>) -> Result<(), Cause> {
     Err(Cause::new(reasons::INVALID_NAME, message))
 }
 
-/// What is left of an earlier Job with the same name.
+/// The reason to wait, if an earlier Job with the same name, or an unfinished pod of one, still exists.
 fn previous_run(item: &Item<'_>) -> Option<Cause> {
+    let unfinished_pod = item.pods.iter().find(|pod| !pod.is_finished());
     let object = match item.job {
         Some(job) => format!("Job {}", job.name()),
-        None => format!(
-            "pod {}",
-            item.pods.iter().find(|pod| !pod.is_finished())?.name()
-        ),
+        None => format!("pod {}", unfinished_pod?.name()),
     };
     let message = format!("waiting for the earlier {object} to be removed");
     Some(Cause::new(reasons::PREVIOUS_RUN_ENDING, message))

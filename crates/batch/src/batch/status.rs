@@ -1,4 +1,7 @@
-//! Turns the decision into the status of a batch and of its jobs.
+//! Turns the decision into the status of a batch.
+//!
+//! A lower-case *job* is an item of a batch's `spec.jobs`, and a *Job* is the Kubernetes object that runs it.
+//! The job's *entry* is its item in `status.jobStatuses`.
 
 use std::collections::HashMap;
 
@@ -18,8 +21,8 @@ use super::{
     budget::MESSAGE_LIMIT,
     decide::{Decision, JobDecision},
     item::{Item, has_end_condition},
+    job_state::{JobState, waiting_for_create},
     observe::Observed,
-    verdict::{Verdict, waiting_for_create},
 };
 use crate::{
     radix::takeover,
@@ -28,15 +31,9 @@ use crate::{
 
 pub(super) fn update(observed: &Observed, decision: &Decision<'_>) -> StatusUpdate<RadixBatch> {
     let status = status(observed, decision);
-    let update = if observed
-        .batch
-        .status
-        .as_ref()
-        .is_none_or(|stored| is_urgent(stored, &status))
-    {
-        StatusUpdate::immediate(status)
-    } else {
-        StatusUpdate::debounced(status)
+    let update = match &observed.batch.status {
+        Some(stored) if !is_urgent(stored, &status) => StatusUpdate::debounced(status),
+        _ => StatusUpdate::immediate(status),
     };
     update.ignoring_field("reconciled")
 }
@@ -52,20 +49,26 @@ pub(super) fn is_urgent(old: &RadixBatchStatus, new: &RadixBatchStatus) -> bool 
         let Some(&old) = old_entries.get(&new.name) else {
             return false;
         };
-        // A job that has timed out, or whose create is refused, keeps its slot until that is stored.
-        let frees_slot = [reasons::START_TIMEOUT, reasons::JOB_REFUSED].contains(&&*new.reason);
-        (frees_slot && old.reason != new.reason)
- || (new.phase == JobPhase::Failed && old.phase != new.phase && new.creation_time.is_none())
-            // A restarted job cannot start, and its slot is idle.
-            || old.restart != new.restart
-            // A disrupted pod keeps its finalizer, and so holds up a drain of its node.
-            || (is_disruption(&new.reason) && old != new)
+        // A job that has timed out, is refused or has failed without a Job counts against `maxParallel` until
+        // that is stored.
+        let gets_reason = |reason: &str| new.reason == reason && old.reason != reason;
+        let has_just_failed = new.phase == JobPhase::Failed && old.phase != new.phase;
+        let frees_capacity = gets_reason(reasons::START_TIMEOUT)
+            || gets_reason(reasons::JOB_REFUSED)
+            || (has_just_failed && new.creation_time.is_none());
+        // A restarted job cannot start until its new value of `restart` is stored.
+        let is_restarted = old.restart != new.restart;
+        // An evicted pod keeps its finalizer until the eviction is stored, and so delays its node's drain.
+        let records_disruption = is_disruption(&new.reason) && old != new;
+        frees_capacity || is_restarted || records_disruption
     };
     old.condition != new.condition || new.job_statuses.iter().any(is_awaited)
 }
 
 pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> RadixBatchStatus {
-    let (previous, now) = (observed.previous_status(), stored_time(decision.now));
+    let previous = observed.previous_status();
+    // The API server stores times in whole seconds.
+    let now = stored_time(decision.now);
     let mut entries: Vec<_> = decision.jobs.iter().map(|job| entry(job, &now)).collect();
     let counts = counts(&entries);
     let is_unfinished = decision.unfinished > 0;
@@ -78,28 +81,21 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> RadixBatch
     };
     observed.budget.fit(&mut entries);
 
-    let earlier = previous
-        .map(|status| status.condition.clone())
-        .unwrap_or_default();
-    let since =
-        |time: Option<Time>, holds: bool| holds.then(|| time.unwrap_or_else(|| now.clone()));
-    let message = |cause: Option<&Cause>| {
-        cause
-            .map(|cause| shorten(&cause.message, MESSAGE_LIMIT))
-            .unwrap_or_default()
+    // A time is set when its state begins, kept while the state lasts, and cleared when the state ends.
+    let time_while = |is_in_state: bool, stored: &Option<Time>| {
+        is_in_state.then(|| stored.as_ref().unwrap_or(&now).clone())
     };
+    let has_started = phase != BatchPhase::Waiting;
+    let (blocked_reason, blocked_message) = reason_and_message(decision.blocked.as_ref());
+    let (_, problem) = reason_and_message(decision.problem.as_ref().map(Readiness::cause));
     let mut status = RadixBatchStatus {
         observed_generation: observed.batch.metadata.generation,
         condition: BatchCondition {
             type_: Some(phase),
-            reason: decision
-                .blocked
-                .as_ref()
-                .map(|cause| cause.reason.clone())
-                .unwrap_or_default(),
-            message: message(decision.blocked.as_ref()),
-            active_time: since(earlier.active_time, phase != BatchPhase::Waiting),
-            completion_time: since(earlier.completion_time, phase == BatchPhase::Completed),
+            reason: blocked_reason,
+            message: shorten(&blocked_message, MESSAGE_LIMIT),
+            active_time: time_while(has_started, &previous.condition.active_time),
+            completion_time: time_while(!is_unfinished, &previous.condition.completion_time),
         },
         conditions: conditions(observed, decision, &counts),
         counts: Some(counts),
@@ -107,24 +103,22 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> RadixBatch
         reopen_time: if observed.was_completed() && is_unfinished {
             Some(now.clone())
         } else {
-            previous.and_then(|status| status.reopen_time.clone())
+            previous.reopen_time.clone()
         },
-        first_template_hash: match previous.and_then(|status| status.first_template_hash.clone()) {
+        first_template_hash: match &previous.first_template_hash {
             None if is_unfinished => observed.template_hash.clone(),
-            hash => hash,
+            hash => hash.clone(),
         },
         template_edited: observed.is_template_edited(),
         reconciled: Some(now),
-        reconcile_status: if decision.problem.is_some() {
-            "Failed"
-        } else {
-            "Succeeded"
-        }
-        .into(),
-        message: message(decision.problem.as_ref().map(Readiness::cause)),
+        reconcile_status: match decision.problem {
+            Some(_) => "Failed".into(),
+            None => "Succeeded".into(),
+        },
+        message: shorten(&problem, MESSAGE_LIMIT),
     };
-    // Radix's CRD prunes the other fields, so they seem new each time that the controller starts. A new
-    // time would then change every batch, and Radix's scheduler calls a user's webhook for each change.
+    // The CRD of the Radix platform prunes Drover's own fields, so they seem new each time that the controller
+    // starts. A new `reconciled` would then change every batch, and Radix calls a user's webhook for each change.
     if let Some(stored) = &observed.batch.status
         && stored.reconciled.is_some()
         && takeover::is_equal_under_radix_crd(stored, &status)
@@ -132,6 +126,12 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> RadixBatch
         status.reconciled.clone_from(&stored.reconciled);
     }
     status
+}
+
+/// Both are empty if there is no `cause`.
+fn reason_and_message(cause: Option<&Cause>) -> (String, String) {
+    let both = cause.map(|cause| (cause.reason.clone(), cause.message.clone()));
+    both.unwrap_or_default()
 }
 
 fn counts(entries: &[JobStatus]) -> JobCounts {
@@ -147,68 +147,44 @@ fn counts(entries: &[JobStatus]) -> JobCounts {
 }
 
 fn conditions(observed: &Observed, decision: &Decision<'_>, counts: &JobCounts) -> Vec<Condition> {
-    let JobCounts {
-        succeeded,
-        failed,
-        stopped,
-        ..
-    } = *counts;
+    let (succeeded, failed, stopped) = (counts.succeeded, counts.failed, counts.stopped);
     let unfinished = decision.unfinished;
     let results = format!("{succeeded} succeeded, {failed} failed, {stopped} stopped");
     let progress = match (unfinished, failed, stopped) {
         (0, 0, 0) => Readiness::done(reasons::JOBS_DONE, results),
         (0, 0, _) => Readiness::Stalled(Cause::new(reasons::JOBS_STOPPED, results)),
         (0, ..) => Readiness::Stalled(Cause::new(reasons::JOBS_FAILED, results)),
-        _ => Readiness::working(
-            reasons::JOBS_UNFINISHED,
-            format!("{results}, {unfinished} unfinished"),
-        ),
+        _ => {
+            let message = format!("{results}, {unfinished} unfinished");
+            Readiness::working(reasons::JOBS_UNFINISHED, message)
+        }
     };
-    let mut conditions = observed
-        .previous_status()
-        .map(|status| status.conditions.clone())
-        .unwrap_or_default();
-    let mut editor = Editor::standard(
-        &mut conditions,
-        observed.batch.metadata.generation,
-        decision.now,
-    );
-    editor.set(
-        "Complete",
-        matches!(progress, Readiness::Done(_)),
-        progress.cause(),
-    );
+    let mut conditions = observed.previous_status().conditions.clone();
+    let generation = observed.batch.metadata.generation;
+    let mut editor = Editor::standard(&mut conditions, generation, decision.now);
+    let is_complete = matches!(progress, Readiness::Done(_));
+    editor.set("Complete", is_complete, progress.cause());
     editor.set("Failed", unfinished == 0 && failed > 0, progress.cause());
     editor.set("Finished", unfinished == 0, progress.cause());
     editor.readiness(decision.problem.as_ref().unwrap_or(&progress));
     conditions
 }
 
-fn entry(JobDecision { item, verdict, .. }: &JobDecision<'_>, now: &Time) -> JobStatus {
-    let mut entry = item
-        .entry()
-        .cloned()
-        .unwrap_or_else(|| new_entry(item, item.run()));
-    match verdict {
-        Verdict::NewRun(run) => {
-            let Cause { reason, message } = waiting_for_create();
-            entry = JobStatus {
-                reason,
-                message,
-                ..new_entry(item, run)
-            };
+fn entry(JobDecision { item, state, .. }: &JobDecision<'_>, now: &Time) -> JobStatus {
+    let stored = item.entry().cloned();
+    let mut entry = stored.unwrap_or_else(|| new_entry(item, item.run()));
+    match state {
+        JobState::Restarted(run) => {
+            entry = new_entry(item, run);
+            (entry.reason, entry.message) = reason_and_message(Some(&waiting_for_create()));
         }
-        Verdict::Stored(phase) => {
+        JobState::ResultStored(phase) => {
             // The result is final, but the end of the pod may be seen a moment after the end of its Job.
             if *phase != JobPhase::Stopped && item.current_job().is_some_and(has_end_condition) {
                 entry.pod_statuses = Attempts::of(item).to_statuses(*phase);
             }
         }
-        Verdict::Current {
-            phase,
-            cause,
-            attempts,
-        } => {
+        JobState::Current(phase, cause, attempts) => {
             if let Some(job) = item.current_job() {
                 copy_from_job(&mut entry, job, attempts, now);
             }
@@ -217,23 +193,17 @@ fn entry(JobDecision { item, verdict, .. }: &JobDecision<'_>, now: &Time) -> Job
                     .outcome
                     .as_ref()
                     .filter(|outcome| !outcome.kind.may_run_again());
-                entry.end_time = Some(
-                    outcome
-                        .and_then(|it| it.time.as_ref())
-                        .unwrap_or(now)
-                        .clone(),
-                );
+                let end_time = outcome.and_then(|outcome| outcome.time.as_ref());
+                entry.end_time = Some(end_time.unwrap_or(now).clone());
             }
-            (entry.reason, entry.message) = cause
-                .clone()
-                .map(|cause| (cause.reason, cause.message))
-                .unwrap_or_default();
+            (entry.reason, entry.message) = reason_and_message(cause.as_ref());
             (entry.phase, entry.pod_statuses) = (*phase, attempts.to_statuses(*phase));
         }
     }
     entry
 }
 
+/// An empty entry, for the value `run` of the job's `restart` field.
 fn new_entry(item: &Item<'_>, run: &str) -> JobStatus {
     JobStatus {
         name: item.spec.name.clone(),
@@ -252,16 +222,13 @@ fn new_entry(item: &Item<'_>, run: &str) -> JobStatus {
 /// Copies the times and the number of failures of `job`. If the pod's scheduling gate has just been removed,
 /// `startTime` records that moment, because the start timeout counts from it.
 fn copy_from_job(entry: &mut JobStatus, job: &JobView, attempts: &Attempts<'_>, now: &Time) {
+    let last_pod = attempts.last();
     if entry.reason == SCHEDULING_GATED
-        && attempts
-            .last()
-            .is_some_and(|last| last.reason != SCHEDULING_GATED)
+        && last_pod.is_some_and(|last| last.reason != SCHEDULING_GATED)
     {
         entry.start_time = Some(now.clone());
     }
     entry.start_time = entry.start_time.take().max(job.status.start_time.clone());
-    entry
-        .creation_time
-        .clone_from(&job.metadata.creation_timestamp);
+    entry.creation_time = job.metadata.creation_timestamp.clone();
     entry.failed = attempts.failures(job);
 }

@@ -1,16 +1,19 @@
 //! Finds out what a job that has a Job is waiting for, and when that wait times out.
+//!
+//! A lower-case *job* is an item of a batch's `spec.jobs`, and a *Job* is the Kubernetes object that runs it.
+//! The job's *entry* is its item in `status.jobStatuses`, and an *attempt* is the entry's record of one pod.
 
 use drover_core::{
     conditions::{self, Cause},
     job::JobView,
     meta::MetaExt,
-    pod::{ContainerStatus, Failure, Phase, PodView, RestartPolicy},
+    pod::{Failure, Phase, PodView, RestartPolicy},
 };
 use jiff::Timestamp;
 
-use super::{attempts::Attempts, item::Item, observe::Observed, outcome::disrupted};
+use super::{attempts::Attempts, item::Item, outcome::disruption_cause};
 use crate::{
-    model::time::after,
+    model::time::add_seconds,
     reasons::{self, FINISHING, SCHEDULING_GATED, STARTING, SUSPENDED, is_disruption},
 };
 
@@ -18,47 +21,38 @@ use crate::{
 const NO_POD_SECONDS: i64 = 30;
 
 /// What the job is waiting for. Returns `None` while its first container is running in a ready pod.
-pub(super) fn cause<'a>(
-    item: &Item<'a>,
-    job: &'a JobView,
+pub(super) fn cause(
+    item: &Item<'_>,
+    job: &JobView,
     attempts: &Attempts<'_>,
     now: Timestamp,
 ) -> Option<Cause> {
     let name = job.name();
-    if job.spec.suspend {
-        return Some(Cause::new(
-            SUSPENDED,
-            format!("waiting for Job {name} to be resumed"),
-        ));
-    }
+    let starting = || Cause::new(STARTING, format!("waiting for Job {name} to create a pod"));
     let pod = item.pods_of(job).next_back();
-    let cause = match (
-        attempts.of_job(job).next_back(),
-        pod.filter(|pod| !pod.is_finished()),
-    ) {
+    let has_succeeded = pod.is_some_and(|pod| pod.status.phase == Phase::Succeeded);
+    let unfinished_pod = pod.filter(|pod| !pod.is_finished());
+    let cause = match (attempts.of_job(job).next_back(), unfinished_pod) {
+        _ if job.spec.suspend => {
+            Cause::new(SUSPENDED, format!("waiting for Job {name} to be resumed"))
+        }
         (Some(last), Some(_)) if is_disruption(&last.reason) => {
-            disrupted(last, "waiting for it to end")
+            disruption_cause(last, "waiting for it to end")
         }
         // The job stays Waiting until its Job has a `startTime`, so that the entry gets both in one change.
-        (_, Some(_)) if job.status.active == 0 && job.status.start_time.is_none() => starting(job),
+        (_, Some(_)) if job.status.active == 0 && job.status.start_time.is_none() => starting(),
         (_, Some(pod)) => return of_unfinished_pod(pod, job),
-        (Some(last), None) if last.reason == SUSPENDED => starting(job),
-        (Some(last), None) if is_disruption(&last.reason) => disrupted(
-            last,
-            &format!("waiting for Job {name} to replace it or to end"),
-        ),
-        _ if job.failure().is_some()
-            || pod.is_some_and(|pod| pod.status.phase == Phase::Succeeded) =>
-        {
-            finishing(job)
+        (Some(last), None) if last.reason == SUSPENDED => starting(),
+        (Some(last), None) if is_disruption(&last.reason) => {
+            let consequence = format!("waiting for Job {name} to replace it or to end");
+            disruption_cause(last, &consequence)
         }
-        (Some(last), None) => Cause::new(
-            reasons::BACK_OFF,
-            format!(
-                "pod {} has failed; waiting for Job {name} to try again",
-                last.name
-            ),
-        ),
+        _ if job.failure().is_some() || has_succeeded => finishing(job),
+        (Some(last), None) => {
+            let pod = &last.name;
+            let message = format!("pod {pod} has failed; waiting for Job {name} to try again");
+            Cause::new(reasons::BACK_OFF, message)
+        }
         // The watch of pods lags behind the watch of Jobs.
         (None, None) if job.status.ready > 0 => return None,
         (None, None) if no_pod_deadline(item).is_some_and(|time| time <= now) => Cause::new(
@@ -68,16 +62,9 @@ pub(super) fn cause<'a>(
                  and the Job's events say which"
             ),
         ),
-        (None, None) => starting(job),
+        (None, None) => starting(),
     };
     Some(cause)
-}
-
-fn starting(job: &JobView) -> Cause {
-    Cause::new(
-        STARTING,
-        format!("waiting for Job {} to create a pod", job.name()),
-    )
 }
 
 fn finishing(job: &JobView) -> Cause {
@@ -86,108 +73,94 @@ fn finishing(job: &JobView) -> Cause {
 
 fn of_unfinished_pod(pod: &PodView, job: &JobView) -> Option<Cause> {
     let (name, first) = (pod.name(), &job.spec.first_container);
-    let state = pod.container_status(first).map(|status| &status.state);
-    if state.is_some_and(|state| state.terminated.is_some()) {
-        let running = pod
-            .status
-            .container_statuses
-            .iter()
-            .filter(|status| status.state.terminated.is_none());
-        let others = running
-            .map(|status| &*status.name)
-            .collect::<Vec<_>>()
-            .join(", ");
-        let message = format!(
-            "container {first} of pod {name} has ended; waiting for these to end too: {others}"
-        );
-        return Some(if others.is_empty() {
-            finishing(job)
-        } else {
-            Cause::new(reasons::CONTAINERS_STILL_RUNNING, message)
-        });
+    match pod.container_status(first).map(|status| &status.state) {
+        Some(state) if state.terminated.is_some() => {
+            let containers = pod.status.container_statuses.iter();
+            let running = containers.filter(|status| status.state.terminated.is_none());
+            let others = running
+                .map(|status| &*status.name)
+                .collect::<Vec<_>>()
+                .join(", ");
+            if others.is_empty() {
+                return Some(finishing(job));
+            }
+            let message = format!(
+                "container {first} of pod {name} has ended; waiting for these to end too: {others}"
+            );
+            Some(Cause::new(reasons::CONTAINERS_STILL_RUNNING, message))
+        }
+        Some(state) if state.is_running() && pod.is_ready() => None,
+        Some(state) if state.is_running() => {
+            let message = format!("pod {name} has started, and is not ready");
+            Some(Cause::new(reasons::POD_NOT_READY, message))
+        }
+        _ => Some(why_not_started(pod)),
     }
-    if !state.is_some_and(|state| state.is_running()) {
-        return Some(why_unstarted(pod));
-    }
-    (!pod.is_ready()).then(|| {
-        Cause::new(
-            reasons::POD_NOT_READY,
-            format!("pod {name} has started, and is not ready"),
-        )
-    })
 }
 
-fn why_unstarted(pod: &PodView) -> Cause {
+fn why_not_started(pod: &PodView) -> Cause {
+    let not_started = format!("pod {} has not started", pod.name());
+    let failure = Failure::of(pod);
+    // The cached pod has this condition only while it is not true.
     let unscheduled = conditions::find(&pod.status.conditions, "PodScheduled");
-    let why = Failure::of(pod)
-        .map(|failure| (failure.reason, failure.message))
-        .or_else(|| {
-            unscheduled.map(|condition| (condition.reason.clone(), condition.message.clone()))
-        });
-    match why.filter(|(reason, _)| !reason.is_empty()) {
-        Some((reason, message)) => Cause::new(
-            reason,
-            format!("pod {} has not started: {message}", pod.name()),
-        ),
-        None => Cause::new(STARTING, format!("pod {} has not started", pod.name())),
+    let why = failure
+        .as_ref()
+        .map(|failure| (&failure.reason, &failure.message));
+    match why.or(unscheduled.map(|condition| (&condition.reason, &condition.message))) {
+        Some((reason, message)) if !reason.is_empty() => {
+            Cause::new(reason, format!("{not_started}: {message}"))
+        }
+        _ => Cause::new(STARTING, not_started),
     }
 }
 
 /// When a job whose Job has created no pod gets the reason `NoPod`.
 pub(super) fn no_pod_deadline(item: &Item<'_>) -> Option<Timestamp> {
-    let job = item
-        .current_job()
-        .filter(|job| job.status.active == 0 && item.pods_of(job).next().is_none())?;
-    let since = job
-        .status
-        .start_time
-        .as_ref()
-        .or(job.metadata.creation_timestamp.as_ref())?;
-    after(since.0, NO_POD_SECONDS)
+    let job = item.current_job()?;
+    if job.status.active != 0 || item.pods_of(job).next().is_some() {
+        return None;
+    }
+    let created = job.metadata.creation_timestamp.as_ref();
+    add_seconds(job.status.start_time.as_ref().or(created)?, NO_POD_SECONDS)
 }
 
 /// When the job exceeds `spec.startTimeoutSeconds` if its pod has not started, and why the pod has not.
 ///
-/// Only the time that a pod waits by itself counts. A Job that is suspended or cannot create its pod, and a
-/// pod with a scheduling gate, are waiting for a queue or a quota.
-pub(super) fn start_deadline(observed: &Observed, item: &Item<'_>) -> Option<(Timestamp, Cause)> {
-    let timeout = observed.batch.spec.start_timeout_seconds?;
-    let job = item
-        .current_job()
-        .filter(|job| job.status.ready == 0 && !job.spec.suspend && !item.is_concluded_by(job))?;
-    let pod = item
-        .pods_of(job)
-        .next_back()
-        .filter(|pod| !pod.is_finished() && !pod.is_terminating())?;
+/// Only the time that a pod waits for a node, an image or a volume counts. A Job that is suspended or cannot
+/// create its pod, and a pod with a scheduling gate, are waiting for a queue or a quota.
+pub(super) fn start_deadline(item: &Item<'_>) -> Option<(Timestamp, Cause)> {
+    let timeout = item.observed.batch.spec.start_timeout_seconds?;
+    let job = item.current_job()?;
+    let pod = item.pods_of(job).next_back()?;
+    let is_ending = item.has_result_from(job) || pod.is_finished() || pod.is_terminating();
+    if job.status.ready != 0 || job.spec.suspend || is_ending {
+        return None;
+    }
     let is_sidecar = |name: &str| {
         let mut inits = pod.spec.init_containers.iter();
         inits.any(|init| init.name == name && init.restart_policy == Some(RestartPolicy::Always))
     };
-    let init_statuses = || {
-        pod.status
-            .init_container_statuses
-            .iter()
-            .filter(|init| !is_sidecar(&init.name))
-    };
-    let has_started =
-        |status: &ContainerStatus| status.state.is_running() || status.state.terminated.is_some();
-    let is_working = pod
-        .container_status(&job.spec.first_container)
-        .is_some_and(has_started)
-        || init_statuses().any(|init| init.state.is_running());
-    let why = why_unstarted(pod);
-    // A pod does not show when its gate was removed, so the timeout waits until the entry's `startTime` does.
+    let inits = pod.status.init_container_statuses.iter();
+    let inits: Vec<_> = inits.filter(|init| !is_sidecar(&init.name)).collect();
+    let first = pod.container_status(&job.spec.first_container);
+    let is_working = first
+        .is_some_and(|first| first.state.is_running() || first.state.terminated.is_some())
+        || inits.iter().any(|init| init.state.is_running());
+    let why = why_not_started(pod);
+    // A pod does not show when its gate was removed. The controller records that moment in the entry's
+    // `startTime`, so there is no deadline until the entry has been updated.
     let is_gated = why.reason == SCHEDULING_GATED
-        || item.entry().is_some_and(|it| it.reason == SCHEDULING_GATED);
+        || item
+            .entry()
+            .is_some_and(|entry| entry.reason == SCHEDULING_GATED);
     if is_working || is_gated {
         return None;
     }
-    let init_end_times =
-        init_statuses().filter_map(|init| init.state.terminated.as_ref()?.finished_at.as_ref());
-    let ungated_at = item.entry().and_then(|entry| entry.start_time.as_ref());
-    let since = init_end_times
+    let since = inits
+        .iter()
+        .filter_map(|init| init.state.terminated.as_ref()?.finished_at.as_ref())
         .chain(&pod.metadata.creation_timestamp)
-        .chain(ungated_at)
+        .chain(item.entry().and_then(|entry| entry.start_time.as_ref()))
         .max()?;
-    Some((after(since.0, timeout)?, why))
+    Some((add_seconds(since, timeout)?, why))
 }

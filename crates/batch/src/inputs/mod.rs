@@ -1,7 +1,10 @@
-//! The objects that a job needs before it can start, such as Secrets and PVCs.
+//! Reads *inputs*: the objects that a job of a batch needs before it can start, such as Secrets and PVCs.
 //!
 //! These objects are read when a job is about to start, and are not watched. A watch would need permission
 //! to list every Secret, and would stream all their contents through this process.
+//!
+//! The decision does no I/O. It asks [`Inputs`] for an object, and a background task, the [`Reader`], fetches
+//! the object for a later decision.
 
 mod reader;
 
@@ -15,7 +18,7 @@ pub(crate) use reader::{InputObject, Kind, Query, ReadRequest, Reader, Response}
 /// How long a response is fresh. A job that waits for an input therefore polls at this interval.
 const RESPONSE_TTL: SignedDuration = SignedDuration::from_secs(10);
 
-/// The reads of one batch, finished or not.
+/// The state of each [`Reader`] task of one batch.
 pub(crate) type Reads = HashMap<Query, TaskStatus<Reader>>;
 
 /// Why a job's inputs do not let it start now.
@@ -35,22 +38,19 @@ impl Blocked {
     }
 }
 
-/// Gives one decision the responses so far, and notes which queries the decision has used.
+/// Answers the queries of one decision from the responses that have arrived, and records those queries.
 pub(crate) struct Inputs<'a> {
     reads: &'a Reads,
-    /// The request with which a query is sent or repeated now.
+    /// The task input for every query that this decision sends or repeats.
     request: ReadRequest,
     used: RefCell<Vec<Query>>,
 }
 
 impl<'a> Inputs<'a> {
-    pub(crate) fn new(reads: &'a Reads, generation: Option<i64>, now: Timestamp) -> Self {
+    pub(crate) fn new(reads: &'a Reads, generation: Option<i64>, time: Timestamp) -> Self {
         Self {
             reads,
-            request: ReadRequest {
-                generation,
-                time: now,
-            },
+            request: ReadRequest { generation, time },
             used: RefCell::default(),
         }
     }
@@ -68,12 +68,8 @@ impl<'a> Inputs<'a> {
         let start = self.used.borrow().len();
         let result = read();
         let used = self.used.borrow();
-        (
-            result,
-            used[start..]
-                .iter()
-                .all(|query| self.fresh_response(query).is_some()),
-        )
+        let is_fresh = |query| self.fresh_response(query).is_some();
+        (result, used[start..].iter().all(is_fresh))
     }
 
     /// An edit of the batch makes all responses stale, because a new input often comes with an edit.
@@ -90,21 +86,17 @@ impl<'a> Inputs<'a> {
     pub(crate) fn next_expiry(&self) -> Option<Timestamp> {
         let used = self.used.borrow();
         let responses = used.iter().filter_map(|query| self.fresh_response(query));
-        responses
-            .map(|response| response.time)
-            .min()?
-            .checked_add(RESPONSE_TTL)
-            .ok()
+        let oldest = responses.map(|response| response.time).min()?;
+        oldest.checked_add(RESPONSE_TTL).ok()
     }
 
-    /// The tasks to declare. Each used query without a fresh response is sent. All earlier tasks stay
-    /// declared, so that their responses are kept.
+    /// The tasks that the plan must declare. A query is sent if it was used and has no fresh response. All
+    /// earlier tasks are included, because the runtime discards the response of a task that is left out.
     pub(crate) fn into_tasks(self) -> HashMap<Query, ReadRequest> {
-        let earlier = self
-            .reads
-            .iter()
-            .map(|(query, read)| (query.clone(), read.input));
-        let mut tasks: HashMap<_, _> = earlier.collect();
+        let mut tasks = HashMap::new();
+        for (query, read) in self.reads {
+            tasks.insert(query.clone(), read.input);
+        }
         for query in self.used.take() {
             let is_running = self.reads.get(&query).is_some_and(|read| read.is_running);
             if !is_running && self.fresh_response(&query).is_none() {

@@ -1,4 +1,4 @@
-//! The background task that reads one input from the API server.
+//! The background task that reads an object which a job needs, such as a Secret, from the API server.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use kube::{
     api::{GetParams, ListParams},
     core::Request,
 };
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, Deserializer, de::IgnoredAny};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
@@ -50,7 +50,8 @@ impl Kind {
         }
     }
 
-    fn collection(self, namespace: &str) -> Request {
+    /// A builder of requests for the objects of this kind.
+    fn requests(self, namespace: &str) -> Request {
         let Self { api, plural, .. } = self;
         Request::new(if self.is_namespaced {
             format!("/{api}/namespaces/{namespace}/{plural}")
@@ -81,13 +82,10 @@ pub(crate) struct InputObject {
 }
 
 /// Annotations are dropped because some tools copy a Secret's data into them.
-fn without_annotations<'de, D: serde::Deserializer<'de>>(
-    metadata: D,
-) -> Result<ObjectMeta, D::Error> {
-    Ok(ObjectMeta {
-        annotations: None,
-        ..drover_core::meta::slim(metadata)?
-    })
+fn without_annotations<'de, D: Deserializer<'de>>(json: D) -> Result<ObjectMeta, D::Error> {
+    let mut metadata = drover_core::meta::slim(json)?;
+    metadata.annotations = None;
+    Ok(metadata)
 }
 
 impl InputObject {
@@ -116,6 +114,7 @@ pub(crate) struct Response {
     pub(crate) time: Timestamp,
 }
 
+/// Runs one [`Query`], and reports its [`Response`].
 pub(crate) struct Reader {
     client: Client,
     clock: Box<dyn Fn() -> Timestamp + Send + Sync>,
@@ -130,11 +129,10 @@ impl Task for Reader {
     async fn run(&self, context: &TaskContext<Self>) {
         let query = context.id();
         let (Query::Get(kind, _) | Query::List(kind, _)) = query;
+        let is_ignored = |code| code == 403 && kind.is_optional;
         let objects = match self.read(context.object().namespace(), query).await {
             Ok(objects) => Ok(objects.into()),
-            Err(kube::Error::Api(status))
-                if status.is_not_found() || (status.code == 403 && kind.is_optional) =>
-            {
+            Err(kube::Error::Api(status)) if status.is_not_found() || is_ignored(status.code) => {
                 Ok(Arc::default())
             }
             Err(error) => {
@@ -148,10 +146,8 @@ impl Task for Reader {
                 Err(Cause::new(reasons::FAILED_READ, message))
             }
         };
-        context.report(Response {
-            objects,
-            time: (self.clock)(),
-        });
+        let time = (self.clock)();
+        context.report(Response { objects, time });
     }
 }
 
@@ -171,13 +167,13 @@ impl Reader {
         }
         let _permit = self.permits.acquire().await;
         let request = match query {
-            Query::Get(kind, name) => kind.collection(namespace).get(name, &GetParams::default()),
+            Query::Get(kind, name) => kind.requests(namespace).get(name, &GetParams::default()),
             Query::List(kind, selector) => {
                 let parameters = ListParams::default().labels(selector);
                 if kind.lists_specs {
-                    kind.collection(namespace).list(&parameters)
+                    kind.requests(namespace).list(&parameters)
                 } else {
-                    kind.collection(namespace).list_metadata(&parameters)
+                    kind.requests(namespace).list_metadata(&parameters)
                 }
             }
         };

@@ -1,4 +1,4 @@
-//! Views of a batch's children, and the template from which its Jobs are made.
+//! The types and helpers that the batch reconciler shares with the other modules of this crate.
 
 pub(crate) mod disruption;
 pub(crate) mod pod;
@@ -9,7 +9,7 @@ use k8s_openapi::{api::core::v1::Service, apimachinery::pkg::apis::meta::v1::Obj
 use kube::Resource;
 use serde::Deserialize;
 
-/// A Service, reduced to its metadata.
+/// A Service as it is cached. The controller reads only its metadata.
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = Service)]
 pub(crate) struct ServiceView {

@@ -1,38 +1,35 @@
-//! The pods of Jobs.
+//! Predicates on the pods of Jobs, and on the records of those pods in a batch's status.
 
-use drover_core::{job::JobView, meta::MetaExt, pod::PodView};
+use drover_api::batch::{PodPhase, PodStatus};
+use drover_core::{
+    job::JobView,
+    meta::MetaExt,
+    names::{LABEL_LIMIT, SUFFIX_LENGTH},
+    pod::PodView,
+};
 
 /// The Job controller removes this finalizer once it has counted the end of a pod.
 const JOB_TRACKING_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 
-/// How a pod relates to a Job.
-pub(crate) trait JobPodExt {
-    fn is_controlled_by(&self, job: &JobView) -> bool;
-
-    /// Whether the pod's Job has not yet counted the pod's end.
-    fn is_uncounted(&self) -> bool;
-
-    /// Whether the pod has a name that the API server generates for the pods of the Job called `job`.
-    fn is_named_after(&self, job: &str) -> bool;
+pub(crate) fn is_controlled_by(pod: &PodView, job: &JobView) -> bool {
+    let owner = pod.controller();
+    owner.is_some_and(|owner| owner.uid == job.uid_str())
 }
 
-impl JobPodExt for PodView {
-    fn is_controlled_by(&self, job: &JobView) -> bool {
-        self.controller()
-            .is_some_and(|owner| owner.uid == job.uid_str())
-    }
+/// Whether the Job controller has yet to count `pod` as succeeded or failed.
+pub(crate) fn is_uncounted(pod: &PodView) -> bool {
+    pod.has_finalizer(JOB_TRACKING_FINALIZER)
+}
 
-    fn is_uncounted(&self) -> bool {
-        self.has_finalizer(JOB_TRACKING_FINALIZER)
-    }
+/// Whether `pod` has a name that the API server generates for the pods of the Job called `job`.
+pub(crate) fn is_named_after(pod: &PodView, job: &str) -> bool {
+    let prefix = format!("{job}-");
+    let prefix = prefix.get(..LABEL_LIMIT - SUFFIX_LENGTH).unwrap_or(&prefix);
+    let suffix = pod.name().strip_prefix(prefix);
+    suffix.is_some_and(|suffix| suffix.len() == SUFFIX_LENGTH)
+}
 
-    fn is_named_after(&self, job: &str) -> bool {
-        const SUFFIX_LENGTH: usize = 5;
-        const PREFIX_LIMIT: usize = 58;
-        let prefix = format!("{job}-");
-        let prefix = prefix.get(..PREFIX_LIMIT).unwrap_or(&prefix);
-        self.name()
-            .strip_prefix(prefix)
-            .is_some_and(|suffix| suffix.len() == SUFFIX_LENGTH)
-    }
+/// Whether `attempt`, an item of `podStatuses`, describes a pod that has not ended.
+pub(crate) fn is_unfinished(attempt: &PodStatus) -> bool {
+    matches!(attempt.phase, PodPhase::Pending | PodPhase::Running)
 }

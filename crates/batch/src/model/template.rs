@@ -1,4 +1,4 @@
-//! What all Jobs of a batch have in common, and helpers that edit its JSON.
+//! The template from which all Jobs of a batch are made, and helpers that edit its JSON.
 
 use std::collections::BTreeMap;
 
@@ -6,14 +6,14 @@ use drover_api::batch::Resources;
 use drover_runtime::template::{Object, PodTemplate};
 use serde_json::{Value, json};
 
-/// The parts of a Job that do not depend on the job's overrides.
+/// The parts of a Job that are the same for every item of `spec.jobs`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct JobTemplate {
     pub(crate) pod: PodTemplate,
     /// The labels of the Job, the Service and the pod.
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) job_annotations: BTreeMap<String, String>,
-    /// The directory at which a payload is mounted. If it is empty, no payload is mounted.
+    /// The directory at which a job's input file, its payload, is mounted. If it is empty, none is mounted.
     pub(crate) payload_path: String,
 }
 

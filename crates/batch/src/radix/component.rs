@@ -1,4 +1,6 @@
-//! The job component to which `spec.radixDeploymentJobRef` refers.
+//! Resolves `spec.radixDeploymentJobRef` to a component, and applies Radix's defaults to that component's pods.
+//!
+//! A *component* is a job definition in a RadixDeployment of the Radix application platform.
 
 use std::sync::Arc;
 
@@ -9,32 +11,27 @@ use drover_core::{
     quantity,
 };
 use drover_runtime::{Undecodable, template::PodTemplate};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{
-    deployment::{Component, RadixDeployment},
-    template,
-};
-use crate::{
-    inputs::{Blocked, Inputs},
-    model::template::JobTemplate,
-    options::Options,
-    reasons,
-};
+use super::deployment::{Component, RadixDeployment};
+use crate::{options::Options, reasons};
+
+/// The result of a cache lookup. It is `None` if the RadixDeployment does not exist.
+pub(crate) type CachedDeployment = Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>;
 
 /// A reference that has been resolved to a usable component.
 pub(crate) struct ComponentRef {
-    deployment: Arc<RadixDeployment>,
+    pub(super) deployment: Arc<RadixDeployment>,
     /// The index of the component in the deployment's `spec.jobs`.
     position: usize,
-    /// The component's name as the batch spells it. The labels hold this spelling.
-    referred_as: String,
+    /// The component's name as the batch spells it, which may differ in case. The labels use this spelling.
+    pub(super) referred_as: String,
 }
 
 impl ComponentRef {
     pub(crate) fn resolve(
         reference: &DeploymentJobRef,
-        deployment: Option<Result<Arc<RadixDeployment>, Arc<Undecodable>>>,
+        deployment: CachedDeployment,
     ) -> Result<Self, Cause> {
         let invalid = |fault: String| {
             let message = format!("radixdeployment '{}' {fault}", reference.name);
@@ -43,21 +40,15 @@ impl ComponentRef {
         let deployment = deployment
             .ok_or_else(|| invalid("not found".into()))?
             .map_err(|undecodable| invalid(format!("cannot be read: {}", undecodable.fault)))?;
-        let components = &deployment.spec.jobs;
+        let (components, wanted) = (&deployment.spec.jobs, &reference.job);
         let position = components
             .iter()
-            .position(|component| component.name.eq_ignore_ascii_case(&reference.job))
-            .ok_or_else(|| {
-                invalid(format!(
-                    "does not contain a job with name '{}'",
-                    reference.job
-                ))
-            })?;
+            .position(|component| component.name.eq_ignore_ascii_case(wanted))
+            .ok_or_else(|| invalid(format!("does not contain a job with name '{wanted}'")))?;
         let name = &components[position].name;
         if !is_dns_subdomain(name) || name.len() > LABEL_LIMIT {
-            return Err(invalid(format!(
-                "names its job {name:?}, which is not a valid container name"
-            )));
+            let fault = format!("names its job {name:?}, which is not a valid container name");
+            return Err(invalid(fault));
         }
         Ok(Self {
             deployment,
@@ -69,53 +60,30 @@ impl ComponentRef {
     pub(crate) fn component(&self) -> &Component {
         &self.deployment.spec.jobs[self.position]
     }
-
-    pub(crate) fn job_template(
-        &self,
-        inputs: &Inputs<'_>,
-        options: &Options,
-    ) -> Result<JobTemplate, Blocked> {
-        template::render(
-            &self.deployment,
-            self.component(),
-            &self.referred_as,
-            inputs,
-            options,
-        )
-    }
 }
 
 impl Component {
     /// Whether the cluster autoscaler may evict `pod`, if its job does not say. By default it may evict a
     /// pod that can run for long, because such a pod would keep its node from being removed.
     pub(crate) fn is_safe_to_evict(&self, pod: &PodTemplate, options: &Options) -> bool {
-        let time_limit = pod
-            .spec
-            .get("activeDeadlineSeconds")
-            .and_then(Value::as_i64);
-        let is_long_lived =
-            time_limit.is_none_or(|limit| limit >= options.safe_to_restart_threshold);
+        let threshold = options.safe_to_restart_threshold;
+        let time_limit = pod.spec.get("activeDeadlineSeconds");
+        let seconds = time_limit.and_then(Value::as_i64);
+        let is_long_lived = seconds.is_none_or(|seconds| seconds >= threshold);
         self.safe_to_restart.unwrap_or(is_long_lived)
     }
+}
 
-    /// Sets a missing memory limit to the request, if the request is above the namespace's default limit.
-    /// Otherwise that default would apply, and the API server would refuse the pod.
-    pub(crate) fn raise_memory_limit(pod: &mut PodTemplate, options: &Options) {
-        let resources = pod
-            .containers
-            .first_mut()
-            .and_then(|container| container.get_mut("resources"));
-        let Some((resources, default)) = resources.zip(options.default_memory_limit) else {
-            return;
-        };
-        let request = resources["requests"]["memory"].clone();
-        if resources["limits"]["memory"].is_null()
-            && request
-                .as_str()
-                .and_then(quantity::nanos)
-                .is_some_and(|request| request > default)
-        {
-            resources["limits"]["memory"] = request;
-        }
+/// Sets a missing memory limit to the request, if the request is above the namespace's default limit.
+/// Otherwise that default would apply, and the API server would refuse the pod.
+pub(crate) fn raise_memory_limit(pod: &mut PodTemplate, options: &Options) {
+    if let Some(default_limit) = options.default_memory_limit
+        && let Some(container) = pod.containers.first_mut()
+        && let Some(resources) = container.get_mut("resources")
+        && resources["limits"]["memory"].is_null()
+        && let Some(request) = resources["requests"]["memory"].as_str()
+        && quantity::nanos(request).is_some_and(|request| request > default_limit)
+    {
+        resources["limits"]["memory"] = json!(request);
     }
 }

@@ -1,4 +1,7 @@
-//! The fields of a RadixDeployment from which jobs are made. Radix owns the kind, and Drover only reads it.
+//! The fields of a RadixDeployment from which jobs are made.
+//!
+//! A RadixDeployment describes one version of an application on the Radix platform. Radix owns the kind, and
+//! Drover only reads it.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
@@ -24,6 +27,7 @@ pub(crate) struct Spec {
     pub(crate) jobs: Vec<Component>,
 }
 
+/// A job definition, which Radix calls a job component. It supplies the pod and the defaults of a batch's jobs.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Component {
@@ -43,6 +47,7 @@ pub(crate) struct Component {
     pub(crate) runtime: Runtime,
     pub(crate) node: Node,
     pub(crate) identity: Identity,
+    /// Where a job's input file is mounted.
     pub(crate) payload: Option<Payload>,
     pub(crate) secrets: Vec<String>,
     pub(crate) secret_refs: SecretRefs,
@@ -95,7 +100,7 @@ pub(crate) struct VolumeMount {
     pub(crate) path: String,
     pub(crate) empty_dir: Option<Value>,
     pub(crate) blob_fuse2: Option<BlobFuse2>,
-    /// The older way to name a blob container, with `type: azure-blob`.
+    /// The name of the Azure blob container, if the mount uses the deprecated `type: azure-blob`.
     pub(crate) storage: String,
     #[serde(rename = "type")]
     pub(crate) type_: String,

@@ -1,4 +1,7 @@
-//! Turns a job's `runtime` and `node` into node affinity and tolerations for Radix's node labels.
+//! Turns a job's `runtime` and `node` fields into node affinity and tolerations.
+//!
+//! The labels and taints are those of the nodes of Radix, the application platform that the RadixBatch API
+//! comes from. A [`Component`] supplies the defaults of both fields.
 
 use drover_api::batch::{BatchJob, Node};
 use drover_runtime::template::PodTemplate;
@@ -16,6 +19,7 @@ const GPU_COUNT: &str = "radix-node-gpu-count";
 const JOB_POOL: &str = "nodepooltasks";
 const ARCHITECTURE: &str = "kubernetes.io/arch";
 
+/// A `NodeSelectorRequirement`.
 fn rule(key: &str, operator: &str, values: &[&str]) -> Value {
     json!({"key": key, "operator": operator, "values": values})
 }
@@ -34,80 +38,70 @@ pub(crate) fn apply(
         .node
         .as_ref()
         .or(component.map(|component| &component.node));
-    // Only Radix's own clusters have a node pool for jobs.
-    let on_job_pool = component.is_some() && options.platform == Platform::Radix;
-    let (node_type, architecture) = runtime.map_or(("", ""), |runtime| {
-        (&runtime.node_type, &runtime.architecture)
-    });
-    let tolerate = |key: &str| json!({"key": key, "operator": "Exists", "effect": "NoSchedule"});
-    let (rules, toleration) = if !node_type.is_empty() {
-        (
-            vec![rule(NODE_TYPE, "In", &[node_type])],
-            Some(
-                json!({"key": NODE_TYPE, "operator": "Equal", "value": node_type, "effect": "NoSchedule"}),
-            ),
-        )
+    let node_type = runtime.map_or("", |runtime| &runtime.node_type);
+    let architecture = runtime.map(|runtime| &*runtime.architecture);
+    let architecture = architecture.filter(|name| !name.is_empty());
+    if !node_type.is_empty() {
+        require(pod, &[rule(NODE_TYPE, "In", &[node_type])]);
+        tolerate(
+            pod,
+            json!({"key": NODE_TYPE, "operator": "Equal", "value": node_type}),
+        );
     } else if let Some(rules) = node.and_then(gpu_rules) {
-        (rules, Some(tolerate(GPU_COUNT)))
-    } else if on_job_pool {
-        let architecture = if architecture.is_empty() {
-            "amd64"
-        } else {
-            architecture
-        };
-        (
-            vec![
-                rule(JOB_POOL, "Exists", &[]),
-                rule("kubernetes.io/os", "In", &["linux"]),
-                rule(ARCHITECTURE, "In", &[architecture]),
-            ],
-            Some(tolerate(JOB_POOL)),
-        )
-    } else if !architecture.is_empty() {
-        (vec![rule(ARCHITECTURE, "In", &[architecture])], None)
-    } else {
-        return;
-    };
-    if let Some(toleration) = toleration
-        && let Some(tolerations) = list_at(&mut pod.spec, "tolerations")
-    {
-        tolerations.push(toleration);
+        require(pod, &rules);
+        tolerate(pod, json!({"key": GPU_COUNT, "operator": "Exists"}));
+    } else if component.is_some() && options.platform == Platform::Radix {
+        // Only Radix's own clusters have a node pool for jobs.
+        let os = rule("kubernetes.io/os", "In", &["linux"]);
+        let architecture = rule(ARCHITECTURE, "In", &[architecture.unwrap_or("amd64")]);
+        require(pod, &[rule(JOB_POOL, "Exists", &[]), os, architecture]);
+        tolerate(pod, json!({"key": JOB_POOL, "operator": "Exists"}));
+    } else if let Some(architecture) = architecture {
+        require(pod, &[rule(ARCHITECTURE, "In", &[architecture])]);
     }
-    require(pod, &rules);
 }
 
 /// Returns `None` if no GPU type is named, or if the count is not a positive number.
 fn gpu_rules(node: &Node) -> Option<Vec<Value>> {
-    let count = match node.gpu_count.trim() {
-        "" => None,
-        count => Some(count.parse::<u32>().ok()?.checked_sub(1)?),
-    };
+    let mut rules = Vec::new();
+    let count = node.gpu_count.trim();
+    if !count.is_empty() {
+        let one_fewer = count.parse::<u32>().ok()?.checked_sub(1)?;
+        rules.push(rule(GPU_COUNT, "Gt", &[&one_fewer.to_string()]));
+    }
     let list = node.gpu.to_lowercase();
-    let (excluded, included): (Vec<_>, Vec<_>) = list
-        .split(',')
-        .map(str::trim)
-        .partition(|gpu| gpu.starts_with('-'));
-    let excluded = excluded.into_iter().map(|gpu| gpu[1..].trim()).collect();
-    let by_type = [("In", included), ("NotIn", excluded)].map(|(operator, mut gpus)| {
-        gpus.retain(|gpu| !gpu.is_empty());
-        (!gpus.is_empty()).then(|| rule(GPU, operator, &gpus))
-    });
-    let by_count = count.map(|fewer| rule(GPU_COUNT, "Gt", &[&fewer.to_string()]));
-    by_type
-        .iter()
-        .any(Option::is_some)
-        .then(|| [by_count].into_iter().chain(by_type).flatten().collect())
+    let types = || list.split(',').map(str::trim);
+    let included = types().filter(|gpu| !gpu.starts_with('-'));
+    let excluded = types().filter_map(|gpu| Some(gpu.strip_prefix('-')?.trim()));
+    let included: Vec<_> = included.filter(|gpu| !gpu.is_empty()).collect();
+    let excluded: Vec<_> = excluded.filter(|gpu| !gpu.is_empty()).collect();
+    for (operator, types) in [("In", &included), ("NotIn", &excluded)] {
+        if !types.is_empty() {
+            rules.push(rule(GPU, operator, types));
+        }
+    }
+    (!included.is_empty() || !excluded.is_empty()).then_some(rules)
 }
 
-/// Adds `rules` to every node selector term of the pod, because a node has to match only one term.
+/// Adds `toleration` to the pod, with the effect `NoSchedule`.
+fn tolerate(pod: &mut PodTemplate, mut toleration: Value) {
+    toleration["effect"] = json!("NoSchedule");
+    if let Some(tolerations) = list_at(&mut pod.spec, "tolerations") {
+        tolerations.push(toleration);
+    }
+}
+
+/// Adds `rules` to every node selector term of the pod, because a node has to match only one term. Returns
+/// `None` at a field of the wrong type, which is left for the API server to refuse.
 fn require(pod: &mut PodTemplate, rules: &[Value]) -> Option<()> {
     let affinity = object_at(object_at(&mut pod.spec, "affinity")?, "nodeAffinity")?;
-    let terms = list_at(
-        object_at(affinity, "requiredDuringSchedulingIgnoredDuringExecution")?,
-        "nodeSelectorTerms",
-    )?;
-    terms.extend(terms.is_empty().then(|| json!({})));
-    terms.iter_mut().try_for_each(|term| {
-        list_at(term.as_object_mut()?, "matchExpressions").map(|own| own.extend_from_slice(rules))
-    })
+    let selector = object_at(affinity, "requiredDuringSchedulingIgnoredDuringExecution")?;
+    let terms = list_at(selector, "nodeSelectorTerms")?;
+    if terms.is_empty() {
+        terms.push(json!({}));
+    }
+    for term in terms {
+        list_at(term.as_object_mut()?, "matchExpressions")?.extend_from_slice(rules);
+    }
+    Some(())
 }

@@ -1,4 +1,6 @@
-//! The objects that Radix provisions for a component, and the labels by which they are found.
+//! The objects that Radix creates for a component, and the labels by which they are found.
+//!
+//! A *component* is a job definition in a RadixDeployment of the Radix application platform.
 
 use drover_api::batch::BATCH_LABEL;
 
@@ -19,8 +21,8 @@ pub(crate) const SECRET_PROVIDER_CLASS: Kind = Kind {
         "secretproviderclasses",
     )
 };
-/// A registration supplies only an optional label, and a controller that is confined to one namespace may
-/// not read it.
+/// A RadixRegistration describes an application. It supplies only an optional label, and a controller that
+/// is confined to one namespace is not allowed to read it.
 pub(crate) const REGISTRATION: Kind = Kind {
     is_namespaced: false,
     is_optional: true,
@@ -40,22 +42,19 @@ pub(super) fn of_component(kind: Kind, component: &Component) -> Query {
     Query::List(kind, format!("{COMPONENT_LABEL}={}", component.name))
 }
 
-/// Checks that `secret` is labelled as a payload of `component`. Only these labels prevent the author of a
-/// batch from mounting any Secret in the namespace, or from learning its keys.
-pub(crate) fn check_payload_labels(
-    secret: &InputObject,
-    component: &Component,
-) -> Result<(), Blocked> {
+/// Checks that `secret` is labelled as a payload, or input file, of `component`. Only these labels prevent the
+/// author of a batch from mounting any Secret in the namespace, or from learning its keys.
+pub(crate) fn check_payload(secret: &InputObject, component: &Component) -> Result<(), Blocked> {
+    let (secret_name, component_name) = (secret.name(), &component.name);
     if secret.label(JOB_TYPE_LABEL) == Some(JOB_TYPE)
-        && secret.label(COMPONENT_LABEL) == Some(&component.name)
+        && secret.label(COMPONENT_LABEL) == Some(component_name)
         && secret.label(BATCH_LABEL).is_some()
     {
         return Ok(());
     }
     let message = format!(
-        "Secret {} is not a payload: it needs the labels {JOB_TYPE_LABEL}={JOB_TYPE}, {COMPONENT_LABEL}={} and {BATCH_LABEL}",
-        secret.name(),
-        component.name
+        "Secret {secret_name} is not a payload: it needs the labels {JOB_TYPE_LABEL}={JOB_TYPE}, \
+         {COMPONENT_LABEL}={component_name} and {BATCH_LABEL}"
     );
     Err(Blocked::waiting(reasons::INVALID_PAYLOAD, message))
 }

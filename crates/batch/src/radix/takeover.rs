@@ -1,4 +1,10 @@
-//! The statuses that Radix's operator has written, or that its backups have saved.
+//! Reads the statuses that Drover has not written itself.
+//!
+//! Radix is the application platform that the RadixBatch API comes from. Drover can replace Radix's own
+//! operator while batches run, and Radix's backups restore a status as an annotation.
+//!
+//! A *run* is a job's execution for one value of its `restart` field. An *entry* is the job's item in
+//! `status.jobStatuses`, and an *attempt* is the entry's record of one pod.
 
 use drover_api::batch::{
     JobPhase, JobStatus, PodStatus, RESTORED_STATUS_ANNOTATION, RUN_ANNOTATION, RadixBatch,
@@ -46,15 +52,15 @@ pub(crate) fn remove_attempts_of_previous_run(
 
 /// The status that a Velero backup has saved in an annotation, as long as the batch has none of its own.
 pub(crate) fn restored_status(batch: &RadixBatch) -> Result<Option<RadixBatchStatus>, Cause> {
-    let json = batch
-        .annotation(RESTORED_STATUS_ANNOTATION)
-        .unwrap_or_default();
+    let annotation = batch.annotation(RESTORED_STATUS_ANNOTATION);
+    let json = annotation.unwrap_or_default();
+    // The CRD's default status has an `observedGeneration`, and nothing else.
     let is_blank = |status: &RadixBatchStatus| {
-        *status
-            == RadixBatchStatus {
-                observed_generation: status.observed_generation,
-                ..Default::default()
-            }
+        let blank = RadixBatchStatus {
+            observed_generation: status.observed_generation,
+            ..Default::default()
+        };
+        *status == blank
     };
     if json.is_empty() || !batch.status.as_ref().is_none_or(is_blank) {
         return Ok(None);

@@ -1,4 +1,6 @@
-//! Builds the Job template of a RadixDeployment's job component.
+//! Builds the Job template of a component, as Radix's own operator does.
+//!
+//! A *component* is a job definition in a RadixDeployment of the Radix application platform.
 
 use std::collections::BTreeMap;
 
@@ -8,58 +10,49 @@ use drover_runtime::template::PodTemplate;
 use serde_json::{Value, json};
 
 use super::{
-    deployment::{Component, RadixDeployment},
-    mounts::{Mounts, Variable, reference},
+    component::ComponentRef,
+    deployment::Component,
+    mounts::{Mounts, Variable, variable_from},
     resources::{
         COMPONENT_LABEL, CONFIG_MAP, JOB_TYPE, JOB_TYPE_LABEL, REGISTRATION, of_component,
     },
 };
 use crate::{
-    inputs::{Blocked, Inputs, Kind, Query},
+    inputs::{Blocked, InputObject, Inputs, Kind, Query},
     model::template::{JobTemplate, container_resources},
     options::Options,
     reasons,
 };
 
-/// `referred_as` is the component's name as the batch spells it.
-pub(super) fn render(
-    deployment: &RadixDeployment,
-    component: &Component,
-    referred_as: &str,
+const GENERATION_ANNOTATION: &str = "radix.equinor.com/radix-deployment-observed-generation";
+
+/// The template for the Jobs of the component. It fails while an object that the pods need is missing.
+pub(crate) fn job_template(
+    reference: &ComponentRef,
     inputs: &Inputs<'_>,
     options: &Options,
 ) -> Result<JobTemplate, Blocked> {
+    let (deployment, component) = (&reference.deployment, reference.component());
     // All queries are made before the first error is returned, so that they are read concurrently.
-    let app = &deployment.spec.appname;
-    let registration = if is_dns_subdomain(app) {
-        inputs.get(Query::Get(REGISTRATION, app.clone()))
-    } else {
-        Ok(&[][..])
-    };
-    let (variables, secrets) = (
-        variables(deployment, component, inputs, options),
-        secrets(component, inputs),
-    );
+    let labels = labels(reference, inputs);
+    let variables = variables(reference, inputs, options);
+    let secrets = secrets(component, inputs);
     let mounts = Mounts::of(deployment, component, inputs)?;
     let mut env = variables?;
     env.extend(secrets?.into_iter().chain(mounts.variables));
 
     let seccomp = json!({"type": "RuntimeDefault"});
-    let ports = component
-        .ports
-        .iter()
-        .map(|port| json!({"name": port.name, "containerPort": port.port}));
-    let extra_pull_secret = options
-        .pull_secret
-        .iter()
-        .filter(|name| !name.is_empty())
-        .map(|name| json!({"name": name}));
+    let ports = component.ports.iter();
+    let ports = ports.map(|port| json!({"name": port.name, "containerPort": port.port}));
+    let mut pull_secrets = deployment.spec.image_pull_secrets.clone();
+    let default_secret = options.pull_secret.iter().filter(|name| !name.is_empty());
+    pull_secrets.extend(default_secret.map(|name| json!({"name": name})));
     let has_identity = component.identity.azure.is_some();
     let pod = PodTemplate::parse(json!({"spec": {
         "activeDeadlineSeconds": component.time_limit_seconds,
         "automountServiceAccountToken": false,
         "serviceAccountName": if has_identity { format!("{}-sa", component.name) } else { "default".into() },
-        "imagePullSecrets": deployment.spec.image_pull_secrets.iter().cloned().chain(extra_pull_secret).collect::<Value>(),
+        "imagePullSecrets": pull_secrets,
         "securityContext": {"runAsNonRoot": true, "seccompProfile": seccomp},
         "volumes": mounts.volumes,
         "containers": [{
@@ -82,88 +75,69 @@ pub(super) fn render(
             },
         }],
     }}));
-    // Radix parses the ID as a ULID, so an ID of only zeros means none, and the label is in upper case.
-    let app_id = registration?
-        .first()
-        .and_then(|registration| registration.spec["appID"].as_str())
-        .filter(|id| id.bytes().any(|digit| digit != b'0'))
-        .map(str::to_ascii_uppercase);
-    let labels = [
-        (APP_LABEL, &**app),
-        (COMPONENT_LABEL, referred_as),
-        (JOB_TYPE_LABEL, JOB_TYPE),
-    ];
-    let generation = deployment
-        .metadata
-        .generation
-        .unwrap_or_default()
-        .to_string();
+    let identity_label = has_identity.then_some(("azure.workload.identity/use", "true"));
+    let generation = deployment.metadata.generation.unwrap_or_default();
     Ok(JobTemplate {
-        pod: pod
-            .map_err(Blocked::Waiting)?
-            .with_labels(has_identity.then_some(("azure.workload.identity/use", "true"))),
-        labels: labels
-            .into_iter()
-            .chain(app_id.as_deref().map(|id| ("radix-app-id", id)))
-            .map(|(key, value)| (key.into(), value.into()))
-            .collect(),
-        job_annotations: [(
-            "radix.equinor.com/radix-deployment-observed-generation".into(),
-            generation,
-        )]
-        .into(),
-        payload_path: component
-            .payload
-            .as_ref()
-            .map(|payload| payload.path.clone())
-            .unwrap_or_default(),
+        labels: labels?,
+        pod: pod.map_err(Blocked::Waiting)?.with_labels(identity_label),
+        job_annotations: [(GENERATION_ANNOTATION.into(), generation.to_string())].into(),
+        payload_path: component.payload.clone().unwrap_or_default().path,
     })
+}
+
+fn labels(
+    reference: &ComponentRef,
+    inputs: &Inputs<'_>,
+) -> Result<BTreeMap<String, String>, Blocked> {
+    let app = &reference.deployment.spec.appname;
+    let mut labels = BTreeMap::from([
+        (APP_LABEL.into(), app.clone()),
+        (COMPONENT_LABEL.into(), reference.referred_as.clone()),
+        (JOB_TYPE_LABEL.into(), JOB_TYPE.into()),
+    ]);
+    // Radix parses the ID as a ULID, so an ID of only zeros means none, and the label is in upper case.
+    if is_dns_subdomain(app)
+        && let [registration] = inputs.get(Query::Get(REGISTRATION, app.clone()))?
+        && let Some(id) = registration.spec["appID"].as_str()
+        && id.bytes().any(|digit| digit != b'0')
+    {
+        labels.insert("radix-app-id".into(), id.to_ascii_uppercase());
+    }
+    Ok(labels)
 }
 
 fn literal(name: &str, value: &str) -> Variable {
     (name.into(), json!({"name": name, "value": value}))
 }
 
+/// The environment variables that do not come from a Secret, by name.
 fn variables(
-    deployment: &RadixDeployment,
-    component: &Component,
+    reference: &ComponentRef,
     inputs: &Inputs<'_>,
     options: &Options,
 ) -> Result<BTreeMap<String, Value>, Blocked> {
-    let mut env: BTreeMap<_, _> = component
-        .environment_variables
-        .iter()
-        .map(|(name, value)| literal(name, value))
-        .collect();
-    // This ConfigMap holds the edits that were made in Radix's console.
-    for edits in inputs.get(Query::Get(
-        CONFIG_MAP,
-        format!("env-vars-{}", component.name),
-    ))? {
-        let names = edits
-            .data
-            .keys()
-            .filter(|name| !name.starts_with("RADIX_") && !name.starts_with("RADIXOPERATOR_"));
-        env.extend(names.map(|name| reference(name, "configMapKeyRef", edits.name())));
+    let (spec, component) = (&reference.deployment.spec, reference.component());
+    let declared = component.environment_variables.iter();
+    let mut env: BTreeMap<_, _> = declared.map(|(name, value)| literal(name, value)).collect();
+    // This ConfigMap holds the edits that were made in Radix's web console.
+    let config_map = format!("env-vars-{}", component.name);
+    for edits in inputs.get(Query::Get(CONFIG_MAP, config_map))? {
+        let is_reserved =
+            |name: &str| name.starts_with("RADIX_") || name.starts_with("RADIXOPERATOR_");
+        let names = edits.data.keys().filter(|name| !is_reserved(name));
+        env.extend(names.map(|name| variable_from(name, "configMapKeyRef", edits.name())));
     }
-    let spec = &deployment.spec;
-    let radix_variables = [
-        ("RADIX_APP", &*spec.appname),
-        ("RADIX_ENVIRONMENT", &spec.environment),
-        ("RADIX_COMPONENT", &component.name),
-    ];
-    env.extend(
-        radix_variables
-            .into_iter()
-            .chain(options.cluster_variables())
-            .map(|(name, value)| literal(name, value)),
-    );
+    env.extend([
+        literal("RADIX_APP", &spec.appname),
+        literal("RADIX_ENVIRONMENT", &spec.environment),
+        literal("RADIX_COMPONENT", &component.name),
+    ]);
+    let of_cluster = options.cluster_variables();
+    env.extend(of_cluster.map(|(name, value)| literal(name, value)));
     if !component.ports.is_empty() {
-        let (numbers, names): (Vec<_>, Vec<_>) = component
-            .ports
-            .iter()
-            .map(|p| (p.port.to_string(), &*p.name))
-            .unzip();
+        let ports = || component.ports.iter();
+        let numbers: Vec<_> = ports().map(|port| port.port.to_string()).collect();
+        let names: Vec<_> = ports().map(|port| &*port.name).collect();
         env.extend([
             literal("RADIX_PORTS", &format!("({})", numbers.join(" "))),
             literal("RADIX_PORT_NAMES", &format!("({})", names.join(" "))),
@@ -172,38 +146,28 @@ fn variables(
     Ok(env)
 }
 
-/// Radix derives the Secret's suffix with Go's random generator, so the Secret is found by its labels and the pattern of its name.
+/// The environment variables that come from the component's Secret. Radix derives the suffix of the Secret's
+/// name with Go's random generator, so the Secret is found by its labels and the pattern of its name.
 fn secrets(component: &Component, inputs: &Inputs<'_>) -> Result<Vec<Variable>, Blocked> {
     if component.secrets.is_empty() {
         return Ok(Vec::new());
     }
     let name = &component.name;
-    let matches_pattern = |secret: &str| {
-        secret
-            .strip_prefix(&format!("{name}-"))
-            .is_some_and(|suffix| suffix.len() == 8 && !suffix.contains(['-', '.']))
+    let is_match = |secret: &&InputObject| {
+        let suffix = secret.name().strip_prefix(&format!("{name}-"));
+        secret.label("radix-app-external-alias") == Some("false")
+            && suffix.is_some_and(|suffix| suffix.len() == 8 && !suffix.contains(['-', '.']))
     };
-    let all = inputs.get(of_component(Kind::SECRET, component))?.iter();
-    let found: Vec<_> = all
-        .filter(|secret| secret.label("radix-app-external-alias") == Some("false"))
-        .map(|secret| secret.name())
-        .filter(|name| matches_pattern(name))
-        .collect();
+    let all = inputs.get(of_component(Kind::SECRET, component))?;
+    let found: Vec<_> = all.iter().filter(is_match).collect();
     let [secret] = found[..] else {
-        let wanted = format!(
-            "one Secret {name}-<8 characters> with the labels radix-component={name} and radix-app-external-alias=false"
+        let message = format!(
+            "the component's secrets need one Secret {name}-<8 characters> with the labels \
+             radix-component={name} and radix-app-external-alias=false, and there are {}",
+            found.len()
         );
-        return Err(Blocked::waiting(
-            reasons::SECRET_NOT_FOUND,
-            format!(
-                "the component's secrets need {wanted}, and there are {}",
-                found.len()
-            ),
-        ));
+        return Err(Blocked::waiting(reasons::SECRET_NOT_FOUND, message));
     };
-    Ok(component
-        .secrets
-        .iter()
-        .map(|variable| reference(variable, "secretKeyRef", secret))
-        .collect())
+    let variable = |key: &String| variable_from(key, "secretKeyRef", secret.name());
+    Ok(component.secrets.iter().map(variable).collect())
 }

@@ -1,4 +1,4 @@
-//! Applies one job's overrides to the pod template of its batch.
+//! Applies the overrides in one item of `spec.jobs`, such as its image, to the pod template of its batch.
 //!
 //! A field of the user's template that has the wrong JSON type is left as it is, so that the API server
 //! refuses it and names it.
@@ -17,25 +17,20 @@ pub(super) fn apply(pod: &mut PodTemplate, job: &BatchJob, job_name: &str) {
     let Some(container) = pod.containers.first_mut() else {
         return;
     };
-    let image = if job.image.is_empty() {
-        text(container, "image")
-    } else {
-        &job.image
+    let image = match &*job.image {
+        "" => text(container, "image"),
+        image => image,
     };
-    let replacements = [
-        ("image", Some(json!(with_tag(image, &job.image_tag_name)))),
-        (
-            "command",
-            job.command.as_ref().map(|command| json!(command)),
-        ),
-        ("args", job.args.as_ref().map(|args| json!(args))),
-        ("resources", job.resources.as_ref().map(container_resources)),
-    ];
-    container.extend(
-        replacements
-            .into_iter()
-            .filter_map(|(key, value)| Some((key.into(), value?))),
-    );
+    let image = with_tag(image, &job.image_tag_name);
+    container.insert("image".into(), json!(image));
+    for (field, list) in [("command", &job.command), ("args", &job.args)] {
+        if let Some(list) = list {
+            container.insert(field.into(), json!(list));
+        }
+    }
+    if let Some(resources) = &job.resources {
+        container.insert("resources".into(), container_resources(resources));
+    }
     if let Some(user) = job.run_as_user
         && let Some(security) = object_at(container, "securityContext")
     {
@@ -43,9 +38,9 @@ pub(super) fn apply(pod: &mut PodTemplate, job: &BatchJob, job_name: &str) {
     }
     if let Some(env) = list_at(container, "env") {
         set_variable(env, "RADIX_JOB_NAME", job_name);
-        job.variables
-            .iter()
-            .for_each(|(name, value)| set_variable(env, name, value));
+        for (name, value) in &job.variables {
+            set_variable(env, name, value);
+        }
     }
 }
 
@@ -55,22 +50,20 @@ fn with_tag(image: &str, tag: &str) -> String {
         return image.to_owned();
     }
     let name = image.split_once('@').map_or(image, |(name, _)| name);
-    let repository = name
-        .rsplit_once(':')
-        .filter(|(_, tag)| !tag.contains('/'))
-        .map_or(name, |(repository, _)| repository);
-    format!("{repository}:{tag}")
+    match name.rsplit_once(':') {
+        // A colon before a slash belongs to the registry's port.
+        Some((repository, old_tag)) if !old_tag.contains('/') => format!("{repository}:{tag}"),
+        _ => format!("{name}:{tag}"),
+    }
 }
 
+/// Replaces every variable called `name`, or appends the variable if there is none.
 fn set_variable(env: &mut Vec<Value>, name: &str, value: &str) {
     let variable = json!({"name": name, "value": value});
-    let mut existing = env
-        .iter_mut()
-        .filter(|existing| existing["name"] == name)
-        .peekable();
-    if existing.peek().is_some() {
-        existing.for_each(|existing| existing.clone_from(&variable));
-    } else {
+    for existing in env.iter_mut().filter(|existing| existing["name"] == name) {
+        existing.clone_from(&variable);
+    }
+    if !env.contains(&variable) {
         env.push(variable);
     }
 }

@@ -1,4 +1,4 @@
-//! A job's payload, which is mounted in its pod as the file `payload`.
+//! A job's payload: the input text in an item of `spec.jobs`, which is mounted in the pod as the file `payload`.
 
 use drover_api::batch::BatchJob;
 use drover_core::{conditions::Cause, names::is_dns_subdomain};
@@ -9,7 +9,7 @@ use crate::{
     batch::item::Item,
     inputs::{Blocked, Inputs, Kind, Query},
     model::template::list_at,
-    radix::resources::check_payload_labels,
+    radix::resources::check_payload,
     reasons::{INVALID_PAYLOAD, PAYLOAD_NOT_FOUND},
 };
 
@@ -36,13 +36,11 @@ pub(in crate::batch) fn check(
         return Err(Blocked::Terminal(Cause::new(INVALID_PAYLOAD, message)));
     }
     let Some(secret) = inputs.get(Query::Get(Kind::SECRET, name.clone()))?.first() else {
-        return Err(Blocked::waiting(
-            PAYLOAD_NOT_FOUND,
-            format!("there is no Secret {name}"),
-        ));
+        let message = format!("there is no Secret {name}");
+        return Err(Blocked::waiting(PAYLOAD_NOT_FOUND, message));
     };
-    if let Some(component) = item.component {
-        check_payload_labels(secret, component)?;
+    if let Some(component) = item.component() {
+        check_payload(secret, component)?;
     }
     if !secret.data.contains_key(&reference.key) {
         let message = format!("Secret {name} has no key {:?}", reference.key);
@@ -67,10 +65,8 @@ pub(super) fn mount(pod: &mut PodTemplate, job: &BatchJob, path: &str) {
     if let Some(volumes) = list_at(&mut pod.spec, "volumes") {
         volumes.push(volume);
     }
-    if let Some(mounts) = pod
-        .containers
-        .first_mut()
-        .and_then(|container| list_at(container, "volumeMounts"))
+    if let Some(container) = pod.containers.first_mut()
+        && let Some(mounts) = list_at(container, "volumeMounts")
     {
         mounts.push(json!({"name": VOLUME, "mountPath": path, "readOnly": true}));
     }

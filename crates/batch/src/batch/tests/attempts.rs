@@ -1,4 +1,4 @@
-//! Tests of `podStatuses`.
+//! Tests of a job's `podStatuses`. Each item of that list records one pod, and is called an *attempt*.
 
 use super::*;
 use drover_api::batch::PodPhase::{self, *};

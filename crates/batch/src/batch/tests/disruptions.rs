@@ -1,4 +1,4 @@
-//! Tests of disrupted pods, and of the finalizer that keeps them.
+//! Tests of pods that are evicted or otherwise ended from outside, and of the finalizer that keeps such pods.
 
 use drover_runtime::{FieldValidation, Write};
 
@@ -51,7 +51,7 @@ impl Scenario {
         }
     }
 
-    fn verdict(&self) -> (JobPhase, String) {
+    fn phase_and_reason(&self) -> (JobPhase, String) {
         (self.entry().phase, self.entry().reason)
     }
 }
@@ -93,7 +93,10 @@ fn every_kind_of_disruption_fails_the_job_by_name_whatever_the_exit_code() {
             } else {
                 scenario
             };
-            assert_eq!(scenario.verdict(), (JobPhase::Failed, reason.into()));
+            assert_eq!(
+                scenario.phase_and_reason(),
+                (JobPhase::Failed, reason.into())
+            );
             let attempt = scenario.entry().pod_statuses.remove(0);
             assert_eq!(
                 (attempt.phase, &*attempt.reason, attempt.exit_code),
@@ -134,7 +137,9 @@ fn the_pod_of_a_lost_node_was_disrupted_though_its_status_is_older_than_its_dele
             .deleted_at(11)
             .pod_has("generation", json!(2));
         assert_eq!(
-            scenario.with_job("x", out_of_attempts(1)).verdict(),
+            scenario
+                .with_job("x", out_of_attempts(1))
+                .phase_and_reason(),
             (JobPhase::Failed, reason.into())
         );
     }
@@ -163,13 +168,19 @@ fn a_disruption_that_was_stored_is_not_forgotten() {
         .with_held_pod(0, running())
         .deleted_at(39)
         .stored();
-    assert_eq!(ending.verdict(), (JobPhase::Active, "PodDeleted".into()));
+    assert_eq!(
+        ending.phase_and_reason(),
+        (JobPhase::Active, "PodDeleted".into())
+    );
     let complete = ending.with_job("x", ended("Complete"));
     for scenario in [
         complete.clone().without_pods(),
         complete.with_held_pod(0, exited(0)).deleted_at(999),
     ] {
-        assert_eq!(scenario.verdict(), (JobPhase::Failed, "PodDeleted".into()));
+        assert_eq!(
+            scenario.phase_and_reason(),
+            (JobPhase::Failed, "PodDeleted".into())
+        );
     }
 }
 
@@ -180,7 +191,7 @@ fn a_complete_job_whose_pod_was_never_seen_to_end_neither_succeeds_nor_runs_agai
         .with_job("x", ended("Complete"))
         .without_pods();
     assert_eq!(
-        scenario.verdict(),
+        scenario.phase_and_reason(),
         (JobPhase::Failed, "ResultUnknown".into())
     );
 
@@ -189,7 +200,7 @@ fn a_complete_job_whose_pod_was_never_seen_to_end_neither_succeeds_nor_runs_agai
         .inputs
         .push((Kind::POD, json!({"metadata": {"name": "unseen"}})));
     assert_eq!(
-        cache_lags.verdict(),
+        cache_lags.phase_and_reason(),
         (JobPhase::Waiting, "Finishing".into())
     );
 
@@ -205,7 +216,10 @@ fn each_step_of_a_rerun_is_stored_before_the_next_and_the_slot_is_kept() {
             let two = Scenario::inline(json!([{"name": "x", field: value}, {"name": "y"}]))
                 .set("maxParallel", json!(1));
             let scenario = evicted(two, code);
-            assert_eq!(scenario.verdict(), (JobPhase::Active, EVICTED.into()));
+            assert_eq!(
+                scenario.phase_and_reason(),
+                (JobPhase::Active, EVICTED.into())
+            );
             assert_eq!(
                 (scenario.writes(), scenario.finalizer_writes()),
                 (vec![], vec![])
@@ -230,7 +244,7 @@ fn a_stop_or_a_deadline_wins_over_a_rerun() {
     assert_eq!(stopped.without_jobs().phases(), [JobPhase::Stopped]);
     let late = scenario.set("activeDeadlineSeconds", json!(20)).at(20);
     assert_eq!(
-        late.verdict(),
+        late.phase_and_reason(),
         (JobPhase::Failed, "DeadlineExceeded".into())
     );
 }
@@ -262,7 +276,7 @@ fn a_disruption_that_the_job_has_counted_does_not_use_up_a_retry() {
         "1"
     );
     assert_eq!(
-        (last.verdict(), last.entry().failed),
+        (last.phase_and_reason(), last.entry().failed),
         ((JobPhase::Failed, "BackoffLimitExceeded".into()), 2)
     );
 }
@@ -275,7 +289,9 @@ fn a_pod_that_exceeds_its_own_storage_limit_is_not_run_again() {
         .set("jobs/0/safeToRestart", json!(true))
         .with_held_pod(0, status);
     assert_eq!(
-        scenario.with_job("x", out_of_attempts(1)).verdict(),
+        scenario
+            .with_job("x", out_of_attempts(1))
+            .phase_and_reason(),
         (JobPhase::Failed, "Evicted".into())
     );
 }
@@ -334,7 +350,7 @@ fn the_pod_of_a_deleted_job_gives_the_result_of_its_own_run_only() {
             .with_held_pod(0, exited(code))
             .deleted_at(100);
         assert_eq!(
-            (scenario.verdict(), scenario.writes()),
+            (scenario.phase_and_reason(), scenario.writes()),
             ((phase, "JobDeleted".into()), vec![])
         );
         for (batch, run) in [("an earlier batch", ""), ("u", "another run")] {
@@ -360,7 +376,7 @@ fn a_failure_that_a_rule_ignores_does_not_count_after_a_disruption() {
         .deleted_at(21)
         .with_job("x", out_of_attempts(1));
         assert_eq!(
-            (scenario.verdict(), scenario.entry().failed),
+            (scenario.phase_and_reason(), scenario.entry().failed),
             ((JobPhase::Active, "PodDeleted".into()), 0)
         );
     }
@@ -387,7 +403,7 @@ fn a_dropped_attempt_counts_only_if_it_was_counted_before() {
         .deleted_at(21)
         .with_job("x", out_of_attempts(2));
     assert_eq!(
-        (scenario.verdict(), scenario.entry().failed),
+        (scenario.phase_and_reason(), scenario.entry().failed),
         ((JobPhase::Active, "PodDeleted".into()), 1)
     );
 }
@@ -458,7 +474,7 @@ fn a_pod_that_its_node_rejects_is_disrupted_unless_the_pod_is_at_fault() {
     };
     for reason in ["Evicted", "NodeShutdown", "OutOfcpu"] {
         assert_eq!(
-            rejected(reason).verdict(),
+            rejected(reason).phase_and_reason(),
             (JobPhase::Active, "RejectedByKubelet".into())
         );
         assert_eq!(rejected(reason).stored().at(29).writes(), NO_WRITES);
@@ -475,7 +491,7 @@ fn a_disrupted_job_waits_for_its_missing_deployment_and_can_be_stopped() {
     let with = |component| Scenario::referring(json!([{"name": "x"}]), component);
     let held = evicted(with(None), 0).stored();
     assert_eq!(
-        held.verdict(),
+        held.phase_and_reason(),
         (JobPhase::Active, "InvalidDeploymentReference".into())
     );
     assert_eq!(held.writes(), NO_WRITES);
@@ -491,7 +507,7 @@ fn a_disrupted_job_waits_for_its_missing_deployment_and_can_be_stopped() {
                 deployment,
                 ..held.clone().without_pods()
             }
-            .verdict(),
+            .phase_and_reason(),
             (phase, EVICTED.into())
         );
     }
@@ -555,7 +571,10 @@ fn a_stored_exit_does_not_hide_a_disruption_of_a_pod_that_still_ran() {
         .with_held_pod(0, both)
         .deleted_at(20)
         .with_job("x", ended("Complete"));
-    assert_eq!(cut_short.verdict(), (JobPhase::Failed, EVICTED.into()));
+    assert_eq!(
+        cut_short.phase_and_reason(),
+        (JobPhase::Failed, EVICTED.into())
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Tests of how jobs and batches start and end.
+//! Tests of how jobs and batches start and end. A *slot* is one unit of `spec.maxParallel`.
 
 use super::*;
 use drover_api::batch::RESTORED_STATUS_ANNOTATION;

@@ -1,3 +1,6 @@
+//! A lower-case *job* is an item of `spec.jobs`, and a *Job* is the Kubernetes object that runs it. The job's
+//! *entry* is its item in `status.jobStatuses`.
+//!
 //! Most tests here are tables of single decisions, built with [`Scenario`]. The tests in `failures` and
 //! `size` run the controller against an in-memory API server.
 

@@ -1,4 +1,5 @@
-//! Tests of the content of Jobs, and of the inputs that they need.
+//! Tests of the content of Jobs, and of the objects that they need, such as Secrets. A *component* is a job
+//! definition in a RadixDeployment of the Radix application platform.
 
 use super::*;
 use crate::radix::resources::{CONFIG_MAP, DEPLOYMENT, PVC, REGISTRATION, SECRET_PROVIDER_CLASS};

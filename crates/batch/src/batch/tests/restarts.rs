@@ -1,4 +1,5 @@
-//! Tests of restarts, including those that Radix's operator began.
+//! Tests of a job's `restart` field. Some restarts were begun by the operator of the Radix platform, which
+//! Drover has replaced. A *run* is a job's execution for one value of the field.
 
 use super::*;
 use drover_api::batch::RUN_ANNOTATION;

@@ -1,37 +1,35 @@
 //! Decides the phase of one job, and the reason for it.
+//!
+//! A lower-case *job* is an item of a batch's `spec.jobs`, and a *Job* is the Kubernetes object that runs it.
+//! The job's *entry* is its item in `status.jobStatuses`.
 
 use drover_api::batch::JobPhase;
-use drover_core::{conditions::Cause, job::JobView, meta::MetaExt};
+use drover_core::{conditions::Cause, job::JobView};
 use drover_runtime::{Failure, UNKNOWN_FIELD};
 use jiff::Timestamp;
 
 use super::{
     attempts::Attempts,
-    item::{Item, OutcomeKind},
-    observe::Observed,
-    refusal::{self, Culprit},
+    item::{EXCEEDED_QUOTA, Item, OutcomeKind},
+    refusal::{InvalidPart, invalid_part, is_job_refused},
     start::Start,
     waiting,
 };
 use crate::{inputs::Blocked, reasons};
 
 /// What a job's entry should say.
-pub(super) enum Verdict<'a> {
-    /// The old Job is gone or terminating, so the entry is reset for the run with this `restart` value.
-    NewRun(&'a str),
+pub(super) enum JobState<'a> {
+    /// The old Job is gone or terminating, so the entry is reset for this new value of `restart`.
+    Restarted(&'a str),
     /// The entry already has this final phase.
-    Stored(JobPhase),
-    /// The job has no stored result, and this is its state now.
-    Current {
-        phase: JobPhase,
-        cause: Option<Cause>,
-        attempts: Attempts<'a>,
-    },
+    ResultStored(JobPhase),
+    /// The entry has no final phase yet, and is updated with this phase, reason and list of pods.
+    Current(JobPhase, Option<Cause>, Attempts<'a>),
 }
 
-/// What the verdict on a job depends on, apart from the job's own objects.
+/// What the state of a job depends on, apart from the job's own objects.
 pub(super) struct Context<'a> {
-    pub(super) observed: &'a Observed,
+    /// Whether the job starts, if it needs a Job.
     pub(super) start: Option<&'a Start<'a>>,
     /// A failed write to the job's Job or Service.
     pub(super) failure: Option<&'a Failure>,
@@ -42,14 +40,14 @@ pub(super) struct Context<'a> {
     pub(super) now: Timestamp,
 }
 
-impl<'a> Verdict<'a> {
+impl<'a> JobState<'a> {
     pub(super) fn of(item: &Item<'a>, context: &Context<'_>) -> Self {
-        let has_job = item.job.is_some_and(|job| !job.is_terminating());
+        let has_job = item.live_job().is_some();
         if !has_job && let Some(run) = item.due_restart() {
-            return Self::NewRun(run);
+            return Self::Restarted(run);
         }
         if let Some(phase) = item.result() {
-            return Self::Stored(phase);
+            return Self::ResultStored(phase);
         }
         let attempts = Attempts::of(item);
         let outcome_cause = || item.outcome.as_ref().map(|outcome| outcome.cause.clone());
@@ -63,42 +61,35 @@ impl<'a> Verdict<'a> {
                 None => unfinished_state(item, &attempts, context),
             },
         };
-        Self::Current {
-            phase,
-            cause,
-            attempts,
-        }
+        Self::Current(phase, cause, attempts)
     }
 
     pub(super) fn phase(&self) -> JobPhase {
         match self {
-            Self::NewRun(_) => JobPhase::Waiting,
-            Self::Stored(phase) | Self::Current { phase, .. } => *phase,
+            Self::Restarted(_) => JobPhase::Waiting,
+            Self::ResultStored(phase) | Self::Current(phase, ..) => *phase,
         }
     }
 }
 
-/// Why the controller fails a job that has no result of its own. Its Job is deleted once that is stored.
+/// Why the controller fails a job whose Job has not ended or does not exist. Any Job is deleted once the
+/// failure is stored.
 fn reason_to_fail(item: &Item<'_>, context: &Context<'_>) -> Option<Cause> {
-    if context.is_past_deadline
-        && item.next_run().is_none()
-        && item
-            .current_job()
-            .is_none_or(|job| !item.is_concluded_by(job))
-    {
+    let has_own_result = item
+        .current_job()
+        .is_some_and(|job| item.has_result_from(job));
+    if context.is_past_deadline && item.next_run().is_none() && !has_own_result {
         let message = "the batch took longer than spec.activeDeadlineSeconds";
         return Some(Cause::new(reasons::DEADLINE_EXCEEDED, message));
     }
-    if let Some((deadline, cause)) = waiting::start_deadline(context.observed, item)
+    if let Some((deadline, cause)) = waiting::start_deadline(item)
         && deadline <= context.now
     {
         return Some(Cause::new(reasons::START_TIMEOUT, cause.message));
     }
     match context.start? {
         Start::Blocked(Blocked::Terminal(cause)) => Some(cause.clone()),
-        Start::BackingOff(failure)
-            if refusal::culprit(context.observed, item.spec, failure) == Some(Culprit::Job) =>
-        {
+        Start::BackingOff(failure) if invalid_part(item, failure) == Some(InvalidPart::Job) => {
             Some(failure.cause.clone())
         }
         _ => None,
@@ -128,7 +119,7 @@ fn unfinished_state(
         Some(_) => JobPhase::Waiting,
     };
     let cause = match context.failure {
-        Some(failure) if refusal::is_job_refused(failure) => {
+        Some(failure) if is_job_refused(failure) => {
             Some(Cause::new(reasons::JOB_REFUSED, &failure.cause.message))
         }
         Some(failure) => Some(failure.cause.clone()),
@@ -141,20 +132,20 @@ fn why_no_job(item: &Item<'_>, context: &Context<'_>) -> Cause {
     match (context.start, context.batch_blocked) {
         (Some(Start::AfterPreviousRun(cause) | Start::Blocked(Blocked::Waiting(cause))), _)
         | (_, Some(cause)) => cause.clone(),
-        (Some(Start::Queued), _) if !item.was_refused_for_itself() => {
+        (Some(Start::Queued), _) if !item.has_non_quota_refusal() => {
             Cause::new(reasons::QUEUED, "waiting for a slot under maxParallel")
         }
-        (Some(Start::QuotaExceeded(failure)), _) if !item.was_refused() => Cause::new(
-            reasons::JOB_REFUSED,
-            format!("the namespace has exceeded quota for {}s", failure.kind),
-        ),
+        (Some(Start::QuotaExceeded(failure)), _) if !item.was_refused() => {
+            let message = format!("the namespace has {EXCEEDED_QUOTA} for {}s", failure.kind);
+            Cause::new(reasons::JOB_REFUSED, message)
+        }
         // Nothing new is known about the job, so its entry keeps its reason.
-        _ => item
-            .stored_entry
-            .filter(|entry| !["", UNKNOWN_FIELD].contains(&&*entry.reason))
-            .map_or_else(waiting_for_create, |entry| {
+        _ => match item.stored_entry {
+            Some(entry) if !matches!(&*entry.reason, "" | UNKNOWN_FIELD) => {
                 Cause::new(&entry.reason, &entry.message)
-            }),
+            }
+            _ => waiting_for_create(),
+        },
     }
 }
 
