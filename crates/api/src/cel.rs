@@ -1,4 +1,4 @@
-//! CEL rules by which the API server refuses new values, and leaves stored ones alone.
+//! CEL validation rules that refuse an invalid new value, but still accept one that is already stored.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSONSchemaProps, ValidationRule,
@@ -35,7 +35,8 @@ pub fn one_of_in_list(values: &'static [&'static str]) -> impl FnMut(&mut Schema
     }
 }
 
-/// The condition and the message. In a list without a length limit, `in` would exceed a rule's cost budget.
+/// The CEL condition and the message for a choice between `values`. The condition uses `==` because, in a list
+/// without a length limit, `in` would exceed a rule's cost budget.
 fn choice(values: &[&str]) -> (String, String) {
     let tests: Vec<_> = [""]
         .iter()

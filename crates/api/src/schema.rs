@@ -83,8 +83,8 @@ pub fn keyed_by_type(list: &mut Schema) {
     }
 }
 
-/// For `#[schemars(transform)]` on a number that must not be negative. Unlike `minimum`, a CEL rule
-/// explains itself, and like it, it leaves a value that is already stored alone.
+/// For `#[schemars(transform)]` on a number that must not be negative. A CEL rule gives a clearer
+/// message than `minimum`. Both accept a value that is already stored.
 pub fn not_negative(number: &mut Schema) {
     number.insert(
         "x-kubernetes-validations".into(),

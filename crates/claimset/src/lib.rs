@@ -1,4 +1,5 @@
-//! The controllers for CNClaimSet and CNClaim, which give a tenant exclusive use of warm pods.
+//! The controllers for CNClaimSet and CNClaim, which give a tenant exclusive use of pods that are already
+//! running. Both kinds come from the operator of the MatrixOne database.
 //!
 //! ```text
 //! CNClaimSet ──controls──▶ CNClaim <set>-<id> ──binds, by label──▶ Pod of a pool
@@ -6,7 +7,10 @@
 //! Unknown ──recycler──▶ Idle ──binder──▶ Bound ──binder──▶ Draining ──recycler──▶ Idle, or deleted
 //! ```
 //!
-//! The second line shows the values of a pod's phase label, and the reconciler that makes each change.
+//! A pool is the pods that have the label [`keys::PHASE`]. The second line shows the values of that label,
+//! and the reconciler that makes each change. The binder reconciles claims, and the recycler reconciles the
+//! pods that no claim holds. A draining pod has been released by its claim, and is finishing its work.
+//!
 //! In this crate a claim is always a CNClaim, and a set is always a CNClaimSet.
 
 mod binder;

@@ -10,13 +10,8 @@ use drover_runtime::parse_duration;
 #[command(about = None, long_about = None, next_help_heading = "Claims")]
 pub struct Options {
     /// Bind claims to pods, and drain released pods; turn it off if another controller does that
-    #[arg(
-        long,
-        value_name = "BOOL",
-        default_value = "true",
-        default_missing_value = "true"
-    )]
-    #[arg(num_args = 0..=1, require_equals = true, action = ArgAction::Set)]
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(crate) binder: bool,
 
     /// How long a migrating claim holds both pods before it releases the old one
@@ -27,6 +22,7 @@ pub struct Options {
     pub(crate) drain: Drain,
 }
 
+/// The limits on a drain, in which a pod that its CNClaim has released finishes its work.
 #[derive(Args, Clone, Copy, Debug)]
 #[command(about = None, long_about = None)]
 pub(crate) struct Drain {

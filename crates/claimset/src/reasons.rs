@@ -1,6 +1,6 @@
 //! The reasons of conditions and events. `docs/claimset.md` describes them.
 
-// The `Ready` condition of a claim.
+// The `Ready` condition of a CNClaim.
 pub(crate) const BOUND: &str = "Bound";
 pub(crate) const OUTDATED: &str = "Outdated";
 pub(crate) const BINDING: &str = "Binding";
@@ -14,11 +14,11 @@ pub(crate) const POD_GONE: &str = "PodGone";
 pub(crate) const POD_ENDED: &str = "PodEnded";
 pub(crate) const RELEASED: &str = "Released";
 
-// The `Migrating` condition of a claim.
+// The `Migrating` condition of a CNClaim.
 pub(crate) const SOURCE_HELD: &str = "SourceHeld";
 pub(crate) const SOURCE_DRAINING: &str = "SourceDraining";
 
-// The `Ready` condition of a set.
+// The `Ready` condition of a CNClaimSet.
 pub(crate) const CLAIMS_BOUND: &str = "ClaimsBound";
 pub(crate) const CLAIMS_PENDING: &str = "ClaimsPending";
 pub(crate) const CLAIMS_NOT_READY: &str = "ClaimsNotReady";

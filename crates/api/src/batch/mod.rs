@@ -1,4 +1,5 @@
-//! RadixBatch of `radix.equinor.com/v1`. Doc comments here are the CRD's descriptions.
+//! RadixBatch of `radix.equinor.com/v1`, an API from Equinor's Radix platform. Doc comments here are the
+//! CRD's descriptions.
 
 mod spec;
 mod status;
@@ -13,17 +14,19 @@ pub use status::*;
 pub const BATCH_LABEL: &str = "radix-batch-name";
 /// The label that names the item of `spec.jobs` that a Job or a pod runs.
 pub const JOB_LABEL: &str = "radix-batch-job-name";
-/// The label that names a Radix application.
+/// The label that names an application on Radix, the platform that this API comes from.
 pub const APP_LABEL: &str = "radix-app";
 /// The annotation that holds the value of `restart` for which a Job or a pod was created.
 pub const RUN_ANNOTATION: &str = "drover.dev/restart";
 /// The annotation that holds the UID of a pod's batch.
 pub const BATCH_UID_ANNOTATION: &str = "drover.dev/batch-uid";
-/// The annotation that says how many attempts had failed before this Job replaced a disrupted Job.
+/// The annotation of a Job that replaces one whose pod was ended from outside, as by an eviction. It holds
+/// the number of pods that had failed before.
 pub const EARLIER_FAILURES_ANNOTATION: &str = "drover.dev/earlier-failures";
 /// The finalizer that keeps a pod until the batch's status says how it ended.
 pub const POD_FINALIZER: &str = "drover.dev/job-result";
-/// The annotation that holds the JSON of a status which a backup could not restore.
+/// The annotation that holds a batch's status as JSON after a restore from a Velero backup, which leaves the
+/// status itself empty.
 pub const RESTORED_STATUS_ANNOTATION: &str = "equinor.com/velero-restored-status";
 
 /// The CRDs that the controller serves.

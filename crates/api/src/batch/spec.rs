@@ -1,3 +1,6 @@
+//! The spec of a RadixBatch. A lower-case job is an item of `spec.jobs`, and a Job is the Kubernetes object
+//! that runs it.
+
 use std::collections::BTreeMap;
 
 use crate::schema::{RawObject, is_default};
@@ -7,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RadixBatchStatus;
 
-/// The jobs to run, and what they have in common.
+/// The jobs to run, and the settings that they share.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "radix.equinor.com",
@@ -68,52 +71,56 @@ use super::RadixBatchStatus;
     "message": "exactly one of template and radixDeploymentJobRef is required",
 }]))]
 pub struct RadixBatchSpec {
-    /// The job component of a RadixDeployment that the jobs are made from. Cannot be set together with template.
+    /// Takes the jobs' pod settings from a job definition in a RadixDeployment. Exactly one of this field and
+    /// template must be set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub radix_deployment_job_ref: Option<DeploymentJobRef>,
-    /// The pod template that the jobs are made from. A job's overrides apply to the first container.
-    /// Its restartPolicy must be Never or unset. Cannot be set together with radixDeploymentJobRef.
+    /// The template for the jobs' pods. A job's own settings, such as image and args, apply to the first
+    /// container. restartPolicy must be Never or unset. Exactly one of this field and radixDeploymentJobRef
+    /// must be set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<RawObject>,
-    /// With a template, the directory in which a job's payload appears as the file "payload".
+    /// The directory in which a job's input is mounted as the file "payload". It is used only with template.
     /// Defaults to /mnt/payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_path: Option<String>,
-    /// The most jobs to run at once; they start in the order of the list. Lowering it stops no job.
-    /// If unset, the controller's default applies, which is usually no limit.
+    /// The maximum number of jobs that run at once. Jobs start in the order of spec.jobs, and lowering the
+    /// limit stops no running job. Defaults to the controller's --default-max-parallel, or to no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub max_parallel: Option<i32>,
-    /// How long the batch may take, from its creation or from when it was last reopened. The jobs that
-    /// are unfinished by then fail.
+    /// The number of seconds after which all unfinished jobs fail. It counts from the batch's creation, or
+    /// from status.reopenTime if that is set. If unset, there is no deadline.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub active_deadline_seconds: Option<i64>,
-    /// How long a job's pod may wait to start, such as for a node or an image, before the job fails.
-    /// Time spent suspended, behind a scheduling gate or waiting for quota does not count.
+    /// The number of seconds that a job's pod may wait for a node, an image or a volume before the job fails.
+    /// Time in init containers, suspended, behind a scheduling gate or waiting for quota does not count. If
+    /// unset, there is no limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub start_timeout_seconds: Option<i64>,
-    /// How long after all its jobs are done the batch is deleted. If unset, it is never deleted.
+    /// The batch is deleted this many seconds after its last job has finished. If unset, the batch is kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub ttl_seconds_after_finished: Option<i64>,
-    /// The client's own identifier for the batch.
+    /// An identifier that the client chooses for the batch. The controller does not use it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub batch_id: String,
-    /// The jobs. An edit does not change a Job that already exists.
+    /// The jobs to run, each as one Kubernetes Job. Editing an item does not change its existing Job, and
+    /// removing an item deletes its Job.
     #[schemars(length(min = 1, max = 500))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub jobs: Vec<BatchJob>,
 }
 
-/// A job component of a RadixDeployment in the same namespace.
+/// A job definition in a RadixDeployment of the same namespace.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct DeploymentJobRef {
-    /// The RadixDeployment's name.
+    /// The name of the RadixDeployment.
     #[schemars(length(max = 253))]
     pub name: String,
-    /// The name of an entry of its spec.jobs. The comparison ignores case.
+    /// The name of an item in the RadixDeployment's spec.jobs, compared without regard to case.
     pub job: String,
 }
 
@@ -125,16 +132,19 @@ pub struct DeploymentJobRef {
     "message": "payload and payloadSecretRef exclude each other",
 }]))]
 pub struct BatchJob {
-    /// The job's name within the batch. Its Job is named `<batch>-<job>`.
+    /// The name of the job, unique within the batch. Its Kubernetes Job is named `<batch>-<job>`, which must
+    /// be at most 63 characters.
     #[schemars(length(max = 63), transform = object_name)]
     pub name: String,
-    /// The client's own identifier for the job.
+    /// An identifier that the client chooses for the job. The controller does not use it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job_id: String,
-    /// True stops the job. Clearing it does not start the job again.
+    /// Set it to true to stop the job and delete its Kubernetes Job. To run the job again, clear this field
+    /// and change restart.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stop: Option<bool>,
-    /// Each new value runs the job once more.
+    /// Set it to a new value, such as a timestamp, to run the job once more. A run that is in progress is
+    /// stopped first.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("x-kubernetes-validations" = [{
         // Comparing the values would be over the cost budget, as the string has no maxLength.
@@ -143,55 +153,61 @@ pub struct BatchJob {
         "message": "must be at most 128 characters",
     }]))]
     pub restart: String,
-    /// The job's input, mounted as the file "payload". Whoever may read its pod can read it.
+    /// The job's input, which is mounted as the file "payload". Anyone who can read the batch or the pod can
+    /// read it, so use payloadSecretRef for secrets.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 131_072))]
     pub payload: Option<String>,
-    /// The key of a Secret that holds the job's input. Cannot be set together with payload.
+    /// A key of a Secret that holds the job's input, which is mounted as the file "payload". It cannot be set
+    /// together with payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub payload_secret_ref: Option<PayloadSecretRef>,
-    /// Replaces the image.
+    /// Overrides the image of the first container.
     #[serde(default, skip_serializing_if = "is_default")]
     pub image: String,
-    /// Replaces the image's tag.
+    /// Overrides the tag of the first container's image, and removes any digest.
     #[serde(default, skip_serializing_if = "is_default")]
     pub image_tag_name: String,
-    /// Replaces the command; an empty list clears it.
+    /// Overrides the command of the first container. An empty list selects the image's entrypoint.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
-    /// Replaces the arguments; an empty list clears them.
+    /// Overrides the arguments of the first container. An empty list removes them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub args: Option<Vec<String>>,
-    /// Environment variables to add or replace.
+    /// Environment variables to set in the first container. They override variables of the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub variables: BTreeMap<String, String>,
-    /// Replaces the requests and limits.
+    /// Overrides all resource requests and limits of the first container.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
-    /// How long each attempt may run, from when a node accepts its pod.
+    /// The number of seconds that each of the job's pods may run, counted from when its node accepts it.
+    /// Defaults to the limit in the template or the RadixDeployment, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub time_limit_seconds: Option<i64>,
-    /// How often to try again after a failure. Defaults to 0. If it is above 0, a job whose pod is
-    /// evicted or preempted also runs again, and that does not count against the limit.
+    /// The number of retries before the job fails. If it is above 0, the job also runs again after its pod is
+    /// evicted or preempted, and that does not count as a retry. Defaults to the value in the
+    /// RadixDeployment, or to 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub backoff_limit: Option<i32>,
-    /// The user ID to run as.
+    /// Overrides the user ID that the first container runs as.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub run_as_user: Option<i64>,
-    /// Whether the job runs again if its pod is evicted or preempted, and so whether the cluster
-    /// autoscaler may evict the pod.
+    /// If true, the job runs again after its pod is evicted or preempted, even if backoffLimit is 0. The
+    /// value also tells the cluster autoscaler whether it may evict the pod. Defaults to the value in the
+    /// RadixDeployment, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub safe_to_restart: Option<bool>,
-    /// The kind of node to run on.
+    /// Selects the nodes that the job can run on, by architecture or by node type.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime: Option<Runtime>,
-    /// The GPUs to run on. Deprecated: use runtime.nodeType.
+    /// Selects the nodes that the job can run on, by their GPUs. Deprecated: use runtime.nodeType.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<Node>,
-    /// Which exit codes fail the job at once, and which do not count against backoffLimit.
+    /// Rules for the exit codes that fail the job at once, or that do not count against backoffLimit.
+    /// Defaults to the policy in the RadixDeployment, if any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure_policy: Option<FailurePolicy>,
 }
@@ -208,33 +224,34 @@ fn object_name(name: &mut Schema) {
 /// A key of a Secret in the batch's namespace.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct PayloadSecretRef {
-    /// The Secret's name.
+    /// The name of the Secret, in the batch's namespace.
     #[schemars(length(max = 253), transform = object_name)]
     pub name: String,
-    /// The key that holds the payload.
+    /// The key in the Secret that holds the job's input.
     pub key: String,
 }
 
-/// What a container needs and may use. An empty quantity is left out.
+/// The resource requests and limits of a container. An empty quantity is ignored.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct Resources {
-    /// The quantities to reserve, by resource.
+    /// The amount of each resource that is reserved for the container, such as cpu: 500m.
     #[serde(default, skip_serializing_if = "is_default")]
     pub requests: BTreeMap<String, String>,
-    /// The quantities not to exceed, by resource.
+    /// The maximum amount of each resource that the container may use, such as memory: 1Gi.
     #[serde(default, skip_serializing_if = "is_default")]
     pub limits: BTreeMap<String, String>,
 }
 
-/// A kind of node.
+/// The kind of node that a job runs on.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Runtime {
-    /// The processor architecture: amd64 or arm64.
+    /// The node's processor architecture: amd64 or arm64. It is ignored if nodeType or node.gpu is set.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("enum" = ["amd64", "arm64", ""]))]
     pub architecture: String,
-    /// The value of the node's radix-nodetype label.
+    /// Runs the job on a node whose label radix-nodetype has this value, and tolerates the taint of the same
+    /// key and value.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(length(max = 120), pattern("^(([a-z0-9][-a-z0-9]*)?[a-z0-9])?$"))]
     pub node_type: String,
@@ -244,10 +261,11 @@ pub struct Runtime {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Node {
-    /// GPU types, separated by commas; a leading dash excludes one.
+    /// The accepted values of the node label radix-node-gpu, separated by commas. A value with a leading dash
+    /// is excluded instead.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gpu: String,
-    /// The least number of GPUs.
+    /// The minimum value of the node label radix-node-gpu-count. It is used only together with gpu.
     #[serde(default, skip_serializing_if = "is_default")]
     pub gpu_count: String,
 }
@@ -255,22 +273,24 @@ pub struct Node {
 /// How exit codes affect a job.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct FailurePolicy {
-    /// The first rule that matches applies.
+    /// The rules, of which the first that matches the exit code applies. If none matches, the failure counts
+    /// against backoffLimit.
     #[schemars(length(max = 20))]
     pub rules: Vec<FailureRule>,
 }
 
-/// What to do about certain exit codes.
+/// The action to take when a job's container exits with certain codes.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FailureRule {
-    /// FailJob ends the job, Ignore retries without counting, and Count retries within backoffLimit.
+    /// FailJob fails the job at once. Ignore retries it without counting the failure against backoffLimit.
+    /// Count counts the failure against backoffLimit.
     pub action: FailureAction,
-    /// The exit codes that the rule is for.
+    /// The exit codes that the rule matches.
     pub on_exit_codes: ExitCodes,
 }
 
-/// What a failure leads to.
+/// The action to take after a failure.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum FailureAction {
     /// The job fails at once.
@@ -284,9 +304,9 @@ pub enum FailureAction {
 /// A set of exit codes.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ExitCodes {
-    /// In or NotIn.
+    /// In matches the exit codes in values, and NotIn matches all others.
     pub operator: ExitCodeOperator,
-    /// The codes. 0 cannot be used with In.
+    /// The exit codes. The code 0 cannot be used with the operator In.
     #[schemars(length(min = 1, max = 255), inner(range(min = 0)), extend("x-kubernetes-list-type" = "set"))]
     pub values: Vec<i32>,
 }

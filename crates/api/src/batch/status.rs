@@ -1,10 +1,13 @@
+//! The status of a RadixBatch. A lower-case job is an item of `spec.jobs`, and a Job is the Kubernetes object
+//! that runs it.
+
 use crate::schema::{is_default, keyed_by_type};
 use drover_core::conditions::Condition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// What the controller last observed.
+/// The most recently observed state of the batch.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
@@ -12,38 +15,41 @@ pub struct RadixBatchStatus {
     /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The state of the batch as a whole.
+    /// The phase of the whole batch, and when it started and completed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub condition: BatchCondition,
-    /// Finished once all jobs are done, Complete if all have succeeded, and Failed if one has failed; and
-    /// Ready, Reconciling and Stalled for deployment tools.
+    /// Finished is true once all jobs have finished. Complete and Ready are then true if all have succeeded,
+    /// and Failed if any has failed. While Ready is false, Reconciling or Stalled gives the cause.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
-    /// How many jobs are in each phase.
+    /// The number of jobs in each phase.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counts: Option<JobCounts>,
-    /// One entry for each job, in the order of the spec. While the batch is too large (LimitExceeded), jobs
-    /// that have not started may have no entry.
+    /// The state of each job, in the order of spec.jobs. If the batch is too large to store (reason
+    /// LimitExceeded), jobs that have not started may be missing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job_statuses: Vec<JobStatus>,
-    /// When a restart or a new job last reopened the batch.
+    /// The last time that the batch became active again after it had completed, because a job was restarted
+    /// or added.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reopen_time: Option<Time>,
-    /// A hash of spec.template as the controller first saw it.
+    /// The hash of spec.template when the controller first saw it. The controller uses it to set
+    /// templateEdited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_template_hash: Option<String>,
-    /// Whether spec.template has been edited since. Until then, a Job that replaces a disrupted one is
-    /// created even if the template has an unknown field.
+    /// Whether spec.template has changed since the controller first saw it. While it has not, a job whose pod
+    /// was evicted or preempted can run again even if the template has an unknown field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub template_edited: bool,
     /// When the controller last changed this status.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reconciled: Option<Time>,
-    /// Succeeded, or Failed if the controller could not do all that the spec asks.
+    /// Succeeded, or Failed if an error keeps the controller from carrying out the spec. It does not say
+    /// whether the jobs have succeeded.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reconcile_status: String,
-    /// Why reconcileStatus is Failed.
+    /// The error, if reconcileStatus is Failed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
 }
@@ -52,48 +58,50 @@ pub struct RadixBatchStatus {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BatchCondition {
-    /// The phase.
+    /// The phase of the batch.
     #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
     pub type_: Option<BatchPhase>,
-    /// Why no job can be started, if that is so.
+    /// The reason why no job can start, such as InvalidTemplate. It is empty if jobs can start.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
     /// A human-readable explanation of the reason.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
-    /// When the batch stopped waiting.
+    /// When the batch left the phase Waiting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub active_time: Option<Time>,
-    /// When the batch completed.
+    /// When the batch reached the phase Completed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<Time>,
 }
 
-/// Waiting while every job is, Completed once every job is done whatever its outcome, else Active.
+/// The phase of the batch: Waiting while all jobs are waiting, Completed once all have succeeded, failed or
+/// been stopped, and otherwise Active.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum BatchPhase {
     /// Every job is waiting.
     Waiting,
-    /// Some job has left that phase, and some job is not done.
+    /// Not all jobs are waiting, and not all have finished.
     Active,
-    /// Every job is done, whatever its outcome.
+    /// Every job has succeeded, failed or been stopped.
     Completed,
 }
 
 /// The number of jobs in each phase.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct JobCounts {
-    /// Jobs that have had no pod yet.
+    /// The number of jobs that have not had a pod yet.
     pub waiting: i32,
-    /// Jobs that have had a pod, and whose first container is not running in a ready pod now.
+    /// The number of unfinished jobs that have had a pod but are not running, for example because the pod is
+    /// starting or a retry is due.
     pub active: i32,
-    /// Jobs whose first container is running in a ready pod.
+    /// The number of jobs whose first container is running in a ready pod.
     pub running: i32,
-    /// Jobs that have succeeded.
+    /// The number of jobs that have succeeded.
     pub succeeded: i32,
-    /// Jobs that have failed.
+    /// The number of jobs that have failed.
     pub failed: i32,
-    /// Jobs that were stopped.
+    /// The number of jobs that were stopped.
     pub stopped: i32,
 }
 
@@ -101,33 +109,35 @@ pub struct JobCounts {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct JobStatus {
-    /// The job's name in the spec.
+    /// The name of the job in spec.jobs.
     #[schemars(length(max = 63))]
     pub name: String,
-    /// Waiting, Active, Running, Succeeded, Failed or Stopped. The last three are final.
+    /// Waiting until the job has had a pod, Running while its first container runs in a ready pod, and
+    /// otherwise Active. The job ends as Succeeded, Failed or Stopped.
     pub phase: JobPhase,
-    /// Why the job is waiting, or how it ended.
+    /// What the job is waiting for, or why it ended, in CamelCase.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
     /// A human-readable explanation of the reason.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
-    /// When the job's Job was created.
+    /// When the Kubernetes Job was created.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub creation_time: Option<Time>,
-    /// When the job's Job started.
+    /// When the Kubernetes Job started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
     /// When the job ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<Time>,
-    /// How many attempts count against backoffLimit. A disrupted attempt does not count.
+    /// The number of failed pods that count against backoffLimit. A pod that was evicted or preempted does
+    /// not count.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failed: i32,
-    /// The value of restart for which the job was last run.
+    /// The value that the job's restart field had for its latest run.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restart: String,
-    /// The job's latest attempts, oldest first. Each attempt is one pod.
+    /// The job's latest pods, up to 10, oldest first. They stay listed after they are deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_statuses: Vec<PodStatus>,
 }
@@ -137,13 +147,14 @@ pub struct JobStatus {
 pub enum JobPhase {
     /// The job has had no pod yet.
     Waiting,
-    /// The job has had a pod, and is not Running now.
+    /// The job has had a pod, and is neither running nor finished.
     Active,
     /// The job's first container is running in a ready pod.
     Running,
-    /// The job's pod has succeeded, and was not disrupted.
+    /// The job's pod has succeeded, and was not ended from outside, as by an eviction.
     Succeeded,
-    /// The job's Job has failed or can never be created, its pod was disrupted, or it has timed out.
+    /// The Kubernetes Job has failed or can never be created, its pod was ended from outside, or it has timed
+    /// out.
     Failed,
     /// The job was stopped before it ended.
     Stopped,
@@ -156,30 +167,31 @@ impl JobPhase {
     }
 }
 
-/// One attempt of a job.
+/// The state of one of a job's pods.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodStatus {
     /// The pod's name.
     #[schemars(length(max = 63))]
     pub name: String,
-    /// Pending, Running, Succeeded, Failed or Stopped.
+    /// Pending, Running, Succeeded, Failed, or Stopped if the job was stopped. A pod that was evicted or
+    /// preempted is Failed, whatever its exit code.
     pub phase: PodPhase,
-    /// The position of this attempt, from 0.
+    /// The position of this pod among the job's pods, counted from 0.
     pub pod_index: i32,
-    /// The container's exit code.
+    /// The exit code of the first container. It is also 0 until the container has exited.
     pub exit_code: i32,
-    /// How often the container was restarted.
+    /// The number of times that the first container was restarted.
     pub restart_count: i32,
-    /// The container's image.
+    /// The image of the first container.
     #[serde(default)]
     #[schemars(skip_serializing_if = "is_default")]
     pub image: String,
-    /// The ID of that image.
+    /// The ID of that image, as the node reports it.
     #[serde(rename = "imageID", default)]
     #[schemars(skip_serializing_if = "is_default")]
     pub image_id: String,
-    /// Why the pod is waiting, or how it ended.
+    /// What the pod is waiting for, or why it ended, in CamelCase.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
     /// A human-readable explanation of the reason.
@@ -188,15 +200,15 @@ pub struct PodStatus {
     /// When the pod was created.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub creation_time: Option<Time>,
-    /// When the container started.
+    /// When the first container started.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
-    /// When the container ended.
+    /// When the first container ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<Time>,
 }
 
-/// The phase of an attempt.
+/// The phase of one of a job's pods.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum PodPhase {
     /// The container has not started.
@@ -205,7 +217,7 @@ pub enum PodPhase {
     Running,
     /// The container exited with 0.
     Succeeded,
-    /// The pod failed, or was disrupted.
+    /// The pod failed, or was ended from outside, as by an eviction.
     Failed,
     /// The job was stopped.
     Stopped,

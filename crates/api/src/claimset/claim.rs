@@ -1,3 +1,5 @@
+//! The CNClaim kind, which gives a tenant exclusive use of one running pod.
+
 use std::collections::BTreeMap;
 
 use crate::{
@@ -39,30 +41,38 @@ use super::{CNClaimSet, keys};
 ))]
 #[serde(rename_all = "camelCase")]
 pub struct CNClaimSpec {
-    /// Selects the idle pods that the claim can bind.
+    /// Selects the pods that the claim can bind, among the ready pods in its namespace that have the label
+    /// pool.matrixorigin.io/phase=Idle.
     pub selector: LabelSelector,
-    /// The pool to take a pod from. If it is empty, the controller sets it when it binds a pod.
+    /// If set, the claim binds only a pod whose label pool.matrixorigin.io/pool-name has this value. If
+    /// empty, the controller copies that label from the pod that it binds.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = cel::label_value)]
     pub pool_name: String,
-    /// The pod to bind. If it is empty, the controller chooses a pod and sets it.
+    /// The name of the pod to bind. If empty, the controller chooses a pod and sets this field. Changing it
+    /// moves the claim to the new pod.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = pod_name_or_empty)]
     pub pod_name: String,
-    /// The node of the bound pod. The controller sets it.
+    /// The name of the bound pod's node. The controller sets this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_name: String,
-    /// The pod from which the claim is migrating to the pod in podName.
+    /// To migrate the claim to another pod, set this field to the current pod and podName to the new one. The
+    /// claim holds both pods for a while, 15 seconds by default, and then releases the old one. The
+    /// controller removes this field once the old pod has finished its work.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_pod: Option<SourcePod>,
-    /// The tenant that the pod is for, as a label value. A pod that last served the same owner is preferred.
+    /// The tenant that the pod is for, which must be a valid label value. The pod gets it as the label
+    /// matrixorigin.io/owner. The claim prefers a pod that last served the same tenant.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = cel::label_value)]
     pub owner_name: Option<String>,
-    /// Labels that the pod has for as long as the claim holds it.
+    /// Labels to set on the pod while the claim holds it. The pod's own values are restored when it is
+    /// released.
     #[serde(default, skip_serializing_if = "is_default")]
     pub additional_pod_labels: BTreeMap<String, String>,
-    /// Labels for MatrixOne's routing. They are copied to status.store.labels.
+    /// Labels by which a MatrixOne database routes its traffic. Drover only copies them to
+    /// status.store.labels.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cn_labels: Vec<StoreLabel>,
 }
@@ -82,7 +92,7 @@ pub struct SourcePod {
     /// The name of the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_name: String,
-    /// The node of the pod.
+    /// The name of the pod's node. Drover does not use this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_name: String,
 }
@@ -110,7 +120,8 @@ pub struct CNClaimStatus {
     #[serde(flatten)]
     pub binding: Binding,
     /// Ready is true while the claim holds the pod that it asks for and that pod is ready. Otherwise
-    /// Reconciling or Stalled gives the cause. Migrating is true until the source of a migration has drained.
+    /// Reconciling or Stalled gives the cause. Migrating is true until the pod in spec.sourcePod has been
+    /// released and has finished its work.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -120,20 +131,22 @@ pub struct CNClaimStatus {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Binding {
-    /// Pending, Bound, Outdated (bound to a pod that is to be replaced) or Lost, which is final.
+    /// Pending means that the claim has no pod yet, and Bound that it holds one. Outdated means that it holds
+    /// a pod with an old template or with the label matrixorigin.io/outdated. Lost means that its pod is gone
+    /// or has ended, and is final.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub phase: Option<ClaimPhase>,
-    /// When the claim was first bound.
+    /// When the claim got its first pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bound_time: Option<Time>,
-    /// The pod that the claim is bound to.
+    /// The pod that the claim is bound to. The pod's name is in store.string.
     #[serde(default, skip_serializing_if = "is_default")]
     pub store: Store,
-    /// The address of that pod, while the claim holds it.
+    /// The IP address of the pod, while the claim holds it.
     #[serde(rename = "podIP", default, skip_serializing_if = "is_default")]
     pub pod_ip: String,
-    /// The progress of a migration to another pod.
+    /// The progress of a migration to another pod. It is set while the old pod finishes its work.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub migrate: Option<Migration>,
 }
@@ -152,35 +165,36 @@ pub enum ClaimPhase {
     Pending,
 }
 
-/// A bound pod. Only MatrixOne's own operator fills in the ID, the addresses and the work state.
+/// A bound pod. The API calls it a store, after the servers of the MatrixOne database that it comes from.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Store {
-    /// The pod's name.
+    /// The name of the bound pod.
     #[serde(rename = "string", default, skip_serializing_if = "is_default")]
     pub pod_name: String,
     /// When the claim was bound to this pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bound_time: Option<Time>,
-    /// The claim's cnLabels, in order of key.
+    /// A copy of the claim's spec.cnLabels, sorted by key.
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels: Vec<StoreLabel>,
-    /// The store's ID in the database.
+    /// The pod's ID in a MatrixOne database. Drover does not set this field.
     #[serde(rename = "serviceID", default, skip_serializing_if = "is_default")]
     pub service_id: String,
-    /// The address of the store's lock service.
+    /// The address of the pod's MatrixOne lock service. Drover does not set this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lock_service_address: String,
-    /// The address of the store's pipeline service.
+    /// The address of the pod's MatrixOne pipeline service. Drover does not set this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pipeline_service_address: String,
-    /// The address for SQL.
+    /// The address of the pod's MatrixOne SQL service. Drover does not set this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub sql_address: String,
-    /// The address of the store's query service.
+    /// The address of the pod's MatrixOne query service. Drover does not set this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub query_address: String,
-    /// The store's work state, which is 1 for working and 2 for draining.
+    /// The pod's state in a MatrixOne database: 1 for working, or 2 for draining. Drover does not set this
+    /// field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub work_state: i32,
 }
@@ -188,7 +202,7 @@ pub struct Store {
 /// The progress of a migration to another pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct Migration {
-    /// The work that is left on the source pod.
+    /// The work that is left on the old pod, as that pod reports it in its annotation matrixorigin.io/score.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Workload,
 }
@@ -196,13 +210,13 @@ pub struct Migration {
 /// The work on a pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct Workload {
-    /// The number of open connections.
+    /// The number of open connections, which the pod reports as sessionCount or as a plain number.
     #[serde(default, skip_serializing_if = "is_default")]
     pub connections: i64,
-    /// The number of running pipelines.
+    /// The number of running pipelines, which the pod reports as pipelineCount.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pipelines: i64,
-    /// The number of data replicas.
+    /// The number of data replicas, which the pod reports as replicaCount.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replicas: i64,
 }
@@ -216,12 +230,12 @@ impl CNClaim {
             .unwrap_or(ClaimPhase::Pending)
     }
 
-    /// Whether the status says that the claim holds a pod.
+    /// Whether the status says that the claim holds a pod. The pod itself need not be ready.
     pub fn is_ready(&self) -> bool {
         matches!(self.phase(), ClaimPhase::Bound | ClaimPhase::Outdated)
     }
 
-    /// The pod that the status names. In a migration, that is the source until the new pod is bound.
+    /// The pod that the status names. In a migration, that is the old pod until the new pod is bound.
     pub fn bound_pod(&self) -> Option<&str> {
         let name = &self.status.as_ref()?.binding.store.pod_name;
         (self.is_ready() && !name.is_empty()).then_some(name)
@@ -234,7 +248,7 @@ impl CNClaim {
     }
 
     /// Whether the claim accepts a pod of an older template when no current pod is idle. A set decides this
-    /// for its claims, because the surge claim of a rollout must not accept one.
+    /// for its claims, because a claim that is to replace an outdated one must not accept such a pod.
     pub fn accepts_outdated_pod(&self) -> bool {
         self.set().is_none() || self.annotation(keys::ACCEPTS_OUTDATED) == Some("true")
     }

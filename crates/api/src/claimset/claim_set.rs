@@ -1,3 +1,5 @@
+//! The CNClaimSet kind, which maintains a number of CNClaims.
+
 use std::collections::BTreeMap;
 
 use crate::{
@@ -39,13 +41,14 @@ use super::{Binding, CNClaimSpec};
     json_path = ".metadata.creationTimestamp"
 ))]
 pub struct CNClaimSetSpec {
-    /// The desired number of claims.
+    /// The desired number of CNClaims, each of which holds one pod. The limit is 10,000.
     #[schemars(transform = not_negative)]
     pub replicas: i32,
-    /// The set adopts orphaned claims that match this selector. If it is given, it must match the labels of new claims.
+    /// Selects the claims without a controller that the set adopts. It must match the labels of new claims.
+    /// If unset or empty, the set adopts none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
-    /// The template for new claims. An edit does not change existing claims.
+    /// The template for new claims. Changing it does not affect existing claims.
     pub template: ClaimTemplate,
 }
 
@@ -55,7 +58,8 @@ pub struct ClaimTemplate {
     /// The labels and annotations of each claim.
     #[serde(default, skip_serializing_if = "is_default")]
     pub metadata: ClaimMetadata,
-    /// The spec of each claim. ownerName defaults to the set's name. podName and sourcePod are not allowed.
+    /// The spec of each claim, which is required. ownerName defaults to the set's name. podName and sourcePod
+    /// must not be set.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = without_named_pods)]
     pub spec: Option<CNClaimSpec>,
@@ -92,24 +96,27 @@ pub struct CNClaimSetStatus {
     /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The number of claims that are neither lost nor being deleted. In a rollout it is one more than spec.replicas.
+    /// The number of claims that are neither lost nor being deleted. While outdated claims are being
+    /// replaced, it is one more than spec.replicas.
     pub replicas: i32,
-    /// The number of claims that hold a pod.
+    /// The number of claims that hold a pod, whether or not that pod is ready.
     pub ready_replicas: i32,
     /// The number of claims that hold a pod that is not outdated.
     // The field is optional, so that a value which the CRD has pruned differs from a stored 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub updated_replicas: Option<i32>,
-    /// The state of each claim, in order of name. The list is truncated to 480 KiB, or to less if the set would be too large to store.
+    /// The phase and the pod of each claim, in the order of the claims' names. The list is truncated to 480
+    /// KiB, or to less if the set would be too large to store.
     #[serde(default, skip_serializing_if = "is_default")]
     pub claims: Vec<Binding>,
-    /// Selects the pods that the set's claims hold.
+    /// A label selector for the pods that the set's claims hold, for the scale subresource.
     #[serde(default, skip_serializing_if = "is_default")]
     pub label_selector: String,
-    /// This field is deprecated, and is never written.
+    /// Deprecated: use labelSelector. Drover does not set this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_selector: String,
-    /// Ready is true when all claims are bound to ready, current pods. Otherwise Reconciling or Stalled gives the cause.
+    /// Ready is true when all claims hold pods that are ready and not outdated. Otherwise Reconciling or
+    /// Stalled gives the cause.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,

@@ -1,5 +1,5 @@
-//! CNClaim and CNClaimSet of `core.matrixorigin.io/v1alpha1`. Doc comments here are the CRDs'
-//! descriptions.
+//! CNClaim and CNClaimSet of `core.matrixorigin.io/v1alpha1`, an API from the operator of the MatrixOne
+//! database. Doc comments here are the CRDs' descriptions.
 
 mod claim;
 mod claim_set;
@@ -35,7 +35,8 @@ pub mod keys {
     pub const LAST_OWNER: &str = "matrixorigin.io/last-owner";
     /// A pod with this label gets no new binding, and a set replaces the claim that holds it.
     pub const OUTDATED: &str = "matrixorigin.io/outdated";
-    /// This pod annotation holds the time of the pod's release.
+    /// This pod annotation holds the time at which a claim released the pod. The pod then drains, which means
+    /// that it finishes its work.
     pub const RECLAIMED_AT: &str = "matrixorigin.io/reclaimed-at";
     /// A pod with this label is deleted after its drain.
     pub const DIRECT_POD: &str = "pool.matrixorigin.io/direct-pod";
@@ -45,7 +46,8 @@ pub mod keys {
     pub const SCORE: &str = "matrixorigin.io/score";
     /// If this annotation is `true`, a pod that has a controller returns to the pool after its drain.
     pub const REUSE: &str = "drover.dev/reuse";
-    /// This pod annotation holds a hash of a set's claims. A change makes Kubernetes recount PodDisruptionBudgets.
+    /// This pod annotation holds a hash of a set's claims. A change makes Kubernetes update the status of the
+    /// pod's PodDisruptionBudget.
     pub const CLAIMS_HASH: &str = "drover.dev/claims-hash";
     /// This pod annotation holds the claim's UID, the labels that the binding replaced, and the pod's Deployment.
     pub const BINDING: &str = "drover.dev/binding";

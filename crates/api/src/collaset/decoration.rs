@@ -1,3 +1,5 @@
+//! The PodDecoration kind, which adds containers, volumes and other parts to the pods of CollaSets.
+
 use std::collections::BTreeMap;
 
 use crate::{
@@ -11,7 +13,7 @@ use schemars::{JsonSchema, Schema, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// What to add, and to which pods.
+/// What to add to the pods of CollaSets, and to which pods.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "apps.kusionstack.io",
@@ -49,23 +51,26 @@ use serde_json::{Value, json};
 ))]
 #[serde(rename_all = "camelCase")]
 pub struct PodDecorationSpec {
-    /// Selects the CollaSet pods of this namespace to decorate.
+    /// Selects the pods to decorate, among those of the CollaSets in this namespace. If unset, no pod is
+    /// selected.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
-    /// What to add to them.
+    /// What to add to the selected pods. Each CollaSet rolls out a change with its own update policy and
+    /// maxUnavailable.
     #[serde(default, skip_serializing_if = "is_default")]
     pub template: DecorationTemplate,
-    /// Decorations apply in order of rising weight, then of name, so the highest weight wins.
+    /// Orders the decorations of a pod. They are applied by ascending weight and then by name, so the highest
+    /// weight wins a conflict. Defaults to 0.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("default" = 0))]
     pub weight: i32,
-    /// Which pods get a new revision. All of them if unset.
+    /// Which pods are updated when the template changes. By default all are.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update_strategy: DecorationUpdateStrategy,
-    /// How many revisions to keep in addition to those in use. 20 if unset or 0.
+    /// The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also selects.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history_limit: i32,
-    /// True leaves the list of pods out of the status.
+    /// If true, status.details does not list individual pods.
     #[serde(default, skip_serializing_if = "is_default")]
     pub disable_pod_detail: bool,
 }
@@ -74,36 +79,40 @@ pub struct PodDecorationSpec {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DecorationTemplate {
-    /// Labels and annotations.
+    /// Labels and annotations to add to the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub metadata: Vec<MetadataPatch>,
-    /// Init containers to append, unless the pod has one of that name.
+    /// Init containers to append. One is skipped if the pod already has an init container of that name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub init_containers: Vec<RawObject>,
-    /// Containers to add. Each may have an injectPolicy: BeforePrimaryContainer (the default) or
-    /// AfterPrimaryContainer.
+    /// Containers to add, such as sidecars. One replaces the pod's container of the same name. Its
+    /// injectPolicy puts it before the pod's own containers (BeforePrimaryContainer, the default) or after
+    /// them (AfterPrimaryContainer).
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = with_inject_policy)]
     pub containers: Vec<RawObject>,
-    /// Changes to the pod's own containers.
+    /// Changes to the image, environment and volume mounts of the pod's own containers.
     #[serde(default, skip_serializing_if = "is_default")]
     pub primary_containers: Vec<PrimaryContainerPatch>,
-    /// Volumes to add, or to replace by name.
+    /// Volumes to add. One replaces the pod's volume of the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volumes: Vec<RawObject>,
     /// Changes to the pod's affinity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub affinity: Option<AffinityPatch>,
-    /// Tolerations to add, or to replace by key and effect.
+    /// Tolerations to add. One replaces the pod's toleration with the same key and effect.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tolerations: Vec<RawObject>,
-    /// Replaces the pod's runtime class.
+    /// Overrides the pod's runtimeClassName.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runtime_class_name: Option<String>,
 }
 
-/// The schema stores this default, and those of `weight` and `targetPolicy`, as KusionStack's webhook does.
-/// Its controller reads their absence as another decoration, and would recreate the pods on taking over.
+/// Adds the field `injectPolicy` to the schema of a container.
+///
+/// The API server stores its default, and those of `weight` and `targetPolicy`, as the webhook of the
+/// KusionStack project does. If a user went back to KusionStack's controller, it would take a missing default
+/// for a change of the decoration, and would recreate the pods.
 fn with_inject_policy(containers: &mut Schema) {
     let mut policy = json_schema!({
         "description": "BeforePrimaryContainer or AfterPrimaryContainer.",
@@ -120,14 +129,15 @@ fn with_inject_policy(containers: &mut Schema) {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MetadataPatch {
-    /// Retain adds only absent keys, Overwrite sets all, and MergePatchJson merges into annotations that
-    /// hold JSON.
+    /// How to treat keys that the pod already has. Retain keeps the pod's value, and Overwrite replaces it.
+    /// MergePatchJson applies each annotation as a JSON merge patch to the pod's value, and does not allow
+    /// labels.
     #[schemars(transform = one_of_in_list(&["Retain", "Overwrite", "MergePatchJson"]))]
     pub patch_policy: String,
-    /// The labels.
+    /// The labels to add.
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels: BTreeMap<String, String>,
-    /// The annotations.
+    /// The annotations to add.
     #[serde(default, skip_serializing_if = "is_default")]
     pub annotations: BTreeMap<String, String>,
 }
@@ -136,20 +146,20 @@ pub struct MetadataPatch {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PrimaryContainerPatch {
-    /// Which containers: All (the default), First, Last or ByName.
+    /// Which of the pod's containers to change: All, First, Last or ByName. Defaults to All.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(extend("default" = "All"), transform = one_of_in_list(&["All", "First", "Last", "ByName"]))]
     pub target_policy: String,
-    /// The container's name, for ByName.
+    /// The name of the container to change, if targetPolicy is ByName.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Replaces the image.
+    /// Overrides the container's image.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// Environment variables to add, or to replace by name.
+    /// Environment variables to add. One replaces the container's variable of the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub env: Vec<RawObject>,
-    /// Mounts to add, or to replace by name.
+    /// Volume mounts to add. One replaces the container's mount of the same name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volume_mounts: Vec<RawObject>,
 }
@@ -158,10 +168,11 @@ pub struct PrimaryContainerPatch {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AffinityPatch {
-    /// Replaces the whole affinity.
+    /// Replaces the pod's whole affinity.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub override_affinity: Option<RawObject>,
-    /// Terms to append to the required node affinity, which widens the choice of nodes.
+    /// Terms to append to the pod's required node affinity. A node has to match only one term, so this allows
+    /// more nodes if the pod already has terms.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_selector_terms: Vec<RawObject>,
 }
@@ -170,24 +181,24 @@ pub struct AffinityPatch {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DecorationUpdateStrategy {
-    /// Holds some pods back.
+    /// Limits the update to some of the pods. If unset, all pods are updated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rolling_update: Option<DecorationRollingUpdate>,
 }
 
-/// Which pods are held back.
+/// Limits an update to some of the pods.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct DecorationRollingUpdate {
-    /// How many pods, across all sets, to leave on old revisions.
+    /// The number of pods to keep on their old revisions, counted across all CollaSets. Defaults to 0.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub partition: Option<i32>,
-    /// Selects the pods to update. Takes precedence over partition.
+    /// If set, only the pods that it selects are updated. It takes precedence over partition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
 }
 
-/// What the controller last observed.
+/// The most recently observed state of the decoration.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
@@ -195,22 +206,23 @@ pub struct PodDecorationStatus {
     /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The last revision that all matched pods had.
+    /// The name of the last ControllerRevision that all selected pods had.
     #[serde(default, skip_serializing_if = "is_default")]
     pub current_revision: String,
-    /// The revision of the present template.
+    /// The name of the ControllerRevision that pods are updated to, which holds the latest valid template.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_revision: String,
-    /// How often a revision's name was already taken. It goes into the next one's hash.
+    /// The number of times that the name of a new ControllerRevision was already taken. The controller uses
+    /// it to choose another name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub collision_count: i32,
-    /// The pods that the selector matches.
+    /// The number of pods that the selector matches.
     #[serde(default, skip_serializing_if = "is_default")]
     pub matched_pods: i32,
-    /// The number of matched pods that have some revision of the decoration.
+    /// The number of selected pods that have any revision of the decoration.
     #[serde(default, skip_serializing_if = "is_default")]
     pub injected_pods: i32,
-    /// The number of matched pods that have the updated revision.
+    /// The number of selected pods that have updatedRevision.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_pods: i32,
     /// The number of updated pods that are ready.
@@ -219,11 +231,11 @@ pub struct PodDecorationStatus {
     /// The number of updated pods that are available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_available_pods: i32,
-    /// The matched pods of each CollaSet.
+    /// The selected pods, grouped by CollaSet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub details: Vec<DecoratedSet>,
-    /// Ready when all pods that are not held back have the updated revision and are available;
-    /// otherwise Reconciling or Stalled, with the cause.
+    /// Ready is true when all pods that updateStrategy covers have updatedRevision and are available.
+    /// Otherwise Reconciling or Stalled gives the cause.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -233,13 +245,14 @@ pub struct PodDecorationStatus {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DecoratedSet {
-    /// Its name.
+    /// The name of the CollaSet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub colla_set: String,
-    /// How many of its pods match.
+    /// The number of the CollaSet's pods that the selector matches.
     #[serde(default, skip_serializing_if = "is_default")]
     pub affected_replicas: i32,
-    /// Those pods, as far as the status has room.
+    /// The selected pods. At most 2,000 are listed across all CollaSets, and none if spec.disablePodDetail is
+    /// true.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pods: Vec<DecoratedPod>,
 }
@@ -247,13 +260,13 @@ pub struct DecoratedSet {
 /// A pod that a decoration matches.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct DecoratedPod {
-    /// Its name.
+    /// The name of the pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: String,
-    /// The revision of the decoration that it has.
+    /// The revision of the decoration that the pod has.
     #[serde(default, skip_serializing_if = "is_default")]
     pub revision: String,
-    /// True if it has none.
+    /// True if the pod is selected but does not have the decoration.
     #[serde(default, skip_serializing_if = "is_default")]
     pub escaped: bool,
 }

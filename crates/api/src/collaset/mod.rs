@@ -1,4 +1,5 @@
-//! The kinds of `apps.kusionstack.io/v1alpha1`. Doc comments here are the CRDs' descriptions.
+//! The kinds of `apps.kusionstack.io/v1alpha1`, an API from the KusionStack project. Doc comments here are
+//! the CRDs' descriptions.
 
 mod decoration;
 pub mod keys;
@@ -14,7 +15,7 @@ pub use resource_context::*;
 pub use set::*;
 pub use transition_rule::*;
 
-/// The name goes into the key of a label, after `pd-`.
+/// The maximum length of a PodDecoration's name, which goes into the key of a label after `pd-`.
 pub const LONGEST_DECORATION_NAME: usize = LABEL_LIMIT - 3;
 
 /// The CRDs of this API group.

@@ -1,3 +1,5 @@
+//! The ResourceContext kind, in which CollaSets record the numbers of their pods.
+
 use std::collections::BTreeMap;
 
 use crate::schema::is_default;
@@ -5,7 +7,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The instance ids that are in use.
+/// The instance IDs that are in use. An instance ID is a pod's number within its CollaSet, and passes to the
+/// pod that is recreated in its place. The controller maintains this object.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "apps.kusionstack.io",
@@ -16,17 +19,18 @@ use serde::{Deserialize, Serialize};
 )]
 #[kube(doc = "The instance ids that one or more CollaSets hold.")]
 pub struct ResourceContextSpec {
-    /// One entry for each id, in order of id.
+    /// One entry for each instance ID, in ascending order.
     #[serde(default, skip_serializing_if = "is_default")]
     pub contexts: Vec<InstanceContext>,
 }
 
-/// One instance id.
+/// One instance ID and its state.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct InstanceContext {
-    /// The id.
+    /// The instance ID, which the pod has in its label collaset.kusionstack.io/instance-id.
     pub id: i64,
-    /// Its owner, and what its next pod is made from.
+    /// The controller's state for this ID, such as the CollaSet that uses it (Owner) and the revision that
+    /// its next pod is created from (Revision).
     #[serde(default, skip_serializing_if = "is_default")]
     pub data: BTreeMap<String, String>,
 }

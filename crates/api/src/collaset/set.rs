@@ -1,3 +1,5 @@
+//! The CollaSet kind, a workload that updates its pods in place where it can.
+
 use std::collections::BTreeMap;
 
 use crate::{
@@ -14,7 +16,7 @@ use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// The pods that are wanted, and how to update them.
+/// The desired pods, and how they are updated and scaled.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(group = "apps.kusionstack.io", version = "v1alpha1", kind = "CollaSet")]
 #[kube(namespaced, shortname = "cls", status = "CollaSetStatus")]
@@ -72,31 +74,36 @@ use serde_json::Value;
     "message": "selector cannot be changed",
 }]))]
 pub struct CollaSetSpec {
-    /// How many pods. 1 if unset.
+    /// The desired number of pods. Defaults to 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative, extend("default" = 1))]
     pub replicas: Option<i32>,
-    /// Selects the set's pods, and must match the template's labels. It cannot be changed. The set
-    /// releases a pod that stops matching.
+    /// Selects the set's pods. It must match the template's labels, and cannot be changed. A pod that stops
+    /// matching leaves the set and is replaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
-    /// The pod template. A change of images, CPU, memory or metadata can go in place; any other needs new pods.
+    /// The template for the pods. By default, changes to images, CPU, memory and metadata are applied to the
+    /// existing pods where possible, and any other change recreates the pods.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub template: Option<RawObject>,
-    /// PersistentVolumeClaims to make for each pod, each mounted as the volume of its name.
+    /// Templates for PersistentVolumeClaims (PVCs). Each pod gets its own PVC from each template, as a volume
+    /// with the template's name. A recreated pod keeps its PVCs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub volume_claim_templates: Vec<RawObject>,
-    /// What a change of volumeClaimTemplates may do. Patch (the default) changes the labels, annotations and
-    /// size of the existing PVCs, and holds any update that would take a PVC away from a pod. Recreate lets
-    /// such an update give the pod new, empty PVCs; whenScaled says whether the old ones are deleted.
+    /// How changes to volumeClaimTemplates are applied. Patch updates the labels, annotations and size of the
+    /// existing PVCs, and blocks any update in which a pod would lose a PVC. Recreate allows such an update,
+    /// and gives the pod new, empty PVCs. The old PVCs are then kept or deleted as
+    /// persistentVolumeClaimRetentionPolicy.whenScaled says. Defaults to Patch, unless the controller's
+    /// --default-claim-update-policy says otherwise.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Patch", "Recreate"]))]
     pub claim_update_policy: String,
-    /// If true, the set starts no scaling and no update. Updates in progress are completed.
+    /// If true, the set does not start to scale or update. Updates in progress are completed, and lost pods
+    /// are still replaced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
-    /// How many revisions to keep in addition to those in use. 20 if unset or 0.
+    /// The number of unused ControllerRevisions to keep. Defaults to 20, which 0 also selects.
     #[serde(default, skip_serializing_if = "is_default")]
     pub history_limit: i32,
     /// How pods are named.
@@ -114,22 +121,23 @@ pub struct CollaSetSpec {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NamingStrategy {
-    /// Random (the default), or PersistentSequence for the pod's instance id.
+    /// What follows the set's name in a pod's name. Random gives five random characters. PersistentSequence
+    /// gives the pod's instance ID, a number from 0 up, as in a StatefulSet. Defaults to Random.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "String", transform = one_of(&["Random", "PersistentSequence"]))]
     pub pod_naming_suffix_policy: NamingPolicy,
 }
 
-/// What follows the set's name in a pod's.
+/// What follows the set's name in a pod's name.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub enum NamingPolicy {
-    /// Five characters.
+    /// Five characters that look random.
     #[default]
     #[serde(alias = "")]
     Random,
-    /// The instance id.
+    /// The instance ID, which is the pod's number within the set.
     PersistentSequence,
-    /// Any other value, which KusionStack's CRD lets through.
+    /// Any other value. The CRD of KusionStack, the project that this API comes from, accepts any string.
     #[serde(other)]
     Unknown,
 }
@@ -138,17 +146,21 @@ pub enum NamingPolicy {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct UpdateStrategy {
-    /// InPlaceIfPossible (the default); InPlaceOnly, which never deletes a pod; Recreate; or Replace,
-    /// which starts the new pod before it deletes the old.
+    /// How a pod is updated. InPlaceIfPossible patches the pod if it can, and otherwise recreates it.
+    /// InPlaceOnly patches the pod if it can, and otherwise leaves it and reports Stalled. Recreate deletes
+    /// the pod and then creates a new one. Replace creates a new pod, and deletes the old one once the new
+    /// one is available. Defaults to InPlaceIfPossible.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(with = "String", transform = one_of(&["InPlaceIfPossible", "InPlaceOnly", "Recreate", "Replace"]))]
     pub pod_upgrade_policy: UpgradePolicy,
-    /// How long a pod stays out of service before it is updated. If unset, 5 for a pod that a Service
-    /// selects and 0 for any other.
+    /// The number of seconds between taking a pod out of service and updating it, so that its connections can
+    /// end. Defaults to 5 (the controller's --default-operation-delay) for a pod that a Service selects, and
+    /// to 0 for any other.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub operation_delay_seconds: Option<i32>,
-    /// After this many seconds without progress the set is Stalled. It goes on trying. No limit if unset.
+    /// The number of seconds without progress after which the set reports the condition Stalled. The
+    /// controller keeps trying. If unset or 0, there is no deadline.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = not_negative)]
     pub progress_deadline_seconds: i32,
@@ -157,20 +169,20 @@ pub struct UpdateStrategy {
     pub rolling_update: RollingUpdate,
 }
 
-/// How a pod gets to a new revision.
+/// How a pod is updated to a new template.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
 pub enum UpgradePolicy {
-    /// In place, or else as `Recreate`.
+    /// The pod is patched if that is possible, and is otherwise recreated.
     #[default]
     #[serde(alias = "")]
     InPlaceIfPossible,
-    /// In place, or else not at all.
+    /// The pod is patched if that is possible, and is otherwise left as it is.
     InPlaceOnly,
-    /// It is deleted, and another is made.
+    /// The pod is deleted, and then a new one is created.
     Recreate,
-    /// Another is made, and then it is deleted.
+    /// A new pod is created, and then the old one is deleted.
     Replace,
-    /// Any other value, which KusionStack's CRD lets through.
+    /// Any other value. The CRD of KusionStack, the project that this API comes from, accepts any string.
     #[serde(other)]
     Unknown,
 }
@@ -179,29 +191,32 @@ pub enum UpgradePolicy {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RollingUpdate {
-    /// Update all but a number of pods.
+    /// Keeps a given number of pods on their old revisions, and updates the rest.
     #[serde(default, skip_serializing_if = "is_default")]
     pub by_partition: ByPartition,
-    /// Update the pods labelled collaset.kusionstack.io/update-included. Takes precedence over byPartition.
+    /// If set, as {}, only the pods with the label collaset.kusionstack.io/update-included are updated. It
+    /// takes precedence over byPartition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by_label: Option<ByLabel>,
-    /// No ready pod is updated while this many are unavailable or being updated: a number, or a
-    /// percentage of replicas, rounded up. If unset, 25% rounded down and at least 1.
+    /// No ready pod is taken out of service for an update while this many pods are unavailable or being
+    /// updated. It is a number, or a percentage of replicas that is rounded up. Defaults to 25% of replicas,
+    /// rounded down but at least 1, unless the controller's --default-max-unavailable says otherwise.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = above_zero)]
     pub max_unavailable: Option<IntOrString>,
 }
 
-/// Update all but a number of pods.
+/// Keeps a given number of pods on their old revisions.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ByPartition {
-    /// How many pods to leave on old revisions. Raising it rolls nothing back; reverting the template does.
+    /// The number of pods to keep on their old revisions. Raising it does not roll back updated pods; revert
+    /// the template to do that. Defaults to 0, which updates all pods.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = not_negative)]
     pub partition: i32,
 }
 
-/// Update the pods that have a label.
+/// Updates only the pods with the label collaset.kusionstack.io/update-included.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct ByLabel {}
 
@@ -209,40 +224,45 @@ pub struct ByLabel {}
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ScaleStrategy {
-    /// The ResourceContext to take instance ids from, which sets can share. The set's name if unset.
-    /// It cannot be changed.
+    /// The name of the ResourceContext that records the instance IDs, which number the set's pods. Sets that
+    /// share a context never use the same ID. It cannot be changed. Defaults to the set's name.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = name_or_empty)]
     pub context: String,
-    /// Pods to delete. With fewer replicas they go first; otherwise they are replaced.
+    /// The names of pods to delete. If replicas is lowered too, these pods are removed first. Otherwise they
+    /// are replaced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_delete: Vec<String>,
-    /// Pods to release from the set. They keep running.
+    /// The names of pods to remove from the set without deleting them. They keep running and keep their PVCs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_exclude: Vec<String>,
-    /// Pods without a controller to adopt into the set.
+    /// The names of pods to adopt into the set, with their PVCs. They must have no controller, and need the
+    /// set's labels and the label kusionstack.io/control.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pod_to_include: Vec<String>,
-    /// How long a pod stays out of service before it is scaled in. If unset, 5 for a pod that a Service
-    /// selects and 0 for any other.
+    /// The number of seconds between taking a pod out of service and deleting it in a scale-in, so that its
+    /// connections can end. Defaults to 5 (the controller's --default-operation-delay) for a pod that a
+    /// Service selects, and to 0 for any other.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = not_negative)]
     pub operation_delay_seconds: Option<i32>,
-    /// Whether the PVCs from volumeClaimTemplates outlive their pods.
+    /// Whether the PVCs from volumeClaimTemplates are deleted when they are no longer used. By default they
+    /// are kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub persistent_volume_claim_retention_policy: PvcRetentionPolicy,
 }
 
-/// Whether PVCs outlive their pods.
+/// Whether PVCs are deleted when they are no longer used.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PvcRetentionPolicy {
-    /// Retain (the default) keeps the PVCs when the set is deleted. Delete deletes them.
+    /// What happens to the PVCs when the set is deleted: Retain keeps them, and Delete deletes them. Defaults
+    /// to Retain.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Retain", "Delete"]))]
     pub when_deleted: String,
-    /// Retain (the default) keeps a pod's PVCs when it is scaled in or replaced, or gets new ones. Delete
-    /// deletes them.
+    /// What happens to a pod's PVCs when the pod is scaled in, is replaced by a pod with another instance ID,
+    /// or gets new PVCs: Retain keeps them, and Delete deletes them. Defaults to Retain.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = one_of(&["Retain", "Delete"]))]
     pub when_scaled: String,
@@ -332,7 +352,7 @@ impl CollaSet {
     }
 }
 
-/// What the controller last observed. A count of 0 is left out.
+/// The most recently observed state of the set. A count of 0 is omitted.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
@@ -340,17 +360,19 @@ pub struct CollaSetStatus {
     /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The last revision that all pods were ready on.
+    /// The name of the last ControllerRevision that all pods ran and were ready with. It becomes
+    /// updatedRevision when an update is complete.
     #[serde(default, skip_serializing_if = "is_default")]
     pub current_revision: String,
-    /// The revision of the present template.
+    /// The name of the ControllerRevision that pods are updated to, which holds the latest valid template.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_revision: String,
-    /// How often the name of a new revision was already taken. It goes into later names.
+    /// The number of times that the name of a new ControllerRevision was already taken. The controller uses
+    /// it to choose another name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub collision_count: i32,
-    /// The number of pods that are neither finished nor terminating. With PersistentSequence, those
-    /// pods count too.
+    /// The number of pods that are neither finished nor terminating. If podNamingSuffixPolicy is
+    /// PersistentSequence, finished and terminating pods count too.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replicas: i32,
     /// The number of pods that have a node.
@@ -359,32 +381,36 @@ pub struct CollaSetStatus {
     /// The number of pods that are ready.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ready_replicas: i32,
-    /// The number of pods that are ready and labelled podopslifecycle.kusionstack.io/service-available.
+    /// The number of pods that are ready and in service, which the label
+    /// podopslifecycle.kusionstack.io/service-available shows.
     #[serde(default, skip_serializing_if = "is_default")]
     pub available_replicas: i32,
     /// The number of pods that are being updated or scaled in.
     #[serde(default, skip_serializing_if = "is_default")]
     pub operating_replicas: i32,
-    /// The number of pods whose spec is that of the updated revision.
+    /// The number of pods whose spec has been changed to updatedRevision, even if their containers have yet
+    /// to restart.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_replicas: i32,
-    /// The number of pods that run the updated revision and are ready.
+    /// The number of pods that have completed their update to updatedRevision and are ready.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_ready_replicas: i32,
-    /// The number of pods that run the updated revision and are available.
+    /// The number of pods that have completed their update to updatedRevision and are available.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated_available_replicas: i32,
-    /// The pods that are being deleted.
+    /// The number of pods that are being deleted.
     #[serde(default, skip_serializing_if = "is_default")]
     pub terminating_replicas: i32,
-    /// spec.selector as text, for the scale subresource.
+    /// spec.selector as a string, for the scale subresource.
     #[serde(default, skip_serializing_if = "is_default")]
     pub selector: String,
-    /// When the set last came closer to its spec. Only with a progress deadline, and while it is not Ready.
+    /// When the set last made progress towards its spec. It is set only if progressDeadlineSeconds is, and
+    /// only while the set is not Ready.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_progress_time: Option<Time>,
-    /// Ready, Reconciling, Stalled and Paused say where the set stands. Scale and Update say only
-    /// whether the last attempt at each met an error.
+    /// Ready is true when the pods match the spec and are available. Otherwise Reconciling or Stalled gives
+    /// the cause. Paused reflects spec.paused. Scale and Update say only whether the last attempt to scale or
+    /// to update had an error.
     #[serde(default, skip_serializing_if = "is_default")]
     pub conditions: Vec<Condition>,
 }

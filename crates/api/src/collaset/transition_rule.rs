@@ -1,3 +1,5 @@
+//! The PodTransitionRule kind, which says when a pod may be taken out of service or put back.
+
 use crate::{
     cel::one_of_in_list,
     schema::{is_default, keyed_by_type},
@@ -14,7 +16,8 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The rules, and the pods that they are for.
+/// The rules, and the pods that they apply to. The rules control operations, such as an update or a scale-in,
+/// for which a pod is taken out of service.
 #[derive(Clone, CustomResource, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "apps.kusionstack.io",
@@ -24,68 +27,71 @@ use serde::{Deserialize, Serialize};
 #[kube(namespaced, shortname = "ptr", status = "PodTransitionRuleStatus")]
 #[kube(doc = "Checks that a pod must pass before it is taken out of service, or put back.")]
 pub struct PodTransitionRuleSpec {
-    /// Selects the pods of this namespace that the rules apply to.
+    /// Selects the pods in this namespace that the rules apply to. If unset, no pod is selected.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<LabelSelector>,
-    /// A pod must pass all rules of a stage.
+    /// The rules. A pod waits at each stage until it has passed all rules of that stage.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rules: Vec<TransitionRule>,
 }
 
-/// One check.
+/// One check that a pod must pass.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TransitionRule {
-    /// Its name in the status.
+    /// The name of the rule, by which the status refers to it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: String,
-    /// True lets every pod pass.
+    /// If true, every pod passes the rule.
     #[serde(default, skip_serializing_if = "is_default")]
     pub disabled: bool,
-    /// PreCheck (the default), before an operation, or PostCheck, after it.
+    /// When the rule is checked: PreCheck, before the pod is taken out of service, or PostCheck, before it is
+    /// put back into service. Defaults to PreCheck.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = one_of_in_list(&["PreCheck", "PostCheck"]))]
     pub stage: Option<String>,
-    /// The types of operation that the rule is for. All if empty.
+    /// The types of operation that the rule applies to, such as update, scale-in and delete. If empty, it
+    /// applies to all.
     #[serde(default, skip_serializing_if = "is_default")]
     pub conditions: Vec<String>,
-    /// Narrows the pods that the rule is for.
+    /// Limits the rule to some of the pods that spec.selector selects.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub filter: Option<RuleFilter>,
-    /// Limits how many pods are out of service.
+    /// Makes a pod wait if taking it out of service would leave too few pods available.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub available_policy: Option<AvailablePolicy>,
-    /// Requires labels on the pod.
+    /// Makes a pod wait until it has certain labels.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label_check: Option<LabelCheck>,
-    /// Calls a webhook. Drover does not support this, so the rule holds the pod.
+    /// Not supported. Drover does not call the webhook: the rule blocks every pod that it applies to, and the
+    /// object reports Stalled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub webhook: Option<Webhook>,
 }
 
-/// Narrows the pods that a rule is for.
+/// Limits a rule to some of the selected pods.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RuleFilter {
-    /// Selects them.
+    /// Selects the pods that the rule checks and counts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub label_selector: Option<LabelSelector>,
 }
 
-/// Limits how many pods are out of service.
+/// Limits how many pods are unavailable.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AvailablePolicy {
-    /// The most pods out of service: a number or a percentage.
+    /// The maximum number of unavailable pods, as a number or as a percentage that is rounded up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_unavailable_value: Option<IntOrString>,
-    /// The fewest pods in service: a number or a percentage.
+    /// The minimum number of available pods, as a number or as a percentage that is rounded down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_available_value: Option<IntOrString>,
-    /// The most pods out of service, as a function of their number.
+    /// The maximum number of unavailable pods, computed from the total number of pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_unavailable_policy: Option<AdaptiveLimit>,
-    /// The fewest pods in service, as a function of their number.
+    /// The minimum number of available pods, computed from the total number of pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_available_policy: Option<AdaptiveLimit>,
 }
@@ -94,7 +100,7 @@ pub struct AvailablePolicy {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AdaptiveLimit {
-    /// The limit is coeff times the number of pods to the power of pow.
+    /// Computes the limit as coeff * pods^pow, where pods is the total number of pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exp_func: Option<PowerFunction>,
 }
@@ -102,10 +108,10 @@ pub struct AdaptiveLimit {
 /// A coefficient and an exponent.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct PowerFunction {
-    /// The coefficient, as a decimal number. 1 if unset.
+    /// The coefficient, as a decimal number in a string. Defaults to "1".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub coeff: Option<String>,
-    /// The exponent, as a decimal number. 1 if unset.
+    /// The exponent, as a decimal number in a string. Defaults to "1".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pow: Option<String>,
 }
@@ -113,87 +119,88 @@ pub struct PowerFunction {
 /// Requires labels on a pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct LabelCheck {
-    /// A pod passes if this matches it.
+    /// The label selector that a pod must match to pass the rule.
     pub requires: LabelSelector,
 }
 
-/// Asks a web service whether pods may pass.
+/// A web service that decides whether pods pass a rule. Drover accepts these fields, but never calls the
+/// service.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Webhook {
-    /// How to reach the service.
+    /// How to connect to the webhook.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub client_config: Option<WebhookClient>,
-    /// What an error means: Ignore or Fail.
+    /// Whether a pod passes (Ignore) or waits (Fail) if the call fails.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure_policy: Option<String>,
-    /// Values to send with each pod.
+    /// The values to send to the webhook for each pod.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameters: Vec<WebhookParameter>,
 }
 
-/// How to reach a web service.
+/// How to connect to a webhook.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WebhookClient {
-    /// Where to send the request.
+    /// The URL of the webhook.
     pub url: String,
-    /// The certificates to trust, as base64 of PEM.
+    /// The CA certificates that verify the webhook's certificate, as base64-encoded PEM.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ca_bundle: String,
-    /// Where to ask for an answer that is not given at once.
+    /// How to poll for the result, if the webhook answers asynchronously.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub poll: Option<WebhookPoll>,
 }
 
-/// How to ask for an answer that is not given at once.
+/// How to poll for the result of a webhook that answers asynchronously.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WebhookPoll {
-    /// Where to ask.
+    /// The URL to poll.
     pub url: String,
-    /// The certificates to trust, as base64 of PEM.
+    /// The CA certificates that verify the server's certificate, as base64-encoded PEM.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ca_bundle: String,
-    /// The query parameter that carries the task's id.
+    /// The name of the query parameter that carries the ID of the webhook's task.
     #[serde(default, skip_serializing_if = "is_default")]
     pub raw_query_key: String,
-    /// The time between two polls.
+    /// The number of seconds between two polls.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interval_seconds: Option<i64>,
-    /// When to give up.
+    /// The number of seconds after which polling stops.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<i64>,
 }
 
-/// A value to send with each pod.
+/// A value to send to a webhook for each pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WebhookParameter {
-    /// Its name.
+    /// The name of the parameter.
     #[serde(default, skip_serializing_if = "is_default")]
     pub key: String,
-    /// A fixed value.
+    /// A fixed value for the parameter.
     #[serde(default, skip_serializing_if = "is_default")]
     pub value: String,
-    /// A value taken from the pod.
+    /// Takes the parameter's value from the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub value_from: Option<ParameterSource>,
 }
 
-/// Where in a pod a value comes from.
+/// The part of a pod from which a parameter's value is taken.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ParameterSource {
-    /// The kind of source.
+    /// The type of the source.
     #[serde(rename = "type", default, skip_serializing_if = "is_default")]
     pub type_: String,
-    /// A field of the pod.
+    /// Selects a field of the pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field_ref: Option<ObjectFieldSelector>,
 }
 
-/// What the controller last observed.
+/// The most recently observed results of the rules.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
@@ -204,52 +211,53 @@ pub struct PodTransitionRuleStatus {
     /// When this status last changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update_time: Option<Time>,
-    /// The pods that the selector matches.
+    /// The names of the pods that the selector matches, up to 2,000.
     #[serde(default, skip_serializing_if = "is_default")]
     pub targets: Vec<String>,
-    /// The result for each pod that is at a stage.
+    /// The result for each pod that is at the PreCheck or the PostCheck stage.
     #[serde(default, skip_serializing_if = "is_default")]
     pub details: Vec<PodVerdict>,
-    /// The state that rules keep between reconciles.
+    /// The state of webhook rules, as KusionStack's controller records it. Drover does not use this field.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rule_states: Vec<RuleState>,
-    /// Ready when all rules can be evaluated; otherwise Stalled, with the cause.
+    /// Ready is true when all rules can be evaluated. Otherwise Stalled gives the cause.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
 }
 
-/// The result for one pod.
+/// The result of the rules for one pod.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodVerdict {
     /// The pod's name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: String,
-    /// The stage that it is at.
+    /// The stage that the pod is at: PreCheck or PostCheck.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stage: String,
-    /// The value of its pre-check or post-check label, which tells this request from an earlier one.
+    /// The timestamp in the pod's pre-check or post-check label. It ties the result to one operation, so that
+    /// a later operation is checked again.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stamp: String,
-    /// Whether it has passed all rules of that stage.
+    /// Whether the pod has passed all rules of the stage.
     pub passed: bool,
-    /// The rules that it has passed.
+    /// The names of the rules that the pod has passed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub passed_rules: Vec<String>,
-    /// The rules that hold it.
+    /// The rules that the pod has not passed, each with the reason.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reject_info: Vec<Rejection>,
 }
 
-/// Why a rule holds a pod.
+/// A rule that a pod has not passed.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Rejection {
-    /// The rule.
+    /// The name of the rule.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rule_name: String,
-    /// Its reason.
+    /// Why the pod has not passed the rule.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: String,
 }
@@ -258,7 +266,7 @@ pub struct Rejection {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RuleState {
-    /// The rule.
+    /// The name of the rule.
     #[serde(default, skip_serializing_if = "is_default")]
     pub name: String,
     /// The rule's webhook requests.
@@ -282,22 +290,22 @@ pub struct WebhookStatus {
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WebhookTask {
-    /// The service's id for it.
+    /// The ID that the webhook has given to the request.
     #[serde(default, skip_serializing_if = "is_default")]
     pub task_id: String,
-    /// The pods that wait for the answer.
+    /// The names of the pods that are waiting for the result.
     #[serde(default, skip_serializing_if = "is_default")]
     pub processing: Vec<String>,
-    /// The pods that have been let through.
+    /// The names of the pods that the webhook has approved.
     #[serde(default, skip_serializing_if = "is_default")]
     pub approved: Vec<String>,
-    /// When it was first asked.
+    /// When the request was first sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub begin_time: Option<Time>,
-    /// When it was last asked.
+    /// When the result was last polled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_time: Option<Time>,
-    /// The service's last message.
+    /// The webhook's last message.
     #[serde(default, skip_serializing_if = "is_default")]
     pub message: String,
 }

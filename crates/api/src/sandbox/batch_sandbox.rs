@@ -10,7 +10,7 @@ use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
-/// The desired pods, their tasks and their lifetime.
+/// The desired state of the sandbox: its pods, their tasks and its lifetime.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "sandbox.opensandbox.io",
@@ -71,16 +71,17 @@ use serde::{Deserialize, Serialize};
     },
 ]))]
 pub struct BatchSandboxSpec {
-    /// The number of pods. Lowering it removes the pods with the highest indexes.
+    /// The desired number of pods. Lowering it removes the pods with the highest indexes. Defaults to 1.
     #[serde(default = "one")]
     #[schemars(range(min = 0))]
     pub replicas: i32,
-    /// The Pool to take pods from, or "*" for any that fits. If empty, pods are created from the template.
-    /// An edit keeps the existing pods.
+    /// The name of the Pool to take ready pods from, or "*" to let the controller choose a Pool of this
+    /// namespace. If empty, pods are created from template. Changing it does not affect existing pods.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = pool_reference)]
     pub pool_ref: String,
-    /// Names the pods `<prefix>-<sandbox>-<index>` in place of `<sandbox>-<index>`. It cannot be changed.
+    /// A prefix for the names of the pods, which are then `<prefix>-<sandbox>-<index>` instead of
+    /// `<sandbox>-<index>`. It cannot be changed, or used with poolRef.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(
         length(max = 126),
@@ -88,30 +89,38 @@ pub struct BatchSandboxSpec {
     )]
     #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "cannot be changed"}]))]
     pub pod_name_prefix: String,
-    /// The pod template. An edit affects only the pods that are created after it.
+    /// The template for the pods. Changing it does not affect existing pods. With poolRef "*", it is used
+    /// only to choose the Pool.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub template: Option<RawObject>,
-    /// A list of strategic merge patches: entry i is applied to the pod of index i.
+    /// A list of strategic merge patches of template, one for each pod. The first patch applies to the pod
+    /// with index 0, and so on.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub shard_patches: Option<RawObject>,
-    /// When the sandbox is deleted. It can be moved or removed until then.
+    /// The time at which the sandbox is deleted with its files, even if it is paused. It can be changed or
+    /// removed until then. If unset, the sandbox does not expire.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expire_time: Option<Time>,
-    /// The task to run in each pod: spec.process (command, args, env, workingDir) and spec.timeoutSeconds.
+    /// A command to run once in each pod, given as spec.process (command, args, env, workingDir) and
+    /// spec.timeoutSeconds. The pods must run the task executor. Changing it affects only tasks that have not
+    /// started.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub task_template: Option<RawObject>,
-    /// A list of strategic merge patches: entry i is applied to the task of index i.
+    /// A list of strategic merge patches of taskTemplate, one for each pod. The first patch applies to the
+    /// task in the pod with index 0, and so on.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub shard_task_patches: Option<RawObject>,
-    /// "Release" releases a pod when its task has ended. "Retain" keeps the pod.
+    /// What happens to a pod when its task has ended. Retain keeps the pod. Release deletes it, or returns it
+    /// to its Pool, and does not replace it. Defaults to Retain.
     #[serde(default = "retain")]
     #[schemars(transform = retain_or_release)]
     pub task_resource_policy_when_completed: String,
-    /// True saves the pod's files and stops the pod. False resumes the sandbox from the saved files.
+    /// Set it to true to save the pod's files as images and then delete the pod. Set it to false to start a
+    /// new pod from those images. Memory and processes are not saved. Requires replicas to be 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<bool>,
 }
@@ -140,7 +149,7 @@ fn retain() -> String {
     "Retain".into()
 }
 
-/// What the controller last observed.
+/// The most recently observed state of the sandbox.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = Self::unobserved()))]
@@ -148,10 +157,10 @@ pub struct BatchSandboxStatus {
     /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The generation up to which the controller has handled spec.pause.
+    /// The most recent generation for which the controller has handled spec.pause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause_observed_generation: Option<i64>,
-    /// The phase.
+    /// The phase of the sandbox.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<SandboxPhase>,
     /// The number of pods, including finished and terminating ones.
@@ -160,22 +169,24 @@ pub struct BatchSandboxStatus {
     pub allocated: i32,
     /// The number of pods that are running and ready.
     pub ready: i32,
-    /// The label selector of the pods, for the scale subresource. A pooled sandbox has none.
+    /// The label selector of the pods, for the scale subresource. It is empty if the pods come from a Pool.
     #[serde(default, skip_serializing_if = "is_default")]
     pub selector: String,
     /// The number of tasks that are running.
     pub task_running: i32,
-    /// The number of tasks that ended with code 0.
+    /// The number of tasks that exited with code 0.
     pub task_succeed: i32,
-    /// The number of tasks that ended with another code, or could not start.
+    /// The number of tasks that exited with another code, timed out, were lost or could not start.
     pub task_failed: i32,
     /// The number of tasks that have not started yet.
     pub task_pending: i32,
-    /// The number of tasks in any other state.
+    /// The number of tasks whose state is unknown, for example because their executor does not answer.
     pub task_unknown: i32,
-    /// Only true conditions are listed: Ready (one pod is enough), AllReady, Progressing, Paused,
-    /// PodFailed, PodReplaced, TaskFailed, TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed,
-    /// ExecutorUnprotected, ExecutorKeyMissing, Reconciling and Stalled. A completed sandbox also has Ready, as false.
+    /// Ready means that at least one pod is ready, and AllReady that all are. Reconciling or Stalled says why
+    /// AllReady is missing. The other types are Progressing, Paused, PodFailed, PodReplaced, TaskFailed,
+    /// TaskPatchesIgnored, PoolAllocationPending, PauseFailed, ResumeFailed, ExecutorUnprotected and
+    /// ExecutorKeyMissing. A condition is listed only while it is true, except that a completed sandbox has
+    /// Ready=False.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
@@ -190,7 +201,9 @@ impl BatchSandboxStatus {
     }
 }
 
-/// Pending, Succeed (running), Pausing, Paused, Resuming, Completed or Failed.
+/// The phase of the sandbox. Pending means that no pod is ready yet, and Succeed that the sandbox is running.
+/// Pausing, Paused and Resuming follow spec.pause. Completed means that the first container of every pod has
+/// exited with code 0, and is final. Failed means that a pod has failed, or that no pod can be created.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SandboxPhase {
     /// No pod is ready yet.
@@ -222,8 +235,8 @@ impl BatchSandbox {
         self.spec.replicas.try_into().unwrap_or(0)
     }
 
-    /// The pool that the sandbox takes pods from. This is `spec.poolRef`, unless following an edit of that
-    /// field would cost the sandbox a pod.
+    /// The pool that the sandbox takes pods from. This is `spec.poolRef`, unless that field was edited in a
+    /// way that would make the sandbox lose its existing pods.
     pub fn pool(&self) -> &str {
         if self.has_left_pool() {
             return "";

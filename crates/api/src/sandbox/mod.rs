@@ -1,4 +1,5 @@
-//! The kinds of `sandbox.opensandbox.io/v1alpha1`. Doc comments here are the CRDs' descriptions.
+//! The kinds of `sandbox.opensandbox.io/v1alpha1`, an API from the OpenSandbox project. Doc comments here are
+//! the CRDs' descriptions.
 
 mod batch_sandbox;
 mod pool;

@@ -10,7 +10,7 @@ use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
-/// The pods to keep warm.
+/// The desired state of the pool, which keeps pods running until BatchSandboxes take them.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "sandbox.opensandbox.io",
@@ -37,20 +37,23 @@ use serde::{Deserialize, Serialize};
 ))]
 #[serde(rename_all = "camelCase")]
 pub struct PoolSpec {
-    /// The pod template. An edit replaces idle pods, and never those in use.
+    /// The template for the pods. Changing it replaces the idle pods, and leaves those that sandboxes are
+    /// using.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(schema_with = "unchecked")]
     pub template: Option<RawObject>,
-    /// How many pods to keep.
+    /// The limits on the number of idle pods and on the total number of pods.
     pub capacity_spec: Capacity,
-    /// How many idle pods may be unready while the pool grows. The default is 25%.
+    /// Limits how many idle pods may be starting or terminating at once while the pool scales. Its
+    /// maxUnavailable defaults to 25%.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scale_strategy: Option<UnavailableLimit>,
-    /// How many ready idle pods an edit of the template may delete before their replacements are ready.
-    /// The default is 0.
+    /// Limits how many ready idle pods may be deleted before their replacements are ready, when the template
+    /// changes. Its maxUnavailable defaults to 0, so replacements are created first unless the pool is at
+    /// poolMax.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub update_strategy: Option<UnavailableLimit>,
-    /// What happens to a pod that a sandbox has released.
+    /// What happens to a pod after a sandbox has released it. By default the pod is deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recycle_strategy: Option<RecycleStrategy>,
 }
@@ -59,16 +62,18 @@ pub struct PoolSpec {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Capacity {
-    /// The minimum number of idle pods.
+    /// The minimum number of idle pods, beyond those that waiting sandboxes need. Below it, the pool scales
+    /// to halfway between bufferMin and bufferMax.
     #[schemars(range(min = 0))]
     pub buffer_min: i32,
-    /// The maximum number of idle pods.
+    /// The maximum number of idle pods, beyond those that waiting sandboxes need. Above it, the pool scales
+    /// to halfway between bufferMin and bufferMax.
     #[schemars(range(min = 0))]
     pub buffer_max: i32,
-    /// The minimum total number of pods.
+    /// The minimum number of pods, idle or in use.
     #[schemars(range(min = 0))]
     pub pool_min: i32,
-    /// The maximum total number of pods.
+    /// The maximum number of pods, idle or in use. Lowering it deletes only idle pods.
     #[schemars(range(min = 0))]
     pub pool_max: i32,
 }
@@ -77,7 +82,8 @@ pub struct Capacity {
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct UnavailableLimit {
-    /// The maximum number of pods that may be unready at once, as a number or a percentage.
+    /// The maximum number of idle pods that may be unavailable at once, as a number or a percentage. Defaults
+    /// to 25% in scaleStrategy, and to 0 in updateStrategy.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = number_or_percentage)]
     pub max_unavailable: Option<IntOrString>,
@@ -95,7 +101,9 @@ fn number_or_percentage(field: &mut Schema) {
 /// What happens to a pod that a sandbox has released.
 #[derive(Clone, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 pub struct RecycleStrategy {
-    /// Delete replaces the pod, Restart restarts its containers, and Noop reuses it as it is.
+    /// Delete replaces the pod with a new one. Restart restarts its containers and reuses it. Noop reuses it
+    /// as it is. With Restart and Noop, the next sandbox can read what the last one left behind. Defaults to
+    /// Delete.
     #[serde(rename = "type", default)]
     pub type_: Recycle,
 }
@@ -112,7 +120,7 @@ pub enum Recycle {
     Noop,
 }
 
-/// What the controller last observed.
+/// The most recently observed state of the pool.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = Self { observed_generation: Some(-1), ..Self::default() }))]
@@ -122,19 +130,21 @@ pub struct PoolStatus {
     pub observed_generation: Option<i64>,
     /// The hash of the current template.
     pub revision: String,
-    /// The total number of pods.
+    /// The number of pods that are not terminating, whether idle or in use.
     pub total: i32,
-    /// The number of pods that sandboxes hold.
+    /// The number of pods that sandboxes are using.
     pub allocated: i32,
     /// The number of pods that are ready and idle.
     pub available: i32,
-    /// The number of pods of the current revision.
+    /// The number of pods that were created from the current template.
     #[serde(default, skip_serializing_if = "is_default")]
     pub updated: i32,
-    /// The number of sandboxes that wait for pods.
+    /// The number of sandboxes that are waiting for pods.
     #[serde(default, skip_serializing_if = "is_default")]
     pub waiting: i32,
-    /// Ready is always listed. Reconciling, Stalled and Exhausted are listed while they are true.
+    /// Ready is true when the pool has the desired number of idle pods, and they are ready and up to date.
+    /// Otherwise Reconciling or Stalled gives the cause. Exhausted means that sandboxes need more pods than
+    /// poolMax allows. Only Ready is also listed while it is false.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,

@@ -9,7 +9,7 @@ use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
 
-/// The sandbox to save.
+/// The sandbox whose files are saved.
 #[derive(Clone, CustomResource, Debug, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[kube(
     group = "sandbox.opensandbox.io",
@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 ))]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxSnapshotSpec {
-    /// The name of a BatchSandbox in the same namespace.
+    /// The name of a BatchSandbox in the same namespace. The containers of its first running pod are saved.
     #[schemars(transform = sandbox_name)]
     pub sandbox_name: String,
 }
@@ -36,7 +36,7 @@ fn sandbox_name(field: &mut Schema) {
     cel::require(field, cel::IS_NAME, "must be the name of a BatchSandbox");
 }
 
-/// What the controller last observed.
+/// The most recently observed state of the snapshot.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("default" = {"observedGeneration": -1}))]
@@ -44,28 +44,30 @@ pub struct SandboxSnapshotStatus {
     /// The generation of the spec that this status describes. It is -1 before the first reconcile.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
-    /// The phase.
+    /// The phase of the snapshot.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<SnapshotPhase>,
-    /// The image of each container.
+    /// The images that hold the saved files, one for each container.
     #[serde(default, skip_serializing_if = "is_default")]
     pub containers: Vec<ContainerSnapshot>,
-    /// The pod that was saved.
+    /// The name of the pod whose files are saved.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_pod_name: String,
-    /// The node of that pod.
+    /// The name of that pod's node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source_node_name: String,
-    /// Only true conditions are listed: Reconciling, Ready, or Failed with Stalled.
+    /// Reconciling means that the snapshot is in progress, and Ready that its images are in the registry.
+    /// Failed and Stalled give the cause of a failure. A condition is listed only while it is true.
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = keyed_by_type)]
     pub conditions: Vec<Condition>,
 }
 
-/// Pending, Committing, Succeed or Failed. The last two are final.
+/// The phase of the snapshot: Pending, Committing (the images are being built and pushed), Succeed or Failed.
+/// Succeed and Failed are final.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, JsonSchema, PartialEq, Serialize)]
 pub enum SnapshotPhase {
-    /// The commit Job has not been created.
+    /// The Job that saves the files has not been created yet.
     Pending,
     /// The images are being built and pushed.
     Committing,
@@ -81,7 +83,7 @@ pub enum SnapshotPhase {
 pub struct ContainerSnapshot {
     /// The container's name.
     pub container_name: String,
-    /// The image that holds the container's files.
+    /// The reference of the image that holds the container's files.
     pub image_uri: String,
     /// The digest of that image.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -1,11 +1,11 @@
-//! Decides the next step for a claim. Each step is taken only once the one before it is stored:
+//! Decides the next step for a CNClaim. Each step is taken only once the one before it is stored:
 //!
 //! 1. Add the finalizer, without which a deletion could leave the pod bound.
-//! 2. Label the pod.
+//! 2. Bind the pod, by labelling it with the claim's name.
 //! 3. Set the claim's `podName`.
 //! 4. Store the status, so that it never directs the tenant to a pod that has been released.
-//! 5. Release any other pod, such as the source of a migration.
-//! 6. When the source has drained, remove `status.migrate` and then `spec.sourcePod`.
+//! 5. Release any other pod, such as `spec.sourcePod`, from which the claim is migrating.
+//! 6. When that pod has finished its work, remove `status.migrate` and then `spec.sourcePod`.
 
 use drover_api::claimset::{CNClaim, ClaimPhase};
 use drover_core::{conditions::Cause, meta::MetaExt};
@@ -14,7 +14,7 @@ use jiff::Timestamp;
 
 use super::{
     observe::{HeldPod, Observed},
-    readiness::{self, Report},
+    readiness::{self, StatusChange},
     render,
     spec::ValidatedSpec,
     state::{self, BindingState, SourceState},
@@ -28,12 +28,13 @@ pub(super) struct Decision<'a> {
     pub(super) step: Step,
     /// The pod that the tenant should use.
     pub(super) serving: Option<&'a HeldPod>,
+    /// The pod from which the claim is migrating, if any.
     pub(super) source: Option<SourceState<'a>>,
-    pub(super) report: Report,
+    pub(super) status_change: StatusChange,
     pub(super) now: Timestamp,
 }
 
-/// What the binder does next. The writes do not depend on each other.
+/// What to do next. The writes do not depend on each other.
 #[derive(Default)]
 pub(super) struct Step {
     pub(super) writes: Vec<Write>,
@@ -55,24 +56,18 @@ pub(super) fn decide<'a>(
     failures: &[Failure],
     now: Timestamp,
 ) -> Decision<'a> {
-    let state = state::binding_state(observed, failures, now);
-    let serving = state::serving_pod(observed, &state);
-    let source = state::source_state(observed);
+    let state = BindingState::of(observed, failures, now);
+    let serving = state.serving_pod(observed);
     Decision {
-        step: next_step(observed, &state, source.as_ref(), now),
-        report: readiness::report(observed, &state, serving, failures),
+        step: next_step(observed, &state, now),
+        status_change: readiness::status_change(observed, &state, serving, failures),
         serving,
-        source,
+        source: state::source_state(observed),
         now,
     }
 }
 
-fn next_step(
-    observed: &Observed,
-    state: &BindingState<'_>,
-    source: Option<&SourceState<'_>>,
-    now: Timestamp,
-) -> Step {
+fn next_step(observed: &Observed, state: &BindingState<'_>, now: Timestamp) -> Step {
     let claim = &*observed.claim;
     if claim.is_terminating() {
         return finalize(observed, now);
@@ -83,62 +78,52 @@ fn next_step(
             warning: Some(cause.clone()),
             ..Step::default()
         },
-        (BindingState::Lost(_), _) => {
-            release_ended_pods(observed, now, |_| claim.phase() == ClaimPhase::Lost)
-        }
+        // An ended pod is released only once the stored status no longer directs the tenant to it.
+        (BindingState::Lost(_), _) if claim.phase() != ClaimPhase::Lost => Step::default(),
+        (BindingState::Lost(_), _) => release_ended_pods(observed, now),
         (_, Some(patch)) => Step::write([patch]),
         (BindingState::Bindable(idle), None) => {
-            Step::write([pod_patch::bind(&idle.pod, claim, idle.origin.as_ref())])
+            Step::write([pod_patch::bind(&idle.pod, claim, idle.deployment.as_ref())])
         }
         (BindingState::Bound(HeldPod { pod, .. }), None) => {
-            let sync = pod_patch::sync(pod, claim, observed.held.len() > 1);
+            let sync = pod_patch::sync(pod, claim, observed.held.len());
             match sync.or_else(|| render::record_pod(claim, pod)) {
                 Some(patch) => Step::write([patch]),
-                None => release_other_pods(observed, pod, source, now),
+                None => release_other_pods(observed, pod, now),
             }
         }
         (BindingState::NamedPodMissing(time) | BindingState::Delayed(time), None) => Step {
             requeue_at: Some(*time),
             ..Step::default()
         },
-        (BindingState::Waiting(_), None) => {
-            release_ended_pods(observed, now, |pod| claim.bound_pod() != Some(pod.name()))
-        }
+        (BindingState::Waiting(_), None) => release_ended_pods(observed, now),
     }
 }
 
+/// Releases the pods of a deleted claim, and then removes its finalizer.
 fn finalize(observed: &Observed, now: Timestamp) -> Step {
     let claim = &*observed.claim;
     if observed.held.is_empty() {
         return Step::write(Write::remove_finalizer(claim, FINALIZER));
     }
-    let managed = observed
-        .held
-        .iter()
-        .filter(|held| !compat::is_database_pod(&held.pod));
+    let is_managed = |held: &&HeldPod| !compat::is_database_pod(&held.pod);
+    let managed = observed.held.iter().filter(is_managed);
     Step::write(managed.map(|held| transfer_or_release(held, claim, now)))
 }
 
 /// Releases the pods that have ended, so that neither their controller nor a PodDisruptionBudget counts them.
-/// A pod is released only once `is_reported` finds that the stored status no longer directs the tenant to it.
-fn release_ended_pods(
-    observed: &Observed,
-    now: Timestamp,
-    is_reported: impl Fn(&PoolPod) -> bool,
-) -> Step {
+/// The pod that the stored status names is kept until the status has changed.
+fn release_ended_pods(observed: &Observed, now: Timestamp) -> Step {
+    let claim = &*observed.claim;
     let pods = observed.held.iter().map(|held| &*held.pod);
     let ended = pods
-        .filter(|pod| pod.view.is_permanently_down() && !pod.is_terminating() && is_reported(pod));
-    Step::write(ended.map(|pod| pod_patch::release(pod, Some(&observed.claim), now)))
+        .filter(|pod| pod.view.is_permanently_down() && !pod.is_terminating())
+        .filter(|pod| claim.bound_pod() != Some(pod.name()));
+    Step::write(ended.map(|pod| pod_patch::release(pod, Some(claim), now)))
 }
 
 /// Releases every pod but `kept`, once the stored status names that pod, and ends a finished migration.
-fn release_other_pods(
-    observed: &Observed,
-    kept: &PoolPod,
-    source: Option<&SourceState<'_>>,
-    now: Timestamp,
-) -> Step {
+fn release_other_pods(observed: &Observed, kept: &PoolPod, now: Timestamp) -> Step {
     let claim = &*observed.claim;
     let stored = match &claim.status {
         Some(status) if claim.bound_pod() == Some(kept.name()) => &status.binding,
@@ -147,7 +132,7 @@ fn release_other_pods(
     let bound_at = stored.store.bound_time.as_ref();
     let delay_end = bound_at.and_then(|time| time.0.checked_add(observed.migration_delay).ok());
     let (mut step, mut kept) = (Step::default(), vec![kept.name()]);
-    match source {
+    match state::source_state(observed) {
         Some(SourceState::Held(pod)) if delay_end.is_some_and(|end| end > now) => {
             kept.push(pod.name());
             step.requeue_at = delay_end;
@@ -157,12 +142,11 @@ fn release_other_pods(
         }
         _ => {}
     }
-    let others = observed
-        .held
-        .iter()
-        .filter(|held| !kept.contains(&held.pod.name()));
-    step.writes
-        .extend(others.map(|held| transfer_or_release(held, claim, now)));
+    for held in &observed.held {
+        if !kept.contains(&held.pod.name()) {
+            step.writes.push(transfer_or_release(held, claim, now));
+        }
+    }
     step
 }
 
@@ -173,15 +157,16 @@ fn transfer_or_release(held: &HeldPod, claim: &CNClaim, now: Timestamp) -> Write
     }
 }
 
-/// The oldest other claim that names the pod. Naming a pod does not override the rule that it serves one claim.
+/// The claim that gets the pod after `claim`: the oldest other one that has it in `spec.podName`. A pod that is
+/// outdated, or that may serve only one claim, is not passed on.
 fn next_claim<'a>(held: &'a HeldPod, claim: &CNClaim) -> Option<&'a CNClaim> {
     let pod = &*held.pod;
-    let is_current =
-        !pod.is_labelled_outdated() && (pod.origin().is_none() || held.can_rejoin_replica_set);
+    let has_newest_template = pod.former_deployment().is_none() || held.can_rejoin_replica_set;
+    let is_current = has_newest_template && !pod.is_labelled_outdated();
     if !(is_current && pod.is_alive() && pod.is_reusable()) {
         return None;
     }
-    held.requesters
+    held.named_by
         .iter()
         .map(|other| &**other)
         .filter(|other| other.uid_str() != claim.uid_str() && ValidatedSpec::of(other).is_ok())

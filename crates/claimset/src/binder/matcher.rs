@@ -1,11 +1,13 @@
-//! Maintains the [`PendingQueue`] of each namespace, and enqueues a claim when a pod is reserved for it.
+//! Reserves an idle pod for each pending CNClaim, and enqueues the claim so that it binds that pod. Each
+//! namespace has its own [`PendingQueue`].
 //!
 //! Only cache handlers change this state, and `observe` reads it. A reservation just keeps this process's
-//! claims from competing for one pod. It is not stored, because the patch of the pod is the lock.
+//! claims from competing for one pod. It exists only in memory, because the `resourceVersion` precondition on
+//! the pod's patch is what prevents a double binding.
 
 use std::{collections::HashMap, sync::Arc};
 
-use drover_api::claimset::{CNClaim, ClaimPhase};
+use drover_api::claimset::CNClaim;
 use drover_core::meta::MetaExt;
 use drover_runtime::{Key, Queue};
 use jiff::Timestamp;
@@ -17,17 +19,18 @@ use parking_lot::Mutex;
 
 use super::{
     idle_pods::IdlePod,
-    pending_queue::{PendingClaim, PendingQueue},
+    pending_queue::{PendingClaim, PendingQueue, Position},
     spec::ValidatedSpec,
 };
 use crate::{
-    model::{Caches, PoolPod, claim::has_ready_reason},
+    model::{Caches, PoolPod, claim},
     reasons,
 };
 
 pub(super) struct Matcher {
     caches: Caches,
-    /// No pod is reserved for another shard's claim, because that shard might never bind it.
+    /// The claims that this replica reconciles, by `--watch-label-selector`. No pod is reserved for any other
+    /// claim, because its replica might never bind the pod.
     shard: Selector,
     work_queue: Queue,
     state: Mutex<State>,
@@ -36,16 +39,17 @@ pub(super) struct Matcher {
 #[derive(Default)]
 struct State {
     namespaces: HashMap<String, PendingQueue>,
-    /// Pairing starts once the caches have synced. Before that, the oldest claim or the best pod may be missing.
+    /// Pairing starts once the caches have synced. Before that, the oldest claim or the best pod may be
+    /// missing.
     is_started: bool,
-    /// When this process first saw that a claim's binding was refused.
+    /// When this process first saw that the API server refuses a claim's binding.
     refused_at: HashMap<Key, Timestamp>,
 }
 
 impl Matcher {
-    pub(super) fn new(caches: Caches, shard: Selector, work_queue: Queue) -> Self {
+    pub(super) fn new(caches: &Caches, shard: Selector, work_queue: Queue) -> Self {
         Self {
-            caches,
+            caches: caches.clone(),
             shard,
             work_queue,
             state: Mutex::default(),
@@ -61,7 +65,8 @@ impl Matcher {
         }
     }
 
-    /// Updates a claim and a pod of `namespace` from the caches, and makes the reservations that are then possible.
+    /// Updates a claim and a pod of `namespace` from the caches, and makes the reservations that are then
+    /// possible.
     ///
     /// The caches are read under the lock, because their handlers can be called out of order.
     pub(super) fn refresh(&self, namespace: &str, claim: Option<&str>, pod_name: &str) {
@@ -93,9 +98,8 @@ impl Matcher {
             let claim = claim.filter(|claim| is_refused(claim))?;
             Some((claim.uid_str(), claim.status.as_ref()?.observed_generation))
         });
-        if let Some(claim) = new.or(old)
-            && old_refusal != new_refusal
-        {
+        let Some(claim) = new.or(old) else { return };
+        if old_refusal != new_refusal {
             let refused_at = &mut self.state.lock().refused_at;
             match new_refusal {
                 Some(_) => refused_at.insert(Key::of(claim), now),
@@ -108,7 +112,8 @@ impl Matcher {
         self.state.lock().refused_at.get(&Key::of(claim)).copied()
     }
 
-    /// The pod that is reserved for `claim`. For a refused claim, the pods that no other claim can use.
+    /// The pod that is reserved for `claim`. A claim whose binding [was refused](is_refused) has no
+    /// reservation, and gets the matching pods that no other claim can use.
     pub(super) fn candidates(&self, claim: &CNClaim) -> Vec<Arc<PoolPod>> {
         self.read(&Key::of(claim), |queue| {
             if is_refused(claim) {
@@ -119,12 +124,13 @@ impl Matcher {
         })
     }
 
-    /// The claims that select `pod` and have no reservation.
-    pub(super) fn claims_selecting(&self, pod: &PoolPod) -> Vec<Key> {
+    /// Enqueues the claims that select `pod` and have no reservation.
+    pub(super) fn enqueue_claims_selecting(&self, pod: &PoolPod) {
         self.read(&Key::of(pod), |queue| {
-            let names = queue.claims_selecting(pod);
-            names.map(|name| Key::beside(pod, name)).collect()
-        })
+            for claim in queue.claims_selecting(pod) {
+                self.work_queue.enqueue(Key::beside(pod, claim));
+            }
+        });
     }
 
     /// Whether `pod` counted as idle when it was last refreshed.
@@ -132,15 +138,14 @@ impl Matcher {
         self.read(&Key::of(pod), |queue| queue.has_pod(pod.name()))
     }
 
+    /// Calls `read` with the queue of the namespace of `object`, if there is one.
     fn read<T: Default>(&self, object: &Key, read: impl FnOnce(&PendingQueue) -> T) -> T {
         let state = self.state.lock();
-        state
-            .namespaces
-            .get(object.namespace())
-            .map(read)
-            .unwrap_or_default()
+        let queue = state.namespaces.get(object.namespace());
+        queue.map(read).unwrap_or_default()
     }
 
+    /// Makes every possible reservation, and enqueues the claims that got one.
     fn pair(&self, namespace: &str, queue: &mut PendingQueue) {
         for claim in queue.pair() {
             self.work_queue.enqueue(Key::new(namespace, &claim));
@@ -149,26 +154,23 @@ impl Matcher {
 
     /// Returns `None` if the claim does not belong in the queue.
     fn as_pending(&self, claim: &CNClaim) -> Option<PendingClaim> {
-        let holds_pod = || {
-            let labelled = self.caches.pods_by_claim.get(claim, claim.name());
-            labelled.iter().any(|pod| pod.is_held_by(claim))
-        };
         if !claim.spec.pod_name.is_empty()
-            || claim.is_terminating()
-            || claim.phase() == ClaimPhase::Lost
+            || claim::has_ended(claim)
             || !self.shard.matches(claim.labels())
             || is_refused(claim)
-            || holds_pod()
+            || !self.caches.pods_held_by(claim).is_empty()
         {
             return None;
         }
-        let metadata = &claim.metadata;
-        let resource_version = metadata.resource_version.as_deref().unwrap_or_default();
+        let resource_version = claim.resource_version().unwrap_or_default();
         Some(PendingClaim {
             spec: ValidatedSpec::of(claim).ok()?,
             uid: claim.uid_str().to_owned(),
-            created: metadata.creation_timestamp.as_ref().map(|time| time.0),
-            resource_version: resource_version.parse().unwrap_or(0),
+            position: Position {
+                created: claim.creation_timestamp().map(|time| time.0),
+                resource_version: resource_version.parse().unwrap_or(0),
+                name: claim.name().to_owned(),
+            },
             owner: claim.spec.owner_name.clone(),
         })
     }
@@ -176,13 +178,13 @@ impl Matcher {
     /// Returns `None` if the pod cannot be bound, or if a claim asks for it by name.
     fn as_idle(&self, pod: &Arc<PoolPod>) -> Option<IdlePod> {
         let idle = IdlePod::of(pod, &self.caches)?;
-        let requesters = self.caches.claims_by_pod.get(&**pod, pod.name());
-        requesters.is_empty().then_some(idle)
+        let named_by = self.caches.claims_by_pod.get(&**pod, pod.name());
+        named_by.is_empty().then_some(idle)
     }
 }
 
 /// Whether the API server has refused the claim's binding. Such a claim leaves the queue, because its
 /// reservation would keep a pod from other claims for as long as the refusals last.
 fn is_refused(claim: &CNClaim) -> bool {
-    has_ready_reason(claim, reasons::BIND_REFUSED)
+    claim::has_ready_reason(claim, reasons::BIND_REFUSED)
 }

@@ -1,4 +1,4 @@
-//! Metrics for the number of claims in each phase, and for the time that a claim waits for its first pod.
+//! Metrics for the number of CNClaims in each phase, and for the time that a claim waits for its first pod.
 
 use std::collections::HashMap;
 
@@ -7,9 +7,9 @@ use drover_core::meta::MetaExt;
 use drover_runtime::Key;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
-use prometheus::{
-    Histogram, HistogramOpts, IntGauge, IntGaugeVec, Opts, Registry, exponential_buckets,
-};
+use prometheus::{Histogram, HistogramOpts, IntGauge, IntGaugeVec, Opts, Registry};
+
+use crate::model::claim::first_bound_at;
 
 const PHASES: [ClaimPhase; 4] = [
     ClaimPhase::Pending,
@@ -21,10 +21,11 @@ const PHASES: [ClaimPhase; 4] = [
 pub(super) struct Metrics {
     claims: IntGaugeVec,
     time_to_bind: Histogram,
-    counted: Mutex<HashMap<Key, Counted>>,
+    recorded: Mutex<HashMap<Key, RecordedClaim>>,
 }
 
-struct Counted {
+/// What the metrics last recorded about a claim.
+struct RecordedClaim {
     uid: String,
     phase: ClaimPhase,
     /// This is `None` after the claim's first binding.
@@ -32,73 +33,59 @@ struct Counted {
 }
 
 impl Metrics {
-    #[expect(
-        clippy::expect_used,
-        reason = "only the definitions can be wrong, and they are constant"
-    )]
+    #[expect(clippy::expect_used, reason = "the definitions are constant")]
     pub(super) fn new(registry: &Registry) -> Self {
-        let define = || {
-            let time = HistogramOpts::new(
-                "drover_claim_time_to_bind_seconds",
-                "Time from a claim's creation to its first binding",
-            );
-            let time_to_bind =
-                Histogram::with_opts(time.buckets(exponential_buckets(0.005, 2.0, 17)?))?;
-            let claims = IntGaugeVec::new(
-                Opts::new("drover_claims", "Claims, by phase"),
-                &["namespace", "phase"],
-            )?;
-            registry.register(Box::new(time_to_bind.clone()))?;
-            registry.register(Box::new(claims.clone()))?;
-            prometheus::Result::Ok(Self {
-                claims,
-                time_to_bind,
-                counted: Mutex::default(),
-            })
-        };
-        define().expect("the claim metrics are well defined")
+        Self::register(registry).expect("the claim metrics are well defined")
+    }
+
+    fn register(registry: &Registry) -> prometheus::Result<Self> {
+        let help = "Time from a claim's creation to its first binding";
+        let options = HistogramOpts::new("drover_claim_time_to_bind_seconds", help);
+        let buckets = prometheus::exponential_buckets(0.005, 2.0, 17)?;
+        let time_to_bind = Histogram::with_opts(options.buckets(buckets))?;
+        let options = Opts::new("drover_claims", "Claims, by phase");
+        let claims = IntGaugeVec::new(options, &["namespace", "phase"])?;
+        registry.register(Box::new(time_to_bind.clone()))?;
+        registry.register(Box::new(claims.clone()))?;
+        Ok(Self {
+            claims,
+            time_to_bind,
+            recorded: Mutex::default(),
+        })
     }
 
     pub(super) fn record(&self, claim: &CNClaim, has_pod: bool, now: Timestamp) {
-        let (key, mut counted) = (Key::of(claim), self.counted.lock());
-        let before = counted.remove(&key);
-        if let Some(before) = &before {
-            self.gauge(&key, before.phase).dec();
+        let (key, mut recorded) = (Key::of(claim), self.recorded.lock());
+        let mut new = RecordedClaim {
+            uid: claim.uid_str().to_owned(),
+            phase: claim.phase(),
+            waiting_since: start_of_wait(claim, now),
+        };
+        if let Some(old) = recorded.get(&key) {
+            self.gauge(&key, old.phase).dec();
+            if old.uid == new.uid {
+                new.waiting_since = old.waiting_since;
+            }
         }
-        self.gauge(&key, claim.phase()).inc();
-
-        let before = before.filter(|before| before.uid == claim.uid_str());
-        let mut waiting_since =
-            before.map_or_else(|| start_of_wait(claim, now), |before| before.waiting_since);
-        if has_pod && let Some(since) = waiting_since.take() {
-            self.time_to_bind
-                .observe(now.duration_since(since).as_secs_f64());
+        self.gauge(&key, new.phase).inc();
+        if has_pod && let Some(since) = new.waiting_since.take() {
+            let wait = now.duration_since(since);
+            self.time_to_bind.observe(wait.as_secs_f64());
         }
-        counted.insert(
-            key,
-            Counted {
-                uid: claim.uid_str().to_owned(),
-                phase: claim.phase(),
-                waiting_since,
-            },
-        );
+        recorded.insert(key, new);
     }
 
+    /// Stops counting a claim. A namespace's series are removed with its last claim.
     pub(super) fn remove(&self, key: &Key) {
-        let mut counted = self.counted.lock();
-        let Some(gone) = counted.remove(key) else {
+        let mut recorded = self.recorded.lock();
+        let Some(old) = recorded.remove(key) else {
             return;
         };
-        self.gauge(key, gone.phase).dec();
-        if PHASES
-            .iter()
-            .all(|phase| self.gauge(key, *phase).get() == 0)
-        {
-            for phase in PHASES {
+        self.gauge(key, old.phase).dec();
+        if PHASES.map(|phase| self.gauge(key, phase).get()) == [0; PHASES.len()] {
+            for phase in PHASES.map(|phase| format!("{phase:?}")) {
                 // Each series has just been looked up, and so exists.
-                let _ = self
-                    .claims
-                    .remove_label_values(&[key.namespace(), &format!("{phase:?}")]);
+                let _ = self.claims.remove_label_values(&[key.namespace(), &phase]);
             }
         }
     }
@@ -109,22 +96,13 @@ impl Metrics {
     }
 }
 
-/// `creationTimestamp` is truncated to whole seconds, so for a new claim the time of its first reconcile is
-/// more accurate.
+/// When the claim began to wait for its first pod, or `None` if it has had one. `creationTimestamp` is
+/// truncated to whole seconds, so for a new claim the time of its first reconcile is more accurate.
 fn start_of_wait(claim: &CNClaim, now: Timestamp) -> Option<Timestamp> {
-    let was_bound = claim
-        .status
-        .as_ref()
-        .is_some_and(|status| status.binding.bound_time.is_some());
-    if was_bound {
+    if first_bound_at(claim).is_some() {
         return None;
     }
     let created = claim.metadata.creation_timestamp.as_ref()?;
-    Some(
-        created
-            .0
-            .checked_add(SignedDuration::from_secs(1))
-            .ok()?
-            .min(now),
-    )
+    let latest = created.0.checked_add(SignedDuration::from_secs(1)).ok()?;
+    Some(latest.min(now))
 }

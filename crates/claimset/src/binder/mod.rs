@@ -1,4 +1,4 @@
-//! Binds each claim to an idle pod, migrates it to another pod on request, and releases the pod when the
+//! Binds each CNClaim to an idle pod, migrates it to another pod on request, and releases the pod when the
 //! claim is deleted.
 //!
 //! The patch that labels the pod is the lock. It has a `resourceVersion` precondition, so only one of two
@@ -36,11 +36,7 @@ use crate::model::Caches;
 
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, migration_delay: Duration) {
     let builder = manager.controller("cnclaim", &caches.claims);
-    let matcher = Arc::new(Matcher::new(
-        caches.clone(),
-        manager.shard(),
-        builder.queue(),
-    ));
+    let matcher = Arc::new(Matcher::new(caches, manager.shard(), builder.queue()));
     watches::register(caches, &matcher, builder.queue(), manager.clock());
     let to_start = matcher.clone();
     manager.before_reconciling(async move {
@@ -96,7 +92,7 @@ impl Controller for Binder {
     }
 
     fn record_metrics(&self, observed: &Observed, decision: &Decision<'_>) {
-        self.metrics
-            .record(&observed.claim, decision.serving.is_some(), decision.now);
+        let has_pod = decision.serving.is_some();
+        self.metrics.record(&observed.claim, has_pod, decision.now);
     }
 }

@@ -1,4 +1,4 @@
-//! Pairs the pending claims of one namespace with its idle pods, oldest claim first.
+//! Reserves the idle pods of one namespace for its pending CNClaims, oldest claim first.
 //!
 //! Claims that accept the same pods form a group, and only the oldest claim of each group is examined. The
 //! cost of a change therefore grows with the number of groups and of idle pods that do not match, but not
@@ -19,54 +19,36 @@ use super::{
 use crate::model::PoolPod;
 
 /// A claim that neither holds a pod nor names one.
-#[derive(Clone, Debug)]
 pub(super) struct PendingClaim {
     pub(super) uid: String,
-    pub(super) created: Option<Timestamp>,
-    /// This orders the claims that were created in the same second. The queue keeps the first value it gets.
-    pub(super) resource_version: u64,
+    pub(super) position: Position,
     pub(super) spec: ValidatedSpec,
+    /// The claim's `spec.ownerName`. A pod that last served the same owner is preferred.
     pub(super) owner: Option<String>,
 }
 
-/// The claim with the lowest position is served first.
+/// The claim with the lowest position is served first. A claim keeps the position with which it was added.
 #[derive(Clone, Eq, Ord, PartialEq, PartialOrd)]
-struct Position {
-    created: Option<Timestamp>,
-    resource_version: u64,
-    name: String,
-}
-
-impl Position {
-    fn of(name: &str, claim: &PendingClaim) -> Self {
-        Self {
-            created: claim.created,
-            resource_version: claim.resource_version,
-            name: name.to_owned(),
-        }
-    }
-}
-
-struct ClaimEntry {
-    claim: PendingClaim,
-    /// The pod that is reserved for the claim. A claim is in its group only while this is `None`.
-    reserved_pod: Option<String>,
-}
-
-struct PodEntry {
-    idle: IdlePod,
-    reserved_for: Option<String>,
+pub(super) struct Position {
+    pub(super) created: Option<Timestamp>,
+    /// This orders the claims that were created in the same second.
+    pub(super) resource_version: u64,
+    pub(super) name: String,
 }
 
 /// After [`pair`](Self::pair), no claim without a reservation matches an unreserved pod. The next call
 /// therefore only has to examine the groups and the pods that are new.
 #[derive(Default)]
 pub(super) struct PendingQueue {
-    claims: HashMap<String, ClaimEntry>,
+    claims: HashMap<String, PendingClaim>,
+    pods: HashMap<String, IdlePod>,
+    /// The reservations, by name. Each one is in both maps.
+    pod_by_claim: HashMap<String, String>,
+    claim_by_pod: HashMap<String, String>,
     /// The claims without a reservation, by [`ValidatedSpec::key`]. No group is empty.
     groups: HashMap<String, BTreeSet<Position>>,
-    pods: HashMap<String, PodEntry>,
     unreserved_pods: IdlePodIndex,
+    /// The groups and the unreserved pods that were added since the last call to [`pair`](Self::pair).
     new_groups: BTreeSet<String>,
     new_pods: IdlePodIndex,
 }
@@ -78,51 +60,43 @@ impl PendingQueue {
 
     /// Adds or updates the claim called `name`, or removes it if `claim` is `None`.
     pub(super) fn set_claim(&mut self, name: &str, mut claim: Option<PendingClaim>) {
-        if let (Some(ClaimEntry { claim: old, .. }), Some(new)) =
-            (self.claims.get_mut(name), &mut claim)
+        if let Some((old, new)) = self.claims.get_mut(name).zip(claim.as_mut())
             && old.uid == new.uid
         {
-            new.resource_version = old.resource_version;
             if old.spec == new.spec {
                 return old.owner.clone_from(&new.owner);
             }
+            new.position = old.position.clone();
         }
         if let Some(old) = self.claims.remove(name) {
-            match old.reserved_pod {
+            match self.pod_by_claim.remove(name) {
                 Some(pod) => self.mark_unreserved(&pod),
-                None => {
-                    self.remove_from_group(&old.claim.spec.key(), &Position::of(name, &old.claim))
-                }
+                None => self.remove_from_group(&old.spec.key(), &old.position),
             }
         }
         if let Some(claim) = claim {
-            self.add_to_group(name, claim);
+            self.claims.insert(name.to_owned(), claim);
+            self.add_to_group(name);
         }
     }
 
-    /// Adds or updates the pod called `name`, or removes it if `idle` is `None`.
+    /// Adds or updates the pod called `name`, or removes it if `idle` is `None`. The pod keeps its reservation
+    /// only if it still matches the claim.
     pub(super) fn set_pod(&mut self, name: &str, idle: Option<IdlePod>) {
-        let mut reserved_for = self.pods.remove(name).and_then(|old| {
-            self.unreserved_pods.remove(&old.idle.pod);
-            self.new_pods.remove(&old.idle.pod);
-            old.reserved_for
-        });
-        let still_matches = |claim: &str| {
-            let both = self.claims.get(claim).zip(idle.as_ref());
-            both.is_some_and(|(entry, idle)| idle.matches(&entry.claim.spec))
-        };
-        if let Some(claim) = reserved_for.take_if(|claim| !still_matches(claim))
-            && let Some(entry) = self.claims.remove(&claim)
-        {
-            self.add_to_group(&claim, entry.claim);
+        if let Some(old) = self.pods.remove(name) {
+            self.unreserved_pods.remove(&old.pod);
+            self.new_pods.remove(&old.pod);
         }
-        let Some(idle) = idle else { return };
-        let is_reserved = reserved_for.is_some();
-        self.pods
-            .insert(name.to_owned(), PodEntry { idle, reserved_for });
-        if !is_reserved {
-            self.mark_unreserved(name);
+        self.pods.extend(idle.map(|idle| (name.to_owned(), idle)));
+        if let Some(claim) = self.claim_by_pod.get(name).cloned() {
+            let both = self.pods.get(name).zip(self.claims.get(&claim));
+            if both.is_some_and(|(idle, claim)| idle.matches(&claim.spec)) {
+                return;
+            }
+            self.pod_by_claim.remove(&claim);
+            self.add_to_group(&claim);
         }
+        self.mark_unreserved(name);
     }
 
     /// Makes every possible reservation, and returns the names of the claims that got one.
@@ -134,7 +108,8 @@ impl PendingQueue {
         } else {
             self.groups.keys().collect()
         };
-        // This maps the oldest claim of each affected group to the group's key.
+        // The head of a group is its oldest claim. This maps the head of each affected group to the group's
+        // key.
         let mut heads: BTreeMap<_, _> = affected
             .into_iter()
             .filter_map(|group| Some((self.groups.get(group)?.first()?.clone(), group.clone())))
@@ -142,7 +117,7 @@ impl PendingQueue {
 
         let mut paired = Vec::new();
         while let Some((head, group)) = heads.pop_first() {
-            let Some(entry) = self.claims.get_mut(&head.name) else {
+            let Some(claim) = self.claims.get(&head.name) else {
                 continue;
             };
             let unexamined = if new_groups.contains(&group) {
@@ -150,14 +125,13 @@ impl PendingQueue {
             } else {
                 &new_pods
             };
-            let best = unexamined.best(&entry.claim.spec, entry.claim.owner.as_deref());
+            let best = unexamined.best(&claim.spec, claim.owner.as_deref());
             let Some(pod) = best.cloned() else { continue };
             self.unreserved_pods.remove(&pod);
             new_pods.remove(&pod);
-            if let Some(reserved) = self.pods.get_mut(pod.name()) {
-                reserved.reserved_for = Some(head.name.clone());
-            }
-            entry.reserved_pod = Some(pod.name().to_owned());
+            let (claim, pod) = (&head.name, pod.name());
+            self.claim_by_pod.insert(pod.to_owned(), claim.clone());
+            self.pod_by_claim.insert(claim.clone(), pod.to_owned());
             self.remove_from_group(&group, &head);
             paired.push(head.name);
             if let Some(next) = self.groups.get(&group).and_then(BTreeSet::first) {
@@ -173,8 +147,7 @@ impl PendingQueue {
 
     /// The pod that is reserved for the claim called `name`.
     pub(super) fn reserved_pod(&self, name: &str) -> Option<Arc<PoolPod>> {
-        let pod = self.claims.get(name)?.reserved_pod.as_ref()?;
-        Some(self.pods.get(pod)?.idle.pod.clone())
+        Some(self.pods.get(self.pod_by_claim.get(name)?)?.pod.clone())
     }
 
     /// The pods that match `spec`, and that no claim in the queue can use.
@@ -186,34 +159,28 @@ impl PendingQueue {
     pub(super) fn claims_selecting(&self, pod: &PoolPod) -> impl Iterator<Item = &str> {
         let selects_pod = move |group: &&BTreeSet<Position>| {
             let head = group.first().and_then(|head| self.claims.get(&head.name));
-            head.is_some_and(|head| head.claim.spec.selects(pod))
+            head.is_some_and(|head| head.spec.selects(pod))
         };
         let positions = self.groups.values().filter(selects_pod).flatten();
         positions.map(|position| &*position.name)
     }
 
-    fn mark_unreserved(&mut self, name: &str) {
-        if let Some(entry) = self.pods.get_mut(name) {
-            entry.reserved_for = None;
-            self.unreserved_pods.insert(&entry.idle);
-            self.new_pods.insert(&entry.idle);
+    fn mark_unreserved(&mut self, pod: &str) {
+        self.claim_by_pod.remove(pod);
+        if let Some(idle) = self.pods.get(pod) {
+            self.unreserved_pods.insert(idle);
+            self.new_pods.insert(idle);
         }
     }
 
-    fn add_to_group(&mut self, name: &str, claim: PendingClaim) {
-        let group = self.groups.entry(claim.spec.key());
-        let group = group.or_insert_with_key(|key| {
-            self.new_groups.insert(key.clone());
-            BTreeSet::new()
-        });
-        group.insert(Position::of(name, &claim));
-        self.claims.insert(
-            name.to_owned(),
-            ClaimEntry {
-                claim,
-                reserved_pod: None,
-            },
-        );
+    fn add_to_group(&mut self, claim: &str) {
+        if let Some(PendingClaim { spec, position, .. }) = self.claims.get(claim) {
+            let group = self.groups.entry(spec.key()).or_default();
+            if group.is_empty() {
+                self.new_groups.insert(spec.key());
+            }
+            group.insert(position.clone());
+        }
     }
 
     fn remove_from_group(&mut self, key: &str, position: &Position) {

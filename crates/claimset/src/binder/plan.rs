@@ -1,4 +1,4 @@
-//! Turns the binder's decision into a plan.
+//! Turns the decision about a CNClaim into writes, a warning and a deadline.
 
 use drover_runtime::Plan;
 

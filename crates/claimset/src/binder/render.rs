@@ -1,4 +1,4 @@
-//! The binder's patches of a claim.
+//! The patches that record a binding in a CNClaim's metadata and spec.
 
 use drover_api::claimset::{CNClaim, keys};
 use drover_core::meta::MetaExt;
@@ -8,8 +8,8 @@ use serde_json::json;
 
 use crate::model::{PoolPod, claim::FINALIZER};
 
-/// Adds the finalizer, and the label by which a pool can count its pending claims. Returns `None` if the
-/// claim has both.
+/// Adds the finalizer, and a label with `spec.poolName` by which others can select a pool's pending claims.
+/// Returns `None` if the claim has both.
 pub(super) fn finalizer_and_pool_label(claim: &CNClaim) -> Option<Write> {
     let pool = &*claim.spec.pool_name;
     let mut metadata = json!({});
@@ -43,6 +43,7 @@ pub(super) fn record_pod(claim: &CNClaim, pod: &PoolPod) -> Option<Write> {
     Some(Write::patch(claim, patch).tagged("pod"))
 }
 
+/// Ends a migration, by removing the name of the old pod from the spec.
 pub(super) fn remove_source_pod(claim: &CNClaim) -> Write {
     Write::patch(claim, json!({"spec": {"sourcePod": null}})).tagged("source")
 }

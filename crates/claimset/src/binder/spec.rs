@@ -1,4 +1,4 @@
-//! Validates a claim's spec.
+//! Validates a CNClaim's spec.
 
 use drover_api::claimset::CNClaim;
 use drover_core::{conditions::Cause, meta::MetaExt, names::LABEL_LIMIT};
@@ -8,29 +8,25 @@ use kube::{
     core::{Selector, SelectorExt},
 };
 
-use crate::model::{PoolPod, claim};
+use crate::model::{
+    PoolPod,
+    claim::{self, SPEC_SIZE_LIMIT},
+};
 
 /// The pods that a valid claim accepts.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct ValidatedSpec {
     /// The claim's `selector` and `poolName` in one selector.
     pub(super) selector: Selector,
-    /// Whether the claim accepts a pod of an older template when no current pod is idle.
+    /// Whether the claim accepts a pod of its Deployment's older template when no newer pod is idle.
     pub(super) accepts_outdated: bool,
 }
 
 impl ValidatedSpec {
     pub(super) fn of(claim: &CNClaim) -> Result<Self, Cause> {
-        within(
-            "the length of metadata.name",
-            claim.name().len(),
-            LABEL_LIMIT,
-        )?;
-        within(
-            "the size of spec in bytes",
-            json_size(&claim.spec),
-            claim::SPEC_SIZE_LIMIT,
-        )?;
+        let (name_length, spec_size) = (claim.name().len(), json_size(&claim.spec));
+        within("the length of metadata.name", name_length, LABEL_LIMIT)?;
+        within("the size of spec in bytes", spec_size, SPEC_SIZE_LIMIT)?;
         Ok(Self {
             selector: claim::validate("spec", &claim.spec)?,
             accepts_outdated: claim.accepts_outdated_pod(),
@@ -41,7 +37,8 @@ impl ValidatedSpec {
         self.selector.matches(pod.labels())
     }
 
-    /// A key that only equal specs share. The printed selector is not one, since a value may contain a comma.
+    /// A key that only equal specs share. The printed selector would be ambiguous, since a value may
+    /// contain a comma.
     pub(super) fn key(&self) -> String {
         format!("{self:?}")
     }

@@ -1,4 +1,7 @@
-//! The first part of the decision: how a claim relates to the pod that it should have.
+//! Works out whether a CNClaim holds a pod, can bind one, has to wait or has lost its pod.
+//!
+//! A claim binds the pod in `spec.podName`, or any matching idle pod if that field is empty. To migrate a claim
+//! to another pod, a client puts the new pod in `spec.podName` and the old one in `spec.sourcePod`.
 
 use drover_api::claimset::{CNClaim, ClaimPhase, Workload, keys};
 use drover_core::{
@@ -16,17 +19,18 @@ use super::{
 };
 use crate::{
     compat,
-    model::{PoolPod, phase},
+    model::{PoolPod, claim::first_bound_at, phase},
     reasons,
 };
 
 /// How long a pod that a client has named may take to reach the cache.
 const NAMED_POD_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
 
-/// How long a refused claim stays out of the pending queue if it has no pod to try.
+/// How long a claim whose binding the API server has refused stays out of the queue of pending claims, if it
+/// has no other pod to try.
 ///
 /// The runtime's back-off cannot provide this delay, because it lasts only while a write is planned. Without
-/// the delay, a pod that admission lets no claim bind would be reserved for one claim after another, endlessly.
+/// the delay, a pod that an admission policy protects would be tried by one claim after another, endlessly.
 const REFUSAL_DELAY: SignedDuration = SignedDuration::from_secs(5);
 
 pub(super) enum BindingState<'a> {
@@ -40,9 +44,10 @@ pub(super) enum BindingState<'a> {
     Delayed(Timestamp),
     /// The named pod is not in the cache. The claim is lost if that lasts until this time.
     NamedPodMissing(Timestamp),
+    /// The claim's pod is gone or has ended. This state is final.
     Lost(Cause),
     InvalidSpec(Cause),
-    /// The claim is for a database pod, which only MatrixOne's operator can manage.
+    /// The claim is for a pod of a MatrixOne database, which Drover [leaves alone](compat).
     Unmanaged,
 }
 
@@ -50,57 +55,100 @@ pub(super) enum BindingState<'a> {
 pub(super) enum SourceState<'a> {
     /// The claim still holds the pod.
     Held(&'a PoolPod),
+    /// The claim has released the pod, which still has this much work to finish.
     Draining(&'a PoolPod, Workload),
     /// The pod is gone, idle, bound to another claim, or the migration's own target.
     Done,
 }
 
-pub(super) fn binding_state<'a>(
-    observed: &'a Observed,
-    failures: &[Failure],
-    now: Timestamp,
-) -> BindingState<'a> {
-    let claim = &*observed.claim;
-    let held = observed.held.iter().map(|held| &*held.pod);
-    if compat::is_database_claim(claim, held, observed.named.as_deref()) {
-        return BindingState::Unmanaged;
-    }
-    if claim.phase() == ClaimPhase::Lost {
-        return BindingState::Lost(match claim.ready_condition() {
-            Some(stored) => Cause::new(&stored.reason, &stored.message),
-            None => pod_gone(claim),
-        });
-    }
-    if claim.spec.pod_name.is_empty() {
-        return without_named_pod(observed, failures, now);
-    }
-    match (
-        with_named_pod(observed),
-        pod_in_use(observed),
-        ValidatedSpec::of(claim),
-    ) {
-        // A migration to an unusable pod must not cost the claim the pod that it has.
-        (BindingState::Lost(cause), Some(_), _) => BindingState::Waiting(cause),
-        (BindingState::NamedPodMissing(_), Some(_), _) => BindingState::Waiting(pod_gone(claim)),
-        // A claim that has lost its pod must stop counting as ready, even if its spec is invalid.
-        (lost @ BindingState::Lost(_), None, _) => lost,
-        (_, _, Err(cause)) => BindingState::InvalidSpec(cause),
-        (BindingState::NamedPodMissing(deadline), ..) if deadline <= now => {
-            BindingState::Lost(pod_gone(claim))
+impl<'a> BindingState<'a> {
+    pub(super) fn of(observed: &'a Observed, failures: &[Failure], now: Timestamp) -> Self {
+        let claim = &*observed.claim;
+        let is_database_claim = match &*observed.held {
+            [] => compat::names_database_pod(claim, observed.named.as_deref()),
+            held => held.iter().any(|held| compat::is_database_pod(&held.pod)),
+        };
+        if is_database_claim {
+            return Self::Unmanaged;
         }
-        (state, ..) => state,
+        if claim.phase() == ClaimPhase::Lost {
+            return Self::Lost(match claim.ready_condition() {
+                Some(stored) => Cause::new(&stored.reason, &stored.message),
+                None => pod_gone(claim),
+            });
+        }
+        if claim.spec.pod_name.is_empty() {
+            return Self::without_named_pod(observed, failures, now);
+        }
+        let has_pod = pod_in_use(observed).is_some();
+        match (Self::with_named_pod(observed), ValidatedSpec::of(claim)) {
+            // A migration to an unusable pod must not cost the claim the pod that it has.
+            (Self::Lost(cause), _) if has_pod => Self::Waiting(cause),
+            (Self::NamedPodMissing(_), _) if has_pod => Self::Waiting(pod_gone(claim)),
+            // A claim that has lost its pod must stop counting as ready, even if its spec is invalid.
+            (lost @ Self::Lost(_), _) => lost,
+            (_, Err(cause)) => Self::InvalidSpec(cause),
+            (Self::NamedPodMissing(deadline), _) if deadline <= now => Self::Lost(pod_gone(claim)),
+            (state, _) => state,
+        }
     }
-}
 
-/// The pod that the tenant should use. In a migration, that is the old pod until the new one is bound.
-pub(super) fn serving_pod<'a>(
-    observed: &'a Observed,
-    state: &BindingState<'a>,
-) -> Option<&'a HeldPod> {
-    match state {
-        BindingState::Bound(held) if held.pod.name() == observed.claim.spec.pod_name => Some(held),
-        BindingState::Lost(_) | BindingState::Unmanaged => None,
-        _ => pod_in_use(observed),
+    fn without_named_pod(observed: &'a Observed, failures: &[Failure], now: Timestamp) -> Self {
+        let spec = match ValidatedSpec::of(&observed.claim) {
+            Ok(spec) => spec,
+            Err(cause) => return Self::InvalidSpec(cause),
+        };
+        // The claim already holds a pod if its binding was interrupted before `podName` was written.
+        if let Some(held) = pod_in_use(observed).or(observed.held.first()) {
+            return Self::Bound(held);
+        }
+        if let Some(idle) = choose(&observed.candidates, failures, now) {
+            return Self::Bindable(idle);
+        }
+        match end_of_refusal_delay(observed) {
+            Some(end) if end > now => Self::Delayed(end),
+            _ => Self::Waiting(no_idle_pod(&spec, observed)),
+        }
+    }
+
+    fn with_named_pod(observed: &'a Observed) -> Self {
+        let claim = &*observed.claim;
+        let name = &claim.spec.pod_name;
+        let was_bound_to_it = claim.bound_pod() == Some(name);
+        let Some(pod) = &observed.named else {
+            return match named_pod_deadline(claim) {
+                Some(deadline) if !was_bound_to_it => Self::NamedPodMissing(deadline),
+                _ => Self::Lost(pod_gone(claim)),
+            };
+        };
+        let cause = |reason: &str, what: &str| Cause::new(reason, format!("pod {name} {what}"));
+        let gone = |what| Self::Lost(cause(reasons::POD_GONE, what));
+        if pod.is_terminating() {
+            gone("was deleted")
+        } else if !pod.is_alive() {
+            Self::Lost(cause(reasons::POD_ENDED, &describe_end(pod)))
+        } else if let Some(held) = held_pod(observed, name) {
+            Self::Bound(held)
+        } else if let Some(other) = pod.claim_name() {
+            let what = format!("is held by claim {other}");
+            Self::Waiting(cause(reasons::POD_CLAIMED, &what))
+        } else if was_bound_to_it {
+            gone("was replaced, or relabelled as not bound")
+        } else if let Some(idle) = observed.candidates.first() {
+            Self::Bindable(idle)
+        } else {
+            let what = "is not ready and idle, or is being replaced";
+            Self::Waiting(cause(reasons::POD_UNAVAILABLE, what))
+        }
+    }
+
+    /// The pod that the tenant should use. In a migration, that is the old pod until the new one is bound.
+    pub(super) fn serving_pod(&self, observed: &'a Observed) -> Option<&'a HeldPod> {
+        match self {
+            Self::Bound(held) if held.pod.name() == observed.claim.spec.pod_name => Some(held),
+            Self::Lost(_) | Self::Unmanaged => None,
+            _ => pod_in_use(observed),
+        }
     }
 }
 
@@ -124,44 +172,19 @@ pub(super) fn pod_gone(claim: &CNClaim) -> Cause {
     Cause::new(reasons::POD_GONE, message)
 }
 
-/// The live, held pod that the stored status names, or else the one that `spec.sourcePod` names.
+fn held_pod<'a>(observed: &'a Observed, name: &str) -> Option<&'a HeldPod> {
+    observed.held.iter().find(|held| held.pod.name() == name)
+}
+
+/// The pod that the stored status names, or else the one in `spec.sourcePod`. Only a pod that is alive and
+/// still bound to the claim counts.
 fn pod_in_use(observed: &Observed) -> Option<&HeldPod> {
-    let claim = &*observed.claim;
-    let alive = |name: &str| {
-        observed
-            .held
-            .iter()
-            .find(|held| held.pod.name() == name && held.pod.is_alive())
-    };
-    claim
-        .bound_pod()
-        .and_then(alive)
-        .or_else(|| alive(&claim.spec.source_pod.as_ref()?.pod_name))
+    let alive = |name: &str| held_pod(observed, name).filter(|held| held.pod.is_alive());
+    let source = || alive(&observed.claim.spec.source_pod.as_ref()?.pod_name);
+    observed.claim.bound_pod().and_then(alive).or_else(source)
 }
 
-fn without_named_pod<'a>(
-    observed: &'a Observed,
-    failures: &[Failure],
-    now: Timestamp,
-) -> BindingState<'a> {
-    let spec = match ValidatedSpec::of(&observed.claim) {
-        Ok(spec) => spec,
-        Err(cause) => return BindingState::InvalidSpec(cause),
-    };
-    // The claim already holds a pod if its binding was interrupted before `podName` was written.
-    if let Some(held) = pod_in_use(observed).or(observed.held.first()) {
-        return BindingState::Bound(held);
-    }
-    if let Some(idle) = choose(&observed.candidates, failures, now) {
-        return BindingState::Bindable(idle);
-    }
-    match end_of_refusal_delay(observed) {
-        Some(end) if end > now => BindingState::Delayed(end),
-        _ => BindingState::Waiting(no_idle_pod(&spec, observed)),
-    }
-}
-
-/// Chooses the pod to bind. Only a refused claim can have several candidates.
+/// Chooses the pod to bind. A claim has several candidates only after the API server has refused its binding.
 ///
 /// A failed patch stays planned until its retry is due, so that the runtime's back-off limits the attempts.
 /// Each retry then picks a pod by a hash of the time, because the refusal may concern only one pod.
@@ -173,17 +196,12 @@ fn choose<'a>(
     if candidates.len() < 2 {
         return candidates.first();
     }
-    let has_failed = |idle: &&IdlePod| {
-        failures
-            .iter()
-            .any(|failure| failure.kind == "Pod" && failure.name == idle.pod.name())
-    };
+    let is_about = |failure: &Failure, pod: &str| failure.kind == "Pod" && failure.name == pod;
+    let has_failed = |idle: &&IdlePod| failures.iter().any(|it| is_about(it, idle.pod.name()));
     let time = now.to_string();
     let hash = |idle: &&IdlePod| names::suffix([idle.pod.name(), &time]);
-    candidates
-        .iter()
-        .find(has_failed)
-        .or_else(|| candidates.iter().min_by_key(hash))
+    let failed = candidates.iter().find(has_failed);
+    failed.or_else(|| candidates.iter().min_by_key(hash))
 }
 
 fn end_of_refusal_delay(observed: &Observed) -> Option<Timestamp> {
@@ -213,49 +231,8 @@ fn no_idle_pod(spec: &ValidatedSpec, observed: &Observed) -> Cause {
     Cause::new(reasons::NO_IDLE_POD, message)
 }
 
-fn with_named_pod(observed: &Observed) -> BindingState<'_> {
-    let claim = &*observed.claim;
-    let name = &claim.spec.pod_name;
-    let was_bound_to_it = claim.bound_pod() == Some(name);
-    let Some(pod) = &observed.named else {
-        return match named_pod_deadline(claim) {
-            Some(deadline) if !was_bound_to_it => BindingState::NamedPodMissing(deadline),
-            _ => BindingState::Lost(pod_gone(claim)),
-        };
-    };
-    let cause = |reason: &str, what: &str| Cause::new(reason, format!("pod {name} {what}"));
-    if pod.is_terminating() {
-        BindingState::Lost(cause(reasons::POD_GONE, "was deleted"))
-    } else if !pod.is_alive() {
-        BindingState::Lost(cause(reasons::POD_ENDED, &describe_end(pod)))
-    } else if let Some(held) = observed.held.iter().find(|held| held.pod.name() == name) {
-        BindingState::Bound(held)
-    } else if let Some(other) = pod.claim_name() {
-        BindingState::Waiting(cause(
-            reasons::POD_CLAIMED,
-            &format!("is held by claim {other}"),
-        ))
-    } else if was_bound_to_it {
-        BindingState::Lost(cause(
-            reasons::POD_GONE,
-            "was replaced, or relabelled as not bound",
-        ))
-    } else if let Some(idle) = observed.candidates.first() {
-        BindingState::Bindable(idle)
-    } else {
-        BindingState::Waiting(cause(
-            reasons::POD_UNAVAILABLE,
-            "is not ready and idle, or is being replaced",
-        ))
-    }
-}
-
 fn named_pod_deadline(claim: &CNClaim) -> Option<Timestamp> {
-    let bound = claim
-        .status
-        .as_ref()
-        .and_then(|status| status.binding.bound_time.as_ref());
-    let since = bound.or(claim.metadata.creation_timestamp.as_ref())?;
+    let since = first_bound_at(claim).or(claim.metadata.creation_timestamp.as_ref())?;
     since.0.checked_add(NAMED_POD_TIMEOUT).ok()
 }
 

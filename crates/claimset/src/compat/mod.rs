@@ -1,4 +1,7 @@
-//! Recognizes the objects that only MatrixOne's own operator can manage.
+//! Recognizes the pods of a MatrixOne database, and their CNClaims.
+//!
+//! The CNClaim API comes from MatrixOne's operator, which may run in the same cluster. Only that operator can
+//! manage these objects, so Drover leaves them alone.
 
 use drover_api::claimset::CNClaim;
 use drover_core::meta::MetaExt;
@@ -9,21 +12,12 @@ use crate::model::PoolPod;
 /// work, because that takes calls into the database.
 pub(crate) fn is_database_pod(pod: &PoolPod) -> bool {
     // On a pod that Drover has bound, the label comes from the claim's `additionalPodLabels`.
-    pod.label("matrixorigin.io/component") == Some("CNSet") && pod.record.is_none()
+    pod.label("matrixorigin.io/component") == Some("CNSet") && pod.binding_record.is_none()
 }
 
-/// Whether `claim` holds a database pod, or names one without having had a pod from Drover.
-pub(crate) fn is_database_claim<'a>(
-    claim: &CNClaim,
-    held: impl IntoIterator<Item = &'a PoolPod>,
-    named: Option<&PoolPod>,
-) -> bool {
-    let mut held = held.into_iter().peekable();
-    if held.peek().is_some() {
-        return held.any(is_database_pod);
-    }
-    let had_another_pod = claim
-        .bound_pod()
-        .is_some_and(|pod| pod != claim.spec.pod_name);
-    !had_another_pod && named.is_some_and(is_database_pod)
+/// Whether `claim` names a database pod in `spec.podName`, and is not migrating to it from another pod.
+/// `named` is the pod of that name.
+pub(crate) fn names_database_pod(claim: &CNClaim, named: Option<&PoolPod>) -> bool {
+    let is_first_pod = |pod: &str| pod == claim.spec.pod_name;
+    named.is_some_and(is_database_pod) && claim.bound_pod().is_none_or(is_first_pod)
 }

@@ -1,6 +1,9 @@
-//! The caches and indexes that the binder and the recycler read.
+//! The caches and indexes that the reconcilers of CNClaims and of pool pods read.
+
+use std::sync::Arc;
 
 use drover_api::claimset::{CNClaim, keys};
+use drover_core::meta::MetaExt;
 use drover_runtime::{Cache, Index, Manager, Watch};
 
 use super::{claim::requested_pod, pod::PoolPod, replica_set::ReplicaSetView};
@@ -10,13 +13,14 @@ pub(crate) struct Caches {
     pub(crate) claims: Cache<CNClaim>,
     /// Claims, by their [`requested_pod`].
     pub(crate) claims_by_pod: Index<CNClaim>,
+    /// Claims, by the pod from which they are migrating.
     pub(crate) claims_by_source_pod: Index<CNClaim>,
     pub(crate) pods: Cache<PoolPod>,
     /// Bound pods, by the claim name in their label. An earlier claim of that name may have bound them.
     pub(crate) pods_by_claim: Index<PoolPod>,
     pub(crate) pods_by_controller: Index<PoolPod>,
-    /// Bound and draining pods, by the name of the Deployment that they came from.
-    pub(crate) pods_by_origin: Index<PoolPod>,
+    /// Pods, by the name of their [`PoolPod::former_deployment`].
+    pub(crate) pods_by_deployment: Index<PoolPod>,
     /// The pods that have a [start error](PoolPod::start_error).
     pub(crate) failing_pods: Index<PoolPod>,
     /// Pods, by their [`PoolPod::ready_template_hash`].
@@ -36,7 +40,7 @@ impl Caches {
                 .index(|claim| Some(&claim.spec.source_pod.as_ref()?.pod_name)),
             pods_by_claim: pods.index(PoolPod::claim_name),
             pods_by_controller: pods.index_by_controller(),
-            pods_by_origin: pods.index(|pod| Some(&pod.origin()?.deployment)),
+            pods_by_deployment: pods.index(|pod| Some(&pod.former_deployment()?.name)),
             failing_pods: pods.index_if(|pod| pod.start_error().is_some()),
             ready_pods_by_template: pods.index(PoolPod::ready_template_hash),
             replica_sets_by_deployment: replica_sets
@@ -45,5 +49,12 @@ impl Caches {
             pods,
             replica_sets,
         }
+    }
+
+    /// The pods that are bound to `claim`, in order of name.
+    pub(crate) fn pods_held_by(&self, claim: &CNClaim) -> Vec<Arc<PoolPod>> {
+        let mut pods = self.pods_by_claim.get(claim, claim.name());
+        pods.retain(|pod| pod.is_held_by(claim));
+        pods
     }
 }

@@ -1,8 +1,8 @@
-//! The views of pods, claims and ReplicaSets that the reconcilers share.
+//! The cached forms of pods and ReplicaSets, and the rules and patches that the reconcilers share.
 
 mod caches;
 pub(crate) mod claim;
-pub(crate) mod deployment;
+mod deployment;
 mod owners;
 mod pod;
 pub(crate) mod pod_patch;
@@ -10,4 +10,4 @@ mod replica_set;
 
 pub(crate) use caches::Caches;
 pub(crate) use pod::{PoolPod, phase};
-pub(crate) use replica_set::{Origin, ReplicaSetView};
+pub(crate) use replica_set::{DeploymentRevision, ReplicaSetView};

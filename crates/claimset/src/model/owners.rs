@@ -1,10 +1,13 @@
-//! The owner references of a pod that a binding has taken from a Deployment.
+//! The owner references of a pod that a CNClaim has taken from a Deployment by binding it.
 //!
-//! | Owner | Purpose |
-//! |---|---|
-//! | The claim's set, or else the claim, as the controller | `kubectl drain` refuses a pod without a controller. A PodDisruptionBudget expects as many pods as the controller's scale subresource says, and only a set still expects a pod whose claim is being replaced |
-//! | The claim | The garbage collector keeps the pod if the set is deleted first |
-//! | The Deployment | The garbage collector keeps the pod for its drain if its claim is deleted by force or in the foreground |
+//! The pod no longer belongs to its ReplicaSet, and has these owners instead:
+//!
+//! - The claim's CNClaimSet is the controller, or the claim itself if it has no set. `kubectl drain` refuses
+//!   a pod without a controller. The set is preferred because a PodDisruptionBudget reads the expected
+//!   number of pods from the controller, and a set's `replicas` still counts a claim that is being replaced.
+//! - The claim is an owner, so that the garbage collector keeps the pod if the set is deleted first.
+//! - The Deployment is an owner, so that the pod can finish its work if its claim is deleted by force or
+//!   in the foreground.
 
 use drover_api::claimset::CNClaim;
 use drover_core::meta::MetaExt;
@@ -14,51 +17,43 @@ use kube::{Resource, ResourceExt};
 
 use super::{
     pod::PoolPod,
-    replica_set::{Origin, TEMPLATE_HASH},
+    replica_set::{DeploymentRevision, TEMPLATE_HASH},
 };
 
-/// The owners while `claim` holds the pod.
-pub(super) fn while_held(pod: &PoolPod, claim: &CNClaim, origin: &Origin) -> Vec<OwnerReference> {
-    let mut owners = match claim.set() {
-        Some(set) => vec![
-            OwnerReference {
-                block_owner_deletion: None,
-                ..set.clone()
-            },
-            OwnerReference {
-                controller: None,
-                ..controlled_by(claim)
-            },
-        ],
-        None => vec![controlled_by(claim)],
-    };
-    // This reference is added only by the write that removes the hash label. The garbage collector removes
-    // the reference if the Deployment is deleted, and it must not be added again.
-    let deployment = origin.owner_reference();
-    if pod.label(TEMPLATE_HASH).is_some() || pod.owner_references().contains(&deployment) {
-        owners.push(deployment);
+/// The owners that `pod` needs while `claim` holds it. Returns `None` if the pod has exactly those.
+pub(super) fn changed(
+    pod: &PoolPod,
+    claim: &CNClaim,
+    deployment: &DeploymentRevision,
+) -> Option<Vec<OwnerReference>> {
+    let mut owners = vec![controlled_by(claim)];
+    if let Some(mut set) = claim.set().cloned() {
+        set.block_owner_deletion = None;
+        owners[0].controller = None;
+        owners.insert(0, set);
     }
-    owners.extend(unrelated(pod, Some(origin)));
-    owners
+    // The Deployment is added only by the write that removes the label `pod-template-hash`. The garbage
+    // collector removes the reference if the Deployment is deleted, and it must not be added again.
+    let (stored, reference) = (pod.owner_references(), deployment.owner_reference());
+    if pod.label(TEMPLATE_HASH).is_some() || stored.contains(&reference) {
+        owners.push(reference);
+    }
+    owners.extend(unrelated(pod, Some(deployment)));
+    let is_stored = stored.len() == owners.len() && owners.iter().all(|it| stored.contains(it));
+    if is_stored { None } else { Some(owners) }
 }
 
-/// Whether the pod has exactly these owners, in any order.
-pub(super) fn are_stored(pod: &PoolPod, owners: &[OwnerReference]) -> bool {
-    let stored = pod.owner_references();
-    stored.len() == owners.len() && owners.iter().all(|owner| stored.contains(owner))
-}
-
-/// The owners that have nothing to do with the pool or a binding.
-pub(super) fn unrelated(pod: &PoolPod, origin: Option<&Origin>) -> Vec<OwnerReference> {
-    let deployment = origin.map(Origin::owner_reference);
-    let is_unrelated = |owner: &&OwnerReference| {
+/// The pod's owners other than its controller, a CNClaim and `deployment`.
+pub(super) fn unrelated(
+    pod: &PoolPod,
+    deployment: Option<&DeploymentRevision>,
+) -> Vec<OwnerReference> {
+    let deployment = deployment.map(DeploymentRevision::owner_reference);
+    let mut owners = pod.owner_references().to_vec();
+    owners.retain(|owner| {
         owner.controller != Some(true)
             && owner.kind != CNClaim::kind(&())
-            && Some(*owner) != deployment.as_ref()
-    };
-    pod.owner_references()
-        .iter()
-        .filter(is_unrelated)
-        .cloned()
-        .collect()
+            && Some(owner) != deployment.as_ref()
+    });
+    owners
 }

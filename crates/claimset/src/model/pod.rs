@@ -1,4 +1,7 @@
-//! The view of a pool's pod, and the meaning of its labels and annotations.
+//! A pod of a pool, and the meaning of its labels and annotations.
+//!
+//! The label [`keys::PHASE`] makes a pod part of a pool. A CNClaim binds an idle pod by changing that label.
+//! When the claim releases the pod, the pod drains, which means that it finishes its work.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -13,7 +16,7 @@ use drover_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::replica_set::{Origin, ReplicaSetView, TEMPLATE_HASH};
+use super::replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH, is_apps_kind};
 
 /// The values of the label [`keys::PHASE`].
 pub(crate) mod phase {
@@ -24,36 +27,37 @@ pub(crate) mod phase {
     pub(crate) const TERMINATING: &str = "Terminating";
 }
 
+/// The cached fields of a pod, with its annotation [`keys::BINDING`] parsed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "PodView")]
 pub(crate) struct PoolPod {
     pub(crate) view: Arc<PodView>,
-    pub(crate) record: Option<Box<BindingRecord>>,
+    pub(crate) binding_record: Option<Box<BindingRecord>>,
 }
 
 /// The annotation [`keys::BINDING`]. It records what a binding has changed, so that a release can undo it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct BindingRecord {
-    /// The UID tells the claim from a later one of the same name. It is empty after the release.
+    /// The UID distinguishes the claim from a later one of the same name. It is empty after the release.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) claim_uid: String,
     /// For each key in `additionalPodLabels`, the value that the pod had before.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) replaced_labels: BTreeMap<String, Option<String>>,
-    /// Whether the claim also holds another pod. Clearing this field makes Kubernetes recount a
-    /// PodDisruptionBudget, which the release of the other pod does not do.
+    /// Whether the claim also holds another pod, as in a migration. When that pod is released, this field
+    /// is cleared, and the change to this pod makes Kubernetes update the status of its PodDisruptionBudget.
     #[serde(skip_serializing_if = "is_default")]
     pub(super) claim_holds_another_pod: bool,
-    /// The origin is kept until the drain ends.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) origin: Option<Origin>,
+    /// The Deployment that the pod was taken from. It stays recorded until the drain ends.
+    #[serde(rename = "origin", skip_serializing_if = "Option::is_none")]
+    pub(super) deployment: Option<DeploymentRevision>,
 }
 
 impl From<PodView> for PoolPod {
     fn from(view: PodView) -> Self {
         Self {
-            record: view.json_annotation(keys::BINDING),
+            binding_record: view.json_annotation(keys::BINDING),
             view: Arc::new(view),
         }
     }
@@ -83,36 +87,31 @@ impl PoolPod {
             || self.view.status.phase == Phase::Unknown)
     }
 
-    /// Whether the pod is idle or starting, as opposed to bound or released.
-    pub(crate) fn is_in_pool(&self) -> bool {
+    pub(crate) fn is_idle_or_starting(&self) -> bool {
         [phase::IDLE, phase::UNKNOWN].contains(&self.phase())
     }
 
-    /// Why a pod in the pool does not become ready. A finished pod has no such error, because its controller
-    /// has replaced it.
+    /// Why an idle or starting pod does not become ready. A finished pod has no such error, because its
+    /// controller has replaced it.
     pub(crate) fn start_error(&self) -> Option<String> {
-        if self.view.is_ready()
-            || !self.is_in_pool()
-            || self.view.is_finished()
-            || self.is_terminating()
-        {
+        let has_ended = self.view.is_finished() || self.is_terminating();
+        if self.view.is_ready() || has_ended || !self.is_idle_or_starting() {
             return None;
         }
         let unschedulable = || {
             let scheduled = conditions::find(&self.view.status.conditions, "PodScheduled")?;
             (scheduled.reason == "Unschedulable").then(|| scheduled.message.clone())
         };
-        let error = Failure::of(&self.view)
-            .map(|failure| failure.message)
-            .or_else(unschedulable)?;
+        let failure = Failure::of(&self.view).map(|failure| failure.message);
+        let error = failure.or_else(unschedulable)?;
         Some(format!("pod {} cannot start: {error}", self.name()))
     }
 
     /// Whether the pod's own state allows a binding. A bound pod that somebody has relabelled as idle still
-    /// has its record, and has not been drained.
+    /// has its binding record, and has not been drained.
     pub(crate) fn is_bindable(&self) -> bool {
         self.phase() == phase::IDLE
-            && self.record.is_none()
+            && self.binding_record.is_none()
             && self.view.is_serving()
             && !self.is_labelled_outdated()
     }
@@ -127,28 +126,28 @@ impl PoolPod {
 
     /// The UID of the claim that Drover has bound the pod to.
     pub(crate) fn claim_uid(&self) -> Option<&str> {
-        Some(&*self.record.as_ref()?.claim_uid).filter(|uid| !uid.is_empty())
+        Some(&*self.binding_record.as_ref()?.claim_uid).filter(|uid| !uid.is_empty())
     }
 
+    /// Whether the pod is bound to `claim`. A pod that MatrixOne's operator has bound has no binding record,
+    /// so only the name can be compared.
     pub(crate) fn is_held_by(&self, claim: &CNClaim) -> bool {
+        let record = self.binding_record.as_ref();
         self.claim_name() == Some(claim.name())
-            && self
-                .record
-                .as_ref()
-                .is_none_or(|record| record.claim_uid == claim.uid_str())
+            && record.is_none_or(|record| record.claim_uid == claim.uid_str())
     }
 
-    /// The Deployment that a binding has taken the pod from.
-    pub(crate) fn origin(&self) -> Option<&Origin> {
-        self.record.as_ref()?.origin.as_ref()
+    /// The Deployment that a binding has taken the pod from. Only a bound or draining pod has one.
+    pub(crate) fn former_deployment(&self) -> Option<&DeploymentRevision> {
+        self.binding_record.as_ref()?.deployment.as_ref()
     }
 
     /// Whether the pod may serve another claim after its present one.
     pub(crate) fn is_reusable(&self) -> bool {
+        let is_standalone = self.former_deployment().is_none() && self.controller().is_none();
         self.label(keys::DIRECT_POD).is_none()
             && self.annotation(keys::DELETE_ON_RECLAIM).is_none()
-            && ((self.origin().is_none() && self.controller().is_none())
-                || self.has_reuse_annotation())
+            && (is_standalone || self.has_reuse_annotation())
     }
 
     pub(super) fn has_reuse_annotation(&self) -> bool {
@@ -161,13 +160,20 @@ impl PoolPod {
         !self.view.is_finished() && self.controller().is_some_and(|owner| owner.kind == "Job")
     }
 
+    /// Whether the pod belongs to a Deployment's ReplicaSet, judging by the pod alone. Nothing is decided for
+    /// such a pod until its ReplicaSet is cached.
+    pub(crate) fn expects_replica_set(&self) -> bool {
+        let is_replica_set = |owner| is_apps_kind(owner, "ReplicaSet");
+        self.label(TEMPLATE_HASH).is_some() && self.controller().is_some_and(is_replica_set)
+    }
+
     /// The hash of the Deployment's pod template, if the pod is ready and has not been released.
     pub(crate) fn ready_template_hash(&self) -> Option<&str> {
         if !self.view.is_serving() {
             return None;
         }
-        match self.origin() {
-            Some(origin) => self.claim_name().and(Some(&origin.template_hash)),
+        match self.former_deployment() {
+            Some(deployment) => self.claim_name().and(Some(&deployment.template_hash)),
             None => self.label(TEMPLATE_HASH),
         }
     }
@@ -182,14 +188,12 @@ impl PoolPod {
             replica_count: i64,
         }
         let text = self.annotation(keys::SCORE).unwrap_or_default().trim();
-        let score = match text.parse() {
-            Ok(session_count) => Score {
-                session_count,
-                ..Score::default()
-            },
-            Err(_) if text.is_empty() => Score::default(),
-            Err(_) => serde_json::from_str(text).ok()?,
-        };
+        let mut score = Score::default();
+        if let Ok(sessions) = text.parse() {
+            score.session_count = sessions;
+        } else if !text.is_empty() {
+            score = serde_json::from_str(text).ok()?;
+        }
         Some(Workload {
             connections: score.session_count,
             pipelines: score.pipeline_count,

@@ -1,4 +1,8 @@
-//! The patches that take a pod from one phase to the next. Each has a `resourceVersion` precondition.
+//! The patches that take a pool's pod from one [`phase`] to the next. Each has a `resourceVersion`
+//! precondition.
+//!
+//! A CNClaim binds an idle pod and later releases it. The pod then drains, which means that it finishes its
+//! work, and may become idle again.
 
 use std::collections::BTreeMap;
 
@@ -12,32 +16,35 @@ use serde_json::{Value, json};
 use super::{
     owners,
     pod::{BindingRecord, PoolPod, phase},
-    replica_set::{Origin, ReplicaSetView, TEMPLATE_HASH},
+    replica_set::{DeploymentRevision, ReplicaSetView, TEMPLATE_HASH},
 };
 
 /// New values for labels. `None` removes a label.
 type Labels = BTreeMap<String, Option<String>>;
 
-/// Binds an idle pod.
-pub(crate) fn bind(pod: &PoolPod, claim: &CNClaim, origin: Option<&Origin>) -> Write {
-    let mut metadata = BindingPatch::new(pod, claim, Labels::new(), origin).into_metadata();
+/// Binds an idle pod, and takes it out of `deployment`.
+pub(crate) fn bind(
+    pod: &PoolPod,
+    claim: &CNClaim,
+    deployment: Option<&DeploymentRevision>,
+) -> Write {
+    let mut metadata = BindingPatch::new(pod, claim, Labels::new(), deployment).into_metadata();
     // A controller whose selector includes the phase label orphans a bound pod. After that, only this
     // annotation shows that the pod had a controller, and therefore serves only one claim.
-    if origin.is_none() && pod.controller().is_some() && !pod.has_reuse_annotation() {
+    if deployment.is_none() && pod.controller().is_some() && !pod.has_reuse_annotation() {
         metadata["annotations"][keys::DELETE_ON_RECLAIM] = json!("true");
     }
     patch(pod, metadata).tagged("bind")
 }
 
-/// Gives a bound pod the labels and owners that its claim now asks for. Returns `None` if it has them.
-pub(crate) fn sync(pod: &PoolPod, claim: &CNClaim, claim_holds_another_pod: bool) -> Option<Write> {
-    let mut binding =
-        BindingPatch::new(pod, claim, replaced_labels(pod, Some(claim)), pod.origin());
-    binding.record.claim_holds_another_pod = claim_holds_another_pod && pod.origin().is_some();
-    if binding.labels.is_empty()
-        && binding.owners.is_none()
-        && pod.record.as_deref() == Some(&binding.record)
-    {
+/// Gives a bound pod the labels and owners that its claim asks for. Returns `None` if it has them.
+/// `held_pods` is the number of pods that the claim holds.
+pub(crate) fn sync(pod: &PoolPod, claim: &CNClaim, held_pods: usize) -> Option<Write> {
+    let deployment = pod.former_deployment();
+    let mut binding = BindingPatch::new(pod, claim, replaced_labels(pod, Some(claim)), deployment);
+    binding.record.claim_holds_another_pod = held_pods > 1 && deployment.is_some();
+    let is_recorded = pod.binding_record.as_deref() == Some(&binding.record);
+    if is_recorded && binding.labels.is_empty() && binding.owners.is_none() {
         return None;
     }
     Some(patch(pod, binding.into_metadata()).tagged("sync"))
@@ -45,11 +52,11 @@ pub(crate) fn sync(pod: &PoolPod, claim: &CNClaim, claim_holds_another_pod: bool
 
 /// Transfers a pod from one claim to another in one write, so that no third claim can bind it in between.
 pub(crate) fn transfer(pod: &PoolPod, from: &CNClaim, to: &CNClaim) -> Write {
-    let mut binding = BindingPatch::new(pod, to, replaced_labels(pod, Some(from)), pod.origin());
-    binding
-        .labels
-        .extend(labels([(keys::LAST_OWNER, pod.label(keys::OWNER))]));
-    patch(pod, binding.into_metadata()).tagged("transfer")
+    let own_labels = replaced_labels(pod, Some(from));
+    let mut metadata =
+        BindingPatch::new(pod, to, own_labels, pod.former_deployment()).into_metadata();
+    metadata["labels"][keys::LAST_OWNER] = json!(pod.label(keys::OWNER));
+    patch(pod, metadata).tagged("transfer")
 }
 
 /// Undoes a pod's binding and starts its drain. `claim` is the claim that holds it, if that still exists.
@@ -62,8 +69,8 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
         (keys::OWNER, None),
         (keys::LAST_OWNER, pod.label(keys::OWNER)),
     ]));
-    let record = pod.origin().map(|origin| BindingRecord {
-        origin: Some(origin.clone()),
+    let record = pod.former_deployment().map(|deployment| BindingRecord {
+        deployment: Some(deployment.clone()),
         ..BindingRecord::default()
     });
     let annotations = json!({
@@ -74,7 +81,7 @@ pub(crate) fn release(pod: &PoolPod, claim: Option<&CNClaim>, now: Timestamp) ->
     let mut metadata = json!({"labels": restored, "annotations": annotations});
     // If the claim stayed an owner, the garbage collector would end the drain as soon as the claim is gone.
     if record.is_some() {
-        metadata["ownerReferences"] = json!(owners::unrelated(pod, pod.origin()));
+        metadata["ownerReferences"] = json!(owners::unrelated(pod, pod.former_deployment()));
         metadata["labels"][TEMPLATE_HASH] = json!(null);
     }
     patch(pod, metadata).tagged("release")
@@ -89,7 +96,7 @@ pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> 
     });
     if let Some(replica_set) = replica_set {
         let mut owners = vec![controlled_by(replica_set)];
-        owners.extend(owners::unrelated(pod, pod.origin()));
+        owners.extend(owners::unrelated(pod, pod.former_deployment()));
         metadata["ownerReferences"] = json!(owners);
         metadata["labels"][TEMPLATE_HASH] = json!(replica_set.label(TEMPLATE_HASH));
     }
@@ -98,10 +105,8 @@ pub(crate) fn make_idle(pod: &PoolPod, replica_set: Option<&ReplicaSetView>) -> 
 
 /// Sets the time from which a drain is measured.
 pub(crate) fn restart_drain(pod: &PoolPod, now: Timestamp) -> Write {
-    patch(
-        pod,
-        json!({"annotations": {keys::RECLAIMED_AT: stored_time(now)}}),
-    )
+    let annotations = json!({keys::RECLAIMED_AT: stored_time(now)});
+    patch(pod, json!({"annotations": annotations}))
 }
 
 /// The changes that bind a pod to a claim.
@@ -113,8 +118,13 @@ struct BindingPatch {
 }
 
 impl BindingPatch {
-    /// `originals` holds the pod's own values of the labels that a claim has already replaced.
-    fn new(pod: &PoolPod, claim: &CNClaim, originals: Labels, origin: Option<&Origin>) -> Self {
+    /// `own_labels` holds the pod's own values of the labels that a claim has already replaced.
+    fn new(
+        pod: &PoolPod,
+        claim: &CNClaim,
+        own_labels: Labels,
+        deployment: Option<&DeploymentRevision>,
+    ) -> Self {
         let mut reserved = labels([
             (keys::PHASE, Some(phase::BOUND)),
             (keys::CLAIMED_BY, Some(claim.name())),
@@ -122,17 +132,14 @@ impl BindingPatch {
             (keys::OWNER, claim.spec.owner_name.as_deref()),
         ]);
         // Without this label no ReplicaSet adopts and deletes the pod, even if its selector ignores the phase.
-        if origin.is_some() {
+        if deployment.is_some() {
             reserved.insert(TEMPLATE_HASH.to_owned(), None);
         }
-        let (mut labels, mut replaced_labels) = (originals.clone(), Labels::new());
+        let (mut labels, mut replaced_labels) = (own_labels.clone(), Labels::new());
         for (key, value) in &claim.spec.additional_pod_labels {
             if !reserved.contains_key(key) {
-                let original = originals
-                    .get(key)
-                    .cloned()
-                    .unwrap_or_else(|| pod.label(key).map(str::to_owned));
-                replaced_labels.insert(key.clone(), original);
+                let stored = pod.label(key).map(str::to_owned);
+                replaced_labels.insert(key.clone(), own_labels.get(key).cloned().unwrap_or(stored));
                 labels.insert(key.clone(), Some(value.clone()));
             }
         }
@@ -144,11 +151,9 @@ impl BindingPatch {
                 claim_uid: claim.uid_str().to_owned(),
                 replaced_labels,
                 claim_holds_another_pod: false,
-                origin: origin.cloned(),
+                deployment: deployment.cloned(),
             },
-            owners: origin
-                .map(|origin| owners::while_held(pod, claim, origin))
-                .filter(|desired| !owners::are_stored(pod, desired)),
+            owners: deployment.and_then(|deployment| owners::changed(pod, claim, deployment)),
         }
     }
 
@@ -161,16 +166,14 @@ impl BindingPatch {
     }
 }
 
-/// The pod's own values of the labels that `claim` has replaced. MatrixOne's binder leaves no record, so
-/// the pod of such a binding is assumed to have had none of those labels.
+/// The pod's own values of the labels that `claim` has replaced. MatrixOne's operator, which also binds
+/// pods, leaves no record. A pod that it has bound is assumed to have had none of those labels.
 fn replaced_labels(pod: &PoolPod, claim: Option<&CNClaim>) -> Labels {
-    if let Some(record) = &pod.record {
+    if let Some(record) = &pod.binding_record {
         return record.replaced_labels.clone();
     }
-    let added = claim
-        .iter()
-        .flat_map(|claim| claim.spec.additional_pod_labels.keys());
-    added.map(|key| (key.clone(), None)).collect()
+    let added = claim.map(|claim| claim.spec.additional_pod_labels.keys());
+    Labels::from_iter(added.unwrap_or_default().map(|key| (key.clone(), None)))
 }
 
 fn patch(pod: &PoolPod, metadata: Value) -> Write {
@@ -178,10 +181,7 @@ fn patch(pod: &PoolPod, metadata: Value) -> Write {
 }
 
 fn labels<const N: usize>(pairs: [(&str, Option<&str>); N]) -> Labels {
-    pairs
-        .into_iter()
-        .map(|(key, value)| (key.to_owned(), value.map(str::to_owned)))
-        .collect()
+    Labels::from(pairs.map(|(key, value)| (key.to_owned(), value.map(str::to_owned))))
 }
 
 fn as_annotation(record: &BindingRecord) -> String {

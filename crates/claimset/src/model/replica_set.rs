@@ -1,4 +1,4 @@
-//! The ReplicaSet fields that the controller caches, and the record of the Deployment that a pod came from.
+//! The ReplicaSet fields that the controller caches, and the Deployment revision that a ReplicaSet stands for.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use k8s_openapi::{
     api::apps::v1::ReplicaSet,
     apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta, OwnerReference},
 };
-use kube::Resource;
+use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 pub(super) const TEMPLATE_HASH: &str = "pod-template-hash";
@@ -42,11 +42,11 @@ impl ReplicaSetView {
             .filter(|owner| is_apps_kind(owner, "Deployment"))
     }
 
-    /// The origin of this ReplicaSet's pods, if a Deployment controls it.
-    pub(crate) fn origin(&self) -> Option<Origin> {
+    /// Returns `None` if no Deployment controls this ReplicaSet.
+    pub(crate) fn deployment_revision(&self) -> Option<DeploymentRevision> {
         let deployment = self.deployment()?;
-        Some(Origin {
-            deployment: deployment.name.clone(),
+        Some(DeploymentRevision {
+            name: deployment.name.clone(),
             uid: deployment.uid.clone(),
             revision: self.revision(),
             template_hash: self.label(TEMPLATE_HASH).unwrap_or_default().to_owned(),
@@ -54,24 +54,20 @@ impl ReplicaSetView {
     }
 
     pub(super) fn revision(&self) -> u64 {
-        self.annotation(REVISION)
-            .and_then(|revision| revision.parse().ok())
-            .unwrap_or(0)
+        let revision = self.annotation(REVISION).unwrap_or_default();
+        revision.parse().unwrap_or(0)
     }
 
     /// Whether the ReplicaSet controller is about to delete some of its pods.
     pub(crate) fn is_scaling_in(&self) -> bool {
-        self.spec
-            .replicas
-            .is_some_and(|desired| desired == 0 || desired < self.status.replicas)
+        matches!(self.spec.replicas, Some(desired) if desired == 0 || desired < self.status.replicas)
     }
 
     /// Whether a change can alter which revision of a Deployment is the newest. Most updates cannot:
     /// they change only the counts in the status, as happens whenever a claim takes a pod.
     pub(crate) fn is_revision_change(old: Option<&Arc<Self>>, new: Option<&Arc<Self>>) -> bool {
-        let [old, new] = [old, new]
-            .map(|version| version.map(|it| (it.uid_str(), it.origin(), it.is_terminating())));
-        old != new
+        let identity = |it: &Arc<Self>| (it.uid(), it.deployment_revision(), it.is_terminating());
+        old.map(identity) != new.map(identity)
     }
 }
 
@@ -79,23 +75,25 @@ pub(super) fn is_apps_kind(owner: &OwnerReference, kind: &str) -> bool {
     owner.kind == kind && owner.api_version == "apps/v1"
 }
 
-/// The Deployment and the pod template that a pod came from.
+/// A Deployment and one of its pod templates. A bound pod stores this in an annotation, because the binding
+/// takes the pod out of its ReplicaSet.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Origin {
-    pub(crate) deployment: String,
+pub(crate) struct DeploymentRevision {
+    #[serde(rename = "deployment")]
+    pub(crate) name: String,
     pub(super) uid: String,
     pub(super) revision: u64,
     pub(super) template_hash: String,
 }
 
-impl Origin {
+impl DeploymentRevision {
     /// A reference to the Deployment as an owner that is not the controller.
     pub(super) fn owner_reference(&self) -> OwnerReference {
         OwnerReference {
             api_version: "apps/v1".into(),
             kind: "Deployment".into(),
-            name: self.deployment.clone(),
+            name: self.name.clone(),
             uid: self.uid.clone(),
             ..OwnerReference::default()
         }

@@ -14,7 +14,7 @@ use kube::{
 use super::observe::Observed;
 use crate::{
     compat,
-    model::{PoolPod, ReplicaSetView, deployment, phase},
+    model::{PoolPod, ReplicaSetView, phase},
 };
 
 /// The minimum age at which a pod that is permanently down is deleted. The delay prevents a tight loop
@@ -38,10 +38,9 @@ pub(super) enum Decision<'a> {
     ReleaseRelabelled(Timestamp),
     /// The time of the release cannot be parsed, so the drain starts again at this time.
     RestartDrain(Timestamp),
-    Wait {
-        until: Timestamp,
-        has_invalid_work_report: bool,
-    },
+    WaitUntil(Timestamp),
+    /// The pod's report of its remaining work cannot be parsed, so the pod counts as busy until this time.
+    WaitWithInvalidScore(Timestamp),
     Delete,
     /// Delete a pod that can never be ready, so that its controller replaces it.
     DeletePermanentlyDown,
@@ -64,18 +63,17 @@ pub(super) fn decide(observed: &Observed, now: Timestamp) -> Decision<'_> {
         (_, Some(_), Some(_)) => Decision::Nothing,
         (_, None, Some(_)) => Decision::ReleaseRelabelled(now),
         (phase::DRAINING, ..) => drain(observed, now),
-        // A pod with a recorded origin was taken from a Deployment by a claim, so it is drained whatever its
-        // phase label says.
-        _ if pod.origin().is_some() => drain(observed, now),
+        // A pod that a claim has taken from a Deployment is drained whatever its phase label says.
+        _ if pod.former_deployment().is_some() => drain(observed, now),
         (phase::UNKNOWN, ..) if pod.view.is_serving() => decide_newly_ready(observed),
-        _ if pod.is_in_pool() && needs_replacement(pod) => replace(pod, now),
+        _ if pod.is_idle_or_starting() && needs_replacement(pod) => replace(pod, now),
         _ => Decision::Nothing,
     }
 }
 
 fn decide_newly_ready(observed: &Observed) -> Decision<'_> {
     let Some(replica_set) = &observed.replica_set else {
-        if deployment::expects_replica_set(&observed.pod) {
+        if observed.pod.expects_replica_set() {
             return Decision::Nothing;
         }
         return Decision::MakeIdle(None);
@@ -103,10 +101,7 @@ fn needs_replacement(pod: &PoolPod) -> bool {
 fn replace(pod: &PoolPod, now: Timestamp) -> Decision<'_> {
     let created = pod.view.metadata.creation_timestamp.as_ref();
     match created.and_then(|created| created.0.checked_add(REPLACEMENT_DELAY).ok()) {
-        Some(until) if until > now => Decision::Wait {
-            until,
-            has_invalid_work_report: false,
-        },
+        Some(until) if until > now => Decision::WaitUntil(until),
         _ => Decision::DeletePermanentlyDown,
     }
 }
@@ -122,46 +117,28 @@ fn drain(observed: &Observed, now: Timestamp) -> Decision<'_> {
     };
     let work = pod.remaining_work();
     let is_busy = work != Some(Workload::default());
-    let duration = if is_busy {
-        drain.timeout.max(drain.min_delay)
-    } else {
-        drain.min_delay
-    };
-    let until = released_at.checked_add(duration).unwrap_or(Timestamp::MAX);
-    if until > now {
-        Decision::Wait {
-            until,
-            has_invalid_work_report: work.is_none(),
-        }
-    } else if is_busy {
-        unless_job_pod(pod, Decision::DeleteBusy)
-    } else {
-        finish_drain(observed)
+    let mut duration = drain.min_delay;
+    if is_busy {
+        duration = duration.max(drain.timeout);
+    }
+    match released_at.checked_add(duration).unwrap_or(Timestamp::MAX) {
+        end if end > now && work.is_none() => Decision::WaitWithInvalidScore(end),
+        end if end > now => Decision::WaitUntil(end),
+        _ if !is_busy => finish_drain(observed),
+        _ if pod.deletion_counts_against_job() => Decision::KeepJobPod,
+        _ => Decision::DeleteBusy,
     }
 }
 
 /// Decides what follows a drain that has not timed out.
 fn finish_drain(observed: &Observed) -> Decision<'_> {
     let pod = &*observed.pod;
-    if pod.is_reusable() {
-        if pod.origin().is_none() {
-            return Decision::MakeIdle(None);
-        }
-        // A ReplicaSet would count a dead or outdated pod as a replica, although no claim could bind it.
-        if let Some(replica_set) = &observed.replica_set_to_rejoin
-            && pod.is_alive()
-            && !pod.is_labelled_outdated()
-        {
-            return Decision::MakeIdle(Some(replica_set));
-        }
-    }
-    unless_job_pod(pod, Decision::Delete)
-}
-
-fn unless_job_pod<'a>(pod: &PoolPod, deletion: Decision<'a>) -> Decision<'a> {
-    if pod.deletion_counts_against_job() {
-        Decision::KeepJobPod
-    } else {
-        deletion
+    // A ReplicaSet would count a dead or outdated pod as a replica, although no claim could bind it.
+    let can_rejoin = pod.is_reusable() && pod.is_alive() && !pod.is_labelled_outdated();
+    match &observed.replica_set_to_rejoin {
+        Some(replica_set) if can_rejoin => Decision::MakeIdle(Some(replica_set)),
+        _ if pod.is_reusable() && pod.former_deployment().is_none() => Decision::MakeIdle(None),
+        _ if pod.deletion_counts_against_job() => Decision::KeepJobPod,
+        _ => Decision::Delete,
     }
 }

@@ -1,5 +1,5 @@
-//! Reconciles the pods that no claim holds. It marks started pods as idle, deletes pods that have ended,
-//! and ends the drain of released pods.
+//! Reconciles the pods of a pool that no CNClaim holds. It marks started pods as idle, and deletes pods that
+//! have ended. A pod that its claim has released gets time to finish its work, and is then reused or deleted.
 
 mod decide;
 mod observe;
@@ -23,14 +23,15 @@ use crate::{
 pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: Drain) {
     let keys = |pods: Vec<Arc<PoolPod>>| Vec::from_iter(pods.iter().map(|pod| Key::of(&**pod)));
     let by_claim = caches.pods_by_claim.clone();
-    let by_controller = caches.pods_by_controller.clone();
+    let for_replica_sets = caches.clone();
     let recycler = Recycler {
         caches: caches.clone(),
         drain,
     };
     manager
         .controller("poolpod", &caches.pods)
-        // A pool serves the claims of every shard. If two shards send the same write, one gets a conflict.
+        // `--watch-label-selector` splits the claims between replicas, but their pods come from the same pools.
+        // If two replicas send the same write, one gets a conflict.
         .unsharded()
         .watches_changes(&caches.claims, move |old, new| match old {
             Some(gone) if new.is_none_or(|new| new.uid_str() != gone.uid_str()) => {
@@ -40,7 +41,7 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, drain: Drain) {
         })
         .watches_changes(&caches.replica_sets, move |old, new| match new {
             Some(changed) if ReplicaSetView::is_revision_change(old, new) => {
-                keys(by_controller.get(&**changed, changed.uid_str()))
+                keys(for_replica_sets.pods_of(changed))
             }
             _ => Vec::new(),
         })

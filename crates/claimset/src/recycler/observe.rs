@@ -1,4 +1,4 @@
-//! Reads a pod's claim and ReplicaSet from the caches.
+//! Reads the CNClaim and the ReplicaSet of a pool's pod from the caches.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use drover_core::meta::MetaExt;
 use drover_runtime::Key;
 
 use crate::{
-    model::{Caches, PoolPod, ReplicaSetView, deployment},
+    model::{Caches, PoolPod, ReplicaSetView},
     options::Drain,
 };
 
@@ -16,21 +16,21 @@ pub(super) struct Observed {
     pub(super) labelled_claim_uid: Option<String>,
     /// The ReplicaSet that controls the pod.
     pub(super) replica_set: Option<Arc<ReplicaSetView>>,
+    /// The ReplicaSet that the pod can return to after a claim has released it.
     pub(super) replica_set_to_rejoin: Option<Arc<ReplicaSetView>>,
     pub(super) drain: Drain,
 }
 
 pub(super) fn observe(pod: Arc<PoolPod>, caches: &Caches, drain: Drain) -> Observed {
-    let claim = pod
-        .claim_name()
-        .and_then(|name| caches.claims.lookup(&Key::beside(&*pod, name)));
+    let key = pod.claim_name().map(|name| Key::beside(&*pod, name));
+    let claim = key.and_then(|key| caches.claims.lookup(&key));
     Observed {
         labelled_claim_uid: claim.map(|claim| match claim {
             Ok(claim) => claim.uid_str().to_owned(),
             Err(undecodable) => undecodable.uid().to_owned(),
         }),
-        replica_set: deployment::replica_set_of(caches, &pod),
-        replica_set_to_rejoin: deployment::replica_set_to_rejoin(caches, &pod),
+        replica_set: caches.replica_set_of(&pod),
+        replica_set_to_rejoin: caches.replica_set_to_rejoin(&pod),
         pod,
         drain,
     }

@@ -1,6 +1,9 @@
-//! Turns the recycler's decision into a write, a warning or a deadline.
+//! Turns the decision about a pool's pod into a write, a warning or a deadline.
 
-use drover_api::claimset::{CNClaim, keys};
+use drover_api::claimset::{
+    CNClaim,
+    keys::{PHASE, SCORE},
+};
 use drover_core::conditions::Cause;
 use drover_runtime::{Plan, Write};
 
@@ -18,8 +21,7 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
         Decision::MakeIdle(replica_set) => write(pod_patch::make_idle(pod, replica_set)),
         Decision::WarnSelectorExcludesIdle => {
             let message = format!(
-                "the selector of the pod's ReplicaSet excludes {}=Idle; use that phase in the selector and the template",
-                keys::PHASE
+                "the selector of the pod's ReplicaSet excludes {PHASE}=Idle; use that phase in the selector and the template"
             );
             warn(reasons::NOT_OFFERED, &message)
         }
@@ -28,12 +30,12 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
         }
         Decision::ReleaseRelabelled(now) => write(pod_patch::release(pod, None, now)),
         Decision::RestartDrain(now) => write(pod_patch::restart_drain(pod, now)),
-        Decision::Wait {
-            until,
-            has_invalid_work_report,
-        } => Plan::default()
-            .requeue_at(Some(until))
-            .warn(has_invalid_work_report.then(invalid_score)),
+        Decision::WaitUntil(end) => Plan::default().requeue_at(Some(end)),
+        Decision::WaitWithInvalidScore(end) => {
+            let expected = "a number, or JSON with sessionCount, pipelineCount and replicaCount";
+            let message = format!("{SCORE} is not {expected}, so the pod counts as busy");
+            warn(reasons::INVALID_SCORE, &message).requeue_at(Some(end))
+        }
         Decision::Delete => write(Write::delete(pod)),
         Decision::DeletePermanentlyDown => write(Write::delete(pod).with_warning(
             reasons::POD_ENDED,
@@ -49,13 +51,4 @@ pub(super) fn plan(pod: &PoolPod, decision: &Decision<'_>) -> Plan {
              could then delete pods that are in use; use a Deployment as the pool",
         ),
     }
-}
-
-fn invalid_score() -> Cause {
-    let expected = "a number, or JSON with sessionCount, pipelineCount and replicaCount";
-    let message = format!(
-        "{} is not {expected}, so the pod counts as busy",
-        keys::SCORE
-    );
-    Cause::new(reasons::INVALID_SCORE, message)
 }

@@ -1,9 +1,13 @@
+//! Tests of the pool pods that no CNClaim holds. A released pod first drains, which means that it finishes
+//! its work.
+
 use drover_api::claimset::keys;
 use serde_json::{Value, json};
 
 use crate::testing::{Fixture, annotations, controlled_by, labels, merge, of_template};
 
-/// Lets more than the drain's timeout pass. Returns the state of pod `p`, and the second of the last write or event.
+/// Lets more than the drain's timeout pass. Returns the state of pod `p`, and the second of the last write
+/// or event.
 fn outcome(test: &mut Fixture) -> (String, u32) {
     let mut last_change = 0;
     test.settle();

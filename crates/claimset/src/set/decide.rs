@@ -1,20 +1,26 @@
-//! Decides which claims a set creates, adopts and deletes.
+//! Decides which CNClaims a CNClaimSet creates, adopts and deletes.
+//!
+//! Each claim binds one pod. A claim is outdated if its pod has an old template, and the set then replaces the
+//! claim. Like a Deployment, the set surges: it creates the new claim before it deletes the old one.
 
-use std::{borrow::Cow, collections::HashSet, sync::Arc};
+use std::{
+    collections::HashSet,
+    iter::{repeat, repeat_n, zip},
+    sync::Arc,
+};
 
-use drover_api::claimset::{CNClaim, ClaimPhase, keys};
+use drover_api::claimset::{CNClaim, CNClaimSpec, ClaimPhase, keys};
 use drover_core::{
     conditions::{Cause, Readiness},
     meta::MetaExt,
 };
-use drover_runtime::{Failure, FailureReason, WRITES_PER_RECONCILE, names};
+use drover_runtime::{Failure, FailureReason, WRITES_PER_RECONCILE, Write, names};
 use jiff::Timestamp;
 
 use super::{
-    disruption_budget::{self, Recount},
+    disruption_budget,
     observe::{Observed, Replica},
-    order, readiness,
-    render::NewClaim,
+    order, readiness, render,
     spec::ValidatedSpec,
 };
 use crate::{model::claim::has_ready_reason, reasons};
@@ -34,19 +40,13 @@ pub(super) struct Decision<'a> {
 /// The changes to make now. They do not depend on each other.
 #[derive(Default)]
 pub(super) struct Changes<'a> {
-    pub(super) add_finalizer: bool,
-    pub(super) remove_finalizer: bool,
-    pub(super) create: Vec<NewClaim<'a>>,
-    /// Whether each create must first confirm that the set is not being deleted.
-    pub(super) confirm_set_exists: bool,
-    /// Whether new claims need other names, because the next name is taken.
-    pub(super) renew_salt: bool,
-    pub(super) adopt: Vec<&'a CNClaim>,
-    pub(super) orphan: Vec<&'a CNClaim>,
+    /// These are references rather than writes, because there can be thousands and a plan takes only some.
     pub(super) delete: Vec<&'a CNClaim>,
-    /// The pending claims whose annotation [`keys::ACCEPTS_OUTDATED`] changes, with the new value.
-    pub(super) accept_outdated: Vec<(&'a CNClaim, Option<&'static str>)>,
-    pub(super) recount: Option<Recount<'a>>,
+    pub(super) creates: Vec<Write>,
+    /// The patches of the set and of its claims.
+    pub(super) patches: Vec<Write>,
+    /// The patch that makes Kubernetes [update a PodDisruptionBudget](disruption_budget).
+    pub(super) pod_patch: Option<Write>,
 }
 
 pub(super) fn decide<'a>(
@@ -55,53 +55,49 @@ pub(super) fn decide<'a>(
     now: Timestamp,
 ) -> Decision<'a> {
     let set = &*observed.set;
-    if set.is_terminating() {
-        return Decision {
-            changes: finalize(observed),
-            now,
-            ..Decision::default()
-        };
-    }
-    let mut changes = Changes {
-        delete: not_terminating(observed.inactive_claims()),
-        ..Changes::default()
+    let mut decision = Decision {
+        now,
+        ..Decision::default()
     };
-    let (spec_error, readiness) = match ValidatedSpec::of(set) {
+    let changes = &mut decision.changes;
+    if set.is_terminating() {
+        finalize(changes, observed);
+        return decision;
+    }
+    changes.delete = not_terminating(observed.inactive_claims());
+    match ValidatedSpec::of(set) {
         Ok(spec) => {
             let target = target_count(observed, spec.replicas);
             let surplus = surplus(observed, target);
-            scale(&mut changes, observed, &spec, target, &surplus, failures);
-            let readiness = readiness::readiness(observed, &spec, &surplus, failures);
-            (spec.error().cloned(), readiness)
+            scale(changes, observed, &spec, target, &surplus, failures);
+            decision.spec_error = spec.error().cloned();
+            decision.readiness = Some(readiness::readiness(observed, &spec, &surplus, failures));
         }
-        Err(cause) => (Some(cause.clone()), Readiness::Stalled(cause)),
-    };
-    if !set.has_finalizer(FINALIZER) {
-        changes = Changes {
-            add_finalizer: true,
-            ..Changes::default()
-        };
+        Err(cause) => {
+            decision.spec_error = Some(cause.clone());
+            decision.readiness = Some(Readiness::Stalled(cause));
+        }
     }
-    Decision {
-        changes,
-        spec_error,
-        readiness: Some(readiness),
-        now,
+    // Nothing else is written until the finalizer is stored.
+    if let Some(patch) = Write::add_finalizer(set, FINALIZER) {
+        *changes = Changes::default();
+        changes.patches.push(patch);
     }
+    decision
 }
 
-fn finalize(observed: &Observed) -> Changes<'_> {
+fn finalize<'a>(changes: &mut Changes<'a>, observed: &'a Observed) {
+    let set = &*observed.set;
     let claims = observed.active_claims().chain(observed.inactive_claims());
-    let mut changes = Changes::default();
     if observed.active.is_empty() && observed.inactive.is_empty() {
-        changes.remove_finalizer = true;
-    } else if observed.set.has_finalizer("orphan") {
+        changes.patches = Vec::from_iter(Write::remove_finalizer(set, FINALIZER));
+    } else if set.has_finalizer("orphan") {
         // The garbage collector orphans only the claims that it has seen so far, and later deletes the rest.
-        changes.orphan = claims.collect();
+        let patches = claims.map(|claim| render::orphan(set, claim));
+        changes.patches = patches.take(WRITES_PER_RECONCILE).collect();
     } else {
         changes.delete = not_terminating(claims);
     }
-    changes
 }
 
 fn not_terminating<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> Vec<&'a CNClaim> {
@@ -111,8 +107,8 @@ fn not_terminating<'a>(claims: impl Iterator<Item = &'a CNClaim>) -> Vec<&'a CNC
 /// The number of claims to have. A rollout adds one surge claim while all claims are bound and some are
 /// outdated. Once the surge claim is bound, there is one claim too many, and an outdated one is deleted.
 fn target_count(observed: &Observed, replicas: usize) -> usize {
-    // A current pod that has become unready halts the rollout. Otherwise a template that crashes soon after
-    // its start would replace every working pod.
+    // A pod of the new template that has become unready halts the rollout. Otherwise a template that
+    // crashes soon after its start would replace every working pod.
     let halts_rollout = |claim: &CNClaim| {
         claim.phase() == ClaimPhase::Bound && has_ready_reason(claim, reasons::POD_NOT_READY)
     };
@@ -137,6 +133,7 @@ fn surplus(observed: &Observed, target: usize) -> Vec<&Replica> {
     replicas
 }
 
+/// Adds the adoptions, deletions or creates that bring the set to `target` claims.
 fn scale<'a>(
     changes: &mut Changes<'a>,
     observed: &'a Observed,
@@ -145,102 +142,106 @@ fn scale<'a>(
     surplus: &[&'a Replica],
     failures: &[Failure],
 ) {
+    let set = &*observed.set;
     // Adoptions change the number of claims, so they come before any scaling.
-    let orphans = observed.orphans.iter().map(Arc::as_ref);
-    changes.adopt = orphans.filter(|orphan| spec.adopts(orphan)).collect();
-    if !changes.adopt.is_empty() {
+    let adopted = observed.orphans.iter().filter(|orphan| spec.adopts(orphan));
+    let adoptions = adopted.map(|orphan| render::adopt(set, orphan));
+    changes.patches = adoptions.take(WRITES_PER_RECONCILE).collect();
+    if !changes.patches.is_empty() {
         return;
     }
     if !surplus.is_empty() {
-        // The set waits for a migrating claim. The next claim in the order may be its newly bound replacement.
+        // A claim that is migrating to another pod is deleted later. No other claim is deleted in its place,
+        // because the next one in the order may be its newly bound replacement.
         let deletable = surplus.iter().filter(|replica| !replica.is_migrating());
-        return changes
-            .delete
-            .extend(deletable.map(|replica| &*replica.claim));
+        return changes.delete.extend(deletable.map(|it| &*it.claim));
     }
-    changes.accept_outdated = accept_outdated(observed, spec.replicas);
-    changes.create = new_claims(observed, spec, target - observed.active.len());
-    if is_any_name_taken(&changes.create, observed, failures) {
-        changes.create.clear();
-        changes.renew_salt = true;
+    if let Ok(template) = spec.template {
+        let ids = unused_ids(observed, target - observed.active.len());
+        if is_any_name_taken(&ids, observed, failures) {
+            // The salt is an annotation of the set that goes into the IDs, so a new salt gives other names.
+            changes.patches.push(names::renew_salt(set));
+        } else {
+            changes.creates = new_claims(observed, &ids, template, spec.replicas);
+        }
     }
-    // The claims that the set's deletion has orphaned can reach the cache before that deletion does.
-    let set_name = Some(observed.set.name());
-    changes.confirm_set_exists = observed
-        .orphans
-        .iter()
-        .any(|orphan| orphan.label(keys::SET_NAME) == set_name);
-    // Each round of a scale-out would change the hash, so the recount waits for the other writes, unless they fail.
-    let is_settled = changes.create.is_empty()
-        && changes.delete.is_empty()
-        && changes.accept_outdated.is_empty()
-        && !changes.renew_salt;
-    if is_settled || !failures.is_empty() {
-        changes.recount = disruption_budget::recount(observed);
+    changes
+        .patches
+        .extend(accept_outdated(observed, spec.replicas));
+    // The pod's annotation depends on the claims, so it waits for the other writes, unless they fail. Otherwise
+    // each round of a scale-out would change it.
+    let writes = changes.delete.len() + changes.creates.len() + changes.patches.len();
+    if writes == 0 || !failures.is_empty() {
+        changes.pod_patch = disruption_budget::update_annotation(observed);
     }
 }
 
-/// Lets as many pending claims accept an outdated pod as the set lacks pods. One more would only replace an
-/// outdated claim with another outdated claim, again and again.
-fn accept_outdated(observed: &Observed, replicas: usize) -> Vec<(&CNClaim, Option<&'static str>)> {
-    let mut pending: Vec<_> = observed
-        .active_claims()
-        .filter(|claim| !claim.is_ready())
-        .map(|claim| (claim, claim.annotation(keys::ACCEPTS_OUTDATED)))
-        .collect();
-    pending.sort_by_key(|(_, stored)| *stored != Some("true"));
+/// Annotates as many pending claims to accept an outdated pod as the set lacks pods, and removes the annotation
+/// from the rest. One more would only replace an outdated claim with another outdated claim, again and again.
+fn accept_outdated(observed: &Observed, replicas: usize) -> Vec<Write> {
+    let mut pending = Vec::from_iter(observed.active_claims().filter(|claim| !claim.is_ready()));
+    pending.sort_by_cached_key(|claim| claim.annotation(keys::ACCEPTS_OUTDATED) != Some("true"));
     let lacking = replicas.saturating_sub(observed.bound);
-    let updates = pending
-        .into_iter()
-        .enumerate()
-        .filter_map(|(position, (claim, stored))| {
-            let desired = (position < lacking).then_some("true");
-            (stored != desired).then_some((claim, desired))
-        });
-    updates.take(WRITES_PER_RECONCILE).collect()
-}
-
-/// The IDs are the first unused ones of a fixed sequence, so a retry picks the same IDs.
-fn new_claims<'a>(
-    observed: &Observed,
-    spec: &ValidatedSpec<'a>,
-    count: usize,
-) -> Vec<NewClaim<'a>> {
-    let template = match spec.template {
-        Ok(template) if count > 0 => template,
-        _ => return Vec::new(),
-    };
-    let set = &*observed.set;
-    let mut used: HashSet<Cow<'_, str>> = observed
-        .active_claims()
-        .map(|claim| claim.name().into())
-        .collect();
-    (0_u64..)
-        .map(|position| names::suffix([set.uid_str(), names::salt(set), &position.to_string()]))
-        .map(|id| (format!("{}-{id}", set.name()), id))
-        .filter(|(name, _)| !used.contains(&**name) && used.insert(name.clone().into()))
-        .take(count.min(WRITES_PER_RECONCILE))
-        .zip(observed.active.len()..)
-        .map(|((name, id), claims_before)| NewClaim {
-            name,
-            id,
-            template,
-            accepts_outdated: claims_before < spec.replicas,
-        })
+    let desired = repeat_n(Some("true"), lacking).chain(repeat(None));
+    zip(pending, desired)
+        .filter(|(claim, desired)| claim.annotation(keys::ACCEPTS_OUTDATED) != *desired)
+        .map(|(claim, desired)| Write::annotate(claim, keys::ACCEPTS_OUTDATED, desired))
+        .take(WRITES_PER_RECONCILE)
         .collect()
 }
 
-/// Whether a new claim has the name of one of the set's inactive claims, or of a claim that is not the set's.
-fn is_any_name_taken(new: &[NewClaim<'_>], observed: &Observed, failures: &[Failure]) -> bool {
-    if new.is_empty() {
+/// The instance IDs for `count` new claims. They are the first unused ones of a fixed sequence, so a retry
+/// picks the same IDs.
+fn unused_ids(observed: &Observed, count: usize) -> Vec<String> {
+    if count == 0 {
+        return Vec::new();
+    }
+    let set = &*observed.set;
+    let prefix = render::claim_name(set, "");
+    let names = observed.active_claims().map(MetaExt::name);
+    let used: HashSet<_> = names
+        .filter_map(|name| name.strip_prefix(&prefix))
+        .collect();
+    let mut chosen = HashSet::new();
+    (0_u64..)
+        .map(|position| names::suffix([set.uid_str(), names::salt(set), &position.to_string()]))
+        .filter(|id| !used.contains(&**id) && chosen.insert(id.clone()))
+        .take(count.min(WRITES_PER_RECONCILE))
+        .collect()
+}
+
+/// Whether a new claim would have the name of one of the set's inactive claims, or of a claim that is not
+/// the set's.
+fn is_any_name_taken(ids: &[String], observed: &Observed, failures: &[Failure]) -> bool {
+    if ids.is_empty() {
         return false;
     }
-    let conflicts = failures
-        .iter()
-        .filter(|failure| failure.reason == FailureReason::NameTaken);
-    let inactive = observed.inactive_claims().map(MetaExt::name);
-    let taken: HashSet<_> = inactive
-        .chain(conflicts.map(|failure| &*failure.name))
-        .collect();
-    new.iter().any(|claim| taken.contains(&*claim.name))
+    let mut taken: HashSet<_> = observed.inactive_claims().map(MetaExt::name).collect();
+    let is_conflict = |failure: &&Failure| failure.reason == FailureReason::NameTaken;
+    taken.extend(failures.iter().filter(is_conflict).map(|it| &*it.name));
+    ids.iter()
+        .any(|id| taken.contains(&*render::claim_name(&observed.set, id)))
+}
+
+/// Creates a claim for each ID. Only the claims that the set needs to reach `replicas` accept an outdated pod.
+fn new_claims(
+    observed: &Observed,
+    ids: &[String],
+    spec: &CNClaimSpec,
+    replicas: usize,
+) -> Vec<Write> {
+    let set = &*observed.set;
+    // The claims that the set's deletion has orphaned can reach the cache before that deletion does.
+    let was_ours = |orphan: &Arc<CNClaim>| orphan.label(keys::SET_NAME) == Some(set.name());
+    let may_be_deleted = observed.orphans.iter().any(was_ours);
+    zip(ids, observed.active.len()..)
+        .map(|(id, claims_before)| render::create(observed, id, spec, claims_before < replicas))
+        .map(|write| {
+            if may_be_deleted {
+                write.if_alive(set)
+            } else {
+                write
+            }
+        })
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! Maintains a set's number of claims, and replaces outdated claims without dropping below that number.
+//! Maintains a CNClaimSet's number of CNClaims, each of which holds one pod. A claim whose pod is outdated is
+//! replaced without dropping below that number.
 
 mod decide;
 mod disruption_budget;
@@ -37,7 +38,7 @@ pub(crate) fn register(
         binder_shard: has_binder.then(|| manager.shard()),
     };
     let sets_with_selector = sets.index_if(|set| set.spec.selector.is_some());
-    // Pods only rank the claims to delete, so a pod's change does not enqueue its set.
+    // Pods affect only the order in which claims are deleted, so a pod's change does not enqueue its set.
     manager
         .controller("cnclaimset", sets)
         .owns_if(claims, affects_set)
@@ -80,8 +81,8 @@ impl Controller for SetController {
         decide::decide(observed, failures, now)
     }
 
-    fn plan(observed: &Observed, decision: &Decision<'_>) -> Plan {
-        plan::plan(observed, decision)
+    fn plan(_: &Observed, decision: &Decision<'_>) -> Plan {
+        plan::plan(decision)
     }
 
     fn status(observed: &Observed, decision: &Decision<'_>) -> StatusUpdate<CNClaimSet> {

@@ -1,4 +1,4 @@
-//! Reads a set's claims from the caches.
+//! Reads a CNClaimSet's CNClaims and their pods from the caches.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use drover_core::meta::MetaExt;
 use drover_runtime::{Cache, Index, Key};
 use kube::core::Selector;
 
-use crate::model::PoolPod;
+use crate::model::{PoolPod, claim::has_ended};
 
 /// What [`observe`] reads from.
 pub(super) struct Sources {
@@ -29,15 +29,18 @@ pub(super) struct Observed {
     pub(super) updated: usize,
     /// The namespace's claims that a set has created and that have no controller.
     pub(super) orphans: Vec<Arc<CNClaim>>,
-    /// The claims that this process binds, or `None` if its binder is turned off.
+    /// Selects the claims that this process binds to pods. It is `None` with `--binder=false`.
     pub(super) binder_shard: Option<Selector>,
-    /// The first pod that a PodDisruptionBudget counts as the set's. It is `None` if the binder is turned off.
-    pub(super) budgeted_pod: Option<Arc<PoolPod>>,
+    /// The first pod that has the set as its controller. [`disruption_budget`](super::disruption_budget)
+    /// annotates this pod. It is `None` with `--binder=false`.
+    pub(super) first_controlled_pod: Option<Arc<PoolPod>>,
 }
 
+/// A claim of the set.
 pub(super) struct Replica {
     pub(super) claim: Arc<CNClaim>,
-    /// The pod only ranks the claims to delete, so it is read only if there are more claims than `spec.replicas`.
+    /// The pod affects only the order of deletion, so it is read only if there are more claims than
+    /// `spec.replicas`.
     pub(super) pod: Option<Arc<PoolPod>>,
 }
 
@@ -49,12 +52,12 @@ impl Replica {
 }
 
 impl Observed {
-    /// Sorts and counts the set's `claims`.
+    /// Splits the set's `claims` into active and inactive ones, and counts them.
     pub(super) fn new(set: Arc<CNClaimSet>, claims: impl IntoIterator<Item = Replica>) -> Self {
         let (mut active, mut inactive, mut bound, mut updated) = (Vec::new(), Vec::new(), 0, 0);
         for replica in claims {
             let claim = &*replica.claim;
-            if claim.phase() == ClaimPhase::Lost || claim.is_terminating() || !has_id(claim) {
+            if has_ended(claim) || !has_id(claim) {
                 inactive.push(replica.claim);
             } else {
                 bound += usize::from(claim.is_ready());
@@ -70,7 +73,7 @@ impl Observed {
             updated,
             orphans: Vec::new(),
             binder_shard: None,
-            budgeted_pod: None,
+            first_controlled_pod: None,
         }
     }
 
@@ -99,10 +102,11 @@ pub(super) fn observe(set: Arc<CNClaimSet>, sources: &Sources) -> Observed {
     }
     if sources.binder_shard.is_some() {
         // Only a pod that came from a Deployment has the set as its controller.
-        observed.budgeted_pod = observed.active.iter().find_map(|Replica { claim, .. }| {
-            pod_named(claim.bound_pod()?)
-                .filter(|pod| pod.is_held_by(claim) && pod.origin().is_some() && pod.is_alive())
-        });
+        observed.first_controlled_pod =
+            observed.active.iter().find_map(|Replica { claim, .. }| {
+                let pod = pod_named(claim.bound_pod()?).filter(|pod| pod.is_held_by(claim))?;
+                (pod.former_deployment().is_some() && pod.is_alive()).then_some(pod)
+            });
     }
     observed
 }
@@ -111,8 +115,7 @@ pub(super) fn is_adoptable(claim: &CNClaim) -> bool {
     claim.controller().is_none() && !claim.is_terminating() && has_id(claim)
 }
 
+/// Whether the claim has the instance ID that a set gives to each claim that it creates.
 fn has_id(claim: &CNClaim) -> bool {
-    claim
-        .label(keys::INSTANCE_ID)
-        .is_some_and(|id| !id.is_empty())
+    matches!(claim.label(keys::INSTANCE_ID), Some(id) if !id.is_empty())
 }

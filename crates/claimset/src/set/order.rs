@@ -1,4 +1,4 @@
-//! The order in which a set deletes its claims.
+//! The order in which a CNClaimSet deletes its CNClaims.
 
 use std::cmp::Ordering;
 
@@ -22,6 +22,7 @@ pub(super) fn compare(a: &Replica, b: &Replica) -> Ordering {
         .then_with(|| a.claim.name().cmp(b.claim.name()))
 }
 
+/// The criteria that come first: whether the pod is alive, the phase, and whether the claim is migrating.
 fn rank(replica: &Replica) -> (Option<bool>, u8, bool) {
     let phase = match replica.claim.phase() {
         ClaimPhase::Pending => 0,
@@ -29,7 +30,7 @@ fn rank(replica: &Replica) -> (Option<bool>, u8, bool) {
         ClaimPhase::Outdated => 2,
         ClaimPhase::Bound => 3,
     };
-    // The pod's state comes before the phase, because the binder may not have marked the claim as lost yet.
+    // The pod's state comes before the phase, because the claim's status may not report a lost pod yet.
     let is_alive = replica.pod.as_ref().map(|pod| pod.is_alive());
     (is_alive, phase, replica.is_migrating())
 }

@@ -1,4 +1,4 @@
-//! The part of the decision that the set's conditions report.
+//! Decides what a CNClaimSet's conditions say.
 
 use drover_core::{conditions::Readiness, meta::MetaExt};
 use drover_runtime::{Failure, FailureReason};
@@ -9,6 +9,7 @@ use super::{
 };
 use crate::reasons;
 
+/// `surplus` are the CNClaims that the set no longer needs.
 pub(super) fn readiness(
     observed: &Observed,
     spec: &ValidatedSpec<'_>,
@@ -26,9 +27,7 @@ pub(super) fn readiness(
 
 fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readiness {
     let (bound, updated) = (observed.bound, observed.updated);
-    let with_cause = |counts: String| match first_unready(observed, false)
-        .or_else(|| first_unready(observed, true))
-    {
+    let with_cause = |counts: String| match unready_claim(observed) {
         Some(cause) => format!("{counts}; {cause}"),
         None => counts,
     };
@@ -44,20 +43,19 @@ fn progress(observed: &Observed, replicas: usize, surplus: &[&Replica]) -> Readi
         Readiness::working(reasons::ROLLING_OUT, with_cause(counts))
     } else if observed.active.len() > replicas {
         Readiness::working(reasons::SCALING_IN, "surplus claims are being deleted")
-    } else if let Some(cause) = first_unready(observed, true) {
+    } else if let Some(cause) = unready_claim(observed) {
         Readiness::working(reasons::CLAIMS_NOT_READY, cause)
     } else {
         Readiness::done(reasons::CLAIMS_BOUND, bound_count)
     }
 }
 
-/// The message of the first claim that is not ready, among the claims that do or do not hold a pod.
-fn first_unready(observed: &Observed, holds_pod: bool) -> Option<String> {
-    observed
+/// Why one of the claims is not ready. The first claim without a pod is preferred to any that holds one.
+fn unready_claim(observed: &Observed) -> Option<String> {
+    let (claim, ready) = observed
         .active_claims()
-        .filter(|claim| claim.is_ready() == holds_pod)
-        .find_map(|claim| {
-            let ready = claim.ready_condition().filter(|ready| !ready.is_true())?;
-            Some(format!("claim {}: {}", claim.name(), ready.message))
-        })
+        .filter_map(|claim| Some((claim, claim.ready_condition()?)))
+        .filter(|(_, ready)| !ready.is_true())
+        .min_by_key(|(claim, _)| claim.is_ready())?;
+    Some(format!("claim {}: {}", claim.name(), ready.message))
 }

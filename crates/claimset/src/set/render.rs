@@ -1,25 +1,15 @@
-//! The bodies of a set's writes to its claims.
+//! The writes by which a CNClaimSet creates, adopts and orphans its CNClaims.
 
 use std::collections::BTreeMap;
 
 use drover_api::claimset::{CNClaim, CNClaimSet, CNClaimSpec, keys};
 use drover_core::meta::MetaExt;
 use drover_runtime::{Write, template::controlled_by};
-use kube::{
-    ResourceExt,
-    core::{Selector, SelectorExt},
-};
+use kube::{ResourceExt, core::SelectorExt};
 use serde_json::json;
 
+use super::observe::Observed;
 use crate::model::claim;
-
-/// A claim to create.
-pub(super) struct NewClaim<'a> {
-    pub(super) name: String,
-    pub(super) id: String,
-    pub(super) template: &'a CNClaimSpec,
-    pub(super) accepts_outdated: bool,
-}
 
 pub(super) fn claim_labels(set: &CNClaimSet, id: &str) -> BTreeMap<String, String> {
     let mut labels = set.spec.template.metadata.labels.clone();
@@ -28,31 +18,38 @@ pub(super) fn claim_labels(set: &CNClaimSet, id: &str) -> BTreeMap<String, Strin
     labels
 }
 
+pub(super) fn claim_name(set: &CNClaimSet, id: &str) -> String {
+    format!("{}-{id}", set.name())
+}
+
+/// Creates the claim with this instance ID. `accepts_outdated` says whether it may bind an outdated pod.
 pub(super) fn create(
-    set: &CNClaimSet,
-    new: &NewClaim<'_>,
-    binder_shard: Option<&Selector>,
+    observed: &Observed,
+    id: &str,
+    spec: &CNClaimSpec,
+    accepts_outdated: bool,
 ) -> Write {
-    let labels = claim_labels(set, &new.id);
+    let set = &*observed.set;
+    let labels = claim_labels(set, id);
     let mut annotations = set.spec.template.metadata.annotations.clone();
-    if new.accepts_outdated {
+    if accepts_outdated {
         annotations.insert(keys::ACCEPTS_OUTDATED.into(), "true".into());
     } else {
         annotations.remove(keys::ACCEPTS_OUTDATED);
     }
-    // Adding the binder's finalizer here saves a write, but is safe only if this process will remove it again.
-    let is_bound_here = binder_shard.is_some_and(|shard| shard.matches(&labels));
+    // Adding the claim's finalizer here saves a write, but is safe only if this process will remove it again.
+    let is_bound_here = matches!(&observed.binder_shard, Some(shard) if shard.matches(&labels));
     let metadata = json!({
         "labels": labels,
         "annotations": annotations,
         "ownerReferences": [controlled_by(set)],
         "finalizers": is_bound_here.then_some([claim::FINALIZER]),
     });
-    let mut body = json!({"metadata": metadata, "spec": new.template});
-    if new.template.owner_name.is_none() {
+    let mut body = json!({"metadata": metadata, "spec": spec});
+    if spec.owner_name.is_none() {
         body["spec"]["ownerName"] = set.name().into();
     }
-    Write::create::<CNClaim>(&new.name, body)
+    Write::create::<CNClaim>(&claim_name(set, id), body)
 }
 
 pub(super) fn adopt(set: &CNClaimSet, orphan: &CNClaim) -> Write {

@@ -1,4 +1,4 @@
-//! Validates a set's spec.
+//! Validates a CNClaimSet's spec.
 
 use drover_api::claimset::{CNClaim, CNClaimSet, CNClaimSpec, LONGEST_SET_NAME};
 use drover_core::{conditions::Cause, meta::MetaExt};
@@ -9,7 +9,7 @@ use kube::{
 };
 
 use super::render::claim_labels;
-use crate::model::claim;
+use crate::model::claim::{self, SPEC_SIZE_LIMIT};
 
 const MAX_REPLICAS: usize = 10_000;
 
@@ -18,17 +18,14 @@ pub(super) struct ValidatedSpec<'a> {
     pub(super) replicas: usize,
     /// The spec of new claims.
     pub(super) template: Result<&'a CNClaimSpec, Cause>,
-    /// The selector for the orphans to adopt.
+    /// The selector for the claims without a controller that the set adopts.
     selector: Result<Selector, Cause>,
 }
 
 impl<'a> ValidatedSpec<'a> {
     pub(super) fn of(set: &'a CNClaimSet) -> Result<Self, Cause> {
-        within(
-            "the length of metadata.name",
-            set.name().len(),
-            LONGEST_SET_NAME,
-        )?;
+        let name_length = set.name().len();
+        within("the length of metadata.name", name_length, LONGEST_SET_NAME)?;
         Ok(Self {
             replicas: spec::count("spec.replicas", set.spec.replicas, MAX_REPLICAS)?,
             template: template(set),
@@ -38,36 +35,26 @@ impl<'a> ValidatedSpec<'a> {
 
     /// An empty selector adopts nothing, because it would match the orphans of every other set.
     pub(super) fn adopts(&self, orphan: &CNClaim) -> bool {
-        self.selector
-            .as_ref()
-            .is_ok_and(|selector| !selector.selects_all() && selector.matches(orphan.labels()))
+        let selector = self.selector.as_ref();
+        selector.is_ok_and(|selector| !selector.selects_all() && selector.matches(orphan.labels()))
     }
 
     /// The error in the template, or else in the selector.
     pub(super) fn error(&self) -> Option<&Cause> {
-        self.template
-            .as_ref()
-            .err()
-            .or(self.selector.as_ref().err())
+        self.template.as_ref().and(self.selector.as_ref()).err()
     }
 }
 
 fn template(set: &CNClaimSet) -> Result<&CNClaimSpec, Cause> {
     const FIELD: &str = "spec.template.spec";
-    let template = &set.spec.template;
-    within(
-        "the size of spec.template in bytes",
-        json_size(template),
-        claim::SPEC_SIZE_LIMIT,
-    )?;
-    let Some(spec) = &template.spec else {
+    let size = json_size(&set.spec.template);
+    within("the size of spec.template in bytes", size, SPEC_SIZE_LIMIT)?;
+    let Some(spec) = &set.spec.template.spec else {
         return Err(invalid(FIELD, "is required"));
     };
     if !spec.pod_name.is_empty() || spec.source_pod.is_some() {
-        return Err(invalid(
-            FIELD,
-            "podName and sourcePod cannot be shared by claims",
-        ));
+        let error = "podName and sourcePod cannot be shared by claims";
+        return Err(invalid(FIELD, error));
     }
     claim::validate(FIELD, spec)?;
     Ok(spec)
@@ -77,10 +64,8 @@ fn selector(set: &CNClaimSet) -> Result<Selector, Cause> {
     const FIELD: &str = "spec.selector";
     let selector = spec::selector(FIELD, &set.spec.selector.clone().unwrap_or_default())?;
     if !selector.matches(&claim_labels(set, "id")) {
-        return Err(invalid(
-            FIELD,
-            "does not match spec.template.metadata.labels",
-        ));
+        let error = "does not match spec.template.metadata.labels";
+        return Err(invalid(FIELD, error));
     }
     Ok(selector)
 }

@@ -1,4 +1,4 @@
-//! Turns a set's decision into its status.
+//! Turns the decision about a CNClaimSet into its status.
 
 use drover_api::claimset::{Binding, CNClaimSet, CNClaimSetStatus, keys};
 use drover_core::{conditions::Editor, meta::MetaExt};
@@ -7,7 +7,7 @@ use drover_runtime::spec::{OBJECT_SIZE_LIMIT, count_i32, json_size};
 use super::{decide::Decision, observe::Observed};
 use crate::model::phase;
 
-/// The most bytes of JSON in `status.claims`, however small the rest of the object is.
+/// The maximum size of `status.claims` in bytes of JSON, however small the rest of the object is.
 const CLAIMS_SIZE_LIMIT: usize = 480 * 1024;
 /// The bytes that are left for the counts and conditions of the status.
 const OTHER_FIELDS_SIZE: usize = 32 * 1024;
@@ -17,19 +17,14 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> Option<CNC
     let stored = set.status.as_ref();
     let mut conditions = stored.map_or(Vec::new(), |status| status.conditions.clone());
     Editor::standard(&mut conditions, set.metadata.generation, decision.now).readiness(readiness);
+    let of_set = format!("{}={}", keys::SET_NAME, set.name());
     Some(CNClaimSetStatus {
         observed_generation: set.metadata.generation,
         replicas: count_i32(0..observed.active.len()),
         ready_replicas: count_i32(0..observed.bound),
         updated_replicas: Some(count_i32(0..observed.updated)),
         claims: bindings(observed, room_for_claims(set)),
-        label_selector: format!(
-            "{}={},{}={}",
-            keys::SET_NAME,
-            set.name(),
-            keys::PHASE,
-            phase::BOUND
-        ),
+        label_selector: format!("{of_set},{}={}", keys::PHASE, phase::BOUND),
         pod_selector: String::new(),
         conditions,
     })
@@ -38,21 +33,18 @@ pub(super) fn status(observed: &Observed, decision: &Decision<'_>) -> Option<CNC
 /// The bytes that `status.claims` can take without making the whole object too large to store.
 fn room_for_claims(set: &CNClaimSet) -> usize {
     let used = json_size(&set.metadata) + json_size(&set.spec) + OTHER_FIELDS_SIZE;
-    OBJECT_SIZE_LIMIT
-        .saturating_sub(used)
-        .min(CLAIMS_SIZE_LIMIT)
+    CLAIMS_SIZE_LIMIT.min(OBJECT_SIZE_LIMIT.saturating_sub(used))
 }
 
-/// The state of as many claims as fit into `room` bytes. The cost is bounded by `room`, however large the set is.
+/// The state of as many claims as fit into `room` bytes. The cost is bounded by `room`, however large the
+/// set is.
 fn bindings(observed: &Observed, room: usize) -> Vec<Binding> {
     let empty = Binding::default();
     let (mut bindings, mut used, mut size) = (Vec::new(), 0, 0);
     for claim in observed.active_claims() {
-        let binding = claim
-            .status
-            .as_ref()
-            .map_or(&empty, |status| &status.binding);
-        // Pending claims have equal entries, so a run of them is measured only once.
+        let status = claim.status.as_ref();
+        let binding = status.map_or(&empty, |status| &status.binding);
+        // Pending claims have equal entries, so consecutive ones are measured only once.
         if bindings.last() != Some(binding) {
             size = json_size(binding) + ",".len();
         }

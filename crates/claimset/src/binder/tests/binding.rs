@@ -1,3 +1,5 @@
+//! Tests of how a CNClaim chooses a pod, binds it, loses it and releases it.
+
 use drover_api::claimset::keys;
 use serde_json::{Value, json};
 
@@ -142,7 +144,7 @@ fn the_status_follows_the_pod_and_lost_is_final() {
     }
     assert_eq!(test.json("a")["spec"]["podName"], "p");
     assert_eq!(test.json("a")["status"]["podIP"], Value::Null);
-    // MatrixOne's binder clears the name of a pod that is gone.
+    // MatrixOne's operator clears the name of a pod that is gone.
     test.add_pod("idle", json!({}))
         .patch("a", json!({"spec": {"podName": null}}));
     assert_eq!(

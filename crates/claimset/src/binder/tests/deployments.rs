@@ -1,3 +1,5 @@
+//! Tests of CNClaims that take their pods from a Deployment.
+
 use drover_api::claimset::keys;
 use drover_runtime::Verb;
 use serde_json::{Value, json};
@@ -18,7 +20,7 @@ fn owner_uids(test: &Fixture) -> Value {
 }
 
 #[test]
-fn a_binding_makes_the_claim_the_controller_until_the_release_and_records_the_origin() {
+fn a_binding_makes_the_claim_the_controller_until_the_release_and_records_the_deployment() {
     let mut pod = of_template("v1");
     let other = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "other", "uid": "other"});
     pod["metadata"]["ownerReferences"] = json!([pod["metadata"]["ownerReferences"][0], other]);

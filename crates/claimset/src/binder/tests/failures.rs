@@ -1,3 +1,5 @@
+//! Tests of CNClaims whose pod patches the API server refuses or fails.
+
 use drover_runtime::{Verb, testing::refusal};
 use serde_json::json;
 

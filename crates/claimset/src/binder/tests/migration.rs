@@ -1,3 +1,5 @@
+//! Tests of a CNClaim's migration from the pod in `spec.sourcePod` to the pod in `spec.podName`.
+
 use drover_api::claimset::keys;
 use serde_json::{Value, json};
 

@@ -1,3 +1,5 @@
+//! Tests of the binder, which reconciles CNClaims, against the in-memory API server.
+
 mod binding;
 mod deployments;
 mod failures;
@@ -14,7 +16,7 @@ fn bound() -> Fixture {
     Fixture::binder().bound(json!({}), json!({}))
 }
 
-/// A patch that binds a pod as MatrixOne's binder does, without a record.
+/// A patch that binds a pod as MatrixOne's operator does, without the annotation [`keys::BINDING`].
 fn held_by(claim: &str) -> Value {
     labels(json!({keys::PHASE: "Bound", keys::CLAIMED_BY: claim}))
 }

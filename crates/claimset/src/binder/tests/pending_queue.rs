@@ -1,3 +1,5 @@
+//! Tests of the queue that reserves idle pods for pending CNClaims.
+
 use std::collections::BTreeMap;
 
 use drover_api::claimset::keys;
@@ -9,14 +11,14 @@ use serde_json::json;
 use crate::{
     binder::{
         idle_pods::IdlePod,
-        pending_queue::{PendingClaim, PendingQueue},
+        pending_queue::{PendingClaim, PendingQueue, Position},
         spec::ValidatedSpec,
     },
     testing::view,
 };
 
-/// Pool 0 stands for any pool.
-fn pending(second: i64, resource_version: u64, pool: u8) -> PendingClaim {
+/// A claim that was created at `second` and selects the label `pool`, or every pod if `pool` is 0.
+fn pending(name: &str, second: i64, resource_version: u64, pool: u8) -> PendingClaim {
     let selector = json!({"matchLabels": (pool > 0).then(|| json!({"pool": pool.to_string()}))});
     let spec = ValidatedSpec::of(&view(
         &json!({"metadata": {}, "spec": {"selector": selector}}),
@@ -24,8 +26,11 @@ fn pending(second: i64, resource_version: u64, pool: u8) -> PendingClaim {
     .unwrap();
     PendingClaim {
         uid: second.to_string(),
-        created: Timestamp::from_second(second).ok(),
-        resource_version,
+        position: Position {
+            created: Timestamp::from_second(second).ok(),
+            resource_version,
+            name: name.to_owned(),
+        },
         spec,
         owner: None,
     }
@@ -34,7 +39,7 @@ fn pending(second: i64, resource_version: u64, pool: u8) -> PendingClaim {
 fn pod(name: &str, pool: u8) -> IdlePod {
     IdlePod {
         pod: view(&json!({"metadata": {"name": name, "labels": {"pool": pool.to_string()}}})),
-        origin: None,
+        deployment: None,
         is_outdated: false,
     }
 }
@@ -43,7 +48,7 @@ fn pod(name: &str, pool: u8) -> IdlePod {
 fn claims_of_one_second_keep_the_order_in_which_they_came() {
     let mut queue = PendingQueue::default();
     for (name, resource_version) in [("z", 1), ("y", 2), ("z", 3)] {
-        queue.set_claim(name, Some(pending(0, resource_version, 0)));
+        queue.set_claim(name, Some(pending(name, 0, resource_version, 0)));
     }
     queue.set_pod("p", Some(pod("p", 1)));
     assert_eq!(queue.pair(), ["z"]);
@@ -56,7 +61,7 @@ fn a_pod_is_reserved_once_and_by_its_latest_labels() {
         let metadata = json!({"name": name, "creationTimestamp": created, "labels": {keys::LAST_OWNER: owner}});
         Some(IdlePod {
             pod: view(&json!({"metadata": metadata})),
-            origin: None,
+            deployment: None,
             is_outdated: false,
         })
     };
@@ -74,7 +79,7 @@ fn a_pod_is_reserved_once_and_by_its_latest_labels() {
             &second.to_string(),
             Some(PendingClaim {
                 owner: Some("me".into()),
-                ..pending(second, 0, 0)
+                ..pending(&second.to_string(), second, 0, 0)
             }),
         );
         queue.pair();
@@ -114,7 +119,7 @@ proptest! {
             for change in batch {
                 match change {
                     Change::Claim(age, pool) => {
-                        queue.set_claim(&age.to_string(), pool.map(|pool| pending(age.into(), 0, pool)));
+                        queue.set_claim(&age.to_string(), pool.map(|pool| pending(&age.to_string(), age.into(), 0, pool)));
                         if claims.insert(age, pool).flatten() != pool {
                             reservations.remove(&age);
                         }

@@ -1,4 +1,4 @@
-//! Tests of single decisions.
+//! Tests of single decisions about a CNClaimSet, without an API server.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ use crate::{
 };
 
 fn plan(observed: &Observed) -> Plan {
-    plan::plan(observed, &decide(observed, &[], START))
+    plan::plan(&decide(observed, &[], START))
 }
 
 fn status(observed: &Observed) -> CNClaimSetStatus {
@@ -39,7 +39,7 @@ fn writes(set: Value, phases: &[&str]) -> Vec<Write> {
     plan(&observe(set, phases)).writes().cloned().collect()
 }
 
-/// `+` for a new claim, and the name of anything else that is written.
+/// The planned writes: `+` for a new claim, and the name of any other object that is written.
 fn summary(set: Value, phases: &[&str]) -> String {
     let short = |write: &Write| match write.verb() {
         Verb::Create => "+".to_owned(),
@@ -115,16 +115,16 @@ fn a_new_claim_is_the_template_with_the_sets_name_and_a_predictable_id() {
 #[test]
 fn a_retry_picks_the_same_name_and_a_terminating_claims_name_renews_the_salt() {
     let both = writes(set(2), &[]);
-    let beside_the_first = |phase| {
+    let writes_if_first_is = |phase| {
         let mut first = replica(0, phase);
         Arc::make_mut(&mut first.claim).metadata.name =
             both[0].body()["metadata"]["name"].as_str().map(Into::into);
         let observed = Observed::new(view(&set(2)), [first]);
         plan(&observed).writes().cloned().collect::<Vec<_>>()
     };
-    assert_eq!(beside_the_first("Pending"), both[1..]);
+    assert_eq!(writes_if_first_is("Pending"), both[1..]);
     assert_eq!(
-        beside_the_first("Deleting")
+        writes_if_first_is("Deleting")
             .iter()
             .map(ToString::to_string)
             .collect::<Vec<_>>(),

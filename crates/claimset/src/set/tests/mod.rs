@@ -1,3 +1,5 @@
+//! Fixtures for the tests of the CNClaimSet controller.
+
 mod decisions;
 mod order;
 mod reconciles;

@@ -1,3 +1,5 @@
+//! Tests of the order in which a CNClaimSet deletes its CNClaims.
+
 use std::sync::Arc;
 
 use drover_core::meta::MetaExt;
@@ -9,7 +11,8 @@ use crate::{
     testing::view,
 };
 
-/// Claim `name`. `pod` is its node, its phase, whether it is ready and its deletion cost. Both have the same `age`.
+/// Claim `name`. `pod` is its node, its phase, whether it is ready and its deletion cost. Both have the
+/// same `age`.
 fn ranked(name: &str, phase: &str, pod: Option<(&str, &str, bool, &str)>, age: u8) -> Replica {
     let mut replica = super::replica(0, phase);
     let created = json!(format!("2026-01-01T00:{:02}:00Z", 59 - age));

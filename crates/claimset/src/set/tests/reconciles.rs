@@ -1,4 +1,4 @@
-//! Tests of the set controller that need an API server.
+//! Tests of the CNClaimSet controller that need an API server.
 
 use drover_api::claimset::{CNClaim, keys};
 use drover_core::meta::MetaExt;
