@@ -1,11 +1,13 @@
-//! Decides what a set needs, and what state it is in.
+//! Decides which writes a CollaSet needs, and what its status is.
+//!
+//! An [instance](super::instances::Instance) is one replica of the set. Its state is stored as an
+//! entry in a ResourceContext, which is a custom resource that several sets may share.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::BTreeMap;
 
 use drover_core::{
     conditions::{Cause, Readiness},
     meta::MetaExt,
-    pod::PvcVolume,
 };
 use drover_runtime::{Failure, FieldValidation, Write, spec::LIMIT_EXCEEDED};
 use jiff::Timestamp;
@@ -13,15 +15,15 @@ use jiff::Timestamp;
 use super::{
     create,
     inputs::{Desired, Inputs},
-    instances::{Action, Instance, Instances},
+    instances::Instances,
     membership,
     observe::Observed,
     pod_writes::PodWrites,
-    progress, pvc_template,
+    progress, pvc_template, pvc_writes,
     readiness::{self, WriteErrors},
     render::Renderer,
     replace, scale,
-    spec::{ValidatedSpec, ValidatedTemplates},
+    spec::ValidatedSpec,
     targets,
     teardown::{self, Teardown},
     update,
@@ -30,11 +32,9 @@ use super::{
 use crate::{
     api::{CollaSetStatus, keys},
     model::{
-        context::{self, Changes, SCALE_OUT_SIZE_LIMIT, UPDATE_SIZE_LIMIT},
+        context::{self, SCALE_OUT_SIZE_LIMIT, UPDATE_SIZE_LIMIT},
         decoration::{Rollouts, latest_revisions},
-        failures::refusal,
         operation::LabelChanges,
-        pod::Pod,
         pod_template::{RenderedTemplate, dry_run_name},
         pvc::Pvc,
         revision::{LazyRevision, Variant},
@@ -46,8 +46,7 @@ pub(super) struct Decision {
     pub(super) now: Timestamp,
     pub(super) writes: Writes,
     pub(super) warnings: Vec<Cause>,
-    pub(super) requeue_at: Option<Timestamp>,
-    /// The new generation, revisions and counts. The conditions are still the stored ones.
+    /// The status with its new generation, revisions and counts, but with the stored conditions.
     pub(super) progress: CollaSetStatus,
     pub(super) readiness: Readiness,
     /// `None` leaves the conditions `Scale` and `Update` as they are.
@@ -56,22 +55,16 @@ pub(super) struct Decision {
 }
 
 impl Decision {
-    fn new(inputs: &Inputs<'_>, mut out: PodWrites<'_>, readiness: Readiness) -> Self {
-        out.finish();
+    fn new(inputs: &Inputs<'_>, writes: Writes, readiness: Readiness) -> Self {
         Self {
             now: inputs.now,
-            writes: out.writes,
+            writes,
             warnings: Vec::new(),
-            requeue_at: out.requeue_at,
             progress: CollaSetStatus::default(),
             readiness,
             write_errors: None,
             teardown: None,
         }
-    }
-
-    fn requeue_by(&mut self, time: Option<Timestamp>) {
-        self.requeue_at = self.requeue_at.into_iter().chain(time).min();
     }
 }
 
@@ -81,17 +74,12 @@ pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) 
     let mut decision = if set.is_terminating() {
         for_terminating_set(inputs)
     } else {
-        let present = observed
-            .entries()
-            .filter(|(_, entry)| entry.is_replica())
-            .count();
-        match ValidatedSpec::of(set, &observed.options, present) {
+        let replicas = observed.entries().filter(|(_, entry)| entry.is_replica());
+        match ValidatedSpec::of(set, &observed.options, replicas.count()) {
             Ok(spec) => {
-                updated = spec.templates.as_ref().and_then(|templates| {
-                    inputs
-                        .history
-                        .find(&templates.content, set.updated_revision())
-                });
+                if let Some(valid) = &spec.templates {
+                    updated = inputs.history.find(&valid.content, set.updated_revision());
+                }
                 for_valid_set(inputs, spec, updated)
             }
             Err(error) => for_invalid_set(inputs, error),
@@ -100,7 +88,7 @@ pub(super) fn decide(observed: &Observed, failures: &[Failure], now: Timestamp) 
     decision.progress = progress::count(inputs, updated);
     let deadline =
         progress::check_deadline(inputs, &mut decision.progress, &mut decision.readiness);
-    decision.requeue_by(deadline);
+    decision.writes.requeue_by(deadline);
     decision
 }
 
@@ -111,7 +99,7 @@ fn for_terminating_set(inputs: &Inputs<'_>) -> Decision {
     Decision {
         warnings: teardown::warnings(inputs),
         teardown: Some(teardown),
-        ..Decision::new(inputs, out, readiness)
+        ..Decision::new(inputs, out.writes, readiness)
     }
 }
 
@@ -124,25 +112,21 @@ fn for_invalid_set(inputs: &Inputs<'_>, error: Cause) -> Decision {
     out.writes.pvcs.extend(inputs.pvcs.ownership_patches());
     Decision {
         warnings: vec![error.clone()],
-        ..Decision::new(inputs, out, Readiness::Stalled(error))
+        ..Decision::new(inputs, out.writes, Readiness::Stalled(error))
     }
 }
 
-/// The set has to store its finalizer or a revision before it can create pods.
-fn for_unprepared_set(inputs: &Inputs<'_>, writes: Writes) -> Decision {
-    let mut out = PodWrites::new(inputs);
-    out.writes = Writes {
-        pvcs: inputs.pvcs.ownership_patches().collect(),
-        ..writes
-    };
+/// The set cannot create pods until `writes` have stored its finalizer or a revision.
+fn for_unprepared_set(inputs: &Inputs<'_>, mut writes: Writes) -> Decision {
+    writes.pvcs.extend(inputs.pvcs.ownership_patches());
     let readiness = Failure::readiness(inputs.failures).unwrap_or_else(readiness::without_revision);
     Decision {
-        write_errors: Some(readiness::write_errors(inputs, None)),
-        ..Decision::new(inputs, out, readiness)
+        write_errors: Some(readiness::write_errors(inputs, &BTreeMap::new())),
+        ..Decision::new(inputs, writes, readiness)
     }
 }
 
-/// `stored` is the revision of the present template.
+/// `stored` is the revision of the template in the spec, if that revision exists.
 fn for_valid_set<'a>(
     inputs: &'a Inputs<'a>,
     spec: ValidatedSpec,
@@ -151,44 +135,32 @@ fn for_valid_set<'a>(
     let (set, observed, history) = (inputs.set, inputs.observed, &inputs.history);
     // A template that is invalid, or that the API server has refused, must not keep the set from
     // replacing lost pods. The set then goes on with its last valid revision.
-    let was_tried = spec.templates.is_none()
-        || set
-            .status
-            .as_ref()
-            .is_some_and(|status| status.observed_generation == set.metadata.generation);
+    let observed_generation = set.status.as_ref().map(|status| status.observed_generation);
+    let was_tried = observed_generation == Some(set.metadata.generation);
     let updated = match stored {
-        None if was_tried => history.get(set.updated_revision()),
+        None if was_tried || spec.templates.is_none() => history.get(set.updated_revision()),
         stored => stored,
     };
     if let (None, None, Some(error)) = (&spec.templates, updated, spec.errors.first()) {
         return for_invalid_set(inputs, error.clone());
     }
+    let mut writes = Writes::default();
     if let Some(finalizer) = Write::add_finalizer(set, keys::SET_FINALIZER) {
-        return for_unprepared_set(
-            inputs,
-            Writes {
-                set: vec![finalizer],
-                ..Writes::default()
-            },
-        );
+        writes.set.push(finalizer);
+        return for_unprepared_set(inputs, writes);
     }
-    let mut revisions = history.adoptions(set, set.spec.selector.as_ref());
+    writes.revisions = history.adoptions(set, set.spec.selector.as_ref());
     // A revision cannot be read before it is adopted, so its pods could only be recreated.
-    let is_adopting = !revisions.is_empty();
-    if let (None, Some(templates), false) = (stored, &spec.templates, is_adopting) {
-        revisions.extend(create_revision(inputs, &spec, templates));
+    let is_adopting = !writes.revisions.is_empty();
+    if stored.is_none() && !is_adopting {
+        writes.revisions.extend(create_revision(inputs, &spec));
     }
     let Some(updated) = updated else {
-        return for_unprepared_set(
-            inputs,
-            Writes {
-                revisions,
-                ..Writes::default()
-            },
-        );
+        return for_unprepared_set(inputs, writes);
     };
 
     let current = inputs.current_revision(updated.name());
+    let revisions = &observed.revisions;
     let mut desired = Desired {
         inputs,
         updated_revision: updated,
@@ -196,79 +168,50 @@ fn for_valid_set<'a>(
         current: history.get(current).unwrap_or(updated).name().into(),
         updated_is_current: current == updated.name(),
         is_template_stored: stored.is_some(),
-        is_frozen: stored.is_none() || set.spec.paused || !spec.may_update || is_adopting,
-        renderer: Renderer::new(&observed.revisions, spec.selector.clone()),
-        decorations: Rollouts::new(
-            &observed.decorations,
-            &observed.revisions,
-            &observed.partitioned_sets,
-        ),
+        may_start_updates: stored.is_some() && !set.spec.paused && spec.may_update && !is_adopting,
+        renderer: Renderer::new(revisions, spec.selector.clone()),
+        decorations: Rollouts::new(&observed.decorations, revisions, &observed.partitioned_sets),
         spec,
     };
     let mut instances = plan_instances(&desired);
     if let Some(error) = scale_out_error(inputs, &instances) {
-        let present = instances
-            .by_id
-            .values()
-            .filter(|instance| instance.is_replica())
-            .count()
-            .saturating_sub(instances.scaled_out);
-        desired
-            .spec
-            .limit_replicas(set, &observed.options, present, error);
+        let planned = instances.replicas().count();
+        let size = planned.saturating_sub(instances.scaled_out);
+        desired.spec.keep_size(set, &observed.options, size, error);
         instances = plan_instances(&desired);
     }
     let mut decision = for_instances(&desired, instances);
-    decision.writes.revisions.extend(revisions);
+    decision.writes.revisions.extend(writes.revisions);
     decision
 }
 
 /// A template becomes a revision only if the API server accepts it in dry runs, so that no pod is
-/// ever deleted for a successor that cannot be created.
-fn create_revision(
-    inputs: &Inputs<'_>,
-    spec: &ValidatedSpec,
-    validated: &ValidatedTemplates,
-) -> Option<Write> {
-    let (set, observed) = (inputs.set, inputs.observed);
-    let templates = validated.content.templates()?;
-    let collisions = set
-        .status
-        .as_ref()
-        .map_or(0, |status| status.collision_count);
-    let mut write = inputs.history.create(
-        set,
-        set.spec.selector.as_ref(),
-        validated.fields.clone(),
-        collisions,
-        inputs.failures,
-    );
+/// ever deleted in favour of one that cannot be created.
+fn create_revision(inputs: &Inputs<'_>, spec: &ValidatedSpec) -> Option<Write> {
+    let (set, observed, history) = (inputs.set, inputs.observed, &inputs.history);
+    let valid = spec.templates.as_ref()?;
+    let (templates, fields) = (valid.content.templates()?, valid.fields.clone());
+    let (status, selector) = (set.status.as_ref(), set.spec.selector.as_ref());
+    let collisions = status.map_or(0, |status| status.collision_count);
+    let mut write = history.create(set, selector, fields, collisions, inputs.failures);
     for template in &templates.pvcs {
-        write = write.if_valid::<Pvc>(
-            &dry_run_name(set),
-            pvc_template::render(set, spec, template, 0),
-        );
+        let pvc = pvc_template::render(set, spec, template, 0);
+        write = write.if_valid::<Pvc>(&dry_run_name(set), pvc);
     }
-    // The dry run includes the decorations, because the template may mount a volume that one adds.
+    // The dry run includes the PodDecorations, because the template may mount a volume that one of
+    // them adds.
     let render = |decorations| {
-        RenderedTemplate::new(
-            templates,
-            &Variant::new("trial".into(), decorations),
-            None,
-            &observed.revisions,
-        )
+        let variant = Variant::new("trial".into(), decorations);
+        RenderedTemplate::new(templates, &variant, None, &observed.revisions)
     };
-    let rendered = render(latest_revisions(
-        &observed.decorations,
-        &templates.pod.labels,
-    ))
-    .or_else(|_| render(Vec::new()));
-    Some(rendered.ok()?.guard(set, write, FieldValidation::Strict))
+    let decorations = latest_revisions(&observed.decorations, &templates.pod.labels);
+    let rendered = render(decorations).or_else(|_| render(Vec::new())).ok()?;
+    Some(rendered.guard(set, write, FieldValidation::Strict))
 }
 
 /// Chooses the entry and the action of each instance. Each step builds on the steps before it.
 fn plan_instances(desired: &Desired<'_>) -> Instances {
-    let mut instances = Instances::gather(desired);
+    let mut instances = Instances::new(desired);
     replace::end_replacements(&mut instances);
     membership::sync_membership(&mut instances, desired);
     instances.is_rollout_stuck = targets::is_rollout_stuck(&instances, desired);
@@ -280,196 +223,76 @@ fn plan_instances(desired: &Desired<'_>) -> Instances {
     instances
 }
 
-/// A set adds either all missing instances or none. Some of them would leave it short of `replicas`
-/// anyway, and would compete with its lost pods for the room in quotas.
+/// A set adds either all missing instances or none. Adding only some would leave the set short of
+/// `replicas` anyway, and their pods would use up quota that the set needs to replace lost pods.
 fn scale_out_error(inputs: &Inputs<'_>, instances: &Instances) -> Option<Cause> {
-    if instances.scaled_out == 0 {
+    let context = inputs.observed.context.as_deref();
+    if instances.scaled_out == 0
+        || context::size_after(context, &instances.changes(&inputs.pvcs)) <= SCALE_OUT_SIZE_LIMIT
+    {
         return None;
     }
-    let size = context::size_after(
-        inputs.observed.context.as_deref(),
-        &instances.changes(&inputs.pvcs),
+    let (replicas, name) = (inputs.set.replicas(), inputs.set.context_name());
+    let message = format!(
+        "spec.replicas is {replicas}, which would make the ResourceContext {name} larger than the \
+         limit of {SCALE_OUT_SIZE_LIMIT} bytes"
     );
-    (size > SCALE_OUT_SIZE_LIMIT).then(|| {
-        let (replicas, context) = (inputs.set.replicas(), inputs.set.context_name());
-        let message = format!(
-            "spec.replicas is {replicas}, which would make the ResourceContext {context} larger \
-             than the limit of {SCALE_OUT_SIZE_LIMIT} bytes"
-        );
-        Cause::new(LIMIT_EXCEEDED, message)
-    })
+    Some(Cause::new(LIMIT_EXCEEDED, message))
 }
 
+/// Turns the actions of the instances into writes, and into the set's readiness.
 fn for_instances(desired: &Desired<'_>, mut instances: Instances) -> Decision {
     let (inputs, set) = (desired.inputs, desired.inputs.set);
+    let (context, context_name) = (inputs.observed.context.as_deref(), set.context_name());
     let creates = create::create_missing(&mut instances, desired);
-    let (context, changes) = (
-        inputs.observed.context.as_deref(),
-        instances.changes(&inputs.pvcs),
-    );
+    let changes = instances.changes(&inputs.pvcs);
     let fitting = context::changes_that_fit(context, &changes);
     let mut errors = desired.spec.errors.clone();
     if fitting.len() < changes.len() {
         let message = format!(
-            "the ResourceContext {} has reached the limit of {UPDATE_SIZE_LIMIT} bytes, so some instances have to wait",
-            set.context_name()
+            "the ResourceContext {context_name} has reached the limit of {UPDATE_SIZE_LIMIT} \
+             bytes, so some instances have to wait"
         );
         errors.push(Cause::new(LIMIT_EXCEEDED, message));
     }
 
-    let mut out = pod_writes(inputs, &instances, &changes, &fitting);
-    add_pvc_writes(desired, &instances, &changes, &mut out.writes);
+    let mut out = PodWrites::new(inputs);
+    out.writes.set = Vec::from_iter(context::write(context, context_name, &fitting));
+    out.writes.revisions = revision_patches_and_deletions(desired, &instances);
     out.writes.creates = creates;
-    out.writes
-        .set
-        .extend(context::write(context, set.context_name(), &fitting));
-    out.writes
-        .revisions
-        .extend(instances.update_checks.next_write(set));
+    out.add_instances(&instances, &changes, &fitting);
+    let mut writes = out.writes;
+    pvc_writes::add_instances(&mut writes, desired, &instances, &changes);
+    writes.requeue_by(instances.update_checks.next_retry(inputs.now));
+
+    let readiness = match errors.first() {
+        Some(error) => Readiness::Stalled(error.clone()),
+        None => readiness::of_refused_pvc_update(inputs, &writes.pvc_updates)
+            .or_else(|| Failure::readiness(inputs.failures))
+            .unwrap_or_else(|| readiness::of(&instances, desired)),
+    };
+    Decision {
+        write_errors: Some(readiness::write_errors(inputs, &instances.by_id)),
+        warnings: [errors, instances.warnings].concat(),
+        ..Decision::new(inputs, writes, readiness)
+    }
+}
+
+fn revision_patches_and_deletions(desired: &Desired<'_>, instances: &Instances) -> Vec<Write> {
+    let (inputs, set) = (desired.inputs, desired.inputs.set);
+    let mut writes = Vec::from_iter(instances.update_checks.next_write(set));
     if desired.is_template_stored {
-        // The stored entries count too, because the write to the context may fail.
+        let of_pods = inputs.observed.pods.iter().map(|pod| &pod.variant);
+        let planned = instances.iter().map(|instance| &instance.entry.variant);
+        // The stored entries count too, because the write to the ResourceContext may fail.
         let stored = inputs.observed.entries().map(|(_, entry)| &entry.variant);
-        let variants = inputs.observed.pods.iter().map(|pod| &pod.variant).chain(
-            instances
-                .by_id
-                .values()
-                .map(|instance| &instance.entry.variant),
-        );
-        let in_use = variants
+        let in_use = of_pods
+            .chain(planned)
             .chain(stored)
             .map(|variant| &*variant.revision)
             .chain([set.current_revision()]);
-        out.writes
-            .revisions
-            .extend(inputs.history.renumber_and_truncate(
-                desired.updated_revision,
-                set.spec.history_limit,
-                in_use,
-            ));
-    }
-
-    let readiness = errors
-        .first()
-        .cloned()
-        .map(Readiness::Stalled)
-        .or_else(|| readiness::of_refused_pvc_update(inputs, &out.writes.pvc_updates))
-        .or_else(|| Failure::readiness(inputs.failures))
-        .unwrap_or_else(|| readiness::of(&instances, desired));
-    let mut decision = Decision::new(inputs, out, readiness);
-    decision.write_errors = Some(readiness::write_errors(inputs, Some(&instances)));
-    decision.requeue_by(instances.update_checks.next_retry(inputs.now));
-    decision.warnings = [errors, instances.warnings].concat();
-    decision
-}
-
-fn pod_writes<'a>(
-    inputs: &'a Inputs<'a>,
-    instances: &'a Instances,
-    changes: &Changes,
-    fitting: &Changes,
-) -> PodWrites<'a> {
-    let mut out = PodWrites::new(inputs);
-    for (id, instance) in &instances.by_id {
-        // An action is skipped until its entry is stored, or a crash could lose the reason for it.
-        if !changes.contains_key(id) {
-            out.add_instance(instances, *id, instance);
-        } else if let Some(pod) = instance.active_pod()
-            && (!fitting.contains_key(id)
-                || matches!(
-                    instance.action,
-                    Action::None
-                        | Action::Wait(_)
-                        | Action::Blocked(_)
-                        | Action::Replace
-                        | Action::PatchPvcs(_)
-                ))
-        {
-            // A change for which the context has no room may wait indefinitely, so its pod serves meanwhile.
-            out.keep_in_service(pod, LabelChanges::new());
-        }
-    }
-    for (pod, why) in &instances.unassigned {
-        out.add_unassigned(pod, *why);
-    }
-    out
-}
-
-fn add_pvc_writes(
-    desired: &Desired<'_>,
-    instances: &Instances,
-    changes: &Changes,
-    writes: &mut Writes,
-) {
-    let inputs = desired.inputs;
-    let mut mounts = HashMap::new();
-    for volume in inputs
-        .observed
-        .pods
-        .iter()
-        .filter(|pod| !pod.is_terminating())
-        .flat_map(|pod| &pod.view.spec.claims)
-    {
-        *mounts.entry(&*volume.claim_name).or_default() += 1;
-    }
-    for (id, instance) in instances
-        .by_id
-        .iter()
-        .filter(|(id, _)| !changes.contains_key(id))
-    {
-        if instance.is_scaled_in() {
-            writes.pvcs.extend(inputs.pvcs.scale_in_deletions(*id));
-        } else if let Some(pod) = instance.active_pod()
-            && !matches!(instance.action, Action::Adopt | Action::Exclude)
-        {
-            writes
-                .pvcs
-                .extend(mounted_pvc_writes(desired, &mounts, *id, instance, pod));
-        }
-        let Action::PatchPvcs(patches) = &instance.action else {
-            continue;
-        };
-        for patch in patches {
-            match (refusal(&patch.write, inputs.failures), &patch.fallback) {
-                (Some(_), Some(fallback)) => writes.pvcs.push(fallback.clone()),
-                _ => writes.pvc_updates.push(patch.write.clone()),
-            }
-        }
-    }
-    writes.pvcs.extend(inputs.pvcs.ownership_patches());
-    // A second patch of one PVC would conflict with the first.
-    let mut planned = HashSet::new();
-    for group in [&mut writes.pvcs, &mut writes.pvc_updates] {
-        group.retain(|write| planned.insert(write.to_string()));
-    }
-}
-
-/// Adopts, marks or deletes the PVCs of an instance with an active pod. `mounts` has the number of
-/// the set's pods that mount each PVC.
-fn mounted_pvc_writes(
-    desired: &Desired<'_>,
-    mounts: &HashMap<&str, usize>,
-    id: i64,
-    instance: &Instance,
-    pod: &Pod,
-) -> Vec<Write> {
-    let Inputs { pvcs, history, .. } = desired.inputs;
-    // The revision of an included pod belongs to another set.
-    let own = history.get(&pod.variant.revision);
-    let revision = own.or(desired
-        .is_template_stored
-        .then_some(desired.updated_revision));
-    let Some(templates) = revision.and_then(|revision| revision.set_templates()) else {
-        return Vec::new();
-    };
-    let is_per_pod = |volume: &PvcVolume, pvc: &Pvc| {
-        let was_excluded_with_pod = own.is_none() && pvc.label(keys::ORPHANED).is_some();
-        mounts.get(&*volume.claim_name) == Some(&1)
-            && (was_excluded_with_pod || templates.has_pvc(&volume.name))
-    };
-    let mut writes: Vec<_> = pvcs.adoptions_with_pod(id, pod, is_per_pod).collect();
-    writes.extend(pvcs.superseded_patches(id, pod));
-    if own.is_some() && pod.variant == instance.target {
-        writes.extend(pvcs.outdated_deletions(id, templates, mounts, history));
+        let (updated, limit) = (desired.updated_revision, set.spec.history_limit);
+        writes.extend(inputs.history.renumber_and_truncate(updated, limit, in_use));
     }
     writes
 }

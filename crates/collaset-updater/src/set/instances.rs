@@ -1,4 +1,7 @@
-//! A set's instances, the pod of each, and the action that each needs.
+//! A CollaSet's instances, the pod of each, and the action that each needs.
+//!
+//! An instance is one replica. It has a numeric id and PVCs, which outlive its pods. Its state is
+//! stored as an [`Entry`] in a ResourceContext, which is a custom resource that sets may share.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -27,10 +30,10 @@ pub(super) struct Instances {
     /// The set's pods that belong to no instance, except for terminating ones.
     pub(super) unassigned: Vec<(Arc<Pod>, Unassigned)>,
     pub(super) update_checks: UpdateChecks,
-    /// `maxUnavailable` pods are unavailable on a new revision. No further pod gets that revision,
-    /// not even one that is unready, lost or new.
+    /// Whether `maxUnavailable` pods are unavailable on a new revision. If so, no further pod gets
+    /// that revision, not even a pod that is unready, lost or new.
     pub(super) is_rollout_stuck: bool,
-    /// The number of instances that scaling out has added in this round.
+    /// The number of instances that scaling out has added in this decision.
     pub(super) scaled_out: usize,
     pub(super) warnings: Vec<Cause>,
     set_name: Arc<str>,
@@ -49,32 +52,40 @@ pub(super) enum Unassigned {
     NoId,
 }
 
+#[derive(Default)]
 pub(super) struct Instance {
+    pub(super) id: i64,
     /// The entry that should be stored.
     pub(super) entry: Entry,
     /// The pod may be finished. It may also be terminating, if the next pod needs its name.
     pub(super) pod: Option<Arc<Pod>>,
     pub(super) action: Action,
+    /// The changes that the next write makes to the pod's labels.
     pub(super) labels: LabelChanges,
-    /// Whether the partition, or the label under `byLabel`, includes the instance in the rollout.
-    pub(super) in_scope: bool,
-    /// The revisions that the instance should run.
+    /// Whether `rollingUpdate.byPartition` or `byLabel` lets the instance get the updated revision.
+    pub(super) is_in_rollout: bool,
+    /// The revisions of the set and of its PodDecorations that the instance should run.
     pub(super) target: Variant,
-    /// The instance has no pod, and a pod of the updated revision would not mount its PVCs.
+    /// Whether the instance has no pod, and a pod of the updated revision would not mount its PVCs.
     pub(super) keeps_revision: bool,
-    /// The instance exceeds `replicas`.
+    /// Whether the instance exceeds `replicas`.
     pub(super) is_surplus: bool,
-    /// Why the pod cannot be excluded as requested. It must not be scaled in instead.
+    /// The name of the active pod that this instance is going to replace.
+    pub(super) replaced_pod_name: Option<String>,
+    /// Why the pod cannot leave the set as `podToExclude` or its label asks. Such a pod must not be
+    /// scaled in instead.
     pub(super) exclusion_blocker: Option<Cause>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) enum Action {
+    #[default]
     None,
     /// Create the PVCs, and then the pod.
     Create(Arc<RenderedTemplate>),
     /// Make the set the pod's controller, and label the pod with the instance id.
     Adopt,
+    /// Release the pod and its PVCs from the set, and leave the pod running.
     Exclude,
     ScaleIn,
     /// Patch the PVCs before the pod is updated.
@@ -93,18 +104,29 @@ pub(super) enum Action {
     Blocked(Cause),
 }
 
+impl Action {
+    pub(super) fn wait(reason: &str, message: impl Into<String>) -> Self {
+        Self::Wait(Cause::new(reason, message))
+    }
+
+    /// Whether the action leaves the instance's pod serving as it is.
+    pub(super) fn keeps_pod_in_service(&self) -> bool {
+        matches!(
+            self,
+            Self::None | Self::Wait(_) | Self::Blocked(_) | Self::Replace | Self::PatchPvcs(_)
+        )
+    }
+}
+
 impl Instances {
     /// Matches the set's pods with its entries, and rebuilds the entries that are missing.
-    pub(super) fn gather(desired: &Desired<'_>) -> Self {
+    pub(super) fn new(desired: &Desired<'_>) -> Self {
         let inputs = desired.inputs;
         let is_rollback =
             desired.is_template_stored && inputs.history.has_newer_than(desired.updated_revision);
+        let from_entry = |(id, entry): (i64, &Entry)| (id, Instance::new(id, entry.clone()));
         let mut instances = Self {
-            by_id: inputs
-                .observed
-                .entries()
-                .map(|(id, entry)| (id, Instance::new(entry.clone())))
-                .collect(),
+            by_id: inputs.observed.entries().map(from_entry).collect(),
             unassigned: Vec::new(),
             update_checks: UpdateChecks::of(desired.updated_revision.cached.clone(), is_rollback),
             is_rollout_stuck: false,
@@ -136,39 +158,31 @@ impl Instances {
         instances
     }
 
+    /// Gives `pod` to the instance whose id it has, or returns why that is impossible.
     fn assign(&mut self, pod: &Arc<Pod>, desired: &Desired<'_>) -> Option<Unassigned> {
         let (inputs, selector) = (desired.inputs, &desired.spec.selector);
+        // A terminating pod matters only if the next pod of its instance needs the same name.
         if pod.is_terminating() && !inputs.set.has_sequence_names() {
             return None;
         }
-        // KusionStack's CRD lets the selector change. The pods from before that stay, and are
-        // updated.
+        // Under the CRD of KusionStack, the project that defines this API, the selector may change.
+        // The pods from before such a change stay in the set, and are updated.
         let predates_selector = || {
-            inputs
-                .history
-                .set_templates(&pod.variant.revision)
-                .is_some_and(|templates| !templates.is_selected_by(selector))
+            let templates = inputs.history.set_templates(&pod.variant.revision);
+            templates.is_some_and(|templates| !templates.is_selected_by(selector))
         };
         if !selector.matches(pod.labels()) && !predates_selector() {
             return Some(Unassigned::SelectorMismatch);
         }
-        let Some(id) = pod
-            .instance_id
-            .filter(|id| self.by_id.contains_key(id) || self.stored(*id).is_none())
-        else {
+        let belongs_to_other_set =
+            |id: &i64| !self.by_id.contains_key(id) && self.stored(*id).is_some();
+        let Some(id) = pod.instance_id.filter(|id| !belongs_to_other_set(id)) else {
             return Some(Unassigned::NoId);
         };
         if pod.is_terminating() && !self.by_id.contains_key(&id) {
             return None;
         }
-        let rebuilt = || {
-            Instance::new(Entry {
-                owner: self.set_name.clone(),
-                variant: pod.variant.clone(),
-                ..Entry::default()
-            })
-        };
-        let instance = self.by_id.entry(id).or_insert_with(rebuilt);
+        let instance = self.get_or_insert(id, &pod.variant);
         if instance.pod.is_some() {
             return Some(Unassigned::DuplicateId);
         }
@@ -179,34 +193,70 @@ impl Instances {
         None
     }
 
-    /// Restores the origin in the rebuilt entry of a replacement, from the labels of the two pods.
+    fn get_or_insert(&mut self, id: i64, variant: &Variant) -> &mut Instance {
+        self.by_id.entry(id).or_insert_with(|| {
+            let entry = Entry {
+                owner: self.set_name.clone(),
+                variant: variant.clone(),
+                ..Entry::default()
+            };
+            Instance::new(id, entry)
+        })
+    }
+
+    /// A rebuilt entry does not say which instance it replaces (its origin). The labels of the two
+    /// pods still do.
     fn restore_origins(&mut self) {
-        let origin = |(id, instance): (&i64, &Instance)| {
-            let pod = instance.active_pod()?;
-            Some((
-                pod.label(keys::PAIR_NEW_ID)?.parse().ok()?,
-                (*id, pod.clone()),
-            ))
+        let by_new_id = |origin: &Instance| {
+            let pod = origin.active_pod()?;
+            let new_id = pod.label(keys::PAIR_NEW_ID)?.parse().ok()?;
+            Some((new_id, (origin.id, pod.clone())))
         };
-        let origins: HashMap<i64, _> = self.by_id.iter().filter_map(origin).collect();
-        for (new_id, (origin_id, origin)) in origins {
+        let origins: HashMap<i64, _> = self.iter().filter_map(by_new_id).collect();
+        for (new_id, (origin_id, origin_pod)) in origins {
             if self.stored(new_id).is_none()
-                && let Some(new) = self.by_id.get_mut(&new_id)
-                && new
-                    .active_pod()
-                    .and_then(|pod| pod.label(keys::PAIR_ORIGIN_NAME))
-                    == Some(origin.name())
+                && let Some(new) = self.get_mut(new_id)
+                && let Some(new_pod) = new.active_pod()
+                && new_pod.label(keys::PAIR_ORIGIN_NAME) == Some(origin_pod.name())
             {
                 new.entry.origin = Some(origin_id);
             }
         }
     }
 
-    pub(super) fn stored(&self, id: i64) -> Option<&Entry> {
+    pub(super) fn get_mut(&mut self, id: i64) -> Option<&mut Instance> {
+        self.by_id.get_mut(&id)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Instance> {
+        self.by_id.values()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Instance> {
+        self.by_id.values_mut()
+    }
+
+    /// The instances that count toward `replicas`.
+    pub(super) fn replicas(&self) -> impl Iterator<Item = &Instance> {
+        self.iter().filter(|instance| instance.is_replica())
+    }
+
+    /// The instances that count toward `replicas`, and are not going to be scaled in.
+    pub(super) fn staying(&self) -> impl Iterator<Item = &Instance> {
+        self.iter().filter(|instance| instance.stays())
+    }
+
+    /// The instance that is replacing `instance`.
+    pub(super) fn replacement_of(&self, instance: &Instance) -> Option<&Instance> {
+        self.by_id.get(&instance.entry.replacement?)
+    }
+
+    /// The entry that the ResourceContext has for `id`, which may be another set's.
+    fn stored(&self, id: i64) -> Option<&Entry> {
         self.context.as_ref()?.get(id)
     }
 
-    /// Whether no set that shares the context has `id`.
+    /// Whether no set that shares the ResourceContext has `id`.
     pub(super) fn is_free(&self, id: i64) -> bool {
         !self.by_id.contains_key(&id) && self.stored(id).is_none()
     }
@@ -214,61 +264,55 @@ impl Instances {
     /// Adds an instance with the lowest free id that `is_suitable`.
     pub(super) fn allocate(
         &mut self,
-        variant: Variant,
+        variant: &Variant,
         is_suitable: impl Fn(i64) -> bool,
-    ) -> (i64, &mut Instance) {
-        let is_free = |id: &i64| self.is_free(*id);
-        let lowest = (self.next_id..).find(is_free).unwrap_or_default();
-        let id = (lowest..)
-            .filter(is_free)
-            .find(|id| is_suitable(*id))
-            .unwrap_or_default();
+    ) -> &mut Instance {
+        let mut free = (self.next_id..).filter(|id| self.is_free(*id)).peekable();
+        let lowest = free.peek().copied().unwrap_or_default();
+        let id = free.find(|id| is_suitable(*id)).unwrap_or_default();
         self.next_id = lowest;
-        let entry = Entry {
-            owner: self.set_name.clone(),
-            variant,
-            is_new: true,
-            ..Entry::default()
-        };
-        (id, self.by_id.entry(id).or_insert(Instance::new(entry)))
+        let instance = self.get_or_insert(id, variant);
+        instance.entry.is_new = true;
+        instance
     }
 
-    /// The entries that differ from the stored ones. An id is freed once it has nothing left to
-    /// delete.
-    pub(super) fn changes(&self, pvcs: &Pvcs) -> Changes {
-        let entries = self.by_id.iter().map(|(id, instance)| {
+    /// The entries that differ from the stored ones. The id of a scaled-in instance is freed once
+    /// it has no pod, and no PVC left to delete.
+    pub(super) fn changes(&self, pvcs: &Pvcs<'_>) -> Changes {
+        let mut changes = Changes::new();
+        for (&id, instance) in &self.by_id {
             let is_freed = instance.entry.is_scaling_in
                 && instance.pod.is_none()
-                && pvcs.scale_in_deletions(*id).next().is_none();
-            (*id, (!is_freed).then_some(&instance.entry))
-        });
-        entries
-            .filter(|(id, entry)| *entry != self.stored(*id))
-            .map(|(id, entry)| (id, entry.cloned()))
-            .collect()
+                && pvcs.scale_in_deletions(id).is_empty();
+            let entry = (!is_freed).then_some(&instance.entry);
+            if entry != self.stored(id) {
+                changes.insert(id, entry.cloned());
+            }
+        }
+        changes
     }
 }
 
 impl Instance {
-    fn new(entry: Entry) -> Self {
+    fn new(id: i64, entry: Entry) -> Self {
         Self {
+            id,
             target: entry.variant.clone(),
             entry,
-            pod: None,
-            action: Action::None,
-            labels: LabelChanges::new(),
-            in_scope: false,
-            keeps_revision: false,
-            is_surplus: false,
-            exclusion_blocker: None,
+            ..Self::default()
         }
     }
 
+    pub(super) fn has_action(&self) -> bool {
+        !matches!(self.action, Action::None)
+    }
+
+    /// The pod, unless it is finished or terminating.
     pub(super) fn active_pod(&self) -> Option<&Arc<Pod>> {
         self.pod.as_ref().filter(|pod| pod.is_active())
     }
 
-    /// The variant of the active pod, or else of the next pod.
+    /// The revisions of the active pod, or else of the next pod.
     pub(super) fn variant(&self) -> &Variant {
         self.active_pod()
             .map_or(&self.entry.variant, |pod| &pod.variant)
@@ -294,7 +338,7 @@ impl Instance {
         self.entry.origin.or(self.entry.replacement).is_some()
     }
 
-    /// The type of the set's operation on the pod.
+    /// What the set is taking the pod out of service for: an update or a scale-in.
     pub(super) fn operation(&self) -> Option<&str> {
         self.active_pod()?.lifecycle.running(SET_OPERATION)
     }

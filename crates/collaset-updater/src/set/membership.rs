@@ -1,20 +1,23 @@
-//! Adopts pods into a set and excludes pods from it, while they keep running.
+//! Adopts running pods into a CollaSet, and excludes pods from it without deleting them.
+//!
+//! An adopted pod becomes the pod of an [`Instance`], which is one replica with an id and PVCs.
 
 use std::{collections::HashSet, sync::Arc};
 
-use drover_core::{conditions::Cause, meta::MetaExt, pod::PvcVolume};
+use drover_core::{conditions::Cause, meta::MetaExt};
 use drover_runtime::Write;
 use kube::{ResourceExt, core::SelectorExt};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     inputs::{Desired, Inputs},
     instances::{Action, Instance, Instances, Unassigned},
-    render::owners,
+    ownership,
+    pvcs::pvc_volumes,
 };
 use crate::{
     api::{CollaSet, keys},
-    model::pod::Pod,
+    model::{pod::Pod, pvc::Pvc},
     reasons,
 };
 
@@ -32,32 +35,24 @@ pub(super) fn sync_membership(instances: &mut Instances, desired: &Desired<'_>) 
     if joining.is_empty() {
         return;
     }
-    // A new id is stored before the pod is labelled, so the next round finds it among these ids.
     let ids_with_pvcs = inputs.pvcs.ids_except_mounted_by(&joining);
-    let is_vacant = |(id, instance): &(&i64, &Instance)| {
-        instance.is_replica()
-            && instance.pod.is_none()
+    // A new id is stored before the pod gets it as a label. The next decision therefore finds an
+    // instance without a pod, and gives it to the pod.
+    let is_vacant = |instance: &&Instance| {
+        instance.pod.is_none()
             && !instance.is_in_replacement()
-            && !ids_with_pvcs.contains(id)
+            && !ids_with_pvcs.contains(&instance.id)
     };
-    let mut vacant: Vec<_> = instances
-        .by_id
-        .iter()
-        .filter(is_vacant)
-        .map(|(id, _)| *id)
-        .rev()
-        .collect();
+    let vacant = instances.replicas().filter(is_vacant);
+    let mut vacant_ids = Vec::from_iter(vacant.map(|instance| instance.id)).into_iter();
     for pod in joining {
-        let id = vacant.pop().unwrap_or_else(|| {
-            instances
-                .allocate(pod.variant.clone(), |id| !ids_with_pvcs.contains(&id))
-                .0
-        });
-        if let Some(instance) = instances.by_id.get_mut(&id) {
-            instance.entry.variant = pod.variant.clone();
-            instance.pod = Some(pod);
-            instance.action = Action::Adopt;
-        }
+        let instance = match vacant_ids.next().and_then(|id| instances.get_mut(id)) {
+            Some(instance) => instance,
+            None => instances.allocate(&pod.variant, |id| !ids_with_pvcs.contains(&id)),
+        };
+        instance.entry.variant = pod.variant.clone();
+        instance.pod = Some(pod);
+        instance.action = Action::Adopt;
     }
 }
 
@@ -65,114 +60,81 @@ fn exclude(instances: &mut Instances, inputs: &Inputs<'_>) {
     let scale = &inputs.set.spec.scale_strategy;
     let listed: HashSet<_> = scale.pod_to_exclude.iter().map(String::as_str).collect();
     for instance in instances.by_id.values_mut() {
-        let Some(pod) = instance.active_pod().cloned() else {
+        let Some(pod) = instance.active_pod() else {
             continue;
         };
-        if matches!(instance.action, Action::Adopt)
-            || !(pod.has_label(keys::TO_EXCLUDE) || listed.contains(pod.name()))
-        {
+        let is_requested = pod.has_label(keys::TO_EXCLUDE) || listed.contains(pod.name());
+        if !is_requested || matches!(instance.action, Action::Adopt) {
             continue;
         }
-        let error = exclusion_error(&pod, inputs);
+        let error = exclusion_error(pod, inputs);
         instances.warnings.extend(error.clone());
-        if instance.is_marked_for_deletion()
-            || scale.pod_to_delete.iter().any(|name| name == pod.name())
-        {
+        let is_listed_for_deletion = scale.pod_to_delete.iter().any(|name| name == pod.name());
+        if is_listed_for_deletion || instance.is_marked_for_deletion() {
             continue;
         }
-        instance.exclusion_blocker = error.or_else(|| {
-            instance
-                .is_in_replacement()
-                .then(|| cannot_exclude(&pod, "it is part of a replacement"))
-        });
-        if instance.exclusion_blocker.is_none() {
+        if error.is_some() {
+            instance.exclusion_blocker = error;
+        } else if instance.is_in_replacement() {
+            instance.exclusion_blocker = Some(cannot_exclude(pod, "it is part of a replacement"));
+        } else {
             instance.action = Action::Exclude;
         }
     }
 }
 
 fn exclusion_error(pod: &Pod, inputs: &Inputs<'_>) -> Option<Cause> {
-    if inputs
-        .set
-        .spec
-        .scale_strategy
-        .pod_to_include
-        .iter()
-        .any(|name| name == pod.name())
-    {
-        return Some(Cause::new(
-            reasons::DUP_EX_INCLUDED_TARGET,
-            format!(
-                "pod {} is both labelled to-exclude and in podToInclude",
-                pod.name()
-            ),
-        ));
+    let (name, scale) = (pod.name(), &inputs.set.spec.scale_strategy);
+    if scale.pod_to_include.iter().any(|listed| listed == name) {
+        let message = format!("pod {name} is both labelled to-exclude and in podToInclude");
+        return Some(Cause::new(reasons::DUP_EX_INCLUDED_TARGET, message));
     }
     if inputs.set.has_sequence_names() {
         return Some(cannot_exclude(pod, "its successor needs its name"));
     }
-    let can_release = |volume: &PvcVolume| {
-        inputs.pvcs.get(&volume.claim_name).is_some_and(|pvc| {
-            inputs.pvcs.is_owned(pvc)
-                || (pvc.owner_uid().is_none() && pvc.label(keys::ORPHANED).is_some())
-        })
-    };
-    let foreign = pod
-        .view
-        .spec
-        .claims
-        .iter()
-        .find(|volume| !can_release(volume))?;
-    Some(cannot_exclude(
-        pod,
-        &format!("its PVC {} is not the set's", foreign.claim_name),
-    ))
+    let is_released = |pvc: &Pvc| pvc.owner_uid().is_none() && pvc.label(keys::ORPHANED).is_some();
+    let is_allowed = |pvc: &Pvc| inputs.pvcs.is_owned(pvc) || is_released(pvc);
+    let pvc = pvc_names(pod).find(|name| !inputs.pvcs.get(name).is_some_and(is_allowed))?;
+    let why = format!("its PVC {pvc} is not the set's");
+    Some(cannot_exclude(pod, &why))
+}
+
+fn pvc_names(pod: &Pod) -> impl Iterator<Item = &str> {
+    pvc_volumes(pod).map(|volume| &*volume.claim_name)
 }
 
 fn cannot_exclude(pod: &Pod, why: &str) -> Cause {
-    Cause::new(
-        reasons::EXCLUDE_NOT_ALLOWED,
-        format!("pod {} cannot be excluded: {why}", pod.name()),
-    )
+    let message = format!("pod {} cannot be excluded: {why}", pod.name());
+    Cause::new(reasons::EXCLUDE_NOT_ALLOWED, message)
 }
 
 /// The pods in `podToInclude` that can join the set and are not members yet.
 fn pods_to_include(desired: &Desired<'_>, warnings: &mut Vec<Cause>) -> Vec<Arc<Pod>> {
     let inputs = desired.inputs;
-    let adoptable: HashSet<_> = inputs
-        .adoptable_pods
-        .iter()
-        .map(|pod| pod.uid_str())
-        .collect();
+    let adoptable: HashSet<_> = inputs.adoptable_pods.iter().map(|pod| pod.name()).collect();
     let (mut pods, mut seen) = (Vec::new(), HashSet::new());
     for name in &inputs.set.spec.scale_strategy.pod_to_include {
         let pod = inputs.observed.pods_to_include.get(name);
-        let is_member = pod
-            .and_then(|pod| pod.controller())
-            .is_some_and(|owner| owner.uid == inputs.set.uid_str());
-        if !seen.insert(name) || is_member {
+        let controller = pod.and_then(|pod| pod.controller());
+        if !seen.insert(name) || controller.is_some_and(|owner| owner.uid == inputs.set.uid_str()) {
             continue;
         }
         let error = match pod {
             Some(pod) => inclusion_error(pod, desired),
             None => Some(format!("there is none with the label {}", keys::CONTROL)),
         };
-        match error {
-            Some(why) => warnings.push(Cause::new(
-                reasons::INCLUDE_NOT_ALLOWED,
-                format!("pod {name:?} cannot be included: {why}"),
-            )),
-            None => pods.extend(
-                pod.filter(|pod| !adoptable.contains(pod.uid_str()))
-                    .cloned(),
-            ),
+        if let Some(why) = error {
+            let message = format!("pod {name:?} cannot be included: {why}");
+            warnings.push(Cause::new(reasons::INCLUDE_NOT_ALLOWED, message));
+        } else if !adoptable.contains(name.as_str()) {
+            pods.extend(pod.cloned());
         }
     }
     pods
 }
 
 fn inclusion_error(pod: &Pod, desired: &Desired<'_>) -> Option<String> {
-    let selector = &desired.spec.selector;
+    let (selector, pvcs) = (&desired.spec.selector, &desired.inputs.pvcs);
     if !pod.is_active() {
         return Some("it is finished or terminating".into());
     }
@@ -182,55 +144,34 @@ fn inclusion_error(pod: &Pod, desired: &Desired<'_>) -> Option<String> {
     if !selector.matches(pod.labels()) {
         return Some("spec.selector does not match it".into());
     }
-    let can_adopt = |volume: &PvcVolume| {
-        desired
-            .inputs
-            .pvcs
-            .get(&volume.claim_name)
-            .is_some_and(|pvc| selector.matches(pvc.labels()))
-    };
-    let foreign = pod
-        .view
-        .spec
-        .claims
-        .iter()
-        .find(|volume| !can_adopt(volume))?;
-    Some(format!(
-        "its PVC {} has another owner, or lacks the set's labels",
-        foreign.claim_name
-    ))
+    let is_selected = |pvc: &Pvc| selector.matches(pvc.labels());
+    let foreign = pvc_names(pod).find(|name| !pvcs.get(name).is_some_and(is_selected));
+    foreign.map(|pvc| format!("its PVC {pvc} has another owner, or lacks the set's labels"))
 }
 
-/// Adopts `pod` as instance `id`. A later round adopts its PVCs.
+/// Adopts `pod` as instance `id`. A later decision adopts its PVCs.
 pub(super) fn adopt(pod: &Pod, set: &CollaSet, id: i64) -> Write {
-    let labels = json!({keys::INSTANCE_ID: id.to_string(), keys::ORPHANED: null});
-    ownership_patch(pod, set, true, labels)
-        .if_alive(set)
-        .with_event(
-            reasons::INCLUDE_TARGET,
-            format!("Adopted pod {} as instance {id}", pod.name()),
-        )
+    let metadata = json!({"labels": {keys::INSTANCE_ID: id.to_string(), keys::ORPHANED: null}});
+    let message = format!("Adopted pod {} as instance {id}", pod.name());
+    ownership::add_reference(pod, set, metadata).with_event(reasons::INCLUDE_TARGET, message)
 }
 
 /// The next writes of an exclusion. The PVCs are released first, because the next pod of the
 /// instance would otherwise mount them.
 pub(super) fn exclusion(pod: &Pod, inputs: &Inputs<'_>) -> Vec<Write> {
-    let mut writes: Vec<_> = inputs.pvcs.exclusions(pod).collect();
+    let pvcs = &inputs.pvcs;
+    let owned = pvcs.mounted_by(pod).filter(|(_, pvc)| pvcs.is_owned(pvc));
+    let mut writes: Vec<_> = owned.map(|(_, pvc)| pvcs.release(pvc)).collect();
     if writes.is_empty() {
-        let labels = json!({keys::ORPHANED: "true", keys::TO_EXCLUDE: null});
-        writes.push(ownership_patch(pod, inputs.set, false, labels).with_event(
-            reasons::EXCLUDE_TARGET,
-            format!("Excluded pod {}", pod.name()),
-        ));
+        let metadata = json!({"labels": {keys::ORPHANED: "true", keys::TO_EXCLUDE: null}});
+        let message = format!("Excluded pod {}", pod.name());
+        let write = ownership::remove_reference(pod, inputs.set, metadata);
+        writes.push(write.with_event(reasons::EXCLUDE_TARGET, message));
     }
     writes
 }
 
+/// Gives up the ownership of a pod that the set's selector no longer matches.
 pub(super) fn release(pod: &Pod, set: &CollaSet) -> Write {
-    ownership_patch(pod, set, false, json!({}))
-}
-
-fn ownership_patch(pod: &Pod, set: &CollaSet, is_owned: bool, labels: Value) -> Write {
-    let metadata = json!({"ownerReferences": owners(pod, set, is_owned), "labels": labels});
-    Write::patch(pod, json!({"metadata": metadata})).tagged("owner")
+    ownership::remove_reference(pod, set, json!({"labels": {}}))
 }

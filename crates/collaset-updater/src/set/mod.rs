@@ -1,10 +1,14 @@
-//! The controller for CollaSets.
+//! The controller for CollaSets. A CollaSet runs a number of pods, as a StatefulSet does, and
+//! updates them in place where it can.
 //!
-//! Each instance id of a set has one entry in a ResourceContext and at most one pod. `decide` gives
-//! each instance an action, in steps: `replace` ends replacements, `membership` adopts and excludes
-//! pods, `scale` adds and removes instances, `targets` chooses the revisions that each instance
-//! should run, and `update` chooses how its pod gets there. An action is carried out only after the
-//! ResourceContext has recorded it.
+//! Each replica of a set is called an instance. An instance has an id, at most one pod, and an
+//! entry with its state in a ResourceContext, which is a custom resource.
+//!
+//! `decide` gives each instance an action, in steps: `replace` ends finished pod replacements,
+//! `membership` adopts and excludes pods, `scale` adds and removes instances, `targets` chooses the
+//! revisions that each instance should run, and `update` chooses how its pod gets there. `create`,
+//! `pod_writes` and `pvc_writes` then turn the actions into writes. An action is carried out only
+//! after the ResourceContext has stored the instance's entry.
 
 mod create;
 mod decide;
@@ -12,11 +16,13 @@ mod inputs;
 mod instances;
 mod membership;
 mod observe;
+mod ownership;
 mod plan;
 mod pod_writes;
 mod progress;
 mod pvc_template;
 mod pvc_update;
+mod pvc_writes;
 mod pvcs;
 mod readiness;
 mod render;
@@ -49,14 +55,10 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
     let by_context = caches.sets.index(|set| Some(set.context_name()));
     let by_uid = caches.sets.index(|set| Some(set.uid_str()));
     let by_included_pod = caches.sets.index_many(|set| {
-        set.spec
-            .scale_strategy
-            .pod_to_include
-            .iter()
-            .map(Into::into)
-            .collect()
+        let names = &set.spec.scale_strategy.pod_to_include;
+        names.iter().map(Into::into).collect()
     });
-    let including = caches
+    let with_included_pods = caches
         .sets
         .index_if(|set| !set.spec.scale_strategy.pod_to_include.is_empty());
     let [for_pods, for_decorations, for_services] =
@@ -78,17 +80,17 @@ pub(crate) fn register(manager: &mut Manager, caches: &Caches, options: &Options
         })
         .watches(&caches.pvcs, move |pvc| {
             let owners = pvc.owner_uid().map(|uid| by_uid.get(pvc, uid));
-            keys_of(owners.into_iter().flatten().chain(including.all(pvc)))
+            keys_of(
+                owners
+                    .into_iter()
+                    .flatten()
+                    .chain(with_included_pods.all(pvc)),
+            )
         })
         .watches(&caches.services, move |service| {
-            let has_unavailable_pods =
-                |status: &CollaSetStatus| status.available_replicas < status.replicas;
-            keys_of(
-                for_services
-                    .all(service)
-                    .into_iter()
-                    .filter(|set| set.status.as_ref().is_none_or(has_unavailable_pods)),
-            )
+            let is_waiting = |status: &CollaSetStatus| status.available_replicas < status.replicas;
+            let sets = for_services.all(service).into_iter();
+            keys_of(sets.filter(|set| set.status.as_ref().is_none_or(is_waiting)))
         })
         .watches_changes(&caches.decorations, move |old, new| match new.or(old) {
             Some(decoration) if has_decoration_changed(old, new) => {
@@ -112,28 +114,25 @@ fn has_ownerless_pod_changed(old: Option<&Arc<Pod>>, new: Option<&Arc<Pod>>) -> 
     old.and_then(state) != new.and_then(state)
 }
 
-/// Most updates of a decoration change only its counts, which matter only with a partition.
+/// Most updates of a PodDecoration change only the pod counts in its status. Those matter to a set
+/// only if a partition limits the decoration's rollout.
 fn has_decoration_changed(
     old: Option<&Arc<PodDecoration>>,
     new: Option<&Arc<PodDecoration>>,
 ) -> bool {
     let state = |decoration: &Arc<PodDecoration>| {
         let revisions = decoration.status.as_ref().map(|status| {
-            (
-                status.observed_generation,
-                status.current_revision.clone(),
-                status.updated_revision.clone(),
-            )
+            let names = [&status.current_revision, &status.updated_revision];
+            (status.observed_generation, names.map(String::clone))
         });
-        (
-            decoration.metadata.generation,
-            decoration.is_terminating(),
-            revisions,
-        )
+        let generation = decoration.metadata.generation;
+        (generation, decoration.is_terminating(), revisions)
     };
     old.map(state) != new.map(state) || new.is_some_and(|decoration| has_partition(decoration))
 }
 
+/// A change of a PodTransitionRule's spec may affect every set of the namespace. A change of its
+/// status affects only the sets whose pods the status lists.
 fn sets_affected_by_rule(
     caches: &Caches,
     old: Option<&Arc<PodTransitionRule>>,

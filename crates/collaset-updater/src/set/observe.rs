@@ -1,4 +1,4 @@
-//! Reads a set and everything that its decision depends on.
+//! Reads a CollaSet, and everything that the decision about it depends on, from the caches.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -27,20 +27,25 @@ pub(super) struct Observed {
     pub(super) options: Options,
     /// Every pod that the set controls.
     pub(super) pods: Vec<Arc<Pod>>,
-    /// The pods of the namespace that have the control label and no controller.
+    /// The pods of the namespace that have no controller. Like all cached pods, they have the label
+    /// [`CONTROL`](crate::api::keys::CONTROL).
     pub(super) ownerless_pods: Vec<Arc<Pod>>,
     /// The pods that `podToInclude` names, by name.
     pub(super) pods_to_include: HashMap<String, Arc<Pod>>,
+    /// The ResourceContext, which has an entry with the id and the state of each replica.
     pub(super) context: Option<Arc<Context>>,
-    /// The ids whose stored suffix gives the name of an existing pod.
+    /// The ids of the replicas whose next pod would get the name of an existing pod.
     pub(super) ids_with_used_suffix: HashSet<i64>,
     /// The PVCs that belong to this set or to no existing set.
     pub(super) pvcs: Vec<Arc<Pvc>>,
     /// The set's own revisions, and those that its pods, entries and decorations refer to.
     pub(super) revisions: Revisions,
+    /// The namespace's PodDecorations, which add containers and other fields to pods.
     pub(super) decorations: Vec<Arc<PodDecoration>>,
-    /// All sets of the namespace, if a decoration has a partition. It is empty otherwise.
+    /// All sets of the namespace, if a decoration is rolled out to only some of their pods. The
+    /// list is empty otherwise.
     pub(super) partitioned_sets: Vec<SetWithPods>,
+    /// The namespace's PodTransitionRules, which can keep a pod from leaving or entering service.
     pub(super) rules: Vec<Arc<PodTransitionRule>>,
     pub(super) services: Vec<Arc<Service>>,
 }
@@ -76,21 +81,15 @@ pub(super) fn observe(set: Arc<CollaSet>, caches: &Caches, options: &Options) ->
         .collect();
 
     let decorations = caches.decorations_by_namespace.all(&*set);
-    let variants = pods
-        .iter()
-        .chain(&ownerless_pods)
-        .map(|pod| &pod.variant)
-        .chain(entries().map(|(_, entry)| &entry.variant));
+    let of_pods = pods.iter().chain(&ownerless_pods).map(|pod| &pod.variant);
+    let of_pods_and_entries = of_pods
+        .chain(entries().map(|(_, entry)| &entry.variant))
+        .flat_map(|variant| variant.revision_names());
     let of_decorations = decorations
         .iter()
         .flat_map(|decoration| &decoration.status)
         .flat_map(|status| [&*status.current_revision, &status.updated_revision]);
-    let revisions = caches.revisions_for(
-        &*set,
-        variants
-            .flat_map(|variant| variant.revision_names())
-            .chain(of_decorations),
-    );
+    let revisions = caches.revisions_for(&*set, of_pods_and_entries.chain(of_decorations));
     let is_partitioned = decorations
         .iter()
         .any(|decoration| has_partition(decoration));
@@ -118,17 +117,13 @@ pub(super) fn observe(set: Arc<CollaSet>, caches: &Caches, options: &Options) ->
 
 fn pvcs(set: &CollaSet, caches: &Caches) -> Vec<Arc<Pvc>> {
     let mut pvcs = caches.pvcs_by_controller.get(set, NO_CONTROLLER);
-    if pvcs
-        .iter()
-        .any(|pvc| pvc.owner_uid().is_some_and(|uid| uid != set.uid_str()))
-    {
+    // A set that retains its PVCs owns them through an annotation, and is not their controller.
+    let is_other = |uid: &str| uid != set.uid_str();
+    if pvcs.iter().any(|pvc| pvc.owner_uid().is_some_and(is_other)) {
         let sets = caches.sets_by_namespace.all(set);
-        let others: HashSet<_> = sets
-            .iter()
-            .map(|set| set.uid_str())
-            .filter(|uid| *uid != set.uid_str())
-            .collect();
-        pvcs.retain(|pvc| pvc.owner_uid().is_none_or(|uid| !others.contains(uid)));
+        let existing: HashSet<_> = sets.iter().map(|set| set.uid_str()).collect();
+        let is_other_set = |uid: &str| is_other(uid) && existing.contains(uid);
+        pvcs.retain(|pvc| !pvc.owner_uid().is_some_and(is_other_set));
     }
     pvcs.extend(caches.pvcs_by_controller.get(set, set.uid_str()));
     pvcs

@@ -1,4 +1,4 @@
-//! Turns a set's decision into a plan.
+//! Turns a CollaSet's decision into a plan.
 
 use drover_runtime::Plan;
 
@@ -19,5 +19,5 @@ pub(super) fn plan(observed: &Observed, decision: &Decision) -> Plan {
         .fold(plan, |plan, group| plan.slow_start(group.iter().cloned()))
         .write(writes.revisions.iter().cloned())
         .warn(decision.warnings.iter().cloned())
-        .requeue_at(decision.requeue_at)
+        .requeue_at(writes.requeue_at)
 }

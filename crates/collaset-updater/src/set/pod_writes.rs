@@ -1,19 +1,22 @@
-//! Decides the next write to each of a set's pods, and the dry runs that must precede it.
+//! Decides the next write to each of a CollaSet's pods, and the dry runs that must precede it.
+//!
+//! Before a pod is restarted or deleted, it is drained: it is taken out of service, and its traffic
+//! gets time to end. This is not a node drain. An [`Instance`] is one replica of the set.
 
 use drover_core::meta::MetaExt;
-use drover_runtime::{FieldValidation, Plan, Verb, Write};
-use jiff::{SignedDuration, Timestamp};
+use drover_runtime::{Failure, FieldValidation, Plan, Verb, Write};
+use jiff::SignedDuration;
 
 use super::{
     inputs::Inputs,
     instances::{Action, Instance, Instances, Unassigned},
     membership,
-    update_checks::UpdateChecks,
     writes::Writes,
 };
 use crate::{
     api::{UpgradePolicy, keys},
     model::{
+        context::Changes,
         failures::refusal,
         in_place::InPlaceChange,
         lifecycle::UPDATE,
@@ -23,20 +26,19 @@ use crate::{
     },
 };
 
-/// A finished pod is not replaced before it has this age, because its successor may fail too.
+/// A finished pod is not replaced before it has this age, because the next pod may fail too.
 const MIN_FINISHED_POD_AGE: SignedDuration = SignedDuration::from_secs(10);
 
 pub(super) struct PodWrites<'a> {
     inputs: &'a Inputs<'a>,
     pub(super) writes: Writes,
-    pub(super) requeue_at: Option<Timestamp>,
-    /// The most writes that the plan takes from one group.
+    /// The most writes that the plan takes from one group of `writes`.
     budget: usize,
-    is_update_start_refused: bool,
-    /// The write that records the refused update of a drained pod.
-    refusal_record: Option<Write>,
     /// The instances whose update starts in `writes`.
     starting: Vec<&'a Instance>,
+    is_update_start_refused: bool,
+    /// An instance whose pod is drained, and whose update the API server has refused.
+    refused_update: Option<(&'a Instance, &'a Failure)>,
 }
 
 impl<'a> PodWrites<'a> {
@@ -44,19 +46,44 @@ impl<'a> PodWrites<'a> {
         Self {
             inputs,
             writes: Writes::default(),
-            requeue_at: None,
             budget: Plan::for_children(inputs.observed.pods.len()).write_budget(),
-            is_update_start_refused: false,
-            refusal_record: None,
             starting: Vec::new(),
+            is_update_start_refused: false,
+            refused_update: None,
         }
     }
 
-    /// Adds the writes that depend on the refusals among all pods.
-    pub(super) fn finish(&mut self) {
-        self.writes.revisions.extend(self.refusal_record.take());
-        // One refusal delays the start of all updates. Meanwhile those pods must be kept in
-        // service.
+    /// Adds the next write for each pod. `changes` are the entries that the ResourceContext has yet
+    /// to store, and `fitting` are those of them for which it has room.
+    pub(super) fn add_instances(
+        &mut self,
+        instances: &'a Instances,
+        changes: &Changes,
+        fitting: &Changes,
+    ) {
+        for instance in instances.iter() {
+            // An action is skipped until its entry is stored, or a crash could lose its reason.
+            if !changes.contains_key(&instance.id) {
+                self.add_action(instance);
+            } else if let Some(pod) = instance.active_pod()
+                && (instance.action.keeps_pod_in_service() || !fitting.contains_key(&instance.id))
+            {
+                // An entry that does not fit may wait indefinitely, so its pod serves meanwhile.
+                self.keep_in_service(pod, LabelChanges::new());
+            }
+        }
+        for (pod, why) in &instances.unassigned {
+            self.add_unassigned(pod, *why);
+        }
+        if let Some((instance, failure)) = self.refused_update {
+            let (from, to) = (instance.variant(), &instance.target);
+            let (message, now) = (&failure.cause.message, self.inputs.now);
+            let record = instances
+                .update_checks
+                .record_refusal(from, to, message, now);
+            self.writes.revisions.push(record);
+        }
+        // One refusal delays the start of all updates, so those pods must stay in service.
         if self.is_update_start_refused {
             for instance in std::mem::take(&mut self.starting) {
                 if let Some(pod) = instance.active_pod() {
@@ -66,13 +93,9 @@ impl<'a> PodWrites<'a> {
         }
     }
 
-    fn requeue_by(&mut self, time: Option<Timestamp>) {
-        self.requeue_at = self.requeue_at.into_iter().chain(time).min();
-    }
-
     fn next_step(&mut self, pod: &Pod, intent: Intent<'_>, labels: LabelChanges) -> NextStep {
         let step = self.inputs.operations.next_step(pod, intent, labels);
-        self.requeue_by(step.requeue_at);
+        self.writes.requeue_by(step.requeue_at);
         step
     }
 
@@ -84,7 +107,7 @@ impl<'a> PodWrites<'a> {
         }
     }
 
-    /// Finishes or undoes the set's operation on `pod`, and takes the lifecycle steps that are due.
+    /// Finishes or undoes the set's update or scale-in of `pod`, so that the pod serves traffic.
     pub(super) fn keep_in_service(&mut self, pod: &Pod, labels: LabelChanges) {
         self.add_step(pod, Intent::None, labels);
     }
@@ -92,70 +115,54 @@ impl<'a> PodWrites<'a> {
     /// Deletes `pod`. An active pod is drained first.
     pub(super) fn delete(&mut self, pod: &Pod) {
         if pod.is_active() {
-            let label = (!pod.has_label(keys::TO_DELETE))
-                .then(|| (keys::TO_DELETE.into(), Some(self.inputs.timestamp())));
-            self.add_step(pod, Intent::None, label.into_iter().collect());
+            let mut labels = LabelChanges::new();
+            if !pod.has_label(keys::TO_DELETE) {
+                labels.insert(keys::TO_DELETE.into(), Some(self.inputs.timestamp()));
+            }
+            self.add_step(pod, Intent::None, labels);
         } else if !pod.is_terminating() {
             self.writes.pods.push(Write::delete(pod));
         }
     }
 
-    pub(super) fn add_unassigned(&mut self, pod: &Pod, why: Unassigned) {
-        let set = self.inputs.set;
+    fn add_unassigned(&mut self, pod: &Pod, why: Unassigned) {
+        let (set, writes) = (self.inputs.set, &mut self.writes.pods);
         match why {
-            Unassigned::SelectorMismatch => self.writes.pods.push(membership::release(pod, set)),
+            Unassigned::SelectorMismatch => writes.push(membership::release(pod, set)),
             // The pod is adopted first, so that only the set writes to it while it drains.
-            Unassigned::DuplicateId if pod.controller().is_none() && pod.is_active() => self
-                .writes
-                .pods
-                .extend(pod.instance_id.map(|id| membership::adopt(pod, set, id))),
+            Unassigned::DuplicateId if pod.controller().is_none() && pod.is_active() => {
+                writes.extend(pod.instance_id.map(|id| membership::adopt(pod, set, id)));
+            }
             Unassigned::DuplicateId | Unassigned::NoId => self.delete(pod),
         }
     }
 
-    /// Adds the next write for the action of `instance`, whose entry must be stored.
-    pub(super) fn add_instance(&mut self, instances: &Instances, id: i64, instance: &'a Instance) {
+    fn add_action(&mut self, instance: &'a Instance) {
         let Some(pod) = instance.pod.as_deref() else {
             return;
         };
         if !pod.is_active() {
             return self.delete_finished(instance, pod);
         }
-        let (labels, checks) = (instance.labels.clone(), &instances.update_checks);
+        let (inputs, writes) = (self.inputs, &mut self.writes.pods);
+        let (labels, to) = (instance.labels.clone(), &instance.target);
         match &instance.action {
-            Action::Adopt => self
-                .writes
-                .pods
-                .push(membership::adopt(pod, self.inputs.set, id)),
-            Action::Exclude => self
-                .writes
-                .pods
-                .extend(membership::exclusion(pod, self.inputs)),
-            Action::ScaleIn => self.add_step(
-                pod,
-                Intent::ScaleIn {
-                    is_recorded: instance.entry.is_scaling_in,
-                },
-                labels,
-            ),
-            Action::InPlace(change, None) if !change.restarts() => self.add_step(
-                pod,
-                Intent::InPlace {
-                    change,
-                    to: &instance.target,
-                },
-                labels,
-            ),
+            Action::Adopt => writes.push(membership::adopt(pod, inputs.set, instance.id)),
+            Action::Exclude => writes.extend(membership::exclusion(pod, inputs)),
+            Action::ScaleIn => {
+                let is_recorded = instance.entry.is_scaling_in;
+                self.add_step(pod, Intent::ScaleIn { is_recorded }, labels);
+            }
+            Action::InPlace(change, None) if !change.restarts() => {
+                self.add_step(pod, Intent::InPlace { change, to }, labels);
+            }
             Action::InPlace(..) | Action::Recreate(..)
                 if self.starting.len() >= self.budget && instance.operation().is_none() => {}
             Action::InPlace(change, dry_run) => {
-                self.update_in_place(checks, instance, pod, change, dry_run.as_deref())
+                self.update_in_place(instance, pod, change, dry_run.as_deref());
             }
-            Action::Recreate(why, successor) => {
-                self.recreate(checks, instance, pod, why, successor)
-            }
-            // A pod that has left service for the update stays out, rather than return for one
-            // round.
+            Action::Recreate(why, new) => self.recreate(instance, pod, why, new),
+            // A pod that has left service for the update does not return just for the dry runs.
             Action::AwaitDryRuns if instance.operation() == Some(UPDATE) => {}
             Action::None
             | Action::AwaitDryRuns
@@ -171,7 +178,7 @@ impl<'a> PodWrites<'a> {
         let created = pod.view.metadata.creation_timestamp.as_ref();
         let due = created.and_then(|created| created.0.checked_add(MIN_FINISHED_POD_AGE).ok());
         if due > Some(self.inputs.now) && !instance.entry.is_scaling_in && !pod.is_terminating() {
-            self.requeue_by(due);
+            self.writes.requeue_by(due);
         } else {
             self.delete(pod);
         }
@@ -180,25 +187,17 @@ impl<'a> PodWrites<'a> {
     /// No pod leaves service for a patch that the API server refuses in a dry run.
     fn update_in_place(
         &mut self,
-        checks: &UpdateChecks,
         instance: &'a Instance,
         pod: &Pod,
         change: &InPlaceChange,
         dry_run: Option<&RenderedTemplate>,
     ) {
-        let set = self.inputs.set;
-        let step = self.next_step(
-            pod,
-            Intent::InPlace {
-                change,
-                to: &instance.target,
-            },
-            instance.labels.clone(),
-        );
+        let (set, to) = (self.inputs.set, &instance.target);
+        let step = self.next_step(pod, Intent::InPlace { change, to }, instance.labels.clone());
         let Some(mut write) = step.write else { return };
         if instance.operation() == Some(UPDATE) && change.restarts() {
             if step.is_update {
-                self.update_drained(checks, instance, pod, write);
+                self.update_drained(instance, write);
             } else {
                 self.writes.pods.push(write);
             }
@@ -214,37 +213,27 @@ impl<'a> PodWrites<'a> {
             if set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::InPlaceOnly
                 && let Some(resize) = change.restarting_resize(&pod.view)
             {
-                write =
-                    write.if_accepted(Write::strategic_patch(pod, resize).to_subresource("resize"));
+                let resize = Write::strategic_patch(pod, resize).to_subresource("resize");
+                write = write.if_accepted(resize);
             }
         }
         self.start_update(instance, write);
     }
 
-    /// No pod is drained or deleted if the API server refuses its successor or its deletion in a
+    /// No pod is drained or deleted if the API server refuses its deletion, or the `new` pod, in a
     /// dry run.
-    fn recreate(
-        &mut self,
-        checks: &UpdateChecks,
-        instance: &'a Instance,
-        pod: &Pod,
-        why: &str,
-        successor: &RenderedTemplate,
-    ) {
-        let Some(write) = self
-            .next_step(pod, Intent::Recreate { why }, instance.labels.clone())
-            .write
-        else {
-            return;
-        };
+    fn recreate(&mut self, instance: &'a Instance, pod: &Pod, why: &str, new: &RenderedTemplate) {
+        let step = self.next_step(pod, Intent::Recreate { why }, instance.labels.clone());
+        let Some(write) = step.write else { return };
         let set = self.inputs.set;
-        let guarded = |write| successor.guard(set, write, FieldValidation::Ignore);
+        let with_dry_run = |write| new.guard(set, write, FieldValidation::Ignore);
         if write.verb() == Verb::Delete {
-            self.update_drained(checks, instance, pod, guarded(write));
+            self.update_drained(instance, with_dry_run(write));
         } else if instance.operation() == Some(UPDATE) {
             self.writes.pods.push(write);
         } else {
-            self.start_update(instance, guarded(write).if_accepted(Write::delete(pod)));
+            let write = with_dry_run(write).if_accepted(Write::delete(pod));
+            self.start_update(instance, write);
         }
     }
 
@@ -256,23 +245,10 @@ impl<'a> PodWrites<'a> {
     }
 
     /// `write` is the patch or the deletion of a drained pod.
-    fn update_drained(
-        &mut self,
-        checks: &UpdateChecks,
-        instance: &Instance,
-        pod: &Pod,
-        write: Write,
-    ) {
+    fn update_drained(&mut self, instance: &'a Instance, write: Write) {
         let write = write.tagged("drained-update");
         match refusal(&write, self.inputs.failures) {
-            Some(failure) => {
-                self.refusal_record = Some(checks.record_refusal(
-                    &pod.variant,
-                    &instance.target,
-                    &failure.cause.message,
-                    self.inputs.now,
-                ))
-            }
+            Some(failure) => self.refused_update = Some((instance, failure)),
             None => self.writes.drained_updates.push(write),
         }
     }

@@ -1,10 +1,10 @@
-//! Counts a set's pods, and checks its progress deadline.
+//! Counts a CollaSet's pods, and checks its progress deadline.
 
 use drover_core::{
     conditions::{Cause, Readiness, stored_time},
     meta::MetaExt,
 };
-use drover_runtime::spec::{self, count_i32};
+use drover_runtime::spec::count_i32;
 use jiff::{SignedDuration, Timestamp};
 
 use super::inputs::Inputs;
@@ -14,8 +14,8 @@ use crate::{
     reasons,
 };
 
-/// The stored status with new counts and revisions. `updated` is the revision of the present
-/// template.
+/// The stored status with new counts and revisions. `updated` is the revision of the template in
+/// the spec.
 pub(super) fn count(inputs: &Inputs<'_>, updated: Option<&LazyRevision>) -> CollaSetStatus {
     let (set, observed) = (inputs.set, inputs.observed);
     let mut status = set.status.clone().unwrap_or_default();
@@ -24,26 +24,19 @@ pub(super) fn count(inputs: &Inputs<'_>, updated: Option<&LazyRevision>) -> Coll
         updated.name().clone_into(&mut status.updated_revision);
         status.collision_count = status.collision_count.max(updated.collision_count());
     }
-    let selector = set
-        .spec
-        .selector
-        .as_ref()
-        .and_then(|selector| spec::selector("", selector).ok());
-    status.selector = selector
-        .map(|selector| selector.to_string())
-        .unwrap_or_default();
+    let selector = inputs.selector.as_ref();
+    status.selector = selector.map(ToString::to_string).unwrap_or_default();
 
-    let pods = || {
-        observed
-            .pods
-            .iter()
-            .filter(|pod| pod.is_active() || set.has_sequence_names())
-    };
-    let count = |test: &dyn Fn(&Pod) -> bool| count_i32(pods().filter(|pod| test(pod)));
+    // If pods are named by their ids, a finished or terminating pod keeps the next one from being
+    // created, and so it still counts.
+    let mut pods = Vec::from_iter(&observed.pods);
+    pods.retain(|pod| pod.is_active() || set.has_sequence_names());
+    let count = |test: &dyn Fn(&Pod) -> bool| count_i32(pods.iter().filter(|pod| test(pod)));
     let is_updated = |pod: &Pod| *pod.variant.revision == *status.updated_revision;
-    // The revision label changes before any container is restarted, so it is not enough.
+    // The revision label changes before any container is restarted, so the in-place update must
+    // have ended too.
     let runs_updated = |pod: &Pod| is_updated(pod) && pod.progress.is_none();
-    status.replicas = count(&|_| true);
+    status.replicas = count_i32(&pods);
     status.scheduled_replicas = count(&|pod| pod.view.is_scheduled());
     status.ready_replicas = count(&|pod| pod.view.is_serving());
     status.available_replicas = count(&Pod::is_available);
@@ -91,14 +84,11 @@ pub(super) fn check_deadline(
         Some(stored) if !has_progressed => stored,
         _ => stored_time(inputs.now),
     };
-    let deadline = status
-        .last_progress_time
-        .insert(since)
-        .0
-        .checked_add(SignedDuration::from_secs(seconds.into()))
-        .ok()?;
-    if inputs.now < deadline {
-        return Some(deadline);
+    let timeout = SignedDuration::from_secs(seconds.into());
+    let deadline = since.0.checked_add(timeout).ok();
+    status.last_progress_time = Some(since);
+    if deadline.is_none_or(|deadline| inputs.now < deadline) {
+        return deadline;
     }
     let message = format!("no progress for {seconds} s: {}", cause.message);
     *readiness = Readiness::Stalled(Cause::new(reasons::PROGRESS_DEADLINE_EXCEEDED, message));

@@ -1,4 +1,5 @@
-//! Renders a new PVC from its template, or the patch of an existing PVC.
+//! Renders a PVC from one of a CollaSet's `volumeClaimTemplates`, or the patch that makes an
+//! existing PVC match its template.
 
 use drover_core::meta::MetaExt;
 use drover_runtime::template::{Object, controlled_by, without_ignored_fields};
@@ -27,32 +28,33 @@ const ARGO_CD_OPTIONS: [(&str, &[&str]); 2] = [
     ("argocd.argoproj.io/compare-options", &["IgnoreExtraneous"]),
 ];
 
-/// The annotations to set on a PVC without an owner. `present` reads the PVC's annotations. Options
-/// that the PVC already has keep their values.
-pub(super) fn argo_cd_annotations<'a>(present: impl Fn(&str) -> Option<&'a str>) -> Object {
+/// The Argo CD annotations that a PVC without an owner still lacks. `get` reads an annotation of
+/// the PVC. Options that the PVC already has keep their values.
+pub(super) fn argo_cd_annotations<'a>(get: impl Fn(&str) -> Option<&'a str>) -> Object {
     let mut annotations = Object::new();
     for (key, desired) in ARGO_CD_OPTIONS {
-        let mut options: Vec<_> = present(key)
-            .into_iter()
-            .filter(|options| !options.is_empty())
-            .collect();
+        let existing = get(key).unwrap_or_default();
         let is_set = |option: &str| {
-            let name = option.split('=').next();
-            present(key)
-                .unwrap_or_default()
-                .split(',')
-                .any(|set| set.trim().split('=').next() == name)
+            let mut names = existing.split(',').map(|set| set.trim().split('=').next());
+            names.any(|name| name == option.split('=').next())
         };
-        let known = options.len();
-        options.extend(desired.iter().filter(|option| !is_set(option)));
-        if options.len() > known {
-            annotations.insert(key.into(), options.join(",").into());
+        let missing = Vec::from_iter(desired.iter().copied().filter(|option| !is_set(option)));
+        if !missing.is_empty() {
+            let separator = if existing.is_empty() { "" } else { "," };
+            let options = format!("{existing}{separator}{}", missing.join(","));
+            annotations.insert(key.into(), options.into());
         }
     }
     annotations
 }
 
-/// The PVC of `template` for `id`.
+/// A copy of the labels or the annotations of a rendered PVC.
+fn metadata_map(pvc: &Value, field: &str) -> Object {
+    let map = pvc["metadata"][field].as_object();
+    map.cloned().unwrap_or_default()
+}
+
+/// The PVC of `template` for the replica with the given `id`.
 pub(super) fn render(
     set: &CollaSet,
     spec: &ValidatedSpec,
@@ -61,18 +63,11 @@ pub(super) fn render(
 ) -> Value {
     // Unknown fields are kept, so that the API server reports them.
     let mut pvc = without_ignored_fields(template.written.clone());
-    let part = |key: &str| {
-        pvc["metadata"][key]
-            .as_object()
-            .cloned()
-            .unwrap_or_default()
-    };
-    let (mut labels, mut annotations) = (part("labels"), part("annotations"));
-    labels.extend(
-        spec.selected_labels
-            .iter()
-            .map(|(key, value)| (key.clone(), json!(value))),
-    );
+    let mut labels = metadata_map(&pvc, "labels");
+    let mut annotations = metadata_map(&pvc, "annotations");
+    for (key, value) in &spec.selected_labels {
+        labels.insert(key.clone(), json!(value));
+    }
     labels.remove(keys::ORPHANED);
     let managed = [
         (keys::CONTROL, "true"),
@@ -82,52 +77,45 @@ pub(super) fn render(
     ];
     labels.extend(managed.map(|(key, value)| (key.to_owned(), json!(value))));
     annotations.retain(|key, _| ![KEPT_BY, SUPERSEDED, EXPANSION_REFUSED].contains(&&**key));
+    let mut owners = Vec::new();
     if set.retains_pvcs_when_deleted() {
         annotations.extend(argo_cd_annotations(|key| annotations.get(key)?.as_str()));
         annotations.insert(KEPT_BY.into(), set.uid_str().into());
+    } else {
+        owners.push(controlled_by(set));
     }
     let metadata = &mut pvc["metadata"];
     metadata["generateName"] = format!("{}-{}-", set.name(), template.name).into();
     (metadata["labels"], metadata["annotations"]) = (labels.into(), annotations.into());
-    metadata["ownerReferences"] = json!(Vec::from_iter(
-        (!set.retains_pvcs_when_deleted()).then(|| controlled_by(set))
-    ));
+    metadata["ownerReferences"] = json!(owners);
     pvc
 }
 
 /// The merge patch that gives `pvc` the labels, annotations and size of `new`, or `None` if it has
-/// them. `new` and `old` are [rendered](render), and `old` is from the PVC's source template, if
-/// that is known. Values that the template has not changed are left alone.
+/// them. `new` and `old` are [rendered](render), and `old` is from the template that the PVC last
+/// matched, if that is known. Values that the template has not changed are left alone.
 pub(super) fn patch(pvc: &Pvc, old: Option<&Value>, new: &Value) -> Option<Value> {
     let mut patch = json!({});
     for part in ["labels", "annotations"] {
         let desired = &new["metadata"][part];
-        let entries = |pvc: &'_ Value| {
-            pvc["metadata"][part]
-                .as_object()
-                .cloned()
-                .unwrap_or_default()
-        };
-        for key in entries(new)
-            .keys()
-            .chain(old.map(entries).unwrap_or_default().keys())
-        {
+        let old_entries = old.map(|old| metadata_map(old, part)).unwrap_or_default();
+        for key in metadata_map(new, part).keys().chain(old_entries.keys()) {
             let is_changed = match old {
                 Some(old) => old["metadata"][part][key] != desired[key],
                 None => key != TEMPLATE_HASH && !is_set_by_retention_policy(key),
             };
-            let present = if part == "labels" {
+            let actual = if part == "labels" {
                 pvc.label(key)
             } else {
                 pvc.annotation(key)
             };
-            if is_changed && present != desired[key].as_str() {
+            if is_changed && actual != desired[key].as_str() {
                 patch["metadata"][part][key] = desired[key].clone();
             }
         }
     }
     let size = requested_size(&new["spec"]);
-    // Kubernetes lets an expansion that has not happened be corrected to a smaller one.
+    // Kubernetes lets a user lower the requested size while an expansion has not succeeded.
     let corrects_expansion = size < pvc.size()
         && old.is_some_and(|old| requested_size(&old["spec"]) > size)
         && pvc.capacity().is_some_and(|capacity| capacity < size);

@@ -1,31 +1,30 @@
-//! What an update does to a pod's PersistentVolumeClaims.
+//! Decides what a change of a CollaSet's `volumeClaimTemplates` does to the PVCs of a pod.
 //!
-//! A PVC is patched where it can be. Where only a new PVC would do, the update is held, unless
-//! `claimUpdatePolicy` is `Recreate`.
+//! A PVC is patched if a patch can make it match its template. If only a new PVC can match, the
+//! pod's update is blocked, unless `claimUpdatePolicy` is `Recreate`. The `id` in this file is the
+//! id of a replica, which the replica's pod and PVCs have as a label.
 
 use drover_core::{conditions::Cause, meta::MetaExt, pod::PvcVolume};
-use drover_runtime::Write;
-use serde_json::{Value, json};
+use drover_runtime::{Write, template::PodTemplate};
+use serde_json::Value;
 
-use super::{pvc_template, pvcs::Pvcs, spec::ValidatedSpec};
+use super::{inputs::Desired, pvc_template, pvcs::pvc_volumes};
 use crate::{
     model::{
         pod::Pod,
-        pod_template::RenderedTemplate,
         pvc::{EXPANSION_REFUSED, Pvc, TemplateMatch},
-        revision::{History, PvcTemplate, SetTemplates},
+        revision::{PvcTemplate, Variant},
     },
     reasons,
 };
 
-/// The cause of a held update. The remedy comes first, because a long message is truncated.
-pub(super) fn held(why: &str) -> Cause {
+/// The cause of an update that is blocked because it would lose data. The remedy comes first,
+/// because a long message is truncated.
+pub(super) fn data_loss_cause(why: &str) -> Cause {
     let remedy =
         "revert the change, or set spec.claimUpdatePolicy to Recreate to get new, empty PVCs";
-    Cause::new(
-        reasons::CLAIM_UPDATE_HELD,
-        format!("the update is held to keep the data ({remedy}): {why}"),
-    )
+    let message = format!("the update is held to keep the data ({remedy}): {why}");
+    Cause::new(reasons::CLAIM_UPDATE_HELD, message)
 }
 
 /// A patch that makes a PVC match its template.
@@ -40,10 +39,10 @@ pub(super) enum PvcUpdate {
     None,
     /// These writes come before the pod's own update.
     Patch(Vec<PvcPatch>),
-    /// The pod needs a new PVC in place of one that may hold data, for this reason.
+    /// The pod needs a new PVC in place of one that may hold data. The text says why.
     NewPvc(String),
-    /// The pod needs a new PVC in place of an unused one, such as one with a mistyped storage
-    /// class.
+    /// The pod needs a new PVC in place of one that holds no data, such as a PVC with a mistyped
+    /// storage class. The text says why.
     NewUnusedPvc(String),
 }
 
@@ -52,131 +51,119 @@ fn is_unused(pvc: Option<&Pvc>, pod: &Pod) -> bool {
     !pod.view.is_scheduled() && !pvc.is_some_and(Pvc::has_been_bound)
 }
 
-/// Compares a set's PVCs with the templates of its updated revision.
-pub(super) struct PvcUpdater<'a> {
-    pub(super) pvcs: &'a Pvcs,
-    pub(super) history: &'a History<'a>,
-    pub(super) spec: &'a ValidatedSpec,
-    /// The updated revision is the last that all pods had, as in a rollback.
-    pub(super) updated_is_current: bool,
+fn volumes(template: &PodTemplate) -> impl Iterator<Item = &Value> {
+    let volumes = template.spec.get("volumes").and_then(Value::as_array);
+    volumes.into_iter().flatten()
 }
 
-impl PvcUpdater<'_> {
-    pub(super) fn compare(&self, pvc: &Pvc, template: &PvcTemplate) -> TemplateMatch {
-        if self.pvcs.may_recreate && pvc.annotation(EXPANSION_REFUSED) == Some(&template.hash) {
-            return TemplateMatch::Incompatible("cannot be expanded".into());
-        }
-        pvc.compare(template, self.history, self.updated_is_current)
+fn compare(desired: &Desired<'_>, pvc: &Pvc, template: &PvcTemplate) -> TemplateMatch {
+    let inputs = desired.inputs;
+    if inputs.pvcs.may_recreate && pvc.annotation(EXPANSION_REFUSED) == Some(&template.hash) {
+        return TemplateMatch::Incompatible("cannot be expanded".into());
     }
+    pvc.compare(template, &inputs.history, desired.updated_is_current)
+}
 
-    /// What the PVCs that `pod` mounts need in order to match `templates`.
-    pub(super) fn for_pod(&self, id: i64, pod: &Pod, templates: &SetTemplates) -> PvcUpdate {
-        let (mut writes, mut unused) = (Vec::new(), None);
-        for template in &templates.pvcs {
-            let Some(pvc) = self.pvcs.mounted_as(id, pod, &template.name) else {
-                continue;
-            };
-            match self.compare(pvc, template) {
-                TemplateMatch::Exact => {}
-                TemplateMatch::Patchable => writes.extend(self.patch(id, pvc, template)),
-                TemplateMatch::Incompatible(why) if is_unused(Some(pvc), pod) => {
-                    unused = Some(format!("PVC {} {why}", pvc.name()))
+/// Whether no patch can make `pvc` match `template`.
+pub(super) fn is_incompatible(desired: &Desired<'_>, pvc: &Pvc, template: &PvcTemplate) -> bool {
+    let comparison = compare(desired, pvc, template);
+    matches!(comparison, TemplateMatch::Incompatible(_))
+}
+
+/// What the PVCs that `pod` mounts need in order to match the templates of `target`.
+pub(super) fn for_pod(desired: &Desired<'_>, id: i64, pod: &Pod, target: &Variant) -> PvcUpdate {
+    let Ok(target) = desired.renderer.render(target) else {
+        return PvcUpdate::None;
+    };
+    let (mut patches, mut unused) = (Vec::new(), None);
+    for template in &target.source.pvcs {
+        let Some(pvc) = desired.inputs.pvcs.mounted_as(id, pod, &template.name) else {
+            continue;
+        };
+        match compare(desired, pvc, template) {
+            TemplateMatch::Exact => {}
+            TemplateMatch::Patchable => patches.extend(patch(desired, id, pvc, template)),
+            TemplateMatch::Incompatible(why) => {
+                let why = format!("PVC {} {why}", pvc.name());
+                if !is_unused(Some(pvc), pod) {
+                    return PvcUpdate::NewPvc(why);
                 }
-                TemplateMatch::Incompatible(why) => {
-                    return PvcUpdate::NewPvc(format!("PVC {} {why}", pvc.name()));
-                }
+                unused = Some(why);
             }
         }
-        if writes.is_empty() {
-            unused.map_or(PvcUpdate::None, PvcUpdate::NewUnusedPvc)
-        } else {
-            PvcUpdate::Patch(writes)
-        }
     }
-
-    fn patch(&self, id: i64, pvc: &Pvc, template: &PvcTemplate) -> Option<PvcPatch> {
-        let render = |template| pvc_template::render(&self.pvcs.set, self.spec, template, id);
-        let patch = pvc_template::patch(
-            pvc,
-            pvc.source(self.history).map(render).as_ref(),
-            &render(template),
-        )?;
-        let expands = !patch["spec"].is_null();
-        let message = format!("Patched PVC {} to match its template", pvc.name());
-        let write = Write::patch(pvc, patch)
-            .tagged("template")
-            .with_event(reasons::UPDATED_PVC, message);
-        let refusal = json!({"metadata": {"annotations": {EXPANSION_REFUSED: template.hash}}});
-        let fallback = (expands && self.pvcs.may_recreate).then(|| Write::patch(pvc, refusal));
-        Some(PvcPatch { write, fallback })
+    if patches.is_empty() {
+        unused.map_or(PvcUpdate::None, PvcUpdate::NewUnusedPvc)
+    } else {
+        PvcUpdate::Patch(patches)
     }
+}
 
-    /// Whether the next pod of `id` would keep its PVCs if it were made from `new` rather than
-    /// `old`.
-    pub(super) fn keeps_pvcs(&self, id: i64, old: &SetTemplates, new: &SetTemplates) -> bool {
-        let volumes = old
-            .pod
-            .spec
-            .get("volumes")
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten();
-        let mut by_name = volumes
-            .filter(|volume| volume["persistentVolumeClaim"].is_object())
-            .filter_map(|volume| volume["name"].as_str());
-        if by_name.any(|volume| new.has_pvc(volume) && !old.has_pvc(volume)) {
+fn patch(desired: &Desired<'_>, id: i64, pvc: &Pvc, template: &PvcTemplate) -> Option<PvcPatch> {
+    let inputs = desired.inputs;
+    let render = |template| pvc_template::render(inputs.set, &desired.spec, template, id);
+    let old = pvc.source(&inputs.history).map(render);
+    let patch = pvc_template::patch(pvc, old.as_ref(), &render(template))?;
+    let has_fallback = !patch["spec"].is_null() && inputs.pvcs.may_recreate;
+    let message = format!("Patched PVC {} to match its template", pvc.name());
+    let write = Write::patch(pvc, patch).tagged("template");
+    Some(PvcPatch {
+        write: write.with_event(reasons::UPDATED_PVC, message),
+        fallback: has_fallback
+            .then(|| Write::annotate(pvc, EXPANSION_REFUSED, Some(&template.hash))),
+    })
+}
+
+/// Whether the next pod of `id` may have the updated revision instead of `revision`. It may if it
+/// would mount the same PVCs, or if `claimUpdatePolicy` allows new ones.
+pub(super) fn allows_update(desired: &Desired<'_>, id: i64, revision: &str) -> bool {
+    let (pvcs, history) = (&desired.inputs.pvcs, &desired.inputs.history);
+    if pvcs.may_recreate {
+        return true;
+    }
+    let templates = [revision, &desired.updated].map(|name| history.set_templates(name));
+    let [Some(old), Some(new)] = templates else {
+        return true;
+    };
+    // A new PVC template would take the place of a PVC that the old pod template mounts by name.
+    let replaces_named_pvc = volumes(&old.pod)
+        .filter(|volume| volume["persistentVolumeClaim"].is_object())
+        .filter_map(|volume| volume["name"].as_str())
+        .any(|volume| new.has_pvc(volume) && !old.has_pvc(volume));
+    let keeps_pvc = |template: &PvcTemplate| {
+        let new_template = new.pvcs.iter().find(|new| new.name == template.name);
+        let is_kept =
+            |pvc: &&Pvc| new_template.is_some_and(|new| !is_incompatible(desired, pvc, new));
+        pvcs.candidates(id, template, history)
+            .first()
+            .is_none_or(is_kept)
+    };
+    !replaces_named_pvc && old.pvcs.iter().all(keeps_pvc)
+}
+
+/// The name of a PVC of `pod` that may hold data, and that a new pod of `target` would not mount.
+/// `id` is the new pod's id, or `None` if that pod gets a new id.
+pub(super) fn lost_pvc<'p>(
+    desired: &Desired<'_>,
+    pod: &'p Pod,
+    target: &Variant,
+    id: Option<i64>,
+) -> Option<&'p str> {
+    let pvcs = &desired.inputs.pvcs;
+    let old = desired.renderer.render(&pod.variant).ok();
+    let new = desired.renderer.render(target).ok()?;
+    let is_lost = |volume: &&PvcVolume| {
+        let (name, pvc) = (&volume.name, pvcs.get(&volume.claim_name));
+        if pvc.is_some_and(Pvc::is_terminating) || is_unused(pvc, pod) {
             return false;
         }
-        old.pvcs.iter().all(|template| {
-            let successor = new
-                .pvcs
-                .iter()
-                .find(|successor| successor.name == template.name);
-            self.pvcs
-                .best(id, template, self.history, |_| true)
-                .is_none_or(|pvc| {
-                    successor.is_some_and(|successor| {
-                        !matches!(self.compare(pvc, successor), TemplateMatch::Incompatible(_))
-                    })
-                })
-        })
-    }
-
-    /// A PVC of `pod` that `successor` would not mount. `id` is the successor's instance id, or
-    /// `None` for a new instance. `own` are the templates of `pod`, if they are known.
-    pub(super) fn unmounted_by_successor<'p>(
-        &self,
-        pod: &'p Pod,
-        own: Option<&SetTemplates>,
-        successor: &RenderedTemplate,
-        id: Option<i64>,
-    ) -> Option<&'p str> {
-        let volumes = successor
-            .template
-            .spec
-            .get("volumes")
-            .and_then(Value::as_array);
-        let is_unmounted = |volume: &&PvcVolume| {
-            let pvc = self.pvcs.get(&volume.claim_name);
-            if pvc.is_some_and(Pvc::is_terminating) || is_unused(pvc, pod) {
-                return false;
-            }
-            if successor.source.has_pvc(&volume.name) {
-                return id
-                    .and_then(|id| self.pvcs.mounted_as(id, pod, &volume.name))
-                    .is_none();
-            }
-            // The user may change a PVC that the pod template mounts by name, as in a Deployment.
-            let mounts_it =
-                |other: &Value| other["persistentVolumeClaim"]["claimName"] == volume.claim_name;
-            own.is_none_or(|own| own.has_pvc(&volume.name))
-                && !volumes.into_iter().flatten().any(mounts_it)
-        };
-        pod.view
-            .spec
-            .claims
-            .iter()
-            .find(is_unmounted)
-            .map(|volume| &*volume.claim_name)
-    }
+        if new.source.has_pvc(name) {
+            return id.is_none_or(|id| pvcs.mounted_as(id, pod, name).is_none());
+        }
+        // The user may change a PVC that the pod template mounts by name, as in a Deployment.
+        old.as_ref().is_none_or(|old| old.source.has_pvc(name))
+            && !volumes(&new.template)
+                .any(|other| other["persistentVolumeClaim"]["claimName"] == volume.claim_name)
+    };
+    Some(&pvc_volumes(pod).find(is_lost)?.claim_name)
 }

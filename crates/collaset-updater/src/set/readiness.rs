@@ -1,9 +1,12 @@
-//! Tells whether a set is ready, and otherwise which pod it waits for and why.
+//! Tells whether a CollaSet is ready, and otherwise which of its replicas it waits for and why. An
+//! [`Instance`] is one replica, which may have no pod at the moment.
+
+use std::collections::BTreeMap;
 
 use drover_core::{
     conditions::{Cause, Readiness},
     meta::MetaExt,
-    pod::{Failure, FailureSummary},
+    pod::FailureSummary,
 };
 use drover_runtime::{Verb, Write};
 use kube::Resource;
@@ -13,14 +16,15 @@ use super::{
     instances::{Action, Instance, Instances},
     pvc_update,
 };
-use crate::{model::revision::Revision, reasons};
+use crate::{
+    model::{pod::Pod, revision::Revision},
+    reasons,
+};
 
 /// The readiness of a set whose template has no revision yet.
 pub(super) fn without_revision() -> Readiness {
-    Readiness::working(
-        reasons::UPDATING,
-        "the template is not stored as a revision yet",
-    )
+    let message = "the template is not stored as a revision yet";
+    Readiness::working(reasons::UPDATING, message)
 }
 
 /// The causes for the conditions `Scale` and `Update`, which report failed writes.
@@ -30,40 +34,36 @@ pub(super) struct WriteErrors {
     pub(super) update: Option<Cause>,
 }
 
-pub(super) fn write_errors(inputs: &Inputs<'_>, instances: Option<&Instances>) -> WriteErrors {
-    let all = || {
-        instances
-            .into_iter()
-            .flat_map(|instances| instances.by_id.values())
-    };
+/// Attributes each failed write either to scaling or to an update.
+pub(super) fn write_errors(inputs: &Inputs<'_>, by_id: &BTreeMap<i64, Instance>) -> WriteErrors {
+    let is_scaling_in = by_id.values().any(Instance::is_scaled_in);
+    let is_creating = by_id
+        .values()
+        .any(|instance| matches!(instance.action, Action::Create(_)));
     let mut errors = WriteErrors::default();
     for failure in inputs.failures {
-        let subject = all().find(|instance| {
-            instance
-                .pod
-                .as_ref()
-                .is_some_and(|pod| pod.name() == failure.name)
-        });
-        let (error, reason) = match subject.map(|instance| &instance.action) {
-            Some(Action::ScaleIn | Action::Exclude) => {
-                (&mut errors.scale, reasons::SCALE_IN_FAILED)
+        let has_pod =
+            |instance: &&Instance| instance.pod.iter().any(|pod| pod.name() == failure.name);
+        let action = by_id
+            .values()
+            .find(has_pod)
+            .map(|instance| &instance.action);
+        let (scale, update) = (&mut errors.scale, &mut errors.update);
+        let is_for_revision = failure.kind == Revision::kind(&());
+        let (error, reason) = match action {
+            Some(Action::ScaleIn | Action::Exclude) => (scale, reasons::SCALE_IN_FAILED),
+            None if is_scaling_in && failure.verb == Verb::Delete => {
+                (scale, reasons::SCALE_IN_FAILED)
             }
-            None if failure.verb == Verb::Delete && all().any(Instance::is_scaled_in) => {
-                (&mut errors.scale, reasons::SCALE_IN_FAILED)
-            }
-            None if failure.kind != Revision::kind(&())
-                && all().any(|instance| matches!(instance.action, Action::Create(_))) =>
-            {
-                (&mut errors.scale, reasons::SCALE_OUT_FAILED)
-            }
-            _ => (&mut errors.update, reasons::UPDATE_FAILED),
+            None if is_creating && !is_for_revision => (scale, reasons::SCALE_OUT_FAILED),
+            _ => (update, reasons::UPDATE_FAILED),
         };
         error.get_or_insert_with(|| Cause::new(reason, &failure.cause.message));
     }
     errors
 }
 
-/// A refused PVC patch holds the update until someone acts, whatever the API server's status code.
+/// A refused PVC patch blocks the update until someone acts, whatever the API server's status code.
 pub(super) fn of_refused_pvc_update(inputs: &Inputs<'_>, patches: &[Write]) -> Option<Readiness> {
     let failure = patches
         .iter()
@@ -72,112 +72,91 @@ pub(super) fn of_refused_pvc_update(inputs: &Inputs<'_>, patches: &[Write]) -> O
     Some(Readiness::Stalled(if inputs.pvcs.may_recreate {
         failure.cause.clone()
     } else {
-        pvc_update::held(&failure.cause.message)
+        pvc_update::data_loss_cause(&failure.cause.message)
     }))
 }
 
 /// The readiness of a set that has a valid spec and no failed write.
 pub(super) fn of(instances: &Instances, desired: &Desired<'_>) -> Readiness {
-    let staying = || instances.by_id.values().filter(|instance| instance.stays());
-    let available = || {
-        staying()
-            .filter_map(Instance::active_pod)
-            .filter(|pod| pod.is_available())
-    };
-    let updated =
-        available().filter(|pod| pod.variant.revision == desired.updated && pod.progress.is_none());
-    let count = format!(
-        "{} of {} pods are available, {} updated",
-        available().count(),
-        desired.spec.replicas,
-        updated.count()
-    );
-    let about = |reason: &str, subject: &str, why: &str| {
-        Cause::new(reason, format!("{count}; {subject}: {why}"))
+    let pods = instances.staying().filter_map(Instance::active_pod);
+    let available: Vec<_> = pods.filter(|pod| pod.is_available()).collect();
+    let is_updated = |pod: &Pod| pod.variant.revision == desired.updated && pod.progress.is_none();
+    let updated = available.iter().filter(|pod| is_updated(pod)).count();
+    let (available, replicas) = (available.len(), desired.spec.replicas);
+    let counts = format!("{available} of {replicas} pods are available, {updated} updated");
+    let about = |subject: String, reason: &str, why: &str| {
+        Cause::new(reason, format!("{counts}; {subject}: {why}"))
     };
 
-    for (id, instance) in &instances.by_id {
+    for instance in instances.iter() {
         if let Action::Blocked(cause) = &instance.action {
-            return Readiness::Stalled(about(
-                &cause.reason,
-                &subject(*id, instance),
-                &cause.message,
-            ));
+            return Readiness::Stalled(about(subject(instance), &cause.reason, &cause.message));
         }
     }
     // The failure of a pod that is about to be updated or deleted is not worth reporting.
-    let settled = instances.by_id.values().filter(|instance| {
+    let unchanged = instances.iter().filter(|instance| {
         matches!(instance.action, Action::None | Action::Wait(_))
             && !instance.is_marked_for_deletion()
     });
-    if let Some(FailureSummary {
-        sample,
-        primary:
-            Failure {
-                reason,
-                message,
-                permanent,
-                ..
-            },
-        ..
-    }) = FailureSummary::of(settled.filter_map(|instance| Some(&*instance.pod.as_ref()?.view)))
-    {
-        let cause = about(&reason, &format!("pod {}", sample.name()), &message);
-        return if permanent && !sample.is_finished() {
+    let unchanged_pods = unchanged.filter_map(|instance| Some(&*instance.pod.as_ref()?.view));
+    if let Some(summary) = FailureSummary::of(unchanged_pods) {
+        let (pod, failure) = (summary.sample, summary.primary);
+        let subject = format!("pod {}", pod.name());
+        let cause = about(subject, &failure.reason, &failure.message);
+        return if failure.permanent && !pod.is_finished() {
             Readiness::Stalled(cause)
         } else {
             Readiness::Working(cause)
         };
     }
-    let waits = instances
-        .by_id
-        .iter()
-        .filter_map(|(id, instance)| Some((waiting_for(desired.inputs, instance)?, *id, instance)));
-    if let Some(((_, reason, why), id, instance)) = waits.min_by_key(|((rank, ..), ..)| *rank) {
-        return Readiness::Working(about(reason, &subject(id, instance), &why));
-    }
-    match instances.unassigned.first() {
-        Some((pod, _)) => Readiness::Working(about(
-            reasons::SCALING,
-            &format!("pod {}", pod.name()),
-            "it belongs to no instance of the set",
-        )),
-        None if staying().count() < desired.spec.replicas => {
-            Readiness::working(reasons::SCALING, count)
-        }
-        None if !desired.is_template_stored => without_revision(),
-        None => Readiness::done(reasons::PODS_AVAILABLE, count),
+    let with_wait = |instance| Some((waiting_for(desired.inputs, instance)?, instance));
+    let waits = instances.iter().filter_map(with_wait);
+    if let Some(((_, reason, why), instance)) = waits.min_by_key(|((rank, ..), _)| *rank) {
+        Readiness::Working(about(subject(instance), reason, &why))
+    } else if let Some((pod, _)) = instances.unassigned.first() {
+        let why = "it belongs to no instance of the set";
+        Readiness::Working(about(format!("pod {}", pod.name()), reasons::SCALING, why))
+    } else if instances.staying().count() < replicas {
+        Readiness::working(reasons::SCALING, counts)
+    } else if !desired.is_template_stored {
+        without_revision()
+    } else {
+        Readiness::done(reasons::PODS_AVAILABLE, counts)
     }
 }
 
-fn subject(id: i64, instance: &Instance) -> String {
-    instance.pod.as_ref().map_or_else(
-        || format!("instance {id}"),
-        |pod| format!("pod {}", pod.name()),
-    )
+/// How a message refers to `instance`.
+fn subject(instance: &Instance) -> String {
+    match &instance.pod {
+        Some(pod) => format!("pod {}", pod.name()),
+        None => format!("instance {}", instance.id),
+    }
 }
 
-/// The lowest rank is reported, because the other instances are likely to be waiting for that one.
+/// The state of an instance that is not ready. The first of these states is reported, because the
+/// instances in later states are likely to be waiting for that instance.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 enum Rank {
     InProgress,
     Unavailable,
+    /// The instance's action is about to be carried out.
     Due,
+    /// The instance's action waits for something else.
     Queued,
 }
 
+/// The rank, the reason and the message of what `instance` waits for, or `None` if it is ready.
 fn waiting_for<'a>(inputs: &Inputs<'_>, instance: &'a Instance) -> Option<(Rank, &'a str, String)> {
     let Some(pod) = instance.active_pod() else {
-        let (reason, why) = match &instance.action {
-            Action::Wait(cause) => (&*cause.reason, &*cause.message),
-            _ if instance.pod.is_some() => (
-                reasons::SCALING,
-                "it is finished or terminating, and still exists",
-            ),
-            _ if instance.entry.is_scaling_in => (reasons::SCALING, "it is being scaled in"),
-            _ => (reasons::SCALING, "it has no pod yet"),
+        let why = match &instance.action {
+            Action::Wait(cause) => {
+                return Some((Rank::Unavailable, &cause.reason, cause.message.clone()));
+            }
+            _ if instance.pod.is_some() => "it is finished or terminating, and still exists",
+            _ if instance.entry.is_scaling_in => "it is being scaled in",
+            _ => "it has no pod yet",
         };
-        return Some((Rank::Unavailable, reason, why.into()));
+        return Some((Rank::Unavailable, reasons::SCALING, why.into()));
     };
     let is_updating =
         instance.operation().is_some() || pod.progress.is_some() || instance.entry.origin.is_some();

@@ -1,33 +1,24 @@
-//! Renders the templates of a set's pods, and the owner references of its children.
+//! Renders the pod template of each variant that a CollaSet uses. A [`Variant`] is a revision of
+//! the set, together with one revision of each PodDecoration that adds to the pod.
 
 use std::{cell::RefCell, collections::HashMap, sync::Arc};
 
-use drover_core::{conditions::Cause, meta::MetaExt};
-use drover_runtime::{
-    View,
-    template::{INVALID_TEMPLATE, controlled_by},
-};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::{
-    ResourceExt,
-    core::{Selector, SelectorExt},
-};
+use drover_core::conditions::Cause;
+use drover_runtime::template::INVALID_TEMPLATE;
+use kube::core::{Selector, SelectorExt};
 
-use crate::{
-    api::CollaSet,
-    model::{
-        pod_template::{RenderedTemplate, revision_not_found},
-        revision::{Revisions, Variant},
-    },
+use crate::model::{
+    pod_template::{RenderedTemplate, revision_not_found},
+    revision::{Revisions, Variant},
 };
 
 type Rendered = Result<Arc<RenderedTemplate>, Cause>;
 
-/// Renders each variant once.
+/// Renders each variant only once, because many pods share it.
 pub(super) struct Renderer<'a> {
     revisions: &'a Revisions,
     selector: Selector,
-    rendered: RefCell<HashMap<Variant, Rendered>>,
+    cache: RefCell<HashMap<Variant, Rendered>>,
 }
 
 impl<'a> Renderer<'a> {
@@ -35,52 +26,33 @@ impl<'a> Renderer<'a> {
         Self {
             revisions,
             selector,
-            rendered: RefCell::default(),
+            cache: RefCell::default(),
         }
     }
 
-    /// The variant of an included pod may have the revision of another set.
+    /// The revision may belong to another set, if the pod has joined through `podToInclude`.
     pub(super) fn render(&self, variant: &Variant) -> Rendered {
-        if let Some(known) = self.rendered.borrow().get(variant) {
-            return known.clone();
+        let mut cache = self.cache.borrow_mut();
+        if let Some(rendered) = cache.get(variant) {
+            return rendered.clone();
         }
-        let rendered = match self
-            .revisions
-            .get(&variant.revision)
+        let revision = self.revisions.get(&variant.revision);
+        let rendered = revision
             .and_then(|revision| revision.set_templates())
-        {
-            Some(templates) => {
-                RenderedTemplate::new(templates, variant, None, self.revisions).map(Arc::new)
-            }
-            None => Err(revision_not_found(&variant.revision)),
-        };
-        self.rendered
-            .borrow_mut()
-            .insert(variant.clone(), rendered.clone());
+            .ok_or_else(|| revision_not_found(&variant.revision))
+            .and_then(|templates| RenderedTemplate::new(templates, variant, None, self.revisions))
+            .map(Arc::new);
+        cache.insert(variant.clone(), rendered.clone());
         rendered
     }
 
-    /// Like `render`, for a variant that a pod is going to get. The set's selector must match it.
-    pub(super) fn target(&self, variant: &Variant) -> Rendered {
+    /// Renders a variant that a pod is going to get, and fails if the set would not select the pod.
+    pub(super) fn render_target(&self, variant: &Variant) -> Rendered {
         let rendered = self.render(variant)?;
         if !self.selector.matches(&rendered.template.labels) {
-            return Err(Cause::new(
-                INVALID_TEMPLATE,
-                format!("spec.selector would not match a pod of {variant}"),
-            ));
+            let message = format!("spec.selector would not match a pod of {variant}");
+            return Err(Cause::new(INVALID_TEMPLATE, message));
         }
         Ok(rendered)
     }
-}
-
-/// The owner references of `object`, with or without one to `set`.
-pub(super) fn owners(object: &impl View, set: &CollaSet, is_owned: bool) -> Vec<OwnerReference> {
-    let others = object
-        .owner_references()
-        .iter()
-        .filter(|owner| owner.uid != set.uid_str());
-    others
-        .cloned()
-        .chain(is_owned.then(|| controlled_by(set)))
-        .collect()
 }

@@ -1,7 +1,10 @@
-//! Replacements, in which a pod under a new id takes the place of another pod, its origin.
+//! Replaces a pod by creating a new pod first, and deleting the old pod once the new one is
+//! available.
 //!
-//! The entry of the new id names the origin, and is stored before anything else is done. The entry
-//! of the origin and the labels of both pods are derived from it.
+//! The new pod belongs to a new [`Instance`] (a replica with an id and PVCs of its own), which is
+//! called the replacement. The old instance is called the origin. The replacement's entry in the
+//! ResourceContext names the origin, and is stored before anything else is done. The origin's entry
+//! and the labels of both pods are derived from it.
 
 use drover_core::meta::MetaExt;
 
@@ -13,67 +16,65 @@ use crate::api::keys;
 
 /// Ends the replacements that are inconsistent, or whose origin is gone.
 pub(super) fn end_replacements(instances: &mut Instances) {
-    for instance in instances.by_id.values_mut() {
+    for instance in instances.iter_mut() {
         instance.entry.replacement = None;
     }
-    for (new_id, origin_id) in replacements(instances) {
-        let Some(mut new) = instances.by_id.remove(&new_id) else {
-            continue;
-        };
-        match instances.by_id.get_mut(&origin_id) {
-            Some(origin)
-                if origin.is_replica()
-                    && origin.entry.replacement.is_none()
-                    && !new.is_scaled_in() =>
-            {
+    for_each_replacement(instances, |new, origin| {
+        let origin =
+            origin.filter(|origin| origin.is_replica() && origin.entry.replacement.is_none());
+        match origin {
+            Some(origin) if !new.is_scaled_in() => {
                 // Until the new pod is available, the origin's PVCs may be needed for a rollback.
-                if origin.active_pod().is_none() && is_serving(&new) {
+                if origin.active_pod().is_none() && is_serving(new) {
                     (new.entry.origin, origin.entry.is_scaling_in) = (None, true);
                 } else {
-                    origin.entry.replacement = Some(new_id);
+                    origin.entry.replacement = Some(new.id);
                 }
             }
             _ => new.entry.origin = None,
         }
-        instances.by_id.insert(new_id, new);
-    }
+    });
 }
 
 /// Begins the replacements that are needed, and advances each replacement by one step.
 pub(super) fn sync_replacements(instances: &mut Instances, inputs: &Inputs<'_>) {
-    let unreplaced = instances.by_id.iter().filter(|(_, instance)| {
-        matches!(instance.action, Action::Replace) && instance.entry.replacement.is_none()
-    });
-    let unreplaced: Vec<_> = unreplaced
-        .map(|(id, instance)| (*id, instance.target.clone()))
+    let to_replace: Vec<_> = instances
+        .iter()
+        .filter(|instance| {
+            matches!(instance.action, Action::Replace) && instance.entry.replacement.is_none()
+        })
+        .map(|instance| (instance.id, instance.target.clone()))
         .collect();
     // A pod with one of these ids would mount another pod's data.
     let ids_with_pvcs = inputs.pvcs.ids();
-    for (origin_id, target) in unreplaced {
-        let (_, new) = instances.allocate(target, |id| !ids_with_pvcs.contains(&id));
+    for (origin_id, target) in to_replace {
+        let new = instances.allocate(&target, |id| !ids_with_pvcs.contains(&id));
         new.entry.origin = Some(origin_id);
     }
     let timestamp = inputs.timestamp();
-    for (new_id, origin_id) in replacements(instances) {
-        if let Some(mut new) = instances.by_id.remove(&new_id) {
-            if let Some(origin) = instances.by_id.get_mut(&origin_id) {
-                advance(origin, &mut new, new_id, &timestamp);
-            }
-            instances.by_id.insert(new_id, new);
+    for_each_replacement(instances, |new, origin| {
+        if let Some(origin) = origin {
+            advance(origin, new, &timestamp);
         }
-    }
-    for instance in instances.by_id.values_mut() {
+    });
+    for instance in instances.iter_mut() {
         sync_labels(instance, &timestamp);
     }
 }
 
-/// The new id and the origin's id of each replacement.
-fn replacements(instances: &Instances) -> Vec<(i64, i64)> {
-    instances
-        .by_id
-        .iter()
-        .filter_map(|(id, instance)| Some((*id, instance.entry.origin?)))
-        .collect()
+/// Calls `visit` with each replacement, and with its origin if that still exists.
+fn for_each_replacement(
+    instances: &mut Instances,
+    mut visit: impl FnMut(&mut Instance, Option<&mut Instance>),
+) {
+    let ids = |instance: &Instance| Some((instance.id, instance.entry.origin?));
+    for (new_id, origin_id) in Vec::from_iter(instances.iter().filter_map(ids)) {
+        // The replacement leaves the map for the call, so that both instances can be changed.
+        if let Some(mut new) = instances.by_id.remove(&new_id) {
+            visit(&mut new, instances.get_mut(origin_id));
+            instances.by_id.insert(new_id, new);
+        }
+    }
 }
 
 fn is_serving(instance: &Instance) -> bool {
@@ -81,24 +82,23 @@ fn is_serving(instance: &Instance) -> bool {
         && !instance.is_marked_for_deletion()
 }
 
-fn advance(origin: &mut Instance, new: &mut Instance, new_id: i64, timestamp: &str) {
-    origin.entry.replacement = Some(new_id);
+fn advance(origin: &mut Instance, new: &mut Instance, timestamp: &str) {
+    origin.entry.replacement = Some(new.id);
     let origin_name = origin.active_pod().map(|pod| pod.name().to_owned());
     new.set_label(keys::PAIR_ORIGIN_NAME, origin_name.as_deref());
+    new.replaced_pod_name = origin_name;
     if origin.is_surplus {
         return;
     }
     let is_needed = matches!(origin.action, Action::Replace);
-    match new.active_pod().cloned() {
-        Some(_)
-            if new.is_marked_for_deletion()
-                || origin.is_marked_for_deletion()
-                || origin.active_pod().is_none() => {}
+    let is_ending = new.is_marked_for_deletion()
+        || origin.is_marked_for_deletion()
+        || origin.active_pod().is_none();
+    match new.active_pod() {
+        Some(_) if is_ending => {}
         Some(_) if is_serving(new) => origin.add_label(keys::TO_DELETE, timestamp),
-        Some(pod) if !is_needed || pod.variant != origin.target => {
-            new.add_label(keys::TO_DELETE, timestamp)
-        }
-        Some(_) => {}
+        Some(pod) if is_needed && pod.variant == origin.target => {}
+        Some(_) => new.add_label(keys::TO_DELETE, timestamp),
         None if is_needed => new.entry.variant.clone_from(&origin.target),
         None => {
             (new.entry.origin, new.entry.is_scaling_in) = (None, true);
@@ -108,19 +108,14 @@ fn advance(origin: &mut Instance, new: &mut Instance, new_id: i64, timestamp: &s
     new.target.clone_from(&origin.target);
 }
 
-/// Sets the labels that show a replacement to users and to KusionStack.
+/// Sets the labels that show a replacement to users, and to the controller of KusionStack, the
+/// project that defines the CollaSet API.
 fn sync_labels(instance: &mut Instance, timestamp: &str) {
     if instance.is_marked_for_deletion() {
         return;
     }
-    instance.set_label(
-        keys::PAIR_NEW_ID,
-        instance
-            .entry
-            .replacement
-            .map(|id| id.to_string())
-            .as_deref(),
-    );
+    let new_id = instance.entry.replacement.map(|id| id.to_string());
+    instance.set_label(keys::PAIR_NEW_ID, new_id.as_deref());
     if instance.entry.origin.is_none() {
         instance.set_label(keys::PAIR_ORIGIN_NAME, None);
     }
@@ -128,14 +123,11 @@ fn sync_labels(instance: &mut Instance, timestamp: &str) {
         return;
     }
     if matches!(instance.action, Action::Replace) {
+        let revision = instance.target.revision.clone();
         instance.add_label(keys::TO_REPLACE, timestamp);
-        instance.set_label(
-            keys::REPLACED_BY_UPDATE,
-            Some(&instance.target.revision.clone()),
-        );
+        instance.set_label(keys::REPLACED_BY_UPDATE, Some(&revision));
     } else {
-        [keys::TO_REPLACE, keys::REPLACED_BY_UPDATE]
-            .into_iter()
-            .for_each(|key| instance.set_label(key, None));
+        instance.set_label(keys::TO_REPLACE, None);
+        instance.set_label(keys::REPLACED_BY_UPDATE, None);
     }
 }

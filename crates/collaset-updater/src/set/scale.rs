@@ -1,12 +1,11 @@
-//! Adds instances until there are `replicas`, and chooses the instances to scale in.
+//! Adds instances to a CollaSet until it has `replicas`, and chooses the instances to scale in. An
+//! [`Instance`] is one replica, with an id that outlives its pods.
+//!
+//! A set "has sequence names" if it names its pods `<set>-<id>`, as a StatefulSet does.
 
-use std::{
-    cmp::Ordering,
-    collections::{BTreeSet, HashSet},
-};
+use std::collections::{BTreeSet, HashSet};
 
 use drover_core::{
-    conditions::Cause,
     meta::MetaExt,
     pod::{self, Criterion},
 };
@@ -22,8 +21,15 @@ use crate::{
     reasons,
 };
 
-/// This is stored in place of a UID if `podToDelete` named a pod that did not exist.
+/// This value is stored in place of a UID if `podToDelete` named a pod that did not exist.
 const NO_UID: &str = "-";
+
+/// Among pods of equal priority, these criteria choose the pod that is scaled in first.
+const POD_ORDER: [Criterion; 3] = [
+    Criterion::NotReady,
+    Criterion::RecentlyReady,
+    Criterion::Newer,
+];
 
 pub(super) fn scale(instances: &mut Instances, desired: &Desired<'_>) {
     let (inputs, set) = (desired.inputs, desired.inputs.set);
@@ -37,42 +43,37 @@ pub(super) fn scale(instances: &mut Instances, desired: &Desired<'_>) {
     }
     let surplus = surplus(instances, desired, &listed);
     let timestamp = inputs.timestamp();
-    for (id, instance) in instances
-        .by_id
+    for instance in instances
         .iter_mut()
-        .filter(|(_, instance)| !instance.is_scaled_in())
+        .filter(|instance| !instance.is_scaled_in())
     {
-        instance.is_surplus = surplus.contains(id);
+        instance.is_surplus = surplus.contains(&instance.id);
         instance.entry.is_scaling_in = false;
         if matches!(instance.action, Action::Exclude | Action::Adopt) {
             continue;
         }
         if instance.is_surplus {
             scale_in(instance, desired);
-        } else if listed.contains(id) {
+        } else if listed.contains(&instance.id) {
             instance.add_label(keys::TO_DELETE, &timestamp);
         }
     }
 }
 
 fn scale_in(instance: &mut Instance, desired: &Desired<'_>) {
-    let inputs = desired.inputs;
+    let (inputs, operations) = (desired.inputs, &desired.inputs.operations);
     let has_begun = instance.operation() == Some(SCALE_IN);
     if let Some(cause) = &instance.exclusion_blocker {
         instance.action = Action::Wait(cause.clone());
     } else if inputs.set.spec.paused && !has_begun {
-        instance.action = Action::Wait(Cause::new(reasons::PAUSED, "it is to be scaled in"));
+        instance.action = Action::wait(reasons::PAUSED, "it is to be scaled in");
     } else if !desired.spec.may_scale_in {
-        instance.action = Action::Wait(Cause::new(
-            reasons::SCALING,
-            "it is to be scaled in once the spec is valid",
-        ));
+        let why = "it is to be scaled in once the spec is valid";
+        instance.action = Action::wait(reasons::SCALING, why);
     } else {
         instance.action = Action::ScaleIn;
         instance.entry.is_scaling_in = instance.active_pod().is_none_or(|pod| {
-            let delay_end = inputs
-                .operations
-                .delay_end(pod, &pod.lifecycle, Purpose::ScaleIn);
+            let delay_end = operations.delay_end(pod, &pod.lifecycle, Purpose::ScaleIn);
             has_begun && delay_end.is_some_and(|end| end <= inputs.now)
         });
     }
@@ -81,161 +82,102 @@ fn scale_in(instance: &mut Instance, desired: &Desired<'_>) {
 fn scale_out(instances: &mut Instances, desired: &Desired<'_>) {
     let (set, spec) = (desired.inputs.set, &desired.spec);
     // A scaled-in instance whose pod still exists counts too, so that no sequence name is skipped.
-    let present = instances
-        .by_id
-        .values()
-        .filter(|instance| {
-            instance.is_replica() || (instance.is_scaled_in() && instance.pod.is_some())
-        })
-        .count();
-    let missing = spec.replicas.saturating_sub(present);
+    let counts = |instance: &&Instance| {
+        instance.is_replica() || (instance.is_scaled_in() && instance.pod.is_some())
+    };
+    let existing = instances.iter().filter(counts).count();
+    let missing = spec.replicas.saturating_sub(existing);
     if missing == 0 {
         return;
     }
     instances.scaled_out = missing;
     // Creating a pod on the updated revision is cheaper than updating an existing pod.
-    let already_updated = instances
-        .by_id
-        .values()
-        .filter(|instance| {
-            instance.is_replica() && instance.entry.variant.revision == desired.updated
-        })
-        .count();
-    let is_by_label = set.spec.update_strategy.rolling_update.by_label.is_some();
-    let to_update = if is_by_label
-        || instances.is_rollout_stuck
-        || targets::would_lose_data(instances, desired)
+    let mut to_update = 0;
+    if !spec.is_by_label
+        && !instances.is_rollout_stuck
+        && !targets::would_lose_data(instances, desired)
     {
-        0
-    } else {
-        spec.replicas
-            .saturating_sub(spec.partition + already_updated)
-    };
+        let is_updated = |instance: &&Instance| instance.entry.variant.revision == desired.updated;
+        let updated = instances.replicas().filter(is_updated).count();
+        to_update = spec.replicas.saturating_sub(spec.partition + updated);
+    }
     // Ids with retained PVCs are reused first. With sequence names, the lowest id always comes
     // next.
-    let ids_with_pvcs = desired.inputs.pvcs.ids().into_iter();
-    let mut preferred: BTreeSet<_> = ids_with_pvcs
-        .filter(|id| !set.has_sequence_names() && instances.is_free(*id))
-        .collect();
+    let mut reusable = BTreeSet::from_iter(desired.inputs.pvcs.ids());
+    reusable.retain(|id| !set.has_sequence_names() && instances.is_free(*id));
     for remaining in (0..missing).rev() {
         let revision = if remaining < to_update {
             &desired.updated
         } else {
             &desired.current
         };
-        let preferred = preferred.pop_first();
-        instances.allocate(Variant::new(revision.clone(), []), |id| {
-            preferred.is_none_or(|preferred| preferred == id)
-        });
+        let (variant, reused) = (Variant::new(revision.clone(), []), reusable.pop_first());
+        instances.allocate(&variant, |id| reused.is_none_or(|reused| reused == id));
     }
 }
 
-/// The ids of the instances that exceed `replicas`, and of their replacements.
+/// The ids of the instances that exceed `replicas`, and of the instances that are replacing those.
+/// `listed` has the ids that `podToDelete` refers to.
 fn surplus(instances: &Instances, desired: &Desired<'_>, listed: &HashSet<i64>) -> HashSet<i64> {
+    let mut candidates = Vec::from_iter(instances.replicas());
     // A pod that is being adopted becomes a candidate once it has its id.
-    let mut candidates: Vec<_> = instances
-        .by_id
-        .iter()
-        .filter(|(_, instance)| instance.is_replica() && !matches!(instance.action, Action::Adopt))
-        .collect();
-    let surplus = candidates.len().saturating_sub(desired.spec.replicas);
-    if surplus > 0 {
-        let ids_with_pvcs = desired.inputs.pvcs.ids();
-        candidates.sort_by(|a, b| {
-            deletion_order(
-                *a,
-                *b,
-                instances,
-                desired.inputs.set,
-                listed,
-                &ids_with_pvcs,
-            )
-        });
+    candidates.retain(|instance| !matches!(instance.action, Action::Adopt));
+    let count = candidates.len().saturating_sub(desired.spec.replicas);
+    if count == 0 {
+        return HashSet::new();
     }
-    candidates[..surplus]
-        .iter()
-        .flat_map(|(id, instance)| [Some(**id), instance.entry.replacement])
-        .flatten()
-        .collect()
+    let (set, ids_with_pvcs) = (desired.inputs.set, desired.inputs.pvcs.ids());
+    // As in a StatefulSet, the highest id is removed, whatever state the pods are in. The same ids,
+    // and so the same PVCs, then come back when the set grows or is created again.
+    let is_by_ordinal = set.has_sequence_names() || !set.spec.volume_claim_templates.is_empty();
+    // The instance with the first `true` in this list is scaled in first.
+    let priority = |instance: &Instance| {
+        // An instance and its replacement count as one, so a request for either applies to both.
+        let replacement = instances.replacement_of(instance);
+        let both = || [instance].into_iter().chain(replacement);
+        let lacks_pod = instance.active_pod().is_none();
+        [
+            both().any(|instance| listed.contains(&instance.id)),
+            instance.entry.is_scaling_in,
+            both().any(|instance| {
+                matches!(instance.action, Action::Exclude) || instance.exclusion_blocker.is_some()
+            }),
+            !set.has_sequence_names() && lacks_pod && !ids_with_pvcs.contains(&instance.id),
+            instance.operation() == Some(SCALE_IN),
+            !is_by_ordinal && (lacks_pod || instance.is_marked_for_deletion()),
+        ]
+    };
+    let break_tie = |a: &Instance, b: &Instance| match (a.active_pod(), b.active_pod()) {
+        (Some(a), Some(b)) if !is_by_ordinal => pod::compare(&POD_ORDER, &a.view, &b.view),
+        _ => b.id.cmp(&a.id),
+    };
+    candidates.sort_by(|a, b| priority(b).cmp(&priority(a)).then_with(|| break_tie(a, b)));
+    let ids = |instance: &&Instance| [Some(instance.id), instance.entry.replacement];
+    candidates[..count].iter().flat_map(ids).flatten().collect()
 }
 
 /// The ids of the instances whose pods `podToDelete` refers to.
 fn listed_for_deletion(instances: &mut Instances, set: &CollaSet) -> HashSet<i64> {
-    let names: HashSet<_> = set
-        .spec
-        .scale_strategy
-        .pod_to_delete
-        .iter()
-        .map(String::as_str)
-        .collect();
+    let names = &set.spec.scale_strategy.pod_to_delete;
+    let names: HashSet<_> = names.iter().map(String::as_str).collect();
+    let uses_sequence_names = !names.is_empty() && set.has_sequence_names();
     let mut ids = HashSet::new();
-    for (id, instance) in &mut instances.by_id {
-        let pod = instance.active_pod().cloned();
-        let sequence_name =
-            (!names.is_empty() && set.has_sequence_names()).then(|| format!("{}-{id}", set.name()));
-        let is_listed = pod
-            .iter()
-            .map(|pod| pod.name())
-            .chain(sequence_name.as_deref())
-            .any(|name| names.contains(name));
-        // Every pod of the instance has the sequence name, and the request is only for the first
-        // one.
-        let first = || pod.as_ref().map_or(NO_UID, |pod| pod.uid_str()).into();
+    for instance in instances.iter_mut() {
+        let (id, pod) = (instance.id, instance.active_pod().cloned());
+        let is_listed = pod.as_ref().is_some_and(|pod| names.contains(pod.name()))
+            || (uses_sequence_names && names.contains(&*format!("{}-{id}", set.name())));
+        // All pods of the instance have the same sequence name, but the request is only for the pod
+        // that existed when it was made. So the UID of that pod is stored.
         let uid = &mut instance.entry.uid_to_delete;
-        *uid = (is_listed && sequence_name.is_some()).then(|| uid.take().unwrap_or_else(first));
+        if is_listed && uses_sequence_names {
+            uid.get_or_insert_with(|| pod.as_ref().map_or(NO_UID, |pod| pod.uid_str()).into());
+        } else {
+            *uid = None;
+        }
         if is_listed && pod.is_some_and(|pod| uid.as_deref().is_none_or(|uid| uid == pod.uid_str()))
         {
-            ids.insert(*id);
+            ids.insert(id);
         }
     }
     ids
-}
-
-/// The lesser instance is scaled in first.
-fn deletion_order(
-    a: (&i64, &Instance),
-    b: (&i64, &Instance),
-    instances: &Instances,
-    set: &CollaSet,
-    listed: &HashSet<i64>,
-    ids_with_pvcs: &HashSet<i64>,
-) -> Ordering {
-    // As in a StatefulSet, the highest id is removed, whatever state the pods are in. The same ids,
-    // and so the same PVCs, then come back when the set grows or is created again.
-    let goes_by_ordinal = set.has_sequence_names() || !set.spec.volume_claim_templates.is_empty();
-    let priority = |(id, instance): (&i64, &Instance)| {
-        // A replacement counts under its origin, so a request for either pod applies to both.
-        let new = instance
-            .entry
-            .replacement
-            .and_then(|new| instances.by_id.get_key_value(&new));
-        let pair = || [(id, instance)].into_iter().chain(new);
-        [
-            pair().any(|(id, _)| listed.contains(id)),
-            instance.entry.is_scaling_in,
-            pair().any(|(_, instance)| {
-                matches!(instance.action, Action::Exclude) || instance.exclusion_blocker.is_some()
-            }),
-            !set.has_sequence_names()
-                && instance.active_pod().is_none()
-                && !ids_with_pvcs.contains(id),
-            instance.operation() == Some(SCALE_IN),
-            !goes_by_ordinal
-                && (instance.active_pod().is_none() || instance.is_marked_for_deletion()),
-        ]
-    };
-    priority(b)
-        .cmp(&priority(a))
-        .then_with(|| match (a.1.active_pod(), b.1.active_pod()) {
-            (Some(a), Some(b)) if !goes_by_ordinal => pod::compare(
-                &[
-                    Criterion::NotReady,
-                    Criterion::RecentlyReady,
-                    Criterion::Newer,
-                ],
-                &a.view,
-                &b.view,
-            ),
-            _ => b.0.cmp(a.0),
-        })
 }

@@ -1,23 +1,23 @@
-//! Validates a set's spec. An invalid field stops only the work that depends on it.
+//! Validates a CollaSet's spec. An invalid field stops only the work that depends on it.
 
 use std::collections::{BTreeMap, HashSet};
 
-use drover_core::conditions::Cause;
-use drover_core::names::is_dns_subdomain;
-use drover_runtime::spec::{self, IntOrPercent};
+use drover_core::{conditions::Cause, names::is_dns_subdomain};
+use drover_runtime::spec::{self, IntOrPercent, invalid};
 use kube::core::Selector;
 use serde_json::Value;
 
 use crate::{
     Options,
-    api::{CollaSet, NamingPolicy, ScaleStrategy, UpgradePolicy, keys},
+    api::{CollaSet, NamingPolicy, UpgradePolicy, keys},
     model::{
         pod_template::is_managed_label,
         revision::{Content, set_fields},
     },
 };
 
-/// This limit bounds the work of a reconcile. The ResourceContext has a size limit of its own.
+/// This limit bounds the work of a reconcile. The ResourceContext, which stores the state of each
+/// replica, has a size limit of its own.
 const MAX_REPLICAS: usize = 10_000;
 
 pub(super) struct ValidatedSpec {
@@ -28,6 +28,9 @@ pub(super) struct ValidatedSpec {
     pub(super) selected_labels: BTreeMap<String, String>,
     /// `None` if the templates are invalid.
     pub(super) templates: Option<ValidatedTemplates>,
+    pub(super) policy: UpgradePolicy,
+    /// Whether a label selects the pods to update, rather than `partition`.
+    pub(super) is_by_label: bool,
     pub(super) partition: usize,
     pub(super) max_unavailable: usize,
     /// The errors in the spec. The set is `Stalled`, and does the work that is still possible.
@@ -45,76 +48,56 @@ pub(super) struct ValidatedTemplates {
 }
 
 impl ValidatedSpec {
-    /// Keeps the set at its `present` size, because `error` rules out `spec.replicas`.
-    pub(super) fn limit_replicas(
-        &mut self,
-        set: &CollaSet,
-        options: &Options,
-        present: usize,
-        error: Cause,
-    ) {
-        self.replicas = present;
-        self.max_unavailable = max_unavailable(set, options, present).unwrap_or(1);
-        self.errors.push(error);
-    }
-
-    /// `present` is the number of instances that the set has, which replaces an invalid `replicas`.
-    /// Fails only if no pod can be created at all.
-    pub(super) fn of(set: &CollaSet, options: &Options, present: usize) -> Result<Self, Cause> {
+    /// `size` is the number of replicas that the set has, which it keeps if `spec.replicas` is
+    /// invalid. The validation fails only if no pod can be created at all.
+    pub(super) fn of(set: &CollaSet, options: &Options, size: usize) -> Result<Self, Cause> {
         let (update, scale) = (&set.spec.update_strategy, &set.spec.scale_strategy);
         let selector = selector(set)?;
         if !scale.context.is_empty() && !is_dns_subdomain(&scale.context) {
-            return Err(spec::invalid(
-                "spec.scaleStrategy.context",
-                "must be an object's name",
-            ));
+            let field = "spec.scaleStrategy.context";
+            return Err(invalid(field, "must be an object's name"));
         }
         if set.spec.naming_strategy.pod_naming_suffix_policy == NamingPolicy::Unknown {
             let field = "spec.namingStrategy.podNamingSuffixPolicy";
-            return Err(spec::invalid(field, "must be Random or PersistentSequence"));
+            return Err(invalid(field, "must be Random or PersistentSequence"));
         }
 
         let mut errors = Errors::default();
         let replicas = match spec::count("spec.replicas", set.replicas(), MAX_REPLICAS) {
-            Err(error) if present == 0 => return Err(error),
-            replicas => errors.collect(replicas),
+            Err(error) if size == 0 => return Err(error),
+            replicas => errors.check(replicas),
         };
-        let templates = errors.collect(templates(set, &selector));
-        let partition = errors.collect(spec::count(
-            "spec.updateStrategy.rollingUpdate.byPartition.partition",
-            update.rolling_update.by_partition.partition,
-            usize::MAX,
-        ));
-        let max_unavailable =
-            errors.collect(max_unavailable(set, options, replicas.unwrap_or(present)));
-        let update_strategy = errors.collect(check_update_strategy(set));
-        let scale_delay = errors.collect(check_delay(
-            "spec.scaleStrategy",
-            scale.operation_delay_seconds,
-        ));
-        let has_valid_lists = errors
-            .collect(check_lists(scale, set.has_sequence_names()))
-            .is_some();
+        let templates = errors.check(templates(set, &selector));
+        let partition = errors.check(partition(set));
+        let max_unavailable = errors.check(max_unavailable(set, options, replicas.unwrap_or(size)));
+        let update_strategy = errors.check(check_update_strategy(set));
+        let scale_delay = errors.check(check_delay("scaleStrategy", scale.operation_delay_seconds));
+        let has_valid_lists = errors.check(check_lists(set)).is_some();
         // An invalid policy counts as the one that keeps the data, so nothing has to stop.
-        errors.collect(check_pvc_policies(set));
+        errors.check(check_pvc_policies(set));
 
-        let spec = Self {
-            replicas: replicas.unwrap_or(present),
+        Ok(Self {
+            replicas: replicas.unwrap_or(size),
             selected_labels: selected_labels(templates.as_ref(), set, &selector),
             templates,
             selector,
+            policy: update.pod_upgrade_policy,
+            is_by_label: update.rolling_update.by_label.is_some(),
             partition: partition.unwrap_or(MAX_REPLICAS),
             max_unavailable: max_unavailable.unwrap_or(1),
             errors: errors.0,
-            may_update: partition
-                .and(max_unavailable)
-                .and(update_strategy)
-                .is_some(),
+            may_update: partition.and(max_unavailable).is_some() && update_strategy.is_some(),
             // A pod that was meant to be excluded must not be deleted instead.
             may_scale_in: replicas.and(scale_delay).is_some() && has_valid_lists,
             has_valid_lists,
-        };
-        Ok(spec)
+        })
+    }
+
+    /// Keeps the set at `size` replicas, and reports `why` it cannot have `spec.replicas`.
+    pub(super) fn keep_size(&mut self, set: &CollaSet, options: &Options, size: usize, why: Cause) {
+        self.replicas = size;
+        self.max_unavailable = max_unavailable(set, options, size).unwrap_or(1);
+        self.errors.push(why);
     }
 }
 
@@ -122,31 +105,30 @@ impl ValidatedSpec {
 struct Errors(Vec<Cause>);
 
 impl Errors {
-    fn collect<T>(&mut self, checked: Result<T, Cause>) -> Option<T> {
+    /// Returns the valid value, or else keeps the error.
+    fn check<T>(&mut self, checked: Result<T, Cause>) -> Option<T> {
         checked.map_err(|error| self.0.push(error)).ok()
     }
 }
 
 fn selector(set: &CollaSet) -> Result<Selector, Cause> {
-    let selector = spec::selector(
-        "spec.selector",
-        &set.spec.selector.clone().unwrap_or_default(),
-    )?;
+    const FIELD: &str = "spec.selector";
+    let selector = spec::selector(FIELD, &set.spec.selector.clone().unwrap_or_default())?;
     if selector.selects_all() {
-        return Err(spec::invalid("spec.selector", "is required"));
+        return Err(invalid(FIELD, "is required"));
     }
     // The set would release a pod as soon as the controller changed such a label.
-    let mut keys = selector
-        .clone()
-        .into_iter()
-        .map(|expression| spec::key_of(&expression).to_owned());
-    if let Some(key) = keys.find(|key| key != keys::CONTROL && is_managed_label(key)) {
-        return Err(spec::invalid(
-            "spec.selector",
-            &format!("cannot go by {key}, which the controller writes"),
-        ));
+    let is_managed = |key: &String| key != keys::CONTROL && is_managed_label(key);
+    if let Some(key) = label_keys(&selector).find(is_managed) {
+        let error = format!("cannot go by {key}, which the controller writes");
+        return Err(invalid(FIELD, &error));
     }
     Ok(selector)
+}
+
+fn label_keys(selector: &Selector) -> impl Iterator<Item = String> {
+    let expressions = selector.clone().into_iter();
+    expressions.map(|expression| spec::key_of(&expression).to_owned())
 }
 
 fn selected_labels(
@@ -157,11 +139,7 @@ fn selected_labels(
     let parsed = templates.and_then(|templates| templates.content.templates());
     let mut labels =
         parsed.map_or_else(|| set.template_labels(), |parsed| parsed.pod.labels.clone());
-    let keys: HashSet<_> = selector
-        .clone()
-        .into_iter()
-        .map(|expression| spec::key_of(&expression).to_owned())
-        .collect();
+    let keys: HashSet<_> = label_keys(selector).collect();
     labels.retain(|key, _| keys.contains(key));
     labels
 }
@@ -169,16 +147,18 @@ fn selected_labels(
 fn templates(set: &CollaSet, selector: &Selector) -> Result<ValidatedTemplates, Cause> {
     let fields = set_fields(&set.spec);
     let content = Content::parse_set(&fields)?;
-    if !content
-        .templates()
-        .is_some_and(|templates| templates.is_selected_by(selector))
-    {
-        return Err(spec::invalid(
-            "spec.selector",
-            "does not match spec.template.metadata.labels",
-        ));
+    let parsed = content.templates();
+    if !parsed.is_some_and(|templates| templates.is_selected_by(selector)) {
+        let error = "does not match spec.template.metadata.labels";
+        return Err(invalid("spec.selector", error));
     }
     Ok(ValidatedTemplates { fields, content })
+}
+
+fn partition(set: &CollaSet) -> Result<usize, Cause> {
+    const FIELD: &str = "spec.updateStrategy.rollingUpdate.byPartition.partition";
+    let by_partition = &set.spec.update_strategy.rolling_update.by_partition;
+    spec::count(FIELD, by_partition.partition, usize::MAX)
 }
 
 fn max_unavailable(set: &CollaSet, options: &Options, replicas: usize) -> Result<usize, Cause> {
@@ -190,10 +170,9 @@ fn max_unavailable(set: &CollaSet, options: &Options, replicas: usize) -> Result
         });
     };
     match IntOrPercent::parse(FIELD, limit)? {
-        IntOrPercent::Number(0) | IntOrPercent::Percent(0) => Err(spec::invalid(
-            FIELD,
-            "must not be 0, or no pod could be updated",
-        )),
+        IntOrPercent::Number(0) | IntOrPercent::Percent(0) => {
+            Err(invalid(FIELD, "must not be 0, or no pod could be updated"))
+        }
         limit => Ok(limit.of(replicas)),
     }
 }
@@ -202,57 +181,48 @@ fn check_update_strategy(set: &CollaSet) -> Result<(), Cause> {
     let update = &set.spec.update_strategy;
     if update.pod_upgrade_policy == UpgradePolicy::Unknown {
         let error = "must be InPlaceIfPossible, InPlaceOnly, Recreate or Replace";
-        return Err(spec::invalid("spec.updateStrategy.podUpgradePolicy", error));
+        return Err(invalid("spec.updateStrategy.podUpgradePolicy", error));
     }
-    check_delay("spec.updateStrategy", update.operation_delay_seconds)
+    check_delay("updateStrategy", update.operation_delay_seconds)
 }
 
 fn check_delay(strategy: &str, seconds: Option<i32>) -> Result<(), Cause> {
-    spec::count(
-        &format!("{strategy}.operationDelaySeconds"),
-        seconds.unwrap_or(0),
-        usize::MAX,
-    )
-    .map(drop)
+    let field = format!("spec.{strategy}.operationDelaySeconds");
+    spec::count(&field, seconds.unwrap_or(0), usize::MAX).map(drop)
 }
 
 fn check_pvc_policies(set: &CollaSet) -> Result<(), Cause> {
-    let retention = &set
-        .spec
-        .scale_strategy
-        .persistent_volume_claim_retention_policy;
+    let scale = &set.spec.scale_strategy;
+    let retention = &scale.persistent_volume_claim_retention_policy;
     for (field, policy) in [
         ("whenDeleted", &retention.when_deleted),
         ("whenScaled", &retention.when_scaled),
     ] {
         if !["", "Retain", "Delete"].contains(&&**policy) {
             let field = format!("spec.scaleStrategy.persistentVolumeClaimRetentionPolicy.{field}");
-            return Err(spec::invalid(&field, "must be Retain or Delete"));
+            return Err(invalid(&field, "must be Retain or Delete"));
         }
     }
     if !["", "Patch", "Recreate"].contains(&&*set.spec.claim_update_policy) {
-        return Err(spec::invalid(
-            "spec.claimUpdatePolicy",
-            "must be Patch or Recreate",
-        ));
+        let field = "spec.claimUpdatePolicy";
+        return Err(invalid(field, "must be Patch or Recreate"));
     }
     Ok(())
 }
 
-fn check_lists(scale: &ScaleStrategy, has_sequence_names: bool) -> Result<(), Cause> {
-    let invalid = |field: &str, error: &str| {
-        Err(spec::invalid(&format!("spec.scaleStrategy.{field}"), error))
-    };
+/// A pod may be in only one of `podToDelete`, `podToExclude` and `podToInclude`.
+fn check_lists(set: &CollaSet) -> Result<(), Cause> {
+    let scale = &set.spec.scale_strategy;
     let mut listed: HashSet<_> = scale.pod_to_delete.iter().collect();
     for (field, names) in [
-        ("podToExclude", &scale.pod_to_exclude),
-        ("podToInclude", &scale.pod_to_include),
+        ("spec.scaleStrategy.podToExclude", &scale.pod_to_exclude),
+        ("spec.scaleStrategy.podToInclude", &scale.pod_to_include),
     ] {
-        if has_sequence_names && !names.is_empty() {
-            return invalid(field, "cannot be used with PersistentSequence");
+        if set.has_sequence_names() && !names.is_empty() {
+            return Err(invalid(field, "cannot be used with PersistentSequence"));
         }
         if let Some(name) = names.iter().find(|name| listed.contains(name)) {
-            return invalid(field, &format!("{name:?} is also in another list"));
+            return Err(invalid(field, &format!("{name:?} is also in another list")));
         }
         listed.extend(names);
     }

@@ -1,4 +1,4 @@
-//! Turns a set's decision into its status.
+//! Turns a CollaSet's decision into its status.
 
 use drover_core::conditions::{Cause, Editor, RECONCILING};
 use drover_runtime::StatusUpdate;
@@ -7,23 +7,16 @@ use super::{decide::Decision, observe::Observed};
 use crate::{api::CollaSet, reasons};
 
 pub(super) fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<CollaSet> {
-    let set = &*observed.set;
+    let (set, generation) = (&*observed.set, observed.set.metadata.generation);
     let mut status = decision.progress.clone();
-    let mut conditions = Editor::standard(
-        &mut status.conditions,
-        set.metadata.generation,
-        decision.now,
-    );
+    let mut conditions = Editor::standard(&mut status.conditions, generation, decision.now);
     if let Some(errors) = &decision.write_errors {
-        for (type_, success, error) in [
+        for (type_, success_reason, error) in [
             (reasons::SCALE, reasons::SCALED, &errors.scale),
             (reasons::UPDATE, reasons::UPDATED, &errors.update),
         ] {
-            conditions.set(
-                type_,
-                error.is_none(),
-                error.as_ref().unwrap_or(&Cause::new(success, "")),
-            );
+            let success = Cause::new(success_reason, "");
+            conditions.set(type_, error.is_none(), error.as_ref().unwrap_or(&success));
         }
     }
     conditions.readiness(&decision.readiness);
@@ -39,7 +32,8 @@ pub(super) fn status(observed: &Observed, decision: &Decision) -> StatusUpdate<C
         None if set.spec.paused => conditions.remove(RECONCILING),
         None => {}
     }
-    // Decorations, and the set itself if its next template is invalid, read the stored revision.
+    // A new `updatedRevision` is stored at once. The PodDecoration controller reads it, and the set
+    // falls back to it if its next template is invalid.
     if status.updated_revision == set.updated_revision() {
         StatusUpdate::debounced(status)
     } else {

@@ -1,6 +1,10 @@
-//! Chooses the instances that a rollout includes, and the revisions that each instance should run.
+//! Chooses the instances (the replicas of a CollaSet) that a rollout includes, and their targets.
+//!
+//! An instance's target is the [`Variant`] that it should run: a revision of the set, together with
+//! one revision of each decoration. A decoration is a PodDecoration, which adds containers and
+//! other fields to the pods that it selects.
 
-use std::{cmp::Ordering, sync::Arc};
+use std::{cmp::Ordering, collections::HashSet, sync::Arc};
 
 use drover_core::{
     conditions::Cause,
@@ -12,59 +16,50 @@ use kube::ResourceExt;
 use super::{
     inputs::Desired,
     instances::{Action, Instance, Instances},
+    pvc_update,
 };
 use crate::{
     api::{UpgradePolicy, keys},
-    model::{
-        context::Entry, decoration::InstanceRef, lifecycle::UPDATE, pod::Pod, revision::Variant,
-    },
+    model::{decoration::InstanceRef, lifecycle::UPDATE, pod::Pod, revision::Variant},
 };
 
 /// A decoration may select a label that another one adds. Such chains are followed this far.
 const DECORATION_DEPTH: usize = 3;
 
-/// The ids of the instances that stay, in the order in which they are updated.
+/// Among pods of equal priority, these criteria choose the pod that is updated first.
+const POD_ORDER: [Criterion; 2] = [Criterion::RecentlyReady, Criterion::Newer];
+
+/// The ids of the instances that are not scaled in, in the order in which they are updated.
 pub(super) fn update_order(instances: &Instances, desired: &Desired<'_>) -> Vec<i64> {
-    let updated = &desired.updated;
+    let is_updated = |variant: &Variant| variant.revision == desired.updated;
+    // The instance with the first `true` in this list is updated first.
     let priority = |instance: &Instance| {
-        let replacement = instance
-            .entry
-            .replacement
-            .and_then(|id| instances.by_id.get(&id));
+        let (pod, replacement) = (instance.active_pod(), instances.replacement_of(instance));
         [
-            instance.variant().revision == *updated,
+            is_updated(instance.variant()),
             instance.operation() == Some(UPDATE),
             instance.has_label(keys::REPLACED_BY_UPDATE)
-                || replacement.is_some_and(|new| new.entry.variant.revision == *updated),
-            instance.entry.variant.revision == *updated,
-            instance.active_pod().is_some(),
+                || replacement.is_some_and(|new| is_updated(&new.entry.variant)),
+            is_updated(&instance.entry.variant),
+            pod.is_some(),
             // The canary of an earlier template comes before the pods on the current revision.
             instance.variant().revision != desired.current,
-            instance
-                .active_pod()
-                .is_some_and(|pod| !pod.view.is_ready()),
+            pod.is_some_and(|pod| !pod.view.is_ready()),
             instance.target.decorations() != instance.variant().decorations(),
         ]
     };
-    let mut staying: Vec<_> = instances
-        .by_id
-        .iter()
-        .filter(|(_, instance)| instance.stays())
-        .map(|(id, instance)| (priority(instance), instance, *id))
+    let break_tie = |a: &Instance, b: &Instance| match (a.active_pod(), b.active_pod()) {
+        (Some(a), Some(b)) => pod::compare(&POD_ORDER, &a.view, &b.view),
+        _ => Ordering::Equal,
+    };
+    let mut order: Vec<_> = instances
+        .staying()
+        .map(|instance| (priority(instance), instance))
         .collect();
-    staying.sort_by(|(a_priority, a, _), (b_priority, b, _)| {
-        b_priority
-            .cmp(a_priority)
-            .then_with(|| match (a.active_pod(), b.active_pod()) {
-                (Some(a), Some(b)) => pod::compare(
-                    &[Criterion::RecentlyReady, Criterion::Newer],
-                    &a.view,
-                    &b.view,
-                ),
-                _ => Ordering::Equal,
-            })
+    order.sort_by(|(a_priority, a), (b_priority, b)| {
+        b_priority.cmp(a_priority).then_with(|| break_tie(a, b))
     });
-    staying.into_iter().map(|(_, _, id)| id).collect()
+    order.into_iter().map(|(_, instance)| instance.id).collect()
 }
 
 /// Whether `maxUnavailable` pods are unavailable on revisions that are still being rolled out.
@@ -73,161 +68,112 @@ pub(super) fn is_rollout_stuck(instances: &Instances, desired: &Desired<'_>) -> 
         let is_new = pod.variant.revision == desired.updated && !desired.updated_is_current;
         !pod.is_available() && (is_new || desired.decorations.is_rolling_out(&pod.variant))
     };
-    let pods = instances.by_id.values().filter_map(Instance::active_pod);
+    let pods = instances.iter().filter_map(Instance::active_pod);
     pods.filter(is_failing).count() >= desired.spec.max_unavailable.max(1)
 }
 
 /// Whether some instance cannot move to the updated revision without losing a PVC.
 pub(super) fn would_lose_data(instances: &Instances, desired: &Desired<'_>) -> bool {
-    instances.by_id.iter().any(|(id, instance)| {
+    instances.iter().any(|instance| {
         let revision = &instance.variant().revision;
         *revision != desired.updated
             && !instance.entry.is_new
-            && !update_keeps_data(desired, *id, revision)
+            && !pvc_update::allows_update(desired, instance.id, revision)
     })
 }
 
 /// Sets the target of each instance. Decorations follow their own rollouts, not the set's.
 pub(super) fn assign_target_revisions(instances: &mut Instances, desired: &Desired<'_>) {
-    let set = desired.inputs.set;
-    for (id, instance) in instances
-        .by_id
-        .iter_mut()
-        .filter(|(_, instance)| instance.stays())
-    {
-        let Some(pod) = instance.active_pod() else {
-            continue;
-        };
-        let decorations = desired.decorations.desired(InstanceRef {
-            set: set.name(),
-            id: *id,
-            labels: pod.labels(),
-            present: &pod.variant,
-            lacks_pod: false,
-        });
-        instance.target = Variant::new(pod.variant.revision.clone(), decorations);
+    for instance in instances.iter_mut().filter(|instance| instance.stays()) {
+        if let Some(pod) = instance.active_pod() {
+            let decorations = desired.decorations.desired(InstanceRef {
+                set: desired.inputs.set.name(),
+                id: instance.id,
+                labels: pod.labels(),
+                present: &pod.variant,
+                lacks_pod: false,
+            });
+            instance.target = Variant::new(pod.variant.revision.clone(), decorations);
+        }
     }
-    choose_scope(instances, desired);
+    select_for_rollout(instances, desired);
 
-    let is_held = instances
-        .by_id
-        .values()
-        .any(|instance| instance.pod.is_none())
-        && would_lose_data(instances, desired);
-    for (id, instance) in instances
-        .by_id
-        .iter_mut()
-        .filter(|(_, instance)| instance.stays())
-    {
+    let lacks_pods = instances.iter().any(|instance| instance.pod.is_none());
+    let is_rollout_blocked = lacks_pods && would_lose_data(instances, desired);
+    let is_rollout_stuck = instances.is_rollout_stuck;
+    for instance in instances.iter_mut().filter(|instance| instance.stays()) {
         if instance.active_pod().is_some() {
-            if instance.in_scope {
+            if instance.is_in_rollout {
                 instance.target = instance.target.with_revision(&desired.updated);
             }
             continue;
         }
         instance.keeps_revision = if instance.entry.is_new {
-            is_held
+            is_rollout_blocked
         } else {
-            !update_keeps_data(desired, *id, &instance.entry.variant.revision)
+            !pvc_update::allows_update(desired, instance.id, &instance.entry.variant.revision)
         };
-        match next_pod_variant(*id, instance, desired, instances.is_rollout_stuck) {
+        match next_pod_variant(instance, desired, is_rollout_stuck) {
             Ok(variant) => (instance.target, instance.entry.variant) = (variant.clone(), variant),
             Err(cause) => instance.action = Action::Wait(cause),
         }
     }
 }
 
+/// Applies `rollingUpdate.byLabel` or `rollingUpdate.byPartition`.
+fn select_for_rollout(instances: &mut Instances, desired: &Desired<'_>) {
+    let (history, spec) = (&desired.inputs.history, &desired.spec);
+    let mut by_partition = HashSet::new();
+    if !spec.is_by_label && spec.partition > 0 {
+        let count = spec.replicas.saturating_sub(spec.partition);
+        by_partition.extend(update_order(instances, desired).into_iter().take(count));
+    }
+    for instance in instances.iter_mut() {
+        let is_selected = if spec.is_by_label {
+            instance.has_label(keys::UPDATE_INCLUDED)
+        } else {
+            spec.partition == 0 || by_partition.contains(&instance.id)
+        };
+        // Reverting the template rolls back the canary pods, whatever the partition is. A pod that
+        // has joined from another set is not a canary, so it keeps its revision.
+        instance.is_in_rollout = is_selected
+            || (desired.updated_is_current && history.get(&instance.variant().revision).is_some());
+    }
+}
+
 /// The variant of the next pod of an instance that has no active pod.
 fn next_pod_variant(
-    id: i64,
     instance: &Instance,
     desired: &Desired<'_>,
     is_rollout_stuck: bool,
 ) -> Result<Variant, Cause> {
     let entry = &instance.entry;
-    // Under Replace, a new revision never runs on the PVCs of an old instance.
-    let is_replace =
-        desired.inputs.set.spec.update_strategy.pod_upgrade_policy == UpgradePolicy::Replace;
-    let is_updated = instance.in_scope
+    let is_usable = |variant: &Variant| desired.renderer.render_target(variant).is_ok();
+    // Under the policy `Replace`, a new revision never runs on the PVCs of an old instance.
+    let is_updated = instance.is_in_rollout
         && !instance.keeps_revision
         && !is_rollout_stuck
-        && !desired.is_frozen
-        && (entry.is_new || !is_replace);
-    let is_unusable = || {
-        desired
-            .renderer
-            .target(&Variant::new(entry.variant.revision.clone(), []))
-            .is_err()
-    };
-    let revision = if is_updated || is_unusable() {
-        &desired.updated
-    } else {
-        &entry.variant.revision
-    };
-    // The recorded decorations are kept if the last pod was deleted to get them, perhaps because of
-    // a label that admission adds. They are also kept if the newer ones have not worked so far.
+        && desired.may_start_updates
+        && (entry.is_new || desired.spec.policy != UpgradePolicy::Replace);
+    let mut undecorated = Variant::new(entry.variant.revision.clone(), []);
+    if is_updated || !is_usable(&undecorated) {
+        undecorated.revision = desired.updated.clone();
+    }
+    // The stored decorations are kept if the last pod was deleted in order to get them, perhaps
+    // because of a label that admission adds. They are also kept while newer ones are failing.
     let keeps_decorations = entry.is_recreating || (is_rollout_stuck && !entry.is_new);
-    let recorded = entry.variant.with_revision(revision);
-    if keeps_decorations && desired.renderer.target(&recorded).is_ok() {
-        return Ok(recorded);
+    let with_stored_decorations = entry.variant.with_revision(&undecorated.revision);
+    if keeps_decorations && is_usable(&with_stored_decorations) {
+        return Ok(with_stored_decorations);
     }
-    with_decorations(Variant::new(revision.clone(), []), id, entry, desired)
+    with_decorations(undecorated, instance, desired)
 }
 
-fn choose_scope(instances: &mut Instances, desired: &Desired<'_>) {
-    let (inputs, spec) = (desired.inputs, &desired.spec);
-    let is_by_label = inputs
-        .set
-        .spec
-        .update_strategy
-        .rolling_update
-        .by_label
-        .is_some();
-    if !is_by_label && spec.partition > 0 {
-        for id in update_order(instances, desired)
-            .into_iter()
-            .take(spec.replicas.saturating_sub(spec.partition))
-        {
-            instances
-                .by_id
-                .entry(id)
-                .and_modify(|instance| instance.in_scope = true);
-        }
-    }
-    for instance in instances
-        .by_id
-        .values_mut()
-        .filter(|instance| !instance.in_scope)
-    {
-        let is_selected = if is_by_label {
-            instance.has_label(keys::UPDATE_INCLUDED)
-        } else {
-            spec.partition == 0
-        };
-        // Reverting the template ends a canary. A pod that was included from another set is no
-        // canary.
-        instance.in_scope = is_selected
-            || (desired.updated_is_current
-                && inputs.history.get(&instance.variant().revision).is_some());
-    }
-}
-
-/// Whether the PVCs of `id` allow an update from the revision `old`.
-fn update_keeps_data(desired: &Desired<'_>, id: i64, old: &str) -> bool {
-    if desired.inputs.pvcs.may_recreate {
-        return true;
-    }
-    let [old, new] = [old, &desired.updated].map(|name| desired.inputs.history.set_templates(name));
-    old.zip(new)
-        .is_none_or(|(old, new)| desired.pvc_updater().keeps_pvcs(id, old, new))
-}
-
-/// Adds the decorations that select the next pod of `id`, given the labels that they add
+/// Adds the decorations that select the instance's next pod, given the labels that they add
 /// themselves.
 fn with_decorations(
     mut variant: Variant,
-    id: i64,
-    entry: &Entry,
+    instance: &Instance,
     desired: &Desired<'_>,
 ) -> Result<Variant, Cause> {
     if desired.decorations.is_empty() {
@@ -238,17 +184,17 @@ fn with_decorations(
             break;
         };
         let mut labels = rendered.template.labels.clone();
-        labels.insert(keys::INSTANCE_ID.into(), id.to_string());
-        if entry.is_new
+        labels.insert(keys::INSTANCE_ID.into(), instance.id.to_string());
+        if instance.entry.is_new
             && let Some(cause) = desired.decorations.waiting_for(&labels)
         {
             return Err(cause);
         }
         let decorations = desired.decorations.desired(InstanceRef {
             set: desired.inputs.set.name(),
-            id,
+            id: instance.id,
             labels: &labels,
-            present: &entry.variant,
+            present: &instance.entry.variant,
             lacks_pod: true,
         });
         let next = Variant::new(variant.revision.clone(), decorations);

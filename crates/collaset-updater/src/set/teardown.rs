@@ -1,5 +1,9 @@
-//! Tears down a terminating set. The retained PVCs are released first, then the pods are drained
-//! and deleted, then the other PVCs are deleted, and finally the ids are freed.
+//! Tears down a terminating CollaSet, in this order:
+//!
+//! 1. The PVCs that the set retains lose their owner reference.
+//! 2. The pods are taken out of service and deleted.
+//! 3. The other PVCs are deleted.
+//! 4. The ids of the set's replicas are removed from the ResourceContext that stores them.
 
 use drover_core::{
     conditions::{self, Cause},
@@ -31,61 +35,41 @@ pub(super) fn tear_down(inputs: &Inputs<'_>, out: &mut PodWrites<'_>) -> Teardow
             None => Cause::new(reason, message),
         },
     };
+    let deleting =
+        |failed, message: &str| in_progress(RECLAIMING_TARGETS_DELETION, failed, message);
     if set.has_finalizer(ORPHAN_FINALIZER) {
-        return in_progress(
-            RECLAIMING_TARGETS_DELETION,
-            RECLAIM_TARGETS_DELETION_FAILED,
-            "the garbage collector is orphaning the pods",
-        );
+        let message = "the garbage collector is orphaning the pods";
+        return deleting(RECLAIM_TARGETS_DELETION_FAILED, message);
     }
     out.writes.pvcs.extend(inputs.pvcs.ownership_patches());
     if out.writes.pvcs.is_empty() && observed.pods.is_empty() {
-        out.writes.pvcs.extend(inputs.pvcs.set_deletions());
+        out.writes.pvcs.extend(inputs.pvcs.teardown_deletions());
     }
     if !out.writes.pvcs.is_empty() {
-        return in_progress(
-            RECLAIMING_TARGETS_DELETION,
-            RECLAIM_SUB_RESOURCES_FAILED,
-            "PVCs are being released or deleted",
-        );
+        let message = "PVCs are being released or deleted";
+        return deleting(RECLAIM_SUB_RESOURCES_FAILED, message);
     }
     if let Some(sample) = observed.pods.iter().max_by_key(|pod| pod.is_active()) {
         observed.pods.iter().for_each(|pod| out.delete(pod));
-        let why = if sample.is_active() {
-            inputs.operations.waiting_for(sample)
-        } else {
-            None
+        let why = match inputs.operations.waiting_for(sample) {
+            Some(why) if sample.is_active() => why,
+            _ => "it is being deleted".into(),
         };
-        let message = format!(
-            "{} pods are left; pod {}: {}",
-            observed.pods.len(),
-            sample.name(),
-            why.as_deref().unwrap_or("it is being deleted")
-        );
-        return in_progress(
-            RECLAIMING_TARGETS_DELETION,
-            RECLAIM_TARGETS_DELETION_FAILED,
-            &message,
-        );
+        let count = observed.pods.len();
+        let message = format!("{count} pods are left; pod {}: {why}", sample.name());
+        return deleting(RECLAIM_TARGETS_DELETION_FAILED, &message);
     }
     let freed = observed.entries().map(|(id, _)| (id, None)).collect();
     if let Some(write) = context::write(observed.context.as_deref(), set.context_name(), &freed) {
         out.writes.set.push(write);
-        return in_progress(
-            RECLAIM_RESOURCE_CONTEXT,
-            RECLAIM_RESOURCE_CONTEXT,
-            "the ids are being freed",
-        );
+        let message = "the ids are being freed";
+        return in_progress(RECLAIM_RESOURCE_CONTEXT, RECLAIM_RESOURCE_CONTEXT, message);
     }
-    // The set reports the end of its teardown before it disappears.
-    if set
-        .status
-        .as_ref()
-        .is_some_and(|status| conditions::is_true(&status.conditions, TERMINATING))
-    {
-        out.writes
-            .set
-            .extend(Write::remove_finalizer(set, keys::SET_FINALIZER));
+    // The finalizer stays until the status has reported the end of the teardown.
+    let status = set.status.as_ref();
+    if status.is_some_and(|status| conditions::is_true(&status.conditions, TERMINATING)) {
+        let removal = Write::remove_finalizer(set, keys::SET_FINALIZER);
+        out.writes.set.extend(removal);
     }
     Teardown {
         is_complete: true,
@@ -96,7 +80,7 @@ pub(super) fn tear_down(inputs: &Inputs<'_>, out: &mut PodWrites<'_>) -> Teardow
 /// Reports the PVCs that the garbage collector deletes in a foreground deletion of the set.
 pub(super) fn warnings(inputs: &Inputs<'_>) -> Vec<Cause> {
     if inputs.set.has_finalizer(FOREGROUND_FINALIZER) {
-        inputs.pvcs.set_deletion_events().collect()
+        inputs.pvcs.teardown_events().collect()
     } else {
         Vec::new()
     }

@@ -1,4 +1,7 @@
-//! Chooses how each pod is updated to its target, and which updates may start now.
+//! Chooses how each pod of a CollaSet is updated, and which updates may start now.
+//!
+//! Each [`Instance`] (one replica) has a target, which is the [`Variant`] that it should run: a
+//! revision of the set, together with one revision of each PodDecoration that adds to the pod.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -7,8 +10,8 @@ use drover_core::conditions::Cause;
 use super::{
     inputs::Desired,
     instances::{Action, Instance, Instances},
-    pvc_update::{self, PvcUpdate, PvcUpdater},
-    render::Renderer,
+    pvc_update::{self, PvcUpdate, data_loss_cause},
+    pvcs::pvc_volumes,
     targets,
     update_checks::UpdateChecks,
 };
@@ -20,72 +23,58 @@ use crate::{
 
 pub(super) fn start_updates(instances: &mut Instances, desired: &Desired<'_>) {
     let order = order(instances, desired);
-    let Instances {
-        by_id,
-        update_checks,
-        is_rollout_stuck,
-        warnings,
-        ..
-    } = instances;
-    let mut unavailable = by_id
-        .values()
-        .filter(|instance| instance.stays() && is_unavailable(instance))
+    let mut unavailable = instances
+        .staying()
+        .filter(|instance| is_unavailable(instance))
         .count();
+    let by_id = &mut instances.by_id;
     let mut chooser = ActionChooser {
-        policy: desired.inputs.set.spec.update_strategy.pod_upgrade_policy,
         desired,
-        renderer: &desired.renderer,
-        pvcs: desired.pvc_updater(),
-        checks: update_checks,
-        known: HashMap::new(),
-        warnings,
+        checks: &mut instances.update_checks,
+        cache: HashMap::new(),
+        warnings: &mut instances.warnings,
     };
     for id in order {
         let replacement = by_id
             .get(&id)
             .and_then(|instance| by_id.get(&instance.entry.replacement?))
             .map(|new| new.entry.variant.clone());
-        let Some(instance) = by_id
-            .get_mut(&id)
-            .filter(|instance| instance.stays() && matches!(instance.action, Action::None))
-        else {
+        let Some(instance) = by_id.get_mut(&id) else {
             continue;
         };
+        if !instance.stays() || instance.has_action() {
+            continue;
+        }
         let Some(pod) = instance.active_pod().cloned() else {
             continue;
         };
-        let action = chooser.choose(id, instance, &pod, replacement);
+        instance.action = chooser.choose(instance, &pod, replacement);
 
-        let disrupts = match &action {
+        let disrupts = match &instance.action {
             Action::InPlace(change, _) => !change.is_metadata_only(),
             Action::Recreate(..) => true,
             Action::Replace => !instance.is_replacement_requested(),
             _ => false,
         };
-        // A pod that a transition rule holds keeps serving, and must not keep other pods waiting.
-        let is_limited = disrupts && !desired.inputs.operations.is_held_by_rule(&pod);
-        let has_begun =
-            is_out_of_service(instance) || pod.progress.is_some() || instance.is_in_replacement();
-        let others = unavailable - usize::from(is_unavailable(instance));
-        instance.action = if !is_limited {
-            action
-        } else if has_begun
-            || (!pod.view.is_ready() && !*is_rollout_stuck)
-            || others < desired.spec.max_unavailable
-        {
-            unavailable = others + 1;
-            action
-        } else {
-            Action::Wait(Cause::new(reasons::UPDATING, "maxUnavailable is reached"))
-        };
+        // A pod whose update a PodTransitionRule blocks keeps serving, and must not keep other pods
+        // waiting.
+        if disrupts && !desired.inputs.operations.is_held_by_rule(&pod) {
+            let has_begun =
+                is_draining(instance) || pod.progress.is_some() || instance.is_in_replacement();
+            let may_skip_limit = has_begun || (!pod.view.is_ready() && !instances.is_rollout_stuck);
+            let others = unavailable - usize::from(is_unavailable(instance));
+            if may_skip_limit || others < desired.spec.max_unavailable {
+                unavailable = others + 1;
+            } else {
+                instance.action = Action::wait(reasons::UPDATING, "maxUnavailable is reached");
+            }
+        }
 
         if !instance.is_marked_for_deletion() && !matches!(instance.action, Action::AwaitDryRuns) {
-            let is_updating = matches!(instance.action, Action::InPlace(..) | Action::Recreate(..));
-            instance.entry.variant.clone_from(if is_updating {
-                &instance.target
-            } else {
-                &pod.variant
-            });
+            instance.entry.variant = match instance.action {
+                Action::InPlace(..) | Action::Recreate(..) => instance.target.clone(),
+                _ => pod.variant.clone(),
+            };
             instance.entry.is_recreating = matches!(instance.action, Action::Recreate(..));
         }
     }
@@ -97,49 +86,40 @@ fn order(instances: &Instances, desired: &Desired<'_>) -> Vec<i64> {
             .active_pod()
             .is_some_and(|pod| pod.variant != instance.target)
     };
-    let mut order = if instances.by_id.values().any(is_outdated) {
+    let mut order = if instances.iter().any(is_outdated) {
         targets::update_order(instances, desired)
     } else {
         instances.by_id.keys().copied().collect()
     };
-    // Recorded updates come first, or another pod could be chosen after the record has been stored.
-    order.sort_by_cached_key(|id| {
-        instances
-            .by_id
-            .get(id)
-            .is_none_or(|instance| instance.entry.variant != instance.target)
-    });
+    // The updates that the ResourceContext has stored come first. Otherwise another pod could be
+    // chosen between storing an update and starting it.
+    let is_stored = |instance: &Instance| instance.entry.variant == instance.target;
+    order.sort_by_cached_key(|id| !instances.by_id.get(id).is_some_and(is_stored));
     order
 }
 
-/// Whether the set has begun an operation on its pod, and the pod is leaving service or has left
-/// it.
-fn is_out_of_service(instance: &Instance) -> bool {
-    instance.operation().is_some()
-        && instance
-            .active_pod()
-            .is_some_and(|pod| pod.lifecycle.is_out_of_service())
+/// Whether the set is taking the instance's pod out of service, or has done so.
+fn is_draining(instance: &Instance) -> bool {
+    let pod = instance.active_pod();
+    instance.operation().is_some() && pod.is_some_and(|pod| pod.lifecycle.is_out_of_service())
 }
 
 /// Whether the instance counts against `maxUnavailable`. A resize or a replacement counts, because
 /// it may still fail.
 fn is_unavailable(instance: &Instance) -> bool {
-    instance
-        .active_pod()
-        .is_none_or(|pod| !pod.is_available() || pod.progress.is_some())
-        || (instance.operation() == Some(UPDATE) && is_out_of_service(instance))
+    let pod = instance.active_pod();
+    pod.is_none_or(|pod| !pod.is_available() || pod.progress.is_some())
+        || (instance.operation() == Some(UPDATE) && is_draining(instance))
         || instance.is_in_replacement()
         || instance.is_marked_for_deletion()
 }
 
-/// Chooses how a pod is updated. It compares each pair of variants once.
+/// Chooses how a pod is updated.
 struct ActionChooser<'a> {
-    policy: UpgradePolicy,
     desired: &'a Desired<'a>,
-    renderer: &'a Renderer<'a>,
-    pvcs: PvcUpdater<'a>,
     checks: &'a mut UpdateChecks,
-    known: HashMap<(Variant, Variant, bool), Action>,
+    /// The results of [`Self::action_between`], which are the same for many pods.
+    cache: HashMap<(Variant, Variant, bool), Action>,
     warnings: &'a mut Vec<Cause>,
 }
 
@@ -148,121 +128,96 @@ impl ActionChooser<'_> {
     /// the instance that is replacing this one.
     fn choose(
         &mut self,
-        id: i64,
         instance: &mut Instance,
         pod: &Pod,
         replacement: Option<Variant>,
     ) -> Action {
-        let desired = self.desired;
-        // While no update may start, only an update that has been recorded goes on.
-        let is_postponed = desired.is_frozen && instance.target != pod.variant;
+        // While no update may start, only an update that the ResourceContext has stored goes on.
+        let is_postponed = !self.desired.may_start_updates && instance.target != pod.variant;
         if is_postponed {
             instance.target = replacement.unwrap_or_else(|| instance.entry.variant.clone());
         }
         if instance.is_marked_for_deletion() {
             return Action::None;
         }
-        if instance.is_replacement_requested() {
-            return self.unless_held(self.replace(&instance.target), id, instance, pod);
+        let action = if instance.is_replacement_requested() {
+            self.replace(&instance.target)
+        } else {
+            self.update_pvcs_and_pod(instance, pod)
+        };
+        if is_postponed && matches!(action, Action::None) {
+            let why = if self.desired.inputs.set.spec.paused {
+                "its update waits, because the set is paused"
+            } else {
+                "its update waits, because the spec is not accepted"
+            };
+            return Action::wait(reasons::UPDATING, why);
         }
-        let updates_pvcs = !desired.is_frozen && instance.target.revision == desired.updated;
-        match self.action(id, instance, pod, updates_pvcs) {
-            Action::None if is_postponed => {
-                let why = if desired.inputs.set.spec.paused {
-                    "the set is paused"
-                } else {
-                    "the spec is not accepted"
-                };
-                Action::Wait(Cause::new(
-                    reasons::UPDATING,
-                    format!("its update waits, because {why}"),
-                ))
+        let data_loss = self.data_loss(&action, instance, pod);
+        let refusal = self.recent_refusal(&action, instance, pod);
+        data_loss.or(refusal).map_or(action, Action::Blocked)
+    }
+
+    fn update_pvcs_and_pod(&mut self, instance: &Instance, pod: &Pod) -> Action {
+        let (desired, to) = (self.desired, &instance.target);
+        // A replacement that is under way has PVCs of its own.
+        let updates_pvcs = desired.may_start_updates
+            && to.revision == desired.updated
+            && pvc_volumes(pod).next().is_some()
+            && instance.entry.replacement.is_none();
+        if !updates_pvcs {
+            return self.update_pod(pod, to);
+        }
+        match pvc_update::for_pod(desired, instance.id, pod, to) {
+            PvcUpdate::None => self.update_pod(pod, to),
+            PvcUpdate::Patch(patches) => Action::PatchPvcs(patches),
+            PvcUpdate::NewPvc(why) if !desired.inputs.pvcs.may_recreate => {
+                Action::Blocked(data_loss_cause(&why))
+            }
+            _ if desired.spec.policy == UpgradePolicy::Replace => self.replace(to),
+            PvcUpdate::NewPvc(why) | PvcUpdate::NewUnusedPvc(why) => self.recreate(&why, to),
+        }
+    }
+
+    fn update_pod(&mut self, pod: &Pod, to: &Variant) -> Action {
+        let progress = pod.progress.as_ref();
+        if pod.variant == *to {
+            let refusal = progress.and_then(|progress| progress.refusal(self.desired.inputs.now));
+            return refusal.map_or(Action::None, |why| self.recreate(why, to));
+        }
+        let is_resize_unapplied = progress.is_some_and(|progress| progress.is_resize_unapplied());
+        match self.action_between(&pod.variant, to, is_resize_unapplied) {
+            Action::InPlace(change, _) if !change.matches_containers_of(&pod.view) => {
+                self.recreate("admission gives a new pod other containers", to)
             }
             action => action,
         }
     }
 
-    /// The action that updates `pod`. If `updates_pvcs` is true, its PVCs are updated first.
-    fn action(&mut self, id: i64, instance: &Instance, pod: &Pod, updates_pvcs: bool) -> Action {
-        let (to, may_recreate) = (&instance.target, self.pvcs.pvcs.may_recreate);
-        // A replacement that is under way has PVCs of its own.
-        let updates_pvcs = updates_pvcs
-            && !pod.view.spec.claims.is_empty()
-            && instance.entry.replacement.is_none();
-        let target = updates_pvcs
-            .then(|| self.renderer.render(to).ok())
-            .flatten();
-        let action = match target.map_or(PvcUpdate::None, |target| {
-            self.pvcs.for_pod(id, pod, &target.source)
-        }) {
-            PvcUpdate::None => self.pod_action(pod, to),
-            PvcUpdate::Patch(writes) => Action::PatchPvcs(writes),
-            PvcUpdate::NewPvc(why) if !may_recreate => Action::Blocked(pvc_update::held(&why)),
-            _ if self.policy == UpgradePolicy::Replace => self.replace(to),
-            PvcUpdate::NewPvc(why) | PvcUpdate::NewUnusedPvc(why) => self.recreate(&why, to),
+    /// The cause that blocks `action`, if the next pod would not mount one of the PVCs of `pod`.
+    fn data_loss(&self, action: &Action, instance: &Instance, pod: &Pod) -> Option<Cause> {
+        let is_replaced = instance.entry.replacement.is_some();
+        let (id, next_pod) = match action {
+            _ if self.desired.inputs.pvcs.may_recreate => return None,
+            Action::Recreate(..) => (Some(instance.id), "its successor"),
+            Action::Replace if !is_replaced => (None, "its replacement under a new id"),
+            _ => return None,
         };
-        self.unless_held(action, id, instance, pod)
+        let pvc = pvc_update::lost_pvc(self.desired, pod, &instance.target, id)?;
+        let why = format!("{next_pod} would not mount PVC {pvc}");
+        Some(data_loss_cause(&why))
     }
 
-    fn pod_action(&mut self, pod: &Pod, to: &Variant) -> Action {
-        let progress = pod.progress.as_ref();
-        let action = match progress.and_then(|progress| progress.refusal(self.desired.inputs.now)) {
-            _ if pod.variant != *to => self.action_between(
-                &pod.variant,
-                to,
-                progress.is_some_and(|progress| progress.is_resize_unapplied()),
-            ),
-            Some(why) => self.recreate(why, to),
-            None => Action::None,
-        };
-        match &action {
-            Action::InPlace(change, _) if !change.matches_containers_of(&pod.view) => {
-                self.recreate("admission gives a new pod other containers", to)
-            }
-            _ => action,
+    /// The cause that blocks `action`, if the API server has recently refused its last write.
+    fn recent_refusal(&mut self, action: &Action, instance: &Instance, pod: &Pod) -> Option<Cause> {
+        let (from, to, now) = (&pod.variant, &instance.target, self.desired.inputs.now);
+        match action {
+            Action::InPlace(..) | Action::Recreate(..) => self.checks.refusal(from, to, now),
+            _ => None,
         }
     }
 
-    /// Blocks an action that would lose a PVC, or whose last write the API server has recently
-    /// refused.
-    fn unless_held(&mut self, action: Action, id: i64, instance: &Instance, pod: &Pod) -> Action {
-        let (to, keeps_data) = (&instance.target, !self.pvcs.pvcs.may_recreate);
-        let hold = match action {
-            Action::Recreate(..) if keeps_data => self.held_for_data(pod, to, Some(id)),
-            Action::Replace if keeps_data && instance.entry.replacement.is_none() => {
-                self.held_for_data(pod, to, None)
-            }
-            _ => None,
-        };
-        let drains = matches!(action, Action::InPlace(..) | Action::Recreate(..));
-        let refusal = if drains {
-            self.checks
-                .refusal(&pod.variant, to, self.desired.inputs.now)
-        } else {
-            None
-        };
-        hold.or(refusal).map_or(action, Action::Blocked)
-    }
-
-    /// Why a pod of `to` must not take the place of `pod`. `id` is its instance id, or `None` for a
-    /// new id.
-    fn held_for_data(&self, pod: &Pod, to: &Variant, id: Option<i64>) -> Option<Cause> {
-        let own = self.renderer.render(&pod.variant).ok();
-        let own = own.as_ref().map(|own| &*own.source);
-        let pvc =
-            self.pvcs
-                .unmounted_by_successor(pod, own, &*self.renderer.render(to).ok()?, id)?;
-        let successor = if id.is_some() {
-            "its successor"
-        } else {
-            "its replacement under a new id"
-        };
-        Some(pvc_update::held(&format!(
-            "{successor} would not mount PVC {pvc}"
-        )))
-    }
-
-    /// `is_resize_unapplied` says that the pod never got the amounts of `from`.
+    /// `is_resize_unapplied` says that the pod never got the CPU and memory of `from`.
     fn action_between(
         &mut self,
         from: &Variant,
@@ -270,30 +225,29 @@ impl ActionChooser<'_> {
         is_resize_unapplied: bool,
     ) -> Action {
         let key = (from.clone(), to.clone(), is_resize_unapplied);
-        if let Some(action) = self.known.get(&key) {
+        if let Some(action) = self.cache.get(&key) {
             return action.clone();
         }
-        let action = match self.policy {
+        let action = match self.desired.spec.policy {
             UpgradePolicy::Replace => self.replace(to),
             UpgradePolicy::Recreate => self.recreate("the policy is Recreate", to),
-            // Under an unknown policy no update starts, and this only ends those that are under
-            // way.
+            // Under an unknown policy no update starts, but those that are under way are finished.
             UpgradePolicy::InPlaceIfPossible
             | UpgradePolicy::InPlaceOnly
             | UpgradePolicy::Unknown => self.in_place(from, to, is_resize_unapplied),
         };
-        self.known.insert(key, action.clone());
+        self.cache.insert(key, action.clone());
         action
     }
 
     fn in_place(&mut self, from: &Variant, to: &Variant, is_resize_unapplied: bool) -> Action {
-        let (old, new) = match (self.renderer.render(from), self.renderer.target(to)) {
+        let renderer = &self.desired.renderer;
+        let (old, new) = match (renderer.render(from), renderer.render_target(to)) {
             (Ok(old), Ok(new)) => (old, new),
             (_, Err(cause)) => return Action::Blocked(cause),
             (Err(cause), _) => {
-                let action = self.recreate(&cause.message, to);
-                self.warnings.push(cause);
-                return action;
+                self.warnings.push(cause.clone());
+                return self.recreate(&cause.message, to);
             }
         };
         if !old.source.has_same_pvc_names(&new.source) {
@@ -306,39 +260,29 @@ impl ActionChooser<'_> {
             },
             Err(field) => Err(field),
         };
-        let possible = |change: InPlaceChange| match change.removed_amount() {
+        // A request or a limit cannot be removed in place, unless the pod has never had it.
+        let change = change.and_then(|change| match change.removed_amount() {
             Some(field) if !is_resize_unapplied => Err(field),
             _ => Ok(change),
-        };
-        match change.and_then(possible) {
-            Ok(change) => Action::InPlace(
-                Arc::new(change),
-                (from.decorations() != to.decorations()).then_some(new),
-            ),
+        });
+        let dry_run = (from.decorations() != to.decorations()).then_some(new);
+        match change {
+            Ok(change) => Action::InPlace(Arc::new(change), dry_run),
             Err(field) => self.recreate(&format!("the pod's {field} cannot change in place"), to),
         }
     }
 
     fn recreate(&self, why: &str, to: &Variant) -> Action {
-        if matches!(
-            self.policy,
-            UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown
-        ) {
-            return Action::Blocked(Cause::new(
-                reasons::NOT_IN_PLACE,
-                format!("{why}, and the policy is InPlaceOnly"),
-            ));
+        if let UpgradePolicy::InPlaceOnly | UpgradePolicy::Unknown = self.desired.spec.policy {
+            let message = format!("{why}, and the policy is InPlaceOnly");
+            return Action::Blocked(Cause::new(reasons::NOT_IN_PLACE, message));
         }
-        self.renderer
-            .target(to)
-            .map_or_else(Action::Blocked, |successor| {
-                Action::Recreate(why.into(), successor)
-            })
+        let rendered = self.desired.renderer.render_target(to);
+        rendered.map_or_else(Action::Blocked, |new| Action::Recreate(why.into(), new))
     }
 
     fn replace(&self, to: &Variant) -> Action {
-        self.renderer
-            .target(to)
-            .map_or_else(Action::Blocked, |_| Action::Replace)
+        let rendered = self.desired.renderer.render_target(to);
+        rendered.map_or_else(Action::Blocked, |_| Action::Replace)
     }
 }

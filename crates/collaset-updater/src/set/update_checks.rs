@@ -1,8 +1,8 @@
-//! The API server's answers about a set's updates: how admission changes the new pod, and whether
-//! the last step of an update was refused.
+//! Stores what the API server has answered about a CollaSet's updates: how admission webhooks
+//! change the new pod, and whether the patch or the deletion of a pod was refused.
 //!
-//! Both are stored in an annotation of the updated revision, once for each pair of old and new
-//! variants.
+//! The answers are stored in an annotation of the updated ControllerRevision, once for each pair of
+//! an old and a new [`Variant`] (a revision of the set, with the revisions of its PodDecorations).
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -22,7 +22,7 @@ use crate::{
     reasons,
 };
 
-/// A retry takes a pod out of service again, so each waits four times as long as the one before.
+/// A retry takes a pod out of service again, so each retry waits four times as long as the last.
 const FIRST_RETRY: SignedDuration = SignedDuration::from_secs(30);
 const LONGEST_RETRY: SignedDuration = SignedDuration::from_hours(1);
 
@@ -35,7 +35,7 @@ struct Check {
     refusal: Option<Refusal>,
 }
 
-/// The API server has refused the patch or the deletion of a drained pod.
+/// The API server has refused the patch or the deletion of a pod that was already out of service.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Refusal {
@@ -46,12 +46,20 @@ struct Refusal {
     retry_at: i64,
 }
 
+impl Refusal {
+    /// The time of the next attempt, if that is still ahead.
+    fn retry_after(&self, now: Timestamp) -> Option<Timestamp> {
+        let retry = Timestamp::from_second(self.retry_at).ok()?;
+        (retry > now).then_some(retry)
+    }
+}
+
 type Checks = BTreeMap<String, Check>;
 
 pub(super) struct UpdateChecks {
     revision: Arc<Revision>,
-    /// The set has just rolled back to this revision. The annotation is from an earlier rollout,
-    /// and is about to be removed.
+    /// Whether the set has just rolled back to this revision. The annotation is then from an
+    /// earlier rollout, and is about to be removed.
     is_outdated: bool,
     stored: Checks,
     /// The checks that a pod needs now. Only these are written back.
@@ -64,7 +72,7 @@ fn key(from: &Variant, to: &Variant) -> String {
     format!("{from} {to}")
 }
 
-fn patch_of(checks: &Checks) -> Value {
+fn annotations(checks: &Checks) -> Value {
     json!({UPDATE_CHECKS: json!(checks).to_string()})
 }
 
@@ -93,11 +101,8 @@ impl UpdateChecks {
         rendered: [&Arc<RenderedTemplate>; 2],
     ) -> Option<&Admission> {
         let key = key(from, to);
-        let Some(check) = self
-            .stored
-            .get(&key)
-            .filter(|check| check.admission.is_some())
-        else {
+        let stored = self.stored.get(&key);
+        let Some(check) = stored.filter(|check| check.admission.is_some()) else {
             self.missing
                 .get_or_insert_with(|| (key, change.clone(), rendered.map(Arc::clone)));
             return None;
@@ -114,66 +119,51 @@ impl UpdateChecks {
         now: Timestamp,
     ) -> Option<Cause> {
         let key = key(from, to);
-        let check = self.stored.get(&key)?;
-        let refusal = self
-            .needed
-            .entry(key)
-            .or_insert_with(|| check.clone())
-            .refusal
-            .as_ref()?;
-        let retry = Timestamp::from_second(refusal.retry_at)
-            .ok()
-            .filter(|retry| *retry > now)?;
-        Some(Cause::new(
-            reasons::UPDATE_REFUSED,
-            format!("{}; the next attempt is at {retry}", refusal.message),
-        ))
+        let stored = self.stored.get(&key)?;
+        let check = self.needed.entry(key).or_insert_with(|| stored.clone());
+        let refusal = check.refusal.as_ref()?;
+        let retry = refusal.retry_after(now)?;
+        let message = format!("{}; the next attempt is at {retry}", refusal.message);
+        Some(Cause::new(reasons::UPDATE_REFUSED, message))
     }
 
     pub(super) fn next_retry(&self, now: Timestamp) -> Option<Timestamp> {
-        let refusals = self
-            .needed
-            .values()
-            .filter_map(|check| check.refusal.as_ref());
-        refusals
-            .filter_map(|refusal| Timestamp::from_second(refusal.retry_at).ok())
-            .filter(|at| *at > now)
-            .min()
+        let retry = |check: &Check| check.refusal.as_ref()?.retry_after(now);
+        self.needed.values().filter_map(retry).min()
     }
 
-    /// Makes the next missing check, by dry runs of an old pod and of two new ones, and stores it.
+    fn patch(&self, annotations: Value) -> Write {
+        let patch = json!({"metadata": {"annotations": annotations}});
+        Write::patch(&*self.revision, patch)
+    }
+
+    /// Makes the next missing check, and stores it. The check creates one old pod and two new pods
+    /// in dry runs. The second new pod shows which values differ for every pod.
     pub(super) fn next_write(&self, set: &CollaSet) -> Option<Write> {
         if self.is_outdated {
             return None;
         }
         let (key, change, [old, new]) = self.missing.clone()?;
         let checks = self.needed.clone();
-        let with = move |admission: Admission| {
+        let annotations_with = move |admission: Admission| {
             let mut checks = checks.clone();
-            checks.insert(
-                key.clone(),
-                Check {
-                    admission: Some(admission),
-                    refusal: None,
-                },
-            );
-            patch_of(&checks)
+            let check = Check {
+                admission: Some(admission),
+                refusal: None,
+            };
+            checks.insert(key.clone(), check);
+            annotations(&checks)
         };
-        let write = Write::patch(
-            &*self.revision,
-            json!({"metadata": {"annotations": with(Admission::default())}}),
-        );
-        Some(write.filled_from_dry_runs(
-            &[&old, &new, &new].map(|pod| pod.dry_run(set)),
-            move |patch, pods| {
-                patch["metadata"]["annotations"] =
-                    with(Admission::of(&change, &pods[0], &pods[1], &pods[2]));
-            },
-        ))
+        let write = self.patch(annotations_with(Admission::default()));
+        let dry_runs = [&old, &new, &new].map(|pod| pod.dry_run(set));
+        Some(write.filled_from_dry_runs(&dry_runs, move |patch, pods| {
+            let admission = Admission::of(&change, &pods[0], &pods[1], &pods[2]);
+            patch["metadata"]["annotations"] = annotations_with(admission);
+        }))
     }
 
-    /// Records that the API server has refused the patch or the deletion of a drained pod. Once
-    /// that is stored, the pod goes back into service until the retry is due.
+    /// Records that the API server has refused the patch or the deletion of a pod that is out of
+    /// service. Once that is stored, the pod goes back into service until the retry is due.
     pub(super) fn record_refusal(
         &self,
         from: &Variant,
@@ -184,18 +174,12 @@ impl UpdateChecks {
         let mut checks = self.needed.clone();
         let refusal = &mut checks.entry(key(from, to)).or_default().refusal;
         let earlier = refusal.as_ref().map_or(0, |refusal| refusal.count);
-        let wait = FIRST_RETRY
-            .saturating_mul(4_i32.saturating_pow(earlier))
-            .min(LONGEST_RETRY);
+        let wait = FIRST_RETRY.saturating_mul(4_i32.saturating_pow(earlier));
         *refusal = Some(Refusal {
             message: shorten(answer, 800),
             count: earlier.saturating_add(1),
-            retry_at: now.as_second() + wait.as_secs(),
+            retry_at: now.as_second() + wait.min(LONGEST_RETRY).as_secs(),
         });
-        Write::patch(
-            &*self.revision,
-            json!({"metadata": {"annotations": patch_of(&checks)}}),
-        )
-        .tagged("refusal")
+        self.patch(annotations(&checks)).tagged("refusal")
     }
 }

@@ -17,7 +17,7 @@ fn a_refused_dry_run_keeps_all_pods_in_service() {
         .assert_says("not this image");
     assert!(world.members().iter().all(|pod| pod.is_clean()));
 
-    // The gate of this pod has to be opened although its update cannot start.
+    // The readiness gate of this pod has to become true although its update cannot start.
     let closed = json!({"status": {"conditions": []}});
     assert!(world.patch_pod(1, closed).settle().pod(1).is("Ready"));
     world.admit_all().wait(60).settle().assert_clean();

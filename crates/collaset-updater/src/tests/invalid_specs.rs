@@ -1,4 +1,4 @@
-//! KusionStack's CRD lets all of these through.
+//! Invalid CollaSet specs. The CRD of KusionStack, the project that defines the API, accepts them.
 
 use super::*;
 

@@ -1,4 +1,5 @@
-//! A ResourceContext that is close to the size that the API server can store.
+//! CollaSets whose ResourceContext, which stores the state of each replica, is close to the size
+//! that the API server can store.
 
 use super::*;
 use crate::model::context::{self, SCALE_OUT_SIZE_LIMIT, UPDATE_SIZE_LIMIT};

@@ -1,3 +1,5 @@
+//! Running pods that join or leave a CollaSet.
+
 use super::*;
 
 fn is_orphan(object: &Value) -> bool {
@@ -133,7 +135,7 @@ fn including_a_pod_in_a_full_set_scales_one_in() {
 }
 
 #[test]
-fn a_refusal_says_why_and_changes_nothing() {
+fn an_impossible_exclusion_or_inclusion_says_why_and_changes_nothing() {
     let mut world = World::new(1);
     world
         .edit(

@@ -1,10 +1,12 @@
+//! Changes of a CollaSet's `volumeClaimTemplates`. An update that would lose data is blocked.
+
 use super::*;
 
 const TEMPLATES: &str = "volumeClaimTemplates";
 const SIZE: &str = "/spec/resources/requests/storage";
 
 #[test]
-fn a_larger_size_is_patched_before_the_pod_is_updated_and_only_in_the_rollouts_scope() {
+fn a_larger_size_is_patched_before_the_pod_is_updated_and_only_for_pods_in_the_rollout() {
     let mut world = with_pvcs(2);
     let before = world.settle().uids();
     world
@@ -36,7 +38,7 @@ fn a_larger_size_is_patched_before_the_pod_is_updated_and_only_in_the_rollouts_s
         (1, before, 2)
     );
 
-    // The rollback cannot shrink the PVC, and must not be held for that.
+    // The rollback cannot shrink the PVC, and must not be blocked by that.
     world
         .image("a")
         .edit(TEMPLATES, pvc_template("1Gi"))
@@ -46,7 +48,7 @@ fn a_larger_size_is_patched_before_the_pod_is_updated_and_only_in_the_rollouts_s
 }
 
 #[test]
-fn a_change_that_needs_a_new_pvc_is_held_also_for_a_lost_pod_until_it_is_asked_for() {
+fn a_change_that_needs_a_new_pvc_is_blocked_even_for_a_lost_pod_until_the_policy_allows_it() {
     let mut renamed = pvc_template("1Gi");
     renamed[0]["metadata"]["name"] = json!("other");
     let changes = [
@@ -260,7 +262,7 @@ fn a_refused_expansion_gives_a_new_pvc_only_under_recreate() {
 }
 
 #[test]
-fn a_pvc_that_never_got_a_volume_holds_neither_a_correction_nor_a_revert() {
+fn a_pvc_that_was_never_bound_blocks_neither_a_correction_nor_a_revert() {
     let with_second = |class: &str| {
         let mut second = of_class(class)[0].clone();
         second["metadata"]["name"] = json!("zzz");
@@ -283,7 +285,7 @@ fn a_pvc_that_never_got_a_volume_holds_neither_a_correction_nor_a_revert() {
 }
 
 #[test]
-fn a_set_that_grows_while_an_update_is_held_can_still_revert() {
+fn a_set_that_grows_while_an_update_is_blocked_can_still_revert() {
     let mut world = with_pvcs(1);
     world
         .settle()
@@ -299,7 +301,7 @@ fn a_set_that_grows_while_an_update_is_held_can_still_revert() {
 }
 
 #[test]
-fn a_replacement_on_request_is_held_like_any_other() {
+fn a_requested_replacement_that_would_lose_data_is_blocked_too() {
     let mut world = with_pvcs(1);
     world
         .settle()

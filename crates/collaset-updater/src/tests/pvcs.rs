@@ -1,3 +1,5 @@
+//! How a CollaSet creates, reuses, retains and deletes the PVCs of its replicas.
+
 use super::*;
 use crate::model::pvc::TEMPLATE_HASH;
 
@@ -37,7 +39,7 @@ fn a_pvc_stays_with_its_id_through_a_loss_and_a_recreate() {
 }
 
 #[test]
-fn another_spelling_or_another_controllers_hash_costs_no_pvc() {
+fn an_equivalent_template_or_another_controllers_hash_keeps_the_pvc() {
     let mut world = with_pvcs(1);
     let name = mounted(world.settle(), 0).named().to_owned();
     world.patch(
@@ -93,7 +95,7 @@ fn pvcs_that_outlive_a_set_go_to_the_next_with_its_selector_of_any_form() {
     );
     assert_eq!(pvc.list("/metadata/ownerReferences").len(), 0);
 
-    // Not while the first lives.
+    // A second set does not get the PVC while the first set exists.
     let mut rival = spec.clone();
     rival["scaleStrategy"] = json!({"context": "t"});
     assert_eq!(
@@ -223,7 +225,7 @@ fn a_pvc_without_an_owner_tells_argo_cd_to_leave_it_and_keeps_the_users_options(
 }
 
 #[test]
-fn a_successor_waits_for_any_pod_that_still_uses_its_pvc() {
+fn a_new_pod_waits_for_any_pod_that_still_uses_its_pvc() {
     let leavings: [fn(&mut World) -> &mut World; 2] = [
         |world| world.lose_pod(0),
         |world| world.label(0, "app", Some("debug")),
@@ -248,7 +250,7 @@ fn the_pvcs_that_were_in_use_come_back_after_a_scale_to_zero() {
     world.settle().wait(5).lose_pod(0).settle();
     assert_eq!(world.edit("replicas", json!(2)).settle().ids(), ["0", "1"]);
 
-    // Id 0 goes on request, and its PVC with it.
+    // `podToDelete` scales in id 0, and its PVC is deleted too.
     let name = world.pod(0).named().to_owned();
     let pvc = mounted(&world, 0);
     world

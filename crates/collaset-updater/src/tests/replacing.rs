@@ -1,3 +1,5 @@
+//! Replacing a CollaSet's pod (the origin) with a new pod under a new id (the replacement).
+
 use super::*;
 
 fn replacing(replicas: usize) -> World {
@@ -60,7 +62,7 @@ fn the_replacement_is_stored_first_and_the_origin_serves_until_the_new_pod_does(
 }
 
 #[test]
-fn the_limit_bounds_the_replacements() {
+fn max_unavailable_limits_the_replacements() {
     let mut world = replacing(3);
     assert_no_pair(world.edit(MAX_UNAVAILABLE, json!(1)).image("b").settle());
     assert_eq!(
@@ -121,7 +123,7 @@ fn an_update_retargets_a_replacement_and_a_lost_one_is_made_again() {
 }
 
 #[test]
-fn scaling_in_an_origin_takes_its_replacement_along() {
+fn scaling_in_an_origin_deletes_its_replacement_too() {
     let mut world = replacing(1);
     assert_no_pair(
         world

@@ -1,3 +1,5 @@
+//! A CollaSet that is restored from a backup, and adopts its pods again.
+
 use super::*;
 
 /// Leaves the objects as a restore from a backup does: without owners, and the set without its

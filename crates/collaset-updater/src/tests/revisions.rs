@@ -1,3 +1,6 @@
+//! The ControllerRevisions of a CollaSet. They must be compatible with those of KusionStack, the
+//! project that defines the API.
+
 use super::*;
 
 const REVISION: &str = "ControllerRevision";

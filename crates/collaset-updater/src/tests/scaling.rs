@@ -1,3 +1,5 @@
+//! Scaling and deleting a CollaSet. Each replica has an id, which a ResourceContext stores.
+
 use super::*;
 
 fn in_sequence(replicas: usize) -> World {
@@ -44,7 +46,7 @@ fn ids_are_stored_before_their_pods_and_the_lowest_free_is_taken() {
 }
 
 #[test]
-fn a_successor_starts_at_once_under_a_name_that_was_stored_first() {
+fn a_lost_pod_is_recreated_at_once_under_a_name_that_was_stored_first() {
     let mut world = World::settled(1);
     world
         .finalizers(0, &["example.com/slow"])
@@ -63,7 +65,7 @@ fn a_successor_starts_at_once_under_a_name_that_was_stored_first() {
 }
 
 #[test]
-fn a_sequence_name_waits_for_its_last_pod() {
+fn a_pod_named_by_its_id_is_recreated_only_after_the_old_pod_is_gone() {
     let mut world = in_sequence(2);
     assert_eq!(
         [world.pod(1).named(), world.pod(1).text("/spec/hostname")],
@@ -85,7 +87,7 @@ fn a_sequence_name_waits_for_its_last_pod() {
 }
 
 #[test]
-fn the_unready_go_first_and_then_the_newest() {
+fn scaling_in_deletes_unready_pods_first_and_then_the_newest() {
     let mut world = World::settled(1);
     for replicas in [2, 3] {
         world.wait(5).edit("replicas", json!(replicas)).settle();
@@ -214,7 +216,7 @@ fn a_second_pod_of_an_id_is_drained_and_deleted() {
 }
 
 #[test]
-fn a_paused_set_starts_nothing_but_ends_what_runs_and_replaces_a_lost_pod() {
+fn a_paused_set_starts_nothing_but_finishes_running_operations_and_recreates_a_lost_pod() {
     let mut world = World::settled(2);
     world
         .edit(MAX_UNAVAILABLE, json!(1))
@@ -239,7 +241,7 @@ fn a_paused_set_starts_nothing_but_ends_what_runs_and_replaces_a_lost_pod() {
 }
 
 #[test]
-fn a_deleted_set_drains_its_pods_frees_its_ids_and_says_so_before_it_goes() {
+fn a_deleted_set_drains_its_pods_frees_its_ids_and_reports_that_before_it_is_removed() {
     let mut world = World::settled(2);
     world
         .finalizers(0, &[HOLD])

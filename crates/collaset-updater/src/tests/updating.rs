@@ -1,3 +1,6 @@
+//! Updating a CollaSet's pods, in place or by recreating them. To drain a pod is to take it out of
+//! service, and is not a node drain.
+
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
@@ -84,7 +87,7 @@ fn in_place_only_leaves_the_pod_and_names_the_field() {
 }
 
 #[test]
-fn no_more_than_the_limit_are_down() {
+fn no_more_than_max_unavailable_pods_are_down() {
     for (policy, limit, fewest) in [
         ("", json!(1), 4),
         ("", json!("30%"), 3),
@@ -289,7 +292,7 @@ fn a_rollback_at_any_step_ends_clean() {
 }
 
 #[test]
-fn a_pod_that_leaves_scope_is_finished_if_written_and_else_undone() {
+fn the_update_of_a_pod_that_leaves_the_rollout_is_finished_if_written_and_else_undone() {
     for (steps_on, image) in [
         (is_allowed as fn(&World) -> bool, "a"),
         (|world| world.count("b") == 1, "b"),
@@ -405,7 +408,7 @@ fn a_partition_leaves_that_many_pods_also_when_they_are_lost_or_new() {
 }
 
 #[test]
-fn a_partition_updates_the_unready_first() {
+fn a_partition_updates_unready_pods_first() {
     let mut world = World::settled(3);
     world
         .patch_pod(
@@ -420,7 +423,7 @@ fn a_partition_updates_the_unready_first() {
 }
 
 #[test]
-fn by_label_updates_the_labelled_and_takes_the_label_off() {
+fn by_label_updates_the_labelled_pods_and_removes_the_label() {
     for policy in ["", "Recreate"] {
         let mut world = World::settled(2);
         world
@@ -441,7 +444,7 @@ fn by_label_updates_the_labelled_and_takes_the_label_off() {
 }
 
 #[test]
-fn memory_changes_in_service() {
+fn a_memory_resize_keeps_the_pods_in_service() {
     let mut world = World::new(2);
     let before = world.container(memory("1Gi")).settle().uids();
     world.container(memory("2Gi")).settle().assert_clean();
